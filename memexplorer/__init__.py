@@ -1,0 +1,25 @@
+"""Where GPU memory went, who holds it and what to change.
+
+The names in `__all__` are the public interface; every submodule is private.
+"""
+
+from typing import Any as _Any
+
+from .api.recording import Recording, recording
+from .api.report import Report, Usage, track
+from .core.spans import Finding
+
+__version__ = "0.1.0"
+__all__ = ["Finding", "Recording", "Report", "Usage", "recording", "track"]
+
+
+def load_ipython_extension(shell: _Any) -> None:
+    from .notebook import magics
+
+    magics.load(shell)
+
+
+def unload_ipython_extension(shell: _Any) -> None:
+    from .notebook import magics
+
+    magics.unload(shell)

@@ -1,0 +1,1 @@
+"""The public objects: thin faces that join the parts."""

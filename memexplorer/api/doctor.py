@@ -1,0 +1,74 @@
+"""What is installed, and what of it is tracked."""
+
+import platform
+from importlib import metadata
+
+from ..core import events as ev
+from ..core.recorder import COMPILED
+from ..core.sizes import counted
+from ..sources.session import Session
+from ..views.parts import Headline, Note, Page, Table
+
+_PACKAGES = (
+    "memexplorer",
+    "numpy",
+    "cupy",
+    "cupy-cuda12x",
+    "cupy-cuda13x",
+    "ipython",
+    "ipykernel",
+    "ipywidgets",
+    "anywidget",
+    "plotly",
+    "pandas",
+    "nvidia-ml-py",
+)
+_NO_HOST = "host tracking is off, because memexplorer was installed without a C compiler"
+
+
+def summary(session: Session) -> str:
+    """One line on what was found."""
+    models = session.cards.models
+    if session.record.tracks_gpu:
+        cards = f"{len(models)} GPUs" if len(models) > 1 else models[0] if models else "the GPU"
+        return f"recording CuPy on {cards}" + (
+            ", and NumPy on the host" if COMPILED else f"; {_NO_HOST}"
+        )
+    why = "CuPy is not installed" if models else session.cards.missing or "no GPU was found"
+    if COMPILED:
+        return f"recording NumPy's host memory; no GPU is tracked, because {why}"
+    return f"no GPU is tracked, because {why}; {_NO_HOST}"
+
+
+def doctor(session: Session) -> Page:
+    versions = {"python": platform.python_version()}
+    for package in _PACKAGES:
+        try:
+            versions[package] = metadata.version(package)
+        except metadata.PackageNotFoundError:
+            continue
+    with session.books() as record:
+        spaces = sorted(filter(ev.is_gpu, session.levels()))
+    cards = session.cards
+    rows = [
+        ["recorder", ("C" if COMPILED else "Python") + ("" if session.holds else ", paused")],
+        ["host", "NumPy's array data, from every thread" if COMPILED else _NO_HOST],
+        ["driver", cards.missing or f"{cards.version}, {counted(len(cards.models), 'card')}"],
+        *([ev.space_name(space), record.devices[space] or "in use"] for space in spaces),
+        ["CuPy", _cupy(session)],
+    ]
+    notes = [
+        ", ".join(f"{name} {number}" for name, number in versions.items()),
+        *session.problems(),
+    ]
+    if sum(name.startswith("cupy") for name in versions) > 1:
+        notes.append("Several CuPy builds overwrite each other: uninstall all, then install one.")
+    return Page(
+        [Headline("memexplorer", aside=summary(session)), Table(["", ""], rows), *map(Note, notes)]
+    )
+
+
+def _cupy(session: Session) -> str:
+    if session.cupy is None:
+        return "tracked as soon as it is imported" if session.has_cupy else "not installed"
+    return f"every allocation and free of {session.cupy.describe_allocator()}, and pinned memory"

@@ -1,0 +1,1 @@
+"""The tracking core: the recorder, plain records and queries on them."""

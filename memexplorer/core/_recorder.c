@@ -1,0 +1,383 @@
+/* The hot path: one call per allocation and per free, each appending to an event buffer.
+ *
+ * Everything runs under the GIL, and logging an event creates no Python object, so it can start
+ * neither the garbage collector nor a signal handler. twin.py is the same recorder in Python.
+ */
+#define NPY_NO_DEPRECATED_API NPY_1_22_API_VERSION
+#define NPY_TARGET_VERSION NPY_1_22_API_VERSION
+#include <Python.h>
+#include <numpy/arrayobject.h>
+#include <structmember.h>
+
+#include "_stacks.h"
+
+#if PY_VERSION_HEX < 0x030D0000
+#define now() _PyTime_GetPerfCounter()
+#else
+static int64_t now(void) { PyTime_t t; PyTime_PerfCounterRaw(&t); return t; }
+#endif
+
+/* Event, kinds, flags and spaces mirror events.py. */
+typedef struct {
+    int64_t time, size, address, serial, stream, level;
+    uint32_t stack, thread;
+    uint8_t space, kind, flags, padding[5];
+} Event;
+enum { ALLOC, FREE, ADOPT, SMALL };
+enum { POOLED = 1, FRESH = 2 };
+enum { HOST, PINNED, CUDA };
+enum { RECORD, MUTE, METER };                             /* what a thread's allocations are */
+enum { SMALL_SERIAL = 0, OURS = -1, METERED = -2 };       /* serials of blocks without events */
+enum { BATCH = 1 << 15, LARGE = 1 << 14, WATCHED = 1 << 20 };
+
+typedef struct { int64_t address, size, serial, stream; uint8_t space, flags; } Block;
+
+static Event *events;
+static size_t count, capacity;
+static int64_t next_serial = 1, first_serial = 1, in_flight;
+static int recording;
+static PyObject *on_full, *on_failure, *on_site;
+static PyThread_type_lock never_released;
+static struct { int64_t live, peak; } meter;
+#ifdef _MSC_VER
+#define _Thread_local __declspec(thread)
+#endif
+static _Thread_local struct { int mode, inside; } local;
+
+/* ---- Events ---- */
+
+/* Our callers cannot raise, so Ctrl-C that lands in a callback is raised again afterwards. */
+static void call_back(PyObject *function, int space, int64_t size)
+{
+    if (!function) return;
+    PyObject *type, *value, *traceback;
+    PyErr_Fetch(&type, &value, &traceback);
+    int mode = local.mode;
+    local.mode = MUTE;
+    Py_INCREF(function);
+    PyObject *result = PyObject_CallFunction(function, "iL", space, (long long)size);
+    if (!result && PyErr_ExceptionMatches(PyExc_KeyboardInterrupt)) PyErr_SetInterrupt();
+    Py_XDECREF(result);
+    Py_DECREF(function);
+    local.mode = mode;
+    PyErr_Restore(type, value, traceback);
+}
+
+static void log_event(int kind, const Block *b, int64_t size, uint32_t stack)
+{
+    if (count == capacity) {
+        size_t wanted = capacity ? 2 * capacity : 2 * BATCH;
+        Event *grown = PyMem_RawRealloc(events, wanted * sizeof(Event));
+        if (!grown) return;
+        events = grown, capacity = wanted;
+    }
+    events[count++] = (Event){now(), size, b->address, b->serial, b->stream, 0, stack,
+                              (uint32_t)PyThreadState_Get()->native_thread_id,
+                              b->space, (uint8_t)kind, b->flags, {0}};
+}
+
+/* Called where no table is half updated, since it lets other threads run. */
+static void ask_for_drain(void)
+{
+    static size_t last;
+    if (count < BATCH) { last = 0; return; }
+    if (last && count >= last && count - last < 1024) return;
+    last = count;
+    call_back(on_full, 0, 0);
+    if (count >= 4 * BATCH) { /* The draining thread is starved of the GIL: lend it 1 ms. */
+        Py_BEGIN_ALLOW_THREADS
+        PyThread_acquire_lock_timed(never_released, 1000, 0);
+        Py_END_ALLOW_THREADS
+    }
+}
+
+static void open_block(Block *b, int kind)
+{
+    if (local.mode == METER) {
+        b->serial = METERED;
+        if ((meter.live += b->size) > meter.peak) meter.peak = meter.live;
+        return;
+    }
+    uint32_t stack = kind == ADOPT ? OLDER_STACK : current_stack()->id;
+    b->serial = next_serial++;
+    log_event(kind, b, b->size, stack);
+}
+
+static void close_block(const Block *b)
+{
+    if (b->serial == METERED) meter.live -= b->size;
+    else if (b->serial >= first_serial) log_event(FREE, b, -b->size, current_stack()->id);
+}
+
+static int wanted(void) { return local.mode == METER || (recording && local.mode == RECORD); }
+
+static void before_allocation(int space, int64_t size)
+{
+    if (local.mode != RECORD) return;
+    ask_for_drain();
+    if (on_site && size >= LARGE) {
+        Site *site = current_stack();
+        if (site->visit != visit) site->visit = visit, call_back(on_site, space, size);
+    }
+}
+
+#include "_numpy_handler.h"
+
+/* ---- Tag: rides on a block's owner, and logs the free when it dies with it ---- */
+
+typedef struct { PyObject_HEAD Block block; } Tag;
+
+static void tag_dealloc(Tag *self)
+{
+    close_block(&self->block);
+    PyObject_Free(self);
+}
+
+static PyMemberDef tag_members[] = {
+    {"serial", T_LONGLONG, offsetof(Tag, block.serial), READONLY, NULL}, {0}};
+static PyTypeObject TagType = {
+    PyVarObject_HEAD_INIT(NULL, 0).tp_name = "memexplorer.core._recorder.Tag",
+    .tp_basicsize = sizeof(Tag), .tp_dealloc = (destructor)tag_dealloc,
+    .tp_members = tag_members, .tp_flags = Py_TPFLAGS_DEFAULT};
+
+static PyObject *new_tag(Block block, int kind)
+{
+    Tag *tag = PyObject_New(Tag, &TagType);
+    if (tag) tag->block = block, open_block(&tag->block, kind);
+    return (PyObject *)tag;
+}
+
+/* ---- Allocator: stands in front of one of CuPy's ---- */
+
+typedef struct { PyObject_HEAD PyObject *inner, *stream, *total, *attach; } Allocator;
+static PyObject *s_mem, *s_ptr, *s_size, *s_device_id, *s_pool, *s_tag;
+
+static int64_t take_int(PyObject *number)
+{
+    int64_t value = number ? PyLong_AsLongLong(number) : -1;
+    Py_XDECREF(number);
+    return value;
+}
+
+static int describe(Allocator *self, PyObject *mem, Block *b)
+{
+    if ((b->size = take_int(PyObject_GetAttr(mem, s_size))) < 0) return -1;
+    if ((b->address = take_int(PyObject_GetAttr(mem, s_ptr))) == -1) return -1;
+    int64_t device = take_int(PyObject_GetAttr(mem, s_device_id));
+    if (device < 0) return -1;
+    b->space = (uint8_t)(CUDA + device);
+    PyObject *stream = PyObject_CallNoArgs(self->stream);
+    if (!stream) return -1;
+    b->stream = take_int(PyObject_GetAttr(stream, s_ptr));
+    Py_DECREF(stream);
+    if (self->attach == Py_None || PyObject_HasAttr(mem, s_pool)) b->flags |= POOLED;
+    return PyErr_Occurred() ? -1 : 0;
+}
+
+/* Takes over `pointer`. A fault in here leaves the block unrecorded and the caller unharmed. */
+static PyObject *track(Allocator *self, PyObject *pointer, int64_t total_before)
+{
+    Block block = {0};
+    PyObject *tag = NULL, *mem = PyObject_GetAttr(pointer, s_mem);
+    if (mem && total_before >= 0 && take_int(PyObject_CallNoArgs(self->total)) != total_before)
+        block.flags = FRESH;
+    if (mem && !PyErr_Occurred() && describe(self, mem, &block) == 0 && block.size > 0)
+        tag = new_tag(block, ALLOC);
+    if (tag && self->attach == Py_None) {
+        PyObject_SetAttr(mem, s_tag, tag);
+    } else if (tag) {
+        PyObject *wrapped = PyObject_CallFunctionObjArgs(self->attach, pointer, tag, NULL);
+        if (wrapped) Py_SETREF(pointer, wrapped);
+    }
+    Py_XDECREF(tag);
+    Py_XDECREF(mem);
+    if (PyErr_Occurred()) {
+        if (PyErr_ExceptionMatches(PyExc_Exception)) PyErr_Clear();
+        else Py_CLEAR(pointer);
+    }
+    return pointer;
+}
+
+static PyObject *allocator_call(Allocator *self, PyObject *args, PyObject *kwargs)
+{
+    if (!self->inner) return PyErr_Format(PyExc_TypeError, "the allocator was not initialised");
+    if (local.inside || !wanted() || PyTuple_GET_SIZE(args) != 1)
+        return PyObject_Call(self->inner, args, kwargs);
+    int64_t size = PyLong_AsLongLong(PyTuple_GET_ITEM(args, 0)), total = -1;
+    if (size >= WATCHED && self->total != Py_None)
+        total = take_int(PyObject_CallNoArgs(self->total));
+    if (size < 0 || size >= WATCHED) PyErr_Clear(); /* The allocator will raise it again. */
+    before_allocation(CUDA, size);
+    local.inside = 1, in_flight++;
+    PyObject *pointer = PyObject_Call(self->inner, args, kwargs);
+    local.inside = 0;
+    if (pointer) pointer = track(self, pointer, total);
+    in_flight--;
+    if (!pointer && local.mode == RECORD && PyErr_ExceptionMatches(PyExc_Exception)) {
+        /* Raw cudaMalloc reports exhaustion as a runtime error with status 2. */
+        PyObject *type, *value, *traceback;
+        PyErr_Fetch(&type, &value, &traceback);
+        PyErr_NormalizeException(&type, &value, &traceback);
+        int exhausted = PyErr_GivenExceptionMatches(type, PyExc_MemoryError) ||
+                        take_int(PyObject_GetAttrString(value, "status")) == 2;
+        PyErr_Restore(type, value, traceback);
+        if (exhausted) call_back(on_failure, CUDA, size);
+    }
+    return pointer;
+}
+
+static int allocator_init(Allocator *self, PyObject *args, PyObject *Py_UNUSED(kwargs))
+{
+    PyObject *inner, *stream, *total, *attach;
+    if (!PyArg_ParseTuple(args, "OOOO", &inner, &stream, &total, &attach)) return -1;
+    Py_XSETREF(self->stream, Py_NewRef(stream));
+    Py_XSETREF(self->total, Py_NewRef(total));
+    Py_XSETREF(self->attach, Py_NewRef(attach));
+    Py_XSETREF(self->inner, Py_NewRef(inner));
+    return 0;
+}
+
+static void allocator_dealloc(Allocator *self)
+{
+    Py_XDECREF(self->inner);
+    Py_XDECREF(self->stream);
+    Py_XDECREF(self->total);
+    Py_XDECREF(self->attach);
+    Py_TYPE(self)->tp_free(self);
+}
+
+static PyMemberDef allocator_members[] = {
+    {"inner", T_OBJECT, offsetof(Allocator, inner), READONLY, NULL}, {0}};
+static PyTypeObject AllocatorType = {
+    PyVarObject_HEAD_INIT(NULL, 0).tp_name = "memexplorer.core._recorder.Allocator",
+    .tp_basicsize = sizeof(Allocator), .tp_new = PyType_GenericNew,
+    .tp_init = (initproc)allocator_init, .tp_dealloc = (destructor)allocator_dealloc,
+    .tp_call = (ternaryfunc)allocator_call, .tp_members = allocator_members,
+    .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE};
+
+/* ---- The module; twin.py documents each function ---- */
+
+#define FUNCTION(name) static PyObject *py_##name(PyObject *Py_UNUSED(module), PyObject *args)
+#define PARSE(...) if (!PyArg_ParseTuple(args, __VA_ARGS__)) return NULL
+
+static void set_callback(PyObject **slot, PyObject *function)
+{
+    Py_XSETREF(*slot, function == Py_None ? NULL : Py_NewRef(function));
+}
+
+FUNCTION(reset)
+{
+    PyObject *full, *failure;
+    PARSE("OO", &full, &failure);
+    recording = 0, count = 0, in_flight = 0, first_serial = next_serial;
+    reset_host(full != Py_None);
+    forget_stacks();
+    Py_XDECREF(take_new_stacks());
+    set_callback(&on_full, full);
+    set_callback(&on_failure, failure);
+    set_callback(&on_site, Py_None);
+    return PyErr_Occurred() ? NULL : PyLong_FromLongLong(first_serial);
+}
+
+FUNCTION(record) { PARSE("p", &recording); Py_RETURN_NONE; }
+
+FUNCTION(set_mode)
+{
+    int previous = local.mode;
+    PARSE("i", &local.mode);
+    return PyLong_FromLong(previous);
+}
+
+FUNCTION(watch_sites)
+{
+    PyObject *function;
+    PARSE("O", &function);
+    visit++;
+    set_callback(&on_site, function);
+    Py_RETURN_NONE;
+}
+
+FUNCTION(tag)
+{
+    long long address, size;
+    int space, flags, kind;
+    PARSE("iiLLi", &kind, &space, &address, &size, &flags);
+    if (kind != ADOPT && !wanted()) Py_RETURN_NONE;
+    ask_for_drain();
+    return new_tag((Block){address, size, 0, 0, (uint8_t)space, (uint8_t)flags}, kind);
+}
+
+FUNCTION(note)
+{
+    long long address, size;
+    int space, flags, kind;
+    PARSE("iiLLi", &kind, &space, &address, &size, &flags);
+    Block block = {address, size, 0, 0, (uint8_t)space, (uint8_t)flags};
+    ask_for_drain();
+    if (recording) log_event(kind, &block, size, current_stack()->id);
+    Py_RETURN_NONE;
+}
+
+FUNCTION(pending)
+{
+    PARSE("");
+    return PyLong_FromSsize_t(in_flight ? -1 : (Py_ssize_t)count);
+}
+
+FUNCTION(drain)
+{
+    int forget;
+    PARSE("p", &forget);
+    flush_small();
+    PyObject *data = PyByteArray_FromStringAndSize((char *)events, count * sizeof(Event));
+    if (!data) return NULL;
+    count = 0;
+    if (capacity > 8 * BATCH) PyMem_RawFree(events), events = NULL, capacity = 0;
+    if (forget) forget_stacks();
+    return Py_BuildValue("NN", data, take_new_stacks());
+}
+
+FUNCTION(read_meter)
+{
+    PARSE("");
+    int64_t peak = meter.peak;
+    meter.peak = meter.live;
+    return Py_BuildValue("LL", (long long)meter.live, (long long)peak);
+}
+
+FUNCTION(limit_host)
+{
+    long long limit;
+    PARSE("L", &limit);
+    host_limit = limit;
+    Py_RETURN_NONE;
+}
+
+FUNCTION(host_serial)
+{
+    PyArrayObject *array;
+    PARSE("O!", &PyArray_Type, &array);
+    return PyLong_FromLongLong(array_serial(array));
+}
+
+#define METHOD(name) {#name, py_##name, METH_VARARGS, NULL}
+static PyMethodDef methods[] = {
+    METHOD(reset), METHOD(record), METHOD(set_mode), METHOD(watch_sites), METHOD(tag),
+    METHOD(note), METHOD(pending), METHOD(drain), METHOD(read_meter), METHOD(limit_host),
+    METHOD(host_serial), {0}};
+static PyModuleDef definition = {
+    PyModuleDef_HEAD_INIT, .m_name = "_recorder", .m_size = -1, .m_methods = methods};
+
+PyMODINIT_FUNC PyInit__recorder(void)
+{
+    import_array();
+    if (!(never_released = PyThread_allocate_lock())) return PyErr_NoMemory();
+    PyThread_acquire_lock(never_released, 1);
+#define INTERN(name, text) if (!(name = PyUnicode_InternFromString(text))) return NULL
+    INTERN(s_mem, "mem"); INTERN(s_ptr, "ptr"); INTERN(s_size, "size"); INTERN(s_pool, "pool");
+    INTERN(s_device_id, "device_id"); INTERN(s_tag, "_memexplorer_tag");
+    PyObject *module = PyModule_Create(&definition);
+    if (module && (PyModule_AddType(module, &TagType) || PyModule_AddType(module, &AllocatorType)))
+        Py_CLEAR(module);
+    return module;
+}

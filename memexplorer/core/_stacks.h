@@ -1,0 +1,127 @@
+/* Gives each distinct Python stack a number, without creating a Python object. */
+
+/* The public frame API builds an object per frame, which costs more than the rest of an event.
+ * So the interpreter's own frames are read on the versions whose layout the tests cover. */
+#if PY_VERSION_HEX < 0x030E0000 && !defined(MEMEXPLORER_PUBLIC_FRAMES)
+#define Py_BUILD_CORE
+#include <internal/pycore_frame.h>
+#undef Py_BUILD_CORE
+#define INTERNAL_FRAMES
+#endif
+
+enum { NO_STACK, SMALL_STACK, OLDER_STACK, FIRST_STACK = 4, MAX_DEPTH = 256 };
+
+typedef struct { PyCodeObject *code; Py_ssize_t offset; } Call;
+typedef struct { uint64_t hash; uint32_t id, visit; } Site;
+
+static Site *sites;
+static size_t site_slots;
+static uint32_t next_stack = FIRST_STACK, visit = 1;
+static Call *new_calls; /* the stacks that Python has not seen yet, each ended by a NULL code */
+static size_t new_count, new_capacity;
+
+static int walk(Call *calls)
+{
+    int depth = 0;
+    PyThreadState *thread = PyThreadState_Get();
+#ifndef INTERNAL_FRAMES
+    PyFrameObject *frame = PyThreadState_GetFrame(thread);
+    while (frame && depth < MAX_DEPTH) {
+        calls[depth] = (Call){PyFrame_GetCode(frame), PyFrame_GetLasti(frame)};
+        Py_DECREF(calls[depth++].code);
+        Py_SETREF(frame, PyFrame_GetBack(frame));
+    }
+    Py_XDECREF(frame);
+#else
+#if PY_VERSION_HEX < 0x030D0000
+#define _PyFrame_GetCode(frame) ((frame)->f_code)
+    _PyInterpreterFrame *frame = thread->cframe->current_frame;
+#else
+    _PyInterpreterFrame *frame = thread->current_frame;
+#endif
+    for (; frame && depth < MAX_DEPTH; frame = frame->previous)
+        if (!_PyFrame_IsIncomplete(frame))
+            calls[depth++] = (Call){_PyFrame_GetCode(frame), 2 * _PyInterpreterFrame_LASTI(frame)};
+#endif
+    return depth;
+}
+
+static Site *find_site(Site *table, size_t slots, uint64_t hash)
+{
+    size_t i = (hash >> 32) & (slots - 1);
+    while (table[i].id && table[i].hash != hash) i = (i + 1) & (slots - 1);
+    return &table[i];
+}
+
+static int make_room_for_stack(int depth)
+{
+    if (new_count + depth + 1 > new_capacity) {
+        size_t wanted = 2 * new_capacity + MAX_DEPTH + 1;
+        Call *grown = PyMem_RawRealloc(new_calls, wanted * sizeof(Call));
+        if (!grown) return 0;
+        new_calls = grown, new_capacity = wanted;
+    }
+    if (2 * (size_t)next_stack >= site_slots) {
+        size_t slots = site_slots ? 2 * site_slots : 256;
+        Site *table = PyMem_RawCalloc(slots, sizeof(Site));
+        if (!table) return 0;
+        for (size_t i = 0; i < site_slots; i++)
+            if (sites[i].id) *find_site(table, slots, sites[i].hash) = sites[i];
+        PyMem_RawFree(sites);
+        sites = table, site_slots = slots;
+    }
+    return 1;
+}
+
+/* A stack is known by a 64-bit hash of its code addresses and offsets. Python keeps those code
+ * objects alive until it calls for forget_stacks(); otherwise a reused address would pass for
+ * an old stack. */
+static Site *current_stack(void)
+{
+    static Site unknown;
+    Call calls[MAX_DEPTH];
+    int depth = walk(calls);
+    uint64_t hash = 0;
+    for (int i = 0; i < depth; i++) {
+        hash ^= (uintptr_t)calls[i].code + ((uint64_t)calls[i].offset << 44);
+        hash = (hash ^ hash >> 32) * 0x9E3779B97F4A7C15u;
+    }
+    Site *site = sites ? find_site(sites, site_slots, hash) : &unknown;
+    if (site->id) return site;
+    if (!depth || !make_room_for_stack(depth)) return &unknown;
+    for (int i = 0; i < depth; i++) Py_INCREF(calls[i].code), new_calls[new_count++] = calls[i];
+    new_calls[new_count++] = (Call){NULL, 0};
+    site = find_site(sites, site_slots, hash);
+    *site = (Site){hash, next_stack++, 0};
+    return site;
+}
+
+static void forget_stacks(void)
+{
+    PyMem_RawFree(sites);
+    sites = NULL, site_slots = 0, next_stack = FIRST_STACK;
+}
+
+/* Returns [[(code, offset), ...], ...]. The calls are detached first, because building the
+ * list can start the garbage collector, whose frees add stacks. */
+static PyObject *take_new_stacks(void)
+{
+    Call *calls = new_calls;
+    size_t total = new_count;
+    new_calls = NULL, new_count = new_capacity = 0;
+    PyObject *stacks = PyList_New(0);
+    for (size_t start = 0, end = 0; stacks && start < total; start = ++end) {
+        while (calls[end].code) end++;
+        PyObject *stack = PyList_New(end - start);
+        for (size_t i = start; stack && i < end; i++) {
+            PyObject *call = Py_BuildValue("On", calls[i].code, calls[i].offset);
+            if (call) PyList_SET_ITEM(stack, i - start, call);
+            else Py_CLEAR(stack);
+        }
+        if (!stack || PyList_Append(stacks, stack)) Py_CLEAR(stacks);
+        Py_XDECREF(stack);
+    }
+    for (size_t i = 0; i < total; i++) Py_XDECREF(calls[i].code);
+    PyMem_RawFree(calls);
+    return stacks;
+}

@@ -1,0 +1,41 @@
+"""The event record that both recorders write, and the numbers that name spaces."""
+
+from typing import TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+Rows: TypeAlias = NDArray[np.void]
+Ints: TypeAlias = NDArray[np.int64]
+
+# `size` is negative for a free. `serial` numbers blocks in order of birth. `level` is the space's
+# live bytes after the event. A SMALL event sums a run of small host blocks: it carries their
+# allocated bytes in `address` and their number in `serial`.
+EVENT = np.dtype(
+    [(name, "i8") for name in ("time", "size", "address", "serial", "stream", "level")]
+    + [("stack", "u4"), ("thread", "u4"), ("space", "u1"), ("kind", "u1"), ("flags", "u1")],
+    align=True,
+)
+
+# Kinds. ADOPT is a block older than the recording, found late. UNSEEN is a correction that makes
+# the recorded bytes equal a pool's counter. Kinds above it are marks that move no bytes.
+ALLOC, FREE, ADOPT, SMALL, UNSEEN, FAILED = range(6)
+
+# Flags: the block is counted by a pool; the pool had to ask the driver for it.
+POOLED, FRESH = 1, 2
+
+# Stacks that stand for a cause, where no Python stack was taken.
+NO_STACK, SMALL_STACK, OLDER_STACK, UNSEEN_STACK, FIRST_STACK = range(5)
+
+HOST, PINNED, CUDA = 0, 1, 2  # device i is the space CUDA + i
+LARGE = 1 << 14  # host blocks below this size are summed, without stacks
+WATCHED = 1 << 20  # blocks from this size on can carry the FRESH flag
+BATCH = 1 << 15  # events after which the recorder asks to be drained
+
+
+def space_name(space: int) -> str:
+    return ("host", "pinned")[space] if space < CUDA else f"cuda:{space - CUDA}"
+
+
+def is_gpu(space: int) -> bool:
+    return space >= CUDA

@@ -1,0 +1,139 @@
+"""Questions about a record, answered in plain data."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from . import events as ev
+from .history import extremes
+from .record import Record
+from .spans import Span
+from .stacks import Frame
+
+
+@dataclass
+class Line:
+    """One line of code in one space. `frame` is its expression that held most at the peak."""
+
+    space: int
+    frame: Frame
+    peak: int = 0
+    net: int = 0
+    allocated: int = 0
+    count: int = 0
+
+
+class Curve(NamedTuple):
+    """One space over time; each value holds until the next. `outside` is -1 where unavailable."""
+
+    time: ev.Ints
+    live: ev.Ints
+    cached: ev.Ints
+    outside: ev.Ints
+
+
+def lines(record: Record, span: Span) -> list[Line]:
+    """In order of space, then of file and line, with the span's own cell first."""
+    found: dict[tuple[int, str, int, str], Line] = {}
+    for space, tally in span.tallies.items():
+        stacks = {*tally.net, *tally.count, *tally.at_peak}
+        for stack in sorted(stacks, key=lambda s, t=tally: (-t.at_peak[s], s)):  # type: ignore[misc]
+            frame = record.stacks[stack].owner
+            key = (space, frame.file, frame.line, frame.source)
+            line = found.setdefault(key, Line(space, frame))
+            line.peak += tally.at_peak[stack]
+            line.net += tally.net[stack]
+            line.allocated += tally.allocated[stack]
+            line.count += tally.count[stack]
+
+    def order(line: Line) -> tuple[object, ...]:
+        frame = line.frame
+        elsewhere = (not frame.line, frame.cell != span.cell, frame.cell or 0, frame.file)
+        return (not ev.is_gpu(line.space), line.space, *elsewhere, frame.line)
+
+    return sorted(found.values(), key=order)
+
+
+def main_spaces(span: Span) -> list[int]:
+    """The spaces that a summary leads with: the GPUs in use, or else the host."""
+    gpus = sorted(space for space in {*span.tallies, *span.after} if ev.is_gpu(space))
+    busy = [space for space in gpus if space in span.tallies]
+    host = span.tally(ev.HOST)
+    if busy or (gpus and max(host.peak, -host.net.total()) < 1 << 20):
+        return busy or gpus
+    return [ev.HOST]
+
+
+def curve(record: Record, space: int, start: int, end: int, points: int | None = None) -> Curve:
+    """Live bytes from events, the rest from samples. Thinning to `points` keeps the peaks."""
+    times, levels = [np.empty(0, np.int64)], [np.empty(0, np.int64)]
+    for rows in record.history.pieces(start, end):
+        here = rows["space"] == space
+        times.append(rows["time"][here])
+        levels.append(rows["level"][here])
+    first = level_at(record, space, start)
+    time, live = np.concatenate([[start], *times]), np.concatenate([[first], *levels])
+    if start < record.history.whole_since:
+        time, live = _with_span_peaks(record, space, time, live, end)
+    if points:
+        keep = extremes(live, points // 2)
+        time, live = time[keep], live[keep]
+    samples = record.history.samples_between(start, end)
+    samples = samples[samples["space"] == space]
+    if points:
+        samples = samples[extremes(samples["reserved"] + samples["outside"], points // 8)]
+    moments = np.concatenate([time, samples["time"], [end]])
+    live = np.concatenate([live, live[np.searchsorted(time, moments[len(time) :], "right") - 1]])
+    order = np.argsort(moments, kind="stable")
+    time, live = moments[order], live[order]
+    latest = np.searchsorted(samples["time"], time, "right")
+    reserved, outside = record.history.sample_before(space, start)
+    sampled = np.concatenate([[reserved], samples["reserved"]])[latest]
+    if space == ev.HOST:
+        sampled = live
+    else:
+        # Between two samples a pool is at least as large as the most that was live in it.
+        lift = latest * (int(live.max()) + 1)
+        sampled = np.maximum(sampled, np.maximum.accumulate(live + lift) - lift)
+    return Curve(
+        time, live, sampled - live, np.concatenate([[outside], samples["outside"]])[latest]
+    )
+
+
+def _with_span_peaks(
+    record: Record, space: int, time: ev.Ints, live: ev.Ints, end: int
+) -> tuple[ev.Ints, ev.Ints]:
+    tallies = (span.tallies.get(space) for span in (*record.spans, *record.open))
+    peaks = [(t.peak_time, t.start + t.peak) for t in tallies if t and time[0] < t.peak_time <= end]
+    if not peaks:
+        return time, live
+    extra = np.array(sorted(peaks))
+    where = np.searchsorted(time, extra[:, 0])
+    return np.insert(time, where, extra[:, 0]), np.insert(live, where, extra[:, 1])
+
+
+def level_at(record: Record, space: int, time: int) -> int:
+    for span in (*record.open, *reversed(record.spans)):
+        if span.start == time:
+            return span.before[space].live if space in span.before else 0
+    for rows in reversed(record.history.pieces(0, time)):
+        if len(levels := rows["level"][rows["space"] == space]):
+            return int(levels[-1])
+    return 0
+
+
+def caveats(record: Record, span: Span) -> list[str]:
+    """What a reader must know to trust the span's figures."""
+    notes = list(span.notes)
+    if any(tally.net[ev.UNSEEN_STACK] for tally in span.tallies.values()):
+        notes.append(
+            "Some bytes went to or from the pool without passing CuPy's allocator (a direct "
+            "pool.malloc, say). They count in kept, but have no line and may be missing from "
+            "the peak."
+        )
+    if record.is_thinned(span):
+        notes.append("The timeline is thinned; peaks and per-line totals are exact.")
+    if record.stacks.thinned:
+        notes.append("New call stacks are cut to your own line; per-line totals are exact.")
+    return notes

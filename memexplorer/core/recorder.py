@@ -1,0 +1,52 @@
+"""Picks the C recorder or its Python twin, and keeps our own work out of the recording."""
+
+import os
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from . import twin
+from .twin import METER, MUTE, RECORD
+
+if TYPE_CHECKING or os.environ.get("MEMEXPLORER_RECORDER") == "python":
+    from . import twin as hot
+else:
+    try:
+        hot = import_module("._recorder", __package__)
+    except ImportError:
+        hot = twin
+
+__all__ = ["COMPILED", "METER", "MUTE", "RECORD", "TAG", "hot", "own_work", "uninterrupted"]
+
+COMPILED = hot is not twin
+TAG = "_memexplorer_tag"
+
+
+@contextmanager
+def own_work(mode: int = MUTE) -> Iterator[None]:
+    """What this thread allocates inside is neither recorded nor limited."""
+    previous = hot.set_mode(mode)
+    try:
+        yield
+    finally:
+        hot.set_mode(previous)
+
+
+@contextmanager
+def uninterrupted() -> Iterator[None]:
+    """Hold Ctrl-C back until the block ends, so that it cannot leave the books half written."""
+    main = threading.current_thread() is threading.main_thread()
+    if not main or not callable(handler := signal.getsignal(signal.SIGINT)):
+        yield
+        return
+    held: list[int] = []
+    signal.signal(signal.SIGINT, lambda number, _: held.append(number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if held:
+            handler(signal.SIGINT, None)

@@ -1,0 +1,133 @@
+"""A span is one cell or one `track` block. Its totals are exact however long it runs."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from . import events as ev
+
+
+class Level(NamedTuple):
+    """One space at one moment. On a GPU the parts add up to `total`; None is unavailable."""
+
+    live: int
+    cached: int = 0
+    outside: int | None = None
+    driver: int | None = None
+    others: int | None = None
+    free: int | None = None
+    total: int | None = None
+    limit: int | None = None
+
+
+class Array(NamedTuple):
+    """What a variable showed of its block."""
+
+    serial: int
+    shape: tuple[int, ...]
+    dtype: str
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One diagnosed cause, with its bytes, its line and what to do."""
+
+    kind: str
+    bytes: int
+    cell: int | None
+    line: int | None
+    message: str
+
+
+def sum_by(keys: ev.Ints, *columns: ev.Ints) -> list[dict[int, int]]:
+    """For each column, its sum per key."""
+    if not len(keys):
+        return [{} for _ in columns]
+    low, high = int(keys.min()), int(keys.max())
+    if high - low < len(keys):
+        names, index = np.arange(low, high + 1), keys - low
+    else:
+        names, index = np.unique(keys, return_inverse=True)
+    sums = (np.bincount(index, column, len(names)).astype(np.int64) for column in columns)
+    return [dict(zip(names[s != 0].tolist(), s[s != 0].tolist(), strict=True)) for s in sums]
+
+
+class Batch:
+    """One space's share of a batch of events, as the columns that tallies need."""
+
+    def __init__(self, events: ev.Rows, origin: ev.Ints, where: ev.Ints | slice) -> None:
+        kind, size = events["kind"][where], events["size"][where]
+        self.time, self.serial = events["time"][where], events["serial"][where]
+        self.origin = origin[where]  # the stack that made the block
+        self.is_free = kind == ev.FREE
+        self.change = size * (kind != ev.ADOPT)
+        self.running = np.cumsum(self.change)
+        self.adopted = int(size.sum() - self.running[-1])
+        self.top = int(self.running.argmax())
+        count = (kind == ev.ALLOC).astype(np.int64)
+        allocated = size * count
+        if len(small := np.flatnonzero(kind == ev.SMALL)):
+            allocated[small], count[small] = events["address"][where][small], self.serial[small]
+        stacks = events["stack"][where].astype(np.int64)
+        self.net, self.allocated, self.count = sum_by(stacks, self.change, allocated, count)
+
+
+@dataclass
+class Tally:
+    """One space during one span. The counters are keyed by stack."""
+
+    start: int = 0
+    peak: int = 0
+    peak_time: int = 0
+    peak_stack: int = ev.NO_STACK
+    net: Counter[int] = field(default_factory=Counter)  # a free counts where it happens
+    held: Counter[int] = field(default_factory=Counter)  # a free counts where the block was made
+    at_peak: Counter[int] = field(default_factory=Counter)
+    allocated: Counter[int] = field(default_factory=Counter)
+    count: Counter[int] = field(default_factory=Counter)
+
+    def add(self, batch: Batch, first_serial: int) -> None:
+        self.start += batch.adopted
+        older = (batch.serial < first_serial) | (batch.origin == ev.OLDER_STACK)
+        own = batch.change * ~(batch.is_free & older)
+        high = self.net.total() + int(batch.running[batch.top])
+        cut = batch.top + 1 if high > self.peak else 0
+        if cut:
+            self.held.update(sum_by(batch.origin[:cut], own[:cut])[0])
+            self.peak, self.at_peak = high, +self.held
+            self.peak_time = int(batch.time[batch.top])
+            self.peak_stack = int(batch.origin[batch.top])
+        self.held.update(sum_by(batch.origin[cut:], own[cut:])[0])
+        self.net.update(batch.net)
+        self.allocated.update(batch.allocated)
+        self.count.update(batch.count)
+
+
+@dataclass(eq=False)
+class Span:
+    name: str | None
+    cell: int | None  # the execution count of the cell that it is, or that it ran in
+    start: int
+    first_serial: int
+    is_cell: bool = False
+    end: int | None = None
+    tallies: dict[int, Tally] = field(default_factory=dict)  # by space
+    gpu_peak: int = 0  # of the sum over devices
+    before: dict[int, Level] = field(default_factory=dict)
+    after: dict[int, Level] = field(default_factory=dict)
+    names: dict[str, Array] = field(default_factory=dict)  # top-level arrays at the end
+    error: str | None = None
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def title(self) -> str:
+        return self.name or (f"In[{self.cell}]" if self.is_cell and self.cell else "block")
+
+    def tally(self, space: int) -> Tally:
+        """An empty one where nothing happened."""
+        return self.tallies.get(space) or Tally(self.before.get(space, Level(0)).live)
+
+    def gpu_tallies(self) -> list[Tally]:
+        return [tally for space, tally in self.tallies.items() if ev.is_gpu(space)]

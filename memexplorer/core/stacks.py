@@ -1,0 +1,174 @@
+"""Turns raw stacks into plain frames that lead to the user's own line and expression."""
+
+import functools
+import linecache
+import os
+import site
+import sysconfig
+from collections.abc import Callable
+from types import CodeType
+from typing import NamedTuple
+
+import numpy as np
+
+from . import events as ev
+from .twin import RawStack
+
+MAX_STACKS = 100_000  # past this, a new stack keeps only the user's frame
+_MAX_RAW_STACKS = 8192
+_PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
+_CAUSES = (
+    "(no Python code)",
+    "(host blocks under 16 KiB)",
+    "(older than the recording)",
+    "(taken from the pool directly)",
+)
+
+
+class Cell(NamedTuple):
+    """A notebook cell's code. Its first compiled line is line `offset + 1` in the editor."""
+
+    number: int | None
+    text: str
+    offset: int = 0
+    id: str | None = None
+
+
+class Frame(NamedTuple):
+    """A place in the code. Columns are UTF-8 offsets, as in `ast`."""
+
+    file: str
+    line: int = 0
+    function: str = ""
+    source: str = ""
+    expression: str = ""
+    cell: int | None = None
+    user: bool = False
+    column: int = 0
+    end_line: int = 0
+    end_column: int = 0
+
+    def where(self, cell: int | None = None) -> str:
+        """`line 3`, `In[2] line 3` or `util.py line 3`, as seen from `cell`."""
+        if not self.line:
+            return self.source
+        if self.cell is not None and self.cell == cell:
+            return f"line {self.line}"
+        return f"{os.path.basename(self.file)} line {self.line}"
+
+
+class Stack(NamedTuple):
+    frames: tuple[Frame, ...]  # innermost first
+    owner: Frame  # the innermost frame of the user's own code
+
+
+@functools.cache
+def _library_roots() -> tuple[str, ...]:
+    paths = sysconfig.get_paths()
+    roots = [paths[key] for key in ("stdlib", "platstdlib", "purelib", "platlib", "scripts")]
+    return tuple(os.path.join(root, "") for root in (*roots, site.getusersitepackages()))
+
+
+def is_ours(file: str) -> bool:
+    return file.startswith(_PACKAGE)
+
+
+def is_library(file: str) -> bool:
+    if file.startswith("<"):
+        return not linecache.getlines(file) or file.startswith(("<frozen", "<string"))
+    installed = "site-packages" in file or "dist-packages" in file
+    return installed or is_ours(file) or file.startswith(_library_roots())
+
+
+@functools.lru_cache(16)
+def split_lines(text: str) -> list[str]:
+    """Lines as Python and editors count them; `str.splitlines` also breaks at form feeds."""
+    return text.replace("\r\n", "\n").replace("\r", "\n").split("\n")
+
+
+class Stacks:
+    """Every distinct stack once. Events refer to them by index."""
+
+    def __init__(self) -> None:
+        causes = (Frame("", source=cause) for cause in _CAUSES)
+        self.all = [Stack((frame,), frame) for frame in causes]
+        self.thinned = False
+        self.find_cell: Callable[[str], Cell | None] = lambda _: None
+        self._index: dict[tuple[Frame, ...], int] = {}
+        self._forget()
+
+    def __getitem__(self, index: int) -> Stack:
+        return self.all[index]
+
+    def _forget(self) -> None:
+        self._numbers = np.arange(ev.FIRST_STACK, dtype="u4")
+        self._frames: dict[tuple[int, int], Frame] = {}
+        # Holding the code keeps its address from being reused while the recorder knows it.
+        self._codes: dict[int, tuple[CodeType, list[tuple[int | None, ...]]]] = {}
+
+    @property
+    def crowded(self) -> bool:
+        """Whether the recorder should forget its stacks, so that old code can be freed."""
+        return len(self._numbers) > _MAX_RAW_STACKS
+
+    def translate(self, events: ev.Rows, new: list[RawStack], *, forget: bool) -> None:
+        """Replace the recorder's stack numbers in `events` by ours."""
+        if new:
+            numbers = np.array([self._intern(stack) for stack in new], "u4")
+            self._numbers = np.concatenate([self._numbers, numbers])
+        events["stack"] = self._numbers[events["stack"]]
+        events["stack"][events["kind"] == ev.UNSEEN] = ev.UNSEEN_STACK
+        if forget:
+            self._forget()
+
+    def _intern(self, raw: RawStack) -> int:
+        frames = [self.frame(code, offset) for code, offset in raw]
+        frames = [frame for frame in frames if not is_ours(frame.file)]
+        users = [i for i, frame in enumerate(frames) if frame.user]
+        if not frames:
+            return ev.NO_STACK
+        owner = frames[users[0]] if users else self._nearest_script(frames)
+        return self.add(tuple(frames[: users[-1] + 1] if users else frames), owner)
+
+    def add(self, frames: tuple[Frame, ...], owner: Frame) -> int:
+        if frames not in self._index and len(self.all) >= MAX_STACKS:
+            frames, self.thinned = (owner,), True
+        if frames not in self._index:
+            self._index[frames] = len(self.all)
+            self.all.append(Stack(frames, owner))
+        return self._index[frames]
+
+    @staticmethod
+    def _nearest_script(frames: list[Frame]) -> Frame:
+        """Code typed at a prompt or passed to `python -c` has no file, but is the user's."""
+        return next((f for f in frames if f.file.startswith(("<stdin", "<string"))), frames[0])
+
+    def frame(self, code: CodeType, offset: int) -> Frame:
+        key = (id(code), offset)
+        if key not in self._frames:
+            if id(code) not in self._codes:
+                self._codes[id(code)] = (code, list(code.co_positions()))
+            position = self._codes[id(code)][1][max(offset, 0) // 2]
+            self._frames[key] = self._describe(code, *(part or 0 for part in position))
+        return self._frames[key]
+
+    def _describe(self, code: CodeType, line: int, end: int, column: int, end_column: int) -> Frame:
+        file, line = code.co_filename, line or code.co_firstlineno
+        end = max(line, end)
+        if cell := self.find_cell(file):
+            file = f"In[{'' if cell.number is None else cell.number}]"
+            line, end = line + cell.offset, end + cell.offset
+            lines = split_lines(cell.text)[line - 1 : end]
+        elif is_library(file):
+            return Frame(file, line, code.co_name)
+        else:
+            lines = linecache.getlines(file)[line - 1 : end]
+        source = lines[0].strip() if lines else ""
+        cut = [text.encode(errors="replace") for text in lines[:8]] or [b""]
+        if len(lines) <= 8:
+            cut[-1] = cut[-1][:end_column]
+        cut[0] = cut[0][column:]
+        expression = " ".join(text.decode(errors="replace").strip() for text in cut)
+        number = cell.number if cell else None
+        place = (column, end, end_column)
+        return Frame(file, line, code.co_name, source[:400], expression[:400], number, True, *place)

@@ -1,0 +1,247 @@
+"""The recorder in plain Python, for installs without a compiler. It cannot see NumPy."""
+
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from time import perf_counter_ns
+from types import CodeType, FrameType
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from . import events as ev
+
+Callback: TypeAlias = Callable[[int, int], object]
+RawStack: TypeAlias = list[tuple[CodeType, int]]
+
+RECORD, MUTE, METER = range(3)
+_MAX_DEPTH = 256
+
+
+class _Local(threading.local):
+    mode = RECORD
+    inside = False
+
+
+class _State:
+    def __init__(self, serial: int, on_full: Callback | None, on_failure: Callback | None) -> None:
+        self.next_serial, self.on_full, self.on_failure = serial, on_full, on_failure
+        self.on_site: Callback | None = None
+        self.recording = False
+        self.in_flight: set[int] = set()
+        self.visited: set[tuple[int, ...]] = set()
+        # Serials and stack numbers are given out by drain(), so that logging is one atomic append.
+        self.events: list[tuple[int, int, int, int, _Block, RawStack]] = []
+        self.stacks: dict[tuple[int, ...], int] = {}
+
+
+class _Block:
+    __slots__ = ("address", "flags", "serial", "size", "space", "stream")
+
+    def __init__(self, space: int, address: int, size: int, flags: int, stream: int = 0) -> None:
+        self.space, self.address, self.size = space, address, size
+        self.flags, self.stream, self.serial = flags, stream, 0
+
+
+_local = _Local()
+_state = _State(1, None, None)
+_meter = [0, 0]
+
+
+def _walk(skip: int) -> RawStack:
+    stack: RawStack = []
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and len(stack) < _MAX_DEPTH + skip:
+        stack.append((frame.f_code, frame.f_lasti))
+        frame = frame.f_back
+    return stack[skip:]
+
+
+def _key(stack: RawStack) -> tuple[int, ...]:
+    return tuple([id(code) + (offset << 64) for code, offset in stack])
+
+
+def _log(kind: int, block: _Block, size: int) -> None:
+    stack = [] if kind == ev.ADOPT else _walk(3)
+    events = _state.events
+    events.append((perf_counter_ns(), kind, size, threading.get_native_id(), block, stack))
+    if len(events) % (ev.BATCH // 8) == 0:
+        _call_back(_state.on_full, 0, 0)
+
+
+def _call_back(function: Callback | None, space: int, size: int) -> None:
+    if function is not None:
+        mode = set_mode(MUTE)
+        try:
+            with suppress(Exception):
+                function(space, size)
+        finally:
+            set_mode(mode)
+
+
+def _wanted() -> bool:
+    return _local.mode == METER or (_state.recording and _local.mode == RECORD)
+
+
+class Tag:
+    """Rides on a block's owner, and logs the free when it dies with it."""
+
+    __slots__ = ("_block", "_state")
+
+    def __init__(self, block: _Block, kind: int) -> None:
+        self._block, self._state = block, None if _local.mode == METER else _state
+        if self._state is None:
+            _meter[0] += block.size
+            _meter[1] = max(_meter)
+        else:
+            _log(kind, block, block.size)
+
+    @property
+    def serial(self) -> int:
+        return self._block.serial
+
+    def __del__(self) -> None:
+        with suppress(Exception):  # module globals are gone at interpreter exit
+            if self._state is None:
+                _meter[0] -= self._block.size
+            elif self._state is _state:
+                _log(ev.FREE, self._block, -self._block.size)
+
+
+class Allocator:
+    """Stands in front of the CuPy allocator `inner`.
+
+    `stream` gives the current stream and `total` the pool's size. `attach(pointer, tag)` ties the
+    tag to the block and returns the pointer to hand out; without it, the block takes attributes.
+    """
+
+    def __init__(
+        self,
+        inner: Callable[..., Any],
+        stream: Callable[[], Any],
+        total: Callable[[], int] | None,
+        attach: Callable[[Any, "Tag"], Any] | None,
+    ) -> None:
+        self.inner, self._stream, self._total, self._attach = inner, stream, total, attach
+
+    def __call__(self, size: int) -> Any:
+        if _local.inside or not _wanted():
+            return self.inner(size)
+        state, thread = _state, threading.get_ident()
+        total = self._total() if self._total and size >= ev.WATCHED else None
+        watched = state.on_site and size >= ev.LARGE and _local.mode == RECORD
+        if watched and (key := _key(_walk(2))) not in state.visited:
+            state.visited.add(key)
+            _call_back(state.on_site, ev.CUDA, size)
+        try:
+            _local.inside = True
+            state.in_flight.add(thread)
+            pointer = self.inner(size)
+            with suppress(Exception):
+                pointer = self._track(pointer, total)
+            return pointer
+        except Exception as error:
+            exhausted = isinstance(error, MemoryError) or getattr(error, "status", 0) == 2
+            if exhausted and _local.mode == RECORD:
+                state.in_flight.discard(thread)
+                _call_back(state.on_failure, ev.CUDA, size)
+            raise
+        finally:
+            _local.inside = False
+            state.in_flight.discard(thread)
+
+    def _track(self, pointer: Any, total: int | None) -> Any:
+        mem = pointer.mem
+        if not mem.size:
+            return pointer
+        flags = ev.POOLED if hasattr(mem, "pool") else 0
+        if self._total and total is not None and self._total() != total:
+            flags |= ev.FRESH
+        block = _Block(ev.CUDA + mem.device_id, mem.ptr, mem.size, flags, self._stream().ptr)
+        if self._attach:
+            return self._attach(pointer, Tag(block, ev.ALLOC))
+        mem._memexplorer_tag = Tag(block, ev.ALLOC)
+        return pointer
+
+
+def reset(on_full: Callback | None, on_failure: Callback | None) -> int:
+    """Forget all blocks and events, and return the next serial. With None, let go of NumPy too."""
+    global _state
+    _state = _State(_state.next_serial, on_full, on_failure)
+    return _state.next_serial
+
+
+def record(on: bool) -> None:
+    """Start or stop recording new blocks. Frees of recorded blocks are always logged."""
+    _state.recording = on
+
+
+def set_mode(mode: int) -> int:
+    """Say whether this thread's blocks are recorded, ignored or metered; return the old mode."""
+    previous, _local.mode = _local.mode, mode
+    return previous
+
+
+def watch_sites(on_site: Callback | None) -> None:
+    """From now on, call `on_site(space, size)` before each stack's first large allocation."""
+    _state.on_site, _state.visited = on_site, set()
+
+
+def tag(kind: int, space: int, address: int, size: int, flags: int) -> Tag | None:
+    """Log a block that lives as long as the returned tag."""
+    if kind != ev.ADOPT and not _wanted():
+        return None
+    return Tag(_Block(space, address, size, flags), kind)
+
+
+def note(kind: int, space: int, address: int, size: int, flags: int) -> None:
+    """Log an event that has no block."""
+    if _state.recording:
+        _log(kind, _Block(space, address, size, flags), size)
+
+
+def pending() -> int:
+    """The number of undrained events, or -1 while a thread is inside a GPU allocator."""
+    return -1 if _state.in_flight else len(_state.events)
+
+
+def drain(forget: bool) -> tuple[bytearray, list[RawStack]]:
+    """Take the events and the stacks not handed over yet. `forget` restarts stack numbers."""
+    state = _state
+    taken = state.events[:]
+    del state.events[: len(taken)]
+    rows, new_stacks, latest = [], [], 0
+    for time, kind, size, thread, block, stack in taken:
+        number = ev.OLDER_STACK if kind == ev.ADOPT else ev.NO_STACK
+        if stack:
+            key = _key(stack)
+            if key not in state.stacks:
+                state.stacks[key] = ev.FIRST_STACK + len(state.stacks)
+                new_stacks.append(stack)
+            number = state.stacks[key]
+        if kind in (ev.ALLOC, ev.ADOPT):
+            block.serial = state.next_serial
+            state.next_serial += 1
+        latest = max(latest, time)
+        where = (block.address, block.serial, block.stream, 0, number, thread, block.space)
+        rows.append((latest, size, *where, kind, block.flags))
+    if forget:
+        state.stacks = {}
+    return bytearray(np.array(rows, ev.EVENT).tobytes()), new_stacks
+
+
+def read_meter() -> tuple[int, int]:
+    """The metered blocks' live bytes, and their peak since the last reading."""
+    live, peak = _meter
+    _meter[1] = live
+    return live, peak
+
+
+def limit_host(limit: int) -> None:
+    """Make NumPy's allocations fail above `limit` live bytes; 0 lifts it. Needs the C recorder."""
+
+
+def host_serial(array: Any) -> int:
+    """The serial of the host block that `array` owns: 0 if it is small, negative if unrecorded."""
+    return -1

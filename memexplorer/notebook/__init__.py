@@ -1,0 +1,1 @@
+"""IPython and Jupyter: magics, cell events and the editor bridge."""

@@ -1,0 +1,186 @@
+"""Records every cell as a span, and shows the card of those that ask for one."""
+
+import argparse
+import ast
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from IPython.core.error import UsageError
+from IPython.display import display
+
+from ..api.report import Report
+from ..core import queries
+from ..core.faults import shielded
+from ..core.recorder import RECORD, hot, own_work
+from ..core.sizes import MIB
+from ..core.spans import Span
+from ..core.stacks import Cell, split_lines
+from ..sources import session as sessions
+from ..sources.patches import Patches
+from ..views.card import one_line
+from ..views.parts import Page
+from . import header
+from .arguments import CELL
+from .sources import CellSources
+
+_MUCH = 16 * MIB
+
+
+@dataclass
+class _Run:
+    span: Span
+    options: argparse.Namespace | None  # of `%%gpumem`
+    reason: object = None
+
+
+def show(page: Page) -> None:
+    """Publish plain data, so that no output keeps a reference to anything."""
+    with own_work():
+        display(page._repr_mimebundle_(), raw=True)  # type: ignore[no-untyped-call]
+
+
+class Cells:
+    def __init__(self, shell: Any) -> None:
+        self.shell, self.session = shell, sessions.get()
+        self.auto = False
+        self._sources = CellSources(shell)
+        self._patches = Patches()
+        self._info: Any = None  # IPython's record of the running cell
+        self._run: _Run | None = None
+
+    def attach(self) -> None:
+        shell, cache = self.shell, self.shell.compile.cache
+
+        def remember(code: str, number: int = 0, raw_code: str | None = None) -> str:
+            file: str = cache(code, number, raw_code=raw_code)
+            with shielded("noting a cell's source"):
+                self._compiled(file, code, number, raw_code or code)
+            return file
+
+        self._patches.set(shell.compile, "cache", remember)
+        self.session.record.stacks.find_cell = self._sources.find
+        shell.input_transformers_cleanup.append(self._transform)
+        shell.events.register("pre_run_cell", self._before)
+        shell.events.register("post_run_cell", self._after)
+        self.session.hold(self)
+
+    def detach(self) -> None:
+        self._patches.undo()
+        self.shell.input_transformers_cleanup.remove(self._transform)
+        self.shell.events.unregister("pre_run_cell", self._before)
+        self.shell.events.unregister("post_run_cell", self._after)
+        if self._run:
+            self.session.close(self._run.span, ())
+        sessions.stop()
+
+    def variables(self) -> Iterator[tuple[str, Any]]:
+        """The user's own top-level names."""
+        hidden, missing = self.shell.user_ns_hidden, object()
+        for name, value in list(self.shell.user_ns.items()):
+            if hidden.get(name, missing) is not value:
+                yield name, value
+
+    def _options(self, lines: list[str]) -> argparse.Namespace | None:
+        """A header with a mistake stays in the cell, where the magic itself refuses it."""
+        if (line := header.arguments(lines)) is not None:
+            with suppress(UsageError):
+                return CELL.read(line)
+        return None
+
+    def _transform(self, lines: list[str]) -> list[str]:
+        with shielded("reading the %%gpumem line"):
+            if self._info is None and self._options(lines):
+                others = [t for t in self.shell.input_transformers_cleanup if t != self._transform]
+                lines = header.without_header(lines, others)
+                if sum(map(bool, map(str.strip, lines))) == 2 and len(lines) == 2:
+                    return [lines[0], self._automagic(lines[1])]
+        return lines
+
+    def _automagic(self, line: str) -> str:
+        """IPython reads a bare `pwd` as `%pwd` only in a cell of one line."""
+        with suppress(Exception):
+            return str(self.shell.prefilter_manager.prefilter_lines(line)).rstrip("\n") + "\n"
+        return line
+
+    def _before(self, info: Any) -> None:
+        if self._info is not None:
+            return  # a magic such as %%capture is running its body
+        self._info = info
+        with shielded("starting to record a cell"):
+            hot.set_mode(RECORD)  # in case an interrupt cut our own work short
+            self._sources.running = Cell(None, info.raw_cell, 0, getattr(info, "cell_id", None))
+            options = self._options(split_lines(info.raw_cell))
+            if options or self.session.holds:
+                self._run = self._start(options, None, is_cell=True)
+
+    def _compiled(self, file: str, code: str, number: int, raw: str) -> None:
+        running = self._sources.running
+        if running and running.number is None and self._info.store_history:
+            self._sources.running = running._replace(number=number)
+            if self._run:
+                self._run.span.cell = number
+        self._sources.compiled(file, code, raw)
+
+    def _after(self, result: Any) -> None:
+        if result is not None and result.info is not self._info:
+            return
+        run, self._run, self._info = self._run, None, None
+        with shielded("reporting on a cell"):
+            if run:
+                error = result and (result.error_before_exec or result.error_in_exec)
+                if result and result.execution_count:
+                    run.span.cell = result.execution_count
+                self._finish(run, error if result else KeyboardInterrupt())
+        self._sources.running = None
+
+    def _start(
+        self, options: argparse.Namespace | None, cell: int | None, *, is_cell: bool
+    ) -> _Run:
+        reason = object() if options else None
+        if options:
+            self.session.hold(reason)
+        return _Run(
+            self.session.open(options.name if options else None, cell, is_cell=is_cell),
+            options,
+            reason,
+        )
+
+    def _finish(self, run: _Run, error: BaseException | None) -> None:
+        span, options = run.span, run.options
+        span.error = None if error is None else type(error).__name__
+        try:
+            self.session.close(span, self.variables())
+        finally:
+            if options:
+                self.session.drop(run.reason)
+        report = Report(self.session.record, span)
+        if options and options.output:
+            self.shell.user_ns[options.output] = report
+        if options and not options.quiet:
+            show(report._page())
+        elif not options and self.auto:
+            tallies = map(span.tally, queries.main_spaces(span))
+            if any(max(tally.peak, -tally.net.total()) >= _MUCH for tally in tallies):
+                show(one_line(self.session.record, span))
+
+    def run_nested(self, line: str, body: str, local_ns: dict[str, Any] | None) -> Any:
+        """`%%gpumem` under another cell magic, or called as a function."""
+        options, shell = CELL.read(line), self.shell
+        code = shell.transform_cell(body)
+        file = shell.compile.cache(code, shell.execution_count, raw_code=body)
+        tree = shell.transform_ast(shell.compile.ast_parse(code, filename=file))
+        last = tree.body.pop() if tree.body and isinstance(tree.body[-1], ast.Expr) else None
+        scopes = (shell.user_global_ns, shell.user_ns if local_ns is None else local_ns)
+        run = self._start(options, self._run.span.cell if self._run else None, is_cell=False)
+        try:
+            exec(shell.compile(tree, file, "exec"), *scopes)
+            value = last and eval(shell.compile(ast.Expression(last.value), file, "eval"), *scopes)
+        except BaseException as error:
+            with shielded("reporting on a cell"):
+                self._finish(run, error)
+            raise
+        with shielded("reporting on a cell"):
+            self._finish(run, None)
+        return None if body.rstrip().endswith(";") else value

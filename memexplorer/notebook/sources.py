@@ -1,0 +1,44 @@
+"""Knows which cell each piece of compiled code came from, and at which of the editor's lines."""
+
+import linecache
+import re
+from collections import OrderedDict
+from typing import Any
+
+from ..core.stacks import Cell, split_lines
+from . import header
+
+_MAX_CELLS = 5000
+_TIMED = re.compile(r"\s*%%(time|timeit|prun)\b")
+
+
+class CellSources:
+    def __init__(self, shell: Any) -> None:
+        self._shell = shell
+        self._by_file: OrderedDict[str, Cell] = OrderedDict()
+        self.running: Cell | None = None
+
+    def compiled(self, file: str, code: str, raw: str) -> None:
+        """IPython compiled `raw`, which is the running cell or the body of a magic in it."""
+        cell = self.running
+        if cell is None or (start := cell.text.rfind(raw.rstrip())) < 0:
+            return
+        above = len(split_lines(cell.text[:start])) - 1
+        dropped = header.blank_lines(split_lines(raw)) - header.blank_lines(split_lines(code))
+        self._by_file[file] = cell._replace(offset=above + dropped)
+        self._by_file.move_to_end(file)
+        if len(self._by_file) > _MAX_CELLS:
+            self._by_file.popitem(last=False)
+
+    def find(self, file: str) -> Cell | None:
+        if file in self._by_file:
+            return self._by_file[file]
+        if file in ("<timed exec>", "<timed eval>") and self.running:
+            lines = split_lines(self.running.text)
+            for i, line in enumerate(lines[:8], 1):
+                if _TIMED.match(line):
+                    return self.running._replace(offset=i + header.blank_lines(lines[i:]))
+        number = getattr(self._shell.compile, "_filename_map", {}).get(file)
+        if number is not None:  # it ran before we were loaded
+            return Cell(number, "".join(linecache.getlines(file)))
+        return None

@@ -1,0 +1,1 @@
+"""One module per thing watched. They write into the core."""

@@ -1,0 +1,88 @@
+"""From an array to its block, without running any of the user's code."""
+
+import functools
+import sys
+from collections.abc import Iterable
+from types import FrameType
+from typing import Any
+
+import numpy as np
+
+from ..core.recorder import TAG, hot
+from ..core.spans import Array
+
+
+def cupy_array_type() -> Any:
+    return getattr(sys.modules.get("cupy"), "ndarray", ())
+
+
+def array_base(kind: type) -> Any:
+    """NumPy's or CuPy's own array class, if `kind` is one or derives from one."""
+    if issubclass(kind, np.ndarray):
+        return np.ndarray
+    return cupy if issubclass(kind, cupy := cupy_array_type()) else None
+
+
+def field(array: Any, name: str) -> Any:
+    """An attribute as the library's class defines it, whatever a subclass made of it."""
+    return getattr(array_base(type(array)), name).__get__(array)
+
+
+def tagged_serial(mem: Any) -> int:
+    tag = getattr(mem, TAG, None)
+    return -1 if tag is None else int(tag.serial)
+
+
+def owner(array: Any) -> Any:
+    """What holds the data: CuPy's memory object, or the end of NumPy's chain of bases."""
+    if not issubclass(type(array), np.ndarray):
+        return field(array, "data").mem
+    while True:
+        if type(array) is memoryview:
+            array = array.obj
+        elif issubclass(type(array), np.ndarray) and (base := field(array, "base")) is not None:
+            array = base
+        elif type(array).__name__ == "PinnedMemoryPointer":
+            return array.mem
+        else:
+            return array
+
+
+def serial_of(array: Any) -> int:
+    """Positive for a recorded block, 0 for a small host block, negative for anything else."""
+    holder = owner(array)
+    if issubclass(type(holder), np.ndarray):
+        return hot.host_serial(holder)
+    return tagged_serial(holder) if type(holder).__module__.startswith("cupy") else -1
+
+
+@functools.lru_cache(256)
+def dtype_name(dtype: Any) -> str:
+    return str(dtype)[:60]
+
+
+def describe(array: Any) -> Array:
+    return Array(serial_of(array), field(array, "shape"), dtype_name(field(array, "dtype")))
+
+
+def named_arrays(variables: Iterable[tuple[str, Any]]) -> dict[str, Array]:
+    """The variables that are recorded arrays."""
+    kinds = (np.ndarray, cupy_array_type())
+    found = ((name, describe(value)) for name, value in variables if issubclass(type(value), kinds))
+    return {name: array for name, array in found if array.serial > 0}
+
+
+def local_variables(frame: FrameType) -> dict[str, Any]:
+    """A copy of a frame's variables that leaves no reference behind in the frame.
+
+    Before Python 3.13, reading `f_locals` stores a snapshot on the frame, which would keep
+    arrays alive after the function has dropped them.
+    """
+    snapshot, code = frame.f_locals, frame.f_code
+    copy = dict(snapshot)
+    is_function = code.co_flags & 1
+    only_ours = sys.getrefcount(snapshot) <= 3 and frame.f_trace is None
+    if sys.version_info < (3, 13) and is_function and only_ours:
+        for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
+            snapshot.pop(name, None)
+    return copy

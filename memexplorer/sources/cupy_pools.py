@@ -1,0 +1,198 @@
+"""CuPy's device memory: a recorder in front of whichever allocator is in use."""
+
+import functools
+import gc
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from ..core import events as ev
+from ..core.faults import shielded
+from ..core.recorder import TAG, hot
+from .patches import Patches
+
+
+class RecordingAllocator(hot.Allocator):
+    """To other libraries this looks like the allocator behind it, `__self__` included."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.inner, name)
+
+    def __eq__(self, other: object) -> bool:
+        return bool(self.inner == unwrapped(other))
+
+    def __hash__(self) -> int:
+        return hash(self.inner)
+
+    def __repr__(self) -> str:
+        return repr(self.inner)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return unwrapped, (self.inner,)
+
+
+def unwrapped(allocator: Any) -> Any:
+    return allocator.inner if isinstance(allocator, RecordingAllocator) else allocator
+
+
+def instances(*types: type) -> list[Any]:
+    return [thing for thing in gc.get_objects() if type(thing) in types]
+
+
+def device_pools(pool: Any) -> dict[int, Any]:
+    """A MemoryPool's pools by device; none before its first use.
+
+    These answer for any device from any thread. The public methods would need cudaSetDevice,
+    which creates a context, and would start CUDA before the user has.
+    """
+    for part in gc.get_referents(pool):
+        if isinstance(part, tuple | dict):
+            return dict(enumerate(part)) if isinstance(part, tuple) else dict(part)
+    return {}
+
+
+class CupyPools:
+    def __init__(self, cupy: Any) -> None:
+        self.cupy, self._memory = cupy, cupy.cuda.memory
+        self._patches = Patches()
+        self._set_allocator = self._memory.set_allocator
+        self._set_local = self._memory._set_thread_local_allocator
+        # Only weak references to pools that hold memory: dropping a pool must still release it.
+        self._pools: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+        self._unused: list[Any] = [cupy.get_default_memory_pool()]
+        self._pools_met = 0
+        self._orphans: list[int] = []
+        self.attached = False
+
+    def attach(self) -> None:
+        self.attached = True
+        for module in (self._memory, self.cupy.cuda):
+            self._patches.set(module, "set_allocator", self._wrapping(self._set_allocator))
+        self._patches.set(
+            self._memory, "_set_thread_local_allocator", self._wrapping(self._set_local)
+        )
+        self.refresh()
+
+    def detach(self) -> None:
+        self.attached = False
+        self._patches.undo()
+        self.refresh()
+
+    def refresh(self) -> None:
+        """Get in front of the allocators in use, even if they were set behind our back."""
+        local = self._memory._get_thread_local_allocator()
+        self._set_local(None)
+        try:
+            self._set_allocator(self._wrap(self._memory.get_allocator()))
+        finally:
+            self._set_local(self._wrap(local))
+
+    def _wrapping(self, setter: Callable[[Any], None]) -> Callable[[Any], None]:
+        @functools.wraps(setter)
+        def set_wrapped(allocator: Any = None) -> None:
+            with shielded("following a new allocator"):
+                if allocator is None and setter is self._set_allocator:
+                    allocator = self._memory._malloc
+                allocator = self._wrap(allocator)
+                self._learn_pools()
+            setter(allocator)
+
+        return set_wrapped
+
+    def _wrap(self, allocator: Any) -> Any:
+        if not self.attached or not callable(allocator):
+            return unwrapped(allocator)
+        if isinstance(allocator, RecordingAllocator) and allocator.source is self:
+            return allocator
+        return self.recording(unwrapped(allocator))
+
+    def recording(self, allocator: Any, *, counted: bool = True) -> RecordingAllocator:
+        """`allocator` with the recorder in front. A pool that is not `counted` is ours."""
+        pool: Any = getattr(allocator, "__self__", None)
+        stream = self.cupy.cuda.get_current_stream
+        if type(pool) is self._memory.MemoryPool:
+            wrapper = RecordingAllocator(allocator, stream, pool.total_bytes, None)
+            if counted and not any(pool is known for known in self._unused):
+                self._unused.append(pool)
+        else:
+            wrapper = RecordingAllocator(allocator, stream, None, self._attach_tag)
+        vars(wrapper)["source"] = self
+        return wrapper
+
+    def _attach_tag(self, pointer: Any, tag: object) -> Any:
+        """Tie a tag to a block from any allocator; only pooled blocks take attributes."""
+        memory, mem = self._memory, pointer.mem
+        if isinstance(mem, memory.PooledMemory):
+            self._meet(mem.pool(), mem.device_id)
+        if hasattr(mem, "__dict__"):
+            setattr(mem, TAG, tag)
+            return pointer
+        if type(mem) is memory.ManagedMemory:  # its type gives it prefetch() and advise()
+            twin = _taggable(memory.ManagedMemory)(0)
+            twin.ptr, twin.size, mem.ptr = mem.ptr, mem.size, 0
+        else:
+            twin = _taggable(memory.UnownedMemory)(mem.ptr, mem.size, mem, mem.device_id)
+        setattr(twin, TAG, tag)
+        return memory.MemoryPointer(twin, pointer.ptr - twin.ptr)
+
+    def _meet(self, pool: Any, device: int) -> None:
+        if pool is not None and pool not in self._pools:
+            self._pools[pool] = ev.CUDA + device
+            self._pools_met += 1
+
+    def _learn_pools(self) -> None:
+        for pool in self._unused[:]:
+            if built := device_pools(pool):
+                for device, part in built.items():
+                    self._meet(part, device)
+                if len(built) > 1 or pool is not self.cupy.get_default_memory_pool():
+                    self._unused = [other for other in self._unused if other is not pool]
+
+    def pools(self) -> dict[int, list[Any]]:
+        """Every known pool, by space."""
+        self._learn_pools()
+        found: dict[int, list[Any]] = {}
+        for reference in self._pools.keyrefs():
+            if (pool := reference()) is not None:
+                found.setdefault(self._pools[pool], []).append(pool)
+        return found
+
+    def _pooled_blocks(self) -> list[Any]:
+        mems = {id(p.mem): p.mem for p in instances(self._memory.MemoryPointer)}.values()
+        return [mem for mem in mems if type(mem) is self._memory.PooledMemory and mem.ptr]
+
+    def adopt(self, first_serial: int) -> None:
+        """Tag the pooled blocks that were made while we were not recording."""
+        for mem in self._pooled_blocks():
+            self._meet(mem.pool(), mem.device_id)
+            if getattr(getattr(mem, TAG, None), "serial", 0) < first_serial:
+                space = ev.CUDA + mem.device_id
+                setattr(mem, TAG, hot.tag(ev.ADOPT, space, mem.ptr, mem.size, ev.POOLED))
+                self._pools_met += mem.pool() is None
+
+    def orphans(self, *, search: bool) -> list[int]:
+        """Serials of blocks that outlived their pool, so that no counter includes them."""
+        if search and self._pools_met != len(self._pools):
+            self._pools_met = len(self._pools)
+            tags = (getattr(mem, TAG, None) for mem in self._pooled_blocks() if not mem.pool())
+            self._orphans = [tag.serial for tag in tags if tag]
+        return self._orphans
+
+    def describe_allocator(self) -> str:
+        allocator = unwrapped(self._memory.get_allocator())
+        pool = getattr(allocator, "__self__", None)
+        if pool is self.cupy.get_default_memory_pool():
+            return "the default pool"
+        if allocator is self._memory._malloc:
+            return "plain cudaMalloc"
+        if pool is not None and type(pool).__name__ != "module":
+            return f"a {type(pool).__name__}"
+        return str(getattr(allocator, "__name__", type(allocator).__name__))
+
+    def current_space(self) -> int:
+        return ev.CUDA + int(self.cupy.cuda.runtime.getDevice())
+
+
+@functools.cache
+def _taggable(base: type) -> Any:
+    return type(base.__name__, (base,), {"__module__": base.__module__})

@@ -1,0 +1,48 @@
+"""What the CUDA driver says about devices, by calls that start nothing and create no context."""
+
+import ctypes
+import sys
+import uuid
+from typing import NamedTuple
+
+
+class Identity(NamedTuple):
+    name: str
+    uuid: str
+    bus: str
+
+
+class Driver:
+    def __init__(self) -> None:
+        try:
+            self._cuda = ctypes.PyDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+            self.present = True
+        except OSError:
+            self.present = False
+
+    def devices_in_use(self) -> list[int]:
+        """Those with a context. Every call fails harmlessly until the user starts CUDA."""
+        count, flags, active = ctypes.c_int(), ctypes.c_uint(), ctypes.c_int()
+        if not self.present or self._cuda.cuDeviceGetCount(ctypes.byref(count)):
+            return []
+        state = self._cuda.cuDevicePrimaryCtxGetState
+        answers = (ctypes.byref(flags), ctypes.byref(active))
+        return [i for i in range(count.value) if not state(i, *answers) and active.value]
+
+    def identify(self, device: int) -> Identity | None:
+        name, raw, bus = (ctypes.create_string_buffer(size) for size in (256, 16, 32))
+        if not self.present or self._cuda.cuDeviceGetName(name, len(name), device):
+            return None
+        self._cuda.cuDeviceGetUuid_v2(raw, device)
+        self._cuda.cuDeviceGetPCIBusId(bus, len(bus), device)
+        return Identity(name.value.decode(), str(uuid.UUID(bytes=raw.raw)), bus.value.decode())
+
+    def free_and_total(self, device: int) -> tuple[int, int] | None:
+        """Only for the calling thread's current context."""
+        current, free, total = ctypes.c_int(), ctypes.c_size_t(), ctypes.c_size_t()
+        if not self.present or self._cuda.cuCtxGetDevice(ctypes.byref(current)):
+            return None
+        answers = (ctypes.byref(free), ctypes.byref(total))
+        if current.value != device or self._cuda.cuMemGetInfo_v2(*answers):
+            return None
+        return free.value, total.value

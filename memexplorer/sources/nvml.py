@@ -1,0 +1,103 @@
+"""The whole card as `nvidia-smi` sees it, split into the parts that add up to it."""
+
+import os
+from contextlib import suppress
+from typing import Any
+
+from ..core.sizes import MIB
+from ..core.spans import Level
+from .driver import Driver
+
+# NVML's `used` exceeds the sum over processes by some MiB of the driver's own. A larger gap is
+# processes that we may not see, such as those of another container.
+_DRIVER_SLACK = 64 * MIB
+
+
+class Cards:
+    def __init__(self) -> None:
+        self.driver = Driver()
+        self.models: list[str] = []
+        self.version = ""
+        self.problems: dict[int, str] = {}  # by device: why its figures are incomplete
+        self._handles: dict[int, Any] = {}
+        self._nvml: Any = None
+        self.missing = "no NVIDIA driver was found"
+        if self.driver.present:
+            self._start()
+
+    def _start(self) -> None:
+        try:
+            import pynvml
+
+            pynvml.nvmlInit()
+            handles = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
+            self.models = [short_name(pynvml.nvmlDeviceGetName(handle)) for handle in handles]
+            self.version = pynvml.nvmlSystemGetDriverVersion()
+            self._nvml, self.missing = pynvml, ""
+        except Exception as error:
+            self.missing = f"NVML did not start ({error})"
+
+    def close(self) -> None:
+        if self._nvml is not None:
+            with suppress(self._nvml.NVMLError):
+                self._nvml.nvmlShutdown()
+            self._nvml = None
+
+    def name(self, device: int) -> str:
+        identity = self.driver.identify(device)
+        return short_name(identity.name) if identity else ""
+
+    def _handle(self, device: int) -> Any:
+        """NVML numbers cards in its own way, whatever CUDA_VISIBLE_DEVICES says."""
+        if device not in self._handles:
+            if (identity := self.driver.identify(device)) is None:
+                raise self._nvml.NVMLError(self._nvml.NVML_ERROR_NOT_FOUND)
+            for prefix in ("GPU-", "MIG-"):
+                with suppress(self._nvml.NVMLError):
+                    handle = self._nvml.nvmlDeviceGetHandleByUUID(prefix + identity.uuid)
+                    return self._handles.setdefault(device, handle)
+            self._handles[device] = self._nvml.nvmlDeviceGetHandleByPciBusId(identity.bus)
+        return self._handles[device]
+
+    def _memory(self, handle: Any) -> tuple[Any, int | None]:
+        try:
+            memory = self._nvml.nvmlDeviceGetMemoryInfo(handle, version=self._nvml.nvmlMemory_v2)
+        except self._nvml.NVMLError:
+            return self._nvml.nvmlDeviceGetMemoryInfo(handle), None
+        return memory, memory.reserved
+
+    def complete(self, device: int, level: Level) -> Level:
+        """`level` with the parts that only the card knows, as far as it tells."""
+        problem = self.missing
+        if self._nvml is not None:
+            try:
+                handle = self._handle(device)
+                memory, reserved = self._memory(handle)
+                level = level._replace(free=memory.free, total=memory.total, driver=reserved)
+                processes = self._nvml.nvmlDeviceGetComputeRunningProcesses(handle)
+                level, problem = _share_out(level, {p.pid: p.usedGpuMemory for p in processes})
+            except self._nvml.NVMLError as error:
+                problem = f"NVML answered '{error}'"
+        if level.total is None and (answer := self.driver.free_and_total(device)):
+            level = level._replace(free=answer[0], total=answer[1])
+        self.problems[device] = problem
+        return level
+
+
+def _share_out(level: Level, processes: dict[int, int | None]) -> tuple[Level, str]:
+    if os.getpid() not in processes:
+        return level, "NVML does not list this process, as happens in containers"
+    if (ours := processes.pop(os.getpid())) is None:
+        return level, "NVML gives no figures per process here"
+    if ours < level.live + level.cached:
+        return level, "the card holds less than the pools do, as happens with managed memory"
+    rest = (level.total or 0) - (level.free or 0) - ours
+    others = sum(used or 0 for used in processes.values())
+    if level.driver is not None and rest - level.driver - others > _DRIVER_SLACK:
+        others = rest - level.driver
+    outside, others = ours - level.live - level.cached, min(others, max(rest, 0))
+    return level._replace(outside=outside, others=others, driver=rest - others), ""
+
+
+def short_name(name: str) -> str:
+    return name.removeprefix("NVIDIA ").removeprefix("GeForce ")

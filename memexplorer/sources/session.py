@@ -1,0 +1,246 @@
+"""The process's one recording: it attaches the sources, samples them and cuts time into spans."""
+
+import atexit
+import importlib.util
+import os
+import queue
+import sys
+import threading
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import numpy as np
+
+from ..core import events as ev
+from ..core.faults import shielded
+from ..core.record import Record
+from ..core.recorder import COMPILED, MUTE, hot, own_work, uninterrupted
+from ..core.spans import Level, Span
+from .arrays import named_arrays
+from .cupy_pools import CupyPools
+from .nvml import Cards
+from .patches import WhenImported
+from .pinned import Pinned
+
+_current: "Session | None" = None
+_starting = threading.Lock()
+
+
+def current() -> "Session | None":
+    return _current
+
+
+def get() -> "Session":
+    """The session, made on first use. It records only while something holds it."""
+    global _current
+    with _starting, own_work():
+        if _current is None:
+            _current = Session()
+        return _current
+
+
+@atexit.register
+def stop() -> None:
+    """Take every hook out again."""
+    global _current
+    session, _current = _current, None
+    if session is not None:
+        session.shut_down()
+
+
+def _leave_to_parent() -> None:
+    """A forked child has no thread to drain its events."""
+    global _current, _starting
+    _current, _starting = None, threading.Lock()
+    hot.reset(None, None)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_leave_to_parent)
+
+
+class Session:
+    def __init__(self) -> None:
+        self._wake: queue.SimpleQueue[int] = queue.SimpleQueue()
+        # `put` is written in C, so asking for a drain runs no Python code on the hot path.
+        self._first_serial = hot.reset(self._wake.put, self._on_failure)  # type: ignore[arg-type]
+        self.record = Record(self._first_serial)
+        self.cards = Cards()
+        self.cupy: CupyPools | None = None
+        self.pinned: Pinned | None = None
+        self.holds: list[object] = []
+        self.host_limit: int | None = None
+        self._importing: WhenImported | None = None
+        self._closed = False
+        self.has_cupy = "cupy" in sys.modules or importlib.util.find_spec("cupy") is not None
+        self.record.tracks_host = COMPILED
+        self.record.tracks_gpu = self.has_cupy and bool(self.cards.models)
+        self._thread = threading.Thread(target=self._work, name="memexplorer", daemon=True)
+        self._thread.start()
+
+    @contextmanager
+    def books(self) -> Iterator[Record]:
+        """The record, up to date and for this thread alone."""
+        with uninterrupted(), own_work(), self.record.lock:
+            self._drain()
+            yield self.record
+
+    def hold(self, reason: object) -> None:
+        """Record until every reason has been dropped."""
+        with self.books():
+            if reason not in self.holds:
+                self.holds.append(reason)
+                if len(self.holds) == 1:
+                    hot.record(True)
+                    older = "cupy" in sys.modules
+                    self._importing = WhenImported("cupy", lambda cupy: self._attach(cupy, older))
+
+    def drop(self, *reasons: object) -> None:
+        with self.books():
+            self.holds = [other for other in self.holds if other not in reasons]
+            if not self.holds and self._importing:
+                hot.record(False)
+                self._importing.cancel()
+                self._importing = None
+                if self.cupy and self.pinned:
+                    self.cupy.detach()
+                    self.pinned.detach()
+
+    def shut_down(self) -> None:
+        self.drop(*self.holds)
+        with self.books():
+            self._closed = True
+            hot.reset(None, None)
+            self.cards.close()
+        self._wake.put(0)
+        self._thread.join(2)
+
+    def _attach(self, cupy: Any, has_older_blocks: bool) -> None:
+        with self.books() as record:
+            first = self.cupy is None
+            self.cupy, self.pinned = self.cupy or CupyPools(cupy), self.pinned or Pinned(cupy)
+            self.cupy.attach()
+            self.pinned.attach()
+            if has_older_blocks and (first or any(self._unseen().values())):
+                self.cupy.adopt(self._first_serial)
+                self.pinned.adopt(self._first_serial)
+            if not record.tracks_gpu:
+                with suppress(Exception):  # without NVML, only CuPy can say if there is a GPU
+                    record.tracks_gpu = cupy.cuda.runtime.getDeviceCount() > 0
+
+    def open(self, name: str | None, cell: int | None, *, is_cell: bool = False) -> Span:
+        with self.books() as record:
+            if self.cupy:
+                self.cupy.refresh()
+            before = self.levels()
+            span = Span(name, cell, record.latest, record.next_serial, is_cell, before=before)
+            record.open.append(span)
+        self._wake.put(0)
+        return span
+
+    def close(self, span: Span, variables: Iterable[tuple[str, Any]]) -> None:
+        with self.books() as record:
+            try:
+                span.names = named_arrays(variables)
+                span.after = self.levels()
+                span.notes += self.problems()
+                if record.spans:  # most names are unchanged from span to span: store them once
+                    known = record.spans[-1].names
+                    span.names = {
+                        k: known[k] if known.get(k) == a else a for k, a in span.names.items()
+                    }
+            finally:
+                span.end = record.latest
+                record.open.remove(span)
+                record.spans.append(span)
+
+    def problems(self) -> list[str]:
+        """Why figures are missing, each in one line."""
+        reasons = dict.fromkeys(reason for reason in self.cards.problems.values() if reason)
+        notes = [f"Memory outside the pool is unavailable: {reason}." for reason in reasons]
+        if not (self.record.tracks_host or self.record.tracks_gpu):
+            notes.append("Nothing is tracked: there is no GPU, and host tracking needs a compiler.")
+        return notes
+
+    def levels(self) -> dict[int, Level]:
+        """Every space's state now, squared with the pools' own counters. Needs `books`."""
+        self._drain()
+        if self.holds:
+            for space, difference in self._unseen().items():
+                if difference:
+                    hot.note(ev.UNSEEN, space, 0, difference, ev.POOLED)
+            self._drain()
+        return self._sample()
+
+    def _unseen(self) -> dict[int, int]:
+        """Per space, what the pools count but we did not see. Empty while threads allocate."""
+        if self.cupy is None:
+            return {}
+        for search in (False, True):
+            orphans = self.record.blocks.live_among(self.cupy.orphans(search=search))
+            pools = self.cupy.pools()
+            unseen = {
+                space: sum(pool.used_bytes() for pool in pools.get(space, ()))
+                + int(orphans["size"][orphans["space"] == space].sum())
+                - self.record.pooled[space]
+                for space in {*pools, *self.record.pooled}
+                if ev.is_gpu(space)
+            }
+            if min(unseen.values(), default=0) >= 0:
+                break
+        return {} if hot.pending() else unseen
+
+    def _sample(self) -> dict[int, Level]:
+        record, levels = self.record, {}
+        if record.tracks_host:
+            levels[ev.HOST] = Level(record.live[ev.HOST], limit=self.host_limit)
+        if self.pinned and record.tracks_gpu:
+            live = record.live[ev.PINNED]
+            levels[ev.PINNED] = Level(live, max(self.pinned.reserved() - live, 0))
+        pools = self.cupy.pools() if self.cupy else {}
+        spaces = {ev.CUDA + device for device in self.cards.driver.devices_in_use()}
+        spaces |= {space for space in pools if any(pool.total_bytes() for pool in pools[space])}
+        for space in sorted({*spaces, *record.devices, *filter(ev.is_gpu, record.live)}):
+            if space not in record.devices:
+                record.devices[space] = self.cards.name(space - ev.CUDA)
+            cached = sum(pool.total_bytes() - pool.used_bytes() for pool in pools.get(space, ()))
+            levels[space] = self.cards.complete(space - ev.CUDA, Level(record.live[space], cached))
+        for space, level in levels.items():
+            if space != ev.HOST:
+                reserved = level.live + level.cached
+                record.history.add_sample(record.latest, space, reserved, level.outside)
+        return levels
+
+    def _drain(self) -> None:
+        if self._closed:
+            return
+        record = self.record
+        forget, now = record.stacks.crowded, time.perf_counter_ns()
+        data, stacks = hot.drain(forget)
+        if data or stacks or forget:
+            events = np.frombuffer(data, ev.EVENT)
+            record.stacks.translate(events, stacks, forget=forget)
+            record.fold(events)
+            now = max(now, int(events["time"].max(initial=0)))
+        record.latest = now
+
+    def _on_failure(self, space: int, size: int) -> None:
+        if ev.is_gpu(space) and self.cupy:
+            space = self.cupy.current_space()
+        hot.note(ev.FAILED, space, 0, size, 0)
+
+    def _work(self) -> None:
+        """Drain when the recorder asks. Sample while a span is open, less often as it ages."""
+        hot.set_mode(MUTE)
+        while not self._closed:
+            ages = [time.perf_counter_ns() - span.start for span in self.record.open[-1:]]
+            pause = min(max(ages[0] / 200e9, 0.05), 0.5) if ages else None
+            with suppress(queue.Empty):
+                self._wake.get(timeout=pause)
+                if 0 <= hot.pending() < ev.BATCH // 8:
+                    continue
+            with shielded("recording in the background"), self.books() as record:
+                if record.open and not self._closed:
+                    self._sample()

@@ -1,0 +1,1 @@
+"""What people see: text, the HTML card, figures, the dashboard and exports."""

@@ -1,0 +1,161 @@
+"""The card: one span's answer in the first line, and the reason in the next five."""
+
+from collections.abc import Sequence
+
+from ..core import events as ev
+from ..core import queries
+from ..core.queries import Line
+from ..core.record import Record
+from ..core.sizes import KIB, counted, format_size
+from ..core.spans import Level, Span
+from ..core.stacks import Frame
+from . import palette, sketch
+from .parts import Bar, Code, Fold, Headline, Note, Page, Part, Size, Table
+
+_MAX_LINES = 10
+
+
+def space_title(record: Record, space: int) -> str:
+    if not ev.is_gpu(space):
+        return ("Host · NumPy", "Pinned")[space]
+    return " · ".join(filter(None, [f"GPU {space - ev.CUDA}", record.devices.get(space)]))
+
+
+def level_bar(space: int, level: Level) -> Bar:
+    shares: list[tuple[str, int | None, str]] = [("live", level.live, palette.LIVE)]
+    if space != ev.HOST:
+        shares.append(("cached", level.cached, palette.CACHED))
+    if ev.is_gpu(space):
+        shares.append(("outside pool", level.outside, palette.OUTSIDE))
+        shares.append(("driver", level.driver, palette.DRIVER))
+        if level.others != 0:
+            shares.append(("other processes", level.others, palette.OTHERS))
+        shares.append(("free", level.free, ""))
+    if level.limit:
+        shares.append(("limit", level.limit, ""))
+    return Bar(shares)
+
+
+def headline(record: Record, span: Span, space: int) -> Headline:
+    tally = span.tally(space)
+    sizes = (("peak", tally.peak), ("kept", tally.net.total()))
+    aside = [counted(tally.count.total(), "allocation")]
+    if space == ev.HOST and space in span.after:
+        aside.append(f"{format_size(span.after[space].live)} live")
+    aside += filter(None, [span.name, span.error and f"until {span.error}"])
+    figures = [(word, format_size(size, signed=True)) for word, size in sizes]
+    return Headline(space_title(record, space), figures, " · ".join(aside))
+
+
+def one_line(record: Record, span: Span) -> Page:
+    parts = [headline(record, span, space).text() for space in queries.main_spaces(span)]
+    hint = f"   `%gpumem report {span.cell}`" if span.cell else ""
+    return Page([Note("; ".join(parts).replace("   ", " · ") + hint)], framed=False)
+
+
+def card(
+    record: Record, span: Span, advice: Sequence[Part] = (), more: Sequence[Part] = ()
+) -> Page:
+    spaces = [s for s in queries.main_spaces(span) if s != ev.HOST or record.tracks_host]
+    lines = queries.lines(record, span)
+    busiest = max(spaces, key=lambda s: span.tally(s).peak, default=None)
+    parts: list[Part] = []
+    for space in spaces:
+        parts.append(headline(record, span, space))
+        if ev.is_gpu(space) and space in span.after:
+            parts.append(level_bar(space, span.after[space]))
+        if space == busiest:
+            parts += _chart(record, span, space)
+        parts += _line_table(record, span, [x for x in lines if x.space == space], len(spaces))
+    parts += advice
+    parts += map(Note, queries.caveats(record, span))
+    parts += more
+    if busiest is not None:
+        parts += _stacks(record, span, busiest)
+    parts += _other_spaces(record, span, lines, spaces)
+    return Page(parts)
+
+
+def _chart(record: Record, span: Span, space: int) -> list[Part]:
+    curve = queries.curve(record, space, span.start, record.end_of(span), 240)
+    outside = curve.outside[curve.outside >= 0]
+    if curve.live.max() - curve.live.min() < 16 * KIB and len(set(outside.tolist())) < 2:
+        return []
+    tally, text = span.tally(space), ""
+    if tally.peak:
+        # A scalar's few bytes may complete the peak; the expression to name is the large one.
+        stack = tally.peak_stack
+        if stack == ev.SMALL_STACK:
+            stack = max(tally.at_peak, key=lambda s: (tally.at_peak[s], s))
+        frame = record.stacks[stack].owner
+        text = f"peak at {frame.where(span.cell)}: {frame.expression}".rstrip(": ")
+    return [sketch.timeline(curve, text if tally.peak >= 16 * KIB else "")]
+
+
+def place(frame: Frame, cell: int | None) -> str:
+    return frame.where(cell).replace(" line ", ":").removeprefix("line ") if frame.line else ""
+
+
+def _line_table(record: Record, span: Span, lines: list[Line], tables: int) -> list[Part]:
+    def weight(line: Line) -> float:
+        return max(line.peak, abs(line.net), line.allocated / max(line.count, 1))
+
+    floor = max(map(weight, lines), default=0) / 2000
+    worth = [line for line in lines if weight(line) > floor]
+    heaviest = sorted(worth, key=weight)[-max(_MAX_LINES // tables, 2) :]
+    shown = [line for line in worth if any(line is other for other in heaviest)]
+    if not shown:
+        return []
+    scale, names = max(line.peak for line in shown), _names_by_line(record, span)
+    rows: list[list[Part | str]] = []
+    for line in shown:
+        frame = line.frame
+        source = Code(frame.source or frame.function, frame.expression if line.peak else "")
+        kept = names.get((line.space, frame.file, frame.line), "")
+        sizes = (Size(line.peak, scale), Size(line.net, signed=True))
+        rows.append([place(frame, span.cell), source, *sizes, kept])
+    if len(worth) > len(shown):
+        rest = [line for line in lines if not any(line is other for other in shown)]
+        sizes = (
+            Size(sum(x.peak for x in rest), scale),
+            Size(sum(x.net for x in rest), signed=True),
+        )
+        rows.append(["", counted(len(rest), "more line"), *sizes, ""])
+    return [Table([">line", "", ">at peak", ">kept", ""], rows)]
+
+
+def _names_by_line(record: Record, span: Span) -> dict[tuple[int, str, int], Code]:
+    """The variable, per line, that ends up with the largest block which the line made."""
+    new = {
+        a.serial: (name, a)
+        for name, a in reversed(span.names.items())
+        if a.serial >= span.first_serial
+    }
+    blocks = record.blocks.find(sorted(new))
+    found = {}
+    for block in blocks[blocks["size"].argsort(kind="stable")][-200:]:
+        frame, (name, array) = record.stacks[block["stack"]].owner, new[block["serial"]]
+        key = (int(block["space"]), frame.file, frame.line)
+        found[key] = Code(name, after=f"{array.dtype} {array.shape}")
+    return found
+
+
+def _stacks(record: Record, span: Span, space: int) -> list[Part]:
+    rows: list[list[Part | str]] = []
+    for index, size in span.tally(space).at_peak.most_common(4):
+        frames = record.stacks[index].frames[::-1]
+        if index >= ev.FIRST_STACK:
+            for depth, frame in enumerate(frames if len(frames) <= 5 else frames[:3] + frames[-2:]):
+                inside = "" if frame.function.startswith("<") else f"in {frame.function}"
+                code = Code(frame.expression, after=inside)
+                rows.append(["" if depth else Size(size), place(frame, span.cell), code])
+    return [Fold("Call stacks at the peak", [Table([">held", ">line", ""], rows)])] if rows else []
+
+
+def _other_spaces(record: Record, span: Span, lines: list[Line], shown: list[int]) -> list[Part]:
+    parts: list[Part] = []
+    for space in (ev.HOST, ev.PINNED):
+        if space not in shown and space in span.tallies:
+            parts.append(headline(record, span, space))
+            parts += _line_table(record, span, [x for x in lines if x.space == space], 3)
+    return [Fold("Host and pinned", parts)] if parts else []

@@ -1,0 +1,12 @@
+"""One colour per word, from the Okabe-Ito set, readable on light and dark backgrounds."""
+
+LIVE = "#2b83c9"
+CACHED = "#9ccdf0"
+OUTSIDE = "#e69f00"
+DRIVER = "#909090"
+OTHERS = "#cc79a7"
+PEAK = "#e0620d"
+GOOD = "#009e73"
+GREY = "#858585"
+FAINT = "rgba(128,128,128,0.13)"
+RULE = "rgba(128,128,128,0.3)"

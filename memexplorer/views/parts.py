@@ -1,0 +1,234 @@
+"""The parts that every view is made of. Each renders as static HTML and as plain text.
+
+Styles are inline and colours literal, since that is all an untrusted notebook keeps.
+"""
+
+import base64
+import html
+import textwrap
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from ..core.sizes import format_size
+from . import palette
+
+MAX_BYTES = 30_000
+_DIM = f"color:{palette.GREY}"
+_CODE = "background:transparent;color:inherit;padding:0;font-size:12px;white-space:pre-wrap"
+
+
+def escape(text: str) -> str:
+    return html.escape(text.encode(errors="replace").decode(), quote=False)
+
+
+def clip(text: str, width: int) -> str:
+    text = "".join(char if char.isprintable() else " " for char in text[: width + 1])
+    return text if len(text) <= width else text[: width - 1] + "…"
+
+
+class Part(Protocol):
+    def html(self) -> str: ...
+    def text(self) -> str: ...
+
+
+@dataclass
+class Code:
+    """Source or a name; `mark` is the piece to highlight."""
+
+    source: str
+    mark: str = ""
+    after: str = ""
+
+    def html(self) -> str:
+        source = clip(self.source, 110)
+        before, mark, rest = source.partition(self.mark) if self.mark else (source, "", "")
+        style = "background-color:rgba(224,98,13,0.22);border-radius:3px"
+        marked = mark and f'<span style="{style}">{escape(mark)}</span>'
+        after = self.after and f' <span style="{_DIM}">{escape(clip(self.after, 70))}</span>'
+        return f'<code style="{_CODE}">{escape(before)}{marked}{escape(rest)}</code>{after}'
+
+    def text(self) -> str:
+        return f"{clip(self.source, 48)} {clip(self.after, 40)}".strip()
+
+
+@dataclass
+class Size:
+    """A number of bytes in a table, over a bar that shows its share of `scale`."""
+
+    bytes: int
+    scale: int = 0
+    signed: bool = False
+
+    def html(self) -> str:
+        if not (self.scale and self.bytes > 0):
+            return self.text()
+        share, tint = f"{min(100 * self.bytes / self.scale, 100):.0f}%", "rgba(43,131,201,0.22)"
+        bar = f"linear-gradient(to left,{tint} {share},transparent {share})"
+        return f'<div style="background:{bar};min-width:72px;padding:0 3px">{self.text()}</div>'
+
+    def text(self) -> str:
+        return format_size(self.bytes, signed=self.signed) if self.bytes else "·"
+
+
+@dataclass
+class Headline:
+    title: str
+    figures: Sequence[tuple[str, str]] = ()  # a label and its value
+    aside: str = ""
+
+    def html(self) -> str:
+        items = [f"<b>{escape(clip(self.title, 80))}</b>"]
+        for label, value in self.figures:
+            big = f'<b style="font-size:16px">{escape(value)}</b>'
+            items.append(f'<span style="{_DIM}">{escape(label)}</span> {big}')
+        items.append(f'<span style="{_DIM}">{escape(clip(self.aside, 120))}</span>')
+        style = "display:inline-block;margin-right:22px"
+        return (
+            "<div>" + "".join(f'<span style="{style}">{item}</span>' for item in items) + "</div>"
+        )
+
+    def text(self) -> str:
+        figures = (f"{label} {value}" for label, value in self.figures)
+        return "   ".join([clip(self.title, 80), *figures, clip(self.aside, 120)]).strip()
+
+
+@dataclass
+class Bar:
+    """Shares of a whole: a word, its bytes and its colour. Colourless ones are only listed."""
+
+    shares: Sequence[tuple[str, int | None, str]]
+
+    def html(self) -> str:
+        whole = sum(size or 0 for _, size, colour in self.shares if colour)
+        bar = key = ""
+        for word, size, colour in self.shares:
+            if size and colour:
+                width = f"width:{100 * size / whole:.1f}%;min-width:2px"
+                bar += f'<div style="{width};background-color:{colour}"></div>'
+            dot = colour and f'<span style="color:{colour}">■</span> '
+            key += f'<span style="display:inline-block;margin-right:14px">{dot}'
+            key += f'<span style="{_DIM}">{word}</span> {format_size(size)}</span>'
+        style = "display:flex;height:9px;border-radius:4px;overflow:hidden;margin:6px 0 3px"
+        return f'<div style="{style}">{bar}</div><div style="font-size:12px">{key}</div>'
+
+    def text(self) -> str:
+        return " | ".join(f"{word} {format_size(size)}" for word, size, _ in self.shares)
+
+
+@dataclass
+class Picture:
+    """An SVG image; inline SVG would be stripped from an untrusted notebook."""
+
+    svg: str
+    alt: str
+
+    def html(self) -> str:
+        source = "data:image/svg+xml;base64," + base64.b64encode(self.svg.encode()).decode()
+        style = "display:block;max-width:100%;margin:6px 0 2px"
+        return f'<img alt="{html.escape(self.alt)}" style="{style}" src="{source}">'
+
+    def text(self) -> str:
+        return ""
+
+
+@dataclass
+class Table:
+    """A heading that starts with `>` marks a column of numbers."""
+
+    headings: Sequence[str]
+    rows: Sequence[Sequence[Part | str]]
+
+    def html(self) -> str:
+        def row(cells: Iterable[Part | str], style: str) -> str:
+            out = ""
+            for heading, cell in zip(self.headings, cells, strict=True):
+                side = "right;white-space:nowrap" if heading.startswith(">") else "left"
+                content = escape(clip(cell, 120)) if isinstance(cell, str) else cell.html()
+                out += f'<td style="padding:1px 7px;text-align:{side}">{content}</td>'
+            return f'<tr style="background:transparent;{style}">{out}</tr>'
+
+        head = row(
+            (h.lstrip(">") for h in self.headings), f"{_DIM};border-bottom:1px solid {palette.RULE}"
+        )
+        style = "width:100%;table-layout:auto;border-collapse:collapse;margin:4px 0;font-size:12px"
+        body = "".join(row(cells, "") for cells in self.rows)
+        return f'<table style="{style};color:inherit">{head}{body}</table>'
+
+    def text(self) -> str:
+        rows = [[heading.lstrip(">") for heading in self.headings]]
+        rows += [
+            [clip(c, 60) if isinstance(c, str) else c.text() for c in row] for row in self.rows
+        ]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        aligns = [str.rjust if heading.startswith(">") else str.ljust for heading in self.headings]
+        cells = (zip(aligns, row, widths, strict=True) for row in rows)
+        return "\n".join("  ".join(a(c, w) for a, c, w in row).rstrip() for row in cells)
+
+
+@dataclass
+class Note:
+    """A sentence, with code between backticks. With a colour it stands out; without, it recedes."""
+
+    sentence: str
+    colour: str = ""
+    extras: Sequence[Part] = ()
+
+    def html(self) -> str:
+        pieces = clip(self.sentence, 700).split("`")
+        body = "".join(Code(p).html() if i % 2 else escape(p) for i, p in enumerate(pieces))
+        loud = (
+            f"border-left:3px solid {self.colour};background-color:{palette.FAINT};padding:4px 9px"
+        )
+        style = loud if self.colour else f"{_DIM};font-size:12px"
+        extras = "".join(" " + extra.html() for extra in self.extras)
+        return f'<div style="margin:5px 0;{style}">{body}{extras}</div>'
+
+    def text(self) -> str:
+        extras = (textwrap.indent(extra.text(), "    ") for extra in self.extras)
+        return "\n".join([clip(self.sentence, 700), *filter(None, extras)])
+
+
+@dataclass
+class Fold:
+    """Closed until clicked, and left out of plain text."""
+
+    summary: str
+    parts: Sequence[Part]
+
+    def html(self) -> str:
+        style = f"cursor:pointer;font-size:12px;{_DIM}"
+        summary = f'<summary style="{style}">{escape(self.summary)}</summary>'
+        return f"<details>{summary}{''.join(part.html() for part in self.parts)}</details>"
+
+    def text(self) -> str:
+        return ""
+
+
+@dataclass(repr=False)
+class Page:
+    """What a cell displays."""
+
+    parts: list[Part] = field(default_factory=list)
+    framed: bool = True
+    max_bytes: int = MAX_BYTES
+
+    def html(self) -> str:
+        pieces = [part.html() for part in self.parts]
+        while sum(len(piece.encode()) for piece in pieces) > self.max_bytes - 500:
+            pieces.pop()
+        if len(pieces) < len(self.parts):
+            pieces.append(Note("The rest is left out to keep the notebook small.").html())
+        frame = f"border:1px solid {palette.RULE};border-radius:8px;padding:9px 14px;"
+        style = f"{frame * self.framed}max-width:860px;font-size:13px;line-height:1.5"
+        classes = "memexplorer tex2jax_ignore mathjax_ignore"
+        return f'<div class="{classes}" style="{style}">{"".join(pieces)}</div>'
+
+    def text(self) -> str:
+        return "\n".join(filter(None, (part.text() for part in self.parts)))
+
+    def _repr_mimebundle_(self, **_: Any) -> dict[str, str]:
+        return {"text/html": self.html(), "text/plain": self.text()}
+
+    def __repr__(self) -> str:
+        return self.text()

@@ -1,0 +1,71 @@
+"""The card's small charts, as SVG in colours that suit both themes."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..core.queries import Curve
+from ..core.sizes import MIB, format_size
+from . import palette
+from .parts import Picture, clip, escape
+
+WIDTH, _TOP, _BOTTOM = 860, 18, 80
+_FEW_STEPS = 60
+
+
+def format_time(seconds: float) -> str:
+    if seconds < 1:
+        return f"{seconds * 1e3:.3g} ms" if seconds < 0.9995 else "1 s"
+    return f"{seconds:.3g} s" if seconds < 120 else f"{seconds / 60:.0f} min"
+
+
+def svg(height: int, body: str) -> str:
+    size = f'width="{WIDTH}" height="{height}" viewBox="0 0 {WIDTH} {height}"'
+    font = 'font-family="system-ui,sans-serif" font-size="11"'
+    return f'<svg xmlns="http://www.w3.org/2000/svg" {size} {font}>{body}</svg>'
+
+
+def label(x: float, y: float, text: str, colour: str = palette.GREY, anchor: str = "start") -> str:
+    place = f'x="{x:.0f}" y="{y:.0f}" text-anchor="{anchor}"'
+    return f'<text {place} fill="{colour}">{escape(text)}</text>'
+
+
+def _area(x: NDArray[np.float64], y: NDArray[np.float64], colour: str, opacity: float) -> str:
+    steps = "".join(f"V{b:.0f}H{a:.0f}" for a, b in zip(x[1:], y, strict=True))
+    paint = f'fill="{colour}" fill-opacity="{opacity}" stroke="{colour}" stroke-linejoin="round"'
+    return f'<path d="M{x[0]:.0f} {_BOTTOM}{steps}V{_BOTTOM}" {paint}/>'
+
+
+def timeline(curve: Curve, peak_label: str) -> Picture:
+    """Live bytes above their lowest, with any growth outside the pool stacked on top."""
+    known = curve.outside >= 0
+    outside = np.where(known, curve.outside - curve.outside[known].min(initial=1 << 62), 0)
+    live = curve.live - curve.live.min()
+    height = max(int((live + outside).max()), 1)
+    pixels = np.ceil(np.stack([live, outside]) / height * (_BOTTOM - _TOP) - 0.01)
+    changes = np.concatenate([[True], (np.diff(pixels) != 0).any(0)])
+    top = int(live.argmax())
+    changes[top] = True
+    time, live, outside = curve.time[changes], live[changes], outside[changes]
+    seconds = (int(curve.time[-1]) - int(curve.time[0])) / 1e9
+    # Kernels are launched microseconds apart, so a few steps on a time axis would be hairlines.
+    stepwise = len(time) <= _FEW_STEPS
+    edges = np.arange(len(time) + 1) if stepwise else np.append(time, curve.time[-1]) - time[0]
+    x = 1 + (WIDTH - 2) * edges / max(edges[-1], 1)
+    y, stacked = (_BOTTOM - (_BOTTOM - _TOP) * v / height for v in (live, live + outside))
+    body = ""
+    if outside.max() >= MIB:
+        body += _area(x, stacked, palette.OUTSIDE, 0.25)
+        note = f"outside pool +{format_size(int(outside.max()))} (sampled)"
+        body += label(WIDTH / 2, _BOTTOM + 13, note, palette.OUTSIDE, "middle")
+    body += _area(x, y, palette.LIVE, 0.45)
+    if peak_label:
+        top = int(live.argmax())
+        at = (x[top] + x[top + 1]) / 2
+        body += f'<circle cx="{at:.0f}" cy="{y[top]:.0f}" r="3.5" fill="{palette.PEAK}"/>'
+        side = "start" if at < 0.3 * WIDTH else "end" if at > 0.7 * WIDTH else "middle"
+        body += label(at, y[top] - 7, clip(peak_label, 80), palette.PEAK, side)
+    base = int(curve.live.min())
+    body += label(1, _BOTTOM + 13, f"live, above {format_size(base)}" if base >= MIB else "live")
+    axis = f"step by step, over {format_time(seconds)}" if stepwise else format_time(seconds)
+    body += label(WIDTH - 1, _BOTTOM + 13, axis, anchor="end")
+    return Picture(svg(_BOTTOM + 17, body), f"Live bytes over time. {clip(peak_label, 80)}")

@@ -1,0 +1,118 @@
+import gc
+import importlib.util
+import os
+import shutil
+import sys
+
+import numpy as np
+import pytest
+from support import HAS_GPU, import_cupy
+from support.kernel import Kernel
+
+from memexplorer.core.recorder import COMPILED
+from memexplorer.sources import session
+
+PRELUDE = "import numpy as np, memexplorer as mx, threading, time\nM = 2**20\n"
+CUPY_PRELUDE = (
+    "import support\ncp = xp = support.import_cupy()\npool = cp.get_default_memory_pool()\n"
+)
+
+
+def pytest_runtest_setup(item):
+    marks = {mark.name for mark in item.iter_markers()}
+    if "gpu" in marks and not HAS_GPU:
+        pytest.skip("needs an NVIDIA GPU")
+    if "standin" in marks and HAS_GPU:
+        pytest.skip("needs the stand-in, which is used only where there is no GPU")
+    if "host" in marks and not COMPILED:
+        pytest.skip("the Python recorder cannot see NumPy")
+    if marks & {"cupy", "standin"} and not importlib.util.find_spec("cupy"):
+        _missing("CuPy is not installed")
+    if "browser" in marks and not (shutil.which("chromium") or shutil.which("google-chrome")):
+        _missing("needs chromium or google-chrome on the PATH")
+
+
+def _missing(reason):
+    (pytest.fail if os.getenv("CI") else pytest.skip)(reason)
+
+
+@pytest.fixture(autouse=True)
+def no_hook_is_left():
+    finders = list(sys.meta_path)
+    yield
+    session.stop()
+    assert not [
+        f for f in sys.meta_path if f not in finders and "memexplorer" in type(f).__module__
+    ]
+    if cupy := sys.modules.get("cupy"):
+        assert "memexplorer" not in type(cupy.cuda.get_allocator()).__module__
+        assert not hasattr(cupy.cuda.set_allocator, "__wrapped__")
+
+
+@pytest.fixture
+def cp():
+    """CuPy with an empty default pool."""
+    cupy = import_cupy()
+    pool = cupy.get_default_memory_pool()
+    gc.collect()
+    pool.free_all_blocks()
+    cupy.get_default_pinned_memory_pool().free_all_blocks()
+    yield cupy
+    cupy.cuda.set_allocator(pool.malloc)
+    pool.set_limit(0)
+
+
+@pytest.fixture
+def pool(cp):
+    return cp.get_default_memory_pool()
+
+
+@pytest.fixture(
+    params=[
+        pytest.param("numpy", marks=pytest.mark.host),
+        pytest.param("cupy", marks=pytest.mark.cupy),
+    ]
+)
+def xp(request):
+    return np if request.param == "numpy" else request.getfixturevalue("cp")
+
+
+@pytest.fixture
+def usage(xp):
+    """Picks the space that `xp` allocates in from a report."""
+    return lambda report: report.host if xp is np else report.gpu
+
+
+def _shared_kernel(prelude):
+    with Kernel() as kernel:
+        kernel.prelude = prelude
+        yield kernel
+
+
+def _refreshed(kernel):
+    kernel.run("%unload_ext memexplorer\n%reset -f\nimport gc; gc.collect()")
+    kernel.run(kernel.prelude)
+    kernel.run("%load_ext memexplorer")
+    return kernel
+
+
+@pytest.fixture(scope="session")
+def _numpy_kernel():
+    yield from _shared_kernel(PRELUDE + "xp = np")
+
+
+@pytest.fixture(scope="session")
+def _cupy_kernel():
+    reset = "cp.cuda.set_allocator(pool.malloc); pool.set_limit(0); pool.free_all_blocks()"
+    yield from _shared_kernel(PRELUDE + CUPY_PRELUDE + reset)
+
+
+@pytest.fixture
+def kernel(_numpy_kernel):
+    """A real kernel with NumPy and the extension, freshly reset."""
+    return _refreshed(_numpy_kernel)
+
+
+@pytest.fixture
+def cupy_kernel(_cupy_kernel):
+    return _refreshed(_cupy_kernel)

@@ -1,0 +1,31 @@
+"""What the tests share: a stand-in for CUDA, a kernel driver and a browser driver."""
+
+import ctypes
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+M = 2**20
+
+
+def _has_driver():
+    try:
+        ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return False
+    return True
+
+
+HAS_GPU = _has_driver()
+
+
+def import_cupy():
+    """The real CuPy: on the GPU if there is one, or else on the stand-in."""
+    if not HAS_GPU:
+        from . import standin
+
+        standin.install()
+    import cupy
+
+    if not HAS_GPU:
+        standin.skip_compiling(cupy)
+    return cupy

@@ -1,0 +1,125 @@
+"""The card's figures, with doubles for NVML and the driver."""
+
+import os
+from types import SimpleNamespace
+
+import pynvml
+import pytest
+from support import M
+
+import memexplorer as mx
+from memexplorer.core.spans import Level
+from memexplorer.sources import nvml
+from memexplorer.sources.driver import Identity
+
+POOLS = Level(live=100 * M, cached=50 * M)
+
+
+def fail(code):
+    def call(*_, **__):
+        raise pynvml.NVMLError(code)
+
+    return call
+
+
+@pytest.fixture
+def machine(monkeypatch):
+    """Two cards, which CUDA numbers the other way round. Card "b" has 8,000 MiB."""
+    state = SimpleNamespace(processes={os.getpid(): 680 * M}, hidden=9 * M, calls=0)
+
+    def memory(handle, version=None):
+        state.calls += 1
+        total = {"a": 4000 * M, "b": 8000 * M}[handle]
+        used = sum(size or 0 for size in state.processes.values()) + state.hidden
+        return SimpleNamespace(total=total, reserved=480 * M, free=total - used - 480 * M)
+
+    def by_uuid(text):
+        return text[4:] if text.startswith("GPU-") else fail(pynvml.NVML_ERROR_NOT_FOUND)()
+
+    driver = SimpleNamespace(
+        present=True,
+        devices_in_use=lambda: [0],
+        identify=lambda device: Identity("NVIDIA Double", "ba"[device], "bus " + "ba"[device]),
+        free_and_total=lambda device: (7000 * M, 7520 * M),
+    )
+    monkeypatch.setattr(nvml, "Driver", lambda: driver)
+    for name, double in {
+        "nvmlInit": lambda: None,
+        "nvmlShutdown": lambda: None,
+        "nvmlSystemGetDriverVersion": lambda: "1.0",
+        "nvmlDeviceGetCount": lambda: 2,
+        "nvmlDeviceGetName": lambda handle: "NVIDIA Double",
+        "nvmlDeviceGetHandleByIndex": "ab".__getitem__,
+        "nvmlDeviceGetHandleByUUID": by_uuid,
+        "nvmlDeviceGetHandleByPciBusId": lambda bus: bus[-1],
+        "nvmlDeviceGetMemoryInfo": memory,
+        "nvmlDeviceGetComputeRunningProcesses": lambda handle: [
+            SimpleNamespace(pid=pid, usedGpuMemory=size) for pid, size in state.processes.items()
+        ],
+    }.items():
+        monkeypatch.setattr(pynvml, name, double)
+    return state
+
+
+def in_mib(level):
+    return [part and part // M for part in level[:7]]
+
+
+def test_an_idle_card_has_no_other_processes(machine):
+    assert in_mib(nvml.Cards().complete(0, POOLS)) == [100, 50, 530, 489, 0, 6831, 8000]
+
+
+def test_other_processes_listed_or_not(machine):
+    machine.processes[1] = 1000 * M
+    assert in_mib(nvml.Cards().complete(0, POOLS))[3:5] == [489, 1000]
+    machine.hidden = 2000 * M
+    assert in_mib(nvml.Cards().complete(0, POOLS))[3:5] == [480, 3000]
+
+
+@pytest.mark.parametrize("by_bus", [False, True])
+def test_cards_are_matched_by_identity(machine, monkeypatch, by_bus):
+    if by_bus:
+        monkeypatch.setattr(pynvml, "nvmlDeviceGetHandleByUUID", fail(pynvml.NVML_ERROR_NOT_FOUND))
+    cards = nvml.Cards()
+    assert [cards.complete(device, POOLS).total for device in (0, 1)] == [8000 * M, 4000 * M]
+
+
+@pytest.mark.parametrize(
+    ("fault", "reason"),
+    [
+        ({1: 680 * M}, "does not list this process"),
+        ({os.getpid(): None}, "no figures per process"),
+        (("nvmlDeviceGetComputeRunningProcesses", pynvml.NVML_ERROR_NO_PERMISSION), "Permissions"),
+        (("nvmlDeviceGetMemoryInfo", pynvml.NVML_ERROR_NOT_SUPPORTED), "Not Supported"),
+        (("nvmlInit", pynvml.NVML_ERROR_LIBRARY_NOT_FOUND), "NVML did not start"),
+    ],
+)
+@pytest.mark.cupy
+def test_a_fault_leaves_pool_figures_and_one_line(machine, monkeypatch, cp, fault, reason):
+    if isinstance(fault, dict):
+        machine.processes = fault
+    else:
+        monkeypatch.setattr(pynvml, fault[0], fail(fault[1]))
+    with mx.track() as report:
+        array = cp.empty(M, "u1")
+    text = repr(report)
+    assert "kept +1 MiB" in text
+    assert "outside pool unavailable" in text
+    assert "free unavailable" not in text
+    assert text.count(reason) == 1
+
+
+def test_nvml_is_sampled_during_a_span_and_never_when_idle(machine):
+    import time
+
+    with mx.track() as report:
+        machine.processes[os.getpid()] += 64 * M
+        seen = machine.calls
+        while machine.calls < seen + 2:
+            time.sleep(0.01)
+        machine.processes[os.getpid()] -= 64 * M
+    outside = report.timeline.query("space == 'cuda:0'").outside_bytes
+    assert outside.max() - outside.iloc[0] == 64 * M
+    seen = machine.calls
+    time.sleep(0.3)
+    assert machine.calls == seen
