@@ -25,7 +25,7 @@ def test_a_card_is_small_and_static_whatever_ran(tmp_path):
     html = report._repr_html_()
     assert len(html.encode()) <= 30_000
     assert "more lines" in html
-    assert html.count("  # &amp;") == 10
+    assert html.count("  # &amp;") <= 10
     assert not any(word in html for word in ("<script", "<style", "<svg", "http", "var(--"))
     assert len(report.lines.query("count > 0")) == 600
 

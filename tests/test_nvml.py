@@ -38,6 +38,7 @@ def machine(monkeypatch):
 
     driver = SimpleNamespace(
         present=True,
+        has_card=lambda: True,
         devices_in_use=lambda: [0],
         identify=lambda device: Identity("NVIDIA Double", "ba"[device], "bus " + "ba"[device]),
         free_and_total=lambda device: (7000 * M, 7520 * M),

@@ -1,11 +1,9 @@
 """What is installed, and what of it is tracked."""
 
 import platform
-from importlib import metadata
 
 from ..core import events as ev
 from ..core.recorder import COMPILED
-from ..core.sizes import counted
 from ..sources.session import Session
 from ..views.parts import Headline, Note, Page, Table
 
@@ -28,19 +26,20 @@ _NO_HOST = "host tracking is off, because memexplorer was installed without a C 
 
 def summary(session: Session) -> str:
     """One line on what was found."""
-    models = session.cards.models
     if session.record.tracks_gpu:
-        cards = f"{len(models)} GPUs" if len(models) > 1 else models[0] if models else "the GPU"
-        return f"recording CuPy on {cards}" + (
-            ", and NumPy on the host" if COMPILED else f"; {_NO_HOST}"
-        )
-    why = "CuPy is not installed" if models else session.cards.missing or "no GPU was found"
+        host = ", and NumPy on the host" if COMPILED else f"; {_NO_HOST}"
+        return f"recording CuPy on the GPU{host}"
+    driver = session.cards.driver
+    lacking = "card" if driver.present else "driver"
+    why = "CuPy is not installed" if driver.has_card() else f"no NVIDIA {lacking} was found"
     if COMPILED:
         return f"recording NumPy's host memory; no GPU is tracked, because {why}"
     return f"no GPU is tracked, because {why}; {_NO_HOST}"
 
 
 def doctor(session: Session) -> Page:
+    from importlib import metadata
+
     versions = {"python": platform.python_version()}
     for package in _PACKAGES:
         try:
@@ -49,11 +48,10 @@ def doctor(session: Session) -> Page:
             continue
     with session.books() as record:
         spaces = sorted(filter(ev.is_gpu, session.levels()))
-    cards = session.cards
     rows = [
         ["recorder", ("C" if COMPILED else "Python") + ("" if session.holds else ", paused")],
         ["host", "NumPy's array data, from every thread" if COMPILED else _NO_HOST],
-        ["driver", cards.missing or f"{cards.version}, {counted(len(cards.models), 'card')}"],
+        ["driver", session.cards.describe()],
         *([ev.space_name(space), record.devices[space] or "in use"] for space in spaces),
         ["CuPy", _cupy(session)],
     ]

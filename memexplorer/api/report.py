@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from types import TracebackType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -191,11 +191,7 @@ class track:  # noqa: N801 (it is used like a function)
         span.error = kind.__name__ if kind else None
         with shielded("finishing a report"):
             try:
-                session.close(span, _variables(sys._getframe(1)).items())
+                frame = sys._getframe(1)
+                session.close(span, frame.f_globals | local_variables(frame))
             finally:
                 session.drop(reason)
-
-
-def _variables(frame: Any) -> dict[str, Any]:
-    variables = {**frame.f_globals, **local_variables(frame)}
-    return {name: value for name, value in variables.items() if str(name).strip("_0123456789")}

@@ -9,7 +9,7 @@ typedef struct { void *address; int64_t size, serial; } HostBlock;
 
 static HostBlock *host_blocks; /* open addressing, at most half full */
 static size_t host_slots, host_count;
-static int64_t host_live, host_limit;
+static int64_t host_limit;
 static PyDataMem_Handler *numpy_default;
 /* Blocks under LARGE bytes get no event each: a run of them is summed, with its high mark. */
 static struct { int64_t net, high, allocated, count; } small;
@@ -79,7 +79,6 @@ static void host_opened(void *address, int64_t size, int kind)
         flush_small();
         open_block(&block, kind);
     }
-    if (block.serial >= 0) host_live += size;
     HostBlock *slot = find_host(address);
     host_count += !slot->address;
     *slot = (HostBlock){address, size, block.serial};
@@ -87,7 +86,6 @@ static void host_opened(void *address, int64_t size, int kind)
 
 static void host_closed(HostBlock found)
 {
-    if (found.serial >= 0) host_live -= found.size;
     if (found.serial == SMALL_SERIAL) {
         small.net -= found.size;
     } else if (found.serial != OURS) {
@@ -100,7 +98,8 @@ static int host_allows(int64_t size, int64_t growth)
 {
     if (size >= LARGE && recording) before_allocation(HOST, size);
     /* Small blocks always pass: Python needs some to print the error. */
-    return !host_limit || size < LARGE || local.mode != RECORD || growth <= host_limit - host_live;
+    if (!host_limit || size < LARGE || local.mode != RECORD) return 1;
+    return growth <= host_limit - live[HOST] - small.net;
 }
 
 static void *host_result(void *address, size_t size)
@@ -156,7 +155,7 @@ static void reset_host(int install)
     if (!numpy_default) numpy_default = PyCapsule_GetPointer(PyDataMem_DefaultHandler, "mem_handler");
     PyCapsule_SetPointer(PyDataMem_DefaultHandler, install ? &handler : numpy_default);
     PyMem_RawFree(host_blocks);
-    host_blocks = NULL, host_slots = host_count = 0, host_live = host_limit = 0;
+    host_blocks = NULL, host_slots = host_count = 0, host_limit = 0;
     memset(&small, 0, sizeof small);
 }
 

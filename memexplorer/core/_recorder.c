@@ -23,7 +23,7 @@ typedef struct {
     uint32_t stack, thread;
     uint8_t space, kind, flags, padding[5];
 } Event;
-enum { ALLOC, FREE, ADOPT, SMALL };
+enum { ALLOC, FREE, ADOPT, SMALL, UNSEEN };
 enum { POOLED = 1, FRESH = 2 };
 enum { HOST, PINNED, CUDA };
 enum { RECORD, MUTE, METER };                             /* what a thread's allocations are */
@@ -34,7 +34,7 @@ typedef struct { int64_t address, size, serial, stream; uint8_t space, flags; } 
 
 static Event *events;
 static size_t count, capacity;
-static int64_t next_serial = 1, first_serial = 1, in_flight;
+static int64_t next_serial = 1, first_serial = 1, in_flight, live[256];
 static int recording;
 static PyObject *on_full, *on_failure, *on_site;
 static PyThread_type_lock never_released;
@@ -71,7 +71,8 @@ static void log_event(int kind, const Block *b, int64_t size, uint32_t stack)
         if (!grown) return;
         events = grown, capacity = wanted;
     }
-    events[count++] = (Event){now(), size, b->address, b->serial, b->stream, 0, stack,
+    if (kind <= UNSEEN) live[b->space] += size;
+    events[count++] = (Event){now(), size, b->address, b->serial, b->stream, live[b->space], stack,
                               (uint32_t)PyThreadState_Get()->native_thread_id,
                               b->space, (uint8_t)kind, b->flags, {0}};
 }
@@ -121,6 +122,7 @@ static void before_allocation(int space, int64_t size)
     }
 }
 
+#include "_condense.h"
 #include "_numpy_handler.h"
 
 /* ---- Tag: rides on a block's owner, and logs the free when it dies with it ---- */
@@ -166,7 +168,9 @@ static int describe(Allocator *self, PyObject *mem, Block *b)
     int64_t device = take_int(PyObject_GetAttr(mem, s_device_id));
     if (device < 0) return -1;
     b->space = (uint8_t)(CUDA + device);
-    PyObject *stream = PyObject_CallNoArgs(self->stream);
+    PyObject *number = PyLong_FromLong((long)device); /* a cached small integer */
+    PyObject *stream = number ? PyObject_CallOneArg(self->stream, number) : NULL;
+    Py_XDECREF(number);
     if (!stream) return -1;
     b->stream = take_int(PyObject_GetAttr(stream, s_ptr));
     Py_DECREF(stream);
@@ -270,6 +274,7 @@ FUNCTION(reset)
     PyObject *full, *failure;
     PARSE("OO", &full, &failure);
     recording = 0, count = 0, in_flight = 0, first_serial = next_serial;
+    memset(live, 0, sizeof live);
     reset_host(full != Py_None);
     forget_stacks();
     Py_XDECREF(take_new_stacks());
@@ -314,7 +319,7 @@ FUNCTION(note)
     PARSE("iiLLi", &kind, &space, &address, &size, &flags);
     Block block = {address, size, 0, 0, (uint8_t)space, (uint8_t)flags};
     ask_for_drain();
-    if (recording) log_event(kind, &block, size, current_stack()->id);
+    if (recording) log_event(kind, &block, size, kind == UNSEEN ? UNSEEN_STACK : current_stack()->id);
     Py_RETURN_NONE;
 }
 
@@ -335,6 +340,15 @@ FUNCTION(drain)
     if (capacity > 8 * BATCH) PyMem_RawFree(events), events = NULL, capacity = 0;
     if (forget) forget_stacks();
     return Py_BuildValue("NN", data, take_new_stacks());
+}
+
+FUNCTION(condense)
+{
+    Py_buffer batch;
+    PARSE("y*", &batch);
+    PyObject *result = condense(batch.buf, batch.len / sizeof(Event));
+    PyBuffer_Release(&batch);
+    return result;
 }
 
 FUNCTION(read_meter)
@@ -364,7 +378,7 @@ FUNCTION(host_serial)
 static PyMethodDef methods[] = {
     METHOD(reset), METHOD(record), METHOD(set_mode), METHOD(watch_sites), METHOD(tag),
     METHOD(note), METHOD(pending), METHOD(drain), METHOD(read_meter), METHOD(limit_host),
-    METHOD(host_serial), {0}};
+    METHOD(host_serial), METHOD(condense), {0}};
 static PyModuleDef definition = {
     PyModuleDef_HEAD_INIT, .m_name = "_recorder", .m_size = -1, .m_methods = methods};
 

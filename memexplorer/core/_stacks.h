@@ -9,7 +9,7 @@
 #define INTERNAL_FRAMES
 #endif
 
-enum { NO_STACK, SMALL_STACK, OLDER_STACK, FIRST_STACK = 4, MAX_DEPTH = 256 };
+enum { NO_STACK, SMALL_STACK, OLDER_STACK, UNSEEN_STACK, FIRST_STACK, MAX_DEPTH = 256 };
 
 typedef struct { PyCodeObject *code; Py_ssize_t offset; } Call;
 typedef struct { uint64_t hash; uint32_t id, visit; } Site;

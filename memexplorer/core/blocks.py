@@ -58,6 +58,8 @@ class Blocks:
 
     def find(self, serials: list[int]) -> ev.Rows:
         """The rows of those serials that are still known."""
+        if not serials:
+            return self._rows[:0]
         wanted = np.array(serials, np.int64)
         where = np.searchsorted(self._serials[: self._count], wanted)
         inside = where < self._count

@@ -9,6 +9,7 @@ import numpy as np
 from . import events as ev
 from .blocks import Blocks
 from .history import History
+from .recorder import hot
 from .spans import Batch, Span, Tally
 from .stacks import Stacks
 
@@ -30,49 +31,60 @@ class Record:
         self.tracks_host = self.tracks_gpu = False
         self.next_serial = first_serial
 
-    def fold(self, events: ev.Rows) -> None:
+    def fold(self, batch: ev.Rows) -> None:
         """Add events whose stacks have been translated."""
-        if not len(events):
+        if not len(batch):
             return
-        kinds, spaces = events["kind"].copy(), events["space"].copy()
-        origin = self._pair(events, kinds)
-        moves = kinds <= ev.UNSEEN
+        self.history.add(batch)
+        rest, sums = hot.condense(batch)
+        for space, made, freed, size, count in sums:
+            self.next_serial += count
+            for tally in self._tallies(space):
+                tally.add_passing(made, freed, size, count)
+        events = np.frombuffer(rest, ev.EVENT)
+        if (events["kind"] > ev.UNSEEN).any():
+            events = events[events["kind"] <= ev.UNSEEN]
+        if len(events):
+            self._fold_each(events)
+
+    def _tallies(self, space: int) -> list[Tally]:
+        for span in self.open:
+            if space not in span.tallies:
+                span.tallies[space] = Tally(self.live[space])
+        return [span.tallies[space] for span in self.open]
+
+    def _fold_each(self, events: ev.Rows) -> None:
+        origin, spaces = self._pair(events), events["space"]
         present = np.flatnonzero(np.bincount(spaces)).tolist()
-        sizes = events["size"] * moves
-        if gpus := [space for space in present if ev.is_gpu(space)]:
-            top = int(np.cumsum(sizes * (np.isin(spaces, gpus) & (kinds != ev.ADOPT))).max())
+        if ev.is_gpu(present[-1]):
+            moves = (spaces >= ev.CUDA) & (events["kind"] != ev.ADOPT)
+            top = int(np.cumsum(events["size"] * moves).max())
             for span in self.open:
                 net = sum(tally.net.total() for tally in span.gpu_tallies())
                 span.gpu_peak = max(span.gpu_peak, net + top)
         for space in present:
-            here = spaces == space
-            where = np.flatnonzero(here) if len(present) > 1 else slice(None)
-            levels = self.live[space] + np.cumsum(sizes[where])
-            events["level"][where] = levels
-            if self.open and (here := here & moves).any():
-                batch = Batch(events, origin, slice(None) if here.all() else np.flatnonzero(here))
-                for span in self.open:
-                    tally = span.tallies.setdefault(space, Tally(self.live[space]))
+            where = np.flatnonzero(spaces == space) if len(present) > 1 else slice(None)
+            if self.open:
+                batch = Batch(events, origin, where)
+                for span, tally in zip(self.open, self._tallies(space), strict=True):
                     tally.add(batch, span.first_serial)
-            self.live[space] = int(levels[-1])
-            self.pooled[space] += int(sizes[where] @ (events["flags"][where] & ev.POOLED))
-        self.history.add(events)
+            self.live[space] = int(events["level"][where][-1])
+            self.pooled[space] += int(events["size"][where] @ (events["flags"][where] & ev.POOLED))
 
-    def _pair(self, events: ev.Rows, kinds: ev.Ints) -> ev.Ints:
+    def _pair(self, events: ev.Rows) -> ev.Ints:
         """Match frees with births. Returns, per event, the stack that made its block."""
-        origin = events["stack"].astype(np.int64)
+        origin, kinds, serials = events["stack"].astype(np.int64), events["kind"], events["serial"]
         births = np.flatnonzero((kinds == ev.ALLOC) | (kinds == ev.ADOPT))
         frees = np.flatnonzero(kinds == ev.FREE)
-        birth_of = events["serial"][frees] - self.next_serial  # serials are consecutive
-        recent = birth_of >= 0
-        origin[frees[recent]] = origin[births[birth_of[recent]]]
-        if len(old := frees[~recent]):
-            origin[old] = self.blocks.free(events["serial"][old], events["time"][old])
-        survives = np.ones(len(births), bool)
-        survives[birth_of[recent]] = False
-        if survives.any():
-            self.blocks.add(events[births[survives]])
         self.next_serial += len(births)
+        if len(births) and len(frees) and (recent := serials[frees] >= serials[births[0]]).any():
+            birth_of = np.searchsorted(serials[births], serials[frees[recent]])
+            origin[frees[recent]] = origin[births[birth_of]]
+            births, frees = np.delete(births, birth_of), frees[~recent]
+        if len(frees):
+            origin[frees] = self.blocks.free(serials[frees], events["time"][frees])
+        if len(births):
+            self.blocks.add(events[births])
         return origin
 
     def find(self, key: int | str) -> Span:

@@ -1,7 +1,6 @@
 """Picks the C recorder or its Python twin, and keeps our own work out of the recording."""
 
 import os
-import signal
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -20,6 +19,9 @@ else:
         hot = twin
 
 __all__ = ["COMPILED", "METER", "MUTE", "RECORD", "TAG", "hot", "own_work", "uninterrupted"]
+
+# `signal` wraps this module in enum conversions, which cost ten times the calls themselves.
+signal = import_module("_signal")
 
 COMPILED = hot is not twin
 TAG = "_memexplorer_tag"

@@ -43,8 +43,13 @@ class Finding:
 
 def sum_by(keys: ev.Ints, *columns: ev.Ints) -> list[dict[int, int]]:
     """For each column, its sum per key."""
-    if not len(keys):
-        return [{} for _ in columns]
+    if len(keys) < 32:  # most cells: NumPy's set-up would cost more than the sums
+        found: list[dict[int, int]] = [{} for _ in columns]
+        for totals, column in zip(found, columns, strict=True):
+            for key, value in zip(keys.tolist(), column.tolist(), strict=True):
+                if value:
+                    totals[key] = totals.get(key, 0) + value
+        return found
     low, high = int(keys.min()), int(keys.max())
     if high - low < len(keys):
         names, index = np.arange(low, high + 1), keys - low
@@ -87,6 +92,13 @@ class Tally:
     at_peak: Counter[int] = field(default_factory=Counter)
     allocated: Counter[int] = field(default_factory=Counter)
     count: Counter[int] = field(default_factory=Counter)
+
+    def add_passing(self, made: int, freed: int, size: int, count: int) -> None:
+        """Blocks that came and went without touching the peak."""
+        self.net[made] += size
+        self.net[freed] -= size
+        self.allocated[made] += size
+        self.count[made] += count
 
     def add(self, batch: Batch, first_serial: int) -> None:
         self.start += batch.adopted

@@ -116,8 +116,7 @@ class Stacks:
         if new:
             numbers = np.array([self._intern(stack) for stack in new], "u4")
             self._numbers = np.concatenate([self._numbers, numbers])
-        events["stack"] = self._numbers[events["stack"]]
-        events["stack"][events["kind"] == ev.UNSEEN] = ev.UNSEEN_STACK
+        events["stack"] = self._numbers.take(events["stack"])
         if forget:
             self._forget()
 

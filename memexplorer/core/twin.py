@@ -29,6 +29,7 @@ class _State:
         self.next_serial, self.on_full, self.on_failure = serial, on_full, on_failure
         self.on_site: Callback | None = None
         self.recording = False
+        self.live = [0] * 256
         self.in_flight: set[int] = set()
         self.visited: set[tuple[int, ...]] = set()
         # Serials and stack numbers are given out by drain(), so that logging is one atomic append.
@@ -63,7 +64,7 @@ def _key(stack: RawStack) -> tuple[int, ...]:
 
 
 def _log(kind: int, block: _Block, size: int) -> None:
-    stack = [] if kind == ev.ADOPT else _walk(3)
+    stack = _walk(3)
     events = _state.events
     events.append((perf_counter_ns(), kind, size, threading.get_native_id(), block, stack))
     if len(events) % (ev.BATCH // 8) == 0:
@@ -112,14 +113,15 @@ class Tag:
 class Allocator:
     """Stands in front of the CuPy allocator `inner`.
 
-    `stream` gives the current stream and `total` the pool's size. `attach(pointer, tag)` ties the
-    tag to the block and returns the pointer to hand out; without it, the block takes attributes.
+    `stream(device)` gives the current stream, and `total()` the pool's size.
+    `attach(pointer, tag)` ties the tag to the block and returns the pointer to hand out; without
+    it, the block takes attributes.
     """
 
     def __init__(
         self,
         inner: Callable[..., Any],
-        stream: Callable[[], Any],
+        stream: Callable[[int], Any],
         total: Callable[[], int] | None,
         attach: Callable[[Any, "Tag"], Any] | None,
     ) -> None:
@@ -158,7 +160,9 @@ class Allocator:
         flags = ev.POOLED if hasattr(mem, "pool") else 0
         if self._total and total is not None and self._total() != total:
             flags |= ev.FRESH
-        block = _Block(ev.CUDA + mem.device_id, mem.ptr, mem.size, flags, self._stream().ptr)
+        block = _Block(
+            ev.CUDA + mem.device_id, mem.ptr, mem.size, flags, self._stream(mem.device_id).ptr
+        )
         if self._attach:
             return self._attach(pointer, Tag(block, ev.ALLOC))
         mem._memexplorer_tag = Tag(block, ev.ALLOC)
@@ -213,8 +217,8 @@ def drain(forget: bool) -> tuple[bytearray, list[RawStack]]:
     del state.events[: len(taken)]
     rows, new_stacks, latest = [], [], 0
     for time, kind, size, thread, block, stack in taken:
-        number = ev.OLDER_STACK if kind == ev.ADOPT else ev.NO_STACK
-        if stack:
+        number = {ev.ADOPT: ev.OLDER_STACK, ev.UNSEEN: ev.UNSEEN_STACK}.get(kind, ev.NO_STACK)
+        if stack and not number:
             key = _key(stack)
             if key not in state.stacks:
                 state.stacks[key] = ev.FIRST_STACK + len(state.stacks)
@@ -224,11 +228,20 @@ def drain(forget: bool) -> tuple[bytearray, list[RawStack]]:
             block.serial = state.next_serial
             state.next_serial += 1
         latest = max(latest, time)
-        where = (block.address, block.serial, block.stream, 0, number, thread, block.space)
+        level = state.live[block.space] = state.live[block.space] + size * (kind <= ev.UNSEEN)
+        where = (block.address, block.serial, block.stream, level, number, thread, block.space)
         rows.append((latest, size, *where, kind, block.flags))
     if forget:
         state.stacks = {}
     return bytearray(np.array(rows, ev.EVENT).tobytes()), new_stacks
+
+
+def condense(events: ev.Rows) -> tuple[ev.Rows | bytearray, list[tuple[int, int, int, int, int]]]:
+    """The events that matter one by one, and sums that stand for the rest.
+
+    A sum is (space, stack that made, stack that freed, bytes, count). Only C takes this shortcut.
+    """
+    return events, []
 
 
 def read_meter() -> tuple[int, int]:

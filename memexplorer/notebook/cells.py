@@ -2,7 +2,6 @@
 
 import argparse
 import ast
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -61,6 +60,7 @@ class Cells:
 
         self._patches.set(shell.compile, "cache", remember)
         self.session.record.stacks.find_cell = self._sources.find
+        self.session.hidden_names = shell.user_ns_hidden
         shell.input_transformers_cleanup.append(self._transform)
         shell.events.register("pre_run_cell", self._before)
         shell.events.register("post_run_cell", self._after)
@@ -72,15 +72,8 @@ class Cells:
         self.shell.events.unregister("pre_run_cell", self._before)
         self.shell.events.unregister("post_run_cell", self._after)
         if self._run:
-            self.session.close(self._run.span, ())
+            self.session.close(self._run.span, {})
         sessions.stop()
-
-    def variables(self) -> Iterator[tuple[str, Any]]:
-        """The user's own top-level names."""
-        hidden, missing = self.shell.user_ns_hidden, object()
-        for name, value in list(self.shell.user_ns.items()):
-            if hidden.get(name, missing) is not value:
-                yield name, value
 
     def _options(self, lines: list[str]) -> argparse.Namespace | None:
         """A header with a mistake stays in the cell, where the magic itself refuses it."""
@@ -151,7 +144,7 @@ class Cells:
         span, options = run.span, run.options
         span.error = None if error is None else type(error).__name__
         try:
-            self.session.close(span, self.variables())
+            self.session.close(span, self.shell.user_ns)
         finally:
             if options:
                 self.session.drop(run.reason)

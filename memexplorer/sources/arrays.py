@@ -2,7 +2,8 @@
 
 import functools
 import sys
-from collections.abc import Iterable
+from collections.abc import Mapping
+from itertools import compress
 from types import FrameType
 from typing import Any
 
@@ -65,10 +66,14 @@ def describe(array: Any) -> Array:
     return Array(serial_of(array), field(array, "shape"), dtype_name(field(array, "dtype")))
 
 
-def named_arrays(variables: Iterable[tuple[str, Any]]) -> dict[str, Array]:
-    """The variables that are recorded arrays."""
-    kinds = (np.ndarray, cupy_array_type())
-    found = ((name, describe(value)) for name, value in variables if issubclass(type(value), kinds))
+def named_arrays(variables: Mapping[str, Any], hidden: Mapping[str, Any]) -> dict[str, Array]:
+    """The variables that are recorded arrays, less those that stand in `hidden` too."""
+    variables = dict(variables)
+    # IPython adds names with every cell, so there is no Python loop over all of them.
+    kinds = list(map(type, variables.values()))
+    wanted = set(filter(array_base, set(kinds)))
+    arrays = compress(variables.items(), map(wanted.__contains__, kinds))
+    found = ((name, describe(value)) for name, value in arrays if hidden.get(name) is not value)
     return {name: array for name, array in found if array.serial > 0}
 
 

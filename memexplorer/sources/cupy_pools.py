@@ -63,6 +63,7 @@ class CupyPools:
         self._pools_met = 0
         self._orphans: list[int] = []
         self.attached = False
+        self.only_pools = True  # whether every allocator so far has counters
 
     def attach(self) -> None:
         self.attached = True
@@ -116,6 +117,7 @@ class CupyPools:
                 self._unused.append(pool)
         else:
             wrapper = RecordingAllocator(allocator, stream, None, self._attach_tag)
+            self.only_pools = False
         vars(wrapper)["source"] = self
         return wrapper
 
@@ -127,8 +129,8 @@ class CupyPools:
         if hasattr(mem, "__dict__"):
             setattr(mem, TAG, tag)
             return pointer
-        if type(mem) is memory.ManagedMemory:  # its type gives it prefetch() and advise()
-            twin = _taggable(memory.ManagedMemory)(0)
+        if isinstance(mem, memory.ManagedMemory):  # its type gives it prefetch() and advise()
+            twin = _taggable(self._memory.ManagedMemory)(0)
             twin.ptr, twin.size, mem.ptr = mem.ptr, mem.size, 0
         else:
             twin = _taggable(memory.UnownedMemory)(mem.ptr, mem.size, mem, mem.device_id)

@@ -1,6 +1,7 @@
 """What the CUDA driver says about devices, by calls that start nothing and create no context."""
 
 import ctypes
+import glob
 import sys
 import uuid
 from typing import NamedTuple
@@ -19,6 +20,11 @@ class Driver:
             self.present = True
         except OSError:
             self.present = False
+
+    def has_card(self) -> bool:
+        """Told from the device files, since asking CUDA or NVML would start them."""
+        files = glob.glob("/dev/nvidia[0-9]*") or glob.glob("/dev/dxg")
+        return self.present and (sys.platform == "win32" or bool(files))
 
     def devices_in_use(self) -> list[int]:
         """Those with a context. Every call fails harmlessly until the user starts CUDA."""

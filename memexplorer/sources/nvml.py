@@ -1,5 +1,6 @@
 """The whole card as `nvidia-smi` sees it, split into the parts that add up to it."""
 
+import functools
 import os
 from contextlib import suppress
 from typing import Any
@@ -16,26 +17,33 @@ _DRIVER_SLACK = 64 * MIB
 class Cards:
     def __init__(self) -> None:
         self.driver = Driver()
-        self.models: list[str] = []
-        self.version = ""
         self.problems: dict[int, str] = {}  # by device: why its figures are incomplete
         self._handles: dict[int, Any] = {}
         self._nvml: Any = None
-        self.missing = "no NVIDIA driver was found"
-        if self.driver.present:
-            self._start()
 
-    def _start(self) -> None:
+    @functools.cached_property
+    def missing(self) -> str:
+        """Why there is no NVML. Asking starts it, which can take a third of a second."""
+        if not self.driver.present:
+            return "no NVIDIA driver was found"
         try:
             import pynvml
 
             pynvml.nvmlInit()
-            handles = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
-            self.models = [short_name(pynvml.nvmlDeviceGetName(handle)) for handle in handles]
-            self.version = pynvml.nvmlSystemGetDriverVersion()
-            self._nvml, self.missing = pynvml, ""
         except Exception as error:
-            self.missing = f"NVML did not start ({error})"
+            return f"NVML did not start ({error})"
+        self._nvml = pynvml
+        return ""
+
+    def describe(self) -> str:
+        if self.missing:
+            return self.missing
+        handles = map(self._nvml.nvmlDeviceGetHandleByIndex, range(self._nvml.nvmlDeviceGetCount()))
+        try:
+            models = ", ".join(short_name(self._nvml.nvmlDeviceGetName(card)) for card in handles)
+            return f"{self._nvml.nvmlSystemGetDriverVersion()}, with {models or 'no card'}"
+        except self._nvml.NVMLError as error:
+            return f"NVML answered '{error}'"
 
     def close(self) -> None:
         if self._nvml is not None:

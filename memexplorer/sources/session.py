@@ -7,7 +7,7 @@ import queue
 import sys
 import threading
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -63,7 +63,7 @@ if hasattr(os, "register_at_fork"):
 
 class Session:
     def __init__(self) -> None:
-        self._wake: queue.SimpleQueue[int] = queue.SimpleQueue()
+        self._wake: queue.SimpleQueue[int | None] = queue.SimpleQueue()
         # `put` is written in C, so asking for a drain runs no Python code on the hot path.
         self._first_serial = hot.reset(self._wake.put, self._on_failure)  # type: ignore[arg-type]
         self.record = Record(self._first_serial)
@@ -72,11 +72,12 @@ class Session:
         self.pinned: Pinned | None = None
         self.holds: list[object] = []
         self.host_limit: int | None = None
+        self.hidden_names: Mapping[str, Any] = {}  # what a shell, not the user, defined
         self._importing: WhenImported | None = None
         self._closed = False
         self.has_cupy = "cupy" in sys.modules or importlib.util.find_spec("cupy") is not None
         self.record.tracks_host = COMPILED
-        self.record.tracks_gpu = self.has_cupy and bool(self.cards.models)
+        self.record.tracks_gpu = self.has_cupy and self.cards.driver.has_card()
         self._thread = threading.Thread(target=self._work, name="memexplorer", daemon=True)
         self._thread.start()
 
@@ -114,7 +115,7 @@ class Session:
             self._closed = True
             hot.reset(None, None)
             self.cards.close()
-        self._wake.put(0)
+        self._wake.put(None)
         self._thread.join(2)
 
     def _attach(self, cupy: Any, has_older_blocks: bool) -> None:
@@ -127,7 +128,7 @@ class Session:
                 self.cupy.adopt(self._first_serial)
                 self.pinned.adopt(self._first_serial)
             if not record.tracks_gpu:
-                with suppress(Exception):  # without NVML, only CuPy can say if there is a GPU
+                with suppress(Exception):  # we saw no card, but CuPy has the last word
                     record.tracks_gpu = cupy.cuda.runtime.getDeviceCount() > 0
 
     def open(self, name: str | None, cell: int | None, *, is_cell: bool = False) -> Span:
@@ -137,13 +138,13 @@ class Session:
             before = self.levels()
             span = Span(name, cell, record.latest, record.next_serial, is_cell, before=before)
             record.open.append(span)
-        self._wake.put(0)
+        self._wake.put(None)
         return span
 
-    def close(self, span: Span, variables: Iterable[tuple[str, Any]]) -> None:
+    def close(self, span: Span, variables: Mapping[str, Any]) -> None:
         with self.books() as record:
             try:
-                span.names = named_arrays(variables)
+                span.names = named_arrays(variables, self.hidden_names)
                 span.after = self.levels()
                 span.notes += self.problems()
                 if record.spans:  # most names are unchanged from span to span: store them once
@@ -192,8 +193,9 @@ class Session:
                 break
         return {} if hot.pending() else unseen
 
-    def _sample(self) -> dict[int, Level]:
+    def _sample(self, *, drained: bool = True) -> dict[int, Level]:
         record, levels = self.record, {}
+        now = record.latest if drained else time.perf_counter_ns()
         if record.tracks_host:
             levels[ev.HOST] = Level(record.live[ev.HOST], limit=self.host_limit)
         if self.pinned and record.tracks_gpu:
@@ -205,12 +207,14 @@ class Session:
         for space in sorted({*spaces, *record.devices, *filter(ev.is_gpu, record.live)}):
             if space not in record.devices:
                 record.devices[space] = self.cards.name(space - ev.CUDA)
-            cached = sum(pool.total_bytes() - pool.used_bytes() for pool in pools.get(space, ()))
-            levels[space] = self.cards.complete(space - ev.CUDA, Level(record.live[space], cached))
+            used = sum(pool.used_bytes() for pool in pools.get(space, ()))
+            cached = sum(pool.total_bytes() for pool in pools.get(space, ())) - used
+            live = record.live[space] + (0 if drained else used - record.pooled[space])
+            levels[space] = self.cards.complete(space - ev.CUDA, Level(live, max(cached, 0)))
         for space, level in levels.items():
             if space != ev.HOST:
                 reserved = level.live + level.cached
-                record.history.add_sample(record.latest, space, reserved, level.outside)
+                record.history.add_sample(now, space, reserved, level.outside)
         return levels
 
     def _drain(self) -> None:
@@ -223,7 +227,7 @@ class Session:
             events = np.frombuffer(data, ev.EVENT)
             record.stacks.translate(events, stacks, forget=forget)
             record.fold(events)
-            now = max(now, int(events["time"].max(initial=0)))
+            now = max(now, int(events["time"][-1]) if data else 0)
         record.latest = now
 
     def _on_failure(self, space: int, size: int) -> None:
@@ -234,13 +238,23 @@ class Session:
     def _work(self) -> None:
         """Drain when the recorder asks. Sample while a span is open, less often as it ages."""
         hot.set_mode(MUTE)
+        due = 0.0
         while not self._closed:
             ages = [time.perf_counter_ns() - span.start for span in self.record.open[-1:]]
             pause = min(max(ages[0] / 200e9, 0.05), 0.5) if ages else None
-            with suppress(queue.Empty):
-                self._wake.get(timeout=pause)
-                if 0 <= hot.pending() < ev.BATCH // 8:
+            try:
+                full = self._wake.get(timeout=pause) is not None
+                if not full:
                     continue
-            with shielded("recording in the background"), self.books() as record:
-                if record.open and not self._closed:
-                    self._sample()
+            except queue.Empty:
+                full = False
+            with shielded("recording in the background"), self.record.lock:
+                # Folding passes the GIL to and fro, so a busy loop is left to fill its batch.
+                # Meanwhile the pools' counters say what is live.
+                counted = self.cupy is not None and self.cupy.only_pools
+                drained = full or not counted or 0 <= hot.pending() < 256
+                if drained:
+                    self._drain()
+                if self.record.open and not self._closed and time.monotonic() > due:
+                    due = time.monotonic() + 0.04
+                    self._sample(drained=drained)
