@@ -75,6 +75,9 @@ static void log_event(int kind, const Block *b, int64_t size, uint32_t stack)
     events[count++] = (Event){now(), size, b->address, b->serial, b->stream, live[b->space], stack,
                               (uint32_t)PyThreadState_Get()->native_thread_id,
                               b->space, (uint8_t)kind, b->flags, {0}};
+#ifdef __GNUC__
+    __builtin_prefetch(events + count + 2, 1);
+#endif
 }
 
 /* Called where no table is half updated, since it lets other threads run. */
@@ -151,8 +154,17 @@ static PyObject *new_tag(Block block, int kind)
 
 /* ---- Allocator: stands in front of one of CuPy's ---- */
 
-typedef struct { PyObject_HEAD PyObject *inner, *stream, *total, *attach; } Allocator;
-static PyObject *s_mem, *s_ptr, *s_size, *s_device_id, *s_pool, *s_tag;
+typedef struct { PyObject_HEAD PyObject *inner, *total, *attach; } Allocator;
+static PyObject *s_pool, *s_tag;
+
+/* Looking up four attributes and the stream through Python costs 5% of a small CuPy operation.
+ * So we read the fields directly, at offsets found in a sample object by learn_cupy(). */
+static struct {
+    PyTypeObject *pointer_type;
+    Py_ssize_t mem, address, size, device;
+    intptr_t (*stream)(void);
+} cupy;
+#define FIELD(type, object, offset) (*(type *)((char *)(object) + (offset)))
 
 static int64_t take_int(PyObject *number)
 {
@@ -161,32 +173,28 @@ static int64_t take_int(PyObject *number)
     return value;
 }
 
-static int describe(Allocator *self, PyObject *mem, Block *b)
+static Py_ssize_t offset_of(PyObject *object, const void *value, Py_ssize_t size)
 {
-    if ((b->size = take_int(PyObject_GetAttr(mem, s_size))) < 0) return -1;
-    if ((b->address = take_int(PyObject_GetAttr(mem, s_ptr))) == -1) return -1;
-    int64_t device = take_int(PyObject_GetAttr(mem, s_device_id));
-    if (device < 0) return -1;
-    b->space = (uint8_t)(CUDA + device);
-    PyObject *number = PyLong_FromLong((long)device); /* a cached small integer */
-    PyObject *stream = number ? PyObject_CallOneArg(self->stream, number) : NULL;
-    Py_XDECREF(number);
-    if (!stream) return -1;
-    b->stream = take_int(PyObject_GetAttr(stream, s_ptr));
-    Py_DECREF(stream);
-    if (self->attach == Py_None || PyObject_HasAttr(mem, s_pool)) b->flags |= POOLED;
-    return PyErr_Occurred() ? -1 : 0;
+    for (Py_ssize_t at = sizeof(PyObject); at + size <= Py_TYPE(object)->tp_basicsize; at += size)
+        if (!memcmp((char *)object + at, value, size)) return at;
+    PyErr_SetString(PyExc_TypeError, "this CuPy lays out its memory objects in an unknown way");
+    return 0;
 }
 
 /* Takes over `pointer`. A fault in here leaves the block unrecorded and the caller unharmed. */
 static PyObject *track(Allocator *self, PyObject *pointer, int64_t total_before)
 {
-    Block block = {0};
-    PyObject *tag = NULL, *mem = PyObject_GetAttr(pointer, s_mem);
-    if (mem && total_before >= 0 && take_int(PyObject_CallNoArgs(self->total)) != total_before)
+    if (!cupy.pointer_type || !PyObject_TypeCheck(pointer, cupy.pointer_type)) return pointer;
+    PyObject *tag = NULL, *mem = FIELD(PyObject *, pointer, cupy.mem);
+    if (mem == Py_None) return pointer;
+    Block block = {FIELD(intptr_t, mem, cupy.address), FIELD(size_t, mem, cupy.size), 0,
+                   cupy.stream(), CUDA + FIELD(int, mem, cupy.device), 0};
+    if (total_before >= 0 && take_int(PyObject_CallNoArgs(self->total)) != total_before)
         block.flags = FRESH;
-    if (mem && !PyErr_Occurred() && describe(self, mem, &block) == 0 && block.size > 0)
+    if (!PyErr_Occurred() && block.size > 0) {
+        if (self->attach == Py_None || PyObject_HasAttr(mem, s_pool)) block.flags |= POOLED;
         tag = new_tag(block, ALLOC);
+    }
     if (tag && self->attach == Py_None) {
         PyObject_SetAttr(mem, s_tag, tag);
     } else if (tag) {
@@ -194,7 +202,6 @@ static PyObject *track(Allocator *self, PyObject *pointer, int64_t total_before)
         if (wrapped) Py_SETREF(pointer, wrapped);
     }
     Py_XDECREF(tag);
-    Py_XDECREF(mem);
     if (PyErr_Occurred()) {
         if (PyErr_ExceptionMatches(PyExc_Exception)) PyErr_Clear();
         else Py_CLEAR(pointer);
@@ -232,9 +239,8 @@ static PyObject *allocator_call(Allocator *self, PyObject *args, PyObject *kwarg
 
 static int allocator_init(Allocator *self, PyObject *args, PyObject *Py_UNUSED(kwargs))
 {
-    PyObject *inner, *stream, *total, *attach;
-    if (!PyArg_ParseTuple(args, "OOOO", &inner, &stream, &total, &attach)) return -1;
-    Py_XSETREF(self->stream, Py_NewRef(stream));
+    PyObject *inner, *total, *attach;
+    if (!PyArg_ParseTuple(args, "OOO", &inner, &total, &attach)) return -1;
     Py_XSETREF(self->total, Py_NewRef(total));
     Py_XSETREF(self->attach, Py_NewRef(attach));
     Py_XSETREF(self->inner, Py_NewRef(inner));
@@ -244,7 +250,6 @@ static int allocator_init(Allocator *self, PyObject *args, PyObject *Py_UNUSED(k
 static void allocator_dealloc(Allocator *self)
 {
     Py_XDECREF(self->inner);
-    Py_XDECREF(self->stream);
     Py_XDECREF(self->total);
     Py_XDECREF(self->attach);
     Py_TYPE(self)->tp_free(self);
@@ -282,6 +287,22 @@ FUNCTION(reset)
     set_callback(&on_failure, failure);
     set_callback(&on_site, Py_None);
     return PyErr_Occurred() ? NULL : PyLong_FromLongLong(first_serial);
+}
+
+FUNCTION(learn_cupy)
+{
+    PyObject *pointer, *mem, *capsule, *stream;
+    Py_ssize_t address, size;
+    int device;
+    PARSE("OOnniOO", &pointer, &mem, &address, &size, &device, &capsule, &stream);
+    if (!(cupy.stream = PyCapsule_GetPointer(capsule, "intptr_t (void)"))) return NULL;
+    cupy.mem = offset_of(pointer, &mem, sizeof mem);
+    cupy.address = offset_of(mem, &address, sizeof address);
+    cupy.size = offset_of(mem, &size, sizeof size);
+    cupy.device = offset_of(mem, &device, sizeof device);
+    if (PyErr_Occurred()) return NULL;
+    cupy.pointer_type = Py_TYPE(pointer);
+    Py_RETURN_NONE;
 }
 
 FUNCTION(record) { PARSE("p", &recording); Py_RETURN_NONE; }
@@ -378,7 +399,7 @@ FUNCTION(host_serial)
 static PyMethodDef methods[] = {
     METHOD(reset), METHOD(record), METHOD(set_mode), METHOD(watch_sites), METHOD(tag),
     METHOD(note), METHOD(pending), METHOD(drain), METHOD(read_meter), METHOD(limit_host),
-    METHOD(host_serial), METHOD(condense), {0}};
+    METHOD(host_serial), METHOD(condense), METHOD(learn_cupy), {0}};
 static PyModuleDef definition = {
     PyModuleDef_HEAD_INIT, .m_name = "_recorder", .m_size = -1, .m_methods = methods};
 
@@ -387,9 +408,8 @@ PyMODINIT_FUNC PyInit__recorder(void)
     import_array();
     if (!(never_released = PyThread_allocate_lock())) return PyErr_NoMemory();
     PyThread_acquire_lock(never_released, 1);
-#define INTERN(name, text) if (!(name = PyUnicode_InternFromString(text))) return NULL
-    INTERN(s_mem, "mem"); INTERN(s_ptr, "ptr"); INTERN(s_size, "size"); INTERN(s_pool, "pool");
-    INTERN(s_device_id, "device_id"); INTERN(s_tag, "_memexplorer_tag");
+    if (!(s_pool = PyUnicode_InternFromString("pool"))) return NULL;
+    if (!(s_tag = PyUnicode_InternFromString("_memexplorer_tag"))) return NULL;
     PyObject *module = PyModule_Create(&definition);
     if (module && (PyModule_AddType(module, &TagType) || PyModule_AddType(module, &AllocatorType)))
         Py_CLEAR(module);

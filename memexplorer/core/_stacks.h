@@ -20,31 +20,60 @@ static uint32_t next_stack = FIRST_STACK, visit = 1;
 static Call *new_calls; /* the stacks that Python has not seen yet, each ended by a NULL code */
 static size_t new_count, new_capacity;
 
+static uint64_t mix(uint64_t hash, uintptr_t value)
+{
+    return ((hash << 23 | hash >> 41) ^ value) * 0x9E3779B97F4A7C15u;
+}
+
+#ifdef INTERNAL_FRAMES
+#if PY_VERSION_HEX < 0x030D0000
+#define TOP_FRAME (PyThreadState_Get()->cframe->current_frame)
+#define _PyFrame_GetCode(frame) ((frame)->f_code)
+#define instr_ptr prev_instr
+#else
+#define TOP_FRAME (PyThreadState_Get()->current_frame)
+#endif
+
+static int walk(Call *calls)
+{
+    int depth = 0, seen = 0;
+    for (_PyInterpreterFrame *frame = TOP_FRAME; frame && seen++ < MAX_DEPTH; frame = frame->previous)
+        if (!_PyFrame_IsIncomplete(frame))
+            calls[depth++] = (Call){_PyFrame_GetCode(frame), 2 * _PyInterpreterFrame_LASTI(frame)};
+    return depth;
+}
+
+/* An instruction's address names both the code and the offset, so no code object is touched. */
+static uint64_t stack_hash(void)
+{
+    uint64_t hash = 0;
+    int seen = 0;
+    for (_PyInterpreterFrame *frame = TOP_FRAME; frame && seen++ < MAX_DEPTH; frame = frame->previous)
+        hash = mix(hash, (uintptr_t)frame->instr_ptr);
+    return hash;
+}
+#else
 static int walk(Call *calls)
 {
     int depth = 0;
-    PyThreadState *thread = PyThreadState_Get();
-#ifndef INTERNAL_FRAMES
-    PyFrameObject *frame = PyThreadState_GetFrame(thread);
+    PyFrameObject *frame = PyThreadState_GetFrame(PyThreadState_Get());
     while (frame && depth < MAX_DEPTH) {
         calls[depth] = (Call){PyFrame_GetCode(frame), PyFrame_GetLasti(frame)};
         Py_DECREF(calls[depth++].code);
         Py_SETREF(frame, PyFrame_GetBack(frame));
     }
     Py_XDECREF(frame);
-#else
-#if PY_VERSION_HEX < 0x030D0000
-#define _PyFrame_GetCode(frame) ((frame)->f_code)
-    _PyInterpreterFrame *frame = thread->cframe->current_frame;
-#else
-    _PyInterpreterFrame *frame = thread->current_frame;
-#endif
-    for (; frame && depth < MAX_DEPTH; frame = frame->previous)
-        if (!_PyFrame_IsIncomplete(frame))
-            calls[depth++] = (Call){_PyFrame_GetCode(frame), 2 * _PyInterpreterFrame_LASTI(frame)};
-#endif
     return depth;
 }
+
+static uint64_t stack_hash(void)
+{
+    Call calls[MAX_DEPTH];
+    uint64_t hash = 0;
+    for (int i = walk(calls); i--;) hash = mix(mix(hash, (uintptr_t)calls[i].code), calls[i].offset);
+    return hash;
+}
+#endif
 
 static Site *find_site(Site *table, size_t slots, uint64_t hash)
 {
@@ -73,21 +102,17 @@ static int make_room_for_stack(int depth)
     return 1;
 }
 
-/* A stack is known by a 64-bit hash of its code addresses and offsets. Python keeps those code
+/* A stack is known by a 64-bit hash of addresses in its code. Python keeps those code
  * objects alive until it calls for forget_stacks(); otherwise a reused address would pass for
  * an old stack. */
 static Site *current_stack(void)
 {
     static Site unknown;
-    Call calls[MAX_DEPTH];
-    int depth = walk(calls);
-    uint64_t hash = 0;
-    for (int i = 0; i < depth; i++) {
-        hash ^= (uintptr_t)calls[i].code + ((uint64_t)calls[i].offset << 44);
-        hash = (hash ^ hash >> 32) * 0x9E3779B97F4A7C15u;
-    }
+    uint64_t hash = stack_hash();
     Site *site = sites ? find_site(sites, site_slots, hash) : &unknown;
     if (site->id) return site;
+    Call calls[MAX_DEPTH];
+    int depth = walk(calls);
     if (!depth || !make_room_for_stack(depth)) return &unknown;
     for (int i = 0; i < depth; i++) Py_INCREF(calls[i].code), new_calls[new_count++] = calls[i];
     new_calls[new_count++] = (Call){NULL, 0};

@@ -48,6 +48,7 @@ class _Block:
 _local = _Local()
 _state = _State(1, None, None)
 _meter = [0, 0]
+_stream: Callable[[int], Any]
 
 
 def _walk(skip: int) -> RawStack:
@@ -113,7 +114,7 @@ class Tag:
 class Allocator:
     """Stands in front of the CuPy allocator `inner`.
 
-    `stream(device)` gives the current stream, and `total()` the pool's size.
+    `total()` gives its pool's size.
     `attach(pointer, tag)` ties the tag to the block and returns the pointer to hand out; without
     it, the block takes attributes.
     """
@@ -121,11 +122,10 @@ class Allocator:
     def __init__(
         self,
         inner: Callable[..., Any],
-        stream: Callable[[int], Any],
         total: Callable[[], int] | None,
         attach: Callable[[Any, "Tag"], Any] | None,
     ) -> None:
-        self.inner, self._stream, self._total, self._attach = inner, stream, total, attach
+        self.inner, self._total, self._attach = inner, total, attach
 
     def __call__(self, size: int) -> Any:
         if _local.inside or not _wanted():
@@ -161,7 +161,7 @@ class Allocator:
         if self._total and total is not None and self._total() != total:
             flags |= ev.FRESH
         block = _Block(
-            ev.CUDA + mem.device_id, mem.ptr, mem.size, flags, self._stream(mem.device_id).ptr
+            ev.CUDA + mem.device_id, mem.ptr, mem.size, flags, _stream(mem.device_id).ptr
         )
         if self._attach:
             return self._attach(pointer, Tag(block, ev.ALLOC))
@@ -174,6 +174,14 @@ def reset(on_full: Callback | None, on_failure: Callback | None) -> int:
     global _state
     _state = _State(_state.next_serial, on_full, on_failure)
     return _state.next_serial
+
+
+def learn_cupy(
+    pointer: Any, mem: Any, address: int, size: int, device: int, capsule: Any, stream: Any
+) -> None:
+    """Learn from a sample where CuPy keeps a block's fields, and how to ask for the stream."""
+    global _stream
+    _stream = stream
 
 
 def record(on: bool) -> None:

@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import sys
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -66,6 +67,12 @@ class CupyPools:
         self.only_pools = True  # whether every allocator so far has counters
 
     def attach(self) -> None:
+        address, size, device = 0x1111111, 0x2222222, 0x3333333
+        mem = self._memory.BaseMemory()
+        mem.ptr, mem.size, mem.device_id = address, size, device
+        exports = sys.modules["cupy_backends.cuda.stream"].__pyx_capi__
+        streams = (exports["get_current_stream_ptr"], self.cupy.cuda.get_current_stream)
+        hot.learn_cupy(self._memory.MemoryPointer(mem, 0), mem, address, size, device, *streams)
         self.attached = True
         for module in (self._memory, self.cupy.cuda):
             self._patches.set(module, "set_allocator", self._wrapping(self._set_allocator))
@@ -110,13 +117,12 @@ class CupyPools:
     def recording(self, allocator: Any, *, counted: bool = True) -> RecordingAllocator:
         """`allocator` with the recorder in front. A pool that is not `counted` is ours."""
         pool: Any = getattr(allocator, "__self__", None)
-        stream = self.cupy.cuda.get_current_stream
         if type(pool) is self._memory.MemoryPool:
-            wrapper = RecordingAllocator(allocator, stream, pool.total_bytes, None)
+            wrapper = RecordingAllocator(allocator, pool.total_bytes, None)
             if counted and not any(pool is known for known in self._unused):
                 self._unused.append(pool)
         else:
-            wrapper = RecordingAllocator(allocator, stream, None, self._attach_tag)
+            wrapper = RecordingAllocator(allocator, None, self._attach_tag)
             self.only_pools = False
         vars(wrapper)["source"] = self
         return wrapper

@@ -203,16 +203,19 @@ class Session:
             levels[ev.PINNED] = Level(live, max(self.pinned.reserved() - live, 0))
         pools = self.cupy.pools() if self.cupy else {}
         spaces = {ev.CUDA + device for device in self.cards.driver.devices_in_use()}
-        spaces |= {space for space in pools if any(pool.total_bytes() for pool in pools[space])}
+        totals = _totals(pools) if hot.pending() >= 0 else {}
+        spaces |= {space for space, total in totals.items() if total}
         for space in sorted({*spaces, *record.devices, *filter(ev.is_gpu, record.live)}):
             if space not in record.devices:
                 record.devices[space] = self.cards.name(space - ev.CUDA)
             used = sum(pool.used_bytes() for pool in pools.get(space, ()))
-            cached = sum(pool.total_bytes() for pool in pools.get(space, ())) - used
+            cached = _totals(pools).get(space, 0) - used
             live = record.live[space] + (0 if drained else used - record.pooled[space])
             levels[space] = self.cards.complete(space - ev.CUDA, Level(live, max(cached, 0)))
+        # While a pool grows, its counter and the card disagree: such a sample would be a phantom.
+        steady = hot.pending() >= 0 and totals == _totals(pools)
         for space, level in levels.items():
-            if space != ev.HOST:
+            if space != ev.HOST and steady:
                 reserved = level.live + level.cached
                 record.history.add_sample(now, space, reserved, level.outside)
         return levels
@@ -258,3 +261,7 @@ class Session:
                 if self.record.open and not self._closed and time.monotonic() > due:
                     due = time.monotonic() + 0.04
                     self._sample(drained=drained)
+
+
+def _totals(pools: dict[int, list[Any]]) -> dict[int, int]:
+    return {space: sum(pool.total_bytes() for pool in pools[space]) for space in pools}

@@ -110,7 +110,9 @@ def _line_table(record: Record, span: Span, lines: list[Line], tables: int) -> l
     rows: list[list[Part | str]] = []
     for line in shown:
         frame = line.frame
-        source = Code(frame.source or frame.function, frame.expression if line.peak else "")
+        source = Code(
+            frame.source or frame.function, frame.expression if line.peak == scale > 0 else ""
+        )
         kept = names.get((line.space, frame.file, frame.line), "")
         sizes = (Size(line.peak, scale), Size(line.net, signed=True))
         rows.append([place(frame, span.cell), source, *sizes, kept])

@@ -37,8 +37,8 @@ def _area(x: NDArray[np.float64], y: NDArray[np.float64], colour: str, opacity: 
 
 def timeline(curve: Curve, peak_label: str) -> Picture:
     """Live bytes above their lowest, with any growth outside the pool stacked on top."""
-    known = curve.outside >= 0
-    outside = np.where(known, curve.outside - curve.outside[known].min(initial=1 << 62), 0)
+    known = curve.outside[curve.outside >= 0]
+    outside = np.maximum(curve.outside - (known[0] if len(known) else 0), 0)
     live = curve.live - curve.live.min()
     height = max(int((live + outside).max()), 1)
     pixels = np.ceil(np.stack([live, outside]) / height * (_BOTTOM - _TOP) - 0.01)
@@ -63,7 +63,7 @@ def timeline(curve: Curve, peak_label: str) -> Picture:
         at = (x[top] + x[top + 1]) / 2
         body += f'<circle cx="{at:.0f}" cy="{y[top]:.0f}" r="3.5" fill="{palette.PEAK}"/>'
         side = "start" if at < 0.3 * WIDTH else "end" if at > 0.7 * WIDTH else "middle"
-        body += label(at, y[top] - 7, clip(peak_label, 80), palette.PEAK, side)
+        body += label(at, _TOP - 7, clip(peak_label, 80), palette.PEAK, side)
     base = int(curve.live.min())
     body += label(1, _BOTTOM + 13, f"live, above {format_size(base)}" if base >= MIB else "live")
     axis = f"step by step, over {format_time(seconds)}" if stepwise else format_time(seconds)
