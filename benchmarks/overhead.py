@@ -56,12 +56,12 @@ def torch_history():
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--pairs", type=int, default=101)
+    parser.add_argument("--pairs", type=int, default=61)
     pairs = parser.parse_args().pairs
     print(cp.cuda.runtime.getDeviceProperties(0)["name"].decode(), "with CuPy", cp.__version__)
     small = cp.ones(1000, "f4")
     compare("1,000 floats, unwatched (noise)", small, 10_000, lambda: contextlib.nullcontext(), 15)
-    compare("1,000 floats, memexplorer", small, 5000, mx.track, pairs)
+    compare("1,000 floats, memexplorer", small, 10_000, mx.track, pairs)
     compare("1 MiB, memexplorer", cp.ones(2**18, "f4"), 10_000, mx.track, 15)
     compare("64 MiB, memexplorer", cp.ones(2**24, "f4"), 2000, mx.track, 15)
     compare("1,000 floats, CuPy's LineProfileHook", small, 1000, memory_hooks.LineProfileHook, 7)

@@ -17,6 +17,13 @@
 static int64_t now(void) { PyTime_t t; PyTime_PerfCounterRaw(&t); return t; }
 #endif
 
+/* Events are stamped with the cycle counter, which is several times cheaper than the clock. */
+#if defined(__GNUC__) && defined(__x86_64__)
+#define ticks() ((int64_t)__builtin_ia32_rdtsc())
+#else
+#define ticks() now()
+#endif
+
 /* Event, kinds, flags and spaces mirror events.py. */
 typedef struct {
     int64_t time, size, address, serial, stream, level;
@@ -72,12 +79,23 @@ static void log_event(int kind, const Block *b, int64_t size, uint32_t stack)
         events = grown, capacity = wanted;
     }
     if (kind <= UNSEEN) live[b->space] += size;
-    events[count++] = (Event){now(), size, b->address, b->serial, b->stream, live[b->space], stack,
+    events[count++] = (Event){ticks(), size, b->address, b->serial, b->stream, live[b->space], stack,
                               (uint32_t)PyThreadState_Get()->native_thread_id,
                               b->space, (uint8_t)kind, b->flags, {0}};
-#ifdef __GNUC__
-    __builtin_prefetch(events + count + 2, 1);
-#endif
+    PREFETCH(events + count + 2);
+}
+
+/* Ticks become the clock's nanoseconds, in proportion between this call and the last. */
+static void stamp_events(void)
+{
+    static int64_t last_tick, last_time;
+    int64_t tick = ticks(), time = now(), earliest = last_time + 1;
+    double rate = tick > last_tick ? (double)(time - last_time) / (tick - last_tick) : 0;
+    for (Event *event = events; event < events + count; event++) {
+        int64_t stamp = last_time + (int64_t)((event->time - last_tick) * rate);
+        event->time = earliest = Py_MAX(earliest, Py_MIN(stamp, time));
+    }
+    last_tick = tick, last_time = time;
 }
 
 /* Called where no table is half updated, since it lets other threads run. */
@@ -196,7 +214,9 @@ static PyObject *track(Allocator *self, PyObject *pointer, int64_t total_before)
         tag = new_tag(block, ALLOC);
     }
     if (tag && self->attach == Py_None) {
-        PyObject_SetAttr(mem, s_tag, tag);
+        PyObject **dict = _PyObject_GetDictPtr(mem);
+        if (dict && *dict) PyDict_SetItem(*dict, s_tag, tag);
+        else PyObject_SetAttr(mem, s_tag, tag);
     } else if (tag) {
         PyObject *wrapped = PyObject_CallFunctionObjArgs(self->attach, pointer, tag, NULL);
         if (wrapped) Py_SETREF(pointer, wrapped);
@@ -279,6 +299,7 @@ FUNCTION(reset)
     PyObject *full, *failure;
     PARSE("OO", &full, &failure);
     recording = 0, count = 0, in_flight = 0, first_serial = next_serial;
+    stamp_events();
     memset(live, 0, sizeof live);
     reset_host(full != Py_None);
     forget_stacks();
@@ -355,6 +376,7 @@ FUNCTION(drain)
     int forget;
     PARSE("p", &forget);
     flush_small();
+    stamp_events();
     PyObject *data = PyByteArray_FromStringAndSize((char *)events, count * sizeof(Event));
     if (!data) return NULL;
     count = 0;

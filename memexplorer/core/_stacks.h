@@ -9,6 +9,12 @@
 #define INTERNAL_FRAMES
 #endif
 
+#ifdef __GNUC__
+#define PREFETCH(address) __builtin_prefetch(address)
+#else
+#define PREFETCH(address)
+#endif
+
 enum { NO_STACK, SMALL_STACK, OLDER_STACK, UNSEEN_STACK, FIRST_STACK, MAX_DEPTH = 256 };
 
 typedef struct { PyCodeObject *code; Py_ssize_t offset; } Call;
@@ -48,8 +54,10 @@ static uint64_t stack_hash(void)
 {
     uint64_t hash = 0;
     int seen = 0;
-    for (_PyInterpreterFrame *frame = TOP_FRAME; frame && seen++ < MAX_DEPTH; frame = frame->previous)
+    for (_PyInterpreterFrame *frame = TOP_FRAME; frame && seen++ < MAX_DEPTH; frame = frame->previous) {
+        PREFETCH((void *)((uintptr_t)frame - 512)); /* callers mostly lie just below */
         hash = mix(hash, (uintptr_t)frame->instr_ptr);
+    }
     return hash;
 }
 #else
