@@ -10,7 +10,7 @@ lab: .venv/.lab
 	$(BIN)/jupyter lab notebooks/tour.ipynb
 
 test: lint
-	$(BIN)/pytest $(if $(CUPY),,--numprocesses 2)
+	$(BIN)/pytest $(if $(CUPY),,--numprocesses 2 --dist loadgroup)
 	MEMEXPLORER_RECORDER=python $(BIN)/pytest -m "(cupy or standin) and not host"
 	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/pytest --nbmake notebooks
 
@@ -28,6 +28,7 @@ test-gpu:
 
 bench: .venv/.dev
 	$(BIN)/python benchmarks/everyday.py
+	$(BIN)/python benchmarks/dashboard.py
 	$(if $(CUPY),$(BIN)/python benchmarks/overhead.py)
 
 $(BIN)/python:

@@ -5,12 +5,28 @@ The names in `__all__` are the public interface; every submodule is private.
 
 from typing import Any as _Any
 
-from .api.recording import Recording, recording
+from .api.controls import Released, release, set_limit
+from .api.recording import Recording, dashboard, recording
 from .api.report import Report, Usage, track
+from .api.snapshot import Diff, Snapshot, snapshot
 from .core.spans import Finding
 
 __version__ = "0.1.0"
-__all__ = ["Finding", "Recording", "Report", "Usage", "recording", "track"]
+__all__ = [
+    "Diff",
+    "Finding",
+    "Recording",
+    "Released",
+    "Report",
+    "Snapshot",
+    "Usage",
+    "dashboard",
+    "recording",
+    "release",
+    "set_limit",
+    "snapshot",
+    "track",
+]
 
 
 def load_ipython_extension(shell: _Any) -> None:

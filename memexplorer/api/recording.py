@@ -5,15 +5,19 @@ from typing import TYPE_CHECKING
 from ..core import events as ev
 from ..core import queries
 from ..core.record import Record
+from ..core.recorder import own_work
 from ..core.sizes import counted
-from ..core.spans import Tally
 from ..sources import session as sessions
-from ..views.parts import Headline, Page, Part, Size, Table
-from .report import Report, reading
+from ..sources.session import reading
+from ..views.parts import Headline, Page
+from ..views.state import cell_table
+from .report import Report
 from .shown import Shown, frame_of
 
 if TYPE_CHECKING:
     import pandas as pd
+
+    from ..views.dashboard import Dashboard
 
 
 class Recording(Shown):
@@ -54,23 +58,20 @@ class Recording(Shown):
     def _page(self) -> Page:
         with reading(self._record):
             spans = list(self._record.spans)
-        tallies: list[tuple[str, int, Tally]] = [
-            (span.title, space, span.tally(space))
-            for span in spans
-            for space in queries.main_spaces(span)
-        ][-25:]
-        scale = max((tally.peak for *_, tally in tallies), default=0)
-        rows: list[list[Part | str]] = [
-            [title, ev.space_name(space), Size(t.peak, scale), Size(t.net.total(), signed=True)]
-            for title, space, t in tallies
-        ]
-        aside = counted(len(spans), "report") + ("; the latest are listed" * (len(spans) > 25))
-        return Page(
-            [Headline("Recording", aside=aside), Table(["", "space", ">peak", ">kept"], rows)]
-        )
+        rows = [(span, space) for span in spans for space in queries.main_spaces(span)]
+        aside = counted(len(spans), "report") + "; the latest are listed" * (len(rows) > 25)
+        return Page([Headline("Recording", aside=aside), cell_table(rows[-25:])])
 
 
 def recording() -> Recording:
     """Everything recorded so far. It goes on growing while the recorder is on."""
     session = sessions.current()
     return Recording(session.record if session else Record())
+
+
+def dashboard(recording: Recording | None = None) -> "Dashboard":
+    """The interactive view of a recording; by default, of this process as it runs."""
+    with own_work():
+        from ..views.dashboard import Dashboard
+
+    return Dashboard(recording._record if recording else sessions.for_python().record)

@@ -1,14 +1,15 @@
 """`Report`, and `track`, which makes one."""
 
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+import warnings
+from collections.abc import Mapping
 from dataclasses import dataclass
 from types import TracebackType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from ..actions import limits
 from ..core import events as ev
 from ..core import queries
 from ..core.faults import shielded
@@ -16,22 +17,16 @@ from ..core.record import Record
 from ..core.recorder import own_work
 from ..core.sizes import counted, format_size
 from ..core.spans import Finding, Span
+from ..diagnose import findings
 from ..sources import session as sessions
 from ..sources.arrays import local_variables
+from ..sources.session import reading
 from ..views.card import card
 from ..views.parts import Headline, Page
 from .shown import Shown, frame_of
 
 if TYPE_CHECKING:
     import pandas as pd
-
-
-@contextmanager
-def reading(record: Record) -> Iterator[None]:
-    """Bring a record up to date if it is still being written, and keep it still."""
-    session = sessions.current()
-    with own_work(), session.books() if session and session.record is record else record.lock:
-        yield
 
 
 @dataclass(frozen=True, repr=False)
@@ -162,36 +157,64 @@ class Report(Shown):
     @property
     def findings(self) -> list[Finding]:
         """The diagnosed causes, most important first."""
-        return []
+        with own_work():
+            return list(findings.for_span(self._record, self._span))
 
     def _page(self) -> Page:
-        with reading(self._record):
+        with own_work():
             return card(self._record, self._span)
 
 
-class track:  # noqa: N801 (it is used like a function)
-    """Measure a block of code: `with track("fit") as report: ...`. Blocks may nest."""
+class Measurement:
+    """A span from start to finish, with the limit that holds during it."""
 
-    def __init__(self, name: str | None = None) -> None:
+    def __init__(
+        self, name: str | None, limit: limits.Size = None, *, is_cell: bool = False
+    ) -> None:
+        self.session = session = sessions.get()
+        session.hold(self)
+        try:
+            self._restore, self.warnings = limits.for_a_span(session, limit)
+        except BaseException:
+            session.drop(self)
+            raise
+        cell = next((span.cell for span in session.record.open if span.is_cell), None)
+        self.span = session.open(name, cell, is_cell=is_cell)
+        self.span.notes += self.warnings
+        self.report = Report(session.record, self.span)
+
+    def finish(self, variables: Mapping[str, Any], error: type | None) -> None:
+        self.span.error = error.__name__ if error else None
+        try:
+            self.session.close(self.span, variables)
+        finally:
+            self._restore()
+            self.session.drop(self)
+
+
+class track:  # noqa: N801 (it is used like a function)
+    """Measure a block of code: `with track("fit") as report: ...`. Blocks may nest.
+
+    `limit` caps the pool, or NumPy's arrays where there is no GPU, until the block ends.
+    """
+
+    def __init__(self, name: str | None = None, limit: str | float | None = None) -> None:
         if name is not None and not isinstance(name, str):
             raise TypeError(f"the name must be a string, not {type(name).__name__}")
-        self._name = name
-        self._open: list[tuple[sessions.Session, Span, object]] = []
+        self._name, self._limit = name, limit
+        self._open: list[Measurement] = []
 
     def __enter__(self) -> Report:
-        session, reason = sessions.get(), object()
-        session.hold(reason)
-        cell = next((span.cell for span in session.record.open if span.is_cell), None)
-        span = session.open(self._name, cell)
-        self._open.append((session, span, reason))
-        return Report(session.record, span)
+        self._open.append(measurement := Measurement(self._name, self._limit))
+        try:
+            for warning in measurement.warnings:
+                warnings.warn(warning, stacklevel=2)
+        except Warning:  # the user turned warnings into errors, so there will be no __exit__
+            self._open.pop().finish({}, None)
+            raise
+        return measurement.report
 
     def __exit__(self, kind: type | None, error: object, traceback: TracebackType | None) -> None:
-        session, span, reason = self._open.pop()
-        span.error = kind.__name__ if kind else None
         with shielded("finishing a report"):
-            try:
-                frame = sys._getframe(1)
-                session.close(span, frame.f_globals | local_variables(frame))
-            finally:
-                session.drop(reason)
+            frame = sys._getframe(1)
+            self._open.pop().finish(frame.f_globals | local_variables(frame), kind)

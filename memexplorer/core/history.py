@@ -84,6 +84,14 @@ class History:
     def between(self, start: int, end: int) -> ev.Rows:
         return joined(self.pieces(start, end))
 
+    def passing(self, time: int) -> ev.Rows:
+        """The births of blocks live at `time`, from the batch of events that it falls in."""
+        batch = joined([rows for first, last, rows in self.chunks if first <= time < last])
+        batch = batch[batch["time"] <= time]
+        births, frees = batch[batch["kind"] == ev.ALLOC], batch[batch["kind"] == ev.FREE]
+        live: ev.Rows = births[~np.isin(births["serial"], frees["serial"])]
+        return live
+
     def samples_between(self, start: int, end: int) -> ev.Rows:
         first = bisect_left(self.samples, (start,))
         return np.array(self.samples[first : bisect_left(self.samples, (end + 1,))], SAMPLE)

@@ -28,6 +28,7 @@ class Record:
         self.live: Counter[int] = Counter()  # by space
         self.pooled: Counter[int] = Counter()  # the part of `live` that pools count
         self.devices: dict[int, str] = {}  # the card's name, by space
+        self.failure_times: deque[tuple[int, int]] = deque(maxlen=200)  # with their spaces
         self.tracks_host = self.tracks_gpu = False
         self.next_serial = first_serial
 
@@ -43,6 +44,7 @@ class Record:
                 tally.add_passing(made, freed, size, count)
         events = np.frombuffer(rest, ev.EVENT)
         if (events["kind"] > ev.UNSEEN).any():
+            self.failure_times += events[events["kind"] == ev.FAILED][["time", "space"]].tolist()
             events = events[events["kind"] <= ev.UNSEEN]
         if len(events):
             self._fold_each(events)
@@ -97,6 +99,10 @@ class Record:
         cells = [span.cell for span in self.spans if span.is_cell and span.cell]
         known = f"cells {cells[0]} to {cells[-1]} are" if cells else "no cell is"
         raise ValueError(f"no recorded cell has the number or name {label!r} ({known} recorded)")
+
+    def previous(self, span: Span) -> Span | None:
+        """The last span that ended before this one began."""
+        return next((s for s in reversed(self.spans) if self.end_of(s) <= span.start), None)
 
     def end_of(self, span: Span) -> int:
         return self.latest if span.end is None else span.end

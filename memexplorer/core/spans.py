@@ -28,6 +28,7 @@ class Array(NamedTuple):
     serial: int
     shape: tuple[int, ...]
     dtype: str
+    nbytes: int
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,8 @@ class Finding:
     cell: int | None
     line: int | None
     message: str
+    command: str = ""  # what to run after `%gpumem` to cure it
+    snippet: str = ""  # code that cures it
 
 
 def sum_by(keys: ev.Ints, *columns: ev.Ints) -> list[dict[int, int]]:
@@ -132,6 +135,7 @@ class Span:
     names: dict[str, Array] = field(default_factory=dict)  # top-level arrays at the end
     error: str | None = None
     notes: list[str] = field(default_factory=list)
+    findings: list[Finding] | None = None  # None until somebody asks
 
     @property
     def title(self) -> str:

@@ -2,10 +2,17 @@
 
 import argparse
 import keyword
+import re
 import shlex
 from typing import NoReturn
 
 from IPython.core.error import UsageError
+
+from ..actions.release import WORDS
+from ..core.sizes import parse_size
+
+_NUMBER = re.compile(r"(^|=)[-\d.][\d.,_e]*$")
+_UNIT = re.compile(r"[kmgtp]i?b?|b|bytes|%", re.IGNORECASE)
 
 
 class Parser(argparse.ArgumentParser):
@@ -23,7 +30,15 @@ class Parser(argparse.ArgumentParser):
         lexer = shlex.shlex(line, posix=True)
         lexer.whitespace_split, lexer.escape = True, ""  # a backslash is part of a Windows path
         try:
-            return self.parse_args(list(lexer))
+            words: list[str] = []
+            for word in lexer:
+                if words and _UNIT.fullmatch(word) and _NUMBER.search(words[-1]):
+                    words[-1] += " " + word  # `2 GiB` is one size
+                else:
+                    words.append(word)
+            if negative := next((word for word in words if re.match(r"-[\d.]", word)), None):
+                self.error(f"{negative!r} is negative")
+            return self.parse_args(words)
         except ValueError as error:
             self.error(str(error).lower())
 
@@ -31,6 +46,20 @@ class Parser(argparse.ArgumentParser):
 def _variable(text: str) -> str:
     if not text.isidentifier() or keyword.iskeyword(text):
         raise argparse.ArgumentTypeError(f"{text!r} is not a variable name")
+    return text
+
+
+def _size(text: str) -> str:
+    try:
+        parse_size(text, lambda: 100)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+    return text
+
+
+def _limit_size(text: str) -> str:
+    if not parse_size(_size(text), lambda: 1 << 40):
+        raise argparse.ArgumentTypeError("a limit of 0 would allow nothing")
     return text
 
 
@@ -43,6 +72,13 @@ CELL.add_argument("--name", metavar="N", help="name the report, for `%%gpumem re
 CELL.add_argument(
     "-o", dest="output", metavar="VAR", type=_variable, help="store the Report in VAR"
 )
+for flag, summary in (
+    ("--limit", "cap the pool during the cell: 2GB, 512 MiB, 50%%"),
+    ("--max-peak", "fail the cell afterwards if its peak was higher"),
+):
+    CELL.add_argument(
+        flag, metavar="SIZE", type=_limit_size if flag == "--limit" else _size, help=summary
+    )
 CELL.add_argument("--quiet", action="store_true", help="show no card")
 
 LINE = Parser("%gpumem", "Show the state of memory now, or run one of the commands.")
@@ -59,6 +95,17 @@ _command("report", "[N]: the card of an earlier cell, by count or name").add_arg
 _command("auto", "[on|off]: a line under each cell whose memory changed much").add_argument(
     "switch", nargs="?", choices=("on", "off"), default="on", type=str.lower
 )
+_command("dashboard", "the whole notebook's memory, live")
+_command("who", "[NAME]: live arrays, largest first, with their holders").add_argument(
+    "name", nargs="?"
+)
+_command("diff", "[A [B]]: what appeared and went between two cells").add_argument(
+    "cells", nargs="*"
+)
+_command("free", f"[WHAT ...]: release {', '.join(WORDS)} or all").add_argument("what", nargs="*")
+_limit = _command("limit", "[SIZE|PERCENT|off] [--device I]: show or set the pool's limit")
+_limit.add_argument("size", nargs="?")
+_limit.add_argument("--device", type=int)
 _command("on", "resume recording")
 _command("off", "pause recording")
 _command("doctor", "versions, devices and what is tracked")

@@ -9,11 +9,12 @@ from typing import Any
 from IPython.core.error import UsageError
 from IPython.display import display
 
-from ..api.report import Report
+from ..actions.limits import Target
+from ..api.report import Measurement
 from ..core import queries
 from ..core.faults import shielded
 from ..core.recorder import RECORD, hot, own_work
-from ..core.sizes import MIB
+from ..core.sizes import MIB, format_size, parse_size
 from ..core.spans import Span
 from ..core.stacks import Cell, split_lines
 from ..sources import session as sessions
@@ -22,6 +23,7 @@ from ..views.card import one_line
 from ..views.parts import Page
 from . import header
 from .arguments import CELL
+from .shell import IPythonShell
 from .sources import CellSources
 
 _MUCH = 16 * MIB
@@ -29,9 +31,19 @@ _MUCH = 16 * MIB
 
 @dataclass
 class _Run:
-    span: Span
+    measurement: Measurement
     options: argparse.Namespace | None  # of `%%gpumem`
-    reason: object = None
+
+    @property
+    def span(self) -> Span:
+        return self.measurement.span
+
+
+class PeakTooHighError(MemoryError):
+    """A cell needed more than its `--max-peak`."""
+
+    def _render_traceback_(self) -> list[str]:
+        return [f"{type(self).__name__}: {self}"]
 
 
 def show(page: Page) -> None:
@@ -45,6 +57,7 @@ class Cells:
         self.shell, self.session = shell, sessions.get()
         self.auto = False
         self._sources = CellSources(shell)
+        self.roots = IPythonShell(shell, lambda: self._info is not None)
         self._patches = Patches()
         self._info: Any = None  # IPython's record of the running cell
         self._run: _Run | None = None
@@ -60,11 +73,11 @@ class Cells:
 
         self._patches.set(shell.compile, "cache", remember)
         self.session.record.stacks.find_cell = self._sources.find
-        self.session.hidden_names = shell.user_ns_hidden
+        self.session.shell = self.roots
         shell.input_transformers_cleanup.append(self._transform)
         shell.events.register("pre_run_cell", self._before)
         shell.events.register("post_run_cell", self._after)
-        self.session.hold(self)
+        self.session.hold("notebook")
 
     def detach(self) -> None:
         self._patches.undo()
@@ -72,7 +85,9 @@ class Cells:
         self.shell.events.unregister("pre_run_cell", self._before)
         self.shell.events.unregister("post_run_cell", self._after)
         if self._run:
-            self.session.close(self._run.span, {})
+            self._run.measurement.finish({}, None)
+        if self.roots.bridge:
+            self.roots.bridge.close()
         sessions.stop()
 
     def _options(self, lines: list[str]) -> argparse.Namespace | None:
@@ -106,7 +121,7 @@ class Cells:
             self._sources.running = Cell(None, info.raw_cell, 0, getattr(info, "cell_id", None))
             options = self._options(split_lines(info.raw_cell))
             if options or self.session.holds:
-                self._run = self._start(options, None, is_cell=True)
+                self._run = self._start(options, is_cell=True)
 
     def _compiled(self, file: str, code: str, number: int, raw: str) -> None:
         running = self._sources.running
@@ -125,38 +140,42 @@ class Cells:
                 error = result and (result.error_before_exec or result.error_in_exec)
                 if result and result.execution_count:
                     run.span.cell = result.execution_count
-                self._finish(run, error if result else KeyboardInterrupt())
+                if excess := self._finish(run, error if result else KeyboardInterrupt()):
+                    result.error_in_exec, self.shell.last_execution_succeeded = excess, False
+                    self.shell._showtraceback(type(excess), excess, excess._render_traceback_())
         self._sources.running = None
 
-    def _start(
-        self, options: argparse.Namespace | None, cell: int | None, *, is_cell: bool
-    ) -> _Run:
-        reason = object() if options else None
-        if options:
-            self.session.hold(reason)
-        return _Run(
-            self.session.open(options.name if options else None, cell, is_cell=is_cell),
-            options,
-            reason,
-        )
+    def _start(self, options: argparse.Namespace | None, *, is_cell: bool) -> _Run:
+        name, limit = (options.name, options.limit) if options else (None, None)
+        return _Run(Measurement(name, limit, is_cell=is_cell), options)
 
-    def _finish(self, run: _Run, error: BaseException | None) -> None:
-        span, options = run.span, run.options
-        span.error = None if error is None else type(error).__name__
-        try:
-            self.session.close(span, self.shell.user_ns)
-        finally:
-            if options:
-                self.session.drop(run.reason)
-        report = Report(self.session.record, span)
-        if options and options.output:
-            self.shell.user_ns[options.output] = report
-        if options and not options.quiet:
-            show(report._page())
-        elif not options and self.auto:
+    def _finish(self, run: _Run, error: BaseException | None) -> PeakTooHighError | None:
+        span, options, report = run.span, run.options, run.measurement.report
+        run.measurement.finish(self.shell.user_ns, None if error is None else type(error))
+        if options is None:
             tallies = map(span.tally, queries.main_spaces(span))
-            if any(max(tally.peak, -tally.net.total()) >= _MUCH for tally in tallies):
+            if self.auto and any(max(t.peak, -t.net.total()) >= _MUCH for t in tallies):
                 show(one_line(self.session.record, span))
+            return None
+        if options.output:
+            self.shell.user_ns[options.output] = report
+        with shielded("showing a card"):
+            if not options.quiet:
+                show(report._page())
+            elif options.output:
+                report.findings  # noqa: B018 (holders must be looked up while they are live)
+        if options.max_peak is None or error is not None:
+            return None
+        allowed = parse_size(options.max_peak, lambda: Target(self.session).capacity())
+        peak = (report.gpu if report.gpu.tracked else report.host).peak_bytes
+        if peak is None:
+            return PeakTooHighError("--max-peak cannot be checked, since nothing is tracked")
+        excess = f"{format_size(peak - allowed)} over --max-peak {options.max_peak}"
+        return (
+            PeakTooHighError(f"the peak was {format_size(peak)}, {excess}")
+            if peak > allowed
+            else None
+        )
 
     def run_nested(self, line: str, body: str, local_ns: dict[str, Any] | None) -> Any:
         """`%%gpumem` under another cell magic, or called as a function."""
@@ -166,7 +185,7 @@ class Cells:
         tree = shell.transform_ast(shell.compile.ast_parse(code, filename=file))
         last = tree.body.pop() if tree.body and isinstance(tree.body[-1], ast.Expr) else None
         scopes = (shell.user_global_ns, shell.user_ns if local_ns is None else local_ns)
-        run = self._start(options, self._run.span.cell if self._run else None, is_cell=False)
+        run = self._start(options, is_cell=False)
         try:
             exec(shell.compile(tree, file, "exec"), *scopes)
             value = last and eval(shell.compile(ast.Expression(last.value), file, "eval"), *scopes)
@@ -174,6 +193,9 @@ class Cells:
             with shielded("reporting on a cell"):
                 self._finish(run, error)
             raise
+        excess = None
         with shielded("reporting on a cell"):
-            self._finish(run, None)
+            excess = self._finish(run, None)
+        if excess:
+            raise excess
         return None if body.rstrip().endswith(";") else value

@@ -5,13 +5,21 @@ from typing import Any
 
 from IPython.core.error import UsageError
 from IPython.core.magic import needs_local_scope, no_var_expand
+from IPython.display import display
 
+from ..actions.limits import Target
+from ..api.controls import release
 from ..api.doctor import doctor, summary
+from ..api.recording import dashboard
 from ..api.report import Report
 from ..core.recorder import own_work
+from ..core.sizes import format_size
 from ..core.spans import Span
-from ..views import state
-from ..views.parts import Note, Page
+from ..diagnose import diffs, findings
+from ..diagnose.holders import look
+from ..views import holdings, palette, state
+from ..views.card import space_title
+from ..views.parts import Headline, Note, Page
 from .arguments import CELL, LINE
 from .cells import Cells, show
 
@@ -28,15 +36,25 @@ class Commands:
     def __init__(self, cells: Cells) -> None:
         self.cells, self.session = cells, cells.session
 
-    def run(self, line: str) -> None:
+    def answer(self, line: str) -> Page | None:
         arguments = LINE.read(line)
         try:
             with own_work():
-                page = getattr(self, arguments.command or "state")(arguments)
+                page: Page | None = getattr(self, arguments.command or "state")(arguments)
         except ValueError as error:
             raise UsageError(f"%gpumem {arguments.command}: {error}") from None
-        if page is not None:
-            show(page)
+        return page
+
+    def clicked(self, bridge: Any, message: dict[str, Any]) -> None:
+        """A card's button sent its command."""
+        page = say("That did not work; see the log for the cause.")
+        try:
+            page = self.answer(message["command"]) or say("Done.")
+        except UsageError as error:
+            page = say(str(error))
+        finally:
+            page.framed = False
+            bridge.send({"click": message["click"], "html": page.html()})
 
     def _span(self, key: str | None) -> Span:
         """The cell asked for, or else the latest one that touched memory."""
@@ -48,10 +66,41 @@ class Commands:
             return next((span for span in reversed(record.spans) if span.tallies), record.spans[-1])
 
     def state(self, _: argparse.Namespace) -> Page:
+        with self.session.holding():
+            return state.now(look(self.session), self.session.problems())
+
+    def dashboard(self, _: argparse.Namespace) -> None:
+        display(dashboard())  # type: ignore[no-untyped-call]
+
+    def who(self, arguments: argparse.Namespace) -> Page:
+        with self.session.holding():
+            found = look(self.session)
+        return holdings.who(found, findings.for_holdings(found), arguments.name)
+
+    def diff(self, arguments: argparse.Namespace) -> Page:
+        if len(arguments.cells) > 2:
+            raise ValueError("it compares at most two cells")
+        spans = [self._span(key) for key in arguments.cells]
         with self.session.books() as record:
-            return Page(
-                [*state.levels(record, self.session.levels()), *map(Note, self.session.problems())]
-            )
+            last = spans[1] if spans[1:] else record.spans[-1] if spans else self._span(None)
+            difference = diffs.between_cells(record, spans[0] if spans else None, last)
+        if any(not row.holders for row in difference.new):  # those still live can be asked
+            live = {row.key: row for row in look(self.session).rows}
+            difference.new = [
+                row if row.holders else live.get(row.key, row) for row in difference.new
+            ]
+        return holdings.diff(difference)
+
+    def free(self, arguments: argparse.Namespace) -> Page:
+        return release(*arguments.what)._page()
+
+    def limit(self, arguments: argparse.Namespace) -> Page:
+        with self.session.holding():
+            target = Target(self.session, arguments.device)
+            warnings = [] if arguments.size is None else target.set(arguments.size)
+        size = format_size(limit) if (limit := target.get()) else "off"
+        title = Headline(space_title(self.session.record, target.space), [("limit", size)])
+        return Page([title, *(Note(warning, palette.PEAK) for warning in warnings)], framed=False)
 
     def report(self, arguments: argparse.Namespace) -> Page:
         return Report(self.session.record, self._span(arguments.cell))._page()
@@ -63,11 +112,11 @@ class Commands:
         return say("Cells get no line of their own.")
 
     def on(self, _: argparse.Namespace) -> Page:
-        self.session.hold(self.cells)
+        self.session.hold("notebook")
         return say("Recording.")
 
     def off(self, _: argparse.Namespace) -> Page:
-        self.session.drop(self.cells, "python")
+        self.session.drop("notebook", "python")
         return say("Paused until `%gpumem on`. Cells with `%%gpumem` are still measured.")
 
     def doctor(self, _: argparse.Namespace) -> Page:
@@ -81,7 +130,8 @@ def load(shell: Any) -> None:
     commands = _loaded = Commands(cells)
 
     def line_magic(line: str) -> None:
-        commands.run(line)
+        if page := commands.answer(line):
+            show(page)
 
     @no_var_expand
     @needs_local_scope
@@ -91,6 +141,7 @@ def load(shell: Any) -> None:
     for kind, magic, parser in (("line", line_magic, LINE), ("cell", cell_magic, CELL)):
         magic.__doc__ = parser.format_help()
         shell.register_magic_function(magic, kind, "gpumem")
+    cells.roots.on_click = commands.clicked
     cells.attach()
     print(f"memexplorer: {summary(cells.session)}.")
 

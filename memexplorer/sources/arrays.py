@@ -63,7 +63,8 @@ def dtype_name(dtype: Any) -> str:
 
 
 def describe(array: Any) -> Array:
-    return Array(serial_of(array), field(array, "shape"), dtype_name(field(array, "dtype")))
+    dtype = dtype_name(field(array, "dtype"))
+    return Array(serial_of(array), field(array, "shape"), dtype, field(array, "nbytes"))
 
 
 def named_arrays(variables: Mapping[str, Any], hidden: Mapping[str, Any]) -> dict[str, Array]:

@@ -10,6 +10,7 @@ from typing import Any
 from ..core import events as ev
 from ..core.faults import shielded
 from ..core.recorder import TAG, hot
+from .chunks import free_chunks
 from .patches import Patches
 
 
@@ -185,6 +186,32 @@ class CupyPools:
             tags = (getattr(mem, TAG, None) for mem in self._pooled_blocks() if not mem.pool())
             self._orphans = [tag.serial for tag in tags if tag]
         return self._orphans
+
+    def pool_in_use(self) -> Any:
+        """The pool behind the current allocator, if it has one that takes a limit."""
+        pool = getattr(self._memory.get_allocator(), "__self__", None)
+        return pool if hasattr(pool, "set_limit") else None
+
+    def limit(self, space: int) -> int | None:
+        pool = self.pool_in_use()
+        part = (
+            device_pools(pool).get(space - ev.CUDA)
+            if type(pool) is self._memory.MemoryPool
+            else None
+        )
+        return (part.get_limit() or None) if part else None
+
+    def releasable(self) -> int:
+        """What `free_all_blocks` would return to the driver."""
+        pools = (pool for group in self.pools().values() for pool in group)
+        return sum(chunk.size for pool in pools for chunk in free_chunks(pool) if chunk.whole)
+
+    def free_all_blocks(self) -> None:
+        for space, pools in self.pools().items():
+            for pool in pools:
+                if pool.total_bytes():  # entering an unused device would make a context on it
+                    with self.cupy.cuda.Device(space - ev.CUDA):
+                        pool.free_all_blocks()
 
     def describe_allocator(self) -> str:
         allocator = unwrapped(self._memory.get_allocator())

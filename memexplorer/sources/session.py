@@ -23,6 +23,7 @@ from .cupy_pools import CupyPools
 from .nvml import Cards
 from .patches import WhenImported
 from .pinned import Pinned
+from .shell import Shell
 
 _current: "Session | None" = None
 _starting = threading.Lock()
@@ -39,6 +40,27 @@ def get() -> "Session":
         if _current is None:
             _current = Session()
         return _current
+
+
+def for_python() -> "Session":
+    """The session, recording from now on unless somebody else has already seen to that."""
+    session = get()
+    if "notebook" not in session.holds:
+        session.hold("python")
+    return session
+
+
+def writing(record: Record) -> "Session | None":
+    """The session that is still writing this record."""
+    return _current if _current and _current.record is record else None
+
+
+@contextmanager
+def reading(record: Record) -> Iterator[None]:
+    """Bring a record up to date if it is still being written, and keep it still."""
+    session = writing(record)
+    with own_work(), session.books() if session else record.lock:
+        yield
 
 
 @atexit.register
@@ -72,7 +94,7 @@ class Session:
         self.pinned: Pinned | None = None
         self.holds: list[object] = []
         self.host_limit: int | None = None
-        self.hidden_names: Mapping[str, Any] = {}  # what a shell, not the user, defined
+        self.shell = Shell()
         self._importing: WhenImported | None = None
         self._closed = False
         self.has_cupy = "cupy" in sys.modules or importlib.util.find_spec("cupy") is not None
@@ -109,6 +131,14 @@ class Session:
                     self.cupy.detach()
                     self.pinned.detach()
 
+    @contextmanager
+    def holding(self) -> Iterator["Session"]:
+        self.hold(reason := object())
+        try:
+            yield self
+        finally:
+            self.drop(reason)
+
     def shut_down(self) -> None:
         self.drop(*self.holds)
         with self.books():
@@ -144,7 +174,7 @@ class Session:
     def close(self, span: Span, variables: Mapping[str, Any]) -> None:
         with self.books() as record:
             try:
-                span.names = named_arrays(variables, self.hidden_names)
+                span.names = named_arrays(variables, self.shell.hidden())
                 span.after = self.levels()
                 span.notes += self.problems()
                 if record.spans:  # most names are unchanged from span to span: store them once
@@ -211,7 +241,10 @@ class Session:
             used = sum(pool.used_bytes() for pool in pools.get(space, ()))
             cached = _totals(pools).get(space, 0) - used
             live = record.live[space] + (0 if drained else used - record.pooled[space])
-            levels[space] = self.cards.complete(space - ev.CUDA, Level(live, max(cached, 0)))
+            limit = self.cupy.limit(space) if self.cupy else None
+            levels[space] = self.cards.complete(
+                space - ev.CUDA, Level(live, max(cached, 0), limit=limit)
+            )
         # While a pool grows, its counter and the card disagree: such a sample would be a phantom.
         steady = hot.pending() >= 0 and totals == _totals(pools)
         for space, level in levels.items():

@@ -1,15 +1,15 @@
 """The card: one span's answer in the first line, and the reason in the next five."""
 
-from collections.abc import Sequence
-
 from ..core import events as ev
 from ..core import queries
 from ..core.queries import Line
 from ..core.record import Record
 from ..core.sizes import KIB, counted, format_size
-from ..core.spans import Level, Span
-from ..core.stacks import Frame
+from ..core.spans import Finding, Level, Span
+from ..diagnose import diffs, findings
+from ..sources import session as sessions
 from . import palette, sketch
+from .holdings import advice, change_table, place
 from .parts import Bar, Code, Fold, Headline, Note, Page, Part, Size, Table
 
 _MAX_LINES = 10
@@ -53,9 +53,13 @@ def one_line(record: Record, span: Span) -> Page:
     return Page([Note("; ".join(parts).replace("   ", " · ") + hint)], framed=False)
 
 
-def card(
-    record: Record, span: Span, advice: Sequence[Part] = (), more: Sequence[Part] = ()
-) -> Page:
+def card(record: Record, span: Span) -> Page:
+    found = findings.for_span(record, span)
+    with sessions.reading(record):
+        return _card(record, span, found)
+
+
+def _card(record: Record, span: Span, found: list[Finding]) -> Page:
     spaces = [s for s in queries.main_spaces(span) if s != ev.HOST or record.tracks_host]
     lines = queries.lines(record, span)
     busiest = max(spaces, key=lambda s: span.tally(s).peak, default=None)
@@ -67,9 +71,11 @@ def card(
         if space == busiest:
             parts += _chart(record, span, space)
         parts += _line_table(record, span, [x for x in lines if x.space == space], len(spaces))
-    parts += advice
+    parts += advice(found[:3])
     parts += map(Note, queries.caveats(record, span))
-    parts += more
+    difference = diffs.between_cells(record, None, span, 200)
+    if difference.new or difference.freed:
+        parts.append(Fold("New and freed arrays", [change_table(difference, 6, span.cell)]))
     if busiest is not None:
         parts += _stacks(record, span, busiest)
     parts += _other_spaces(record, span, lines, spaces)
@@ -90,10 +96,6 @@ def _chart(record: Record, span: Span, space: int) -> list[Part]:
         frame = record.stacks[stack].owner
         text = f"peak at {frame.where(span.cell)}: {frame.expression}".rstrip(": ")
     return [sketch.timeline(curve, text if tally.peak >= 16 * KIB else "")]
-
-
-def place(frame: Frame, cell: int | None) -> str:
-    return frame.where(cell).replace(" line ", ":").removeprefix("line ") if frame.line else ""
 
 
 def _line_table(record: Record, span: Span, lines: list[Line], tables: int) -> list[Part]:
@@ -157,7 +159,8 @@ def _stacks(record: Record, span: Span, space: int) -> list[Part]:
 def _other_spaces(record: Record, span: Span, lines: list[Line], shown: list[int]) -> list[Part]:
     parts: list[Part] = []
     for space in (ev.HOST, ev.PINNED):
-        if space not in shown and space in span.tallies:
+        tally = span.tally(space)
+        if space not in shown and max(tally.peak, -tally.net.total()) >= ev.LARGE:
             parts.append(headline(record, span, space))
             parts += _line_table(record, span, [x for x in lines if x.space == space], 3)
     return [Fold("Host and pinned", parts)] if parts else []

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from ..core.sizes import format_size
+from ..sources import session as sessions
 from . import palette
 
 MAX_BYTES = 30_000
@@ -182,7 +183,7 @@ class Note:
         )
         style = loud if self.colour else f"{_DIM};font-size:12px"
         extras = "".join(" " + extra.html() for extra in self.extras)
-        return f'<div style="margin:5px 0;{style}">{body}{extras}</div>'
+        return f'<div class="mx-note" style="margin:5px 0;{style}">{body}{extras}</div>'
 
     def text(self) -> str:
         extras = (textwrap.indent(extra.text(), "    ") for extra in self.extras)
@@ -190,11 +191,67 @@ class Note:
 
 
 @dataclass
+class Button:
+    """Runs a `%gpumem` command. Where no click can reach the kernel, it shows as that command."""
+
+    label: str
+    command: str
+    magic: str = ""  # what to type, if that differs
+
+    def html(self) -> str:
+        session = sessions.current()
+        key = session.shell.offer_buttons() if session else None
+        magic = (
+            f'<span class="mx-magic-{key}" style="white-space:nowrap">→ '
+            f"{Code(self.text()).html()}</span>"
+        )
+        if key is None:
+            return magic * bool(self.text())
+        style = (
+            f"display:none;cursor:pointer;border:1px solid {palette.LIVE};border-radius:4px;"
+            "background:rgba(43,131,201,0.15);color:inherit;font-size:12px;padding:1px 9px"
+        )
+        attributes = f'class="mx-button-{key}" data-command="{html.escape(self.command)}"'
+        return (
+            f"<button {attributes} "
+            f'style="{style}">{escape(self.label)}</button>{magic * bool(self.text())}'
+        )
+
+    def text(self) -> str:
+        return "" if self.magic == "-" else f"%gpumem {self.magic or self.command}"
+
+
+@dataclass
+class Snippet:
+    """Lines of code, or of a diff."""
+
+    code: str
+    is_diff: bool = False
+
+    def html(self) -> str:
+        tints = {"+": "rgba(0,158,115,0.18)", "-": "rgba(224,98,13,0.18)"} if self.is_diff else {}
+        lines = self.code.split("\n")
+        body = ""
+        for line in lines if len(lines) <= 40 else [*lines[:39], f"… {len(lines) - 39} more lines"]:
+            tint = f' style="background-color:{tints[line[:1]]}"' if line[:1] in tints else ""
+            body += f"<div{tint}>{escape(clip(line, 200)) or ' '}</div>"
+        style = (
+            "font-family:monospace;font-size:12px;line-height:1.35;white-space:pre-wrap;"
+            "margin:4px 0"
+        )
+        return f'<div style="{style}">{body}</div>'
+
+    def text(self) -> str:
+        return self.code
+
+
+@dataclass
 class Fold:
-    """Closed until clicked, and left out of plain text."""
+    """Closed until clicked. Plain text has it only if `in_text`."""
 
     summary: str
     parts: Sequence[Part]
+    in_text: bool = False
 
     def html(self) -> str:
         style = f"cursor:pointer;font-size:12px;{_DIM}"
@@ -202,7 +259,7 @@ class Fold:
         return f"<details>{summary}{''.join(part.html() for part in self.parts)}</details>"
 
     def text(self) -> str:
-        return ""
+        return "\n".join([self.summary, *(part.text() for part in self.parts)]) * self.in_text
 
 
 @dataclass(repr=False)

@@ -69,3 +69,20 @@ def timeline(curve: Curve, peak_label: str) -> Picture:
     axis = f"step by step, over {format_time(seconds)}" if stepwise else format_time(seconds)
     body += label(WIDTH - 1, _BOTTOM + 13, axis, anchor="end")
     return Picture(svg(_BOTTOM + 17, body), f"Live bytes over time. {clip(peak_label, 80)}")
+
+
+def waterfall(steps: list[tuple[str, int]]) -> Picture:
+    """Each change as a bar that starts where the last one ended, and then their sum."""
+    ends = np.cumsum([0, *(size for _, size in steps)])
+    bars = [(name, size, ends[i]) for i, (name, size) in enumerate(steps)]
+    bars.append(("net", int(ends[-1]), ends[0]))
+    width, scale = min(WIDTH / len(bars), 130), 70 / max(int(np.ptp(ends)), 1)
+    body = ""
+    for i, (name, size, start) in enumerate(bars):
+        colour = palette.GREY if i == len(steps) else palette.LIVE if size > 0 else palette.GOOD
+        top, middle = 16 + (ends.max() - max(start, start + size)) * scale, (i + 0.5) * width
+        box = f'x="{i * width + 6:.0f}" y="{top:.0f}" width="{width - 12:.0f}"'
+        body += f'<rect {box} height="{max(abs(size) * scale, 1):.0f}" rx="2" fill="{colour}"/>'
+        body += label(middle, top - 4, format_size(size, signed=True), anchor="middle")
+        body += label(middle, 101, clip(name, int(width / 7)), anchor="middle")
+    return Picture(svg(106, body), "A waterfall chart of the changes")

@@ -1,11 +1,16 @@
 """Where memory stands now."""
 
 from ..core import events as ev
+from ..core import queries
 from ..core.record import Record
 from ..core.sizes import format_size
-from ..core.spans import Level
+from ..core.spans import Level, Span
+from ..diagnose import findings
+from ..diagnose.holders import Holdings
+from . import sketch
 from .card import level_bar, space_title
-from .parts import Headline, Part
+from .holdings import advice, block_table, totals
+from .parts import Headline, Note, Page, Part, Size, Table
 
 
 def levels(record: Record, now: dict[int, Level]) -> list[Part]:
@@ -20,3 +25,39 @@ def levels(record: Record, now: dict[int, Level]) -> list[Part]:
             figures += [(word, format_size(size)) for word, size in extras if size]
             parts.append(Headline(space_title(record, space), figures))
     return parts
+
+
+def now(holdings: Holdings, problems: list[str]) -> Page:
+    """Each space, the largest holders, and what is wrong."""
+    parts = levels(holdings.record, holdings.levels)
+    if rows := [row for row in holdings.rows if row.size >= ev.LARGE]:
+        parts.append(totals(rows, 6))
+    return Page([*parts, *advice(findings.for_holdings(holdings)[:3]), *map(Note, problems)])
+
+
+def cell_table(spans: list[tuple[Span, int]]) -> Table:
+    scale = max((span.tally(space).peak for span, space in spans), default=0)
+    rows: list[list[Part | str]] = [
+        [
+            span.title,
+            ev.space_name(space),
+            Size(tally.peak, scale),
+            Size(tally.net.total(), signed=True),
+        ]
+        for span, space in spans
+        for tally in [span.tally(space)]
+    ]
+    return Table(["", "space", ">peak", ">kept"], rows)
+
+
+def overview(holdings: Holdings, space: int) -> Page:
+    """The whole recording as one static page."""
+    record = holdings.record
+    parts = levels(record, holdings.levels)
+    if spans := [span for span in record.spans if span.tally(space).peak]:
+        curve = queries.curve(record, space, spans[0].start, record.latest, 240)
+        largest = sorted(spans, key=lambda span: -span.tally(space).peak)[:6]
+        parts += [sketch.timeline(curve, ""), cell_table([(span, space) for span in largest])]
+    if rows := [row for row in holdings.rows if row.space == space]:
+        parts.append(block_table(holdings, rows, 6))
+    return Page(parts)

@@ -1,0 +1,1 @@
+"""What changes memory, when the user asks: release, limits and fit."""

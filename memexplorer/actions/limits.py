@@ -1,0 +1,102 @@
+"""Caps the pool in use, or NumPy's arrays where there is no GPU."""
+
+import contextlib
+import importlib
+import numbers
+import os
+from collections.abc import Callable
+from typing import Any
+
+from ..core import events as ev
+from ..core.recorder import hot
+from ..core.sizes import format_size, parse_size
+from ..sources.session import Session
+
+Size = str | float | None
+
+
+def physical_memory() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+class Target:
+    """The space that limits and budgets apply to, with the pool now in use there."""
+
+    def __init__(self, session: Session, device: int | None = None) -> None:
+        self.session, self.space = session, ev.HOST
+        self._pool: Any = None
+        self._device: Any = contextlib.nullcontext()
+        if session.record.tracks_gpu:
+            importlib.import_module("cupy")
+        if session.record.tracks_gpu and session.cupy:
+            cuda = session.cupy.cupy.cuda
+            count = cuda.runtime.getDeviceCount()
+            if device is not None and not (
+                isinstance(device, numbers.Integral) and 0 <= device < count
+            ):
+                raise ValueError(f"there is no device {device!r}; the devices are 0 to {count - 1}")
+            self._device, self._pool = cuda.Device(device), session.cupy.pool_in_use()
+            self.space = ev.CUDA + self._device.id
+        elif device:
+            raise ValueError(
+                f"there is no device {device!r}; without a GPU, limits apply to the host"
+            )
+        elif not session.record.tracks_host:
+            raise ValueError("there is no GPU, and host tracking is off")
+
+    def capacity(self) -> int:
+        if self.space == ev.HOST:
+            return physical_memory()
+        return int(self._device.mem_info[1])
+
+    def size(self, text: str | float) -> int:
+        return parse_size(text, self.capacity)
+
+    def get(self) -> int | None:
+        if self.space == ev.HOST:
+            return self.session.host_limit
+        with self._device:
+            limit = self._pool.get_limit() if self._pool else 0
+        return int(limit) if 0 < limit < 1 << 63 else None
+
+    def put(self, limit: int | None) -> None:
+        if self.space == ev.HOST:
+            self.session.host_limit = limit
+            hot.limit_host(limit or 0)
+        elif self._pool:
+            with self._device:
+                self._pool.set_limit(limit or 0)
+
+    def set(self, size: Size) -> list[str]:
+        """Set or clear the limit, and return what the user should be warned of."""
+        if size is None or str(size).strip().lower() in ("off", "none"):
+            self.put(None)
+            return []
+        if not (limit := self.size(size)):
+            raise ValueError("a limit of 0 would allow nothing; to lift the limit, use off or None")
+        self.put(limit)
+        with self.session.books() as record:
+            live, cupy, warnings = record.live[self.space], self.session.cupy, []
+        if limit < live:
+            warnings.append(
+                f"The limit of {format_size(limit)} is under the {format_size(live)} already live."
+            )
+        if cupy and self.space != ev.HOST:
+            if not self._pool:
+                warnings.append(
+                    f"The allocator in use, {cupy.describe_allocator()}, ignores limits."
+                )
+            if tuple(map(int, cupy.cupy.__version__.split(".")[:2])) < (14, 1):
+                warnings.append(
+                    "Before CuPy 14.1, a sort that hits the limit can return wrong values."
+                )
+        return warnings
+
+
+def for_a_span(session: Session, size: Size) -> tuple[Callable[[], None], list[str]]:
+    """Set a limit, and return the function that restores the old one, with any warnings."""
+    if size is None:
+        return lambda: None, []
+    target = Target(session)
+    before = target.get()
+    return lambda: target.put(before), target.set(size)

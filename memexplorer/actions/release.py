@@ -1,0 +1,121 @@
+"""Lets go of what the user did not ask to keep, and measures what really came back."""
+
+import gc
+import sys
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..core import events as ev
+from ..core.sizes import MIB, format_size
+from ..diagnose import edges, hidden
+from ..diagnose.holders import Holdings, look
+from ..sources import fft
+from ..sources.session import Session
+
+# In the order of release: holders go before the pools that their blocks return to.
+WORDS = ("outputs", "traceback", "memo", "fft", "garbage", "pinned", "cache")
+
+
+@dataclass
+class Outcome:
+    steps: dict[str, tuple[int, int]] = field(default_factory=dict)  # freed and returned bytes
+    reasons: list[str] = field(default_factory=list)
+
+
+def chosen(words: tuple[str, ...]) -> list[str]:
+    asked = {part for word in words for part in str(word).lower().replace(",", " ").split()}
+    asked = {"outputs" if word in ("output", "out") else word for word in asked} or {"cache"}
+    if unknown := asked - {*WORDS, "all"}:
+        raise ValueError(f"cannot release {min(unknown)!r}; choose from {', '.join(WORDS)} or all")
+    return [word for word in WORDS if word in asked or "all" in asked]
+
+
+def preview(session: Session, holdings: Holdings) -> dict[str, int]:
+    """What each word alone would give back."""
+    sizes = dict.fromkeys(WORDS, 0)
+    for row in holdings.rows:
+        if len(row.kinds) == 1 and (word := hidden.RELEASABLE.get(row.holders[0].kind)):
+            sizes[word] += row.size
+    sizes["pinned"] = holdings.levels[ev.PINNED].cached if ev.PINNED in holdings.levels else 0
+    sizes["cache"] = session.cupy.releasable() if session.cupy else 0
+    return sizes
+
+
+def release(session: Session, words: list[str]) -> Outcome:
+    outcome = Outcome()
+    memos: list[Any] = []
+    holdings = look(session, memos=memos) if {*words} - {"cache", "pinned"} else None
+    for word in words:
+        with session.books() as record:
+            start, reserved = record.latest, _reserved(session)
+        _let_go(session, word, holdings, memos)
+        with session.books():
+            blocks = record.blocks.rows
+            freed = blocks["size"][(blocks["freed"] > start) & (blocks["freed"] <= record.latest)]
+            outcome.steps[word] = (int(freed.sum()), max(reserved - _reserved(session), 0))
+    if "traceback" in words:
+        outcome.reasons.append("The last traceback is gone, and `%debug` with it.")
+    outcome.reasons += _why_not_more(session, words, holdings)
+    return outcome
+
+
+def _reserved(session: Session) -> int:
+    levels = session.levels()
+    return sum(level.live + level.cached for space, level in levels.items() if space != ev.HOST)
+
+
+def _let_go(session: Session, word: str, holdings: Holdings | None, memos: list[Any]) -> None:
+    if word == "outputs" and holdings:
+        holders = (holder for row in holdings.rows for holder in row.holders)
+        session.shell.drop_outputs({holder.root for holder in holders if holder.kind == "output"})
+    elif word == "traceback":
+        session.shell.drop_last_error()
+        gc.collect()  # an exception, its frames and their variables form a cycle
+    elif word == "memo":
+        for memo in memos:
+            if type(memo) is edges.LRU_CACHE:
+                memo.cache_clear()
+        if cupy := sys.modules.get("cupy"):
+            cupy.clear_memo()
+    elif word == "fft":
+        for cache in fft.own_caches(session):
+            cache.clear()
+    elif word == "garbage":
+        gc.collect()
+    elif word == "pinned" and session.pinned:
+        for pool in list(session.pinned.pools):
+            pool.free_all_blocks()
+    elif word == "cache" and session.cupy:
+        session.cupy.free_all_blocks()
+
+
+def _why_not_more(session: Session, words: list[str], before: Holdings | None) -> list[str]:
+    reasons = []
+    with session.books() as record:
+        levels = [level for space, level in session.levels().items() if ev.is_gpu(space)]
+        alive = set(record.blocks.live()["serial"].tolist())
+    asked = {kind for kind, word in hidden.RELEASABLE.items() if word in words}
+    asked |= {"fft_thread"} if "fft" in words else set()
+    stayed = (
+        [row for row in before.rows if row.kinds & asked and row.key in alive] if before else []
+    )
+    if size := sum(row.size for row in stayed):
+        others = [
+            h.path for row in stayed for h in row.holders if h.kind not in asked - {"fft_thread"}
+        ]
+        who = hidden.listing(others) or "something that could not be named"
+        reasons.append(f"{format_size(size)} stays live, held by {who}.")
+    cached, live = sum(level.cached for level in levels), sum(level.live for level in levels)
+    if cached and "cache" in words:
+        reasons.append(f"{format_size(cached)} of cache is stuck: live blocks split its segments.")
+    elif cached >= MIB:
+        reasons.append(f"{format_size(cached)} is cached; `%gpumem free` returns it to the driver.")
+    if "cache" in words and live >= MIB:
+        reasons.append(f"{format_size(live)} is still live; `%gpumem who` shows its holders.")
+    if "cache" in words and (outside := sum(level.outside or 0 for level in levels)):
+        reasons.append(
+            f"{format_size(outside)} is outside the pool: the CUDA context and libraries."
+        )
+    if words == ["cache"] and not session.record.tracks_gpu:
+        reasons.append("NumPy keeps no cache. `%gpumem free all` also drops outputs and garbage.")
+    return reasons

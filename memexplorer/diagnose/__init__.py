@@ -1,0 +1,1 @@
+"""One module per question: who holds it, and what is wrong."""

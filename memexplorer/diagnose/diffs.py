@@ -1,0 +1,91 @@
+"""What appeared and what went between two moments."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+from ..core import events as ev
+from ..core.record import Record
+from ..core.spans import Span
+from .holders import Held, Holdings, any_index, named_rows
+
+
+@dataclass
+class Change:
+    """Blocks that share a name, or else a line. `word` is new, freed or rebound."""
+
+    word: str
+    name: str
+    rows: list[Held]
+    size: int
+
+
+@dataclass
+class Difference:
+    record: Record
+    title: str
+    new: list[Held]
+    freed: list[Held]
+    complete: bool = True
+
+    @property
+    def net(self) -> int:
+        return sum(row.size for row in self.new) - sum(row.size for row in self.freed)
+
+    def changes(self) -> list[Change]:
+        """Largest first."""
+        groups: dict[object, Change] = {}
+        items = Counter(
+            any_index(row.holders[0].path) for row in self.new + self.freed if row.holders
+        )
+        for word, sign, rows in (("new", 1, self.new), ("freed", -1, self.freed)):
+            for row in rows:
+                name = row.holders[0].path if row.holders else ""
+                name = any_index(name) if items[any_index(name)] > 4 else name
+                frame = self.record.stacks[row.stack].owner
+                key = (row.space, name or (word, frame.file, frame.line))
+                change = groups.setdefault(key, Change(word, name, [], 0))
+                change.word = word if change.word == word else "rebound"
+                change.rows.append(row)
+                change.size += sign * row.size
+        return sorted(groups.values(), key=lambda c: (-abs(c.size), -c.rows[0].size))
+
+
+def between_snapshots(before: Holdings, after: Holdings) -> Difference:
+    def only(these: Holdings, those: Holdings) -> list[Held]:
+        known = {0, *(row.key for row in those.rows)}
+        return [row for row in these.rows if row.key not in known]
+
+    # A block that is older than the recording was there before, even if nobody had found it yet.
+    new = [row for row in only(after, before) if row.stack != ev.OLDER_STACK]
+    return Difference(
+        after.record, "Diff", new, only(before, after), before.complete and after.complete
+    )
+
+
+def between_cells(
+    record: Record, first: Span | None, last: Span, most: int | None = None
+) -> Difference:
+    """From the end of `first` to the end of `last`; without `first`, across `last` itself."""
+    start, end = record.end_of(first) if first else last.start, record.end_of(last)
+    title = f"From {first.title} to {last.title}" if first else f"Across {last.title}"
+    first = first or record.previous(last)
+    before, after = record.blocks.live(start), record.blocks.live(end)
+
+    def only(blocks: ev.Rows, other: int, span: Span | None) -> list[Held]:
+        unborn = (blocks["time"] > other) & (blocks["stack"] != ev.OLDER_STACK)
+        blocks = blocks[unborn | (blocks["freed"] <= other)]
+        largest = blocks[(-blocks["size"]).argsort(kind="stable")[:most]]
+        return list(named_rows(largest, span).values())
+
+    complete = min(start, end) >= record.blocks.complete_since
+    return Difference(record, title, only(after, start, last), only(before, end, first), complete)
+
+
+def live_at(record: Record, time: int) -> Holdings:
+    """What was live at a moment, as far as the history still tells."""
+    around = [span for span in record.spans if record.end_of(span) >= time][:1]
+    earlier = [span for span in record.spans if record.end_of(span) < time][-1:]
+    rows = named_rows(record.blocks.live(time), *around, *earlier)
+    rows = named_rows(record.history.passing(time), *around) | rows
+    ranked = sorted(rows.values(), key=lambda row: -row.size)
+    return Holdings(record, time, ranked, {}, time >= record.history.whole_since)

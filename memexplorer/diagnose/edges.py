@@ -1,0 +1,160 @@
+"""What an object refers to, and how a user would spell each step. Runs none of the user's code."""
+
+import collections
+import functools
+import gc
+import json
+from collections.abc import Iterable, Iterator
+from itertools import compress, count
+from types import (
+    CodeType,
+    FrameType,
+    FunctionType,
+    GeneratorType,
+    GetSetDescriptorType,
+    MemberDescriptorType,
+    ModuleType,
+    TracebackType,
+)
+from typing import Any
+
+import numpy as np
+
+from ..sources.arrays import array_base, field, local_variables
+
+_HAS_GC = 1 << 14
+_MACHINERY = ("memexplorer", "IPython", "ipykernel", "ipywidgets", "_pytest", "logging", "zmq")
+_POINTERS = ("MemoryPointer", "PinnedMemoryPointer", "PooledMemory")
+_MAX_OBJECT_ARRAY = 100_000
+LRU_CACHE = type(functools.lru_cache(len))
+CACHED = " (cached results)"
+
+
+def of_type(kind: type, name: str) -> Any:
+    """A class's `__name__`, `__mro__` or the like, whatever its metaclass does."""
+    return vars(type)[name].__get__(kind)
+
+
+def package(kind: type) -> str:
+    try:
+        return str(of_type(kind, "__module__")).partition(".")[0]
+    except AttributeError:
+        return ""
+
+
+def is_target(kind: type) -> bool:
+    """Whether instances stand for a block."""
+    return bool(array_base(kind)) or (package(kind) == "cupy" and kind.__name__ in _POINTERS)
+
+
+def leads_on(kind: type) -> bool:
+    """Whether instances can hold arrays for the user. Modules and classes count only as roots."""
+    if issubclass(kind, type | ModuleType | CodeType) or package(kind) in _MACHINERY:
+        return False
+    return bool(of_type(kind, "__flags__") & _HAS_GC)
+
+
+def is_memo(thing: Any) -> bool:
+    kind = type(thing)
+    if of_type(kind, "__name__") == "cython_function_or_method":  # what cupy.memoize returns
+        return "__wrapped__" in thing.__dict__
+    return kind is LRU_CACHE
+
+
+def ending(thing: Any) -> str | None:
+    """For an object whose insides mean nothing to its user, the words that end the path."""
+    if is_memo(thing):
+        return CACHED
+    return "" if package(type(thing)) in ("pandas", "cudf", "xarray", "matplotlib") else None
+
+
+def children(thing: Any) -> list[Any]:
+    kind = type(thing)
+    if kind is FunctionType or kind is FrameType or issubclass(kind, np.ndarray | type):
+        return [child for _, child in _special(thing)]
+    return gc.get_referents(thing)
+
+
+def _special(thing: Any) -> Iterator[tuple[str, Any]]:
+    if type(thing) is FunctionType:
+        code = thing.__code__
+        for name, cell in zip(code.co_freevars, thing.__closure__ or (), strict=True):
+            yield from ((f" (closure: {name})", value) for value in gc.get_referents(cell))
+        names = reversed(code.co_varnames[: code.co_argcount])
+        defaults = dict(zip(names, reversed(thing.__defaults__ or ()), strict=False))
+        for name, value in (defaults | (thing.__kwdefaults__ or {})).items():
+            yield f" (default: {name})", value
+        yield from ((f".{name}", value) for name, value in list(thing.__dict__.items()))
+    elif type(thing) is FrameType:
+        if thing.f_code.co_flags & 1:  # a function's, not a module's
+            for name, value in local_variables(thing).items():
+                yield f" (local {name} of {thing.f_code.co_name})", value
+    elif issubclass(type(thing), type):
+        yield from ((f".{k}", v) for k, v in list(of_type(thing, "__dict__").items()))
+    else:
+        if field(thing, "dtype").kind == "O" and field(thing, "size") <= _MAX_OBJECT_ARRAY:
+            yield from ((f".flat[{i}]", item) for i, item in enumerate(field(thing, "flat")))
+        yield from _attributes(thing)
+
+
+def _attributes(thing: Any) -> Iterator[tuple[str, Any]]:
+    for base in of_type(type(thing), "__mro__"):
+        for name, slot in list(of_type(base, "__dict__").items()):
+            is_dict = name == "__dict__" and type(slot) in (
+                GetSetDescriptorType,
+                MemberDescriptorType,
+            )
+            if is_dict or type(slot) is MemberDescriptorType:
+                try:
+                    value = slot.__get__(thing)
+                except (AttributeError, TypeError):
+                    continue
+                if is_dict and type(value) is dict:
+                    yield ".", value
+                    yield from ((f".{k}", v) for k, v in list(value.items()) if type(k) is str)
+                else:
+                    yield f".{name}", value
+
+
+def spell_key(key: Any) -> str:
+    if type(key) is str:
+        return json.dumps(key if len(key) <= 40 else key[:39] + "…", ensure_ascii=False)
+    if type(key) is tuple and len(key) <= 4 and tuple not in map(type, key):
+        return ", ".join(map(spell_key, key)) + "," * (len(key) == 1)
+    if type(key) in (float, bool, type(None)) or (type(key) is int and key.bit_length() < 100):
+        return repr(key)
+    if issubclass(type(key), np.integer) and package(type(key)) == "numpy":
+        return str(key)
+    return f"<{of_type(type(key), '__name__')}>"
+
+
+def steps(thing: Any, wanted: dict[int, Any], *, attributes: bool) -> list[tuple[str, int]]:
+    """The way from `thing` to each of its `wanted` children, which are keyed by id.
+
+    The step "." leads to an object's `__dict__`; `attributes` says that `thing` is one.
+    """
+    kind = type(thing)
+    found: Iterable[tuple[str, Any]] = ()
+    if kind is FunctionType or kind is FrameType or issubclass(kind, np.ndarray | type):
+        found = _special(thing)
+    elif issubclass(kind, dict):
+        pairs = [pair for pair in list(dict.items(thing)) if id(pair[1]) in wanted]
+        plain = attributes and all(type(key) is str for key, _ in pairs)
+        found = [(key if plain else f"[{spell_key(key)}]", value) for key, value in pairs]
+    elif base := next((b for b in (list, tuple, collections.deque) if issubclass(kind, b)), None):
+        items = list(base.__iter__(thing))
+        hits = compress(count(), map(wanted.__contains__, map(id, items)))
+        names = of_type(kind, "__dict__").get("_fields", ())
+        found = [(f".{names[i]}" if i < len(names) else f"[{i}]", items[i]) for i in hits]
+    elif kind is not TracebackType and not issubclass(kind, BaseException):
+        found = _attributes(thing)
+    spelt = [(step, id(child)) for step, child in found if id(child) in wanted]
+    unspelt = wanted.keys() - {child for _, child in spelt}
+    return spelt + [(" (a local of it)" * (kind is GeneratorType), child) for child in unspelt]
+
+
+def has_insides(target: Any) -> bool:
+    """Whether an array can hold other arrays: one of objects, or a subclass with attributes."""
+    if type(target) is np.ndarray:
+        return bool(target.dtype.hasobject)
+    return issubclass(type(target), np.ndarray)

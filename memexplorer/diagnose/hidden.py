@@ -1,0 +1,95 @@
+"""Findings about memory that is live although the user believes it gone."""
+
+from collections.abc import Callable, Iterator
+
+from ..core import events as ev
+from ..core.sizes import MIB, counted, format_size
+from ..core.spans import Finding
+from .holders import Held, Holdings, any_index
+
+# What `release` calls each kind of holder that it can let go of.
+RELEASABLE = {
+    "output": "outputs",
+    "traceback": "traceback",
+    "garbage": "garbage",
+    "fft": "fft",
+    "memo": "memo",
+}
+
+_FINDINGS = {
+    "output": (
+        "held_by_output",
+        "{size} is held only by {who}, because a cell showed it as its result. End such a "
+        "cell with `;`.",
+    ),
+    "traceback": (
+        "held_by_traceback",
+        "{size} is held only by {who}. Dropping the traceback frees it, and `%debug` goes with it.",
+    ),
+    "garbage": ("garbage", "{size} from {where} is in {who}, waiting for the garbage collector."),
+    "fft": (
+        "fft_cache",
+        "{size} is in cached FFT plans, with no array. They are rebuilt when next needed.",
+    ),
+    "fft_thread": (
+        "fft_cache",
+        "{size} is in another thread's FFT plans. Clearing from here frees none of it: call "
+        "`cupy.fft.config.get_plan_cache().clear()` in that thread, or end the thread.",
+    ),
+}
+
+
+def listing(paths: list[str], most: int = 3) -> str:
+    """Paths as code, with those that differ only in an index as one."""
+    paths = list(dict.fromkeys(paths))
+    if len(paths) > most:
+        paths = list(dict.fromkeys(map(any_index, paths)))
+    spelt = [
+        path if path.startswith(("the ", "an ", "another ")) else f"`{path}`" for path in paths
+    ]
+    return ", ".join(spelt[:most]) + (f" and {len(paths) - most:,} more" if paths[most:] else "")
+
+
+def free_command(kinds: set[str], space: int) -> str:
+    words = [word for kind, word in RELEASABLE.items() if kind in kinds]
+    return " ".join(["free", *words, *["cache"] * ev.is_gpu(space)]) if words else ""
+
+
+def only_hidden(row: Held) -> bool:
+    return bool(row.holders) and row.kinds <= {*RELEASABLE, "fft_thread"}
+
+
+def findings(
+    holdings: Holdings,
+    cell: int | None = None,
+    matters: Callable[[str, list[Held]], bool] | None = None,
+) -> Iterator[Finding]:
+    if not holdings.complete:
+        return  # a holder that the search did not reach would make "only" untrue
+    large = [row for row in holdings.rows if row.size >= ev.LARGE]
+    hidden = list(filter(only_hidden, large))
+    groups = {kind: [row for row in hidden if kind in row.kinds] for kind in _FINDINGS}
+    groups["view"] = [
+        row
+        for row in large
+        if "variable" in row.kinds and row.shape is not None and row.visible * 4 <= row.size
+    ]
+    for kind, rows in groups.items():
+        size = sum(row.size - row.visible * (kind == "view") for row in rows)
+        if size < MIB or (matters and not matters(kind, rows)):
+            continue
+        frame = holdings.frame(rows[0])
+        who = listing([holder.path for row in rows for holder in row.holders])
+        words = {"size": format_size(size), "who": who, "where": frame.where(cell)}
+        if kind == "view":
+            seen = format_size(sum(row.visible for row in rows))
+            message = (
+                f"{who} shows {seen}, but as a view it keeps "
+                f"{counted(len(rows), 'whole block')} from "
+                f"{words['where']}: {words['size']} more. Add `.copy()` to the slice."
+            )
+            yield Finding("held_by_view", size, frame.cell, frame.line or None, message)
+        else:
+            name, message = _FINDINGS[kind]
+            cure = free_command({k for row in rows for k in row.kinds}, rows[0].space)
+            yield Finding(name, size, frame.cell, frame.line or None, message.format(**words), cure)

@@ -1,0 +1,215 @@
+"""Who holds each live block."""
+
+import math
+import re
+import sys
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from types import FrameType, ModuleType
+from typing import Any
+
+from ..core import events as ev
+from ..core.record import Record
+from ..core.sizes import MIB, format_size
+from ..core.spans import Level, Span
+from ..core.stacks import Frame, is_library
+from ..sources import arrays, fft
+from ..sources.cupy_pools import instances
+from ..sources.session import Session
+from . import heap
+from .search import Holder, Search
+
+Roots = Iterator[tuple[Holder, Any]]
+
+
+@dataclass(slots=True)
+class Held:
+    """One row of a snapshot. `key` is the block's serial, where it has one."""
+
+    key: int
+    space: int
+    size: int
+    stack: int
+    born: int | None = None
+    holders: list[Holder] = field(default_factory=list)
+    shape: tuple[int, ...] | None = None
+    dtype: str | None = None
+    visible: int = 0  # the bytes that its holders can see
+    note: str = ""
+
+    @property
+    def kinds(self) -> set[str]:
+        return {holder.kind for holder in self.holders}
+
+
+@dataclass
+class Holdings:
+    """Plain data: it refers to nothing of the user's."""
+
+    record: Record
+    time: int
+    rows: list[Held]
+    levels: dict[int, Level]
+    complete: bool = True
+
+    def frame(self, row: Held) -> Frame:
+        return self.record.stacks[row.stack].owner
+
+
+def any_index(path: str) -> str:
+    """`results[…]` for `results[3]`."""
+    return re.sub(r"(?<!^Out)\[\d+\]", "[…]", path)
+
+
+def rows_of(blocks: ev.Rows) -> dict[int, Held]:
+    columns = (blocks[name].tolist() for name in ("serial", "space", "size", "stack", "time"))
+    rows = {values[0]: Held(*values) for values in zip(*columns, strict=True)}
+    for serial in blocks["serial"][blocks["stack"] == ev.OLDER_STACK].tolist():
+        rows[serial].born, rows[serial].note = None, "older than the recording"
+    return rows
+
+
+def named_rows(blocks: ev.Rows, *spans: Span | None) -> dict[int, Held]:
+    """Blocks of the past, under the top-level names that they had when these spans ended."""
+    rows = rows_of(blocks)
+    for names in (span.names for span in spans if span):
+        for name, array in names.items():
+            if (row := rows.get(array.serial)) and Holder(name, "variable") not in row.holders:
+                row.holders.append(Holder(name, "variable"))
+                row.shape, row.dtype = row.shape or array.shape, row.dtype or array.dtype
+    return rows
+
+
+def _running_scopes() -> dict[int, tuple[str, dict[str, Any]]]:
+    """The variables of the user's running functions, with the words that place them."""
+    scopes, tops = {}, sys._current_frames()
+    # This function's own frame in a variable of its own would be a cycle that holds every scope.
+    tops[threading.get_ident()] = sys._getframe(1)
+    frame: FrameType | None
+    for thread, frame in tops.items():
+        here = nearest = thread == threading.get_ident()
+        while frame is not None:
+            if not is_library(frame.f_code.co_filename):
+                if frame.f_code.co_flags & 1:
+                    suffix = "" if here else f" (local of {frame.f_code.co_name}, in a thread)"
+                    scopes[id(frame)] = (suffix, arrays.local_variables(frame))
+                if nearest:
+                    scopes[id(frame.f_globals)], nearest = ("", frame.f_globals), False
+            frame = frame.f_back
+    return scopes
+
+
+def _variables(session: Session) -> Roots:
+    hidden, namespace = session.shell.hidden(), session.shell.namespace()
+    scopes = _running_scopes() | {id(namespace): ("", namespace)}
+    for suffix, scope in scopes.values():
+        for name, value in list(scope.items()):
+            if hidden.get(name, scope) is not value and name != "__builtins__":
+                yield Holder(f"{name}{suffix}", "variable", name), value
+    for name, module in list(sys.modules.items()):
+        file = vars(module).get("__file__") if type(module) is ModuleType else None
+        if type(file) is str and not is_library(file) and id(vars(module)) not in scopes:
+            yield from _globals_of(name)
+
+
+def _globals_of(module: str) -> Roots:
+    for name, value in list(vars(sys.modules[module]).items()):
+        if not name.startswith("__"):
+            yield Holder(f"{module}.{name}", "module"), value
+
+
+def _hidden(session: Session) -> Roots:
+    for name, value in session.shell.outputs().items():
+        yield Holder(name, "output", name), value
+    for error in session.shell.last_error():
+        yield Holder("the last traceback", "traceback"), error
+    for area in fft.work_areas(fft.own_caches(session)):
+        yield Holder("the FFT plan cache", "fft"), area
+
+
+def _serial(thing: Any) -> int:
+    if arrays.array_base(type(thing)):
+        return arrays.serial_of(thing)
+    return arrays.tagged_serial(getattr(thing, "mem", thing))
+
+
+def _search_the_heap(session: Session, search: Search, lost: set[int]) -> None:
+    garbage, example, modules = heap.look_up(lambda x: _serial(x) in lost, search.out_of_time)
+    cycle = "an unreachable cycle" + (f" (through a {example})" if example else "")
+    search.explore((Holder(cycle, "garbage"), array) for array in garbage)
+    search.explore(root for name in modules for root in _globals_of(name) if name != "__main__")
+    if "cupy.cuda.cufft" in sys.modules:
+        own = fft.own_caches(session)
+        others = [c for c in instances(fft.cache_type()) if not any(c is mine for mine in own)]
+        holder = Holder("another thread's FFT plan cache", "fft_thread")
+        search.explore((holder, area) for area in fft.work_areas(others))
+
+
+def look(session: Session, seconds: float = 5, memos: list[Any] | None = None) -> Holdings:
+    """Every live block with its holders. `memos` receives the caching functions that hold some."""
+    with session.books() as record:
+        search = Search(seconds, [session.shell.namespace(), session.shell.hidden()])
+    search.explore([*_variables(session), *_hidden(session)])
+    serials = {key: _serial(thing) for key, thing in search.found.items()}
+    with session.books():
+        blocks = record.blocks.live()
+    named = set(serials.values())
+    lost = {
+        s: n
+        for s, n in zip(blocks["serial"].tolist(), blocks["size"].tolist(), strict=True)
+        if s not in named
+    }
+    if sum(lost.values()) >= MIB and search.complete:
+        _search_the_heap(session, search, set(lost))
+        serials |= {key: _serial(x) for key, x in search.found.items() if key not in serials}
+    with session.books():
+        levels, rows = session.levels(), rows_of(record.blocks.live())
+        for key, holders in search.holders().items():
+            thing = search.found[key]
+            if row := rows.get(serials[key]) or _unrecorded(thing, serials[key], rows):
+                _add(row, thing, holders)
+        if memos is not None:
+            memos += search.memos
+        ranked = sorted(rows.values(), key=lambda row: -row.size)
+        return Holdings(
+            record, record.latest, ranked + _rest(ranked, levels), levels, search.complete
+        )
+
+
+def _unrecorded(thing: Any, serial: int, rows: dict[int, Held]) -> Held | None:
+    """A row for a small host array, or for a device array on another library's memory."""
+    if not arrays.array_base(type(thing)):
+        return None
+    owner = arrays.owner(thing)
+    if serial == 0 and arrays.array_base(type(owner)):
+        size = max(arrays.field(owner, "nbytes"), 1)
+        key = -hash((id(owner), size)) % -(1 << 62)
+        return rows.setdefault(key, Held(key, ev.HOST, size, ev.SMALL_STACK))
+    if issubclass(type(thing), arrays.cupy_array_type()) and owner.size:
+        how = "borrowed through DLPack" if "DLPack" in type(owner).__name__ else "not recorded"
+        note = f"{how}: its {format_size(owner.size)} are not counted as live here"
+        key = -owner.ptr
+        return rows.setdefault(key, Held(key, ev.CUDA + owner.device_id, 0, ev.NO_STACK, note=note))
+    return None
+
+
+def _add(row: Held, thing: Any, holders: list[Holder]) -> None:
+    row.holders += [h for h in dict.fromkeys(holders) if h not in row.holders[:16]]
+    if not arrays.array_base(type(thing)):
+        row.visible = row.size
+        return
+    shape, dtype = arrays.field(thing, "shape"), arrays.field(thing, "dtype")
+    size = math.prod(shape) * dtype.itemsize
+    if row.shape is None or size >= row.visible:
+        row.shape, row.dtype = shape, arrays.dtype_name(dtype)
+    row.visible = min(row.visible + size, row.size)
+
+
+def _rest(rows: list[Held], levels: dict[int, Level]) -> list[Held]:
+    """The live bytes that have no row of their own, so that each space adds up."""
+    missing = {space: level.live for space, level in levels.items()}
+    for row in rows:
+        missing[row.space] = missing.get(row.space, 0) - row.size
+    causes = {ev.HOST: ev.SMALL_STACK}
+    return [Held(0, s, size, causes.get(s, ev.UNSEEN_STACK)) for s, size in missing.items() if size]

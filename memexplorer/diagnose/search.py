@@ -1,0 +1,124 @@
+"""A bounded walk from named roots to the arrays below them."""
+
+import gc
+import sys
+import time
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator
+from itertools import compress
+from types import ModuleType
+from typing import Any, NamedTuple
+
+from . import edges
+
+CHUNK = 256
+_MAX_ROOTS_PER_KIND = 8
+
+
+class Holder(NamedTuple):
+    """`kind` is variable, output, traceback, memo, fft, fft_thread, module or garbage."""
+
+    path: str
+    kind: str
+    root: str = ""
+
+
+class Search:
+    def __init__(self, seconds: float, barriers: Iterable[Any]) -> None:
+        self.deadline, self.complete = time.monotonic() + seconds, True
+        modules = [m for m in list(sys.modules.values()) if type(m) is ModuleType]
+        self._seen = {id(thing) for thing in (*barriers, *map(vars, modules))}
+        self._kinds: dict[type, bool] = {}
+        self._targets: set[type] = set()
+        self._parents: dict[int, list[int]] = {}
+        self._things: dict[int, Any] = {}  # also keeps every id above from being reused
+        self._roots: list[tuple[Holder, Any]] = []
+        self.found: dict[int, Any] = {}
+        self.memos: list[Any] = []
+
+    def out_of_time(self) -> bool:
+        self.complete = self.complete and time.monotonic() < self.deadline
+        return not self.complete
+
+    def _promising(self, things: list[Any]) -> list[Any]:
+        kinds = list(map(type, things))
+        for kind in (present := set(kinds)) - self._kinds.keys():
+            if edges.is_target(kind):
+                self._targets.add(kind)
+            self._kinds[kind] = kind in self._targets or edges.leads_on(kind)
+        if not any(map(self._kinds.__getitem__, present)):
+            return []
+        return list(compress(things, map(self._kinds.__getitem__, kinds)))
+
+    def explore(self, roots: Iterable[tuple[Holder, Any]]) -> None:
+        roots = list(roots)
+        classes = [thing for _, thing in roots if issubclass(type(thing), type)]
+        start = self._promising([thing for _, thing in roots]) + classes
+        kept = set(map(id, start))
+        self._roots += [root for root in roots if id(root[1]) in kept]
+        pending = deque([(0, start)])
+        while pending and not self.out_of_time():
+            parent, things = pending.popleft()
+            for i in range(0, len(things), CHUNK):
+                chunk = things[i : i + CHUNK]
+                # Most of a big heap is containers of numbers and text: pass those over in bulk.
+                plain = self._targets.isdisjoint(map(type, chunk))
+                if plain and not self._promising(gc.get_referents(*chunk)):
+                    continue
+                if self.out_of_time():
+                    return
+                pending += self._visit(parent, chunk)
+
+    def _visit(self, parent: int, things: list[Any]) -> Iterator[tuple[int, list[Any]]]:
+        for thing in things:
+            key = id(thing)
+            if key in self._things:
+                self._parents[key].append(parent)
+            elif key not in self._seen:
+                self._things[key], self._parents[key] = thing, [parent]
+                if type(thing) in self._targets:
+                    self.found[key] = thing
+                    if not edges.has_insides(thing):
+                        continue
+                if below := self._promising(edges.children(thing)):
+                    yield key, below
+
+    def holders(self) -> dict[int, list[Holder]]:
+        """For each id in `found`: the shortest path from each root, through each direct parent."""
+        below: dict[int, dict[int, Any]] = {}
+        pending = list(self.found)
+        while pending:
+            child = pending.pop()
+            for parent in filter(None, self._parents[child]):
+                if parent not in below:
+                    pending.append(parent)
+                below.setdefault(parent, {})[child] = self._things[child]
+        self.memos = [self._things[key] for key in below if edges.is_memo(self._things[key])]
+        paths: dict[int, list[Holder]] = {key: [] for key in self.found}
+        spelt: dict[int, list[tuple[str, int]]] = {}
+        visits: Counter[tuple[int, str]] = Counter()
+        for root, thing in self._roots:
+            queue, seen = deque([(root, id(thing), False)]), set()
+            while queue:
+                holder, key, ended = queue.popleft()
+                if key in paths:
+                    paths[key].append(holder)
+                if (
+                    key not in below
+                    or key in seen
+                    or visits[key, holder.kind] >= _MAX_ROOTS_PER_KIND
+                ):
+                    continue
+                seen.add(key)
+                visits[key, holder.kind] += 1
+                path, kind, name = holder
+                if not ended and (ending := edges.ending(self._things[key])) is not None:
+                    path, kind, ended = path + ending, "memo" if ending else kind, True
+                if key not in spelt:
+                    spelt[key] = edges.steps(
+                        self._things[key], below[key], attributes=path.endswith(".")
+                    )
+                for step, child in spelt[key]:
+                    longer = path if ended or len(path) > 200 else path + step
+                    queue.append((Holder(longer, kind, name), child, ended))
+        return paths

@@ -1,0 +1,18 @@
+"""One widget, never displayed, through which the buttons of static cards reach the kernel."""
+
+import secrets
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import anywidget
+import traitlets
+
+
+class Bridge(anywidget.AnyWidget):
+    _esm = Path(__file__).with_suffix(".js").read_text(encoding="utf-8")
+    key = traitlets.Unicode().tag(sync=True)  # buttons saved by another kernel have another one
+
+    def __init__(self, on_message: Callable[[dict[str, Any]], None]) -> None:
+        super().__init__(key=secrets.token_hex(6))
+        self.on_msg(lambda _widget, message, _buffers: on_message(message))

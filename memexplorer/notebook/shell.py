@@ -1,0 +1,92 @@
+"""What IPython holds on to, and how to make it let go."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from ..core.faults import shielded
+from ..sources.shell import Shell
+
+_UNDERSCORES = ("_", "__", "___")
+
+
+class IPythonShell(Shell):
+    def __init__(self, shell: Any, is_busy: Callable[[], bool]) -> None:
+        self._shell, self._is_busy = shell, is_busy
+        self.on_click: Callable[[Any, dict[str, Any]], None] = lambda *_: None
+        self.bridge: Any = None
+
+    def namespace(self) -> dict[str, Any]:
+        return self._shell.user_ns  # type: ignore[no-any-return]
+
+    def hidden(self) -> Mapping[str, Any]:
+        return self._shell.user_ns_hidden  # type: ignore[no-any-return]
+
+    def _history(self) -> dict[int, Any]:
+        return self._shell.user_ns.get("_oh", {})  # type: ignore[no-any-return]
+
+    def outputs(self) -> dict[str, Any]:
+        found = {f"Out[{number}]": value for number, value in list(self._history().items())}
+        known = set(map(id, found.values()))
+        # These outlive `%reset out`, and the culling of `Out`.
+        spare = [(name, value) for name, value in list(self.hidden().items()) if _is_output(name)]
+        spare += [(name, getattr(self._shell.displayhook, name, None)) for name in _UNDERSCORES]
+        spare.append(("_", getattr(self._shell.last_execution_result, "result", None)))
+        for name, value in spare:
+            if id(value) not in known:
+                found[name if name not in found else f"{name} (an older one)"] = value
+                known.add(id(value))
+        return found
+
+    def drop_outputs(self, names: set[str]) -> None:
+        shell, hidden = self._shell, self._shell.user_ns_hidden
+        doomed = {id(value) for name, value in self.outputs().items() if name in names}
+        for number in [n for n, value in self._history().items() if id(value) in doomed]:
+            del self._history()[number]
+        for name in [n for n, value in hidden.items() if _is_output(n) and id(value) in doomed]:
+            if shell.user_ns.get(name) is hidden.pop(name):
+                del shell.user_ns[name]
+            if name in _UNDERSCORES:  # IPython goes on updating these only if all copies agree
+                hidden[name] = ""
+                shell.user_ns.setdefault(name, "")
+        for name in _UNDERSCORES:
+            if id(getattr(shell.displayhook, name, None)) in doomed:
+                setattr(shell.displayhook, name, "")
+        if id(getattr(shell.last_execution_result, "result", None)) in doomed:
+            shell.last_execution_result.result = None
+
+    def last_error(self) -> list[Any]:
+        result, formatter = self._shell.last_execution_result, self._shell.InteractiveTB
+        kept = (getattr(result, "error_in_exec", None), getattr(formatter, "tb", None))
+        return [*super().last_error(), *(thing for thing in kept if thing is not None)]
+
+    def drop_last_error(self) -> None:
+        super().drop_last_error()
+        self._shell.InteractiveTB.tb = None
+        if self._shell.last_execution_result is not None:
+            self._shell.last_execution_result.error_in_exec = None
+
+    def when_idle(self, work: Callable[[], None]) -> None:
+        """A widget's callback may arrive on another thread, or in the middle of an `await`."""
+        loop = getattr(getattr(self._shell, "kernel", None), "io_loop", None)
+
+        def attempt() -> None:
+            if loop and self._is_busy():
+                loop.call_later(0.1, attempt)
+                return
+            with shielded("answering a click"):
+                work()
+
+        loop.add_callback(attempt) if loop else attempt()
+
+    def offer_buttons(self) -> str | None:
+        if self.bridge is None and hasattr(self._shell, "kernel"):
+            from .bridge import Bridge
+
+            self.bridge = Bridge(
+                lambda message: self.when_idle(lambda: self.on_click(self.bridge, message))
+            )
+        return self.bridge.key if self.bridge else None
+
+
+def _is_output(name: str) -> bool:
+    return name in _UNDERSCORES or (name.startswith("_") and name[1:].isdigit())

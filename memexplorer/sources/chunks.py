@@ -1,0 +1,41 @@
+"""The free chunks of a CuPy pool, read from its private parts: it has no public view of them."""
+
+import gc
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+
+class Chunk(NamedTuple):
+    """A cached piece of a segment, which is one allocation from the driver."""
+
+    address: int
+    size: int
+    segment: int
+    segment_size: int
+    stream: int
+
+    @property
+    def whole(self) -> bool:
+        """Only a whole segment can go back to the driver."""
+        return self.size == self.segment_size
+
+
+def free_chunks(pool: Any) -> list[Chunk]:
+    """Plain data, since holding a real chunk would hold its memory."""
+    return [
+        Chunk(chunk.mem.ptr + chunk.offset, chunk.size, chunk.mem.ptr, chunk.mem.size, stream)
+        for stream, chunk in _chunks(pool)
+    ]
+
+
+def _chunks(pool: Any) -> Iterator[tuple[int, Any]]:
+    for table in [part for part in gc.get_referents(pool) if type(part) is dict]:
+        for stream, arena in list(table.items()):
+            if hasattr(
+                pool, "_debug_arena_get_index"
+            ):  # from CuPy 14.1, arenas are weak references
+                if arena() is not None:
+                    yield from ((stream, chunk) for _, chunk in pool._debug_arena_get_index(stream))
+            elif type(arena).__name__ == "_Arena":
+                bins = (part for part in gc.get_referents(arena) if type(part) is list)
+                yield from ((stream, c) for sizes in bins for same in sizes for c in same or ())

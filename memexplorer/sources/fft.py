@@ -1,0 +1,26 @@
+"""CuPy's cached FFT plans, whose work areas are live blocks without an array."""
+
+import sys
+from typing import Any
+
+from ..core import events as ev
+from .session import Session
+
+
+def cache_type() -> Any:
+    return getattr(sys.modules.get("cupy.fft._cache"), "PlanCache", None)
+
+
+def own_caches(session: Session) -> list[Any]:
+    """This thread's caches, one per device in use. Each other thread has its own."""
+    if session.cupy is None or "cupy.cuda.cufft" not in sys.modules:
+        return []
+    cupy, caches = session.cupy.cupy, []
+    for space in list(session.record.devices):
+        with cupy.cuda.Device(space - ev.CUDA):
+            caches.append(cupy.fft.config.get_plan_cache())
+    return caches
+
+
+def work_areas(caches: list[Any]) -> list[Any]:
+    return [node.plan.work_area for cache in caches for _, node in cache]

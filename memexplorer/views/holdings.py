@@ -1,0 +1,197 @@
+"""Live blocks, their holders, diffs and what a release gave back."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+
+from ..actions.release import Outcome
+from ..core import events as ev
+from ..core.record import Record
+from ..core.sizes import counted, format_size
+from ..core.spans import Finding
+from ..core.stacks import Frame
+from ..diagnose.diffs import Difference
+from ..diagnose.holders import Held, Holdings
+from . import palette, sketch
+from .parts import Button, Code, Fold, Headline, Note, Page, Part, Size, Snippet, Table
+
+
+def place(frame: Frame, cell: int | None = None) -> str:
+    return frame.where(cell).replace(" line ", ":").removeprefix("line ") if frame.line else ""
+
+
+def made_by(frame: Frame) -> Code:
+    return Code(frame.expression or frame.source or frame.function)
+
+
+def advice(findings: Sequence[Finding]) -> list[Part]:
+    parts: list[Part] = []
+    for finding in findings:
+        extras: list[Part] = []
+        if finding.command:
+            label = (
+                f"Free {format_size(finding.bytes)}"
+                if finding.command.startswith("free")
+                else "Show me"
+            )
+            extras.append(Button(label, finding.command))
+        if finding.snippet:
+            extras.append(Snippet(finding.snippet))
+        parts.append(Note(finding.message, palette.PEAK, extras))
+    return parts
+
+
+def _kind(row: Held) -> str:
+    return "" if row.shape is None else f"{row.dtype} {row.shape}"
+
+
+def _holders(row: Held) -> Code:
+    paths = [holder.path for holder in row.holders]
+    more = f" +{len(paths) - 3}" if paths[3:] else ""
+    view = (
+        "a view"
+        if paths and row.shape is not None and row.visible and row.visible * 2 <= row.size
+        else ""
+    )
+    note = "" if row.stack == ev.OLDER_STACK else row.note
+    return Code(", ".join(paths[:3]) + more, after=note or view or ("" if paths else "unnamed"))
+
+
+def block_table(holdings: Holdings, rows: Sequence[Held], most: int) -> Table:
+    scale, spaces = max((row.size for row in rows), default=0), len({row.space for row in rows})
+    table: list[list[Part | str]] = []
+    for row in rows[:most]:
+        frame = holdings.frame(row)
+        age = "" if row.born is None else sketch.format_time((holdings.time - row.born) / 1e9)
+        where = ev.space_name(row.space) * (spaces > 1)
+        table.append(
+            [
+                Size(row.size, scale),
+                where,
+                _holders(row),
+                _kind(row),
+                place(frame),
+                made_by(frame),
+                age,
+            ]
+        )
+    if rest := rows[most:]:
+        table.append(
+            [
+                Size(sum(row.size for row in rest)),
+                "",
+                counted(len(rest), "more block"),
+                "",
+                "",
+                "",
+                "",
+            ]
+        )
+    return Table([">size", "", "held by", "array", ">line", "", ">age"], table)
+
+
+def root_name(row: Held) -> str:
+    return re.sub(r"(?<!^Out)[\[.].*| \(.*", "", row.holders[0].path) if row.holders else "unnamed"
+
+
+def totals(rows: Sequence[Held], most: int) -> Table:
+    """By first holder, so that each block counts once."""
+    sizes: Counter[tuple[str, int]] = Counter()
+    counts: Counter[tuple[str, int]] = Counter()
+    for row in rows:
+        key = (root_name(row), row.space)
+        sizes[key] += row.size
+        counts[key] += 1
+    top = sizes.most_common(most)
+    table: list[list[Part | str]] = [
+        [Size(size, top[0][1]), ev.space_name(space), f"{counts[name, space]:,}", Code(name)]
+        for (name, space), size in top
+    ]
+    return Table([">size", "space", ">blocks", "name"], table)
+
+
+def matching(rows: Sequence[Held], name: str) -> list[Held]:
+    """The blocks that `name` holds, itself or through what is in it."""
+    start = re.compile(re.escape(name.replace("'", '"')) + r"(?!\w)")
+    return [row for row in rows if any(start.match(holder.path) for holder in row.holders)]
+
+
+def who(holdings: Holdings, findings: Sequence[Finding], name: str | None = None) -> Page:
+    rows = matching(holdings.rows, name) if name else holdings.rows
+    if name and not rows:
+        return Page([Note(f"`{name}` holds no recorded array.")], framed=False)
+    sizes: Counter[int] = Counter()
+    for row in rows:
+        sizes[row.space] += row.size
+    figures = [(ev.space_name(space), format_size(size)) for space, size in sizes.most_common()]
+    parts: list[Part] = [
+        Headline(f"Held by {name}" if name else "Live", figures, counted(len(rows), "block"))
+    ]
+    parts += [block_table(holdings, rows, 15)] if rows else []
+    parts += [] if name else advice(findings[:3])
+    if not holdings.complete:
+        parts.append(Note("The search stopped early, so some holders are missing."))
+    if len(rows) > 1:
+        parts.append(Fold("Totals by name", [totals(rows, 15)], in_text=len(rows) > 15))
+    return Page(parts)
+
+
+def change_table(difference: Difference, most: int, cell: int | None = None) -> Table:
+    changes, table = difference.changes(), []
+    for change in changes[:most]:
+        row = change.rows[0]
+        frame = difference.record.stacks[row.stack].owner
+        many = (
+            counted(len(change.rows), "block")
+            if len(change.rows) > 1 + (change.word == "rebound")
+            else ""
+        )
+        name = Code(change.name, after=many or _kind(row))
+        line: list[Part | str] = [
+            change.word,
+            Size(change.size, signed=True),
+            ev.space_name(row.space),
+            name,
+        ]
+        table.append([*line, place(frame, cell), made_by(frame)])
+    if rest := changes[most:]:
+        table.append(
+            ["", Size(sum(c.size for c in rest), signed=True), "", f"{len(rest):,} more", "", ""]
+        )
+    return Table(["", ">size", "space", "name", ">made at", ""], table)
+
+
+def waterfall_steps(record: Record, difference: Difference, most: int) -> list[tuple[str, int]]:
+    changes = [change for change in difference.changes() if change.size]
+    steps = [
+        (c.name or place(record.stacks[c.rows[0].stack].owner) or "unnamed", c.size)
+        for c in changes[:most]
+    ]
+    return steps + [("the rest", sum(change.size for change in changes[most:]))] * bool(
+        changes[most:]
+    )
+
+
+def diff(difference: Difference) -> Page:
+    counts = f"{len(difference.new):,} new, {len(difference.freed):,} freed"
+    parts: list[Part] = [
+        Headline(difference.title, [("net", format_size(difference.net, signed=True))], counts)
+    ]
+    if steps := waterfall_steps(difference.record, difference, 8):
+        parts.append(sketch.waterfall(steps))
+    if difference.new or difference.freed:
+        parts.append(change_table(difference, 15))
+    if not difference.complete:
+        parts.append(Note("Some blocks or names are missing: the history or the search was cut."))
+    return Page(parts)
+
+
+def released(outcome: Outcome) -> Page:
+    freed, returned = (sum(step[i] for step in outcome.steps.values()) for i in (0, 1))
+    figures = [("no longer live", format_size(freed))]
+    if returned or not freed:
+        figures.append(("back to the driver", format_size(returned)))
+    steps = [
+        f"{word} {format_size(max(sizes))}" for word, sizes in outcome.steps.items() if any(sizes)
+    ]
+    return Page([Headline("Released", figures, ", ".join(steps)), *map(Note, outcome.reasons)])

@@ -1,0 +1,162 @@
+"""The dashboard's tabs. Each is filled when it is shown."""
+
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import ipywidgets as w
+
+from ..core.record import Record
+from ..core.spans import Span
+from ..diagnose import diffs, findings
+from ..diagnose.holders import Held, Holdings
+from . import figures, holdings
+from .chart import Chart
+from .parts import Fold, Note, Page, Part
+
+
+class Board(Protocol):
+    """What a panel needs of its dashboard."""
+
+    record: Record
+    holdings: Holdings
+
+    @property
+    def space(self) -> int: ...
+    def show_card(self, span: Span) -> None: ...
+    def handler(self, work: Callable[..., None]) -> Callable[..., None]: ...
+    def html(self, parts: list[Part]) -> str: ...
+
+
+def row(*children: Any) -> Any:
+    return w.HBox(children, layout={"flex_flow": "row wrap", "align_items": "center"})
+
+
+def picker(label: str, options: Any = ()) -> Any:
+    return w.Dropdown(
+        options=options,
+        description=label,
+        style={"description_width": "initial"},
+        layout={"width": "190px", "margin": "2px 14px 2px 0"},
+    )
+
+
+def offer(dropdown: Any, spans: list[Span], default: Span | None) -> None:
+    """Give a picker its cells, keeping the user's choice."""
+    if [span for _, span in dropdown.options] != spans:
+        chosen = (
+            dropdown.value
+            if dropdown.value in spans and dropdown.value is not getattr(dropdown, "default", None)
+            else default
+        )
+        dropdown.options = [(span.title, span) for span in spans]
+        dropdown.value, dropdown.default = chosen, default
+
+
+class Panel:
+    title: str
+    box: Any
+
+    def __init__(self, board: Board) -> None:
+        self.board, self.text = board, w.HTML()
+
+    def refresh(self) -> None:
+        raise NotImplementedError
+
+    def follow(self, *controls: Any) -> None:
+        for control in controls:
+            control.observe(self.board.handler(lambda _: self.refresh()), "value")
+
+    def cells(self) -> list[Span]:
+        return [span for span in figures.cells_of(self.board.record) if span.end is not None]
+
+
+class Cells(Panel):
+    title = "Cells"
+
+    def __init__(self, board: Board) -> None:
+        super().__init__(board)
+        self.box = Chart(board.handler(self._clicked))
+        self._shown: list[Span] = []
+
+    def _clicked(self, message: dict[str, Any]) -> None:
+        if message["event"] == "click":
+            self.board.show_card(self._shown[message["index"]])
+
+    def refresh(self) -> None:
+        self._shown = [span for span in self.cells() if self.board.space in span.tallies]
+        self.box.draw(figures.cell_bars(self._shown, self.board.space))
+
+
+class Arrays(Panel):
+    title = "Live arrays"
+
+    def __init__(self, board: Board) -> None:
+        super().__init__(board)
+        self._filter = w.Text(
+            placeholder="Filter by holder, dtype or line", layout={"width": "240px"}
+        )
+        self._order = picker("Sort by", ["size", "name", "age", "line"])
+        self.box = w.VBox([row(self._filter, self._order), self.text])
+        self.follow(self._filter, self._order)
+
+    def refresh(self) -> None:
+        held, wanted = self.board.holdings, self._filter.value.strip().lower()
+
+        def words(block: Held) -> str:
+            frame, paths = held.frame(block), (holder.path for holder in block.holders)
+            return " ".join([*paths, str(block.dtype), holdings.place(frame), frame.source]).lower()
+
+        keys: dict[str, Callable[[Held], Any]] = {
+            "size": lambda block: -block.size,
+            "name": lambda block: (not block.holders, words(block)),
+            "age": lambda block: block.born or 0,
+            "line": lambda block: held.frame(block)[:2],
+        }
+        rows = [
+            b
+            for b in held.rows
+            if b.space == self.board.space and (not wanted or wanted in words(b))
+        ]
+        table = holdings.block_table(held, sorted(rows, key=keys[self._order.value]), 40)
+        advice = holdings.advice(findings.for_holdings(held)[:3])
+        parts: list[Part] = [*advice, table, Fold("Totals by name", [holdings.totals(rows, 20)])]
+        self.text.value = self.board.html(parts if rows else [Note("No live array matches.")])
+
+
+class Stacks(Panel):
+    title = "Peak stacks"
+
+    def __init__(self, board: Board) -> None:
+        super().__init__(board)
+        self._cell, self._chart = picker("Cell"), Chart()
+        self.box = w.VBox([self._cell, self._chart])
+        self.follow(self._cell)
+
+    def refresh(self) -> None:
+        space = self.board.space
+        cells = [span for span in self.cells() if span.tally(space).peak]
+        offer(self._cell, cells, max(cells, key=lambda span: span.tally(space).peak, default=None))
+        if self._cell.value:
+            self._chart.draw(figures.icicle(self.board.record, self._cell.value, space))
+
+
+class Diff(Panel):
+    title = "Diff"
+
+    def __init__(self, board: Board) -> None:
+        super().__init__(board)
+        self._first, self._last = picker("From"), picker("To")
+        self.box = w.VBox([row(self._first, self._last), self.text])
+        self.follow(self._first, self._last)
+
+    def refresh(self) -> None:
+        if cells := self.cells():
+            offer(self._first, cells, cells[0])
+            offer(self._last, cells, cells[-1])
+            page: Page = holdings.diff(
+                diffs.between_cells(self.board.record, self._first.value, self._last.value)
+            )
+            self.text.value = self.board.html(page.parts)
+
+
+PANELS: list[type[Panel]] = [Cells, Arrays, Stacks, Diff]

@@ -1,0 +1,217 @@
+"""Who holds each block, and the findings about hidden holders."""
+
+import collections
+import functools
+import gc
+import json
+import weakref
+
+import numpy as np
+import pandas as pd
+import pytest
+import scipy.sparse
+from support import M
+
+import memexplorer as mx
+from memexplorer.diagnose.holders import look
+from memexplorer.sources import session
+
+
+@pytest.fixture(autouse=True)
+def no_earlier_garbage():
+    gc.collect()
+
+
+def holders(size):
+    arrays = mx.snapshot().arrays
+    (found,) = arrays[arrays.bytes == size].holders
+    return sorted(found)
+
+
+class Model:
+    pass
+
+
+class Slotted:
+    __slots__ = ("unset", "weight")
+
+
+def test_paths(xp):
+    mx.snapshot()
+    x = xp.empty(M, "u1")
+    results, model, slotted = [0, (1, x)], Model(), Slotted()
+    model.cache, slotted.weight = {"a": x, (1, 2): x}, x
+    model.me, queue = model, collections.deque([x])
+    point = collections.namedtuple("Point", "left right")(0, x)
+
+    def closure(default=x):
+        return x
+
+    assert holders(M) == [
+        "closure (closure: x)",
+        "closure (default: default)",
+        'model.cache["a"]',
+        "model.cache[1, 2]",
+        "point.right",
+        "queue[0]",
+        "results[1][1]",
+        "slotted.weight",
+        "x",
+    ]
+
+
+def test_module_globals_and_cached_functions(xp, monkeypatch):
+    mx.snapshot()
+    monkeypatch.setattr(json, "kept", [xp.empty(M, "u1")], raising=False)
+    cached = functools.cache(lambda size: xp.empty(size, "u1"))
+    cached(2 * M)
+    assert holders(M) == ["json.kept[0]"]
+    assert holders(2 * M) == ["cached (cached results)"]
+    assert mx.release("memo").freed_bytes == 2 * M
+
+
+@pytest.mark.host
+def test_frames_sparse_matrices_and_object_arrays():
+    mx.snapshot()
+    frame = pd.DataFrame({"a": np.zeros(M)})
+    matrix = scipy.sparse.csr_array(np.ones((300, 300)))
+    boxes = np.empty(2, object)
+    boxes[1] = np.empty(M, "u1")
+    tiny = np.empty(123, "u1")
+    found = [holders(size) for size in (8 * M, 720_000, M, 123)]
+    assert found == [["frame"], ["matrix.data"], ["boxes.flat[1]"], ["tiny"]]
+
+
+def test_rows_add_up_and_older_arrays_are_labelled(xp, usage):
+    older = xp.empty(M, "u1")
+    with mx.track() as report:
+        newer = xp.empty((2, M), "u1")
+        arrays = mx.snapshot().arrays.query("space == '%s'" % ("host" if xp is np else "cuda:0"))
+    by_name = {row.holders[0]: row for row in arrays.itertuples() if row.holders}
+    assert by_name["older"].note == "older than the recording"
+    assert (by_name["newer"].shape, by_name["newer"].dtype, by_name["newer"].file) == (
+        (2, M),
+        "uint8",
+        __file__,
+    )
+    live = usage(report).start_bytes + usage(report).net_bytes
+    assert arrays.bytes.sum() == pytest.approx(live, abs=4096 * (xp is np))  # pandas made some
+
+
+def test_looking_runs_no_user_code_and_keeps_nothing(xp):
+    calls = []
+
+    class Wary(dict):
+        def __getattribute__(self, name):
+            calls.append(name)
+            raise AttributeError(name)
+
+        __repr__ = __iter__ = items = __len__ = lambda self: calls.append("method")
+        __hash__ = object.__hash__
+
+    mx.snapshot()
+    wary = Wary()
+    dict.update(wary, {wary: xp.empty(M, "u1")})
+    array = xp.empty(2 * M, "u1")
+    gone, snapshot = weakref.ref(array), mx.snapshot()
+    del array
+    assert (gone(), calls) == (None, [])
+    assert "wary[<Wary>]" in repr(snapshot)
+
+
+def test_a_search_that_stops_early_says_so(xp):
+    mx.snapshot()
+    deep = [[xp.empty(M, "u1")]]
+    snapshot = mx.Snapshot(look(session.get(), seconds=0))
+    assert not snapshot.complete
+    assert "stopped early" in repr(snapshot)
+    assert M in snapshot.arrays.bytes.tolist()
+
+
+def test_held_by_view(xp):
+    kept = []
+    with mx.track() as report:
+        for _ in range(5):
+            kept.append(xp.empty(M // 8)[:50])
+    for findings in (report.findings, mx.snapshot().findings):
+        (finding,) = (f for f in findings if f.kind == "held_by_view")
+        assert finding.bytes == 5 * (M - 400)
+        assert "`kept[…]`" in finding.message
+        assert ".copy()" in finding.message
+
+
+def test_garbage_is_found_without_collecting_it(xp):
+    mx.snapshot()
+    gc.disable()
+    try:
+        alive, model = Model(), Model()
+        alive.me, alive.array = alive, xp.empty(M, "u1")
+        model.me, model.parts = model, {"w": xp.empty(4 * M, "u1")}
+        del model
+        assert [(f.kind, f.bytes) for f in mx.snapshot().findings] == [("garbage", 4 * M)]
+        assert mx.release("garbage").freed_bytes == 4 * M
+    finally:
+        gc.enable()
+
+
+def test_a_cycle_held_from_c_is_unnamed_not_garbage(xp):
+    import ctypes
+
+    mx.snapshot()
+    model = Model()
+    model.me, model.array = model, xp.empty(4 * M, "u1")
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(model))
+    weak, model = weakref.ref(model), None
+    snapshot = mx.snapshot()
+    ctypes.pythonapi.Py_DecRef(ctypes.py_object(weak()))
+    assert snapshot.findings == []
+    assert snapshot.arrays.query("bytes == 4 * 2**20").note.tolist() == ["unnamed"]
+    gc.collect()
+
+
+def test_diff_of_snapshots(xp):
+    mx.snapshot()
+    gone, same, again = xp.empty(M, "u1"), xp.empty(2 * M, "u1"), xp.empty(3 * M, "u1")
+    before = mx.snapshot()
+    del gone
+    again, fresh = xp.empty(5 * M, "u1"), xp.empty(7 * M, "u1")
+    diff = mx.snapshot().diff(before)
+    assert diff.new[["holders", "bytes"]].values.tolist() == [
+        [["fresh"], 7 * M],
+        [["again"], 5 * M],
+    ]
+    assert diff.freed.holders.tolist() == [["again"], ["gone"]]
+    assert diff.net_bytes == 8 * M
+    assert "rebound  +2 MiB" in repr(diff)
+
+
+@pytest.mark.gpu
+def test_borrowed_arrays_are_labelled(cp):
+    torch = pytest.importorskip("torch")
+    borrowed = cp.from_dlpack(torch.ones(M, device="cuda"))
+    (row,) = (r for r in mx.snapshot().arrays.itertuples() if r.holders == ["borrowed"])
+    assert "DLPack" in row.note
+
+
+@pytest.mark.gpu
+def test_fft_plans_here_and_in_another_thread(cp, pool):
+    from concurrent.futures import ThreadPoolExecutor
+
+    def transform():
+        for length in (10_000_019, 2**24, 3_000_001):
+            cp.fft.fft(cp.ones(length, "c16"))
+
+    cp.fft.config.get_plan_cache().clear()
+    start = pool.used_bytes()
+    with mx.track() as report:
+        transform()
+    size = pool.used_bytes() - start
+    assert [f.bytes for f in report.findings if f.kind == "fft_cache"] == [size]
+    assert mx.release("fft").freed_bytes == size > 256 * M
+    with ThreadPoolExecutor(1) as thread:
+        mx.snapshot()
+        thread.submit(transform).result()
+        (finding,) = (f for f in mx.snapshot().findings if f.kind == "fft_cache")
+        assert (finding.bytes, "another thread" in finding.message) == (size, True)
+        released = mx.release("fft")
+        assert (released.freed_bytes, "another thread" in repr(released)) == (0, True)
