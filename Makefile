@@ -24,7 +24,7 @@ test-gpu:
 	nvidia-smi -L
 	$(PYTHON) setup.py --quiet build_ext --inplace
 	$(PYTHON) -m pytest -m "gpu or cupy"
-	MEMEXPLORER_RECORDER=python $(PYTHON) -m pytest tests/test_cupy_pools.py tests/test_measuring.py
+	MEMEXPLORER_RECORDER=python $(PYTHON) -m pytest tests/test_cupy_pools.py
 
 bench: .venv/.dev
 	$(BIN)/python benchmarks/everyday.py

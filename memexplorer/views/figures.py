@@ -130,15 +130,31 @@ def timeline(record: Record, space: int, curve: Curve, axis: Axis, limit: int | 
         "text": titles,
         "textposition": "inside",
         "textangle": 0,
+        "textfont": {"color": palette.GREY},
         "insidetextanchor": "middle",
     }
     data.append(
         strip
         | {
-            "marker": {"color": palette.RULE},
+            "marker": {"color": palette.FAINT},
             "hoverinfo": "text",
             "hovertext": titles,
             "showlegend": False,
+        }
+    )
+    # A temporary lives for microseconds, so its peak is a hairline: mark each cell's.
+    tallies = [t for span in axis.spans if (t := span.tally(space)).peak > top / 50]
+    peaks = {
+        "x": axis.place(np.array([t.peak_time for t in tallies], int)).tolist(),
+        "y": [(t.start + t.peak) / unit for t in tallies],
+    }
+    data.append(
+        peaks
+        | {
+            "name": "peak",
+            "mode": "markers",
+            "marker": {"color": palette.PEAK, "size": 6},
+            "hoverinfo": "skip",
         }
     )
     if failures := [time for time, where in record.failure_times if where == space]:
@@ -242,7 +258,14 @@ def icicle(record: Record, span: Span, space: int) -> Figure:
         "textfont": {"color": "white"},
     }
     return _figure(
-        [trace | {"branchvalues": "total", "tiling": {"orientation": "v"}, "hoverinfo": "label"}],
+        [
+            trace
+            | {
+                "branchvalues": "total",
+                "tiling": {"orientation": "v", "pad": 2},
+                "hoverinfo": "label",
+            }
+        ],
         260,
     )
 
