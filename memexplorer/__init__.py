@@ -8,6 +8,7 @@ from typing import Any as _Any
 from .api.controls import Released, release, set_limit
 from .api.recording import Recording, dashboard, recording
 from .api.report import Report, Usage, track
+from .api.rewrite import Rewrite, Verdict
 from .api.snapshot import Diff, Snapshot, snapshot
 from .core.spans import Finding
 
@@ -18,8 +19,10 @@ __all__ = [
     "Recording",
     "Released",
     "Report",
+    "Rewrite",
     "Snapshot",
     "Usage",
+    "Verdict",
     "dashboard",
     "recording",
     "release",

@@ -116,3 +116,14 @@ def kernel(_numpy_kernel):
 @pytest.fixture
 def cupy_kernel(_cupy_kernel):
     return _refreshed(_cupy_kernel)
+
+
+@pytest.fixture
+def shell():
+    """IPython in this process."""
+    from support.cells import Shell
+
+    main, running = sys.modules["__main__"], Shell()
+    yield running
+    running.run("%unload_ext memexplorer")
+    sys.modules["__main__"] = main

@@ -98,3 +98,38 @@ def test_the_dashboard(notebook):
     nb.page.evaluate("code => panel.model.sharedModel.cells[5].setSource(code)", code)
     nb.run(5)
     expect(nb.output(5)).to_have_text("[]")
+
+
+def click_a_fix(nb):
+    original = nb.source(2)
+    nb.run(0, 1, 2)
+    nb.select(3)
+    card = nb.output(2)
+    card.get_by_role("button", name="In place").click()
+    expect(card).to_contain_text("peak 64 MiB → 32 MiB")
+    assert nb.source(2) == "%%gpumem\n# 😀\ny = xp.sin(x)\nxp.exp(y, out=y)"
+    assert nb.source(3) == "other = 1"
+    card.get_by_role("button", name="Undo").click()
+    expect(card).to_contain_text("is as it was")
+    assert nb.source(2) == original
+
+    card.get_by_role("button", name="In place").click()
+    expect(card).to_contain_text("Changed In[3]")
+    nb.run(2)
+    expect(card).to_contain_text("the peak was 64 MiB; now it is 32 MiB")
+    nb.cell(2).locator(".cm-content").click()
+    nb.page.keyboard.press("Control+z")
+    assert nb.source(2) == original
+
+    nb.run(2)
+    nb.page.evaluate("() => panel.model.sharedModel.cells[2].updateSource(0, 0, ' ')")
+    card.get_by_role("button", name="In place").click()
+    expect(card).to_contain_text("edited since it ran")
+    assert nb.source(2) == " " + original
+
+
+FIXABLE = ("x = xp.ones(4 * M)", "%%gpumem\n# 😀\ny = xp.exp(xp.sin(x))", "other = 1")
+
+
+def test_a_click_rewrites_the_right_cell(notebook):
+    click_a_fix(notebook(*FIXABLE))

@@ -17,12 +17,14 @@ from ..core.record import Record
 from ..core.recorder import own_work
 from ..core.sizes import counted, format_size
 from ..core.spans import Finding, Span
-from ..diagnose import findings
+from ..rewrite import advice
+from ..rewrite.find import plans
 from ..sources import session as sessions
 from ..sources.arrays import local_variables
 from ..sources.session import reading
 from ..views.card import card
 from ..views.parts import Headline, Page
+from .rewrite import Rewrite
 from .shown import Shown, frame_of
 
 if TYPE_CHECKING:
@@ -158,7 +160,12 @@ class Report(Shown):
     def findings(self) -> list[Finding]:
         """The diagnosed causes, most important first."""
         with own_work():
-            return list(findings.for_span(self._record, self._span))
+            return list(advice.for_span(self._record, self._span))
+
+    def rewrites(self) -> list[Rewrite]:
+        """Unverified candidates, best estimate first."""
+        with own_work():
+            return [Rewrite(plan) for plan in plans(self._record, self._span)]
 
     def _page(self) -> Page:
         with own_work():
@@ -169,7 +176,12 @@ class Measurement:
     """A span from start to finish, with the limit that holds during it."""
 
     def __init__(
-        self, name: str | None, limit: limits.Size = None, *, is_cell: bool = False
+        self,
+        name: str | None,
+        limit: limits.Size = None,
+        *,
+        is_cell: bool = False,
+        probed: bool = True,
     ) -> None:
         self.session = session = sessions.get()
         session.hold(self)
@@ -179,7 +191,7 @@ class Measurement:
             session.drop(self)
             raise
         cell = next((span.cell for span in session.record.open if span.is_cell), None)
-        self.span = session.open(name, cell, is_cell=is_cell)
+        self.span = session.open(name, cell, is_cell=is_cell, probed=probed)
         self.span.notes += self.warnings
         self.report = Report(session.record, self.span)
 

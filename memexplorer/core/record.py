@@ -29,6 +29,7 @@ class Record:
         self.pooled: Counter[int] = Counter()  # the part of `live` that pools count
         self.devices: dict[int, str] = {}  # the card's name, by space
         self.failure_times: deque[tuple[int, int]] = deque(maxlen=200)  # with their spaces
+        self.fixed: dict[str, Span] = {}  # a rewritten cell's text, and its run before the fix
         self.tracks_host = self.tracks_gpu = False
         self.next_serial = first_serial
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from . import events as ev
+from .operands import Probe, Source
 
 
 class Level(NamedTuple):
@@ -135,6 +136,8 @@ class Span:
     names: dict[str, Array] = field(default_factory=dict)  # top-level arrays at the end
     error: str | None = None
     notes: list[str] = field(default_factory=list)
+    source: Source | None = None  # of a cell
+    probes: list[Probe] | None = None  # None for a silent cell
     findings: list[Finding] | None = None  # None until somebody asks
 
     @property

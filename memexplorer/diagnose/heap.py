@@ -17,8 +17,8 @@ _MAX_LEVELS, _MAX_OBJECTS = 8, 20_000
 def _contents(things: list[Any]) -> list[Any]:
     """Referents, and theirs where the collector does not track them (a dict of NumPy arrays)."""
     found = layer = gc.get_referents(*things)
-    while layer := gc.get_referents(*filterfalse(gc.is_tracked, layer)):
-        found += layer
+    for _ in range(_MAX_LEVELS):
+        found += (layer := gc.get_referents(*filterfalse(gc.is_tracked, layer)))
     return found
 
 

@@ -14,7 +14,8 @@ export default {
     const onClick = (event) => {
       const button = event.target.closest?.(`.mx-button-${key}`);
       if (!button) return;
-      const note = button.closest(".mx-note");
+      // A button inside an answer, such as Undo, replaces that answer.
+      const note = (button.closest(".mx-answer") ?? button).closest(".mx-note");
       const answer =
         note.querySelector(":scope > .mx-answer") ?? note.appendChild(document.createElement("div"));
       answer.className = "mx-answer";

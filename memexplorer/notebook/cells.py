@@ -13,6 +13,7 @@ from ..actions.limits import Target
 from ..api.report import Measurement
 from ..core import queries
 from ..core.faults import shielded
+from ..core.operands import Source
 from ..core.recorder import RECORD, hot, own_work
 from ..core.sizes import MIB, format_size, parse_size
 from ..core.spans import Span
@@ -129,6 +130,7 @@ class Cells:
             self._sources.running = running._replace(number=number)
             if self._run:
                 self._run.span.cell = number
+                self._run.span.source = Source(f"In[{number}]", running.text, number, running.id)
         self._sources.compiled(file, code, raw)
 
     def _after(self, result: Any) -> None:
@@ -147,7 +149,7 @@ class Cells:
 
     def _start(self, options: argparse.Namespace | None, *, is_cell: bool) -> _Run:
         name, limit = (options.name, options.limit) if options else (None, None)
-        return _Run(Measurement(name, limit, is_cell=is_cell), options)
+        return _Run(Measurement(name, limit, is_cell=is_cell, probed=bool(options)), options)
 
     def _finish(self, run: _Run, error: BaseException | None) -> PeakTooHighError | None:
         span, options, report = run.span, run.options, run.measurement.report

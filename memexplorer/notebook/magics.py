@@ -12,6 +12,7 @@ from ..api.controls import release
 from ..api.doctor import doctor, summary
 from ..api.recording import dashboard
 from ..api.report import Report
+from ..core.events import LARGE
 from ..core.recorder import own_work
 from ..core.sizes import format_size
 from ..core.spans import Span
@@ -22,6 +23,7 @@ from ..views.card import space_title
 from ..views.parts import Headline, Note, Page
 from .arguments import CELL, LINE
 from .cells import Cells, show
+from .fixes import Fixes
 
 _loaded: "Commands | None" = None
 
@@ -30,11 +32,18 @@ def say(sentence: str) -> Page:
     return Page([Note(sentence)], framed=False)
 
 
+def _touched_memory(span: Span) -> bool:
+    return any(
+        max(t.peak, t.allocated.total(), -t.net.total()) >= LARGE for t in span.tallies.values()
+    ) or bool(span.probes)
+
+
 class Commands:
     """One method per command of `%gpumem`."""
 
     def __init__(self, cells: Cells) -> None:
         self.cells, self.session = cells, cells.session
+        self._fixes = Fixes(cells)
 
     def answer(self, line: str) -> Page | None:
         arguments = LINE.read(line)
@@ -47,14 +56,19 @@ class Commands:
 
     def clicked(self, bridge: Any, message: dict[str, Any]) -> None:
         """A card's button sent its command."""
-        page = say("That did not work; see the log for the cause.")
+        page: Page | None = say("That did not work; see the log for the cause.")
         try:
-            page = self.answer(message["command"]) or say("Done.")
+            if message["command"].startswith(("apply", "undo", "trade")):
+                with own_work():
+                    page = self._fixes.clicked(bridge, message)
+            else:
+                page = self.answer(message["command"]) or say("Done.")
         except UsageError as error:
             page = say(str(error))
         finally:
-            page.framed = False
-            bridge.send({"click": message["click"], "html": page.html()})
+            if page:
+                page.framed = False
+                bridge.send({"click": message["click"], "html": page.html()})
 
     def _span(self, key: str | None) -> Span:
         """The cell asked for, or else the latest one that touched memory."""
@@ -63,7 +77,9 @@ class Commands:
                 return record.find(key)
             if not record.spans:
                 raise ValueError("no cell has been recorded yet")
-            return next((span for span in reversed(record.spans) if span.tallies), record.spans[-1])
+            return next(
+                (span for span in reversed(record.spans) if _touched_memory(span)), record.spans[-1]
+            )
 
     def state(self, _: argparse.Namespace) -> Page:
         with self.session.holding():
@@ -90,6 +106,12 @@ class Commands:
                 row if row.holders else live.get(row.key, row) for row in difference.new
             ]
         return holdings.diff(difference)
+
+    def fix(self, arguments: argparse.Namespace) -> Page:
+        return self._fixes.listing(self._span(arguments.cell))
+
+    def apply(self, arguments: argparse.Namespace) -> Page:
+        return self._fixes.insert(arguments.number, self._span(None))
 
     def free(self, arguments: argparse.Namespace) -> Page:
         return release(*arguments.what)._page()

@@ -21,6 +21,9 @@ class IPythonShell(Shell):
     def hidden(self) -> Mapping[str, Any]:
         return self._shell.user_ns_hidden  # type: ignore[no-any-return]
 
+    def history(self) -> list[str]:
+        return list(self._shell.history_manager.input_hist_raw)
+
     def _history(self) -> dict[int, Any]:
         return self._shell.user_ns.get("_oh", {})  # type: ignore[no-any-return]
 

@@ -18,6 +18,7 @@ from ..core.faults import shielded
 from ..core.record import Record
 from ..core.recorder import COMPILED, MUTE, hot, own_work, uninterrupted
 from ..core.spans import Level, Span
+from . import probes
 from .arrays import named_arrays
 from .cupy_pools import CupyPools
 from .nvml import Cards
@@ -97,6 +98,7 @@ class Session:
         self.shell = Shell()
         self._importing: WhenImported | None = None
         self._closed = False
+        self._probed: set[object] = set()
         self.has_cupy = "cupy" in sys.modules or importlib.util.find_spec("cupy") is not None
         self.record.tracks_host = COMPILED
         self.record.tracks_gpu = self.has_cupy and self.cards.driver.has_card()
@@ -161,13 +163,16 @@ class Session:
                 with suppress(Exception):  # we saw no card, but CuPy has the last word
                     record.tracks_gpu = cupy.cuda.runtime.getDeviceCount() > 0
 
-    def open(self, name: str | None, cell: int | None, *, is_cell: bool = False) -> Span:
+    def open(self, name: str | None, cell: int | None, *, is_cell: bool, probed: bool) -> Span:
         with self.books() as record:
             if self.cupy:
                 self.cupy.refresh()
             before = self.levels()
             span = Span(name, cell, record.latest, record.next_serial, is_cell, before=before)
             record.open.append(span)
+            if probed:
+                span.probes, self._probed = [], set()
+                hot.watch_sites(self._on_site)
         self._wake.put(None)
         return span
 
@@ -186,6 +191,8 @@ class Session:
                 span.end = record.latest
                 record.open.remove(span)
                 record.spans.append(span)
+                if all(other.probes is None for other in record.open):
+                    hot.watch_sites(None)
 
     def problems(self) -> list[str]:
         """Why figures are missing, each in one line."""
@@ -265,6 +272,15 @@ class Session:
             record.fold(events)
             now = max(now, int(events["time"][-1]) if data else 0)
         record.latest = now
+
+    def _on_site(self, space: int, size: int) -> None:
+        if len(self._probed) >= probes.MAX_PROBES:
+            return
+        with shielded("noting operands"), self.record.lock:
+            found = probes.take(self.record, sys._getframe(1), self._probed)
+            for span in self.record.open:
+                if span.probes is not None:
+                    span.probes += found
 
     def _on_failure(self, space: int, size: int) -> None:
         if ev.is_gpu(space) and self.cupy:

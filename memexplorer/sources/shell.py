@@ -15,6 +15,10 @@ class Shell:
         """The entries of the namespace that the shell made, not the user."""
         return {}
 
+    def history(self) -> list[str]:
+        """The text of the cells run so far."""
+        return []
+
     def outputs(self) -> dict[str, Any]:
         """The results that the shell remembers, by the name that a user would type."""
         return {}

@@ -6,9 +6,10 @@ from ..core.queries import Line
 from ..core.record import Record
 from ..core.sizes import KIB, counted, format_size
 from ..core.spans import Finding, Level, Span
-from ..diagnose import diffs, findings
+from ..diagnose import diffs
+from ..rewrite.advice import for_span, worthwhile
 from ..sources import session as sessions
-from . import palette, sketch
+from . import fixes, palette, sketch
 from .holdings import advice, change_table, place
 from .parts import Bar, Code, Fold, Headline, Note, Page, Part, Size, Table
 
@@ -54,7 +55,7 @@ def one_line(record: Record, span: Span) -> Page:
 
 
 def card(record: Record, span: Span) -> Page:
-    found = findings.for_span(record, span)
+    found = for_span(record, span)
     with sessions.reading(record):
         return _card(record, span, found)
 
@@ -71,7 +72,14 @@ def _card(record: Record, span: Span, found: list[Finding]) -> Page:
         if space == busiest:
             parts += _chart(record, span, space)
         parts += _line_table(record, span, [x for x in lines if x.space == space], len(spaces))
-    parts += advice(found[:3])
+    parts += _since_the_fix(record, span, busiest)
+    for finding in found[:3]:
+        if finding.command.startswith("fix") or finding.kind == "temporaries":
+            parts.append(
+                Note(finding.message, palette.PEAK, fixes.buttons(span, worthwhile(record, span)))
+            )
+        else:
+            parts += advice([finding])
     parts += map(Note, queries.caveats(record, span))
     difference = diffs.between_cells(record, None, span, 200)
     if difference.new or difference.freed:
@@ -80,6 +88,18 @@ def _card(record: Record, span: Span, found: list[Finding]) -> Page:
         parts += _stacks(record, span, busiest)
     parts += _other_spaces(record, span, lines, spaces)
     return Page(parts)
+
+
+def _since_the_fix(record: Record, span: Span, space: int | None) -> list[Part]:
+    before = record.fixed.get(span.source.text.strip()) if span.source else None
+    if before is None or space is None or before.start >= span.start:
+        return []
+    old, new = before.tally(space).peak, span.tally(space).peak
+    sentence = (
+        f"Before the fix, in {before.title}, the peak was {format_size(old)}; now it is "
+        f"{format_size(new)}."
+    )
+    return [Note(sentence, palette.GOOD if new < old else palette.GREY)]
 
 
 def _chart(record: Record, span: Span, space: int) -> list[Part]:

@@ -9,7 +9,8 @@ from ..core.record import Record
 from ..core.spans import Span
 from ..diagnose import diffs, findings
 from ..diagnose.holders import Held, Holdings
-from . import figures, holdings
+from ..rewrite.advice import worthwhile
+from . import figures, fixes, holdings
 from .chart import Chart
 from .parts import Fold, Note, Page, Part
 
@@ -159,4 +160,24 @@ class Diff(Panel):
             self.text.value = self.board.html(page.parts)
 
 
-PANELS: list[type[Panel]] = [Cells, Arrays, Stacks, Diff]
+class Fixes(Panel):
+    title = "Fixes"
+
+    def __init__(self, board: Board) -> None:
+        super().__init__(board)
+        self.box = self.text
+
+    def refresh(self) -> None:
+        record = self.board.record
+        latest = {
+            span.source.id or span.source.text: span for span in self.cells()[-40:] if span.source
+        }
+        best = [(span, plans[0]) for span in latest.values() if (plans := worthwhile(record, span))]
+        best.sort(key=lambda pair: -pair[1].saving)
+        parts = [
+            fixes.entry(number, span, plan) for number, (span, plan) in enumerate(best[:10], 1)
+        ]
+        self.text.value = self.board.html(parts or [Note("No cell has a rewrite worth making.")])
+
+
+PANELS: list[type[Panel]] = [Cells, Arrays, Stacks, Diff, Fixes]

@@ -1,0 +1,136 @@
+"""Private data of the recorded dtypes and layouts, at the recorded size or a smaller one."""
+
+import importlib
+import os
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from ..core import events as ev
+from ..core.operands import Tensor
+from ..core.sizes import GIB
+from ..sources.session import Session
+
+_SHORT = 24  # axes up to this length keep it: their meaning is likely in the code
+_NEAR = 8
+_SEED_ITEMS = 1 << 16
+
+
+def room(session: Session, library: str) -> int:
+    """The bytes that a trial may take: half of what is free under any limit."""
+    levels = session.levels()
+    if library == "cupy":
+        gpus = [level for space, level in levels.items() if ev.is_gpu(space)]
+        free = min((level.free if level.free is not None else GIB for level in gpus), default=GIB)
+        limited = [level.limit - level.live for level in gpus if level.limit]
+    else:
+        free = min(os.sysconf("SC_AVPHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), 2 * GIB)
+        limited = [session.host_limit - levels[ev.HOST].live] if session.host_limit else []
+    return max(min([free, *limited]) // 2, 4 << 20)
+
+
+class Scale:
+    """Shortens long axes, so that `n` and `n - 2` stay two apart."""
+
+    def __init__(self, tensors: Iterable[Tensor], most_items: float) -> None:
+        shapes = {tensor.shape for tensor in tensors}
+        lengths = sorted({n for shape in shapes for n in shape if n > _SHORT}, reverse=True)
+        self._tops: dict[int, int] = {}
+        for length in lengths:
+            self._tops[length] = next(
+                (top for top in self._tops.values() if top - length <= _NEAR), length
+            )
+        self._divisor, longest = 1.0, max(lengths, default=0)
+        before = self._largest(shapes)
+        while self._largest(shapes) > most_items and self._divisor < longest:
+            self._divisor *= 1.3
+        self.share = self._largest(shapes) / max(before, 1)
+
+    def _largest(self, shapes: set[tuple[int, ...]]) -> int:
+        return max((int(np.prod(self.of(shape), dtype=object)) for shape in shapes), default=1)
+
+    def of(self, value: Any) -> Any:
+        """A length, or a shape, at this scale. Other values are unchanged."""
+        if isinstance(value, tuple):
+            return tuple(map(self.of, value))
+        if type(value) is not int or self._divisor == 1:
+            return value
+        top = next(
+            (top for top in self._tops.values() if abs(top - value) <= _NEAR < value - _NEAR), None
+        )
+        return value if top is None else max(int(top / self._divisor), _SHORT - 1) + value - top
+
+
+def values(
+    rng: np.random.Generator, shape: tuple[int, ...], dtype: np.dtype[Any], style: str
+) -> Any:
+    """`positive` suits logarithms and roots; `signed` has negatives; `edge` adds the odd ones."""
+    if dtype.kind == "b":
+        return np.asarray(rng.random(shape) < 0.5)
+    if dtype.kind in "iu":
+        low = 1 if style == "positive" else 0 if dtype.kind == "u" else -100
+        return np.asarray(rng.integers(low, 100, shape)).astype(dtype)
+    if dtype.kind == "c":
+        data = np.empty(shape, dtype)
+        data.real, data.imag = (values(rng, shape, np.dtype("f8"), style) for _ in range(2))
+        return data
+    data = np.asarray(
+        rng.uniform(0.1, 2, shape) if style == "positive" else rng.normal(0, 2, shape)
+    )
+    if style == "edge" and data.size:
+        odd = np.resize(
+            [0.0, -0.0, 1.0, -1.0, np.nan, np.inf, -np.inf, 0.0],
+            max(data.size // 200, min(data.size, 8)),
+        )
+        data.flat[rng.integers(0, data.size, len(odd))] = odd
+    return data.astype(dtype)
+
+
+def nudged(rng: np.random.Generator, data: Any) -> Any:
+    """The data moved by a few units in the last place, to show how much rounding can matter."""
+    if data.dtype.kind not in "fc":
+        return data
+    factor = 1 + np.finfo(data.dtype).eps * rng.choice([-2, 2], data.shape)
+    return np.asarray(data * factor).astype(data.dtype)
+
+
+def _empty(tensor: Tensor, shape: tuple[int, ...]) -> tuple[Any, Any, list[int]]:
+    order = list(tensor.order if len(tensor.order) == len(shape) else range(len(shape)))
+    block = importlib.import_module(tensor.library).empty(
+        [shape[axis] for axis in order], tensor.dtype
+    )
+    return (
+        block,
+        block if order == sorted(order) else block.transpose(np.argsort(order).tolist()),
+        order,
+    )
+
+
+def place(data: Any, tensor: Tensor) -> Any:
+    """A private copy of host data, in the tensor's library and order of axes."""
+    block, array, order = _empty(tensor, data.shape)
+    laid_out = np.array(data.transpose(order), order="C")
+    if tensor.library == "numpy":
+        block[...] = laid_out
+    else:
+        block.set(laid_out)
+    return array
+
+
+def large(rng: np.random.Generator, tensor: Tensor, shape: tuple[int, ...]) -> Any:
+    """Data for measuring: a short random run, repeated by copies that need no kernel."""
+    block, array, _ = _empty(tensor, shape)
+    flat = block.reshape(-1)
+    seed = values(rng, (min(flat.size, _SEED_ITEMS),), tensor.dtype, "positive")
+    flat[: len(seed)].set(seed) if tensor.library == "cupy" else np.copyto(flat[: len(seed)], seed)
+    done = len(seed)
+    while done < flat.size:
+        count = min(done, flat.size - done)
+        flat[done : done + count] = flat[:count]
+        done += count
+    return array
+
+
+def to_host(array: Any) -> Any:
+    return np.asarray(array if isinstance(array, np.ndarray | np.generic) else array.get())
