@@ -70,14 +70,13 @@ class Fixes:
                 bool(p.assumes),
             )
         )
-        page = Page(
+        return Page(
             [
                 fixes.entry(number, span, plan)
                 for number, plan in enumerate(found[:_MOST_CHECKED], 1)
             ],
             framed=False,
         )
-        return page
 
     def insert(self, number: int, latest: Span) -> Page:
         """`%gpumem apply K`. Only a running cell may call `set_next_input`."""

@@ -78,7 +78,7 @@ def _patch(run: Run, statement: ast.stmt, node: ast.AST, room: int) -> Patch:
     sliced = [n for n, leaf in function.leaves.items() if (t := facts.tensor(leaf)) and t.shape]
     i, rows, limit, xp = (unique(word, names) for word in ("i", "rows", "limit", "xp"))
     if fused:
-        kernel = function_name(run, statement, "fused", text.taken)
+        kernel = function_name(run, statement, "map", text.taken)
         parts.append(function.definition(kernel, f"return {body}"))
         body = f"{kernel}({', '.join(function.arguments)})"
     elif function.needs_import:

@@ -12,6 +12,7 @@ from .trials import to_host
 # size, and by what moving the inputs two such units does to it. A slip to float16 is 4,000 units
 # of float32.
 ULPS = 64
+_NEVER_MORE = 1e-3  # however sensitive the code is to rounding
 
 
 class MismatchError(Exception):
@@ -88,8 +89,11 @@ def _float_error(name: str, before: Any, after: Any, nearby: list[Any], unit: fl
     error = np.where(same, 0, np.abs(after - before))
     sway = np.max([np.nan_to_num(np.abs(other - before), nan=np.inf) for other in nearby], axis=0)
     relative = np.where(same, 0, error / np.maximum(size, sys.float_info.min))
-    if (wrong := ~same & (error > min(ULPS * unit, 0.004) * size + 8 * sway)).any():
+    allowed = np.minimum(
+        min(ULPS * unit, 0.004) * size + 8 * sway, max(_NEVER_MORE, 8 * unit) * size
+    )
+    if (wrong := ~same & (error > allowed)).any():
         raise MismatchError(
             f"{name} differs by a relative {relative[wrong].max():.1e}, which is more than rounding"
         )
-    return min(float(relative.max()), 1.0)
+    return float(relative.max())

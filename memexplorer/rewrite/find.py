@@ -78,7 +78,7 @@ def _find(record: Record, span: Span) -> Iterator[Plan]:
     for source in dict.fromkeys(
         [*(probe.source for probe in probes), *filter(None, [span.source])]
     ):
-        own = [probe for probe in probes if probe.source == source]
+        own = [replay.settled(probe) for probe in probes if probe.source == source]
         others = _other_cells(session, record, source)
         text = Text(source, namespace)
         # Other modules may import any top-level name of a file.

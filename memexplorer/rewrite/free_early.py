@@ -62,16 +62,32 @@ class Replay:
                 saved[end] -= events["size"][birth]
         return np.cumsum(saved[:-1])
 
-    def replaced(self, file: str, statement: ast.stmt, name: str) -> ev.Ints:
-        """The same, if the old value of `name` went before the statement instead of after it."""
-        saved = np.zeros(len(self.events) + 1, np.int64)
-        place = (file, statement.lineno, statement.col_offset, name)
-        stores = [
+    def _stores(self, file: str, line: int, column: int, name: str) -> Any:
+        """Which events are frees caused by assigning to the name at this place."""
+        place = (file, line, column, name)
+        stacks = [
             s
             for s, (f, *_) in self._stacks.items()
             if (f.file, f.line, f.column, f.expression) == place
         ]
-        is_store = np.isin(self.events["stack"], stores)
+        return np.isin(self.events["stack"], stacks)
+
+    def settled(self, probe: Probe) -> Probe:
+        """An operand's reference count is raised while it is in use. But if rebinding its name
+        freed it, it had no other holder."""
+        operands = dict(probe.operands)
+        for name in {f.expression for f, *_ in self._stacks.values() if f.line == probe.line}:
+            if isinstance(tensor := operands.get(name), Tensor):
+                freed = self.events["serial"][
+                    self._stores(probe.source.file, probe.line, probe.column, name)
+                ]
+                operands[name] = tensor._replace(alone=tensor.alone or tensor.serial in freed)
+        return probe._replace(operands=operands)
+
+    def replaced(self, file: str, statement: ast.stmt, name: str) -> ev.Ints:
+        """The same, if the old value of `name` went before the statement instead of after it."""
+        saved = np.zeros(len(self.events) + 1, np.int64)
+        is_store = self._stores(file, statement.lineno, statement.col_offset, name)
         inside = self.at(file, statement.lineno, statement.end_lineno or 0) & ~is_store
         breaks = np.flatnonzero(np.append(True, ~inside))
         for end in np.flatnonzero(is_store):

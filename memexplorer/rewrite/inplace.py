@@ -7,7 +7,7 @@ from typing import NamedTuple
 from ..core.operands import Tensor
 from . import calls
 from .extract import is_impure
-from .liveness import reads
+from .liveness import reads, writes
 from .plan import Patch, Run
 from .text import Edit, unique, value_of
 
@@ -141,7 +141,9 @@ def _dying(run: Run, index: int) -> set[str]:
             or getattr(maker, "value", None) in run.facts.helpers
         ):
             continue
-        later = run.statements[at + 1 : index + 1]
+        if target.id not in reads(statement):
+            continue
+        later = [s for s in run.statements[at + 1 : index + 1] if target.id in reads(s) | writes(s)]
         uses = [
             n for s in later for n in ast.walk(s) if isinstance(n, ast.Name) and n.id == target.id
         ]

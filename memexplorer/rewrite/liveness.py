@@ -1,6 +1,7 @@
 """Whether anything may still read a name. When in doubt, it may."""
 
 import ast
+import functools
 from collections.abc import Iterable
 
 from ..core.operands import parse
@@ -10,6 +11,7 @@ _REFLECTION = {"locals", "globals", "vars", "eval", "exec", "get_ipython"}
 _DEFERRED = (*FUNCTIONS, ast.Lambda, ast.GeneratorExp, ast.ClassDef)
 
 
+@functools.lru_cache(4096)
 def reads(node: ast.AST) -> set[str]:
     found: set[str] = set()
     pending = [node]
@@ -31,6 +33,7 @@ def reads(node: ast.AST) -> set[str]:
     return found
 
 
+@functools.lru_cache(4096)
 def writes(node: ast.AST) -> set[str]:
     found = set()
     for part in ast.walk(node):

@@ -64,7 +64,7 @@ def look_up(node: ast.AST, scopes: list[dict[str, Any]]) -> Any:
     """The value of a path, where finding it runs none of the user's code."""
     if isinstance(node, ast.Name):
         return next((scope[node.id] for scope in scopes if node.id in scope), _MISSING)
-    base = (
+    base: Any = (
         look_up(node.value, scopes) if isinstance(node, ast.Attribute | ast.Subscript) else _MISSING
     )
     if isinstance(node, ast.Subscript) and type(base) in (dict, list, tuple):
