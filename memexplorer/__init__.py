@@ -6,6 +6,7 @@ The names in `__all__` are the public interface; every submodule is private.
 from typing import Any as _Any
 
 from .api.controls import Released, release, set_limit
+from .api.fit import Fit, fit
 from .api.recording import Recording, dashboard, recording
 from .api.report import Report, Usage, track
 from .api.rewrite import Rewrite, Verdict
@@ -16,6 +17,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Diff",
     "Finding",
+    "Fit",
     "Recording",
     "Released",
     "Report",
@@ -24,6 +26,7 @@ __all__ = [
     "Usage",
     "Verdict",
     "dashboard",
+    "fit",
     "recording",
     "release",
     "set_limit",

@@ -126,4 +126,5 @@ def shell():
     main, running = sys.modules["__main__"], Shell()
     yield running
     running.run("%unload_ext memexplorer")
+    running.clear()
     sys.modules["__main__"] = main

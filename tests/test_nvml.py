@@ -25,11 +25,11 @@ def fail(code):
 @pytest.fixture
 def machine(monkeypatch):
     """Two cards, which CUDA numbers the other way round. Card "b" has 8,000 MiB."""
-    state = SimpleNamespace(processes={os.getpid(): 680 * M}, hidden=9 * M, calls=0)
+    state = SimpleNamespace(processes={os.getpid(): 680 * M}, hidden=9 * M, calls=0, total=8000 * M)
 
     def memory(handle, version=None):
         state.calls += 1
-        total = {"a": 4000 * M, "b": 8000 * M}[handle]
+        total = {"a": 4000 * M, "b": state.total}[handle]
         used = sum(size or 0 for size in state.processes.values()) + state.hidden
         return SimpleNamespace(total=total, reserved=480 * M, free=total - used - 480 * M)
 
@@ -124,3 +124,22 @@ def test_nvml_is_sampled_during_a_span_and_never_when_idle(machine):
     seen = machine.calls
     time.sleep(0.3)
     assert machine.calls == seen
+
+
+@pytest.mark.cupy
+def test_a_post_mortem_names_other_processes(machine, cp):
+    free = cp.cuda.runtime.memGetInfo()[0]
+    machine.processes[1], machine.total = 2000 * M, 2 * free
+    with pytest.raises(MemoryError), mx.track() as report:
+        cp.empty(free + 1000 * M, "u1")
+    assert "Other processes hold 1.95 GiB" in report.findings[0].message
+
+
+@pytest.mark.host
+def test_growth_outside_the_pool_on_every_rerun(machine, shell):
+    shell.measure("import os", "pass")
+    shell.names["machine"], found = machine, []
+    for _ in range(3):
+        shell.run("%%gpumem -o r\nmachine.processes[os.getpid()] += 8 * 2**20")
+        found.append([(f.kind, f.bytes) for f in shell.names["r"].findings])
+    assert found == [[], [], [("outside_pool_leak", 24 * M)]]

@@ -3,20 +3,16 @@
 import contextlib
 import importlib
 import numbers
-import os
 from collections.abc import Callable
 from typing import Any
 
 from ..core import events as ev
 from ..core.recorder import hot
 from ..core.sizes import format_size, parse_size
+from ..sources.host import physical_memory
 from ..sources.session import Session
 
 Size = str | float | None
-
-
-def physical_memory() -> int:
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
 class Target:
@@ -48,6 +44,13 @@ class Target:
         if self.space == ev.HOST:
             return physical_memory()
         return int(self._device.mem_info[1])
+
+    def free(self) -> int:
+        return int(self._device.mem_info[0])
+
+    def synchronize(self) -> None:
+        if self.space != ev.HOST:
+            self._device.synchronize()
 
     def size(self, text: str | float) -> int:
         return parse_size(text, self.capacity)

@@ -82,11 +82,20 @@ def _let_go(session: Session, word: str, holdings: Holdings | None, memos: list[
             cache.clear()
     elif word == "garbage":
         gc.collect()
-    elif word == "pinned" and session.pinned:
+    elif word == "pinned" and session.pinned and session.cupy:
+        for space in session.record.devices:
+            session.cupy.cupy.cuda.Device(
+                space - ev.CUDA
+            ).synchronize()  # staging buffers wait for their copies
         for pool in list(session.pinned.pools):
             pool.free_all_blocks()
     elif word == "cache" and session.cupy:
         session.cupy.free_all_blocks()
+        for space in session.record.devices if session.cupy.uses_async else ():
+            session.cupy.cupy.cuda.Device(space - ev.CUDA).synchronize()  # its frees are queued
+            session.cards.driver.trim_async_pool(space - ev.CUDA)
+        for span in session.record.open:
+            span.released = True
 
 
 def _why_not_more(session: Session, words: list[str], before: Holdings | None) -> list[str]:

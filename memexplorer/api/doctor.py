@@ -1,9 +1,12 @@
 """What is installed, and what of it is tracked."""
 
 import platform
+import sys
+from collections.abc import Iterator
 
 from ..core import events as ev
 from ..core.recorder import COMPILED
+from ..core.sizes import format_size
 from ..sources.session import Session
 from ..views.parts import Headline, Note, Page, Table
 
@@ -54,6 +57,7 @@ def doctor(session: Session) -> Page:
         ["driver", session.cards.describe()],
         *([ev.space_name(space), record.devices[space] or "in use"] for space in spaces),
         ["CuPy", _cupy(session)],
+        *_details(session, spaces),
     ]
     notes = [
         ", ".join(f"{name} {number}" for name, number in versions.items()),
@@ -70,3 +74,24 @@ def _cupy(session: Session) -> str:
     if session.cupy is None:
         return "tracked as soon as it is imported" if session.has_cupy else "not installed"
     return f"every allocation and free of {session.cupy.describe_allocator()}, and pinned memory"
+
+
+def _details(session: Session, spaces: list[int]) -> Iterator[list[str]]:
+    if session.transfers:
+        staged = session.transfers.sees_staged_uploads
+        yield [
+            "transfers",
+            "all through CuPy"
+            if staged
+            else "get and set only: the pinned allocator is not a pool's",
+        ]
+    for space in spaces if session.cupy and session.cupy.uses_async else ():
+        used, reserved, threshold = session.cards.driver.async_pool(space - ev.CUDA)
+        keeps = "everything" if threshold >= 1 << 63 else format_size(threshold)
+        yield [
+            "async pool",
+            f"from its counters: {format_size(used)} used, {format_size(reserved)} reserved; "
+            f"it keeps {keeps}",
+        ]
+    if "rmm" in sys.modules:
+        yield ["RMM", "events for CuPy's arrays; its pool and other users count as outside pool"]

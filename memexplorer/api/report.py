@@ -182,6 +182,7 @@ class Measurement:
         *,
         is_cell: bool = False,
         probed: bool = True,
+        driver: bool = False,
     ) -> None:
         self.session = session = sessions.get()
         session.hold(self)
@@ -193,11 +194,21 @@ class Measurement:
         cell = next((span.cell for span in session.record.open if span.is_cell), None)
         self.span = session.open(name, cell, is_cell=is_cell, probed=probed)
         self.span.notes += self.warnings
+        self._driver = None
+        if driver:
+            from ..sources.cupti import DriverWatch
+
+            self._driver = DriverWatch(session.cards.driver.present)
+            self.span.notes += [f"--driver sees nothing, because {self._driver.problem}."] * bool(
+                self._driver.problem
+            )
         self.report = Report(session.record, self.span)
 
     def finish(self, variables: Mapping[str, Any], error: type | None) -> None:
         self.span.error = error.__name__ if error else None
         try:
+            if self._driver and not self._driver.problem:
+                self.span.native = self._driver.finish(self.session.record)
             self.session.close(self.span, variables)
         finally:
             self._restore()
@@ -229,4 +240,5 @@ class track:  # noqa: N801 (it is used like a function)
     def __exit__(self, kind: type | None, error: object, traceback: TracebackType | None) -> None:
         with shielded("finishing a report"):
             frame = sys._getframe(1)
+            self._open[-1].span.released |= "free_all_blocks" in frame.f_code.co_names
             self._open.pop().finish(frame.f_globals | local_variables(frame), kind)

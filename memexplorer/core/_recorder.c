@@ -30,7 +30,7 @@ typedef struct {
     uint32_t stack, thread;
     uint8_t space, kind, flags, padding[5];
 } Event;
-enum { ALLOC, FREE, ADOPT, SMALL, UNSEEN };
+enum { ALLOC, FREE, ADOPT, SMALL, UNSEEN, FAILED };
 enum { POOLED = 1, FRESH = 2 };
 enum { HOST, PINNED, CUDA };
 enum { RECORD, MUTE, METER };                             /* what a thread's allocations are */
@@ -361,7 +361,8 @@ FUNCTION(note)
     PARSE("iiLLi", &kind, &space, &address, &size, &flags);
     Block block = {address, size, 0, 0, (uint8_t)space, (uint8_t)flags};
     ask_for_drain();
-    if (recording) log_event(kind, &block, size, kind == UNSEEN ? UNSEEN_STACK : current_stack()->id);
+    if (recording && (kind <= FAILED || local.mode == RECORD))
+        log_event(kind, &block, size, kind == UNSEEN ? UNSEEN_STACK : current_stack()->id);
     Py_RETURN_NONE;
 }
 

@@ -19,10 +19,11 @@ EVENT = np.dtype(
 
 # Kinds. ADOPT is a block older than the recording, found late. UNSEEN is a correction that makes
 # the recorded bytes equal a pool's counter. Kinds above it are marks that move no bytes.
-ALLOC, FREE, ADOPT, SMALL, UNSEEN, FAILED = range(6)
+ALLOC, FREE, ADOPT, SMALL, UNSEEN, FAILED, UPLOAD, DOWNLOAD = range(8)
 
 # Flags: the block is counted by a pool; the pool had to ask the driver for it.
 POOLED, FRESH = 1, 2
+FROM_PINNED = 4  # on a copy: its host side is pinned
 
 # Stacks that stand for a cause, where no Python stack was taken.
 NO_STACK, SMALL_STACK, OLDER_STACK, UNSEEN_STACK, FIRST_STACK = range(5)

@@ -10,7 +10,7 @@ from . import events as ev
 from .blocks import Blocks
 from .history import History
 from .recorder import hot
-from .spans import Batch, Span, Tally
+from .spans import Batch, Span, Tally, sum_by
 from .stacks import Stacks
 
 MAX_SPANS = 1000
@@ -29,6 +29,8 @@ class Record:
         self.pooled: Counter[int] = Counter()  # the part of `live` that pools count
         self.devices: dict[int, str] = {}  # the card's name, by space
         self.failure_times: deque[tuple[int, int]] = deque(maxlen=200)  # with their spaces
+        # A sample of the latest copies, for timelines: time, space, kind and size.
+        self.copy_times: deque[tuple[int, int, int, int]] = deque(maxlen=2000)
         self.fixed: dict[str, Span] = {}  # a rewritten cell's text, and its run before the fix
         self.tracks_host = self.tracks_gpu = False
         self.next_serial = first_serial
@@ -45,10 +47,28 @@ class Record:
                 tally.add_passing(made, freed, size, count)
         events = np.frombuffer(rest, ev.EVENT)
         if (events["kind"] > ev.UNSEEN).any():
-            self.failure_times += events[events["kind"] == ev.FAILED][["time", "space"]].tolist()
+            self._fold_marks(events[events["kind"] > ev.UNSEEN])
             events = events[events["kind"] <= ev.UNSEEN]
         if len(events):
             self._fold_each(events)
+
+    def _fold_marks(self, marks: ev.Rows) -> None:
+        self.failure_times += marks[marks["kind"] == ev.FAILED][["time", "space"]].tolist()
+        copies = marks[marks["kind"] != ev.FAILED]
+        self.copy_times += copies[["time", "space", "kind", "size"]][
+            :: len(copies) // 100 + 1
+        ].tolist()
+        keys = (
+            copies["stack"].astype(np.int64) << 16
+            | copies["kind"].astype(np.int64) << 8
+            | copies["flags"]
+        )
+        counts, sizes = sum_by(keys, np.ones_like(keys), copies["size"])
+        for span in self.open:
+            for key, count in counts.items():
+                parts = (key >> 16, key >> 8 & 255, key & 255)
+                before = span.transfers.get(parts, (0, 0))
+                span.transfers[parts] = (before[0] + count, before[1] + sizes.get(key, 0))
 
     def _tallies(self, space: int) -> list[Tally]:
         for span in self.open:

@@ -32,6 +32,53 @@ class Array(NamedTuple):
     nbytes: int
 
 
+class Chunk(NamedTuple):
+    """A cached piece of a segment, which is one allocation from the driver."""
+
+    address: int
+    size: int
+    segment: int
+    segment_size: int
+    stream: int
+
+    @property
+    def whole(self) -> bool:
+        """Only a whole segment can go back to the driver."""
+        return self.size == self.segment_size
+
+
+class Failure(NamedTuple):
+    """A request that failed, and how things stood at that moment."""
+
+    time: int
+    space: int
+    size: int
+    stack: int
+    level: Level
+    pool_bytes: int  # what the limit is compared with
+    blocks: ev.Rows  # the largest live ones
+    chunks: list[Chunk]
+
+
+class Native(NamedTuple):
+    """The driver calls of one stack. `what` is device, pinned, upload or download."""
+
+    what: str
+    stack: int
+    count: int  # type: ignore[assignment]
+    bytes: int
+    unfreed: tuple[int, ...]
+
+
+class Allocator(NamedTuple):
+    """CuPy's allocator at one moment, with its pool's size and limit."""
+
+    key: int = 0
+    name: str = ""
+    bytes: int = 0
+    limit: int | None = None
+
+
 @dataclass(frozen=True)
 class Finding:
     """One diagnosed cause, with its bytes, its line and what to do."""
@@ -43,6 +90,7 @@ class Finding:
     message: str
     command: str = ""  # what to run after `%gpumem` to cure it
     snippet: str = ""  # code that cures it
+    seconds: float = field(default=0, repr=False)  # a rough guess of the time at stake
 
 
 def sum_by(keys: ev.Ints, *columns: ev.Ints) -> list[dict[int, int]]:
@@ -138,6 +186,15 @@ class Span:
     notes: list[str] = field(default_factory=list)
     source: Source | None = None  # of a cell
     probes: list[Probe] | None = None  # None for a silent cell
+    failures: list[Failure] = field(default_factory=list)
+    # Count and bytes, by stack, kind and flags.
+    transfers: dict[tuple[int, int, int], tuple[int, int]] = field(default_factory=dict)
+    native: list[Native] | None = None  # with --driver
+    allocators: tuple[Allocator, Allocator] = (Allocator(), Allocator())  # before and after
+    first_uses: int = (
+        0  # libraries and FFT plans first used in it, which take memory outside the pool
+    )
+    released: bool = False  # whether it tried to release the cache
     findings: list[Finding] | None = None  # None until somebody asks
 
     @property

@@ -114,13 +114,13 @@ class Stacks:
     def translate(self, events: ev.Rows, new: list[RawStack], *, forget: bool) -> None:
         """Replace the recorder's stack numbers in `events` by ours."""
         if new:
-            numbers = np.array([self._intern(stack) for stack in new], "u4")
+            numbers = np.array([self.intern(stack) for stack in new], "u4")
             self._numbers = np.concatenate([self._numbers, numbers])
         events["stack"] = self._numbers.take(events["stack"])
         if forget:
             self._forget()
 
-    def _intern(self, raw: RawStack) -> int:
+    def intern(self, raw: RawStack) -> int:
         frames = [self.frame(code, offset) for code, offset in raw]
         frames = [frame for frame in frames if not is_ours(frame.file)]
         users = [i for i, frame in enumerate(frames) if frame.user]

@@ -209,7 +209,7 @@ def tag(kind: int, space: int, address: int, size: int, flags: int) -> Tag | Non
 
 def note(kind: int, space: int, address: int, size: int, flags: int) -> None:
     """Log an event that has no block."""
-    if _state.recording:
+    if _state.recording and (kind <= ev.FAILED or _local.mode == RECORD):
         _log(kind, _Block(space, address, size, flags), size)
 
 

@@ -1,55 +1,91 @@
 """Asks every question about a span, and ranks the answers."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from ..core import events as ev
 from ..core.faults import shielded
 from ..core.record import Record
-from ..core.sizes import MIB
+from ..core.sizes import GIB, MIB
 from ..core.spans import Finding, Span
 from ..sources import session as sessions
-from . import hidden
-from .holders import Held, Holdings, look
+from . import calls, hidden, leaks, segments, transfers
+from .holders import Held, Holdings, look, named_rows
+from .out_of_memory import PostMortem, examine
 
 _CARD_SECONDS = 1.0
-_CARD_BLOCKS = 5000
+_CARD_BLOCKS = 20_000
 
 
 def ranked(findings: Iterable[Finding]) -> list[Finding]:
-    return sorted(findings, key=lambda finding: -finding.bytes)
+    """A failure first; then by what is at stake, with a second counting as a GiB."""
+
+    def stake(finding: Finding) -> tuple[bool, float]:
+        failed = finding.kind in ("out_of_memory", "swallowed_oom")
+        return failed, finding.seconds * GIB or finding.bytes
+
+    return sorted(findings, key=stake, reverse=True)
 
 
 def for_holdings(holdings: Holdings) -> list[Finding]:
-    return ranked(hidden.findings(holdings))
+    found = [
+        *hidden.findings(holdings),
+        *segments.fragmentation(holdings, None),
+        *segments.stream_cache(holdings),
+    ]
+    return ranked([*found, *transfers.pinned_growth(holdings, None)])
 
 
-def for_span(record: Record, span: Span) -> list[Finding]:
-    """Worked out when first asked for. Holders can be looked up only while they are live."""
-    if span.findings is None:
-        found: list[Finding] = []
-        with shielded("looking for causes"):
-            if holdings := _holdings(record, span):
-                found += _hidden(holdings, span)
-        if span.end is None:
-            return ranked(found)
-        span.findings = ranked(found)
-    return span.findings
+def for_span(record: Record, span: Span) -> tuple[list[Finding], PostMortem | None]:
+    """Holders can be looked up only while they are live, so ask soon."""
+    found: list[Finding] = []
+    case = None
+    with shielded("looking for causes"):
+        holdings = _holdings(record, span)
+        with sessions.reading(record):
+            found += [*calls.inside_calls(record, span), *transfers.slow_copies(record, span)]
+            found += [*segments.driver_traffic(record, span), *segments.allocator_changed(span)]
+            found += leaks.outside_the_pool(record, span)
+            if holdings:
+                case = examine(holdings, span) if span.failures else None
+                found += _from_holdings(holdings, span)
+    return found, case
+
+
+def _from_holdings(holdings: Holdings, span: Span) -> Iterator[Finding]:
+    yield from _hidden(holdings, span)
+    yield from ranked([*leaks.in_loops(holdings, span), *leaks.across_reruns(holdings, span)])[:2]
+    yield from transfers.pinned_growth(holdings, span)
+    if not span.failures:
+        yield from segments.fragmentation(holdings, span)
+    if made := [
+        stack for tally in span.gpu_tallies() for stack, _ in tally.allocated.most_common(1)
+    ]:
+        frame = holdings.record.stacks[made[0]].owner
+        if segments.pool_growth(span) >= 64 * MIB:
+            yield from segments.stream_cache(holdings, frame.line, frame.cell)
 
 
 def _holdings(record: Record, span: Span) -> Holdings | None:
-    """None where top-level names explain all that is live, or there is too much for a card."""
+    """The search for holders is left out where top-level names explain all that is live."""
     session = sessions.writing(record)
     if session is None or span.end is None:
         return None
     with session.books():
         blocks = record.blocks.live()
+    if len(blocks) > _CARD_BLOCKS and not span.failures:
+        return None
     shown = {array.serial: array.nbytes for array in span.names.values()}
-    if len(blocks) > _CARD_BLOCKS:
-        return None
     sizes = zip(blocks["serial"].tolist(), blocks["size"].tolist(), strict=True)
-    if sum(size for serial, size in sizes if shown.get(serial, 0) * 4 <= size) < MIB:
-        return None
-    holdings = look(session, _CARD_SECONDS)
+    if (
+        span.failures
+        or sum(size for serial, size in sizes if shown.get(serial, 0) * 4 <= size) >= MIB
+    ):
+        holdings = look(session, _CARD_SECONDS)
+    else:
+        with session.books():
+            rows = sorted(named_rows(blocks, span).values(), key=lambda row: -row.size)
+            chunks = session.cupy.chunks() if session.cupy else {}
+            holdings = Holdings(record, span.end, rows, session.levels(), False, chunks)
     holdings.rows = [row for row in holdings.rows if (row.born or 0) <= span.end]
     return holdings
 

@@ -12,7 +12,7 @@ from typing import Any
 from ..core import events as ev
 from ..core.record import Record
 from ..core.sizes import MIB, format_size
-from ..core.spans import Level, Span
+from ..core.spans import Chunk, Level, Span
 from ..core.stacks import Frame, is_library
 from ..sources import arrays, fft
 from ..sources.cupy_pools import instances
@@ -32,6 +32,8 @@ class Held:
     size: int
     stack: int
     born: int | None = None
+    address: int = 0
+    stream: int = 0
     holders: list[Holder] = field(default_factory=list)
     shape: tuple[int, ...] | None = None
     dtype: str | None = None
@@ -52,6 +54,10 @@ class Holdings:
     rows: list[Held]
     levels: dict[int, Level]
     complete: bool = True
+    chunks: dict[int, list[Chunk]] = field(default_factory=dict)  # the cached ones, by space
+    bounded: set[str] = field(
+        default_factory=set
+    )  # roots that hold their arrays in a bounded deque
 
     def frame(self, row: Held) -> Frame:
         return self.record.stacks[row.stack].owner
@@ -63,7 +69,10 @@ def any_index(path: str) -> str:
 
 
 def rows_of(blocks: ev.Rows) -> dict[int, Held]:
-    columns = (blocks[name].tolist() for name in ("serial", "space", "size", "stack", "time"))
+    columns = (
+        blocks[name].tolist()
+        for name in ("serial", "space", "size", "stack", "time", "address", "stream")
+    )
     rows = {values[0]: Held(*values) for values in zip(*columns, strict=True)}
     for serial in blocks["serial"][blocks["stack"] == ev.OLDER_STACK].tolist():
         rows[serial].born, rows[serial].note = None, "older than the recording"
@@ -173,7 +182,13 @@ def look(session: Session, seconds: float = 5, memos: list[Any] | None = None) -
             memos += search.memos
         ranked = sorted(rows.values(), key=lambda row: -row.size)
         return Holdings(
-            record, record.latest, ranked + _rest(ranked, levels), levels, search.complete
+            record,
+            record.latest,
+            ranked + _rest(ranked, levels),
+            levels,
+            search.complete,
+            session.cupy.chunks() if session.cupy else {},
+            search.bounded,
         )
 
 

@@ -35,6 +35,7 @@ class Search:
         self._roots: list[tuple[Holder, Any]] = []
         self.found: dict[int, Any] = {}
         self.memos: list[Any] = []
+        self.bounded: set[str] = set()
 
     def out_of_time(self) -> bool:
         self.complete = self.complete and time.monotonic() < self.deadline
@@ -114,6 +115,8 @@ class Search:
                 path, kind, name = holder
                 if not ended and (ending := edges.ending(self._things[key])) is not None:
                     path, kind, ended = path + ending, "memo" if ending else kind, True
+                if type(self._things[key]) is deque and self._things[key].maxlen is not None:
+                    self.bounded.add(name)
                 if key not in spelt:
                     spelt[key] = edges.steps(
                         self._things[key], below[key], attributes=path.endswith(".")

@@ -79,6 +79,9 @@ for flag, summary in (
     CELL.add_argument(
         flag, metavar="SIZE", type=_limit_size if flag == "--limit" else _size, help=summary
     )
+CELL.add_argument(
+    "--driver", action="store_true", help="also record what any library asks of the CUDA driver"
+)
 CELL.add_argument("--quiet", action="store_true", help="show no card")
 
 LINE = Parser("%gpumem", "Show the state of memory now, or run one of the commands.")

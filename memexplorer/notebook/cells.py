@@ -20,7 +20,7 @@ from ..core.spans import Span
 from ..core.stacks import Cell, split_lines
 from ..sources import session as sessions
 from ..sources.patches import Patches
-from ..views.card import one_line
+from ..views.card import failure_card, one_line
 from ..views.parts import Page
 from . import header
 from .arguments import CELL
@@ -149,11 +149,24 @@ class Cells:
 
     def _start(self, options: argparse.Namespace | None, *, is_cell: bool) -> _Run:
         name, limit = (options.name, options.limit) if options else (None, None)
-        return _Run(Measurement(name, limit, is_cell=is_cell, probed=bool(options)), options)
+        return _Run(
+            Measurement(
+                name,
+                limit,
+                is_cell=is_cell,
+                probed=bool(options),
+                driver=bool(options and options.driver),
+            ),
+            options,
+        )
 
     def _finish(self, run: _Run, error: BaseException | None) -> PeakTooHighError | None:
         span, options, report = run.span, run.options, run.measurement.report
         run.measurement.finish(self.shell.user_ns, None if error is None else type(error))
+        span.released |= bool(span.source and "free_all_blocks" in span.source.text)
+        if span.failures and (options is None or options.quiet):
+            with shielded("showing a post-mortem"), own_work():
+                show(failure_card(self.session.record, span))
         if options is None:
             tallies = map(span.tally, queries.main_spaces(span))
             if self.auto and any(max(t.peak, -t.net.total()) >= _MUCH for t in tallies):

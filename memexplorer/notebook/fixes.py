@@ -1,10 +1,6 @@
 """Lists verified rewrites, and puts them into cells."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from typing import Any
-
-from IPython.display import display
 
 from ..core.spans import Span
 from ..rewrite.find import plans
@@ -26,28 +22,10 @@ def _note(sentence: str, *extras: Any, colour: str = "") -> Page:
     return Page([Note(sentence, colour, extras)], framed=False)
 
 
-@contextmanager
-def _progress(can_update: bool) -> Iterator[Callable[[str], None]]:
-    """A line of progress, which is gone afterwards."""
-    handle: Any = None
-
-    def say(text: str) -> None:
-        nonlocal handle
-        if handle:
-            handle.update({"text/plain": text}, raw=True)
-        elif can_update:
-            handle = display({"text/plain": text}, raw=True, display_id=True)  # type: ignore[no-untyped-call]
-
-    try:
-        yield say
-    finally:
-        if handle:
-            handle.update({"text/plain": ""}, raw=True)
-
-
 class Fixes:
     def __init__(self, cells: Cells) -> None:
         self._shell, self._record = cells.shell, cells.session.record
+        self._roots = cells.roots
         self._listed: Span | None = None
 
     def listing(self, span: Span) -> Page:
@@ -58,7 +36,7 @@ class Fixes:
                 span.probes is None
             )
             return _note(f"No rewrite was found for {span.title}.{hint}")
-        with _progress(hasattr(self._shell, "kernel")) as say:
+        with self._roots.progress() as say:
             for number, plan in enumerate(found[:_MOST_CHECKED], 1):
                 say(f"Checking {number} of {len(found[:_MOST_CHECKED])}…")
                 verify(plan)

@@ -1,7 +1,10 @@
 """What IPython holds on to, and how to make it let go."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
+
+from IPython.display import display
 
 from ..core.faults import shielded
 from ..sources.shell import Shell
@@ -80,6 +83,18 @@ class IPythonShell(Shell):
                 work()
 
         loop.add_callback(attempt) if loop else attempt()
+
+    @contextmanager
+    def progress(self) -> Iterator[Callable[[str], None]]:
+        if not hasattr(self._shell, "kernel"):
+            with super().progress() as say:
+                yield say
+            return
+        handle: Any = display({"text/plain": ""}, raw=True, display_id=True)  # type: ignore[no-untyped-call]
+        try:
+            yield lambda text: handle.update({"text/plain": text}, raw=True)
+        finally:
+            handle.update({"text/plain": ""}, raw=True)
 
     def offer_buttons(self) -> str | None:
         if self.bridge is None and hasattr(self._shell, "kernel"):

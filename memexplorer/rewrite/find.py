@@ -19,22 +19,33 @@ from .plan import Patch, Plan, Run
 from .text import Text
 from .trials import room
 
-_plans: "weakref.WeakKeyDictionary[Span, list[Plan]]" = weakref.WeakKeyDictionary()
+_found: "weakref.WeakKeyDictionary[Span, tuple[list[Plan], list[Run]]]" = (
+    weakref.WeakKeyDictionary()
+)
 _MAX_CELLS = 300
 
 
 def plans(record: Record, span: Span) -> list[Plan]:
     """Best estimate first. Those that assume something come after those that are always safe."""
-    if span not in _plans or span.end is None:
+    return _analysis(record, span)[0]
+
+
+def runs(record: Record, span: Span) -> list[Run]:
+    return _analysis(record, span)[1]
+
+
+def _analysis(record: Record, span: Span) -> tuple[list[Plan], list[Run]]:
+    if span not in _found or span.end is None:
+        understood: list[Run] = []
         with sessions.reading(record):
-            found = list(_find(record, span))
-        _plans[span] = sorted(
-            found,
-            key=lambda p: (bool(p.assumes), -_rounded(p.saving), p.kind != "all", p.kind != "fuse"),
+            found = list(_find(record, span, understood))
+        found.sort(
+            key=lambda p: (bool(p.assumes), -_rounded(p.saving), p.kind != "all", p.kind != "fuse")
         )
-        for old in list(_plans)[:-50]:
-            del _plans[old]
-    return _plans[span]
+        for old in list(_found)[:-50]:
+            del _found[old]
+        _found[span] = (found, understood)
+    return _found[span]
 
 
 def _rounded(size: int) -> int:
@@ -68,7 +79,7 @@ def _inferred(record: Record, span: Span, namespace: dict[str, object]) -> list[
     return found
 
 
-def _find(record: Record, span: Span) -> Iterator[Plan]:
+def _find(record: Record, span: Span, understood: list[Run]) -> Iterator[Plan]:
     session = sessions.writing(record)
     namespace = session.shell.namespace() if session else {}
     probes = span.probes if span.probes is not None else _inferred(record, span, namespace)
@@ -85,6 +96,7 @@ def _find(record: Record, span: Span) -> Iterator[Plan]:
         liveness = Liveness(text, None if source.cell is None else needed_by_cells(others))
         groups: list[list[Patch]] = []
         for run in _runs(text, liveness, own, trust=span.probes is not None):
+            understood.append(run)
             groups += [
                 list(fuse.patches(run)),
                 list(chunk.patches(run, at_hand)),

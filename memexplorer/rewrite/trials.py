@@ -1,7 +1,6 @@
 """Private data of the recorded dtypes and layouts, at the recorded size or a smaller one."""
 
 import importlib
-import os
 from collections.abc import Iterable
 from typing import Any
 
@@ -10,6 +9,7 @@ import numpy as np
 from ..core import events as ev
 from ..core.operands import Tensor
 from ..core.sizes import GIB
+from ..sources.host import available_memory
 from ..sources.session import Session
 
 _SHORT = 24  # axes up to this length keep it: their meaning is likely in the code
@@ -25,7 +25,7 @@ def room(session: Session, library: str) -> int:
         free = min((level.free if level.free is not None else GIB for level in gpus), default=GIB)
         limited = [level.limit - level.live for level in gpus if level.limit]
     else:
-        free = min(os.sysconf("SC_AVPHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), 2 * GIB)
+        free = min(available_memory(), 2 * GIB)
         limited = [session.host_limit - levels[ev.HOST].live] if session.host_limit else []
     return max(min([free, *limited]) // 2, 4 << 20)
 

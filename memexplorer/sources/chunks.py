@@ -2,22 +2,9 @@
 
 import gc
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
-
-class Chunk(NamedTuple):
-    """A cached piece of a segment, which is one allocation from the driver."""
-
-    address: int
-    size: int
-    segment: int
-    segment_size: int
-    stream: int
-
-    @property
-    def whole(self) -> bool:
-        """Only a whole segment can go back to the driver."""
-        return self.size == self.segment_size
+from ..core.spans import Chunk
 
 
 def free_chunks(pool: Any) -> list[Chunk]:

@@ -10,6 +10,7 @@ from typing import Any
 from ..core import events as ev
 from ..core.faults import shielded
 from ..core.recorder import TAG, hot
+from ..core.spans import Allocator, Chunk
 from .chunks import free_chunks
 from .patches import Patches
 
@@ -65,6 +66,7 @@ class CupyPools:
         self._pools_met = 0
         self._orphans: list[int] = []
         self.attached = False
+        self.uses_async = False
         self.only_pools = True  # whether every allocator so far has counters
 
     def attach(self) -> None:
@@ -125,6 +127,10 @@ class CupyPools:
         else:
             wrapper = RecordingAllocator(allocator, None, self._attach_tag)
             self.only_pools = False
+            self.uses_async |= (
+                isinstance(pool, self._memory.MemoryAsyncPool)
+                or allocator is self._memory.malloc_async
+            )
         vars(wrapper)["source"] = self
         return wrapper
 
@@ -140,7 +146,9 @@ class CupyPools:
             twin = _taggable(self._memory.ManagedMemory)(0)
             twin.ptr, twin.size, mem.ptr = mem.ptr, mem.size, 0
         else:
-            twin = _taggable(memory.UnownedMemory)(mem.ptr, mem.size, mem, mem.device_id)
+            # Code that works with RMM looks for its buffer in `_owner`.
+            owner = mem._owner if type(mem) is memory.UnownedMemory else mem
+            twin = _taggable(memory.UnownedMemory)(mem.ptr, mem.size, owner, mem.device_id)
         setattr(twin, TAG, tag)
         return memory.MemoryPointer(twin, pointer.ptr - twin.ptr)
 
@@ -201,10 +209,33 @@ class CupyPools:
         )
         return (part.get_limit() or None) if part else None
 
+    def chunks(self) -> dict[int, list[Chunk]]:
+        """The cached chunks of every pool, by space."""
+        return {
+            space: [c for pool in pools for c in free_chunks(pool)]
+            for space, pools in self.pools().items()
+        }
+
+    def allocator(self) -> Allocator:
+        inner = unwrapped(self._memory.get_allocator())
+        pool = getattr(inner, "__self__", None)
+        parts = device_pools(pool).values() if type(pool) is self._memory.MemoryPool else ()
+        size, limit = (
+            sum(part.total_bytes() for part in parts),
+            max((part.get_limit() for part in parts), default=0),
+        )
+        return Allocator(
+            id(pool if hasattr(pool, "malloc") else inner),
+            self.describe_allocator(),
+            size,
+            limit or None,
+        )
+
     def releasable(self) -> int:
         """What `free_all_blocks` would return to the driver."""
-        pools = (pool for group in self.pools().values() for pool in group)
-        return sum(chunk.size for pool in pools for chunk in free_chunks(pool) if chunk.whole)
+        return sum(
+            chunk.size for chunks in self.chunks().values() for chunk in chunks if chunk.whole
+        )
 
     def free_all_blocks(self) -> None:
         for space, pools in self.pools().items():

@@ -52,3 +52,23 @@ class Driver:
         if current.value != device or self._cuda.cuMemGetInfo_v2(*answers):
             return None
         return free.value, total.value
+
+    def _async_pool(self, device: int) -> ctypes.c_void_p | None:
+        pool = ctypes.c_void_p()
+        return (
+            pool
+            if self.present and not self._cuda.cuDeviceGetMemPool(ctypes.byref(pool), device)
+            else None
+        )
+
+    def async_pool(self, device: int) -> tuple[int, int, int]:
+        """The used and reserved bytes of the driver's own pool, and its release threshold."""
+        values = [ctypes.c_uint64() for _ in range(3)]
+        if pool := self._async_pool(device):
+            for attribute, value in zip((7, 5, 4), values, strict=True):
+                self._cuda.cuMemPoolGetAttribute(pool, attribute, ctypes.byref(value))
+        return values[0].value, values[1].value, values[2].value
+
+    def trim_async_pool(self, device: int) -> None:
+        if pool := self._async_pool(device):
+            self._cuda.cuMemPoolTrimTo(pool, ctypes.c_size_t(0))

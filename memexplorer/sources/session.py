@@ -17,17 +17,19 @@ from ..core import events as ev
 from ..core.faults import shielded
 from ..core.record import Record
 from ..core.recorder import COMPILED, MUTE, hot, own_work, uninterrupted
-from ..core.spans import Level, Span
-from . import probes
+from ..core.spans import Allocator, Level, Span
+from . import failures, probes
 from .arrays import named_arrays
 from .cupy_pools import CupyPools
 from .nvml import Cards
 from .patches import WhenImported
 from .pinned import Pinned
 from .shell import Shell
+from .transfers import Transfers
 
 _current: "Session | None" = None
 _starting = threading.Lock()
+_LIBRARIES = ("cublas", "cusolver", "cusparse", "curand", "cudnn", "cutensor", "nccl")
 
 
 def current() -> "Session | None":
@@ -93,6 +95,7 @@ class Session:
         self.cards = Cards()
         self.cupy: CupyPools | None = None
         self.pinned: Pinned | None = None
+        self.transfers: Transfers | None = None
         self.holds: list[object] = []
         self.host_limit: int | None = None
         self.shell = Shell()
@@ -129,9 +132,9 @@ class Session:
                 hot.record(False)
                 self._importing.cancel()
                 self._importing = None
-                if self.cupy and self.pinned:
-                    self.cupy.detach()
-                    self.pinned.detach()
+                for source in (self.cupy, self.pinned, self.transfers):
+                    if source:
+                        source.detach()
 
     @contextmanager
     def holding(self) -> Iterator["Session"]:
@@ -156,6 +159,8 @@ class Session:
             self.cupy, self.pinned = self.cupy or CupyPools(cupy), self.pinned or Pinned(cupy)
             self.cupy.attach()
             self.pinned.attach()
+            self.transfers = self.transfers or Transfers(cupy, is_fresh=not has_older_blocks)
+            self.transfers.attach()
             if has_older_blocks and (first or any(self._unseen().values())):
                 self.cupy.adopt(self._first_serial)
                 self.pinned.adopt(self._first_serial)
@@ -169,6 +174,7 @@ class Session:
                 self.cupy.refresh()
             before = self.levels()
             span = Span(name, cell, record.latest, record.next_serial, is_cell, before=before)
+            span.allocators, span.first_uses = (self._allocator(),) * 2, -self._first_uses()
             record.open.append(span)
             if probed:
                 span.probes, self._probed = [], set()
@@ -176,12 +182,14 @@ class Session:
         self._wake.put(None)
         return span
 
-    def close(self, span: Span, variables: Mapping[str, Any]) -> None:
+    def close(self, span: Span, variables: Mapping[str, Any], *, keep: bool = True) -> None:
         with self.books() as record:
             try:
                 span.names = named_arrays(variables, self.shell.hidden())
                 span.after = self.levels()
                 span.notes += self.problems()
+                span.allocators = (span.allocators[0], self._allocator())
+                span.first_uses += self._first_uses()
                 if record.spans:  # most names are unchanged from span to span: store them once
                     known = record.spans[-1].names
                     span.names = {
@@ -190,9 +198,25 @@ class Session:
             finally:
                 span.end = record.latest
                 record.open.remove(span)
-                record.spans.append(span)
+                record.spans += [span] * keep
                 if all(other.probes is None for other in record.open):
                     hot.watch_sites(None)
+
+    def _allocator(self) -> Allocator:
+        return self.cupy.allocator() if self.cupy else Allocator()
+
+    def _first_uses(self) -> int:
+        """Rises with a CUDA library's first import, a new FFT plan or PyTorch's pool."""
+        if not self.record.devices:
+            return 0
+        count = sum(f"cupy_backends.cuda.libs.{name}" in sys.modules for name in _LIBRARIES)
+        with suppress(Exception):
+            if self.cupy and "cupy.cuda.cufft" in sys.modules:
+                count += 1 + len(list(self.cupy.cupy.fft.config.get_plan_cache()))
+        torch = sys.modules.get("torch")
+        with suppress(Exception):
+            count += torch.cuda.memory_reserved() if torch and torch.cuda.is_initialized() else 0
+        return count
 
     def problems(self) -> list[str]:
         """Why figures are missing, each in one line."""
@@ -249,6 +273,9 @@ class Session:
             cached = _totals(pools).get(space, 0) - used
             live = record.live[space] + (0 if drained else used - record.pooled[space])
             limit = self.cupy.limit(space) if self.cupy else None
+            if self.cupy and self.cupy.uses_async:
+                in_use, reserved, _ = self.cards.driver.async_pool(space - ev.CUDA)
+                cached += reserved - in_use
             levels[space] = self.cards.complete(
                 space - ev.CUDA, Level(live, max(cached, 0), limit=limit)
             )
@@ -285,7 +312,11 @@ class Session:
     def _on_failure(self, space: int, size: int) -> None:
         if ev.is_gpu(space) and self.cupy:
             space = self.cupy.current_space()
-        hot.note(ev.FAILED, space, 0, size, 0)
+        with shielded("noting a failed allocation"), self.books() as record:
+            level = self._sample().get(space, Level(0))
+            failure = failures.note(record, self.cupy, space, size, level)
+            for span in record.open:
+                span.failures[:] = [failure]
 
     def _work(self) -> None:
         """Drain when the recorder asks. Sample while a span is open, less often as it ages."""

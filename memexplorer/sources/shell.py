@@ -1,7 +1,8 @@
 """What the program's surroundings hold on to. This is a plain script's; IPython has its own."""
 
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 _LAST = ("last_exc", "last_value", "last_traceback", "last_type")
@@ -36,6 +37,19 @@ class Shell:
     def when_idle(self, work: Callable[[], None]) -> None:
         """Run `work` on the thread that runs the user's code, between cells."""
         work()
+
+    @contextmanager
+    def progress(self) -> Iterator[Callable[[str], None]]:
+        """Gives a function that shows a line of progress, which is gone afterwards."""
+
+        def say(text: str) -> None:
+            if sys.stderr.isatty():
+                print(f"\r{text}\x1b[K", end="", file=sys.stderr, flush=True)
+
+        try:
+            yield say
+        finally:
+            say("")
 
     def offer_buttons(self) -> str | None:
         """Get ready for clicks, and return the key that makes a button ours."""

@@ -7,9 +7,9 @@ from ..core.record import Record
 from ..core.sizes import KIB, counted, format_size
 from ..core.spans import Finding, Level, Span
 from ..diagnose import diffs
-from ..rewrite.advice import for_span, worthwhile
+from ..rewrite.advice import for_span, post_mortem, worthwhile
 from ..sources import session as sessions
-from . import fixes, palette, sketch
+from . import diagnosis, fixes, palette, sketch
 from .holdings import advice, change_table, place
 from .parts import Bar, Code, Fold, Headline, Note, Page, Part, Size, Table
 
@@ -73,21 +73,46 @@ def _card(record: Record, span: Span, found: list[Finding]) -> Page:
             parts += _chart(record, span, space)
         parts += _line_table(record, span, [x for x in lines if x.space == space], len(spaces))
     parts += _since_the_fix(record, span, busiest)
-    for finding in found[:3]:
-        if finding.command.startswith("fix") or finding.kind == "temporaries":
-            parts.append(
-                Note(finding.message, palette.PEAK, fixes.buttons(span, worthwhile(record, span)))
-            )
-        else:
-            parts += advice([finding])
+    parts += _findings(record, span, found[:3])
+    parts += diagnosis.driver_calls(record, span)
     parts += map(Note, queries.caveats(record, span))
     difference = diffs.between_cells(record, None, span, 200)
     if difference.new or difference.freed:
         parts.append(Fold("New and freed arrays", [change_table(difference, 6, span.cell)]))
     if busiest is not None:
         parts += _stacks(record, span, busiest)
+    parts += diagnosis.copies(record, span)
     parts += _other_spaces(record, span, lines, spaces)
     return Page(parts)
+
+
+def _findings(record: Record, span: Span, found: list[Finding]) -> list[Part]:
+    parts: list[Part] = []
+    for finding in found:
+        if finding.command.startswith("fix") or finding.kind == "temporaries":
+            parts.append(
+                Note(finding.message, palette.PEAK, fixes.buttons(span, worthwhile(record, span)))
+            )
+        else:
+            parts += advice([finding])
+        if finding.kind == "out_of_memory" and (case := post_mortem(span)):
+            parts += diagnosis.live_at_failure(case)
+    return parts
+
+
+def failure_card(record: Record, span: Span) -> Page:
+    """For a cell without the magic, in which an allocation failed."""
+    found, failure = for_span(record, span), span.failures[-1]
+    with sessions.reading(record):
+        if found and found[0].kind == "swallowed_oom":
+            return Page(_findings(record, span, found[:1]), framed=False)
+        title = Headline(
+            f"Out of memory · {space_title(record, failure.space)}",
+            [("asked for", format_size(failure.size))],
+        )
+        bar = [level_bar(failure.space, failure.level)] * ev.is_gpu(failure.space)
+        related = [f for f in found if f.kind in ("out_of_memory", "leak", "held_by_traceback")]
+        return Page([title, *bar, *_findings(record, span, related[:3])])
 
 
 def _since_the_fix(record: Record, span: Span, space: int | None) -> list[Part]:
@@ -115,7 +140,12 @@ def _chart(record: Record, span: Span, space: int) -> list[Part]:
             stack = max(tally.at_peak, key=lambda s: (tally.at_peak[s], s))
         frame = record.stacks[stack].owner
         text = f"peak at {frame.where(span.cell)}: {frame.expression}".rstrip(": ")
-    return [sketch.timeline(curve, text if tally.peak >= 16 * KIB else "")]
+    copies = [
+        (time, kind == ev.UPLOAD)
+        for time, where, kind, _ in record.copy_times
+        if where == space and span.start < time <= record.end_of(span)
+    ]
+    return [sketch.timeline(curve, text if tally.peak >= 16 * KIB else "", copies)]
 
 
 def _line_table(record: Record, span: Span, lines: list[Line], tables: int) -> list[Part]:

@@ -8,6 +8,7 @@ import ipywidgets as w
 from ..actions import limits, release
 from ..core import events as ev
 from ..core.sizes import MIB, format_size
+from ..sources.host import physical_memory
 from ..sources.session import Session
 from .holdings import released
 from .panels import Board, row
@@ -54,7 +55,7 @@ class Controls:
         )
         limit, capacity = (level.limit, level.total) if level else (None, None)
         steps = {size for power in range(4, 20) for size in (MIB << power, 3 * MIB << power - 1)}
-        steps = {size for size in steps if size < (capacity or limits.physical_memory())}
+        steps = {size for size in steps if size < (capacity or physical_memory())}
         options = [
             (format_size(size), size) for size in sorted(steps | ({limit} if limit else set()))
         ]

@@ -12,6 +12,8 @@ from ..core.queries import Curve
 from ..core.record import Record
 from ..core.sizes import GIB, KIB, MIB, format_size
 from ..core.spans import Span
+from ..diagnose.holders import Holdings
+from ..diagnose.segments import Segment
 from . import palette
 from .holdings import place
 from .parts import clip
@@ -157,6 +159,28 @@ def timeline(record: Record, space: int, curve: Curve, axis: Axis, limit: int | 
             "hoverinfo": "skip",
         }
     )
+    for kind, name, symbol in (
+        (ev.UPLOAD, "to GPU", "triangle-up"),
+        (ev.DOWNLOAD, "to host", "triangle-down"),
+    ):
+        if copies := [copy for copy in record.copy_times if copy[1:3] == (space, kind)][-300:]:
+            marks = {
+                "x": axis.place(np.array([copy[0] for copy in copies])).tolist(),
+                "y": [0] * len(copies),
+            }
+            marks |= {
+                "hovertext": [f"{format_size(copy[3])} {name}" for copy in copies],
+                "hoverinfo": "text",
+            }
+            data.append(
+                marks
+                | {
+                    "name": name,
+                    "mode": "markers",
+                    "cliponaxis": False,
+                    "marker": {"symbol": symbol, "color": palette.GOOD},
+                }
+            )
     if failures := [time for time, where in record.failure_times if where == space]:
         marks = {"x": axis.place(np.array(failures)).tolist(), "y": [top / unit] * len(failures)}
         style = {"symbol": "x", "size": 10, "color": palette.PEAK}
@@ -267,6 +291,61 @@ def icicle(record: Record, span: Span, space: int) -> Figure:
             }
         ],
         260,
+    )
+
+
+def pool_map(holdings: Holdings, found: list[Segment]) -> Figure:
+    """A bar per segment, grouped by stream, with its live, stuck and releasable pieces in place."""
+    shown = sorted(found[:40], key=lambda segment: segment.stream)
+    unit, x_axis = _unit(max((segment.size for segment in shown), default=0))
+    pieces: dict[str, list[tuple[int, int, int, str]]] = {"live": [], "stuck": [], "releasable": []}
+    for i, segment in enumerate(shown):
+        for row in segment.live[:100]:
+            name, frame = row.holders[0].path if row.holders else "unnamed", holdings.frame(row)
+            about = f"{_text(name)}<br>{_text(f'{place(frame)} {frame.expression}')}"
+            pieces["live"].append((i, row.address - segment.address, row.size, about))
+        for chunk in segment.cached[:100]:
+            word = "releasable" if chunk.whole else "stuck"
+            pieces[word].append((i, chunk.address - segment.address, chunk.size, word))
+    colours = {"live": palette.LIVE, "stuck": palette.OTHERS, "releasable": palette.CACHED}
+    data = [
+        {
+            "type": "bar",
+            "orientation": "h",
+            "name": word,
+            "hoverinfo": "text",
+            "marker": {
+                "color": colours[word],
+                "line": {"color": colours[word], "width": 1 + 2 * (word == "live")},
+            },
+            "y": [p[0] for p in parts],
+            "base": [p[1] / unit for p in parts],
+            "x": [p[2] / unit for p in parts],
+            "hovertext": [f"{format_size(p[2])} {p[3]}" for p in parts],
+        }
+        for word, parts in reversed(pieces.items())
+        if parts
+    ]
+    streams = list(dict.fromkeys(segment.stream for segment in shown))
+    ticks = [next(i for i, s in enumerate(shown) if s.stream == stream) for stream in streams]
+    names = [f"stream {stream:#x}" if stream else "default stream" for stream in streams]
+    y_axis = {
+        "tickvals": ticks,
+        "ticktext": names,
+        "autorange": "reversed",
+        "automargin": True,
+        "showgrid": False,
+        "zeroline": False,
+    }
+    legend = {"orientation": "h", "x": 0, "y": 1, "yanchor": "bottom"}
+    return _figure(
+        data,
+        80 + 16 * len(shown),
+        xaxis=x_axis,
+        yaxis=y_axis,
+        barmode="overlay",
+        legend=legend,
+        showlegend=True,
     )
 
 

@@ -30,9 +30,11 @@ def advice(findings: Sequence[Finding]) -> list[Part]:
         extras: list[Part] = []
         if finding.command:
             label = (
-                f"Free {format_size(finding.bytes)}"
-                if finding.command.startswith("free")
-                else "Show me"
+                "Show me"
+                if finding.command == "who"
+                else "Release"
+                if finding.kind in ("out_of_memory", "allocator_changed")
+                else f"Free {format_size(finding.bytes)}"
             )
             extras.append(Button(label, finding.command))
         if finding.snippet:

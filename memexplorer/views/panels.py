@@ -6,13 +6,15 @@ from typing import Any, Protocol
 import ipywidgets as w
 
 from ..core.record import Record
+from ..core.sizes import format_size
 from ..core.spans import Span
 from ..diagnose import diffs, findings
 from ..diagnose.holders import Held, Holdings
+from ..diagnose.segments import largest_request, segments
 from ..rewrite.advice import worthwhile
 from . import figures, fixes, holdings
 from .chart import Chart
-from .parts import Fold, Note, Page, Part
+from .parts import Fold, Headline, Note, Page, Part
 
 
 class Board(Protocol):
@@ -160,6 +162,35 @@ class Diff(Panel):
             self.text.value = self.board.html(page.parts)
 
 
+class Pool(Panel):
+    title = "Pool map"
+
+    def __init__(self, board: Board) -> None:
+        super().__init__(board)
+        self._chart = Chart()
+        self.box = w.VBox([self.text, self._chart])
+
+    def refresh(self) -> None:
+        held, space = self.board.holdings, self.board.space
+        chunks, level = held.chunks.get(space), held.levels.get(space)
+        self._chart.layout.display = "none" if chunks is None else None
+        if chunks is None or level is None:
+            self.text.value = self.board.html([Note("This space has no pool to map.")])
+            return
+        found = segments(held.rows, chunks, space)
+        releasable = sum(chunk.size for chunk in chunks if chunk.whole)
+        sizes = [
+            ("releasable", releasable),
+            ("stuck", sum(s.stuck for s in found)),
+            ("largest request that fits", largest_request(level, chunks)),
+        ]
+        more = "the 40 largest segments" * (len(found) > 40)
+        self.text.value = self.board.html(
+            [Headline("Pool", [(word, format_size(size)) for word, size in sizes], more)]
+        )
+        self._chart.draw(figures.pool_map(held, found))
+
+
 class Fixes(Panel):
     title = "Fixes"
 
@@ -180,4 +211,4 @@ class Fixes(Panel):
         self.text.value = self.board.html(parts or [Note("No cell has a rewrite worth making.")])
 
 
-PANELS: list[type[Panel]] = [Cells, Arrays, Stacks, Diff, Fixes]
+PANELS: list[type[Panel]] = [Cells, Arrays, Stacks, Diff, Pool, Fixes]

@@ -1,5 +1,7 @@
 """The card's small charts, as SVG in colours that suit both themes."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -35,7 +37,7 @@ def _area(x: NDArray[np.float64], y: NDArray[np.float64], colour: str, opacity: 
     return f'<path d="M{x[0]:.0f} {_BOTTOM}{steps}V{_BOTTOM}" {paint}/>'
 
 
-def timeline(curve: Curve, peak_label: str) -> Picture:
+def timeline(curve: Curve, peak_label: str, copies: Sequence[tuple[int, bool]] = ()) -> Picture:
     """Live bytes above their lowest, with any growth outside the pool stacked on top."""
     known = curve.outside[curve.outside >= 0]
     outside = np.maximum(curve.outside - (known[0] if len(known) else 0), 0)
@@ -58,6 +60,16 @@ def timeline(curve: Curve, peak_label: str) -> Picture:
         note = f"outside pool +{format_size(int(outside.max()))} (sampled)"
         body += label(WIDTH / 2, _BOTTOM + 13, note, palette.OUTSIDE, "middle")
     body += _area(x, y, palette.LIVE, 0.45)
+    # Each copy, by its time and whether it went up, is a small triangle on the axis.
+    moments = np.append(time, curve.time[-1]) - time[0]
+    marks = {(int(np.interp(at - time[0], moments, x)) // 12 * 12 + 6, up) for at, up in copies}
+    if marks:
+        path = "".join(
+            f"M{at - 4} {_BOTTOM - 7 * (not up)}h8l-4 {-7 if up else 7}z"
+            for at, up in sorted(marks)
+        )
+        body += f'<path d="{path}" fill="{palette.GOOD}"/>'
+        body += label(WIDTH / 4, _BOTTOM + 13, "▲ to GPU  ▼ to host", palette.GOOD, "middle")
     if peak_label:
         top = int(live.argmax())
         at = (x[top] + x[top + 1]) / 2

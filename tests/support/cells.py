@@ -19,13 +19,16 @@ class Shell:
         with contextlib.redirect_stdout(io.StringIO()), np.errstate(all="ignore"):
             self.ipython.run_cell(cell, store_history=True).raise_error()
 
-    def measure(self, setup, cell):
-        """The report of `cell`, in a notebook that has run only `setup`."""
+    def clear(self):
         for name in self.names.keys() - self.ipython.user_ns_hidden.keys():
             if not name.startswith("_"):
                 del self.names[name]
         history = self.ipython.history_manager.input_hist_raw
         history[:] = [""] * len(history)
+
+    def measure(self, setup, cell):
+        """The report of `cell`, in a notebook that has run only `setup`."""
+        self.clear()
         self.run("%load_ext memexplorer")
         self.run(setup)
         self.run(f"%%gpumem -o report_ --quiet\n{cell}")

@@ -1,0 +1,143 @@
+"""Finds the largest size at which a step stays within a budget."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from ..core import events as ev
+from ..core.recorder import own_work
+from ..core.sizes import format_size
+from ..sources.host import available_memory
+from ..sources.session import Session
+from .limits import Target
+
+_MARGIN = 0.1
+_MOST_CONFIRMATIONS = 12
+_FLAT_UNTIL = 1 << 22  # a step that has not grown by this size is taken not to depend on it
+
+
+class Point(NamedTuple):
+    size: int
+    peak: int
+    seconds: float
+
+
+@dataclass
+class Search:
+    budget: int
+    points: list[Point] = field(default_factory=list)
+    best: int = 0  # the largest size that ran within the budget
+    too_large: int | None = None
+
+    def curve(self) -> tuple[float, float, float]:
+        """The peak as fixed + linear·n + quadratic·n², through the largest sizes measured."""
+        sizes, peaks = np.array([point[:2] for point in sorted(self.points)[-5:]], float).T
+        for degree in range(min(3, len(sizes))):
+            terms = np.polynomial.polynomial.polyfit(sizes / sizes[-1], peaks, degree)
+            if (
+                np.abs(np.polynomial.polynomial.polyval(sizes / sizes[-1], terms) - peaks).max()
+                <= 1024 + peaks.max() / 1e4
+            ):
+                break
+        fixed, linear, quadratic = np.pad(terms, (0, 3 - len(terms))) / sizes[-1] ** np.arange(3)
+        return float(fixed), float(linear), float(quadratic)
+
+    def guess(self, most: int) -> int:
+        fixed, linear, quadratic = self.curve()
+        roots = [
+            r.real
+            for r in np.roots([quadratic, linear, fixed - self.budget])
+            if not r.imag and r.real > 0
+        ]
+        guess = int(min(roots, default=4 * self.best) * 0.999)
+        if self.too_large and not self.best < guess < self.too_large:
+            return (self.best + self.too_large) // 2
+        return min(max(guess, self.best + 1), most, 64 * self.best)
+
+    @property
+    def efficient(self) -> int:
+        """The smallest size that reaches 90% of the best throughput."""
+        rates = {p.size: p.size / p.seconds for p in self.points if p.size <= self.best}
+        return min(size for size, rate in rates.items() if rate >= 0.9 * max(rates.values()))
+
+
+def default_budget(session: Session, target: Target) -> int:
+    with session.books():
+        level = session.levels().get(target.space)
+    if target.space == ev.HOST:
+        room = available_memory()
+    else:
+        room = target.free() + (session.cupy.releasable() if session.cupy else 0)
+    if limit := target.get():
+        room = min(room, limit - (level.live if level else 0))
+    return int(room * (1 - _MARGIN))
+
+
+def fit(
+    session: Session,
+    step: Callable[[int], object],
+    budget: str | float | None,
+    most: int,
+    say: Callable[[str], None],
+) -> Search:
+    target = Target(session)
+    search = Search(default_budget(session, target) if budget is None else target.size(budget))
+
+    def attempt(size: int) -> None:
+        say(f"Trying {size:,}…")
+        point = _measure(session, target, step, size)
+        search.points += [point] if point else []
+        if point and point.peak <= search.budget:
+            search.best = max(search.best, size)
+        else:
+            search.too_large = min(search.too_large or size, size)
+
+    _measure(session, target, step, 1)  # kernels compile and caches fill on the first call
+    attempt(1)
+    if not search.best:
+        need = (
+            f"needs {format_size(search.points[0].peak)}" if search.points else "runs out of memory"
+        )
+        raise ValueError(f"even step(1) {need}, with a budget of {format_size(search.budget)}")
+    first = search.points[0].peak
+    while (
+        not search.too_large
+        and search.best < most
+        and (search.points[-1].peak - first) * 20 < search.budget - first
+    ):
+        if search.best >= _FLAT_UNTIL and search.points[-1].peak <= first + 1024:
+            return search
+        attempt(min(4 * search.best, most))
+    for _ in range(_MOST_CONFIRMATIONS):
+        near = search.too_large and search.too_large - search.best <= max(1, search.best // 50)
+        with own_work():
+            guess = search.guess(most)
+        full = max(p.peak for p in search.points if p.size == search.best) >= 0.98 * search.budget
+        if near or search.best >= most or (full and guess <= search.best * 1.01):
+            break
+        attempt(guess)
+    return search
+
+
+def _measure(
+    session: Session, target: Target, step: Callable[[int], object], size: int
+) -> Point | None:
+    """None if it ran out of memory, which here is an answer and no fault to report."""
+    failures = {span: list(span.failures) for span in session.record.open}
+    target.synchronize()
+    span = session.open(None, None, is_cell=False, probed=False)
+    try:
+        start = time.perf_counter()
+        step(size)
+        target.synchronize()
+        seconds: float | None = time.perf_counter() - start
+    except MemoryError:
+        seconds = None
+    finally:
+        session.close(span, {}, keep=False)
+        for outer, before in failures.items():
+            outer.failures[:] = before
+    return None if seconds is None else Point(size, span.tally(target.space).peak, seconds)

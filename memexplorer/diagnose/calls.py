@@ -1,0 +1,83 @@
+"""Memory that a single call needs inside."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+
+from ..core import events as ev
+from ..core.history import joined
+from ..core.record import Record
+from ..core.sizes import MIB, format_size
+from ..core.spans import Finding, Span
+from ..core.stacks import Frame
+
+_READS_A_FILE = re.compile(r"\b(load|fromfile|loadtxt|genfromtxt|read_csv|read_parquet)\(")
+_MEMORY_MAP = """data = np.load(path, mmap_mode="r")
+total = sum(data[i : i + 100_000].sum() for i in range(0, len(data), 100_000))"""
+_CHEAPER = {
+    "argsort": " If you need only the largest few, `argpartition` on slices needs less.",
+    "median": " The median of a sample, or one per slice, needs less.",
+}
+
+
+def _result_bytes(record: Record, span: Span, space: int, frame: Frame, high: int) -> int:
+    """What the call at the peak made and did not free itself; `high` if it had no workspace."""
+    time = span.tally(space).peak_time
+    pieces = record.history.pieces
+    earlier, later = (
+        joined(pieces(span.start, time)[-2:])[::-1],
+        joined(pieces(time, record.end_of(span))[:2]),
+    )
+    made: dict[int, int] = {}
+    freed, by_library = set(), False
+    for events in (earlier[:500], later[:500]):
+        events = events[(events["space"] == space) & (events["kind"] <= ev.FREE)]
+        for stack, kind, serial, size in events[["stack", "kind", "serial", "size"]].tolist():
+            if record.stacks[stack].owner != frame:
+                break
+            if kind == ev.ALLOC:
+                made[serial] = size
+            else:
+                freed.add(serial)
+                by_library |= record.stacks[stack].frames[0] != frame
+    # A result that the user drops at once is freed at the same place, but is no workspace.
+    if not made or (max(made.values()) >= high and not by_library):
+        return high
+    return sum(size for serial, size in made.items() if serial not in freed)
+
+
+def inside_calls(record: Record, span: Span) -> Iterator[Finding]:
+    for space, tally in span.tallies.items():
+        held: Counter[Frame] = Counter()
+        for stack, size in tally.at_peak.items():
+            held[record.stacks[stack].owner] += size
+        if not held or space == ev.PINNED:
+            continue
+        frame, high = held.most_common(1)[0]
+        call = f"`{frame.expression}` on {frame.where(span.cell)}"
+        if space == ev.HOST and high >= 256 * MIB and _READS_A_FILE.search(frame.expression):
+            message = f"{call} reads {format_size(high)} at once. Map the file, or stream it:"
+            yield Finding("whole_file", high, frame.cell, frame.line, message, snippet=_MEMORY_MAP)
+        elif frame.user and high >= 32 * MIB and not record.is_thinned(span):
+            result = _result_bytes(record, span, space, frame, high)
+            extra = min(high - result, _freed_by(record, span, space, frame))
+            if extra >= max(32 * MIB, 1.5 * result, tally.peak / 4):
+                hint = next(
+                    (text for word, text in _CHEAPER.items() if word in frame.expression),
+                    " On slices it needs less.",
+                )
+                message = (
+                    f"{call} needs {format_size(high)} inside, for a result of "
+                    f"{format_size(result)}.{hint}"
+                )
+                yield Finding("workspace", extra, frame.cell, frame.line, message)
+
+
+def _freed_by(record: Record, span: Span, space: int, frame: Frame) -> int:
+    tally = span.tally(space)
+    own = [
+        stack
+        for stack in tally.net.keys() | tally.allocated.keys()
+        if record.stacks[stack].owner == frame
+    ]
+    return sum(tally.allocated[stack] - tally.net[stack] for stack in own)

@@ -1,0 +1,106 @@
+"""Post-mortems, transfers, driver calls and the result of `fit`."""
+
+import math
+
+from ..actions.fit import Search
+from ..core.record import Record
+from ..core.sizes import counted, format_size
+from ..core.spans import Span
+from ..diagnose import transfers
+from ..diagnose.out_of_memory import PostMortem
+from . import palette, sketch
+from .holdings import block_table, made_by, place
+from .parts import Fold, Headline, Note, Page, Part, Picture, Size, Table
+
+
+def live_at_failure(case: PostMortem) -> list[Part]:
+    rows = case.holdings.rows
+    return [Note("Live when it failed:"), block_table(case.holdings, rows, 5)] if rows else []
+
+
+def copies(record: Record, span: Span) -> list[Part]:
+    if not (lines := transfers.by_line(record, span)):
+        return []
+    rows: list[list[Part | str]] = [
+        [
+            place(c.frame, span.cell),
+            made_by(c.frame),
+            "to GPU" if c.up else "to host",
+            "pinned" if c.pinned else "pageable",
+            f"{c.count:,}",
+            Size(c.bytes),
+        ]
+        for c in lines[:6]
+    ]
+    count, size = sum(c.count for c in lines), sum(c.bytes for c in lines)
+    table = Table([">line", "", "direction", "host side", ">copies", ">size"], rows)
+    return [Fold(f"Transfers: {counted(count, 'copy', 'copies')}, {format_size(size)}", [table])]
+
+
+def driver_calls(record: Record, span: Span) -> list[Part]:
+    if not span.native:
+        return []
+    rows: list[list[Part | str]] = []
+    for call in sorted(span.native, key=lambda call: (-sum(call.unfreed), -call.bytes))[:8]:
+        frame = record.stacks[call.stack].owner
+        rows.append(
+            [
+                place(frame, span.cell),
+                made_by(frame),
+                call.what,
+                f"{call.count:,}",
+                Size(call.bytes),
+                Size(sum(call.unfreed)),
+            ]
+        )
+    return [Table([">line", "asked of the driver", "", ">calls", ">size", ">never freed"], rows)]
+
+
+def fitted(search: Search) -> Page:
+    fixed, linear, quadratic = search.curve()
+    peak = max(point.peak for point in search.points if point.size == search.best)
+    growth = f"{format_size(max(fixed, 0))} fixed, {format_size(max(linear, 0))} per item"
+    growth += f", {format_size(quadratic)} per item squared" * (quadratic > 0)
+    figures = [
+        ("size", f"{search.best:,}"),
+        ("peak", format_size(peak)),
+        ("budget", format_size(search.budget)),
+    ]
+    notes = f"{growth}. A size of {search.efficient:,} already reaches 90% of the best throughput."
+    if not search.too_large and peak < 0.9 * search.budget:
+        notes += " The budget was not reached: larger sizes were not tried."
+    return Page([Headline("Fit", figures), _fit_chart(search), Note(notes)])
+
+
+def _fit_chart(search: Search) -> Picture:
+    """Peak and throughput side by side, against size on a logarithmic axis."""
+    points = sorted(point for point in search.points if point.size <= search.best)
+    reach, half, body = math.log(points[-1].size) or 1, sketch.WIDTH / 2, ""
+    panels = (
+        ("peak", [float(p.peak) for p in points], palette.LIVE, search.best),
+        ("items per second", [p.size / p.seconds for p in points], palette.GOOD, search.efficient),
+    )
+    for side, (title, values, colour, marked) in enumerate(panels):
+        left, top = side * half + 6, max(values) or 1
+        places = [
+            (left + (half - 60) * math.log(p.size) / reach, 92 - 70 * v / top)
+            for p, v in zip(points, values, strict=True)
+        ]
+        line = " ".join(f"{x:.0f},{y:.0f}" for x, y in places)
+        body += f'<polyline points="{line}" fill="none" stroke="{colour}" stroke-width="2"/>'
+        for point, (x, y) in zip(points, places, strict=True):
+            chosen = point.size == marked
+            body += (
+                f'<circle cx="{x:.0f}" cy="{y:.0f}" r="{2 + 2 * chosen}" '
+                f'fill="{palette.PEAK if chosen else colour}"/>'
+            )
+            body += (
+                sketch.label(
+                    x, 108, f"size {marked:,}", palette.PEAK, "end" if x > left + 80 else "start"
+                )
+                * chosen
+            )
+        body += sketch.label(
+            left, 12, f"{title}, up to {format_size(top) if not side else f'{top:,.0f}'}", colour
+        )
+    return Picture(sketch.svg(112, body), "Peak and throughput against size")

@@ -1,0 +1,320 @@
+"""Each finding, with its cure; and healthy programs, which must raise no alarm."""
+
+import random
+import shutil
+import subprocess
+
+import numpy as np
+import pytest
+from support import HAS_GPU, M
+
+import memexplorer as mx
+from memexplorer.diagnose import segments, transfers
+
+
+@pytest.fixture
+def measure(shell, xp):
+    return lambda cell, setup="": shell.measure(
+        f"import {xp.__name__} as cp, numpy as np\nM = 2**20\n{setup}", cell
+    )
+
+
+@pytest.fixture
+def on_gpu(shell, cp):
+    top = "import cupy as cp, numpy as np\nM = 2**20\npool = cp.get_default_memory_pool()\n"
+    return lambda cell, setup="": shell.measure(top + setup, cell)
+
+
+def only(report, kind):
+    (finding,) = (finding for finding in report.findings if finding.kind == kind)
+    return finding
+
+
+def test_a_leak_in_a_loop(measure):
+    setup = "def step(): return cp.ones(M, 'u1')"
+    leak = only(
+        measure("history = []\nfor _ in range(30):\n    history.append(step())", setup), "leak"
+    )
+    assert (leak.bytes, leak.line) == (30 * M, 3)
+    assert "`history` grows by 1 MiB each step" in leak.message
+    assert not measure(
+        f"{leak.snippet}\nfor _ in range(30):\n    history.append(step())", setup
+    ).findings
+
+
+def test_a_leak_across_reruns(measure, shell):
+    cell = "runs.append(cp.ones(2 * M, 'u1'))"
+    assert not measure(cell, "runs = []").findings
+    shell.run(cell)
+    shell.run(f"%%gpumem -o r\n{cell}")
+    assert (
+        "`runs` grows by 2 MiB each time this runs, from line 2: 6 MiB in 3 runs"
+        in only(shell.names["r"], "leak").message
+    )
+
+
+def test_temporaries(measure):
+    finding = only(measure("y = cp.exp(cp.cos(cp.sin(x)))", "x = cp.ones(M)"), "temporaries")
+    assert (finding.line, finding.message) == (2, "Line 2 makes 2 temporaries of 8 MiB.")
+
+
+def test_widening(measure):
+    finding = only(
+        measure("a = x * 2\nb = a * w\nc = b + x", "x, w = cp.ones(M, 'f4'), cp.ones(1)"),
+        "widening",
+    )
+    assert (finding.line, finding.bytes) == (3, 4 * M)
+    assert "`w` is float64 and widens `a` from float32" in finding.message
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("call", ["cp.argsort(x)", "cp.median(x)", "x[x > 0.5]"])
+def test_workspace(on_gpu, shell, call):
+    report = on_gpu(f"y = {call}", "x = cp.random.random(64 * M, 'f4')")
+    mask = 64 * M * call.startswith("x[")
+    finding = only(report, "workspace")
+    assert finding.bytes == pytest.approx(
+        report.gpu.peak_bytes - mask - shell.names["y"].data.mem.size, abs=2048
+    )
+    assert f"`{call}` on line 2" in finding.message
+
+
+@pytest.mark.host
+def test_workspace_and_files_on_the_host(shell, tmp_path):
+    setup = (
+        f"import numpy as np\nx = np.zeros(2**25 + 1)\npath = {str(tmp_path / 'x.npy')!r}\n"
+        "np.save(path, x)"
+    )
+    assert only(shell.measure(setup, "y = np.median(x)"), "workspace").bytes == pytest.approx(
+        256 * M, abs=100
+    )
+    snippet = only(shell.measure(setup, "y = np.load(path)"), "whole_file").snippet
+    assert shell.measure(setup, snippet).host.peak_bytes < M
+
+
+@pytest.mark.cupy
+def test_fragmentation(on_gpu, shell, pool):
+    setup = "big = cp.empty(1024 * M, 'u1'); del big\nsmall = cp.empty(2 * M, 'u1')"
+    finding = only(on_gpu("pool.free_all_blocks()", setup), "fragmentation")
+    assert (finding.bytes, finding.line) == (1022 * M, 5)
+    assert "`small` (2 MiB" in finding.message
+    shell.run(finding.snippet)
+    assert pool.total_bytes() == pool.used_bytes()
+
+
+@pytest.mark.cupy
+def test_stream_cache(on_gpu):
+    cell = "for stream in streams:\n    with stream:\n        cp.empty(256 * M, 'u1')"
+    assert (
+        only(on_gpu(cell, "streams = [cp.cuda.Stream() for _ in range(4)]"), "stream_cache").bytes
+        == 1024 * M
+    )
+
+
+@pytest.mark.cupy
+def test_never_reused(on_gpu, pool):
+    setup = "piece, steps = cp.empty(M, 'u1'), 60\na = piece"
+    finding = only(
+        on_gpu("for _ in range(steps):\n    a = cp.concatenate([a, piece])", setup), "never_reused"
+    )
+    assert (finding.line, finding.bytes) == (3, sum(range(2, 61)) * M)
+    assert on_gpu(finding.snippet, setup).gpu.allocated_bytes == 60 * M
+
+
+@pytest.mark.cupy
+@pytest.mark.parametrize(
+    ("before", "after"), [("", "; pool.free_all_blocks()"), ("cp.cuda.set_allocator(None)", "")]
+)
+def test_churn(on_gpu, before, after):
+    setup = f"{before}\nx, steps = cp.empty(4 * M, 'u1'), 30"
+    finding = only(on_gpu(f"for _ in range(steps):\n    y = x * 2; del y{after}", setup), "churn")
+    assert "30 times" in finding.message
+    assert on_gpu(finding.snippet, setup).gpu.count == 1
+
+
+@pytest.mark.cupy
+def test_allocator_changed(on_gpu, shell):
+    report = on_gpu("cp.cuda.set_allocator(cp.cuda.MemoryPool().malloc)", "pool.set_limit(2**30)")
+    finding = only(report, "allocator_changed")
+    assert (finding.cell, "old limit of 1 GiB" in finding.message) == (report.cell, True)
+
+
+@pytest.mark.cupy
+def test_transfers_are_counted_by_line(on_gpu):
+    cell = (
+        "x = cp.asarray(h)\nx.get(out=p)\ny = cp.asarray(p)\nx.set(h)\nfloat(x[0]); bool(x[1])\n"
+        "q = cupyx.empty_pinned(9)"
+    )
+    report = on_gpu(cell, "import cupyx; h = np.ones(1000); p = cupyx.empty_like_pinned(h)")
+    found = {
+        (c.frame.line, c.up, c.pinned, c.count, c.bytes)
+        for c in transfers.by_line(report._record, report._span)
+    }
+    assert found == {
+        (2, True, False, 1, 8000),
+        (3, False, True, 1, 8000),
+        (4, True, True, 1, 8000),
+        (5, True, False, 1, 8000),
+        (6, False, False, 2, 16),
+    }
+
+
+@pytest.mark.cupy
+def test_pageable_transfer_and_pinned_growth(on_gpu, shell):
+    setup = "host = np.ones(129 * M, 'u1')"
+    report = on_gpu("x = cp.asarray(host)\nback = x.get()\ndel x", setup)
+    pageable = only(report, "pageable_transfer")
+    assert (pageable.bytes, only(report, "pinned_growth").bytes) == (258 * M, 256 * M)
+    assert mx.release("pinned").returned_bytes == 256 * M
+    assert not on_gpu(pageable.snippet, setup).findings
+    assert (shell.names["pinned"] == 1).all()
+
+
+@pytest.mark.cupy
+def test_the_prefetch_snippet(on_gpu, shell):
+    setup = (
+        "batches = [np.full(40 * M, i, 'u1') for i in range(4)]\nseen = []\ndef work(b): "
+        "seen.append(int(b[-1]))"
+    )
+    snippet = only(
+        on_gpu("for batch in batches:\n    work(cp.asarray(batch))", setup), "pageable_transfer"
+    ).snippet
+    on_gpu(snippet, setup)
+    assert shell.names["seen"] == [0, 1, 2, 3]
+
+
+@pytest.mark.cupy
+@pytest.mark.parametrize("loop", ["for p in pieces: cp.asarray(p)", "for v in values: float(v)"])
+def test_small_transfers(on_gpu, loop):
+    setup = "pieces = [np.ones(128)] * 2000\nvalues = [cp.ones(())] * 2000"
+    finding = only(on_gpu(loop, setup), "small_transfers")
+    assert "2,000 times" in finding.message
+    cured = on_gpu(finding.snippet, setup)
+    assert sum(c.count for c in transfers.by_line(cured._record, cured._span)) <= 2
+
+
+LEAKY = """#include <cuda_runtime.h>
+extern "C" int op(int early) {
+    void *p; cudaMalloc(&p, 24 << 20);
+    if (early) return 1;
+    return cudaFree(p);
+}"""
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
+def test_a_native_leak(cupy_kernel, tmp_path):
+    (tmp_path / "op.cu").write_text(LEAKY)
+    subprocess.run(
+        ["nvcc", "-shared", "-Xcompiler", "-fPIC", "-o", "op.so", "op.cu"], cwd=tmp_path, check=True
+    )
+    k, leaks = (
+        cupy_kernel,
+        "[(f.bytes, f.line) for f in r.findings if f.kind == 'outside_pool_leak']",
+    )
+    k.run(f"import ctypes; op = ctypes.CDLL({str(tmp_path / 'op.so')!r}).op; cp.ones(1); op(0)")
+    k.run("%%gpumem -o r\nfor _ in range(10): op(0)")
+    assert k.get(leaks) == []
+    k.run("%%gpumem -o r\nfor _ in range(10): op(1)")
+    assert k.get(leaks) == [(240 * M, None)]
+    shown = k.run(
+        "%%gpumem -o r --driver\nop(0); a = cp.asarray(np.ones(M))\nfor _ in range(4): op(1)"
+    )
+    assert k.get(leaks) == [(96 * M, 3)]
+    assert "4 × 24 MiB" in shown.text
+    assert k.get("sorted((c.what, c.bytes) for c in r._span.native)") == [
+        ("device", 24 * M),
+        ("device", 96 * M),
+        ("upload", 8 * M),
+    ]
+    k.run("from memexplorer.sources.cupti import DriverWatch; other = DriverWatch(True)")
+    assert "another profiler" in k.run("%%gpumem --driver\npass").text
+    k.run("other.finish(r._record)")
+
+
+@pytest.mark.host
+@pytest.mark.skipif(HAS_GPU, reason="needs a machine without a driver")
+def test_the_driver_flag_without_a_driver(kernel):
+    assert "--driver sees nothing" in kernel.run("%%gpumem --driver\npass").text
+
+
+@pytest.mark.gpu
+def test_the_async_pool(cp):
+    with mx.track() as report:
+        pool = cp.cuda.MemoryAsyncPool()
+        pool.set_limit(0)
+        cp.cuda.set_allocator(pool.malloc)
+        kept = cp.empty(32 * M, "u1")
+        cp.empty(256 * M, "u1")
+        cp.cuda.Device().synchronize()
+    assert (report.gpu.peak_bytes, report.gpu.net_bytes) == (288 * M, pool.used_bytes())
+    reserved = pool.total_bytes()
+    assert report._span.after[2].cached == reserved - pool.used_bytes() > 0
+    assert mx.release().returned_bytes == reserved - pool.total_bytes() > 0
+
+
+@pytest.mark.cupy
+@pytest.mark.parametrize("seed", range(10))
+def test_releasable_bytes_are_what_comes_back(cp, pool, seed):
+    rng, held, streams = random.Random(seed), [], [cp.cuda.Stream.null, cp.cuda.Stream()]
+    for _ in range(6):
+        for _ in range(40):
+            with rng.choice(streams):
+                held.append(cp.empty(rng.randrange(1, 4 * M), "u1"))
+            if rng.random() < 0.8:
+                del held[rng.randrange(len(held))]
+        holdings = mx.snapshot()._holdings
+        found = segments.segments(holdings.rows, holdings.chunks[2], 2)
+        total = pool.total_bytes()
+        assert sum(segment.size for segment in found) == total
+        pool.free_all_blocks()
+        assert total - pool.total_bytes() == sum(s.size for s in found if not s.live)
+        assert pool.free_bytes() == sum(segment.stuck for segment in found)
+
+
+X = "x = cp.ones((512, 512))\nb = cp.ones(512)\n"
+HEALTHY = {
+    "gradient descent": "w = cp.zeros_like(x)\nfor _ in range(40):\n"
+    "    grad = 2 * (w - x)\n    w -= 0.1 * grad",
+    "momentum": "w = v = cp.zeros_like(x)\nfor _ in range(40):\n"
+    "    v = 0.9 * v + (w - x)\n    w = w - 0.1 * v",
+    "loss log": "losses = []\nfor i in range(40):\n"
+    "    x = x * 0.9\n    losses.append(float(x.sum()))",
+    "jacobi": "for _ in range(40):\n    x[1:-1] = 0.5 * (x[2:] + x[:-2])",
+    "power iteration": "for _ in range(40):\n    b = x @ b\n    b /= cp.linalg.norm(b)",
+    "solver": "for _ in range(12):\n    y = cp.linalg.solve(x + cp.eye(512), b)",
+    "svd": "for _ in range(3):\n    u, s, vt = cp.linalg.svd(x[:64, :64])",
+    "fft filter": "for _ in range(20):\n    y = cp.fft.ifft2(cp.fft.fft2(x) * 0.5).real",
+    "fft sizes": "for n in range(500, 512):\n    y = cp.fft.rfft(x[:, :n])",
+    "random walk": "for _ in range(40):\n    x += cp.random.standard_normal(x.shape)",
+    "sorting": "for _ in range(12):\n    y = cp.sort(x, axis=1)",
+    "deque": "import collections\nring = collections.deque(maxlen=50)\n"
+    "for _ in range(30):\n    ring.append(x * 2)",
+    "ring": "ring = [None] * 12\nfor i in range(60):\n    x = x + 1\n    ring[i % 12] = x",
+    "window": "last = []\nfor _ in range(60):\n    last.append(x * 2)\n    last = last[-10:]",
+    "comprehension": "data = [x * i for i in range(30)]",
+    "dataset": "data = []\nfor i in range(30):\n    data.append(x * i)",
+    "stacked": "parts = []\nfor _ in range(30):\n    parts.append(x * 2)\nwhole = cp.stack(parts)",
+    "warm-up": "cache = {}\nfor i in range(100):\n"
+    "    if i % 10 not in cache:\n        cache[i % 10] = x * 2\n    x = x + 1",
+    "preallocated": "out = cp.empty((30, 512, 512))\nfor i in range(30):\n    out[i] = x * i",
+    "ragged batches": "for i in range(60):\n    y = cp.ones((300 + i * 37 % 200, 1024)) * 2",
+    "large then small": "big = cp.ones(32 * M)\ndel big\nsmall = b * 2",
+}
+
+
+@pytest.mark.parametrize("name", HEALTHY)
+def test_healthy_programs(measure, shell, xp, name):
+    cell = HEALTHY[name]
+    if (
+        xp is not np
+        and not HAS_GPU
+        and any(word in cell for word in ("linalg", "fft", "random", "sort"))
+    ):
+        pytest.skip("the stand-in has no CUDA libraries")
+    alarms = {"leak", "fragmentation", "churn", "outside_pool_leak", "never_reused"}
+    found = measure(cell, X).findings
+    for _ in range(3):
+        shell.run(f"%%gpumem -o r --quiet\n{cell}")
+        found += shell.names["r"].findings
+    assert [finding.message for finding in found if finding.kind in alarms] == []
