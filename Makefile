@@ -4,7 +4,9 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint requirements-dev.tx
 # Where there is a driver, CuPy comes with the CUDA libraries that it needs.
 CUPY := $(shell nvidia-smi -L >/dev/null 2>&1 && echo "'cupy-cuda12x[ctk]'")
 
-.PHONY: lab test lint test-gpu bench
+PROPERTIES := $(BIN)/pytest tests/test_rewrite_property.py --numprocesses auto --timeout 900
+
+.PHONY: lab test lint test-gpu test-long bench
 
 lab: .venv/.lab
 	$(BIN)/jupyter lab notebooks/tour.ipynb
@@ -23,13 +25,19 @@ lint: .venv/.dev
 test-gpu:
 	nvidia-smi -L
 	$(PYTHON) setup.py --quiet build_ext --inplace
-	$(PYTHON) -m pytest -m "gpu or cupy"
+	MEMEXPLORER_CELLS=12 $(PYTHON) -m pytest -m "(gpu or cupy) and not browser"
 	MEMEXPLORER_RECORDER=python $(PYTHON) -m pytest tests/test_cupy_pools.py
+
+# The property tests in full: 5,000 cells with NumPy, and 300 on a GPU if there is one.
+test-long: .venv/.dev
+	MEMEXPLORER_PARTS=20 MEMEXPLORER_CELLS=5000 $(PROPERTIES) -k test_numpy
+	MEMEXPLORER_PARTS=10 MEMEXPLORER_CELLS=300 $(PROPERTIES) -k "not test_numpy"
 
 bench: .venv/.dev
 	$(BIN)/python benchmarks/everyday.py
 	$(BIN)/python benchmarks/dashboard.py
 	$(if $(CUPY),$(BIN)/python benchmarks/overhead.py)
+	$(if $(CUPY),$(BIN)/python benchmarks/rewrites.py)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

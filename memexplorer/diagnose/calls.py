@@ -24,10 +24,8 @@ def _result_bytes(record: Record, span: Span, space: int, frame: Frame, high: in
     """What the call at the peak made and did not free itself; `high` if it had no workspace."""
     time = span.tally(space).peak_time
     pieces = record.history.pieces
-    earlier, later = (
-        joined(pieces(span.start, time)[-2:])[::-1],
-        joined(pieces(time, record.end_of(span))[:2]),
-    )
+    earlier = joined([piece[-500:] for piece in pieces(span.start, time)[-200:]])[::-1]
+    later = joined([piece[:500] for piece in pieces(time, record.end_of(span))[:200]])
     made: dict[int, int] = {}
     freed, by_library = set(), False
     for events in (earlier[:500], later[:500]):

@@ -1,6 +1,9 @@
 """Asks every question about a span, and ranks the answers."""
 
+import re
+import sys
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 from ..core import events as ev
 from ..core.faults import shielded
@@ -23,7 +26,20 @@ def ranked(findings: Iterable[Finding]) -> list[Finding]:
         failed = finding.kind in ("out_of_memory", "swallowed_oom")
         return failed, finding.seconds * GIB or finding.bytes
 
-    return sorted(findings, key=stake, reverse=True)
+    return sorted(map(_in_the_users_words, findings), key=stake, reverse=True)
+
+
+def _in_the_users_words(finding: Finding) -> Finding:
+    """Snippets say `cp`; the user may have imported CuPy under another name, or not at all."""
+    session, cupy = sessions.current(), sys.modules.get("cupy")
+    if not (session and cupy and re.search(r"\bcp\.", finding.snippet)):
+        return finding
+    names = [name for name, value in list(session.shell.namespace().items()) if value is cupy]
+    if "cp" in names or finding.snippet.startswith("import cupy as cp"):
+        return finding
+    if names:
+        return replace(finding, snippet=re.sub(r"\bcp\.", f"{names[0]}.", finding.snippet))
+    return replace(finding, snippet=f"import cupy as cp\n{finding.snippet}")
 
 
 def for_holdings(holdings: Holdings) -> list[Finding]:

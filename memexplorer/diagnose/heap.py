@@ -14,50 +14,45 @@ from .search import CHUNK
 _MAX_LEVELS, _MAX_OBJECTS = 8, 20_000
 
 
-def _contents(things: list[Any]) -> list[Any]:
-    """Referents, and theirs where the collector does not track them (a dict of NumPy arrays)."""
-    found = layer = gc.get_referents(*things)
-    for _ in range(_MAX_LEVELS):
-        found += (layer := gc.get_referents(*filterfalse(gc.is_tracked, layer)))
+def _scan(heap: list[Any], is_lost: Callable[[Any], bool]) -> dict[int, Any]:
+    """The lost arrays. `heap` gains the containers that the collector does not track, such as a
+    dict of NumPy arrays; other untracked objects are not safe to look into."""
+    found: dict[int, Any] = {}
+    added: set[int] = set()
+    is_target: dict[type, bool] = {}
+    start = 0
+    while start < len(heap):
+        chunk = heap[start : start + 4096]
+        start += len(chunk)
+        things = gc.get_referents(*chunk)
+        kinds = list(map(type, things))
+        is_target |= {kind: edges.is_target(kind) for kind in set(kinds) - is_target.keys()}
+        arrays = compress(things, map(is_target.__getitem__, kinds))
+        found |= {id(array): array for array in arrays if is_lost(array)}
+        containers = compress(things, map({dict, tuple}.__contains__, kinds))
+        new = {id(x): x for x in filterfalse(gc.is_tracked, containers) if id(x) not in added}
+        added.update(new)
+        heap += new.values()
     return found
-
-
-def _arrays(
-    things: list[Any], is_lost: Callable[[Any], bool], known: dict[type, bool]
-) -> list[Any]:
-    kinds = list(map(type, things))
-    known.update({kind: edges.is_target(kind) for kind in set(kinds) - known.keys()})
-    return list(filter(is_lost, compress(things, map(known.__getitem__, kinds))))
 
 
 def _ancestors(
     heap: list[Any], is_lost: Callable[[Any], bool], give_up: Callable[[], bool], modules: set[int]
 ) -> dict[int, Any]:
-    known: dict[type, bool] = {}
-    found = {
-        id(array): array
-        for i in range(0, len(heap), 4096)
-        for array in _arrays(_contents(heap[i : i + 4096]), is_lost, known)
-    }
+    found = _scan(heap, is_lost)
     newest = set(found)
     for _ in range(_MAX_LEVELS):
         above = {}
         for i in range(0, len(heap) if newest and not give_up() else 0, CHUNK):
-            if not newest.isdisjoint(map(id, _contents(heap[i : i + CHUNK]))):
-                holding = (
-                    x for x in heap[i : i + CHUNK] if not newest.isdisjoint(map(id, _contents([x])))
-                )
-                above.update({id(x): x for x in holding if id(x) not in found})
+            if not newest.isdisjoint(map(id, gc.get_referents(*heap[i : i + CHUNK]))):
+                for thing in heap[i : i + CHUNK]:
+                    if id(thing) not in found and not newest.isdisjoint(
+                        map(id, gc.get_referents(thing))
+                    ):
+                        above[id(thing)] = thing
         found |= above
         newest = above.keys() - modules if len(found) < _MAX_OBJECTS else set()
     return found
-
-
-def _with_untracked(found: dict[int, Any]) -> None:
-    """Add the untracked containers between the found objects, so that their references count."""
-    for thing in _contents(list(found.values())):
-        if type(thing) in (dict, tuple) and not gc.is_tracked(thing):
-            found[id(thing)] = thing
 
 
 def _unreachable(found: dict[int, Any]) -> set[int]:
@@ -83,7 +78,6 @@ def look_up(
     modules = {id(vars(m)): name for name, m in list(sys.modules.items()) if type(m) is ModuleType}
     # Listed out here: a list made inside would contain the very closure cell that holds it.
     found = _ancestors(gc.get_objects(), is_lost, give_up, set(modules))
-    _with_untracked(found)
     garbage = [found[key] for key in _unreachable(found)]
     arrays = [thing for thing in garbage if edges.is_target(type(thing))]
     kinds = {type(thing) for thing in garbage if not edges.is_target(type(thing))}

@@ -112,7 +112,7 @@ def in_loops(holdings: Holdings, span: Span) -> Iterator[Finding]:
         size, tally = sum(row.size for row in rows), span.tally(space)
         if len(rows) < _FEWEST_STEPS or size < MIB or tally.net.total() * 2 < size:
             continue
-        # A ring buffer has dropped its first blocks, and a warm-up stopped adding long before the end.
+        # A ring buffer has dropped its first blocks; a warm-up stopped adding long ago.
         made = _serials(record, span, stack)
         first, last = min(row.key for row in rows), max(row.key for row in rows)
         if len(made) and not (first <= made[len(made) // 8] and last >= made[-1 - len(made) // 8]):

@@ -156,7 +156,7 @@ def _line_table(record: Record, span: Span, lines: list[Line], tables: int) -> l
     worth = [line for line in lines if weight(line) > floor]
     heaviest = sorted(worth, key=weight)[-max(_MAX_LINES // tables, 2) :]
     shown = [line for line in worth if any(line is other for other in heaviest)]
-    if not shown:
+    if not shown or (all(not x.frame.line for x in shown) and max(map(weight, shown)) < ev.LARGE):
         return []
     scale, names = max(line.peak for line in shown), _names_by_line(record, span)
     rows: list[list[Part | str]] = []

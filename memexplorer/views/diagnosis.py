@@ -9,13 +9,16 @@ from ..core.spans import Span
 from ..diagnose import transfers
 from ..diagnose.out_of_memory import PostMortem
 from . import palette, sketch
-from .holdings import block_table, made_by, place
+from .holdings import block_table, made_by, place, totals
 from .parts import Fold, Headline, Note, Page, Part, Picture, Size, Table
 
 
 def live_at_failure(case: PostMortem) -> list[Part]:
     rows = case.holdings.rows
-    return [Note("Live when it failed:"), block_table(case.holdings, rows, 5)] if rows else []
+    if len(rows) <= 6:
+        return [Note("Live when it failed:"), block_table(case.holdings, rows, 6)] if rows else []
+    blocks = Fold("The largest blocks", [block_table(case.holdings, rows, 8)], in_text=True)
+    return [Note("Live when it failed:"), totals(rows, 5), blocks]
 
 
 def copies(record: Record, span: Span) -> list[Part]:

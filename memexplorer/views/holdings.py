@@ -93,7 +93,13 @@ def block_table(holdings: Holdings, rows: Sequence[Held], most: int) -> Table:
 
 
 def root_name(row: Held) -> str:
-    return re.sub(r"(?<!^Out)[\[.].*| \(.*", "", row.holders[0].path) if row.holders else "unnamed"
+    return (
+        re.sub(r"(?<!^Out)[\[.].*| \(.*", "", row.holders[0].path)
+        if row.holders
+        else "temporaries"
+        if row.note == "a temporary"
+        else "unnamed"
+    )
 
 
 def totals(rows: Sequence[Held], most: int) -> Table:
