@@ -46,11 +46,13 @@ def test_random_programs_match_the_pools_counter(cp, pool, seed):
     assert report.timeline.query("space == 'cuda:0'").live_bytes.max() == max(levels)
 
 
-def test_events_carry_stream_and_thread(cp):
-    stream, made = cp.cuda.Stream(), []
+@pytest.mark.parametrize("is_older", [False, True])
+def test_events_carry_stream_and_thread(cp, is_older):
+    streams, made = [cp.cuda.Stream()] if is_older else [], []
 
     def work():
-        with stream:
+        streams.append(cp.cuda.Stream())
+        with streams[0]:
             made.append(cp.empty(M, "u1"))
 
     with mx.track() as report:
@@ -59,7 +61,7 @@ def test_events_carry_stream_and_thread(cp):
         worker.join()
     events = report._record.history.between(report._span.start, report._span.end)
     (event,) = events[events["space"] == ev.CUDA]
-    assert (event["stream"], event["thread"]) == (stream.ptr, worker.native_id)
+    assert (event["stream"], event["thread"]) == (streams[0].ptr, worker.native_id)
     assert event["address"] == made[0].data.ptr
 
 

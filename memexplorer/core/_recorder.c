@@ -8,6 +8,9 @@
 #include <Python.h>
 #include <numpy/arrayobject.h>
 #include <structmember.h>
+#ifdef __linux__
+#include <sys/mman.h>
+#endif
 
 #include "_stacks.h"
 
@@ -172,7 +175,7 @@ static PyObject *new_tag(Block block, int kind)
 
 /* ---- Allocator: stands in front of one of CuPy's ---- */
 
-typedef struct { PyObject_HEAD PyObject *inner, *total, *attach; } Allocator;
+typedef struct { PyObject_HEAD vectorcallfunc call; PyObject *inner, *total, *attach; } Allocator;
 static PyObject *s_pool, *s_tag;
 
 /* Looking up four attributes and the stream through Python costs 5% of a small CuPy operation.
@@ -181,6 +184,7 @@ static struct {
     PyTypeObject *pointer_type;
     Py_ssize_t mem, address, size, device;
     intptr_t (*stream)(void);
+    Py_ssize_t only_stream; /* -1 once the program has used another */
 } cupy;
 #define FIELD(type, object, offset) (*(type *)((char *)(object) + (offset)))
 
@@ -206,7 +210,8 @@ static PyObject *track(Allocator *self, PyObject *pointer, int64_t total_before)
     PyObject *tag = NULL, *mem = FIELD(PyObject *, pointer, cupy.mem);
     if (mem == Py_None) return pointer;
     Block block = {FIELD(intptr_t, mem, cupy.address), FIELD(size_t, mem, cupy.size), 0,
-                   cupy.stream(), CUDA + FIELD(int, mem, cupy.device), 0};
+                   cupy.only_stream < 0 ? cupy.stream() : cupy.only_stream,
+                   CUDA + FIELD(int, mem, cupy.device), 0};
     if (total_before >= 0 && take_int(PyObject_CallNoArgs(self->total)) != total_before)
         block.flags = FRESH;
     if (!PyErr_Occurred() && block.size > 0) {
@@ -229,18 +234,17 @@ static PyObject *track(Allocator *self, PyObject *pointer, int64_t total_before)
     return pointer;
 }
 
-static PyObject *allocator_call(Allocator *self, PyObject *args, PyObject *kwargs)
+static PyObject *allocator_call(Allocator *self, PyObject *const *args, size_t n, PyObject *names)
 {
-    if (!self->inner) return PyErr_Format(PyExc_TypeError, "the allocator was not initialised");
-    if (local.inside || !wanted() || PyTuple_GET_SIZE(args) != 1)
-        return PyObject_Call(self->inner, args, kwargs);
-    int64_t size = PyLong_AsLongLong(PyTuple_GET_ITEM(args, 0)), total = -1;
+    if (local.inside || !wanted() || PyVectorcall_NARGS(n) != 1)
+        return PyObject_Vectorcall(self->inner, args, n, names);
+    int64_t size = PyLong_AsLongLong(args[0]), total = -1;
     if (size >= WATCHED && self->total != Py_None)
         total = take_int(PyObject_CallNoArgs(self->total));
     if (size < 0 || size >= WATCHED) PyErr_Clear(); /* The allocator will raise it again. */
     before_allocation(CUDA, size);
     local.inside = 1, in_flight++;
-    PyObject *pointer = PyObject_Call(self->inner, args, kwargs);
+    PyObject *pointer = PyObject_Vectorcall(self->inner, args, n, names);
     local.inside = 0;
     if (pointer) pointer = track(self, pointer, total);
     in_flight--;
@@ -264,6 +268,7 @@ static int allocator_init(Allocator *self, PyObject *args, PyObject *Py_UNUSED(k
     Py_XSETREF(self->total, Py_NewRef(total));
     Py_XSETREF(self->attach, Py_NewRef(attach));
     Py_XSETREF(self->inner, Py_NewRef(inner));
+    self->call = (vectorcallfunc)allocator_call;
     return 0;
 }
 
@@ -281,8 +286,9 @@ static PyTypeObject AllocatorType = {
     PyVarObject_HEAD_INIT(NULL, 0).tp_name = "memexplorer.core._recorder.Allocator",
     .tp_basicsize = sizeof(Allocator), .tp_new = PyType_GenericNew,
     .tp_init = (initproc)allocator_init, .tp_dealloc = (destructor)allocator_dealloc,
-    .tp_call = (ternaryfunc)allocator_call, .tp_members = allocator_members,
-    .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE};
+    .tp_call = PyVectorcall_Call, .tp_vectorcall_offset = offsetof(Allocator, call),
+    .tp_members = allocator_members,
+    .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE | Py_TPFLAGS_HAVE_VECTORCALL};
 
 /* ---- The module; twin.py documents each function ---- */
 
@@ -325,6 +331,8 @@ FUNCTION(learn_cupy)
     cupy.pointer_type = Py_TYPE(pointer);
     Py_RETURN_NONE;
 }
+
+FUNCTION(assume_stream) { PARSE("n", &cupy.only_stream); Py_RETURN_NONE; }
 
 FUNCTION(record) { PARSE("p", &recording); Py_RETURN_NONE; }
 
@@ -378,8 +386,13 @@ FUNCTION(drain)
     PARSE("p", &forget);
     flush_small();
     stamp_events();
-    PyObject *data = PyByteArray_FromStringAndSize((char *)events, count * sizeof(Event));
+    size_t size = count * sizeof(Event);
+    PyObject *data = PyByteArray_FromStringAndSize(NULL, size);
     if (!data) return NULL;
+#ifdef __linux__ /* MADV_POPULATE_WRITE: one call in place of a fault per page */
+    if (size >> 16) madvise((void *)((uintptr_t)PyByteArray_AS_STRING(data) & ~(uintptr_t)4095), size, 23);
+#endif
+    if (size) memcpy(PyByteArray_AS_STRING(data), events, size);
     count = 0;
     if (capacity > 8 * BATCH) PyMem_RawFree(events), events = NULL, capacity = 0;
     if (forget) forget_stacks();
@@ -422,7 +435,7 @@ FUNCTION(host_serial)
 static PyMethodDef methods[] = {
     METHOD(reset), METHOD(record), METHOD(set_mode), METHOD(watch_sites), METHOD(tag),
     METHOD(note), METHOD(pending), METHOD(drain), METHOD(read_meter), METHOD(limit_host),
-    METHOD(host_serial), METHOD(condense), METHOD(learn_cupy), {0}};
+    METHOD(host_serial), METHOD(condense), METHOD(learn_cupy), METHOD(assume_stream), {0}};
 static PyModuleDef definition = {
     PyModuleDef_HEAD_INIT, .m_name = "_recorder", .m_size = -1, .m_methods = methods};
 

@@ -184,6 +184,10 @@ def learn_cupy(
     _stream = stream
 
 
+def assume_stream(stream: int) -> None:
+    """Take this for every block's stream, to save asking; with -1, ask each time."""
+
+
 def record(on: bool) -> None:
     """Start or stop recording new blocks. Frees of recorded blocks are always logged."""
     _state.recording = on

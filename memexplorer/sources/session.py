@@ -18,11 +18,11 @@ from ..core.faults import shielded
 from ..core.record import Record
 from ..core.recorder import COMPILED, MUTE, hot, own_work, uninterrupted
 from ..core.spans import Allocator, Level, Span
-from . import failures, probes
+from . import failures, probes, streams
 from .arrays import named_arrays
 from .cupy_pools import CupyPools
 from .nvml import Cards
-from .patches import WhenImported
+from .patches import Patches, WhenImported
 from .pinned import Pinned
 from .shell import Shell
 from .transfers import Transfers
@@ -101,6 +101,7 @@ class Session:
         self.shell = Shell()
         self._importing: WhenImported | None = None
         self._closed = False
+        self._lasting = Patches()  # those that must stay while recording is paused
         self._probed: set[object] = set()
         self.has_cupy = "cupy" in sys.modules or importlib.util.find_spec("cupy") is not None
         self.record.tracks_host = COMPILED
@@ -150,6 +151,7 @@ class Session:
             self._closed = True
             hot.reset(None, None)
             self.cards.close()
+            self._lasting.undo()
         self._wake.put(None)
         self._thread.join(2)
 
@@ -157,6 +159,8 @@ class Session:
         with self.books() as record:
             first = self.cupy is None
             self.cupy, self.pinned = self.cupy or CupyPools(cupy), self.pinned or Pinned(cupy)
+            if first:
+                streams.watch(cupy, self._lasting, is_fresh=not has_older_blocks)
             self.cupy.attach()
             self.pinned.attach()
             self.transfers = self.transfers or Transfers(cupy, is_fresh=not has_older_blocks)
