@@ -126,6 +126,10 @@ TRAPS = {
     "a list": ("t = cp.sin(x)\nbox = [t]\ny = cp.exp(t * 2)", ""),
     "an argument": ("def f(v):\n    v = cp.exp(cp.sin(v))\n    return v\ny = f(x)", ""),
     "wider": ("y = cp.exp(cp.sin(x)) * d", "d = make(2**17, dtype='f8')"),
+    "wider next time": (
+        "y = cp.sin(x) * 2 + z\nz = cp.exp(cp.sin(z)) + d",
+        "d = make(2**17, dtype='f8')",
+    ),
     "broadcast": ("y = cp.exp(cp.sin(w[:1]) + w)", ""),
     "shifted": ("x[1:] = cp.sin(x[:-1] * 2) + 1", ""),
     "matmul": ("t = cp.sin(w)\ny = cp.tanh(t @ w)", ""),

@@ -12,6 +12,7 @@ from ..core.record import Record
 from ..core.spans import Span
 from ..sources import probes as probing
 from ..sources import session as sessions
+from ..sources.arrays import dtype_name
 from . import chunk, free_early, fuse, inplace
 from .infer import Facts, Scope, forget
 from .liveness import Liveness, deferred_reads, needed_by_cells, reads, writes
@@ -95,13 +96,18 @@ def _find(record: Record, span: Span, understood: list[Run]) -> Iterator[Plan]:
         # Other modules may import any top-level name of a file.
         liveness = Liveness(text, None if source.cell is None else needed_by_cells(others))
         groups: list[list[Patch]] = []
-        for run in _runs(text, liveness, own, trust=span.probes is not None):
+        found = list(_runs(text, liveness, own, trust=span.probes is not None))
+        changing = _changing(found, span)
+        for run in found:
             understood.append(run)
-            groups += [
-                list(fuse.patches(run)),
-                list(chunk.patches(run, at_hand)),
-                list(inplace.patches(run)),
-            ]
+            fused = list(fuse.patches(run))
+            groups.append(list(chunk.patches(run, at_hand)))
+            # An array written in place keeps its dtype and shape, even if next time round the
+            # operands are wider.
+            if changing & liveness.carried(run.statements[0]):
+                groups.append([patch for patch in fused if not patch.overwrites])
+            else:
+                groups += [fused, list(inplace.patches(run))]
         called = set().union(*(deferred_reads(parse(cell)) for cell in others))
         groups.append(list(free_early.patches(text, liveness, own, replay, called)))
         yield from _combine(
@@ -123,6 +129,21 @@ def _other_cells(session: sessions.Session | None, record: Record, source: Sourc
         for cell in dict.fromkeys(cells)
         if cell.strip() not in {text.strip() for text in (*versions, source.text)}
     ]
+
+
+def _changing(found: list[Run], span: Span) -> set[str]:
+    """The names that were seen with more than one dtype, or more than one way to broadcast."""
+    forms: dict[str, set[object]] = {}
+    for name, array in span.names.items():
+        forms[name] = {str((array.dtype, tuple(n == 1 for n in array.shape)))}
+    for scope in (scope for run in found for scope in (*run.before.values(), run.after)):
+        for name, value in scope.items():
+            if isinstance(value, Tensor):
+                form: object = (dtype_name(value.dtype), tuple(n == 1 for n in value.shape))
+            else:  # Python's own numbers never widen an array
+                form = getattr(getattr(value, "value", None), "dtype", None)
+            forms.setdefault(name, set()).add(str(form))
+    return {name for name, seen in forms.items() if len(seen) > 1}
 
 
 def _signature(operands: Scope, names: set[str]) -> dict[str, object]:
@@ -176,7 +197,7 @@ def _runs(text: Text, liveness: Liveness, probes: list[Probe], *, trust: bool) -
                 and run.facts.understand(statement, scope)
             ):
                 run.statements.append(statement)
-                run.before[statement] = before
+                run.before[statement], run.after = before, dict(scope)
             else:
                 forget(scope, writes(statement) | {p for p in scope if not p.isidentifier()})
                 if run.statements:

@@ -135,6 +135,16 @@ class Liveness:
     def is_shared(self, name: str, statement: ast.stmt) -> bool:
         return self.is_top_level(statement) and (self._elsewhere is None or name in self._elsewhere)
 
+    def carried(self, statement: ast.stmt) -> set[str]:
+        """The names that pass from one run of the cell, or one turn of a loop, to the next."""
+        found: set[str] = set()
+        for _, owner, _ in self._text.around(statement):
+            if isinstance(owner, FUNCTIONS):
+                break
+            if isinstance(owner, ast.Module | ast.For | ast.While):
+                found |= _exposed(owner.body)[0] & writes(owner)
+        return found
+
     def read_after(self, name: str, statement: ast.stmt) -> bool:
         if self.is_captured(name, statement):
             return True

@@ -21,6 +21,7 @@ class Run:
     liveness: Liveness
     statements: list[ast.stmt] = field(default_factory=list)
     before: dict[ast.stmt, Scope] = field(default_factory=dict)
+    after: Scope = field(default_factory=dict)
 
     def alias(self, library: str, statement: ast.stmt, *, is_global: bool = False) -> str | None:
         """A name for the library: by preference one that the statement uses."""
