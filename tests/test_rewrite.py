@@ -47,7 +47,7 @@ FOUND = {
     "xp": "def f(xp, v):\n    return xp.exp(xp.sin(v)) * a\ny = f(cp, x)",
     "target": "z[1:] = cp.exp(cp.sin(x[1:] + x[:-1]))",
     "augmented": "z += cp.exp(cp.sin(x))",
-    "around": "y = cp.exp(cp.sin(w @ w * a)) + cp.cos(w)",
+    "around": "y = cp.exp(cp.sin(w @ w * a)) * cp.cos(cp.sin(w))",
     "multi-line": "y = cp.exp(\n    cp.sin(x)\n    + n\n    * a\n)",
     "accents": "é = 'é'; ü = 1\nß = cp.exp(cp.sin(x) + ü)",
 }

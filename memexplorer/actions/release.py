@@ -38,7 +38,9 @@ def preview(session: Session, holdings: Holdings) -> dict[str, int]:
             sizes[word] += row.size
     sizes["pinned"] = holdings.levels[ev.PINNED].cached if ev.PINNED in holdings.levels else 0
     sizes["cache"] = session.cupy.releasable() if session.cupy else 0
-    return sizes
+    loose = (row for row in holdings.rows if row.holders and row.kinds <= hidden.RELEASABLE.keys())
+    everything = sum(row.size for row in loose) + sizes["pinned"] + sizes["cache"]
+    return sizes | {"all": everything * (everything > max(sizes.values()))}
 
 
 def release(session: Session, words: list[str]) -> Outcome:

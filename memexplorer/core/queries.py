@@ -38,7 +38,7 @@ def lines(record: Record, span: Span) -> list[Line]:
     found: dict[tuple[int, str, int, str], Line] = {}
     for space, tally in span.tallies.items():
         stacks = {*tally.net, *tally.count, *tally.at_peak}
-        for stack in sorted(stacks, key=lambda s, t=tally: (-t.at_peak[s], s)):  # type: ignore[misc]
+        for stack in sorted(stacks, key=lambda s, t=tally: (-t.at_peak[s], s != t.peak_stack, s)):  # type: ignore[misc]
             frame = record.stacks[stack].owner
             key = (space, frame.file, frame.line, frame.source)
             line = found.setdefault(key, Line(space, frame))

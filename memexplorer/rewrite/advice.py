@@ -138,7 +138,12 @@ def _temporaries(plan: Plan, span: Span) -> Finding:
         if plan.source.cell == span.cell and span.cell
         else f" of {plan.source.file.rpartition('/')[2]}"
     )
-    if patch.run is None:
+    if patch.run is None and not any("del " in edit.text for edit in patch.edits):
+        message = (
+            f"The old array stays live while {lines} makes the new one: "
+            f"{format_size(patch.saving)} more."
+        )
+    elif patch.run is None:
         message = (
             f"{format_size(patch.saving)} is still live at the peak, though nothing reads it "
             f"after {lines}."

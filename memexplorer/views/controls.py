@@ -22,6 +22,7 @@ _TIPS = {
     "garbage": "Run the garbage collector",
     "pinned": "Return cached pinned memory",
     "cache": "Return the pool's cached blocks to the driver",
+    "all": "All of these, with what several of them hold together; %debug goes too",
 }
 
 
@@ -37,7 +38,7 @@ class Controls:
         self._slider.observe(self._moved, "value")
         self._showing = False
         self._buttons = {
-            word: w.Button(tooltip=_TIPS[word], layout={"width": "auto"}) for word in release.WORDS
+            word: w.Button(tooltip=_TIPS[word], layout={"width": "auto"}) for word in _TIPS
         }
         for word, button in self._buttons.items():
             button.on_click(board.handler(lambda _, word=word: self._release(word)))
@@ -80,4 +81,4 @@ class Controls:
         )
 
     def _release(self, word: str) -> None:
-        self._done(released(release.release(self._session, [word])).parts)
+        self._done(released(release.release(self._session, release.chosen((word,)))).parts)
