@@ -6,12 +6,15 @@ import resource
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
+from pathlib import Path
 
 import numpy as np
 from IPython.core.interactiveshell import InteractiveShell
 
 import memexplorer as mx
+from memexplorer.sources import session
 
 LOAD = """
 import time
@@ -45,7 +48,7 @@ def tiny_loop(statement):
     code = compile(f"for _ in range(100_000): z = {statement}", "<loop>", "exec")
     ratios, names = [], {"np": np, "x": np.ones(10)}
     for _ in range(21):
-        mx.sources.session.stop()
+        session.stop()
         base = seconds(exec, code, names)
         with mx.track():
             ratios.append(seconds(exec, code, names) / base)
@@ -75,12 +78,24 @@ def silent_cell(shell):
     return statistics.median(extra)
 
 
+def saving():
+    session.stop()
+    with mx.track():
+        for step in range(500_000):
+            np.empty(20_000 + step % 977, "u1")
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "million.mxr")
+        return seconds(mx.recording().save, path), seconds(mx.load, path), path.stat().st_size / 1e6
+
+
 if __name__ == "__main__":
     print(f"10 million allocations add {memory_added():.0f} MiB")
     for statement in ("x + x", "np.empty(10)", "np.empty(1000)"):
         print(f"a loop of {statement}: {tiny_loop(statement):.2f}x")
     took, size = report_on_many()
     print(f"a report on 100,000 allocations: {took * 1e3:.0f} ms, {size / 1e3:.1f} KB")
+    print("a million events: save {:.2f} s, load {:.2f} s, {:.1f} MB".format(*saving()))
+    session.stop()
     runs = (subprocess.check_output([sys.executable, "-c", LOAD]).split()[-1] for _ in range(5))
     print(f"loading, NumPy's import included: {statistics.median(map(float, runs)) * 1e3:.0f} ms")
     shell = InteractiveShell.instance()

@@ -1,17 +1,14 @@
 """Where GPU memory went, who holds it and what to change.
 
-The names in `__all__` are the public interface; every submodule is private.
+The names in `__all__` are the public interface; every submodule is private. They are imported on
+first use, because pytest loads this package for its plugin in every run.
 """
 
-from typing import Any as _Any
+import importlib as _importlib
+import typing as _typing
 
-from .api.controls import Released, release, set_limit
-from .api.fit import Fit, fit
-from .api.recording import Recording, dashboard, recording
-from .api.report import Report, Usage, track
-from .api.rewrite import Rewrite, Verdict
-from .api.snapshot import Diff, Snapshot, snapshot
-from .core.spans import Finding
+if _typing.TYPE_CHECKING:
+    from .api.public import *
 
 __version__ = "0.1.0"
 __all__ = [
@@ -27,21 +24,29 @@ __all__ = [
     "Verdict",
     "dashboard",
     "fit",
+    "load",
     "recording",
     "release",
     "set_limit",
     "snapshot",
     "track",
+    "watch",
 ]
 
 
-def load_ipython_extension(shell: _Any) -> None:
-    from .notebook import magics
+def __getattr__(name: str) -> _typing.Any:
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(_importlib.import_module(".api.public", __name__), name)
 
-    magics.load(shell)
+
+def __dir__() -> list[str]:
+    return __all__
 
 
-def unload_ipython_extension(shell: _Any) -> None:
-    from .notebook import magics
+def load_ipython_extension(shell: _typing.Any) -> None:
+    _importlib.import_module(".notebook.magics", __name__).load(shell)
 
-    magics.unload(shell)
+
+def unload_ipython_extension(shell: _typing.Any) -> None:
+    _importlib.import_module(".notebook.magics", __name__).unload(shell)

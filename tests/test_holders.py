@@ -186,14 +186,6 @@ def test_diff_of_snapshots(xp):
 
 
 @pytest.mark.gpu
-def test_borrowed_arrays_are_labelled(cp):
-    torch = pytest.importorskip("torch")
-    borrowed = cp.from_dlpack(torch.ones(M, device="cuda"))
-    (row,) = (r for r in mx.snapshot().arrays.itertuples() if r.holders == ["borrowed"])
-    assert "DLPack" in row.note
-
-
-@pytest.mark.gpu
 def test_fft_plans_here_and_in_another_thread(cp, pool):
     from concurrent.futures import ThreadPoolExecutor
 

@@ -1,5 +1,6 @@
 """Finds the largest size at which a step stays within a budget."""
 
+import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -128,16 +129,20 @@ def _measure(
     """None if it ran out of memory, which here is an answer and no fault to report."""
     failures = {span: list(span.failures) for span in session.record.open}
     target.synchronize()
-    span = session.open(None, None, is_cell=False, probed=False)
+    span = session.open(None, None, is_cell=False, probed="torch" in sys.modules)
     try:
         start = time.perf_counter()
         step(size)
         target.synchronize()
         seconds: float | None = time.perf_counter() - start
-    except MemoryError:
+    except (MemoryError, RuntimeError) as error:
+        if (
+            isinstance(error, RuntimeError) and type(error).__name__ != "OutOfMemoryError"
+        ):  # PyTorch's
+            raise
         seconds = None
     finally:
         session.close(span, {}, keep=False)
         for outer, before in failures.items():
             outer.failures[:] = before
-    return None if seconds is None else Point(size, span.tally(target.space).peak, seconds)
+    return None if seconds is None else Point(size, span.device_peak(target.space), seconds)

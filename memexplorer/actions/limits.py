@@ -9,6 +9,7 @@ from typing import Any
 from ..core import events as ev
 from ..core.recorder import hot
 from ..core.sizes import format_size, parse_size
+from ..sources import pytorch
 from ..sources.host import physical_memory
 from ..sources.session import Session
 
@@ -22,7 +23,7 @@ class Target:
         self.session, self.space = session, ev.HOST
         self._pool: Any = None
         self._device: Any = contextlib.nullcontext()
-        if session.record.tracks_gpu:
+        if session.record.tracks_gpu and session.has_cupy:
             importlib.import_module("cupy")
         if session.record.tracks_gpu and session.cupy:
             cuda = session.cupy.cupy.cuda
@@ -33,6 +34,8 @@ class Target:
                 raise ValueError(f"there is no device {device!r}; the devices are 0 to {count - 1}")
             self._device, self._pool = cuda.Device(device), session.cupy.pool_in_use()
             self.space = ev.CUDA + self._device.id
+        elif torch := pytorch.running():
+            self.space = ev.CUDA + (torch.cuda.current_device() if device is None else device)
         elif device:
             raise ValueError(
                 f"there is no device {device!r}; without a GPU, limits apply to the host"
@@ -43,14 +46,36 @@ class Target:
     def capacity(self) -> int:
         if self.space == ev.HOST:
             return physical_memory()
-        return int(self._device.mem_info[1])
+        return self._free_and_total()[1]
 
     def free(self) -> int:
-        return int(self._device.mem_info[0])
+        return self._free_and_total()[0]
+
+    def _free_and_total(self) -> tuple[int, int]:
+        cupy = self.session.cupy
+        free, total = (
+            self._device.mem_info
+            if cupy
+            else pytorch.running().cuda.mem_get_info(self.space - ev.CUDA)
+        )
+        return int(free), int(total)
+
+    def torch_limit(self) -> int | None:
+        return (
+            pytorch.limit(self.space - ev.CUDA)
+            if self.space != ev.HOST and pytorch.running()
+            else None
+        )
+
+    def put_torch(self, limit: int | None) -> None:
+        if self.space != ev.HOST and pytorch.running():
+            pytorch.set_limit(self.space - ev.CUDA, limit)
 
     def synchronize(self) -> None:
-        if self.space != ev.HOST:
+        if self.space != ev.HOST and self.session.cupy:
             self._device.synchronize()
+        elif self.space != ev.HOST:
+            pytorch.running().cuda.synchronize(self.space - ev.CUDA)
 
     def size(self, text: str | float) -> int:
         return parse_size(text, self.capacity)
@@ -60,7 +85,7 @@ class Target:
             return self.session.host_limit
         with self._device:
             limit = self._pool.get_limit() if self._pool else 0
-        return int(limit) if 0 < limit < 1 << 63 else None
+        return int(limit) if 0 < limit < 1 << 63 else None if self._pool else self.torch_limit()
 
     def put(self, limit: int | None) -> None:
         if self.space == ev.HOST:
@@ -74,10 +99,12 @@ class Target:
         """Set or clear the limit, and return what the user should be warned of."""
         if size is None or str(size).strip().lower() in ("off", "none"):
             self.put(None)
+            self.put_torch(None)
             return []
         if not (limit := self.size(size)):
             raise ValueError("a limit of 0 would allow nothing; to lift the limit, use off or None")
         self.put(limit)
+        self.put_torch(limit)
         with self.session.books() as record:
             live, cupy, warnings = record.live[self.space], self.session.cupy, []
         if limit < live:
@@ -101,5 +128,10 @@ def for_a_span(session: Session, size: Size) -> tuple[Callable[[], None], list[s
     if size is None:
         return lambda: None, []
     target = Target(session)
-    before = target.get()
-    return lambda: target.put(before), target.set(size)
+    before, torch_before = target.get(), target.torch_limit()
+
+    def restore() -> None:
+        target.put(before)
+        target.put_torch(torch_before)
+
+    return restore, target.set(size)

@@ -9,7 +9,7 @@ from ..core import events as ev
 from ..core.sizes import MIB, format_size
 from ..diagnose import edges, hidden
 from ..diagnose.holders import Holdings, look
-from ..sources import fft
+from ..sources import fft, pytorch
 from ..sources.session import Session
 
 # In the order of release: holders go before the pools that their blocks return to.
@@ -38,6 +38,9 @@ def preview(session: Session, holdings: Holdings) -> dict[str, int]:
             sizes[word] += row.size
     sizes["pinned"] = holdings.levels[ev.PINNED].cached if ev.PINNED in holdings.levels else 0
     sizes["cache"] = session.cupy.releasable() if session.cupy else 0
+    sizes["cache"] += sum(
+        level.cached for space, level in holdings.levels.items() if ev.is_torch(space)
+    )
     loose = (row for row in holdings.rows if row.holders and row.kinds <= hidden.RELEASABLE.keys())
     everything = sum(row.size for row in loose) + sizes["pinned"] + sizes["cache"]
     return sizes | {"all": everything * (everything > max(sizes.values()))}
@@ -49,12 +52,15 @@ def release(session: Session, words: list[str]) -> Outcome:
     holdings = look(session, memos=memos) if {*words} - {"cache", "pinned"} else None
     for word in words:
         with session.books() as record:
-            start, reserved = record.latest, _reserved(session)
+            start, reserved, tensors = record.latest, _reserved(session), _tensors(session)
         _let_go(session, word, holdings, memos)
         with session.books():
             blocks = record.blocks.rows
             freed = blocks["size"][(blocks["freed"] > start) & (blocks["freed"] <= record.latest)]
-            outcome.steps[word] = (int(freed.sum()), max(reserved - _reserved(session), 0))
+            outcome.steps[word] = (
+                int(freed.sum()) + max(tensors - _tensors(session), 0),
+                max(reserved - _reserved(session), 0),
+            )
     if "traceback" in words:
         outcome.reasons.append("The last traceback is gone, and `%debug` with it.")
     outcome.reasons += _why_not_more(session, words, holdings)
@@ -66,7 +72,13 @@ def _reserved(session: Session) -> int:
     return sum(level.live + level.cached for space, level in levels.items() if space != ev.HOST)
 
 
+def _tensors(session: Session) -> int:
+    return sum(level.live for space, level in session.levels().items() if ev.is_torch(space))
+
+
 def _let_go(session: Session, word: str, holdings: Holdings | None, memos: list[Any]) -> None:
+    if word == "cache" and (torch := pytorch.running()):
+        torch.cuda.empty_cache()
     if word == "outputs" and holdings:
         holders = (holder for row in holdings.rows for holder in row.holders)
         session.shell.drop_outputs({holder.root for holder in holders if holder.kind == "output"})
@@ -103,7 +115,7 @@ def _let_go(session: Session, word: str, holdings: Holdings | None, memos: list[
 def _why_not_more(session: Session, words: list[str], before: Holdings | None) -> list[str]:
     reasons = []
     with session.books() as record:
-        levels = [level for space, level in session.levels().items() if ev.is_gpu(space)]
+        levels = [level for space, level in session.levels().items() if space >= ev.CUDA]
         alive = set(record.blocks.live()["serial"].tolist())
     asked = {kind for kind, word in hidden.RELEASABLE.items() if word in words}
     asked |= {"fft_thread"} if "fft" in words else set()

@@ -93,5 +93,7 @@ def _details(session: Session, spaces: list[int]) -> Iterator[list[str]]:
             f"from its counters: {format_size(used)} used, {format_size(reserved)} reserved; "
             f"it keeps {keeps}",
         ]
+    if "torch" in sys.modules:
+        yield ["PyTorch", "events under %%gpumem and track, and counters otherwise"]
     if "rmm" in sys.modules:
         yield ["RMM", "events for CuPy's arrays; its pool and other users count as outside pool"]

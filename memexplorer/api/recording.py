@@ -1,12 +1,15 @@
 """`Recording`: every report of this process."""
 
+import os
 from typing import TYPE_CHECKING
 
 from ..core import events as ev
-from ..core import queries
+from ..core import files, queries
 from ..core.record import Record
 from ..core.recorder import own_work
 from ..core.sizes import counted
+from ..diagnose import findings
+from ..rewrite import advice
 from ..sources import session as sessions
 from ..sources.session import reading
 from ..views.parts import Headline, Page
@@ -55,6 +58,34 @@ class Recording(Shown):
             rows, "cell name space seconds start_bytes peak_bytes net_bytes allocated_bytes count"
         )
 
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write one file, for `load`. It has source lines and names, and no array's values."""
+        with reading(self._record), findings.one_search():
+            for span in list(self._record.spans):
+                advice.for_span(self._record, span)
+            files.save(self._record, path)
+
+    def export(self, path: str | os.PathLike[str]) -> None:
+        """Write a web page (.html), a table of lines (.csv) or a PyTorch snapshot (.pickle)."""
+        from ..views.exports import FORMATS
+
+        if (suffix := os.path.splitext(path)[1].lower()) not in FORMATS:
+            raise ValueError(
+                f"cannot export as {suffix or str(path)!r}; end the name in {', '.join(FORMATS)}"
+            )
+        with reading(self._record), findings.one_search():
+            files.write_atomically(path, lambda file: file.write(FORMATS[suffix](self._record)))
+
+    def compare(self, before: "Recording") -> "pd.DataFrame":
+        """The lines that hold more at a peak than they did in `before`, most first."""
+        with reading(self._record), reading(before._record):
+            grown = queries.growth(before._record, self._record)
+        rows = (
+            (ev.space_name(space), f.file, f.line, f.source, old, new)
+            for space, f, old, new in grown
+        )
+        return frame_of(rows, "space file line source before_bytes after_bytes")
+
     def _page(self) -> Page:
         with reading(self._record):
             spans = list(self._record.spans)
@@ -67,6 +98,12 @@ def recording() -> Recording:
     """Everything recorded so far. It goes on growing while the recorder is on."""
     session = sessions.current()
     return Recording(session.record if session else Record())
+
+
+def load(path: str | os.PathLike[str]) -> Recording:
+    """A saved recording. It needs no GPU and no CuPy."""
+    with own_work():
+        return Recording(files.load(path))
 
 
 def dashboard(recording: Recording | None = None) -> "Dashboard":

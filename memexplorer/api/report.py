@@ -2,7 +2,7 @@
 
 import sys
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
@@ -66,15 +66,16 @@ class Report(Shown):
         """The execution count of the cell."""
         return self._span.cell
 
-    def _usage(self, spaces: list[int] | None, tracked: bool) -> Usage:
+    def _usage(
+        self, wanted: Callable[[int], bool], tracked: bool, peak: int | None = None
+    ) -> Usage:
         if not tracked:
             return Usage()
-        span = self._span
         with reading(self._record):
-            tallies = [span.tally(s) for s in spaces or filter(ev.is_gpu, self._spaces())]
+            tallies = [self._span.tally(space) for space in filter(wanted, self._spaces())]
             return Usage(
                 sum(tally.start for tally in tallies),
-                sum(tally.peak for tally in tallies) if spaces else span.gpu_peak,
+                sum(tally.peak for tally in tallies) if peak is None else peak,
                 sum(tally.net.total() for tally in tallies),
                 sum(tally.allocated.total() for tally in tallies),
                 sum(tally.count.total() for tally in tallies),
@@ -84,16 +85,32 @@ class Report(Shown):
     @property
     def gpu(self) -> Usage:
         """All devices together; the peak is the peak of their sum."""
-        return self._usage(None, self._record.tracks_gpu)
+        with reading(self._record):
+            return self._usage(ev.CUDA.__le__, self._record.tracks_gpu, self._span.gpu_peak)
+
+    @property
+    def torch(self) -> Usage:
+        """PyTorch's part of `gpu`. Over several devices, its peak is the sum of theirs."""
+        return self._usage(ev.is_torch, any(map(ev.is_torch, self._spaces())))
+
+    @property
+    def workers(self) -> "pd.DataFrame":
+        """A row per Dask worker, where `tasks` is empty, and one per prefix of its tasks."""
+        rows = (
+            (w.name, w.space, prefix, peak, kept, w.lost)
+            for w in self._span.workers.values()
+            for prefix, (peak, kept) in {"": [w.peak, w.kept], **w.tasks}.items()
+        )
+        return frame_of(rows, "worker space tasks peak_bytes net_bytes lost")
 
     @property
     def host(self) -> Usage:
         """NumPy's array data."""
-        return self._usage([ev.HOST], self._record.tracks_host)
+        return self._usage(ev.HOST.__eq__, self._record.tracks_host)
 
     @property
     def pinned(self) -> Usage:
-        return self._usage([ev.PINNED], self._record.tracks_gpu)
+        return self._usage(ev.PINNED.__eq__, self._record.tracks_gpu)
 
     @property
     def devices(self) -> dict[int, Usage]:
@@ -101,7 +118,12 @@ class Report(Shown):
         if not self._record.tracks_gpu:
             return {}
         spaces = sorted({ev.CUDA, *filter(ev.is_gpu, self._spaces())})
-        return {space - ev.CUDA: self._usage([space], True) for space in spaces}
+        return {
+            s - ev.CUDA: self._usage(
+                {s, s - ev.CUDA + ev.TORCH}.__contains__, True, self._span.device_peak(s)
+            )
+            for s in spaces
+        }
 
     def _spaces(self) -> list[int]:
         with reading(self._record):

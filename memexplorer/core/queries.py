@@ -50,7 +50,7 @@ def lines(record: Record, span: Span) -> list[Line]:
     def order(line: Line) -> tuple[object, ...]:
         frame = line.frame
         elsewhere = (not frame.line, frame.cell != span.cell, frame.cell or 0, frame.file)
-        return (not ev.is_gpu(line.space), line.space, *elsewhere, frame.line)
+        return (line.space < ev.CUDA, line.space, *elsewhere, frame.line)
 
     return sorted(found.values(), key=order)
 
@@ -59,6 +59,8 @@ def main_spaces(span: Span) -> list[int]:
     """The spaces that a summary leads with: the GPUs in use, or else the host."""
     gpus = sorted(space for space in {*span.tallies, *span.after} if ev.is_gpu(space))
     busy = [space for space in gpus if space in span.tallies]
+    if torch := sorted(filter(ev.is_torch, span.tallies)):
+        return sorted({*busy, *(space - ev.TORCH + ev.CUDA for space in torch)}) + torch
     host = span.tally(ev.HOST)
     if busy or (gpus and max(host.peak, -host.net.total()) < 1 << 20):
         return busy or gpus
@@ -137,3 +139,30 @@ def caveats(record: Record, span: Span) -> list[str]:
     if record.stacks.thinned:
         notes.append("New call stacks are cut to your own line; per-line totals are exact.")
     return notes
+
+
+def needs_by_line(record: Record) -> dict[tuple[int, str], tuple[Frame, int]]:
+    """The most that each line held at a peak. Lines go by their text, since edits move them."""
+    found: dict[tuple[int, str], tuple[Frame, int]] = {}
+    for span in record.spans:
+        totals: dict[tuple[int, str], tuple[Frame, int]] = {}
+        for line in lines(record, span):
+            key = (line.space, line.frame.source)
+            totals[key] = (line.frame, totals.get(key, (None, 0))[1] + line.peak)
+        found |= {
+            key: entry for key, entry in totals.items() if entry[1] > found.get(key, (None, 0))[1]
+        }
+    return found
+
+
+def growth(before: Record, after: Record) -> list[tuple[int, Frame, int, int]]:
+    """The lines that need more than they did, most first: space, place, bytes before and after."""
+    old = needs_by_line(before)
+    rows = [
+        (key[0], frame, old.get(key, (None, 0))[1], size)
+        for key, (frame, size) in needs_by_line(after).items()
+    ]
+    return sorted(
+        (row for row in rows if row[3] > row[2] + ev.LARGE * (not row[1].line)),
+        key=lambda row: row[2] - row[3],
+    )

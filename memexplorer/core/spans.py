@@ -21,6 +21,7 @@ class Level(NamedTuple):
     free: int | None = None
     total: int | None = None
     limit: int | None = None
+    torch: int = 0  # what PyTorch has reserved on the same card
 
 
 class Array(NamedTuple):
@@ -30,6 +31,7 @@ class Array(NamedTuple):
     shape: tuple[int, ...]
     dtype: str
     nbytes: int
+    space: int | None = None  # for a tensor, whose `serial` is its address
 
 
 class Chunk(NamedTuple):
@@ -169,6 +171,20 @@ class Tally:
         self.count.update(batch.count)
 
 
+@dataclass
+class Worker:
+    """One Dask worker during one span, in the space that it used most."""
+
+    name: str
+    space: str = ""
+    peak: int = 0
+    kept: int = 0
+    tasks: dict[str, list[int]] = field(default_factory=dict)  # peak and kept, by prefix
+    failure: str = ""
+    overlapped: bool = False  # tasks ran at once, so each one's figures include the others'
+    lost: bool = False
+
+
 @dataclass(eq=False)
 class Span:
     name: str | None
@@ -182,6 +198,9 @@ class Span:
     before: dict[int, Level] = field(default_factory=dict)
     after: dict[int, Level] = field(default_factory=dict)
     names: dict[str, Array] = field(default_factory=dict)  # top-level arrays at the end
+    tensors: dict[str, Array] = field(default_factory=dict)
+    device_peaks: dict[int, int] = field(default_factory=dict)  # of CuPy and PyTorch together
+    workers: dict[str, Worker] = field(default_factory=dict)
     error: str | None = None
     notes: list[str] = field(default_factory=list)
     source: Source | None = None  # of a cell
@@ -204,6 +223,11 @@ class Span:
     def tally(self, space: int) -> Tally:
         """An empty one where nothing happened."""
         return self.tallies.get(space) or Tally(self.before.get(space, Level(0)).live)
+
+    def device_peak(self, space: int) -> int:
+        """The peak of CuPy and PyTorch together, on the device of this space."""
+        alone = max(self.tally(space).peak, self.tally(space - ev.CUDA + ev.TORCH).peak)
+        return self.device_peaks.get(space, alone) if ev.is_gpu(space) else self.tally(space).peak
 
     def gpu_tallies(self) -> list[Tally]:
         return [tally for space, tally in self.tallies.items() if ev.is_gpu(space)]

@@ -96,6 +96,7 @@ class Stacks:
         self.find_cell: Callable[[str], Cell | None] = lambda _: None
         self._index: dict[tuple[Frame, ...], int] = {}
         self._forget()
+        self.forget_lines()
 
     def __getitem__(self, index: int) -> Stack:
         return self.all[index]
@@ -121,7 +122,25 @@ class Stacks:
             self._forget()
 
     def intern(self, raw: RawStack) -> int:
-        frames = [self.frame(code, offset) for code, offset in raw]
+        return self._trimmed([self.frame(code, offset) for code, offset in raw])
+
+    def from_lines(self, calls: tuple[tuple[str, int, str], ...]) -> int:
+        """For another library's stack, which has a file, a line and a function for each call."""
+        if calls not in self._foreign:
+            frames = [
+                self._describe(file, name, line, line, 0, 10_000) for file, line, name in calls
+            ]
+            self._foreign[calls] = self._trimmed(frames)
+        return self._foreign[calls]
+
+    def forget_lines(self) -> None:
+        """A rerun cell has the same file name, and another number."""
+        self._foreign: dict[tuple[tuple[str, int, str], ...], int] = {}
+
+    def cause(self, words: str) -> int:
+        return self.add((frame := Frame("", source=words),), frame)
+
+    def _trimmed(self, frames: list[Frame]) -> int:
         frames = [frame for frame in frames if not is_ours(frame.file)]
         users = [i for i, frame in enumerate(frames) if frame.user]
         if not frames:
@@ -148,18 +167,22 @@ class Stacks:
             if id(code) not in self._codes:
                 self._codes[id(code)] = (code, list(code.co_positions()))
             position = self._codes[id(code)][1][max(offset, 0) // 2]
-            self._frames[key] = self._describe(code, *(part or 0 for part in position))
+            line, *rest = (part or 0 for part in position)
+            self._frames[key] = self._describe(
+                code.co_filename, code.co_name, line or code.co_firstlineno, *rest
+            )
         return self._frames[key]
 
-    def _describe(self, code: CodeType, line: int, end: int, column: int, end_column: int) -> Frame:
-        file, line = code.co_filename, line or code.co_firstlineno
+    def _describe(
+        self, file: str, name: str, line: int, end: int, column: int, end_column: int
+    ) -> Frame:
         end = max(line, end)
         if cell := self.find_cell(file):
             file = f"In[{'' if cell.number is None else cell.number}]"
             line, end = line + cell.offset, end + cell.offset
             lines = split_lines(cell.text)[line - 1 : end]
         elif is_library(file):
-            return Frame(file, line, code.co_name)
+            return Frame(file, line, name)
         else:
             lines = linecache.getlines(file)[line - 1 : end]
         source = lines[0].strip() if lines else ""
@@ -170,4 +193,4 @@ class Stacks:
         expression = " ".join(text.decode(errors="replace").strip() for text in cut)
         number = cell.number if cell else None
         place = (column, end, end_column)
-        return Frame(file, line, code.co_name, source[:400], expression[:400], number, True, *place)
+        return Frame(file, line, name, source[:400], expression[:400], number, True, *place)

@@ -49,7 +49,7 @@ def inside_calls(record: Record, span: Span) -> Iterator[Finding]:
         held: Counter[Frame] = Counter()
         for stack, size in tally.at_peak.items():
             held[record.stacks[stack].owner] += size
-        if not held or space == ev.PINNED:
+        if not held or space == ev.PINNED or ev.is_torch(space):
             continue
         frame, high = held.most_common(1)[0]
         call = f"`{frame.expression}` on {frame.where(span.cell)}"

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from ..core import events as ev
 from ..core.record import Record
 from ..core.spans import Span
-from .holders import Held, Holdings, any_index, named_rows
+from .holders import Held, Holdings, any_index, named_rows, tensor_key
+from .search import Holder
 
 
 @dataclass
@@ -78,7 +79,29 @@ def between_cells(
         return list(named_rows(largest, span).values())
 
     complete = min(start, end) >= record.blocks.complete_since
-    return Difference(record, title, only(after, start, last), only(before, end, first), complete)
+    new, freed = (
+        only(after, start, last) + _tensors(last, first),
+        only(before, end, first) + _tensors(first, last),
+    )
+    return Difference(record, title, new, freed, complete)
+
+
+def _tensors(span: Span | None, other: Span | None) -> list[Held]:
+    """The top-level tensors that one span ended with, and the other did not."""
+    known = {(a.serial, a.nbytes) for a in other.tensors.values()} if other else set()
+    rows: dict[int, Held] = {}
+    for name, array in span.tensors.items() if span else ():
+        if (array.serial, array.nbytes) not in known:
+            row = Held(
+                tensor_key(array.serial),
+                array.space or 0,
+                array.nbytes,
+                ev.NO_STACK,
+                shape=array.shape,
+                dtype=array.dtype,
+            )
+            rows.setdefault(array.serial, row).holders.append(Holder(name, "variable"))
+    return list(rows.values())
 
 
 def live_at(record: Record, time: int) -> Holdings:

@@ -20,6 +20,7 @@ from typing import Any
 
 import numpy as np
 
+from ..sources import pytorch
 from ..sources.arrays import array_base, field, local_variables
 
 _HAS_GC = 1 << 14
@@ -44,7 +45,8 @@ def package(kind: type) -> str:
 
 def is_target(kind: type) -> bool:
     """Whether instances stand for a block."""
-    return bool(array_base(kind)) or (package(kind) == "cupy" and kind.__name__ in _POINTERS)
+    is_array = bool(array_base(kind)) or issubclass(kind, pytorch.tensor_type())
+    return is_array or (package(kind) == "cupy" and kind.__name__ in _POINTERS)
 
 
 def leads_on(kind: type) -> bool:
@@ -68,9 +70,15 @@ def ending(thing: Any) -> str | None:
     return "" if package(type(thing)) in ("pandas", "cudf", "xarray", "matplotlib") else None
 
 
+def _is_special(kind: type) -> bool:
+    return kind in (FunctionType, FrameType) or issubclass(
+        kind, (np.ndarray, type, pytorch.tensor_type())
+    )
+
+
 def children(thing: Any) -> list[Any]:
     kind = type(thing)
-    if kind is FunctionType or kind is FrameType or issubclass(kind, np.ndarray | type):
+    if _is_special(kind):
         return [child for _, child in _special(thing)]
     return gc.get_referents(thing)
 
@@ -89,6 +97,8 @@ def _special(thing: Any) -> Iterator[tuple[str, Any]]:
         if thing.f_code.co_flags & 1:  # a function's, not a module's
             for name, value in local_variables(thing).items():
                 yield f" (local {name} of {thing.f_code.co_name})", value
+    elif issubclass(type(thing), pytorch.tensor_type()):
+        yield ".grad", pytorch.gradient(thing)
     elif issubclass(type(thing), type):
         yield from ((f".{k}", v) for k, v in list(of_type(thing, "__dict__").items()))
     else:
@@ -135,7 +145,7 @@ def steps(thing: Any, wanted: dict[int, Any], *, attributes: bool) -> list[tuple
     """
     kind = type(thing)
     found: Iterable[tuple[str, Any]] = ()
-    if kind is FunctionType or kind is FrameType or issubclass(kind, np.ndarray | type):
+    if _is_special(kind):
         found = _special(thing)
     elif issubclass(kind, dict):
         pairs = [pair for pair in list(dict.items(thing)) if id(pair[1]) in wanted]
@@ -157,4 +167,4 @@ def has_insides(target: Any) -> bool:
     """Whether an array can hold other arrays: one of objects, or a subclass with attributes."""
     if type(target) is np.ndarray:
         return bool(target.dtype.hasobject)
-    return issubclass(type(target), np.ndarray)
+    return issubclass(type(target), (np.ndarray, pytorch.tensor_type()))

@@ -3,6 +3,7 @@
 import re
 import sys
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
 from ..core import events as ev
@@ -11,10 +12,11 @@ from ..core.record import Record
 from ..core.sizes import GIB, MIB
 from ..core.spans import Finding, Span
 from ..sources import session as sessions
-from . import calls, hidden, leaks, segments, transfers
+from . import calls, hidden, leaks, segments, training, transfers
 from .holders import Held, Holdings, look, named_rows
 from .out_of_memory import PostMortem, examine
 
+_shared: list[Holdings | None] = []
 _CARD_SECONDS = 1.0
 _CARD_BLOCKS = 20_000
 
@@ -48,6 +50,7 @@ def for_holdings(holdings: Holdings) -> list[Finding]:
         *segments.fragmentation(holdings, None),
         *segments.stream_cache(holdings),
     ]
+    found += [*training.starving(holdings), *training.graphs(holdings, None)]
     return ranked([*found, *transfers.pinned_growth(holdings, None)])
 
 
@@ -71,6 +74,9 @@ def _from_holdings(holdings: Holdings, span: Span) -> Iterator[Finding]:
     yield from _hidden(holdings, span)
     yield from ranked([*leaks.in_loops(holdings, span), *leaks.across_reruns(holdings, span)])[:2]
     yield from transfers.pinned_growth(holdings, span)
+    yield from training.starving(holdings)
+    if any(map(ev.is_torch, span.tallies)):
+        yield from (*training.graphs(holdings, span.cell), *training.activations(holdings, span))
     if not span.failures:
         yield from segments.fragmentation(holdings, span)
     if made := [
@@ -94,16 +100,27 @@ def _holdings(record: Record, span: Span) -> Holdings | None:
     sizes = zip(blocks["serial"].tolist(), blocks["size"].tolist(), strict=True)
     if (
         span.failures
+        or any(map(ev.is_torch, span.tallies))
         or sum(size for serial, size in sizes if shown.get(serial, 0) * 4 <= size) >= MIB
     ):
-        holdings = look(session, _CARD_SECONDS)
+        holdings = _shared[0] if _shared and _shared[0] else look(session, _CARD_SECONDS)
+        _shared[:] = [holdings] * len(_shared)
     else:
         with session.books():
             rows = sorted(named_rows(blocks, span).values(), key=lambda row: -row.size)
             chunks = session.cupy.chunks() if session.cupy else {}
             holdings = Holdings(record, span.end, rows, session.levels(), False, chunks)
-    holdings.rows = [row for row in holdings.rows if (row.born or 0) <= span.end]
-    return holdings
+    return replace(holdings, rows=[row for row in holdings.rows if (row.born or 0) <= span.end])
+
+
+@contextmanager
+def one_search() -> Iterator[None]:
+    """Inside, the findings of many spans share one search for holders."""
+    _shared.append(None)
+    try:
+        yield
+    finally:
+        _shared.clear()
 
 
 def _hidden(holdings: Holdings, span: Span) -> Iterable[Finding]:

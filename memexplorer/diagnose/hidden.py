@@ -52,7 +52,7 @@ def listing(paths: list[str], most: int = 3) -> str:
 
 def free_command(kinds: set[str], space: int) -> str:
     words = [word for kind, word in RELEASABLE.items() if kind in kinds]
-    return " ".join(["free", *words, *["cache"] * ev.is_gpu(space)]) if words else ""
+    return " ".join(["free", *words, *["cache"] * (space >= ev.CUDA)]) if words else ""
 
 
 def only_hidden(row: Held) -> bool:

@@ -4,6 +4,7 @@ import math
 import re
 import sys
 import threading
+from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from types import FrameType, ModuleType
@@ -14,12 +15,13 @@ from ..core.record import Record
 from ..core.sizes import MIB, format_size
 from ..core.spans import Chunk, Level, Span
 from ..core.stacks import Frame, is_library
-from ..sources import arrays, fft
+from ..sources import arrays, fft, pytorch
 from ..sources.cupy_pools import instances
 from ..sources.session import Session
 from . import heap
 from .search import Holder, Search
 
+_MODULE_PART = re.compile(r'\._(?:modules|parameters|buffers)\["(\w+)"\]')
 Roots = Iterator[tuple[Holder, Any]]
 
 
@@ -39,6 +41,7 @@ class Held:
     dtype: str | None = None
     visible: int = 0  # the bytes that its holders can see
     note: str = ""
+    role: str = ""  # for a tensor: parameter, or graph if it has an autograd graph
 
     @property
     def kinds(self) -> set[str]:
@@ -140,7 +143,8 @@ def _hidden(session: Session) -> Roots:
 def _serial(thing: Any) -> int:
     if arrays.array_base(type(thing)):
         return arrays.serial_of(thing)
-    return arrays.tagged_serial(getattr(thing, "mem", thing))
+    is_tensor = issubclass(type(thing), pytorch.tensor_type())
+    return -1 if is_tensor else arrays.tagged_serial(getattr(thing, "mem", thing))
 
 
 def _search_the_heap(session: Session, search: Search, lost: set[int]) -> None:
@@ -174,9 +178,22 @@ def look(session: Session, seconds: float = 5, memos: list[Any] | None = None) -
         serials |= {key: _serial(x) for key, x in search.found.items() if key not in serials}
     with session.books():
         levels, rows = session.levels(), rows_of(record.blocks.live())
+        for space, address, size in pytorch.live_blocks():
+            rows[tensor_key(address)] = Held(
+                tensor_key(address), space, size, ev.NO_STACK, address=address
+            )
+        on_devices = sorted(
+            (row for row in rows.values() if row.space >= ev.CUDA), key=lambda row: row.address
+        )
         for key, holders in search.holders().items():
             thing = search.found[key]
-            if row := rows.get(serials[key]) or _unrecorded(thing, serials[key], rows):
+            if issubclass(type(thing), pytorch.tensor_type()):
+                _add_tensor(on_devices, thing, holders)
+            elif (
+                row := rows.get(serials[key])
+                or _borrowed(on_devices, thing)
+                or _unrecorded(thing, serials[key], rows)
+            ):
                 _add(row, thing, holders)
         if memos is not None:
             memos += search.memos
@@ -190,6 +207,39 @@ def look(session: Session, seconds: float = 5, memos: list[Any] | None = None) -
             session.cupy.chunks() if session.cupy else {},
             search.bounded,
         )
+
+
+def tensor_key(address: int) -> int:
+    return -address
+
+
+def _block_at(rows: list[Held], address: int) -> Held | None:
+    """`rows` are in order of address. Memory shared through DLPack counts once, for its owner."""
+    row = rows[at - 1] if (at := bisect_right(rows, address, key=lambda row: row.address)) else None
+    return row if row and address < row.address + row.size else None
+
+
+def _borrowed(rows: list[Held], thing: Any) -> Held | None:
+    if issubclass(type(thing), arrays.cupy_array_type()) and (
+        row := _block_at(rows, arrays.owner(thing).ptr)
+    ):
+        row.note = "borrowed through DLPack, and counted once"
+        return row
+    return None
+
+
+def _add_tensor(rows: list[Held], tensor: Any, holders: list[Holder]) -> None:
+    if (found := pytorch.look_at(tensor)) and (row := _block_at(rows, found.array.serial)):
+        spelt = (h._replace(path=_MODULE_PART.sub(r".\1", h.path)) for h in holders)
+        row.holders = sorted(
+            dict.fromkeys([*row.holders, *spelt]), key=lambda h: (h.kind != "variable", len(h.path))
+        )[:16]
+        row.shape, row.dtype, row.visible = (
+            row.shape or found.array.shape,
+            row.dtype or found.array.dtype,
+            row.size,
+        )
+        row.role = "parameter" if found.is_parameter else row.role or "graph" * found.has_graph
 
 
 def _unrecorded(thing: Any, serial: int, rows: dict[int, Held]) -> Held | None:

@@ -54,13 +54,14 @@ class PostMortem:
         if self.hit == "the card":
             others = (
                 (level.cached - stuck, "cached in other pools"),
+                (level.torch * ev.is_gpu(failure.space), "live in PyTorch"),
                 (level.outside, "outside the pool"),
                 (level.others, "in other processes"),
             )
             parts += [
                 f"{format_size(size)} {where}" for size, where in others if size and size >= MIB
             ]
-        not_card = ", not the card" * (self.hit == "the limit" and ev.is_gpu(failure.space))
+        not_card = ", not the card" * (self.hit == "the limit" and failure.space >= ev.CUDA)
         return (
             f"{asked} and hit {self.hit} of {format_size(self.capacity)}{not_card}: "
             f"{', '.join(parts)}. It was {format_size(self.short)} short."
@@ -95,6 +96,7 @@ def examine(now: Holdings, span: Span) -> PostMortem:
     failure = span.failures[-1]
     level, later = failure.level, {row.key: row for row in now.rows}
     rows = [later.get(key, row) for key, row in rows_of(failure.blocks).items()]
+    rows += [row for row in now.rows if row.space == failure.space and ev.is_torch(row.space)]
     for row in rows:
         if row.key not in later:
             row.note = "a temporary" if row.key >= span.first_serial else "freed since"
@@ -109,7 +111,7 @@ def examine(now: Holdings, span: Span) -> PostMortem:
             level.limit,
             failure.pool_bytes + failure.size - level.limit,
         )
-    hit = "the card" if ev.is_gpu(failure.space) else "host memory"
+    hit = "the card" if failure.space >= ev.CUDA else "host memory"
     return PostMortem(
         span, failure, then, hit, level.total or 0, max(failure.size - (level.free or 0), 1)
     )

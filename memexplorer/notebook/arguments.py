@@ -113,6 +113,9 @@ _command("fix", "[N]: check and list a cell's rewrites").add_argument("cell", na
 _command("apply", "K: put rewrite K of that list into a new cell").add_argument(
     "number", type=int, metavar="K"
 )
+_command("save", "PATH: save the recording, or export it as .html, .csv or .pickle").add_argument(
+    "path"
+)
 _command("on", "resume recording")
 _command("off", "pause recording")
 _command("doctor", "versions, devices and what is tracked")

@@ -21,6 +21,7 @@ from ..core.stacks import Cell, split_lines
 from ..sources import session as sessions
 from ..sources.patches import Patches
 from ..views.card import failure_card, one_line
+from ..views.diagnosis import workers
 from ..views.parts import Page
 from . import header
 from .arguments import CELL
@@ -167,6 +168,8 @@ class Cells:
         if span.failures and (options is None or options.quiet):
             with shielded("showing a post-mortem"), own_work():
                 show(failure_card(self.session.record, span))
+        if (options is None or options.quiet) and any(w.failure for w in span.workers.values()):
+            show(Page(workers(span)))
         if options is None:
             tallies = map(span.tally, queries.main_spaces(span))
             if self.auto and any(max(t.peak, -t.net.total()) >= _MUCH for t in tallies):

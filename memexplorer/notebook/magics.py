@@ -10,7 +10,7 @@ from IPython.display import display
 from ..actions.limits import Target
 from ..api.controls import release
 from ..api.doctor import doctor, summary
-from ..api.recording import dashboard
+from ..api.recording import dashboard, recording
 from ..api.report import Report
 from ..core.events import LARGE
 from ..core.recorder import own_work
@@ -50,7 +50,7 @@ class Commands:
         try:
             with own_work():
                 page: Page | None = getattr(self, arguments.command or "state")(arguments)
-        except ValueError as error:
+        except (ValueError, OSError) as error:
             raise UsageError(f"%gpumem {arguments.command}: {error}") from None
         return page
 
@@ -112,6 +112,14 @@ class Commands:
 
     def apply(self, arguments: argparse.Namespace) -> Page:
         return self._fixes.insert(arguments.number, self._span(None))
+
+    def save(self, arguments: argparse.Namespace) -> Page:
+        path = arguments.path
+        if path.lower().endswith((".ipynb", ".py")):
+            raise ValueError(f"that would overwrite code; try {path.rpartition('.')[0] + '.mxr'!r}")
+        is_export = path.lower().endswith((".html", ".csv", ".pickle"))
+        (recording().export if is_export else recording().save)(path)
+        return say(f"Saved `{path}`. It has source lines and names, and no array's values.")
 
     def free(self, arguments: argparse.Namespace) -> Page:
         return release(*arguments.what)._page()

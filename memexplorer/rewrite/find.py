@@ -39,7 +39,11 @@ def _analysis(record: Record, span: Span) -> tuple[list[Plan], list[Run]]:
     if span not in _found or span.end is None:
         understood: list[Run] = []
         with sessions.reading(record):
-            found = list(_find(record, span, understood))
+            found = (
+                list(_find(record, span, understood))
+                if sessions.writing(record) or span.probes
+                else []
+            )
         found.sort(
             key=lambda p: (bool(p.assumes), -_rounded(p.saving), p.kind != "all", p.kind != "fuse")
         )

@@ -23,6 +23,8 @@ def note(record: Record, cupy: CupyPools | None, space: int, size: int, level: L
             if pool := cupy.pool_in_use():
                 pool_bytes, limit = pool.total_bytes(), pool.get_limit()
                 level = level._replace(limit=limit if 0 < limit < 1 << 63 else None)
+    elif ev.is_torch(space):
+        pool_bytes = level.torch
     else:
         level = level._replace(free=available_memory(), total=physical_memory())
     blocks = record.blocks.live()

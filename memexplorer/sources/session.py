@@ -7,7 +7,7 @@ import queue
 import sys
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -18,7 +18,7 @@ from ..core.faults import shielded
 from ..core.record import Record
 from ..core.recorder import COMPILED, MUTE, hot, own_work, uninterrupted
 from ..core.spans import Allocator, Level, Span
-from . import failures, probes, streams
+from . import failures, probes, pytorch, streams
 from .arrays import named_arrays
 from .cupy_pools import CupyPools
 from .nvml import Cards
@@ -101,11 +101,19 @@ class Session:
         self.shell = Shell()
         self._importing: WhenImported | None = None
         self._closed = False
+        self.listeners: list[
+            Callable[[list[Span]], None]
+        ] = []  # told before a span opens or closes
+        self._traces: dict[Span, pytorch.Trace] = {}
+        self._torch: WhenImported | None = None
+        pytorch.on_failure[:] = [self._on_failure]
         self._lasting = Patches()  # those that must stay while recording is paused
         self._probed: set[object] = set()
         self.has_cupy = "cupy" in sys.modules or importlib.util.find_spec("cupy") is not None
         self.record.tracks_host = COMPILED
-        self.record.tracks_gpu = self.has_cupy and self.cards.driver.has_card()
+        self.record.tracks_gpu = self.cards.driver.has_card() and (
+            self.has_cupy or importlib.util.find_spec("torch") is not None
+        )
         self._thread = threading.Thread(target=self._work, name="memexplorer", daemon=True)
         self._thread.start()
 
@@ -151,6 +159,7 @@ class Session:
             self._closed = True
             hot.reset(None, None)
             self.cards.close()
+            pytorch.on_failure.clear()
             self._lasting.undo()
         self._wake.put(None)
         self._thread.join(2)
@@ -173,6 +182,7 @@ class Session:
                     record.tracks_gpu = cupy.cuda.runtime.getDeviceCount() > 0
 
     def open(self, name: str | None, cell: int | None, *, is_cell: bool, probed: bool) -> Span:
+        self._tell_listeners()
         with self.books() as record:
             if self.cupy:
                 self.cupy.refresh()
@@ -183,14 +193,35 @@ class Session:
             if probed:
                 span.probes, self._probed = [], set()
                 hot.watch_sites(self._on_site)
+            self._traces[span] = pytorch.Trace(span)
+            if probed and self.record.tracks_gpu:
+                if self._torch:
+                    self._torch.cancel()
+                self._torch = WhenImported("torch", self._trace_torch)
         self._wake.put(None)
         return span
 
+    def _trace_torch(self, torch: Any) -> None:
+        for span, trace in self._traces.items():
+            if span.probes is not None:
+                torch.cuda._lazy_call(trace.begin)  # now, or when the user starts CUDA
+
+    def _tell_listeners(self) -> None:
+        for listener in self.listeners:
+            with shielded("asking the workers"), own_work():
+                listener(list(self.record.open))
+
     def close(self, span: Span, variables: Mapping[str, Any], *, keep: bool = True) -> None:
+        self._tell_listeners()
         with self.books() as record:
+            trace = self._traces.pop(span)
             try:
                 span.names = named_arrays(variables, self.shell.hidden())
                 span.after = self.levels()
+                if pytorch.running():
+                    with shielded("reading PyTorch's history"):
+                        span.tensors = pytorch.named_tensors(variables, self.shell.hidden())
+                        trace.finish(record)
                 span.notes += self.problems()
                 span.allocators = (span.allocators[0], self._allocator())
                 span.first_uses += self._first_uses()
@@ -205,22 +236,21 @@ class Session:
                 record.spans += [span] * keep
                 if all(other.probes is None for other in record.open):
                     hot.watch_sites(None)
+                    if self._torch:
+                        self._torch.cancel()
 
     def _allocator(self) -> Allocator:
         return self.cupy.allocator() if self.cupy else Allocator()
 
     def _first_uses(self) -> int:
-        """Rises with a CUDA library's first import, a new FFT plan or PyTorch's pool."""
+        """Rises with a CUDA library's first import, or a new FFT plan."""
         if not self.record.devices:
             return 0
         count = sum(f"cupy_backends.cuda.libs.{name}" in sys.modules for name in _LIBRARIES)
         with suppress(Exception):
             if self.cupy and "cupy.cuda.cufft" in sys.modules:
                 count += 1 + len(list(self.cupy.cupy.fft.config.get_plan_cache()))
-        torch = sys.modules.get("torch")
-        with suppress(Exception):
-            count += torch.cuda.memory_reserved() if torch and torch.cuda.is_initialized() else 0
-        return count
+        return count + bool(pytorch.running())
 
     def problems(self) -> list[str]:
         """Why figures are missing, each in one line."""
@@ -270,18 +300,21 @@ class Session:
         spaces = {ev.CUDA + device for device in self.cards.driver.devices_in_use()}
         totals = _totals(pools) if hot.pending() >= 0 else {}
         spaces |= {space for space, total in totals.items() if total}
+        levels |= pytorch.levels([space - ev.CUDA for space in spaces])
         for space in sorted({*spaces, *record.devices, *filter(ev.is_gpu, record.live)}):
             if space not in record.devices:
                 record.devices[space] = self.cards.name(space - ev.CUDA)
             used = sum(pool.used_bytes() for pool in pools.get(space, ()))
             cached = _totals(pools).get(space, 0) - used
             live = record.live[space] + (0 if drained else used - record.pooled[space])
+            torch = levels.get(space - ev.CUDA + ev.TORCH, Level(0))
             limit = self.cupy.limit(space) if self.cupy else None
             if self.cupy and self.cupy.uses_async:
                 in_use, reserved, _ = self.cards.driver.async_pool(space - ev.CUDA)
                 cached += reserved - in_use
             levels[space] = self.cards.complete(
-                space - ev.CUDA, Level(live, max(cached, 0), limit=limit)
+                space - ev.CUDA,
+                Level(live, max(cached, 0), limit=limit, torch=torch.live + torch.cached),
             )
         # While a pool grows, its counter and the card disagree: such a sample would be a phantom.
         steady = hot.pending() >= 0 and totals == _totals(pools)
@@ -317,7 +350,18 @@ class Session:
         if ev.is_gpu(space) and self.cupy:
             space = self.cupy.current_space()
         with shielded("noting a failed allocation"), self.books() as record:
-            level = self._sample().get(space, Level(0))
+            levels = self._sample()
+            level = levels.get(space, Level(0))
+            if ev.is_torch(space) and (card := levels.get(space - ev.TORCH + ev.CUDA)):
+                # From PyTorch's side, it is CuPy's cache that another pool holds.
+                level = card._replace(
+                    live=level.live,
+                    cached=card.cached,
+                    limit=level.limit,
+                    torch=level.live + level.cached,
+                )
+            elif torch := levels.get(space - ev.CUDA + ev.TORCH) if ev.is_gpu(space) else None:
+                level = level._replace(cached=level.cached + torch.cached, torch=torch.live)
             failure = failures.note(record, self.cupy, space, size, level)
             for span in record.open:
                 span.failures[:] = [failure]

@@ -1,5 +1,7 @@
 """The card: one span's answer in the first line, and the reason in the next five."""
 
+from dataclasses import replace
+
 from ..core import events as ev
 from ..core import queries
 from ..core.queries import Line
@@ -17,6 +19,8 @@ _MAX_LINES = 10
 
 
 def space_title(record: Record, space: int) -> str:
+    if ev.is_torch(space):
+        return f"PyTorch on GPU {space - ev.TORCH}"
     if not ev.is_gpu(space):
         return ("Host · NumPy", "Pinned")[space]
     return " · ".join(filter(None, [f"GPU {space - ev.CUDA}", record.devices.get(space)]))
@@ -27,6 +31,8 @@ def level_bar(space: int, level: Level) -> Bar:
     if space != ev.HOST:
         shares.append(("cached", level.cached, palette.CACHED))
     if ev.is_gpu(space):
+        if level.torch:
+            shares.append(("PyTorch", level.torch, palette.TORCH))
         shares.append(("outside pool", level.outside, palette.OUTSIDE))
         shares.append(("driver", level.driver, palette.DRIVER))
         if level.others != 0:
@@ -67,11 +73,12 @@ def _card(record: Record, span: Span, found: list[Finding]) -> Page:
     parts: list[Part] = []
     for space in spaces:
         parts.append(headline(record, span, space))
-        if ev.is_gpu(space) and space in span.after:
+        if space >= ev.CUDA and space in span.after:
             parts.append(level_bar(space, span.after[space]))
         if space == busiest:
             parts += _chart(record, span, space)
         parts += _line_table(record, span, [x for x in lines if x.space == space], len(spaces))
+    parts += diagnosis.workers(span)
     parts += _since_the_fix(record, span, busiest)
     parts += _findings(record, span, found[:3])
     parts += diagnosis.driver_calls(record, span)
@@ -89,7 +96,9 @@ def _card(record: Record, span: Span, found: list[Finding]) -> Page:
 def _findings(record: Record, span: Span, found: list[Finding]) -> list[Part]:
     parts: list[Part] = []
     for finding in found:
-        if finding.command.startswith("fix") or finding.kind == "temporaries":
+        if sessions.writing(record) is None:  # a command would act on this process, not on that one
+            parts += advice([replace(finding, command="")])
+        elif finding.command.startswith("fix") or finding.kind == "temporaries":
             parts.append(
                 Note(finding.message, palette.PEAK, fixes.buttons(span, worthwhile(record, span)))
             )

@@ -73,9 +73,10 @@ class Controls:
 
     def _limit(self, size: int | None) -> None:
         space = self._board.space
-        warnings = limits.Target(self._session, space - ev.CUDA if ev.is_gpu(space) else None).set(
-            size
-        )
+        warnings = limits.Target(
+            self._session,
+            space - (ev.TORCH if ev.is_torch(space) else ev.CUDA) if space >= ev.CUDA else None,
+        ).set(size)
         self._done(
             [Note(f"The limit is {format_size(size) if size else 'off'}."), *map(Note, warnings)]
         )

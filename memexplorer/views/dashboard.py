@@ -22,6 +22,7 @@ from . import figures, holdings, state
 from .card import card
 from .chart import Chart
 from .controls import Controls
+from .diagnosis import workers
 from .panels import PANELS, picker, row
 from .parts import Headline, Note, Page, Part
 
@@ -100,12 +101,19 @@ class Dashboard:
 
     def _show(self) -> None:
         levels = self.holdings.levels
-        spaces = sorted(levels or [ev.HOST], key=lambda space: (not ev.is_gpu(space), space))
+        spaces = sorted(levels or [ev.HOST], key=lambda space: (space < ev.CUDA, space))
         if [space for _, space in self._space.options] != spaces:
             self._space.options = [(ev.space_name(space), space) for space in spaces]
             self._space.value = spaces[0]
         shown = {space: level for space, level in levels.items() if space == self.space}
-        self._header.value = self.html(state.levels(self.record, shown))
+        busy = [
+            s
+            for s in self.record.spans
+            if any(w.peak or w.kept or w.lost for w in s.workers.values())
+        ]
+        self._header.value = self.html(
+            [*state.levels(self.record, shown), *(workers(busy[-1]) if busy else ())]
+        )
         if self._controls:
             self._controls.refresh()
         self._draw()

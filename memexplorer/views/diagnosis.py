@@ -59,6 +59,31 @@ def driver_calls(record: Record, span: Span) -> list[Part]:
     return [Table([">line", "asked of the driver", "", ">calls", ">size", ">never freed"], rows)]
 
 
+def workers(span: Span) -> list[Part]:
+    """A row per worker, with its own pools only, so that a shared card is not counted twice."""
+    rows: list[list[Part | str]] = []
+    scale = max((worker.peak for worker in span.workers.values()), default=0)
+    busiest = sorted(span.workers.values(), key=lambda w: (not (w.lost or w.failure), -w.peak))
+    for worker in busiest[:12]:
+        name = worker.name + " (lost)" * worker.lost
+        rows.append(
+            [name, worker.space, "all", Size(worker.peak, scale), Size(worker.kept, signed=True)]
+        )
+        tasks = sorted(worker.tasks.items(), key=lambda task: -task[1][0])[
+            : 3 if len(busiest) <= 4 else 1
+        ]
+        rows += [
+            ["", "", prefix, Size(peak, scale), Size(kept, signed=True)]
+            for prefix, (peak, kept) in tasks
+        ]
+    notes = [Note(f"Worker {w.name}: {w.failure}", palette.PEAK) for w in busiest[:2] if w.failure]
+    notes += [
+        Note("Tasks ran side by side, so the figures of a prefix include its neighbours'.")
+    ] * any(w.overlapped for w in busiest)
+    notes += [Note(f"{len(busiest) - 12} quieter workers are not shown.")] * (len(busiest) > 12)
+    return [Table(["worker", "space", "tasks", ">peak", ">kept"], rows), *notes] if rows else []
+
+
 def fitted(search: Search) -> Page:
     fixed, linear, quadratic = search.curve()
     peak = max(point.peak for point in search.points if point.size == search.best)

@@ -12,6 +12,7 @@ from ..diagnose import diffs, findings
 from ..diagnose.holders import Held, Holdings
 from ..diagnose.segments import largest_request, segments
 from ..rewrite.advice import worthwhile
+from ..sources.session import writing
 from . import figures, fixes, holdings
 from .chart import Chart
 from .parts import Fold, Headline, Note, Page, Part
@@ -121,7 +122,7 @@ class Arrays(Panel):
             if b.space == self.board.space and (not wanted or wanted in words(b))
         ]
         table = holdings.block_table(held, sorted(rows, key=keys[self._order.value]), 40)
-        advice = holdings.advice(findings.for_holdings(held)[:3])
+        advice = holdings.advice(findings.for_holdings(held)[:3]) if writing(held.record) else []
         parts: list[Part] = [*advice, table, Fold("Totals by name", [holdings.totals(rows, 20)])]
         self.text.value = self.board.html(parts if rows else [Note("No live array matches.")])
 

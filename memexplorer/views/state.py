@@ -9,13 +9,13 @@ from ..diagnose import findings
 from ..diagnose.holders import Holdings
 from . import sketch
 from .card import level_bar, space_title
-from .holdings import advice, block_table, totals
-from .parts import Headline, Note, Page, Part, Size, Table
+from .holdings import advice, block_table, place, totals
+from .parts import Code, Headline, Note, Page, Part, Size, Table
 
 
 def levels(record: Record, now: dict[int, Level]) -> list[Part]:
     parts: list[Part] = []
-    for space, level in sorted(now.items(), key=lambda item: (not ev.is_gpu(item[0]), item[0])):
+    for space, level in sorted(now.items(), key=lambda item: (item[0] < ev.CUDA, item[0])):
         figures = [("live", format_size(level.live))]
         if ev.is_gpu(space):
             whole = f"of {format_size(level.total)}" if level.total else ""
@@ -61,3 +61,19 @@ def overview(holdings: Holdings, space: int) -> Page:
     if rows := [row for row in holdings.rows if row.space == space]:
         parts.append(block_table(holdings, rows, 6))
     return Page(parts)
+
+
+def comparison(before: Record, after: Record) -> Page:
+    rows: list[list[Part | str]] = [
+        [
+            ev.space_name(space),
+            place(frame),
+            Code(frame.source),
+            Size(old),
+            Size(new),
+            Size(new - old, signed=True),
+        ]
+        for space, frame, old, new in queries.growth(before, after)[:50]
+    ]
+    table = Table(["space", ">line", "", ">before", ">after", ">more"], rows)
+    return Page([table if rows else Note("No line needs more than before.")])

@@ -1,0 +1,21 @@
+"""Everything that the package exports."""
+
+from ..core.spans import Finding as Finding
+from .cluster import watch as watch
+from .controls import Released as Released
+from .controls import release as release
+from .controls import set_limit as set_limit
+from .fit import Fit as Fit
+from .fit import fit as fit
+from .recording import Recording as Recording
+from .recording import dashboard as dashboard
+from .recording import load as load
+from .recording import recording as recording
+from .report import Report as Report
+from .report import Usage as Usage
+from .report import track as track
+from .rewrite import Rewrite as Rewrite
+from .rewrite import Verdict as Verdict
+from .snapshot import Diff as Diff
+from .snapshot import Snapshot as Snapshot
+from .snapshot import snapshot as snapshot

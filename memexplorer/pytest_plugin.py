@@ -1,0 +1,59 @@
+"""`@pytest.mark.gpumem`. The rest of the package is imported only for a test that has the mark."""
+
+from collections.abc import Generator
+
+import pytest
+
+_USAGE = 'gpumem(peak=None, kept=None, space="gpu")'
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line("markers", f"{_USAGE}: fail the test if it needs or keeps more memory")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item: pytest.Item) -> Generator[None, object, object]:
+    if (mark := item.get_closest_marker("gpumem")) is None:
+        return (yield)
+    from .api.report import track
+    from .core.sizes import format_size, parse_size
+    from .sources import session
+
+    given = {word: size for word, size in mark.kwargs.items() if size is not None}
+    space = given.pop("space", "gpu")
+    if mark.args or not given or given.keys() - {"peak", "kept"} or space not in ("gpu", "host"):
+        pytest.fail(
+            f'write the mark as {_USAGE}, with a peak or kept, and space "gpu" or "host"',
+            pytrace=False,
+        )
+    try:
+        bounds = {word: parse_size(size) for word, size in given.items()}
+    except ValueError as error:
+        raise pytest.fail.Exception(f"gpumem: {error}", pytrace=False) from None
+    was_off = session.current() is None
+    try:
+        with track(item.name) as report:
+            result = yield
+        usage = getattr(report, space)
+        if not usage.tracked:
+            pytest.skip(f"the test passed, but gpumem cannot track the {space} here")
+        lines = report.lines if space == "host" else None
+        # NumPy keeps a few small blocks of its own from the first use of a function.
+        small = (
+            0
+            if lines is None
+            else max(int(lines.net_bytes[(lines.space == "host") & (lines.line == 0)].sum()), 0)
+        )
+        figures = {"peak": usage.peak_bytes, "kept": usage.net_bytes - small * (small < 1 << 14)}
+        over = [
+            f"{word} {format_size(figures[word])} is over {given[word]} by "
+            f"{format_size(figures[word] - bound)}"
+            for word, bound in bounds.items()
+            if figures[word] > bound
+        ]
+        if over:
+            pytest.fail(f"gpumem: {'; '.join(over)}\n{report}", pytrace=False)
+    finally:
+        if was_off:
+            session.stop()
+    return result
