@@ -100,9 +100,7 @@ def main(argv: list[str] | None = None) -> int | str | None:
             )
         if arguments.command == "report":
             reports = load(arguments.file).reports
-            shown = [
-                f"== {r._span.title}\n{r}" for r in reports if r._span.tallies or r._span.workers
-            ]
+            shown = [f"== {r._span.title}\n{r}" for r in reports if not r._span.is_empty]
             print("\n\n".join(shown) or "No report in it has any allocation.")
         elif arguments.command == "export":
             load(arguments.file).export(

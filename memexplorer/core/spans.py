@@ -220,6 +220,10 @@ class Span:
     def title(self) -> str:
         return self.name or (f"In[{self.cell}]" if self.is_cell and self.cell else "block")
 
+    @property
+    def is_empty(self) -> bool:
+        return not (self.tallies or self.workers or self.failures or self.findings)
+
     def tally(self, space: int) -> Tally:
         """An empty one where nothing happened."""
         return self.tallies.get(space) or Tally(self.before.get(space, Level(0)).live)

@@ -125,7 +125,11 @@ def in_loops(holdings: Holdings, span: Span) -> Iterator[Finding]:
             or not _is_by_product(span, frames, min(roots, default=""))
         ):
             continue
-        step = size // len(rows)
+        step, path = (
+            size // len(rows),
+            any_index(rows[0].holders[0].path) if rows[0].holders else "",
+        )
+        name = path.removesuffix("[…]") if re.fullmatch(r"[\w.]+\[…\]", path) else "history"
         message = (
             f"{_holder(rows)} grows by {format_size(step)} each step, from "
             f"{frame.where(span.cell)}: {format_size(size)} in "
@@ -140,7 +144,7 @@ def in_loops(holdings: Holdings, span: Span) -> Iterator[Finding]:
             frame.cell,
             frame.line,
             message,
-            snippet="import collections\nhistory = collections.deque(maxlen=10)",
+            snippet=f"import collections\n{name} = collections.deque(maxlen=10)",
         )
 
 

@@ -31,7 +31,7 @@ Plotly.newPlot("timeline", figure.data, figure.layout, {{displayModeBar: false}}
 def page(record: Record) -> bytes:
     from .chart import plotly_js
 
-    spans = [span for span in record.spans if span.tallies or span.workers]
+    spans = [span for span in record.spans if not span.is_empty]
     peaks = {space: t.peak for span in spans for space, t in span.tallies.items() if t.peak}
     space = max(peaks, key=lambda s: (s >= ev.CUDA, peaks[s]), default=ev.HOST)
     held, axis = diffs.live_at(record, record.latest), figures.Axis(record)
