@@ -4,6 +4,8 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint requirements-dev.tx
 # Where there is a driver, CuPy comes with the CUDA libraries that it needs.
 CUPY := $(shell nvidia-smi -L >/dev/null 2>&1 && echo "'cupy-cuda12x[ctk]'")
 
+# Tests that read the whole card must have it to themselves.
+PARALLEL := $(if $(CUPY),,--numprocesses 2 --dist loadgroup)
 PROPERTIES := $(BIN)/pytest tests/test_rewrite_property.py --numprocesses auto --timeout 900
 
 .PHONY: lab test lint test-gpu test-long bench
@@ -12,8 +14,8 @@ lab: .venv/.lab
 	$(BIN)/jupyter lab notebooks/tour.ipynb
 
 test: lint
-	$(BIN)/pytest $(if $(CUPY),,--numprocesses 2 --dist loadgroup)
-	MEMEXPLORER_RECORDER=python $(BIN)/pytest -m "(cupy or standin) and not host"
+	$(BIN)/pytest $(PARALLEL)
+	MEMEXPLORER_RECORDER=python $(BIN)/pytest $(PARALLEL) -m "(cupy or standin) and not host"
 	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/pytest --nbmake notebooks
 
 lint: .venv/.dev

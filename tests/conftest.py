@@ -39,6 +39,7 @@ def _missing(reason):
 @pytest.fixture(autouse=True)
 def no_hook_is_left():
     finders = list(sys.meta_path)
+    gc.collect()  # or an earlier test's arrays would be freed in the middle of this one
     yield
     session.stop()
     assert not [
@@ -54,7 +55,6 @@ def cp():
     """CuPy with an empty default pool."""
     cupy = import_cupy()
     pool = cupy.get_default_memory_pool()
-    gc.collect()
     pool.free_all_blocks()
     cupy.get_default_pinned_memory_pool().free_all_blocks()
     yield cupy
@@ -125,6 +125,6 @@ def shell():
 
     main, running = sys.modules["__main__"], Shell()
     yield running
-    running.run("%unload_ext memexplorer")
     running.clear()
+    running.run("%load_ext memexplorer\n%gpumem free outputs traceback\n%unload_ext memexplorer")
     sys.modules["__main__"] = main

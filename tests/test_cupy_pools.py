@@ -180,3 +180,5 @@ def test_two_devices(cp):
     assert report.gpu.peak_bytes == 5 * M
     assert "GPU 0" in repr(report)
     assert "GPU 1" in repr(report)
+    del second, third
+    mx.release()

@@ -17,11 +17,6 @@ from memexplorer.diagnose.holders import look
 from memexplorer.sources import session
 
 
-@pytest.fixture(autouse=True)
-def no_earlier_garbage():
-    gc.collect()
-
-
 def holders(size):
     arrays = mx.snapshot().arrays
     (found,) = arrays[arrays.bytes == size].holders

@@ -57,7 +57,8 @@ def machine(monkeypatch):
         "nvmlDeviceGetHandleByPciBusId": lambda bus: bus[-1],
         "nvmlDeviceGetMemoryInfo": memory,
         "nvmlDeviceGetComputeRunningProcesses": lambda handle: [
-            SimpleNamespace(pid=pid, usedGpuMemory=size) for pid, size in state.processes.items()
+            SimpleNamespace(pid=pid, usedGpuMemory=size)
+            for pid, size in (state.processes if handle == "b" else {os.getpid(): 680 * M}).items()
         ],
     }.items():
         monkeypatch.setattr(pynvml, name, double)

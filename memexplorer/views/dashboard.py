@@ -13,7 +13,7 @@ from ..core import events as ev
 from ..core.faults import shielded
 from ..core.record import Record
 from ..core.recorder import hot, own_work
-from ..core.sizes import counted, format_size
+from ..core.sizes import MIB, counted, format_size
 from ..core.spans import Span
 from ..diagnose import diffs
 from ..diagnose.holders import Holdings, look
@@ -104,7 +104,11 @@ class Dashboard:
         spaces = sorted(levels or [ev.HOST], key=lambda space: (space < ev.CUDA, space))
         if [space for _, space in self._space.options] != spaces:
             self._space.options = [(ev.space_name(space), space) for space in spaces]
-            self._space.value = spaces[0]
+            peaks = {
+                s: max((span.tally(s).peak for span in self.record.spans), default=0)
+                for s in spaces
+            }
+            self._space.value = next((s for s in spaces if peaks[s] >= MIB), spaces[0])
         shown = {space: level for space, level in levels.items() if space == self.space}
         busy = [
             s

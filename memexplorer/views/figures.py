@@ -110,7 +110,7 @@ def timeline(record: Record, space: int, curve: Curve, axis: Axis, limit: int | 
             "y": (values / unit).round(3).tolist(),
             "stackgroup": "memory",
             "mode": "lines",
-            "fillcolor": colour + "b0",
+            "fillcolor": "rgba({},{},{},0.7)".format(*bytes.fromhex(colour[1:])),
             "line": {"shape": "hv", "width": 1, "color": colour},
         }
         for name, values, colour in bands
