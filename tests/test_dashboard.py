@@ -29,8 +29,8 @@ def test_thinning_keeps_every_cells_peak_and_zooming_adds_detail(record):
     whole = trace.whole(axis)
     assert len(whole.time) < 3000
     assert {cell * M for cell in range(1, 21)} <= set((whole.live - whole.live[0]).tolist())
-    start = axis.places[12]
-    close = trace.between(axis, start + 0.1, start + 0.101)
+    busy = record.history.between(record.spans[6].start, record.spans[6].end)["time"]
+    close = trace.between(axis, *axis.place(busy[[30_000, 30_400]]))
     assert (
         len(close.time)
         > np.count_nonzero((whole.time >= close.time[0]) & (whole.time <= close.time[-1])) + 2

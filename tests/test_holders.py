@@ -202,3 +202,20 @@ def test_fft_plans_here_and_in_another_thread(cp, pool):
         assert (finding.bytes, "another thread" in finding.message) == (size, True)
         released = mx.release("fft")
         assert (released.freed_bytes, "another thread" in repr(released)) == (0, True)
+
+
+def test_no_module_is_asked_for_its_referents(xp, monkeypatch):
+    """On Python 3.12.3, asking `_asyncio` hangs the process."""
+    asked, real = set(), gc.get_referents
+    monkeypatch.setattr(gc, "get_referents", lambda *x: asked.update(map(type, x)) or real(*x))
+    mx.snapshot()
+    model = Model()
+    model.me, model.array = model, xp.empty(4 * M, "u1")
+    gc.disable()
+    try:
+        del model
+        mx.snapshot()
+    finally:
+        gc.enable()
+    assert Model in asked
+    assert type(gc) not in asked

@@ -43,7 +43,9 @@ def _ancestors(
     newest = set(found)
     for _ in range(_MAX_LEVELS):
         above = {}
-        for i in range(0, len(heap) if newest and not give_up() else 0, CHUNK):
+        for i in range(0, len(heap) if newest else 0, CHUNK):
+            if give_up():
+                break
             if not newest.isdisjoint(map(id, gc.get_referents(*heap[i : i + CHUNK]))):
                 for thing in heap[i : i + CHUNK]:
                     if id(thing) not in found and not newest.isdisjoint(
@@ -76,8 +78,11 @@ def look_up(
 ) -> tuple[list[Any], str, list[str]]:
     """The lost arrays that are garbage, a class in their cycle, and modules above the others."""
     modules = {id(vars(m)): name for name, m in list(sys.modules.items()) if type(m) is ModuleType}
-    # Listed out here: a list made inside would contain the very closure cell that holds it.
-    found = _ancestors(gc.get_objects(), is_lost, give_up, set(modules))
+    # Modules are left out. Early releases of Python 3.12 report `_asyncio`'s freed objects as its
+    # referents, so asking for them corrupts its free list, and the next traversal never ends.
+    heap = [thing for thing in gc.get_objects() if not issubclass(type(thing), ModuleType)]
+    found = _ancestors(heap, is_lost, give_up, set(modules))
+    heap.clear()  # its references would make everything look reachable
     garbage = [found[key] for key in _unreachable(found)]
     arrays = [thing for thing in garbage if edges.is_target(type(thing))]
     kinds = {type(thing) for thing in garbage if not edges.is_target(type(thing))}
