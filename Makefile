@@ -6,6 +6,7 @@ CUPY := $(shell nvidia-smi -L >/dev/null 2>&1 && echo "'cupy-cuda12x[ctk]'")
 
 # Tests that read the whole card must have it to themselves.
 PARALLEL := $(if $(CUPY),,--numprocesses 2 --dist loadgroup)
+GPU_PARALLEL = $(shell $(PYTHON) -c "import xdist" 2>/dev/null && echo --numprocesses 6 --dist loadgroup)
 PROPERTIES := $(BIN)/pytest tests/test_rewrite_property.py --numprocesses auto --timeout 900
 
 .PHONY: lab test lint test-gpu test-long bench
@@ -27,7 +28,8 @@ lint: .venv/.dev
 test-gpu:
 	nvidia-smi -L
 	$(PYTHON) setup.py --quiet build_ext --inplace
-	MEMEXPLORER_CELLS=12 $(PYTHON) -m pytest -m "(gpu or cupy) and not browser"
+	MEMEXPLORER_CELLS=12 $(PYTHON) -m pytest $(GPU_PARALLEL) -m "(gpu or cupy) and not whole_card"
+	$(PYTHON) -m pytest -m whole_card
 	MEMEXPLORER_RECORDER=python $(PYTHON) -m pytest tests/test_cupy_pools.py
 
 # The property tests in full: 5,000 cells with NumPy, and 300 on a GPU if there is one.

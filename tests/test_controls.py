@@ -132,6 +132,7 @@ def test_a_host_limit(kernel):
 
 
 @pytest.mark.cupy
+@pytest.mark.whole_card
 def test_cache_and_pinned_against_the_counters(cp):
     import cupyx
 
@@ -156,6 +157,7 @@ def test_cache_and_pinned_against_the_counters(cp):
 
 
 @pytest.mark.gpu
+@pytest.mark.whole_card
 def test_a_release_shows_in_nvml(cp):
     import pynvml
 

@@ -99,6 +99,7 @@ def test_cupy_imported_inside_the_measured_cell():
 
 
 @pytest.mark.gpu
+@pytest.mark.whole_card
 def test_the_parts_add_up_to_the_card(cupy_kernel):
     k = cupy_kernel
     k.run("cp.ones(1)")

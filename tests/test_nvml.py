@@ -130,6 +130,7 @@ def test_nvml_is_sampled_during_a_span_and_never_when_idle(machine):
 
 
 @pytest.mark.cupy
+@pytest.mark.whole_card
 def test_a_post_mortem_names_other_processes(machine, cp):
     free = cp.cuda.runtime.memGetInfo()[0]
     machine.processes[1], machine.total = 2000 * M, 2 * free

@@ -8,6 +8,7 @@ from support.kernel import Kernel
 
 pytestmark = [
     pytest.mark.gpu,
+    pytest.mark.xdist_group("pytorch"),  # its tests share a kernel
     pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs PyTorch"),
 ]
 TRAIN = """%%gpumem -o r
