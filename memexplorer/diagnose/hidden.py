@@ -56,7 +56,8 @@ def free_command(kinds: set[str], space: int) -> str:
 
 
 def only_hidden(row: Held) -> bool:
-    return bool(row.holders) and row.kinds <= {*RELEASABLE, "fft_thread"}
+    is_named = not row.holders or row.holders[0].kind == "variable"
+    return not is_named and row.kinds <= {*RELEASABLE, "fft_thread"}
 
 
 def findings(
@@ -72,7 +73,7 @@ def findings(
     groups["view"] = [
         row
         for row in large
-        if "variable" in row.kinds and row.shape is not None and row.visible * 4 <= row.size
+        if row.visible * 4 <= row.size and row.shape is not None and "variable" in row.kinds
     ]
     for kind, rows in groups.items():
         size = sum(row.size - row.visible * (kind == "view") for row in rows)

@@ -1,5 +1,6 @@
 """Who holds each live block."""
 
+import gc
 import math
 import re
 import sys
@@ -161,6 +162,17 @@ def _search_the_heap(session: Session, search: Search, lost: set[int]) -> None:
 
 def look(session: Session, seconds: float = 5, memos: list[Any] | None = None) -> Holdings:
     """Every live block with its holders. `memos` receives the caching functions that hold some."""
+    # Our allocations would start the collector, which is slow and takes the garbage we seek.
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        return _look(session, seconds, memos)
+    finally:
+        if was_on:
+            gc.enable()
+
+
+def _look(session: Session, seconds: float, memos: list[Any] | None) -> Holdings:
     with session.books() as record:
         search = Search(seconds, [session.shell.namespace(), session.shell.hidden()])
     search.explore([*_variables(session), *_hidden(session)])

@@ -26,6 +26,8 @@ def array_base(kind: type) -> Any:
 
 def field(array: Any, name: str) -> Any:
     """An attribute as the library's class defines it, whatever a subclass made of it."""
+    if type(array) is np.ndarray or type(array) is cupy_array_type():
+        return getattr(array, name)
     return getattr(array_base(type(array)), name).__get__(array)
 
 
