@@ -340,7 +340,8 @@ class Session:
     def _on_site(self, space: int, size: int) -> None:
         if len(self._probed) >= probes.MAX_PROBES:
             return
-        with shielded("noting operands"), self.record.lock:
+        # The Python recorder gives blocks their serials only when it is drained.
+        with shielded("noting operands"), self.record.lock if COMPILED else self.books():
             found = probes.take(self.record, sys._getframe(1), self._probed)
             for span in self.record.open:
                 if span.probes is not None:
