@@ -3,6 +3,7 @@
 import os
 import time
 
+import numpy as np
 import pytest
 from support import HAS_GPU, M
 
@@ -74,3 +75,19 @@ def test_workers():
             os.kill(client.run(os.getpid, workers=[address])[address], 9)
             time.sleep(0.2)
         assert report.workers.query("lost").worker.tolist() == ["1"]
+
+
+@pytest.mark.host
+def test_workers_in_this_process_are_in_the_report_itself(recwarn):
+    options = {"protocol": "tcp://", "host": "127.0.0.1", "dashboard_address": None}
+    options |= {
+        "scheduler_kwargs": {"dashboard_address": "127.0.0.1:0"},
+        "worker_dashboard_address": "127.0.0.1:0",
+    }
+    with distributed.Client(processes=False, n_workers=1, **options) as client:
+        mx.watch(client)
+        with mx.track() as report:
+            distributed.wait(kept := client.submit(np.empty, M))
+    assert report.host.net_bytes == pytest.approx(8 * M, abs=16384)
+    assert report.workers.empty
+    assert [str(w.message) for w in recwarn if "memexplorer" in w.filename] == []

@@ -112,6 +112,8 @@ class _Watcher:
         """Add what the workers did since the last call to the spans that are open."""
         if (client := self.client()) is None or client.status != "running":
             return
+        if client.asynchronous:
+            return  # a worker in this process is opening a span, on the client's own event loop
         answers: dict[str, Any] = {}
         with suppress(OSError):  # the scheduler is gone or too slow: every worker is marked
             answers = client.sync(self._ask, client)
