@@ -88,17 +88,18 @@ static void log_event(int kind, const Block *b, int64_t size, uint32_t stack)
     PREFETCH(events + count + 2);
 }
 
-/* Ticks become the clock's nanoseconds, in proportion between this call and the last. */
-static void stamp_events(void)
+/* Moves the events out. Ticks become nanoseconds, in proportion between this call and the last. */
+static void take_events(Event *taken)
 {
     static int64_t last_tick, last_time;
     int64_t tick = ticks(), time = now(), earliest = last_time + 1;
     double rate = tick > last_tick ? (double)(time - last_time) / (tick - last_tick) : 0;
-    for (Event *event = events; event < events + count; event++) {
-        int64_t stamp = last_time + (int64_t)((event->time - last_tick) * rate);
-        event->time = earliest = Py_MAX(earliest, Py_MIN(stamp, time));
+    for (size_t i = 0; i < count; i++) {
+        int64_t stamp = last_time + (int64_t)((events[i].time - last_tick) * rate);
+        taken[i] = events[i];
+        taken[i].time = earliest = Py_MAX(earliest, Py_MIN(stamp, time));
     }
-    last_tick = tick, last_time = time;
+    last_tick = tick, last_time = time, count = 0;
 }
 
 /* Called where no table is half updated, since it lets other threads run. */
@@ -173,122 +174,7 @@ static PyObject *new_tag(Block block, int kind)
     return (PyObject *)tag;
 }
 
-/* ---- Allocator: stands in front of one of CuPy's ---- */
-
-typedef struct { PyObject_HEAD vectorcallfunc call; PyObject *inner, *total, *attach; } Allocator;
-static PyObject *s_pool, *s_tag;
-
-/* Looking up four attributes and the stream through Python costs 5% of a small CuPy operation.
- * So we read the fields directly, at offsets found in a sample object by learn_cupy(). */
-static struct {
-    PyTypeObject *pointer_type;
-    Py_ssize_t mem, address, size, device;
-    intptr_t (*stream)(void);
-    Py_ssize_t only_stream; /* -1 once the program has used another */
-} cupy;
-#define FIELD(type, object, offset) (*(type *)((char *)(object) + (offset)))
-
-static int64_t take_int(PyObject *number)
-{
-    int64_t value = number ? PyLong_AsLongLong(number) : -1;
-    Py_XDECREF(number);
-    return value;
-}
-
-static Py_ssize_t offset_of(PyObject *object, const void *value, Py_ssize_t size)
-{
-    for (Py_ssize_t at = sizeof(PyObject); at + size <= Py_TYPE(object)->tp_basicsize; at += size)
-        if (!memcmp((char *)object + at, value, size)) return at;
-    PyErr_SetString(PyExc_TypeError, "this CuPy lays out its memory objects in an unknown way");
-    return 0;
-}
-
-/* Takes over `pointer`. A fault in here leaves the block unrecorded and the caller unharmed. */
-static PyObject *track(Allocator *self, PyObject *pointer, int64_t total_before)
-{
-    if (!cupy.pointer_type || !PyObject_TypeCheck(pointer, cupy.pointer_type)) return pointer;
-    PyObject *tag = NULL, *mem = FIELD(PyObject *, pointer, cupy.mem);
-    if (mem == Py_None) return pointer;
-    Block block = {FIELD(intptr_t, mem, cupy.address), FIELD(size_t, mem, cupy.size), 0,
-                   cupy.only_stream < 0 ? cupy.stream() : cupy.only_stream,
-                   CUDA + FIELD(int, mem, cupy.device), 0};
-    if (total_before >= 0 && take_int(PyObject_CallNoArgs(self->total)) != total_before)
-        block.flags = FRESH;
-    if (!PyErr_Occurred() && block.size > 0) {
-        if (self->attach == Py_None || PyObject_HasAttr(mem, s_pool)) block.flags |= POOLED;
-        tag = new_tag(block, ALLOC);
-    }
-    if (tag && self->attach == Py_None) {
-        PyObject **dict = _PyObject_GetDictPtr(mem);
-        if (dict && *dict) PyDict_SetItem(*dict, s_tag, tag);
-        else PyObject_SetAttr(mem, s_tag, tag);
-    } else if (tag) {
-        PyObject *wrapped = PyObject_CallFunctionObjArgs(self->attach, pointer, tag, NULL);
-        if (wrapped) Py_SETREF(pointer, wrapped);
-    }
-    Py_XDECREF(tag);
-    if (PyErr_Occurred()) {
-        if (PyErr_ExceptionMatches(PyExc_Exception)) PyErr_Clear();
-        else Py_CLEAR(pointer);
-    }
-    return pointer;
-}
-
-static PyObject *allocator_call(Allocator *self, PyObject *const *args, size_t n, PyObject *names)
-{
-    if (local.inside || !wanted() || PyVectorcall_NARGS(n) != 1)
-        return PyObject_Vectorcall(self->inner, args, n, names);
-    int64_t size = PyLong_AsLongLong(args[0]), total = -1;
-    if (size >= WATCHED && self->total != Py_None)
-        total = take_int(PyObject_CallNoArgs(self->total));
-    if (size < 0 || size >= WATCHED) PyErr_Clear(); /* The allocator will raise it again. */
-    before_allocation(CUDA, size);
-    local.inside = 1, in_flight++;
-    PyObject *pointer = PyObject_Vectorcall(self->inner, args, n, names);
-    local.inside = 0;
-    if (pointer) pointer = track(self, pointer, total);
-    in_flight--;
-    if (!pointer && local.mode == RECORD && PyErr_ExceptionMatches(PyExc_Exception)) {
-        /* Raw cudaMalloc reports exhaustion as a runtime error with status 2. */
-        PyObject *type, *value, *traceback;
-        PyErr_Fetch(&type, &value, &traceback);
-        PyErr_NormalizeException(&type, &value, &traceback);
-        int exhausted = PyErr_GivenExceptionMatches(type, PyExc_MemoryError) ||
-                        take_int(PyObject_GetAttrString(value, "status")) == 2;
-        PyErr_Restore(type, value, traceback);
-        if (exhausted) call_back(on_failure, CUDA, size);
-    }
-    return pointer;
-}
-
-static int allocator_init(Allocator *self, PyObject *args, PyObject *Py_UNUSED(kwargs))
-{
-    PyObject *inner, *total, *attach;
-    if (!PyArg_ParseTuple(args, "OOO", &inner, &total, &attach)) return -1;
-    Py_XSETREF(self->total, Py_NewRef(total));
-    Py_XSETREF(self->attach, Py_NewRef(attach));
-    Py_XSETREF(self->inner, Py_NewRef(inner));
-    self->call = (vectorcallfunc)allocator_call;
-    return 0;
-}
-
-static void allocator_dealloc(Allocator *self)
-{
-    Py_XDECREF(self->inner);
-    Py_XDECREF(self->total);
-    Py_XDECREF(self->attach);
-    Py_TYPE(self)->tp_free(self);
-}
-
-static PyMemberDef allocator_members[] = {
-    {"inner", T_OBJECT, offsetof(Allocator, inner), READONLY, NULL}, {0}};
-static PyTypeObject AllocatorType = {
-    PyVarObject_HEAD_INIT(NULL, 0).tp_name = "memexplorer.core._recorder.Allocator",
-    .tp_basicsize = sizeof(Allocator), .tp_new = PyType_GenericNew,
-    .tp_init = (initproc)allocator_init, .tp_dealloc = (destructor)allocator_dealloc,
-    .tp_call = PyVectorcall_Call, .tp_vectorcall_offset = offsetof(Allocator, call),
-    .tp_members = allocator_members,
-    .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE | Py_TPFLAGS_HAVE_VECTORCALL};
+#include "_cupy_allocator.h"
 
 /* ---- The module; twin.py documents each function ---- */
 
@@ -305,7 +191,7 @@ FUNCTION(reset)
     PyObject *full, *failure;
     PARSE("OO", &full, &failure);
     recording = 0, count = 0, in_flight = 0, first_serial = next_serial;
-    stamp_events();
+    take_events(NULL);
     memset(live, 0, sizeof live);
     reset_host(full != Py_None);
     forget_stacks();
@@ -318,7 +204,7 @@ FUNCTION(reset)
 
 FUNCTION(learn_cupy)
 {
-    PyObject *pointer, *mem, *capsule, *stream;
+    PyObject *pointer, *mem, *capsule, *stream; /* the last is for the twin */
     Py_ssize_t address, size;
     int device;
     PARSE("OOnniOO", &pointer, &mem, &address, &size, &device, &capsule, &stream);
@@ -385,15 +271,14 @@ FUNCTION(drain)
     int forget;
     PARSE("p", &forget);
     flush_small();
-    stamp_events();
     size_t size = count * sizeof(Event);
     PyObject *data = PyByteArray_FromStringAndSize(NULL, size);
     if (!data) return NULL;
 #ifdef __linux__ /* MADV_POPULATE_WRITE: one call in place of a fault per page */
     if (size >> 16) madvise((void *)((uintptr_t)PyByteArray_AS_STRING(data) & ~(uintptr_t)4095), size, 23);
 #endif
-    if (size) memcpy(PyByteArray_AS_STRING(data), events, size);
-    count = 0;
+    take_events((Event *)PyByteArray_AS_STRING(data));
+    memset(streaks, 0, sizeof streaks);
     if (capacity > 8 * BATCH) PyMem_RawFree(events), events = NULL, capacity = 0;
     if (forget) forget_stacks();
     return Py_BuildValue("NN", data, take_new_stacks());
@@ -431,11 +316,26 @@ FUNCTION(host_serial)
     return PyLong_FromLongLong(array_serial(array));
 }
 
+/* In C, so that no other thread runs before the tuples are dropped. */
+FUNCTION(heap)
+{
+    PARSE("");
+    PyObject *gc = PyImport_ImportModule("gc");
+    PyObject *all = gc ? PyObject_CallMethod(gc, "get_objects", NULL) : NULL;
+    Py_XDECREF(gc);
+    for (Py_ssize_t i = 0; all && i < PyList_GET_SIZE(all); i++) {
+        PyObject *thing = PyList_GET_ITEM(all, i);
+        if (PyTuple_CheckExact(thing) || PyModule_Check(thing)) PyList_SetItem(all, i, Py_NewRef(Py_None));
+    }
+    return all;
+}
+
 #define METHOD(name) {#name, py_##name, METH_VARARGS, NULL}
 static PyMethodDef methods[] = {
     METHOD(reset), METHOD(record), METHOD(set_mode), METHOD(watch_sites), METHOD(tag),
     METHOD(note), METHOD(pending), METHOD(drain), METHOD(read_meter), METHOD(limit_host),
-    METHOD(host_serial), METHOD(condense), METHOD(learn_cupy), METHOD(assume_stream), {0}};
+    METHOD(host_serial), METHOD(condense), METHOD(learn_cupy), METHOD(assume_stream),
+    METHOD(heap), {0}};
 static PyModuleDef definition = {
     PyModuleDef_HEAD_INIT, .m_name = "_recorder", .m_size = -1, .m_methods = methods};
 

@@ -49,16 +49,40 @@ static int walk(Call *calls)
     return depth;
 }
 
+/* The callers of the last event's frame. Following a chain of frames waits for memory at each
+ * link. Checking a remembered chain does not, since the processor fetches all its links at once. */
+static struct {
+    int depth;
+    uint64_t hash;
+    struct { _PyInterpreterFrame *volatile frame; void *instruction; } calls[MAX_DEPTH - 1];
+} callers;
+
+static int callers_unchanged(_PyInterpreterFrame *next)
+{
+    for (int i = 0; i < callers.depth; i++) {
+        if (next != callers.calls[i].frame) return 0;
+        _PyInterpreterFrame *frame = callers.calls[i].frame; /* read again: `next` may be late */
+        if ((void *)frame->instr_ptr != callers.calls[i].instruction) return 0;
+        next = frame->previous;
+    }
+    return !next || callers.depth == MAX_DEPTH - 1;
+}
+
 /* An instruction's address names both the code and the offset, so no code object is touched. */
 static uint64_t stack_hash(void)
 {
-    uint64_t hash = 0;
-    int seen = 0;
-    for (_PyInterpreterFrame *frame = TOP_FRAME; frame && seen++ < MAX_DEPTH; frame = frame->previous) {
-        PREFETCH((void *)((uintptr_t)frame - 512)); /* callers mostly lie just below */
-        hash = mix(hash, (uintptr_t)frame->instr_ptr);
+    _PyInterpreterFrame *top = TOP_FRAME;
+    if (!top) return 0;
+    if (!callers_unchanged(top->previous)) {
+        uint64_t hash = 0;
+        int depth = 0;
+        for (_PyInterpreterFrame *f = top->previous; f && depth < MAX_DEPTH - 1; f = f->previous) {
+            callers.calls[depth].frame = f, callers.calls[depth++].instruction = f->instr_ptr;
+            hash = mix(hash, (uintptr_t)f->instr_ptr);
+        }
+        callers.depth = depth, callers.hash = hash;
     }
-    return hash;
+    return mix(callers.hash, (uintptr_t)top->instr_ptr);
 }
 #else
 static int walk(Call *calls)

@@ -1,11 +1,12 @@
 """The recorder in plain Python, for installs without a compiler. It cannot see NumPy."""
 
+import gc
 import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
 from time import perf_counter_ns
-from types import CodeType, FrameType
+from types import CodeType, FrameType, ModuleType
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -51,13 +52,13 @@ _meter = [0, 0]
 _stream: Callable[[int], Any]
 
 
-def _walk(skip: int) -> RawStack:
+def walk(frame: FrameType | None) -> RawStack:
+    """The calls from `frame` outwards."""
     stack: RawStack = []
-    frame: FrameType | None = sys._getframe()
-    while frame is not None and len(stack) < _MAX_DEPTH + skip:
+    while frame is not None and len(stack) < _MAX_DEPTH:
         stack.append((frame.f_code, frame.f_lasti))
         frame = frame.f_back
-    return stack[skip:]
+    return stack
 
 
 def _key(stack: RawStack) -> tuple[int, ...]:
@@ -65,7 +66,7 @@ def _key(stack: RawStack) -> tuple[int, ...]:
 
 
 def _log(kind: int, block: _Block, size: int) -> None:
-    stack = _walk(3)
+    stack = walk(sys._getframe(1).f_back)
     events = _state.events
     events.append((perf_counter_ns(), kind, size, threading.get_native_id(), block, stack))
     if len(events) % (ev.BATCH // 8) == 0:
@@ -133,7 +134,7 @@ class Allocator:
         state, thread = _state, threading.get_ident()
         total = self._total() if self._total and size >= ev.WATCHED else None
         watched = state.on_site and size >= ev.LARGE and _local.mode == RECORD
-        if watched and (key := _key(_walk(2))) not in state.visited:
+        if watched and (key := _key(walk(sys._getframe().f_back))) not in state.visited:
             state.visited.add(key)
             _call_back(state.on_site, ev.CUDA, size)
         try:
@@ -270,3 +271,15 @@ def limit_host(limit: int) -> None:
 def host_serial(array: Any) -> int:
     """The serial of the host block that `array` owns: 0 if it is small, negative if unrecorded."""
     return -1
+
+
+def heap() -> list[Any]:
+    """The objects that the collector tracks, with None in place of tuples and modules.
+
+    Another thread may be building a tuple, and fails if anybody else refers to it. Early releases
+    of Python 3.12 report `_asyncio`'s freed objects as that module's referents, and then hang.
+    """
+    return [
+        None if type(thing) is tuple or issubclass(type(thing), ModuleType) else thing
+        for thing in gc.get_objects()
+    ]
