@@ -119,6 +119,11 @@ def cupy_kernel(_cupy_kernel):
 
 
 @pytest.fixture
+def xp_kernel(request, xp):
+    return request.getfixturevalue("kernel" if xp is np else "cupy_kernel")
+
+
+@pytest.fixture
 def shell():
     """IPython in this process."""
     from support.cells import Shell

@@ -1,6 +1,7 @@
 """The card's figures, with doubles for NVML and the driver."""
 
 import os
+import time
 from types import SimpleNamespace
 
 import pynvml
@@ -8,10 +9,11 @@ import pytest
 from support import M
 
 import memexplorer as mx
+from memexplorer.api.doctor import doctor
 from memexplorer.core.spans import Level
 from memexplorer.diagnose import training
 from memexplorer.diagnose.holders import Holdings
-from memexplorer.sources import nvml
+from memexplorer.sources import nvml, session
 from memexplorer.sources.driver import Identity
 
 POOLS = Level(live=100 * M, cached=50 * M)
@@ -114,8 +116,6 @@ def test_a_fault_leaves_pool_figures_and_one_line(machine, monkeypatch, cp, faul
 
 
 def test_nvml_is_sampled_during_a_span_and_never_when_idle(machine):
-    import time
-
     with mx.track() as report:
         machine.processes[os.getpid()] += 64 * M
         seen = machine.calls
@@ -156,3 +156,23 @@ def test_one_librarys_cache_starving_the_other():
     assert not list(
         training.starving(Holdings(None, 0, [], levels | {2: Level(10 * M, free=9000 * M)}))
     )
+
+
+@pytest.mark.cupy
+@pytest.mark.parametrize(
+    "call",
+    ["nvmlDeviceGetMemoryInfo", "nvmlDeviceGetComputeRunningProcesses", "nvmlDeviceGetCount"],
+)
+def test_nvml_fails_halfway_and_comes_back(machine, monkeypatch, cp, call):
+    with monkeypatch.context() as patch, mx.track() as report:
+        first = cp.empty(M, "u1")
+        patch.setattr(pynvml, call, fail(pynvml.NVML_ERROR_GPU_IS_LOST))
+        time.sleep(0.12)  # the sampler meets it too
+        second = cp.empty(M, "u1")
+        described = repr(doctor(session.get()))
+    assert report.gpu.net_bytes == 2 * M
+    assert "GPU is lost" in described
+    assert ("outside pool unavailable" in repr(report)) == (call != "nvmlDeviceGetCount")
+    with mx.track() as report:
+        del first, second
+    assert "unavailable" not in repr(report)

@@ -3,7 +3,7 @@
 import contextlib
 import importlib
 import numbers
-from collections.abc import Callable
+from collections.abc import Iterator
 from typing import Any
 
 from ..core import events as ev
@@ -52,30 +52,26 @@ class Target:
         return self._free_and_total()[0]
 
     def _free_and_total(self) -> tuple[int, int]:
-        cupy = self.session.cupy
-        free, total = (
-            self._device.mem_info
-            if cupy
-            else pytorch.running().cuda.mem_get_info(self.space - ev.CUDA)
-        )
+        if self.session.cupy:
+            free, total = self._device.mem_info
+        else:
+            free, total = pytorch.running().cuda.mem_get_info(ev.device_of(self.space))
         return int(free), int(total)
 
     def torch_limit(self) -> int | None:
-        return (
-            pytorch.limit(self.space - ev.CUDA)
-            if self.space != ev.HOST and pytorch.running()
-            else None
-        )
+        if self.space != ev.HOST and pytorch.running():
+            return pytorch.limit(ev.device_of(self.space))
+        return None
 
     def put_torch(self, limit: int | None) -> None:
         if self.space != ev.HOST and pytorch.running():
-            pytorch.set_limit(self.space - ev.CUDA, limit)
+            pytorch.set_limit(ev.device_of(self.space), limit)
 
     def synchronize(self) -> None:
         if self.space != ev.HOST and self.session.cupy:
             self._device.synchronize()
         elif self.space != ev.HOST:
-            pytorch.running().cuda.synchronize(self.space - ev.CUDA)
+            pytorch.running().cuda.synchronize(ev.device_of(self.space))
 
     def size(self, text: str | float) -> int:
         return parse_size(text, self.capacity)
@@ -83,9 +79,11 @@ class Target:
     def get(self) -> int | None:
         if self.space == ev.HOST:
             return self.session.host_limit
+        if not self._pool:
+            return self.torch_limit()
         with self._device:
-            limit = self._pool.get_limit() if self._pool else 0
-        return int(limit) if 0 < limit < 1 << 63 else None if self._pool else self.torch_limit()
+            limit = self._pool.get_limit()
+        return int(limit) if 0 < limit < 1 << 63 else None
 
     def put(self, limit: int | None) -> None:
         if self.space == ev.HOST:
@@ -123,15 +121,13 @@ class Target:
         return warnings
 
 
-def for_a_span(session: Session, size: Size) -> tuple[Callable[[], None], list[str]]:
-    """Set a limit, and return the function that restores the old one, with any warnings."""
-    if size is None:
-        return lambda: None, []
+@contextlib.contextmanager
+def during(session: Session, size: Size) -> Iterator[list[str]]:
+    """Set a limit for a while, and give any warnings."""
     target = Target(session)
     before, torch_before = target.get(), target.torch_limit()
-
-    def restore() -> None:
+    try:
+        yield target.set(size)
+    finally:
         target.put(before)
         target.put_torch(torch_before)
-
-    return restore, target.set(size)

@@ -99,15 +99,15 @@ def _let_go(session: Session, word: str, holdings: Holdings | None, memos: list[
     elif word == "pinned" and session.pinned and session.cupy:
         for space in session.record.devices:
             session.cupy.cupy.cuda.Device(
-                space - ev.CUDA
+                ev.device_of(space)
             ).synchronize()  # staging buffers wait for their copies
         for pool in list(session.pinned.pools):
             pool.free_all_blocks()
     elif word == "cache" and session.cupy:
         session.cupy.free_all_blocks()
         for space in session.record.devices if session.cupy.uses_async else ():
-            session.cupy.cupy.cuda.Device(space - ev.CUDA).synchronize()  # its frees are queued
-            session.cards.driver.trim_async_pool(space - ev.CUDA)
+            session.cupy.cupy.cuda.Device(ev.device_of(space)).synchronize()  # its frees are queued
+            session.cards.driver.trim_async_pool(ev.device_of(space))
         for span in session.record.open:
             span.released = True
 

@@ -78,7 +78,7 @@ def _cupy(session: Session) -> str:
 
 def _details(session: Session, spaces: list[int]) -> Iterator[list[str]]:
     if session.transfers:
-        staged = session.transfers.sees_staged_uploads
+        staged = session.transfers.is_staging
         yield [
             "transfers",
             "all through CuPy"
@@ -86,7 +86,7 @@ def _details(session: Session, spaces: list[int]) -> Iterator[list[str]]:
             else "get and set only: the pinned allocator is not a pool's",
         ]
     for space in spaces if session.cupy and session.cupy.uses_async else ():
-        used, reserved, threshold = session.cards.driver.async_pool(space - ev.CUDA)
+        used, reserved, threshold = session.cards.driver.async_pool(ev.device_of(space))
         keeps = "everything" if threshold >= 1 << 63 else format_size(threshold)
         yield [
             "async pool",

@@ -1,8 +1,10 @@
 """`Report`, and `track`, which makes one."""
 
 import sys
+import threading
 import warnings
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
@@ -14,7 +16,7 @@ from ..core import events as ev
 from ..core import queries
 from ..core.faults import shielded
 from ..core.record import Record
-from ..core.recorder import own_work
+from ..core.recorder import own_work, uninterrupted
 from ..core.sizes import counted, format_size
 from ..core.spans import Finding, Span
 from ..rewrite import advice
@@ -119,8 +121,8 @@ class Report(Shown):
             return {}
         spaces = sorted({ev.CUDA, *filter(ev.is_gpu, self._spaces())})
         return {
-            s - ev.CUDA: self._usage(
-                {s, s - ev.CUDA + ev.TORCH}.__contains__, True, self._span.device_peak(s)
+            ev.device_of(s): self._usage(
+                {s, ev.torch_space(s)}.__contains__, True, self._span.device_peak(s)
             )
             for s in spaces
         }
@@ -207,34 +209,46 @@ class Measurement:
         driver: bool = False,
     ) -> None:
         self.session = session = sessions.get()
-        session.hold(self)
-        try:
-            self._restore, self.warnings = limits.for_a_span(session, limit)
-        except BaseException:
-            session.drop(self)
-            raise
-        cell = next((span.cell for span in session.record.open if span.is_cell), None)
-        self.span = session.open(name, cell, is_cell=is_cell, probed=probed)
-        self.span.notes += self.warnings
-        self._driver = None
-        if driver:
-            from ..sources.cupti import DriverWatch
+        self.warnings: list[str] = []
+        self._thread = threading.get_ident()
+        self._variables: Mapping[str, Any] = {}
+        with ExitStack() as steps:
+            steps.callback(session.drop, self)
+            session.hold(self)
+            if limit is not None:
+                self.warnings = steps.enter_context(limits.during(session, limit))
+            cell = next((span.cell for span in session.record.open if span.is_cell), None)
+            self.span = span = session.open(name, cell, is_cell=is_cell, probed=probed)
+            steps.callback(lambda: session.close(span, self._variables))
+            span.notes += self.warnings
+            if driver:
+                self._watch_the_driver(steps)
+            self.report = Report(session.record, span)
+            self._ending = steps.pop_all()
 
-            self._driver = DriverWatch(session.cards.driver.present)
-            self.span.notes += [f"--driver sees nothing, because {self._driver.problem}."] * bool(
-                self._driver.problem
-            )
-        self.report = Report(session.record, self.span)
+    def _watch_the_driver(self, steps: ExitStack) -> None:
+        from ..sources.cupti import DriverWatch
+
+        watch = DriverWatch(self.session.cards.driver.present)
+        if watch.problem:
+            self.span.notes.append(f"--driver sees nothing, because {watch.problem}.")
+        else:
+            steps.callback(watch.finish, self.session.record, self.span)
+
+    def _finish_inner(self) -> None:
+        """Ctrl-C can land as `__exit__` is entered, and leave a block open with its limit."""
+        for other in reversed(self.session.holds[self.session.holds.index(self) + 1 :]):
+            if isinstance(other, Measurement) and other._thread == self._thread:
+                other.finish({}, KeyboardInterrupt)
 
     def finish(self, variables: Mapping[str, Any], error: type | None) -> None:
-        self.span.error = error.__name__ if error else None
+        self.span.error, self._variables = error.__name__ if error else None, variables
         try:
-            if self._driver and not self._driver.problem:
-                self.span.native = self._driver.finish(self.session.record)
-            self.session.close(self.span, variables)
+            with self._ending:
+                if error is KeyboardInterrupt and self in self.session.holds:
+                    self._finish_inner()
         finally:
-            self._restore()
-            self.session.drop(self)
+            self._variables = {}
 
 
 class track:  # noqa: N801 (it is used like a function)
@@ -247,20 +261,31 @@ class track:  # noqa: N801 (it is used like a function)
         if name is not None and not isinstance(name, str):
             raise TypeError(f"the name must be a string, not {type(name).__name__}")
         self._name, self._limit = name, limit
-        self._open: list[Measurement] = []
+        self._open: list[Measurement | None] = []  # None where a fault of ours got in the way
 
     def __enter__(self) -> Report:
-        self._open.append(measurement := Measurement(self._name, self._limit))
+        measurement, bad_limit = None, () if self._limit is None else (ValueError,)
         try:
-            for warning in measurement.warnings:
+            with uninterrupted(), shielded("starting to record", but=bad_limit):
+                measurement = Measurement(self._name, self._limit)
+            for warning in measurement.warnings if measurement else ():
                 warnings.warn(warning, stacklevel=2)
-        except Warning:  # the user turned warnings into errors, so there will be no __exit__
-            self._open.pop().finish({}, None)
+        except BaseException as error:  # Ctrl-C, or a warning made an error: no __exit__ follows
+            if measurement:
+                measurement.finish({}, type(error))
             raise
-        return measurement.report
+        self._open.append(measurement)
+        return measurement.report if measurement else Report(Record(), Span(self._name, None, 0, 0))
 
     def __exit__(self, kind: type | None, error: object, traceback: TracebackType | None) -> None:
+        if (measurement := self._open.pop()) is None:
+            return
         with shielded("finishing a report"):
-            frame = sys._getframe(1)
-            self._open[-1].span.released |= "free_all_blocks" in frame.f_code.co_names
-            self._open.pop().finish(frame.f_globals | local_variables(frame), kind)
+            try:
+                frame = sys._getframe(1)
+                measurement.span.released |= "free_all_blocks" in frame.f_code.co_names
+                with uninterrupted():
+                    measurement.finish(frame.f_globals | local_variables(frame), kind)
+            finally:
+                if measurement.span.end is None:
+                    measurement.finish({}, kind)

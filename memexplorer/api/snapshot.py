@@ -59,6 +59,7 @@ class Snapshot(Shown):
 
     def __init__(self, holdings: Holdings) -> None:
         self._holdings = holdings
+        holdings.record.stacks.pinned.update(row.stack for row in holdings.rows)
 
     @property
     def arrays(self) -> "pd.DataFrame":

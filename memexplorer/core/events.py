@@ -47,3 +47,17 @@ def is_gpu(space: int) -> bool:
 
 def is_torch(space: int) -> bool:
     return space >= TORCH
+
+
+def device_of(space: int) -> int:
+    return space - (TORCH if is_torch(space) else CUDA)
+
+
+def cuda_space(space: int) -> int:
+    """CuPy's space on the same device."""
+    return CUDA + device_of(space)
+
+
+def torch_space(space: int) -> int:
+    """PyTorch's space on the same device."""
+    return TORCH + device_of(space)

@@ -4,8 +4,10 @@ import sys
 import traceback
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from typing import TypeAlias
 
+Errors: TypeAlias = tuple[type[Exception], ...]
 _reported: set[tuple[str, type]] = set()
 
 
@@ -14,19 +16,35 @@ class InternalWarning(RuntimeWarning):
 
 
 @contextmanager
-def shielded(doing: str) -> Iterator[None]:
+def shielded(doing: str, *, but: Errors = ()) -> Iterator[None]:
+    """The errors in `but` are the user's to see."""
     try:
         yield
+    except but:
+        raise
     except Exception as error:
-        if (doing, type(error)) in _reported:
-            return
-        _reported.add((doing, type(error)))
-        where = traceback.extract_tb(error.__traceback__)[-1]
-        message = (
-            f"memexplorer failed while {doing}; your code is unaffected "
-            f"({type(error).__name__}: {error}, at {where.filename}:{where.lineno})"
-        )
-        try:
-            warnings.warn(message, InternalWarning, stacklevel=3)
-        except InternalWarning:  # the user turned warnings into errors
-            print(message, file=sys.stderr)
+        if (doing, type(error)) not in _reported:
+            _reported.add((doing, type(error)))
+            with suppress(RecursionError):  # the user's code left no room for the warning either
+                warn(doing, error)
+
+
+def warn(doing: str, error: Exception) -> None:
+    where = traceback.extract_tb(error.__traceback__)[-1]
+    message = (
+        f"memexplorer failed while {doing}; your code is unaffected "
+        f"({type(error).__name__}: {error}, at {where.filename}:{where.lineno})"
+    )
+    try:
+        warnings.warn(message, InternalWarning, stacklevel=2)
+    except InternalWarning:  # the user turned warnings into errors
+        print(message, file=sys.stderr)
+
+
+def has_room(calls: int = 60) -> bool:
+    """Whether we can go that much deeper before Python's recursion limit."""
+    try:
+        sys._getframe(max(sys.getrecursionlimit() - calls, 0))
+    except ValueError:
+        return True
+    return False

@@ -36,6 +36,7 @@ _SPAN_SCALARS = (
     "error",
     "notes",
 )
+_TALLY_SCALARS = ("start", "peak", "peak_time", "peak_stack")
 _COUNTERS = ("net", "at_peak", "allocated", "count")
 
 
@@ -59,13 +60,7 @@ def write_atomically(path: str | os.PathLike[str], write: Callable[[IO[bytes]], 
 
 def _span_data(span: Span) -> dict[str, Any]:
     def tally(t: Tally) -> dict[str, Any]:
-        figures = {
-            "start": t.start,
-            "peak": t.peak,
-            "peak_time": t.peak_time,
-            "peak_stack": t.peak_stack,
-        }
-        return figures | {name: getattr(t, name) for name in _COUNTERS}
+        return {name: getattr(t, name) for name in (*_TALLY_SCALARS, *_COUNTERS)}
 
     data = {name: getattr(span, name) for name in _SPAN_SCALARS}
     for name in ("before", "after", "names", "tensors"):
@@ -90,18 +85,15 @@ def _span(data: dict[str, Any]) -> Span:
         counters: dict[str, Any] = {name: Counter(_numbered(t[name])) for name in _COUNTERS}
         return Tally(**t | counters)
 
+    def arrays(table: dict[str, Any]) -> dict[str, Array]:
+        return {name: Array(**a | {"shape": tuple(a["shape"])}) for name, a in table.items()}
+
     span = Span(**{name: data[name] for name in _SPAN_SCALARS})
-    span.tallies, span.device_peaks = (
-        _numbered(data["tallies"], tally),
-        _numbered(data["device_peaks"]),
-    )
-    span.before, span.after = (
-        _numbered(data[when], lambda x: Level(**x)) for when in ("before", "after")
-    )
-    span.names, span.tensors = (
-        {k: Array(**a | {"shape": tuple(a["shape"])}) for k, a in data[name].items()}
-        for name in ("names", "tensors")
-    )
+    span.tallies = _numbered(data["tallies"], tally)
+    span.device_peaks = _numbered(data["device_peaks"])
+    span.before = _numbered(data["before"], lambda level: Level(**level))
+    span.after = _numbered(data["after"], lambda level: Level(**level))
+    span.names, span.tensors = arrays(data["names"]), arrays(data["tensors"])
     span.source = data["source"] and Source(**data["source"])
     span.findings = [Finding(**finding) for finding in data["findings"]]
     span.transfers = {(s, kind, flags): (n, size) for s, kind, flags, n, size in data["transfers"]}
@@ -116,7 +108,7 @@ def save(record: Record, path: str | os.PathLike[str]) -> None:
         [numbers.setdefault(f, len(numbers)) for f in (s.owner, *s.frames)]
         for s in record.stacks.all
     ]
-    batches = [*history.thinned, *(rows for *_, rows in history.chunks)]
+    batches = history.batches()
     header = {"format": FORMAT, "version": VERSION} | {
         name: getattr(record, name) for name in _SCALARS
     }
@@ -204,32 +196,19 @@ def _read(archive: zipfile.ZipFile) -> Record:
     record.stacks.all = [
         Stack(tuple(frames[i] for i in rest), frames[owner]) for owner, *rest in header["stacks"]
     ]
-    record.stacks.thinned, record.devices = (
-        header["stacks_thinned"],
-        _numbered(header["devices"], str),
-    )
+    record.stacks.thinned = header["stacks_thinned"]
+    record.devices = _numbered(header["devices"], str)
     record.spans.extend(map(_span, header["spans"]))
     record.failure_times.extend(map(tuple, header["failures"]))
     record.copy_times.extend(map(tuple, header["copies"]))
     events, blocks, samples = (_table(archive, table) for table in _TABLES)
     used = [int(rows["stack"].max(initial=0)) for rows in (events, blocks)]
-    used += [
-        s
-        for span in record.spans
-        for t in span.tallies.values()
-        for name in _COUNTERS
-        for s in getattr(t, name)
-    ]
+    used += [stack for span in record.spans for stack in span.stacks()]
     if max(used) >= len(record.stacks.all) or sum(header["batches"]) != len(events):
         raise _RefusedError("is damaged: its tables do not agree")
-    batches, history = (
-        np.split(events, np.cumsum(header["batches"], dtype=int))[:-1],
-        record.history,
-    )
-    history.thinned, whole = (
-        batches[: header["thinned_batches"]],
-        batches[header["thinned_batches"] :],
-    )
+    batches = np.split(events, np.cumsum(header["batches"], dtype=int))[:-1]
+    history, thinned = record.history, header["thinned_batches"]
+    history.thinned, whole = batches[:thinned], batches[thinned:]
     history.chunks.extend((int(rows["time"][0]), int(rows["time"][-1]), rows) for rows in whole)
     history.whole_since, history.samples = header["whole_since"], samples.tolist()
     record.blocks = Blocks(blocks, header["blocks_since"])

@@ -60,7 +60,7 @@ def main_spaces(span: Span) -> list[int]:
     gpus = sorted(space for space in {*span.tallies, *span.after} if ev.is_gpu(space))
     busy = [space for space in gpus if space in span.tallies]
     if torch := sorted(filter(ev.is_torch, span.tallies)):
-        return sorted({*busy, *(space - ev.TORCH + ev.CUDA for space in torch)}) + torch
+        return sorted({*busy, *(ev.cuda_space(space) for space in torch)}) + torch
     host = span.tally(ev.HOST)
     if busy or (gpus and max(host.peak, -host.net.total()) < 1 << 20):
         return busy or gpus

@@ -2,6 +2,7 @@
 
 import threading
 import time
+import weakref
 from collections import Counter, deque
 
 import numpy as np
@@ -25,6 +26,7 @@ class Record:
         self.history = History()
         self.spans: deque[Span] = deque(maxlen=MAX_SPANS)  # finished ones
         self.open: list[Span] = []
+        self.known: weakref.WeakSet[Span] = weakref.WeakSet()  # with those that only reports hold
         self.live: Counter[int] = Counter()  # by space
         self.pooled: Counter[int] = Counter()  # the part of `live` that pools count
         self.devices: dict[int, str] = {}  # the card's name, by space
@@ -35,7 +37,26 @@ class Record:
         self.tracks_host = self.tracks_gpu = False
         self.next_serial = first_serial
 
-    def fold(self, batch: ev.Rows) -> None:
+    def drain(self) -> None:
+        """Fold in what the recorder has logged."""
+        forget, now = self.stacks.crowded, time.perf_counter_ns()
+        data, stacks = hot.drain(forget)
+        if data or stacks or forget:
+            events = np.frombuffer(data, ev.EVENT)
+            self.stacks.translate(events, stacks, forget=forget)
+            self._fold(events)
+            now = max(now, int(events["time"][-1]) if data else 0)
+        self.latest = now
+        if forget:
+            self.stacks.keep_only(self._stacks_in_use())
+
+    def _stacks_in_use(self) -> set[int]:
+        used = np.zeros(len(self.stacks.all), bool)
+        for rows in (self.blocks.rows, *self.history.batches()):
+            used[rows["stack"]] = True
+        return set(np.flatnonzero(used).tolist()).union(*(span.stacks() for span in self.known))
+
+    def _fold(self, batch: ev.Rows) -> None:
         """Add events whose stacks have been translated."""
         if not len(batch):
             return
@@ -55,9 +76,8 @@ class Record:
     def _fold_marks(self, marks: ev.Rows) -> None:
         self.failure_times += marks[marks["kind"] == ev.FAILED][["time", "space"]].tolist()
         copies = marks[marks["kind"] != ev.FAILED]
-        self.copy_times += copies[["time", "space", "kind", "size"]][
-            :: len(copies) // 100 + 1
-        ].tolist()
+        sample = copies[:: len(copies) // 100 + 1]
+        self.copy_times += sample[["time", "space", "kind", "size"]].tolist()
         keys = (
             copies["stack"].astype(np.int64) << 16
             | copies["kind"].astype(np.int64) << 8

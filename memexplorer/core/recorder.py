@@ -37,15 +37,22 @@ def own_work(mode: int = MUTE) -> Iterator[None]:
         hot.set_mode(previous)
 
 
+class _Held(list[int]):
+    """A handler that only notes the signals."""
+
+    def __call__(self, number: int, _: object) -> None:
+        self.append(number)
+
+
 @contextmanager
 def uninterrupted() -> Iterator[None]:
     """Hold Ctrl-C back until the block ends, so that it cannot leave the books half written."""
     main = threading.current_thread() is threading.main_thread()
-    if not main or not callable(handler := signal.getsignal(signal.SIGINT)):
+    handler = signal.getsignal(signal.SIGINT) if main else None
+    if not callable(handler) or isinstance(handler, _Held):
         yield
         return
-    held: list[int] = []
-    signal.signal(signal.SIGINT, lambda number, _: held.append(number))
+    signal.signal(signal.SIGINT, held := _Held())
     try:
         yield
     finally:

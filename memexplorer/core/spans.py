@@ -210,9 +210,7 @@ class Span:
     transfers: dict[tuple[int, int, int], tuple[int, int]] = field(default_factory=dict)
     native: list[Native] | None = None  # with --driver
     allocators: tuple[Allocator, Allocator] = (Allocator(), Allocator())  # before and after
-    first_uses: int = (
-        0  # libraries and FFT plans first used in it, which take memory outside the pool
-    )
+    first_uses: int = 0  # of libraries and FFT plans, which take memory outside the pool
     released: bool = False  # whether it tried to release the cache
     findings: list[Finding] | None = None  # None until somebody asks
 
@@ -230,8 +228,20 @@ class Span:
 
     def device_peak(self, space: int) -> int:
         """The peak of CuPy and PyTorch together, on the device of this space."""
-        alone = max(self.tally(space).peak, self.tally(space - ev.CUDA + ev.TORCH).peak)
-        return self.device_peaks.get(space, alone) if ev.is_gpu(space) else self.tally(space).peak
+        if not ev.is_gpu(space):
+            return self.tally(space).peak
+        alone = max(self.tally(space).peak, self.tally(ev.torch_space(space)).peak)
+        return self.device_peaks.get(space, alone)
 
     def gpu_tallies(self) -> list[Tally]:
         return [tally for space, tally in self.tallies.items() if ev.is_gpu(space)]
+
+    def stacks(self) -> set[int]:
+        """Every stack that it refers to."""
+        found = {stack for stack, _, _ in self.transfers}
+        found.update(call.stack for call in self.native or ())
+        for t in self.tallies.values():
+            found.update(t.net, t.held, t.at_peak, t.allocated, t.count, [t.peak_stack])
+        for failure in self.failures:
+            found.update(failure.blocks["stack"].tolist(), [failure.stack])
+        return found

@@ -4,6 +4,7 @@ import functools
 import linecache
 import os
 import site
+import sys
 import sysconfig
 from collections.abc import Callable
 from types import CodeType
@@ -12,11 +13,13 @@ from typing import NamedTuple
 import numpy as np
 
 from . import events as ev
+from .reloaded import true_position
 from .twin import RawStack
 
 MAX_STACKS = 100_000  # past this, a new stack keeps only the user's frame
 _MAX_RAW_STACKS = 8192
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
+_RELOADER = "IPython.extensions.deduperreload"
 _CAUSES = (
     "(no Python code)",
     "(host blocks under 16 KiB)",
@@ -62,6 +65,9 @@ class Stack(NamedTuple):
     owner: Frame  # the innermost frame of the user's own code
 
 
+_FORGOTTEN = Stack((Frame("", source="(long ago)"),), Frame("", source="(long ago)"))
+
+
 @functools.cache
 def _library_roots() -> tuple[str, ...]:
     paths = sysconfig.get_paths()
@@ -93,6 +99,7 @@ class Stacks:
         causes = (Frame("", source=cause) for cause in _CAUSES)
         self.all = [Stack((frame,), frame) for frame in causes]
         self.thinned = False
+        self.pinned: set[int] = set()  # those that a snapshot refers to
         self.find_cell: Callable[[str], Cell | None] = lambda _: None
         self._index: dict[tuple[Frame, ...], int] = {}
         self._forget()
@@ -120,6 +127,14 @@ class Stacks:
         events["stack"] = self._numbers.take(events["stack"])
         if forget:
             self._forget()
+
+    def keep_only(self, used: set[int]) -> None:
+        """Let go of the other stacks, once the recorder has forgotten its own."""
+        self.forget_lines()
+        for frames, index in list(self._index.items()):
+            if index not in used and index not in self.pinned:
+                self.all[index] = _FORGOTTEN
+                del self._index[frames]
 
     def intern(self, raw: RawStack) -> int:
         return self._trimmed([self.frame(code, offset) for code, offset in raw])
@@ -149,7 +164,7 @@ class Stacks:
         return self.add(tuple(frames[: users[-1] + 1] if users else frames), owner)
 
     def add(self, frames: tuple[Frame, ...], owner: Frame) -> int:
-        if frames not in self._index and len(self.all) >= MAX_STACKS:
+        if frames not in self._index and len(self._index) >= MAX_STACKS:
             frames, self.thinned = (owner,), True
         if frames not in self._index:
             self._index[frames] = len(self.all)
@@ -166,11 +181,17 @@ class Stacks:
         if key not in self._frames:
             if id(code) not in self._codes:
                 self._codes[id(code)] = (code, list(code.co_positions()))
-            position = self._codes[id(code)][1][max(offset, 0) // 2]
-            line, *rest = (part or 0 for part in position)
-            self._frames[key] = self._describe(
-                code.co_filename, code.co_name, line or code.co_firstlineno, *rest
+                if not is_library(code.co_filename):
+                    linecache.checkcache(code.co_filename)  # it may have been edited and reloaded
+            known = self._codes[id(code)][1][max(offset, 0) // 2]
+            line, end, column, end_column = (part or 0 for part in known)
+            position, file = (
+                (line or code.co_firstlineno, end, column, end_column),
+                code.co_filename,
             )
+            if _RELOADER in sys.modules and not (is_library(file) or self.find_cell(file)):
+                position = true_position(code, position)
+            self._frames[key] = self._describe(file, code.co_name, *position)
         return self._frames[key]
 
     def _describe(

@@ -4,56 +4,66 @@ import gc
 import sys
 from collections import Counter
 from collections.abc import Callable
-from itertools import compress, filterfalse
+from itertools import compress
 from types import ModuleType
 from typing import Any
 
+import numpy as np
+
+from ..core.events import Ints
+from ..core.recorder import hot
 from . import edges
-from .search import CHUNK
 
-_MAX_LEVELS, _MAX_OBJECTS = 8, 20_000
+_MAX_LEVELS, _MAX_OBJECTS, _CHUNK = 8, 20_000, 512
 
 
-def _scan(heap: list[Any], is_lost: Callable[[Any], bool]) -> dict[int, Any]:
-    """The lost arrays. `heap` gains the containers that the collector does not track, such as a
-    dict of NumPy arrays; other untracked objects are not safe to look into."""
+def _scan(
+    heap: list[Any], is_lost: Callable[[Any], bool], give_up: Callable[[], bool]
+) -> tuple[dict[int, Any], list[tuple[slice, Ints]]]:
+    """The lost arrays, and for each piece of the heap the ids of what it refers to.
+
+    `heap` gains tuples, and the dicts that the collector does not track, such as one of NumPy
+    arrays; other untracked objects are not safe to look into.
+    """
     found: dict[int, Any] = {}
     added: set[int] = set()
     is_target: dict[type, bool] = {}
-    start = 0
-    while start < len(heap):
-        chunk = heap[start : start + 4096]
-        start += len(chunk)
-        things = gc.get_referents(*chunk)
+    pieces, start = [], 0
+    while start < len(heap) and not give_up():
+        piece = slice(start, start := min(start + _CHUNK, len(heap)))
+        things = gc.get_referents(*heap[piece])
+        pieces.append((piece, np.fromiter(map(id, things), np.int64, len(things))))
         kinds = list(map(type, things))
-        is_target |= {kind: edges.is_target(kind) for kind in set(kinds) - is_target.keys()}
-        arrays = compress(things, map(is_target.__getitem__, kinds))
-        found |= {id(array): array for array in arrays if is_lost(array)}
-        containers = compress(things, map({dict, tuple}.__contains__, kinds))
-        new = {id(x): x for x in filterfalse(gc.is_tracked, containers) if id(x) not in added}
-        added.update(new)
-        heap += new.values()
-    return found
+        present = set(kinds)
+        is_target |= {kind: edges.is_target(kind) for kind in present - is_target.keys()}
+        if any(map(is_target.__getitem__, present)):
+            arrays = compress(things, map(is_target.__getitem__, kinds))
+            found |= {id(array): array for array in arrays if is_lost(array)}
+        for thing in compress(things, map({dict, tuple}.__contains__, kinds)):
+            if (type(thing) is tuple or not gc.is_tracked(thing)) and id(thing) not in added:
+                added.add(id(thing))
+                heap.append(thing)
+    return found, pieces
 
 
 def _ancestors(
     heap: list[Any], is_lost: Callable[[Any], bool], give_up: Callable[[], bool], modules: set[int]
 ) -> dict[int, Any]:
-    found = _scan(heap, is_lost)
-    newest = set(found)
+    found, pieces = _scan(heap, is_lost, give_up)
+    ids = np.concatenate([np.empty(0, np.int64), *(ids for _, ids in pieces)])
+    ends, newest = np.cumsum([len(ids) for _, ids in pieces]), set(found)
     for _ in range(_MAX_LEVELS):
-        above = {}
-        for i in range(0, len(heap) if newest else 0, CHUNK):
-            if give_up():
-                break
-            if not newest.isdisjoint(map(id, gc.get_referents(*heap[i : i + CHUNK]))):
-                for thing in heap[i : i + CHUNK]:
-                    if id(thing) not in found and not newest.isdisjoint(
-                        map(id, gc.get_referents(thing))
-                    ):
-                        above[id(thing)] = thing
+        if not newest or len(found) >= _MAX_OBJECTS or give_up():
+            break
+        hits = np.flatnonzero(np.isin(ids, list(newest)))
+        above = {
+            id(thing): thing
+            for index in np.unique(np.searchsorted(ends, hits, "right"))
+            for thing in heap[pieces[index][0]]
+            if id(thing) not in found and not newest.isdisjoint(map(id, gc.get_referents(thing)))
+        }
         found |= above
-        newest = above.keys() - modules if len(found) < _MAX_OBJECTS else set()
+        newest = above.keys() - modules
     return found
 
 
@@ -78,9 +88,7 @@ def look_up(
 ) -> tuple[list[Any], str, list[str]]:
     """The lost arrays that are garbage, a class in their cycle, and modules above the others."""
     modules = {id(vars(m)): name for name, m in list(sys.modules.items()) if type(m) is ModuleType}
-    # Modules are left out. Early releases of Python 3.12 report `_asyncio`'s freed objects as its
-    # referents, so asking for them corrupts its free list, and the next traversal never ends.
-    heap = [thing for thing in gc.get_objects() if not issubclass(type(thing), ModuleType)]
+    heap = hot.heap()
     found = _ancestors(heap, is_lost, give_up, set(modules))
     heap.clear()  # its references would make everything look reachable
     garbage = [found[key] for key in _unreachable(found)]

@@ -17,12 +17,12 @@ from ..core.sizes import MIB, format_size
 from ..core.spans import Chunk, Level, Span
 from ..core.stacks import Frame, is_library
 from ..sources import arrays, fft, pytorch
-from ..sources.cupy_pools import instances
 from ..sources.session import Session
 from . import heap
 from .search import Holder, Search
 
 _MODULE_PART = re.compile(r'\._(?:modules|parameters|buffers)\["(\w+)"\]')
+_switching = threading.RLock()  # or two searches could leave the collector off
 Roots = Iterator[tuple[Holder, Any]]
 
 
@@ -59,9 +59,7 @@ class Holdings:
     levels: dict[int, Level]
     complete: bool = True
     chunks: dict[int, list[Chunk]] = field(default_factory=dict)  # the cached ones, by space
-    bounded: set[str] = field(
-        default_factory=set
-    )  # roots that hold their arrays in a bounded deque
+    bounded: set[str] = field(default_factory=set)  # roots whose arrays are in a bounded deque
 
     def frame(self, row: Held) -> Frame:
         return self.record.stacks[row.stack].owner
@@ -155,7 +153,9 @@ def _search_the_heap(session: Session, search: Search, lost: set[int]) -> None:
     search.explore(root for name in modules for root in _globals_of(name) if name != "__main__")
     if "cupy.cuda.cufft" in sys.modules:
         own = fft.own_caches(session)
-        others = [c for c in instances(fft.cache_type()) if not any(c is mine for mine in own)]
+        others = [
+            c for c in arrays.instances(fft.cache_type()) if not any(c is mine for mine in own)
+        ]
         holder = Holder("another thread's FFT plan cache", "fft_thread")
         search.explore((holder, area) for area in fft.work_areas(others))
 
@@ -163,13 +163,16 @@ def _search_the_heap(session: Session, search: Search, lost: set[int]) -> None:
 def look(session: Session, seconds: float = 5, memos: list[Any] | None = None) -> Holdings:
     """Every live block with its holders. `memos` receives the caching functions that hold some."""
     # Our allocations would start the collector, which is slow and takes the garbage we seek.
-    was_on = gc.isenabled()
-    gc.disable()
+    was_on = False
     try:
+        with _switching:
+            was_on = gc.isenabled()
+            gc.disable()
         return _look(session, seconds, memos)
     finally:
-        if was_on:
-            gc.enable()
+        with _switching:
+            if was_on:
+                gc.enable()
 
 
 def _look(session: Session, seconds: float, memos: list[Any] | None) -> Holdings:

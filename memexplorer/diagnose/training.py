@@ -12,7 +12,7 @@ from .holders import Held, Holdings, any_index
 def starving(holdings: Holdings) -> Iterator[Finding]:
     """Neither library can use what the other has cached."""
     for space, torch in holdings.levels.items():
-        if ev.is_torch(space) and (cupy := holdings.levels.get(ev.CUDA + space - ev.TORCH)):
+        if ev.is_torch(space) and (cupy := holdings.levels.get(ev.cuda_space(space))):
             for name, other, level, rival in (
                 ("PyTorch", "CuPy", torch, cupy),
                 ("CuPy", "PyTorch", cupy, torch),

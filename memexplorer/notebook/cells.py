@@ -2,21 +2,21 @@
 
 import argparse
 import ast
+import sys
+import traceback
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any
 
 from IPython.core.error import UsageError
 from IPython.display import display
 
 from ..actions.limits import Target
-from ..api.report import Measurement
+from ..api.report import Measurement, Report
 from ..core import queries
 from ..core.faults import shielded
 from ..core.operands import Source
-from ..core.recorder import RECORD, hot, own_work
+from ..core.recorder import RECORD, hot, own_work, uninterrupted
 from ..core.sizes import MIB, format_size, parse_size
-from ..core.spans import Span
 from ..core.stacks import Cell, split_lines
 from ..sources import session as sessions
 from ..sources.patches import Patches
@@ -31,21 +31,40 @@ from .sources import CellSources
 _MUCH = 16 * MIB
 
 
-@dataclass
-class _Run:
-    measurement: Measurement
-    options: argparse.Namespace | None  # of `%%gpumem`
+class _Run(Measurement):
+    """A cell being recorded, with the options of its `%%gpumem` line if it has one."""
 
-    @property
-    def span(self) -> Span:
-        return self.measurement.span
+    def __init__(self, options: argparse.Namespace | None, *, is_cell: bool) -> None:
+        self.options = options
+        if options:
+            super().__init__(options.name, options.limit, is_cell=is_cell, driver=options.driver)
+        else:
+            super().__init__(None, is_cell=is_cell, probed=False)
+
+    def finish(self, variables: Any, error: type | None) -> None:
+        if self.options and self.options.output:
+            variables[self.options.output] = self.report
+        source = self.span.source
+        self.span.released |= bool(source and "free_all_blocks" in source.text)
+        super().finish(variables, error)
 
 
-class PeakTooHighError(MemoryError):
-    """A cell needed more than its `--max-peak`."""
-
+class _OneLineError(BaseException):
     def _render_traceback_(self) -> list[str]:
         return [f"{type(self).__name__}: {self}"]
+
+
+class PeakTooHighError(_OneLineError, MemoryError):
+    """A cell needed more than its `--max-peak`."""
+
+
+class CardInterruptedError(_OneLineError, KeyboardInterrupt):
+    """Ctrl-C came while the card was being made."""
+
+
+def _cells_running() -> int:
+    calls = traceback.walk_stack(sys._getframe())
+    return sum(frame.f_code.co_name == "run_cell_async" for frame, _ in calls)
 
 
 def show(page: Page) -> None:
@@ -63,11 +82,15 @@ class Cells:
         self._patches = Patches()
         self._info: Any = None  # IPython's record of the running cell
         self._run: _Run | None = None
+        self._interrupted = False
 
     def attach(self) -> None:
         shell, cache = self.shell, self.shell.compile.cache
 
         def remember(code: str, number: int = 0, raw_code: str | None = None) -> str:
+            if self._interrupted:
+                self._interrupted = False
+                raise KeyboardInterrupt
             file: str = cache(code, number, raw_code=raw_code)
             with shielded("noting a cell's source"):
                 self._compiled(file, code, number, raw_code or code)
@@ -86,8 +109,7 @@ class Cells:
         self.shell.input_transformers_cleanup.remove(self._transform)
         self.shell.events.unregister("pre_run_cell", self._before)
         self.shell.events.unregister("post_run_cell", self._after)
-        if self._run:
-            self._run.measurement.finish({}, None)
+        self._close(None)
         if self.roots.bridge:
             self.roots.bridge.close()
         sessions.stop()
@@ -115,15 +137,27 @@ class Cells:
         return line
 
     def _before(self, info: Any) -> None:
-        if self._info is not None:
+        try:
+            with uninterrupted(), shielded("starting to record a cell"):
+                self._begin(info)
+        except KeyboardInterrupt:  # IPython would swallow it and run the cell, so it comes later
+            self._interrupted = True
+
+    def _begin(self, info: Any) -> None:
+        if self._info is not None and (not info.store_history or _cells_running() > 1):
             return  # a magic such as %%capture is running its body
-        self._info = info
-        with shielded("starting to record a cell"):
-            hot.set_mode(RECORD)  # in case an interrupt cut our own work short
-            self._sources.running = Cell(None, info.raw_cell, 0, getattr(info, "cell_id", None))
-            options = self._options(split_lines(info.raw_cell))
-            if options or self.session.holds:
-                self._run = self._start(options, is_cell=True)
+        self._info, self._interrupted = info, False
+        hot.set_mode(RECORD)  # an interrupt may have cut our own work short,
+        self._close(KeyboardInterrupt)  # or the end of the last cell
+        self._sources.running = Cell(None, info.raw_cell, 0, getattr(info, "cell_id", None))
+        options = self._options(split_lines(info.raw_cell))
+        if options or self.session.holds:
+            self._run = _Run(options, is_cell=True)
+
+    def _close(self, error: type | None) -> None:
+        run, self._run = self._run, None
+        if run:
+            run.finish(self.shell.user_ns, error)
 
     def _compiled(self, file: str, code: str, number: int, raw: str) -> None:
         running = self._sources.running
@@ -135,65 +169,63 @@ class Cells:
         self._sources.compiled(file, code, raw)
 
     def _after(self, result: Any) -> None:
-        if result is not None and result.info is not self._info:
+        # After an interrupt in its own code, IPython makes a new `info` for the same cell.
+        if self._info is None or (result and result.info.raw_cell != self._info.raw_cell):
             return
-        run, self._run, self._info = self._run, None, None
-        with shielded("reporting on a cell"):
-            if run:
-                error = result and (result.error_before_exec or result.error_in_exec)
-                if result and result.execution_count:
-                    run.span.cell = result.execution_count
-                if excess := self._finish(run, error if result else KeyboardInterrupt()):
-                    result.error_in_exec, self.shell.last_execution_succeeded = excess, False
-                    self.shell._showtraceback(type(excess), excess, excess._render_traceback_())
-        self._sources.running = None
+        run, stop = self._run, None
+        try:
+            with shielded("reporting on a cell"):
+                self._end(result)
+                stop = self._report(run) if run else None
+        except KeyboardInterrupt:  # IPython would swallow it, and go on to the queued cells
+            stop = CardInterruptedError("the cell had ended; `%gpumem report` shows its card")
+        if stop and result and result.success:
+            result.error_in_exec, self.shell.last_execution_succeeded = stop, False
+            self.shell._showtraceback(type(stop), stop, stop._render_traceback_())
 
-    def _start(self, options: argparse.Namespace | None, *, is_cell: bool) -> _Run:
-        name, limit = (options.name, options.limit) if options else (None, None)
-        return _Run(
-            Measurement(
-                name,
-                limit,
-                is_cell=is_cell,
-                probed=bool(options),
-                driver=bool(options and options.driver),
-            ),
-            options,
-        )
+    def _end(self, result: Any) -> None:
+        error = result.error_before_exec or result.error_in_exec if result else KeyboardInterrupt()
+        with uninterrupted():
+            self._info, self._interrupted = None, False
+            if self._run and result and result.execution_count:
+                self._run.span.cell = result.execution_count
+            try:
+                self._close(None if error is None else type(error))
+            finally:
+                self._sources.running = None
 
-    def _finish(self, run: _Run, error: BaseException | None) -> PeakTooHighError | None:
-        span, options, report = run.span, run.options, run.measurement.report
-        run.measurement.finish(self.shell.user_ns, None if error is None else type(error))
-        span.released |= bool(span.source and "free_all_blocks" in span.source.text)
-        if span.failures and (options is None or options.quiet):
-            with shielded("showing a post-mortem"), own_work():
-                show(failure_card(self.session.record, span))
-        if (options is None or options.quiet) and any(w.failure for w in span.workers.values()):
-            show(Page(workers(span)))
+    def _report(self, run: _Run) -> "_OneLineError | None":
+        """Show what the cell asked for or needs, and give the error that it should end in."""
+        record, span, options = self.session.record, run.span, run.options
+        if options is None or options.quiet:
+            if span.failures:
+                with shielded("showing a post-mortem"), own_work():
+                    show(failure_card(record, span))
+            if any(worker.failure for worker in span.workers.values()):
+                show(Page(workers(span)))
         if options is None:
-            tallies = map(span.tally, queries.main_spaces(span))
-            if self.auto and any(max(t.peak, -t.net.total()) >= _MUCH for t in tallies):
-                show(one_line(self.session.record, span))
+            tallies = map(span.tally, queries.main_spaces(span)) if self.auto else ()
+            if any(max(t.peak, -t.net.total()) >= _MUCH for t in tallies):
+                show(one_line(record, span))
             return None
-        if options.output:
-            self.shell.user_ns[options.output] = report
         with shielded("showing a card"):
             if not options.quiet:
-                show(report._page())
+                show(run.report._page())
             elif options.output:
-                report.findings  # noqa: B018 (holders must be looked up while they are live)
-        if options.max_peak is None or error is not None:
+                run.report.findings  # noqa: B018 (holders must be looked up while they are live)
+        if options.max_peak is None or span.error:
             return None
-        allowed = parse_size(options.max_peak, lambda: Target(self.session).capacity())
+        return self._check_peak(run.report, options.max_peak)
+
+    def _check_peak(self, report: Report, most: str) -> PeakTooHighError | None:
+        allowed = parse_size(most, lambda: Target(self.session).capacity())
         peak = (report.gpu if report.gpu.tracked else report.host).peak_bytes
         if peak is None:
             return PeakTooHighError("--max-peak cannot be checked, since nothing is tracked")
-        excess = f"{format_size(peak - allowed)} over --max-peak {options.max_peak}"
-        return (
-            PeakTooHighError(f"the peak was {format_size(peak)}, {excess}")
-            if peak > allowed
-            else None
-        )
+        if peak <= allowed:
+            return None
+        excess = f"{format_size(peak - allowed)} over --max-peak {most}"
+        return PeakTooHighError(f"the peak was {format_size(peak)}, {excess}")
 
     def run_nested(self, line: str, body: str, local_ns: dict[str, Any] | None) -> Any:
         """`%%gpumem` under another cell magic, or called as a function."""
@@ -203,17 +235,20 @@ class Cells:
         tree = shell.transform_ast(shell.compile.ast_parse(code, filename=file))
         last = tree.body.pop() if tree.body and isinstance(tree.body[-1], ast.Expr) else None
         scopes = (shell.user_global_ns, shell.user_ns if local_ns is None else local_ns)
-        run = self._start(options, is_cell=False)
+        run = error = excess = None
         try:
+            with uninterrupted(), shielded("starting to record a cell"):
+                run = _Run(options, is_cell=False)
             exec(shell.compile(tree, file, "exec"), *scopes)
             value = last and eval(shell.compile(ast.Expression(last.value), file, "eval"), *scopes)
-        except BaseException as error:
-            with shielded("reporting on a cell"):
-                self._finish(run, error)
+        except BaseException as raised:
+            error = type(raised)
             raise
-        excess = None
-        with shielded("reporting on a cell"):
-            excess = self._finish(run, None)
+        finally:
+            if run:
+                with shielded("reporting on a cell"):
+                    run.finish(shell.user_ns, error)
+                    excess = self._report(run)
         if excess:
             raise excess
         return None if body.rstrip().endswith(";") else value

@@ -13,6 +13,7 @@ from ..api.doctor import doctor, summary
 from ..api.recording import dashboard, recording
 from ..api.report import Report
 from ..core.events import LARGE
+from ..core.faults import warn
 from ..core.recorder import own_work
 from ..core.sizes import format_size
 from ..core.spans import Span
@@ -160,8 +161,13 @@ def load(shell: Any) -> None:
     commands = _loaded = Commands(cells)
 
     def line_magic(line: str) -> None:
-        if page := commands.answer(line):
-            show(page)
+        try:
+            if page := commands.answer(line):
+                show(page)
+        except UsageError:
+            raise
+        except Exception as error:  # each time, since the user is waiting for an answer
+            warn(f"answering `%gpumem {line}`", error)
 
     @no_var_expand
     @needs_local_scope

@@ -9,7 +9,7 @@ from ..core.stacks import Cell, split_lines
 from . import header
 
 _MAX_CELLS = 5000
-_TIMED = re.compile(r"\s*%%(time|timeit|prun)\b")
+_TIMED = re.compile(r"\s*%%time\b")
 
 
 class CellSources:

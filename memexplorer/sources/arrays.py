@@ -13,6 +13,11 @@ from ..core.recorder import TAG, hot
 from ..core.spans import Array
 
 
+def instances(*types: type) -> list[Any]:
+    """Every object of exactly these classes. It looks at the whole heap."""
+    return [thing for thing in hot.heap() if type(thing) in types]
+
+
 def cupy_array_type() -> Any:
     return getattr(sys.modules.get("cupy"), "ndarray", ())
 

@@ -18,9 +18,7 @@ def free_chunks(pool: Any) -> list[Chunk]:
 def _chunks(pool: Any) -> Iterator[tuple[int, Any]]:
     for table in [part for part in gc.get_referents(pool) if type(part) is dict]:
         for stream, arena in list(table.items()):
-            if hasattr(
-                pool, "_debug_arena_get_index"
-            ):  # from CuPy 14.1, arenas are weak references
+            if hasattr(pool, "_debug_arena_get_index"):  # from CuPy 14.1; arenas are weak
                 if arena() is not None:
                     yield from ((stream, chunk) for _, chunk in pool._debug_arena_get_index(stream))
             elif type(arena).__name__ == "_Arena":

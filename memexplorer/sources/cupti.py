@@ -14,9 +14,9 @@ from typing import Any
 
 from ..core.record import Record
 from ..core.recorder import hot
-from ..core.spans import Native
+from ..core.spans import Native, Span
 from ..core.stacks import is_ours
-from ..core.twin import RawStack
+from ..core.twin import walk
 
 _DRIVER_API, _ON_EXIT, _MAX_CALLS = 1, 1, 1000
 # By prefix: what the call does, and which of its parameters is the size.
@@ -72,16 +72,16 @@ class DriverWatch:
                 f"CUPTI refused us (error {status}): another profiler has probably taken it"
             )
         else:
-            name = ctypes.c_char_p()
-            for number in range(1, _MAX_CALLS):
-                known = not library.cuptiGetCallbackName(_DRIVER_API, number, ctypes.byref(name))
-                meaning = known and next(
-                    (m for p, m in _CALLS.items() if (name.value or b"").startswith(p)), None
-                )
-                if meaning and not library.cuptiEnableCallback(
-                    1, self._handle, _DRIVER_API, number
-                ):
-                    self._meanings[number] = meaning
+            self._enable(library)
+
+    def _enable(self, library: Any) -> None:
+        name = ctypes.c_char_p()
+        for number in range(1, _MAX_CALLS):
+            if library.cuptiGetCallbackName(_DRIVER_API, number, ctypes.byref(name)):
+                continue
+            prefixes = list(filter((name.value or b"").startswith, _CALLS))
+            if prefixes and not library.cuptiEnableCallback(1, self._handle, _DRIVER_API, number):
+                self._meanings[number] = _CALLS[prefixes[0]]
 
     def _called(self, _data: int, _domain: int, number: int, call: Any) -> None:
         try:
@@ -95,15 +95,11 @@ class DriverWatch:
         if what == "free":
             self._unfreed.pop(parameters[0], None)
             return
-        stack: RawStack = []
         frame = sys._getframe(1).f_back
         is_copy = what.endswith("load")
         if not is_copy and frame and (hot.pending() < 0 or is_ours(frame.f_code.co_filename)):
             return  # a pool of CuPy's is growing, and that is recorded already
-        while frame is not None and len(stack) < 64:
-            stack.append((frame.f_code, frame.f_lasti))
-            frame = frame.f_back
-        size, key = parameters[size_at], (what, tuple(stack))
+        size, key = parameters[size_at], (what, tuple(walk(frame)))
         if b"Pitch" in call.name:
             size = ctypes.c_size_t.from_address(parameters[1]).value * parameters[3]
         total = self._totals.setdefault(key, [0, 0])
@@ -111,22 +107,14 @@ class DriverWatch:
         if not is_copy:
             self._unfreed[ctypes.c_size_t.from_address(parameters[0]).value] = (key, size)
 
-    def finish(self, record: Record) -> list[Native]:
+    def finish(self, record: Record, span: Span) -> None:
         _library().cuptiUnsubscribe(self._handle)
         unfreed: dict[object, list[int]] = {}
         for key, size in self._unfreed.values():
             unfreed.setdefault(key, []).append(size)
-        found = []
         with record.lock:
-            for key, (count, size) in self._totals.items():
-                stack: RawStack = list(key[1])
-                found.append(
-                    Native(
-                        key[0],
-                        record.stacks.intern(stack),
-                        count,
-                        size,
-                        tuple(unfreed.get(key, ())),
-                    )
-                )
-        return found
+            span.native = [
+                Native(what, record.stacks.intern(list(calls)), count, size, tuple(left))
+                for (what, calls), (count, size) in self._totals.items()
+                for left in [unfreed.get((what, calls), ())]
+            ]

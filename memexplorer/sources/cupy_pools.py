@@ -11,6 +11,7 @@ from ..core import events as ev
 from ..core.faults import shielded
 from ..core.recorder import TAG, hot
 from ..core.spans import Allocator, Chunk
+from .arrays import instances
 from .chunks import free_chunks
 from .patches import Patches
 
@@ -36,10 +37,6 @@ class RecordingAllocator(hot.Allocator):
 
 def unwrapped(allocator: Any) -> Any:
     return allocator.inner if isinstance(allocator, RecordingAllocator) else allocator
-
-
-def instances(*types: type) -> list[Any]:
-    return [thing for thing in gc.get_objects() if type(thing) in types]
 
 
 def device_pools(pool: Any) -> dict[int, Any]:
@@ -202,11 +199,9 @@ class CupyPools:
 
     def limit(self, space: int) -> int | None:
         pool = self.pool_in_use()
-        part = (
-            device_pools(pool).get(space - ev.CUDA)
-            if type(pool) is self._memory.MemoryPool
-            else None
-        )
+        if type(pool) is not self._memory.MemoryPool:
+            return None
+        part = device_pools(pool).get(ev.device_of(space))
         return (part.get_limit() or None) if part else None
 
     def chunks(self) -> dict[int, list[Chunk]]:
@@ -220,16 +215,10 @@ class CupyPools:
         inner = unwrapped(self._memory.get_allocator())
         pool = getattr(inner, "__self__", None)
         parts = device_pools(pool).values() if type(pool) is self._memory.MemoryPool else ()
-        size, limit = (
-            sum(part.total_bytes() for part in parts),
-            max((part.get_limit() for part in parts), default=0),
-        )
-        return Allocator(
-            id(pool if hasattr(pool, "malloc") else inner),
-            self.describe_allocator(),
-            size,
-            limit or None,
-        )
+        size = sum(part.total_bytes() for part in parts)
+        limit = max((part.get_limit() for part in parts), default=0)
+        key = id(pool if hasattr(pool, "malloc") else inner)
+        return Allocator(key, self.describe_allocator(), size, limit or None)
 
     def releasable(self) -> int:
         """What `free_all_blocks` would return to the driver."""
@@ -241,7 +230,7 @@ class CupyPools:
         for space, pools in self.pools().items():
             for pool in pools:
                 if pool.total_bytes():  # entering an unused device would make a context on it
-                    with self.cupy.cuda.Device(space - ev.CUDA):
+                    with self.cupy.cuda.Device(ev.device_of(space)):
                         pool.free_all_blocks()
 
     def describe_allocator(self) -> str:

@@ -17,7 +17,7 @@ def own_caches(session: Session) -> list[Any]:
         return []
     cupy, caches = session.cupy.cupy, []
     for space in list(session.record.devices):
-        with cupy.cuda.Device(space - ev.CUDA):
+        with cupy.cuda.Device(ev.device_of(space)):
             caches.append(cupy.fft.config.get_plan_cache())
     return caches
 

@@ -38,8 +38,9 @@ class Cards:
     def describe(self) -> str:
         if self.missing:
             return self.missing
-        handles = map(self._nvml.nvmlDeviceGetHandleByIndex, range(self._nvml.nvmlDeviceGetCount()))
         try:
+            count = self._nvml.nvmlDeviceGetCount()
+            handles = map(self._nvml.nvmlDeviceGetHandleByIndex, range(count))
             models = ", ".join(short_name(self._nvml.nvmlDeviceGetName(card)) for card in handles)
             return f"{self._nvml.nvmlSystemGetDriverVersion()}, with {models or 'no card'}"
         except self._nvml.NVMLError as error:

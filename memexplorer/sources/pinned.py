@@ -6,7 +6,7 @@ from typing import Any
 from ..core import events as ev
 from ..core.faults import shielded
 from ..core.recorder import TAG, hot
-from .cupy_pools import instances
+from .arrays import instances
 from .patches import Patches
 
 

@@ -1,12 +1,12 @@
 """Spares the recorder from asking for the stream until the program uses one of its own."""
 
 import functools
-import gc
 import sys
 from collections.abc import Callable
 from typing import Any
 
 from ..core.recorder import hot
+from .arrays import instances
 from .patches import Patches
 
 
@@ -14,7 +14,7 @@ def watch(cupy: Any, patches: Patches, *, is_fresh: bool) -> None:
     base = cupy.cuda.stream._BaseStream
     builtin = (cupy.cuda.Stream.null, cupy.cuda.Stream.ptds)
     kinds = {base, *base.__subclasses__(), *cupy.cuda.Stream.__subclasses__()}
-    older = () if is_fresh else (x for x in gc.get_objects() if type(x) in kinds)
+    older = () if is_fresh else instances(*kinds)
     if any(stream is not builtin[0] and stream is not builtin[1] for stream in older):
         hot.assume_stream(-1)
         return

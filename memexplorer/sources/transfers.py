@@ -1,7 +1,6 @@
 """Copies between host and device, implicit ones included."""
 
 import functools
-import gc
 import sys
 from collections.abc import Callable
 from contextlib import suppress
@@ -27,13 +26,12 @@ class Transfers:
     def __init__(self, cupy: Any, *, is_fresh: bool) -> None:
         self._cupy, self._patches = cupy, Patches()
         self._set_allocator = cupy.cuda.pinned_memory.set_pinned_memory_allocator
-        self._is_fresh = is_fresh
+        self._is_fresh, self.is_staging = is_fresh, False
         self._allocator: Any = None  # CuPy has no way to ask for its pinned allocator
 
-    def _note(self, kind: int, size: int, pinned: bool, device: int | None = None) -> None:
-        with suppress(Exception):
-            device = self._cupy.cuda.runtime.getDevice() if device is None else device
-            hot.note(kind, ev.CUDA + device, 0, size, ev.FROM_PINNED * pinned)
+    def _note(self, kind: int, array: Any, host: Any) -> None:
+        pinned = ev.FROM_PINNED if _is_pinned(host) else 0
+        hot.note(kind, ev.CUDA + array.data.device_id, 0, array.nbytes, pinned)
 
     def _allocator_in_use(self) -> Any:
         """A pool's `malloc` exists as a bound method only while CuPy or the user holds it."""
@@ -43,9 +41,7 @@ class Transfers:
         if self._allocator is not None and sys.getrefcount(self._allocator) > 2:
             return self._allocator
         kind = self._cupy.cuda.PinnedMemoryPool
-        methods = (
-            x for x in gc.get_objects() if type(x) is MethodType or type(x) is BuiltinMethodType
-        )
+        methods = arrays.instances(MethodType, BuiltinMethodType)
         found = [m for m in methods if type(m.__self__) is kind and m is not self._allocator]
         return found[0] if len(found) == 1 else None
 
@@ -54,38 +50,38 @@ class Transfers:
 
         def allocate(size: int) -> Any:
             pointer = inner(size)
-            if "alloc_pinned_memory" not in sys._getframe(1).f_code.co_names:
-                self._note(ev.UPLOAD, size, False)
+            with suppress(Exception):
+                if "alloc_pinned_memory" not in sys._getframe(1).f_code.co_names:
+                    hot.note(ev.UPLOAD, ev.CUDA + self._cupy.cuda.runtime.getDevice(), 0, size, 0)
             return pointer
 
         self._set_allocator(allocate)
-        self._is_staging = True
+        self.is_staging = True
 
     def attach(self) -> None:
-        cupy, self._is_staging = self._cupy, False
+        cupy, self.is_staging = self._cupy, False
         get, put, array = cupy.ndarray.get, cupy.ndarray.set, cupy._core.array
 
         @functools.wraps(get)
         def download(source: Any, *args: Any, **kwargs: Any) -> Any:
             result = get(source, *args, **kwargs)
-            self._note(ev.DOWNLOAD, source.nbytes, _is_pinned(result), source.data.device_id)
+            with suppress(Exception):
+                self._note(ev.DOWNLOAD, source, result)
             return result
 
         @functools.wraps(put)
         def upload(target: Any, arr: Any, *args: Any, **kwargs: Any) -> None:
             put(target, arr, *args, **kwargs)
-            self._note(ev.UPLOAD, target.nbytes, _is_pinned(arr), target.data.device_id)
+            with suppress(Exception):
+                self._note(ev.UPLOAD, target, arr)
 
         @functools.wraps(array)
         def convert(obj: Any, *args: Any, **kwargs: Any) -> Any:
             result = array(obj, *args, **kwargs)
-            if (
-                type(obj) is np.ndarray
-                and obj.flags.forc
-                and obj.dtype == result.dtype
-                and _is_pinned(obj)
-            ):
-                self._note(ev.UPLOAD, obj.nbytes, True, result.data.device_id)
+            if type(obj) is np.ndarray and obj.flags.forc:
+                with suppress(Exception):
+                    if obj.dtype == result.dtype and _is_pinned(obj):  # so it was not staged
+                        self._note(ev.UPLOAD, result, obj)
             return result
 
         self._patches.set(cupy.ndarray, "get", download)
@@ -96,11 +92,7 @@ class Transfers:
         if allocator := self._allocator_in_use():
             self._staging(allocator)
 
-    @property
-    def sees_staged_uploads(self) -> bool:
-        return self._is_staging
-
     def detach(self) -> None:
         self._patches.undo()
-        if self._is_staging:
+        if self.is_staging:
             self._set_allocator(self._allocator)

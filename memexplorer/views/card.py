@@ -20,10 +20,10 @@ _MAX_LINES = 10
 
 def space_title(record: Record, space: int) -> str:
     if ev.is_torch(space):
-        return f"PyTorch on GPU {space - ev.TORCH}"
+        return f"PyTorch on GPU {ev.device_of(space)}"
     if not ev.is_gpu(space):
         return ("Host · NumPy", "Pinned")[space]
-    return " · ".join(filter(None, [f"GPU {space - ev.CUDA}", record.devices.get(space)]))
+    return " · ".join(filter(None, [f"GPU {ev.device_of(space)}", record.devices.get(space)]))
 
 
 def level_bar(space: int, level: Level) -> Bar:

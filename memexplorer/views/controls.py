@@ -75,7 +75,7 @@ class Controls:
         space = self._board.space
         warnings = limits.Target(
             self._session,
-            space - (ev.TORCH if ev.is_torch(space) else ev.CUDA) if space >= ev.CUDA else None,
+            ev.device_of(space) if space >= ev.CUDA else None,
         ).set(size)
         self._done(
             [Note(f"The limit is {format_size(size) if size else 'off'}."), *map(Note, warnings)]

@@ -151,7 +151,7 @@ def torch_snapshot(record: Record) -> bytes:
             ev.is_gpu, {*np.unique(events["space"]).tolist(), *np.unique(live["space"]).tolist()}
         )
     )
-    devices = {space - ev.CUDA: space for space in gpus} or {0: ev.HOST}
+    devices = {ev.device_of(space): space for space in gpus} or {0: ev.HOST}
     traces: list[list[dict[str, Any]]] = [[] for _ in range(max(devices) + 1)]
     segments = []
     actions = {

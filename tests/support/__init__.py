@@ -1,10 +1,12 @@
 """What the tests share: a stand-in for CUDA, a kernel driver and a browser driver."""
 
 import ctypes
+import os
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 M = 2**20
+IN_FULL = bool(os.getenv("MEMEXPLORER_FULL"))  # `make test-long` repeats each stress far more often
 
 
 def _has_driver():

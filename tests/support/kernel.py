@@ -3,6 +3,8 @@
 import ast
 import os
 import re
+import subprocess
+import sys
 from dataclasses import dataclass, field
 
 from jupyter_client.manager import start_new_kernel
@@ -92,3 +94,13 @@ class Kernel:
         answer = reply["content"]["user_expressions"]["it"]
         assert answer["status"] == "ok", "\n".join(answer["traceback"])
         return ast.literal_eval(ast.literal_eval(answer["data"]["text/plain"]))
+
+
+def script(code, *arguments, stdin=None, **environment):
+    """Runs Python in a process of its own, which must end well. Gives its output and errors."""
+    command = [sys.executable, *(arguments or ["-c"]), code]
+    done = subprocess.run(
+        command, env=ENVIRONMENT | environment, input=stdin, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout, done.stderr
