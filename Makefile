@@ -3,16 +3,18 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint requirements-dev.txt
 # Where there is a driver, CuPy comes with the CUDA libraries that it needs.
 CUPY := $(shell nvidia-smi -L >/dev/null 2>&1 && echo "'cupy-cuda12x[ctk]'")
+# GPU containers often run as root, which Jupyter refuses unless told.
+AS_ROOT = $(if $(filter 0,$(shell id -u)),--allow-root)
 
 # Tests that read the whole card must have it to themselves.
 PARALLEL := $(if $(CUPY),,--numprocesses 2 --dist loadgroup)
 GPU_PARALLEL = $(shell $(PYTHON) -c "import xdist" 2>/dev/null && echo --numprocesses 6 --dist loadgroup)
 PROPERTIES := $(BIN)/pytest tests/test_rewrite_property.py --numprocesses auto --timeout 900
 
-.PHONY: lab test lint test-gpu test-long bench
+.PHONY: lab test lint test-gpu test-long test-matrix test-sanitizers bench
 
 lab: .venv/.lab
-	$(BIN)/jupyter lab notebooks/tour.ipynb
+	$(BIN)/jupyter lab $(AS_ROOT) notebooks/tour.ipynb
 
 test: lint
 	$(BIN)/pytest $(PARALLEL)
@@ -32,13 +34,22 @@ test-gpu:
 	$(PYTHON) -m pytest -m whole_card
 	MEMEXPLORER_RECORDER=python $(PYTHON) -m pytest tests/test_cupy_pools.py
 
-# The property tests in full: 5,000 cells with NumPy, and 300 on a GPU if there is one.
+# Every stress in full, and the rewrites' property tests: 5,000 NumPy cells, and 300 on a GPU.
 test-long: .venv/.dev
+	MEMEXPLORER_FULL=1 $(BIN)/pytest tests/stress $(PARALLEL) --timeout 1800 -rP
+	$(BIN)/python benchmarks/soak.py
 	MEMEXPLORER_PARTS=20 MEMEXPLORER_CELLS=5000 $(PROPERTIES) -k test_numpy
 	MEMEXPLORER_PARTS=10 MEMEXPLORER_CELLS=300 $(PROPERTIES) -k "not test_numpy"
 
+test-matrix:
+	tests/matrix/stacks.sh $(STACKS)
+
+test-sanitizers: .venv/.dev
+	PATH="$(CURDIR)/$(BIN):$$PATH" tests/matrix/sanitizers.sh
+
 bench: .venv/.dev
 	$(BIN)/python benchmarks/everyday.py
+	$(BIN)/python benchmarks/scaling.py
 	$(BIN)/python benchmarks/dashboard.py
 	$(if $(CUPY),$(BIN)/python benchmarks/overhead.py)
 	$(if $(CUPY),$(BIN)/python benchmarks/rewrites.py)

@@ -60,10 +60,13 @@ if __name__ == "__main__":
     pairs = parser.parse_args().pairs
     print(cp.cuda.runtime.getDeviceProperties(0)["name"].decode(), "with CuPy", cp.__version__)
     small = cp.ones(1000, "f4")
-    compare("1,000 floats, unwatched (noise)", small, 10_000, lambda: contextlib.nullcontext(), 15)
+    compare("1,000 floats, unwatched (noise)", small, 10_000, lambda: contextlib.nullcontext(), 31)
     compare("1,000 floats, memexplorer", small, 10_000, mx.track, pairs)
-    compare("1 MiB, memexplorer", cp.ones(2**18, "f4"), 10_000, mx.track, 15)
+    compare("the same, 100,000 steps at a time", small, 100_000, mx.track, 15)
+    compare("1 MiB, memexplorer", cp.ones(2**18, "f4"), 10_000, mx.track, pairs)
     compare("64 MiB, memexplorer", cp.ones(2**24, "f4"), 2000, mx.track, 15)
+    with cp.cuda.Stream():
+        compare("1,000 floats, on a stream of one's own", small, 10_000, mx.track, pairs)
     compare("1,000 floats, CuPy's LineProfileHook", small, 1000, memory_hooks.LineProfileHook, 7)
     try:
         import torch
@@ -74,5 +77,5 @@ if __name__ == "__main__":
         torch.ones(1000, device="cuda"),
         10_000,
         torch_history,
-        9,
+        31,
     )

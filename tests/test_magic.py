@@ -146,3 +146,26 @@ def test_terminal_ipython_gets_a_table(tmp_path):
     command = [sys.executable, "-m", "IPython", "--ext", "memexplorer", "--no-banner", "-c", cell]
     shown = subprocess.run(command, env=ENVIRONMENT, capture_output=True, text=True, check=True)
     assert "big = np.empty(2**20, 'u1')    1 MiB  +1 MiB" in shown.stdout
+
+
+@pytest.mark.parametrize(
+    ("typed", "answer"),
+    [
+        ("# a comment\n%%gpumem\npass", "must be the very first line"),
+        ("%gpumem help", "doctor"),
+        ("%gpumem --help", "doctor"),
+        ("%gpumem who -h", "doctor"),
+        ("%gpumem z = 1", "start its cell with %%gpumem"),
+        ("%gpumem who a b", "Held by a, b   host 3 MiB"),
+        ("%gpumem who nope", "or is not defined"),
+        ("%gpumem free a", "`del`"),
+        ("%gpumem limit 8\n%gpumem limit off", "Did you mean 8GiB?"),
+        ("%%gpumem\n", "Put the code to measure below"),
+        ("%%gpumem --max-peak $size\nc = np.empty(3 * M, 'u1')", "1 MiB over --max-peak 2 MiB"),
+        ("%%gpumem --max-peak={size}\nc = np.empty(3 * M, 'u1')", "1 MiB over --max-peak 2 MiB"),
+    ],
+)
+def test_what_people_really_type(kernel, typed, answer):
+    kernel.run("a, b, size = np.empty(M, 'u1'), np.empty(2 * M, 'u1'), '2 MiB'")
+    result = kernel.attempt(typed)
+    assert answer in result.text + result.stderr + result.traceback

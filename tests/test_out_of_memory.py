@@ -68,9 +68,20 @@ def test_too_large_by_itself(k):
     text, _, _ = fail(k, cell := "%%gpumem\na = xp.empty((n, 2**17), 'u1')")
     assert "by itself more than the limit" in text
     batch = int(re.search(r"batches of at most (\d+), where `n`", text)[1])
-    assert 790 <= batch <= 800
+    assert batch == 100 * M // 2**17 * 9 // 10
     k.run(f"n = {batch}")
     k.run(cell)
+
+
+def test_a_batch_leaves_room_for_the_lines_that_follow(k):
+    k.run("P, C = xp.ones((4000, 32)), xp.ones((500, 32))")
+    k.run("def near(p, c):\n    d = p[:, None] - c[None]\n    return (d**2).sum(-1)")
+    text, _, _ = fail(k, "%%gpumem\nr = near(P, C)")
+    assert text.startswith("Out of memory")
+    assert "%gpumem fix" not in text  # no rewrite would fit
+    batch = int(re.search(r"batches of at most (\d+)", text)[1])
+    assert batch > 0.8 * 100 * M / (2 * 500 * 32 * 8)
+    k.run(f"r = near(P[:{batch}], C)")
 
 
 def test_an_absurd_request(k):

@@ -136,9 +136,8 @@ def _measure(
         target.synchronize()
         seconds: float | None = time.perf_counter() - start
     except (MemoryError, RuntimeError) as error:
-        if (
-            isinstance(error, RuntimeError) and type(error).__name__ != "OutOfMemoryError"
-        ):  # PyTorch's
+        is_pytorchs = type(error).__name__ == "OutOfMemoryError"
+        if not (isinstance(error, MemoryError) or is_pytorchs):
             raise
         seconds = None
     finally:

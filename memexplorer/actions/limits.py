@@ -105,7 +105,9 @@ class Target:
         self.put_torch(limit)
         with self.session.books() as record:
             live, cupy, warnings = record.live[self.space], self.session.cupy, []
-        if limit < live:
+        if limit < 1024:
+            warnings.append(f"A number without a unit is bytes. Did you mean {limit}GiB?")
+        elif limit < live:
             warnings.append(
                 f"The limit of {format_size(limit)} is under the {format_size(live)} already live."
             )

@@ -8,7 +8,7 @@ from typing import Any
 from ..core import events as ev
 from ..core.sizes import MIB, format_size
 from ..diagnose import edges, hidden
-from ..diagnose.holders import Holdings, look
+from ..diagnose.holders import Holdings, bytes_of, look
 from ..sources import fft, pytorch
 from ..sources.session import Session
 
@@ -26,7 +26,10 @@ def chosen(words: tuple[str, ...]) -> list[str]:
     asked = {part for word in words for part in str(word).lower().replace(",", " ").split()}
     asked = {"outputs" if word in ("output", "out") else word for word in asked} or {"cache"}
     if unknown := asked - {*WORDS, "all"}:
-        raise ValueError(f"cannot release {min(unknown)!r}; choose from {', '.join(WORDS)} or all")
+        raise ValueError(
+            f"cannot release {min(unknown)!r}; choose from {', '.join(WORDS)} or all. A "
+            "variable goes with `del`"
+        )
     return [word for word in WORDS if word in asked or "all" in asked]
 
 
@@ -42,7 +45,7 @@ def preview(session: Session, holdings: Holdings) -> dict[str, int]:
         level.cached for space, level in holdings.levels.items() if ev.is_torch(space)
     )
     loose = (row for row in holdings.rows if row.holders and row.kinds <= hidden.RELEASABLE.keys())
-    everything = sum(row.size for row in loose) + sizes["pinned"] + sizes["cache"]
+    everything = bytes_of(loose) + sizes["pinned"] + sizes["cache"]
     return sizes | {"all": everything * (everything > max(sizes.values()))}
 
 
@@ -98,9 +101,8 @@ def _let_go(session: Session, word: str, holdings: Holdings | None, memos: list[
         gc.collect()
     elif word == "pinned" and session.pinned and session.cupy:
         for space in session.record.devices:
-            session.cupy.cupy.cuda.Device(
-                ev.device_of(space)
-            ).synchronize()  # staging buffers wait for their copies
+            # Staging buffers wait for their copies.
+            session.cupy.cupy.cuda.Device(ev.device_of(space)).synchronize()
         for pool in list(session.pinned.pools):
             pool.free_all_blocks()
     elif word == "cache" and session.cupy:
@@ -122,7 +124,7 @@ def _why_not_more(session: Session, words: list[str], before: Holdings | None) -
     stayed = (
         [row for row in before.rows if row.kinds & asked and row.key in alive] if before else []
     )
-    if size := sum(row.size for row in stayed):
+    if size := bytes_of(stayed):
         others = [
             h.path for row in stayed for h in row.holders if h.kind not in asked - {"fft_thread"}
         ]

@@ -17,12 +17,13 @@ from ..core import queries
 from ..core.faults import shielded
 from ..core.record import Record
 from ..core.recorder import own_work, uninterrupted
-from ..core.sizes import counted, format_size
+from ..core.sizes import MIB, counted, format_size
 from ..core.spans import Finding, Span
 from ..rewrite import advice
 from ..rewrite.find import plans
 from ..sources import session as sessions
 from ..sources.arrays import local_variables
+from ..sources.host import process_memory
 from ..sources.session import reading
 from ..views.card import card
 from ..views.parts import Headline, Page
@@ -220,11 +221,22 @@ class Measurement:
             cell = next((span.cell for span in session.record.open if span.is_cell), None)
             self.span = span = session.open(name, cell, is_cell=is_cell, probed=probed)
             steps.callback(lambda: session.close(span, self._variables))
+            if probed and not session.record.tracks_gpu:
+                steps.callback(self._note_other_growth, process_memory())
             span.notes += self.warnings
             if driver:
                 self._watch_the_driver(steps)
             self.report = Report(session.record, span)
             self._ending = steps.pop_all()
+
+    def _note_other_growth(self, before: tuple[int, int]) -> None:
+        """Without this, a cell that fills memory with strings would seem to have done nothing."""
+        grown = min(new - old for new, old in zip(process_memory(), before, strict=True))
+        if grown >= 64 * MIB and (more := grown - (self.report.host.peak_bytes or 0)) >= 64 * MIB:
+            self.span.notes.append(
+                f"The process grew by about {format_size(more)} more, outside NumPy's arrays: "
+                "Python objects, say, or another library."
+            )
 
     def _watch_the_driver(self, steps: ExitStack) -> None:
         from ..sources.cupti import DriverWatch

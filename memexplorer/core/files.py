@@ -67,6 +67,7 @@ def _span_data(span: Span) -> dict[str, Any]:
         data[name] = {key: value._asdict() for key, value in getattr(span, name).items()}
     return data | {
         "tallies": {space: tally(t) for space, t in span.tallies.items()},
+        "kept": {space: t.kept for space, t in span.tallies.items()},
         "device_peaks": span.device_peaks,
         "source": span.source and span.source._asdict(),
         "findings": [dataclasses.asdict(finding) for finding in span.findings or ()],
@@ -90,6 +91,9 @@ def _span(data: dict[str, Any]) -> Span:
 
     span = Span(**{name: data[name] for name in _SPAN_SCALARS})
     span.tallies = _numbered(data["tallies"], tally)
+    kept = _numbered(data.get("kept", {}), _numbered)
+    for space, t in span.tallies.items():
+        t.kept = Counter(kept.get(space, t.net))
     span.device_peaks = _numbered(data["device_peaks"])
     span.before = _numbered(data["before"], lambda level: Level(**level))
     span.after = _numbered(data["after"], lambda level: Level(**level))

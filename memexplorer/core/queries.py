@@ -20,6 +20,7 @@ class Line:
     frame: Frame
     peak: int = 0
     net: int = 0
+    kept: int = 0
     allocated: int = 0
     count: int = 0
 
@@ -37,13 +38,14 @@ def lines(record: Record, span: Span) -> list[Line]:
     """In order of space, then of file and line, with the span's own cell first."""
     found: dict[tuple[int, str, int, str], Line] = {}
     for space, tally in span.tallies.items():
-        stacks = {*tally.net, *tally.count, *tally.at_peak}
+        stacks = {*tally.net, *tally.kept, *tally.count, *tally.at_peak}
         for stack in sorted(stacks, key=lambda s, t=tally: (-t.at_peak[s], s != t.peak_stack, s)):  # type: ignore[misc]
             frame = record.stacks[stack].owner
             key = (space, frame.file, frame.line, frame.source)
             line = found.setdefault(key, Line(space, frame))
             line.peak += tally.at_peak[stack]
             line.net += tally.net[stack]
+            line.kept += tally.kept[stack]
             line.allocated += tally.allocated[stack]
             line.count += tally.count[stack]
 
@@ -123,6 +125,16 @@ def level_at(record: Record, space: int, time: int) -> int:
         if len(levels := rows["level"][rows["space"] == space]):
             return int(levels[-1])
     return 0
+
+
+def own_peak(record: Record, span: Span, space: int) -> int | None:
+    """The peak as if the span had freed nothing older, so that reruns compare with first runs."""
+    if record.is_thinned(span):
+        return None
+    events = record.history.between(span.start, record.end_of(span))
+    events = events[(events["space"] == space) & (events["kind"] <= ev.FREE)]
+    own = np.isin(events["serial"], events["serial"][events["kind"] == ev.ALLOC])
+    return int(np.cumsum(events["size"][own]).max(initial=0))
 
 
 def caveats(record: Record, span: Span) -> list[str]:

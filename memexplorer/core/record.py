@@ -10,6 +10,7 @@ import numpy as np
 from . import events as ev
 from .blocks import Blocks
 from .history import History
+from .operands import Source
 from .recorder import hot
 from .spans import Batch, Span, Tally, sum_by
 from .stacks import Stacks
@@ -33,7 +34,8 @@ class Record:
         self.failure_times: deque[tuple[int, int]] = deque(maxlen=200)  # with their spaces
         # A sample of the latest copies, for timelines: time, space, kind and size.
         self.copy_times: deque[tuple[int, int, int, int]] = deque(maxlen=2000)
-        self.fixed: dict[str, Span] = {}  # a rewritten cell's text, and its run before the fix
+        # By the text of the cell to measure again: its run before a fix, and the edited cell.
+        self.fixed: dict[str, tuple[Span, Source]] = {}
         self.tracks_host = self.tracks_gpu = False
         self.next_serial = first_serial
 

@@ -129,8 +129,8 @@ class Batch:
         allocated = size * count
         if len(small := np.flatnonzero(kind == ev.SMALL)):
             allocated[small], count[small] = events["address"][where][small], self.serial[small]
-        stacks = events["stack"][where].astype(np.int64)
-        self.net, self.allocated, self.count = sum_by(stacks, self.change, allocated, count)
+        self.stack = events["stack"][where].astype(np.int64)
+        self.net, self.allocated, self.count = sum_by(self.stack, self.change, allocated, count)
 
 
 @dataclass
@@ -143,6 +143,7 @@ class Tally:
     peak_stack: int = ev.NO_STACK
     net: Counter[int] = field(default_factory=Counter)  # a free counts where it happens
     held: Counter[int] = field(default_factory=Counter)  # a free counts where the block was made
+    kept: Counter[int] = field(default_factory=Counter)  # `held`, and older blocks as in `net`
     at_peak: Counter[int] = field(default_factory=Counter)
     allocated: Counter[int] = field(default_factory=Counter)
     count: Counter[int] = field(default_factory=Counter)
@@ -157,7 +158,9 @@ class Tally:
     def add(self, batch: Batch, first_serial: int) -> None:
         self.start += batch.adopted
         older = (batch.serial < first_serial) | (batch.origin == ev.OLDER_STACK)
-        own = batch.change * ~(batch.is_free & older)
+        drops_older = batch.is_free & older
+        own = batch.change * ~drops_older
+        self.kept.update(sum_by(np.where(drops_older, batch.stack, batch.origin), batch.change)[0])
         high = self.net.total() + int(batch.running[batch.top])
         cut = batch.top + 1 if high > self.peak else 0
         if cut:
@@ -241,7 +244,7 @@ class Span:
         found = {stack for stack, _, _ in self.transfers}
         found.update(call.stack for call in self.native or ())
         for t in self.tallies.values():
-            found.update(t.net, t.held, t.at_peak, t.allocated, t.count, [t.peak_stack])
+            found.update(t.net, t.held, t.kept, t.at_peak, t.allocated, t.count, [t.peak_stack])
         for failure in self.failures:
             found.update(failure.blocks["stack"].tolist(), [failure.stack])
         return found

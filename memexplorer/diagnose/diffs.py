@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from ..core import events as ev
 from ..core.record import Record
 from ..core.spans import Span
-from .holders import Held, Holdings, any_index, named_rows, tensor_key
+from .holders import Held, Holdings, any_index, bytes_of, named_rows, tensor_key
 from .search import Holder
 
 
@@ -30,7 +30,12 @@ class Difference:
 
     @property
     def net(self) -> int:
-        return sum(row.size for row in self.new) - sum(row.size for row in self.freed)
+        return bytes_of(self.new) - bytes_of(self.freed)
+
+    def name_from(self, now: Holdings) -> None:
+        """New blocks without a top-level name take the holders that they have now."""
+        live = {row.key: row for row in now.rows}
+        self.new = [row if row.holders else live.get(row.key, row) for row in self.new]
 
     def changes(self) -> list[Change]:
         """Largest first."""

@@ -13,7 +13,7 @@ from ..core.sizes import GIB, MIB
 from ..core.spans import Finding, Span
 from ..sources import session as sessions
 from . import calls, hidden, leaks, segments, training, transfers
-from .holders import Held, Holdings, look, named_rows
+from .holders import Held, Holdings, bytes_of, look, named_rows
 from .out_of_memory import PostMortem, examine
 
 _shared: list[Holdings | None] = []
@@ -129,12 +129,13 @@ def _hidden(holdings: Holdings, span: Span) -> Iterable[Finding]:
 
     def matters(kind: str, rows: list[Held]) -> bool:
         """The cell's own doing, or else too large to pass over."""
-        size, live = sum(row.size for row in rows), holdings.levels[rows[0].space].live
+        size, live = bytes_of(rows), holdings.levels[rows[0].space].live
         if kind.startswith("fft") and size < 64 * MIB:
             return False
         if rows[0].space == ev.HOST and span.gpu_tallies() and size < 64 * MIB:
             return False
         own = any(row.key >= span.first_serial or row.key in had_names for row in rows)
-        return size >= live / (50 if own else 4)
+        is_latest = span is holdings.record.spans[-1]  # or this is no news of its time
+        return size >= live / 50 if own else is_latest and size >= live / 4
 
     return hidden.findings(holdings, span.cell, matters)

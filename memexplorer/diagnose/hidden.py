@@ -16,6 +16,7 @@ RELEASABLE = {
     "memo": "memo",
 }
 
+_TRACEBACK = "the last traceback ("
 _FINDINGS = {
     "output": (
         "held_by_output",
@@ -44,6 +45,9 @@ def listing(paths: list[str], most: int = 3) -> str:
     paths = list(dict.fromkeys(paths))
     if len(paths) > most:
         paths = list(dict.fromkeys(map(any_index, paths)))
+    if len(locals_ := [path for path in paths if path.startswith(_TRACEBACK)]) > 1:
+        merged = ", ".join(path.removeprefix(_TRACEBACK)[:-1] for path in locals_[:most])
+        paths = [*(path for path in paths if path not in locals_), f"{_TRACEBACK}{merged})"]
     spelt = [
         path if path.startswith(("the ", "an ", "another ")) else f"`{path}`" for path in paths
     ]
@@ -84,10 +88,14 @@ def findings(
         words = {"size": format_size(size), "who": who, "where": frame.where(cell)}
         if kind == "view":
             seen = format_size(sum(row.visible for row in rows))
+            verb = (
+                "show {}, but as views they keep"
+                if "`, " in who
+                else "shows {}, but as a view it keeps"
+            )
             message = (
-                f"{who} shows {seen}, but as a view it keeps "
-                f"{counted(len(rows), 'whole block')} from "
-                f"{words['where']}: {words['size']} more. Add `.copy()` to the slice."
+                f"{who} {verb.format(seen)} {counted(len(rows), 'whole block')}, made on "
+                f"{words['where']}: {words['size']} more. Add `.copy()` where the slice is taken."
             )
             yield Finding("held_by_view", size, frame.cell, frame.line or None, message)
         else:

@@ -6,7 +6,7 @@ import re
 import sys
 import threading
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from types import FrameType, ModuleType
 from typing import Any
@@ -63,6 +63,10 @@ class Holdings:
 
     def frame(self, row: Held) -> Frame:
         return self.record.stacks[row.stack].owner
+
+
+def bytes_of(rows: Iterable[Held]) -> int:
+    return sum(row.size for row in rows)
 
 
 def any_index(path: str) -> str:
@@ -148,7 +152,13 @@ def _serial(thing: Any) -> int:
 
 def _search_the_heap(session: Session, search: Search, lost: set[int]) -> None:
     garbage, example, modules = heap.look_up(lambda x: _serial(x) in lost, search.out_of_time)
-    cycle = "an unreachable cycle" + (f" (through a {example})" if example else "")
+    cycle = "an unreachable cycle"
+    if example:
+        cycle += (
+            " (left by an earlier error)"
+            if example == "ExecutionResult"
+            else f" (through a {example})"
+        )
     search.explore((Holder(cycle, "garbage"), array) for array in garbage)
     search.explore(root for name in modules for root in _globals_of(name) if name != "__main__")
     if "cupy.cuda.cufft" in sys.modules:

@@ -7,39 +7,33 @@ from bisect import bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
+import numpy as np
+
 from ..core import events as ev
 from ..core.operands import parse
 from ..core.record import Record
 from ..core.sizes import MIB, counted, format_size
-from ..core.spans import Finding, Level, Span
+from ..core.spans import Finding, Level, Native, Span
 from ..core.stacks import Frame
 from ..sources.host import available_memory
 from .hidden import listing, only_hidden
-from .holders import Held, Holdings, any_index
+from .holders import Held, Holdings, any_index, bytes_of
 
-_FEWEST_STEPS, _FEWEST_RUNS = 8, 3
+_FEWEST_STEPS, _FEWEST_RUNS, _MOST_PILES = 8, 3, 20
 
 
 def _steps_left(space: int, level: Level | None, per_step: int, word: str) -> str:
     if level is None:
         return ""
-    room = (
-        available_memory()
-        if space == ev.HOST
-        else None
-        if level.free is None
-        else level.free + level.cached
-    )
-    room, full = (
-        (level.limit - level.live, "the limit is reached")
-        if level.limit
-        else (room, "memory is full")
-    )
-    return (
-        ""
-        if room is None
-        else f" At this rate {full} in {counted(max(room, 0) // per_step, f'more {word}')}."
-    )
+    if level.limit:
+        room, full = level.limit - level.live, "the limit is reached"
+    elif space == ev.HOST:
+        room, full = available_memory(), "memory is full"
+    elif level.free is not None:
+        room, full = level.free + level.cached, "memory is full"
+    else:
+        return ""
+    return f" At this rate {full} in {counted(max(room, 0) // per_step, f'more {word}')}."
 
 
 def _text(span: Span, frame: Frame) -> str:
@@ -59,11 +53,11 @@ def _loop_around(span: Span, frame: Frame) -> tuple[ast.For | ast.While, list[as
     found = None
     for node in ast.walk(parse(_text(span, frame))):
         block = getattr(node, "body", None)
-        for i, loop in enumerate(block if isinstance(block, list) else ()):
-            if isinstance(loop, ast.For | ast.While) and loop.lineno <= frame.line <= (
-                loop.end_lineno or 0
-            ):
-                found = (loop, block[i + 1 :])  # type: ignore[index]
+        statements = block if isinstance(block, list) else []
+        for i, loop in enumerate(statements):
+            is_loop = isinstance(loop, ast.For | ast.While)
+            if is_loop and loop.lineno <= frame.line <= loop.end_lineno:
+                found = (loop, statements[i + 1 :])
     return found
 
 
@@ -108,113 +102,95 @@ def in_loops(holdings: Holdings, span: Span) -> Iterator[Finding]:
     for row in holdings.rows:
         if row.key >= span.first_serial and row.born and not only_hidden(row):
             groups[row.space, row.stack].append(row)
-    for (space, stack), rows in groups.items():
-        size, tally = sum(row.size for row in rows), span.tally(space)
-        if len(rows) < _FEWEST_STEPS or size < MIB or tally.net.total() * 2 < size:
+    piles = [rows for rows in groups.values() if len(rows) >= _FEWEST_STEPS]
+    piles = [
+        rows for rows in piles if MIB <= bytes_of(rows) <= 2 * span.tally(rows[0].space).net.total()
+    ]
+    if not piles:
+        return
+    births, is_whole = _births(record, span), not record.is_thinned(span)
+    for rows in sorted(piles, key=bytes_of, reverse=True)[:_MOST_PILES]:
+        space, roots = rows[0].space, {holder.root for row in rows for holder in row.holders}
+        frames, frame = record.stacks[rows[0].stack]
+        if roots & holdings.bounded or _has_stopped(births, rows, is_whole=is_whole):
             continue
-        # A ring buffer has dropped its first blocks; a warm-up stopped adding long ago.
-        made = _serials(record, span, stack)
-        first, last = min(row.key for row in rows), max(row.key for row in rows)
-        if len(made) and not (first <= made[len(made) // 8] and last >= made[-1 - len(made) // 8]):
+        if not _is_by_product(span, frames, min(roots, default="")):
             continue
-        roots = {holder.root for row in rows for holder in row.holders}
-        frames, frame = record.stacks[stack]
-        if (
-            roots & holdings.bounded
-            or _ended_early(record, span, stack, last)
-            or not _is_by_product(span, frames, min(roots, default=""))
-        ):
-            continue
-        step, path = (
-            size // len(rows),
-            any_index(rows[0].holders[0].path) if rows[0].holders else "",
-        )
+        size, step = bytes_of(rows), bytes_of(rows) // len(rows)
+        path = any_index(rows[0].holders[0].path) if rows[0].holders else ""
         name = path.removesuffix("[…]") if re.fullmatch(r"[\w.]+\[…\]", path) else "history"
         message = (
             f"{_holder(rows)} grows by {format_size(step)} each step, from "
-            f"{frame.where(span.cell)}: {format_size(size)} in "
-            f"{len(rows):,} "
-            f"steps.{_steps_left(space, holdings.levels.get(space), step, 'step')} Unless you "
-            "need them all, "
-            "keep a summary, or only the latest:"
+            f"{frame.where(span.cell)}: {format_size(size)} in {len(rows):,} steps."
+            f"{_steps_left(space, holdings.levels.get(space), step, 'step')} "
+            "Unless you need them all, keep a summary, or only the latest:"
         )
-        yield Finding(
-            "leak",
-            size,
-            frame.cell,
-            frame.line,
-            message,
-            snippet=f"import collections\n{name} = collections.deque(maxlen=10)",
-        )
+        cure = f"import collections\n{name} = collections.deque(maxlen=10)"
+        yield Finding("leak", size, frame.cell, frame.line, message, snippet=cure)
 
 
-def _births(record: Record, span: Span) -> Iterator[ev.Rows]:
-    for events in record.history.pieces(span.start, record.end_of(span)):
-        yield events[["serial", "stack", "kind"]]
+def _births(record: Record, span: Span) -> ev.Rows:
+    events = record.history.between(span.start, record.end_of(span))
+    births: ev.Rows = events[events["kind"] == ev.ALLOC]
+    return births
 
 
-def _serials(record: Record, span: Span, stack: int) -> list[int]:
-    pieces = (
-        b["serial"][(b["stack"] == stack) & (b["kind"] == ev.ALLOC)] for b in _births(record, span)
-    )
-    return (
-        [] if record.is_thinned(span) else [serial for piece in pieces for serial in piece.tolist()]
-    )
-
-
-def _ended_early(record: Record, span: Span, stack: int, last: int) -> bool:
-    """Whether lines that ran beside this one went on for much longer without it."""
-    before, after = Counter[int](), Counter[int]()
-    for events in _births(record, span):
-        births = events[events["kind"] == ev.ALLOC]
-        before.update(births["stack"][births["serial"] <= last].tolist())
-        after.update(births["stack"][births["serial"] > last].tolist())
-    beside = [s for s, count in before.items() if s != stack and count >= _FEWEST_STEPS // 2]
-    return any(after[s] > before[s] for s in beside)
+def _has_stopped(births: ev.Rows, rows: list[Held], *, is_whole: bool) -> bool:
+    """Whether these blocks are a ring buffer's or a warm-up's, and no pile that goes on growing."""
+    stack, serials, stacks = rows[0].stack, births["serial"], births["stack"]
+    first, last = min(row.key for row in rows), max(row.key for row in rows)
+    # A ring has dropped its first blocks; a warm-up did not keep its line's last ones.
+    made = serials[stacks == stack] if is_whole else serials[:0]
+    if len(made) and (first > made[len(made) // 8] or last < made[-1 - len(made) // 8]):
+        return True
+    # Or lines that ran beside this one went on for much longer without it.
+    slots = max(int(stacks.max(initial=0)), stack) + 1
+    before = np.bincount(stacks[serials <= last], minlength=slots)
+    after = np.bincount(stacks[serials > last], minlength=slots)
+    before[stack] = 0
+    return bool(((before >= _FEWEST_STEPS // 2) & (after > before)).any())
 
 
 def _code(span: Span) -> str | None:
     """What makes two spans runs of the same thing, with the magic or without."""
-    return re.sub(r"^%%gpumem.*\n", "", span.source.text).strip() if span.source else span.name
+    if span.source is None:
+        return span.name
+    text = span.source.text
+    return (text.partition("\n")[2] if text.startswith("%%gpumem") else text).strip()
+
+
+def _runs_of(record: Record, span: Span) -> list[Span]:
+    """The span, and the earlier runs of the same thing."""
+    code = _code(span)
+    earlier = (s for s in record.spans if s.is_cell == span.is_cell and s.start <= span.start)
+    return [run for run in earlier if _code(run) == code]
 
 
 def across_reruns(holdings: Holdings, span: Span) -> Iterator[Finding]:
-    """Blocks that one line left behind in each of several spans, under one holder."""
-    spans = [
-        s for s in holdings.record.spans if s.is_cell == span.is_cell and s.start <= span.start
-    ]
-    spans.sort(key=lambda s: s.first_serial)
-    firsts = [s.first_serial for s in spans]
+    """Blocks that one line left behind in each of several runs, under one holder."""
+    spans = sorted(_runs_of(holdings.record, span), key=lambda run: run.start)
+    if len(spans) < _FEWEST_RUNS:
+        return
+    starts = [run.start for run in spans]
     groups = defaultdict[object, dict[Span, list[Held]]](dict)
     for row in holdings.rows:
-        if (
-            row.born
-            and row.holders
-            and not only_hidden(row)
-            and (index := bisect_right(firsts, row.key))
-        ):
-            run, frame = spans[index - 1], holdings.frame(row)
-            key = (row.space, frame.source, row.holders[0].root, _code(run))
-            groups[key].setdefault(run, []).append(row)
+        if row.born and row.holders and not only_hidden(row):
+            run = spans[max(bisect_right(starts, row.born) - 1, 0)]
+            if run.start <= row.born <= holdings.record.end_of(run):
+                key = (row.space, holdings.frame(row).source, row.holders[0].root)
+                groups[key].setdefault(run, []).append(row)
     for runs in groups.values():
+        if span not in runs or len(runs) < _FEWEST_RUNS:
+            continue
         rows = [row for some in runs.values() for row in some]
-        size = sum(row.size for row in rows)
-        steady = span in runs and span.tally(rows[0].space).net.total() * 2 < sum(
-            row.size for row in runs[span]
-        )
-        if (
-            span in runs
-            and len(runs) >= _FEWEST_RUNS
-            and size >= MIB
-            and not steady
-            and rows[0].holders[0].root not in holdings.bounded
-        ):
-            frame, step, space = holdings.frame(runs[span][0]), size // len(runs), rows[0].space
+        size, space = bytes_of(rows), rows[0].space
+        is_steady = span.tally(space).net.total() * 2 < bytes_of(runs[span])
+        if size >= MIB and not is_steady and rows[0].holders[0].root not in holdings.bounded:
+            frame, step = holdings.frame(runs[span][0]), size // len(runs)
             message = (
                 f"{_holder(rows)} grows by {format_size(step)} each time this runs, from "
-                f"{frame.where(span.cell)}: "
-                f"{format_size(size)} in {len(runs)} "
-                f"runs.{_steps_left(space, holdings.levels.get(space), step, 'run')} "
+                f"{frame.where(span.cell)}: {format_size(size)} in {len(runs)} runs."
+                f"{_steps_left(space, holdings.levels.get(space), step, 'run')} "
                 "Empty it at the top of the cell."
             )
             yield Finding("leak", size, frame.cell, frame.line, message)
@@ -228,34 +204,15 @@ def _outside_growth(span: Span) -> int:
 def outside_the_pool(record: Record, span: Span) -> Iterator[Finding]:
     """The context, library handles and FFT plans also live there, but each is paid for once."""
     if span.native is not None:
-        for call in span.native:
-            frame, size = record.stacks[call.stack].owner, sum(call.unfreed)
-            repeated = len(call.unfreed) >= 3 and max(Counter(call.unfreed).values()) * 2 > len(
-                call.unfreed
-            )
-            if repeated and size >= MIB and not _in_cupy(record, call.stack):
-                sizes = ", ".join(
-                    f"{n} × {format_size(each)}" for each, n in Counter(call.unfreed).most_common(3)
-                )
-                message = (
-                    f"`{frame.expression}` on {frame.where(span.cell)} took "
-                    f"{format_size(size)} of {call.what} memory from the "
-                    f"driver and never freed it ({sizes}). Look for a return that skips the free."
-                )
-                yield Finding("outside_pool_leak", size, frame.cell, frame.line, message)
+        yield from _never_freed(record, span, span.native)
         return
     growth = _outside_growth(span)
-    runs = [
-        s
-        for s in record.spans
-        if s.start <= span.start and span.source and s.source and _code(s) == _code(span)
-    ]
-    rerun = [_outside_growth(run) for run in runs[-_FEWEST_RUNS:]]
-    looped = span.source is None or any(
-        isinstance(n, ast.For | ast.While) for n in ast.walk(parse(span.source.text))
-    )
-    if span.first_uses:
+    if span.first_uses or growth <= 0:
         return
+    runs = _runs_of(record, span) if span.source else []
+    rerun = [_outside_growth(run) for run in runs[-_FEWEST_RUNS:]]
+    nodes = ast.walk(parse(span.source.text)) if span.source else ()
+    looped = span.source is None or any(isinstance(node, ast.For | ast.While) for node in nodes)
     if len(rerun) == _FEWEST_RUNS and min(rerun) >= 4 * MIB:
         how = f"by about {format_size(growth)} on each of the last {len(rerun)} runs of this cell"
         growth = sum(rerun)
@@ -268,6 +225,21 @@ def outside_the_pool(record: Record, span: Span) -> Iterator[Finding]:
         "--driver` names the line."
     )
     yield Finding("outside_pool_leak", growth, span.cell, None, message)
+
+
+def _never_freed(record: Record, span: Span, calls: list[Native]) -> Iterator[Finding]:
+    for call in calls:
+        frame, size = record.stacks[call.stack].owner, sum(call.unfreed)
+        common = Counter(call.unfreed).most_common(3)
+        is_repeated = len(call.unfreed) >= 3 and common[0][1] * 2 > len(call.unfreed)
+        if is_repeated and size >= MIB and not _in_cupy(record, call.stack):
+            sizes = ", ".join(f"{count} × {format_size(each)}" for each, count in common)
+            message = (
+                f"`{frame.expression}` on {frame.where(span.cell)} took {format_size(size)} of "
+                f"{call.what} memory from the driver and never freed it ({sizes}). "
+                "Look for a return that skips the free."
+            )
+            yield Finding("outside_pool_leak", size, frame.cell, frame.line, message)
 
 
 def _in_cupy(record: Record, stack: int) -> bool:

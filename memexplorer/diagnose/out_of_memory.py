@@ -10,8 +10,9 @@ from ..core.operands import Plain, Tensor, parse
 from ..core.sizes import MIB, format_size
 from ..core.spans import Failure, Finding, Span
 from . import hidden, segments
-from .holders import Held, Holdings, any_index, rows_of
+from .holders import Held, Holdings, any_index, bytes_of, rows_of
 
+_HEADROOM = 0.9
 _NARROWER = {"float64": "float32", "complex128": "complex64"}
 
 
@@ -33,6 +34,13 @@ class PostMortem:
     @property
     def was_swallowed(self) -> bool:
         return not any(word in (self.span.error or "") for word in ("Memory", "Runtime", "CuFFT"))
+
+    @property
+    def room(self) -> int:
+        """The bytes that the span's own blocks could have had in all."""
+        first, rows = self.span.first_serial, self.holdings.rows
+        made = sum(row.size for row in rows if row.key >= first and row.born)
+        return made + self.failure.size - self.short
 
     def summary(self) -> str:
         failure, level = self.failure, self.failure.level
@@ -102,15 +110,8 @@ def examine(now: Holdings, span: Span) -> PostMortem:
             row.note = "a temporary" if row.key >= span.first_serial else "freed since"
     rows.sort(key=lambda row: -row.size)
     then = Holdings(now.record, failure.time, rows, {failure.space: level}, now.complete)
-    if level.limit and failure.pool_bytes + failure.size > level.limit:
-        return PostMortem(
-            span,
-            failure,
-            then,
-            "the limit",
-            level.limit,
-            failure.pool_bytes + failure.size - level.limit,
-        )
+    if level.limit and (short := failure.pool_bytes + failure.size - level.limit) > 0:
+        return PostMortem(span, failure, then, "the limit", level.limit, short)
     hit = "the card" if failure.space >= ev.CUDA else "host memory"
     return PostMortem(
         span, failure, then, hit, level.total or 0, max(failure.size - (level.free or 0), 1)
@@ -125,7 +126,7 @@ def releases(case: PostMortem) -> Iterator[Remedy]:
     older = [row for row in rows if row.key < case.span.first_serial or not row.born]
     loose = [row for row in older if hidden.only_hidden(row) and "fft_thread" not in row.kinds]
     gone = sum(row.size for row in older if row.note == "freed since")
-    if loose and (size := sum(row.size for row in loose)) + gone >= case.short:
+    if loose and (size := bytes_of(loose)) + gone >= case.short:
         who = hidden.listing([holder.path for row in loose for holder in row.holders])
         command = hidden.free_command(
             {"traceback", *(kind for row in loose for kind in row.kinds)}, failure.space
@@ -148,9 +149,12 @@ def releases(case: PostMortem) -> Iterator[Remedy]:
         yield Remedy(sentence, snippet=code)
 
 
-def sacrifices(case: PostMortem) -> Iterator[Remedy]:
-    """Changes that cost something, the least first. The last always applies."""
-    failure, span, rows = case.failure, case.span, case.holdings.rows
+def sacrifices(case: PostMortem, need: int) -> Iterator[Remedy]:
+    """Changes that cost something, the least first. The last always applies.
+
+    `need` is the estimated peak of the statements around the one that failed, or 0.
+    """
+    failure, span = case.failure, case.span
     if (
         case.hit == "the card"
         and (failure.level.others or 0) >= case.short
@@ -167,7 +171,7 @@ def sacrifices(case: PostMortem) -> Iterator[Remedy]:
             "you are done with that:",
             snippet=f"del {', '.join(unused)}",
         )
-    own = failure.size + sum(row.size for row in rows if row.key >= span.first_serial and row.born)
+    room, own = case.room, max(case.room + case.short, need)
     frame = case.holdings.record.stacks[failure.stack].owner
     probes = [
         probe
@@ -178,13 +182,13 @@ def sacrifices(case: PostMortem) -> Iterator[Remedy]:
     named = {n: v for n, v in operands.items() if n in frame.source}
     dtypes = {n: _NARROWER.get(v.dtype.name) for n, v in named.items() if isinstance(v, Tensor)}
     narrow = "\n".join(f'{n} = {n}.astype("{dtype}")' for n, dtype in dtypes.items() if dtype)
-    if narrow and own // 2 >= case.short:
+    if narrow and own // 2 <= room:
         yield Remedy(
             f"In single precision the cell needs {format_size(own // 2)} instead of "
             f"{format_size(own)}:",
             snippet=narrow,
         )
-    if (share := (own - case.short) / own) <= 0:
+    if room <= 0:
         yield Remedy("What is already live leaves no room; `%gpumem who` shows it.", "who")
         return
     lengths = {
@@ -200,10 +204,18 @@ def sacrifices(case: PostMortem) -> Iterator[Remedy]:
         key=lambda pair: pair[1],
         default=("", 0),
     )
-    if batch := int(length * share * 0.999):
+    # What the cell has made so far may or may not shrink with the batch.
+    shares = (room / own, 1 - case.short / failure.size)
+    share = _HEADROOM * min(share for share in shares if share > 0)
+    if batch := int(length * share):
         yield Remedy(f"Work in batches of at most {batch:,}, where {name} is now {length:,}.")
     else:
-        yield Remedy(f"Work in pieces of at most {format_size(int(failure.size * share))} instead.")
+        hint = (
+            " Under `%%gpumem` it may find a rewrite or a batch size."
+            if span.probes is None
+            else ""
+        )
+        yield Remedy(f"Work in pieces of at most {format_size(failure.size * share)}.{hint}")
 
 
 def _unused(case: PostMortem) -> dict[str, int]:

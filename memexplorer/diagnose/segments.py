@@ -11,7 +11,7 @@ from ..core.record import Record
 from ..core.sizes import MIB, format_size
 from ..core.spans import Chunk, Finding, Level, Span
 from .hidden import listing
-from .holders import Held, Holdings
+from .holders import Held, Holdings, bytes_of
 
 _NOTABLE = 64 * MIB
 
@@ -84,10 +84,7 @@ def unpin(holdings: Holdings, rows: list[Held], span: Span | None) -> tuple[str,
 
 def pins(holdings: Holdings, rows: list[Held], cell: int | None) -> str:
     names = listing([row.holders[0].path for row in rows if row.holders]) or "a block"
-    return (
-        f"{names} ({format_size(sum(row.size for row in rows))}, "
-        f"{holdings.frame(rows[0]).where(cell)})"
-    )
+    return f"{names} ({format_size(bytes_of(rows))}, {holdings.frame(rows[0]).where(cell)})"
 
 
 def fragmentation(holdings: Holdings, span: Span | None) -> Iterator[Finding]:

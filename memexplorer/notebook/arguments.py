@@ -2,8 +2,10 @@
 
 import argparse
 import keyword
+import numbers
 import re
 import shlex
+from collections.abc import Mapping
 from typing import NoReturn
 
 from IPython.core.error import UsageError
@@ -24,6 +26,10 @@ class Parser(argparse.ArgumentParser):
 
     def error(self, message: str) -> NoReturn:
         magic = self.prog.split()[0]
+        if unknown := re.match(r"argument COMMAND: invalid choice: ('.*?')", message):
+            message = (
+                f"{unknown[1]} is not a command; to measure code, start its cell with %%gpumem"
+            )
         raise UsageError(f"{self.prog}: {message} (see {magic}?)")
 
     def read(self, line: str) -> argparse.Namespace:
@@ -41,6 +47,17 @@ class Parser(argparse.ArgumentParser):
             return self.parse_args(words)
         except ValueError as error:
             self.error(str(error).lower())
+
+
+def with_variables(line: str, variables: Mapping[str, object]) -> str:
+    """`$size` or `{size}` after a flag that takes a size, replaced by that variable's value."""
+
+    def value(match: re.Match[str]) -> str:
+        found = variables.get(match[2] or match[3])
+        is_plain = isinstance(found, str | numbers.Real)
+        return match[1] + shlex.quote(str(found)) if is_plain else match[0]
+
+    return re.sub(r"(--(?:limit|max-peak)[ =]+)(?:\$(\w+)|\{(\w+)\})", value, line)
 
 
 def _variable(text: str) -> str:
@@ -84,7 +101,11 @@ CELL.add_argument(
 )
 CELL.add_argument("--quiet", action="store_true", help="show no card")
 
-LINE = Parser("%gpumem", "Show the state of memory now, or run one of the commands.")
+LINE = Parser(
+    "%gpumem",
+    "Show the state of memory now, or run one of the commands.\n"
+    "To measure a cell, make `%%gpumem` its first line; `%%gpumem?` lists its flags.",
+)
 _commands = LINE.add_subparsers(dest="command", title="commands", metavar="COMMAND")
 
 
@@ -99,8 +120,8 @@ _command("auto", "[on|off]: a line under each cell whose memory changed much").a
     "switch", nargs="?", choices=("on", "off"), default="on", type=str.lower
 )
 _command("dashboard", "the whole notebook's memory, live")
-_command("who", "[NAME]: live arrays, largest first, with their holders").add_argument(
-    "name", nargs="?"
+_command("who", "[NAME ...]: live arrays, largest first, with their holders").add_argument(
+    "names", nargs="*"
 )
 _command("diff", "[A [B]]: what appeared and went between two cells").add_argument(
     "cells", nargs="*"
@@ -119,3 +140,4 @@ _command("save", "PATH: save the recording, or export it as .html, .csv or .pick
 _command("on", "resume recording")
 _command("off", "pause recording")
 _command("doctor", "versions, devices and what is tracked")
+_command("help", "this list")

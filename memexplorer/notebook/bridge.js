@@ -34,6 +34,7 @@ export default {
       answer.innerHTML = message.html;
       if (message.progress) return;
       button.disabled = false;
+      if (button.dataset.command.startsWith("free")) button.remove(); // its figure is out of date
       waiting.delete(message.click);
     });
 

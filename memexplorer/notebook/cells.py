@@ -22,9 +22,9 @@ from ..sources import session as sessions
 from ..sources.patches import Patches
 from ..views.card import failure_card, one_line
 from ..views.diagnosis import workers
-from ..views.parts import Page
+from ..views.parts import Note, Page
 from . import header
-from .arguments import CELL
+from .arguments import CELL, with_variables
 from .shell import IPythonShell
 from .sources import CellSources
 
@@ -118,7 +118,7 @@ class Cells:
         """A header with a mistake stays in the cell, where the magic itself refuses it."""
         if (line := header.arguments(lines)) is not None:
             with suppress(UsageError):
-                return CELL.read(line)
+                return CELL.read(with_variables(line, self.shell.user_ns))
         return None
 
     def _transform(self, lines: list[str]) -> list[str]:
@@ -209,7 +209,11 @@ class Cells:
                 show(one_line(record, span))
             return None
         with shielded("showing a card"):
-            if not options.quiet:
+            if span.source and len(span.source.text.strip().splitlines()) == 1:
+                show(
+                    Page([Note("Put the code to measure below the `%%gpumem` line.")], framed=False)
+                )
+            elif not options.quiet:
                 show(run.report._page())
             elif options.output:
                 run.report.findings  # noqa: B018 (holders must be looked up while they are live)
@@ -229,7 +233,8 @@ class Cells:
 
     def run_nested(self, line: str, body: str, local_ns: dict[str, Any] | None) -> Any:
         """`%%gpumem` under another cell magic, or called as a function."""
-        options, shell = CELL.read(line), self.shell
+        shell = self.shell
+        options = CELL.read(with_variables(line, shell.user_ns))
         code = shell.transform_cell(body)
         file = shell.compile.cache(code, shell.execution_count, raw_code=body)
         tree = shell.transform_ast(shell.compile.ast_parse(code, filename=file))

@@ -32,10 +32,10 @@ class Fixes:
         """`%gpumem fix`: check each candidate and list them."""
         found, self._listed = plans(self._record, span), span
         if not found:
-            hint = " Run it under `%%gpumem`, so that its operands are noted." * (
-                span.probes is None
-            )
-            return _note(f"No rewrite was found for {span.title}.{hint}")
+            hint = "Only arithmetic on plain NumPy and CuPy arrays is rewritten."
+            if span.probes is None:
+                hint = "Run it under `%%gpumem`, so that its operands are noted."
+            return _note(f"No rewrite was found for {span.title}. {hint}")
         with self._roots.progress() as say:
             for number, plan in enumerate(found[:_MOST_CHECKED], 1):
                 say(f"Checking {number} of {len(found[:_MOST_CHECKED])}…")
@@ -76,18 +76,15 @@ class Fixes:
 
     def _remember(self, span: Span, plan: Plan) -> None:
         if span.source:
-            same = plan.source.cell == span.source.cell
-            self._record.fixed[(plan.new_text if same else span.source.text).strip()] = span
+            text = plan.new_text if plan.source.cell == span.cell else span.source.text
+            self._record.fixed[text.strip()] = (span, plan.source._replace(text=plan.new_text))
 
     def clicked(self, bridge: Any, message: dict[str, Any]) -> Page | None:
         """A click on Apply or Undo, or the editor's answer to one. None while that is awaited."""
         verb, key, start = message["command"].split()
         span = next((span for span in self._record.spans if span.start == int(start)), None)
-        plan = (
-            next((plan for plan in plans(self._record, span) if plan.key == key), None)
-            if span
-            else None
-        )
+        found = plans(self._record, span) if span else []
+        plan = next((plan for plan in found if plan.key == key), None)
         if span is None or plan is None:
             return _note("This rewrite is no longer known. Run the cell again.")
         if "result" not in message:
@@ -110,10 +107,13 @@ class Fixes:
         if message["result"] != "done":
             return _note(_NOT_EDITED[message["result"]], fixes.diff(plan))
         if verb == "undo":
+            fixed = self._record.fixed.items()
+            self._record.fixed = {text: entry for text, entry in fixed if entry[0] is not span}
             return _note(f"{plan.source.file} is as it was.")
         self._remember(span, plan)
         sentence = (
             f"Changed {plan.source.file}: {fixes.verdict(verify(plan))}{fixes.conditions(plan)}"
         )
         undo = Button("Undo", f"undo {key} {start}", "-")
-        return _note(f"{sentence} Run it to see.", undo, fixes.diff(plan), colour=palette.GOOD)
+        then = "Run it to see." if plan.source.cell == span.cell else "Run it, and then this cell."
+        return _note(f"{sentence} {then}", undo, fixes.diff(plan), colour=palette.GOOD)

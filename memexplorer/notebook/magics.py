@@ -21,7 +21,7 @@ from ..diagnose import diffs, findings
 from ..diagnose.holders import look
 from ..views import holdings, palette, state
 from ..views.card import space_title
-from ..views.parts import Headline, Note, Page
+from ..views.parts import Headline, Note, Page, Snippet
 from .arguments import CELL, LINE
 from .cells import Cells, show
 from .fixes import Fixes
@@ -47,12 +47,19 @@ class Commands:
         self._fixes = Fixes(cells)
 
     def answer(self, line: str) -> Page | None:
-        arguments = LINE.read(line)
+        arguments = LINE.read("help" if {"-h", "--help"} & set(line.split()) else line)
         try:
             with own_work():
                 page: Page | None = getattr(self, arguments.command or "state")(arguments)
         except (ValueError, OSError) as error:
             raise UsageError(f"%gpumem {arguments.command}: {error}") from None
+        except RuntimeError as error:
+            if not type(error).__name__.startswith(("CUDA", "Accelerator")):
+                raise
+            raise UsageError(
+                f"%gpumem: the GPU answered {error}. If that is left from an earlier error, save "
+                "what you need from the host and restart the kernel."
+            ) from None
         return page
 
     def clicked(self, bridge: Any, message: dict[str, Any]) -> None:
@@ -92,7 +99,7 @@ class Commands:
     def who(self, arguments: argparse.Namespace) -> Page:
         with self.session.holding():
             found = look(self.session)
-        return holdings.who(found, findings.for_holdings(found), arguments.name)
+        return holdings.who(found, findings.for_holdings(found), arguments.names)
 
     def diff(self, arguments: argparse.Namespace) -> Page:
         if len(arguments.cells) > 2:
@@ -102,10 +109,7 @@ class Commands:
             last = spans[1] if spans[1:] else record.spans[-1] if spans else self._span(None)
             difference = diffs.between_cells(record, spans[0] if spans else None, last)
         if any(not row.holders for row in difference.new):  # those still live can be asked
-            live = {row.key: row for row in look(self.session).rows}
-            difference.new = [
-                row if row.holders else live.get(row.key, row) for row in difference.new
-            ]
+            difference.name_from(look(self.session))
         return holdings.diff(difference)
 
     def fix(self, arguments: argparse.Namespace) -> Page:
@@ -120,7 +124,8 @@ class Commands:
             raise ValueError(f"that would overwrite code; try {path.rpartition('.')[0] + '.mxr'!r}")
         is_export = path.lower().endswith((".html", ".csv", ".pickle"))
         (recording().export if is_export else recording().save)(path)
-        return say(f"Saved `{path}`. It has source lines and names, and no array's values.")
+        kind = "" if is_export else ", a recording for `mx.load`"
+        return say(f"Saved `{path}`{kind}. It has source lines and names, and no array's values.")
 
     def free(self, arguments: argparse.Namespace) -> Page:
         return release(*arguments.what)._page()
@@ -150,8 +155,16 @@ class Commands:
         self.session.drop("notebook", "python")
         return say("Paused until `%gpumem on`. Cells with `%%gpumem` are still measured.")
 
+    def help(self, _: argparse.Namespace) -> Page:
+        return Page([Snippet(LINE.format_help())], framed=False)
+
     def doctor(self, _: argparse.Namespace) -> Page:
         return doctor(self.session)
+
+
+def _misplaced(_: str) -> None:
+    """Below a cell's first line, IPython takes `%%gpumem` for a line magic of this name."""
+    raise UsageError("%%gpumem must be the very first line of its cell, above any comment")
 
 
 def load(shell: Any) -> None:
@@ -177,6 +190,7 @@ def load(shell: Any) -> None:
     for kind, magic, parser in (("line", line_magic, LINE), ("cell", cell_magic, CELL)):
         magic.__doc__ = parser.format_help()
         shell.register_magic_function(magic, kind, "gpumem")
+    shell.register_magic_function(_misplaced, "line", "%gpumem")
     cells.roots.on_click = commands.clicked
     cells.attach()
     print(f"memexplorer: {summary(cells.session)}.")
@@ -189,3 +203,4 @@ def unload(shell: Any) -> None:
         _loaded = None
         for table in shell.magics_manager.magics.values():
             table.pop("gpumem", None)
+            table.pop("%gpumem", None)

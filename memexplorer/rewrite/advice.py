@@ -1,21 +1,22 @@
 """A span's findings, with those that rest on rewrites."""
 
 import ast
+import re
 from collections.abc import Iterator
-from itertools import chain, islice
+from itertools import islice
 
 import numpy as np
 
 from ..core import queries
 from ..core.faults import shielded
-from ..core.operands import Plain, Tensor
+from ..core.operands import Plain, Source, Tensor
 from ..core.record import Record
 from ..core.sizes import MIB, counted, format_size
 from ..core.spans import Finding, Span
 from ..diagnose import findings, out_of_memory
 from ..diagnose.out_of_memory import PostMortem, Remedy
 from .find import plans, runs
-from .plan import Plan
+from .plan import Patch, Plan, Run
 
 _post_mortems: "dict[Span, PostMortem]" = {}
 
@@ -55,17 +56,17 @@ def for_span(record: Record, span: Span) -> list[Finding]:
         return span.findings
     found, case = findings.for_span(record, span)
     with shielded("looking for rewrites"):
-        safe = [plan for plan in worthwhile(record, span) if not plan.assumes]
         if case:
             _post_mortems.clear()  # each is shown at once, so only the latest is kept
             _post_mortems[span] = case
-            remedies = chain(
-                out_of_memory.releases(case),
-                _rewrites_that_fit(case, safe),
-                out_of_memory.sacrifices(case),
-            )
-            found.append(case.finding(next(remedies)))
-        if safe and not (case and found[-1].command.startswith("fix")):
+        safe = [plan for plan in offered(record, span) if not plan.assumes]
+        cure: set[str] = set()
+        if case:
+            failure = case.finding(next(_remedies(record, case, safe)))
+            cure = set(failure.command.split())
+            found = [f for f in found if not (f.command and set(f.command.split()) <= cure)]
+            found.append(failure)
+        if safe and "fix" not in cure:
             found.append(_temporaries(safe[0], span))
         found += islice(_widenings(record, span), 1)
     span.findings = None if span.end is None else findings.ranked(found)
@@ -76,25 +77,40 @@ def post_mortem(span: Span) -> PostMortem | None:
     return _post_mortems.get(span)
 
 
-def _rewrites_that_fit(case: PostMortem, safe: list[Plan]) -> Iterator[Remedy]:
-    span, failure = case.span, case.failure
-    room = (
-        failure.size
-        - case.short
-        + sum(row.size for row in case.holdings.rows if row.key >= span.first_serial and row.born)
-    )
+def _need(plan: Plan) -> int:
+    return max(patch.after for patch in plan.patches)
+
+
+def offered(record: Record, span: Span) -> list[Plan]:
+    """The worthwhile plans; after running out of memory, only those that would then fit."""
+    found, case = worthwhile(record, span), post_mortem(span)
+    if case is None or case.was_swallowed:
+        return found
+    return [plan for plan in found if plan.saving >= case.short and _need(plan) <= case.room]
+
+
+def _remedies(record: Record, case: PostMortem, safe: list[Plan]) -> Iterator[Remedy]:
+    span = case.span
+    yield from out_of_memory.releases(case)
     for plan in safe:
-        need = max(patch.after for patch in plan.patches)
-        if (
-            plan.kind != "free_early"
-            and plan.saving >= case.short
-            and need <= room
-            and span.is_cell
-        ):
-            yield Remedy(
-                f"A rewrite of line {plan.line} needs only about {format_size(need)}.",
-                f"fix {span.cell}",
-            )
+        if plan.kind != "free_early" and span.is_cell:
+            line = f"line {plan.line}{_of(plan.source, span)}"
+            sentence = f"A rewrite of {line} needs only about {format_size(_need(plan))}."
+            yield Remedy(sentence, f"fix {span.cell}")
+    frame = record.stacks[case.failure.stack].owner
+    around = (
+        run.peak(run.statements)
+        for run in runs(record, span)
+        if run.text.source.file == frame.file
+        and run.statements[0].lineno <= frame.line <= (run.statements[-1].end_lineno or 0)
+    )
+    yield from out_of_memory.sacrifices(case, max(around, default=0))
+
+
+def _of(source: Source, span: Span) -> str:
+    """What to say after a line's number, where it is not in the span's own cell."""
+    is_own = span.cell and source.cell == span.cell
+    return "" if is_own else f" of {source.file.rpartition('/')[2]}"
 
 
 def _widenings(record: Record, span: Span) -> Iterator[Finding]:
@@ -115,52 +131,52 @@ def _widenings(record: Record, span: Span) -> Iterator[Finding]:
                     run.text.of(step.operands[i]) for i in (narrow[0], bits.index(max(bits)))
                 )
                 if cost >= 2 * MIB and ".astype(" not in wide:
-                    line, cell, dtype = (
-                        getattr(node, "lineno", 0),
-                        run.text.source.cell,
-                        dtypes[narrow[0]],
-                    )
+                    line, source = getattr(node, "lineno", 0), run.text.source
+                    dtype, wider = dtypes[narrow[0]], dtypes[bits.index(max(bits))]
                     message = (
-                        f"On line {line}, `{wide}` is {dtypes[bits.index(max(bits))]} and "
-                        f"widens `{small}` from {dtype}: "
-                        f"{format_size(cost)} more, here and in every result made from it. "
-                        f'Convert it with `.astype("{dtype}")`.'
+                        f"On line {line}{_of(source, span)}, `{wide}` is {wider} and widens "
+                        f"`{small}` from {dtype}: {format_size(cost)} more, here and in every "
+                        f'result made from it. Convert it with `.astype("{dtype}")`.'
                     )
-                    yield Finding("widening", cost, cell, line, message)
+                    yield Finding("widening", cost, source.cell, line, message)
+
+
+def _made(run: Run, patch: Patch) -> str:
+    """The large arrays that a patch's statements make on the way to their result."""
+    made = {
+        node: tensor.nbytes
+        for statement in patch.statements
+        for node in ast.walk(statement)
+        if (tensor := run.facts.tensor(node)) and tensor.fresh
+    }
+    sizes = [size for size in made.values() if size * 8 >= max(made.values())]
+    last = patch.statements[-1]
+    count = len(sizes) - (
+        isinstance(last, ast.Assign | ast.Return) and made.get(last.value or last, 0) in sizes
+    )
+    each = format_size(max(sizes)) if len(set(sizes)) == 1 else f"up to {format_size(max(sizes))}"
+    return f"{counted(max(count, 1), 'temporary', 'temporaries')} of {each}"
 
 
 def _temporaries(plan: Plan, span: Span) -> Finding:
     patch = max(plan.patches, key=lambda patch: patch.saving)
     first, last = patch.statements[0].lineno, patch.statements[-1].end_lineno or 0
     lines = f"line {first}" if first == last or not patch.run else f"lines {first} to {last}"
-    lines += (
-        ""
-        if plan.source.cell == span.cell and span.cell
-        else f" of {plan.source.file.rpartition('/')[2]}"
-    )
-    if patch.run is None and not any("del " in edit.text for edit in patch.edits):
-        message = (
-            f"The old array stays live while {lines} makes the new one: "
-            f"{format_size(patch.saving)} more."
-        )
+    lines += _of(plan.source, span)
+    saving = format_size(patch.saving)
+    deleted = re.findall(r"\bdel (\w+)", " ".join(edit.text for edit in patch.edits))
+    if patch.run is None and not deleted:
+        message = f"The old array stays live while {lines} makes the new one: {saving} more."
     elif patch.run is None:
         message = (
-            f"{format_size(patch.saving)} is still live at the peak, though nothing reads it "
-            f"after {lines}."
+            f"`{deleted[0]}` is still live at the peak, though nothing reads it after {lines}: "
+            f"{saving} more."
         )
     else:
-        facts = patch.run.facts
-        tensors = (
-            facts.tensor(node) for statement in patch.statements for node in ast.walk(statement)
+        message = (
+            f"{lines[0].upper()}{lines[1:]} make{'s' if first == last else ''} "
+            f"{_made(patch.run, patch)}."
         )
-        sizes = [t.nbytes for t in tensors if t and t.fresh]
-        large = [size for size in sizes if size * 8 >= max(sizes)]
-        count = len(large) - (large[0] == sizes[0] and not hasattr(patch.statements[-1], "op"))
-        each = (
-            format_size(max(large)) if len(set(large)) == 1 else f"up to {format_size(max(large))}"
-        )
-        made = counted(max(count, 1), "temporary", "temporaries")
-        message = f"{lines[0].upper()}{lines[1:]} make{'s' * (first == last)} {made} of {each}."
     return Finding(
         "temporaries",
         patch.saving,

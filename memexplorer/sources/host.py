@@ -16,3 +16,13 @@ def available_memory() -> int:
         if match := re.search(r"MemAvailable:\s*(\d+)", Path("/proc/meminfo").read_text()):
             return int(match[1]) * 1024
     return physical_memory() // 2
+
+
+def process_memory() -> tuple[int, int]:
+    """This process's resident bytes, and its bytes of data whether touched or not; 0 if unknown."""
+    with suppress(OSError):
+        pages = Path("/proc/self/statm").read_text().split()
+        return int(pages[1]) * os.sysconf("SC_PAGE_SIZE"), int(pages[5]) * os.sysconf(
+            "SC_PAGE_SIZE"
+        )
+    return 0, 0

@@ -111,7 +111,8 @@ class Trace:
         tally = Tally(start, max(high - start if rose else net, 0), now)
         if not (tally.peak or net):
             return
-        tally.net[ev.NO_STACK], tally.at_peak[ev.NO_STACK] = net, tally.peak
+        tally.net[ev.NO_STACK] = tally.kept[ev.NO_STACK] = net
+        tally.at_peak[ev.NO_STACK] = tally.peak
         self._span.tallies[space] = tally
         how = "has no lines" if rose else "has no lines, and its peak may have been higher"
         self._span.notes.append(

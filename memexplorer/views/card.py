@@ -9,7 +9,7 @@ from ..core.record import Record
 from ..core.sizes import KIB, counted, format_size
 from ..core.spans import Finding, Level, Span
 from ..diagnose import diffs
-from ..rewrite.advice import for_span, post_mortem, worthwhile
+from ..rewrite.advice import for_span, offered, post_mortem
 from ..sources import session as sessions
 from . import diagnosis, fixes, palette, sketch
 from .holdings import advice, change_table, place
@@ -37,7 +37,7 @@ def level_bar(space: int, level: Level) -> Bar:
         shares.append(("driver", level.driver, palette.DRIVER))
         if level.others != 0:
             shares.append(("other processes", level.others, palette.OTHERS))
-        shares.append(("free", level.free, ""))
+        shares.append(("free", level.free, palette.FREE))
     if level.limit:
         shares.append(("limit", level.limit, ""))
     return Bar(shares)
@@ -71,13 +71,18 @@ def _card(record: Record, span: Span, found: list[Finding]) -> Page:
     lines = queries.lines(record, span)
     busiest = max(spaces, key=lambda s: span.tally(s).peak, default=None)
     parts: list[Part] = []
+    if found and found[0].kind == "out_of_memory":  # the cause comes before the measurements
+        parts += [_failed(record, span), *_findings(record, span, found[:1])]
+        found = found[1:3]
     for space in spaces:
+        own = [line for line in lines if line.space == space]
         parts.append(headline(record, span, space))
         if space >= ev.CUDA and space in span.after:
             parts.append(level_bar(space, span.after[space]))
-        if space == busiest:
-            parts += _chart(record, span, space)
-        parts += _line_table(record, span, [x for x in lines if x.space == space], len(spaces))
+        if space == busiest and not _is_dwarfed(span, space):
+            parts += _chart(record, span, space, own)
+        if not _is_dwarfed(span, space):
+            parts += _line_table(record, span, own, len(spaces))
     parts += diagnosis.workers(span)
     parts += _since_the_fix(record, span, busiest)
     parts += _findings(record, span, found[:3])
@@ -93,6 +98,19 @@ def _card(record: Record, span: Span, found: list[Finding]) -> Page:
     return Page(parts)
 
 
+def _failed(record: Record, span: Span) -> Headline:
+    if not span.failures:  # a saved recording has only the finding
+        return Headline("Out of memory")
+    failure = span.failures[-1]
+    title = f"Out of memory · {space_title(record, failure.space)}"
+    return Headline(title, [("asked for", format_size(failure.size))])
+
+
+def _is_dwarfed(span: Span, space: int) -> bool:
+    """Whether all that the span did is trifling beside the request that ended it."""
+    return bool(span.error) and any(f.size > 20 * span.tally(space).peak for f in span.failures)
+
+
 def _findings(record: Record, span: Span, found: list[Finding]) -> list[Part]:
     parts: list[Part] = []
     for finding in found:
@@ -100,7 +118,7 @@ def _findings(record: Record, span: Span, found: list[Finding]) -> list[Part]:
             parts += advice([replace(finding, command="")])
         elif finding.command.startswith("fix") or finding.kind == "temporaries":
             parts.append(
-                Note(finding.message, palette.PEAK, fixes.buttons(span, worthwhile(record, span)))
+                Note(finding.message, palette.PEAK, fixes.buttons(span, offered(record, span)))
             )
         else:
             parts += advice([finding])
@@ -115,28 +133,34 @@ def failure_card(record: Record, span: Span) -> Page:
     with sessions.reading(record):
         if found and found[0].kind == "swallowed_oom":
             return Page(_findings(record, span, found[:1]), framed=False)
-        title = Headline(
-            f"Out of memory · {space_title(record, failure.space)}",
-            [("asked for", format_size(failure.size))],
-        )
         bar = [level_bar(failure.space, failure.level)] * ev.is_gpu(failure.space)
         related = [f for f in found if f.kind in ("out_of_memory", "leak", "held_by_traceback")]
-        return Page([title, *bar, *_findings(record, span, related[:3])])
+        return Page([_failed(record, span), *bar, *_findings(record, span, related[:3])])
 
 
 def _since_the_fix(record: Record, span: Span, space: int | None) -> list[Part]:
-    before = record.fixed.get(span.source.text.strip()) if span.source else None
-    if before is None or space is None or before.start >= span.start:
+    entry = record.fixed.get(span.source.text.strip()) if span.source else None
+    if entry is None or space is None or entry[0].start >= span.start:
         return []
-    old, new = before.tally(space).peak, span.tally(space).peak
+    before, edited = entry
+    later = (s.source for s in record.spans if before.start < s.start <= span.start)
+    if not any(
+        s and (s.text.strip() == edited.text.strip() or (s.id and s.id == edited.id)) for s in later
+    ):
+        return [Note(f"The fix is not in effect yet: run {edited.file} first.", palette.GREY)]
+    old, new = (queries.own_peak(record, run, space) for run in (before, span))
+    if old is None or new is None or before.error:
+        return []
     sentence = (
         f"Before the fix, in {before.title}, the peak was {format_size(old)}; now it is "
-        f"{format_size(new)}."
+        f"{format_size(new)}"
     )
-    return [Note(sentence, palette.GOOD if new < old else palette.GREY)]
+    if max(old - before.tally(space).peak, new - span.tally(space).peak) >= ev.LARGE:
+        sentence += ", without credit for freeing an earlier run's results"
+    return [Note(f"{sentence}.", palette.GOOD if new < old else palette.GREY)]
 
 
-def _chart(record: Record, span: Span, space: int) -> list[Part]:
+def _chart(record: Record, span: Span, space: int, lines: list[Line]) -> list[Part]:
     curve = queries.curve(record, space, span.start, record.end_of(span), 240)
     outside = curve.outside[curve.outside >= 0]
     if curve.live.max() - curve.live.min() < 16 * KIB and len(set(outside.tolist())) < 2:
@@ -148,6 +172,7 @@ def _chart(record: Record, span: Span, space: int) -> list[Part]:
         if stack == ev.SMALL_STACK:
             stack = max(tally.at_peak, key=lambda s: (tally.at_peak[s], s))
         frame = record.stacks[stack].owner
+        frame = next((x.frame for x in lines if x.frame[:2] == frame[:2]), frame)  # as highlighted
         text = f"peak at {frame.where(span.cell)}: {frame.expression}".rstrip(": ")
     copies = [
         (time, kind == ev.UPLOAD)
@@ -159,7 +184,7 @@ def _chart(record: Record, span: Span, space: int) -> list[Part]:
 
 def _line_table(record: Record, span: Span, lines: list[Line], tables: int) -> list[Part]:
     def weight(line: Line) -> float:
-        return max(line.peak, abs(line.net), line.allocated / max(line.count, 1))
+        return max(line.peak, abs(line.kept), line.allocated / max(line.count, 1))
 
     floor = max(map(weight, lines), default=0) / 2000
     worth = [line for line in lines if weight(line) > floor]
@@ -175,13 +200,13 @@ def _line_table(record: Record, span: Span, lines: list[Line], tables: int) -> l
             frame.source or frame.function, frame.expression if line.peak == scale > 0 else ""
         )
         kept = names.get((line.space, frame.file, frame.line), "")
-        sizes = (Size(line.peak, scale), Size(line.net, signed=True))
+        sizes = (Size(line.peak, scale), Size(line.kept, signed=True))
         rows.append([place(frame, span.cell), source, *sizes, kept])
     if len(worth) > len(shown):
         rest = [line for line in lines if not any(line is other for other in shown)]
         sizes = (
             Size(sum(x.peak for x in rest), scale),
-            Size(sum(x.net for x in rest), signed=True),
+            Size(sum(x.kept for x in rest), signed=True),
         )
         rows.append(["", counted(len(rest), "more line"), *sizes, ""])
     return [Table([">line", "", ">at peak", ">kept", ""], rows)]

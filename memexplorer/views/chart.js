@@ -34,6 +34,7 @@ function render({ model, el }) {
     const ground = theme.getPropertyValue("--jp-layout-color2").trim() || "#ddd";
     layout.font = { color: theme.color, size: 11, family: theme.fontFamily };
     layout.hoverlabel = { bgcolor: ground, font: { color: theme.color } };
+    for (const trace of data) if (trace.type === "bar") trace.textfont = { color: theme.color };
     layout.width = el.offsetWidth;
     await Plotly.react(plot, data, layout, { displayModeBar: false, showTips: false });
     if (model.get("replaces")) style.textContent = `.${model.get("replaces")} { display: none; }`;

@@ -23,7 +23,7 @@ from .card import card
 from .chart import Chart
 from .controls import Controls
 from .diagnosis import workers
-from .panels import PANELS, picker, row
+from .panels import PANELS, Pool, picker, row
 from .parts import Headline, Note, Page, Part
 
 _HINT = (
@@ -47,13 +47,10 @@ class Dashboard:
             self.holdings = self._look(0)
         self._chart = Chart(self._on_chart)
         self._chart.replaces = f"mx-static-{secrets.token_hex(4)}"
-        self._header, self._detail, self._space = (
-            w.HTML(),
-            w.HTML(self.html([Note(_HINT)])),
-            picker("Space"),
-        )
+        self._header, self._detail = w.HTML(), w.HTML(self.html([Note(_HINT)]))
+        self._space = picker("Space")
         self._controls = Controls(self, self._session, self._acted) if self._session else None
-        self._panels = [panel(self) for panel in PANELS]
+        self._panels = [panel(self) for panel in PANELS if panel is not Pool or self._has_pools]
         self._tabs = w.Tab([panel.box for panel in self._panels])
         for index, panel in enumerate(self._panels):
             self._tabs.set_title(index, panel.title)
@@ -70,6 +67,10 @@ class Dashboard:
     @property
     def space(self) -> int:
         return int(self._space.value)
+
+    @property
+    def _has_pools(self) -> bool:
+        return self._session is not None and self.record.tracks_gpu
 
     def html(self, parts: list[Part]) -> str:
         return Page(parts, framed=False, max_bytes=200_000).html()
@@ -104,6 +105,7 @@ class Dashboard:
         spaces = sorted(levels or [ev.HOST], key=lambda space: (space < ev.CUDA, space))
         if [space for _, space in self._space.options] != spaces:
             self._space.options = [(ev.space_name(space), space) for space in spaces]
+            self._space.layout.display = None if spaces[1:] else "none"
             peaks = {
                 s: max((span.tally(s).peak for span in self.record.spans), default=0)
                 for s in spaces
@@ -160,10 +162,8 @@ class Dashboard:
     def _clicked(self, message: dict[str, Any]) -> None:
         with sessions.reading(self.record):
             axis = figures.Axis(self.record)
-            span, then = (
-                axis.span_at(message["x"]),
-                diffs.live_at(self.record, axis.time(message["x"])),
-            )
+            span = axis.span_at(message["x"])
+            then = diffs.live_at(self.record, axis.time(message["x"]))
         if message["above"] and span:
             return self.show_card(span)
         rows = [block for block in then.rows if block.space == self.space]
@@ -197,11 +197,8 @@ class Dashboard:
                 if self._views and (record.open or now != seen):
                     start = time.thread_time()
                     self._draw()
-                    seen, pause, stale = (
-                        now,
-                        min(max(100 * (time.thread_time() - start), 0.5), 3),
-                        True,
-                    )
+                    pause = min(max(100 * (time.thread_time() - start), 0.5), 3)
+                    seen, stale = now, True
                 elif self._views and stale:
                     stale = False
                     self.handler(self._refresh)()

@@ -7,6 +7,7 @@ from ..core.record import Record
 from ..core.sizes import counted, format_size
 from ..core.spans import Span
 from ..diagnose import transfers
+from ..diagnose.holders import bytes_of
 from ..diagnose.out_of_memory import PostMortem
 from . import palette, sketch
 from .holdings import block_table, made_by, place, totals
@@ -15,6 +16,9 @@ from .parts import Fold, Headline, Note, Page, Part, Picture, Size, Table
 
 def live_at_failure(case: PostMortem) -> list[Part]:
     rows = case.holdings.rows
+    if bytes_of(rows) * 20 < case.short:
+        return []  # it is the request that is too large
+    rows = [row for row in rows if row.size * 200 >= rows[0].size]
     if len(rows) <= 6:
         return [Note("Live when it failed:"), block_table(case.holdings, rows, 6)] if rows else []
     blocks = Fold("The largest blocks", [block_table(case.holdings, rows, 8)], in_text=True)

@@ -12,11 +12,14 @@ from ..core import events as ev
 from ..core import queries
 from ..core.record import Record
 from ..diagnose import diffs
+from ..diagnose.holders import look
+from ..sources.session import writing
 from . import figures, state
 from .card import card
 from .parts import escape
 
 _MOST_CARDS = 200
+_COLUMNS = "cell name space file line source peak_bytes net_bytes allocated_bytes count"
 _PAGE = """<!doctype html><html lang="en"><meta charset="utf-8"><title>memexplorer</title>
 <meta name="color-scheme" content="light dark">
 <body style="font-family:system-ui,sans-serif;max-width:890px;margin:24px auto">
@@ -34,8 +37,12 @@ def page(record: Record) -> bytes:
     spans = [span for span in record.spans if not span.is_empty]
     peaks = {space: t.peak for span in spans for space, t in span.tallies.items() if t.peak}
     space = max(peaks, key=lambda s: (s >= ev.CUDA, peaks[s]), default=ev.HOST)
-    held, axis = diffs.live_at(record, record.latest), figures.Axis(record)
-    held.levels = record.spans[-1].after if record.spans else {}
+    if session := writing(record):
+        held = look(session)
+    else:
+        held = diffs.live_at(record, record.latest)
+        held.levels = record.spans[-1].after if record.spans else {}
+    axis = figures.Axis(record)
     figure = figures.timeline(record, space, figures.Trace(record, space).whole(axis), axis, None)
     cards = "".join(
         f"<h4>{escape(span.title)}</h4>{card(record, span).html()}" for span in spans[-_MOST_CARDS:]
@@ -48,7 +55,7 @@ def page(record: Record) -> bytes:
         "figure": json.dumps(figure).replace("<", "\\u003c"),
     }
     return _PAGE.format(
-        overview=state.overview(held, space).html(), cards=cards, **scripts
+        overview=state.overview(held, space, with_chart=False).html(), cards=cards, **scripts
     ).encode()
 
 
@@ -62,29 +69,12 @@ def table(record: Record) -> bytes:
     """A row per report, space and line."""
     out = io.StringIO()
     writer = csv.writer(out)
-    writer.writerow(
-        [
-            "cell",
-            "name",
-            "space",
-            "file",
-            "line",
-            "source",
-            "peak_bytes",
-            "net_bytes",
-            "allocated_bytes",
-            "count",
-        ]
-    )
+    writer.writerow(_COLUMNS.split())
     for span in record.spans:
         for line in queries.lines(record, span):
             place = (ev.space_name(line.space), line.frame.file, line.frame.line, line.frame.source)
-            writer.writerow(
-                map(
-                    _inert,
-                    (span.cell, span.name, *place, line.peak, line.net, line.allocated, line.count),
-                )
-            )
+            sizes = (line.peak, line.net, line.allocated, line.count)
+            writer.writerow(map(_inert, (span.cell, span.name, *place, *sizes)))
     return out.getvalue().encode("utf-8-sig", errors="replace")
 
 

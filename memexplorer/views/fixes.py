@@ -4,6 +4,7 @@ import math
 
 from ..core.sizes import format_size
 from ..core.spans import Span
+from ..diagnose.hidden import listing
 from ..rewrite.plan import Outcome, Plan
 from . import palette
 from .parts import Button, Fold, Note, Part, Snippet
@@ -13,7 +14,7 @@ _LABELS = {
     "inplace": "In place",
     "free_early": "Free early",
     "chunk": "Chunk",
-    "all": "Apply all",
+    "all": "Rewrite all",
 }
 
 
@@ -24,25 +25,23 @@ def label(plan: Plan) -> str:
 def verdict(outcome: Outcome) -> str:
     if not outcome.ok:
         return f"Refused: {outcome.reason}."
-    about, ratio = "about " * outcome.estimated, outcome.time_ratio or 1
-    peak = f"peak {about}{format_size(outcome.peak_before)} → {format_size(outcome.peak_after)}"
-    speed = (
-        f"{1 / ratio:.1f}× faster"
-        if ratio < 0.92
-        else f"{ratio:.1f}× slower"
-        if ratio > 1.08
-        else "same speed"
-    )
-    same = f"same result to {math.ceil(outcome.ulps):,} ulp" if outcome.ulps else "identical result"
-    remarks = " (estimated)" * outcome.estimated + ". A trade of time for memory" * outcome.is_trade
-    return f"{peak}, {speed}, {same}{remarks}."
+    before, after = format_size(outcome.peak_before), format_size(outcome.peak_after)
+    ratio, speed, same = outcome.time_ratio or 1, "same speed", "identical result"
+    if ratio < 0.92:
+        speed = f"{1 / ratio:.1f}× faster"
+    elif ratio > 1.08:
+        speed = f"{ratio:.1f}× slower"
+    if outcome.ulps:
+        same = f"same result but for rounding ({math.ceil(outcome.ulps):,} ulp)"
+    peak = f"{before} → {after} in these lines"
+    if outcome.estimated:
+        peak = f"about {peak} (estimated)"
+    trade = " A trade of time for memory." if outcome.is_trade else ""
+    return f"peak {peak}, {speed}, {same}.{trade}"
 
 
 def conditions(plan: Plan) -> str:
-    names = ", ".join(f"`{name}`" for name in plan.removes[:12]) + " and more" * bool(
-        plan.removes[12:]
-    )
-    removes = f" It no longer defines {names}." if names else ""
+    removes = f" It no longer defines {listing(plan.removes, 12)}." if plan.removes else ""
     return removes + (f" It assumes: {plan.assumes}" if plan.assumes else "")
 
 

@@ -11,7 +11,7 @@ from ..core.sizes import counted, format_size
 from ..core.spans import Finding
 from ..core.stacks import Frame
 from ..diagnose.diffs import Difference
-from ..diagnose.holders import Held, Holdings
+from ..diagnose.holders import Held, Holdings, any_index, bytes_of
 from . import palette, sketch
 from .parts import Button, Code, Fold, Headline, Note, Page, Part, Size, Snippet, Table
 
@@ -29,13 +29,11 @@ def advice(findings: Sequence[Finding]) -> list[Part]:
     for finding in findings:
         extras: list[Part] = []
         if finding.command:
-            label = (
-                "Show me"
-                if finding.command == "who"
-                else "Release"
-                if finding.kind in ("out_of_memory", "allocator_changed")
-                else f"Free {format_size(finding.bytes)}"
-            )
+            label = f"Free {format_size(finding.bytes)}"
+            if finding.command == "who":
+                label = "Show me"
+            elif finding.kind in ("out_of_memory", "allocator_changed"):
+                label = "Release"
             extras.append(Button(label, finding.command))
         if finding.snippet:
             extras.append(Snippet(finding.snippet))
@@ -47,59 +45,52 @@ def _kind(row: Held) -> str:
     return "" if row.shape is None else f"{row.dtype} {row.shape}"
 
 
-def _holders(row: Held) -> Code:
+def _holders(group: list[Held]) -> Code:
+    row = group[0]
     paths = [holder.path for holder in row.holders]
+    if len(group) > 1:
+        return Code(any_index("".join(paths[:1])), after=counted(len(group), "block"))
     more = f" +{len(paths) - 3}" if paths[3:] else ""
-    view = (
-        "a view"
-        if paths and row.shape is not None and row.visible and row.visible * 2 <= row.size
-        else ""
-    )
     note = "" if row.stack == ev.OLDER_STACK else row.note
-    return Code(", ".join(paths[:3]) + more, after=note or view or ("" if paths else "unnamed"))
+    if not (note or paths):
+        note = "unnamed"
+    elif not note and row.shape is not None and 0 < row.visible * 2 <= row.size:
+        note = "a view"
+    return Code(", ".join(paths[:3]) + more, after=note)
 
 
-def block_table(holdings: Holdings, rows: Sequence[Held], most: int) -> Table:
-    scale, spaces = max((row.size for row in rows), default=0), len({row.space for row in rows})
+def _alike(rows: Sequence[Held]) -> list[list[Held]]:
+    """The blocks in their order, with four or more like items of one holder as a group."""
+    groups: dict[object, list[Held]] = {}
+    for row in rows:
+        path = any_index(row.holders[0].path) if row.holders else row.note
+        groups.setdefault((path, row.space, row.stack, row.shape, row.dtype), []).append(row)
+    firsts = {id(group[0]): group for group in groups.values() if len(group) >= 4}
+    inside = {id(row) for group in firsts.values() for row in group[1:]}
+    return [firsts.get(id(row), [row]) for row in rows if id(row) not in inside]
+
+
+def block_table(
+    holdings: Holdings, rows: Sequence[Held], most: int, *, by_size: bool = True
+) -> Table:
+    groups = sorted(_alike(rows), key=bytes_of, reverse=True) if by_size else _alike(rows)
+    scale, spaces = max(map(bytes_of, groups), default=0), len({row.space for row in rows})
     table: list[list[Part | str]] = []
-    for row in rows[:most]:
-        frame = holdings.frame(row)
+    for group in groups[:most]:
+        row, frame = group[0], holdings.frame(group[0])
         age = "" if row.born is None else sketch.format_time((holdings.time - row.born) / 1e9)
-        where = ev.space_name(row.space) * (spaces > 1)
-        table.append(
-            [
-                Size(row.size, scale),
-                where,
-                _holders(row),
-                _kind(row),
-                place(frame),
-                made_by(frame),
-                age,
-            ]
-        )
-    if rest := rows[most:]:
-        table.append(
-            [
-                Size(sum(row.size for row in rest)),
-                "",
-                counted(len(rest), "more block"),
-                "",
-                "",
-                "",
-                "",
-            ]
-        )
+        where = ev.space_name(row.space) if spaces > 1 else ""
+        size, made = Size(bytes_of(group), scale), (place(frame), made_by(frame))
+        table.append([size, where, _holders(group), _kind(row), *made, age])
+    if rest := [row for group in groups[most:] for row in group]:
+        table.append([Size(bytes_of(rest)), "", counted(len(rest), "more block"), "", "", "", ""])
     return Table([">size", "", "held by", "array", ">line", "", ">age"], table)
 
 
 def root_name(row: Held) -> str:
-    return (
-        re.sub(r"(?<!^Out)[\[.].*| \(.*", "", row.holders[0].path)
-        if row.holders
-        else "temporaries"
-        if row.note == "a temporary"
-        else "unnamed"
-    )
+    if row.holders:
+        return re.sub(r"(?<!^Out)[\[.].*| \(.*", "", row.holders[0].path)
+    return "temporaries" if row.note == "a temporary" else "unnamed"
 
 
 def totals(rows: Sequence[Held], most: int) -> Table:
@@ -118,16 +109,17 @@ def totals(rows: Sequence[Held], most: int) -> Table:
     return Table([">size", "space", ">blocks", "name"], table)
 
 
-def matching(rows: Sequence[Held], name: str) -> list[Held]:
-    """The blocks that `name` holds, itself or through what is in it."""
-    start = re.compile(re.escape(name.replace("'", '"')) + r"(?!\w)")
+def matching(rows: Sequence[Held], names: Sequence[str]) -> list[Held]:
+    """The blocks that one of the names holds, itself or through what is in it."""
+    spelt = "|".join(re.escape(name.replace("'", '"')) for name in names)
+    start = re.compile(rf"(?:{spelt})(?!\w)")
     return [row for row in rows if any(start.match(holder.path) for holder in row.holders)]
 
 
-def who(holdings: Holdings, findings: Sequence[Finding], name: str | None = None) -> Page:
-    rows = matching(holdings.rows, name) if name else holdings.rows
+def who(holdings: Holdings, findings: Sequence[Finding], names: Sequence[str] = ()) -> Page:
+    rows, name = matching(holdings.rows, names) if names else holdings.rows, ", ".join(names)
     if name and not rows:
-        return Page([Note(f"`{name}` holds no recorded array.")], framed=False)
+        return Page([Note(f"`{name}` holds no recorded array, or is not defined.")], framed=False)
     sizes: Counter[int] = Counter()
     for row in rows:
         sizes[row.space] += row.size
@@ -196,10 +188,14 @@ def diff(difference: Difference) -> Page:
 
 def released(outcome: Outcome) -> Page:
     freed, returned = (sum(step[i] for step in outcome.steps.values()) for i in (0, 1))
-    figures = [("no longer live", format_size(freed))]
-    if returned or not freed:
-        figures.append(("back to the driver", format_size(returned)))
+    sizes = (("no longer live", freed), ("back to the driver", returned))
+    figures = [(word, format_size(size)) for word, size in sizes if size]
     steps = [
         f"{word} {format_size(max(sizes))}" for word, sizes in outcome.steps.items() if any(sizes)
     ]
-    return Page([Headline("Released", figures, ", ".join(steps)), *map(Note, outcome.reasons)])
+    return Page(
+        [
+            Headline("Released" if figures else "Nothing was released", figures, ", ".join(steps)),
+            *map(Note, outcome.reasons),
+        ]
+    )

@@ -15,7 +15,7 @@ from ..rewrite.advice import worthwhile
 from ..sources.session import writing
 from . import figures, fixes, holdings
 from .chart import Chart
-from .parts import Fold, Headline, Note, Page, Part
+from .parts import Fold, Headline, Note, Part
 
 
 class Board(Protocol):
@@ -121,7 +121,9 @@ class Arrays(Panel):
             for b in held.rows
             if b.space == self.board.space and (not wanted or wanted in words(b))
         ]
-        table = holdings.block_table(held, sorted(rows, key=keys[self._order.value]), 40)
+        table = holdings.block_table(
+            held, sorted(rows, key=keys[self._order.value]), 40, by_size=self._order.value == "size"
+        )
         advice = holdings.advice(findings.for_holdings(held)[:3]) if writing(held.record) else []
         parts: list[Part] = [*advice, table, Fold("Totals by name", [holdings.totals(rows, 20)])]
         self.text.value = self.board.html(parts if rows else [Note("No live array matches.")])
@@ -157,10 +159,9 @@ class Diff(Panel):
         if cells := self.cells():
             offer(self._first, cells, cells[0])
             offer(self._last, cells, cells[-1])
-            page: Page = holdings.diff(
-                diffs.between_cells(self.board.record, self._first.value, self._last.value)
-            )
-            self.text.value = self.board.html(page.parts)
+            found = diffs.between_cells(self.board.record, self._first.value, self._last.value)
+            found.name_from(self.board.holdings)
+            self.text.value = self.board.html(holdings.diff(found).parts)
 
 
 class Pool(Panel):

@@ -46,7 +46,10 @@ class Code:
         before, mark, rest = source.partition(self.mark) if self.mark else (source, "", "")
         style = "background-color:rgba(224,98,13,0.22);border-radius:3px"
         marked = mark and f'<span style="{style}">{escape(mark)}</span>'
-        after = self.after and f' <span style="{_DIM}">{escape(clip(self.after, 70))}</span>'
+        after = (
+            self.after
+            and f' <span style="{_DIM};display:inline-block">{escape(clip(self.after, 70))}</span>'
+        )
         return f'<code style="{_CODE}">{escape(before)}{marked}{escape(rest)}</code>{after}'
 
     def text(self) -> str:
@@ -96,17 +99,25 @@ class Headline:
 
 @dataclass
 class Bar:
-    """Shares of a whole: a word, its bytes and its colour. Colourless ones are only listed."""
+    """Shares of a whole: a word, its bytes and its colour. Colourless ones are only listed.
+
+    A large free share is cut short and fades out, so that the others can still be told apart.
+    """
 
     shares: Sequence[tuple[str, int | None, str]]
 
     def html(self) -> str:
-        whole = sum(size or 0 for _, size, colour in self.shares if colour)
+        used = sum(size or 0 for _, size, colour in self.shares if colour not in ("", palette.FREE))
         bar = key = ""
         for word, size, colour in self.shares:
             if size and colour:
-                width = f"width:{100 * size / whole:.1f}%;min-width:2px"
-                bar += f'<div style="{width};background-color:{colour}"></div>'
+                share, paint = 100 * size / max(used, 1), f"background-color:{colour}"
+                if colour == palette.FREE and share > 100:
+                    share, paint = (
+                        100,
+                        f"background:linear-gradient(to right,{colour} 70%,transparent)",
+                    )
+                bar += f'<div style="width:{share:.1f}%;min-width:2px;{paint}"></div>'
             dot = colour and f'<span style="color:{colour}">■</span> '
             key += f'<span style="display:inline-block;margin-right:14px">{dot}'
             key += f'<span style="{_DIM}">{word}</span> {format_size(size)}</span>'
@@ -135,7 +146,7 @@ class Picture:
 
 @dataclass
 class Table:
-    """A heading that starts with `>` marks a column of numbers."""
+    """A heading that starts with `>` marks a column of numbers. Short strings do not wrap."""
 
     headings: Sequence[str]
     rows: Sequence[Sequence[Part | str]]
@@ -144,7 +155,9 @@ class Table:
         def row(cells: Iterable[Part | str], style: str) -> str:
             out = ""
             for heading, cell in zip(self.headings, cells, strict=True):
-                side = "right;white-space:nowrap" if heading.startswith(">") else "left"
+                side = "right" if heading.startswith(">") else "left"
+                if side == "right" or (isinstance(cell, str) and len(cell) < 32):
+                    side += ";white-space:nowrap"
                 content = escape(clip(cell, 120)) if isinstance(cell, str) else cell.html()
                 out += f'<td style="padding:1px 7px;text-align:{side}">{content}</td>'
             return f'<tr style="background:transparent;{style}">{out}</tr>'

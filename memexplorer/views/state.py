@@ -50,14 +50,16 @@ def cell_table(spans: list[tuple[Span, int]]) -> Table:
     return Table(["", "space", ">peak", ">kept"], rows)
 
 
-def overview(holdings: Holdings, space: int) -> Page:
+def overview(holdings: Holdings, space: int, *, with_chart: bool = True) -> Page:
     """The whole recording as one static page."""
     record = holdings.record
     parts = levels(record, holdings.levels)
     if spans := [span for span in record.spans if span.tally(space).peak]:
-        curve = queries.curve(record, space, spans[0].start, record.latest, 240)
+        if with_chart:
+            curve = queries.curve(record, space, spans[0].start, record.latest, 240)
+            parts.append(sketch.timeline(curve, ""))
         largest = sorted(spans, key=lambda span: -span.tally(space).peak)[:6]
-        parts += [sketch.timeline(curve, ""), cell_table([(span, space) for span in largest])]
+        parts.append(cell_table([(span, space) for span in largest]))
     if rows := [row for row in holdings.rows if row.space == space]:
         parts.append(block_table(holdings, rows, 6))
     return Page(parts)

@@ -59,7 +59,7 @@ def test_source_names_and_keys(shell, tmp_path, text):
     board = mx.dashboard()
     views = [report, snapshot, snapshot.diff(shell.names["start"]), recording, *report.rewrites()]
     pages = [view._repr_html_() for view in views] + [page, board._static().html()]
-    pages.append(holdings.who(snapshot._holdings, [], text + "?").html())
+    pages.append(holdings.who(snapshot._holdings, [], [text + "?"]).html())
     for html in pages:
         assert not Reader(html).tags & {"marquee", "onstart", "a"}
     assert all(text.strip("\u202e") in Reader(pages[i]).words for i in (0, 1, 3))
