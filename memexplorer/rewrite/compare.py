@@ -24,9 +24,7 @@ class Left(NamedTuple):
 
     kind: type
     data: Any
-    shares: frozenset[
-        tuple[str, bool]
-    ]  # the names on the same block, and whether they are the same object
+    shares: frozenset[tuple[str, bool]]  # the names on its block, and whether each is this object
 
 
 def gather(things: dict[str, Any]) -> dict[str, Left]:
@@ -89,11 +87,9 @@ def _float_error(name: str, before: Any, after: Any, nearby: list[Any], unit: fl
     error = np.where(same, 0, np.abs(after - before))
     sway = np.max([np.nan_to_num(np.abs(other - before), nan=np.inf) for other in nearby], axis=0)
     relative = np.where(same, 0, error / np.maximum(size, sys.float_info.min))
-    allowed = np.minimum(
-        min(ULPS * unit, 0.004) * size + 8 * sway, max(_NEVER_MORE, 8 * unit) * size
-    )
+    rounding = min(ULPS * unit, 0.004) * size + 8 * sway
+    allowed = np.minimum(rounding, max(_NEVER_MORE, 8 * unit) * size)
     if (wrong := ~same & (error > allowed)).any():
-        raise MismatchError(
-            f"{name} differs by a relative {relative[wrong].max():.1e}, which is more than rounding"
-        )
+        most = relative[wrong].max()
+        raise MismatchError(f"{name} differs by a relative {most:.1e}, which is more than rounding")
     return float(relative.max())

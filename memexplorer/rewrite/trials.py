@@ -38,10 +38,10 @@ class Scale:
         lengths = sorted({n for shape in shapes for n in shape if n > _SHORT}, reverse=True)
         self._tops: dict[int, int] = {}
         for length in lengths:
-            self._tops[length] = next(
-                (top for top in self._tops.values() if top - length <= _NEAR), length
-            )
-        self._divisor, longest = 1.0, max(lengths, default=0)
+            near = (top for top in self._tops.values() if top - length <= _NEAR)
+            self._tops[length] = next(near, length)
+        self._divisor = 1.0
+        longest = max(lengths, default=0)
         before = self._largest(shapes)
         while self._largest(shapes) > most_items and self._divisor < longest:
             self._divisor *= 1.3
@@ -56,10 +56,10 @@ class Scale:
             return tuple(map(self.of, value))
         if type(value) is not int or self._divisor == 1:
             return value
-        top = next(
-            (top for top in self._tops.values() if abs(top - value) <= _NEAR < value - _NEAR), None
-        )
-        return value if top is None else max(int(top / self._divisor), _SHORT - 1) + value - top
+        for top in self._tops.values():
+            if abs(top - value) <= _NEAR and value > 2 * _NEAR:
+                return max(int(top / self._divisor), _SHORT - 1) + value - top
+        return value
 
 
 def values(
@@ -69,20 +69,17 @@ def values(
     if dtype.kind == "b":
         return np.asarray(rng.random(shape) < 0.5)
     if dtype.kind in "iu":
-        low = 1 if style == "positive" else 0 if dtype.kind == "u" else -100
+        lowest = 0 if dtype.kind == "u" else -100
+        low = 1 if style == "positive" else lowest
         return np.asarray(rng.integers(low, 100, shape)).astype(dtype)
     if dtype.kind == "c":
         data = np.empty(shape, dtype)
         data.real, data.imag = (values(rng, shape, np.dtype("f8"), style) for _ in range(2))
         return data
-    data = np.asarray(
-        rng.uniform(0.1, 2, shape) if style == "positive" else rng.normal(0, 2, shape)
-    )
+    data = np.array(rng.uniform(0.1, 2, shape) if style == "positive" else rng.normal(0, 2, shape))
     if style == "edge" and data.size:
-        odd = np.resize(
-            [0.0, -0.0, 1.0, -1.0, np.nan, np.inf, -np.inf, 0.0],
-            max(data.size // 200, min(data.size, 8)),
-        )
+        count = max(data.size // 200, min(data.size, 8))
+        odd = np.resize([0.0, -0.0, 1.0, -1.0, np.nan, np.inf, -np.inf, 0.0], count)
         data.flat[rng.integers(0, data.size, len(odd))] = odd
     return data.astype(dtype)
 
@@ -97,24 +94,23 @@ def nudged(rng: np.random.Generator, data: Any) -> Any:
 
 def _empty(tensor: Tensor, shape: tuple[int, ...]) -> tuple[Any, Any, list[int]]:
     order = list(tensor.order if len(tensor.order) == len(shape) else range(len(shape)))
-    block = importlib.import_module(tensor.library).empty(
-        [shape[axis] for axis in order], tensor.dtype
-    )
-    return (
-        block,
-        block if order == sorted(order) else block.transpose(np.argsort(order).tolist()),
-        order,
-    )
+    library = importlib.import_module(tensor.library)
+    block = library.empty([shape[axis] for axis in order], tensor.dtype)
+    array = block if order == sorted(order) else block.transpose(np.argsort(order).tolist())
+    return block, array, order
+
+
+def _fill(array: Any, data: Any) -> None:
+    if isinstance(array, np.ndarray):
+        array[...] = data
+    else:
+        array.set(data)
 
 
 def place(data: Any, tensor: Tensor) -> Any:
     """A private copy of host data, in the tensor's library and order of axes."""
     block, array, order = _empty(tensor, data.shape)
-    laid_out = np.array(data.transpose(order), order="C")
-    if tensor.library == "numpy":
-        block[...] = laid_out
-    else:
-        block.set(laid_out)
+    _fill(block, np.array(data.transpose(order), order="C"))
     return array
 
 
@@ -123,7 +119,7 @@ def large(rng: np.random.Generator, tensor: Tensor, shape: tuple[int, ...]) -> A
     block, array, _ = _empty(tensor, shape)
     flat = block.reshape(-1)
     seed = values(rng, (min(flat.size, _SEED_ITEMS),), tensor.dtype, "positive")
-    flat[: len(seed)].set(seed) if tensor.library == "cupy" else np.copyto(flat[: len(seed)], seed)
+    _fill(flat[: len(seed)], seed)
     done = len(seed)
     while done < flat.size:
         count = min(done, flat.size - done)
