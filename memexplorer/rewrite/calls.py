@@ -61,6 +61,8 @@ VIEWS = _words(
 )
 _SHAPED = _words("zeros ones full random.random random.standard_normal")
 MAKERS = _SHAPED | _words("arange linspace random.rand random.randn random.normal random.uniform")
+_KEYWORDS = _words("axis axes keepdims dtype size shift ord ddof")
+_MOST_ARRAYS = {"stack": 99, "einsum": 99, "matmul": 2, "dot": 2, "outer": 2, "tensordot": 2}
 _CODES = (5, 7, 11, 13, 17, 19)
 
 
@@ -95,10 +97,8 @@ def _run(
 def elementwise(function: Callable[..., Any], args: list[Any]) -> Tensor:
     dtype = _run(function, args, {}, lambda tensor: np.ones(1, tensor.dtype)).dtype
     shape = np.broadcast_shapes(*(arg.shape for arg in args if isinstance(arg, Tensor)))
-    if not all(
-        isinstance(arg, Tensor) or isinstance(arg.value, int | float | complex | np.generic)
-        for arg in args
-    ):
+    scalars = [arg.value for arg in args if not isinstance(arg, Tensor)]
+    if not all(isinstance(scalar, int | float | complex | np.generic) for scalar in scalars):
         raise NotUnderstoodError
     return Tensor(library_of(args), shape, dtype, fresh=True)
 
@@ -110,61 +110,53 @@ def view(function: Callable[..., Any], args: list[Any], keywords: dict[str, Any]
     return Tensor(args[0].library, result.shape, result.dtype, serial=args[0].serial)
 
 
-def _numpy_function(name: str, is_method: bool) -> Any:
-    return getattr(np.ndarray, name) if is_method else operator.attrgetter(name)(np)
-
-
 def result(
     library: str, name: str, args: list[Any], keywords: dict[str, Any], *, is_method: bool
 ) -> Tensor | Plain:
     """What a call that is not elementwise gives."""
-    if keywords.keys() - {"axis", "axes", "keepdims", "dtype", "size", "shift", "ord", "ddof"}:
+    if keywords.keys() - _KEYWORDS:
         raise NotUnderstoodError
     if name in MAKERS and not is_method:
-        return _made(
-            library, name, [arg.value for arg in args], {k: v.value for k, v in keywords.items()}
-        )
+        options = {key: option.value for key, option in keywords.items()}
+        return _made(library, name, [arg.value for arg in args], options)
+    if name not in VIEWS | _KEEP_AXES or (is_method and name == "sort"):  # that sorts in place
+        raise NotUnderstoodError
+    function = operator.attrgetter(name)(np.ndarray if is_method else np)
     if name in VIEWS:
-        return view(_numpy_function(name, is_method), args, keywords)
+        return view(function, args, keywords)
     flat = [item for arg in args for item in (arg if isinstance(arg, list) else [arg])]
     tensors = [arg for arg in flat if isinstance(arg, Tensor)]
-    most = {"stack": 99, "einsum": 99, "matmul": 2, "dot": 2, "outer": 2, "tensordot": 2}.get(
-        name, 1
-    )
-    if (
-        name not in _KEEP_AXES
-        or len(tensors) > most
-        or (len(args) > 2 and name not in ("roll", "einsum"))
-    ):
+    too_many = len(args) > 2 and name not in ("roll", "einsum")
+    if too_many or len(tensors) > _MOST_ARRAYS.get(name, 1):
         raise NotUnderstoodError  # a further argument could be `out`
-    if is_method and name == "sort":
-        raise NotUnderstoodError  # it sorts in place
     # Run it on tiny arrays in which each long axis has a length of its own, and map those back.
     long = sorted({length for tensor in tensors for length in tensor.shape if length > 4})
     codes = dict(zip(long, _CODES[: len(long)], strict=True))
-    tiny = _run(
-        _numpy_function(name, is_method),
-        args,
-        keywords,
-        lambda t: np.ones([codes.get(n, n) for n in t.shape], t.dtype),
-    )
+    small = {t: np.ones([codes.get(n, n) for n in t.shape], t.dtype) for t in tensors}
+    tiny = _run(function, args, keywords, small.__getitem__)
     lengths = {code: length for length, code in codes.items()} | {n: n for n in range(5)}
     if (library := library_of(tensors)) == "numpy" and not isinstance(tiny, np.ndarray):
         return Plain(tiny)
-    return Tensor(library, tuple(lengths[n] for n in tiny.shape), tiny.dtype, fresh=True)
+    shape = tuple(lengths[n] for n in tiny.shape)
+    if any(np.may_share_memory(tiny, array) for array in small.values()):  # einsum("ij->ji", x)
+        return Tensor(library, shape, tiny.dtype, serial=tensors[0].serial)
+    return Tensor(library, shape, tiny.dtype, fresh=True)
 
 
 def _made(library: str, name: str, args: list[Any], keywords: dict[str, Any]) -> Tensor:
     dtype = keywords.get("dtype")
     if name == "arange":
         start, stop, step = (0, args[0], 1) if len(args) == 1 else (*args, 1)[:3]
-        shape, dtype = math.ceil((stop - start) / step), dtype or np.result_type(*args, np.int_)
+        shape: Any = math.ceil((stop - start) / step)
+        dtype = dtype or np.result_type(*args, np.int_)
+    elif name == "full":
+        shape = args[0]
+        dtype = dtype or (args[2] if args[2:] else np.array(args[1]).dtype)
     elif name in _SHAPED:
         shape = keywords.get("size") or args[0]
-        extra = args[2 if name == "full" else 1 :]
-        dtype = dtype or (
-            extra[0] if extra else np.array(args[1]).dtype if name == "full" else None
-        )
+        dtype = dtype or (args[1] if args[1:] else None)
+    elif name in ("random.rand", "random.randn"):
+        shape = args
     else:
-        shape = args if name in ("random.rand", "random.randn") else keywords.get("size") or args[2]
+        shape = keywords.get("size") or args[2]
     return Tensor(library, np.broadcast_shapes(shape), np.dtype(dtype), fresh=True)
