@@ -4,14 +4,32 @@ import ast
 import re
 import textwrap
 from collections.abc import Callable
+from itertools import islice
+from typing import NamedTuple
 
 from ..core.operands import Library, Plain
 from . import calls
 from .calls import NotUnderstoodError
 from .infer import Facts
 from .liveness import free_names, reads, writes
-from .plan import Run
-from .text import Edit, call, unique
+from .plan import Run, cost
+from .text import Edit, body_of, call, target_of, unique, uses, value_of
+
+_SLICE_WORDS = {(True, False): "next", (False, True): "prev", (True, True): "mid"}
+# Fused, these would be the slow general power.
+_FAST_POWERS: dict[object, str] = {2: "square", 0.5: "sqrt"}
+
+
+class Lifted(NamedTuple):
+    """The edits that make a node right inside the function, and the arrays that it depends on."""
+
+    edits: list[Edit]
+    arrays: frozenset[str] = frozenset()
+
+
+def _joined(parts: list[Lifted]) -> Lifted:
+    arrays = frozenset[str]().union(*(part.arrays for part in parts))
+    return Lifted([edit for part in parts for edit in part.edits], arrays)
 
 
 def can_fuse(facts: Facts, node: ast.AST) -> bool:
@@ -19,74 +37,48 @@ def can_fuse(facts: Facts, node: ast.AST) -> bool:
     if node not in facts.steps or not (result := facts.tensor(node)) or not result.shape:
         return False
     name, operands = facts.steps[node]
-    values = [facts.value[operand] for operand in operands[name == "where" :]]
-    kinds = {value.dtype.kind for value in values if not isinstance(value, Plain)}
+    if name == "where":
+        operands = operands[1:]
+    values = [facts.value[operand] for operand in operands]
+    dtypes = [value.dtype for value in values if not isinstance(value, Plain)]
     scalars = [value.value for value in values if isinstance(value, Plain)]
+    kinds = {dtype.kind for dtype in dtypes}
     if isinstance(node, ast.Call) and not node.args and name == "conj":
         return False
     if name == "power" and "b" in kinds:
         return False
     if not scalars or kinds & {"f", "c"}:
         return True
-    wide = all(value.dtype.itemsize >= 4 for value in values if not isinstance(value, Plain))
-    return (
-        kinds == {"i"}
-        and wide
-        and result.dtype.kind in "ib"
-        and all(type(s) is int for s in scalars)
-    )
-
-
-def is_impure(facts: Facts, node: ast.AST) -> bool:
-    for part in ast.walk(node):
-        if facts.called.get(part, ("",))[0].startswith("random."):
-            return True
-        if (helper := facts.helpers.get(part)) and is_impure(helper.facts, helper.definition):
-            return True
-    return False
+    wide_integers = kinds == {"i"} and all(dtype.itemsize >= 4 for dtype in dtypes)
+    return wide_integers and result.dtype.kind in "ib" and all(type(s) is int for s in scalars)
 
 
 def _name_for(facts: Facts, node: ast.AST) -> str:
-    if isinstance(node, ast.Subscript):
-        parts = node.slice.elts if isinstance(node.slice, ast.Tuple) else [node.slice]
-        words = [_slice_word(part) for part in parts]
-        return "_".join([_name_for(facts, node.value), *filter(None, words)])
-    if isinstance(node, ast.Attribute):
-        return (
-            f"{_name_for(facts, node.value)}_{node.attr}"
-            if facts.tensor(node.value)
-            else node.attr.lstrip("_")
-        )
-    found = sorted(
-        (n.lineno, n.col_offset, facts.read[n])
-        for n in ast.walk(node)
-        if n in facts.read
-        and isinstance(n, ast.expr)
-        and not isinstance(facts.value.get(n), Library)
-    )
-    names = list(dict.fromkeys(re.findall(r"\w+", path)[-1] for *_, path in found))[:2]
     if isinstance(node, ast.Name):
         return node.id
-    if node in facts.called:
-        names = [
-            *names[:1] * (facts.called[node][0] not in calls.MAKERS),
-            facts.called[node][0].rpartition(".")[2],
-        ]
-    elif len(names) < 2:
-        names.append("term")
-    return "_".join(names)
+    if isinstance(node, ast.Subscript):
+        parts = node.slice.elts if isinstance(node.slice, ast.Tuple) else [node.slice]
+        return "_".join([_name_for(facts, node.value), *filter(None, map(_slice_word, parts))])
+    if isinstance(node, ast.Attribute):
+        if facts.tensor(node.value):
+            return f"{_name_for(facts, node.value)}_{node.attr}"
+        return node.attr.lstrip("_")
+    read = [n for n in ast.walk(node) if isinstance(n, ast.expr) and n in facts.read]
+    read.sort(key=lambda n: (n.lineno, n.col_offset))
+    paths = [facts.read[n] for n in read if not isinstance(facts.value.get(n), Library)]
+    names = list(dict.fromkeys(word for p in paths for word in re.findall(r"\w+", p)[-1:]))
+    if callee := facts.callee(node):
+        subject = [] if callee in calls.MAKERS else names[:1]
+        return "_".join([*subject, callee.rpartition(".")[2]])
+    return "_".join([*names, "term"][:2])
 
 
 def _slice_word(part: ast.expr) -> str:
     if isinstance(part, ast.Slice):
-        return {(1, 0): "next", (0, 1): "prev", (1, 1): "mid", (0, 0): ""}[
-            int(bool(part.lower)), int(bool(part.upper))
-        ]
-    return (
-        ""
-        if isinstance(part, ast.Constant) and part.value in (None, ...)
-        else re.sub(r"\W", "", ast.unparse(part))[:12]
-    )
+        return _SLICE_WORDS.get((bool(part.lower), bool(part.upper)), "")
+    if isinstance(part, ast.Constant) and part.value in (None, ...):
+        return ""
+    return re.sub(r"\W", "", ast.unparse(part))[:12]
 
 
 class Extraction:
@@ -96,7 +88,8 @@ class Extraction:
         self,
         run: Run,
         statement: ast.stmt,
-        inside: Callable[[Facts, ast.AST], bool],
+        inside: Callable[[Facts, ast.AST], bool] = can_fuse,
+        library: str = "cupy",
         *,
         fused: bool = True,
     ) -> None:
@@ -104,246 +97,179 @@ class Extraction:
         self._statement = statement
         self.arguments: dict[str, str] = {}  # by parameter
         self.leaves: dict[str, ast.AST] = {}
-        self.local: dict[
-            str, frozenset[str]
-        ] = {}  # what it assigns, with the array parameters behind each
+        self.arrays: set[str] = set()  # the parameters that are arrays
+        self.local: dict[str, frozenset[str]] = {}  # what it assigns, and the arrays behind each
         self.constants: set[str] = set()
         self.steps = 0
         self.nested: Callable[[ast.AST], list[Edit]] = lambda _: []
         self.reduction: ast.AST | None = None
         self.helpers: dict[ast.FunctionDef, list[Edit]] = {}
-        self.modules: set[str] = set()  # local names of the library that it uses
-        self._taken = {name for s in run.statements for name in reads(s) | writes(s)}
-        self.alias = run.alias("cupy" if fused else self._library(), statement, is_global=True)
-        at = self.text.above(statement)
-        if any(
-            self.alias in writes(s)
-            for s in self.text.tree.body
-            if self.text.end(s) > at
-            and self.text.start(s) < len(self.text.text)
-            and not isinstance(s, ast.FunctionDef | ast.ClassDef)
-        ):
-            self.alias = None  # the cell binds it only further down
-        self.needs_import = self.alias is None
-        self.alias = self.alias or ("cupy" if fused else self._library())
+        self._modules: set[str] = set()  # local names of the library that it uses
+        self._taken = set(run.users)
+        alias = run.alias(library, statement, is_global=True)
+        if alias and run.liveness.last_bound.get(alias, 0) >= self.text.line_above(statement):
+            alias = None  # the cell binds it only further down
+        self.needs_import = alias is None
+        self.alias = alias or library
 
-    def _library(self) -> str:
-        tensors = filter(None, map(self.run.facts.tensor, ast.walk(self._statement)))
-        return next(tensors).library
-
-    def module(self) -> str:
+    def _module(self) -> str:
         """A name for the library inside the function. A function may get NumPy's arrays too."""
         if self.run.liveness.is_top_level(self._statement) or not self._fused:
-            return str(self.alias)
-        if not self.modules:
-            self.modules.add(unique("xp", self._taken))
-        return min(self.modules)
+            return self.alias
+        if not self._modules:
+            self._modules.add(unique("xp", self._taken))
+        return min(self._modules)
 
-    def visit(
-        self, node: ast.AST, facts: Facts, own: frozenset[str] = frozenset()
-    ) -> tuple[list[Edit], frozenset[str]]:
-        """The edits that make a node right inside the function, and the arrays that it depends on.
+    def has_any(self, names: set[str]) -> bool:
+        """Whether one of these names exists only inside the function."""
+        return any(name in self.local or name in self.constants for name in names)
 
-        In a helper's body, `own` are the helper's names.
-        """
+    def leaf_bytes(self) -> int:
+        """What the arguments of a call hold."""
+        return sum(cost(self.run.facts, leaf)[1] for leaf in self.leaves.values())
+
+    def lift(self, node: ast.AST) -> Lifted:
+        """Takes in a value that the function computes, rather than one that it would be given."""
+        lifted = self._visit(node, self.run.facts, frozenset())
+        if lifted.edits and self.leaves.get(lifted.edits[0].text) is node:
+            raise NotUnderstoodError
+        return lifted
+
+    def _visit(self, node: ast.AST, facts: Facts, own: frozenset[str]) -> Lifted:
+        """In a helper's body, `own` are the helper's names."""
         value = facts.value.get(node)
-        if isinstance(node, ast.Name) and (node.id in own or node.id in self.local):
-            return [], frozenset() if node.id in own else self.local[node.id]
-        if isinstance(value, Plain) and value.literal and self._only_constants(node, facts, own):
-            return [], frozenset()
+        if isinstance(node, ast.Name) and node.id in own:
+            return Lifted([])
+        if isinstance(node, ast.Name) and node.id in self.local:
+            return Lifted([], self.local[node.id])
+        if isinstance(value, Plain) and value.literal and reads(node) - own <= self.constants:
+            return Lifted([])
         if node is self.reduction:
-            return self._reduce(node, facts)
+            name, (mapped, *_) = facts.called[node]
+            part = self._visit(mapped, facts, own)
+            self.steps += 1
+            return self._respell(node, name, {mapped: part}, f", axis={axis_of(facts, node)}")
         if self._inside(facts, node):
             return self._step(node, facts, own)
         if isinstance(node, ast.Call) and node in facts.helpers and self._fused:
             return self._helper(node, facts, own)
         return self._leaf(node, facts, own)
 
-    def _only_constants(self, node: ast.AST, facts: Facts, own: frozenset[str]) -> bool:
-        return reads(node) <= self.constants | own
-
-    def _leaf(
-        self, node: ast.AST, facts: Facts, own: frozenset[str]
-    ) -> tuple[list[Edit], frozenset[str]]:
-        impure = is_impure(facts, node)
-        if reads(node) & (own | self.local.keys() | self.constants) or (own and impure):
+    def _leaf(self, node: ast.AST, facts: Facts, own: frozenset[str]) -> Lifted:
+        impure = facts.is_impure(node)
+        if reads(node) & own or self.has_any(reads(node)) or (own and impure):
             raise NotUnderstoodError  # it needs a value that exists only inside
         source = self.text.of(node, [] if own else self.nested(node))
-        name = next(
-            (n for n, argument in self.arguments.items() if argument == source and not impure), None
-        )
-        if name is None:
-            wanted = _name_for(facts, node)
-            wanted = wanted if wanted.isidentifier() else "value"
-            bare = isinstance(node, ast.Name) or (
-                isinstance(node, ast.Subscript) and self._is_only_use(node.value, wanted)
-            )
-            name = wanted if bare and wanted not in self.arguments else unique(wanted, self._taken)
-            self.arguments[name], self.leaves[name] = source, node
-        start, end = self.text.start(node), self.text.end(node)
-        wrapped = (
-            self.text.text[start - 2 : start][-1:] == "(" and self.text.text[end : end + 1] == ")"
-        )
-        grouped = wrapped and not re.search(r"[\w)\]]\s*$", self.text.text[: start - 1][-40:])
-        return [Edit(start - grouped, end + grouped, name)], frozenset(
-            [name] if facts.tensor(node) else []
-        )
+        name = next((n for n, argument in self.arguments.items() if argument == source), None)
+        if name is None or impure:
+            name = _name_for(facts, node)
+            name = name if name.isidentifier() else "value"
+            if name in self.arguments or not self._may_keep(node, name):
+                name = unique(name, self._taken)
+            self.arguments[name] = source
+            self.leaves[name] = node
+        arrays = frozenset([name] if facts.tensor(node) else [])
+        self.arrays |= arrays
+        return Lifted([self.text.rename(node, name)], arrays)
 
-    def _is_only_use(self, base: ast.AST, name: str) -> bool:
-        uses = [
-            n
-            for s in self.run.statements
-            for n in ast.walk(s)
-            if isinstance(n, ast.Name) and n.id == name
-        ]
-        return (
-            isinstance(base, ast.Name)
-            and base.id == name
-            and sum(n.lineno >= self._statement.lineno for n in uses) == 1
-        )
-
-    def _operands(
-        self, nodes: list[ast.expr], facts: Facts, own: frozenset[str]
-    ) -> tuple[list[list[Edit]], frozenset[str]]:
-        visited = [self.visit(node, facts, own) for node in nodes]
-        return [edits for edits, _ in visited], frozenset().union(
-            *(arrays for _, arrays in visited)
-        )
+    def _may_keep(self, node: ast.AST, name: str) -> bool:
+        """A parameter keeps its variable's name, and so does `x[None]` if it is the only use."""
+        if not (isinstance(node, ast.Subscript) and getattr(node.value, "id", None) == name):
+            return isinstance(node, ast.Name)
+        later = (s for s in self.run.users.get(name, ()) if s.lineno >= self._statement.lineno)
+        return sum(len(uses(name, statement)) for statement in islice(later, 2)) == 1
 
     def _respell(
-        self,
-        node: ast.AST,
-        name: str,
-        operands: list[ast.expr],
-        edits: list[list[Edit]],
-        extra: str = "",
-    ) -> list[Edit]:
-        def text(operand: ast.expr, own_edits: list[Edit]) -> str:
-            whole = (
-                len(own_edits) == 1
-                and own_edits[0].start <= self.text.start(operand)
-                and own_edits[0].end >= self.text.end(operand)
-            )
-            return own_edits[0].text if whole else self.text.of(operand, own_edits)
+        self, node: ast.AST, name: str, operands: dict[ast.expr, Lifted], extra: str = ""
+    ) -> Lifted:
+        arguments = ", ".join(self.text.of(o, part.edits) for o, part in operands.items())
+        edit = self.text.replace(node, f"{self._module()}.{name}({arguments}{extra})")
+        return Lifted([edit], _joined(list(operands.values())).arrays)
 
-        arguments = ", ".join(map(text, operands, edits))
-        return [self.text.replace(node, f"{self.module()}.{name}({arguments}{extra})")]
-
-    def _step(
-        self, node: ast.AST, facts: Facts, own: frozenset[str]
-    ) -> tuple[list[Edit], frozenset[str]]:
+    def _step(self, node: ast.AST, facts: Facts, own: frozenset[str]) -> Lifted:
         name, operands = facts.steps[node]
-        edits, arrays = self._operands(operands, facts, own)
+        parts = {operand: self._visit(operand, facts, own) for operand in operands}
         self.steps += 1
-        callee = facts.value.get(node.func) if isinstance(node, ast.Call) else None
-        through = (
-            node.func.value
-            if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute)
-            else None
-        )
-        if isinstance(node, ast.Call) and isinstance(callee, Library):
-            is_local = isinstance(through, ast.Name) and (
-                through.id in own or through.id in self.text.local_names(self._statement)
-            )
-            if (
-                isinstance(through, ast.Name)
-                and is_local
-                and self._fused
-                and callee.module == "cupy"
-            ):
-                self.modules |= {through.id} - own
-            elif (
-                is_local
-                or not isinstance(through, ast.Name)
-                or (self._fused and callee.module != "cupy")
-            ):
-                return self._respell(node, name, operands, edits), arrays
-        elif self._fused and isinstance(node, ast.Call):
-            return self._respell(node, name, operands, edits), arrays
+        if isinstance(node, ast.Call):
+            if not self._keeps_spelling(node.func, facts, own):
+                return self._respell(node, name, parts)
         elif self._fused and name == "power":
-            base, exponent = (facts.value[operand] for operand in operands)
-            if isinstance(base, Plain):
-                return self._respell(node, name, operands, edits), arrays
-            is_known = isinstance(operands[1], ast.Constant) and base.dtype.kind == "f"
-            if is_known and exponent.value in (
-                2,
-                0.5,
-            ):  # fused, these would be the slow general power
-                return self._respell(
-                    node, "square" if exponent.value == 2 else "sqrt", operands[:1], edits[:1]
-                ), arrays
-        return [edit for some in edits for edit in some], arrays
+            base, exponent = operands
+            if not (tensor := facts.tensor(base)):
+                return self._respell(node, name, parts)
+            fast = isinstance(exponent, ast.Constant) and _FAST_POWERS.get(exponent.value)
+            if fast and tensor.dtype.kind == "f":
+                return self._respell(node, fast, {base: parts[base]})
+        return _joined(list(parts.values()))
 
-    def _reduce(self, node: ast.AST, facts: Facts) -> tuple[list[Edit], frozenset[str]]:
-        name, args = facts.called[node]
-        edits, arrays = self._operands(args[:1], facts, frozenset())
-        self.steps += 1
-        return self._respell(node, name, args[:1], edits, f", axis={axis_of(facts, node)}"), arrays
+    def _keeps_spelling(self, func: ast.expr, facts: Facts, own: frozenset[str]) -> bool:
+        """Whether a call works as it is inside. A local name for CuPy is then defined there."""
+        if not isinstance(callee := facts.value.get(func), Library):
+            return not self._fused  # a method
+        if not (isinstance(func, ast.Attribute) and isinstance(func.value, ast.Name)):
+            return False
+        module = func.value.id
+        is_local = module in own or module in self.text.local_names(self._statement)
+        if not self._fused:
+            return not is_local
+        if is_local and callee.module == "cupy":
+            self._modules |= {module} - own
+        return callee.module == "cupy"
 
-    def _helper(
-        self, node: ast.Call, facts: Facts, own: frozenset[str]
-    ) -> tuple[list[Edit], frozenset[str]]:
+    def _helper(self, node: ast.Call, facts: Facts, own: frozenset[str]) -> Lifted:
         definition, inner = facts.helpers[node]
-        moves = (
-            definition in self.run.statements and self.text.scope(definition) is not self.text.tree
-        )
-        if not moves and self.text.scope(definition) is not self.text.tree:
+        moves = not self.run.liveness.is_top_level(definition)
+        if moves and definition not in self.run.before:
             return self._leaf(node, facts, own)
         modules = [arg for arg in node.args if isinstance(facts.value[arg], Library)]
-        edits, arrays = self._operands([arg for arg in node.args if arg not in modules], facts, own)
-        edits.append([self.text.replace(arg, self.module()) for arg in modules if not own])
-        names = frozenset({arg.arg for arg in definition.args.args} | writes(definition))
+        parts = [self._visit(arg, facts, own) for arg in node.args if arg not in modules]
+        if not own:
+            parts += [Lifted([self.text.replace(arg, self._module())]) for arg in modules]
         if self.constants & free_names(definition) and not moves:
             raise NotUnderstoodError
-        body: list[Edit] = []
-        for statement in definition.body[bool(ast.get_docstring(definition)) :]:
-            changes, outer = self.visit(statement.value, inner, names)  # type: ignore[attr-defined]
-            body, arrays = body + changes, arrays | outer
-        used = set().union(*(reads(s) for s in definition.body))
-        if not all(
-            facts.tensor(arg) and p.arg in used
-            for arg, p in zip(node.args, definition.args.args, strict=True)
-            if arg not in modules and not isinstance(facts.value[arg], Plain)
-        ):
-            raise NotUnderstoodError
-        if moves:
-            if self.helpers.setdefault(definition, body) != body:
+        names = frozenset({arg.arg for arg in definition.args.args} | writes(definition))
+        body = _joined([self._visit(value_of(s), inner, names) for s in body_of(definition)])
+        used = set().union(*map(reads, definition.body))
+        for arg, parameter in zip(node.args, definition.args.args, strict=True):
+            is_used_array = facts.tensor(arg) and parameter.arg in used
+            if not (is_used_array or isinstance(facts.value[arg], Plain | Library)):
                 raise NotUnderstoodError
-        elif body:
+        if moves and self.helpers.setdefault(definition, body.edits) != body.edits:
+            raise NotUnderstoodError  # two calls need different bodies
+        if body.edits and not moves:
             raise NotUnderstoodError  # it reads a global, or needs respelling
-        return [edit for some in edits for edit in some], arrays
+        return _joined([*parts, Lifted([], body.arrays)])
 
-    def definition(self, name: str, body: str, extra: tuple[str, ...] = ()) -> str:
-        head = [f"import {self.alias}", ""] * self.needs_import + [
-            f"@{self.alias}.fuse()"
-        ] * self._fused
-        head.append(call(f"def {name}", [*self.arguments, *extra], "", ":"))
+    def definition(self, name: str, body: str) -> str:
+        lines = [f"import {self.alias}", ""] if self.needs_import else []
+        lines += [f"@{self.alias}.fuse()", call(f"def {name}", list(self.arguments), "", ":")]
         first = next((n for n, node in self.leaves.items() if self.run.facts.tensor(node)), "")
-        head += [
-            f"    {module} = {self.alias}.get_array_module({first})"
-            for module in sorted(self.modules)
-        ]
-        return "\n".join([*head, textwrap.indent(body, "    ")])
+        for module in sorted(self._modules):
+            lines.append(f"    {module} = {self.alias}.get_array_module({first})")
+        return "\n".join([*lines, textwrap.indent(body, "    ")])
+
+    def use(self, name: str, statement: ast.stmt, used: int = 0) -> str:
+        """A call of the function, after `used` columns beyond the statement's indent."""
+        return call(name, list(self.arguments.values()), self.text.indent(statement), used=used)
 
 
 def axis_of(facts: Facts, node: ast.AST) -> object:
     """A reduction's axis, where the source spells it out."""
-    given = [
-        *facts.called[node][1][1:2],
-        *(k.value for k in getattr(node, "keywords", ()) if k.arg == "axis"),
-    ]
-    if given and (
-        reads(given[0]) or (facts.called[node][0] == "linalg.norm" and facts.called[node][1][1:])
-    ):
+    name, args = facts.called[node]
+    given = [*args[1:2], *(k.value for k in getattr(node, "keywords", ()) if k.arg == "axis")]
+    if not given:
+        return None
+    if reads(given[0]) or (name == "linalg.norm" and args[1:]):  # its second argument is `ord`
         raise NotUnderstoodError
-    return facts.value[given[0]].value if given else None
+    return facts.value[given[0]].value
 
 
-def function_name(run: Run, statement: ast.stmt, verb: str, taken: set[str]) -> str:
+def function_name(run: Run, statement: ast.stmt, verb: str) -> str:
     """`fused_y`, for a statement that assigns `y`. A kernel's name must be ASCII."""
-    target = getattr(statement, "targets", [getattr(statement, "target", None)])[0]
+    target = target_of(statement)
     while isinstance(target, ast.Subscript):
         target = target.value
     word = getattr(target, "id", None) or getattr(target, "attr", None)
     word = word or getattr(run.text.scope(statement), "name", "result")
-    return unique(f"{verb}_{re.sub(r'[^A-Za-z0-9_]', '', word).strip('_') or 'result'}", taken)
+    word = re.sub(r"[^A-Za-z0-9_]", "", word).strip("_") or "result"
+    return unique(f"{verb}_{word}", run.text.taken)

@@ -12,10 +12,14 @@ import numpy as np
 from ..core.operands import Function, Library, Plain, Tensor, path_of
 from . import calls
 from .calls import NotUnderstoodError
-from .text import Text
+from .text import Text, assigned_name, body_of
 
 Scope = dict[str, Any]
 _BUILTINS = ("abs", "len", "min", "max", "round", "pow")
+# Larger statements are left alone: the rewrites recurse, and try each part of one by itself.
+_MOST_LEVELS, _MOST_NODES = 80, 2000
+# Ill-fitting operands raise the same errors here as they would in the user's code.
+_MISFITS = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
 
 
 class Step(NamedTuple):
@@ -35,9 +39,10 @@ class Helper(NamedTuple):
 class Facts:
     """What is known of the nodes of one text."""
 
-    def __init__(self, text: Text, outer: Scope | None = None, depth: int = 0) -> None:
-        self.text, self._depth = text, depth
-        self.outer: Scope = outer or {}  # the globals, for the bodies of helpers
+    def __init__(self, text: Text, outer: Scope, depth: int = 0, level: int = 0) -> None:
+        self.text = text
+        self.outer = outer  # the globals, for the bodies of helpers
+        self._depth, self._level = depth, level  # the helpers and the expressions around here
         self.value: dict[ast.AST, Any] = {}
         self.steps: dict[ast.AST, Step] = {}
         self.called: dict[ast.AST, tuple[str, list[ast.expr]]] = {}  # other library calls
@@ -47,35 +52,44 @@ class Facts:
     def tensor(self, node: ast.AST) -> Tensor | None:
         return value if isinstance(value := self.value.get(node), Tensor) else None
 
+    def made(self, node: ast.AST) -> Tensor | None:
+        """The node's array, if the node makes it."""
+        return tensor if (tensor := self.tensor(node)) and tensor.fresh else None
+
+    def callee(self, node: ast.AST) -> str:
+        """The name of a library call that is not elementwise, or nothing."""
+        return self.called[node][0] if node in self.called else ""
+
+    def is_impure(self, node: ast.AST) -> bool:
+        for part in ast.walk(node):
+            if self.callee(part).startswith("random."):
+                return True
+            if (helper := self.helpers.get(part)) and helper.facts.is_impure(helper.definition):
+                return True
+        return False
+
     def understand(self, statement: ast.stmt, scope: Scope) -> bool:
         """Follow a statement, updating `scope`. False if it does more than compute and assign."""
         try:
             with warnings.catch_warnings(), np.errstate(all="ignore"):
                 warnings.simplefilter("ignore")
                 self._statement(statement, scope)
-        except (
-            NotUnderstoodError,
-            ArithmeticError,
-            AttributeError,
-            LookupError,
-            TypeError,
-            ValueError,
-            RecursionError,
-        ):
+        except (NotUnderstoodError, *_MISFITS):
             return False
         return True
 
     def _statement(self, node: ast.stmt, scope: Scope) -> None:
         if isinstance(node, ast.FunctionDef) and not node.decorator_list and not node.args.defaults:
             scope[node.name] = node
+        elif sum(1 for _ in ast.walk(node)) > _MOST_NODES:
+            raise NotUnderstoodError
         elif isinstance(node, ast.Return | ast.Expr) and node.value:
             self._infer(node.value, scope)
         elif isinstance(node, ast.AugAssign):
             target, value = self._infer(node.target, scope), self._infer(node.value, scope)
             if isinstance(target, Plain) and isinstance(node.target, ast.Name):
-                scope[node.target.id] = Plain(
-                    calls.OPERATORS[type(node.op)][2](target.value, value.value)
-                )
+                *_, function = calls.OPERATORS[type(node.op)]
+                scope[node.target.id] = Plain(function(target.value, value.value))
             elif not isinstance(target, Tensor):
                 raise NotUnderstoodError
         elif isinstance(node, ast.Assign) and len(node.targets) == 1:
@@ -88,28 +102,35 @@ class Facts:
             values = value if isinstance(value, list) else map(Plain, value.value)
             for part, item in zip(target.elts, values, strict=True):
                 self._assign(part, item, scope)
-        elif isinstance(target, ast.Subscript) and isinstance(
-            scope.get(path_of(target.value) or ""), Tensor
-        ):
+            return
+        base = target.value if isinstance(target, ast.Subscript | ast.Attribute) else None
+        in_array = base and isinstance(scope.get(path_of(base) or ""), Tensor)
+        if in_array and isinstance(target, ast.Subscript):
             self._infer(target, scope)
-        elif (path := path_of(target)) and not isinstance(value, list):
-            if isinstance(target, ast.Attribute) and isinstance(
-                scope.get(path_of(target.value) or ""), Tensor
-            ):
-                raise NotUnderstoodError
-            forget(scope, {path})
-            scope[path] = (
-                value._replace(fresh=False, alone=False) if isinstance(value, Tensor) else value
-            )
-            self.read[target] = path
-        else:
+            return
+        if in_array or isinstance(value, list) or not (path := path_of(target)):
             raise NotUnderstoodError
+        # A container that we have not seen into may give back something else, as a DataFrame does.
+        gives_back = base is None or scope.get(path) is not None
+        forget(scope, {path})
+        if isinstance(value, Tensor):
+            value = value._replace(fresh=False, alone=False)
+        if gives_back:
+            scope[path] = value
+        self.read[target] = path
 
     def _infer(self, node: ast.expr, scope: Scope) -> Any:
+        if self._level >= _MOST_LEVELS:
+            raise NotUnderstoodError
         if (path := path_of(node)) and path in scope:
-            value, self.read[node] = scope[path], path
+            value = scope[path]
+            self.read[node] = path
         else:
-            value = self._compute(node, scope)
+            self._level += 1
+            try:
+                value = self._compute(node, scope)
+            finally:
+                self._level -= 1
         if value is None:
             raise NotUnderstoodError
         self.value[node] = value
@@ -119,32 +140,26 @@ class Facts:
         match node:
             case ast.Constant(value):
                 return Plain(value, literal=True)
-            case ast.Name(name) if (
-                name in (*_BUILTINS, "float", "int") and name not in self.text.assigned
-            ):
-                return (
-                    Plain(getattr(builtins, name))
-                    if name in ("float", "int")
-                    else Library("builtins", name)
-                )
+            case ast.Name("float" | "int" as name) if name not in self.text.assigned:
+                return Plain(getattr(builtins, name))
+            case ast.Name(name) if name in _BUILTINS and name not in self.text.assigned:
+                return Library("builtins", name)
             case ast.Tuple(items) | ast.List(items):
                 values = [self._infer(item, scope) for item in items]
-                plain = isinstance(node, ast.Tuple) and all(isinstance(v, Plain) for v in values)
-                return (
-                    Plain(tuple(v.value for v in values), all(v.literal for v in values))
-                    if plain
-                    else values
-                )
+                if isinstance(node, ast.Tuple) and all(isinstance(v, Plain) for v in values):
+                    return Plain(tuple(v.value for v in values), all(v.literal for v in values))
+                return values
             case ast.Slice(lower, upper, step):
-                return Plain(
-                    slice(*(p and self._infer(p, scope).value for p in (lower, upper, step)))
-                )
+                bounds = (part and self._infer(part, scope).value for part in (lower, upper, step))
+                return Plain(slice(*bounds))
             case ast.BinOp(left, ast.MatMult(), right):
                 return self._library_call(node, "numpy", "matmul", [left, right], scope)
             case ast.BinOp(left, op, right) | ast.Compare(left, [op], [right]):
-                return self._operate(node, *calls.OPERATORS[type(op)][::2], [left, right], scope)
+                name, _, function = calls.OPERATORS[type(op)]
+                return self._operate(node, name, function, [left, right], scope)
             case ast.UnaryOp(op, operand):
-                return self._operate(node, *calls.OPERATORS[type(op)][::2], [operand], scope)
+                name, _, function = calls.OPERATORS[type(op)]
+                return self._operate(node, name, function, [operand], scope)
             case ast.Attribute(base, name):
                 return _attribute(self._infer(base, scope), name)
             case ast.Subscript(base, index):
@@ -153,10 +168,14 @@ class Facts:
                 return self._call(node, scope)
         return None
 
+    def _operands(self, nodes: list[ast.expr], scope: Scope) -> list[Any]:
+        """A method's array is known already; inferring it again would double the work per call."""
+        return [self.value[n] if n in self.value else self._infer(n, scope) for n in nodes]
+
     def _operate(
         self, node: ast.expr, name: str, function: Any, operands: list[ast.expr], scope: Scope
     ) -> Any:
-        values = [self._infer(operand, scope) for operand in operands]
+        values = self._operands(operands, scope)
         if all(isinstance(value, Plain) for value in values):
             return Plain(function(*(v.value for v in values)), all(v.literal for v in values))
         self.steps[node] = Step(name, operands)
@@ -164,109 +183,75 @@ class Facts:
 
     def _call(self, node: ast.Call, scope: Scope) -> Any:
         func = node.func
-        if (
-            isinstance(func, ast.Attribute)
-            and path_of(func) not in scope
-            and isinstance(base := self._infer(func.value, scope), Tensor)
-        ):
-            if func.attr in ("clip", "conj") and not node.keywords and len(node.args) <= 2:
-                return self._operate(
-                    node, func.attr, getattr(np, func.attr), [func.value, *node.args], scope
-                )
-            return self._library_call(
-                node, base.library, func.attr, [func.value, *node.args], scope
-            )
-        callee = self._infer(func, scope)
+        if isinstance(func, ast.Attribute) and path_of(func) not in scope:
+            base = self._infer(func.value, scope)
+            if isinstance(base, Tensor):
+                return self._method(node, base, func.attr, [func.value, *node.args], scope)
+            callee = self.value[func] = _attribute(base, func.attr)
+        else:
+            callee = self._infer(func, scope)
         if isinstance(callee, ast.FunctionDef | Function):
             return self._helper(node, callee, scope)
-        if (
-            isinstance(callee, Library)
-            and callee.module in ("numpy", "cupy")
-            and callee.name not in calls.ELEMENTWISE
-        ):
+        of_arrays = isinstance(callee, Library) and callee.module in ("numpy", "cupy")
+        if of_arrays and callee.name not in calls.ELEMENTWISE:
             return self._library_call(node, callee.module, callee.name, node.args, scope)
-        values = [self._infer(arg, scope) for arg in node.args]
-        arrays = [value for value in values if isinstance(value, Tensor)]
         if node.keywords:
             return None
-        if isinstance(callee, Plain):  # float(x), np.float32(x)
-            fits = not arrays or (callee.value is float and not arrays[0].shape)
-            return Plain(callee.value(1 if arrays else values[0].value)) if fits else None
-        if callee.module in ("math", "builtins") and not (arrays and callee.name == "abs"):
-            if callee.module == "builtins" and (
-                callee.name not in _BUILTINS or (arrays and callee.name != "len")
-            ):
-                return None
-            function = getattr(math if callee.module == "math" else builtins, callee.name)
-            return Plain(
-                function(
-                    *(
-                        calls.hollow(v) if v in arrays[:1] and callee.name == "len" else v.value
-                        for v in values
-                    )
-                )
-            )
+        if not of_arrays and callee != Library("builtins", "abs"):
+            return _scalar_call(callee, [self._infer(arg, scope) for arg in node.args])
         function = getattr(np, callee.name)
-        if len(values) != getattr(function, "nin", 3):
+        if len(node.args) != getattr(function, "nin", 3):
             return None  # one more would be `out`
-        value = self._operate(node, callee.name, function, node.args, scope)
+        value = self._operate(node, callee.name, function if of_arrays else abs, node.args, scope)
         if isinstance(value, Plain) and callee.module == "cupy":
             return Tensor("cupy", (), np.asarray(value.value).dtype, fresh=True)
         return value._replace(literal=False) if isinstance(value, Plain) else value
 
+    def _method(
+        self, node: ast.Call, base: Tensor, name: str, args: list[ast.expr], scope: Scope
+    ) -> Any:
+        # A real array's `conj()` is that array itself, and an argument to it would be `out`.
+        conjugates = name == "conj" and base.dtype.kind == "c" and not node.args
+        if (conjugates or (name == "clip" and len(node.args) <= 2)) and not node.keywords:
+            return self._operate(node, name, getattr(np, name), args, scope)
+        return self._library_call(node, base.library, name, args, scope)
+
     def _library_call(
         self, node: ast.expr, library: str, name: str, args: list[ast.expr], scope: Scope
     ) -> Any:
-        values = [self._infer(arg, scope) for arg in args]
+        values = self._operands(args, scope)
         keywords = {str(k.arg): self._infer(k.value, scope) for k in getattr(node, "keywords", ())}
         self.called[node] = (name, args)
         is_method = isinstance(node, ast.Call) and len(args) > len(node.args)
         return calls.result(library, name, values, keywords, is_method=is_method)
 
     def _helper(self, node: ast.Call, callee: ast.FunctionDef | Function, scope: Scope) -> Any:
-        definition = callee
-        if isinstance(callee, Function):
-            here = callee.file == self.text.source.file
-            nodes = [
-                s
-                for s in self.text.home
-                if here and isinstance(s, ast.FunctionDef) and s.lineno == callee.line
-            ]
-            definition = nodes[0]
-        assert isinstance(definition, ast.FunctionDef)
-        signature = definition.args
-        if (
-            node.keywords
-            or self._depth > 2
-            or definition.decorator_list
-            or signature.defaults
-            or len(list(ast.iter_child_nodes(signature))) != len(signature.args)
-        ):
+        if isinstance(callee, Function) and callee.file != self.text.source.file:
+            return None
+        definition = self.text.functions[callee.line] if isinstance(callee, Function) else callee
+        parameters = definition.args.args
+        # Defaults, `*args` and the like are further children of the signature.
+        is_simple = len(list(ast.iter_child_nodes(definition.args))) == len(parameters)
+        if node.keywords or self._depth > 2 or definition.decorator_list or not is_simple:
             return None
         nested = self.text.scope(definition) is not self.text.tree
         inner = dict(self.outer | scope if nested else self.outer)
-        forget(inner, {arg.arg for arg in signature.args})
-        for parameter, arg in zip(signature.args, node.args, strict=True):
+        forget(inner, {parameter.arg for parameter in parameters})
+        for parameter, arg in zip(parameters, node.args, strict=True):
             value = self._infer(arg, scope)
-            inner[parameter.arg] = (
-                value._replace(fresh=False)
-                if isinstance(value, Tensor)
-                else value._replace(literal=False)
-                if isinstance(value, Plain)
-                else value
-            )
-        facts = Facts(self.text, self.outer, self._depth + 1)
-        *body, last = definition.body[bool(ast.get_docstring(definition)) :]
-        for statement in body:
-            if not (
-                isinstance(statement, ast.Assign) and isinstance(statement.targets[0], ast.Name)
-            ):
-                return None
-            facts._statement(statement, inner)
-        if not (isinstance(last, ast.Return) and last.value):
+            if isinstance(value, Tensor):
+                value = value._replace(fresh=False)
+            elif isinstance(value, Plain):
+                value = value._replace(literal=False)
+            inner[parameter.arg] = value
+        *body, last = body_of(definition)
+        if not (all(map(assigned_name, body)) and isinstance(last, ast.Return) and last.value):
             return None
+        facts = Facts(self.text, self.outer, self._depth + 1, self._level)
+        for statement in (*body, last):
+            facts._statement(statement, inner)
         self.helpers[node] = Helper(definition, facts)
-        return facts._infer(last.value, inner)
+        return facts.value[last.value]
 
 
 def forget(scope: Scope, paths: set[str]) -> None:
@@ -274,6 +259,21 @@ def forget(scope: Scope, paths: set[str]) -> None:
     starts = tuple(path + mark for path in paths for mark in ".[")
     for known in [key for key in scope if key in paths or key.startswith(starts)]:
         del scope[known]
+
+
+def _scalar_call(callee: Plain | Library, values: list[Any]) -> Plain | None:
+    """`float(x)`, `np.float32(x)`, `len(x)`, `math.sqrt(x)` and their like."""
+    arrays = [value for value in values if isinstance(value, Tensor)]
+    if isinstance(callee, Plain):
+        if not arrays:
+            return Plain(callee.value(values[0].value))
+        return Plain(1.0) if callee.value is float and not arrays[0].shape else None
+    if arrays:
+        return Plain(arrays[0].shape[0]) if callee == Library("builtins", "len") else None
+    if callee.module == "builtins" and callee.name not in _BUILTINS:
+        return None
+    function = getattr(math if callee.module == "math" else builtins, callee.name)
+    return Plain(function(*(value.value for value in values)))
 
 
 def _attribute(base: Any, name: str) -> Any:

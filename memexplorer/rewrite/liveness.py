@@ -1,13 +1,17 @@
 """Whether anything may still read a name. When in doubt, it may."""
 
 import ast
+import bisect
 import functools
-from collections.abc import Iterable
+import math
+import re
+from collections import defaultdict
 
 from ..core.operands import parse
-from .text import FUNCTIONS, Text, blocks_of
+from .text import FUNCTIONS, Text, blocks_of, lines_of
 
 _REFLECTION = {"locals", "globals", "vars", "eval", "exec", "get_ipython"}
+_EVALUATORS = ("eval", "evaluate", "query")  # pandas and numexpr look up the names in a string
 _DEFERRED = (*FUNCTIONS, ast.Lambda, ast.GeneratorExp, ast.ClassDef)
 
 
@@ -21,6 +25,9 @@ def reads(node: ast.AST) -> set[str]:
             found.add(part.id)
         elif isinstance(part, ast.AugAssign) and isinstance(part.target, ast.Name):
             found.add(part.target.id)
+        elif isinstance(part, ast.Call) and getattr(part.func, "attr", "") in _EVALUATORS:
+            strings = (node.value for node in ast.walk(part) if isinstance(node, ast.Constant))
+            found.update(re.findall(r"\w+", " ".join(map(str, strings))))
         if isinstance(part, ast.Lambda):
             found |= reads(part.body) - {arg.arg for arg in part.args.args}
             pending.append(part.args)
@@ -46,25 +53,24 @@ def writes(node: ast.AST) -> set[str]:
     return found
 
 
+def mentions(node: ast.AST) -> set[str]:
+    return reads(node) | writes(node)
+
+
+def _stores(statement: ast.stmt) -> set[str]:
+    """The names that a statement assigns for certain."""
+    targets = statement.targets if isinstance(statement, ast.Assign) else []
+    return {target.id for target in targets if isinstance(target, ast.Name)}
+
+
 def free_names(node: ast.AST) -> set[str]:
     """What a function, class or generator reads from outside itself."""
-    shared = {
-        n
-        for part in ast.walk(node)
-        if isinstance(part, ast.Global | ast.Nonlocal)
-        for n in part.names
-    }
+    declarations = (part for part in ast.walk(node) if isinstance(part, ast.Global | ast.Nonlocal))
+    shared = {name for part in declarations for name in part.names}
     if not isinstance(node, FUNCTIONS):
         return reads(node) | shared
     own = {arg.arg for arg in ast.walk(node.args) if isinstance(arg, ast.arg)}
-    own |= {
-        t.id
-        for s in node.body
-        if isinstance(s, ast.Assign)
-        for t in s.targets
-        if isinstance(t, ast.Name)
-    }
-    return (reads(node) - own) | reads(node.args) | shared
+    return (reads(node) - own.union(*map(_stores, node.body))) | reads(node.args) | shared
 
 
 def deferred_reads(scope: ast.AST) -> set[str]:
@@ -80,113 +86,138 @@ def deferred_reads(scope: ast.AST) -> set[str]:
     return found
 
 
-def _exposed(statements: Iterable[ast.stmt]) -> tuple[set[str], set[str]]:
-    """The names read before they are assigned, and those assigned for certain."""
-    read: set[str] = set()
-    killed: set[str] = set()
-    may_leave = False
-    for statement in statements:
-        if isinstance(statement, FUNCTIONS):
-            read |= free_names(statement) - killed
-        elif blocks := list(blocks_of(statement)):
-            inner = {id(s) for block in blocks for s in block}
-            for part in ast.iter_child_nodes(statement):
-                read |= set() if id(part) in inner else reads(part) - killed
-            read |= set().union(*(_exposed(block)[0] for block in blocks)) - killed
-        else:
-            read |= reads(statement) - killed
-        may_leave |= any(isinstance(n, ast.Break | ast.Continue) for n in ast.walk(statement))
-        if isinstance(statement, ast.Assign) and not may_leave:
-            killed |= {target.id for target in statement.targets if isinstance(target, ast.Name)}
-    return read, killed
+@functools.lru_cache(4096)
+def _takes(statement: ast.stmt) -> set[str]:
+    """The names that a statement may read before it assigns them."""
+    if isinstance(statement, FUNCTIONS):
+        return free_names(statement)
+    if not (blocks := list(blocks_of(statement))):
+        return reads(statement)
+    others = (part for part in ast.iter_child_nodes(statement) if not isinstance(part, ast.stmt))
+    return set().union(*map(reads, others), *(_Block(block).takes() for block in blocks))
 
 
-def needed_by_cells(cells: Iterable[str]) -> set[str]:
-    """The names that these cells take from the notebook."""
-    trees = list(map(parse, cells))
-    return set().union(*(_exposed(tree.body)[0] | deferred_reads(tree) for tree in trees))
+@functools.lru_cache(64)
+def _read_by_clauses(statement: ast.Try | ast.TryStar) -> set[str]:
+    return set().union(*map(reads, (*statement.handlers, *statement.orelse, *statement.finalbody)))
+
+
+class _Block:
+    """The positions in a block at which each name is read, and is assigned for certain."""
+
+    def __init__(self, statements: list[ast.stmt]) -> None:
+        self._reads: dict[str, list[int]] = defaultdict(list)
+        self._stores: dict[str, list[int]] = defaultdict(list)
+        self._exits: list[int] = []
+        for position, statement in enumerate(statements):
+            for name in _takes(statement):
+                self._reads[name].append(position)
+            for name in _stores(statement):
+                self._stores[name].append(position)
+            if any(isinstance(node, ast.Break | ast.Continue) for node in ast.walk(statement)):
+                self._exits.append(position)
+
+    def fate(self, name: str, start: int = 0) -> tuple[bool, bool]:
+        """From a position on: whether the name's value may be read, and is sure to be replaced."""
+
+        def first(positions: list[int]) -> float:
+            index = bisect.bisect_left(positions, start)
+            return positions[index] if index < len(positions) else math.inf
+
+        read, store = first(self._reads.get(name, [])), first(self._stores.get(name, []))
+        if store < first(self._exits):
+            return read <= store, True
+        return read < math.inf, False
+
+    def takes(self) -> set[str]:
+        return {name for name in self._reads if self.fate(name)[0]}
 
 
 class Liveness:
-    """`elsewhere` are the names that other cells read; None means that any may be read."""
+    """What may read the names of a text, given the notebook's other cells."""
 
-    def __init__(self, text: Text, elsewhere: set[str] | None) -> None:
-        self._text, self._elsewhere = text, elsewhere
-        self._after: dict[ast.stmt, tuple[set[str], set[str]]] = {}
-        self._captured: dict[ast.AST, set[str] | None] = {}
+    def __init__(self, text: Text, cells: list[str]) -> None:
+        self._text = text
+        trees = list(map(parse, cells))
+        self._called = set().union(*map(deferred_reads, trees))
+        self._elsewhere = set().union(*(_Block(tree.body).takes() for tree in trees))
+        self._blocks = {id(block): block for _, block in text.home.values()}
+        self._block = functools.cache(lambda key: _Block(self._blocks[key]))
+        self._deferred = functools.cache(deferred_reads)
+        self._carried = functools.cache(lambda owner: _Block(owner.body).takes() & writes(owner))
 
     def is_top_level(self, statement: ast.stmt) -> bool:
         return self._text.scope(statement) is self._text.tree
 
+    def tries_around(self, statement: ast.stmt) -> list[ast.Try | ast.TryStar]:
+        owners = (owner for _, owner, _ in self._text.around(statement))
+        return [owner for owner in owners if isinstance(owner, ast.Try | ast.TryStar)]
+
     def is_captured(self, name: str, statement: ast.stmt) -> bool:
-        """Whether code that we cannot follow may read it at any moment."""
+        """Whether code of this text that we cannot follow may read it at any moment."""
         scope = self._text.scope(statement)
-        if scope not in self._captured:
-            opaque = isinstance(scope, ast.ClassDef) or reads(scope) & _REFLECTION
-            self._captured[scope] = None if opaque else deferred_reads(scope)
-        captured = self._captured[scope]
-        guarded = any(
-            isinstance(o, ast.Try | ast.TryStar)
-            and name in reads(o) - set().union(*map(reads, o.body))
-            for _, o, _ in self._text.around(statement)
-        )
-        return captured is None or name in captured or guarded
+        if isinstance(scope, ast.ClassDef) or reads(scope) & _REFLECTION:
+            return True
+        guarded = any(name in _read_by_clauses(owner) for owner in self.tries_around(statement))
+        return guarded or name in self._deferred(scope)
 
-    def is_shared(self, name: str, statement: ast.stmt) -> bool:
-        return self.is_top_level(statement) and (self._elsewhere is None or name in self._elsewhere)
+    def is_called_for(self, name: str, statement: ast.stmt) -> bool:
+        """Whether another cell's function reads it, so that any call that we cannot follow may."""
+        return name in self._called and self.is_top_level(statement)
 
-    def carried(self, statement: ast.stmt) -> set[str]:
-        """The names that pass from one run of the cell, or one turn of a loop, to the next."""
-        found: set[str] = set()
+    def carries(self, names: set[str], statement: ast.stmt) -> bool:
+        """Whether one of them passes from a run of the cell, or a turn of a loop, to the next."""
         for _, owner, _ in self._text.around(statement):
             if isinstance(owner, FUNCTIONS):
                 break
-            if isinstance(owner, ast.Module | ast.For | ast.While):
-                found |= _exposed(owner.body)[0] & writes(owner)
-        return found
+            if isinstance(owner, ast.Module | ast.For | ast.While) and names & self._carried(owner):
+                return True
+        return False
 
     def read_after(self, name: str, statement: ast.stmt) -> bool:
-        if self.is_captured(name, statement):
+        if self.is_captured(name, statement) or self.is_called_for(name, statement):
             return True
-        if statement not in self._after:
-            self._after[statement] = self._flow(statement)
-        read, killed = self._after[statement]
-        return name in read or (name not in killed and self.is_shared(name, statement))
-
-    def _flow(self, statement: ast.stmt) -> tuple[set[str], set[str]]:
-        read: set[str] = set()
-        killed: set[str] = set()
-        for depth, (inner, owner, block) in enumerate(self._text.around(statement)):
-            later = _exposed(block[block.index(inner) + 1 :])  # type: ignore[arg-type]
-            read |= later[0] - killed
-            killed |= later[1] if not depth else set()
+        for inner, owner, block in self._text.around(statement):
+            read, replaced = self._block(id(block)).fate(name, self._text.position[inner] + 1)
+            if read:
+                return True
+            # Under `try`, an error may skip the assignment and the code go on with the old value.
+            if replaced and inner is statement and not self.tries_around(statement):
+                return False
             if isinstance(owner, FUNCTIONS):
-                break
-            if isinstance(owner, ast.Module):  # a cell can be run again
-                read |= _exposed(block)[0] - killed
-            elif isinstance(owner, ast.Try | ast.TryStar):
-                rest = (*owner.handlers, *owner.orelse, *owner.finalbody)
-                read |= set().union(*map(reads, rest))
-            elif isinstance(owner, ast.For | ast.AsyncFor | ast.While):
-                read |= _exposed([owner])[0] - killed
-        return read, killed
+                return False
+            if isinstance(owner, ast.For | ast.AsyncFor | ast.While) and name in _takes(owner):
+                return True
+        # A cell can be run again, and other modules may import any top-level name of a file.
+        is_file = self._text.source.cell is None
+        return is_file or name in self._elsewhere or self._block(id(block)).fate(name)[0]
+
+    @functools.cached_property
+    def _assignments(self) -> dict[str, list[int]]:
+        """The lines on which each name is assigned outside functions, in order."""
+        lines = defaultdict(list)
+        pending: list[ast.AST] = [self._text.tree]
+        while pending:
+            if isinstance(node := pending.pop(), ast.Name) and isinstance(node.ctx, ast.Store):
+                lines[node.id].append(node.lineno)
+            elif not isinstance(node, FUNCTIONS):
+                pending += ast.iter_child_nodes(node)
+        return {name: sorted(found) for name, found in lines.items()}
 
     def may_drop(self, name: str, statements: list[ast.stmt]) -> bool:
-        """Whether these statements may leave the name unassigned."""
+        """Whether these statements, which own their lines, may leave the name unassigned."""
         if self.read_after(name, statements[-1]):
             return False
         if not self.is_top_level(statements[0]):
             return True
         # Another assignment in the cell would show through, with a value that is not the old one.
-        inside = {id(node) for statement in statements for node in ast.walk(statement)}
-        names = (node for node in ast.walk(self._text.tree) if isinstance(node, ast.Name))
-        scoped = {
-            id(n)
-            for f in ast.walk(self._text.tree)
-            if isinstance(f, FUNCTIONS)
-            for n in ast.walk(f)
-        }
-        return not any(
-            n.id == name and isinstance(n.ctx, ast.Store) and id(n) not in inside | scoped
-            for n in names
+        lines, inside = self._assignments[name], lines_of(statements[0], statements[-1])
+        return lines[0] in inside and lines[-1] in inside
+
+    @functools.cached_property
+    def last_bound(self) -> dict[str, int]:
+        """For each name, the line that ends the last top-level statement to bind it."""
+        body = (
+            s for s in self._text.tree.body if not isinstance(s, ast.FunctionDef | ast.ClassDef)
         )
+        return {name: s.end_lineno or 0 for s in body for name in writes(s)}

@@ -2,13 +2,14 @@
 
 import ast
 import difflib
+import functools
 import zlib
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ..core.operands import Library, Source
 from .infer import Facts, Scope
-from .liveness import Liveness
+from .liveness import Liveness, mentions, reads
 from .text import Edit, Text
 
 
@@ -29,50 +30,68 @@ class Run:
         names = [
             name
             for name, value in (self.facts.outer | scope).items()
-            if value == Library(library) and name.isidentifier()
+            if isinstance(value, Library) and value == Library(library) and name.isidentifier()
         ]
         names = [name for name in names if name not in local or (not is_global and name in scope)]
-        used = {node.id for node in ast.walk(statement) if isinstance(node, ast.Name)}
-        return min(
-            names,
-            key=lambda name: (name not in used, name not in local, name == "xp", len(name)),
-            default=None,
-        )
+        used = reads(statement)
+
+        def rank(name: str) -> tuple[int, ...]:
+            return name not in used, name not in local, name == "xp", len(name)
+
+        return min(names, key=rank, default=None)
+
+    @functools.cached_property
+    def users(self) -> dict[str, list[ast.stmt]]:
+        """The statements that mention each name, once the run is complete."""
+        found: dict[str, list[ast.stmt]] = {}
+        for statement in self.statements:
+            for name in mentions(statement):
+                found.setdefault(name, []).append(statement)
+        return found
+
+    def between(self, first: ast.stmt, last: ast.stmt) -> list[ast.stmt]:
+        return self.text.home[first][1][self.text.position[first] : self.text.position[last] + 1]
 
     def peak(self, statements: list[ast.stmt]) -> int:
         """An estimate of the bytes that these statements need as they stand."""
         held: dict[str, int] = {}
-        peak = 0
+        peak = total = 0
         for statement in statements:
             if value := getattr(statement, "value", None):
                 high, kept = cost(self.facts, value)
-                peak = max(peak, sum(held.values()) + high)
+                peak = max(peak, total + high)
                 if isinstance(statement, ast.Assign) and statement.targets[0] in self.facts.read:
-                    held[self.facts.read[statement.targets[0]]] = kept
+                    path = self.facts.read[statement.targets[0]]
+                    total += kept - held.get(path, 0)
+                    held[path] = kept
         return peak
 
 
 def cost(facts: Facts, node: ast.AST) -> tuple[int, int]:
     """The most that evaluating a node needs, and what its result holds."""
     peak = held = 0
-    reusable = False
-    result = facts.tensor(node)
-    for index, child in enumerate(c for c in ast.iter_child_nodes(node) if isinstance(c, ast.expr)):
-        high, kept = cost(facts, child)
-        peak, held = max(peak, held + high), held + kept
-        # NumPy's operators write into a large temporary by themselves.
+    sizes = []
+    for child in ast.iter_child_nodes(node):
+        if isinstance(child, ast.expr):
+            high, kept = cost(facts, child)
+            peak = max(peak, held + high)
+            held += kept
+            sizes.append(kept)
+    if not (result := facts.made(node)):
+        passes_on = facts.tensor(node) or isinstance(node, ast.Tuple | ast.Attribute)
+        return peak, held if passes_on else 0
+    size = result.nbytes
+    # NumPy's operators write into a large temporary by themselves.
+    if result.library == "numpy" and node in facts.steps and size >= 1 << 18:
         commutes = isinstance(getattr(node, "op", None), ast.Add | ast.Mult)
-        reusable |= bool(result and kept == result.nbytes >= 1 << 18 and (commutes or not index))
-    if result is None or not result.fresh:
-        return peak, held * (result is not None or isinstance(node, ast.Tuple | ast.Attribute))
-    if (
-        reusable
-        and result.library == "numpy"
-        and isinstance(node, ast.BinOp | ast.UnaryOp)
-        and node in facts.steps
-    ):
-        return peak, result.nbytes
-    return max(peak, held + result.nbytes * (3 if node in facts.helpers else 1)), result.nbytes
+        if isinstance(node, ast.BinOp | ast.UnaryOp) and size in (sizes if commutes else sizes[:1]):
+            return peak, size
+    return max(peak, held + size * (3 if node in facts.helpers else 1)), size
+
+
+def overwriting(name: str) -> str:
+    """What a patch that writes into an input assumes."""
+    return f"Nothing else refers to the array `{name}`, since it is overwritten."
 
 
 class Patch(NamedTuple):
@@ -149,9 +168,8 @@ class Plan:
     @property
     def new_text(self) -> str:
         definitions = [patch.definition for patch in self.patches if patch.definition]
-        return self.text.with_edits(
-            [*definitions, *(e for patch in self.patches for e in patch.edits)]
-        )
+        edits = [edit for patch in self.patches for edit in patch.edits]
+        return self.text.with_edits(definitions + edits)
 
     @property
     def diff(self) -> str:

@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import CodeType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,13 +20,19 @@ from ..sources import probes
 from ..sources import session as sessions
 from . import calls, trials
 from .compare import Left, MismatchError, compare, gather
-from .liveness import writes
+from .infer import Facts
+from .liveness import reads, writes
 from .plan import Outcome, Patch, Plan, Run
 from .text import apply
 
 _TRIAL_ITEMS, _MOST_COMPARED, _MOST_MEASURED = 1 << 15, 1 << 25, 24 * GIB
 _one_at_a_time = threading.Lock()
 Progress = Callable[[str], None]
+
+
+class Code(NamedTuple):
+    definitions: CodeType
+    statements: CodeType
 
 
 class _Detach(ast.NodeTransformer):
@@ -50,18 +56,19 @@ class _Trial:
 
     def __init__(self, run: Run, patches: list[Patch]) -> None:
         first, last = patches[0].statements[0], patches[-1].statements[-1]
-        self.run, self._patches, self._first, self._last = run, patches, first, last
-        self._statements = run.statements[
-            run.statements.index(first) : run.statements.index(last) + 1
-        ]
-        facts, text = run.facts, run.text
+        self.run, self._patches = run, patches
+        self.statements = run.between(first, last)
+        self._known = run.facts.outer | run.before[first]
+        self._written: dict[str, int] = {}  # the line that first assigns each name
+        for statement in reversed(self.statements):
+            self._written |= dict.fromkeys(writes(statement), statement.lineno)
         self.inputs: dict[str, Any] = {}
         self._paths: dict[str, ast.AST] = {}
         self._names: dict[str, str] = {}
         self._makers: dict[str, list[str]] = {}
         self.tensors: list[Tensor] = []
         helpers: dict[ast.FunctionDef, None] = {}
-        pending = [(facts, statement) for statement in self._statements]
+        pending = [(run.facts, statement) for statement in self.statements]
         for known, statement in pending:
             for node in ast.walk(statement):
                 self._note(known, node)
@@ -69,71 +76,53 @@ class _Trial:
                     helpers[helper.definition] = None
                     pending.append((helper.facts, helper.definition))
         self.library = "cupy" if any(t.library == "cupy" for t in self.tensors) else "numpy"
-        self.inputs = {
-            p: v for p, v in (facts.outer | run.before[first]).items() if isinstance(v, Library)
-        } | self.inputs
-        shared = [ast.unparse(helper) for helper in helpers if helper not in self._statements]
+        self.inputs = {p: v for p, v in self._known.items() if isinstance(v, Library)} | self.inputs
+        shared = [ast.unparse(helper) for helper in helpers if helper not in self.statements]
         added = [patch.definition.text for patch in patches if patch.definition]
-        start, end = (
-            text.start(first),
-            max(text.end(last), *(e.end for p in patches for e in p.edits)),
-        )
-        new = apply(text.text, [edit for patch in patches for edit in patch.edits], start, end)
-        self.old, made = self._compile(shared, text.text[start : text.end(last)])
+        text, edits = run.text, [edit for patch in patches for edit in patch.edits]
+        start, end = text.start(first), text.end(last)
+        new = apply(text.text, edits, start, max(end, *(edit.end for edit in edits)))
+        self.old, made = self._compile(shared, text.text[start:end])
         self.new, made_now = self._compile(shared + added, new)
         if made != made_now:
             raise MismatchError("a call that makes new data would be repeated or dropped")
 
-    def _note(self, facts: Any, node: ast.AST) -> None:
+    def _note(self, facts: Facts, node: ast.AST) -> None:
         value, path = facts.value.get(node), facts.read.get(node)
         if isinstance(value, Tensor):
             self.tensors.append(value)
-        if facts.called.get(node, ("",))[0] in calls.MAKERS:
+        if facts.callee(node) in calls.MAKERS:
             self.inputs[name := f"made_{len(self.inputs)}_"] = value
             self._makers.setdefault(ast.dump(node), []).append(name)
-        if path:
-            name = (
-                path
-                if path.isidentifier()
-                else self._names.setdefault(path, f"path_{len(self._names)}_")
-            )
-            written = set().union(
-                *(writes(s) for s in self._statements if s.lineno < getattr(node, "lineno", 0))
-            )
-            known = (self.run.facts.outer | self.run.before[self._first]).get(path)
-            known = (
-                value
-                if known is None and facts is self.run.facts and path not in written
-                else known
-            )
-            if (
-                isinstance(known, Tensor | Plain | Library)
-                and value is not None
-                and name not in self.inputs
-            ):
-                self.inputs[name], self._paths[name] = known, node
+        if path is None:
+            return
+        if not path.isidentifier():
+            self._names.setdefault(path, f"path_{len(self._names)}_")
+        name = self._names.get(path, path)
+        known, line = self._known.get(path), getattr(node, "lineno", 0)
+        if known is None and facts is self.run.facts and self._written.get(path, line) >= line:
+            known = value
+        is_input = isinstance(known, Tensor | Plain | Library) and value is not None
+        if is_input and name not in self.inputs:
+            self.inputs[name] = known
+            self._paths[name] = node
 
-    def _compile(
-        self, definitions: list[str], statements: str
-    ) -> tuple[tuple[CodeType, CodeType], Counter[str]]:
-        indent = self.run.text.indent(self._first)
+    def _compile(self, definitions: list[str], statements: str) -> tuple[Code, Counter[str]]:
+        indent = self.run.text.indent(self.statements[0])
         tree: Any = ast.parse(f"if 1:\n{indent}{statements}" if indent else statements)
         body = tree.body[0].body if indent else tree.body
-        original = self._statements[-1]
-        if isinstance(original, ast.Return | ast.Expr):
+        if isinstance(self.statements[-1], ast.Return | ast.Expr):
             body[-1] = ast.Assign([ast.Name("result_", ast.Store())], body[-1].value)
         detach = _Detach(self._names, self._makers)
-        modules = [
-            detach.visit(m) for m in (ast.parse("\n".join(definitions)), ast.Module(body, []))
-        ]
-        prelude, code = (
-            compile(ast.fix_missing_locations(m), "<verification>", "exec") for m in modules
-        )
-        return (prelude, code), detach.made
 
-    def prepare(
-        self, code: tuple[CodeType, CodeType], scale: trials.Scale, chunk_items: int | None = None
-    ) -> dict[str, Any]:
+        def compiled(module: ast.Module) -> CodeType:
+            detached = ast.fix_missing_locations(detach.visit(module))
+            return compile(detached, "<verification>", "exec")
+
+        code = Code(compiled(ast.parse("\n".join(definitions))), compiled(ast.Module(body, [])))
+        return code, detach.made
+
+    def prepare(self, code: Code, scale: trials.Scale, chunk_items: int = 0) -> dict[str, Any]:
         """A namespace with the libraries and definitions, which later runs copy values into."""
         scope: dict[str, Any] = {}
         for name, value in self.inputs.items():
@@ -141,43 +130,28 @@ class _Trial:
                 scope[name] = importlib.import_module(value.module)
                 for part in filter(None, value.name.split(".")):
                     scope[name] = getattr(scope[name], part)
-        exec(code[0], scope)
+        exec(code.definitions, scope)
         for name, function in scope.items():
             if name.startswith("chunked_") and getattr(function, "__defaults__", None):
-                function.__defaults__ = (
-                    chunk_items or max(int(function.__defaults__[0] * scale.share), 1),
-                )
+                scaled = max(int(function.__defaults__[0] * scale.share), 1)
+                function.__defaults__ = (chunk_items or scaled,)
         return scope
 
     def scalars(self, scale: trials.Scale, *, other: bool = False) -> dict[str, Any]:
-        def changed(value: Any) -> Any:
-            if other and isinstance(value, float | np.floating):
-                return type(value)(float(value) * 0.73 + 1e-4)
-            return (
-                value * 37 + 1
-                if other
-                and type(value) is int
-                and value == scale.of(value)
-                and value not in lengths
-                else scale.of(value)
-            )
-
-        indexes = {
-            n.id
-            for s in self._statements
-            for part in ast.walk(s)
-            if isinstance(part, ast.Subscript)
-            for n in ast.walk(part.slice)
-            if isinstance(n, ast.Name)
-        }
+        """With `other`, numbers that are neither indexes nor lengths get new values."""
+        nodes = (node for statement in self.statements for node in ast.walk(statement))
+        indexes = set().union(*(reads(n.slice) for n in nodes if isinstance(n, ast.Subscript)))
         lengths = {n for tensor in self.tensors for n in tensor.shape}
-        plain = {
-            name: value.value for name, value in self.inputs.items() if isinstance(value, Plain)
-        }
-        return {
-            name: scale.of(value) if name in indexes else changed(value)
-            for name, value in plain.items()
-        }
+
+        def chosen(name: str, value: Any) -> Any:
+            if other and name not in indexes:
+                if isinstance(value, float | np.floating):
+                    return type(value)(float(value) * 0.73 + 1e-4)
+                if type(value) is int and value == scale.of(value) and value not in lengths:
+                    return value * 37 + 1
+            return scale.of(value)
+
+        return {n: chosen(n, v.value) for n, v in self.inputs.items() if isinstance(v, Plain)}
 
     def arrays(self, make: Callable[[str, Tensor], Any]) -> dict[str, Any]:
         """Names that were one array stay one array."""
@@ -186,7 +160,9 @@ class _Trial:
         for name, tensor in self.inputs.items():
             if isinstance(tensor, Tensor):
                 key = tensor[:5] if tensor.serial > 0 else name
-                found[name] = made[key] = made[key] if key in made else make(name, tensor)
+                if key not in made:
+                    made[key] = make(name, tensor)
+                found[name] = made[key]
         return found
 
     def real_values(self, name: str, shape: tuple[int, ...], namespace: dict[str, Any]) -> Any:
@@ -197,23 +173,16 @@ class _Trial:
         return None
 
     def outcome(
-        self,
-        code: tuple[CodeType, CodeType],
-        prepared: dict[str, Any],
-        data: dict[str, Any],
-        scalars: dict[str, Any],
+        self, code: Code, prepared: dict[str, Any], data: dict[str, Any], scalars: dict[str, Any]
     ) -> dict[str, Left]:
         arrays = self.arrays(lambda name, tensor: trials.place(data[name], tensor))
         with _using(prepared, scalars | arrays) as scope:
-            exec(code[1], scope)
-            gone = {name for patch in self._patches for name in patch.removes}
-            top = self.run.liveness.is_top_level(self._last)
-            names = set().union(*map(writes, self._statements))
-            kept = {
-                n
-                for n in names
-                if (n not in gone if top else self.run.liveness.read_after(n, self._last))
-            }
+            exec(code.statements, scope)
+            liveness, last = self.run.liveness, self.statements[-1]
+            if liveness.is_top_level(last):
+                kept = self._written.keys() - {n for patch in self._patches for n in patch.removes}
+            else:
+                kept = {name for name in self._written if liveness.read_after(name, last)}
             kept |= {"result_", *self._names.values()}
             spoilt = {patch.overwrites for patch in self._patches}
             inputs = {f"the input {n}": array for n, array in arrays.items() if n not in spoilt}
@@ -236,20 +205,15 @@ def _check(trial: _Trial, scale: trials.Scale, namespace: dict[str, Any]) -> tup
     rng, worst = np.random.default_rng(0), (0.0, 0.0)
     items = max(int(max(tensor.size for tensor in trial.tensors) * scale.share) // 7, 1)
     old, new = trial.prepare(trial.old, scale), trial.prepare(trial.new, scale, items)
-    floats = [
-        t.dtype for t in trial.inputs.values() if isinstance(t, Tensor) and t.dtype.kind in "fc"
-    ]
-    eps = max((float(np.finfo(dtype).eps) for dtype in floats), default=0)
+    dtypes = [t.dtype for t in trial.inputs.values() if isinstance(t, Tensor)]
+    eps = max((float(np.finfo(dtype).eps) for dtype in dtypes if dtype.kind in "fc"), default=0)
     for style, other in (("real", False), ("signed", False), ("edge", False), ("positive", True)):
 
         def make(name: str, tensor: Tensor, style: str = style) -> Any:
             shape = scale.of(tensor.shape)
-            real = trial.real_values(name, shape, namespace) if style == "real" else None
-            return (
-                trials.values(rng, shape, tensor.dtype, style.replace("real", "positive"))
-                if real is None
-                else real
-            )
+            if style == "real" and (real := trial.real_values(name, shape, namespace)) is not None:
+                return real
+            return trials.values(rng, shape, tensor.dtype, style.replace("real", "positive"))
 
         data, scalars = trial.arrays(make), trial.scalars(scale, other=other)
         try:
@@ -263,25 +227,23 @@ def _check(trial: _Trial, scale: trials.Scale, namespace: dict[str, Any]) -> tup
         except MemoryError:
             raise
         except Exception as error:
-            raise MismatchError(
-                f"the new code raises {type(error).__name__}: {str(error)[:150]}"
-            ) from None
+            reason = f"the new code raises {type(error).__name__}: {str(error)[:150]}"
+            raise MismatchError(reason) from None
         exact = all(
             n in after
             and np.array_equal(x.data, after[n].data, equal_nan=x.data.dtype.kind in "fc")
             for n, x in before.items()
         )
-        nudges = (
-            {name: trials.nudged(rng, array) for name, array in data.items()}
-            for _ in range(0 if exact else 3)
-        )
-        nearby = [trial.outcome(trial.old, old, nudged, scalars) for nudged in nudges]
+        nearby = []
+        for _ in range(0 if exact else 3):
+            nudged = {name: trials.nudged(rng, array) for name, array in data.items()}
+            nearby.append(trial.outcome(trial.old, old, nudged, scalars))
         worst = max(worst, compare(before, after, nearby, eps))
     return worst
 
 
 def _measure(
-    trial: _Trial, code: tuple[CodeType, CodeType], scale: trials.Scale, wait: Callable[[], None]
+    trial: _Trial, code: Code, scale: trials.Scale, wait: Callable[[], None]
 ) -> tuple[int, float]:
     """The peak, and the best time after a first run that compiles."""
     rng, prepared = np.random.default_rng(0), trial.prepare(code, scale)
@@ -295,7 +257,7 @@ def _measure(
             wait()
             hot.read_meter()
             base, start = hot.read_meter()[0], time.perf_counter()
-            exec(code[1], scope)
+            exec(code.statements, scope)
             wait()
             times.append(time.perf_counter() - start)
             peak = hot.read_meter()[1] - base
@@ -328,26 +290,22 @@ def _verify_run(
     with session.books():
         room = min(trials.room(session, trial.library), _MOST_MEASURED)
     largest = max(tensor.size for tensor in trial.tensors)
-    need = sum(t.nbytes for t in trial.inputs.values() if isinstance(t, Tensor)) + 1.5 * run.peak(
-        trial._statements
-    )
+    input_bytes = sum(t.nbytes for t in trial.inputs.values() if isinstance(t, Tensor))
+    need = input_bytes + 1.5 * run.peak(trial.statements)
     fitting = trials.Scale(trial.tensors, largest * min(room / max(need, 1), 1))
     with _private(session, trial.library) as wait:
         say("Comparing the results…")
+        namespace = session.shell.namespace()
         try:
-            error, ulps = _check(
-                trial, trials.Scale(trial.tensors, _TRIAL_ITEMS), session.shell.namespace()
-            )
+            error, ulps = _check(trial, trials.Scale(trial.tensors, _TRIAL_ITEMS), namespace)
         except (LookupError, ValueError):  # the code has its sizes written into it
             if need > room or largest > _MOST_COMPARED:
-                raise MismatchError(
-                    "the statements are too large to check, and run at no other size"
-                ) from None
-            error, ulps = _check(trial, fitting, session.shell.namespace())
+                reason = "the statements are too large to check, and run at no other size"
+                raise MismatchError(reason) from None
+            error, ulps = _check(trial, fitting, namespace)
         say("Measuring memory and time…")
-        (before, old), (after, new) = (
-            _measure(trial, code, fitting, wait) for code in (trial.old, trial.new)
-        )
+        before, old = _measure(trial, trial.old, fitting, wait)
+        after, new = _measure(trial, trial.new, fitting, wait)
     return Outcome(True, "", before, after, new / old, error, fitting.share < 1, ulps), old
 
 
@@ -359,13 +317,11 @@ def verify(plan: Plan, say: Progress = lambda _: None) -> Outcome:
         except MismatchError as error:
             plan.outcome = Outcome(False, str(error))
         except MemoryError:
-            return Outcome(
-                False, "there is too little memory to check it; `%gpumem free all` may help"
-            )
+            reason = "there is too little memory to check it; `%gpumem free all` may help"
+            return Outcome(False, reason)
         except Exception as error:
-            plan.outcome = Outcome(
-                False, f"the check could not run ({type(error).__name__}: {error})"
-            )
+            reason = f"the check could not run ({type(error).__name__}: {error})"
+            plan.outcome = Outcome(False, reason)
     return plan.outcome
 
 
@@ -374,27 +330,16 @@ def _verify(session: sessions.Session, plan: Plan, say: Progress) -> Outcome:
     for run in dict.fromkeys(patch.run for patch in plan.patches):
         patches = [patch for patch in plan.patches if patch.run is run]
         if run is None:  # a `del` computes nothing; its peak is the recording's, replayed
-            parts.append(
-                (Outcome(True, "", patches[0].before, patches[0].after, 1.0, 0.0, True), 1e-9)
-            )
+            replayed = Outcome(True, "", patches[0].before, patches[0].after, 1.0, 0.0, True)
+            parts.append((replayed, 1e-9))
         else:
             parts.append(_verify_run(session, run, patches, say))
-    before, after = (
-        max(getattr(o, name) for o, _ in parts) for name in ("peak_before", "peak_after")
-    )
-    ratio = sum((o.time_ratio or 1) * seconds for o, seconds in parts) / sum(
-        seconds for _, seconds in parts
-    )
+    before = max(o.peak_before or 0 for o, _ in parts)
+    after = max(o.peak_after or 0 for o, _ in parts)
+    new_seconds = sum((o.time_ratio or 1) * seconds for o, seconds in parts)
+    ratio = new_seconds / sum(seconds for _, seconds in parts)
     error, ulps = max((o.max_error or 0, o.ulps) for o, _ in parts)
     saves = any((o.peak_after or 0) <= 0.97 * (o.peak_before or 0) for o, _ in parts)
     estimated = len(parts) > 1 or parts[0][0].estimated
-    return Outcome(
-        saves,
-        "the results agree" if saves else "it saves no memory",
-        before,
-        after,
-        ratio,
-        error,
-        estimated,
-        ulps,
-    )
+    reason = "the results agree" if saves else "it saves no memory"
+    return Outcome(saves, reason, before, after, ratio, error, estimated, ulps)
