@@ -49,6 +49,10 @@ FOUND = {
     "augmented": "z += cp.exp(cp.sin(x))",
     "around": "y = cp.exp(cp.sin(w @ w * a)) * cp.cos(cp.sin(w))",
     "multi-line": "y = cp.exp(\n    cp.sin(x)\n    + n\n    * a\n)",
+    "no spaces": "t=cp.sin(x)\ny=-cp.exp(t*2)",
+    "tight return": "def f(v):\n    t=cp.sin(v)\n    return(cp.exp(t)*2)\ny=f(x)",
+    "spaced call": "y = cp.max (cp.exp(cp.sin(x)))",
+    "methods": "y = cp.exp(cp.sin(x" + ".reshape(-1)" * 30 + "))",
     "accents": "é = 'é'; ü = 1\nß = cp.exp(cp.sin(x) + ü)",
 }
 
@@ -73,6 +77,61 @@ def test_chunks_are_right_at_other_sizes(rewrites, xp, cell):
         "x, z, w = make(0), make(0), make(1, 5)",
     ):
         assert_same(DATA + other, cell, chunk, xp if xp is np or HAS_GPU else numpy_as_cupy())
+
+
+@pytest.mark.parametrize(
+    "cell",
+    [
+        "t = cp.sin(x)\ny = (  # why\n    cp.exp(t) * 2\n)",
+        "k = 3.0\nk = cp.exp(cp.sin(x)) * k",
+        "z = cp.exp(cp.ones(2**17, 'f4') * 2) + z",
+        "y = cp.exp(cp.sin(x)) * cp.exp(cp.sin(z.conj()))",
+        "y = cp.exp(cp.sin(cp.einsum('ij->ji', w)))",
+    ],
+)
+def test_every_candidate_is_right_before_it_is_checked(shell, xp, cell):
+    if xp is not np and not HAS_GPU and "einsum" in cell:
+        pytest.skip("the stand-in has no cuBLAS")
+    for rewrite in shell.measure(f"import {xp.__name__} as cp\n{DATA}", cell).rewrites():
+        if not rewrite.assumes:
+            assert_same(DATA, cell, rewrite, xp if xp is np or HAS_GPU else numpy_as_cupy())
+
+
+@pytest.mark.parametrize("key", ['it\'s "so"', "😀 é", "<b>&amp;</b>", "a (y)", "a = (x)", "\\1"])
+def test_the_users_strings_stay_intact(rewrites, xp, key):
+    item = f"d[{key!r}]"
+    cell = f"y = cp.exp(cp.sin({item})) * cp.cos({item} + a)\n{item} = cp.exp(cp.sin(z))"
+    found = rewrites(f"{cell}\ns = cp.sum(({item} - x) ** 2)", f"d = {{{key!r}: x}}")
+    assert {"inplace" if xp is np else "fuse", "chunk"} <= kinds(found)
+    assert all(rewrite.source.count(item) >= 3 for rewrite in found)
+
+
+def test_the_users_names_stay_intact(rewrites, xp):
+    found = rewrites(
+        "µ = cp.exp(cp.sin(变量) * x̄)\ns = cp.sum((x - x̄) ** 2)", "x̄, 变量 = z, make(2**17)"
+    )
+    assert {"inplace" if xp is np else "fuse", "chunk"} <= kinds(found)
+
+
+@pytest.mark.parametrize(
+    "cell",
+    [
+        "y = " + " + ".join(["cp.sin(x)"] * 250),
+        "y = " + "cp.sin(" * 150 + "x" + ")" * 150,
+        "y = " + ", ".join(["cp.sum(cp.sin(x))"] * 500),
+    ],
+    ids=["long", "deep", "wide"],
+)
+def test_a_huge_statement_is_left_alone(rewrites, cell):
+    found = rewrites(f"{cell}\nv = cp.exp(cp.sin(z))")
+    assert {cell in rewrite.source for rewrite in found} == {True}
+
+
+@pytest.mark.host
+def test_a_long_chain_is_rewritten_to_its_end(shell):
+    cell = "t0 = x + 1\n" + "\n".join(f"t{i + 1} = cp.sin(t{i})" for i in range(300))
+    (found,) = shell.measure(f"import numpy as cp\n{DATA}x = x[:2**13]", cell).rewrites()
+    assert found.removes == sorted(f"t{i}" for i in range(300))
 
 
 def test_free_early(rewrites):
@@ -138,6 +197,15 @@ TRAPS = {
         "t = cp.sin(x)\ny = cp.exp(t + 1)\nlast = peek()",
         "def peek(): return t[0]",
     ),
+    "read by a function, then assigned": (
+        "t = cp.sin(x)\ny = cp.exp(t + 1)\nlast = peek()\nt = z",
+        "def peek(): return t[:1].copy()",
+    ),
+    "read after an error": (
+        "try:\n    t = cp.sin(x)\n    y = cp.exp(t + 1)\n    int('')\n    t = z\n"
+        "except ValueError:\n    pass\nlast = t[:1]",
+        "",
+    ),
     "read next time round": (
         "t = x\nfor _ in range(2):\n    y = t.copy()\n    t = cp.sin(y)\n    v = t * 2 + 1",
         "",
@@ -163,6 +231,15 @@ def test_traps_are_refused_or_rewritten_correctly(rewrites, xp, name):
         assert not rewrite.assumes or name not in ("shifted", "an argument")
 
 
+IMPOSTORS = """class Fake: abs = np.sort
+class Duck(np.lib.mixins.NDArrayOperatorsMixin):
+    def __init__(self, data): self.data = data
+    def __getattr__(self, name): return getattr(self.data, name)
+    def __array_ufunc__(self, ufunc, method, *args):
+        return Duck(ufunc(*(arg.data if isinstance(arg, Duck) else arg for arg in args)))
+"""
+
+
 @pytest.mark.host
 @pytest.mark.parametrize(
     "thing",
@@ -171,16 +248,29 @@ def test_traps_are_refused_or_rewritten_correctly(rewrites, xp, name):
         "np.ma.masked_less(x, 1)",
         "np.matrix(w)",
         "scipy.sparse.csr_matrix(w)",
+        "Duck(x)",
+        "x.view(type('Subclass', (np.ndarray,), {}))",
         "x; cp = Fake",
     ],
 )
 @pytest.mark.filterwarnings("ignore::PendingDeprecationWarning")
 def test_other_types_are_left_alone(shell, thing):
-    setup = (
-        f"import numpy as cp, pandas as pd, scipy.sparse\n{DATA}class Fake: abs = np.sort\nv = "
-        f"{thing}"
-    )
+    setup = f"import numpy as cp, pandas as pd, scipy.sparse\n{DATA}{IMPOSTORS}v = {thing}"
     assert shell.measure(setup, "y = cp.abs(cp.abs(v * v) * 2)").rewrites() == []
+
+
+@pytest.mark.host
+def test_a_column_is_not_the_array_that_was_put_in(shell):
+    setup = f"import numpy as cp, pandas as pd\n{DATA}df = pd.DataFrame({{'a': x}})"
+    report = shell.measure(setup, "df['b'] = x * 2\ny = cp.exp(cp.sin(df['b']))")
+    assert report.rewrites() == []
+
+
+@pytest.mark.host
+def test_a_name_in_a_query_is_read(rewrites):
+    setup = "import pandas as pd\ndf = pd.DataFrame({'a': x})"
+    cell = "t = cp.sin(x)\ny = cp.exp(t + 1)\nrows = df.query('a > @t').to_numpy()"
+    assert not any(rewrite.removes for rewrite in rewrites(cell, setup))
 
 
 def test_overwriting_an_input_is_a_labelled_choice(rewrites):
