@@ -49,6 +49,7 @@ FOUND = {
     "augmented": "z += cp.exp(cp.sin(x))",
     "around": "y = cp.exp(cp.sin(w @ w * a)) * cp.cos(cp.sin(w))",
     "multi-line": "y = cp.exp(\n    cp.sin(x)\n    + n\n    * a\n)",
+    "stored": "d = {}\nd['t'] = cp.exp(cp.sin(x))\ny = cp.exp(cp.cos(d['t']))",
     "no spaces": "t=cp.sin(x)\ny=-cp.exp(t*2)",
     "tight return": "def f(v):\n    t=cp.sin(v)\n    return(cp.exp(t)*2)\ny=f(x)",
     "spaced call": "y = cp.max (cp.exp(cp.sin(x)))",

@@ -11,7 +11,7 @@ from .liveness import reads
 from .plan import Patch, Run, overwriting
 from .text import Edit, assigned_name, unused, uses, value_of
 
-_MOST_USERS = 50  # of an array that is reused
+_MOST_USERS = 50  # how far back among the users of a name we look for the one that made it
 
 
 def _grouped(code: str) -> str:
