@@ -62,11 +62,8 @@ class _Group:
 
     def _add(self, statement: ast.stmt) -> None:
         run, function = self.run, self.function
-        if (
-            self.returned
-            or not run.text.owns_its_lines(statement)
-            or run.facts.is_impure(statement)
-        ):
+        movable = run.text.owns_its_lines(statement) and not run.facts.is_impure(statement)
+        if self.returned or not movable:
             raise NotUnderstoodError
         if isinstance(statement, ast.FunctionDef):
             if run.liveness.is_top_level(statement) or statement.name in self._mentioned:
@@ -176,10 +173,8 @@ class _Group:
         lines = [text.text[text.start(s) : text.line_end(s)] for s in self.stay]
         lines.append(f"{head} {function.use(name, first, len(head) + 1)}".lstrip())
         change = Edit(text.start(first), text.line_end(last), f"\n{indent}".join(lines))
-        before, after = (
-            run.peak(self.statements),
-            self._result_bytes(needed) + function.leaf_bytes(),
-        )
+        before = run.peak(self.statements)
+        after = self._result_bytes(needed) + function.leaf_bytes()
         definition = text.define(first, function.definition(name, body))
         dropped = [n for n in function.local if n not in needed]
         removes = tuple(dropped) if run.liveness.is_top_level(last) else ()
@@ -233,9 +228,8 @@ def _expressions(run: Run, statement: ast.stmt) -> Patch | None:
         if result is None:
             return within(node)
         reduction = _fusable_reduction(run, node) if result.library == "cupy" else None
-        if not (reduction or _computes(run, node)) or not _is_worth(
-            run, statement, node, reduction
-        ):
+        fusable = reduction or _computes(run, node)
+        if not (fusable and _is_worth(run, statement, node, reduction)):
             sizes.append(result.nbytes)
             return within(node)
         function = Extraction(run, statement)
