@@ -112,7 +112,7 @@ def _deletions(
 ) -> Iterator[_Option]:
     done = set()
     for probe in probes:
-        for name, value in probe.operands.items():
+        for name, value in sorted(probe.operands.items()):
             if not (isinstance(value, Tensor) and value.alone and value.nbytes * 20 >= replay.peak):
                 continue
             last = _last_user(text, text.at[probe.line, probe.column], name)
