@@ -57,9 +57,8 @@ def _execute(name: str, source: bytes | None, main: types.ModuleType) -> None:
 def _run(program: list[str], is_module: bool, output: str | None) -> int | str | None:
     if not program:
         raise ValueError("run needs a script, or -m and a module")
-    target = (
-        Path(output).expanduser().absolute() if output else None
-    )  # the script may change folder
+    # The script may change folder.
+    target = Path(output).expanduser().absolute() if output else None
     if target and (
         not target.parent.is_dir() or target.is_dir() or target == Path(program[0]).absolute()
     ):

@@ -229,7 +229,7 @@ def test_a_native_leak(cupy_kernel, tmp_path):
     ]
     k.run("from memexplorer.sources.cupti import DriverWatch; other = DriverWatch(True)")
     assert "another profiler" in k.run("%%gpumem --driver\npass").text
-    k.run("other.finish(r._record)")
+    k.run("other.finish(r._record, r._span)")
 
 
 @pytest.mark.host

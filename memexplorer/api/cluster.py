@@ -100,9 +100,8 @@ class _Watcher:
 
         async def one(address: str) -> Any:
             with suppress(Exception):
-                return (await asyncio.wait_for(client.run(_collect, workers=[address]), _PATIENCE))[
-                    address
-                ]
+                asking = client.run(_collect, workers=[address])
+                return (await asyncio.wait_for(asking, _PATIENCE))[address]
             return None
 
         addresses = list(await asyncio.wait_for(client.nthreads(), _PATIENCE))
@@ -134,16 +133,12 @@ def _add(worker: Worker, answer: dict[str, Any] | None) -> None:
         return
     if answer["space"] != worker.space and answer["peak"] > worker.peak:
         worker.space, worker.peak, worker.kept, worker.tasks = answer["space"], 0, 0, {}
-    worker.failure, worker.overlapped = (
-        answer["failure"] or worker.failure,
-        answer["overlapped"] or worker.overlapped,
-    )
+    worker.failure = answer["failure"] or worker.failure
+    worker.overlapped |= answer["overlapped"]
     worker.space = worker.space or answer["space"]
     if answer["space"] == worker.space:
-        worker.peak, worker.kept = (
-            max(worker.peak, worker.kept + answer["peak"]),
-            worker.kept + answer["kept"],
-        )
+        worker.peak = max(worker.peak, worker.kept + answer["peak"])
+        worker.kept += answer["kept"]
         for prefix, (peak, kept) in answer["tasks"].items():
             old_peak, old_kept = worker.tasks.get(prefix, (0, 0))
             worker.tasks[prefix] = [max(peak, old_peak), kept + old_kept]

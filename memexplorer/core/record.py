@@ -27,7 +27,7 @@ class Record:
         self.history = History()
         self.spans: deque[Span] = deque(maxlen=MAX_SPANS)  # finished ones
         self.open: list[Span] = []
-        self.known: weakref.WeakSet[Span] = weakref.WeakSet()  # with those that only reports hold
+        self._known: set[weakref.ref[Span]] = set()  # with those that only a report holds
         self.live: Counter[int] = Counter()  # by space
         self.pooled: Counter[int] = Counter()  # the part of `live` that pools count
         self.devices: dict[int, str] = {}  # the card's name, by space
@@ -38,6 +38,11 @@ class Record:
         self.fixed: dict[str, tuple[Span, Source]] = {}
         self.tracks_host = self.tracks_gpu = False
         self.next_serial = first_serial
+
+    def begin(self, span: Span) -> None:
+        self.open.append(span)
+        # A WeakSet's callback is written in Python, and would swallow Ctrl-C.
+        self._known.add(weakref.ref(span, self._known.discard))
 
     def drain(self) -> None:
         """Fold in what the recorder has logged."""
@@ -56,7 +61,8 @@ class Record:
         used = np.zeros(len(self.stacks.all), bool)
         for rows in (self.blocks.rows, *self.history.batches()):
             used[rows["stack"]] = True
-        return set(np.flatnonzero(used).tolist()).union(*(span.stacks() for span in self.known))
+        spans = filter(None, (reference() for reference in list(self._known)))
+        return set(np.flatnonzero(used).tolist()).union(*map(Span.stacks, spans))
 
     def _fold(self, batch: ev.Rows) -> None:
         """Add events whose stacks have been translated."""

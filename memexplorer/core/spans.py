@@ -2,12 +2,13 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from . import events as ev
 from .operands import Probe, Source
+from .stacks import Frame
 
 
 class Level(NamedTuple):
@@ -93,6 +94,12 @@ class Finding:
     command: str = ""  # what to run after `%gpumem` to cure it
     snippet: str = ""  # code that cures it
     seconds: float = field(default=0, repr=False)  # a rough guess of the time at stake
+
+
+def finding_at(
+    kind: str, size: int, frame: Frame, message: str, command: str = "", **rest: Any
+) -> Finding:
+    return Finding(kind, size, frame.cell, frame.line or None, message, command, **rest)
 
 
 def sum_by(keys: ev.Ints, *columns: ev.Ints) -> list[dict[int, int]]:

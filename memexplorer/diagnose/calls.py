@@ -8,7 +8,7 @@ from ..core import events as ev
 from ..core.history import joined
 from ..core.record import Record
 from ..core.sizes import MIB, format_size
-from ..core.spans import Finding, Span
+from ..core.spans import Finding, Span, finding_at
 from ..core.stacks import Frame
 
 _READS_A_FILE = re.compile(r"\b(load|fromfile|loadtxt|genfromtxt|read_csv|read_parquet)\(")
@@ -55,7 +55,7 @@ def inside_calls(record: Record, span: Span) -> Iterator[Finding]:
         call = f"`{frame.expression}` on {frame.where(span.cell)}"
         if space == ev.HOST and high >= 256 * MIB and _READS_A_FILE.search(frame.expression):
             message = f"{call} reads {format_size(high)} at once. Map the file, or stream it:"
-            yield Finding("whole_file", high, frame.cell, frame.line, message, snippet=_MEMORY_MAP)
+            yield finding_at("whole_file", high, frame, message, snippet=_MEMORY_MAP)
         elif frame.user and high >= 32 * MIB and not record.is_thinned(span):
             result = _result_bytes(record, span, space, frame, high)
             extra = min(high - result, _freed_by(record, span, space, frame))
@@ -68,7 +68,7 @@ def inside_calls(record: Record, span: Span) -> Iterator[Finding]:
                     f"{call} needs {format_size(high)} inside, for a result of "
                     f"{format_size(result)}.{hint}"
                 )
-                yield Finding("workspace", extra, frame.cell, frame.line, message)
+                yield finding_at("workspace", extra, frame, message)
 
 
 def _freed_by(record: Record, span: Span, space: int, frame: Frame) -> int:

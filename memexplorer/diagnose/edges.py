@@ -5,7 +5,7 @@ import functools
 import gc
 import json
 from collections.abc import Iterable, Iterator
-from itertools import compress, count
+from itertools import chain, compress, count
 from types import (
     CodeType,
     FrameType,
@@ -21,7 +21,7 @@ from typing import Any
 import numpy as np
 
 from ..sources import pytorch
-from ..sources.arrays import array_base, field, local_variables
+from ..sources.arrays import array_base, field, is_function, local_variables
 
 _HAS_GC = 1 << 14
 _MACHINERY = ("memexplorer", "IPython", "ipykernel", "ipywidgets", "_pytest", "logging", "zmq")
@@ -94,7 +94,7 @@ def _special(thing: Any) -> Iterator[tuple[str, Any]]:
             yield f" (default: {name})", value
         yield from ((f".{name}", value) for name, value in list(thing.__dict__.items()))
     elif type(thing) is FrameType:
-        if thing.f_code.co_flags & 1:  # a function's, not a module's
+        if is_function(thing):
             for name, value in local_variables(thing).items():
                 yield f" (local {name} of {thing.f_code.co_name})", value
     elif issubclass(type(thing), pytorch.tensor_type()):
@@ -152,7 +152,8 @@ def steps(thing: Any, wanted: dict[int, Any], *, attributes: bool) -> list[tuple
         plain = attributes and all(type(key) is str for key, _ in pairs)
         found = [(key if plain else f"[{spell_key(key)}]", value) for key, value in pairs]
     elif base := next((b for b in (list, tuple, collections.deque) if issubclass(kind, b)), None):
-        items = list(base.__iter__(thing))
+        # In one step, or another thread could change a deque under its iterator.
+        items = list(chain.from_iterable(map(base.__iter__, [thing])))
         hits = compress(count(), map(wanted.__contains__, map(id, items)))
         names = of_type(kind, "__dict__").get("_fields", ())
         found = [(f".{names[i]}" if i < len(names) else f"[{i}]", items[i]) for i in hits]

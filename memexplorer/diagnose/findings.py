@@ -4,6 +4,7 @@ import re
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import replace
 
 from ..core import events as ev
@@ -16,7 +17,7 @@ from . import calls, hidden, leaks, segments, training, transfers
 from .holders import Held, Holdings, bytes_of, look, named_rows
 from .out_of_memory import PostMortem, examine
 
-_shared: list[Holdings | None] = []
+_shared: ContextVar[list[Holdings]] = ContextVar("shared search")
 _CARD_SECONDS = 1.0
 _CARD_BLOCKS = 20_000
 
@@ -98,13 +99,11 @@ def _holdings(record: Record, span: Span) -> Holdings | None:
         return None
     shown = {array.serial: array.nbytes for array in span.names.values()}
     sizes = zip(blocks["serial"].tolist(), blocks["size"].tolist(), strict=True)
-    if (
-        span.failures
-        or any(map(ev.is_torch, span.tallies))
-        or sum(size for serial, size in sizes if shown.get(serial, 0) * 4 <= size) >= MIB
-    ):
-        holdings = _shared[0] if _shared and _shared[0] else look(session, _CARD_SECONDS)
-        _shared[:] = [holdings] * len(_shared)
+    unexplained = sum(size for serial, size in sizes if shown.get(serial, 0) * 4 <= size)
+    if span.failures or unexplained >= MIB or any(map(ev.is_torch, span.tallies)):
+        shared = _shared.get([])
+        holdings = shared[0] if shared else look(session, _CARD_SECONDS)
+        shared[:] = [holdings]
     else:
         with session.books():
             rows = sorted(named_rows(blocks, span).values(), key=lambda row: -row.size)
@@ -116,11 +115,11 @@ def _holdings(record: Record, span: Span) -> Holdings | None:
 @contextmanager
 def one_search() -> Iterator[None]:
     """Inside, the findings of many spans share one search for holders."""
-    _shared.append(None)
+    token = _shared.set([])
     try:
         yield
     finally:
-        _shared.clear()
+        _shared.reset(token)
 
 
 def _hidden(holdings: Holdings, span: Span) -> Iterable[Finding]:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 
 from ..core import events as ev
 from ..core.sizes import MIB, counted, format_size
-from ..core.spans import Finding
+from ..core.spans import Finding, finding_at
 from .holders import Held, Holdings, any_index
 
 # What `release` calls each kind of holder that it can let go of.
@@ -97,8 +97,8 @@ def findings(
                 f"{who} {verb.format(seen)} {counted(len(rows), 'whole block')}, made on "
                 f"{words['where']}: {words['size']} more. Add `.copy()` where the slice is taken."
             )
-            yield Finding("held_by_view", size, frame.cell, frame.line or None, message)
+            yield finding_at("held_by_view", size, frame, message)
         else:
             name, message = _FINDINGS[kind]
             cure = free_command({k for row in rows for k in row.kinds}, rows[0].space)
-            yield Finding(name, size, frame.cell, frame.line or None, message.format(**words), cure)
+            yield finding_at(name, size, frame, message.format(**words), cure)

@@ -106,7 +106,7 @@ def _running_scopes() -> dict[int, tuple[str, dict[str, Any]]]:
         here = nearest = thread == threading.get_ident()
         while frame is not None:
             if not is_library(frame.f_code.co_filename):
-                if frame.f_code.co_flags & 1:
+                if arrays.is_function(frame):
                     suffix = "" if here else f" (local of {frame.f_code.co_name}, in a thread)"
                     scopes[id(frame)] = (suffix, arrays.local_variables(frame))
                 if nearest:

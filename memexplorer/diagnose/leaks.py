@@ -13,7 +13,7 @@ from ..core import events as ev
 from ..core.operands import parse
 from ..core.record import Record
 from ..core.sizes import MIB, counted, format_size
-from ..core.spans import Finding, Level, Native, Span
+from ..core.spans import Finding, Level, Native, Span, finding_at
 from ..core.stacks import Frame
 from ..sources.host import available_memory
 from .hidden import listing, only_hidden
@@ -126,7 +126,7 @@ def in_loops(holdings: Holdings, span: Span) -> Iterator[Finding]:
             "Unless you need them all, keep a summary, or only the latest:"
         )
         cure = f"import collections\n{name} = collections.deque(maxlen=10)"
-        yield Finding("leak", size, frame.cell, frame.line, message, snippet=cure)
+        yield finding_at("leak", size, frame, message, snippet=cure)
 
 
 def _births(record: Record, span: Span) -> ev.Rows:
@@ -193,7 +193,7 @@ def across_reruns(holdings: Holdings, span: Span) -> Iterator[Finding]:
                 f"{_steps_left(space, holdings.levels.get(space), step, 'run')} "
                 "Empty it at the top of the cell."
             )
-            yield Finding("leak", size, frame.cell, frame.line, message)
+            yield finding_at("leak", size, frame, message)
 
 
 def _outside_growth(span: Span) -> int:
@@ -239,7 +239,7 @@ def _never_freed(record: Record, span: Span, calls: list[Native]) -> Iterator[Fi
                 f"{call.what} memory from the driver and never freed it ({sizes}). "
                 "Look for a return that skips the free."
             )
-            yield Finding("outside_pool_leak", size, frame.cell, frame.line, message)
+            yield finding_at("outside_pool_leak", size, frame, message)
 
 
 def _in_cupy(record: Record, stack: int) -> bool:

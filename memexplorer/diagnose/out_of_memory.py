@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ..core import events as ev
 from ..core.operands import Plain, Tensor, parse
 from ..core.sizes import MIB, format_size
-from ..core.spans import Failure, Finding, Span
+from ..core.spans import Failure, Finding, Span, finding_at
 from . import hidden, segments
 from .holders import Held, Holdings, any_index, bytes_of, rows_of
 
@@ -81,23 +81,15 @@ class PostMortem:
 
     def finding(self, remedy: Remedy) -> Finding:
         frame = self.holdings.record.stacks[self.failure.stack].owner
-        place = (self.failure.size, frame.cell, frame.line or None)
         if not self.was_swallowed:
-            return Finding(
-                "out_of_memory",
-                *place,
-                f"{self.summary()} {remedy.sentence}",
-                remedy.command,
-                remedy.snippet,
+            message, size = f"{self.summary()} {remedy.sentence}", self.failure.size
+            return finding_at(
+                "out_of_memory", size, frame, message, remedy.command, snippet=remedy.snippet
             )
-        sort = " Before CuPy 14.1, a sort can go on after that and return wrong values." * (
-            "sort" in frame.expression
-        )
-        return Finding(
-            "swallowed_oom",
-            *place,
-            f"An allocation failed, and the error did not leave the cell. {self.summary()}{sort}",
-        )
+        message = f"An allocation failed, and the error did not leave the cell. {self.summary()}"
+        if "sort" in frame.expression:
+            message += " Before CuPy 14.1, a sort can go on after that and return wrong values."
+        return finding_at("swallowed_oom", self.failure.size, frame, message)
 
 
 def examine(now: Holdings, span: Span) -> PostMortem:

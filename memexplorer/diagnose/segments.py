@@ -9,7 +9,7 @@ import numpy as np
 from ..core import events as ev
 from ..core.record import Record
 from ..core.sizes import MIB, format_size
-from ..core.spans import Chunk, Finding, Level, Span
+from ..core.spans import Chunk, Finding, Level, Span, finding_at
 from .hidden import listing
 from .holders import Held, Holdings, bytes_of
 
@@ -112,9 +112,7 @@ def fragmentation(holdings: Holdings, span: Span | None) -> Iterator[Finding]:
                 f"{pins(holdings, rows, span.cell if span else None)} "
                 f"sits in a segment of {format_size(pinned[0].size)}. {advice}"
             )
-            yield Finding(
-                "fragmentation", stuck, frame.cell, frame.line or None, message, snippet=code
-            )
+            yield finding_at("fragmentation", stuck, frame, message, snippet=code)
 
 
 def stream_cache(
@@ -173,14 +171,7 @@ def driver_traffic(record: Record, span: Span) -> Iterator[Finding]:
                 f"{format_size(total)} "
                 f"for an array of {format_size(largest)}. Allocate the result once and fill it:"
             )
-            yield Finding(
-                "never_reused",
-                total - largest,
-                frame.cell,
-                frame.line,
-                message,
-                snippet=_PREALLOCATE,
-            )
+            yield finding_at("never_reused", total - largest, frame, message, snippet=_PREALLOCATE)
         elif (
             len(sizes) >= 20
             and len(np.unique(sizes)) * 4 <= len(sizes)
@@ -193,14 +184,8 @@ def driver_traffic(record: Record, span: Span) -> Iterator[Finding]:
                 "That is far slower than the pool. Keep the pool and its cache, or reuse one "
                 "buffer:"
             )
-            yield Finding(
-                "churn",
-                total,
-                frame.cell,
-                frame.line,
-                message,
-                snippet=_REUSE,
-                seconds=len(sizes) * 2e-4,
+            yield finding_at(
+                "churn", total, frame, message, snippet=_REUSE, seconds=len(sizes) * 2e-4
             )
 
 

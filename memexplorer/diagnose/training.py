@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from ..core import events as ev
 from ..core.sizes import MIB, format_size
-from ..core.spans import Finding, Span
+from ..core.spans import Finding, Span, finding_at
 from .holders import Held, Holdings, any_index
 
 
@@ -80,4 +80,4 @@ def activations(holdings: Holdings, span: Span) -> Iterator[Finding]:
                 f"Activations and other passing tensors take {format_size(passing)} of PyTorch's "
                 f"{format_size(high)}; {parts}. {cure}"
             )
-            yield Finding("activations", passing, frame.cell, frame.line or None, message)
+            yield finding_at("activations", passing, frame, message)

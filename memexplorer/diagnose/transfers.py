@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from ..core import events as ev
 from ..core.record import Record
 from ..core.sizes import KIB, MIB, format_size
-from ..core.spans import Finding, Span
+from ..core.spans import Finding, Span, finding_at
 from ..core.stacks import Frame
 from .holders import Holdings
 
@@ -62,23 +62,19 @@ def slow_copies(record: Record, span: Span) -> Iterator[Finding]:
     ]
     for copies in sorted(small, key=lambda copies: -copies.count)[:2]:
         frame, each = copies.frame, format_size(copies.bytes // copies.count)
-        what = f"uploads {each}" if copies.up else f"waits for the GPU and downloads {each}"
+        what = f"waits for the GPU and downloads {each}"
+        cure, code = "One copy of everything is far faster:", _ONE_DOWNLOAD
+        if copies.up:
+            what, code = f"uploads {each}", _ONE_UPLOAD
+        elif copies.bytes == copies.count:  # a truth value, which the loop needs at once
+            cure, code = "If it is a test for convergence, make it only every tenth step.", ""
         message = (
-            f"`{frame.expression}` on {frame.where(span.cell)} {what} {copies.count:,} times. One "
-            "copy of everything is far faster:"
+            f"`{frame.expression}` on {frame.where(span.cell)} {what} {copies.count:,} times. "
+            f"{cure}"
         )
-        code, seconds = (
-            _ONE_UPLOAD if copies.up else _ONE_DOWNLOAD,
-            copies.count * _SECONDS_PER_COPY,
-        )
-        yield Finding(
-            "small_transfers",
-            copies.bytes,
-            frame.cell,
-            frame.line,
-            message,
-            snippet=code,
-            seconds=seconds,
+        seconds = copies.count * _SECONDS_PER_COPY
+        yield finding_at(
+            "small_transfers", copies.bytes, frame, message, snippet=code, seconds=seconds
         )
     pageable = [copies for copies in lines if not copies.pinned and copies not in small]
     if (size := sum(copies.bytes for copies in pageable)) >= 128 * MIB:
@@ -88,18 +84,10 @@ def slow_copies(record: Record, span: Span) -> Iterator[Finding]:
             f"{first.frame.where(span.cell)}. "
             "If that happens often, a pinned buffer is several times faster:"
         )
-        code, seconds = (
-            _PREFETCH if first.up and first.count >= 4 else _PINNED,
-            size / _PAGEABLE_BYTES_PER_SECOND,
-        )
-        yield Finding(
-            "pageable_transfer",
-            size,
-            first.frame.cell,
-            first.frame.line,
-            message,
-            snippet=code,
-            seconds=seconds,
+        code = _PREFETCH if first.up and first.count >= 4 else _PINNED
+        seconds = size / _PAGEABLE_BYTES_PER_SECOND
+        yield finding_at(
+            "pageable_transfer", size, first.frame, message, snippet=code, seconds=seconds
         )
 
 
@@ -123,4 +111,4 @@ def pinned_growth(holdings: Holdings, span: Span | None) -> Iterator[Finding]:
             f"The pinned pool keeps {format_size(size)} of host memory: staging copies{source}, "
             "rounded up to a power of two."
         )
-        yield Finding("pinned_growth", size, frame.cell, frame.line or None, message, "free pinned")
+        yield finding_at("pinned_growth", size, frame, message, "free pinned")

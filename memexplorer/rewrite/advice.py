@@ -147,7 +147,7 @@ def _made(run: Run, patch: Patch) -> str:
         node: tensor.nbytes
         for statement in patch.statements
         for node in ast.walk(statement)
-        if (tensor := run.facts.tensor(node)) and tensor.fresh
+        if (tensor := run.facts.made(node))
     }
     sizes = [size for size in made.values() if size * 8 >= max(made.values())]
     last = patch.statements[-1]

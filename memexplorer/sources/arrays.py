@@ -1,8 +1,12 @@
 """From an array to its block, without running any of the user's code."""
 
+import ctypes
 import functools
+import inspect
 import sys
+import threading
 from collections.abc import Mapping
+from contextlib import suppress
 from itertools import compress
 from types import FrameType
 from typing import Any
@@ -86,16 +90,36 @@ def named_arrays(variables: Mapping[str, Any], hidden: Mapping[str, Any]) -> dic
 
 
 def local_variables(frame: FrameType) -> dict[str, Any]:
-    """A copy of a frame's variables that leaves no reference behind in the frame.
+    """A copy of a frame's variables that leaves no trace in the frame.
 
-    Before Python 3.13, reading `f_locals` stores a snapshot on the frame, which would keep
-    arrays alive after the function has dropped them.
+    Before Python 3.13, reading `f_locals` stores a snapshot on the frame, which would keep arrays
+    alive after the function has dropped them. On 3.11 we can only empty that snapshot, and not
+    under a debugger or profiler, which would write the gaps back into the variables.
     """
-    snapshot, code = frame.f_locals, frame.f_code
+    code = frame.f_code
+    names = (*code.co_varnames, *code.co_cellvars, *code.co_freevars)
+    if not is_function(frame) or sys.version_info >= (3, 13):
+        return dict(frame.f_locals)
+    if sys.version_info >= (3, 12):
+        copy = {}
+        for name in names:
+            with suppress(NameError):
+                copy[name] = _variable_reader()(frame, name)
+        return copy
+    snapshot = frame.f_locals
     copy = dict(snapshot)
-    is_function = code.co_flags & 1
-    only_ours = sys.getrefcount(snapshot) <= 3 and frame.f_trace is None
-    if sys.version_info < (3, 13) and is_function and only_ours:
-        for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
+    is_watched = frame.f_trace or sys.getprofile() or threading.getprofile()
+    if sys.getrefcount(snapshot) <= 3 and not is_watched:
+        for name in names:
             snapshot.pop(name, None)
     return copy
+
+
+def is_function(frame: FrameType) -> bool:
+    """As against a module, a cell or a class body."""
+    return bool(frame.f_code.co_flags & inspect.CO_OPTIMIZED)
+
+
+@functools.cache
+def _variable_reader() -> Any:
+    return ctypes.PYFUNCTYPE(*[ctypes.py_object] * 3)(("PyFrame_GetVar", ctypes.pythonapi))

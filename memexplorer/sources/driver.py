@@ -4,7 +4,11 @@ import ctypes
 import glob
 import sys
 import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
+
+_RELAXED = 2  # a stream capture mode
 
 
 class Identity(NamedTuple):
@@ -43,32 +47,42 @@ class Driver:
         self._cuda.cuDeviceGetPCIBusId(bus, len(bus), device)
         return Identity(name.value.decode(), str(uuid.UUID(bytes=raw.raw)), bus.value.decode())
 
+    @contextmanager
+    def _beside_a_capture(self) -> Iterator[None]:
+        """While any thread captures a graph, a call that CUDA deems unsafe would spoil it."""
+        mode = ctypes.c_int(_RELAXED)
+        self._cuda.cuThreadExchangeStreamCaptureMode(ctypes.byref(mode))
+        try:
+            yield
+        finally:
+            self._cuda.cuThreadExchangeStreamCaptureMode(ctypes.byref(mode))
+
     def free_and_total(self, device: int) -> tuple[int, int] | None:
         """Only for the calling thread's current context."""
         current, free, total = ctypes.c_int(), ctypes.c_size_t(), ctypes.c_size_t()
         if not self.present or self._cuda.cuCtxGetDevice(ctypes.byref(current)):
             return None
         answers = (ctypes.byref(free), ctypes.byref(total))
-        if current.value != device or self._cuda.cuMemGetInfo_v2(*answers):
-            return None
+        with self._beside_a_capture():
+            if current.value != device or self._cuda.cuMemGetInfo_v2(*answers):
+                return None
         return free.value, total.value
 
     def _async_pool(self, device: int) -> ctypes.c_void_p | None:
         pool = ctypes.c_void_p()
-        return (
-            pool
-            if self.present and not self._cuda.cuDeviceGetMemPool(ctypes.byref(pool), device)
-            else None
-        )
+        return None if self._cuda.cuDeviceGetMemPool(ctypes.byref(pool), device) else pool
 
     def async_pool(self, device: int) -> tuple[int, int, int]:
         """The used and reserved bytes of the driver's own pool, and its release threshold."""
+        if not self.present:
+            return 0, 0, 0
         values = [ctypes.c_uint64() for _ in range(3)]
-        if pool := self._async_pool(device):
-            for attribute, value in zip((7, 5, 4), values, strict=True):
-                self._cuda.cuMemPoolGetAttribute(pool, attribute, ctypes.byref(value))
+        with self._beside_a_capture():
+            if pool := self._async_pool(device):
+                for attribute, value in zip((7, 5, 4), values, strict=True):
+                    self._cuda.cuMemPoolGetAttribute(pool, attribute, ctypes.byref(value))
         return values[0].value, values[1].value, values[2].value
 
     def trim_async_pool(self, device: int) -> None:
-        if pool := self._async_pool(device):
+        if self.present and (pool := self._async_pool(device)):
             self._cuda.cuMemPoolTrimTo(pool, ctypes.c_size_t(0))

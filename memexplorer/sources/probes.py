@@ -131,7 +131,7 @@ def _assigned(text: str) -> list[tuple[int, str]]:
 def _neighbours(frame: FrameType, source: Source, line: int) -> dict[str, Operand]:
     """The arrays under the names most lately assigned above, and whether each is held only so."""
     recent = [name for at, name in _assigned(source.text) if at <= line][-_MAX_NEIGHBOURS:]
-    is_function = frame.f_code.co_flags & 1
+    is_function = arrays.is_function(frame)
     scope = arrays.local_variables(frame) if is_function else frame.f_locals
     ours = 3 if is_function else 2  # the variable, our copy of it, and getrefcount's argument
     names = [name for name in set(recent) if arrays.array_base(type(scope.get(name)))]
@@ -173,7 +173,7 @@ def take(record: Record, frame: FrameType | None, seen: set[object]) -> list[Pro
         if key not in seen:
             seen.add(key)
             near = _neighbours(frame, source, statement.lineno)
-            local = arrays.local_variables(frame) if frame.f_code.co_flags & 1 else frame.f_locals
+            local = arrays.local_variables(frame) if arrays.is_function(frame) else frame.f_locals
             found = operands(
                 record, list(ast.walk(statement)), [local, frame.f_globals, vars(builtins)]
             )

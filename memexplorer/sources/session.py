@@ -196,8 +196,7 @@ class Session:
             span = Span(name, cell, record.latest, record.next_serial, is_cell, before=before)
             span.allocators, span.first_uses = (self._allocator(),) * 2, -sampling.first_uses(self)
             self._traces[span] = Trace(record, span, with_lines=probed and record.tracks_gpu)
-            record.open.append(span)
-            record.known.add(span)
+            record.begin(span)
             if probed:
                 span.probes, self._probed = [], set()
                 hot.watch_sites(self._on_site)

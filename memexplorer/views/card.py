@@ -133,7 +133,7 @@ def failure_card(record: Record, span: Span) -> Page:
     with sessions.reading(record):
         if found and found[0].kind == "swallowed_oom":
             return Page(_findings(record, span, found[:1]), framed=False)
-        bar = [level_bar(failure.space, failure.level)] * ev.is_gpu(failure.space)
+        bar = [level_bar(failure.space, failure.level)] if ev.is_gpu(failure.space) else []
         related = [f for f in found if f.kind in ("out_of_memory", "leak", "held_by_traceback")]
         return Page([_failed(record, span), *bar, *_findings(record, span, related[:3])])
 
@@ -188,7 +188,11 @@ def _line_table(record: Record, span: Span, lines: list[Line], tables: int) -> l
 
     floor = max(map(weight, lines), default=0) / 2000
     worth = [line for line in lines if weight(line) > floor]
-    heaviest = sorted(worth, key=weight)[-max(_MAX_LINES // tables, 2) :]
+
+    def rank(line: Line) -> float:
+        return max(line.peak, abs(line.kept), weight(line) / 20)
+
+    heaviest = sorted(worth, key=rank)[-max(_MAX_LINES // tables, 2) :]
     shown = [line for line in worth if any(line is other for other in heaviest)]
     if not shown or (all(not x.frame.line for x in shown) and max(map(weight, shown)) < ev.LARGE):
         return []
@@ -200,6 +204,8 @@ def _line_table(record: Record, span: Span, lines: list[Line], tables: int) -> l
             frame.source or frame.function, frame.expression if line.peak == scale > 0 else ""
         )
         kept = names.get((line.space, frame.file, frame.line), "")
+        if not (line.peak or line.kept):
+            kept = Code("", after=f"made and freed {format_size(line.allocated)}")
         sizes = (Size(line.peak, scale), Size(line.kept, signed=True))
         rows.append([place(frame, span.cell), source, *sizes, kept])
     if len(worth) > len(shown):

@@ -69,7 +69,7 @@ def workers(span: Span) -> list[Part]:
     scale = max((worker.peak for worker in span.workers.values()), default=0)
     busiest = sorted(span.workers.values(), key=lambda w: (not (w.lost or w.failure), -w.peak))
     for worker in busiest[:12]:
-        name = worker.name + " (lost)" * worker.lost
+        name = f"{worker.name} (lost)" if worker.lost else worker.name
         rows.append(
             [name, worker.space, "all", Size(worker.peak, scale), Size(worker.kept, signed=True)]
         )
@@ -81,10 +81,10 @@ def workers(span: Span) -> list[Part]:
             for prefix, (peak, kept) in tasks
         ]
     notes = [Note(f"Worker {w.name}: {w.failure}", palette.PEAK) for w in busiest[:2] if w.failure]
-    notes += [
-        Note("Tasks ran side by side, so the figures of a prefix include its neighbours'.")
-    ] * any(w.overlapped for w in busiest)
-    notes += [Note(f"{len(busiest) - 12} quieter workers are not shown.")] * (len(busiest) > 12)
+    if any(worker.overlapped for worker in busiest):
+        notes.append(Note("Tasks ran side by side, so a prefix's figures include its neighbours'."))
+    if busiest[12:]:
+        notes.append(Note(f"{len(busiest) - 12} quieter workers are not shown."))
     return [Table(["worker", "space", "tasks", ">peak", ">kept"], rows), *notes] if rows else []
 
 
@@ -92,7 +92,8 @@ def fitted(search: Search) -> Page:
     fixed, linear, quadratic = search.curve()
     peak = max(point.peak for point in search.points if point.size == search.best)
     growth = f"{format_size(max(fixed, 0))} fixed, {format_size(max(linear, 0))} per item"
-    growth += f", {format_size(quadratic)} per item squared" * (quadratic > 0)
+    if quadratic > 0:
+        growth += f", {format_size(quadratic)} per item squared"
     figures = [
         ("size", f"{search.best:,}"),
         ("peak", format_size(peak)),
@@ -121,17 +122,11 @@ def _fit_chart(search: Search) -> Picture:
         line = " ".join(f"{x:.0f},{y:.0f}" for x, y in places)
         body += f'<polyline points="{line}" fill="none" stroke="{colour}" stroke-width="2"/>'
         for point, (x, y) in zip(points, places, strict=True):
-            chosen = point.size == marked
-            body += (
-                f'<circle cx="{x:.0f}" cy="{y:.0f}" r="{2 + 2 * chosen}" '
-                f'fill="{palette.PEAK if chosen else colour}"/>'
-            )
-            body += (
-                sketch.label(
-                    x, 108, f"size {marked:,}", palette.PEAK, "end" if x > left + 80 else "start"
-                )
-                * chosen
-            )
+            radius, fill = (4, palette.PEAK) if point.size == marked else (2, colour)
+            body += f'<circle cx="{x:.0f}" cy="{y:.0f}" r="{radius}" fill="{fill}"/>'
+            if point.size == marked:
+                anchor = "end" if x > left + 80 else "start"
+                body += sketch.label(x, 108, f"size {marked:,}", palette.PEAK, anchor)
         body += sketch.label(
             left, 12, f"{title}, up to {format_size(top) if not side else f'{top:,.0f}'}", colour
         )

@@ -47,9 +47,8 @@ def page(record: Record) -> bytes:
     cards = "".join(
         f"<h4>{escape(span.title)}</h4>{card(record, span).html()}" for span in spans[-_MOST_CARDS:]
     )
-    cards += f"<p>Only the last {_MOST_CARDS} of {len(spans)} reports are shown.</p>" * (
-        len(spans) > _MOST_CARDS
-    )
+    if len(spans) > _MOST_CARDS:
+        cards += f"<p>Only the last {_MOST_CARDS} of {len(spans)} reports are shown.</p>"
     scripts = {
         "library": plotly_js().decode(),
         "figure": json.dumps(figure).replace("<", "\\u003c"),
@@ -78,6 +77,16 @@ def table(record: Record) -> bytes:
     return out.getvalue().encode("utf-8-sig", errors="replace")
 
 
+def _block(address: int, size: int, state: str, frames: list[Any]) -> dict[str, Any]:
+    return {
+        "address": address,
+        "size": size,
+        "requested_size": size,
+        "state": state,
+        "frames": frames,
+    }
+
+
 def _segments(blocks: ev.Rows, live: ev.Rows, device: int, frames: Any) -> list[dict[str, Any]]:
     """The pool's own segments are not recorded: these are the ranges that blocks covered."""
     order = np.argsort(blocks["address"], kind="stable")
@@ -89,18 +98,13 @@ def _segments(blocks: ev.Rows, live: ev.Rows, device: int, frames: Any) -> list[
     for start, end in zip(
         starts[firsts].tolist(), ends[np.append(firsts[1:], len(ends)) - 1].tolist(), strict=True
     ):
-        inside, parts, at = live[slice(*np.searchsorted(live["address"], [start, end]))], [], start
+        inside = live[slice(*np.searchsorted(live["address"], [start, end]))]
+        parts, at = [], start
         for address, size, stack in (*inside[["address", "size", "stack"]].tolist(), (end, 0, 0)):
-            for where, length, is_live in ((at, address - at, False), (address, size, True)):
-                block = {
-                    "address": where,
-                    "size": length,
-                    "requested_size": length,
-                    "frames": frames(stack) if is_live else [],
-                }
-                parts += [block | {"state": "active_allocated" if is_live else "inactive"}] * (
-                    length > 0
-                )
+            if address > at:
+                parts.append(_block(at, address - at, "inactive", []))
+            if size:
+                parts.append(_block(address, size, "active_allocated", frames(stack)))
             at = address + size
         used = int(inside["size"].sum())
         segment = {
@@ -131,16 +135,10 @@ def torch_snapshot(record: Record) -> bytes:
             ]
         return known[stack]
 
-    events, live = (
-        record.history.between(record.history.whole_since, record.latest),
-        record.blocks.live(),
-    )
+    events = record.history.between(record.history.whole_since, record.latest)
+    live = record.blocks.live()
     events = events[(events["kind"] <= ev.FREE) | (events["kind"] == ev.FAILED)]
-    gpus = sorted(
-        filter(
-            ev.is_gpu, {*np.unique(events["space"]).tolist(), *np.unique(live["space"]).tolist()}
-        )
-    )
+    gpus = filter(ev.is_gpu, np.union1d(events["space"], live["space"]).tolist())
     devices = {ev.device_of(space): space for space in gpus} or {0: ev.HOST}
     traces: list[list[dict[str, Any]]] = [[] for _ in range(max(devices) + 1)]
     segments = []

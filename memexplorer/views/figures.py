@@ -1,5 +1,6 @@
 """The dashboard's charts, as plain plotly figure dictionaries."""
 
+from collections.abc import Iterator
 from html import escape
 from typing import Any
 
@@ -93,6 +94,50 @@ def to_columns(curve: Curve, axis: Axis) -> Curve:
     return Curve(*(values[chosen] for values in curve))
 
 
+def _cell_strip(axis: Axis) -> dict[str, Any]:
+    cells = slice(0, 2 * len(axis.spans), 2)
+    starts, widths = axis.places[cells], np.diff(axis.places)[cells]
+    titles = [_text(span.title, 24) for span in axis.spans]
+    return {
+        "type": "bar",
+        "x": (starts + widths / 2).tolist(),
+        "width": widths.tolist(),
+        "y": [1] * len(titles),
+        "yaxis": "y2",
+        "text": titles,
+        "textposition": "inside",
+        "textangle": 0,
+        "textfont": {"color": palette.GREY},
+        "insidetextanchor": "middle",
+        "marker": {"color": palette.FAINT},
+        "hoverinfo": "text",
+        "hovertext": titles,
+        "showlegend": False,
+    }
+
+
+def _marks(record: Record, space: int, axis: Axis, top: int, unit: int) -> Iterator[dict[str, Any]]:
+    def marks(name: str, points: list[tuple[int, int]], **style: Any) -> dict[str, Any]:
+        times, sizes = np.array(points, np.int64).reshape(-1, 2).T
+        places = {"x": axis.place(times).tolist(), "y": (sizes / unit).tolist()}
+        return places | {"name": name, "mode": "markers", "marker": style, "hoverinfo": "skip"}
+
+    # A temporary lives for microseconds, so its peak is a hairline: mark each cell's.
+    tallies = [t for span in axis.spans if (t := span.tally(space)).peak > top / 50]
+    yield marks(
+        "peak", [(t.peak_time, t.start + t.peak) for t in tallies], color=palette.PEAK, size=6
+    )
+    for kind, name, way in ((ev.UPLOAD, "to GPU", "up"), (ev.DOWNLOAD, "to host", "down")):
+        if copies := [copy for copy in record.copy_times if copy[1:3] == (space, kind)][-300:]:
+            points = [(copy[0], 0) for copy in copies]
+            trace = marks(name, points, color=palette.GOOD, symbol=f"triangle-{way}")
+            texts = [f"{format_size(copy[3])} {name}" for copy in copies]
+            yield trace | {"hovertext": texts, "hoverinfo": "text", "cliponaxis": False}
+    if failures := [(time, top) for time, where in record.failure_times if where == space]:
+        trace = marks("out of memory", failures, color=palette.PEAK, symbol="x", size=10)
+        yield trace | {"hoverinfo": "name"}
+
+
 def timeline(record: Record, space: int, curve: Curve, axis: Axis, limit: int | None) -> Figure:
     outside = np.maximum(curve.outside, 0)
     top = int((curve.live + curve.cached + outside).max())
@@ -116,94 +161,13 @@ def timeline(record: Record, space: int, curve: Curve, axis: Axis, limit: int | 
         for name, values, colour in bands
         if name == "live" or values.any()
     ]
-    starts, widths = (
-        axis.places[: 2 * len(axis.spans) : 2],
-        np.diff(axis.places)[: 2 * len(axis.spans) : 2],
-    )
-    titles = [_text(span.title, 24) for span in axis.spans]
-    strip = {
-        "type": "bar",
-        "x": (starts + widths / 2).tolist(),
-        "width": widths.tolist(),
-        "y": [1] * len(titles),
-    }
-    strip |= {
-        "yaxis": "y2",
-        "text": titles,
-        "textposition": "inside",
-        "textangle": 0,
-        "textfont": {"color": palette.GREY},
-        "insidetextanchor": "middle",
-    }
-    data.append(
-        strip
-        | {
-            "marker": {"color": palette.FAINT},
-            "hoverinfo": "text",
-            "hovertext": titles,
-            "showlegend": False,
-        }
-    )
-    # A temporary lives for microseconds, so its peak is a hairline: mark each cell's.
-    tallies = [t for span in axis.spans if (t := span.tally(space)).peak > top / 50]
-    peaks = {
-        "x": axis.place(np.array([t.peak_time for t in tallies], int)).tolist(),
-        "y": [(t.start + t.peak) / unit for t in tallies],
-    }
-    data.append(
-        peaks
-        | {
-            "name": "peak",
-            "mode": "markers",
-            "marker": {"color": palette.PEAK, "size": 6},
-            "hoverinfo": "skip",
-        }
-    )
-    for kind, name, symbol in (
-        (ev.UPLOAD, "to GPU", "triangle-up"),
-        (ev.DOWNLOAD, "to host", "triangle-down"),
-    ):
-        if copies := [copy for copy in record.copy_times if copy[1:3] == (space, kind)][-300:]:
-            marks = {
-                "x": axis.place(np.array([copy[0] for copy in copies])).tolist(),
-                "y": [0] * len(copies),
-            }
-            marks |= {
-                "hovertext": [f"{format_size(copy[3])} {name}" for copy in copies],
-                "hoverinfo": "text",
-            }
-            data.append(
-                marks
-                | {
-                    "name": name,
-                    "mode": "markers",
-                    "cliponaxis": False,
-                    "marker": {"symbol": symbol, "color": palette.GOOD},
-                }
-            )
-    if failures := [time for time, where in record.failure_times if where == space]:
-        marks = {"x": axis.place(np.array(failures)).tolist(), "y": [top / unit] * len(failures)}
-        style = {"symbol": "x", "size": 10, "color": palette.PEAK}
-        data.append(
-            marks
-            | {"name": "out of memory", "mode": "markers", "marker": style, "hoverinfo": "name"}
-        )
+    data += [_cell_strip(axis), *_marks(record, space, axis, top, unit)]
     if limit:
-        line = {
-            "x": [0, axis.places[-1]],
-            "y": [limit / unit] * 2,
-            "mode": "lines",
-            "hoverinfo": "skip",
-        }
+        line = {"dash": "dash", "color": palette.PEAK, "width": 1.5}
         shown = True if limit <= 8 * top else "legendonly"  # a far limit would flatten the rest
-        data.append(
-            line
-            | {
-                "name": f"limit {format_size(limit)}",
-                "visible": shown,
-                "line": {"dash": "dash", "color": palette.PEAK, "width": 1.5},
-            }
-        )
+        ends = {"x": [0, axis.places[-1]], "y": [limit / unit] * 2, "hoverinfo": "skip"}
+        name = f"limit {format_size(limit)}"
+        data.append(ends | {"name": name, "mode": "lines", "visible": shown, "line": line})
     return _figure(
         data,
         290,

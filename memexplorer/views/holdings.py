@@ -167,9 +167,9 @@ def waterfall_steps(record: Record, difference: Difference, most: int) -> list[t
         (c.name or place(record.stacks[c.rows[0].stack].owner) or "unnamed", c.size)
         for c in changes[:most]
     ]
-    return steps + [("the rest", sum(change.size for change in changes[most:]))] * bool(
-        changes[most:]
-    )
+    if rest := changes[most:]:
+        steps.append(("the rest", sum(change.size for change in rest)))
+    return steps
 
 
 def diff(difference: Difference) -> Page:

@@ -186,7 +186,7 @@ class Pool(Panel):
             ("stuck", sum(s.stuck for s in found)),
             ("largest request that fits", largest_request(level, chunks)),
         ]
-        more = "the 40 largest segments" * (len(found) > 40)
+        more = "the 40 largest segments" if found[40:] else ""
         self.text.value = self.board.html(
             [Headline("Pool", [(word, format_size(size)) for word, size in sizes], more)]
         )

@@ -10,9 +10,13 @@ from support import HAS_GPU, IN_FULL
 from memexplorer.core.recorder import COMPILED
 
 SIZE = 20_480
-SETUP = "import itertools\n%xmode minimal\nring = [None] * 8"
+SETUP = """import itertools
+%xmode minimal
+ring = [None] * 8
+def for_a_while():
+    return itertools.takewhile((time.monotonic() + 10).__gt__, iter(time.monotonic, None))"""
 STEP = f"ring[n % 8] = xp.ndarray({SIZE} * (n % 5 + 1), 'u1')"
-LOOP = "print(flush=True)\nfor n in itertools.count(1):\n    "
+LOOP = "print(flush=True)\nfor n, _ in enumerate(for_a_while(), 1):\n    "
 CELLS = [
     f"n = 0\n{LOOP}{STEP}",
     f"%%gpumem\nn = 0\n{LOOP}{STEP}",

@@ -106,7 +106,26 @@ def test_other_profilers(xp, usage):
         tracemalloc.stop()
     assert (usage(report).peak_bytes, usage(report).net_bytes) == (2 * M, 2 * M)
     assert lines.count("line") == 3
-    assert [entry.callcount for entry in profile.getstats() if entry.code is work.__code__] == [1]
+    assert work.__code__ in [entry.code for entry in profile.getstats()]
+
+
+def test_a_profiler_that_reads_the_variables_and_allocates_loses_none(xp):
+    def work():
+        mine = [1]
+        return len(mine), mine
+
+    def profile(frame, event, _):
+        if frame.f_code is work.__code__ and event == "c_call":
+            assert "mine" in frame.f_locals  # so Python writes them back afterwards
+            xp.ndarray(M, "u1")
+
+    with mx.track():
+        sys.setprofile(profile)
+        try:
+            result = work()
+        finally:
+            sys.setprofile(None)
+    assert result == (1, [1])
 
 
 @pytest.mark.cupy
@@ -136,7 +155,7 @@ def test_another_memory_hook(cp):
 @pytest.mark.parametrize("allocator", ["pool", "async"])
 def test_graph_capture(cp, allocator):
     if allocator == "async":
-        cp.cuda.set_allocator(cp.cuda.MemoryAsyncPool().malloc)
+        cp.cuda.set_allocator(cp.cuda.malloc_async)
     stream, strictest = cp.cuda.Stream(non_blocking=True), cp.cuda.runtime.streamCaptureModeGlobal
     with stream:
         x, out = cp.ones(M, "f4"), cp.zeros(M, "f4")

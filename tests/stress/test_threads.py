@@ -6,11 +6,11 @@ import gc
 import random
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
-import numpy as np
 import pytest
-from support import HAS_GPU, IN_FULL, M
+from support import IN_FULL, M
 
 import memexplorer as mx
 from memexplorer.core.recorder import COMPILED
@@ -28,35 +28,40 @@ def restless():
 
 
 def test_eight_threads_free_each_others_arrays_while_reports_are_taken(xp, usage, restless):
-    steps = 100_000 if IN_FULL and (xp is np or HAS_GPU) else 3000
-    shared, rounds = collections.deque(), []
+    shared, rounds, enough = collections.deque(), [], 20 if IN_FULL else 2
 
     def work(seed):
-        rng, total = random.Random(seed), 0
-        for _ in range(steps):
-            total += (size := SIZE * rng.randrange(1, 9))
-            shared.append(xp.empty(size, "u1"))
-            with contextlib.suppress(IndexError):
-                while len(shared) > 64:
-                    shared.popleft()
-        return total
+        rng, count, total = random.Random(seed), 0, 0
+        while len(rounds) < enough:
+            for _ in range(50):
+                count, total = count + 1, total + (size := SIZE * rng.randrange(1, 9))
+                shared.append(xp.empty(size, "u1"))
+                with contextlib.suppress(IndexError):
+                    while len(shared) > 64:
+                        shared.popleft()
+            time.sleep(0.005)  # or the reports would starve
+        return count, total
 
     with mx.track() as report, ThreadPoolExecutor(8) as threads:
         futures = [threads.submit(work, seed) for seed in range(8)]
-        while not (rounds and all(future.done() for future in futures)):
-            with mx.track() as inner:
-                repr(report), report.lines, mx.snapshot().arrays
-            repr(inner)
-            rounds.append(inner)
+        try:
+            while len(rounds) < enough:
+                with mx.track() as inner:
+                    repr(report), report.lines, mx.snapshot().arrays
+                repr(inner)
+                rounds.append(inner)
+        finally:
+            enough = 0
     assert all(inner.lines.net_bytes.sum() == usage(inner).net_bytes for inner in rounds)
     figures = usage(report)
-    assert figures.count == 8 * steps
-    assert figures.allocated_bytes == sum(future.result() for future in futures)
+    counts, totals = zip(*(future.result() for future in futures), strict=True)
+    assert (figures.count, figures.allocated_bytes) == (sum(counts), sum(totals))
+    assert min(counts) > 0
     assert figures.net_bytes == sum(array.nbytes for array in shared)
     # While a search for holders lasts, each of its two passes can keep a ringful alive.
     assert figures.net_bytes <= figures.peak_bytes <= 3 * (64 + 2 * 8) * 8 * SIZE
     assert gc.isenabled()
-    print(f"{8 * steps} allocations, {len(rounds)} rounds of reports")
+    print(f"{figures.count} allocations, {len(rounds)} rounds of reports")
 
 
 @pytest.mark.skipif(not COMPILED, reason="only C can list the heap without a pause")
