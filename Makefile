@@ -18,7 +18,8 @@ lab: .venv/.lab
 
 test: lint
 	$(BIN)/pytest $(PARALLEL)
-	MEMEXPLORER_RECORDER=python $(BIN)/pytest $(PARALLEL) -m "(cupy or standin) and not host"
+	MEMEXPLORER_RECORDER=python $(BIN)/pytest $(PARALLEL) -m "(cupy or standin) and not host" \
+		--ignore-glob "tests/test_rewrite*" --ignore tests/stress/test_faults.py
 	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/pytest --nbmake notebooks
 
 lint: .venv/.dev

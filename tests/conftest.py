@@ -50,6 +50,15 @@ def no_hook_is_left():
         assert not hasattr(cupy.cuda.set_allocator, "__wrapped__")
 
 
+@pytest.fixture(scope="module")
+def small_heap():
+    """Hides what is there already from the collector and from our searches, to save time."""
+    gc.collect()
+    gc.freeze()
+    yield
+    gc.unfreeze()
+
+
 @pytest.fixture
 def cp():
     """CuPy with an empty default pool."""

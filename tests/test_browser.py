@@ -69,12 +69,13 @@ def test_the_dashboard(notebook):
     expect(nb.output(2)).to_contain_text("KeyboardInterrupt")
     nb.run(3, 4)
 
-    box = plot.bounding_box()
+    expect(board).to_contain_text("live 7 MiB")  # the chart has come to rest
+    band = plot.locator("text.bartext", has_text="In[3]").bounding_box()
+    middle = band["x"] + band["width"] / 2 - plot.bounding_box()["x"]
     for height, shown in ((120, "At that moment in In[3]"), (18, "until KeyboardInterrupt")):
-        plot.click(position={"x": box["width"] / 2, "y": height}, delay=50, force=True)
+        plot.click(position={"x": middle, "y": height}, delay=50, force=True)
         expect(board).to_contain_text(shown)
         nb.page.wait_for_timeout(500)  # or plotly takes two clicks for a double-click
-
     board.get_by_text("Diff", exact=True).click()
     board.get_by_label("From").select_option("In[4]")
     board.get_by_label("To", exact=True).select_option("In[5]")

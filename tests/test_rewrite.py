@@ -8,6 +8,8 @@ from support.cells import assert_same, numpy_as_cupy
 import memexplorer as mx
 from memexplorer.rewrite.text import Edit
 
+pytestmark = pytest.mark.usefixtures("small_heap")
+
 DATA = """import numpy as np
 rng = np.random.default_rng(1)
 def make(*shape, dtype='f4'): return cp.asarray((rng.random(shape) * 3).astype(dtype))

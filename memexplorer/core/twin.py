@@ -5,7 +5,7 @@ import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from time import perf_counter_ns
+from time import perf_counter_ns, sleep
 from types import CodeType, FrameType, ModuleType
 from typing import Any, TypeAlias
 
@@ -132,6 +132,8 @@ class Allocator:
         if _local.inside or not _wanted():
             return self.inner(size)
         state, thread = _state, threading.get_ident()
+        if len(state.events) > ev.BATCH // 4:
+            sleep(0.005)  # the draining thread is starved of the GIL
         total = self._total() if self._total and size >= ev.WATCHED else None
         watched = state.on_site and size >= ev.LARGE and _local.mode == RECORD
         if watched and (key := _key(walk(sys._getframe().f_back))) not in state.visited:

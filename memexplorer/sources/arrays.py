@@ -19,7 +19,8 @@ from ..core.spans import Array
 
 def instances(*types: type) -> list[Any]:
     """Every object of exactly these classes. It looks at the whole heap."""
-    return [thing for thing in hot.heap() if type(thing) in types]
+    heap, wanted = hot.heap(), set(types)
+    return list(compress(heap, map(wanted.__contains__, map(type, heap))))
 
 
 def cupy_array_type() -> Any:

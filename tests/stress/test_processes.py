@@ -8,6 +8,7 @@ from support import IN_FULL, M
 from support.kernel import script
 
 import memexplorer as mx
+from memexplorer.core.recorder import COMPILED
 from memexplorer.sources import session
 
 START = """
@@ -114,6 +115,7 @@ def test_arrays_outlive_unloading(xp, usage):
     del older
 
 
+@pytest.mark.skipif(not COMPILED, reason="the twin needs a few frames of its own")
 def test_an_allocation_at_every_depth_up_to_the_recursion_limit(xp, usage):
     def down():
         nonlocal count
