@@ -1,6 +1,7 @@
 """NumPy's array data."""
 
 import asyncio
+import gc
 import random
 import threading
 import tracemalloc
@@ -11,6 +12,7 @@ from support import M
 
 import memexplorer as mx
 from memexplorer.core import blocks, history, stacks
+from memexplorer.sources import session
 
 pytestmark = pytest.mark.host
 
@@ -72,6 +74,16 @@ def test_an_older_array_counts_from_the_moment_it_is_freed():
     with mx.track() as report:
         del old
     assert report.host == mx.Usage(M, 0, -M, 0, 0, True)
+
+
+def test_an_old_recordings_tables_are_not_the_users():
+    with mx.track() as old:
+        kept = [np.empty(20_000, "u1") for _ in range(3000)]
+    session.stop()
+    with mx.track() as report:
+        del old
+        gc.collect()
+    assert report.host.net_bytes == 0
 
 
 def test_a_free_during_an_exception_leaves_it_alone():

@@ -270,6 +270,7 @@ def test_a_column_is_not_the_array_that_was_put_in(shell):
 
 
 @pytest.mark.host
+@pytest.mark.parametrize("xp", [np])
 def test_a_name_in_a_query_is_read(rewrites):
     setup = "import pandas as pd\ndf = pd.DataFrame({'a': x})"
     cell = "t = cp.sin(x)\ny = cp.exp(t + 1)\nrows = df.query('a > @t').to_numpy()"

@@ -28,9 +28,8 @@ class Blocks:
     def _replace(self, rows: ev.Rows, spare: int) -> None:
         self._count = len(rows)
         self._freed = int(np.count_nonzero(rows["freed"] != ALIVE))
-        self._rows = np.empty(len(rows) + spare, BLOCK)
-        self._rows[: len(rows)] = rows
-        self._serials = self._rows["serial"].copy()  # contiguous, or searchsorted would copy it
+        self._rows = ev.lasting(rows, spare)
+        self._serials = ev.lasting(rows["serial"], spare)  # contiguous, for searchsorted
 
     @property
     def rows(self) -> ev.Rows:

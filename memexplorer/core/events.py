@@ -1,6 +1,6 @@
 """The event record that both recorders write, and the numbers that name spaces."""
 
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -61,3 +61,11 @@ def cuda_space(space: int) -> int:
 def torch_space(space: int) -> int:
     """PyTorch's space on the same device."""
     return TORCH + device_of(space)
+
+
+def lasting(array: NDArray[Any], spare: int = 0) -> NDArray[Any]:
+    """A copy with room to spare, in memory that is not NumPy's. A later recording would take the
+    free of one of NumPy's own for the user's."""
+    copy = np.frombuffer(bytearray((len(array) + spare) * array.itemsize), array.dtype)
+    copy[: len(array)] = array
+    return copy

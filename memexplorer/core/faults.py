@@ -23,6 +23,7 @@ def shielded(doing: str, *, but: Errors = ()) -> Iterator[None]:
     except but:
         raise
     except Exception as error:
+        traceback.clear_frames(error.__traceback__)  # they may refer to the user's arrays
         if (doing, type(error)) not in _reported:
             _reported.add((doing, type(error)))
             with suppress(RecursionError):  # the user's code left no room for the warning either

@@ -66,7 +66,7 @@ class History:
             self.thinned.append(thin(oldest, 32, "level"))
             self._thinned += len(self.thinned[-1])
             if self._thinned > MAX_THINNED or len(self.thinned) > _MAX_CHUNKS:
-                self.thinned = [thin(joined(self.thinned), MAX_THINNED // 16, "level")]
+                self.thinned = [ev.lasting(thin(joined(self.thinned), MAX_THINNED // 16, "level"))]
                 self._thinned = len(self.thinned[0])
 
     def add_sample(self, time: int, space: int, reserved: int, outside: int | None) -> None:

@@ -49,7 +49,7 @@ def tagged_serial(mem: Any) -> int:
 def owner(array: Any) -> Any:
     """What holds the data: CuPy's memory object, or the end of NumPy's chain of bases."""
     if not issubclass(type(array), np.ndarray):
-        return field(array, "data").mem
+        return getattr(field(array, "data"), "mem", None)  # another thread may be making it
     while True:
         if type(array) is memoryview:
             array = array.obj

@@ -23,4 +23,6 @@ def _chunks(pool: Any) -> Iterator[tuple[int, Any]]:
                     yield from ((stream, chunk) for _, chunk in pool._debug_arena_get_index(stream))
             elif type(arena).__name__ == "_Arena":
                 bins = (part for part in gc.get_referents(arena) if type(part) is list)
-                yield from ((stream, c) for sizes in bins for same in sizes for c in same or ())
+                sets = [same for sizes in bins for same in list(sizes) if same]
+                # Each is copied in one step, since other threads may be allocating.
+                yield from ((stream, chunk) for same in sets for chunk in list(same))

@@ -28,6 +28,9 @@ from .transfers import Transfers
 
 _current: "Session | None" = None
 _starting = threading.Lock()
+_has_gpu_access = (
+    True  # a child cannot use the CUDA that its parent started, and may hang if it asks
+)
 
 
 def current() -> "Session | None":
@@ -75,7 +78,7 @@ def stop() -> None:
 
 def _leave_to_parent() -> None:
     """A forked child has no thread to drain its events, nor to release a lock that one held."""
-    global _current, _starting
+    global _current, _starting, _has_gpu_access
     session, _current, _starting = _current, None, threading.Lock()
     hot.reset(None, None)
     if session:
@@ -83,6 +86,8 @@ def _leave_to_parent() -> None:
         session.listeners.clear()
         with shielded("leaving a forked child"):
             session.detach()
+            if session.record.devices or (session.cupy and session.cupy.pools()):
+                _has_gpu_access = False
 
 
 if hasattr(os, "register_at_fork"):
@@ -96,6 +101,7 @@ class Session:
         self._first_serial = hot.reset(self._wake.put, self._on_failure)  # type: ignore[arg-type]
         self.record = Record(self._first_serial)
         self.cards = Cards()
+        self.cards.driver.present &= _has_gpu_access
         self.cupy: CupyPools | None = None
         self.pinned: Pinned | None = None
         self.transfers: Transfers | None = None
@@ -171,6 +177,8 @@ class Session:
         self._thread.join(2)
 
     def _attach(self, cupy: Any, has_older_blocks: bool) -> None:
+        if not _has_gpu_access:
+            return
         with self.books() as record:
             first = self.cupy is None
             self.cupy, self.pinned = self.cupy or CupyPools(cupy), self.pinned or Pinned(cupy)

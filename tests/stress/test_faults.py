@@ -8,6 +8,7 @@ import warnings
 from pathlib import Path
 from types import SimpleNamespace
 
+import IPython
 import numpy as np
 import pytest
 from support import IN_FULL, M
@@ -125,7 +126,9 @@ def test_an_interrupt_stops_the_cell_and_recording_goes_on(shell, xp, places):
     for code, index in places:
         if answer := planted(shell, code, index, lambda: signal.raise_signal(signal.SIGINT)):
             result, warned = answer
-            assert isinstance(result.error_in_exec, KeyboardInterrupt | MemoryError), code
+            if not isinstance(result.error_in_exec, KeyboardInterrupt | MemoryError):
+                # IPython 7's %%time shows an error and drops it.
+                assert (IPython.version_info[0], index, result.result) == (7, 2, None), code
             assert not warned, code
             assert_still_recording(shell, xp, code)
             tried += 1

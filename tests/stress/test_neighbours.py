@@ -50,6 +50,8 @@ def test_run(xp_kernel, last, tmp_path):
 @pytest.mark.host
 @pytest.mark.parametrize("above", ["\n", "changed = True\n"])  # patched in; reloaded whole
 def test_autoreload_shows_the_new_source(tmp_path, above):
+    pytest.importorskip("IPython.extensions.autoreload")  # IPython 7's needs Python 3.11
+
     def write(above, size):
         body = f"    return np.empty({size}, 'u1')"
         (tmp_path / "job.py").write_text(f"import numpy as np\n{above}def make():\n{body}\n")

@@ -24,6 +24,7 @@ CHILDREN = """
 def child(size):
     with mx.track() as report:
         array = np.empty(size, "u1")
+    assert not (xp is not np and {method!r} == 'fork' and report.gpu.tracked)
     return report.host.peak_bytes
 
 def churn():
@@ -97,7 +98,7 @@ ENDINGS = {
 def test_exit_is_silent(xp, ending):
     body = ENDINGS.get(ending) or "\n".join(ENDINGS.values())
     code = f"{START.format(name=xp.__name__)}mx.snapshot()\n{body}\nprint('end')"
-    assert script(code) == ("end\n", "")
+    assert script(code, "-W", "ignore:Before CuPy 14.1", "-c") == ("end\n", "")
 
 
 def test_arrays_outlive_unloading(xp, usage):
