@@ -318,3 +318,12 @@ def test_healthy_programs(measure, shell, xp, name):
         shell.run(f"%%gpumem -o r --quiet\n{cell}")
         found += shell.names["r"].findings
     assert [finding.message for finding in found if finding.kind in alarms] == []
+
+
+@pytest.mark.host
+def test_no_button_where_another_line_sets_the_same_peak(shell):
+    cell = "a = x + 1\nb = x + 2\nc = np.sqrt(a**2 + b**2)\nd = a + b + c"
+    report = shell.measure("import numpy as np; x = np.ones(2**20)", cell)
+    assert [
+        rewrite.verify().reason for rewrite in report.rewrites() if not rewrite.verify().ok
+    ] == []

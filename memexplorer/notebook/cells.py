@@ -233,8 +233,9 @@ class Cells:
 
     def run_nested(self, line: str, body: str, local_ns: dict[str, Any] | None) -> Any:
         """`%%gpumem` under another cell magic, or called as a function."""
-        shell = self.shell
-        options = CELL.read(with_variables(line, shell.user_ns))
+        shell, options = self.shell, None
+        with shielded("reading the %%gpumem line", but=(UsageError,)):
+            options = CELL.read(with_variables(line, shell.user_ns))
         code = shell.transform_cell(body)
         file = shell.compile.cache(code, shell.execution_count, raw_code=body)
         tree = shell.transform_ast(shell.compile.ast_parse(code, filename=file))

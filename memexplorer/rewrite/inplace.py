@@ -183,7 +183,7 @@ def _may_split(run: Run, statement: ast.stmt) -> bool:
 def patches(run: Run) -> Iterator[Patch]:
     edits: dict[ast.stmt, Edit] = {}
     reused: set[str] = set()
-    saving = 0
+    savings: dict[ast.stmt, tuple[int, bool]] = {}  # and whether it outlasts the statement
     for statement in (s for s in run.statements if _may_split(run, s)):
         spare = {name for name in reads(statement) if _is_dying(run, name, statement)}
         lowering = _Lowering(run, statement, spare)
@@ -191,13 +191,16 @@ def patches(run: Run) -> Iterator[Patch]:
         if edit and (saved := run.peak([statement]) - lowering.peak) > 0:
             edits[statement] = edit
             reused |= lowering.reused - {assigned_name(statement)}
-            saving = saving + saved if lowering.reused else max(saving, saved)
+            savings[statement] = (saved, bool(lowering.reused))
         if patch := _overwrite(run, statement):
             yield patch
     if edits:
         first = next(s for s in run.statements if s in edits or assigned_name(s) in reused)
         statements = run.between(first, list(edits)[-1])
-        before = run.peak(statements)
-        after = max(before - saving, 0)
+        before = after = carried = 0
+        for statement, high in run.highs(statements).items():
+            saved, lasts = savings.get(statement, (0, False))
+            before, after = max(before, high), max(after, high - carried - saved)
+            carried += saved if lasts else 0
         removes = tuple(sorted(reused)) if run.liveness.is_top_level(first) else ()
         yield Patch("inplace", run, statements, [*edits.values()], before, after, removes=removes)

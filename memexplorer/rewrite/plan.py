@@ -54,17 +54,21 @@ class Run:
 
     def peak(self, statements: list[ast.stmt]) -> int:
         """An estimate of the bytes that these statements need as they stand."""
+        return max(self.highs(statements).values(), default=0)
+
+    def highs(self, statements: list[ast.stmt]) -> dict[ast.stmt, int]:
+        """The most that is held during each statement, with the results of those before it."""
         held: dict[str, int] = {}
-        peak = total = 0
+        highs, total = {}, 0
         for statement in statements:
             if value := getattr(statement, "value", None):
                 high, kept = cost(self.facts, value)
-                peak = max(peak, total + high)
+                highs[statement] = total + high
                 if isinstance(statement, ast.Assign) and statement.targets[0] in self.facts.read:
                     path = self.facts.read[statement.targets[0]]
                     total += kept - held.get(path, 0)
                     held[path] = kept
-        return peak
+        return highs
 
 
 def cost(facts: Facts, node: ast.AST) -> tuple[int, int]:

@@ -26,8 +26,8 @@ CELLS = [
     "xp.empty(2**50, 'u1')",
 ]
 OUTCOMES = [(42, False), (3, False), (41, False), (None, True)]
-# These are the guards themselves.
-GUARDS = ("faults.py", "recorder.py")
+# The guards themselves; and generator expressions, which also count as called when dropped.
+GUARDS, LEFT_OUT = ("faults.py", "recorder.py"), ("run_nested", "remember", "<genexpr>")
 
 
 def is_inside(frame):
@@ -36,7 +36,8 @@ def is_inside(frame):
     while caller.f_code.co_filename.endswith("contextlib.py"):
         caller = caller.f_back
     file = frame.f_code.co_filename
-    return is_ours(file) and is_ours(caller.f_code.co_filename) and not file.endswith(GUARDS)
+    is_guard = file.endswith(GUARDS) or frame.f_code.co_name in LEFT_OUT
+    return is_ours(file) and is_ours(caller.f_code.co_filename) and not is_guard
 
 
 def run(shell, cell, on_call):
@@ -76,7 +77,9 @@ def places(shell, xp):
     for code, index in found.items():
         layers[Path(code.co_filename).parent.name].append((code, index))
     assert all(layers.values())
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's job ignores it
     yield [p for some in layers.values() for p in some[:: 1 if IN_FULL else len(some) // 4 + 1]]
+    signal.signal(signal.SIGINT, handler)
     shell.run("%xmode context")
     # The fault may have been in taking this one out.
     sys.meta_path[:] = [f for f in sys.meta_path if getattr(f, "_name", "") != "torch"]
