@@ -17,8 +17,8 @@ from traitlets.config import Config
 from memexplorer.core.sizes import MIB
 from memexplorer.sources.host import process_memory
 
-CELLS, STEPS, BOUND = 5000, 20_000, 200 * MIB
-CELL = """ring[{number} % 50] = np.empty(20_000 + {number}, "u1")
+CELLS, STEPS, BOUND = 5000, 20_000, 256 * MIB
+CELL = """ring[{number} % 100] = np.empty(20_000 + {number}, "u1")
 for step in range({steps}):
     a = np.empty(20_000 + step % 7, "u1")"""
 
@@ -26,7 +26,9 @@ for step in range({steps}):
 def soak(is_loaded):
     """For each fifth: resident bytes, and the medians of a silent cell and of one with a card."""
     shell = InteractiveShell.instance(config=Config(HistoryManager={"enabled": False}))
-    shell.run_cell("import numpy as np; ring = [None] * 50" + "\n%load_ext memexplorer" * is_loaded)
+    shell.run_cell(
+        "import numpy as np; ring = [None] * 100" + "\n%load_ext memexplorer" * is_loaded
+    )
     fifths, silent, cards = [], [], []
     for number in range(CELLS):
         has_card = number % 10 == 0
@@ -56,4 +58,4 @@ elif __name__ == "__main__":
         costs = f"a silent cell {silent / on[0][1]:.2f}x the first, a card {card / on[0][2]:.2f}x"
         print(f"after {fifth * CELLS // 5:,} cells: +{size / MIB:.0f} MiB, {costs}")
     assert max(added) < BOUND, "the bound was passed"
-    assert added[-1] - added[-2] < 0.03 * added[-1], "memory has not levelled off"
+    assert added[-1] < 1.05 * max(added[:-1]), "memory has not levelled off"

@@ -3,7 +3,7 @@
 import sys
 import threading
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from types import TracebackType
@@ -212,7 +212,7 @@ class Measurement:
         self.session = session = sessions.get()
         self.warnings: list[str] = []
         self._thread = threading.get_ident()
-        self._variables: Mapping[str, Any] = {}
+        self._variables: dict[str, Any] = {}
         with ExitStack() as steps:
             steps.callback(session.drop, self)
             session.hold(self)
@@ -253,7 +253,7 @@ class Measurement:
             if isinstance(other, Measurement) and other._thread == self._thread:
                 other.finish({}, KeyboardInterrupt)
 
-    def finish(self, variables: Mapping[str, Any], error: type | None) -> None:
+    def finish(self, variables: dict[str, Any], error: type | None) -> None:
         self.span.error, self._variables = error.__name__ if error else None, variables
         try:
             with self._ending:

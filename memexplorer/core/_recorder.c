@@ -330,12 +330,23 @@ FUNCTION(heap)
     return all;
 }
 
+FUNCTION(without_text)
+{
+    PyObject *all, *name, *value;
+    PARSE("O!", &PyDict_Type, &all);
+    PyObject *rest = PyDict_New();
+    for (Py_ssize_t at = 0; rest && PyDict_Next(all, &at, &name, &value);)
+        if (!PyUnicode_CheckExact(value) && PyUnicode_CheckExact(name) && PyDict_SetItem(rest, name, value))
+            Py_CLEAR(rest);
+    return rest;
+}
+
 #define METHOD(name) {#name, py_##name, METH_VARARGS, NULL}
 static PyMethodDef methods[] = {
     METHOD(reset), METHOD(record), METHOD(set_mode), METHOD(watch_sites), METHOD(tag),
     METHOD(note), METHOD(pending), METHOD(drain), METHOD(read_meter), METHOD(limit_host),
     METHOD(host_serial), METHOD(condense), METHOD(learn_cupy), METHOD(assume_stream),
-    METHOD(heap), {0}};
+    METHOD(heap), METHOD(without_text), {0}};
 static PyModuleDef definition = {
     PyModuleDef_HEAD_INIT, .m_name = "_recorder", .m_size = -1, .m_methods = methods};
 

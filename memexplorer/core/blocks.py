@@ -51,9 +51,12 @@ class Blocks:
         self._freed += len(serials)
         if self._freed > 2 * MAX_FREED:
             freed = self.rows["freed"]
-            self.complete_since = int(np.sort(freed[freed != ALIVE])[-MAX_FREED])
-            self._replace(self.rows[freed >= self.complete_since], 1024)
+            self.forget_freed(int(np.sort(freed[freed != ALIVE])[-MAX_FREED]))
         return stacks
+
+    def forget_freed(self, before: int) -> None:
+        self.complete_since = max(self.complete_since, before)
+        self._replace(self.rows[self.rows["freed"] >= before], 1024)
 
     def find(self, serials: list[int]) -> ev.Rows:
         """The rows of those serials that are still known."""

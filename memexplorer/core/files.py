@@ -112,7 +112,7 @@ def save(record: Record, path: str | os.PathLike[str]) -> None:
         [numbers.setdefault(f, len(numbers)) for f in (s.owner, *s.frames)]
         for s in record.stacks.all
     ]
-    batches = history.batches()
+    batches = [*history.thinned, *(rows for *_, rows in history.chunks)]
     header = {"format": FORMAT, "version": VERSION} | {
         name: getattr(record, name) for name in _SCALARS
     }

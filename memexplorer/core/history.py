@@ -75,9 +75,6 @@ class History:
             rows = np.array(self.samples, SAMPLE)
             self.samples = thin(rows, MAX_SAMPLES // 32, "reserved", "outside").tolist()
 
-    def batches(self) -> list[ev.Rows]:
-        return [*self.thinned, *(rows for *_, rows in self.chunks)]
-
     def pieces(self, start: int, end: int) -> list[ev.Rows]:
         """The events of a stretch of time, in order, without copying them."""
         old = self.thinned if start < self.whole_since else []

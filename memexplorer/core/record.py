@@ -55,11 +55,14 @@ class Record:
             now = max(now, int(events["time"][-1]) if data else 0)
         self.latest = now
         if forget:
+            if len(self.spans) == MAX_SPANS:
+                self.blocks.forget_freed(min(span.start for span in (*self.spans, *self.open)))
             self.stacks.keep_only(self._stacks_in_use())
 
     def _stacks_in_use(self) -> set[int]:
         used = np.zeros(len(self.stacks.all), bool)
-        for rows in (self.blocks.rows, *self.history.batches()):
+        # Thinned events only draw the timeline.
+        for rows in (self.blocks.rows, *(events for *_, events in self.history.chunks)):
             used[rows["stack"]] = True
         spans = filter(None, (reference() for reference in list(self._known)))
         return set(np.flatnonzero(used).tolist()).union(*map(Span.stacks, spans))

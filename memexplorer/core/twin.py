@@ -285,3 +285,8 @@ def heap() -> list[Any]:
         None if type(thing) is tuple or issubclass(type(thing), ModuleType) else thing
         for thing in gc.get_objects()
     ]
+
+
+def without_text(variables: dict[str, Any]) -> dict[str, Any]:
+    """A namespace less its strings, of which IPython adds one with every cell."""
+    return {k: v for k, v in list(variables.items()) if type(v) is not str and type(k) is str}

@@ -13,6 +13,7 @@ from typing import Any
 
 from ..core import events as ev
 from ..core.record import Record
+from ..core.recorder import hot
 from ..core.sizes import MIB, format_size
 from ..core.spans import Chunk, Level, Span
 from ..core.stacks import Frame, is_library
@@ -119,7 +120,7 @@ def _variables(session: Session) -> Roots:
     hidden, namespace = session.shell.hidden(), session.shell.namespace()
     scopes = _running_scopes() | {id(namespace): ("", namespace)}
     for suffix, scope in scopes.values():
-        for name, value in list(scope.items()):
+        for name, value in hot.without_text(scope).items():
             if hidden.get(name, scope) is not value and name != "__builtins__":
                 yield Holder(f"{name}{suffix}", "variable", name), value
     for name, module in list(sys.modules.items()):

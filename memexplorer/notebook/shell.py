@@ -7,6 +7,7 @@ from typing import Any
 from IPython.display import display
 
 from ..core.faults import shielded
+from ..core.recorder import hot
 from ..sources.shell import Shell
 
 _UNDERSCORES = ("_", "__", "___")
@@ -34,7 +35,8 @@ class IPythonShell(Shell):
         found = {f"Out[{number}]": value for number, value in list(self._history().items())}
         known = set(map(id, found.values()))
         # These outlive `%reset out`, and the culling of `Out`.
-        spare = [(name, value) for name, value in list(self.hidden().items()) if _is_output(name)]
+        hidden = hot.without_text(self._shell.user_ns_hidden)
+        spare = [(name, value) for name, value in hidden.items() if _is_output(name)]
         spare += [(name, getattr(self._shell.displayhook, name, None)) for name in _UNDERSCORES]
         spare.append(("_", getattr(self._shell.last_execution_result, "result", None)))
         for name, value in spare:

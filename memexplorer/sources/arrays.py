@@ -79,10 +79,9 @@ def describe(array: Any) -> Array:
     return Array(serial_of(array), field(array, "shape"), dtype, field(array, "nbytes"))
 
 
-def named_arrays(variables: Mapping[str, Any], hidden: Mapping[str, Any]) -> dict[str, Array]:
+def named_arrays(variables: dict[str, Any], hidden: Mapping[str, Any]) -> dict[str, Array]:
     """The variables that are recorded arrays, less those that stand in `hidden` too."""
-    variables = dict(variables)
-    # IPython adds names with every cell, so there is no Python loop over all of them.
+    variables = hot.without_text(variables)
     kinds = list(map(type, variables.values()))
     wanted = set(filter(array_base, set(kinds)))
     arrays = compress(variables.items(), map(wanted.__contains__, kinds))

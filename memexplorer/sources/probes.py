@@ -14,6 +14,7 @@ import numpy as np
 
 from ..core.operands import Function, Library, Operand, Plain, Probe, Source, Tensor, parse, path_of
 from ..core.record import Record
+from ..core.recorder import hot
 from ..core.stacks import Frame
 from . import arrays
 
@@ -97,7 +98,7 @@ def operands(
                 found[path] = Function(place.file, place.line)
             elif value is not _MISSING:
                 found[path] = describe(value)
-    for scope in reversed(scopes[:-1]):  # a rewrite needs a name for the library
+    for scope in map(hot.without_text, reversed(scopes[:-1])):  # a rewrite must name the library
         for module in filter(None, map(sys.modules.get, _MODULES[:2])):
             if id(module) in map(id, scope.values()):
                 names = [name for name, value in scope.items() if value is module]
@@ -173,7 +174,8 @@ def take(record: Record, frame: FrameType | None, seen: set[object]) -> list[Pro
         if key not in seen:
             seen.add(key)
             near = _neighbours(frame, source, statement.lineno)
-            local = arrays.local_variables(frame) if arrays.is_function(frame) else frame.f_locals
+            is_global = not arrays.is_function(frame) and frame.f_locals is frame.f_globals
+            local = frame.f_globals if is_global else arrays.local_variables(frame)
             found = operands(
                 record, list(ast.walk(statement)), [local, frame.f_globals, vars(builtins)]
             )

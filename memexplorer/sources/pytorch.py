@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from ..core import events as ev
+from ..core.recorder import hot
 from ..core.spans import Array, Level
 
 on_failure: list[Callable[[int, int], None]] = []
@@ -100,10 +101,10 @@ def gradient(tensor: Any) -> Any:
         return tensor.grad if tensor.is_leaf else None
 
 
-def named_tensors(variables: Mapping[str, Any], hidden: Mapping[str, Any]) -> dict[str, Array]:
+def named_tensors(variables: dict[str, Any], hidden: Mapping[str, Any]) -> dict[str, Array]:
     looks = {
         name: look_at(value)
-        for name, value in list(variables.items())
+        for name, value in hot.without_text(variables).items()
         if issubclass(type(value), tensor_type()) and hidden.get(name) is not value
     }
     return {name: look.array for name, look in looks.items() if look}

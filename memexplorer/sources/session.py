@@ -7,7 +7,7 @@ import queue
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -211,7 +211,7 @@ class Session:
         self._wake.put(None)
         return span
 
-    def close(self, span: Span, variables: Mapping[str, Any], *, keep: bool = True) -> None:
+    def close(self, span: Span, variables: dict[str, Any], *, keep: bool = True) -> None:
         self._tell_listeners()
         with uninterrupted(), own_work(), self.record.lock:
             record, trace = self.record, self._traces.pop(span)
@@ -226,7 +226,7 @@ class Session:
                     hot.watch_sites(None)
                 trace.stop()
 
-    def _note_the_end(self, span: Span, variables: Mapping[str, Any], trace: Trace) -> None:
+    def _note_the_end(self, span: Span, variables: dict[str, Any], trace: Trace) -> None:
         if self.closed:
             span.notes.append("Recording had stopped before the end, as it does in a forked child.")
             return

@@ -51,6 +51,7 @@ def test_every_entry_point_leaks_nothing(cp):
             hot.tag(ev.ALLOC, ev.PINNED, 1, M, 0),
             hot.note(ev.UPLOAD, 2, 0, 1, 0),
         )
+        hot.without_text({"pool": pool, "text": ""})
         hot.pending(), hot.read_meter(), hot.limit_host(0), hot.set_mode(0)
         events, stacks = hot.drain(True)
         assert len(events) == 10 * ev.EVENT.itemsize
