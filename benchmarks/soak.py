@@ -1,6 +1,6 @@
 """5,000 different cells and 100 million allocations: our memory, and the cost of a cell.
 
-It fails if the memory that we add passes its bound, or still grows in the last fifth.
+It fails if the memory that we add passes its bound, or grows by 5% in the last fifth.
 """
 
 import contextlib

@@ -28,9 +28,8 @@ from .transfers import Transfers
 
 _current: "Session | None" = None
 _starting = threading.Lock()
-_has_gpu_access = (
-    True  # a child cannot use the CUDA that its parent started, and may hang if it asks
-)
+# A forked child cannot use the CUDA that its parent started, and may hang if it asks.
+_has_gpu_access = True
 
 
 def current() -> "Session | None":
