@@ -19,7 +19,7 @@ lab: .venv/.lab
 test: lint
 	$(BIN)/pytest $(PARALLEL)
 	MEMEXPLORER_RECORDER=python $(BIN)/pytest $(PARALLEL) -m "(cupy or standin) and not host" \
-		--ignore-glob "tests/test_rewrite*" --ignore tests/stress/test_faults.py
+		--ignore-glob "tests/test_rewrite*" --ignore tests/stress/test_faults.py -k "not eight_threads"
 	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/pytest --nbmake notebooks
 
 lint: .venv/.dev
@@ -38,6 +38,7 @@ test-gpu:
 # Every stress in full, and the rewrites' property tests: 5,000 NumPy cells, and 300 on a GPU.
 test-long: .venv/.dev
 	MEMEXPLORER_FULL=1 $(BIN)/pytest tests/stress $(PARALLEL) --timeout 1800 -rP
+	MEMEXPLORER_RECORDER=python $(BIN)/pytest tests/stress -k "eight_threads and cupy"
 	$(BIN)/python benchmarks/soak.py
 	MEMEXPLORER_PARTS=20 MEMEXPLORER_CELLS=5000 $(PROPERTIES) -k test_numpy
 	MEMEXPLORER_PARTS=10 MEMEXPLORER_CELLS=300 $(PROPERTIES) -k "not test_numpy"
