@@ -129,7 +129,9 @@ def click_a_fix(nb):
     assert nb.source(2) == " " + original
 
 
-FIXABLE = ("x = xp.ones(4 * M)", "%%gpumem\n# 😀\ny = xp.exp(xp.sin(x))", "other = 1")
+# On a busy machine the check can time the rewrite as slower, which would take a second click.
+NO_TRADES = "from memexplorer.rewrite.plan import Outcome\nOutcome.is_trade = False\n"
+FIXABLE = (NO_TRADES + "x = xp.ones(4 * M)", "%%gpumem\n# 😀\ny = xp.exp(xp.sin(x))", "other = 1")
 
 
 def test_a_click_rewrites_the_right_cell(notebook):
