@@ -79,7 +79,7 @@ def curve(record: Record, space: int, start: int, end: int, points: int | None =
     first = level_at(record, space, start)
     time, live = np.concatenate([[start], *times]), np.concatenate([[first], *levels])
     if start < record.history.whole_since:
-        time, live = _with_span_peaks(record, space, time, live, end)
+        time, live = _with_span_levels(record, space, time, live, end)
     if points:
         keep = extremes(live, points // 2)
         time, live = time[keep], live[keep]
@@ -105,16 +105,21 @@ def curve(record: Record, space: int, start: int, end: int, points: int | None =
     )
 
 
-def _with_span_peaks(
+def _with_span_levels(
     record: Record, space: int, time: ev.Ints, live: ev.Ints, end: int
 ) -> tuple[ev.Ints, ev.Ints]:
-    tallies = (span.tallies.get(space) for span in (*record.spans, *record.open))
-    peaks = [(t.peak_time, t.start + t.peak) for t in tallies if t and time[0] < t.peak_time <= end]
-    if not peaks:
+    """Put back each span's peak and last level, which thinning may have dropped."""
+    known = []  # time, whether it follows the events of that time, and level
+    for span in (*record.spans, *record.open):
+        if (tally := span.tallies.get(space)) and tally.peak:
+            known.append((tally.peak_time, False, tally.start + tally.peak))
+        if span.end is not None and space in span.after:
+            known.append((span.end, True, span.after[space].live))
+    if not (known := sorted(point for point in known if time[0] < point[0] <= end)):
         return time, live
-    extra = np.array(sorted(peaks))
-    where = np.searchsorted(time, extra[:, 0])
-    return np.insert(time, where, extra[:, 0]), np.insert(live, where, extra[:, 1])
+    moments, follows, levels = np.array(known).T
+    where = np.searchsorted(time, moments + follows)
+    return np.insert(time, where, moments), np.insert(live, where, levels)
 
 
 def level_at(record: Record, space: int, time: int) -> int:

@@ -122,7 +122,8 @@ class Record:
                 batch = Batch(events, origin, where)
                 for span, tally in zip(self.open, self._tallies(space), strict=True):
                     tally.add(batch, span.first_serial)
-            self.live[space] = int(events["level"][where][-1])
+            # Not the last event's level, which includes blocks that condensing took out.
+            self.live[space] += int(events["size"][where].sum())
             self.pooled[space] += int(events["size"][where] @ (events["flags"][where] & ev.POOLED))
 
     def _pair(self, events: ev.Rows) -> ev.Ints:
