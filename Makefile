@@ -40,6 +40,7 @@ test-long: .venv/.dev
 	MEMEXPLORER_FULL=1 $(BIN)/pytest tests/stress $(PARALLEL) --timeout 1800 -rP
 	MEMEXPLORER_RECORDER=python $(BIN)/pytest tests/stress -k "eight_threads and cupy"
 	$(BIN)/python benchmarks/soak.py
+	MEMEXPLORER_PARTS=40 MEMEXPLORER_HISTORIES=1000 $(BIN)/pytest tests/test_histories.py $(PARALLEL)
 	MEMEXPLORER_PARTS=20 MEMEXPLORER_CELLS=5000 $(PROPERTIES) -k test_numpy
 	MEMEXPLORER_PARTS=10 MEMEXPLORER_CELLS=300 $(PROPERTIES) -k "not test_numpy"
 
@@ -52,6 +53,8 @@ test-sanitizers: .venv/.dev
 bench: .venv/.dev
 	$(BIN)/python benchmarks/everyday.py
 	$(BIN)/python benchmarks/scaling.py
+	$(INSTALL) matplotlib numba scikit-learn xarray
+	$(BIN)/python benchmarks/crowded.py
 	$(BIN)/python benchmarks/dashboard.py
 	$(if $(CUPY),$(BIN)/python benchmarks/overhead.py)
 	$(if $(CUPY),$(BIN)/python benchmarks/rewrites.py)

@@ -2,16 +2,19 @@
 
 import argparse
 import os
+import pkgutil
 import runpy
 import sys
 import threading
-import traceback
 import types
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 from .api.doctor import doctor
-from .api.recording import load, recording
+from .api.recording import load, write
 from .api.report import Measurement
+from .core import targets
 from .core.faults import shielded
 from .sources import session as sessions
 from .views.state import comparison
@@ -23,7 +26,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     commands = parser.add_subparsers(dest="command", required=True)
     run = commands.add_parser("run", help="run a script or module, and report on it to stderr")
-    run.add_argument("-o", dest="output", metavar="FILE", help="save the recording")
+    run.add_argument("-o", dest="output", metavar="FILE", help="save or export the recording")
     run.add_argument(
         "-m", dest="is_module", action="store_true", help="run a module, as python -m does"
     )
@@ -38,6 +41,10 @@ def _parser() -> argparse.ArgumentParser:
     export.add_argument(
         "-o", dest="output", metavar="FILE", help="by default, the same name with .html"
     )
+    for command in (run, export):
+        command.add_argument(
+            "--force", action="store_true", help="write over a file that memexplorer did not write"
+        )
     compare = commands.add_parser("compare", help="list the lines that need more in B than in A")
     compare.add_argument("before", metavar="A")
     compare.add_argument("after", metavar="B")
@@ -45,46 +52,76 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _execute(name: str, source: bytes | None, main: types.ModuleType) -> None:
-    if source is None:
+def _starter(name: str, is_module: bool, main: types.ModuleType) -> Callable[[], object]:
+    """Sets the program up as Python would, and returns what runs it."""
+    run_module = runpy._run_module_as_main  # type: ignore[attr-defined]
+    if is_module:
         sys.path[0] = os.getcwd()
-        runpy._run_module_as_main(name)  # type: ignore[attr-defined]
-    else:
-        sys.path[0], main.__file__ = os.path.dirname(os.path.realpath(name)), os.path.abspath(name)
-        exec(compile(source, main.__file__, "exec"), vars(main))
+        return lambda: run_module(name)
+    if finder := pkgutil.get_importer(path := os.path.abspath(name)):  # a folder, or a ZIP archive
+        if finder.find_spec("__main__") is None:
+            raise ValueError(f"{name!r} has no __main__.py to run")
+        sys.path[0] = path
+        return lambda: run_module("__main__", alter_argv=False)
+    source = Path(name).read_bytes()
+    sys.path[0], main.__file__ = os.path.dirname(os.path.realpath(name)), path
+    return lambda: exec(compile(source, path, "exec", dont_inherit=True), vars(main))
 
 
-def _run(program: list[str], is_module: bool, output: str | None) -> int | str | None:
+def _tell(text: object) -> None:
+    """Print to standard error, which the script may have replaced or closed."""
+    for stream in (sys.stderr, sys.__stderr__):
+        with suppress(OSError, ValueError):
+            if stream:
+                return print(text, file=stream, flush=True)
+    return None
+
+
+def _uncaught(error: BaseException) -> int | str | None:
+    """Report an error as Python would, through the script's own hook, and give the exit status."""
+    error.__traceback__ = error.__traceback__.tb_next.tb_next  # type: ignore[union-attr]
+    sys.last_value = error
+    try:
+        sys.excepthook(type(error), error, error.__traceback__)
+    except SystemExit as stop:
+        return stop.code
+    except Exception as second:
+        _tell("Error in sys.excepthook:")
+        sys.__excepthook__(type(second), second, second.__traceback__)
+    return 130 if isinstance(error, KeyboardInterrupt) else 1
+
+
+def _run(program: list[str], is_module: bool, output: str | None, force: bool) -> int | str | None:
     if not program:
         raise ValueError("run needs a script, or -m and a module")
-    # The script may change folder.
-    target = Path(output).expanduser().absolute() if output else None
-    if target and (
-        not target.parent.is_dir() or target.is_dir() or target == Path(program[0]).absolute()
+    if (
+        output
+        and not is_module
+        and targets.expanded(output).resolve() == Path(program[0]).resolve()
     ):
-        raise ValueError(f"cannot save the recording as {output!r}")
-    source = None if is_module else Path(program[0]).read_bytes()
+        raise ValueError(f"cannot save the recording as {output!r}, which is the script")
+    # The path is made absolute now, since the script may change folder.
+    target = targets.checked(output, overwrite=force) if output else None
     main, process = types.ModuleType("__main__"), os.getpid()
+    start = _starter(program[0], is_module, main)
     sys.argv, sys.modules["__main__"] = program, main
     status: int | str | None = 0
-    measurement, failed = Measurement(os.path.basename(program[0])), None
+    measurement, failed = Measurement(os.path.basename(os.path.abspath(program[0]))), None
     try:
-        _execute(program[0], source, main)
+        start()
     except SystemExit as stop:
         status = stop.code
     except BaseException as error:
-        below = error.__traceback__.tb_next.tb_next  # type: ignore[union-attr]
-        traceback.print_exception(error.with_traceback(below))
-        sys.last_value, failed = error, type(error)
-        status = 130 if isinstance(error, KeyboardInterrupt) else 1
+        status, failed = _uncaught(error), type(error)
     if os.getpid() == process:  # and not in a child that the script forked
         threading._shutdown()  # type: ignore[attr-defined]
-        sys.stdout.flush()
+        with suppress(Exception):  # the script may have closed it
+            sys.stdout.flush()
         with shielded("reporting"):
             measurement.finish(vars(main), failed)
-            print(measurement.report, file=sys.stderr)
+            _tell(measurement.report)
         if target:
-            recording().save(target)
+            write(target, overwrite=force)
     return status
 
 
@@ -96,6 +133,7 @@ def main(argv: list[str] | None = None) -> int | str | None:
                 arguments.program[arguments.program[:1] == ["--"] :],
                 arguments.is_module,
                 arguments.output,
+                arguments.force,
             )
         if arguments.command == "report":
             reports = load(arguments.file).reports
@@ -103,7 +141,7 @@ def main(argv: list[str] | None = None) -> int | str | None:
             print("\n\n".join(shown) or "No report in it has any allocation.")
         elif arguments.command == "export":
             load(arguments.file).export(
-                arguments.output or Path(arguments.file).with_suffix(".html")
+                arguments.output or Path(arguments.file).with_suffix(".html"), arguments.force
             )
         elif arguments.command == "compare":
             print(comparison(load(arguments.before)._record, load(arguments.after)._record))
@@ -111,6 +149,7 @@ def main(argv: list[str] | None = None) -> int | str | None:
             with sessions.get().holding() as session:
                 print(doctor(session))
     except (OSError, ValueError) as error:
-        print(f"memexplorer: {error}", file=sys.stderr)
+        cause = error.on_a_command_line if isinstance(error, targets.NotOursError) else error
+        _tell(f"memexplorer: {cause}")
         return 2
     return 0

@@ -70,6 +70,49 @@ def test_save_report_compare_and_export(python, tmp_path):
         )
 
 
+@pytest.mark.parametrize(
+    ("output", "cause"),
+    [
+        ("train.py", "'train.py' exists, and memexplorer did not write it; choose another name"),
+        ("nowhere/a.mxr", "nowhere' does not exist"),
+        ("~nouser/a.mxr", "'~nouser' is no user's home folder"),
+    ],
+)
+def test_run_refuses_before_it_starts(python, tmp_path, output, cause):
+    (tmp_path / "job.py").write_text(SCRIPT)
+    (tmp_path / "train.py").write_text("mine")
+    done = python("memexplorer", "run", "-o", output, "job.py", 1)
+    assert (done.returncode, done.stdout, cause in done.stderr) == (2, "", True)
+    assert (tmp_path / "train.py").read_text() == "mine"
+
+
+def test_run_exports_by_the_ending_and_overwrites_by_force(python, tmp_path):
+    (tmp_path / "job.py").write_text(SCRIPT)
+    (page := tmp_path / "out.HTML").write_text("mine")
+    assert python("memexplorer", "run", "--force", "-o", page, "job.py", 1).returncode == 3
+    assert page.read_text().startswith("<!doctype html>")
+
+
+@pytest.mark.parametrize(
+    ("program", "source"),
+    [
+        ("job/__main__.py", "print('out'); sys.stdout.close()"),
+        ("job/__main__.py", "sys.stdout = None; sys.stderr.close(); sys.exit(4)"),
+        ("job/__main__.py", "sys.excepthook = lambda kind, *_: print(kind.__name__); 1 / 0"),
+        ("job", "sys.excepthook = lambda *_: sys.exit(7); 1 / 0"),
+        ("job", "import near; print(sys.argv, __name__, near.x)"),
+    ],
+)
+def test_run_ends_as_python_does(python, tmp_path, source, program):
+    (tmp_path / "job").mkdir()
+    (tmp_path / "job" / "near.py").write_text("x = 1")
+    (tmp_path / "job" / "__main__.py").write_text(f"import sys\n{source}")
+    plain = subprocess.run([sys.executable, program], cwd=tmp_path, capture_output=True, text=True)
+    ours = python("memexplorer", "run", "-o", "a.mxr", program)
+    assert (ours.returncode, ours.stdout) == (plain.returncode, plain.stdout)
+    assert (tmp_path / "a.mxr").exists()
+
+
 def test_a_post_mortem_follows_the_traceback(python, tmp_path):
     (tmp_path / "job.py").write_text(SCRIPT)
     done = python("memexplorer", "run", "job.py", 2**30)

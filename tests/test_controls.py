@@ -212,3 +212,13 @@ def test_a_limit_is_per_device(cp, pool):
         limit = pool.get_limit()
         mx.set_limit(None)
     assert (limit, pool.get_limit()) == (M, 0)
+
+
+@pytest.mark.cupy
+def test_limits_that_end_out_of_order(pool):
+    first, second = mx.track(limit="10 MiB"), mx.track(limit="20 MiB")
+    first.__enter__(), second.__enter__()
+    first.__exit__(None, None, None)
+    between = pool.get_limit()
+    second.__exit__(None, None, None)
+    assert (between, pool.get_limit()) == (20 * M, 0)

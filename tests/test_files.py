@@ -115,6 +115,102 @@ def test_refusals(tmp_path, monkeypatch, entries, cause):
         mx.load(tmp_path / "a")
 
 
+@pytest.mark.parametrize("level", [1, 9])
+@pytest.mark.parametrize(("key", "item"), [("frames", "{}"), ("stacks", "[0]"), ("batches", "0")])
+def test_padding_is_refused_before_it_is_parsed(tmp_path, monkeypatch, key, item, level):
+    with zipfile.ZipFile(FIXTURE) as good:
+        entries = {name: good.read(name) for name in good.namelist()}
+    padding = f', "{key}": [' + f"{item}," * 6_000_000 + item + "]}"
+    entries["record.json"] = entries["record.json"][:-1] + padding.encode()
+    with zipfile.ZipFile(tmp_path / "a", "w", zipfile.ZIP_DEFLATED, compresslevel=level) as archive:
+        for name, data in entries.items():
+            archive.writestr(name, data)
+    monkeypatch.setattr(files.json, "loads", None)
+    with pytest.raises(ValueError, match="is padded"):
+        mx.load(tmp_path / "a")
+
+
+def test_many_names_are_saved_once(xp, tmp_path):
+    scope = {f"v{i}": xp.empty(20_000, "u1") for i in range(400)} | {"mx": mx, "xp": xp}
+    for i in range(60):
+        exec(f"with mx.track(): del v{i}; v{i + 1} = xp.empty(({i + 1}, 20_000), 'u1')", scope)
+    mx.recording().save(tmp_path / "a.mxr")
+    for recording in (mx.recording(), mx.load(tmp_path / "a.mxr")):
+        for i, span in enumerate(recording._record.spans):
+            shapes = {f"v{n}": (20_000,) for n in range(i + 2, 400)}
+            shapes[f"v{i + 1}"] = (i + 1, 20_000)
+            assert {name: array.shape for name, array in span.names.items()} == shapes
+    with zipfile.ZipFile(tmp_path / "a.mxr") as archive:
+        assert archive.read("record.json").count(b'"v399"') == 1
+
+
+THEIRS = {
+    "data.csv": b"cell,name\r\n1,2\r\n",
+    "weights.npy": b"\x93NUMPY",
+    "index.html": b"<!doctype html><html>",
+    "model.pickle": pickle.dumps({"segments": [], "allocator_settings": {"a": 1}}, protocol=4),
+    "arrays.npz": b"PK\x05\x06" + bytes(18),
+}
+
+
+@pytest.mark.parametrize("name", THEIRS)
+def test_only_our_own_files_are_written_over(kernel, tmp_path, name):
+    (path := tmp_path / name).write_bytes(THEIRS[name])
+    refusal = kernel.attempt(f"%gpumem save {path}").stderr
+    assert f"{name}' exists, and memexplorer did not write it" in refusal
+    assert "--force" in refusal
+    for call in (mx.recording().save, mx.recording().export)[: 1 + (".np" not in name)]:
+        with pytest.raises(FileExistsError, match=f"{name}.*overwrite=True"):
+            call(path)
+    assert path.read_bytes() == THEIRS[name]
+    kernel.run(f"%gpumem save {path} --force")
+    assert path.read_bytes() != THEIRS[name]
+    kernel.run(f"%gpumem save {path}")
+    mx.recording().save(path)
+    path.write_bytes(b"")
+    mx.recording().save(path)
+    assert mx.load(path).reports == []
+
+
+@pytest.mark.parametrize(
+    ("name", "start"),
+    [("run#1.mxr", b"PK"), ("page.htm", b"<!doc"), ("A.CSV", b"\xef\xbb\xbfcell")],
+)
+def test_names_and_endings(kernel, tmp_path, name, start):
+    kernel.run(f"%gpumem save {tmp_path / name}  # it's a comment")
+    assert [path.name for path in tmp_path.iterdir()] == [name]
+    assert (tmp_path / name).read_bytes().startswith(start)
+
+
+def test_a_path_stands_for_its_recording():
+    mx.dashboard(str(FIXTURE)).close()
+    assert mx.load(FIXTURE).compare(FIXTURE).empty
+    for call in (mx.dashboard, mx.recording().compare, mx.load, mx.recording().save):
+        with pytest.raises(TypeError, match=r"path.*not int"):
+            call(1)
+        with pytest.raises(FileNotFoundError, match="'~nouser' is no user's home folder"):
+            call("~nouser/x.mxr")
+
+
+def test_an_old_file_shows_the_users_frames_first():
+    stacks = mx.load(FIXTURE)._record.stacks.all[4:]
+    assert len(stacks) > 10
+    assert {stack.frames[-1].file[:3] for stack in stacks} == {"In["}
+
+
+@pytest.mark.host
+def test_packages_installed_anywhere_are_libraries(tmp_path, monkeypatch):
+    for name in ("theirs/__init__.py", "mine/__init__.py", "theirs_dist-1.dist-info/RECORD"):
+        (path := tmp_path / name).parent.mkdir()
+        path.write_text("import numpy\nmake = lambda: numpy.empty(2**20, 'u1')")
+    path.write_text("theirs/__init__.py,sha256=0,1\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    with mx.track() as report:
+        kept = [__import__(name).make() for name in ("theirs", "mine")]
+    files = report.lines.query("net_bytes == 2**20").file
+    assert sorted(files) == sorted([__file__, str(tmp_path / "mine" / "__init__.py")])
+
+
 def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
     mx.recording().save(path := tmp_path / "a.mxr")
     before = path.read_bytes()

@@ -4,9 +4,11 @@ import os
 import shutil
 import subprocess
 import sys
+import sysconfig
 
 import pytest
 from support import ROOT
+from support.kernel import script
 
 CHECK = """
 import numpy, memexplorer as mx
@@ -44,3 +46,17 @@ def test_a_wheel_built_from_the_sdist(tmp_path, compiler, peak):
     path = os.pathsep.join([str(tmp_path / "site"), *(p for p in sys.path if "site-packages" in p)])
     where, figure = python("-S", "-c", CHECK, PYTHONPATH=path).split()
     assert (where.startswith(str(tmp_path)), figure) == (True, peak)
+
+
+def test_without_the_gil_it_declines_in_one_line():
+    """A build that has a GIL is only told that it has none."""
+    is_free = bool(sysconfig.get_config_var("Py_GIL_DISABLED"))
+    shown, _ = script(
+        "import sys; sys._is_gil_enabled = lambda: False\n"
+        * (not is_free)
+        + "import numpy as np, memexplorer as mx\n"
+        "with mx.track() as report: a = np.ones(2**20)\nprint(report.host.tracked, report)",
+        **{"PYTHON_GIL": "0"} if is_free else {},
+    )
+    assert shown.startswith("False Nothing is tracked, because Python is running without the GIL")
+    assert shown.count("\n") == 1

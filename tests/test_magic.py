@@ -169,3 +169,31 @@ def test_what_people_really_type(kernel, typed, answer):
     kernel.run("a, b, size = np.empty(M, 'u1'), np.empty(2 * M, 'u1'), '2 MiB'")
     result = kernel.attempt(typed)
     assert answer in result.text + result.stderr + result.traceback
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("request_", ["1 + 1", "%%gpumem --limit 1GiB\nz = np.empty(M, 'u1')"])
+def test_a_subshell_leaves_the_running_cell_alone(kernel, request_):
+    client = kernel.client
+    if not client.kernel_info(reply=True)["content"].get("supported_features"):
+        pytest.skip("this ipykernel has no subshells")
+    client.control_channel.send(client.session.msg("create_subshell_request", {}))
+    subshell = client.get_control_msg(timeout=30)["content"]["subshell_id"]
+
+    def ask():
+        for code in (request_, "asked.set()"):
+            content = {"code": code, "silent": False, "store_history": True}
+            message = client.session.msg("execute_request", content)
+            message["header"]["subshell_id"] = subshell
+            client.shell_channel.send(message)
+
+    kernel.run("asked = threading.Event()")
+    result = kernel.attempt(
+        "%%gpumem --limit 50MiB -o r\nprint(flush=True); assert asked.wait(30); time.sleep(0.2)\n"
+        "a = np.empty(30 * M, 'u1')\nb = np.empty(30 * M, 'u1')",
+        on_print=ask,
+    )
+    assert result.errors == ["MemoryError"]
+    assert "hit the limit of 50 MiB" in result.text
+    assert kernel.get("r.lines.query('net_bytes == 30 * 2**20').line.tolist()") == [3]
+    kernel.run("c = np.empty(60 * M, 'u1')")

@@ -125,11 +125,21 @@ class Target:
 
 @contextlib.contextmanager
 def during(session: Session, size: Size) -> Iterator[list[str]]:
-    """Set a limit for a while, and give any warnings."""
+    """Set a limit for a while, and give any warnings.
+
+    Blocks in two threads can end in any order. One that ends first leaves the later one's limit
+    in force, and hands on what is to be restored.
+    """
     target = Target(session)
-    before, torch_before = target.get(), target.torch_limit()
+    pending = session.earlier_limits.setdefault((target.space, id(target._pool)), [])
+    pending.append(earlier := [target.get(), target.torch_limit()])
     try:
         yield target.set(size)
     finally:
-        target.put(before)
-        target.put_torch(torch_before)
+        place = [entry is earlier for entry in pending].index(True)
+        del pending[place]
+        if pending[place:]:
+            pending[place][:] = earlier
+        else:
+            target.put(earlier[0])
+            target.put_torch(earlier[1])

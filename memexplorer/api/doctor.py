@@ -5,9 +5,9 @@ import sys
 from collections.abc import Iterator
 
 from ..core import events as ev
-from ..core.recorder import COMPILED
+from ..core.recorder import COMPILED, HAS_GIL
 from ..core.sizes import format_size
-from ..sources.session import Session
+from ..sources.session import NO_GIL, Session
 from ..views.parts import Headline, Note, Page, Table
 
 _PACKAGES = (
@@ -24,11 +24,15 @@ _PACKAGES = (
     "pandas",
     "nvidia-ml-py",
 )
-_NO_HOST = "host tracking is off, because memexplorer was installed without a C compiler"
+_NO_HOST = "host tracking is off, because " + (
+    "memexplorer was installed without a C compiler" if HAS_GIL else NO_GIL
+)
 
 
 def summary(session: Session) -> str:
     """One line on what was found."""
+    if not HAS_GIL:
+        return f"nothing is recorded, because {NO_GIL}"
     if session.record.tracks_gpu:
         host = ", and NumPy on the host" if COMPILED else f"; {_NO_HOST}"
         return f"recording CuPy on the GPU{host}"

@@ -1,10 +1,11 @@
 """`Recording`: every report of this process."""
 
 import os
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from ..core import events as ev
-from ..core import files, queries
+from ..core import files, queries, targets
 from ..core.record import Record
 from ..core.recorder import own_work
 from ..core.sizes import counted
@@ -58,26 +59,30 @@ class Recording(Shown):
             rows, "cell name space seconds start_bytes peak_bytes net_bytes allocated_bytes count"
         )
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write one file, for `load`. It has source lines and names, and no array's values."""
+    def save(self, path: targets.PathLike, overwrite: bool = False) -> None:
+        """Write one file, for `load`. It has source lines and names, and no array's values.
+
+        An existing file that is neither empty nor one of ours is kept, unless `overwrite` is set.
+        """
+        targets.checked(path, overwrite=overwrite)
         with reading(self._record), findings.one_search():
             for span in list(self._record.spans):
                 advice.for_span(self._record, span)
-            files.save(self._record, path)
+            files.save(self._record, path, overwrite=overwrite)
 
-    def export(self, path: str | os.PathLike[str]) -> None:
+    def export(self, path: targets.PathLike, overwrite: bool = False) -> None:
         """Write a web page (.html), a table of lines (.csv) or a PyTorch snapshot (.pickle)."""
-        from ..views.exports import FORMATS
-
-        if (suffix := os.path.splitext(path)[1].lower()) not in FORMATS:
+        if (make := _exporter(path)) is None:
             raise ValueError(
-                f"cannot export as {suffix or str(path)!r}; end the name in {', '.join(FORMATS)}"
+                f"cannot export as {targets.expanded(path).suffix or str(path)!r}; end the name "
+                "in .html, .csv or .pickle"
             )
         with reading(self._record), findings.one_search():
-            files.write_atomically(path, lambda file: file.write(FORMATS[suffix](self._record)))
+            targets.write(path, lambda file: file.write(make(self._record)), overwrite=overwrite)
 
-    def compare(self, before: "Recording") -> "pd.DataFrame":
+    def compare(self, before: "Recording | targets.PathLike") -> "pd.DataFrame":
         """The lines that hold more at a peak than they did in `before`, most first."""
+        before = _opened(before, "compare")
         with reading(self._record), reading(before._record):
             grown = queries.growth(before._record, self._record)
         rows = (
@@ -100,15 +105,42 @@ def recording() -> Recording:
     return Recording(session.record if session else Record())
 
 
-def load(path: str | os.PathLike[str]) -> Recording:
+def load(path: targets.PathLike) -> Recording:
     """A saved recording. It needs no GPU and no CuPy."""
     with own_work():
         return Recording(files.load(path))
 
 
-def dashboard(recording: Recording | None = None) -> "Dashboard":
+def _opened(recording: Recording | targets.PathLike, by: str) -> Recording:
+    if isinstance(recording, str | os.PathLike):
+        return load(recording)
+    if not isinstance(recording, Recording):
+        raise TypeError(f"{by} needs a Recording or a file's path, not {type(recording).__name__}")
+    return recording
+
+
+def _exporter(path: targets.PathLike) -> Callable[[Record], bytes] | None:
+    from ..views.exports import FORMATS
+
+    name = targets.expanded(path).name.lower()
+    return next((make for ending, make in FORMATS.items() if name.endswith(ending)), None)
+
+
+def write(path: targets.PathLike, *, overwrite: bool) -> bool:
+    """Export this process's recording if the name's ending asks for that, or else save it.
+
+    Returns whether it was exported.
+    """
+    is_export = _exporter(path) is not None
+    (recording().export if is_export else recording().save)(path, overwrite)
+    return is_export
+
+
+def dashboard(recording: Recording | targets.PathLike | None = None) -> "Dashboard":
     """The interactive view of a recording; by default, of this process as it runs."""
     with own_work():
         from ..views.dashboard import Dashboard
 
-    return Dashboard(recording._record if recording else sessions.for_python().record)
+    if recording is None:
+        return Dashboard(sessions.for_python().record)
+    return Dashboard(_opened(recording, "dashboard")._record)

@@ -213,12 +213,15 @@ class Measurement:
         self.warnings: list[str] = []
         self._thread = threading.get_ident()
         self._variables: dict[str, Any] = {}
+        self.span = Span(name, None, 0, 0)  # until it is open
         with ExitStack() as steps:
             steps.callback(session.drop, self)
             session.hold(self)
             if limit is not None:
                 self.warnings = steps.enter_context(limits.during(session, limit))
-            cell = next((span.cell for span in session.record.open if span.is_cell), None)
+            cells = [h for h in session.holds if isinstance(h, Measurement) and h is not self]
+            cells.sort(key=lambda other: other._thread != self._thread)
+            cell = next((m.span.cell for m in cells if m.span.is_cell and not is_cell), None)
             self.span = span = session.open(name, cell, is_cell=is_cell, probed=probed)
             steps.callback(lambda: session.close(span, self._variables))
             if probed and not session.record.tracks_gpu:

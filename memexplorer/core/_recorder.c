@@ -175,6 +175,7 @@ static PyObject *new_tag(Block block, int kind)
 }
 
 #include "_cupy_allocator.h"
+#include "_heap.h"
 
 /* ---- The module; twin.py documents each function ---- */
 
@@ -316,29 +317,28 @@ FUNCTION(host_serial)
     return PyLong_FromLongLong(array_serial(array));
 }
 
-/* In C, so that no other thread runs before the tuples are dropped. */
-FUNCTION(heap)
+FUNCTION(heap) { PARSE(""); return tracked_objects(); }
+
+FUNCTION(references)
 {
-    PARSE("");
-    PyObject *gc = PyImport_ImportModule("gc");
-    PyObject *all = gc ? PyObject_CallMethod(gc, "get_objects", NULL) : NULL;
-    Py_XDECREF(gc);
-    for (Py_ssize_t i = 0; all && i < PyList_GET_SIZE(all); i++) {
-        PyObject *thing = PyList_GET_ITEM(all, i);
-        if (PyTuple_CheckExact(thing) || PyModule_Check(thing)) PyList_SetItem(all, i, Py_NewRef(Py_None));
-    }
-    return all;
+    PyObject *bases;
+    PARSE("O!", &PyTuple_Type, &bases);
+    return references(bases);
+}
+
+FUNCTION(changed_arrays)
+{
+    PyObject *variables, *prints;
+    PyTypeObject *cupy_type;
+    PARSE("O!O!O!", &PyDict_Type, &variables, &PyDict_Type, &prints, &PyType_Type, &cupy_type);
+    return changed_arrays(variables, prints, cupy_type);
 }
 
 FUNCTION(without_text)
 {
-    PyObject *all, *name, *value;
+    PyObject *all;
     PARSE("O!", &PyDict_Type, &all);
-    PyObject *rest = PyDict_New();
-    for (Py_ssize_t at = 0; rest && PyDict_Next(all, &at, &name, &value);)
-        if (!PyUnicode_CheckExact(value) && PyUnicode_CheckExact(name) && PyDict_SetItem(rest, name, value))
-            Py_CLEAR(rest);
-    return rest;
+    return without_text(all);
 }
 
 #define METHOD(name) {#name, py_##name, METH_VARARGS, NULL}
@@ -346,7 +346,7 @@ static PyMethodDef methods[] = {
     METHOD(reset), METHOD(record), METHOD(set_mode), METHOD(watch_sites), METHOD(tag),
     METHOD(note), METHOD(pending), METHOD(drain), METHOD(read_meter), METHOD(limit_host),
     METHOD(host_serial), METHOD(condense), METHOD(learn_cupy), METHOD(assume_stream),
-    METHOD(heap), METHOD(without_text), {0}};
+    METHOD(heap), METHOD(references), METHOD(changed_arrays), METHOD(without_text), {0}};
 static PyModuleDef definition = {
     PyModuleDef_HEAD_INIT, .m_name = "_recorder", .m_size = -1, .m_methods = methods};
 
@@ -355,8 +355,13 @@ PyMODINIT_FUNC PyInit__recorder(void)
     import_array();
     if (!(never_released = PyThread_allocate_lock())) return PyErr_NoMemory();
     PyThread_acquire_lock(never_released, 1);
-    if (!(s_pool = PyUnicode_InternFromString("pool"))) return NULL;
-    if (!(s_tag = PyUnicode_InternFromString("_memexplorer_tag"))) return NULL;
+#define INTERN(variable, text) if (!(variable = PyUnicode_InternFromString(text))) return NULL
+    INTERN(s_pool, "pool");
+    INTERN(s_tag, "_memexplorer_tag");
+    INTERN(s_data, "data");
+    INTERN(s_mem, "mem");
+    INTERN(s_shape, "shape");
+    INTERN(s_dtype, "dtype");
     PyObject *module = PyModule_Create(&definition);
     if (module && (PyModule_AddType(module, &TagType) || PyModule_AddType(module, &AllocatorType)))
         Py_CLEAR(module);

@@ -2,9 +2,13 @@
 
 /* The public frame API builds an object per frame, which costs more than the rest of an event.
  * So the interpreter's own frames are read on the versions whose layout the tests cover. */
-#if PY_VERSION_HEX < 0x030E0000 && !defined(MEMEXPLORER_PUBLIC_FRAMES)
+#if PY_VERSION_HEX < 0x030F0000 && !defined(MEMEXPLORER_PUBLIC_FRAMES)
 #define Py_BUILD_CORE
+#if PY_VERSION_HEX < 0x030E0000
 #include <internal/pycore_frame.h>
+#else
+#include <internal/pycore_interpframe.h>
+#endif
 #undef Py_BUILD_CORE
 #define INTERNAL_FRAMES
 #endif

@@ -5,23 +5,30 @@ import json
 import os
 import zipfile
 from collections import Counter
-from collections.abc import Callable
-from pathlib import Path
+from collections.abc import Callable, Mapping
 from typing import IO, Any
 
 import numpy as np
 
 from . import events as ev
+from . import targets
 from .blocks import BLOCK, Blocks
 from .history import SAMPLE, joined
+from .names import Array, Names
 from .operands import Source
-from .record import Record
+from .record import MAX_SPANS, Record
 from .sizes import GIB, MIB, format_size
-from .spans import Array, Finding, Level, Native, Span, Tally, Worker
-from .stacks import Frame, Stack
+from .spans import Finding, Level, Native, Span, Tally, Worker
+from .stacks import Frame, Stack, without_machinery
 
 FORMAT, VERSION = "memexplorer", 1
 MAX_BYTES, _MAX_HEADER = GIB, 256 * MIB  # unpacked
+# We pack at level 1, which gives 230 to 1 at best. Each list or object costs time and memory to
+# open, and ours come to under 6 per packed byte.
+_MAX_RATIO, _MAX_CONTAINERS_PER_BYTE, _MAX_VALUES_PER_BYTE = 256, 8, 40
+_MAX_SAMPLES, _MAX_BATCHES, _MAX_MARKS, _MAX_DEPTH = 100_000, 50_000, 10_000, 10_000
+_MANY_NAMES = 256  # beyond this, a span lists only the names that changed
+_PADDED = "is padded: it holds more than any recording of its size"
 _TABLES = {"events": ev.EVENT, "blocks": BLOCK, "samples": SAMPLE}
 _DELTAS = ("time", "serial")  # stored as differences, which compress far better
 _SCALARS = ("started", "latest", "next_serial", "tracks_host", "tracks_gpu")
@@ -40,31 +47,18 @@ _TALLY_SCALARS = ("start", "peak", "peak_time", "peak_stack")
 _COUNTERS = ("net", "at_peak", "allocated", "count")
 
 
-def write_atomically(path: str | os.PathLike[str], write: Callable[[IO[bytes]], object]) -> None:
-    """A failure leaves any earlier file as it was."""
-    target = Path(path).expanduser().resolve()
-    if not target.parent.is_dir():
-        raise FileNotFoundError(f"the folder {str(target.parent)!r} does not exist")
-    if target.exists() and not target.is_file():
-        raise IsADirectoryError(f"{str(path)!r} is not a file")
-    partial = target.with_name(f".memexplorer-{os.urandom(6).hex()}")
-    try:
-        with partial.open("xb") as file:
-            write(file)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(target)
-    finally:
-        partial.unlink(missing_ok=True)
-
-
-def _span_data(span: Span) -> dict[str, Any]:
+def _span_data(span: Span, previous: Span | None) -> dict[str, Any]:
     def tally(t: Tally) -> dict[str, Any]:
         return {name: getattr(t, name) for name in (*_TALLY_SCALARS, *_COUNTERS)}
 
     data = {name: getattr(span, name) for name in _SPAN_SCALARS}
-    for name in ("before", "after", "names", "tensors"):
+    for name in ("before", "after", "tensors"):
         data[name] = {key: value._asdict() for key, value in getattr(span, name).items()}
+    names: Mapping[str, Array | None] = span.names
+    if previous and len(names) > _MANY_NAMES:
+        names, data["names_follow"] = span.names.since(previous.names), True
+    data["names"] = {name: array._asdict() for name, array in names.items() if array}
+    data["names_gone"] = [name for name, array in names.items() if not array]
     return data | {
         "tallies": {space: tally(t) for space, t in span.tallies.items()},
         "kept": {space: t.kept for space, t in span.tallies.items()},
@@ -81,7 +75,7 @@ def _numbered(table: dict[str, Any], make: Callable[[Any], Any] = int) -> dict[i
     return {int(key): make(value) for key, value in table.items()}
 
 
-def _span(data: dict[str, Any]) -> Span:
+def _span(data: dict[str, Any], previous: Span | None) -> Span:
     def tally(t: dict[str, Any]) -> Tally:
         counters: dict[str, Any] = {name: Counter(_numbered(t[name])) for name in _COUNTERS}
         return Tally(**t | counters)
@@ -97,7 +91,9 @@ def _span(data: dict[str, Any]) -> Span:
     span.device_peaks = _numbered(data["device_peaks"])
     span.before = _numbered(data["before"], lambda level: Level(**level))
     span.after = _numbered(data["after"], lambda level: Level(**level))
-    span.names, span.tensors = arrays(data["names"]), arrays(data["tensors"])
+    span.names, span.tensors = Names(arrays(data["names"])), arrays(data["tensors"])
+    if previous and data.get("names_follow"):
+        span.names = previous.names.updated(dict.fromkeys(data["names_gone"]) | dict(span.names))
     span.source = data["source"] and Source(**data["source"])
     span.findings = [Finding(**finding) for finding in data["findings"]]
     span.transfers = {(s, kind, flags): (n, size) for s, kind, flags, n, size in data["transfers"]}
@@ -106,7 +102,7 @@ def _span(data: dict[str, Any]) -> Span:
     return span
 
 
-def save(record: Record, path: str | os.PathLike[str]) -> None:
+def save(record: Record, path: targets.PathLike, *, overwrite: bool) -> None:
     history, numbers = record.history, dict[Frame, int]()
     stacks = [
         [numbers.setdefault(f, len(numbers)) for f in (s.owner, *s.frames)]
@@ -121,7 +117,7 @@ def save(record: Record, path: str | os.PathLike[str]) -> None:
         "frames": [frame._asdict() for frame in numbers],
         "stacks": stacks,
         "stacks_thinned": record.stacks.thinned,
-        "spans": [_span_data(span) for span in record.spans],
+        "spans": list(map(_span_data, record.spans, [None, *record.spans])),
         "batches": list(map(len, batches)),
         "thinned_batches": len(history.thinned),
         "whole_since": history.whole_since,
@@ -145,15 +141,15 @@ def save(record: Record, path: str | os.PathLike[str]) -> None:
                         f"{table}/{name}", column.astype(column.dtype.newbyteorder("<")).tobytes()
                     )
 
-    write_atomically(path, write)
+    targets.write(path, write, overwrite=overwrite)
 
 
 class _RefusedError(ValueError):
     pass
 
 
-def load(path: str | os.PathLike[str]) -> Record:
-    with Path(path).expanduser().open("rb") as file:
+def load(path: targets.PathLike) -> Record:
+    with targets.expanded(path).open("rb") as file:
         if file.read(2) != b"PK":
             raise ValueError(f"{str(path)!r} is not a memexplorer recording")
         try:
@@ -162,7 +158,7 @@ def load(path: str | os.PathLike[str]) -> Record:
                     f"is {format_size(size)}, over the limit of {format_size(MAX_BYTES)}"
                 )
             with zipfile.ZipFile(file) as archive:
-                return _read(archive)
+                return _read(archive, size)
         except _RefusedError as error:
             raise ValueError(f"{str(path)!r} {error}") from None
         except Exception as error:  # zipfile, zlib and json each have several of their own
@@ -175,18 +171,30 @@ def _table(archive: zipfile.ZipFile, table: str) -> ev.Rows:
     dtype = _TABLES[table]
     rows = np.zeros(min(archive.getinfo(f"{table}/time").file_size // 8, MAX_BYTES // 64), dtype)
     for name in dtype.names or ():
-        column = np.frombuffer(archive.read(f"{table}/{name}"), dtype[name].newbyteorder("<"))
+        with archive.open(f"{table}/{name}") as file:
+            data = file.read(len(rows) * dtype[name].itemsize + 1)
+        column = np.frombuffer(data, dtype[name].newbyteorder("<"))
         rows[name] = (np.cumsum(column) if name in _DELTAS else column).reshape(len(rows))
     return rows
 
 
-def _read(archive: zipfile.ZipFile) -> Record:
+def _header(archive: zipfile.ZipFile, packed: int) -> dict[str, Any]:
     if "record.json" not in archive.namelist():
         raise _RefusedError("is not a memexplorer recording")
+    if {entry.compress_type for entry in archive.infolist()} - {0, zipfile.ZIP_DEFLATED}:
+        raise _RefusedError("is packed by another method than a recording's")
     size = sum(entry.file_size for entry in archive.infolist())
     if size > MAX_BYTES or archive.getinfo("record.json").file_size > _MAX_HEADER:
         raise _RefusedError(f"unpacks to {format_size(size)}, more than any recording")
-    header = json.loads(archive.read("record.json"))
+    if size > _MAX_RATIO * packed + 4 * MIB:
+        raise _RefusedError(_PADDED)
+    with archive.open("record.json") as file:
+        text = file.read(archive.getinfo("record.json").file_size)
+    if text.count(b"[") + text.count(b"{") > _MAX_CONTAINERS_PER_BYTE * packed + 100_000:
+        raise _RefusedError(_PADDED)
+    if text.count(b",") > _MAX_VALUES_PER_BYTE * packed + 1_000_000:
+        raise _RefusedError(_PADDED)
+    header = json.loads(text)
     if not isinstance(header, dict) or header.get("format") != FORMAT:
         raise _RefusedError("is not a memexplorer recording")
     if header["version"] > VERSION:
@@ -194,15 +202,27 @@ def _read(archive: zipfile.ZipFile) -> Record:
             f"has format {header['version']}, and this memexplorer reads up to {VERSION}: "
             "upgrade it"
         )
-    record = Record()
+    bounds = {"spans": MAX_SPANS, "batches": _MAX_BATCHES, "copies": _MAX_MARKS}
+    if (
+        any(len(header[key]) > most for key, most in (bounds | {"failures": _MAX_MARKS}).items())
+        or max(map(len, header["stacks"]), default=0) > _MAX_DEPTH
+        or archive.getinfo("samples/time").file_size > 8 * _MAX_SAMPLES
+    ):
+        raise _RefusedError(_PADDED)
+    return header
+
+
+def _read(archive: zipfile.ZipFile, packed: int) -> Record:
+    header, record = _header(archive, packed), Record()
     vars(record).update({name: header[name] for name in _SCALARS})
     frames = [Frame(**frame) for frame in header["frames"]]
-    record.stacks.all = [
-        Stack(tuple(frames[i] for i in rest), frames[owner]) for owner, *rest in header["stacks"]
-    ]
+    record.stacks.all = without_machinery(
+        [Stack(tuple(frames[i] for i in rest), frames[owner]) for owner, *rest in header["stacks"]]
+    )
     record.stacks.thinned = header["stacks_thinned"]
     record.devices = _numbered(header["devices"], str)
-    record.spans.extend(map(_span, header["spans"]))
+    for data in header["spans"]:
+        record.spans.append(_span(data, record.spans[-1] if record.spans else None))
     record.failure_times.extend(map(tuple, header["failures"]))
     record.copy_times.extend(map(tuple, header["copies"]))
     events, blocks, samples = (_table(archive, table) for table in _TABLES)

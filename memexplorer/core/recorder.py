@@ -1,6 +1,7 @@
 """Picks the C recorder or its Python twin, and keeps our own work out of the recording."""
 
 import os
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,11 +19,25 @@ else:
     except ImportError:
         hot = twin
 
-__all__ = ["COMPILED", "METER", "MUTE", "RECORD", "TAG", "hot", "own_work", "uninterrupted"]
+__all__ = [
+    "COMPILED",
+    "HAS_GIL",
+    "METER",
+    "MUTE",
+    "RECORD",
+    "TAG",
+    "hot",
+    "own_work",
+    "uninterrupted",
+]
 
 # `signal` wraps this module in enum conversions, which cost ten times the calls themselves.
 signal = import_module("_signal")
 
+# Both recorders rely on the GIL. Importing the C one turns it on, unless PYTHON_GIL=0 forbids that.
+HAS_GIL = getattr(sys, "_is_gil_enabled", lambda: True)()
+if not HAS_GIL:
+    hot = twin
 COMPILED = hot is not twin
 TAG = "_memexplorer_tag"
 

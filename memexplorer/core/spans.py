@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from . import events as ev
+from .names import Array, Names
 from .operands import Probe, Source
 from .stacks import Frame
 
@@ -23,16 +24,6 @@ class Level(NamedTuple):
     total: int | None = None
     limit: int | None = None
     torch: int = 0  # what PyTorch has reserved on the same card
-
-
-class Array(NamedTuple):
-    """What a variable showed of its block."""
-
-    serial: int
-    shape: tuple[int, ...]
-    dtype: str
-    nbytes: int
-    space: int | None = None  # for a tensor, whose `serial` is its address
 
 
 class Chunk(NamedTuple):
@@ -207,7 +198,7 @@ class Span:
     gpu_peak: int = 0  # of the sum over devices
     before: dict[int, Level] = field(default_factory=dict)
     after: dict[int, Level] = field(default_factory=dict)
-    names: dict[str, Array] = field(default_factory=dict)  # top-level arrays at the end
+    names: Names = field(default_factory=Names)  # top-level arrays at the end
     tensors: dict[str, Array] = field(default_factory=dict)
     device_peaks: dict[int, int] = field(default_factory=dict)  # of CuPy and PyTorch together
     workers: dict[str, Worker] = field(default_factory=dict)

@@ -3,9 +3,7 @@
 import functools
 import linecache
 import os
-import site
 import sys
-import sysconfig
 from collections.abc import Callable
 from types import CodeType
 from typing import NamedTuple
@@ -13,12 +11,12 @@ from typing import NamedTuple
 import numpy as np
 
 from . import events as ev
+from .libraries import MACHINERY, is_library, is_ours
 from .reloaded import true_position
 from .twin import RawStack
 
 MAX_STACKS = 100_000  # past this, a new stack keeps only the user's frame
 _MAX_RAW_STACKS = 8192
-_PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
 _RELOADER = "IPython.extensions.deduperreload"
 _CAUSES = (
     "(no Python code)",
@@ -68,28 +66,38 @@ class Stack(NamedTuple):
 _FORGOTTEN = Stack((Frame("", source="(long ago)"),), Frame("", source="(long ago)"))
 
 
-@functools.cache
-def _library_roots() -> tuple[str, ...]:
-    paths = sysconfig.get_paths()
-    roots = [paths[key] for key in ("stdlib", "platstdlib", "purelib", "platlib", "scripts")]
-    return tuple(os.path.join(root, "") for root in (*roots, site.getusersitepackages()))
-
-
-def is_ours(file: str) -> bool:
-    return file.startswith(_PACKAGE)
-
-
-def is_library(file: str) -> bool:
-    if file.startswith("<"):
-        return not linecache.getlines(file) or file.startswith(("<frozen", "<string"))
-    installed = "site-packages" in file or "dist-packages" in file
-    return installed or is_ours(file) or file.startswith(_library_roots())
-
-
 @functools.lru_cache(16)
 def split_lines(text: str) -> list[str]:
     """Lines as Python and editors count them; `str.splitlines` also breaks at form feeds."""
     return text.replace("\r\n", "\n").replace("\r", "\n").split("\n")
+
+
+def without_machinery(stacks: list[Stack]) -> list[Stack]:
+    """Mends a saved recording in which packages outside site-packages passed for the user's code.
+
+    Only such a recording has IPython's frames among the user's. The packages in the same folder
+    as IPython are then taken for libraries too.
+    """
+    files = {frame.file for stack in stacks for frame in stack.frames if frame.user}
+    matches = [match for match in map(MACHINERY.search, files) if match]
+    if not any("ipy" in match[0].lower() for match in matches):
+        return stacks
+    folders = {match.string[: match.start()] for match in matches} - {""}
+    libraries = {match.string for match in matches} | {
+        file
+        for file in files
+        for folder in folders
+        if file.startswith(folder) and os.path.dirname(file[len(folder) :])
+    }
+
+    def mended(stack: Stack) -> Stack:
+        frames = [Frame(*f[:3]) if f.file in libraries else f for f in stack.frames]
+        users = [i for i, frame in enumerate(frames) if frame.user]
+        if not users:
+            return Stack(tuple(frames), frames[0]) if stack.owner.user else stack
+        return Stack(tuple(frames[: users[-1] + 1]), frames[users[0]])
+
+    return list(map(mended, stacks))
 
 
 class Stacks:

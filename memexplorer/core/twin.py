@@ -287,6 +287,43 @@ def heap() -> list[Any]:
     ]
 
 
+def references(bases: tuple[type, ...]) -> tuple[list[Any], bytes, list[Any]]:
+    """The heap, its references, and the instances of `bases` that it refers to.
+
+    A reference is two 8-byte integers: the index of an object, and the id of what it refers to.
+    The heap gains its tuples, and the dicts that the collector does not track, such as one of
+    NumPy arrays; other untracked objects are not safe to look into.
+    """
+    objects, pairs, targets, added = heap(), [], [], set()
+    for index, thing in enumerate(objects):
+        for child in gc.get_referents(thing):
+            kind = type(child)
+            if issubclass(kind, bases):
+                targets.append(child)
+            elif kind is tuple or (kind is dict and not gc.is_tracked(child)):
+                if id(child) not in added:
+                    added.add(id(child))
+                    objects.append(child)
+            elif not gc.is_tracked(child):
+                continue
+            pairs += [index, id(child)]
+    return objects, np.array(pairs, np.int64).tobytes(), targets
+
+
+def changed_arrays(
+    variables: dict[str, Any], prints: dict[str, int], cupy_type: type
+) -> tuple[dict[str, Any], int]:
+    """The arrays that may have changed since the last call, and how many there are in all.
+
+    `prints` has an entry for each array's name. Only C keeps a fingerprint there, and skips those
+    that match it.
+    """
+    named = without_text(variables).items()
+    arrays = {k: v for k, v in named if issubclass(type(v), (np.ndarray, cupy_type))}
+    prints.update(dict.fromkeys(arrays, 0))
+    return arrays, len(arrays)
+
+
 def without_text(variables: dict[str, Any]) -> dict[str, Any]:
     """A namespace less its strings, of which IPython adds one with every cell."""
     return {k: v for k, v in list(variables.items()) if type(v) is not str and type(k) is str}

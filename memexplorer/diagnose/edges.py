@@ -4,6 +4,7 @@ import collections
 import functools
 import gc
 import json
+import sys
 from collections.abc import Iterable, Iterator
 from itertools import chain, compress, count
 from types import (
@@ -21,11 +22,11 @@ from typing import Any
 import numpy as np
 
 from ..sources import pytorch
-from ..sources.arrays import array_base, field, is_function, local_variables
+from ..sources.arrays import cupy_array_type, field, is_function, local_variables
 
 _HAS_GC = 1 << 14
 _MACHINERY = ("memexplorer", "IPython", "ipykernel", "ipywidgets", "_pytest", "logging", "zmq")
-_POINTERS = ("MemoryPointer", "PinnedMemoryPointer", "PooledMemory")
+_POINTERS = ("memory.MemoryPointer", "pinned_memory.PinnedMemoryPointer", "memory.PooledMemory")
 _MAX_OBJECT_ARRAY = 100_000
 LRU_CACHE = type(functools.lru_cache(len))
 CACHED = " (cached results)"
@@ -43,10 +44,15 @@ def package(kind: type) -> str:
         return ""
 
 
+def target_types() -> tuple[type, ...]:
+    """The classes whose instances stand for a block."""
+    places = (f"cupy.cuda.{name}".rpartition(".") for name in _POINTERS)
+    pointers = (getattr(sys.modules.get(module), name, None) for module, _, name in places)
+    return tuple(filter(None, (np.ndarray, cupy_array_type(), pytorch.tensor_type(), *pointers)))
+
+
 def is_target(kind: type) -> bool:
-    """Whether instances stand for a block."""
-    is_array = bool(array_base(kind)) or issubclass(kind, pytorch.tensor_type())
-    return is_array or (package(kind) == "cupy" and kind.__name__ in _POINTERS)
+    return issubclass(kind, target_types())
 
 
 def leads_on(kind: type) -> bool:

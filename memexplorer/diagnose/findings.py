@@ -102,7 +102,7 @@ def _holdings(record: Record, span: Span) -> Holdings | None:
     unexplained = sum(size for serial, size in sizes if shown.get(serial, 0) * 4 <= size)
     if span.failures or unexplained >= MIB or any(map(ev.is_torch, span.tallies)):
         shared = _shared.get([])
-        holdings = shared[0] if shared else look(session, _CARD_SECONDS)
+        holdings = shared[0] if shared else look(session, _CARD_SECONDS, afresh=bool(span.failures))
         shared[:] = [holdings]
     else:
         with session.books():

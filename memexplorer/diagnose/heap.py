@@ -3,10 +3,9 @@
 import gc
 import sys
 from collections import Counter
-from collections.abc import Callable
-from itertools import compress
+from collections.abc import Callable, Iterable
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,85 +13,79 @@ from ..core.events import Ints
 from ..core.recorder import hot
 from . import edges
 
-_MAX_LEVELS, _MAX_OBJECTS, _CHUNK = 8, 20_000, 512
+_MAX_LEVELS, _MAX_OBJECTS, _SLOTS = 12, 20_000, 1 << 20
 
 
-def _scan(
-    heap: list[Any], is_lost: Callable[[Any], bool], give_up: Callable[[], bool]
-) -> tuple[dict[int, Any], list[tuple[slice, Ints]]]:
-    """The lost arrays, and for each piece of the heap the ids of what it refers to.
-
-    `heap` gains tuples, and the dicts that the collector does not track, such as one of NumPy
-    arrays; other untracked objects are not safe to look into.
-    """
-    found: dict[int, Any] = {}
-    added: set[int] = set()
-    is_target: dict[type, bool] = {}
-    pieces, start = [], 0
-    while start < len(heap) and not give_up():
-        piece = slice(start, start := min(start + _CHUNK, len(heap)))
-        things = gc.get_referents(*heap[piece])
-        pieces.append((piece, np.fromiter(map(id, things), np.int64, len(things))))
-        kinds = list(map(type, things))
-        present = set(kinds)
-        is_target |= {kind: edges.is_target(kind) for kind in present - is_target.keys()}
-        if any(map(is_target.__getitem__, present)):
-            arrays = compress(things, map(is_target.__getitem__, kinds))
-            found |= {id(array): array for array in arrays if is_lost(array)}
-        for thing in compress(things, map({dict, tuple}.__contains__, kinds)):
-            if (type(thing) is tuple or not gc.is_tracked(thing)) and id(thing) not in added:
-                added.add(id(thing))
-                heap.append(thing)
-    return found, pieces
+class Found(NamedTuple):
+    garbage: list[Any]  # the lost arrays that only unreachable objects hold
+    example: str  # the name of a class in their cycle
+    modules: list[str]  # the nearest modules above the other arrays
+    between: set[int]  # the ids of the objects on the way up
 
 
-def _ancestors(
-    heap: list[Any], is_lost: Callable[[Any], bool], give_up: Callable[[], bool], modules: set[int]
-) -> dict[int, Any]:
-    found, pieces = _scan(heap, is_lost, give_up)
-    ids = np.concatenate([np.empty(0, np.int64), *(ids for _, ids in pieces)])
-    ends, newest = np.cumsum([len(ids) for _, ids in pieces]), set(found)
-    for _ in range(_MAX_LEVELS):
-        if not newest or len(found) >= _MAX_OBJECTS or give_up():
-            break
-        hits = np.flatnonzero(np.isin(ids, list(newest)))
-        above = {
-            id(thing): thing
-            for index in np.unique(np.searchsorted(ends, hits, "right"))
-            for thing in heap[pieces[index][0]]
-            if id(thing) not in found and not newest.isdisjoint(map(id, gc.get_referents(thing)))
-        }
-        found |= above
-        newest = above.keys() - modules
+def _closure(start: Iterable[int], links: dict[int, set[int]]) -> set[int]:
+    found, pending = set(start), list(start)
+    while pending:
+        new = links.get(pending.pop(), set()) - found
+        found |= new
+        pending += new
     return found
 
 
-def _unreachable(found: dict[int, Any]) -> set[int]:
+def _slots(ids: Ints) -> Ints:
+    """Places in a sieve for these ids, since `np.isin` would sort them all."""
+    slots = ids >> 4
+    slots &= _SLOTS - 1
+    return slots
+
+
+def _ancestors(
+    is_lost: Callable[[Any], bool], give_up: Callable[[], bool], modules: set[int]
+) -> tuple[dict[int, Any], set[int]]:
+    """The lost arrays and what is above them, by id; and those of them that no module leads to."""
+    heap, pairs, targets = hot.references(edges.target_types())
+    parents, children = np.frombuffer(pairs, np.int64).reshape(-1, 2).T
+    slots = _slots(children)
+    found = {id(thing): thing for thing in targets if is_lost(thing)}
+    lost, open_ends = set(found), set(found)
+    up: dict[int, set[int]] = {}
+    down: dict[int, set[int]] = {}
+    for _ in range(_MAX_LEVELS):
+        newest = open_ends - up.keys()
+        if not newest or len(found) >= _MAX_OBJECTS or give_up():
+            break
+        up |= {key: set() for key in newest}
+        sieve = np.zeros(_SLOTS, bool)
+        sieve[_slots(np.fromiter(newest, np.int64))] = True
+        hits = np.flatnonzero(sieve.take(slots))
+        for index, child in zip(parents[hits].tolist(), children[hits].tolist(), strict=True):
+            if child in newest:
+                found[key := id(heap[index])] = heap[index]
+                up[child].add(key)
+                down.setdefault(key, set()).add(child)
+        settled = _closure(modules & found.keys(), down)
+        open_ends = _closure(lost - settled, up) - settled
+    heap.clear()  # its references would make everything look reachable
+    return found, open_ends
+
+
+def _unreachable(found: dict[int, Any], among: set[int]) -> set[int]:
     """The collector's own test: an object is garbage if every reference to it is from garbage."""
-    inside = {key: [id(x) for x in gc.get_referents(found[key]) if id(x) in found] for key in found}
+    inside = {key: [id(x) for x in gc.get_referents(found[key]) if id(x) in among] for key in among}
     references = Counter(child for children in inside.values() for child in children)
     found[0] = object()  # shows what our own references add to a count
     ours = sys.getrefcount(found[0])
     del found[0]
-    pending = [key for key in found if sys.getrefcount(found[key]) - ours > references[key]]
-    garbage = set(found) - set(pending)
-    while pending:
-        alive = garbage.intersection(inside[pending.pop()])
-        garbage -= alive
-        pending += alive
-    return garbage
+    pending = [key for key in among if sys.getrefcount(found[key]) - ours > references[key]]
+    return among - _closure(pending, {key: set(keys) for key, keys in inside.items()})
 
 
-def look_up(
-    is_lost: Callable[[Any], bool], give_up: Callable[[], bool]
-) -> tuple[list[Any], str, list[str]]:
-    """The lost arrays that are garbage, a class in their cycle, and modules above the others."""
+def look_up(is_lost: Callable[[Any], bool], give_up: Callable[[], bool]) -> Found:
     modules = {id(vars(m)): name for name, m in list(sys.modules.items()) if type(m) is ModuleType}
-    heap = hot.heap()
-    found = _ancestors(heap, is_lost, give_up, set(modules))
-    heap.clear()  # its references would make everything look reachable
-    garbage = [found[key] for key in _unreachable(found)]
+    found, open_ends = _ancestors(is_lost, give_up, set(modules))
+    garbage = [found[key] for key in _unreachable(found, open_ends)]
     arrays = [thing for thing in garbage if edges.is_target(type(thing))]
     kinds = {type(thing) for thing in garbage if not edges.is_target(type(thing))}
     names = sorted(edges.of_type(k, "__name__") for k in kinds if edges.package(k) != "builtins")
-    return arrays, "".join(names[:1]), [modules[key] for key in found if key in modules]
+    above = [modules[key] for key in found if key in modules]
+    return Found(arrays, "".join(names[:1]), above, set(found))

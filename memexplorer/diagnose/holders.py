@@ -1,22 +1,26 @@
 """Who holds each live block."""
 
+import functools
 import gc
-import math
 import re
 import sys
 import threading
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from types import FrameType, ModuleType
 from typing import Any
 
+import numpy as np
+
 from ..core import events as ev
+from ..core.libraries import is_library
 from ..core.record import Record
 from ..core.recorder import hot
 from ..core.sizes import MIB, format_size
 from ..core.spans import Chunk, Level, Span
-from ..core.stacks import Frame, is_library
+from ..core.stacks import Frame
 from ..sources import arrays, fft, pytorch
 from ..sources.session import Session
 from . import heap
@@ -72,6 +76,14 @@ def bytes_of(rows: Iterable[Held]) -> int:
 
 def any_index(path: str) -> str:
     """`results[…]` for `results[3]`."""
+    start, _, index = path.rpartition("[")
+    if index[:-1].isdigit() and index[-1] == "]" and start != "Out":
+        return _any_index(f"{start}[0]")  # a long list's items share one entry in the cache
+    return _any_index(path)
+
+
+@functools.lru_cache(1024)
+def _any_index(path: str) -> str:
     return re.sub(r"(?<!^Out)\[\d+\]", "[…]", path)
 
 
@@ -145,14 +157,16 @@ def _hidden(session: Session) -> Roots:
 
 
 def _serial(thing: Any) -> int:
-    if arrays.array_base(type(thing)):
+    if type(thing) is np.ndarray or arrays.array_base(type(thing)):
         return arrays.serial_of(thing)
     is_tensor = issubclass(type(thing), pytorch.tensor_type())
     return -1 if is_tensor else arrays.tagged_serial(getattr(thing, "mem", thing))
 
 
 def _search_the_heap(session: Session, search: Search, lost: set[int]) -> None:
-    garbage, example, modules = heap.look_up(lambda x: _serial(x) in lost, search.out_of_time)
+    garbage, example, modules, between = heap.look_up(
+        lambda x: _serial(x) in lost, search.out_of_time
+    )
     cycle = "an unreachable cycle"
     if example:
         cycle += (
@@ -161,7 +175,8 @@ def _search_the_heap(session: Session, search: Search, lost: set[int]) -> None:
             else f" (through a {example})"
         )
     search.explore((Holder(cycle, "garbage"), array) for array in garbage)
-    search.explore(root for name in modules for root in _globals_of(name) if name != "__main__")
+    roots = (root for name in modules for root in _globals_of(name) if name != "__main__")
+    search.explore(roots, between)
     if "cupy.cuda.cufft" in sys.modules:
         own = fft.own_caches(session)
         others = [
@@ -171,39 +186,50 @@ def _search_the_heap(session: Session, search: Search, lost: set[int]) -> None:
         search.explore((holder, area) for area in fft.work_areas(others))
 
 
-def look(session: Session, seconds: float = 5, memos: list[Any] | None = None) -> Holdings:
-    """Every live block with its holders. `memos` receives the caching functions that hold some."""
-    # Our allocations would start the collector, which is slow and takes the garbage we seek.
+def look(
+    session: Session, seconds: float = 5, memos: list[Any] | None = None, *, afresh: bool = True
+) -> Holdings:
+    """Every live block with its holders. `memos` receives the caching functions that hold some.
+
+    Unless `afresh`, a block for which the heap was searched before keeps the answer that it got.
+    """
+    with collector_off():
+        return _look(session, seconds, memos, afresh)
+
+
+@contextmanager
+def collector_off() -> Iterator[None]:
+    """Our allocations would start the collector, which is slow and takes the garbage we seek."""
     was_on = False
     try:
         with _switching:
             was_on = gc.isenabled()
             gc.disable()
-        return _look(session, seconds, memos)
+        yield
     finally:
         with _switching:
             if was_on:
                 gc.enable()
 
 
-def _look(session: Session, seconds: float, memos: list[Any] | None) -> Holdings:
+def _look(session: Session, seconds: float, memos: list[Any] | None, afresh: bool) -> Holdings:
     with session.books() as record:
         search = Search(seconds, [session.shell.namespace(), session.shell.hidden()])
     search.explore([*_variables(session), *_hidden(session)])
     serials = {key: _serial(thing) for key, thing in search.found.items()}
     with session.books():
         blocks = record.blocks.live()
-    named = set(serials.values())
-    lost = {
-        s: n
-        for s, n in zip(blocks["serial"].tolist(), blocks["size"].tolist(), strict=True)
-        if s not in named
-    }
-    if sum(lost.values()) >= MIB and search.complete:
+    blocks = blocks[~np.isin(blocks["serial"], list(serials.values()))]
+    lost = dict(blocks[["serial", "size"]].tolist())
+    known = {} if afresh else {s: row for s, row in session.heap_answers.items() if s in lost}
+    searches = search.complete and sum(lost[s] for s in lost.keys() - known.keys()) >= MIB
+    if searches:
         _search_the_heap(session, search, set(lost))
         serials |= {key: _serial(x) for key, x in search.found.items() if key not in serials}
     with session.books():
         levels, rows = session.levels(), rows_of(record.blocks.live())
+        if not searches:
+            rows |= {serial: row for serial, row in known.items() if serial in rows}
         for space, address, size in pytorch.live_blocks():
             rows[tensor_key(address)] = Held(
                 tensor_key(address), space, size, ev.NO_STACK, address=address
@@ -211,9 +237,10 @@ def _look(session: Session, seconds: float, memos: list[Any] | None) -> Holdings
         on_devices = sorted(
             (row for row in rows.values() if row.space >= ev.CUDA), key=lambda row: row.address
         )
+        tensor = pytorch.tensor_type()
         for key, holders in search.holders().items():
             thing = search.found[key]
-            if issubclass(type(thing), pytorch.tensor_type()):
+            if issubclass(type(thing), tensor):
                 _add_tensor(on_devices, thing, holders)
             elif (
                 row := rows.get(serials[key])
@@ -221,6 +248,8 @@ def _look(session: Session, seconds: float, memos: list[Any] | None) -> Holdings
                 or _unrecorded(thing, serials[key], rows)
             ):
                 _add(row, thing, holders)
+        if searches and search.complete:
+            session.heap_answers = {serial: rows[serial] for serial in lost if serial in rows}
         if memos is not None:
             memos += search.memos
         ranked = sorted(rows.values(), key=lambda row: -row.size)
@@ -286,12 +315,16 @@ def _unrecorded(thing: Any, serial: int, rows: dict[int, Held]) -> Held | None:
 
 
 def _add(row: Held, thing: Any, holders: list[Holder]) -> None:
-    row.holders += [h for h in dict.fromkeys(holders) if h not in row.holders[:16]]
-    if not arrays.array_base(type(thing)):
+    if row.holders or len(holders) > 1:
+        holders = row.holders + [h for h in dict.fromkeys(holders) if h not in row.holders[:16]]
+    row.holders = holders
+    if type(thing) is np.ndarray:
+        shape, dtype, size = thing.shape, thing.dtype, thing.nbytes
+    elif arrays.array_base(type(thing)):
+        shape, dtype, size = (arrays.field(thing, name) for name in ("shape", "dtype", "nbytes"))
+    else:
         row.visible = row.size
         return
-    shape, dtype = arrays.field(thing, "shape"), arrays.field(thing, "dtype")
-    size = math.prod(shape) * dtype.itemsize
     if row.shape is None or size >= row.visible:
         row.shape, row.dtype = shape, arrays.dtype_name(dtype)
     row.visible = min(row.visible + size, row.size)

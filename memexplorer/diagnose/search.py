@@ -33,6 +33,7 @@ class Search:
         self._parents: dict[int, list[int]] = {}
         self._things: dict[int, Any] = {}  # also keeps every id above from being reused
         self._roots: list[tuple[Holder, Any]] = []
+        self._within: set[int] | None = None
         self.found: dict[int, Any] = {}
         self.memos: list[Any] = []
         self.bounded: set[str] = set()
@@ -51,8 +52,10 @@ class Search:
             return []
         return list(compress(things, map(self._kinds.__getitem__, kinds)))
 
-    def explore(self, roots: Iterable[tuple[Holder, Any]]) -> None:
-        roots = list(roots)
+    def explore(self, roots: Iterable[tuple[Holder, Any]], within: set[int] | None = None) -> None:
+        """`within` limits the walk to the objects with these ids."""
+        roots = [root for root in roots if within is None or id(root[1]) in within]
+        self._within = within
         classes = [thing for _, thing in roots if issubclass(type(thing), type)]
         start = self._promising([thing for _, thing in roots]) + classes
         kept = set(map(id, start))
@@ -81,6 +84,8 @@ class Search:
                     self.found[key] = thing
                     if not edges.has_insides(thing):
                         continue
+                if self._within is not None and key not in self._within:
+                    continue
                 if below := self._promising(edges.children(thing)):
                     yield key, below
 
@@ -88,12 +93,13 @@ class Search:
         """For each id in `found`: the shortest path from each root, through each direct parent."""
         below: dict[int, dict[int, Any]] = {}
         pending = list(self.found)
-        while pending:
-            child = pending.pop()
-            for parent in filter(None, self._parents[child]):
+        for child in pending:
+            for parent in self._parents[child]:
                 if parent not in below:
-                    pending.append(parent)
-                below.setdefault(parent, {})[child] = self._things[child]
+                    pending += [parent] * bool(parent)
+                    below[parent] = {}
+                below[parent][child] = self._things[child]
+        below.pop(0, None)  # the roots
         self.memos = [self._things[key] for key in below if edges.is_memo(self._things[key])]
         paths: dict[int, list[Holder]] = {key: [] for key in self.found}
         spelt: dict[int, list[tuple[str, int]]] = {}
@@ -123,5 +129,8 @@ class Search:
                     )
                 for step, child in spelt[key]:
                     longer = path if ended or len(path) > 200 else path + step
-                    queue.append((Holder(longer, kind, name), child, ended))
+                    if child in below:
+                        queue.append((Holder(longer, kind, name), child, ended))
+                    else:
+                        paths[child].append(Holder(longer, kind, name))
         return paths

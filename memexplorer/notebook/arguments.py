@@ -35,9 +35,12 @@ class Parser(argparse.ArgumentParser):
     def read(self, line: str) -> argparse.Namespace:
         lexer = shlex.shlex(line, posix=True)
         lexer.whitespace_split, lexer.escape = True, ""  # a backslash is part of a Windows path
+        lexer.commenters = ""  # `run#1.mxr` is a name
         try:
             words: list[str] = []
-            for word in lexer:
+            while not re.match(r"\s*#", line[lexer.instream.tell() :]):  # type: ignore[attr-defined]
+                if (word := lexer.get_token()) is None:
+                    break
                 if words and _UNIT.fullmatch(word) and _NUMBER.search(words[-1]):
                     words[-1] += " " + word  # `2 GiB` is one size
                 else:
@@ -134,9 +137,9 @@ _command("fix", "[N]: check and list a cell's rewrites").add_argument("cell", na
 _command("apply", "K: put rewrite K of that list into a new cell").add_argument(
     "number", type=int, metavar="K"
 )
-_command("save", "PATH: save the recording, or export it as .html, .csv or .pickle").add_argument(
-    "path"
-)
+_save = _command("save", "PATH [--force]: save the recording, or export .html, .csv or .pickle")
+_save.add_argument("path")
+_save.add_argument("--force", action="store_true")
 _command("on", "resume recording")
 _command("off", "pause recording")
 _command("doctor", "versions, devices and what is tracked")

@@ -3,8 +3,10 @@
 import argparse
 import ast
 import sys
+import threading
 import traceback
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 from IPython.core.error import UsageError
@@ -49,6 +51,15 @@ class _Run(Measurement):
         super().finish(variables, error)
 
 
+@dataclass
+class _Turn:
+    """What one thread is running. Each of ipykernel's subshells has a thread of its own."""
+
+    info: Any = None  # IPython's record of the cell
+    run: _Run | None = None
+    interrupted: bool = False
+
+
 class _OneLineError(BaseException):
     def _render_traceback_(self) -> list[str]:
         return [f"{type(self).__name__}: {self}"]
@@ -78,18 +89,24 @@ class Cells:
         self.shell, self.session = shell, sessions.get()
         self.auto = False
         self._sources = CellSources(shell)
-        self.roots = IPythonShell(shell, lambda: self._info is not None)
+        self.roots = IPythonShell(shell, self._is_busy)
         self._patches = Patches()
-        self._info: Any = None  # IPython's record of the running cell
-        self._run: _Run | None = None
-        self._interrupted = False
+        self._turns: dict[int, _Turn] = {}  # by thread
+
+    @property
+    def _turn(self) -> _Turn:
+        return self._turns.setdefault(threading.get_ident(), _Turn())
+
+    def _is_busy(self) -> bool:
+        alive = {thread.ident for thread in threading.enumerate()}
+        return any(turn.info and key in alive for key, turn in list(self._turns.items()))
 
     def attach(self) -> None:
         shell, cache = self.shell, self.shell.compile.cache
 
         def remember(code: str, number: int = 0, raw_code: str | None = None) -> str:
-            if self._interrupted:
-                self._interrupted = False
+            if self._turn.interrupted:
+                self._turn.interrupted = False
                 raise KeyboardInterrupt
             file: str = cache(code, number, raw_code=raw_code)
             with shielded("noting a cell's source"):
@@ -103,13 +120,16 @@ class Cells:
         shell.events.register("pre_run_cell", self._before)
         shell.events.register("post_run_cell", self._after)
         self.session.hold("notebook")
+        with self.session.books():  # so that the arrays which are there already count from now
+            self.session.names.read(shell.user_ns, self.roots.hidden())
 
     def detach(self) -> None:
         self._patches.undo()
         self.shell.input_transformers_cleanup.remove(self._transform)
         self.shell.events.unregister("pre_run_cell", self._before)
         self.shell.events.unregister("post_run_cell", self._after)
-        self._close(None)
+        for turn in list(self._turns.values()):
+            self._close(turn, None)
         if self.roots.bridge:
             self.roots.bridge.close()
         sessions.stop()
@@ -123,7 +143,7 @@ class Cells:
 
     def _transform(self, lines: list[str]) -> list[str]:
         with shielded("reading the %%gpumem line"):
-            if self._info is None and self._options(lines):
+            if self._turn.info is None and self._options(lines):
                 others = [t for t in self.shell.input_transformers_cleanup if t != self._transform]
                 lines = header.without_header(lines, others)
                 if sum(map(bool, map(str.strip, lines))) == 2 and len(lines) == 2:
@@ -141,38 +161,40 @@ class Cells:
             with uninterrupted(), shielded("starting to record a cell"):
                 self._begin(info)
         except KeyboardInterrupt:  # IPython would swallow it and run the cell, so it comes later
-            self._interrupted = True
+            self._turn.interrupted = True
 
     def _begin(self, info: Any) -> None:
-        if self._info is not None and (not info.store_history or _cells_running() > 1):
+        if self._turn.info is not None and (not info.store_history or _cells_running() > 1):
             return  # a magic such as %%capture is running its body
-        self._info, self._interrupted = info, False
+        self._turn.info, self._turn.interrupted = info, False
         hot.set_mode(RECORD)  # an interrupt may have cut our own work short,
-        self._close(KeyboardInterrupt)  # or the end of the last cell
+        self._close(self._turn, KeyboardInterrupt)  # or the end of the last cell
         self._sources.running = Cell(None, info.raw_cell, 0, getattr(info, "cell_id", None))
         options = self._options(split_lines(info.raw_cell))
         if options or self.session.holds:
-            self._run = _Run(options, is_cell=True)
+            self._turn.run = _Run(options, is_cell=True)
 
-    def _close(self, error: type | None) -> None:
-        run, self._run = self._run, None
+    def _close(self, turn: _Turn, error: type | None) -> None:
+        run, turn.run = turn.run, None
         if run:
             run.finish(self.shell.user_ns, error)
 
     def _compiled(self, file: str, code: str, number: int, raw: str) -> None:
         running = self._sources.running
-        if running and running.number is None and self._info.store_history:
+        if running and running.number is None and self._turn.info.store_history:
             self._sources.running = running._replace(number=number)
-            if self._run:
-                self._run.span.cell = number
-                self._run.span.source = Source(f"In[{number}]", running.text, number, running.id)
+            if self._turn.run:
+                self._turn.run.span.cell = number
+                self._turn.run.span.source = Source(
+                    f"In[{number}]", running.text, number, running.id
+                )
         self._sources.compiled(file, code, raw)
 
     def _after(self, result: Any) -> None:
         # After an interrupt in its own code, IPython makes a new `info` for the same cell.
-        if self._info is None or (result and result.info.raw_cell != self._info.raw_cell):
+        if self._turn.info is None or (result and result.info.raw_cell != self._turn.info.raw_cell):
             return
-        run, stop = self._run, None
+        run, stop = self._turn.run, None
         try:
             with shielded("reporting on a cell"):
                 self._end(result)
@@ -186,11 +208,11 @@ class Cells:
     def _end(self, result: Any) -> None:
         error = result.error_before_exec or result.error_in_exec if result else KeyboardInterrupt()
         with uninterrupted():
-            self._info, self._interrupted = None, False
-            if self._run and result and result.execution_count:
-                self._run.span.cell = result.execution_count
+            self._turn.info, self._turn.interrupted = None, False
+            if self._turn.run and result and result.execution_count:
+                self._turn.run.span.cell = result.execution_count
             try:
-                self._close(None if error is None else type(error))
+                self._close(self._turn, None if error is None else type(error))
             finally:
                 self._sources.running = None
 

@@ -10,15 +10,16 @@ from IPython.display import display
 from ..actions.limits import Target
 from ..api.controls import release
 from ..api.doctor import doctor, summary
-from ..api.recording import dashboard, recording
+from ..api.recording import dashboard, write
 from ..api.report import Report
 from ..core.events import LARGE
 from ..core.faults import warn
 from ..core.recorder import own_work
 from ..core.sizes import format_size
 from ..core.spans import Span
+from ..core.targets import NotOursError
 from ..diagnose import diffs, findings
-from ..diagnose.holders import look
+from ..diagnose.holders import collector_off, look
 from ..views import holdings, palette, state
 from ..views.card import space_title
 from ..views.parts import Headline, Note, Page, Snippet
@@ -89,6 +90,7 @@ class Commands:
                 (span for span in reversed(record.spans) if _touched_memory(span)), record.spans[-1]
             )
 
+    @collector_off()
     def state(self, _: argparse.Namespace) -> Page:
         with self.session.holding():
             return state.now(look(self.session), self.session.problems())
@@ -96,6 +98,7 @@ class Commands:
     def dashboard(self, _: argparse.Namespace) -> None:
         display(dashboard())  # type: ignore[no-untyped-call]
 
+    @collector_off()
     def who(self, arguments: argparse.Namespace) -> Page:
         with self.session.holding():
             found = look(self.session)
@@ -120,10 +123,13 @@ class Commands:
 
     def save(self, arguments: argparse.Namespace) -> Page:
         path = arguments.path
-        if path.lower().endswith((".ipynb", ".py")):
-            raise ValueError(f"that would overwrite code; try {path.rpartition('.')[0] + '.mxr'!r}")
-        is_export = path.lower().endswith((".html", ".csv", ".pickle"))
-        (recording().export if is_export else recording().save)(path)
+        if path.lower().endswith((".ipynb", ".py")) and not arguments.force:
+            other = path.rpartition(".")[0] + ".mxr"
+            raise ValueError(f"{path!r} is a name for code; try {other!r}, or add --force")
+        try:
+            is_export = write(path, overwrite=arguments.force)
+        except NotOursError as error:
+            raise ValueError(error.on_a_command_line) from None
         kind = "" if is_export else ", a recording for `mx.load`"
         return say(f"Saved `{path}`{kind}. It has source lines and names, and no array's values.")
 

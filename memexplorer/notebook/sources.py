@@ -2,6 +2,7 @@
 
 import linecache
 import re
+import threading
 from collections import OrderedDict
 from typing import Any
 
@@ -16,7 +17,18 @@ class CellSources:
     def __init__(self, shell: Any) -> None:
         self._shell = shell
         self._by_file: OrderedDict[str, Cell] = OrderedDict()
-        self.running: Cell | None = None
+        self._running: dict[int, Cell] = {}  # by thread, since subshells run cells side by side
+
+    @property
+    def running(self) -> Cell | None:
+        """The cell that this thread is running."""
+        return self._running.get(threading.get_ident())
+
+    @running.setter
+    def running(self, cell: Cell | None) -> None:
+        self._running.pop(threading.get_ident(), None)
+        if cell:
+            self._running[threading.get_ident()] = cell
 
     def compiled(self, file: str, code: str, raw: str) -> None:
         """IPython compiled `raw`, which is the running cell or the body of a magic in it."""
@@ -33,11 +45,12 @@ class CellSources:
     def find(self, file: str) -> Cell | None:
         if file in self._by_file:
             return self._by_file[file]
-        if file in ("<timed exec>", "<timed eval>") and self.running:
-            lines = split_lines(self.running.text)
+        is_timed = file in ("<timed exec>", "<timed eval>")
+        for cell in list(self._running.values()) * is_timed:
+            lines = split_lines(cell.text)
             for i, line in enumerate(lines[:8], 1):
                 if _TIMED.match(line):
-                    return self.running._replace(offset=i + header.blank_lines(lines[i:]))
+                    return cell._replace(offset=i + header.blank_lines(lines[i:]))
         number = getattr(self._shell.compile, "_filename_map", {}).get(file)
         if number is not None:  # it ran before we were loaded
             return Cell(number, "".join(linecache.getlines(file)))

@@ -13,8 +13,8 @@ from typing import Any
 
 import numpy as np
 
+from ..core.names import Array, Changes, Names
 from ..core.recorder import TAG, hot
-from ..core.spans import Array
 
 
 def instances(*types: type) -> list[Any]:
@@ -63,6 +63,8 @@ def owner(array: Any) -> Any:
 
 def serial_of(array: Any) -> int:
     """Positive for a recorded block, 0 for a small host block, negative for anything else."""
+    if type(array) is np.ndarray and array.base is None:
+        return hot.host_serial(array)
     holder = owner(array)
     if issubclass(type(holder), np.ndarray):
         return hot.host_serial(holder)
@@ -79,14 +81,29 @@ def describe(array: Any) -> Array:
     return Array(serial_of(array), field(array, "shape"), dtype, field(array, "nbytes"))
 
 
-def named_arrays(variables: dict[str, Any], hidden: Mapping[str, Any]) -> dict[str, Array]:
-    """The variables that are recorded arrays, less those that stand in `hidden` too."""
-    variables = hot.without_text(variables)
-    kinds = list(map(type, variables.values()))
-    wanted = set(filter(array_base, set(kinds)))
-    arrays = compress(variables.items(), map(wanted.__contains__, kinds))
-    found = ((name, describe(value)) for name, value in arrays if hidden.get(name) is not value)
-    return {name: array for name, array in found if array.serial > 0}
+class NamedArrays:
+    """Follows the variables that are recorded arrays, at a cost only for those that change."""
+
+    def __init__(self) -> None:
+        self._names, self._prints = Names(), dict[str, int]()
+
+    def read(self, variables: dict[str, Any], hidden: Mapping[str, Any]) -> Names:
+        """Those that stand in `hidden` too are left out."""
+        names, prints = self._names, self._prints
+        self._names, self._prints = Names(), {}  # after a fault, the next reading starts afresh
+        changed, count = hot.changed_arrays(variables, prints, cupy_array_type() or np.ndarray)
+        changes: Changes = {}
+        if count < len(prints):
+            kinds = list(map(type, map(variables.get, prints)))
+            others = {kind for kind in set(kinds) if not array_base(kind)}
+            for name in list(compress(prints, map(others.__contains__, kinds))):
+                changes[name] = None
+                del prints[name]
+        for name, value in changed.items():
+            array = None if hidden.get(name) is value else describe(value)
+            changes[name] = array if array and array.serial > 0 else None
+        self._names, self._prints = names.updated(changes), prints
+        return self._names
 
 
 def local_variables(frame: FrameType) -> dict[str, Any]:

@@ -12,10 +12,10 @@ import importlib
 import sys
 from typing import Any
 
+from ..core.libraries import is_ours
 from ..core.record import Record
 from ..core.recorder import hot
 from ..core.spans import Native, Span
-from ..core.stacks import is_ours
 from ..core.twin import walk
 
 _DRIVER_API, _ON_EXIT, _MAX_CALLS = 1, 1, 1000

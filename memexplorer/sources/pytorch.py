@@ -6,8 +6,9 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from ..core import events as ev
+from ..core.names import Array
 from ..core.recorder import hot
-from ..core.spans import Array, Level
+from ..core.spans import Level
 
 on_failure: list[Callable[[int, int], None]] = []
 

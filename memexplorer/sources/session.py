@@ -14,10 +14,10 @@ from typing import Any
 from ..core import events as ev
 from ..core.faults import has_room, shielded
 from ..core.record import Record
-from ..core.recorder import COMPILED, MUTE, hot, own_work, uninterrupted
+from ..core.recorder import COMPILED, HAS_GIL, MUTE, hot, own_work, uninterrupted
 from ..core.spans import Allocator, Level, Span
 from . import failures, probes, pytorch, sampling, streams
-from .arrays import named_arrays
+from .arrays import NamedArrays
 from .cupy_pools import CupyPools
 from .nvml import Cards
 from .patches import Patches, WhenImported
@@ -29,7 +29,8 @@ from .transfers import Transfers
 _current: "Session | None" = None
 _starting = threading.Lock()
 # A forked child cannot use the CUDA that its parent started, and may hang if it asks.
-_has_gpu_access = True
+_has_gpu_access = HAS_GIL
+NO_GIL = "Python is running without the GIL; start it with PYTHON_GIL=1"
 
 
 def current() -> "Session | None":
@@ -106,7 +107,10 @@ class Session:
         self.transfers: Transfers | None = None
         self.holds: list[object] = []
         self.host_limit: int | None = None
+        self.earlier_limits: dict[object, list[list[int | None]]] = {}  # to restore, by pool
         self.shell = Shell()
+        self.names = NamedArrays()
+        self.heap_answers: dict[int, Any] = {}  # what searches of the heap found, by serial
         self._importing: WhenImported | None = None
         self.closed = False
         self.listeners: list[Callable[[list[Span]], None]] = []  # told before a span's two ends
@@ -231,12 +235,9 @@ class Session:
             return
         if not COMPILED:
             self._drain()  # the Python recorder gives blocks their serials only then
-        names = named_arrays(variables, self.shell.hidden())
-        # Most names are unchanged from span to span: store them once.
-        known = self.record.spans[-1].names if self.record.spans else {}
-        span.names = {k: known[k] if known.get(k) == a else a for k, a in names.items()}
+        span.names = self.names.read(variables, self.shell.hidden())
         span.after = self.levels()
-        if pytorch.running():
+        if pytorch.running() and HAS_GIL:
             with shielded("reading PyTorch's history"):
                 span.tensors = pytorch.named_tensors(variables, self.shell.hidden())
                 trace.read()
@@ -256,6 +257,8 @@ class Session:
         """Why figures are missing, each in one line."""
         reasons = dict.fromkeys(reason for reason in self.cards.problems.values() if reason)
         notes = [f"Memory outside the pool is unavailable: {reason}." for reason in reasons]
+        if not HAS_GIL:
+            return [f"Nothing is tracked, because {NO_GIL}."]
         if not (self.record.tracks_host or self.record.tracks_gpu):
             notes.append("Nothing is tracked: there is no GPU, and host tracking needs a compiler.")
         if self._is_damaged:

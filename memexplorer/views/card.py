@@ -222,7 +222,7 @@ def _names_by_line(record: Record, span: Span) -> dict[tuple[int, str, int], Cod
     """The variable, per line, that ends up with the largest block which the line made."""
     new = {
         a.serial: (name, a)
-        for name, a in reversed(span.names.items())
+        for name, a in reversed(list(span.names.items()))
         if a.serial >= span.first_serial
     }
     blocks = record.blocks.find(sorted(new))

@@ -11,6 +11,7 @@ import numpy as np
 from ..core import events as ev
 from ..core import queries
 from ..core.record import Record
+from ..core.targets import PAGE_START, TABLE_COLUMNS
 from ..diagnose import diffs
 from ..diagnose.holders import look
 from ..sources.session import writing
@@ -19,8 +20,7 @@ from .card import card
 from .parts import escape
 
 _MOST_CARDS = 200
-_COLUMNS = "cell name space file line source peak_bytes net_bytes allocated_bytes count"
-_PAGE = """<!doctype html><html lang="en"><meta charset="utf-8"><title>memexplorer</title>
+_PAGE = """{start}
 <meta name="color-scheme" content="light dark">
 <body style="font-family:system-ui,sans-serif;max-width:890px;margin:24px auto">
 <h2>memexplorer</h2>{overview}<div id="timeline"></div>{cards}
@@ -50,6 +50,7 @@ def page(record: Record) -> bytes:
     if len(spans) > _MOST_CARDS:
         cards += f"<p>Only the last {_MOST_CARDS} of {len(spans)} reports are shown.</p>"
     scripts = {
+        "start": PAGE_START,
         "library": plotly_js().decode(),
         "figure": json.dumps(figure).replace("<", "\\u003c"),
     }
@@ -68,7 +69,7 @@ def table(record: Record) -> bytes:
     """A row per report, space and line."""
     out = io.StringIO()
     writer = csv.writer(out)
-    writer.writerow(_COLUMNS.split())
+    writer.writerow(TABLE_COLUMNS.split())
     for span in record.spans:
         for line in queries.lines(record, span):
             place = (ev.space_name(line.space), line.frame.file, line.frame.line, line.frame.source)
@@ -181,4 +182,4 @@ def torch_snapshot(record: Record) -> bytes:
     return pickle.dumps(snapshot, protocol=4)  # the viewer reads no later one
 
 
-FORMATS = {".html": page, ".csv": table, ".pickle": torch_snapshot}
+FORMATS = {".html": page, ".htm": page, ".csv": table, ".pickle": torch_snapshot}

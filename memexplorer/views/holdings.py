@@ -1,7 +1,8 @@
 """Live blocks, their holders, diffs and what a release gave back."""
 
+import functools
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from ..actions.release import Outcome
@@ -61,13 +62,15 @@ def _holders(group: list[Held]) -> Code:
 
 def _alike(rows: Sequence[Held]) -> list[list[Held]]:
     """The blocks in their order, with four or more like items of one holder as a group."""
-    groups: dict[object, list[Held]] = {}
+    groups = defaultdict[object, list[Held]](list)
+    found = []  # each of a group's first three blocks, with the group
     for row in rows:
         path = any_index(row.holders[0].path) if row.holders else row.note
-        groups.setdefault((path, row.space, row.stack, row.shape, row.dtype), []).append(row)
-    firsts = {id(group[0]): group for group in groups.values() if len(group) >= 4}
-    inside = {id(row) for group in firsts.values() for row in group[1:]}
-    return [firsts.get(id(row), [row]) for row in rows if id(row) not in inside]
+        group = groups[path, row.space, row.stack, row.shape, row.dtype]
+        group.append(row)
+        if len(group) < 4:
+            found.append((row, group))
+    return [g if len(g) >= 4 else [row] for row, g in found if len(g) < 4 or row is g[0]]
 
 
 def block_table(
@@ -89,21 +92,24 @@ def block_table(
 
 def root_name(row: Held) -> str:
     if row.holders:
-        return re.sub(r"(?<!^Out)[\[.].*| \(.*", "", row.holders[0].path)
+        path = row.holders[0].path
+        return _root(path if path.startswith("Out") else path.partition("[")[0])
     return "temporaries" if row.note == "a temporary" else "unnamed"
+
+
+@functools.lru_cache(1024)
+def _root(path: str) -> str:
+    return re.sub(r"(?<!^Out)[\[.].*| \(.*", "", path)
 
 
 def totals(rows: Sequence[Held], most: int) -> Table:
     """By first holder, so that each block counts once."""
-    sizes: Counter[tuple[str, int]] = Counter()
-    counts: Counter[tuple[str, int]] = Counter()
+    groups = defaultdict[tuple[str, int], list[int]](list)
     for row in rows:
-        key = (root_name(row), row.space)
-        sizes[key] += row.size
-        counts[key] += 1
-    top = sizes.most_common(most)
+        groups[root_name(row), row.space].append(row.size)
+    top = Counter({key: sum(sizes) for key, sizes in groups.items()}).most_common(most)
     table: list[list[Part | str]] = [
-        [Size(size, top[0][1]), ev.space_name(space), f"{counts[name, space]:,}", Code(name)]
+        [Size(size, top[0][1]), ev.space_name(space), f"{len(groups[name, space]):,}", Code(name)]
         for (name, space), size in top
     ]
     return Table([">size", "space", ">blocks", "name"], table)

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Runs the tests on each stack named, or on all. It needs python3.11 to python3.13 on the PATH.
+# Runs the tests on each stack named, or on all. It needs python3.11 to python3.14 on the PATH.
 set -euo pipefail
 source "$(dirname "$0")/copy.sh"
 export CI=true
@@ -12,7 +12,7 @@ run() {
     work_in "$1"
     grep -vE '^(cupy|mypy|ruff|pandas-stubs)' requirements-dev.txt >stack.txt
     case $1 in
-    3.11 | 3.13) python=$1 packages=$NEWEST ;;
+    3.11 | 3.13 | 3.14) python=$1 packages=$NEWEST ;;
     3.12) python=$1 packages=$OLDEST ;;
     colab)
         # Colab has a front end of its own, and JupyterLab 4 cannot show its old widgets.
@@ -20,7 +20,7 @@ run() {
         grep -E '^(pytest|distributed|setuptools|scipy|playwright|nbmake)' requirements-dev.txt |
             cat - tests/matrix/colab.txt >stack.txt
         ;;
-    *) echo "The stacks are 3.11, 3.12, 3.13 and colab." >&2 && return 2 ;;
+    *) echo "The stacks are 3.11, 3.12, 3.13, 3.14 and colab." >&2 && return 2 ;;
     esac
     "python$python" -m venv .venv
     source .venv/bin/activate
@@ -38,7 +38,7 @@ run() {
 }
 
 failed=()
-for stack in ${@:-3.11 3.12 3.13 colab}; do
+for stack in ${@:-3.11 3.12 3.13 3.14 colab}; do
     echo "== $stack"
     run "$stack" &
     wait $! || failed+=("$stack")

@@ -14,7 +14,7 @@ import pytest
 from support import IN_FULL, M
 
 from memexplorer.core import faults
-from memexplorer.core.stacks import is_ours
+from memexplorer.core.libraries import is_ours
 
 pytestmark = pytest.mark.usefixtures("small_heap")
 

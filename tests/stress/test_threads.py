@@ -68,7 +68,7 @@ def test_eight_threads_free_each_others_arrays_while_reports_are_taken(xp, usage
 def test_a_search_of_the_heap_spares_a_tuple_that_another_thread_is_building(monkeypatch):
     from memexplorer.diagnose import heap
 
-    halfway, searching, scan = threading.Event(), threading.Event(), heap._scan
+    halfway, searching, scan = threading.Event(), threading.Event(), heap._slots
 
     def items():
         yield 1
@@ -81,7 +81,7 @@ def test_a_search_of_the_heap_spares_a_tuple_that_another_thread_is_building(mon
         built.exception()
         return scan(*args)
 
-    monkeypatch.setattr(heap, "_scan", slow_scan)
+    monkeypatch.setattr(heap, "_slots", slow_scan)
     with ThreadPoolExecutor(1) as thread:
         built = thread.submit(tuple, items())
         halfway.wait()

@@ -142,7 +142,23 @@ class History:
         empty = f"xp.empty({size}, 'u1')"
         on = "with xp.cuda.Device(1): " * (space == "cuda:1")
         step = rng.choice(
-            "bind bind bind del del del passing view keep unkeep thread unthread loop fail look".split()
+            [
+                "bind",
+                "bind",
+                "bind",
+                "del",
+                "del",
+                "del",
+                "passing",
+                "view",
+                "keep",
+                "unkeep",
+                "thread",
+                "unthread",
+                "loop",
+                "fail",
+                "look",
+            ]
         )
         if step == "del" and self.names:
             self._drop(self.names.pop(name := rng.choice(sorted(self.names))))

@@ -1,0 +1,61 @@
+"""Tells the user's own code from installed packages, wherever those were installed."""
+
+import functools
+import linecache
+import os
+import re
+import site
+import sysconfig
+from contextlib import suppress
+from pathlib import Path
+
+_PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
+# What runs a notebook is never the user's own, even from a checkout.
+MACHINERY = re.compile(
+    r"(?:^|(?<=[/\\]))(?:(?:IPython|ipykernel|tornado|traitlets)[/\\]|ipykernel_launcher\.py$)"
+)
+
+
+@functools.cache
+def _roots() -> tuple[str, ...]:
+    paths = sysconfig.get_paths()
+    roots = [paths[key] for key in ("stdlib", "platstdlib", "purelib", "platlib", "scripts")]
+    return tuple(os.path.join(root, "") for root in (*roots, site.getusersitepackages()))
+
+
+def is_ours(file: str) -> bool:
+    return file.startswith(_PACKAGE)
+
+
+def is_library(file: str) -> bool:
+    if file.startswith("<"):
+        return not linecache.getlines(file) or file.startswith(("<frozen", "<string"))
+    if "site-packages" in file or "dist-packages" in file or file.startswith((_PACKAGE, *_roots())):
+        return True
+    return _is_installed(file)
+
+
+@functools.lru_cache(8192)
+def _is_installed(file: str) -> bool:
+    """Whether an installer's record, in a folder above, lists the package that the file is in."""
+    path = Path(file)
+    for part in (path, *path.parents) if path.is_absolute() else ():
+        with suppress(OSError, ValueError):
+            if part.suffix == ".egg" or part.name in _installed_in(part.parent, _changed(part)):
+                return True
+    return bool(MACHINERY.search(file)) and Path(file).with_name("__init__.py").exists()
+
+
+def _changed(path: Path) -> int:
+    return path.parent.stat().st_mtime_ns
+
+
+@functools.lru_cache(256)
+def _installed_in(folder: Path, changed: int) -> set[str]:
+    """The packages and modules that `pip install --target`, or the like, has put in a folder."""
+    names = set()
+    for about in folder.glob("*.dist-info"):
+        names.add(about.name.partition("-")[0])  # some systems remove the record
+        with suppress(OSError):
+            names.update(re.findall(r"^[^/,\n]+", (about / "RECORD").read_text("latin-1"), re.M))
+    return names

@@ -1,0 +1,65 @@
+"""The top-level arrays at the end of a span. Spans share what did not change between them."""
+
+import math
+from collections.abc import ItemsView, Iterator, Mapping, ValuesView
+from typing import NamedTuple
+
+
+class Array(NamedTuple):
+    """What a variable showed of its block."""
+
+    serial: int
+    shape: tuple[int, ...]
+    dtype: str
+    nbytes: int
+    space: int | None = None  # for a tensor, whose `serial` is its address
+
+
+Changes = dict[str, Array | None]  # None for a name that is gone
+
+
+class Names(Mapping[str, Array]):
+    """It never changes: a shared table, and the few differences from it."""
+
+    def __init__(self, table: dict[str, Array] | None = None, changes: Changes | None = None):
+        self._table, self._changes = table or {}, changes or {}
+
+    def updated(self, changes: Changes) -> "Names":
+        changes = {name: new for name, new in changes.items() if self.get(name) != new}
+        if not changes:
+            return self
+        names = Names(self._table, self._changes | changes)
+        is_far = len(names._changes) > 2 * math.isqrt(len(self._table))
+        return Names(names._whole()) if is_far else names
+
+    def since(self, earlier: "Names") -> Changes:
+        """What `earlier.updated` needs to give this."""
+        is_near = self._table is earlier._table
+        names = (*self._changes, *earlier._changes) if is_near else (*self, *earlier)
+        return {name: self.get(name) for name in names if self.get(name) != earlier.get(name)}
+
+    def _whole(self) -> dict[str, Array]:
+        whole = dict(self._table)
+        for name, array in self._changes.items():
+            if array:
+                whole[name] = array
+            else:
+                whole.pop(name, None)
+        return whole
+
+    def __getitem__(self, name: str) -> Array:
+        if array := self._changes.get(name, self._table.get(name)):
+            return array
+        raise KeyError(name)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._whole())
+
+    def __len__(self) -> int:
+        return len(self._whole())
+
+    def items(self) -> ItemsView[str, Array]:
+        return self._whole().items()
+
+    def values(self) -> ValuesView[Array]:
+        return self._whole().values()
