@@ -8,9 +8,6 @@
 #include <Python.h>
 #include <numpy/arrayobject.h>
 #include <structmember.h>
-#ifdef __linux__
-#include <sys/mman.h>
-#endif
 
 #include "_stacks.h"
 
@@ -275,9 +272,6 @@ FUNCTION(drain)
     size_t size = count * sizeof(Event);
     PyObject *data = PyByteArray_FromStringAndSize(NULL, size);
     if (!data) return NULL;
-#ifdef __linux__ /* MADV_POPULATE_WRITE: one call in place of a fault per page */
-    if (size >> 16) madvise((void *)((uintptr_t)PyByteArray_AS_STRING(data) & ~(uintptr_t)4095), size, 23);
-#endif
     take_events((Event *)PyByteArray_AS_STRING(data));
     memset(streaks, 0, sizeof streaks);
     if (capacity > 8 * BATCH) PyMem_RawFree(events), events = NULL, capacity = 0;

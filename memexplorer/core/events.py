@@ -1,5 +1,8 @@
 """The event record that both recorders write, and the numbers that name spaces."""
 
+import mmap
+import sys
+from contextlib import suppress
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -32,6 +35,7 @@ HOST, PINNED, CUDA, TORCH = 0, 1, 2, 128  # on device i, CuPy has CUDA + i and P
 LARGE = 1 << 14  # host blocks below this size are summed, without stacks
 WATCHED = 1 << 20  # blocks from this size on can carry the FRESH flag
 BATCH = 1 << 15  # events after which the recorder asks to be drained
+_MAPPED = 1 << 16
 
 
 def space_name(space: int) -> str:
@@ -66,6 +70,19 @@ def torch_space(space: int) -> int:
 def lasting(array: NDArray[Any], spare: int = 0) -> NDArray[Any]:
     """A copy with room to spare, in memory that is not NumPy's. A later recording would take the
     free of one of NumPy's own for the user's."""
-    copy = np.frombuffer(bytearray((len(array) + spare) * array.itemsize), array.dtype)
-    copy[: len(array)] = array
+    size = (len(array) + spare) * array.itemsize
+    copy = np.frombuffer(_mapped(size) if size >= _MAPPED else bytearray(size), array.dtype)
+    if array.flags.c_contiguous:  # copying bytes is several times faster than copying fields
+        copy[: len(array)].view("u1")[:] = array.view("u1")
+    else:
+        copy[: len(array)] = array
     return copy
+
+
+def _mapped(size: int) -> mmap.mmap:
+    """Pages of its own, since large tables that come and go would fragment malloc's heap."""
+    pages = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+    if sys.platform == "linux":
+        with suppress(OSError):
+            pages.madvise(23)  # MADV_POPULATE_WRITE: one call in place of a fault per page
+    return pages

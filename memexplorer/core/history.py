@@ -8,7 +8,7 @@ import numpy as np
 from . import events as ev
 
 MAX_EVENTS = 1_250_000
-MAX_THINNED = 100_000
+MAX_THINNED = 30_000
 MAX_SAMPLES = 50_000
 _MAX_CHUNKS = 20_000
 
@@ -58,12 +58,12 @@ class History:
         self._events = self._thinned = 0
 
     def add(self, events: ev.Rows) -> None:
-        self.chunks.append((int(events["time"][0]), int(events["time"][-1]), events))
+        self.chunks.append((int(events["time"][0]), int(events["time"][-1]), ev.lasting(events)))
         self._events += len(events)
         while self._events > MAX_EVENTS or len(self.chunks) > _MAX_CHUNKS:
             _, self.whole_since, oldest = self.chunks.popleft()
             self._events -= len(oldest)
-            self.thinned.append(thin(oldest, 32, "level"))
+            self.thinned.append(ev.lasting(thin(oldest, 32, "level")))
             self._thinned += len(self.thinned[-1])
             if self._thinned > MAX_THINNED or len(self.thinned) > _MAX_CHUNKS:
                 self.thinned = [ev.lasting(thin(joined(self.thinned), MAX_THINNED // 16, "level"))]

@@ -16,7 +16,7 @@ from .reloaded import true_position
 from .twin import RawStack
 
 MAX_STACKS = 100_000  # past this, a new stack keeps only the user's frame
-_MAX_RAW_STACKS = 8192
+_MAX_RAW_STACKS, _MAX_CELLS = 8192, 500
 _RELOADER = "IPython.extensions.deduperreload"
 _CAUSES = (
     "(no Python code)",
@@ -110,6 +110,7 @@ class Stacks:
         self.pinned: set[int] = set()  # those that a snapshot refers to
         self.find_cell: Callable[[str], Cell | None] = lambda _: None
         self._index: dict[tuple[Frame, ...], int] = {}
+        self._vacant: list[int] = []
         self._forget()
         self.forget_lines()
 
@@ -119,13 +120,14 @@ class Stacks:
     def _forget(self) -> None:
         self._numbers = np.arange(ev.FIRST_STACK, dtype="u4")
         self._frames: dict[tuple[int, int], Frame] = {}
+        self._cells = 0  # pieces of top-level code, which are seldom run twice
         # Holding the code keeps its address from being reused while the recorder knows it.
         self._codes: dict[int, tuple[CodeType, list[tuple[int | None, ...]]]] = {}
 
     @property
     def crowded(self) -> bool:
         """Whether the recorder should forget its stacks, so that old code can be freed."""
-        return len(self._numbers) > _MAX_RAW_STACKS
+        return len(self._numbers) > _MAX_RAW_STACKS or self._cells > _MAX_CELLS
 
     def translate(self, events: ev.Rows, new: list[RawStack], *, forget: bool) -> None:
         """Replace the recorder's stack numbers in `events` by ours."""
@@ -142,7 +144,7 @@ class Stacks:
         for frames, index in list(self._index.items()):
             if index not in used and index not in self.pinned:
                 self.all[index] = _FORGOTTEN
-                del self._index[frames]
+                self._vacant.append(self._index.pop(frames))
 
     def intern(self, raw: RawStack) -> int:
         return self._trimmed([self.frame(code, offset) for code, offset in raw])
@@ -175,8 +177,8 @@ class Stacks:
         if frames not in self._index and len(self._index) >= MAX_STACKS:
             frames, self.thinned = (owner,), True
         if frames not in self._index:
-            self._index[frames] = len(self.all)
-            self.all.append(Stack(frames, owner))
+            index = self._index[frames] = self._vacant.pop() if self._vacant else len(self.all)
+            self.all[index : index + 1] = [Stack(frames, owner)]
         return self._index[frames]
 
     @staticmethod
@@ -189,6 +191,7 @@ class Stacks:
         if key not in self._frames:
             if id(code) not in self._codes:
                 self._codes[id(code)] = (code, list(code.co_positions()))
+                self._cells += code.co_name == "<module>"
                 if not is_library(code.co_filename):
                     linecache.checkcache(code.co_filename)  # it may have been edited and reloaded
             known = self._codes[id(code)][1][max(offset, 0) // 2]

@@ -23,6 +23,7 @@ class Parser(argparse.ArgumentParser):
         super().__init__(
             prog, None, description, None, [], formatter, add_help=False, allow_abbrev=False
         )
+        self.color = False  # Python 3.14 would put a terminal's codes into the help
 
     def error(self, message: str) -> NoReturn:
         magic = self.prog.split()[0]

@@ -30,7 +30,8 @@ from .arguments import CELL, with_variables
 from .shell import IPythonShell
 from .sources import CellSources
 
-_MUCH = 16 * MIB
+_MUCH, _MOST_SHOWN = 16 * MIB, 100
+_shown: list[dict[str, str]] = []
 
 
 class _Run(Measurement):
@@ -81,7 +82,11 @@ def _cells_running() -> int:
 def show(page: Page) -> None:
     """Publish plain data, so that no output keeps a reference to anything."""
     with own_work():
-        display(page._repr_mimebundle_(), raw=True)  # type: ignore[no-untyped-call]
+        _shown.append(page._repr_mimebundle_())
+        display(_shown[-1], raw=True)  # type: ignore[no-untyped-call]
+        # IPython 9 keeps every output for `%notebook`. Of our older ones it gets the text.
+        if len(_shown) > _MOST_SHOWN:
+            del _shown.pop(0)["text/html"]
 
 
 class Cells:
