@@ -16,7 +16,9 @@ from .api.recording import load, write
 from .api.report import Measurement
 from .core import targets
 from .core.faults import shielded
+from .core.operands import Entry
 from .sources import session as sessions
+from .sources.variables import source_of
 from .views.state import comparison
 
 
@@ -107,6 +109,10 @@ def _run(program: list[str], is_module: bool, output: str | None, force: bool) -
     sys.argv, sys.modules["__main__"] = program, main
     status: int | str | None = 0
     measurement, failed = Measurement(os.path.basename(os.path.abspath(program[0]))), None
+    if "__file__" in vars(main) and (
+        home := source_of(measurement.session.record.stacks, main.__file__ or "")
+    ):
+        measurement.span.entry = Entry(home[0], {})
     try:
         start()
     except SystemExit as stop:

@@ -10,7 +10,7 @@ from ..core.events import space_name
 from ..core.faults import shielded
 from ..core.recorder import own_work
 from ..core.spans import Span, Worker
-from ..rewrite import advice
+from ..rewrite.findings import for_span
 from ..sources import session as sessions
 
 _NAME, _PATIENCE, _MOST_PREFIXES = "memexplorer", 1.0, 200
@@ -45,8 +45,7 @@ class _Recorder:
                 prefix = key_split(key) if len(self._tasks) < _MOST_PREFIXES else "other"
                 if span.failures:
                     self._failure = (
-                        f"In a `{prefix}` task, "
-                        f"{advice.for_span(self._session.record, span)[0].message}"
+                        f"In a `{prefix}` task, {for_span(self._session.record, span)[0].message}"
                     )
                 self._tasks[prefix] = _merged(self._tasks.get(prefix), span)
 

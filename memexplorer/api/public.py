@@ -1,12 +1,16 @@
 """Everything that the package exports."""
 
 from ..core.spans import Finding as Finding
+from ..rewrite.fix import Step as Step
 from .cluster import watch as watch
 from .controls import Released as Released
 from .controls import release as release
 from .controls import set_limit as set_limit
 from .fit import Fit as Fit
 from .fit import fit as fit
+from .plan import Plan as Plan
+from .plan import Rewrite as Rewrite
+from .plan import Verdict as Verdict
 from .recording import Recording as Recording
 from .recording import dashboard as dashboard
 from .recording import load as load
@@ -14,8 +18,6 @@ from .recording import recording as recording
 from .report import Report as Report
 from .report import Usage as Usage
 from .report import track as track
-from .rewrite import Rewrite as Rewrite
-from .rewrite import Verdict as Verdict
 from .snapshot import Diff as Diff
 from .snapshot import Snapshot as Snapshot
 from .snapshot import snapshot as snapshot

@@ -10,7 +10,7 @@ from ..core.record import Record
 from ..core.recorder import own_work
 from ..core.sizes import counted
 from ..diagnose import findings
-from ..rewrite import advice
+from ..rewrite.findings import for_span
 from ..sources import session as sessions
 from ..sources.session import reading
 from ..views.parts import Headline, Page
@@ -67,7 +67,7 @@ class Recording(Shown):
         targets.checked(path, overwrite=overwrite)
         with reading(self._record), findings.one_search():
             for span in list(self._record.spans):
-                advice.for_span(self._record, span)
+                for_span(self._record, span)
             files.save(self._record, path, overwrite=overwrite)
 
     def export(self, path: targets.PathLike, overwrite: bool = False) -> None:

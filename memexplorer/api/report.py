@@ -17,17 +17,19 @@ from ..core import queries
 from ..core.faults import shielded
 from ..core.record import Record
 from ..core.recorder import own_work, uninterrupted
-from ..core.sizes import MIB, counted, format_size
+from ..core.sizes import MIB, counted, format_size, parse_size
 from ..core.spans import Finding, Span
-from ..rewrite import advice
-from ..rewrite.find import plans
+from ..rewrite.analysis import analysis_of
+from ..rewrite.findings import for_span, options_for
+from ..rewrite.search import Options
+from ..sources import probes
 from ..sources import session as sessions
 from ..sources.arrays import local_variables
 from ..sources.host import process_memory
 from ..sources.session import reading
 from ..views.card import card
 from ..views.parts import Headline, Page
-from .rewrite import Rewrite
+from .plan import Plan, Rewrite, rewrites
 from .shown import Shown, frame_of
 
 if TYPE_CHECKING:
@@ -185,12 +187,26 @@ class Report(Shown):
     def findings(self) -> list[Finding]:
         """The diagnosed causes, most important first."""
         with own_work():
-            return list(advice.for_span(self._record, self._span))
+            return list(for_span(self._record, self._span))
 
     def rewrites(self) -> list[Rewrite]:
         """Unverified candidates, best estimate first."""
         with own_work():
-            return [Rewrite(plan) for plan in plans(self._record, self._span)]
+            return rewrites(analysis_of(self._record, self._span))
+
+    def plan(self, budget: str | float | None = None) -> Plan:
+        """The checked edits that lower this peak: as far as they can, or to within `budget`."""
+        size = None if budget is None else parse_size(budget, self._capacity)
+        with own_work():
+            if self._span.failures:
+                for_span(self._record, self._span)  # the post-mortem says how much room there is
+            analysis = analysis_of(self._record, self._span)
+            fix = analysis.checked(options_for(analysis) if size is None else Options(size))
+            return Plan(analysis, fix, size)
+
+    def _capacity(self) -> int:
+        with sessions.get().holding() as session:
+            return limits.Target(session).capacity()
 
     def _page(self) -> Page:
         with own_work():
@@ -283,6 +299,8 @@ class track:  # noqa: N801 (it is used like a function)
         try:
             with uninterrupted(), shielded("starting to record", but=bad_limit):
                 measurement = Measurement(self._name, self._limit)
+                with measurement.session.books() as record:
+                    measurement.span.entry = probes.at_block(record.stacks, sys._getframe(1))
             for warning in measurement.warnings if measurement else ():
                 warnings.warn(warning, stacklevel=2)
         except BaseException as error:  # Ctrl-C, or a warning made an error: no __exit__ follows

@@ -1,58 +1,19 @@
-"""What the operands of a statement were when it ran: metadata, never references."""
+"""What the variables of some code were when it ran: metadata, never references."""
 
 import ast
 import functools
 import keyword
+import math
 import re
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from .stacks import split_lines
 
-
-class Tensor(NamedTuple):
-    """An array of exactly NumPy's or CuPy's class."""
-
-    library: str
-    shape: tuple[int, ...]
-    dtype: np.dtype[Any]
-    order: tuple[int, ...] = ()  # the axes, from the largest stride to the smallest
-    serial: int = -1
-    alone: bool = False  # it owned its block, and had no other name, view or holder
-    fresh: bool = False  # the expression that gave it also made it
-
-    @property
-    def size(self) -> int:
-        return int(np.prod(self.shape, dtype=object))
-
-    @property
-    def nbytes(self) -> int:
-        return self.size * self.dtype.itemsize
-
-
-class Plain(NamedTuple):
-    """A number, or a tuple, slice or dtype. A `literal` follows from the source alone."""
-
-    value: Any
-    literal: bool = False
-
-
-class Library(NamedTuple):
-    """A module that we know, or a name in it: ("cupy", "random.random")."""
-
-    module: str
-    name: str = ""
-
-
-class Function(NamedTuple):
-    """A function of the user's, by the place of its `def`."""
-
-    file: str
-    line: int
-
-
-Operand: TypeAlias = Tensor | Plain | Library | Function | None  # None is anything else
+# A value is one of the classes below; a tuple, list or dict of values; or None, for anything else.
+Variables: TypeAlias = dict[str, Any]
 
 
 class Source(NamedTuple):
@@ -64,19 +25,84 @@ class Source(NamedTuple):
     id: str | None = None
 
 
+@dataclass(frozen=True, slots=True)
+class Tensor:
+    """An array of exactly NumPy's or CuPy's class."""
+
+    library: str
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    strides: tuple[int, ...]
+    block: int  # the same for arrays that share memory; the serial, if it is positive
+    offset: int = 0
+    alone: bool = False  # it owned its block, and had no other name, view or holder
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+@dataclass(frozen=True, slots=True)
+class Constant:
+    """A number, a short string, a slice or a dtype."""
+
+    value: Any
+
+
+@dataclass(frozen=True, slots=True)
+class Library:
+    """A module that we know, or a name in it, such as `cupy.linalg.norm`."""
+
+    path: str
+
+
+@dataclass(eq=False)
+class Function:
+    """A function of the user's, by the place of its `def` or `lambda`."""
+
+    source: Source
+    name: str
+    line: int
+    globals: Variables
+    closure: Variables = field(default_factory=dict)
+    defaults: Variables = field(default_factory=dict)
+    is_fused: bool = False
+
+
+@dataclass(eq=False)
+class Object:
+    """An instance of one of the user's classes, or with `is_class` the class itself."""
+
+    attributes: Variables = field(default_factory=dict)
+    kind: "Object | None" = None  # its class, which has the inherited attributes too
+    is_class: bool = False
+
+
+class Entry(NamedTuple):
+    """The code that a span measured, with the variables that it mentions."""
+
+    source: Source
+    globals: Variables
+    locals: Variables | None = None  # inside a function
+    line: int = 0  # of the `with` statement, unless the whole text was measured
+    final: Variables | None = None  # the variables at the end
+
+
 class Probe(NamedTuple):
-    """One statement, at its first large allocation. Operands are keyed like `self.w`."""
+    """One statement's variables, at its first large allocation."""
 
     source: Source
     line: int
     column: int
-    operands: dict[str, Operand]
+    operands: Variables
 
 
 _MAGIC = re.compile(r"(\s*(?:[\w, ]+=\s*)?)(?:[%!]|\?|[\w.]+\?+\s*$)")
+_TIMER = re.compile(r"(\s*)%time(?:it)?(?:\s+-[nrp]\s*\d+|\s+-[tcqo])*\s+(?=\w)")
+WORD = re.compile(r"[^\W\d]\w*")
 
 
-@functools.lru_cache(32)
+@functools.lru_cache(512)
 def parse(text: str) -> ast.Module:
     """A cell's tree, in which a magic's line is a call that reads every name on it."""
     lines = list(split_lines(text))
@@ -85,24 +111,18 @@ def parse(text: str) -> ast.Module:
             return ast.parse("\n".join(lines))
         except SyntaxError as error:
             index = min(error.lineno or 1, len(lines)) - 1
-            if not (match := _MAGIC.match(lines[index])):
+            line = lines[index]
+            if timer := _TIMER.match(line):  # the statement keeps its columns
+                lines[index] = f"{timer[1]}if 1:".ljust(timer.end()) + line[timer.end() :]
+                continue
+            if not (match := _MAGIC.match(line)):
                 break
-            words = re.findall(r"[^\W\d]\w*", lines[index][len(match[1]) :])
+            words = WORD.findall(line[len(match[1]) :])
             names = [word for word in words if word.isidentifier() and not keyword.iskeyword(word)]
-            names *= not lines[index].startswith("%%")
-            lines[index] = f"{match[1]}__magic__({', '.join(names)})"
-        except (ValueError, RecursionError):
+            if line.startswith(("%%gpumem", "%%time ")) or line.strip() == "%%time":
+                lines[index] = ""
+            else:
+                lines[index] = f"{match[1]}__magic__({', '.join(names)})"
+        except (ValueError, RecursionError, MemoryError):
             break
     return ast.Module([], [])
-
-
-def path_of(node: ast.AST) -> str | None:
-    """`x`, `self.w` or `params['a']`: what can be looked up without running anything."""
-    if isinstance(node, ast.Name):
-        return node.id
-    if isinstance(node, ast.Attribute) and (base := path_of(node.value)):
-        return f"{base}.{node.attr}"
-    constant = isinstance(node, ast.Subscript) and isinstance(node.slice, ast.Constant)
-    if constant and isinstance(node, ast.Subscript) and (base := path_of(node.value)):
-        return f"{base}[{ast.unparse(node.slice)}]"
-    return None

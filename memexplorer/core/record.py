@@ -4,6 +4,7 @@ import threading
 import time
 import weakref
 from collections import Counter, deque
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,7 +16,18 @@ from .recorder import hot
 from .spans import Batch, Span, Tally, sum_by
 from .stacks import Stacks
 
-MAX_SPANS = 1000
+MAX_SPANS, _RECENT = 1000, 200
+
+
+class Applied(NamedTuple):
+    """A fix that is in the notebook."""
+
+    span: Span  # the run that it was made for
+    before: int
+    promised: int
+    edits: dict[Source, str]
+    cells: dict[str, tuple[str, str]]  # the old and new text of the editor's cells, by id
+    message: str
 
 
 class Record:
@@ -34,8 +46,8 @@ class Record:
         self.failure_times: deque[tuple[int, int]] = deque(maxlen=200)  # with their spaces
         # A sample of the latest copies, for timelines: time, space, kind and size.
         self.copy_times: deque[tuple[int, int, int, int]] = deque(maxlen=2000)
-        # By the text of the cell to measure again: its run before a fix, and the edited cell.
-        self.fixed: dict[str, tuple[Span, Source]] = {}
+        self.fixed: dict[str, Applied] = {}  # by the text of the cell to measure again
+        self.helpers: set[str] = set()  # the functions that fixes have added, run yet or not
         self.tracks_host = self.tracks_gpu = False
         self.next_serial = first_serial
 
@@ -43,6 +55,12 @@ class Record:
         self.open.append(span)
         # A WeakSet's callback is written in Python, and would swallow Ctrl-C.
         self._known.add(weakref.ref(span, self._known.discard))
+
+    def keep(self, span: Span) -> None:
+        """Add a finished span. The variables of small ones are needed only as recent callers."""
+        self.spans.append(span)
+        if len(self.spans) > _RECENT and not (old := self.spans[-_RECENT - 1]).is_worth_reading:
+            old.entry = None
 
     def drain(self) -> None:
         """Fold in what the recorder has logged."""

@@ -8,7 +8,7 @@ import numpy as np
 
 from . import events as ev
 from .names import Array, Names
-from .operands import Probe, Source
+from .operands import Entry, Probe, Source
 from .stacks import Frame
 
 
@@ -205,6 +205,7 @@ class Span:
     error: str | None = None
     notes: list[str] = field(default_factory=list)
     source: Source | None = None  # of a cell
+    entry: Entry | None = None
     probes: list[Probe] | None = None  # None for a silent cell
     failures: list[Failure] = field(default_factory=list)
     # Count and bytes, by stack, kind and flags.
@@ -213,6 +214,7 @@ class Span:
     allocators: tuple[Allocator, Allocator] = (Allocator(), Allocator())  # before and after
     first_uses: int = 0  # of libraries and FFT plans, which take memory outside the pool
     released: bool = False  # whether it tried to release the cache
+    analysis: Any = None  # what the rewriter has worked out
     findings: list[Finding] | None = None  # None until somebody asks
 
     @property
@@ -222,6 +224,11 @@ class Span:
     @property
     def is_empty(self) -> bool:
         return not (self.tallies or self.workers or self.failures or self.findings)
+
+    @property
+    def is_worth_reading(self) -> bool:
+        """Whether it needed enough memory for a rewrite to matter."""
+        return bool(self.failures) or any(t.peak >= 4 * ev.LARGE for t in self.tallies.values())
 
     def tally(self, space: int) -> Tally:
         """An empty one where nothing happened."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ..core import events as ev
-from ..core.operands import Plain, Tensor, parse
+from ..core.operands import Constant, Tensor, parse
 from ..core.sizes import MIB, format_size
 from ..core.spans import Failure, Finding, Span, finding_at
 from . import hidden, segments
@@ -184,7 +184,9 @@ def sacrifices(case: PostMortem, need: int) -> Iterator[Remedy]:
         yield Remedy("What is already live leaves no room; `%gpumem who` shows it.", "who")
         return
     lengths = {
-        f"`{n}`": v.value for n, v in named.items() if isinstance(v, Plain) and type(v.value) is int
+        f"`{n}`": v.value
+        for n, v in named.items()
+        if isinstance(v, Constant) and type(v.value) is int
     }
     lengths |= {
         f"the length of `{n}`": v.shape[0]

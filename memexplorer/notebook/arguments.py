@@ -134,8 +134,8 @@ _command("free", f"[WHAT ...]: release {', '.join(WORDS)} or all").add_argument(
 _limit = _command("limit", "[SIZE|PERCENT|off] [--device I]: show or set the pool's limit")
 _limit.add_argument("size", nargs="?")
 _limit.add_argument("--device", type=int)
-_command("fix", "[N]: check and list a cell's rewrites").add_argument("cell", nargs="?")
-_command("apply", "K: put rewrite K of that list into a new cell").add_argument(
+_command("fix", "[N]: a cell's checked plan, and its choices").add_argument("cell", nargs="?")
+_command("apply", "K: put the plan (1) or a choice into a new cell").add_argument(
     "number", type=int, metavar="K"
 )
 _save = _command("save", "PATH [--force]: save the recording, or export .html, .csv or .pickle")

@@ -1,50 +1,82 @@
-// Cards ship each button hidden, beside the magic to type. While this kernel can be reached,
-// a style sheet swaps the two.
+// Cards ship each button hidden, beside the magic to type. While this kernel can be reached, a
+// style sheet swaps the two. It goes by `data-` attributes, which an untrusted notebook strips.
 export default {
   initialize({ model }) {
-    const key = model.get("key");
+    const mine = `[data-mx="${model.get("key")}"]`;
     const style = document.createElement("style");
     style.textContent = `
-      .mx-button-${key} { display: inline-block !important; }
-      .mx-magic-${key} { display: none !important; }
-      .mx-button-${key}:disabled { opacity: 0.5; cursor: progress !important; }`;
+      button${mine} { display: inline-block !important; }
+      span${mine} { display: none !important; }
+      button${mine}:disabled { opacity: 0.5; cursor: progress !important; }`;
     document.head.append(style);
 
     const waiting = new Map();
+    const ask = (element, request, more) => {
+      const click = Math.random().toString(36).slice(2);
+      waiting.set(click, request);
+      const { command } = element.dataset;
+      const editor = command.startsWith("fix") ? readEditor(model, element) : {};
+      model.send({ click, command, ...editor, ...more });
+    };
+
     const onClick = (event) => {
-      const button = event.target.closest?.(`.mx-button-${key}`);
+      const button = event.target.closest?.(`button${mine}`);
       if (!button) return;
       // A button inside an answer, such as Undo, replaces that answer.
-      const note = (button.closest(".mx-answer") ?? button).closest(".mx-note");
+      const live = button.closest(".mx-live");
+      const note = live ?? (button.closest(".mx-answer") ?? button).closest(".mx-note");
       const answer =
         note.querySelector(":scope > .mx-answer") ?? note.appendChild(document.createElement("div"));
       answer.className = "mx-answer";
       answer.textContent = "Waiting for the kernel…";
-      const click = Math.random().toString(36).slice(2);
-      waiting.set(click, { button, answer });
       button.disabled = true;
-      model.send({ click, command: button.dataset.command });
+      ask(button, { button, answer, live });
     };
     document.addEventListener("click", onClick, true);
 
+    // A fix's note is drawn afresh when its cell is moved or the page is loaded, so it asks how
+    // things stand. That is also when a card that had no time to find its fix gets one.
+    const greeted = new WeakSet();
+    const greet = (root) => {
+      for (const live of root.querySelectorAll?.(`.mx-live${mine}`) ?? []) {
+        if (greeted.has(live)) continue;
+        greeted.add(live);
+        const searches = Boolean(live.querySelector('[data-command^="fix find"]'));
+        ask(live, { live }, searches ? { searches } : { cells: null });
+      }
+    };
+    const observer = new MutationObserver((changes) => {
+      for (const change of changes) change.addedNodes.forEach(greet);
+    });
+    observer.observe(document.body, { childList: true, subtree: true });
+    greet(document);
+
     model.on("msg:custom", (message) => {
-      const { button, answer } = waiting.get(message.click) ?? {};
-      if (!button) return; // clicked in another tab
-      if (message.edit) return model.send({ ...message.then, result: edit(model, message.edit) });
-      answer.innerHTML = message.html;
+      const request = waiting.get(message.click);
+      if (!request) return; // clicked in another tab
+      const { button, answer, live } = request;
+      if (message.edits) return model.send({ ...message.then, result: edit(model, message.edits) });
+      const place = message.progress ? answer : (live ?? answer);
+      if (place && message.html) place.innerHTML = message.html;
       if (message.progress) return;
-      button.disabled = false;
-      if (button.dataset.command.startsWith("free")) button.remove(); // its figure is out of date
       waiting.delete(message.click);
+      if (!button) return;
+      button.disabled = false;
+      if (!button.dataset.command.startsWith("who")) button.remove(); // it is out of date
     });
 
     const stop = () => {
       style.remove();
+      observer.disconnect();
       document.removeEventListener("click", onClick, true);
+      for (const { answer } of waiting.values()) {
+        if (answer) answer.textContent = "The kernel has stopped. Run the cell again.";
+      }
+      waiting.clear();
     };
     const context = model.widget_manager?.context;
     context?.sessionContext?.statusChanged.connect((_, status) => {
-      if (["restarting", "autorestarting", "dead"].includes(status)) stop();
+      if (["restarting", "autorestarting", "terminating", "dead"].includes(status)) stop();
     });
     context?.sessionContext?.kernelChanged.connect(stop);
     context?.disposed.connect(stop);
@@ -53,15 +85,33 @@ export default {
 };
 
 // `context` is JupyterLab's and Notebook 7's, and no promised interface.
-function edit(model, { id, before, after }) {
-  const notebook = model.widget_manager?.context?.model?.sharedModel;
-  if (!notebook?.cells) return "unsupported";
-  const cell = notebook.cells.find((candidate) => candidate.getId() === id);
-  if (!cell) return "missing";
-  if (cell.getSource() !== before) return "stale";
-  const undo = cell.undoManager ?? notebook.undoManager;
-  undo?.stopCapturing();
-  cell.transact(() => cell.updateSource(0, before.length, after), true);
-  undo?.stopCapturing();
+function notebookOf(model) {
+  return model.widget_manager?.context?.model?.sharedModel;
+}
+
+// The code cells, and the one that an element is in: a copy of a cell has the same buttons.
+function readEditor(model, element) {
+  const cells = notebookOf(model)?.cells;
+  if (!cells) return {};
+  const index = element.closest(".jp-Cell")?.dataset.windowedListIndex;
+  return {
+    host: cells[index]?.getId(),
+    cells: cells
+      .filter((cell) => cell.cell_type === "code")
+      .map((cell) => ({ id: cell.getId(), source: cell.getSource() })),
+  };
+}
+
+// All of the edits, or none.
+function edit(model, edits) {
+  const notebook = notebookOf(model);
+  const cells = edits.map(({ id }) => notebook.cells.find((cell) => cell.getId() === id));
+  if (edits.some(({ before }, i) => cells[i]?.getSource() !== before)) return "stale";
+  edits.forEach(({ before, after }, i) => {
+    const undo = cells[i].undoManager ?? notebook.undoManager;
+    undo?.stopCapturing();
+    cells[i].transact(() => cells[i].updateSource(0, before.length, after), true);
+    undo?.stopCapturing();
+  });
   return "done";
 }

@@ -20,6 +20,7 @@ from ..core.operands import Source
 from ..core.recorder import RECORD, hot, own_work, uninterrupted
 from ..core.sizes import MIB, format_size, parse_size
 from ..core.stacks import Cell, split_lines
+from ..sources import probes
 from ..sources import session as sessions
 from ..sources.patches import Patches
 from ..views.card import failure_card, one_line
@@ -177,7 +178,10 @@ class Cells:
         self._sources.running = Cell(None, info.raw_cell, 0, getattr(info, "cell_id", None))
         options = self._options(split_lines(info.raw_cell))
         if options or self.session.holds:
-            self._turn.run = _Run(options, is_cell=True)
+            self._turn.run = run = _Run(options, is_cell=True)
+            with self.session.books() as record:
+                source = Source("In[]", info.raw_cell)
+                run.span.entry = probes.at_cell(record.stacks, source, self.shell.user_ns)
 
     def _close(self, turn: _Turn, error: type | None) -> None:
         run, turn.run = turn.run, None
@@ -188,11 +192,10 @@ class Cells:
         running = self._sources.running
         if running and running.number is None and self._turn.info.store_history:
             self._sources.running = running._replace(number=number)
-            if self._turn.run:
-                self._turn.run.span.cell = number
-                self._turn.run.span.source = Source(
-                    f"In[{number}]", running.text, number, running.id
-                )
+            if span := self._turn.run and self._turn.run.span:
+                span.cell = number
+                span.source = Source(f"In[{number}]", running.text, number, running.id)
+                span.entry = span.entry and span.entry._replace(source=span.source)
         self._sources.compiled(file, code, raw)
 
     def _after(self, result: Any) -> None:

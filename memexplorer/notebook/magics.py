@@ -66,18 +66,26 @@ class Commands:
     def clicked(self, bridge: Any, message: dict[str, Any]) -> None:
         """A card's button sent its command."""
         page: Page | None = say("That did not work; see the log for the cause.")
+        is_answered = True
+
+        def send(answer: dict[str, Any]) -> None:
+            nonlocal is_answered
+            is_answered &= "edits" not in answer  # the editor replies, and we are called again
+            bridge.send({"click": message["click"], **answer})
+
         try:
-            if message["command"].startswith(("apply", "undo", "trade")):
+            if message["command"].startswith("fix"):
                 with own_work():
-                    page = self._fixes.clicked(bridge, message)
+                    page = self._fixes.clicked(message, send)
             else:
                 page = self.answer(message["command"]) or say("Done.")
-        except UsageError as error:
+        except (UsageError, ValueError) as error:
             page = say(str(error))
         finally:
             if page:
                 page.framed = False
-                bridge.send({"click": message["click"], "html": page.html()})
+            if is_answered:
+                send({"html": page and page.html()})
 
     def _span(self, key: str | None) -> Span:
         """The cell asked for, or else the latest one that touched memory."""
@@ -116,7 +124,7 @@ class Commands:
         return holdings.diff(difference)
 
     def fix(self, arguments: argparse.Namespace) -> Page:
-        return self._fixes.listing(self._span(arguments.cell))
+        return self._fixes.listing(self._span(arguments.cell), self._span(None))
 
     def apply(self, arguments: argparse.Namespace) -> Page:
         return self._fixes.insert(arguments.number, self._span(None))

@@ -4,6 +4,7 @@ import linecache
 import re
 import threading
 from collections import OrderedDict
+from itertools import zip_longest
 from typing import Any
 
 from ..core.stacks import Cell, split_lines
@@ -52,6 +53,13 @@ class CellSources:
                 if _TIMED.match(line):
                     return cell._replace(offset=i + header.blank_lines(lines[i:]))
         number = getattr(self._shell.compile, "_filename_map", {}).get(file)
-        if number is not None:  # it ran before we were loaded
-            return Cell(number, "".join(linecache.getlines(file)))
-        return None
+        if number is None:
+            return None
+        # It ran before we were loaded. What IPython compiled differs from it in its magics.
+        code = "".join(linecache.getlines(file))
+        raw = "".join(self._shell.history_manager.input_hist_raw[number : number + 1])
+        lines = (split_lines(text.strip()) for text in (raw, code))
+        is_same = all(a == b or "get_ipython()" in b for a, b in zip_longest(*lines, fillvalue=""))
+        offset = header.blank_lines(split_lines(raw))
+        self._by_file[file] = Cell(number, raw, offset) if is_same else Cell(number, code)
+        return self._by_file[file]

@@ -4,11 +4,11 @@ import ast
 import bisect
 import functools
 import math
-import re
 from collections import defaultdict
+from collections.abc import Iterable
 
-from ..core.operands import parse
-from .text import FUNCTIONS, Text, blocks_of, lines_of
+from ..core.operands import WORD, parse
+from .text import FUNCTIONS, LOOPS, Text, blocks_of, walk
 
 _REFLECTION = {"locals", "globals", "vars", "eval", "exec", "get_ipython"}
 _EVALUATORS = ("eval", "evaluate", "query")  # pandas and numexpr look up the names in a string
@@ -27,7 +27,7 @@ def reads(node: ast.AST) -> set[str]:
             found.add(part.target.id)
         elif isinstance(part, ast.Call) and getattr(part.func, "attr", "") in _EVALUATORS:
             strings = (node.value for node in ast.walk(part) if isinstance(node, ast.Constant))
-            found.update(re.findall(r"\w+", " ".join(map(str, strings))))
+            found.update(WORD.findall(" ".join(map(str, strings))))
         if isinstance(part, ast.Lambda):
             found |= reads(part.body) - {arg.arg for arg in part.args.args}
             pending.append(part.args)
@@ -53,6 +53,30 @@ def writes(node: ast.AST) -> set[str]:
     return found
 
 
+@functools.lru_cache(1024)
+def declared(scope: ast.AST) -> set[str]:
+    """The names that a function declares `global` or `nonlocal`."""
+    found = (node for node in walk(scope) if isinstance(node, ast.Global | ast.Nonlocal))
+    return {name for node in found for name in node.names}
+
+
+@functools.lru_cache(1024)
+def local_names(scope: ast.AST) -> set[str]:
+    """The variables of a function; a module has none."""
+    if not isinstance(scope, (*FUNCTIONS, ast.Lambda)):
+        return set()
+    names = {node.arg for node in walk(scope.args) if isinstance(node, ast.arg)}
+    pending: list[ast.AST] = list(scope.body) if isinstance(scope.body, list) else []
+    for node in pending:
+        if isinstance(node, (*FUNCTIONS, ast.ClassDef)):
+            names.add(node.name)
+        elif isinstance(node, ast.Name | ast.alias):
+            names |= writes(node)
+        elif not isinstance(node, ast.Lambda) and not hasattr(node, "generators"):
+            pending += ast.iter_child_nodes(node)
+    return names - declared(scope)
+
+
 def mentions(node: ast.AST) -> set[str]:
     return reads(node) | writes(node)
 
@@ -60,19 +84,21 @@ def mentions(node: ast.AST) -> set[str]:
 def _stores(statement: ast.stmt) -> set[str]:
     """The names that a statement assigns for certain."""
     targets = statement.targets if isinstance(statement, ast.Assign) else []
-    return {target.id for target in targets if isinstance(target, ast.Name)}
+    parts = (part for target in targets for part in getattr(target, "elts", [target]))
+    return {part.id for part in parts if isinstance(part, ast.Name)}
 
 
 def free_names(node: ast.AST) -> set[str]:
     """What a function, class or generator reads from outside itself."""
-    declarations = (part for part in ast.walk(node) if isinstance(part, ast.Global | ast.Nonlocal))
-    shared = {name for part in declarations for name in part.names}
+    shared = declared(node)
     if not isinstance(node, FUNCTIONS):
         return reads(node) | shared
     own = {arg.arg for arg in ast.walk(node.args) if isinstance(arg, ast.arg)}
-    return (reads(node) - own.union(*map(_stores, node.body))) | reads(node.args) | shared
+    outside = set().union(reads(node.args), *map(reads, node.decorator_list))
+    return (reads(node) - own.union(*map(_stores, node.body))) | outside | shared
 
 
+@functools.lru_cache(1024)
 def deferred_reads(scope: ast.AST) -> set[str]:
     """Names that code inside `scope` may read at some later time."""
     found, pending = set(), list(ast.iter_child_nodes(scope))
@@ -133,91 +159,133 @@ class _Block:
         return {name for name in self._reads if self.fate(name)[0]}
 
 
+def _reflects(tree: ast.AST) -> set[str] | None:
+    """The names that `eval`, `globals()` and the like may read there, or None for any."""
+    found: set[str] = set()
+    explained: set[ast.AST] = set()
+    for node in walk(tree):
+        match node:
+            case ast.Call(ast.Name("eval" | "exec") as name, [ast.Constant(str(code)), *_]) | ast.Subscript(ast.Call(ast.Name("globals" | "locals") as name), ast.Constant(str(code))):  # fmt: skip
+                found.update(WORD.findall(code))
+                explained.add(name)
+            case ast.Call(ast.Name("vars") as name, [_]):
+                explained.add(name)
+            case ast.Call(ast.Name("__magic__"), [ast.Name("run"), ast.Name("i"), *_]):
+                return None
+            case ast.Name(name) if name in _REFLECTION and node not in explained:
+                return None
+    return found
+
+
+@functools.lru_cache(1024)
+def _readings(cell: str) -> tuple[set[str] | None, set[str]]:
+    """What a cell may read when it runs, or None for anything; and what its functions may."""
+    tree = parse(cell)
+    if not tree.body:  # another language, perhaps, which is given variables by name
+        return set(WORD.findall(cell)), set()
+    hidden = _reflects(tree)
+    return None if hidden is None else hidden | _Block(tree.body).takes(), deferred_reads(tree)
+
+
+class Readers:
+    """The names that the rest of a notebook may read."""
+
+    def __init__(self, cells: Iterable[str], by_functions: Iterable[str] = ()) -> None:
+        self._cells = {cell: _readings(cell) for cell in cells}
+        self._called = set(by_functions).union(*(called for _, called in self._cells.values()))
+
+    def at_any_call(self, name: str) -> bool:
+        return name in self._called
+
+    def cell_that_reads(self, name: str) -> str | None:
+        found = (c for c, (names, _) in self._cells.items() if names is None or name in names)
+        return next(found, None)
+
+
 class Liveness:
     """What may read the names of a text, given the notebook's other cells."""
 
-    def __init__(self, text: Text, cells: list[str]) -> None:
-        self._text = text
-        trees = list(map(parse, cells))
-        self._called = set().union(*map(deferred_reads, trees))
-        self._elsewhere = set().union(*(_Block(tree.body).takes() for tree in trees))
+    def __init__(self, text: Text, readers: Readers) -> None:
+        self._text, self._readers = text, readers
         self._blocks = {id(block): block for _, block in text.home.values()}
         self._block = functools.cache(lambda key: _Block(self._blocks[key]))
-        self._deferred = functools.cache(deferred_reads)
-        self._carried = functools.cache(lambda owner: _Block(owner.body).takes() & writes(owner))
+        self._reflects = functools.cache(_reflects)
 
     def is_top_level(self, statement: ast.stmt) -> bool:
         return self._text.scope(statement) is self._text.tree
 
-    def tries_around(self, statement: ast.stmt) -> list[ast.Try | ast.TryStar]:
+    def _tries_around(self, statement: ast.stmt) -> list[ast.Try | ast.TryStar]:
         owners = (owner for _, owner, _ in self._text.around(statement))
         return [owner for owner in owners if isinstance(owner, ast.Try | ast.TryStar)]
 
     def is_captured(self, name: str, statement: ast.stmt) -> bool:
-        """Whether code of this text that we cannot follow may read it at any moment."""
+        """Whether code that we cannot follow may read it at any moment."""
         scope = self._text.scope(statement)
-        if isinstance(scope, ast.ClassDef) or reads(scope) & _REFLECTION:
+        hidden = self._reflects(scope)
+        if isinstance(scope, ast.ClassDef) or hidden is None or name in hidden:
             return True
-        guarded = any(name in _read_by_clauses(owner) for owner in self.tries_around(statement))
-        return guarded or name in self._deferred(scope)
-
-    def is_called_for(self, name: str, statement: ast.stmt) -> bool:
-        """Whether another cell's function reads it, so that any call that we cannot follow may."""
-        return name in self._called and self.is_top_level(statement)
-
-    def carries(self, names: set[str], statement: ast.stmt) -> bool:
-        """Whether one of them passes from a run of the cell, or a turn of a loop, to the next."""
-        for _, owner, _ in self._text.around(statement):
-            if isinstance(owner, FUNCTIONS):
-                break
-            if isinstance(owner, ast.Module | ast.For | ast.While) and names & self._carried(owner):
-                return True
-        return False
+        if scope is self._text.tree and self._readers.at_any_call(name):
+            return True
+        guarded = any(name in _read_by_clauses(owner) for owner in self._tries_around(statement))
+        return guarded or name in deferred_reads(scope)
 
     def read_after(self, name: str, statement: ast.stmt) -> bool:
-        if self.is_captured(name, statement) or self.is_called_for(name, statement):
+        if self.is_captured(name, statement):
             return True
+        owners = [owner for _, owner, _ in self._text.around(statement)]
+        # Under `try` or `with`, an error may skip an assignment, and the code go on without it.
+        may_skip = any(isinstance(owner, ast.Try | ast.TryStar | ast.With) for owner in owners)
         for inner, owner, block in self._text.around(statement):
             read, replaced = self._block(id(block)).fate(name, self._text.position[inner] + 1)
             if read:
                 return True
-            # Under `try`, an error may skip the assignment and the code go on with the old value.
-            if replaced and inner is statement and not self.tries_around(statement):
+            if replaced and inner is statement and not may_skip:
                 return False
             if isinstance(owner, FUNCTIONS):
                 return False
-            if isinstance(owner, ast.For | ast.AsyncFor | ast.While) and name in _takes(owner):
+            if isinstance(owner, LOOPS) and name in _takes(owner):
                 return True
         # A cell can be run again, and other modules may import any top-level name of a file.
-        is_file = self._text.source.cell is None
-        return is_file or name in self._elsewhere or self._block(id(block)).fate(name)[0]
-
-    @functools.cached_property
-    def _assignments(self) -> dict[str, list[int]]:
-        """The lines on which each name is assigned outside functions, in order."""
-        lines = defaultdict(list)
-        pending: list[ast.AST] = [self._text.tree]
-        while pending:
-            if isinstance(node := pending.pop(), ast.Name) and isinstance(node.ctx, ast.Store):
-                lines[node.id].append(node.lineno)
-            elif not isinstance(node, FUNCTIONS):
-                pending += ast.iter_child_nodes(node)
-        return {name: sorted(found) for name, found in lines.items()}
-
-    def may_drop(self, name: str, statements: list[ast.stmt]) -> bool:
-        """Whether these statements, which own their lines, may leave the name unassigned."""
-        if self.read_after(name, statements[-1]):
-            return False
-        if not self.is_top_level(statements[0]):
+        if self._text.source.cell is None or self._block(id(block)).fate(name)[0]:
             return True
-        # Another assignment in the cell would show through, with a value that is not the old one.
-        lines, inside = self._assignments[name], lines_of(statements[0], statements[-1])
-        return lines[0] in inside and lines[-1] in inside
+        return self._readers.cell_that_reads(name) is not None
 
-    @functools.cached_property
-    def last_bound(self) -> dict[str, int]:
-        """For each name, the line that ends the last top-level statement to bind it."""
-        body = (
-            s for s in self._text.tree.body if not isinstance(s, ast.FunctionDef | ast.ClassDef)
+    def is_needed(self, name: str, statements: list[ast.stmt]) -> bool:
+        """Whether a name that these statements assign must have its value after them.
+
+        A top-level name that the cell does not read again is a result, which the user will want.
+        """
+        if self.read_after(name, statements[-1]):
+            return True
+        last = max((i for i, s in enumerate(statements) if name in _stores(s)), default=-1)
+        is_used = any(
+            name in reads(s) and not isinstance(s, ast.Assert) for s in statements[last + 1 :]
         )
-        return {name: s.end_lineno or 0 for s in body for name in writes(s)}
+        return self.is_top_level(statements[0]) and not is_used
+
+    def is_assigned_elsewhere(self, name: str, statements: list[ast.stmt]) -> bool:
+        """Whether another assignment in the cell would show through, if these made none."""
+        homes = self._text.home
+        others = (s for s in homes if s not in statements and name in _bound_by(s))
+        return any(map(self.is_top_level, others))
+
+    def is_bound_after(self, name: str, statement: ast.stmt) -> bool:
+        """Whether this text's own code has assigned it for certain by the end of a statement."""
+        for inner, owner, block in self._text.around(statement):
+            end = self._text.position[inner] + (inner is statement)
+            for earlier in reversed(block[:end]):
+                if name in _stores(earlier):
+                    return True
+                if any(isinstance(n, ast.Del) for n in walk(earlier)) and name in writes(earlier):
+                    return False
+            if isinstance(owner, FUNCTIONS):
+                return name in {node.arg for node in walk(owner.args) if isinstance(node, ast.arg)}
+            if isinstance(owner, LOOPS) and name in writes(owner):
+                return False
+        return False
+
+
+def _bound_by(statement: ast.stmt) -> set[str]:
+    """The names that a statement assigns itself, and not by those inside it."""
+    parts = (part for part in ast.iter_child_nodes(statement) if not isinstance(part, ast.stmt))
+    return set().union(*map(writes, parts))

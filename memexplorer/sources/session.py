@@ -224,7 +224,7 @@ class Session:
                 span.end = record.latest
                 record.open.remove(span)
                 if keep:
-                    record.spans.append(span)
+                    record.keep(span)
                 if not self.closed and all(other.probes is None for other in record.open):
                     hot.watch_sites(None)
                 trace.stop()
@@ -237,6 +237,9 @@ class Session:
             self._drain()  # the Python recorder gives blocks their serials only then
         span.names = self.names.read(variables, self.shell.hidden())
         span.after = self.levels()
+        if span.entry and span.is_worth_reading:
+            with shielded("noting variables"):
+                span.entry = probes.at_the_end(self.record.stacks, span.entry, variables)
         if pytorch.running() and HAS_GIL:
             with shielded("reading PyTorch's history"):
                 span.tensors = pytorch.named_tensors(variables, self.shell.hidden())
@@ -289,7 +292,7 @@ class Session:
             return
         # The Python recorder gives blocks their serials only when it is drained.
         with shielded("noting operands"), self.record.lock if COMPILED else self.books():
-            found = probes.take(self.record, sys._getframe(1), self._probed)
+            found = probes.take(self.record.stacks, sys._getframe(1), self._probed)
             for span in self.record.open:
                 if span.probes is not None:
                     span.probes += found

@@ -9,7 +9,8 @@ from ..core.record import Record
 from ..core.sizes import KIB, counted, format_size
 from ..core.spans import Finding, Level, Span
 from ..diagnose import diffs
-from ..rewrite.advice import for_span, offered, post_mortem
+from ..rewrite.analysis import analysis_of
+from ..rewrite.findings import for_span, offered
 from ..sources import session as sessions
 from . import diagnosis, fixes, palette, sketch
 from .holdings import advice, change_table, place
@@ -84,7 +85,7 @@ def _card(record: Record, span: Span, found: list[Finding]) -> Page:
         if not _is_dwarfed(span, space):
             parts += _line_table(record, span, own, len(spaces))
     parts += diagnosis.workers(span)
-    parts += _since_the_fix(record, span, busiest)
+    parts += fixes.since_the_fix(record, span, busiest)
     parts += _findings(record, span, found[:3])
     parts += diagnosis.driver_calls(record, span)
     parts += map(Note, queries.caveats(record, span))
@@ -117,12 +118,13 @@ def _findings(record: Record, span: Span, found: list[Finding]) -> list[Part]:
         if sessions.writing(record) is None:  # a command would act on this process, not on that one
             parts += advice([replace(finding, command="")])
         elif finding.command.startswith("fix") or finding.kind == "temporaries":
-            parts.append(
-                Note(finding.message, palette.PEAK, fixes.buttons(span, offered(record, span)))
-            )
+            if fix := offered(analysis_of(record, span)):
+                parts.append(fixes.offer(span, finding.message, fix))
+            else:
+                parts += advice([replace(finding, command="")])
         else:
             parts += advice([finding])
-        if finding.kind == "out_of_memory" and (case := post_mortem(span)):
+        if finding.kind == "out_of_memory" and (case := analysis_of(record, span).post_mortem):
             parts += diagnosis.live_at_failure(case)
     return parts
 
@@ -136,28 +138,6 @@ def failure_card(record: Record, span: Span) -> Page:
         bar = [level_bar(failure.space, failure.level)] if ev.is_gpu(failure.space) else []
         related = [f for f in found if f.kind in ("out_of_memory", "leak", "held_by_traceback")]
         return Page([_failed(record, span), *bar, *_findings(record, span, related[:3])])
-
-
-def _since_the_fix(record: Record, span: Span, space: int | None) -> list[Part]:
-    entry = record.fixed.get(span.source.text.strip()) if span.source else None
-    if entry is None or space is None or entry[0].start >= span.start:
-        return []
-    before, edited = entry
-    later = (s.source for s in record.spans if before.start < s.start <= span.start)
-    if not any(
-        s and (s.text.strip() == edited.text.strip() or (s.id and s.id == edited.id)) for s in later
-    ):
-        return [Note(f"The fix is not in effect yet: run {edited.file} first.", palette.GREY)]
-    old, new = (queries.own_peak(record, run, space) for run in (before, span))
-    if old is None or new is None or before.error:
-        return []
-    sentence = (
-        f"Before the fix, in {before.title}, the peak was {format_size(old)}; now it is "
-        f"{format_size(new)}"
-    )
-    if max(old - before.tally(space).peak, new - span.tally(space).peak) >= ev.LARGE:
-        sentence += ", without credit for freeing an earlier run's results"
-    return [Note(f"{sentence}.", palette.GOOD if new < old else palette.GREY)]
 
 
 def _chart(record: Record, span: Span, space: int, lines: list[Line]) -> list[Part]:

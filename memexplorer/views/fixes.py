@@ -1,98 +1,141 @@
-"""Rewrites: their buttons, previews and verdicts."""
+"""Fixes: their buttons, diffs and verdicts."""
 
 import math
 
-from ..core.sizes import format_size
+from ..core import queries
+from ..core.record import Record
+from ..core.sizes import MIB, format_size
 from ..core.spans import Span
 from ..diagnose.hidden import listing
-from ..rewrite.plan import Outcome, Plan
+from ..rewrite.fix import Fix, Outcome, Step
 from . import palette
-from .parts import Button, Fold, Note, Part, Snippet
+from .parts import Button, Fold, Live, Note, Part, Snippet
 
-_LABELS = {
-    "fuse": "Fuse",
-    "inplace": "In place",
-    "free_early": "Free early",
-    "chunk": "Chunk",
-    "all": "Rewrite all",
-}
+_DIFF_LINES = 150
 
 
-def label(plan: Plan) -> str:
-    return _LABELS[plan.kind] + ", overwriting" * bool(plan.assumes)
+def from_to(before: int | None, after: int | None) -> str:
+    """`768 → 54 MiB`."""
+    first, second = format_size(before), format_size(after)
+    return f"{first.removesuffix(second[second.index(' ') :])} → {second}"
 
 
-def verdict(outcome: Outcome) -> str:
+def verdict(outcome: Outcome, before: int | None, after: int | None) -> str:
     if not outcome.ok:
         return f"Refused: {outcome.reason}."
-    before, after = format_size(outcome.peak_before), format_size(outcome.peak_after)
-    ratio, speed, same = outcome.time_ratio or 1, "same speed", "identical result"
-    if ratio < 0.92:
+    ratio, speed, same = outcome.time_ratio or 1, "about as fast", "identical result"
+    if ratio < 0.87:
         speed = f"{1 / ratio:.1f}× faster"
-    elif ratio > 1.08:
+    elif ratio > 1.15:
         speed = f"{ratio:.1f}× slower"
     if outcome.ulps:
         same = f"same result but for rounding ({math.ceil(outcome.ulps):,} ulp)"
-    peak = f"{before} → {after} in these lines"
-    if outcome.estimated:
-        peak = f"about {peak} (estimated)"
-    trade = " A trade of time for memory." if outcome.is_trade else ""
-    return f"peak {peak}, {speed}, {same}.{trade}"
+    peak = f"{format_size(before)} → {format_size(after)}"
+    return f"peak {peak}{' (estimated)' * outcome.estimated}, {speed}, {same}."
 
 
-def conditions(plan: Plan) -> str:
-    removes = f" It no longer defines {listing(plan.removes, 12)}." if plan.removes else ""
-    return removes + (f" It assumes: {plan.assumes}" if plan.assumes else "")
+def conditions(fix: Fix) -> str:
+    removes = f" It no longer defines {listing(fix.removes, 12)}." if fix.removes else ""
+    return removes + "".join(f" {price}" for price in fix.prices)
 
 
-def diff(plan: Plan) -> Snippet:
-    lines = plan.diff.split("\n")[3:]
-    return Snippet(
-        "\n".join("…" if line.startswith("@@") else line for line in lines), is_diff=True
-    )
-
-
-def buttons(span: Span, offered: list[Plan]) -> list[Part]:
-    """For a card: a button for each of the best plans, and a preview of them."""
-    best = [plan for plan in offered if not plan.assumes and plan.source.cell is not None]
-    firsts = [plan for i, plan in enumerate(best) if plan.kind not in [p.kind for p in best[:i]]]
-    parts: list[Part] = [
-        Button(
-            label(plan), f"apply {plan.key} {span.start}", "-" if i else f"fix {span.cell or ''}"
+def limit(fix: Fix, budget: int | None = None) -> str:
+    """Whether the floor is reached, or else what is in the way."""
+    rest, floor = fix.peak_after - fix.floor, format_size(fix.floor)
+    over = ""
+    if budget is not None and fix.peak_after > budget:
+        over = f"That is {format_size(fix.peak_after - budget)} over the budget. "
+    elif budget is not None:
+        return f"That fits in {format_size(budget)}."
+    if rest <= max(fix.peak_before / 12, MIB / 16):
+        results = (
+            f"the results alone take {floor}" if fix.floor >= MIB / 16 else "nothing large is kept"
         )
-        for i, plan in enumerate(firsts * span.is_cell)
+        return f"{over}That is {'at' if rest * 50 <= fix.peak_before else 'close to'} the floor: {results}."
+    why = "; ".join(fix.obstacles[:2]) or "its arrays are all needed at once"
+    return f"{over}It goes no lower, though the results take only {floor}: {why}."
+
+
+def diffs(fix: Fix) -> list[Part]:
+    parts: list[Part] = []
+    for source in fix.edits:
+        lines = ("…" if line.startswith("@@") else line for line in fix.diff_of(source)[3:])
+        where = source.file if source.cell is not None else f"{source.file}, which is yours to edit"
+        parts += [Note(f"In {where}:"), Snippet("\n".join(lines), is_diff=True, most=_DIFF_LINES)]
+    return parts
+
+
+def is_clickable(span: Span, fix: Fix) -> bool:
+    return span.is_cell and all(source.cell is not None for source in fix.edits)
+
+
+def button(span: Span, fix: Fix) -> list[Part]:
+    """For a card: the one button, with the change beside it."""
+    magic = f"fix {span.cell or ''}".strip()
+    if not fix.is_finished:
+        return [Button("Find a fix", f"fix find {span.start}", magic)] if span.is_cell else []
+    peaks = from_to(fix.peak_before, fix.peak_after)
+    details = [*diffs(fix), Note(limit(fix) + conditions(fix))]
+    if not is_clickable(span, fix):
+        return [Fold(f"A fix: {peaks}", details, in_text=True)]
+    return [
+        Button(f"Fix: {peaks}", f"fix apply {span.start} {fix.key}", magic),
+        Fold("the change", details),
     ]
-    previews: list[Part] = []
-    for plan in (firsts or offered)[:2]:
-        previews += [Note(f"{label(plan)}, in {plan.source.file}.{conditions(plan)}"), diff(plan)]
-    return [*parts, Fold("Preview", previews)]
 
 
-def entry(number: int, span: Span, plan: Plan) -> Part:
-    """One rewrite in a list, checked or not."""
-    outcome = plan.outcome
-    result = (
-        verdict(outcome) if outcome else f"about {format_size(plan.saving)} less, not checked yet."
-    )
-    title = (
-        f"{number}. {label(plan)}, {plan.source.file.rpartition('/')[2]} line {plan.line}: {result}"
-    )
-    if outcome and not outcome.ok:
-        return Note(title)
-    extras: list[Part] = []
-    if plan.source.cell is None:
-        title += " It is in a file, which is yours to edit."
-    else:
-        extras.append(
-            Button(
-                "Apply",
-                f"apply {plan.key} {span.start}",
-                f"apply {number}" if outcome else f"fix {span.cell}",
-            )
+def offer(span: Span, message: str, fix: Fix) -> Part:
+    return Note(message, palette.PEAK, [Live(f"fix state {span.start}", button(span, fix))])
+
+
+def summary(fix: Fix, choices: list[Step], budget: int | None) -> list[Part]:
+    if not fix.changes:
+        sentence = (
+            f"Nothing lowers the peak of {format_size(fix.peak_before)}. {limit(fix, budget)}"
         )
-    extras.append(
-        diff(plan)
-        if number == 1 and outcome
-        else Fold("Preview", [diff(plan)], in_text=bool(outcome))
+        return [Note(sentence), *map(choice, choices)]
+    if fix.outcome:
+        title = verdict(fix.outcome, fix.peak_before, fix.peak_after)
+    else:
+        title = f"peak {from_to(fix.peak_before, fix.peak_after)}, not checked yet."
+    steps = [Note(f"Line {step.line}{_of(step, fix)}: {step.message}") for step in fix.steps]
+    colour = palette.GOOD if fix.outcome and fix.outcome.ok else palette.LIVE
+    extras = [*steps, *diffs(fix), Note(limit(fix, budget) + conditions(fix))]
+    return [Note(f"Fix: {title}", colour, extras), *map(choice, choices)]
+
+
+def _of(step: Step, fix: Fix) -> str:
+    return f" of In[{step.cell}]" if step.cell and len(fix.edits) > 1 else ""
+
+
+def choice(step: Step, *extras: Part) -> Note:
+    sentence = f"A choice, for {format_size(step.saved_bytes)} less: {step.message}"
+    return Note(sentence, palette.LIVE, extras)
+
+
+def since_the_fix(record: Record, span: Span, space: int | None) -> list[Part]:
+    """On the card of a rerun: what was promised, and what was measured."""
+    applied = record.fixed.get(span.source.text.strip()) if span.source else None
+    if applied is None or space is None or applied.span.start >= span.start:
+        return []
+    undo = [Button("Undo", f"fix undo {applied.span.start}", "-")] * bool(applied.cells)
+    ran = [
+        s.source for s in record.spans if s.source and applied.span.start < s.start <= span.start
+    ]
+    for source, text in applied.edits.items():
+        if not any(s.text.strip() == text.strip() or (s.id and s.id == source.id) for s in ran):
+            return [
+                Note(f"The fix is not in effect yet: run {source.file} first.", palette.GREY, undo)
+            ]
+    now = span.tally(space).peak
+    own = now if (own := queries.own_peak(record, span, space)) is None else own
+    is_credited = abs(own - applied.promised) < abs(now - applied.promised) - (1 << 14)
+    measured = own if is_credited else now
+    sentence = (
+        f"Before the fix, in {applied.span.title}, the peak was {format_size(applied.before)}; now it "
+        f"is {format_size(measured)}, against {format_size(applied.promised)} promised"
     )
-    return Note(title + conditions(plan), palette.GOOD if outcome else palette.LIVE, extras)
+    if is_credited:
+        sentence += " (without credit for freeing an earlier run's results)"
+    is_good = measured < applied.before and not span.error
+    return [Note(f"{sentence}.", palette.GOOD if is_good else palette.GREY, undo)]

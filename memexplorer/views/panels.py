@@ -11,7 +11,8 @@ from ..core.spans import Span
 from ..diagnose import diffs, findings
 from ..diagnose.holders import Held, Holdings
 from ..diagnose.segments import largest_request, segments
-from ..rewrite.advice import worthwhile
+from ..rewrite.analysis import analysis_of
+from ..rewrite.findings import offered
 from ..sources.session import writing
 from . import figures, fixes, holdings
 from .chart import Chart
@@ -205,11 +206,9 @@ class Fixes(Panel):
         latest = {
             span.source.id or span.source.text: span for span in self.cells()[-40:] if span.source
         }
-        best = [(span, plans[0]) for span in latest.values() if (plans := worthwhile(record, span))]
-        best.sort(key=lambda pair: -pair[1].saving)
-        parts = [
-            fixes.entry(number, span, plan) for number, (span, plan) in enumerate(best[:10], 1)
-        ]
+        found = ((span, offered(analysis_of(record, span))) for span in list(latest.values())[::-1])
+        best = sorted(((s, fix) for s, fix in found if fix), key=lambda pair: -pair[1].peak_before)
+        parts = [fixes.offer(span, f"{span.title}:", fix) for span, fix in best[:10]]
         self.text.value = self.board.html(parts or [Note("No cell has a rewrite worth making.")])
 
 

@@ -215,8 +215,7 @@ class Button:
         session = sessions.current()
         key = session.shell.offer_buttons() if session else None
         magic = (
-            f'<span class="mx-magic-{key}" style="white-space:nowrap">→ '
-            f"{Code(self.text()).html()}</span>"
+            f'<span data-mx="{key}" style="white-space:nowrap">→ {Code(self.text()).html()}</span>'
         )
         if key is None:
             return magic * bool(self.text())
@@ -224,7 +223,7 @@ class Button:
             f"display:none;cursor:pointer;border:1px solid {palette.LIVE};border-radius:4px;"
             "background:rgba(43,131,201,0.15);color:inherit;font-size:12px;padding:1px 9px"
         )
-        attributes = f'class="mx-button-{key}" data-command="{html.escape(self.command)}"'
+        attributes = f'data-mx="{key}" data-command="{html.escape(self.command)}"'
         return (
             f"<button {attributes} "
             f'style="{style}">{escape(self.label)}</button>{magic * bool(self.text())}'
@@ -235,17 +234,37 @@ class Button:
 
 
 @dataclass
+class Live:
+    """Parts that the kernel's answer to a click replaces. On coming into view, it sends `command`."""
+
+    command: str
+    parts: Sequence[Part]
+
+    def html(self) -> str:
+        session = sessions.current()
+        key = session.shell.offer_buttons() if session else None
+        attributes = f'class="mx-live" data-mx="{key}" data-command="{html.escape(self.command)}"'
+        return f'<div {attributes} style="margin-top:3px">{"".join(p.html() for p in self.parts)}</div>'
+
+    def text(self) -> str:
+        return "\n".join(filter(None, (part.text() for part in self.parts)))
+
+
+@dataclass
 class Snippet:
     """Lines of code, or of a diff."""
 
     code: str
     is_diff: bool = False
+    most: int = 40  # lines, in HTML
 
     def html(self) -> str:
         tints = {"+": "rgba(0,158,115,0.18)", "-": "rgba(224,98,13,0.18)"} if self.is_diff else {}
         lines = self.code.split("\n")
         body = ""
-        for line in lines if len(lines) <= 40 else [*lines[:39], f"… {len(lines) - 39} more lines"]:
+        if len(lines) > self.most:
+            lines[self.most - 1 :] = [f"… {len(lines) - self.most + 1} more lines"]
+        for line in lines:
             tint = f' style="background-color:{tints[line[:1]]}"' if line[:1] in tints else ""
             body += f"<div{tint}>{escape(clip(line, 200)) or ' '}</div>"
         style = (

@@ -1,12 +1,13 @@
 """Whether two runs left the same things behind."""
 
+import math
 import sys
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..sources.arrays import array_base, owner
-from .trials import to_host
+from ...sources.arrays import array_base, owner
+from .data import to_host
 
 # A float may differ by this many units in the last place of its own size plus its array's typical
 # size, and by what moving the inputs two such units does to it. A slip to float16 is 4,000 units
@@ -27,7 +28,8 @@ class Left(NamedTuple):
     shares: frozenset[tuple[str, bool]]  # the names on its block, and whether each is this object
 
 
-def gather(things: dict[str, Any]) -> dict[str, Left]:
+def gather(things: dict[str, Any], sample: int | None = None) -> dict[str, Left]:
+    """With `sample`, about so many values of each array are taken, from all over it."""
     flat = dict(things)
     for name, thing in things.items():
         if isinstance(thing, tuple | list):
@@ -40,14 +42,45 @@ def gather(things: dict[str, Any]) -> dict[str, Left]:
             shares = frozenset(
                 (n, a is thing) for n, a in arrays.items() if owner(a) is owner(thing)
             )
-            found[name] = Left(type(thing), to_host(thing), shares)
+            found[name] = Left(type(thing), to_host(_sampled(thing, sample)), shares)
         elif isinstance(thing, int | float | complex | np.generic):
             found[name] = Left(type(thing), np.asarray(thing), frozenset())
     return found
 
 
+def _sampled(array: Any, count: int | None) -> Any:
+    if count is None or array.size <= count:
+        return array
+    step = math.ceil((array.size / count) ** (1 / sum(n > 8 for n in array.shape))) | 1
+    return array[tuple(slice(None, None, step if n > 8 else 1) for n in array.shape)].copy()
+
+
+def compare_roughly(old: dict[str, Left], new: dict[str, Left]) -> None:
+    """At the real size, where long sums drift, and rounding flips a comparison now and then."""
+    for name, (_, before, _) in old.items():
+        after = new[name].data if name in new else None
+        if after is None or (before.dtype, before.shape) != (after.dtype, after.shape):
+            raise MismatchError(f"{name} is not the same at the real size")
+        before, after = before * 1.0, after * 1.0
+        finite = np.isfinite(before) & np.isfinite(after)
+        size = np.abs(before[finite]) + (np.median(np.abs(before[finite])) if finite.any() else 0)
+        allowed = (
+            min(8 * ULPS * float(np.finfo(before.dtype).eps), 0.008)
+            if before.dtype.itemsize < 8 or before.dtype == "c8"
+            else 1e-9
+        )
+        wrong = np.abs(before[finite] - after[finite]) > allowed * size
+        if wrong.sum() + (np.isfinite(before) != np.isfinite(after)).sum() > before.size // 500:
+            raise MismatchError(f"{name} differs by more than rounding at the real size")
+
+
 def compare(
-    old: dict[str, Left], new: dict[str, Left], nearby: list[dict[str, Left]], eps: float
+    old: dict[str, Left],
+    new: dict[str, Left],
+    nearby: list[dict[str, Left]],
+    eps: float,
+    *,
+    reorders: bool,
 ) -> tuple[float, float]:
     """The largest relative error, also in units in the last place. `nearby` had nudged inputs."""
     worst = ulps = 0.0
@@ -69,17 +102,33 @@ def compare(
                 raise MismatchError(f"{name} has other values")
         elif not np.array_equal(before, after, equal_nan=True):
             unit = max(eps, float(np.finfo(before.dtype).eps))
-            error = _float_error(name, before, after, [other[name].data for other in nearby], unit)
+            error = _float_error(
+                name,
+                before,
+                after,
+                [
+                    before,
+                    *(
+                        other[name].data
+                        for other in nearby
+                        if other[name].data.shape == before.shape
+                    ),
+                ],
+                unit,
+                reorders,
+            )
             worst, ulps = max(worst, error), max(ulps, error / unit)
     return worst, ulps
 
 
-def _float_error(name: str, before: Any, after: Any, nearby: list[Any], unit: float) -> float:
+def _float_error(
+    name: str, before: Any, after: Any, nearby: list[Any], unit: float, reorders: bool
+) -> float:
     wide = np.result_type(before.dtype, np.float64)
     before, after = np.atleast_1d(before.astype(wide)), np.atleast_1d(after.astype(wide))
     finite = np.isfinite(before)
     same = (before == after) | (np.isnan(before) & np.isnan(after))
-    if wide.kind == "c":  # which part of a complex infinity is NaN depends on the order of steps
+    if wide.kind == "c" or reorders:  # the order of steps decides between NaN and infinity
         same |= ~finite & ~np.isfinite(after)
     if (~same & ~(finite & np.isfinite(after))).any():
         raise MismatchError(f"{name} has NaN or infinity in other places")

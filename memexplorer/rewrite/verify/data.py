@@ -1,16 +1,17 @@
 """Private data of the recorded dtypes and layouts, at the recorded size or a smaller one."""
 
 import importlib
-from collections.abc import Iterable
+import math
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from ..core import events as ev
-from ..core.operands import Tensor
-from ..core.sizes import GIB
-from ..sources.host import available_memory
-from ..sources.session import Session
+from ...core import events as ev
+from ...core.sizes import GIB
+from ...sources.host import available_memory
+from ...sources.session import Session
+from ..graph import Array, Shape
 
 _SHORT = 24  # axes up to this length keep it: their meaning is likely in the code
 _NEAR = 8
@@ -31,24 +32,25 @@ def room(session: Session, library: str) -> int:
 
 
 class Scale:
-    """Shortens long axes, so that `n` and `n - 2` stay two apart."""
+    """Shortens long axes, so that `n` and `n - 2` stay two apart. With `only`, just the longest."""
 
-    def __init__(self, tensors: Iterable[Tensor], most_items: float) -> None:
-        shapes = {tensor.shape for tensor in tensors}
+    def __init__(
+        self, shapes: set[Shape], most_items: float = math.inf, *, only: bool = False
+    ) -> None:
         lengths = sorted({n for shape in shapes for n in shape if n > _SHORT}, reverse=True)
         self._tops: dict[int, int] = {}
         for length in lengths:
             near = (top for top in self._tops.values() if top - length <= _NEAR)
-            self._tops[length] = next(near, length)
+            if not only or lengths[0] - length <= _NEAR:
+                self._tops[length] = next(near, length)
         self._divisor = 1.0
-        longest = max(lengths, default=0)
         before = self._largest(shapes)
-        while self._largest(shapes) > most_items and self._divisor < longest:
+        while self._largest(shapes) > most_items and self._divisor < max(lengths, default=0):
             self._divisor *= 1.3
         self.share = self._largest(shapes) / max(before, 1)
 
-    def _largest(self, shapes: set[tuple[int, ...]]) -> int:
-        return max((int(np.prod(self.of(shape), dtype=object)) for shape in shapes), default=1)
+    def _largest(self, shapes: set[Shape]) -> int:
+        return max((math.prod(self.of(shape)) for shape in shapes), default=1)
 
     def of(self, value: Any) -> Any:
         """A length, or a shape, at this scale. Other values are unchanged."""
@@ -62,21 +64,37 @@ class Scale:
         return value
 
 
+def scales(shapes: set[Shape], most_items: float) -> Iterator[Scale]:
+    """Ways to shrink, for code that may have some of its lengths written into it."""
+    yield (first := Scale(shapes, most_items))
+    second = Scale(shapes, most_items, only=True)
+    if first.share < 1 and second.share <= 8 * first.share:
+        yield second
+
+
+def corner(array: Any, shape: Shape) -> Any:
+    return np.array(to_host(array[(*map(slice, shape), ...)]))
+
+
 def values(
     rng: np.random.Generator, shape: tuple[int, ...], dtype: np.dtype[Any], style: str
 ) -> Any:
-    """`positive` suits logarithms and roots; `signed` has negatives; `edge` adds the odd ones."""
+    """`signed` has negatives, `edge` adds the odd ones, and `tiny` suits any index. Others are positive."""
     if dtype.kind == "b":
         return np.asarray(rng.random(shape) < 0.5)
     if dtype.kind in "iu":
         lowest = 0 if dtype.kind == "u" else -100
-        low = 1 if style == "positive" else lowest
-        return np.asarray(rng.integers(low, 100, shape)).astype(dtype)
+        bounds = {"signed": (lowest, 100), "edge": (lowest, 100), "tiny": (0, 2)}.get(
+            style, (1, 16)
+        )
+        return np.asarray(rng.integers(*bounds, shape)).astype(dtype)
     if dtype.kind == "c":
         data = np.empty(shape, dtype)
         data.real, data.imag = (values(rng, shape, np.dtype("f8"), style) for _ in range(2))
         return data
-    data = np.array(rng.uniform(0.1, 2, shape) if style == "positive" else rng.normal(0, 2, shape))
+    data = np.array(
+        rng.normal(0, 2, shape) if style in ("signed", "edge") else rng.uniform(0.1, 2, shape)
+    )
     if style == "edge" and data.size:
         count = max(data.size // 200, min(data.size, 8))
         odd = np.resize([0.0, -0.0, 1.0, -1.0, np.nan, np.inf, -np.inf, 0.0], count)
@@ -92,8 +110,10 @@ def nudged(rng: np.random.Generator, data: Any) -> Any:
     return np.asarray(data * factor).astype(data.dtype)
 
 
-def _empty(tensor: Tensor, shape: tuple[int, ...]) -> tuple[Any, Any, list[int]]:
-    order = list(tensor.order if len(tensor.order) == len(shape) else range(len(shape)))
+def _empty(tensor: Array, shape: Shape) -> tuple[Any, Any, list[int]]:
+    order = sorted(range(len(shape)), key=lambda axis: -abs(tensor.strides[axis]))
+    if tensor.is_contiguous or 0 in tensor.strides:
+        order.sort()
     library = importlib.import_module(tensor.library)
     block = library.empty([shape[axis] for axis in order], tensor.dtype)
     array = block if order == sorted(order) else block.transpose(np.argsort(order).tolist())
@@ -107,14 +127,14 @@ def _fill(array: Any, data: Any) -> None:
         array.set(data)
 
 
-def place(data: Any, tensor: Tensor) -> Any:
+def place(data: Any, tensor: Array) -> Any:
     """A private copy of host data, in the tensor's library and order of axes."""
     block, array, order = _empty(tensor, data.shape)
     _fill(block, np.array(data.transpose(order), order="C"))
     return array
 
 
-def large(rng: np.random.Generator, tensor: Tensor, shape: tuple[int, ...]) -> Any:
+def large(rng: np.random.Generator, tensor: Array, shape: tuple[int, ...]) -> Any:
     """Data for measuring: a short random run, repeated by copies that need no kernel."""
     block, array, _ = _empty(tensor, shape)
     flat = block.reshape(-1)

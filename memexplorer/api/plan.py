@@ -1,0 +1,173 @@
+"""`Plan`, `Rewrite` and `Verdict`."""
+
+import dataclasses
+from dataclasses import dataclass, field
+
+from ..core.operands import Source
+from ..core.recorder import own_work
+from ..rewrite.analysis import Analysis
+from ..rewrite.fix import Fix, Outcome, Step
+from ..sources import session as sessions
+from ..views import fixes, palette
+from ..views.parts import Note, Page
+from .shown import Shown
+
+
+@dataclass(frozen=True, repr=False)
+class Verdict(Shown):
+    """Whether a change passed its check. `time_ratio` is after over before."""
+
+    ok: bool
+    reason: str
+    peak_before: int | None
+    peak_after: int | None
+    time_ratio: float | None
+    max_error: float | None
+    estimated: bool
+    _outcome: Outcome = field(compare=False)
+
+    def _page(self) -> Page:
+        sentence = fixes.verdict(self._outcome, self.peak_before, self.peak_after)
+        return Page([Note(sentence, palette.GOOD if self.ok else palette.PEAK)], framed=False)
+
+
+def _verdict(analysis: Analysis, fix: Fix) -> Verdict:
+    o = analysis.verify(fix)
+    peaks = (fix.peak_before, fix.peak_after) if o.ok else (None, None)
+    if o.ok and fix.saving * 100 < fix.peak_before and fix.measured:  # other lines set the peak
+        peaks = (fix.measured[0].peak_before, fix.measured[0].peak_after)
+    return Verdict(o.ok, o.reason, *peaks, o.time_ratio, o.max_error, o.estimated, o)
+
+
+class Plan(Shown):
+    """Everything needed to reach a lower peak: edits, and what to run once before running again."""
+
+    def __init__(self, analysis: Analysis, fix: Fix, budget: int | None) -> None:
+        self._analysis, self._fix, self._budget = analysis, fix, budget
+
+    @property
+    def edits(self) -> dict[int | str, str]:
+        """The whole new text of each cell, by its execution count, and of each file, by its path."""
+        return {s.file if s.cell is None else s.cell: text for s, text in self._fix.edits.items()}
+
+    @property
+    def before(self) -> str:
+        """Code to run once in this kernel, before running the edited cells."""
+        session = sessions.writing(self._analysis.record)
+        stale = [name for name in self.removes if session and name in session.shell.namespace()]
+        lines = [f"del {', '.join(stale)}"] * bool(stale)
+        has_failed = bool(
+            self._fix.changes and self._analysis.span.error and self._analysis.span.is_cell
+        )
+        return "\n".join([*lines, *["%gpumem free traceback"] * has_failed])
+
+    @property
+    def removes(self) -> list[str]:
+        """The top-level names that the cell no longer leaves defined."""
+        return list(self._fix.removes)
+
+    @property
+    def steps(self) -> list[Step]:
+        return list(self._fix.steps)
+
+    @property
+    def choices(self) -> list[Step]:
+        """Steps that have a price, and are left out until `taking` is given them."""
+        with own_work():
+            return self._analysis.choices(self._fix)
+
+    @property
+    def peak_before(self) -> int:
+        """As on a first run, with no credit for freeing what an earlier run left."""
+        return self._fix.peak_before
+
+    @property
+    def peak_after(self) -> int:
+        return self._fix.peak_after
+
+    @property
+    def floor(self) -> int:
+        """The bytes of the results, which no rewrite can do without."""
+        return self._fix.floor
+
+    @property
+    def fits(self) -> bool:
+        """Whether `peak_after` is within the budget. With no budget, it is."""
+        return self._budget is None or self.peak_after <= self._budget
+
+    @property
+    def diff(self) -> str:
+        return self._fix.diff
+
+    def verify(self) -> Verdict:
+        """Run the old and the new statements on private data, and compare them."""
+        return _verdict(self._analysis, self._fix)
+
+    def taking(self, *choices: Step) -> "Plan":
+        """A new plan that includes these choices."""
+        if any(not isinstance(choice, Step) or not choice.price for choice in choices):
+            raise ValueError("taking needs items of the plan's choices")
+        prices = self._fix.options.prices | {choice.price for choice in choices}
+        with own_work():
+            fix = self._analysis.checked(dataclasses.replace(self._fix.options, prices=prices))
+        return Plan(self._analysis, fix, self._budget)
+
+    def _page(self) -> Page:
+        return Page(fixes.summary(self._fix, self.choices, self._budget), framed=False)
+
+
+class Rewrite(Shown):
+    """A change that should need less memory. It is a candidate until `verify()` says so."""
+
+    def __init__(self, analysis: Analysis, kind: str, source: Source, fix: Fix) -> None:
+        self._analysis, self._kind, self._source, self._fix = analysis, kind, source, fix
+
+    @property
+    def kind(self) -> str:
+        """`fuse`, `inplace`, `free_early`, `chunk` or `all`."""
+        return self._kind
+
+    @property
+    def cell(self) -> int | None:
+        """The execution count of the cell to change; None for a file."""
+        return self._source.cell
+
+    @property
+    def source(self) -> str:
+        """The whole new text of that cell or file."""
+        return self._fix.edits[self._source]
+
+    @property
+    def diff(self) -> str:
+        return self._fix.diff
+
+    @property
+    def assumes(self) -> str | None:
+        """What must hold on every run, or None if the change is always safe."""
+        return " ".join(self._fix.prices) or None
+
+    @property
+    def removes(self) -> list[str]:
+        """The top-level names that the cell no longer leaves defined."""
+        return list(self._fix.removes)
+
+    def verify(self) -> Verdict:
+        """Run the old and the new statements on private data, and compare them."""
+        return _verdict(self._analysis, self._fix)
+
+    def _page(self) -> Page:
+        return Page(fixes.summary(self._fix, [], None), framed=False)
+
+
+def rewrites(analysis: Analysis) -> list[Rewrite]:
+    """Those that assume nothing come first; then the lowest, where a few percent count as equal."""
+
+    def rank(view: tuple[str, Source, Fix]) -> tuple[object, ...]:
+        fix = view[2]
+        return (
+            bool(fix.prices),
+            round(20 * fix.peak_after / max(fix.peak_before, 1)),
+            view[0] == "chunk",
+        )
+
+    return [Rewrite(analysis, *view) for view in sorted(analysis.views(), key=rank)]

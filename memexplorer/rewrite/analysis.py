@@ -1,0 +1,264 @@
+"""Everything that is worked out about one report: its graph, its fixes and its findings."""
+
+import dataclasses
+from collections import deque
+from collections.abc import Iterable
+from contextlib import suppress
+
+from ..core import events as ev
+from ..core import queries
+from ..core.operands import Source
+from ..core.record import Record
+from ..core.recorder import own_work
+from ..core.sizes import MIB
+from ..core.spans import Span
+from ..diagnose.out_of_memory import PostMortem
+from ..sources import session as sessions
+from .build.evidence import Evidence
+from .build.statements import MOST_NODES, build
+from .fix import Fix, Outcome, Progress, Step, step_of
+from .graph import Graph
+from .memory import Profile
+from .notebook import Notebook, other_cells
+from .search import MOST_WORK, PASSES, TIME, Options, Search, State
+from .verify.check import Measured
+
+# The kinds of `Report.rewrites`, and the passes that make each.
+VIEWS = {
+    "fuse": {"fuse"},
+    "inplace": {"reuse"},
+    "free_early": {"release"},
+    "chunk": {"tile"},
+    "all": set(PASSES),
+}
+_MOST_ROUNDS, _MOST_REMEMBERED, _MOST_CHOICES = 5, 6, 3
+_recent: "deque[Analysis]" = deque()
+
+
+def analysis_of(record: Record, span: Span) -> "Analysis":
+    """Graphs are large, so only the latest few analyses keep theirs."""
+    if span.analysis is None or span.end is None:
+        span.analysis = Analysis(record, span)
+    found: Analysis = span.analysis
+    if found not in _recent:
+        _recent.append(found)
+        if len(_recent) > _MOST_REMEMBERED:
+            _recent.popleft().forget()
+    return found
+
+
+class Analysis:
+    def __init__(self, record: Record, span: Span) -> None:
+        self.record, self.span = record, span
+        self.editor: tuple[str, ...] = ()  # the cells that a click found in the notebook
+        self.space = max(
+            queries.main_spaces(span), key=lambda s: span.tally(s).peak * (not ev.is_torch(s))
+        )
+        if span.failures:
+            self.space = span.failures[-1].space
+        self.forget()
+
+    def forget(self) -> None:
+        self.post_mortem: PostMortem | None = None
+        self._start: Profile | None = None
+        self._evidence = Evidence()
+        self._notebook: Notebook | None = None
+        self._fixes: dict[tuple[Options, bool], Fix] = {}
+        self._checked: dict[object, Measured] = {}
+
+    def profile(self, most_nodes: int = MOST_NODES) -> Profile:
+        """The model of the code as it ran. The first graph shows what to look up in the record."""
+        entry = self.span.entry
+        if self._start is not None:
+            return self._start
+        if entry is None or not self.span.is_worth_reading:
+            return Profile(Graph())
+        self._evidence = evidence = Evidence()
+        with sessions.reading(self.record):
+            evidence.read(self.record, self.span, self.space)
+        for _ in range(3):
+            known = (len(evidence.resolved), len(evidence.costs), len(evidence.shares))
+            graph = build(entry, evidence, {}, most_nodes)
+            if not graph.is_whole and most_nodes < MOST_NODES:
+                return Profile(Graph(is_whole=False))
+            evidence.learn_costs(graph)
+            if known == (len(evidence.resolved), len(evidence.costs), len(evidence.shares)):
+                break
+        evidence.learn_workspaces(graph)
+        evidence.is_learning = False
+        self._start = Profile(graph)
+        return self._start
+
+    @property
+    def notebook(self) -> Notebook:
+        """The other cells as they are now. Fixes that were made for fewer are stale."""
+        assert self.span.entry
+        session = sessions.writing(self.record)
+        with sessions.reading(self.record):
+            cells = other_cells(
+                self.record, session.shell.history() if session else (), self.editor
+            )
+        if self._notebook is None or self._notebook.cells != cells:
+            namespace = session.shell.namespace if session else dict
+            self._notebook, self._fixes = (
+                Notebook(self.record, self.span.entry, cells, namespace),
+                {},
+            )
+        return self._notebook
+
+    def _peaks(self, start: Profile) -> tuple[int, int]:
+        """The peak of a first run, and the part of it that the model lacks."""
+        recorded = self.span.tally(self.space).peak
+        if self.span.error:  # the recording ends where the code failed
+            return max(start.peak, recorded), max(recorded - start.peak, 0)
+        missing = recorded - start.recorded_peak
+        return recorded + start.peak - start.recorded_peak, missing * (missing > recorded / 100)
+
+    def search(self, options: Options, most_work: int = MOST_WORK) -> Fix:
+        """A fix that has not been checked. With too little work allowed, it is not finished."""
+        start = self.profile(min(most_work // 3, MOST_NODES))
+        before, missing = self._peaks(start)
+        entry, state = self.span.entry, State(start)
+        if entry is None or not start.graph.nodes:
+            why = ["its code was not seen: run it as a cell, or in `with mx.track():`"] * (
+                entry is None
+            )
+            return Fix(
+                state, state, options, None, before, missing, why, is_finished=start.graph.is_whole
+            )  # type: ignore[arg-type]
+        notebook = self.notebook
+        if (known := self._fixes.get((options, False))) and known.is_finished:
+            return known
+        if not start.graph.is_whole or missing > before / 2:
+            why = ["most of its peak comes from code that could not be followed"]
+            return Fix(state, state, options, notebook, before, missing, why)
+        budget = options.budget and max(options.budget - missing, 0)
+        search = Search(
+            entry,
+            self._evidence,
+            notebook,
+            start,
+            dataclasses.replace(options, budget=budget),
+            most_work,
+        )
+        with own_work(), suppress(RecursionError):
+            state = search.run()
+        if not options.is_thorough and before - state.peak - missing < before / 100:
+            state = search.start
+        is_finished = search.is_finished or most_work >= MOST_WORK
+        fix = Fix(
+            state,
+            search.start,
+            options,
+            notebook,
+            before,
+            missing,
+            search.obstacles(state),
+            search.priced,
+            is_finished,
+        )
+        self._fixes[options, False] = fix
+        return fix
+
+    def best(self, options: Options, most_work: int = MOST_WORK) -> Fix:
+        """Only where a budget cannot be met otherwise may a fix take longer."""
+        fix = self.search(options, most_work)
+        if options.budget is not None and fix.peak_after > options.budget and fix.is_finished:
+            slower = self.search(
+                dataclasses.replace(options, prices=options.prices | {TIME}), most_work
+            )
+            if slower.peak_after < 0.95 * fix.peak_after or slower.peak_after <= options.budget:
+                return slower
+        return fix
+
+    def verify(self, fix: Fix, say: Progress = lambda _: None) -> Outcome:
+        if not fix.changes:
+            return Outcome(False, "there is nothing to change")
+        if fix.notebook is not self.notebook and self.best(fix.options).edits != fix.edits:
+            return Outcome(
+                False, "cells that ran since then read or call what it changes; ask again"
+            )
+        if fix.outcome is None or not (fix.outcome.ok or fix.outcome.is_wrong):
+            with sessions.get().holding() as session, own_work():
+                fix.outcome = fix.verify(session, say, self._checked)
+        return fix.outcome
+
+    def checked(self, options: Options, say: Progress = lambda _: None) -> Fix:
+        """The best fix that passes its check. A change that fails it, or is slow, makes way for others."""
+        say("Looking for a fix…")
+        first = fix = self.best(options)
+        if known := self._fixes.get((options, True)):
+            return known
+        wanted, refusals = options, []
+        for _ in range(_MOST_ROUNDS):
+            outcome = self.verify(fix, say)
+            may_be_slow = TIME in fix.options.prices or options.budget is not None
+            if (culprit := outcome.culprit) is None or (outcome.ok and may_be_slow):
+                break
+            caution = dict(options.caution)
+            if outcome.ok and culprit.tile and culprit.tile[0] * 2 < culprit.tile[1]:
+                caution[culprit.old_code] = max(
+                    caution.get(culprit.old_code, 0),
+                    2 * culprit.tile[0] * max(round(outcome.time_ratio or 1), 1),
+                )
+                options = dataclasses.replace(options, caution=tuple(caution.items()))
+            else:
+                options = dataclasses.replace(options, banned=options.banned | {culprit.key[:2]})
+            why = "it took much longer" if outcome.ok else outcome.reason
+            refusals.append(f"a change to line {step_of(culprit, 0).line} was tried, but {why}")
+            fix = self.best(options)
+        else:
+            fix = self.best(dataclasses.replace(options, kinds=frozenset({"release"})))
+        if not fix.changes and first.outcome and not (first.outcome.ok or first.outcome.is_wrong):
+            return first  # it may well be right, and its verdict says why we cannot tell
+        fix.obstacles = [*refusals[-1:], *fix.obstacles]
+        self._fixes[wanted, True] = fix
+        return fix
+
+    def choices(self, fix: Fix) -> list[Step]:
+        """What would go lower still, at a price."""
+        found = []
+        prices = [
+            *list(fix.priced)[:_MOST_CHOICES],
+            *[TIME] * any("longer" in why for why in fix.obstacles),
+        ]
+        for price in (price for price in prices if price not in fix.options.prices):
+            other = self.best(dataclasses.replace(fix.options, prices=fix.options.prices | {price}))
+            own = [c for c in other.changes if c.price == price or (price == TIME and c.tile)]
+            if own and (saved := fix.peak_after - other.peak_after) >= max(
+                fix.peak_before // 50, 1
+            ):
+                times = other.state.profile.seconds / fix.start.profile.seconds
+                note = f"It takes about {times:.1f} times as long." if price == TIME else price
+                step = step_of(own[-1], saved)
+                found.append(
+                    dataclasses.replace(step, message=f"{step.message} {note}", price=price)
+                )
+        return found
+
+    def views(self) -> Iterable[tuple[str, Source, Fix]]:
+        """For each kind and each text, what that kind alone can do there."""
+        start = self.profile()
+        large = (node for node in start.summits if start.levels[node.time] * 20 > start.peak)
+        sources = dict.fromkeys(turn.text.source for node in large for turn in node.turn.outwards())
+        for source in sources:
+            seen = set()
+            for kind, passes in VIEWS.items():
+                options = Options(
+                    None, frozenset(passes), frozenset({TIME}), source, is_thorough=True
+                )
+                fix = self.search(options, MOST_WORK // 4)
+                priced = (
+                    dataclasses.replace(options, prices=options.prices | {p})
+                    for p in fix.priced
+                    if kind != "all"
+                )
+                for each in (fix, *(self.search(other, MOST_WORK // 4) for other in priced)):
+                    if each.changes and each.edits[source] not in seen:
+                        seen.add(each.edits[source])
+                        yield kind, source, each
+
+    @property
+    def is_large(self) -> bool:
+        """Whether a card should look for a fix at all."""
+        return bool(self.span.failures) or self.span.tally(self.space).peak >= 4 * MIB

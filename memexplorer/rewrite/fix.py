@@ -1,0 +1,202 @@
+"""The outcome of a search: edited texts, what they promise, and whether they have been checked."""
+
+import difflib
+import functools
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from ..core.operands import Source
+from ..core.stacks import split_lines
+from ..sources.session import Session
+from .emit import Change
+from .notebook import Notebook
+from .search import Options, State
+from .verify.check import Measured, UncheckedError, check
+from .verify.compare import MismatchError
+
+SLOWEST = 1.25
+_UNNOTICED = {"cupy": 3e-4, "numpy": 5e-3}  # seconds that nobody minds, and timing cannot resolve
+Progress = Callable[[str], None]
+
+
+@dataclass(frozen=True)
+class Step:
+    """One change in a plan. `line` is in the text as it ran. A choice has a `price`."""
+
+    kind: str
+    cell: int | None
+    line: int
+    message: str
+    saved_bytes: int
+    price: str = ""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    ok: bool
+    reason: str
+    time_ratio: float | None = None
+    max_error: float | None = None
+    estimated: bool = False
+    ulps: float = 0
+    is_slow: bool = False
+    culprit: Change | None = None  # the change that failed, or that cost most time
+    is_wrong: bool = False  # it gave other results, as against none
+
+
+@dataclass(eq=False)
+class Fix:
+    state: State
+    start: State
+    options: Options
+    notebook: Notebook
+    peak_before: int
+    unexplained: int  # what the recorded peak had that the model lacks
+    obstacles: list[str]  # why it goes no lower
+    priced: dict[str, Change] = field(default_factory=dict)
+    is_finished: bool = True
+    outcome: Outcome | None = None
+    measured: list[Measured] = field(default_factory=list)
+
+    @functools.cached_property
+    def changes(self) -> list[Change]:
+        return self.state.changes
+
+    @property
+    def peak_after(self) -> int:
+        return (
+            min(self.state.peak + self.unexplained, self.peak_before)
+            if self.changes
+            else self.peak_before
+        )
+
+    @property
+    def floor(self) -> int:
+        return min(self.state.profile.kept, self.peak_after)
+
+    @property
+    def saving(self) -> int:
+        return self.peak_before - self.peak_after
+
+    @property
+    def prices(self) -> list[str]:
+        return list(dict.fromkeys(change.price for change in self.changes if change.price))
+
+    @functools.cached_property
+    def edits(self) -> dict[Source, str]:
+        """Each text's new version, with the line ends that it had; the cells in their order."""
+        found = sorted(self.state.edits.items(), key=lambda pair: pair[0].cell or 0)
+        return {s: new.replace("\n", "\r\n") if "\r\n" in s.text else new for s, new in found}
+
+    @property
+    def key(self) -> str:
+        """Names it in a button."""
+        return f"{zlib.crc32(''.join(self.edits.values()).encode(errors='replace')):x}"
+
+    @functools.cached_property
+    def removes(self) -> list[str]:
+        """The user's top-level names that the cell no longer leaves defined."""
+        before, after = (state.profile.graph.variables for state in (self.start, self.state))
+        named = set().union(*(change.removes for change in self.changes))
+        return sorted(name for name in named if name in before and name not in after)
+
+    def diff_of(self, source: Source) -> list[str]:
+        old, new = split_lines(source.text), split_lines(self.edits[source])
+        return list(difflib.unified_diff(old, new, source.file, source.file, n=1, lineterm=""))
+
+    @property
+    def diff(self) -> str:
+        return "\n".join(line for source in self.edits for line in self.diff_of(source))
+
+    @functools.cached_property
+    def steps(self) -> list[Step]:
+        """Changes that bring the peak down only together share what they save."""
+        found: list[Step] = []
+        waiting: list[Change] = []
+        height, path = self.start.peak, self.state.path
+        for state in path:
+            waiting += [state.change] if state.change and state.change.kind != "layout" else []
+            if state.peak < height * 0.99 or state is path[-1]:
+                saved = (
+                    self.saving - sum(s.saved_bytes for s in found)
+                    if state is path[-1]
+                    else height - state.peak
+                )
+                shares = [
+                    saved * (i + 1) // len(waiting) - saved * i // len(waiting)
+                    for i in range(len(waiting))
+                ]
+                found += map(step_of, waiting, shares)
+                waiting, height = [], state.peak
+        return found
+
+    def verify(self, session: Session, say: Progress, known: dict[object, Measured]) -> Outcome:
+        """Check each change against the code before it. `known` keeps the results for other fixes."""
+        path = [state for state in self.state.path if state.change and state.change.computes]
+        ratio, costs, self.measured = 1.0, dict[Change, float](), []
+        for number, state in enumerate(path, 1):
+            change, before = state.change, state.previous
+            assert change and before
+            say(f"Checking step {number} of {len(path)}…")
+            key = (*change.key, change.helper, tuple(before.edits.values()))
+            try:
+                if key not in known:
+                    known[key] = check(
+                        session, change, before.profile, self.notebook.liveness(change.text)
+                    )
+            except MismatchError as error:
+                return Outcome(False, str(error), culprit=change, is_wrong=True)
+            except UncheckedError as error:
+                return Outcome(False, str(error), culprit=change)
+            except Exception as error:
+                return Outcome(
+                    False,
+                    f"the check could not run ({type(error).__name__}: {error})",
+                    culprit=change,
+                )
+            self.measured.append(found := known[key])
+            costs[change] = _time_ratio(state, found)
+            ratio *= costs[change]
+        library = (
+            "cupy"
+            if any(b.library == "cupy" for b in self.start.profile.graph.buffers)
+            else "numpy"
+        )
+        is_slow = ratio > SLOWEST and (ratio - 1) * self.start.profile.seconds > _UNNOTICED[library]
+        error, ulps = max(((m.error, m.ulps) for m in self.measured), default=(0, 0))
+        estimated = bool(self.unexplained) or not path or any(m.share < 1 for m in self.measured)
+        culprit = max(costs, key=costs.__getitem__) if is_slow else None
+        return Outcome(True, "the results agree", ratio, error, estimated, ulps, is_slow, culprit)
+
+
+def _time_ratio(state: State, found: Measured) -> float:
+    """What a change does to the time of the whole cell, given the share that its statements have."""
+    change, before = state.change, state.previous
+    assert change and before
+    graph, total = before.profile.graph, before.profile.seconds + 1e-12
+    turns = (
+        turn for turn in graph.turns if turn.statement in change.statements and not turn.is_aside
+    )
+    share = min(
+        sum(node.seconds for turn in turns for node in graph.nodes[turn.start : turn.end]) / total,
+        1,
+    )
+    is_gpu = any(
+        node.op == "kernel" or any(x.library == "cupy" for x in node.outputs)
+        for node in graph.nodes
+    )
+    if found.share < (0.25 if is_gpu else 0.002):  # at such a size, only the launches were timed
+        return state.profile.seconds / total
+    return 1 - share + share * found.seconds_after / found.seconds_before
+
+
+def step_of(change: Change, saved: int) -> Step:
+    source, line = change.text.source, change.statements[0].lineno
+    blocks = difflib.SequenceMatcher(
+        None, split_lines(source.text), change.text.lines, False
+    ).get_opcodes()
+    tag, old, _, new, _ = next(block for block in blocks if block[3] < line <= block[4])
+    line = old + (line - new if tag == "equal" else 1)
+    kind = "reuse" if change.kind in ("release", "inline") else change.kind
+    return Step(kind, source.cell, line, change.message, max(saved, 0), change.price)

@@ -1,0 +1,267 @@
+"""What a run of some code does, as plain data: operations, their values and their buffers."""
+
+import ast
+import math
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from ..core.operands import Object, Variables
+from .text import Text
+
+OLDER, NEVER = -1, 1 << 40  # times before and after the run; the others count its nodes
+# One label per axis. Axes with the same label run side by side; None runs with no other.
+Axes: TypeAlias = tuple[Hashable, ...]
+Shape: TypeAlias = tuple[int, ...]
+
+
+class NotUnderstoodError(Exception):
+    """The code does something that we cannot follow."""
+
+
+class Hold(NamedTuple):
+    """A variable that kept a buffer alive from one time to another."""
+
+    name: str
+    frame: "Frame"
+    start: int
+    end: int
+
+
+@dataclass(eq=False, slots=True)
+class Buffer:
+    """One block of memory, live from the node `born` to the node `last`."""
+
+    library: str
+    size: int
+    born: int
+    last: int
+    is_new: bool = False  # its maker gives new memory whatever the inputs
+    is_read: bool = (
+        False  # for an older one: the run uses or deletes it, and does not just replace it
+    )
+    serial: int = 0  # the recorder's, for an older one
+    copies: int = 1  # more than one where it piles up in a loop
+    escapes: int = NEVER  # when something that we do not follow may first refer to it
+    holds: list[Hold] = field(default_factory=list)
+    may_be: set["Buffer"] = field(default_factory=set)
+
+
+@dataclass(eq=False, slots=True)
+class Array:
+    """A value. Each reading of a variable gives another, so that uses can be told apart."""
+
+    library: str
+    shape: Shape
+    dtype: np.dtype[Any]
+    strides: Shape
+    offset: int
+    buffer: Buffer
+    node: "Node | None" = None
+    is_temporary: bool = False
+    is_doubtful: bool = False  # on another path through the code it is of another kind
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    @property
+    def is_contiguous(self) -> bool:
+        dense = contiguous(self.shape, self.dtype)
+        return all(
+            n == 1 or a == b for n, a, b in zip(self.shape, self.strides, dense, strict=True)
+        )
+
+
+class Length(NamedTuple):
+    array: Array
+    axis: int
+
+
+@dataclass(eq=False, slots=True)
+class Plain:
+    """A Python number, string, dtype or range."""
+
+    value: Any
+    born: int = OLDER  # the number of the turn that met the oldest literal that it comes from
+    is_known: bool = True  # or `value` only shows its type
+    is_steady: bool = True  # or it differs in the turns of a loop that we skip
+    length: Length | None = None  # it is this length plus a constant
+    lengths: frozenset[Length] = frozenset()  # every length that it depends on
+
+
+@dataclass(eq=False, slots=True)
+class Unknown:
+    """Anything else. `origin` names the expression that gave it, wherever that moves."""
+
+    origin: Hashable = None
+    buffer: Buffer | None = None
+    sources: tuple[Any, ...] = ()  # what it was made from
+
+
+@dataclass(eq=False)
+class Closure:
+    """A function of the user's."""
+
+    text: Text
+    tree: ast.FunctionDef | ast.Lambda
+    globals: Variables
+    outer: list[Variables]  # the scopes around it, innermost first
+    defaults: Variables
+    is_fused: bool = False
+
+
+class Method(NamedTuple):
+    owner: Any
+    function: Closure | str
+
+
+@dataclass(eq=False)
+class Frame:
+    """One call of a function, or the cell itself."""
+
+    text: Text
+    tree: ast.AST
+    locals: Variables
+    globals: Variables
+    outer: list[Variables]
+    start: int
+    since: dict[str, int] = field(default_factory=dict)  # when each variable was assigned
+
+
+@dataclass(eq=False)
+class Turn:
+    """One run of one statement, which gave the nodes from `start` up to `end`."""
+
+    statement: ast.stmt
+    frame: Frame
+    parent: "Turn | None"  # the statement around it, or the one that called its function
+    block: list["Turn"]  # the turns of the statements beside it, this time round
+    before: Variables  # the frame's variables
+    number: int
+    start: int
+    end: int = 0
+    after: Variables = field(default_factory=dict)
+    is_guarded: bool = False  # an error in it may be handled
+    is_aside: bool = False  # it is in a branch that we follow, but take not to have run
+    weight: int = 1  # how many runs it stands for
+    inner: list["Turn"] = field(default_factory=list)  # of the statements inside it
+    times: dict[ast.AST, tuple[int, int]] = field(
+        default_factory=dict
+    )  # of each expression's nodes
+    values: dict[ast.AST, Any] = field(default_factory=dict)
+    nodes: dict[ast.AST, "Node"] = field(default_factory=dict)
+
+    @property
+    def text(self) -> Text:
+        return self.frame.text
+
+    def outwards(self) -> Iterator["Turn"]:
+        turn: Turn | None = self
+        while turn:
+            yield turn
+            turn = turn.parent
+
+
+@dataclass(eq=False, slots=True)
+class Node:
+    """One operation. Besides the rows of the table there are these, which compute nothing.
+
+    `load` reads a variable, `branch` and `loop` steer, `change` alters a container or an object,
+    `kernel` launches fused code, and `opaque` is anything that we do not understand.
+    """
+
+    op: str
+    time: int
+    tree: ast.AST
+    turn: Turn
+    inputs: list[Array] = field(default_factory=list)
+    outputs: list[Array] = field(default_factory=list)
+    axes: list[Axes] = field(default_factory=list)  # of the inputs, and then of the outputs
+    numbers: list[Plain] = field(default_factory=list)  # that it computes with
+    settings: list[Plain] = field(default_factory=list)  # that decide what it does with axes
+    extents: list[tuple[Plain, Hashable]] = field(default_factory=list)  # lengths, with labels
+    combine: str = ""  # how results for parts of a reduced axis make the whole one
+    writes: Array | None = None
+    reaches: int = NEVER  # the time of birth of the oldest thing besides arrays that it changes
+    is_direct: bool = True  # or a variable decides what is called
+    is_fused: bool = False
+    allocated: int = 0
+    workspace: int = 0
+    launch: float = 0  # seconds of Python and driver,
+    work: float = 0  # and seconds that grow with the data
+    weight: int = 1  # how many runs it stands for
+
+    @property
+    def seconds(self) -> float:
+        return max(self.launch, self.work) * self.weight
+
+    def __repr__(self) -> str:
+        made = ", ".join(f"{out.dtype}{list(out.shape)}" for out in self.outputs)
+        operands = ", ".join(f"%{x.node.time}" if x.node else "input" for x in self.inputs)
+        return f"%{self.time} = {self.op}({operands}) {made}  # line {self.turn.statement.lineno}"
+
+
+@dataclass(eq=False)
+class Graph:
+    nodes: list[Node] = field(default_factory=list)
+    turns: list[Turn] = field(default_factory=list)
+    buffers: list[Buffer] = field(default_factory=list)
+    doubts: set[str] = field(default_factory=set)  # assertions and names that may fail
+    met: set[ast.AST] = field(default_factory=set)  # the mentions of functions that we followed
+    loose: set[str] = field(default_factory=set)  # functions that unknown code may call
+    variables: set[str] = field(default_factory=set)  # the names that it ends with
+    is_whole: bool = True
+
+    def __repr__(self) -> str:
+        return "\n".join(map(repr, self.nodes))
+
+
+def contiguous(shape: Shape, dtype: np.dtype[Any]) -> Shape:
+    strides, step = [], dtype.itemsize
+    for length in reversed(shape):
+        strides.append(step)
+        step *= length
+    return tuple(reversed(strides))
+
+
+def parts(value: Any, seen: set[int] | None = None) -> Iterator[Any]:
+    """A value and everything in it."""
+    yield value
+    kind = type(value)
+    if kind in (Array, Plain, Unknown, Closure):
+        return
+    seen = set() if seen is None else seen
+    if id(value) not in seen:
+        seen.add(id(value))
+        inside: Any = value if kind in (tuple, list, Method) else ()
+        if kind is slice:
+            inside = (value.start, value.stop, value.step)
+        elif kind in (dict, Object):
+            inside = list((value if kind is dict else value.attributes).values())
+        for item in inside:
+            yield from parts(item, seen)
+
+
+def concrete(value: Any) -> Any:
+    """The Python value that an abstract one stands for. A Python value stands for itself."""
+    kind = type(value)
+    if kind is Plain and value.is_known:
+        return value.value
+    if kind in (tuple, list):
+        return kind(map(concrete, value))
+    if kind is slice:
+        return slice(*map(concrete, (value.start, value.stop, value.step)))
+    if value is None or kind in (int, float, bool, str, type):
+        return value
+    raise NotUnderstoodError

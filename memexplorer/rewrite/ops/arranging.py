@@ -1,0 +1,264 @@
+"""Rules for calls that make, join or rearrange arrays without computing on them."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from ..graph import Array, NotUnderstoodError, Plain, Shape, concrete, contiguous
+from .effect import (
+    Call,
+    Effect,
+    Result,
+    aligned,
+    apart,
+    array,
+    axes_of,
+    broadcast,
+    dtype_of,
+    extents_of,
+    is_none,
+    items,
+    own,
+    shape_of,
+    without,
+)
+
+
+def _dtype(given: Any, default: Any) -> np.dtype[Any]:
+    dtype: np.dtype[Any] = np.dtype(default if is_none(given) else concrete(given))
+    if dtype.kind not in "biufc":
+        raise NotUnderstoodError
+    return dtype
+
+
+def _made(shape: Shape, dtype: np.dtype[Any], *numbers: Any) -> Effect:
+    arrays = [(x, apart(x.ndim)) for x in numbers if type(x) is Array]
+    plain = [x for x in numbers if type(x) is Plain]
+    return Effect(arrays, [Result(shape, dtype, apart(len(shape)))], plain)
+
+
+def filled(call: Call, shape: Any, dtype: Any = None) -> Effect:
+    axes, extents = extents_of(shape)
+    others = [n for n in items(shape) if type(n) is Plain and not n.length]
+    return Effect([], [Result(shape_of(shape), _dtype(dtype, float), axes)], others, extents)
+
+
+def full(call: Call, shape: Any, fill_value: Any, dtype: Any = None) -> Effect:
+    if type(fill_value) is not Plain:
+        raise NotUnderstoodError
+    effect = filled(call, shape, Plain(_dtype(dtype, dtype_of("asarray", fill_value))))
+    effect.numbers.append(fill_value)
+    return effect
+
+
+def like(call: Call, a: Any, dtype: Any = None) -> Effect:
+    return Effect([(array(a), own(a))], [Result(a.shape, _dtype(dtype, a.dtype), own(a))])
+
+
+def full_like(call: Call, a: Any, fill_value: Any, dtype: Any = None) -> Effect:
+    if type(fill_value) is not Plain:
+        raise NotUnderstoodError
+    effect = like(call, a, dtype)
+    effect.numbers.append(fill_value)
+    return effect
+
+
+def _count(start: float, stop: float, step: float = 1) -> int:
+    return max(math.ceil((stop - start) / step), 0)
+
+
+def arange(call: Call, *bounds: Any, dtype: Any = None) -> Effect:
+    values = concrete(bounds) if bounds[1:] else (0, *concrete(bounds))
+    return _made((_count(*values),), _dtype(dtype, np.result_type(*values)), *bounds)
+
+
+def linspace(
+    call: Call, start: Any, stop: Any, num: Any = 50, endpoint: Any = True, *, dtype: Any = None
+) -> Effect:
+    if any(type(end) is not Plain and array(end).ndim for end in (start, stop)):
+        raise NotUnderstoodError
+    like = dtype_of("linspace", start, stop)
+    return _made(shape_of(num), _dtype(dtype, like), start, stop, num)
+
+
+def eye(call: Call, n: Any, *, dtype: Any = None) -> Effect:
+    return _made(shape_of(n) * 2, _dtype(dtype, float), n)
+
+
+def frequencies(call: Call, n: Any, d: Any = 1) -> Effect:
+    length = concrete(n) // 2 + 1 if "rfft" in call.name else concrete(n)
+    return _made((length,), np.dtype(float), n, d)
+
+
+def random(call: Call, *given: Any, size: Any = None, dtype: Any = None, **options: Any) -> Effect:
+    name = call.name.rpartition(".")[2]
+    count = 2 * (name in ("normal", "uniform", "randint", "integers"))
+    if name in ("rand", "randn"):
+        size = given
+    elif given[count:]:
+        size, dtype = given[count], given[count + 1] if given[count + 1 :] else dtype
+    if is_none(size) or any(type(x) is not Plain for x in (*given[:count], *options.values())):
+        raise NotUnderstoodError
+    return _made(shape_of(size), _dtype(dtype, int if "int" in name else float))
+
+
+def _view(a: Array, order: list[int | None]) -> Effect:
+    """The axes of `a` in another order, with None for a new one of length 1."""
+    shape = tuple(1 if i is None else a.shape[i] for i in order)
+    strides = tuple(0 if i is None else a.strides[i] for i in order)
+    labels = without(own(a), set(range(a.ndim)) - set(order))  # type: ignore[arg-type]
+    return Effect([(a, labels)], [Result(shape, a.dtype, tuple(order), a, strides, a.offset)])
+
+
+def transpose(call: Call, a: Any, *order: Any, axes: Any = None) -> Effect:
+    given = order[0] if len(order) == 1 else order or axes
+    chosen = axes_of(given, array(a).ndim)
+    return _view(a, list(chosen[::-1] if is_none(given) else chosen))
+
+
+def swapaxes(call: Call, a: Any, first: Any, second: Any) -> Effect:
+    i, j = axes_of((first, second), array(a).ndim)
+    order: list[int | None] = list(range(a.ndim))
+    if call.name == "swapaxes":
+        order[i], order[j] = j, i
+    else:
+        order.insert(j, order.pop(i))
+    return _view(a, order)
+
+
+def expand_dims(call: Call, a: Any, axis: Any) -> Effect:
+    order: list[int | None] = list(range(array(a).ndim))
+    (place,) = axes_of(axis, a.ndim + 1)
+    order.insert(place, None)
+    return _view(a, order)
+
+
+def squeeze(call: Call, a: Any, axis: Any = None) -> Effect:
+    gone = [i for i in axes_of(axis, array(a).ndim) if a.shape[i] == 1]
+    effect = _view(a, [i for i in range(a.ndim) if i not in gone])
+    if is_none(axis):  # it would drop the axis of a tile of one row, too
+        (result,) = effect.results
+        effect = Effect([(a, apart(a.ndim))], [result._replace(axes=apart(len(result.shape)))])
+    return effect
+
+
+def flip(call: Call, m: Any, axis: Any = None) -> Effect:
+    turned = axes_of(axis, array(m).ndim)
+    strides = tuple(-step if i in turned else step for i, step in enumerate(m.strides))
+    offset = m.offset + sum((m.shape[i] - 1) * m.strides[i] for i in turned)
+    labels = without(own(m), turned)
+    return Effect([(m, labels)], [Result(m.shape, m.dtype, labels, m, strides, offset)])
+
+
+def reshape(call: Call, a: Any, *given: Any) -> Effect:
+    spec = items(given[0]) if len(given) == 1 else list(given) or [-1]
+    lengths = shape_of(spec)
+    rest = array(a).size // max(-math.prod(lengths), 1)
+    shape = tuple(rest if n == -1 else n for n in lengths)
+    if math.prod(shape) != a.size:
+        raise ValueError("the sizes differ")
+    extents = extents_of(spec[:1])[1]
+    keeps_rows = shape[:1] == a.shape[:1] != () and bool(extents or lengths[0] == -1)
+    before, after = ((0 if keeps_rows else None, *apart(n - 1))[:n] for n in (a.ndim, len(shape)))
+    result, old = Result(shape, a.dtype, after), [i for i, n in enumerate(a.shape) if n > 1]
+    if call.name != "flatten" and a.is_contiguous:
+        result = result._replace(base=a, strides=contiguous(shape, a.dtype), offset=a.offset)
+    elif call.name == "reshape" and [n for n in shape if n > 1] == [a.shape[i] for i in old]:
+        strides = tuple(a.strides[old.pop(0)] if n > 1 else 0 for n in shape)
+        result = result._replace(base=a, strides=strides, offset=a.offset)
+    others = [n for n in spec[keeps_rows:] if type(n) is Plain]
+    return Effect([(a, before)], [result], others, extents * keeps_rows)
+
+
+def _spread(a: Array, shape: Shape) -> Result:
+    steps = [step * (n > 1) for n, step in zip(a.shape, a.strides, strict=True)]
+    strides = (*[0] * (len(shape) - a.ndim), *steps)
+    return Result(shape, a.dtype, tuple(range(len(shape))), a, strides, a.offset)
+
+
+def broadcast_to(call: Call, a: Any, shape: Any) -> Effect:
+    whole, (labels, extents) = shape_of(shape), extents_of(shape)
+    if broadcast([array(a).shape, whole]) != whole:
+        raise ValueError("the shapes do not fit")
+    given = tuple(label if label in labels else None for label in aligned(a.shape, whole))
+    others = [n for n in items(shape) if type(n) is Plain and not n.length]
+    return Effect([(a, given)], [_spread(a, whole)._replace(axes=labels)], others, extents)
+
+
+def broadcast_arrays(call: Call, *arrays: Any) -> Effect:
+    shape = broadcast(array(x).shape for x in arrays)
+    inputs = [(x, aligned(x.shape, shape)) for x in arrays]
+    return Effect(inputs, [_spread(x, shape) for x in arrays], is_tuple=True)
+
+
+def meshgrid(
+    call: Call, *vectors: Any, indexing: Any = "xy", copy: Any = True, sparse: Any = False
+) -> Effect:
+    places = list(range(len(vectors)))
+    if concrete(indexing) == "xy":
+        places[:2] = places[:2][::-1]
+    if concrete(sparse) or any(array(x).ndim != 1 for x in vectors):
+        raise NotUnderstoodError
+    shape, axes = tuple(vectors[i].size for i in places), tuple(range(len(places)))
+    results = [Result(shape, x.dtype, axes) for x in vectors]
+    for i, x in enumerate(() if concrete(copy) else vectors):
+        strides = tuple(x.strides[0] * (axis == places[i]) for axis in axes)
+        results[i] = Result(shape, x.dtype, axes, x, strides, x.offset)
+    return Effect([(x, (i,)) for x, i in zip(vectors, places, strict=True)], results, is_tuple=True)
+
+
+def grid(call: Call, *ranges: Any) -> Effect:
+    """`mgrid[...]` and `ogrid[...]`."""
+    bounds = [(r.start or 0, r.stop, r.step or 1) for r in concrete(ranges)]
+    shape = tuple(int(abs(b[2])) if type(b[2]) is complex else _count(*b) for b in bounds)
+    dtype = np.dtype(int if all(type(n) is int for b in bounds for n in b) else float)
+    if len(shape) == 1 or call.name == "mgrid":
+        return _made((len(shape), *shape)[len(shape) == 1 :], dtype)
+    shapes = [tuple(n if i == j else 1 for j, n in enumerate(shape)) for i in range(len(shape))]
+    return Effect([], [Result(s, dtype, apart(len(s))) for s in shapes], is_tuple=True)
+
+
+def tile(call: Call, a: Any, reps: Any) -> Effect:
+    counts = shape_of(reps)
+    rank = max(array(a).ndim, len(counts))
+    counts, lengths = ((1,) * (rank - len(s)) + s for s in (counts, a.shape))
+    labels = without(tuple(range(rank)), (i for i, n in enumerate(counts) if n != 1))
+    shape = tuple(m * n for m, n in zip(counts, lengths, strict=True))
+    return Effect([(a, labels[rank - a.ndim :])], [Result(shape, a.dtype, labels)])
+
+
+def repeat(call: Call, a: Any, repeats: Any, axis: Any = None) -> Effect:
+    (count,), (along,) = shape_of(repeats), axes_of(axis, array(a).ndim)
+    effect = tile(call, a, [count if i == along else 1 for i in range(a.ndim)])
+    effect.numbers = [repeats] * (type(repeats) is Plain and count > 1)
+    return effect
+
+
+def join(call: Call, arrays: Any, axis: Any = 0) -> Effect:
+    """`concatenate`, and the kinds of `stack`."""
+    if type(arrays) not in (tuple, list) or is_none(axis):
+        raise NotUnderstoodError
+    pieces, name = list(map(array, arrays)), call.name
+    (rank,) = {x.ndim for x in pieces}
+    axis = {"hstack": int(rank > 1), "vstack": 0, "column_stack": 1}.get(name, axis)
+    stacks = name == "stack" or (rank == 1 and name in ("vstack", "column_stack"))
+    (along,), shape = axes_of(axis, rank + stacks), list(pieces[0].shape)
+    if len({x.shape[:along] + x.shape[along + (not stacks) :] for x in pieces}) > 1:
+        raise ValueError("the shapes differ")
+    shape[along : along + (not stacks)] = [sum(stacks or x.shape[along] for x in pieces)]
+    labels = without(tuple(range(len(shape))), [along])
+    given = labels[:along] + labels[along + stacks :]
+    dtype = np.result_type(*{x.dtype for x in pieces})
+    return Effect(
+        [(x, given) for x in dict.fromkeys(pieces)], [Result(tuple(shape), dtype, labels)]
+    )
+
+
+def pad(call: Call, a: Any, pad_width: Any, mode: Any = None, **options: Any) -> Effect:
+    extra = np.broadcast_to(concrete(pad_width), (array(a).ndim, 2)).sum(1).tolist()
+    if any(type(value) is not Plain for value in options.values()):
+        raise NotUnderstoodError
+    labels = without(own(a), (i for i, n in enumerate(extra) if n))
+    shape = tuple(m + n for m, n in zip(a.shape, extra, strict=True))
+    return Effect([(a, labels)], [Result(shape, a.dtype, labels)])

@@ -1,0 +1,359 @@
+"""Rules for calls that compute: elementwise, along axes, and by contraction.
+
+A rule takes the call and its arguments, with the library's own names for them.
+"""
+
+import math
+from collections import Counter
+from typing import Any
+
+import numpy as np
+
+from ..graph import Array, Axes, NotUnderstoodError, Plain, concrete
+from .effect import (
+    Call,
+    Effect,
+    Result,
+    aligned,
+    apart,
+    array,
+    axes_of,
+    broadcast,
+    dtype_of,
+    is_none,
+    items,
+    own,
+    without,
+)
+
+# Calls that NumPy lacks, or that need more than two numbers, give the dtype of these.
+_LIKE = {"special": "sin", "ndimage": "copy", "linalg.norm": "linalg.norm", "linalg": "sin"}
+_COMBINED = {"amax": "max", "amin": "min", "count_nonzero": "sum", "nansum": "sum"} | {
+    name: name for name in ("sum", "prod", "max", "min", "any", "all", "mean")
+}
+
+
+def _like(name: str) -> str:
+    return _LIKE.get(name) or _LIKE.get(name.partition(".")[0], name)
+
+
+def mapped(operands: list[Any], dtype: np.dtype[Any], out: Any = None) -> Effect:
+    """An elementwise operation."""
+    target = None if is_none(out) else array(out)
+    arrays = [x for x in (*operands, target) if type(x) is Array]
+    shape = broadcast(x.shape for x in arrays)
+    if target and target.shape != shape:
+        raise ValueError("the result does not fit its target")
+    axes = tuple(range(len(shape)))
+    result = Result(shape, dtype, axes)
+    if target:
+        result = Result(shape, target.dtype, axes, target, target.strides, target.offset)
+    inputs = [(x, aligned(x.shape, shape)) for x in arrays]
+    return Effect(inputs, [result], [x for x in operands if type(x) is Plain], writes=target)
+
+
+def ufunc(call: Call, *operands: Any, out: Any = None, dtype: Any = None) -> Effect:
+    count = 1 if "." in call.name else getattr(np, call.name).nin
+    if len(operands) == count + 1:
+        *rest, out = operands
+        operands = tuple(rest)
+    return mapped(list(operands), dtype_of(_like(call.name), *operands, dtype=dtype), out)
+
+
+def elementwise(call: Call, *operands: Any) -> Effect:
+    if call.name == "where" and len(operands) != 3:
+        raise NotUnderstoodError
+    return mapped(list(operands), dtype_of(call.name, *operands))
+
+
+def clip(call: Call, a: Any, a_min: Any = None, a_max: Any = None, out: Any = None) -> Effect:
+    return mapped([a, a_min, a_max], dtype_of("clip", a, a_min, a_max), out)
+
+
+def same_type(call: Call, a: Any, *_: Any, decimals: Any = 0, nan: Any = 0) -> Effect:
+    return mapped([a], array(a).dtype)
+
+
+def copyto(call: Call, dst: Any, src: Any, *, where: Any = None) -> Effect:
+    if type(src) not in (Array, Plain) or not (where is None or type(where) is Array):
+        raise NotUnderstoodError
+    effect = mapped([src, where], array(dst).dtype, dst)
+    effect.results.clear()
+    return effect
+
+
+def convert(call: Call, a: Any, dtype: Any = None, copy: Any = None) -> Effect:
+    """`astype`, `copy`, `asarray` and the like, which may also move data between libraries."""
+    if type(a) is not Array:
+        sample = np.array(concrete(a), concrete(dtype))
+        return Effect([], [Result(sample.shape, sample.dtype, apart(sample.ndim))])
+    library = {"get": "numpy", "asnumpy": "numpy", "astype": a.library, "copy": a.library}.get(
+        call.name, call.library
+    )
+    wanted = a.dtype if is_none(dtype) else np.dtype(concrete(dtype))
+    copies = call.name in ("astype", "array", "copy") if is_none(copy) else concrete(copy)
+    copies |= call.name == "ascontiguousarray" and not a.is_contiguous
+    effect = mapped([a], wanted)
+    if not copies and (wanted, library) == (a.dtype, a.library):
+        effect.results = [Result(a.shape, wanted, own(a), a, a.strides, a.offset)]
+    effect.library = library
+    return effect
+
+
+def part(call: Call, a: Any) -> Effect:
+    """`real`, `imag` and the method `conj`, which are often views."""
+    is_complex = array(a).dtype.kind == "c"
+    dtype = a.dtype if call.name == ".conj" else dtype_of("real", a)
+    effect = mapped([a], dtype)
+    if is_complex != (call.name == ".conj") or call.name == "real":
+        offset = a.offset + dtype.itemsize * (call.name == "imag")
+        effect.results = [Result(a.shape, dtype, own(a), a, a.strides, offset)]
+    return effect
+
+
+def _reduced(call: Call, a: Array, axis: Any, keepdims: Any, dtype: np.dtype[Any]) -> Effect:
+    gone = axes_of(axis, a.ndim)
+    kept = [i for i in own(a) if i not in gone or concrete(keepdims)]
+    shape = tuple(1 if i in gone else n for i, n in enumerate(a.shape) if i in kept)
+    result = Result(shape, dtype, tuple(None if i in gone else i for i in kept))
+    copies = "median" in call.name or call.name.startswith(("nan", "linalg", "special"))
+    copies |= call.library == "numpy" and call.name in ("std", "var")
+    combine = _COMBINED.get(call.name, "")
+    return Effect([(a, own(a))], [result], combine=combine, workspace=a.nbytes * copies)
+
+
+def reduce(
+    call: Call, a: Any, axis: Any = None, *, keepdims: Any = False, dtype: Any = None, ddof: Any = 0
+) -> Effect:
+    return _reduced(call, array(a), axis, keepdims, dtype_of(_like(call.name), a, dtype=dtype))
+
+
+def norm(call: Call, x: Any, ord: Any = None, axis: Any = None, keepdims: Any = False) -> Effect:
+    effect = reduce(call, x, axis, keepdims=keepdims)
+    effect.workspace *= not is_none(axis) or call.library == "cupy"
+    return effect
+
+
+def quantile(call: Call, a: Any, q: Any, axis: Any = None, *, keepdims: Any = False) -> Effect:
+    effect = _reduced(call, array(a), axis, keepdims, dtype_of("median", a))
+    if type(q) is not Plain or call.library == "cupy" or a.dtype != float:
+        raise NotUnderstoodError  # the libraries and their versions differ on the dtype
+    effect.numbers, effect.workspace = [q], a.nbytes
+    return effect
+
+
+def _along(a: Array, axes: list[int], dtype: np.dtype[Any], length: int | None = None) -> Effect:
+    """Each result depends on the whole of these axes. `length` is the new one of the last."""
+    labels, shape = without(own(a), axes), list(a.shape)
+    if length is not None:
+        shape[axes[-1]] = length
+    return Effect([(a, labels)], [Result(tuple(shape), dtype, labels)])
+
+
+def _one_axis(a: Any, axis: Any) -> list[int]:
+    if is_none(axis) and array(a).ndim != 1:
+        raise NotUnderstoodError
+    return axes_of(axis, array(a).ndim)
+
+
+def sort(call: Call, a: Any, axis: Any = -1, kind: Any = None) -> Effect:
+    effect = _along(a, _one_axis(a, axis), dtype_of(call.name.replace("partition", "sort"), a))
+    effect.workspace, effect.flops = 3 * a.nbytes * (a.library == "cupy"), 400 * a.size
+    return effect
+
+
+def partition(call: Call, a: Any, kth: Any, axis: Any = -1) -> Effect:
+    effect = sort(call, a, axis)
+    effect.numbers = [k for k in items(kth) if type(k) is Plain]
+    return effect
+
+
+def scan(call: Call, a: Any, axis: Any = None, dtype: Any = None) -> Effect:
+    return _along(a, _one_axis(a, axis), dtype_of(call.name, a, dtype=dtype))
+
+
+def softmax(call: Call, x: Any, axis: Any = None) -> Effect:
+    return _along(x, axes_of(axis, array(x).ndim), dtype_of("sin", x))
+
+
+def diff(call: Call, a: Any, n: Any = 1, axis: Any = -1) -> Effect:
+    (along,) = axes_of(axis, array(a).ndim)
+    return _along(a, [along], a.dtype, max(a.shape[along] - concrete(n), 0))
+
+
+def roll(call: Call, a: Any, shift: Any, axis: Any = None) -> Effect:
+    effect = _along(a, axes_of(axis, array(a).ndim), a.dtype)
+    effect.numbers = [n for n in items(shift) if type(n) is Plain]
+    return effect
+
+
+def shift(call: Call, x: Any, axes: Any = None) -> Effect:
+    return _along(x, axes_of(axes, array(x).ndim), x.dtype)
+
+
+def fft(call: Call, a: Any, n: Any = None, axis: Any = -1, norm: Any = None) -> Effect:
+    return _transform(call, a, axes_of(axis, array(a).ndim), concrete(n))
+
+
+def fftn(call: Call, a: Any, s: Any = None, axes: Any = None, norm: Any = None) -> Effect:
+    axes = (-2, -1) if is_none(axes) and call.name.endswith("2") else axes
+    effect = _transform(call, a, along := axes_of(axes, array(a).ndim), None)
+    if not is_none(s):
+        if not call.name.startswith("fft.ir") or concrete(s)[:-1] != tuple(
+            a.shape[i] for i in along[:-1]
+        ):
+            raise NotUnderstoodError
+        effect = _transform(call, a, along, concrete(s)[-1])
+    return effect
+
+
+def _transform(call: Call, a: Array, axes: list[int], n: int | None) -> Effect:
+    name, length = call.name.removeprefix("fft."), n or a.shape[axes[-1]]
+    dtype = np.result_type(a.dtype if a.dtype.kind in "fc" else float, np.complex64)
+    if name.startswith("irfft"):
+        dtype, length = np.finfo(dtype).dtype, n or 2 * (length - 1)
+    elif name.startswith("rfft"):
+        length = length // 2 + 1
+    effect = _along(a, axes, dtype, length)
+    effect.flops = 100 * a.size
+    return effect
+
+
+def filtered(
+    call: Call, input: Any, *options: Any, axis: Any = -1, axes: Any = None, **named: Any
+) -> Effect:
+    """A filter of `ndimage`. A size or a sigma per axis can leave some axes alone."""
+    if named.keys() - {"size", "sigma", "weights", "mode", "cval", "truncate"}:
+        raise NotUnderstoodError
+    size = options[0] if options else named.get("sigma", named.get("size", named.get("weights")))
+    if call.name.endswith("1d"):
+        axes, options = options[1] if options[1:] else axis, options[1:]
+    if options[1:]:
+        raise NotUnderstoodError
+    along = axes_of(axes, array(input).ndim)
+    if type(size) in (tuple, list) and is_none(axes):
+        least = 0 if "gaussian" in call.name else 1
+        along = [i for i, n in enumerate(concrete(size)) if n > least]
+    effect = _along(input, along, input.dtype)
+    effect.inputs += [(size, apart(size.ndim))] if type(size) is Array else []
+    effect.flops = 100 * input.size
+    return effect
+
+
+def lookup(call: Call, *operands: Any, side: Any = None, invert: Any = None) -> Effect:
+    """Elementwise in one operand, and reads the others whole."""
+    which = int(call.name == "searchsorted")
+    effect = mapped([array(operands[which])], dtype_of(call.name, *operands))
+    effect.inputs += [(array(x), apart(x.ndim)) for i, x in enumerate(operands) if i != which]
+    return effect
+
+
+def take_along(call: Call, arr: Any, indices: Any, axis: Any = -1) -> Effect:
+    (along,) = axes_of(axis, array(arr).ndim)
+    if any(
+        m != n
+        for i, (m, n) in enumerate(zip(arr.shape, array(indices).shape, strict=True))
+        if i != along
+    ):
+        raise NotUnderstoodError
+    inputs = [(arr, without(own(arr), [along])), (indices, own(indices))]
+    return Effect(inputs, [Result(indices.shape, arr.dtype, own(indices))])
+
+
+def triangle(call: Call, m: Any, k: Any = 0) -> Effect:
+    """Its axes do not run side by side with the result's, since the diagonal moves with a tile."""
+    effect = _along(m, axes_of((-2, -1), array(m).ndim), m.dtype)
+    effect.numbers, effect.workspace = [k] * (type(k) is Plain), math.prod(m.shape[-2:])
+    return effect
+
+
+def matrices(call: Call, a: Any, b: Any = None) -> Effect:
+    """Linear algebra on each matrix of a batch."""
+    last = {"linalg.det": 2, "linalg.eigvalsh": 1}.get(call.name, 0)
+    labels, like = without(own(array(a)), axes_of((-2, -1), a.ndim)), array(a if b is None else b)
+    if like.shape[:-1] != a.shape[:-1]:
+        raise NotUnderstoodError
+    dtype = np.result_type(dtype_of("sin", a), dtype_of("sin", like), np.float32)
+    dtype = np.finfo(dtype).dtype if last == 1 else dtype
+    result = Result(like.shape[: a.ndim - last], dtype, labels[: a.ndim - last])
+    inputs = [(x, labels) for x in (a, b) if x is not None]
+    return Effect(inputs, [result], workspace=a.nbytes, flops=a.size * a.shape[-1] * 20)
+
+
+def contracted(operands: list[Array], labels: list[Axes], result: Axes) -> Effect:
+    """A sum of products, with a label for each axis as in `einsum`."""
+    lengths: dict[Any, int] = {}
+    for x, axes in zip(operands, labels, strict=True):
+        for label, length in zip(axes, x.shape, strict=True):
+            lengths[label] = broadcast([(lengths.get(label, 1),), (length,)])[0]
+    repeated = {label for axes in labels for label, count in Counter(axes).items() if count > 1}
+    inputs = [
+        (
+            x,
+            tuple(
+                a if n == lengths[a] and a not in repeated else None
+                for a, n in zip(axes, x.shape, strict=True)
+            ),
+        )
+        for x, axes in zip(operands, labels, strict=True)
+    ]
+    dtype = np.result_type(*(x.dtype for x in operands))
+    kept = tuple(None if label in repeated else label for label in result)
+    effect = Effect(inputs, [Result(tuple(map(lengths.__getitem__, result)), dtype, kept)])
+    effect.combine, effect.flops = "sum" * (dtype.kind != "b"), 2 * math.prod(lengths.values())
+    effect.workspace = sum(x.size * dtype.itemsize for x in operands if x.dtype != dtype)
+    return effect
+
+
+def matmul(call: Call, a: Any, b: Any) -> Effect:
+    ranks = (array(a).ndim, array(b).ndim)
+    if not min(ranks) or (call.name == "dot" and ranks[1] > 2):
+        raise NotUnderstoodError
+    if a.shape[-1] != b.shape[-min(b.ndim, 2)]:
+        raise ValueError("the inner lengths differ")
+    left, right = ("i", "k")[-min(a.ndim, 2) :], ("k", "j")[: min(b.ndim, 2)]
+    batches = [tuple(range(2 - rank, 0)) for rank in (*ranks, max(ranks))]
+    result = (*batches[2], *left[:-1], *right[1:])
+    return contracted([a, b], [(*batches[0], *left), (*batches[1], *right)], result)
+
+
+def outer(call: Call, a: Any, b: Any) -> Effect:
+    return contracted([array(a), array(b)], [("i",), ("j",)], ("i", "j"))
+
+
+def tensordot(call: Call, a: Any, b: Any, axes: Any = 2) -> Effect:
+    if type(pairs := concrete(axes)) is int:
+        pairs = (list(range(-pairs, 0)), list(range(pairs)))
+    left, right = axes_of(pairs[0], array(a).ndim), axes_of(pairs[1], array(b).ndim)
+    shared = dict(zip(right, left, strict=True))
+    labels = tuple(shared.get(i, a.ndim + i) for i in range(b.ndim))
+    result = tuple(label for label in (*own(a), *labels) if label not in left)
+    effect = contracted([a, b], [own(a), labels], result)
+    is_plain = (left == list(range(a.ndim - len(left), a.ndim)), right == list(range(len(right))))
+    effect.workspace += sum(
+        x.nbytes for x, fits in zip((a, b), is_plain, strict=True) if not (fits and x.is_contiguous)
+    )
+    return effect
+
+
+def einsum(call: Call, subscripts: Any, *operands: Any, optimize: Any = False) -> Effect:
+    given, arrow, result = concrete(subscripts).replace(" ", "").partition("->")
+    if "." in given or len(operands) < 2:  # with one operand it may give a view
+        raise NotUnderstoodError
+    if not arrow:
+        result = sorted(label for label in given if given.count(label) == 1 and label != ",")
+    arrays = list(map(array, operands))
+    effect = contracted(arrays, list(map(tuple, given.split(","))), tuple(result))
+    if call.library == "cupy" or concrete(optimize):  # these reorder their operands, for BLAS
+        effect.workspace += max(x.nbytes for x in arrays)
+    return effect
+
+
+def diagonal(call: Call, a: Any) -> Effect:
+    """`trace`, `diagonal` and `diag`."""
+    shapes = {1: array(a).shape * 2, 2: (min(a.shape),)}
+    shape = () if call.name == "trace" else shapes[a.ndim]
+    result = Result(shape, a.dtype if shape else dtype_of("sum", a), apart(len(shape)))
+    if a.ndim == 2 and shape:
+        result = result._replace(base=a, strides=(sum(a.strides),), offset=a.offset)
+    return Effect([(a, apart(a.ndim))], [result])

@@ -1,0 +1,157 @@
+"""A row for each library call that we understand. Names are NumPy's, and SciPy's without `scipy.`."""
+
+import ast
+from collections.abc import Callable
+from typing import NamedTuple
+
+from . import arranging, computing
+from .effect import Effect
+
+
+class Row(NamedTuple):
+    rule: Callable[..., Effect]
+    is_method: bool = False  # arrays have a method of this name
+    fuses: bool = False  # it works inside `cupy.fuse`
+    takes_out: bool = False
+    may_alias: bool = False  # for some inputs, the result is or shares an input
+    is_random: bool = False
+    is_costly: bool = False  # it takes far longer per element than a sum does
+
+
+def _rows(
+    names: str, rule: Callable[..., Effect], prefix: str = "", **flags: bool
+) -> dict[str, Row]:
+    return {prefix + name: Row(rule, **flags) for name in names.split()}
+
+
+ROWS = {
+    **_rows(
+        """add subtract multiply divide true_divide floor_divide remainder mod negative abs absolute
+        sign sqrt square reciprocal floor ceil rint trunc maximum minimum fmax fmin deg2rad rad2deg
+        radians degrees conj conjugate isnan isinf isfinite logical_and logical_or logical_not
+        logical_xor bitwise_and bitwise_or bitwise_xor invert left_shift right_shift less less_equal
+        greater greater_equal equal not_equal fmod copysign""",
+        computing.ufunc,
+        fuses=True,
+        takes_out=True,
+    ),
+    **_rows(
+        """power cbrt exp exp2 expm1 log log2 log10 log1p sin cos tan arcsin arccos arctan arctan2
+        sinh cosh tanh arcsinh arccosh arctanh hypot logaddexp""",
+        computing.ufunc,
+        fuses=True,
+        takes_out=True,
+        is_costly=True,
+    ),
+    **_rows("fabs positive heaviside", computing.ufunc, takes_out=True),
+    **_rows("erf erfc expit gammaln", computing.ufunc, "special.", is_costly=True),
+    **_rows("where", computing.elementwise, fuses=True),
+    **_rows("angle sinc isclose", computing.elementwise, is_costly=True),
+    **_rows("clip", computing.clip, is_method=True, fuses=True, takes_out=True),
+    **_rows("round around", computing.same_type, is_method=True, may_alias=True),
+    **_rows("nan_to_num", computing.same_type),
+    **_rows("copyto", computing.copyto),
+    **_rows("astype", computing.convert, is_method=True, fuses=True),
+    **_rows("copy get", computing.convert, is_method=True),
+    **_rows("array", computing.convert),
+    **_rows("asarray ascontiguousarray asnumpy", computing.convert, may_alias=True),
+    **_rows("real imag .conj", computing.part, may_alias=True),
+    **_rows("sum prod max min any all", computing.reduce, is_method=True, fuses=True),
+    **_rows("amax amin", computing.reduce, fuses=True),
+    **_rows("mean std var argmin argmax", computing.reduce, is_method=True),
+    **_rows(
+        """count_nonzero ptp median nansum nanmean nanstd nanvar nanmin nanmax nanmedian
+        special.logsumexp""",
+        computing.reduce,
+    ),
+    **_rows("linalg.norm", computing.norm, fuses=True),
+    **_rows("quantile percentile", computing.quantile),
+    **_rows("sort", computing.sort),
+    **_rows("argsort", computing.sort, is_method=True),
+    **_rows("partition argpartition", computing.partition),
+    **_rows("cumsum cumprod", computing.scan, is_method=True),
+    **_rows("softmax log_softmax", computing.softmax, "special.", is_costly=True),
+    **_rows("diff", computing.diff, may_alias=True),
+    **_rows("roll", computing.roll),
+    **_rows("fftshift ifftshift", computing.shift, "fft."),
+    **_rows("fft ifft rfft irfft", computing.fft, "fft."),
+    **_rows("fft2 ifft2 rfft2 irfft2 fftn ifftn rfftn irfftn", computing.fftn, "fft."),
+    **_rows(
+        """gaussian_filter uniform_filter median_filter minimum_filter maximum_filter convolve
+        correlate laplace sobel prewitt gaussian_filter1d uniform_filter1d convolve1d correlate1d""",
+        computing.filtered,
+        "ndimage.",
+    ),
+    **_rows("isin searchsorted digitize interp", computing.lookup, is_costly=True),
+    **_rows("take_along_axis", computing.take_along),
+    **_rows("triu tril", computing.triangle),
+    **_rows("inv solve det cholesky eigvalsh", computing.matrices, "linalg."),
+    **_rows("matmul", computing.matmul),
+    **_rows("dot", computing.matmul, is_method=True),
+    **_rows("outer", computing.outer),
+    **_rows("tensordot", computing.tensordot),
+    **_rows("einsum", computing.einsum),
+    **_rows("trace diagonal", computing.diagonal, is_method=True, may_alias=True),
+    **_rows("diag", computing.diagonal, may_alias=True),
+    **_rows("zeros ones empty ndarray", arranging.filled),
+    **_rows("full", arranging.full),
+    **_rows("zeros_like ones_like empty_like", arranging.like),
+    **_rows("full_like", arranging.full_like),
+    **_rows("arange", arranging.arange),
+    **_rows("linspace", arranging.linspace),
+    **_rows("eye identity", arranging.eye),
+    **_rows("fftfreq rfftfreq", arranging.frequencies, "fft."),
+    **_rows(
+        """random random_sample rand randn standard_normal normal uniform randint Generator.random
+        Generator.standard_normal Generator.normal Generator.uniform Generator.integers""",
+        arranging.random,
+        "random.",
+        is_random=True,
+        is_costly=True,
+    ),
+    **_rows("transpose", arranging.transpose, is_method=True, may_alias=True),
+    **_rows("swapaxes", arranging.swapaxes, is_method=True, may_alias=True),
+    **_rows("moveaxis", arranging.swapaxes, may_alias=True),
+    **_rows("expand_dims", arranging.expand_dims, may_alias=True),
+    **_rows("squeeze", arranging.squeeze, is_method=True, may_alias=True),
+    **_rows("flip", arranging.flip, may_alias=True),
+    **_rows("reshape ravel", arranging.reshape, is_method=True, may_alias=True),
+    **_rows("flatten", arranging.reshape, is_method=True),
+    **_rows("broadcast_to", arranging.broadcast_to, may_alias=True),
+    **_rows("broadcast_arrays", arranging.broadcast_arrays, may_alias=True),
+    **_rows("meshgrid", arranging.meshgrid),
+    **_rows("mgrid ogrid", arranging.grid),
+    **_rows("tile", arranging.tile),
+    **_rows("repeat", arranging.repeat, is_method=True),
+    **_rows("concatenate stack hstack vstack column_stack", arranging.join),
+    **_rows("pad", arranging.pad),
+}
+_MAPS = (computing.ufunc, computing.elementwise, computing.clip, computing.same_type)
+ELEMENTWISE = {name for name, row in ROWS.items() if row.rule in _MAPS} | {"astype"}
+
+# Each operator's function, and its sign where it has a form that works in place.
+OPERATORS: dict[type, tuple[str, str]] = {
+    ast.Add: ("add", "+"),
+    ast.Sub: ("subtract", "-"),
+    ast.Mult: ("multiply", "*"),
+    ast.Div: ("divide", "/"),
+    ast.FloorDiv: ("floor_divide", "//"),
+    ast.Mod: ("remainder", "%"),
+    ast.Pow: ("power", "**"),
+    ast.BitAnd: ("bitwise_and", "&"),
+    ast.BitOr: ("bitwise_or", "|"),
+    ast.BitXor: ("bitwise_xor", "^"),
+    ast.LShift: ("left_shift", "<<"),
+    ast.RShift: ("right_shift", ">>"),
+    ast.MatMult: ("matmul", ""),
+    ast.USub: ("negative", ""),
+    ast.UAdd: ("positive", ""),
+    ast.Invert: ("invert", ""),
+    ast.Lt: ("less", ""),
+    ast.LtE: ("less_equal", ""),
+    ast.Gt: ("greater", ""),
+    ast.GtE: ("greater_equal", ""),
+    ast.Eq: ("equal", ""),
+    ast.NotEq: ("not_equal", ""),
+}
+COMMUTING = {"add", "multiply", "bitwise_and", "bitwise_or", "bitwise_xor"}

@@ -1,0 +1,331 @@
+"""Follows one axis through some statements, to see whether they can run on tiles of it."""
+
+import ast
+from collections import defaultdict
+from collections.abc import Hashable, Iterator
+from typing import Any
+
+from ..emit import BlockedError, piece
+from ..graph import Array, Node, Plain, Turn, concrete, parts
+from ..ops.table import ELEMENTWISE, ROWS
+from ..text import base_of, walk
+from .site import Site, is_pure
+
+_MOST_HALO = 64
+_PAIRWISE = 4096  # longer sums in single precision depend visibly on their order
+
+
+class Region:
+    """Consecutive statements, with an index of their nodes."""
+
+    def __init__(self, site: Site, turns: list[Turn]) -> None:
+        self.turns, self.nodes = turns, site.nodes(turns)
+        self.start, self.frame, self.text = turns[0].start, turns[0].frame, turns[0].text
+        self.uses: dict[Array, list[tuple[Node, int]]] = defaultdict(list)
+        self.measures: dict[tuple[Array, int], list[tuple[Node, Hashable]]] = defaultdict(list)
+        self.same_place: dict[ast.AST, list[Array]] = defaultdict(list)
+        for node in self.nodes:
+            for slot, x in enumerate(node.inputs):
+                self.uses[x].append((node, slot))
+            for number, label in node.extents:
+                if number.length:
+                    self.measures[number.length].append((node, label))
+            if self.is_own(node):
+                self.same_place[node.tree] += node.outputs
+
+    def is_own(self, node: Node) -> bool:
+        """Whether it is written in these statements, and not in a function that they call."""
+        return node.turn.frame is self.frame
+
+    def is_outside(self, x: Array) -> bool:
+        return x.node is None or x.node.time < self.start
+
+    def is_input(self, x: Array) -> bool:
+        """Whether it is an earlier variable or a slice of one, as these statements spell it."""
+        node = x.node
+        if node is None or self.is_outside(x) or not self.is_own(node):
+            return False
+        if node.op == "view" and isinstance(node.tree, ast.Subscript):
+            return self.is_input(node.inputs[0]) and node.inputs[0].node.tree is node.tree.value  # type: ignore[union-attr]
+        return node.op == "load" and self.is_outside(node.inputs[0])
+
+    def turn_of(self, node: Node) -> Turn:
+        return next(turn for turn in self.turns if node.time < turn.end)
+
+
+class Tiling:
+    """Everything that runs along with one axis of one array. It raises if that cannot be tiled."""
+
+    def __init__(self, region: Region, seed: Array, axis: int) -> None:
+        self.region = region
+        self.axis: dict[Array, int] = {}
+        self.sliced: dict[ast.expr, Array] = {}  # inputs, of which each tile takes a part
+        self.whole: dict[ast.expr, Array] = {}  # expressions to compute once, and then slice
+        self.reaching: dict[ast.expr, Node] = {}  # rolls and filters of inputs, which look sideways
+        self.triangles: dict[ast.Call, Node] = {}
+        self.partial: dict[ast.expr, Node] = {}  # reductions over the axis
+        self.gathered: dict[ast.expr, Array] = {}  # expressions that are needed whole
+        self.picked: dict[Array, Hashable] = {}  # selections, with their masks
+        self.fixed: dict[str, Any] = {}  # variables that must keep their values
+        self._links: set[tuple[Node, Hashable]] = set()
+        self._pending = [(seed, axis)]
+        while self._pending:
+            self._add(*self._pending.pop())
+        self.nodes = {node for node, _ in self._links}
+        self._check_selections()
+        self.length = min(x.shape[a] for x, a in self.axis.items() if x not in self.picked)
+        self._check_nodes()
+
+    def halo(self, x: Array) -> int:
+        return 0 if x in self.picked else x.shape[self.axis[x]] - self.length
+
+    def _blocked(self, node: Node, why: str = "") -> BlockedError:
+        code = piece(node.turn.text, node.tree) if isinstance(node.tree, ast.expr) else ""
+        return BlockedError(f"`{code}` {why}" * bool(code and why))
+
+    def _add(self, x: Array, axis: int) -> None:
+        if x in self.axis:
+            if self.axis[x] != axis:
+                raise BlockedError
+            return
+        region, node = self.region, x.node
+        if node is None or region.is_outside(x):
+            raise BlockedError
+        self.axis[x] = axis
+        tree: Any = node.tree
+        if region.is_input(x):
+            self.sliced[tree] = x
+            self._pending += [(other, axis) for other in region.same_place[tree]]
+        elif not self._link(
+            node, self._label(node, len(node.inputs) + node.outputs.index(x), axis), axis
+        ):
+            self._take_whole(node, x, axis)
+        for user, slot in region.uses.get(x, ()):
+            if not self._link(user, self._label(user, slot, axis), axis):
+                self._gather(user, x)
+        for user, label in region.measures.get((x, axis), ()):
+            if not region.is_input(user.outputs[0]):
+                self._link(user, label, axis)
+
+    def _label(self, node: Node, slot: int, axis: int) -> Hashable:
+        if node.op in ("triu", "tril") and self.region.is_own(node) and node.inputs[0].ndim == 2:
+            self.triangles[node.tree] = node  # type: ignore[index]
+            return "triangle"
+        return node.axes[slot][axis] if node.axes else None
+
+    def _link(self, node: Node, label: Hashable, axis: int) -> bool:
+        """Add the axes of a node that have a label. False if its operands and results do not share it."""
+        if label is None:
+            return False
+        arrays, count = [*node.inputs, *node.outputs], len(node.inputs)
+        if label == "triangle":
+            found = [(x, axis) for x in arrays]
+        else:
+            found = [
+                (x, axes.index(label))
+                for x, axes in zip(arrays, node.axes, strict=True)
+                if label in axes
+            ]
+            is_made = any(label in axes for axes in node.axes[count:]) or bool(node.writes)
+            if not is_made:
+                if not (
+                    node.combine and self.region.is_own(node) and isinstance(node.tree, ast.expr)
+                ):
+                    return False
+                self.partial[node.tree] = node
+        if (node, label) not in self._links:
+            self._links.add((node, label))
+            self._pending += found
+            self._pending += [n.length for n, own in node.extents if own == label and n.length]
+        return True
+
+    def _take_whole(self, node: Node, x: Array, axis: int) -> None:
+        tree: Any = node.tree
+        if not self.region.is_own(node) or node.turn.values.get(tree) is not x:
+            raise self._blocked(node, "cannot be made a part at a time")
+        looks_sideways = node.op == "roll" or node.op.startswith("ndimage.")
+        if looks_sideways and self.region.is_input(node.inputs[0]):
+            self.reaching[tree] = node
+        else:
+            self.whole[tree] = x
+
+    def _gather(self, user: Node, x: Array) -> None:
+        trees = [tree for tree, value in user.turn.values.items() if value is x]
+        if not self.region.is_own(user) or not trees or isinstance(trees[0], ast.Name):
+            why = "is not understood" if user.op == "opaque" else "needs its whole operand at once"
+            raise self._blocked(user, why)
+        self.gathered[trees[0]] = x  # type: ignore[index]
+
+    def _check_selections(self) -> None:
+        """What masks pick from a tile lines up only with what the same mask picks."""
+        changes: dict[object, int] = defaultdict(int)
+        for node in self.region.nodes:
+            given = [x for x in node.inputs if x in self.axis]
+            masks = {self.picked.get(x) for x in given}
+            if (
+                node.op in ("select", "scatter")
+                and node.inputs[1:]
+                and "picked" in node.axes[1]
+                and (node, "picked") in self._links
+            ):
+                mask = node.inputs[1]
+                is_named = mask.node and mask.node.op == "load"
+                key = (
+                    (mask.buffer, changes[mask.buffer])
+                    if is_named
+                    else (node.turn, ast.dump(mask.node.tree))
+                )  # type: ignore[union-attr]
+                if any(x in self.picked for x in given[:2]) or any(
+                    self.picked.get(x) != key for x in given[2:]
+                ):
+                    raise BlockedError
+                self.picked |= dict.fromkeys(node.outputs, key)
+            elif masks - {None}:
+                is_fine = node.op in ("load", *ELEMENTWISE) or node.combine in (
+                    "sum",
+                    "mean",
+                    "any",
+                    "all",
+                )
+                if (len(masks) > 1 or not is_fine) and node in self.nodes:
+                    raise BlockedError
+                self.picked |= {x: masks.pop() for x in node.outputs[:1] if x in self.axis}
+            if node.writes:
+                changes[node.writes.buffer] += 1
+
+    def is_tainted(self, value: Any) -> bool:
+        """Whether a number in it would be another for a tile."""
+        lengths = (length for x in parts(value) if type(x) is Plain for length in x.lengths)
+        return any(self.axis.get(x) == axis for x, axis in lengths)
+
+    def _check_nodes(self) -> None:
+        halos = {self.halo(x) for x in self.axis}
+        if max(halos) > min(_MOST_HALO, self.length // 4) or (self.picked and max(halos)):
+            raise BlockedError
+        for node in self.region.nodes:
+            if self.region.is_own(node) and node.outputs and self.region.is_input(node.outputs[0]):
+                bounds = [*node.numbers, *(number for number, _ in node.extents)]
+                if self.is_tainted(bounds):
+                    raise BlockedError
+                continue
+            linked = [
+                n for n, label in node.extents if (node, label) in self._links and not n.length
+            ]
+            others = [n for n, _ in node.extents if not n.length]
+            if self.is_tainted([node.numbers, node.settings, others]):
+                raise self._blocked(node, "uses the length of the axis")
+            if node in self.nodes or (node.op == "branch" and not self.region.is_own(node)):
+                if not node.is_direct:
+                    raise self._blocked(node, "is called through a variable")
+                for setting in (*node.settings, *linked):
+                    self._fix(setting, node)
+        for node in self.partial.values():
+            if any(self.halo(x) for x in node.inputs if x in self.axis):
+                raise BlockedError
+            if self.adds_in_a_row(node) and node.inputs[0].dtype.itemsize < 8 * (
+                1 + (node.inputs[0].dtype.kind == "c")
+            ):
+                raise self._blocked(node, "would round differently in tiles")
+        if any(map(self.halo, self.gathered.values())) or any(
+            self.halo(n.inputs[0]) for n in self.triangles.values()
+        ):
+            raise BlockedError
+
+    def adds_in_a_row(self, node: Node) -> bool:
+        """NumPy sums pairwise only along the last axis. Its other sums drift, which tiles would cure."""
+        x, out = node.inputs[0], node.outputs[0]
+        is_sum = node.op in ("sum", "mean", "nansum", "einsum") and x.dtype.kind in "fc"
+        is_inner = out.size == 1 or (self.axis.get(x) == x.ndim - 1 and x.is_contiguous)
+        return x.library == "numpy" and is_sum and not is_inner and self.length > _PAIRWISE
+
+    def _fix(self, setting: Plain, node: Node) -> None:
+        """An argument such as `axis` must be a literal here, or a variable that we can assert."""
+        region = self.region
+        is_harmless = isinstance(setting.value, type | float) or hasattr(setting.value, "kind")
+        if is_harmless and node.op != "branch":
+            return
+        if not (setting.is_known and setting.is_steady):
+            raise self._blocked(node, "depends on the data")
+        if setting.born < region.turns[0].number:
+            names = [
+                name for name, value in region.turns[0].before.items() if setting in parts(value)
+            ]
+            names += [
+                name for name, value in region.frame.globals.items() if setting in parts(value)
+            ]
+            if not names or type(
+                value := (region.frame.globals | region.turns[0].before)[names[0]]
+            ) not in (Plain, tuple):
+                raise self._blocked(node, "depends on an argument")
+            self.fixed[names[0]] = concrete(value)
+
+    def check_effects(self, after: set[Node], once: set[Node]) -> None:
+        """Nodes run on each tile, but those `after` the loop and those run `once` before it."""
+        region = self.region
+        written: dict[Any, list[Array]] = defaultdict(list)
+        for node in region.nodes:
+            if node in after:
+                continue
+            if node.writes in self.axis:
+                written[node.writes.buffer].append(node.writes)
+            elif node.writes and node.writes.buffer.born < region.turn_of(node).start:
+                raise self._blocked(node, "changes an array that is not tiled")
+            elif not is_pure(node, region.start, may_draw=node in once):
+                is_random = node.op in ROWS and ROWS[node.op].is_random
+                raise self._blocked(
+                    node, "would draw other numbers" if is_random else "is not understood"
+                )
+        for buffer in written:
+            self._check_writes(buffer, after)
+
+    def _check_writes(self, buffer: Any, after: set[Node]) -> None:
+        """A tile may write only what no other tile reads or writes."""
+        region = self.region
+        if any(x.buffer is buffer and self.halo(x) for x in self.axis):
+            raise BlockedError("a tile would overwrite what the next one reads")
+        if buffer.born >= region.start:
+            return
+        if region.turns[0].is_guarded:
+            raise BlockedError("a handled error would leave its target half written")
+        for node in (n for n in region.nodes if n.op not in ("load", "view") and n not in after):
+            if any(x.buffer is buffer and x not in self.axis for x in node.inputs):
+                raise BlockedError("a tile would overwrite what the next one reads")
+        if len(set(self._rows_of(buffer))) > 1:
+            raise BlockedError("a tile would overwrite what the next one reads")
+
+    def _rows_of(self, buffer: Any) -> Iterator[Hashable]:
+        for tree, x in self.sliced.items():
+            if x.buffer is buffer:
+                base, axis = self.base(x)
+                is_whole = axis is not None and base.shape[axis] == x.shape[self.axis[x]]
+                yield (
+                    (ast.unparse(base_of(tree)), axis)
+                    if is_whole
+                    else (ast.unparse(tree), self.axis[x])
+                )
+
+    def base(self, x: Array) -> tuple[Array, int | None]:
+        """The variable that an input is a slice of; and its axis, if literal slices lead there."""
+        axis: Any = self.axis[x]
+        while x.node and x.node.op == "view":
+            label = None if axis is None else x.node.axes[1][axis]
+            bounds = [n for n, own in x.node.extents if own == label]
+            is_literal = all(n.born >= self.region.turns[0].number for n in bounds)
+            axis = x.node.axes[0].index(label) if label is not None and is_literal else None
+            x = x.node.inputs[0]
+        return x, axis
+
+    def trees(self, turn: Turn) -> set[ast.AST]:
+        """The expressions of a statement whose values are tiles."""
+        own = {
+            tree
+            for tree, value in turn.values.items()
+            if any(x in self.axis for x in parts(value) if type(x) is Array)
+        }
+        return own.union(*map(self.trees, turn.inner))
+
+
+def is_conditional(statement: ast.stmt, tree: ast.AST) -> bool:
+    """Whether an expression in a statement may be evaluated never, or more than once."""
+    kinds = (ast.IfExp, ast.BoolOp, ast.Lambda, ast.ListComp, ast.GeneratorExp, ast.For)
+    return any(isinstance(n, kinds) and tree in walk(n) for n in walk(statement))

@@ -1,0 +1,68 @@
+"""Spells a roll or a filter for one tile, which needs some rows from beside it."""
+
+import ast
+from typing import Any
+
+from ..emit import BlockedError, operand, piece
+from ..graph import Node, NotUnderstoodError, concrete
+from ..ops.effect import axes_of, items
+from .site import Site
+
+_NEIGHBOURS = ("laplace", "sobel", "prewitt")
+
+
+def _arguments(node: Node, *names: str) -> dict[str, ast.expr]:
+    call: Any = node.tree
+    return dict(zip(names, call.args, strict=False)) | {k.arg: k.value for k in call.keywords}
+
+
+def _literal(node: Node, tree: ast.expr | None, default: Any = None) -> Any:
+    try:
+        return default if tree is None else ast.literal_eval(tree)
+    except ValueError:
+        raise BlockedError(f"`{piece(node.turn.text, tree)}` is not a literal") from None  # type: ignore[arg-type]
+
+
+def on_a_tile(site: Site, node: Node, axis: int, rows: str, start: str, step: int) -> str:
+    try:
+        if node.op == "roll":
+            return _rolled(site, node, axis, rows)
+        return _filtered(node, axis, start, step)
+    except (NotUnderstoodError, KeyError, ValueError):
+        raise BlockedError from None
+
+
+def _rolled(site: Site, node: Node, axis: int, rows: str) -> str:
+    given, text = _arguments(node, "a", "shift", "axis"), node.turn.text
+    x, code = node.inputs[0], operand(piece(text, given["a"]))
+    if axes_of(_literal(node, given.get("axis")), x.ndim) != [axis]:
+        raise BlockedError
+    xp, length = (
+        site.alias(node.turn, x.library),
+        f"{code}.shape[{axis}]" if axis else f"len({code})",
+    )
+    places = f"{xp}.roll({xp}.arange({length}), {piece(text, given['shift'])})[{rows}]"
+    return f"{code}[{':, ' * axis}{places}]"
+
+
+def _filtered(node: Node, axis: int, start: str, step: int) -> str:
+    """The filter runs on a wider slice, whose own edges are then cut off."""
+    name, text = node.op.removeprefix("ndimage."), node.turn.text
+    option = "sigma" if "gaussian" in name else "size" if "filter" in name else "weights"
+    given = _arguments(node, "input", option)
+    if "wrap" in str(_literal(node, given.get("mode"))):
+        raise BlockedError("a filter that wraps round needs the whole axis")
+    if name in _NEIGHBOURS:
+        reach = "1"
+    elif option == "weights":
+        weights = operand(piece(text, given[option]))
+        reach = f"len({weights})" if name.endswith("1d") else f"{weights}.shape[{axis}]"
+    else:
+        sizes = items(_literal(node, given[option]))
+        size = sizes[axis if sizes[1:] else 0]
+        truncate = _literal(node, given.get("truncate"), 4.0)
+        reach = str(int(truncate * size + 0.5) if option == "sigma" else concrete(size) // 2)
+    lead, skip = ":, " * axis, f"({start} > {reach}) * ({start} - {reach})"
+    wider = f"{operand(piece(text, given['input']))}[{lead}{skip} : {start} + {step} + {reach}]"
+    code = piece(text, node.tree, [text.replace(given["input"], wider)])  # type: ignore[arg-type]
+    return f"{code}[{lead}{start} - {skip} :][{lead}:{step}]"

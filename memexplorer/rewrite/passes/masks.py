@@ -1,0 +1,143 @@
+"""Computes under a mask without picking elements out, which takes copies and indices.
+
+Before:
+    z[m] = z[m] * z[m] + c[m]
+
+After:
+    z[...] = np.where(m, z * z + c, z)
+"""
+
+import ast
+from collections.abc import Iterator
+from typing import Any
+
+from .. import emit
+from ..emit import BlockedError, Change, code_of, operand, piece
+from ..graph import Array, Plain, Turn
+from ..ops.table import ELEMENTWISE, OPERATORS
+from ..text import Edit, is_path
+from . import site as asking
+from .axis import is_conditional
+from .kernel import operands
+from .site import Site
+
+# NumPy would warn of what other steps make of the elements that the mask leaves out.
+_QUIET = {"add", "subtract", "multiply", "negative", "abs", "square", "maximum", "minimum"}
+
+
+def changes(site: Site) -> Iterator[Change]:
+    for turn in site.making_turns():
+        for tree, node in list(turn.nodes.items()):
+            is_masked = node.op == "scatter" or node.combine in ("sum", "mean")
+            try:
+                if (
+                    is_masked
+                    and site.is_pure([turn]) | (node.op == "scatter")
+                    and not is_conditional(turn.statement, tree)
+                ):
+                    yield (_assignment if node.op == "scatter" else _reduction)(site, turn, tree)
+            except BlockedError as error:
+                site.reasons.append(str(error))
+
+
+def _mask_of(turn: Turn, tree: Any) -> ast.expr:
+    """The `m` of `x[m]`, if it has a value for each element."""
+    x, mask = (turn.values.get(getattr(tree, part, None)) for part in ("value", "slice"))  # type: ignore[arg-type]
+    if not isinstance(tree, ast.Subscript) or type(x) is not Array or type(mask) is not Array:
+        raise BlockedError
+    if mask.dtype != bool or mask.shape != x.shape:
+        raise BlockedError
+    return tree.slice
+
+
+def _unmasked(turn: Turn, tree: ast.expr, mask: str) -> list[Edit]:
+    """The edits that take the mask off each array in an elementwise expression."""
+    value, node = turn.values.get(tree), turn.nodes.get(tree)
+    if type(value) is Plain or (type(value) is Array and not value.ndim):
+        return []
+    if node and node.op in ELEMENTWISE and node.is_direct and not node.writes:
+        is_square = node.op == "power" and [n.value for n in node.numbers] == [2]
+        if node.outputs[0].library == "numpy" and node.op not in _QUIET and not is_square:
+            raise BlockedError
+        return [edit for part in operands(turn, tree) for edit in _unmasked(turn, part, mask)]
+    if ast.dump(_mask_of(turn, tree)) != mask:
+        raise BlockedError
+    return [turn.text.replace(tree, operand(piece(turn.text, tree.value)))]  # type: ignore[attr-defined]
+
+
+def _guards(site: Site, turn: Turn, trees: list[ast.expr]) -> list[str]:
+    inputs = asking.inputs_of([turn], trees)
+    arrays = asking.arrays_in(inputs)
+    if len({x.shape for x in arrays.values()}) != 1:
+        raise BlockedError
+    first, *others = arrays
+    shapes = [f"{path}.shape == {first}.shape" for path in others]
+    return [
+        *asking.plain_types(site, turn, inputs),
+        *asking.dtypes(site, turn, arrays, by_kind=True),
+        *shapes,
+    ]
+
+
+def _assignment(site: Site, turn: Turn, target: Any) -> Change:
+    text, mask = turn.text, _mask_of(turn, target)
+    statement: Any = turn.statement
+    x, value = turn.values[target.value], turn.values[statement.value]
+    is_plain = all(n.writes is x or asking.is_pure(n, turn.start) for n in site.nodes([turn]))
+    if (
+        not is_plain
+        or not is_path(target.value)
+        or getattr(statement, "targets", [target]) != [target]
+    ):
+        raise BlockedError
+    xp, name, room = site.alias(turn, x.library), piece(text, target.value), site.room(turn)
+    new = piece(text, statement.value, _unmasked(turn, statement.value, ast.dump(mask)))
+    if isinstance(statement, ast.AugAssign):
+        op, sign = OPERATORS[type(statement.op)]
+        if not sign or (x.library == "numpy" and op not in _QUIET):
+            raise BlockedError
+        new, value = f"{name} {sign} {operand(new)}", turn.nodes[statement].outputs[0]
+    if type(value) is Plain and x.library == "cupy":
+        code = emit.call(f"{xp}.copyto", [name, new, f"where={piece(text, mask)}"], room)
+    elif type(value) is Array and value.dtype == x.dtype:
+        code = emit.call(f"{name}[...] = {xp}.where", [piece(text, mask), new, name], room)
+    else:
+        raise BlockedError
+    code = emit.with_comments(code, emit.comments_in(text, statement))
+    guards = _guards(site, turn, [statement])
+    return Change(
+        "masks",
+        f"Update `{name}` without picking elements out.",
+        [turn],
+        code,
+        guards,
+        prepares=True,
+    )
+
+
+def _reduction(site: Site, turn: Turn, call: Any) -> Change:
+    text, node = turn.text, turn.nodes[call]
+    if (
+        node.op not in ("sum", "mean")
+        or call.keywords
+        or len(call.args) > (operands(turn, call)[0] in call.args)
+    ):
+        raise BlockedError
+    picked: Any = operands(turn, call)[0]
+    mask, x = piece(text, _mask_of(turn, picked)), node.inputs[0]
+    xp, data = site.alias(turn, x.library), piece(text, picked.value)
+    if x.dtype.kind != "f" or x.dtype.itemsize < (8 if x.library == "numpy" else 4):
+        raise BlockedError
+    if x.library == "numpy":
+        code = f"{xp}.{node.op}({data}, where={mask})"
+    else:
+        code = f"{xp}.where({mask}, {data}, 0).sum()"
+        code = f"({code} / int({xp}.count_nonzero({mask})))" if node.op == "mean" else code
+    if call is getattr(turn.statement, "value", None) and code.startswith("("):
+        code = code[1:-1]
+    guards = _guards(site, turn, [picked]) + asking.dtypes(
+        site, turn, asking.inputs_of([turn], [picked.value])
+    ) * (x.library == "numpy")
+    edited = code_of(text, [turn.statement], [text.replace(call, code)])
+    message = f"Take the {node.op} of `{data}` without picking elements out."
+    return Change("masks", message, [turn], edited, guards, prepares=True, reorders=True)

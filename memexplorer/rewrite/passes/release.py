@@ -1,0 +1,176 @@
+"""Lets go of an array after its last use, and makes one no sooner than it is needed.
+
+Before:
+    big = np.cumsum(x)
+    step = np.cumsum(big)
+    y = np.cumsum(step)
+
+After:
+    big = np.cumsum(x)
+    step = np.cumsum(big)
+    del big
+    y = np.cumsum(step)
+"""
+
+import ast
+from collections.abc import Iterator
+from contextlib import suppress
+
+from ..emit import BlockedError, Change, Lines, code_of, indented
+from ..graph import Array, Buffer, Turn
+from ..liveness import mentions, reads, writes
+from ..text import LOOPS, assigned_name, is_simple, walk
+from . import site as asking
+from .site import Site
+
+_MOST_BUFFERS = 5
+_EXITS = (ast.Break, ast.Continue, ast.Return, ast.Raise, ast.Yield, ast.Await)
+
+
+def changes(site: Site) -> Iterator[Change]:
+    time = site.node.time
+    for buffer in site.profile.live_at(site.node)[:_MOST_BUFFERS]:
+        holds = [hold for hold in buffer.holds if hold.start <= time <= hold.end]
+        frames, names = {hold.frame for hold in holds}, sorted({hold.name for hold in holds})
+        turns = [turn for turn in site.node.turn.outwards() if turn.frame in frames and turn.block]
+        if len(frames) != 1:
+            continue
+        for turn in turns:
+            for make in (_drop, _delete, _clear, _put_off):
+                try:
+                    if change := make(site, turn, names, buffer):
+                        yield change
+                except BlockedError as error:
+                    site.reasons.append(str(error))
+
+
+def _change(turn: Turn, code: str, message: str) -> Change:
+    return Change("release", message, [turn], code, computes=False)
+
+
+def _uses(turns: list[Turn], names: list[str]) -> list[Turn]:
+    return [turn for turn in turns if mentions(turn.statement).intersection(names)]
+
+
+def _drop(site: Site, turn: Turn, names: list[str], buffer: Buffer) -> Change | None:
+    """An array that is made, and replaced before anything reads it."""
+    maker = site.profile.graph.nodes[buffer.born].turn
+    if (
+        site.is_top_level(maker)
+        or [assigned_name(maker.statement)] != names
+        or maker.frame is not turn.frame
+    ):
+        return None
+    nodes, statement = site.nodes([maker]), maker.statement
+    is_plain = all(asking.is_pure(n, maker.start) and n.turn is maker for n in nodes)
+    if not is_plain or site.liveness(maker).read_after(names[0], statement) or len(maker.block) < 2:
+        return None
+    if maker.text.comment(statement).strip():
+        return None
+    return _change(maker, "", f"Leave out the first `{names[0]}`, which nothing reads.")
+
+
+def _delete(site: Site, turn: Turn, names: list[str], buffer: Buffer) -> Change | None:
+    """After the last statement to mention it: before this one, or else in a loop's turn before."""
+    text, liveness, index = turn.text, site.liveness(turn), turn.block.index(turn)
+    is_in_loop = isinstance(text.home[turn.statement][0], LOOPS)
+    earlier = _uses(turn.block[:index], names)
+    last = (earlier or _uses(turn.block, names) * is_in_loop or [None])[-1]
+    if last is None or last.statement is text.tree.body[-1] or isinstance(last.statement, _EXITS):
+        return None
+    statements = [each.statement for each in last.block[: last.block.index(last) + 1]]
+    for name in names:
+        if liveness.is_needed(name, statements):
+            cell = site.notebook.readers(text.source).cell_that_reads(name)
+            raise BlockedError(
+                f"another cell reads `{name}`" * bool(cell and site.is_top_level(turn))
+            )
+        if not liveness.is_bound_after(name, last.statement):
+            return None
+    following = last.block[last.block.index(last) + 1 :][:1]
+    message = f"Delete {', '.join(f'`{name}`' for name in names)} after the last use."
+    if following and isinstance(following[0].statement, ast.Delete):
+        last = following[0]
+        end = text.end(last.statement)
+        code = code_of(
+            text,
+            [last.statement],
+            [
+                text.replace(
+                    last.statement,
+                    f"{text.between(text.start(last.statement), end)}, {', '.join(names)}",
+                )
+            ],
+        )
+    else:
+        code = f"{code_of(text, [last.statement])}\ndel {', '.join(names)}"
+    change = _change(last, code, message)
+    if site.is_top_level(turn):
+        later = (s for s in text.tree.body if s.lineno > last.statement.lineno)
+        change.removes = set(names) - set(map(assigned_name, later))
+    return change
+
+
+def _clear(site: Site, turn: Turn, names: list[str], buffer: Buffer) -> Change | None:
+    """The old value of a variable, while its new one is being made."""
+    statement, liveness = turn.statement, site.liveness(turn)
+    if not isinstance(statement, ast.Assign) or not set(names) <= writes(statement) - reads(
+        statement
+    ):
+        return None
+    if any(liveness.is_captured(name, statement) for name in names):
+        return None
+    code = f"{' = '.join(names)} = None  # or the old array would outlast the making of the new one"
+    code = code if len(code) <= site.room(turn) else code.partition("  #")[0]
+    change = _change(
+        turn,
+        f"{code}\n{code_of(turn.text, [statement])}",
+        f"Drop the old `{names[0]}` before the new one is made.",
+    )
+    if site.is_top_level(turn) or turn.is_guarded:
+        change.price = f"An error or an interrupt there loses the last good `{names[0]}`."
+    return change
+
+
+def _put_off(site: Site, turn: Turn, names: list[str], buffer: Buffer) -> Change | None:
+    """An array that is made early, and first read after this statement."""
+    block, index = turn.block, turn.block.index(turn)
+    maker, later = site.profile.graph.nodes[buffer.born].turn, _uses(block[index:], names)
+    if maker not in block[:index] or [assigned_name(maker.statement)] != names or not later:
+        return None
+    user, text = later[0], turn.text
+    between = block[block.index(maker) + 1 : block.index(user)]
+    if user is turn or _uses(between, names) or maker.is_guarded or not is_simple(maker.statement):
+        return None
+    sources, nodes = site.nodes([maker]), site.nodes(between)
+    if not all(asking.is_pure(n, maker.start) and n.turn is maker for n in sources):
+        return None
+    if any(n.op in ("opaque", "branch", "change") for n in nodes):
+        return None
+    if site.liveness(turn).is_captured(names[0], maker.statement):
+        return None
+    for other in between:
+        if writes(other.statement) & reads(maker.statement) or any(
+            isinstance(n, _EXITS) for n in walk(other.statement)
+        ):
+            return None
+    written = {n.writes.buffer for n in nodes if n.writes and n.writes.buffer.born < maker.start}
+    targets = {
+        name: x for name, x in maker.before.items() if type(x) is Array and x.buffer in written
+    }
+    if written - {x.buffer for x in targets.values()} or any(
+        x.buffer in written for n in sources for x in n.inputs
+    ):
+        return None
+    if not text.owns_its_lines(user.statement) and is_simple(user.statement):
+        return None
+    line = text.first_line(user.statement)
+    change = _change(maker, "", f"Make `{names[0]}` only where it is first needed.")
+    change.extra = [
+        Lines(line, line, indented(code_of(text, [maker.statement]), text.indent(user.statement)))
+    ]
+    with suppress(StopIteration):
+        change.guards = asking.apart(
+            site, maker, targets, asking.arrays_in(asking.inputs_of([maker]))
+        )
+    return change

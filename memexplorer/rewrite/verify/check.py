@@ -1,0 +1,240 @@
+"""Checks one change: its values at a small size, then its peak and time at a large one."""
+
+import math
+import sys
+import threading
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ...core.recorder import METER, hot, own_work
+from ...core.sizes import GIB, MIB
+from ...sources.arrays import cupy_array_type, serial_of
+from ...sources.session import Session
+from ..emit import Change
+from ..graph import Array
+from ..liveness import Liveness
+from ..memory import Profile
+from . import data
+from .compare import Left, MismatchError, compare, compare_roughly
+from .trial import Scope, Trial, inputs_of
+
+_TRIAL_ITEMS, _SAMPLE, _MOST_MEASURED = 1 << 16, 1 << 14, 24 * GIB
+_SECONDS = {"cupy": 0.3, "numpy": 0.08}  # by the model, for one run that is measured
+_STYLES = (("real", False), ("signed", False), ("edge", False), ("positive", True))
+_one_at_a_time = threading.Lock()
+_BAD_VALUES = (ArithmeticError, LookupError, TypeError, ValueError)
+
+
+class UncheckedError(Exception):
+    """The check could not tell whether the change is right; the message says why."""
+
+
+@dataclass
+class Measured:
+    peak_before: int
+    peak_after: int
+    seconds_before: float
+    seconds_after: float
+    share: float  # of the real size, at which they were measured
+    error: float = 0
+    ulps: float = 0
+
+
+class _Runs:
+    """The two versions of a trial at one scale."""
+
+    def __init__(self, trial: Trial, scale: data.Scale, tiles: float = 0) -> None:
+        change, self.trial, self.scale = trial.change, trial, scale
+        code = change.code
+        if change.tile and change.retiled:
+            rows, length = change.tile
+            code = change.retiled(max(math.ceil(scale.of(length) / (tiles or length / rows)), 1))
+        self.codes = (
+            trial.code(change.old_code, with_helper=False),
+            trial.code(code, with_helper=True),
+        )
+
+    def left(
+        self, version: int, make: Callable[[Array], Any], *, vary: bool = False
+    ) -> dict[str, Left]:
+        definitions, statements = self.codes[version]
+        scope = self.trial.scope(definitions, make, self.scale, vary=vary)
+        try:
+            return self.trial.left(scope, _run(scope, statements, is_new=bool(version)))
+        finally:
+            scope.clear()
+
+
+def _run(scope: Scope, statements: Any, *, is_new: bool) -> dict[str, Any]:
+    try:
+        return scope.run(statements)
+    except MemoryError:
+        raise
+    except Exception as error:
+        if is_new:
+            raise MismatchError(
+                f"the new code raises {type(error).__name__}: {str(error)[:150]}"
+            ) from None
+        raise
+
+
+def _live_arrays(session: Session) -> dict[object, Any]:
+    values = list(session.shell.namespace().values())
+    arrays = (x for x in values if type(x) is np.ndarray or type(x) is cupy_array_type())
+    return {(serial_of(x), x.shape, x.strides): x for x in arrays}
+
+
+def _compare_values(runs: _Runs, live: dict[object, Any]) -> tuple[float, float]:
+    rng, worst, trial = np.random.default_rng(0), (0.0, 0.0), runs.trial
+    dtypes = {x.dtype for x in trial.arrays if x.dtype.kind in "fc"}
+    eps = max((float(np.finfo(dtype).eps) for dtype in dtypes), default=0)
+    has_run = False
+    for style, vary in (*_STYLES, ("tiny", False)):
+        if style == "tiny" and has_run:
+            break
+        hosts: dict[object, Any] = {}
+
+        def make(x: Array, style: str = style, hosts: Any = hosts, nudge: Any = lambda v: v) -> Any:
+            key, shape = (x.buffer, x.shape, x.strides, x.offset), runs.scale.of(x.shape)
+            if key not in hosts:
+                real = live.get((x.buffer.serial, x.shape, x.strides)) if style == "real" else None
+                is_real = real is not None and real.dtype == x.dtype
+                hosts[key] = (
+                    data.corner(real, shape) if is_real else data.values(rng, shape, x.dtype, style)
+                )
+            return data.place(nudge(hosts[key]), x)
+
+        try:
+            before = runs.left(0, make, vary=vary)
+        except _BAD_VALUES:
+            continue  # the original does not take these values either
+        after, has_run = runs.left(1, make, vary=vary), True
+        is_exact = all(
+            n in after and np.array_equal(x.data, after[n].data, x.data.dtype.kind in "fc")
+            for n, x in before.items()
+        )
+        nearby = []
+        for _ in range(0 if is_exact else 3):
+            with suppress(*_BAD_VALUES):
+                nearby.append(
+                    runs.left(0, lambda x: make(x, nudge=lambda v: data.nudged(rng, v)), vary=vary)
+                )
+        worst = max(worst, compare(before, after, nearby, eps, reorders=trial.change.reorders))
+    if not has_run:
+        raise LookupError
+    return worst
+
+
+def _measure(runs: _Runs, wait: Callable[[], None], *, compares: bool) -> Measured:
+    """Each version's peak, and its best time after a first run that compiles."""
+    peaks, times, lefts = [], [], []
+    for version, (definitions, statements) in enumerate(runs.codes):
+        rng = np.random.default_rng(0)
+        scope = runs.trial.scope(
+            definitions, lambda x, rng=rng: data.large(rng, x, runs.scale.of(x.shape)), runs.scale
+        )  # type: ignore[misc]
+        seconds = list[float]()
+        while len(seconds) < 2 or (len(seconds) < 6 and sum(seconds[1:]) < 0.05):
+            wait()
+            hot.read_meter()
+            base, start = hot.read_meter()[0], time.perf_counter()
+            after = _run(scope, statements, is_new=bool(version))
+            wait()
+            seconds.append(time.perf_counter() - start)
+            peak = hot.read_meter()[1] - base
+            if compares and len(seconds) == 1:
+                lefts.append(runs.trial.left(scope, after, _SAMPLE))
+            after.clear()
+            scope.passed.clear()
+        peaks.append(round(peak / runs.scale.share))
+        times.append(min(seconds[1:]))
+        scope.clear()
+    if compares:
+        compare_roughly(*lefts)
+    return Measured(peaks[0], peaks[1], times[0], times[1], runs.scale.share)
+
+
+@contextmanager
+def _private(session: Session, library: str) -> Iterator[Callable[[], None]]:
+    """A pool of our own, metered and unrecorded. Gives the function that waits for the GPU."""
+    with _one_at_a_time, own_work(METER), warnings.catch_warnings(), np.errstate(all="ignore"):
+        warnings.simplefilter("ignore")
+        if library == "numpy" or session.cupy is None:
+            yield lambda: None
+            return
+        cupy = session.cupy.cupy
+        pool, known = cupy.cuda.MemoryPool(), set(_plans(cupy))
+        pool.set_limit(0)
+        try:
+            with cupy.cuda.using_allocator(session.cupy.recording(pool.malloc, counted=False)):
+                if (cupy.asarray([3.0]) * 7).get()[0] != 21:
+                    raise UncheckedError("the GPU gives wrong results for the simplest sum")
+                yield cupy.cuda.get_current_stream().synchronize
+        finally:
+            for key in set(_plans(cupy)) - known:
+                del cupy.fft.config.get_plan_cache()[key]
+            pool.free_all_blocks()
+
+
+def _plans(cupy: Any) -> list[Any]:
+    has_plans = "cupy.cuda.cufft" in sys.modules
+    return [key for key, _ in cupy.fft.config.get_plan_cache()] if has_plans else []
+
+
+def check(session: Session, change: Change, profile: Profile, liveness: Liveness) -> Measured:
+    """It raises MismatchError if the change is wrong. `profile` is that of the code before it."""
+    start, end = change.turns[0].start, change.turns[-1].end
+    nodes = profile.graph.nodes[start:end]
+    trial = Trial(change, nodes, liveness)
+    with session.books():
+        room = min(data.room(session, trial.library), _MOST_MEASURED)
+    shapes, inputs = {x.shape for x in trial.arrays}, inputs_of(trial)
+    rise = max(profile.levels[start:end]) - min(profile.levels[max(start - 1, 0) : end])
+    made = sum(node.allocated for node in nodes)
+    need = sum(x.nbytes for x in inputs) + 1.5 * max(
+        rise, min(made, 3 * max(x.nbytes for x in trial.arrays))
+    )
+    seconds = sum(node.seconds for node in nodes) / change.turns[0].weight
+    largest = max(map(math.prod, shapes))
+    share = min(room / max(need, 1), _SECONDS[trial.library] / max(seconds, 1e-9), 1)
+    try:
+        with _private(session, trial.library) as wait:
+            errors = None
+            for scale in data.scales(shapes, _TRIAL_ITEMS):
+                with suppress(LookupError):  # the code has its sizes written into it
+                    errors = _compare_values(_Runs(trial, scale, 3.4), _live_arrays(session))
+                    break
+            sizes = [
+                *data.scales(shapes, largest * share),
+                *[data.Scale(shapes)] * (need <= room and seconds < 1),
+            ]
+            for scale in sizes:
+                with suppress(*_BAD_VALUES):
+                    found = _measure(
+                        _Runs(trial, scale), wait, compares=change.reorders or errors is None
+                    )
+                    break
+            else:
+                if errors is None:
+                    raise UncheckedError(
+                        "the statements are too large to check, and run at no other size"
+                    )
+                found = Measured(0, 0, 1, 1, 0)
+    except MemoryError:
+        raise UncheckedError(
+            "there is too little memory to check it; `%gpumem free all` may help"
+        ) from None
+    found.error, found.ulps = errors or (0, 0)
+    if (
+        not change.prepares
+        and found.peak_before >= 4 * MIB
+        and found.peak_after > 0.98 * found.peak_before
+    ):
+        raise MismatchError("it saves no memory")
+    return found

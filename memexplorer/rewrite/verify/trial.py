@@ -1,0 +1,287 @@
+"""Makes the statements of one change runnable, apart from the user's variables."""
+
+import ast
+import copy
+import importlib
+from collections.abc import Callable
+from functools import partial
+from types import CodeType
+from typing import Any
+
+from ...core.operands import Library, Object
+from ..emit import Change
+from ..graph import Array, Closure, Method, Plain, Turn, parts
+from ..liveness import Liveness, free_names, mentions, writes
+from ..passes.site import is_pure
+from ..text import walk
+from .compare import Left, gather
+from .data import Scale
+
+Maker = Callable[[Array], Any]
+_RESULT, _STAND_IN = "result of the statement", "stand-in"
+
+
+class _Detach(ast.NodeTransformer):
+    """Calls that have effects, or that we do not know, go to a stand-in."""
+
+    def __init__(self, callees: set[str]) -> None:
+        self._callees = callees
+
+    def visit_Call(self, node: ast.Call) -> ast.Call:
+        if (callee := ast.unparse(node.func)) in self._callees:
+            node = ast.Call(
+                ast.Name(_STAND_IN, ast.Load()), [ast.Constant(callee), *node.args], node.keywords
+            )
+        self.generic_visit(node)
+        return node
+
+    def visit_Assert(self, _: ast.Assert) -> ast.stmt:
+        return ast.Pass()
+
+    def visit_Return(self, node: ast.Return) -> ast.stmt:
+        self.generic_visit(node)
+        return ast.Assign([ast.Name(_RESULT, ast.Store())], node.value or ast.Constant(None))
+
+    def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.stmt:
+        return node
+
+
+def _compiled(statements: list[Any]) -> CodeType:
+    return compile(ast.fix_missing_locations(ast.Module(statements, [])), "<check>", "exec")
+
+
+def _library(path: str) -> Any:
+    top, *rest = path.split(".")
+    found = importlib.import_module(top)
+    for index, name in enumerate(rest, 1):
+        found = getattr(found, name, None) or importlib.import_module(
+            ".".join([top, *rest[:index]])
+        )
+    return found
+
+
+class Trial:
+    def __init__(self, change: Change, nodes: list[Any], liveness: Liveness) -> None:
+        self.change, self._first, last = change, change.turns[0], change.turns[-1]
+        self.arrays = [x for node in nodes for x in (*node.inputs, *node.outputs)]
+        self.library = "cupy" if any(x.library == "cupy" for x in self.arrays) else "numpy"
+        self._words = {
+            getattr(tree, "id", None) or getattr(tree, "attr", "")
+            for statement in {*change.statements, *(node.turn.statement for node in nodes)}
+            for tree in walk(statement)
+        }
+        self._given: dict[str, list[Any]] = {}  # what each call with a stand-in gave
+        for turn in change.turns:
+            self._find_effects(turn, nodes)
+        statement = last.statement
+        self._is_shown = isinstance(statement, ast.Expr) and statement is last.text.tree.body[-1]
+        written = set().union(*map(writes, change.statements)) & last.after.keys()
+        self._kept = {name for name in written if liveness.is_needed(name, change.statements)}
+        self._kept -= change.removes
+        self._functions: dict[object, Any] = {}
+
+    def _find_effects(self, turn: Turn, nodes: list[Any]) -> None:
+        impure = {n.time for n in nodes if n.op != "change" and not n.writes and not is_pure(n, 0)}
+        for tree, value in turn.values.items():
+            if isinstance(tree, ast.Call):
+                inner = (
+                    range(*turn.times[t]) for t in walk(tree) if t is not tree and t in turn.times
+                )
+                if impure.intersection(range(*turn.times[tree])).difference(*inner):
+                    self._given.setdefault(ast.unparse(tree.func), []).append(value)
+
+    def code(self, text: str, *, with_helper: bool) -> tuple[CodeType, CodeType]:
+        """Its definitions, and its statements."""
+        body = _Detach(set(self._given)).visit(ast.parse(text)).body
+        if self._is_shown and isinstance(body[-1], ast.Expr):
+            body[-1] = ast.Assign([ast.Name(_RESULT, ast.Store())], body[-1].value)
+        helpers = ast.parse(self.change.helper).body if with_helper else []
+        names = set().union(*map(mentions, body)) - self._first.frame.globals.keys()
+        helpers += [
+            s
+            for s in self._first.text.tree.body
+            if isinstance(s, ast.FunctionDef) and s.name in names and s.decorator_list
+        ]
+        return _compiled(helpers), _compiled(body)
+
+    def scope(
+        self, definitions: CodeType, make: Maker, scale: Scale, *, vary: bool = False
+    ) -> "Scope":
+        return Scope(self, definitions, make, scale, vary)
+
+    def variables(self, text: str) -> dict[str, Any]:
+        frame = self._first.frame
+        known = frame.globals | {k: v for scope in reversed(frame.outer) for k, v in scope.items()}
+        if frame.locals is frame.globals:  # it has gone on since, and may have lost or gained names
+            known = {
+                name: value for name, value in known.items() if type(value) in (Library, Closure)
+            }
+        wanted = self._words | mentions(ast.parse(text))
+        return {
+            k: v
+            for k, v in (known | self._first.before).items()
+            if k in wanted or type(v) is Library
+        }
+
+    def left(
+        self, scope: "Scope", after: dict[str, Any], sample: int | None = None
+    ) -> dict[str, Left]:
+        """What a run must leave the same: its results, its inputs, and what it passed on."""
+        things = {name: after[name] for name in (*self._kept, _RESULT) if name in after}
+        spoilt = self._first.before.get(self.change.overwrites)
+        for index, (x, array) in enumerate(scope.inputs):
+            if not (type(spoilt) is Array and x.buffer is spoilt.buffer):
+                things[f"the input {scope.names.get(id(array), index)}"] = array
+        things |= {
+            f"argument {i} of an unknown call": thing for i, thing in enumerate(scope.passed)
+        }
+        for name, holder in scope.holders:
+            things |= {
+                f"{name} {key}": thing
+                for key, thing in (holder.items() if type(holder) is dict else enumerate(holder))
+            }
+        return gather(things, sample)
+
+
+class Scope:
+    """Real values for a trial's abstract ones."""
+
+    def __init__(
+        self, trial: Trial, definitions: CodeType, make: Maker, scale: Scale, vary: bool
+    ) -> None:
+        self._trial, self._make, self._scale, self._vary = trial, make, scale, vary
+        self._made: dict[object, Any] = {}
+        self.inputs: list[tuple[Array, Any]] = []
+        self.holders: list[tuple[str, Any]] = []  # the lists, dicts and objects that it may change
+        self.passed: list[Any] = []
+        variables = trial.variables(trial.change.code)
+        self.variables = {name: self.real(value) for name, value in sorted(variables.items())}
+        self.names = {id(value): name for name, value in self.variables.items()}
+        self._results = {
+            callee: list(map(self.real, values)) for callee, values in trial._given.items()
+        }
+        self._calls: dict[str, int] = {}
+        self.variables[_STAND_IN] = self._stand_in
+        if definitions not in trial._functions:  # fused code is traced once
+            own = {k: v for k, v in self.variables.items() if type(variables.get(k)) is Library}
+            exec(definitions, own)
+            trial._functions[definitions] = own
+        self.variables = trial._functions[definitions] | self.variables
+
+    def _stand_in(self, callee: str, /, *args: Any, **named: Any) -> Any:
+        arrays = (
+            x for x in (*args, *named.values()) if hasattr(x, "dtype") and not isinstance(x, type)
+        )
+        self.passed += [x.copy() if x.size < 1 << 20 else x for x in arrays]
+        results, count = self._results[callee], self._calls.get(callee, 0)
+        self._calls[callee] = count + 1
+        result = results[count % len(results)]
+        return result.copy() if hasattr(result, "dtype") else result
+
+    def run(self, statements: CodeType) -> dict[str, Any]:
+        variables, self.passed, self._calls = dict(self.variables), [], {}
+        exec(statements, variables)
+        return variables
+
+    def clear(self) -> None:
+        """Free the arrays now, though the scope is in a cycle with its functions."""
+        for made in self._made.values():
+            getattr(made, "__globals__", {}).clear()
+        for holder in (
+            self._made,
+            self.inputs,
+            self.variables,
+            self._results,
+            self.passed,
+            *(h for _, h in self.holders),
+        ):
+            holder.clear()
+
+    def real(self, value: Any) -> Any:
+        kind = type(value)
+        if kind is Plain:
+            is_float = self._vary and type(value.value) is float
+            return value.value * 0.73 + 1e-4 if is_float else self._scale.of(value.value)
+        if kind is Library:
+            return None if value.path.endswith("Generator") else _library(value.path)
+        if kind is tuple:
+            return tuple(map(self.real, value))
+        if kind is slice:
+            return slice(*map(self.real, (value.start, value.stop, value.step)))
+        if kind is Method and type(value.function) is Closure:
+            return partial(self.real(value.function), self.real(value.owner))
+        key = (
+            (value.buffer, value.shape, value.strides, value.offset) if kind is Array else id(value)
+        )
+        if key not in self._made:
+            self._made[key] = None
+            self._made[key] = self._compound(value, key)
+        return self._made[key]
+
+    def _compound(self, value: Any, key: object) -> Any:
+        kind, words = type(value), self._trial._words
+        if kind is Array:
+            self.inputs.append((value, array := self._make(value)))
+            return array
+        if kind in (list, dict):
+            made: Any = (
+                list(map(self.real, value))
+                if kind is list
+                else {k: self.real(v) for k, v in value.items()}
+            )
+            self.holders.append((f"item of {kind.__name__} {len(self.holders)}", made))
+            return made
+        if kind is Object:
+            members = (
+                value.attributes if value.is_class else value.kind.attributes if value.kind else {}
+            )
+            wanted = words | {"__call__", "__init__"}
+            made = type("Private", (), {k: self.real(v) for k, v in members.items() if k in wanted})
+            if not value.is_class:
+                made = self._made[key] = object.__new__(made)
+                vars(made).update(
+                    {k: self.real(v) for k, v in value.attributes.items() if k in words}
+                )
+                self.holders.append(("attribute", vars(made)))
+            return made
+        return self._function(value, key) if kind is Closure else None
+
+    def _function(self, function: Closure, key: object) -> Any:
+        tree: Any = copy.deepcopy(function.tree)
+        for arg in (node for node in ast.walk(tree.args) if isinstance(node, ast.arg)):
+            arg.annotation = None
+        tree.args.defaults, tree.args.kw_defaults = [], [None] * len(tree.args.kwonlyargs)
+        tree.decorator_list, tree.returns, name = [], None, getattr(tree, "name", "function")
+        if function.is_fused and function.tree in self._trial._functions:
+            return self._trial._functions[function.tree]
+        scope: dict[str, Any] = {}
+        is_lambda = isinstance(tree, ast.Lambda)
+        exec(
+            _compiled([ast.Assign([ast.Name(name, ast.Store())], tree) if is_lambda else tree]),
+            scope,
+        )
+        made = self._made[key] = scope[name]
+        defaults = {arg: self.real(value) for arg, value in function.defaults.items()}
+        made.__defaults__ = tuple(
+            defaults[a.arg] for a in (*tree.args.posonlyargs, *tree.args.args) if a.arg in defaults
+        )
+        made.__kwdefaults__ = defaults
+        known = function.globals | {
+            k: v for outer in reversed(function.outer) for k, v in outer.items()
+        }
+        if function.globals is self._trial._first.frame.locals:
+            known |= self._trial._first.before
+        scope |= {n: self.real(known[n]) for n in sorted(free_names(function.tree) & known.keys())}
+        if function.is_fused:
+            self._made[key] = None
+            made = self._trial._functions[function.tree] = importlib.import_module("cupy").fuse()(
+                made
+            )
+        return made
+
+
+def inputs_of(trial: Trial) -> list[Array]:
+    """Roughly the arrays that a scope will make."""
+    values = [trial.variables(trial.change.code), list(trial._given.values())]
+    found = {(x.buffer, x.shape, x.offset): x for x in parts(values) if type(x) is Array}
+    return list(found.values())

@@ -1,0 +1,219 @@
+"""Describes the variables that some code can reach, without running any of the user's code."""
+
+import builtins
+import functools
+import linecache
+import sys
+import unicodedata
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType, SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from ..core.libraries import is_library
+from ..core.operands import WORD, Constant, Function, Library, Object, Source, Tensor, Variables
+from ..core.stacks import Stacks
+from . import arrays
+
+_MOST_VALUES, _MOST_ITEMS, _MOST_DEPTH, _MOST_TEXT = 1500, 64, 8, 300_000
+PACKAGES = ("numpy", "cupy", "scipy", "cupyx", "math")
+_HOMES = [
+    *(top + part for top in ("numpy", "cupy") for part in ("", ".linalg", ".fft", ".random")),
+    *(top + part for top in ("scipy.", "cupyx.scipy.") for part in ("fft", "special", "ndimage")),
+    "math",
+]
+_NUMBERS = (int, float, complex, bool, type(None), type(...))
+# A rewrite may need a name for the library, though the code has only operators.
+_USUAL = (
+    "np",
+    "cp",
+    "xp",
+    "numpy",
+    "cupy",
+    "__init__",
+    "__call__",
+    "len",
+    "range",
+    "slice",
+    "type",
+)
+_HOOKS = ("__getattr__", "__getattribute__", "__setattr__")
+
+
+def words_in(text: str) -> list[str]:
+    """The names that a text may mention, as Python spells them."""
+    text = text[:_MOST_TEXT]
+    if text.isascii():
+        return WORD.findall(text)
+    # The pattern would stop at a combining accent, which Python allows in a name.
+    text = unicodedata.normalize("NFKC", text)
+    return "".join(char if f"a{char}".isidentifier() else " " for char in text).split()
+
+
+def source_of(stacks: Stacks, file: str) -> tuple[Source, int] | None:
+    """The cell or file of the user's that has this name, and what to add to its line numbers."""
+    if cell := stacks.find_cell(file):
+        label = f"In[{'' if cell.number is None else cell.number}]"
+        return Source(label, cell.text, cell.number, cell.id), cell.offset
+    if is_library(file) or not (lines := linecache.getlines(file)):
+        return None
+    return Source(file, _joined(file, id(lines))), 0
+
+
+@functools.lru_cache(16)
+def _joined(file: str, version: int) -> str:
+    return "".join(linecache.getlines(file))
+
+
+def _is_constant(value: Any) -> bool:
+    kind = type(value)
+    if kind is slice:
+        return all(map(_is_constant, (value.start, value.stop, value.step)))
+    if kind is str:
+        return len(value) <= 64
+    if kind is type:
+        return value in _NUMBERS or value in np.sctypeDict.values()
+    if issubclass(kind, np.number | np.bool_ | np.dtype):
+        return kind.__module__.startswith("numpy")
+    return kind in _NUMBERS or kind is range
+
+
+def tensor(array: Any, *, alone: bool = False) -> Tensor | None:
+    if array.dtype.kind not in "biufc" or not array.dtype.isnative:
+        return None
+    owner, serial = arrays.owner(array), arrays.serial_of(array)
+    if type(array) is not np.ndarray:
+        library, offset = "cupy", array.data.ptr - owner.ptr
+    elif owner is array or type(owner) is not np.ndarray:
+        library, offset = "numpy", 0
+    else:
+        library, offset = "numpy", array.ctypes.data - owner.ctypes.data
+    block, alone = serial if serial > 0 else -id(owner), alone and array.base is None
+    return Tensor(library, array.shape, array.dtype, array.strides, block, offset, alone)
+
+
+def names_in(code: CodeType) -> Iterable[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if type(constant) is CodeType:
+            yield from names_in(constant)
+
+
+class Reader:
+    """Follows the names and attributes that are among the words, and the words of functions."""
+
+    def __init__(self, stacks: Stacks, words: Iterable[str], *, follows_functions: bool = True):
+        self._stacks, self._follows_functions = stacks, follows_functions
+        self._words = dict.fromkeys([*words, *_USUAL])
+        self._tables: dict[int, tuple[Mapping[str, Any], Variables]] = {}
+        self._seen: dict[int, Any] = {}
+        self._left = _MOST_VALUES
+
+    def read(self, *scopes: Mapping[str, Any]) -> list[Variables]:
+        found = [self._table(scope) for scope in scopes]
+        size = None
+        while size != (size := (len(self._words), len(self._tables))):
+            for scope, described in list(self._tables.values()):
+                for name in [w for w in self._words if w in scope and w not in described]:
+                    # The variable and getrefcount's argument are two references.
+                    alone = sys.getrefcount(scope.get(name)) <= 2
+                    described[name] = self._describe(scope.get(name), 0, alone=alone)
+        return found
+
+    def _table(self, scope: Mapping[str, Any]) -> Variables:
+        return self._tables.setdefault(id(scope), (scope, {}))[1]
+
+    def _describe(self, value: Any, depth: int, *, alone: bool = False) -> Any:
+        kind = type(value)
+        self._left -= 1
+        if self._left < 0 or depth > _MOST_DEPTH:
+            return None
+        if kind is np.ndarray or kind is arrays.cupy_array_type():
+            return tensor(value, alone=alone)
+        if _is_constant(value):
+            return Constant(value)
+        if id(value) not in self._seen:
+            self._seen[id(value)] = None  # in case it contains itself
+            self._seen[id(value)] = self._compound(value, depth + 1)
+        return self._seen[id(value)]
+
+    def _compound(self, value: Any, depth: int) -> Any:
+        kind = type(value)
+        if kind in (tuple, list, dict):
+            if len(value) > _MOST_ITEMS:
+                return None
+            if kind is not dict:
+                return kind(self._describe(item, depth) for item in list(value))
+            is_plain = all(type(key) in (str, int) for key in value)
+            return (
+                {k: self._describe(v, depth) for k, v in list(value.items())} if is_plain else None
+            )
+        if kind is ModuleType:
+            name, file = (vars(value).get(key) for key in ("__name__", "__file__"))
+            if str(name).partition(".")[0] in PACKAGES:
+                return Library(str(name))
+            is_own = type(file) is str and not is_library(file)
+            return Object(self._table(vars(value))) if is_own else None
+        if kind is FunctionType and (function := self._function(value, depth)):
+            return function
+        if kind is SimpleNamespace:
+            return Object(self._table(vars(value)))
+        if kind is type:
+            return self._class(value) or _library_name(value)
+        module = str(vars(type)["__module__"].__get__(kind))
+        if module.startswith("cupy") and kind.__name__ == "Fusion":
+            inner = vars(value).get("func")
+            return (
+                self._function(inner, depth, is_fused=True) if type(inner) is FunctionType else None
+            )
+        if module.startswith(("numpy.random", "cupy.random")) and kind.__name__ == "Generator":
+            return Library(f"{module.partition('.')[0]}.random.Generator")
+        if kind in (FunctionType, BuiltinFunctionType) or module.startswith((*PACKAGES, "_cython")):
+            return _library_name(value)
+        if type(kind) is type and (own := self._class(kind)) and hasattr(value, "__dict__"):
+            return Object(self._table(vars(value)), own)
+        return None
+
+    def _class(self, kind: type) -> Object | None:
+        """Only a class that is the user's throughout, and looks attributes up as usual."""
+        if -id(kind) not in self._seen:
+            members: dict[str, Any] = {}
+            for base in reversed(kind.__mro__[:-1]):
+                file = vars(sys.modules.get(base.__module__, builtins)).get("__file__")
+                if base.__module__ != "__main__" and (type(file) is not str or is_library(file)):
+                    return None
+                members |= vars(base)
+            is_plain = kind is not object and members.keys().isdisjoint(_HOOKS)
+            self._seen[-id(kind)] = Object(self._table(members), None, True) if is_plain else None
+        found: Object | None = self._seen[-id(kind)]
+        return found
+
+    def _function(self, value: Any, depth: int, *, is_fused: bool = False) -> Function | None:
+        code = value.__code__
+        if not (self._follows_functions and (home := source_of(self._stacks, code.co_filename))):
+            return None
+        self._words |= dict.fromkeys(names_in(code))
+        line, scope = code.co_firstlineno + home[1], self._table(value.__globals__)
+        function = Function(home[0], code.co_name, line, scope, is_fused=is_fused)
+        for name, cell in zip(code.co_freevars, value.__closure__ or (), strict=True):
+            with suppress(ValueError):  # the variable may not be assigned yet
+                function.closure[name] = self._describe(cell.cell_contents, depth)
+        names = reversed(code.co_varnames[: code.co_argcount])
+        defaults = dict(zip(names, reversed(value.__defaults__ or ()), strict=False))
+        for name, default in (defaults | (value.__kwdefaults__ or {})).items():
+            function.defaults[name] = self._describe(default, depth)
+        return function
+
+
+def _library_name(value: Any) -> Library | None:
+    """For what `from numpy import sin` gives."""
+    name = getattr(value, "__name__", None) if callable(value) else None
+    if type(name) is not str:
+        return None
+    name = name.removeprefix("cupy_")
+    for home in (*_HOMES, "builtins"):
+        if home in sys.modules and vars(sys.modules[home]).get(name) is value:
+            return Library(f"{home}.{name}")
+    return None
