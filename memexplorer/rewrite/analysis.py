@@ -12,10 +12,12 @@ from ..core.record import Record
 from ..core.recorder import own_work
 from ..core.sizes import MIB
 from ..core.spans import Span
+from ..diagnose.holders import collector_off
 from ..diagnose.out_of_memory import PostMortem
 from ..sources import session as sessions
 from .build.evidence import Evidence
-from .build.statements import MOST_NODES, build
+from .build.statements import MOST_WORK as MOST_FOR_A_GRAPH
+from .build.statements import build
 from .fix import Fix, Outcome, Progress, Step, step_of
 from .graph import Graph
 from .memory import Profile
@@ -56,6 +58,7 @@ class Analysis:
         )
         if span.failures:
             self.space = span.failures[-1].space
+        self.faults: list[str] = []  # where a pass tripped over the code
         self.forget()
 
     def forget(self) -> None:
@@ -66,7 +69,7 @@ class Analysis:
         self._fixes: dict[tuple[Options, bool], Fix] = {}
         self._checked: dict[object, Measured] = {}
 
-    def profile(self, most_nodes: int = MOST_NODES) -> Profile:
+    def profile(self, most_work: int = MOST_FOR_A_GRAPH) -> Profile:
         """The model of the code as it ran. The first graph shows what to look up in the record."""
         entry = self.span.entry
         if self._start is not None:
@@ -78,8 +81,8 @@ class Analysis:
             evidence.read(self.record, self.span, self.space)
         for _ in range(3):
             known = (len(evidence.resolved), len(evidence.costs), len(evidence.shares))
-            graph = build(entry, evidence, {}, most_nodes)
-            if not graph.is_whole and most_nodes < MOST_NODES:
+            graph = build(entry, evidence, {}, most_work)
+            if not graph.is_whole and most_work < MOST_FOR_A_GRAPH:
                 return Profile(Graph(is_whole=False))
             evidence.learn_costs(graph)
             if known == (len(evidence.resolved), len(evidence.costs), len(evidence.shares)):
@@ -116,7 +119,7 @@ class Analysis:
 
     def search(self, options: Options, most_work: int = MOST_WORK) -> Fix:
         """A fix that has not been checked. With too little work allowed, it is not finished."""
-        start = self.profile(min(most_work // 3, MOST_NODES))
+        start = self.profile(min(most_work // 2, MOST_FOR_A_GRAPH))
         before, missing = self._peaks(start)
         entry, state = self.span.entry, State(start)
         if entry is None or not start.graph.nodes:
@@ -141,7 +144,7 @@ class Analysis:
             dataclasses.replace(options, budget=budget),
             most_work,
         )
-        with own_work(), suppress(RecursionError):
+        with own_work(), collector_off(), suppress(RecursionError):
             state = search.run()
         if not options.is_thorough and before - state.peak - missing < before / 100:
             state = search.start
@@ -158,6 +161,7 @@ class Analysis:
             is_finished,
         )
         self._fixes[options, False] = fix
+        self.faults += search.faults
         return fix
 
     def best(self, options: Options, most_work: int = MOST_WORK) -> Fix:
@@ -202,6 +206,8 @@ class Analysis:
                     2 * culprit.tile[0] * max(round(outcome.time_ratio or 1), 1),
                 )
                 options = dataclasses.replace(options, caution=tuple(caution.items()))
+            elif outcome.ok:
+                options = dataclasses.replace(options, slow=options.slow | {culprit.key[:2]})
             else:
                 options = dataclasses.replace(options, banned=options.banned | {culprit.key[:2]})
             why = "it took much longer" if outcome.ok else outcome.reason

@@ -4,6 +4,7 @@ import ast
 import io
 import itertools
 import keyword
+import re
 import tokenize
 from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass, field
@@ -74,7 +75,11 @@ class Change:
             raise BlockedError("a string there has several lines")
         first, end = statements[0].lineno, (statements[-1].end_lineno or 0) + 1
         edits = [Lines(first, end, indented(self.code, text.indent(statements[0]))), *self.extra]
-        edits += _guard(text, statements[0], self.guards) if self.guards else []
+        frame = self.turns[0].frame
+        may_fold = {"all", "any", "each"}.isdisjoint(
+            [*frame.globals, *frame.locals, *writes(text.tree)]
+        )
+        edits += _guard(text, statements[0], self.guards, may_fold) if self.guards else []
         edits += [_definition(text, statements[0], self.helper)] if self.helper else []
         lines = list(text.lines)
         # Of edits at one line, the later in the list lands higher.
@@ -219,7 +224,7 @@ def _keeps(statement: ast.stmt, names: set[str]) -> bool:
     return not (names & bound or any(isinstance(n, ast.Return | ast.Raise) for n in nodes))
 
 
-def _guard(text: Text, first: ast.stmt, conditions: list[str]) -> list[Lines]:
+def _guard(text: Text, first: ast.stmt, conditions: list[str], may_fold: bool) -> list[Lines]:
     """An `assert` ahead of the loops around a statement; or more terms for one that is there."""
     trees = [ast.parse(condition, mode="eval").body for condition in conditions]
     names = set().union(*map(reads, trees))
@@ -232,9 +237,8 @@ def _guard(text: Text, first: ast.stmt, conditions: list[str]) -> list[Lines]:
         for earlier in reversed(block[: text.position[inner]]):
             if isinstance(earlier, ast.Assert) and is_guard(earlier):
                 known = getattr(earlier.test, "values", [earlier.test])
-                code = _assertion(
-                    [*(piece(text, term) for term in known), *conditions], text.indent(earlier)
-                )
+                old = [each for term in known for each in _unchained(term, piece(text, term))]
+                code = _assertion([*old, *conditions], text.indent(earlier), may_fold)
                 return [Lines(earlier.lineno, (earlier.end_lineno or 0) + 1, code)]
             if not (
                 is_movable
@@ -249,7 +253,7 @@ def _guard(text: Text, first: ast.stmt, conditions: list[str]) -> list[Lines]:
     if place.col_offset != len(text.indent(place)):
         raise BlockedError
     line = text.first_line(place)
-    return [Lines(line, line, _assertion(conditions, text.indent(place)))]
+    return [Lines(line, line, _assertion(conditions, text.indent(place), may_fold))]
 
 
 def _is_data(tree: ast.Attribute | ast.Subscript) -> bool:
@@ -260,12 +264,57 @@ def _is_data(tree: ast.Attribute | ast.Subscript) -> bool:
     return tree.attr not in asked
 
 
-def _assertion(conditions: list[str], indent: str) -> str:
+_FOLDED = re.compile(r"(all|not any)\((.*) for (each) in \((.*)\)\)")
+_SUBJECTS = (
+    r"(?<=^type\()[\w.]+(?=\) is )",
+    r"^[\w.]+?(?=\.(?:dtype|ndim)[ .])",
+    r"(?<=, )[\w.]+(?=\)$)",
+)
+
+
+def _unfolded(term: str) -> list[str]:
+    if not (match := _FOLDED.fullmatch(term)):
+        return [term]
+    test = match[2] if match[1] == "all" else f"not {match[2]}"
+    return [re.sub(r"\beach\b", name, test) for name in match[4].split(", ")]
+
+
+def _folded(conditions: list[str]) -> list[str]:
+    """One condition on many arrays becomes a loop over them."""
+    groups: dict[str, list[str]] = {}
+    for condition in dict.fromkeys(conditions):
+        found = (re.search(pattern, condition) for pattern in _SUBJECTS)
+        match = (
+            next(filter(None, found), None)
+            if condition.count(" == ") < 2 and "result_type" not in condition
+            else None
+        )
+        key = f"{condition[: match.start()]}each{condition[match.end() :]}" if match else condition
+        groups.setdefault(key, []).append(match[0] if match else "")
+    terms = []
+    for key, names in groups.items():
+        if len(names) < (3 if key.startswith("not ") else 4):
+            terms += [re.sub(r"\beach\b", name, key) if name else key for name in names]
+        else:
+            head = f"not any({key.removeprefix('not ')}" if key.startswith("not ") else f"all({key}"
+            terms.append(f"{head} for each in ({', '.join(names)}))")
+    return terms
+
+
+def _unchained(term: ast.expr, code: str) -> list[str]:
+    if not isinstance(term, ast.Compare) or len(term.ops) < 2:
+        return _unfolded(code)
+    sign = " is " if isinstance(term.ops[0], ast.Is) else " == "
+    *others, last = code.split(sign)
+    return [sign.join([other, last]) for other in others]
+
+
+def _assertion(conditions: list[str], indent: str, may_fold: bool) -> str:
     """Chains that end alike, such as `a.ndim == 2` and `b.ndim == 2`, become one."""
     chains: dict[tuple[str, str], dict[str, None]] = {}
-    for condition in conditions:
+    for condition in _folded(conditions) if may_fold else conditions:
         tree, sign = ast.parse(condition, mode="eval").body, ""
-        if isinstance(tree, ast.Compare):
+        if isinstance(tree, ast.Compare) and len(tree.ops) == 1:
             sign = {ast.Eq: " == ", ast.Is: " is "}.get(type(tree.ops[0]), "")
         *terms, last = condition.split(sign) if sign else [condition]
         chains.setdefault((sign, last), {}).update(dict.fromkeys(terms))

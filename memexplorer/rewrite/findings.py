@@ -22,7 +22,7 @@ from .ops.table import ELEMENTWISE
 from .passes.kernel import operands
 from .search import Options
 
-CARD_WORK, _FAILURE_WORK = 1500, 40_000  # nodes; a card's take about 50 ms
+CARD_WORK, _FAILURE_WORK = 3000, 80_000  # in expressions; a card's take about 50 ms
 
 
 def options_for(analysis: Analysis) -> Options:
@@ -97,7 +97,7 @@ def _of(source: Source, span: Span) -> str:
 
 def _widenings(analysis: Analysis) -> Iterator[Finding]:
     """Steps at which a single-precision array meets a double-precision operand."""
-    for node in analysis.profile(CARD_WORK // 3).graph.nodes if analysis.is_large else ():
+    for node in analysis.profile(CARD_WORK // 2).graph.nodes if analysis.is_large else ():
         if node.op not in ELEMENTWISE or not node.allocated or not isinstance(node.tree, ast.expr):
             continue
         trees, result = operands(node.turn, node.tree), node.outputs[0]

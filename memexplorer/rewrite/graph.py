@@ -221,6 +221,7 @@ class Graph:
     met: set[ast.AST] = field(default_factory=set)  # the mentions of functions that we followed
     loose: set[str] = field(default_factory=set)  # functions that unknown code may call
     variables: set[str] = field(default_factory=set)  # the names that it ends with
+    work: int = 0  # the expressions that were evaluated for it
     is_whole: bool = True
 
     def __repr__(self) -> str:
@@ -235,22 +236,24 @@ def contiguous(shape: Shape, dtype: np.dtype[Any]) -> Shape:
     return tuple(reversed(strides))
 
 
-def parts(value: Any, seen: set[int] | None = None) -> Iterator[Any]:
+def parts(value: Any) -> list[Any]:
     """A value and everything in it."""
-    yield value
-    kind = type(value)
-    if kind in (Array, Plain, Unknown, Closure):
-        return
-    seen = set() if seen is None else seen
-    if id(value) not in seen:
-        seen.add(id(value))
-        inside: Any = value if kind in (tuple, list, Method) else ()
-        if kind is slice:
-            inside = (value.start, value.stop, value.step)
-        elif kind in (dict, Object):
-            inside = list((value if kind is dict else value.attributes).values())
-        for item in inside:
-            yield from parts(item, seen)
+    found, seen = [value], set()
+    for item in found:
+        if (kind := type(item)) in _CONTAINERS:
+            if kind is slice:
+                found += (item.start, item.stop, item.step)
+            elif kind is tuple or kind is Method:
+                found += item
+            elif id(item) not in seen:
+                seen.add(id(item))
+                found += (
+                    item if kind is list else (item if kind is dict else item.attributes).values()
+                )
+    return found
+
+
+_CONTAINERS = {tuple, list, dict, slice, Method, Object}
 
 
 def concrete(value: Any) -> Any:

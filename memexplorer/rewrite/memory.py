@@ -47,8 +47,8 @@ class Profile:
         return [max(self.levels[node.time], 0) for node in self.summits]
 
     def above(self, line: int) -> int:
-        """How many runs of statements reach higher than this."""
-        return len({node.turn for node in self._allocating if self.levels[node.time] > line})
+        """How many allocations reach higher than this."""
+        return sum(self.levels[node.time] > line for node in self._allocating)
 
     def live_at(self, node: Node) -> list[Buffer]:
         """The buffers that the run has made and that are live then, largest first."""

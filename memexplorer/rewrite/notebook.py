@@ -13,11 +13,12 @@ from ..sources import probes
 from ..sources.variables import names_in
 from .build.evidence import Evidence, origin
 from .build.statements import build
+from .emit import BlockedError
 from .graph import Graph
 from .liveness import Liveness, Readers, deferred_reads, mentions
 from .text import FUNCTIONS, Text, text_of, walk
 
-_MOST_CALLERS, _CALLER_NODES = 40, 10_000
+_MOST_CALLERS, _CALLER_WORK = 40, 20_000
 
 
 def body_of(cell: str) -> str:
@@ -53,7 +54,8 @@ class Notebook:
     ) -> None:
         self.cells, self._record, self._entry, self._namespace = cells, record, entry, namespace
         self.liveness = functools.cache(self._liveness)
-        self._graphs: dict[object, Graph] = {}
+        self._callers: dict[str, list[str] | str] = {}
+        self._graphs: dict[tuple[object, ...], Graph] = {}
 
     def _others(self, source: Source) -> list[str]:
         own = body_of(source.text)
@@ -100,11 +102,12 @@ class Notebook:
     def _graph(self, cell: str, edits: Mapping[Source, str]) -> Graph:
         key = (cell, *edits.items())
         if key not in self._graphs:
+            self._graphs = {other: graph for other, graph in self._graphs.items() if not other[1:]}
             entry = self._entry_of(cell)
             evidence = Evidence()
             evidence.is_learning = True
             for _ in range(2):
-                graph = build(entry, evidence, _ByText(edits), _CALLER_NODES)
+                graph = build(entry, evidence, _ByText(edits), _CALLER_WORK)
                 if not any(evidence.resolved.values()):
                     break
             self._graphs[key] = graph
@@ -115,31 +118,40 @@ class Notebook:
         sources = (*edits, *(span.source for span in reversed(self._record.spans) if span.source))
         return next((text_of(s).tree for s in sources if s.text.strip() == cell), parse(cell))
 
-    def objection(self, own: Graph, edits: Mapping[Source, str], function: str) -> str | None:
-        """Why the rest of the notebook may fail with these edits to a function, if it may."""
-        texts = [self._tree_of(cell, edits) for cell in self._others(self._entry.source)]
-        texts += [text_of(source).tree for source in {self._entry.source, *edits}]
+    def check_callers(
+        self, own: Graph, edits: Mapping[Source, str], function: str, home: Source
+    ) -> None:
+        """Raise if the rest of the notebook may fail with these edits to a function."""
+        if function not in self._callers:
+            self._callers[function] = self._find_callers(own, function, home)
+        if isinstance(cells := self._callers[function], str):
+            raise BlockedError(cells)
+        for cell in cells:
+            if problems(self._graph(cell, edits)) - problems(self._graph(cell, {})):
+                raise BlockedError(f"another cell calls `{function}` with other arguments")
+
+    def _find_callers(self, own: Graph, function: str, home: Source) -> list[str] | str:
+        """The other cells that call a function; or why we cannot know all of its calls."""
+        trees = {cell: self._tree_of(cell, [home]) for cell in self._others(self._entry.source)}
+        texts = list(
+            dict.fromkeys([*trees.values(), text_of(self._entry.source).tree, text_of(home).tree])
+        )
         names = _callers(function, texts)
         is_special = any(name.startswith("__") for name in names)
         cells = [
-            cell
-            for cell in self._others(self._entry.source)
-            if _runs_any(parse(cell), None if is_special else names)
+            cell for cell, tree in trees.items() if _runs_any(tree, None if is_special else names)
         ]
         if len(cells) > _MOST_CALLERS:
             return f"too many cells call `{function}`"
         graphs = [own, *(self._graph(cell, {}) for cell in cells)]
-        for cell, before in zip(cells, graphs[1:], strict=True):
-            if not before.is_whole or problems(self._graph(cell, edits)) - problems(before):
-                return f"another cell calls `{function}` with other arguments"
-        followed = set().union(*(graph.met for graph in graphs))
-        files = [text_of(s).tree for s in edits if s.cell is None and s != self._entry.source]
-        for tree in dict.fromkeys(texts):
-            if any(m not in followed for m in _live_mentions(tree, names, texts, tree in files)):
-                return f"`{function}` is also called from code that cannot be followed"
         if any(names & graph.loose for graph in graphs):
             return f"`{function}` is passed to code that cannot be followed"
-        return None
+        followed = set().union(*(graph.met for graph in graphs))
+        file = text_of(home).tree if home.cell is None and home != self._entry.source else None
+        mentions = (m for tree in texts for m in _live_mentions(tree, names, texts, tree is file))
+        if not all(graph.is_whole for graph in graphs) or not followed.issuperset(mentions):
+            return f"`{function}` is also called from code that cannot be followed"
+        return cells
 
 
 class _ByText(dict[Source, str]):

@@ -4,18 +4,20 @@ import ast
 import difflib
 import functools
 import math
+import traceback
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from ..core.operands import Entry, Source
 from ..core.stacks import split_lines
 from .build.evidence import Evidence
+from .build.machine import FAILURES
 from .build.statements import build
-from .emit import BlockedError, Change, code_of, piece
+from .emit import BlockedError, Change, code_of, indented, piece
 from .graph import Node
 from .memory import Profile
 from .notebook import Notebook, problems
-from .passes import algebra, fuse, inline, masks, release, reuse, tile
+from .passes import algebra, fuse, inline, layout, masks, release, reuse, tile
 from .passes.site import Aim, Site
 
 Pass = Callable[[Site], Iterator[Change]]
@@ -26,13 +28,15 @@ PASSES: dict[str, Pass] = {
     "release": release.changes,
     "reuse": reuse.changes,
     "inline": inline.changes,
+    "layout": layout.changes,
     "tile": tile.changes,
 }
 # Small edits first, with a loop only where they end; or a loop first, which may be all it takes.
-_ORDERS = ([PASSES.keys() - {"tile"}, {"tile"}], [{"tile"}, PASSES.keys() - {"tile"}])
+_SMALL = ("layout", "algebra", "masks", "fuse", "release", "reuse")
+_ORDERS = ((*_SMALL, "tile", "inline"), ("tile", *_SMALL, "inline"))
 TIME = "It takes longer."
-MOST_WORK = 150_000  # nodes, over all the graphs of one search
-_MOST_PLACES = 6
+MOST_WORK = 200_000  # expressions evaluated, over all the graphs of one search
+_MOST_PLACES, _MOST_WAYS = 6, 2
 _MOST_STEPS, _MOST_TRIED, _LOOKING_AHEAD, _LEAST = 24, 14, 3, 1 << 13
 _SLOWEST = 1.18  # by the model, to leave room for its errors
 
@@ -50,6 +54,7 @@ class Options:
     banned: frozenset[tuple[str, str]] = (
         frozenset()
     )  # a kind of change, and the code that it replaces
+    slow: frozenset[tuple[str, str]] = frozenset()  # the same, unless time is an accepted price
     caution: tuple[tuple[str, int], ...] = ()  # the fewest rows for a tile, where fewer proved slow
     is_thorough: bool = False  # it also lowers the high points that are not the peak
 
@@ -103,79 +108,62 @@ class Search:
         self._step = max(self._avoidable // 64, _LEAST)  # less than this is not worth an edit
         self._reasons: dict[int, list[str]] = {}  # by the peak that they were met at
         self.priced: dict[str, Change] = {}  # the choices that it met
+        self.faults: list[str] = []  # of our own
         self.is_finished = True
 
     def run(self) -> State:
-        found = [self.start]
+        found, options = [self.start], self.options
         try:
-            if self.options.is_thorough:
+            if options.is_thorough:
                 return self._everywhere(found)
-            for order in _ORDERS[
-                : 1 + ("tile" in self.options.kinds and len(self.options.kinds) > 1)
-            ]:
+            for order in _ORDERS if options.kinds > {"tile"} else _ORDERS[:1]:
                 found.append(self._descend(self.start, order, found))
-                found.append(self._pruned(found[-1]))
-                if (
-                    self._is_enough(found[-1])
-                    and len(found[-1].path) == 1
-                    and self.options.budget is None
-                ):
+                found.append(state := self._pruned(found[-1]))
+                # A loop could hardly do better than one change, or than changes that save time.
+                is_quick = state.profile.seconds < 0.7 * self.start.profile.seconds
+                is_neat = len(state.path) == 1 or is_quick
+                if options.budget is None and is_neat and self._is_enough(state):
                     break
         except OutOfWorkError:
             self.is_finished = False
-        return found[-1] if self.options.is_thorough else self._best(found)
+        return found[-1] if options.is_thorough else self._best(found)
 
     def obstacles(self, state: State) -> list[str]:
         """What stands in the way at a state's peak."""
-        found = [reason for reason in self._reasons.get(state.peak, ()) if reason]
         node = next(iter(state.profile.summits), None)
         if node and node.op == "opaque" and isinstance(node.tree, ast.expr):
-            found = [
-                f"`{piece(node.turn.text, node.tree)[:60]}` sets the peak, and is not understood"
-            ]
-        return list(dict.fromkeys(sorted(found, key=lambda reason: "`" not in reason)))
+            return [f"`{piece(node.turn.text, node.tree)}` sets the peak, and is not understood"]
+        return list(dict.fromkeys(filter(None, self._reasons.get(state.peak, ()))))
 
     def _everywhere(self, found: list[State]) -> State:
+        """The lowest peak, and then one change at each of the next highest places."""
         state = self._descend(self.start, _ORDERS[0], found)
         for place in list(map(_place, state.profile.summits))[:_MOST_PLACES]:
-            for node in [node for node in state.profile.summits if _place(node) == place][:1]:
-                tried = self._tried(state, self._site(state, node), PASSES)
-                lower = [
-                    s
-                    for s in tried
-                    if s.peak <= state.peak and _mass(s) < _mass(state) - self._step
-                ]
-                found.append(state := min(lower, key=self._rank, default=state))
+            if site := self._site_at(state, place):
+                tried = (other for kind in PASSES for other in self._tried(state, site, kind))
+                least = _mass(state) - self._step
+                lower = (s for s in tried if s.peak <= state.peak and _mass(s) < least)
+                found.append(state := next(lower, state))
         return state
 
     def _best(self, states: list[State]) -> State:
-        lowest = min(state.peak for state in states)
-        height = max(lowest + 2 * self._step, self.options.budget or 0)
-        if lowest <= (self.options.budget or 0):
-            height = self.options.budget or 0
-        if self.start.peak <= min(height, lowest + self._step):
+        """Of those that are about as low as any, or that fit, the one with the smallest diff."""
+        lowest, budget = min(state.peak for state in states), self.options.budget
+        if budget is not None and lowest <= budget:
+            return min((s for s in states if s.peak <= budget), key=lambda s: (s.size, s.peak))
+        if lowest > self.start.peak - self._step:
             return self.start
-        low = [
-            s
-            for s in states
-            if s.peak <= min(height, self.start.peak - self._step) or s.peak == lowest
-        ]
-        quickest = min(state.profile.seconds for state in low)
-        return min(
-            low,
-            key=lambda s: (
-                s.profile.seconds > 1.3 * quickest and self.options.budget is None,
-                s.size,
-                s.peak,
-            ),
-        )
+        height = min(lowest + 2 * self._step, self.start.peak - self._step)
+        low = [state for state in states if state.peak <= height]
+        slow = 1.3 * min(state.profile.seconds for state in low)
+        return min(low, key=lambda s: (s.profile.seconds > slow, s.size, s.peak))
 
     def _is_enough(self, state: State) -> bool:
         if self.options.budget is not None:
             return state.peak <= self.options.budget
         return state.peak - state.profile.kept <= self._step
 
-    def _descend(self, state: State, order: list[set[str]], found: list[State]) -> State:
+    def _descend(self, state: State, order: tuple[str, ...], found: list[State]) -> State:
         while not self._is_enough(state) and len(state.path) < _MOST_STEPS:
             if (better := self._improve(state, state, order, _LOOKING_AHEAD)) is None:
                 break
@@ -183,78 +171,89 @@ class Search:
         return state
 
     def _improve(
-        self, state: State, mark: State, order: list[set[str]], depth: int
+        self, state: State, mark: State, order: tuple[str, ...], depth: int
     ) -> State | None:
-        """A state below `mark`, one change on from `state`; or more, where one only opens the way."""
+        """A state below `mark`, from the first pass that has one.
+
+        It is one change on from `state`; or more, where the first only opens the way.
+        """
         if not state.profile.summits:
             return None
         site = self._site(state, state.profile.summits[0])
         site.reasons = self._reasons.setdefault(state.peak, [])
-        for kinds in order:
-            tried = list(self._tried(state, site, kinds))
-            if lower := [other for other in tried if self._is_lower(other, mark)]:
-                return min(lower, key=self._rank)
-            for other in (t for t in tried if depth and t.change and t.change.prepares):
-                if found := self._improve(other, mark, order, depth - 1):
-                    return found
-            if (
-                state is not mark
-            ):  # two sweeps are two loops, of which the first may leave the peak as it is
-                for other in sorted((t for t in tried if self._is_lower(t, state)), key=self._rank)[
-                    : bool(depth)
-                ]:
-                    if found := self._improve(other, mark, order, depth - 1):
-                        return found
-        return None
+        is_picky = self.options.budget is not None
+        best: list[State] = []
+        for kind in order:
+            found, ways = [], []
+            for other in self._tried(state, site, kind):
+                assert other.change
+                if self._is_lower(other, mark):
+                    found.append(other)
+                    if kind != "tile" and not is_picky:
+                        break
+                # Of two sweeps, the first may leave the peak above the mark.
+                elif other.change.prepares or (state is not mark and self._is_lower(other, state)):
+                    ways.append(other)
+            for way in ways[:_MOST_WAYS] if depth and not found and not best else ():
+                if onward := self._improve(way, mark, order, depth - 1):
+                    found.append(onward)
+                    break
+            best += found
+            if best and (not is_picky or kind == "reuse" or kind == "tile"):
+                break
+        return min(best, key=self._rank, default=None)
 
     def _is_lower(self, state: State, other: State) -> bool:
-        """Peaks of nearly equal height must fall together, so it is progress when one of them does."""
-        budget = self.options.budget
-        if budget is not None and state.peak <= budget:
+        """High points of nearly equal height must all fall, so it is progress when one does."""
+        if self.options.budget is not None and state.peak <= self.options.budget:
             return True
         line = other.peak - self._step
-        return state.peak <= other.peak + self._step // 4 and state.profile.above(
-            line
-        ) < other.profile.above(line)
+        is_no_higher = state.peak <= other.peak + self._step // 4
+        return is_no_higher and state.profile.above(line) < other.profile.above(line)
 
-    def _rank(self, state: State) -> tuple[object, ...]:
+    def _rank(self, state: State) -> tuple[float, ...]:
         if self.options.budget is not None and state.peak <= self.options.budget:
             return -1, state.size, state.profile.seconds
-        return (
-            round(_mass(state) / self._step),
-            round(math.log(state.profile.seconds + 1e-9, 1.2)),
-            state.size,
-        )
+        slowness = round(math.log(state.profile.seconds + 1e-9, 1.2))
+        return round(_mass(state) / self._step), slowness, state.size
 
     def _site(self, state: State, node: Node) -> Site:
+        options = self.options
         spare = _SLOWEST * self.start.profile.seconds + 1e-4 - state.profile.seconds
-        spare = math.inf if TIME in self.options.prices else spare
+        spare = math.inf if TIME in options.prices else spare
         aim = Aim(
-            self.options.budget,
+            options.budget,
             max(self._avoidable // 24, _LEAST),
             spare,
-            dict(self.options.caution),
+            {} if spare == math.inf else dict(options.caution),
         )
         return Site(state.profile, node, self._notebook, aim)
 
-    def _tried(self, state: State, site: Site, kinds: Iterable[str]) -> Iterator[State]:
-        for kind in (
-            k for k in PASSES if k in kinds and (k in self.options.kinds or k == "inline")
-        ):
-            seen: set[object] = set()
-            for change in PASSES[kind](site):
-                if kind not in self.options.kinds and change.kind != "layout":
-                    continue
-                if len(seen) >= _MOST_TRIED:
-                    break
-                if change.key not in seen:
-                    seen.add(change.key)
-                    if other := self._after(state, site, change):
-                        yield other
+    def _site_at(self, state: State, place: str) -> Site | None:
+        nodes = (node for node in state.profile.summits if _place(node) == place)
+        return next((self._site(state, node) for node in nodes), None)
+
+    def _tried(self, state: State, site: Site, kind: str) -> Iterator[State]:
+        seen: set[object] = set()
+        for change in self._proposed(kind, site) if kind in (*self.options.kinds, "layout") else ():
+            if change.key not in seen and len(seen) < _MOST_TRIED:
+                seen.add(change.key)
+                if other := self._after(state, site, change):
+                    yield other
+
+    def _proposed(self, kind: str, site: Site) -> Iterator[Change]:
+        """A pass that trips over odd code has nothing more to propose; the others may."""
+        try:
+            yield from PASSES[kind](site)
+        except (*FAILURES, SyntaxError, RuntimeError) as error:
+            self.faults.append("".join(traceback.format_exception(error)))
+        finally:
+            self._work, site.work = self._work - site.work - 20, 0
 
     def _after(self, state: State, site: Site, change: Change) -> State | None:
         options, source = self.options, change.text.source
-        if change.key[:2] in options.banned or options.only not in (None, source):
+        is_slow = change.key[:2] in options.slow and TIME not in options.prices
+        if is_slow or change.key[:2] in options.banned or options.only not in (None, source):
             return None
         if change.price and change.price not in options.prices:
             self.priced.setdefault(change.price, change)
@@ -263,16 +262,9 @@ class Search:
             edits = state.edits | {source: change.applied()}
             if (profile := self._profile(edits)) is None:
                 return None
-            function = change.text.scope(change.statements[0])
-            if (
-                isinstance(function, ast.FunctionDef)
-                and change.computes | bool(change.guards)
-                and profile.peak <= max(state.peak, self.start.peak) * 3
-            ):
-                if objection := self._notebook.objection(
-                    self.start.profile.graph, edits, function.name
-                ):
-                    raise BlockedError(objection)
+            owner = change.text.scope(change.statements[0])
+            if isinstance(owner, ast.FunctionDef) and (change.computes or change.guards):
+                self._notebook.check_callers(self.start.profile.graph, edits, owner.name, source)
         except BlockedError as error:
             site.reasons.append(str(error))
             return None
@@ -281,36 +273,47 @@ class Search:
     def _profile(self, edits: dict[Source, str]) -> Profile | None:
         """None if the edited code may fail where the user's did not."""
         if (key := tuple(edits.items())) not in self._profiles:
-            if self._work < len(self.start.profile.graph.nodes):
+            if self._work < self.start.profile.graph.work:
                 raise OutOfWorkError
             graph = build(self._entry, self._evidence, edits)
-            self._work -= len(graph.nodes) + 50
+            self._work -= graph.work + 100
             is_sound = graph.is_whole and graph.turns and problems(graph) <= self._problems
             self._profiles[key] = Profile(graph) if is_sound else None
         return self._profiles[key]
 
     def _pruned(self, state: State) -> State:
-        """Without the changes that its peak does not need. Those after one are made anew without it."""
+        """Without the changes that its peak does not need."""
         budget = self.options.budget
         height = budget if budget is not None and state.peak <= budget else state.peak + self._step
         slowest = max(_SLOWEST * self.start.profile.seconds, state.profile.seconds)
         for index in reversed(range(len(state.path))):
             path = state.path
-            shorter: State | None = path[index].previous
-            for later in path[index + 1 :]:
+            shorter = path[index].previous
+            if path[index + 1 :] and self._is_surely_needed(state, path[index], height):
+                continue
+            for later in path[index + 1 :]:  # they may have relied on it, so they are made anew
                 shorter = shorter and self._again(shorter, later)
             if shorter and shorter.peak <= height and shorter.profile.seconds <= slowest:
                 state = shorter
         return state
 
+    def _is_surely_needed(self, state: State, step: State, height: int) -> bool:
+        """A quick test: put the old lines back, if they can be, and see the peak rise."""
+        change = step.change
+        assert change
+        text, indent = state.edits[change.text.source], change.text.indent(change.statements[0])
+        old, new = (f"\n{indented(code, indent)}\n" for code in (change.old_code, change.code))
+        if change.extra or not change.code or text.count(new) != 1:
+            return False
+        profile = self._profile(state.edits | {change.text.source: text.replace(new, old)})
+        return profile is not None and profile.peak > height
+
     def _again(self, state: State, model: State) -> State | None:
-        assert model.change
-        nodes = (node for node in state.profile.summits if _place(node) == model.place)
-        if (node := next(nodes, None)) is None:
+        wanted, site = model.change, self._site_at(state, model.place)
+        if not (wanted and site):
             return None
-        site, kind = self._site(state, node), model.change.kind.replace("layout", "inline")
-        same = [change for change in PASSES[kind](site) if change.key[:2] == model.change.key[:2]]
-        same.sort(key=lambda change: change.code != model.change.code)  # type: ignore[union-attr]
+        same = [c for c in self._proposed(wanted.kind, site) if c.key[:2] == wanted.key[:2]]
+        same.sort(key=lambda change: change.code != wanted.code)
         return self._after(state, site, same[0]) if same else None
 
 

@@ -118,6 +118,10 @@ class Text:
         line: str = self.lines[node.lineno - 1]
         return line[: len(line) - len(line.lstrip())]
 
+    def ahead_of(self, statement: ast.stmt) -> str:
+        """What stands before a statement on its first line."""
+        return self.text[self._starts[statement.lineno - 1] : self.start(statement)]
+
     def comment(self, statement: Any) -> str:
         """What follows a statement on its last line."""
         return self.text[self.end(statement) : self._starts[statement.end_lineno] - 1].rstrip()

@@ -20,6 +20,7 @@ SPEEDS = {
     "numpy": Speed(1.5e-6, 0.3e-6, 1e10, 4e10, 2e8),
 }
 _LAUNCHES = {"select": 8, "scatter": 8, "einsum": 20, "tensordot": 5, "matmul": 3, "dot": 3}
+FUSED_REDUCTION = 1e11  # elements per second
 _PAGES = 4e9  # bytes per second that the host's system maps for a large new array
 
 

@@ -25,20 +25,9 @@ _HOMES = [
     "math",
 ]
 _NUMBERS = (int, float, complex, bool, type(None), type(...))
+_NEEDED = ("len", "range", "slice", "type", "int", "all", "any")  # unless they are shadowed
 # A rewrite may need a name for the library, though the code has only operators.
-_USUAL = (
-    "np",
-    "cp",
-    "xp",
-    "numpy",
-    "cupy",
-    "__init__",
-    "__call__",
-    "len",
-    "range",
-    "slice",
-    "type",
-)
+_USUAL = ("np", "cp", "xp", "numpy", "cupy", "__init__", "__call__", *_NEEDED)
 _HOOKS = ("__getattr__", "__getattribute__", "__setattr__")
 
 

@@ -103,6 +103,14 @@ def random(call: Call, *given: Any, size: Any = None, dtype: Any = None, **optio
     return _made(shape_of(size), _dtype(dtype, int if "int" in name else float))
 
 
+def choice(call: Call, a: Any, size: Any, replace: Any = True) -> Effect:
+    if type(concrete(a)) is not int:
+        raise NotUnderstoodError
+    effect = _made(shape_of(size), np.dtype(int))
+    effect.workspace = 16 * concrete(a) * (not concrete(replace))
+    return effect
+
+
 def _view(a: Array, order: list[int | None]) -> Effect:
     """The axes of `a` in another order, with None for a new one of length 1."""
     shape = tuple(1 if i is None else a.shape[i] for i in order)

@@ -52,7 +52,7 @@ def index(x: Array, given: Any, share: Callable[[Array], float]) -> Effect:
         if _is(item, None):
             made.append((1, 0, None))
         elif type(item) is slice:
-            span = range(*concrete(item).indices(x.shape[axis]))
+            span = range(x.shape[axis])[concrete(item)]
             label = axis if _follows_the_ends(item) else None
             made.append((len(span), x.strides[axis] * span.step, label))
             offset += span.start * x.strides[axis]

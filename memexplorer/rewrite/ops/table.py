@@ -109,6 +109,7 @@ ROWS = {
         is_random=True,
         is_costly=True,
     ),
+    **_rows("choice Generator.choice", arranging.choice, "random.", is_random=True),
     **_rows("transpose", arranging.transpose, is_method=True, may_alias=True),
     **_rows("swapaxes", arranging.swapaxes, is_method=True, may_alias=True),
     **_rows("moveaxis", arranging.swapaxes, may_alias=True),

@@ -67,6 +67,7 @@ class Tiling:
         self.gathered: dict[ast.expr, Array] = {}  # expressions that are needed whole
         self.picked: dict[Array, Hashable] = {}  # selections, with their masks
         self.fixed: dict[str, Any] = {}  # variables that must keep their values
+        self._trees: dict[Turn, set[ast.AST]] = {}
         self._links: set[tuple[Node, Hashable]] = set()
         self._pending = [(seed, axis)]
         while self._pending:
@@ -317,12 +318,15 @@ class Tiling:
 
     def trees(self, turn: Turn) -> set[ast.AST]:
         """The expressions of a statement whose values are tiles."""
-        own = {
-            tree
-            for tree, value in turn.values.items()
-            if any(x in self.axis for x in parts(value) if type(x) is Array)
-        }
-        return own.union(*map(self.trees, turn.inner))
+        if turn not in self._trees:
+            values = (pair for pair in turn.values.items() if type(pair[1]) is not Plain)
+            own = {
+                tree
+                for tree, value in values
+                if any(type(x) is Array and x in self.axis for x in parts(value))
+            }
+            self._trees[turn] = own.union(*map(self.trees, turn.inner))
+        return self._trees[turn]
 
 
 def is_conditional(statement: ast.stmt, tree: ast.AST) -> bool:

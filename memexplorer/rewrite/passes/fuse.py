@@ -23,13 +23,13 @@ from ..emit import BlockedError, Change, code_of, indented, piece
 from ..graph import Array, Turn
 from ..liveness import mentions, reads, writes
 from ..ops.effect import broadcast
-from ..ops.table import OPERATORS
+from ..ops.table import ELEMENTWISE, OPERATORS
 from ..text import FUNCTIONS, assigned_name, is_simple, walk
 from . import site as asking
 from .kernel import Kernel, is_fusable, operands, reduction_under
 from .site import Site
 
-_MOST_STATEMENTS = 400
+_MOST_STATEMENTS, _MOST_OFFERED = 400, 3
 
 
 def changes(site: Site) -> Iterator[Change]:
@@ -40,14 +40,21 @@ def changes(site: Site) -> Iterator[Change]:
             return
     tried: set[object] = set()
     for turn in site.making_turns():
+        count = 0
         for turns, root in _stretches(site, turn):
-            for into in (None, "target", "input"):
-                if (key := (turns[0], turns[-1], root, into)) not in tried:
-                    tried.add(key)
-                    try:
-                        yield _Fusion(site, turns, root, into).change()
-                    except BlockedError as error:
-                        site.reasons.append(str(error))
+            if count == _MOST_OFFERED or (key := (turns[0], turns[-1], root)) in tried:
+                continue
+            tried.add(key)
+            for into in ("target", "input", None):
+                try:
+                    change = _Fusion(site, turns, root, into).change()
+                except BlockedError as error:
+                    site.reasons.append(str(error))
+                    continue
+                yield change
+                if not change.price:
+                    count += 1
+                    break
 
 
 def _is_step(turn: Turn) -> bool:
@@ -187,6 +194,8 @@ class _Fusion:
                 or getattr(statement, "targets", [0])[1:]
             ):
                 raise BlockedError
+            if ast.unparse(getattr(self.target, "slice", statement)) in ("...", ":"):
+                self.target = self.target.value  # type: ignore[union-attr]
         elif self.into and self.root:
             raise BlockedError
         for turn in self.turns[: -1 if self.root else None]:
@@ -266,7 +275,10 @@ class _Fusion:
             [last.values[self.root]] if self.root else [kernel.computed[name] for name in outputs]
         )
         arrays = [x for x in kernel.values.values() if type(x) is Array]
-        shape = broadcast(x.shape for x in arrays)
+        try:
+            shape = broadcast(x.shape for x in arrays)
+        except ValueError:
+            raise BlockedError from None
         if kernel.operations < 2 - bool(self.into) or (
             not kernel.reduction and {x.shape for x in results} != {shape}
         ):
@@ -391,6 +403,8 @@ class _Fusion:
             if self.kernel.is_stencil or not subject
             else [[place, verb, subject]]
         )
+        if place and subject and not self.target:
+            wishes = [[place, subject], [place, subject, verb]]
         spelt = (
             re.sub(r"[^A-Za-z0-9_]|^\d", "", "_".join(filter(None, wish))).strip("_")
             for wish in wishes
@@ -428,7 +442,12 @@ class _Fusion:
             p: x for p, x in asking.arrays_in(inputs).items() if p in used and x.library == "cupy"
         }
         numbers = {p: x for p, x in used.items() if type(x) is not Array}
-        guards = asking.dtypes(site, first, arrays | numbers, by_kind=self.into != "input")
+        has_numbers = any(node.numbers for node in site.nodes(self.turns) if node.op in ELEMENTWISE)
+        is_known = lambda path: (
+            not (has_numbers or self.into == "input") and site.is_private(first, path, arrays[path])
+        )  # noqa: E731
+        typed = {path: x for path, x in arrays.items() if not is_known(path)}
+        guards = asking.dtypes(site, first, typed | numbers, by_kind=self.into != "input")
         if outputs > 1 or self.into == "input":
             whole = max(arrays, key=lambda path: arrays[path].size, default="")
             guards += [

@@ -30,9 +30,6 @@ def changes(site: Site) -> Iterator[Change]:
     for turn in site.making_turns():
         if (name := assigned_name(turn.statement)) and (change := _inlined(site, turn, name)):
             yield change
-    for turn in site.simple_turns():
-        if not turn.text.owns_its_lines(turn.statement):
-            yield from _on_lines_of_their_own(turn)
 
 
 def _inlined(site: Site, turn: Turn, name: str) -> Change | None:
@@ -97,37 +94,3 @@ def _inlined(site: Site, turn: Turn, name: str) -> Change | None:
     return Change(
         "inline", f"Compute `{name}` where it is used.", turns, code, removes=removes, prepares=True
     )
-
-
-def _on_lines_of_their_own(turn: Turn) -> Iterator[Change]:
-    """Statements that share a line, as after `;` or `for ...:`, get one each."""
-    text, statement = turn.text, turn.statement
-    owner, block = text.home[statement]
-    lines = {statement.lineno, statement.end_lineno}
-    same = [s for s in block if s.lineno in lines or s.end_lineno in lines]
-    before = (
-        text.span(same[0].lineno, same[0].lineno)
-        .encode()[: same[0].col_offset]
-        .decode(errors="ignore")
-    )
-    head, after = before.strip(), text.comment(same[-1])
-    is_silenced = (
-        after.strip().startswith(";")
-        and same[-1] is text.tree.body[-1]
-        and isinstance(same[-1], ast.Expr)
-    )
-    if head.startswith("%") or (head and not head.endswith(":")) or "\\" in after or is_silenced:
-        return
-    if any(text.of(s).startswith("%") or "__magic__" in mentions(s) for s in same) or (
-        head and same[0].lineno != owner.lineno and not head.startswith(("else", "finally"))
-    ):
-        return
-    code = "\n".join(text.of(s) for s in same) + after.replace(
-        ";", "", after.strip().startswith(";")
-    )
-    turns = [other for other in turn.block if other.statement in same]
-    if len(turns) == len(same):
-        code = f"{head}\n{emit.indented(code)}" if head else code
-        yield Change(
-            "layout", "Give each statement a line.", turns, code, prepares=True, computes=False
-        )

@@ -270,7 +270,8 @@ class Loop:
 
     def _guards(self) -> list[str]:
         site, tiling = self.site, self.tiling
-        inputs = asking.inputs_of(self.turns)
+        within = [t.statement for t in self.turns if t not in self.after]
+        inputs = asking.inputs_of(self.turns, [*within, *self.ends])
         arrays, lengths = asking.arrays_in(inputs), self.lengths()
         shapes = {x.shape for x, _, _ in lengths.values()}
         (main, (_, axis, length)), *others = lengths.items()
@@ -401,7 +402,7 @@ class _Writer:
         for turn in loop.inside:
             body += self._ends(turn) if turn in loop.after else [self._commented(turn)]
         body += [f"if {self.start} == 0:", *map(indented, self.makers)] if self.makers else []
-        count = f"{self.length} or 1" if " - " not in self.length else self.length
+        count = f"{self.length} or 1"
         noun = "rows" if set(tiling.axis[x] for x in tiling.sliced.values()) <= {0} else "slices"
         lines = [*map(self._commented, loop.ahead), *self.before]
         header, remark = (
@@ -481,7 +482,6 @@ class _Writer:
         for call, node in tiling.triangles.items():
             shift = f"{'-' if tiling.axis[node.inputs[0]] else '+'} {self.start}"
             given = [*call.args[1:], *(keyword.value for keyword in call.keywords)]
-            end = text.end(given[0] if given else call.args[0])
             if given:
                 self.edits.append(
                     text.replace(given[0], f"{emit.operand(text.of(given[0]))} {shift}")
@@ -494,7 +494,6 @@ class _Writer:
                         f", {shift.replace('+ ', '').replace('- ', '-')}",
                     )
                 )
-            del end
 
     def _collect_the_names(self) -> None:
         """A result's tiles get another name in the loop, and so do names that it reads from before."""
@@ -565,21 +564,27 @@ class _Writer:
             )
             is_direct = bool(target) and is_free and target not in reads(turn.statement)
             if type(end) is Array:
-                name = self.name("result values")
+                subject = assigned_name(turn.statement)
+                name = self.name(f"{subject}_input" if subject else "result values")
                 part = self.name("part" if len(self.loop.results) == 1 else f"{name}_part")
                 lines.append(emit.statement(f"{part} = ", code, room))
                 self.scraps.append(part)
                 self._collect(name, part, end)
             else:
                 is_direct &= not (end.combine == "mean" and end.inputs[0] in self.tiling.picked)
-                name = (
-                    target if target and is_direct else self.name(_TOTALS.get(end.combine, "found"))
-                )
+                name = target if target and is_direct else self.name(self._total_for(turn, end))
                 lines += self._accumulate(tree, end, name, code, room)
             if name != target:
                 self.spent.append(name)
             self.replaced.setdefault(tree, name)
         return lines
+
+    def _total_for(self, turn: Turn, node: Node) -> str:
+        noun = (
+            "total" if node.inputs[0] in self.tiling.picked else _TOTALS.get(node.combine, "found")
+        )
+        subject = assigned_name(turn.statement)
+        return f"{subject}_{noun} {noun}" if subject else f"{noun} running_{noun}"
 
     def _accumulate(self, tree: Any, node: Node, name: str, code: str, room: int) -> list[str]:
         x = node.inputs[0]
@@ -658,7 +663,7 @@ class _Writer:
             self._slice(t, y, f"{i} : {i} + {self.step + tiling.halo(y)}")
             for t, y in tiling.sliced.items()
         ]
-        count = f"{self.length} or 1" if " - " not in self.length else self.length
+        count = f"{self.length} or 1"
         inner = [piece(text, value, edits), f"for {i} in range(0, {count}, {self.step})"]
         room, axis = self.site.room(self.first), f", {tiling.axis[x]}" * bool(tiling.axis[x])
         head = text.between(text.start(statement), text.start(value)).rstrip("( \n") + " "

@@ -30,11 +30,7 @@ def changes(site: Site) -> Iterator[Change]:
         for tree, node in list(turn.nodes.items()):
             is_masked = node.op == "scatter" or node.combine in ("sum", "mean")
             try:
-                if (
-                    is_masked
-                    and site.is_pure([turn]) | (node.op == "scatter")
-                    and not is_conditional(turn.statement, tree)
-                ):
+                if is_masked and not is_conditional(turn.statement, tree):
                     yield (_assignment if node.op == "scatter" else _reduction)(site, turn, tree)
             except BlockedError as error:
                 site.reasons.append(str(error))

@@ -34,6 +34,7 @@ class Site:
     node: Node  # the high point
     notebook: Notebook
     aim: Aim
+    work: int = 0  # a measure of the time that passes have taken
     reasons: list[str] = field(default_factory=list)  # why changes could not be made
 
     def nodes(self, turns: list[Turn]) -> list[Node]:
@@ -260,7 +261,7 @@ def apart(site: Site, turn: Turn, written: dict[str, Array], read: dict[str, Arr
     """That no array which is written shares memory with another."""
     private = functools.cache(lambda path: site.is_private(turn, path, (written | read)[path]))
     pairs = {
-        (*sorted([path, other]), x.library)
+        (*sorted([path, other], key=lambda p: (p not in written or len(read) < 3, p)), x.library)
         for path, x in written.items()
         for other, y in read.items()
         if other != path and x.library == y.library and not (private(path) or private(other))

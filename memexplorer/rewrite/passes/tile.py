@@ -19,6 +19,7 @@ import ast
 import itertools
 import math
 from collections.abc import Iterator
+from typing import Any
 
 from .. import timing
 from ..emit import BlockedError, Change
@@ -28,28 +29,51 @@ from .axis import Region, Tiling
 from .loop import Loop
 from .site import Site, is_pure
 
-_MOST_OFFERED, _MOST_ENDS, _MOST_STATEMENTS, _MOST_TILES = 3, 4, 120, 4096
+_MOST_OFFERED, _MOST_ENDS, _MOST_STATEMENTS, _MOST_TILES = 2, 4, 120, 4096
+# Tiles of this size stay in a processor's cache, and malloc does not give them back to the system.
+_CACHED, _PRODUCTS = 1 << 20, ("matmul", "dot", "tensordot")
 _LEFTOVERS = 1.3  # a tile's variables are still there while the next one's are made
 
 
 def changes(site: Site) -> Iterator[Change]:
-    found: list[tuple[float, int, Loop, int]] = []
+    found: list[tuple[float, float, int, Loop, int]] = []
+    levels, step = site.profile.levels, site.aim.tile_bytes
+    if _is_tiled(site.node.turn):
+        site.reasons.append("smaller tiles would take longer")
+        return
     for turn in site.node.turn.outwards():
         for turns in _stretches(site, turn):
             region = Region(site, turns)
+            site.work += len(region.nodes)
+            # A longer stretch is better if it takes in the high points around it.
+            around = [
+                *levels[turn.block[0].start : region.start],
+                *levels[turns[-1].end : turn.block[-1].end],
+            ]
             for seed, axis in _seeds(site, region):
                 try:
                     loop = Loop(site, Tiling(region, seed, axis))
                     height, rows = _size(site, loop)
                 except BlockedError as error:
-                    site.reasons.append(str(error))
+                    site.reasons += [str(error)] * (axis == 0 or "longer" in str(error))
                     continue
-                found.append((height, len(turns), loop, rows))
+                heights = (max([height, *around]), height)
+                found.append(
+                    (
+                        *(max(h, site.aim.budget or 0) // step for h in heights),
+                        len(turns),
+                        loop,
+                        rows,
+                    )
+                )  # type: ignore[arg-type]
                 if axis == 0 and rows * 8 <= loop.tiling.length:
                     break
-    lowest = max(site.aim.budget or 0, min((height for height, *_ in found), default=0))
-    found.sort(key=lambda entry: (max(entry[0] - site.aim.tile_bytes / 2, lowest), entry[1]))
-    for _, _, loop, rows in found[:_MOST_OFFERED]:
+    by_block: dict[object, list[Any]] = {}
+    for entry in sorted(found, key=lambda entry: entry[:3]):
+        by_block.setdefault(entry[3].first.block[0], []).append(entry)
+    for *_, loop, rows in (
+        entry for entries in by_block.values() for entry in entries[:_MOST_OFFERED]
+    ):
         try:
             yield loop.change(rows)
         except BlockedError as error:
@@ -62,6 +86,19 @@ def _can_repeat(site: Site, turn: Turn) -> bool:
     inside = (n for n in walk(turn.statement) if isinstance(n, ast.stmt | ast.Lambda))
     return all(
         isinstance(n, (*kinds, ast.FunctionDef, ast.Lambda)) or _is_in_def(turn, n) for n in inside
+    )
+
+
+def _is_tiled(turn: Turn) -> bool:
+    """Whether a statement runs on tiles already: its loop takes strides, as ours do."""
+    loops = (
+        tree for other in turn.outwards() for tree in other.values if isinstance(tree, ast.Call)
+    )
+    return any(
+        getattr(call.func, "id", "") == "range"
+        and len(call.args) == 3
+        and isinstance(call.args[1], ast.BoolOp)
+        for call in loops
     )
 
 
@@ -144,6 +181,10 @@ def _size(site: Site, loop: Loop) -> tuple[float, int]:
     rest = max(level - part for level, part in zip(levels, tiled, strict=True)) + loop.result_bytes
     most, length = max(tiled) * _LEFTOVERS, tiling.length
     room = aim.tile_bytes if aim.budget is None or aim.budget <= rest else 0.9 * (aim.budget - rest)
+    if all(x.library == "numpy" for x in tiling.axis) and not any(
+        n.op in _PRODUCTS for n in tiling.nodes
+    ):
+        room = min(room, _CACHED)
     wanted = max(length * min(room / max(most, 1), 0.5), length / _MOST_TILES, 1)
     sizes = [1 << power for power in range(int(math.log2(wanted)), length.bit_length() - 2)]
     sizes += [-(-length // count) for count in (4, 3, 2) if length / count >= wanted / 2]

@@ -25,7 +25,8 @@ from .compare import Left, MismatchError, compare, compare_roughly
 from .trial import Scope, Trial, inputs_of
 
 _TRIAL_ITEMS, _SAMPLE, _MOST_MEASURED = 1 << 16, 1 << 14, 24 * GIB
-_SECONDS = {"cupy": 0.3, "numpy": 0.08}  # by the model, for one run that is measured
+_SECONDS = {"cupy": 0.3, "numpy": 0.2}  # by the model, for one run that is measured
+_DERIVING = ("select", "reshape", "ravel", "flatten")
 _STYLES = (("real", False), ("signed", False), ("edge", False), ("positive", True))
 _one_at_a_time = threading.Lock()
 _BAD_VALUES = (ArithmeticError, LookupError, TypeError, ValueError)
@@ -54,7 +55,8 @@ class _Runs:
         code = change.code
         if change.tile and change.retiled:
             rows, length = change.tile
-            code = change.retiled(max(math.ceil(scale.of(length) / (tiles or length / rows)), 1))
+            fewest = tiles or min(length / rows, 4)
+            code = change.retiled(max(min(math.ceil(scale.of(length) / fewest), rows), 1))
         self.codes = (
             trial.code(change.old_code, with_helper=False),
             trial.code(code, with_helper=True),
@@ -194,7 +196,11 @@ def check(session: Session, change: Change, profile: Profile, liveness: Liveness
     trial = Trial(change, nodes, liveness)
     with session.books():
         room = min(data.room(session, trial.library), _MOST_MEASURED)
-    shapes, inputs = {x.shape for x in trial.arrays}, inputs_of(trial)
+    inputs = inputs_of(trial)
+    # What masks pick, or a reshape joins, has a length that follows from the others.
+    derived = {n for x in trial.arrays if x.node and x.node.op in _DERIVING for n in x.shape}
+    derived -= {n for x in inputs for n in x.shape}
+    shapes = {x.shape for x in trial.arrays if derived.isdisjoint(x.shape)}
     rise = max(profile.levels[start:end]) - min(profile.levels[max(start - 1, 0) : end])
     made = sum(node.allocated for node in nodes)
     need = sum(x.nbytes for x in inputs) + 1.5 * max(
@@ -211,7 +217,7 @@ def check(session: Session, change: Change, profile: Profile, liveness: Liveness
                     errors = _compare_values(_Runs(trial, scale, 3.4), _live_arrays(session))
                     break
             sizes = [
-                *data.scales(shapes, largest * share),
+                *list(data.scales(shapes, largest * share))[:: -1 if change.tile else 1],
                 *[data.Scale(shapes)] * (need <= room and seconds < 1),
             ]
             for scale in sizes:

@@ -68,7 +68,7 @@ def scales(shapes: set[Shape], most_items: float) -> Iterator[Scale]:
     """Ways to shrink, for code that may have some of its lengths written into it."""
     yield (first := Scale(shapes, most_items))
     second = Scale(shapes, most_items, only=True)
-    if first.share < 1 and second.share <= 8 * first.share:
+    if first.share < 1 and second.share <= 2 * first.share:
         yield second
 
 

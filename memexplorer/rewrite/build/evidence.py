@@ -1,0 +1,167 @@
+"""What the recording shows that the source cannot: unknown values, workspaces and branches.
+
+It is learnt from the text that ran. Its keys have no positions, so it holds for edited texts too.
+"""
+
+import ast
+import functools
+from collections import Counter
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any
+
+from ...core import events as ev
+from ...core.history import joined
+from ...core.operands import Object, Variables
+from ...core.record import Record
+from ...core.spans import Span
+from ..graph import Frame, Graph, Node, Turn
+
+_EVENTS = 3000  # so many are read from the start, and as many on each side of the peak
+_NOISE = 1 << 17  # NumPy's buffers, and a pool's rounding
+
+
+@dataclass
+class Cost:
+    """The most that one run of an expression needed, and the most that it left."""
+
+    high: int = 0
+    kept: int = 0
+    lasting: int = 0  # of `kept`, to the end of the span
+    runs: int = 0
+
+
+def origin(frame: Frame, tree: ast.AST) -> Hashable:
+    return frame.text.source.file, getattr(frame.tree, "name", ""), _spelling(tree)
+
+
+@functools.lru_cache(4096)
+def _spelling(tree: ast.AST) -> str:
+    return ast.dump(tree)
+
+
+def kind_of(node: Node) -> Hashable:
+    """Calls of one kind need workspaces in the same proportion to their operands."""
+    layouts = tuple((x.dtype, x.is_contiguous, x.ndim, x.size < 2) for x in node.inputs[:3])
+    return node.op, layouts, tuple(node.axes[:3]), tuple(out.ndim for out in node.outputs)
+
+
+def bulk(node: Node) -> int:
+    return max((x.nbytes for x in (*node.inputs, *node.outputs)), default=0)
+
+
+class Evidence:
+    def __init__(self) -> None:
+        self.library = "numpy"  # of the space whose peak matters
+        self.first_serial = 1 << 62
+        self.resolved: dict[Hashable, Any] = {}
+        self.doubtful: set[Hashable] = set()
+        self.costs: dict[Hashable, Cost] = {}
+        self.shares: dict[Hashable, float] = {}  # of a mask that is true
+        self.workspaces: dict[Hashable, float] = {}
+        self.branches: dict[Hashable, bool] = {}
+        self.is_learning = False
+        self._probes: dict[tuple[str, int, int], list[Variables]] = {}
+        self._sites: dict[tuple[str, int, int], dict[tuple[int, int], Cost]] = {}
+        self._lines: set[tuple[str, int]] = set()
+
+    def read(self, record: Record, span: Span, space: int) -> None:
+        self.library = "numpy" if space == ev.HOST else "cupy"
+        self.first_serial, self.is_learning = span.first_serial, True
+        for probe in span.probes or ():
+            place = (probe.source.file, probe.line, probe.column)
+            self._probes.setdefault(place, []).append(probe.operands)
+        stacks = (record.stacks[stack] for stack in span.tally(space).count)
+        self._lines = {(frame.file, frame.line) for stack in stacks for frame in stack.frames}
+        if not record.is_thinned(span):
+            peak, end = span.tally(space).peak_time, record.end_of(span)
+            before = record.history.pieces(span.start, peak)
+            early, late = joined(before[:8]), joined(before[-8:])
+            after = joined(record.history.pieces(peak, end)[:8])[:_EVENTS]
+            if sum(map(len, before)) > 2 * _EVENTS or len(before) > 8:
+                self._add_up(record, early[:_EVENTS], space)
+                early = late[-_EVENTS:]
+            self._add_up(record, joined([early, after]), space)
+
+    def _add_up(self, record: Record, events: ev.Rows, space: int) -> None:
+        """A run of an expression is a stretch of events that all have it on their stack."""
+        events = events[(events["space"] == space) & (events["kind"] <= ev.FREE)]
+        alive = set(record.blocks.live()["serial"].tolist()) if len(events) else set()
+        running: dict[Any, tuple[dict[int, int], list[int]]] = {}
+        places: dict[int, set[Any]] = {-1: set()}
+        for stack, serial, size in [*events[["stack", "serial", "size"]].tolist(), (-1, 0, 0)]:
+            if stack not in places:
+                frames = (f for f in record.stacks[stack].frames if f.user)
+                places[stack] = {
+                    (f.file, f.end_line, f.end_column, f.line, f.column) for f in frames
+                }
+            for place in running.keys() - places[stack]:
+                blocks, (level, high) = running.pop(place)
+                if high:
+                    cost = self._sites.setdefault(place[:3], {}).setdefault(place[3:], Cost())
+                    cost.high, cost.kept = max(cost.high, high), max(cost.kept, level)
+                    cost.lasting = max(cost.lasting, sum(blocks[s] for s in blocks.keys() & alive))
+                    cost.runs += 1
+            for place in places[stack]:
+                blocks, levels = running.setdefault(place, ({}, [0, 0]))
+                if size > 0:
+                    blocks[serial] = size
+                levels[0] += size if size > 0 else -blocks.pop(serial, 0)
+                levels[1] = max(levels)
+
+    def cost_at(self, frame: Frame, tree: Any) -> Cost | None:
+        """Python puts the start of a call over several lines at its method's name."""
+        if not self.is_learning:
+            return None
+        found = self._sites.get((frame.text.source.file, tree.end_lineno, tree.end_col_offset), {})
+        start = (tree.lineno, tree.col_offset)
+        if start not in found and isinstance(tree, ast.Call):
+            start = max((other for other in found if other > start), default=start)
+        return found.get(start)
+
+    def observed(self, turn: Turn, tree: ast.AST) -> list[Any]:
+        """What a name or an attribute was, each time that its statement was probed."""
+        if isinstance(tree, ast.Attribute):
+            owners = (x for x in self.observed(turn, tree.value) if type(x) is Object)
+            return [owner.attributes.get(tree.attr) for owner in owners]
+        place = (turn.text.source.file, turn.statement.lineno, turn.statement.col_offset)
+        probes = self._probes.get(place, ()) if self.is_learning else ()
+        return [probe.get(tree.id) for probe in probes] if isinstance(tree, ast.Name) else []
+
+    def has_allocated(self, frame: Frame, block: list[ast.stmt]) -> bool:
+        lines = range(block[0].lineno, (block[-1].end_lineno or 0) + 1) if block else ()
+        return any((frame.text.source.file, line) in self._lines for line in lines)
+
+    def learn_costs(self, graph: Graph) -> None:
+        """Note what unknown calls needed, and how much of each mask was true."""
+        nodes = [n for n in graph.nodes if n.op in ("opaque", "select") and not n.turn.is_aside]
+        counts = Counter[ast.AST]()
+        for node in nodes:
+            counts[node.tree] += node.weight
+        for node in nodes:
+            key, cost = origin(node.turn.frame, node.tree), self.cost_at(node.turn.frame, node.tree)
+            if node.op == "select" and node.inputs[0].size:
+                self.shares[key] = min((cost.kept if cost else 0) / node.inputs[0].nbytes, 1)
+            elif cost:
+                # Runs with no other event between them, as in a list's making, passed for one.
+                merged = counts[node.tree] if cost.runs == 1 and cost.kept else 1
+                kept, lasting = cost.kept // merged, cost.lasting // merged
+                self.costs[key] = Cost(cost.high - cost.kept + kept, kept, lasting)
+
+    def learn_workspaces(self, graph: Graph) -> None:
+        """Note what each kind of library call needed besides its result, and correct the graph."""
+        largest: dict[ast.AST, Node] = {}
+        calls = [n for n in graph.nodes if n.work and n.op != "opaque" and not n.turn.is_aside]
+        for node in sorted(calls, key=bulk):
+            largest[node.tree] = node
+        for node in sorted(largest.values(), key=bulk):
+            if (cost := self.cost_at(node.turn.frame, node.tree)) and bulk(node):
+                piled = cost.kept if cost.runs == 1 and cost.kept >= 2 * node.allocated > 0 else 0
+                extra = cost.high - (piled if node.weight > 1 else node.allocated)
+                self.workspaces[kind_of(node)] = extra * (extra > _NOISE) / bulk(node)
+        for node in calls:
+            self.correct(node)
+
+    def correct(self, node: Node) -> None:
+        if self.workspaces and (share := self.workspaces.get(kind_of(node))) is not None:
+            node.workspace = int(share * bulk(node))

@@ -1,0 +1,459 @@
+"""Evaluates expressions on abstract values. What fails to evaluate becomes an opaque node."""
+
+import ast
+import dataclasses
+from collections.abc import Iterator
+from typing import Any, ClassVar
+
+
+from ...core.operands import Library, Object, Variables
+from ..graph import Array, Closure, Method, NotUnderstoodError, Plain, Unknown, concrete
+from ..liveness import local_names, reads
+from ..ops import indexing
+from ..ops.effect import Call
+from ..ops.table import OPERATORS, ROWS
+from ..text import walk
+from . import python
+from .evidence import origin
+from .machine import FAILURES, Machine, buffers_in, form_of
+
+_HARMLESS = {f"builtins.{name}" for name in ("print", "str", "repr", "format", "isinstance", "len")}
+_MOST_ITEMS, _UNKNOWN_TURNS, _MOST_SETTLING = 64, 3, 5
+
+
+class Expressions(Machine):
+    _methods: ClassVar[dict[type, Any]] = {}
+
+    def call_function(self, function: Closure, args: list[Any], named: Variables) -> Any:
+        raise NotImplementedError
+
+    def assign(self, target: ast.expr, value: Any) -> None:
+        raise NotImplementedError
+
+    def defined_in_the_text(self, name: str) -> Any:
+        raise NotImplementedError
+
+    def value(self, tree: ast.expr) -> Any:
+        nodes, kind = self.graph.nodes, type(tree)
+        start = len(nodes)
+        self.graph.work += 1
+        if kind not in self._methods:
+            self._methods[kind] = getattr(type(self), f"_{kind.__name__.lower()}", None)
+        if method := self._methods[kind]:
+            value = method(self, tree)
+        else:
+            value = self.opaque(tree, [self.look_up(name) for name in reads(tree)])
+        self.turn.values[tree], self.turn.times[tree] = value, (start, len(nodes))
+        return value
+
+    def look_up(self, name: str) -> Any:
+        frame = self.frame
+        if name in frame.locals:
+            return frame.locals[name]
+        if frame is not self.top and name in local_names(frame.tree):
+            return None
+        for scope in (*frame.outer, frame.globals):
+            if name in scope:
+                return scope[name]
+        return self.defined_in_the_text(name) or python.builtin(self, name)
+
+    def _read(self, value: Any, tree: ast.expr) -> Any:
+        """What a variable or an attribute gives. The record may know what we do not."""
+        if type(value) is Unknown and value.origin:
+            seen = self.evidence.observed(self.turn, tree)
+            if any(seen):
+                largest = max(filter(None, seen), key=lambda x: getattr(x, "nbytes", 0))
+                self.evidence.resolved.setdefault(value.origin, largest)
+                if len({*map(form_of, seen), form_of(self.evidence.resolved[value.origin])}) > 1:
+                    self.evidence.doubtful.add(value.origin)
+        elif type(value) in (Closure, Method, Object):
+            self.graph.met.add(tree)
+        return self.load(value, tree)
+
+    def _constant(self, tree: ast.Constant) -> Any:
+        return Plain(tree.value, len(self.graph.turns))
+
+    def _name(self, tree: ast.Name) -> Any:
+        if (value := self.look_up(tree.id)) is None:
+            self.graph.doubts.add(tree.id)
+            return Unknown()
+        return self._read(value, tree)
+
+    def _spread(self, trees: list[ast.expr]) -> list[Any]:
+        values = []
+        for tree in trees:
+            if not isinstance(tree, ast.Starred):
+                values.append(self.value(tree))
+            elif type(inside := self.value(tree.value)) in (tuple, list):
+                values += inside
+            else:
+                values.append(Method(inside, "*"))  # no rule or function takes this
+        return values
+
+    def _tuple(self, tree: ast.Tuple | ast.List) -> Any:
+        values = self._spread(tree.elts)
+        if any(type(x) is Method and x.function == "*" for x in values):
+            return self.opaque(tree, values)
+        return tuple(values) if isinstance(tree, ast.Tuple) else self.born(values)
+
+    _list = _tuple
+
+    def _dict(self, tree: ast.Dict) -> Any:
+        keys = [self.value(key) if key else Unknown() for key in tree.keys]
+        values = list(map(self.value, tree.values))
+        try:
+            return self.born(dict(zip(map(concrete, keys), values, strict=True)))
+        except FAILURES:
+            return self.opaque(tree, values)
+
+    def _slice(self, tree: ast.Slice) -> Any:
+        bounds = (tree.lower, tree.upper, tree.step)
+        return slice(*(self.value(bound) if bound else self.plain(None) for bound in bounds))
+
+    def _joinedstr(self, tree: ast.JoinedStr) -> Any:
+        shown = [
+            self.value(part.value) for part in tree.values if isinstance(part, ast.FormattedValue)
+        ]
+        self.opaque(tree, shown, keeps=False)
+        return Plain("", is_known=False)
+
+    def _namedexpr(self, tree: ast.NamedExpr) -> Any:
+        self.assign(tree.target, value := self.value(tree.value))
+        self.opaque(tree, value)
+        return self.load(value, tree.target)
+
+    def _lambda(self, tree: ast.Lambda | ast.FunctionDef) -> Any:
+        frame, args = self.frame, tree.args
+        given = [*args.posonlyargs, *args.args][::-1]
+        pairs = [
+            *zip(given, args.defaults[::-1], strict=False),
+            *zip(args.kwonlyargs, args.kw_defaults, strict=True),
+        ]
+        defaults = {arg.arg: self.value(default) for arg, default in pairs if default}
+        self.escape(defaults)
+        outer = [] if frame.locals is frame.globals else [frame.locals, *frame.outer]
+        return Closure(frame.text, tree, frame.globals, outer, defaults)
+
+    def operate(self, tree: ast.AST, op: type, operands: list[Any], **named: Any) -> Any:
+        try:
+            arrays = [x for x in operands if type(x) is Array]
+            if op is ast.Not:
+                return python.operate(self, op, [self.truth(operands[0])])
+            if not arrays or op not in OPERATORS:
+                return python.operate(self, op, operands)
+            library = "cupy" if any(x.library == "cupy" for x in arrays) else "numpy"
+            return self.call_row(Call(OPERATORS[op][0], library), tree, operands, named)
+        except FAILURES:
+            return self.opaque(tree, operands)
+
+    def _binop(self, tree: ast.BinOp) -> Any:
+        return self.operate(tree, type(tree.op), [self.value(tree.left), self.value(tree.right)])
+
+    def _unaryop(self, tree: ast.UnaryOp) -> Any:
+        if isinstance(tree.op, ast.USub) and type(getattr(tree.operand, "value", None)) is int:
+            return self.plain(-tree.operand.value)  # type: ignore[attr-defined]
+        return self.operate(tree, type(tree.op), [self.value(tree.operand)])
+
+    def _compare(self, tree: ast.Compare) -> Any:
+        values = [self.value(tree.left), *map(self.value, tree.comparators)]
+        results = [self.operate(tree, type(op), values[i : i + 2]) for i, op in enumerate(tree.ops)]
+        if len(results) == 1:
+            return results[0]
+        truths = list(map(self.truth, results))
+        return self.plain(all(truth.value for truth in truths), truths)
+
+    def truth(self, value: Any) -> Plain:
+        if type(value) is Plain:
+            return self.plain(bool(value.value), value)
+        if type(value) in (tuple, list, dict):
+            return Plain(bool(value))
+        if type(value) is Array:
+            self.node("branch", self.turn.statement, [value]).axes = [(None,) * value.ndim]
+        return Plain(True, is_known=type(value) in (Closure, Library))
+
+    def _boolop(self, tree: ast.BoolOp) -> Any:
+        truths = []
+        for part in tree.values:
+            truths.append(truth := self.truth(value := self.value(part)))
+            if truth.is_known and truth.value == isinstance(tree.op, ast.Or):
+                break
+        if type(value) is Plain:
+            return self.plain(value.value, value, truths)
+        self.node("branch", tree).settings = truths
+        return value if all(truth.is_known for truth in truths[:-1]) else self.opaque(tree, value)
+
+    def _ifexp(self, tree: ast.IfExp) -> Any:
+        test = self.truth(self.value(tree.test))
+        self.node("branch", tree).settings = [test]
+        taken, other = (tree.body, tree.orelse)[:: 1 if test.value else -1]
+        if test.is_known and test.is_steady:
+            self.graph.met.update(walk(other))
+            return self.value(taken)
+        was_aside, self.is_aside = self.is_aside, True
+        aside, self.is_aside = self.value(other), was_aside
+        value = self.value(taken)
+        return value if test.is_known and type(aside) is Unknown else self.with_doubt(value, aside)
+
+    def _attribute(self, tree: ast.Attribute) -> Any:
+        base, name = self.value(tree.value), tree.attr
+        try:
+            if type(base) is Library:
+                return python.library_attribute(self, base, name)
+            if type(base) is Object:
+                return self._read(self.attribute(base, name), tree)
+            if type(base) is Array and name in ("T", "real", "imag"):
+                return self.call_row(Call(name.replace("T", "transpose"), ""), tree, [base], {})
+            if type(base) is Array and name in (
+                "shape",
+                "size",
+                "nbytes",
+                "ndim",
+                "dtype",
+                "itemsize",
+            ):
+                return python.array_property(self, base, name)
+            if type(base) in (Array, list, dict):
+                return Method(base, name)
+            if type(base) is slice:
+                return getattr(base, name)
+            if type(base) is Plain and not name.startswith("_"):
+                found = getattr(base.value, name)
+                if type(found) is type or not callable(found):
+                    return self.plain(found, base)
+        except FAILURES:
+            pass
+        return self._read(self.unknown(origin(self.frame, tree), base), tree)
+
+    def attribute(self, owner: Object, name: str) -> Any:
+        if name in owner.attributes or owner.kind is None:
+            return owner.attributes[name]
+        member = owner.kind.attributes[name]
+        return Method(owner, member) if type(member) is Closure else member
+
+    def _subscript(self, tree: ast.Subscript) -> Any:
+        return self.item(tree, self.value(tree.value), self.value(tree.slice))
+
+    def item(self, tree: ast.Subscript, base: Any, index: Any) -> Any:
+        try:
+            if type(base) is Array:
+                effect = self.indexed(tree, base, index)
+                name = "view" if len(effect.inputs) == 1 else "gather"
+                name = "select" if any(indexing.is_mask(x) for x, _ in effect.inputs[1:]) else name
+                return self.add(Call(name, base.library), tree, effect)
+            if type(base) is Library:
+                ranges = list(index) if type(index) is tuple else [index]
+                return self.call_row(Call(*python.split(base)[::-1]), tree, ranges, {})
+            if type(base) in (tuple, list, dict):
+                if type(index) is Plain and not index.is_steady and type(base) is not dict:
+                    kinds = set(map(form_of, base))
+                    if len(kinds) > 1 or not index.is_known:
+                        return self.with_doubt(
+                            self.load(base[0], tree), Unknown() if len(kinds) > 1 else None
+                        )
+                return self._read(base[concrete(index)], tree)
+            return python.evaluate(self, lambda a, b: a[b], base, index)
+        except FAILURES:
+            return self.opaque(tree, base, index)
+
+    def indexed(self, tree: ast.AST, base: Array, index: Any) -> Any:
+        def share(mask: Array) -> float:
+            """Selections by one mask must come out equally long."""
+            known = self.evidence.shares
+            here = known.get(origin(self.frame, tree), max(known.values(), default=1))
+            here = self.shares.setdefault(
+                (self.turn, mask.shape), self.shares.get(mask.buffer, here)
+            )
+            return self.shares.setdefault(mask.buffer, here)
+
+        return indexing.index(base, index, share)
+
+    def turns(self, tree: ast.AST, iterable: Any) -> Iterator[Any]:
+        """The items of a loop. Of many, we take a few that stand for the rest."""
+        node = self.node("loop", tree, [iterable] * (type(iterable) is Array))
+        node.axes = [(None,) * x.ndim for x in node.inputs]
+        items: Any
+        if type(iterable) in (tuple, list, dict):
+            items = list(map(Plain, iterable) if type(iterable) is dict else iterable)
+            if len(items) <= _MOST_ITEMS:
+                yield from items
+                return
+        elif type(iterable) is Plain and iterable.is_known and type(iterable.value) in (range, str):
+            items, node.numbers = iterable.value, [iterable]
+        elif type(iterable) is Array and iterable.ndim:
+            items = range(iterable.shape[0])
+        else:
+            items = range(_UNKNOWN_TURNS)
+            self.opaque(tree, iterable)
+        count, weight = len(items), self.weight
+        for i, times in self._sampled(count, has_short_end=getattr(items, "step", 1) > 1):
+            self.weight = weight * times
+            if type(iterable) is Plain and node.numbers:
+                yield Plain(items[i], self.turn_number, is_steady=count <= 2)
+            elif type(iterable) is Array and iterable.ndim:
+                yield self.add(
+                    Call("view", iterable.library), tree, self.indexed(tree, iterable, Plain(i))
+                )
+            else:
+                yield (
+                    items[i]
+                    if type(items) is list
+                    else self.unknown((origin(self.frame, tree), "item"), iterable)
+                )
+            self.weight = weight
+
+    def _sampled(self, count: int, *, has_short_end: bool) -> Iterator[tuple[int, int]]:
+        """The turns to follow, and how many each stands for: the first, then more for as long as
+        variables change their kinds, and the last. The last of some tiles stands only for itself."""
+
+        def kinds() -> dict[str, Any]:
+            return {name: form_of(value) for name, value in self.frame.locals.items()}
+
+        done, end = 0, count - 1 - has_short_end
+        while done < min(end, _MOST_SETTLING):
+            before = kinds()
+            yield done, 1
+            done += 1
+            if all(before.get(name, kind) == kind for name, kind in kinds().items()):
+                break
+        yield from [(end, end + 1 - done)] * (end >= 0)
+        yield from [(count - 1, 1)] * (has_short_end and count > 0)
+
+    def _elements(self, tree: ast.ListComp | ast.GeneratorExp, depth: int = 0) -> Iterator[Any]:
+        if depth == len(tree.generators):
+            yield self.value(tree.elt)
+            return
+        loop = tree.generators[depth]
+        for item in self.turns(loop.iter, self.value(loop.iter)):
+            self.assign(loop.target, item)
+            tests = [self.truth(self.value(test)) for test in loop.ifs]
+            if tests:
+                self.node("branch", tree).settings = tests
+            if all(test.value or not test.is_known for test in tests):
+                yield from self._elements(tree, depth + 1)
+
+    def comprehension(self, tree: ast.ListComp | ast.GeneratorExp) -> Iterator[Any]:
+        """Its items one by one. Its variables are its own, and end with it."""
+        names = {
+            n.id for loop in tree.generators for n in walk(loop.target) if isinstance(n, ast.Name)
+        }
+        frame = self.frame
+        hidden = {name: (frame.locals.pop(name, None), frame.since.get(name)) for name in names}
+        first = tree.generators[0].iter
+        frame.locals.update(
+            {n: v for n, (v, _) in hidden.items() if v is not None and n in reads(first)}
+        )
+        yield from self._elements(tree)
+        for name, (value, since) in hidden.items():
+            self.let_go(frame.locals.pop(name, None))
+            if value is not None:
+                frame.locals[name], frame.since[name] = value, -1 if since is None else since
+
+    def _listcomp(self, tree: ast.ListComp | ast.GeneratorExp) -> Any:
+        made = self.born([])
+        for value in self.comprehension(tree):
+            self.append(made, tree, value)
+        return made
+
+    _generatorexp = _listcomp
+
+    def append(self, items: list[Any], tree: ast.AST, value: Any) -> None:
+        count = min(self.change(items, tree, value), 10_000)
+        items += [value] * count
+        for buffer in buffers_in(value) if count > 1 else ():
+            if buffer.born >= self.births.get(id(items), (-1,))[0] and buffer.born >= 0:
+                buffer.copies = count
+
+    def _call(self, tree: ast.Call) -> Any:
+        callee = self.value(tree.func)
+        match callee, tree.args:
+            case Library("builtins.sum"), [ast.GeneratorExp() as items]:
+                total = self.plain(0)
+                for value in self.comprehension(items):
+                    total = self.operate(tree, ast.Add, [total, value])
+                return total
+        args, named = self._spread(tree.args), {}
+        for keyword in tree.keywords:
+            value = self.value(keyword.value)
+            named |= value if keyword.arg is None and type(value) is dict else {keyword.arg: value}
+        start = self.now
+        try:
+            if None in named or any(type(x) is Method and x.function == "*" for x in args):
+                raise NotUnderstoodError
+            result = self._invoke(tree, callee, args, named)
+        except FAILURES:
+            is_harmless = type(callee) is Library and callee.path in _HARMLESS
+            return self.opaque(tree, callee, args, named, keeps=not is_harmless)
+        if not self._is_direct(tree.func, callee):
+            for node in self.graph.nodes[start:]:
+                node.is_direct = False
+        return result
+
+    def _is_direct(self, tree: ast.expr, callee: Any) -> bool:
+        """Whether the text alone says what is called. A variable may hold another function later."""
+        name = getattr(tree, "attr", None) or getattr(tree, "id", None)
+        if type(callee) is Library:
+            is_local = isinstance(tree, ast.Name) and name in local_names(self.frame.tree)
+            is_part = (
+                not isinstance(tree, ast.Attribute) or type(self.turn.values[tree.value]) is Library
+            )
+            return callee.path.endswith(f".{name}") and is_part and not is_local
+        function = callee.function if type(callee) is Method else callee
+        if type(function) is Closure and isinstance(function.tree, ast.FunctionDef):
+            arguments = getattr(getattr(self.frame.tree, "args", None), "args", ())
+            is_given = isinstance(tree, ast.Name) and name in [arg.arg for arg in arguments]
+            return function.tree.name == name and not is_given
+        return type(function) is not Closure or name in self.frame.globals
+
+    def _invoke(self, tree: ast.Call, callee: Any, args: list[Any], named: Variables) -> Any:
+        if type(callee) is Closure:
+            return self.call_function(callee, args, named)
+        if type(callee) is Object:
+            owner = self.born(Object(kind=callee)) if callee.is_class else callee
+            if not callee.is_class or args or named or "__init__" in callee.attributes:
+                method = self.attribute(owner, "__init__" if callee.is_class else "__call__")
+                result = self._invoke(tree, method, args, named)
+            return owner if callee.is_class else result
+        if type(callee) is Method:
+            return self._method(tree, callee, args, named)
+        if type(callee) is Plain and type(callee.value) is type and not named:
+            return python.evaluate(self, callee.value, *(python.number(self, x) for x in args))
+        if type(callee) is not Library:
+            raise NotUnderstoodError
+        if callee.path == "cupy.fuse" and args and type(args[0]) is Closure:
+            return dataclasses.replace(args[0], is_fused=True)
+        if callee.path.endswith(".errstate"):
+            return callee
+        if (not named or callee.path == "cupy.fuse") and (
+            found := python.call(self, callee, args)
+        ) is not None:
+            return found
+        library, name = python.split(callee)
+        if library == "builtins" and name == "abs":
+            library = args[0].library
+        elif library not in ("numpy", "cupy"):
+            raise NotUnderstoodError
+        return self.call_row(Call(name, library), tree, args, named)
+
+    def _method(self, tree: ast.Call, method: Method, args: list[Any], named: Variables) -> Any:
+        owner, name = method
+        if isinstance(name, Closure):
+            return self.call_function(name, [owner, *args], named)
+        if type(owner) is list and name == "append":
+            self.append(owner, tree, *args)
+            return self.plain(None)
+        if type(owner) is dict and name in ("keys", "values", "items"):
+            keys, values = list(map(Plain, owner)), list(owner.values())
+            return {"keys": keys, "values": values}.get(name) or list(
+                zip(keys, values, strict=True)
+            )
+        if type(owner) is not Array:
+            raise NotUnderstoodError
+        if name == "item":
+            return python.number(self, owner)
+        if name == "fill":
+            return self.call_row(Call("copyto", owner.library), tree, [owner, *args], {})
+        if name in ("conj", "conjugate"):
+            name = ".conj"
+        elif not ROWS[name].is_method:
+            raise NotUnderstoodError
+        return self.call_row(Call(name, owner.library), tree, [owner, *args], named)

@@ -1,0 +1,233 @@
+"""Python's own operators and functions, and the library's that only ask about an array."""
+
+import ast
+import builtins
+import math
+import operator
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any
+
+import numpy as np
+
+from ...core.operands import Library
+from ..graph import OLDER, Array, Length, NotUnderstoodError, Plain, Unknown, concrete, parts
+from ..ops.table import ELEMENTWISE, ROWS
+from .machine import FAILURES, Machine
+
+_OPERATORS: dict[type, Callable[..., Any]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.Div: operator.truediv,
+    ast.FloorDiv: operator.floordiv,
+    ast.Mod: operator.mod,
+    ast.Pow: operator.pow,
+    ast.BitAnd: operator.and_,
+    ast.BitOr: operator.or_,
+    ast.BitXor: operator.xor,
+    ast.LShift: operator.lshift,
+    ast.RShift: operator.rshift,
+    ast.USub: operator.neg,
+    ast.UAdd: operator.pos,
+    ast.Invert: operator.invert,
+    ast.Not: operator.not_,
+    ast.Lt: operator.lt,
+    ast.LtE: operator.le,
+    ast.Gt: operator.gt,
+    ast.GtE: operator.ge,
+    ast.Eq: operator.eq,
+    ast.NotEq: operator.ne,
+    ast.In: lambda item, container: item in container,
+    ast.NotIn: lambda item, container: item not in container,
+}
+_ON_NUMBERS = {"int", "float", "complex", "bool", "abs", "min", "max", "round", "range", "sum"}
+_ON_NUMBERS |= {"any", "all", "divmod", "pow"}
+_NUMPY_ON_NUMBERS = {"prod", "sum", "max", "min", "dtype", "finfo", "iinfo", *ELEMENTWISE}
+_CONSTANTS = ("pi", "e", "inf", "nan", "newaxis", "euler_gamma", "tau")
+_LONGEST = 100_000
+
+
+def split(library: Library) -> tuple[str, str]:
+    """The array library that a name belongs to, and its name in the table."""
+    top, _, rest = library.path.partition(".")
+    if top == "cupyx":
+        return "cupy", rest.removeprefix("scipy.")
+    return "numpy" if top == "scipy" else top, rest
+
+
+def library_attribute(machine: Machine, base: Library, name: str) -> Any:
+    if base.path in ("numpy", "cupy", "math"):
+        value = vars(math if base.path == "math" else np).get(name, base)
+        if name in _CONSTANTS or (type(value) is type and issubclass(value, np.number | np.bool_)):
+            return machine.plain(value)
+    return Library(f"{base.path}.{name}")
+
+
+def builtin(machine: Machine, name: str) -> Any:
+    if name in ("int", "float", "complex", "bool"):
+        return machine.plain(vars(builtins)[name])
+    return Library(f"builtins.{name}") if name in vars(builtins) else None
+
+
+def length(machine: Machine, x: Array, axis: int) -> Plain:
+    return Plain(x.shape[axis], OLDER, length=Length(x, axis), lengths=frozenset([Length(x, axis)]))
+
+
+def array_property(machine: Machine, x: Array, name: str) -> Any:
+    if x.is_doubtful:
+        raise NotUnderstoodError
+    if name == "shape":
+        return tuple(length(machine, x, axis) for axis in range(x.ndim))
+    if name in ("size", "nbytes"):
+        lengths = [length(machine, x, axis) for axis in range(x.ndim)]
+        is_length = (name, x.ndim) == ("size", 1)
+        return lengths[0] if is_length else machine.plain(getattr(x, name), lengths)
+    if name == "ndim":
+        return machine.plain(x.ndim)
+    return Plain({"dtype": x.dtype, "itemsize": x.dtype.itemsize}[name])
+
+
+def _sample(value: Any) -> Any:
+    """Like `concrete`, but a number that we do not know stands in as one of its type."""
+    if type(value) in (tuple, list):
+        return type(value)(map(_sample, value))
+    return value.value if type(value) is Plain else concrete(value)
+
+
+def evaluate(machine: Machine, function: Callable[..., Any], *args: Any) -> Any:
+    """Really call a function of plain values."""
+    samples = list(map(_sample, args))
+    grows = function in (operator.pow, operator.lshift, pow) and type(samples[-1]) is int
+    if grows and abs(samples[-1]) * len(str(samples[0])) > 4096:
+        raise NotUnderstoodError
+    if function is operator.mul and str in map(type, samples):
+        raise NotUnderstoodError
+    if any(type(s) is range and len(s) > _LONGEST for s in samples) and function is not len:
+        raise NotUnderstoodError
+    is_pythons = all(type(sample) in (int, float, bool, str) for sample in samples)
+    try:
+        with (
+            nullcontext()
+            if is_pythons and type(function) is not np.ufunc
+            else np.errstate(all="ignore")
+        ):
+            value = function(*samples)
+    except (ArithmeticError, ValueError):
+        if machine.plain(None, args).is_known:
+            raise
+        value = 1.0
+    if isinstance(value, np.ndarray):
+        raise NotUnderstoodError
+    if type(value) is tuple:
+        return tuple(machine.plain(item, args) for item in value)
+    return machine.plain(value, args)
+
+
+def operate(machine: Machine, op: type, operands: list[Any]) -> Any:
+    """An operator on values that are not arrays."""
+    first, last = operands[0], operands[-1]
+    if op in (ast.Is, ast.IsNot):
+        if Unknown in map(type, operands):
+            return Plain(True, is_known=False)
+        are_plain = type(first) is type(last) is Plain
+        same = first.value is last.value if are_plain else first == last
+        return machine.plain(same == (op is ast.Is), operands if are_plain else ())
+    if op is ast.Add and type(first) is type(last) and type(first) in (tuple, list):
+        return first + last
+    if op is ast.Mult and type(first) in (tuple, list) and len(first) * concrete(last) < _LONGEST:
+        return first * concrete(last)
+    made = evaluate(machine, _OPERATORS[op], *operands)
+    if op in (ast.Add, ast.Sub) and type(made.value) is int:
+        if not last.lengths:
+            made.length = first.length
+        elif not first.lengths and op is ast.Add:
+            made.length = last.length
+    return made
+
+
+def may_overlap(a: Array, b: Array) -> bool:
+    return a.buffer is b.buffer or b.buffer in a.buffer.may_be or a.buffer in b.buffer.may_be
+
+
+def _ask(machine: Machine, library: str, name: str, args: list[Any]) -> Any:
+    """The library's questions about arrays, which move no data."""
+    if any(type(x) is Unknown or getattr(x, "is_doubtful", False) for x in parts(args)):
+        raise NotUnderstoodError
+    arrays = [x for x in args if type(x) is Array]
+    if name == "get_array_module":
+        return Library("cupy" if any(x.library == "cupy" for x in arrays) else "numpy")
+    if name in ("may_share_memory", "shares_memory"):
+        return Plain(may_overlap(*arrays))
+    if name == "result_type":
+        return Plain(np.result_type(*(x.dtype if x in arrays else _sample(x) for x in args)))
+    if name == "isscalar":
+        return Plain(not arrays or (not arrays[0].ndim and library == "numpy"))
+    if arrays:
+        return array_property(machine, arrays[0], name)
+    return evaluate(machine, getattr(np, name), *args)
+
+
+_QUESTIONS = ("get_array_module", "may_share_memory", "shares_memory", "result_type", "isscalar")
+
+
+def call(machine: Machine, callee: Library, args: list[Any]) -> Any:
+    """A call that makes no array, or None if it is not one."""
+    library, name = split(callee)
+    are_plain = not any(type(x) not in (Plain, tuple, list) for x in parts(args))
+    if library == "builtins":
+        return _builtin(machine, name, args, are_plain)
+    if library == "math":
+        return evaluate(machine, getattr(math, name), *(number(machine, x) for x in args))
+    if name in (*_QUESTIONS, "ndim", "shape", "size"):
+        return _ask(machine, library, name, args)
+    if name == "fuse" and not args:
+        return callee
+    if name == "random.default_rng":
+        machine.opaque(machine.turn.statement)
+        return Library(f"{library}.random.Generator")
+    is_host = library == "numpy" or name not in ROWS
+    if are_plain and is_host and name in _NUMPY_ON_NUMBERS and args:
+        try:
+            return evaluate(machine, getattr(np, name), *args)
+        except FAILURES:
+            return None
+    return None
+
+
+def number(machine: Machine, value: Any) -> Any:
+    """The Python number in an array of one element."""
+    if type(value) is not Array:
+        return value
+    if value.size != 1:
+        raise NotUnderstoodError
+    machine.node("branch", machine.turn.statement, [value]).axes = [(None,) * value.ndim]
+    return Plain(value.dtype.type(1).item(), is_known=False)
+
+
+def _builtin(machine: Machine, name: str, args: list[Any], are_plain: bool) -> Any:
+    first = args[0] if args else None
+    if name == "len" and type(first) is Array:
+        return array_property(machine, first, "shape")[0]
+    if name == "len" and type(first) in (tuple, list, dict):
+        return Plain(len(args[0]))
+    if name == "type" and type(first) is Array and first.ndim and not first.is_doubtful:
+        return Library(f"{first.library}.ndarray")
+    if name == "slice":
+        return slice(*[machine.plain(None)] * (len(args) == 1), *args)
+    if name in ("tuple", "list", "reversed") and type(first) in (tuple, list):
+        order = -1 if name == "reversed" else 1
+        return tuple(args[0]) if name == "tuple" else machine.born(list(args[0])[::order])
+    if name == "reversed" and type(first) is Plain and type(first.value) is range:
+        return machine.plain(first.value[::-1], first)
+    if name in ("zip", "enumerate") and all(type(x) in (tuple, list) for x in args):
+        if name == "enumerate":
+            args = [[machine.plain(i) for i in range(len(args[0]))], args[0]]
+        return list(zip(*args, strict=False))
+    if name in ("min", "max") and args[1:] and any(type(x) is Array for x in args):
+        return Plain(
+            number(machine, next(x for x in args if type(x) is Array)).value, is_known=False
+        )
+    if are_plain and name in (*_ON_NUMBERS, "len", "type"):
+        return evaluate(machine, vars(builtins)[name], *args)
+    return None

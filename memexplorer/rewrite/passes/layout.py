@@ -1,0 +1,44 @@
+"""Gives statements that share a line one each, since the other passes edit whole lines.
+
+Before:
+    t = np.sin(x); y = np.exp(t)
+
+After:
+    t = np.sin(x)
+    y = np.exp(t)
+"""
+
+import ast
+from collections.abc import Iterator
+
+from ..emit import Change, indented
+from ..graph import Turn
+from ..liveness import mentions
+from .site import Site
+
+
+def changes(site: Site) -> Iterator[Change]:
+    for turn in site.making_turns():
+        if not turn.text.owns_its_lines(turn.statement) and (change := _split(turn)):
+            yield change
+
+
+def _split(turn: Turn) -> Change | None:
+    text, statement = turn.text, turn.statement
+    owner, block = text.home[statement]
+    lines = {statement.lineno, statement.end_lineno}
+    same = [s for s in block if s.lineno in lines or s.end_lineno in lines]
+    turns = [other for other in turn.block if other.statement in same]
+    head, tail = text.ahead_of(same[0]).strip(), text.comment(same[-1])
+    is_shown = same[-1] is text.tree.body[-1] and isinstance(same[-1], ast.Expr)
+    if len(turns) < len(same) or any("__magic__" in mentions(s) for s in same) or "\\" in tail:
+        return None
+    if head and (not head.endswith(":") or head.startswith("%") or owner.lineno < same[0].lineno):
+        return None
+    if tail.strip().startswith(";") and not is_shown:
+        tail = tail.replace(";", "", 1)
+    code = "\n".join(map(text.of, same)) + tail
+    code = f"{head}\n{indented(code)}" if head else code
+    return Change(
+        "layout", "Give each statement a line.", turns, code, prepares=True, computes=False
+    )
