@@ -261,22 +261,27 @@ FUNCTION(note)
 FUNCTION(pending)
 {
     PARSE("");
-    return PyLong_FromSsize_t(in_flight ? -1 : (Py_ssize_t)count);
+    return PyLong_FromSsize_t(in_flight ? ~(Py_ssize_t)count : (Py_ssize_t)count);
 }
 
 FUNCTION(drain)
 {
     int forget;
-    PARSE("p", &forget);
+    PyObject *room;
+    Py_buffer view;
+    PARSE("pO", &forget, &room);
+    if (PyObject_GetBuffer(room, &view, PyBUF_WRITABLE)) return NULL;
     flush_small();
     size_t size = count * sizeof(Event);
-    PyObject *data = PyByteArray_FromStringAndSize(NULL, size);
+    int fits = size <= (size_t)view.len;
+    PyObject *data = fits ? Py_NewRef(room) : PyByteArray_FromStringAndSize(NULL, size);
+    if (data) take_events(fits ? view.buf : (Event *)PyByteArray_AS_STRING(data));
+    PyBuffer_Release(&view);
     if (!data) return NULL;
-    take_events((Event *)PyByteArray_AS_STRING(data));
     memset(streaks, 0, sizeof streaks);
     if (capacity > 8 * BATCH) PyMem_RawFree(events), events = NULL, capacity = 0;
     if (forget) forget_stacks();
-    return Py_BuildValue("NN", data, take_new_stacks());
+    return Py_BuildValue("NnN", data, (Py_ssize_t)(size / sizeof(Event)), take_new_stacks());
 }
 
 FUNCTION(condense)

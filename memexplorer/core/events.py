@@ -79,10 +79,16 @@ def lasting(array: NDArray[Any], spare: int = 0) -> NDArray[Any]:
     return copy
 
 
-def _mapped(size: int) -> mmap.mmap:
+def room_for(count: int) -> mmap.mmap | bytearray:
+    """Memory for a large batch of events, and for those that threads add while it is mapped."""
+    size = count * EVENT.itemsize
+    return _mapped(size, spare=8 * BATCH * EVENT.itemsize) if size >= _MAPPED else bytearray()
+
+
+def _mapped(size: int, spare: int = 0) -> mmap.mmap:
     """Pages of its own, since large tables that come and go would fragment malloc's heap."""
-    pages = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+    pages = mmap.mmap(-1, size + spare, access=mmap.ACCESS_COPY)
     if sys.platform == "linux":
         with suppress(OSError):
-            pages.madvise(23)  # MADV_POPULATE_WRITE: one call in place of a fault per page
+            pages.madvise(23, 0, size)  # MADV_POPULATE_WRITE: one call in place of a fault per page
     return pages

@@ -58,7 +58,7 @@ class History:
         self._events = self._thinned = 0
 
     def add(self, events: ev.Rows) -> None:
-        self.chunks.append((int(events["time"][0]), int(events["time"][-1]), ev.lasting(events)))
+        self.chunks.append((int(events["time"][0]), int(events["time"][-1]), events))
         self._events += len(events)
         while self._events > MAX_EVENTS or len(self.chunks) > _MAX_CHUNKS:
             _, self.whole_since, oldest = self.chunks.popleft()

@@ -65,12 +65,13 @@ class Record:
     def drain(self) -> None:
         """Fold in what the recorder has logged."""
         forget, now = self.stacks.crowded, time.perf_counter_ns()
-        data, stacks = hot.drain(forget)
-        if data or stacks or forget:
-            events = np.frombuffer(data, ev.EVENT)
+        waiting = max(count := hot.pending(), ~count)
+        data, count, stacks = hot.drain(forget, ev.room_for(waiting))
+        if count or stacks or forget:
+            events = np.frombuffer(data, ev.EVENT, count)
             self.stacks.translate(events, stacks, forget=forget)
             self._fold(events)
-            now = max(now, int(events["time"][-1]) if data else 0)
+            now = max(now, int(events["time"][-1]) if count else 0)
         self.latest = now
         if forget:
             if len(self.spans) == MAX_SPANS:

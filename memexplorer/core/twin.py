@@ -221,12 +221,15 @@ def note(kind: int, space: int, address: int, size: int, flags: int) -> None:
 
 
 def pending() -> int:
-    """The number of undrained events, or -1 while a thread is inside a GPU allocator."""
-    return -1 if _state.in_flight else len(_state.events)
+    """The number of undrained events; inverted with `~` while a thread is in a GPU allocator."""
+    return ~len(_state.events) if _state.in_flight else len(_state.events)
 
 
-def drain(forget: bool) -> tuple[bytearray, list[RawStack]]:
-    """Take the events and the stacks not handed over yet. `forget` restarts stack numbers."""
+def drain(forget: bool, room: Any) -> tuple[Any, int, list[RawStack]]:
+    """Take the events, their number, and the stacks not handed over yet.
+
+    `forget` restarts stack numbers. C puts the events into the buffer `room`, if they fit.
+    """
     state = _state
     taken = state.events[:]
     del state.events[: len(taken)]
@@ -248,7 +251,7 @@ def drain(forget: bool) -> tuple[bytearray, list[RawStack]]:
         rows.append((latest, size, *where, kind, block.flags))
     if forget:
         state.stacks = {}
-    return bytearray(np.array(rows, ev.EVENT).tobytes()), new_stacks
+    return bytearray(np.array(rows, ev.EVENT).tobytes()), len(rows), new_stacks
 
 
 def condense(events: ev.Rows) -> tuple[ev.Rows | bytearray, list[tuple[int, int, int, int, int]]]:

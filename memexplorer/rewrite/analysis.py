@@ -33,7 +33,7 @@ VIEWS = {
     "chunk": {"tile"},
     "all": set(PASSES),
 }
-_MOST_ROUNDS, _MOST_REMEMBERED, _MOST_CHOICES = 5, 6, 3
+_MOST_ROUNDS, _MOST_REMEMBERED, _MOST_CHOICES, _MOST_PROFILES = 5, 6, 3, 80
 _recent: "deque[Analysis]" = deque()
 
 
@@ -67,6 +67,8 @@ class Analysis:
         self._evidence = Evidence()
         self._notebook: Notebook | None = None
         self._fixes: dict[tuple[Options, bool], Fix] = {}
+        self._profiles: dict[object, Profile | None] = {}  # of edited texts, while a search goes on
+        self._work: dict[Options, int] = {}  # what each search was allowed
         self._checked: dict[object, Measured] = {}
 
     def profile(self, most_work: int = MOST_FOR_A_GRAPH) -> Profile:
@@ -130,7 +132,7 @@ class Analysis:
                 state, state, options, None, before, missing, why, is_finished=start.graph.is_whole
             )  # type: ignore[arg-type]
         notebook = self.notebook
-        if (known := self._fixes.get((options, False))) and known.is_finished:
+        if (known := self._fixes.get((options, False))) and (known.is_finished or self._work.get(options) == most_work):
             return known
         if not start.graph.is_whole or missing > before / 2:
             why = ["most of its peak comes from code that could not be followed"]
@@ -141,9 +143,7 @@ class Analysis:
             self._evidence,
             notebook,
             start,
-            dataclasses.replace(options, budget=budget),
-            most_work,
-        )
+            dataclasses.replace(options, budget=budget), self._profiles, most_work)
         with own_work(), collector_off(), suppress(RecursionError):
             state = search.run()
         if not options.is_thorough and before - state.peak - missing < before / 100:
@@ -160,7 +160,9 @@ class Analysis:
             search.priced,
             is_finished,
         )
-        self._fixes[options, False] = fix
+        self._fixes[options, False], self._work[options] = fix, most_work
+        if len(self._profiles) > _MOST_PROFILES:
+            self._profiles.clear()
         self.faults += search.faults
         return fix
 
@@ -219,6 +221,7 @@ class Analysis:
             return first  # it may well be right, and its verdict says why we cannot tell
         fix.obstacles = [*refusals[-1:], *fix.obstacles]
         self._fixes[wanted, True] = fix
+        self._profiles.clear()
         return fix
 
     def choices(self, fix: Fix) -> list[Step]:
@@ -235,7 +238,8 @@ class Analysis:
                 fix.peak_before // 50, 1
             ):
                 times = other.state.profile.seconds / fix.start.profile.seconds
-                note = f"It takes about {times:.1f} times as long." if price == TIME else price
+                note = f"It takes about {times:.1f} times as long." if times > 1.25 else TIME
+                note = note if price == TIME else price
                 step = step_of(own[-1], saved)
                 found.append(
                     dataclasses.replace(step, message=f"{step.message} {note}", price=price)

@@ -76,9 +76,8 @@ class Change:
         first, end = statements[0].lineno, (statements[-1].end_lineno or 0) + 1
         edits = [Lines(first, end, indented(self.code, text.indent(statements[0]))), *self.extra]
         frame = self.turns[0].frame
-        may_fold = {"all", "any", "each"}.isdisjoint(
-            [*frame.globals, *frame.locals, *writes(text.tree)]
-        )
+        may_fold = {"all", "any"}.isdisjoint([*frame.globals, *frame.locals, *writes(text.tree)])
+        may_fold &= "each" not in frame.locals
         edits += _guard(text, statements[0], self.guards, may_fold) if self.guards else []
         edits += [_definition(text, statements[0], self.helper)] if self.helper else []
         lines = list(text.lines)
@@ -114,7 +113,10 @@ def piece(text: Text, tree: ast.expr, edits: Iterable[Edit] = ()) -> str:
 
 
 def one_line(code: str) -> str:
-    return ast.unparse(ast.parse(f"({code}\n)", mode="eval"))
+    if "#" in code:
+        return ast.unparse(ast.parse(f"({code}\n)", mode="eval"))
+    code = re.sub(r"(?<=[(\[])\s*\n\s*|\s*\n\s*(?=[)\]])", "", code.replace("\\\n", "\n"))
+    return re.sub(r"\s*\n\s*", " ", code)
 
 
 def operand(code: str) -> str:
@@ -133,7 +135,7 @@ def comments_in(text: Text, statement: ast.stmt) -> list[str]:
 
 
 def with_comments(code: str, comments: list[str]) -> str:
-    if len(comments) == 1 and "\n" not in code:
+    if len(comments) == 1 and "\n" not in code and len(code + comments[0]) < WIDTH:
         return f"{code}  {comments[0]}"
     return "\n".join([*comments, code])
 
@@ -154,7 +156,14 @@ def statement(head: str, code: str, room: int) -> str:
     """`head` and an expression, broken at its loosest operators where it is too long."""
     if len(head) + len(code) <= room:
         return head + code
-    lines = _broken(ast.parse(f"({code})", mode="eval").body, room - 4)
+    tree = ast.parse(f"({code})", mode="eval").body
+    if isinstance(tree, ast.Call):
+        arguments = [ast.unparse(argument) for argument in (*tree.args, *tree.keywords)]
+        if len(function := head + ast.unparse(tree.func)) < room:
+            return call(function, arguments, room)
+    if opened := _opened(head, tree, room):
+        return "\n".join(opened)
+    lines = _broken(tree, room - 4)
     return "\n".join([f"{head}(", *(f"    {line}" for line in lines), ")"])
 
 
@@ -165,6 +174,16 @@ _LEVELS = {
     ast.Div: ("/", 1),
     ast.MatMult: ("@", 1),
 }
+
+
+def _opened(head: str, tree: ast.expr, room: int) -> list[str]:
+    """A product whose last factor is a long sum, with only that sum on lines of its own."""
+    match tree:
+        case ast.BinOp(left, ast.Mult() | ast.Div() as op, ast.BinOp(op=ast.Add() | ast.Sub()) as last):
+            first = ast.unparse(ast.BinOp(left, op, ast.Name("_"))).removesuffix("_")
+            if len(head + first) < room:
+                return [f"{head}{first}(", *(f"    {line}" for line in _broken(last, room - 4)), ")"]
+    return []
 
 
 def _broken(tree: ast.expr, room: int) -> list[str]:
@@ -187,6 +206,8 @@ def _broken(tree: ast.expr, room: int) -> list[str]:
         code = ast.unparse(term) if is_tighter else operand(ast.unparse(term))
         if len(sign + code) <= room:
             lines.append(sign + code)
+        elif is_tighter and (opened := _opened(sign, term, room)):
+            lines += opened
         else:
             lines += [f"{sign}(", *(f"    {line}" for line in _broken(term, room - 4)), ")"]
     return lines

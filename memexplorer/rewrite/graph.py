@@ -17,6 +17,12 @@ Axes: TypeAlias = tuple[Hashable, ...]
 Shape: TypeAlias = tuple[int, ...]
 
 
+_SPECIFIC = {"finally", "KeyboardInterrupt", "MemoryError", "OutOfMemoryError", "ImportError", "OSError"}
+_SPECIFIC |= {"ValueError", "TypeError", "KeyError", "IndexError", "LookupError", "StopIteration"}
+_SPECIFIC |= {"ArithmeticError", "ZeroDivisionError", "FloatingPointError", "OverflowError"}
+_SPECIFIC |= {"RuntimeError", "LinAlgError", "FileNotFoundError", "TimeoutError"}
+
+
 class NotUnderstoodError(Exception):
     """The code does something that we cannot follow."""
 
@@ -152,7 +158,7 @@ class Turn:
     start: int
     end: int = 0
     after: Variables = field(default_factory=dict)
-    is_guarded: bool = False  # an error in it may be handled
+    handled: frozenset[str] = frozenset()  # the names of the errors that code around it catches
     is_aside: bool = False  # it is in a branch that we follow, but take not to have run
     weight: int = 1  # how many runs it stands for
     inner: list["Turn"] = field(default_factory=list)  # of the statements inside it
@@ -165,6 +171,16 @@ class Turn:
     @property
     def text(self) -> Text:
         return self.frame.text
+
+    @property
+    def is_guarded(self) -> bool:
+        """Whether the program may go on after an error in it."""
+        return bool(self.handled)
+
+    @property
+    def is_hushed(self) -> bool:
+        """Whether a failed `assert` in it might pass unnoticed."""
+        return not self.handled <= _SPECIFIC
 
     def outwards(self) -> Iterator["Turn"]:
         turn: Turn | None = self

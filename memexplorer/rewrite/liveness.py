@@ -98,12 +98,22 @@ def free_names(node: ast.AST) -> set[str]:
     return (reads(node) - own.union(*map(_stores, node.body))) | outside | shared
 
 
+def _is_used_up(node: ast.AST) -> bool:
+    """Whether it is a call that runs its generator to the end, there and then."""
+    match node:
+        case ast.Call(ast.Name("all" | "any" | "sum" | "min" | "max" | "list" | "tuple"), [ast.GeneratorExp()], []):
+            return True
+    return False
+
+
 @functools.lru_cache(1024)
 def deferred_reads(scope: ast.AST) -> set[str]:
     """Names that code inside `scope` may read at some later time."""
     found, pending = set(), list(ast.iter_child_nodes(scope))
     while pending:
-        if isinstance(node := pending.pop(), _DEFERRED):
+        if _is_used_up(node := pending.pop()):
+            pending += ast.iter_child_nodes(node.args[0])  # type: ignore[attr-defined]
+        elif isinstance(node, _DEFERRED):
             found |= free_names(node)
         elif isinstance(node, ast.Global | ast.Nonlocal):
             found |= set(node.names)

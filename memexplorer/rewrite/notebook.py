@@ -146,6 +146,9 @@ class Notebook:
         graphs = [own, *(self._graph(cell, {}) for cell in cells)]
         if any(names & graph.loose for graph in graphs):
             return f"`{function}` is passed to code that cannot be followed"
+        turns = (turn for graph in graphs[1:] for turn in graph.turns)
+        if any(turn.is_hushed and getattr(turn.frame.tree, "name", "") == function for turn in turns):
+            return f"another cell catches the errors of `{function}`, so a rewrite could not fail aloud"
         followed = set().union(*(graph.met for graph in graphs))
         file = text_of(home).tree if home.cell is None and home != self._entry.source else None
         mentions = (m for tree in texts for m in _live_mentions(tree, names, texts, tree is file))

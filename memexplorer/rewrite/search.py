@@ -4,6 +4,7 @@ import ast
 import difflib
 import functools
 import math
+from contextlib import contextmanager
 import traceback
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -18,7 +19,7 @@ from .graph import Node
 from .memory import Profile
 from .notebook import Notebook, problems
 from .passes import algebra, fuse, inline, layout, masks, release, reuse, tile
-from .passes.site import Aim, Site
+from .passes.site import Aim, Site, against_handlers
 
 Pass = Callable[[Site], Iterator[Change]]
 PASSES: dict[str, Pass] = {
@@ -28,15 +29,16 @@ PASSES: dict[str, Pass] = {
     "release": release.changes,
     "reuse": reuse.changes,
     "inline": inline.changes,
+    "join": inline.openings,
     "layout": layout.changes,
     "tile": tile.changes,
 }
 # Small edits first, with a loop only where they end; or a loop first, which may be all it takes.
-_SMALL = ("layout", "algebra", "masks", "fuse", "release", "reuse")
-_ORDERS = ((*_SMALL, "tile", "inline"), ("tile", *_SMALL, "inline"))
+_SMALL = ("layout", "join", "algebra", "masks", "fuse", "release", "reuse")
+_SMALL_FIRST, _LOOPS_FIRST = (*_SMALL, "tile", "inline"), ("tile", *_SMALL, "inline")
 TIME = "It takes longer."
-MOST_WORK = 200_000  # expressions evaluated, over all the graphs of one search
-_MOST_PLACES, _MOST_WAYS = 6, 2
+MOST_WORK = 220_000  # expressions evaluated, over all the graphs of one search
+_MOST_PLACES, _MOST_WAYS, _MOST_FRUITLESS = 6, 2, 7
 _MOST_STEPS, _MOST_TRIED, _LOOKING_AHEAD, _LEAST = 24, 14, 3, 1 << 13
 _SLOWEST = 1.18  # by the model, to leave room for its errors
 
@@ -98,11 +100,12 @@ class Search:
         notebook: Notebook,
         start: Profile,
         options: Options,
+        profiles: dict[object, Profile | None],
         most_work: int = MOST_WORK,
     ) -> None:
         self._entry, self._evidence, self._notebook = entry, evidence, notebook
         self.options, self.start, self._work = options, State(start), most_work
-        self._profiles: dict[object, Profile | None] = {}
+        self._profiles, self._reserve = profiles, 0.0
         self._problems = problems(start.graph)
         self._avoidable = max(start.peak - start.kept, start.peak // 2)
         self._step = max(self._avoidable // 64, _LEAST)  # less than this is not worth an edit
@@ -113,20 +116,31 @@ class Search:
 
     def run(self) -> State:
         found, options = [self.start], self.options
+        if options.is_thorough:
+            with self._spending(1):
+                self._everywhere(found)
+            return found[-1]
+        with self._spending(0.7):
+            self._descend(self.start, _SMALL_FIRST, found)
+        state = self._best(found)
+        # A loop could hardly do better than one change, or than changes that save time.
+        is_neat = len(state.path) == 1 or state.profile.seconds < 0.7 * self.start.profile.seconds
+        if options.kinds > {"tile"} and not (is_neat and self._is_enough(state) and not options.budget):
+            with self._spending(0.5):
+                self._descend(self.start, _LOOPS_FIRST, found)
+        found = [self._best(found)]
+        with self._spending(1):
+            self._prune(found)
+        return found[-1]
+
+    @contextmanager
+    def _spending(self, share: float) -> Iterator[None]:
+        """Give the block up when it has used this share of the work that is left."""
+        self._reserve = self._work * (1 - share)
         try:
-            if options.is_thorough:
-                return self._everywhere(found)
-            for order in _ORDERS if options.kinds > {"tile"} else _ORDERS[:1]:
-                found.append(self._descend(self.start, order, found))
-                found.append(state := self._pruned(found[-1]))
-                # A loop could hardly do better than one change, or than changes that save time.
-                is_quick = state.profile.seconds < 0.7 * self.start.profile.seconds
-                is_neat = len(state.path) == 1 or is_quick
-                if options.budget is None and is_neat and self._is_enough(state):
-                    break
+            yield
         except OutOfWorkError:
             self.is_finished = False
-        return found[-1] if options.is_thorough else self._best(found)
 
     def obstacles(self, state: State) -> list[str]:
         """What stands in the way at a state's peak."""
@@ -135,28 +149,28 @@ class Search:
             return [f"`{piece(node.turn.text, node.tree)}` sets the peak, and is not understood"]
         return list(dict.fromkeys(filter(None, self._reasons.get(state.peak, ()))))
 
-    def _everywhere(self, found: list[State]) -> State:
+    def _everywhere(self, found: list[State]) -> None:
         """The lowest peak, and then one change at each of the next highest places."""
-        state = self._descend(self.start, _ORDERS[0], found)
+        state = self._descend(self.start, _SMALL_FIRST, found)
         for place in list(map(_place, state.profile.summits))[:_MOST_PLACES]:
             if site := self._site_at(state, place):
                 tried = (other for kind in PASSES for other in self._tried(state, site, kind))
                 least = _mass(state) - self._step
                 lower = (s for s in tried if s.peak <= state.peak and _mass(s) < least)
                 found.append(state := next(lower, state))
-        return state
 
     def _best(self, states: list[State]) -> State:
-        """Of those that are about as low as any, or that fit, the one with the smallest diff."""
+        """The smallest diff that fits; or else the lowest peak, if each change earns its place."""
         lowest, budget = min(state.peak for state in states), self.options.budget
         if budget is not None and lowest <= budget:
             return min((s for s in states if s.peak <= budget), key=lambda s: (s.size, s.peak))
-        if lowest > self.start.peak - self._step:
-            return self.start
-        height = min(lowest + 2 * self._step, self.start.peak - self._step)
-        low = [state for state in states if state.peak <= height]
-        slow = 1.3 * min(state.profile.seconds for state in low)
-        return min(low, key=lambda s: (s.profile.seconds > slow, s.size, s.peak))
+        low = [state for state in states if state.peak <= self.start.peak - self._step]
+
+        def cost(state: State) -> float:
+            slowness = math.log2(state.profile.seconds / (self.start.profile.seconds + 1e-12) + 1e-9)
+            return state.peak + self._step * (0.75 * len(state.path) + state.size / 40 + slowness)
+
+        return min([self.start, *low], key=cost)
 
     def _is_enough(self, state: State) -> bool:
         if self.options.budget is not None:
@@ -168,6 +182,9 @@ class Search:
             if (better := self._improve(state, state, order, _LOOKING_AHEAD)) is None:
                 break
             found.append(state := better)
+            recent = state.path[-_MOST_FRUITLESS:]
+            if len(recent) == _MOST_FRUITLESS and state.peak > recent[0].peak - 4 * self._step:
+                break
         return state
 
     def _improve(
@@ -219,7 +236,9 @@ class Search:
 
     def _site(self, state: State, node: Node) -> Site:
         options = self.options
-        spare = _SLOWEST * self.start.profile.seconds + 1e-4 - state.profile.seconds
+        before, now = self.start.profile.seconds, state.profile.seconds
+        # Most of the time that other changes have saved stays saved.
+        spare = _SLOWEST * before + 1e-4 - max(now, 0.75 * before + 0.25 * now)
         spare = math.inf if TIME in options.prices else spare
         aim = Aim(
             options.budget,
@@ -259,6 +278,7 @@ class Search:
             self.priced.setdefault(change.price, change)
             return None
         try:
+            against_handlers(site, change)
             edits = state.edits | {source: change.applied()}
             if (profile := self._profile(edits)) is None:
                 return None
@@ -273,7 +293,7 @@ class Search:
     def _profile(self, edits: dict[Source, str]) -> Profile | None:
         """None if the edited code may fail where the user's did not."""
         if (key := tuple(edits.items())) not in self._profiles:
-            if self._work < self.start.profile.graph.work:
+            if self._work - self._reserve < self.start.profile.graph.work:
                 raise OutOfWorkError
             graph = build(self._entry, self._evidence, edits)
             self._work -= graph.work + 100
@@ -281,9 +301,9 @@ class Search:
             self._profiles[key] = Profile(graph) if is_sound else None
         return self._profiles[key]
 
-    def _pruned(self, state: State) -> State:
-        """Without the changes that its peak does not need."""
-        budget = self.options.budget
+    def _prune(self, found: list[State]) -> None:
+        """Add states without the changes that the last one's peak does not need."""
+        state, budget = found[-1], self.options.budget
         height = budget if budget is not None and state.peak <= budget else state.peak + self._step
         slowest = max(_SLOWEST * self.start.profile.seconds, state.profile.seconds)
         for index in reversed(range(len(state.path))):
@@ -294,8 +314,7 @@ class Search:
             for later in path[index + 1 :]:  # they may have relied on it, so they are made anew
                 shorter = shorter and self._again(shorter, later)
             if shorter and shorter.peak <= height and shorter.profile.seconds <= slowest:
-                state = shorter
-        return state
+                found.append(state := shorter)
 
     def _is_surely_needed(self, state: State, step: State, height: int) -> bool:
         """A quick test: put the old lines back, if they can be, and see the peak rise."""

@@ -16,11 +16,11 @@ class Speed(NamedTuple):
 
 
 SPEEDS = {
-    "cupy": Speed(11e-6, 2e-6, 2.5e12, 4e13, 2e11),
+    "cupy": Speed(14e-6, 2e-6, 2.5e12, 4e13, 2e11),
     "numpy": Speed(1.5e-6, 0.3e-6, 1e10, 4e10, 2e8),
 }
-_LAUNCHES = {"select": 8, "scatter": 8, "einsum": 20, "tensordot": 5, "matmul": 3, "dot": 3}
-FUSED_REDUCTION = 1e11  # elements per second
+_LAUNCHES = {"select": 8, "scatter": 8, "einsum": 14, "tensordot": 3, "matmul": 2, "dot": 2}
+FUSED_REDUCTION, _NARROW_REDUCTION = 3e11, 3e9  # elements per second
 _PAGES = 4e9  # bytes per second that the host's system maps for a large new array
 
 
@@ -38,10 +38,19 @@ def estimate(node: Node, effect: Effect, library: str) -> None:
     )
     node.launch = speed.launch * _LAUNCHES.get(node.op, 1)
     node.work = (moved + 2 * effect.workspace) / speed.bytes + effect.flops / speed.flops + 1e-12
+    if library == "cupy" and _is_narrow(node):
+        node.work += node.inputs[0].size / _NARROW_REDUCTION
     if row and row.is_costly:
         node.work += sum(out.size for out in node.outputs) / speed.costly
     if library == "numpy" and node.allocated >= 4 << 20:
         node.work += node.allocated / _PAGES
+
+
+def _is_narrow(node: Node) -> bool:
+    """Whether it reduces another axis than the last to few results, which leaves a GPU idle."""
+    if len(node.inputs) != 1 or not node.outputs or not 1 < node.outputs[0].size < 4096:
+        return False
+    return node.inputs[0].size > node.outputs[0].size and node.axes[0][-1] in node.axes[1]
 
 
 def _is_dense(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -> bool:

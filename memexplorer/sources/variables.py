@@ -31,11 +31,12 @@ _USUAL = ("np", "cp", "xp", "numpy", "cupy", "__init__", "__call__", *_NEEDED)
 _HOOKS = ("__getattr__", "__getattribute__", "__setattr__")
 
 
+@functools.lru_cache(32)
 def words_in(text: str) -> list[str]:
     """The names that a text may mention, as Python spells them."""
     text = text[:_MOST_TEXT]
     if text.isascii():
-        return WORD.findall(text)
+        return list(dict.fromkeys(WORD.findall(text)))
     # The pattern would stop at a combining accent, which Python allows in a name.
     text = unicodedata.normalize("NFKC", text)
     return "".join(char if f"a{char}".isidentifier() else " " for char in text).split()

@@ -53,7 +53,8 @@ def limit(fix: Fix, budget: int | None = None) -> str:
         )
         return f"{over}That is {'at' if rest * 50 <= fix.peak_before else 'close to'} the floor: {results}."
     why = "; ".join(fix.obstacles[:2]) or "its arrays are all needed at once"
-    return f"{over}It goes no lower, though the results take only {floor}: {why}."
+    results = f"The results take {floor}, but it" if fix.floor >= MIB / 16 else "It"
+    return f"{over}{results} goes no lower: {why}."
 
 
 def diffs(fix: Fix) -> list[Part]:

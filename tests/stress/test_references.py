@@ -53,7 +53,7 @@ def test_every_entry_point_leaks_nothing(cp):
         )
         hot.without_text({"pool": pool, "text": ""})
         hot.pending(), hot.read_meter(), hot.limit_host(0), hot.set_mode(0)
-        events, stacks = hot.drain(True)
+        events, count, stacks = hot.drain(True, bytearray(64))
         assert len(events) == 10 * ev.EVENT.itemsize
         hot.condense(events)
         np.empty(M)  # its stack is never handed over

@@ -1,5 +1,6 @@
-"""Runs cells in this process's IPython, and compares a rewritten cell with its original."""
+"""Runs cells in this process's IPython, and compares an edited notebook with its original."""
 
+import ast
 import contextlib
 import io
 import types
@@ -9,6 +10,10 @@ import numpy as np
 from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 
+from memexplorer.rewrite.analysis import analysis_of
+
+HEADER = "%%gpumem -o report_ --quiet\n"
+
 
 class Shell:
     def __init__(self):
@@ -16,8 +21,11 @@ class Shell:
         self.names = self.ipython.user_ns
 
     def run(self, cell):
+        """Returns the cell's execution count."""
         with contextlib.redirect_stdout(io.StringIO()), np.errstate(all="ignore"):
-            self.ipython.run_cell(cell, store_history=True).raise_error()
+            result = self.ipython.run_cell(cell, store_history=True)
+        result.raise_error()
+        return result.execution_count
 
     def clear(self):
         for name in self.names.keys() - self.ipython.user_ns_hidden.keys():
@@ -28,11 +36,26 @@ class Shell:
 
     def measure(self, setup, cell):
         """The report of `cell`, in a notebook that has run only `setup`."""
-        self.clear()
-        self.run("%load_ext memexplorer")
-        self.run(setup)
-        self.run(f"%%gpumem -o report_ --quiet\n{cell}")
-        return self.names["report_"]
+        return Notebook(self, [setup, cell], 1).report
+
+
+class Notebook:
+    """Cells that have run in an empty namespace, the one at `measured` under the magic."""
+
+    def __init__(self, shell, cells, measured):
+        shell.clear()
+        shell.run("%load_ext memexplorer")
+        self.cells = [HEADER * (i == measured) + cell for i, cell in enumerate(cells)]
+        self.counts = list(map(shell.run, self.cells))
+        self.report = shell.names["report_"]
+
+    @property
+    def faults(self):
+        return analysis_of(self.report._record, self.report._span).faults
+
+    def edited(self, edits):
+        assert edits.keys() <= set(self.counts)
+        return [edits.get(count, cell) for count, cell in zip(self.counts, self.cells, strict=True)]
 
 
 def numpy_as_cupy():
@@ -42,48 +65,49 @@ def numpy_as_cupy():
     return fake
 
 
-def execute(setup, cell, cp, times=1):
-    names = {"cp": cp}
-    source = "\n".join(line for line in cell.split("\n") if not line.startswith("%%"))
+def execute(cells, **names):
+    """The variables that the cells leave, with what each displayed."""
     with warnings.catch_warnings(), np.errstate(all="ignore"):
         warnings.simplefilter("ignore")
-        exec(setup, names)
-        for _ in range(times):
-            exec(source, names)
+        for index, cell in enumerate(cells):
+            lines = cell.replace("\r", "").split("\n")
+            body = ast.parse("\n".join(line for line in lines if not line.startswith("%"))).body
+            last = body.pop().value if body and isinstance(body[-1], ast.Expr) else None
+            exec(compile(ast.Module(body, []), "<cell>", "exec"), names)
+            if last:
+                names[f"shown {index}"] = eval(compile(ast.Expression(last), "<cell>", "eval"), names)
     return names
 
 
-def _arrays(name, value):
+def _values(name, value):
     if isinstance(value, list | tuple):
-        return {
-            k: v for i, item in enumerate(value) for k, v in _arrays(f"{name}[{i}]", item).items()
-        }
-    return {name: value} if hasattr(value, "dtype") and not isinstance(value, type) else {}
+        return {k: v for i, item in enumerate(value) for k, v in _values(f"{name}[{i}]", item).items()}
+    is_data = isinstance(value, int | float | complex) or (hasattr(value, "dtype") and hasattr(value, "ndim"))
+    return {name: value} if is_data and not isinstance(value, type | types.ModuleType) else {}
 
 
-def assert_same(setup, cell, rewrite, cp, times=2):
-    """Every variable that survives is as the original leaves it, also on a second run."""
-    runs = [execute(setup, text, cp, times) for text in (cell, rewrite.source)]
+def _on_the_host(value):
+    return np.ma.filled(value, 7) if np.ma.isMA(value) else np.asarray(value.get() if type(value).__module__ == "cupy" else value)
+
+
+def assert_same(old, new, removes=()):
+    """Every variable but those removed has its type, dtype, shape and values, and its aliases."""
     old, new = (
-        {k: v for n in names if n not in rewrite.removes for k, v in _arrays(n, names[n]).items()}
-        for names in runs
+        {k: v for name in names if name not in removes for k, v in _values(name, names[name]).items()}
+        for names in (old, new)
     )
-    assert old.keys() == new.keys(), rewrite.source
+    assert old.keys() == new.keys()
+    arrays = [name for name, value in old.items() if np.ndim(value)]
+    # A cancelling sum is as uncertain as the largest numbers around.
+    unit = 2e-4 if any(getattr(v, "dtype", "") in ("f4", "c8", "f2") for v in old.values()) else 1e-9
     for name, value in old.items():
-        assert (type(new[name]), new[name].dtype, new[name].shape) == (
-            type(value),
-            value.dtype,
-            value.shape,
-        ), rewrite.source
-        assert [value is v for v in old.values()] == [new[name] is new[k] for k in old], (
-            rewrite.source
-        )
-        before, after = (
-            np.asarray(v.get() if hasattr(v, "get") else v) for v in (value, new[name])
-        )
+        before, after = _on_the_host(value), _on_the_host(new[name])
+        assert (type(new[name]), after.dtype, after.shape) == (type(value), before.dtype, before.shape), name
+        if name in arrays:
+            assert [value is old[k] for k in arrays] == [new[name] is new[k] for k in arrays], name
         if before.dtype.kind not in "fc":
-            np.testing.assert_array_equal(after, before, err_msg=rewrite.source)
-            continue
-        finite = np.abs(before[np.isfinite(before)])
-        scale = 2e-5 * (1 + finite.max(initial=0))
-        np.testing.assert_allclose(after, before, rtol=2e-5, atol=scale, err_msg=rewrite.source)
+            np.testing.assert_array_equal(after, before, err_msg=name)
+        else:
+            tolerance = max(unit, 8 * float(np.finfo(before.dtype).eps))
+            scale = tolerance * (1 + float(np.abs(before[np.isfinite(before)]).max(initial=0)))
+            np.testing.assert_allclose(after, before, rtol=tolerance, atol=scale, err_msg=name)

@@ -157,7 +157,7 @@ class Evidence:
         for node in sorted(largest.values(), key=bulk):
             if (cost := self.cost_at(node.turn.frame, node.tree)) and bulk(node):
                 piled = cost.kept if cost.runs == 1 and cost.kept >= 2 * node.allocated > 0 else 0
-                extra = cost.high - (piled if node.weight > 1 else node.allocated)
+                extra = cost.high - (piled * (node.weight > 1) or node.allocated)
                 self.workspaces[kind_of(node)] = extra * (extra > _NOISE) / bulk(node)
         for node in calls:
             self.correct(node)

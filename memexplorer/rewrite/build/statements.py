@@ -46,7 +46,7 @@ class _Exit(BaseException):
 
 class Interpreter(Expressions):
     _calls = 0
-    _is_guarded = False
+    _handled: frozenset[str] = frozenset()
 
     def block(self, statements: list[ast.stmt], parent: Turn | None) -> None:
         turns: list[Turn] = []
@@ -54,7 +54,7 @@ class Interpreter(Expressions):
         for statement in statements:
             turn = Turn(statement, frame, parent, turns, variables, self.turn_number + 1, self.now)
             self.turn = turn
-            turn.is_guarded, turn.is_aside = self._is_guarded, self.is_aside
+            turn.handled, turn.is_aside = self._handled, self.is_aside
             turn.weight = self.weight
             turns.append(turn)
             if parent and parent.frame is frame:
@@ -368,27 +368,31 @@ class Interpreter(Expressions):
 
         self._loop(statement, turns())
 
-    def _guarded(self, body: list[ast.stmt], is_guarded: bool = True) -> None:
-        was_guarded, self._is_guarded = self._is_guarded, self._is_guarded or is_guarded
+    def _guarded(self, body: list[ast.stmt], errors: list[ast.expr]) -> None:
+        trees = (part for error in errors for part in getattr(error, "elts", [error]))
+        names = {getattr(tree, "id", None) or getattr(tree, "attr", "") for tree in trees}
+        outer, self._handled = self._handled, self._handled | names
         try:
             self.block(body, self.turn)
         finally:
-            self._is_guarded = was_guarded
+            self._handled = outer
 
     def _run_with(self, statement: ast.With) -> None:
         for item in statement.items:
             manager = self.value(item.context_expr)
             if item.optional_vars:
                 self.assign(item.optional_vars, self.opaque(item.optional_vars, manager))
-        spelt = " ".join(ast.unparse(item.context_expr) for item in statement.items)
-        self._guarded(statement.body, "suppress" in spelt or "raises" in spelt)
+        calls = (item.context_expr for item in statement.items if isinstance(item.context_expr, ast.Call))
+        catching = (call for call in calls if ast.unparse(call.func).endswith(("suppress", "raises")))
+        self._guarded(statement.body, [error for call in catching for error in call.args])
 
     def _run_try(self, statement: ast.Try) -> None:
         turn = self.turn
         self.node("branch", statement).settings = [Plain(True)]
         try:
             try:
-                self._guarded(statement.body)
+                kinds = [handler.type or ast.Name("BaseException") for handler in statement.handlers]
+                self._guarded(statement.body, kinds or [ast.Name("finally")])
             except _Exit as leaving:
                 if leaving.kind is not ast.Raise or not statement.handlers:
                     raise

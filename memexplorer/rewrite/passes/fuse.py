@@ -122,7 +122,7 @@ def _stretches(site: Site, turn: Turn) -> Iterator[tuple[list[Turn], ast.expr | 
         if _is_step(block[i]) or isinstance(block[i].statement, ast.FunctionDef)
     ]
     chain = _chain(block, here, first, last)
-    starts = dict.fromkeys([min([here, *steps]), chain[0], here])
+    starts = dict.fromkeys([min([here, *steps]), chain[0], *(max(here - i, chain[0]) for i in (2, 1, 0))])
     ends = dict.fromkeys([last, max([here, *steps]), chain[1] + 1, chain[1], here])
     for start in starts:
         for end in (end for end in ends if end <= last and is_simple(block[end].statement)):

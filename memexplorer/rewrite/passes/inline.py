@@ -24,12 +24,30 @@ from .axis import is_conditional
 from .site import Site
 
 _MOST_USES, _LONGEST = 3, 60
+_PRODUCTS = ("matmul", "dot")
+_PATTERNS = {
+    "select": ("sum", "mean"),
+    "multiply": ("sum", *_PRODUCTS),
+    **dict.fromkeys(_PRODUCTS, (*_PRODUCTS, "trace", "diag", "diagonal")),
+    **dict.fromkeys(("tile", "repeat", "outer"), tuple(ELEMENTWISE)),
+}
 
 
 def changes(site: Site) -> Iterator[Change]:
     for turn in site.making_turns():
         if (name := assigned_name(turn.statement)) and (change := _inlined(site, turn, name)):
             yield change
+
+
+def openings(site: Site) -> Iterator[Change]:
+    """Only where the maker and its user together are a pattern of the masks or the algebra."""
+    for turn in site.making_turns():
+        name, value = assigned_name(turn.statement), getattr(turn.statement, "value", turn.statement)
+        if name and (maker := turn.nodes.get(value)) and maker.op in _PATTERNS:
+            later = site.nodes(turn.block[turn.block.index(turn) :])
+            users = [n for n in later if n.op != "load" and maker.allocated and any(x.buffer is maker.outputs[0].buffer for x in n.inputs)]
+            if len(users) == 1 and users[0].op in _PATTERNS[maker.op] and (change := _inlined(site, turn, name)):
+                yield change
 
 
 def _inlined(site: Site, turn: Turn, name: str) -> Change | None:

@@ -153,8 +153,7 @@ class Kernel:
 
     def finish(self, turn: Turn, root: ast.expr) -> None:
         self.reduction = reduction_under(turn, root)
-        above = self._comments(turn)[: -len(emit.comments_in(self.text, turn.statement)) or None]
-        self._lines.append(("", self._spell(turn, root), above))
+        self._lines.append(("", self._spell(turn, root), self._comments(turn, inside=False)))
 
     def define(self, turn: Turn) -> None:
         tree: Any = turn.statement
@@ -174,7 +173,8 @@ class Kernel:
         if not is_first:
             start = turn.block[index - 1].statement.end_lineno + 1  # type: ignore[operator]
         above = (line.strip() for line in self.text.lines[start - 1 : statement.lineno - 1])
-        return [*filter(None, above), *(emit.comments_in(self.text, statement) if inside else ())]
+        beside = emit.comments_in(self.text, statement) if inside else []
+        return [*(f"{line}\n" for line in above if line), *beside]
 
     def _spell(self, turn: Turn, tree: Any) -> str:
         function = turn.values.get(getattr(tree, "func", None))  # type: ignore[arg-type]
@@ -302,11 +302,12 @@ class Kernel:
         found, keys = [], list(self.trees)
         for head, code, comments in lines:
             code = re.sub(_MARK.format(r"(\d+)"), lambda mark: names[keys[int(mark[1])]], code)
+            above = [comment.strip() for comment in comments if comment.endswith("\n")]
             if head == "def":
-                found += ["", *comments, code, ""][not found :]
+                found += ["", *above, code, ""][not found :]
             else:
                 code = emit.one_line(code) if "\n" in code else code
-                found.append(emit.with_comments(emit.statement(head, code, room), comments))
+                found += [*above, emit.with_comments(emit.statement(head, code, room), comments[len(above) :])]
         return found
 
     def noun(self, tree: ast.expr) -> str:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ...core.operands import Library
-from ..emit import WIDTH, BlockedError, piece, unused
+from ..emit import WIDTH, BlockedError, Change, piece, unused
 from ..graph import Array, Node, Plain, Turn
 from ..liveness import Liveness, local_names, mentions, reads, writes
 from ..memory import Profile
@@ -15,7 +15,7 @@ from ..notebook import Notebook
 from ..ops.table import ROWS
 from ..text import FUNCTIONS, assigned_name, is_path, is_simple, walk
 
-_STEERING = ("branch", "loop")
+_MISFITS = ("ValueError", "TypeError", "IndexError", "LookupError")
 
 
 @dataclass
@@ -280,3 +280,17 @@ def price_of_overwriting(site: Site, turn: Turn, name: str) -> str:
     if buffer.escapes <= turn.end or holders != {name} or not site.is_top_level(turn):
         raise BlockedError
     return f"Nothing else refers to the array `{name}`, since it is overwritten."
+
+
+def against_handlers(site: Site, change: Change) -> None:
+    """Where errors are caught, new code must not fail by itself on other arrays: only by its `assert`."""
+    statements = set(change.statements)
+    turns = [turn for turn in site.profile.graph.turns if turn.statement in statements]
+    if not (change.computes or change.guards):
+        return
+    if any(turn.is_hushed for turn in turns):
+        raise BlockedError("an error there is caught, so a rewrite could not fail aloud")
+    if any(not turn.handled.isdisjoint(_MISFITS) for turn in turns):
+        first, inputs = change.turns[0], inputs_of(change.turns)
+        shapes = [f"{path}.shape == {x.shape}" for path, x in arrays_in(inputs).items()]
+        change.guards = [*plain_types(site, first, inputs), *dtypes(site, first, inputs), *shapes, *change.guards]

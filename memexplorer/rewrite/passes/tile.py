@@ -177,6 +177,9 @@ def _size(site: Site, loop: Loop) -> tuple[float, int]:
         level + node.workspace * (node in tiling.nodes)
         for level, node in zip(itertools.accumulate(changes), region.nodes, strict=False)
     ]
+    scraps = {x.buffer for x in tiling.axis if x.buffer.born >= region.start} - {x.buffer for x in loop.results}
+    if not any(buffer.size for buffer in scraps) and not any(node.workspace for node in tiling.nodes):
+        raise BlockedError
     levels = site.profile.levels[region.start : region.start + len(region.nodes)]
     rest = max(level - part for level, part in zip(levels, tiled, strict=True)) + loop.result_bytes
     most, length = max(tiled) * _LEFTOVERS, tiling.length

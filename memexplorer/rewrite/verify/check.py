@@ -88,6 +88,7 @@ def _run(scope: Scope, statements: Any, *, is_new: bool) -> dict[str, Any]:
 
 def _live_arrays(session: Session) -> dict[object, Any]:
     values = list(session.shell.namespace().values())
+    values += [x for value in values if type(value) in (list, tuple) for x in value[:64]]
     arrays = (x for x in values if type(x) is np.ndarray or type(x) is cupy_array_type())
     return {(serial_of(x), x.shape, x.strides): x for x in arrays}
 
@@ -237,10 +238,6 @@ def check(session: Session, change: Change, profile: Profile, liveness: Liveness
             "there is too little memory to check it; `%gpumem free all` may help"
         ) from None
     found.error, found.ulps = errors or (0, 0)
-    if (
-        not change.prepares
-        and found.peak_before >= 4 * MIB
-        and found.peak_after > 0.98 * found.peak_before
-    ):
-        raise MismatchError("it saves no memory")
+    if not change.prepares and found.peak_after > 1.1 * found.peak_before + 4 * MIB and not change.tile:
+        raise MismatchError("it needs more memory")
     return found

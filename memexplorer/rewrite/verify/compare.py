@@ -13,7 +13,6 @@ from .data import to_host
 # size, and by what moving the inputs two such units does to it. A slip to float16 is 4,000 units
 # of float32.
 ULPS = 64
-_NEVER_MORE = 1e-3  # however sensitive the code is to rounding
 
 
 class MismatchError(Exception):
@@ -26,6 +25,7 @@ class Left(NamedTuple):
     kind: type
     data: Any
     shares: frozenset[tuple[str, bool]]  # the names on its block, and whether each is this object
+    is_spread: bool = False  # it is a broadcast view, which stands for a copy that is only read
 
 
 def gather(things: dict[str, Any], sample: int | None = None) -> dict[str, Left]:
@@ -42,7 +42,7 @@ def gather(things: dict[str, Any], sample: int | None = None) -> dict[str, Left]
             shares = frozenset(
                 (n, a is thing) for n, a in arrays.items() if owner(a) is owner(thing)
             )
-            found[name] = Left(type(thing), to_host(_sampled(thing, sample)), shares)
+            found[name] = Left(type(thing), to_host(_sampled(thing, sample)), shares, 0 in thing.strides)
         elif isinstance(thing, int | float | complex | np.generic):
             found[name] = Left(type(thing), np.asarray(thing), frozenset())
     return found
@@ -63,7 +63,7 @@ def compare_roughly(old: dict[str, Left], new: dict[str, Left]) -> None:
             raise MismatchError(f"{name} is not the same at the real size")
         before, after = before * 1.0, after * 1.0
         finite = np.isfinite(before) & np.isfinite(after)
-        size = np.abs(before[finite]) + (np.median(np.abs(before[finite])) if finite.any() else 0)
+        size = np.abs(before[finite]) + _typical(before)
         allowed = (
             min(8 * ULPS * float(np.finfo(before.dtype).eps), 0.008)
             if before.dtype.itemsize < 8 or before.dtype == "c8"
@@ -95,7 +95,7 @@ def compare(
         ):
             if was != now:
                 raise MismatchError(f"the {what} of {name} changes from {was} to {now}")
-        if shares != new[name].shares:
+        if shares != new[name].shares and not new[name].is_spread:
             raise MismatchError(f"{name} shares its memory differently")
         if before.dtype.kind not in "fc":
             if not np.array_equal(before, after):
@@ -121,6 +121,11 @@ def compare(
     return worst, ulps
 
 
+def _typical(values: Any) -> float:
+    sizes = np.abs(values[np.isfinite(values) & (values != 0)])
+    return float(np.median(sizes)) if sizes.size else 0
+
+
 def _float_error(
     name: str, before: Any, after: Any, nearby: list[Any], unit: float, reorders: bool
 ) -> float:
@@ -132,12 +137,11 @@ def _float_error(
         same |= ~finite & ~np.isfinite(after)
     if (~same & ~(finite & np.isfinite(after))).any():
         raise MismatchError(f"{name} has NaN or infinity in other places")
-    size = np.abs(before) + (np.median(np.abs(before[finite])) if finite.any() else 0)
+    size = np.abs(before) + _typical(before)
     error = np.where(same, 0, np.abs(after - before))
-    sway = np.max([np.nan_to_num(np.abs(other - before), nan=np.inf) for other in nearby], axis=0)
+    sway = np.max([np.nan_to_num(np.abs(other - before), nan=0, posinf=0) for other in nearby], 0)
     relative = np.where(same, 0, error / np.maximum(size, sys.float_info.min))
-    rounding = min(ULPS * unit, 0.004) * size + 8 * sway
-    allowed = np.minimum(rounding, max(_NEVER_MORE, 8 * unit) * size)
+    allowed = min(ULPS * unit, 0.004) * size + 8 * (sway + _typical(sway))
     if (wrong := ~same & (error > allowed)).any():
         most = relative[wrong].max()
         raise MismatchError(f"{name} differs by a relative {most:.1e}, which is more than rounding")
