@@ -39,7 +39,9 @@ def changes(site: Site) -> Iterator[Change]:
 
 def _takes_out(turn: Turn, tree: Any) -> bool:
     node = turn.nodes.get(tree)
-    if not node or node.op not in ROWS or not ROWS[node.op].takes_out or node.writes:
+    if not node or node.op not in ROWS or not ROWS[node.op].takes_out:
+        return False
+    if node.writes or not isinstance(tree, ast.expr):
         return False
     is_plain = not getattr(tree, "keywords", None) and len(getattr(tree, "ops", "1")) == 1
     return is_plain and node.is_direct and not node.is_fused and node.outputs[0].ndim > 0
@@ -126,15 +128,11 @@ def _change(site: Site, turn: Turn, root: ast.expr, may_overwrite: bool) -> Chan
             lines[-1] = f"{name} = {lines[-1]}"  # or the cell would display it
         lines = [emit.with_comments(lines[0], emit.comments_in(text, statement)), *lines[1:]]
     else:
-        if is_last and isinstance(statement, ast.Expr) and not owned:
+        if is_last and isinstance(statement, ast.Expr):
             raise BlockedError  # its variable could not be deleted afterwards
         lines.append(code_of(text, [statement], [text.rename(root, name)]))
-        stays = (
-            isinstance(statement, ast.Return)
-            or name == target
-            or (is_last and isinstance(statement, ast.Expr))
-        )
-        lines += [f"del {name}"] * (not stays)
+        if not isinstance(statement, ast.Return) and name != target:
+            lines.append(f"del {name}")
     removes = {owned} - {target, ""} if is_top_level else set()
     return Change(
         "reuse",

@@ -65,7 +65,7 @@ class Site:
         return all(is_pure(n, turns[0].start, may_draw=may_draw) for n in self.nodes(turns))
 
     def alias(self, turn: Turn, library: str, *, is_global: bool = False) -> str:
-        """A name for the library: by preference one that the statement uses."""
+        """A name for the library: by preference one that the code around it uses."""
         frame = turn.frame
         local = local_names(frame.tree)
         names = {k: v for k, v in frame.globals.items() if is_global or k not in local}
@@ -73,7 +73,7 @@ class Site:
             names |= {k: v for scope in frame.outer for k, v in scope.items() if k not in local}
             names |= turn.before
         found = [name for name, value in names.items() if value == Library(library)]
-        used = reads(turn.statement)
+        used = reads(turn.text.scope(turn.statement))
         if not found:
             raise BlockedError(f"{library} has no name there; import it")
         return min(found, key=lambda name: (name not in used, name not in local, len(name), name))
