@@ -75,7 +75,7 @@ def test_too_large_by_itself(k):
 
 def test_a_batch_leaves_room_for_the_lines_that_follow(k):
     k.run("P, C = xp.ones((4000, 32)), xp.ones((500, 32))")
-    k.run("def near(p, c):\n    d = p[:, None] - c[None]\n    return (d**2).sum(-1)")
+    k.run("def near(p, c):\n    d = p[:, None] - c[None]\n    print(d)\n    return (d**2).sum(-1)")
     text, _, _ = fail(k, "%%gpumem\nr = near(P, C)")
     assert text.startswith("Out of memory")
     assert "%gpumem fix" not in text  # no rewrite would fit

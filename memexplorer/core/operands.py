@@ -99,6 +99,7 @@ class Probe(NamedTuple):
 
 _MAGIC = re.compile(r"(\s*(?:[\w, ]+=\s*)?)(?:[%!]|\?|[\w.]+\?+\s*$)")
 _TIMER = re.compile(r"(\s*)%time(?:it)?(?:\s+-[nrp]\s*\d+|\s+-[tcqo])*\s+(?=\w)")
+_OPTION = re.compile(r"(?<!%run)\s--?[a-z]+(?=\s|$)")
 WORD = re.compile(r"[^\W\d]\w*")
 
 
@@ -117,7 +118,7 @@ def parse(text: str) -> ast.Module:
                 continue
             if not (match := _MAGIC.match(line)):
                 break
-            words = WORD.findall(line[len(match[1]) :])
+            words = WORD.findall(_OPTION.sub("", line[len(match[1]) :]))
             names = [word for word in words if word.isidentifier() and not keyword.iskeyword(word)]
             if line.startswith(("%%gpumem", "%%time ")) or line.strip() == "%%time":
                 lines[index] = ""

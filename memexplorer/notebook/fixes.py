@@ -295,7 +295,7 @@ def _cell_of(source: Source, texts: dict[str, str], host: str | None, since: str
         same if len(same) == 1 and source.id not in texts else []
     ):
         return found[0]  # type: ignore[return-value]
-    if source.id in texts or not same and source.id is None:
+    if source.id in texts or (not same and source.id is None):
         again = " Run it again first." * (since == "it ran")
         raise _NotEditedError(
             f"{source.file} was edited since {since}, so nothing was changed.{again}"

@@ -132,7 +132,9 @@ class Analysis:
                 state, state, options, None, before, missing, why, is_finished=start.graph.is_whole
             )  # type: ignore[arg-type]
         notebook = self.notebook
-        if (known := self._fixes.get((options, False))) and (known.is_finished or self._work.get(options) == most_work):
+        if (known := self._fixes.get((options, False))) and (
+            known.is_finished or self._work.get(options) == most_work
+        ):
             return known
         if not start.graph.is_whole or missing > before / 2:
             why = ["most of its peak comes from code that could not be followed"]
@@ -143,7 +145,10 @@ class Analysis:
             self._evidence,
             notebook,
             start,
-            dataclasses.replace(options, budget=budget), self._profiles, most_work)
+            dataclasses.replace(options, budget=budget),
+            self._profiles,
+            most_work,
+        )
         with own_work(), collector_off(), suppress(RecursionError):
             state = search.run()
         if not options.is_thorough and before - state.peak - missing < before / 100:

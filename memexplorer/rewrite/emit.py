@@ -179,10 +179,16 @@ _LEVELS = {
 def _opened(head: str, tree: ast.expr, room: int) -> list[str]:
     """A product whose last factor is a long sum, with only that sum on lines of its own."""
     match tree:
-        case ast.BinOp(left, ast.Mult() | ast.Div() as op, ast.BinOp(op=ast.Add() | ast.Sub()) as last):
+        case ast.BinOp(
+            left, ast.Mult() | ast.Div() as op, ast.BinOp(op=ast.Add() | ast.Sub()) as last
+        ):
             first = ast.unparse(ast.BinOp(left, op, ast.Name("_"))).removesuffix("_")
             if len(head + first) < room:
-                return [f"{head}{first}(", *(f"    {line}" for line in _broken(last, room - 4)), ")"]
+                return [
+                    f"{head}{first}(",
+                    *(f"    {line}" for line in _broken(last, room - 4)),
+                    ")",
+                ]
     return []
 
 

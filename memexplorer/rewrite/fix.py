@@ -71,9 +71,12 @@ class Fix:
             else self.peak_before
         )
 
-    @property
+    @functools.cached_property
     def floor(self) -> int:
-        return min(self.state.profile.kept, self.peak_after)
+        if not self.start.profile.graph.nodes:
+            return 0
+        results = self.notebook.floor(self.start.profile)
+        return min(results, self.state.profile.kept, self.peak_after)
 
     @property
     def saving(self) -> int:
@@ -97,7 +100,7 @@ class Fix:
     @functools.cached_property
     def removes(self) -> list[str]:
         """The user's top-level names that the cell no longer leaves defined."""
-        before, after = (state.profile.graph.variables for state in (self.start, self.state))
+        before, after = (state.profile.graph.results for state in (self.start, self.state))
         named = set().union(*(change.removes for change in self.changes))
         return sorted(name for name in named if name in before and name not in after)
 

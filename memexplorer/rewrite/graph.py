@@ -15,9 +15,17 @@ OLDER, NEVER = -1, 1 << 40  # times before and after the run; the others count i
 # One label per axis. Axes with the same label run side by side; None runs with no other.
 Axes: TypeAlias = tuple[Hashable, ...]
 Shape: TypeAlias = tuple[int, ...]
+SHOWN = "the displayed value"
 
 
-_SPECIFIC = {"finally", "KeyboardInterrupt", "MemoryError", "OutOfMemoryError", "ImportError", "OSError"}
+_SPECIFIC = {
+    "finally",
+    "KeyboardInterrupt",
+    "MemoryError",
+    "OutOfMemoryError",
+    "ImportError",
+    "OSError",
+}
 _SPECIFIC |= {"ValueError", "TypeError", "KeyError", "IndexError", "LookupError", "StopIteration"}
 _SPECIFIC |= {"ArithmeticError", "ZeroDivisionError", "FloatingPointError", "OverflowError"}
 _SPECIFIC |= {"RuntimeError", "LinAlgError", "FileNotFoundError", "TimeoutError"}
@@ -236,7 +244,7 @@ class Graph:
     doubts: set[str] = field(default_factory=set)  # assertions and names that may fail
     met: set[ast.AST] = field(default_factory=set)  # the mentions of functions that we followed
     loose: set[str] = field(default_factory=set)  # functions that unknown code may call
-    variables: set[str] = field(default_factory=set)  # the names that it ends with
+    results: dict[str, Any] = field(default_factory=dict)  # what it assigns, and what it displays
     work: int = 0  # the expressions that were evaluated for it
     is_whole: bool = True
 
@@ -250,6 +258,11 @@ def contiguous(shape: Shape, dtype: np.dtype[Any]) -> Shape:
         strides.append(step)
         step *= length
     return tuple(reversed(strides))
+
+
+def kinds_of(value: Any) -> list[Hashable]:
+    """What an edit must keep of a result: the library, dtype and number of axes of its arrays."""
+    return [(x.library, x.dtype, x.ndim) for x in parts(value) if type(x) is Array and x.ndim]
 
 
 def parts(value: Any) -> list[Any]:

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from ..core.operands import WORD, parse
-from .text import FUNCTIONS, LOOPS, Text, blocks_of, walk
+from .text import FUNCTIONS, LOOPS, Text, base_of, blocks_of, walk
 
 _REFLECTION = {"locals", "globals", "vars", "eval", "exec", "get_ipython"}
 _EVALUATORS = ("eval", "evaluate", "query")  # pandas and numexpr look up the names in a string
@@ -88,6 +88,17 @@ def _stores(statement: ast.stmt) -> set[str]:
     return {part.id for part in parts if isinstance(part, ast.Name)}
 
 
+def _updates(statement: ast.stmt) -> set[str]:
+    """The names that a statement assigns, or whose arrays it writes into."""
+    found = set(writes(statement))
+    for node in walk(statement):
+        if isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store):
+            found |= reads(base_of(node))
+        elif isinstance(node, ast.keyword) and node.arg == "out":
+            found |= reads(node.value)
+    return found if not isinstance(statement, ast.Delete) else set()
+
+
 def free_names(node: ast.AST) -> set[str]:
     """What a function, class or generator reads from outside itself."""
     shared = declared(node)
@@ -101,7 +112,11 @@ def free_names(node: ast.AST) -> set[str]:
 def _is_used_up(node: ast.AST) -> bool:
     """Whether it is a call that runs its generator to the end, there and then."""
     match node:
-        case ast.Call(ast.Name("all" | "any" | "sum" | "min" | "max" | "list" | "tuple"), [ast.GeneratorExp()], []):
+        case ast.Call(
+            ast.Name("all" | "any" | "sum" | "min" | "max" | "list" | "tuple"),
+            [ast.GeneratorExp()],
+            [],
+        ):
             return True
     return False
 
@@ -268,9 +283,10 @@ class Liveness:
         if self.read_after(name, statements[-1]):
             return True
         last = max((i for i, s in enumerate(statements) if name in _stores(s)), default=-1)
-        is_used = any(
-            name in reads(s) and not isinstance(s, ast.Assert) for s in statements[last + 1 :]
-        )
+        uses = (s for s in statements[last + 1 :] if not isinstance(s, ast.Assert))
+        is_used = False
+        for statement in (s for s in uses if name in reads(s)):
+            is_used = name not in _updates(statement)
         return self.is_top_level(statements[0]) and not is_used
 
     def is_assigned_elsewhere(self, name: str, statements: list[ast.stmt]) -> bool:

@@ -14,8 +14,9 @@ from ..sources.variables import names_in
 from .build.evidence import Evidence, origin
 from .build.statements import build
 from .emit import BlockedError
-from .graph import Graph
-from .liveness import Liveness, Readers, deferred_reads, mentions
+from .graph import NEVER, OLDER, SHOWN, Graph
+from .liveness import Liveness, Readers, deferred_reads, mentions, writes
+from .memory import Profile
 from .text import FUNCTIONS, Text, text_of, walk
 
 _MOST_CALLERS, _CALLER_WORK = 40, 20_000
@@ -40,10 +41,20 @@ def other_cells(record: Record, history: Iterable[str], editor: Iterable[str]) -
 def problems(graph: Graph) -> set[object]:
     """What may fail in a run, and what we do not understand of it."""
     unknown = (node for node in graph.nodes if node.op == "opaque")
-    return {
-        *graph.doubts,
-        *(origin(n.turn.frame, n.tree) for n in unknown if not isinstance(n.tree, ast.stmt)),
-    }
+    steps = (node for node in unknown if isinstance(node.tree, ast.expr | ast.AugAssign))
+    return {*graph.doubts, *(origin(node.turn.frame, node.tree) for node in steps)}
+
+
+def data_names(graph: Graph) -> set[str]:
+    """The variables that were drawn or loaded, and so cannot be computed again from others."""
+    found: set[str] = set()
+    for turn in (turn for turn in graph.turns if turn.frame.locals is turn.frame.globals):
+        if isinstance(turn.statement, ast.Assign):
+            nodes = graph.nodes[turn.start : turn.end]
+            if not any(n.op == "load" and n.turn is turn for n in nodes):
+                is_new = any(n.op == "opaque" or n.op.startswith("random") for n in nodes)
+                found |= writes(turn.statement) if is_new else set()
+    return found
 
 
 class Notebook:
@@ -87,6 +98,24 @@ class Notebook:
             names |= set().union(*map(mentions, statements)) - set().union(*map(mentions, deleted))
             names |= deferred_reads(tree) | {s.name for s in tree.body if hasattr(s, "name")}
         return names
+
+    def floor(self, profile: Profile) -> int:
+        """The bytes that the run leaves, but for those of its named intermediates."""
+        graph = profile.graph
+        first = graph.turns[0]
+        statements = [turn.statement for turn in first.block]
+        liveness, data = self.liveness(first.text), data_names(graph)
+        spare = {
+            name
+            for name in graph.results.keys() - data - {SHOWN}
+            if not liveness.is_needed(name, statements)
+        }
+        holders = (
+            (buffer, {hold.name for hold in buffer.holds if hold.end == NEVER})
+            for buffer in graph.buffers
+            if buffer.born != OLDER and buffer.escapes == NEVER
+        )
+        return max(profile.kept - sum(b.size for b, names in holders if names and names <= spare), 0)
 
     def is_shadowed(self, name: str) -> bool:
         """Whether the notebook has given one of Python's own names another meaning."""
@@ -147,7 +176,9 @@ class Notebook:
         if any(names & graph.loose for graph in graphs):
             return f"`{function}` is passed to code that cannot be followed"
         turns = (turn for graph in graphs[1:] for turn in graph.turns)
-        if any(turn.is_hushed and getattr(turn.frame.tree, "name", "") == function for turn in turns):
+        if any(
+            turn.is_hushed and getattr(turn.frame.tree, "name", "") == function for turn in turns
+        ):
             return f"another cell catches the errors of `{function}`, so a rewrite could not fail aloud"
         followed = set().union(*(graph.met for graph in graphs))
         file = text_of(home).tree if home.cell is None and home != self._entry.source else None

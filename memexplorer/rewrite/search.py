@@ -4,9 +4,9 @@ import ast
 import difflib
 import functools
 import math
-from contextlib import contextmanager
 import traceback
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from ..core.operands import Entry, Source
@@ -15,9 +15,9 @@ from .build.evidence import Evidence
 from .build.machine import FAILURES
 from .build.statements import build
 from .emit import BlockedError, Change, code_of, indented, piece
-from .graph import Node
+from .graph import Array, Node, kinds_of
 from .memory import Profile
-from .notebook import Notebook, problems
+from .notebook import Notebook, data_names, problems
 from .passes import algebra, fuse, inline, layout, masks, release, reuse, tile
 from .passes.site import Aim, Site, against_handlers
 
@@ -107,7 +107,9 @@ class Search:
         self.options, self.start, self._work = options, State(start), most_work
         self._profiles, self._reserve = profiles, 0.0
         self._problems = problems(start.graph)
-        self._avoidable = max(start.peak - start.kept, start.peak // 2)
+        self._floor = notebook.floor(start)
+        self._data = data_names(start.graph) if options.budget is None else set()
+        self._avoidable = max(start.peak - self._floor, start.peak // 2)
         self._step = max(self._avoidable // 64, _LEAST)  # less than this is not worth an edit
         self._reasons: dict[int, list[str]] = {}  # by the peak that they were met at
         self.priced: dict[str, Change] = {}  # the choices that it met
@@ -125,7 +127,9 @@ class Search:
         state = self._best(found)
         # A loop could hardly do better than one change, or than changes that save time.
         is_neat = len(state.path) == 1 or state.profile.seconds < 0.7 * self.start.profile.seconds
-        if options.kinds > {"tile"} and not (is_neat and self._is_enough(state) and not options.budget):
+        if options.kinds > {"tile"} and not (
+            is_neat and self._is_enough(state) and not options.budget
+        ):
             with self._spending(0.5):
                 self._descend(self.start, _LOOPS_FIRST, found)
         found = [self._best(found)]
@@ -167,7 +171,9 @@ class Search:
         low = [state for state in states if state.peak <= self.start.peak - self._step]
 
         def cost(state: State) -> float:
-            slowness = math.log2(state.profile.seconds / (self.start.profile.seconds + 1e-12) + 1e-9)
+            slowness = math.log2(
+                state.profile.seconds / (self.start.profile.seconds + 1e-12) + 1e-9
+            )
             return state.peak + self._step * (0.75 * len(state.path) + state.size / 40 + slowness)
 
         return min([self.start, *low], key=cost)
@@ -175,7 +181,7 @@ class Search:
     def _is_enough(self, state: State) -> bool:
         if self.options.budget is not None:
             return state.peak <= self.options.budget
-        return state.peak - state.profile.kept <= self._step
+        return state.peak - min(state.profile.kept, self._floor) <= self._step
 
     def _descend(self, state: State, order: tuple[str, ...], found: list[State]) -> State:
         while not self._is_enough(state) and len(state.path) < _MOST_STEPS:
@@ -274,13 +280,16 @@ class Search:
         is_slow = change.key[:2] in options.slow and TIME not in options.prices
         if is_slow or change.key[:2] in options.banned or options.only not in (None, source):
             return None
+        if change.removes & self._data and not options.is_thorough:
+            return None
         if change.price and change.price not in options.prices:
             self.priced.setdefault(change.price, change)
             return None
         try:
             against_handlers(site, change)
             edits = state.edits | {source: change.applied()}
-            if (profile := self._profile(edits)) is None:
+            profile = self._profile(edits)
+            if profile is None or not _keeps_results(state.profile, profile, change):
                 return None
             owner = change.text.scope(change.statements[0])
             if isinstance(owner, ast.FunctionDef) and (change.computes or change.guards):
@@ -334,6 +343,15 @@ class Search:
         same = [c for c in self._proposed(wanted.kind, site) if c.key[:2] == wanted.key[:2]]
         same.sort(key=lambda change: change.code != wanted.code)
         return self._after(state, site, same[0]) if same else None
+
+
+def _keeps_results(old: Profile, new: Profile, change: Change) -> bool:
+    before, after = old.graph.results, new.graph.results
+    return all(
+        name in after and (type(after[name]) is not Array or kinds_of(after[name]) == kinds_of(x))
+        for name, x in before.items()
+        if name not in change.removes
+    )
 
 
 def _mass(state: State) -> float:

@@ -8,8 +8,7 @@ from collections import Counter
 
 import numpy as np
 import pytest
-from support import HAS_GPU
-from support.cells import Notebook, assert_same, execute, numpy_as_cupy
+from support.cells import Notebook, assert_same, execute
 from support.notebooks import generate
 
 from memexplorer.rewrite.analysis import analysis_of
@@ -84,7 +83,9 @@ def checked(report, seed):
 
 
 def unchecked(report, seed):
-    fix = analysis_of(report._record, report._span).best(Options(prices=frozenset([TIME] * (seed % 2))))
+    fix = analysis_of(report._record, report._span).best(
+        Options(prices=frozenset([TIME] * (seed % 2)))
+    )
     return {source.cell: text for source, text in fix.edits.items()}, fix.removes
 
 

@@ -75,35 +75,57 @@ def execute(cells, **names):
             last = body.pop().value if body and isinstance(body[-1], ast.Expr) else None
             exec(compile(ast.Module(body, []), "<cell>", "exec"), names)
             if last:
-                names[f"shown {index}"] = eval(compile(ast.Expression(last), "<cell>", "eval"), names)
+                names[f"shown {index}"] = eval(
+                    compile(ast.Expression(last), "<cell>", "eval"), names
+                )
     return names
 
 
 def _values(name, value):
     if isinstance(value, list | tuple):
-        return {k: v for i, item in enumerate(value) for k, v in _values(f"{name}[{i}]", item).items()}
-    is_data = isinstance(value, int | float | complex) or (hasattr(value, "dtype") and hasattr(value, "ndim"))
+        return {
+            k: v for i, item in enumerate(value) for k, v in _values(f"{name}[{i}]", item).items()
+        }
+    is_data = isinstance(value, int | float | complex) or (
+        hasattr(value, "dtype") and hasattr(value, "ndim")
+    )
     return {name: value} if is_data and not isinstance(value, type | types.ModuleType) else {}
 
 
 def _on_the_host(value):
-    return np.ma.filled(value, 7) if np.ma.isMA(value) else np.asarray(value.get() if type(value).__module__ == "cupy" else value)
+    return (
+        np.ma.filled(value, 7)
+        if np.ma.isMA(value)
+        else np.asarray(value.get() if type(value).__module__ == "cupy" else value)
+    )
 
 
-def assert_same(old, new, removes=()):
+def assert_same(old, new, removes=(), *, may_add=False):
     """Every variable but those removed has its type, dtype, shape and values, and its aliases."""
     old, new = (
-        {k: v for name in names if name not in removes for k, v in _values(name, names[name]).items()}
+        {
+            k: v
+            for name in names
+            if name not in removes
+            for k, v in _values(name, names[name]).items()
+        }
         for names in (old, new)
     )
     # A cell that displays its last line cannot delete what that line needs.
-    assert old.keys() == new.keys() or (old.keys() < new.keys() and "shown" in str(old.keys()))
+    may_add = may_add or any(name.startswith("shown") for name in old)
+    assert old.keys() <= new.keys() if may_add else old.keys() == new.keys()
     arrays = [name for name, value in old.items() if np.ndim(value)]
     # A cancelling sum is as uncertain as the largest numbers around.
-    unit = 2e-4 if any(getattr(v, "dtype", "") in ("f4", "c8", "f2") for v in old.values()) else 1e-9
+    unit = (
+        2e-4 if any(getattr(v, "dtype", "") in ("f4", "c8", "f2") for v in old.values()) else 1e-9
+    )
     for name, value in old.items():
         before, after = _on_the_host(value), _on_the_host(new[name])
-        assert (type(new[name]), after.dtype, after.shape) == (type(value), before.dtype, before.shape), name
+        assert (type(new[name]), after.dtype, after.shape) == (
+            type(value),
+            before.dtype,
+            before.shape,
+        ), name
         if name in arrays:
             assert [value is old[k] for k in arrays] == [new[name] is new[k] for k in arrays], name
         if before.dtype.kind not in "fc":

@@ -127,7 +127,12 @@ def generate(seed):
     if shape == "loop":
         lines = _block("for step in range(3):", lines)
     elif shape == "try":
-        lines.insert(rng.choice([i for i, line in enumerate([*lines, ""]) if not line.startswith((" ", "else"))]), "int('x' * (k > 1) or 0)")
+        lines.insert(
+            rng.choice(
+                [i for i, line in enumerate([*lines, ""]) if not line.startswith((" ", "else"))]
+            ),
+            "int('x' * (k > 1) or 0)",
+        )
         error = rng.choice(["ValueError", "ValueError", "Exception"])
         lines = [*_block("try:", lines), *_block(f"except {error}:", ["failed = True"])]
         known = ["a", "out"]
@@ -141,14 +146,29 @@ def generate(seed):
             code, callee = [*_block("class Model:", code), "model = Model()"], "model.work"
         definitions.append("\n".join(code))
         lines = [f"result = {callee}({ARGUMENTS})"]
-        others = ["a, b[:1], c, out", "a, b, c, a", "a.astype('f8'), a, c, out.copy()", "b, a, c, out"]
+        others = [
+            "a, b[:1], c, out",
+            "a, b, c, a",
+            "a.astype('f8'), a, c, out.copy()",
+            "b, a, c, out",
+        ]
         if rng.random() < 0.35:
             call = f"other = {callee}({rng.choice(others)})"
             rng.choice([definitions, after, lines]).append(call)
     if rng.random() < 0.4:
         name = rng.choice(known)
-        after.append(rng.choice([f"kept = {name}", f"def peek(): return {name}\nkept = peek()", f"kept = eval('{name}')"]))
+        after.append(
+            rng.choice(
+                [
+                    f"kept = {name}",
+                    f"def peek(): return {name}\nkept = peek()",
+                    f"kept = eval('{name}')",
+                ]
+            )
+        )
     cells = [INPUTS.format(**settings), *definitions, "\n".join(lines), *after]
-    resized = INPUTS.format(**settings | {"seed": seed + 1, "n": rng.choice([1, 65, 1001]), "m": 70})
+    resized = INPUTS.format(
+        **settings | {"seed": seed + 1, "n": rng.choice([1, 65, 1001]), "m": 70}
+    )
     later = [resized, *(cells[0] + change for change in rng.sample(CHANGES, 4))]
     return Notebook(cells, len(definitions) + 1, later)

@@ -5,7 +5,6 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any, ClassVar
 
-
 from ...core.operands import Library, Object, Variables
 from ..graph import Array, Closure, Method, NotUnderstoodError, Plain, Unknown, concrete
 from ..liveness import local_names, reads

@@ -5,6 +5,8 @@ import dataclasses
 from collections.abc import Hashable, Mapping
 from typing import Any
 
+import numpy as np
+
 from ...core.operands import Constant, Function, Library, Object, Source, Tensor, Variables
 from .. import timing
 from ..graph import (
@@ -156,6 +158,9 @@ class Machine:
             return None
         if node.op == "power" and [n.value for n in node.numbers] not in ([2], [0.5], [-1]):
             return None
+        numbers = [] if node.op == "power" else node.numbers
+        if not all(np.can_cast(np.asarray(n.value).dtype, out.dtype) for n in numbers):
+            return None
         left = self.turn.values.get(getattr(node.tree, "left", node.tree))
         for x in node.inputs:
             may = left is None or x is left or node.op in COMMUTING
@@ -234,6 +239,7 @@ class Machine:
 
     def born(self, container: Any) -> Any:
         self.births[id(container)] = (self.now, self.weight, container)
+        self.node("change", self.turn.statement)  # so that it is older than the next statement
         return container
 
     def change(self, container: Any, tree: ast.AST, value: Any) -> int:

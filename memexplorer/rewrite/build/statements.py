@@ -12,6 +12,7 @@ from ...sources.variables import PACKAGES
 from .. import timing
 from ..graph import (
     NEVER,
+    SHOWN,
     Array,
     Closure,
     Frame,
@@ -86,6 +87,8 @@ class Interpreter(Expressions):
         value = self.value(statement.value)
         if statement is self.frame.text.tree.body[-1] and self.frame.text.source.cell:
             self.let_go(value, end=NEVER)  # `Out` keeps it
+            if type(value) is not Plain or value.value is not None:
+                self.graph.results[SHOWN] = value
 
     def _run_return(self, statement: ast.Return) -> None:
         raise _Exit(
@@ -382,8 +385,12 @@ class Interpreter(Expressions):
             manager = self.value(item.context_expr)
             if item.optional_vars:
                 self.assign(item.optional_vars, self.opaque(item.optional_vars, manager))
-        calls = (item.context_expr for item in statement.items if isinstance(item.context_expr, ast.Call))
-        catching = (call for call in calls if ast.unparse(call.func).endswith(("suppress", "raises")))
+        calls = (
+            item.context_expr for item in statement.items if isinstance(item.context_expr, ast.Call)
+        )
+        catching = (
+            call for call in calls if ast.unparse(call.func).endswith(("suppress", "raises"))
+        )
         self._guarded(statement.body, [error for call in catching for error in call.args])
 
     def _run_try(self, statement: ast.Try) -> None:
@@ -391,7 +398,9 @@ class Interpreter(Expressions):
         self.node("branch", statement).settings = [Plain(True)]
         try:
             try:
-                kinds = [handler.type or ast.Name("BaseException") for handler in statement.handlers]
+                kinds = [
+                    handler.type or ast.Name("BaseException") for handler in statement.handlers
+                ]
                 self._guarded(statement.body, kinds or [ast.Name("finally")])
             except _Exit as leaving:
                 if leaving.kind is not ast.Raise or not statement.handlers:
@@ -523,5 +532,5 @@ def build(
             evidence.resolved.setdefault(value.origin, (entry.final or {}).get(name))
     for table in run.tables():
         run.let_go(table, end=NEVER)
-    run.graph.variables = {name for name in local if name in run.top.since}
+    run.graph.results |= {name: local[name] for name in local if name in run.top.since}
     return run.graph

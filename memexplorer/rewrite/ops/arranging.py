@@ -172,6 +172,10 @@ def reshape(call: Call, a: Any, *given: Any) -> Effect:
     result, old = Result(shape, a.dtype, after), [i for i, n in enumerate(a.shape) if n > 1]
     if call.name != "flatten" and a.is_contiguous:
         result = result._replace(base=a, strides=contiguous(shape, a.dtype), offset=a.offset)
+    elif call.name == "reshape" and len(old) == 1:
+        step = a.strides[old[0]]
+        strides = tuple(n // a.dtype.itemsize * step for n in contiguous(shape, a.dtype))
+        result = result._replace(base=a, strides=strides, offset=a.offset)
     elif call.name == "reshape" and [n for n in shape if n > 1] == [a.shape[i] for i in old]:
         strides = tuple(a.strides[old.pop(0)] if n > 1 else 0 for n in shape)
         result = result._replace(base=a, strides=strides, offset=a.offset)

@@ -57,7 +57,10 @@ def ufunc(call: Call, *operands: Any, out: Any = None, dtype: Any = None) -> Eff
     if len(operands) == count + 1:
         *rest, out = operands
         operands = tuple(rest)
-    return mapped(list(operands), dtype_of(_like(call.name), *operands, dtype=dtype), out)
+    made = dtype_of(_like(call.name), *operands, dtype=dtype)
+    if not is_none(out) and not np.can_cast(made, array(out).dtype, "same_kind"):
+        raise TypeError("the result cannot be cast to its target")
+    return mapped(list(operands), made, out)
 
 
 def elementwise(call: Call, *operands: Any) -> Effect:

@@ -1,10 +1,10 @@
 """Spells the same mathematics with smaller intermediates.
 
 Before:
-    y = alpha * A @ x
+    y = alpha * A @ v
 
 After:
-    y = alpha * (A @ x)
+    y = alpha * (A @ v)
 """
 
 import ast

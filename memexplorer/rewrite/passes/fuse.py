@@ -1,14 +1,14 @@
 """Turns elementwise steps into one GPU kernel, which writes where the result belongs.
 
 Before:
-    b[1:-1] = 0.5 * (a[2:] + a[:-2])
+    new[1:-1] = 0.5 * (u[2:] + u[:-2])
 
 After:
     @cp.fuse()
     def stencil(out, right, left):
         out[...] = 0.5 * (right + left)
 
-    stencil(b[1:-1], a[2:], a[:-2])
+    stencil(new[1:-1], u[2:], u[:-2])
 """
 
 import ast
@@ -122,7 +122,9 @@ def _stretches(site: Site, turn: Turn) -> Iterator[tuple[list[Turn], ast.expr | 
         if _is_step(block[i]) or isinstance(block[i].statement, ast.FunctionDef)
     ]
     chain = _chain(block, here, first, last)
-    starts = dict.fromkeys([min([here, *steps]), chain[0], *(max(here - i, chain[0]) for i in (2, 1, 0))])
+    starts = dict.fromkeys(
+        [min([here, *steps]), chain[0], *(max(here - i, chain[0]) for i in (2, 1, 0))]
+    )
     ends = dict.fromkeys([last, max([here, *steps]), chain[1] + 1, chain[1], here])
     for start in starts:
         for end in (end for end in ends if end <= last and is_simple(block[end].statement)):
@@ -214,9 +216,7 @@ class _Fusion:
             elif (
                 mentions(turn.statement) & kernel.computed.keys()
                 or writes(turn.statement) & kernel.mentioned
-            ):
-                raise BlockedError
-            elif any(node.writes for node in self.site.nodes([turn])):
+            ) or any(node.writes for node in self.site.nodes([turn])):
                 raise BlockedError
             else:
                 self.ahead.append(turn)
@@ -445,7 +445,7 @@ class _Fusion:
         has_numbers = any(node.numbers for node in site.nodes(self.turns) if node.op in ELEMENTWISE)
         is_known = lambda path: (
             not (has_numbers or self.into == "input") and site.is_private(first, path, arrays[path])
-        )  # noqa: E731
+        )
         typed = {path: x for path, x in arrays.items() if not is_known(path)}
         guards = asking.dtypes(site, first, typed | numbers, by_kind=self.into != "input")
         if outputs > 1 or self.into == "input":

@@ -42,11 +42,24 @@ def changes(site: Site) -> Iterator[Change]:
 def openings(site: Site) -> Iterator[Change]:
     """Only where the maker and its user together are a pattern of the masks or the algebra."""
     for turn in site.making_turns():
-        name, value = assigned_name(turn.statement), getattr(turn.statement, "value", turn.statement)
+        name, value = (
+            assigned_name(turn.statement),
+            getattr(turn.statement, "value", turn.statement),
+        )
         if name and (maker := turn.nodes.get(value)) and maker.op in _PATTERNS:
             later = site.nodes(turn.block[turn.block.index(turn) :])
-            users = [n for n in later if n.op != "load" and maker.allocated and any(x.buffer is maker.outputs[0].buffer for x in n.inputs)]
-            if len(users) == 1 and users[0].op in _PATTERNS[maker.op] and (change := _inlined(site, turn, name)):
+            users = [
+                n
+                for n in later
+                if n.op != "load"
+                and maker.allocated
+                and any(x.buffer is maker.outputs[0].buffer for x in n.inputs)
+            ]
+            if (
+                len(users) == 1
+                and users[0].op in _PATTERNS[maker.op]
+                and (change := _inlined(site, turn, name))
+            ):
                 yield change
 
 

@@ -286,7 +286,7 @@ class Kernel:
     def lines(self, names: dict[str, str], ending: tuple[str, list[str]]) -> list[str]:
         """The body. `ending` is the head of its last line, and the variables that it gives."""
         lines, (head, outputs) = list(self._lines), ending
-        if not outputs or lines[-1][0] == f"{outputs[0]} = " and not outputs[1:]:
+        if not outputs or (lines[-1][0] == f"{outputs[0]} = " and not outputs[1:]):
             lines[-1] = (head, *lines[-1][1:])
         elif head == "return ":
             lines.append((head, ", ".join(outputs), []))
@@ -307,7 +307,10 @@ class Kernel:
                 found += ["", *above, code, ""][not found :]
             else:
                 code = emit.one_line(code) if "\n" in code else code
-                found += [*above, emit.with_comments(emit.statement(head, code, room), comments[len(above) :])]
+                found += [
+                    *above,
+                    emit.with_comments(emit.statement(head, code, room), comments[len(above) :]),
+                ]
         return found
 
     def noun(self, tree: ast.expr) -> str:

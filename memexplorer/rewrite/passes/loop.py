@@ -41,6 +41,7 @@ class Loop:
         turn, tiling = self.turns[-1], self.tiling
         statement: Any = turn.statement
         is_shown = isinstance(statement, ast.Expr) and statement is self.text.tree.body[-1]
+        is_shown = is_shown and getattr(turn.values[statement.value], "value", True) is not None
         is_stored = any(
             n.op == "change" and n.turn is turn and n.reaches < turn.start
             for n in self.site.nodes([turn])
@@ -55,11 +56,6 @@ class Loop:
             x = turn.values.get(tree)
             if type(x) is Array and x in tiling.axis and not isinstance(tree, ast.Name):
                 tiling.gathered[tree] = x
-        self.leaves = (
-            not is_shown
-            or any(n in tiling.gathered or n in tiling.partial for n in walk(statement))
-            or isinstance(value, ast.Name)
-        )
         if isinstance(statement, ast.Return) and any(
             n.writes and n.writes.buffer.born < self.first.start for n in self.site.nodes([turn])
         ):
@@ -99,7 +95,7 @@ class Loop:
                 ends
                 or is_leaving
                 or read & later
-                or (isinstance(statement, ast.Delete) and not read <= inside)
+                or (isinstance(statement, ast.Delete) and read & met and not read <= inside)
             ):
                 is_nested = any(a is not b and a in walk(b) for a in ends for b in ends)
                 loose = {

@@ -118,7 +118,7 @@ def _clear(site: Site, turn: Turn, names: list[str], buffer: Buffer) -> Change |
         statement
     ):
         return None
-    if any(liveness.is_captured(name, statement) for name in names):
+    if buffer.born >= turn.start or any(liveness.is_captured(name, statement) for name in names):
         return None
     code = f"{' = '.join(names)} = None  # or the old array would outlast the making of the new one"
     code = code if len(code) <= site.room(turn) else code.partition("  #")[0]
@@ -127,7 +127,7 @@ def _clear(site: Site, turn: Turn, names: list[str], buffer: Buffer) -> Change |
         f"{code}\n{code_of(turn.text, [statement])}",
         f"Drop the old `{names[0]}` before the new one is made.",
     )
-    if site.is_top_level(turn) or turn.is_guarded:
+    if (site.is_top_level(turn) and names[0] in site.profile.graph.results) or turn.is_guarded:
         change.price = f"An error or an interrupt there loses the last good `{names[0]}`."
     return change
 

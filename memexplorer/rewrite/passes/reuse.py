@@ -25,12 +25,13 @@ from .kernel import operands
 from .site import Site
 
 _MOST_ROOTS = 3
+_NARROWING = ("abs", "absolute")  # of a complex array
 
 
 def changes(site: Site) -> Iterator[Change]:
     for turn in site.making_turns():
         for root in _roots(turn)[:_MOST_ROOTS]:
-            for may_overwrite in (False, True):
+            for may_overwrite in (True, False):
                 try:
                     yield _change(site, turn, root, may_overwrite)
                 except BlockedError as error:
@@ -101,14 +102,9 @@ def _change(site: Site, turn: Turn, root: ast.expr, may_overwrite: bool) -> Chan
     price = asking.price_of_overwriting(site, turn, owned) if owned else ""
     if may_overwrite != bool(price):
         raise BlockedError
-    if owned and any(
-        isinstance(n, ast.Name)
-        and n.id == owned
-        and n not in walk(chain[1])
-        and isinstance(n.ctx, ast.Load)
-        for n in walk(statement)
-    ):
-        raise BlockedError
+    others = set(walk(statement)) - {*walk(chain[1]), *getattr(statement, "targets", ())}
+    if any(isinstance(other, ast.Name) and other.id == owned for other in others):
+        raise BlockedError  # it would be read after it has been overwritten
     is_direct = is_whole and target and target not in reads(statement) and not turn.is_guarded
     is_direct = is_direct and not site.liveness(turn).is_captured(target or "", statement)
     is_top_level = site.is_top_level(turn)
@@ -130,7 +126,9 @@ def _change(site: Site, turn: Turn, root: ast.expr, may_overwrite: bool) -> Chan
     else:
         if is_last and isinstance(statement, ast.Expr):
             raise BlockedError  # its variable could not be deleted afterwards
-        lines.append(code_of(text, [statement], [text.rename(root, name)]))
+        is_call = is_whole and not lines[-1].startswith(f"{name} ") and "\n" not in lines[-1]
+        value = lines.pop() if is_call else name
+        lines.append(code_of(text, [statement], [text.rename(root, value)]))
         if not isinstance(statement, ast.Return) and name != target:
             lines.append(f"del {name}")
     removes = {owned} - {target, ""} if is_top_level else set()
@@ -170,10 +168,9 @@ def _guards(site: Site, turn: Turn, chain: list[ast.expr]) -> list[str]:
     """An array that is written in place keeps its dtype, whatever the other operand's."""
     others = [part for step in chain[1:] for part in operands(turn, step) if part not in chain]
     inputs = asking.inputs_of([turn], [chain[-1]])
-    result = turn.values[chain[-1]]
-    has_arrays = any(type(turn.values[part]) is Array for part in others)
-    if not has_arrays and (
-        result.dtype.name in ("float64", "complex128") or not any(map(reads, others))
-    ):
-        return []
+    may_narrow = turn.values[chain[-1]].dtype == bool or any(
+        turn.nodes[step].op in _NARROWING for step in chain[1:]
+    )
+    if not may_narrow and not any(map(reads, others)):
+        return []  # on other arrays it gives the same, or the library refuses the cast
     return [*asking.plain_types(site, turn, inputs), *asking.dtypes(site, turn, inputs)]

@@ -293,4 +293,9 @@ def against_handlers(site: Site, change: Change) -> None:
     if any(not turn.handled.isdisjoint(_MISFITS) for turn in turns):
         first, inputs = change.turns[0], inputs_of(change.turns)
         shapes = [f"{path}.shape == {x.shape}" for path, x in arrays_in(inputs).items()]
-        change.guards = [*plain_types(site, first, inputs), *dtypes(site, first, inputs), *shapes, *change.guards]
+        change.guards = [
+            *plain_types(site, first, inputs),
+            *dtypes(site, first, inputs),
+            *shapes,
+            *change.guards,
+        ]

@@ -45,23 +45,21 @@ def changes(site: Site) -> Iterator[Change]:
         for turns in _stretches(site, turn):
             region = Region(site, turns)
             site.work += len(region.nodes)
-            # A longer stretch is better if it takes in the high points around it.
-            around = [
-                *levels[turn.block[0].start : region.start],
-                *levels[turns[-1].end : turn.block[-1].end],
-            ]
             for seed, axis in _seeds(site, region):
                 try:
-                    loop = Loop(site, Tiling(region, seed, axis))
+                    loop = Loop(site, _tiling(site, region, seed, axis))
                     height, rows = _size(site, loop)
                 except BlockedError as error:
                     site.reasons += [str(error)] * (axis == 0 or "longer" in str(error))
                     continue
-                heights = (max([height, *around]), height)
+                # A longer stretch is better if it takes in the high points around it.
+                before = levels[turn.block[0].start : loop.first.start]
+                after = levels[loop.turns[-1].end : turn.block[-1].end]
+                heights = (max([height, *before, *after]), height)
                 found.append(
                     (
                         *(max(h, site.aim.budget or 0) // step for h in heights),
-                        len(turns),
+                        len(loop.turns),
                         loop,
                         rows,
                     )
@@ -78,6 +76,17 @@ def changes(site: Site) -> Iterator[Change]:
             yield loop.change(rows)
         except BlockedError as error:
             site.reasons.append(str(error))
+
+
+def _tiling(site: Site, region: Region, seed: Array, axis: int) -> Tiling:
+    """Statements at either end that have no part in it are left alone."""
+    tiling, turns = Tiling(region, seed, axis), region.turns
+    used = [index for index, turn in enumerate(turns) if tiling.trees(turn)]
+    if used and len(turns := turns[used[0] : used[-1] + 1]) < len(region.turns):
+        if not turns[0].start <= site.node.time < turns[-1].end:
+            raise BlockedError
+        return Tiling(Region(site, turns), seed, axis)
+    return tiling
 
 
 def _can_repeat(site: Site, turn: Turn) -> bool:
@@ -115,7 +124,7 @@ def _stretches(site: Site, turn: Turn) -> Iterator[list[Turn]]:
     def is_plain(other: Turn) -> bool:
         nodes = site.nodes([other])
         return _can_repeat(site, other) and all(
-            n.op != "opaque" and is_pure(n, 0, may_draw=False) or n.writes for n in nodes
+            (n.op != "opaque" and is_pure(n, 0, may_draw=False)) or n.writes for n in nodes
         )
 
     here = low = high = block.index(turn)
@@ -177,8 +186,12 @@ def _size(site: Site, loop: Loop) -> tuple[float, int]:
         level + node.workspace * (node in tiling.nodes)
         for level, node in zip(itertools.accumulate(changes), region.nodes, strict=False)
     ]
-    scraps = {x.buffer for x in tiling.axis if x.buffer.born >= region.start} - {x.buffer for x in loop.results}
-    if not any(buffer.size for buffer in scraps) and not any(node.workspace for node in tiling.nodes):
+    scraps = {x.buffer for x in tiling.axis if x.buffer.born >= region.start} - {
+        x.buffer for x in loop.results
+    }
+    if not any(buffer.size for buffer in scraps) and not any(
+        node.workspace for node in tiling.nodes
+    ):
         raise BlockedError
     levels = site.profile.levels[region.start : region.start + len(region.nodes)]
     rest = max(level - part for level, part in zip(levels, tiled, strict=True)) + loop.result_bytes

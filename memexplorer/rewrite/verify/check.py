@@ -238,6 +238,10 @@ def check(session: Session, change: Change, profile: Profile, liveness: Liveness
             "there is too little memory to check it; `%gpumem free all` may help"
         ) from None
     found.error, found.ulps = errors or (0, 0)
-    if not change.prepares and found.peak_after > 1.1 * found.peak_before + 4 * MIB and not change.tile:
+    if (
+        not change.prepares
+        and found.peak_after > 1.1 * found.peak_before + 4 * MIB
+        and not change.tile
+    ):
         raise MismatchError("it needs more memory")
     return found

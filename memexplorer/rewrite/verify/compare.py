@@ -42,7 +42,9 @@ def gather(things: dict[str, Any], sample: int | None = None) -> dict[str, Left]
             shares = frozenset(
                 (n, a is thing) for n, a in arrays.items() if owner(a) is owner(thing)
             )
-            found[name] = Left(type(thing), to_host(_sampled(thing, sample)), shares, 0 in thing.strides)
+            found[name] = Left(
+                type(thing), to_host(_sampled(thing, sample)), shares, 0 in thing.strides
+            )
         elif isinstance(thing, int | float | complex | np.generic):
             found[name] = Left(type(thing), np.asarray(thing), frozenset())
     return found
@@ -57,7 +59,7 @@ def _sampled(array: Any, count: int | None) -> Any:
 
 def compare_roughly(old: dict[str, Left], new: dict[str, Left]) -> None:
     """At the real size, where long sums drift, and rounding flips a comparison now and then."""
-    for name, (_, before, _) in old.items():
+    for name, (_, before, *_) in old.items():
         after = new[name].data if name in new else None
         if after is None or (before.dtype, before.shape) != (after.dtype, after.shape):
             raise MismatchError(f"{name} is not the same at the real size")
@@ -84,7 +86,7 @@ def compare(
 ) -> tuple[float, float]:
     """The largest relative error, also in units in the last place. `nearby` had nudged inputs."""
     worst = ulps = 0.0
-    for name, (kind, before, shares) in old.items():
+    for name, (kind, before, shares, _) in old.items():
         if name not in new:
             raise MismatchError(f"{name} is no longer defined")
         after = new[name].data

@@ -1,0 +1,97 @@
+import math
+
+import numpy as np
+import pytest
+from support import HAS_GPU
+from support.cells import Notebook, assert_same, execute, numpy_as_cupy
+
+from memexplorer.rewrite.analysis import analysis_of
+from memexplorer.rewrite.passes.site import Aim, Site
+from memexplorer.rewrite.search import TIME, Options
+
+DATA = """import numpy as np
+rng = np.random.default_rng(1)
+def make(*shape, dtype='f4'): return cp.asarray((rng.random(shape) * 3).astype(dtype))
+x, z, w = make(2**18), make(2**18), make(512, 512)
+a, n = 1e-4, 100
+"""
+
+
+class Case:
+    """A notebook that has run, in which `cp` is the library under test.
+
+    The stand-in for a GPU computes nothing, so there the texts are compared on NumPy.
+    """
+
+    def __init__(self, shell, xp, cell, before=(), after=()):
+        self.computes = xp is np or HAS_GPU
+        self.runner = xp if self.computes else numpy_as_cupy()
+        self.cells, self.measured = [DATA, *before, cell, *after], len(before) + 1
+        first = f"import {xp.__name__} as cp\n{DATA}"
+        self.notebook = Notebook(shell, [first, *self.cells[1:]], self.measured)
+        self.report = self.notebook.report
+        self.analysis = analysis_of(self.report._record, self.report._span)
+
+    def edited(self, edits):
+        return [DATA, *self.notebook.edited(edits)[1:]]
+
+    def assert_right(self, edits, removes=()):
+        old, new = (execute(cells, cp=self.runner) for cells in (self.cells, self.edited(edits)))
+        assert_same(old, new, removes, may_add="except" in "".join(self.cells))
+        assert self.analysis.faults == []
+
+    def fix(self, *kinds, budget=None):
+        """What these passes alone make of it, whatever the time. It is compared, and not checked."""
+        options = Options(budget, prices=frozenset([TIME]))
+        fix = self.analysis.best(
+            Options(budget, frozenset(kinds), options.prices) if kinds else options
+        )
+        self.edits = {source.cell: text for source, text in fix.edits.items()}
+        self.code = "\n".join(self.edits.values())
+        self.assert_right(self.edits, fix.removes)
+        return fix
+
+    def site(self):
+        profile = self.analysis.profile()
+        aim = Aim(None, profile.peak // 24, math.inf)
+        return Site(profile, profile.summits[0], self.analysis.notebook, aim)
+
+    def then(self, code):
+        """Whether the last fix is right after more code; if it is not, it must fail aloud."""
+        before = execute([*self.cells, code], cp=self.runner)
+        try:
+            after = execute([*self.edited(self.edits), code], cp=self.runner)
+        except Exception:
+            return False
+        assert_same(before, after, before.keys() - after.keys())
+        return True
+
+    def on(self, inputs):
+        """Whether the last fix is right on other inputs; if it is not, it must fail aloud."""
+        before = execute([DATA + inputs, *self.cells[1:]], cp=self.runner)
+        try:
+            after = execute([DATA + inputs, *self.edited(self.edits)[1:]], cp=self.runner)
+        except Exception:
+            return False
+        assert_same(before, after, before.keys() - after.keys())
+        return True
+
+    def rewrites(self):
+        """Each is compared before it is checked, and none may then be refused."""
+        found = self.report.rewrites()
+        for rewrite in found:
+            if not rewrite.assumes:
+                self.assert_right({rewrite.cell: rewrite.source}, rewrite.removes)
+            assert not self.computes or rewrite.verify().ok, (rewrite.diff, rewrite.verify().reason)
+        return found
+
+
+@pytest.fixture
+def case(shell, xp, small_heap):
+    def make(cell, *before, after=()):
+        needs = ("@", "random", "einsum", "dot", "fft", "sort", "cumsum", "outer", "[m]")
+        if xp is not np and not HAS_GPU and any(w in " ".join([cell, *before]) for w in needs):
+            pytest.skip("the stand-in has none of CUDA's libraries")
+        return Case(shell, xp, cell, before, after)
+
+    return make

@@ -1,0 +1,239 @@
+"""Every row of the table against the real library: results, aliasing, axes, `out=` and fusion."""
+
+import itertools
+import warnings
+
+import numpy as np
+import pytest
+import scipy.ndimage
+import scipy.special
+from support import HAS_GPU
+from support.cells import Notebook
+
+from memexplorer.rewrite.analysis import analysis_of
+from memexplorer.rewrite.graph import Array
+from memexplorer.rewrite.ops import computing
+from memexplorer.rewrite.ops.table import ROWS
+
+SETUP = """import numpy as np, {library} as xp
+from {scipy} import ndimage, special
+rng = np.random.default_rng(0)
+def make(*shape, dtype='{dtype}'): return xp.asarray((rng.random(shape) * 2 + 1).astype(dtype))
+a, b, row, m, v = make(6, 8, 10), make(6, 8, 10), make(1, 10), make(10, 4), make(10)
+square = make(6, 4, 4, dtype='f8'); square = square @ square.transpose(0, 2, 1) + xp.eye(4)
+i, ones, turned = xp.zeros((6, 8, 3), int), xp.ones((3, 3, 3)), make(10, 8).T
+generator, target, big = xp.random.default_rng(0), make(3, 10), xp.empty(2**20)
+"""
+# The arguments to try for each row, by its rule; or by its name, where that has an entry.
+ARGUMENTS = {
+    "elementwise": ["a"],
+    "clip": ["a, 1, 2", "a, row, None"],
+    "same_type": ["a"],
+    "convert": ["a", "a, 'f4'", "turned"],
+    "part": ["a"],
+    "reduce": ["a", "a, 1", "a, axis=-1, keepdims=True"],
+    "norm": ["a", "a, axis=1", "a, axis=0, keepdims=True"],
+    "quantile": ["a, 0.5, axis=1"],
+    "sort": ["a", "a, axis=0"],
+    "partition": ["a, 2", "a, 2, axis=1"],
+    "scan": ["a, 1", "v"],
+    "softmax": ["a, axis=1"],
+    "diff": ["a", "a, 2, axis=0"],
+    "roll": ["a, 2, 1", "a, 1"],
+    "shift": ["a", "a, axes=1"],
+    "fft": ["a", "a, 6, axis=1"],
+    "fftn": ["a", "a, axes=(0, 1)"],
+    "filtered": ["a, 3"],
+    "take_along": ["a, i, 2"],
+    "triangle": ["a", "m, 1"],
+    "matrices": ["square"],
+    "matmul": ["a, m", "a, v", "v, m"],
+    "outer": ["v, v"],
+    "tensordot": ["a, m, 1", "a, b, axes=((0, 2), (0, 2))"],
+    "einsum": ["'ijk,kl->lij', a, m", "'ijk,ijk->j', a, b", "'ij,jk', turned, m"],
+    "diagonal": ["m"],
+    "filled": ["(3, 4)", "a.shape, 'f4'"],
+    "full": ["(3, 4), 1.5", "5, 2"],
+    "like": ["a", "a, dtype='i4'"],
+    "full_like": ["a, 2"],
+    "arange": ["7", "1, 2, 0.25"],
+    "linspace": ["0, 1, 7"],
+    "eye": ["4"],
+    "frequencies": ["9"],
+    "random": ["(3, 4)"],
+    "choice": ["9, 4"],
+    "transpose": ["a", "a, (1, 0, 2)"],
+    "swapaxes": ["a, 0, 2"],
+    "expand_dims": ["a, 1"],
+    "squeeze": ["row", "row, 0"],
+    "flip": ["a", "a, 1"],
+    "reshape": ["a", "turned"],
+    "broadcast_to": ["row, a.shape"],
+    "broadcast_arrays": ["a, row"],
+    "meshgrid": ["v, m[0]", "v, m[0], indexing='ij'"],
+    "tile": ["a, (1, 2, 1)", "v, (3, 1)"],
+    "repeat": ["a, 2, axis=1"],
+    "join": ["[a, b]", "[v, v]"],
+    "pad": ["a, ((0, 0), (1, 2), (0, 0))"],
+    "where": ["a > 2, a, row", "a > 2, 0.5, b"],
+    "isclose": ["a, row"],
+    "copy": ["a", "turned"],
+    "isin": ["a, v"],
+    "searchsorted": ["xp.sort(v), a"],
+    "digitize": ["a, xp.sort(v)"],
+    "interp": ["a, xp.sort(v), v"],
+    "linalg.solve": ["square, square"],
+    "ndimage.gaussian_filter": ["a, 1", "a, (0, 1, 1)"],
+    **dict.fromkeys(["ndimage.laplace", "ndimage.sobel", "ndimage.prewitt"], ("a",)),
+    **dict.fromkeys(["ndimage.convolve", "ndimage.correlate"], ("a, ones",)),
+    **dict.fromkeys(["ndimage.convolve1d", "ndimage.correlate1d"], ("a, v[:3], axis=1",)),
+    **dict.fromkeys(["random.rand", "random.randn"], ("3, 4",)),
+    **dict.fromkeys(["normal", "uniform", "randint", "integers"], ("0, 5, (3, 4)",)),
+}
+CALLS = {
+    "astype": ["a.astype('f4')", "a.astype(a.dtype, copy=False)"],
+    "flatten": ["a.flatten()"],
+    "reshape": ["a.reshape(len(a), -1)", "xp.reshape(a, (4, 120))", "turned.reshape(-1)"],
+    ".conj": ["a.conj()"],
+    "get": ["a.get()"],
+    "copyto": ["xp.copyto(target, row)"],
+    "mgrid": ["xp.mgrid[:3, 1:5]", "xp.mgrid[0:1:4j, 0:1:5j]"],
+    "ogrid": ["xp.ogrid[:3, 1:5]"],
+}
+INDEXES = [
+    "a[1:-1, 2]", "a[..., None, ::2]", "a[::-1]", "a[a[:, 0, 0] > 0]", "a[i[:, 0, 0]]", "a[:, i[0]]"
+]  # fmt: skip
+# One library lacks these, or the table leaves them to the record there.
+ONLY = {"get": "cupy", "asnumpy": "cupy", "quantile": "numpy", "percentile": "numpy"}
+ONLY |= {"random.Generator.choice": "numpy", "random.Generator.normal": "numpy"}
+
+
+def calls(name):
+    rule, last = ROWS[name].rule, name.rpartition(".")[2]
+    if name in CALLS:
+        return CALLS[name]
+    if rule is computing.ufunc:
+        is_binary = getattr(getattr(np, name, None), "nin", 1) == 2
+        given = ["a, row", "a, 2", "0.5, a"] if is_binary else ["a"]
+    else:
+        given = ARGUMENTS.get(name) or ARGUMENTS.get(last) or ARGUMENTS[rule.__name__]
+    function = name.replace("random.Generator", "generator")
+    function = function if name.startswith(("ndimage", "special", "random.G")) else f"xp.{name}"
+    return [f"{function}({arguments})" for arguments in given]
+
+
+def host(x):
+    return np.asarray(x.get() if hasattr(x, "get") else x)
+
+
+def results_of(value):
+    return list(value) if isinstance(value, tuple | list) else [] if value is None else [value]
+
+
+def check_result(model, real, names, xp):
+    assert (model.shape, model.dtype) == (np.shape(real), real.dtype)
+    held = [x for x in names.values() if isinstance(x, xp.ndarray)]
+    if model.ndim and isinstance(real, xp.ndarray):
+        assert (model.buffer.born < 0) == any(xp.may_share_memory(real, x) for x in held)
+
+
+def halved(x, axes, label, side):
+    if label not in axes:
+        return x
+    middle = x.shape[axes.index(label)] // 2
+    return x[(slice(None),) * axes.index(label) + (slice(middle, None) if side else slice(middle),)]
+
+
+def check_axes(node, code, names, whole):
+    """Half of each input along a label gives that half of each result, or part of a reduction."""
+    spelt = [x.node and getattr(x.node.tree, "id", None) for x in node.inputs]
+    if None in spelt or len(set(spelt)) < len(spelt) or node.writes or "picked" in str(node.axes):
+        return
+    given, made = dict(zip(spelt, node.axes, strict=False)), node.axes[len(spelt) :]
+    given |= {"a": made[0]} if "a.shape" in code else {}
+    labels = {
+        label
+        for name, axes in given.items()
+        for label, length in zip(axes, names[name].shape, strict=True)
+        if label is not None and length > 1 and (label in made[0] or node.combine)
+    }
+    for label in labels - {own for number, own in node.extents if number.length is None}:
+        halves = (
+            {name: halved(names[name], axes, label, side) for name, axes in given.items()}
+            for side in (0, 1)
+        )
+        parts = (map(host, results_of(eval(code, names | half))) for half in halves)
+        for axes, real, *both in zip(made, whole, *parts, strict=True):
+            if label in axes:
+                joined = np.concatenate(both, axes.index(label))
+            else:
+                joined = getattr(np, node.combine)(both, axis=0)
+            if "empty" not in code and "ndarray" not in code:
+                np.testing.assert_allclose(joined * 1.0, host(real) * 1.0, rtol=1e-3, atol=1e-3)
+
+
+def check_flags(name, code, names, real, xp):
+    row = ROWS[name]
+    if row.takes_out:
+        out = xp.empty_like(real)
+        assert eval(f"{code[:-1]}, out=out)", names | {"out": out}) is out
+        np.testing.assert_array_equal(host(out), host(real))
+    is_simple = real.dtype.kind in "fb" and "keepdims" not in code and "None" not in code
+    if row.fuses and xp is not np and is_simple and "norm" not in name and "copy=" not in code:
+        fused = xp.fuse(eval(f"lambda a, b, row: {code}", dict(names)))
+        made = fused(names["a"], names["b"], names["row"])
+        assert made.dtype == real.dtype
+        np.testing.assert_allclose(host(made) * 1.0, host(real) * 1.0, rtol=1e-4)
+
+
+@pytest.mark.parametrize("dtype", ["f8", "f4", "i4", "c8"])
+def test_each_row_says_what_the_library_does(shell, xp, dtype):
+    if xp is not np and not HAS_GPU:
+        pytest.skip("the stand-in computes nothing")
+    rows = [name for name in ROWS if ONLY.get(name, xp.__name__) == xp.__name__]
+    scipy_name = scipy.__name__ if xp is np else "cupyx.scipy"
+    setup = SETUP.format(library=xp.__name__, scipy=scipy_name, dtype=dtype)
+    exec(setup, names := {})
+    cases, real = [], []
+    warnings.simplefilter("ignore")
+    for name, code in [*((n, c) for n in rows for c in calls(n)), *(("", c) for c in INDEXES)]:
+        try:
+            real.append(results_of(eval(code, names)))
+            cases.append((name, code))
+        except (TypeError, ValueError, RuntimeError, NotImplementedError):  # not for this dtype
+            assert dtype != "f8" or any(word in code for word in ("bitwise", "shift", "invert"))
+    cell = "\n".join(f"r = {code}" for _, code in cases)
+    report = Notebook(shell, [setup, f"{cell}\nbig = big + 1"], 1).report
+    turns = analysis_of(report._record, report._span).profile().graph.turns
+    failures, understood = [], set()
+    for (name, code), whole, turn in zip(cases, real, turns, strict=False):
+        node = turn.nodes[turn.statement.value]
+        if node.op == "opaque":
+            continue
+        understood.add(name)
+        try:
+            models = [x for x in results_of(turn.after["r"]) if type(x) is Array]
+            for model, x in zip(models, whole, strict=True):
+                if "> 0]" not in code:  # the record says how much a mask picks
+                    check_result(model, x, names, xp)
+            check_axes(node, code, names, whole)
+            if name and whole:
+                check_flags(name, code, names, whole[0], xp)
+        except Exception as error:
+            failures.append(f"{code}: {error!r:.200}")
+    assert not failures, "\n".join(failures[:20])
+    missing = set(rows) - understood
+    assert missing == {n for n in missing if dtype != "f8" or "bitwise" in n or "shift" in n or n == "invert"}
+    assert len(understood) > len(rows) * 0.6
+
+
+def test_only_rows_that_say_so_give_views():
+    rows = [name for name, row in ROWS.items() if not row.may_alias and ONLY.get(name) != "cupy"]
+    exec(SETUP.format(library="numpy", scipy="scipy", dtype="i4"), names := {})
+    held = [x for x in names.values() if isinstance(x, np.ndarray)]
+    codes = [code for name in rows for code in calls(name) if "copy=" not in code]
+    warnings.simplefilter("ignore")
+    for code in (code for code in codes if "shift(0.5" not in code and "0.5, a" not in code):
+        for result, x in itertools.product(results_of(eval(code, names)), held):
+            assert not np.may_share_memory(result, x), code
+    assert len(codes) > 200

@@ -1,0 +1,170 @@
+"""Each pass: the examples in its docstring and in the manual, and the kinds that it must find."""
+
+import importlib
+import re
+import textwrap
+
+import numpy as np
+import pytest
+from support import ROOT
+
+from memexplorer.rewrite.search import PASSES
+
+INPUTS = """x, z, c = make(2**18), make(2**18), make(2**18)
+a, b, k = make(512, 16), make(256, 16), 5
+A, alpha, v, m = make(512, 512), 1.5, make(512), c > 1
+u, new = make(2**18), make(2**18)
+"""
+EXAMPLE = r"Before:\n(.*?)\n\nAfter:\n(.*)"
+
+
+def without_guards(code):
+    code = re.sub(r'(?ms)^ *assert .*?"written for other arrays"\n', "", code)
+    return re.sub(r"\A%%gpumem.*\n", "", code).strip()
+
+
+def show(case, xp, name, before):
+    """A pass that only prepares is followed as far as its own change."""
+    if (name == "fuse") == (xp is np):
+        pytest.skip("the example is for the other library")
+    made = case(before, INPUTS + "del cp" * (xp is np))
+    change = next(iter(PASSES[name](made.site())))
+    made.assert_right({made.report.cell: change.applied()}, change.removes)
+    return change.applied()
+
+
+@pytest.mark.parametrize("name", [name for name in PASSES if name != "join"])
+def test_the_example_in_a_docstring(case, xp, name):
+    text = importlib.import_module(f"memexplorer.rewrite.passes.{name}").__doc__
+    before, after = map(textwrap.dedent, re.search(EXAMPLE, text, re.S).groups())
+    assert without_guards(show(case, xp, name, before)) == after.strip()
+
+
+def manual():
+    text = (ROOT / "docs/rewrites.md").read_text()
+    return re.findall(r"(?ms)^### (\w+).*?```python\n(.*?)\n```.*?```python\n(.*?)\n```", text)
+
+
+def test_the_manual_shows_each_kind_of_step():
+    assert [name for name, *_ in manual()] == ["tile", "fuse", "masks", "algebra", "reuse"]
+
+
+@pytest.mark.parametrize(("name", "before", "after"), manual(), ids=[m[0] for m in manual()])
+def test_the_example_in_the_manual(case, xp, name, before, after):
+    assert show(case, xp, name, before).partition("\n")[2] == after
+
+
+TILES = {
+    "rows": "y = cp.sqrt(((w[:128, None, :16] - w[None, :, :16]) ** 2).sum(-1))",
+    "sum": "y = cp.sum((x - z) ** 2)",
+    "extremes": "y = abs(w * 2 - w.T).max(axis=0)",
+    "products": "y = cp.tanh(cp.tanh(w @ w) @ w) @ w[:, :3]",
+    "sort": "y = cp.sort(w * 2 - w.T, axis=1)[:, :4].sum(1)",
+    "columns": "y = cp.median(w * 2 - w.T, axis=0)",
+    "fft": "y = abs(cp.fft.rfft(w * 2, axis=1)).max(1)",
+    "function": "def f(v, s):\n    t = cp.exp(v * s)\n    return (t / t.sum(1)[:, None]).max(1)\n"
+    "y = f(w, a)",
+    "halo": "d = w[2:] - 2 * w[1:-1] + w[:-2]\ny = (d[1:] * d[:-1]).sum(1)",
+    "roll": "y = (cp.roll(w, 1, 0) + cp.roll(w, -1, 0) - 2 * w).max(1)",
+    "two sweeps": "y = ((x * z - x.mean()) ** 2).sum()",
+    "target": "w[...] = cp.exp(cp.sin(w)) * cp.cos(w)",
+    "picked": "y = (x * z)[z > 1].mean()",
+    "displayed": "cp.exp(cp.sin(w)) * cp.cos(w) + cp.sin(w * 2) * w",
+}
+
+
+@pytest.mark.parametrize("name", TILES)
+def test_tiles(case, xp, name):
+    if name in ("columns", "picked") and xp is not np and not case("x").computes:
+        pytest.skip("the stand-in cannot sort or count")
+    made = case(TILES[name])
+    fix = made.fix("tile", "inline")
+    assert fix.peak_after - fix.floor < 0.35 * (fix.peak_before - fix.floor)
+    assert "at a time" in made.code
+    assert made.on("x, z, w = make(50_001), make(50_001), make(517, 517)")
+    assert made.on("x, z, w = make(9), make(9), make(7, 7)")
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("xp", [np])
+@pytest.mark.parametrize("call", ["gaussian_filter(w, 2)", "uniform_filter(w, 5)", "laplace(w)"])
+def test_a_filter_gets_a_halo(case, call):
+    made = case(f"y = (ndimage.{call} * w).max(1)", "from scipy import ndimage")
+    assert made.fix("tile").peak_after < 2**19
+    assert made.on("w = make(333, 40)")
+
+
+@pytest.mark.parametrize(
+    ("cell", "arrays"),
+    [
+        ("z[1:-1] = 0.5 * (x[2:] + x[:-2])", 0),
+        ("z += a * cp.exp(cp.sin(x))", 0),
+        ("s = cp.sin(x)\nc = cp.cos(x)  # keep me\ntotal = s + c\ny = total * 2", 1),
+        ("def f(xp, v):\n    return xp.exp(xp.sin(v)) * (1 - a)\ny = f(cp, x)", 1),
+        ("def f(v):\n    t = cp.sin(v)\n    return t * 2, t + v\np, q = f(x)", 2),
+    ],
+)
+@pytest.mark.cupy
+@pytest.mark.parametrize("xp", ["cupy"], indirect=True)
+def test_fusing(case, cell, arrays):
+    made = case(cell)
+    assert made.fix("fuse").peak_after == pytest.approx(arrays * 2**20, abs=2**12)
+    assert ("# keep me" in made.code) == ("# keep me" in cell)
+    assert "1 - a" not in made.code.partition("@cp.fuse()")[2].partition("\n\n")[0]
+
+
+@pytest.mark.parametrize(
+    ("cell", "spelling"),
+    [
+        ("y = a * w @ w[0]", "a * (w @ w[0])"),
+        ("y = w @ w @ w[0]", "w @ (w @ w[0])"),
+        ("p = w @ w\ny = p @ w[0]", "w @ (w @ w[0])"),
+        ("y = cp.trace(w @ w)", 'einsum("ij,ji->"'),
+        ("y = cp.diag(w @ w.T) * 2", 'einsum("ij,ji->i"'),
+        ("y = (w[:64, :, None] * w[None, :, :64]).sum(axis=1)", "w[:64] @ w[:, :64]"),
+        ("y = w + cp.tile(w[:1], (512, 1)).astype('f8')", "broadcast_to"),
+        ("p, q = cp.meshgrid(w[0], w[1])\ny = p * q", "copy=False"),
+        ("i, j = cp.mgrid[:512, :512]\ny = i * j", "ogrid"),
+    ],
+)
+def test_algebra(case, cell, spelling):
+    made = case(cell)
+    fix = made.fix("algebra", "join")
+    assert spelling in made.code
+    assert fix.saving >= 0.9 * 2**20
+
+
+@pytest.mark.parametrize(
+    "cell", ["z[m] = z[m] * z[m] + x[m]", "z[m] += x[m]", "y = d[m].mean()", "p = d[m]\ny = p.sum()"]
+)
+def test_masks(case, cell):
+    made = case(cell, "m, d = x > 0.1, x.astype('f8')")
+    fix = made.fix()
+    assert fix.peak_after < 0.3 * fix.peak_before
+
+
+@pytest.mark.parametrize(
+    ("cell", "arrays"),
+    [
+        ("y = cp.exp(cp.sin(x))", 1),
+        ("t = cp.sin(x)\ny = cp.exp(t)", 1),
+        ("def f(v):\n    v = cp.sin(v)\n    return cp.exp(v)\ny = f(x)", 1),
+        ("for _ in range(2):\n    if a:\n        z += cp.sqrt(cp.sin(x) + 2)", 1),
+    ],
+)
+def test_reuse(case, cell, arrays):
+    assert case(cell).fix("reuse").peak_after == pytest.approx(arrays * 2**20, abs=2**17)
+
+
+def test_an_array_is_deleted_after_its_last_use(case):
+    made = case("big = step(x)\nmore = step(big)\ny = step(more)", "def step(v): return v.copy()")
+    assert made.fix("release").removes == ["big"]
+    assert "more = step(big)\ndel big\n" in made.code
+
+
+def test_an_old_value_goes_first_only_where_nobody_can_miss_it(case):
+    loop = "for _ in range(3):\n    y = x.copy()"
+    made = case("def f():\n" + textwrap.indent(loop, "    ") + "\n    return y\nr = f()")
+    assert made.fix("release").peak_after == pytest.approx(2**20, abs=2**12)
+    fix = case(loop).fix("release")
+    assert (fix.changes, ["interrupt" in price for price in fix.priced]) == ([], [True])

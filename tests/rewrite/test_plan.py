@@ -1,0 +1,158 @@
+"""`report.plan()` and `report.rewrites()`: what they promise is what a rerun measures."""
+
+import numpy as np
+import pytest
+from support import HAS_GPU, M
+from support.cells import Notebook
+
+import memexplorer as mx
+
+WASTE = "p = cp.sin(big)\nq = cp.cos(big)\nr = p * q + p\ny = (r * r - q).sum(1)"
+BIG = "big = make(2048, 1024)"  # 8 MiB
+
+
+@pytest.fixture(autouse=True)
+def computes(xp):
+    if xp is not np and not HAS_GPU:
+        pytest.skip("the stand-in computes nothing, so no plan passes its check")
+
+
+def rerun(shell, made, plan):
+    cells = made.notebook.edited(plan.edits)
+    cells[made.measured] = cells[made.measured].partition("\n")[2]
+    return Notebook(shell, cells, made.measured).report
+
+
+def test_the_promise_is_kept(shell, case, usage):
+    made = case(WASTE, BIG)
+    plan = made.report.plan()
+    assert (plan.verify().ok, plan.fits, plan.removes) == (True, True, ["p", "q", "r"])
+    assert plan.peak_before == usage(made.report).peak_bytes >= 32 * M
+    assert plan.floor == pytest.approx(2048 * 4, abs=1024)
+    assert plan.before == "del p, q, r"
+    assert sum(step.saved_bytes for step in plan.steps) == plan.peak_before - plan.peak_after
+    assert {step.cell for step in plan.steps} == set(plan.edits) == {made.report.cell}
+    assert plan.edits[made.report.cell].startswith("%%gpumem")
+    assert "-p = cp.sin(big)" in plan.diff
+    made.assert_right(plan.edits, plan.removes)
+    after = usage(rerun(shell, made, plan)).peak_bytes
+    assert after == pytest.approx(plan.peak_after, abs=M / 2)
+    assert after < plan.peak_before / 4
+
+
+@pytest.mark.parametrize(("budget", "size"), [("28 MiB", 28 * M), ("12mib", 12 * M), (5 * M, 5 * M)])
+def test_a_budget_is_met(shell, case, usage, budget, size):
+    made = case(WASTE, BIG)
+    plan = made.report.plan(budget)
+    assert (plan.fits, len(plan.steps) <= 2) == (True, True)
+    assert usage(rerun(shell, made, plan)).peak_bytes <= size
+
+
+def test_a_budget_that_is_met_already_or_cannot_be(case):
+    report = case("y = cp.exp(cp.sin(big))", BIG).report
+    assert (report.plan("1 GiB").edits, report.plan("1 GiB").fits) == ({}, True)
+    plan = report.plan("2 MiB")
+    assert (plan.fits, plan.floor) == (False, 8 * M)
+    assert "6 MiB over the budget" in repr(plan)
+    assert "the results alone take 8 MiB" in repr(plan)
+    with pytest.raises(ValueError, match="lots"):
+        report.plan("lots")
+
+
+def test_it_says_what_is_in_the_way(case):
+    plan = case("y = len(copy.deepcopy([big, big * 2]))", f"import copy\n{BIG}").report.plan()
+    assert (plan.edits, plan.verify().ok) == ({}, False)
+    assert "`copy.deepcopy([big, big * 2])` sets the peak, and is not understood" in repr(plan)
+
+
+def test_lines_that_do_not_set_the_peak_are_left_alone(case):
+    plan = case("small = cp.exp(cp.sin(z))\ny = cp.exp(cp.sin(big))", BIG).report.plan()
+    assert [step.line for step in plan.steps] == [3]
+
+
+def test_peaks_of_equal_height_fall_together(case):
+    plan = case("big += cp.exp(cp.sin(big))\nprint()\nbig -= cp.exp(cp.cos(big))", BIG).report.plan()
+    assert {step.line for step in plan.steps} == {2, 4}
+    assert plan.peak_after <= plan.peak_before / 2
+
+
+def test_what_has_a_price_is_a_choice(shell, case, usage):
+    made = case("big = cp.exp(cp.sin(big) + 1)", BIG)
+    plan = made.report.plan()
+    (choice,) = plan.choices
+    assert (plan.peak_after, choice.line) == (pytest.approx(8 * M, rel=0.01), 2)
+    assert choice.saved_bytes == pytest.approx(8 * M, rel=0.01)
+    assert "overwritten" in choice.message
+    assert usage(rerun(shell, made, plan.taking(choice))).peak_bytes < M / 4
+    assert case("big = cp.exp(cp.sin(big) + 1)", f"{BIG}\nhead = big[:5]").report.plan().choices == []
+    with pytest.raises(ValueError, match="choices"):
+        plan.taking(plan.steps[0])
+
+
+def test_one_plan_edits_several_cells(case):
+    first, second = (f"def {f}(v):\n    print()\n    return cp.exp(cp.{f}(v))" for f in ("sin", "cos"))
+    made = case("big += sin(big)\nbig += cos(big)", BIG, first, second)
+    plan = made.report.plan()
+    assert set(plan.edits) == {made.report.cell - 2, made.report.cell - 1}
+    made.assert_right(plan.edits)
+
+
+def test_a_silent_cell_and_a_function_from_before_the_extension(shell, xp):
+    shell.run(f"import {xp.__name__} as cp\nbig = cp.ones(2**20)")
+    home = shell.run("class A:\n    def f(self, v):\n        print()\n        return cp.exp(cp.sin(v))")
+    shell.run("%load_ext memexplorer")
+    shell.run("y = A().f(big)")
+    plan = mx.recording().reports[-1].plan()
+    assert (list(plan.edits), plan.peak_after) == ([home], pytest.approx(8 * M, rel=0.01))
+
+
+def test_a_cell_that_ran_twice_has_the_same_plan(shell, case):
+    made = case("y = cp.exp(cp.sin(big))", BIG)
+    first = made.report.plan()
+    shell.run(made.notebook.cells[-1])
+    second = shell.names["report_"].plan()
+    assert list(second.edits.values()) == list(first.edits.values()) != []
+    assert second.verify().ok
+
+
+def test_a_later_cell_makes_a_plan_stale(shell, case):
+    report = case(WASTE, BIG).report
+    early = report.plan()
+    shell.run("kept = q[0].copy()")
+    assert "ask again" in early.verify().reason
+    assert (report.plan().removes, report.plan().verify().ok) == (["p", "r"], True)
+
+
+def test_a_function_in_a_file_gets_a_diff(xp, usage):
+    def work():
+        first = xp.ones(M)
+        return xp.exp(xp.sin(first))
+
+    with mx.track() as report:
+        kept = work()
+    plan = report.plan()
+    assert (list(plan.edits), plan.verify().ok) == ([__file__], True)
+    assert plan.peak_after == pytest.approx(8 * M, rel=0.05)
+    assert {rewrite.cell for rewrite in report.rewrites()} == {None}
+
+
+def test_the_five_kinds_of_rewrite(case, xp):
+    found = case(WASTE + "\nv = cp.cumsum(y)", BIG).rewrites()
+    wanted = {"inplace", "free_early", "chunk", *["fuse"] * (xp is not np)}
+    assert wanted <= {rewrite.kind for rewrite in found} <= {*wanted, "all"}
+    found = case("y = a * w @ w[0]\nv = cp.exp(cp.sin(z))").rewrites()
+    (both,) = (rewrite for rewrite in found if rewrite.kind == "all")
+    assert sum(line.startswith("-") for line in both.diff.split("\n")[2:]) == 2
+
+
+def test_overwriting_an_input_is_labelled(case):
+    found = case("x = cp.exp(cp.sin(x) + 1)").rewrites()
+    assert {bool(rewrite.assumes) for rewrite in found} == {False, True}
+    assert not found[0].assumes
+
+
+def test_a_saved_recording_has_no_plans(case, tmp_path):
+    case("y = cp.exp(cp.sin(big))", BIG)
+    mx.recording().save(tmp_path / "run.mxr")
+    plan = mx.load(tmp_path / "run.mxr").reports[-1].plan()
+    assert (plan.edits, plan.peak_before) == ({}, pytest.approx(16 * M, rel=0.01))
