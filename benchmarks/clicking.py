@@ -22,6 +22,11 @@ START = f"""import numpy, {LIBRARY} as xp
 rng = numpy.random.default_rng(7)
 def R(*shape, t="f8"): return xp.asarray(rng.random(shape).astype(t))"""
 
+ROW = (
+    "{name:16}{before:6.0f} -> {after:4.0f} MiB (promised {promised:4.0f}){removed:5.0%} removed"
+    "{faster:6.2f}x faster  card {card:.3f} s  check {check:.1f} s  {same} "
+)
+
 
 def wait():
     if HAS_GPU:
@@ -125,10 +130,8 @@ def main(programs, names=()):
         plan = row.pop("plan")
         rows.append(row)
         print(
-            f"{name:16}{row['before']:6.0f} -> {row['after']:4.0f} MiB (promised {row['promised']:4.0f})"
-            f"{row['removed']:5.0%} removed{row['faster']:6.2f}x faster  card {row['card'] * 1e3:3.0f} ms"
-            f"  check {row['check']:.1f} s  {'equal' if row['equal'] else 'DIFFERS'}  "
-            + " ".join(dict.fromkeys(step.kind for step in plan.steps)),
+            ROW.format(name=name, **row, same="equal" if row["equal"] else "DIFFERS"),
+            *dict.fromkeys(step.kind for step in plan.steps),
             flush=True,
         )
         if path := os.getenv("MEMEXPLORER_DIFFS"):
@@ -138,6 +141,7 @@ def main(programs, names=()):
     print(
         f"median {middle['removed']:.0%} removed, {sum(row['removed'] > 0.5 for row in rows)} of "
         f"{len(rows)} over half; median {middle['faster']:.2f}x faster, slowest "
-        f"{min(row['faster'] for row in rows):.2f}x; {sum(row['kept'] for row in rows)} promises kept; "
+        f"{min(row['faster'] for row in rows):.2f}x; "
+        f"{sum(row['kept'] for row in rows)} promises kept; "
         f"{sum(row['equal'] for row in rows)} equal"
     )

@@ -101,38 +101,96 @@ def test_the_dashboard(notebook):
     expect(nb.output(5)).to_have_text("[]")
 
 
+def click(nb, index, name, answer):
+    nb.output(index).get_by_role("button", name=name).click()
+    expect(nb.output(index)).to_contain_text(answer)
+
+
 def click_a_fix(nb):
     original = nb.source(2)
-    nb.run(0, 1, 2)
+    nb.run(0, 1, 2, 2)
     nb.select(3)
-    card = nb.output(2)
-    card.get_by_role("button", name="In place").click()
-    expect(card).to_contain_text("peak 64 MiB → 32 MiB")
-    assert nb.source(2) == "%%gpumem\n# 😀\ny = xp.sin(x)\nxp.exp(y, out=y)"
+    click(nb, 2, "Fix: 64 → 32 MiB", "Changed In[4]: peak 64 MiB → 32 MiB")
+    assert "# 😀" in nb.source(2) != original
     assert nb.source(3) == "other = 1"
-    card.get_by_role("button", name="Undo").click()
-    expect(card).to_contain_text("is as it was")
+    click(nb, 2, "Undo", "is as it was")
     assert nb.source(2) == original
 
-    card.get_by_role("button", name="In place").click()
-    expect(card).to_contain_text("Changed In[3]")
+    click(nb, 2, "Fix", "Changed In[4]")
     nb.run(2)
-    expect(card).to_contain_text("the peak was 64 MiB; now it is 32 MiB")
+    expect(nb.output(2)).to_contain_text("was 64 MiB; now it is 32 MiB, against 32 MiB promised")
     nb.cell(2).locator(".cm-content").click()
     nb.page.keyboard.press("Control+z")
     assert nb.source(2) == original
 
     nb.run(2)
-    nb.page.evaluate("() => panel.model.sharedModel.cells[2].updateSource(0, 0, ' ')")
-    card.get_by_role("button", name="In place").click()
-    expect(card).to_contain_text("edited since it ran")
-    assert nb.source(2) == " " + original
+    nb.page.evaluate("() => panel.model.sharedModel.cells[2].updateSource(0, 0, '#')")
+    click(nb, 2, "Fix", "edited since it ran")
+    assert nb.source(2) == "#" + original
 
 
-# On a busy machine the check can time the rewrite as slower, which would take a second click.
-NO_TRADES = "from memexplorer.rewrite.plan import Outcome\nOutcome.is_trade = False\n"
-FIXABLE = (NO_TRADES + "x = xp.ones(4 * M)", "%%gpumem\n# 😀\ny = xp.exp(xp.sin(x))", "other = 1")
+# On a busy machine the check can time a fix as slower, and another would take its place.
+STEADY = "import memexplorer.rewrite.fix as fix; fix.SLOWEST = 100\nx = xp.ones(4 * M)"
+FIXABLE = (STEADY, "%%gpumem\n# 😀\ny = xp.exp(xp.sin(x))", "other = 1")
 
 
 def test_a_click_rewrites_the_right_cell(notebook):
     click_a_fix(notebook(*FIXABLE))
+
+
+def test_copies_moves_and_reruns(notebook):
+    nb = notebook(*FIXABLE)
+    original = nb.source(2)
+    nb.run(0, 1, 2)
+    expect(nb.output(2).get_by_role("button", name="Fix")).to_be_visible()
+    nb.command("notebook:duplicate-below")
+    click(nb, 3, "Fix", "Changed")
+    assert nb.source(2) == original != nb.source(3)
+
+    nb.select(3)
+    nb.command("notebook:move-cell-down")
+    click(nb, 4, "Undo", "is as it was")
+    assert (nb.source(3), nb.source(4)) == ("other = 1", original)
+
+    nb.output(4).get_by_role("button", name="Fix").dblclick()
+    expect(nb.output(4)).to_contain_text("Changed")
+    nb.run(4, 4)
+    click(nb, 4, "Undo", "is as it was")
+    assert nb.source(2) == nb.source(4) == original
+
+
+def test_one_click_edits_several_cells_and_a_choice_takes_another(notebook):
+    function = "def {0}(v):\n    print(end='')\n    return xp.exp(xp.{0}(v))"
+    cells = [*map(function.format, ("sin", "cos")), "%%gpumem\nx += sin(x)\nx += cos(x)"]
+    nb = notebook(STEADY, *cells, "%%gpumem\nx = xp.exp(xp.sin(x))")
+    nb.run(0, 1, 2, 3, 4)
+    click(nb, 4, "Fix: 64 → 32 MiB", "Run In[3] and In[4], and then this cell")
+    assert [nb.source(i) == cell for i, cell in enumerate(cells, 2)] == [False, False, True]
+    click(nb, 4, "Undo", "In[3] and In[4] are as they were")
+    assert [nb.source(i) for i in (2, 3, 4)] == cells
+
+    nb.run(5)
+    click(nb, 5, "Fix: 64 → 32 MiB", "A choice, for 32 MiB less")
+    click(nb, 5, "Apply anyway", "peak 64 MiB → 0 B")
+    nb.run(5)
+    expect(nb.output(5)).to_contain_text("was 64 MiB; now it is 0 B")
+    click(nb, 5, "Undo", "is as it was")
+    assert nb.source(5) == "%%gpumem\nx = xp.exp(xp.sin(x))"
+
+
+def test_where_buttons_cannot_work_the_magic_shows(notebook):
+    nb = notebook(*FIXABLE, "time.sleep(60)")
+    nb.run(0, 1, 2)
+    card, magic = nb.output(2), nb.output(2).get_by_text("%gpumem fix 3")
+    expect(magic).to_be_hidden()
+    trust = "trusted => { panel.content.widgets[2].model.trusted = trusted; }"
+    nb.page.evaluate(trust, False)
+    expect(magic).to_be_visible()
+    expect(card.get_by_role("button")).to_be_hidden()
+    nb.page.evaluate(trust, True)
+
+    nb.run(4, wait=False)
+    click(nb, 2, "Fix", "Waiting for the kernel")
+    nb.page.evaluate("() => panel.sessionContext.restartKernel()")
+    expect(card).to_contain_text("The kernel has stopped")
+    expect(magic).to_be_visible()

@@ -20,7 +20,9 @@ def imports(path):
 
 def test_imports_point_upwards():
     files = [
-        (i, path) for i, part in enumerate(ORDER) for path in ROOT.glob(f"memexplorer/{part}/**/*.py")
+        (i, path)
+        for i, part in enumerate(ORDER)
+        for path in ROOT.glob(f"memexplorer/{part}/**/*.py")
     ]
     assert len(files) > 20
     for rank, path in files:

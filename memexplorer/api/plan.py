@@ -33,10 +33,10 @@ class Verdict(Shown):
 
 def _verdict(analysis: Analysis, fix: Fix) -> Verdict:
     o = analysis.verify(fix)
-    peaks = (fix.peak_before, fix.peak_after) if o.ok else (None, None)
+    before, after = (fix.peak_before, fix.peak_after) if o.ok else (None, None)
     if o.ok and fix.saving * 100 < fix.peak_before and fix.measured:  # other lines set the peak
-        peaks = (fix.measured[0].peak_before, fix.measured[0].peak_after)
-    return Verdict(o.ok, o.reason, *peaks, o.time_ratio, o.max_error, o.estimated, o)
+        before, after = fix.measured[0].peak_before, fix.measured[0].peak_after
+    return Verdict(o.ok, o.reason, before, after, o.time_ratio, o.max_error, o.estimated, o)
 
 
 class Plan(Shown):
@@ -47,7 +47,7 @@ class Plan(Shown):
 
     @property
     def edits(self) -> dict[int | str, str]:
-        """The whole new text of each cell, by its execution count, and of each file, by its path."""
+        """The whole new text of each cell by its execution count, and of each file by its path."""
         return {s.file if s.cell is None else s.cell: text for s, text in self._fix.edits.items()}
 
     @property

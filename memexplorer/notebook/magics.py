@@ -25,6 +25,7 @@ from ..views.card import space_title
 from ..views.parts import Headline, Note, Page, Snippet
 from .arguments import CELL, LINE
 from .cells import Cells, show
+from .clicks import Clicks
 from .fixes import Fixes
 
 _loaded: "Commands | None" = None
@@ -46,6 +47,7 @@ class Commands:
     def __init__(self, cells: Cells) -> None:
         self.cells, self.session = cells, cells.session
         self._fixes = Fixes(cells)
+        self._clicks = Clicks(self._fixes)
 
     def answer(self, line: str) -> Page | None:
         arguments = LINE.read("help" if {"-h", "--help"} & set(line.split()) else line)
@@ -76,7 +78,7 @@ class Commands:
         try:
             if message["command"].startswith("fix"):
                 with own_work():
-                    page = self._fixes.clicked(message, send)
+                    page = self._clicks.answer(message, send)
             else:
                 page = self.answer(message["command"]) or say("Done.")
         except (UsageError, ValueError) as error:

@@ -58,8 +58,8 @@ class CellSources:
         # It ran before we were loaded. What IPython compiled differs from it in its magics.
         code = "".join(linecache.getlines(file))
         raw = "".join(self._shell.history_manager.input_hist_raw[number : number + 1])
-        lines = (split_lines(text.strip()) for text in (raw, code))
-        is_same = all(a == b or "get_ipython()" in b for a, b in zip_longest(*lines, fillvalue=""))
+        pairs = zip_longest(split_lines(raw.strip()), split_lines(code.strip()), fillvalue="")
+        is_same = all(a == b or "get_ipython()" in b for a, b in pairs)
         offset = header.blank_lines(split_lines(raw))
         self._by_file[file] = Cell(number, raw, offset) if is_same else Cell(number, code)
         return self._by_file[file]

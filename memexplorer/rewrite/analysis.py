@@ -16,8 +16,8 @@ from ..diagnose.holders import collector_off
 from ..diagnose.out_of_memory import PostMortem
 from ..sources import session as sessions
 from .build.evidence import Evidence
-from .build.statements import MOST_WORK as MOST_FOR_A_GRAPH
-from .build.statements import build
+from .build.flow import MOST_WORK as MOST_FOR_A_GRAPH
+from .build.flow import build
 from .fix import Fix, Outcome, Progress, Step, step_of
 from .graph import Graph
 from .memory import Profile
@@ -34,6 +34,7 @@ VIEWS = {
     "all": set(PASSES),
 }
 _MOST_ROUNDS, _MOST_REMEMBERED, _MOST_CHOICES, _MOST_PROFILES = 5, 6, 3, 80
+_UNSEEN = "its code was not seen: run it as a cell, or in `with mx.track():`"
 _recent: "deque[Analysis]" = deque()
 
 
@@ -125,12 +126,8 @@ class Analysis:
         before, missing = self._peaks(start)
         entry, state = self.span.entry, State(start)
         if entry is None or not start.graph.nodes:
-            why = ["its code was not seen: run it as a cell, or in `with mx.track():`"] * (
-                entry is None
-            )
-            return Fix(
-                state, state, options, None, before, missing, why, is_finished=start.graph.is_whole
-            )  # type: ignore[arg-type]
+            why, is_finished = [_UNSEEN] * (entry is None), start.graph.is_whole
+            return Fix(state, state, options, None, before, missing, why, is_finished=is_finished)
         notebook = self.notebook
         if (known := self._fixes.get((options, False))) and (
             known.is_finished or self._work.get(options) == most_work
@@ -195,7 +192,7 @@ class Analysis:
         return fix.outcome
 
     def checked(self, options: Options, say: Progress = lambda _: None) -> Fix:
-        """The best fix that passes its check. A change that fails it, or is slow, makes way for others."""
+        """The best fix that passes its check. A change that fails, or is slow, makes way."""
         say("Looking for a fix…")
         first = fix = self.best(options)
         if known := self._fixes.get((options, True)):

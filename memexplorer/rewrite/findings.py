@@ -19,7 +19,7 @@ from .emit import piece
 from .fix import Fix
 from .graph import NEVER, Array
 from .ops.table import ELEMENTWISE
-from .passes.kernel import operands
+from .passes.site import operands
 from .search import Options
 
 CARD_WORK, _FAILURE_WORK = 3000, 80_000  # in expressions; a card's take about 50 ms
@@ -122,9 +122,9 @@ def _widenings(analysis: Analysis) -> Iterator[Finding]:
         if cost >= 2 * MIB and ".astype(" not in wide:
             line, source = node.tree.lineno, node.turn.text.source
             message = (
-                f"On line {line}{_of(source, analysis.span)}, `{wide}` is {dtypes[widest]} and widens "
-                f"`{small}` from {dtypes[narrow]}: {format_size(cost)} more, here and in every "
-                f'result made from it. Convert it with `.astype("{dtypes[narrow]}")`.'
+                f"On line {line}{_of(source, analysis.span)}, `{wide}` is {dtypes[widest]} and "
+                f"widens `{small}` from {dtypes[narrow]}: {format_size(cost)} more, here and in "
+                f'every result made from it. Convert it with `.astype("{dtypes[narrow]}")`.'
             )
             yield Finding("widening", cost, source.cell, line, message)
 

@@ -2,7 +2,6 @@
 
 import difflib
 import functools
-import zlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -50,7 +49,7 @@ class Fix:
     state: State
     start: State
     options: Options
-    notebook: Notebook
+    notebook: Notebook | None
     peak_before: int
     unexplained: int  # what the recorded peak had that the model lacks
     obstacles: list[str]  # why it goes no lower
@@ -73,7 +72,7 @@ class Fix:
 
     @functools.cached_property
     def floor(self) -> int:
-        if not self.start.profile.graph.nodes:
+        if self.notebook is None:
             return 0
         results = self.notebook.floor(self.start.profile)
         return min(results, self.state.profile.kept, self.peak_after)
@@ -91,11 +90,6 @@ class Fix:
         """Each text's new version, with the line ends that it had; the cells in their order."""
         found = sorted(self.state.edits.items(), key=lambda pair: pair[0].cell or 0)
         return {s: new.replace("\n", "\r\n") if "\r\n" in s.text else new for s, new in found}
-
-    @property
-    def key(self) -> str:
-        """Names it in a button."""
-        return f"{zlib.crc32(''.join(self.edits.values()).encode(errors='replace')):x}"
 
     @functools.cached_property
     def removes(self) -> list[str]:
@@ -135,12 +129,12 @@ class Fix:
         return found
 
     def verify(self, session: Session, say: Progress, known: dict[object, Measured]) -> Outcome:
-        """Check each change against the code before it. `known` keeps the results for other fixes."""
+        """Check each change against the code before it. `known` keeps results for other fixes."""
         path = [state for state in self.state.path if state.change and state.change.computes]
         ratio, costs, self.measured = 1.0, dict[Change, float](), []
         for number, state in enumerate(path, 1):
             change, before = state.change, state.previous
-            assert change and before
+            assert change and before and self.notebook
             say(f"Checking step {number} of {len(path)}…")
             key = (*change.key, change.helper, tuple(before.edits.values()))
             try:
@@ -167,14 +161,14 @@ class Fix:
             else "numpy"
         )
         is_slow = ratio > SLOWEST and (ratio - 1) * self.start.profile.seconds > _UNNOTICED[library]
-        error, ulps = max(((m.error, m.ulps) for m in self.measured), default=(0, 0))
+        worst, ulps = max(((m.error, m.ulps) for m in self.measured), default=(0, 0))
         estimated = bool(self.unexplained) or not path or any(m.share < 1 for m in self.measured)
         culprit = max(costs, key=costs.__getitem__) if is_slow else None
-        return Outcome(True, "the results agree", ratio, error, estimated, ulps, is_slow, culprit)
+        return Outcome(True, "the results agree", ratio, worst, estimated, ulps, is_slow, culprit)
 
 
 def _time_ratio(state: State, found: Measured) -> float:
-    """What a change does to the time of the whole cell, given the share that its statements have."""
+    """What a change does to the whole cell's time, given its statements' share of that."""
     change, before = state.change, state.previous
     assert change and before
     graph, total = before.profile.graph, before.profile.seconds + 1e-12

@@ -16,19 +16,7 @@ OLDER, NEVER = -1, 1 << 40  # times before and after the run; the others count i
 Axes: TypeAlias = tuple[Hashable, ...]
 Shape: TypeAlias = tuple[int, ...]
 SHOWN = "the displayed value"
-
-
-_SPECIFIC = {
-    "finally",
-    "KeyboardInterrupt",
-    "MemoryError",
-    "OutOfMemoryError",
-    "ImportError",
-    "OSError",
-}
-_SPECIFIC |= {"ValueError", "TypeError", "KeyError", "IndexError", "LookupError", "StopIteration"}
-_SPECIFIC |= {"ArithmeticError", "ZeroDivisionError", "FloatingPointError", "OverflowError"}
-_SPECIFIC |= {"RuntimeError", "LinAlgError", "FileNotFoundError", "TimeoutError"}
+_SPECIFIC = ("Error", "Interrupt", "Iteration", "finally")  # endings of what a handler may name
 
 
 class NotUnderstoodError(Exception):
@@ -53,9 +41,7 @@ class Buffer:
     born: int
     last: int
     is_new: bool = False  # its maker gives new memory whatever the inputs
-    is_read: bool = (
-        False  # for an older one: the run uses or deletes it, and does not just replace it
-    )
+    is_read: bool = False  # the run uses or deletes it, and does not just replace it
     serial: int = 0  # the recorder's, for an older one
     copies: int = 1  # more than one where it piles up in a loop
     escapes: int = NEVER  # when something that we do not follow may first refer to it
@@ -76,6 +62,12 @@ class Array:
     node: "Node | None" = None
     is_temporary: bool = False
     is_doubtful: bool = False  # on another path through the code it is of another kind
+
+    @property
+    def tree(self) -> Any:
+        """The expression that gave it."""
+        assert self.node
+        return self.node.tree
 
     @property
     def ndim(self) -> int:
@@ -170,11 +162,10 @@ class Turn:
     is_aside: bool = False  # it is in a branch that we follow, but take not to have run
     weight: int = 1  # how many runs it stands for
     inner: list["Turn"] = field(default_factory=list)  # of the statements inside it
-    times: dict[ast.AST, tuple[int, int]] = field(
-        default_factory=dict
-    )  # of each expression's nodes
-    values: dict[ast.AST, Any] = field(default_factory=dict)
-    nodes: dict[ast.AST, "Node"] = field(default_factory=dict)
+    # For each of its expressions: the times of its nodes, its value, and its own node.
+    times: dict[Any, tuple[int, int]] = field(default_factory=dict)
+    values: dict[Any, Any] = field(default_factory=dict)
+    nodes: dict[Any, "Node"] = field(default_factory=dict)
 
     @property
     def text(self) -> Text:
@@ -188,7 +179,8 @@ class Turn:
     @property
     def is_hushed(self) -> bool:
         """Whether a failed `assert` in it might pass unnoticed."""
-        return not self.handled <= _SPECIFIC
+        broad = ("AssertionError", "Exception")
+        return any(name in broad or not name.endswith(_SPECIFIC) for name in self.handled)
 
     def outwards(self) -> Iterator["Turn"]:
         turn: Turn | None = self
@@ -225,6 +217,10 @@ class Node:
     launch: float = 0  # seconds of Python and driver,
     work: float = 0  # and seconds that grow with the data
     weight: int = 1  # how many runs it stands for
+
+    @property
+    def bulk(self) -> int:
+        return max((x.nbytes for x in (*self.inputs, *self.outputs)), default=0)
 
     @property
     def seconds(self) -> float:

@@ -190,7 +190,11 @@ def _reflects(tree: ast.AST) -> set[str] | None:
     explained: set[ast.AST] = set()
     for node in walk(tree):
         match node:
-            case ast.Call(ast.Name("eval" | "exec") as name, [ast.Constant(str(code)), *_]) | ast.Subscript(ast.Call(ast.Name("globals" | "locals") as name), ast.Constant(str(code))):  # fmt: skip
+            case ast.Call(
+                ast.Name("eval" | "exec") as name, [ast.Constant(str(code)), *_]
+            ) | ast.Subscript(
+                ast.Call(ast.Name("globals" | "locals") as name), ast.Constant(str(code))
+            ):
                 found.update(WORD.findall(code))
                 explained.add(name)
             case ast.Call(ast.Name("vars") as name, [_]):
@@ -236,7 +240,7 @@ class Liveness:
         self._block = functools.cache(lambda key: _Block(self._blocks[key]))
         self._reflects = functools.cache(_reflects)
 
-    def is_top_level(self, statement: ast.stmt) -> bool:
+    def is_top_level(self, statement: ast.AST) -> bool:
         return self._text.scope(statement) is self._text.tree
 
     def _tries_around(self, statement: ast.stmt) -> list[ast.Try | ast.TryStar]:
@@ -311,7 +315,7 @@ class Liveness:
         return False
 
 
-def _bound_by(statement: ast.stmt) -> set[str]:
+def _bound_by(statement: ast.AST) -> set[str]:
     """The names that a statement assigns itself, and not by those inside it."""
     parts = (part for part in ast.iter_child_nodes(statement) if not isinstance(part, ast.stmt))
     return set().union(*map(writes, parts))

@@ -12,14 +12,16 @@ from dataclasses import dataclass, field
 from ..core.operands import Entry, Source
 from ..core.stacks import split_lines
 from .build.evidence import Evidence
+from .build.flow import build
 from .build.machine import FAILURES
-from .build.statements import build
+from .callers import problems
 from .emit import BlockedError, Change, code_of, indented, piece
 from .graph import Array, Node, kinds_of
 from .memory import Profile
-from .notebook import Notebook, data_names, problems
+from .notebook import Notebook, data_names
 from .passes import algebra, fuse, inline, layout, masks, release, reuse, tile
-from .passes.site import Aim, Site, against_handlers
+from .passes.guards import against_handlers
+from .passes.site import Aim, Site
 
 Pass = Callable[[Site], Iterator[Change]]
 PASSES: dict[str, Pass] = {
@@ -181,7 +183,9 @@ class Search:
     def _is_enough(self, state: State) -> bool:
         if self.options.budget is not None:
             return state.peak <= self.options.budget
-        return state.peak - min(state.profile.kept, self._floor) <= self._step
+        # What the tiles of a loop take is not worth further edits inside it.
+        margin = self._step * (4 if any(change.tile for change in state.changes) else 1)
+        return state.peak - min(state.profile.kept, self._floor) <= margin
 
     def _descend(self, state: State, order: tuple[str, ...], found: list[State]) -> State:
         while not self._is_enough(state) and len(state.path) < _MOST_STEPS:
@@ -293,7 +297,7 @@ class Search:
                 return None
             owner = change.text.scope(change.statements[0])
             if isinstance(owner, ast.FunctionDef) and (change.computes or change.guards):
-                self._notebook.check_callers(self.start.profile.graph, edits, owner.name, source)
+                self._notebook.callers.check(self.start.profile.graph, edits, owner.name, source)
         except BlockedError as error:
             site.reasons.append(str(error))
             return None

@@ -122,6 +122,11 @@ class Text:
         """What stands before a statement on its first line."""
         return self.text[self._starts[statement.lineno - 1] : self.start(statement)]
 
+    def head_of(self, statement: Any) -> str:
+        """What stands before a statement's value, such as `y = ` or `return `."""
+        head = self.between(self.start(statement), self.start(statement.value)).rstrip("( \n")
+        return f"{head} ".lstrip()
+
     def comment(self, statement: Any) -> str:
         """What follows a statement on its last line."""
         return self.text[self.end(statement) : self._starts[statement.end_lineno] - 1].rstrip()

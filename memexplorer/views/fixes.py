@@ -3,13 +3,13 @@
 import math
 
 from ..core import queries
-from ..core.record import Record
+from ..core.record import Applied, Record
 from ..core.sizes import MIB, format_size
 from ..core.spans import Span
 from ..diagnose.hidden import listing
 from ..rewrite.fix import Fix, Outcome, Step
 from . import palette
-from .parts import Button, Fold, Live, Note, Part, Snippet
+from .parts import Button, Fold, Live, Note, Page, Part, Snippet
 
 _DIFF_LINES = 150
 
@@ -51,7 +51,8 @@ def limit(fix: Fix, budget: int | None = None) -> str:
         results = (
             f"the results alone take {floor}" if fix.floor >= MIB / 16 else "nothing large is kept"
         )
-        return f"{over}That is {'at' if rest * 50 <= fix.peak_before else 'close to'} the floor: {results}."
+        near = "at" if rest * 50 <= fix.peak_before else "close to"
+        return f"{over}That is {near} the floor: {results}."
     why = "; ".join(fix.obstacles[:2]) or "its arrays are all needed at once"
     results = f"The results take {floor}, but it" if fix.floor >= MIB / 16 else "It"
     return f"{over}{results} goes no lower: {why}."
@@ -70,19 +71,61 @@ def is_clickable(span: Span, fix: Fix) -> bool:
     return span.is_cell and all(source.cell is not None for source in fix.edits)
 
 
+def page(*parts: Part) -> Page:
+    return Page(list(parts), framed=False, max_bytes=60_000)
+
+
+def result(fix: Fix) -> str:
+    assert fix.outcome
+    return verdict(fix.outcome, fix.peak_before, fix.peak_after) + conditions(fix)
+
+
+def change(fix: Fix) -> Part:
+    return Fold("the change", [*diffs(fix), Note(limit(fix) + conditions(fix))])
+
+
+def _apply(span: Span, fix: Fix, magic: str) -> Button:
+    return Button(
+        f"Fix: {from_to(fix.peak_before, fix.peak_after)}", f"fix apply {span.start} 1", magic
+    )
+
+
+def undo(span: Span) -> Button:
+    return Button("Undo", f"fix undo {span.start}", "-")
+
+
 def button(span: Span, fix: Fix) -> list[Part]:
     """For a card: the one button, with the change beside it."""
     magic = f"fix {span.cell or ''}".strip()
     if not fix.is_finished:
         return [Button("Find a fix", f"fix find {span.start}", magic)] if span.is_cell else []
-    peaks = from_to(fix.peak_before, fix.peak_after)
+    if is_clickable(span, fix):
+        return [_apply(span, fix, magic), change(fix)]
     details = [*diffs(fix), Note(limit(fix) + conditions(fix))]
-    if not is_clickable(span, fix):
-        return [Fold(f"A fix: {peaks}", details, in_text=True)]
-    return [
-        Button(f"Fix: {peaks}", f"fix apply {span.start} {fix.key}", magic),
-        Fold("the change", details),
-    ]
+    return [Fold(f"A fix: {from_to(fix.peak_before, fix.peak_after)}", details, in_text=True)]
+
+
+def listed(span: Span, fix: Fix) -> list[Part]:
+    """For `%gpumem fix`: the plan, with its button if it has passed its check."""
+    parts = summary(fix, [], None)
+    if fix.changes and fix.outcome and fix.outcome.ok and is_clickable(span, fix):
+        parts.append(
+            Note("", "", [Live(f"fix listed {span.start}", [_apply(span, fix, "apply 1")])])
+        )
+    return parts
+
+
+def offered_choices(span: Span, choices: list[Step]) -> list[Part]:
+    def buttons(number: int) -> list[Part]:
+        return [Button("Apply anyway", f"fix apply {span.start} {number}", f"apply {number}")]
+
+    return [choice(step, *buttons(n) * span.is_cell) for n, step in enumerate(choices, 2)]
+
+
+def done(applied: Applied) -> Part:
+    others = [source.file for source in applied.edits if source != applied.span.source]
+    then = f"Run {' and '.join(others)}, and then this cell." if others else "Run it to see."
+    return Note(f"{applied.message} {then}", palette.GOOD, [undo(applied.span)])
 
 
 def offer(span: Span, message: str, fix: Fix) -> Part:
@@ -119,24 +162,26 @@ def since_the_fix(record: Record, span: Span, space: int | None) -> list[Part]:
     applied = record.fixed.get(span.source.text.strip()) if span.source else None
     if applied is None or space is None or applied.span.start >= span.start:
         return []
-    undo = [Button("Undo", f"fix undo {applied.span.start}", "-")] * bool(applied.cells)
+    buttons = [undo(applied.span)] * bool(applied.cells)
     ran = [
         s.source for s in record.spans if s.source and applied.span.start < s.start <= span.start
     ]
     for source, text in applied.edits.items():
         if not any(s.text.strip() == text.strip() or (s.id and s.id == source.id) for s in ran):
             return [
-                Note(f"The fix is not in effect yet: run {source.file} first.", palette.GREY, undo)
+                Note(
+                    f"The fix is not in effect yet: run {source.file} first.", palette.GREY, buttons
+                )
             ]
     now = span.tally(space).peak
     own = now if (own := queries.own_peak(record, span, space)) is None else own
     is_credited = abs(own - applied.promised) < abs(now - applied.promised) - (1 << 14)
     measured = own if is_credited else now
     sentence = (
-        f"Before the fix, in {applied.span.title}, the peak was {format_size(applied.before)}; now it "
-        f"is {format_size(measured)}, against {format_size(applied.promised)} promised"
+        f"Before the fix, in {applied.span.title}, the peak was {format_size(applied.before)}; "
+        f"now it is {format_size(measured)}, against {format_size(applied.promised)} promised"
     )
     if is_credited:
         sentence += " (without credit for freeing an earlier run's results)"
     is_good = measured < applied.before and not span.error
-    return [Note(f"{sentence}.", palette.GOOD if is_good else palette.GREY, undo)]
+    return [Note(f"{sentence}.", palette.GOOD if is_good else palette.GREY, buttons)]

@@ -235,7 +235,7 @@ class Button:
 
 @dataclass
 class Live:
-    """Parts that the kernel's answer to a click replaces. On coming into view, it sends `command`."""
+    """Parts that the answer to a click replaces. On coming into view, it sends `command`."""
 
     command: str
     parts: Sequence[Part]
@@ -244,7 +244,8 @@ class Live:
         session = sessions.current()
         key = session.shell.offer_buttons() if session else None
         attributes = f'class="mx-live" data-mx="{key}" data-command="{html.escape(self.command)}"'
-        return f'<div {attributes} style="margin-top:3px">{"".join(p.html() for p in self.parts)}</div>'
+        inside = "".join(part.html() for part in self.parts)
+        return f'<div {attributes} style="margin-top:3px">{inside}</div>'
 
     def text(self) -> str:
         return "\n".join(filter(None, (part.text() for part in self.parts)))

@@ -41,7 +41,7 @@ class Case:
         assert self.analysis.faults == []
 
     def fix(self, *kinds, budget=None):
-        """What these passes alone make of it, whatever the time. It is compared, and not checked."""
+        """What these passes alone make of it, whatever the time. It is compared, not checked."""
         options = Options(budget, prices=frozenset([TIME]))
         fix = self.analysis.best(
             Options(budget, frozenset(kinds), options.prices) if kinds else options

@@ -65,7 +65,8 @@ def test_a_huge_statement_does_not_stand_in_the_way(case, cell):
 @pytest.mark.parametrize("xp", ["cupy"], indirect=True)
 def test_a_stencil_names_its_neighbours(case):
     made = case(
-        "u[1:-1, 1:-1] = w[1:-1, 1:-1] + a * (w[:-2, 1:-1] + w[2:, 1:-1] + w[1:-1, :-2] + w[1:-1, 2:])",
+        "u[1:-1, 1:-1] = w[1:-1, 1:-1] + a * (\n"
+        "    w[:-2, 1:-1] + w[2:, 1:-1] + w[1:-1, :-2] + w[1:-1, 2:]\n)",
         "u = make(512, 512)",
     )
     made.fix()
@@ -88,5 +89,8 @@ def test_helpers_of_two_functions_have_two_names(case):
 def test_a_long_statement_is_broken_at_its_loosest_operators():
     code = "alpha * (first_term - second_term) + beta * third_term / gamma - fourth_term ** 2"
     lines = emit.statement("y = ", code, 50)
-    assert lines.split("\n")[1:3] == ["    alpha * (first_term - second_term)", "    + beta * third_term / gamma"]
+    assert lines.split("\n")[1:3] == [
+        "    alpha * (first_term - second_term)",
+        "    + beta * third_term / gamma",
+    ]
     assert ast.dump(ast.parse(lines)) == ast.dump(ast.parse(f"y = {code}"))

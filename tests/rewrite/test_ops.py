@@ -223,7 +223,9 @@ def test_each_row_says_what_the_library_does(shell, xp, dtype):
             failures.append(f"{code}: {error!r:.200}")
     assert not failures, "\n".join(failures[:20])
     missing = set(rows) - understood
-    assert missing == {n for n in missing if dtype != "f8" or "bitwise" in n or "shift" in n or n == "invert"}
+    assert missing == {
+        n for n in missing if dtype != "f8" or "bitwise" in n or "shift" in n or n == "invert"
+    }
     assert len(understood) > len(rows) * 0.6
 
 

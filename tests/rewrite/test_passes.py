@@ -85,6 +85,12 @@ def test_tiles(case, xp, name):
     assert made.on("x, z, w = make(9), make(9), make(7, 7)")
 
 
+def test_one_array_may_be_tiled_along_two_axes(case):
+    made = case(TILES["extremes"])
+    assert made.fix("tile").changes
+    assert not made.on("w = w[:1]")
+
+
 @pytest.mark.host
 @pytest.mark.parametrize("xp", [np])
 @pytest.mark.parametrize("call", ["gaussian_filter(w, 2)", "uniform_filter(w, 5)", "laplace(w)"])
@@ -122,20 +128,21 @@ def test_fusing(case, cell, arrays):
         ("y = cp.trace(w @ w)", 'einsum("ij,ji->"'),
         ("y = cp.diag(w @ w.T) * 2", 'einsum("ij,ji->i"'),
         ("y = (w[:64, :, None] * w[None, :, :64]).sum(axis=1)", "w[:64] @ w[:, :64]"),
-        ("y = w + cp.tile(w[:1], (512, 1)).astype('f8')", "broadcast_to"),
+        ("y = d + cp.tile(w[:1], (512, 1))", "broadcast_to"),
         ("p, q = cp.meshgrid(w[0], w[1])\ny = p * q", "copy=False"),
         ("i, j = cp.mgrid[:512, :512]\ny = i * j", "ogrid"),
     ],
 )
 def test_algebra(case, cell, spelling):
-    made = case(cell)
+    made = case(cell, "d = w.astype('f8')")
     fix = made.fix("algebra", "join")
     assert spelling in made.code
     assert fix.saving >= 0.9 * 2**20
 
 
 @pytest.mark.parametrize(
-    "cell", ["z[m] = z[m] * z[m] + x[m]", "z[m] += x[m]", "y = d[m].mean()", "p = d[m]\ny = p.sum()"]
+    "cell",
+    ["z[m] = z[m] * z[m] + x[m]", "z[m] += x[m]", "y = d[m].mean()", "p = d[m]\ny = p.sum()"],
 )
 def test_masks(case, cell):
     made = case(cell, "m, d = x > 0.1, x.astype('f8')")

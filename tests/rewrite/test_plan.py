@@ -40,7 +40,9 @@ def test_the_promise_is_kept(shell, case, usage):
     assert after < plan.peak_before / 4
 
 
-@pytest.mark.parametrize(("budget", "size"), [("28 MiB", 28 * M), ("12mib", 12 * M), (5 * M, 5 * M)])
+@pytest.mark.parametrize(
+    ("budget", "size"), [("28 MiB", 28 * M), ("12mib", 12 * M), (5 * M, 5 * M)]
+)
 def test_a_budget_is_met(shell, case, usage, budget, size):
     made = case(WASTE, BIG)
     plan = made.report.plan(budget)
@@ -71,7 +73,9 @@ def test_lines_that_do_not_set_the_peak_are_left_alone(case):
 
 
 def test_peaks_of_equal_height_fall_together(case):
-    plan = case("big += cp.exp(cp.sin(big))\nprint()\nbig -= cp.exp(cp.cos(big))", BIG).report.plan()
+    plan = case(
+        "big += cp.exp(cp.sin(big))\nprint()\nbig -= cp.exp(cp.cos(big))", BIG
+    ).report.plan()
     assert {step.line for step in plan.steps} == {2, 4}
     assert plan.peak_after <= plan.peak_before / 2
 
@@ -84,13 +88,17 @@ def test_what_has_a_price_is_a_choice(shell, case, usage):
     assert choice.saved_bytes == pytest.approx(8 * M, rel=0.01)
     assert "overwritten" in choice.message
     assert usage(rerun(shell, made, plan.taking(choice))).peak_bytes < M / 4
-    assert case("big = cp.exp(cp.sin(big) + 1)", f"{BIG}\nhead = big[:5]").report.plan().choices == []
+    assert (
+        case("big = cp.exp(cp.sin(big) + 1)", f"{BIG}\nhead = big[:5]").report.plan().choices == []
+    )
     with pytest.raises(ValueError, match="choices"):
         plan.taking(plan.steps[0])
 
 
 def test_one_plan_edits_several_cells(case):
-    first, second = (f"def {f}(v):\n    print()\n    return cp.exp(cp.{f}(v))" for f in ("sin", "cos"))
+    first, second = (
+        f"def {f}(v):\n    print()\n    return cp.exp(cp.{f}(v))" for f in ("sin", "cos")
+    )
     made = case("big += sin(big)\nbig += cos(big)", BIG, first, second)
     plan = made.report.plan()
     assert set(plan.edits) == {made.report.cell - 2, made.report.cell - 1}
@@ -99,7 +107,9 @@ def test_one_plan_edits_several_cells(case):
 
 def test_a_silent_cell_and_a_function_from_before_the_extension(shell, xp):
     shell.run(f"import {xp.__name__} as cp\nbig = cp.ones(2**20)")
-    home = shell.run("class A:\n    def f(self, v):\n        print()\n        return cp.exp(cp.sin(v))")
+    home = shell.run(
+        "class A:\n    def f(self, v):\n        print()\n        return cp.exp(cp.sin(v))"
+    )
     shell.run("%load_ext memexplorer")
     shell.run("y = A().f(big)")
     plan = mx.recording().reports[-1].plan()

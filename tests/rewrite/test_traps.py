@@ -105,7 +105,7 @@ def test_a_name_that_another_cell_reads_stays(case, reader):
 
 def test_a_function_of_a_file_reads_the_notebook(case, tmp_path):
     (tmp_path / "peek.py").write_text("def peek(): return t")
-    made = case("t = cp.exp(x) + z\nu = t * 2\ny = cp.sin(u) * x", f"%run -i {tmp_path}/peek.py")
+    made = case("t = cp.exp(x) + z\ny = cp.sin(t * 2) * cp.cos(t)", f"%run -i {tmp_path}/peek.py")
     assert "t" not in made.fix().removes
     assert made.edits
 
@@ -126,8 +126,9 @@ def test_a_magnitude_may_be_of_complex_numbers_later(case):
 def test_a_target_may_overlap_an_input_later(case):
     made = case("f(z, x)", "def f(out, v): out[...] = cp.sin(v) * 2 + cp.cos(v)")
     assert made.fix().peak_after <= 2**19
-    assert made.then("f(x, z)")
-    assert not made.then("f(x, x[::-1])")
+    assert made.on("x, z = z, x")
+    assert not made.on("z = x[::-1]")
+    made.then("f(x, x[::-1])")
 
 
 @pytest.mark.parametrize("last", ["y = cp.exp(cp.sin(x))", "cp.exp(cp.sin(x)) * cp.cos(z)", "y;"])
@@ -180,6 +181,7 @@ def test_other_types_are_left_alone(case, thing):
 @pytest.mark.host
 @pytest.mark.parametrize("xp", [np])
 def test_a_name_in_a_query_is_read(case):
-    cell = "t = cp.sin(x)\ny = cp.exp(cp.cos(t))\nrows = df.query('a > @t').to_numpy()"
-    found = case(cell, "import pandas as pd\ndf = pd.DataFrame({'a': x})").report.rewrites()
-    assert {tuple(rewrite.removes) for rewrite in found} == {()}
+    cell = "t = cp.sin(x)\nu = cp.cos(t)\ny = cp.exp(u)"
+    frame = "import pandas as pd\ndf = pd.DataFrame({'a': x})"
+    report = case(cell, frame, after=["rows = df.query('a > @t')"]).report
+    assert report.plan().removes == ["u"]

@@ -45,6 +45,7 @@ def test_tiles_are_tried_with_an_uneven_last_one(case):
     (change,), rewrite._fix.outcome = rewrite._fix.changes, None
     rewrite._analysis._checked.clear()
     right = change.retiled
+    assert "len(x) or 1" in change.code
     change.retiled = lambda rows: right(rows).replace("len(x) or 1", f"len(x) // {rows} * {rows}")
     assert "more than rounding" in rewrite.verify().reason
 

@@ -46,10 +46,6 @@ def kind_of(node: Node) -> Hashable:
     return node.op, layouts, tuple(node.axes[:3]), tuple(out.ndim for out in node.outputs)
 
 
-def bulk(node: Node) -> int:
-    return max((x.nbytes for x in (*node.inputs, *node.outputs)), default=0)
-
-
 class Evidence:
     def __init__(self) -> None:
         self.library = "numpy"  # of the space whose peak matters
@@ -152,16 +148,20 @@ class Evidence:
         """Note what each kind of library call needed besides its result, and correct the graph."""
         largest: dict[ast.AST, Node] = {}
         calls = [n for n in graph.nodes if n.work and n.op != "opaque" and not n.turn.is_aside]
-        for node in sorted(calls, key=bulk):
+        counts = Counter[ast.AST]()
+        for node in sorted(calls, key=lambda node: node.bulk):
             largest[node.tree] = node
-        for node in sorted(largest.values(), key=bulk):
-            if (cost := self.cost_at(node.turn.frame, node.tree)) and bulk(node):
-                piled = cost.kept if cost.runs == 1 and cost.kept >= 2 * node.allocated > 0 else 0
-                extra = cost.high - (piled * (node.weight > 1) or node.allocated)
-                self.workspaces[kind_of(node)] = extra * (extra > _NOISE) / bulk(node)
+            counts[node.tree] += node.weight
+        for node in sorted(largest.values(), key=lambda node: node.bulk):
+            if (cost := self.cost_at(node.turn.frame, node.tree)) and node.bulk:
+                extra = cost.high - node.allocated
+                if cost.runs < counts[node.tree] and extra >= node.allocated > 0:
+                    # Runs with no other event between them passed for one, with their results.
+                    extra = cost.high - max(cost.kept, 2 * node.allocated)
+                self.workspaces[kind_of(node)] = extra * (extra > _NOISE) / node.bulk
         for node in calls:
             self.correct(node)
 
     def correct(self, node: Node) -> None:
         if self.workspaces and (share := self.workspaces.get(kind_of(node))) is not None:
-            node.workspace = int(share * bulk(node))
+            node.workspace = int(share * node.bulk)

@@ -321,7 +321,7 @@ class Machine:
         return kept if kept == other or type(kept) in (list, tuple, dict) else Unknown()
 
 
-def form_of(x: Any) -> Hashable:
+def form_of(x: Any) -> Any:
     """What code that suits one array needs of another: its type, and how it broadcasts."""
     if type(x) not in (Array, Tensor):
         return type(x)

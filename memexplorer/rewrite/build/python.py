@@ -181,6 +181,8 @@ def call(machine: Machine, callee: Library, args: list[Any]) -> Any:
         return evaluate(machine, getattr(math, name), *(number(machine, x) for x in args))
     if name in (*_QUESTIONS, "ndim", "shape", "size"):
         return _ask(machine, library, name, args)
+    if name == "broadcast_shapes":
+        return evaluate(machine, np.broadcast_shapes, *args)
     if name == "fuse" and not args:
         return callee
     if name == "random.default_rng":

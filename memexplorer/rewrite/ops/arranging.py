@@ -115,7 +115,7 @@ def _view(a: Array, order: list[int | None]) -> Effect:
     """The axes of `a` in another order, with None for a new one of length 1."""
     shape = tuple(1 if i is None else a.shape[i] for i in order)
     strides = tuple(0 if i is None else a.strides[i] for i in order)
-    labels = without(own(a), set(range(a.ndim)) - set(order))  # type: ignore[arg-type]
+    labels = without(own(a), set(range(a.ndim)) - set(order))
     return Effect([(a, labels)], [Result(shape, a.dtype, tuple(order), a, strides, a.offset)])
 
 

@@ -98,7 +98,7 @@ def aligned(shape: Shape, whole: Shape) -> Axes:
 
 def dtype_of(name: str, *operands: Any, **options: Any) -> np.dtype[Any]:
     """The dtype that NumPy's function gives for such operands, found by calling it on tiny ones."""
-    kinds = []
+    kinds: list[tuple[Any, bool]] = []
     for operand in operands:
         if type(operand) is Array:
             kinds.append((operand.dtype, True))

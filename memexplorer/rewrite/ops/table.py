@@ -1,4 +1,4 @@
-"""A row for each library call that we understand. Names are NumPy's, and SciPy's without `scipy.`."""
+"""A row for each library call that we understand, by its name in NumPy or SciPy."""
 
 import ast
 from collections.abc import Callable
@@ -78,7 +78,8 @@ ROWS = {
     **_rows("fft2 ifft2 rfft2 irfft2 fftn ifftn rfftn irfftn", computing.fftn, "fft."),
     **_rows(
         """gaussian_filter uniform_filter median_filter minimum_filter maximum_filter convolve
-        correlate laplace sobel prewitt gaussian_filter1d uniform_filter1d convolve1d correlate1d""",
+        correlate laplace sobel prewitt gaussian_filter1d uniform_filter1d convolve1d
+        correlate1d""",
         computing.filtered,
         "ndimage.",
     ),

@@ -5,6 +5,8 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterator
 from typing import Any
 
+import numpy as np
+
 from ..emit import BlockedError, piece
 from ..graph import Array, Node, Plain, Turn, concrete, parts
 from ..ops.table import ELEMENTWISE, ROWS
@@ -12,6 +14,7 @@ from ..text import base_of, walk
 from .site import Site, is_pure
 
 _MOST_HALO = 64
+_OF_ANY_LENGTH = ("sum", "mean", "any", "all")  # a mask may pick nothing from a tile
 _PAIRWISE = 4096  # longer sums in single precision depend visibly on their order
 
 
@@ -46,7 +49,7 @@ class Region:
         if node is None or self.is_outside(x) or not self.is_own(node):
             return False
         if node.op == "view" and isinstance(node.tree, ast.Subscript):
-            return self.is_input(node.inputs[0]) and node.inputs[0].node.tree is node.tree.value  # type: ignore[union-attr]
+            return self.is_input(node.inputs[0]) and node.inputs[0].tree is node.tree.value
         return node.op == "load" and self.is_outside(node.inputs[0])
 
     def turn_of(self, node: Node) -> Turn:
@@ -115,7 +118,7 @@ class Tiling:
         return node.axes[slot][axis] if node.axes else None
 
     def _link(self, node: Node, label: Hashable, axis: int) -> bool:
-        """Add the axes of a node that have a label. False if its operands and results do not share it."""
+        """Add a node's axes that have a label. False if its results do not share it."""
         if label is None:
             return False
         arrays, count = [*node.inputs, *node.outputs], len(node.inputs)
@@ -155,44 +158,29 @@ class Tiling:
         if not self.region.is_own(user) or not trees or isinstance(trees[0], ast.Name):
             why = "is not understood" if user.op == "opaque" else "needs its whole operand at once"
             raise self._blocked(user, why)
-        self.gathered[trees[0]] = x  # type: ignore[index]
+        self.gathered[trees[0]] = x
 
     def _check_selections(self) -> None:
         """What masks pick from a tile lines up only with what the same mask picks."""
-        changes: dict[object, int] = defaultdict(int)
+        versions: dict[object, int] = defaultdict(int)  # how often each buffer has been written
         for node in self.region.nodes:
             given = [x for x in node.inputs if x in self.axis]
             masks = {self.picked.get(x) for x in given}
-            if (
-                node.op in ("select", "scatter")
-                and node.inputs[1:]
-                and "picked" in node.axes[1]
-                and (node, "picked") in self._links
-            ):
+            if node.op in ("select", "scatter") and (node, "picked") in self._links:
                 mask = node.inputs[1]
-                is_named = mask.node and mask.node.op == "load"
-                key = (
-                    (mask.buffer, changes[mask.buffer])
-                    if is_named
-                    else (node.turn, ast.dump(mask.node.tree))
-                )  # type: ignore[union-attr]
-                if any(x in self.picked for x in given[:2]) or any(
-                    self.picked.get(x) != key for x in given[2:]
-                ):
+                key: Hashable = (node.turn, ast.dump(mask.tree))
+                if mask.node and mask.node.op == "load":
+                    key = (mask.buffer, versions[mask.buffer])
+                if [self.picked.get(x) for x in given] != [None, None, key][: len(given)]:
                     raise BlockedError
                 self.picked |= dict.fromkeys(node.outputs, key)
             elif masks - {None}:
-                is_fine = node.op in ("load", *ELEMENTWISE) or node.combine in (
-                    "sum",
-                    "mean",
-                    "any",
-                    "all",
-                )
+                is_fine = node.op in ("load", *ELEMENTWISE) or node.combine in _OF_ANY_LENGTH
                 if (len(masks) > 1 or not is_fine) and node in self.nodes:
                     raise BlockedError
                 self.picked |= {x: masks.pop() for x in node.outputs[:1] if x in self.axis}
             if node.writes:
-                changes[node.writes.buffer] += 1
+                versions[node.writes.buffer] += 1
 
     def is_tainted(self, value: Any) -> bool:
         """Whether a number in it would be another for a tile."""
@@ -223,9 +211,7 @@ class Tiling:
         for node in self.partial.values():
             if any(self.halo(x) for x in node.inputs if x in self.axis):
                 raise BlockedError
-            if self.adds_in_a_row(node) and node.inputs[0].dtype.itemsize < 8 * (
-                1 + (node.inputs[0].dtype.kind == "c")
-            ):
+            if self.adds_in_a_row(node) and np.finfo(node.inputs[0].dtype).bits < 64:
                 raise self._blocked(node, "would round differently in tiles")
         if any(map(self.halo, self.gathered.values())) or any(
             self.halo(n.inputs[0]) for n in self.triangles.values()
@@ -233,7 +219,7 @@ class Tiling:
             raise BlockedError
 
     def adds_in_a_row(self, node: Node) -> bool:
-        """NumPy sums pairwise only along the last axis. Its other sums drift, which tiles would cure."""
+        """NumPy sums pairwise only along the last axis. Its other sums drift, and tiles less so."""
         x, out = node.inputs[0], node.outputs[0]
         is_sum = node.op in ("sum", "mean", "nansum", "einsum") and x.dtype.kind in "fc"
         is_inner = out.size == 1 or (self.axis.get(x) == x.ndim - 1 and x.is_contiguous)
@@ -248,17 +234,11 @@ class Tiling:
         if not (setting.is_known and setting.is_steady):
             raise self._blocked(node, "depends on the data")
         if setting.born < region.turns[0].number:
-            names = [
-                name for name, value in region.turns[0].before.items() if setting in parts(value)
-            ]
-            names += [
-                name for name, value in region.frame.globals.items() if setting in parts(value)
-            ]
-            if not names or type(
-                value := (region.frame.globals | region.turns[0].before)[names[0]]
-            ) not in (Plain, tuple):
+            variables = region.frame.globals | region.turns[0].before
+            plain = (name for name, value in variables.items() if type(value) in (Plain, tuple))
+            if (name := next((n for n in plain if setting in parts(variables[n])), None)) is None:
                 raise self._blocked(node, "depends on an argument")
-            self.fixed[names[0]] = concrete(value)
+            self.fixed[name] = concrete(variables[name])
 
     def check_effects(self, after: set[Node], once: set[Node]) -> None:
         """Nodes run on each tile, but those `after` the loop and those run `once` before it."""

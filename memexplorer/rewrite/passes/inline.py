@@ -12,6 +12,7 @@ After:
 
 import ast
 from collections.abc import Iterator
+from typing import Any
 
 from .. import emit
 from ..emit import Change, code_of, operand, piece
@@ -19,9 +20,8 @@ from ..graph import Turn
 from ..liveness import mentions, reads, writes
 from ..ops.table import ELEMENTWISE
 from ..text import assigned_name, is_simple, walk
-from . import site as asking
 from .axis import is_conditional
-from .site import Site
+from .site import Site, is_pure
 
 _MOST_USES, _LONGEST = 3, 60
 _PRODUCTS = ("matmul", "dot")
@@ -42,86 +42,63 @@ def changes(site: Site) -> Iterator[Change]:
 def openings(site: Site) -> Iterator[Change]:
     """Only where the maker and its user together are a pattern of the masks or the algebra."""
     for turn in site.making_turns():
-        name, value = (
+        name, maker = (
             assigned_name(turn.statement),
-            getattr(turn.statement, "value", turn.statement),
+            turn.nodes.get(getattr(turn.statement, "value", 0)),
         )
-        if name and (maker := turn.nodes.get(value)) and maker.op in _PATTERNS:
-            later = site.nodes(turn.block[turn.block.index(turn) :])
-            users = [
-                n
-                for n in later
-                if n.op != "load"
-                and maker.allocated
-                and any(x.buffer is maker.outputs[0].buffer for x in n.inputs)
-            ]
-            if (
-                len(users) == 1
-                and users[0].op in _PATTERNS[maker.op]
-                and (change := _inlined(site, turn, name))
-            ):
-                yield change
+        if not (name and maker and maker.allocated and maker.op in _PATTERNS):
+            continue
+        later, made = site.nodes(turn.block[turn.block.index(turn) :]), maker.outputs[0].buffer
+        users = [n.op for n in later if n.op != "load" and made in [x.buffer for x in n.inputs]]
+        is_pattern = len(users) == 1 and users[0] in _PATTERNS[maker.op]
+        if is_pattern and (change := _inlined(site, turn, name)):
+            yield change
 
 
 def _inlined(site: Site, turn: Turn, name: str) -> Change | None:
     text, later = turn.text, turn.block[turn.block.index(turn) + 1 :]
-    value: ast.expr = turn.statement.value  # type: ignore[attr-defined]
-    users = [other for other in later if name in mentions(other.statement)]
-    if (
-        not users
-        or name in reads(value)
-        or not site.gives_new(turn)
-        or len(piece(text, value)) > _LONGEST
-    ):
+    maker: Any = turn.statement
+    users, code = [t for t in later if name in mentions(t.statement)], piece(text, maker.value)
+    if not users or name in reads(maker) or not site.gives_new(turn) or len(code) > _LONGEST:
         return None
     turns = [turn, *later[: later.index(users[-1]) + 1]]
-    statements, liveness = [each.statement for each in turns], site.liveness(turn)
-    uses = [
-        (s, n) for s in statements[1:] for n in walk(s) if isinstance(n, ast.Name) and n.id == name
-    ]
-    if not all(map(is_simple, statements)) or any(
-        is_conditional(s, n) or not isinstance(n.ctx, ast.Load) for s, n in uses
-    ):
-        return None
-    if any(isinstance(s, ast.Assert) for s, _ in uses) or any(
-        writes(s) & reads(value) for s in statements[1:-1]
-    ):
-        return None
+    others = [each.statement for each in turns[1:]]
+    uses = [(s, n) for s in others for n in walk(s) if isinstance(n, ast.Name) and n.id == name]
     is_cheap = all(node.op in ("load", "view", *ELEMENTWISE) for node in site.nodes([turn]))
-    if len(uses) > (_MOST_USES if is_cheap else 1) or liveness.is_needed(name, statements):
-        return None
-    if site.is_top_level(turn) and liveness.is_assigned_elsewhere(name, statements):
-        return None
-    x, last = turn.after[name], max(users[-1].times[n][1] for s, n in uses if s is statements[-1])
-    nodes = site.profile.graph.nodes[turn.start : users[-1].end]
-    if not all(
-        asking.is_pure(n, users[-1].end)
-        or (n.reaches >= turn.start and not n.writes and asking.is_pure(n, turn.start))
-        for n in nodes
-        if n.time < last
-    ):
-        return None
-    if (
-        x.buffer.escapes <= users[-1].end
-        or len({h.name for h in x.buffer.holds if h.frame is turn.frame}) > 1
-    ):
-        return None
-    if any(n.writes and n.writes.buffer is x.buffer for n in nodes):
+    if len(uses) > (_MOST_USES if is_cheap else 1) or not _may_move(site, turns, name, uses):
         return None
     edits = []
     for statement, use in uses:
         parent = next(node for node in walk(statement) if use in ast.iter_child_nodes(node))
         is_loose = use in getattr(parent, "args", ()) or isinstance(parent, ast.stmt)
-        edits.append(
-            text.replace(use, piece(text, value) if is_loose else operand(piece(text, value)))
-        )
-    between = text.lines[statements[0].end_lineno : statements[1].lineno - 1]
-    comments = [
-        *emit.comments_in(text, statements[0]),
-        *(line.strip() for line in between if line.strip()),
-    ]
-    code = "\n".join([*comments, code_of(text, statements[1:], edits)])
-    removes = {name} if site.is_top_level(turn) else set()
-    return Change(
-        "inline", f"Compute `{name}` where it is used.", turns, code, removes=removes, prepares=True
-    )
+        edits.append(text.replace(use, code if is_loose else operand(code)))
+    between = (line.strip() for line in text.lines[maker.end_lineno : others[0].lineno - 1])
+    lines = [*emit.comments_in(text, maker), *filter(None, between), code_of(text, others, edits)]
+    change = Change("inline", f"Compute `{name}` where it is used.", turns, "\n".join(lines))
+    change.removes, change.prepares = {name} if site.is_top_level(turn) else set(), True
+    return change
+
+
+def _may_move(
+    site: Site, turns: list[Turn], name: str, uses: list[tuple[ast.stmt, ast.Name]]
+) -> bool:
+    """Whether the first statement gives the same at each use, and is wanted nowhere else."""
+    first, last, liveness = turns[0], turns[-1], site.liveness(turns[0])
+    statements = [turn.statement for turn in turns]
+    if not all(map(is_simple, statements)) or liveness.is_needed(name, statements):
+        return False
+    if site.is_top_level(first) and liveness.is_assigned_elsewhere(name, statements):
+        return False
+    for statement, use in uses:
+        is_read = isinstance(use.ctx, ast.Load) and not isinstance(statement, ast.Assert)
+        if not is_read or is_conditional(statement, use):
+            return False
+    if any(writes(statement) & reads(statements[0]) for statement in statements[1:-1]):
+        return False
+    buffer, nodes = first.after[name].buffer, site.nodes(turns)
+    end = max(last.times[use][1] for statement, use in uses if statement is last.statement)
+    if any(node.writes or not is_pure(node, first.start) for node in nodes if node.time < end):
+        return False
+    holders = {hold.name for hold in buffer.holds if hold.frame is first.frame}
+    is_written = any(node.writes and node.writes.buffer is buffer for node in nodes)
+    return buffer.escapes > last.end and len(holders) <= 1 and not is_written

@@ -1,680 +1,339 @@
-"""Writes the loop for a tiling: what goes before it, what is in it, and what comes after."""
+"""Writes the loop for a tiling, and the conditions under which it is right."""
 
 import ast
 from typing import Any
 
 from .. import emit
-from ..emit import BlockedError, Change, code_of, indented, piece
-from ..graph import Array, Node, Turn, parts
-from ..liveness import mentions, reads, writes
+from ..emit import BlockedError, Change, indented, operand, piece
+from ..graph import Array, Node, Plain, Turn
+from ..liveness import mentions, reads
 from ..ops.table import ELEMENTWISE
 from ..text import Edit, assigned_name, base_of, walk
-from . import halo
-from . import site as asking
-from .axis import Tiling, is_conditional
-from .site import Site
+from . import guards, halo
+from .order import Order, bound_by
 
-_STARTS = {"sum": "0", "mean": "0", "prod": "1", "any": "False", "all": "True"}
-_SIGNS = {"sum": "+", "mean": "+", "prod": "*", "any": "|", "all": "&"}
-_TOTALS = {"sum": "total", "mean": "mean", "prod": "product", "max": "highest", "min": "lowest"}
-
-
-class Loop:
-    """Sorts the statements, and raises if they cannot be put in such an order."""
-
-    def __init__(self, site: Site, tiling: Tiling) -> None:
-        self.site, self.tiling, self.turns = site, tiling, tiling.region.turns
-        self.text, self.first = tiling.region.text, self.turns[0]
-        self.key = code_of(self.text, [site_turn.statement for site_turn in self.turns])
-        self.ahead: list[Turn] = []
-        self.inside: list[Turn] = []  # with those that have only some expressions inside
-        self.after: list[Turn] = []
-        self.invariant: list[ast.expr] = []  # costly expressions that are the same for each tile
-        self._gather_the_result()
-        self.ends: dict[ast.expr, Any] = {**tiling.gathered, **tiling.partial}
-        self._sort()
-        self._find_results()
-        self._check()
-
-    def _gather_the_result(self) -> None:
-        """A tile that is returned, displayed or put into an object has to be made whole."""
-        turn, tiling = self.turns[-1], self.tiling
-        statement: Any = turn.statement
-        is_shown = isinstance(statement, ast.Expr) and statement is self.text.tree.body[-1]
-        is_shown = is_shown and getattr(turn.values[statement.value], "value", True) is not None
-        is_stored = any(
-            n.op == "change" and n.turn is turn and n.reaches < turn.start
-            for n in self.site.nodes([turn])
-        )
-        self.leaves = isinstance(statement, ast.Return) or is_shown or is_stored
-        if not self.leaves:
-            return
-        value = statement.value
-        if is_stored and isinstance(statement, ast.Expr):
-            value = ast.Tuple(getattr(value, "args", []))
-        for tree in value.elts if isinstance(value, ast.Tuple) else [value]:
-            x = turn.values.get(tree)
-            if type(x) is Array and x in tiling.axis and not isinstance(tree, ast.Name):
-                tiling.gathered[tree] = x
-        if isinstance(statement, ast.Return) and any(
-            n.writes and n.writes.buffer.born < self.first.start for n in self.site.nodes([turn])
-        ):
-            raise BlockedError
-
-    def _bound(self, turn: Turn) -> set[str]:
-        """The names that a statement assigns. `+=` on an array leaves the name as it is."""
-        updates = (t for t in _inner(turn) if isinstance(t.statement, ast.AugAssign))
-        kept = {
-            t.statement.target for t in updates if type(t.values.get(t.statement.target)) is Array
-        }  # type: ignore[attr-defined]
-        if isinstance(turn.statement, ast.FunctionDef):
-            return {turn.statement.name}
-        hidden = {
-            n
-            for tree in walk(turn.statement)
-            for loop in getattr(tree, "generators", ())
-            for n in walk(loop.target)
-        }
-        names = (
-            n for n in walk(turn.statement) if isinstance(n, ast.Name) and n not in kept | hidden
-        )
-        return set().union(*map(writes, names))
-
-    def _sort(self) -> None:
-        inside: set[str] = set()  # the names that the loop assigns
-        met: set[str] = set()  # and those that it mentions
-        later: set[str] = set()
-        read_later: set[str] = set()
-        for turn in self.turns:
-            statement, tiles = turn.statement, self.tiling.trees(turn)
-            ends = [tree for tree in self.ends if tree in walk(statement)]
-            within = {node for tree in ends for node in walk(tree)}
-            bound, read = self._bound(turn), reads(statement)
-            is_leaving = turn is self.turns[-1] and self.leaves
-            if (
-                ends
-                or is_leaving
-                or read & later
-                or (isinstance(statement, ast.Delete) and read & met and not read <= inside)
-            ):
-                is_nested = any(a is not b and a in walk(b) for a in ends for b in ends)
-                loose = {
-                    t
-                    for t in tiles - within
-                    if not (is_leaving and isinstance(t, ast.Name | ast.Tuple))
-                }
-                if (
-                    is_nested
-                    or loose
-                    or any(reads(t) & later or is_conditional(statement, t) for t in ends)
-                ):
-                    raise BlockedError("a statistic of the whole array is needed half way")
-                self.after.append(turn)
-                self.inside += [turn] * bool(ends)
-                later |= bound
-                outer = (n for n in walk(statement) if isinstance(n, ast.Name) and n not in within)
-                read_later |= {name.id for name in outer}
-                met |= set().union(*map(reads, ends))
-            elif tiles or read & inside or bound & (met | read_later):
-                if bound & read_later:
-                    raise BlockedError
-                self.inside.append(turn)
-                inside |= bound
-                met |= mentions(statement)
-            else:
-                self.ahead.append(turn)
-        self.assigned, self.read_later = inside, read_later
-
-    def _find_results(self) -> None:
-        """The variables that must be whole afterwards, and those that each tile reads from before."""
-        tiling, last = self.tiling, self.turns[-1]
-        liveness = self.site.liveness(last)
-        statements = [turn.statement for turn in self.turns]
-        later = set().union(*map(self._bound, self.after))
-        self.named: dict[str, Array] = {}
-        self.scraps: set[str] = set()
-        for name in sorted(self.assigned):
-            value = next(
-                (t.after.get(name) for t in reversed(self.inside) if t not in self.after), None
-            )
-            is_needed = name in self.read_later or (
-                name not in later and liveness.is_needed(name, statements)
-            )
-            has_tiles = tiling.is_tainted(value) or any(
-                x in tiling.axis for x in parts(value) if type(x) is Array
-            )
-            if has_tiles and liveness.is_captured(name, last.statement) and self._calls_out():
-                raise BlockedError(f"a function reads `{name}`")
-            if not has_tiles:
-                continue
-            if not is_needed:
-                self.scraps.add(name)
-            elif (
-                type(value) is not Array
-                or tiling.halo(value)
-                or value.buffer.born < self.first.start
-            ):
-                raise BlockedError(f"`{name}` is needed afterwards")
-            else:
-                self.named[name] = value
-        self.results = [*self.named.values(), *tiling.gathered.values()]
-        if len({x.buffer for x in self.results}) < len(self.results):
-            raise BlockedError("two results share their memory")
-        if any(x.buffer.born < self.first.start for x in self.results):
-            raise BlockedError
-        self.result_bytes = sum(x.nbytes * (1 + (x in tiling.picked)) for x in self.results)
-        self.carried: set[str] = set()
-        written: set[str] = set()
-        for turn in self.inside:
-            for each in _inner(turn):
-                own = {
-                    n
-                    for tree in each.values
-                    if not isinstance(each.statement, ast.FunctionDef)
-                    for n in reads(tree)
-                }
-                self.carried |= (own & self.assigned) - written
-                written |= (
-                    self._bound(each)
-                    if each is not turn or not turn.inner
-                    else writes(getattr(each.statement, "target", each.statement))
-                )
-
-    def _calls_out(self) -> bool:
-        return any(not self.tiling.region.is_own(node) for node in self.tiling.region.nodes)
-
-    def _check(self) -> None:
-        tiling, site = self.tiling, self.site
-        if not self.inside or not (tiling.sliced or tiling.whole or tiling.reaching):
-            raise BlockedError
-        has_blocks = any(
-            turn.inner or isinstance(turn.statement, ast.FunctionDef) for turn in self.inside
-        )
-        if self.carried and (has_blocks or not self.carried <= {*self.named, *self.scraps}):
-            raise BlockedError
-        for tree in (*tiling.whole, *tiling.reaching):
-            turn = next(turn for turn in self.turns if tree in walk(turn.statement))
-            if reads(tree) & self.assigned or is_conditional(turn.statement, tree):
-                raise BlockedError
-            if tree in tiling.whole and tree is getattr(turn.statement, "value", None):
-                raise BlockedError
-        for turn in self.inside:
-            self._find_invariants(turn, getattr(turn.statement, "value", None))
-        once = {n for t in self.ahead for n in site.nodes([t])} | self._under(
-            [*tiling.whole, *self.invariant]
-        )
-        after = (
-            {n for t in self.after for n in site.nodes([t])} - self._under(list(self.ends)) - once
-        )
-        if not all(
-            asking.is_pure(n, self.first.start) for n in after if n.time < self.turns[-1].start
-        ):
-            raise BlockedError
-        moved = [n.time for n in after if not asking.is_pure(n, self.first.start)]
-        if moved and min(moved) < max(n.time for n in tiling.nodes):
-            raise BlockedError
-        tiling.check_effects(after, once)
-        self.kept_whole = {x.buffer for x in tiling.whole.values()}
-        self.repeated = [n for n in tiling.region.nodes if n not in once and n not in after]
-
-    def _under(self, trees: list[ast.expr]) -> set[Node]:
-        """The nodes of some expressions, with those of the functions that they call."""
-        found: set[Node] = set()
-        for turn in self.turns:
-            for tree in trees:
-                if tree in turn.times:
-                    found.update(self.site.profile.graph.nodes[slice(*turn.times[tree])])
-        return found
-
-    def _find_invariants(self, turn: Turn, tree: Any) -> None:
-        tiling = self.tiling
-        if (
-            not isinstance(tree, ast.expr)
-            or tree in (*tiling.whole, *tiling.reaching)
-            or tree not in turn.times
-        ):
-            return
-        nodes = self._under([tree])
-        is_same = not (
-            nodes & tiling.nodes
-            or tiling.trees(turn) & set(walk(tree))
-            or reads(tree) & self.assigned
-        )
-        is_inside = turn not in self.after or any(tree in walk(end) for end in self.ends)
-        if is_same and is_inside and not is_conditional(turn.statement, tree):
-            if any(n.work > n.launch or not asking.is_pure(n, 0) for n in nodes):
-                self.invariant.append(tree)
-            return
-        for child in ast.iter_child_nodes(tree):
-            self._find_invariants(turn, child.value if isinstance(child, ast.keyword) else child)
-
-    def change(self, rows: int) -> Change:
-        self.site.need_builtins(self.first, "len", "range", "slice")
-        code, removes = _Writer(self, rows).code()
-        what = f"{rows:,} of {self.tiling.length:,}"
-        return Change(
-            "tile",
-            f"Work on {what} rows at a time.",
-            self.turns,
-            code,
-            self._guards(),
-            removes=removes,
-            reorders=bool(self.tiling.partial),
-            tile=(rows, self.tiling.length),
-            retiled=lambda other: _Writer(self, other).code()[0],
-        )
-
-    def _guards(self) -> list[str]:
-        site, tiling = self.site, self.tiling
-        within = [t.statement for t in self.turns if t not in self.after]
-        inputs = asking.inputs_of(self.turns, [*within, *self.ends])
-        arrays, lengths = asking.arrays_in(inputs), self.lengths()
-        shapes = {x.shape for x, _, _ in lengths.values()}
-        (main, (_, axis, length)), *others = lengths.items()
-        if len(shapes) == 1 and len({a for _, a, _ in lengths.values()}) == 1:
-            guards = [f"{path}.shape == {main}.shape" for path, _ in others]
-            is_mapped = all(
-                n.op in ("load", "kernel", "copyto", *ELEMENTWISE) for n in tiling.nodes
-            )
-            ranked = {} if is_mapped and not axis and arrays.keys() == lengths.keys() else arrays
-            ranked = {path: x for path, x in ranked.items() if path not in dict(others)}
-        else:
-            guards, ranked = [], arrays
-            for path, (_, along, extent) in others:
-                more = f" {'+' if extent > length else '-'} {abs(extent - length)}" * (
-                    extent != length
-                )
-                guards.append(f"{length_of(path, along)} == {length_of(main, axis)}{more}")
-        guards = [
-            g
-            for g in guards
-            if not reads(ast.parse(g)) & set().union(*map(self._bound, self.turns)) - self.carried
-        ]
-        written = {
-            x.buffer for n in tiling.nodes if (x := n.writes) and x.buffer.born < self.first.start
-        }
-        targets = {path: x for path, x in arrays.items() if x.buffer in written}
-        guards += asking.apart(site, self.first, targets, arrays)
-        if any(map(tiling.adds_in_a_row, tiling.partial.values())):
-            guards += asking.dtypes(site, self.first, arrays)
-        for name, value in tiling.fixed.items():
-            guards.append(f"{name} {'is' if value is None else '=='} {value!r}")
-        return [*asking.plain_types(site, self.first, inputs), *asking.ranks(ranked), *guards]
-
-    def lengths(self) -> dict[str, tuple[Array, int, int]]:
-        """For each array that is sliced: its code, and its axis with that axis's length."""
-        tiling, found = self.tiling, {}
-        inputs = [
-            *tiling.sliced.items(),
-            *((n.inputs[0].node.tree, n.outputs[0]) for n in tiling.reaching.values()),
-        ]  # type: ignore[union-attr]
-        for tree, x in sorted(inputs, key=lambda pair: tiling.halo(pair[1])):
-            base, axis = tiling.base(x)
-            if axis is None:
-                base, axis = x, tiling.axis[x]
-            elif base is not x:
-                tree = base.node.tree  # type: ignore[union-attr]
-            found.setdefault(piece(self.text, tree), (base, axis, base.shape[axis]))  # type: ignore[arg-type]
-        if not found:
-            raise BlockedError
-        return found
+# For each way to combine tiles: what the total starts from, its operator, and its name.
+_TOTALS = {
+    "sum": ("0", "+", "total"),
+    "mean": ("0", "+", "mean"),
+    "prod": ("1", "*", "product"),
+    "any": ("False", "|", "found"),
+    "all": ("True", "&", "holds"),
+    "max": ("", "", "highest"),
+    "min": ("", "", "lowest"),
+}
 
 
-def _inner(turn: Turn) -> list[Turn]:
-    return [turn, *(each for inner in turn.inner for each in _inner(inner))]
+def change(order: Order, rows: int) -> Change:
+    order.site.need_builtins(order.first, "len", "range", "slice")
+    tiling = order.tiling
+    return Change(
+        "tile",
+        f"Work on {rows:,} of {tiling.length:,} rows at a time.",
+        order.turns,
+        _Writer(order, rows).code(),
+        _guards(order),
+        removes=order.scraps if order.site.is_top_level(order.first) else set(),
+        reorders=bool(tiling.partial),
+        tile=(rows, tiling.length),
+        retiled=lambda other: _Writer(order, other).code(),
+    )
 
 
-def length_of(code: str, axis: int) -> str:
-    return f"{emit.operand(code)}.shape[{axis}]" if axis else f"len({code})"
+def _guards(order: Order) -> list[str]:
+    site, tiling, first = order.site, order.tiling, order.first
+    within = [turn.statement for turn in order.turns if turn not in order.after]
+    inputs = guards.inputs_of(order.turns, [*within, *order.ends])
+    arrays, lengths = guards.arrays_in(inputs), order.lengths()
+    ((main, axis), leader), *others = lengths.items()
+    if all((x.shape, along) == (leader.shape, axis) for (_, along), x in others):
+        alike = [path for (path, _), _ in others]
+        found = [f"{path}.shape == {main}.shape" for path in alike]
+        is_mapped = all(n.op in ("load", "kernel", "copyto", *ELEMENTWISE) for n in tiling.nodes)
+        is_any_rank = is_mapped and not axis and arrays.keys() == {main, *alike}
+        ranked = {} if is_any_rank else {p: x for p, x in arrays.items() if p not in alike}
+    else:
+        found, ranked = [], arrays
+        for (path, along), x in others:
+            more = _plus(x.shape[along] - leader.shape[axis])
+            found.append(f"{_length_of(path, along)} == {_length_of(main, axis)}{more}")
+    own = set().union(*map(bound_by, order.turns)) - order.carried
+    found = [guard for guard in found if not reads(ast.parse(guard)) & own]
+    written = {n.writes.buffer for n in tiling.nodes if n.writes}
+    targets = {path: x for path, x in arrays.items() if x.buffer in written}
+    found += guards.apart(site, first, targets, arrays)
+    if any(map(tiling.adds_in_a_row, tiling.partial.values())):
+        found += guards.dtypes(site, first, arrays)
+    found += [f"{name} {'is' if x is None else '=='} {x!r}" for name, x in tiling.fixed.items()]
+    return [*guards.plain_types(site, first, inputs), *guards.ranks(ranked), *found]
 
 
-def part_of(code: str, axis: int, rows: str) -> str:
-    return f"{emit.operand(code)}[{':, ' * axis}{rows}]"
+def _plus(number: int) -> str:
+    return f" {'+' if number > 0 else '-'} {abs(number)}" if number else ""
+
+
+def _length_of(code: str, axis: int) -> str:
+    return f"{operand(code)}.shape[{axis}]" if axis else f"len({code})"
+
+
+def _part_of(code: str, axis: int, rows: str) -> str:
+    return f"{operand(code)}[{':, ' * axis}{rows}]"
+
+
+def _name_for(tree: ast.expr) -> str:
+    """`x_mean` for `x.mean()` or `np.mean(x)`."""
+    if not (isinstance(tree, ast.Call) and isinstance(tree.func, ast.Attribute)):
+        return "common shared"
+    subject = base_of(tree.args[0] if tree.args else tree.func.value)
+    return f"{subject.id}_{tree.func.attr}" if isinstance(subject, ast.Name) else tree.func.attr
 
 
 class _Writer:
-    def __init__(self, loop: Loop, rows: int) -> None:
-        self.loop, self.tiling, self.text, self.step = loop, loop.tiling, loop.text, rows
-        self.site, self.first = loop.site, loop.first
-        self.name = loop.site.namer(loop.first)
-        self.is_top_level = loop.site.is_top_level(loop.first)
+    def __init__(self, order: Order, step: int) -> None:
+        self.order, self.tiling, self.text, self.step = order, order.tiling, order.text, step
+        self.site, self.first = order.site, order.first
+        self.name, self.room = order.site.namer(order.first), order.site.room(order.first)
+        self.length = self._length()
+        self.start = ""  # the loop's variable
+        self.slices: dict[int, str] = {}  # the variable for each halo
+        self.edits: list[Edit] = []  # of the statements in the loop
+        self.wholes: dict[ast.expr, str] = {}  # what stands for each end after the loop
         self.before: list[str] = []
         self.makers: list[str] = []  # run for the first tile
         self.fills: list[str] = []
         self.afterwards: list[str] = []
         self.scraps: list[str] = []  # deleted right after the loop
         self.spent: list[str] = []  # deleted after the statements that follow it
-        self.edits: list[Edit] = []
-        self.slices: dict[int, str] = {}  # the variable for each halo
-        self.start = ""
 
     def _xp(self, x: Array) -> str:
         return self.site.alias(self.first, x.library)
 
-    def _extent(self) -> tuple[str, str]:
-        """Code for the length of the axis, and for that of the present tile."""
-        tiling = self.tiling
-        for code, (_, axis, length) in self.loop.lengths().items():
-            if reads(ast.parse(code)) & self.loop.assigned - self.loop.carried:
-                continue
-            less = f" - {length - tiling.length}" * (length > tiling.length)
-            return length_of(code, axis) + less, code
+    def _length(self) -> str:
+        """Code for the length of the axis."""
+        for (code, axis), x in self.order.lengths().items():
+            if not reads(ast.parse(code)) & self.order.assigned - self.order.carried:
+                return _length_of(code, axis) + _plus(self.tiling.length - x.shape[axis])
         raise BlockedError
 
-    def _slice(self, tree: Any, x: Array, rows: str) -> Edit:
-        """`a[rows, None]` for `a[:, None]`, and otherwise `a[1:][rows]`."""
-        axis = self.tiling.axis[x]
-        if x.node and x.node.op == "view":
-            items = tree.slice.elts if isinstance(tree.slice, ast.Tuple) else [tree.slice]
-            values = [x.node.turn.values.get(item) for item in items]
-            made = [
-                i
-                for i, v in zip(items, values, strict=True)
-                if type(v) is slice or getattr(v, "value", 0) is None
-            ]
-            is_spelt = len(made) > axis and not any(
-                getattr(v, "value", 0) is ...
-                or type(v) is tuple
-                or type(getattr(v, "value", 0)) is slice
-                for v in values
-            )
-            if is_spelt and self.text.of(made[axis]).strip() == ":":
-                return self.text.replace(made[axis], rows)
-        end = self.text.end(tree)
-        return Edit(end, end, f"[{':, ' * axis}{rows}]")
+    def _remark(self) -> str:
+        is_first_axis = all(self.tiling.axis[x] == 0 for x in self.tiling.sliced.values())
+        return f"# {self.step:,} {'rows' if is_first_axis else 'slices'} at a time, to save memory"
 
-    def code(self) -> tuple[str, set[str]]:
-        loop, tiling = self.loop, self.tiling
-        self.length = self._extent()[0]
-        if (short := self._in_one_statement()) is not None:
-            return short, set()
-        self.start = self.name("start first begin offset")
+    def code(self) -> str:
+        order = self.order
+        if short := self._in_one_statement():
+            return short
+        start = self.start = self.name("start first begin offset")
         self._edit_the_inputs()
-        self._collect_the_names()
-        body = [
-            f"{name} = slice({self.start}, {self.start} + {self.step + extra})"
-            for extra, name in self.slices.items()
-        ]
-        for turn in loop.inside:
-            body += self._ends(turn) if turn in loop.after else [self._commented(turn)]
-        body += [f"if {self.start} == 0:", *map(indented, self.makers)] if self.makers else []
-        count = f"{self.length} or 1"
-        noun = "rows" if set(tiling.axis[x] for x in tiling.sliced.values()) <= {0} else "slices"
-        lines = [*map(self._commented, loop.ahead), *self.before]
+        for name in sorted({*order.named, *order.carried}):
+            self._rename_the_tiles(name)
+        slices = self.slices.items()
+        body = [f"{name} = slice({start}, {start} + {self.step + more})" for more, name in slices]
+        for turn in order.inside:
+            body += self._ends(turn) if turn in order.after else [self._commented(turn, self.edits)]
+        if self.makers:
+            body += [f"if {start} == 0:", *map(indented, self.makers)]
         header, remark = (
-            f"for {self.start} in range(0, {count}, {self.step}):",
-            f"# {self.step:,} {noun} at a time, to save memory",
+            f"for {start} in range(0, {self.length} or 1, {self.step}):",
+            self._remark(),
         )
-        lines += (
-            [f"{header}  {remark}"]
-            if len(header + remark) + 2 <= self.site.room(self.first)
-            else [remark, header]
-        )
+        lines = [*(self._commented(turn, []) for turn in order.ahead), *self.before]
+        is_short = len(header + remark) + 2 <= self.room
+        lines += [f"{header}  {remark}"] if is_short else [remark, header]
         lines += map(indented, body + self.fills)
-        last = next((t for t in reversed(loop.inside) if t not in loop.after), None)
-        left = [name for name in sorted(loop.scraps - loop.carried) if last and name in last.after]
-        if self.is_top_level:
-            lines.append(
-                f"del {', '.join([*left, *self.scraps, *self.slices.values(), self.start])}"
-            )
-        lines += [*self.afterwards, *self._after()]
-        if (
-            self.is_top_level
-            and self.spent
-            and not (loop.leaves and isinstance(loop.turns[-1].statement, ast.Expr))
-        ):
+        following = [*self.afterwards, *(line for t in order.after for line in self._after(t))]
+        if not self.site.is_top_level(self.first):
+            return "\n".join(lines + following)
+        last = order.last_inside
+        left = [
+            name for name in sorted(order.scraps - order.carried) if last and name in last.after
+        ]
+        lines += [
+            f"del {', '.join([*left, *self.scraps, *self.slices.values(), start])}",
+            *following,
+        ]
+        if self.spent and not (order.leaves and isinstance(order.turns[-1].statement, ast.Expr)):
             lines.append(f"del {', '.join(self.spent)}")
-        return "\n".join(lines), loop.scraps if self.is_top_level else set()
+        return "\n".join(lines)
 
-    def _commented(self, turn: Turn, edits: list[Edit] | None = None) -> str:
+    def _commented(self, turn: Turn, edits: list[Edit]) -> str:
         """A statement, with the comments and blank lines that stood above it."""
-        statement, turns = turn.statement, self.loop.turns
-        first = (
-            statement.lineno
-            if turn is turns[0]
-            else (turns[turns.index(turn) - 1].statement.end_lineno or 0) + 1
-        )
-        if edits is None:
-            edits = [] if turn in self.loop.ahead else self.edits
+        statement, index = turn.statement, self.order.turns.index(turn)
+        previous = self.order.turns[index - 1].statement
+        first = (previous.end_lineno or 0) + 1 if index else statement.lineno
         code = self.text.span(first, statement.end_lineno or 0, edits)
         return emit.dedented(code, self.text.indent(statement))
 
     def _rows(self, extra: int = 0) -> str:
+        """The variable for a tile's slice, with so many more rows."""
         if extra not in self.slices:
-            if extra and 0 not in self.slices:
-                self._rows()
-            self.slices[extra] = self.name(
-                f"{self.slices[0]}_and_{extra}" if extra else "rows block piece"
-            )
+            wishes = f"{self._rows()}_and_{extra}" if extra else "rows block piece"
+            self.slices[extra] = self.name(wishes)
         return self.slices[extra]
 
+    def _slice(self, tree: Any, x: Array, rows: str) -> Edit:
+        """`a[rows, None]` for `a[:, None]`, and otherwise `a[1:][rows]`."""
+        axis, end = self.tiling.axis[x], self.text.end(tree)
+        if x.node and x.node.op == "view":
+            items = getattr(tree.slice, "elts", [tree.slice])
+            values = [x.node.turn.values.get(item) for item in items]
+            kinds = [type(v.value if type(v) is Plain else v) for v in values]
+            axes = [item for item, kind in zip(items, kinds, strict=True) if kind is not int]
+            is_spelt = set(kinds) <= {slice, type(None), int} and len(axes) > axis
+            if is_spelt and self.text.of(axes[axis]).strip() == ":":
+                return self.text.replace(axes[axis], rows)
+        return Edit(end, end, f"[{':, ' * axis}{rows}]")
+
     def _edit_the_inputs(self) -> None:
-        tiling, text = self.tiling, self.text
+        tiling, text, edits = self.tiling, self.text, self.edits
         self._rows()
-        self.edits += [
-            self._slice(tree, x, self._rows(tiling.halo(x))) for tree, x in tiling.sliced.items()
-        ]
-        for tree in sorted([*tiling.whole, *self.loop.invariant], key=text.start):
-            name = self.name(_name_for(tree))
-            self.before.append(f"{name} = {piece(text, tree)}")
-            self.spent.append(name)
-            x = tiling.whole.get(tree)
-            self.edits.append(
-                text.rename(
-                    tree, part_of(name, tiling.axis[x], self._rows(tiling.halo(x))) if x else name
-                )
-            )
+        edits += [self._slice(t, x, self._rows(tiling.halo(x))) for t, x in tiling.sliced.items()]
+        for tree in sorted([*tiling.whole, *self.order.invariant], key=text.start):
+            code = self.name(_name_for(tree))
+            self.before.append(f"{code} = {piece(text, tree)}")
+            self.spent.append(code)
+            if x := tiling.whole.get(tree):
+                code = _part_of(code, tiling.axis[x], self._rows(tiling.halo(x)))
+            edits.append(text.rename(tree, code))
         for tree, node in tiling.reaching.items():
-            x = node.outputs[0]
-            code = halo.on_a_tile(
-                self.site,
-                node,
-                tiling.axis[x],
-                self._rows(tiling.halo(x)),
-                self.start,
-                self.step + tiling.halo(x),
-            )
-            self.edits.append(text.replace(tree, code))
-        for call, node in tiling.triangles.items():
-            shift = f"{'-' if tiling.axis[node.inputs[0]] else '+'} {self.start}"
-            given = [*call.args[1:], *(keyword.value for keyword in call.keywords)]
-            if given:
-                self.edits.append(
-                    text.replace(given[0], f"{emit.operand(text.of(given[0]))} {shift}")
-                )
+            axis, extra = tiling.axis[node.outputs[0]], tiling.halo(node.outputs[0])
+            rows, step = self._rows(extra), self.step + extra
+            code = halo.on_a_tile(self.site, node, axis, rows, self.start, step)
+            edits.append(text.replace(tree, code))
+        for call, node in tiling.triangles.items():  # the diagonal moves with the tile
+            is_sideways = bool(tiling.axis[node.inputs[0]])
+            if given := [*call.args[1:], *(keyword.value for keyword in call.keywords)]:
+                code = f"{operand(text.of(given[0]))} {'-' if is_sideways else '+'} {self.start}"
+                edits.append(text.replace(given[0], code))
             else:
-                self.edits.append(
-                    Edit(
-                        text.end(call) - 1,
-                        text.end(call) - 1,
-                        f", {shift.replace('+ ', '').replace('- ', '-')}",
-                    )
-                )
+                end = text.end(call) - 1
+                edits.append(Edit(end, end, f", {'-' * is_sideways}{self.start}"))
 
-    def _collect_the_names(self) -> None:
-        """A result's tiles get another name in the loop, and so do names that it reads from before."""
-        loop, text = self.loop, self.text
-        for name in sorted({*loop.named, *loop.carried}):
-            is_only = len(loop.results) == 1 and name in loop.named
-            part = self.name(f"part {name}_part" if is_only else f"{name}_part")
-            self.scraps.append(part)
-            has_begun = False
-            for turn in loop.inside:
-                names = [
-                    n for n in walk(turn.statement) if isinstance(n, ast.Name) and n.id == name
-                ]
-                if turn in loop.after:
-                    names = [n for n in names if any(n in walk(end) for end in loop.ends)]
-                stores = name in loop._bound(turn) and turn not in loop.after
-                own = [
-                    n
-                    for n in names
-                    if has_begun
-                    or (stores and (name not in loop.carried or isinstance(n.ctx, ast.Store)))
-                ]
-                self.edits += [text.replace(n, part) for n in own]
-                has_begun |= stores
-            if name in loop.named:
-                self._collect(name, part, loop.named[name], is_read=name in loop.carried)
+    def _rename_the_tiles(self, name: str) -> None:
+        """For a variable that is whole after the loop, or that each tile reads from before it."""
+        order, has_begun = self.order, False
+        is_only = len(order.results) == 1 and name in order.named
+        part = self.name(f"part {name}_part" if is_only else f"{name}_part")
+        self.scraps.append(part)
+        for turn in order.inside:
+            trees = order.ends_in(turn) if turn in order.after else [turn.statement]
+            stores = turn not in order.after and name in bound_by(turn)
+            for node in (node for tree in trees for node in walk(tree)):
+                if isinstance(node, ast.Name) and node.id == name:
+                    is_new = name not in order.carried or isinstance(node.ctx, ast.Store)
+                    if has_begun or (stores and is_new):
+                        self.edits.append(self.text.replace(node, part))
+            has_begun |= stores
+        if name in order.named:
+            self._collect(name, part, order.named[name])
 
-    def _collect(self, name: str, part: str, x: Array, *, is_read: bool = False) -> None:
-        axis = self.tiling.axis[x]
+    def _collect(self, name: str, part: str, x: Array) -> None:
+        axis, whole = self.tiling.axis[x], name
         if x in self.tiling.picked:
             pieces = self.name(f"{name}_parts")
             self.before.append(f"{pieces} = []")
             self.fills.append(f"{pieces}.append({part})")
-            self.afterwards += [
-                f"{name} = {self._xp(x)}.concatenate({pieces}{f', {axis}' * bool(axis)})",
-                f"del {pieces}",
-            ]
+            joined = f"{self._xp(x)}.concatenate({pieces}{f', {axis}' * bool(axis)})"
+            self.afterwards += [f"{name} = {joined}", f"del {pieces}"]
             return
-        whole = name
-        if (
-            is_read or self.first.is_guarded
-        ):  # the old value must stay until the new one is complete
-            whole = self.name(f"new_{name}")
+        if name in self.order.carried or not self.site.may_scribble(self.first, name):
+            whole = self.name(f"new_{name}")  # the old value stays until this one is complete
             self.afterwards += [f"{name} = {whole}", f"del {whole}"]
         others = [f"{part}.shape[{i}]" for i in range(axis)]
         shape = f"({', '.join([*others, self.length, f'*{part}.shape[{axis + 1}:]'])})"
         head = f"{whole} = {self._xp(x)}.empty"
-        self.makers.append(
-            emit.call(head, [shape, f"{part}.dtype"], self.site.room(self.first) - 8)
-        )
-        self.fills.append(f"{part_of(whole, axis, self._rows())} = {part}")
+        self.makers.append(emit.call(head, [shape, f"{part}.dtype"], self.room - 8))
+        self.fills.append(f"{_part_of(whole, axis, self._rows())} = {part}")
 
     def _ends(self, turn: Turn) -> list[str]:
         """The lines in the loop for a statement that ends after it."""
-        text, lines, room = self.text, [], self.site.room(turn) - 4
-        self.replaced = getattr(self, "replaced", {})
-        for tree in sorted(
-            (t for t in self.loop.ends if t in walk(turn.statement)), key=text.start
-        ):
-            code, end = piece(text, tree, self.edits), self.loop.ends[tree]
-            target = (
-                assigned_name(turn.statement)
-                if tree is getattr(turn.statement, "value", None)
-                else None
-            )
-            is_free = not self.first.is_guarded and not any(
-                target in mentions(t.statement) for t in self.loop.turns if t is not turn
-            )
-            is_direct = bool(target) and is_free and target not in reads(turn.statement)
-            if type(end) is Array:
-                subject = assigned_name(turn.statement)
+        order, lines, subject = self.order, [], assigned_name(turn.statement)
+        for tree in order.ends_in(turn):
+            code, end = piece(self.text, tree, self.edits), order.ends[tree]
+            if isinstance(end, Array):
                 name = self.name(f"{subject}_input" if subject else "result values")
-                part = self.name("part" if len(self.loop.results) == 1 else f"{name}_part")
-                lines.append(emit.statement(f"{part} = ", code, room))
+                part = self.name("part" if len(order.results) == 1 else f"{name}_part")
+                lines.append(emit.statement(f"{part} = ", code, self.room - 4))
                 self.scraps.append(part)
                 self._collect(name, part, end)
             else:
-                is_direct &= not (end.combine == "mean" and end.inputs[0] in self.tiling.picked)
-                name = target if target and is_direct else self.name(self._total_for(turn, end))
-                lines += self._accumulate(tree, end, name, code, room)
-            if name != target:
+                name = self._name_the_total(turn, tree, end)
+                lines += self._accumulate(tree, end, name, code)
+            if name != subject:
                 self.spent.append(name)
-            self.replaced.setdefault(tree, name)
+            self.wholes.setdefault(tree, name)
         return lines
 
-    def _total_for(self, turn: Turn, node: Node) -> str:
-        noun = (
-            "total" if node.inputs[0] in self.tiling.picked else _TOTALS.get(node.combine, "found")
-        )
-        subject = assigned_name(turn.statement)
-        return f"{subject}_{noun} {noun}" if subject else f"{noun} running_{noun}"
+    def _name_the_total(self, turn: Turn, tree: ast.expr, node: Node) -> str:
+        """The statement's own target, if nothing else there needs its old value."""
+        statement: Any = turn.statement
+        subject, is_picked = assigned_name(statement), node.inputs[0] in self.tiling.picked
+        if subject and tree is statement.value and not (is_picked and node.combine == "mean"):
+            others = (mentions(t.statement) for t in self.order.turns if t is not turn)
+            is_unread = subject not in reads(statement).union(*others)
+            if is_unread and self.site.may_scribble(self.first, subject):
+                return subject
+        noun = "total" if is_picked else _TOTALS[node.combine][2]
+        return self.name(f"{subject}_{noun} {noun}" if subject else f"{noun} running_{noun}")
 
-    def _accumulate(self, tree: Any, node: Node, name: str, code: str, room: int) -> list[str]:
-        x = node.inputs[0]
-        if node.combine in ("max", "min"):
+    def _accumulate(self, tree: Any, node: Node, name: str, code: str) -> list[str]:
+        x, (zero, sign, _), room = node.inputs[0], _TOTALS[node.combine], self.room - 4
+        if not sign:
             part = self.name(f"{name}_part")
             self.scraps.append(part)
             better = f"{self._xp(x)}.{node.combine}imum({name}, {part})"
-            return [
-                emit.statement(f"{part} = ", code, room),
-                f"{name} = {better} if {self.start} else {part}",
-            ]
-        self.before.append(f"{name} = {_STARTS[node.combine]}")
-        head = f"{name} {_SIGNS[node.combine]}= "
+            update = f"{name} = {better} if {self.start} else {part}"
+            return [emit.statement(f"{part} = ", code, room), update]
+        self.before.append(f"{name} = {zero}")
         if node.combine != "mean":
-            return [emit.statement(head, code, room)]
+            return [emit.statement(f"{name} {sign}= ", code, room)]
         if x not in self.tiling.picked:
-            share = f"len(range({self.length})[{self._rows()}]) / {emit.operand(self.length)}"
-            return [emit.statement(head, f"{code} * ({share})", room)]
+            share = f"len(range({self.length})[{self._rows()}]) / {operand(self.length)}"
+            return [emit.statement(f"{name} += ", f"{code} * ({share})", room)]
         if node.outputs[0].ndim or x.dtype.itemsize < 4:
             raise BlockedError
-        given = (
-            tree.func.value
-            if node.turn.values.get(getattr(tree.func, "value", None)) is x
-            else tree.args[0]
-        )
-        values, count = piece(self.text, given, self.edits), self.name("count")
-        lines = []
+        values, count, lines = piece(self.text, x.tree, self.edits), self.name("count"), []
         if not values.isidentifier():
-            lines.append(emit.statement(f"{(part := self.name('picked'))} = ", values, room))
-            self.scraps.append(values := part)
+            lines.append(emit.statement(f"{(picked := self.name('picked'))} = ", values, room))
+            self.scraps.append(values := picked)
         self.before.append(f"{count} = 0")
         self.spent.append(count)
-        self.replaced[tree] = f"({name} / {count})"
-        return [*lines, f"{head}{values}.sum()", f"{count} += {values}.size"]
+        self.wholes[tree] = f"({name} / {count})"
+        return [*lines, f"{name} += {values}.sum()", f"{count} += {values}.size"]
 
-    def _after(self) -> list[str]:
-        lines = []
-        for turn in self.loop.after:
-            ends = [tree for tree in self.loop.ends if tree in walk(turn.statement)]
-            value = getattr(turn.statement, "value", None)
-            codes = {
-                t: self.replaced[t].strip("()") if t is value else self.replaced[t] for t in ends
-            }
-            code = self._commented(
-                turn, [self.text.rename(tree, code) for tree, code in codes.items()]
-            )
-            if value in codes and codes[value] == assigned_name(turn.statement):
-                comments = [line for line in code.split("\n")[:-1] if line.startswith("#")]
-                self.before[:0] = [*comments, *emit.comments_in(self.text, turn.statement)]
-                lines += [*comments, *emit.comments_in(self.text, turn.statement)]
-            else:
-                lines.append(code)
-        return lines
+    def _after(self, turn: Turn) -> list[str]:
+        statement: Any = turn.statement
+        codes = {tree: self.wholes[tree] for tree in self.order.ends_in(turn)}
+        if (value := getattr(statement, "value", None)) in codes:
+            codes[value] = codes[value].strip("()")
+        code = self._commented(turn, [self.text.rename(*pair) for pair in codes.items()])
+        if value not in codes or codes[value] != assigned_name(statement):
+            return [code]
+        # The loop has assigned it, so only its comments are left.
+        above = [line for line in code.split("\n")[:-1] if line.startswith("#")]
+        return [*above, *emit.comments_in(self.text, statement)]
 
     def _in_one_statement(self) -> str | None:
         """A small result is simply joined from its tiles."""
-        loop, tiling, text = self.loop, self.tiling, self.text
+        order, tiling, text = self.order, self.tiling, self.text
         statement: Any = self.first.statement
-        value = getattr(statement, "value", None)
-        x = self.first.values.get(value)
-        is_plain = not (
-            tiling.whole or tiling.reaching or tiling.triangles or tiling.partial or loop.invariant
-        )
-        if (
-            len(loop.turns) > 1
-            or not is_plain
-            or loop.results != [x]
-            or any(n.writes and n.writes.buffer.born < self.first.start for n in tiling.nodes)
-        ):
+        if order.turns[1:] or order.results != [
+            self.first.values.get(getattr(statement, "value", 0))
+        ]:
             return None
-        assert type(x) is Array
+        if tiling.whole or tiling.reaching or tiling.triangles or tiling.partial or order.invariant:
+            return None
+        (x,) = order.results
         if x.nbytes > self.site.aim.tile_bytes / 2 and x not in tiling.picked:
             return None
-        i = emit.unused("i j k", mentions(statement))
-        edits = [
-            self._slice(t, y, f"{i} : {i} + {self.step + tiling.halo(y)}")
-            for t, y in tiling.sliced.items()
-        ]
-        count = f"{self.length} or 1"
-        inner = [piece(text, value, edits), f"for {i} in range(0, {count}, {self.step})"]
-        room, axis = self.site.room(self.first), f", {tiling.axis[x]}" * bool(tiling.axis[x])
-        head = text.between(text.start(statement), text.start(value)).rstrip("( \n") + " "
-        head = f"{head.lstrip()}{self._xp(x)}.concatenate(["
-        code = f"{head}{' '.join(inner)}]{axis})"
-        if len(code) > room:
-            code = "\n".join([head, *map(indented, inner), f"]{axis})"])
-        remark = f"# {self.step:,} {'slices' if axis else 'rows'} at a time, to save memory"
-        return "\n".join([*emit.comments_in(text, statement), remark, code])
-
-
-def _name_for(tree: ast.expr) -> str:
-    """`x_mean` for `x.mean()` or `np.mean(x)`."""
-    if isinstance(tree, ast.Call) and (verb := getattr(tree.func, "attr", None)):
-        owners = [base_of(part) for part in (*tree.args[:1], getattr(tree.func, "value", tree))]
-        noun = next((f"{part.id}_" for part in owners[:1] if isinstance(part, ast.Name)), "")
-        return f"{noun}{verb}"
-    return "common shared"
+        if any(n.writes and n.writes.buffer.born < self.first.start for n in tiling.nodes):
+            return None
+        i, axis = emit.unused("i j k", mentions(statement)), tiling.axis[x]
+        rows = {t: f"{i} : {i} + {self.step + tiling.halo(y)}" for t, y in tiling.sliced.items()}
+        edits = [self._slice(tree, y, rows[tree]) for tree, y in tiling.sliced.items()]
+        loop = f"for {i} in range(0, {self.length} or 1, {self.step})"
+        inner, tail = [piece(text, statement.value, edits), loop], f"]{f', {axis}' * bool(axis)})"
+        head = f"{text.head_of(statement)}{self._xp(x)}.concatenate(["
+        if len(code := head + " ".join(inner) + tail) > self.room:
+            code = "\n".join([head, *map(indented, inner), tail])
+        return "\n".join([*emit.comments_in(text, statement), self._remark(), code])

@@ -16,10 +16,9 @@ from ..emit import BlockedError, Change, code_of, operand, piece
 from ..graph import Array, Plain, Turn
 from ..ops.table import ELEMENTWISE, OPERATORS
 from ..text import Edit, is_path
-from . import site as asking
+from . import guards
 from .axis import is_conditional
-from .kernel import operands
-from .site import Site
+from .site import Site, arguments, is_pure, operands
 
 # NumPy would warn of what other steps make of the elements that the mask leaves out.
 _QUIET = {"add", "subtract", "multiply", "negative", "abs", "square", "maximum", "minimum"}
@@ -29,16 +28,14 @@ def changes(site: Site) -> Iterator[Change]:
     for turn in site.making_turns():
         for tree, node in list(turn.nodes.items()):
             is_masked = node.op == "scatter" or node.combine in ("sum", "mean")
-            try:
+            with site.trying():
                 if is_masked and not is_conditional(turn.statement, tree):
                     yield (_assignment if node.op == "scatter" else _reduction)(site, turn, tree)
-            except BlockedError as error:
-                site.reasons.append(str(error))
 
 
 def _mask_of(turn: Turn, tree: Any) -> ast.expr:
     """The `m` of `x[m]`, if it has a value for each element."""
-    x, mask = (turn.values.get(getattr(tree, part, None)) for part in ("value", "slice"))  # type: ignore[arg-type]
+    x, mask = (turn.values.get(getattr(tree, part, None)) for part in ("value", "slice"))
     if not isinstance(tree, ast.Subscript) or type(x) is not Array or type(mask) is not Array:
         raise BlockedError
     if mask.dtype != bool or mask.shape != x.shape:
@@ -62,15 +59,15 @@ def _unmasked(turn: Turn, tree: ast.expr, mask: str) -> list[Edit]:
 
 
 def _guards(site: Site, turn: Turn, trees: list[ast.expr]) -> list[str]:
-    inputs = asking.inputs_of([turn], trees)
-    arrays = asking.arrays_in(inputs)
+    inputs = guards.inputs_of([turn], trees)
+    arrays = guards.arrays_in(inputs)
     if len({x.shape for x in arrays.values()}) != 1:
         raise BlockedError
     first, *others = arrays
     shapes = [f"{path}.shape == {first}.shape" for path in others]
     return [
-        *asking.plain_types(site, turn, inputs),
-        *asking.dtypes(site, turn, arrays, by_kind=True),
+        *guards.plain_types(site, turn, inputs),
+        *guards.dtypes(site, turn, arrays, by_kind=True),
         *shapes,
     ]
 
@@ -79,12 +76,8 @@ def _assignment(site: Site, turn: Turn, target: Any) -> Change:
     text, mask = turn.text, _mask_of(turn, target)
     statement: Any = turn.statement
     x, value = turn.values[target.value], turn.values[statement.value]
-    is_plain = all(n.writes is x or asking.is_pure(n, turn.start) for n in site.nodes([turn]))
-    if (
-        not is_plain
-        or not is_path(target.value)
-        or getattr(statement, "targets", [target]) != [target]
-    ):
+    is_plain = all(n.writes is x or is_pure(n, turn.start) for n in site.nodes([turn]))
+    if not is_plain or not is_path(target.value) or getattr(statement, "targets", [])[1:]:
         raise BlockedError
     xp, name, room = site.alias(turn, x.library), piece(text, target.value), site.room(turn)
     new = piece(text, statement.value, _unmasked(turn, statement.value, ast.dump(mask)))
@@ -100,24 +93,13 @@ def _assignment(site: Site, turn: Turn, target: Any) -> Change:
     else:
         raise BlockedError
     code = emit.with_comments(code, emit.comments_in(text, statement))
-    guards = _guards(site, turn, [statement])
-    return Change(
-        "masks",
-        f"Update `{name}` without picking elements out.",
-        [turn],
-        code,
-        guards,
-        prepares=True,
-    )
+    message = f"Update `{name}` without picking elements out."
+    return Change("masks", message, [turn], code, _guards(site, turn, [statement]), prepares=True)
 
 
 def _reduction(site: Site, turn: Turn, call: Any) -> Change:
     text, node = turn.text, turn.nodes[call]
-    if (
-        node.op not in ("sum", "mean")
-        or call.keywords
-        or len(call.args) > (operands(turn, call)[0] in call.args)
-    ):
+    if node.op not in ("sum", "mean") or call.keywords or arguments(turn, call)[1:]:
         raise BlockedError
     picked: Any = operands(turn, call)[0]
     mask, x = piece(text, _mask_of(turn, picked)), node.inputs[0]
@@ -131,9 +113,9 @@ def _reduction(site: Site, turn: Turn, call: Any) -> Change:
         code = f"({code} / int({xp}.count_nonzero({mask})))" if node.op == "mean" else code
     if call is getattr(turn.statement, "value", None) and code.startswith("("):
         code = code[1:-1]
-    guards = _guards(site, turn, [picked]) + asking.dtypes(
-        site, turn, asking.inputs_of([turn], [picked.value])
-    ) * (x.library == "numpy")
+    terms = _guards(site, turn, [picked])
+    if x.library == "numpy":
+        terms += guards.dtypes(site, turn, guards.inputs_of([turn], [picked.value]))
     edited = code_of(text, [turn.statement], [text.replace(call, code)])
     message = f"Take the {node.op} of `{data}` without picking elements out."
-    return Change("masks", message, [turn], edited, guards, prepares=True, reorders=True)
+    return Change("masks", message, [turn], edited, terms, prepares=True, reorders=True)

@@ -14,14 +14,13 @@ After:
 
 import ast
 from collections.abc import Iterator
-from contextlib import suppress
 
 from ..emit import BlockedError, Change, Lines, code_of, indented
 from ..graph import Array, Buffer, Turn
 from ..liveness import mentions, reads, writes
-from ..text import LOOPS, assigned_name, is_simple, walk
-from . import site as asking
-from .site import Site
+from ..text import LOOPS, Edit, assigned_name, is_simple, walk
+from . import guards
+from .site import Site, is_pure
 
 _MOST_BUFFERS = 5
 _EXITS = (ast.Break, ast.Continue, ast.Return, ast.Raise, ast.Yield, ast.Await)
@@ -37,11 +36,9 @@ def changes(site: Site) -> Iterator[Change]:
             continue
         for turn in turns:
             for make in (_drop, _delete, _clear, _put_off):
-                try:
+                with site.trying():
                     if change := make(site, turn, names, buffer):
                         yield change
-                except BlockedError as error:
-                    site.reasons.append(str(error))
 
 
 def _change(turn: Turn, code: str, message: str) -> Change:
@@ -62,7 +59,7 @@ def _drop(site: Site, turn: Turn, names: list[str], buffer: Buffer) -> Change | 
     ):
         return None
     nodes, statement = site.nodes([maker]), maker.statement
-    is_plain = all(asking.is_pure(n, maker.start) and n.turn is maker for n in nodes)
+    is_plain = all(is_pure(n, maker.start) and n.turn is maker for n in nodes)
     if not is_plain or site.liveness(maker).read_after(names[0], statement) or len(maker.block) < 2:
         return None
     if maker.text.comment(statement).strip():
@@ -75,8 +72,9 @@ def _delete(site: Site, turn: Turn, names: list[str], buffer: Buffer) -> Change 
     text, liveness, index = turn.text, site.liveness(turn), turn.block.index(turn)
     is_in_loop = isinstance(text.home[turn.statement][0], LOOPS)
     earlier = _uses(turn.block[:index], names)
-    last = (earlier or _uses(turn.block, names) * is_in_loop or [None])[-1]
-    if last is None or last.statement is text.tree.body[-1] or isinstance(last.statement, _EXITS):
+    if not (uses := earlier or _uses(turn.block, names) * is_in_loop):
+        return None
+    if (last := uses[-1]).statement is text.tree.body[-1] or isinstance(last.statement, _EXITS):
         return None
     statements = [each.statement for each in last.block[: last.block.index(last) + 1]]
     for name in names:
@@ -92,16 +90,7 @@ def _delete(site: Site, turn: Turn, names: list[str], buffer: Buffer) -> Change 
     if following and isinstance(following[0].statement, ast.Delete):
         last = following[0]
         end = text.end(last.statement)
-        code = code_of(
-            text,
-            [last.statement],
-            [
-                text.replace(
-                    last.statement,
-                    f"{text.between(text.start(last.statement), end)}, {', '.join(names)}",
-                )
-            ],
-        )
+        code = code_of(text, [last.statement], [Edit(end, end, f", {', '.join(names)}")])
     else:
         code = f"{code_of(text, [last.statement])}\ndel {', '.join(names)}"
     change = _change(last, code, message)
@@ -143,7 +132,7 @@ def _put_off(site: Site, turn: Turn, names: list[str], buffer: Buffer) -> Change
     if user is turn or _uses(between, names) or maker.is_guarded or not is_simple(maker.statement):
         return None
     sources, nodes = site.nodes([maker]), site.nodes(between)
-    if not all(asking.is_pure(n, maker.start) and n.turn is maker for n in sources):
+    if not all(is_pure(n, maker.start) and n.turn is maker for n in sources):
         return None
     if any(n.op in ("opaque", "branch", "change") for n in nodes):
         return None
@@ -169,8 +158,5 @@ def _put_off(site: Site, turn: Turn, names: list[str], buffer: Buffer) -> Change
     change.extra = [
         Lines(line, line, indented(code_of(text, [maker.statement]), text.indent(user.statement)))
     ]
-    with suppress(StopIteration):
-        change.guards = asking.apart(
-            site, maker, targets, asking.arrays_in(asking.inputs_of([maker]))
-        )
+    change.guards = guards.apart(site, maker, targets, guards.arrays_in(guards.inputs_of([maker])))
     return change

@@ -1,21 +1,19 @@
 """What a pass is given, and the questions that several passes ask."""
 
 import ast
-import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 from ...core.operands import Library
-from ..emit import WIDTH, BlockedError, Change, piece, unused
-from ..graph import Array, Node, Plain, Turn
+from ..emit import WIDTH, BlockedError, unused
+from ..graph import Array, Node, Turn
 from ..liveness import Liveness, local_names, mentions, reads, writes
 from ..memory import Profile
 from ..notebook import Notebook
-from ..ops.table import ROWS
-from ..text import FUNCTIONS, assigned_name, is_path, is_simple, walk
-
-_MISFITS = ("ValueError", "TypeError", "IndexError", "LookupError")
+from ..ops.table import ELEMENTWISE, ROWS
+from ..text import FUNCTIONS, LOOPS, assigned_name, is_simple, walk
 
 
 @dataclass
@@ -36,6 +34,14 @@ class Site:
     aim: Aim
     work: int = 0  # a measure of the time that passes have taken
     reasons: list[str] = field(default_factory=list)  # why changes could not be made
+
+    @contextmanager
+    def trying(self) -> Iterator[None]:
+        """Give the block up if its change cannot be made, and note why."""
+        try:
+            yield
+        except BlockedError as error:
+            self.reasons.append(str(error))
 
     def nodes(self, turns: list[Turn]) -> list[Node]:
         return self.profile.graph.nodes[turns[0].start : turns[-1].end]
@@ -84,16 +90,13 @@ class Site:
             if in_scope or name in turn.before:
                 raise BlockedError(f"`{name}` is not Python's own there")
 
-    def namer(self, turn: Turn) -> Any:
-        """A function that gives out unused variable names, by preference those that it is given."""
+    def namer(self, turn: Turn) -> Callable[[str], str]:
+        """A function that takes some names, and gives the first that is unused there."""
         scope, given = turn.text.scope(turn.statement), set[str]()
-        taken = mentions(scope) - _leftovers(scope, turn.statement, self.liveness(turn))
-        if isinstance(scope, FUNCTIONS):
-            taken = taken | local_names(scope) - _leftovers(
-                scope, turn.statement, self.liveness(turn)
-            )
-        else:
-            taken = taken | self.notebook.taken
+        spare = _leftovers(scope, turn.statement, self.liveness(turn))
+        taken = (mentions(scope) | local_names(scope)) - spare
+        if not isinstance(scope, FUNCTIONS):
+            taken |= self.notebook.taken
 
         def name(wishes: str) -> str:
             given.add(chosen := unused(wishes, taken, given))
@@ -101,14 +104,23 @@ class Site:
 
         return name
 
+    def may_scribble(self, turn: Turn, name: str) -> bool:
+        """Whether a variable may hold unfinished work while its statement runs.
+
+        After a handled error, or an interrupt of a cell's loop, its last good value is wanted.
+        """
+        is_in_loop = any(isinstance(outer.statement, LOOPS) for outer in turn.outwards())
+        if turn.is_guarded or (is_in_loop and self.is_top_level(turn) and name in turn.before):
+            return False
+        return not self.liveness(turn).is_captured(name, turn.statement)
+
     def is_private(self, turn: Turn, path: str, x: Array) -> bool:
         """Whether a variable is always an array that its own function or cell has made."""
         scope = turn.text.scope(turn.statement)
         if not x.buffer.is_new or x.buffer.born < turn.frame.start or not path.isidentifier():
             return False
-        if path in {n.arg for n in walk(scope) if isinstance(n, ast.arg)} and isinstance(
-            scope, FUNCTIONS
-        ):
+        arguments = walk(scope.args) if isinstance(scope, FUNCTIONS) else ()
+        if path in {node.arg for node in arguments if isinstance(node, ast.arg)}:
             return False
         makers = {
             t.statement
@@ -156,7 +168,7 @@ class Site:
         return holders <= {(name, turn.frame)}
 
 
-def _clears(statement: ast.stmt) -> bool:
+def _clears(statement: ast.AST) -> bool:
     return isinstance(statement, ast.Assign) and isinstance(statement.value, ast.Constant)
 
 
@@ -180,95 +192,24 @@ def is_pure(node: Node, since: int, *, may_draw: bool = False) -> bool:
     return node.reaches >= since and (may_draw or not is_random)
 
 
-def inputs_of(turns: list[Turn], within: Iterable[ast.AST] | None = None) -> dict[str, Any]:
-    """The arrays and numbers that some statements take from variables that were set before them."""
-    found: dict[str, Any] = {}
-    written: set[str] = set()
-    wanted = None if within is None else {node for tree in within for node in walk(tree)}
-    for turn in turns:
-        for each in _with_inner(turn):
-            inner = {n for t in each.values if hasattr(t, "generators") for n in writes(t)}
-            for tree, value in each.values.items():
-                node = each.nodes.get(tree)
-                is_read = type(value) is Plain or (
-                    type(value) is Array and node and node.op == "load"
-                )
-                is_variable = is_read and is_path(tree) and (wanted is None or tree in wanted)
-                if (
-                    is_variable
-                    and not mentions(tree) & (written | inner)
-                    and not _is_derived(each, tree)
-                ):
-                    found.setdefault(piece(turn.text, tree), value)  # type: ignore[arg-type]
-            if is_simple(each.statement) and not isinstance(each.statement, ast.AugAssign):
-                written |= writes(each.statement)
-            elif isinstance(each.statement, ast.For):
-                written |= writes(each.statement.target)
-    return found
+def operands(turn: Turn, tree: Any) -> list[ast.expr]:
+    """The arguments of an elementwise step, however it is spelt; of another call, the first."""
+    if not isinstance(tree, ast.Call):
+        return [part for part in ast.iter_child_nodes(tree) if isinstance(part, ast.expr)]
+    given = arguments(turn, tree)
+    return given if turn.nodes[tree].op in ELEMENTWISE - {"astype"} else given[:1]
 
 
-def _is_derived(turn: Turn, tree: ast.AST) -> bool:
-    """Whether it is `np.pi`, `x.shape[0]` or the like, which is no variable of its own."""
-    while isinstance(tree, ast.Attribute | ast.Subscript):
-        if type(turn.values.get(tree := tree.value)) in (Array, Library, Plain):
-            return True
-    return False
+def arguments(turn: Turn, call: ast.Call) -> list[ast.expr]:
+    """The positional ones, after the array whose method it is, if it is one."""
+    owner = call.func.value if isinstance(call.func, ast.Attribute) else None
+    return [owner, *call.args] if owner and type(turn.values[owner]) is Array else call.args
 
 
-def _with_inner(turn: Turn) -> Iterator[Turn]:
+def with_inner(turn: Turn) -> Iterator[Turn]:
     yield turn
     for inner in turn.inner:
-        yield from _with_inner(inner)
-
-
-def arrays_in(inputs: dict[str, Any]) -> dict[str, Array]:
-    return {path: x for path, x in inputs.items() if type(x) is Array and x.ndim}
-
-
-def plain_types(site: Site, turn: Turn, inputs: dict[str, Any]) -> list[str]:
-    """A Series or a masked array passes for one of NumPy's. CuPy refuses both by itself."""
-    arrays = {path: x for path, x in arrays_in(inputs).items() if x.library == "numpy"}
-    if arrays:
-        site.need_builtins(turn, "type")
-    return [f"type({path}) is {site.alias(turn, 'numpy')}.ndarray" for path in arrays]
-
-
-def ranks(inputs: dict[str, Any]) -> list[str]:
-    return [f"{path}.ndim == {x.ndim}" for path, x in arrays_in(inputs).items()]
-
-
-def dtypes(site: Site, turn: Turn, inputs: dict[str, Any], *, by_kind: bool = False) -> list[str]:
-    """With `by_kind`, any float may stand for another. A NumPy scalar would widen a narrow one."""
-    arrays = arrays_in(inputs)
-    found = [
-        f'{path}.dtype.kind == "{x.dtype.kind}"'
-        if by_kind and x.dtype.kind in "fc"
-        else f'{path}.dtype == "{x.dtype}"'
-        for path, x in arrays.items()
-    ]
-    numbers = [
-        p for p, x in inputs.items() if type(x) is Plain and isinstance(x.value, int | float)
-    ]
-    narrow = [path for path, x in arrays.items() if x.dtype.name in ("float32", "complex64")]
-    weak = [path for path in numbers if type(inputs[path].value) is float]
-    if narrow and weak:
-        xp = site.alias(turn, arrays[narrow[0]].library)
-        found.append(f"{xp}.result_type({', '.join([narrow[0], *weak])}) == {narrow[0]}.dtype")
-    return found
-
-
-def apart(site: Site, turn: Turn, written: dict[str, Array], read: dict[str, Array]) -> list[str]:
-    """That no array which is written shares memory with another."""
-    private = functools.cache(lambda path: site.is_private(turn, path, (written | read)[path]))
-    pairs = {
-        (*sorted([path, other], key=lambda p: (p not in written or len(read) < 3, p)), x.library)
-        for path, x in written.items()
-        for other, y in read.items()
-        if other != path and x.library == y.library and not (private(path) or private(other))
-    }
-    return [
-        f"not {site.alias(turn, lib)}.may_share_memory({a}, {b})" for a, b, lib in sorted(pairs)
-    ]
+        yield from with_inner(inner)
 
 
 def price_of_overwriting(site: Site, turn: Turn, name: str) -> str:
@@ -280,22 +221,3 @@ def price_of_overwriting(site: Site, turn: Turn, name: str) -> str:
     if buffer.escapes <= turn.end or holders != {name} or not site.is_top_level(turn):
         raise BlockedError
     return f"Nothing else refers to the array `{name}`, since it is overwritten."
-
-
-def against_handlers(site: Site, change: Change) -> None:
-    """Where errors are caught, new code must not fail by itself on other arrays: only by its `assert`."""
-    statements = set(change.statements)
-    turns = [turn for turn in site.profile.graph.turns if turn.statement in statements]
-    if not (change.computes or change.guards):
-        return
-    if any(turn.is_hushed for turn in turns):
-        raise BlockedError("an error there is caught, so a rewrite could not fail aloud")
-    if any(not turn.handled.isdisjoint(_MISFITS) for turn in turns):
-        first, inputs = change.turns[0], inputs_of(change.turns)
-        shapes = [f"{path}.shape == {x.shape}" for path, x in arrays_in(inputs).items()]
-        change.guards = [
-            *plain_types(site, first, inputs),
-            *dtypes(site, first, inputs),
-            *shapes,
-            *change.guards,
-        ]

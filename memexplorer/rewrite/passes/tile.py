@@ -18,64 +18,65 @@ After:
 import ast
 import itertools
 import math
+import operator
 from collections.abc import Iterator
-from typing import Any
+from typing import NamedTuple
 
 from .. import timing
 from ..emit import BlockedError, Change
 from ..graph import Array, Turn
 from ..text import walk
+from . import loop
 from .axis import Region, Tiling
-from .loop import Loop
+from .order import Order
 from .site import Site, is_pure
 
 _MOST_OFFERED, _MOST_ENDS, _MOST_STATEMENTS, _MOST_TILES = 2, 4, 120, 4096
 # Tiles of this size stay in a processor's cache, and malloc does not give them back to the system.
 _CACHED, _PRODUCTS = 1 << 20, ("matmul", "dot", "tensordot")
+_REPEATABLE = (ast.Assign, ast.AugAssign, ast.AnnAssign, ast.Expr, ast.Assert, ast.Delete, ast.For)
 _LEFTOVERS = 1.3  # a tile's variables are still there while the next one's are made
 
 
+class _Candidate(NamedTuple):
+    rank: tuple[float, ...]
+    order: Order
+    rows: int
+
+
 def changes(site: Site) -> Iterator[Change]:
-    found: list[tuple[float, float, int, Loop, int]] = []
-    levels, step = site.profile.levels, site.aim.tile_bytes
     if _is_tiled(site.node.turn):
         site.reasons.append("smaller tiles would take longer")
         return
-    for turn in site.node.turn.outwards():
-        for turns in _stretches(site, turn):
-            region = Region(site, turns)
-            site.work += len(region.nodes)
-            for seed, axis in _seeds(site, region):
-                try:
-                    loop = Loop(site, _tiling(site, region, seed, axis))
-                    height, rows = _size(site, loop)
-                except BlockedError as error:
-                    site.reasons += [str(error)] * (axis == 0 or "longer" in str(error))
-                    continue
-                # A longer stretch is better if it takes in the high points around it.
-                before = levels[turn.block[0].start : loop.first.start]
-                after = levels[loop.turns[-1].end : turn.block[-1].end]
-                heights = (max([height, *before, *after]), height)
-                found.append(
-                    (
-                        *(max(h, site.aim.budget or 0) // step for h in heights),
-                        len(loop.turns),
-                        loop,
-                        rows,
-                    )
-                )  # type: ignore[arg-type]
-                if axis == 0 and rows * 8 <= loop.tiling.length:
-                    break
-    by_block: dict[object, list[Any]] = {}
-    for entry in sorted(found, key=lambda entry: entry[:3]):
-        by_block.setdefault(entry[3].first.block[0], []).append(entry)
-    for *_, loop, rows in (
-        entry for entries in by_block.values() for entry in entries[:_MOST_OFFERED]
-    ):
+    stretches = (turns for turn in site.node.turn.outwards() for turns in _stretches(site, turn))
+    found = [candidate for turns in stretches for candidate in _candidates(site, turns)]
+    by_block: dict[Turn, list[_Candidate]] = {}
+    for candidate in sorted(found, key=lambda candidate: candidate.rank):
+        by_block.setdefault(candidate.order.first.block[0], []).append(candidate)
+    for _, order, rows in (c for best in by_block.values() for c in best[:_MOST_OFFERED]):
+        with site.trying():
+            yield loop.change(order, rows)
+
+
+def _candidates(site: Site, turns: list[Turn]) -> Iterator[_Candidate]:
+    region, levels, block = Region(site, turns), site.profile.levels, turns[0].block
+    site.work += len(region.nodes)
+    for seed, axis in _seeds(site, region):
         try:
-            yield loop.change(rows)
+            order = Order(site, _tiling(site, region, seed, axis))
+            height, rows = _size(site, order)
         except BlockedError as error:
-            site.reasons.append(str(error))
+            if axis == 0 or "longer" in str(error):
+                site.reasons.append(str(error))
+            continue
+        # A longer stretch is better if it takes in the high points around it.
+        before = levels[block[0].start : order.first.start]
+        after = levels[order.turns[-1].end : block[-1].end]
+        heights = (max([height, *before, *after]), height)
+        steps = (max(each, site.aim.budget or 0) // site.aim.tile_bytes for each in heights)
+        yield _Candidate((*steps, len(order.turns)), order, rows)
+        if axis == 0 and rows * 8 <= order.tiling.length:
+            return
 
 
 def _tiling(site: Site, region: Region, seed: Array, axis: int) -> Tiling:
@@ -89,65 +90,53 @@ def _tiling(site: Site, region: Region, seed: Array, axis: int) -> Tiling:
     return tiling
 
 
-def _can_repeat(site: Site, turn: Turn) -> bool:
+def _can_repeat(turn: Turn) -> bool:
     """Whether a statement is of a kind that can stand in a loop over tiles."""
-    kinds = (ast.Assign, ast.AugAssign, ast.AnnAssign, ast.Expr, ast.Assert, ast.Delete, ast.For)
-    inside = (n for n in walk(turn.statement) if isinstance(n, ast.stmt | ast.Lambda))
-    return all(
-        isinstance(n, (*kinds, ast.FunctionDef, ast.Lambda)) or _is_in_def(turn, n) for n in inside
+    inside = (node for node in walk(turn.statement) if isinstance(node, ast.stmt))
+    return isinstance(turn.statement, ast.FunctionDef) or all(
+        isinstance(node, _REPEATABLE) for node in inside
     )
 
 
 def _is_tiled(turn: Turn) -> bool:
     """Whether a statement runs on tiles already: its loop takes strides, as ours do."""
-    loops = (
-        tree for other in turn.outwards() for tree in other.values if isinstance(tree, ast.Call)
-    )
-    return any(
-        getattr(call.func, "id", "") == "range"
-        and len(call.args) == 3
-        and isinstance(call.args[1], ast.BoolOp)
-        for call in loops
-    )
-
-
-def _is_in_def(turn: Turn, tree: ast.AST) -> bool:
-    return isinstance(turn.statement, ast.FunctionDef) and tree in walk(turn.statement)
+    for tree in (tree for other in turn.outwards() for tree in other.values):
+        match tree:
+            case ast.Call(ast.Name("range"), [_, ast.BoolOp(), _]):
+                return True
+    return False
 
 
 def _stretches(site: Site, turn: Turn) -> Iterator[list[Turn]]:
-    """Runs of statements around one: from where large arrays are made, to where they are used up."""
-    block, graph = turn.block, site.profile.graph
-    if not block or not (_can_repeat(site, turn) or isinstance(turn.statement, ast.Return)):
-        return
+    """Runs of statements around one: from where large arrays are made to where they are used up."""
+
+    def may_end(other: Turn) -> bool:
+        return _can_repeat(other) or isinstance(other.statement, ast.Return)
 
     def is_plain(other: Turn) -> bool:
-        nodes = site.nodes([other])
-        return _can_repeat(site, other) and all(
-            (n.op != "opaque" and is_pure(n, 0, may_draw=False)) or n.writes for n in nodes
-        )
+        return _can_repeat(other) and all(n.writes or is_pure(n, 0) for n in site.nodes([other]))
 
+    if not (block := turn.block) or not may_end(turn):
+        return
     here = low = high = block.index(turn)
     while low and here - low < _MOST_STATEMENTS and is_plain(block[low - 1]):
         low -= 1
-    while high + 1 < len(block) and high - here < _MOST_STATEMENTS and is_plain(block[high]):
-        following = block[high + 1]
-        if not (_can_repeat(site, following) or isinstance(following.statement, ast.Return)):
-            break
+    last = min(len(block) - 1, here + _MOST_STATEMENTS)
+    while high < last and is_plain(block[high]) and may_end(block[high + 1]):
         high += 1
-    least = site.profile.levels[site.node.time] // 64
-    large = [
-        b for b in graph.buffers if b.size > least and block[low].start <= b.born < block[high].end
-    ]
+    least, times = (
+        site.profile.levels[site.node.time] // 64,
+        range(block[low].start, block[high].end),
+    )
+    large = {b for b in site.profile.graph.buffers if b.size > least and b.born in times}
     firsts, lasts = {here}, {here}
     for index, other in enumerate(block[low : high + 1], low):
         if index < here and any(other.start <= b.born < other.end for b in large):
             firsts.add(index)
         if index > here and any(x.buffer in large for n in site.nodes([other]) for x in n.inputs):
             lasts.add(index)
-    ends = (_some(sorted(firsts, reverse=True)), _some(sorted(lasts)))
-    for first, last in itertools.product(*ends):
-        yield block[first : last + 1]
+    for first, end in itertools.product(_some(sorted(firsts, reverse=True)), _some(sorted(lasts))):
+        yield block[first : end + 1]
 
 
 def _some(places: list[int]) -> list[int]:
@@ -171,54 +160,49 @@ def _seeds(site: Site, region: Region) -> Iterator[tuple[Array, int]]:
         yield from ((largest, axis) for axis, length in enumerate(largest.shape) if length >= 8)
 
 
-def _size(site: Site, loop: Loop) -> tuple[float, int]:
-    """The length of a tile, and before it the high point that the statements would then have."""
-    tiling, region, aim = loop.tiling, loop.tiling.region, site.aim
+def _shrinking(order: Order) -> list[int]:
+    """At each node, the live bytes that would shrink with the tiles."""
+    tiling, region = order.tiling, order.tiling.region
+    made = {x.buffer for x in tiling.axis if x.buffer.born >= region.start}
+    workspaces = [node.workspace * (node in tiling.nodes) for node in region.nodes]
+    if not any(b.size for b in made - {x.buffer for x in order.results}) and not any(workspaces):
+        raise BlockedError  # there is nothing but the results
     changes = [0] * (len(region.nodes) + 1)
-    for buffer in {
-        x.buffer for x in tiling.axis if x.buffer.born >= region.start
-    } - loop.kept_whole:
-        changes[buffer.born - region.start] += buffer.size * buffer.copies
-        changes[min(buffer.last + 1 - region.start, len(region.nodes))] -= (
-            buffer.size * buffer.copies
-        )
-    tiled = [
-        level + node.workspace * (node in tiling.nodes)
-        for level, node in zip(itertools.accumulate(changes), region.nodes, strict=False)
-    ]
-    scraps = {x.buffer for x in tiling.axis if x.buffer.born >= region.start} - {
-        x.buffer for x in loop.results
-    }
-    if not any(buffer.size for buffer in scraps) and not any(
-        node.workspace for node in tiling.nodes
-    ):
-        raise BlockedError
-    levels = site.profile.levels[region.start : region.start + len(region.nodes)]
-    rest = max(level - part for level, part in zip(levels, tiled, strict=True)) + loop.result_bytes
+    for buffer in made - {x.buffer for x in tiling.whole.values()}:
+        size = buffer.size * buffer.copies
+        changes[buffer.born - region.start] += size
+        changes[min(buffer.last + 1 - region.start, len(region.nodes))] -= size
+    return list(map(operator.add, itertools.accumulate(changes), workspaces))
+
+
+def _size(site: Site, order: Order) -> tuple[float, int]:
+    """The high point that the statements would have, and the length of a tile."""
+    tiling, aim, tiled = order.tiling, site.aim, _shrinking(order)
+    levels = site.profile.levels[order.first.start : order.turns[-1].end]
+    rest = max(map(operator.sub, levels, tiled)) + order.result_bytes
     most, length = max(tiled) * _LEFTOVERS, tiling.length
     room = aim.tile_bytes if aim.budget is None or aim.budget <= rest else 0.9 * (aim.budget - rest)
-    if all(x.library == "numpy" for x in tiling.axis) and not any(
-        n.op in _PRODUCTS for n in tiling.nodes
-    ):
+    has_products = any(node.op in _PRODUCTS for node in tiling.nodes)
+    if all(x.library == "numpy" for x in tiling.axis) and not has_products:
         room = min(room, _CACHED)
     wanted = max(length * min(room / max(most, 1), 0.5), length / _MOST_TILES, 1)
     sizes = [1 << power for power in range(int(math.log2(wanted)), length.bit_length() - 2)]
     sizes += [-(-length // count) for count in (4, 3, 2) if length / count >= wanted / 2]
     for rows in sorted(sizes):
-        if rows >= aim.caution.get(loop.key, 1) and _is_quick(site, loop, math.ceil(length / rows)):
+        if rows >= aim.caution.get(order.key, 1) and _is_quick(site, order, -(-length // rows)):
             if (height := rest + most * rows / length) >= site.profile.levels[site.node.time]:
                 raise BlockedError
             return height, rows
     raise BlockedError("tiles would take much longer")
 
 
-def _is_quick(site: Site, loop: Loop, count: int) -> bool:
-    tiling, first = loop.tiling, loop.tiling.region.turns[0]
-    library = next(iter(tiling.axis)).library
-    speed, nodes = timing.SPEEDS[library], [n for n in loop.repeated if n.launch]
+def _is_quick(site: Site, order: Order, count: int) -> bool:
+    """Whether so many tiles take little enough extra time, by the model."""
+    tiling, library = order.tiling, next(iter(order.tiling.axis)).library
+    speed = timing.SPEEDS[library]
     weight = min((node.weight for node in tiling.region.nodes), default=1)
-    launch = work = again = 0.0
-    for node in nodes:
+    launch = work = again = 0.0  # the last is the work that each tile repeats
+    for node in (node for node in order.repeated if node.launch):
         times = node.weight / weight
         launch += node.launch * times
         if node in tiling.nodes or node.op == "kernel":
@@ -228,12 +212,9 @@ def _is_quick(site: Site, loop: Loop, count: int) -> bool:
         else:
             again += node.work * times
     before = max(launch, work + again)
-    launch += (len(tiling.sliced) + 2) * speed.view + len(loop.results) * speed.launch
-    work += 2 * loop.result_bytes / speed.bytes * (library == "cupy")
+    launch += (len(tiling.sliced) + 2) * speed.view + len(order.results) * speed.launch
+    work += 2 * order.result_bytes / speed.bytes * (library == "cupy")
     after = max(count * launch, work + count * again)
-    runs = sum(
-        t.weight
-        for t in site.profile.graph.turns
-        if t.statement is first.statement and not t.is_aside
-    )
+    turns = (turn for turn in site.profile.graph.turns if turn.statement is order.first.statement)
+    runs = sum(turn.weight for turn in turns if not turn.is_aside)
     return after - before <= max(0.6 * site.aim.spare_seconds / runs, 0.08 * before)

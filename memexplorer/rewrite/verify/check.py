@@ -1,5 +1,6 @@
 """Checks one change: its values at a small size, then its peak and time at a large one."""
 
+import functools
 import math
 import sys
 import threading
@@ -138,10 +139,8 @@ def _measure(runs: _Runs, wait: Callable[[], None], *, compares: bool) -> Measur
     """Each version's peak, and its best time after a first run that compiles."""
     peaks, times, lefts = [], [], []
     for version, (definitions, statements) in enumerate(runs.codes):
-        rng = np.random.default_rng(0)
-        scope = runs.trial.scope(
-            definitions, lambda x, rng=rng: data.large(rng, x, runs.scale.of(x.shape)), runs.scale
-        )  # type: ignore[misc]
+        make = functools.partial(data.large, np.random.default_rng(0), runs.scale)
+        scope = runs.trial.scope(definitions, make, runs.scale)
         seconds = list[float]()
         while len(seconds) < 2 or (len(seconds) < 6 and sum(seconds[1:]) < 0.05):
             wait()

@@ -79,7 +79,7 @@ def corner(array: Any, shape: Shape) -> Any:
 def values(
     rng: np.random.Generator, shape: tuple[int, ...], dtype: np.dtype[Any], style: str
 ) -> Any:
-    """`signed` has negatives, `edge` adds the odd ones, and `tiny` suits any index. Others are positive."""
+    """Positive ones; but `signed` has negatives, `edge` odd values, and `tiny` suits an index."""
     if dtype.kind == "b":
         return np.asarray(rng.random(shape) < 0.5)
     if dtype.kind in "iu":
@@ -134,9 +134,9 @@ def place(data: Any, tensor: Array) -> Any:
     return array
 
 
-def large(rng: np.random.Generator, tensor: Array, shape: tuple[int, ...]) -> Any:
+def large(rng: np.random.Generator, scale: Scale, tensor: Array) -> Any:
     """Data for measuring: a short random run, repeated by copies that need no kernel."""
-    block, array, _ = _empty(tensor, shape)
+    block, array, _ = _empty(tensor, scale.of(tensor.shape))
     flat = block.reshape(-1)
     seed = values(rng, (min(flat.size, _SEED_ITEMS),), tensor.dtype, "positive")
     _fill(flat[: len(seed)], seed)

@@ -187,14 +187,8 @@ class Scope:
         """Free the arrays now, though the scope is in a cycle with its functions."""
         for made in self._made.values():
             getattr(made, "__globals__", {}).clear()
-        for holder in (
-            self._made,
-            self.inputs,
-            self.variables,
-            self._results,
-            self.passed,
-            *(h for _, h in self.holders),
-        ):
+        holders: list[Any] = [self._made, self.inputs, self.variables, self._results, self.passed]
+        for holder in holders + [holder for _, holder in self.holders]:
             holder.clear()
 
     def real(self, value: Any) -> Any:

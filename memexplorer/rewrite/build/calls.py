@@ -1,0 +1,116 @@
+"""Works out what a call calls: a row of the table, a function of the user's, or Python's own."""
+
+import ast
+import dataclasses
+from typing import Any
+
+from ...core.operands import Library, Object, Variables
+from ..graph import Array, Closure, Method, NotUnderstoodError, Plain
+from ..liveness import local_names
+from ..ops.effect import Call
+from ..ops.table import ROWS
+from . import python
+from .expressions import Expressions
+from .machine import FAILURES
+
+_HARMLESS = {f"builtins.{name}" for name in ("print", "str", "repr", "format", "isinstance", "len")}
+
+
+class Calls(Expressions):
+    def call_function(self, function: Closure, args: list[Any], named: Variables) -> Any:
+        raise NotImplementedError
+
+    def _call(self, tree: ast.Call) -> Any:
+        callee = self.value(tree.func)
+        match callee, tree.args:
+            case Library("builtins.sum"), [ast.GeneratorExp() as items]:
+                total = self.plain(0)
+                for value in self.comprehension(items):
+                    total = self.operate(tree, ast.Add, [total, value])
+                return total
+        args, named = self._spread(tree.args), dict[Any, Any]()
+        for keyword in tree.keywords:
+            value = self.value(keyword.value)
+            named |= value if keyword.arg is None and type(value) is dict else {keyword.arg: value}
+        start = self.now
+        try:
+            if None in named or any(type(x) is Method and x.function == "*" for x in args):
+                raise NotUnderstoodError
+            result = self._invoke(tree, callee, args, named)
+        except FAILURES:
+            is_harmless = type(callee) is Library and callee.path in _HARMLESS
+            return self.opaque(tree, callee, args, named, keeps=not is_harmless)
+        if not self._is_direct(tree.func, callee):
+            for node in self.graph.nodes[start:]:
+                node.is_direct = False
+        return result
+
+    def _is_direct(self, tree: ast.expr, callee: Any) -> bool:
+        """Whether the text alone says what is called. A variable may hold another later."""
+        name = getattr(tree, "attr", None) or getattr(tree, "id", None)
+        if type(callee) is Library:
+            is_local = isinstance(tree, ast.Name) and name in local_names(self.frame.tree)
+            is_part = (
+                not isinstance(tree, ast.Attribute) or type(self.turn.values[tree.value]) is Library
+            )
+            return callee.path.endswith(f".{name}") and is_part and not is_local
+        function = callee.function if type(callee) is Method else callee
+        if type(function) is Closure and isinstance(function.tree, ast.FunctionDef):
+            arguments = getattr(getattr(self.frame.tree, "args", None), "args", ())
+            is_given = isinstance(tree, ast.Name) and name in [arg.arg for arg in arguments]
+            return function.tree.name == name and not is_given
+        return type(function) is not Closure or name in self.frame.globals
+
+    def _invoke(self, tree: ast.Call, callee: Any, args: list[Any], named: Variables) -> Any:
+        if type(callee) is Closure:
+            return self.call_function(callee, args, named)
+        if type(callee) is Object:
+            owner = self.born(Object(kind=callee)) if callee.is_class else callee
+            if not callee.is_class or args or named or "__init__" in callee.attributes:
+                method = self.attribute(owner, "__init__" if callee.is_class else "__call__")
+                result = self._invoke(tree, method, args, named)
+            return owner if callee.is_class else result
+        if type(callee) is Method:
+            return self._method(tree, callee, args, named)
+        if type(callee) is Plain and type(callee.value) is type and not named:
+            return python.evaluate(self, callee.value, *(python.number(self, x) for x in args))
+        if type(callee) is not Library:
+            raise NotUnderstoodError
+        if callee.path == "cupy.fuse" and args and type(args[0]) is Closure:
+            return dataclasses.replace(args[0], is_fused=True)
+        if callee.path.endswith(".errstate"):
+            return callee
+        if (not named or callee.path == "cupy.fuse") and (
+            found := python.call(self, callee, args)
+        ) is not None:
+            return found
+        library, name = python.split(callee)
+        if library == "builtins" and name == "abs":
+            library = args[0].library
+        elif library not in ("numpy", "cupy"):
+            raise NotUnderstoodError
+        return self.call_row(Call(name, library), tree, args, named)
+
+    def _method(self, tree: ast.Call, method: Method, args: list[Any], named: Variables) -> Any:
+        owner, name = method
+        if isinstance(name, Closure):
+            return self.call_function(name, [owner, *args], named)
+        if type(owner) is list and name == "append":
+            self.append(owner, tree, *args)
+            return self.plain(None)
+        if type(owner) is dict and name in ("keys", "values", "items"):
+            keys, values = list(map(Plain, owner)), list(owner.values())
+            return {"keys": keys, "values": values}.get(name) or list(
+                zip(keys, values, strict=True)
+            )
+        if type(owner) is not Array:
+            raise NotUnderstoodError
+        if name == "item":
+            return python.number(self, owner)
+        if name == "fill":
+            return self.call_row(Call("copyto", owner.library), tree, [owner, *args], {})
+        if name in ("conj", "conjugate"):
+            name = ".conj"
+        elif not ROWS[name].is_method:
+            raise NotUnderstoodError
+        return self.call_row(Call(name, owner.library), tree, [owner, *args], named)

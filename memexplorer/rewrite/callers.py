@@ -1,0 +1,156 @@
+"""Follows the notebook's other calls of a function, to see that an edit suits them too."""
+
+import ast
+import functools
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from ..core.operands import Entry, Source, parse
+from ..core.record import Record
+from ..sources import probes
+from .build.evidence import Evidence, origin
+from .build.flow import build
+from .emit import BlockedError
+from .graph import Graph
+from .text import FUNCTIONS, text_of, walk
+
+_MOST_CALLERS, _CALLER_WORK = 40, 20_000
+
+
+def problems(graph: Graph) -> set[object]:
+    """What may fail in a run, and what we do not understand of it."""
+    unknown = (node for node in graph.nodes if node.op == "opaque")
+    steps = (node for node in unknown if isinstance(node.tree, ast.expr | ast.AugAssign))
+    return {*graph.doubts, *(origin(node.turn.frame, node.tree) for node in steps)}
+
+
+class Callers:
+    def __init__(
+        self, record: Record, entry: Entry, cells: list[str], namespace: Callable[[], Any]
+    ) -> None:
+        self._record, self._entry, self._cells, self._namespace = record, entry, cells, namespace
+        self._found: dict[str, list[str] | str] = {}
+        self._graphs: dict[tuple[object, ...], Graph] = {}
+
+    def check(self, own: Graph, edits: Mapping[Source, str], function: str, home: Source) -> None:
+        """Raise if the rest of the notebook may fail with these edits to a function."""
+        if function not in self._found:
+            self._found[function] = self._find(own, function, home)
+        if isinstance(cells := self._found[function], str):
+            raise BlockedError(cells)
+        for cell in cells:
+            if problems(self._graph(cell, edits)) - problems(self._graph(cell, {})):
+                raise BlockedError(f"another cell calls `{function}` with other arguments")
+
+    def _entry_of(self, cell: str) -> Entry:
+        """For a cell that we did not see start, the variables as they are now stand in."""
+        for span in reversed(self._record.spans):
+            if span.is_cell and span.entry and span.entry.source.text.strip() == cell:
+                return span.entry
+        return probes.at_cell(self._record.stacks, Source("In[]", cell, 0), self._namespace())
+
+    def _graph(self, cell: str, edits: Mapping[Source, str]) -> Graph:
+        key = (cell, *edits.items())
+        if key not in self._graphs:
+            self._graphs = {other: graph for other, graph in self._graphs.items() if not other[1:]}
+            entry = self._entry_of(cell)
+            evidence = Evidence()
+            evidence.is_learning = True
+            for _ in range(2):
+                graph = build(entry, evidence, _ByText(edits), _CALLER_WORK)
+                if not any(evidence.resolved.values()):
+                    break
+            self._graphs[key] = graph
+        return self._graphs[key]
+
+    def _tree_of(self, cell: str, edits: Iterable[Source]) -> ast.Module:
+        """The very tree that graphs refer to, though the history has stripped the cell's text."""
+        sources = (*edits, *(span.source for span in reversed(self._record.spans) if span.source))
+        return next((text_of(s).tree for s in sources if s.text.strip() == cell), parse(cell))
+
+    def _find(self, own: Graph, function: str, home: Source) -> list[str] | str:
+        """The other cells that call a function; or why we cannot know all of its calls."""
+        trees = {cell: self._tree_of(cell, [home]) for cell in self._cells}
+        home_tree = text_of(home).tree
+        texts = list(dict.fromkeys([*trees.values(), text_of(self._entry.source).tree, home_tree]))
+        # A module's top level ran when it was imported, and will not run again.
+        running = [
+            t for t in texts if t is not home_tree or home.cell or home == self._entry.source
+        ]
+        definitions = [node for tree in texts for node in walk(tree) if isinstance(node, FUNCTIONS)]
+        names = _callers(function, definitions)
+        is_special = any(name.startswith("__") for name in names)
+        cells = [c for c, tree in trees.items() if _runs_any(tree, None if is_special else names)]
+        if len(cells) > _MOST_CALLERS:
+            return f"too many cells call `{function}`"
+        graphs = [own, *(self._graph(cell, {}) for cell in cells)]
+        if any(names & graph.loose for graph in graphs):
+            return f"`{function}` is passed to code that cannot be followed"
+        hushed = (turn.frame.tree for graph in graphs[1:] for turn in graph.turns if turn.is_hushed)
+        if any(getattr(tree, "name", "") == function for tree in hushed):
+            return (
+                f"another cell catches the errors of `{function}`, so a rewrite could fail unseen"
+            )
+        followed = set().union(*(graph.met for graph in graphs))
+        used = _used(running, definitions)
+        statements = [s for t in texts for s in t.body if t in running or hasattr(s, "name")]
+        is_whole = all(graph.is_whole for graph in graphs)
+        if not is_whole or not followed.issuperset(_mentions(statements, names, used)):
+            return f"`{function}` is also called from code that cannot be followed"
+        return cells
+
+
+class _ByText(dict[Source, str]):
+    """Edits that also apply to an earlier or later run of the same cell."""
+
+    def get(self, source: Any, default: Any = None) -> Any:
+        return next((new for old, new in self.items() if old.text == source.text), default)
+
+    def __contains__(self, source: Any) -> bool:
+        return self.get(source) is not None
+
+
+def _name_of(tree: ast.AST) -> str | None:
+    is_read = isinstance(getattr(tree, "ctx", None), ast.Load)
+    return (getattr(tree, "id", None) or getattr(tree, "attr", None)) if is_read else None
+
+
+@functools.lru_cache(1024)
+def _named(tree: ast.AST) -> set[str]:
+    return set(filter(None, map(_name_of, walk(tree))))
+
+
+def _callers(function: str, definitions: list[Any]) -> set[str]:
+    """A function, and those that may call it, directly or through others."""
+    names = {function}
+    while more := {d.name for d in definitions if _named(d) & names} - names:
+        names |= more
+    return names
+
+
+def _running(tree: ast.Module) -> list[ast.stmt]:
+    return [s for s in tree.body if not isinstance(s, (*FUNCTIONS, ast.ClassDef))]
+
+
+def _runs_any(tree: ast.Module, names: set[str] | None) -> bool:
+    if names is None:
+        return any(isinstance(node, ast.Call) for s in _running(tree) for node in walk(s))
+    return any(_named(statement) & names for statement in _running(tree))
+
+
+def _used(texts: list[ast.Module], definitions: list[Any]) -> set[str]:
+    """The names that the top levels mention, and the functions that they may reach."""
+    used = {name for tree in texts for statement in _running(tree) for name in _named(statement)}
+    used |= {d.name for d in definitions if d.name.startswith("__") or d.decorator_list}
+    while more := {name for d in definitions if d.name in used for name in _named(d)} - used:
+        used |= more
+    return used
+
+
+def _mentions(statements: list[ast.stmt], names: set[str], used: set[str]) -> list[ast.AST]:
+    """The mentions of these names, but for those in functions that nothing uses."""
+    nodes: list[ast.AST] = list(statements)
+    for node in nodes:
+        if not isinstance(node, FUNCTIONS) or node.name in used:
+            nodes += ast.iter_child_nodes(node)
+    return [node for node in nodes if _name_of(node) in names]

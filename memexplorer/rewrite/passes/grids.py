@@ -1,0 +1,110 @@
+"""The rules of algebra that put a broadcast view in place of repeated copies of an array."""
+
+import ast
+from typing import Any, NamedTuple
+
+from ..emit import BlockedError, Change, Lines, operand, piece
+from ..graph import Node, Turn
+from ..liveness import mentions
+from ..ops.table import ELEMENTWISE, ROWS
+from ..text import is_simple, walk
+from . import guards
+from .site import Site, arguments
+
+_MESSAGE = "Make the grid out of views."
+
+
+class Spelling(NamedTuple):
+    """What a rule puts in place of an expression."""
+
+    code: str
+    message: str
+    guards: list[str]
+    prepares: bool = False
+
+
+def spread(site: Site, turn: Turn, tree: Any, node: Node) -> Spelling | None:
+    """`tile` or `repeat` of an axis of length 1, if an elementwise step is all that reads it."""
+    (x,), (out,), text = node.inputs, node.outputs, turn.text
+    users = [user for user in site.nodes([turn]) if out in user.inputs]
+    if len(users) != 1 or users[0].op not in (*ELEMENTWISE, "copyto") or users[0].turn is not turn:
+        return None
+    lengths = (1,) * (out.ndim - x.ndim) + x.shape
+    if any(m not in (1, n) for m, n in zip(lengths, out.shape, strict=True)):
+        return None
+    if users[0].writes is out or ROWS[users[0].op].may_alias:
+        return None
+    source, *given = arguments(turn, tree) + [keyword.value for keyword in tree.keywords]
+    counts = [piece(text, part) for part in getattr(given[0], "elts", ())]
+    if node.op == "repeat" and len(given) == 2 and not mentions(given[1]):
+        counts = ["1"] * out.ndim
+        counts[ast.literal_eval(given[1])] = piece(text, given[0])
+    if len(counts) != out.ndim:
+        return None
+    xp, code, inputs = (
+        site.alias(turn, x.library),
+        piece(text, source),
+        guards.inputs_of([turn], [source]),
+    )
+    terms = [*guards.plain_types(site, turn, inputs), *guards.ranks(inputs)]
+    spread_axes = [i for i, count in enumerate(counts[out.ndim - x.ndim :]) if count != "1"]
+    terms += [f"{code}.shape[{i}] == 1" for i in spread_axes if code in inputs]
+    repeats = f"({', '.join(counts)}{',' * (out.ndim == 1)})"
+    view = f"{xp}.broadcast_to({code}, {xp}.broadcast_shapes({operand(code)}.shape, {repeats}))"
+    return Spelling(view, f"Broadcast `{code}` in place of copying it.", terms)
+
+
+def meshgrid(site: Site, turn: Turn, tree: Any, node: Node) -> Spelling | None:
+    if any(keyword.arg in ("copy", None) for keyword in tree.keywords):
+        return None
+    _readers(site, turn, node)
+    code = piece(turn.text, tree).removesuffix(")").rstrip(", ")
+    return Spelling(f"{code}, copy=False)", _MESSAGE, [])
+
+
+def mgrid(site: Site, turn: Turn, tree: Any, node: Node) -> Spelling | None:
+    _readers(site, turn, node)
+    xp = site.alias(turn, node.outputs[0].library)
+    code = piece(turn.text, tree, [turn.text.replace(tree.value, f"{xp}.ogrid")])
+    return Spelling(f"{xp}.broadcast_arrays(*{code})", _MESSAGE, [])
+
+
+def _readers(site: Site, turn: Turn, node: Node) -> list[Turn]:
+    """The later statements that mention a grid's variables. It raises unless they only compute."""
+    match turn.statement:
+        case ast.Assign([ast.Tuple(targets)], node.tree) if all(hasattr(t, "id") for t in targets):
+            names = set().union(*map(mentions, targets))
+        case _:
+            raise BlockedError
+    users = [t for t in turn.block[turn.block.index(turn) + 1 :] if mentions(t.statement) & names]
+    statements = [each.statement for each in (turn, *users)]
+    for name in sorted(names):
+        if not users or site.liveness(turn).is_needed(name, statements):
+            raise BlockedError(f"`{name}` is needed afterwards")
+    buffers, sources = {x.buffer for x in node.outputs}, {x.buffer for x in node.inputs}
+    for step in site.profile.graph.nodes[turn.end : users[-1].end]:
+        is_plain = not ROWS[step.op].may_alias if step.op in ROWS else step.op in ("load", "view")
+        if step.op == "branch" or (step.writes and step.writes.buffer in buffers | sources):
+            raise BlockedError
+        if not is_plain and any(x.buffer in buffers for x in step.inputs):
+            raise BlockedError
+    holders = {hold.name for b in buffers for hold in b.holds if hold.frame is turn.frame}
+    if holders - names or any(buffer.escapes <= users[-1].end for buffer in buffers):
+        raise BlockedError
+    returns = (n.value for s in statements for n in walk(s) if isinstance(n, ast.Return))
+    if any(isinstance(value, ast.Name | ast.Tuple | ast.Subscript) for value in returns):
+        raise BlockedError
+    return users
+
+
+def delete_the_views(site: Site, turn: Turn, change: Change) -> None:
+    """Nobody may write into a broadcast view later, taking it for the array that it replaces."""
+    statement: Any = turn.statement
+    last, text = _readers(site, turn, turn.nodes[statement.value])[-1].statement, turn.text
+    is_shown = isinstance(last, ast.Expr) and last is text.tree.body[-1]
+    if is_shown or (is_simple(last) and not text.owns_its_lines(last)):
+        raise BlockedError
+    change.removes, line = mentions(statement.targets[0]), (last.end_lineno or 0) + 1
+    change.extra = [
+        Lines(line, line, f"{text.indent(last)}del {', '.join(sorted(change.removes))}")
+    ]

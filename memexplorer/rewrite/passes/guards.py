@@ -1,0 +1,119 @@
+"""The conditions that new code was written for, as the terms of its `assert`."""
+
+import ast
+import functools
+from collections.abc import Iterable
+from typing import Any
+
+from ...core.operands import Library
+from ..emit import BlockedError, Change, piece
+from ..graph import Array, Plain, Turn
+from ..liveness import mentions, writes
+from ..text import is_path, is_simple, walk
+from .site import Site, with_inner
+
+_MISFITS = ("ValueError", "TypeError", "IndexError", "LookupError")
+
+
+def inputs_of(turns: list[Turn], within: Iterable[ast.AST] | None = None) -> dict[str, Any]:
+    """The arrays and numbers that some statements take from variables that were set before them."""
+    found: dict[str, Any] = {}
+    written: set[str] = set()
+    wanted = None if within is None else {node for tree in within for node in walk(tree)}
+    for turn in turns:
+        for each in with_inner(turn):
+            inner = {n for t in each.values if hasattr(t, "generators") for n in writes(t)}
+            for tree, value in each.values.items():
+                node = each.nodes.get(tree)
+                is_read = type(value) is Plain or (
+                    type(value) is Array and node and node.op == "load"
+                )
+                is_variable = is_read and is_path(tree) and (wanted is None or tree in wanted)
+                if (
+                    is_variable
+                    and not mentions(tree) & (written | inner)
+                    and not _is_derived(each, tree)
+                ):
+                    found.setdefault(piece(turn.text, tree), value)
+            if is_simple(each.statement) and not isinstance(each.statement, ast.AugAssign):
+                written |= writes(each.statement)
+            elif isinstance(each.statement, ast.For):
+                written |= writes(each.statement.target)
+    return found
+
+
+def _is_derived(turn: Turn, tree: ast.AST) -> bool:
+    """Whether it is `np.pi`, `x.shape[0]` or the like, which is no variable of its own."""
+    while isinstance(tree, ast.Attribute | ast.Subscript):
+        if type(turn.values.get(tree := tree.value)) in (Array, Library, Plain):
+            return True
+    return False
+
+
+def arrays_in(inputs: dict[str, Any]) -> dict[str, Array]:
+    return {path: x for path, x in inputs.items() if type(x) is Array and x.ndim}
+
+
+def plain_types(site: Site, turn: Turn, inputs: dict[str, Any]) -> list[str]:
+    """A Series or a masked array passes for one of NumPy's. CuPy refuses both by itself."""
+    arrays = {path: x for path, x in arrays_in(inputs).items() if x.library == "numpy"}
+    if arrays:
+        site.need_builtins(turn, "type")
+    return [f"type({path}) is {site.alias(turn, 'numpy')}.ndarray" for path in arrays]
+
+
+def ranks(inputs: dict[str, Any]) -> list[str]:
+    return [f"{path}.ndim == {x.ndim}" for path, x in arrays_in(inputs).items()]
+
+
+def dtypes(site: Site, turn: Turn, inputs: dict[str, Any], *, by_kind: bool = False) -> list[str]:
+    """With `by_kind`, any float may stand for another. A NumPy scalar would widen a narrow one."""
+    arrays = arrays_in(inputs)
+    found = [
+        f'{path}.dtype.kind == "{x.dtype.kind}"'
+        if by_kind and x.dtype.kind in "fc"
+        else f'{path}.dtype == "{x.dtype}"'
+        for path, x in arrays.items()
+    ]
+    numbers = [
+        p for p, x in inputs.items() if type(x) is Plain and isinstance(x.value, int | float)
+    ]
+    narrow = [path for path, x in arrays.items() if x.dtype.name in ("float32", "complex64")]
+    weak = [path for path in numbers if type(inputs[path].value) is float]
+    if narrow and weak:
+        xp = site.alias(turn, arrays[narrow[0]].library)
+        found.append(f"{xp}.result_type({', '.join([narrow[0], *weak])}) == {narrow[0]}.dtype")
+    return found
+
+
+def apart(site: Site, turn: Turn, written: dict[str, Array], read: dict[str, Array]) -> list[str]:
+    """That no array which is written shares memory with another."""
+    private = functools.cache(lambda path: site.is_private(turn, path, (written | read)[path]))
+    pairs = {
+        (*sorted([path, other], key=lambda p: (p not in written or len(read) < 3, p)), x.library)
+        for path, x in written.items()
+        for other, y in read.items()
+        if other != path and x.library == y.library and not (private(path) or private(other))
+    }
+    return [
+        f"not {site.alias(turn, lib)}.may_share_memory({a}, {b})" for a, b, lib in sorted(pairs)
+    ]
+
+
+def against_handlers(site: Site, change: Change) -> None:
+    """Where errors are caught, new code may fail on other arrays only by its `assert`."""
+    statements = set(change.statements)
+    turns = [turn for turn in site.profile.graph.turns if turn.statement in statements]
+    if not (change.computes or change.guards):
+        return
+    if any(turn.is_hushed for turn in turns):
+        raise BlockedError("an error there is caught, so a rewrite could not fail aloud")
+    if any(not turn.handled.isdisjoint(_MISFITS) for turn in turns):
+        first, inputs = change.turns[0], inputs_of(change.turns)
+        shapes = [f"{path}.shape == {x.shape}" for path, x in arrays_in(inputs).items()]
+        change.guards = [
+            *plain_types(site, first, inputs),
+            *dtypes(site, first, inputs),
+            *shapes,
+            *change.guards,
+        ]
