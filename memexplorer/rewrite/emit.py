@@ -123,7 +123,8 @@ def operand(code: str) -> str:
     """With parentheses, unless it binds as tightly as a name."""
     tree = ast.parse(f"({code})", mode="eval").body
     is_tight = isinstance(tree, ast.Name | ast.Call | ast.Subscript | ast.Attribute | ast.Constant)
-    return code if is_tight else f"({code})"
+    has_its_own = (tree.lineno, tree.col_offset) > (1, 1)
+    return code if is_tight or has_its_own else f"({code})"
 
 
 def comments_in(text: Text, statement: ast.stmt) -> list[str]:
@@ -230,13 +231,18 @@ def unused(names: str, *taken: Container[str]) -> str:
 def _definition(text: Text, first: ast.stmt, helper: str) -> Lines:
     """A helper goes above the outermost statement that uses it."""
     body, index = text.tree.body, text.position[list(text.around(first))[-1][0]]
-    while index and (is_guard(body[index - 1]) or body[index - 1].end_lineno == body[index].lineno):
+    while index and _belongs_to_the_next(body[index - 1], body[index]):
         index -= 1
     line = text.first_line(body[index])
     previous = text.lines[line - 2] if line > 1 else ""
     gap = "\n" if previous.strip() and not previous.startswith("%%") else ""
     is_spaced = line > 2 and not previous and not text.lines[line - 3]
     return Lines(line, line, f"{gap}{helper}\n" + "\n" * is_spaced)
+
+
+def _belongs_to_the_next(statement: ast.stmt, following: ast.stmt) -> bool:
+    starts_a_total = isinstance(following, ast.For) and ast.unparse(statement).endswith(" = 0")
+    return is_guard(statement) or starts_a_total or statement.end_lineno == following.lineno
 
 
 def is_guard(statement: ast.stmt) -> bool:

@@ -60,6 +60,9 @@ ARGUMENTS = {
     "linspace": ["0, 1, 7"],
     "eye": ["4"],
     "frequencies": ["9"],
+    "window": ["9"],
+    "pairwise": ["v, m"],
+    "fill_diagonal": ["target, 2"],
     "random": ["(3, 4)"],
     "choice": ["9, 4"],
     "transpose": ["a", "a, (1, 0, 2)"],
@@ -116,7 +119,11 @@ def calls(name):
         is_binary = getattr(getattr(np, name, None), "nin", 1) == 2
         given = ["a, row", "a, 2", "0.5, a"] if is_binary else ["a"]
     else:
-        given = ARGUMENTS.get(name) or ARGUMENTS.get(last) or ARGUMENTS[rule.__name__]
+        given = (
+            ARGUMENTS.get(name)
+            or ARGUMENTS.get(last * (last != "outer"))
+            or ARGUMENTS[rule.__name__]
+        )
     function = name.replace("random.Generator", "generator")
     function = function if name.startswith(("ndimage", "special", "random.G")) else f"xp.{name}"
     return [f"{function}({arguments})" for arguments in given]

@@ -69,6 +69,12 @@ TILES = {
     "two sweeps": "y = ((x * z - x.mean()) ** 2).sum()",
     "target": "w[...] = cp.exp(cp.sin(w)) * cp.cos(w)",
     "picked": "y = (x * z)[z > 1].mean()",
+    "triangle": "y = cp.triu(w * 2 - w.T, 1).sum(1)",
+    "diagonal": "d = abs(w * 2 - w.T)\ncp.fill_diagonal(d, 9)\ny = d.min(1)",
+    "eye": "d = w * 2 - w.T\ny = (d - 9 * cp.eye(len(d), dtype='f4')).argmax(1)",
+    "counter": "e = cp.exp(w)\ny = (e / e.sum(1)[:, None])[cp.arange(len(w)), w[0].astype(int)]",
+    "counted": "m = len(w)\nprint()\ny = cp.exp(w * 2)[cp.arange(m), w[0].astype(int)]",
+    "reshape": "m = int(w.size**0.5)\nprint()\ny = cp.exp(w * 2).reshape(m, -1, 1).sum(1)",
     "displayed": "cp.exp(cp.sin(w)) * cp.cos(w) + cp.sin(w * 2) * w",
 }
 
@@ -125,6 +131,7 @@ def test_fusing(case, cell, arrays):
         ("y = a * w @ w[0]", "a * (w @ w[0])"),
         ("y = w @ w @ w[0]", "w @ (w @ w[0])"),
         ("p = w @ w\ny = p @ w[0]", "w @ (w @ w[0])"),
+        ("y = (w * w[0][:, None]).mean(0)", "w[0] @ w / w.shape[0]"),
         ("y = cp.trace(w @ w)", 'einsum("ij,ji->"'),
         ("y = cp.diag(w @ w.T) * 2", 'einsum("ij,ji->i"'),
         ("y = (w[:64, :, None] * w[None, :, :64]).sum(axis=1)", "w[:64] @ w[:, :64]"),

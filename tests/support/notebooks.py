@@ -75,6 +75,7 @@ class _Writer:
         rng, name = self.rng, f"t{index}"
         value, old = self.value(rng.randint(1, 3)), rng.choice(self.arrays)
         how = rng.choice(["sum()", "sum(-1)", "max(axis=0)", "mean(0)", "mean()", "std(axis=1)"])
+        count = rng.choice(["n", "len(c)"])
         makes = [
             *[f"{name} = {value}"] * 12,
             f"{name} = {old}{rng.choice(['', '[::-1]', '.copy()'])}",
@@ -90,6 +91,11 @@ class _Writer:
             f"r{index} = xp.abs({old}[c > 1]).{rng.choice(['sum', 'mean'])}()",
             f"p{index} = {old}[c > 2]\nr{index} = p{index}.mean()",
             f"r{index} = abs({value}).T @ column",
+            f"r{index} = (abs({old}) * column).mean(0)",
+            f"r{index} = xp.tanh({value})[xp.arange({count}), (c[:, 0] * 9).astype(int)]",
+            f"r{index} = abs({value}).reshape(n, -1, 2).sum(1)",
+            f"g = abs({old} @ c.T)\nxp.fill_diagonal(g, 0)\nr{index} = g.max(1)",
+            f"r{index} = (xp.tril(abs({old} @ c.T), -1) + xp.eye(n)).sum({rng.randrange(2)})",
             f"r{index} = (abs({old})[:, :40, None] * w[None, :40, :9]).sum(axis=1)",
             f"r{index} = ((a[:, None, :5] - {old}[None, :64, :5]) ** 2).sum(-1).min(1)",
         ]

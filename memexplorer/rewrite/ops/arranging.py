@@ -1,6 +1,7 @@
 """Rules for calls that make, join or rearrange arrays without computing on them."""
 
 import math
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
@@ -82,8 +83,12 @@ def linspace(
     return _made(shape_of(num), _dtype(dtype, like), start, stop, num)
 
 
-def eye(call: Call, n: Any, *, dtype: Any = None) -> Effect:
-    return _made(shape_of(n) * 2, _dtype(dtype, float), n)
+def eye(call: Call, n: Any, m: Any = None, k: Any = 0, *, dtype: Any = None) -> Effect:
+    return _made(shape_of([n, n if is_none(m) else m]), _dtype(dtype, float), n, m, k)
+
+
+def window(call: Call, n: Any) -> Effect:
+    return _made(shape_of(n), np.dtype(float), n)
 
 
 def frequencies(call: Call, n: Any, d: Any = 1) -> Effect:
@@ -166,8 +171,8 @@ def reshape(call: Call, a: Any, *given: Any) -> Effect:
     shape = tuple(rest if n == -1 else n for n in lengths)
     if math.prod(shape) != a.size:
         raise ValueError("the sizes differ")
-    extents = extents_of(spec[:1])[1]
-    keeps_rows = shape[:1] == a.shape[:1] != () and bool(extents or lengths[0] == -1)
+    keeps_rows = shape[:1] == a.shape[:1] != ()
+    extents: list[tuple[Plain, Hashable]] = [(spec[0], 0)] if keeps_rows and lengths[0] > 0 else []
     before, after = ((0 if keeps_rows else None, *apart(n - 1))[:n] for n in (a.ndim, len(shape)))
     result, old = Result(shape, a.dtype, after), [i for i, n in enumerate(a.shape) if n > 1]
     if call.name != "flatten" and a.is_contiguous:
@@ -180,7 +185,7 @@ def reshape(call: Call, a: Any, *given: Any) -> Effect:
         strides = tuple(a.strides[old.pop(0)] if n > 1 else 0 for n in shape)
         result = result._replace(base=a, strides=strides, offset=a.offset)
     others = [n for n in spec[keeps_rows:] if type(n) is Plain]
-    return Effect([(a, before)], [result], others, extents * keeps_rows)
+    return Effect([(a, before)], [result], others, extents)
 
 
 def _spread(a: Array, shape: Shape) -> Result:

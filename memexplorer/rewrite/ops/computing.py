@@ -270,6 +270,12 @@ def triangle(call: Call, m: Any, k: Any = 0) -> Effect:
     return effect
 
 
+def fill_diagonal(call: Call, a: Any, val: Any) -> Effect:
+    if type(val) is not Plain:
+        raise NotUnderstoodError
+    return Effect([(array(a), apart(a.ndim))], [], [val], writes=a)
+
+
 def matrices(call: Call, a: Any, b: Any = None) -> Effect:
     """Linear algebra on each matrix of a batch."""
     last = {"linalg.det": 2, "linalg.eigvalsh": 1}.get(call.name, 0)
@@ -322,6 +328,13 @@ def matmul(call: Call, a: Any, b: Any) -> Effect:
 
 def outer(call: Call, a: Any, b: Any) -> Effect:
     return contracted([array(a), array(b)], [("i",), ("j",)], ("i", "j"))
+
+
+def pairwise(call: Call, a: Any, b: Any) -> Effect:
+    """The method `outer` of a ufunc."""
+    axes = tuple(range(array(a).ndim + array(b).ndim))
+    result = Result(a.shape + b.shape, dtype_of(call.name.removesuffix(".outer"), a, b), axes)
+    return Effect([(a, axes[: a.ndim]), (b, axes[a.ndim :])], [result])
 
 
 def tensordot(call: Call, a: Any, b: Any, axes: Any = 2) -> Effect:

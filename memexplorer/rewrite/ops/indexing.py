@@ -42,6 +42,15 @@ def _follows_the_ends(part: slice) -> bool:
     return starts and stops
 
 
+def _counts_rows(x: Array, given: tuple[Any, ...]) -> Plain | None:
+    """The `n` of `x[arange(n), columns]`, which picks from each row."""
+    if len(given) != 2 or any(type(i) is not Array or i.shape != x.shape[:1] for i in given):
+        return None
+    node = given[0].node
+    is_counter = node and node.op == "arange" and len(node.numbers) == 1 and not is_mask(given[1])
+    return node.numbers[0] if is_counter else None
+
+
 def index(x: Array, given: Any, share: Callable[[Array], float]) -> Effect:
     """`share` tells how much of a mask is true."""
     effect, offset, axis = Effect([], []), x.offset, 0
@@ -65,6 +74,8 @@ def index(x: Array, given: Any, share: Callable[[Array], float]) -> Effect:
         elif type(item) is Array and item.dtype.kind in "biu":
             pickers.append((len(made), item))
             labels += ["picked", *apart(item.ndim - 1)] if is_mask(item) else [None]
+            if not axis and type(given) is tuple and (count := _counts_rows(x, given)):
+                labels, effect.extents = [("picked", 0)], [(count, ("picked", 0))]
         elif type(item) is Plain and isinstance(item.value, int | np.integer):
             if type(item.value) is bool:
                 raise NotUnderstoodError
@@ -94,7 +105,8 @@ def index(x: Array, given: Any, share: Callable[[Array], float]) -> Effect:
         picked = broadcast(item.shape for item in arrays)
         new = tuple(("picked", i) for i in range(len(picked)))
         for item in arrays:
-            own = aligned(item.shape, picked)
+            is_counter = item is arrays[0] and labels[0] == ("picked", 0)
+            own = apart(1) if is_counter else aligned(item.shape, picked)
             effect.inputs.append((item, tuple(None if i is None else ("picked", i) for i in own)))
     at = pickers[0][0] if len({place for place, _ in pickers}) == 1 else 0
     shape, axes = shape[:at] + picked + shape[at:], axes[:at] + new + axes[at:]

@@ -86,10 +86,12 @@ ROWS = {
     **_rows("isin searchsorted digitize interp", computing.lookup, is_costly=True),
     **_rows("take_along_axis", computing.take_along),
     **_rows("triu tril", computing.triangle),
+    **_rows("fill_diagonal", computing.fill_diagonal),
     **_rows("inv solve det cholesky eigvalsh", computing.matrices, "linalg."),
     **_rows("matmul", computing.matmul),
     **_rows("dot", computing.matmul, is_method=True),
     **_rows("outer", computing.outer),
+    **_rows("add.outer subtract.outer multiply.outer", computing.pairwise),
     **_rows("tensordot", computing.tensordot),
     **_rows("einsum", computing.einsum),
     **_rows("trace diagonal", computing.diagonal, is_method=True, may_alias=True),
@@ -101,6 +103,7 @@ ROWS = {
     **_rows("arange", arranging.arange),
     **_rows("linspace", arranging.linspace),
     **_rows("eye identity", arranging.eye),
+    **_rows("hanning hamming blackman bartlett", arranging.window),
     **_rows("fftfreq rfftfreq", arranging.frequencies, "fft."),
     **_rows(
         """random random_sample rand randn standard_normal normal uniform randint Generator.random

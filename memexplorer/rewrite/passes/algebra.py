@@ -21,6 +21,7 @@ from . import grids, guards
 from .grids import Spelling
 from .site import Site, arguments, is_pure, operands
 
+_OUTER = {"outer": "*", "multiply.outer": "*", "add.outer": "+", "subtract.outer": "-"}
 _LETTERS = "ijklmnopqrstuvwxyzabcdefgh"
 
 
@@ -154,7 +155,7 @@ def _without_new_axes(turn: Turn, tree: Any, labels: Axes) -> tuple[str, list[An
 
 
 def _contract(site: Site, turn: Turn, tree: Any, node: Node) -> Spelling | None:
-    """The sum of a broadcast product."""
+    """The sum or the mean of a broadcast product."""
     product, (out,), result = operands(turn, tree)[0], node.outputs, list(node.axes[1])
     if _op(turn, product) != "multiply" or not isinstance(product, ast.BinOp):
         return None
@@ -171,13 +172,20 @@ def _contract(site: Site, turn: Turn, tree: Any, node: Node) -> Spelling | None:
     xp, is_host = site.alias(turn, out.library), out.library == "numpy"
     is_spread = step.outputs[0].size > 4 * max(x.size for x in step.inputs)
     if result == [label for label in (*left, *right) if label not in summed]:
-        code = _tensordot(xp, (a, b), (left, right), summed)
+        is_turned = left[0] in summed and right == summed  # a vector can go first
+        code = _tensordot(
+            xp, *(((b, a), (right, left)) if is_turned else ((a, b), (left, right))), summed
+        )
     # NumPy's `einsum` adds in a row, where `sum` adds pairwise.
     elif out.dtype.itemsize >= 8 if is_host else is_spread:
         x, y, z = ("".join(_LETTERS[i] for i in labels) for labels in (left, right, result))  # type: ignore[index]
         code = f'{xp}.einsum("{x},{y}->{z}", {a}, {b})'
     else:
         return None
+    if node.op == "mean":
+        if summed[1:] or not a.isidentifier():
+            return None
+        code = f"{code} / {a}.shape[{left.index(summed[0])}]"
     terms = _exactly(site, turn, product, by_kind="einsum" not in code)
     return Spelling(code, "Contract the two arrays without making their product.", terms)
 
@@ -193,10 +201,14 @@ def _tensordot(xp: str, codes: tuple[str, str], labels: Any, summed: list[Any]) 
 
 
 def _outer(site: Site, turn: Turn, tree: Any, node: Node) -> Spelling | None:
+    if any(x.ndim != 1 for x in node.inputs):
+        return None
     a, b = (operand(piece(turn.text, part)) for part in _factors(turn, tree))
     inputs = guards.inputs_of([turn], [tree])
     terms = [*guards.plain_types(site, turn, inputs), *guards.ranks(inputs)]
-    return Spelling(f"{a}[:, None] * {b}", "Spell the outer product as a broadcast.", terms, True)
+    return Spelling(
+        f"{a}[:, None] {_OUTER[node.op]} {b}", "Broadcast the two vectors.", terms, True
+    )
 
 
 _Rule = Callable[[Site, Turn, Any, Node], Spelling | None]
@@ -204,8 +216,8 @@ _RULES: dict[str, tuple[_Rule, ...]] = {
     **dict.fromkeys(("matmul", "dot"), (_scale_afterwards, _reassociate)),
     **dict.fromkeys(("trace", "diag", "diagonal"), (_diagonal,)),
     **dict.fromkeys(("tile", "repeat"), (grids.spread,)),
-    "sum": (_contract,),
-    "outer": (_outer,),
+    **dict.fromkeys(("sum", "mean"), (_contract,)),
+    **dict.fromkeys(_OUTER, (_outer,)),
     "meshgrid": (grids.meshgrid,),
     "mgrid": (grids.mgrid,),
 }

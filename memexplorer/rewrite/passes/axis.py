@@ -14,6 +14,7 @@ from ..text import base_of, walk
 from .site import Site, is_pure
 
 _MOST_HALO = 64
+_DIAGONAL = ("triu", "tril", "fill_diagonal", "eye", "identity")
 _OF_ANY_LENGTH = ("sum", "mean", "any", "all")  # a mask may pick nothing from a tile
 _PAIRWISE = 4096  # longer sums in single precision depend visibly on their order
 
@@ -65,7 +66,8 @@ class Tiling:
         self.sliced: dict[ast.expr, Array] = {}  # inputs, of which each tile takes a part
         self.whole: dict[ast.expr, Array] = {}  # expressions to compute once, and then slice
         self.reaching: dict[ast.expr, Node] = {}  # rolls and filters of inputs, which look sideways
-        self.triangles: dict[ast.Call, Node] = {}
+        self.diagonals: dict[ast.Call, Node] = {}  # calls whose diagonal moves with the tile
+        self.counts: list[ast.expr] = []  # numbers that have to be the tile's length
         self.partial: dict[ast.expr, Node] = {}  # reductions over the axis
         self.gathered: dict[ast.expr, Array] = {}  # expressions that are needed whole
         self.picked: dict[Array, Hashable] = {}  # selections, with their masks
@@ -112,9 +114,11 @@ class Tiling:
                 self._link(user, label, axis)
 
     def _label(self, node: Node, slot: int, axis: int) -> Hashable:
-        if node.op in ("triu", "tril") and self.region.is_own(node) and node.inputs[0].ndim == 2:
-            self.triangles[node.tree] = node  # type: ignore[index]
-            return "triangle"
+        if node.op in _DIAGONAL and isinstance(node.tree, ast.Call) and self.region.is_own(node):
+            is_square = len(node.numbers) == 1
+            if node.inputs[0].ndim == 2 if node.inputs else is_square:
+                self.diagonals[node.tree] = node
+                return "diagonal"
         return node.axes[slot][axis] if node.axes else None
 
     def _link(self, node: Node, label: Hashable, axis: int) -> bool:
@@ -122,7 +126,7 @@ class Tiling:
         if label is None:
             return False
         arrays, count = [*node.inputs, *node.outputs], len(node.inputs)
-        if label == "triangle":
+        if label == "diagonal":
             found = [(x, axis) for x in arrays]
         else:
             found = [
@@ -140,7 +144,9 @@ class Tiling:
         if (node, label) not in self._links:
             self._links.add((node, label))
             self._pending += found
-            self._pending += [n.length for n, own in node.extents if own == label and n.length]
+            numbers = (n for n, own in node.extents if own == label)
+            lengths = (n for n in numbers if self._follows(n) or not _is_count(node, label))
+            self._pending += [n.length for n in lengths if n.length]
         return True
 
     def _take_whole(self, node: Node, x: Array, axis: int) -> None:
@@ -191,32 +197,53 @@ class Tiling:
         halos = {self.halo(x) for x in self.axis}
         if max(halos) > min(_MOST_HALO, self.length // 4) or (self.picked and max(halos)):
             raise BlockedError
+        counters = {n.inputs[1].node for n in self.nodes if n.op == "gather" and n.extents}
         for node in self.region.nodes:
-            if self.region.is_own(node) and node.outputs and self.region.is_input(node.outputs[0]):
-                bounds = [*node.numbers, *(number for number, _ in node.extents)]
-                if self.is_tainted(bounds):
-                    raise BlockedError
-                continue
-            linked = [
-                n for n, label in node.extents if (node, label) in self._links and not n.length
-            ]
-            others = [n for n, _ in node.extents if not n.length]
-            if self.is_tainted([node.numbers, node.settings, others]):
-                raise self._blocked(node, "uses the length of the axis")
-            if node in self.nodes or (node.op == "branch" and not self.region.is_own(node)):
-                if not node.is_direct:
-                    raise self._blocked(node, "is called through a variable")
-                for setting in (*node.settings, *linked):
-                    self._fix(setting, node)
+            if node not in counters:
+                self._check_numbers(node)
         for node in self.partial.values():
             if any(self.halo(x) for x in node.inputs if x in self.axis):
                 raise BlockedError
             if self.adds_in_a_row(node) and np.finfo(node.inputs[0].dtype).bits < 64:
                 raise self._blocked(node, "would round differently in tiles")
-        if any(map(self.halo, self.gathered.values())) or any(
-            self.halo(n.inputs[0]) for n in self.triangles.values()
-        ):
+        square = [x for n in self.diagonals.values() for x in (*n.inputs, *n.outputs)]
+        if any(map(self.halo, [*self.gathered.values(), *square])) or (self.counts and max(halos)):
             raise BlockedError
+
+    def _check_numbers(self, node: Node) -> None:
+        """No number may depend on the length of the axis, unless it gives a tile that length."""
+        region, is_own = self.region, self.region.is_own(node)
+        if is_own and node.outputs and region.is_input(node.outputs[0]):
+            if self.is_tainted([node.numbers, [number for number, _ in node.extents]]):
+                raise BlockedError
+            return
+        others = [number for number, _ in node.extents if not number.length]
+        numbers = [] if node.tree in self.diagonals and not node.inputs else node.numbers
+        if self.is_tainted([numbers, node.settings, others]):
+            raise self._blocked(node, "uses the length of the axis")
+        if node not in self.nodes and (node.op != "branch" or is_own):
+            return
+        if not node.is_direct:
+            raise self._blocked(node, "is called through a variable")
+        for setting in node.settings:
+            self._fix(setting, node)
+        for number, label in node.extents:
+            if (node, label) in self._links and not self._follows(number):
+                (self._count if _is_count(node, label) else self._fix)(number, node)
+
+    def _follows(self, number: Plain) -> bool:
+        """Whether it is the length of an array that these statements read, and so of its tile."""
+        return number.length is not None and not self.region.is_outside(number.length.array)
+
+    def _count(self, number: Plain, node: Node) -> None:
+        """A length that is written out, or is in a variable, is replaced where it is used."""
+        call: Any = node.inputs[1].tree if node.op == "gather" else node.tree
+        if not self.region.is_own(node):
+            raise self._blocked(node, "has the length of the axis written into it")
+        given = (t for arg in call.args for t in getattr(arg, "elts", [arg]))
+        if (tree := next((t for t in given if node.turn.values[t] is number), None)) is None:
+            raise BlockedError
+        self.counts.append(tree)
 
     def adds_in_a_row(self, node: Node) -> bool:
         """NumPy sums pairwise only along the last axis. Its other sums drift, and tiles less so."""
@@ -307,6 +334,10 @@ class Tiling:
             }
             self._trees[turn] = own.union(*map(self.trees, turn.inner))
         return self._trees[turn]
+
+
+def _is_count(node: Node, label: Hashable) -> bool:
+    return node.op == "reshape" or label == ("picked", 0)
 
 
 def is_conditional(statement: ast.stmt, tree: ast.AST) -> bool:

@@ -16,7 +16,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ..emit import BlockedError, Change
-from ..graph import Turn
+from ..graph import Array, Turn
 from ..text import assigned_name, is_simple
 from .fusion import Fusion, is_step
 from .kernel import is_fusable, reduction_under
@@ -93,7 +93,8 @@ def _endings(turn: Turn, *, is_alone: bool) -> Iterator[ast.expr | None]:
     if _is_several_results(turn, whole):
         yield whole
     yield from _roots(turn)
-    if isinstance(whole, ast.Name) and not isinstance(statement, ast.Return | ast.Expr):
+    is_variable = isinstance(whole, ast.Name) and type(turn.values[whole]) is Array
+    if is_variable and not isinstance(statement, ast.Return | ast.Expr):
         yield whole
 
 

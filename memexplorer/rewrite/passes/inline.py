@@ -27,7 +27,7 @@ _MOST_USES, _LONGEST = 3, 60
 _PRODUCTS = ("matmul", "dot")
 _PATTERNS = {
     "select": ("sum", "mean"),
-    "multiply": ("sum", *_PRODUCTS),
+    "multiply": ("sum", "mean", *_PRODUCTS),
     **dict.fromkeys(_PRODUCTS, (*_PRODUCTS, "trace", "diag", "diagonal")),
     **dict.fromkeys(("tile", "repeat", "outer"), tuple(ELEMENTWISE)),
 }

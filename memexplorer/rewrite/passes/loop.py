@@ -9,7 +9,7 @@ from ..graph import Array, Node, Plain, Turn
 from ..liveness import mentions, reads
 from ..ops.table import ELEMENTWISE
 from ..text import Edit, assigned_name, base_of, walk
-from . import guards, halo
+from . import guards, respell
 from .order import Order, bound_by
 
 # For each way to combine tiles: what the total starts from, its operator, and its name.
@@ -57,6 +57,7 @@ def _guards(order: Order) -> list[str]:
         for (path, along), x in others:
             more = _plus(x.shape[along] - leader.shape[axis])
             found.append(f"{_length_of(path, along)} == {_length_of(main, axis)}{more}")
+    found += [f"{piece(order.text, n)} == {_length_of(main, axis)}" for n in tiling.counts]
     own = set().union(*map(bound_by, order.turns)) - order.carried
     found = [guard for guard in found if not reads(ast.parse(guard)) & own]
     written = {n.writes.buffer for n in tiling.nodes if n.writes}
@@ -115,6 +116,13 @@ class _Writer:
                 return _length_of(code, axis) + _plus(self.tiling.length - x.shape[axis])
         raise BlockedError
 
+    def _count(self) -> str:
+        """Code for the length of the present tile."""
+        for (code, axis), x in self.order.lengths().items():
+            if self.length == _length_of(code, axis) and x.shape[axis] == self.tiling.length:
+                return _length_of(_part_of(code, axis, self._rows()), axis)
+        return f"len(range({self.length})[{self._rows()}])"
+
     def _remark(self) -> str:
         is_first_axis = all(self.tiling.axis[x] == 0 for x in self.tiling.sliced.values())
         return f"# {self.step:,} {'rows' if is_first_axis else 'slices'} at a time, to save memory"
@@ -145,9 +153,7 @@ class _Writer:
         if not self.site.is_top_level(self.first):
             return "\n".join(lines + following)
         last = order.last_inside
-        left = [
-            name for name in sorted(order.scraps - order.carried) if last and name in last.after
-        ]
+        left = [name for name in sorted(order.scraps) if last and name in last.after]
         lines += [
             f"del {', '.join([*left, *self.scraps, *self.slices.values(), start])}",
             *following,
@@ -198,16 +204,13 @@ class _Writer:
         for tree, node in tiling.reaching.items():
             axis, extra = tiling.axis[node.outputs[0]], tiling.halo(node.outputs[0])
             rows, step = self._rows(extra), self.step + extra
-            code = halo.on_a_tile(self.site, node, axis, rows, self.start, step)
+            code = respell.sideways(self.site, node, axis, rows, self.start, step)
             edits.append(text.replace(tree, code))
-        for call, node in tiling.triangles.items():  # the diagonal moves with the tile
-            is_sideways = bool(tiling.axis[node.inputs[0]])
-            if given := [*call.args[1:], *(keyword.value for keyword in call.keywords)]:
-                code = f"{operand(text.of(given[0]))} {'-' if is_sideways else '+'} {self.start}"
-                edits.append(text.replace(given[0], code))
-            else:
-                end = text.end(call) - 1
-                edits.append(Edit(end, end, f", {'-' * is_sideways}{self.start}"))
+        count = self._count()
+        edits += [text.replace(tree, count) for tree in tiling.counts]
+        for node in tiling.diagonals.values():
+            axis = tiling.axis[[*node.inputs, *node.outputs][0]]
+            edits.append(respell.diagonal(self.site, node, axis, self.start, (count, self.length)))
 
     def _rename_the_tiles(self, name: str) -> None:
         """For a variable that is whole after the loop, or that each tile reads from before it."""
@@ -288,7 +291,7 @@ class _Writer:
         if node.combine != "mean":
             return [emit.statement(f"{name} {sign}= ", code, room)]
         if x not in self.tiling.picked:
-            share = f"len(range({self.length})[{self._rows()}]) / {operand(self.length)}"
+            share = f"{self._count()} / {operand(self.length)}"
             return [emit.statement(f"{name} += ", f"{code} * ({share})", room)]
         if node.outputs[0].ndim or x.dtype.itemsize < 4:
             raise BlockedError
@@ -321,7 +324,9 @@ class _Writer:
             self.first.values.get(getattr(statement, "value", 0))
         ]:
             return None
-        if tiling.whole or tiling.reaching or tiling.triangles or tiling.partial or order.invariant:
+        if any([tiling.whole, tiling.reaching, tiling.diagonals, tiling.counts, order.invariant]):
+            return None
+        if tiling.partial:
             return None
         (x,) = order.results
         if x.nbytes > self.site.aim.tile_bytes / 2 and x not in tiling.picked:

@@ -1,6 +1,7 @@
 """Names a kernel's parameters as a reader would: `up`, `left`, `dt_over_dx2`."""
 
 import ast
+import builtins
 import statistics
 from collections import defaultdict
 from typing import Any
@@ -16,7 +17,7 @@ _SIDES = (
     [("up", "down"), ("left", "right"), ("front", "back")],
 )
 _WORDS = {2: "two", 3: "three", 4: "four", 0.5: "half"}
-_VERBS = {"dot": "product", "matmul": "product", "roll": "rolled"}
+_VERBS = {"dot": "product", "matmul": "product", "roll": "rolled", "round": "rounded"}
 _LONGEST = 20
 
 
@@ -42,8 +43,9 @@ def parameters(
         elif key == first and (sides or nouns.count(noun(tree)) > 1):
             wishes = "out target"
         else:
-            wishes = sides.get(key) or noun(tree) or _verb(kernel, tree)
-        taken.add(names.setdefault(key, unused(wishes, taken)))
+            wish = sides.get(key) or noun(tree) or _verb(kernel, tree)
+            wishes = f"{wish} {wish}_" if wish in vars(builtins) else wish
+        taken.add(names.setdefault(key, unused(wishes, taken, vars(builtins))))
     return {key: names[key] for key in keys}, bool(sides)
 
 
@@ -104,7 +106,7 @@ def _starts(x: Any) -> list[int]:
         return []
     index, rank = node.turn.values.get(node.tree.slice), node.inputs[0].ndim
     items = index if type(index) is tuple else (index,)
-    firsts = [item.start if type(item) is slice else item for item in items]
+    firsts = [item.start if type(item) is slice else None for item in items]
     starts = [first.value or 0 if type(first) is Plain else None for first in firsts]
     if not len(starts) <= rank <= len(_SIDES) or any(type(start) is not int for start in starts):
         return []

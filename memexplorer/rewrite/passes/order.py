@@ -161,6 +161,8 @@ class Order:
         has_blocks = any(t.inner or isinstance(t.statement, ast.FunctionDef) for t in self.inside)
         if self.carried and (has_blocks or not self.carried <= {*self.named, *self.scraps}):
             raise BlockedError
+        if any(reads(count) & set().union(*map(bound_by, self.turns)) for count in tiling.counts):
+            raise BlockedError
         for tree in (*tiling.whole, *tiling.reaching):
             statement = next(t.statement for t in self.turns if tree in walk(t.statement))
             if reads(tree) & self.assigned or is_conditional(statement, tree):
@@ -190,10 +192,10 @@ class Order:
 
     def _find_invariants(self, turn: Turn, tree: Any) -> None:
         tiling = self.tiling
-        if tree not in turn.times or tree in (*tiling.whole, *tiling.reaching):
+        if tree not in turn.times or tree in (*tiling.whole, *tiling.reaching, *tiling.diagonals):
             return
         nodes = self._under([tree])
-        varies = nodes & tiling.nodes or tiling.trees(turn) & set(walk(tree))
+        varies = nodes & tiling.nodes or {*tiling.trees(turn), *tiling.counts} & set(walk(tree))
         is_inside = turn not in self.after or any(tree in walk(end) for end in self.ends)
         if varies or reads(tree) & self.assigned or not is_inside:
             for child in ast.iter_child_nodes(tree):

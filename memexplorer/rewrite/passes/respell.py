@@ -1,4 +1,4 @@
-"""Spells a roll or a filter for one tile, which needs some rows from beside it."""
+"""Spells for one tile the calls that depend on where it lies: rolls, filters and diagonals."""
 
 import ast
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 from ..emit import BlockedError, operand, piece
 from ..graph import Node, NotUnderstoodError, concrete
 from ..ops.effect import axes_of, items
+from ..text import Edit
 from .site import Site
 
 _NEIGHBOURS = ("laplace", "sobel", "prewitt")
@@ -23,7 +24,24 @@ def _literal(node: Node, tree: ast.expr | None, default: Any = None) -> Any:
         raise BlockedError(f"`{piece(node.turn.text, tree)}` is not a literal") from None  # type: ignore[arg-type]
 
 
-def on_a_tile(site: Site, node: Node, axis: int, rows: str, start: str, step: int) -> str:
+def diagonal(site: Site, node: Node, axis: int, start: str, lengths: tuple[str, str]) -> Edit:
+    """`lengths` has code for the tile's, and for the whole axis's."""
+    call: Any = node.tree
+    text, shift = node.turn.text, f"{'-' * axis}{start}"
+    if not node.inputs:
+        xp, sides = site.alias(node.turn, node.outputs[0].library), lengths[:: -1 if axis else 1]
+        options = "".join(f", {text.of(keyword)}" for keyword in call.keywords)
+        return text.replace(call, f"{xp}.eye({', '.join(sides)}, {shift}{options})")
+    if node.writes:
+        end = text.end(call.args[0])
+        return Edit(end, end, f"[{start}:]" if axis else f"[:, {start}:]")
+    if given := [*call.args[1:], *(keyword.value for keyword in call.keywords)]:
+        return text.replace(given[0], f"{operand(text.of(given[0]))} {'+-'[axis]} {start}")
+    return Edit(text.end(call) - 1, text.end(call) - 1, f", {shift}")
+
+
+def sideways(site: Site, node: Node, axis: int, rows: str, start: str, step: int) -> str:
+    """A roll or a filter needs some rows from beside the tile."""
     try:
         if node.op == "roll":
             return _rolled(site, node, axis, rows)
