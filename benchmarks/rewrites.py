@@ -1,4 +1,4 @@
-"""The best offered rewrite of each program on a GPU, run as a cell beside the original."""
+"""Each program's plan on a GPU, and the plan with its choices, run beside the original."""
 
 import ast
 import sys
@@ -37,17 +37,17 @@ if __name__ == "__main__":
     shell = Shell()
     for name, (setup, cell, best_peak, best_speed) in PROGRAMS.items():
         setup = f"import cupy as cp\nn = 2**{24 if 'state' in name else 26}\n{setup}"
-        rewrites = shell.measure(setup, cell).rewrites()
+        report, start = shell.measure(setup, cell), time.perf_counter()
+        plan, took = report.plan(), time.perf_counter() - start
+        plans = {"plan": plan} | {choice.price: plan.taking(choice) for choice in plan.choices}
         peak, seconds, names = run(setup, cell)
         unit = names["y"].nbytes if "y" in names and names["y"].ndim else names["x"].nbytes
-        print(f"{name}: {peak / unit:.2f} arrays; best known {best_peak}, {best_speed}x faster")
-        for rewrite in rewrites:
-            start = time.perf_counter()
-            verdict, took = rewrite.verify(), time.perf_counter() - start
-            label = f"  {rewrite.kind + '*' * bool(rewrite.assumes):11}checked in {took:.1f} s: "
-            if verdict.ok:
-                new_peak, new_seconds, _ = run(setup, rewrite.source)
-                print(f"{label}{new_peak / unit:.2f} arrays, {seconds / new_seconds:.2f}x faster")
-            else:
-                print(label + verdict.reason)
+        print(
+            f"{name}: {peak / unit:.2f} arrays; best known {best_peak}, {best_speed}x faster; "
+            f"found and checked in {took:.1f} s"
+        )
+        for label, each in plans.items():
+            new_peak, new_seconds, _ = run(setup, each.edits.get(report.cell, cell))
+            kinds = " ".join(step.kind for step in each.steps)
+            print(f"  {new_peak / unit:.2f} arrays, {seconds / new_seconds:.2f}x: {kinds}; {label}")
         mx.release()

@@ -33,7 +33,8 @@ VIEWS = {
     "chunk": {"tile"},
     "all": set(PASSES),
 }
-_MOST_ROUNDS, _MOST_REMEMBERED, _MOST_CHOICES, _MOST_PROFILES = 5, 6, 3, 80
+_MOST_ROUNDS, _MOST_REMEMBERED, _MOST_CHOICES, _MOST_PROFILES = 4, 6, 3, 80
+_SLOWEST_CHOICE = 10
 _UNSEEN = "its code was not seen: run it as a cell, or in `with mx.track():`"
 _recent: "deque[Analysis]" = deque()
 
@@ -91,6 +92,9 @@ class Analysis:
             if known == (len(evidence.resolved), len(evidence.costs), len(evidence.shares)):
                 break
         evidence.learn_workspaces(graph)
+        if not self.span.error:
+            peak = self.span.tally(self.space).peak
+            evidence.stay_under(graph, Profile(graph).recorded_levels, peak)
         evidence.is_learning = False
         self._start = Profile(graph)
         return self._start
@@ -218,10 +222,13 @@ class Analysis:
             refusals.append(f"a change to line {step_of(culprit, 0).line} was tried, but {why}")
             fix = self.best(options)
         else:
-            fix = self.best(dataclasses.replace(options, kinds=frozenset({"release"})))
+            fix = self.best(dataclasses.replace(options, kinds=options.kinds - {"tile"}))
+            if not self.verify(fix, say).ok:
+                fix = self.best(dataclasses.replace(options, kinds=frozenset({"release"})))
         if not fix.changes and first.outcome and not (first.outcome.ok or first.outcome.is_wrong):
             return first  # it may well be right, and its verdict says why we cannot tell
-        fix.obstacles = [*refusals[-1:], *fix.obstacles]
+        if fix.peak_after > 1.5 * first.peak_after:
+            fix.obstacles = [*refusals[-1:], *fix.obstacles]
         self._fixes[wanted, True] = fix
         self._profiles.clear()
         return fix
@@ -236,10 +243,9 @@ class Analysis:
         for price in (price for price in prices if price not in fix.options.prices):
             other = self.best(dataclasses.replace(fix.options, prices=fix.options.prices | {price}))
             own = [c for c in other.changes if c.price == price or (price == TIME and c.tile)]
-            if own and (saved := fix.peak_after - other.peak_after) >= max(
-                fix.peak_before // 50, 1
-            ):
-                times = other.state.profile.seconds / fix.start.profile.seconds
+            saved = fix.peak_after - other.peak_after
+            times = other.state.profile.seconds / fix.start.profile.seconds
+            if own and saved * 50 >= fix.peak_before > 0 and times < _SLOWEST_CHOICE:
                 note = f"It takes about {times:.1f} times as long." if times > 1.25 else TIME
                 note = note if price == TIME else price
                 step = step_of(own[-1], saved)

@@ -1,4 +1,4 @@
-"""From a change to the smallest edit of the user's text: its names, layout and one `assert`."""
+"""From a change to the smallest edit of the user's text: with its names and layout."""
 
 import ast
 import io
@@ -8,26 +8,15 @@ import re
 import tokenize
 from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
+from .assertion import guarding, is_guard
 from .graph import Turn
-from .liveness import reads, writes
-from .text import LOOPS, Edit, Text, is_simple, walk
-
-WIDTH = 88
-EXCUSE = "written for other arrays"
+from .liveness import writes
+from .text import WIDTH, Edit, Lines, Text, walk
 
 
 class BlockedError(Exception):
     """A pass cannot make its change. The message, if there is one, tells the user why."""
-
-
-class Lines(NamedTuple):
-    """Puts `code` in place of the lines from `first` up to `end`, which may be none."""
-
-    first: int
-    end: int
-    code: str
 
 
 @dataclass(eq=False)
@@ -78,7 +67,7 @@ class Change:
         frame = self.turns[0].frame
         may_fold = {"all", "any"}.isdisjoint([*frame.globals, *frame.locals, *writes(text.tree)])
         may_fold &= "each" not in frame.locals
-        edits += _guard(text, statements[0], self.guards, may_fold) if self.guards else []
+        edits += guarding(text, statements[0], self.guards, may_fold=may_fold)
         edits += [_definition(text, statements[0], self.helper)] if self.helper else []
         lines = list(text.lines)
         # Of edits at one line, the later in the list lands higher.
@@ -243,122 +232,3 @@ def _definition(text: Text, first: ast.stmt, helper: str) -> Lines:
 def _belongs_to_the_next(statement: ast.stmt, following: ast.stmt) -> bool:
     starts_a_total = isinstance(following, ast.For) and ast.unparse(statement).endswith(" = 0")
     return is_guard(statement) or starts_a_total or statement.end_lineno == following.lineno
-
-
-def is_guard(statement: ast.stmt) -> bool:
-    return isinstance(statement, ast.Assert) and getattr(statement.msg, "value", None) == EXCUSE
-
-
-def _keeps(statement: ast.stmt, names: set[str]) -> bool:
-    """Whether the names are the same arrays after a statement, and all that reaches it goes on."""
-    nodes = walk(statement)
-    updated = {n.target for n in nodes if isinstance(n, ast.AugAssign)}
-    bound = set().union(*(writes(n) for n in nodes if isinstance(n, ast.Name) and n not in updated))
-    return not (names & bound or any(isinstance(n, ast.Return | ast.Raise) for n in nodes))
-
-
-def _guard(text: Text, first: ast.stmt, conditions: list[str], may_fold: bool) -> list[Lines]:
-    """An `assert` ahead of the loops around a statement; or more terms for one that is there."""
-    trees = [ast.parse(condition, mode="eval").body for condition in conditions]
-    names = set().union(*map(reads, trees))
-    is_movable = not any(
-        isinstance(n, ast.Subscript | ast.Attribute) and _is_data(n) for t in trees for n in walk(t)
-    )
-    place: ast.stmt = first
-    for inner, owner, block in text.around(first):
-        place = inner
-        for earlier in reversed(block[: text.position[inner]]):
-            if isinstance(earlier, ast.Assert) and is_guard(earlier):
-                known = getattr(earlier.test, "values", [earlier.test])
-                old = [each for term in known for each in _unchained(term, piece(text, term))]
-                code = _assertion([*old, *conditions], text.indent(earlier), may_fold)
-                return [Lines(earlier.lineno, (earlier.end_lineno or 0) + 1, code)]
-            if not (
-                is_movable
-                and _keeps(earlier, names)
-                and (is_simple(earlier) or isinstance(earlier, LOOPS))
-            ):
-                break
-        if not (is_movable and isinstance(owner, LOOPS) and block is owner.body):
-            break
-        if not (_keeps(owner, names) and place.col_offset == len(text.indent(place))):
-            break
-    if place.col_offset != len(text.indent(place)):
-        raise BlockedError
-    line = text.first_line(place)
-    return [Lines(line, line, _assertion(conditions, text.indent(place), may_fold))]
-
-
-def _is_data(tree: ast.Attribute | ast.Subscript) -> bool:
-    """Whether it is a path such as `self.u`, which a call may point at another array."""
-    if isinstance(tree, ast.Subscript):
-        return getattr(tree.value, "attr", "") != "shape"
-    asked = ("shape", "ndim", "dtype", "kind", "ndarray", "may_share_memory", "result_type")
-    return tree.attr not in asked
-
-
-_FOLDED = re.compile(r"(all|not any)\((.*) for (each) in \((.*)\)\)")
-_SUBJECTS = (
-    r"(?<=^type\()[\w.]+(?=\) is )",
-    r"^[\w.]+?(?=\.(?:dtype|ndim)[ .])",
-    r"(?<=, )[\w.]+(?=\)$)",
-)
-
-
-def _unfolded(term: str) -> list[str]:
-    if not (match := _FOLDED.fullmatch(term)):
-        return [term]
-    test = match[2] if match[1] == "all" else f"not {match[2]}"
-    return [re.sub(r"\beach\b", name, test) for name in match[4].split(", ")]
-
-
-def _folded(conditions: list[str]) -> list[str]:
-    """One condition on many arrays becomes a loop over them."""
-    groups: dict[str, list[str]] = {}
-    for condition in dict.fromkeys(conditions):
-        found = (re.search(pattern, condition) for pattern in _SUBJECTS)
-        match = (
-            next(filter(None, found), None)
-            if condition.count(" == ") < 2 and "result_type" not in condition
-            else None
-        )
-        key = f"{condition[: match.start()]}each{condition[match.end() :]}" if match else condition
-        groups.setdefault(key, []).append(match[0] if match else "")
-    terms = []
-    for key, names in groups.items():
-        if len(names) < (3 if key.startswith("not ") else 4):
-            terms += [re.sub(r"\beach\b", name, key) if name else key for name in names]
-        else:
-            head = f"not any({key.removeprefix('not ')}" if key.startswith("not ") else f"all({key}"
-            terms.append(f"{head} for each in ({', '.join(names)}))")
-    return terms
-
-
-def _unchained(term: ast.expr, code: str) -> list[str]:
-    if not isinstance(term, ast.Compare) or len(term.ops) < 2:
-        return _unfolded(code)
-    sign = " is " if isinstance(term.ops[0], ast.Is) else " == "
-    *others, last = code.split(sign)
-    return [sign.join([other, last]) for other in others]
-
-
-def _assertion(conditions: list[str], indent: str, may_fold: bool) -> str:
-    """Chains that end alike, such as `a.ndim == 2` and `b.ndim == 2`, become one."""
-    chains: dict[tuple[str, str], dict[str, None]] = {}
-    for condition in _folded(conditions) if may_fold else conditions:
-        tree, sign = ast.parse(condition, mode="eval").body, ""
-        if isinstance(tree, ast.Compare) and len(tree.ops) == 1:
-            sign = {ast.Eq: " == ", ast.Is: " is "}.get(type(tree.ops[0]), "")
-        *terms, last = condition.split(sign) if sign else [condition]
-        chains.setdefault((sign, last), {}).update(dict.fromkeys(terms))
-    terms = [sign.join([*others, last]) for (sign, last), others in chains.items()]
-    code = f'assert {" and ".join(terms)}, "{EXCUSE}"'
-    if len(indent + code) > WIDTH:
-        lines = [terms[0]]
-        for term in terms[1:]:
-            if len(indent + lines[-1] + term) + 9 > WIDTH:
-                lines.append(f"and {term}")
-            else:
-                lines[-1] += f" and {term}"
-        code = "\n".join(["assert (", *(f"    {line}" for line in lines), f'), "{EXCUSE}"'])
-    return indented(code, indent)

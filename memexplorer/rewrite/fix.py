@@ -183,7 +183,8 @@ def _time_ratio(state: State, found: Measured) -> float:
         node.op == "kernel" or any(x.library == "cupy" for x in node.outputs)
         for node in graph.nodes
     )
-    if found.share < (0.25 if is_gpu else 0.002):  # at such a size, only the launches were timed
+    # At a small share of the size, only the launches were timed.
+    if not found.is_steady or found.share < (0.25 if is_gpu else 0.002):
         return state.profile.seconds / total
     return 1 - share + share * found.seconds_after / found.seconds_before
 

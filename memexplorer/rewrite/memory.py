@@ -24,7 +24,8 @@ class Profile:
         ]
         self.peak, self.kept = max([0, *self.levels]), max(live[count], 0)
         credited = zip(self.levels, itertools.accumulate(leftovers), strict=False)
-        self.recorded_peak = max([0, *map(sum, credited)])  # what the recorder should have seen
+        self.recorded_levels = list(map(sum, credited))  # what the recorder should have seen
+        self.recorded_peak = max([0, *self.recorded_levels])
 
     @functools.cached_property
     def seconds(self) -> float:

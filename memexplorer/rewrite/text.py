@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from ..core.operands import Source, parse
 from ..core.stacks import split_lines
 
+WIDTH = 88  # of the lines that we write
 FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 LOOPS = (ast.For, ast.AsyncFor, ast.While)
 _GROUPING = re.compile(r"(?:[-+*/%@&|^~<>=,(]\s*|return +)(\(\s*)\Z")
@@ -20,6 +21,14 @@ class Edit(NamedTuple):
     start: int
     end: int
     text: str
+
+
+class Lines(NamedTuple):
+    """Puts `code` in place of the lines from `first` up to `end`, which may be none."""
+
+    first: int
+    end: int
+    code: str
 
 
 @functools.lru_cache(8192)

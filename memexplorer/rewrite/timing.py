@@ -36,7 +36,7 @@ def estimate(node: Node, effect: Effect, library: str) -> None:
     moved = sum(
         x.nbytes * (1 if _is_dense(x.shape, x.strides, x.dtype.itemsize) else 3) for x in arrays
     )
-    node.launch = speed.launch * _LAUNCHES.get(node.op, 1)
+    node.launch = speed.launch * _LAUNCHES.get(node.op, 1.7 if effect.combine else 1)
     node.work = (moved + 2 * effect.workspace) / speed.bytes + effect.flops / speed.flops + 1e-12
     if library == "cupy" and _is_narrow(node):
         node.work += node.inputs[0].size / _NARROW_REDUCTION

@@ -86,6 +86,21 @@ def test_helpers_of_two_functions_have_two_names(case):
     assert len(set(helpers)) == 2
 
 
+def test_one_assert_speaks_of_the_inputs_alone(case):
+    body = "t = v - k\n    for _ in range(3):\n        t += cp.exp(cp.sin(t) * 0.5)"
+    made = case("y = f(x, z)", f"def f(v, k):\n    {body}\n    return t")
+    made.fix("fuse", "reuse")
+    (guard,) = (node for node in ast.walk(ast.parse(made.code)) if isinstance(node, ast.Assert))
+    assert {node.id for node in ast.walk(guard) if isinstance(node, ast.Name)} <= {
+        "v",
+        "k",
+        "type",
+        "cp",
+    }
+    assert made.on("x, z = z, x")
+    assert not made.on("x = x.astype(int)")
+
+
 def test_a_long_statement_is_broken_at_its_loosest_operators():
     code = "alpha * (first_term - second_term) + beta * third_term / gamma - fourth_term ** 2"
     lines = emit.statement("y = ", code, 50)

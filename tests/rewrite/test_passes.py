@@ -75,6 +75,7 @@ TILES = {
     "counter": "e = cp.exp(w)\ny = (e / e.sum(1)[:, None])[cp.arange(len(w)), w[0].astype(int)]",
     "counted": "m = len(w)\nprint()\ny = cp.exp(w * 2)[cp.arange(m), w[0].astype(int)]",
     "reshape": "m = int(w.size**0.5)\nprint()\ny = cp.exp(w * 2).reshape(m, -1, 1).sum(1)",
+    "deleted": "t = w * 2\ny = t.max(1) - t.min(1)\ndel t",
     "displayed": "cp.exp(cp.sin(w)) * cp.cos(w) + cp.sin(w * 2) * w",
 }
 

@@ -155,10 +155,21 @@ class Evidence:
         for node in sorted(largest.values(), key=lambda node: node.bulk):
             if (cost := self.cost_at(node.turn.frame, node.tree)) and node.bulk:
                 extra = cost.high - node.allocated
-                if cost.runs < counts[node.tree] and extra >= node.allocated > 0:
+                if cost.runs == 1 < counts[node.tree] and extra >= node.allocated > 0:
                     # Runs with no other event between them passed for one, with their results.
                     extra = cost.high - max(cost.kept, 2 * node.allocated)
                 self.workspaces[kind_of(node)] = extra * (extra > _NOISE) / node.bulk
+        for node in calls:
+            self.correct(node)
+
+    def stay_under(self, graph: Graph, levels: list[int], peak: int) -> None:
+        """No workspace can have taken a node above the recorded peak."""
+        calls = [node for node in graph.nodes if node.workspace and node.op != "opaque"]
+        for node in calls:
+            if (excess := levels[node.time] - peak) > _NOISE:
+                share = max(node.workspace - excess, 0) / node.bulk
+                key = kind_of(node)
+                self.workspaces[key] = min(self.workspaces.get(key, share), share)
         for node in calls:
             self.correct(node)
 

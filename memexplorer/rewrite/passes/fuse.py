@@ -117,7 +117,9 @@ def _roots(turn: Turn) -> list[ast.expr]:
             pending += _leaves(turn, tree)
         elif not isinstance(tree, _DEFERRING):
             pending += ast.iter_child_nodes(tree)
-    return sorted(found, key=lambda tree: -turn.nodes[tree].bulk)[:_MOST_ROOTS]
+    return sorted(found, key=lambda tree: -turn.nodes[reduction_under(turn, tree) or tree].bulk)[
+        :_MOST_ROOTS
+    ]
 
 
 def _leaves(turn: Turn, tree: ast.expr) -> list[ast.expr]:

@@ -12,7 +12,7 @@ from ..graph import Array, Turn
 from ..liveness import mentions, reads, writes
 from ..ops.effect import broadcast, items
 from ..ops.table import ELEMENTWISE, OPERATORS
-from ..text import FUNCTIONS, assigned_name, walk
+from ..text import FUNCTIONS, WIDTH, assigned_name, walk
 from . import guards, naming
 from .kernel import Kernel, is_fusable
 from .site import Site, is_pure, price_of_overwriting
@@ -196,7 +196,7 @@ class Fusion:
         """The definition and its name. There is no definition where the text has the same one."""
 
         def definition(name: str) -> str:
-            head = emit.call(f"def {name}", names, emit.WIDTH, ":")
+            head = emit.call(f"def {name}", names, WIDTH, ":")
             return "\n".join([f"@{self.xp}.fuse()", head, *map(indented, body)])
 
         around = list(self.text.around(self.first.statement))

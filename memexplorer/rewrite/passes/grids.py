@@ -3,11 +3,11 @@
 import ast
 from typing import Any, NamedTuple
 
-from ..emit import BlockedError, Change, Lines, operand, piece
+from ..emit import BlockedError, Change, operand, piece
 from ..graph import Node, Turn
 from ..liveness import mentions
 from ..ops.table import ELEMENTWISE, ROWS
-from ..text import is_simple, walk
+from ..text import Lines, is_simple, walk
 from . import guards
 from .site import Site, arguments
 

@@ -9,7 +9,7 @@ from ...core.operands import Library
 from ..emit import BlockedError, Change, piece
 from ..graph import Array, Plain, Turn
 from ..liveness import mentions, writes
-from ..text import is_path, is_simple, walk
+from ..text import assigned_name, is_path, is_simple, walk
 from .site import Site, with_inner
 
 _MISFITS = ("ValueError", "TypeError", "IndexError", "LookupError")
@@ -25,15 +25,11 @@ def inputs_of(turns: list[Turn], within: Iterable[ast.AST] | None = None) -> dic
             inner = {n for t in each.values if hasattr(t, "generators") for n in writes(t)}
             for tree, value in each.values.items():
                 node = each.nodes.get(tree)
-                is_read = type(value) is Plain or (
-                    type(value) is Array and node and node.op == "load"
-                )
-                is_variable = is_read and is_path(tree) and (wanted is None or tree in wanted)
-                if (
-                    is_variable
-                    and not mentions(tree) & (written | inner)
-                    and not _is_derived(each, tree)
-                ):
+                is_loaded = type(value) is Array and node and node.op == "load"
+                if not (is_loaded or type(value) is Plain) or not is_path(tree):
+                    continue
+                is_earlier = not mentions(tree) & (written | inner) and not _is_derived(each, tree)
+                if is_earlier and (wanted is None or tree in wanted):
                     found.setdefault(piece(turn.text, tree), value)
             if is_simple(each.statement) and not isinstance(each.statement, ast.AugAssign):
                 written |= writes(each.statement)
@@ -54,10 +50,43 @@ def arrays_in(inputs: dict[str, Any]) -> dict[str, Array]:
     return {path: x for path, x in inputs.items() if type(x) is Array and x.ndim}
 
 
+def _sources(site: Site, turn: Turn, inputs: dict[str, Any]) -> dict[str, Any]:
+    """An array that this code has made has the type and dtype that its own inputs give it."""
+    found: dict[str, Any] = {}
+    for path, x in inputs.items():
+        given = _made_from(site, turn, path, x) if type(x) is Array else None
+        found |= {path: x} if given is None else _sources(site, turn, given)
+    return found
+
+
+def _made_from(site: Site, turn: Turn, path: str, x: Array) -> dict[str, Any] | None:
+    """The few variables that a variable's array always comes from, if they are still the same."""
+    if not site.is_private(turn, path, x):
+        return None
+    maker = next(
+        t for t in site.profile.graph.nodes[x.buffer.born].turn.outwards() if t.frame is turn.frame
+    )
+    binders = [s for s in turn.text.home if assigned_name(s) == path]
+    scope = turn.text.scope(turn.statement)
+    if [s for s in binders if turn.text.scope(s) is scope] != [maker.statement]:
+        return None
+    steps = (node for node in site.nodes([maker]) if node.op != "kernel" and not node.is_fused)
+    if any(node.turn is not maker or node.op == "opaque" for node in steps):
+        return None
+    given = inputs_of([maker])
+    for name, value in given.items():
+        now = turn.before.get(name, turn.frame.globals.get(name))
+        is_number = type(value) is Plain and isinstance(value.value, int | float) and now is value
+        is_same = type(value) is type(now) is Array and now.buffer is value.buffer
+        if name == path or not (is_number or is_same):
+            return None
+    return given if len(arrays_in(given)) <= 2 else None
+
+
 def plain_types(site: Site, turn: Turn, inputs: dict[str, Any]) -> list[str]:
     """A Series or a masked array passes for one of NumPy's. CuPy refuses both by itself."""
-    arrays = {path: x for path, x in arrays_in(inputs).items() if x.library == "numpy"}
-    if arrays:
+    arrays = arrays_in(_sources(site, turn, inputs))
+    if arrays := {path: x for path, x in arrays.items() if x.library == "numpy"}:
         site.need_builtins(turn, "type")
     return [f"type({path}) is {site.alias(turn, 'numpy')}.ndarray" for path in arrays]
 
@@ -68,6 +97,7 @@ def ranks(inputs: dict[str, Any]) -> list[str]:
 
 def dtypes(site: Site, turn: Turn, inputs: dict[str, Any], *, by_kind: bool = False) -> list[str]:
     """With `by_kind`, any float may stand for another. A NumPy scalar would widen a narrow one."""
+    inputs = _sources(site, turn, inputs)
     arrays = arrays_in(inputs)
     found = [
         f'{path}.dtype.kind == "{x.dtype.kind}"'

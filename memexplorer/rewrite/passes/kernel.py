@@ -10,7 +10,7 @@ from ..emit import BlockedError, piece
 from ..graph import Array, Closure, Plain, Turn
 from ..liveness import mentions, reads
 from ..ops.table import ELEMENTWISE, OPERATORS, ROWS
-from ..text import assigned_name
+from ..text import WIDTH, assigned_name
 from .site import Site, is_pure, operands
 
 _FEWEST_RESULTS = 4096  # a fused reduction with fewer leaves the GPU idle
@@ -210,7 +210,7 @@ class Kernel:
         if not isinstance(last.statement, ast.Return) or not last.statement.value:
             raise BlockedError
         self._add(last, "return ", self._spell(last, last.statement.value), is_whole=True)
-        body = map(emit.indented, self._spelt(self._lines, {}, emit.WIDTH - 8))
+        body = map(emit.indented, self._spelt(self._lines, {}, WIDTH - 8))
         (self._lines, self.computed), self._is_nested = outer, False
         code, place = (
             "\n".join([f"def {tree.name}({', '.join(names)}):", *body]),
@@ -230,7 +230,7 @@ class Kernel:
             raise BlockedError
         if any(line.head == "def" and not line.code for line in lines):
             raise BlockedError
-        return self._spelt(lines, names, emit.WIDTH - 4)
+        return self._spelt(lines, names, WIDTH - 4)
 
     def _spelt(self, lines: list[_Line], names: dict[str, str], room: int) -> list[str]:
         found, keys = list[str](), list(self.trees)

@@ -29,7 +29,7 @@ def change(order: Order, rows: int) -> Change:
     tiling = order.tiling
     return Change(
         "tile",
-        f"Work on {rows:,} of {tiling.length:,} rows at a time.",
+        f"Work on {rows:,} of {tiling.length:,} {_noun(order)} at a time.",
         order.turns,
         _Writer(order, rows).code(),
         _guards(order),
@@ -67,6 +67,10 @@ def _guards(order: Order) -> list[str]:
         found += guards.dtypes(site, first, arrays)
     found += [f"{name} {'is' if x is None else '=='} {x!r}" for name, x in tiling.fixed.items()]
     return [*guards.plain_types(site, first, inputs), *guards.ranks(ranked), *found]
+
+
+def _noun(order: Order) -> str:
+    return "slices" if any(axis for _, axis in order.lengths()) else "rows"
 
 
 def _plus(number: int) -> str:
@@ -124,8 +128,7 @@ class _Writer:
         return f"len(range({self.length})[{self._rows()}])"
 
     def _remark(self) -> str:
-        is_first_axis = all(self.tiling.axis[x] == 0 for x in self.tiling.sliced.values())
-        return f"# {self.step:,} {'rows' if is_first_axis else 'slices'} at a time, to save memory"
+        return f"# {self.step:,} {_noun(self.order)} at a time, to save memory"
 
     def code(self) -> str:
         order = self.order

@@ -15,10 +15,10 @@ After:
 import ast
 from collections.abc import Iterator
 
-from ..emit import BlockedError, Change, Lines, code_of, indented
+from ..emit import BlockedError, Change, code_of, indented
 from ..graph import Array, Buffer, Turn
 from ..liveness import mentions, reads, writes
-from ..text import LOOPS, Edit, assigned_name, is_simple, walk
+from ..text import LOOPS, Edit, Lines, assigned_name, is_simple, walk
 from . import guards
 from .site import Site, is_pure
 

@@ -7,13 +7,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ...core.operands import Library
-from ..emit import WIDTH, BlockedError, unused
+from ..emit import BlockedError, unused
 from ..graph import Array, Node, Turn
 from ..liveness import Liveness, local_names, mentions, reads, writes
 from ..memory import Profile
 from ..notebook import Notebook
 from ..ops.table import ELEMENTWISE, ROWS
-from ..text import FUNCTIONS, LOOPS, assigned_name, is_simple, walk
+from ..text import FUNCTIONS, LOOPS, WIDTH, assigned_name, is_simple, walk
 
 
 @dataclass

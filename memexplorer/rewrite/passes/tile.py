@@ -82,12 +82,13 @@ def _candidates(site: Site, turns: list[Turn]) -> Iterator[_Candidate]:
 def _tiling(site: Site, region: Region, seed: Array, axis: int) -> Tiling:
     """Statements at either end that have no part in it are left alone."""
     tiling, turns = Tiling(region, seed, axis), region.turns
-    used = [index for index, turn in enumerate(turns) if tiling.trees(turn)]
-    if used and len(turns := turns[used[0] : used[-1] + 1]) < len(region.turns):
-        if not turns[0].start <= site.node.time < turns[-1].end:
-            raise BlockedError
-        return Tiling(Region(site, turns), seed, axis)
-    return tiling
+    used = [index for index, turn in enumerate(turns) if tiling.trees(turn)] or [0]
+    deletions = itertools.takewhile(_is_deletion, turns[used[-1] + 1 :])
+    if len(turns := [*turns[used[0] : used[-1] + 1], *deletions]) == len(region.turns):
+        return tiling
+    if not turns[0].start <= site.node.time < turns[-1].end:
+        raise BlockedError
+    return Tiling(Region(site, turns), seed, axis)
 
 
 def _can_repeat(turn: Turn) -> bool:
@@ -136,7 +137,12 @@ def _stretches(site: Site, turn: Turn) -> Iterator[list[Turn]]:
         if index > here and any(x.buffer in large for n in site.nodes([other]) for x in n.inputs):
             lasts.add(index)
     for first, end in itertools.product(_some(sorted(firsts, reverse=True)), _some(sorted(lasts))):
-        yield block[first : end + 1]
+        deletions = itertools.takewhile(_is_deletion, block[end + 1 :])
+        yield [*block[first : end + 1], *deletions]
+
+
+def _is_deletion(turn: Turn) -> bool:
+    return isinstance(turn.statement, ast.Delete)
 
 
 def _some(places: list[int]) -> list[int]:
@@ -187,13 +193,19 @@ def _size(site: Site, order: Order) -> tuple[float, int]:
         room = min(room, _CACHED)
     wanted = max(length * min(room / max(most, 1), 0.5), length / _MOST_TILES, 1)
     sizes = [1 << power for power in range(int(math.log2(wanted)), length.bit_length() - 2)]
-    sizes += [-(-length // count) for count in (4, 3, 2) if length / count >= wanted / 2]
+    sizes += [_rounded_up(length / count) for count in (4, 3, 2) if length / count >= wanted / 2]
     for rows in sorted(sizes):
         if rows >= aim.caution.get(order.key, 1) and _is_quick(site, order, -(-length // rows)):
             if (height := rest + most * rows / length) >= site.profile.levels[site.node.time]:
                 raise BlockedError
             return height, rows
     raise BlockedError("tiles would take much longer")
+
+
+def _rounded_up(number: float) -> int:
+    """To three digits, which read better."""
+    unit = 10 ** max(len(str(int(number))) - 3, 0)
+    return int(math.ceil(number / unit) * unit)
 
 
 def _is_quick(site: Site, order: Order, count: int) -> bool:

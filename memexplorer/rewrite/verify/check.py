@@ -2,6 +2,7 @@
 
 import functools
 import math
+import statistics
 import sys
 import threading
 import time
@@ -27,6 +28,7 @@ from .trial import Scope, Trial, inputs_of
 
 _TRIAL_ITEMS, _SAMPLE, _MOST_MEASURED = 1 << 16, 1 << 14, 24 * GIB
 _SECONDS = {"cupy": 0.3, "numpy": 0.2}  # by the model, for one run that is measured
+_IDLE = 1e-3
 _DERIVING = ("select", "reshape", "ravel", "flatten")
 _STYLES = (("real", False), ("signed", False), ("edge", False), ("positive", True))
 _one_at_a_time = threading.Lock()
@@ -46,6 +48,7 @@ class Measured:
     share: float  # of the real size, at which they were measured
     error: float = 0
     ulps: float = 0
+    is_steady: bool = True  # or something else was using the machine, and the times mean little
 
 
 class _Runs:
@@ -137,12 +140,12 @@ def _compare_values(runs: _Runs, live: dict[object, Any]) -> tuple[float, float]
 
 def _measure(runs: _Runs, wait: Callable[[], None], *, compares: bool) -> Measured:
     """Each version's peak, and its best time after a first run that compiles."""
-    peaks, times, lefts = [], [], []
+    peaks, times, lefts, is_steady = [], [], [], True
     for version, (definitions, statements) in enumerate(runs.codes):
         make = functools.partial(data.large, np.random.default_rng(0), runs.scale)
         scope = runs.trial.scope(definitions, make, runs.scale)
         seconds = list[float]()
-        while len(seconds) < 2 or (len(seconds) < 6 and sum(seconds[1:]) < 0.05):
+        while len(seconds) < 2 or (len(seconds) < 8 and sum(seconds[1:]) < 0.05):
             wait()
             hot.read_meter()
             base, start = hot.read_meter()[0], time.perf_counter()
@@ -156,15 +159,24 @@ def _measure(runs: _Runs, wait: Callable[[], None], *, compares: bool) -> Measur
             scope.passed.clear()
         peaks.append(round(peak / runs.scale.share))
         times.append(min(seconds[1:]))
+        is_steady &= statistics.median(seconds[1:]) < 1.15 * times[-1] and _is_idle(wait)
         scope.clear()
     if compares:
         compare_roughly(*lefts)
-    return Measured(peaks[0], peaks[1], times[0], times[1], runs.scale.share)
+    return Measured(peaks[0], peaks[1], times[0], times[1], runs.scale.share, is_steady=is_steady)
+
+
+def _is_idle(wait: Callable[[], None]) -> bool:
+    """Another process on the GPU shows as a long wait for the smallest work."""
+    start = time.perf_counter()
+    for _ in range(10):
+        wait()
+    return time.perf_counter() - start < _IDLE
 
 
 @contextmanager
 def _private(session: Session, library: str) -> Iterator[Callable[[], None]]:
-    """A pool of our own, metered and unrecorded. Gives the function that waits for the GPU."""
+    """A pool of our own, metered and unrecorded. Gives a function that waits for the GPU."""
     with _one_at_a_time, own_work(METER), warnings.catch_warnings(), np.errstate(all="ignore"):
         warnings.simplefilter("ignore")
         if library == "numpy" or session.cupy is None:
@@ -177,7 +189,12 @@ def _private(session: Session, library: str) -> Iterator[Callable[[], None]]:
             with cupy.cuda.using_allocator(session.cupy.recording(pool.malloc, counted=False)):
                 if (cupy.asarray([3.0]) * 7).get()[0] != 21:
                     raise UncheckedError("the GPU gives wrong results for the simplest sum")
-                yield cupy.cuda.get_current_stream().synchronize
+
+                def wait() -> None:
+                    cupy.zeros(1)  # without any work, a wait would not show who else has the GPU
+                    cupy.cuda.get_current_stream().synchronize()
+
+                yield wait
         finally:
             for key in set(_plans(cupy)) - known:
                 del cupy.fft.config.get_plan_cache()[key]

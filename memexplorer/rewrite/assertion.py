@@ -1,0 +1,138 @@
+"""Places the conditions of a change in as few and as short `assert` statements as it can."""
+
+import ast
+import re
+from typing import NamedTuple
+
+from .liveness import reads, writes
+from .text import LOOPS, WIDTH, Lines, Text, is_simple, walk
+
+EXCUSE = "written for other arrays"
+_QUESTIONS = ("shape", "ndim", "dtype", "kind", "ndarray", "may_share_memory", "result_type")
+_FOLDED = re.compile(r"(all|not any)\((.*) for each in \((.*)\)\)")
+# Where the array stands in a condition that may be asked of many.
+_SUBJECT = re.compile(
+    r"(?<=^type\()[\w.]+(?=\) is )|^[\w.]+?(?=\.(?:dtype|ndim)[ .])|(?<=, )[\w.]+(?=\)$)"
+)
+_EXACT = re.compile(r'(.*)\.dtype == "([fc])(?:loat|omplex)\d+"')
+
+
+class _Place(NamedTuple):
+    statement: ast.stmt
+    is_ours: bool  # it is an `assert` that we wrote; otherwise a new one goes above it
+
+
+def is_guard(statement: ast.stmt) -> bool:
+    return isinstance(statement, ast.Assert) and getattr(statement.msg, "value", None) == EXCUSE
+
+
+def guarding(text: Text, first: ast.stmt, conditions: list[str], *, may_fold: bool) -> list[Lines]:
+    """Each condition joins an earlier `assert` of ours if it can. The others make a new one."""
+    groups: dict[_Place, list[str]] = {}
+    for condition in conditions:
+        place = _highest(text, first, [condition])
+        groups.setdefault(place if place.is_ours else _Place(first, False), []).append(condition)
+    found = []
+    for (statement, is_ours), terms in groups.items():
+        if isinstance(statement, ast.Assert) and is_ours:
+            known = getattr(statement.test, "values", [statement.test])
+            terms = [*(each for term in known for each in _unchained(term, text.of(term))), *terms]
+            start, end = statement.lineno, (statement.end_lineno or 0) + 1
+        else:
+            statement = _highest(text, first, terms).statement
+            start = end = text.first_line(statement)
+        found.append(Lines(start, end, _assertion(terms, text.indent(statement), may_fold)))
+    return found
+
+
+def _highest(text: Text, first: ast.stmt, conditions: list[str]) -> _Place:
+    """The nearest `assert` of ours that they could join; or else the outermost loop to precede."""
+    trees = [ast.parse(condition, mode="eval").body for condition in conditions]
+    names = set().union(*map(reads, trees))
+    is_movable = not any(_is_data(node) for tree in trees for node in walk(tree))
+    for inner, owner, block in text.around(first):
+        for earlier in reversed(block[: text.position[inner]]):
+            if is_guard(earlier):
+                return _Place(earlier, True)
+            is_plain = is_simple(earlier) or isinstance(earlier, LOOPS)
+            if not (is_movable and is_plain and _keeps(earlier, names)):
+                break
+        is_in_loop = isinstance(owner, LOOPS) and block is owner.body
+        if not (is_movable and is_in_loop and _keeps(owner, names)):
+            break
+    return _Place(inner, False)
+
+
+def _keeps(statement: ast.stmt, names: set[str]) -> bool:
+    """Whether the names are the same arrays after a statement, and all that reaches it goes on."""
+    nodes = walk(statement)
+    updated = {n.target for n in nodes if isinstance(n, ast.AugAssign)}
+    bound = set().union(*(writes(n) for n in nodes if isinstance(n, ast.Name) and n not in updated))
+    return not (names & bound or any(isinstance(n, ast.Return | ast.Raise) for n in nodes))
+
+
+def _is_data(tree: ast.AST) -> bool:
+    """Whether it is a path such as `self.u`, which a call may point at another array."""
+    if isinstance(tree, ast.Subscript):
+        return getattr(tree.value, "attr", "") != "shape"
+    return isinstance(tree, ast.Attribute) and tree.attr not in _QUESTIONS
+
+
+def _unchained(term: ast.expr, code: str) -> list[str]:
+    """The single conditions in one term of an `assert` of ours."""
+    if isinstance(term, ast.Compare) and len(term.ops) > 1:
+        sign = " is " if isinstance(term.ops[0], ast.Is) else " == "
+        *others, last = code.split(sign)
+        return [sign.join([other, last]) for other in others]
+    if match := _FOLDED.fullmatch(code):
+        test = match[2] if match[1] == "all" else f"not {match[2]}"
+        return [re.sub(r"\beach\b", name, test) for name in match[3].split(", ")]
+    return [code]
+
+
+def _folded(conditions: list[str]) -> list[str]:
+    """One condition on many arrays becomes a loop over them."""
+    groups: dict[str, list[str]] = {}
+    for condition in conditions:
+        match = None if "result_type" in condition else _SUBJECT.search(condition)
+        key = f"{condition[: match.start()]}each{condition[match.end() :]}" if match else condition
+        groups.setdefault(key, []).append(match[0] if match else "each")
+    terms = []
+    for key, names in groups.items():
+        is_denied = key.startswith("not ")
+        if len(names) < (3 if is_denied else 4):
+            terms += [re.sub(r"\beach\b", name, key) for name in names]
+        else:
+            head = f"not any({key.removeprefix('not ')}" if is_denied else f"all({key}"
+            terms.append(f"{head} for each in ({', '.join(names)}))")
+    return terms
+
+
+def _chained(conditions: list[str]) -> list[str]:
+    """Comparisons that end alike, such as `a.ndim == 2` and `b.ndim == 2`, become one."""
+    chains: dict[tuple[str, str], list[str]] = {}
+    for condition in conditions:
+        tree, sign = ast.parse(condition, mode="eval").body, ""
+        if isinstance(tree, ast.Compare):
+            sign = {ast.Eq: " == ", ast.Is: " is "}.get(type(tree.ops[0]), "")
+        *terms, last = condition.rsplit(sign, 1) if sign else [condition]
+        chains.setdefault((sign, last), []).extend(terms)
+    return [sign.join([*others, last]) for (sign, last), others in chains.items()]
+
+
+def _assertion(conditions: list[str], indent: str, may_fold: bool) -> str:
+    exact = filter(None, map(_EXACT.fullmatch, conditions))
+    implied = {f'{match[1]}.dtype.kind == "{match[2]}"' for match in exact}
+    conditions = [condition for condition in dict.fromkeys(conditions) if condition not in implied]
+    first, *terms = _chained(_folded(conditions) if may_fold else conditions)
+    code = f'{indent}assert {" and ".join([first, *terms])}, "{EXCUSE}"'
+    if len(code) <= WIDTH:
+        return code
+    lines = [first]
+    for term in terms:
+        if len(f"{indent}    {lines[-1]} and {term}") > WIDTH:
+            lines.append(f"and {term}")
+        else:
+            lines[-1] += f" and {term}"
+    lines = ["assert (", *(f"    {line}" for line in lines), f'), "{EXCUSE}"']
+    return "\n".join(indent + line for line in lines)
