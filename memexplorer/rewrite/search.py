@@ -38,8 +38,10 @@ PASSES: dict[str, Pass] = {
 # Small edits first, with a loop only where they end; or a loop first, which may be all it takes.
 _SMALL = ("layout", "join", "algebra", "masks", "fuse", "release", "reuse")
 _SMALL_FIRST, _LOOPS_FIRST = (*_SMALL, "tile", "inline"), ("tile", *_SMALL, "inline")
+# A kernel makes a new array, where steps in place may need none.
+_REUSE_FIRST = ("reuse", *(kind for kind in _SMALL_FIRST if kind != "reuse"))
 TIME = "It takes longer."
-MOST_WORK = 220_000  # expressions evaluated, over all the graphs of one search
+MOST_WORK = 160_000  # expressions evaluated, over all the graphs of one search
 _MOST_PLACES, _MOST_WAYS, _MOST_FRUITLESS = 6, 2, 7
 _MOST_STEPS, _MOST_TRIED, _LOOKING_AHEAD, _LEAST = 24, 14, 3, 1 << 13
 _SLOWEST = 1.18  # by the model, to leave room for its errors
@@ -134,6 +136,11 @@ class Search:
         ):
             with self._spending(0.5):
                 self._descend(self.start, _LOOPS_FIRST, found)
+        state = self._best(found)
+        has_kernels = any(change.kind == "fuse" for change in state.changes)
+        if has_kernels and not self._is_enough(state) and self._work > 0.75 * MOST_WORK:
+            with self._spending(0.2):
+                self._descend(self.start, _REUSE_FIRST, found)
         found = [self._best(found)]
         with self._spending(1):
             self._prune(found)
@@ -354,7 +361,7 @@ def _keeps_results(old: Profile, new: Profile, change: Change) -> bool:
     return all(
         name in after and (type(after[name]) is not Array or kinds_of(after[name]) == kinds_of(x))
         for name, x in before.items()
-        if name not in change.removes
+        if name not in (*change.removes, change.overwrites)
     )
 
 

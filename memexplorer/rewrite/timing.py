@@ -40,7 +40,8 @@ def estimate(node: Node, effect: Effect, library: str) -> None:
     node.work = (moved + 2 * effect.workspace) / speed.bytes + effect.flops / speed.flops + 1e-12
     if library == "cupy" and _is_narrow(node):
         node.work += node.inputs[0].size / _NARROW_REDUCTION
-    if row and row.is_costly:
+    is_square = node.op == "power" and [number.value for number in node.numbers] == [2]
+    if row and row.is_costly and not is_square:
         node.work += sum(out.size for out in node.outputs) / speed.costly
     if library == "numpy" and node.allocated >= 4 << 20:
         node.work += node.allocated / _PAGES

@@ -112,6 +112,7 @@ def test_a_filter_gets_a_halo(case, call):
     [
         ("z[1:-1] = 0.5 * (x[2:] + x[:-2])", 0),
         ("z += a * cp.exp(cp.sin(x))", 0),
+        ("y = cp.sqrt(((w[:, None, :8] - w[None, :, :8]) ** 2).sum(-1))", 1),
         ("s = cp.sin(x)\nc = cp.cos(x)  # keep me\ntotal = s + c\ny = total * 2", 1),
         ("def f(xp, v):\n    return xp.exp(xp.sin(v)) * (1 - a)\ny = f(cp, x)", 1),
         ("def f(v):\n    t = cp.sin(v)\n    return t * 2, t + v\np, q = f(x)", 2),
@@ -126,6 +127,12 @@ def test_fusing(case, cell, arrays):
     assert "1 - a" not in made.code.partition("@cp.fuse()")[2].partition("\n\n")[0]
 
 
+def test_overwriting_an_input_has_a_price(case):
+    made = case("x = 2 * (cp.sin(x) + 1)")
+    (choice,) = made.analysis.choices(made.fix())
+    assert (choice.saved_bytes, "overwritten" in choice.price) == (pytest.approx(2**20, 0.05), True)
+
+
 @pytest.mark.parametrize(
     ("cell", "spelling"),
     [
@@ -133,8 +140,8 @@ def test_fusing(case, cell, arrays):
         ("y = w @ w @ w[0]", "w @ (w @ w[0])"),
         ("p = w @ w\ny = p @ w[0]", "w @ (w @ w[0])"),
         ("y = (w * w[0][:, None]).mean(0)", "w[0] @ w / w.shape[0]"),
-        ("y = cp.trace(w @ w)", 'einsum("ij,ji->"'),
-        ("y = cp.diag(w @ w.T) * 2", 'einsum("ij,ji->i"'),
+        ("y = cp.trace(w[:, :8] @ w[:8])", "y = (w[:, :8] * |ij,ji->"),
+        ("y = cp.diag(w[:, :8] @ w[:8]) * 2", "sum(axis=1)|ij,ji->i"),
         ("y = (w[:64, :, None] * w[None, :, :64]).sum(axis=1)", "w[:64] @ w[:, :64]"),
         ("y = d + cp.tile(w[:1], (512, 1))", "broadcast_to"),
         ("p, q = cp.meshgrid(w[0], w[1])\ny = p * q", "copy=False"),
@@ -144,7 +151,7 @@ def test_fusing(case, cell, arrays):
 def test_algebra(case, cell, spelling):
     made = case(cell, "d = w.astype('f8')")
     fix = made.fix("algebra", "join")
-    assert spelling in made.code
+    assert any(each in made.code for each in spelling.split("|"))
     assert fix.saving >= 0.9 * 2**20
 
 

@@ -130,7 +130,8 @@ def test_a_later_cell_makes_a_plan_stale(shell, case):
     early = report.plan()
     shell.run("kept = q[0].copy()")
     assert "ask again" in early.verify().reason
-    assert (report.plan().removes, report.plan().verify().ok) == (["p", "r"], True)
+    plan = report.plan()
+    assert ("q" in early.removes, "q" in plan.removes, plan.verify().ok) == (True, False, True)
 
 
 def test_a_function_in_a_file_gets_a_diff(xp, usage):

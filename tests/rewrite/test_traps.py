@@ -81,7 +81,7 @@ def test_a_trap_is_avoided(case, name):
     assert found
     for rewrite in found:
         fused = "".join(part.split("\n\n")[0] for part in rewrite.source.split("@cp.fuse()")[1:])
-        for word in ("1 - a", "n * n", "cp.sum", ".mean", "2**", "np.", "random"):
+        for word in ("1 - a", "n * n", "cp.sum", ".mean", "2**", "np.", ".random"):
             assert word not in fused
 
 

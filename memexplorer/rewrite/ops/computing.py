@@ -93,6 +93,8 @@ def convert(call: Call, a: Any, dtype: Any = None, copy: Any = None) -> Effect:
     library = {"get": "numpy", "asnumpy": "numpy", "astype": a.library, "copy": a.library}.get(
         call.name, call.library
     )
+    if call.name in ("copy", "get", "asnumpy") and not is_none(dtype):
+        raise NotUnderstoodError  # their second argument is an order or a stream
     wanted = a.dtype if is_none(dtype) else np.dtype(concrete(dtype))
     copies = call.name in ("astype", "array", "copy") if is_none(copy) else concrete(copy)
     copies |= call.name == "ascontiguousarray" and not a.is_contiguous

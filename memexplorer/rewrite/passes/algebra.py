@@ -134,9 +134,13 @@ def _diagonal(site: Site, turn: Turn, tree: Any, node: Node) -> Spelling | None:
     a, b = (turn.values[part] for part in _factors(turn, given))
     if a.ndim != 2 or a.shape != b.shape[::-1] or a.dtype.kind not in "fc":
         return None
-    codes = ", ".join(piece(turn.text, part) for part in _factors(turn, given))
-    code = f'{site.alias(turn, a.library)}.einsum("ij,ji->{"i" * (node.op != "trace")}", {codes})'
-    return Spelling(code, "Compute only the diagonal of the product.", _exactly(site, turn, tree))
+    left, right = (piece(turn.text, part) for part in _factors(turn, given))
+    xp, is_vector = site.alias(turn, a.library), node.op != "trace"
+    code = f'{xp}.einsum("ij,ji->{"i" * is_vector}", {left}, {right})'
+    if a.library == "cupy":  # its `einsum` would copy the operands
+        code = f"({operand(left)} * {operand(right)}.T).sum({'axis=1' * is_vector})"
+    message = "Compute only the diagonal of the product."
+    return Spelling(code, message, _exactly(site, turn, tree), a.library == "cupy")
 
 
 def _without_new_axes(turn: Turn, tree: Any, labels: Axes) -> tuple[str, list[Any]]:

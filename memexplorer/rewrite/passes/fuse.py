@@ -88,7 +88,8 @@ def _endings(turn: Turn, *, is_alone: bool) -> Iterator[ast.expr | None]:
     if is_step(turn):
         yield None
     if is_step(turn) and assigned_name(statement):
-        yield from (root for root in _roots(turn) if is_alone and root is not whole)
+        roots = (root for root in _roots(turn) if is_alone or root is whole)
+        yield from (root for root in roots if root is not whole or reduction_under(turn, root))
         return
     if _is_several_results(turn, whole):
         yield whole
