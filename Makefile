@@ -9,7 +9,7 @@ AS_ROOT = $(if $(filter 0,$(shell id -u)),--allow-root)
 # Tests that read the whole card must have it to themselves.
 PARALLEL := $(if $(CUPY),,--numprocesses 2 --dist loadgroup)
 GPU_PARALLEL = $(shell $(PYTHON) -c "import xdist" 2>/dev/null && echo --numprocesses 6 --dist loadgroup)
-PROPERTIES := $(BIN)/pytest tests/test_rewrite_property.py --numprocesses auto --timeout 900
+PROPERTIES := $(BIN)/pytest tests/rewrite/test_notebooks.py --numprocesses auto --timeout 900
 
 .PHONY: lab test lint test-gpu test-long test-matrix test-sanitizers bench
 
@@ -19,7 +19,7 @@ lab: .venv/.lab
 test: lint
 	$(BIN)/pytest $(PARALLEL)
 	MEMEXPLORER_RECORDER=python $(BIN)/pytest $(PARALLEL) -m "(cupy or standin) and not host" \
-		--ignore-glob "tests/test_rewrite*" --ignore tests/stress/test_faults.py -k "not eight_threads"
+		--ignore tests/rewrite --ignore tests/stress/test_faults.py -k "not eight_threads"
 	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/pytest --nbmake notebooks
 
 lint: .venv/.dev
@@ -35,14 +35,14 @@ test-gpu:
 	$(PYTHON) -m pytest -m whole_card
 	MEMEXPLORER_RECORDER=python $(PYTHON) -m pytest tests/test_cupy_pools.py
 
-# Every stress in full, and the rewrites' property tests: 5,000 NumPy cells, and 300 on a GPU.
+# Every stress in full, and the plans of generated notebooks: 5,000 on NumPy, and 300 on a GPU.
 test-long: .venv/.dev
 	MEMEXPLORER_FULL=1 $(BIN)/pytest tests/stress $(PARALLEL) --timeout 1800 -rP
 	MEMEXPLORER_RECORDER=python $(BIN)/pytest tests/stress -k "eight_threads and cupy"
 	$(BIN)/python benchmarks/soak.py
 	MEMEXPLORER_PARTS=40 MEMEXPLORER_HISTORIES=1000 $(BIN)/pytest tests/test_histories.py $(PARALLEL)
 	MEMEXPLORER_PARTS=20 MEMEXPLORER_CELLS=5000 $(PROPERTIES) -k test_numpy
-	MEMEXPLORER_PARTS=10 MEMEXPLORER_CELLS=300 $(PROPERTIES) -k "not test_numpy"
+	MEMEXPLORER_PARTS=10 MEMEXPLORER_CELLS=300 $(PROPERTIES) -k test_gpu
 
 test-matrix:
 	tests/matrix/stacks.sh $(STACKS)
@@ -58,6 +58,7 @@ bench: .venv/.dev
 	$(BIN)/python benchmarks/dashboard.py
 	$(if $(CUPY),$(BIN)/python benchmarks/overhead.py)
 	$(if $(CUPY),$(BIN)/python benchmarks/rewrites.py)
+	$(BIN)/python benchmarks/varied.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

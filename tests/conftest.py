@@ -100,6 +100,7 @@ def _shared_kernel(prelude):
 
 def _refreshed(kernel):
     kernel.run("%unload_ext memexplorer\n%reset -f\nimport gc; gc.collect()")
+    kernel.run("h = get_ipython().history_manager.input_hist_raw; h[:] = [''] * len(h); del h")
     kernel.run(kernel.prelude)
     kernel.run("%load_ext memexplorer")
     return kernel

@@ -144,7 +144,7 @@ def releases(case: PostMortem) -> Iterator[Remedy]:
 def sacrifices(case: PostMortem, need: int) -> Iterator[Remedy]:
     """Changes that cost something, the least first. The last always applies.
 
-    `need` is the estimated peak of the statements around the one that failed, or 0.
+    `need` is the estimated peak of the whole cell, or 0.
     """
     failure, span = case.failure, case.span
     if (

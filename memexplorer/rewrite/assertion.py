@@ -2,7 +2,7 @@
 
 import ast
 import re
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .liveness import reads, writes
 from .text import LOOPS, WIDTH, Lines, Text, is_simple, walk
@@ -26,6 +26,11 @@ def is_guard(statement: ast.stmt) -> bool:
     return isinstance(statement, ast.Assert) and getattr(statement.msg, "value", None) == EXCUSE
 
 
+def conditions_of(text: Text, guard: Any) -> list[str]:
+    terms = getattr(guard.test, "values", [guard.test])
+    return [each for term in terms for each in _unchained(term, text.of(term))]
+
+
 def guarding(text: Text, first: ast.stmt, conditions: list[str], *, may_fold: bool) -> list[Lines]:
     """Each condition joins an earlier `assert` of ours if it can. The others make a new one."""
     groups: dict[_Place, list[str]] = {}
@@ -35,13 +40,12 @@ def guarding(text: Text, first: ast.stmt, conditions: list[str], *, may_fold: bo
     found = []
     for (statement, is_ours), terms in groups.items():
         if isinstance(statement, ast.Assert) and is_ours:
-            known = getattr(statement.test, "values", [statement.test])
-            terms = [*(each for term in known for each in _unchained(term, text.of(term))), *terms]
+            terms = [*conditions_of(text, statement), *terms]
             start, end = statement.lineno, (statement.end_lineno or 0) + 1
         else:
             statement = _highest(text, first, terms).statement
             start = end = text.first_line(statement)
-        found.append(Lines(start, end, _assertion(terms, text.indent(statement), may_fold)))
+        found.append(Lines(start, end, assertion(terms, text.indent(statement), may_fold=may_fold)))
     return found
 
 
@@ -120,7 +124,7 @@ def _chained(conditions: list[str]) -> list[str]:
     return [sign.join([*others, last]) for (sign, last), others in chains.items()]
 
 
-def _assertion(conditions: list[str], indent: str, may_fold: bool) -> str:
+def assertion(conditions: list[str], indent: str, *, may_fold: bool) -> str:
     exact = filter(None, map(_EXACT.fullmatch, conditions))
     implied = {f'{match[1]}.dtype.kind == "{match[2]}"' for match in exact}
     conditions = [condition for condition in dict.fromkeys(conditions) if condition not in implied]

@@ -87,7 +87,7 @@ def test_helpers_of_two_functions_have_two_names(case):
 
 
 def test_one_assert_speaks_of_the_inputs_alone(case):
-    body = "t = v - k\n    for _ in range(3):\n        t += cp.exp(cp.sin(t) * 0.5)"
+    body = "t = v - k\n    for _ in range(3):\n        t += cp.exp(cp.sin(t) * k)"
     made = case("y = f(x, z)", f"def f(v, k):\n    {body}\n    return t")
     made.fix("fuse", "reuse")
     (guard,) = (node for node in ast.walk(ast.parse(made.code)) if isinstance(node, ast.Assert))
@@ -98,7 +98,7 @@ def test_one_assert_speaks_of_the_inputs_alone(case):
         "cp",
     }
     assert made.on("x, z = z, x")
-    assert not made.on("x = x.astype(int)")
+    assert not made.on("z = z.astype(int)")
 
 
 def test_a_long_statement_is_broken_at_its_loosest_operators():

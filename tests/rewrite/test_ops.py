@@ -174,7 +174,7 @@ def check_axes(node, code, names, whole):
             if label in axes:
                 joined = np.concatenate(both, axes.index(label))
             else:
-                joined = getattr(np, node.combine)(both, axis=0)
+                joined = getattr(np.linalg if "norm" in code else np, node.combine)(both, axis=0)
             if "empty" not in code and "ndarray" not in code:
                 np.testing.assert_allclose(joined * 1.0, host(real) * 1.0, rtol=1e-3, atol=1e-3)
 

@@ -7,6 +7,7 @@ import textwrap
 import numpy as np
 import pytest
 from support import ROOT
+from support.cells import execute
 
 from memexplorer.rewrite.search import PASSES
 
@@ -75,6 +76,9 @@ TILES = {
     "counter": "e = cp.exp(w)\ny = (e / e.sum(1)[:, None])[cp.arange(len(w)), w[0].astype(int)]",
     "counted": "m = len(w)\nprint()\ny = cp.exp(w * 2)[cp.arange(m), w[0].astype(int)]",
     "reshape": "m = int(w.size**0.5)\nprint()\ny = cp.exp(w * 2).reshape(m, -1, 1).sum(1)",
+    "norm": "y = cp.linalg.norm(w * 2 - w.T)",
+    "method": "y = (w * 2 - w.T).max(1).reshape(-1, 1).argmax(0)",
+    "flattened": "y = cp.exp(x.ravel()[:4096, None] - z.ravel()[:4096, None] * x[:64]).sum(1)",
     "deleted": "t = w * 2\ny = t.max(1) - t.min(1)\ndel t",
     "displayed": "cp.exp(cp.sin(w)) * cp.cos(w) + cp.sin(w * 2) * w",
 }
@@ -90,6 +94,20 @@ def test_tiles(case, xp, name):
     assert "at a time" in made.code
     assert made.on("x, z, w = make(50_001), make(50_001), make(517, 517)")
     assert made.on("x, z, w = make(9), make(9), make(7, 7)")
+
+
+@pytest.mark.parametrize("short", ["p", "q"])
+def test_an_array_made_before_the_loop_must_have_its_length(case, short):
+    made = case("y = cp.exp(p[:, None] * q.ravel()[:, None] * x[:64]).sum()", "p = q = -x[:4096]")
+    assert made.fix("tile").changes
+    cells = made.edited(made.edits)
+    with pytest.raises(AssertionError, match="written for other arrays"):
+        execute([*cells[:2], f"{short} = {short}[:1]", cells[2]], cp=made.runner)
+
+
+def test_a_renamed_array_is_still_reused(case):
+    made = case("t = x * 2\nu = t - 1\nv = u / 3\ny = v * z")
+    assert made.fix("reuse").peak_after == pytest.approx(2**20, 0.01)
 
 
 def test_one_array_may_be_tiled_along_two_axes(case):

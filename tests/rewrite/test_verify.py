@@ -5,6 +5,7 @@ import pytest
 from support import HAS_GPU, M
 
 import memexplorer as mx
+from memexplorer.rewrite.verify import compare
 
 
 @pytest.fixture(autouse=True)
@@ -70,3 +71,13 @@ def test_after_running_out_of_memory_figures_are_scaled_estimates(kernel):
     kernel.run("v = r.rewrites()[0].verify()")
     assert kernel.get("v.ok, v.estimated") == (True, True)
     assert kernel.get("v.peak_before, v.peak_after") == pytest.approx((64 * M, 32 * M), rel=0.01)
+
+
+@pytest.mark.host
+def test_a_trial_is_small_though_a_reshape_makes_its_longest_axis(shell, monkeypatch):
+    largest, to_host = [], compare.to_host
+    monkeypatch.setattr(compare, "to_host", lambda x: largest.append(x.size) or to_host(x))
+    setup = "import numpy as np\ng, s = np.ones((128, 128)), np.ones(200)"
+    plan = shell.measure(setup, "y = np.exp(np.sin(g.ravel()[:, None] - s))").plan()
+    assert plan.verify().ok
+    assert max(largest) <= 2**16

@@ -75,7 +75,9 @@ def places(shell, xp):
             assert outcome(result) == OUTCOMES[index]
     layers = {layer: [] for layer in LAYERS}
     for code, index in found.items():
-        layers[Path(code.co_filename).parent.name].append((code, index))
+        layers[
+            Path(code.co_filename).relative_to(Path(faults.__file__).parents[1]).parts[0]
+        ].append((code, index))
     assert all(layers.values())
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's job ignores it
     yield [p for some in layers.values() for p in some[:: 1 if IN_FULL else len(some) // 4 + 1]]

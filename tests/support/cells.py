@@ -86,10 +86,12 @@ def _values(name, value):
         return {
             k: v for i, item in enumerate(value) for k, v in _values(f"{name}[{i}]", item).items()
         }
+    if isinstance(value, type | types.ModuleType):
+        return {}
     is_data = isinstance(value, int | float | complex) or (
         hasattr(value, "dtype") and hasattr(value, "ndim")
     )
-    return {name: value} if is_data and not isinstance(value, type | types.ModuleType) else {}
+    return {name: value} if is_data else {}
 
 
 def _on_the_host(value):

@@ -136,6 +136,7 @@ def reduce(
 def norm(call: Call, x: Any, ord: Any = None, axis: Any = None, keepdims: Any = False) -> Effect:
     effect = reduce(call, x, axis, keepdims=keepdims)
     effect.workspace *= not is_none(axis) or call.library == "cupy"
+    effect.combine = "norm" * is_none(ord)
     return effect
 
 

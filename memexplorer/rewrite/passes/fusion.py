@@ -212,6 +212,7 @@ class Fusion:
         wishes = [[place, verb]] * is_stencil + [[place, verb, subject]]
         if place and subject and not self.target:
             wishes = [[place, subject], [place, subject, verb]]
+        wishes += [[place, name] for name in list(self.kernel.computed)[-1:] if place]
         spelt = (re.sub(r"[^A-Za-z0-9_]|^\d", "", "_".join(filter(None, w))) for w in wishes)
         taken = (self.site.notebook.taken, mentions(self.text.tree), self.first.frame.globals)
         name = emit.unused(" ".join(word.strip("_") for word in spelt), *taken)

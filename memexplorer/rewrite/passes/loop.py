@@ -4,6 +4,7 @@ import ast
 from typing import Any
 
 from .. import emit
+from ..assertion import assertion, conditions_of, is_guard
 from ..emit import BlockedError, Change, indented, operand, piece
 from ..graph import Array, Node, Plain, Turn
 from ..liveness import mentions, reads
@@ -21,6 +22,7 @@ _TOTALS = {
     "all": ("True", "&", "holds"),
     "max": ("", "", "highest"),
     "min": ("", "", "lowest"),
+    "norm": ("0", "+", "squares"),
 }
 
 
@@ -40,11 +42,19 @@ def change(order: Order, rows: int) -> Change:
     )
 
 
-def _guards(order: Order) -> list[str]:
-    site, tiling, first = order.site, order.tiling, order.first
-    within = [turn.statement for turn in order.turns if turn not in order.after]
-    inputs = guards.inputs_of(order.turns, [*within, *order.ends])
-    arrays, lengths = guards.arrays_in(inputs), order.lengths()
+def _lifted(order: Order) -> list[Turn]:
+    """Earlier `assert`s among the statements, which can join the loop's own."""
+    bound = set().union(*map(bound_by, order.turns))
+    return [t for t in order.ahead if is_guard(t.statement) and not reads(t.statement) & bound]
+
+
+def _sizes(order: Order, arrays: dict[str, Array]) -> tuple[list[str], dict[str, Array]]:
+    """That the sliced arrays have one length; and the arrays whose rank must be stated."""
+    tiling, lengths = order.tiling, order.lengths()
+    if not lengths:
+        if tiling.counts:
+            raise BlockedError
+        return [], arrays
     ((main, axis), leader), *others = lengths.items()
     if all((x.shape, along) == (leader.shape, axis) for (_, along), x in others):
         alike = [path for (path, _), _ in others]
@@ -58,6 +68,15 @@ def _guards(order: Order) -> list[str]:
             more = _plus(x.shape[along] - leader.shape[axis])
             found.append(f"{_length_of(path, along)} == {_length_of(main, axis)}{more}")
     found += [f"{piece(order.text, n)} == {_length_of(main, axis)}" for n in tiling.counts]
+    return found, ranked
+
+
+def _guards(order: Order) -> list[str]:
+    site, tiling, first = order.site, order.tiling, order.first
+    within = [turn.statement for turn in order.turns if turn not in order.after]
+    inputs = guards.inputs_of(order.turns, [*within, *order.ends])
+    arrays = guards.arrays_in(inputs)
+    found, ranked = _sizes(order, arrays)
     own = set().union(*map(bound_by, order.turns)) - order.carried
     found = [guard for guard in found if not reads(ast.parse(guard)) & own]
     written = {n.writes.buffer for n in tiling.nodes if n.writes}
@@ -66,7 +85,8 @@ def _guards(order: Order) -> list[str]:
     if any(map(tiling.adds_in_a_row, tiling.partial.values())):
         found += guards.dtypes(site, first, arrays)
     found += [f"{name} {'is' if x is None else '=='} {x!r}" for name, x in tiling.fixed.items()]
-    return [*guards.plain_types(site, first, inputs), *guards.ranks(ranked), *found]
+    lifted = (each for t in _lifted(order) for each in conditions_of(order.text, t.statement))
+    return [*guards.plain_types(site, first, inputs), *lifted, *guards.ranks(ranked), *found]
 
 
 def _noun(order: Order) -> str:
@@ -98,6 +118,8 @@ class _Writer:
         self.order, self.tiling, self.text, self.step = order, order.tiling, order.text, step
         self.site, self.first = order.site, order.first
         self.name, self.room = order.site.namer(order.first), order.site.room(order.first)
+        trees = sorted([*self.tiling.whole, *order.invariant], key=self.text.start)
+        self.hoisted = {tree: self.name(_name_for(tree)) for tree in trees}
         self.length = self._length()
         self.start = ""  # the loop's variable
         self.slices: dict[int, str] = {}  # the variable for each halo
@@ -115,7 +137,9 @@ class _Writer:
 
     def _length(self) -> str:
         """Code for the length of the axis."""
-        for (code, axis), x in self.order.lengths().items():
+        tiling = self.tiling
+        wholes = {(self.hoisted[tree], tiling.axis[x]): x for tree, x in tiling.whole.items()}
+        for (code, axis), x in (self.order.lengths() or wholes).items():
             if not reads(ast.parse(code)) & self.order.assigned - self.order.carried:
                 return _length_of(code, axis) + _plus(self.tiling.length - x.shape[axis])
         raise BlockedError
@@ -148,7 +172,8 @@ class _Writer:
             f"for {start} in range(0, {self.length} or 1, {self.step}):",
             self._remark(),
         )
-        lines = [*(self._commented(turn, []) for turn in order.ahead), *self.before]
+        ahead = (turn for turn in order.ahead if turn not in _lifted(order))
+        lines = [*(self._commented(turn, []) for turn in ahead), *self.before]
         is_short = len(header + remark) + 2 <= self.room
         lines += [f"{header}  {remark}"] if is_short else [remark, header]
         lines += map(indented, body + self.fills)
@@ -197,13 +222,14 @@ class _Writer:
         tiling, text, edits = self.tiling, self.text, self.edits
         self._rows()
         edits += [self._slice(t, x, self._rows(tiling.halo(x))) for t, x in tiling.sliced.items()]
-        for tree in sorted([*tiling.whole, *self.order.invariant], key=text.start):
-            code = self.name(_name_for(tree))
+        for tree, code in self.hoisted.items():
             self.before.append(f"{code} = {piece(text, tree)}")
             self.spent.append(code)
             if x := tiling.whole.get(tree):
                 code = _part_of(code, tiling.axis[x], self._rows(tiling.halo(x)))
             edits.append(text.rename(tree, code))
+        if fits := [fit for tree in tiling.whole if (fit := self._fits(tree))]:
+            self.before.append(assertion(fits, "", may_fold=False))
         for tree, node in tiling.reaching.items():
             axis, extra = tiling.axis[node.outputs[0]], tiling.halo(node.outputs[0])
             rows, step = self._rows(extra), self.step + extra
@@ -214,6 +240,18 @@ class _Writer:
         for node in tiling.diagonals.values():
             axis = tiling.axis[[*node.inputs, *node.outputs][0]]
             edits.append(respell.diagonal(self.site, node, axis, self.start, (count, self.length)))
+
+    def _fits(self, tree: ast.expr) -> str:
+        """That an array made before the loop has its length, unless that goes without saying."""
+        x, lengths = self.tiling.whole[tree], self.order.lengths()
+        axis, given = self.tiling.axis[x], guards.inputs_of(self.order.turns, [tree])
+        alike = {
+            path for (path, along), y in lengths.items() if (along, y.shape) == (axis, x.shape)
+        }
+        if given and given.keys() <= alike:
+            return ""
+        own = _length_of(self.hoisted[tree], axis) + _plus(-self.tiling.halo(x))
+        return f"{own} == {self.length}" * (own != self.length)
 
     def _rename_the_tiles(self, name: str) -> None:
         """For a variable that is whole after the loop, or that each tile reads from before it."""
@@ -274,7 +312,8 @@ class _Writer:
         """The statement's own target, if nothing else there needs its old value."""
         statement: Any = turn.statement
         subject, is_picked = assigned_name(statement), node.inputs[0] in self.tiling.picked
-        if subject and tree is statement.value and not (is_picked and node.combine == "mean"):
+        is_final = node.combine != "norm" and not (is_picked and node.combine == "mean")
+        if subject and tree is statement.value and is_final:
             others = (mentions(t.statement) for t in self.order.turns if t is not turn)
             is_unread = subject not in reads(statement).union(*others)
             if is_unread and self.site.may_scribble(self.first, subject):
@@ -291,6 +330,9 @@ class _Writer:
             update = f"{name} = {better} if {self.start} else {part}"
             return [emit.statement(f"{part} = ", code, room), update]
         self.before.append(f"{name} = {zero}")
+        if node.combine == "norm":
+            self.wholes[tree] = f"{self._xp(x)}.sqrt({name})"
+            code += " ** 2"
         if node.combine != "mean":
             return [emit.statement(f"{name} {sign}= ", code, room)]
         if x not in self.tiling.picked:
@@ -311,7 +353,7 @@ class _Writer:
         statement: Any = turn.statement
         codes = {tree: self.wholes[tree] for tree in self.order.ends_in(turn)}
         if (value := getattr(statement, "value", None)) in codes:
-            codes[value] = codes[value].strip("()")
+            codes[value] = ast.unparse(ast.parse(codes[value]))
         code = self._commented(turn, [self.text.rename(*pair) for pair in codes.items()])
         if value not in codes or codes[value] != assigned_name(statement):
             return [code]

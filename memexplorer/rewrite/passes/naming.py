@@ -44,6 +44,7 @@ def parameters(
             wishes = "out target"
         else:
             wish = sides.get(key) or noun(tree) or _verb(kernel, tree)
+            wish += _position(tree) * (key not in sides and nouns.count(wish) > 1)
             wishes = f"{wish} {wish}_" if wish in vars(builtins) else wish
         taken.add(names.setdefault(key, unused(wishes, taken, vars(builtins))))
     return {key: names[key] for key in keys}, bool(sides)
@@ -54,13 +55,20 @@ def noun(tree: ast.expr) -> str:
     match tree:
         case ast.Subscript(_, ast.Constant(str(key))) if key.isidentifier():
             return key
-        case ast.Subscript(inner):
+        case ast.Subscript(inner) | ast.Call(ast.Attribute(inner, "ravel" | "reshape")):
             return noun(inner)
         case ast.Attribute(inner, "T"):
             return f"{noun(inner)}_T"
         case ast.Attribute(_, name) | ast.Name(name):
             return name
     return ""
+
+
+def _position(tree: ast.expr) -> str:
+    """The `_0` of `colour[..., 0]`."""
+    items = getattr(tree.slice, "elts", [tree.slice]) if isinstance(tree, ast.Subscript) else []
+    numbers = (item.value for item in items if isinstance(item, ast.Constant))
+    return "".join(f"_{number}" for number in numbers if type(number) is int)
 
 
 def _sides(kernel: Kernel, keys: list[str], written: Array | None) -> dict[str, str]:

@@ -91,7 +91,8 @@ class Order:
             frees_an_input = isinstance(statement, ast.Delete) and read & met - self.assigned
             if ends or is_leaving or read & later or frees_an_input:
                 within = {node for tree in ends for node in walk(tree)}
-                loose = self.tiling.trees(turn) - within
+                methods = (t for t in walk(statement) if isinstance(t, ast.Attribute))
+                loose = self.tiling.trees(turn) - within - {t for t in methods if t.value in ends}
                 if is_leaving:
                     loose = {tree for tree in loose if not isinstance(tree, ast.Name | ast.Tuple)}
                 is_nested = any(a is not b and a in walk(b) for a in ends for b in ends)
@@ -180,7 +181,7 @@ class Order:
         after = {node for turn in self.after for node in site.nodes([turn])}
         after -= self._under(list(self.ends)) | once
         effects = [node.time for node in after if not is_pure(node, self.first.start)]
-        if effects and min(effects) < max(self.turns[-1].start, *(n.time for n in tiling.nodes)):
+        if effects and min(effects) < max([self.turns[-1].start, *(n.time for n in tiling.nodes)]):
             raise BlockedError
         tiling.check_effects(after, once)
         return [node for node in tiling.region.nodes if node not in once and node not in after]
@@ -217,6 +218,4 @@ class Order:
             if axis is None:
                 base, axis = x, tiling.axis[x]
             found.setdefault((piece(self.text, tree if base is x else base.tree), axis), base)
-        if not found:
-            raise BlockedError
         return found

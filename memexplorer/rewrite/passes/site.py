@@ -144,28 +144,31 @@ class Site:
 
     def owns(self, turn: Turn, name: str) -> bool:
         """Whether nothing but this variable can refer to its array, on this run or any other."""
-        x, earlier = turn.before.get(name), turn.block[: turn.block.index(turn)]
+        x = turn.before.get(name)
+        if type(x) is not Array or not x.is_contiguous or x.buffer.escapes <= turn.end:
+            return False
+        holders = {
+            (h.name, h.frame) for h in x.buffer.holds if h.start < turn.end and h.end >= turn.start
+        }
+        return holders <= {(name, turn.frame)} and self._was_made_here(turn, name, x)
+
+    def _was_made_here(self, turn: Turn, name: str, x: Array) -> bool:
+        """Whether the block made a variable's array, and since then has at most renamed it."""
+        earlier = turn.block[: turn.block.index(turn)]
         maker = next((t for t in reversed(earlier) if assigned_name(t.statement) == name), None)
-        if (
-            type(x) is not Array
-            or maker is None
-            or not x.is_contiguous
-            or x.buffer.escapes <= turn.end
-        ):
+        if maker is None or self.liveness(turn).is_captured(name, turn.statement):
             return False
-        if not self.gives_new(maker) or self.liveness(turn).is_captured(name, turn.statement):
-            return False
-        between = [t for t in earlier[earlier.index(maker) + 1 :] if name in mentions(t.statement)]
-        for other in between:
+        since = earlier[earlier.index(maker) + 1 :]
+        for other in (t for t in since if name in mentions(t.statement)):
             steps = [n for n in self.nodes([other]) if any(i.buffer is x.buffer for i in n.inputs)]
             if not is_simple(other.statement) or any(n.op == "branch" for n in self.nodes([other])):
                 return False
             if any(n.op in ROWS and ROWS[n.op].may_alias for n in steps):
                 return False
-        holders = {
-            (h.name, h.frame) for h in x.buffer.holds if h.start < turn.end and h.end >= turn.start
-        }
-        return holders <= {(name, turn.frame)}
+        match maker.statement, [t.statement for t in since[:1]]:
+            case ast.Assign(value=ast.Name(old)), [ast.Delete([ast.Name(gone)])] if old == gone:
+                return self._was_made_here(maker, old, x)
+        return self.gives_new(maker)
 
 
 def _clears(statement: ast.AST) -> bool:

@@ -29,7 +29,6 @@ from .trial import Scope, Trial, inputs_of
 _TRIAL_ITEMS, _SAMPLE, _MOST_MEASURED = 1 << 16, 1 << 14, 24 * GIB
 _SECONDS = {"cupy": 0.3, "numpy": 0.2}  # by the model, for one run that is measured
 _IDLE = 1e-3
-_DERIVING = ("select", "reshape", "ravel", "flatten")
 _STYLES = (("real", False), ("signed", False), ("edge", False), ("positive", True))
 _one_at_a_time = threading.Lock()
 _BAD_VALUES = (ArithmeticError, LookupError, TypeError, ValueError)
@@ -214,28 +213,25 @@ def check(session: Session, change: Change, profile: Profile, liveness: Liveness
     with session.books():
         room = min(data.room(session, trial.library), _MOST_MEASURED)
     inputs = inputs_of(trial)
-    # What masks pick, or a reshape joins, has a length that follows from the others.
-    derived = {n for x in trial.arrays if x.node and x.node.op in _DERIVING for n in x.shape}
-    derived -= {n for x in inputs for n in x.shape}
-    shapes = {x.shape for x in trial.arrays if derived.isdisjoint(x.shape)}
+    lengths = data.Sizes(trial.arrays, inputs)
     rise = max(profile.levels[start:end]) - min(profile.levels[max(start - 1, 0) : end])
     made = sum(node.allocated for node in nodes)
     need = sum(x.nbytes for x in inputs) + 1.5 * max(
         rise, min(made, 3 * max(x.nbytes for x in trial.arrays))
     )
     seconds = sum(node.seconds for node in nodes) / change.turns[0].weight
-    largest = max(map(math.prod, shapes))
+    largest = max(map(math.prod, lengths.shapes))
     share = min(room / max(need, 1), _SECONDS[trial.library] / max(seconds, 1e-9), 1)
     try:
         with _private(session, trial.library) as wait:
             errors = None
-            for scale in data.scales(shapes, _TRIAL_ITEMS):
+            for scale in data.scales(lengths, _TRIAL_ITEMS):
                 with suppress(LookupError):  # the code has its sizes written into it
                     errors = _compare_values(_Runs(trial, scale, 3.4), _live_arrays(session))
                     break
             sizes = [
-                *list(data.scales(shapes, largest * share))[:: -1 if change.tile else 1],
-                *[data.Scale(shapes)] * (need <= room and seconds < 1),
+                *list(data.scales(lengths, largest * share))[:: -1 if change.tile else 1],
+                *[data.Scale(lengths)] * (need <= room and seconds < 1),
             ]
             for scale in sizes:
                 with suppress(*_BAD_VALUES):

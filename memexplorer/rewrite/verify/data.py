@@ -2,7 +2,7 @@
 
 import importlib
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from ..graph import Array, Shape
 
 _SHORT = 24  # axes up to this length keep it: their meaning is likely in the code
 _NEAR = 8
+_DERIVING = ("select", "reshape", "ravel", "flatten")
 _SEED_ITEMS = 1 << 16
 
 
@@ -31,26 +32,47 @@ def room(session: Session, library: str) -> int:
     return max(min([free, *limited]) // 2, 4 << 20)
 
 
+class Sizes:
+    """The shapes in a trial. What a mask picks, or a reshape joins, follows from other lengths."""
+
+    def __init__(self, arrays: Iterable[Array], inputs: Iterable[Array]) -> None:
+        self.shapes: set[Shape] = set()
+        self.derived: dict[int, list[int]] = {}
+        known = {n for x in inputs for n in x.shape}
+        for x in sorted(arrays, key=lambda x: x.node.time if x.node else -1):
+            if x.node and x.node.op in _DERIVING:
+                sources = [n for n in x.node.inputs[0].shape if n not in x.shape]
+                self.derived |= dict.fromkeys(set(x.shape) - known, sources)
+                known.update(sources)
+            known.update(x.shape)
+            self.shapes.add(x.shape)
+
+
 class Scale:
     """Shortens long axes, so that `n` and `n - 2` stay two apart. With `only`, just the longest."""
 
-    def __init__(
-        self, shapes: set[Shape], most_items: float = math.inf, *, only: bool = False
-    ) -> None:
-        lengths = sorted({n for shape in shapes for n in shape if n > _SHORT}, reverse=True)
+    def __init__(self, sizes: Sizes, most_items: float = math.inf, *, only: bool = False) -> None:
+        self._sizes = sizes
+        free = {n for shape in sizes.shapes for n in shape} - sizes.derived.keys()
+        lengths = sorted((n for n in free if n > _SHORT), reverse=True)
         self._tops: dict[int, int] = {}
         for length in lengths:
             near = (top for top in self._tops.values() if top - length <= _NEAR)
             if not only or lengths[0] - length <= _NEAR:
                 self._tops[length] = next(near, length)
         self._divisor = 1.0
-        before = self._largest(shapes)
-        while self._largest(shapes) > most_items and self._divisor < max(lengths, default=0):
+        before = self._largest()
+        while self._largest() > most_items and self._divisor < max(lengths, default=0):
             self._divisor *= 1.3
-        self.share = self._largest(shapes) / max(before, 1)
+        self.share = self._largest() / max(before, 1)
 
-    def _largest(self, shapes: set[Shape]) -> int:
-        return max((math.prod(self.of(shape)) for shape in shapes), default=1)
+    def _largest(self) -> float:
+        return max((math.prod(map(self._length, shape)) for shape in self._sizes.shapes), default=1)
+
+    def _length(self, length: int) -> float:
+        if (sources := self._sizes.derived.get(length)) is None:
+            return float(self.of(length))
+        return length * math.prod(self._length(n) / max(n, 1) for n in sources)
 
     def of(self, value: Any) -> Any:
         """A length, or a shape, at this scale. Other values are unchanged."""
@@ -64,10 +86,10 @@ class Scale:
         return value
 
 
-def scales(shapes: set[Shape], most_items: float) -> Iterator[Scale]:
+def scales(sizes: Sizes, most_items: float) -> Iterator[Scale]:
     """Ways to shrink, for code that may have some of its lengths written into it."""
-    yield (first := Scale(shapes, most_items))
-    second = Scale(shapes, most_items, only=True)
+    yield (first := Scale(sizes, most_items))
+    second = Scale(sizes, most_items, only=True)
     if first.share < 1 and second.share <= 2 * first.share:
         yield second
 
