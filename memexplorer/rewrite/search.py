@@ -223,7 +223,8 @@ class Search:
                 assert other.change
                 if self._is_lower(other, mark):
                     found.append(other)
-                    if kind != "tile" and not is_picky:
+                    if kind != "tile" and not is_picky and not self._is_still_high(other):
+                        del found[:-1]
                         break
                 # Of two sweeps, the first may leave the peak above the mark.
                 elif other.change.prepares or (state is not mark and self._is_lower(other, state)):
@@ -236,6 +237,13 @@ class Search:
             if best and (not is_picky or kind == "reuse" or kind == "tile"):
                 break
         return min(best, key=self._rank, default=None)
+
+    def _is_still_high(self, state: State) -> bool:
+        """Whether a new kernel is itself at the peak, so that a shorter one may do more."""
+        assert state.change and state.previous
+        line, levels = state.previous.peak - self._step, state.profile.levels
+        high = (node for node in state.profile.summits if levels[node.time] > line)
+        return state.change.kind == "fuse" and any(_place(n) in state.change.code for n in high)
 
     def _is_lower(self, state: State, other: State) -> bool:
         """High points of nearly equal height must all fall, so it is progress when one does."""

@@ -13,11 +13,12 @@ class Speed(NamedTuple):
     bytes: float  # per second
     flops: float
     costly: float  # elements per second, of `sin` and the like
+    run: float  # seconds for each stretch of memory that does not follow the one before
 
 
 SPEEDS = {
-    "cupy": Speed(14e-6, 2e-6, 2.5e12, 4e13, 2e11),
-    "numpy": Speed(1.5e-6, 0.3e-6, 1e10, 4e10, 2e8),
+    "cupy": Speed(14e-6, 2e-6, 2.5e12, 4e13, 2e11, 3e-11),
+    "numpy": Speed(1.5e-6, 0.3e-6, 1e10, 4e10, 2e8, 3e-8),
 }
 _LAUNCHES = {"select": 8, "scatter": 8, "einsum": 14, "tensordot": 3, "matmul": 2, "dot": 2}
 FUSED_REDUCTION, _NARROW_REDUCTION = 3e11, 3e9  # elements per second

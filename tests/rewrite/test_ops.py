@@ -39,6 +39,11 @@ ARGUMENTS = {
     "scan": ["a, 1", "v"],
     "softmax": ["a, axis=1"],
     "diff": ["a", "a, 2, axis=0"],
+    "gradient": ["a, axis=1", "v, 0.5"],
+    "trapezoid": ["a", "a, v", "a, dx=0.5, axis=0"],
+    "cross": ["a[..., :3], row[:, :3]"],
+    "flipud": ["a"],
+    "fliplr": ["a"],
     "roll": ["a, 2, 1", "a, 1"],
     "shift": ["a", "a, axes=1"],
     "fft": ["a", "a, 6, axis=1"],
@@ -173,6 +178,8 @@ def check_axes(node, code, names, whole):
         for axes, real, *both in zip(made, whole, *parts, strict=True):
             if label in axes:
                 joined = np.concatenate(both, axes.index(label))
+            elif node.combine in ("std", "var"):  # it takes the halves' means too
+                continue
             else:
                 joined = getattr(np.linalg if "norm" in code else np, node.combine)(both, axis=0)
             if "empty" not in code and "ndarray" not in code:

@@ -79,6 +79,9 @@ TILES = {
     "norm": "y = cp.linalg.norm(w * 2 - w.T)",
     "method": "y = (w * 2 - w.T).max(1).reshape(-1, 1).argmax(0)",
     "flattened": "y = cp.exp(x.ravel()[:4096, None] - z.ravel()[:4096, None] * x[:64]).sum(1)",
+    "variance": "t = w * 2 - w.T + 1000\ny = t[:, :9].var(axis=0), cp.std(t)",
+    "pair": "t = w * 2 - w.T\ny = t.argmax(1), t.max(1)",
+    "rolls": "y = sum(cp.roll(w, (i, 1), (0, 1)) * i for i in (-1, 2)).max(1)",
     "deleted": "t = w * 2\ny = t.max(1) - t.min(1)\ndel t",
     "displayed": "cp.exp(cp.sin(w)) * cp.cos(w) + cp.sin(w * 2) * w",
 }
@@ -103,6 +106,29 @@ def test_an_array_made_before_the_loop_must_have_its_length(case, short):
     cells = made.edited(made.edits)
     with pytest.raises(AssertionError, match="written for other arrays"):
         execute([*cells[:2], f"{short} = {short}[:1]", cells[2]], cp=made.runner)
+
+
+CARRIED = """def f(v):
+    kept = None
+    total = v * 0
+    for i in range(3):
+        total = total + v
+        {}
+    return total, kept"""
+
+
+def test_a_loop_updates_its_own_array_in_place(case):
+    made = case("y = f(x)", CARRIED.format("pass"))
+    assert made.fix("reuse").peak_after == pytest.approx(2**20, 0.01)
+
+
+@pytest.mark.parametrize(
+    "alias",
+    ["kept = kept if i else total", "if v[0] > 9: kept = total", "kept = [kept, total[1:]]"],
+)
+def test_but_not_one_that_it_may_have_shared(case, alias):
+    made = case("y = f(x)", CARRIED.format(alias))
+    assert made.fix("reuse").changes == []
 
 
 def test_a_renamed_array_is_still_reused(case):
@@ -130,6 +156,8 @@ def test_a_filter_gets_a_halo(case, call):
     [
         ("z[1:-1] = 0.5 * (x[2:] + x[:-2])", 0),
         ("z += a * cp.exp(cp.sin(x))", 0),
+        ("y = cp.clip(x - z, 0, None) * cp.clip(x + z, None, 2)", 1),
+        ("p = w[0] * 2; q = w + 1\ns = q * 3; t = s - 1\ny = p[:, None] * t", 1),
         ("y = cp.sqrt(((w[:, None, :8] - w[None, :, :8]) ** 2).sum(-1))", 1),
         ("s = cp.sin(x)\nc = cp.cos(x)  # keep me\ntotal = s + c\ny = total * 2", 1),
         ("def f(xp, v):\n    return xp.exp(xp.sin(v)) * (1 - a)\ny = f(cp, x)", 1),

@@ -50,6 +50,7 @@ class _Writer:
         rng = self.rng
         name = rng.choice(self.arrays[-3:] if rng.random() < 0.75 else self.arrays)
         others = [f"{name}[::-1]", f"xp.roll({name}, 1, 0)", f"xp.roll({name}, -2, axis=1)"]
+        others.append(f"xp.roll({name}, (1, -1), (0, 1))")
         return rng.choice([name] * 14 + [*others, "box[0]", "alias", f"{name}.conj()"])
 
     def operand(self, depth):
@@ -68,6 +69,7 @@ class _Writer:
             + [f"abs({inner})", f"(-{inner})", f"({inner} / h)", f"(xp.tanh({inner} * 1.5) ** 2)"]
             + [f"xp.maximum({left}, {right})", f"xp.where(c > 1, {inner}, {other})"]
             + [f"(k * {inner} @ w)", f"squash({inner})", f"xp.cumsum({inner}, axis=1)"]
+            + [f"xp.clip({inner}, {rng.choice(['0.5, None', 'None, 2', '0.5, 2'])})"]
             + [f"xp.sort({inner}, axis={rng.randrange(2)})", "xp.outer(column[:, 0], row)"]
         )
 
@@ -75,6 +77,7 @@ class _Writer:
         rng, name = self.rng, f"t{index}"
         value, old = self.value(rng.randint(1, 3)), rng.choice(self.arrays)
         how = rng.choice(["sum()", "sum(-1)", "max(axis=0)", "mean(0)", "mean()", "std(axis=1)"])
+        how = rng.choice([how] * 4 + ["std()", "var(axis=0)", "max(1).reshape(-1, 1)"])
         count = rng.choice(["n", "len(c)"])
         makes = [
             *[f"{name} = {value}"] * 12,
@@ -82,6 +85,11 @@ class _Writer:
             f"{name} = {value}\n{name} = {name} / (abs({name}).sum(1, keepdims=True) + 1)",
             f"{name} = {value}\n{name} = {name} - {name}.mean()",
             f"{name} = xp.zeros_like(a)\nfor i in range(3):\n    {name} = {name} * 0.5 + {value}",
+            f"{name} = u = c * 1\nfor i in (1, -1):\n    {name} = {name} + xp.roll({old}, i, 0)",
+            f"{name} = c * 1\nu = 0\nfor i in range(3):\n    {name} = {name} - {value}\n"
+            f"    {rng.choice(['u = u + i', f'u = u + {name}', f'if i == 1: u = {name}'])}\n"
+            f"{name} = {name} + u",
+            f"s = row * k; u = {value}\n{name} = u * s[None]; {name} = {name} + 1",
             f"{name} = xp.zeros(a.shape)\n{name}[1:-1] = {old}[2:] + {old}[:-2] - 2 * {old}[1:-1]",
             f"if k > 0.3:\n    {name} = {value}\nelse:\n    {name} = {old}",
         ]
@@ -91,6 +99,9 @@ class _Writer:
             f"r{index} = xp.abs({old}[c > 1]).{rng.choice(['sum', 'mean'])}()",
             f"p{index} = {old}[c > 2]\nr{index} = p{index}.mean()",
             f"r{index} = abs({value}).T @ column",
+            f"r{index} = xp.linalg.norm({value}{rng.choice(['', ', axis=0'])})",
+            f"e = abs({value})\nr{index} = e.max(1), e.mean(), e.sum(1)",
+            f"r{index} = (column.ravel()[:, None] * row - xp.sort(c[:, 0])[:, None]).max(1)",
             f"r{index} = (abs({old}) * column).mean(0)",
             f"r{index} = xp.tanh({value})[xp.arange({count}), (c[:, 0] * 9).astype(int)]",
             f"r{index} = abs({value}).reshape(n, -1, 2).sum(1)",

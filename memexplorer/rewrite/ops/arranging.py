@@ -157,7 +157,7 @@ def squeeze(call: Call, a: Any, axis: Any = None) -> Effect:
 
 
 def flip(call: Call, m: Any, axis: Any = None) -> Effect:
-    turned = axes_of(axis, array(m).ndim)
+    turned = axes_of({"flipud": 0, "fliplr": 1}.get(call.name, axis), array(m).ndim)
     strides = tuple(-step if i in turned else step for i, step in enumerate(m.strides))
     offset = m.offset + sum((m.shape[i] - 1) * m.strides[i] for i in turned)
     labels = without(own(m), turned)

@@ -130,7 +130,10 @@ def _reduced(call: Call, a: Array, axis: Any, keepdims: Any, dtype: np.dtype[Any
 def reduce(
     call: Call, a: Any, axis: Any = None, *, keepdims: Any = False, dtype: Any = None, ddof: Any = 0
 ) -> Effect:
-    return _reduced(call, array(a), axis, keepdims, dtype_of(_like(call.name), a, dtype=dtype))
+    effect = _reduced(call, array(a), axis, keepdims, dtype_of(_like(call.name), a, dtype=dtype))
+    if call.name in ("std", "var") and type(ddof) is int and a.dtype.kind == "f":  # none is given
+        effect.combine = call.name
+    return effect
 
 
 def norm(call: Call, x: Any, ord: Any = None, axis: Any = None, keepdims: Any = False) -> Effect:
@@ -185,6 +188,33 @@ def softmax(call: Call, x: Any, axis: Any = None) -> Effect:
 def diff(call: Call, a: Any, n: Any = 1, axis: Any = -1) -> Effect:
     (along,) = axes_of(axis, array(a).ndim)
     return _along(a, [along], a.dtype, max(a.shape[along] - concrete(n), 0))
+
+
+def gradient(call: Call, f: Any, spacing: Any = None, *, axis: Any = None) -> Effect:
+    (along,) = _one_axis(f, axis)
+    if type(spacing) is Array or f.dtype.kind not in "fc":
+        raise NotUnderstoodError
+    effect = _along(f, [along], f.dtype)
+    effect.numbers, effect.workspace = [spacing] * (spacing is not None), f.nbytes
+    return effect
+
+
+def trapezoid(call: Call, y: Any, x: Any = None, *, dx: Any = None, axis: Any = -1) -> Effect:
+    if not (is_none(x) or array(x).ndim == 1) or type(dx) is Array:
+        raise NotUnderstoodError
+    effect = _reduced(call, array(y), axis, False, dtype_of("trapezoid", y, x, dx or Plain(1.0)))
+    effect.inputs += [] if is_none(x) else [(x, apart(1))]
+    effect.numbers, effect.workspace = [dx] * (dx is not None), 2 * y.nbytes
+    return effect
+
+
+def cross(call: Call, a: Any, b: Any) -> Effect:
+    if {array(a).shape[-1], array(b).shape[-1]} != {3}:
+        raise NotUnderstoodError
+    effect = mapped([a, b], np.result_type(a.dtype, b.dtype))
+    effect.inputs = [(x, (*axes[:-1], None)) for x, axes in effect.inputs]
+    effect.results = [each._replace(axes=(*each.axes[:-1], None)) for each in effect.results]
+    return effect
 
 
 def roll(call: Call, a: Any, shift: Any, axis: Any = None) -> Effect:

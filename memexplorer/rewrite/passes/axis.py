@@ -16,6 +16,7 @@ from .site import Site, is_pure
 _MOST_HALO = 64
 _DIAGONAL = ("triu", "tril", "fill_diagonal", "eye", "identity")
 _OF_ANY_LENGTH = ("sum", "mean", "any", "all")  # a mask may pick nothing from a tile
+_SUMS = ("sum", "mean", "nansum", "einsum", "std", "var", "linalg.norm")
 _PAIRWISE = 4096  # longer sums in single precision depend visibly on their order
 
 
@@ -151,13 +152,14 @@ class Tiling:
 
     def _take_whole(self, node: Node, x: Array, axis: int) -> None:
         tree: Any = node.tree
-        if not self.region.is_own(node) or node.turn.values.get(tree) is not x:
-            raise self._blocked(node, "cannot be made a part at a time")
         looks_sideways = node.op == "roll" or node.op.startswith("ndimage.")
-        if looks_sideways and self.region.is_input(node.inputs[0]):
+        if looks_sideways and self.region.is_own(node) and self.region.is_input(node.inputs[0]):
             self.reaching[tree] = node
-        else:
+            self._pending += [(other, axis) for other in self.region.same_place[tree]]
+        elif self.region.is_own(node) and node.turn.values.get(tree) is x:
             self.whole[tree] = x
+        else:
+            raise self._blocked(node, "cannot be made a part at a time")
 
     def _gather(self, user: Node, x: Array) -> None:
         trees = [tree for tree, value in user.turn.values.items() if value is x]
@@ -248,7 +250,7 @@ class Tiling:
     def adds_in_a_row(self, node: Node) -> bool:
         """NumPy sums pairwise only along the last axis. Its other sums drift, and tiles less so."""
         x, out = node.inputs[0], node.outputs[0]
-        is_sum = node.op in ("sum", "mean", "nansum", "einsum") and x.dtype.kind in "fc"
+        is_sum = node.op in _SUMS and x.dtype.kind in "fc"
         is_inner = out.size == 1 or (self.axis.get(x) == x.ndim - 1 and x.is_contiguous)
         return x.library == "numpy" and is_sum and not is_inner and self.length > _PAIRWISE
 

@@ -54,6 +54,8 @@ class Fusion:
         self.kernel = Kernel(site, turns, self.xp)
         self.ahead: list[Turn] = []  # statements among the steps that stay outside
         self.price = self.overwrites = ""
+        views = (n for s in self.statements for n in walk(s) if isinstance(n, ast.Subscript))
+        self._viewed = {getattr(view.value, "id", None) for view in views}
 
     def _target(self) -> ast.expr:
         statement: Any = self.last.statement
@@ -75,7 +77,7 @@ class Fusion:
                 kernel.define(turn)
             elif isinstance(statement, ast.Delete) and reads(statement) <= computed:
                 continue
-            elif is_step(turn) and (assigned_name(statement) or statement.target.id in computed):
+            elif self._is_inside(turn):
                 kernel.step(turn)
             elif mentions(statement) & computed or writes(statement) & kernel.mentioned:
                 raise BlockedError
@@ -93,6 +95,14 @@ class Fusion:
             raise BlockedError
         if any(node.writes for turn in self.ahead for node in self.site.nodes([turn])):
             raise BlockedError
+
+    def _is_inside(self, turn: Turn) -> bool:
+        """A step stays outside the kernel if a later one takes a view of its result."""
+        statement: Any = turn.statement
+        computed, name = self.kernel.computed.keys(), assigned_name(statement)
+        if not is_step(turn) or not name:
+            return is_step(turn) and statement.target.id in computed
+        return bool(mentions(statement) & computed) or name not in self._viewed
 
     def _outputs(self) -> list[str]:
         """The variables that the kernel has to give."""

@@ -30,7 +30,7 @@ def is_fusable(turn: Turn, tree: Any) -> bool:
         return False
     if node.op == "astype" and not _is_literal_dtype(turn, tree.args[-1]):
         return False
-    values = [turn.values.get(part) for part in operands(turn, tree)]
+    values = [turn.values.get(part) for part in _step(turn, tree)[1]]
     numbers = [x.value for x in values if type(x) is Plain and type(x.value) not in _NOT_NUMBERS]
     data = node.inputs[node.op == "where" :]
     if not data or len(numbers) + len(node.inputs) != len(values):
@@ -38,6 +38,17 @@ def is_fusable(turn: Turn, tree: Any) -> bool:
     # A small integer or a mask beside a number gets another dtype inside a kernel.
     is_small = all(x.dtype.kind in "biu" and x.dtype.itemsize < 4 for x in data)
     return not (numbers and is_small and out.dtype.kind != "b")
+
+
+def _step(turn: Turn, tree: ast.expr) -> tuple[str, list[ast.expr]]:
+    """An operation and its operands. A kernel has no `clip` that is open at one end."""
+    op, parts = turn.nodes[tree].op, operands(turn, tree)
+    match op, parts:
+        case "clip", [x, low, ast.Constant(None)]:
+            return "maximum", [x, low]
+        case "clip", [x, ast.Constant(None), high]:
+            return "minimum", [x, high]
+    return op, parts
 
 
 def _is_literal_dtype(turn: Turn, tree: ast.expr) -> bool:
@@ -146,7 +157,7 @@ class Kernel:
         if tree is not self.reduction and not is_fusable(turn, tree):
             return self._leaf(turn, tree)
         self.operations += 1
-        node, parts, xp = turn.nodes[tree], operands(turn, tree), self.xp
+        node, (op, parts), xp = turn.nodes[tree], _step(turn, tree), self.xp
         codes = [self._spell(turn, part) for part in parts]
         if node.op == "linalg.norm":
             self.operations += 2
@@ -164,7 +175,7 @@ class Kernel:
             if type(turn.values[tree.left]) is Plain:  # a kernel's `**` takes no number on its left
                 return f"{xp}.power({codes[0]}, {codes[1]})"
         if isinstance(tree, ast.Call):
-            return f"{xp}.{node.op}({', '.join(codes)})"
+            return f"{xp}.{op}({', '.join(codes)})"
         edits = [
             self.text.rename(part, code) if _is_tight(code) else self.text.replace(part, code)
             for part, code in zip(parts, codes, strict=True)

@@ -10,17 +10,37 @@ After:
 
 import ast
 from collections.abc import Iterator
+from dataclasses import replace
 
 from ..emit import Change, indented
 from ..graph import Turn
 from ..liveness import mentions
+from ..text import is_simple
 from .site import Site
 
 
 def changes(site: Site) -> Iterator[Change]:
     for turn in site.making_turns():
         if not turn.text.owns_its_lines(turn.statement) and (change := _split(turn)):
-            yield change
+            yield _with_neighbours(change)
+
+
+def _with_neighbours(change: Change) -> Change:
+    """Shared lines that follow each other are likely to be edited together."""
+    block = change.turns[0].block
+    for is_below in (False, True):
+        while 0 <= (index := block.index(change.turns[-is_below]) + 2 * is_below - 1) < len(block):
+            turn = block[index]
+            is_shared = is_simple(turn.statement) and not turn.text.owns_its_lines(turn.statement)
+            if not (other := is_shared and _split(turn)):
+                break
+            upper, lower = (change, other) if is_below else (other, change)
+            if upper.statements[-1].end_lineno != lower.statements[0].lineno - 1:
+                break
+            change = replace(
+                change, turns=upper.turns + lower.turns, code=f"{upper.code}\n{lower.code}"
+            )
+    return change
 
 
 def _split(turn: Turn) -> Change | None:

@@ -1,17 +1,18 @@
-"""Writes the loop for a tiling, and the conditions under which it is right."""
+"""Writes the loop for a tiling."""
 
 import ast
 from typing import Any
 
 from .. import emit
-from ..assertion import assertion, conditions_of, is_guard
+from ..assertion import assertion
 from ..emit import BlockedError, Change, indented, operand, piece
 from ..graph import Array, Node, Plain, Turn
 from ..liveness import mentions, reads
-from ..ops.table import ELEMENTWISE
 from ..text import Edit, assigned_name, base_of, walk
 from . import guards, respell
+from .lengths import conditions, length_of, lifted, plus
 from .order import Order, bound_by
+from .site import arguments
 
 # For each way to combine tiles: what the total starts from, its operator, and its name.
 _TOTALS = {
@@ -23,6 +24,8 @@ _TOTALS = {
     "max": ("", "", "highest"),
     "min": ("", "", "lowest"),
     "norm": ("0", "+", "squares"),
+    "var": ("0", "+", "variance"),
+    "std": ("0", "+", "variance"),
 }
 
 
@@ -34,7 +37,7 @@ def change(order: Order, rows: int) -> Change:
         f"Work on {rows:,} of {tiling.length:,} {_noun(order)} at a time.",
         order.turns,
         _Writer(order, rows).code(),
-        _guards(order),
+        conditions(order),
         removes=order.scraps if order.site.is_top_level(order.first) else set(),
         reorders=bool(tiling.partial),
         tile=(rows, tiling.length),
@@ -42,74 +45,20 @@ def change(order: Order, rows: int) -> Change:
     )
 
 
-def _lifted(order: Order) -> list[Turn]:
-    """Earlier `assert`s among the statements, which can join the loop's own."""
-    bound = set().union(*map(bound_by, order.turns))
-    return [t for t in order.ahead if is_guard(t.statement) and not reads(t.statement) & bound]
-
-
-def _sizes(order: Order, arrays: dict[str, Array]) -> tuple[list[str], dict[str, Array]]:
-    """That the sliced arrays have one length; and the arrays whose rank must be stated."""
-    tiling, lengths = order.tiling, order.lengths()
-    if not lengths:
-        if tiling.counts:
-            raise BlockedError
-        return [], arrays
-    ((main, axis), leader), *others = lengths.items()
-    if all((x.shape, along) == (leader.shape, axis) for (_, along), x in others):
-        alike = [path for (path, _), _ in others]
-        found = [f"{path}.shape == {main}.shape" for path in alike]
-        is_mapped = all(n.op in ("load", "kernel", "copyto", *ELEMENTWISE) for n in tiling.nodes)
-        is_any_rank = is_mapped and not axis and arrays.keys() == {main, *alike}
-        ranked = {} if is_any_rank else {p: x for p, x in arrays.items() if p not in alike}
-    else:
-        found, ranked = [], arrays
-        for (path, along), x in others:
-            more = _plus(x.shape[along] - leader.shape[axis])
-            found.append(f"{_length_of(path, along)} == {_length_of(main, axis)}{more}")
-    found += [f"{piece(order.text, n)} == {_length_of(main, axis)}" for n in tiling.counts]
-    return found, ranked
-
-
-def _guards(order: Order) -> list[str]:
-    site, tiling, first = order.site, order.tiling, order.first
-    within = [turn.statement for turn in order.turns if turn not in order.after]
-    inputs = guards.inputs_of(order.turns, [*within, *order.ends])
-    arrays = guards.arrays_in(inputs)
-    found, ranked = _sizes(order, arrays)
-    own = set().union(*map(bound_by, order.turns)) - order.carried
-    found = [guard for guard in found if not reads(ast.parse(guard)) & own]
-    written = {n.writes.buffer for n in tiling.nodes if n.writes}
-    targets = {path: x for path, x in arrays.items() if x.buffer in written}
-    found += guards.apart(site, first, targets, arrays)
-    if any(map(tiling.adds_in_a_row, tiling.partial.values())):
-        found += guards.dtypes(site, first, arrays)
-    found += [f"{name} {'is' if x is None else '=='} {x!r}" for name, x in tiling.fixed.items()]
-    lifted = (each for t in _lifted(order) for each in conditions_of(order.text, t.statement))
-    return [*guards.plain_types(site, first, inputs), *lifted, *guards.ranks(ranked), *found]
-
-
 def _noun(order: Order) -> str:
     return "slices" if any(axis for _, axis in order.lengths()) else "rows"
-
-
-def _plus(number: int) -> str:
-    return f" {'+' if number > 0 else '-'} {abs(number)}" if number else ""
-
-
-def _length_of(code: str, axis: int) -> str:
-    return f"{operand(code)}.shape[{axis}]" if axis else f"len({code})"
 
 
 def _part_of(code: str, axis: int, rows: str) -> str:
     return f"{operand(code)}[{':, ' * axis}{rows}]"
 
 
-def _name_for(tree: ast.expr) -> str:
+def _name_for(tree: ast.expr, otherwise: str = "common shared") -> str:
     """`x_mean` for `x.mean()` or `np.mean(x)`."""
     if not (isinstance(tree, ast.Call) and isinstance(tree.func, ast.Attribute)):
-        return "common shared"
-    subject = base_of(tree.args[0] if tree.args else tree.func.value)
+        return otherwise
+    is_method = not tree.args or isinstance(tree.args[0], ast.Constant | ast.UnaryOp)
+    subject = base_of(tree.func.value if is_method else tree.args[0])
     return f"{subject.id}_{tree.func.attr}" if isinstance(subject, ast.Name) else tree.func.attr
 
 
@@ -141,14 +90,14 @@ class _Writer:
         wholes = {(self.hoisted[tree], tiling.axis[x]): x for tree, x in tiling.whole.items()}
         for (code, axis), x in (self.order.lengths() or wholes).items():
             if not reads(ast.parse(code)) & self.order.assigned - self.order.carried:
-                return _length_of(code, axis) + _plus(self.tiling.length - x.shape[axis])
+                return length_of(code, axis) + plus(self.tiling.length - x.shape[axis])
         raise BlockedError
 
     def _count(self) -> str:
         """Code for the length of the present tile."""
         for (code, axis), x in self.order.lengths().items():
-            if self.length == _length_of(code, axis) and x.shape[axis] == self.tiling.length:
-                return _length_of(_part_of(code, axis, self._rows()), axis)
+            if self.length == length_of(code, axis) and x.shape[axis] == self.tiling.length:
+                return length_of(_part_of(code, axis, self._rows()), axis)
         return f"len(range({self.length})[{self._rows()}])"
 
     def _remark(self) -> str:
@@ -172,7 +121,7 @@ class _Writer:
             f"for {start} in range(0, {self.length} or 1, {self.step}):",
             self._remark(),
         )
-        ahead = (turn for turn in order.ahead if turn not in _lifted(order))
+        ahead = (turn for turn in order.ahead if turn not in lifted(order))
         lines = [*(self._commented(turn, []) for turn in ahead), *self.before]
         is_short = len(header + remark) + 2 <= self.room
         lines += [f"{header}  {remark}"] if is_short else [remark, header]
@@ -250,7 +199,7 @@ class _Writer:
         }
         if given and given.keys() <= alike:
             return ""
-        own = _length_of(self.hoisted[tree], axis) + _plus(-self.tiling.halo(x))
+        own = length_of(self.hoisted[tree], axis) + plus(-self.tiling.halo(x))
         return f"{own} == {self.length}" * (own != self.length)
 
     def _rename_the_tiles(self, name: str) -> None:
@@ -295,7 +244,8 @@ class _Writer:
         for tree in order.ends_in(turn):
             code, end = piece(self.text, tree, self.edits), order.ends[tree]
             if isinstance(end, Array):
-                name = self.name(f"{subject}_input" if subject else "result values")
+                wishes = f"{subject}_input" if subject else "result values"
+                name = self.name(_name_for(tree, wishes) if order.results[1:] else wishes)
                 part = self.name("part" if len(order.results) == 1 else f"{name}_part")
                 lines.append(emit.statement(f"{part} = ", code, self.room - 4))
                 self.scraps.append(part)
@@ -312,7 +262,9 @@ class _Writer:
         """The statement's own target, if nothing else there needs its old value."""
         statement: Any = turn.statement
         subject, is_picked = assigned_name(statement), node.inputs[0] in self.tiling.picked
-        is_final = node.combine != "norm" and not (is_picked and node.combine == "mean")
+        is_final = node.combine not in ("norm", "std") and not (
+            is_picked and node.combine == "mean"
+        )
         if subject and tree is statement.value and is_final:
             others = (mentions(t.statement) for t in self.order.turns if t is not turn)
             is_unread = subject not in reads(statement).union(*others)
@@ -330,9 +282,11 @@ class _Writer:
             update = f"{name} = {better} if {self.start} else {part}"
             return [emit.statement(f"{part} = ", code, room), update]
         self.before.append(f"{name} = {zero}")
-        if node.combine == "norm":
+        if node.combine in ("norm", "std"):
             self.wholes[tree] = f"{self._xp(x)}.sqrt({name})"
-            code += " ** 2"
+        if node.combine in ("var", "std"):
+            return self._variance(tree, node, name)
+        code += " ** 2" * (node.combine == "norm")
         if node.combine != "mean":
             return [emit.statement(f"{name} {sign}= ", code, room)]
         if x not in self.tiling.picked:
@@ -340,14 +294,38 @@ class _Writer:
             return [emit.statement(f"{name} += ", f"{code} * ({share})", room)]
         if node.outputs[0].ndim or x.dtype.itemsize < 4:
             raise BlockedError
-        values, count, lines = piece(self.text, x.tree, self.edits), self.name("count"), []
-        if not values.isidentifier():
-            lines.append(emit.statement(f"{(picked := self.name('picked'))} = ", values, room))
-            self.scraps.append(values := picked)
+        (lines, values), count = self._named(x.tree, "picked"), self.name("count")
         self.before.append(f"{count} = 0")
         self.spent.append(count)
         self.wholes[tree] = f"({name} / {count})"
         return [*lines, f"{name} += {values}.sum()", f"{count} += {values}.size"]
+
+    def _named(self, tree: Any, wishes: str) -> tuple[list[str], str]:
+        """A variable for the tile of an expression, and the line that sets it if it is new."""
+        if (code := piece(self.text, tree, self.edits)).isidentifier():
+            return [], code
+        self.scraps.append(name := self.name(wishes))
+        return [emit.statement(f"{name} = ", code, self.room - 4)], name
+
+    def _variance(self, tree: ast.Call, node: Node, name: str) -> list[str]:
+        """Each tile's mean and variance join those so far, which nothing cancels in."""
+        subject, *others = arguments(node.turn, tree)
+        if any(keyword.arg == "a" for keyword in tree.keywords):
+            raise BlockedError
+        options = ", ".join(self.text.of(option) for option in (*others, *tree.keywords))
+        mean, share, step = map(self.name, ("centre", "share", "shift step"))
+        self.before[-1] = f"{name} = {mean} = 0"
+        self.scraps += [mean, share, step]
+        lines, part = self._named(subject, "values")
+        count = length_of(part, self.tiling.axis[node.inputs[0]])
+        spread = f"{part}.var({options}) + (1 - {share}) * {step} * {step}"
+        return [
+            *lines,
+            f"{share} = {count} / ({self.start} + {count})",
+            f"{step} = {part}.mean({options}) - {mean}",
+            f"{mean} += {share} * {step}",
+            f"{name} += {share} * ({spread} - {name})",
+        ]
 
     def _after(self, turn: Turn) -> list[str]:
         statement: Any = turn.statement

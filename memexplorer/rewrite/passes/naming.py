@@ -46,6 +46,7 @@ def parameters(
             wish = sides.get(key) or noun(tree) or _verb(kernel, tree)
             wish += _position(tree) * (key not in sides and nouns.count(wish) > 1)
             wishes = f"{wish} {wish}_" if wish in vars(builtins) else wish
+            wishes += f" {wish}_again" * wish[-1].isdigit()
         taken.add(names.setdefault(key, unused(wishes, taken, vars(builtins))))
     return {key: names[key] for key in keys}, bool(sides)
 

@@ -6,9 +6,11 @@ from typing import Any
 from ..emit import BlockedError, code_of, piece
 from ..graph import Array, Node, Plain, Turn, parts
 from ..liveness import mentions, reads, writes
-from ..text import walk
+from ..text import assigned_name, walk
 from .axis import Tiling, is_conditional
 from .site import Site, is_pure, with_inner
+
+_PACKS = (ast.Tuple, ast.List, ast.Dict)
 
 
 def bound_by(turn: Turn) -> set[str]:
@@ -65,12 +67,13 @@ class Order:
         is_stored = any(
             n.op == "change" and n.turn is turn and n.reaches < n.turn.start for n in nodes
         )
+        is_packed = bool(assigned_name(statement)) and isinstance(value, _PACKS)
         if isinstance(statement, ast.Return):
             if any(n.writes and n.writes.buffer.born < self.first.start for n in nodes):
                 raise BlockedError
-        elif not is_shown and not is_stored:
+        elif not (is_shown or is_stored or is_packed):
             return False
-        trees: Any = value.elts if isinstance(value, ast.Tuple) else [value]
+        trees: Any = list(ast.iter_child_nodes(value)) if isinstance(value, _PACKS) else [value]
         if is_stored and isinstance(statement, ast.Expr):
             trees = getattr(value, "args", [])
         for tree in trees:
@@ -94,7 +97,7 @@ class Order:
                 methods = (t for t in walk(statement) if isinstance(t, ast.Attribute))
                 loose = self.tiling.trees(turn) - within - {t for t in methods if t.value in ends}
                 if is_leaving:
-                    loose = {tree for tree in loose if not isinstance(tree, ast.Name | ast.Tuple)}
+                    loose = {tree for tree in loose if not isinstance(tree, (ast.Name, *_PACKS))}
                 is_nested = any(a is not b and a in walk(b) for a in ends for b in ends)
                 is_late = any(reads(end) & later or is_conditional(statement, end) for end in ends)
                 if loose or is_nested or is_late:
@@ -164,11 +167,13 @@ class Order:
             raise BlockedError
         if any(reads(count) & set().union(*map(bound_by, self.turns)) for count in tiling.counts):
             raise BlockedError
-        for tree in (*tiling.whole, *tiling.reaching):
+        if any(reads(node.inputs[0].tree) & self.assigned for node in tiling.reaching.values()):
+            raise BlockedError
+        for tree in tiling.whole:
             statement = next(t.statement for t in self.turns if tree in walk(t.statement))
             if reads(tree) & self.assigned or is_conditional(statement, tree):
                 raise BlockedError
-            if tree in tiling.whole and tree is getattr(statement, "value", None):
+            if tree is getattr(statement, "value", None):
                 raise BlockedError
 
     def _check_effects(self) -> list[Node]:

@@ -53,14 +53,18 @@ def sideways(site: Site, node: Node, axis: int, rows: str, start: str, step: int
 def _rolled(site: Site, node: Node, axis: int, rows: str) -> str:
     given, text = _arguments(node, "a", "shift", "axis"), node.turn.text
     x, code = node.inputs[0], operand(piece(text, given["a"]))
-    if axes_of(_literal(node, given.get("axis")), x.ndim) != [axis]:
+    axes, shift = axes_of(_literal(node, given.get("axis")), x.ndim), given["shift"]
+    shifts = [piece(text, each) for each in getattr(shift, "elts", [shift])]
+    if axes.count(axis) != 1 or len(shifts) != len(axes) or len(axes) > 2:
         raise BlockedError
+    others = dict(zip(axes, shifts, strict=True))
     xp, length = (
         site.alias(node.turn, x.library),
         f"{code}.shape[{axis}]" if axis else f"len({code})",
     )
-    places = f"{xp}.roll({xp}.arange({length}), {piece(text, given['shift'])})[{rows}]"
-    return f"{code}[{':, ' * axis}{places}]"
+    places = f"{xp}.roll({xp}.arange({length}), {others.pop(axis)})[{rows}]"
+    code = f"{code}[{':, ' * axis}{places}]"
+    return next((f"{xp}.roll({code}, {n}, axis={along})" for along, n in others.items()), code)
 
 
 def _filtered(node: Node, axis: int, start: str, step: int) -> str:

@@ -101,6 +101,7 @@ def _change(site: Site, turn: Turn, root: ast.expr, may_overwrite: bool) -> Chan
         removes={owned} - {target, ""} if site.is_top_level(turn) else set(),
         price=price,
         overwrites=owned,
+        prepares=owned == target,  # a loop over tiles can then update it where it is
     )
 
 

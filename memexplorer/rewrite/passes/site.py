@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ...core.operands import Library
+from ..build.machine import buffers_in
 from ..emit import BlockedError, unused
 from ..graph import Array, Node, Turn
 from ..liveness import Liveness, local_names, mentions, reads, writes
@@ -150,7 +151,40 @@ class Site:
         holders = {
             (h.name, h.frame) for h in x.buffer.holds if h.start < turn.end and h.end >= turn.start
         }
-        return holders <= {(name, turn.frame)} and self._was_made_here(turn, name, x)
+        return holders <= {(name, turn.frame)} and (
+            self._was_made_here(turn, name, x) or self._is_carried(turn, name, x)
+        )
+
+    def _is_carried(self, turn: Turn, name: str, x: Array) -> bool:
+        """Whether a function's loop carries a variable round, and never shares its arrays."""
+        loops = [t for t in turn.outwards() if t.frame is turn.frame and t.inner]
+        if self.is_top_level(turn) or not loops or not self.is_private(turn, name, x):
+            return False
+        if self.liveness(turn).is_captured(name, turn.statement):
+            return False
+        scope, end = turn.text.scope(turn.statement), loops[-1].end
+        turns = [t for t in self.profile.graph.turns if t.frame is turn.frame and t.start < end]
+        uses = {n for n in walk(scope) if isinstance(n, ast.Name) and n.id == name}
+        uses = {n for n in uses if n.lineno <= (loops[-1].statement.end_lineno or 0)}
+        for other in (t for t in turns if name in mentions(t.statement)):
+            statement: Any = other.statement
+            is_plain = is_simple(statement)
+            if is_plain or hasattr(statement, "test"):
+                uses -= set(walk(statement if is_plain else statement.test))
+            others = buffers_in([value for key, value in other.after.items() if key != name])
+            for y in filter(None, (other.before.get(name), other.after.get(name))):
+                if type(y) is not Array or y.buffer.escapes <= end or y.buffer in others:
+                    return False
+                if is_plain and self._may_share(other, y):
+                    return False
+        return not uses
+
+    def _may_share(self, turn: Turn, x: Array) -> bool:
+        """Whether a statement could, for other inputs, make an alias of an array."""
+        steps = [n for n in self.nodes([turn]) if any(i.buffer is x.buffer for i in n.inputs)]
+        if not is_simple(turn.statement) or any(n.op == "branch" for n in self.nodes([turn])):
+            return True
+        return any(n.op in ROWS and ROWS[n.op].may_alias for n in steps)
 
     def _was_made_here(self, turn: Turn, name: str, x: Array) -> bool:
         """Whether the block made a variable's array, and since then has at most renamed it."""
@@ -159,12 +193,8 @@ class Site:
         if maker is None or self.liveness(turn).is_captured(name, turn.statement):
             return False
         since = earlier[earlier.index(maker) + 1 :]
-        for other in (t for t in since if name in mentions(t.statement)):
-            steps = [n for n in self.nodes([other]) if any(i.buffer is x.buffer for i in n.inputs)]
-            if not is_simple(other.statement) or any(n.op == "branch" for n in self.nodes([other])):
-                return False
-            if any(n.op in ROWS and ROWS[n.op].may_alias for n in steps):
-                return False
+        if any(self._may_share(t, x) for t in since if name in mentions(t.statement)):
+            return False
         match maker.statement, [t.statement for t in since[:1]]:
             case ast.Assign(value=ast.Name(old)), [ast.Delete([ast.Name(gone)])] if old == gone:
                 return self._was_made_here(maker, old, x)

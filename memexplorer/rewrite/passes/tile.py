@@ -203,7 +203,9 @@ def _size(site: Site, order: Order) -> tuple[float, int]:
 
 
 def _rounded_up(number: float) -> int:
-    """To three digits, which read better."""
+    """To three digits, which read better; unless it is a power of two."""
+    if math.log2(number).is_integer():
+        return int(number)
     unit = 10 ** max(len(str(int(number))) - 3, 0)
     return int(math.ceil(number / unit) * unit)
 
@@ -217,10 +219,15 @@ def _is_quick(site: Site, order: Order, count: int) -> bool:
     for node in (node for node in order.repeated if node.launch):
         times = node.weight / weight
         launch += node.launch * times
-        if node in tiling.nodes or node.op == "kernel":
+        if node in tiling.nodes or node.tree in tiling.reaching or node.op == "kernel":
             work += node.work * times
             shared = sum(x.nbytes for x in node.inputs if x not in tiling.axis)
-            again += (shared / speed.bytes + speed.view) * times * bool(node.work)
+            runs = max(
+                (_runs(x, tiling.axis[x]) for x in node.inputs if x in tiling.axis), default=0
+            )
+            again += (
+                (shared / speed.bytes + speed.view + runs * speed.run) * times * bool(node.work)
+            )
         else:
             again += node.work * times
     before = max(launch, work + again)
@@ -228,5 +235,11 @@ def _is_quick(site: Site, order: Order, count: int) -> bool:
     work += 2 * order.result_bytes / speed.bytes * (library == "cupy")
     after = max(count * launch, work + count * again)
     turns = (turn for turn in site.profile.graph.turns if turn.statement is order.first.statement)
-    runs = sum(turn.weight for turn in turns if not turn.is_aside)
-    return after - before <= max(0.6 * site.aim.spare_seconds / runs, 0.08 * before)
+    repeats = sum(turn.weight for turn in turns if not turn.is_aside)
+    return after - before <= max(0.6 * site.aim.spare_seconds / repeats, 0.08 * before)
+
+
+def _runs(x: Array, axis: int) -> int:
+    """The separate stretches of memory that one tile of an array takes up."""
+    steps = zip(x.shape, x.strides, strict=True)
+    return math.prod(length for length, step in steps if abs(step) > abs(x.strides[axis]))

@@ -138,13 +138,14 @@ def _compare_values(runs: _Runs, live: dict[object, Any]) -> tuple[float, float]
 
 
 def _measure(runs: _Runs, wait: Callable[[], None], *, compares: bool) -> Measured:
-    """Each version's peak, and its best time after a first run that compiles."""
+    """Each version's peak, and its best time. On a GPU, the first run compiles."""
+    warm_ups = int(runs.trial.library == "cupy")
     peaks, times, lefts, is_steady = [], [], [], True
     for version, (definitions, statements) in enumerate(runs.codes):
         make = functools.partial(data.large, np.random.default_rng(0), runs.scale)
         scope = runs.trial.scope(definitions, make, runs.scale)
         seconds = list[float]()
-        while len(seconds) < 2 or (len(seconds) < 8 and sum(seconds[1:]) < 0.05):
+        while len(seconds) <= warm_ups or (len(seconds) < 8 and sum(seconds[warm_ups:]) < 0.05):
             wait()
             hot.read_meter()
             base, start = hot.read_meter()[0], time.perf_counter()
@@ -157,8 +158,8 @@ def _measure(runs: _Runs, wait: Callable[[], None], *, compares: bool) -> Measur
             after.clear()
             scope.passed.clear()
         peaks.append(round(peak / runs.scale.share))
-        times.append(min(seconds[1:]))
-        is_steady &= statistics.median(seconds[1:]) < 1.15 * times[-1] and _is_idle(wait)
+        times.append(min(seconds[warm_ups:]))
+        is_steady &= statistics.median(seconds[1:] or seconds) < 1.15 * times[-1] and _is_idle(wait)
         scope.clear()
     if compares:
         compare_roughly(*lefts)

@@ -1,0 +1,68 @@
+"""The conditions under which a loop over tiles is right: above all, that the lengths agree."""
+
+import ast
+
+from ..assertion import conditions_of, is_guard
+from ..emit import BlockedError, operand, piece
+from ..graph import Array, Turn
+from ..liveness import reads
+from ..ops.table import ELEMENTWISE
+from . import guards
+from .order import Order, bound_by
+
+
+def plus(number: int) -> str:
+    return f" {'+' if number > 0 else '-'} {abs(number)}" if number else ""
+
+
+def length_of(code: str, axis: int) -> str:
+    return f"{operand(code)}.shape[{axis}]" if axis else f"len({code})"
+
+
+def lifted(order: Order) -> list[Turn]:
+    """Earlier `assert`s among the statements, which can join the loop's own."""
+    bound = set().union(*map(bound_by, order.turns))
+    return [t for t in order.ahead if is_guard(t.statement) and not reads(t.statement) & bound]
+
+
+def _sizes(order: Order, arrays: dict[str, Array]) -> tuple[list[str], dict[str, Array]]:
+    """That the sliced arrays have one length; and the arrays whose rank must be stated."""
+    tiling, lengths = order.tiling, order.lengths()
+    if not lengths:
+        if tiling.counts:
+            raise BlockedError
+        return [], arrays
+    ((main, axis), leader), *others = lengths.items()
+    if all((x.shape, along) == (leader.shape, axis) for (_, along), x in others):
+        alike = [path for (path, _), _ in others]
+        found = [f"{path}.shape == {main}.shape" for path in alike]
+        is_mapped = all(n.op in ("load", "kernel", "copyto", *ELEMENTWISE) for n in tiling.nodes)
+        is_any_rank = is_mapped and not axis and arrays.keys() == {main, *alike}
+        ranked = {} if is_any_rank else {p: x for p, x in arrays.items() if p not in alike}
+    else:
+        found, ranked = [], arrays
+        for (path, along), x in others:
+            more = plus(x.shape[along] - leader.shape[axis])
+            found.append(f"{length_of(path, along)} == {length_of(main, axis)}{more}")
+    found += [f"{piece(order.text, n)} == {length_of(main, axis)}" for n in tiling.counts]
+    return found, ranked
+
+
+def conditions(order: Order) -> list[str]:
+    site, tiling, first = order.site, order.tiling, order.first
+    within = [turn.statement for turn in order.turns if turn not in order.after]
+    inputs = guards.inputs_of(order.turns, [*within, *order.ends])
+    arrays = guards.arrays_in(inputs)
+    found, ranked = _sizes(order, arrays)
+    own = set().union(*map(bound_by, order.turns)) - order.carried
+    found = [guard for guard in found if not reads(ast.parse(guard)) & own]
+    written = {n.writes.buffer for n in tiling.nodes if n.writes}
+    targets = {path: x for path, x in arrays.items() if x.buffer in written}
+    found += guards.apart(site, first, targets, arrays)
+    if any(map(tiling.adds_in_a_row, tiling.partial.values())):
+        found += guards.dtypes(site, first, arrays)
+    if any(node.combine in ("std", "var") for node in tiling.partial.values()):
+        found += guards.dtypes(site, first, arrays, by_kind=True)
+    found += [f"{name} {'is' if x is None else '=='} {x!r}" for name, x in tiling.fixed.items()]
+    earlier = (each for t in lifted(order) for each in conditions_of(order.text, t.statement))
+    return [*guards.plain_types(site, first, inputs), *earlier, *guards.ranks(ranked), *found]
