@@ -108,6 +108,18 @@ def test_an_array_made_before_the_loop_must_have_its_length(case, short):
         execute([*cells[:2], f"{short} = {short}[:1]", cells[2]], cp=made.runner)
 
 
+def test_an_identity_keeps_the_size_that_it_was_given(case):
+    made = case("y = (w * 2 + cp.eye(side)).sum(1)", "side = 512")
+    assert made.fix("tile").changes
+    assert not made.on("w = w[:1]")
+
+
+def test_a_number_widens_a_masked_array_but_not_in_place(case, xp):
+    made = case("y = cp.tanh(cp.sin(x) * 0.25)")
+    assert made.fix("reuse").changes
+    assert xp is not np or not made.on("x = np.ma.masked_less(x, 1)")
+
+
 CARRIED = """def f(v):
     kept = None
     total = v * 0

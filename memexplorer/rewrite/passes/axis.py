@@ -96,7 +96,7 @@ class Tiling:
                 raise BlockedError
             return
         region, node = self.region, x.node
-        if node is None or region.is_outside(x):
+        if node is None or region.is_outside(x) or x not in node.outputs:  # or branches merged it
             raise BlockedError
         self.axis[x] = axis
         tree: Any = node.tree
@@ -146,7 +146,7 @@ class Tiling:
             self._links.add((node, label))
             self._pending += found
             numbers = (n for n, own in node.extents if own == label)
-            lengths = (n for n in numbers if self._follows(n) or not _is_count(node, label))
+            lengths = (n for n in numbers if self.follows(n) or not _is_count(node, label))
             self._pending += [n.length for n in lengths if n.length]
         return True
 
@@ -230,10 +230,10 @@ class Tiling:
         for setting in node.settings:
             self._fix(setting, node)
         for number, label in node.extents:
-            if (node, label) in self._links and not self._follows(number):
+            if (node, label) in self._links and not self.follows(number):
                 (self._count if _is_count(node, label) else self._fix)(number, node)
 
-    def _follows(self, number: Plain) -> bool:
+    def follows(self, number: Plain) -> bool:
         """Whether it is the length of an array that these statements read, and so of its tile."""
         return number.length is not None and not self.region.is_outside(number.length.array)
 

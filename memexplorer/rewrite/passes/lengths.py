@@ -28,8 +28,13 @@ def lifted(order: Order) -> list[Turn]:
 def _sizes(order: Order, arrays: dict[str, Array]) -> tuple[list[str], dict[str, Array]]:
     """That the sliced arrays have one length; and the arrays whose rank must be stated."""
     tiling, lengths = order.tiling, order.lengths()
+    eyes = (pair for pair in tiling.diagonals.items() if not pair[1].inputs)
+    sides = (call.args[0] for call, node in eyes if not tiling.follows(node.numbers[0]))
+    counts = [*tiling.counts, *sides]
+    if any(reads(count) & set().union(*map(bound_by, order.turns)) for count in counts):
+        raise BlockedError
     if not lengths:
-        if tiling.counts:
+        if counts:
             raise BlockedError
         return [], arrays
     ((main, axis), leader), *others = lengths.items()
@@ -44,7 +49,7 @@ def _sizes(order: Order, arrays: dict[str, Array]) -> tuple[list[str], dict[str,
         for (path, along), x in others:
             more = plus(x.shape[along] - leader.shape[axis])
             found.append(f"{length_of(path, along)} == {length_of(main, axis)}{more}")
-    found += [f"{piece(order.text, n)} == {length_of(main, axis)}" for n in tiling.counts]
+    found += [f"{piece(order.text, n)} == {length_of(main, axis)}" for n in counts]
     return found, ranked
 
 

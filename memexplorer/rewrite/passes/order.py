@@ -165,8 +165,6 @@ class Order:
         has_blocks = any(t.inner or isinstance(t.statement, ast.FunctionDef) for t in self.inside)
         if self.carried and (has_blocks or not self.carried <= {*self.named, *self.scraps}):
             raise BlockedError
-        if any(reads(count) & set().union(*map(bound_by, self.turns)) for count in tiling.counts):
-            raise BlockedError
         if any(reads(node.inputs[0].tree) & self.assigned for node in tiling.reaching.values()):
             raise BlockedError
         for tree in tiling.whole:
