@@ -17,6 +17,9 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from support import HAS_GPU, M
 from support.cells import Shell
 
+from memexplorer.rewrite.analysis import analysis_of
+from memexplorer.rewrite.search import Options
+
 LIBRARY = "cupy" if HAS_GPU else "numpy"
 START = f"""import numpy, {LIBRARY} as xp
 rng = numpy.random.default_rng(7)
@@ -24,7 +27,8 @@ def R(*shape, t="f8"): return xp.asarray(rng.random(shape).astype(t))"""
 
 ROW = (
     "{name:16}{before:6.0f} -> {after:4.0f} MiB (promised {promised:4.0f}){removed:5.0%} removed"
-    "{faster:6.2f}x faster  card {card:.3f} s  check {check:.1f} s  {same} "
+    "{faster:6.2f}x faster  card {card:.3f} s  search {search:.1f} s  check {check:.1f} s  "
+    "{same} "
 )
 
 
@@ -98,6 +102,8 @@ def click(shell, definitions, inputs, cell, changed):
     start = time.perf_counter()
     old.report._repr_html_()
     card, start = time.perf_counter() - start, time.perf_counter()
+    analysis_of(old.report._record, old.report._span).best(Options())  # a card in view does this
+    search, start = time.perf_counter() - start, time.perf_counter()
     plan = old.report.plan()
     verdict, check = plan.verify(), time.perf_counter() - start
     edits = plan.edits if verdict.ok else {}
@@ -115,6 +121,7 @@ def click(shell, definitions, inputs, cell, changed):
         "removed": min((before - after) / max(before - old.result_bytes, 1), 1),
         "faster": seconds / new.seconds(shell.names["first"]),
         "card": card,
+        "search": search,
         "check": check,
         "equal": len(old.values) == len(new.values) and all(map(agree, old.values, new.values)),
         "kept": abs(plan.peak_after - after) <= max(0.1 * after, 8 * M),

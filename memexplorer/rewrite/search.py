@@ -183,7 +183,8 @@ class Search:
             slowness = math.log2(
                 state.profile.seconds / (self.start.profile.seconds + 1e-12) + 1e-9
             )
-            return state.peak + self._step * (0.75 * len(state.path) + state.size / 40 + slowness)
+            edits = 0.75 * len(state.path) ** 0.85 + state.size / 40
+            return float(state.peak + self._step * (edits + slowness))
 
         return min([self.start, *low], key=cost)
 
