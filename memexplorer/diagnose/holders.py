@@ -164,6 +164,13 @@ def _serial(thing: Any) -> int:
 
 
 def _search_the_heap(session: Session, search: Search, lost: set[int]) -> None:
+    """Other threads' FFT plans come first, or they would pass for globals of CuPy's."""
+    if "cupy.cuda.cufft" in sys.modules:
+        own = set(map(id, fft.own_caches(session)))
+        areas = fft.work_areas([c for c in arrays.instances(fft.cache_type()) if id(c) not in own])
+        holder = Holder("another thread's FFT plan cache", "fft_thread")
+        search.explore((holder, area) for area in areas)
+        lost -= set(map(_serial, areas))
     garbage, example, modules, between = heap.look_up(
         lambda x: _serial(x) in lost, search.out_of_time
     )
@@ -177,13 +184,6 @@ def _search_the_heap(session: Session, search: Search, lost: set[int]) -> None:
     search.explore((Holder(cycle, "garbage"), array) for array in garbage)
     roots = (root for name in modules for root in _globals_of(name) if name != "__main__")
     search.explore(roots, between)
-    if "cupy.cuda.cufft" in sys.modules:
-        own = fft.own_caches(session)
-        others = [
-            c for c in arrays.instances(fft.cache_type()) if not any(c is mine for mine in own)
-        ]
-        holder = Holder("another thread's FFT plan cache", "fft_thread")
-        search.explore((holder, area) for area in fft.work_areas(others))
 
 
 def look(
