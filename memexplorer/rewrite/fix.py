@@ -14,7 +14,7 @@ from .search import Options, State
 from .verify.check import Measured, UncheckedError, check
 from .verify.compare import MismatchError
 
-SLOWEST = 1.25
+SLOWEST = 1.19  # the promise is 1.25, and timings vary
 _UNNOTICED = {"cupy": 3e-4, "numpy": 5e-3}  # seconds that nobody minds, and timing cannot resolve
 Progress = Callable[[str], None]
 

@@ -44,6 +44,7 @@ TIME = "It takes longer."
 MOST_WORK = 160_000  # expressions evaluated, over all the graphs of one search
 _MOST_PLACES, _MOST_WAYS, _MOST_FRUITLESS = 6, 2, 7
 _MOST_STEPS, _MOST_TRIED, _LOOKING_AHEAD, _LEAST = 24, 14, 3, 1 << 13
+_REDUCING = 4  # a kernel with a reduction counts as so many changes: it takes seconds to compile
 _SLOWEST = 1.18  # by the model, to leave room for its errors
 
 
@@ -183,7 +184,8 @@ class Search:
             slowness = math.log2(
                 state.profile.seconds / (self.start.profile.seconds + 1e-12) + 1e-9
             )
-            edits = 0.75 * len(state.path) ** 0.85 + state.size / 40
+            count = sum(_REDUCING if c.kind == "fuse" and c.reorders else 1 for c in state.changes)
+            edits = 0.75 * count**0.85 + state.size / 40
             return float(state.peak + self._step * (edits + slowness))
 
         return min([self.start, *low], key=cost)

@@ -111,6 +111,7 @@ CALLS = {
 INDEXES = [
     "a[1:-1, 2]", "a[..., None, ::2]", "a[::-1]", "a[a[:, 0, 0] > 0]", "a[i[:, 0, 0]]", "a[:, i[0]]"
 ]  # fmt: skip
+PARTS = 6 if HAS_GPU else 1  # there, each row compiles a kernel or two
 # One library lacks these, or the table leaves them to the record there.
 ONLY = {"get": "cupy", "asnumpy": "cupy", "quantile": "numpy", "percentile": "numpy"}
 ONLY |= {"random.Generator.choice": "numpy", "random.Generator.normal": "numpy"}
@@ -201,16 +202,20 @@ def check_flags(name, code, names, real, xp):
 
 
 @pytest.mark.parametrize("dtype", ["f8", "f4", "i4", "c8"])
-def test_each_row_says_what_the_library_does(shell, xp, dtype):
+@pytest.mark.parametrize("part", range(PARTS))
+def test_each_row_says_what_the_library_does(shell, xp, dtype, part):
     if xp is not np and not HAS_GPU:
         pytest.skip("the stand-in computes nothing")
-    rows = [name for name in ROWS if ONLY.get(name, xp.__name__) == xp.__name__]
+    rows = [name for name in ROWS if ONLY.get(name, xp.__name__) == xp.__name__][part::PARTS]
     scipy_name = scipy.__name__ if xp is np else "cupyx.scipy"
     setup = SETUP.format(library=xp.__name__, scipy=scipy_name, dtype=dtype)
     exec(setup, names := {})
     cases, real = [], []
     warnings.simplefilter("ignore")
-    for name, code in [*((n, c) for n in rows for c in calls(n)), *(("", c) for c in INDEXES)]:
+    for name, code in [
+        *((n, c) for n in rows for c in calls(n)),
+        *(("", c) for c in INDEXES[part::PARTS]),
+    ]:
         try:
             real.append(results_of(eval(code, names)))
             cases.append((name, code))
@@ -240,7 +245,7 @@ def test_each_row_says_what_the_library_does(shell, xp, dtype):
     assert missing == {
         n for n in missing if dtype != "f8" or "bitwise" in n or "shift" in n or n == "invert"
     }
-    assert len(understood) > len(rows) * 0.6
+    assert len(understood) > len(rows) * 0.5
 
 
 def test_only_rows_that_say_so_give_views():

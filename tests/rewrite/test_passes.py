@@ -108,6 +108,13 @@ def test_an_array_made_before_the_loop_must_have_its_length(case, short):
         execute([*cells[:2], f"{short} = {short}[:1]", cells[2]], cp=made.runner)
 
 
+@pytest.mark.parametrize("between", ["", "print()\n"])
+def test_a_total_that_starts_as_a_number(case, between):
+    loop = "for i in range(3):\n    t += cp.exp(cp.sin(w * i)) * w\ny = t.sum(1)"
+    fix = case(f"t = 0\n{between}{loop}").fix("tile")
+    assert between or fix.peak_after < 0.2 * fix.peak_before
+
+
 def test_an_identity_keeps_the_size_that_it_was_given(case):
     made = case("y = (w * 2 + cp.eye(side)).sum(1)", "side = 512")
     assert made.fix("tile").changes

@@ -89,6 +89,7 @@ class _Writer:
             f"{name} = c * 1\nu = 0\nfor i in range(3):\n    {name} = {name} - {value}\n"
             f"    {rng.choice(['u = u + i', f'u = u + {name}', f'if i == 1: u = {name}'])}\n"
             f"{name} = {name} + u",
+            f"{name} = 0\nfor i in range(3):\n    {name} += {value} * c",
             f"s = row * k; u = {value}\n{name} = u * s[None]; {name} = {name} + 1",
             f"{name} = xp.zeros(a.shape)\n{name}[1:-1] = {old}[2:] + {old}[:-2] - 2 * {old}[1:-1]",
             f"if k > 0.3:\n    {name} = {value}\nelse:\n    {name} = {old}",

@@ -17,11 +17,12 @@ def bound_by(turn: Turn) -> set[str]:
     """The names that a statement assigns. `+=` on an array leaves the name as it is."""
     if isinstance(turn.statement, ast.FunctionDef):
         return {turn.statement.name}
-    others: set[ast.AST] = set()
+    is_array: dict[ast.AST, bool] = {}  # each time: a total may start as a number
     for each in with_inner(turn):
-        update = each.statement
-        if isinstance(update, ast.AugAssign) and type(each.values.get(update.target)) is Array:
-            others.add(update.target)
+        if isinstance(update := each.statement, ast.AugAssign):
+            is_now = type(each.values.get(update.target)) is Array
+            is_array[update.target] = is_now and is_array.get(update.target, True)
+    others = {target for target, always in is_array.items() if always}
     for loop in (node for node in walk(turn.statement) if isinstance(node, ast.comprehension)):
         others.update(walk(loop.target))
     names = (node for node in walk(turn.statement) if isinstance(node, ast.Name))
@@ -87,6 +88,8 @@ class Order:
         met: set[str] = set()  # the names that the loop mentions
         later: set[str] = set()  # and those that are assigned after it
         read_later: set[str] = set()
+        loops = (t for t in self.turns if t.inner and self.tiling.trees(t) and not self.ends_in(t))
+        totals = set().union(*map(bound_by, loops))  # each tile starts these anew
         for turn in self.turns:
             statement, ends = turn.statement, self.ends_in(turn)
             bound, read = bound_by(turn), reads(statement)
@@ -109,7 +112,11 @@ class Order:
                 outside = (node for node in walk(statement) if node not in within)
                 read_later |= {node.id for node in outside if isinstance(node, ast.Name)}
                 met |= set().union(*map(reads, ends))
-            elif self.tiling.trees(turn) or read & self.assigned or bound & (met | read_later):
+            elif (
+                self.tiling.trees(turn)
+                or read & self.assigned
+                or bound & (met | read_later | totals)
+            ):
                 if bound & read_later:
                     raise BlockedError
                 self.inside.append(turn)
@@ -150,7 +157,10 @@ class Order:
         written: set[str] = set()
         for turn in (each for outer in self.inside for each in with_inner(outer)):
             if not isinstance(turn.statement, ast.FunctionDef):
-                found |= (set().union(*map(reads, turn.values)) & self.assigned) - written
+                read = set().union(*map(reads, turn.values))
+                if isinstance(turn.statement, ast.AugAssign):
+                    read |= mentions(turn.statement.target)
+                found |= (read & self.assigned) - written
             header = getattr(turn.statement, "target", turn.statement)
             written |= writes(header) if turn.inner else bound_by(turn)
         return found

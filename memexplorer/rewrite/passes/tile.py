@@ -25,16 +25,17 @@ from typing import NamedTuple
 from .. import timing
 from ..emit import BlockedError, Change
 from ..graph import Array, Turn
-from ..text import walk
+from ..text import assigned_name, walk
 from . import loop
 from .axis import Region, Tiling
-from .order import Order
+from .order import Order, bound_by
 from .site import Site, is_pure
 
 _MOST_OFFERED, _MOST_ENDS, _MOST_STATEMENTS, _MOST_TILES = 2, 4, 120, 4096
 # Tiles of this size stay in a processor's cache, and malloc does not give them back to the system.
 _CACHED, _PRODUCTS = 1 << 20, ("matmul", "dot", "tensordot")
 _REPEATABLE = (ast.Assign, ast.AugAssign, ast.AnnAssign, ast.Expr, ast.Assert, ast.Delete, ast.For)
+_UNHIDDEN = 0.25  # of the launches, which the GPU's work otherwise hides
 _LEFTOVERS = 1.3  # a tile's variables are still there while the next one's are made
 
 
@@ -84,11 +85,23 @@ def _tiling(site: Site, region: Region, seed: Array, axis: int) -> Tiling:
     tiling, turns = Tiling(region, seed, axis), region.turns
     used = [index for index, turn in enumerate(turns) if tiling.trees(turn)] or [0]
     deletions = itertools.takewhile(_is_deletion, turns[used[-1] + 1 :])
-    if len(turns := [*turns[used[0] : used[-1] + 1], *deletions]) == len(region.turns):
+    if (turns := _with_totals([*turns[used[0] : used[-1] + 1], *deletions])) == region.turns:
         return tiling
     if not turns[0].start <= site.node.time < turns[-1].end:
         raise BlockedError
     return Tiling(Region(site, turns), seed, axis)
+
+
+def _with_totals(turns: list[Turn]) -> list[Turn]:
+    """With the `total = 0` just above them, if a loop among them adds to that."""
+    block, bound = turns[0].block, set().union(*(bound_by(turn) for turn in turns if turn.inner))
+
+    def is_start(turn: Turn) -> bool:
+        value = getattr(turn.statement, "value", None)
+        return assigned_name(turn.statement) in bound and isinstance(value, ast.Constant)
+
+    above = itertools.takewhile(is_start, reversed(block[: block.index(turns[0])]))
+    return [*list(above)[::-1], *turns]
 
 
 def _can_repeat(turn: Turn) -> bool:
@@ -230,6 +243,8 @@ def _is_quick(site: Site, order: Order, count: int) -> bool:
             )
         else:
             again += node.work * times
+    if library == "cupy" and tiling.picked:  # each tile waits to learn how much its mask picks
+        again += _UNHIDDEN * launch
     before = max(launch, work + again)
     launch += (len(tiling.sliced) + 2) * speed.view + len(order.results) * speed.launch
     work += 2 * order.result_bytes / speed.bytes * (library == "cupy")
