@@ -239,6 +239,8 @@ class Graph:
     buffers: list[Buffer] = field(default_factory=list)
     doubts: set[str] = field(default_factory=set)  # assertions and names that may fail
     met: set[ast.AST] = field(default_factory=set)  # the mentions of functions that we followed
+    iterators: set[int] = field(default_factory=set)  # ids of values that one loop uses up
+    iterated: set[int] = field(default_factory=set)  # ids of values that were looped over
     loose: set[str] = field(default_factory=set)  # functions that unknown code may call
     results: dict[str, Any] = field(default_factory=dict)  # what it assigns, and what it displays
     work: int = 0  # the expressions that were evaluated for it

@@ -63,7 +63,10 @@ def diffs(fix: Fix) -> list[Part]:
     for source in fix.edits:
         lines = ("…" if line.startswith("@@") else line for line in fix.diff_of(source)[3:])
         where = source.file if source.cell is not None else f"{source.file}, which is yours to edit"
-        parts += [Note(f"Changes to {where}:"), Snippet("\n".join(lines), is_diff=True, most=_DIFF_LINES)]
+        parts += [
+            Note(f"Changes to {where}:"),
+            Snippet("\n".join(lines), is_diff=True, most=_DIFF_LINES),
+        ]
     return parts
 
 

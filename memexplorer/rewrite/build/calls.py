@@ -11,7 +11,7 @@ from ..ops.effect import Call
 from ..ops.table import ROWS
 from . import python
 from .expressions import Expressions
-from .machine import FAILURES
+from .machine import FAILURES, buffers_in
 
 _HARMLESS = {f"builtins.{name}" for name in ("print", "str", "repr", "format", "isinstance", "len")}
 
@@ -41,6 +41,8 @@ class Calls(Expressions):
             is_harmless = type(callee) is Library and callee.path in _HARMLESS
             return self.opaque(tree, callee, args, named, keeps=not is_harmless)
         if not self._is_direct(tree.func, callee):
+            if type(callee) is not Library and buffers_in([args, named]):
+                self.skipped(tree)
             for node in self.graph.nodes[start:]:
                 node.is_direct = False
         return result
@@ -59,7 +61,10 @@ class Calls(Expressions):
             arguments = getattr(getattr(self.frame.tree, "args", None), "args", ())
             is_given = isinstance(tree, ast.Name) and name in [arg.arg for arg in arguments]
             return function.tree.name == name and not is_given
-        return type(function) is not Closure or name in self.frame.globals
+        if type(function) is str:  # an array's method
+            return isinstance(tree, ast.Attribute) and name == function
+        is_own = self.frame is not self.top and name in local_names(self.frame.tree)
+        return type(function) is not Closure or (name in self.frame.globals and not is_own)
 
     def _invoke(self, tree: ast.Call, callee: Any, args: list[Any], named: Variables) -> Any:
         if type(callee) is Closure:

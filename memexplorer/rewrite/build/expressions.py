@@ -63,6 +63,8 @@ class Expressions(Machine):
                     self.evidence.doubtful.add(value.origin)
         elif type(value) in (Closure, Method, Object):
             self.graph.met.add(tree)
+        elif id(value) in self.graph.iterators:
+            self.node("change", tree).reaches = self.births[id(value)][0]
         return self.load(value, tree)
 
     def _constant(self, tree: ast.Constant) -> Any:
@@ -172,6 +174,8 @@ class Expressions(Machine):
             truths.append(truth := self.truth(value := self.value(part)))
             if truth.is_known and truth.value == isinstance(tree.op, ast.Or):
                 break
+        if any(map(reads, tree.values[len(truths) :])):
+            self.skipped(tree, truths * truth.is_steady)
         if type(value) is Plain:
             return self.plain(value.value, value, truths)
         self.node("branch", tree).settings = truths
@@ -262,8 +266,11 @@ class Expressions(Machine):
         """The items of a loop. Of many, we take a few that stand for the rest."""
         node = self.node("loop", tree, [iterable] * (type(iterable) is Array))
         node.axes = [(None,) * x.ndim for x in node.inputs]
+        self.graph.iterated.add(id(iterable))
         items: Any
         if type(iterable) in (tuple, list, dict):
+            if not iterable:
+                self.skipped(tree)
             items = list(map(Plain, iterable) if type(iterable) is dict else iterable)
             if len(items) <= _MOST_ITEMS:
                 yield from items
@@ -276,6 +283,8 @@ class Expressions(Machine):
             items = range(_UNKNOWN_TURNS)
             self.opaque(tree, iterable)
         count, weight = len(items), self.weight
+        if not count:
+            self.skipped(tree)
         for i, times in self._sampled(count, has_short_end=getattr(items, "step", 1) > 1):
             self.weight = weight * times
             if type(iterable) is Plain and node.numbers:
@@ -347,7 +356,10 @@ class Expressions(Machine):
             self.append(made, tree, value)
         return made
 
-    _generatorexp = _listcomp
+    def _generatorexp(self, tree: ast.GeneratorExp) -> Any:
+        made = self._listcomp(tree)
+        self.graph.iterators.add(id(made))
+        return made
 
     def append(self, items: list[Any], tree: ast.AST, value: Any) -> None:
         count = min(self.change(items, tree, value), 10_000)

@@ -131,7 +131,7 @@ class Machine:
                 out = Array(library, shape, dtype, strides or (), offset, base.buffer, node)
             else:
                 out = Array(library, shape, dtype, contiguous(shape, dtype), 0, None, node, True)  # type: ignore[arg-type]
-                is_new = not (row and row.may_alias)
+                is_new = not (effect.may_alias or (row and row.may_alias))
                 out.buffer = self._elided(node, out) or self.buffer(
                     library, out.nbytes, node, is_new=is_new
                 )
@@ -241,6 +241,15 @@ class Machine:
         self.births[id(container)] = (self.now, self.weight, container)
         self.node("change", self.turn.statement)  # so that it is older than the next statement
         return container
+
+    def iterator(self, items: Any) -> Any:
+        """Note that these items can be gone through only once, so reading them changes them."""
+        self.graph.iterators.add(id(items))
+        return self.born(items)
+
+    def skipped(self, tree: ast.AST, because: Any = None) -> None:
+        """Note that on other inputs, code may run here that we have not followed."""
+        self.node("branch", tree).settings = because or [Plain(True)]
 
     def change(self, container: Any, tree: ast.AST, value: Any) -> int:
         """Note that a value is put into a container. Returns how many that stands for."""

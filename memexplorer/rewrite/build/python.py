@@ -209,6 +209,10 @@ def number(machine: Machine, value: Any) -> Any:
 
 def _builtin(machine: Machine, name: str, args: list[Any], are_plain: bool) -> Any:
     first = args[0] if args else None
+    if name in ("tuple", "list", "reversed", "zip", "enumerate"):
+        machine.graph.iterated.update(map(id, args))
+    if name == "len" and id(first) in machine.graph.iterators:
+        raise NotUnderstoodError
     if name == "len" and type(first) is Array:
         return array_property(machine, first, "shape")[0]
     if name == "len" and type(first) in (tuple, list, dict):
@@ -217,15 +221,16 @@ def _builtin(machine: Machine, name: str, args: list[Any], are_plain: bool) -> A
         return Library(f"{first.library}.ndarray")
     if name == "slice":
         return slice(*[machine.plain(None)] * (len(args) == 1), *args)
-    if name in ("tuple", "list", "reversed") and type(first) in (tuple, list):
-        order = -1 if name == "reversed" else 1
-        return tuple(args[0]) if name == "tuple" else machine.born(list(args[0])[::order])
+    if name in ("tuple", "list") and type(first) in (tuple, list):
+        return tuple(args[0]) if name == "tuple" else machine.born(list(args[0]))
+    if name == "reversed" and type(first) in (tuple, list):
+        return machine.iterator(list(args[0])[::-1])
     if name == "reversed" and type(first) is Plain and type(first.value) is range:
-        return machine.plain(first.value[::-1], first)
+        return machine.iterator(machine.plain(first.value[::-1], first))
     if name in ("zip", "enumerate") and all(type(x) in (tuple, list) for x in args):
         if name == "enumerate":
             args = [[machine.plain(i) for i in range(len(args[0]))], args[0]]
-        return list(zip(*args, strict=False))
+        return machine.iterator(list(zip(*args, strict=False)))
     if name in ("min", "max") and args[1:] and any(type(x) is Array for x in args):
         return Plain(
             number(machine, next(x for x in args if type(x) is Array)).value, is_known=False

@@ -101,7 +101,7 @@ def convert(call: Call, a: Any, dtype: Any = None, copy: Any = None) -> Effect:
     effect = mapped([a], wanted)
     if not copies and (wanted, library) == (a.dtype, a.library):
         effect.results = [Result(a.shape, wanted, own(a), a, a.strides, a.offset)]
-    effect.library = library
+    effect.library, effect.may_alias = library, copy is not None
     return effect
 
 
@@ -133,6 +133,8 @@ def reduce(
     effect = _reduced(call, array(a), axis, keepdims, dtype_of(_like(call.name), a, dtype=dtype))
     if call.name in ("std", "var") and type(ddof) is int and a.dtype.kind == "f":  # none is given
         effect.combine = call.name
+    if dtype is not None and effect.results[0].dtype.kind not in "fc":  # a total would widen it
+        effect.combine = ""
     return effect
 
 

@@ -36,6 +36,7 @@ class Effect:
     combine: str = ""
     writes: Array | None = None
     is_tuple: bool = False
+    may_alias: bool = False  # for this call alone; see `Row`
     workspace: int = 0  # a guess, for where the record has not shown it
     flops: int = 0
     library: str = ""  # of the results, if it is not the inputs'

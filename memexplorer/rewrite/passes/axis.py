@@ -223,7 +223,11 @@ class Tiling:
         numbers = [] if node.tree in self.diagonals and not node.inputs else node.numbers
         if self.is_tainted([numbers, node.settings, others]):
             raise self._blocked(node, "uses the length of the axis")
-        if node not in self.nodes and (node.op != "branch" or is_own):
+        if node.op == "branch" and is_own:  # where a test is not steady, both sides were followed
+            for setting in (s for s in node.settings if s.is_known and s.is_steady):
+                self._fix(setting, node)
+            return
+        if node not in self.nodes and node.op != "branch":
             return
         if not node.is_direct:
             raise self._blocked(node, "is called through a variable")
@@ -272,6 +276,7 @@ class Tiling:
     def check_effects(self, after: set[Node], once: set[Node]) -> None:
         """Nodes run on each tile, but those `after` the loop and those run `once` before it."""
         region = self.region
+        times = {node.time for node in once}
         written: dict[Any, list[Array]] = defaultdict(list)
         for node in region.nodes:
             if node in after:
@@ -280,6 +285,8 @@ class Tiling:
                 written[node.writes.buffer].append(node.writes)
             elif node.writes and node.writes.buffer.born < region.turn_of(node).start:
                 raise self._blocked(node, "changes an array that is not tiled")
+            elif node not in once and node.reaches in times:
+                raise self._blocked(node, "would be changed by each tile")
             elif not is_pure(node, region.start, may_draw=node in once):
                 is_random = node.op in ROWS and ROWS[node.op].is_random
                 raise self._blocked(

@@ -7,8 +7,10 @@ from ..emit import BlockedError, operand, piece
 from ..graph import Array, Turn
 from ..liveness import reads
 from ..ops.table import ELEMENTWISE
+from ..text import is_path
 from . import guards
 from .order import Order, bound_by
+from .site import with_inner
 
 
 def plus(number: int) -> str:
@@ -42,7 +44,9 @@ def _sizes(order: Order, arrays: dict[str, Array]) -> tuple[list[str], dict[str,
         alike = [path for (path, _), _ in others]
         found = [f"{path}.shape == {main}.shape" for path in alike]
         is_mapped = all(n.op in ("load", "kernel", "copyto", *ELEMENTWISE) for n in tiling.nodes)
-        is_any_rank = is_mapped and not axis and arrays.keys() == {main, *alike}
+        is_any_rank = (
+            is_mapped and not (axis or tiling.reaching) and arrays.keys() == {main, *alike}
+        )
         ranked = {} if is_any_rank else {p: x for p, x in arrays.items() if p not in alike}
     else:
         found, ranked = [], arrays
@@ -51,6 +55,14 @@ def _sizes(order: Order, arrays: dict[str, Array]) -> tuple[list[str], dict[str,
             found.append(f"{length_of(path, along)} == {length_of(main, axis)}{more}")
     found += [f"{piece(order.text, n)} == {length_of(main, axis)}" for n in counts]
     return found, ranked
+
+
+def _sequences(order: Order) -> list[str]:
+    """The variables that each tile loops over. One tile uses up an iterator, which has no `len`."""
+    iterated = order.site.profile.graph.iterated
+    values = (pair for t in order.inside for each in with_inner(t) for pair in each.values.items())
+    paths = (tree for tree, x in values if id(x) in iterated and type(x) is not Array)
+    return [piece(order.text, tree) for tree in paths if is_path(tree)]
 
 
 def conditions(order: Order) -> list[str]:
@@ -66,8 +78,11 @@ def conditions(order: Order) -> list[str]:
     found += guards.apart(site, first, targets, arrays)
     if any(map(tiling.adds_in_a_row, tiling.partial.values())):
         found += guards.dtypes(site, first, arrays)
-    if any(node.combine in ("std", "var") for node in tiling.partial.values()):
+    if any(len(node.inputs) > 1 for node in tiling.partial.values()):  # masks' products are masks
         found += guards.dtypes(site, first, arrays, by_kind=True)
+    if any(node.op in ("select", "scatter") for node in tiling.nodes):
+        found += [f'{path}.dtype == "bool"' for path, x in arrays.items() if x.dtype == bool]
+    found += [f"len({path}) > 0" for path in _sequences(order) if not reads(ast.parse(path)) & own]
     found += [f"{name} {'is' if x is None else '=='} {x!r}" for name, x in tiling.fixed.items()]
     earlier = (each for t in lifted(order) for each in conditions_of(order.text, t.statement))
     return [*guards.plain_types(site, first, inputs), *earlier, *guards.ranks(ranked), *found]

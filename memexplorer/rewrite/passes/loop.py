@@ -318,7 +318,7 @@ class _Writer:
         self.scraps += [mean, share, step]
         lines, part = self._named(subject, "values")
         count = length_of(part, self.tiling.axis[node.inputs[0]])
-        spread = f"{part}.var({options}) + (1 - {share}) * {step} * {step}"
+        spread = f"{part}.var({options}) + (1 - {share}) * abs({step}) ** 2"
         return [
             *lines,
             f"{share} = {count} / ({self.start} + {count})",

@@ -29,7 +29,7 @@ def changes(site: Site) -> Iterator[Change]:
         for tree, node in list(turn.nodes.items()):
             is_masked = node.op == "scatter" or node.combine in ("sum", "mean")
             with site.trying():
-                if is_masked and not is_conditional(turn.statement, tree):
+                if is_masked and node.is_direct and not is_conditional(turn.statement, tree):
                     yield (_assignment if node.op == "scatter" else _reduction)(site, turn, tree)
 
 

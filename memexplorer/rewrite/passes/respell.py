@@ -55,7 +55,9 @@ def _rolled(site: Site, node: Node, axis: int, rows: str) -> str:
     x, code = node.inputs[0], operand(piece(text, given["a"]))
     axes, shift = axes_of(_literal(node, given.get("axis")), x.ndim), given["shift"]
     shifts = [piece(text, each) for each in getattr(shift, "elts", [shift])]
-    if axes.count(axis) != 1 or len(shifts) != len(axes) or len(axes) > 2:
+    if ("axis" not in given and x.ndim > 1) or axes.count(axis) != 1:
+        raise BlockedError
+    if len(shifts) != len(axes) or len(axes) > 2:
         raise BlockedError
     others = dict(zip(axes, shifts, strict=True))
     xp, length = (
@@ -72,6 +74,8 @@ def _filtered(node: Node, axis: int, start: str, step: int) -> str:
     name, text = node.op.removeprefix("ndimage."), node.turn.text
     option = "sigma" if "gaussian" in name else "size" if "filter" in name else "weights"
     given = _arguments(node, "input", option)
+    if "axes" in given:
+        raise BlockedError
     if "wrap" in str(_literal(node, given.get("mode"))):
         raise BlockedError("a filter that wraps round needs the whole axis")
     if name in _NEIGHBOURS:

@@ -141,6 +141,8 @@ class Site:
         if type(x) is not Array or not (x.is_temporary and x.buffer.is_new):
             return False
         steps = self.nodes([turn])
+        if x.node and _may_be_a_view(x.node):
+            return False
         return x.buffer.born >= turn.start and all(n.op != "branch" and n.is_direct for n in steps)
 
     def owns(self, turn: Turn, name: str) -> bool:
@@ -168,23 +170,18 @@ class Site:
         uses = {n for n in uses if n.lineno <= (loops[-1].statement.end_lineno or 0)}
         for other in (t for t in turns if name in mentions(t.statement)):
             statement: Any = other.statement
-            is_plain = is_simple(statement)
-            if is_plain or hasattr(statement, "test"):
-                uses -= set(walk(statement if is_plain else statement.test))
+            is_plain, test = is_simple(statement), getattr(statement, "test", None)
+            if is_plain or test in other.times:
+                uses -= {*other.values, *getattr(statement, "targets", ())}
+            nodes = self.profile.graph.nodes[slice(*other.times.get(test, (0, 0)))]
+            nodes = [n for n in nodes if n.op != "branch" or n.turn is not other]
             others = buffers_in([value for key, value in other.after.items() if key != name])
             for y in filter(None, (other.before.get(name), other.after.get(name))):
                 if type(y) is not Array or y.buffer.escapes <= end or y.buffer in others:
                     return False
-                if is_plain and self._may_share(other, y):
+                if _may_share(self.nodes([other]) if is_plain else nodes, y):
                     return False
         return not uses
-
-    def _may_share(self, turn: Turn, x: Array) -> bool:
-        """Whether a statement could, for other inputs, make an alias of an array."""
-        steps = [n for n in self.nodes([turn]) if any(i.buffer is x.buffer for i in n.inputs)]
-        if not is_simple(turn.statement) or any(n.op == "branch" for n in self.nodes([turn])):
-            return True
-        return any(n.op in ROWS and ROWS[n.op].may_alias for n in steps)
 
     def _was_made_here(self, turn: Turn, name: str, x: Array) -> bool:
         """Whether the block made a variable's array, and since then has at most renamed it."""
@@ -193,12 +190,29 @@ class Site:
         if maker is None or self.liveness(turn).is_captured(name, turn.statement):
             return False
         since = earlier[earlier.index(maker) + 1 :]
-        if any(self._may_share(t, x) for t in since if name in mentions(t.statement)):
+        users = (t for t in since if name in mentions(t.statement))
+        if any(not is_simple(t.statement) or _may_share(self.nodes([t]), x) for t in users):
             return False
         match maker.statement, [t.statement for t in since[:1]]:
             case ast.Assign(value=ast.Name(old)), [ast.Delete([ast.Name(gone)])] if old == gone:
                 return self._was_made_here(maker, old, x)
         return self.gives_new(maker)
+
+
+def _may_share(nodes: list[Node], x: Array) -> bool:
+    """Whether these steps could, for other inputs, make an alias of an array."""
+    steps = (n for n in nodes if any(i.buffer is x.buffer for i in n.inputs))
+    return any(n.op == "branch" or not n.is_direct for n in nodes) or any(
+        (n.op in ROWS and ROWS[n.op].may_alias) or _may_be_a_view(n) for n in steps
+    )
+
+
+def _may_be_a_view(node: Node) -> bool:
+    """An element is a row where there are more axes, and a given index may be a slice."""
+    if node.op == "view":
+        return not node.outputs[0].ndim
+    is_given = any(x.buffer.born < node.turn.frame.start for x in node.inputs[1:])
+    return node.op in ("gather", "select") and is_given
 
 
 def _clears(statement: ast.AST) -> bool:

@@ -35,6 +35,7 @@ _MOST_OFFERED, _MOST_ENDS, _MOST_STATEMENTS, _MOST_TILES = 2, 4, 120, 4096
 # Tiles of this size stay in a processor's cache, and malloc does not give them back to the system.
 _CACHED, _PRODUCTS = 1 << 20, ("matmul", "dot", "tensordot")
 _REPEATABLE = (ast.Assign, ast.AugAssign, ast.AnnAssign, ast.Expr, ast.Assert, ast.Delete, ast.For)
+_FEWEST = 2  # one row would broadcast against an operand of any length
 _UNHIDDEN = 0.25  # of the launches, which the GPU's work otherwise hides
 _LEFTOVERS = 1.3  # a tile's variables are still there while the next one's are made
 
@@ -204,7 +205,7 @@ def _size(site: Site, order: Order) -> tuple[float, int]:
     has_products = any(node.op in _PRODUCTS for node in tiling.nodes)
     if all(x.library == "numpy" for x in tiling.axis) and not has_products:
         room = min(room, _CACHED)
-    wanted = max(length * min(room / max(most, 1), 0.5), length / _MOST_TILES, 1)
+    wanted = max(length * min(room / max(most, 1), 0.5), length / _MOST_TILES, _FEWEST)
     sizes = [1 << power for power in range(int(math.log2(wanted)), length.bit_length() - 2)]
     sizes += [_rounded_up(length / count) for count in (4, 3, 2) if length / count >= wanted / 2]
     for rows in sorted(sizes):
