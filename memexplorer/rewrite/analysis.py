@@ -18,6 +18,7 @@ from ..sources import session as sessions
 from .build.evidence import Evidence
 from .build.flow import MOST_WORK as MOST_FOR_A_GRAPH
 from .build.flow import build
+from .emit import Change
 from .fix import Fix, Outcome, Progress, Step, step_of
 from .graph import Graph
 from .memory import Profile
@@ -49,6 +50,23 @@ def analysis_of(record: Record, span: Span) -> "Analysis":
         if len(_recent) > _MOST_REMEMBERED:
             _recent.popleft().forget()
     return found
+
+
+def _avoiding(options: Options, outcome: Outcome, culprit: Change) -> Options:
+    """Options for another search: without a change that failed, or with larger tiles."""
+    if not outcome.ok:
+        return dataclasses.replace(options, banned=options.banned | {culprit.key[:2]})
+    caution, slow = dict(options.caution), set(options.slow)
+    for change in {culprit, *outcome.slow}:
+        if change.tile and change.tile[0] * 2 < change.tile[1]:
+            times = max(round(outcome.time_ratio or 1), 1) if change is culprit else 1
+            rows = max(caution.get(change.old_code, 0), 2 * change.tile[0] * times)
+            caution[change.old_code] = rows
+        elif change is culprit:
+            slow.add(change.key[:2])
+    return dataclasses.replace(
+        options, caution=tuple(sorted(caution.items())), slow=frozenset(slow)
+    )
 
 
 class Analysis:
@@ -207,17 +225,7 @@ class Analysis:
             may_be_slow = TIME in fix.options.prices or options.budget is not None
             if (culprit := outcome.culprit) is None or (outcome.ok and may_be_slow):
                 break
-            caution = dict(options.caution)
-            if outcome.ok and culprit.tile and culprit.tile[0] * 2 < culprit.tile[1]:
-                caution[culprit.old_code] = max(
-                    caution.get(culprit.old_code, 0),
-                    2 * culprit.tile[0] * max(round(outcome.time_ratio or 1), 1),
-                )
-                options = dataclasses.replace(options, caution=tuple(caution.items()))
-            elif outcome.ok:
-                options = dataclasses.replace(options, slow=options.slow | {culprit.key[:2]})
-            else:
-                options = dataclasses.replace(options, banned=options.banned | {culprit.key[:2]})
+            options = _avoiding(options, outcome, culprit)
             why = "it took much longer" if outcome.ok else outcome.reason
             refusals.append(f"a change to line {step_of(culprit, 0).line} was tried, but {why}")
             fix = self.best(options)

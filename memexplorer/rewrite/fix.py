@@ -15,6 +15,7 @@ from .verify.check import Measured, UncheckedError, check
 from .verify.compare import MismatchError
 
 SLOWEST = 1.19  # the promise is 1.25, and timings vary
+_COSTLY = 1.08
 _UNNOTICED = {"cupy": 3e-4, "numpy": 5e-3}  # seconds that nobody minds, and timing cannot resolve
 Progress = Callable[[str], None]
 
@@ -39,7 +40,7 @@ class Outcome:
     max_error: float | None = None
     estimated: bool = False
     ulps: float = 0
-    is_slow: bool = False
+    slow: tuple[Change, ...] = ()  # where it is too slow: each change that costs time
     culprit: Change | None = None  # the change that failed, or that cost most time
     is_wrong: bool = False  # it gave other results, as against none
 
@@ -164,7 +165,8 @@ class Fix:
         worst, ulps = max(((m.error, m.ulps) for m in self.measured), default=(0, 0))
         estimated = bool(self.unexplained) or not path or any(m.share < 1 for m in self.measured)
         culprit = max(costs, key=costs.__getitem__) if is_slow else None
-        return Outcome(True, "the results agree", ratio, worst, estimated, ulps, is_slow, culprit)
+        slow = tuple(change for change, cost in costs.items() if is_slow and cost > _COSTLY)
+        return Outcome(True, "the results agree", ratio, worst, estimated, ulps, slow, culprit)
 
 
 def _time_ratio(state: State, found: Measured) -> float:

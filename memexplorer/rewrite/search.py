@@ -44,7 +44,7 @@ TIME = "It takes longer."
 MOST_WORK = 160_000  # expressions evaluated, over all the graphs of one search
 _MOST_PLACES, _MOST_WAYS, _MOST_FRUITLESS = 6, 2, 7
 _MOST_STEPS, _MOST_TRIED, _LOOKING_AHEAD, _LEAST = 24, 14, 3, 1 << 13
-_REDUCING = 4  # a kernel with a reduction counts as so many changes: it takes seconds to compile
+_REDUCING = 4  # a kernel with a reduction counts as so many changes
 _SLOWEST = 1.18  # by the model, to leave room for its errors
 
 
@@ -184,7 +184,7 @@ class Search:
             slowness = math.log2(
                 state.profile.seconds / (self.start.profile.seconds + 1e-12) + 1e-9
             )
-            count = sum(_REDUCING if c.kind == "fuse" and c.reorders else 1 for c in state.changes)
+            count = sum(_REDUCING if _is_reducing(c) else 1 for c in state.changes)
             edits = 0.75 * count**0.85 + state.size / 40
             return float(state.peak + self._step * (edits + slowness))
 
@@ -302,6 +302,8 @@ class Search:
         is_slow = change.key[:2] in options.slow and TIME not in options.prices
         if is_slow or change.key[:2] in options.banned or options.only not in (None, source):
             return None
+        if _is_reducing(change) and any(map(_is_reducing, state.changes)):
+            return None
         if change.removes & self._data and not options.is_thorough:
             return None
         if change.price and change.price not in options.prices:
@@ -365,6 +367,11 @@ class Search:
         same = [c for c in self._proposed(wanted.kind, site) if c.key[:2] == wanted.key[:2]]
         same.sort(key=lambda change: change.code != wanted.code)
         return self._after(state, site, same[0]) if same else None
+
+
+def _is_reducing(change: Change) -> bool:
+    """Such a kernel takes seconds to compile, so a plan has one at most."""
+    return change.kind == "fuse" and change.reorders
 
 
 def _keeps_results(old: Profile, new: Profile, change: Change) -> bool:

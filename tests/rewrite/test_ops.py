@@ -194,9 +194,10 @@ def check_flags(name, code, names, real, xp):
         assert eval(f"{code[:-1]}, out=out)", names | {"out": out}) is out
         np.testing.assert_array_equal(host(out), host(real))
     is_simple = real.dtype.kind in "fb" and "keepdims" not in code and "None" not in code
+    is_simple &= not (name == "astype" and names["a"].dtype.kind == "c")
     if row.fuses and xp is not np and is_simple and "norm" not in name and "copy=" not in code:
-        fused = xp.fuse(eval(f"lambda a, b, row: {code}", dict(names)))
-        made = fused(names["a"], names["b"], names["row"])
+        exec(f"def kernel(a, b, row): return {code}", scope := dict(names))
+        made = xp.fuse(scope["kernel"])(names["a"], names["b"], names["row"])
         assert made.dtype == real.dtype
         np.testing.assert_allclose(host(made) * 1.0, host(real) * 1.0, rtol=1e-4)
 
@@ -240,7 +241,7 @@ def test_each_row_says_what_the_library_does(shell, xp, dtype, part):
                 check_flags(name, code, names, whole[0], xp)
         except Exception as error:
             failures.append(f"{code}: {error!r:.200}")
-    assert not failures, "\n".join(failures[:20])
+    assert not failures, "\n".join(failures)
     missing = set(rows) - understood
     assert missing == {
         n for n in missing if dtype != "f8" or "bitwise" in n or "shift" in n or n == "invert"

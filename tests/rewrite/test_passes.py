@@ -192,6 +192,19 @@ def test_fusing(case, cell, arrays):
     assert "1 - a" not in made.code.partition("@cp.fuse()")[2].partition("\n\n")[0]
 
 
+def test_a_kernel_for_an_update_of_ours_raises_if_it_does_not_fit(case, xp):
+    """A kernel's `+=` does not raise where its operand is the larger."""
+    if xp is np:
+        pytest.skip("NumPy does not fuse")
+    made = case("y = cp.tanh(cp.roll(w, 1) * w + u * u + w)", "u = w + 1")
+    made.fix("reuse", "fuse")
+    assert "    y += u * u" in made.code
+    cells = made.edited(made.edits)
+    with pytest.raises(ValueError) as caught:
+        execute([*cells[:2], "w = w[:1]", cells[2]], cp=made.runner)
+    assert any(entry.name == "broadcast_to" for entry in caught.traceback)
+
+
 def test_overwriting_an_input_has_a_price(case):
     made = case("x = 2 * (cp.sin(x) + 1)")
     (choice,) = made.analysis.choices(made.fix())

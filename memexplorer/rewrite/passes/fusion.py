@@ -12,7 +12,7 @@ from ..graph import Array, Turn
 from ..liveness import mentions, reads, writes
 from ..ops.effect import broadcast, items
 from ..ops.table import ELEMENTWISE, OPERATORS
-from ..text import FUNCTIONS, WIDTH, assigned_name, walk
+from ..text import FUNCTIONS, WIDTH, assigned_name, text_of, walk
 from . import guards, naming
 from .kernel import Kernel, is_fusable
 from .site import Site, is_pure, price_of_overwriting
@@ -28,6 +28,17 @@ def is_step(turn: Turn) -> bool:
         return False
     callee = getattr(turn.values.get(getattr(statement.value, "func", None)), "tree", None)
     return is_fusable(turn, statement.value) or any(t.statement is callee for t in turn.block)
+
+
+def _may_outgrow(turn: Turn) -> bool:
+    """Whether it may be a `+=` of ours. It must raise for a larger operand; no kernel does."""
+    target, text = getattr(turn.statement, "target", None), turn.text
+
+    def updates(tree: ast.AST) -> int:
+        targets = (node.target for node in walk(tree) if isinstance(node, ast.AugAssign))
+        return sum(getattr(each, "id", "") == getattr(target, "id", None) for each in targets)
+
+    return target is not None and updates(text.tree) > updates(text_of(text.source).tree)
 
 
 class Fusion:
@@ -83,6 +94,9 @@ class Fusion:
                 raise BlockedError
             else:
                 self.ahead.append(turn)
+        steps = self.turns[: -1 if self.root else None]
+        if any(_may_outgrow(turn) for turn in steps if turn not in self.ahead):
+            raise BlockedError
         if self.root:
             outside = set(walk(last.statement)) - set(walk(self.root))
             names = (node for node in outside if isinstance(node, ast.Name))
@@ -138,7 +152,7 @@ class Fusion:
         names, is_stencil = naming.parameters(kernel, self.target, written)
         body = kernel.lines(names, self._last_head(names), outputs)
         helper, name = self._helper(list(names.values()), body, is_stencil=is_stencil)
-        arguments = [piece(self.text, kernel.trees[key]) for key in names]
+        arguments = list(map(self._argument, names))
         lines = [code_of(self.text, [turn.statement]) for turn in self.ahead]
         removes = {name for name in kernel.computed if name in last.after} - set(outputs)
         removes -= writes(last.statement) if self.root else set()
@@ -155,6 +169,14 @@ class Fusion:
             overwrites=self.overwrites,
             reorders=bool(kernel.reduction),
         )
+
+    def _argument(self, key: str) -> str:
+        """Where an operand might outgrow the target, `broadcast_to` raises for it."""
+        code, x = piece(self.text, self.kernel.trees[key]), self.kernel.values[key]
+        target = ast.unparse(self.target) if self.target and self.root else key
+        if key == target or type(x) is not Array or not x.ndim or not _may_outgrow(self.last):
+            return code
+        return f"{self.xp}.broadcast_to({code}, {target}.shape)"
 
     def _check_the_shapes(self, results: list[Array]) -> None:
         """A kernel gives all of its results the shape that its operands broadcast to."""

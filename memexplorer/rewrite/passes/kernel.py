@@ -30,6 +30,8 @@ def is_fusable(turn: Turn, tree: Any) -> bool:
         return False
     if node.op == "astype" and not _is_literal_dtype(turn, tree.args[-1]):
         return False
+    if node.op == "astype" and node.inputs[0].dtype.kind == "c" != out.dtype.kind:
+        return False
     values = [turn.values.get(part) for part in _step(turn, tree)[1]]
     numbers = [x.value for x in values if type(x) is Plain and type(x.value) not in _NOT_NUMBERS]
     data = node.inputs[node.op == "where" :]
