@@ -50,13 +50,27 @@ def no_hook_is_left():
         assert not hasattr(cupy.cuda.set_allocator, "__wrapped__")
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="module", autouse=True)
 def small_heap():
     """Hides what is there already from the collector and from our searches, to save time."""
-    gc.collect()
-    gc.freeze()
+    _freeze()
     yield
     gc.unfreeze()
+
+
+@pytest.fixture
+def whole_heap():
+    """For a test whose searches must see older objects, such as modules."""
+    gc.unfreeze()
+    gc.collect()
+    yield
+    _freeze()
+
+
+def _freeze():
+    if not HAS_GPU:  # there, kernels take the time
+        gc.collect()
+        gc.freeze()
 
 
 @pytest.fixture

@@ -140,6 +140,7 @@ def test_allocator_changed(on_gpu, shell):
 
 
 @pytest.mark.cupy
+@pytest.mark.usefixtures("whole_heap")
 def test_transfers_are_counted_by_line(on_gpu):
     cell = (
         "x = cp.asarray(h)\nx.get(out=p)\ny = cp.asarray(p)\nx.set(h)\nfloat(x[0]); bool(x[1])\n"
@@ -160,6 +161,7 @@ def test_transfers_are_counted_by_line(on_gpu):
 
 
 @pytest.mark.cupy
+@pytest.mark.usefixtures("whole_heap")
 def test_pageable_transfer_and_pinned_growth(on_gpu, shell):
     setup = "host = np.ones(129 * M, 'u1')"
     report = on_gpu("x = cp.asarray(host)\nback = x.get()\ndel x", setup)
@@ -171,6 +173,7 @@ def test_pageable_transfer_and_pinned_growth(on_gpu, shell):
 
 
 @pytest.mark.cupy
+@pytest.mark.usefixtures("whole_heap")
 def test_the_prefetch_snippet(on_gpu, shell):
     setup = (
         "batches = [np.full(40 * M, i, 'u1') for i in range(4)]\nseen = []\ndef work(b): "
@@ -185,6 +188,7 @@ def test_the_prefetch_snippet(on_gpu, shell):
 
 @pytest.mark.cupy
 @pytest.mark.parametrize("loop", ["for p in pieces: cp.asarray(p)", "for v in values: float(v)"])
+@pytest.mark.usefixtures("whole_heap")
 def test_small_transfers(on_gpu, loop):
     setup = "pieces = [np.ones(128)] * 2000\nvalues = [cp.ones(())] * 2000"
     finding = only(on_gpu(loop, setup), "small_transfers")

@@ -108,7 +108,6 @@ def check_history(shell, xp, seed, path, monkeypatch):
             check_report(report, expected, spaces, is_whole=is_whole)
 
 
-@pytest.mark.usefixtures("small_heap")
 @pytest.mark.parametrize("part", range(PARTS))
 def test_random_histories(shell, xp, part, tmp_path, monkeypatch):
     for seed in range(part, HISTORIES, PARTS):

@@ -55,6 +55,7 @@ def test_paths(xp):
     ]
 
 
+@pytest.mark.usefixtures("whole_heap")
 def test_module_globals_and_cached_functions(xp, monkeypatch):
     mx.snapshot()
     monkeypatch.setattr(json, "kept", [xp.empty(M, "u1")], raising=False)

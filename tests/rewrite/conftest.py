@@ -87,7 +87,7 @@ class Case:
 
 
 @pytest.fixture
-def case(shell, xp, small_heap):
+def case(shell, xp):
     def make(cell, *before, after=()):
         needs = ("@", "random", "einsum", "dot", "fft", "sort", "cumsum", "outer", "[m]")
         if xp is not np and not HAS_GPU and any(w in " ".join([cell, *before]) for w in needs):

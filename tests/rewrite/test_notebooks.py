@@ -14,7 +14,6 @@ from support.notebooks import generate
 from memexplorer.rewrite.analysis import analysis_of
 from memexplorer.rewrite.search import TIME, Options
 
-pytestmark = pytest.mark.usefixtures("small_heap")
 PARTS = int(os.getenv("MEMEXPLORER_PARTS", "2"))
 COUNT = int(os.getenv("MEMEXPLORER_CELLS", "40")) // PARTS
 FIRST = int(os.getenv("MEMEXPLORER_SEED", "0"))

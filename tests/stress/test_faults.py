@@ -16,8 +16,6 @@ from support import IN_FULL, M
 from memexplorer.core import faults
 from memexplorer.core.libraries import is_ours
 
-pytestmark = pytest.mark.usefixtures("small_heap")
-
 LAYERS = {"core", "sources", "diagnose", "rewrite", "actions", "views", "api", "notebook"}
 CELLS = [
     "%%gpumem --limit 1GiB\ny = 2 * (xp.sin(x) + 1)\nkept = [xp.empty(M, 'u1')]\n42",
