@@ -113,7 +113,7 @@ def _shared_kernel(prelude):
 
 
 def _refreshed(kernel):
-    kernel.run("%unload_ext memexplorer\n%reset -f\nimport gc; gc.collect()")
+    kernel.run("%unload_ext memexplorer\n%reset -f\nimport gc; gc.enable(); gc.collect()")
     kernel.run("h = get_ipython().history_manager.input_hist_raw; h[:] = [''] * len(h); del h")
     kernel.run(kernel.prelude)
     kernel.run("%load_ext memexplorer")
@@ -145,6 +145,14 @@ def cupy_kernel(_cupy_kernel):
 @pytest.fixture
 def xp_kernel(request, xp):
     return request.getfixturevalue("kernel" if xp is np else "cupy_kernel")
+
+
+@pytest.fixture
+def limited(xp, xp_kernel):
+    """A kernel, and the space that its limits apply to."""
+    if HAS_GPU and xp is np:
+        pytest.skip("with a GPU, limits apply to it")
+    return xp_kernel, "host" if xp is np else "gpu"
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""Each finding, with its cure; and healthy programs, which must raise no alarm."""
+"""What findings count, and healthy programs, which must raise no alarm."""
 
 import random
 import shutil
@@ -30,34 +30,6 @@ def only(report, kind):
     return finding
 
 
-def test_a_leak_in_a_loop(measure):
-    setup = "def step(): return cp.ones(M, 'u1')"
-    leak = only(
-        measure("history = []\nfor _ in range(30):\n    history.append(step())", setup), "leak"
-    )
-    assert (leak.bytes, leak.line) == (30 * M, 3)
-    assert "`history` grows by 1 MiB each step" in leak.message
-    assert not measure(
-        f"{leak.snippet}\nfor _ in range(30):\n    history.append(step())", setup
-    ).findings
-
-
-def test_a_leak_across_reruns(measure, shell):
-    cell = "runs.append(cp.ones(2 * M, 'u1'))"
-    assert not measure(cell, "runs = []").findings
-    shell.run(cell)
-    shell.run(f"%%gpumem -o r\n{cell}")
-    assert (
-        "`runs` grows by 2 MiB each time this runs, from line 2: 6 MiB in 3 runs"
-        in only(shell.names["r"], "leak").message
-    )
-
-
-def test_temporaries(measure):
-    finding = only(measure("y = cp.exp(cp.cos(cp.sin(x)))", "x = cp.ones(M)"), "temporaries")
-    assert (finding.line, finding.message) == (2, "Line 2 makes 2 temporaries of 8 MiB.")
-
-
 def test_widening(measure):
     finding = only(
         measure("a = x * 2\nb = a * w\nc = b + x", "x, w = cp.ones(M, 'f4'), cp.ones(1)"),
@@ -79,66 +51,6 @@ def test_workspace(on_gpu, shell, call):
     assert f"`{call}` on line 2" in finding.message
 
 
-@pytest.mark.host
-def test_workspace_and_files_on_the_host(shell, tmp_path):
-    setup = (
-        f"import numpy as np\nx = np.zeros(2**25 + 1)\npath = {str(tmp_path / 'x.npy')!r}\n"
-        "np.save(path, x)"
-    )
-    assert only(shell.measure(setup, "y = np.median(x)"), "workspace").bytes == pytest.approx(
-        256 * M, abs=100
-    )
-    snippet = only(shell.measure(setup, "y = np.load(path)"), "whole_file").snippet
-    assert shell.measure(setup, snippet).host.peak_bytes < M
-
-
-@pytest.mark.cupy
-def test_fragmentation(on_gpu, shell, pool):
-    setup = "big = cp.empty(1024 * M, 'u1'); del big\nsmall = cp.empty(2 * M, 'u1')"
-    finding = only(on_gpu("pool.free_all_blocks()", setup), "fragmentation")
-    assert (finding.bytes, finding.line) == (1022 * M, 5)
-    assert "`small` (2 MiB" in finding.message
-    shell.run(finding.snippet)
-    assert pool.total_bytes() == pool.used_bytes()
-
-
-@pytest.mark.cupy
-def test_stream_cache(on_gpu):
-    cell = "for stream in streams:\n    with stream:\n        cp.empty(256 * M, 'u1')"
-    assert (
-        only(on_gpu(cell, "streams = [cp.cuda.Stream() for _ in range(4)]"), "stream_cache").bytes
-        == 1024 * M
-    )
-
-
-@pytest.mark.cupy
-def test_never_reused(on_gpu, pool):
-    setup = "piece, steps = cp.empty(M, 'u1'), 60\na = piece"
-    finding = only(
-        on_gpu("for _ in range(steps):\n    a = cp.concatenate([a, piece])", setup), "never_reused"
-    )
-    assert (finding.line, finding.bytes) == (3, sum(range(2, 61)) * M)
-    assert on_gpu(finding.snippet, setup).gpu.allocated_bytes == 60 * M
-
-
-@pytest.mark.cupy
-@pytest.mark.parametrize(
-    ("before", "after"), [("", "; pool.free_all_blocks()"), ("cp.cuda.set_allocator(None)", "")]
-)
-def test_churn(on_gpu, before, after):
-    setup = f"{before}\nx, steps = cp.empty(4 * M, 'u1'), 30"
-    finding = only(on_gpu(f"for _ in range(steps):\n    y = x * 2; del y{after}", setup), "churn")
-    assert "30 times" in finding.message
-    assert on_gpu(finding.snippet, setup).gpu.count == 1
-
-
-@pytest.mark.cupy
-def test_allocator_changed(on_gpu, shell):
-    report = on_gpu("cp.cuda.set_allocator(cp.cuda.MemoryPool().malloc)", "pool.set_limit(2**30)")
-    finding = only(report, "allocator_changed")
-    assert (finding.cell, "old limit of 1 GiB" in finding.message) == (report.cell, True)
-
-
 @pytest.mark.cupy
 @pytest.mark.usefixtures("whole_heap")
 def test_transfers_are_counted_by_line(on_gpu):
@@ -158,43 +70,6 @@ def test_transfers_are_counted_by_line(on_gpu):
         (5, True, False, 1, 8000),
         (6, False, False, 2, 16),
     }
-
-
-@pytest.mark.cupy
-@pytest.mark.usefixtures("whole_heap")
-def test_pageable_transfer_and_pinned_growth(on_gpu, shell):
-    setup = "host = np.ones(129 * M, 'u1')"
-    report = on_gpu("x = cp.asarray(host)\nback = x.get()\ndel x", setup)
-    pageable = only(report, "pageable_transfer")
-    assert (pageable.bytes, only(report, "pinned_growth").bytes) == (258 * M, 256 * M)
-    assert mx.release("pinned").returned_bytes == 256 * M
-    assert not on_gpu(pageable.snippet, setup).findings
-    assert (shell.names["pinned"] == 1).all()
-
-
-@pytest.mark.cupy
-@pytest.mark.usefixtures("whole_heap")
-def test_the_prefetch_snippet(on_gpu, shell):
-    setup = (
-        "batches = [np.full(40 * M, i, 'u1') for i in range(4)]\nseen = []\ndef work(b): "
-        "seen.append(int(b[-1]))"
-    )
-    snippet = only(
-        on_gpu("for batch in batches:\n    work(cp.asarray(batch))", setup), "pageable_transfer"
-    ).snippet
-    on_gpu(snippet, setup)
-    assert shell.names["seen"] == [0, 1, 2, 3]
-
-
-@pytest.mark.cupy
-@pytest.mark.parametrize("loop", ["for p in pieces: cp.asarray(p)", "for v in values: float(v)"])
-@pytest.mark.usefixtures("whole_heap")
-def test_small_transfers(on_gpu, loop):
-    setup = "pieces = [np.ones(128)] * 2000\nvalues = [cp.ones(())] * 2000"
-    finding = only(on_gpu(loop, setup), "small_transfers")
-    assert "2,000 times" in finding.message
-    cured = on_gpu(finding.snippet, setup)
-    assert sum(c.count for c in transfers.by_line(cured._record, cured._span)) <= 2
 
 
 LEAKY = """#include <cuda_runtime.h>
@@ -331,3 +206,35 @@ def test_no_button_where_another_line_sets_the_same_peak(shell):
     assert [
         rewrite.verify().reason for rewrite in report.rewrites() if not rewrite.verify().ok
     ] == []
+
+
+QUIET = {
+    "display": "x[:5]",
+    "upload": "y = cp.asarray(host)",
+    "download": "y = np.asarray(x.get() if hasattr(x, 'get') else x)",
+    "one step": "y = x + 1",
+    "in place": "x *= 0.5\nx += 1",
+    "reduction": "total = x.sum(axis=0)",
+    "copy": "y = x.copy()",
+    "narrowing": "y = x.astype('f4')",
+    "meant widening": "y = single.astype('f8')",
+    "python scalar": "y = single * 0.5",
+    "views": "a, b = x[:1024], x.T",
+    "buffers": "out = cp.empty_like(x)\nfor _ in range(20):\n    cp.multiply(x, 2, out=out)",
+    "swap": "u, v = x.copy(), x.copy()\nfor _ in range(20):\n    u, v = v, u\n    u += v",
+    "small temporaries": "y = x.copy()\nedge = (x[0] * 2 + 1) / (x[1] + 3)",
+    "log of numbers": "log = []\nfor i in range(50):\n    log.append(float(x[i].sum()))",
+    "dataset": "data = [cp.full((256, 512), i * 1.0) for i in range(20)]",
+    "class": "class Grid:\n    def __init__(self):\n        self.u = cp.zeros_like(x)\ng = Grid()",
+    "mask": "keep = x > 0.5",
+    "join": "y = cp.concatenate([x, x])",
+    "function": "def scaled(a, k):\n    return a * k\ny = scaled(x, 3)",
+    "deleting": "y = x + 1\ndel single",
+    "small beside large": "y = cp.zeros((8, *x.shape))\nz = cp.exp(cp.sin(single[:512]))",
+}
+
+
+@pytest.mark.parametrize("name", QUIET)
+def test_nothing_is_said_of_a_cell_that_wastes_nothing(measure, name):
+    setup = "x, single = cp.ones((2048, 1024)), cp.ones((2048, 1024), 'f4'); host = np.ones(4 * M)"
+    assert [finding.message for finding in measure(QUIET[name], setup).findings] == []

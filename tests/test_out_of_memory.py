@@ -4,119 +4,175 @@ import re
 
 import pytest
 from support import HAS_GPU, M
+from support.advice import User
 
 import memexplorer as mx
 
 
-@pytest.fixture(
-    params=[
-        pytest.param("kernel", marks=pytest.mark.host),
-        pytest.param("cupy_kernel", marks=pytest.mark.cupy),
-    ]
-)
-def k(request):
-    if HAS_GPU and request.param == "kernel":
-        pytest.skip("with a GPU, limits apply to it")
-    kernel = request.getfixturevalue(request.param)
-    kernel.run("mx.release('all'); mx.set_limit('100 MiB')")
-    return kernel
+@pytest.fixture
+def k(limited):
+    limited[0].run("mx.release('all'); mx.set_limit('100 MiB')")
+    return limited[0]
 
 
-def fail(k, cell):
-    """The post-mortem's text, and its finding's command and snippet."""
-    failed = k.attempt(cell)
-    assert "MemoryError" in failed.errors[0]
-    assert "memexplorer failed" not in failed.stderr
-    first = "[(f.kind, f.command, f.snippet) for f in mx.recording().reports[-1].findings][0]"
-    kind, command, snippet = k.get(first)
-    assert kind == "out_of_memory"
-    return failed.text, command, snippet
+@pytest.fixture
+def user(k):
+    return User(k)
+
+
+def succeeds(user, choice=""):
+    plan = user.plan(choice=choice)
+    assert (plan.fits, user.follow(plan).status) == (True, "ok")
+    return plan
 
 
 @pytest.mark.cupy
 def test_stuck_cache(cupy_kernel):
-    k = cupy_kernel
-    k.run(
+    user = User(cupy_kernel)
+    user.run(
         "mx.release('all'); mx.set_limit('1 GiB')\nxp.empty(768 * M, 'u1')\nkeep = "
-        "xp.empty(300 * M, 'u1')"
+        "xp.empty(300 * M, 'u1')",
+        "keep.size",
     )
-    text, _, snippet = fail(k, cell := "\nnew = xp.empty(600 * M, 'u1')")
+    text = user.fail("\nnew = xp.empty(600 * M, 'u1')[: keep.size]").message
     assert "on line 2 asked for 600 MiB and hit the limit of 1 GiB, not the card" in text
     assert "300 MiB live, 468 MiB stuck behind `keep`" in text
-    k.run(snippet)
-    k.run(cell)
+    succeeds(user)
 
 
-def test_hidden_holders(k):
-    k.run("xp.zeros(60 * M, 'u1')")
-    text, command, _ = fail(k, cell := "a = xp.empty(60 * M, 'u1')")
-    assert "held only by `Out[" in text
-    k.run(f"%gpumem {command}")
-    k.run(cell)
+def test_hidden_holders(user):
+    user.run("xp.zeros(60 * M, 'u1')")
+    finding = user.fail(cell := "a = xp.empty(60 * M, 'u1')")
+    assert "Forget the displayed `Out[" in user.shown.text
+    user.run(f"%gpumem {finding.command}", cell)
 
 
-def test_full_of_live_arrays(k):
-    k.run("old, used = xp.empty(50 * M, 'u1'), xp.empty(30 * M, 'u1')")
-    text, _, snippet = fail(k, cell := "a = used.copy()")
-    assert ("80 MiB live" in text, "10 MiB short" in text, snippet) == (True, True, "del old")
-    k.run(snippet)
-    k.run(cell)
+def test_full_of_live_arrays(user):
+    user.run("old, used = xp.empty(50 * M, 'u1'), xp.empty(30 * M, 'u1')")
+    finding = user.fail(cell := "a = used.copy()")
+    assert "80 MiB live. It was 10 MiB short" in finding.message
+    assert finding.snippet.startswith("del old")
+    user.run(finding.snippet, cell)
 
 
-def test_too_large_by_itself(k):
-    k.run("n = 3000")
-    text, _, _ = fail(k, cell := "%%gpumem\na = xp.empty((n, 2**17), 'u1')")
-    assert "by itself more than the limit" in text
-    batch = int(re.search(r"batches of at most (\d+), where `n`", text)[1])
-    assert batch == 100 * M // 2**17 * 9 // 10
-    k.run(f"n = {batch}")
-    k.run(cell)
+def test_the_traceback_of_an_earlier_failure(user):
+    user.run("def three(n):\n    a = xp.ones(n, 'f4')\n    b = a + 1\n    c = b + 1\n    print(c)")
+    user.fail("three(10 * M)")
+    assert "80 MiB held by the error before this one" in user.fail("three(6 * M)").message
+    assert "unnamed" not in user.shown.text
+    succeeds(user)
 
 
-def test_a_batch_leaves_room_for_the_lines_that_follow(k):
-    k.run("P, C = xp.ones((4000, 32)), xp.ones((500, 32))")
-    k.run("def near(p, c):\n    d = p[:, None] - c[None]\n    print(d)\n    return (d**2).sum(-1)")
-    text, _, _ = fail(k, "%%gpumem\nr = near(P, C)")
-    assert text.startswith("Out of memory")
-    assert "%gpumem fix" not in text  # no rewrite would fit
-    batch = int(re.search(r"batches of at most (\d+)", text)[1])
-    assert batch > 0.8 * 100 * M / (2 * 500 * 32 * 8)
-    k.run(f"r = near(P[:{batch}], C)")
+def test_a_failure_after_two_of_three_arrays(user):
+    cell = "a = xp.ones(n, 'u1')\nb = a + 1\nresult = b + 1"
+    user.run("n = 20 * M", cell, "shown = xp.ones(30 * M, 'u1')\nshown", "del shown\nn = 32 * M")
+    user.fail(cell)
+    assert succeeds(user).before.startswith("del a, b, result\n")
 
 
-def test_an_absurd_request(k):
-    k.run("mx.set_limit(None)")
-    text, _, _ = fail(k, "xp.empty(2**50, 'u1')")
+def test_what_a_called_function_reads_is_never_deleted(user):
+    user.run("W = xp.ones(60 * M, 'u1')\ndef shifted(k):\n    print(W)\n    return W + k")
+    finding = user.fail("result = shifted(1)")
+    assert "del W" not in user.shown.text + finding.snippet
+    assert "20 MiB short" in finding.message
+
+
+def test_the_whole_shortfall(user):
+    user.run("x = xp.ones(60 * M, 'u1')")
+    finding = user.fail("a = x + 1\nb = xp.tile(a, 10)\nprint(a, b)")
+    assert (
+        "It was 20 MiB short. With the lines after it, the cell is 620 MiB short" in finding.message
+    )
+
+
+def test_too_large_by_itself(user):
+    user.run("n = 3000")
+    finding = user.fail("%%gpumem\na = xp.empty((n, 2**17), 'u1')")
+    assert "by itself more than the limit" in finding.message
+    batch = int(re.search(r"batches of at most (\d+), where `n`", user.shown.text)[1])
+    assert batch == pytest.approx(100 * M // 2**17 * 9 // 10, abs=1)
+    assert f"n = {batch}" in succeeds(user, "batch").before
+
+
+def test_a_batch_leaves_room_for_the_lines_that_follow(user):
+    user.run("P, C = xp.ones((4000, 32)), xp.ones((500, 32))")
+    user.run(
+        "def near(p, c):\n    d = p[:, None] - c[None]\n    print(d)\n    return (d**2).sum(-1)"
+    )
+    user.fail("%%gpumem\nr = near(P, C)")
+    batch = int(re.search(r"batches of at most (\d+)", user.shown.text)[1])
+    assert (batch > 0.8 * 100 * M / (2 * 500 * 32 * 8), user.plan().fits) == (True, False)
+    succeeds(user, "batch")
+
+
+def test_an_absurd_request(user):
+    user.run("mx.set_limit(None)")
+    text = user.fail("xp.empty(2**50, 'u1')").message
     assert re.search("asked for 1 PiB: by itself more than (the card|host memory)", text)
 
 
-def test_a_rewrite_that_fits(k):
-    k.run("x = xp.ones(5 * M)")
-    _, command, _ = fail(k, "%%gpumem\ny = xp.exp(xp.sin(x))")
-    assert command.startswith("fix")
-    k.run(k.get("mx.recording().reports[-1].rewrites()[0].source"))
+def test_a_rewrite_that_fits(user, limited):
+    user.run("x = xp.ones(5 * M)")
+    finding = user.fail("%%gpumem\ny = xp.exp(xp.sin(x))")
+    if limited[1] == "gpu" and not HAS_GPU:  # the check fails there, so nothing is promised
+        assert (user.plan().fits, "fits" in finding.message) == (False, False)
+    else:
+        assert finding.command == f"fix {user.shown.count}"
+        assert succeeds(user).peak_after == 40 * M
 
 
-def test_single_precision(k):
-    k.run("x = xp.ones(4 * M)")
-    _, _, snippet = fail(k, cell := "%%gpumem\ny = xp.concatenate([x, x, x])")
-    assert snippet == 'x = x.astype("float32")'
-    k.run(snippet)
-    k.run("%gpumem free all")
-    k.run(cell)
+def test_an_edited_cell_has_room_to_run_again(user, limited):
+    if limited[1] == "gpu" and not HAS_GPU:
+        pytest.skip("a rewrite cannot pass its check on the stand-in")
+    user.run(
+        "x, w = xp.ones(4 * M), xp.ones(4 * M)\n"
+        "def f(v):\n    t = v * w\n    u = xp.tanh(t) + w\n    return u * t - v"
+    )
+    user.fail("result = f(x)")
+    succeeds(user)
+
+
+def test_single_precision(user):
+    user.run("x = xp.ones(4 * M)")
+    finding = user.fail("%%gpumem\ny = xp.concatenate([x, x, x])")
+    assert 'x = x.astype("float32")' in finding.snippet
+    succeeds(user, "precision")
 
 
 @pytest.mark.standin
 def test_another_pool(cupy_kernel):
-    k = cupy_kernel
-    k.run(
+    user = User(cupy_kernel)
+    user.run(
         "other = cp.cuda.MemoryPool()\nwith cp.cuda.using_allocator(other.malloc): "
         "cp.empty(3000 * M, 'u1')"
     )
-    text, command, _ = fail(k, cell := "a = cp.empty(2000 * M, 'u1')")
-    assert "2.93 GiB cached in other pools" in text
-    k.run(f"%gpumem {command}")
-    k.run(cell)
+    finding = user.fail(cell := "a = cp.empty(2000 * M, 'u1')")
+    assert "2.93 GiB cached in other pools" in finding.message
+    user.run(f"%gpumem {finding.command}", cell)
+
+
+@pytest.mark.standin
+@pytest.mark.parametrize("is_own", [False, True])
+def test_a_failure_outside_the_pool(cupy_kernel, is_own):
+    user, filling = User(cupy_kernel), "cp.empty(3000 * M, 'u1');\n"
+    user.run(filling * (not is_own))
+    cell = filling * is_own + "cp.cuda.runtime.free(cp.cuda.runtime.malloc(2000 * M))"
+    finding = user.fail(cell)
+    assert "`cudaErrorMemoryAllocation`" in finding.message
+    assert "2.93 GiB cached in the pool" in finding.message
+    assert bool(succeeds(user).edits) == is_own
+
+
+@pytest.mark.cupy
+@pytest.mark.parametrize(
+    "status", ["CUBLAS_STATUS_ALLOC_FAILED", "CUSOLVER_STATUS_ALLOC_FAILED", "CUFFT_ALLOC_FAILED"]
+)
+def test_the_error_of_a_library(cupy_kernel, status):
+    user = User(cupy_kernel)
+    user.run("cp.empty(256 * M, 'u1');")
+    finding = user.fail(f"if pool.free_bytes():\n    raise RuntimeError({status!r})")
+    assert (status in finding.message, finding.command) == (True, "free cache")
+    succeeds(user)
 
 
 def test_a_swallowed_failure(k):

@@ -50,7 +50,7 @@ def preview(session: Session, holdings: Holdings) -> dict[str, int]:
 
 
 def release(session: Session, words: list[str]) -> Outcome:
-    outcome = Outcome()
+    outcome, had_error = Outcome(), bool(session.shell.last_error())
     memos: list[Any] = []
     holdings = look(session, memos=memos) if {*words} - {"cache", "pinned"} else None
     for word in words:
@@ -64,7 +64,7 @@ def release(session: Session, words: list[str]) -> Outcome:
                 int(freed.sum()) + max(tensors - _tensors(session), 0),
                 max(reserved - _reserved(session), 0),
             )
-    if "traceback" in words:
+    if "traceback" in words and had_error:
         outcome.reasons.append("The last traceback is gone, and `%debug` with it.")
     outcome.reasons += _why_not_more(session, words, holdings)
     return outcome

@@ -1,13 +1,12 @@
 """`Plan`, `Rewrite` and `Verdict`."""
 
-import dataclasses
 from dataclasses import dataclass, field
 
 from ..core.operands import Source
 from ..core.recorder import own_work
 from ..rewrite.analysis import Analysis
+from ..rewrite.cures.planner import Planner
 from ..rewrite.fix import Fix, Outcome, Step
-from ..sources import session as sessions
 from ..views import fixes, palette
 from ..views.parts import Note, Page
 from .shown import Shown
@@ -31,8 +30,7 @@ class Verdict(Shown):
         return Page([Note(sentence, palette.GOOD if self.ok else palette.PEAK)], framed=False)
 
 
-def _verdict(analysis: Analysis, fix: Fix) -> Verdict:
-    o = analysis.verify(fix)
+def _verdict(o: Outcome, fix: Fix) -> Verdict:
     before, after = (fix.peak_before, fix.peak_after) if o.ok else (None, None)
     if o.ok and fix.saving * 100 < fix.peak_before and fix.measured:  # other lines set the peak
         before, after = fix.measured[0].peak_before, fix.measured[0].peak_after
@@ -42,8 +40,8 @@ def _verdict(analysis: Analysis, fix: Fix) -> Verdict:
 class Plan(Shown):
     """Everything needed to reach a lower peak: edits, and what to run once before running again."""
 
-    def __init__(self, analysis: Analysis, fix: Fix, budget: int | None) -> None:
-        self._analysis, self._fix, self._budget = analysis, fix, budget
+    def __init__(self, planner: Planner, fix: Fix, budget: int | None = None) -> None:
+        self._planner, self._fix, self._budget = planner, fix, budget
 
     @property
     def edits(self) -> dict[int | str, str]:
@@ -53,13 +51,7 @@ class Plan(Shown):
     @property
     def before(self) -> str:
         """Code to run once in this kernel, before running the edited cells."""
-        session = sessions.writing(self._analysis.record)
-        stale = [name for name in self.removes if session and name in session.shell.namespace()]
-        lines = [f"del {', '.join(stale)}"] * bool(stale)
-        has_failed = bool(
-            self._fix.changes and self._analysis.span.error and self._analysis.span.is_cell
-        )
-        return "\n".join([*lines, *["%gpumem free traceback"] * has_failed])
+        return self._planner.before(self._fix)
 
     @property
     def removes(self) -> list[str]:
@@ -74,7 +66,7 @@ class Plan(Shown):
     def choices(self) -> list[Step]:
         """Steps that have a price, and are left out until `taking` is given them."""
         with own_work():
-            return self._analysis.choices(self._fix)
+            return self._planner.choices(self._fix)
 
     @property
     def peak_before(self) -> int:
@@ -92,8 +84,8 @@ class Plan(Shown):
 
     @property
     def fits(self) -> bool:
-        """Whether `peak_after` is within the budget. With no budget, it is."""
-        return self._budget is None or self.peak_after <= self._budget
+        """Whether `peak_after` is within the budget; after a failure, whether a rerun has room."""
+        return not self._fix.short and (self._budget is None or self.peak_after <= self._budget)
 
     @property
     def diff(self) -> str:
@@ -101,7 +93,8 @@ class Plan(Shown):
 
     def verify(self) -> Verdict:
         """Run the old and the new statements on private data, and compare them."""
-        return _verdict(self._analysis, self._fix)
+        with own_work():
+            return _verdict(self._planner.verify(self._fix), self._fix)
 
     def taking(self, *choices: Step) -> "Plan":
         """A new plan that includes these choices."""
@@ -109,11 +102,10 @@ class Plan(Shown):
             raise ValueError("taking needs items of the plan's choices")
         prices = self._fix.options.prices | {choice.price for choice in choices}
         with own_work():
-            fix = self._analysis.checked(dataclasses.replace(self._fix.options, prices=prices))
-        return Plan(self._analysis, fix, self._budget)
+            return Plan(self._planner, self._planner.fix(prices), self._budget)
 
     def _page(self) -> Page:
-        return Page(fixes.summary(self._fix, self.choices, self._budget), framed=False)
+        return Page(fixes.summary(self._fix, self.before, self.choices, self._budget), framed=False)
 
 
 class Rewrite(Shown):
@@ -153,10 +145,10 @@ class Rewrite(Shown):
 
     def verify(self) -> Verdict:
         """Run the old and the new statements on private data, and compare them."""
-        return _verdict(self._analysis, self._fix)
+        return _verdict(self._analysis.verify(self._fix), self._fix)
 
     def _page(self) -> Page:
-        return Page(fixes.summary(self._fix, [], None), framed=False)
+        return Page(fixes.summary(self._fix), framed=False)
 
 
 def rewrites(analysis: Analysis) -> list[Rewrite]:

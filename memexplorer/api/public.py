@@ -1,11 +1,11 @@
 """Everything that the package exports."""
 
-from ..core.spans import Finding as Finding
 from ..rewrite.fix import Step as Step
 from .cluster import watch as watch
 from .controls import Released as Released
 from .controls import release as release
 from .controls import set_limit as set_limit
+from .finding import Finding as Finding
 from .fit import Fit as Fit
 from .fit import fit as fit
 from .plan import Plan as Plan

@@ -18,9 +18,11 @@ from ..core.faults import shielded
 from ..core.record import Record
 from ..core.recorder import own_work, uninterrupted
 from ..core.sizes import MIB, counted, format_size, parse_size
-from ..core.spans import Finding, Span
+from ..core.spans import Span
 from ..rewrite.analysis import analysis_of
-from ..rewrite.findings import for_span, options_for
+from ..rewrite.cures import cure
+from ..rewrite.cures.planner import Rewriting
+from ..rewrite.findings import for_span
 from ..rewrite.search import Options
 from ..sources import probes
 from ..sources import session as sessions
@@ -29,6 +31,7 @@ from ..sources.host import process_memory
 from ..sources.session import reading
 from ..views.card import card
 from ..views.parts import Headline, Page
+from .finding import Finding, with_plans
 from .plan import Plan, Rewrite, rewrites
 from .shown import Shown, frame_of
 
@@ -187,7 +190,7 @@ class Report(Shown):
     def findings(self) -> list[Finding]:
         """The diagnosed causes, most important first."""
         with own_work():
-            return list(for_span(self._record, self._span))
+            return with_plans(for_span(self._record, self._span), self._record, self._span)
 
     def rewrites(self) -> list[Rewrite]:
         """Unverified candidates, best estimate first."""
@@ -198,11 +201,9 @@ class Report(Shown):
         """The checked edits that lower this peak: as far as they can, or to within `budget`."""
         size = None if budget is None else parse_size(budget, self._capacity)
         with own_work():
-            if self._span.failures:
-                for_span(self._record, self._span)  # the post-mortem says how much room there is
             analysis = analysis_of(self._record, self._span)
-            fix = analysis.checked(options_for(analysis) if size is None else Options(size))
-            return Plan(analysis, fix, size)
+            planner = cure.of_cell(analysis) if size is None else Rewriting(analysis, Options(size))
+            return Plan(planner, planner.fix(), size)
 
     def _capacity(self) -> int:
         with sessions.get().holding() as session:
@@ -310,7 +311,9 @@ class track:  # noqa: N801 (it is used like a function)
         self._open.append(measurement)
         return measurement.report if measurement else Report(Record(), Span(self._name, None, 0, 0))
 
-    def __exit__(self, kind: type | None, error: object, traceback: TracebackType | None) -> None:
+    def __exit__(
+        self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
         if (measurement := self._open.pop()) is None:
             return
         with shielded("finishing a report"):
@@ -318,6 +321,8 @@ class track:  # noqa: N801 (it is used like a function)
                 frame = sys._getframe(1)
                 measurement.span.released |= "free_all_blocks" in frame.f_code.co_names
                 with uninterrupted():
+                    if error is not None:
+                        measurement.session.note_error(error)
                     measurement.finish(frame.f_globals | local_variables(frame), kind)
             finally:
                 if measurement.span.end is None:

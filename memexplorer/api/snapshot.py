@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING
 from ..core import events as ev
 from ..core.record import Record
 from ..core.recorder import own_work
-from ..core.spans import Finding
 from ..diagnose import diffs, findings
 from ..diagnose.holders import Held, Holdings, look
 from ..sources import session as sessions
 from ..views import holdings as views
 from ..views.parts import Page
+from .finding import Finding, with_plans
 from .shown import Shown, frame_of
 
 if TYPE_CHECKING:
@@ -69,7 +69,7 @@ class Snapshot(Shown):
     @property
     def findings(self) -> list[Finding]:
         with own_work():
-            return findings.for_holdings(self._holdings)
+            return with_plans(findings.for_holdings(self._holdings), self._holdings.record, None)
 
     @property
     def complete(self) -> bool:

@@ -43,6 +43,15 @@ class Tensor:
 
 
 @dataclass(frozen=True, slots=True)
+class Sparse:
+    """One of SciPy's or CuPy's sparse matrices."""
+
+    library: str
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+
+
+@dataclass(frozen=True, slots=True)
 class Constant:
     """A number, a short string, a slice or a dtype."""
 

@@ -28,6 +28,7 @@ class Applied(NamedTuple):
     edits: dict[Source, str]
     cells: dict[str, tuple[str, str]]  # the old and new text of the editor's cells, by id
     message: str
+    key: str = ""  # which of the span's plans it is
 
 
 class Record:

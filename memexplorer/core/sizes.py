@@ -51,8 +51,8 @@ def parse_size(size: str | float, whole: Callable[[], int] | None = None) -> int
 def format_size(size: float | None, *, signed: bool = False) -> str:
     if size is None or math.isnan(size):
         return "unavailable"
-    sign = "-" if size < 0 else "+" if signed and size else ""
-    value, unit = abs(float(size)), "B"
+    sign = "-" if size <= -0.005 else "+" if signed and size > 0 else ""
+    value, unit = round(abs(float(size)), 2), "B"
     for larger in ("KiB", "MiB", "GiB", "TiB", "PiB", "EiB"):
         if value < 1023.5:
             break

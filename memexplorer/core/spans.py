@@ -46,12 +46,14 @@ class Failure(NamedTuple):
 
     time: int
     space: int
-    size: int
+    size: int  # 0 where a library asked the driver itself
     stack: int
     level: Level
     pool_bytes: int  # what the limit is compared with
     blocks: ev.Rows  # the largest live ones
     chunks: list[Chunk]
+    in_traceback: dict[int, str]  # the locals of an earlier error's frames, by serial
+    status: str = ""  # the library's name for a failure outside the pool
 
 
 class Native(NamedTuple):
@@ -71,6 +73,7 @@ class Allocator(NamedTuple):
     name: str = ""
     bytes: int = 0
     limit: int | None = None
+    is_in_use: bool = False  # or its pool has yet to read its settings
 
 
 @dataclass(frozen=True)

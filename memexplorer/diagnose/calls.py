@@ -12,12 +12,6 @@ from ..core.spans import Finding, Span, finding_at
 from ..core.stacks import Frame
 
 _READS_A_FILE = re.compile(r"\b(load|fromfile|loadtxt|genfromtxt|read_csv|read_parquet)\(")
-_MEMORY_MAP = """data = np.load(path, mmap_mode="r")
-total = sum(data[i : i + 100_000].sum() for i in range(0, len(data), 100_000))"""
-_CHEAPER = {
-    "argsort": " If you need only the largest few, `argpartition` on slices needs less.",
-    "median": " The median of a sample, or one per slice, needs less.",
-}
 
 
 def _result_bytes(record: Record, span: Span, space: int, frame: Frame, high: int) -> int:
@@ -54,20 +48,14 @@ def inside_calls(record: Record, span: Span) -> Iterator[Finding]:
         frame, high = held.most_common(1)[0]
         call = f"`{frame.expression}` on {frame.where(span.cell)}"
         if space == ev.HOST and high >= 256 * MIB and _READS_A_FILE.search(frame.expression):
-            message = f"{call} reads {format_size(high)} at once. Map the file, or stream it:"
-            yield finding_at("whole_file", high, frame, message, snippet=_MEMORY_MAP)
+            message = f"{call} reads {format_size(high)} at once."
+            yield finding_at("whole_file", high, frame, message)
         elif frame.user and high >= 32 * MIB and not record.is_thinned(span):
             result = _result_bytes(record, span, space, frame, high)
             extra = min(high - result, _freed_by(record, span, space, frame))
             if extra >= max(32 * MIB, 1.5 * result, tally.peak / 4):
-                hint = next(
-                    (text for word, text in _CHEAPER.items() if word in frame.expression),
-                    " On slices it needs less.",
-                )
-                message = (
-                    f"{call} needs {format_size(high)} inside, for a result of "
-                    f"{format_size(result)}.{hint}"
-                )
+                small = "a small result" if result < MIB else f"a result of {format_size(result)}"
+                message = f"{call} needs {format_size(high)} while it runs, for {small}."
                 yield finding_at("workspace", extra, frame, message)
 
 

@@ -1,7 +1,5 @@
 """Asks every question about a span, and ranks the answers."""
 
-import re
-import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -13,7 +11,7 @@ from ..core.record import Record
 from ..core.sizes import GIB, MIB
 from ..core.spans import Finding, Span
 from ..sources import session as sessions
-from . import calls, hidden, leaks, segments, training, transfers
+from . import calls, hidden, leaks, segments, threads, training, transfers
 from .holders import Held, Holdings, bytes_of, look, named_rows
 from .out_of_memory import PostMortem, examine
 
@@ -29,20 +27,7 @@ def ranked(findings: Iterable[Finding]) -> list[Finding]:
         failed = finding.kind in ("out_of_memory", "swallowed_oom")
         return failed, finding.seconds * GIB or finding.bytes
 
-    return sorted(map(_in_the_users_words, findings), key=stake, reverse=True)
-
-
-def _in_the_users_words(finding: Finding) -> Finding:
-    """Snippets say `cp`; the user may have imported CuPy under another name, or not at all."""
-    session, cupy = sessions.current(), sys.modules.get("cupy")
-    if not (session and cupy and re.search(r"\bcp\.", finding.snippet)):
-        return finding
-    names = [name for name, value in list(session.shell.namespace().items()) if value is cupy]
-    if "cp" in names or finding.snippet.startswith("import cupy as cp"):
-        return finding
-    if names:
-        return replace(finding, snippet=re.sub(r"\bcp\.", f"{names[0]}.", finding.snippet))
-    return replace(finding, snippet=f"import cupy as cp\n{finding.snippet}")
+    return sorted(findings, key=stake, reverse=True)
 
 
 def for_holdings(holdings: Holdings) -> list[Finding]:
@@ -64,7 +49,8 @@ def for_span(record: Record, span: Span) -> tuple[list[Finding], PostMortem | No
         with sessions.reading(record):
             found += [*calls.inside_calls(record, span), *transfers.slow_copies(record, span)]
             found += [*segments.driver_traffic(record, span), *segments.allocator_changed(span)]
-            found += leaks.outside_the_pool(record, span)
+            found += [*leaks.outside_the_pool(record, span), *threads.together(record, span)]
+            found += segments.limit_ignored(span)
             if holdings:
                 case = examine(holdings, span) if span.failures else None
                 found += _from_holdings(holdings, span)
@@ -75,6 +61,7 @@ def _from_holdings(holdings: Holdings, span: Span) -> Iterator[Finding]:
     yield from _hidden(holdings, span)
     yield from ranked([*leaks.in_loops(holdings, span), *leaks.across_reruns(holdings, span)])[:2]
     yield from transfers.pinned_growth(holdings, span)
+    yield from transfers.pinned_rounding(holdings, span)
     yield from training.starving(holdings)
     if any(map(ev.is_torch, span.tallies)):
         yield from (*training.graphs(holdings, span.cell), *training.activations(holdings, span))
@@ -99,7 +86,7 @@ def _holdings(record: Record, span: Span) -> Holdings | None:
         return None
     shown = {array.serial: array.nbytes for array in span.names.values()}
     sizes = zip(blocks["serial"].tolist(), blocks["size"].tolist(), strict=True)
-    unexplained = sum(size for serial, size in sizes if shown.get(serial, 0) * 4 <= size)
+    unexplained = sum(size for serial, size in sizes if shown.get(serial, 0) * 8 <= size * 7)
     if span.failures or unexplained >= MIB or any(map(ev.is_torch, span.tallies)):
         shared = _shared.get([])
         holdings = shared[0] if shared else look(session, _CARD_SECONDS, afresh=bool(span.failures))

@@ -6,6 +6,7 @@ from ..core import events as ev
 from ..core.sizes import MIB, counted, format_size
 from ..core.spans import Finding, finding_at
 from .holders import Held, Holdings, any_index
+from .places import copying
 
 # What `release` calls each kind of holder that it can let go of.
 RELEASABLE = {
@@ -16,6 +17,7 @@ RELEASABLE = {
     "memo": "memo",
 }
 
+_HALF = 8 * MIB  # from this size, a view that shows as much as half is worth a copy
 _TRACEBACK = "the last traceback ("
 _FINDINGS = {
     "output": (
@@ -72,13 +74,11 @@ def findings(
     if not holdings.complete:
         return  # a holder that the search did not reach would make "only" untrue
     large = [row for row in holdings.rows if row.size >= ev.LARGE]
-    hidden = list(filter(only_hidden, large))
-    groups = {kind: [row for row in hidden if kind in row.kinds] for kind in _FINDINGS}
-    groups["view"] = [
-        row
-        for row in large
-        if row.visible * 4 <= row.size and row.shape is not None and "variable" in row.kinds
-    ]
+    groups: dict[str, list[Held]] = {kind: [] for kind in (*_FINDINGS, "view")}
+    for row in filter(only_hidden, large):  # a block with two kinds of holder counts once
+        if kind := next((kind for kind in _FINDINGS if kind in row.kinds), ""):
+            groups[kind].append(row)
+    groups["view"] = [row for row in large if row.is_mostly_unseen and "variable" in row.kinds]
     for kind, rows in groups.items():
         size = sum(row.size - row.visible * (kind == "view") for row in rows)
         if size < MIB or (matters and not matters(kind, rows)):
@@ -86,7 +86,11 @@ def findings(
         frame = holdings.frame(rows[0])
         who = listing([holder.path for row in rows for holder in row.holders])
         words = {"size": format_size(size), "who": who, "where": frame.where(cell)}
-        if kind == "view":
+        if kind != "view":
+            name, message = _FINDINGS[kind]
+            cure = free_command({k for row in rows for k in row.kinds}, rows[0].space)
+            yield finding_at(name, size, frame, message.format(**words), cure)
+        elif size >= _HALF or size >= 3 * sum(row.visible for row in rows):
             seen = format_size(sum(row.visible for row in rows))
             verb = (
                 "show {}, but as views they keep"
@@ -94,11 +98,7 @@ def findings(
                 else "shows {}, but as a view it keeps"
             )
             message = (
-                f"{who} {verb.format(seen)} {counted(len(rows), 'whole block')}, made on "
-                f"{words['where']}: {words['size']} more. Add `.copy()` where the slice is taken."
+                f"{who} {verb.format(seen)} {counted(len(rows), 'whole array')}, made on "
+                f"{words['where']}: {words['size']} more. A `.copy()` of the view frees that."
             )
-            yield finding_at("held_by_view", size, frame, message)
-        else:
-            name, message = _FINDINGS[kind]
-            cure = free_command({k for row in rows for k in row.kinds}, rows[0].space)
-            yield finding_at(name, size, frame, message.format(**words), cure)
+            yield finding_at("held_by_view", size, frame, message, snippet=copying(rows))

@@ -53,6 +53,12 @@ class Held:
     def kinds(self) -> set[str]:
         return {holder.kind for holder in self.holders}
 
+    @property
+    def is_mostly_unseen(self) -> bool:
+        """Whether views show half of it or less. Pools round small and pinned blocks up."""
+        is_rounded = self.size < ev.LARGE or self.space == ev.PINNED
+        return self.shape is not None and self.visible * 2 <= self.size and not is_rounded
+
 
 @dataclass
 class Holdings:
@@ -106,6 +112,7 @@ def named_rows(blocks: ev.Rows, *spans: Span | None) -> dict[int, Held]:
             if (row := rows.get(array.serial)) and Holder(name, "variable") not in row.holders:
                 row.holders.append(Holder(name, "variable"))
                 row.shape, row.dtype = row.shape or array.shape, row.dtype or array.dtype
+                row.visible = max(row.visible, min(array.nbytes, row.size))
     return rows
 
 

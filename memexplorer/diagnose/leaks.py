@@ -2,7 +2,6 @@
 
 import ast
 import linecache
-import re
 from bisect import bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -77,6 +76,9 @@ def _is_by_product(span: Span, frames: tuple[Frame, ...], root: str) -> bool:
         return False
     if isinstance(loop, ast.While):
         return True
+    # What the loop's variable only numbers, as in `log[step] = …`, is not made from it.
+    stores = [s for s in loop.body if isinstance(s, ast.Assign) and root in _names(s.targets[0])]
+    others = [s.value if isinstance(s, ast.Assign) and s in stores else s for s in loop.body]
     # A loop that carries state from step to step is at work; so is one whose steps are all alike.
     carries = any(
         isinstance(s, ast.AugAssign)
@@ -86,7 +88,7 @@ def _is_by_product(span: Span, frames: tuple[Frame, ...], root: str) -> bool:
         )
         for s in loop.body
     )
-    return carries or not any(_names(loop.target) & _names(statement) for statement in loop.body)
+    return carries or not any(_names(loop.target) & _names(part) for part in others)
 
 
 def _holder(rows: list[Held]) -> str:
@@ -97,10 +99,15 @@ def _holder(rows: list[Held]) -> str:
     return f"`{roots.most_common(1)[0][0]}`" if any(roots) else "Something"
 
 
+def _may_pile(row: Held) -> bool:
+    """Hidden holders and views have findings of their own, which name the cause."""
+    return not (only_hidden(row) or row.is_mostly_unseen)
+
+
 def in_loops(holdings: Holdings, span: Span) -> Iterator[Finding]:
     record, groups = holdings.record, defaultdict[tuple[int, int], list[Held]](list)
     for row in holdings.rows:
-        if row.key >= span.first_serial and row.born and not only_hidden(row):
+        if row.key >= span.first_serial and row.born and _may_pile(row):
             groups[row.space, row.stack].append(row)
     piles = [rows for rows in groups.values() if len(rows) >= _FEWEST_STEPS]
     piles = [
@@ -117,16 +124,12 @@ def in_loops(holdings: Holdings, span: Span) -> Iterator[Finding]:
         if not _is_by_product(span, frames, min(roots, default="")):
             continue
         size, step = bytes_of(rows), bytes_of(rows) // len(rows)
-        path = any_index(rows[0].holders[0].path) if rows[0].holders else ""
-        name = path.removesuffix("[…]") if re.fullmatch(r"[\w.]+\[…\]", path) else "history"
         message = (
             f"{_holder(rows)} grows by {format_size(step)} each step, from "
             f"{frame.where(span.cell)}: {format_size(size)} in {len(rows):,} steps."
-            f"{_steps_left(space, holdings.levels.get(space), step, 'step')} "
-            "Unless you need them all, keep a summary, or only the latest:"
+            f"{_steps_left(space, holdings.levels.get(space), step, 'step')}"
         )
-        cure = f"import collections\n{name} = collections.deque(maxlen=10)"
-        yield finding_at("leak", size, frame, message, snippet=cure)
+        yield finding_at("leak", size, frame, message)
 
 
 def _births(record: Record, span: Span) -> ev.Rows:
@@ -174,7 +177,7 @@ def across_reruns(holdings: Holdings, span: Span) -> Iterator[Finding]:
     starts = [run.start for run in spans]
     groups = defaultdict[object, dict[Span, list[Held]]](dict)
     for row in holdings.rows:
-        if row.born and row.holders and not only_hidden(row):
+        if row.born and row.holders and _may_pile(row):
             run = spans[max(bisect_right(starts, row.born) - 1, 0)]
             if run.start <= row.born <= holdings.record.end_of(run):
                 key = (row.space, holdings.frame(row).source, row.holders[0].root)
@@ -190,8 +193,7 @@ def across_reruns(holdings: Holdings, span: Span) -> Iterator[Finding]:
             message = (
                 f"{_holder(rows)} grows by {format_size(step)} each time this runs, from "
                 f"{frame.where(span.cell)}: {format_size(size)} in {len(runs)} runs."
-                f"{_steps_left(space, holdings.levels.get(space), step, 'run')} "
-                "Empty it at the top of the cell."
+                f"{_steps_left(space, holdings.levels.get(space), step, 'run')}"
             )
             yield finding_at("leak", size, frame, message)
 

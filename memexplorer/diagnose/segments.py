@@ -1,19 +1,27 @@
 """The pool's segments, and the findings about memory that the pool holds but cannot use."""
 
+import os
+import re
+import sys
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from ..core import events as ev
 from ..core.record import Record
-from ..core.sizes import MIB, format_size
+from ..core.sizes import MIB, format_size, parse_size
 from ..core.spans import Chunk, Finding, Level, Span, finding_at
+from ..sources import session as sessions
 from .hidden import listing
 from .holders import Held, Holdings, bytes_of
+from .places import sole_path
 
 _NOTABLE = 64 * MIB
+_LIMIT = "CUPY_GPU_MEMORY_LIMIT"
+FREE_ALL = "cp.get_default_memory_pool().free_all_blocks()"
 
 
 @dataclass
@@ -61,25 +69,23 @@ def largest_request(level: Level, chunks: list[Chunk]) -> int | None:
     return max([min(rooms), *(chunk.size for chunk in chunks)]) if rooms else None
 
 
-def unpin(holdings: Holdings, rows: list[Held], span: Span | None) -> tuple[str, str]:
-    """How to get small arrays out of a large segment: a sentence, and perhaps code."""
-    if span and all(row.key >= span.first_serial for row in rows):
-        where = holdings.frame(min(rows, key=lambda row: row.key)).where(span.cell)
-        return (
-            f"Release the cache before {where} makes it:",
-            "cp.get_default_memory_pool().free_all_blocks()",
-        )
-    names = [
-        row.holders[0].path for row in rows if len(row.holders) == 1 and row.kinds == {"variable"}
-    ]
-    if len(names) < len(rows) or len(names) > 4 or any("(" in name for name in names):
-        return "Delete it, or release the cache before it is made.", ""
-    down, up = (
-        [f"{name} = cp.{verb}({name})" for name in names] for verb in ("asnumpy", "asarray")
-    )
-    return "Move it to a segment of its own:", "\n".join(
-        [*down, "cp.get_default_memory_pool().free_all_blocks()", *up]
-    )
+def moving(rows: list[Held]) -> str:
+    """Code that takes small arrays out of their segment, through the host; or nothing."""
+    names = [sole_path(row) for row in rows if row.visible + 512 > row.size]
+    if len(names) < len(rows) or len(names) > 4 or not all(names):
+        return ""
+    lines = [f"{name} = cp.{verb}({name})" for verb in ("asnumpy", "asarray") for name in names]
+    lines.insert(len(names), FREE_ALL)
+    return in_the_users_words("\n".join(lines))
+
+
+def in_the_users_words(code: str) -> str:
+    """Our code says `cp`; the user may have imported CuPy under another name, or not at all."""
+    session, cupy = sessions.current(), sys.modules.get("cupy")
+    variables = list(session.shell.namespace().items()) if session else []
+    names = [name for name, value in variables if value is cupy and not name.startswith("_")]
+    alias = "cp" if "cp" in names else next(iter(names), "cupy")
+    return "import cupy\n" * (not names) + re.sub(r"(?<![\w.])cp\.", f"{alias}.", code)
 
 
 def pins(holdings: Holdings, rows: list[Held], cell: int | None) -> str:
@@ -106,7 +112,9 @@ def fragmentation(holdings: Holdings, span: Span | None) -> Iterator[Finding]:
         )
         if wanted or stuck * 4 >= (level.limit or level.total or 1 << 62):
             rows = sorted(pinned[0].live, key=lambda row: -row.size)
-            frame, (advice, code) = holdings.frame(rows[0]), unpin(holdings, rows, span)
+            frame, code = holdings.frame(rows[0]), moving(rows)
+            advice = "Move it to a segment of its own:"
+            advice = advice if code else "Delete it, or release the cache before it is made."
             message = (
                 f"{format_size(stuck)} of cache cannot go back to the driver: "
                 f"{pins(holdings, rows, span.cell if span else None)} "
@@ -130,14 +138,6 @@ def stream_cache(
                 "Reuse a few streams rather than making new ones, or allocate before entering them."
             )
             yield Finding("stream_cache", sum(sizes), cell, line, message, "free")
-
-
-_PREALLOCATE = """result = cp.empty((steps, *piece.shape), piece.dtype)
-for i in range(steps):
-    result[i] = piece"""
-_REUSE = """buffer = cp.empty_like(x)
-for _ in range(steps):
-    cp.multiply(x, 2, out=buffer)"""
 
 
 def driver_traffic(record: Record, span: Span) -> Iterator[Finding]:
@@ -169,9 +169,9 @@ def driver_traffic(record: Record, span: Span) -> Iterator[Finding]:
             message = (
                 f"Sizes only grow on {where}, so no cached block ever fits: the pool took "
                 f"{format_size(total)} "
-                f"for an array of {format_size(largest)}. Allocate the result once and fill it:"
+                f"for an array of {format_size(largest)}. Allocate the result once, and fill it."
             )
-            yield finding_at("never_reused", total - largest, frame, message, snippet=_PREALLOCATE)
+            yield finding_at("never_reused", total - largest, frame, message)
         elif (
             len(sizes) >= 20
             and len(np.unique(sizes)) * 4 <= len(sizes)
@@ -181,11 +181,12 @@ def driver_traffic(record: Record, span: Span) -> Iterator[Finding]:
             message = (
                 f"{where[0].upper()}{where[1:]} asked the driver for memory {len(sizes):,} "
                 f"times, because {cause}. "
-                "That is far slower than the pool. Keep the pool and its cache, or reuse one "
-                "buffer:"
+                "That is far slower than taking it from the pool."
             )
+            code = "cp.cuda.set_allocator(cp.get_default_memory_pool().malloc)"
+            code = in_the_users_words(code) * (no_pool and span.allocators[0] == span.allocators[1])
             yield finding_at(
-                "churn", total, frame, message, snippet=_REUSE, seconds=len(sizes) * 2e-4
+                "churn", total, frame, message, snippet=code, seconds=len(sizes) * 2e-4
             )
 
 
@@ -202,14 +203,29 @@ def allocator_changed(span: Span) -> Iterator[Finding]:
     if old.key and old.key != new.key and (old.limit or old.bytes >= MIB):
         message = f"{span.title} changed CuPy's allocator from {old.name} to {new.name}."
         if old.limit:
-            message += (
-                f" The old limit of {format_size(old.limit)} does not cover new arrays; `%gpumem "
-                "limit` sets one."
-            )
+            message += f" The old limit of {format_size(old.limit)} does not cover new arrays."
         if old.bytes:
             message += (
                 f" The old pool had {format_size(old.bytes)}, which the new allocator cannot use."
             )
-        yield Finding(
-            "allocator_changed", old.bytes, span.cell, None, message, "free" * bool(old.bytes)
-        )
+        is_lost = bool(old.limit) and not new.limit and "Pool" in new.name
+        code = f"%gpumem limit {old.limit}" * is_lost
+        command = "free" * bool(old.bytes)
+        yield Finding("allocator_changed", old.bytes, span.cell, None, message, command, code)
+
+
+def limit_ignored(span: Span) -> Iterator[Finding]:
+    """A pool reads CUPY_GPU_MEMORY_LIMIT once, when it is first used."""
+    session, size = sessions.current(), os.environ.get(_LIMIT, "").strip()
+    if not (size and span.source and _LIMIT in span.source.text and session and session.cupy):
+        return
+    was_in_use = span.allocators[0].is_in_use
+    if was_in_use and span.allocators[1].limit == span.allocators[0].limit:
+        with suppress(ValueError):
+            wanted = parse_size(size, lambda: span.after[ev.CUDA].total or 0)
+            if wanted != span.allocators[1].limit:
+                message = (
+                    f"`{_LIMIT}` has no effect now, because CuPy read it when the pool was first "
+                    f"used. `%gpumem limit {size}` sets the limit at any time."
+                )
+                yield Finding("limit_ignored", 0, span.cell, None, message, f"limit {size}")

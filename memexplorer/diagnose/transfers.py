@@ -1,37 +1,23 @@
 """Copies that are slower than they need be, and the pinned memory that they leave behind."""
 
+import ast
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import numpy as np
+
 from ..core import events as ev
+from ..core.operands import parse
 from ..core.record import Record
 from ..core.sizes import KIB, MIB, format_size
 from ..core.spans import Finding, Span, finding_at
 from ..core.stacks import Frame
 from .holders import Holdings
+from .places import value_at
 
 # Rough costs on an H100, used only to rank findings.
 _PAGEABLE_BYTES_PER_SECOND, _SECONDS_PER_COPY = 4e9, 3.5e-5
-
-_PINNED = """import cupyx
-pinned = cupyx.empty_pinned(host.shape, host.dtype)  # once; then fill and reuse it
-pinned[...] = host
-device = cp.empty(host.shape, host.dtype)
-device.set(pinned)
-device.get(out=pinned)"""
-_PREFETCH = """import cupyx
-copier = cp.cuda.Stream(non_blocking=True)  # uploads the next batch while this one is in use
-pinned = cupyx.empty_like_pinned(batches[0])
-current, coming = cp.asarray(batches[0]), cp.empty(pinned.shape, pinned.dtype)
-for batch in batches[1:]:
-    pinned[...] = batch
-    coming.set(pinned, stream=copier)
-    work(current)
-    cp.cuda.Device().synchronize()
-    current, coming = coming, current
-work(current)"""
-_ONE_UPLOAD = "device = cp.asarray(np.stack(pieces))  # then use device[i]"
-_ONE_DOWNLOAD = "host = cp.stack(values).get()  # after the loop; inside it, keep values on the GPU"
+_FEWEST_COPIES = 4
 
 
 @dataclass
@@ -62,33 +48,58 @@ def slow_copies(record: Record, span: Span) -> Iterator[Finding]:
     ]
     for copies in sorted(small, key=lambda copies: -copies.count)[:2]:
         frame, each = copies.frame, format_size(copies.bytes // copies.count)
-        what = f"waits for the GPU and downloads {each}"
-        cure, code = "One copy of everything is far faster:", _ONE_DOWNLOAD
-        if copies.up:
-            what, code = f"uploads {each}", _ONE_UPLOAD
-        elif copies.bytes == copies.count:  # a truth value, which the loop needs at once
-            cure, code = "If it is a test for convergence, make it only every tenth step.", ""
+        what = f"uploads {each}" if copies.up else f"waits for the GPU and downloads {each}"
+        cure = "One copy of everything is far faster."
+        if copies.bytes == copies.count and not copies.up:  # a truth value, which is needed at once
+            cure = "If it is a test for convergence, make it only every tenth step."
         message = (
             f"`{frame.expression}` on {frame.where(span.cell)} {what} {copies.count:,} times. "
             f"{cure}"
         )
         seconds = copies.count * _SECONDS_PER_COPY
-        yield finding_at(
-            "small_transfers", copies.bytes, frame, message, snippet=code, seconds=seconds
-        )
-    pageable = [copies for copies in lines if not copies.pinned and copies not in small]
+        yield finding_at("small_transfers", copies.bytes, frame, message, seconds=seconds)
+    # Pinning memory takes as long as one copy, so it pays only where a line copies again and again.
+    pageable = [c for c in lines if not c.pinned and c not in small and c.count >= _FEWEST_COPIES]
     if (size := sum(copies.bytes for copies in pageable)) >= 128 * MIB:
         first = pageable[0]
         message = (
-            f"{format_size(size)} is copied to or from ordinary host memory, most of it on "
-            f"{first.frame.where(span.cell)}. "
-            "If that happens often, a pinned buffer is several times faster:"
+            f"`{first.frame.expression}` on {first.frame.where(span.cell)} copies "
+            f"{format_size(first.bytes)} {'from' if first.up else 'to'} ordinary host memory, in "
+            f"{first.count:,} pieces. Pinned host memory is several times faster."
         )
-        code = _PREFETCH if first.up and first.count >= 4 else _PINNED
-        seconds = size / _PAGEABLE_BYTES_PER_SECOND
+        code, seconds = _pinning(span, first), size / _PAGEABLE_BYTES_PER_SECOND
         yield finding_at(
-            "pageable_transfer", size, first.frame, message, snippet=code, seconds=seconds
+            "pageable_transfer", first.bytes, first.frame, message, snippet=code, seconds=seconds
         )
+
+
+def _pinning(span: Span, copies: Copies) -> str:
+    """Code that moves an upload's source to pinned memory, if it is one array from before."""
+    given = (node for node in ast.walk(parse(copies.frame.expression)) if type(node) is ast.Name)
+    found = {node.id for node in given if type(value_at(node.id)) is np.ndarray}
+    if not copies.up or len(found) != 1 or copies.frame.function != "<module>":
+        return ""
+    array = span.names.get(name := found.pop())
+    others = [key for key, other in span.names.items() if array and other.serial == array.serial]
+    if array is None or array.serial >= span.first_serial or others != [name]:
+        return ""
+    spare = f"pinned_{name}"
+    lines = [f"{spare} = cupyx.empty_like_pinned({name})", f"{spare}[...] = {name}"]
+    code = "\n".join(["import cupyx", *lines, f"{name} = {spare}", f"del {spare}"])
+    return code * (value_at(spare) is None and value_at(name).base is None)
+
+
+def pinned_rounding(holdings: Holdings, span: Span) -> Iterator[Finding]:
+    rows = [r for r in holdings.rows if r.space == ev.PINNED and r.key >= span.first_serial]
+    rows = [row for row in rows if row.shape is not None and row.visible * 2 > row.size]
+    asked, taken = sum(row.visible for row in rows), sum(row.size for row in rows)
+    if taken - asked >= max(64 * MIB, asked // 8):
+        frame = holdings.frame(rows[0])
+        message = (
+            f"{format_size(asked)} of pinned memory from {frame.where(span.cell)} takes "
+            f"{format_size(taken)}, because the pinned pool rounds each array up to a power of two."
+        )
+        yield finding_at("pinned_rounding", taken - asked, frame, message)
 
 
 def pinned_growth(holdings: Holdings, span: Span | None) -> Iterator[Finding]:

@@ -134,7 +134,9 @@ _command("free", f"[WHAT ...]: release {', '.join(WORDS)} or all").add_argument(
 _limit = _command("limit", "[SIZE|PERCENT|off] [--device I]: show or set the pool's limit")
 _limit.add_argument("size", nargs="?")
 _limit.add_argument("--device", type=int)
-_command("fix", "[N]: a cell's checked plan, and its choices").add_argument("cell", nargs="?")
+_fix = _command("fix", "[N [KIND]]: a cell's checked plan, or the cure of one of its findings")
+_fix.add_argument("cell", nargs="?")
+_fix.add_argument("kind", nargs="?", default="")
 _command("apply", "K: put the plan (1) or a choice into a new cell").add_argument(
     "number", type=int, metavar="K"
 )

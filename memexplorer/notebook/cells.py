@@ -220,8 +220,10 @@ class Cells:
             if self._turn.run and result and result.execution_count:
                 self._turn.run.span.cell = result.execution_count
             try:
-                self._close(self._turn, None if error is None else type(error))
+                if error is not None:
+                    self.session.note_error(error)
             finally:
+                self._close(self._turn, None if error is None else type(error))
                 self._sources.running = None
 
     def _report(self, run: _Run) -> "_OneLineError | None":
@@ -279,6 +281,7 @@ class Cells:
             value = last and eval(shell.compile(ast.Expression(last.value), file, "eval"), *scopes)
         except BaseException as raised:
             error = type(raised)
+            self.session.note_error(raised)
             raise
         finally:
             if run:

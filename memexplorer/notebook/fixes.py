@@ -1,97 +1,146 @@
 """`%gpumem fix` and `%gpumem apply`, and the memory of which fixes are in the notebook."""
 
 import ast
-import dataclasses
+import re
+from collections.abc import Callable
 
-from ..actions import release
 from ..core.operands import Source
 from ..core.record import Applied
+from ..core.recorder import RECORD, own_work
+from ..core.sizes import MIB, format_size
 from ..core.spans import Span
-from ..rewrite.analysis import Analysis, analysis_of
-from ..rewrite.findings import for_span, options_for
+from ..diagnose import findings
+from ..diagnose.holders import look
+from ..rewrite.cures import cure
+from ..rewrite.cures.planner import Planner
+from ..rewrite.findings import for_span
 from ..rewrite.fix import Fix, Progress, Step
 from ..views import fixes, palette
+from ..views.holdings import fingerprint
 from ..views.parts import Note, Page
 from .cells import Cells
 
 
 class Fixes:
-    def __init__(self, cells: Cells) -> None:
+    def __init__(self, cells: Cells, run_command: Callable[[str], object]) -> None:
         self._shell, self._session, self._roots = cells.shell, cells.session, cells.roots
-        self.record = cells.session.record
-        self._listed: tuple[Span, Span] | None = None  # a list's cell, and the latest one then
-        self._rest: tuple[int, Span, Fix, list[Source]] | None = None  # of a fix of several cells
+        self.record, self._run_command = cells.session.record, run_command
+        self._listed: tuple[Span, str, Span] | None = None  # its cell and key; the latest cell then
+        self._rest: tuple[int, Fix, list[Source]] | None = None  # of a fix of several cells
 
-    def analysis(self, span: Span) -> Analysis:
-        for_span(self.record, span)
-        return analysis_of(self.record, span)
+    def planner(self, span: Span, key: str) -> Planner:
+        found = for_span(self.record, span)
+        key = "" if key in cure.BY_THE_PLAN else key
+        if planner := cure.of_key(self.record, span, key):
+            return planner
+        kinds = ", ".join(dict.fromkeys(finding.kind for finding in found)) or "none"
+        raise ValueError(f"{span.title} has no cure for {key!r}; its findings are: {kinds}")
 
-    def numbered(self, span: Span, number: int, say: Progress) -> tuple[Fix, list[Step]]:
+    def numbered(self, planner: Planner, number: int, say: Progress) -> tuple[Fix, list[Step]]:
         """Number 1 is the plan, given with its choices. Each further number takes one of those."""
-        analysis = self.analysis(span)
-        fix = analysis.checked(options_for(analysis), say)
-        choices = analysis.choices(fix)
+        fix = planner.fix(say=say)
+        choices = planner.choices(fix)
         if not 1 <= number <= len(choices) + 1:
-            raise ValueError(f"{span.title} has no rewrite {number}; `%gpumem fix` lists them")
+            title = planner.span.title
+            raise ValueError(f"{title} has no rewrite {number}; `%gpumem fix` lists them")
         if number == 1:
             return fix, choices
-        prices = fix.options.prices | {choices[number - 2].price}
-        return analysis.checked(dataclasses.replace(fix.options, prices=prices), say), []
+        return planner.fix(fix.options.prices | {choices[number - 2].price}, say), []
 
-    def listing(self, span: Span, latest: Span) -> Page:
+    def listing(self, span: Span, key: str, latest: Span) -> Page:
         """`%gpumem fix`: the checked plan, and its choices."""
-        self._listed, self._rest = (span, latest), None
+        planner = self.planner(span, key)
+        self._listed, self._rest = (span, key, latest), None
         with self._roots.progress() as say:
-            fix, choices = self.numbered(span, 1, say)
-        return fixes.page(*fixes.listed(span, fix), *fixes.offered_choices(span, choices))
+            fix, choices = self.numbered(planner, 1, say)
+        return fixes.page(*fixes.listed(planner, fix), *fixes.offered_choices(planner, choices))
 
     def insert(self, number: int, latest: Span) -> Page:
         """`%gpumem apply K`. Only a running cell may call `set_next_input`, and only once."""
         if self._rest and self._rest[0] == number:
-            _, span, fix, sources = self._rest
+            _, fix, sources = self._rest
         else:
-            span = self._listed[0] if self._listed and self._listed[1] is latest else latest
-            fix = self._verified(span, number)
+            is_listed = self._listed and self._listed[2] is latest
+            planner = self.planner(
+                *self._listed[:2] if self._listed and is_listed else (latest, "")
+            )
+            fix = self._verified(planner, number)
             if any(source.cell is None for source in fix.edits):
                 note = Note("It changes a file, which is yours to edit.", "", fixes.diffs(fix))
                 return fixes.page(note)
-            sources = list(fix.edits)
-            self.remember(span, fix, {})
+            if not (sources := list(fix.edits)):
+                return self.run_alone(planner, fix)
+            self.remember(planner, fix, {})
         source, *rest = sources
-        self._rest = (number, span, fix, rest) if rest else None
+        self._rest = (number, fix, rest) if rest else None
         self._shell.set_next_input(fix.edits[source], replace=False)
         sentence = f"The new version of {source.file} is in the next cell: {fixes.result(fix)}"
         more = f" Run it, then `%gpumem apply {number}` again for {rest[0].file}." if rest else ""
         return fixes.page(Note(sentence + more, palette.GOOD))
 
-    def _verified(self, span: Span, number: int) -> Fix:
+    def _verified(self, planner: Planner, number: int) -> Fix:
         with self._roots.progress() as say:
-            fix, _ = self.numbered(span, number, say)
-        if not fix.changes:
-            raise ValueError(f"{span.title} has no rewrite {number}. {fixes.limit(fix)}")
-        if not (outcome := self.analysis(span).verify(fix)).ok:
+            fix, _ = self.numbered(planner, number, say)
+        if fix.is_empty:
+            raise ValueError(f"{planner.span.title} has no rewrite {number}. {fixes.nothing(fix)}")
+        if not (outcome := planner.verify(fix)).ok:
             raise ValueError(f"rewrite {number} was refused: {outcome.reason}")
         return fix
 
-    def remember(self, span: Span, fix: Fix, cells: dict[str, tuple[str, str]]) -> Applied:
+    def _run(self, code: str) -> str:
+        """Run a plan's code as the user's own. Gives a sentence on what that freed."""
+
+        def live() -> int:
+            with self._session.books() as record:
+                return sum(record.live.values())
+
+        before = live()
+        for index, part in enumerate(re.split(r"(?m)^%gpumem (.*)", code)):
+            if index % 2:
+                self._run_command(part)
+                continue
+            try:
+                with own_work(RECORD):
+                    exec(part, self._shell.user_ns)
+            except Exception as error:
+                raise ValueError(f"The code raised {type(error).__name__}: {error}") from None
+        return f" That freed {format_size(freed)}." if (freed := before - live()) >= MIB else ""
+
+    def run_alone(self, planner: Planner, fix: Fix) -> Page:
+        """For a plan that edits nothing."""
+        again = " Run the cell again." * bool(planner.span.failures and not planner.key)
+        return fixes.page(Note(f"Done.{self._run(planner.before(fix))}{again}", palette.GOOD))
+
+    def run_advice(self, wanted: str) -> Page:
+        """The snippet of a finding that belongs to no cell, by its fingerprint."""
+        with self._session.holding():
+            found = findings.for_holdings(look(self._session))
+        for code in (finding.snippet for finding in found):
+            if fingerprint(code) == wanted:
+                return fixes.page(Note(f"Done.{self._run(code)}", palette.GOOD))
+        return fixes.page(Note("This advice is out of date. `%gpumem who` shows how things stand."))
+
+    def remember(self, planner: Planner, fix: Fix, cells: dict[str, tuple[str, str]]) -> Applied:
         """Note that a fix is in the notebook, and do what it wants done before the next run."""
+        span = planner.span
         assert span.source
-        self.forget(span)
+        self.forget(planner)
         message = f"Changed {' and '.join(s.file for s in fix.edits)}: {fixes.result(fix)}"
-        applied = Applied(span, fix.peak_before, fix.peak_after, fix.edits, cells, message)
-        self.record.fixed[fix.edits.get(span.source, span.source.text).strip()] = applied
+        peaks = (fix.peak_before, fix.peak_after)
+        applied = Applied(span, *peaks, fix.edits, cells, message, planner.key)
+        text = fix.edits.get(span.source, span.source.text).strip()
+        self.record.fixed[text] = applied
         helpers = (ast.parse(change.helper).body for change in fix.changes if change.helper)
         self.record.helpers |= {getattr(body[-1], "name", "") for body in helpers}
-        for name in fix.removes:
-            self._shell.user_ns.pop(name, None)
-        if span.error:
-            with self._session.holding():
-                release.release(self._session, release.chosen(("traceback",)))
+        if (freed := self._run(planner.before(fix))) and fix.remedies:
+            self.record.fixed[text] = applied = applied._replace(message=message + freed)
         return applied
 
-    def applied(self, span: Span) -> Applied | None:
-        """The fix of this span that a click has put into the editor, if one has."""
-        return next((a for a in self.record.fixed.values() if a.span is span and a.cells), None)
+    def applied(self, span: Span, key: str) -> Applied | None:
+        """The plan's fix, if a click has put it into the editor."""
+        fixed = self.record.fixed.values()
+        return next((a for a in fixed if a.span is span and a.key == key and a.cells), None)
 
-    def forget(self, span: Span) -> None:
-        self.record.fixed = {k: a for k, a in self.record.fixed.items() if a.span is not span}
+    def forget(self, planner: Planner) -> None:
+        fixed, own = self.record.fixed, (planner.span, planner.key)
+        self.record.fixed = {text: a for text, a in fixed.items() if (a.span, a.key) != own}

@@ -46,7 +46,7 @@ class Commands:
 
     def __init__(self, cells: Cells) -> None:
         self.cells, self.session = cells, cells.session
-        self._fixes = Fixes(cells)
+        self._fixes = Fixes(cells, self.answer)
         self._clicks = Clicks(self._fixes)
 
     def answer(self, line: str) -> Page | None:
@@ -79,6 +79,9 @@ class Commands:
             if message["command"].startswith("fix"):
                 with own_work():
                     page = self._clicks.answer(message, send)
+            elif message["command"].startswith("once"):
+                with own_work():
+                    page = self._fixes.run_advice(message["command"].split()[1])
             else:
                 page = self.answer(message["command"]) or say("Done.")
         except (UsageError, ValueError) as error:
@@ -126,7 +129,7 @@ class Commands:
         return holdings.diff(difference)
 
     def fix(self, arguments: argparse.Namespace) -> Page:
-        return self._fixes.listing(self._span(arguments.cell), self._span(None))
+        return self._fixes.listing(self._span(arguments.cell), arguments.kind, self._span(None))
 
     def apply(self, arguments: argparse.Namespace) -> Page:
         return self._fixes.insert(arguments.number, self._span(None))

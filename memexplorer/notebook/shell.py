@@ -14,6 +14,8 @@ _UNDERSCORES = ("_", "__", "___")
 
 
 class IPythonShell(Shell):
+    has_magics = True
+
     def __init__(self, shell: Any, is_busy: Callable[[], bool]) -> None:
         self._shell, self._is_busy = shell, is_busy
         self.on_click: Callable[[Any, dict[str, Any]], None] = lambda *_: None
@@ -89,14 +91,21 @@ class IPythonShell(Shell):
     @contextmanager
     def progress(self) -> Iterator[Callable[[str], None]]:
         if not hasattr(self._shell, "kernel"):
-            with super().progress() as say:
-                yield say
+            with super().progress() as plainly:
+                yield plainly
             return
-        handle: Any = display({"text/plain": ""}, raw=True, display_id=True)  # type: ignore[no-untyped-call]
+        handles: list[Any] = []  # none until there is something to say
+
+        def say(text: str) -> None:
+            if handles:
+                handles[0].update({"text/plain": text}, raw=True)
+            elif text:
+                handles.append(display({"text/plain": text}, raw=True, display_id=True))  # type: ignore[no-untyped-call]
+
         try:
-            yield lambda text: handle.update({"text/plain": text}, raw=True)
+            yield say
         finally:
-            handle.update({"text/plain": ""}, raw=True)
+            say("")
 
     def offer_buttons(self) -> str | None:
         if self.bridge is None and hasattr(self._shell, "kernel"):

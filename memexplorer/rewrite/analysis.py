@@ -4,20 +4,22 @@ import dataclasses
 from collections import deque
 from collections.abc import Iterable
 from contextlib import suppress
+from typing import Any
 
 from ..core import events as ev
 from ..core import queries
-from ..core.operands import Source
+from ..core.operands import Source, Variables
 from ..core.record import Record
 from ..core.recorder import own_work
 from ..core.sizes import MIB
 from ..core.spans import Span
+from ..core.stacks import Frame
 from ..diagnose.holders import collector_off
-from ..diagnose.out_of_memory import PostMortem
 from ..sources import session as sessions
 from .build.evidence import Evidence
 from .build.flow import MOST_WORK as MOST_FOR_A_GRAPH
 from .build.flow import build
+from .callers import problems
 from .emit import Change
 from .fix import Fix, Outcome, Progress, Step, step_of
 from .graph import Graph
@@ -82,9 +84,10 @@ class Analysis:
         self.forget()
 
     def forget(self) -> None:
-        self.post_mortem: PostMortem | None = None
+        self.rescue: Any = None  # the planner for a failure
+        self.is_sized, self._lasting = False, 0
         self._start: Profile | None = None
-        self._evidence = Evidence()
+        self.evidence = Evidence()
         self._notebook: Notebook | None = None
         self._fixes: dict[tuple[Options, bool], Fix] = {}
         self._profiles: dict[object, Profile | None] = {}  # of edited texts, while a search goes on
@@ -98,16 +101,16 @@ class Analysis:
             return self._start
         if entry is None or not self.span.is_worth_reading:
             return Profile(Graph())
-        self._evidence = evidence = Evidence()
+        self.evidence = evidence = Evidence()
         with sessions.reading(self.record):
             evidence.read(self.record, self.span, self.space)
         for _ in range(3):
-            known = (len(evidence.resolved), len(evidence.costs), len(evidence.shares))
+            known = evidence.extent
             graph = build(entry, evidence, {}, most_work)
             if not graph.is_whole and most_work < MOST_FOR_A_GRAPH:
                 return Profile(Graph(is_whole=False))
             evidence.learn_costs(graph)
-            if known == (len(evidence.resolved), len(evidence.costs), len(evidence.shares)):
+            if known == evidence.extent:
                 break
         evidence.learn_workspaces(graph)
         if not self.span.error:
@@ -116,6 +119,46 @@ class Analysis:
         evidence.is_learning = False
         self._start = Profile(graph)
         return self._start
+
+    def sized(self, lasting: int) -> None:
+        """Take in the workspaces measured for calls that have not run, and what they will leave."""
+        self.is_sized, self._lasting, self._fixes = True, lasting, {}
+        self._profiles.clear()
+        if self._start:
+            for node in self._start.graph.nodes:
+                if node.work and node.op != "opaque":
+                    self.evidence.correct(node)
+            self._start = Profile(self._start.graph)
+
+    def supposing(self, edits: dict[Source, str], variables: Variables) -> Profile | None:
+        """The model with other texts and top-level variables; None if that code may fail."""
+        entry, start = self.span.entry, self.profile()
+        if entry is None or not start.graph.nodes:
+            return None
+        # The user's functions refer to this very table.
+        real = {name: entry.globals[name] for name in variables}
+        entry.globals.update(variables)
+        try:
+            graph = build(entry, self.evidence, edits)
+        finally:
+            entry.globals.update(real)
+        is_sound = (
+            graph.is_whole and graph.turns and len(problems(graph)) <= len(problems(start.graph))
+        )
+        return Profile(graph) if is_sound else None
+
+    def peaks_with(self, edits: dict[Source, str]) -> tuple[int, int] | None:
+        """The peak before and after some edits, if the model can tell."""
+        if (profile := self.supposing(edits, {})) is None:
+            return None
+        before, missing = self.peaks(self.profile())
+        return None if missing * 2 > before else (before, profile.peak + missing)
+
+    def maker_of(self, serial: int) -> Frame | None:
+        """The user's line that made a block."""
+        with sessions.reading(self.record):
+            stacks = self.record.blocks.find([serial])["stack"].tolist() if serial > 0 else []
+        return next((f for s in stacks if (f := self.record.stacks[s].owner).user), None)
 
     @property
     def notebook(self) -> Notebook:
@@ -134,18 +177,22 @@ class Analysis:
             )
         return self._notebook
 
-    def _peaks(self, start: Profile) -> tuple[int, int]:
+    def peaks(self, start: Profile) -> tuple[int, int]:
         """The peak of a first run, and the part of it that the model lacks."""
         recorded = self.span.tally(self.space).peak
         if self.span.error:  # the recording ends where the code failed
-            return max(start.peak, recorded), max(recorded - start.peak, 0)
+            for failure in self.span.failures:
+                start_bytes = self.span.tally(self.space).start
+                recorded = max(recorded, failure.level.live - start_bytes + failure.size)
+            missing = max(recorded - start.peak, 0) + self._lasting
+            return start.peak + missing, missing
         missing = recorded - start.recorded_peak
         return recorded + start.peak - start.recorded_peak, missing * (missing > recorded / 100)
 
     def search(self, options: Options, most_work: int = MOST_WORK) -> Fix:
         """A fix that has not been checked. With too little work allowed, it is not finished."""
         start = self.profile(min(most_work // 2, MOST_FOR_A_GRAPH))
-        before, missing = self._peaks(start)
+        before, missing = self.peaks(start)
         entry, state = self.span.entry, State(start)
         if entry is None or not start.graph.nodes:
             why, is_finished = [_UNSEEN] * (entry is None), start.graph.is_whole
@@ -161,7 +208,7 @@ class Analysis:
         budget = options.budget and max(options.budget - missing, 0)
         search = Search(
             entry,
-            self._evidence,
+            self.evidence,
             notebook,
             start,
             dataclasses.replace(options, budget=budget),

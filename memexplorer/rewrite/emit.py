@@ -9,6 +9,7 @@ import tokenize
 from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass, field
 
+from ..core.operands import Source
 from .assertion import guarding, is_guard
 from .graph import Turn
 from .liveness import writes
@@ -30,6 +31,10 @@ class Change:
     guards: list[str] = field(default_factory=list)  # what must hold for it to be right
     helper: str = ""  # a definition for the top level
     extra: list[Lines] = field(default_factory=list)
+    others: dict[Source, str] = field(
+        default_factory=dict
+    )  # new texts of cells that read its result
+    afterwards: tuple[str, str] | None = None  # what those compute from it, before and after
     removes: set[str] = field(default_factory=set)  # top-level names that it leaves undefined
     price: str = ""  # a sentence, if it is a choice
     overwrites: str = ""  # the input that it writes into, as its price says
@@ -232,3 +237,13 @@ def _definition(text: Text, first: ast.stmt, helper: str) -> Lines:
 def _belongs_to_the_next(statement: ast.stmt, following: ast.stmt) -> bool:
     starts_a_total = isinstance(following, ast.For) and ast.unparse(statement).endswith(" = 0")
     return is_guard(statement) or starts_a_total or statement.end_lineno == following.lineno
+
+
+def above(text: Text, statement: ast.stmt, code: str) -> Edit:
+    start = text.start(statement) - len(text.indent(statement))
+    return Edit(start, start, indented(code, text.indent(statement)) + "\n")
+
+
+def below(text: Text, statement: ast.stmt, code: str) -> Edit:
+    end = text.end(statement) + len(text.comment(statement))
+    return Edit(end, end, "\n" + indented(code, text.indent(statement)))

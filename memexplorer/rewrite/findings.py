@@ -1,58 +1,45 @@
-"""A span's findings, with those that rest on its graph."""
+"""A span's findings, with those that rest on its graph, and each with its cure."""
 
-import ast
+import dataclasses
 from collections.abc import Iterator
-from itertools import islice
 
-import numpy as np
-
+from ..core import events as ev
 from ..core.faults import shielded
 from ..core.operands import Source
 from ..core.record import Record
 from ..core.sizes import MIB, counted, format_size
 from ..core.spans import Finding, Span
-from ..diagnose import findings, out_of_memory
+from ..diagnose import findings
 from ..diagnose.holders import collector_off
-from ..diagnose.out_of_memory import PostMortem, Remedy
+from ..sources import session as sessions
 from .analysis import Analysis, analysis_of
+from .cures import cure, precision, verdict
+from .cures.planner import CARD_WORK
+from .cures.rescue import Rescue
 from .emit import piece
 from .fix import Fix
-from .graph import NEVER, Array
-from .ops.table import ELEMENTWISE
-from .passes.site import operands
+from .graph import NEVER, OLDER
 from .search import Options
 
-CARD_WORK, _FAILURE_WORK = 3000, 80_000  # in expressions; a card's take about 50 ms
-
-
-def options_for(analysis: Analysis) -> Options:
-    """After running out of memory, a fix must fit, even if that takes time."""
-    case = analysis.post_mortem
-    if (
-        case is None
-        or case.was_swallowed
-        or analysis.search(Options(), _FAILURE_WORK).peak_after <= 0.8 * case.room
-    ):
-        return Options()
-    return Options(budget=max(int(0.9 * case.room), 0))
+# Each of these explains a high peak better than those after it.
+_CAUSES = ("threads", "never_reused", "leak", "held_by_view", "whole_file", "widening", "workspace")
 
 
 def offered(analysis: Analysis) -> Fix | None:
-    """The fix for a card, if it would make a real difference. It may not be finished."""
-    if not analysis.is_large:
+    """The rewrite for a card, if it would make a real difference. It may not be finished."""
+    if not analysis.is_large or analysis.span.failures:
         return None
-    case = analysis.post_mortem
     with collector_off():
-        fix = analysis.best(options_for(analysis), _FAILURE_WORK if case else CARD_WORK)
-    if case and not case.was_swallowed:
-        return fix if fix.changes and fix.peak_after <= case.room else None
+        fix = analysis.best(Options(), CARD_WORK)
     kept = max(analysis.span.tally(analysis.space).net.total(), 0)
     saving = (
         fix.saving
         if fix.is_finished
         else fix.peak_before - (fix.floor if fix.start.profile.graph.nodes else kept)
     )
-    return fix if saving >= max(4 * MIB, fix.peak_before // 5) else None
+    least = max(4 * MIB, fix.peak_before // 5)
+    has_choice = any(c.kind == "swap" and not c.overwrites for c in fix.priced.values())
+    return fix if saving >= least or (has_choice and fix.peak_before >= 4 * least) else None
 
 
 def for_span(record: Record, span: Span) -> list[Finding]:
@@ -60,33 +47,55 @@ def for_span(record: Record, span: Span) -> list[Finding]:
     if span.findings is not None:
         return span.findings
     found, case = findings.for_span(record, span)
-    analysis, fix = analysis_of(record, span), None
-    analysis.post_mortem = case
+    analysis = analysis_of(record, span)
     with shielded("looking for rewrites"):
-        fix = offered(analysis)
-        found += islice(_widenings(analysis), 1)
+        found += _widening(analysis)
+        found = _quiet(found, span)
+        if fix := offered(analysis):
+            found = _with_temporaries(found, fix, span)
     with shielded("looking for a cure"):
-        cure: set[str] = set()
-        if case:
-            failure = case.finding(next(_remedies(analysis, case, fix)))
-            cure = set(failure.command.split())
-            found = [f for f in found if not (f.command and set(f.command.split()) <= cure)]
-            found.append(failure)
-        if fix and "fix" not in cure:
-            found.append(_temporaries(fix, span))
-    span.findings = None if span.end is None else findings.ranked(found)
-    return findings.ranked(found)
+        found = findings.ranked(_once_each(found))
+        found = [cure.with_command(record, span, f, cure.key_of(f, found)) for f in found]
+        if case and (session := sessions.writing(record)):
+            analysis.rescue = rescue = Rescue(analysis, case)
+            with session.shell.progress() as say:
+                found = verdict.with_failure(rescue, found, say)
+    span.findings = None if span.end is None else found
+    return found
 
 
-def _remedies(analysis: Analysis, case: PostMortem, fix: Fix | None) -> Iterator[Remedy]:
-    span = case.span
-    yield from out_of_memory.releases(case)
-    if fix and fix.changes and span.is_cell:
-        yield Remedy(
-            f"Rewritten, the cell needs only about {format_size(fix.peak_after)}.",
-            f"fix {span.cell}",
-        )
-    yield from out_of_memory.sacrifices(case, analysis.profile(_FAILURE_WORK).peak)
+def _quiet(found: list[Finding], span: Span) -> list[Finding]:
+    """Without advice on bytes that are trifling beside the peak."""
+    peak = max((t.peak for space, t in span.tallies.items() if space != ev.PINNED), default=0)
+    others = ("allocator_changed", "limit_ignored")
+    return [f for f in found if f.seconds or f.kind in others or f.bytes * 20 > peak]
+
+
+def _once_each(found: list[Finding]) -> list[Finding]:
+    """Where a line has several causes, each counts only the bytes that no better cause has."""
+    order = {kind: rank for rank, kind in enumerate(_CAUSES)}
+    result = [finding for finding in found if finding.kind not in order]
+    causes: list[Finding] = []
+    for finding in sorted((f for f in found if f.kind in order), key=lambda f: order[f.kind]):
+        place = (finding.cell, finding.line)
+        same = (f for f in causes if (f.cell, f.line) == place or f.kind == "threads")
+        rest = finding.bytes - sum(other.bytes for other in same if other.kind != finding.kind)
+        if rest * 2 > finding.bytes:
+            causes.append(dataclasses.replace(finding, bytes=rest))
+    return result + causes
+
+
+def _with_temporaries(found: list[Finding], fix: Fix, span: Span) -> list[Finding]:
+    """A library call's workspace is the cause of its line's peak, and so gets the button."""
+    finding = _temporaries(fix, span)
+    for index, other in enumerate(found):
+        if other.kind == "workspace" and other.bytes * 2 >= finding.bytes:
+            found[index] = dataclasses.replace(other, command=finding.command)
+            return found
+    explained = sum(other.bytes for other in found if other.kind in _CAUSES)
+    is_whole = {"never_reused", "threads"} & {other.kind for other in found}
+    rest = dataclasses.replace(finding, bytes=finding.bytes - explained)
+    return [*found, rest] if not is_whole and (rest.bytes > 0 or not explained) else found
 
 
 def _of(source: Source, span: Span) -> str:
@@ -95,43 +104,34 @@ def _of(source: Source, span: Span) -> str:
     return "" if is_own else f" of {source.file.rpartition('/')[2]}"
 
 
-def _widenings(analysis: Analysis) -> Iterator[Finding]:
-    """Steps at which a single-precision array meets a double-precision operand."""
-    for node in analysis.profile(CARD_WORK // 2).graph.nodes if analysis.is_large else ():
-        if node.op not in ELEMENTWISE or not node.allocated or not isinstance(node.tree, ast.expr):
-            continue
-        trees, result = operands(node.turn, node.tree), node.outputs[0]
-        values = [node.turn.values.get(tree) for tree in trees]
-        dtypes = [getattr(getattr(value, "value", value), "dtype", None) for value in values]
-        bits = [np.finfo(d).bits if d is not None and d.kind in "fc" else 0 for d in dtypes]
-        narrow = next(
-            (
-                i
-                for i, x in enumerate(values)
-                if type(x) is Array and 0 < bits[i] < max(bits) and x.size * 64 >= result.size
-            ),
-            None,
+def _widening(analysis: Analysis) -> Iterator[Finding]:
+    """The first place where single precision is lost, and where the wide operand comes from."""
+    profile, span = analysis.profile(CARD_WORK // 2) if analysis.is_large else None, analysis.span
+    found = (w for w in precision.widenings(profile.graph) if w.cost >= 2 * MIB) if profile else ()
+    if first := next(iter(found), None):
+        turn, (narrow, wide) = first.node.turn, first.dtypes
+        cell, line = turn.text.source.cell, first.wide.lineno
+        small, large = (piece(turn.text, tree) for tree in (first.narrow, first.wide))
+        message = (
+            f"On line {line}{_of(turn.text.source, span)}, `{large}` is {wide} and widens "
+            f"`{small}` from {narrow}: {format_size(first.cost)} more, here and in every result "
+            "made from it."
         )
-        if narrow is None:
-            continue
-        cost, widest = (
-            result.nbytes - result.nbytes * bits[narrow] // max(bits),
-            bits.index(max(bits)),
-        )
-        small, wide = (piece(node.turn.text, trees[i]) for i in (narrow, widest))
-        if cost >= 2 * MIB and ".astype(" not in wide:
-            line, source = node.tree.lineno, node.turn.text.source
-            message = (
-                f"On line {line}{_of(source, analysis.span)}, `{wide}` is {dtypes[widest]} and "
-                f"widens `{small}` from {dtypes[narrow]}: {format_size(cost)} more, here and in "
-                f'every result made from it. Convert it with `.astype("{dtypes[narrow]}")`.'
-            )
-            yield Finding("widening", cost, source.cell, line, message)
+        x = precision.source_of(turn, first.wide)
+        if x and x.node and x.buffer.born != OLDER and x.node.turn.statement is not turn.statement:
+            source = x.node.turn.text.source
+            cell, line = source.cell, x.node.turn.statement.lineno
+            message += f" It has been {wide} since line {line}{_of(source, span)}."
+        elif x and (frame := analysis.maker_of(x.buffer.serial)):
+            cell, line = frame.cell, frame.line
+            message += f" It has been {wide} since {frame.where(span.cell)}, `{frame.expression}`."
+        cost = first.cost if span.error else min(first.cost, span.tally(analysis.space).peak)
+        yield Finding("widening", cost, cell, line, message)
 
 
 def _temporaries(fix: Fix, span: Span) -> Finding:
     profile, command = fix.start.profile, f"fix {span.cell or ''}".strip() * span.is_cell
-    saving = fix.saving if fix.is_finished else fix.peak_before - fix.floor
+    saving = fix.saving * fix.is_finished or fix.peak_before - fix.floor
     if not profile.summits:
         message = "Most of the peak is gone by the end, so the code may be able to do with less."
         return Finding("temporaries", saving, span.cell, None, message, command)
@@ -146,7 +146,7 @@ def _temporaries(fix: Fix, span: Span) -> Finding:
     ]
     sizes = [b.size for b in made if b.size * 8 >= max(other.size for other in made)]
     where = f"line {line}{_of(source, span)}"
-    if sizes and sum(b.size for b in earlier) <= sum(sizes):
+    if sizes and max(sum(b.size for b in earlier), saving / 4) <= sum(sizes):
         each = (
             format_size(max(sizes))
             if min(sizes) > 0.99 * max(sizes)

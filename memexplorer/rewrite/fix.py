@@ -2,13 +2,15 @@
 
 import difflib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass, field
 
 from ..core.operands import Source
 from ..core.stacks import split_lines
 from ..sources.session import Session
 from .emit import Change
+from .graph import Graph
+from .memory import Profile
 from .notebook import Notebook
 from .search import Options, State
 from .verify.check import Measured, UncheckedError, check
@@ -33,6 +35,21 @@ class Step:
 
 
 @dataclass(frozen=True)
+class Remedy:
+    """A step that no search finds: something to run once before the rerun, or a small edit."""
+
+    step: Step
+    deletes: tuple[str, ...] = ()
+    is_loss: bool = False  # the rerun does not make again what it deletes
+    is_remade: bool = False  # another cell makes that again, before the rerun
+    releases: tuple[str, ...] = ()  # words for `%gpumem free`
+    code: str = ""
+    edits: dict[Source, str] = field(default_factory=dict)
+    resized: dict[int, int] = field(default_factory=dict)  # blocks that it replaces, by serial
+    returning: tuple[int, ...] = ()  # blocks that it frees, and that the rerun makes again
+
+
+@dataclass(frozen=True)
 class Outcome:
     ok: bool
     reason: str
@@ -43,6 +60,9 @@ class Outcome:
     slow: tuple[Change, ...] = ()  # where it is too slow: each change that costs time
     culprit: Change | None = None  # the change that failed, or that cost most time
     is_wrong: bool = False  # it gave other results, as against none
+
+
+HARMLESS, PRICED = Outcome(True, "no result changes"), Outcome(True, "at its price")
 
 
 @dataclass(eq=False)
@@ -58,6 +78,31 @@ class Fix:
     is_finished: bool = True
     outcome: Outcome | None = None
     measured: list[Measured] = field(default_factory=list)
+    remedies: list[Remedy] = field(default_factory=list)
+    promised: int | None = None  # the peak after the remedies' edits
+    room: int | None = None  # after a failure: the bytes that the rerun may take,
+    short: int = 0  # the bytes that it lacks at best,
+    unsized: str = ""  # and the code whose needs are unknown
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.changes or self.remedies)
+
+    @property
+    def losses(self) -> list[str]:
+        """The variables that it deletes for good."""
+        return [name for remedy in self.remedies if remedy.is_loss for name in remedy.deletes]
+
+    def before(self, namespace: Container[str]) -> str:
+        """The code to run once, given the variables that there are now."""
+        names = (*(name for remedy in self.remedies for name in remedy.deletes), *self.removes)
+        words = dict.fromkeys(word for remedy in self.remedies for word in remedy.releases)
+        stale = [name for name in dict.fromkeys(names) if name in namespace]
+        lines = [
+            f"del {', '.join(stale)}" * bool(stale),
+            f"%gpumem free {' '.join(words)}" * bool(words),
+        ]
+        return "\n".join(filter(None, [*lines, *(remedy.code for remedy in self.remedies)]))
 
     @functools.cached_property
     def changes(self) -> list[Change]:
@@ -65,6 +110,8 @@ class Fix:
 
     @property
     def peak_after(self) -> int:
+        if self.promised is not None:
+            return self.promised
         return (
             min(self.state.peak + self.unexplained, self.peak_before)
             if self.changes
@@ -84,12 +131,14 @@ class Fix:
 
     @property
     def prices(self) -> list[str]:
-        return list(dict.fromkeys(change.price for change in self.changes if change.price))
+        prices = [c.price for c in self.changes] + [remedy.step.price for remedy in self.remedies]
+        return list(dict.fromkeys(filter(None, prices)))
 
     @functools.cached_property
     def edits(self) -> dict[Source, str]:
         """Each text's new version, with the line ends that it had; the cells in their order."""
-        found = sorted(self.state.edits.items(), key=lambda pair: pair[0].cell or 0)
+        small = [pair for remedy in self.remedies for pair in remedy.edits.items()]
+        found = sorted([*small, *self.state.edits.items()], key=lambda pair: pair[0].cell or 0)
         return {s: new.replace("\n", "\r\n") if "\r\n" in s.text else new for s, new in found}
 
     @functools.cached_property
@@ -127,7 +176,7 @@ class Fix:
                 ]
                 found += map(step_of, waiting, shares)
                 waiting, height = [], state.peak
-        return found
+        return [*(remedy.step for remedy in self.remedies), *found]
 
     def verify(self, session: Session, say: Progress, known: dict[object, Measured]) -> Outcome:
         """Check each change against the code before it. `known` keeps results for other fixes."""
@@ -166,7 +215,15 @@ class Fix:
         estimated = bool(self.unexplained) or not path or any(m.share < 1 for m in self.measured)
         culprit = max(costs, key=costs.__getitem__) if is_slow else None
         slow = tuple(change for change, cost in costs.items() if is_slow and cost > _COSTLY)
-        return Outcome(True, "the results agree", ratio, worst, estimated, ulps, slow, culprit)
+        is_priced = any(change.price and change.kind == "swap" for change in self.changes)
+        reason = PRICED.reason if is_priced else "the results agree"
+        return Outcome(True, reason, ratio, worst, estimated, ulps, slow, culprit)
+
+
+def unchanged(peak: int, remedies: list[Remedy], prices: frozenset[str] = frozenset()) -> Fix:
+    """A fix in which nothing is rewritten."""
+    state = State(Profile(Graph()))
+    return Fix(state, state, Options(prices=prices), None, peak, 0, [], remedies=remedies)
 
 
 def _time_ratio(state: State, found: Measured) -> float:
@@ -198,5 +255,5 @@ def step_of(change: Change, saved: int) -> Step:
     ).get_opcodes()
     tag, old, _, new, _ = next(block for block in blocks if block[3] < line <= block[4])
     line = old + (line - new if tag == "equal" else 1)
-    kind = "reuse" if change.kind in ("release", "inline") else change.kind
+    kind = "reuse" if change.kind in ("release", "inline", "pins") else change.kind
     return Step(kind, source.cell, line, change.message, max(saved, 0), change.price)

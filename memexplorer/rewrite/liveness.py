@@ -94,8 +94,8 @@ def _updates(statement: ast.stmt) -> set[str]:
     for node in walk(statement):
         if isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store):
             found |= reads(base_of(node))
-        elif isinstance(node, ast.keyword) and node.arg == "out":
-            found |= reads(node.value)
+        elif getattr(node, "arg", "") == "out" or getattr(node, "attr", "") == "append":
+            found |= reads(getattr(node, "value", node))
     return found if not isinstance(statement, ast.Delete) else set()
 
 
@@ -182,6 +182,11 @@ class _Block:
 
     def takes(self) -> set[str]:
         return {name for name in self._reads if self.fate(name)[0]}
+
+
+def taken_by(statements: list[ast.stmt]) -> set[str]:
+    """The names that some statements may read before they assign them."""
+    return _Block(statements).takes()
 
 
 def _reflects(tree: ast.AST) -> set[str] | None:

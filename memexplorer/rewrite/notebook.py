@@ -9,9 +9,11 @@ from typing import Any
 
 from ..core.operands import Entry, Source, parse
 from ..core.record import Record
+from ..core.spans import Span
 from ..sources.variables import names_in
 from .callers import Callers
-from .graph import NEVER, OLDER, SHOWN, Graph
+from .emit import BlockedError
+from .graph import NEVER, OLDER, SHOWN, Array, Graph
 from .liveness import Liveness, Readers, deferred_reads, mentions, writes
 from .memory import Profile
 from .text import FUNCTIONS, Text
@@ -75,6 +77,27 @@ class Notebook:
     def readers(self, source: Source) -> Readers:
         return Readers(self._others(source), self._read_by_files)
 
+    def sources_that_read(self, name: str, own: Source) -> list[Source]:
+        """The other cells that read a name. It raises if one has not run, and so has no number."""
+        ran = {body_of(s.source.text): s.source for s in self._record.spans if s.source}
+        readers = [cell for cell in self._others(own) if Readers([cell]).cell_that_reads(name)]
+        found = [ran.get(body_of(cell)) for cell in readers]
+        if not all(source and name in mentions(parse(source.text)) for source in found):
+            raise BlockedError(
+                f"a cell that has not run, or that looks names up, may read `{name}`"
+            )
+        return list(dict.fromkeys(filter(None, found)))
+
+    def is_read_only_before(self, name: str, span: Span) -> bool:
+        """Whether every cell that reads a name last ran before this one first did."""
+        assert span.entry
+        own = body_of(span.entry.source.text)
+        runs = [body_of(s.source.text) for s in self._record.spans if s.source and s.is_cell]
+        first = runs.index(own) if own in runs else len(runs)
+        earlier = set(runs[:first]) - set(runs[first:])
+        rest = [cell for cell in self._others(span.entry.source) if body_of(cell) not in earlier]
+        return Readers(rest).cell_that_reads(name) is None
+
     @functools.cached_property
     def taken(self) -> set[str]:
         """The names that a new top-level name must not be."""
@@ -87,7 +110,7 @@ class Notebook:
         return names
 
     def floor(self, profile: Profile) -> int:
-        """The bytes that the run leaves, but for those of its named intermediates."""
+        """The bytes that the run leaves, but for named intermediates and what no view shows."""
         graph = profile.graph
         first = graph.turns[0]
         statements = [turn.statement for turn in first.block]
@@ -97,10 +120,13 @@ class Notebook:
             for name in graph.results.keys() - data - {SHOWN}
             if not liveness.is_needed(name, statements)
         }
-        holders = (
-            (buffer, {hold.name for hold in buffer.holds if hold.end == NEVER})
-            for buffer in graph.buffers
-            if buffer.born != OLDER and buffer.escapes == NEVER
-        )
-        spared = sum(buffer.size for buffer, names in holders if names and names <= spare)
+        spared = 0
+        for buffer in (buffer for buffer in graph.buffers if buffer.born != OLDER):
+            names = {hold.name for hold in buffer.holds if hold.end == NEVER}
+            values = [graph.results.get(name) for name in names - spare]
+            is_listed = any(type(graph.results.get(name)) is list for name in names)
+            if names and (buffer.escapes == NEVER or is_listed):
+                sizes = (x.nbytes if type(x) is Array else NEVER for x in values)
+                if (shown := sum(sizes)) * 2 <= (size := buffer.size * buffer.copies):
+                    spared += size - shown
         return max(profile.kept - spared, 0)

@@ -19,13 +19,16 @@ from .emit import BlockedError, Change, code_of, indented, piece
 from .graph import Array, Node, kinds_of
 from .memory import Profile
 from .notebook import Notebook, data_names
-from .passes import algebra, fuse, inline, layout, masks, release, reuse, tile
+from .passes import algebra, fuse, inline, layout, lists, masks, pins, release, reuse, swap, tile
 from .passes.guards import against_handlers
 from .passes.site import Aim, Site
 
 Pass = Callable[[Site], Iterator[Change]]
 PASSES: dict[str, Pass] = {
     "algebra": algebra.changes,
+    "swap": swap.changes,
+    "lists": lists.changes,
+    "pins": pins.changes,
     "masks": masks.changes,
     "fuse": fuse.changes,
     "release": release.changes,
@@ -36,7 +39,7 @@ PASSES: dict[str, Pass] = {
     "tile": tile.changes,
 }
 # Small edits first, with a loop only where they end; or a loop first, which may be all it takes.
-_SMALL = ("layout", "join", "algebra", "masks", "fuse", "release", "reuse")
+_SMALL = ("layout", "join", "algebra", "swap", "lists", "pins", "masks", "fuse", "release", "reuse")
 _SMALL_FIRST, _LOOPS_FIRST = (*_SMALL, "tile", "inline"), ("tile", *_SMALL, "inline")
 # A kernel makes a new array, where steps in place may need none.
 _REUSE_FIRST = ("reuse", *(kind for kind in _SMALL_FIRST if kind != "reuse"))
@@ -138,13 +141,16 @@ class Search:
             with self._spending(0.5):
                 self._descend(self.start, _LOOPS_FIRST, found)
         state = self._best(found)
-        has_kernels = any(change.kind == "fuse" for change in state.changes)
-        if has_kernels and not self._is_enough(state) and self._work > 0.75 * MOST_WORK:
+        has_kernels = any(change.kind == "fuse" for each in found for change in each.changes)
+        if has_kernels and not self._is_enough(state):
             with self._spending(0.2):
-                self._descend(self.start, _REUSE_FIRST, found)
+                if self._work > 0.75 * MOST_WORK or not state.changes:
+                    self._descend(self.start, _REUSE_FIRST, found)
         found = [self._best(found)]
         with self._spending(1):
             self._prune(found)
+            for node in found[-1].profile.summits[:1]:  # even at the floor there may be a choice
+                next(self._tried(found[-1], self._site(found[-1], node), "swap"), None)
         return found[-1]
 
     @contextmanager
@@ -170,7 +176,11 @@ class Search:
             if site := self._site_at(state, place):
                 tried = (other for kind in PASSES for other in self._tried(state, site, kind))
                 least = _mass(state) - self._step
-                lower = (s for s in tried if s.peak <= state.peak and _mass(s) < least)
+                lower = (
+                    s
+                    for s in tried
+                    if (s.peak <= state.peak and _mass(s) < least) or _spares_the_pool(s)
+                )
                 found.append(state := next(lower, state))
 
     def _best(self, states: list[State]) -> State:
@@ -193,8 +203,10 @@ class Search:
     def _is_enough(self, state: State) -> bool:
         if self.options.budget is not None:
             return state.peak <= self.options.budget
+        if self.options.prices - {TIME, *(change.price for change in state.changes)}:
+            return False
         # What the tiles of a loop take is not worth further edits inside it.
-        margin = self._step * (4 if any(change.tile for change in state.changes) else 1)
+        margin = self._step * (4 if any(c.tile or c.kind == "lists" for c in state.changes) else 1)
         return state.peak - min(state.profile.kept, self._floor) <= margin
 
     def _descend(self, state: State, order: tuple[str, ...], found: list[State]) -> State:
@@ -304,14 +316,20 @@ class Search:
             return None
         if _is_reducing(change) and any(map(_is_reducing, state.changes)):
             return None
-        if change.removes & self._data and not options.is_thorough:
+        if (
+            change.removes & self._data
+            and change.kind not in ("swap", "lists")
+            and not options.is_thorough
+        ):
             return None
         if change.price and change.price not in options.prices:
             self.priced.setdefault(change.price, change)
             return None
         try:
             against_handlers(site, change)
-            edits = state.edits | {source: change.applied()}
+            if not state.edits.keys().isdisjoint(change.others) or (change.others and options.only):
+                return None
+            edits = state.edits | change.others | {source: change.applied()}
             profile = self._profile(edits)
             if profile is None or not _keeps_results(state.profile, profile, change):
                 return None
@@ -362,6 +380,8 @@ class Search:
 
     def _again(self, state: State, model: State) -> State | None:
         wanted, site = model.change, self._site_at(state, model.place)
+        if not site and state.profile.summits:
+            site = self._site(state, state.profile.summits[0])
         if not (wanted and site):
             return None
         same = [c for c in self._proposed(wanted.kind, site) if c.key[:2] == wanted.key[:2]]
@@ -372,6 +392,12 @@ class Search:
 def _is_reducing(change: Change) -> bool:
     """Such a kernel takes seconds to compile, so a plan has one at most."""
     return change.kind == "fuse" and change.reorders
+
+
+def _spares_the_pool(state: State) -> bool:
+    """Joining pieces once, and not in each turn, is worth it even at the same peak."""
+    assert state.change and state.previous
+    return state.change.kind == "lists" and state.peak <= 1.05 * state.previous.peak
 
 
 def _keeps_results(old: Profile, new: Profile, change: Change) -> bool:

@@ -218,7 +218,7 @@ class CupyPools:
         size = sum(part.total_bytes() for part in parts)
         limit = max((part.get_limit() for part in parts), default=0)
         key = id(pool if hasattr(pool, "malloc") else inner)
-        return Allocator(key, self.describe_allocator(), size, limit or None)
+        return Allocator(key, self.describe_allocator(), size, limit or None, bool(parts))
 
     def releasable(self) -> int:
         """What `free_all_blocks` would return to the driver."""

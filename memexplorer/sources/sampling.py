@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from .session import Session
 
 _LIBRARIES = ("cublas", "cusolver", "cusparse", "curand", "cudnn", "cutensor", "nccl")
+_NEIGHBOURS = ("torch", "jax", "tensorflow", "numba.cuda", "rmm")
 
 
 def _totals(pools: dict[int, list[Any]]) -> dict[int, int]:
@@ -79,9 +80,12 @@ def sample(session: "Session", *, drained: bool = True) -> dict[int, Level]:
 
 def first_uses(session: "Session") -> int:
     """Rises with a CUDA library's first import, or a new FFT plan."""
-    if not session.record.devices:
-        return 0
     count = sum(f"cupy_backends.cuda.libs.{name}" in sys.modules for name in _LIBRARIES)
+    count += len(session.record.devices) + sum(name in sys.modules for name in _NEIGHBOURS)
+    # JAX takes most of the card when it makes its first backend, which may be long after import.
+    count += len(getattr(sys.modules.get("jax._src.xla_bridge"), "_backends", ()))
+    if not session.record.devices:
+        return count
     with suppress(Exception):  # a card in an error state answers nothing
         if session.cupy and "cupy.cuda.cufft" in sys.modules:
             count += 1 + len(list(session.cupy.cupy.fft.config.get_plan_cache()))

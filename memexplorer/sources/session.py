@@ -9,6 +9,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from types import FrameType
 from typing import Any
 
 from ..core import events as ev
@@ -300,12 +301,21 @@ class Session:
     def _on_failure(self, space: int, size: int) -> None:
         if not has_room():
             return
+        self._note_failure(space, size, sys._getframe())
+
+    def note_error(self, error: BaseException) -> None:
+        """An error that ends a span may be the only sign that a library got no memory."""
+        if self.cupy and (found := failures.outside_the_pool(error, self.cupy)):
+            self._note_failure(ev.CUDA, 0, found[1], found[0])
+
+    def _note_failure(self, space: int, size: int, frame: FrameType, status: str = "") -> None:
         with shielded("noting a failed allocation"), self.books() as record:
             if ev.is_gpu(space) and self.cupy:
                 space = self.cupy.current_space()
-            failure = failures.note(record, self.cupy, space, size, sampling.sample(self))
+            levels, errors = sampling.sample(self), self.shell.last_error()
+            failure = failures.note(record, self.cupy, (space, size, frame), levels, errors)
             for span in record.open:
-                span.failures[:] = [failure]
+                span.failures[:] = [failure._replace(status=status)]
 
     def _work(self) -> None:
         """Drain when the recorder asks. Sample while a span is open, less often as it ages."""

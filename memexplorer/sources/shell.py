@@ -9,6 +9,8 @@ _LAST = ("last_exc", "last_value", "last_traceback", "last_type")
 
 
 class Shell:
+    has_magics = False
+
     def namespace(self) -> dict[str, Any]:
         return vars(sys.modules["__main__"])
 

@@ -4,7 +4,7 @@ import functools
 import sys
 from collections.abc import Callable
 from contextlib import suppress
-from types import BuiltinMethodType, MethodType
+from types import BuiltinMethodType, FrameType, MethodType
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,11 @@ from .patches import Patches
 
 def _is_pinned(array: Any) -> bool:
     return "Pinned" in type(arrays.owner(array)).__name__
+
+
+def _is_for_display(frame: FrameType) -> bool:
+    """CuPy downloads a whole array to print a few of its numbers; no pinned buffer helps that."""
+    return frame.f_globals.get("__name__") in ("IPython.lib.pretty", "IPython.core.formatters")
 
 
 class Transfers:
@@ -66,7 +71,8 @@ class Transfers:
         def download(source: Any, *args: Any, **kwargs: Any) -> Any:
             result = get(source, *args, **kwargs)
             with suppress(Exception):
-                self._note(ev.DOWNLOAD, source, result)
+                if not _is_for_display(sys._getframe(1)):
+                    self._note(ev.DOWNLOAD, source, result)
             return result
 
         @functools.wraps(put)

@@ -13,7 +13,17 @@ from typing import Any
 import numpy as np
 
 from ..core.libraries import is_library
-from ..core.operands import WORD, Constant, Function, Library, Object, Source, Tensor, Variables
+from ..core.operands import (
+    WORD,
+    Constant,
+    Function,
+    Library,
+    Object,
+    Source,
+    Sparse,
+    Tensor,
+    Variables,
+)
 from ..core.stacks import Stacks
 from . import arrays
 
@@ -160,6 +170,8 @@ class Reader:
             )
         if module.startswith(("numpy.random", "cupy.random")) and kind.__name__ == "Generator":
             return Library(f"{module.partition('.')[0]}.random.Generator")
+        if module.startswith(("scipy.sparse._c", "cupyx.scipy.sparse._c")) and value.ndim == 2:
+            return Sparse("numpy" if module[0] == "s" else "cupy", value.shape, value.dtype)
         if kind in (FunctionType, BuiltinFunctionType) or module.startswith((*PACKAGES, "_cython")):
             return _library_name(value)
         if type(kind) is type and (own := self._class(kind)) and hasattr(value, "__dict__"):

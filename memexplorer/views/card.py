@@ -10,6 +10,8 @@ from ..core.sizes import KIB, counted, format_size
 from ..core.spans import Finding, Level, Span
 from ..diagnose import diffs
 from ..rewrite.analysis import analysis_of
+from ..rewrite.cures import cure
+from ..rewrite.cures.planner import CARD_WORK
 from ..rewrite.findings import for_span, offered
 from ..sources import session as sessions
 from . import diagnosis, fixes, palette, sketch
@@ -104,7 +106,7 @@ def _failed(record: Record, span: Span) -> Headline:
         return Headline("Out of memory")
     failure = span.failures[-1]
     title = f"Out of memory · {space_title(record, failure.space)}"
-    return Headline(title, [("asked for", format_size(failure.size))])
+    return Headline(title, [("asked for", format_size(failure.size))] * bool(failure.size))
 
 
 def _is_dwarfed(span: Span, space: int) -> bool:
@@ -116,17 +118,24 @@ def _findings(record: Record, span: Span, found: list[Finding]) -> list[Part]:
     parts: list[Part] = []
     for finding in found:
         if sessions.writing(record) is None:  # a command would act on this process, not on that one
-            parts += advice([replace(finding, command="")])
-        elif finding.command.startswith("fix") or finding.kind == "temporaries":
-            if fix := offered(analysis_of(record, span)):
-                parts.append(fixes.offer(span, finding.message, fix))
-            else:
-                parts += advice([replace(finding, command="")])
+            parts += advice([replace(finding, command="")], is_live=False)
         else:
-            parts += advice([finding])
-        if finding.kind == "out_of_memory" and (case := analysis_of(record, span).post_mortem):
-            parts += diagnosis.live_at_failure(case)
+            parts += _with_its_button(record, span, finding)
+        if finding.kind == "out_of_memory" and (rescue := analysis_of(record, span).rescue):
+            parts += diagnosis.live_at_failure(rescue.case)
     return parts
+
+
+def _with_its_button(record: Record, span: Span, finding: Finding) -> list[Part]:
+    is_rewrite = finding.command.startswith("fix") or finding.kind == "temporaries"
+    is_failure = finding.kind == "out_of_memory" and finding.command != "who"
+    planner = cure.of_finding(record, span, finding)
+    if not (planner and (is_rewrite or is_failure or finding.snippet)):
+        return advice([finding])
+    is_own = not (planner.key or span.failures)
+    if fix := offered(analysis_of(record, span)) if is_own else planner.preview(4 * CARD_WORK):
+        return [fixes.offer(planner, finding.message, fix)]
+    return advice([replace(finding, command="")])
 
 
 def failure_card(record: Record, span: Span) -> Page:
@@ -136,7 +145,7 @@ def failure_card(record: Record, span: Span) -> Page:
         if found and found[0].kind == "swallowed_oom":
             return Page(_findings(record, span, found[:1]), framed=False)
         bar = [level_bar(failure.space, failure.level)] if ev.is_gpu(failure.space) else []
-        related = [f for f in found if f.kind in ("out_of_memory", "leak", "held_by_traceback")]
+        related = [f for f in found if f.kind in ("out_of_memory", "leak", "threads")]
         return Page([_failed(record, span), *bar, *_findings(record, span, related[:3])])
 
 
@@ -185,7 +194,9 @@ def _line_table(record: Record, span: Span, lines: list[Line], tables: int) -> l
         )
         kept = names.get((line.space, frame.file, frame.line), "")
         if not (line.peak or line.kept):
-            kept = Code("", after=f"made and freed {format_size(line.allocated)}")
+            each = format_size(line.allocated / max(line.count, 1))
+            many = f"{line.count:,} arrays, of {each} on average" if line.count > 1 else each
+            kept = Code("", after=f"made and freed {many}")
         sizes = (Size(line.peak, scale), Size(line.kept, signed=True))
         rows.append([place(frame, span.cell), source, *sizes, kept])
     if len(worth) > len(shown):

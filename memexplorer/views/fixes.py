@@ -1,13 +1,15 @@
 """Fixes: their buttons, diffs and verdicts."""
 
 import math
+from collections.abc import Sequence
 
 from ..core import queries
 from ..core.record import Applied, Record
 from ..core.sizes import MIB, format_size
 from ..core.spans import Span
 from ..diagnose.hidden import listing
-from ..rewrite.fix import Fix, Outcome, Step
+from ..rewrite.cures.planner import Planner
+from ..rewrite.fix import PRICED, Fix, Outcome, Step
 from . import palette
 from .parts import Button, Fold, Live, Note, Page, Part, Snippet
 
@@ -23,13 +25,17 @@ def from_to(before: int | None, after: int | None) -> str:
 def verdict(outcome: Outcome, before: int | None, after: int | None) -> str:
     if not outcome.ok:
         return f"Refused: {outcome.reason}."
-    ratio, speed, same = outcome.time_ratio or 1, "about as fast", "identical result"
+    if outcome.time_ratio is None:  # nothing is computed in another way
+        lower = f"peak {from_to(before, after)}" * (before != after)
+        return ", ".join(filter(None, [lower, outcome.reason])) + "."
+    ratio, speed, same = outcome.time_ratio, "about as fast", "identical result"
     if ratio < 0.87:
         speed = f"{1 / ratio:.1f}× faster"
     elif ratio > 1.15:
         speed = f"{ratio:.1f}× slower"
     if outcome.ulps:
         same = f"same result but for rounding ({math.ceil(outcome.ulps):,} ulp)"
+    same = outcome.reason if outcome.reason == PRICED.reason else same
     peak = f"{format_size(before)} → {format_size(after)}"
     return f"peak {peak}{' (estimated)' * outcome.estimated}, {speed}, {same}."
 
@@ -71,7 +77,7 @@ def diffs(fix: Fix) -> list[Part]:
 
 
 def is_clickable(span: Span, fix: Fix) -> bool:
-    return span.is_cell and all(source.cell is not None for source in fix.edits)
+    return all(span.is_cell and source.cell is not None for source in fix.edits)
 
 
 def page(*parts: Part) -> Page:
@@ -84,80 +90,133 @@ def result(fix: Fix) -> str:
 
 
 def change(fix: Fix) -> Part:
-    return Fold("the change", [*diffs(fix), Note(limit(fix) + conditions(fix))])
+    closing = limit(fix) * _is_for_the_peak(fix) + conditions(fix)
+    return Fold("the change", [*diffs(fix), *[Note(closing.strip())] * bool(closing)])
 
 
-def _apply(span: Span, fix: Fix, magic: str) -> Button:
-    return Button(
-        f"Fix: {from_to(fix.peak_before, fix.peak_after)}", f"fix apply {span.start} 1", magic
-    )
+def _is_for_the_peak(fix: Fix) -> bool:
+    return bool(fix.changes) and fix.room is None
 
 
-def undo(span: Span) -> Button:
-    return Button("Undo", f"fix undo {span.start}", "-")
+def _command(verb: str, span: Span, key: str, *rest: object) -> str:
+    return " ".join(map(str, ["fix", verb, f"{span.start}:{key}", *rest]))
 
 
-def button(span: Span, fix: Fix) -> list[Part]:
+def _apply(planner: Planner, fix: Fix, magic: str, number: int = 1) -> Button:
+    """It names the variables that the user has been told will be lost."""
+    label = "Fix" if fix.edits else "Run this"
+    if fix.room is not None:
+        label = "Make it fit"
+    elif fix.saving * 50 > fix.peak_before:
+        label = f"Fix: {from_to(fix.peak_before, fix.peak_after)}"
+    return Button(label, _command("apply", planner.span, planner.key, number, *fix.losses), magic)
+
+
+def undo(span: Span, key: str) -> Button:
+    return Button("Undo", _command("undo", span, key), "-")
+
+
+def _remedies(fix: Fix, before: str) -> list[Part]:
+    """The steps that are in no diff, and their code."""
+    steps = [
+        Note(step.message + f" ({format_size(step.saved_bytes)})" * (step.saved_bytes >= MIB))
+        for step in fix.steps
+        if fix.room is not None
+    ]
+    return [*steps, *[Snippet(before)] * bool(before and fix.remedies)]
+
+
+def button(planner: Planner, fix: Fix, number: int = 1) -> list[Part]:
     """For a card: the one button, with the change beside it."""
-    magic = f"fix {span.cell or ''}".strip()
+    span = planner.span
+    magic = f"fix {span.cell or ''} {planner.key}".strip()
     if not fix.is_finished:
-        return [Button("Find a fix", f"fix find {span.start}", magic)] if span.is_cell else []
+        return [Button("Find a fix", _command("find", span, planner.key), magic)] * span.is_cell
+    if fix.is_empty:
+        return []
+    parts = _remedies(fix, planner.before(fix))
     if is_clickable(span, fix):
-        return [_apply(span, fix, magic), change(fix)]
+        magic = magic if fix.edits else "-"
+        return [*parts, _apply(planner, fix, magic, number), *[change(fix)] * bool(fix.edits)]
     details = [*diffs(fix), Note(limit(fix) + conditions(fix))]
-    return [Fold(f"A fix: {from_to(fix.peak_before, fix.peak_after)}", details, in_text=True)]
+    title = f"A fix: {from_to(fix.peak_before, fix.peak_after)}"
+    return [*parts, Fold(title, details, in_text=True)]
 
 
-def listed(span: Span, fix: Fix) -> list[Part]:
+def buttons(planner: Planner, fix: Fix) -> list[Part]:
+    """Where every step has a price, the choices take the button's place."""
+    if fix.is_finished and fix.is_empty:
+        return offered_choices(planner, planner.choices(fix), is_listed=False)
+    return button(planner, fix)
+
+
+def listed(planner: Planner, fix: Fix) -> list[Part]:
     """For `%gpumem fix`: the plan, with its button if it has passed its check."""
-    parts = summary(fix, [], None)
-    if fix.changes and fix.outcome and fix.outcome.ok and is_clickable(span, fix):
-        parts.append(
-            Note("", "", [Live(f"fix listed {span.start}", [_apply(span, fix, "apply 1")])])
-        )
+    parts = summary(fix, planner.before(fix))
+    if not fix.is_empty and fix.outcome and fix.outcome.ok and is_clickable(planner.span, fix):
+        command = _command("listed", planner.span, planner.key)
+        parts.append(Note("", "", [Live(command, [_apply(planner, fix, "apply 1")])]))
     return parts
 
 
-def offered_choices(span: Span, choices: list[Step]) -> list[Part]:
-    def buttons(number: int) -> list[Part]:
-        return [Button("Apply anyway", f"fix apply {span.start} {number}", f"apply {number}")]
+def offered_choices(planner: Planner, choices: list[Step], *, is_listed: bool = True) -> list[Part]:
+    span, key = planner.span, planner.key
 
-    return [choice(step, *buttons(n) * span.is_cell) for n, step in enumerate(choices, 2)]
+    def anyway(number: int) -> list[Part]:
+        magic = f"apply {number}" if is_listed else f"fix {span.cell or ''} {key}".strip()
+        return [Button("Apply anyway", _command("apply", span, key, number), magic)] * span.is_cell
+
+    return [choice(step, *anyway(number)) for number, step in enumerate(choices, 2)]
 
 
 def done(applied: Applied) -> Part:
     others = [source.file for source in applied.edits if source != applied.span.source]
     then = f"Run {' and '.join(others)}, and then this cell." if others else "Run it to see."
-    return Note(f"{applied.message} {then}", palette.GOOD, [undo(applied.span)])
+    return Note(f"{applied.message} {then}", palette.GOOD, [undo(applied.span, applied.key)])
 
 
-def offer(span: Span, message: str, fix: Fix) -> Part:
-    return Note(message, palette.PEAK, [Live(f"fix state {span.start}", button(span, fix))])
+def offer(planner: Planner, message: str, fix: Fix) -> Part:
+    live = Live(_command("state", planner.span, planner.key), buttons(planner, fix))
+    return Note(message, palette.PEAK, [live] * bool(live.parts))
 
 
-def summary(fix: Fix, choices: list[Step], budget: int | None) -> list[Part]:
-    if not fix.changes:
-        sentence = (
-            f"Nothing lowers the peak of {format_size(fix.peak_before)}. {limit(fix, budget)}"
-        )
-        return [Note(sentence), *map(choice, choices)]
+def summary(
+    fix: Fix, before: str = "", choices: Sequence[Step] = (), budget: int | None = None
+) -> list[Part]:
+    if fix.is_empty:
+        return [Note(nothing(fix, budget)), *map(choice, choices)]
     if fix.outcome:
         title = verdict(fix.outcome, fix.peak_before, fix.peak_after)
     else:
         title = f"peak {from_to(fix.peak_before, fix.peak_after)}, not checked yet."
-    steps = [Note(f"Line {step.line}{_of(step, fix)}: {step.message}") for step in fix.steps]
+    extras: list[Part] = [Note(_place(step, fix) + step.message) for step in fix.steps]
+    extras += [Note("To run once, first:"), Snippet(before)] * bool(before and fix.remedies)
+    closing = limit(fix, budget) * _is_for_the_peak(fix) + conditions(fix)
+    extras += [*diffs(fix), *[Note(closing.strip())] * bool(closing)]
     colour = palette.GOOD if fix.outcome and fix.outcome.ok else palette.LIVE
-    extras = [*steps, *diffs(fix), Note(limit(fix, budget) + conditions(fix))]
     return [Note(f"Fix: {title}", colour, extras), *map(choice, choices)]
 
 
-def _of(step: Step, fix: Fix) -> str:
-    return f" of In[{step.cell}]" if step.cell and len(fix.edits) > 1 else ""
+def nothing(fix: Fix, budget: int | None = None) -> str:
+    """Why a plan has no steps."""
+    if fix.short:
+        return f"Nothing makes it fit without a price: it stays {format_size(fix.short)} short."
+    if fix.room is not None:
+        return "What was in the way has gone, so it should fit now."
+    if fix.notebook is None and not fix.obstacles:
+        return "No change cures it without a price."
+    return f"Nothing lowers the peak of {format_size(fix.peak_before)}. {limit(fix, budget)}"
+
+
+def _place(step: Step, fix: Fix) -> str:
+    if any(remedy.step is step and not remedy.edits for remedy in fix.remedies):
+        return ""
+    return f"Line {step.line}{f' of In[{step.cell}]' * bool(step.cell and len(fix.edits) > 1)}: "
 
 
 def choice(step: Step, *extras: Part) -> Note:
-    sentence = f"A choice, for {format_size(step.saved_bytes)} less: {step.message}"
-    return Note(sentence, palette.LIVE, extras)
+    saving = f", for {format_size(step.saved_bytes)} less" * bool(step.saved_bytes)
+    return Note(f"A choice{saving}: {step.message}", palette.LIVE, extras)
 
 
 def since_the_fix(record: Record, span: Span, space: int | None) -> list[Part]:
@@ -165,7 +224,7 @@ def since_the_fix(record: Record, span: Span, space: int | None) -> list[Part]:
     applied = record.fixed.get(span.source.text.strip()) if span.source else None
     if applied is None or space is None or applied.span.start >= span.start:
         return []
-    buttons = [undo(applied.span)] * bool(applied.cells)
+    buttons = [undo(applied.span, applied.key)] * bool(applied.cells)
     ran = [
         s.source for s in record.spans if s.source and applied.span.start < s.start <= span.start
     ]
@@ -176,6 +235,8 @@ def since_the_fix(record: Record, span: Span, space: int | None) -> list[Part]:
                     f"The fix is not in effect yet: run {source.file} first.", palette.GREY, buttons
                 )
             ]
+    if applied.promised >= applied.before:  # it was not about the peak
+        return [Note(f"This run has the fix for {applied.span.title}.", palette.GREY, buttons)]
     now = span.tally(space).peak
     own = now if (own := queries.own_peak(record, span, space)) is None else own
     is_credited = abs(own - applied.promised) < abs(now - applied.promised) - (1 << 14)

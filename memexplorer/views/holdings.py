@@ -1,6 +1,7 @@
 """Live blocks, their holders, diffs and what a release gave back."""
 
 import functools
+import hashlib
 import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -25,7 +26,12 @@ def made_by(frame: Frame) -> Code:
     return Code(frame.expression or frame.source or frame.function)
 
 
-def advice(findings: Sequence[Finding]) -> list[Part]:
+def fingerprint(code: str) -> str:
+    """A click brings this back, so that it can only run code that we still advise."""
+    return hashlib.sha256(code.encode(errors="replace")).hexdigest()[:16]
+
+
+def advice(findings: Sequence[Finding], *, is_live: bool = True) -> list[Part]:
     parts: list[Part] = []
     for finding in findings:
         extras: list[Part] = []
@@ -33,11 +39,15 @@ def advice(findings: Sequence[Finding]) -> list[Part]:
             label = f"Free {format_size(finding.bytes)}"
             if finding.command == "who":
                 label = "Show me"
+            elif finding.command.startswith("limit"):
+                label = "Set the limit"
             elif finding.kind in ("out_of_memory", "allocator_changed"):
                 label = "Release"
             extras.append(Button(label, finding.command))
         if finding.snippet:
             extras.append(Snippet(finding.snippet))
+            if is_live and not finding.command:
+                extras.append(Button("Run this", f"once {fingerprint(finding.snippet)}", "-"))
         parts.append(Note(finding.message, palette.PEAK, extras))
     return parts
 
@@ -55,7 +65,7 @@ def _holders(group: list[Held]) -> Code:
     note = "" if row.stack == ev.OLDER_STACK else row.note
     if not (note or paths):
         note = "unnamed"
-    elif not note and row.shape is not None and 0 < row.visible * 2 <= row.size:
+    elif not note and row.is_mostly_unseen:
         note = "a view"
     return Code(", ".join(paths[:3]) + more, after=note)
 

@@ -12,6 +12,7 @@ from ..diagnose import diffs, findings
 from ..diagnose.holders import Held, Holdings
 from ..diagnose.segments import largest_request, segments
 from ..rewrite.analysis import analysis_of
+from ..rewrite.cures import cure
 from ..rewrite.findings import offered
 from ..sources.session import writing
 from . import figures, fixes, holdings
@@ -208,7 +209,10 @@ class Fixes(Panel):
         }
         found = ((span, offered(analysis_of(record, span))) for span in list(latest.values())[::-1])
         best = sorted(((s, fix) for s, fix in found if fix), key=lambda pair: -pair[1].peak_before)
-        parts = [fixes.offer(span, f"{span.title}:", fix) for span, fix in best[:10]]
+        parts = [
+            fixes.offer(cure.of_cell(analysis_of(record, span)), f"{span.title}:", fix)
+            for span, fix in best[:10]
+        ]
         self.text.value = self.board.html(parts or [Note("No cell has a rewrite worth making.")])
 
 

@@ -52,7 +52,13 @@ ARGUMENTS = {
     "take_along": ["a, i, 2"],
     "triangle": ["a", "m, 1"],
     "matrices": ["square"],
-    "matmul": ["a, m", "a, v", "v, m"],
+    "factors": ["square"],
+    "svd": ["a", "a, False", "m, compute_uv=False"],
+    "qr": ["m", "m, 'complete'", "m, mode='r'"],
+    "unique": ["a"],
+    "append": ["v, v", "a, b, axis=1"],
+    "matmul": ["a, m", "a, v", "v, m", "a, m, dtype='c16'"],
+    "dot": ["a, m", "a, v", "v, m"],
     "outer": ["v, v"],
     "tensordot": ["a, m, 1", "a, b, axes=((0, 2), (0, 2))"],
     "einsum": ["'ijk,kl->lij', a, m", "'ijk,ijk->j', a, b", "'ij,jk', turned, m"],
@@ -113,7 +119,8 @@ INDEXES = [
 ]  # fmt: skip
 PARTS = 6 if HAS_GPU else 1  # there, each row compiles a kernel or two
 # One library lacks these, or the table leaves them to the record there.
-ONLY = {"get": "cupy", "asnumpy": "cupy", "quantile": "numpy", "percentile": "numpy"}
+ONLY = {"get": "cupy", "asnumpy": "cupy"}
+ONLY |= dict.fromkeys(["nanquantile", "nanpercentile"], "numpy")
 ONLY |= {"random.Generator.choice": "numpy", "random.Generator.normal": "numpy"}
 
 
@@ -234,7 +241,7 @@ def test_each_row_says_what_the_library_does(shell, xp, dtype, part):
         try:
             models = [x for x in results_of(turn.after["r"]) if type(x) is Array]
             for model, x in zip(models, whole, strict=True):
-                if "> 0]" not in code:  # the record says how much a mask picks
+                if "> 0]" not in code and name != "unique":  # the record gives these lengths
                     check_result(model, x, names, xp)
             check_axes(node, code, names, whole)
             if name and whole:

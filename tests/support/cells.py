@@ -89,7 +89,7 @@ def _values(name, value):
     if isinstance(value, type | types.ModuleType):
         return {}
     is_data = isinstance(value, int | float | complex) or (
-        hasattr(value, "dtype") and hasattr(value, "ndim")
+        hasattr(value, "dtype") and hasattr(value, "ndim") and not hasattr(value, "nnz")
     )
     return {name: value} if is_data else {}
 

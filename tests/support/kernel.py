@@ -51,6 +51,7 @@ class Kernel:
 
     def attempt(self, code, *, on_print=None):
         request, result = self.client.execute(code, stop_on_error=False), Result()
+        shown = {}
         while True:
             message = self.client.get_iopub_msg(timeout=200)
             kind, content = message["msg_type"], message["content"]
@@ -64,6 +65,9 @@ class Kernel:
                 result.value = content["data"]["text/plain"]
             elif kind == "display_data":
                 result.displays.append(content["data"])
+                shown[content["transient"].get("display_id")] = content["data"]
+            elif kind == "update_display_data":
+                shown.get(content["transient"]["display_id"], {}).update(content["data"])
             elif kind == "error":
                 result.errors.append(content["ename"])
                 result.traceback += re.sub(r"\x1b\[[\d;]*m", "", "\n".join(content["traceback"]))

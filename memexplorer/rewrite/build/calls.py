@@ -7,13 +7,20 @@ from typing import Any
 from ...core.operands import Library, Object, Variables
 from ..graph import Array, Closure, Method, NotUnderstoodError, Plain
 from ..liveness import local_names
+from ..ops import computing
 from ..ops.effect import Call
 from ..ops.table import ROWS
 from . import python
 from .expressions import Expressions
+from .growth import growth, rows_in
 from .machine import FAILURES, buffers_in
 
 _HARMLESS = {f"builtins.{name}" for name in ("print", "str", "repr", "format", "isinstance", "len")}
+
+
+def _is_stackable(items: Any, library: str) -> bool:
+    kinds = {x.library if type(x) is Array else "" for x in items} if type(items) is list else ()
+    return kinds == {library}
 
 
 class Calls(Expressions):
@@ -94,7 +101,22 @@ class Calls(Expressions):
             library = args[0].library
         elif library not in ("numpy", "cupy"):
             raise NotUnderstoodError
+        if args and _is_stackable(args[0], library):
+            if name in ("array", "asarray") and len(args) == 1 and not named:
+                name = "stack"
+            elif library == "numpy" and name in ROWS and ROWS[name].rule is computing.reduce:
+                args[0] = self.call_row(Call("stack", library), self.turn.statement, args[:1], {})
+        if grown := growth(self.turn, tree):
+            self._grow(*grown)
         return self.call_row(Call(name, library), tree, args, named)
+
+    def _grow(self, whole: ast.expr, piece: ast.expr) -> None:
+        """An array that a loop adds to has had the pieces of the turns that we skip."""
+        loop, x, more = self.turn.parent, self.turn.values[whole], self.turn.values[piece]
+        skipped = self.weight // loop.weight - 1 if loop else 0
+        if loop and skipped > 0 and x.buffer.born >= loop.start:
+            x.shape = (x.shape[0] + skipped * rows_in(x, more), *x.shape[1:])
+            x.buffer.size += skipped * more.nbytes * bool(x.buffer.size)
 
     def _method(self, tree: ast.Call, method: Method, args: list[Any], named: Variables) -> Any:
         owner, name = method

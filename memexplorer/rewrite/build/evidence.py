@@ -15,10 +15,12 @@ from ...core.history import joined
 from ...core.operands import Object, Variables
 from ...core.record import Record
 from ...core.spans import Span
-from ..graph import Frame, Graph, Node, Turn
+from ..graph import NEVER, Frame, Graph, Node, Turn
+from ..ops.table import ELEMENTWISE
 
 _EVENTS = 3000  # so many are read from the start, and as many on each side of the peak
 _NOISE = 1 << 17  # NumPy's buffers, and a pool's rounding
+_TUNABLE = ("einsum", "linalg.svd", "linalg.qr", "fft.")  # a further argument changes the method
 
 
 @dataclass
@@ -43,7 +45,8 @@ def _spelling(tree: ast.AST) -> str:
 def kind_of(node: Node) -> Hashable:
     """Calls of one kind need workspaces in the same proportion to their operands."""
     layouts = tuple((x.dtype, x.is_contiguous, x.ndim, x.size < 2) for x in node.inputs[:3])
-    return node.op, layouts, tuple(node.axes[:3]), tuple(out.ndim for out in node.outputs)
+    ranks, options = tuple(out.ndim for out in node.outputs), len(node.settings)
+    return node.op, layouts, tuple(node.axes[:3]), ranks, options * node.op.startswith(_TUNABLE)
 
 
 class Evidence:
@@ -54,16 +57,23 @@ class Evidence:
         self.doubtful: set[Hashable] = set()
         self.costs: dict[Hashable, Cost] = {}
         self.shares: dict[Hashable, float] = {}  # of a mask that is true
+        self.distinct = 0  # the most values that `unique` found
         self.workspaces: dict[Hashable, float] = {}
         self.branches: dict[Hashable, bool] = {}
-        self.is_learning = False
+        self.is_learning = self.has_failed = False
         self._probes: dict[tuple[str, int, int], list[Variables]] = {}
         self._sites: dict[tuple[str, int, int], dict[tuple[int, int], Cost]] = {}
         self._lines: set[tuple[str, int]] = set()
 
+    @property
+    def extent(self) -> tuple[int, ...]:
+        """It changes when something is learnt that would give another graph."""
+        return len(self.resolved), len(self.costs), len(self.shares), self.distinct
+
     def read(self, record: Record, span: Span, space: int) -> None:
         self.library = "numpy" if space == ev.HOST else "cupy"
         self.first_serial, self.is_learning = span.first_serial, True
+        self.has_failed = bool(span.error)
         for probe in span.probes or ():
             place = (probe.source.file, probe.line, probe.column)
             self._probes.setdefault(place, []).append(probe.operands)
@@ -130,14 +140,20 @@ class Evidence:
 
     def learn_costs(self, graph: Graph) -> None:
         """Note what unknown calls needed, and how much of each mask was true."""
-        nodes = [n for n in graph.nodes if n.op in ("opaque", "select") and not n.turn.is_aside]
+        kinds = ("opaque", "select", "unique")
+        nodes = [n for n in graph.nodes if n.op in kinds and not n.turn.is_aside]
         counts = Counter[ast.AST]()
         for node in nodes:
             counts[node.tree] += node.weight
         for node in nodes:
             key, cost = origin(node.turn.frame, node.tree), self.cost_at(node.turn.frame, node.tree)
             if node.op == "select" and node.inputs[0].size:
-                self.shares[key] = min((cost.kept if cost else 0) / node.inputs[0].nbytes, 1)
+                has_run = not (self.has_failed and (cost is None or not cost.kept))
+                share = (cost.kept if cost else 0) / node.inputs[0].nbytes
+                self.shares[key] = min(share, 1) if has_run else 1
+            elif node.op == "unique":
+                count = max(cost.kept, ev.LARGE) // node.inputs[0].dtype.itemsize if cost else 0
+                self.distinct = max(self.distinct, count * (not self.has_failed) or NEVER)
             elif cost:
                 # Runs with no other event between them, as in a list's making, passed for one.
                 merged = counts[node.tree] if cost.runs == 1 and cost.kept else 1
@@ -155,9 +171,10 @@ class Evidence:
         for node in sorted(largest.values(), key=lambda node: node.bulk):
             if (cost := self.cost_at(node.turn.frame, node.tree)) and node.bulk:
                 extra = cost.high - node.allocated
-                if cost.runs == 1 < counts[node.tree] and extra >= node.allocated > 0:
+                if cost.runs < counts[node.tree] and extra >= (node.allocated or node.bulk):
                     # Runs with no other event between them passed for one, with their results.
                     extra = cost.high - max(cost.kept, 2 * node.allocated)
+                    extra *= node.op not in ELEMENTWISE
                 self.workspaces[kind_of(node)] = extra * (extra > _NOISE) / node.bulk
         for node in calls:
             self.correct(node)

@@ -4,11 +4,13 @@ import ast
 from collections.abc import Iterator
 from typing import Any, ClassVar
 
-from ...core.operands import Library, Object
+import numpy as np
+
+from ...core.operands import Library, Object, Sparse
 from ..graph import Array, Closure, Method, Plain, Unknown, concrete
 from ..liveness import local_names, reads
 from ..ops import indexing
-from ..ops.effect import Call
+from ..ops.effect import Call, Effect, Result, apart
 from ..ops.table import OPERATORS
 from ..text import walk
 from . import python
@@ -136,12 +138,22 @@ class Expressions(Machine):
             arrays = [x for x in operands if type(x) is Array]
             if op is ast.Not:
                 return python.operate(self, op, [self.truth(operands[0])])
+            if op is ast.MatMult and arrays and Sparse in map(type, operands):
+                return self._sparse_product(tree, *operands)
             if not arrays or op not in OPERATORS:
                 return python.operate(self, op, operands)
             library = "cupy" if any(x.library == "cupy" for x in arrays) else "numpy"
             return self.call_row(Call(OPERATORS[op][0], library), tree, operands, named)
         except FAILURES:
             return self.opaque(tree, operands)
+
+    def _sparse_product(self, tree: ast.AST, left: Any, right: Any) -> Any:
+        x = left if type(left) is Array else right
+        if left.shape[-1] != right.shape[0] or x.ndim > 2 or left.library != right.library:
+            raise ValueError("the operands do not fit")
+        shape, dtype = (*left.shape[:-1], *right.shape[1:]), np.result_type(left.dtype, right.dtype)
+        effect = Effect([(x, apart(x.ndim))], [Result(shape, dtype, apart(len(shape)))])
+        return self.add(Call("sparse product", x.library), tree, effect)
 
     def _binop(self, tree: ast.BinOp) -> Any:
         return self.operate(tree, type(tree.op), [self.value(tree.left), self.value(tree.right)])
@@ -209,6 +221,8 @@ class Expressions(Machine):
                 return python.array_property(self, base, name)
             if type(base) in (Array, list, dict):
                 return Method(base, name)
+            if type(base) is Sparse and name == "T":
+                return Sparse(base.library, base.shape[::-1], base.dtype)
             if type(base) is slice:
                 return getattr(base, name)
             if type(base) is Plain and not name.startswith("_"):

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ...core.operands import Constant, Function, Library, Object, Source, Tensor, Variables
+from ...core.operands import Constant, Function, Library, Object, Source, Sparse, Tensor, Variables
 from .. import timing
 from ..graph import (
     NEVER,
@@ -114,6 +114,8 @@ class Machine:
         if len(libraries) > 1:
             raise NotUnderstoodError
         call = call._replace(library=libraries.pop()) if libraries and not moves else call
+        if call.name == "unique":
+            named = {"distinct": self.evidence.distinct or NEVER, **named}
         effect = ROWS[call.name].rule(call, *args, **named)
         return self.add(call, tree, effect, given)
 
@@ -261,7 +263,7 @@ class Machine:
     def convert(self, value: Any, done: dict[int, Any] | None = None) -> Any:
         """An abstract value for a described one."""
         kind, done = type(value), self._converted if done is None else done
-        if kind is Library:
+        if kind in (Library, Sparse):
             return value
         if kind is Constant:
             return Plain(value.value)

@@ -12,6 +12,8 @@ import numpy as np
 
 from ...core.operands import Library
 from ..graph import OLDER, Array, Length, NotUnderstoodError, Plain, Unknown, concrete, parts
+from ..ops import indexing
+from ..ops.effect import Call
 from ..ops.table import ELEMENTWISE, ROWS
 from .machine import FAILURES, Machine
 
@@ -45,12 +47,16 @@ _ON_NUMBERS = {"int", "float", "complex", "bool", "abs", "min", "max", "round", 
 _ON_NUMBERS |= {"any", "all", "divmod", "pow"}
 _NUMPY_ON_NUMBERS = {"prod", "sum", "max", "min", "dtype", "finfo", "iinfo", *ELEMENTWISE}
 _CONSTANTS = ("pi", "e", "inf", "nan", "newaxis", "euler_gamma", "tau")
+# The number of arguments with which a draw gives one of Python's own numbers.
+_ONE_DRAW = {"random": 0, "rand": 0, "randn": 0, "uniform": 2, "normal": 2, "randint": 2}
 _LONGEST = 100_000
 
 
 def split(library: Library) -> tuple[str, str]:
     """The array library that a name belongs to, and its name in the table."""
     top, _, rest = library.path.partition(".")
+    if library.path == "scipy.linalg.qr":  # its default is not NumPy's
+        return top, rest
     if top == "cupyx":
         return "cupy", rest.removeprefix("scipy.")
     return "numpy" if top == "scipy" else top, rest
@@ -188,6 +194,10 @@ def call(machine: Machine, callee: Library, args: list[Any]) -> Any:
     if name == "random.default_rng":
         machine.opaque(machine.turn.statement)
         return Library(f"{library}.random.Generator")
+    last = name.rpartition(".")[2]
+    if library == "numpy" and name.startswith("random.") and _ONE_DRAW.get(last) == len(args):
+        machine.opaque(machine.turn.statement)
+        return Plain(1 if last == "randint" else 0.5, is_known=False) if are_plain else Unknown()
     is_host = library == "numpy" or name not in ROWS
     if are_plain and is_host and name in _NUMPY_ON_NUMBERS and args:
         try:
@@ -205,6 +215,16 @@ def number(machine: Machine, value: Any) -> Any:
         raise NotUnderstoodError
     machine.node("branch", machine.turn.statement, [value]).axes = [(None,) * value.ndim]
     return Plain(value.dtype.type(1).item(), is_known=False)
+
+
+def _items(machine: Machine, items: Any) -> list[Any]:
+    """Those of a range; or the rows of an array, for each of which the first stands."""
+    if type(items) is Plain:
+        return [Plain(i, is_steady=False) for i in concrete(items)[:_LONGEST]]
+    effect = indexing.index(items, Plain(0, is_steady=False), lambda _: 1)
+    effect.inputs = [(items, (None,) * items.ndim)]
+    row = machine.add(Call("view", items.library), machine.turn.statement, effect)
+    return [row] * min(items.shape[0], _LONGEST)
 
 
 def _builtin(machine: Machine, name: str, args: list[Any], are_plain: bool) -> Any:
@@ -227,6 +247,8 @@ def _builtin(machine: Machine, name: str, args: list[Any], are_plain: bool) -> A
         return machine.iterator(list(args[0])[::-1])
     if name == "reversed" and type(first) is Plain and type(first.value) is range:
         return machine.iterator(machine.plain(first.value[::-1], first))
+    if name == "enumerate" and len(args) == 1 and type(first) in (Plain, Array):
+        args = [_items(machine, args[0])]
     if name in ("zip", "enumerate") and all(type(x) in (tuple, list) for x in args):
         if name == "enumerate":
             args = [[machine.plain(i) for i in range(len(args[0]))], args[0]]

@@ -257,6 +257,11 @@ def join(call: Call, arrays: Any, axis: Any = 0) -> Effect:
     if type(arrays) not in (tuple, list) or is_none(axis):
         raise NotUnderstoodError
     pieces, name = list(map(array, arrays)), call.name
+    if name == "vstack" and {x.ndim for x in pieces} == {1, 2}:
+        (width,) = {x.shape[-1] for x in pieces}
+        whole = (sum(len(x.shape) == 1 or x.shape[0] for x in pieces), width)
+        result = Result(whole, np.result_type(*{x.dtype for x in pieces}), (None, 1))
+        return Effect([(x, (None, 1)[-x.ndim :]) for x in dict.fromkeys(pieces)], [result])
     (rank,) = {x.ndim for x in pieces}
     axis = {"hstack": int(rank > 1), "vstack": 0, "column_stack": 1}.get(name, axis)
     stacks = name == "stack" or (rank == 1 and name in ("vstack", "column_stack"))
@@ -270,6 +275,11 @@ def join(call: Call, arrays: Any, axis: Any = 0) -> Effect:
     return Effect(
         [(x, given) for x in dict.fromkeys(pieces)], [Result(tuple(shape), dtype, labels)]
     )
+
+
+def append(call: Call, arr: Any, values: Any, axis: Any = None) -> Effect:
+    is_flat = is_none(axis) and array(arr).ndim == 1
+    return join(call, [arr, values], 0 if is_flat else axis)
 
 
 def pad(call: Call, a: Any, pad_width: Any, mode: Any = None, **options: Any) -> Effect:

@@ -1,15 +1,14 @@
-"""Rules for calls that compute: elementwise, along axes, and by contraction.
+"""Rules for calls that compute: elementwise, and along axes.
 
 A rule takes the call and its arguments, with the library's own names for them.
 """
 
 import math
-from collections import Counter
 from typing import Any
 
 import numpy as np
 
-from ..graph import Array, Axes, NotUnderstoodError, Plain, concrete
+from ..graph import Array, NotUnderstoodError, Plain, concrete
 from .effect import (
     Call,
     Effect,
@@ -146,10 +145,26 @@ def norm(call: Call, x: Any, ord: Any = None, axis: Any = None, keepdims: Any = 
 
 
 def quantile(call: Call, a: Any, q: Any, axis: Any = None, *, keepdims: Any = False) -> Effect:
-    effect = _reduced(call, array(a), axis, keepdims, dtype_of("median", a))
-    if type(q) is not Plain or call.library == "cupy" or a.dtype != float:
-        raise NotUnderstoodError  # the libraries and their versions differ on the dtype
-    effect.numbers, effect.workspace = [q], a.nbytes
+    """CuPy's versions differ on the dtype; a change that rests on the wrong one fails its check."""
+    sample = getattr(np, call.name)(np.ones(2, array(a).dtype), concrete(q))
+    dtype = np.dtype(float) if call.library == "cupy" else sample.dtype
+    effect = _reduced(Call("quantile", call.library), a, axis, keepdims, dtype)
+    effect.results = [
+        Result((*sample.shape, *r.shape), dtype, (*apart(sample.ndim), *r.axes))
+        for r in effect.results
+    ]
+    effect.numbers = [x for x in items(q) if type(x) is Plain]
+    effect.workspace, effect.flops = a.nbytes * (1 + 3 * (call.library == "cupy")), 400 * a.size
+    return effect
+
+
+def unique(call: Call, ar: Any, *, distinct: int) -> Effect:
+    """`distinct` is not the caller's: it is the most values that the record shows one to find."""
+    effect = Effect(
+        [(array(ar), apart(ar.ndim))], [Result((min(ar.size, distinct),), ar.dtype, apart(1))]
+    )
+    effect.workspace = ar.size + ar.nbytes * (1 + (call.library == "cupy"))
+    effect.flops = 400 * ar.size
     return effect
 
 
@@ -254,6 +269,7 @@ def _transform(call: Call, a: Array, axes: list[int], n: int | None) -> Effect:
         length = length // 2 + 1
     effect = _along(a, axes, dtype, length)
     effect.flops = 100 * a.size
+    effect.workspace = math.prod(effect.results[0].shape) * dtype.itemsize * (a.library == "cupy")
     return effect
 
 
@@ -309,102 +325,3 @@ def fill_diagonal(call: Call, a: Any, val: Any) -> Effect:
     if type(val) is not Plain:
         raise NotUnderstoodError
     return Effect([(array(a), apart(a.ndim))], [], [val], writes=a)
-
-
-def matrices(call: Call, a: Any, b: Any = None) -> Effect:
-    """Linear algebra on each matrix of a batch."""
-    last = {"linalg.det": 2, "linalg.eigvalsh": 1}.get(call.name, 0)
-    labels, like = without(own(array(a)), axes_of((-2, -1), a.ndim)), array(a if b is None else b)
-    if like.shape[:-1] != a.shape[:-1]:
-        raise NotUnderstoodError
-    dtype = np.result_type(dtype_of("sin", a), dtype_of("sin", like), np.float32)
-    dtype = np.finfo(dtype).dtype if last == 1 else dtype
-    result = Result(like.shape[: a.ndim - last], dtype, labels[: a.ndim - last])
-    inputs = [(x, labels) for x in (a, b) if x is not None]
-    return Effect(inputs, [result], workspace=a.nbytes, flops=a.size * a.shape[-1] * 20)
-
-
-def contracted(operands: list[Array], labels: list[Axes], result: Axes) -> Effect:
-    """A sum of products, with a label for each axis as in `einsum`."""
-    lengths: dict[Any, int] = {}
-    for x, axes in zip(operands, labels, strict=True):
-        for label, length in zip(axes, x.shape, strict=True):
-            lengths[label] = broadcast([(lengths.get(label, 1),), (length,)])[0]
-    repeated = {label for axes in labels for label, count in Counter(axes).items() if count > 1}
-    inputs = [
-        (
-            x,
-            tuple(
-                a if n == lengths[a] and a not in repeated else None
-                for a, n in zip(axes, x.shape, strict=True)
-            ),
-        )
-        for x, axes in zip(operands, labels, strict=True)
-    ]
-    dtype = np.result_type(*(x.dtype for x in operands))
-    kept = tuple(None if label in repeated else label for label in result)
-    effect = Effect(inputs, [Result(tuple(map(lengths.__getitem__, result)), dtype, kept)])
-    effect.combine, effect.flops = "sum" * (dtype.kind != "b"), 2 * math.prod(lengths.values())
-    effect.workspace = sum(x.size * dtype.itemsize for x in operands if x.dtype != dtype)
-    return effect
-
-
-def matmul(call: Call, a: Any, b: Any) -> Effect:
-    ranks = (array(a).ndim, array(b).ndim)
-    if not min(ranks) or (call.name == "dot" and ranks[1] > 2):
-        raise NotUnderstoodError
-    if a.shape[-1] != b.shape[-min(b.ndim, 2)]:
-        raise ValueError("the inner lengths differ")
-    left, right = ("i", "k")[-min(a.ndim, 2) :], ("k", "j")[: min(b.ndim, 2)]
-    batches = [tuple(range(2 - rank, 0)) for rank in (*ranks, max(ranks))]
-    result = (*batches[2], *left[:-1], *right[1:])
-    return contracted([a, b], [(*batches[0], *left), (*batches[1], *right)], result)
-
-
-def outer(call: Call, a: Any, b: Any) -> Effect:
-    return contracted([array(a), array(b)], [("i",), ("j",)], ("i", "j"))
-
-
-def pairwise(call: Call, a: Any, b: Any) -> Effect:
-    """The method `outer` of a ufunc."""
-    axes = tuple(range(array(a).ndim + array(b).ndim))
-    result = Result(a.shape + b.shape, dtype_of(call.name.removesuffix(".outer"), a, b), axes)
-    return Effect([(a, axes[: a.ndim]), (b, axes[a.ndim :])], [result])
-
-
-def tensordot(call: Call, a: Any, b: Any, axes: Any = 2) -> Effect:
-    if type(pairs := concrete(axes)) is int:
-        pairs = (list(range(-pairs, 0)), list(range(pairs)))
-    left, right = axes_of(pairs[0], array(a).ndim), axes_of(pairs[1], array(b).ndim)
-    shared = dict(zip(right, left, strict=True))
-    labels = tuple(shared.get(i, a.ndim + i) for i in range(b.ndim))
-    result = tuple(label for label in (*own(a), *labels) if label not in left)
-    effect = contracted([a, b], [own(a), labels], result)
-    is_plain = (left == list(range(a.ndim - len(left), a.ndim)), right == list(range(len(right))))
-    effect.workspace += sum(
-        x.nbytes for x, fits in zip((a, b), is_plain, strict=True) if not (fits and x.is_contiguous)
-    )
-    return effect
-
-
-def einsum(call: Call, subscripts: Any, *operands: Any, optimize: Any = False) -> Effect:
-    given, arrow, result = concrete(subscripts).replace(" ", "").partition("->")
-    if "." in given or len(operands) < 2:  # with one operand it may give a view
-        raise NotUnderstoodError
-    if not arrow:
-        result = sorted(label for label in given if given.count(label) == 1 and label != ",")
-    arrays = list(map(array, operands))
-    effect = contracted(arrays, list(map(tuple, given.split(","))), tuple(result))
-    if call.library == "cupy" or concrete(optimize):  # these reorder their operands, for BLAS
-        effect.workspace += max(x.nbytes for x in arrays)
-    return effect
-
-
-def diagonal(call: Call, a: Any) -> Effect:
-    """`trace`, `diagonal` and `diag`."""
-    shapes = {1: array(a).shape * 2, 2: (min(a.shape),)}
-    shape = () if call.name == "trace" else shapes[a.ndim]
-    result = Result(shape, a.dtype if shape else dtype_of("sum", a), apart(len(shape)))
-    if a.ndim == 2 and shape and call != ("diag", "cupy"):
-        result = result._replace(base=a, strides=(sum(a.strides),), offset=a.offset)
-    return Effect([(a, apart(a.ndim))], [result])

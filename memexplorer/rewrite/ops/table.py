@@ -4,7 +4,7 @@ import ast
 from collections.abc import Callable
 from typing import NamedTuple
 
-from . import arranging, computing
+from . import arranging, computing, linear
 from .effect import Effect
 
 
@@ -70,10 +70,11 @@ ROWS = {
         computing.reduce,
     ),
     **_rows("linalg.norm", computing.norm, fuses=True),
-    **_rows("quantile percentile", computing.quantile),
+    **_rows("quantile percentile nanquantile nanpercentile", computing.quantile),
     **_rows("sort", computing.sort),
     **_rows("argsort", computing.sort, is_method=True),
     **_rows("partition argpartition", computing.partition),
+    **_rows("unique", computing.unique),
     **_rows("cumsum cumprod", computing.scan, is_method=True),
     **_rows("softmax log_softmax", computing.softmax, "special.", is_costly=True),
     **_rows("diff", computing.diff, may_alias=True),
@@ -95,15 +96,18 @@ ROWS = {
     **_rows("take_along_axis", computing.take_along),
     **_rows("triu tril", computing.triangle),
     **_rows("fill_diagonal", computing.fill_diagonal),
-    **_rows("inv solve det cholesky eigvalsh", computing.matrices, "linalg."),
-    **_rows("matmul", computing.matmul),
-    **_rows("dot", computing.matmul, is_method=True),
-    **_rows("outer", computing.outer),
-    **_rows("add.outer subtract.outer multiply.outer", computing.pairwise),
-    **_rows("tensordot", computing.tensordot),
-    **_rows("einsum", computing.einsum),
-    **_rows("trace diagonal", computing.diagonal, is_method=True, may_alias=True),
-    **_rows("diag", computing.diagonal, may_alias=True),
+    **_rows("inv solve det cholesky eigvalsh", linear.matrices, "linalg."),
+    **_rows("eigh slogdet pinv", linear.factors, "linalg."),
+    **_rows("svd", linear.svd, "linalg."),
+    **_rows("qr", linear.qr, "linalg."),
+    **_rows("matmul", linear.matmul),
+    **_rows("dot", linear.matmul, is_method=True),
+    **_rows("outer", linear.outer),
+    **_rows("add.outer subtract.outer multiply.outer", linear.pairwise),
+    **_rows("tensordot", linear.tensordot),
+    **_rows("einsum", linear.einsum),
+    **_rows("trace diagonal", linear.diagonal, is_method=True, may_alias=True),
+    **_rows("diag", linear.diagonal, may_alias=True),
     **_rows("zeros ones empty ndarray", arranging.filled),
     **_rows("full", arranging.full),
     **_rows("zeros_like ones_like empty_like", arranging.like),
@@ -137,6 +141,7 @@ ROWS = {
     **_rows("tile", arranging.tile),
     **_rows("repeat", arranging.repeat, is_method=True),
     **_rows("concatenate stack hstack vstack column_stack", arranging.join),
+    **_rows("append", arranging.append),
     **_rows("pad", arranging.pad),
 }
 _MAPS = (computing.ufunc, computing.elementwise, computing.clip, computing.same_type)

@@ -12,14 +12,12 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from .. import emit
-from ..emit import BlockedError, Change, code_of, operand, piece
+from ..emit import BlockedError, Change, operand, piece
 from ..graph import Array, Axes, Node, Turn
 from ..liveness import mentions
-from ..text import walk
 from . import grids, guards
-from .grids import Spelling
 from .site import Site, arguments, is_pure, operands
+from .spelling import Spelling, spelt
 
 _OUTER = {"outer": "*", "multiply.outer": "*", "add.outer": "+", "subtract.outer": "-"}
 _LETTERS = "ijklmnopqrstuvwxyzabcdefgh"
@@ -34,27 +32,10 @@ def changes(site: Site) -> Iterator[Change]:
             for rule in _RULES.get(node.op, ()):
                 with site.trying():
                     if found := rule(site, turn, tree, node):
-                        yield _change(site, turn, tree, found)
-
-
-def _change(site: Site, turn: Turn, tree: Any, found: Spelling) -> Change:
-    text, statement, room = turn.text, turn.statement, site.room(turn)
-    new = ast.parse(found.code, mode="eval").body
-    parent = next(node for node in walk(statement) if tree in ast.iter_child_nodes(node))
-    is_term = isinstance(parent, ast.BinOp) and isinstance(parent.op, ast.Add | ast.Sub)
-    is_item = isinstance(parent, ast.stmt | ast.keyword | ast.Tuple)
-    is_loose = is_term or is_item or tree in getattr(parent, "args", ())
-    edit = text.rename(tree, found.code if is_loose else operand(found.code))
-    code = code_of(text, [statement], [edit])
-    is_long = max(map(len, code.split("\n"))) > room
-    if is_long and parent is statement and isinstance(new, ast.Call) and hasattr(parent, "targets"):
-        code = emit.statement(text.head_of(statement), found.code, room)
-        code = emit.with_comments(code, emit.comments_in(text, statement))
-    change = Change("algebra", found.message, [turn], code, found.guards, reorders=True)
-    change.prepares = found.prepares
-    if turn.nodes[tree].op in ("meshgrid", "mgrid") and site.is_top_level(turn):
-        grids.delete_the_views(site, turn, change)
-    return change
+                        change = spelt("algebra", site, turn, tree, found)
+                        if node.op in ("meshgrid", "mgrid") and site.is_top_level(turn):
+                            grids.delete_the_views(site, turn, change)
+                        yield change
 
 
 def _factors(turn: Turn, tree: Any) -> list[ast.expr]:

@@ -1,7 +1,7 @@
 """The rules of algebra that put a broadcast view in place of repeated copies of an array."""
 
 import ast
-from typing import Any, NamedTuple
+from typing import Any
 
 from ..emit import BlockedError, Change, operand, piece
 from ..graph import Node, Turn
@@ -10,17 +10,9 @@ from ..ops.table import ELEMENTWISE, ROWS
 from ..text import Lines, is_simple, walk
 from . import guards
 from .site import Site, arguments
+from .spelling import Spelling
 
 _MESSAGE = "Make the grid out of views."
-
-
-class Spelling(NamedTuple):
-    """What a rule puts in place of an expression."""
-
-    code: str
-    message: str
-    guards: list[str]
-    prepares: bool = False
 
 
 def spread(site: Site, turn: Turn, tree: Any, node: Node) -> Spelling | None:

@@ -60,7 +60,7 @@ class Site:
     def making_turns(self) -> list[Turn]:
         """Those, and the statements that made the largest arrays which are live there."""
         nodes, live = self.profile.graph.nodes, self.profile.live_at(self.node)
-        makers = (nodes[b.born].turn for b in live[:4] if b.size * 8 > live[0].size)
+        makers = (nodes[b.born].turn for b in live[:4] if b.size * b.copies * 8 > live[0].size)
         found = dict.fromkeys([*self.simple_turns(), *makers])
         return [turn for turn in found if turn.block and is_simple(turn.statement)]
 

@@ -175,7 +175,7 @@ def _is_idle(wait: Callable[[], None]) -> bool:
 
 
 @contextmanager
-def _private(session: Session, library: str) -> Iterator[Callable[[], None]]:
+def private(session: Session, library: str) -> Iterator[Callable[[], None]]:
     """A pool of our own, metered and unrecorded. Gives a function that waits for the GPU."""
     with _one_at_a_time, own_work(METER), warnings.catch_warnings(), np.errstate(all="ignore"):
         warnings.simplefilter("ignore")
@@ -214,7 +214,7 @@ def check(session: Session, change: Change, profile: Profile, liveness: Liveness
     with session.books():
         room = min(data.room(session, trial.library), _MOST_MEASURED)
     inputs = inputs_of(trial)
-    lengths = data.Sizes(trial.arrays, inputs)
+    lengths = data.Sizes(trial.arrays, inputs, change.old_code)
     rise = max(profile.levels[start:end]) - min(profile.levels[max(start - 1, 0) : end])
     made = sum(node.allocated for node in nodes)
     need = sum(x.nbytes for x in inputs) + 1.5 * max(
@@ -224,7 +224,7 @@ def check(session: Session, change: Change, profile: Profile, liveness: Liveness
     largest = max(map(math.prod, lengths.shapes))
     share = min(room / max(need, 1), _SECONDS[trial.library] / max(seconds, 1e-9), 1)
     try:
-        with _private(session, trial.library) as wait:
+        with private(session, trial.library) as wait:
             errors = None
             for scale in data.scales(lengths, _TRIAL_ITEMS):
                 with suppress(LookupError):  # the code has its sizes written into it

@@ -2,20 +2,22 @@
 
 import importlib
 import math
+import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
 from ...core import events as ev
+from ...core.operands import Sparse
 from ...core.sizes import GIB
 from ...sources.host import available_memory
 from ...sources.session import Session
 from ..graph import Array, Shape
 
 _SHORT = 24  # axes up to this length keep it: their meaning is likely in the code
-_NEAR = 8
-_DERIVING = ("select", "reshape", "ravel", "flatten")
+_NEAR = _PER_ROW = 8
+_DERIVING = ("select", "unique", "reshape", "ravel", "flatten")
 _SEED_ITEMS = 1 << 16
 
 
@@ -35,7 +37,8 @@ def room(session: Session, library: str) -> int:
 class Sizes:
     """The shapes in a trial. What a mask picks, or a reshape joins, follows from other lengths."""
 
-    def __init__(self, arrays: Iterable[Array], inputs: Iterable[Array]) -> None:
+    def __init__(self, arrays: Iterable[Array], inputs: Iterable[Array], code: str = "") -> None:
+        self.written = set(map(int, re.findall(r":\s*(\d+)\s*[,\]]", code)))  # the ends of slices
         self.shapes: set[Shape] = set()
         self.derived: dict[int, list[int]] = {}
         known = {n for x in inputs for n in x.shape}
@@ -54,6 +57,7 @@ class Scale:
     def __init__(self, sizes: Sizes, most_items: float = math.inf, *, only: bool = False) -> None:
         self._sizes = sizes
         free = {n for shape in sizes.shapes for n in shape} - sizes.derived.keys()
+        free -= {n for n in sizes.written if n * 4 < max(free, default=0)}
         lengths = sorted((n for n in free if n > _SHORT), reverse=True)
         self._tops: dict[int, int] = {}
         for length in lengths:
@@ -168,6 +172,20 @@ def large(rng: np.random.Generator, scale: Scale, tensor: Array) -> Any:
         flat[done : done + count] = flat[:count]
         done += count
     return array
+
+
+def sparse(matrix: Sparse, scale: Scale) -> Any:
+    """With a few values in each row, and the same ones each time."""
+    (rows, columns), rng = scale.of(matrix.shape), np.random.default_rng(0)
+    width = max(columns // _PER_ROW, 1)
+    firsts = np.arange(0, columns - width + 1, width)
+    places = (firsts + rng.integers(0, width, (rows, len(firsts)))).astype("i4").ravel()
+    starts = np.arange(0, len(places) + 1, len(firsts), dtype="i4")
+    parts = (values(rng, places.shape, matrix.dtype, "positive"), places, starts)
+    is_host = matrix.library == "numpy"
+    module = importlib.import_module("scipy.sparse" if is_host else "cupyx.scipy.sparse")
+    arrays = map(importlib.import_module(matrix.library).asarray, parts)
+    return module.csr_matrix(tuple(arrays), shape=(rows, columns))
 
 
 def to_host(array: Any) -> Any:

@@ -8,17 +8,18 @@ from functools import partial
 from types import CodeType
 from typing import Any
 
-from ...core.operands import Library, Object
+from ...core.operands import Library, Object, Sparse
 from ..emit import Change
 from ..graph import Array, Closure, Method, Plain, Turn, parts
 from ..liveness import Liveness, free_names, mentions, writes
-from ..passes.site import is_pure
+from ..passes.site import is_pure, with_inner
 from ..text import walk
 from .compare import Left, gather
-from .data import Scale
+from .data import Scale, sparse
 
 Maker = Callable[[Array], Any]
 _RESULT, _STAND_IN = "result of the statement", "stand-in"
+_LATER = "what a later cell computes"
 
 
 class _Detach(ast.NodeTransformer):
@@ -50,7 +51,7 @@ def _compiled(statements: list[Any]) -> CodeType:
     return compile(ast.fix_missing_locations(ast.Module(statements, [])), "<check>", "exec")
 
 
-def _library(path: str) -> Any:
+def library_object(path: str) -> Any:
     top, *rest = path.split(".")
     found = importlib.import_module(top)
     for index, name in enumerate(rest, 1):
@@ -71,7 +72,7 @@ class Trial:
             for tree in walk(statement)
         }
         self._given: dict[str, list[Any]] = {}  # what each call with a stand-in gave
-        for turn in change.turns:
+        for turn in (each for outer in change.turns for each in with_inner(outer)):
             self._find_effects(turn, nodes)
         statement = last.statement
         self._is_shown = isinstance(statement, ast.Expr) and statement is last.text.tree.body[-1]
@@ -95,6 +96,9 @@ class Trial:
         body = _Detach(set(self._given)).visit(ast.parse(text)).body
         if self._is_shown and isinstance(body[-1], ast.Expr):
             body[-1] = ast.Assign([ast.Name(_RESULT, ast.Store())], body[-1].value)
+        if later := self.change.afterwards:
+            value = ast.parse(later[with_helper], mode="eval").body
+            body.append(ast.Assign([ast.Name(_LATER, ast.Store())], value))
         helpers = ast.parse(self.change.helper).body if with_helper else []
         names = set().union(*map(mentions, body)) - self._first.frame.globals.keys()
         helpers += [
@@ -127,7 +131,7 @@ class Trial:
         self, scope: "Scope", after: dict[str, Any], sample: int | None = None
     ) -> dict[str, Left]:
         """What a run must leave the same: its results, its inputs, and what it passed on."""
-        things = {name: after[name] for name in (*self._kept, _RESULT) if name in after}
+        things = {name: after[name] for name in (*self._kept, _RESULT, _LATER) if name in after}
         spoilt = self._first.before.get(self.change.overwrites)
         for index, (x, array) in enumerate(scope.inputs):
             if not (type(spoilt) is Array and x.buffer is spoilt.buffer):
@@ -197,7 +201,7 @@ class Scope:
             is_float = self._vary and type(value.value) is float
             return value.value * 0.73 + 1e-4 if is_float else self._scale.of(value.value)
         if kind is Library:
-            return None if value.path.endswith("Generator") else _library(value.path)
+            return None if value.path.endswith("Generator") else library_object(value.path)
         if kind is tuple:
             return tuple(map(self.real, value))
         if kind is slice:
@@ -217,6 +221,8 @@ class Scope:
         if kind is Array:
             self.inputs.append((value, array := self._make(value)))
             return array
+        if kind is Sparse:
+            return sparse(value, self._scale)
         if kind in (list, dict):
             made: Any = (
                 list(map(self.real, value))

@@ -1,0 +1,233 @@
+"""Small edits that cure a finding. One that changes a result has a price, which says how."""
+
+import ast
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from ...core.spans import Finding
+from ...core.stacks import Frame
+from ...diagnose import segments, threads
+from ...diagnose.places import value_at
+from ...sources.arrays import cupy_array_type
+from ..analysis import Analysis
+from ..emit import above, below, operand, piece
+from ..fix import Remedy, Step
+from ..passes import pins
+from ..passes.spelling import with_keyword
+from ..text import LOOPS, Edit, Text, is_path, is_simple, text_of, walk
+from . import precision
+from .planner import CARD_WORK
+
+Remedies = Iterator[Remedy]
+
+
+def _text_of(analysis: Analysis, cell: int | None) -> Text | None:
+    spans = (analysis.span, *reversed(analysis.record.spans))
+    source = next((s.source for s in spans if s.source and s.source.cell == cell), None)
+    return text_of(source) if source and cell else None
+
+
+def statement_at(analysis: Analysis, place: Finding | Frame) -> tuple[Text, ast.stmt] | None:
+    """The simple statement on a cell's line, if it has its lines to itself."""
+    if text := _text_of(analysis, place.cell):
+        for statement in filter(is_simple, text.home):
+            assert isinstance(statement, ast.stmt)
+            is_there = statement.lineno <= (place.line or 0) <= (statement.end_lineno or 0)
+            if is_there and text.owns_its_lines(statement):
+                return text, statement
+    return None
+
+
+def remedy(
+    finding: Finding, text: Text, edits: list[Edit], message: str, price: str = ""
+) -> Remedy:
+    line = text.text.count("\n", 0, min(edit.start for edit in edits)) + 1
+    message = f"{message} {price}".strip()
+    step = Step(finding.kind, text.source.cell, line, message, finding.bytes, price)
+    return Remedy(step, edits={text.source: text.between(0, len(text.text), edits)})
+
+
+def _release_of_the_cache(text: Text, statement: ast.stmt) -> Edit:
+    code = segments.in_the_users_words(segments.FREE_ALL)
+    return above(text, statement, code)
+
+
+def releasing_before(analysis: Analysis, stack: int, size: int) -> Remedies:
+    frame = next((f for f in analysis.record.stacks[stack].frames if f.cell), None)
+    if frame and (found := statement_at(analysis, frame)):
+        finding = Finding("release", size, frame.cell, frame.line, "")
+        message = f"Release the cache just before line {frame.line}."
+        yield remedy(finding, found[0], [_release_of_the_cache(*found)], message)
+
+
+def _fragmentation(analysis: Analysis, finding: Finding) -> Remedies:
+    """Running the cell again would cut the small array from the large block again."""
+    if finding.cell == analysis.span.cell and (found := statement_at(analysis, finding)):
+        message = f"Release the cache before line {finding.line} makes the small array."
+        yield remedy(finding, found[0], [_release_of_the_cache(*found)], message)
+
+
+def _churn(analysis: Analysis, finding: Finding) -> Remedies:
+    """The releases in a loop or a function go, and so does a line that turns the pool off."""
+    for cell in dict.fromkeys([finding.cell, analysis.span.cell]):
+        if (text := _text_of(analysis, cell)) is None:
+            continue
+        edits = []
+        for statement, (owner, block) in text.home.items():
+            code = ast.unparse(statement) if isinstance(statement, ast.Expr) else ""
+            is_repeated = code.endswith(".free_all_blocks()") and owner is not text.tree
+            if is_repeated or re.search(r"set_allocator\((None)?\)$", code):
+                edits.append(_without(text, statement, block))
+        if edits:
+            yield remedy(finding, text, edits, "Leave the freed blocks in the pool's cache.")
+            return
+
+
+def _without(text: Text, statement: Any, block: list[ast.stmt]) -> Edit:
+    start, end, index = text.start(statement), text.end(statement), text.position[statement]
+    if len(block) == 1:
+        return text.replace(statement, "pass")
+    if text.owns_its_lines(statement):
+        first = start - len(text.indent(statement))
+        end += len(text.comment(statement))
+        return Edit(first - 1, end, "") if first else Edit(0, end + 1, "")
+    if index and block[index - 1].end_lineno == statement.lineno:
+        return Edit(text.end(block[index - 1]), end, "")
+    return Edit(start, text.start(block[index + 1]), "")
+
+
+def _stores(text: Text, path: str) -> Iterator[tuple[ast.stmt, bool]]:
+    """The statements that add to a list or a dict, each with whether it is a list."""
+    for statement in text.home:
+        match statement:
+            case ast.Expr(ast.Call(ast.Attribute(owner, "append"))) | ast.Assign(
+                [ast.Subscript(owner)]
+            ) if is_path(owner) and ast.unparse(owner) == path and text.owns_its_lines(statement):
+                yield statement, isinstance(statement, ast.Expr)
+
+
+def _leak(analysis: Analysis, finding: Finding) -> Remedies:
+    named, span = re.match(r"`([^`]+?)(\[[^`]*\])?`", finding.message), analysis.span
+    if not named or type(value_at(path := named[1])) not in (list, dict):
+        return
+    texts = filter(None, (_text_of(analysis, cell) for cell in (span.cell, finding.cell)))
+    assert span.entry
+    is_read = analysis.notebook.readers(span.entry.source).cell_that_reads(path) is not None
+    for text in dict.fromkeys(texts):
+        for statement, is_list in _stores(text, path):
+            is_looped = any(isinstance(owner, LOOPS) for _, owner, _ in text.around(statement))
+            if "each time this runs" in finding.message and text.source.cell == span.cell:
+                edit = above(text, list(text.around(statement))[-1][0], f"{path}.clear()")
+                message = f"Empty `{path}` on each run."
+                price = "What earlier runs put there is lost."
+            elif not is_looped and text.source.cell == span.cell:
+                continue
+            elif is_read and "each step" in finding.message:
+                yield from _to_the_host(finding, text, statement, path)
+                return
+            else:
+                edit = below(text, statement, f"del {path}[:-1]")
+                if not is_list:
+                    keys = f"for older in list({path})[:-1]:\n    del {path}[older]"
+                    edit = below(text, statement, keys)
+                message = f"Keep only the latest item of `{path}`."
+                price = "Code that reads the earlier ones gives other results."
+            yield remedy(finding, text, [edit], message, price)
+            return
+
+
+def _to_the_host(finding: Finding, text: Text, statement: Any, path: str) -> Remedies:
+    value = statement.value
+    item = value.args[0] if isinstance(statement, ast.Expr) else value
+    items = value_at(path)
+    kinds = set(map(type, items.values() if type(items) is dict else items))
+    if kinds == {cupy_array_type()}:
+        edit = text.replace(item, f"{operand(piece(text, item))}.get()")
+        price = "The cells that read them then get NumPy arrays."
+        yield remedy(finding, text, [edit], f"Keep the items of `{path}` on the host.", price)
+
+
+def _whole_file(analysis: Analysis, finding: Finding) -> Remedies:
+    text, statement = statement_at(analysis, finding) or (None, None)
+    for call in walk(statement) if text and statement else ():
+        match call:
+            case ast.Call(ast.Attribute(ast.Name(name), "load"), [file], []) if text:
+                is_numpy = getattr(value_at(name), "__name__", "") == "numpy"
+                if is_numpy and not piece(text, file).rstrip("'\"").endswith(".npz"):
+                    edit = with_keyword(text, call, 'mmap_mode="c"')
+                    price = "The file must not be changed or replaced while the array is in use."
+                    yield remedy(
+                        finding, text, [edit], "Map the file in place of reading it.", price
+                    )
+                    return
+
+
+def _threads(analysis: Analysis, finding: Finding) -> Remedies:
+    found = threads.room_for(analysis.record, analysis.span, analysis.space)
+    if not found or (text := _text_of(analysis, analysis.span.cell)) is None:
+        return
+    count = max(min(found[2], found[0] if analysis.span.failures else found[0] // 2), 1)
+    for call in (node for node in walk(text.tree) if isinstance(node, ast.Call)):
+        if ast.unparse(call.func).endswith(("ThreadPoolExecutor", "ThreadPool")):
+            named = (k.value for k in call.keywords if k.arg in ("max_workers", "processes"))
+            given, inside = [*call.args[:1], *named], text.end(call.func) + 1
+            edit = Edit(inside, inside, f"{count}{', ' * bool(call.keywords)}")
+            edit = text.replace(given[0], str(count)) if given else edit
+            message = f"Run {count} at a time." if count > 1 else "Run one at a time."
+            yield remedy(finding, text, [edit], message, "It may take longer.")
+            return
+
+
+def _held_by_view(analysis: Analysis, finding: Finding) -> Remedies:
+    """Running the cell again would make the views again."""
+    edits = defaultdict[Text, set[Edit]](set)
+    profile = analysis.profile(CARD_WORK * 4)
+    for node in pins.views_that_pin(profile, analysis.notebook) if profile.graph.nodes else ():
+        if node.turn.text.source.cell is not None:
+            edits[node.turn.text].add(pins.copy(node))
+    if edits:
+        step = Step(finding.kind, finding.cell, finding.line or 0, pins.MESSAGE, 0)
+        yield Remedy(step, edits=precision.edited(edits))
+
+
+def _held_by_graph(analysis: Analysis, finding: Finding) -> Remedies:
+    named, text = re.match(r"`([^`]+)\[…\]`", finding.message), _text_of(analysis, finding.cell)
+    for statement, is_list in _stores(text, named[1]) if named and text else ():
+        call: Any = getattr(statement, "value", None)
+        if text and is_list and isinstance(call.args[0], ast.Name):
+            edit = text.replace(call.args[0], f"{call.args[0].id}.detach()")
+            price = "No gradient can be taken through what is kept."
+            yield remedy(finding, text, [edit], "Keep the values without their graphs.", price)
+            return
+
+
+def _widening(analysis: Analysis, finding: Finding) -> Remedies:
+    """At the source where the cell makes it, and otherwise at each place where it is used."""
+    graph = analysis.profile(CARD_WORK // 2).graph
+    found = [each for each in precision.widenings(graph) if each.cost * 16 >= finding.bytes]
+    made, edits = [], defaultdict[Text, set[Edit]](set)
+    sources = [precision.source_of(each.node.turn, each.wide) for each in found]
+    for each, source in zip(found, sources, strict=True):
+        if source and source.node and precision.narrowed([source.node]):
+            made.append(source.node)
+        elif each.node.turn.text.source.cell is not None:
+            edits[each.node.turn.text].add(precision.at_the_use(each))
+    if texts := precision.edited(edits) if edits else precision.narrowed(made):
+        price = f"The results are then {found[0].dtypes[0]}, with fewer digits."
+        message = f"Stay in {found[0].dtypes[0]}. {price}"
+        step = Step(finding.kind, finding.cell, finding.line or 0, message, finding.bytes, price)
+        yield Remedy(step, edits=texts)
+
+
+EDITS: dict[str, Callable[[Analysis, Finding], Remedies]] = {
+    "churn": _churn,
+    "fragmentation": _fragmentation,
+    "held_by_graph": _held_by_graph,
+    "held_by_view": _held_by_view,
+    "leak": _leak,
+    "threads": _threads,
+    "whole_file": _whole_file,
+    "widening": _widening,
+}

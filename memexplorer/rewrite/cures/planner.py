@@ -1,0 +1,126 @@
+"""The makers of plans: one that searches for rewrites, and one with a fixed list of remedies."""
+
+import ast
+import builtins
+import dataclasses
+import re
+from collections.abc import Iterable
+
+from ...core.operands import parse
+from ...core.record import Record
+from ...core.spans import Span
+from ...sources import session as sessions
+from ..analysis import Analysis
+from ..fix import HARMLESS, PRICED, Fix, Outcome, Progress, Remedy, Step, unchanged
+from ..liveness import taken_by
+from ..search import MOST_WORK, Options
+
+CARD_WORK = 3000  # in expressions; about 50 ms
+Prices = frozenset[str]
+
+
+def silently(_: str) -> None:
+    pass
+
+
+def _without_magics(code: str) -> str:
+    """The same code, for a script."""
+
+    def call(match: re.Match[str]) -> str:
+        if match[1] == "limit":
+            return f"memexplorer.set_limit({match[2]!r})"
+        return f"memexplorer.release({', '.join(map(repr, match[2].split()))})"
+
+    new = re.sub(r"(?m)^%gpumem (free|limit) (.*)", call, code)
+    return "import memexplorer\n" * (new != code) + new
+
+
+class Planner:
+    """`key` names it among a cell's plans: it is empty, or the kind of a finding."""
+
+    key = ""
+
+    def __init__(self, record: Record, analysis: Analysis | None) -> None:
+        self.record, self.analysis = record, analysis
+
+    @property
+    def span(self) -> Span:
+        assert self.analysis
+        return self.analysis.span
+
+    def see(self, cells: Iterable[str]) -> None:
+        """Take in the editor's cells, which may read what a plan would remove."""
+        if self.analysis:
+            self.analysis.editor = tuple(cells)
+
+    def preview(self, most_work: int = MOST_WORK) -> Fix:
+        """For a button. It need not have been checked, nor with little work be finished."""
+        return self.fix()
+
+    def fix(self, prices: Prices = frozenset(), say: Progress = silently) -> Fix:
+        """The checked plan, with the choices that have these prices."""
+        raise NotImplementedError
+
+    def choices(self, fix: Fix) -> list[Step]:
+        """The steps that `fix` leaves out because they have a price."""
+        raise NotImplementedError
+
+    def verify(self, fix: Fix, say: Progress = silently) -> Outcome:
+        if fix.changes and self.analysis:
+            return self.analysis.verify(fix, say)
+        if fix.is_empty:
+            return Outcome(False, "there is nothing to change")
+        code = re.sub(r"(?m)^%.*", "", "\n".join(remedy.code for remedy in fix.remedies))
+        session = sessions.writing(self.record)
+        body = parse(code).body
+        imported = {a.name for s in body if isinstance(s, ast.Import) for a in s.names}
+        names = taken_by(body) - imported - vars(builtins).keys()
+        if gone := sorted(names - set(session.shell.namespace() if session else ())):
+            return Outcome(False, f"`{gone[0]}` is no longer defined")
+        return PRICED if fix.prices else HARMLESS
+
+    def before(self, fix: Fix) -> str:
+        session = sessions.writing(self.record)
+        code = fix.before(session.shell.namespace() if session else ())
+        return code if session and session.shell.has_magics else _without_magics(code)
+
+
+class Rewriting(Planner):
+    def __init__(self, analysis: Analysis, options: Options, key: str = "") -> None:
+        super().__init__(analysis.record, analysis)
+        self._analysis, self._options, self.key = analysis, options, key
+
+    def preview(self, most_work: int = MOST_WORK) -> Fix:
+        return self._analysis.best(self._options, most_work)
+
+    def fix(self, prices: Prices = frozenset(), say: Progress = silently) -> Fix:
+        options = dataclasses.replace(self._options, prices=self._options.prices | prices)
+        return self._analysis.checked(options, say)
+
+    def choices(self, fix: Fix) -> list[Step]:
+        return self._analysis.choices(fix)
+
+    def before(self, fix: Fix) -> str:
+        has_failed = bool(fix.changes and self.span.error and self.span.is_cell)
+        return "\n".join(filter(None, [super().before(fix), "%gpumem free traceback" * has_failed]))
+
+
+class Mending(Planner):
+    def __init__(
+        self, record: Record, analysis: Analysis | None, remedies: list[Remedy], key: str
+    ) -> None:
+        super().__init__(record, analysis)
+        self.remedies, self.key = remedies, key
+
+    def fix(self, prices: Prices = frozenset(), say: Progress = silently) -> Fix:
+        taken = [remedy for remedy in self.remedies if remedy.step.price in (*prices, "")]
+        analysis = self.analysis
+        peak = analysis.span.tally(analysis.space).peak if analysis else 0
+        fix = unchanged(peak, taken, prices)
+        if analysis and fix.edits and (peaks := analysis.peaks_with(fix.edits)):
+            fix.peak_before, fix.promised = peaks
+        fix.outcome = None if fix.is_empty else self.verify(fix)
+        return fix
+
+    def choices(self, fix: Fix) -> list[Step]:
+        return [r.step for r in self.remedies if r.step.price not in (*fix.options.prices, "")]

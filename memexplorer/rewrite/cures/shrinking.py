@@ -1,0 +1,148 @@
+"""The choices for a cell that cannot fit as it is: single precision, or a smaller batch."""
+
+import ast
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ...core.operands import Constant, Source, Tensor
+from ...core.sizes import format_size
+from ...diagnose.hidden import listing
+from ...diagnose.places import sole_path
+from ..emit import unused
+from ..fix import Remedy, Step
+from ..graph import Plain, contiguous
+from ..memory import Profile
+from ..text import Edit, assigned_name, text_of
+from .leftovers import released_between
+from .precision import NARROWER, narrowed
+from .rerun import Rerun
+
+_HEADROOM, _MOST_KNOBS, _MOST_WORK = 0.9, 6, 150_000
+
+
+class Choice(NamedTuple):
+    remedy: Remedy
+    profile: Profile  # of the cell with it
+
+
+class _Knob(NamedTuple):
+    """A number that the cell's needs may grow with."""
+
+    words: str
+    value: int
+    variables: Callable[[int], dict[str, Any]]
+    edits: Callable[[int], dict[Source, str]]
+    code: Callable[[int], str]
+
+
+def _reshaped(x: Tensor, shape: tuple[int, ...], dtype: Any) -> Tensor:
+    return dataclasses.replace(x, shape=shape, dtype=dtype, strides=contiguous(shape, dtype))
+
+
+def _inputs(rerun: Rerun) -> dict[str, Any]:
+    """The top-level variables that the code reads, as they were when it started."""
+    entry, graph = rerun.analysis.span.entry, rerun.profile.graph
+    assert entry
+    read = {getattr(tree, "id", "") for turn in graph.turns for tree in turn.values}
+    names = (read - graph.results.keys()) & entry.globals.keys() if entry.locals is None else set()
+    return {name: entry.globals[name] for name in sorted(names)}
+
+
+def _step(rerun: Rerun, kind: str, message: str, profile: Profile, price: str) -> Step:
+    saved = max(rerun.profile.peak - profile.peak, 0)
+    return Step(kind, rerun.case.span.cell, rerun.case.frame.line, message, saved, price)
+
+
+def single_precision(rerun: Rerun, remedies: list[Remedy]) -> Iterator[Choice]:
+    rows, inputs = {sole_path(row): row for row in rerun.rows}, _inputs(rerun)
+    wide = {
+        name: _reshaped(x, x.shape, np.dtype(NARROWER[x.dtype.name]))
+        for name, x in inputs.items()
+        if type(x) is Tensor and x.dtype.name in NARROWER
+    }
+    sizes = {rows[name].key: x.nbytes for name, x in wide.items() if name in rows}
+    edits = narrowed(rerun.profile.graph.nodes)
+    if not (wide or edits) or max(sizes.values(), default=0) > rerun.room(remedies):
+        return
+    if (profile := rerun.analysis.supposing(edits, wide)) is None:
+        return
+    code = "\n".join(f'{name} = {name}.astype("{x.dtype}")' for name, x in wide.items())
+    message = (
+        f"In single precision the cell needs {format_size(profile.peak)} instead of "
+        f"{format_size(rerun.profile.peak)}."
+    )
+    whose = f"{listing(list(wide))} and the results" if wide else "The results"
+    step = _step(rerun, "precision", message, profile, f"{whose} keep 7 digits instead of 16.")
+    code = code and released_between(rerun, code)
+    yield Choice(Remedy(step, code=code, edits=edits, resized=sizes), profile)
+
+
+def _knobs(rerun: Rerun) -> Iterator[_Knob]:
+    inputs, graph = _inputs(rerun), rerun.profile.graph
+
+    def of_variable(name: str, value: int) -> _Knob:
+        variables = lambda n: {name: Constant(n)}  # noqa: E731
+        return _Knob(f"`{name}`", value, variables, lambda _: {}, lambda n: f"{name} = {n}")
+
+    def of_statement(source: Source, statement: Any, value: int) -> _Knob:
+        text = text_of(source)
+
+        def edits(n: int) -> dict[Source, str]:
+            edit: Edit = text.replace(statement.value, f"{n:_}" if n > 9999 else str(n))
+            return {source: text.between(0, len(text.text), [edit])}
+
+        return _Knob(f"`{assigned_name(statement)}`", value, lambda _: {}, edits, lambda _: "")
+
+    def of_arrays(arrays: dict[str, Tensor], value: int) -> _Knob:
+        taken = rerun.analysis.notebook.taken
+        return _Knob(
+            f"the length of {listing(list(arrays))}",
+            value,
+            lambda n: {k: _reshaped(x, (n, *x.shape[1:]), x.dtype) for k, x in arrays.items()},
+            lambda _: {},
+            lambda n: "\n".join(
+                f"{unused(f'whole_{name}', taken)}, {name} = {name}, {name}[:{n}]"
+                for name in arrays
+            ),
+        )
+
+    for turn in graph.turns[0].block:
+        value = turn.after.get(assigned_name(turn.statement) or "")
+        is_number = type(value) is Plain and type(value.value) is int and value.is_known
+        if is_number and isinstance(turn.statement, ast.Assign) and not value.lengths:  # type: ignore[union-attr]
+            yield of_statement(turn.text.source, turn.statement, value.value)  # type: ignore[union-attr]
+    lengths: dict[int, dict[str, Tensor]] = {}
+    for name, x in inputs.items():
+        if type(x) is Constant and type(x.value) is int:
+            yield of_variable(name, x.value)
+        elif type(x) is Tensor and x.shape:
+            lengths.setdefault(x.shape[0], {})[name] = x
+    yield from (of_arrays(arrays, length) for length, arrays in lengths.items())
+
+
+def smaller_batch(rerun: Rerun, remedies: list[Remedy]) -> Iterator[Choice]:
+    """The largest number that the cell's needs grow with, brought down to leave a tenth spare."""
+    most, work = _HEADROOM * rerun.room(remedies) - rerun.missing, _MOST_WORK
+    knobs = sorted((knob for knob in _knobs(rerun) if knob.value > 1), key=lambda k: -k.value)
+    for knob in knobs[:_MOST_KNOBS]:
+        low, high, best = 0, knob.value, None
+        while high - low > max(low // 1000, 1) and (work := work - rerun.profile.graph.work) > 0:
+            middle = max((low + high) // 2 if low else high // 4, 1)
+            profile = rerun.analysis.supposing(knob.edits(middle), knob.variables(middle))
+            if profile is None or profile.peak >= rerun.profile.peak:
+                break
+            if profile.peak <= most and rerun.fits(remedies, profile):
+                low, best = middle, profile
+            else:
+                high = middle
+        if best:
+            message = (
+                f"Work in batches of at most {low:,}, where {knob.words} is now {knob.value:,}."
+            )
+            price = f"One run then covers {low:,} of the {knob.value:,}."
+            step = _step(rerun, "batch", message, best, price)
+            yield Choice(Remedy(step, code=knob.code(low), edits=knob.edits(low)), best)
+            return

@@ -1,0 +1,202 @@
+"""Rules for linear algebra: products, and what is done to each matrix of a batch."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ..graph import Array, Axes, NotUnderstoodError, concrete
+from .effect import (
+    Call,
+    Effect,
+    Result,
+    apart,
+    array,
+    axes_of,
+    broadcast,
+    dtype_of,
+    is_none,
+    own,
+    without,
+)
+
+
+def matrices(call: Call, a: Any, b: Any = None) -> Effect:
+    """Linear algebra on each matrix of a batch."""
+    last = {"linalg.det": 2, "linalg.eigvalsh": 1}.get(call.name, 0)
+    labels, like = without(own(array(a)), axes_of((-2, -1), a.ndim)), array(a if b is None else b)
+    if like.shape[:-1] != a.shape[:-1]:
+        raise NotUnderstoodError
+    dtype = np.result_type(dtype_of("sin", a), dtype_of("sin", like), np.float32)
+    dtype = np.finfo(dtype).dtype if last == 1 else dtype
+    result = Result(like.shape[: a.ndim - last], dtype, labels[: a.ndim - last])
+    inputs = [(x, labels) for x in (a, b) if x is not None]
+    return Effect(inputs, [result], workspace=a.nbytes, flops=a.size * a.shape[-1] * 20)
+
+
+def _per_matrix(a: Array, shapes: Sequence[tuple[int, ...]], real: int = -1) -> Effect:
+    """A result of each shape for each matrix. The one at `real` is never complex."""
+    labels = without(own(a), axes_of((-2, -1), a.ndim))
+    dtype = np.result_type(a.dtype if a.dtype.kind in "fc" else float, np.float32)
+    results = [
+        Result(
+            (*a.shape[:-2], *shape),
+            np.finfo(dtype).dtype if index == real else dtype,
+            (*labels[:-2], *apart(len(shape))),
+        )
+        for index, shape in enumerate(shapes)
+    ]
+    effect = Effect([(a, labels)], results, is_tuple=len(results) > 1)
+    effect.workspace = 2 * a.nbytes * (a.library == "cupy")
+    effect.flops = (a.size + sum(math.prod(r.shape) for r in results)) * min(a.shape[-2:]) * 20
+    return effect
+
+
+def factors(call: Call, a: Any) -> Effect:
+    """`eigh`, `slogdet` and `pinv`."""
+    m, n = array(a).shape[-2:]
+    if call.name == "linalg.eigh":
+        return _per_matrix(a, [(n,), (n, n)], 0)
+    return _per_matrix(a, [(n, m)]) if call.name == "linalg.pinv" else _per_matrix(a, [(), ()], 1)
+
+
+def svd(call: Call, a: Any, full_matrices: Any = True, compute_uv: Any = True) -> Effect:
+    m, n = array(a).shape[-2:]
+    k = min(m, n)
+    if not concrete(compute_uv):
+        return _per_matrix(a, [(k,)], 0)
+    wide, tall = (m, n) if concrete(full_matrices) else (k, k)
+    return _per_matrix(a, [(m, wide), (k,), (tall, n)], 1)
+
+
+def qr(call: Call, a: Any, mode: Any = "reduced") -> Effect:
+    m, n = array(a).shape[-2:]
+    k = {"reduced": min(m, n), "r": min(m, n), "complete": m}[concrete(mode)]
+    effect = _per_matrix(a, [(m, k), (k, n)][concrete(mode) == "r" :])
+    effect.workspace += a.nbytes * (a.library == "numpy")
+    return effect
+
+
+def contracted(operands: list[Array], labels: list[Axes], result: Axes) -> Effect:
+    """A sum of products, with a label for each axis as in `einsum`."""
+    lengths: dict[Any, int] = {}
+    for x, axes in zip(operands, labels, strict=True):
+        for label, length in zip(axes, x.shape, strict=True):
+            lengths[label] = broadcast([(lengths.get(label, 1),), (length,)])[0]
+    repeated = {label for axes in labels for label, count in Counter(axes).items() if count > 1}
+    inputs = [
+        (
+            x,
+            tuple(
+                a if n == lengths[a] and a not in repeated else None
+                for a, n in zip(axes, x.shape, strict=True)
+            ),
+        )
+        for x, axes in zip(operands, labels, strict=True)
+    ]
+    dtype = np.result_type(*(x.dtype for x in operands))
+    kept = tuple(None if label in repeated else label for label in result)
+    effect = Effect(inputs, [Result(tuple(map(lengths.__getitem__, result)), dtype, kept)])
+    effect.combine, effect.flops = "sum" * (dtype.kind != "b"), 2 * math.prod(lengths.values())
+    effect.workspace = sum(x.size * dtype.itemsize for x in operands if x.dtype != dtype)
+    return effect
+
+
+def matmul(call: Call, a: Any, b: Any, *, dtype: Any = None) -> Effect:
+    ranks = (array(a).ndim, array(b).ndim)
+    if not min(ranks) or (call.name == "dot" and ranks[1] > 2):
+        raise NotUnderstoodError
+    if a.shape[-1] != b.shape[-min(b.ndim, 2)]:
+        raise ValueError("the inner lengths differ")
+    left, right = ("i", "k")[-min(a.ndim, 2) :], ("k", "j")[: min(b.ndim, 2)]
+    batches = [tuple(range(2 - rank, 0)) for rank in (*ranks, max(ranks))]
+    result = (*batches[2], *left[:-1], *right[1:])
+    effect = contracted([a, b], [(*batches[0], *left), (*batches[1], *right)], result)
+    if not is_none(dtype):  # CuPy broadcasts an operand first, and then converts it
+        (out,), wanted = effect.results, np.dtype(concrete(dtype))
+        count = math.prod(out.shape[: len(batches[2])])
+        sizes = (
+            count * math.prod(x.shape[-2:]) if call.library == "cupy" else x.size
+            for x in (a, b)
+            if x.dtype != wanted
+        )
+        effect.results, effect.workspace = (
+            [out._replace(dtype=wanted)],
+            sum(sizes) * wanted.itemsize,
+        )
+    return effect
+
+
+def outer(call: Call, a: Any, b: Any) -> Effect:
+    return contracted([array(a), array(b)], [("i",), ("j",)], ("i", "j"))
+
+
+def pairwise(call: Call, a: Any, b: Any) -> Effect:
+    """The method `outer` of a ufunc."""
+    axes = tuple(range(array(a).ndim + array(b).ndim))
+    result = Result(a.shape + b.shape, dtype_of(call.name.removesuffix(".outer"), a, b), axes)
+    return Effect([(a, axes[: a.ndim]), (b, axes[a.ndim :])], [result])
+
+
+def tensordot(call: Call, a: Any, b: Any, axes: Any = 2) -> Effect:
+    if type(pairs := concrete(axes)) is int:
+        pairs = (list(range(-pairs, 0)), list(range(pairs)))
+    left, right = axes_of(pairs[0], array(a).ndim), axes_of(pairs[1], array(b).ndim)
+    shared = dict(zip(right, left, strict=True))
+    labels = tuple(shared.get(i, a.ndim + i) for i in range(b.ndim))
+    result = tuple(label for label in (*own(a), *labels) if label not in left)
+    effect = contracted([a, b], [own(a), labels], result)
+    is_plain = (left == list(range(a.ndim - len(left), a.ndim)), right == list(range(len(right))))
+    effect.workspace += sum(
+        x.nbytes for x, fits in zip((a, b), is_plain, strict=True) if not (fits and x.is_contiguous)
+    )
+    return effect
+
+
+def einsum(call: Call, subscripts: Any, *operands: Any, optimize: Any = False) -> Effect:
+    given, arrow, result = concrete(subscripts).replace(" ", "").partition("->")
+    if "." in given or len(operands) < 2:  # with one operand it may give a view
+        raise NotUnderstoodError
+    if not arrow:
+        result = sorted(label for label in given if given.count(label) == 1 and label != ",")
+    arrays = list(map(array, operands))
+    effect = contracted(arrays, list(map(tuple, given.split(","))), tuple(result))
+    if call.library == "cupy" or concrete(optimize):  # these reorder their operands, for BLAS
+        effect.workspace += max(x.nbytes for x in arrays)
+        if arrays[2:]:
+            items, effect.flops = _in_pairs(given.split(","), arrays, result, concrete(optimize))
+            effect.workspace += items * effect.results[0].dtype.itemsize
+    return effect
+
+
+def _in_pairs(
+    labels: list[str], arrays: list[Array], result: Any, optimize: Any
+) -> tuple[int, int]:
+    """The largest intermediate, in items, and the flops. By default CuPy starts from the right."""
+    pairs = (zip(axes, x.shape, strict=True) for axes, x in zip(labels, arrays, strict=True))
+    lengths = dict(sorted((pair for each in pairs for pair in each), key=lambda pair: pair[1]))
+    path: Any = [(-2, -1)] * (len(arrays) - 1)
+    if optimize:
+        stand_ins = (np.broadcast_to(0.0, x.shape) for x in arrays)
+        path = np.einsum_path(f"{','.join(labels)}->{''.join(result)}", *stand_ins)[0][1:]
+    terms, sizes, flops = list(map(set, labels)), [0], 0
+    for step in path:
+        taken = [terms[i] for i in step]
+        terms = [term for term in terms if not any(term is other for other in taken)]
+        joined = set().union(*taken)
+        terms.append(joined & set(result).union(*terms))
+        sizes.append(math.prod(map(lengths.__getitem__, terms[-1])))
+        flops += 2 * math.prod(map(lengths.__getitem__, joined))
+    return max(sizes[:-1]), flops
+
+
+def diagonal(call: Call, a: Any) -> Effect:
+    """`trace`, `diagonal` and `diag`."""
+    shapes = {1: array(a).shape * 2, 2: (min(a.shape),)}
+    shape = () if call.name == "trace" else shapes[a.ndim]
+    result = Result(shape, a.dtype if shape else dtype_of("sum", a), apart(len(shape)))
+    if a.ndim == 2 and shape and call != ("diag", "cupy"):
+        result = result._replace(base=a, strides=(sum(a.strides),), offset=a.offset)
+    return Effect([(a, apart(a.ndim))], [result])

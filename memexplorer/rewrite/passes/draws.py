@@ -1,0 +1,107 @@
+"""The rules of swap for random numbers that are drawn wider than they are kept."""
+
+import ast
+from typing import Any
+
+import numpy as np
+
+from ..emit import Change, code_of, comments_in, piece, with_comments
+from ..graph import Array, Node, Plain, Turn
+from ..liveness import reads
+from ..ops.table import ELEMENTWISE, ROWS
+from ..text import Edit, assigned_name
+from .site import Site, arguments
+from .spelling import parent_of, with_keyword
+
+OTHER_NUMBERS = "The same seed then gives other numbers."
+_TAKING_A_DTYPE = ("random.Generator.random", "random.Generator.standard_normal")
+_WITH_BOUNDS = ("normal", "uniform", "randint", "integers")
+
+
+def _is_draw(node: Node) -> bool:
+    return node.op in ROWS and ROWS[node.op].is_random and not node.op.endswith("choice")
+
+
+def _size(call: ast.Call, node: Node) -> list[ast.expr]:
+    """The arguments that give the shape."""
+    if node.op.endswith(("rand", "randn")):
+        return call.args
+    named = [keyword.value for keyword in call.keywords if keyword.arg == "size"]
+    return named or call.args[2 * (node.op.rpartition(".")[2] in _WITH_BOUNDS) :][:1]
+
+
+def in_blocks(site: Site, turn: Turn, call: Any, node: Node) -> Change | None:
+    """NumPy draws the same numbers in blocks of rows as it does at once."""
+    name, text = assigned_name(statement := turn.statement), turn.text
+    if not (name and _is_draw(node)) or name in reads(statement):
+        return None
+    (drawn,), out = node.outputs, turn.after[name]
+    others = [n for n in site.nodes([turn]) if n is not node and n.op != "load"]
+    if drawn.library != "numpy" or type(out) is not Array or out.shape != drawn.shape:
+        return None
+    if not others or any(n.op not in ELEMENTWISE or not n.is_direct or n.writes for n in others):
+        return None
+    is_own = all(x.buffer.born >= turn.start for n in others for x in n.inputs)
+    rows = site.aim.tile_bytes * drawn.shape[0] // (2 * drawn.nbytes)
+    # Narrow integers are cut from words of 32 bits, and the rest of a word is dropped.
+    if not (is_own and rows and drawn.dtype.itemsize == 8 and site.may_scribble(turn, name)):
+        return None
+    site.need_builtins(turn, "range", "len")
+    size, namer, rows = _size(call, node), site.namer(turn), 1 << rows.bit_length() - 1
+    is_spread, start, part = node.op.endswith(("rand", "randn")), namer("start"), namer("part")
+    shape = ", ".join(piece(text, tree) for tree in size)
+    shape = f"({shape})" if size[1:] else shape
+    edit = Edit(text.start(size[0]), text.end(size[-1]), f"{'*' * is_spread}{part}.shape")
+    value: Any = statement.value  # type: ignore[attr-defined]
+    is_typed = turn.nodes[value].op == "astype" and value.args
+    dtype = piece(text, value.args[0]) if is_typed else f'"{out.dtype}"'
+    scalars = [x for n in others for x in n.numbers if type(x) is Plain and x.born < turn.number]
+    if scalars and not is_typed and out.dtype != bool:  # another number might give another dtype
+        return None
+    lines = [
+        f"{name} = {site.alias(turn, 'numpy')}.empty({shape}, {dtype})",
+        f"for {start} in range(0, len({name}) or 1, {rows}):",
+        f"    {part} = {name}[{start} : {start} + {rows}]",
+        f"    {part}[...] = {piece(text, value, [edit])}",
+        f"del {start}, {part}",
+    ]
+    code = with_comments("\n".join(lines), comments_in(text, statement))
+    return Change("swap", "Draw the same numbers in blocks.", [turn], code, computes=False)
+
+
+def narrower(site: Site, turn: Turn, call: Any, node: Node) -> Change | None:
+    if not _is_draw(node) or any(keyword.arg == "dtype" for keyword in call.keywords):
+        return None
+    text, (drawn,), parent = turn.text, node.outputs, parent_of(turn.statement, call)
+    is_whole, name = drawn.dtype.kind == "i", assigned_name(turn.statement) or ""
+    outer = parent_of(turn.statement, parent) if getattr(parent, "attr", "") == "astype" else None
+    if outer and outer.args and (cast := turn.nodes[outer]).op == "astype":
+        dtype, price, name = cast.outputs[0].dtype, OTHER_NUMBERS, ""
+        takes = drawn.library == "cupy" or is_whole or node.op in _TAKING_A_DTYPE
+        if not takes or not (_holds(turn, call, dtype) if is_whole else dtype == "f4"):
+            return None
+        edits = [with_keyword(text, call, f"dtype={piece(text, outer.args[0])}")]
+        edits.append(Edit(text.end(call), text.end(outer), ""))
+        if text.start(outer) != text.start(call):
+            return None
+    elif is_whole and name and parent is turn.statement:
+        dtypes = map(np.dtype, ("int8", "int16", "int32"))
+        if not (fitting := [each for each in dtypes if _holds(turn, call, each)]):
+            return None
+        dtype = fitting[0]
+        price = f"{OTHER_NUMBERS} Arithmetic on `{name}` overflows sooner."
+        edits = [with_keyword(text, call, f'dtype="{dtype}"')]
+    else:
+        return None
+    code = code_of(text, [turn.statement], edits)
+    message = f"Draw the numbers as {dtype}."
+    return Change("swap", message, [turn], code, price=price, overwrites=name, computes=False)
+
+
+def _holds(turn: Turn, call: ast.Call, dtype: np.dtype[Any]) -> bool:
+    """Whether a dtype has room for the bounds of a draw."""
+    size = _size(call, turn.nodes[call])
+    bounds = [turn.values[tree] for tree in arguments(turn, call)[:2] if tree not in size]
+    if dtype.kind not in "iu" or not bounds or not all(bound.is_known for bound in bounds):
+        return False
+    return all(np.iinfo(dtype).min <= bound.value <= np.iinfo(dtype).max + 1 for bound in bounds)

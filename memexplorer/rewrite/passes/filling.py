@@ -1,0 +1,205 @@
+"""What the rules of lists share: the lists that a loop builds, and the array to fill instead."""
+
+import ast
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from ..assertion import assertion
+from ..emit import BlockedError, indented, operand, piece
+from ..graph import Array, Plain, Turn
+from ..liveness import mentions, writes
+from ..ops.table import ELEMENTWISE
+from ..text import Edit, Text, is_path, walk
+from . import guards
+from .site import Site, with_inner
+
+
+def in_place_of(text: Text, statement: ast.stmt, code: str) -> Edit:
+    if not text.owns_its_lines(statement):
+        raise BlockedError
+    return text.replace(statement, indented(code, text.indent(statement)).lstrip())
+
+
+def deleting(*names: str) -> str:
+    return f"del {', '.join(dict.fromkeys(names))}"
+
+
+def times(count: str, length: str) -> str:
+    return count if length == "1" else f"{operand(count)} * {length}"
+
+
+def joining(turn: Turn, call: Any) -> tuple[ast.expr, str] | None:
+    """The list of a call that joins along the first axis, and `stack` or `concatenate`."""
+    node = turn.nodes[call]
+    if node.op not in ("stack", "vstack", "hstack", "concatenate") or not node.is_direct:
+        return None
+    options = [ast.unparse(option) for option in (*call.args[1:], *call.keywords)]
+    (out,), x = node.outputs, node.inputs[0]
+    if not x.ndim or options not in ([], ["0"], ["axis=0"]) or (node.op == "hstack" and x.ndim > 1):
+        return None
+    return call.args[0], "stack" if out.ndim > x.ndim else "concatenate"
+
+
+def counted(
+    site: Site, turn: Turn, items: ast.expr, variable: str, namer: Callable[[str], str]
+) -> tuple[str, str, str]:
+    """For a loop over these items: their number, its head, and the variable that counts it."""
+    value, code = turn.values.get(items), piece(turn.text, items)
+    site.need_builtins(turn, "len", "range", "enumerate")
+    is_range = type(value) is Plain and type(value.value) is range
+    calls = [ast.unparse(node.func) for node in walk(items) if isinstance(node, ast.Call)]
+    if is_range and set(calls) <= {"range", "len"}:
+        match items:
+            case ast.Call(ast.Name("range"), [count]) if (
+                variable.isidentifier() and variable != "_"
+            ):
+                return piece(turn.text, count), f"for {variable} in {code}:", variable
+            case ast.Call(ast.Name("range"), [count]):
+                total = piece(turn.text, count)
+            case _:
+                total = f"len({code})"
+    elif is_path(items) and type(value) in (list, tuple, Array):
+        total = f"len({code})"
+    else:
+        raise BlockedError
+    index = namer("index number")
+    return total, f"for {index}, {operand(variable or '_')} in enumerate({code}):", index
+
+
+def is_uniform(site: Site, turn: Turn, trees: list[ast.expr], item: Array) -> bool:
+    """Whether the items are sure to be like the arrays that they are computed from."""
+    nodes = [turn.nodes[n] for tree in trees for n in walk(tree) if n in turn.nodes]
+    arrays = guards.arrays_in(guards.inputs_of([turn], trees)).values()
+    is_mapped = all(n.op in ("load", *ELEMENTWISE) and n.is_direct and not n.writes for n in nodes)
+    loads = [node.outputs[0] for node in nodes if node.op == "load"]
+    is_alike = {(x.shape, x.dtype) for x in (*arrays, *loads)} == {(item.shape, item.dtype)}
+    is_each = all(type(turn.values[tree]) is Array for tree in trees)
+    return is_mapped and is_alike and is_each and bool(arrays) and item.dtype.kind in "fc"
+
+
+def first_array(turn: Turn, trees: list[ast.expr]) -> str:
+    return next(iter(guards.arrays_in(guards.inputs_of([turn], trees))))
+
+
+def uniform_guards(site: Site, turn: Turn, trees: list[ast.expr]) -> list[str]:
+    inputs = guards.inputs_of([turn], trees)
+    first, *others = guards.arrays_in(inputs)
+    terms = [*guards.plain_types(site, turn, inputs), *guards.dtypes(site, turn, inputs)]
+    numbers = [
+        p for p, x in inputs.items() if type(x) is Plain and isinstance(x.value, int | float)
+    ]
+    xp = site.alias(turn, inputs[first].library)
+    terms += [f"{xp}.result_type({', '.join([first, *numbers])}) == {first}.dtype"] * bool(numbers)
+    terms += [f"{xp}.ndim({number}) == 0" for number in numbers]
+    return [*terms, *guards.ranks(inputs)[:1], *(f"{p}.shape == {first}.shape" for p in others)]
+
+
+class Layout:
+    """The array that takes the place of a list of like items."""
+
+    def __init__(self, site: Site, turn: Turn, name: str, items: Any, way: str, count: str) -> None:
+        if len({(x.shape, x.dtype) if type(x) is Array else None for x in items}) != 1:
+            raise BlockedError("the items differ in shape")
+        self.name, self.item, self._is_stacked = name, items[0], way == "stack"
+        self._xp, self._count = site.alias(turn, self.item.library), count
+
+    def allocation(self, like: str) -> str:
+        shape = f"{self._count}, *{like}.shape"
+        if not self._is_stacked:
+            shape = f"{times(self._count, f'len({like})')}, *{like}.shape[1:]"
+        return f"{self.name} = {self._xp}.empty(({shape}), {like}.dtype)"
+
+    def store(self, index: str, code: str, like: str) -> str:
+        if self._is_stacked:
+            return f"{self.name}[{index}] = {code}"
+        after, rows = str(int(index) + 1) if index.isdigit() else f"{index} + 1", f"len({like})"
+        return f"{self.name}[{times(index, rows)} : {times(after, rows)}] = {code}"
+
+    def checked_store(self, index: str, code: str, item: str) -> str:
+        """The first item decides the shape and the dtype."""
+        shapes = [f"{item}.shape == {self.name}.shape[1:]"]
+        if not self._is_stacked:
+            shapes = [f"{item}.shape[1:] == {self.name}.shape[1:]"]
+            shapes.append(f"{times(self._count, f'len({item})')} == len({self.name})")
+        lines = [f"{item} = {code}", f"if {index} == 0:", indented(self.allocation(item))]
+        test = is_like(self._xp, item, [*shapes, f"{item}.dtype == {self.name}.dtype"])
+        return "\n".join([*lines, test, self.store(index, item, item), deleting(item)])
+
+
+def is_like(xp: str, item: str, terms: list[str]) -> str:
+    return assertion([f"type({item}) is {xp}.ndarray", *terms], "", may_fold=False)
+
+
+def length_in(site: Site, loop: Turn, length: int) -> str:
+    """A length, spelt with a variable that the loop reads and leaves alone, if there is one."""
+    turns = {node.turn: None for node in site.nodes([loop])}
+    read = {getattr(tree, "id", "") for turn in turns for tree in turn.values}
+    for name in sorted(read & loop.before.keys() - writes(loop.statement)) if length > 4 else ():
+        if type(x := loop.before[name]) is Array and x.shape[:1] == (length,):
+            return f"len({name})"
+        if type(x) is Plain and type(x.value) is int and x.value == length:
+            return name
+    return str(length)
+
+
+@dataclass
+class Appending:
+    """A list that starts empty above a loop, which only appends arrays to it, in one place."""
+
+    name: str
+    start: Turn
+    loop: Turn
+    adding: Turn  # the first run of the statement that appends
+    item: ast.expr
+    later: list[Turn]  # the statements after the loop that mention it
+
+    @property
+    def turns(self) -> list[Turn]:
+        block = self.loop.block
+        return block[block.index(self.start) : block.index([self.loop, *self.later][-1]) + 1]
+
+    @property
+    def changing(self) -> set[str]:
+        """The names that are assigned between the list's start and the loop's end."""
+        turns = self.turns[: self.turns.index(self.loop) + 1]
+        return set().union(*(writes(turn.statement) for turn in turns))
+
+    @property
+    def is_regular(self) -> bool:
+        """Whether each turn of the loop appends once."""
+        exits = (ast.Break, ast.Continue, ast.Return)
+        has_exit = any(isinstance(node, exits) for node in walk(self.loop.statement))
+        return self.adding.parent is self.loop and not has_exit
+
+
+def appendings(site: Site, loop: Turn) -> Iterator[Appending]:
+    place = loop.block.index(loop)
+    for statement, turn in {t.statement: t for t in [*with_inner(loop)][::-1]}.items():
+        match statement:
+            case ast.Expr(ast.Call(ast.Attribute(ast.Name(name), "append"), [item], [])):
+                earlier = [t for t in loop.block[:place] if name in mentions(t.statement)]
+            case _:
+                continue
+        is_alone = sum(getattr(node, "id", "") == name for node in walk(loop.statement)) == 1
+        if not (is_alone and earlier and ast.unparse(earlier[-1].statement) == f"{name} = []"):
+            continue
+        items = [t.values.get(item) for t in with_inner(loop) if t.statement is statement]
+        if turn.is_guarded or site.liveness(turn).is_captured(name, statement):
+            continue
+        later = [t for t in loop.block[place + 1 :] if name in mentions(t.statement)]
+        if all(type(x) is Array and x.ndim and _is_settled(site, x) for x in items):
+            yield Appending(name, earlier[-1], loop, turn, item, later)
+
+
+def _is_settled(site: Site, x: Array) -> bool:
+    """Whether nothing may write an array once it is in the list, where that would show."""
+    later = site.profile.graph.nodes[x.node.time + 1 :] if x.node else []
+    written = (n.writes.buffer for n in later if n.writes)
+    passed = (y.buffer for n in later if n.op == "opaque" and not _only_reads(n) for y in n.inputs)
+    return bool(x.node) and x.buffer not in {*written, *passed}
+
+
+def _only_reads(node: Any) -> bool:
+    name = ast.unparse(node.tree.func) if isinstance(node.tree, ast.Call) else ""
+    return isinstance(node.tree, ast.JoinedStr) or name in ("print", "len", "sum")

@@ -1,0 +1,283 @@
+"""Fills one array, or keeps one total, where a list of arrays was only going to be joined.
+
+Before:
+    y = np.stack([x * i for i in range(12)])
+
+After:
+    y = np.empty((12, *x.shape), x.dtype)
+    for i in range(12):
+        y[i] = x * i
+    del i
+"""
+
+import ast
+from collections.abc import Iterator
+from typing import Any
+
+from ..build.growth import growth, rows_in
+from ..emit import (
+    BlockedError,
+    Change,
+    below,
+    code_of,
+    comments_in,
+    indented,
+    operand,
+    piece,
+    with_comments,
+)
+from ..graph import Array, Turn
+from ..liveness import mentions, reads, writes
+from ..text import Edit, assigned_name, is_simple, walk
+from . import totals
+from .filling import (
+    Appending,
+    Layout,
+    appendings,
+    counted,
+    deleting,
+    first_array,
+    in_place_of,
+    is_like,
+    is_uniform,
+    joining,
+    length_in,
+    times,
+    uniform_guards,
+)
+from .site import Site
+
+_FILL = "Allocate the result once, and fill it."
+
+
+def changes(site: Site) -> Iterator[Change]:
+    turns = dict.fromkeys(outer for turn in site.making_turns() for outer in turn.outwards())
+    for turn in (turn for turn in turns if turn.block):
+        if is_simple(turn.statement):
+            for tree in [tree for tree in turn.nodes if isinstance(tree, ast.Call)]:
+                for rule in (totals.of_comprehension, _comprehension, _display):
+                    with site.trying():
+                        yield from filter(None, [rule(site, turn, tree)])
+        elif isinstance(turn.statement, ast.For | ast.While):
+            for found in appendings(site, turn):
+                for each in (totals.of_loop, _appended):
+                    with site.trying():
+                        yield from filter(None, [each(site, found)])
+            for inner in dict.fromkeys(t.statement for t in turn.inner):
+                for way in (_grown_in_place, _joined_once):
+                    with site.trying():
+                        yield from filter(None, [way(site, turn, inner)])
+
+
+def _target(site: Site, turn: Turn, call: ast.Call, namer: Any) -> tuple[str, list[str]]:
+    """The name to fill, and the code that uses it if that is not the statement's own."""
+    statement: Any = turn.statement
+    name = assigned_name(statement)
+    if (
+        name
+        and statement.value is call
+        and name not in reads(call)
+        and site.may_scribble(turn, name)
+    ):
+        return name, []
+    start = turn.times[call][0]
+    is_first = all(n.op == "load" for n in site.profile.graph.nodes[turn.start : start])
+    scopes = (n for n in walk(statement) if isinstance(n, ast.Lambda | ast.IfExp | ast.BoolOp))
+    is_nested = any(call in walk(n) for n in walk(statement) if hasattr(n, "generators"))
+    if not is_first or is_nested or any(call in walk(node) for node in scopes):
+        raise BlockedError
+    if isinstance(statement, ast.Expr) and statement is turn.text.tree.body[-1]:
+        raise BlockedError
+    name = namer("joined whole")
+    use = code_of(turn.text, [statement], [turn.text.replace(call, name)])
+    return name, [use, *[f"del {name}"] * (not isinstance(statement, ast.Return))]
+
+
+def _finished(turn: Turn, lines: list[str], rest: list[str], terms: list[str]) -> Change:
+    comments = [] if rest else comments_in(turn.text, turn.statement)
+    code = with_comments("\n".join(filter(None, [*lines, *rest])), comments)
+    return Change("lists", _FILL, [turn], code, terms, prepares=bool(rest))
+
+
+def _comprehension(site: Site, turn: Turn, call: ast.Call) -> Change | None:
+    items, way = joining(turn, call) or (None, "")
+    if not isinstance(items, ast.ListComp) or items.generators[1:] or items.generators[0].ifs:
+        return None
+    text, loop, namer = turn.text, items.generators[0], site.namer(turn)
+    inner = (n for n in walk(items.elt) if hasattr(n, "generators") or isinstance(n, ast.Lambda))
+    if not isinstance(loop.target, ast.Name) or any(inner):
+        return None
+    variable, liveness = loop.target.id, site.liveness(turn)
+    is_taken = variable in turn.before or variable in turn.frame.globals
+    if is_taken or liveness.read_after(variable, turn.statement):
+        variable = namer(f"{variable} each")
+    renamed = [
+        text.replace(n, variable) for n in walk(items.elt) if getattr(n, "id", "") == loop.target.id
+    ]
+    name, rest = _target(site, turn, call, namer)
+    count, head, index = counted(site, turn, loop.iter, variable, namer)
+    layout, code = (
+        Layout(site, turn, name, turn.values[items], way, count),
+        piece(text, items.elt, renamed),
+    )
+    if is_uniform(site, turn, [items.elt], layout.item) and index == variable:
+        like = first_array(turn, [items.elt])
+        lines = [
+            layout.allocation(like),
+            head,
+            indented(layout.store(index, code, like)),
+            deleting(index),
+        ]
+        return _finished(turn, lines, rest, uniform_guards(site, turn, [items.elt]))
+    body = indented(layout.checked_store(index, code, namer("item piece")))
+    return _finished(turn, [f"{name} = None", head, body, deleting(index, variable)], rest, [])
+
+
+def _display(site: Site, turn: Turn, call: ast.Call) -> Change | None:
+    """A list that is written out."""
+    items, way = joining(turn, call) or (None, "")
+    if not isinstance(items, ast.List | ast.Tuple) or len(items.elts) < 2:
+        return None
+    name, rest = _target(site, turn, call, site.namer(turn))
+    layout = Layout(site, turn, name, turn.values[items], way, str(len(items.elts)))
+    if not is_uniform(site, turn, items.elts, layout.item):
+        return None
+    like = first_array(turn, items.elts)
+    stores = (layout.store(str(i), piece(turn.text, x), like) for i, x in enumerate(items.elts))
+    lines = [layout.allocation(like), *stores]
+    return _finished(turn, lines, rest, uniform_guards(site, turn, items.elts))
+
+
+def _appended(site: Site, found: Appending) -> Change | None:
+    """The list's own name goes to the array, which the join then has no need to copy."""
+    loop, text = found.loop.statement, found.loop.text
+    if not (found.is_regular and isinstance(loop, ast.For) and len(found.later) == 1):
+        return None
+    (last,), namer = found.later, site.namer(found.loop)
+    joins = (
+        tree
+        for tree in last.nodes
+        if (pair := joining(last, tree)) and ast.unparse(pair[0]) == found.name
+    )
+    call = next(joins, None)
+    uses = (n for n in walk(last.statement) if isinstance(n, ast.Name) and n.id == found.name)
+    if call is None or sum(isinstance(use.ctx, ast.Load) for use in uses) > 1:
+        return None
+    is_replaced = assigned_name(last.statement) == found.name
+    if not is_replaced and site.liveness(last).read_after(found.name, last.statement):
+        return None
+    items, way = joining(last, call) or (None, "")
+    count, head, index = counted(site, found.loop, loop.iter, piece(text, loop.target), namer)
+    layout = Layout(site, found.start, found.name, last.values[items], way, count)
+    between = found.turns[1 : found.turns.index(found.loop)]
+    if reads(loop.iter) & found.changing.union(
+        *(mentions(t.statement) for t in between if not site.is_pure([t]))
+    ):
+        return None
+    item, is_own = namer("item piece"), index == piece(text, loop.target)
+    if is_own and any(index in writes(s) for s in loop.body):
+        return None
+    edits = [
+        in_place_of(text, found.start.statement, f"{found.name} = None"),
+        in_place_of(
+            text, found.adding.statement, layout.checked_store(index, piece(text, found.item), item)
+        ),
+        Edit(text.start(loop), text.end(loop.iter), head.removesuffix(":")),
+        *[below(text, loop, deleting(index))] * (not is_own),
+        text.replace(call, found.name),
+    ]
+    code = code_of(text, [t.statement for t in found.turns], edits)
+    if is_replaced:
+        code = code.removesuffix(f"\n{found.name} = {found.name}")
+    elif not isinstance(last.statement, ast.Return):
+        if isinstance(last.statement, ast.Expr) and last.statement is text.tree.body[-1]:
+            return None
+        code += f"\ndel {found.name}"
+    return Change(
+        "lists", _FILL, found.turns, code, removes={found.name} - {assigned_name(last.statement)}
+    )
+
+
+def _growing(site: Site, loop: Turn, statement: ast.stmt) -> tuple[Turn, str, ast.expr] | None:
+    """The first turn of a statement that grows an array which nothing else in the loop reads."""
+    turn, name = next(t for t in loop.inner if t.statement is statement), assigned_name(statement)
+    if not (name and (found := growth(turn, getattr(statement, "value", None)))):
+        return None
+    count = sum(getattr(node, "id", "") == name for node in walk(loop.statement))
+    if count > 2 or name not in loop.before or site.liveness(turn).is_captured(name, statement):
+        return None
+    return (
+        (turn, name, found[1])
+        if not turn.is_guarded and turn.text.owns_its_lines(statement)
+        else None
+    )
+
+
+def _grown_in_place(site: Site, loop: Turn, statement: ast.stmt) -> Change | None:
+    tree: Any = loop.statement
+    exits = (node for node in walk(tree) if isinstance(node, ast.Break | ast.Continue | ast.Return))
+    if (
+        not isinstance(tree, ast.For)
+        or any(exits)
+        or not (found := _growing(site, loop, statement))
+    ):
+        return None
+    (turn, name, more), text, namer = found, loop.text, site.namer(loop)
+    pieces = [t.values[more] for t in loop.inner if t.statement is statement]
+    x, new, out = loop.before[name], pieces[0], turn.after[name]
+    is_varying = any(n.op in ("select", "unique") for n in site.nodes([loop]))
+    if (
+        is_varying
+        or type(x) is not Array
+        or {(p.shape, p.dtype) for p in pieces[1:]} != {(new.shape, new.dtype)}
+    ):
+        return None
+    count = counted(site, loop, tree.iter, "", namer)[0]
+    rows, xp = length_in(site, loop, rows_in(x, new)), site.alias(loop, x.library)
+    whole, end, item = namer("grown whole"), namer("end filled"), namer("item piece")
+    total = f"len({name}) + {times(count, rows)}"
+    dtype = f"{name}.dtype" if x.dtype == out.dtype else f'"{out.dtype}"'
+    shape = f"{whole}.shape[1:]" if new.ndim < x.ndim else f"({rows}, *{whole}.shape[1:])"
+    wanted = f"{whole}.dtype" if new.dtype == out.dtype else f'"{new.dtype}"'
+    body = [
+        f"{item} = {piece(text, more)}",
+        is_like(xp, item, [f"{item}.shape == {shape}", f"{item}.dtype == {wanted}"]),
+        f"{whole}[{end} : {end} + {rows}] = {item}",
+        f"{end} += {rows}",
+        f"{name} = {whole}[:{end}]",
+        deleting(item),
+    ]
+    lines = [
+        f"{whole} = {xp}.empty(({total}, *{name}.shape[1:]), {dtype})",
+        f"{end} = len({name})",
+        f"{whole}[:{end}] = {name}",
+        code_of(text, [tree], [in_place_of(text, statement, "\n".join(body))]),
+        f"{name} = {whole}",
+        deleting(whole, end),
+    ]
+    terms = [f'{name}.dtype == "{x.dtype}"'] * (len({x.dtype, new.dtype}) > 1)
+    return Change("lists", _FILL, [loop], "\n".join(lines), terms)
+
+
+def _joined_once(site: Site, loop: Turn, statement: ast.stmt) -> Change | None:
+    """Where the pieces differ in length, the peak stays, but no block is outgrown."""
+    if not (found := _growing(site, loop, statement)):
+        return None
+    (turn, name, more), text = found, loop.text
+    call, parts = statement.value, site.namer(loop)("pieces parts")  # type: ignore[attr-defined]
+    kept = (
+        piece(text, more) if site.gives_new(turn, more) else f"{operand(piece(text, more))}.copy()"
+    )
+    xp, is_stacked = site.alias(loop, turn.after[name].library), turn.nodes[call].op == "vstack"
+    lines = [
+        f"{parts} = [{name}]",
+        code_of(text, [loop.statement], [text.replace(statement, f"{parts}.append({kept})")]),
+        f"{name} = {xp}.{'vstack' if is_stacked else 'concatenate'}({parts})",
+        f"del {parts}",
+    ]
+    terms = [f"{name}.ndim == 1"] * (
+        turn.nodes[call].op in ("hstack", "append") and turn.after[name].ndim == 1
+    )
+    return Change(
+        "lists", "Collect the pieces, and join them once.", [loop], "\n".join(lines), terms
+    )

@@ -1,0 +1,79 @@
+"""Copies a small view that would keep a large array alive.
+
+Before:
+    heads = []
+    for i in range(8):
+        heads.append(np.cumsum(x + i)[:50])
+
+After:
+    heads = []
+    for i in range(8):
+        heads.append(np.cumsum(x + i)[:50].copy())
+"""
+
+import ast
+from collections import defaultdict
+from collections.abc import Iterator
+
+from ..emit import Change, code_of
+from ..graph import NEVER, Array, Buffer, Node
+from ..memory import Profile
+from ..notebook import Notebook
+from ..text import Edit, is_simple
+from .site import Site
+
+MESSAGE = "Keep a copy of the view, so that the whole array can go."
+_VIEWS = ("view", "real", "imag")
+
+
+def changes(site: Site) -> Iterator[Change]:
+    live = set(site.profile.live_at(site.node))
+    for node in views_that_pin(site.profile, site.notebook):
+        turn = node.turn
+        if node.outputs[0].buffer in live and turn.start <= site.node.time:
+            code = code_of(turn.text, [turn.statement], [copy(node)])
+            yield Change(
+                "pins", MESSAGE, [turn], code, computes=False, prepares=turn is site.node.turn
+            )
+
+
+def copy(node: Node) -> Edit:
+    end = node.turn.text.end(node.tree)
+    return Edit(end, end, ".copy()")
+
+
+def views_that_pin(profile: Profile, notebook: Notebook) -> Iterator[Node]:
+    """Views that are stored, of an array that their own function made and nothing writes again."""
+    nodes, stored = profile.graph.nodes, defaultdict[Buffer, list[Node]](list)
+    operands = {x for node in nodes if node.op != "load" for x in node.inputs}
+    last_write = {node.writes.buffer: node.time for node in nodes if node.writes}
+    for node in nodes:
+        if node.op in _VIEWS and node.outputs[0] not in operands and not node.turn.is_aside:
+            stored[node.outputs[0].buffer].append(node)
+    for buffer, (node, *others) in stored.items():
+        view, turn = node.outputs[0], node.turn
+        is_spelt = isinstance(node.tree, ast.Subscript | ast.Attribute) and turn.block
+        if others or not is_spelt or not view.ndim or not is_simple(turn.statement):
+            continue
+        is_own = buffer.is_new and buffer.born >= turn.frame.start and buffer.escapes >= node.time
+        is_settled = last_write.get(buffer, -1) < node.time and buffer.last > turn.end
+        is_small = view.nbytes * 2 <= buffer.size and isinstance(node.tree.ctx, ast.Load)  # type: ignore[attr-defined]
+        if is_own and is_settled and is_small and not _is_shared(profile, notebook, node):
+            yield node
+
+
+def _is_shared(profile: Profile, notebook: Notebook, node: Node) -> bool:
+    """Whether other code may still write the whole array, and expect the view to follow."""
+    buffer, results = node.outputs[0].buffer, profile.graph.results
+    later = profile.graph.nodes[node.turn.end :]
+    whole = (n for n in later if n.op == "opaque" for x in n.inputs if x.buffer is buffer)
+    if any(x.nbytes * 2 > buffer.size for n in whole for x in n.inputs if x.buffer is buffer):
+        return True
+    names = {hold.name for hold in buffer.holds if hold.end == NEVER}
+    readers = notebook.readers(node.turn.text.source)
+    return any(
+        type(x := results.get(name)) is Array
+        and x.nbytes * 2 > buffer.size
+        and (readers.cell_that_reads(name) is not None or readers.at_any_call(name))
+        for name in names
+    )

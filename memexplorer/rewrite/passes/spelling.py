@@ -1,0 +1,49 @@
+"""Puts one expression in place of another."""
+
+import ast
+from typing import Any, NamedTuple
+
+from .. import emit
+from ..emit import Change, code_of, operand
+from ..graph import Turn
+from ..text import Edit, Text, walk
+from .site import Site
+
+
+class Spelling(NamedTuple):
+    """What a rule puts in place of an expression."""
+
+    code: str
+    message: str
+    guards: list[str]
+    prepares: bool = False
+    price: str = ""
+
+
+def parent_of(root: ast.AST, tree: ast.AST) -> Any:
+    return next(node for node in walk(root) if tree in ast.iter_child_nodes(node))
+
+
+def spelt(kind: str, site: Site, turn: Turn, tree: Any, found: Spelling) -> Change:
+    text, statement, room = turn.text, turn.statement, site.room(turn)
+    new = ast.parse(found.code, mode="eval").body
+    parent = parent_of(statement, tree)
+    is_term = isinstance(parent, ast.BinOp) and isinstance(parent.op, ast.Add | ast.Sub)
+    is_item = isinstance(parent, ast.stmt | ast.keyword | ast.Tuple)
+    is_loose = is_term or is_item or tree in getattr(parent, "args", ())
+    edit = text.rename(tree, found.code if is_loose else operand(found.code))
+    code = code_of(text, [statement], [edit])
+    is_long = max(map(len, code.split("\n"))) > room
+    if is_long and parent is statement and isinstance(new, ast.Call) and hasattr(parent, "targets"):
+        code = emit.statement(text.head_of(statement), found.code, room)
+        code = emit.with_comments(code, emit.comments_in(text, statement))
+    change = Change(kind, found.message, [turn], code, found.guards, reorders=True)
+    change.prepares, change.price = found.prepares, found.price
+    return change
+
+
+def with_keyword(text: Text, call: ast.Call, keyword: str) -> Edit:
+    end = text.end(max([*call.args, *call.keywords], key=text.end))
+    inside = text.text[end : text.end(call) - 1]
+    end += inside.rfind(")") + 1  # the last argument may stand in parentheses
+    return Edit(end, end, f", {keyword}")

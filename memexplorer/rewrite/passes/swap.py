@@ -1,0 +1,151 @@
+"""Puts a call that needs less in place of a hungry one.
+
+Before:
+    y = (a[:, 0][:, None] == v).any(axis=1)
+
+After:
+    y = np.isin(a[:, 0], v)
+"""
+
+import ast
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from ...core.operands import Sparse
+from ..emit import Change, operand, piece
+from ..graph import Array, Node, Turn
+from ..text import is_path
+from . import draws, guards, thin
+from .site import Site, arguments, operands
+from .spelling import Spelling, spelt, with_keyword
+
+_LARGEST_FACTOR = 127  # above this, cuFFT pads a transform to several times its length
+
+
+def changes(site: Site) -> Iterator[Change]:
+    for turn in site.making_turns():
+        steps = [(t, n) for t, n in turn.nodes.items() if n.is_direct and isinstance(t, ast.expr)]
+        for tree, node in reversed(steps):
+            for rule in (thin.change, draws.in_blocks, draws.narrower):
+                with site.trying():
+                    yield from filter(None, [rule(site, turn, tree, node)])
+            with site.trying():
+                if node.op in _RULES and (found := _RULES[node.op](site, turn, tree, node)):
+                    change = spelt("swap", site, turn, tree, found)
+                    change.computes = not found.price
+                    yield change
+
+
+def _column(turn: Turn, tree: ast.expr) -> ast.expr | None:
+    """The `a` of `a[:, None]`, if it is a vector."""
+    match tree:
+        case ast.Subscript(value) if getattr(turn.values[value], "ndim", 0) == 1:
+            return value if turn.values[tree].shape == (turn.values[value].size, 1) else None
+    return None
+
+
+def _membership(site: Site, turn: Turn, tree: Any, node: Node) -> Spelling | None:
+    test, wanted = operands(turn, tree)[0], {"any": ast.Eq, "all": ast.NotEq}[node.op]
+    if not isinstance(test, ast.Compare) or list(map(type, test.ops)) != [wanted]:
+        return None
+    for column, row in ((test.left, test.comparators[0]), (test.comparators[0], test.left)):
+        x, y, (out,) = turn.values[column], turn.values[row], node.outputs
+        if type(x) is not Array or type(y) is not Array or not (vector := _column(turn, column)):
+            continue
+        is_row = y.ndim and y.shape[-1] == y.size and node.axes[1] == (0,) == tuple(range(out.ndim))
+        if is_row and x.dtype == y.dtype and x.dtype.kind in "iuf":
+            inputs, xp = guards.inputs_of([turn], [test]), site.alias(turn, x.library)
+            terms = [*guards.plain_types(site, turn, inputs), *guards.ranks(inputs)]
+            given = f"{piece(turn.text, vector)}, {piece(turn.text, row)}"
+            code = f"{xp}.isin({given}{', invert=True' * (node.op == 'all')})"
+            message = "Look the values up, without comparing every pair."
+            return Spelling(code, message, terms + guards.dtypes(site, turn, inputs))
+    return None
+
+
+def _best_order(site: Site, turn: Turn, tree: Any, node: Node) -> Spelling | None:
+    if len(node.inputs) < 3 or tree.keywords or not node.workspace:
+        return None
+    code = piece(turn.text, tree, [with_keyword(turn.text, tree, "optimize=True")])
+    return Spelling(code, "Let `einsum` pick the order of its products.", [])
+
+
+def _convert_first(site: Site, turn: Turn, tree: Any, node: Node) -> Spelling | None:
+    if not isinstance(tree, ast.Call) or [k.arg for k in tree.keywords] != ["dtype"]:
+        return None
+    text, dtype = turn.text, piece(turn.text, tree.keywords[0].value)
+    given = (f"{operand(piece(text, x))}.astype({dtype}, copy=False)" for x in tree.args)
+    code = f"{piece(text, tree.func)}({', '.join(given)})"
+    terms = guards.plain_types(site, turn, guards.inputs_of([turn], tree.args))
+    return Spelling(code, "Convert the operands before they are broadcast.", terms)
+
+
+def _unique_in_blocks(site: Site, turn: Turn, tree: Any, node: Node) -> Spelling | None:
+    (given,), (x,), (out,) = tree.args, node.inputs, node.outputs
+    count = max(math.ceil((node.workspace + 1) / site.aim.tile_bytes), 4)
+    if not is_path(given) or not x.ndim or x.shape[0] < count or out.size * count * 4 > x.size:
+        return None
+    site.need_builtins(turn, "range", "len")
+    rows, name = 1 << (x.shape[0] // count).bit_length() - 1, piece(turn.text, given)
+    xp, unique = site.alias(turn, x.library), piece(turn.text, tree.func)
+    i = next(word for word in ("i", "j", "k") if word not in (name, xp, unique))
+    blocks = f"[{unique}({name}[{i} : {i} + {rows}]) for {i} in range(0, len({name}) or 1, {rows})]"
+    terms = guards.plain_types(site, turn, guards.inputs_of([turn], [given]))
+    code, message = f"{unique}({xp}.concatenate({blocks}))", "Find the distinct values in blocks."
+    return Spelling(code, message, terms, prepares=True)
+
+
+def _factors_of(number: int) -> Iterator[int]:
+    for prime in range(2, _LARGEST_FACTOR + 1):
+        while not number % prime:
+            number //= prime
+            yield prime
+    yield number
+
+
+def _fast_length(site: Site, turn: Turn, tree: Any, node: Node) -> Spelling | None:
+    (x,), given = node.inputs, arguments(turn, tree)
+    if x.ndim != 1 or given[1:] or tree.keywords or node.workspace < 2 * node.outputs[0].nbytes:
+        return None
+    if not is_path(given[0]) or max(_factors_of(x.size)) <= _LARGEST_FACTOR:
+        return None
+    odd = (3**i * 5**j for i in range(20) for j in range(14))
+    length = min(n << max(math.ceil(math.log2(x.size / n)), 0) for n in odd)
+    code = piece(turn.text, tree, [with_keyword(turn.text, tree, f"n={length:_}")])
+    message = f"Pad the transform from {x.size:,} to {length:,}, as `next_fast_len` would."
+    price = "The spectrum is then longer, and at other frequencies."
+    return Spelling(code, message, [f"len({piece(turn.text, given[0])}) == {x.size}"], price=price)
+
+
+def _chain(tree: ast.expr) -> list[ast.expr]:
+    is_product = isinstance(tree, ast.BinOp) and isinstance(tree.op, ast.MatMult)
+    return [*_chain(tree.left), *_chain(tree.right)] if is_product else [tree]  # type: ignore[attr-defined]
+
+
+def _vector_first(site: Site, turn: Turn, tree: Any, node: Node) -> Spelling | None:
+    """A product of sparse matrices is far denser than they are."""
+    trees = _chain(tree)
+    values = [turn.values.get(each) for each in trees]
+    is_last = type(values[-1]) is Array
+    dense, *others = values[::-1] if is_last else values
+    if len(trees) < 3 or type(dense) is not Array or set(map(type, others)) != {Sparse}:
+        return None
+    if {x.dtype for x in (dense, *others)} != {dense.dtype} or dense.dtype.kind not in "fc":  # type: ignore[union-attr]
+        return None
+    code, *rest = (operand(piece(turn.text, each)) for each in trees[:: -1 if is_last else 1])
+    for each in rest:
+        code = f"{each} @ {operand(code)}" if is_last else f"{code} @ {each}"
+    return Spelling(code, "Multiply by the dense operand first.", [])
+
+
+_RULES: dict[str, Callable[[Site, Turn, Any, Node], Spelling | None]] = {
+    "any": _membership,
+    "all": _membership,
+    "einsum": _best_order,
+    "matmul": _convert_first,
+    "unique": _unique_in_blocks,
+    "fft.fft": _fast_length,
+    "fft.rfft": _fast_length,
+    "opaque": _vector_first,
+}

@@ -1,0 +1,149 @@
+"""The rule of swap for a result that is only ever sliced: thin factors, and half a spectrum."""
+
+import ast
+from typing import Any, NamedTuple
+
+from ..emit import BlockedError, Change, code_of, piece
+from ..graph import Node, Turn
+from ..liveness import mentions, reads, writes
+from ..text import Edit, Lines, is_path, walk
+from . import guards
+from .site import Site
+from .spelling import parent_of, with_keyword
+
+_HALVES = {"fft.fft": "rfft", "fft.fft2": "rfft2", "fft.fftn": "rfftn"}
+
+
+class _Thinner(NamedTuple):
+    edit: Edit
+    message: str
+    axes: dict[int, int]  # for each result that gets shorter, the axis that does
+    length: int
+    spelt: str  # that length as code, with `{0}` for the input
+    terms: list[str]
+
+
+def _thinner(turn: Turn, call: Any, node: Node) -> _Thinner | None:
+    text, x = turn.text, node.inputs[0]
+    if node.op in _HALVES and x.dtype.kind == "f" and isinstance(call.func, ast.Attribute):
+        along = [i for i, label in enumerate(node.axes[0]) if label is None]
+        is_default = len(call.args) == 1 and {k.arg for k in call.keywords} <= {"norm"}
+        fixed = [k.value for k in call.keywords if k.arg == "axis" and not reads(k.value)]
+        if is_default or (fixed and len(call.args) == len(call.keywords) == 1):
+            axis, end = along[-1] - x.ndim, text.end(call.func)
+            edit = Edit(end - len(call.func.attr), end, _HALVES[node.op])
+            message = "The input is real, so transform it to half of the spectrum."
+            spelt, terms = f"{{0}}.shape[{axis}] // 2 + 1", ['{0}.dtype.kind == "f"']
+            return _Thinner(edit, message, {0: axis}, x.shape[axis] // 2 + 1, spelt, terms)
+    if node.op not in ("linalg.svd", "linalg.qr") or not node.outputs[1:]:
+        return None
+    (m, n), options = x.shape[-2:], [*call.args[1:], *(k.value for k in call.keywords)]
+    if node.outputs[0].shape[-1] + node.outputs[-1].shape[-2] <= 2 * min(m, n) or options[1:]:
+        return None
+    if node.op == "linalg.qr":
+        edit, axes = text.replace(options[0], '"reduced"'), {0: -1, 1: -2}
+    else:
+        edit, axes = with_keyword(text, call, "full_matrices=False"), {0: -1} if m > n else {2: -2}
+        edit = text.replace(options[0], "False") if options else edit
+    if any(map(reads, options)):
+        return None
+    terms = [f"{{0}}.shape[-2] {'>=' if m > n else '<='} {{0}}.shape[-1]"]
+    message = "Compute only the thin factors."
+    return _Thinner(edit, message, axes, min(m, n), f"{{0}}.shape[{-1 if m > n else -2}]", terms)
+
+
+def _bound(use: ast.AST, sliced: Any, axis: int, rank: int) -> ast.expr | None:
+    """Where a use takes only the start of an axis, the end of that."""
+    if not isinstance(sliced, ast.Subscript) or sliced.value is not use:
+        return None
+    items = list(getattr(sliced.slice, "elts", [sliced.slice]))
+    spelt = [ast.unparse(item) for item in items]
+    if any(word.endswith(("None", "newaxis")) for word in spelt) or "..." in spelt[1:]:
+        return None
+    index = axis if spelt[0] == "..." else rank + axis
+    item = items[index] if -len(items) < index < len(items) else None
+    if isinstance(item, ast.Slice) and item.upper and not item.step:
+        is_forward = item.lower is None or isinstance(item.lower, ast.Constant)
+        return item.upper if is_forward and isinstance(sliced.ctx, ast.Load) else None
+    is_number = isinstance(item, ast.Constant) and type(item.value) is int
+    return ast.Constant(item.value + 1) if is_number else None  # type: ignore[union-attr]
+
+
+def _later(turn: Turn) -> list[ast.stmt]:
+    return turn.text.home[turn.statement][1][turn.text.position[turn.statement] + 1 :]
+
+
+def _uses(site: Site, turn: Turn, name: str) -> list[tuple[ast.AST, Any]] | None:
+    """Each reading of a name with what is around it, if all are later in this block."""
+    scope, later = turn.text.scope(turn.statement), _later(turn)
+    found = [(n, s) for s in later for n in walk(s) if getattr(n, "id", "") == name]
+    everywhere = sum(getattr(node, "id", "") == name for node in walk(scope))
+    last = found[-1][1] if found else turn.statement
+    if everywhere > len(found) + 1 or site.liveness(turn).read_after(name, last):
+        return None
+    return [(use, parent_of(statement, use)) for use, statement in found]
+
+
+def _targets(turn: Turn, call: ast.Call, node: Node, index: int) -> Any:
+    """What stands for one result: a name that it is assigned to, an expression, or nothing."""
+    parent = parent_of(turn.statement, call)
+    match parent:
+        case ast.Assign([ast.Name() as name]) if len(node.outputs) == 1:
+            return name
+        case ast.Assign([ast.Tuple(names)]) if all(type(name) is ast.Name for name in names):
+            return names[index]
+        case ast.Subscript(slice=ast.Constant(int(chosen))) if node.outputs[1:]:
+            return parent if chosen == index else None
+    if node.outputs[1:]:
+        raise BlockedError
+    return call
+
+
+def change(site: Site, turn: Turn, call: Any, node: Node) -> Change | None:
+    if not (node.inputs and isinstance(call, ast.Call) and (new := _thinner(turn, call, node))):
+        return None
+    text, bounds, names = turn.text, list[ast.expr | None](), set[str]()
+    for index, axis in new.axes.items():
+        if (target := _targets(turn, call, node, index)) is None:
+            continue
+        uses = [(target, parent_of(turn.statement, target))]
+        if isinstance(target, ast.Name):
+            names.add(target.id)
+            found = _uses(site, turn, target.id)
+            uses = [(target, None)] if found is None else found
+        bounds += [_bound(*use, axis, node.outputs[index].ndim) for use in uses]
+    code = code_of(text, [turn.statement], [new.edit])
+    made = Change("swap", new.message, [turn], code, removes=names, prepares=True, reorders=True)
+    assigned = set().union(*map(writes, (turn.statement, *_later(turn))))
+    if all(bound and not reads(bound) & assigned for bound in bounds):
+        made.guards = _guards(site, turn, call, new, [ast.unparse(b) for b in bounds if b])
+        made.extra = _deleting(site, turn, names - {"_"})
+    elif names and node.op not in _HALVES:
+        listed = " and ".join(f"`{name}`" for name in sorted(names))
+        made.price = f"The square factor is cut to {new.length:,} vectors, which changes {listed}."
+    else:
+        return None
+    return made
+
+
+def _guards(site: Site, turn: Turn, call: ast.Call, new: _Thinner, bounds: list[str]) -> list[str]:
+    inputs, given = guards.inputs_of([turn], call.args[:1]), piece(turn.text, call.args[0])
+    terms, limit = [term.format(given) for term in new.terms], new.spelt.format(given)
+    if not is_path(call.args[0]):
+        limit, terms = str(new.length), guards.dtypes(site, turn, inputs, by_kind=True)
+        terms += [f"{path}.shape == {x.shape}" for path, x in guards.arrays_in(inputs).items()]
+    terms += [
+        f"{'0 <= ' * (not bound.isdigit())}{bound} <= {limit}" for bound in dict.fromkeys(bounds)
+    ]
+    return terms
+
+
+def _deleting(site: Site, turn: Turn, names: set[str]) -> list[Lines]:
+    """A top-level name must not be left with another value than it had."""
+    if not (names and site.is_top_level(turn)):
+        return []
+    last = [s for s in (turn.statement, *_later(turn)) if names & mentions(s)][-1]
+    if isinstance(last, ast.Expr) and last is turn.text.tree.body[-1]:
+        raise BlockedError
+    line = (last.end_lineno or 0) + 1
+    return [Lines(line, line, f"{turn.text.indent(last)}del {', '.join(sorted(names))}")]

@@ -1,0 +1,108 @@
+"""The rules of lists for arrays that are kept only to be summed or averaged."""
+
+import ast
+from collections.abc import Iterator
+from typing import Any
+
+from ...diagnose.places import value_at
+from ..emit import BlockedError, Change, code_of, operand, piece
+from ..graph import Array, Turn
+from ..text import Edit, Text, text_of, walk
+from .filling import Appending, counted, in_place_of
+from .site import Site
+from .spelling import Spelling, parent_of, spelt
+
+_MESSAGE = "Keep a running total in place of the list."
+_FIRST_AXIS = (["0"], ["axis=0"])
+
+
+def _is_library(tree: ast.expr, turn: Turn) -> bool:
+    name = getattr(tree, "id", "")
+    known = turn.before.get(name, turn.frame.globals.get(name))
+    return (getattr(known, "path", "") or getattr(value_at(name), "__name__", "")) in (
+        "numpy",
+        "cupy",
+    )
+
+
+def _reduction(root: ast.AST, items: ast.expr, turn: Turn) -> tuple[ast.expr, str] | None:
+    """The expression that takes the `sum`, the `mean` or the `len` of a list, and which it is."""
+    stacked: ast.expr = items
+    match call := parent_of(root, items):
+        case ast.Call(ast.Name("len" | "sum" as builtin), [_], []):
+            return call, builtin
+        case ast.Call(ast.Attribute(xp, "stack" | "array" | "asarray"), [_, *rest], named):
+            options = [ast.unparse(option) for option in (*rest, *named)]
+            if not _is_library(xp, turn) or options not in ([], *_FIRST_AXIS):
+                return None
+            stacked, call = call, parent_of(root, call)
+    call = parent_of(root, call) if isinstance(call, ast.Attribute) else call
+    match call:
+        case ast.Call(ast.Attribute(owner, "sum" | "mean" as name), given, named):
+            is_function = _is_library(owner, turn) and given[:1] == [stacked]
+            options = [ast.unparse(option) for option in (*given[is_function:], *named)]
+            if (is_function or owner is stacked is not items) and options in _FIRST_AXIS:
+                return call, name
+    return None
+
+
+def _is_summable(x: Any) -> bool:
+    return type(x) is Array and x.dtype.kind in "fc" and x.dtype.itemsize >= 4
+
+
+def of_comprehension(site: Site, turn: Turn, call: ast.Call) -> Change | None:
+    items: Any = call.args[0] if call.args else None
+    if not isinstance(items, ast.ListComp) or items.generators[1:] or items.generators[0].ifs:
+        return None
+    found, values = _reduction(turn.statement, items, turn), turn.values[items]
+    if not found or found[1] == "len" or not values or not all(map(_is_summable, values)):
+        return None
+    site.need_builtins(turn, "sum")
+    each = piece(turn.text, items)[1:-1]
+    code = f"sum({each})" if ast.unparse(call.func) == "sum" else f"sum(({each}), 0.0)"
+    if found[1] == "mean":
+        code += f" / {operand(counted(site, turn, items.generators[0].iter, '', str)[0])}"
+    return spelt("lists", site, turn, found[0], Spelling(code, _MESSAGE, []))
+
+
+def _edits(text: Text, root: ast.AST, found: Appending, words: dict[str, str]) -> Iterator[Edit]:
+    """In place of each use of the list. It raises if one needs the items themselves."""
+    for use in (node for node in walk(root) if getattr(node, "id", "") == found.name):
+        assert isinstance(use, ast.Name)
+        if not isinstance(use.ctx, ast.Load) or not (each := _reduction(root, use, found.loop)):
+            raise BlockedError(f"the items of `{found.name}` are read later")
+        is_whole = isinstance(
+            parent_of(root, each[0]), ast.stmt | ast.keyword | ast.Call | ast.Tuple
+        )
+        yield text.replace(each[0], words[each[1]] if is_whole else operand(words[each[1]]))
+
+
+def of_loop(site: Site, found: Appending) -> Change | None:
+    loop, name, text = found.loop, found.name, found.loop.text
+    if not _is_summable(x := found.adding.values[found.item]):
+        return None
+    namer = site.namer(loop)
+    total, count = namer(f"{name}_total"), namer(f"{name}_count")
+    words = {"len": count, "sum": f"{total}.copy()", "mean": f"{total} / {count}"}
+    edits = [edit for turn in found.later for edit in _edits(text, turn.statement, found, words)]
+    change = Change("lists", _MESSAGE, found.turns, "", removes={name}, reorders=True)
+    if site.liveness(loop).read_after(name, found.turns[-1].statement):
+        if loop.parent or not site.is_top_level(loop):
+            return None
+        for source in site.notebook.sources_that_read(name, text.source):
+            other = text_of(source)
+            change.others[source] = other.between(
+                0, len(other.text), list(_edits(other, other.tree, found, words))
+            )
+        xp = site.alias(loop, x.library)
+        change.afterwards = (f"{xp}.stack({name}).mean(axis=0)", words["mean"])
+    if not (edits or change.others):
+        return None
+    adding = f"{total} = {total} + {operand(piece(text, found.item))}\n{count} += 1"
+    edits.append(in_place_of(text, found.start.statement, f"{total}, {count} = 0.0, 0"))
+    edits.append(in_place_of(text, found.adding.statement, adding))
+    change.code, last = code_of(text, change.statements, edits), change.statements[-1]
+    is_shown = isinstance(last, ast.Expr) and last is text.tree.body[-1]
+    if site.is_top_level(loop) and not (change.others or is_shown):
+        change.code += f"\ndel {total}, {count}"
+    return change
