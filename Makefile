@@ -31,7 +31,7 @@ lint: .venv/.dev
 test-gpu:
 	nvidia-smi -L
 	$(PYTHON) setup.py --quiet build_ext --inplace
-	MEMEXPLORER_CELLS=12 $(PYTHON) -m pytest $(GPU_PARALLEL) -m "(gpu or cupy) and not whole_card"
+	MEMEXPLORER_CELLS=12 MEMEXPLORER_FAILING=40 $(PYTHON) -m pytest $(GPU_PARALLEL) -m "(gpu or cupy) and not whole_card"
 	$(PYTHON) -m pytest -m whole_card
 	MEMEXPLORER_RECORDER=python $(PYTHON) -m pytest tests/test_cupy_pools.py
 
@@ -41,6 +41,7 @@ test-long: .venv/.dev
 	MEMEXPLORER_RECORDER=python $(BIN)/pytest tests/stress -k "eight_threads and cupy"
 	$(BIN)/python benchmarks/soak.py
 	MEMEXPLORER_PARTS=40 MEMEXPLORER_HISTORIES=1000 $(BIN)/pytest tests/test_histories.py $(PARALLEL)
+	MEMEXPLORER_FAILING=200 $(BIN)/pytest tests/test_failing_cells.py $(PARALLEL)
 	MEMEXPLORER_PARTS=20 MEMEXPLORER_CELLS=5000 $(PROPERTIES) -k test_numpy
 	MEMEXPLORER_PARTS=10 MEMEXPLORER_CELLS=300 $(PROPERTIES) -k test_gpu
 
@@ -59,6 +60,7 @@ bench: .venv/.dev
 	$(if $(CUPY),$(BIN)/python benchmarks/overhead.py)
 	$(if $(CUPY),$(BIN)/python benchmarks/rewrites.py)
 	$(BIN)/python benchmarks/varied.py
+	$(BIN)/python benchmarks/hungry.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

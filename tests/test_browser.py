@@ -194,3 +194,32 @@ def test_where_buttons_cannot_work_the_magic_shows(notebook):
     nb.page.evaluate("() => panel.sessionContext.restartKernel()")
     expect(card).to_contain_text("The kernel has stopped")
     expect(magic).to_be_visible()
+
+
+def test_one_click_makes_a_failed_cell_fit(notebook):
+    nb = notebook(
+        STEADY + "\nold = xp.ones(4 * M)\n%gpumem limit 120MiB",
+        "xp.ones(2 * M)",
+        "a = xp.sin(x)\nb = xp.cos(x)\ny = xp.exp(a * b) + a",
+        "print(float(y[0]))",
+    )
+    nb.run(0, 1, 2, 3)
+    expect(nb.output(3)).to_contain_text("It fits after these steps")
+    click(nb, 3, "Make it fit", "Run it to see")
+    nb.run(3, 4)
+    expect(nb.output(3)).not_to_contain_text("MemoryError")
+    expect(nb.output(4)).to_contain_text("2.417")  # exp(sin 1 cos 1) + sin 1
+
+
+def test_a_click_runs_a_cure_that_edits_nothing(notebook):
+    nb = notebook(
+        "%%gpumem\nhead = xp.ones(8 * M)[:9]",
+        "tail = xp.ones(8 * M)[-9:]\n%gpumem who",
+        "print(head.base, tail.base)",
+    )
+    nb.run(0, 1)
+    click(nb, 1, "Fix", "That freed 64 MiB")
+    nb.run(2)
+    click(nb, 2, "Run this", "That freed 64 MiB")
+    nb.run(3)
+    expect(nb.output(3)).to_contain_text("None None")

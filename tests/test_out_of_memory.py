@@ -2,8 +2,9 @@
 
 import re
 
+import nbformat
 import pytest
-from support import HAS_GPU, M
+from support import HAS_GPU, ROOT, M
 from support.advice import User
 
 import memexplorer as mx
@@ -130,6 +131,38 @@ def test_an_edited_cell_has_room_to_run_again(user, limited):
     )
     user.fail("result = f(x)")
     succeeds(user)
+
+
+def test_a_growing_list_is_the_cause_and_has_the_first_choice(user):
+    user.run("u = xp.ones(M // 2)")
+    cell = "seen = []\nfor _ in range(60):\n    u = u + 1\n    seen.append(u)"
+    message = user.fail(cell).message
+    assert "The cause: `seen` grows by 4 MiB each step" in message
+    assert "The failed run has already changed `u`" in message
+    assert (user.plan().choices[0], user.shown.text.count("grows by")) == ("leak", 1)
+    succeeds(user, "leak")
+
+
+def test_threads_that_do_not_fit_together(user):
+    user.run(
+        "from concurrent.futures import ThreadPoolExecutor\n"
+        "def job(i):\n    work = xp.empty(30 * M, 'u1')\n    time.sleep(0.2)\n    return work.size"
+    )
+    finding = user.fail("with ThreadPoolExecutor(8) as e:\n    sizes = [*e.map(job, range(8))]")
+    assert "The cause: 3 threads each held up to 30 MiB at once" in finding.message
+    assert "ThreadPoolExecutor(3)" in succeeds(user, "threads").diff
+
+
+def test_the_tour_under_a_limit(user, limited):
+    if limited[1] == "gpu" and not HAS_GPU:
+        pytest.skip("a rewrite cannot pass its check on the stand-in")
+    cells = [cell.source for cell in nbformat.read(ROOT / "notebooks/tour.ipynb", 4).cells]
+    start = next(i for i, cell in enumerate(cells) if cell.startswith("points ="))
+    user.run(cells[start], "%gpumem limit 400MiB")
+    user.fail(next(cell for cell in cells if cell.startswith("%%gpumem")))
+    succeeds(user)
+    nearest = "int(((points - points[7]) ** 2).sum(1).argsort()[1])"
+    assert user.kernel.get("int(nearest[7])") == user.kernel.get(nearest)
 
 
 def test_single_precision(user):

@@ -97,8 +97,9 @@ def findings(
                 if "`, " in who
                 else "shows {}, but as a view it keeps"
             )
+            whole = counted(len(rows), "whole array") if rows[1:] else "the whole array"
             message = (
-                f"{who} {verb.format(seen)} {counted(len(rows), 'whole array')}, made on "
+                f"{who} {verb.format(seen)} {whole}, made on "
                 f"{words['where']}: {words['size']} more. A `.copy()` of the view frees that."
             )
             yield finding_at("held_by_view", size, frame, message, snippet=copying(rows))

@@ -32,7 +32,9 @@ def _steps_left(space: int, level: Level | None, per_step: int, word: str) -> st
         room, full = level.free + level.cached, "memory is full"
     else:
         return ""
-    return f" At this rate {full} in {counted(max(room, 0) // per_step, f'more {word}')}."
+    if room < per_step:
+        return ""
+    return f" At this rate {full} in {counted(room // per_step, f'more {word}')}."
 
 
 def _text(span: Span, frame: Frame) -> str:

@@ -45,6 +45,7 @@ class Remedy:
     releases: tuple[str, ...] = ()  # words for `%gpumem free`
     code: str = ""
     edits: dict[Source, str] = field(default_factory=dict)
+    likeness: dict[Source, str] = field(default_factory=dict)  # edits that the model can follow
     resized: dict[int, int] = field(default_factory=dict)  # blocks that it replaces, by serial
     returning: tuple[int, ...] = ()  # blocks that it frees, and that the rerun makes again
 

@@ -119,11 +119,16 @@ def _findings(record: Record, span: Span, found: list[Finding]) -> list[Part]:
     for finding in found:
         if sessions.writing(record) is None:  # a command would act on this process, not on that one
             parts += advice([replace(finding, command="")], is_live=False)
-        else:
+        elif not _is_told(finding, found[0]):
             parts += _with_its_button(record, span, finding)
         if finding.kind == "out_of_memory" and (rescue := analysis_of(record, span).rescue):
             parts += diagnosis.live_at_failure(rescue.case)
     return parts
+
+
+def _is_told(finding: Finding, first: Finding) -> bool:
+    """Whether a post-mortem has named it as the cause, and has its cure among the choices."""
+    return finding.kind in ("leak", "threads") and f"cause: {finding.message[:40]}" in first.message
 
 
 def _with_its_button(record: Record, span: Span, finding: Finding) -> list[Part]:

@@ -200,7 +200,10 @@ def summary(
 def nothing(fix: Fix, budget: int | None = None) -> str:
     """Why a plan has no steps."""
     if fix.short:
-        return f"Nothing makes it fit without a price: it stays {format_size(fix.short)} short."
+        why = f", since {fix.obstacles[0]}" if fix.obstacles else ""
+        return (
+            f"Nothing makes it fit without a price: it stays {format_size(fix.short)} short{why}."
+        )
     if fix.room is not None:
         return "What was in the way has gone, so it should fit now."
     if fix.notebook is None and not fix.obstacles:

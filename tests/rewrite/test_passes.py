@@ -47,7 +47,15 @@ def manual():
 
 
 def test_the_manual_shows_each_kind_of_step():
-    assert [name for name, *_ in manual()] == ["tile", "fuse", "masks", "algebra", "reuse"]
+    assert [name for name, *_ in manual()] == [
+        "tile",
+        "fuse",
+        "masks",
+        "algebra",
+        "swap",
+        "lists",
+        "reuse",
+    ]
 
 
 @pytest.mark.parametrize(("name", "before", "after"), manual(), ids=[m[0] for m in manual()])

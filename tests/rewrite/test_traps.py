@@ -3,6 +3,8 @@
 import numpy as np
 import pytest
 
+from memexplorer.rewrite.search import Options
+
 ELSEWHERE = "\nprint()\nother = cp.exp(cp.sin(w))"
 TRAPS = {
     "scalar arithmetic": ("y = cp.sin(x) * (1 - a) + n * n", ""),
@@ -185,3 +187,8 @@ def test_a_name_in_a_query_is_read(case):
     frame = "import pandas as pd\ndf = pd.DataFrame({'a': x})"
     report = case(cell, frame, after=["rows = df.query('a > @t')"]).report
     assert report.plan().removes == ["u"]
+
+
+def test_no_choice_overwrites_what_a_loop_has_kept(case):
+    made = case("seen = []\nfor _ in range(12):\n    x = x + 1\n    seen.append(x)")
+    assert made.analysis.best(Options()).priced == {}

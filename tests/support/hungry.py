@@ -87,6 +87,12 @@ CALLS = {
         "result = xp.argsort(X, axis=1)[:, -5:]",
         "result = xp.concatenate([xp.argsort(a)[:, -5:].copy() for a in pieces(X, len(X) // 16)])",
     ),
+    "largest of all": Call(
+        "x = R(n)",
+        "result = xp.sort(x)[-10:]",
+        "ends = [xp.sort(a)[-10:].copy() for a in pieces(x, n // 16)]\n"
+        "result = xp.sort(xp.concatenate(ends))[-10:]",
+    ),
     "distinct values": Call(
         "labels = xp.asarray(rng.integers(0, 1000, n))",
         "result = xp.unique(labels)",
@@ -134,6 +140,25 @@ CALLS = {
         "result = xp.matmul(many, one, dtype='f8')",
         "result = many @ one.astype('f8')",
         on_numpy=False,
+    ),
+    "reshaped draw": Call(
+        "xp.random.seed(1)",
+        "result = xp.random.uniform(size=2 * n).reshape(n // 128, 256).astype('f4')",
+        "result = xp.empty(2 * n, 'f4')",
+        choice=True,
+    ),
+    "converted zeros": Call(
+        "", "result = xp.ones(2 * n).astype('u1')", "result = xp.ones(2 * n, 'u1')"
+    ),
+    "diagonal matrix": Call(
+        "X = R(math.isqrt(n), 8); w = R(len(X))",
+        "result = X.T @ xp.diag(w) @ X",
+        "result = (X.T * w) @ X",
+    ),
+    "sum of a list": Call(
+        "v = R(n // 32)",
+        "result = xp.array([xp.cos(k * v) for k in range(32)])\nresult = result.sum(axis=0)",
+        "result = sum(xp.cos(k * v) for k in range(32))",
     ),
     "filter of frames": Call(
         "import NDIMAGE as ndimage\nmovie = R(n // 2**16, 256, 256)",

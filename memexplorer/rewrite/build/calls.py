@@ -30,8 +30,10 @@ class Calls(Expressions):
     def _call(self, tree: ast.Call) -> Any:
         callee = self.value(tree.func)
         match callee, tree.args:
-            case Library("builtins.sum"), [ast.GeneratorExp() as items]:
-                total = self.plain(0)
+            case Library("builtins.sum"), [ast.GeneratorExp() as items, *first] if (
+                not tree.keywords
+            ):
+                total = self.value(first[0]) if first else self.plain(0)
                 for value in self.comprehension(items):
                     total = self.operate(tree, ast.Add, [total, value])
                 return total

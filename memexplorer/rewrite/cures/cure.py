@@ -12,6 +12,7 @@ from ..fix import Remedy, Step
 from ..search import Options
 from .copies import small_transfers
 from .edits import EDITS
+from .piles import held_by_graph, leak
 from .planner import CARD_WORK, Mending, Planner, Rewriting
 from .rescue import Rescue
 
@@ -19,7 +20,7 @@ from .rescue import Rescue
 BY_THE_PLAN = ("temporaries", "workspace", "out_of_memory", "swallowed_oom")
 _BY_LISTS = ("leak", "never_reused")
 _LISTS = Options(kinds=frozenset({"lists"}), is_thorough=True)
-_EDITS = EDITS | {"small_transfers": small_transfers}
+_EDITS = EDITS | {"small_transfers": small_transfers, "leak": leak, "held_by_graph": held_by_graph}
 
 
 def of_cell(analysis: Analysis) -> Planner:

@@ -10,20 +10,19 @@ from ...core.spans import Finding
 from ...core.stacks import Frame
 from ...diagnose import segments, threads
 from ...diagnose.places import value_at
-from ...sources.arrays import cupy_array_type
 from ..analysis import Analysis
-from ..emit import above, below, operand, piece
+from ..emit import above, piece
 from ..fix import Remedy, Step
 from ..passes import pins
 from ..passes.spelling import with_keyword
-from ..text import LOOPS, Edit, Text, is_path, is_simple, text_of, walk
+from ..text import Edit, Text, is_simple, text_of, walk
 from . import precision
 from .planner import CARD_WORK
 
 Remedies = Iterator[Remedy]
 
 
-def _text_of(analysis: Analysis, cell: int | None) -> Text | None:
+def text_of_cell(analysis: Analysis, cell: int | None) -> Text | None:
     spans = (analysis.span, *reversed(analysis.record.spans))
     source = next((s.source for s in spans if s.source and s.source.cell == cell), None)
     return text_of(source) if source and cell else None
@@ -31,7 +30,7 @@ def _text_of(analysis: Analysis, cell: int | None) -> Text | None:
 
 def statement_at(analysis: Analysis, place: Finding | Frame) -> tuple[Text, ast.stmt] | None:
     """The simple statement on a cell's line, if it has its lines to itself."""
-    if text := _text_of(analysis, place.cell):
+    if text := text_of_cell(analysis, place.cell):
         for statement in filter(is_simple, text.home):
             assert isinstance(statement, ast.stmt)
             is_there = statement.lineno <= (place.line or 0) <= (statement.end_lineno or 0)
@@ -72,7 +71,7 @@ def _fragmentation(analysis: Analysis, finding: Finding) -> Remedies:
 def _churn(analysis: Analysis, finding: Finding) -> Remedies:
     """The releases in a loop or a function go, and so does a line that turns the pool off."""
     for cell in dict.fromkeys([finding.cell, analysis.span.cell]):
-        if (text := _text_of(analysis, cell)) is None:
+        if (text := text_of_cell(analysis, cell)) is None:
             continue
         edits = []
         for statement, (owner, block) in text.home.items():
@@ -98,57 +97,6 @@ def _without(text: Text, statement: Any, block: list[ast.stmt]) -> Edit:
     return Edit(start, text.start(block[index + 1]), "")
 
 
-def _stores(text: Text, path: str) -> Iterator[tuple[ast.stmt, bool]]:
-    """The statements that add to a list or a dict, each with whether it is a list."""
-    for statement in text.home:
-        match statement:
-            case ast.Expr(ast.Call(ast.Attribute(owner, "append"))) | ast.Assign(
-                [ast.Subscript(owner)]
-            ) if is_path(owner) and ast.unparse(owner) == path and text.owns_its_lines(statement):
-                yield statement, isinstance(statement, ast.Expr)
-
-
-def _leak(analysis: Analysis, finding: Finding) -> Remedies:
-    named, span = re.match(r"`([^`]+?)(\[[^`]*\])?`", finding.message), analysis.span
-    if not named or type(value_at(path := named[1])) not in (list, dict):
-        return
-    texts = filter(None, (_text_of(analysis, cell) for cell in (span.cell, finding.cell)))
-    assert span.entry
-    is_read = analysis.notebook.readers(span.entry.source).cell_that_reads(path) is not None
-    for text in dict.fromkeys(texts):
-        for statement, is_list in _stores(text, path):
-            is_looped = any(isinstance(owner, LOOPS) for _, owner, _ in text.around(statement))
-            if "each time this runs" in finding.message and text.source.cell == span.cell:
-                edit = above(text, list(text.around(statement))[-1][0], f"{path}.clear()")
-                message = f"Empty `{path}` on each run."
-                price = "What earlier runs put there is lost."
-            elif not is_looped and text.source.cell == span.cell:
-                continue
-            elif is_read and "each step" in finding.message:
-                yield from _to_the_host(finding, text, statement, path)
-                return
-            else:
-                edit = below(text, statement, f"del {path}[:-1]")
-                if not is_list:
-                    keys = f"for older in list({path})[:-1]:\n    del {path}[older]"
-                    edit = below(text, statement, keys)
-                message = f"Keep only the latest item of `{path}`."
-                price = "Code that reads the earlier ones gives other results."
-            yield remedy(finding, text, [edit], message, price)
-            return
-
-
-def _to_the_host(finding: Finding, text: Text, statement: Any, path: str) -> Remedies:
-    value = statement.value
-    item = value.args[0] if isinstance(statement, ast.Expr) else value
-    items = value_at(path)
-    kinds = set(map(type, items.values() if type(items) is dict else items))
-    if kinds == {cupy_array_type()}:
-        edit = text.replace(item, f"{operand(piece(text, item))}.get()")
-        price = "The cells that read them then get NumPy arrays."
-        yield remedy(finding, text, [edit], f"Keep the items of `{path}` on the host.", price)
-
-
 def _whole_file(analysis: Analysis, finding: Finding) -> Remedies:
     text, statement = statement_at(analysis, finding) or (None, None)
     for call in walk(statement) if text and statement else ():
@@ -164,9 +112,9 @@ def _whole_file(analysis: Analysis, finding: Finding) -> Remedies:
                     return
 
 
-def _threads(analysis: Analysis, finding: Finding) -> Remedies:
+def fewer_threads(analysis: Analysis, finding: Finding) -> Remedies:
     found = threads.room_for(analysis.record, analysis.span, analysis.space)
-    if not found or (text := _text_of(analysis, analysis.span.cell)) is None:
+    if not found or (text := text_of_cell(analysis, analysis.span.cell)) is None:
         return
     count = max(min(found[2], found[0] if analysis.span.failures else found[0] // 2), 1)
     for call in (node for node in walk(text.tree) if isinstance(node, ast.Call)):
@@ -192,17 +140,6 @@ def _held_by_view(analysis: Analysis, finding: Finding) -> Remedies:
         yield Remedy(step, edits=precision.edited(edits))
 
 
-def _held_by_graph(analysis: Analysis, finding: Finding) -> Remedies:
-    named, text = re.match(r"`([^`]+)\[…\]`", finding.message), _text_of(analysis, finding.cell)
-    for statement, is_list in _stores(text, named[1]) if named and text else ():
-        call: Any = getattr(statement, "value", None)
-        if text and is_list and isinstance(call.args[0], ast.Name):
-            edit = text.replace(call.args[0], f"{call.args[0].id}.detach()")
-            price = "No gradient can be taken through what is kept."
-            yield remedy(finding, text, [edit], "Keep the values without their graphs.", price)
-            return
-
-
 def _widening(analysis: Analysis, finding: Finding) -> Remedies:
     """At the source where the cell makes it, and otherwise at each place where it is used."""
     graph = analysis.profile(CARD_WORK // 2).graph
@@ -224,10 +161,8 @@ def _widening(analysis: Analysis, finding: Finding) -> Remedies:
 EDITS: dict[str, Callable[[Analysis, Finding], Remedies]] = {
     "churn": _churn,
     "fragmentation": _fragmentation,
-    "held_by_graph": _held_by_graph,
     "held_by_view": _held_by_view,
-    "leak": _leak,
-    "threads": _threads,
+    "threads": fewer_threads,
     "whole_file": _whole_file,
     "widening": _widening,
 }

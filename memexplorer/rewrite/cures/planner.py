@@ -117,7 +117,8 @@ class Mending(Planner):
         analysis = self.analysis
         peak = analysis.span.tally(analysis.space).peak if analysis else 0
         fix = unchanged(peak, taken, prices)
-        if analysis and fix.edits and (peaks := analysis.peaks_with(fix.edits)):
+        likeness = {source: text for r in taken for source, text in r.likeness.items()}
+        if analysis and fix.edits and (peaks := analysis.peaks_with(fix.edits | likeness)):
             fix.peak_before, fix.promised = peaks
         fix.outcome = None if fix.is_empty else self.verify(fix)
         return fix

@@ -21,7 +21,7 @@ from ..graph import Node, Turn
 from ..liveness import taken_by, writes
 from ..memory import Profile
 from ..pool import Layout, Pool
-from ..text import FUNCTIONS, base_of, walk
+from ..text import FUNCTIONS, LOOPS, base_of, walk
 from ..verify import sizing
 
 FAILURE_WORK = 80_000  # in expressions
@@ -118,12 +118,28 @@ class Rerun:
     def spoilt(self) -> list[str]:
         """The inputs that the failed run has changed, so that a rerun would give other results."""
         frames = self.analysis.record.stacks[self.case.failure.stack].frames
-        line, changed = frames[-1].line, set[str]()
-        for statement in self.statements:
-            is_loop = isinstance(statement, ast.For | ast.While) and statement.lineno <= line
-            if is_loop or (statement.end_lineno or 0) < line:
-                changed |= _changed_by(statement)
-        return sorted(changed & taken_by(self.statements))
+        line, changed, turns = frames[-1].line, set[str](), self.profile.graph.turns
+
+        def note(block: list[ast.stmt], *, is_looped: bool) -> None:
+            for statement in block:
+                if (statement.end_lineno or 0) < line:
+                    changed.update(_changed_by(statement))
+                elif statement.lineno <= line and (body := getattr(statement, "body", None)):
+                    note(body, is_looped=is_looped or isinstance(statement, LOOPS))
+                elif is_looped and turns and self._has_run(turns[0], block):
+                    changed.update(_changed_by(statement))
+
+        note(self.statements, is_looped=False)
+        entry = self.analysis.span.entry
+        return sorted(changed & taken_by(self.statements) & set(entry.globals if entry else ()))
+
+    def _has_run(self, turn: Turn, block: list[ast.stmt]) -> bool:
+        """Whether a loop had finished a step before the one that failed."""
+        tally = self.case.span.tally(self.space)
+        line = self.analysis.record.stacks[self.case.failure.stack].frames[-1].line
+        later = [s for s in block if s.lineno > line]
+        is_repeated = tally.count[self.case.failure.stack] > 0
+        return is_repeated or self.analysis.evidence.has_allocated(turn.frame, later)
 
     def freed(self, remedies: Iterable[Remedy], *, for_good: bool = True) -> list[Held]:
         """The blocks whose every holder goes."""
@@ -214,6 +230,8 @@ def _changed_by(statement: ast.stmt) -> set[str]:
     found = set(writes(statement))
     for node in walk(statement):
         match node:
+            case ast.For(target):
+                found -= writes(target)
             case ast.AugAssign(target):
                 found.add(getattr(base_of(target), "id", ""))
             case ast.Call(ast.Attribute(ast.Name(name), method)) if method in _GROWING:

@@ -1,10 +1,12 @@
 """The whole way from a failed allocation to a rerun that fits."""
 
 import dataclasses
+from collections import Counter
 from collections.abc import Iterator
 
 from ...core.sizes import MIB, format_size
 from ...diagnose import segments
+from ...diagnose.hidden import listing
 from ...diagnose.holders import collector_off, look
 from ...diagnose.out_of_memory import PostMortem, examine
 from ...sources import session as sessions
@@ -79,6 +81,10 @@ class Rescue(Planner):
             fix.options = Options(prices=prices)
             return fix
         self._choices = self._choices if prices else []
+        if not prices and (in_turn := list(shrinking.threads_in_turn(rerun))):
+            self._choices, fix = [self._offered(in_turn[0])], unchanged(rerun.peak, [])
+            fix.short = self.case.short
+            return fix
         lowest, searched = None, prices - {r.step.price for r in variables}
         for remedies in [lossless, *[lossless + unread] * bool(unread)]:
             fits = rerun.fits(remedies)
@@ -98,10 +104,16 @@ class Rescue(Planner):
         fix.short = max(
             rerun.short(remedies, lowest.state.profile if lowest and can_lower else None), 1
         )
-        fix.obstacles = self._obstacles(lowest)
+        fix.obstacles = self._obstacles(lowest, rerun.room(remedies))
         return fix
 
-    def _obstacles(self, lowest: Fix | None) -> list[str]:
+    def _obstacles(self, lowest: Fix | None, room: int) -> list[str]:
+        sizes = shrinking.results(lowest.state.profile) if lowest else Counter[str]()
+        if sizes.total() > room:
+            names = [name for name, size in sizes.most_common(3) if size * 8 > sizes.total()]
+            names = [name for name in names if name.isidentifier()]
+            where = f" in {listing(names)}" * bool(names)
+            return [f"what it keeps{where} takes {format_size(sizes.total())}"]
         if lowest and lowest.outcome:
             size = format_size(lowest.peak_after)
             return [f"a rewrite to {size} was found, but {lowest.outcome.reason}"]
@@ -178,13 +190,15 @@ class Rescue(Planner):
             )
             if rerun.fits(remedies, self._analysis.best(options).state.profile):
                 yield step
-        makers = (shrinking.single_precision, shrinking.smaller_batch) * bool(
-            rerun.profile.graph.turns
-        )
-        for choice in (choice for make in makers for choice in make(rerun, remedies)):
+        makers = (shrinking.shorter_list, shrinking.single_precision, shrinking.smaller_batch)
+        found = (choice for make in makers for choice in make(rerun, remedies))
+        for choice in found if rerun.profile.graph.turns else ():
             if rerun.fits([*remedies, choice.remedy], choice.profile):
-                self._shrunk[(step := choice.remedy.step).price] = choice
-                yield dataclasses.replace(step, message=f"{step.message} {step.price}")
+                yield self._offered(choice)
+
+    def _offered(self, choice: shrinking.Choice) -> Step:
+        self._shrunk[(step := choice.remedy.step).price] = choice
+        return dataclasses.replace(step, message=f"{step.message} {step.price}")
 
     def _outside(self, rerun: Rerun, certain: list[Remedy]) -> Fix:
         """The size of the request is unknown, so everything that loses nothing goes."""

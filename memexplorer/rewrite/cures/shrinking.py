@@ -1,7 +1,8 @@
-"""The choices for a cell that cannot fit as it is: single precision, or a smaller batch."""
+"""The choices for a cell that cannot fit: a shorter list, single precision, or a smaller batch."""
 
 import ast
 import dataclasses
+from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -9,14 +10,17 @@ import numpy as np
 
 from ...core.operands import Constant, Source, Tensor
 from ...core.sizes import format_size
+from ...core.spans import Finding
 from ...diagnose.hidden import listing
 from ...diagnose.places import sole_path
 from ..emit import unused
 from ..fix import Remedy, Step
-from ..graph import Plain, contiguous
+from ..graph import NEVER, OLDER, Plain, contiguous
 from ..memory import Profile
 from ..text import Edit, assigned_name, text_of
+from .edits import fewer_threads
 from .leftovers import released_between
+from .piles import leak
 from .precision import NARROWER, narrowed
 from .rerun import Rerun
 
@@ -78,6 +82,39 @@ def single_precision(rerun: Rerun, remedies: list[Remedy]) -> Iterator[Choice]:
     step = _step(rerun, "precision", message, profile, f"{whose} keep 7 digits instead of 16.")
     code = code and released_between(rerun, code)
     yield Choice(Remedy(step, code=code, edits=edits, resized=sizes), profile)
+
+
+def shorter_list(rerun: Rerun, remedies: list[Remedy]) -> Iterator[Choice]:
+    """Where a list that the loop fills is most of the peak, the cures of a leak."""
+    span = rerun.case.span
+    for name, size in results(rerun.profile).most_common(1):
+        if type(rerun.profile.graph.results[name]) is list and size * 2 > rerun.profile.peak:
+            finding = Finding("leak", size, span.cell, None, f"`{name}` grows each step")
+            for remedy in leak(rerun.analysis, finding):
+                if profile := rerun.analysis.supposing(remedy.likeness or remedy.edits, {}):
+                    yield _as_a_choice(rerun, remedy, profile)
+
+
+def threads_in_turn(rerun: Rerun) -> Iterator[Choice]:
+    """The record shows how many fit, so the model is not asked."""
+    finding = Finding("threads", 0, rerun.case.span.cell, None, "")
+    return (_as_a_choice(rerun, r, rerun.profile) for r in fewer_threads(rerun.analysis, finding))
+
+
+def _as_a_choice(rerun: Rerun, remedy: Remedy, profile: Profile) -> Choice:
+    kind, message, price = remedy.step.kind, remedy.step.message, remedy.step.price
+    step = _step(rerun, kind, message.removesuffix(f" {price}"), profile, price)
+    return Choice(dataclasses.replace(remedy, step=step), profile)
+
+
+def results(profile: Profile) -> Counter[str]:
+    """The bytes that each top-level name is left with. A block counts for one name."""
+    sizes = Counter[str]()
+    for buffer in (buffer for buffer in profile.graph.buffers if buffer.born != OLDER):
+        names = [h.name for h in buffer.holds if h.end == NEVER and h.name in profile.graph.results]
+        if names := sorted(names, key=lambda name: type(profile.graph.results[name]) is not list):
+            sizes[names[0]] += buffer.size * buffer.copies
+    return sizes
 
 
 def _knobs(rerun: Rerun) -> Iterator[_Knob]:

@@ -1,6 +1,6 @@
 """Puts a post-mortem into words: what happened, its cause, and the way to a rerun that fits."""
 
-from ...core.sizes import format_size
+from ...core.sizes import MIB, format_size
 from ...core.spans import Finding, finding_at
 from ...diagnose.hidden import listing
 from ..fix import Fix, Progress, Step
@@ -53,9 +53,11 @@ def way(rescue: Rescue, fix: Fix) -> list[str]:
     rerun, words = Rerun(rescue.analysis, case), []
     own = case.failure.level.live - case.span.tally(rerun.space).start + case.failure.size
     if (more := rerun.peak - own) * 20 > rerun.peak and not case.failure.status:
-        whole = format_size(case.short + more)
+        whole = format_size(max(case.short + more, fix.short))
         words.append(f"With the lines after it, the cell is {whole} short.")
-    if fix.short:
+    if fix.short and [step.kind for step in rescue.choices(fix)][:1] == ["threads"]:
+        words.append("It fits with fewer at a time.")
+    elif fix.short:
         words += _hopeless(rerun, fix, rescue.choices(fix))
     elif fix.is_empty:
         words.append("What was in the way has gone, so it should fit now.")
@@ -77,6 +79,10 @@ def _hopeless(rerun: Rerun, fix: Fix, choices: list[Step]) -> list[str]:
     others = case.failure.level.others or 0
     if case.failure.status:
         words.append("The pool has nothing to give back; `%gpumem who` shows what is live.")
+    elif rerun.missing * 2 > rerun.peak:  # the library's needs are known only up to the failure
+        words += [
+            f"Even with all that can be let go, it is at least {format_size(fix.short)} short."
+        ] * (fix.short >= MIB)
     elif case.failure.size <= case.capacity or fix.short < case.short:
         why = f": {fix.obstacles[0]}" if fix.obstacles else ""
         words.append(f"At best it stays {format_size(fix.short)} short{why}.")

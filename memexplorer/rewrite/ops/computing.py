@@ -208,10 +208,11 @@ def diff(call: Call, a: Any, n: Any = 1, axis: Any = -1) -> Effect:
 
 
 def gradient(call: Call, f: Any, spacing: Any = None, *, axis: Any = None) -> Effect:
-    (along,) = _one_axis(f, axis)
+    along = axes_of(None if is_none(axis) else axis, array(f).ndim)
     if type(spacing) is Array or f.dtype.kind not in "fc":
         raise NotUnderstoodError
-    effect = _along(f, [along], f.dtype)
+    effect = _along(f, along, f.dtype)
+    effect.results, effect.is_tuple = effect.results * len(along), len(along) > 1
     effect.numbers, effect.workspace = [spacing] * (spacing is not None), f.nbytes
     return effect
 

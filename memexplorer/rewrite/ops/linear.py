@@ -79,6 +79,17 @@ def qr(call: Call, a: Any, mode: Any = "reduced") -> Effect:
     return effect
 
 
+def covariance(call: Call, m: Any, y: Any = None, rowvar: Any = True) -> Effect:
+    """`cov` and `corrcoef`, which work on a centred copy in double precision."""
+    given = [array(x) for x in (m, y) if not is_none(x)]
+    count = sum(x.ndim == 1 or x.shape[not concrete(rowvar)] for x in given)
+    dtype, shape = np.result_type(float, *(x.dtype for x in given)), (count, count) * (count > 1)
+    effect = Effect([(x, apart(x.ndim)) for x in given], [Result(shape, dtype, apart(len(shape)))])
+    effect.workspace = sum(x.size for x in given) * dtype.itemsize * len(given)
+    effect.flops = 2 * count * sum(x.size for x in given)
+    return effect
+
+
 def contracted(operands: list[Array], labels: list[Axes], result: Axes) -> Effect:
     """A sum of products, with a label for each axis as in `einsum`."""
     lengths: dict[Any, int] = {}

@@ -100,6 +100,7 @@ ROWS = {
     **_rows("eigh slogdet pinv", linear.factors, "linalg."),
     **_rows("svd", linear.svd, "linalg."),
     **_rows("qr", linear.qr, "linalg."),
+    **_rows("cov corrcoef", linear.covariance),
     **_rows("matmul", linear.matmul),
     **_rows("dot", linear.matmul, is_method=True),
     **_rows("outer", linear.outer),

@@ -108,6 +108,22 @@ def _reassociate(site: Site, turn: Turn, tree: Any, node: Node) -> Spelling | No
     return None
 
 
+def _scale_by_diagonal(site: Site, turn: Turn, tree: Any, node: Node) -> Spelling | None:
+    factors: Any = _factors(turn, tree)
+    for made, other in (factors, factors[::-1]):
+        if _op(turn, made) != "diag" or len(given := arguments(turn, made)) != 1:
+            continue
+        v, x = turn.values[given[0]], turn.values[other]
+        if v.ndim == 1 and x.ndim in (1, 2) and x.dtype == v.dtype and x.dtype.kind in "fc":
+            vector, matrix = (operand(piece(turn.text, part)) for part in (given[0], other))
+            code = f"{matrix} * {vector}"
+            if made is factors[0]:
+                code = f"{vector}{'[:, None]' * (x.ndim == 2)} * {matrix}"
+            message = "Scale by the diagonal, without making its matrix."
+            return Spelling(code, message, _exactly(site, turn, tree))
+    return None
+
+
 def _diagonal(site: Site, turn: Turn, tree: Any, node: Node) -> Spelling | None:
     given = operands(turn, tree)[0]
     if _op(turn, given) not in ("matmul", "dot") or tree.keywords or arguments(turn, tree)[1:]:
@@ -198,7 +214,7 @@ def _outer(site: Site, turn: Turn, tree: Any, node: Node) -> Spelling | None:
 
 _Rule = Callable[[Site, Turn, Any, Node], Spelling | None]
 _RULES: dict[str, tuple[_Rule, ...]] = {
-    **dict.fromkeys(("matmul", "dot"), (_scale_afterwards, _reassociate)),
+    **dict.fromkeys(("matmul", "dot"), (_scale_by_diagonal, _scale_afterwards, _reassociate)),
     **dict.fromkeys(("trace", "diag", "diagonal"), (_diagonal,)),
     **dict.fromkeys(("tile", "repeat"), (grids.spread,)),
     **dict.fromkeys(("sum", "mean"), (_contract,)),

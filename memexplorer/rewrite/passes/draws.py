@@ -30,13 +30,22 @@ def _size(call: ast.Call, node: Node) -> list[ast.expr]:
     return named or call.args[2 * (node.op.rpartition(".")[2] in _WITH_BOUNDS) :][:1]
 
 
+def _reshaped(turn: Turn, call: ast.Call) -> Any:
+    """The `reshape` that is called on a flat draw, if it spells out every length."""
+    parent = parent_of(turn.statement, call)
+    outer = parent_of(turn.statement, parent) if getattr(parent, "attr", "") == "reshape" else None
+    is_spelt = isinstance(outer, ast.Call) and not outer.keywords and "-" not in ast.unparse(outer)
+    return outer if is_spelt and outer in turn.nodes else None
+
+
 def in_blocks(site: Site, turn: Turn, call: Any, node: Node) -> Change | None:
     """NumPy draws the same numbers in blocks of rows as it does at once."""
     name, text = assigned_name(statement := turn.statement), turn.text
     if not (name and _is_draw(node)) or name in reads(statement):
         return None
-    (drawn,), out = node.outputs, turn.after[name]
-    others = [n for n in site.nodes([turn]) if n is not node and n.op != "load"]
+    shaping = _reshaped(turn, call)
+    (drawn,), out = turn.nodes[shaping or call].outputs, turn.after[name]
+    others = [n for n in site.nodes([turn]) if n.tree not in (call, shaping) and n.op != "load"]
     if drawn.library != "numpy" or type(out) is not Array or out.shape != drawn.shape:
         return None
     if not others or any(n.op not in ELEMENTWISE or not n.is_direct or n.writes for n in others):
@@ -49,9 +58,11 @@ def in_blocks(site: Site, turn: Turn, call: Any, node: Node) -> Change | None:
     site.need_builtins(turn, "range", "len")
     size, namer, rows = _size(call, node), site.namer(turn), 1 << rows.bit_length() - 1
     is_spread, start, part = node.op.endswith(("rand", "randn")), namer("start"), namer("part")
-    shape = ", ".join(piece(text, tree) for tree in size)
-    shape = f"({shape})" if size[1:] else shape
-    edit = Edit(text.start(size[0]), text.end(size[-1]), f"{'*' * is_spread}{part}.shape")
+    lengths = shaping.args if shaping else size
+    shape = ", ".join(piece(text, tree) for tree in lengths)
+    shape = f"({shape})" if lengths[1:] else shape
+    edits = [Edit(text.start(size[0]), text.end(size[-1]), f"{'*' * is_spread}{part}.shape")]
+    edits += [Edit(text.end(call), text.end(shaping), "")] if shaping else []
     value: Any = statement.value  # type: ignore[attr-defined]
     is_typed = turn.nodes[value].op == "astype" and value.args
     dtype = piece(text, value.args[0]) if is_typed else f'"{out.dtype}"'
@@ -62,7 +73,7 @@ def in_blocks(site: Site, turn: Turn, call: Any, node: Node) -> Change | None:
         f"{name} = {site.alias(turn, 'numpy')}.empty({shape}, {dtype})",
         f"for {start} in range(0, len({name}) or 1, {rows}):",
         f"    {part} = {name}[{start} : {start} + {rows}]",
-        f"    {part}[...] = {piece(text, value, [edit])}",
+        f"    {part}[...] = {piece(text, value, edits)}",
         f"del {start}, {part}",
     ]
     code = with_comments("\n".join(lines), comments_in(text, statement))
@@ -72,24 +83,27 @@ def in_blocks(site: Site, turn: Turn, call: Any, node: Node) -> Change | None:
 def narrower(site: Site, turn: Turn, call: Any, node: Node) -> Change | None:
     if not _is_draw(node) or any(keyword.arg == "dtype" for keyword in call.keywords):
         return None
-    text, (drawn,), parent = turn.text, node.outputs, parent_of(turn.statement, call)
+    text, (drawn,), shaped = turn.text, node.outputs, _reshaped(turn, call) or call
+    parent = parent_of(turn.statement, shaped)
     is_whole, name = drawn.dtype.kind == "i", assigned_name(turn.statement) or ""
     outer = parent_of(turn.statement, parent) if getattr(parent, "attr", "") == "astype" else None
+    is_summed = getattr(parent, "attr", "") in ("sum", "mean", "std", "var")  # these widen again
     if outer and outer.args and (cast := turn.nodes[outer]).op == "astype":
         dtype, price, name = cast.outputs[0].dtype, OTHER_NUMBERS, ""
         takes = drawn.library == "cupy" or is_whole or node.op in _TAKING_A_DTYPE
         if not takes or not (_holds(turn, call, dtype) if is_whole else dtype == "f4"):
             return None
         edits = [with_keyword(text, call, f"dtype={piece(text, outer.args[0])}")]
-        edits.append(Edit(text.end(call), text.end(outer), ""))
+        edits.append(Edit(text.end(shaped), text.end(outer), ""))
         if text.start(outer) != text.start(call):
             return None
-    elif is_whole and name and parent is turn.statement:
+    elif is_whole and (is_summed or (name and parent is turn.statement)):
         dtypes = map(np.dtype, ("int8", "int16", "int32"))
         if not (fitting := [each for each in dtypes if _holds(turn, call, each)]):
             return None
         dtype = fitting[0]
-        price = f"{OTHER_NUMBERS} Arithmetic on `{name}` overflows sooner."
+        name = "" if is_summed else name
+        price = OTHER_NUMBERS + f" Arithmetic on `{name}` overflows sooner." * bool(name)
         edits = [with_keyword(text, call, f'dtype="{dtype}"')]
     else:
         return None

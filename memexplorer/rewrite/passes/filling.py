@@ -18,7 +18,10 @@ from .site import Site, with_inner
 def in_place_of(text: Text, statement: ast.stmt, code: str) -> Edit:
     if not text.owns_its_lines(statement):
         raise BlockedError
-    return text.replace(statement, indented(code, text.indent(statement)).lstrip())
+    first, *rest = indented(code, text.indent(statement)).lstrip().split("\n")
+    comment = text.comment(statement)
+    edit = text.replace(statement, "\n".join([first + comment, *rest]))
+    return edit._replace(end=edit.end + len(comment))
 
 
 def deleting(*names: str) -> str:

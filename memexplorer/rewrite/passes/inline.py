@@ -29,6 +29,8 @@ _PATTERNS = {
     "select": ("sum", "mean"),
     "multiply": ("sum", "mean", *_PRODUCTS),
     **dict.fromkeys(_PRODUCTS, (*_PRODUCTS, "trace", "diag", "diagonal")),
+    "stack": ("sum", "mean"),
+    "diag": _PRODUCTS,
     **dict.fromkeys(("tile", "repeat", "outer"), tuple(ELEMENTWISE)),
 }
 
@@ -61,9 +63,13 @@ def _inlined(site: Site, turn: Turn, name: str) -> Change | None:
     users, code = [t for t in later if name in mentions(t.statement)], piece(text, maker.value)
     if not users or name in reads(maker) or not site.gives_new(turn) or len(code) > _LONGEST:
         return None
-    turns = [turn, *later[: later.index(users[-1]) + 1]]
+    is_replaced = assigned_name(users[0].statement) == name  # as in `a = …; a = a.sum()`
+    turns = [turn, *later[: later.index(users[0 if is_replaced else -1]) + 1]]
     others = [each.statement for each in turns[1:]]
     uses = [(s, n) for s in others for n in walk(s) if isinstance(n, ast.Name) and n.id == name]
+    uses = [(s, n) for s, n in uses if isinstance(n.ctx, ast.Load) or not is_replaced]
+    if not uses:
+        return None
     is_cheap = all(node.op in ("load", "view", *ELEMENTWISE) for node in site.nodes([turn]))
     if len(uses) > (_MOST_USES if is_cheap else 1) or not _may_move(site, turns, name, uses):
         return None
@@ -75,7 +81,10 @@ def _inlined(site: Site, turn: Turn, name: str) -> Change | None:
     between = (line.strip() for line in text.lines[maker.end_lineno : others[0].lineno - 1])
     lines = [*emit.comments_in(text, maker), *filter(None, between), code_of(text, others, edits)]
     change = Change("inline", f"Compute `{name}` where it is used.", turns, "\n".join(lines))
-    change.removes, change.prepares = {name} if site.is_top_level(turn) else set(), True
+    change.removes, change.prepares = (
+        {name} if site.is_top_level(turn) and not is_replaced else set(),
+        True,
+    )
     return change
 
 
@@ -85,9 +94,14 @@ def _may_move(
     """Whether the first statement gives the same at each use, and is wanted nowhere else."""
     first, last, liveness = turns[0], turns[-1], site.liveness(turns[0])
     statements = [turn.statement for turn in turns]
-    if not all(map(is_simple, statements)) or liveness.is_needed(name, statements):
+    if not all(map(is_simple, statements)):
         return False
-    if site.is_top_level(first) and liveness.is_assigned_elsewhere(name, statements):
+    if assigned_name(last.statement) == name:
+        if first.is_guarded or liveness.is_captured(name, first.statement):
+            return False
+    elif liveness.is_needed(name, statements) or (
+        site.is_top_level(first) and liveness.is_assigned_elsewhere(name, statements)
+    ):
         return False
     for statement, use in uses:
         is_read = isinstance(use.ctx, ast.Load) and not isinstance(statement, ast.Assert)

@@ -263,8 +263,10 @@ def price_of_overwriting(site: Site, turn: Turn, name: str) -> str:
     """Nothing, for an array that is ours. It raises if something else has the array even now."""
     if site.owns(turn, name):
         return ""
-    buffer = turn.before[name].buffer
-    holders = {h.name for h in buffer.holds if h.start < turn.end and h.end >= turn.start}
-    if buffer.escapes <= turn.end or holders != {name} or not site.is_top_level(turn):
-        raise BlockedError
+    runs = (t for t in site.profile.graph.turns if t.statement is turn.statement)
+    for run in (run for run in runs if type(run.before.get(name)) is Array):
+        buffer = run.before[name].buffer
+        holders = {h.name for h in buffer.holds if h.start < run.end and h.end >= run.start}
+        if buffer.escapes <= run.end or holders - {name} or not site.is_top_level(turn):
+            raise BlockedError
     return f"Nothing else refers to the array `{name}`, since it is overwritten."

@@ -9,16 +9,18 @@ After:
 
 import ast
 import math
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from ...core.operands import Sparse
 from ..emit import Change, operand, piece
 from ..graph import Array, Node, Turn
+from ..liveness import mentions
 from ..text import is_path
 from . import draws, guards, thin
 from .site import Site, arguments, operands
-from .spelling import Spelling, spelt, with_keyword
+from .spelling import Spelling, parent_of, spelt, with_keyword
 
 _LARGEST_FACTOR = 127  # above this, cuFFT pads a transform to several times its length
 
@@ -81,19 +83,63 @@ def _convert_first(site: Site, turn: Turn, tree: Any, node: Node) -> Spelling | 
     return Spelling(code, "Convert the operands before they are broadcast.", terms)
 
 
-def _unique_in_blocks(site: Site, turn: Turn, tree: Any, node: Node) -> Spelling | None:
-    (given,), (x,), (out,) = tree.args, node.inputs, node.outputs
-    count = max(math.ceil((node.workspace + 1) / site.aim.tile_bytes), 4)
-    if not is_path(given) or not x.ndim or x.shape[0] < count or out.size * count * 4 > x.size:
+def _made_as(site: Site, turn: Turn, tree: Any, node: Node) -> Spelling | None:
+    """`zeros(shape).astype(dtype)`."""
+    made: Any = operands(turn, tree)[0]
+    if turn.nodes[made].op not in ("zeros", "ones", "empty") or not turn.nodes[made].is_direct:
+        return None
+    if len(made.args) != 1 or len(tree.args) != 1 or made.keywords or tree.keywords:
+        return None
+    dtype = piece(turn.text, tree.args[0])
+    code = piece(turn.text, made, [with_keyword(turn.text, made, f"dtype={dtype}")])
+    is_number = node.outputs[0].dtype.kind in "biufc"
+    return Spelling(code, "Make the array in its final dtype.", []) if is_number else None
+
+
+def _in_blocks(
+    site: Site, turn: Turn, tree: Any, kept: int, tail: str, message: str
+) -> Spelling | None:
+    """A call on the joined results of its calls on blocks, each of which keeps so many items."""
+    node = turn.nodes[tree]
+    (given,), (x,) = tree.args, node.inputs
+    count = max(math.ceil((node.workspace + node.allocated + 1) / site.aim.tile_bytes), 4)
+    if not is_path(given) or not x.ndim or x.shape[0] < count or kept * count * 4 > x.size:
         return None
     site.need_builtins(turn, "range", "len")
     rows, name = 1 << (x.shape[0] // count).bit_length() - 1, piece(turn.text, given)
-    xp, unique = site.alias(turn, x.library), piece(turn.text, tree.func)
-    i = next(word for word in ("i", "j", "k") if word not in (name, xp, unique))
-    blocks = f"[{unique}({name}[{i} : {i} + {rows}]) for {i} in range(0, len({name}) or 1, {rows})]"
-    terms = guards.plain_types(site, turn, guards.inputs_of([turn], [given]))
-    code, message = f"{unique}({xp}.concatenate({blocks}))", "Find the distinct values in blocks."
+    xp, call = site.alias(turn, x.library), piece(turn.text, tree.func)
+    i = next(word for word in ("i", "j", "k", "m") if word not in mentions(turn.statement) | {xp})
+    each = f"{call}({name}[{i} : {i} + {rows}]){tail}"
+    code = f"{call}({xp}.concatenate([{each} for {i} in range(0, len({name}) or 1, {rows})]))"
+    inputs = guards.inputs_of([turn], [given])
+    terms = [*guards.plain_types(site, turn, inputs), *guards.ranks(inputs) * bool(tail)]
     return Spelling(code, message, terms, prepares=True)
+
+
+def _unique_in_blocks(site: Site, turn: Turn, tree: Any, node: Node) -> Spelling | None:
+    message = "Find the distinct values in blocks."
+    return _in_blocks(site, turn, tree, node.outputs[0].size, "", message)
+
+
+def _extremes_in_blocks(site: Site, turn: Turn, tree: Any, node: Node) -> Spelling | None:
+    """`sort(x)[:10]` or `sort(x)[-10:]`."""
+    parent = parent_of(turn.statement, tree)
+    ends = (
+        piece(turn.text, parent.slice)
+        if getattr(parent, "value", None) is tree and isinstance(parent, ast.Subscript)
+        else ""
+    )
+    if (
+        not re.fullmatch(r":\w+|-\w+:", ends)
+        or tree.keywords
+        or tree.args[1:]
+        or node.inputs[0].ndim != 1
+    ):
+        return None
+    kept, message = turn.values[parent].size, "Sort in blocks, and keep only the ends of each."
+    found = _in_blocks(site, turn, tree, kept, f"[{ends}].copy()", message)
+    bound = ends.strip(":-")
+    return found and found._replace(guards=found.guards + [f"{bound} > 0"] * (not bound.isdigit()))
 
 
 def _factors_of(number: int) -> Iterator[int]:
@@ -142,8 +188,10 @@ def _vector_first(site: Site, turn: Turn, tree: Any, node: Node) -> Spelling | N
 _RULES: dict[str, Callable[[Site, Turn, Any, Node], Spelling | None]] = {
     "any": _membership,
     "all": _membership,
+    "astype": _made_as,
     "einsum": _best_order,
     "matmul": _convert_first,
+    "sort": _extremes_in_blocks,
     "unique": _unique_in_blocks,
     "fft.fft": _fast_length,
     "fft.rfft": _fast_length,
