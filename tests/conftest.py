@@ -156,10 +156,11 @@ def limited(xp, xp_kernel):
 
 
 @pytest.fixture
-def shell():
-    """IPython in this process."""
+def shell(monkeypatch):
+    """IPython in this process, where a busy machine cannot make the check refuse a fix as slow."""
     from support.cells import Shell
 
+    monkeypatch.setattr("memexplorer.rewrite.fix.SLOWEST", 100)
     main, running = sys.modules["__main__"], Shell()
     yield running
     running.clear()

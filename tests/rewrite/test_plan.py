@@ -167,3 +167,11 @@ def test_a_saved_recording_has_no_plans(case, tmp_path):
     mx.recording().save(tmp_path / "run.mxr")
     plan = mx.load(tmp_path / "run.mxr").reports[-1].plan()
     assert (plan.edits, plan.peak_before) == ({}, pytest.approx(16 * M, rel=0.01))
+
+
+@pytest.mark.parametrize(("ratio", "is_offered"), [(1.0, True), (1000.0, False)])
+def test_a_change_that_the_check_times_as_slow_is_left_out(case, monkeypatch, ratio, is_offered):
+    monkeypatch.setattr("memexplorer.rewrite.fix._time_ratio", lambda *_: ratio)
+    plan = case("y = cp.sort(rows, axis=1)[:, 0].sum()", "rows = make(4096, 1024)").report.plan()
+    assert bool(plan.edits) == is_offered
+    assert ("it took much longer" in repr(plan)) != is_offered

@@ -1,10 +1,10 @@
 """Puts a call that needs less in place of a hungry one.
 
 Before:
-    y = (a[:, 0][:, None] == v).any(axis=1)
+    y = (x[:, None] == v).any(axis=1)
 
 After:
-    y = np.isin(a[:, 0], v)
+    y = np.isin(x, v)
 """
 
 import ast
