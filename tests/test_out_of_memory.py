@@ -56,6 +56,18 @@ def test_full_of_live_arrays(user):
     user.run(finding.snippet, cell)
 
 
+def test_a_search_that_stopped_early_does_not_rule_a_cure_out(k, user):
+    user.run("from memexplorer.diagnose import findings\nxp.ones(80 * M, 'u1')")
+    user.run("seconds, findings._FAILURE_SECONDS = findings._FAILURE_SECONDS, 0")
+    try:
+        message = user.fail("y = xp.ones(40 * M, 'u1')").message
+    finally:
+        k.run("findings._FAILURE_SECONDS = seconds")
+    assert ("ran out of time" in message, "At best" in message) == (True, False)
+    assert "It fits" in user.fail("y = xp.ones(40 * M, 'u1')").message
+    succeeds(user)
+
+
 def test_the_traceback_of_an_earlier_failure(user):
     user.run("def three(n):\n    a = xp.ones(n, 'f4')\n    b = a + 1\n    c = b + 1\n    print(c)")
     user.fail("three(10 * M)")
@@ -131,6 +143,27 @@ def test_an_edited_cell_has_room_to_run_again(user, limited):
     )
     user.fail("result = f(x)")
     succeeds(user)
+
+
+@pytest.mark.parametrize("other", ["", "model", "spare = model.w"])
+def test_what_an_edited_cell_makes_again_is_not_there_twice(user, limited, other):
+    """The traceback holds the old `model`, and so may `Out` or a variable."""
+    if limited[1] == "gpu" and not HAS_GPU:
+        pytest.skip("a rewrite cannot pass its check on the stand-in")
+    user.run(
+        "class Model:\n    def __init__(self):\n        self.w = xp.ones(3 * M)\n"
+        "    def step(self):\n        g = xp.cos(self.w)\n        h = xp.sin(self.w)\n"
+        "        return g * h + g\nmodel = Model()",
+        other or "pass",
+        "precious = xp.ones(36 * M, 'u1')",
+        "print(len(precious), len(globals().get('spare', ())))",
+        "xp.ones(24 * M, 'u1')",
+    )
+    user.fail("result = model.step()")
+    if other.startswith("spare"):  # 24 MiB for each `w`, 36 and 24 for the result
+        assert "It fits" not in user.findings[0].message
+    else:
+        assert len(succeeds(user).edits) == 1
 
 
 def test_a_growing_list_is_the_cause_and_has_the_first_choice(user):

@@ -17,6 +17,7 @@ from .out_of_memory import PostMortem, examine
 
 _shared: ContextVar[list[Holdings]] = ContextVar("shared search")
 _CARD_SECONDS = 1.0
+_FAILURE_SECONDS = 5.0  # a cure depends on knowing every holder
 _CARD_BLOCKS = 20_000
 
 
@@ -88,8 +89,8 @@ def _holdings(record: Record, span: Span) -> Holdings | None:
     sizes = zip(blocks["serial"].tolist(), blocks["size"].tolist(), strict=True)
     unexplained = sum(size for serial, size in sizes if shown.get(serial, 0) * 8 <= size * 7)
     if span.failures or unexplained >= MIB or any(map(ev.is_torch, span.tallies)):
-        shared = _shared.get([])
-        holdings = shared[0] if shared else look(session, _CARD_SECONDS, afresh=bool(span.failures))
+        shared, seconds = _shared.get([]), _FAILURE_SECONDS if span.failures else _CARD_SECONDS
+        holdings = shared[0] if shared else look(session, seconds, afresh=bool(span.failures))
         shared[:] = [holdings]
     else:
         with session.books():

@@ -1,12 +1,12 @@
 """The other cells that a plan edits. They must run again too, in the same memory."""
 
 import ast
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from ...core import queries
 from ...core.operands import Source, parse
-from ...diagnose.hidden import listing
-from ...diagnose.holders import bytes_of
+from ...diagnose.hidden import RELEASABLE, listing
+from ...diagnose.holders import Held, bytes_of
 from ...sources import session as sessions
 from ..fix import Remedy, Step
 from ..liveness import taken_by, writes
@@ -25,24 +25,50 @@ def _peak(rerun: Rerun, source: Source) -> int:
         return max(peaks, default=0)
 
 
-def _deleting_its_own(rerun: Rerun, source: Source) -> Remedy:
-    body, held = parse(source.text).body, variables(rerun)
+def _made_by(rerun: Rerun, source: Source) -> list[str]:
+    """The variables that hold memory now, and that the cell assigns without reading."""
+    body = parse(source.text).body
     made = set().union(*(writes(s) for s in body if isinstance(s, ast.Assign)))
     taken = taken_by([s for s in body if not isinstance(s, (*FUNCTIONS, ast.ClassDef))])
-    names = sorted((made - taken) & held.keys())
+    return sorted((made - taken) & variables(rerun).keys())
+
+
+def _deleting(rerun: Rerun, source: Source, names: list[str], rows: list[Held]) -> Remedy:
+    """With whatever else would keep their old values alive beside the new ones."""
+    kinds = sorted({kind for row in rows for kind in row.kinds} & RELEASABLE.keys())
+    words = dict.fromkeys([*map(RELEASABLE.__getitem__, kinds), *collecting(rerun, names)])
     message = f"Delete {listing(names, 8)}, which {source.file} makes again."
     step = Step("delete", source.cell, 1, message, 0)
-    return Remedy(step, tuple(names), releases=collecting(rerun, names), is_remade=True)
+    return Remedy(step, tuple(names), releases=tuple(words), is_remade=True)
 
 
 def clearing(rerun: Rerun, remedies: list[Remedy], edited: Iterable[Source]) -> list[Remedy] | None:
-    """What those cells need let go of first; None if one has no room even so."""
+    """What those cells need let go of first.
+
+    None if one has no room even so, or if another variable would keep what it makes again.
+    """
     found, room = [], rerun.room(remedies)
+    gone = {row.key for row in rerun.freed(remedies)}
+    released = {word for remedy in remedies for word in remedy.releases}
     for source in edited:
-        is_other = source.cell is not None and source != rerun.analysis.span.source
-        if is_other and (lack := 1.02 * _peak(rerun, source) - room) > 0:
-            found.append(remedy := _deleting_its_own(rerun, source))
-            freed = bytes_of(rerun.freed([*remedies, remedy], for_good=False))
-            if freed - bytes_of(rerun.freed(remedies)) < lack:
-                return None
+        if source.cell is None or source == rerun.analysis.span.source:
+            continue
+        names, lack = _made_by(rerun, source), 1.02 * _peak(rerun, source) - room
+        rows = [row for row in _from(rerun, source, names) if row.key not in gone]
+        remedy = _deleting(rerun, source, names, rows)
+        freed = [r for r in rerun.freed([*remedies, remedy], for_good=False) if r.key not in gone]
+        keys = {row.key for row in freed}
+        doubled = bytes_of(row for row in rows if row.key not in keys)
+        if bytes_of(freed) < lack or doubled * 256 > rerun.capacity:
+            return None
+        found += [remedy] * (lack > 0 or bool(set(remedy.releases) - released - {"garbage"}))
     return found
+
+
+def _from(rerun: Rerun, source: Source, names: list[str]) -> Iterator[Held]:
+    """The blocks that the cell made, and that these variables hold."""
+    stacks = rerun.analysis.record.stacks
+    for row in rerun.rows:
+        is_held = any(h.kind == "variable" and h.root in names for h in row.holders)
+        if is_held and any(frame.file == source.file for frame in stacks[row.stack].frames):
+            yield row
