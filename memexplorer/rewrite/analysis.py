@@ -297,7 +297,8 @@ class Analysis:
         ]
         for price in (price for price in prices if price not in fix.options.prices):
             other = self.best(dataclasses.replace(fix.options, prices=fix.options.prices | {price}))
-            own = [c for c in other.changes if c.price == price or (price == TIME and c.tile)]
+            slow = [c for c in other.changes if c.tile or c.key[:2] in fix.options.slow]
+            own = slow if price == TIME else [c for c in other.changes if c.price == price]
             saved = fix.peak_after - other.peak_after
             times = other.state.profile.seconds / fix.start.profile.seconds
             if own and saved * 50 >= fix.peak_before > 0 and times < _SLOWEST_CHOICE:

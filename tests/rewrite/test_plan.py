@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from support import HAS_GPU, M
-from support.cells import Notebook
+from support.cells import Notebook, assert_same, execute
 
 import memexplorer as mx
 
@@ -175,3 +175,15 @@ def test_a_change_that_the_check_times_as_slow_is_left_out(case, monkeypatch, ra
     plan = case("y = cp.sort(rows, axis=1)[:, 0].sum()", "rows = make(4096, 1024)").report.plan()
     assert bool(plan.edits) == is_offered
     assert ("it took much longer" in repr(plan)) != is_offered
+
+
+def test_a_slow_change_is_a_choice(case, monkeypatch):
+    monkeypatch.setattr("memexplorer.rewrite.fix._time_ratio", lambda *_: 1000.0)
+    cell = "v = x\nseen = []\nfor _ in range(40):\n    v = v * 0.9 + 1\n    seen.append(v)"
+    made = case(cell, after=["y = cp.stack(seen).mean(axis=0)"])
+    plan = next(finding for finding in made.report.findings if finding.kind == "leak").plan()
+    assert (plan.edits, [step.price for step in plan.choices]) == ({}, ["It takes longer."])
+    taken = plan.taking(*plan.choices)
+    assert taken.peak_after < 6 * M < 39 * M < plan.peak_after
+    old, new = (execute(cells, cp=made.runner) for cells in (made.cells, made.edited(taken.edits)))
+    assert_same(old, new, ["seen"], may_add=True)
