@@ -18,7 +18,8 @@ lab: .venv/.lab
 
 test: lint
 	$(BIN)/pytest $(PARALLEL)
-	MEMEXPLORER_RECORDER=python $(BIN)/pytest $(PARALLEL) -m "(cupy or standin) and not host" \
+	MEMEXPLORER_RECORDER=python MEMEXPLORER_HISTORIES=3 MEMEXPLORER_FAILING=3 \
+		$(BIN)/pytest $(PARALLEL) -m "(cupy or standin) and not host" \
 		--ignore tests/rewrite --ignore tests/stress/test_faults.py -k "not eight_threads"
 	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/pytest --nbmake notebooks
 

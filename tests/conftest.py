@@ -6,13 +6,13 @@ import sys
 
 import numpy as np
 import pytest
-from support import HAS_GPU, import_cupy
+from support import HAS_GPU, UNTIMED, import_cupy
 from support.kernel import Kernel
 
 from memexplorer.core.recorder import COMPILED
 from memexplorer.sources import session
 
-PRELUDE = "import numpy as np, memexplorer as mx, threading, time\nM = 2**20\n"
+PRELUDE = f"import numpy as np, memexplorer as mx, threading, time\nM = 2**20\n{UNTIMED}\n"
 CUPY_PRELUDE = (
     "import support\ncp = xp = support.import_cupy()\npool = cp.get_default_memory_pool()\n"
 )
@@ -39,7 +39,7 @@ def _missing(reason):
 @pytest.fixture(autouse=True)
 def no_hook_is_left():
     finders = list(sys.meta_path)
-    gc.collect()  # or an earlier test's arrays would be freed in the middle of this one
+    _freeze()
     yield
     session.stop()
     assert not [
@@ -51,9 +51,8 @@ def no_hook_is_left():
 
 
 @pytest.fixture(scope="module", autouse=True)
-def small_heap():
-    """Hides what is there already from the collector and from our searches, to save time."""
-    _freeze()
+def thawed_heap():
+    """Lets the collector see again what this module's tests hid from it."""
     yield
     gc.unfreeze()
 
@@ -63,13 +62,12 @@ def whole_heap():
     """For a test whose searches must see older objects, such as modules."""
     gc.unfreeze()
     gc.collect()
-    yield
-    _freeze()
 
 
 def _freeze():
+    """Hides what is there already from the collector and from our searches, to save time."""
+    gc.collect()  # or an earlier test's arrays would be freed in the middle of this one
     if not HAS_GPU:  # there, kernels take the time
-        gc.collect()
         gc.freeze()
 
 

@@ -1,7 +1,7 @@
 """Real JupyterLab in Chromium."""
 
 import pytest
-from support import HAS_GPU
+from support import HAS_GPU, UNTIMED
 
 pytest.importorskip("playwright")
 from playwright.sync_api import expect
@@ -129,8 +129,7 @@ def click_a_fix(nb):
     assert nb.source(2) == "#" + original
 
 
-# On a busy machine the check can time a fix as slower, and another would take its place.
-STEADY = "import memexplorer.rewrite.fix as fix; fix.SLOWEST = 100\nx = xp.ones(4 * M)"
+STEADY = UNTIMED + "\nx = xp.ones(4 * M)"
 FIXABLE = (STEADY, "%%gpumem\n# 😀\ny = xp.exp(xp.sin(x))", "other = 1")
 
 

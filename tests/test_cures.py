@@ -255,6 +255,7 @@ def test_a_limit_that_is_set_too_late(on_gpu):
 
 
 @pytest.mark.cupy
+@pytest.mark.host
 def test_pageable_transfer(on_gpu):
     on_gpu.run("host = np.full(40 * M, 3, 'u1')")
     cell = "for _ in range(4):\n    result = cp.asarray(host)"

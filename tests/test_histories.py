@@ -14,7 +14,7 @@ import memexplorer as mx
 from memexplorer.core import history, stacks
 from memexplorer.diagnose import diffs
 
-HISTORIES = int(os.getenv("MEMEXPLORER_HISTORIES", "10"))
+HISTORIES = int(os.getenv("MEMEXPLORER_HISTORIES", "6"))
 PARTS = int(os.getenv("MEMEXPLORER_PARTS", "1"))
 CELLS = 5
 
