@@ -39,7 +39,9 @@ def _missing(reason):
 @pytest.fixture(autouse=True)
 def no_hook_is_left():
     finders = list(sys.meta_path)
-    _freeze()
+    gc.collect()  # or an earlier test's arrays would be freed in the middle of this one
+    if not HAS_GPU:  # there, kernels take the time
+        gc.freeze()  # spares the collector and our searches what is there already
     yield
     session.stop()
     assert not [
@@ -62,13 +64,6 @@ def whole_heap():
     """For a test whose searches must see older objects, such as modules."""
     gc.unfreeze()
     gc.collect()
-
-
-def _freeze():
-    """Hides what is there already from the collector and from our searches, to save time."""
-    gc.collect()  # or an earlier test's arrays would be freed in the middle of this one
-    if not HAS_GPU:  # there, kernels take the time
-        gc.freeze()
 
 
 @pytest.fixture

@@ -58,11 +58,11 @@ def test_full_of_live_arrays(user):
 
 def test_a_search_that_stopped_early_does_not_rule_a_cure_out(k, user):
     user.run("from memexplorer.diagnose import findings\nxp.ones(80 * M, 'u1')")
-    user.run("seconds, findings._FAILURE_SECONDS = findings._FAILURE_SECONDS, 0")
+    user.run("seconds, findings.FULL_SECONDS = findings.FULL_SECONDS, 0")
     try:
         message = user.fail("y = xp.ones(40 * M, 'u1')").message
     finally:
-        k.run("findings._FAILURE_SECONDS = seconds")
+        k.run("findings.FULL_SECONDS = seconds")
     assert ("ran out of time" in message, "At best" in message) == (True, False)
     assert "It fits" in user.fail("y = xp.ones(40 * M, 'u1')").message
     succeeds(user)

@@ -12,12 +12,11 @@ from ..core.sizes import GIB, MIB
 from ..core.spans import Finding, Span
 from ..sources import session as sessions
 from . import calls, hidden, leaks, segments, threads, training, transfers
-from .holders import Held, Holdings, bytes_of, look, named_rows
+from .holders import FULL_SECONDS, Held, Holdings, bytes_of, look, named_rows
 from .out_of_memory import PostMortem, examine
 
 _shared: ContextVar[list[Holdings]] = ContextVar("shared search")
 _CARD_SECONDS = 1.0
-_FAILURE_SECONDS = 5.0  # a cure depends on knowing every holder
 _CARD_BLOCKS = 20_000
 
 
@@ -89,7 +88,7 @@ def _holdings(record: Record, span: Span) -> Holdings | None:
     sizes = zip(blocks["serial"].tolist(), blocks["size"].tolist(), strict=True)
     unexplained = sum(size for serial, size in sizes if shown.get(serial, 0) * 8 <= size * 7)
     if span.failures or unexplained >= MIB or any(map(ev.is_torch, span.tallies)):
-        shared, seconds = _shared.get([]), _FAILURE_SECONDS if span.failures else _CARD_SECONDS
+        shared, seconds = _shared.get([]), FULL_SECONDS if span.failures else _CARD_SECONDS
         holdings = shared[0] if shared else look(session, seconds, afresh=bool(span.failures))
         shared[:] = [holdings]
     else:

@@ -27,6 +27,7 @@ from . import heap
 from .search import Holder, Search
 
 _MODULE_PART = re.compile(r'\._(?:modules|parameters|buffers)\["(\w+)"\]')
+FULL_SECONDS = 5.0  # for `who` and for a cure, which depend on knowing every holder
 _switching = threading.RLock()  # or two searches could leave the collector off
 Roots = Iterator[tuple[Holder, Any]]
 
@@ -194,7 +195,11 @@ def _search_the_heap(session: Session, search: Search, lost: set[int]) -> None:
 
 
 def look(
-    session: Session, seconds: float = 5, memos: list[Any] | None = None, *, afresh: bool = True
+    session: Session,
+    seconds: float = FULL_SECONDS,
+    memos: list[Any] | None = None,
+    *,
+    afresh: bool = True,
 ) -> Holdings:
     """Every live block with its holders. `memos` receives the caching functions that hold some.
 

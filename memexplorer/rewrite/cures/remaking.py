@@ -47,12 +47,13 @@ def clearing(rerun: Rerun, remedies: list[Remedy], edited: Iterable[Source]) -> 
 
     None if one has no room even so, or if another variable would keep what it makes again.
     """
+    others = [s for s in edited if s.cell is not None and s != rerun.analysis.span.source]
+    if not others:
+        return []
     found, room = [], rerun.room(remedies)
     gone = {row.key for row in rerun.freed(remedies)}
     released = {word for remedy in remedies for word in remedy.releases}
-    for source in edited:
-        if source.cell is None or source == rerun.analysis.span.source:
-            continue
+    for source in others:
         names, lack = _made_by(rerun, source), 1.02 * _peak(rerun, source) - room
         rows = [row for row in _from(rerun, source, names) if row.key not in gone]
         remedy = _deleting(rerun, source, names, rows)
