@@ -302,6 +302,18 @@ def test_held_by_graph(on_gpu):
     cure(on_gpu, "held_by_graph", cell, "held_by_graph")
 
 
+@pytest.mark.gpu
+@pytest.mark.whole_card
+def test_cache_starvation(on_gpu):
+    pytest.importorskip("torch")
+    on_gpu.run("import torch\nx = cp.ones(M)\nmost = int(0.55 * torch.cuda.mem_get_info()[0])")
+    on_gpu.measure("torch.empty(most, dtype=torch.uint8, device='cuda');")
+    assert on_gpu.only("cache_starvation").bytes == pytest.approx(on_gpu.kernel.get("most"), 0.01)
+    on_gpu.follow(on_gpu.plan("cache_starvation"), reruns=False)
+    assert on_gpu.measure("y = cp.empty(most, 'u1')") == []
+    on_gpu.run("del y", "%gpumem free")
+
+
 def test_no_figure_exceeds_what_was_recorded(user):
     user.run("a = xp.ones(4 * M)")
     found = user.measure("y = xp.stack([a, a * 2, a * 3, a * 4, a * 5]) * 2 + 1")

@@ -1,5 +1,6 @@
 """What findings count, and healthy programs, which must raise no alarm."""
 
+import importlib.util
 import random
 import shutil
 import subprocess
@@ -7,6 +8,7 @@ import subprocess
 import numpy as np
 import pytest
 from support import HAS_GPU, M
+from support.kernel import Kernel
 
 import memexplorer as mx
 from memexplorer.diagnose import segments, transfers
@@ -109,6 +111,26 @@ def test_a_native_leak(cupy_kernel, tmp_path):
     k.run("from memexplorer.sources.cupti import DriverWatch; other = DriverWatch(True)")
     assert "another profiler" in k.run("%%gpumem --driver\npass").text
     k.run("other.finish(r._record, r._span)")
+
+
+FIRST_USES = {
+    "jax": "for i in range(3):\n    y = (jax.numpy.ones((512, 512)) * i).sum().item()",
+    "torch": "x = torch.ones(4, 8, 64, 64, device='cuda')\nfor _ in range(3):\n"
+    "    y = torch.nn.functional.conv2d(x @ x, x[:, :, :3, :3]).sum().item()",
+}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("library", FIRST_USES)
+def test_the_first_use_of_a_library_is_no_leak(library, monkeypatch):
+    if not importlib.util.find_spec(library):
+        pytest.skip(f"needs {library}")
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.02")
+    with Kernel() as k:
+        k.run(f"%load_ext memexplorer\nimport cupy, {library}\ncupy.ones(1);")
+        k.run(f"%%gpumem -o r\n{FIRST_USES[library]}")
+        assert k.get("r._span.after[2].outside > r._span.before[2].outside")
+        assert k.get("[f.message for f in r.findings]") == []
 
 
 @pytest.mark.host

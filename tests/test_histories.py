@@ -17,6 +17,7 @@ from memexplorer.diagnose import diffs
 HISTORIES = int(os.getenv("MEMEXPLORER_HISTORIES", "6"))
 PARTS = int(os.getenv("MEMEXPLORER_PARTS", "1"))
 CELLS = 5
+pytestmark = pytest.mark.whole_card  # CuPy keeps small arrays from other tests' calls
 
 
 def figures(usage):

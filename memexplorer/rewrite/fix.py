@@ -211,7 +211,8 @@ class Fix:
             if any(b.library == "cupy" for b in self.start.profile.graph.buffers)
             else "numpy"
         )
-        is_slow = ratio > SLOWEST and (ratio - 1) * self.start.profile.seconds > _UNNOTICED[library]
+        unnoticed = max(_UNNOTICED[library], self.start.profile.grace)
+        is_slow = ratio > SLOWEST and (ratio - 1) * self.start.profile.seconds > unnoticed
         worst, ulps = max(((m.error, m.ulps) for m in self.measured), default=(0, 0))
         estimated = bool(self.unexplained) or not path or any(m.share < 1 for m in self.measured)
         culprit = max(costs, key=costs.__getitem__) if is_slow else None

@@ -6,6 +6,8 @@ from collections.abc import Hashable
 
 from .graph import OLDER, Buffer, Graph, Node
 
+_ONCE = 5e-3  # seconds, less than a notebook takes to show that a cell has run
+
 
 class Profile:
     """Its levels are those of a first run: freeing what an earlier run left earns no credit."""
@@ -30,6 +32,15 @@ class Profile:
     @functools.cached_property
     def seconds(self) -> float:
         return sum(node.seconds for node in self.graph.nodes)
+
+    @property
+    def grace(self) -> float:
+        """Seconds that nobody minds, where a hungry library call at top level runs only once."""
+        node = next(iter(self.summits), None)
+        is_hungry = node and node.workspace * 5 >= self.peak and node.turn.parent is None
+        return (
+            _ONCE if node and is_hungry and node.turn.frame.locals is node.turn.frame.globals else 0
+        )
 
     @functools.cached_property
     def _allocating(self) -> list[Node]:

@@ -279,6 +279,8 @@ class Search:
         before, now = self.start.profile.seconds, state.profile.seconds
         # Most of the time that other changes have saved stays saved.
         spare = _SLOWEST * before + 1e-4 - max(now, 0.75 * before + 0.25 * now)
+        if grace := self.start.profile.grace:
+            spare = max(spare, before + grace - now)
         spare = math.inf if TIME in options.prices else spare
         aim = Aim(
             options.budget,

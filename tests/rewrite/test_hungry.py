@@ -16,6 +16,7 @@ def test_one_click(shell, xp, name):
     found = click(shell, call, xp.__name__, n)
     assert found.after <= 1.5 * found.by_hand + max(allowance, found.before // 20 * (xp is np))
     assert found.after < 0.7 * found.before
+    assert found.plan.peak_after == pytest.approx(found.after, rel=0.1, abs=8 * M)
     if not any(step.price for step in found.plan.steps):
         assert_same({"result": found.old}, {"result": found.new})
     else:

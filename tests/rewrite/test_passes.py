@@ -107,6 +107,13 @@ def test_tiles(case, xp, name):
     assert made.on("x, z, w = make(9), make(9), make(7, 7)")
 
 
+def test_a_view_of_each_tile_is_copied(case):
+    made = case("y = cp.exp(w * 2)[:, :2]")
+    fix = made.fix("tile", "lists")
+    assert ([change.kind for change in fix.changes], fix.peak_after < 2**18) == (["tile"], True)
+    assert made.on("w = make(333, 512)")
+
+
 @pytest.mark.parametrize("short", ["p", "q"])
 def test_an_array_made_before_the_loop_must_have_its_length(case, short):
     made = case("y = cp.exp(p[:, None] * q.ravel()[:, None] * x[:64]).sum()", "p = q = -x[:4096]")
@@ -183,6 +190,7 @@ def test_a_filter_gets_a_halo(case, call):
     [
         ("z[1:-1] = 0.5 * (x[2:] + x[:-2])", 0),
         ("z += a * cp.exp(cp.sin(x))", 0),
+        ("y = cp.where(x > 1, x > 2, 0.5) * 2 + (z > 2) * 0.5", 2),
         ("y = cp.clip(x - z, 0, None) * cp.clip(x + z, None, 2)", 1),
         ("p = w[0] * 2; q = w + 1\ns = q * 3; t = s - 1\ny = p[:, None] * t", 1),
         ("y = cp.sqrt(((w[:, None, :8] - w[None, :, :8]) ** 2).sum(-1))", 1),
@@ -198,6 +206,15 @@ def test_fusing(case, cell, arrays):
     assert made.fix("fuse").peak_after == pytest.approx(arrays * 2**20, abs=2**12)
     assert ("# keep me" in made.code) == ("# keep me" in cell)
     assert "1 - a" not in made.code.partition("@cp.fuse()")[2].partition("\n\n")[0]
+
+
+@pytest.mark.cupy
+@pytest.mark.parametrize("xp", ["cupy"], indirect=True)
+def test_small_integers_are_fused_as_the_floats_that_a_number_makes_them(case):
+    made = case("y = ((u - u.min()) * a / 0.01).astype('u1')", "u = (x * 60).astype('u1')")
+    assert made.fix("fuse").peak_after == pytest.approx(2**18, abs=2**12)
+    assert made.on("a = 2e-4")
+    assert not made.on("a = 2")  # the product would be of bytes
 
 
 def test_a_kernel_for_an_update_of_ours_raises_if_it_does_not_fit(case, xp):

@@ -58,7 +58,7 @@ CALLS = {
     "small integers": Call(
         "xp.random.seed(1)",
         "result = xp.random.randint(0, 100, 2 * n)",
-        "result = xp.random.randint(0, 100, 2 * n, 'i1')",
+        "result = xp.empty(2 * n, 'i1')",
         choice=True,
     ),
     "batched eigenvalues": Call(
@@ -130,9 +130,9 @@ CALLS = {
         "result = xp.empty_like(image)",
     ),
     "einsum": Call(
-        "m = round(n ** (1 / 3)); A, B, v = R(m, m), R(m, m), R(m, m)",
-        "result = xp.einsum('ij,kl,jk->il', A[:128, :64], B[:64, :128], v[:64, :64])",
-        "result = A[:128, :64] @ v[:64, :64] @ B[:64, :128]",
+        "m = round(n**0.25); A, B, v = R(m, m), R(m, m), R(m, m)",
+        "result = xp.einsum('jk,ij,kl->il', v, A, B)",
+        "result = A @ v @ B",
         on_numpy=False,
     ),
     "matmul with a dtype": Call(
@@ -182,6 +182,7 @@ class Clicked(NamedTuple):
     plan: Any
     old: Any  # the results
     new: Any
+    cells: tuple[str, str]  # as written, and as edited
 
 
 def click(shell, call, library, n):
@@ -198,5 +199,6 @@ def click(shell, call, library, n):
     plan = notebook.report.plan()
     if call.choice and plan.peak_after > 1.25 * by_hand:
         plan = plan.taking(*plan.choices[:1])
-    _, after, new = run(notebook.edited(plan.edits)[1].partition("\n")[2])
-    return Clicked(before, after, by_hand, plan, old, new)
+    edited = notebook.edited(plan.edits)[1].partition("\n")[2]
+    _, after, new = run(edited)
+    return Clicked(before, after, by_hand, plan, old, new, (call.code, edited))

@@ -45,8 +45,8 @@ def _spelling(tree: ast.AST) -> str:
 def kind_of(node: Node) -> Hashable:
     """Calls of one kind need workspaces in the same proportion to their operands."""
     layouts = tuple((x.dtype, x.is_contiguous, x.ndim, x.size < 2) for x in node.inputs[:3])
-    ranks, options = tuple(out.ndim for out in node.outputs), len(node.settings)
-    return node.op, layouts, tuple(node.axes[:3]), ranks, options * node.op.startswith(_TUNABLE)
+    results, options = tuple((out.ndim, out.dtype) for out in node.outputs), len(node.settings)
+    return node.op, layouts, tuple(node.axes[:3]), results, options * node.op.startswith(_TUNABLE)
 
 
 class Evidence:

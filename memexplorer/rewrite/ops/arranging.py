@@ -105,7 +105,11 @@ def random(call: Call, *given: Any, size: Any = None, dtype: Any = None, **optio
         size, dtype = given[count], given[count + 1] if given[count + 1 :] else dtype
     if is_none(size) or any(type(x) is not Plain for x in (*given[:count], *options.values())):
         raise NotUnderstoodError
-    return _made(shape_of(size), _dtype(dtype, int if "int" in name else float))
+    effect = _made(shape_of(size), _dtype(dtype, int if "int" in name else float))
+    if call.library == "cupy" and "int" in name:  # it draws 32 bits, and `randint` sifts them
+        sifting = 9 - effect.results[0].dtype.itemsize if name == "randint" else 0
+        effect.workspace = max(4, sifting) * math.prod(shape_of(size))
+    return effect
 
 
 def choice(call: Call, a: Any, size: Any, replace: Any = True) -> Effect:

@@ -145,9 +145,9 @@ def norm(call: Call, x: Any, ord: Any = None, axis: Any = None, keepdims: Any = 
 
 
 def quantile(call: Call, a: Any, q: Any, axis: Any = None, *, keepdims: Any = False) -> Effect:
-    """CuPy's versions differ on the dtype; a change that rests on the wrong one fails its check."""
+    """Older CuPy gives float64; a change that rests on the wrong dtype fails its check."""
     sample = getattr(np, call.name)(np.ones(2, array(a).dtype), concrete(q))
-    dtype = np.dtype(float) if call.library == "cupy" else sample.dtype
+    dtype = sample.dtype
     effect = _reduced(Call("quantile", call.library), a, axis, keepdims, dtype)
     effect.results = [
         Result((*sample.shape, *r.shape), dtype, (*apart(sample.ndim), *r.axes))

@@ -39,22 +39,23 @@ def _reshaped(turn: Turn, call: ast.Call) -> Any:
 
 
 def in_blocks(site: Site, turn: Turn, call: Any, node: Node) -> Change | None:
-    """NumPy draws the same numbers in blocks of rows as it does at once."""
+    """NumPy draws the same numbers in blocks of rows as it does at once, and CuPy others."""
     name, text = assigned_name(statement := turn.statement), turn.text
     if not (name and _is_draw(node)) or name in reads(statement):
         return None
     shaping = _reshaped(turn, call)
     (drawn,), out = turn.nodes[shaping or call].outputs, turn.after[name]
     others = [n for n in site.nodes([turn]) if n.tree not in (call, shaping) and n.op != "load"]
-    if drawn.library != "numpy" or type(out) is not Array or out.shape != drawn.shape:
+    if type(out) is not Array or out.shape != drawn.shape or not (others or node.workspace):
         return None
-    if not others or any(n.op not in ELEMENTWISE or not n.is_direct or n.writes for n in others):
+    if any(n.op not in ELEMENTWISE or not n.is_direct or n.writes for n in others):
         return None
     is_own = all(x.buffer.born >= turn.start for n in others for x in n.inputs)
-    rows = site.aim.tile_bytes * drawn.shape[0] // (2 * drawn.nbytes)
-    # Narrow integers are cut from words of 32 bits, and the rest of a word is dropped.
-    if not (is_own and rows and drawn.dtype.itemsize == 8 and site.may_scribble(turn, name)):
+    rows = site.aim.tile_bytes * drawn.shape[0] // (2 * drawn.nbytes + node.workspace)
+    if not (is_own and rows and site.may_scribble(turn, name)):
         return None
+    # Narrow integers are cut from words of 32 bits, and the rest of a word is dropped.
+    is_same = drawn.library == "numpy" and drawn.dtype.itemsize == 8
     site.need_builtins(turn, "range", "len")
     size, namer, rows = _size(call, node), site.namer(turn), 1 << rows.bit_length() - 1
     is_spread, start, part = node.op.endswith(("rand", "randn")), namer("start"), namer("part")
@@ -64,20 +65,29 @@ def in_blocks(site: Site, turn: Turn, call: Any, node: Node) -> Change | None:
     edits = [Edit(text.start(size[0]), text.end(size[-1]), f"{'*' * is_spread}{part}.shape")]
     edits += [Edit(text.end(call), text.end(shaping), "")] if shaping else []
     value: Any = statement.value  # type: ignore[attr-defined]
-    is_typed = turn.nodes[value].op == "astype" and value.args
-    dtype = piece(text, value.args[0]) if is_typed else f'"{out.dtype}"'
+    casts = value.args[:1] if turn.nodes[value].op == "astype" else []
+    given = [keyword.value for keyword in call.keywords if keyword.arg == "dtype"]
+    given += (
+        call.args[call.args.index(size[0]) + 1 :] if size[0] in call.args and not is_spread else []
+    )
+    typed = casts or given[: not others]
+    dtype = piece(text, typed[0]) if typed else f'"{out.dtype}"'
     scalars = [x for n in others for x in n.numbers if type(x) is Plain and x.born < turn.number]
-    if scalars and not is_typed and out.dtype != bool:  # another number might give another dtype
+    if (scalars or given) and not typed and out.dtype != bool:  # they might give another dtype
         return None
     lines = [
-        f"{name} = {site.alias(turn, 'numpy')}.empty({shape}, {dtype})",
+        f"{name} = {site.alias(turn, out.library)}.empty({shape}, {dtype})",
         f"for {start} in range(0, len({name}) or 1, {rows}):",
         f"    {part} = {name}[{start} : {start} + {rows}]",
         f"    {part}[...] = {piece(text, value, edits)}",
         f"del {start}, {part}",
     ]
     code = with_comments("\n".join(lines), comments_in(text, statement))
-    return Change("swap", "Draw the same numbers in blocks.", [turn], code, computes=False)
+    message, price = (
+        f"Draw the {'same ' * is_same}numbers in blocks.",
+        OTHER_NUMBERS * (not is_same),
+    )
+    return Change("swap", message, [turn], code, price=price, computes=False)
 
 
 def narrower(site: Site, turn: Turn, call: Any, node: Node) -> Change | None:

@@ -8,7 +8,7 @@ import numpy as np
 
 from .. import emit
 from ..emit import BlockedError, Change, code_of, indented, piece
-from ..graph import Array, Turn
+from ..graph import Array, Plain, Turn
 from ..liveness import mentions, reads, writes
 from ..ops.effect import broadcast, items
 from ..ops.table import ELEMENTWISE, OPERATORS
@@ -278,6 +278,14 @@ class Fusion:
             own = {path for path, x in arrays.items() if site.is_private(first, path, x)}
             typed = {path: x for path, x in typed.items() if path not in own}
         found = guards.dtypes(site, first, typed, by_kind=not overwrites)
+        if self.kernel.widens:
+            site.need_builtins(first, "type", "int", "float")
+            kinds = {path: type(x.value) for path, x in used.items() if type(x) is Plain}
+            found += [
+                f"type({path}) is {f'{self.xp}.' * issubclass(kind, np.generic)}{kind.__name__}"
+                for path, kind in kinds.items()
+                if kind in (int, float) or issubclass(kind, np.number)
+            ]
         if results > 1 or overwrites:
             whole = max(arrays, key=lambda path: arrays[path].size, default="")
             alike = [path for path, x in arrays.items() if x.shape == arrays[whole].shape]

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from ...core.operands import Library
 from .. import emit
 from ..emit import BlockedError, piece
-from ..graph import Array, Closure, Plain, Turn
+from ..graph import Array, Closure, Node, Plain, Turn
 from ..liveness import mentions, reads
 from ..ops.table import ELEMENTWISE, OPERATORS, ROWS
 from ..text import WIDTH, assigned_name
@@ -37,9 +37,14 @@ def is_fusable(turn: Turn, tree: Any) -> bool:
     data = node.inputs[node.op == "where" :]
     if not data or len(numbers) + len(node.inputs) != len(values):
         return False
-    # A small integer or a mask beside a number gets another dtype inside a kernel.
+    return not _is_mistyped(node) or out.dtype == float
+
+
+def _is_mistyped(node: Node) -> bool:
+    """A small integer or a mask beside a number gets another dtype inside a kernel."""
+    data = node.inputs[node.op == "where" :]
     is_small = all(x.dtype.kind in "biu" and x.dtype.itemsize < 4 for x in data)
-    return not (numbers and is_small and out.dtype.kind != "b")
+    return bool(node.numbers) and is_small and node.outputs[0].dtype.kind != "b"
 
 
 def _step(turn: Turn, tree: ast.expr) -> tuple[str, list[ast.expr]]:
@@ -77,6 +82,8 @@ def reduction_under(turn: Turn, tree: ast.expr) -> ast.Call | None:
         return None
     if node.op == "linalg.norm" and (x.dtype.kind != "f" or out.ndim != x.ndim - 1):
         return None
+    if node.op in ("any", "all") and x.dtype.kind == "c":
+        return None
     is_plain = is_fusable(turn, given) or isinstance(given, ast.Name)
     return tree if is_plain and _axis_of(turn, tree) else None
 
@@ -109,6 +116,7 @@ class Kernel:
         self.mentioned: set[str] = set()
         self.operations = 0
         self.has_effects = False  # so its arguments must keep their order
+        self.widens = False  # it converts small integers, as the numbers beside them would
         self.reduction: ast.Call | None = None
         self._lines: list[_Line] = []
         self._definitions: dict[ast.AST, int] = {}  # the place of each nested function's line
@@ -166,8 +174,13 @@ class Kernel:
             return f"{xp}.sqrt({xp}.sum({xp}.square({codes[0]}), axis={_axis_of(turn, tree)}))"
         if node.op not in ELEMENTWISE:
             return f"{xp}.{node.op}({codes[0]}, axis={_axis_of(turn, tree)})"
+        if _is_mistyped(node):
+            self.widens = True
+            for index, part in list(enumerate(parts))[op == "where" :]:
+                if type(turn.values[part]) is Array:
+                    codes[index] = f"{_tight(codes[index])}.astype({xp}.float64)"
         if node.op == "astype":
-            dtype, subject = tree.args[-1], codes[0] if _is_tight(codes[0]) else f"({codes[0]})"
+            dtype, subject = tree.args[-1], _tight(codes[0])
             is_named = isinstance(dtype, ast.Attribute)
             return f"{subject}.astype({f'{xp}.{dtype.attr}' if is_named else self.text.of(dtype)})"
         if node.op == "power" and isinstance(tree, ast.BinOp):
@@ -260,3 +273,7 @@ class Kernel:
 def _is_tight(code: str) -> bool:
     plain = code.replace("\0", "_")
     return emit.operand(plain) == plain
+
+
+def _tight(code: str) -> str:
+    return code if _is_tight(code) else f"({code})"

@@ -107,6 +107,8 @@ def _comprehension(site: Site, turn: Turn, call: ast.Call) -> Change | None:
     inner = (n for n in walk(items.elt) if hasattr(n, "generators") or isinstance(n, ast.Lambda))
     if not isinstance(loop.target, ast.Name) or any(inner):
         return None
+    if way == "concatenate" and getattr(loop.iter, "args", [])[2:]:  # the last block may be shorter
+        return None
     variable, liveness = loop.target.id, site.liveness(turn)
     is_taken = variable in turn.before or variable in turn.frame.globals
     if is_taken or liveness.read_after(variable, turn.statement):

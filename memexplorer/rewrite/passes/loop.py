@@ -360,7 +360,10 @@ class _Writer:
         rows = {t: f"{i} : {i} + {self.step + tiling.halo(y)}" for t, y in tiling.sliced.items()}
         edits = [self._slice(tree, y, rows[tree]) for tree, y in tiling.sliced.items()]
         loop = f"for {i} in range(0, {self.length} or 1, {self.step})"
-        inner, tail = [piece(text, statement.value, edits), loop], f"]{f', {axis}' * bool(axis)})"
+        part = piece(text, statement.value, edits)
+        if x.buffer.size > 2 * x.nbytes + 512:  # a view would keep all of its tile
+            part = f"{operand(part)}.copy()"
+        inner, tail = [part, loop], f"]{f', {axis}' * bool(axis)})"
         head = f"{text.head_of(statement)}{self._xp(x)}.concatenate(["
         if len(code := head + " ".join(inner) + tail) > self.room:
             code = "\n".join([head, *map(indented, inner), tail])
