@@ -308,7 +308,7 @@ class Analysis:
                 found.append(
                     dataclasses.replace(step, message=f"{step.message} {note}", price=price)
                 )
-        return found
+        return sorted(found, key=lambda step: -step.saved_bytes)
 
     def views(self) -> Iterable[tuple[str, Source, Fix]]:
         """For each kind and each text, what that kind alone can do there."""

@@ -133,7 +133,8 @@ class Fix:
     @property
     def prices(self) -> list[str]:
         prices = [c.price for c in self.changes] + [remedy.step.price for remedy in self.remedies]
-        return list(dict.fromkeys(filter(None, prices)))
+        found = list(dict.fromkeys(filter(None, prices)))
+        return [price for price in found if sum(other.startswith(price) for other in found) == 1]
 
     @functools.cached_property
     def edits(self) -> dict[Source, str]:

@@ -279,14 +279,13 @@ class Search:
         before, now = self.start.profile.seconds, state.profile.seconds
         # Most of the time that other changes have saved stays saved.
         spare = _SLOWEST * before + 1e-4 - max(now, 0.75 * before + 0.25 * now)
-        if grace := self.start.profile.grace:
-            spare = max(spare, before + grace - now)
         spare = math.inf if TIME in options.prices else spare
         aim = Aim(
             options.budget,
             max(self._avoidable // 24, _LEAST),
             spare,
             {} if spare == math.inf else dict(options.caution),
+            self.start.profile.grace,
         )
         return Site(state.profile, node, self._notebook, aim)
 
@@ -324,7 +323,8 @@ class Search:
             and not options.is_thorough
         ):
             return None
-        if change.price and change.price not in options.prices:
+        # Whoever accepts a price accepts its first sentence.
+        if change.price and not any(price.startswith(change.price) for price in options.prices):
             self.priced.setdefault(change.price, change)
             return None
         try:

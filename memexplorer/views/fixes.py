@@ -35,9 +35,10 @@ def verdict(outcome: Outcome, before: int | None, after: int | None) -> str:
         speed = f"{ratio:.1f}× slower"
     if outcome.ulps:
         same = f"same result but for rounding ({math.ceil(outcome.ulps):,} ulp)"
-    same = outcome.reason if outcome.reason == PRICED.reason else same
+    # A step that changes the numbers is neither compared nor timed.
+    rest = outcome.reason if outcome.reason == PRICED.reason else f"{speed}, {same}"
     peak = f"{format_size(before)} → {format_size(after)}"
-    return f"peak {peak}{' (estimated)' * outcome.estimated}, {speed}, {same}."
+    return f"peak {peak}{' (estimated)' * outcome.estimated}, {rest}."
 
 
 def conditions(fix: Fix) -> str:

@@ -16,7 +16,7 @@ from ...core.operands import Object, Variables
 from ...core.record import Record
 from ...core.spans import Span
 from ..graph import NEVER, Frame, Graph, Node, Turn
-from ..ops.table import ELEMENTWISE
+from ..ops.table import ELEMENTWISE, SORTING
 
 _EVENTS = 3000  # so many are read from the start, and as many on each side of the peak
 _NOISE = 1 << 17  # NumPy's buffers, and a pool's rounding
@@ -176,6 +176,8 @@ class Evidence:
                     extra = cost.high - max(cost.kept, 2 * node.allocated)
                     extra *= node.op not in ELEMENTWISE
                 self.workspaces[kind_of(node)] = extra * (extra > _NOISE) / node.bulk
+                if node.op in SORTING and abs(extra - node.workspace) * 200 < extra:
+                    del self.workspaces[kind_of(node)]  # the table is right, and knows other sizes
         for node in calls:
             self.correct(node)
 

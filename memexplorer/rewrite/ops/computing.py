@@ -123,7 +123,18 @@ def _reduced(call: Call, a: Array, axis: Any, keepdims: Any, dtype: np.dtype[Any
     copies = "median" in call.name or call.name.startswith(("nan", "linalg", "special"))
     copies |= call.library == "numpy" and call.name in ("std", "var")
     combine = _COMBINED.get(call.name, "")
-    return Effect([(a, own(a))], [result], combine=combine, workspace=a.nbytes * copies)
+    effect = Effect([(a, own(a))], [result], combine=combine, workspace=a.nbytes * copies)
+    if "median" in call.name and call.library == "cupy":
+        effect.workspace += a.nbytes * (len(gone) < a.ndim)
+        _add_sorting(effect, a, is_whole=len(gone) == a.ndim)
+    return effect
+
+
+def _add_sorting(effect: Effect, a: Array, *, is_whole: bool) -> None:
+    """CuPy sorts all items with a second buffer; or rows, with keys, 2**22 items at a time."""
+    keyed = (16 + a.dtype.itemsize) * min(a.size, 1 << 22)
+    effect.workspace += a.nbytes if is_whole else keyed
+    effect.flops = (2_500 if is_whole else 10_000) * a.size
 
 
 def reduce(
@@ -154,7 +165,9 @@ def quantile(call: Call, a: Any, q: Any, axis: Any = None, *, keepdims: Any = Fa
         for r in effect.results
     ]
     effect.numbers = [x for x in items(q) if type(x) is Plain]
-    effect.workspace, effect.flops = a.nbytes * (1 + 3 * (call.library == "cupy")), 400 * a.size
+    effect.workspace, effect.flops = a.nbytes, 400 * a.size
+    if call.library == "cupy":
+        _add_sorting(effect, a, is_whole=len(axes_of(axis, a.ndim)) == a.ndim)
     return effect
 
 
@@ -163,8 +176,9 @@ def unique(call: Call, ar: Any, *, distinct: int) -> Effect:
     effect = Effect(
         [(array(ar), apart(ar.ndim))], [Result((min(ar.size, distinct),), ar.dtype, apart(1))]
     )
-    effect.workspace = ar.size + ar.nbytes * (1 + (call.library == "cupy"))
-    effect.flops = 400 * ar.size
+    effect.workspace, effect.flops = ar.size + ar.nbytes, 400 * ar.size
+    if call.library == "cupy":
+        _add_sorting(effect, ar, is_whole=True)
     return effect
 
 
@@ -183,8 +197,14 @@ def _one_axis(a: Any, axis: Any) -> list[int]:
 
 
 def sort(call: Call, a: Any, axis: Any = -1, kind: Any = None) -> Effect:
-    effect = _along(a, _one_axis(a, axis), dtype_of(call.name.replace("partition", "sort"), a))
-    effect.workspace, effect.flops = 3 * a.nbytes * (a.library == "cupy"), 400 * a.size
+    along = _one_axis(a, axis)
+    effect = _along(a, along, dtype_of(call.name.replace("partition", "sort"), a))
+    effect.flops = 400 * a.size
+    if a.library == "cupy":
+        effect.workspace = a.nbytes * (along != [a.ndim - 1])
+        _add_sorting(effect, a, is_whole=a.ndim == 1)
+        if call.name.startswith("arg"):  # a copy, with keys for all rows, and a second of each
+            effect.workspace = 2 * a.nbytes + 8 * a.size * (1 if a.ndim == 1 else 3)
     return effect
 
 

@@ -25,6 +25,7 @@ class Aim:
     tile_bytes: int  # without a budget: what the tiles of a loop may take
     spare_seconds: float  # what the changes may still add to the time
     caution: dict[str, int] = field(default_factory=dict)  # the fewest rows for a tile of some code
+    grace: float = 0  # the seconds that a few tiles may add in any case
 
 
 @dataclass

@@ -22,6 +22,7 @@ from . import draws, guards, thin
 from .site import Site, arguments, operands
 from .spelling import Spelling, parent_of, spelt, with_keyword
 
+_MOST_ON_A_GPU = 16  # blocks; it waits for each
 _LARGEST_FACTOR = 127  # above this, cuFFT pads a transform to several times its length
 
 
@@ -29,7 +30,7 @@ def changes(site: Site) -> Iterator[Change]:
     for turn in site.making_turns():
         steps = [(t, n) for t, n in turn.nodes.items() if n.is_direct and isinstance(t, ast.expr)]
         for tree, node in reversed(steps):
-            for rule in (thin.change, draws.in_blocks, draws.narrower):
+            for rule in (thin.change, draws.narrower, draws.in_blocks):
                 with site.trying():
                     yield from filter(None, [rule(site, turn, tree, node)])
             with site.trying():
@@ -103,6 +104,7 @@ def _in_blocks(
     node = turn.nodes[tree]
     (given,), (x,) = tree.args, node.inputs
     count = max(math.ceil((node.workspace + node.allocated + 1) / site.aim.tile_bytes), 4)
+    count = min(count, _MOST_ON_A_GPU) if x.library == "cupy" and not site.aim.budget else count
     if not is_path(given) or not x.ndim or x.shape[0] < count or kept * count * 4 > x.size:
         return None
     site.need_builtins(turn, "range", "len")

@@ -36,6 +36,7 @@ _MOST_OFFERED, _MOST_ENDS, _MOST_STATEMENTS, _MOST_TILES = 2, 4, 120, 4096
 _CACHED, _PRODUCTS = 1 << 20, ("matmul", "dot", "tensordot")
 _REPEATABLE = (ast.Assign, ast.AugAssign, ast.AnnAssign, ast.Expr, ast.Assert, ast.Delete, ast.For)
 _FEWEST = 2  # one row would broadcast against an operand of any length
+_FEW = 8  # more tiles than these save little more
 _UNHIDDEN = 0.25  # of the launches, which the GPU's work otherwise hides
 _LEFTOVERS = 1.3  # a tile's variables are still there while the next one's are made
 
@@ -252,7 +253,8 @@ def _is_quick(site: Site, order: Order, count: int) -> bool:
     after = max(count * launch, work + count * again)
     turns = (turn for turn in site.profile.graph.turns if turn.statement is order.first.statement)
     repeats = sum(turn.weight for turn in turns if not turn.is_aside)
-    return after - before <= max(0.6 * site.aim.spare_seconds / repeats, 0.08 * before)
+    spare = max(site.aim.spare_seconds, site.aim.grace * (count <= _FEW))
+    return after - before <= max(0.6 * spare / repeats, 0.08 * before)
 
 
 def _runs(x: Array, axis: int) -> int:

@@ -14,7 +14,7 @@ from ...core.sizes import MIB
 from ...sources.session import Session
 from ..build.evidence import Evidence, kind_of
 from ..graph import Array, Method, Node, Plain, parts
-from ..ops.table import ELEMENTWISE, ROWS
+from ..ops.table import ELEMENTWISE, ROWS, SORTING
 from . import data
 from .check import private
 from .trial import library_object
@@ -25,6 +25,7 @@ _MOST_BYTES, _MOST_SECONDS = {"cupy": 128 * MIB, "numpy": 16 * MIB}, 3
 def _is_worth_sizing(node: Node, least: int) -> bool:
     row = ROWS.get(node.op)
     is_plain = node.op in ELEMENTWISE or not node.inputs or node.writes or node.is_fused
+    is_plain = is_plain or (node.op in SORTING and node.inputs[0].library == "cupy")
     return bool(row and node.work and hasattr(node.tree, "func") and not is_plain) and (
         node.bulk >= least and not (row and row.is_random)
     )
