@@ -134,6 +134,15 @@ def test_a_rewrite_that_fits(user, limited):
         assert succeeds(user).peak_after == 40 * M
 
 
+@pytest.mark.gpu
+def test_tiles_need_only_a_small_fft_plan(cupy_kernel):
+    user = User(cupy_kernel)
+    user.run("frames = cp.ones((64, 512, 512), 'f4')", "%gpumem free all", "%gpumem limit 190MiB")
+    user.fail("result = cp.fft.ifft2(cp.fft.fft2(frames) * 2).real.mean(axis=(1, 2))")
+    succeeds(user)
+    assert cupy_kernel.get("result.round(3).tolist()") == [2] * 64
+
+
 def test_an_edited_cell_has_room_to_run_again(user, limited):
     if limited[1] == "gpu" and not HAS_GPU:
         pytest.skip("a rewrite cannot pass its check on the stand-in")

@@ -85,7 +85,7 @@ class Analysis:
 
     def forget(self) -> None:
         self.rescue: Any = None  # the planner for a failure
-        self.is_sized, self._lasting = False, 0
+        self.is_sized = False
         self._start: Profile | None = None
         self.evidence = Evidence()
         self._notebook: Notebook | None = None
@@ -120,9 +120,9 @@ class Analysis:
         self._start = Profile(graph)
         return self._start
 
-    def sized(self, lasting: int) -> None:
-        """Take in the workspaces measured for calls that have not run, and what they will leave."""
-        self.is_sized, self._lasting, self._fixes = True, lasting, {}
+    def sized(self) -> None:
+        """Take in the workspaces measured for calls that have not run."""
+        self.is_sized, self._fixes = True, {}
         self._profiles.clear()
         if self._start:
             for node in self._start.graph.nodes:
@@ -184,7 +184,7 @@ class Analysis:
             for failure in self.span.failures:
                 start_bytes = self.span.tally(self.space).start
                 recorded = max(recorded, failure.level.live - start_bytes + failure.size)
-            missing = max(recorded - start.peak, 0) + self._lasting
+            missing = max(recorded - start.peak, 0)
             return start.peak + missing, missing
         missing = recorded - start.recorded_peak
         return recorded + start.peak - start.recorded_peak, missing * (missing > recorded / 100)

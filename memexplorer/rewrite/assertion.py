@@ -14,6 +14,7 @@ _FOLDED = re.compile(r"(all|not any)\((.*) for each in \((.*)\)\)")
 _SUBJECT = re.compile(
     r"(?<=^type\()[\w.]+(?=\) is )|^[\w.]+?(?=\.(?:dtype|ndim)[ .])|(?<=, )[\w.]+(?=\)$)"
 )
+_SYMMETRIC = re.compile(r"([\w.]+) == ([\w.]+)|(not \w+\.may_share_memory)\(([\w.]+), ([\w.]+)\)")
 _EXACT = re.compile(r'(.*)\.dtype == "([fc])(?:loat|omplex)\d+"')
 
 
@@ -127,7 +128,11 @@ def _chained(conditions: list[str]) -> list[str]:
 def assertion(conditions: list[str], indent: str, *, may_fold: bool) -> str:
     exact = filter(None, map(_EXACT.fullmatch, conditions))
     implied = {f'{match[1]}.dtype.kind == "{match[2]}"' for match in exact}
-    conditions = [condition for condition in dict.fromkeys(conditions) if condition not in implied]
+    distinct: dict[object, str] = {}
+    for condition in conditions:
+        match = _SYMMETRIC.fullmatch(condition)
+        distinct.setdefault(frozenset(match.groups()) if match else condition, condition)
+    conditions = [condition for condition in distinct.values() if condition not in implied]
     first, *terms = _chained(_folded(conditions) if may_fold else conditions)
     code = f'{indent}assert {" and ".join([first, *terms])}, "{EXCUSE}"'
     if len(code) <= WIDTH:

@@ -82,7 +82,8 @@ class Fix:
     remedies: list[Remedy] = field(default_factory=list)
     promised: int | None = None  # the peak after the remedies' edits
     room: int | None = None  # after a failure: the bytes that the rerun may take,
-    short: int = 0  # the bytes that it lacks at best,
+    short: int = 0  # the bytes that it lacks at best, while so many are free,
+    free: int = 0
     unsized: str = ""  # and the code whose needs are unknown
 
     @property

@@ -214,6 +214,8 @@ class Node:
     is_fused: bool = False
     allocated: int = 0
     workspace: int = 0
+    makes_plan: bool = False  # it is the first transform of its shape on a GPU,
+    plan: int = 0  # and this much of its workspace stays in the cache of plans
     launch: float = 0  # seconds of Python and driver,
     work: float = 0  # and seconds that grow with the data
     weight: int = 1  # how many runs it stands for

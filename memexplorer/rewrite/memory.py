@@ -6,7 +6,7 @@ from collections.abc import Hashable
 
 from .graph import OLDER, Buffer, Graph, Node
 
-_ONCE = 5e-3  # seconds, less than a notebook takes to show that a cell has run
+_ONCE = 0.01  # seconds, less than a notebook takes to show that a cell has run
 
 
 class Profile:
@@ -20,6 +20,8 @@ class Profile:
             if buffer.born != OLDER:
                 changes[min(buffer.born, count)] += size
             (changes if buffer.born != OLDER or buffer.is_read else leftovers)[death] -= size
+        for node in graph.nodes:
+            changes[node.time + 1] += node.plan
         live = list(itertools.accumulate(changes))
         self.levels = [
             level + node.workspace for level, node in zip(live, graph.nodes, strict=False)

@@ -74,6 +74,8 @@ class Pool:
             events += [(buffer.born, 1, key, buffer.size * buffer.copies // max(count, 1))] * count
             events.append((buffer.last, 2, key, 0))
         for node in (node for node in graph.nodes if node.workspace):
-            events += [(node.time, 0, node, node.workspace), (node.time, 2, node, 0)]
+            passing = [(node.time, 0, node, node.workspace - node.plan), (node.time, 2, node, 0)]
+            events += passing * (node.workspace > node.plan)
+            events += [(node.time, 0, (node, "plan"), node.plan)] * bool(node.plan)
         for _, _, name, size in sorted(events, key=lambda event: event[:2]):
             self.allocate(name, size) if size else self.free(name)

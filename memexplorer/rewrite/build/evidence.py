@@ -59,6 +59,7 @@ class Evidence:
         self.shares: dict[Hashable, float] = {}  # of a mask that is true
         self.distinct = 0  # the most values that `unique` found
         self.workspaces: dict[Hashable, float] = {}
+        self.plans: dict[Hashable, float] = {}  # the work area of a transform, which stays
         self.branches: dict[Hashable, bool] = {}
         self.is_learning = self.has_failed = False
         self._probes: dict[tuple[str, int, int], list[Variables]] = {}
@@ -175,6 +176,9 @@ class Evidence:
                     # Runs with no other event between them passed for one, with their results.
                     extra = cost.high - max(cost.kept, 2 * node.allocated)
                     extra *= node.op not in ELEMENTWISE
+                elif self.library == "cupy" and node.op.startswith("fft."):
+                    plan = max(cost.kept - node.allocated, 0)
+                    self.plans[kind_of(node)], extra = plan / node.bulk, extra - plan
                 self.workspaces[kind_of(node)] = extra * (extra > _NOISE) / node.bulk
                 if node.op in SORTING and abs(extra - node.workspace) * 200 < extra:
                     del self.workspaces[kind_of(node)]  # the table is right, and knows other sizes
@@ -186,7 +190,7 @@ class Evidence:
         calls = [node for node in graph.nodes if node.workspace and node.op != "opaque"]
         for node in calls:
             if (excess := levels[node.time] - peak) > _NOISE:
-                share = max(node.workspace - excess, 0) / node.bulk
+                share = max(node.workspace - node.plan - excess, 0) / node.bulk
                 key = kind_of(node)
                 self.workspaces[key] = min(self.workspaces.get(key, share), share)
         for node in calls:
@@ -194,4 +198,5 @@ class Evidence:
 
     def correct(self, node: Node) -> None:
         if self.workspaces and (share := self.workspaces.get(kind_of(node))) is not None:
-            node.workspace = int(share * node.bulk)
+            node.plan = int(self.plans.get(kind_of(node), 0) * node.bulk) * node.makes_plan
+            node.workspace = int(share * node.bulk) + node.plan

@@ -56,6 +56,7 @@ class Machine:
         self.shares: dict[Hashable, float] = {}  # of each mask that is true
         self._converted: dict[int, Any] = {}
         self._blocks: dict[int, Buffer] = {}
+        self._plans: set[Hashable] = set()
 
     @property
     def now(self) -> int:
@@ -145,7 +146,12 @@ class Machine:
         if not self.is_aside:
             timing.estimate(node, effect, library)
         if node.work and library == self.evidence.library:
-            node.workspace = effect.workspace
+            if library == "cupy" and call.name.startswith("fft.") and node.inputs:
+                key = (node.outputs[0].shape, node.outputs[0].dtype, node.axes[0])
+                node.makes_plan = "shift" not in call.name and key not in self._plans
+                self._plans |= {key} if node.makes_plan else set()
+            node.plan = effect.plan * node.makes_plan
+            node.workspace = effect.workspace + node.plan
             self.evidence.correct(node)
         if effect.is_tuple:
             return tuple(node.outputs)

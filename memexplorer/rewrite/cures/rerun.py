@@ -50,7 +50,8 @@ class Rerun:
         session = sessions.writing(analysis.record)
         if session and not analysis.is_sized and case.failure.size <= self.capacity * 64:
             nodes, least = self._unfinished(), self.capacity // 64
-            analysis.sized(sizing.measure(session, analysis.evidence, nodes, least))
+            sizing.measure(session, analysis.evidence, nodes, least)
+            analysis.sized()
             self.profile = analysis.profile(FAILURE_WORK)
         self.peak, self.missing = analysis.peaks(self.profile)
 

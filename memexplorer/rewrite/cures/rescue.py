@@ -104,7 +104,8 @@ class Rescue(Planner):
         fix.short = max(
             rerun.short(remedies, lowest.state.profile if lowest and can_lower else None), 1
         )
-        fix.obstacles = self._obstacles(lowest, rerun.room(remedies))
+        fix.free = rerun.room(remedies)
+        fix.obstacles = self._obstacles(lowest, fix.free)
         return fix
 
     def _obstacles(self, lowest: Fix | None, room: int) -> list[str]:

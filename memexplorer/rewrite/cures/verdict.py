@@ -95,6 +95,6 @@ def _hopeless(rerun: Rerun, fix: Fix, choices: list[Step]) -> list[str]:
         )
     if choices:
         words.append("It can fit at a price.")
-    elif not case.failure.status and (room := fix.peak_before - fix.short) > 0:
+    elif not case.failure.status and (room := min(fix.peak_before - fix.short, fix.free)) > 0:
         words.append(f"There is room for work that needs {format_size(0.9 * room)} at a time.")
     return words

@@ -25,6 +25,7 @@ from .effect import (
     without,
 )
 
+_IN_ONE_PASS = 8192  # cuFFT needs no work area up to about this length
 # Calls that NumPy lacks, or that need more than two numbers, give the dtype of these.
 _LIKE = {"special": "sin", "ndimage": "copy", "linalg.norm": "linalg.norm", "linalg": "sin"}
 _COMBINED = {"amax": "max", "amin": "min", "count_nonzero": "sum", "nansum": "sum"} | {
@@ -125,15 +126,14 @@ def _reduced(call: Call, a: Array, axis: Any, keepdims: Any, dtype: np.dtype[Any
     combine = _COMBINED.get(call.name, "")
     effect = Effect([(a, own(a))], [result], combine=combine, workspace=a.nbytes * copies)
     if "median" in call.name and call.library == "cupy":
-        effect.workspace += a.nbytes * (len(gone) < a.ndim)
+        effect.workspace += a.nbytes * ("nan" in call.name or gone[-1:] != [a.ndim - 1])
         _add_sorting(effect, a, is_whole=len(gone) == a.ndim)
     return effect
 
 
 def _add_sorting(effect: Effect, a: Array, *, is_whole: bool) -> None:
     """CuPy sorts all items with a second buffer; or rows, with keys, 2**22 items at a time."""
-    keyed = (16 + a.dtype.itemsize) * min(a.size, 1 << 22)
-    effect.workspace += a.nbytes if is_whole else keyed
+    effect.workspace += a.nbytes if is_whole else 24 * min(a.size, 1 << 22)
     effect.flops = (2_500 if is_whole else 10_000) * a.size
 
 
@@ -141,7 +141,8 @@ def reduce(
     call: Call, a: Any, axis: Any = None, *, keepdims: Any = False, dtype: Any = None, ddof: Any = 0
 ) -> Effect:
     effect = _reduced(call, array(a), axis, keepdims, dtype_of(_like(call.name), a, dtype=dtype))
-    if call.name in ("std", "var") and type(ddof) is int and a.dtype.kind == "f":  # none is given
+    is_wide = a.dtype.kind == "f" and a.dtype.itemsize > 2  # squares of halves soon overflow
+    if call.name in ("std", "var") and type(ddof) is int and is_wide:  # no `ddof` is given
         effect.combine = call.name
     if dtype is not None and effect.results[0].dtype.kind not in "fc":  # a total would widen it
         effect.combine = ""
@@ -203,8 +204,8 @@ def sort(call: Call, a: Any, axis: Any = -1, kind: Any = None) -> Effect:
     if a.library == "cupy":
         effect.workspace = a.nbytes * (along != [a.ndim - 1])
         _add_sorting(effect, a, is_whole=a.ndim == 1)
-        if call.name.startswith("arg"):  # a copy, with keys for all rows, and a second of each
-            effect.workspace = 2 * a.nbytes + 8 * a.size * (1 if a.ndim == 1 else 3)
+        if call.name.startswith("arg"):  # it sorts all rows at once
+            effect.workspace = a.nbytes + (a.nbytes + 16 * a.size if a.ndim == 1 else 32 * a.size)
     return effect
 
 
@@ -290,7 +291,11 @@ def _transform(call: Call, a: Array, axes: list[int], n: int | None) -> Effect:
         length = length // 2 + 1
     effect = _along(a, axes, dtype, length)
     effect.flops = 100 * a.size
-    effect.workspace = math.prod(effect.results[0].shape) * dtype.itemsize * (a.library == "cupy")
+    if a.library == "cupy":  # it copies what cuFFT cannot read as it is, or would overwrite
+        size = math.prod(effect.results[0].shape) * dtype.itemsize
+        is_ready = name.startswith("rfft") or (a.dtype == dtype and not name.startswith("irfft"))
+        effect.workspace = size * (not (is_ready and a.is_contiguous))
+        effect.plan = size * (len(axes) > 1 or length > _IN_ONE_PASS)
     return effect
 
 

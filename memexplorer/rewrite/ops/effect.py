@@ -38,6 +38,7 @@ class Effect:
     is_tuple: bool = False
     may_alias: bool = False  # for this call alone; see `Row`
     workspace: int = 0  # a guess, for where the record has not shown it
+    plan: int = 0  # the same, for a transform's plan
     flops: int = 0
     library: str = ""  # of the results, if it is not the inputs'
 

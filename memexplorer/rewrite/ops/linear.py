@@ -68,14 +68,19 @@ def svd(call: Call, a: Any, full_matrices: Any = True, compute_uv: Any = True) -
     if not concrete(compute_uv):
         return _per_matrix(a, [(k,)], 0)
     wide, tall = (m, n) if concrete(full_matrices) else (k, k)
-    return _per_matrix(a, [(m, wide), (k,), (tall, n)], 1)
+    effect = _per_matrix(a, [(m, wide), (k,), (tall, n)], 1)
+    if a.library == "cupy" and a.ndim == 2:
+        effect.workspace = 3 * a.nbytes + 256 * max(m, n) * a.dtype.itemsize
+    return effect
 
 
 def qr(call: Call, a: Any, mode: Any = "reduced") -> Effect:
     m, n = array(a).shape[-2:]
     k = {"reduced": min(m, n), "r": min(m, n), "complete": m}[concrete(mode)]
     effect = _per_matrix(a, [(m, k), (k, n)][concrete(mode) == "r" :])
-    effect.workspace += a.nbytes * (a.library == "numpy")
+    effect.workspace = a.nbytes
+    if a.library == "cupy":
+        effect.workspace += a.nbytes // 3 + 786_432 * a.dtype.itemsize
     return effect
 
 

@@ -147,7 +147,7 @@ ROWS = {
 }
 _MAPS = (computing.ufunc, computing.elementwise, computing.clip, computing.same_type)
 # On a GPU their workspace grows less than their input, so a smaller trial says little about it.
-SORTING = {"sort", "quantile", "percentile", "nanmedian"}
+SORTING = {"sort", "quantile", "percentile", "median", "nanmedian"}
 ELEMENTWISE = {name for name, row in ROWS.items() if row.rule in _MAPS} | {"astype"}
 
 # Each operator's function, and its sign where it has a form that works in place.

@@ -51,7 +51,7 @@ def in_blocks(site: Site, turn: Turn, call: Any, node: Node) -> Change | None:
     if any(n.op not in ELEMENTWISE or not n.is_direct or n.writes for n in others):
         return None
     is_own = all(x.buffer.born >= turn.start for n in others for x in n.inputs)
-    rows = site.aim.tile_bytes * drawn.shape[0] // (2 * drawn.nbytes + node.workspace)
+    rows = drawn.shape[0] // site.aim.blocks(2 * drawn.nbytes + node.workspace, drawn.library)
     if not (is_own and rows and site.may_scribble(turn, name)):
         return None
     # Narrow integers are cut from words of 32 bits, and the rest of a word is dropped.

@@ -122,7 +122,11 @@ class _Writer:
             self._remark(),
         )
         ahead = (turn for turn in order.ahead if turn not in lifted(order))
-        lines = [*(self._commented(turn, []) for turn in ahead), *self.before]
+        lines = [
+            self._commented(turn, []) + "\n" * isinstance(turn.statement, ast.FunctionDef)
+            for turn in ahead
+        ]
+        lines += self.before
         is_short = len(header + remark) + 2 <= self.room
         lines += [f"{header}  {remark}"] if is_short else [remark, header]
         lines += map(indented, body + self.fills)

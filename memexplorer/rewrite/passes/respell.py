@@ -45,6 +45,7 @@ def sideways(site: Site, node: Node, axis: int, rows: str, start: str, step: int
     try:
         if node.op == "roll":
             return _rolled(site, node, axis, rows)
+        site.need_builtins(node.turn, "max", "min")
         return _filtered(node, axis, start, step)
     except (NotUnderstoodError, KeyError, ValueError):
         raise BlockedError from None
@@ -88,7 +89,8 @@ def _filtered(node: Node, axis: int, start: str, step: int) -> str:
         size = sizes[axis if sizes[1:] else 0]
         truncate = _literal(node, given.get("truncate"), 4.0)
         reach = str(int(truncate * size + 0.5) if option == "sigma" else concrete(size) // 2)
-    lead, skip = ":, " * axis, f"({start} > {reach}) * ({start} - {reach})"
-    wider = f"{operand(piece(text, given['input']))}[{lead}{skip} : {start} + {step} + {reach}]"
+    lead, first = ":, " * axis, f"max({start} - {reach}, 0)"
+    end = f"{start} + {step + int(reach) if reach.isdigit() else f'{step} + {reach}'}"
+    wider = f"{operand(piece(text, given['input']))}[{lead}{first} : {end}]"
     code = piece(text, node.tree, [text.replace(given["input"], wider)])  # type: ignore[arg-type]
-    return f"{code}[{lead}{start} - {skip} :][{lead}:{step}]"
+    return f"{code}[{lead}min({start}, {reach}) :][{lead}:{step}]"

@@ -1,6 +1,7 @@
 """What a pass is given, and the questions that several passes ask."""
 
 import ast
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -26,6 +27,11 @@ class Aim:
     spare_seconds: float  # what the changes may still add to the time
     caution: dict[str, int] = field(default_factory=dict)  # the fewest rows for a tile of some code
     grace: float = 0  # the seconds that a few tiles may add in any case
+
+    def blocks(self, size: int, library: str) -> int:
+        """For a call that needs so many bytes. A GPU waits for each, so there they are few."""
+        count = max(math.ceil(size / self.tile_bytes), 4)
+        return min(count, 16) if library == "cupy" and not self.budget else count
 
 
 @dataclass

@@ -22,7 +22,6 @@ from . import draws, guards, thin
 from .site import Site, arguments, operands
 from .spelling import Spelling, parent_of, spelt, with_keyword
 
-_MOST_ON_A_GPU = 16  # blocks; it waits for each
 _LARGEST_FACTOR = 127  # above this, cuFFT pads a transform to several times its length
 
 
@@ -103,8 +102,7 @@ def _in_blocks(
     """A call on the joined results of its calls on blocks, each of which keeps so many items."""
     node = turn.nodes[tree]
     (given,), (x,) = tree.args, node.inputs
-    count = max(math.ceil((node.workspace + node.allocated + 1) / site.aim.tile_bytes), 4)
-    count = min(count, _MOST_ON_A_GPU) if x.library == "cupy" and not site.aim.budget else count
+    count = site.aim.blocks(node.workspace + node.allocated + 1, x.library)
     if not is_path(given) or not x.ndim or x.shape[0] < count or kept * count * 4 > x.size:
         return None
     site.need_builtins(turn, "range", "len")

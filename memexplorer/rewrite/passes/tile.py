@@ -193,6 +193,8 @@ def _shrinking(order: Order) -> list[int]:
         size = buffer.size * buffer.copies
         changes[buffer.born - region.start] += size
         changes[min(buffer.last + 1 - region.start, len(region.nodes))] -= size
+    for node in (node for node in region.nodes if node in tiling.nodes):
+        changes[node.time + 1 - region.start] += node.plan
     return list(map(operator.add, itertools.accumulate(changes), workspaces))
 
 

@@ -46,7 +46,7 @@ def _real(value: Any, scale: data.Scale) -> Any:
 
 
 def _share(node: Node, most_bytes: int) -> tuple[float, float]:
-    """The call's workspace, and what of it outlasts the call, as shares of the node's bulk."""
+    """The call's passing workspace, and the plan that it leaves, as shares of the node's bulk."""
     call: Any = node.tree
     sizes, values = data.Sizes([*node.inputs, *node.outputs], node.inputs), node.turn.values
     largest = max(map(math.prod, sizes.shapes))
@@ -60,11 +60,11 @@ def _share(node: Node, most_bytes: int) -> tuple[float, float]:
     kept, peak = (level - base for level in hot.read_meter())
     del result
     lasting, bulk = hot.read_meter()[0] - base, node.bulk * scale.share
-    return (peak - kept + lasting) / bulk, lasting / bulk
+    return (peak - kept) / bulk, lasting / bulk
 
 
-def measure(session: Session, evidence: Evidence, nodes: list[Node], least: int) -> int:
-    """Add to the evidence. Returns the bytes that the calls will leave behind, in FFT plans."""
+def measure(session: Session, evidence: Evidence, nodes: list[Node], least: int) -> None:
+    """Add to the evidence."""
     kinds: dict[Hashable, Node] = {}
     for node in sorted(nodes, key=lambda node: -node.bulk):
         own = all(x.library == evidence.library for x in parts(node.inputs) if type(x) is Array)
@@ -72,7 +72,7 @@ def measure(session: Session, evidence: Evidence, nodes: list[Node], least: int)
             kinds.setdefault(kind_of(node), node)
     with session.books():
         most = min(_MOST_BYTES[evidence.library], data.room(session, evidence.library) // 8)
-    lasting, deadline = 0.0, time.monotonic() + _MOST_SECONDS
+    deadline = time.monotonic() + _MOST_SECONDS
     for kind, node in kinds.items():
         # Made-up values need not suit a call. The table's guess then stands.
         with suppress(Exception), private(session, evidence.library):
@@ -80,5 +80,4 @@ def measure(session: Session, evidence: Evidence, nodes: list[Node], least: int)
                 share, left = _share(node, max(most, 2 * MIB))
                 share *= share * node.bulk > MIB / 8
                 evidence.workspaces[kind] = max(share, evidence.workspaces.get(kind, 0))
-                lasting += left * node.bulk
-    return int(lasting)
+                evidence.plans[kind] = max(left, evidence.plans.get(kind, 0))
