@@ -71,6 +71,8 @@ def cp():
     """CuPy with an empty default pool."""
     cupy = import_cupy()
     pool = cupy.get_default_memory_pool()
+    if HAS_GPU and "cupy.cuda.cufft" in sys.modules:
+        cupy.fft.config.get_plan_cache().clear()
     pool.free_all_blocks()
     cupy.get_default_pinned_memory_pool().free_all_blocks()
     yield cupy

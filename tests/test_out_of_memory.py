@@ -244,7 +244,7 @@ def test_a_failure_outside_the_pool(cupy_kernel, is_own):
 )
 def test_the_error_of_a_library(cupy_kernel, status):
     user = User(cupy_kernel)
-    user.run("cp.empty(256 * M, 'u1');")
+    user.run("%gpumem free all", "cp.empty(256 * M, 'u1');")
     finding = user.fail(f"if pool.free_bytes():\n    raise RuntimeError({status!r})")
     assert (status in finding.message, finding.command) == (True, "free cache")
     succeeds(user)

@@ -202,7 +202,7 @@ def check_flags(name, code, names, real, xp):
         assert eval(f"{code[:-1]}, out=out)", names | {"out": out}) is out
         np.testing.assert_array_equal(host(out), host(real))
     is_simple = real.dtype.kind in "fb" and "keepdims" not in code and "None" not in code
-    is_simple &= not (name == "astype" and names["a"].dtype.kind == "c")
+    is_simple &= not (name in ("astype", "any", "all") and names["a"].dtype.kind == "c")
     if row.fuses and xp is not np and is_simple and "norm" not in name and "copy=" not in code:
         exec(f"def kernel(a, b, row): return {code}", scope := dict(names))
         made = xp.fuse(scope["kernel"])(names["a"], names["b"], names["row"])

@@ -20,7 +20,8 @@ from ..ops.table import ELEMENTWISE, SORTING
 
 _EVENTS = 3000  # so many are read from the start, and as many on each side of the peak
 _NOISE = 1 << 17  # NumPy's buffers, and a pool's rounding
-_TUNABLE = ("einsum", "linalg.svd", "linalg.qr", "fft.")  # a further argument changes the method
+_TUNABLE = ("einsum", "fft.")  # a further argument changes the method
+_FACTORS = ("linalg.svd", "linalg.qr")  # an argument's value does
 
 
 @dataclass
@@ -45,8 +46,11 @@ def _spelling(tree: ast.AST) -> str:
 def kind_of(node: Node) -> Hashable:
     """Calls of one kind need workspaces in the same proportion to their operands."""
     layouts = tuple((x.dtype, x.is_contiguous, x.ndim, x.size < 2) for x in node.inputs[:3])
-    results, options = tuple((out.ndim, out.dtype) for out in node.outputs), len(node.settings)
-    return node.op, layouts, tuple(node.axes[:3]), results, options * node.op.startswith(_TUNABLE)
+    results = tuple((out.ndim, out.dtype) for out in node.outputs)
+    options: Hashable = len(node.settings) * node.op.startswith(_TUNABLE)
+    if node.op in _FACTORS:
+        options = tuple(str(setting.value) for setting in node.settings)
+    return node.op, layouts, tuple(node.axes[:3]), results, options
 
 
 class Evidence:
