@@ -27,6 +27,7 @@ __all__ = [
     "dashboard",
     "fit",
     "load",
+    "plan",
     "recording",
     "release",
     "set_limit",

@@ -14,6 +14,7 @@ from pathlib import Path
 from .api.doctor import doctor
 from .api.recording import load, write
 from .api.report import Measurement
+from .api.scripts import Patcher
 from .core import targets
 from .core.faults import shielded
 from .core.operands import Entry
@@ -29,6 +30,9 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True)
     run = commands.add_parser("run", help="run a script or module, and report on it to stderr")
     run.add_argument("-o", dest="output", metavar="FILE", help="save or export the recording")
+    run.add_argument(
+        "--plan", metavar="SIZE", help="print a patch that makes the script fit in so much memory"
+    )
     run.add_argument(
         "-m", dest="is_module", action="store_true", help="run a module, as python -m does"
     )
@@ -93,7 +97,9 @@ def _uncaught(error: BaseException) -> int | str | None:
     return 130 if isinstance(error, KeyboardInterrupt) else 1
 
 
-def _run(program: list[str], is_module: bool, output: str | None, force: bool) -> int | str | None:
+def _run(
+    program: list[str], is_module: bool, output: str | None, force: bool, size: str | None
+) -> int | str | None:
     if not program:
         raise ValueError("run needs a script, or -m and a module")
     if (
@@ -104,6 +110,7 @@ def _run(program: list[str], is_module: bool, output: str | None, force: bool) -
         raise ValueError(f"cannot save the recording as {output!r}, which is the script")
     # The path is made absolute now, since the script may change folder.
     target = targets.checked(output, overwrite=force) if output else None
+    patcher = None if size is None else Patcher(size, program[0])
     main, process = types.ModuleType("__main__"), os.getpid()
     start = _starter(program[0], is_module, main)
     sys.argv, sys.modules["__main__"] = program, main
@@ -128,6 +135,8 @@ def _run(program: list[str], is_module: bool, output: str | None, force: bool) -
             _tell(measurement.report)
         if target:
             write(target, overwrite=force)
+        if patcher:
+            _tell(patcher.finish(measurement.span))
     return status
 
 
@@ -140,6 +149,7 @@ def main(argv: list[str] | None = None) -> int | str | None:
                 arguments.is_module,
                 arguments.output,
                 arguments.force,
+                arguments.plan,
             )
         if arguments.command == "report":
             reports = load(arguments.file).reports

@@ -2,12 +2,22 @@
 
 from dataclasses import dataclass, field
 
+from ..actions.limits import Target
 from ..core.operands import Source
 from ..core.recorder import own_work
+from ..core.sizes import parse_size
+from ..core.targets import PathLike
 from ..rewrite.analysis import Analysis
 from ..rewrite.cures.planner import Planner
 from ..rewrite.fix import Fix, Outcome, Step
+from ..rewrite.notebook import body_of
+from ..rewrite.whole import saving
+from ..rewrite.whole.cells import of_history
+from ..rewrite.whole.fix import WholeFix
+from ..rewrite.whole.planner import WholePlanner, of_cells
+from ..sources import session as sessions
 from ..views import fixes, palette
+from ..views import plan as whole
 from ..views.parts import Note, Page
 from .shown import Shown
 
@@ -85,7 +95,7 @@ class Plan(Shown):
     @property
     def fits(self) -> bool:
         """Whether `peak_after` is within the budget; after a failure, whether a rerun has room."""
-        return not self._fix.short and (self._budget is None or self.peak_after <= self._budget)
+        return self._fix.fits(self._budget)
 
     @property
     def diff(self) -> str:
@@ -104,8 +114,40 @@ class Plan(Shown):
         with own_work():
             return Plan(self._planner, self._planner.fix(prices), self._budget)
 
+    def save(self, path: PathLike, overwrite: bool = False) -> None:
+        """Write the edited notebook's code cells, or the edited script, as `.ipynb` or `.py`."""
+        planner, edits = self._planner, self._fix.edits
+        session = sessions.writing(planner.record)
+        if isinstance(planner, WholePlanner):
+            cells = planner.whole.joined.cells
+        else:
+            cells = of_history(planner.record, session.shell.history() if session else ())
+        sources = [cell.source for cell in cells] or list(edits)[:1]
+        new = {body_of(source.text): text for source, text in edits.items()}
+        if not sources or new.keys() - {body_of(source.text) for source in sources}:
+            cause = "it edits other files too" if sources else "it has no edits"
+            raise ValueError(f"the plan cannot be saved as one file, since {cause}")
+        texts = [new.get(body_of(source.text), source.text) for source in sources]
+        saving.save(path, texts, is_script=not cells, overwrite=overwrite)
+
     def _page(self) -> Page:
+        planner, fix = self._planner, self._fix
+        if isinstance(planner, WholePlanner) and isinstance(fix, WholeFix):
+            parts = [*whole.head(planner, fix), *whole.steps(fix, choices=self.choices)]
+            return Page([*parts, *whole.whole_change(fix)], max_bytes=whole.MOST_BYTES)
         return Page(fixes.summary(self._fix, self.before, self.choices, self._budget), framed=False)
+
+
+def plan(budget: str | float | None = None) -> Plan:
+    """The checked edits that make the whole notebook fit in `budget`, or go as low as they can.
+
+    Its peaks are absolute, and those of a run from a fresh kernel.
+    """
+    with sessions.get().holding() as session, own_work():
+        size = None if budget is None else parse_size(budget, lambda: Target(session).capacity())
+        cells = of_history(session.record, session.shell.history())
+        planner = of_cells(session.record, cells, size)
+        return Plan(planner, planner.fix(), size)
 
 
 class Rewrite(Shown):

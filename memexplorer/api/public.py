@@ -11,6 +11,7 @@ from .fit import fit as fit
 from .plan import Plan as Plan
 from .plan import Rewrite as Rewrite
 from .plan import Verdict as Verdict
+from .plan import plan as plan
 from .recording import Recording as Recording
 from .recording import dashboard as dashboard
 from .recording import load as load

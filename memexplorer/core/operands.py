@@ -112,13 +112,18 @@ _OPTION = re.compile(r"(?<!%run)\s--?[a-z]+(?=\s|$)")
 WORD = re.compile(r"[^\W\d]\w*")
 
 
-@functools.lru_cache(512)
 def parse(text: str) -> ast.Module:
     """A cell's tree, in which a magic's line is a call that reads every name on it."""
+    return as_python(text)[1]
+
+
+@functools.lru_cache(512)
+def as_python(text: str) -> tuple[list[str], ast.Module]:
+    """The lines that `parse` reads, and their tree. There are none if the cell is not Python."""
     lines = list(split_lines(text))
     for _ in range(50):
         try:
-            return ast.parse("\n".join(lines))
+            return lines, ast.parse("\n".join(lines))
         except SyntaxError as error:
             index = min(error.lineno or 1, len(lines)) - 1
             line = lines[index]
@@ -135,4 +140,4 @@ def parse(text: str) -> ast.Module:
                 lines[index] = f"{match[1]}__magic__({', '.join(names)})"
         except (ValueError, RecursionError, MemoryError):
             break
-    return ast.Module([], [])
+    return [], ast.Module([], [])

@@ -15,7 +15,7 @@ export default {
       const click = Math.random().toString(36).slice(2);
       waiting.set(click, request);
       const { command } = element.dataset;
-      const editor = command.startsWith("fix") ? readEditor(model, element) : {};
+      const editor = /^(fix|plan) /.test(command) ? readEditor(model, element) : {};
       model.send({ click, command, ...editor, ...more });
     };
 
@@ -42,7 +42,8 @@ export default {
         if (greeted.has(live)) continue;
         greeted.add(live);
         const searches = Boolean(live.querySelector('[data-command^="fix find"]'));
-        ask(live, { live }, searches ? { searches } : { cells: null });
+        const reads = searches || live.dataset.command.startsWith("plan ");
+        ask(live, { live }, reads ? { searches } : { cells: null });
       }
     };
     const observer = new MutationObserver((changes) => {

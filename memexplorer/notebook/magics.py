@@ -1,6 +1,7 @@
 """`%gpumem` and `%%gpumem`."""
 
 import argparse
+import functools
 from typing import Any
 
 from IPython.core.error import UsageError
@@ -15,11 +16,12 @@ from ..api.report import Report
 from ..core.events import LARGE
 from ..core.faults import warn
 from ..core.recorder import own_work
-from ..core.sizes import format_size
+from ..core.sizes import format_size, parse_size
 from ..core.spans import Span
 from ..core.targets import NotOursError
 from ..diagnose import diffs, findings
 from ..diagnose.holders import collector_off, look
+from ..rewrite.whole import idleness
 from ..views import holdings, palette, state
 from ..views.card import space_title
 from ..views.parts import Headline, Note, Page, Snippet
@@ -27,6 +29,7 @@ from .arguments import CELL, LINE
 from .cells import Cells, show
 from .clicks import Clicks
 from .fixes import Fixes
+from .plans import Plans
 
 _loaded: "Commands | None" = None
 
@@ -47,7 +50,7 @@ class Commands:
     def __init__(self, cells: Cells) -> None:
         self.cells, self.session = cells, cells.session
         self._fixes = Fixes(cells, self.answer)
-        self._clicks = Clicks(self._fixes)
+        self._clicks, self._plans = Clicks(self._fixes), Plans(cells)
 
     def answer(self, line: str) -> Page | None:
         arguments = LINE.read("help" if {"-h", "--help"} & set(line.split()) else line)
@@ -79,6 +82,9 @@ class Commands:
             if message["command"].startswith("fix"):
                 with own_work():
                     page = self._clicks.answer(message, send)
+            elif message["command"].startswith("plan"):
+                with own_work():
+                    page = self._plans.answer(message, send)
             elif message["command"].startswith("once"):
                 with own_work():
                     page = self._fixes.run_advice(message["command"].split()[1])
@@ -115,7 +121,8 @@ class Commands:
     def who(self, arguments: argparse.Namespace) -> Page:
         with self.session.holding():
             found = look(self.session)
-        return holdings.who(found, findings.for_holdings(found), arguments.names)
+        marks = functools.partial(idleness.marks, self.session.shell.history())
+        return holdings.who(found, findings.for_holdings(found), arguments.names, marks)
 
     def diff(self, arguments: argparse.Namespace) -> Page:
         if len(arguments.cells) > 2:
@@ -130,6 +137,13 @@ class Commands:
 
     def fix(self, arguments: argparse.Namespace) -> Page:
         return self._fixes.listing(self._span(arguments.cell), arguments.kind, self._span(None))
+
+    def plan(self, arguments: argparse.Namespace) -> Page:
+        with self.session.holding():
+            size = arguments.size and parse_size(
+                arguments.size, lambda: Target(self.session).capacity()
+            )
+        return self._plans.new(size)
 
     def apply(self, arguments: argparse.Namespace) -> Page:
         return self._fixes.insert(arguments.number, self._span(None))

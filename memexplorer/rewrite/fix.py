@@ -90,6 +90,9 @@ class Fix:
     def is_empty(self) -> bool:
         return not (self.changes or self.remedies)
 
+    def fits(self, budget: int | None) -> bool:
+        return not self.short and (budget is None or self.peak_after <= budget)
+
     @property
     def losses(self) -> list[str]:
         """The variables that it deletes for good."""
@@ -259,5 +262,9 @@ def step_of(change: Change, saved: int) -> Step:
     ).get_opcodes()
     tag, old, _, new, _ = next(block for block in blocks if block[3] < line <= block[4])
     line = old + (line - new if tag == "equal" else 1)
-    kind = "reuse" if change.kind in ("release", "inline", "pins") else change.kind
-    return Step(kind, source.cell, line, change.message, max(saved, 0), change.price)
+    return Step(kind_of(change), source.cell, line, change.message, max(saved, 0), change.price)
+
+
+def kind_of(change: Change) -> str:
+    """The name of its kind in the manual."""
+    return "reuse" if change.kind in ("release", "inline", "pins", "order") else change.kind

@@ -46,6 +46,7 @@ class Buffer:
     copies: int = 1  # more than one where it piles up in a loop
     escapes: int = NEVER  # when something that we do not follow may first refer to it
     holds: list[Hold] = field(default_factory=list)
+    held: int = OLDER  # up to when something other than a variable has it
     may_be: set["Buffer"] = field(default_factory=set)
 
 

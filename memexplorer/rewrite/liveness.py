@@ -81,7 +81,7 @@ def mentions(node: ast.AST) -> set[str]:
     return reads(node) | writes(node)
 
 
-def _stores(statement: ast.stmt) -> set[str]:
+def stores(statement: ast.stmt) -> set[str]:
     """The names that a statement assigns for certain."""
     targets = statement.targets if isinstance(statement, ast.Assign) else []
     parts = (part for target in targets for part in getattr(target, "elts", [target]))
@@ -106,7 +106,7 @@ def free_names(node: ast.AST) -> set[str]:
         return reads(node) | shared
     own = {arg.arg for arg in ast.walk(node.args) if isinstance(arg, ast.arg)}
     outside = set().union(reads(node.args), *map(reads, node.decorator_list))
-    return (reads(node) - own.union(*map(_stores, node.body))) | outside | shared
+    return (reads(node) - own.union(*map(stores, node.body))) | outside | shared
 
 
 def _is_used_up(node: ast.AST) -> bool:
@@ -163,7 +163,7 @@ class _Block:
         for position, statement in enumerate(statements):
             for name in _takes(statement):
                 self._reads[name].append(position)
-            for name in _stores(statement):
+            for name in stores(statement):
                 self._stores[name].append(position)
             if any(isinstance(node, ast.Break | ast.Continue) for node in ast.walk(statement)):
                 self._exits.append(position)
@@ -189,7 +189,7 @@ def taken_by(statements: list[ast.stmt]) -> set[str]:
     return _Block(statements).takes()
 
 
-def _reflects(tree: ast.AST) -> set[str] | None:
+def reflected(tree: ast.AST) -> set[str] | None:
     """The names that `eval`, `globals()` and the like may read there, or None for any."""
     found: set[str] = set()
     explained: set[ast.AST] = set()
@@ -217,7 +217,7 @@ def _readings(cell: str) -> tuple[set[str] | None, set[str]]:
     tree = parse(cell)
     if not tree.body:  # another language, perhaps, which is given variables by name
         return set(WORD.findall(cell)), set()
-    hidden = _reflects(tree)
+    hidden = reflected(tree)
     return None if hidden is None else hidden | _Block(tree.body).takes(), deferred_reads(tree)
 
 
@@ -243,7 +243,7 @@ class Liveness:
         self._text, self._readers = text, readers
         self._blocks = {id(block): block for _, block in text.home.values()}
         self._block = functools.cache(lambda key: _Block(self._blocks[key]))
-        self._reflects = functools.cache(_reflects)
+        self._reflects = functools.cache(reflected)
 
     def is_top_level(self, statement: ast.AST) -> bool:
         return self._text.scope(statement) is self._text.tree
@@ -291,7 +291,7 @@ class Liveness:
         """
         if self.read_after(name, statements[-1]):
             return True
-        last = max((i for i, s in enumerate(statements) if name in _stores(s)), default=-1)
+        last = max((i for i, s in enumerate(statements) if name in stores(s)), default=-1)
         uses = (s for s in statements[last + 1 :] if not isinstance(s, ast.Assert))
         is_used = False
         for statement in (s for s in uses if name in reads(s)):
@@ -309,7 +309,7 @@ class Liveness:
         for inner, owner, block in self._text.around(statement):
             end = self._text.position[inner] + (inner is statement)
             for earlier in reversed(block[:end]):
-                if name in _stores(earlier):
+                if name in stores(earlier):
                     return True
                 if any(isinstance(n, ast.Del) for n in walk(earlier)) and name in writes(earlier):
                     return False

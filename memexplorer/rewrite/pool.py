@@ -65,9 +65,10 @@ class Pool:
             piece.is_free = True
             self._free.append(piece)
 
-    def replay(self, graph: Graph) -> None:
-        """Blocks from before the run go by their serials."""
-        events: list[tuple[int, int, Hashable, int]] = []  # time, order, key and size; 0 frees
+    def replay(self, graph: Graph, releases: Iterable[int] = ()) -> None:
+        """Older blocks go by their serials. The cache is released after the nodes given."""
+        # Each has a time, an order, a key and a size, which is 0 for a free.
+        events: list[tuple[int, int, Hashable, int]] = [(time, 3, None, 0) for time in releases]
         for buffer in (b for b in graph.buffers if b.size and (b.born != OLDER or b.is_read)):
             key = buffer.serial if buffer.born == OLDER else buffer
             count = min(buffer.copies, _MOST_COPIES) * (buffer.born != OLDER)
@@ -78,4 +79,7 @@ class Pool:
             events += passing * (node.workspace > node.plan)
             events += [(node.time, 0, (node, "plan"), node.plan)] * bool(node.plan)
         for _, _, name, size in sorted(events, key=lambda event: event[:2]):
-            self.allocate(name, size) if size else self.free(name)
+            if size:
+                self.allocate(name, size)
+            else:
+                self._release() if name is None else self.free(name)

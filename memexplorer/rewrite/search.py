@@ -16,7 +16,7 @@ from .build.flow import build
 from .build.machine import FAILURES
 from .callers import problems
 from .emit import BlockedError, Change, code_of, indented, piece
-from .graph import Array, Node, kinds_of
+from .graph import Array, Graph, Node, kinds_of
 from .memory import Profile
 from .notebook import Notebook, data_names
 from .passes import algebra, fuse, inline, layout, lists, masks, pins, release, reuse, swap, tile
@@ -101,6 +101,8 @@ class State:
 
 
 class Search:
+    passes = PASSES
+
     def __init__(
         self,
         entry: Entry,
@@ -304,7 +306,7 @@ class Search:
     def _proposed(self, kind: str, site: Site) -> Iterator[Change]:
         """A pass that trips over odd code has nothing more to propose; the others may."""
         try:
-            yield from PASSES[kind](site)
+            yield from self.passes[kind](site)
         except (*FAILURES, SyntaxError, RuntimeError) as error:
             self.faults.append("".join(traceback.format_exception(error)))
         finally:
@@ -348,11 +350,17 @@ class Search:
         if (key := tuple(edits.items())) not in self._profiles:
             if self._work - self._reserve < self.start.profile.graph.work:
                 raise OutOfWorkError
-            graph = build(self._entry, self._evidence, edits)
+            graph = self._graph(edits)
             self._work -= graph.work + 100
-            is_sound = graph.is_whole and graph.turns and problems(graph) <= self._problems
+            is_sound = graph.is_whole and graph.turns and self._is_as_sure(graph)
             self._profiles[key] = Profile(graph) if is_sound else None
         return self._profiles[key]
+
+    def _graph(self, edits: dict[Source, str]) -> Graph:
+        return build(self._entry, self._evidence, edits)
+
+    def _is_as_sure(self, graph: Graph) -> bool:
+        return problems(graph) <= self._problems
 
     def _prune(self, found: list[State]) -> None:
         """Add states without the changes that the last one's peak does not need."""

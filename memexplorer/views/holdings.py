@@ -4,18 +4,20 @@ import functools
 import hashlib
 import re
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from ..actions.release import Outcome
 from ..core import events as ev
 from ..core.record import Record
-from ..core.sizes import counted, format_size
+from ..core.sizes import MIB, counted, format_size
 from ..core.spans import Finding
 from ..core.stacks import Frame
 from ..diagnose.diffs import Difference
 from ..diagnose.holders import Held, Holdings, any_index, bytes_of
 from . import palette, sketch
 from .parts import Button, Code, Fold, Headline, Note, Page, Part, Size, Snippet, Table
+
+Marks = Callable[[set[str]], dict[str, str]]  # for variables: `unused`, or since when they are idle
 
 
 def place(frame: Frame, cell: int | None = None) -> str:
@@ -56,18 +58,31 @@ def _kind(row: Held) -> str:
     return "" if row.shape is None else f"{row.dtype} {row.shape}"
 
 
-def _holders(group: list[Held]) -> Code:
+def _holders(group: list[Held], mark: str) -> Code:
     row = group[0]
     paths = [holder.path for holder in row.holders]
     if len(group) > 1:
-        return Code(any_index("".join(paths[:1])), after=counted(len(group), "block"))
+        return Code(
+            any_index("".join(paths[:1])), after=_listed(counted(len(group), "block"), mark)
+        )
     more = f" +{len(paths) - 3}" if paths[3:] else ""
     note = "" if row.stack == ev.OLDER_STACK else row.note
     if not (note or paths):
         note = "unnamed"
     elif not note and row.is_mostly_unseen:
         note = "a view"
-    return Code(", ".join(paths[:3]) + more, after=note)
+    return Code(", ".join(paths[:3]) + more, after=_listed(note, mark))
+
+
+def _listed(*words: str) -> str:
+    return ", ".join(filter(None, words))
+
+
+def _mark(row: Held, marks: Marks) -> str:
+    """A block is idle or unused only if each variable that holds it is."""
+    names = {holder.root for holder in row.holders}
+    found = marks(names) if row.kinds == {"variable"} and row.size >= MIB else {}
+    return min(found.values()) if found and len(found) == len(names) else ""
 
 
 def _alike(rows: Sequence[Held]) -> list[list[Held]]:
@@ -84,7 +99,12 @@ def _alike(rows: Sequence[Held]) -> list[list[Held]]:
 
 
 def block_table(
-    holdings: Holdings, rows: Sequence[Held], most: int, *, by_size: bool = True
+    holdings: Holdings,
+    rows: Sequence[Held],
+    most: int,
+    *,
+    by_size: bool = True,
+    marks: Marks = lambda _: {},
 ) -> Table:
     groups = sorted(_alike(rows), key=bytes_of, reverse=True) if by_size else _alike(rows)
     scale, spaces = max(map(bytes_of, groups), default=0), len({row.space for row in rows})
@@ -94,7 +114,7 @@ def block_table(
         age = "" if row.born is None else sketch.format_time((holdings.time - row.born) / 1e9)
         where = ev.space_name(row.space) if spaces > 1 else ""
         size, made = Size(bytes_of(group), scale), (place(frame), made_by(frame))
-        table.append([size, where, _holders(group), _kind(row), *made, age])
+        table.append([size, where, _holders(group, _mark(row, marks)), _kind(row), *made, age])
     if rest := [row for group in groups[most:] for row in group]:
         table.append([Size(bytes_of(rest)), "", counted(len(rest), "more block"), "", "", "", ""])
     return Table([">size", "", "held by", "array", ">line", "", ">age"], table)
@@ -132,7 +152,12 @@ def matching(rows: Sequence[Held], names: Sequence[str]) -> list[Held]:
     return [row for row in rows if any(start.match(holder.path) for holder in row.holders)]
 
 
-def who(holdings: Holdings, findings: Sequence[Finding], names: Sequence[str] = ()) -> Page:
+def who(
+    holdings: Holdings,
+    findings: Sequence[Finding],
+    names: Sequence[str] = (),
+    marks: Marks = lambda _: {},
+) -> Page:
     rows, name = matching(holdings.rows, names) if names else holdings.rows, ", ".join(names)
     if name and not rows:
         return Page([Note(f"`{name}` holds no recorded array, or is not defined.")], framed=False)
@@ -143,7 +168,7 @@ def who(holdings: Holdings, findings: Sequence[Finding], names: Sequence[str] = 
     parts: list[Part] = [
         Headline(f"Held by {name}" if name else "Live", figures, counted(len(rows), "block"))
     ]
-    parts += [block_table(holdings, rows, 15)] if rows else []
+    parts += [block_table(holdings, rows, 15, marks=marks)] if rows else []
     parts += [] if name else advice(findings[:3])
     if not holdings.complete:
         parts.append(Note("The search stopped early, so some holders are missing."))

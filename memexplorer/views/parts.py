@@ -180,6 +180,17 @@ class Table:
         return "\n".join("  ".join(a(c, w) for a, c, w in row).rstrip() for row in cells)
 
 
+def with_code(sentence: str) -> str:
+    pieces = clip(sentence, 700).split("`")
+    return "".join(Code(p).html() if i % 2 else escape(p) for i, p in enumerate(pieces))
+
+
+def bridge_key() -> str | None:
+    """What marks a button as this kernel's, if clicks can reach it."""
+    session = sessions.current()
+    return session.shell.offer_buttons() if session else None
+
+
 @dataclass
 class Note:
     """A sentence, with code between backticks. With a colour it stands out; without, it recedes."""
@@ -189,8 +200,7 @@ class Note:
     extras: Sequence[Part] = ()
 
     def html(self) -> str:
-        pieces = clip(self.sentence, 700).split("`")
-        body = "".join(Code(p).html() if i % 2 else escape(p) for i, p in enumerate(pieces))
+        body = with_code(self.sentence)
         loud = (
             f"border-left:3px solid {self.colour};background-color:{palette.FAINT};padding:4px 9px"
         )
@@ -212,8 +222,7 @@ class Button:
     magic: str = ""  # what to type, if that differs
 
     def html(self) -> str:
-        session = sessions.current()
-        key = session.shell.offer_buttons() if session else None
+        key = bridge_key()
         magic = (
             f'<span data-mx="{key}" style="white-space:nowrap">→ {Code(self.text()).html()}</span>'
         )
@@ -241,8 +250,7 @@ class Live:
     parts: Sequence[Part]
 
     def html(self) -> str:
-        session = sessions.current()
-        key = session.shell.offer_buttons() if session else None
+        key = bridge_key()
         attributes = f'class="mx-live" data-mx="{key}" data-command="{html.escape(self.command)}"'
         inside = "".join(part.html() for part in self.parts)
         return f'<div {attributes} style="margin-top:3px">{inside}</div>'

@@ -1,5 +1,6 @@
 """The card's small charts, as SVG in colours that suit both themes."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -98,3 +99,27 @@ def waterfall(steps: list[tuple[str, int]]) -> Picture:
         body += label(middle, top - 4, format_size(size, signed=True), anchor="middle")
         body += label(middle, 101, clip(name, int(width / 7)), anchor="middle")
     return Picture(svg(106, body), "A waterfall chart of the changes")
+
+
+def peaks(cells: list[tuple[str, int, int]], budget: int | None) -> Picture:
+    """For each cell, its peak as it is and with the plan; and a line for the budget."""
+    top, bottom = 18, 116
+    highest = max(budget or 0, *(max(old, new) for _, old, new in cells), 1)
+    width, scale = min((WIDTH - 50) / len(cells), 70), (bottom - top) / highest
+    body, every, end = "", math.ceil(44 / width), len(cells) * width
+    for index, (name, old, new) in enumerate(cells):
+        x = index * width
+        for size, opacity in ((old, 0.25), (new, 0.9)):
+            box = f'x="{x + width * 0.1:.1f}" y="{bottom - size * scale:.1f}"'
+            paint = f'fill="{palette.LIVE}" fill-opacity="{opacity}"'
+            body += f'<rect {box} width="{width * 0.8:.1f}" height="{size * scale:.1f}" {paint}/>'
+        if index % every == 0:
+            side = "middle" if index or width > 40 else "start"
+            body += label(x + width / 2, bottom + 13, name.replace("code cell ", "#"), anchor=side)
+    body += f'<path d="M0 {bottom}H{end:.0f}" stroke="{palette.GREY}" stroke-width="0.5"/>'
+    if budget is not None:
+        y = bottom - budget * scale
+        body += f'<path d="M0 {y:.0f}H{end:.0f}" stroke="{palette.PEAK}" stroke-dasharray="5 3"/>'
+        body += label(end + 5, y + 4, "budget", palette.PEAK)
+    body += label(0, 10, "the most that is live in each cell: now (pale), and with the plan")
+    return Picture(svg(bottom + 18, body), "The peak of each cell, now and with the plan")

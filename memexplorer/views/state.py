@@ -13,10 +13,18 @@ from .holdings import advice, block_table, place, totals
 from .parts import Code, Headline, Note, Page, Part, Size, Table
 
 
+def _highest(record: Record, space: int) -> list[tuple[str, str]]:
+    """The absolute peak of the recorded cells, with the cell that reached it."""
+    spans = [span for span in record.spans if span.is_cell and span.tally(space).peak >= ev.LARGE]
+    heights = ((span.tally(space).start + span.tally(space).peak, span.title) for span in spans)
+    size, title = max(heights, key=lambda pair: pair[0], default=(0, ""))
+    return [(f"peak, in {title}", format_size(size))] * bool(size)
+
+
 def levels(record: Record, now: dict[int, Level]) -> list[Part]:
     parts: list[Part] = []
     for space, level in sorted(now.items(), key=lambda item: (item[0] < ev.CUDA, item[0])):
-        figures = [("live", format_size(level.live))]
+        figures = [("live", format_size(level.live)), *_highest(record, space)]
         if ev.is_gpu(space):
             whole = f"of {format_size(level.total)}" if level.total else ""
             parts += [Headline(space_title(record, space), figures, whole), level_bar(space, level)]

@@ -34,6 +34,13 @@ class Shell:
         history = self.ipython.history_manager.input_hist_raw
         history[:] = [""] * len(history)
 
+    def restart(self, cells):
+        """Runs cells as if in a fresh kernel, and returns their execution counts."""
+        self.run("%load_ext memexplorer\n%gpumem free outputs traceback\n%unload_ext memexplorer")
+        self.run("%load_ext memexplorer")
+        self.clear()
+        return list(map(self.run, cells))
+
     def measure(self, setup, cell):
         """The report of `cell`, in a notebook that has run only `setup`."""
         return Notebook(self, [setup, cell], 1).report
@@ -65,8 +72,9 @@ def numpy_as_cupy():
     return fake
 
 
-def execute(cells, **names):
+def execute(cells, names=None, /, **given):
     """The variables that the cells leave, with what each displayed."""
+    names = given if names is None else names
     with warnings.catch_warnings(), np.errstate(all="ignore"):
         warnings.simplefilter("ignore")
         for index, cell in enumerate(cells):

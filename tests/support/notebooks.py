@@ -42,7 +42,7 @@ class Notebook(NamedTuple):
     later_inputs: list
 
 
-class _Writer:
+class Writer:
     def __init__(self, rng):
         self.rng, self.arrays, self.lines, self.results = rng, ["c", "b", "a"], [], []
 
@@ -136,7 +136,7 @@ def generate(seed):
     main = rng.choice(["f4", "f8", "f8"])
     settings = {"seed": seed, "main": main, "second": rng.choice([main, main, "f8", "i4"])}
     settings |= {"k": rng.choice([0.5, 1e-4, 1.25]), "n": 384, "m": 256}
-    writer = _Writer(rng)
+    writer = Writer(rng)
     for index in range(rng.randint(1, 5)):
         writer.statement(index)
     lines, known = writer.lines, writer.results or ["a"]

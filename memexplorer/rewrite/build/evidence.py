@@ -66,6 +66,7 @@ class Evidence:
         self.plans: dict[Hashable, float] = {}  # the work area of a transform, which stays
         self.branches: dict[Hashable, bool] = {}
         self.is_learning = self.has_failed = False
+        self._named: set[int] = set()  # blocks that last only for as long as their variables
         self._probes: dict[tuple[str, int, int], list[Variables]] = {}
         self._sites: dict[tuple[str, int, int], dict[tuple[int, int], Cost]] = {}
         self._lines: set[tuple[str, int]] = set()
@@ -98,6 +99,7 @@ class Evidence:
         """A run of an expression is a stretch of events that all have it on their stack."""
         events = events[(events["space"] == space) & (events["kind"] <= ev.FREE)]
         alive = set(record.blocks.live()["serial"].tolist()) if len(events) else set()
+        alive -= self._named
         running: dict[Any, tuple[dict[int, int], list[int]]] = {}
         places: dict[int, set[Any]] = {-1: set()}
         for stack, serial, size in [*events[["stack", "serial", "size"]].tolist(), (-1, 0, 0)]:

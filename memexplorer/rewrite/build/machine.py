@@ -236,6 +236,8 @@ class Machine:
             buffer.last = max(buffer.last, end)
             if frame:
                 buffer.holds.append(Hold(name, frame, frame.since.get(name, OLDER), end))
+            else:
+                buffer.held = max(buffer.held, end)
 
     def bind(self, frame: Frame, name: str, value: Any) -> None:
         """Assign a variable of a frame; or with None, delete it."""

@@ -1,0 +1,121 @@
+"""The notebook as it stands: its cells in order, each with its latest run."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ...core.operands import Source, parse
+from ...core.record import Record
+from ...core.spans import Span
+from ..liveness import taken_by, writes
+from ..notebook import body_of
+from ..text import FUNCTIONS
+
+Editor = Sequence[tuple[str, str]]  # the id and the text of each code cell
+
+
+class Cell(NamedTuple):
+    """Its source has no execution count if it has not run. It has no span if we did not see it."""
+
+    source: Source
+    span: Span | None = None
+    runs: tuple[str, ...] = ()  # the names, such as `In[3]`, under which this code has run
+
+    @property
+    def has_ended(self) -> bool:
+        """Whether the recording has all of it."""
+        return self.span is not None and not self.span.error
+
+
+def is_code(text: str) -> bool:
+    return any(line.strip() and not line.startswith("%gpumem") for line in text.split("\n"))
+
+
+def _runs(record: Record, history: Sequence[str]) -> list[Cell]:
+    """Every run that has finished, oldest first."""
+    spans = [span for span in record.spans if span.is_cell and span.source]
+    running = {span.cell for span in record.open}
+    found = {
+        count: Cell(Source(f"In[{count}]", text, count))
+        for count, text in enumerate(history)
+        if count not in running
+    }
+    found |= {span.cell: Cell(span.source, span) for span in spans if span.source and span.cell}
+    return [found[count] for count in sorted(found) if is_code(found[count].source.text)]
+
+
+def _latest(runs: list[Cell]) -> dict[str, Cell]:
+    """The last run of each code."""
+    found: dict[str, Cell] = {}
+    for run in runs:
+        earlier = found.get(body := body_of(run.source.text), run)
+        found[body] = run._replace(runs=(*earlier.runs, run.source.file))
+    return found
+
+
+def of_history(record: Record, history: Sequence[str]) -> list[Cell]:
+    """The latest run of each cell, in the order in which the cells first ran."""
+    runs = _runs(record, history)
+    latest, named = _latest(runs), {body_of(r.source.text) for r in runs if r.source.id}
+    cells: dict[str, Cell] = {}
+    for run in runs:
+        body = body_of(run.source.text)
+        if run.source.id or body not in named:
+            cells[run.source.id or body] = run._replace(runs=latest[body].runs)
+    return _in_working_order(_without_retried(list(cells.values())))
+
+
+def of_editor(record: Record, history: Sequence[str], editor: Editor) -> list[Cell]:
+    """A cell counts as run if some run had its present code."""
+    runs = _runs(record, history)
+    latest, own = _latest(runs), {(r.source.id, body_of(r.source.text)): r for r in runs}
+    cells, counts = [], set[int | None]()
+    for position, (key, text) in enumerate(editor, 1):
+        run = own.get((key, body := body_of(text))) or latest.get(body)
+        if run and run.source.cell not in counts:
+            counts.add(run.source.cell)
+            cells.append(Cell(run.source._replace(text=text, id=key), run.span, latest[body].runs))
+        elif is_code(text):
+            cells.append(Cell(Source(f"code cell {position}", text, None, key)))
+    return cells
+
+
+def _assigns(cell: Cell) -> set[str]:
+    body = parse(cell.source.text).body
+    return set().union(*({s.name} if hasattr(s, "name") else writes(s) for s in body))
+
+
+def _without_retried(cells: list[Cell]) -> list[Cell]:
+    """Without ids, a cell that failed and was then corrected looks like two."""
+    return [
+        cell
+        for index, cell in enumerate(cells)
+        if cell.source.id
+        or not (cell.span and cell.span.error)
+        or not any(_assigns(cell) <= _assigns(later) for later in cells[index + 1 :])
+    ]
+
+
+def _in_working_order(cells: list[Cell]) -> list[Cell]:
+    """A cell that was added above its readers goes there, though it first ran after them."""
+    makers = {
+        name: index for index in reversed(range(len(cells))) for name in _assigns(cells[index])
+    }
+    order: dict[int, None] = {}
+    seen: set[int] = set()
+
+    def place(index: int) -> None:
+        seen.add(index)
+        body = [s for s in parse(cells[index].source.text).body if not isinstance(s, FUNCTIONS)]
+        for maker in sorted({makers[name] for name in taken_by(body) & makers.keys()}):
+            if maker not in seen and _count(cells[maker]) < _count(cells[index]):
+                place(maker)
+        order[index] = None
+
+    for index in range(len(cells)):
+        if index not in seen:
+            place(index)
+    return [cells[index] for index in order]
+
+
+def _count(cell: Cell) -> int:
+    return cell.source.cell or 0

@@ -1,0 +1,85 @@
+"""What the runs of the cells showed, moved to the lines of the joined text."""
+
+import ast
+import bisect
+from typing import Any
+
+from ...core import events as ev
+from ...core.operands import Tensor, Variables
+from ...core.record import Record
+from ..build.evidence import Cost, Evidence, origin
+from ..graph import Node, Turn
+from ..liveness import local_names, writes
+from ..text import text_of
+from .joined import Joined, starts
+
+
+class Runs(Evidence):
+    """`now` has the variables as they are, which stand in for cells that we did not see."""
+
+    def __init__(self, record: Record, joined: Joined, space: int, now: Variables) -> None:
+        super().__init__()
+        self._joined, self._text, self._now = joined, text_of(joined.source, None), now
+        self._starts = starts(self._text.lines)
+        self.library, self.is_learning = "numpy" if space == ev.HOST else "cupy", True
+        for cell in joined.cells:
+            if cell.span and cell.span.is_worth_reading:
+                self._named = {array.serial for array in cell.span.names.values()}
+                self.read(record, cell.span, space)
+        self.has_failed = not all(cell.has_ended for cell in joined.cells)
+        self._move()
+        self._assigned: dict[str, list[ast.stmt]] = {}  # the top-level statements for each name
+        for statement in self._text.tree.body:
+            for name in {statement.name} if hasattr(statement, "name") else writes(statement):
+                self._assigned.setdefault(name, []).append(statement)
+
+    def _move(self) -> None:
+        file, cells = self._joined.source.file, self._joined.cells
+        places = {
+            run: own for c, own in zip(cells, self._joined.places, strict=False) for run in c.runs
+        }
+        self._lines |= {(file, places[f].get(line, 0)) for f, line in self._lines if f in places}
+        for (run, line, column), probes in list(self._probes.items()):
+            if run in places:
+                self._probes.setdefault((file, places[run].get(line, 0), column), []).extend(probes)
+        for (run, line, column), costs in list(self._sites.items()):
+            if own := places.get(run):
+                moved = {(own.get(first, 0), start): cost for (first, start), cost in costs.items()}
+                self._sites.setdefault((file, own.get(line, 0), column), {}).update(moved)
+
+    def cell_of(self, statement: ast.stmt) -> int:
+        return bisect.bisect(self._starts, statement.lineno) - 1
+
+    def observed(self, turn: Turn, tree: ast.AST) -> list[Any]:
+        found = super().observed(turn, tree)
+        if any(found) or not (self.is_learning and isinstance(tree, ast.Name)):
+            return found
+        if turn.text is not self._text or tree.id in local_names(turn.frame.tree):
+            return found
+        return [self.value_before(tree.id, list(turn.outwards())[-1].statement)]
+
+    def value_before(self, name: str, statement: ast.stmt) -> Any:
+        """What a top-level name was, if it had that value at the start or the end of some cell."""
+        makers, index = self._assigned.get(name, []), self.cell_of(statement)
+        count = bisect.bisect_left(makers, statement.lineno, key=lambda maker: maker.lineno)
+        if not count:
+            return None
+        made = self.cell_of(makers[count - 1])
+        replaced = self.cell_of(makers[count]) if makers[count:] else len(self._joined.cells)
+        own, maker = (
+            self._joined.cells[min(i, len(self._joined.cells) - 1)] for i in (index, made)
+        )
+        found = []
+        if made < index and own.span and own.span.entry:
+            found.append(own.span.entry.globals.get(name))
+        if made < replaced and maker.span and maker.span.entry and maker.span.entry.final:
+            found.append(maker.span.entry.final.get(name))
+        if not makers[count:] and maker.source.cell is not None:
+            found.append(self._now.get(name))
+        return next(filter(None, found), None)
+
+    def size_the_unseen(self, node: Node) -> None:
+        """An array that an unknown call gave in a cell which we did not see is taken to be new."""
+        key = origin(node.turn.frame, node.tree) if node.op == "opaque" else None
+        if type(x := self.resolved.get(key)) is Tensor and x.library == self.library:
+            self.costs.setdefault(key, Cost(x.nbytes, x.nbytes))

@@ -1,0 +1,190 @@
+"""All the cells as one Python text, and the way back from an edited one to the cells.
+
+A comment marks where each cell begins. A magic's line stands as `parse` reads it, with a tag.
+A cell's displayed value is passed to a call, so that every pass keeps it whole and in its place.
+"""
+
+import ast
+import bisect
+import difflib
+import functools
+import re
+from dataclasses import dataclass, field
+
+from ...core.operands import WORD, Source, as_python
+from ...core.stacks import split_lines
+from ..emit import BlockedError
+from ..text import Text, text_of
+from .cells import Cell
+
+SHOW = "__shown__"
+MARK = re.compile(r"\s*# \N{SECTION SIGN}cell (\d+)")
+_TAG = "  # \N{SECTION SIGN}magic"
+_HEADER = re.compile(r"%%(?:gpumem|time|capture)(?:\s|$)")
+_SILENT = re.compile(r"print|display|__magic__|.*\.(?:show|fill|fill_diagonal|copyto|seed)")
+
+
+def is_shown(statement: ast.AST) -> bool:
+    call = getattr(statement, "value", None)
+    return isinstance(statement, ast.Expr) and getattr(getattr(call, "func", 0), "id", "") == SHOW
+
+
+def _would_show(text: Text, statement: ast.stmt) -> bool:
+    """Whether it gives a value to display, if it is the last of its cell."""
+    callee = getattr(getattr(statement, "value", None), "func", None)
+    is_silent = callee and _SILENT.fullmatch(ast.unparse(callee))
+    is_hushed = text.comment(statement).strip().startswith(";")
+    return isinstance(statement, ast.Expr) and not (is_silent or is_hushed)
+
+
+@dataclass
+class _Part:
+    """One cell in the joined text."""
+
+    header: list[str] = field(default_factory=list)  # its cell magics
+    lines: list[str] = field(default_factory=list)
+    numbers: list[int] = field(default_factory=list)  # the cell's own number for each line, or 0
+    magics: list[tuple[str, str]] = field(default_factory=list)  # our lines, and the user's
+    is_python: bool = True
+
+    def add(self, line: str, number: int = 0) -> None:
+        self.lines.append(line)
+        self.numbers.append(number)
+
+    def add_magic(self, line: str, original: str, number: int = 0) -> None:
+        self.add(line + _TAG, number)
+        self.magics.append((line + _TAG, original))
+
+
+def _part(source: Source, *, is_script: bool) -> _Part:
+    own, part = split_lines(source.text), _Part()
+    while own and (_HEADER.match(own[0]) or not own[0].strip()):
+        part.header.append(own.pop(0))
+    code = "\n".join(own)
+    if code.startswith("%%") or not (lines := as_python(code)[0]) or MARK.search(code):
+        words = (word for word in WORD.findall(code) if as_python(f"{word} = 0")[0])
+        part.add_magic(f"__magic__({', '.join(dict.fromkeys(words))})", code)
+        part.is_python = False
+        return part
+    text = text_of(source, "\n".join(lines))
+    last = text.tree.body[-1] if text.tree.body and not is_script else None
+    last = last if last and _would_show(text, last) else None
+    for number, (line, original) in enumerate(zip(lines, own, strict=True), 1):
+        place = number + len(part.header)
+        if last and number == last.lineno:
+            if ahead := text.ahead_of(last):
+                part.add(ahead.rstrip("; "), place)
+                line = original = line[len(ahead) :]
+                place = 0
+            part.add(f"{SHOW}(")
+        part.add(line, place) if line == original else part.add_magic(line, original, place)
+        if last and number == last.end_lineno:
+            part.add(")")
+    return part
+
+
+def starts(lines: list[str]) -> list[int]:
+    """The number of the line that marks each cell, and of the one after them all."""
+    return [number for number, line in enumerate(lines, 1) if MARK.fullmatch(line)]
+
+
+class Joined:
+    def __init__(self, cells: list[Cell], *, is_script: bool = False) -> None:
+        self.cells, self.is_script = cells, is_script
+        self._parts = [_part(cell.source, is_script=is_script) for cell in cells]
+        lines: list[str] = []
+        self.places: list[dict[int, int]] = []  # for each cell: from its own lines to ours
+        for index, part in enumerate([*self._parts, _Part(lines=["pass"], numbers=[0])]):
+            lines += [f"# \N{SECTION SIGN}cell {index}", ""]
+            self.places.append({own: len(lines) + i for i, own in enumerate(part.numbers, 1)})
+            lines += part.lines
+        self.source = Source("the notebook", "\n".join(lines), 0)
+        self._starts = starts(lines)
+        self._positions = {cell.source.file: index for index, cell in enumerate(cells)}
+        self._old_lines = functools.lru_cache(4)(self._matching)
+
+    def _matching(self, text: Text) -> list[int]:
+        """For each line of an edited text, the nearest of the first text."""
+        old = split_lines(self.source.text)
+        blocks = difflib.SequenceMatcher(None, old, text.lines).get_opcodes()
+        return [
+            first + 1 + step * (tag == "equal")
+            for tag, first, _, start, end in blocks
+            for step in range(end - start)
+        ]
+
+    def place_of(self, text: Text, line: int) -> tuple[Cell, int]:
+        """The cell, and its line as the user has it, for a line of some version of the text."""
+        line = self._old_lines(text)[line - 1]
+        index = min(bisect.bisect(self._starts, line), len(self.cells)) - 1
+        later = (own for own, ours in self.places[index].items() if own and ours >= line)
+        return self.cells[index], min(later, default=1)
+
+    def position(self, title: str) -> int:
+        return self._positions[title]
+
+    def split(self, joined: str) -> dict[Source, str]:
+        """The new text of each cell that differs. It raises if an edit cannot stand in a cell."""
+        lines = split_lines(joined)
+        marks = starts(lines)
+        if [lines[n - 1] for n in marks] != [
+            split_lines(self.source.text)[n - 1] for n in self._starts
+        ]:
+            raise BlockedError
+        edits, carried = {}, list[str]()
+        for cell, part, start, end in zip(self.cells, self._parts, marks, marks[1:], strict=False):
+            own = lines[start + (lines[start] == "") : end - 1]
+            if own == part.lines and not (carried and part.is_python):
+                continue
+            if not part.is_python:
+                raise BlockedError
+            own, carried = self._unwrapped(cell.source, [*carried, *own])
+            if (new := _restored(part, own)) != _restored(
+                part, self._unwrapped(cell.source, part.lines)[0]
+            ):
+                edits[cell.source] = (
+                    new.replace("\n", "\r\n") if "\r\n" in cell.source.text else new
+                )
+        return edits
+
+    def _unwrapped(self, source: Source, lines: list[str]) -> tuple[list[str], list[str]]:
+        """A cell's lines; and those after its displayed value, which go to the next cell."""
+        if not as_python(code := "\n".join(lines))[0] and lines:
+            raise BlockedError
+        text = Text(source, code)
+        if not (body := text.tree.body) or self.is_script:
+            return lines, []
+        if (shown := next(filter(is_shown, body), None)) is None:
+            if _would_show(text, body[-1]):
+                end = text.end(body[-1])
+                return f"{code[:end]};{code[end:]}".split("\n"), []
+            return lines, []
+        later = body[body.index(shown) + 1 :]
+        if not all(map(_only_frees, later)):
+            raise BlockedError
+        value = text.of(shown)[len(SHOW) + 1 : -1].strip() + text.comment(shown)
+        end = shown.end_lineno or 0
+        carried = [text.span(s.lineno, s.end_lineno or 0) for s in later]
+        moved = {n for s in later for n in range(s.lineno, (s.end_lineno or 0) + 1)}
+        rest = [line for n, line in enumerate(lines[end:], end + 1) if n not in moved]
+        return [*lines[: shown.lineno - 1], *value.split("\n"), *rest], carried
+
+
+def is_release(statement: ast.stmt) -> bool:
+    call = getattr(statement, "value", None)
+    return getattr(getattr(call, "func", None), "attr", "") == "free_all_blocks"
+
+
+def _only_frees(statement: ast.stmt) -> bool:
+    is_cleared = isinstance(statement, ast.Assign) and ast.unparse(statement.value) == "None"
+    return is_cleared or is_release(statement) or isinstance(statement, ast.Delete)
+
+
+def _restored(part: _Part, lines: list[str]) -> str:
+    """With the user's magics, each of which must be as it was."""
+    tagged = [index for index, line in enumerate(lines) if _TAG in line]
+    if [lines[index] for index in tagged] != [ours for ours, _ in part.magics]:
+        raise BlockedError
+    originals = {index: theirs for index, (_, theirs) in zip(tagged, part.magics, strict=True)}
+    own = [originals.get(index, line) for index, line in enumerate(lines)]
+    return "\n".join([*part.header, *own])

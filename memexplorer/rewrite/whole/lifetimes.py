@@ -1,0 +1,238 @@
+"""Where each top-level array could be let go of, and the fewest of those places that will do."""
+
+import ast
+import bisect
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..build.machine import buffers_in
+from ..graph import NEVER, Array, Buffer, Graph, Turn
+from ..liveness import (
+    declared,
+    deferred_reads,
+    free_names,
+    mentions,
+    reflected,
+    stores,
+    taken_by,
+    writes,
+)
+from ..memory import Profile
+from ..text import FUNCTIONS, Text, walk
+from .joined import is_shown, starts
+
+_LASTING = (ast.Lambda, ast.GeneratorExp, ast.Yield, ast.YieldFrom, ast.ClassDef, *FUNCTIONS)
+_OUTPUTS = re.compile(r"_{1,3}|_\d+|Out|_oh")
+_SMALLEST = 256  # an array under this share of the peak is never worth an edit
+
+
+class Ending(NamedTuple):
+    """After this statement, a name is not read again; or with no name, its displayed value."""
+
+    name: str
+    turn: Turn
+    is_cleared: bool = False  # the user deletes it later, so it has to stay defined
+
+    @property
+    def time(self) -> int:
+        return self.turn.end - 1
+
+
+def top_turns(graph: Graph) -> list[Turn]:
+    return graph.turns[0].block if graph.turns else []
+
+
+def shown_values(turn: Turn) -> list[Any]:
+    return [turn.values.get(tree) for tree in turn.statement.value.args]  # type: ignore[attr-defined]
+
+
+class Uses:
+    """The top-level statements that mention each name, themselves or through what they call."""
+
+    def __init__(self, text: Text) -> None:
+        self.body = body = text.tree.body
+        self._reach = _called_only(body)
+        others = [s for s in body if getattr(s, "name", "") not in self._reach]
+        self.captured = deferred_reads(ast.Module(others, []))
+        for name in self.captured & self._reach.keys():
+            self.captured = self.captured | self._reach[name]
+        self.positions: dict[str, list[int]] = defaultdict(list)
+        self._reflecting = -1  # the last statement that may read any name
+        for position, statement in enumerate(body):
+            if (hidden := reflected(statement)) is None:
+                is_deferred = any(isinstance(node, _LASTING) for node in walk(statement))
+                self._reflecting = len(body) if is_deferred else max(self._reflecting, position)
+            elif hidden:
+                self.captured = self.captured | hidden
+            for name in self.mentions(statement):
+                self.positions[name].append(position)
+        self._last_cell = starts(text.lines)[-2]
+
+    def mentions(self, statement: ast.stmt) -> set[str]:
+        if isinstance(statement, ast.FunctionDef) and statement.name in self._reach:
+            return {statement.name}.union(
+                *map(mentions, (statement.args, *statement.decorator_list))
+            )
+        return mentions(statement) | self._through_calls(statement)
+
+    def _through_calls(self, statement: ast.stmt) -> set[str]:
+        return set().union(*(self._reach[f] for f in mentions(statement) & self._reach.keys()))
+
+    def reads_outputs(self) -> bool:
+        """Whether some code may use `Out` or `_`."""
+        return self._reflecting >= 0 or any(map(_OUTPUTS.fullmatch, taken_by(self.body)))
+
+    def last_uses(self, name: str) -> Iterator[tuple[int, bool]]:
+        """The positions after which its value is dead, each with whether a `del` comes next."""
+        positions, is_bound = self.positions[name], False
+        for here, following in zip(positions, [*positions[1:], None], strict=True):
+            statement = self.body[here]
+            is_deleted = any(_deletes(node, name) for node in walk(statement))
+            is_bound = not is_deleted and (is_bound or name in _binds(statement))
+            if not is_bound or name in self.captured or here < self._reflecting:
+                continue
+            last = here  # of the statements on its line
+            while self.body[last + 1].lineno == self.body[last].end_lineno:
+                last += 1
+            if following is None:
+                is_result = name in writes(statement) and statement.lineno > self._last_cell
+                yield from [(last, False)] * (not is_result)
+            elif _deletes(then := self.body[following], name):
+                yield from [(last, True)] * (following > last + 1)
+            elif name in stores(then) - taken_by([then]) - self._through_calls(then):
+                yield from [(last, False)] * (following > last)
+
+
+def _deletes(node: ast.AST, name: str) -> bool:
+    return isinstance(node, ast.Delete) and name in writes(node)
+
+
+def _binds(statement: ast.stmt) -> set[str]:
+    """The names that it assigns for certain, given that each of its loops has a turn."""
+    match statement:
+        case ast.For() | ast.With() | ast.If(test=ast.Constant(1)):  # the last stands for `%time`
+            leaves = any(isinstance(node, ast.Break | ast.Continue) for node in walk(statement))
+            return set() if leaves else set().union(*map(_binds, statement.body))
+    return stores(statement)
+
+
+def _called_only(body: list[ast.stmt]) -> dict[str, set[str]]:
+    """The functions that run only where their names stand, with all the names that they read."""
+    nodes = [node for statement in body for node in walk(statement)]
+    callees = {node.func for node in nodes if isinstance(node, ast.Call)}
+    loose = {node.id for node in nodes if isinstance(node, ast.Name) and node not in callees}
+    reach: dict[str, set[str]] = defaultdict(set)
+    for function in (s for s in body if isinstance(s, ast.FunctionDef)):
+        inside = (node for statement in function.body for node in walk(statement))
+        is_wrapped = any(not ast.unparse(d).endswith(".fuse()") for d in function.decorator_list)
+        if is_wrapped or declared(function) or any(isinstance(n, _LASTING) for n in inside):
+            loose.add(function.name)
+        reach[function.name] |= free_names(function)
+    found = {name: names for name, names in reach.items() if name not in loose}
+    for names in found.values():
+        while more := set().union(*(found[f] for f in names & found.keys())) - names:
+            names |= more
+    return found
+
+
+class Lifetimes:
+    """`kept` are names that must stay, and for a displayed value the code of its statement."""
+
+    def __init__(self, graph: Graph, kept: frozenset[str] = frozenset()) -> None:
+        self.graph, turns = graph, top_turns(graph)
+        self._endings: dict[Buffer, list[tuple[int, Ending | None]]] = defaultdict(list)
+        if not turns:
+            return
+        self.uses = uses = Uses(turns[0].text)
+        least = max((b.size * b.copies for b in graph.buffers), default=0) // _SMALLEST
+        holds = ((b, hold) for b in graph.buffers if b.size for hold in b.holds)
+        by_name: dict[str, list[tuple[Buffer, Any]]] = defaultdict(list)
+        for buffer, hold in holds:
+            if hold.frame is turns[0].frame and hold.name not in kept:
+                by_name[hold.name].append((buffer, hold))
+            else:
+                self._endings[buffer].append((hold.end, None))
+        for name, held in by_name.items():
+            is_large = sum(buffer.size * buffer.copies for buffer, _ in held) > least
+            found = (pair for pair in uses.last_uses(name) if pair[0] < len(turns) and is_large)
+            endings = [Ending(name, turns[position], is_cleared) for position, is_cleared in found]
+            for buffer, hold in held:
+                index = bisect.bisect_left(endings, hold.start, key=lambda ending: ending.turn.end)
+                own = (e for e in endings[index:] if buffer in buffers_in(e.turn.after.get(name)))
+                ending = next((e for e in own if e.time < hold.end), None)
+                self._endings[buffer].append((hold.end, ending))
+        may_forget = not uses.reads_outputs()
+        for turn in (turn for turn in turns if is_shown(turn.statement)):
+            is_free = may_forget and ast.unparse(turn.statement) not in kept
+            for buffer in buffers_in(shown_values(turn)):
+                is_large = buffer.size * buffer.copies > least
+                self._endings[buffer].append(
+                    (NEVER, Ending("", turn) if is_free and is_large else None)
+                )
+
+    def death(self, buffer: Buffer, chosen: Iterable[Ending] | None = None) -> int:
+        """With some of the endings, or with all."""
+        ends = (
+            ending.time if ending and (chosen is None or ending in chosen) else end
+            for end, ending in self._endings[buffer]
+        )
+        return max(buffer.born, buffer.held, *ends)
+
+    def suppose(self, chosen: Iterable[Ending] | None = None) -> None:
+        """Let the graph's buffers die as they would with some of the endings, or with all."""
+        for buffer in self._endings:
+            buffer.last = self.death(buffer, chosen)
+
+    def fewest(self, height: int) -> list[Ending]:
+        """Those that keep the live bytes within `height`, or as near to it as they all would."""
+        self.suppose()
+        height = max(height, Profile(self.graph).peak)
+        self.suppose(())
+        levels, groups = np.array([*Profile(self.graph).levels, 0]), self._groups()
+        taken: list[frozenset[Ending]] = []
+        while (excess := levels[time := int(levels.argmax())] - height) > 0:
+            options = [
+                (min(size, excess) // len(key), size, -min(e.time for e in key), index)
+                for index, (key, spans) in enumerate(groups.items())
+                if (size := sum(size for start, end, size in spans if start < time <= end))
+                and key not in taken
+            ]
+            if not options:
+                break
+            taken.append(list(groups)[max(options)[-1]])
+            _lower(levels, groups[taken[-1]], 1)
+        for key in taken[::-1]:
+            _lower(levels, groups[key], -1)
+            if levels.max() <= height:
+                taken.remove(key)
+            else:
+                _lower(levels, groups[key], 1)
+        return sorted(set().union(*taken), key=lambda ending: (ending.turn.number, ending.name))
+
+    def _groups(self) -> dict[frozenset[Ending], list[tuple[int, int, int]]]:
+        """For endings that work only together: the stretches of time that they free, with sizes."""
+        groups = defaultdict(list)
+        for buffer, pairs in self._endings.items():
+            start, end = self.death(buffer), self.death(buffer, ())
+            if start < end:
+                key = frozenset(ending for last, ending in pairs if ending and last > start)
+                groups[key].append((start, end, buffer.size * buffer.copies))
+        return groups
+
+    def freed_by(self, endings: Iterable[Ending]) -> int:
+        own = set(endings)
+        held = (b for b, pairs in self._endings.items() if any(e in own for _, e in pairs))
+        return sum(buffer.size * buffer.copies for buffer in held)
+
+
+def _lower(levels: Any, spans: list[tuple[int, int, int]], sign: int) -> None:
+    for start, end, size in spans:
+        levels[start + 1 : min(end + 1, len(levels) - 1)] -= sign * size
+
+
+def is_small_view(value: Any) -> bool:
+    return type(value) is Array and value.nbytes * 16 <= value.buffer.size

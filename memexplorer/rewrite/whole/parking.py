@@ -1,0 +1,72 @@
+"""Moves an idle array from the GPU to the host, and back for its next use.
+
+Before:
+    first = x.sum()
+    y = cp.sort(z)[:5].copy()
+    last = x.max()
+
+After:
+    first = x.sum()
+    x = x.get()  # on the host while it is idle
+    y = cp.sort(z)[:5].copy()
+    x = cp.asarray(x)
+    last = x.max()
+"""
+
+import bisect
+from collections.abc import Iterator
+
+from ...core.sizes import format_size
+from ...sources.host import available_memory
+from ..emit import Change, code_of
+from ..graph import Array, Buffer
+from ..passes.site import Site
+from ..text import Lines
+from .lifetimes import Uses, top_turns
+
+KIND, _MOST_BUFFERS = "park", 4
+_BYTES_PER_SECOND = 2e9  # there and back, through pageable memory
+
+
+def seconds(size: int) -> float:
+    return size / _BYTES_PER_SECOND
+
+
+def changes(site: Site) -> Iterator[Change]:
+    graph, time = site.profile.graph, site.node.time
+    turns = top_turns(graph)
+    uses, here = Uses(turns[0].text), turns.index(list(site.node.turn.outwards())[-1])
+    parked = sum(n.outputs[0].nbytes for n in graph.nodes if n.op == "get" and n.outputs)
+    for buffer in site.profile.live_at(site.node)[:_MOST_BUFFERS]:
+        holds = [hold for hold in buffer.holds if hold.end >= time]
+        if buffer.library != "cupy" or len(holds) != 1 or buffer.held >= time:
+            continue
+        name, positions = holds[0].name, uses.positions[holds[0].name]
+        index = bisect.bisect_left(positions, here)
+        if name in uses.captured or not 0 < index < len(positions) or positions[index] == here:
+            continue
+        last, following = turns[positions[index - 1]], turns[positions[index]]
+        x = last.after.get(name)
+        is_plain = type(x) is Array and x.buffer is buffer and x.is_contiguous
+        is_apart = all(t.text.owns_its_lines(t.statement) for t in (last, following))
+        has_room = 2 * (parked + buffer.size) < available_memory()
+        if is_plain and is_apart and has_room and _is_alone(site, buffer, last.end):
+            line, xp = following.text.first_line(following.statement), site.alias(last, "cupy")
+            yield Change(
+                KIND,
+                f"Keep `{name}` ({format_size(buffer.size)}) on the host while it is idle, "
+                f"which takes about {seconds(buffer.size):.2g} s.",
+                [last],
+                f"{code_of(last.text, [last.statement])}\n"
+                f"{name} = {name}.get()  # on the host while it is idle",
+                extra=[Lines(line, line, f"{name} = {xp}.asarray({name})")],
+                computes=False,
+            )
+
+
+def _is_alone(site: Site, buffer: Buffer, since: int) -> bool:
+    """Whether no other name can have the array, and expect to see what is written to it."""
+    writing = (node.writes for node in site.profile.graph.nodes[since:] if node.writes)
+    return buffer.is_new and not any(
+        x.buffer is buffer or buffer in x.buffer.may_be for x in writing
+    )

@@ -1,0 +1,119 @@
+"""Makes the plan for a notebook: searches, adds the fewest deletions, and allows for the pool."""
+
+import ast
+import dataclasses
+import operator
+
+from ...core.recorder import own_work
+from ...diagnose.holders import collector_off
+from ..emit import Change
+from ..fix import Step, kind_of
+from ..graph import NEVER, Graph
+from ..memory import Profile
+from ..notebook import Notebook, data_names
+from ..search import MOST_WORK, Options, State
+from . import endings, pooling
+from .fix import Item, Key, WholeFix, holders
+from .lifetimes import Lifetimes, top_turns
+from .model import Model, cell_peaks
+from .search import KEPT, WholeSearch, at_best, kept_by
+
+_TIGHTER, _MOST_TRIES, _WORK = 0.88, 4, 2 * MOST_WORK
+_CACHE = "the cache"
+
+
+def plan(model: Model, notebook: Notebook, options: Options, faults: list[str]) -> WholeFix:
+    """Where stuck blocks would take the pool past the budget, it aims lower."""
+    budget, found = options.budget, list[WholeFix]()
+    first = Profile(model.graph())
+    for attempt in range(_MOST_TRIES):
+        aim = budget
+        if budget is not None and (attempt or first.peak > budget):
+            aim = int(budget * pooling.MARGIN * _TIGHTER**attempt)
+        search = WholeSearch(model, notebook, dataclasses.replace(options, budget=aim), _WORK)
+        found.append(fix := _within(model, search, notebook, options, first))
+        faults += search.faults
+        if fix.fits(budget) or fix.peak_after > (aim or 0):
+            break
+    fix = min(found, key=lambda fix: max(fix.held, budget or 0))
+    fix.lowest = _floor(at_best(model.graph(), options))
+    fix.at_peak = next((holders(fix.last.graph, node.time) for node in fix.last.summits), [])
+    fix.unknown = model.unsized(first.graph)
+    return fix
+
+
+def _within(
+    model: Model, search: WholeSearch, notebook: Notebook, options: Options, first: Profile
+) -> WholeFix:
+    state, aim = search.start, search.options.budget
+    if state.profile.summits and (aim is None or state.peak > aim):
+        with own_work(), collector_off():
+            state = search.run()
+    given = (search.start, options, notebook, first.peak, 0, search.obstacles(state), search.priced)
+    fix = WholeFix(state, *given, model=model, first=first, last=first)
+    fix.items = _searched(model, state)
+    # Where it cannot fit, the last few percent are not worth further edits.
+    _let_go(fix, aim if aim is not None and state.peak <= aim else int(state.peak * 1.02))
+    if fix.saving * 100 < first.peak and not (options.budget and fix.fits(options.budget)):
+        fix = WholeFix(search.start, *given, model=model, first=first, last=first)
+        fix.held = pooling.held(first.graph, options.budget, [])
+    return fix
+
+
+def _item(model: Model, change: Change, saved: int, keys: set[Key], old: str) -> Item:
+    cell, line = model.joined.place_of(change.text, change.statements[0].lineno)
+    step = Step(kind_of(change), cell.source.cell, line, change.message, saved, change.price)
+    return Item(step, cell.source.file, frozenset(keys), old)
+
+
+def _searched(model: Model, state: State) -> list[Item]:
+    """A change that only opens the way is one step with that which follows it."""
+    items, waiting, source = [], list[State](), model.joined.source
+    for each in state.path:
+        waiting.append(each)
+        before = waiting[0].previous
+        assert before and each.change
+        if each.change.prepares and each is not state:
+            continue
+        changes = [s.change for s in waiting if s.change]
+        saved = max(0, *map(operator.sub, cell_peaks(before.profile), cell_peaks(each.profile)))
+        old, keys = before.edits.get(source, source.text), {c.key[:2] for c in changes}
+        items.append(_item(model, each.change, saved, keys, old)._replace(new=each.edits[source]))
+        waiting = []
+    return items
+
+
+def _let_go(fix: WholeFix, height: int) -> None:
+    """Add the fewest deletions for that peak, and then the fewest releases for the budget."""
+    model, budget, kept = fix.model, fix.options.budget, kept_by(fix.options)
+    graph = model.graph(fix.state.edits.get(model.joined.source))
+    lifetimes, text = Lifetimes(graph, kept), top_turns(graph)[0].text
+    chosen = lifetimes.fewest(height)
+    lifetimes.suppose(set(chosen))
+    for change, own in endings.edits(graph, chosen):
+        keys = {(KEPT, ending.name or ast.unparse(ending.turn.statement)) for ending in own}
+        item = _item(model, change, lifetimes.freed_by(own), keys, text.text)
+        fix.items.append(item._replace(changes=[change]))
+    turns = pooling.releases(graph, budget) if budget and _CACHE not in kept else []
+    if releases := list(filter(None, map(endings.releasing, turns))):
+        item = _item(model, releases[0], 0, {(KEPT, _CACHE)}, text.text)
+        fix.items.append(item._replace(changes=releases))
+    if fix.items:
+        fix.text = endings.applied(text, (c for item in fix.items for c in item.changes))
+        fix.last = Profile(model.graph(fix.text))
+    fix.held = pooling.held(fix.last.graph, budget, endings.releases_in(fix.last.graph))
+    fix.items.sort(key=lambda item: model.joined.position(item.title))
+
+
+def _floor(graph: Graph) -> list[tuple[str, int]]:
+    """The most that has to exist at once: data that is still to be read, and the results."""
+    data, top = data_names(graph), top_turns(graph)[0].frame
+    graph.buffers = [
+        buffer
+        for buffer in graph.buffers
+        if buffer.last >= NEVER or any(h.name in data and h.frame is top for h in buffer.holds)
+    ]
+    for node in graph.nodes:
+        node.workspace = node.plan = 0
+    levels = Profile(graph).levels
+    return holders(graph, levels.index(max(levels))) if levels else []

@@ -1,0 +1,124 @@
+"""The search on a joined notebook. It supposes that each array goes after its last use."""
+
+import ast
+from collections.abc import Iterator
+
+from ...core.operands import Source
+from ..assertion import assertion
+from ..build.evidence import origin
+from ..emit import BlockedError, Change
+from ..graph import Array, Graph, Node, Turn
+from ..memory import Profile
+from ..notebook import Notebook
+from ..passes.site import Site, is_pure
+from ..search import PASSES, Options, Search, State
+from . import gathering, ordering, parking
+from .joined import MARK
+from .lifetimes import Lifetimes
+from .model import Model, cell_times
+
+KEPT = "kept"  # among the banned changes, the kind for a name that must stay
+OWN_PASSES = {each.KIND: each.changes for each in (ordering, gathering, parking)}
+_COSTLY = 100  # an unknown call that needs this share of the peak must keep its spelling
+
+
+def kept_by(options: Options) -> frozenset[str]:
+    return frozenset(name for kind, name in options.banned if kind == KEPT)
+
+
+def at_best(graph: Graph, options: Options) -> Graph:
+    Lifetimes(graph, kept_by(options)).suppose()
+    return graph
+
+
+class _CellSite(Site):
+    """The user may edit an earlier cell, so its arrays are inputs like any others."""
+
+    def _is_from_this_cell(self, turn: Turn, x: object) -> bool:
+        own = (times for times in cell_times(self.profile.graph) if turn.start in times)
+        return type(x) is Array and x.buffer.born >= next(own, range(turn.start, 0)).start
+
+    def is_private(self, turn: Turn, path: str, x: Array) -> bool:
+        return self._is_from_this_cell(turn, x) and super().is_private(turn, path, x)
+
+    def owns(self, turn: Turn, name: str) -> bool:
+        return self._is_from_this_cell(turn, turn.before.get(name)) and super().owns(turn, name)
+
+
+class WholeSearch(Search):
+    passes = PASSES | OWN_PASSES
+
+    def __init__(self, model: Model, notebook: Notebook, options: Options, most_work: int) -> None:
+        start = Profile(at_best(model.graph(), options))
+        super().__init__(model.entry, model.evidence, notebook, start, options, {}, most_work)
+        self._model, self._least = model, start.peak // _COSTLY
+        self._unknown, self._costly = self._doubts(start.graph)
+
+    def _graph(self, edits: dict[Source, str]) -> Graph:
+        text = edits[self._entry.source]
+        try:
+            self._model.joined.split(text)
+        except BlockedError:
+            return Graph()
+        return at_best(self._model.graph(text), self.options)
+
+    def _site(self, state: State, node: Node) -> Site:
+        return _CellSite(**vars(super()._site(state, node)))
+
+    def _doubts(self, graph: Graph) -> tuple[set[object], set[object]]:
+        """What may fail or is not understood; and the unknown calls that take much memory."""
+        nodes = [node for node in graph.nodes if node.op == "opaque"]
+        steps = [node for node in nodes if isinstance(node.tree, ast.expr | ast.AugAssign)]
+        costly = (node for node in nodes if node.allocated + node.workspace > self._least)
+        return {*graph.doubts, *map(_kind, steps)}, {origin(n.turn.frame, n.tree) for n in costly}
+
+    def _is_as_sure(self, graph: Graph) -> bool:
+        """An edit may give `print` or a plot a name in place of an expression."""
+        unknown, costly = self._doubts(graph)
+        return unknown <= self._unknown and costly >= self._costly
+
+    def _improve(
+        self, state: State, mark: State, order: tuple[str, ...], depth: int
+    ) -> State | None:
+        kinds = [*(kind for kind in order if kind not in OWN_PASSES), ordering.KIND]
+        if state is mark:
+            kinds.insert(0 if order[0] == "tile" else len(kinds), gathering.KIND)
+            kinds += [parking.KIND] * (self.options.budget is not None)
+        return super()._improve(state, mark, tuple(kinds), depth)
+
+    def _proposed(self, kind: str, site: Site) -> Iterator[Change]:
+        for change in super()._proposed(kind, site):
+            is_supposed = kind == "release" and change.removes and change.turns[0].parent is None
+            is_wanted = not is_supposed and change.removes.isdisjoint(kept_by(self.options))
+            if is_wanted and _with_its_marks(site, change):
+                yield change
+
+
+def _kind(node: Node) -> object:
+    if isinstance(node.tree, ast.Call):
+        return ast.unparse(node.tree.func)
+    return "text" if isinstance(node.tree, ast.JoinedStr) else origin(node.turn.frame, node.tree)
+
+
+def _with_its_marks(site: Site, change: Change) -> bool:
+    """Code that takes the place of statements from several cells goes into the last of them."""
+    marks = [line for line in change.old_code.split("\n") if MARK.fullmatch(line)]
+    lines = change.code.split("\n")
+    if [line for line in lines if MARK.fullmatch(line)] == marks and change.kind != "tile":
+        return True
+    if not marks:
+        return True
+    last = change.text.lines.index(marks[-1]) + 1
+    earlier = [turn for turn in change.turns if turn.statement.lineno < last]
+    if not all(node.writes or is_pure(node, earlier[0].start) for node in site.nodes(earlier)):
+        return False
+    kept = [
+        line
+        for above, line in zip(["", *lines], lines, strict=False)
+        if not MARK.fullmatch(line) and not (MARK.fullmatch(above) and not line.strip())
+    ]
+    remark = "# What stood here has moved down, to save memory."
+    guard = [assertion(change.guards, "", may_fold=False)] if change.guards else []
+    change.code = "\n".join([*(f"{remark}\n{mark}\n" for mark in marks), *guard, *kept])
+    change.guards = []
+    return True
