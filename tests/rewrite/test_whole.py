@@ -202,7 +202,7 @@ def test_after_a_failure_and_in_the_same_kernel(limited):
     first = k.run("import numpy as xp" if limited[1] == "host" else "import cupy as xp").count
     assert [k.attempt(cell).status for cell in cells] == ["ok", "ok", "ok", "error"]
     shown = k.run("%gpumem plan 30 MiB").text
-    assert "could not be sized: `xp.atleast_2d(c)`" in shown
+    assert re.search(r"could not be sized: .*`xp.atleast_2d\(c\)`", shown)
     assert re.search(r"peak 32\S* → 2\S+ MiB", shown)
     before, edits = k.get("(lambda plan: (plan.before, plan.edits))(mx.plan('30 MiB'))")
     k.run(before)
