@@ -16,7 +16,9 @@ PROPERTIES := $(BIN)/pytest tests/rewrite/test_notebooks.py --numprocesses auto 
 lab: .venv/.lab
 	$(BIN)/jupyter lab $(AS_ROOT) notebooks/tour.ipynb
 
+# Each kernel that a test starts would otherwise compile the package, where Python writes no bytecode.
 test: lint
+	$(BIN)/python -m compileall -q memexplorer tests/support
 	$(BIN)/pytest $(PARALLEL)
 	MEMEXPLORER_RECORDER=python MEMEXPLORER_HISTORIES=3 MEMEXPLORER_FAILING=3 \
 		$(BIN)/pytest $(PARALLEL) -m "(cupy or standin) and not host" \
@@ -45,6 +47,7 @@ test-long: .venv/.dev
 	MEMEXPLORER_FAILING=200 $(BIN)/pytest tests/test_failing_cells.py $(PARALLEL)
 	MEMEXPLORER_PARTS=20 MEMEXPLORER_CELLS=5000 $(PROPERTIES) -k test_numpy
 	MEMEXPLORER_PARTS=10 MEMEXPLORER_CELLS=300 $(PROPERTIES) -k test_gpu
+	MEMEXPLORER_PARTS=10 MEMEXPLORER_WHOLE=300 $(BIN)/pytest tests/rewrite/test_whole_generated.py $(PARALLEL)
 
 test-matrix:
 	tests/matrix/stacks.sh $(STACKS)
@@ -62,6 +65,8 @@ bench: .venv/.dev
 	$(if $(CUPY),$(BIN)/python benchmarks/rewrites.py)
 	$(BIN)/python benchmarks/varied.py
 	$(BIN)/python benchmarks/hungry.py
+	$(BIN)/python benchmarks/whole.py
+	$(BIN)/python benchmarks/long_notebook.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

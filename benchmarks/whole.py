@@ -23,7 +23,7 @@ from support.cells import Shell
 
 import memexplorer as mx
 
-FOLDER, SMALL = Path(__file__).with_name("notebooks"), 4 * M
+FOLDER, SMALL, NO_LIMIT = Path(__file__).with_name("notebooks"), M // 4, 2**50
 ON_NUMPY = {"import cupy": "import numpy", "cupyx.scipy": "scipy", "cp.asnumpy": "np.array"}
 
 
@@ -33,6 +33,11 @@ def cells_of(name):
     for old, new in () if HAS_GPU else ON_NUMPY.items():
         texts = [re.sub(r"= .*# small:", "=", text).replace(old, new) for text in texts]
     return texts
+
+
+def is_small(value):
+    is_numeric = getattr(getattr(value, "dtype", None), "kind", "O") != "O"
+    return type(value) is float or (is_numeric and value.nbytes < SMALL)
 
 
 def run(cells, limit=None):
@@ -52,7 +57,7 @@ def run(cells, limit=None):
     found["values"] = {
         name: host(value)[0]
         for name, value in shell.names.items()
-        if name[0] != "_" and (type(value) is float or getattr(value, "nbytes", SMALL) < SMALL / 16)
+        if name[0] != "_" and is_small(value)
     }
     if limit is None:
         start = time.perf_counter()
@@ -71,10 +76,13 @@ def afresh(*arguments):
 
 if __name__ == "__main__":
     for name in sys.argv[1:] or sorted(path.stem for path in FOLDER.glob("*.ipynb")):
+        if HAS_GPU:  # to compile its kernels
+            afresh(cells_of(name), NO_LIMIT)
         old = afresh(cells_of(name))
         if sys.argv[1:]:
             print(old["text"])
-        new = afresh(old["cells"], old["peak"] // 3 if old["fits"] else 2**50)
+        for _ in range(1 + HAS_GPU):
+            new = afresh(old["cells"], old["peak"] // 3 if old["fits"] else NO_LIMIT)
         kept = old["values"].keys() - old["removes"]
         wrong = [n for n in kept if not agree(old["values"][n], new["values"][n])]
         print(

@@ -222,3 +222,28 @@ def test_a_click_runs_a_cure_that_edits_nothing(notebook):
     click(nb, 2, "Run this", "That freed 64 MiB")
     nb.run(3)
     expect(nb.output(3)).to_contain_text("None None")
+
+
+def test_a_plan_for_the_notebook(notebook):
+    cells = ["a = xp.ones(4 * M)", "b = a + 1", "c = b * b", "d = c - 1\nprint(float(d[0]))"]
+    nb = notebook(*cells, "%gpumem plan 70MiB", "print(len(c))")
+    nb.run(*range(6))
+    plan, apply = nb.output(5), nb.output(5).get_by_role("button", name="Apply")
+    expect(plan).to_contain_text("6 cells")  # with the last, which has not run
+    expect(plan).to_contain_text("peak 128 → 64 MiB")
+    plan.get_by_role("checkbox").first.click()
+    expect(plan.get_by_role("checkbox", checked=False)).to_have_count(1)
+    expect(plan).not_to_contain_text("no longer exist: a")
+    plan.get_by_role("checkbox", checked=False).click()
+    expect(plan).to_contain_text("no longer exist: a, b.")
+    cells[3] += "  # edited"
+    nb.page.evaluate("text => panel.model.sharedModel.cells[4].setSource(text)", cells[3])
+    apply.click()
+    expect(plan).to_contain_text("edited meanwhile, so all were left alone")
+    assert [nb.source(i) for i in range(1, 5)] == cells
+    apply.click()
+    expect(plan).to_contain_text("Changed 2 cells")
+    assert [nb.source(i) for i in (2, 3)] == ["b = a + 1\ndel a", "c = b * b\ndel b"]
+    plan.get_by_role("button", name="Undo all").click()
+    expect(plan).to_contain_text("The cells are as they were")
+    assert [nb.source(i) for i in range(1, 5)] == cells

@@ -61,4 +61,4 @@ class Row:
         return f'<div class="mx-note" style="{style}">{body}</div>'
 
     def text(self) -> str:
-        return f"{self.figure:>10}  {clip(self.sentence, 700)}"
+        return f"{self.figure:>10}  {clip(self.sentence, 700)}".rstrip()

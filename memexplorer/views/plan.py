@@ -39,8 +39,7 @@ def outlook(fix: WholeFix, budget: int | None) -> list[str]:
     elif budget is not None:
         words.append(f"It stays {format_size(fix.peak_after - budget)} over the budget.")
     if fix.at_peak and fix.peak_after > 1.1 * fix.floor:
-        cell = max(fix.peaks(), key=lambda row: row[2])[0].file
-        words.append(f"At the peak, in {cell}, there are {_made_of(fix.at_peak)}.")
+        words.append(f"At the peak, in {fix.highest}, there are {_made_of(fix.at_peak)}.")
         words += [f"It goes no lower: {why}." for why in fix.obstacles[:1]]
     return words or ["That is at the floor."]
 
@@ -114,5 +113,5 @@ def whole_change(fix: WholeFix) -> list[Part]:
     return [Fold("the whole change", fixes.diffs(fix), in_text=True)] * bool(fix.edits)
 
 
-def button(label: str, command: str, *extras: Part) -> Part:
-    return Note("", "", [Button(label, command, "-"), *extras])
+def button(label: str, command: str) -> Part:
+    return Row([Button(label, command, "-")], "", "")

@@ -11,6 +11,7 @@ from ...sources import probes
 from ...sources import session as sessions
 from ..analysis import Analysis
 from ..fix import HARMLESS, Fix, Outcome, Progress
+from ..memory import Profile
 from ..notebook import Notebook
 from ..search import MOST_WORK, PASSES, Options
 from ..verify import sizing
@@ -35,6 +36,13 @@ def space_of(cells: list[Cell], record: Record) -> int:
     ]
 
 
+class _Alone(Notebook):
+    """A joined notebook has no other cells, and its searches keep nothing but its results."""
+
+    def floor(self, profile: Profile) -> int:
+        return profile.kept
+
+
 class WholeAnalysis(Analysis):
     def __init__(self, record: Record, cells: list[Cell], *, is_script: bool = False) -> None:
         self.joined, space = Joined(cells, is_script=is_script), space_of(cells, record)
@@ -46,7 +54,7 @@ class WholeAnalysis(Analysis):
             now = probes.at_cell(record.stacks, Source("", text), session.shell.namespace()).globals
         self.model = Model(record, self.joined, space, now)
         self.span.entry = self.model.entry
-        self._own = Notebook(record, self.model.entry, (), session.shell.namespace)
+        self._own = _Alone(record, self.model.entry, (), session.shell.namespace)
         graph = self.model.graph()
         least = max((buffer.size for buffer in graph.buffers), default=0) // 20
         with sessions.get().holding(), own_work():

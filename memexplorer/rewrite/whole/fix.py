@@ -37,7 +37,8 @@ class WholeFix(Fix):
     items: list[Item] = field(default_factory=list)
     held: int = 0  # the most that the pool would hold, with its stuck blocks
     lowest: list[tuple[str, int]] = field(default_factory=list)  # what the floor is made of
-    at_peak: list[tuple[str, int]] = field(default_factory=list)
+    highest: str = ""  # the cell that keeps it from going lower,
+    at_peak: list[tuple[str, int]] = field(default_factory=list)  # and what is live there
     unknown: list[str] = field(default_factory=list)  # the calls that could not be sized
 
     @property

@@ -20,12 +20,15 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from ...core.operands import Object
+from ..assertion import is_guard
 from ..emit import BlockedError, Change, code_of, operand, piece
-from ..graph import Array, Closure, Node, Plain, Turn, parts
+from ..graph import Array, Closure, Node, Plain, Turn, Unknown, parts
 from ..liveness import mentions, reads, writes
 from ..passes.axis import is_conditional
 from ..passes.site import Site, is_pure
 from ..text import Edit, is_simple, walk
+from .joined import MARK
 from .lifetimes import Uses, top_turns
 from .questions import answer
 
@@ -125,7 +128,7 @@ class _Gathering:
         edits = [*self.edits, Edit(end := self._end(self.first), end, "\0")]
         for turn in self.moved[1:]:
             start = self._end(turn) - len(self._whole_code(turn)) - 1
-            is_cell = text.lines[text.first_line(turn.statement) - 3].startswith("# §cell")
+            is_cell = bool(MARK.fullmatch(text.lines[text.first_line(turn.statement) - 3]))
             names = ", ".join(f"`{name}`" for name in sorted(_bound(turn.statement)))
             remark = f"\n# {names or 'This'} is now made above, to save memory."
             edits.append(Edit(start, self._end(turn), remark * is_cell))
@@ -148,6 +151,7 @@ class _Gathering:
         statement = turn.statement
         kinds = (ast.Assign, ast.AugAssign, ast.Expr, ast.Delete, ast.For, ast.FunctionDef)
         is_plain = isinstance(statement, kinds) and "__magic__" not in mentions(statement)
+        is_plain |= is_guard(statement)
         nodes = self.site.nodes([turn])
         is_own = all(self._is_ours(node.writes) for node in nodes if node.writes)
         is_quiet = all(node.writes or is_pure(node, turn.start) for node in nodes)
@@ -174,9 +178,7 @@ class _Gathering:
             raise BlockedError
         arrays = {x.buffer for node in nodes for x in node.inputs}
         values = [turn.before.get(name) for name in read]
-        reads_objects = any(
-            type(x).__name__ in ("list", "dict", "Object", "Unknown") for x in parts(values)
-        )
+        reads_objects = any(type(x) in (list, dict, Object, Unknown) for x in parts(values))
         calls = any(type(x) is Closure for x in values)
         for other in [other for other in self.staying if other.number < turn.number]:
             if other not in self.staying:

@@ -2,6 +2,7 @@
 
 import ast
 import bisect
+import functools
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -27,6 +28,7 @@ from .joined import is_shown, starts
 
 _LASTING = (ast.Lambda, ast.GeneratorExp, ast.Yield, ast.YieldFrom, ast.ClassDef, *FUNCTIONS)
 _OUTPUTS = re.compile(r"_{1,3}|_\d+|Out|_oh")
+_Spans = list[tuple[int, int, int]]  # bytes that are freed after one time, and up to another
 _SMALLEST = 256  # an array under this share of the peak is never worth an edit
 
 
@@ -193,27 +195,29 @@ class Lifetimes:
         height = max(height, Profile(self.graph).peak)
         self.suppose(())
         levels, groups = np.array([*Profile(self.graph).levels, 0]), self._groups()
-        taken: list[frozenset[Ending]] = []
-        while (excess := levels[time := int(levels.argmax())] - height) > 0:
-            options = [
-                (min(size, excess) // len(key), size, -min(e.time for e in key), index)
-                for index, (key, spans) in enumerate(groups.items())
-                if (size := sum(size for start, end, size in spans if start < time <= end))
-                and key not in taken
-            ]
-            if not options:
+        taken: dict[frozenset[Ending], _Spans] = {}
+        while (excess := int(levels[time := int(levels.argmax())]) - height) > 0:
+            sizes = {
+                key: sum(size for start, end, size in spans if start < time <= end)
+                for key, spans in groups.items()
+            }
+            # Of those that do as much for each edit, the largest; and then the earliest.
+            best = max(
+                sizes, key=lambda k: (min(sizes[k], excess) // len(k), sizes[k]), default=None
+            )
+            if best is None or not sizes[best]:
                 break
-            taken.append(list(groups)[max(options)[-1]])
-            _lower(levels, groups[taken[-1]], 1)
-        for key in taken[::-1]:
-            _lower(levels, groups[key], -1)
+            taken[best] = groups.pop(best)
+            _lower(levels, taken[best], 1)
+        for key, spans in list(taken.items())[::-1]:
+            _lower(levels, spans, -1)
             if levels.max() <= height:
-                taken.remove(key)
+                del taken[key]
             else:
-                _lower(levels, groups[key], 1)
+                _lower(levels, spans, 1)
         return sorted(set().union(*taken), key=lambda ending: (ending.turn.number, ending.name))
 
-    def _groups(self) -> dict[frozenset[Ending], list[tuple[int, int, int]]]:
+    def _groups(self) -> dict[frozenset[Ending], _Spans]:
         """For endings that work only together: the stretches of time that they free, with sizes."""
         groups = defaultdict(list)
         for buffer, pairs in self._endings.items():
@@ -221,15 +225,22 @@ class Lifetimes:
             if start < end:
                 key = frozenset(ending for last, ending in pairs if ending and last > start)
                 groups[key].append((start, end, buffer.size * buffer.copies))
-        return groups
+        return dict(sorted(groups.items(), key=lambda pair: pair[1][0]))
 
     def freed_by(self, endings: Iterable[Ending]) -> int:
-        own = set(endings)
-        held = (b for b, pairs in self._endings.items() if any(e in own for _, e in pairs))
+        held = set().union(*(self._buffers[ending] for ending in endings))
         return sum(buffer.size * buffer.copies for buffer in held)
 
+    @functools.cached_property
+    def _buffers(self) -> dict[Ending | None, set[Buffer]]:
+        found = defaultdict(set)
+        for buffer, pairs in self._endings.items():
+            for _, ending in pairs:
+                found[ending].add(buffer)
+        return found
 
-def _lower(levels: Any, spans: list[tuple[int, int, int]], sign: int) -> None:
+
+def _lower(levels: Any, spans: _Spans, sign: int) -> None:
     for start, end, size in spans:
         levels[start + 1 : min(end + 1, len(levels) - 1)] -= sign * size
 

@@ -37,7 +37,10 @@ def plan(model: Model, notebook: Notebook, options: Options, faults: list[str]) 
             break
     fix = min(found, key=lambda fix: max(fix.held, budget or 0))
     fix.lowest = _floor(at_best(model.graph(), options))
-    fix.at_peak = next((holders(fix.last.graph, node.time) for node in fix.last.summits), [])
+    for node in fix.state.profile.summits[:1]:  # which is what the obstacles are about
+        top = list(node.turn.outwards())[-1]
+        cell, _ = model.joined.place_of(top.text, top.statement.lineno)
+        fix.highest, fix.at_peak = cell.source.file, holders(fix.state.profile.graph, node.time)
     fix.unknown = model.unsized(first.graph)
     return fix
 

@@ -81,7 +81,9 @@ class WholeSearch(Search):
         self, state: State, mark: State, order: tuple[str, ...], depth: int
     ) -> State | None:
         kinds = [*(kind for kind in order if kind not in OWN_PASSES), ordering.KIND]
-        if state is mark:
+        if state.change and state.change.kind == gathering.KIND:
+            kinds = ["tile"]
+        elif state is mark:
             kinds.insert(0 if order[0] == "tile" else len(kinds), gathering.KIND)
             kinds += [parking.KIND] * (self.options.budget is not None)
         return super()._improve(state, mark, tuple(kinds), depth)
