@@ -117,9 +117,23 @@ def test_what_may_be_read_stays(shell, reader):
     making = "a = xp.cumsum(x)" + "\na" * ("_[" in reader)
     shell.restart(["import numpy as xp", START, making, "s = xp.sort(x)[5]; x[0];", reader])
     plan = mx.plan(17 * M)
-    assert not re.search(r"\+(del a|display)", plan.diff) or "del x" in plan.diff
     assert plan.peak_after >= 16 * M
+    assert "display" not in plan.diff
     assert "a" not in plan.removes
+
+
+def test_a_magic_that_ends_a_cell_stays_last(fitted):
+    plan = fitted(["a = xp.cumsum(x)\n%time print(a[0])", "s = xp.sort(x)[5] + x[0]"], 17)
+    assert plan.cells == ["a = xp.cumsum(x)\n%time print(a[0])", "del a\ns = xp.sort(x)[5] + x[0]"]
+
+
+@pytest.mark.parametrize(
+    "making", ["display = 3\na", "import pandas as pd\nframe = pd.DataFrame({'a': a}, copy=False)"]
+)
+def test_no_promise_for_an_array_that_stays(shell, making):
+    shell.restart(["import numpy as xp", START, f"a = x + 1\n{making}", "s = xp.sort(x)[5] + x[0]"])
+    plan = mx.plan(17 * M)
+    assert (plan.fits, plan.edits) == (False, {})
 
 
 def test_a_function_reads_only_when_it_is_called(fitted):

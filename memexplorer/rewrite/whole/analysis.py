@@ -7,6 +7,7 @@ from ...core.operands import Source
 from ...core.record import Record
 from ...core.recorder import own_work
 from ...core.spans import Span
+from ...diagnose.holders import look
 from ...sources import probes
 from ...sources import session as sessions
 from ..analysis import Analysis
@@ -52,7 +53,7 @@ class WholeAnalysis(Analysis):
         with session.books():
             text = "\n".join(cell.source.text for cell in cells if cell.span is None)
             now = probes.at_cell(record.stacks, Source("", text), session.shell.namespace()).globals
-        self.model = Model(record, self.joined, space, now)
+        self.model = Model(record, self.joined, space, now, look(session))
         self.span.entry = self.model.entry
         self._own = _Alone(record, self.model.entry, (), session.shell.namespace)
         graph = self.model.graph()

@@ -46,6 +46,7 @@ class _Part:
     numbers: list[int] = field(default_factory=list)  # the cell's own number for each line, or 0
     magics: list[tuple[str, str]] = field(default_factory=list)  # our lines, and the user's
     is_python: bool = True
+    ends_in_a_magic: bool = False  # which may give a value to display
 
     def add(self, line: str, number: int = 0) -> None:
         self.lines.append(line)
@@ -68,6 +69,7 @@ def _part(source: Source, *, is_script: bool) -> _Part:
         return part
     text = text_of(source, "\n".join(lines))
     last = text.tree.body[-1] if text.tree.body and not is_script else None
+    part.ends_in_a_magic = bool(last and lines[last.lineno - 1] != own[last.lineno - 1])
     last = last if last and _would_show(text, last) else None
     for number, (line, original) in enumerate(zip(lines, own, strict=True), 1):
         place = number + len(part.header)
@@ -138,32 +140,33 @@ class Joined:
                 continue
             if not part.is_python:
                 raise BlockedError
-            own, carried = self._unwrapped(cell.source, [*carried, *own])
-            if (new := _restored(part, own)) != _restored(
-                part, self._unwrapped(cell.source, part.lines)[0]
-            ):
-                edits[cell.source] = (
-                    new.replace("\n", "\r\n") if "\r\n" in cell.source.text else new
-                )
+            own, carried = self._unwrapped(cell.source, part, [*carried, *own])
+            if own != self._unwrapped(cell.source, part, part.lines)[0]:
+                end_of_line = "\r\n" if "\r\n" in cell.source.text else "\n"
+                edits[cell.source] = _restored(part, own).replace("\n", end_of_line)
         return edits
 
-    def _unwrapped(self, source: Source, lines: list[str]) -> tuple[list[str], list[str]]:
+    def _unwrapped(
+        self, source: Source, part: _Part, lines: list[str]
+    ) -> tuple[list[str], list[str]]:
         """A cell's lines; and those after its displayed value, which go to the next cell."""
         if not as_python(code := "\n".join(lines))[0] and lines:
             raise BlockedError
         text = Text(source, code)
         if not (body := text.tree.body) or self.is_script:
             return lines, []
-        if (shown := next(filter(is_shown, body), None)) is None:
+        magics = [s for s in body if part.ends_in_a_magic and _TAG in lines[s.lineno - 1]]
+        if (shown := next(filter(is_shown, body), magics[-1] if magics else None)) is None:
             if _would_show(text, body[-1]):
                 end = text.end(body[-1])
                 return f"{code[:end]};{code[end:]}".split("\n"), []
             return lines, []
-        later = body[body.index(shown) + 1 :]
+        later, end = body[body.index(shown) + 1 :], shown.end_lineno or 0
         if not all(map(_only_frees, later)):
             raise BlockedError
-        value = text.of(shown)[len(SHOW) + 1 : -1].strip() + text.comment(shown)
-        end = shown.end_lineno or 0
+        value = text.span(shown.lineno, end)
+        if is_shown(shown):
+            value = text.of(shown)[len(SHOW) + 1 : -1].strip() + text.comment(shown)
         carried = [text.span(s.lineno, s.end_lineno or 0) for s in later]
         moved = {n for s in later for n in range(s.lineno, (s.end_lineno or 0) + 1)}
         rest = [line for n, line in enumerate(lines[end:], end + 1) if n not in moved]

@@ -84,9 +84,13 @@ class Uses:
     def _through_calls(self, statement: ast.stmt) -> set[str]:
         return set().union(*(self._reach[f] for f in mentions(statement) & self._reach.keys()))
 
-    def reads_outputs(self) -> bool:
-        """Whether some code may use `Out` or `_`."""
-        return self._reflecting >= 0 or any(map(_OUTPUTS.fullmatch, taken_by(self.body)))
+    def needs_outputs(self) -> bool:
+        """Whether some code may use `Out` or `_`, or `display` is not IPython's."""
+        users = (self.body[position] for position in self.positions.get("display", ()))
+        makers = (s for s in users if "display" in writes(s))
+        if self._reflecting >= 0 or any("from IPython" not in ast.unparse(s) for s in makers):
+            return True
+        return any(map(_OUTPUTS.fullmatch, taken_by(self.body)))
 
     def last_uses(self, name: str) -> Iterator[tuple[int, bool]]:
         """The positions after which its value is dead, each with whether a `del` comes next."""
@@ -167,7 +171,7 @@ class Lifetimes:
                 own = (e for e in endings[index:] if buffer in buffers_in(e.turn.after.get(name)))
                 ending = next((e for e in own if e.time < hold.end), None)
                 self._endings[buffer].append((hold.end, ending))
-        may_forget = not uses.reads_outputs()
+        may_forget = not uses.needs_outputs()
         for turn in (turn for turn in turns if is_shown(turn.statement)):
             is_free = may_forget and ast.unparse(turn.statement) not in kept
             for buffer in buffers_in(shown_values(turn)):

@@ -7,6 +7,8 @@ from collections.abc import Iterator
 
 from ...core.operands import Constant, Entry, Library, Variables
 from ...core.record import Record
+from ...core.sizes import MIB
+from ...diagnose.holders import Holdings
 from ...sources import session as sessions
 from ..build.flow import build
 from ..build.machine import buffers_in
@@ -18,6 +20,7 @@ from .joined import SHOW, Joined, is_shown, starts
 from .lifetimes import shown_values, top_turns
 
 _MOST_WORK, _MOST_ROUNDS = 400_000, 4
+_OWNERS = ("variable", "module", "memo")
 _NOTICEABLE = 200  # a difference from the record counts from this share of the peak
 
 
@@ -58,9 +61,18 @@ def _starting_levels(graph: Graph) -> list[int]:
     return list(itertools.accumulate(changes))
 
 
+def _shared(holdings: Holdings) -> Iterator[tuple[str, str]]:
+    """Pairs of names that lead to the same block."""
+    for row in (row for row in holdings.rows if row.size >= MIB):
+        roots = dict.fromkeys(h.root for h in row.holders if h.kind in _OWNERS)
+        yield from itertools.permutations(list(roots)[:4], 2)
+
+
 class Model:
-    def __init__(self, record: Record, joined: Joined, space: int, now: Variables) -> None:
-        self.joined, self.space = joined, space
+    def __init__(
+        self, record: Record, joined: Joined, space: int, now: Variables, holdings: Holdings
+    ) -> None:
+        self.joined, self.space, self._shared = joined, space, set(_shared(holdings))
         with sessions.reading(record):
             self.evidence = Runs(record, joined, space, now)
         # Both are calls that we do not follow. The first may keep what it is given.
@@ -77,6 +89,8 @@ class Model:
         for turn in (turn for turn in top_turns(graph) if is_shown(turn.statement)):
             for buffer in buffers_in(shown_values(turn)):
                 buffer.last = NEVER  # `Out` keeps it
+        for name, holder in self._shared:
+            self._pin(graph, name, holder)
         cells = cell_times(graph) if self._lacking else []
         for index, (stays, passes) in self._lacking.items():
             if cells[index:] and (times := cells[index]):
@@ -84,6 +98,13 @@ class Model:
                 graph.buffers.append(Buffer(library, stays, times[-1], NEVER))
                 graph.buffers.append(Buffer(library, passes, times[0], times[-1]))
         return graph
+
+    def _pin(self, graph: Graph, name: str, holder: str) -> None:
+        """An object that we cannot look into has the last array of this name too."""
+        turns = top_turns(graph)[::-1]
+        x, owner = (next((t.after[n] for t in turns if n in t.after), None) for n in (name, holder))
+        if type(x) is Array and x.buffer not in buffers_in(owner):
+            x.buffer.last = x.buffer.held = NEVER
 
     def _learn(self) -> None:
         evidence = self.evidence
