@@ -51,7 +51,7 @@ def headline(record: Record, span: Span, space: int) -> Headline:
     sizes = (("peak", tally.peak), ("kept", tally.net.total()))
     aside = [counted(tally.count.total(), "allocation")]
     if tally.peak >= ev.LARGE and tally.start * 100 > tally.peak:
-        aside.insert(0, f"{format_size(tally.start + tally.peak)} in all at the peak")
+        aside.append(f"{format_size(tally.start + tally.peak)} in all at the peak")
     if space == ev.HOST and space in span.after:
         aside.append(f"{format_size(span.after[space].live)} live")
     aside += filter(None, [span.name, span.error and f"until {span.error}"])

@@ -12,7 +12,7 @@ import pytest
 from support import HAS_GPU, M
 from support.cells import assert_same
 from support.kernel import ENVIRONMENT
-from support.whole import outcome
+from support.whole import outcome, peak_of, with_limit
 
 import memexplorer as mx
 from memexplorer.core.operands import Source
@@ -22,11 +22,6 @@ from memexplorer.rewrite.whole import cells as whole
 pytestmark = pytest.mark.host
 START = "M = 2**20\nx = xp.arange(M) / M"  # 8 MiB
 SUMS = ["a = xp.cumsum(x)", "b = xp.cumsum(a)", "c = xp.cumsum(b)", "r = float(c[-1] + x[0])"]
-
-
-def peak_of(xp):
-    usages = [r.host if xp is np else r.gpu for r in mx.recording().reports]
-    return max(u.start_bytes + u.peak_bytes for u in usages) - usages[0].start_bytes
 
 
 @pytest.fixture
@@ -45,9 +40,7 @@ def fitted(shell):
             assert_same(old_names, new_names, plan.removes, may_add=True)
             assert old_names.keys() - new_names.keys() == set(plan.removes)
             del old_names, new_names
-        shell.restart(
-            [new[0], f"%gpumem limit {budget}MiB" if budget and plan.fits else "", *new[1:]]
-        )
+        with_limit(shell, new, budget * M if budget and plan.fits else None)
         assert plan.peak_before == pytest.approx(before, rel=0.02)
         assert plan.peak_after == pytest.approx(peak_of(xp), rel=0.1)
         assert not plan._planner.analysis.faults, plan._planner.analysis.faults[0]

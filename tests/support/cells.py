@@ -39,6 +39,7 @@ class Shell:
         self.run("%load_ext memexplorer\n%gpumem free outputs traceback\n%unload_ext memexplorer")
         self.run("%load_ext memexplorer")
         self.clear()
+        self.names.pop("_", None)  # once a cell has assigned it, IPython leaves it alone
         return list(map(self.run, cells))
 
     def measure(self, setup, cell):

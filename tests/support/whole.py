@@ -3,8 +3,26 @@
 import copy
 import random
 
+import numpy as np
+
+import memexplorer as mx
+
 from .cells import execute
 from .notebooks import CHANGES, INPUTS, Notebook, Writer
+
+
+def peak_of(xp):
+    """The most that was live since the restart."""
+    usages = [r.host if xp is np else r.gpu for r in mx.recording().reports]
+    return max(u.start_bytes + u.peak_bytes for u in usages) - usages[0].start_bytes
+
+
+def with_limit(shell, cells, limit):
+    """Runs cells afresh, and all but the first under a limit."""
+    try:
+        shell.restart([cells[0], f"%gpumem limit {limit}" if limit else "", *cells[1:]])
+    finally:
+        mx.set_limit(None)
 
 
 def _looking(rng, name):
