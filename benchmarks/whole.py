@@ -36,7 +36,7 @@ def cells_of(name):
 
 
 def is_small(value):
-    is_numeric = getattr(getattr(value, "dtype", None), "kind", "O") != "O"
+    is_numeric = getattr(getattr(value, "dtype", None), "kind", "O") in tuple("biufc")
     return type(value) is float or (is_numeric and value.nbytes < SMALL)
 
 

@@ -32,7 +32,7 @@ def edited(edits: dict[Text, set[Edit]]) -> dict[Source, str]:
     return {text.source: text.between(0, len(text.text), own) for text, own in edits.items()}
 
 
-def _narrowing(node: Node) -> Edit | None:
+def at_the_source(node: Node) -> Edit | None:
     """For a call that makes doubles by default."""
     call, text, name = node.tree, node.turn.text, node.op.rpartition(".")[2]
     if not isinstance(call, ast.Call) or len(node.outputs) != 1 or not node.is_direct:
@@ -60,7 +60,7 @@ def narrowed(nodes: list[Node]) -> dict[Source, str]:
     """The cells' texts, with these nodes making single precision."""
     edits = defaultdict[Text, set[Edit]](set)
     for node in nodes:
-        if node.turn.text.source.cell is not None and (edit := _narrowing(node)):
+        if node.turn.text.source.cell is not None and (edit := at_the_source(node)):
             edits[node.turn.text].add(edit)
     return edited(edits)
 

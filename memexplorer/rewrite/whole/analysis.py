@@ -1,6 +1,7 @@
 """The analysis of a whole notebook, and the planner for it."""
 
 import dataclasses
+import functools
 
 from ...core import events as ev
 from ...core.operands import Source
@@ -11,13 +12,16 @@ from ...diagnose.holders import look
 from ...sources import probes
 from ...sources import session as sessions
 from ..analysis import Analysis
-from ..fix import HARMLESS, Fix, Outcome, Progress
+from ..fix import HARMLESS, PRICED, Fix, Outcome, Progress, Step
 from ..memory import Profile
 from ..notebook import Notebook
 from ..search import MOST_WORK, PASSES, Options
 from ..verify import sizing
-from . import planning
+from ..verify.check import UncheckedError
+from ..verify.compare import MismatchError
+from . import drift, narrowing, planning
 from .cells import Cell
+from .fix import Item, WholeFix
 from .joined import Joined
 from .model import Model
 from .search import OWN_PASSES
@@ -65,15 +69,59 @@ class WholeAnalysis(Analysis):
     def notebook(self) -> Notebook:
         return self._own
 
+    @functools.cached_property
+    def _single(self) -> tuple[Item, drift.Drift | None] | None:
+        """The step to single precision, with its error; None if there is none that runs."""
+        model, library = self.model, self.model.evidence.library
+        if (text := narrowing.narrowed(model)) is None:
+            return None
+        try:
+            with sessions.get().holding() as session, own_work():
+                found = drift.measure(session, library, self._own, model.graph(), model.graph(text))
+        except MismatchError:
+            return None
+        except UncheckedError:
+            found = None
+        message = f"Work in single precision. {_in_words(found)}"
+        return planning.chosen(model, text, narrowing.KIND, message, narrowing.PRICE), found
+
     def search(self, options: Options, most_work: int = MOST_WORK) -> Fix:
         if (options, False) not in self._fixes:
             own = dataclasses.replace(options, only=self.joined.source)
-            fix = planning.plan(self.model, self._own, own, self.faults)
+            single = self._single if narrowing.PRICE in options.prices else None
+            fix = planning.plan(self.model, self._own, own, self.faults, single and single[0])
             fix.options, self._fixes[options, False] = options, fix
         return self._fixes[options, False]
 
     def verify(self, fix: Fix, say: Progress = lambda _: None) -> Outcome:
-        if not fix.is_empty and not any(change.computes for change in fix.changes):
-            fix.outcome = HARMLESS
-            return HARMLESS
-        return super().verify(fix, say)
+        if fix.is_empty or any(change.computes for change in fix.changes):
+            outcome = super().verify(fix, say)
+        else:
+            outcome = HARMLESS
+        if outcome.ok and narrowing.PRICE in fix.prices and self._single:
+            error = self._single[1] and self._single[1].error
+            outcome = dataclasses.replace(outcome, reason=PRICED.reason, max_error=error)
+        if outcome.ok:
+            fix.outcome = outcome
+        return outcome
+
+    def choices(self, fix: Fix) -> list[Step]:
+        assert isinstance(fix, WholeFix)
+        found, prices = super().choices(fix), fix.options.prices
+        if narrowing.PRICE not in prices and narrowing.may_help(fix.last) and self._single:
+            other = self.best(dataclasses.replace(fix.options, prices=prices | {narrowing.PRICE}))
+            if (saved := fix.peak_after - other.peak_after) * 10 >= fix.peak_after:
+                found.append(dataclasses.replace(self._single[0].step, saved_bytes=saved))
+        return sorted(found, key=lambda step: -step.saved_bytes)
+
+
+def _in_words(found: drift.Drift | None) -> str:
+    if found is None:
+        return "Its error could not be measured."
+    if found.error >= 1:
+        return f"In a small trial, no digit of `{found.name}` stayed the same."
+    if not found.error:
+        return "In a small trial, no result changed."
+    return (
+        f"In a small trial, `{found.name}` changed most, by {found.error:.0e} of its largest value."
+    )

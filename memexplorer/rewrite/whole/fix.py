@@ -52,6 +52,10 @@ class WholeFix(Fix):
     def fits(self, budget: int | None) -> bool:
         return budget is None or self.held <= budget
 
+    @property
+    def prices(self) -> list[str]:
+        return list(dict.fromkeys(item.step.price for item in self.items if item.step.price))
+
     @functools.cached_property
     def floor(self) -> int:
         return min(sum(size for _, size in self.lowest), self.peak_after)

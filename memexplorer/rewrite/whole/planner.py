@@ -6,7 +6,7 @@ from ...core.record import Record
 from ...sources import session as sessions
 from ..build.machine import buffers_in
 from ..cures.planner import Prices, Rewriting, silently
-from ..fix import Fix, Progress, Step
+from ..fix import Fix, Outcome, Progress, Step
 from ..liveness import taken_by
 from ..search import Options
 from ..text import text_of
@@ -28,6 +28,9 @@ class WholePlanner(Rewriting):
         found = super().fix(prices, say)
         assert isinstance(found, WholeFix)
         return found
+
+    def verify(self, fix: Fix, say: Progress = silently) -> Outcome:
+        return self.whole.verify(fix, say)
 
     def choices(self, fix: Fix) -> list[Step]:
         """There are none where it fits without them."""

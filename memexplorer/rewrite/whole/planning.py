@@ -11,32 +11,37 @@ from ..fix import Step, kind_of
 from ..graph import NEVER, Graph
 from ..memory import Profile
 from ..notebook import Notebook, data_names
-from ..search import MOST_WORK, Options, State
+from ..search import Options, State
+from ..text import text_of
 from . import endings, pooling
 from .fix import Item, Key, WholeFix, holders
 from .lifetimes import Lifetimes, top_turns
 from .model import Model, cell_peaks
 from .search import KEPT, WholeSearch, at_best, kept_by
 
-_TIGHTER, _MOST_TRIES, _WORK = 0.88, 4, 2 * MOST_WORK
+_TIGHTER, _MOST_TRIES = 0.88, 4
 _CACHE = "the cache"
 
 
-def plan(model: Model, notebook: Notebook, options: Options, faults: list[str]) -> WholeFix:
-    """Where stuck blocks would take the pool past the budget, it aims lower."""
+def plan(
+    model: Model, notebook: Notebook, options: Options, faults: list[str], choice: Item | None
+) -> WholeFix:
+    """`choice` is its first step. Where stuck blocks would pass the budget, it aims lower."""
     budget, found = options.budget, list[WholeFix]()
-    first = Profile(model.graph())
+    first, text = Profile(model.graph()), choice.new if choice else None
     for attempt in range(_MOST_TRIES):
         aim = budget
         if budget is not None and (attempt or first.peak > budget):
             aim = int(budget * pooling.MARGIN * _TIGHTER**attempt)
-        search = WholeSearch(model, notebook, dataclasses.replace(options, budget=aim), _WORK)
-        found.append(fix := _within(model, search, notebook, options, first))
+        prices = options.prices - {choice.step.price} if choice else options.prices
+        own = dataclasses.replace(options, budget=aim, prices=prices)
+        search = WholeSearch(model, notebook, own, text)
+        found.append(fix := _within(model, search, notebook, options, first, choice))
         faults += search.faults
         if fix.fits(budget) or fix.peak_after > (aim or 0):
             break
     fix = min(found, key=lambda fix: max(fix.held, budget or 0))
-    fix.lowest = _floor(at_best(model.graph(), options))
+    fix.lowest = _floor(at_best(model.graph(text), options))
     for node in fix.state.profile.summits[:1]:  # which is what the obstacles are about
         top = list(node.turn.outwards())[-1]
         cell, _ = model.joined.place_of(top.text, top.statement.lineno)
@@ -46,7 +51,12 @@ def plan(model: Model, notebook: Notebook, options: Options, faults: list[str]) 
 
 
 def _within(
-    model: Model, search: WholeSearch, notebook: Notebook, options: Options, first: Profile
+    model: Model,
+    search: WholeSearch,
+    notebook: Notebook,
+    options: Options,
+    first: Profile,
+    choice: Item | None,
 ) -> WholeFix:
     state, aim = search.start, search.options.budget
     if state.profile.summits and (aim is None or state.peak > aim):
@@ -54,13 +64,23 @@ def _within(
             state = search.run()
     given = (search.start, options, notebook, first.peak, 0, search.obstacles(state), search.priced)
     fix = WholeFix(state, *given, model=model, first=first, last=first)
-    fix.items = _searched(model, state)
+    fix.items = [*filter(None, [choice]), *_searched(model, state)]
     # Where it cannot fit, the last few percent are not worth further edits.
     _let_go(fix, aim if aim is not None and state.peak <= aim else int(state.peak * 1.02))
     if fix.saving * 100 < first.peak and not (options.budget and fix.fits(options.budget)):
         fix = WholeFix(search.start, *given, model=model, first=first, last=first)
         fix.held = pooling.held(first.graph, options.budget, [])
     return fix
+
+
+def chosen(model: Model, text: str, kind: str, message: str, price: str) -> Item:
+    """The step that edits the joined text to this one."""
+    old, new = (text_of(model.joined.source, each) for each in (None, text))
+    line = next(n for n, (a, b) in enumerate(zip(old.lines, new.lines, strict=False), 1) if a != b)
+    cell, line = model.joined.place_of(old, line)
+    saved = Profile(model.graph()).peak - Profile(model.graph(text)).peak
+    step = Step(kind, cell.source.cell, line, message, max(saved, 0), price)
+    return Item(step, cell.source.file, frozenset(), old.text, text)
 
 
 def _item(model: Model, change: Change, saved: int, keys: set[Key], old: str) -> Item:
@@ -91,9 +111,9 @@ def _let_go(fix: WholeFix, height: int) -> None:
     model, budget, kept = fix.model, fix.options.budget, kept_by(fix.options)
     graph = model.graph(fix.state.edits.get(model.joined.source))
     lifetimes, text = Lifetimes(graph, kept), top_turns(graph)[0].text
-    chosen = lifetimes.fewest(height)
-    lifetimes.suppose(set(chosen))
-    for change, own in endings.edits(graph, chosen):
+    fewest = lifetimes.fewest(height)
+    lifetimes.suppose(set(fewest))
+    for change, own in endings.edits(graph, fewest):
         keys = {(KEPT, ending.name or ast.unparse(ending.turn.statement)) for ending in own}
         item = _item(model, change, lifetimes.freed_by(own), keys, text.text)
         fix.items.append(item._replace(changes=[change]))

@@ -11,7 +11,7 @@ from ..graph import Array, Graph, Node, Turn
 from ..memory import Profile
 from ..notebook import Notebook
 from ..passes.site import Site, is_pure
-from ..search import PASSES, Options, Search, State
+from ..search import MOST_WORK, PASSES, Options, Search, State
 from . import gathering, ordering, parking
 from .joined import MARK
 from .lifetimes import Lifetimes
@@ -19,6 +19,7 @@ from .model import Model, cell_times
 
 KEPT = "kept"  # among the banned changes, the kind for a name that must stay
 OWN_PASSES = {each.KIND: each.changes for each in (ordering, gathering, parking)}
+_WORK = 2 * MOST_WORK
 _COSTLY = 100  # an unknown call that needs this share of the peak must keep its spelling
 
 
@@ -48,9 +49,13 @@ class _CellSite(Site):
 class WholeSearch(Search):
     passes = PASSES | OWN_PASSES
 
-    def __init__(self, model: Model, notebook: Notebook, options: Options, most_work: int) -> None:
-        start = Profile(at_best(model.graph(), options))
-        super().__init__(model.entry, model.evidence, notebook, start, options, {}, most_work)
+    def __init__(
+        self, model: Model, notebook: Notebook, options: Options, text: str | None = None
+    ) -> None:
+        """It starts from `text`, where a choice has edited the notebook."""
+        start = Profile(at_best(model.graph(text), options))
+        super().__init__(model.entry, model.evidence, notebook, start, options, {}, _WORK)
+        self.start.edits = {model.joined.source: text} if text else {}
         self._model, self._least = model, start.peak // _COSTLY
         self._unknown, self._costly = self._doubts(start.graph)
 
