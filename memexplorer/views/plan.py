@@ -34,8 +34,8 @@ def outlook(fix: WholeFix, budget: int | None) -> list[str]:
             f"which has to exist at once: {_made_of(fix.lowest)}."
         )
     elif budget is not None and fix.peak_after <= budget:
-        stuck = format_size(fix.held)
-        words.append(f"Its arrays would fit, but stuck blocks would take the pool to {stuck}.")
+        more = format_size(fix.held - budget)
+        words.append(f"Its arrays would fit, but stuck blocks and buffers need {more} more.")
     elif budget is not None:
         words.append(f"It stays {format_size(fix.peak_after - budget)} over the budget.")
     if fix.at_peak and fix.peak_after > 1.1 * fix.floor:

@@ -153,6 +153,21 @@ def test_a_chain_is_tiled_across_cells_and_past_what_they_print(fitted):
     assert plan.cells[1].endswith("print(f'{d_nbytes / M} MiB', d_max)\nd_shape")
 
 
+@pytest.mark.parametrize(
+    "picking",
+    [
+        "try:\n    import no_cupy as lib\nexcept Exception:\n    import numpy as lib",
+        "import os\nif os.getenv('NO_SUCH'):\n    import cupy as lib\nelse:\n    lib = xp\n%pwd",
+        "import os\nlib = None if os.getenv('NO_SUCH') else xp",
+    ],
+)
+def test_a_library_that_a_branch_picks(fitted, picking):
+    cells = ["d = lib.abs(x[:2048, None] - x[:2048])", "r = lib.sort(d, axis=1)[:, 1].sum() + x[0]"]
+    plan = fitted([picking, *cells], 17)
+    assert (plan.fits, plan.cells[0]) == (True, picking)
+    assert "tile" in kinds(plan)
+
+
 def test_a_history_that_a_late_cell_reduces(fitted):
     loop = "u, seen = x, []\nseen = []\nfor i in range(9):\n    u = u * 0.5\n    seen.append(u)"
     plan = fitted([loop, "print(u[-1])", "mean = xp.stack(seen).mean(axis=0)\nmean[-1]"], 48)
@@ -187,6 +202,12 @@ def test_stuck_blocks_are_allowed_for(fitted, cp):
     ]
     plan = fitted(cells, 60, cp)
     assert (plan.fits, kinds(plan)) == (True, ["delete", "cache"])
+
+
+def test_numpys_buffers_are_allowed_for(shell):
+    shell.restart(["import numpy as xp", START])  # which converts 8 MiB of integers in pieces
+    assert peak_of(np) > 16 * M
+    assert "already fits" not in repr(mx.plan(16 * M))
 
 
 def test_below_the_floor(shell):

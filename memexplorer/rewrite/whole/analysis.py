@@ -4,7 +4,7 @@ import dataclasses
 import functools
 
 from ...core import events as ev
-from ...core.operands import Source
+from ...core.operands import Source, Variables
 from ...core.record import Record
 from ...core.recorder import own_work
 from ...core.spans import Span
@@ -50,14 +50,18 @@ class _Alone(Notebook):
 
 class WholeAnalysis(Analysis):
     def __init__(self, record: Record, cells: list[Cell], *, is_script: bool = False) -> None:
-        self.joined, space = Joined(cells, is_script=is_script), space_of(cells, record)
         super().__init__(record, Span("the notebook", None, 0, 0))
-        session, self.space = sessions.writing(record), space
+        session, self.space = sessions.writing(record), space_of(cells, record)
         assert session
-        with session.books():
-            text = "\n".join(cell.source.text for cell in cells if cell.span is None)
-            now = probes.at_cell(record.stacks, Source("", text), session.shell.namespace()).globals
-        self.model = Model(record, self.joined, space, now, look(session))
+
+        def describe(text: str) -> Variables:
+            with session.books():
+                namespace = session.shell.namespace()
+                return probes.at_cell(record.stacks, Source("", text), namespace).globals
+
+        self.joined = Joined(cells, describe, is_script=is_script)
+        now = describe("\n".join(cell.source.text for cell in cells if cell.span is None))
+        self.model = Model(record, self.joined, self.space, now, look(session))
         self.span.entry = self.model.entry
         self._own = _Alone(record, self.model.entry, (), session.shell.namespace)
         graph = self.model.graph()

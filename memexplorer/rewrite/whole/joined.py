@@ -2,6 +2,7 @@
 
 A comment marks where each cell begins. A magic's line stands as `parse` reads it, with a tag.
 A cell's displayed value is passed to a call, so that every pass keeps it whole and in its place.
+Where a branch picks a library, a tagged import after it says which one that was.
 """
 
 import ast
@@ -9,14 +10,18 @@ import bisect
 import difflib
 import functools
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from ...core.operands import WORD, Source, as_python
+from ...core.operands import WORD, Library, Source, Variables, as_python, parse
 from ...core.stacks import split_lines
+from ...sources.variables import PACKAGES
 from ..emit import BlockedError
+from ..liveness import writes
 from ..text import Text, text_of
 from .cells import Cell
 
+Describer = Callable[[str], Variables]  # gives the present values of the names in a text
 SHOW = "__shown__"
 MARK = re.compile(r"\s*# \N{SECTION SIGN}cell (\d+)")
 _TAG = "  # \N{SECTION SIGN}magic"
@@ -44,7 +49,8 @@ class _Part:
     header: list[str] = field(default_factory=list)  # its cell magics
     lines: list[str] = field(default_factory=list)
     numbers: list[int] = field(default_factory=list)  # the cell's own number for each line, or 0
-    magics: list[tuple[str, str]] = field(default_factory=list)  # our lines, and the user's
+    # Our lines, and the user's if they stand for any.
+    magics: list[tuple[str, str | None]] = field(default_factory=list)
     is_python: bool = True
     ends_in_a_magic: bool = False  # which may give a value to display
 
@@ -55,6 +61,12 @@ class _Part:
     def add_magic(self, line: str, original: str, number: int = 0) -> None:
         self.add(line + _TAG, number)
         self.magics.append((line + _TAG, original))
+
+    def insert(self, index: int, line: str) -> None:
+        """Add a line that the user never sees."""
+        self.magics.insert(sum(_TAG in own for own in self.lines[:index]), (line + _TAG, None))
+        self.lines.insert(index, line + _TAG)
+        self.numbers.insert(index, 0)
 
 
 def _part(source: Source, *, is_script: bool) -> _Part:
@@ -85,15 +97,34 @@ def _part(source: Source, *, is_script: bool) -> _Part:
     return part
 
 
+def _is_asked(value: ast.AST | None) -> bool:
+    return getattr(getattr(value, "func", None), "attr", "") == "get_array_module"
+
+
+def _settle(parts: list[_Part], describe: Describer) -> None:
+    """For `try: import cupy as xp`, or `xp = cp if gpu else np`, if nothing later assigns `xp`."""
+    later = set[str]()
+    for part in reversed(parts):
+        for statement in reversed(parse("\n".join(part.lines)).body):
+            names, value = writes(statement) - later, getattr(statement, "value", None)
+            later |= names
+            is_chosen = isinstance(value, ast.IfExp) or _is_asked(value)
+            if names and (is_chosen or isinstance(statement, ast.If | ast.Try)):
+                for name, x in describe(" ".join(sorted(names))).items():
+                    if name in names and type(x) is Library and x.path.split(".")[0] in PACKAGES:
+                        part.insert(statement.end_lineno or 0, f"import {x.path} as {name}")
+
+
 def starts(lines: list[str]) -> list[int]:
     """The number of the line that marks each cell, and of the one after them all."""
     return [number for number, line in enumerate(lines, 1) if MARK.fullmatch(line)]
 
 
 class Joined:
-    def __init__(self, cells: list[Cell], *, is_script: bool = False) -> None:
+    def __init__(self, cells: list[Cell], describe: Describer, *, is_script: bool = False) -> None:
         self.cells, self.is_script = cells, is_script
         self._parts = [_part(cell.source, is_script=is_script) for cell in cells]
+        _settle(self._parts, describe)
         lines: list[str] = []
         self.places: list[dict[int, int]] = []  # for each cell: from its own lines to ours
         for index, part in enumerate([*self._parts, _Part(lines=["pass"], numbers=[0])]):
@@ -190,4 +221,4 @@ def _restored(part: _Part, lines: list[str]) -> str:
         raise BlockedError
     originals = {index: theirs for index, (_, theirs) in zip(tagged, part.magics, strict=True)}
     own = [originals.get(index, line) for index, line in enumerate(lines)]
-    return "\n".join([*part.header, *own])
+    return "\n".join([*part.header, *(line for line in own if line is not None)])

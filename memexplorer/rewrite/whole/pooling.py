@@ -8,13 +8,19 @@ from ..pool import Pool
 from .lifetimes import top_turns
 
 MARGIN = 0.98  # of a budget is planned for; the rest is for what the model overlooks
+_BUFFERS = 1 << 17  # that NumPy takes to convert operands
 _LARGE = 32  # a block of this share of the budget is worth releasing
+
+
+def _has_a_pool(graph: Graph) -> bool:
+    return any(buffer.library == "cupy" and buffer.size for buffer in graph.buffers)
 
 
 def held(graph: Graph, budget: int | None, releases: list[Turn]) -> int:
     """The most that the pool holds, if its cache is released after these statements."""
-    if budget is None or not any(b.library == "cupy" and b.size for b in graph.buffers):
-        return Profile(graph).peak
+    if budget is None or not _has_a_pool(graph):
+        peak = Profile(graph).peak
+        return peak + min(_BUFFERS, peak // 100)
     pool = Pool([], budget)
     pool.replay(graph, [turn.end - 1 for turn in releases])
     return pool.highest
@@ -22,7 +28,8 @@ def held(graph: Graph, budget: int | None, releases: list[Turn]) -> int:
 
 def releases(graph: Graph, budget: int) -> list[Turn]:
     """The fewest such statements that keep it within the budget, or as low as they all would."""
-    if (without := held(graph, budget, [])) <= max(budget, Profile(graph).peak):
+    without = held(graph, budget, [])
+    if not _has_a_pool(graph) or without <= max(budget, Profile(graph).peak):
         return []
     deaths = {b.last for b in graph.buffers if b.size * b.copies * _LARGE > budget}
     deaths |= {node.time for node in graph.nodes if node.workspace * _LARGE > budget}
