@@ -20,8 +20,9 @@ class _Piece:
 class Pool:
     """It takes the best fit and splits it. At its limit, it returns segments that are all free."""
 
-    def __init__(self, layouts: Iterable[Layout], limit: int) -> None:
-        self._limit, self._total = limit, 0
+    def __init__(self, layouts: Iterable[Layout], limit: int, tie: int = 0) -> None:
+        """Of equal blocks, it takes the least split one where `tie` is 1, and the most at -1."""
+        self._limit, self._total, self._tie = limit, 0, tie
         self._free: list[_Piece] = []
         self._live: dict[Hashable, list[_Piece]] = {}
         for layout in layouts:
@@ -40,7 +41,7 @@ class Pool:
 
     def allocate(self, key: Hashable, size: int) -> None:
         fits = (piece for piece in self._free if piece.size >= size)
-        if piece := min(fits, key=lambda piece: piece.size, default=None):
+        if piece := min(fits, key=lambda p: (p.size, self._tie * len(p.segment)), default=None):
             self._free.remove(piece)
         else:
             if self._total + size > self._limit:

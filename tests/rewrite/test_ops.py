@@ -38,7 +38,7 @@ ARGUMENTS = {
     "partition": ["a, 2", "a, 2, axis=1"],
     "scan": ["a, 1", "v"],
     "softmax": ["a, axis=1"],
-    "diff": ["a", "a, 2, axis=0"],
+    "diff": ["a", "a, 2, axis=0", "a, axis=1, prepend=0", "a, prepend=0.5, append=1"],
     "gradient": ["a, axis=1", "v, 0.5", "a", "a, axis=(1, 2)"],
     "trapezoid": ["a", "a, v", "a, dx=0.5, axis=0"],
     "cross": ["a[..., :3], row[:, :3]"],
@@ -104,6 +104,14 @@ ARGUMENTS = {
     **dict.fromkeys(["ndimage.convolve1d", "ndimage.correlate1d"], ("a, v[:3], axis=1",)),
     **dict.fromkeys(["random.rand", "random.randn"], ("3, 4",)),
     **dict.fromkeys(["normal", "uniform", "randint", "integers"], ("0, 5, (3, 4)",)),
+    "standard_exponential": ["(3, 4)"],
+    **dict.fromkeys(
+        ["exponential", "chisquare", "standard_gamma", "poisson", "geometric"],
+        ("0.5, (3, 4)", "1 / a"),
+    ),
+    **dict.fromkeys(
+        ["gamma", "beta", "lognormal", "laplace", "binomial"], ("2, 0.5, size=(3, 4)", "2, 1 / a")
+    ),
 }
 CALLS = {
     "astype": ["a.astype('f4')", "a.astype(a.dtype, copy=False)"],
@@ -122,7 +130,7 @@ PARTS = 6 if HAS_GPU else 1  # there, each row compiles a kernel or two
 # One library lacks these, or the table leaves them to the record there.
 ONLY = {"get": "cupy", "asnumpy": "cupy"}
 ONLY |= dict.fromkeys(["nanquantile", "nanpercentile"], "numpy")
-ONLY |= {"random.Generator.choice": "numpy", "random.Generator.normal": "numpy"}
+ONLY |= {f"random.Generator.{n}": "numpy" for n in ("choice", "normal", "lognormal", "laplace")}
 
 
 def calls(name):

@@ -38,7 +38,7 @@ def choice_in(plan):
 def test_it_is_set_at_the_source_and_never_widened(shell, code, new):
     cells = [*START, DRAW, code, "a, b, c = x.T, y.T, xp.sort(y)"]
     counts = shell.restart(cells)
-    plan = mx.plan(13 * M)
+    plan = mx.plan(14 * M)
     assert not plan.fits
     assert "float32" not in plan.diff
     taken = plan.taking(choice := choice_in(plan))
@@ -53,7 +53,7 @@ def test_it_is_set_at_the_source_and_never_widened(shell, code, new):
     assert error < 1e-5
     assert 1e-8 < taken.verify().max_error < 1e-5
     del before, after
-    with_limit(shell, edited, 13 * M)
+    with_limit(shell, edited, 14 * M)
     assert peak_of(np) == pytest.approx(taken.peak_after, rel=0.1)
 
 

@@ -21,6 +21,7 @@ from memexplorer.rewrite.whole import cells as whole
 
 pytestmark = pytest.mark.host
 START = "M = 2**20\nx = xp.arange(M) / M"  # 8 MiB
+RELEASE = "xp.get_default_memory_pool().free_all_blocks()"
 SUMS = ["a = xp.cumsum(x)", "b = xp.cumsum(a)", "c = xp.cumsum(b)", "r = float(c[-1] + x[0])"]
 
 
@@ -204,6 +205,23 @@ def test_stuck_blocks_are_allowed_for(fitted, cp):
     assert (plan.fits, kinds(plan)) == (True, ["delete", "cache"])
 
 
+@pytest.mark.cupy
+def test_small_arrays_get_a_block_of_their_own(fitted, cp):
+    """`a` is cut from a block of 256 MiB, and `small` from the rest, before any release."""
+    making = "def make():\n    xp.zeros(32 * M)\n    return xp.zeros(16 * M), xp.zeros(9)"
+    cells = [f"del x\n{RELEASE}\n{making}", "a, small = make()", "a.fill(1)"]
+    plan = fitted([*cells, "b = xp.zeros(33 * M)", "b.fill(1)\nsmall.fill(1)"], 280, cp)
+    assert plan.fits
+    assert "pool_pin = " in plan.diff
+
+
+@pytest.mark.cupy
+def test_a_release_before_a_del_does_not_count(fitted, cp):
+    cells = [f"del x\na = xp.zeros(5 * M)\n{RELEASE}\ndel a", "small = xp.zeros(3 * M)"]
+    plan = fitted([*cells, "b = xp.zeros(4 * M)\nsmall.fill(1)"], 60, cp)
+    assert (plan.fits, plan.cells[0]) == (True, f"{cells[0]}\n{RELEASE}")
+
+
 def test_numpys_buffers_are_allowed_for(shell):
     shell.restart(["import numpy as xp", START])  # which converts 8 MiB of integers in pieces
     assert peak_of(np) > 16 * M
@@ -271,7 +289,7 @@ def test_a_cell_that_has_not_run_is_a_reader(shell):
     assert (fix.peak_before // M, fix.peak_after // M, "a" in fix.removes) == (56, 32, False)
 
 
-@pytest.mark.parametrize("name", ["endings", "ordering", "gathering"])
+@pytest.mark.parametrize("name", ["endings", "splitting", "ordering", "gathering"])
 def test_the_example_in_a_docstring(shell, name):
     from memexplorer.rewrite.passes.site import Aim, Site
     from memexplorer.rewrite.whole import endings
@@ -290,6 +308,8 @@ def test_the_example_in_a_docstring(shell, name):
         chosen = Lifetimes(first.graph).fewest(0)
         changes = [change for change, _ in endings.edits(first.graph, chosen)]
         text = endings.applied(changes[0].text, changes)
+    elif name == "splitting":
+        text = next(module.changes(first.graph, 0)).applied()
     else:
         site = Site(first, first.summits[0], fix.notebook, Aim(None, first.peak // 24, 1))
         text = next(module.changes(site)).applied()

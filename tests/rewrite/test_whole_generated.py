@@ -9,7 +9,7 @@ from collections import Counter
 import numpy as np
 import pytest
 from support.cells import assert_same
-from support.whole import generate, outcome
+from support.whole import generate, of_many_sizes, outcome, with_limit
 
 import memexplorer as mx
 
@@ -68,6 +68,23 @@ def run(shell, xp, part):
 @pytest.mark.parametrize("part", range(PARTS))
 def test_numpy(shell, part):
     run(shell, np, part)
+
+
+@pytest.mark.cupy
+@pytest.mark.parametrize("part", range(PARTS))
+def test_what_is_said_to_fit_runs_under_that_limit(shell, cp, part):
+    fitted = 0
+    for seed in range(FIRST + part * COUNT, FIRST + (part + 1) * COUNT):
+        counts = shell.restart(cells := of_many_sizes(seed))
+        budget = int(mx.plan(2**40).peak_before * (0.9, 0.75, 0.6)[seed % 3])
+        plan = mx.plan(budget)
+        assert plan._planner.analysis.faults == []
+        if plan.fits:
+            edited = [plan.edits.get(n, cell) for n, cell in zip(counts, cells, strict=True)]
+            with_limit(shell, edited, budget)
+            fitted += 1
+    print(f"{fitted} of {COUNT} were said to fit")
+    assert fitted * 4 >= COUNT
 
 
 @pytest.mark.gpu

@@ -36,7 +36,8 @@ class Shell:
 
     def restart(self, cells):
         """Runs cells as if in a fresh kernel, and returns their execution counts."""
-        self.run("%load_ext memexplorer\n%gpumem free outputs traceback\n%unload_ext memexplorer")
+        self.clear()
+        self.run("%load_ext memexplorer\n%gpumem free all\n%unload_ext memexplorer")
         self.run("%load_ext memexplorer")
         self.clear()
         self.names.pop("_", None)  # once a cell has assigned it, IPython leaves it alone

@@ -68,6 +68,18 @@ def _across_cells(rng, writer, index):
     )
 
 
+def of_many_sizes(seed):
+    """CuPy cells that make and use arrays from bytes to tens of MiB, whatever they hold."""
+    rng, cells = random.Random(seed), ["import cupy as xp"]
+    for index in range(rng.randint(5, 10)):
+        size = rng.choice([rng.randint(1, 2000), *(rng.randint(2**18, 2**22) for _ in range(3))])
+        old = f"a{rng.randrange(index)}" if index else "xp.zeros(9)"
+        values = [f"xp.zeros({size})", f"xp.zeros({size}).astype('f4') * 2", f"{old} * 2 + 1"]
+        values += [f"xp.zeros({size}) + {old}[0]", f"{old}[:{size // 8 + 1}].copy()"]
+        cells.append(f"a{index} = {rng.choice(values)}\n{old}.fill(1)")
+    return cells
+
+
 def generate(seed):
     rng = random.Random(seed)
     main = rng.choice(["f4", "f8", "f8"])

@@ -10,6 +10,7 @@ import numpy as np
 from ...core.operands import Source
 from ..emit import operand, piece
 from ..graph import Array, Graph, Node, Turn
+from ..ops.arranging import DISTRIBUTIONS
 from ..ops.table import ELEMENTWISE, ROWS
 from ..passes.site import operands
 from ..passes.spelling import with_keyword
@@ -47,7 +48,7 @@ def at_the_source(node: Node) -> Edit | None:
     if given:
         return text.replace(given[0], dtype)
     takes = not is_random or out.library == "cupy" or ("Generator" in node.op and name in _DRAWS)
-    if takes and (call.args or call.keywords):
+    if takes and name not in DISTRIBUTIONS and (call.args or call.keywords):
         return with_keyword(text, call, f"dtype={dtype}")
     return Edit(text.end(call), text.end(call), f".astype({dtype})")
 

@@ -112,6 +112,35 @@ def random(call: Call, *given: Any, size: Any = None, dtype: Any = None, **optio
     return effect
 
 
+# How many parameters come before the size, and the type of the numbers.
+DISTRIBUTIONS = {
+    "standard_exponential": (0, float),
+    **dict.fromkeys(["exponential", "chisquare", "standard_gamma"], (1, float)),
+    **dict.fromkeys(["gamma", "beta", "lognormal", "laplace"], (2, float)),
+    **dict.fromkeys(["poisson", "geometric"], (1, int)),
+    "binomial": (2, int),
+}
+
+
+def distribution(call: Call, *given: Any, size: Any = None, **named: Any) -> Effect:
+    """Its parameters may be arrays, which give the shape where there is no size."""
+    count, kind = DISTRIBUTIONS[call.name.rpartition(".")[2]]
+    parameters, (size, *others) = [*given[:count], *named.values()], given[count:] or [size]
+    if others or len(parameters) > count or any(type(x) not in (Plain, Array) for x in parameters):
+        raise NotUnderstoodError
+    arrays = [x for x in parameters if type(x) is Array]
+    if named.keys() & {"dtype", "out"} or (is_none(size) and not any(x.ndim for x in arrays)):
+        raise NotUnderstoodError
+    shape = broadcast(x.shape for x in arrays) if is_none(size) else shape_of(size)
+    effect = _made(shape, np.dtype(kind))
+    effect.inputs = [(x, apart(x.ndim)) for x in arrays]
+    if call.library == "numpy":  # it converts them to doubles
+        effect.workspace = sum(8 * x.size for x in arrays if x.dtype != "f8")
+    elif call.name.endswith("exponential"):
+        effect.workspace = 8 * math.prod(shape)
+    return effect
+
+
 def choice(call: Call, a: Any, size: Any, replace: Any = True) -> Effect:
     if type(concrete(a)) is not int:
         raise NotUnderstoodError

@@ -223,9 +223,15 @@ def softmax(call: Call, x: Any, axis: Any = None) -> Effect:
     return _along(x, axes_of(axis, array(x).ndim), dtype_of("sin", x))
 
 
-def diff(call: Call, a: Any, n: Any = 1, axis: Any = -1) -> Effect:
-    (along,) = axes_of(axis, array(a).ndim)
-    return _along(a, [along], a.dtype, max(a.shape[along] - concrete(n), 0))
+def diff(call: Call, a: Any, n: Any = 1, axis: Any = -1, **ends: Any) -> Effect:
+    """`ends` has the numbers to prepend and to append."""
+    (along,), numbers = axes_of(axis, array(a).ndim), list(ends.values())
+    if any(type(x) is not Plain for x in numbers) or (ends and not concrete(n)):
+        raise NotUnderstoodError
+    dtype = np.result_type(a.dtype, *(np.asarray(x.value).dtype for x in numbers))
+    effect = _along(a, [along], dtype, max(a.shape[along] + len(ends) - concrete(n), 0))
+    effect.numbers, effect.workspace = numbers, a.size * dtype.itemsize * bool(ends)
+    return effect
 
 
 def gradient(call: Call, f: Any, spacing: Any = None, *, axis: Any = None) -> Effect:

@@ -24,6 +24,7 @@ def _rows(
     return {prefix + name: Row(rule, **flags) for name in names.split()}
 
 
+_DRAWN = " ".join(arranging.DISTRIBUTIONS)
 ROWS = {
     **_rows(
         """add subtract multiply divide true_divide floor_divide remainder mod negative abs absolute
@@ -126,6 +127,8 @@ ROWS = {
         is_random=True,
         is_costly=True,
     ),
+    **_rows(_DRAWN, arranging.distribution, "random.", is_random=True, is_costly=True),
+    **_rows(_DRAWN, arranging.distribution, "random.Generator.", is_random=True, is_costly=True),
     **_rows("choice Generator.choice", arranging.choice, "random.", is_random=True),
     **_rows("transpose", arranging.transpose, is_method=True, may_alias=True),
     **_rows("swapaxes", arranging.swapaxes, is_method=True, may_alias=True),

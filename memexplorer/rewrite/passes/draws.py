@@ -8,6 +8,7 @@ import numpy as np
 from ..emit import Change, code_of, comments_in, piece, with_comments
 from ..graph import Array, Node, Plain, Turn
 from ..liveness import reads
+from ..ops import arranging
 from ..ops.table import ELEMENTWISE, ROWS
 from ..text import Edit, assigned_name
 from .site import Site, arguments
@@ -19,7 +20,7 @@ _WITH_BOUNDS = ("normal", "uniform", "randint", "integers")
 
 
 def _is_draw(node: Node) -> bool:
-    return node.op in ROWS and ROWS[node.op].is_random and not node.op.endswith("choice")
+    return node.op in ROWS and ROWS[node.op].rule is arranging.random
 
 
 def _size(call: ast.Call, node: Node) -> list[ast.expr]:

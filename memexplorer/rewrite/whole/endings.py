@@ -15,13 +15,13 @@ After:
 import itertools
 from collections.abc import Iterable, Iterator
 
-from ...core.operands import Library
-from ..emit import Change, operand, piece
+from ...core.operands import Library, Variables
+from ...core.sizes import MIB
+from ..emit import Change, operand, piece, unused
 from ..graph import Graph, Turn
 from ..liveness import mentions
 from ..passes.site import is_pure
 from ..text import Lines, Text, assigned_name
-from .joined import is_release
 from .lifetimes import Ending, is_small_view, shown_values, top_turns
 
 
@@ -92,18 +92,32 @@ def _showing(turn: Turn) -> Change:
     return _change("output", message, turn, _in_place_of(turn, lines), ())
 
 
+def _cupy_in(variables: Variables) -> str | None:
+    return next((name for name, value in variables.items() if value == Library("cupy")), None)
+
+
+def reserving(graph: Graph, size: int) -> Change | None:
+    """Sets a block aside, above the first statement that allocates. A byte cut from it keeps it."""
+    turns = (t for t in top_turns(graph) if any(n.allocated for n in graph.nodes[t.start : t.end]))
+    turn = next(turns)
+    if not (xp := _cupy_in(turn.before)) or turn.text.ahead_of(turn.statement):
+        return None
+    name, line = unused("pool_pin", mentions(turn.text.tree)), turn.text.first_line(turn.statement)
+    code = (
+        "# Small arrays will be cut from this block, and so leave large ones free to go.\n"
+        f'{xp}.empty({size // MIB} * 2**20, "uint8")\n{name} = {xp}.empty(1, "uint8")'
+    )
+    message = f"Set {size // MIB} MiB aside for small arrays, or they would pin large blocks."
+    return _change("cache", message, turn, Lines(line, line, code), ())
+
+
 def releasing(turn: Turn) -> Change | None:
     """Empties the pool's cache after a statement, if CuPy has a name there."""
-    names = [name for name, value in turn.after.items() if value == Library("cupy")]
-    if not names:
+    if not (xp := _cupy_in(turn.after)):
         return None
-    code = f"{names[0]}.get_default_memory_pool().free_all_blocks()"
+    code = f"{xp}.get_default_memory_pool().free_all_blocks()"
     message = "Release the cache, or small arrays would be cut from its large blocks."
     return _change("cache", message, turn, _below(turn, code), ())
-
-
-def releases_in(graph: Graph) -> list[Turn]:
-    return [turn for turn in top_turns(graph) if is_release(turn.statement)]
 
 
 def applied(text: Text, changes: Iterable[Change]) -> str:

@@ -129,8 +129,7 @@ class _Gathering:
         for turn in self.moved[1:]:
             start = self._end(turn) - len(self._whole_code(turn)) - 1
             is_cell = bool(MARK.fullmatch(text.lines[text.first_line(turn.statement) - 3]))
-            names = ", ".join(f"`{name}`" for name in sorted(_bound(turn.statement)))
-            remark = f"\n# {names or 'This'} is now made above, to save memory."
+            remark = "\n# What stood here has moved up, to save memory."
             edits.append(Edit(start, self._end(turn), remark * is_cell))
         return edits
 

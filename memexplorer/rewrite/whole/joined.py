@@ -26,7 +26,9 @@ SHOW = "__shown__"
 MARK = re.compile(r"\s*# \N{SECTION SIGN}cell (\d+)")
 _TAG = "  # \N{SECTION SIGN}magic"
 _HEADER = re.compile(r"%%(?:gpumem|time|capture)(?:\s|$)")
-_SILENT = re.compile(r"print|display|__magic__|.*\.(?:show|fill|fill_diagonal|copyto|seed)")
+_SILENT = re.compile(
+    r"print|display|__magic__|.*\.(?:show|fill|fill_diagonal|copyto|seed|free_all_blocks)"
+)
 
 
 def is_shown(statement: ast.AST) -> bool:
@@ -193,7 +195,7 @@ class Joined:
                 return f"{code[:end]};{code[end:]}".split("\n"), []
             return lines, []
         later, end = body[body.index(shown) + 1 :], shown.end_lineno or 0
-        if not all(map(_only_frees, later)):
+        if not all(map(only_frees, later)):
             raise BlockedError
         value = text.span(shown.lineno, end)
         if is_shown(shown):
@@ -209,7 +211,7 @@ def is_release(statement: ast.stmt) -> bool:
     return getattr(getattr(call, "func", None), "attr", "") == "free_all_blocks"
 
 
-def _only_frees(statement: ast.stmt) -> bool:
+def only_frees(statement: ast.stmt) -> bool:
     is_cleared = isinstance(statement, ast.Assign) and ast.unparse(statement.value) == "None"
     return is_cleared or is_release(statement) or isinstance(statement, ast.Delete)
 

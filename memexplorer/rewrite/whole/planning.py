@@ -6,20 +6,21 @@ import operator
 
 from ...core.recorder import own_work
 from ...diagnose.holders import collector_off
-from ..emit import Change
+from ..emit import BlockedError, Change
 from ..fix import Step, kind_of
 from ..graph import NEVER, Graph
 from ..memory import Profile
 from ..notebook import Notebook, data_names
 from ..search import Options, State
-from ..text import text_of
-from . import endings, pooling
+from ..text import Text, text_of
+from . import endings, pooling, splitting
 from .fix import Item, Key, WholeFix, holders
 from .lifetimes import Lifetimes, top_turns
 from .model import Model, cell_peaks
 from .search import KEPT, WholeSearch, at_best, kept_by
 
 _TIGHTER, _MOST_TRIES = 0.88, 4
+_SPLIT = 8  # a draw is worth a line of its own from this share of the peak
 _CACHE = "the cache"
 
 
@@ -63,14 +64,36 @@ def _within(
         with own_work(), collector_off():
             state = search.run()
     given = (search.start, options, notebook, first.peak, 0, search.obstacles(state), search.priced)
-    fix = WholeFix(state, *given, model=model, first=first, last=first)
-    fix.items = [*filter(None, [choice]), *_searched(model, state)]
-    # Where it cannot fit, the last few percent are not worth further edits.
-    _let_go(fix, aim if aim is not None and state.peak <= aim else int(state.peak * 1.02))
+
+    def finished(state: State) -> WholeFix:
+        fix = WholeFix(state, *given, model=model, first=first, last=first)
+        fix.items = [*filter(None, [choice]), *_searched(model, state)]
+        # Where it cannot fit, the last few percent are not worth further edits.
+        _let_go(fix, aim if aim is not None and state.peak <= aim else int(state.peak * 1.02))
+        return fix
+
+    fix = finished(state)
+    is_stuck = options.budget and fix.peak_after <= options.budget < fix.held
+    if is_stuck and (split := _split(model, state, options)) is not state:
+        fix = min(fix, finished(split), key=lambda fix: fix.held)
     if fix.saving * 100 < first.peak and not (options.budget and fix.fits(options.budget)):
         fix = WholeFix(search.start, *given, model=model, first=first, last=first)
-        fix.held = pooling.held(first.graph, options.budget, [])
+        fix.held = pooling.held(first.graph, options.budget)
     return fix
+
+
+def _split(model: Model, state: State, options: Options) -> State:
+    least = state.peak // _SPLIT
+    while True:
+        found = splitting.changes(state.profile.graph, least)
+        if not (change := next((c for c in found if c.key[:2] not in options.banned), None)):
+            return state
+        try:
+            text = change.applied()
+        except BlockedError:
+            return state
+        profile = Profile(at_best(model.graph(text), options))
+        state = State(profile, {model.joined.source: text}, state, change)
 
 
 def chosen(model: Model, text: str, kind: str, message: str, price: str) -> Item:
@@ -117,15 +140,30 @@ def _let_go(fix: WholeFix, height: int) -> None:
         keys = {(KEPT, ending.name or ast.unparse(ending.turn.statement)) for ending in own}
         item = _item(model, change, lifetimes.freed_by(own), keys, text.text)
         fix.items.append(item._replace(changes=[change]))
-    turns = pooling.releases(graph, budget) if budget and _CACHE not in kept else []
-    if releases := list(filter(None, map(endings.releasing, turns))):
-        item = _item(model, releases[0], 0, {(KEPT, _CACHE)}, text.text)
-        fix.items.append(item._replace(changes=releases))
     if fix.items:
-        fix.text = endings.applied(text, (c for item in fix.items for c in item.changes))
-        fix.last = Profile(model.graph(fix.text))
-    fix.held = pooling.held(fix.last.graph, budget, endings.releases_in(fix.last.graph))
+        _edit(fix, text, fix.items)
+    if budget and _CACHE not in kept:
+        _care_for_the_pool(fix, budget)
+    fix.held = pooling.held(fix.last.graph, budget)
     fix.items.sort(key=lambda item: model.joined.position(item.title))
+
+
+def _edit(fix: WholeFix, text: Text, items: list[Item]) -> None:
+    fix.text = endings.applied(text, (change for item in items for change in item.changes))
+    fix.last = Profile(fix.model.graph(fix.text))
+
+
+def _care_for_the_pool(fix: WholeFix, budget: int) -> None:
+    graph, items = fix.last.graph, list[Item]()
+    (turns, reserve), text = pooling.care(graph, budget), top_turns(graph)[0].text
+    reserving = [endings.reserving(graph, reserve)] if reserve else []
+    for found in (reserving, map(endings.releasing, turns)):
+        if changes := list(filter(None, found)):
+            item = _item(fix.model, changes[0], 0, {(KEPT, _CACHE)}, text.text)
+            items.append(item._replace(changes=changes))
+    if items:
+        fix.items += items
+        _edit(fix, text, items)
 
 
 def _floor(graph: Graph) -> list[tuple[str, int]]:
