@@ -232,10 +232,12 @@ def test_a_plan_for_the_notebook(notebook):
     expect(plan).to_contain_text("6 cells")  # with the last, which has not run
     expect(plan).to_contain_text("peak 128 → 64 MiB")
     plan.get_by_role("checkbox").first.click()
-    expect(plan.get_by_role("checkbox", checked=False)).to_have_count(1)
+    expect(plan).to_contain_text("A choice: Work in single precision")  # as it no longer fits
+    expect(plan.get_by_role("checkbox", checked=False)).to_have_count(2)
     expect(plan).not_to_contain_text("no longer exist: a")
-    plan.get_by_role("checkbox", checked=False).click()
+    plan.get_by_role("checkbox", checked=False).first.click()
     expect(plan).to_contain_text("no longer exist: a, b.")
+    expect(plan).not_to_contain_text("A choice")
     cells[3] += "  # edited"
     nb.page.evaluate("text => panel.model.sharedModel.cells[4].setSource(text)", cells[3])
     apply.click()
