@@ -17,6 +17,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import nbformat
+import numpy as np
 from clicking import agree, host, wait
 from support import HAS_GPU, M
 from support.cells import Shell
@@ -69,6 +70,13 @@ def run(cells, limit=None):
     return found
 
 
+def gap(before, after):
+    """The largest difference, as a share of the largest value."""
+    if before.shape != after.shape:
+        return "its shape"
+    return f"{np.nanmax(np.abs(after * 1.0 - before)) / np.nanmax(np.abs(before)):.0e}"
+
+
 def afresh(*arguments):
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(run, *arguments).result()
@@ -84,7 +92,8 @@ if __name__ == "__main__":
         for _ in range(1 + HAS_GPU):
             new = afresh(old["cells"], old["peak"] // 3 if old["fits"] else NO_LIMIT)
         kept = old["values"].keys() - old["removes"]
-        wrong = [n for n in kept if not agree(old["values"][n], new["values"][n])]
+        pairs = {n: (old["values"][n], new["values"][n]) for n in sorted(kept)}
+        wrong = {n: gap(*pair) for n, pair in pairs.items() if not agree(*pair)}
         print(
             f"{name:10}{old['peak'] / M:6.0f} ->{new['peak'] / M:5.0f} MiB "
             f"({new['peak'] / old['peak']:.0%}, promised {old['promised'] / M:.0f})",
