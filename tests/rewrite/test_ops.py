@@ -110,8 +110,10 @@ ARGUMENTS = {
         ("0.5, (3, 4)", "1 / a"),
     ),
     **dict.fromkeys(
-        ["gamma", "beta", "lognormal", "laplace", "binomial"], ("2, 0.5, size=(3, 4)", "2, 1 / a")
+        ["gamma", "lognormal", "laplace", "binomial"], ("2, 0.5, size=(3, 4)", "2, 1 / a")
     ),
+    # CuPy's generator reads these as doubles whatever their dtype, which ends the CUDA context.
+    "beta": ["2, 0.5, size=(3, 4)", "2, square"],
 }
 CALLS = {
     "astype": ["a.astype('f4')", "a.astype(a.dtype, copy=False)"],
