@@ -215,6 +215,7 @@ class Node:
     is_fused: bool = False
     allocated: int = 0
     workspace: int = 0
+    is_hungry: bool = False  # the table expects a workspace, whatever the record shows
     makes_plan: bool = False  # it is the first transform of its shape on a GPU,
     plan: int = 0  # and this much of its workspace stays in the cache of plans
     launch: float = 0  # seconds of Python and driver,

@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 from support import M
 
+from memexplorer.rewrite.analysis import analysis_of
+
 CELLS = {
     "a chain": "y = 2 * (cp.sin(x) + 1)",
     "named steps": "s = cp.sin(x)\nc = cp.cos(x)\ny = (s + c) * 2",
@@ -39,3 +41,11 @@ def test_an_unknown_call_does_not_end_the_analysis(case):
     made = case("t = copy.deepcopy(x)\ny = cp.exp(cp.sin(t)) * cp.cos(t)", "import copy")
     assert made.fix().saving >= M * 0.9
     assert "= opaque(" in repr(made.analysis.profile().graph)
+
+
+@pytest.mark.host
+def test_a_call_without_a_workspace_says_nothing_of_one_with(shell):
+    cell = "t = np.diff(x)\ny = np.diff(x[2:], prepend=0)"
+    report = shell.measure("import numpy as np\nx = np.ones(2**18)", cell)
+    profile = analysis_of(report._record, report._span).profile()
+    assert profile.peak == pytest.approx(3 * 2 * M, abs=2**15)

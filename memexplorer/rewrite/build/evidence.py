@@ -50,7 +50,7 @@ def kind_of(node: Node) -> Hashable:
     options: Hashable = len(node.settings) * node.op.startswith(_TUNABLE)
     if node.op in _FACTORS:
         options = tuple(str(setting.value) for setting in node.settings)
-    return node.op, layouts, tuple(node.axes[:3]), results, options
+    return node.op, layouts, tuple(node.axes[:3]), results, options, node.is_hungry
 
 
 class Evidence:
@@ -184,7 +184,9 @@ class Evidence:
                     extra *= node.op not in ELEMENTWISE
                 elif self.library == "cupy" and node.op.startswith("fft."):
                     plan = max(cost.kept - node.allocated, 0)
-                    self.plans[kind_of(node)], extra = plan / node.bulk, extra - plan
+                    extra -= plan
+                    if node.makes_plan:
+                        self.plans[kind_of(node)] = plan / node.bulk
                 self.workspaces[kind_of(node)] = extra * (extra > _NOISE) / node.bulk
                 if node.op in SORTING and abs(extra - node.workspace) * 200 < extra:
                     del self.workspaces[kind_of(node)]  # the table is right, and knows other sizes

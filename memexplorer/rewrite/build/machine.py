@@ -151,7 +151,7 @@ class Machine:
                 node.makes_plan = "shift" not in call.name and key not in self._plans
                 self._plans |= {key} if node.makes_plan else set()
             node.plan = effect.plan * node.makes_plan
-            node.workspace = effect.workspace + node.plan
+            node.workspace, node.is_hungry = effect.workspace + node.plan, effect.workspace > 0
             self.evidence.correct(node)
         if effect.is_tuple:
             return tuple(node.outputs)

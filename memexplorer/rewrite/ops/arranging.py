@@ -131,6 +131,8 @@ def distribution(call: Call, *given: Any, size: Any = None, **named: Any) -> Eff
     arrays = [x for x in parameters if type(x) is Array]
     if named.keys() & {"dtype", "out"} or (is_none(size) and not any(x.ndim for x in arrays)):
         raise NotUnderstoodError
+    if any(x.dtype.kind == "c" for x in arrays):
+        raise NotUnderstoodError
     shape = broadcast(x.shape for x in arrays) if is_none(size) else shape_of(size)
     effect = _made(shape, np.dtype(kind))
     effect.inputs = [(x, apart(x.ndim)) for x in arrays]
