@@ -62,8 +62,8 @@ def _avoiding(options: Options, outcome: Outcome, culprit: Change) -> Options:
     for change in {culprit, *outcome.slow}:
         if change.tile and change.tile[0] * 2 < change.tile[1]:
             times = max(round(outcome.time_ratio or 1), 1) if change is culprit else 1
-            rows = max(caution.get(change.old_code, 0), 2 * change.tile[0] * times)
-            caution[change.old_code] = rows
+            rows = max(caution.get(change.tile[1], 0), 2 * change.tile[0] * times)
+            caution[change.tile[1]] = rows
         elif change is culprit:
             slow.add(change.key[:2])
     return dataclasses.replace(

@@ -1,12 +1,15 @@
 """Replays a graph on a model of CuPy's pool, where a small block can keep a large one stuck."""
 
+import random
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 
-from .graph import OLDER, Graph
+from .graph import OLDER, Buffer, Graph
 
 # The pieces of one segment, in order: a size, and what names a live block or None for a cached one.
 Layout = list[tuple[int, Hashable]]
+# A time, an order, a key, and a size, which is 0 for a free. Without a key it releases the cache.
+Event = tuple[int, int, Hashable, int]
 _MOST_COPIES = 64
 
 
@@ -15,14 +18,36 @@ class _Piece:
     size: int
     segment: list["_Piece"]
     is_free: bool = True
+    key: Hashable = None
+
+
+def events_of(graph: Graph) -> list[Event]:
+    """Older blocks go by their serials, and the others by their buffers."""
+    events: list[Event] = []
+    for buffer in (b for b in graph.buffers if b.size and (b.born != OLDER or b.is_read)):
+        key = buffer.serial if buffer.born == OLDER else buffer
+        count = min(buffer.copies, _MOST_COPIES) * (buffer.born != OLDER)
+        events += [(buffer.born, 1, key, buffer.size * buffer.copies // max(count, 1))] * count
+        events.append((buffer.last, 2, key, 0))
+    for node in (node for node in graph.nodes if node.workspace):
+        passing = [(node.time, 0, node, node.workspace - node.plan), (node.time, 2, node, 0)]
+        events += passing * (node.workspace > node.plan)
+        events += [(node.time, 0, (node, "plan"), node.plan)] * bool(node.plan)
+    return sorted(events, key=lambda event: event[:2])
 
 
 class Pool:
     """It takes the best fit and splits it. At its limit, it returns segments that are all free."""
 
     def __init__(self, layouts: Iterable[Layout], limit: int, tie: int = 0) -> None:
-        """Of equal blocks, it takes the least split one where `tie` is 1, and the most at -1."""
+        """Between equal blocks, the real pool goes by addresses that we cannot foresee.
+
+        This takes the first where `tie` is 0, the least split at 1, and the most split at -1.
+        Any other number is a seed.
+        """
         self._limit, self._total, self._tie = limit, 0, tie
+        self._random, self.has_tied = random.Random(tie), False
+        self.stuck: dict[Buffer, int] = {}  # what each kept from the driver, while over the limit
         self._free: list[_Piece] = []
         self._live: dict[Hashable, list[_Piece]] = {}
         for layout in layouts:
@@ -39,9 +64,26 @@ class Pool:
         self._total -= sum(piece.size for piece in self._free if len(piece.segment) == 1)
         self._free = [piece for piece in self._free if len(piece.segment) > 1]
 
+    def _best_fit(self, size: int) -> _Piece | None:
+        least = min((piece.size for piece in self._free if piece.size >= size), default=0)
+        fits = [piece for piece in self._free if piece.size == least]
+        if len(fits) < 2 or all(len(piece.segment) == 1 for piece in fits):
+            return fits[0] if fits else None
+        self.has_tied = True
+        if abs(self._tie) > 1:
+            return self._random.choice(fits)
+        return min(fits, key=lambda piece: self._tie * len(piece.segment))
+
+    def _blame(self) -> None:
+        """A segment is stuck until the last of its arrays goes."""
+        for segment in {id(piece.segment): piece.segment for piece in self._free}.values():
+            owners = [p.key for p in segment if type(p.key) is Buffer and not p.is_free]
+            if last := max(owners, key=lambda buffer: buffer.last, default=None):
+                size = sum(piece.size for piece in segment if piece.is_free)
+                self.stuck[last] = max(self.stuck.get(last, 0), size)
+
     def allocate(self, key: Hashable, size: int) -> None:
-        fits = (piece for piece in self._free if piece.size >= size)
-        if piece := min(fits, key=lambda p: (p.size, self._tie * len(p.segment)), default=None):
+        if piece := self._best_fit(size):
             self._free.remove(piece)
         else:
             if self._total + size > self._limit:
@@ -49,10 +91,12 @@ class Pool:
             piece, self._total = _Piece(size, []), self._total + size
             piece.segment.append(piece)
             self.highest = max(self.highest, self._total)
+            if self._total > self._limit:
+                self._blame()
         if piece.size > size:
             self._free.append(rest := _Piece(piece.size - size, piece.segment))
             piece.segment.insert(piece.segment.index(piece) + 1, rest)
-        piece.size, piece.is_free = size, False
+        piece.size, piece.is_free, piece.key = size, False, key
         self._live.setdefault(key, []).append(piece)
 
     def free(self, key: Hashable) -> None:
@@ -66,20 +110,10 @@ class Pool:
             piece.is_free = True
             self._free.append(piece)
 
-    def replay(self, graph: Graph, releases: Iterable[int] = ()) -> None:
-        """Older blocks go by their serials. The cache is released after the nodes given."""
-        # Each has a time, an order, a key and a size, which is 0 for a free.
-        events: list[tuple[int, int, Hashable, int]] = [(time, 3, None, 0) for time in releases]
-        for buffer in (b for b in graph.buffers if b.size and (b.born != OLDER or b.is_read)):
-            key = buffer.serial if buffer.born == OLDER else buffer
-            count = min(buffer.copies, _MOST_COPIES) * (buffer.born != OLDER)
-            events += [(buffer.born, 1, key, buffer.size * buffer.copies // max(count, 1))] * count
-            events.append((buffer.last, 2, key, 0))
-        for node in (node for node in graph.nodes if node.workspace):
-            passing = [(node.time, 0, node, node.workspace - node.plan), (node.time, 2, node, 0)]
-            events += passing * (node.workspace > node.plan)
-            events += [(node.time, 0, (node, "plan"), node.plan)] * bool(node.plan)
-        for _, _, name, size in sorted(events, key=lambda event: event[:2]):
+    def replay(self, events: list[Event], releases: Iterable[int] = ()) -> None:
+        """The cache is released after the nodes given."""
+        extra: list[Event] = [(time, 3, None, 0) for time in releases]
+        for _, _, name, size in sorted(events + extra, key=lambda event: event[:2]):
             if size:
                 self.allocate(name, size)
             else:

@@ -65,7 +65,7 @@ class Options:
         frozenset()
     )  # a kind of change, and the code that it replaces
     slow: frozenset[tuple[str, str]] = frozenset()  # the same, unless time is an accepted price
-    caution: tuple[tuple[str, int], ...] = ()  # the fewest rows for a tile, where fewer proved slow
+    caution: tuple[tuple[int, int], ...] = ()  # by length: the fewest rows, where fewer proved slow
     is_thorough: bool = False  # it also lowers the high points that are not the peak
 
 

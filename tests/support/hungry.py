@@ -61,6 +61,12 @@ CALLS = {
         "result = xp.empty(2 * n, 'i1')",
         choice=True,
     ),
+    "converted counts": Call(
+        "rate = R(n) * 50; xp.random.seed(1)",
+        "result = xp.random.poisson(rate).astype('f4')",
+        "result = xp.empty(n, 'f4')",
+        on_numpy=False,
+    ),
     "batched eigenvalues": Call(
         "A = R(max(n // 20_000, 3000), 24, 24); A = A + A.swapaxes(1, 2)",
         "result = xp.linalg.eigh(A)[0]",

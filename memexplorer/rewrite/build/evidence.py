@@ -15,7 +15,7 @@ from ...core.history import joined
 from ...core.operands import Object, Variables
 from ...core.record import Record
 from ...core.spans import Span
-from ..graph import NEVER, Frame, Graph, Node, Turn
+from ..graph import NEVER, Buffer, Frame, Graph, Node, Turn
 from ..ops.table import ELEMENTWISE, SORTING
 
 _EVENTS = 3000  # so many are read from the start, and as many on each side of the peak
@@ -36,6 +36,14 @@ class Cost:
 
 def origin(frame: Frame, tree: ast.AST) -> Hashable:
     return frame.text.source.file, getattr(frame.tree, "name", ""), _spelling(tree)
+
+
+def maker(graph: Graph, buffer: Buffer) -> Hashable:
+    """What a buffer goes by in the graph of an edited text: its serial, or what made it."""
+    if not 0 <= buffer.born < len(graph.nodes):
+        return buffer.serial
+    node = graph.nodes[buffer.born]
+    return "made by", origin(node.turn.frame, node.tree)
 
 
 @functools.lru_cache(4096)
@@ -74,7 +82,8 @@ class Evidence:
     @property
     def extent(self) -> tuple[int, ...]:
         """It changes when something is learnt that would give another graph."""
-        return len(self.resolved), len(self.costs), len(self.shares), self.distinct
+        shares = round(1000 * sum(self.shares.values()))  # a later one is of an earlier's result
+        return len(self.resolved), len(self.costs), len(self.shares), shares, self.distinct
 
     def read(self, record: Record, span: Span, space: int) -> None:
         self.library = "numpy" if space == ev.HOST else "cupy"
@@ -158,6 +167,7 @@ class Evidence:
                 has_run = not (self.has_failed and (cost is None or not cost.kept))
                 share = (cost.kept if cost else 0) / node.inputs[0].nbytes
                 self.shares[key] = min(share, 1) if has_run else 1
+                self.shares[maker(graph, node.inputs[-1].buffer)] = self.shares[key]
             elif node.op == "unique":
                 count = max(cost.kept, ev.LARGE) // node.inputs[0].dtype.itemsize if cost else 0
                 self.distinct = max(self.distinct, count * (not self.has_failed) or NEVER)

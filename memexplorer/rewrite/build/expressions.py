@@ -14,7 +14,7 @@ from ..ops.effect import Call, Effect, Result, apart
 from ..ops.table import OPERATORS
 from ..text import walk
 from . import python
-from .evidence import origin
+from .evidence import maker, origin
 from .machine import FAILURES, Machine, buffers_in, form_of
 
 _PROPERTIES = ("shape", "size", "nbytes", "ndim", "dtype", "itemsize")
@@ -268,7 +268,8 @@ class Expressions(Machine):
         def share(mask: Array) -> float:
             """Selections by one mask must come out equally long."""
             known = self.evidence.shares
-            here = known.get(origin(self.frame, tree), max(known.values(), default=1))
+            here = known.get(maker(self.graph, mask.buffer), max(known.values(), default=1))
+            here = known.get(origin(self.frame, tree), here)
             here = self.shares.setdefault(
                 (self.turn, mask.shape), self.shares.get(mask.buffer, here)
             )

@@ -245,6 +245,7 @@ class Interpreter(Statements):
     def _launch(self, frame: Frame, arrays: list[Array], result: Any) -> None:
         """Fused code allocates only its results, and moves each array once."""
         node = self.node("kernel", frame.tree, arrays)
+        self.let_go(arrays)
         results = [x for x in parts(result) if type(x) is Array]
         for x in results:
             x.buffer = self.buffer("cupy", x.nbytes, node, is_new=True)

@@ -20,7 +20,7 @@ from ..fix import Remedy
 from ..graph import Node, Turn
 from ..liveness import taken_by, writes
 from ..memory import Profile
-from ..pool import Layout, Pool
+from ..pool import Layout, Pool, events_of
 from ..text import FUNCTIONS, LOOPS, base_of, walk
 from ..verify import sizing
 
@@ -172,7 +172,7 @@ class Rerun:
         if ev.is_gpu(self.space) and len(profile.graph.buffers) + len(self.rows) < _MOST_REPLAYED:
             pool = self._pool(remedies)
             start = pool.highest
-            pool.replay(profile.graph)
+            pool.replay(events_of(profile.graph))
             need = max(need, pool.highest if profile.graph.nodes else start)
         return need + self.missing - self.capacity
 

@@ -120,11 +120,15 @@ DISTRIBUTIONS = {
     **dict.fromkeys(["poisson", "geometric"], (1, int)),
     "binomial": (2, int),
 }
+# CuPy converts each of these numbers to a `dtype` as it draws it.
+COUNTS = ("random.poisson", "random.geometric", "random.binomial")
 
 
 def distribution(call: Call, *given: Any, size: Any = None, **named: Any) -> Effect:
     """Its parameters may be arrays, which give the shape where there is no size."""
     count, kind = DISTRIBUTIONS[call.name.rpartition(".")[2]]
+    is_typed = call.library == "cupy" and call.name in COUNTS
+    dtype = _dtype(named.pop("dtype", None) if is_typed else None, kind)
     parameters, (size, *others) = [*given[:count], *named.values()], given[count:] or [size]
     if others or len(parameters) > count or any(type(x) not in (Plain, Array) for x in parameters):
         raise NotUnderstoodError
@@ -134,7 +138,7 @@ def distribution(call: Call, *given: Any, size: Any = None, **named: Any) -> Eff
     if any(x.dtype.kind == "c" for x in arrays):
         raise NotUnderstoodError
     shape = broadcast(x.shape for x in arrays) if is_none(size) else shape_of(size)
-    effect = _made(shape, np.dtype(kind))
+    effect = _made(shape, dtype)
     effect.inputs = [(x, apart(x.ndim)) for x in arrays]
     if call.library == "numpy":  # it converts them to doubles
         effect.workspace = sum(8 * x.size for x in arrays if x.dtype != "f8")

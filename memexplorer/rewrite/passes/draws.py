@@ -91,6 +91,24 @@ def in_blocks(site: Site, turn: Turn, call: Any, node: Node) -> Change | None:
     return Change("swap", message, [turn], code, price=price, computes=False)
 
 
+def converted(site: Site, turn: Turn, call: Any, node: Node) -> Change | None:
+    """CuPy's counts come out the same with a `dtype` as with `astype`."""
+    if node.op not in arranging.COUNTS or node.outputs[0].library != "cupy":
+        return None
+    text, parent = turn.text, parent_of(turn.statement, call)
+    outer = parent_of(turn.statement, parent) if getattr(parent, "attr", "") == "astype" else None
+    if not isinstance(outer, ast.Call) or len(outer.args) != 1 or outer.keywords:
+        return None
+    is_typed = any(keyword.arg in ("dtype", None) for keyword in call.keywords)
+    if is_typed or turn.nodes[outer].op != "astype" or text.start(outer) != text.start(call):
+        return None
+    if (dtype := turn.nodes[outer].outputs[0].dtype).kind not in "iuf" or dtype == "f2":
+        return None
+    typing = with_keyword(text, call, f"dtype={piece(text, outer.args[0])}")
+    code = code_of(text, [turn.statement], [typing, Edit(text.end(call), text.end(outer), "")])
+    return Change("swap", f"Draw the same numbers as {dtype}.", [turn], code, computes=False)
+
+
 def narrower(site: Site, turn: Turn, call: Any, node: Node) -> Change | None:
     if not _is_draw(node) or any(keyword.arg == "dtype" for keyword in call.keywords):
         return None

@@ -3,7 +3,7 @@
 import ast
 from typing import Any
 
-from ..emit import BlockedError, code_of, piece
+from ..emit import BlockedError, piece
 from ..graph import Array, Node, Plain, Turn, parts
 from ..liveness import mentions, reads, writes
 from ..text import assigned_name, walk
@@ -35,7 +35,6 @@ class Order:
     def __init__(self, site: Site, tiling: Tiling) -> None:
         self.site, self.tiling, self.turns = site, tiling, tiling.region.turns
         self.text, self.first = tiling.region.text, self.turns[0]
-        self.key = code_of(self.text, [turn.statement for turn in self.turns])
         self.ahead: list[Turn] = []
         self.inside: list[Turn] = []  # with those that have only some expressions inside
         self.after: list[Turn] = []

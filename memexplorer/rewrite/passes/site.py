@@ -25,7 +25,7 @@ class Aim:
     budget: int | None  # the peak to reach
     tile_bytes: int  # without a budget: what the tiles of a loop may take
     spare_seconds: float  # what the changes may still add to the time
-    caution: dict[str, int] = field(default_factory=dict)  # the fewest rows for a tile of some code
+    caution: dict[int, int] = field(default_factory=dict)  # the fewest rows for a tile, by length
     grace: float = 0  # the seconds that a few tiles may add in any case
 
     def blocks(self, size: int, library: str) -> int:

@@ -29,7 +29,7 @@ def changes(site: Site) -> Iterator[Change]:
     for turn in site.making_turns():
         steps = [(t, n) for t, n in turn.nodes.items() if n.is_direct and isinstance(t, ast.expr)]
         for tree, node in reversed(steps):
-            for rule in (thin.change, draws.narrower, draws.in_blocks):
+            for rule in (thin.change, draws.converted, draws.narrower, draws.in_blocks):
                 with site.trying():
                     yield from filter(None, [rule(site, turn, tree, node)])
             with site.trying():

@@ -212,7 +212,7 @@ def _size(site: Site, order: Order) -> tuple[float, int]:
     sizes = [1 << power for power in range(int(math.log2(wanted)), length.bit_length() - 2)]
     sizes += [_rounded_up(length / count) for count in (4, 3, 2) if length / count >= wanted / 2]
     for rows in sorted(sizes):
-        if rows >= aim.caution.get(order.key, 1) and _is_quick(site, order, -(-length // rows)):
+        if rows >= aim.caution.get(length, 1) and _is_quick(site, order, -(-length // rows)):
             if (height := rest + most * rows / length) >= site.profile.levels[site.node.time]:
                 raise BlockedError
             return height, rows

@@ -27,6 +27,7 @@ from ..text import FUNCTIONS, Text, walk
 from .joined import is_shown, starts
 
 _LASTING = (ast.Lambda, ast.GeneratorExp, ast.Yield, ast.YieldFrom, ast.ClassDef, *FUNCTIONS)
+LAZY = (ast.comprehension, ast.Lambda, ast.IfExp, ast.BoolOp, ast.NamedExpr)
 _OUTPUTS = re.compile(r"_{1,3}|_\d+|Out|_oh")
 _Spans = list[tuple[int, int, int]]  # bytes that are freed after one time, and up to another
 _SMALLEST = 256  # an array under this share of the peak is never worth an edit
@@ -118,11 +119,13 @@ def _deletes(node: ast.AST, name: str) -> bool:
 
 
 def _binds(statement: ast.stmt) -> set[str]:
-    """The names that it assigns for certain, given that each of its loops has a turn."""
+    """The names that it assigns or reads for certain, given that each of its loops has a turn."""
     match statement:
         case ast.For() | ast.With() | ast.If(test=ast.Constant(1)):  # the last stands for `%time`
             leaves = any(isinstance(node, ast.Break | ast.Continue) for node in walk(statement))
             return set() if leaves else set().union(*map(_binds, statement.body))
+        case ast.Assign() | ast.Expr() if not any(isinstance(n, LAZY) for n in walk(statement)):
+            return mentions(statement)
     return stores(statement)
 
 

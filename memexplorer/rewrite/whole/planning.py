@@ -3,6 +3,7 @@
 import ast
 import dataclasses
 import operator
+from collections.abc import Hashable
 
 from ...core.recorder import own_work
 from ...diagnose.holders import collector_off
@@ -27,20 +28,24 @@ _CACHE = "the cache"
 def plan(
     model: Model, notebook: Notebook, options: Options, faults: list[str], choice: Item | None
 ) -> WholeFix:
-    """`choice` is its first step. Where stuck blocks would pass the budget, it aims lower."""
+    """`choice` is its first step. Where stuck blocks would pass the budget, it tries again."""
     budget, found = options.budget, list[WholeFix]()
     first, text = Profile(model.graph()), choice.new if choice else None
+    stuck, share = dict[Hashable, int](), pooling.MARGIN
     for attempt in range(_MOST_TRIES):
         aim = budget
         if budget is not None and (attempt or first.peak > budget):
-            aim = int(budget * pooling.MARGIN * _TIGHTER**attempt)
+            aim = int(budget * share)
         prices = options.prices - {choice.step.price} if choice else options.prices
         own = dataclasses.replace(options, budget=aim, prices=prices)
-        search = WholeSearch(model, notebook, own, text)
+        search = WholeSearch(model, notebook, own, text, stuck)
         found.append(fix := _within(model, search, notebook, options, first, choice))
         faults += search.faults
-        if fix.fits(budget) or fix.peak_after > (aim or 0):
+        if budget is None or fix.fits(budget) or fix.peak_after > (aim or 0):
             break
+        more = pooling.stuck(fix.last.graph, budget)
+        share *= _TIGHTER if more.keys() <= stuck.keys() else 1
+        stuck = more | stuck
     fix = min(found, key=lambda fix: max(fix.held, budget or 0))
     fix.lowest = _floor(at_best(model.graph(text), options))
     for node in fix.state.profile.summits[:1]:  # which is what the obstacles are about
@@ -69,7 +74,8 @@ def _within(
         fix = WholeFix(state, *given, model=model, first=first, last=first)
         fix.items = [*filter(None, [choice]), *_searched(model, state)]
         # Where it cannot fit, the last few percent are not worth further edits.
-        _let_go(fix, aim if aim is not None and state.peak <= aim else int(state.peak * 1.02))
+        height = aim if aim is not None and state.peak <= aim else int(state.peak * 1.02)
+        _let_go(fix, search.burdened(state.edits.get(model.joined.source)), height)
         return fix
 
     fix = finished(state)
@@ -129,10 +135,9 @@ def _searched(model: Model, state: State) -> list[Item]:
     return items
 
 
-def _let_go(fix: WholeFix, height: int) -> None:
+def _let_go(fix: WholeFix, graph: Graph, height: int) -> None:
     """Add the fewest deletions for that peak, and then the fewest releases for the budget."""
     model, budget, kept = fix.model, fix.options.budget, kept_by(fix.options)
-    graph = model.graph(fix.state.edits.get(model.joined.source))
     lifetimes, text = Lifetimes(graph, kept), top_turns(graph)[0].text
     fewest = lifetimes.fewest(height)
     lifetimes.suppose(set(fewest))

@@ -1,13 +1,14 @@
 """What CuPy's pool would hold under a limit, and what keeps its blocks from sticking."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from ...core.sizes import MIB
-from ..graph import Graph, Turn
+from ..build.evidence import maker
+from ..graph import NEVER, Graph, Turn
 from ..memory import Profile
-from ..pool import Layout, Pool
+from ..pool import Layout, Pool, events_of
 from .joined import is_release, only_frees
 from .lifetimes import top_turns
 
@@ -15,6 +16,8 @@ MARGIN = 0.98  # of a budget is planned for; the rest is for what the model over
 _BUFFERS = 1 << 17  # that NumPy takes to convert operands
 _GRAIN, _RESERVES = 512, (256, 96, 48, 24)  # the second are shares of the budget
 _LARGE = 32  # a block of this share of the budget is worth releasing
+_NOTICEABLE = 100  # and stuck bytes count from this share
+_TIES = (1, -1, *range(2, 12))
 
 
 class Care(NamedTuple):
@@ -26,36 +29,74 @@ def _has_a_pool(graph: Graph) -> bool:
     return any(buffer.library == "cupy" and buffer.size for buffer in graph.buffers)
 
 
-def held(graph: Graph, budget: int | None, releases: Sequence[Turn] = (), reserve: int = 0) -> int:
-    """The most that the pool holds, if its cache is released after these statements too."""
+class _Replays:
+    def __init__(self, graph: Graph, budget: int) -> None:
+        self._events, self._budget = events_of(graph), budget
+        self._own = [turn.start - 1 for turn in top_turns(graph) if is_release(turn.statement)]
+
+    def pools(self, releases: Sequence[Turn] = (), reserve: int = 0) -> Iterator[Pool]:
+        """One for each way of breaking ties, with the cache released after these statements too."""
+        layout: Layout = [(_GRAIN, "the pin"), (reserve - _GRAIN, None)]
+        for tie in _TIES:
+            pool = Pool([layout] * bool(reserve), self._budget, tie)
+            pool.replay(self._events, [*self._own, *(turn.end - 1 for turn in releases)])
+            yield pool
+            if not pool.has_tied:
+                return
+
+    def held(self, releases: Sequence[Turn] = (), reserve: int = 0, most: int = NEVER) -> int:
+        """It stops at the first figure above `most`."""
+        highest = 0
+        for pool in self.pools(releases, reserve):
+            if (highest := max(highest, pool.highest)) > most:
+                break
+        return highest
+
+
+def held(graph: Graph, budget: int | None) -> int:
+    """The most that the pool holds, with its stuck blocks."""
     if budget is None or not _has_a_pool(graph):
         peak = Profile(graph).peak
         return peak + min(_BUFFERS, peak // 100)
-    layout: Layout = [(_GRAIN, "the pin"), (reserve - _GRAIN, None)]
-    own = [turn.start - 1 for turn in top_turns(graph) if is_release(turn.statement)]
-    # Between equal blocks the real pool goes by their addresses, which we cannot foresee.
-    pools = [Pool([layout] * bool(reserve), budget, tie) for tie in (1, -1)]
-    for pool in pools:
-        pool.replay(graph, [*own, *(turn.end - 1 for turn in releases)])
-    return max(pool.highest for pool in pools)
+    return _Replays(graph, budget).held()
+
+
+def stuck(graph: Graph, budget: int) -> dict[Hashable, int]:
+    """By the origin of an array: the free bytes that it pins while the pool is over the budget."""
+    found: dict[Hashable, int] = {}
+    for pool in _Replays(graph, budget).pools() if _has_a_pool(graph) else ():
+        for buffer, size in pool.stuck.items():
+            if size * _NOTICEABLE > budget:
+                key = maker(graph, buffer)
+                found[key] = max(found.get(key, 0), size)
+    return found
+
+
+def burden(graph: Graph, sizes: Mapping[Hashable, int]) -> Graph:
+    """Count stuck bytes as part of the arrays that pin them, so that a search allows for them."""
+    for buffer in (buffer for buffer in graph.buffers if buffer.size and sizes):
+        buffer.size += sizes.get(maker(graph, buffer), 0) // buffer.copies
+    return graph
 
 
 def care(graph: Graph, budget: int) -> Care:
     """The least that keeps the pool within the budget, or else as low as it can be kept."""
-    without = held(graph, budget)
-    if not _has_a_pool(graph) or without <= max(budget, Profile(graph).peak):
+    if not _has_a_pool(graph):
         return Care([], 0)
+    replays, best = _Replays(graph, budget), Care([], 0)
+    if (height := replays.held()) <= max(budget, Profile(graph).peak):
+        return best
     sizes = [0, *(size for share in _RESERVES if (size := budget // share // MIB * MIB))]
     places = _places(graph, budget)
-    ways = [Care(turns, size) for size in sizes for turns in ([], places)]
-    heights = [max(held(graph, budget, *way), budget) for way in ways]
-    height = min(heights)
-    turns, reserve = ways[heights.index(height)]
+    for way in (Care(turns, size) for size in sizes for turns in ([], places)):
+        if height > budget and (own := max(replays.held(*way, height - 1), budget)) < height:
+            best, height = way, own
+    turns, reserve = best
     size = len(turns)
     while size := size // 2:  # long runs first, so that a long notebook takes few replays
         for start in reversed(range(0, len(turns), size)):
             fewer = turns[:start] + turns[start + size :]
-            turns = fewer if held(graph, budget, fewer, reserve) <= height else turns
+            turns = fewer if replays.held(fewer, reserve, height) <= height else turns
     return Care(turns, reserve)
 
 

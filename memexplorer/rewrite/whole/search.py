@@ -1,7 +1,7 @@
 """The search on a joined notebook. It supposes that each array goes after its last use."""
 
 import ast
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator, Mapping
 
 from ...core.operands import Source
 from ..assertion import assertion
@@ -12,7 +12,7 @@ from ..memory import Profile
 from ..notebook import Notebook
 from ..passes.site import Site, is_pure
 from ..search import MOST_WORK, PASSES, Options, Search, State
-from . import gathering, ordering, parking
+from . import gathering, ordering, parking, pooling
 from .joined import MARK
 from .lifetimes import Lifetimes
 from .model import Model, cell_times
@@ -50,14 +50,23 @@ class WholeSearch(Search):
     passes = PASSES | OWN_PASSES
 
     def __init__(
-        self, model: Model, notebook: Notebook, options: Options, text: str | None = None
+        self,
+        model: Model,
+        notebook: Notebook,
+        options: Options,
+        text: str | None,
+        stuck: Mapping[Hashable, int],
     ) -> None:
         """It starts from `text`, where a choice has edited the notebook."""
-        start = Profile(at_best(model.graph(text), options))
+        self._model, self._stuck = model, stuck
+        start = Profile(at_best(self.burdened(text), options))
         super().__init__(model.entry, model.evidence, notebook, start, options, {}, _WORK)
         self.start.edits = {model.joined.source: text} if text else {}
-        self._model, self._least = model, start.peak // _COSTLY
+        self._least = start.peak // _COSTLY
         self._unknown, self._costly = self._doubts(start.graph)
+
+    def burdened(self, text: str | None) -> Graph:
+        return pooling.burden(self._model.graph(text), self._stuck)
 
     def _graph(self, edits: dict[Source, str]) -> Graph:
         text = edits[self._entry.source]
@@ -65,7 +74,7 @@ class WholeSearch(Search):
             self._model.joined.split(text)
         except BlockedError:
             return Graph()
-        return at_best(self._model.graph(text), self.options)
+        return at_best(self.burdened(text), self.options)
 
     def _site(self, state: State, node: Node) -> Site:
         return _CellSite(**vars(super()._site(state, node)))

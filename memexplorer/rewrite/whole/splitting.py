@@ -17,9 +17,7 @@ from ..liveness import mentions
 from ..ops.table import ROWS
 from ..passes.site import is_pure
 from ..text import walk
-from .lifetimes import top_turns
-
-_LAZY = (ast.comprehension, ast.Lambda, ast.IfExp, ast.BoolOp, ast.NamedExpr)
+from .lifetimes import LAZY, top_turns
 
 
 def changes(graph: Graph, least: int) -> Iterator[Change]:
@@ -49,5 +47,5 @@ def _may_go_first(graph: Graph, turn: Turn, tree: ast.AST) -> bool:
     if tree not in trees or tree is getattr(turn.statement, "value", None):
         return False
     earlier = graph.nodes[turn.start : turn.times[tree][0]]
-    is_eager = not any(isinstance(part, _LAZY) for part in trees)
+    is_eager = not any(isinstance(part, LAZY) for part in trees)
     return is_eager and all(is_pure(node, turn.start) for node in earlier)
