@@ -1,9 +1,10 @@
 """Plans each notebook for a third of its peak, and runs the edited one under that limit.
 
-    python benchmarks/whole.py [NAME ...]
+    python benchmarks/whole.py [NOTEBOOK ...]
 
-Each run has a fresh process. Without a GPU the notebooks run on NumPy, at their small sizes.
-With names, it also prints the plans.
+Each run has a fresh process; the timed ones run alone. Then each notebook fails under that limit,
+is planned from that state, and is run again in the same process. Without a GPU the notebooks run
+on NumPy, at their small sizes. MEMEXPLORER_DIFFS names a file for the plans.
 """
 
 import contextlib
@@ -13,7 +14,7 @@ import os
 import re
 import sys
 import time
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 
 import nbformat
@@ -23,14 +24,15 @@ from support import HAS_GPU, M
 from support.cells import Shell
 
 import memexplorer as mx
+from memexplorer.rewrite.whole.cells import of_editor
+from memexplorer.rewrite.whole.planner import of_cells
 
-FOLDER, SMALL, NO_LIMIT = Path(__file__).with_name("notebooks"), M // 4, 2**50
+FOLDER, SMALL = Path(__file__).with_name("notebooks"), M // 4
 ON_NUMPY = {"import cupy": "import numpy", "cupyx.scipy": "scipy", "cp.asnumpy": "np.array"}
 
 
-def cells_of(name):
-    cells = nbformat.read(FOLDER / f"{name}.ipynb", 4).cells
-    texts = [cell.source for cell in cells if cell.cell_type == "code"]
+def cells_of(path):
+    texts = [cell.source for cell in nbformat.read(path, 4).cells if cell.cell_type == "code"]
     for old, new in () if HAS_GPU else ON_NUMPY.items():
         texts = [re.sub(r"= .*# small:", "=", text).replace(old, new) for text in texts]
     return texts
@@ -41,18 +43,22 @@ def is_small(value):
     return type(value) is float or (is_numeric and value.nbytes < SMALL)
 
 
-def run(cells, limit=None):
-    """The peak, the seconds and the small variables; without a limit, also the plan for a third."""
+def run(cells, limit=None, shell=None):
+    """The peak, the seconds and the small variables; or the cell that ran out of memory."""
     os.environ["MPLBACKEND"] = "Agg"
-    shell = Shell()
+    shell, counts = shell or Shell(), []
     shell.run("%load_ext memexplorer")
-    counts = [shell.run(cells[0])]
-    mx.set_limit(limit)
-    start = time.perf_counter()
-    with contextlib.redirect_stderr(io.StringIO()):
-        counts += map(shell.run, cells[1:])
+    try:
+        with contextlib.redirect_stderr(io.StringIO()):
+            counts.append(shell.run(cells[0]))
+            mx.set_limit(limit)
+            start = time.perf_counter()
+            for cell in cells[1:]:
+                counts.append(shell.run(cell))
+    except MemoryError:
+        return {"failed": len(counts) + 1}
     wait()
-    found = {"seconds": time.perf_counter() - start}
+    found = {"seconds": time.perf_counter() - start, "counts": counts, "failed": 0}
     usages = (report.gpu if HAS_GPU else report.host for report in mx.recording().reports)
     found["peak"] = max(usage.start_bytes + usage.peak_bytes for usage in usages)
     found["values"] = {
@@ -60,14 +66,46 @@ def run(cells, limit=None):
         for name, value in shell.names.items()
         if name[0] != "_" and is_small(value)
     }
-    if limit is None:
-        start = time.perf_counter()
-        plan = mx.plan(found["peak"] // 3)
-        found |= {"planning": time.perf_counter() - start, "text": f"{plan}\n{plan.diff}"}
-        edits = plan.edits if plan.verify().ok else {}
-        found["cells"] = [edits.get(count, cell) for count, cell in zip(counts, cells, strict=True)]
-        found |= {"promised": plan.peak_after, "fits": plan.fits, "removes": plan.removes}
     return found
+
+
+def planned(cells):
+    found = run(cells)
+    start, budget = time.perf_counter(), found["peak"] // 3
+    plan = mx.plan(budget)
+    found |= {"planning": time.perf_counter() - start, "text": str(plan), "budget": budget}
+    edits = plan.edits if plan.verify().ok else {}
+    found["cells"] = [edits.get(n, cell) for n, cell in zip(found["counts"], cells, strict=True)]
+    return found | {"promised": plan.peak_after, "fits": plan.fits, "removes": plan.removes}
+
+
+def rescued(cells, limit):
+    """The cell that failed, whether the plan from there said that it fits, and what followed."""
+    shell = Shell()
+    failed, record = run(cells, limit, shell)["failed"], mx.recording()._record
+    history = shell.ipython.history_manager.input_hist_raw
+    editor = [(str(index), cell) for index, cell in enumerate(cells)]
+    planner = of_cells(record, of_editor(record, history, editor), limit)
+    fix = planner.fix()
+    edits = {source.id: text for source, text in fix.edits.items()}
+    shell.run(planner.before(fix) or "pass")
+    again = run([edits.get(key, cell) for key, cell in editor], limit, shell)["failed"]
+    said = "fits" if fix.fits(limit) else "does not fit"
+    said += f" ({fix.peak_after / M:.0f} MiB, {len(fix.unknown)} calls not sized)"
+    return f"fails in cell {failed}, {said}, then " + (f"fails in {again}" if again else "runs")
+
+
+def afresh(function, *arguments):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def prepared(cells):
+    """The plan, with the kernels of both versions compiled."""
+    old = afresh(planned, cells)
+    if HAS_GPU:
+        afresh(run, old["cells"])
+    return old
 
 
 def gap(before, after):
@@ -77,28 +115,32 @@ def gap(before, after):
     return f"{np.nanmax(np.abs(after * 1.0 - before)) / np.nanmax(np.abs(before)):.0e}"
 
 
-def afresh(*arguments):
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(run, *arguments).result()
+def compared(cells, old):
+    seconds = afresh(run, cells)["seconds"]
+    new = afresh(run, old["cells"], old["budget"] if old["fits"] else None)
+    if new["failed"]:
+        return f"WAS SAID TO FIT, and fails in cell {new['failed']}"
+    kept = sorted(old["values"].keys() - old["removes"])
+    pairs = {name: (old["values"][name], new["values"][name]) for name in kept}
+    wrong = {name: gap(*pair) for name, pair in pairs.items() if not agree(*pair)}
+    return (
+        f"{old['peak'] / M:5.0f} ->{new['peak'] / M:5.0f} MiB ({new['peak'] / old['peak']:.0%}, "
+        f"promised {old['promised'] / M:.0f}), {'fits a third' if old['fits'] else 'does not fit'}"
+        f", {new['seconds'] / seconds:.2f}x {seconds:.2f} s, planned in {old['planning']:.0f} s, "
+        + (f"DIFFERS in {wrong}" if wrong else f"{len(kept)} results equal")
+    )
 
 
 if __name__ == "__main__":
-    for name in sys.argv[1:] or sorted(path.stem for path in FOLDER.glob("*.ipynb")):
-        if HAS_GPU:  # to compile its kernels
-            afresh(cells_of(name), NO_LIMIT)
-        old = afresh(cells_of(name))
-        if sys.argv[1:]:
-            print(old["text"])
-        for _ in range(1 + HAS_GPU):
-            new = afresh(old["cells"], old["peak"] // 3 if old["fits"] else NO_LIMIT)
-        kept = old["values"].keys() - old["removes"]
-        pairs = {n: (old["values"][n], new["values"][n]) for n in sorted(kept)}
-        wrong = {n: gap(*pair) for n, pair in pairs.items() if not agree(*pair)}
-        print(
-            f"{name:10}{old['peak'] / M:6.0f} ->{new['peak'] / M:5.0f} MiB "
-            f"({new['peak'] / old['peak']:.0%}, promised {old['promised'] / M:.0f})",
-            "fits a third" if old["fits"] else "does not fit",
-            f"{new['seconds'] / old['seconds']:.2f}x the time, planned in {old['planning']:.1f} s,",
-            f"DIFFERS in {wrong}" if wrong else f"{len(kept)} results equal",
-            flush=True,
-        )
+    paths = list(map(Path, sys.argv[1:])) or sorted(FOLDER.glob("*.ipynb"))
+    notebooks = list(map(cells_of, paths))
+    with ThreadPoolExecutor(os.cpu_count()) as threads:
+        plans = list(threads.map(prepared, notebooks))
+        if diffs := os.getenv("MEMEXPLORER_DIFFS"):
+            Path(diffs).write_text("\n\n".join(plan["text"] for plan in plans))
+        for path, cells, plan in zip(paths, notebooks, plans, strict=True):
+            print(f"{path.stem:13}{compared(cells, plan)}", flush=True)
+        budgets = [plan["budget"] for plan in plans]
+        stories = threads.map(afresh, [rescued] * len(paths), notebooks, budgets)
+        for path, story in zip(paths, stories, strict=True):
+            print(f"{path.stem:13}{story}", flush=True)

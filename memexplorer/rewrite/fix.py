@@ -267,4 +267,5 @@ def step_of(change: Change, saved: int) -> Step:
 
 def kind_of(change: Change) -> str:
     """The name of its kind in the manual."""
-    return "reuse" if change.kind in ("release", "inline", "pins", "order") else change.kind
+    renamed = dict.fromkeys(["release", "inline", "pins", "order"], "reuse") | {"plans": "cache"}
+    return renamed.get(change.kind, change.kind)

@@ -217,7 +217,8 @@ class Node:
     workspace: int = 0
     is_hungry: bool = False  # the table expects a workspace, whatever the record shows
     makes_plan: bool = False  # it is the first transform of its shape on a GPU,
-    plan: int = 0  # and this much of its workspace stays in the cache of plans
+    plan: int = 0  # and this much of its workspace stays in the cache of plans,
+    plan_end: int = NEVER  # up to this time
     launch: float = 0  # seconds of Python and driver,
     work: float = 0  # and seconds that grow with the data
     weight: int = 1  # how many runs it stands for

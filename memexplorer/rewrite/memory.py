@@ -20,8 +20,9 @@ class Profile:
             if buffer.born != OLDER:
                 changes[min(buffer.born, count)] += size
             (changes if buffer.born != OLDER or buffer.is_read else leftovers)[death] -= size
-        for node in graph.nodes:
+        for node in (node for node in graph.nodes if node.plan):
             changes[node.time + 1] += node.plan
+            changes[min(node.plan_end, count) + 1] -= node.plan
         live = list(itertools.accumulate(changes))
         self.levels = [
             level + node.workspace for level, node in zip(live, graph.nodes, strict=False)

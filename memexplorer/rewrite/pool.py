@@ -32,7 +32,8 @@ def events_of(graph: Graph) -> list[Event]:
     for node in (node for node in graph.nodes if node.workspace):
         passing = [(node.time, 0, node, node.workspace - node.plan), (node.time, 2, node, 0)]
         events += passing * (node.workspace > node.plan)
-        events += [(node.time, 0, (node, "plan"), node.plan)] * bool(node.plan)
+        plan = [(node.time, 0, (node, "plan"), node.plan), (node.plan_end, 2, (node, "plan"), 0)]
+        events += plan * bool(node.plan)
     return sorted(events, key=lambda event: event[:2])
 
 

@@ -40,9 +40,9 @@ PASSES: dict[str, Pass] = {
 }
 # Small edits first, with a loop only where they end; or a loop first, which may be all it takes.
 _SMALL = ("layout", "join", "algebra", "swap", "lists", "pins", "masks", "fuse", "release", "reuse")
-_SMALL_FIRST, _LOOPS_FIRST = (*_SMALL, "tile", "inline"), ("tile", *_SMALL, "inline")
+SMALL_FIRST, _LOOPS_FIRST = (*_SMALL, "tile", "inline"), ("tile", *_SMALL, "inline")
 # A kernel makes a new array, where steps in place may need none.
-_REUSE_FIRST = ("reuse", *(kind for kind in _SMALL_FIRST if kind != "reuse"))
+_REUSE_FIRST = ("reuse", *(kind for kind in SMALL_FIRST if kind != "reuse"))
 TIME = "It takes longer."
 MOST_WORK = 160_000  # expressions evaluated, over all the graphs of one search
 _MOST_PLACES, _MOST_WAYS, _MOST_FRUITLESS = 6, 2, 7
@@ -133,7 +133,7 @@ class Search:
                 self._everywhere(found)
             return found[-1]
         with self._spending(0.7):
-            self._descend(self.start, _SMALL_FIRST, found)
+            self._descend(self.start, SMALL_FIRST, found)
         state = self._best(found)
         # A loop could hardly do better than one change, or than changes that save time.
         is_neat = len(state.path) == 1 or state.profile.seconds < 0.7 * self.start.profile.seconds
@@ -173,7 +173,7 @@ class Search:
 
     def _everywhere(self, found: list[State]) -> None:
         """The lowest peak, and then one change at each of the next highest places."""
-        state = self._descend(self.start, _SMALL_FIRST, found)
+        state = self._descend(self.start, SMALL_FIRST, found)
         for place in list(map(_place, state.profile.summits))[:_MOST_PLACES]:
             if site := self._site_at(state, place):
                 tried = (other for kind in PASSES for other in self._tried(state, site, kind))

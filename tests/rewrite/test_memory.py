@@ -49,3 +49,11 @@ def test_a_call_without_a_workspace_says_nothing_of_one_with(shell):
     report = shell.measure("import numpy as np\nx = np.ones(2**18)", cell)
     profile = analysis_of(report._record, report._span).profile()
     assert profile.peak == pytest.approx(3 * 2 * M, abs=2**15)
+
+
+@pytest.mark.host
+def test_a_selection_from_a_selection_has_its_recorded_size(shell):
+    setup = "import numpy as np\nx = np.ones((2048, 1024))\nhalf = np.arange(2048) % 2 == 0"
+    report = shell.measure(setup + "\nmost = np.arange(1024) >= 128", "y = x[half][:, most]")
+    profile = analysis_of(report._record, report._span).profile()
+    assert profile.kept == pytest.approx(1024 * 896 * 8, rel=0.01)

@@ -194,6 +194,45 @@ def test_an_idle_array_waits_on_the_host(fitted, cp):
 
 
 @pytest.mark.cupy
+def test_an_array_waits_on_the_host_though_a_later_call_is_given_it(fitted, cp):
+    cells = ["a = xp.ones(4 * M)", "b = xp.zeros(4 * M)\nb.fill(2)\nprint(len(b))"]
+    plan = fitted([*cells, "def size(v):\n    return len(v)\nprint(size(a), a.nbytes)"], 44, cp)
+    assert (plan.fits, "a = a.get()" in plan.cells[0]) == (True, True)
+
+
+@pytest.mark.gpu
+def test_fft_plans_are_cleared(fitted, cp):
+    """The transform's plan keeps a work area of 64 MiB."""
+    cells = ["top = float(xp.fft.fft(xp.ones(4 * M, complex))[0].real)", "b = xp.zeros(23 * M)"]
+    plan = fitted([*cells, "b.fill(top)\nprint(len(b), len(x))"], 220, cp)
+    assert plan.fits
+    assert plan.cells[0].startswith(f"{cells[0]}\nxp.fft.config.get_plan_cache().clear()")
+
+
+def test_what_a_loop_over_tiles_fills_is_deleted_too(fitted):
+    cells = ["t = xp.sort(xp.cumsum(x.reshape(64, -1), 1), 1)", "s = float(xp.cumsum(t[0])[-1])"]
+    plan = fitted([*cells, "b = xp.ones(M)\nprint(b[0] + x[0] + s)"], 19)
+    assert (plan.fits, "tile" in kinds(plan), "t" in plan.removes) == (True, True, True)
+
+
+@pytest.mark.cupy
+def test_a_kernels_operands_last_until_it_has_run(fitted, cp):
+    kernel = "@xp.fuse()\ndef twice(v):\n    return v * 2"
+    making = "def make():\n    t = xp.ones(M)\n    t.fill(2)\n    return twice(xp.ones(2 * M))"
+    plan = fitted([kernel, making, "y = make()", "print(len(y), x.sum().shape)"], 42, cp)
+    assert (plan.fits, plan.peak_before // M, plan.peak_after // M) == (True, 48, 40)
+
+
+@pytest.mark.cupy
+def test_a_local_that_pins_a_block_is_deleted(fitted, cp):
+    """`small` is cut from a block of 40 MiB, and the rest of that is too short for the result."""
+    body = ["xp.zeros(5 * M)", "small = xp.zeros(M)", "small.fill(1)", "return xp.zeros(6 * M)"]
+    making = "\n    ".join([f"del x\n{RELEASE}\ndef make():", *body])
+    plan = fitted([making, "b = make()", "b.fill(1)"], 60, cp)
+    assert (plan.fits, "    del small\n" in plan.cells[0]) == (True, True)
+
+
+@pytest.mark.cupy
 def test_stuck_blocks_are_allowed_for(fitted, cp):
     """`small` would be cut from the block of `a`, and the rest of that is too short for `b`."""
     cells = [

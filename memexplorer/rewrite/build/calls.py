@@ -28,6 +28,9 @@ class Calls(Expressions):
         raise NotImplementedError
 
     def _call(self, tree: ast.Call) -> Any:
+        match tree.func:
+            case ast.Attribute(ast.Call(ast.Attribute(attr="get_plan_cache")), "clear"):
+                return self.clear_plans(tree)
         callee = self.value(tree.func)
         match callee, tree.args:
             case Library("builtins.sum"), [ast.GeneratorExp() as items, *first] if (

@@ -157,6 +157,14 @@ class Machine:
             return tuple(node.outputs)
         return node.outputs[0] if node.outputs else self.plain(None)
 
+    def clear_plans(self, tree: ast.AST) -> Plain:
+        if not self.is_aside:
+            self._plans.clear()
+            for node in (node for node in self.graph.nodes if node.makes_plan):
+                node.plan_end = min(node.plan_end, self.now)
+        self.node("change", tree)
+        return self.plain(None)
+
     def _elided(self, node: Node, out: Array) -> Buffer | None:
         is_abs = node.op == "abs" and isinstance(getattr(node.tree, "func", None), ast.Name)
         is_operator = is_abs or isinstance(node.tree, ast.BinOp | ast.UnaryOp)

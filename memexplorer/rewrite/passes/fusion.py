@@ -259,7 +259,8 @@ class Fusion:
             return emit.call(f"{', '.join(outputs)} = {name}", arguments, room)
         call = f"{name}({', '.join(arguments)})"
         code = code_of(text, [statement], [text.rename(self.root, call)])
-        if max(map(len, code.split("\n"))) <= room:
+        strings = (tree for tree in walk(statement) if isinstance(tree, ast.JoinedStr))
+        if max(map(len, code.split("\n"))) <= room or any(self.root in walk(s) for s in strings):
             return code
         call = emit.call(name, arguments, min(room, len(call) - 1))
         call = call.replace("\n", f"\n{text.indent(statement)}")

@@ -94,6 +94,6 @@ def holders(graph: Graph, time: int) -> list[tuple[str, int]]:
         name = next(names, "temporaries" if buffer.last < len(graph.nodes) else "other arrays")
         sizes[name] = sizes.get(name, 0) + buffer.size * buffer.copies
     node = graph.nodes[time]
-    sizes["FFT plans"] = sum(other.plan for other in graph.nodes[: time + 1])
+    sizes["FFT plans"] = sum(n.plan for n in graph.nodes[: time + 1] if n.plan_end >= time)
     sizes["a library's workspace"] = node.workspace - node.plan
     return sorted(((name, size) for name, size in sizes.items() if size), key=lambda p: -p[1])

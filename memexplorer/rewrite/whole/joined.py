@@ -28,6 +28,10 @@ _TAG = "  # \N{SECTION SIGN}magic"
 _HEADER = re.compile(r"%%(?:gpumem|time|capture)(?:\s|$)")
 _SILENT = re.compile(
     r"print|display|__magic__|.*\.(?:show|fill|fill_diagonal|copyto|seed|free_all_blocks)"
+    r"|.*\.get_plan_cache\(\)\.clear"
+)
+_FREEING = re.compile(
+    r"[\w =]+ = None|(\w+) = \1\.get\(\)|[\w.()]+\.(?:free_all_blocks|get_plan_cache..\.clear)\(\)"
 )
 
 
@@ -212,8 +216,9 @@ def is_release(statement: ast.stmt) -> bool:
 
 
 def only_frees(statement: ast.stmt) -> bool:
-    is_cleared = isinstance(statement, ast.Assign) and ast.unparse(statement.value) == "None"
-    return is_cleared or is_release(statement) or isinstance(statement, ast.Delete)
+    is_simple = isinstance(statement, ast.Assign | ast.Expr)
+    is_freeing = is_simple and _FREEING.fullmatch(ast.unparse(statement))
+    return bool(is_freeing) or isinstance(statement, ast.Delete)
 
 
 def _restored(part: _Part, lines: list[str]) -> str:

@@ -110,7 +110,7 @@ class Uses:
                 yield from [(last, False)] * (not is_result)
             elif _deletes(then := self.body[following], name):
                 yield from [(last, True)] * (following > last + 1)
-            elif name in stores(then) - taken_by([then]) - self._through_calls(then):
+            elif name in stores(then) and name not in taken_by([then]) | self._through_calls(then):
                 yield from [(last, False)] * (following > last)
 
 

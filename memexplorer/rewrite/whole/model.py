@@ -58,6 +58,7 @@ def _starting_levels(graph: Graph) -> list[int]:
         changes[end] -= buffer.size * buffer.copies
     for node in (node for node in graph.nodes if node.plan):
         changes[bisect.bisect(edges, node.time)] += node.plan
+        changes[bisect.bisect(edges, node.plan_end)] -= node.plan
     return list(itertools.accumulate(changes))
 
 

@@ -19,7 +19,7 @@ from collections.abc import Iterator
 from ...core.sizes import format_size
 from ...sources.host import available_memory
 from ..emit import Change, code_of
-from ..graph import Array, Buffer
+from ..graph import NEVER, Array, Buffer
 from ..passes.site import Site
 from ..text import Lines
 from .lifetimes import Uses, top_turns
@@ -38,8 +38,10 @@ def changes(site: Site) -> Iterator[Change]:
     uses, here = Uses(turns[0].text), turns.index(list(site.node.turn.outwards())[-1])
     parked = sum(n.outputs[0].nbytes for n in graph.nodes if n.op == "get" and n.outputs)
     for buffer in site.profile.live_at(site.node)[:_MOST_BUFFERS]:
-        holds = [hold for hold in buffer.holds if hold.end >= time]
-        if buffer.library != "cupy" or len(holds) != 1 or buffer.held >= time:
+        holds = [hold for hold in buffer.holds if hold.start <= time <= hold.end]
+        if buffer.library != "cupy" or len(holds) != 1 or buffer.held == NEVER:
+            continue
+        if holds[0].frame is not turns[0].frame or buffer.size < site.aim.tile_bytes // 8:
             continue
         name, positions = holds[0].name, uses.positions[holds[0].name]
         index = bisect.bisect_left(positions, here)

@@ -39,7 +39,11 @@ def plan(
         prices = options.prices - {choice.step.price} if choice else options.prices
         own = dataclasses.replace(options, budget=aim, prices=prices)
         search = WholeSearch(model, notebook, own, text, stuck)
-        found.append(fix := _within(model, search, notebook, options, first, choice))
+        state = search.start
+        if state.profile.summits and (aim is None or state.peak > aim):
+            with own_work(), collector_off():
+                state = search.resume(found[-1].state) if found else search.run()
+        found.append(fix := _within(model, search, state, notebook, options, first, choice))
         faults += search.faults
         if budget is None or fix.fits(budget) or fix.peak_after > (aim or 0):
             break
@@ -59,15 +63,13 @@ def plan(
 def _within(
     model: Model,
     search: WholeSearch,
+    state: State,
     notebook: Notebook,
     options: Options,
     first: Profile,
     choice: Item | None,
 ) -> WholeFix:
-    state, aim = search.start, search.options.budget
-    if state.profile.summits and (aim is None or state.peak > aim):
-        with own_work(), collector_off():
-            state = search.run()
+    aim = search.options.budget
     given = (search.start, options, notebook, first.peak, 0, search.obstacles(state), search.priced)
 
     def finished(state: State) -> WholeFix:

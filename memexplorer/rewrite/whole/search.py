@@ -11,14 +11,14 @@ from ..graph import Array, Graph, Node, Turn
 from ..memory import Profile
 from ..notebook import Notebook
 from ..passes.site import Site, is_pure
-from ..search import MOST_WORK, PASSES, Options, Search, State
-from . import gathering, ordering, parking, pooling
+from ..search import MOST_WORK, PASSES, SMALL_FIRST, Options, Search, State
+from . import gathering, ordering, parking, pooling, transforms
 from .joined import MARK
 from .lifetimes import Lifetimes
 from .model import Model, cell_times
 
 KEPT = "kept"  # among the banned changes, the kind for a name that must stay
-OWN_PASSES = {each.KIND: each.changes for each in (ordering, gathering, parking)}
+OWN_PASSES = {each.KIND: each.changes for each in (ordering, gathering, parking, transforms)}
 _WORK = 2 * MOST_WORK
 _COSTLY = 100  # an unknown call that needs this share of the peak must keep its spelling
 
@@ -68,6 +68,17 @@ class WholeSearch(Search):
     def burdened(self, text: str | None) -> Graph:
         return pooling.burden(self._model.graph(text), self._stuck)
 
+    def resume(self, earlier: State) -> State:
+        """Going on from another search's result takes far less work than beginning again."""
+        state = self.start
+        for step in earlier.path:
+            profile = Profile(self._graph(step.edits))
+            state = State(profile, step.edits, state, step.change, step.place)
+        found = [state]
+        with self._spending(0.3):
+            self._descend(state, SMALL_FIRST, found)
+        return found[-1] if self._is_enough(found[-1]) else self.run()
+
     def _graph(self, edits: dict[Source, str]) -> Graph:
         text = edits[self._entry.source]
         try:
@@ -94,7 +105,7 @@ class WholeSearch(Search):
     def _improve(
         self, state: State, mark: State, order: tuple[str, ...], depth: int
     ) -> State | None:
-        kinds = [*(kind for kind in order if kind not in OWN_PASSES), ordering.KIND]
+        kinds = [transforms.KIND, *(k for k in order if k not in OWN_PASSES), ordering.KIND]
         if state.change and state.change.kind == gathering.KIND:
             kinds = ["tile"]
         elif state is mark:
