@@ -18,6 +18,7 @@ import memexplorer as mx
 from memexplorer.core.operands import Source
 from memexplorer.core.record import Record
 from memexplorer.rewrite.whole import cells as whole
+from memexplorer.rewrite.whole.planner import of_cells
 
 pytestmark = pytest.mark.host
 START = "M = 2**20\nx = xp.arange(M) / M"  # 8 MiB
@@ -318,14 +319,23 @@ def test_reruns_and_cells_out_of_order(shell):
 
 
 def test_a_cell_that_has_not_run_is_a_reader(shell):
-    from memexplorer.rewrite.whole.planner import of_cells
-
     shell.restart(["import numpy as xp", START, *SUMS])
     record = mx.recording()._record
     cells = whole.of_history(record, shell.ipython.history_manager.input_hist_raw)
     later = whole.Cell(Source("code cell 7", "big = xp.tile(a, 3)\nprint(big.max())"))
     fix = of_cells(record, [*cells, later], 40 * M).fix()
     assert (fix.peak_before // M, fix.peak_after // M, "a" in fix.removes) == (56, 32, False)
+
+
+def test_a_transform_that_has_not_run_is_sized(shell):
+    """Its result's length follows from the length that a smaller trial shortens."""
+    start = ["import numpy as xp", "x = xp.ones((4096, 50, 60), 'f4')"]
+    shell.restart(start)
+    record, later = mx.recording()._record, "y = xp.fft.rfft(x, axis=0)"
+    cells = whole.of_history(record, shell.ipython.history_manager.input_hist_raw)
+    fix = of_cells(record, [*cells, whole.Cell(Source("code cell 3", later))], 2**40).fix()
+    shell.restart([*start, later])
+    assert fix.peak_before == pytest.approx(peak_of(np), rel=0.1)
 
 
 @pytest.mark.parametrize("name", ["endings", "splitting", "ordering", "gathering"])

@@ -58,8 +58,10 @@ def _share(node: Node, most_bytes: int) -> tuple[float, float]:
     base = hot.read_meter()[0]
     result = function(*args, **named)
     kept, peak = (level - base for level in hot.read_meter())
+    owner = getattr(function, "__self__", None)
+    bulk = max(getattr(x, "nbytes", 0) for x in parts([owner, args, named, result]))
     del result
-    lasting, bulk = hot.read_meter()[0] - base, node.bulk * scale.share
+    lasting = hot.read_meter()[0] - base
     return (peak - kept) / bulk, lasting / bulk
 
 
