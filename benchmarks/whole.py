@@ -3,7 +3,7 @@
     python benchmarks/whole.py [NOTEBOOK ...]
 
 Each run has a fresh process; the timed ones run alone. Then each notebook fails under that limit,
-is planned from that state, and is run again in the same process. Without a GPU the notebooks run
+is planned from that state, and is run again, afresh and in place. Without a GPU the notebooks run
 on NumPy, at their small sizes. MEMEXPLORER_DIFFS names a file for the plans.
 """
 
@@ -88,11 +88,15 @@ def rescued(cells, limit):
     planner = of_cells(record, of_editor(record, history, editor), limit)
     fix = planner.fix()
     edits = {source.id: text for source, text in fix.edits.items()}
+    edited = [edits.get(key, cell) for key, cell in editor]
     shell.run(planner.before(fix) or "pass")
-    again = run([edits.get(key, cell) for key, cell in editor], limit, shell)["failed"]
-    said = "fits" if fix.fits(limit) else "does not fit"
-    said += f" ({fix.peak_after / M:.0f} MiB, {len(fix.unknown)} calls not sized)"
-    return f"fails in cell {failed}, {said}, then " + (f"fails in {again}" if again else "runs")
+    again = (afresh(run, edited, limit)["failed"], run(edited, limit, shell)["failed"])
+    restarted, in_place = (f"fails in {cell}" if cell else "runs" for cell in again)
+    return (
+        f"fails in cell {failed}; {'fits' if fix.fits(limit) else 'does not fit'} at "
+        f"{fix.peak_after / M:.0f} MiB, with {len(fix.unknown)} calls not sized; "
+        f"restarted it {restarted}, and in the same kernel it {in_place}"
+    )
 
 
 def afresh(function, *arguments):

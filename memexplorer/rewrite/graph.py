@@ -15,6 +15,7 @@ OLDER, NEVER = -1, 1 << 40  # times before and after the run; the others count i
 # One label per axis. Axes with the same label run side by side; None runs with no other.
 Axes: TypeAlias = tuple[Hashable, ...]
 Shape: TypeAlias = tuple[int, ...]
+Steps: TypeAlias = tuple[tuple[int, int], ...]  # blocks' serials and sizes, with 0 for a free
 SHOWN = "the displayed value"
 _SPECIFIC = ("Error", "Interrupt", "Iteration", "finally")  # endings of what a handler may name
 
@@ -215,6 +216,7 @@ class Node:
     is_fused: bool = False
     allocated: int = 0
     workspace: int = 0
+    steps: Steps = ()  # what a call of its kind was seen to allocate and free
     is_hungry: bool = False  # the table expects a workspace, whatever the record shows
     makes_plan: bool = False  # it is the first transform of its shape on a GPU,
     plan: int = 0  # and this much of its workspace stays in the cache of plans,

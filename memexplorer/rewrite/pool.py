@@ -1,16 +1,18 @@
 """Replays a graph on a model of CuPy's pool, where a small block can keep a large one stuck."""
 
+import itertools
 import random
+from collections import defaultdict
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 
-from .graph import OLDER, Buffer, Graph
+from .graph import OLDER, Buffer, Graph, Node
 
 # The pieces of one segment, in order: a size, and what names a live block or None for a cached one.
 Layout = list[tuple[int, Hashable]]
 # A time, an order, a key, and a size, which is 0 for a free. Without a key it releases the cache.
 Event = tuple[int, int, Hashable, int]
-_MOST_COPIES = 64
+_MOST_COPIES, _GRAIN, _SMALL = 64, 512, 1 << 17
 
 
 @dataclass(eq=False)
@@ -21,20 +23,53 @@ class _Piece:
     key: Hashable = None
 
 
-def events_of(graph: Graph) -> list[Event]:
-    """Older blocks go by their serials, and the others by their buffers."""
+def events_of(graph: Graph, *, is_result_first: bool = False) -> list[Event]:
+    """Older blocks go by their serials, and the others by their buffers.
+
+    `is_result_first` is for the calls whose order of allocations was not seen.
+    """
     events: list[Event] = []
+    results: dict[int, list[Buffer]] = defaultdict(list)
     for buffer in (b for b in graph.buffers if b.size and (b.born != OLDER or b.is_read)):
-        key = buffer.serial if buffer.born == OLDER else buffer
-        count = min(buffer.copies, _MOST_COPIES) * (buffer.born != OLDER)
-        events += [(buffer.born, 1, key, buffer.size * buffer.copies // max(count, 1))] * count
-        events.append((buffer.last, 2, key, 0))
-    for node in (node for node in graph.nodes if node.workspace):
-        passing = [(node.time, 0, node, node.workspace - node.plan), (node.time, 2, node, 0)]
-        events += passing * (node.workspace > node.plan)
-        plan = [(node.time, 0, (node, "plan"), node.plan), (node.plan_end, 2, (node, "plan"), 0)]
-        events += plan * bool(node.plan)
+        results[buffer.born].append(buffer)
+        events.append((buffer.last, 2, buffer.serial if buffer.born == OLDER else buffer, 0))
+    for node in graph.nodes:
+        own = results[node.time]
+        steps = _as_seen(node, own) if node.steps and not node.plan else None
+        if steps is None:
+            made = [(buffer, size) for buffer in own for size in _copies(buffer)]
+            passing = [((node, "plan"), node.plan), (node, node.workspace - node.plan)]
+            both = [*made, *passing] if is_result_first else [*passing, *made]
+            steps = [*(step for step in both if step[1]), *[(node, 0)] * bool(node.workspace)]
+            events += [(node.plan_end, 2, (node, "plan"), 0)] * bool(node.plan)
+        events += [(node.time, 1, key, size) for key, size in steps]
     return sorted(events, key=lambda event: event[:2])
+
+
+def _copies(buffer: Buffer) -> list[int]:
+    count = min(buffer.copies, _MOST_COPIES)
+    return [buffer.size * buffer.copies // count] * count
+
+
+def _as_seen(node: Node, results: list[Buffer]) -> list[tuple[Hashable, int]] | None:
+    """The recorded steps of its kind of call, at its own size; None if they do not suit it."""
+    sizes = {serial: size for serial, size in node.steps if size}
+    kept = sizes.keys() - {serial for serial, size in node.steps if not size}
+    if len(kept) != len(results) or any(buffer.copies > 1 for buffer in results):
+        return None
+    levels = itertools.accumulate(size or -sizes[serial] for serial, size in node.steps)
+    extra = max(levels) - sum(map(sizes.__getitem__, kept))
+    share = node.workspace / extra if extra and node.workspace else 1
+    if (not extra) if node.workspace else extra > _SMALL:
+        return None
+    ranked = sorted(results, key=lambda buffer: buffer.size)
+    own = dict(zip(sorted(kept, key=sizes.__getitem__), ranked, strict=True))
+    return [
+        (own[serial], own[serial].size)
+        if serial in own
+        else ((node, serial), size and max(round(size * share / _GRAIN), 1) * _GRAIN)
+        for serial, size in node.steps
+    ]
 
 
 class Pool:

@@ -234,6 +234,15 @@ def test_a_local_that_pins_a_block_is_deleted(fitted, cp):
 
 
 @pytest.mark.cupy
+def test_an_unknown_call_cuts_its_result_from_its_own_workspace(shell, cp):
+    """8 MiB pin a block of 40, whose rest is too short for `b`: the pool needs 88 MiB."""
+    making = "def make():\n    xp.zeros(5 * M)\n    return xp.zeros(M)"
+    cells = ["import cupy as xp, functools\nM = 2**20", making, "a = functools.partial(make)()"]
+    shell.restart([*cells, "b = xp.zeros(6 * M)\nb[:M] = a"])
+    assert mx.plan(87 * M)._fix.held == 88 * M
+
+
+@pytest.mark.cupy
 def test_stuck_blocks_are_allowed_for(fitted, cp):
     """`small` would be cut from the block of `a`, and the rest of that is too short for `b`."""
     cells = [

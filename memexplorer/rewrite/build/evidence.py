@@ -15,10 +15,11 @@ from ...core.history import joined
 from ...core.operands import Object, Variables
 from ...core.record import Record
 from ...core.spans import Span
-from ..graph import NEVER, Buffer, Frame, Graph, Node, Turn
+from ..graph import NEVER, Buffer, Frame, Graph, Node, Steps, Turn
 from ..ops.table import ELEMENTWISE, SORTING
 
 _EVENTS = 3000  # so many are read from the start, and as many on each side of the peak
+_STEPS = 200  # a call's allocations and frees are kept in their order, up to so many
 _NOISE = 1 << 17  # NumPy's buffers, and a pool's rounding
 _TUNABLE = ("einsum", "fft.")  # a further argument changes the method
 _FACTORS = ("linalg.svd", "linalg.qr")  # an argument's value does
@@ -32,6 +33,7 @@ class Cost:
     kept: int = 0
     lasting: int = 0  # of `kept`, to the end of the span
     runs: int = 0
+    steps: Steps = ()  # of its highest run
 
 
 def origin(frame: Frame, tree: ast.AST) -> Hashable:
@@ -72,6 +74,7 @@ class Evidence:
         self.distinct = 0  # the most values that `unique` found
         self.workspaces: dict[Hashable, float] = {}
         self.plans: dict[Hashable, float] = {}  # the work area of a transform, which stays
+        self.steps: dict[Hashable, Steps] = {}  # how CuPy's calls use the pool
         self.branches: dict[Hashable, bool] = {}
         self.is_learning = self.has_failed = False
         self._named: set[int] = set()  # blocks that last only for as long as their variables
@@ -109,7 +112,7 @@ class Evidence:
         events = events[(events["space"] == space) & (events["kind"] <= ev.FREE)]
         alive = set(record.blocks.live()["serial"].tolist()) if len(events) else set()
         alive -= self._named
-        running: dict[Any, tuple[dict[int, int], list[int]]] = {}
+        running: dict[Any, tuple[dict[int, int], list[int], list[tuple[int, int]]]] = {}
         places: dict[int, set[Any]] = {-1: set()}
         for stack, serial, size in [*events[["stack", "serial", "size"]].tolist(), (-1, 0, 0)]:
             if stack not in places:
@@ -118,14 +121,17 @@ class Evidence:
                     (f.file, f.end_line, f.end_column, f.line, f.column) for f in frames
                 }
             for place in running.keys() - places[stack]:
-                blocks, (level, high) = running.pop(place)
+                blocks, (level, high), steps = running.pop(place)
                 if high:
                     cost = self._sites.setdefault(place[:3], {}).setdefault(place[3:], Cost())
+                    if high > cost.high:
+                        cost.steps = tuple(steps) * (len(steps) <= _STEPS)
                     cost.high, cost.kept = max(cost.high, high), max(cost.kept, level)
                     cost.lasting = max(cost.lasting, sum(blocks[s] for s in blocks.keys() & alive))
                     cost.runs += 1
             for place in places[stack]:
-                blocks, levels = running.setdefault(place, ({}, [0, 0]))
+                blocks, levels, steps = running.setdefault(place, ({}, [0, 0], []))
+                steps += [(serial, max(size, 0))] * (size > 0 or serial in blocks)
                 if size > 0:
                     blocks[serial] = size
                 levels[0] += size if size > 0 else -blocks.pop(serial, 0)
@@ -175,7 +181,8 @@ class Evidence:
                 # Runs with no other event between them, as in a list's making, passed for one.
                 merged = counts[node.tree] if cost.runs == 1 and cost.kept else 1
                 kept, lasting = cost.kept // merged, cost.lasting // merged
-                self.costs[key] = Cost(cost.high - cost.kept + kept, kept, lasting)
+                steps = cost.steps * (merged == 1)
+                self.costs[key] = Cost(cost.high - cost.kept + kept, kept, lasting, steps=steps)
 
     def learn_workspaces(self, graph: Graph) -> None:
         """Note what each kind of library call needed besides its result, and correct the graph."""
@@ -198,6 +205,8 @@ class Evidence:
                     if node.makes_plan:
                         self.plans[kind_of(node)] = plan / node.bulk
                 self.workspaces[kind_of(node)] = extra * (extra > _NOISE) / node.bulk
+                if self.library == "cupy":
+                    self.steps[kind_of(node)] = cost.steps
                 if node.op in SORTING and abs(extra - node.workspace) * 200 < extra:
                     del self.workspaces[kind_of(node)]  # the table is right, and knows other sizes
         for node in calls:
@@ -215,6 +224,8 @@ class Evidence:
             self.correct(node)
 
     def correct(self, node: Node) -> None:
-        if self.workspaces and (share := self.workspaces.get(kind_of(node))) is not None:
-            node.plan = int(self.plans.get(kind_of(node), 0) * node.bulk) * node.makes_plan
+        kind = kind_of(node) if self.workspaces or self.steps else None
+        node.steps = self.steps.get(kind, ())
+        if (share := self.workspaces.get(kind)) is not None:
+            node.plan = int(self.plans.get(kind, 0) * node.bulk) * node.makes_plan
             node.workspace = int(share * node.bulk) + node.plan

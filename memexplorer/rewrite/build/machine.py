@@ -197,7 +197,7 @@ class Machine:
             if type(value) is Unknown:
                 value.buffer = self.buffer(self.evidence.library, cost.kept - cost.lasting, node)
                 self.buffer(self.evidence.library, cost.lasting, node).last = NEVER
-            node.workspace = max(cost.high - node.allocated, 0)
+            node.workspace, node.steps = max(cost.high - node.allocated, 0), cost.steps
         return value
 
     def unknown(self, key: Hashable, sources: Any = (), node: Node | None = None) -> Any:

@@ -46,13 +46,14 @@ class WholePlanner(Rewriting):
         return f"del {', '.join(names)}\n" * bool(names) + "%gpumem free all"
 
     def _remade(self, fix: WholeFix, namespace: Container[str]) -> list[str]:
+        """The smallest count too, since they may pin large blocks."""
         given = taken_by(text_of(self.whole.joined.source, None).tree.body)
         return [
             name
             for name, value in fix.first.graph.results.items()
             if name in namespace
             and name not in given
-            and any(buffer.size * 1024 > fix.peak_before for buffer in buffers_in(value))
+            and any(buffer.size for buffer in buffers_in(value))
         ]
 
 

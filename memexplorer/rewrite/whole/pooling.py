@@ -31,18 +31,20 @@ def _has_a_pool(graph: Graph) -> bool:
 
 class _Replays:
     def __init__(self, graph: Graph, budget: int) -> None:
-        self._events, self._budget = events_of(graph), budget
+        first, second = (events_of(graph, is_result_first=way) for way in (True, False))
+        self._orders, self._budget = [first, second][: 1 + (first != second)], budget
         self._own = [turn.start - 1 for turn in top_turns(graph) if is_release(turn.statement)]
 
     def pools(self, releases: Sequence[Turn] = (), reserve: int = 0) -> Iterator[Pool]:
-        """One for each way of breaking ties, with the cache released after these statements too."""
+        """One for each way that it may go, with the cache released after these statements too."""
         layout: Layout = [(_GRAIN, "the pin"), (reserve - _GRAIN, None)]
-        for tie in _TIES:
-            pool = Pool([layout] * bool(reserve), self._budget, tie)
-            pool.replay(self._events, [*self._own, *(turn.end - 1 for turn in releases)])
-            yield pool
-            if not pool.has_tied:
-                return
+        for events in self._orders:
+            for tie in _TIES:
+                pool = Pool([layout] * bool(reserve), self._budget, tie)
+                pool.replay(events, [*self._own, *(turn.end - 1 for turn in releases)])
+                yield pool
+                if not pool.has_tied:
+                    break
 
     def held(self, releases: Sequence[Turn] = (), reserve: int = 0, most: int = NEVER) -> int:
         """It stops at the first figure above `most`."""
