@@ -106,12 +106,14 @@ class WholeSearch(Search):
         self, state: State, mark: State, order: tuple[str, ...], depth: int
     ) -> State | None:
         kinds = [transforms.KIND, *(k for k in order if k not in OWN_PASSES), ordering.KIND]
-        if state.change and state.change.kind == gathering.KIND:
+        if state is not mark and state.change and state.change.kind == gathering.KIND:
             kinds = ["tile"]
         elif state is mark:
             kinds.insert(0 if order[0] == "tile" else len(kinds), gathering.KIND)
-            kinds += [parking.KIND] * (self.options.budget is not None)
-        return super()._improve(state, mark, tuple(kinds), depth)
+        found = super()._improve(state, mark, tuple(kinds), depth)
+        if found or state is not mark or self.options.budget is None:
+            return found
+        return super()._improve(state, mark, (parking.KIND,), 0)  # it costs most time
 
     def _proposed(self, kind: str, site: Site) -> Iterator[Change]:
         for change in super()._proposed(kind, site):
