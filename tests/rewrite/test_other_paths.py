@@ -56,3 +56,11 @@ def test_it_is_right_or_fails_aloud(case, name, kinds):
     made.fix(*kinds)
     made.cells[2] = made.notebook.cells[2] = later
     assert made.on("") or later
+
+
+@pytest.mark.parametrize(("ending", "is_deleted"), [("u = z", False), ("pass", True)])
+def test_a_name_that_is_said_to_stay_outlasts_a_caught_error(case, ending, is_deleted):
+    body = ["u = cp.cumsum(x)", "t = cp.cumsum(u)", "y = cp.cumsum(t)", "int('x' * (a > 1) or 0)"]
+    made = case("\n    ".join(["try:", *body, ending]) + "\nexcept ValueError:\n    pass")
+    fix = made.fix("release")
+    assert ("del u" in made.code, "u" in fix.removes) == (is_deleted, is_deleted)

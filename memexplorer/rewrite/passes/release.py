@@ -95,6 +95,9 @@ def _delete(site: Site, turn: Turn, names: list[str], buffer: Buffer) -> Change 
         code = f"{code_of(text, [last.statement])}\ndel {', '.join(names)}"
     change = _change(last, code, message)
     if site.is_top_level(turn):
+        below = (n for n in walk(text.tree) if getattr(n, "lineno", 0) > last.statement.lineno)
+        if last.is_guarded and any(not writes(node).isdisjoint(names) for node in below):
+            return None  # after a caught error it would be gone, though the plan says that it stays
         later = (s for s in text.tree.body if s.lineno > last.statement.lineno)
         change.removes = set(names) - set(map(assigned_name, later))
     return change
