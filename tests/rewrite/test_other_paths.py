@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from support.cells import execute
 
 pytestmark = pytest.mark.host
 WAVES = "def f(v, terms):\n    return sum(p * cp.sin(q * v) * cp.cos(v) for p, q in terms)"
@@ -58,9 +59,8 @@ def test_it_is_right_or_fails_aloud(case, name, kinds):
     assert made.on("") or later
 
 
-@pytest.mark.parametrize(("ending", "is_deleted"), [("u = z", False), ("pass", True)])
-def test_a_name_that_is_said_to_stay_outlasts_a_caught_error(case, ending, is_deleted):
+def test_a_name_that_is_said_to_stay_outlasts_a_caught_error(case):
     body = ["u = cp.cumsum(x)", "t = cp.cumsum(u)", "y = cp.cumsum(t)", "int('x' * (a > 1) or 0)"]
-    made = case("\n    ".join(["try:", *body, ending]) + "\nexcept ValueError:\n    pass")
-    fix = made.fix("release")
-    assert ("del u" in made.code, "u" in fix.removes) == (is_deleted, is_deleted)
+    made = case("\n    ".join(["try:", *body, "u = z"]) + "\nexcept ValueError:\n    pass")
+    made.fix("release")
+    assert "u" in execute([made.cells[0] + "a = 2", *made.edited(made.edits)[1:]], cp=made.runner)

@@ -155,6 +155,13 @@ def test_a_chain_is_tiled_across_cells_and_past_what_they_print(fitted):
     assert plan.cells[1].endswith("print(f'{d_nbytes / M} MiB', d_max)\nd_shape")
 
 
+def test_a_chain_that_goes_on_in_the_next_line_moves_up(fitted):
+    first = "p = xp.convolve(x[:2000], x[1:2])\nd = abs(p[:, None] - p)\nfor i in (1, 2):"
+    cells = [f"{first}\n    d = d + i", "for i in range(5):\n    print(i)", "e = d\nr = e.min(1)"]
+    plan = fitted(cells, 18)
+    assert (plan.fits, "print(i)" in plan.cells[1], "e.min(1)" in plan.cells[0]) == (True,) * 3
+
+
 @pytest.mark.parametrize(
     "picking",
     [

@@ -114,18 +114,16 @@ class _Gathering:
         turns = block[start : last + 1]
         if all(turn in self.moved for turn in turns):
             raise BlockedError
-        head, *rest = code_of(self.text, [t.statement for t in turns], self._all_edits()).split(
-            "\0"
-        )
+        head = code_of(self.text, [first.statement])
+        rest = self.text.between(self._end(first), self._end(turns[-1]), self._all_edits())
         lines = [*self.ahead, head, *(line for _, line in sorted(self.lines, key=lambda p: p[0]))]
-        code = "\n".join(lines) + "".join(rest)
+        code = "\n".join(lines) + rest
         message = f"Compute all that is needed from `{min(_bound(first.statement))}` in one place."
         return Change(KIND, message, turns, code, self.guards, prepares=True, computes=False)
 
     def _all_edits(self) -> list[Edit]:
-        """With a cut after the first statement, and without those that have moved."""
-        text = self.text
-        edits = [*self.edits, Edit(end := self._end(self.first), end, "\0")]
+        """They also take out the statements that have moved."""
+        text, edits = self.text, list(self.edits)
         for turn in self.moved[1:]:
             start = self._end(turn) - len(self._whole_code(turn)) - 1
             is_cell = bool(MARK.fullmatch(text.lines[text.first_line(turn.statement) - 3]))
