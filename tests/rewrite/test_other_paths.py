@@ -64,3 +64,18 @@ def test_a_name_that_is_said_to_stay_outlasts_a_caught_error(case):
     made = case("\n    ".join(["try:", *body, "u = z"]) + "\nexcept ValueError:\n    pass")
     made.fix("release")
     assert "u" in execute([made.cells[0] + "a = 2", *made.edited(made.edits)[1:]], cp=made.runner)
+
+
+@pytest.mark.parametrize("xp", [pytest.param("numpy", marks=pytest.mark.host)], indirect=True)
+@pytest.mark.parametrize(
+    "cell",
+    [
+        "items = []\nfor i in range(9):\n    items.append(x * i)\ny = cp.stack(items).mean(axis=0)",
+        "y = cp.stack([x * i for i in range(9)]).mean(axis=0)",
+    ],
+)
+def test_a_running_total_refuses_masked_arrays(case, xp, cell):
+    made = case(cell)
+    made.fix("lists")
+    assert "stack" not in made.code
+    assert (made.on("x = z"), made.on("x = np.ma.masked_less(x, 1)")) == (True, False)

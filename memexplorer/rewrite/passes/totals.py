@@ -5,9 +5,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from ...diagnose.places import value_at
-from ..emit import BlockedError, Change, code_of, operand, piece
+from ..assertion import assertion
+from ..emit import BlockedError, Change, below, code_of, operand, piece
 from ..graph import Array, Turn
 from ..text import Edit, Text, text_of, walk
+from . import guards
 from .filling import Appending, counted, in_place_of
 from .site import Site
 from .spelling import Spelling, parent_of, spelt
@@ -62,7 +64,8 @@ def of_comprehension(site: Site, turn: Turn, call: ast.Call) -> Change | None:
     code = f"sum({each})" if ast.unparse(call.func) == "sum" else f"sum(({each}), 0.0)"
     if found[1] == "mean":
         code += f" / {operand(counted(site, turn, items.generators[0].iter, '', str)[0])}"
-    return spelt("lists", site, turn, found[0], Spelling(code, _MESSAGE, []))
+    plain = guards.plain_types(site, turn, guards.inputs_of([turn], [items]))
+    return spelt("lists", site, turn, found[0], Spelling(code, _MESSAGE, plain))
 
 
 def _edits(text: Text, root: ast.AST, found: Appending, words: dict[str, str]) -> Iterator[Edit]:
@@ -101,6 +104,10 @@ def of_loop(site: Site, found: Appending) -> Change | None:
     adding = f"{total} = {total} + {operand(piece(text, found.item))}\n{count} += 1"
     edits.append(in_place_of(text, found.start.statement, f"{total}, {count} = 0.0, 0"))
     edits.append(in_place_of(text, found.adding.statement, adding))
+    if x.library == "numpy":  # stacking drops a mask, and adding does not
+        site.need_builtins(loop, "type")
+        is_plain = f"type({total}) is {site.alias(loop, 'numpy')}.ndarray"
+        edits.append(below(text, loop.statement, assertion([is_plain], "", may_fold=False)))
     change.code, last = code_of(text, change.statements, edits), change.statements[-1]
     is_shown = isinstance(last, ast.Expr) and last is text.tree.body[-1]
     if site.is_top_level(loop) and not (change.others or is_shown):
