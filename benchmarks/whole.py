@@ -80,7 +80,7 @@ def planned(cells):
 
 
 def rescued(cells, limit):
-    """The cell that failed, whether the plan from there said that it fits, and what followed."""
+    """The cells as planned after a failure, and how they fare in the same process."""
     shell = Shell()
     failed, record = run(cells, limit, shell)["failed"], mx.recording()._record
     history = shell.ipython.history_manager.input_hist_raw
@@ -90,13 +90,20 @@ def rescued(cells, limit):
     edits = {source.id: text for source, text in fix.edits.items()}
     edited = [edits.get(key, cell) for key, cell in editor]
     shell.run(planner.before(fix) or "pass")
-    again = (afresh(run, edited, limit)["failed"], run(edited, limit, shell)["failed"])
-    restarted, in_place = (f"fails in {cell}" if cell else "runs" for cell in again)
-    return (
+    return edited, (
         f"fails in cell {failed}; {'fits' if fix.fits(limit) else 'does not fit'} at "
         f"{fix.peak_after / M:.0f} MiB, with {len(fix.unknown)} calls not sized; "
-        f"restarted it {restarted}, and in the same kernel it {in_place}"
+        f"in the same kernel it {ending(run(edited, limit, shell))}"
     )
+
+
+def ending(found):
+    return f"fails in {found['failed']}" if found["failed"] else "runs"
+
+
+def after_a_failure(cells, limit):
+    edited, story = afresh(rescued, cells, limit)
+    return f"{story}, and restarted it {ending(afresh(run, edited, limit))}"
 
 
 def afresh(function, *arguments):
@@ -145,6 +152,6 @@ if __name__ == "__main__":
         for path, cells, plan in zip(paths, notebooks, plans, strict=True):
             print(f"{path.stem:13}{compared(cells, plan)}", flush=True)
         budgets = [plan["budget"] for plan in plans]
-        stories = threads.map(afresh, [rescued] * len(paths), notebooks, budgets)
+        stories = threads.map(after_a_failure, notebooks, budgets)
         for path, story in zip(paths, stories, strict=True):
             print(f"{path.stem:13}{story}", flush=True)

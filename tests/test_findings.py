@@ -122,11 +122,10 @@ FIRST_USES = {
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("library", FIRST_USES)
-def test_the_first_use_of_a_library_is_no_leak(library, monkeypatch):
+def test_the_first_use_of_a_library_is_no_leak(library):
     if not importlib.util.find_spec(library):
         pytest.skip(f"needs {library}")
-    monkeypatch.setenv("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.02")
-    with Kernel() as k:
+    with Kernel(XLA_PYTHON_CLIENT_MEM_FRACTION="0.02") as k:
         k.run(f"%load_ext memexplorer\nimport cupy, {library}\ncupy.ones(1);")
         k.run(f"%%gpumem -o r\n{FIRST_USES[library]}")
         assert k.get("r._span.after[2].outside > r._span.before[2].outside")

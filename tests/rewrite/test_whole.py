@@ -199,6 +199,7 @@ def test_an_idle_array_waits_on_the_host(fitted, cp):
     plan = fitted(cells, 44, cp)
     assert "a = a.get()" in plan.cells[0]
     assert plan.cells[2].startswith("a = xp.asarray(a)\n")
+    assert plan.verify().time_ratio > 1
 
 
 @pytest.mark.cupy

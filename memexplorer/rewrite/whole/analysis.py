@@ -19,7 +19,7 @@ from ..search import MOST_WORK, PASSES, Options
 from ..verify import sizing
 from ..verify.check import UncheckedError
 from ..verify.compare import MismatchError
-from . import drift, narrowing, planning
+from . import drift, narrowing, parking, planning
 from .cells import Cell
 from .fix import Item, WholeFix
 from .joined import Joined
@@ -98,6 +98,8 @@ class WholeAnalysis(Analysis):
         return self._fixes[options, False]
 
     def verify(self, fix: Fix, say: Progress = lambda _: None) -> Outcome:
+        if fix.outcome and fix.outcome.ok:
+            return fix.outcome
         if fix.is_empty or any(change.computes for change in fix.changes):
             outcome = super().verify(fix, say)
         else:
@@ -105,9 +107,22 @@ class WholeAnalysis(Analysis):
         if outcome.ok and narrowing.PRICE in fix.prices and self._single:
             error = self._single[1] and self._single[1].error
             outcome = dataclasses.replace(outcome, reason=PRICED.reason, max_error=error)
+        if outcome.ok and (outcome.culprit is None or fix.options.budget is not None):
+            outcome = dataclasses.replace(outcome, time_ratio=self._time_ratio(fix, outcome))
         if outcome.ok:
             fix.outcome = outcome
         return outcome
+
+    def _time_ratio(self, fix: Fix, outcome: Outcome) -> float | None:
+        """Against the time that the cells took, plots and all. Moves to the host count too."""
+        spans = (cell.span for cell in self.joined.cells if cell.span)
+        seen = sum((span.end or span.start) - span.start for span in spans) / 1e9
+        start, end = fix.start.profile, fix.state.profile
+        moving = parking.seconds(max(parking.moved(end.graph) - parking.moved(start.graph), 0))
+        if outcome.time_ratio is None and not moving:
+            return None
+        more = ((outcome.time_ratio or 1) - 1) * start.seconds + moving
+        return 1 + more / max(seen, start.seconds)
 
     def choices(self, fix: Fix) -> list[Step]:
         assert isinstance(fix, WholeFix)

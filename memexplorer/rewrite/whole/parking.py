@@ -19,7 +19,7 @@ from collections.abc import Iterator
 from ...core.sizes import format_size
 from ...sources.host import available_memory
 from ..emit import Change, code_of
-from ..graph import NEVER, Array, Buffer
+from ..graph import NEVER, Array, Buffer, Graph
 from ..passes.site import Site
 from ..text import Lines
 from .lifetimes import Uses, top_turns
@@ -32,11 +32,15 @@ def seconds(size: int) -> float:
     return size / _BYTES_PER_SECOND
 
 
+def moved(graph: Graph) -> int:
+    return sum(n.outputs[0].nbytes for n in graph.nodes if n.op == "get" and n.outputs)
+
+
 def changes(site: Site) -> Iterator[Change]:
     graph, time = site.profile.graph, site.node.time
     turns = top_turns(graph)
     uses, here = Uses(turns[0].text), turns.index(list(site.node.turn.outwards())[-1])
-    parked = sum(n.outputs[0].nbytes for n in graph.nodes if n.op == "get" and n.outputs)
+    parked = moved(graph)
     for buffer in site.profile.live_at(site.node)[:_MOST_BUFFERS]:
         holds = [hold for hold in buffer.holds if hold.start <= time <= hold.end]
         if buffer.library != "cupy" or len(holds) != 1 or buffer.held == NEVER:
