@@ -6,7 +6,7 @@ import sys
 
 import numpy as np
 import pytest
-from support import HAS_GPU, UNTIMED, import_cupy
+from support import HAS_GPU, PATIENCE, UNTIMED, import_cupy
 from support.kernel import Kernel
 
 from memexplorer.core.recorder import COMPILED
@@ -152,10 +152,11 @@ def limited(xp, xp_kernel):
 
 @pytest.fixture
 def shell(monkeypatch):
-    """IPython in this process, where a busy machine cannot make the check refuse a fix as slow."""
+    """IPython in this process, where a busy machine changes no fix and no finding."""
     from support.cells import Shell
 
-    monkeypatch.setattr("memexplorer.rewrite.fix.SLOWEST", 100)
+    for (module, name), value in PATIENCE.items():
+        monkeypatch.setattr(f"memexplorer.{module}.{name}", value)
     main, running = sys.modules["__main__"], Shell()
     yield running
     running.clear()

@@ -4,6 +4,7 @@ import collections
 import functools
 import gc
 import json
+import types
 import weakref
 
 import numpy as np
@@ -13,7 +14,8 @@ import scipy.sparse
 from support import M
 
 import memexplorer as mx
-from memexplorer.diagnose.holders import look
+from memexplorer.diagnose import heap, search
+from memexplorer.diagnose.holders import collector_off, look
 from memexplorer.sources import session
 
 
@@ -148,6 +150,24 @@ def test_garbage_is_found_without_collecting_it(xp):
         assert mx.release("garbage").freed_bytes == 4 * M
     finally:
         gc.enable()
+
+
+def test_a_slow_pass_over_the_heap_is_not_wasted(xp, monkeypatch):
+    clock, references = types.SimpleNamespace(now=0), heap.hot.references
+
+    def slowly(bases):
+        clock.now += 3600
+        return references(bases)
+
+    monkeypatch.setattr(search, "time", types.SimpleNamespace(monotonic=lambda: clock.now))
+    monkeypatch.setattr(heap, "hot", types.SimpleNamespace(references=slowly))
+    with collector_off():
+        with mx.track() as report:
+            ring = [xp.empty(4 * M, "u1")]
+            ring.append(ring)
+            del ring
+        assert [(f.kind, f.bytes) for f in report.findings] == [("garbage", 4 * M)]
+    assert clock.now == 3600
 
 
 def test_a_cycle_held_from_c_is_unnamed_not_garbage(xp):

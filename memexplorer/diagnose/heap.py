@@ -12,6 +12,7 @@ import numpy as np
 from ..core.events import Ints
 from ..core.recorder import hot
 from . import edges
+from .search import Search
 
 _MAX_LEVELS, _MAX_OBJECTS, _SLOTS = 12, 20_000, 1 << 20
 
@@ -40,10 +41,11 @@ def _slots(ids: Ints) -> Ints:
 
 
 def _ancestors(
-    is_lost: Callable[[Any], bool], give_up: Callable[[], bool], modules: set[int]
+    is_lost: Callable[[Any], bool], search: Search, modules: set[int]
 ) -> tuple[dict[int, Any], set[int]]:
     """The lost arrays and what is above them, by id; and those of them that no module leads to."""
-    heap, pairs, targets = hot.references(edges.target_types())
+    with search.untimed():
+        heap, pairs, targets = hot.references(edges.target_types())
     parents, children = np.frombuffer(pairs, np.int64).reshape(-1, 2).T
     slots = _slots(children)
     found = {id(thing): thing for thing in targets if is_lost(thing)}
@@ -52,7 +54,7 @@ def _ancestors(
     down: dict[int, set[int]] = {}
     for _ in range(_MAX_LEVELS):
         newest = open_ends - up.keys()
-        if not newest or len(found) >= _MAX_OBJECTS or give_up():
+        if not newest or len(found) >= _MAX_OBJECTS or search.out_of_time():
             break
         up |= {key: set() for key in newest}
         sieve = np.zeros(_SLOTS, bool)
@@ -80,9 +82,9 @@ def _unreachable(found: dict[int, Any], among: set[int]) -> set[int]:
     return among - _closure(pending, {key: set(keys) for key, keys in inside.items()})
 
 
-def look_up(is_lost: Callable[[Any], bool], give_up: Callable[[], bool]) -> Found:
+def look_up(is_lost: Callable[[Any], bool], search: Search) -> Found:
     modules = {id(vars(m)): name for name, m in list(sys.modules.items()) if type(m) is ModuleType}
-    found, open_ends = _ancestors(is_lost, give_up, set(modules))
+    found, open_ends = _ancestors(is_lost, search, set(modules))
     garbage = [found[key] for key in _unreachable(found, open_ends)]
     arrays = [thing for thing in garbage if edges.is_target(type(thing))]
     kinds = {type(thing) for thing in garbage if not edges.is_target(type(thing))}

@@ -179,9 +179,7 @@ def _search_the_heap(session: Session, search: Search, lost: set[int]) -> None:
         holder = Holder("another thread's FFT plan cache", "fft_thread")
         search.explore((holder, area) for area in areas)
         lost -= set(map(_serial, areas))
-    garbage, example, modules, between = heap.look_up(
-        lambda x: _serial(x) in lost, search.out_of_time
-    )
+    garbage, example, modules, between = heap.look_up(lambda x: _serial(x) in lost, search)
     cycle = "an unreachable cycle"
     if example:
         cycle += (

@@ -5,6 +5,7 @@ import sys
 import time
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from itertools import compress
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -41,6 +42,13 @@ class Search:
     def out_of_time(self) -> bool:
         self.complete = self.complete and time.monotonic() < self.deadline
         return not self.complete
+
+    @contextmanager
+    def untimed(self) -> Iterator[None]:
+        """For a step that cannot stop halfway, so that what it found is not thrown away."""
+        start = time.monotonic()
+        yield
+        self.deadline += time.monotonic() - start
 
     def _promising(self, things: list[Any]) -> list[Any]:
         kinds = list(map(type, things))

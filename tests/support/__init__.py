@@ -7,8 +7,12 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 M = 2**20
 IN_FULL = bool(os.getenv("MEMEXPLORER_FULL"))  # `make test-long` repeats each stress far more often
-# On a busy machine the check can time a fix as slower, and another would take its place.
-UNTIMED = "__import__('importlib').import_module('memexplorer.rewrite.fix').SLOWEST = 100"
+# On a busy machine the check can time a fix as slower, and a card's search can stop early.
+PATIENCE = {("rewrite.fix", "SLOWEST"): 100, ("diagnose.findings", "_CARD_SECONDS"): 60}
+UNTIMED = "; ".join(
+    f"__import__('importlib').import_module('memexplorer.{module}').{name} = {value}"
+    for (module, name), value in PATIENCE.items()
+)
 
 
 def _has_driver():
