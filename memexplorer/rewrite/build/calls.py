@@ -50,6 +50,7 @@ class Calls(Expressions):
                 raise NotUnderstoodError
             result = self._invoke(tree, callee, args, named)
         except FAILURES:
+            self.evidence.ask(self.turn, tree, callee, args, named)
             is_harmless = type(callee) is Library and callee.path in _HARMLESS
             return self.opaque(tree, callee, args, named, keeps=not is_harmless)
         if not self._is_direct(tree.func, callee):
@@ -139,6 +140,8 @@ class Calls(Expressions):
             raise NotUnderstoodError
         if name == "item":
             return python.number(self, owner)
+        if name == "tolist":
+            return python.numbers(self, owner)
         if name == "fill":
             return self.call_row(Call("copyto", owner.library), tree, [owner, *args], {})
         if name in ("conj", "conjugate"):

@@ -76,6 +76,7 @@ class Evidence:
         self.plans: dict[Hashable, float] = {}  # the work area of a transform, which stays
         self.steps: dict[Hashable, Steps] = {}  # how CuPy's calls use the pool
         self.branches: dict[Hashable, bool] = {}
+        self.turns: dict[Hashable, int] = {}  # of loops over what we do not know
         self.is_learning = self.has_failed = False
         self._named: set[int] = set()  # blocks that last only for as long as their variables
         self._probes: dict[tuple[str, int, int], list[Variables]] = {}
@@ -155,6 +156,11 @@ class Evidence:
         place = (turn.text.source.file, turn.statement.lineno, turn.statement.col_offset)
         probes = self._probes.get(place, ()) if self.is_learning else ()
         return [probe.get(tree.id) for probe in probes] if isinstance(tree, ast.Name) else []
+
+    def ask(
+        self, turn: Turn, tree: ast.expr, callee: Any, args: list[Any], named: Variables
+    ) -> None:
+        """Hear of a call that has no rule. A subclass may find out what it gives."""
 
     def has_allocated(self, frame: Frame, block: list[ast.stmt]) -> bool:
         lines = range(block[0].lineno, (block[-1].end_lineno or 0) + 1) if block else ()

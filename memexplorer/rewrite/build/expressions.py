@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from ...core.operands import Library, Object, Sparse
-from ..graph import Array, Closure, Method, Plain, Unknown, concrete
+from ..graph import NEVER, Array, Closure, Method, Plain, Unknown, concrete
 from ..liveness import local_names, reads
 from ..ops import indexing
 from ..ops.effect import Call, Effect, Result, apart
@@ -262,6 +262,7 @@ class Expressions(Machine):
                 return self._read(base[concrete(index)], tree)
             return python.evaluate(self, lambda a, b: a[b], base, index)
         except FAILURES:
+            self.evidence.ask(self.turn, tree, Method(base, "__getitem__"), [index], {})
             return self.opaque(tree, base, index)
 
     def indexed(self, tree: ast.AST, base: Array, index: Any) -> Any:
@@ -295,8 +296,9 @@ class Expressions(Machine):
         elif type(iterable) is Array and iterable.ndim:
             items = range(iterable.shape[0])
         else:
-            items = range(_UNKNOWN_TURNS)
+            items = range(self.evidence.turns.get(origin(self.frame, tree), _UNKNOWN_TURNS))
             self.opaque(tree, iterable)
+            self.graph.guessed[node] = (len(items), NEVER)
         count, weight = len(items), self.weight
         if not count:
             self.skipped(tree)
@@ -315,6 +317,8 @@ class Expressions(Machine):
                     else self.unknown((origin(self.frame, tree), "item"), iterable)
                 )
             self.weight = weight
+        if node in self.graph.guessed:
+            self.graph.guessed[node] = (count, self.now)
 
     def _sampled(self, count: int, *, has_short_end: bool) -> Iterator[tuple[int, int]]:
         """The turns to follow, and how many each stands for.

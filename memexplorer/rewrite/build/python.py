@@ -49,7 +49,7 @@ _NUMPY_ON_NUMBERS = {"prod", "sum", "max", "min", "dtype", "finfo", "iinfo", *EL
 _CONSTANTS = ("pi", "e", "inf", "nan", "newaxis", "euler_gamma", "tau")
 # The number of arguments with which a draw gives one of Python's own numbers.
 _ONE_DRAW = {"random": 0, "rand": 0, "randn": 0, "uniform": 2, "normal": 2, "randint": 2}
-_LONGEST = 100_000
+_LONGEST, _MOST_LISTED = 100_000, 10_000
 
 
 def split(library: Library) -> tuple[str, str]:
@@ -213,8 +213,22 @@ def number(machine: Machine, value: Any) -> Any:
         return value
     if value.size != 1:
         raise NotUnderstoodError
-    machine.node("branch", machine.turn.statement, [value]).axes = [(None,) * value.ndim]
-    return Plain(value.dtype.type(1).item(), is_known=False)
+    return _read_out(machine, value)
+
+
+def _read_out(machine: Machine, x: Array) -> Plain:
+    machine.node("branch", machine.turn.statement, [x]).axes = [(None,) * x.ndim]
+    return Plain(x.dtype.type(1).item(), is_known=False)
+
+
+def numbers(machine: Machine, x: Array) -> Any:
+    """What `tolist` gives."""
+    if x.is_doubtful or x.size > _MOST_LISTED:
+        raise NotUnderstoodError
+    found: Any = _read_out(machine, x)
+    for count in reversed(x.shape):
+        found = machine.born([found] * count)
+    return found
 
 
 def _items(machine: Machine, items: Any) -> list[Any]:

@@ -45,13 +45,13 @@ def _real(value: Any, scale: data.Scale) -> Any:
     return scale.of(value.value)
 
 
-def _share(node: Node, most_bytes: int) -> tuple[float, float]:
+def _share(node: Node, most: int) -> tuple[float, float]:
     """The call's passing workspace, and the plan that it leaves, as shares of the node's bulk."""
     call: Any = node.tree
     sizes, values = data.Sizes([*node.inputs, *node.outputs], node.inputs), node.turn.values
     largest = max(map(math.prod, sizes.shapes))
     # The shorter axes keep their lengths where they can, since a transform's workspace hangs on it.
-    scale = data.Scale(sizes, largest * most_bytes / node.bulk, only=len(node.inputs[0].shape) > 1)
+    scale = data.Scale(sizes, largest * most / node.bulk, only=len(node.inputs[0].shape) > 1)
     function, *args = (_real(values[tree], scale) for tree in (call.func, *call.args))
     named = {keyword.arg: _real(values[keyword.value], scale) for keyword in call.keywords}
     hot.read_meter()
@@ -65,6 +65,12 @@ def _share(node: Node, most_bytes: int) -> tuple[float, float]:
     return (peak - kept) / bulk, lasting / bulk
 
 
+def most_bytes(session: Session, library: str) -> int:
+    """The size of the largest array in a trial."""
+    with session.books():
+        return max(min(_MOST_BYTES[library], data.room(session, library) // 8), 2 * MIB)
+
+
 def measure(session: Session, evidence: Evidence, nodes: list[Node], least: int) -> None:
     """Add to the evidence."""
     kinds: dict[Hashable, Node] = {}
@@ -72,14 +78,12 @@ def measure(session: Session, evidence: Evidence, nodes: list[Node], least: int)
         own = all(x.library == evidence.library for x in parts(node.inputs) if type(x) is Array)
         if own and _is_worth_sizing(node, least):
             kinds.setdefault(kind_of(node), node)
-    with session.books():
-        most = min(_MOST_BYTES[evidence.library], data.room(session, evidence.library) // 8)
-    deadline = time.monotonic() + _MOST_SECONDS
+    most, deadline = most_bytes(session, evidence.library), time.monotonic() + _MOST_SECONDS
     for kind, node in kinds.items():
         # Made-up values need not suit a call. The table's guess then stands.
         with suppress(Exception), private(session, evidence.library):
             if time.monotonic() < deadline:
-                share, left = _share(node, max(most, 2 * MIB))
+                share, left = _share(node, most)
                 share *= share * node.bulk > MIB / 8
                 evidence.workspaces[kind] = max(share, evidence.workspaces.get(kind, 0))
                 evidence.plans[kind] = max(left, evidence.plans.get(kind, 0))

@@ -2,15 +2,18 @@
 
 import ast
 import bisect
+from collections import Counter
+from collections.abc import Hashable
 from typing import Any
 
 from ...core import events as ev
 from ...core.operands import Tensor, Variables
 from ...core.record import Record
 from ..build.evidence import Cost, Evidence, origin
-from ..graph import Node, Turn
+from ..graph import NEVER, Graph, Node, Turn, parts
 from ..liveness import local_names, writes
 from ..text import text_of
+from ..verify.sounding import Sounder
 from .joined import Joined, starts
 
 
@@ -28,6 +31,8 @@ class Runs(Evidence):
                 self.read(record, cell.span, space)
         self.has_failed = not all(cell.has_ended for cell in joined.cells)
         self._move()
+        self.sounder: Sounder | None = None  # while calls that have not run may be tried
+        self._sounded: dict[Hashable, int] = {}  # the bytes of the result that was found for each
         self._assigned: dict[str, list[ast.stmt]] = {}  # the top-level statements for each name
         for statement in self._text.tree.body:
             for name in {statement.name} if hasattr(statement, "name") else writes(statement):
@@ -77,6 +82,38 @@ class Runs(Evidence):
         if not makers[count:] and maker.source.cell is not None:
             found.append(self._now.get(name))
         return next(filter(None, found), None)
+
+    def ask(
+        self, turn: Turn, tree: ast.expr, callee: Any, args: list[Any], named: Variables
+    ) -> None:
+        """What the record shows of a result comes first. Of several calls, the largest counts."""
+        if not self.sounder or turn.is_aside:
+            return
+        if self._joined.cells[self.cell_of(list(turn.outwards())[-1].statement)].has_ended:
+            return
+        key, (result, cost) = origin(turn.frame, tree), self.sounder(callee, args, named)
+        size = sum(x.nbytes for x in parts(result) if type(x) is Tensor)
+        if result and (not self.resolved.get(key) or size > self._sounded.get(key, NEVER)):
+            self.resolved[key], self._sounded[key] = result, size
+        if cost and cost.high >= self.costs.get(key, cost).high:
+            self.costs[key] = cost
+
+    def learn_turns(self, graph: Graph) -> None:
+        """Count the turns of loops over what we do not know, by what was allocated in them."""
+        runs = Counter[ast.AST]()
+        for node in graph.nodes if graph.guessed else ():
+            runs[node.tree] += node.weight
+        for loop, (count, end) in graph.guessed.items():
+            seen = [0.0]
+            for node in (n for n in graph.nodes[loop.time : end] if not n.turn.is_aside):
+                if (node.work or node.op == "opaque") and (
+                    cost := self.cost_at(node.turn.frame, node.tree)
+                ):
+                    # Runs with no other event between them passed for one.
+                    merged = cost.kept // node.allocated if node.work and node.allocated else 0
+                    seen.append((cost.runs if cost.runs > 1 else merged) / runs[node.tree])
+            if found := round(count * max(seen)):
+                self.turns[origin(loop.turn.frame, loop.tree)] = found
 
     def size_the_unseen(self, node: Node) -> None:
         """An array that an unknown call gave in a cell which we did not see is taken to be new."""

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from ...core.operands import Constant, Entry, Library, Variables
 from ...core.record import Record
+from ...core.recorder import own_work
 from ...core.sizes import MIB
 from ...diagnose.holders import Holdings
 from ...sources import session as sessions
@@ -15,6 +16,7 @@ from ..build.machine import buffers_in
 from ..graph import NEVER, Array, Buffer, Graph, Node, Turn, Unknown, parts
 from ..liveness import writes
 from ..memory import Profile
+from ..verify.sounding import Sounder
 from .evidence import Runs
 from .joined import SHOW, Joined, is_shown, starts
 from .lifetimes import shown_values, top_turns
@@ -113,15 +115,23 @@ class Model:
             known, graph = self._extent(), self.graph()
             self._resolve_the_unread(graph)
             evidence.learn_costs(graph)
+            evidence.learn_turns(graph)
             self._size_the_unseen(graph)
             if known == self._extent():
                 break
+        if evidence.has_failed:
+            with sessions.get().holding() as session, own_work():
+                evidence.sounder = Sounder(session, evidence.library)
+                self.graph()
+            evidence.sounder = None
+            graph = self.graph()
         evidence.learn_workspaces(graph)
         evidence.is_learning = False
         self._compare(Profile(graph))
 
     def _extent(self) -> object:
-        return self.evidence.extent, sum(map(bool, self.evidence.resolved.values()))
+        evidence = self.evidence
+        return evidence.extent, sum(map(bool, evidence.resolved.values())), dict(evidence.turns)
 
     def _resolve_the_unread(self, graph: Graph) -> None:
         """What no statement reads, the graph's making has not looked up."""
@@ -162,22 +172,43 @@ class Model:
                 yield from graph.nodes[times.start : times.stop]
 
     def unsized(self, graph: Graph) -> list[str]:
-        """Calls among those whose needs are unknown, and that may well be large."""
+        """Calls among those whose needs are unknown, and that may well be large.
+
+        What is unknown only because one of these is, is left out.
+        """
         least = max((buffer.size for buffer in graph.buffers), default=0) // _NOTICEABLE
-        calls = (
-            n for n in self.not_run(graph) if n.op == "opaque" and isinstance(n.tree, ast.Call)
-        )
-        large = (node for node in calls if not node.outputs and self._may_be_large(node, least))
-        return list(dict.fromkeys(ast.unparse(node.tree) for node in large))
+        found, following = [], set[int]()
+        for node in (node for node in self.not_run(graph) if node.op == "opaque"):
+            value = node.turn.values.get(node.tree)
+            if type(value) is Unknown and _follows(value, following):
+                continue
+            is_unknown = type(value) is Unknown or Unknown in map(type, parts(value))
+            if is_unknown and isinstance(node.tree, ast.Call) and self._may_be_large(node, least):
+                found.append(ast.unparse(node.tree))
+                following.update(id(x) for x in parts(value) if type(x) is Unknown)
+        return list(dict.fromkeys(found))
 
     def _may_be_large(self, node: Node, least: int) -> bool:
         turn: Turn = node.turn
         callee = turn.values.get(getattr(node.tree, "func", None))
         path = callee.path if type(callee) is Library else ""
-        if isinstance(turn.statement, ast.Expr) or path.startswith("builtins") or node.workspace:
+        if isinstance(turn.statement, ast.Expr) or path.startswith("builtins"):
             return False
         arrays = (x for x in parts(node.inputs) if type(x) is Array)
         is_own = path.startswith(self.evidence.library) and not node.inputs
         return is_own or any(
             x.nbytes > least and x.library == self.evidence.library for x in arrays
         )
+
+
+def _follows(value: Unknown, known: set[int]) -> bool:
+    """Whether a value is made from one whose id is known. If so, its own is added."""
+    waiting, seen = [value], set()
+    while waiting:
+        if id(x := waiting.pop()) in known:
+            known.add(id(value))
+            return True
+        if id(x) not in seen:
+            seen.add(id(x))
+            waiting += (source for source in x.sources if type(source) is Unknown)
+    return False
