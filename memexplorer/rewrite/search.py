@@ -189,7 +189,8 @@ class Search:
         """The smallest diff that fits; or else the lowest peak, if each change earns its place."""
         lowest, budget = min(state.peak for state in states), self.options.budget
         if budget is not None and lowest <= budget:
-            return min((s for s in states if s.peak <= budget), key=lambda s: (s.size, s.peak))
+            fitting = (state for state in states if state.peak <= budget)
+            return min(fitting, key=lambda state: (*self._effort(state), state.peak))
         low = [state for state in states if state.peak <= self.start.peak - self._step]
 
         def cost(state: State) -> float:
@@ -201,6 +202,10 @@ class Search:
             return float(state.peak + self._step * (edits + slowness))
 
         return min([self.start, *low], key=cost)
+
+    def _effort(self, state: State) -> tuple[int, ...]:
+        """Of states that fit, the one with the least of this is taken."""
+        return (state.size,)
 
     def _is_enough(self, state: State) -> bool:
         if self.options.budget is not None:
@@ -272,7 +277,7 @@ class Search:
 
     def _rank(self, state: State) -> tuple[float, ...]:
         if self.options.budget is not None and state.peak <= self.options.budget:
-            return -1, state.size, state.profile.seconds
+            return -1, *self._effort(state), state.profile.seconds
         slowness = round(math.log(state.profile.seconds + 1e-9, 1.2))
         return round(_mass(state) / self._step), slowness, state.size
 

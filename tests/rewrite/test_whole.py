@@ -15,10 +15,8 @@ from support.kernel import ENVIRONMENT
 from support.whole import outcome, peak_of, with_limit
 
 import memexplorer as mx
-from memexplorer.core.operands import Source
 from memexplorer.core.record import Record
 from memexplorer.rewrite.whole import cells as whole
-from memexplorer.rewrite.whole.planner import of_cells
 
 pytestmark = pytest.mark.host
 START = "M = 2**20\nx = xp.arange(M) / M"  # 8 MiB
@@ -188,6 +186,16 @@ def test_a_view_that_pins_its_base(fitted):
     assert plan.cells[0] == "head = xp.cumsum(x)[:9].copy()"
 
 
+@pytest.mark.parametrize("items", ["sorted(range(24))", "xp.arange(24).tolist()"])
+@pytest.mark.parametrize("piece", ["x[: M // 8] * 2", "xp.convolve(x[: M // 8], x[:1])"])
+def test_a_loop_over_what_is_unknown_has_its_real_turns(shell, items, piece):
+    """Its 24 pieces of 1 MiB are in the graph, and not just added to the cell's peak."""
+    shell.restart(["import numpy as xp", START, f"y = xp.stack([{piece} for i in {items}])"])
+    fix = mx.plan(2**40)._fix
+    assert (fix.peak_before // M, fix.model._lacking) == (8 + 24 + 24, {})
+    assert fix.first.graph.results["y"].shape == (24, M // 8)
+
+
 def test_an_unknown_call_is_sized_from_the_record(fitted):
     plan = fitted(["a = xp.convolve(x, x[:2])", "b = xp.cumsum(a)", "r = xp.sort(b)[0] + x[0]"], 25)
     assert plan.removes == ["a"]
@@ -197,7 +205,7 @@ def test_an_unknown_call_is_sized_from_the_record(fitted):
 def test_an_idle_array_waits_on_the_host(fitted, cp):
     cells = ["a = xp.ones(4 * M)", "b = xp.zeros(4 * M)\nb.fill(2)\nprint(len(b))", "print(len(a))"]
     plan = fitted(cells, 44, cp)
-    assert "a = a.get()" in plan.cells[0]
+    assert "import cupyx\na = a.get(out=cupyx.empty_like_pinned(a))" in plan.cells[0]
     assert plan.cells[2].startswith("a = xp.asarray(a)\n")
     assert plan.verify().time_ratio > 1
 
@@ -206,7 +214,31 @@ def test_an_idle_array_waits_on_the_host(fitted, cp):
 def test_an_array_waits_on_the_host_though_a_later_call_is_given_it(fitted, cp):
     cells = ["a = xp.ones(4 * M)", "b = xp.zeros(4 * M)\nb.fill(2)\nprint(len(b))"]
     plan = fitted([*cells, "def size(v):\n    return len(v)\nprint(size(a), a.nbytes)"], 44, cp)
-    assert (plan.fits, "a = a.get()" in plan.cells[0]) == (True, True)
+    assert (plan.fits, "a = a.get(" in plan.cells[0]) == (True, True)
+
+
+@pytest.mark.cupy
+def test_the_smaller_array_waits_where_that_is_enough(fitted, cp):
+    cells = [
+        "a = xp.ones(4 * M)\nc = xp.ones(2 * M)",
+        "b = xp.zeros(4 * M)\nb.fill(2)\nprint(len(b))",
+    ]
+    plan = fitted([*cells, "print(len(a))\nprint(len(c))"], 68, cp)
+    assert re.findall(r"(\w+)\.get\(", "".join(plan.cells)) == ["c"]
+
+
+@pytest.mark.cupy
+def test_an_array_comes_back_from_the_host_whole_and_unstaged(shell, cp):
+    cells = [
+        "import cupy as xp, numpy as np\nM = 2**20",
+        "a = xp.empty(4 * M)\na.set(np.arange(4.0 * M))",
+    ]
+    cells += ["b = xp.zeros(4 * M)\nb.fill(2)\nprint(len(b))", "last = a.get()[-1]"]
+    counts = shell.restart(cells)
+    edits = mx.plan(40 * M).edits
+    with_limit(shell, [edits.get(n, cell) for n, cell in zip(counts, cells, strict=True)], 40 * M)
+    assert shell.names["last"] == 4 * M - 1
+    assert sum(report.pinned.count for report in mx.recording().reports[-4:]) == 1
 
 
 @pytest.mark.gpu
@@ -300,12 +332,12 @@ def test_below_the_floor(shell):
 
 
 def test_after_a_failure_and_in_the_same_kernel(limited):
-    k, cells = limited[0], [START, "a = x + 1", "b = a * a", "c = b - x\nh = xp.atleast_2d(c)"]
-    k.run("%gpumem free all\n%gpumem limit 30MiB")
+    k, cells = limited[0], [START, "a = x + 1", "b = a * a", "c = b - x\nh = getter(c)"]
+    k.run("%gpumem free all\n%gpumem limit 30MiB\nimport operator\ngetter = operator.itemgetter(0)")
     first = k.run("import numpy as xp" if limited[1] == "host" else "import cupy as xp").count
     assert [k.attempt(cell).status for cell in cells] == ["ok", "ok", "ok", "error"]
     shown = k.run("%gpumem plan 30 MiB").text
-    assert re.search(r"could not be sized: .*`xp.atleast_2d\(c\)`", shown)
+    assert re.search(r"could not be sized: .*`getter\(c\)`", shown)
     assert re.search(r"peak 32\S* → 2\S+ MiB", shown)
     before, edits = k.get("(lambda plan: (plan.before, plan.edits))(mx.plan('30 MiB'))")
     k.run(before)
@@ -333,26 +365,6 @@ def test_reruns_and_cells_out_of_order(shell):
     assert texts == ["a = 1", "b = 2", "c = a + b"]
     cells = whole.of_editor(record, history, [("3", "c = a + b"), ("4", "%gpumem"), ("5", "d = c")])
     assert [cell.source.file for cell in cells] == [f"In[{len(history) - 2}]", "code cell 3"]
-
-
-def test_a_cell_that_has_not_run_is_a_reader(shell):
-    shell.restart(["import numpy as xp", START, *SUMS])
-    record = mx.recording()._record
-    cells = whole.of_history(record, shell.ipython.history_manager.input_hist_raw)
-    later = whole.Cell(Source("code cell 7", "big = xp.tile(a, 3)\nprint(big.max())"))
-    fix = of_cells(record, [*cells, later], 40 * M).fix()
-    assert (fix.peak_before // M, fix.peak_after // M, "a" in fix.removes) == (56, 32, False)
-
-
-def test_a_transform_that_has_not_run_is_sized(shell):
-    """Its result's length follows from the length that a smaller trial shortens."""
-    start = ["import numpy as xp", "x = xp.ones((4096, 50, 60), 'f4')"]
-    shell.restart(start)
-    record, later = mx.recording()._record, "y = xp.fft.rfft(x, axis=0)"
-    cells = whole.of_history(record, shell.ipython.history_manager.input_hist_raw)
-    fix = of_cells(record, [*cells, whole.Cell(Source("code cell 3", later))], 2**40).fix()
-    shell.restart([*start, later])
-    assert fix.peak_before == pytest.approx(peak_of(np), rel=0.1)
 
 
 @pytest.mark.parametrize("name", ["endings", "splitting", "ordering", "gathering"])

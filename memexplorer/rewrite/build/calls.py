@@ -23,6 +23,14 @@ def _is_stackable(items: Any, library: str) -> bool:
     return kinds == {library}
 
 
+def _is_pinning(keyword: ast.keyword, callee: Any) -> bool:
+    """Whether it only gives `get` new pinned memory, which changes no figure of ours."""
+    match keyword:
+        case ast.keyword("out", ast.Call(ast.Attribute(attr="empty_like_pinned"), [ast.Name()])):
+            return type(callee) is Method and callee.function == "get"
+    return False
+
+
 class Calls(Expressions):
     def call_function(self, function: Closure, args: list[Any], named: Variables) -> Any:
         raise NotImplementedError
@@ -41,7 +49,7 @@ class Calls(Expressions):
                     total = self.operate(tree, ast.Add, [total, value])
                 return total
         args, named = self._spread(tree.args), dict[Any, Any]()
-        for keyword in tree.keywords:
+        for keyword in (keyword for keyword in tree.keywords if not _is_pinning(keyword, callee)):
             value = self.value(keyword.value)
             named |= value if keyword.arg is None and type(value) is dict else {keyword.arg: value}
         start = self.now

@@ -142,7 +142,7 @@ def _measure(runs: _Runs, wait: Callable[[], None], *, compares: bool) -> Measur
     warm_ups = int(runs.trial.library == "cupy")
     peaks, times, lefts, is_steady = [], [], [], True
     for version, (definitions, statements) in enumerate(runs.codes):
-        make = functools.partial(data.large, np.random.default_rng(0), runs.scale)
+        make = functools.partial(data.large, np.random.default_rng(0), runs.scale.of)
         scope = runs.trial.scope(definitions, make, runs.scale)
         seconds = list[float]()
         while len(seconds) <= warm_ups or (len(seconds) < 8 and sum(seconds[warm_ups:]) < 0.05):

@@ -3,7 +3,7 @@
 import importlib
 import math
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -160,9 +160,9 @@ def place(data: Any, tensor: Array) -> Any:
     return array
 
 
-def large(rng: np.random.Generator, scale: Scale, tensor: Array) -> Any:
+def large(rng: np.random.Generator, scaled: Callable[[Shape], Shape], tensor: Array) -> Any:
     """Data for measuring: a short random run, repeated by copies that need no kernel."""
-    block, array, _ = _empty(tensor, scale.of(tensor.shape))
+    block, array, _ = _empty(tensor, scaled(tensor.shape))
     flat = block.reshape(-1)
     seed = values(rng, (min(flat.size, _SEED_ITEMS),), tensor.dtype, "positive")
     _fill(flat[: len(seed)], seed)

@@ -35,7 +35,7 @@ def _real(value: Any, scale: data.Scale) -> Any:
     if type(value) in (tuple, list):
         return type(value)(_real(item, scale) for item in value)
     if type(value) is Array:
-        return data.large(np.random.default_rng(0), scale, value)
+        return data.large(np.random.default_rng(0), scale.of, value)
     if type(value) is Method:
         return getattr(_real(value.owner, scale), str(value.function))
     if type(value) is Library:

@@ -3,13 +3,13 @@
 The lengths of its results, and the bytes that it takes, are then carried on to the real size.
 """
 
+import bisect
 import itertools
 import math
 import re
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
-from fractions import Fraction
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,9 +20,10 @@ from ...core.sizes import MIB
 from ...sources.session import Session
 from ...sources.variables import tensor
 from ..build.evidence import Cost
-from ..graph import Array, Method, NotUnderstoodError, Plain, Shape, contiguous, parts
+from ..graph import Array, Method, NotUnderstoodError, Plain, contiguous, parts
 from . import data
 from .check import private
+from .lengths import SHORT, Lengths, Rules
 from .sizing import most_bytes
 from .trial import library_object
 
@@ -31,18 +32,22 @@ _COMPUTING = re.compile(
     r"(numpy|cupy)(\.linalg|\.fft|\.random|\.random\.Generator|\.lib\.stride_tricks)?\.[a-z]\w*"
     r"|(numpy|cupy)\.\w+\.(reduce|accumulate|outer|reduceat)"
     r"|(cupyx\.)?scipy\.(linalg|fft|ndimage|signal|special|stats|integrate|spatial\.distance)\.[a-z]\w*"
+    r"|scipy\.stats\.\w+\.(pdf|logpdf|cdf|sf|ppf)"
 )
-_ACTING = re.compile(r"save|load|file|dump|txt|regex|memmap|^set_|^set(buf|err|flags)|seed|info")
-_MAKING = ("indices", "tri", "logspace", "geomspace", "kaiser", "tril_indices", "triu_indices")
+_ACTING = re.compile(
+    r"save|load|file|dump|txt|regex|memmap|^set_|^set(buf|err|flags)|seed|info|^test$|register"
+)
+_MAKING = {"zeros", "ones", "empty", "full", "logspace", "geomspace", "kaiser"}
+_MAKING |= {"indices", "tri", "tril_indices", "triu_indices"}
 _WITHOUT_LENGTHS = ("array", "asarray", "__getitem__")
-_FIRST_ITEMS, _GROWTH, _LEAST_RUNS, _MADE_ON_THE_HOST = 1 << 9, 4, 4, 1 << 16
+_GROWTH, _LEAST_RUNS, _MADE_ON_THE_HOST = 4, 5, 1 << 16
 _MOST_RESULTS, _MOST_SECONDS = 64, 10.0
 _SLOW = 0.05  # seconds for one run, after which the next might take sixteen times as long
 _blocks = itertools.count(1)
 
 
 class _Run(NamedTuple):
-    scale: data.Scale
+    scale: Lengths
     result: Any  # described
     high: int
     kept: int
@@ -64,17 +69,16 @@ class Question:
         if not all(n.is_known or type(n.value) is float for n in numbers):
             raise NotUnderstoodError
         self.library = self.arrays[0].library if type(callee) is Method else _home(callee)
-        self._sizes = data.Sizes([], [])
-        self._sizes.shapes = {x.shape for x in self.arrays}
-        if not self.arrays or "random" in getattr(callee, "path", ""):
-            self._sizes.shapes.add(tuple(n.value for n in numbers if _is_length(n.value)))
+        is_making = not self.arrays or ".random." in getattr(callee, "path", "")
+        values = [n.value for n in numbers if n.is_known]
+        self._lengths = Lengths({x.shape for x in self.arrays}, values, is_making=is_making)
 
     def _only_computes(self) -> bool:
         if type(self._callee) is Method:
             return type(self._callee.owner) is Array and not _ACTING.search(self._name)
         if type(self._callee) is not Library or not _COMPUTING.fullmatch(self._callee.path):
             return False
-        is_making = self._name in (*_MAKING, *_WITHOUT_LENGTHS) or ".random." in self._callee.path
+        is_making = self._name in (*_MAKING, *_WITHOUT_LENGTHS) or self._callee.path.count(".") > 1
         return bool(self.arrays or is_making) and not _ACTING.search(self._name)
 
     @property
@@ -94,39 +98,39 @@ class Question:
 
     def answer(self, most: int) -> tuple[Any, Cost]:
         """The result, with None for each part whose length hangs on the data; and its cost."""
-        runs, whole = list(self._runs(most)), data.Scale(self._sizes)
-        terms = [_terms(self._sizes.shapes, s) for s in (*(run.scale for run in runs), whole)]
-        result = _carried([run.result for run in runs], list(zip(*terms, strict=True)))
-        *earlier, last = ((self._bulk(run.scale, run.result), run) for run in runs)
-        bulk, smaller = self._bulk(whole, result), [pair for pair in earlier if pair[0] < last[0]]
-        if result is None or None in parts(result):  # it must not be the measure of the runs
-            bulk = round(last[0] / last[1].scale.share)
-        before = smaller[-1] if smaller else (0, _Run(whole, None, 0, 0))
-        steps = (bulk - last[0]) / max(last[0] - before[0], 1)
-        high, kept = (
-            now + round(max(now - then, 0) * steps)
-            for now, then in zip(last[1][2:], before[1][2:], strict=True)
+        runs, whole = list(self._runs(most)), self._lengths
+        result = _carried([run.result for run in runs], Rules([run.scale for run in runs], whole))
+        is_known = None not in parts(result)  # or it cannot be the measure of the runs
+        *bulks, real = (
+            self._bulk(run.scale, run.result if is_known else None)
+            for run in (*runs, _Run(whole, result, 0, 0))
         )
+        last, first = runs[-1], max(bisect.bisect_left(bulks, bulks[-1]) - 1, 0)
+        steps = (real - bulks[-1]) / max(bulks[-1] - bulks[first], 1)
+        high = last.high + round(max(last.high - runs[first].high, 0) * steps)
+        kept = last.kept + round(max(last.kept - runs[first].kept, 0) * steps)
         return result, Cost(max(high, kept), kept)
 
-    def _bulk(self, scale: data.Scale, result: Any) -> int:
+    def _bulk(self, scale: Lengths, result: Any) -> int:
         given = (math.prod(scale.of(x.shape)) * x.dtype.itemsize for x in self.arrays)
-        return max([1, *given, *(x.nbytes for x in parts(result) if type(x) is Tensor)])
+        return max([scale.items, *given, *(x.nbytes for x in parts(result) if type(x) is Tensor)])
 
     def _runs(self, most: int) -> Iterator[_Run]:
         """Each has four times the items of the last, so that a hungry call is stopped in time."""
-        items = float(_FIRST_ITEMS)
+        cap, before = float(SHORT), math.inf
         for count in itertools.count(1):
-            start = time.monotonic()
-            yield (run := self._run(data.Scale(self._sizes, items), count))
-            size = max(run.high, self._bulk(run.scale, run.result))
+            start, scale = time.monotonic(), self._lengths.cut(cap, count)
+            if self._bulk(scale, None) > most * _GROWTH:
+                raise NotUnderstoodError
+            yield (run := self._run(scale, count))
+            size = max(run.high, self._bulk(scale, None))
             is_slow = count > 1 and time.monotonic() - start > _SLOW  # the first may compile
-            is_last = run.scale.share == 1 or size * _GROWTH > most or is_slow
+            is_last = is_slow or not scale.cut_axes or size * max(size / before, _GROWTH) > most
             if is_last and count >= _LEAST_RUNS:
                 return
-            items *= 1.4 if is_last else _GROWTH
+            cap, before = cap + 3 if is_last else cap * _GROWTH ** (1 / scale.cut_axes) + 1, size
 
-    def _run(self, scale: data.Scale, seed: int) -> _Run:
+    def _run(self, scale: Lengths, seed: int) -> _Run:
         rng = np.random.default_rng(seed)
 
         def real(value: Any) -> Any:
@@ -150,10 +154,6 @@ class Question:
         return _Run(scale, _described(result), high, kept)
 
 
-def _is_length(value: Any) -> bool:
-    return type(value) is int and value > 0
-
-
 def _home(callee: Library) -> str:
     return "cupy" if callee.path.startswith("cupy") else "numpy"
 
@@ -167,17 +167,17 @@ def _function(path: str) -> Any:
     return getattr(library_object(f"{top}.random.{kind}")(0), name.removeprefix("Generator."))
 
 
-def _widest(part: slice, scale: data.Scale) -> slice:
+def _widest(part: slice, scale: Lengths) -> slice:
     """An end that we do not know is the axis's, unless it keeps a distance from the start."""
     start, stop, step = (scale.of(n.value) for n in (part.start, part.stop, part.step))
     is_window = not part.start.is_known and (stop or 0) > start
     return slice(start, stop if part.stop.is_known or is_window else None, step)
 
 
-def _made_up(rng: np.random.Generator, scale: data.Scale, x: Array, seed: int) -> Any:
+def _made_up(rng: np.random.Generator, scale: Lengths, x: Array, seed: int) -> Any:
     """Integers differ in range from run to run. Vectors ascend, since they may be edges of bins."""
     if math.prod(shape := scale.of(x.shape)) > _MADE_ON_THE_HOST:
-        return data.large(rng, scale, x)
+        return data.large(rng, scale.of, x)
     values = data.values(rng, shape, x.dtype, "tiny" if seed == 2 else "positive")
     return data.place(np.sort(values) if x.ndim == 1 else values, x)
 
@@ -192,43 +192,19 @@ def _described(value: Any) -> Any:
     return tensor(value) if is_array else None
 
 
-def _terms(shapes: set[Shape], scale: data.Scale) -> list[int]:
-    """What a result's length may be in proportion to, the likeliest first."""
-    lengths = [scale.of(n) for n in sorted({n for shape in shapes for n in shape}, reverse=True)]
-    pairs = list(itertools.combinations_with_replacement(lengths, 2))
-    sizes = (math.prod(scale.of(shape)) for shape in sorted(shapes))
-    joined = (n for a, b in pairs for n in (a + b, a - b, a * b))
-    return [*lengths, *sizes, *joined, *(n * (n + sign) for n in lengths for sign in (-1, 1))]
-
-
-def _carried(results: list[Any], terms: list[tuple[int, ...]]) -> Any:
-    """The result at the real size. Each term has its value in each run, and then the real one."""
+def _carried(results: list[Any], rules: Rules) -> Any:
+    """The result at the real size."""
     last = results[-1]
     if type(last) is tuple and all(type(x) is tuple and len(x) == len(last) for x in results):
-        return tuple(_carried(list(each), terms) for each in zip(*results, strict=True))
+        return tuple(_carried(list(each), rules) for each in zip(*results, strict=True))
     if not all(type(x) is Tensor and len(x.shape) == len(last.shape) for x in results):
         return None
     series = zip(*(x.shape for x in results), strict=True)
-    if len(shape := tuple(n for each in series for n in _length(each, terms))) < len(last.shape):
+    if len(shape := tuple(n for each in series for n in rules.real(each))) < len(last.shape):
         return None
     gap = 1 if last.strides == contiguous(last.shape, last.dtype) else 2  # a reshape then copies
     strides = tuple(gap * step for step in contiguous(shape, last.dtype))
     return Tensor(last.library, shape, last.dtype, strides, -next(_blocks))
-
-
-def _length(seen: Sequence[int], terms: list[tuple[int, ...]]) -> list[int]:
-    """The real length, if one rule gives every length that was seen."""
-    if len(set(seen)) == 1:
-        return [seen[0]]
-    growing = [term for term in terms if term[0] != term[-2]]
-    for most in (1, 16):  # a whole ratio is likelier than a fraction
-        for *term, real in growing:
-            ratio = Fraction(seen[-1] - seen[0], term[-1] - term[0]).limit_denominator(most)
-            for rounded in (math.floor, math.ceil, round):
-                offsets = {n - rounded(ratio * t) for n, t in zip(seen, term, strict=True)}
-                if len(offsets) == 1:
-                    return [rounded(ratio * real) + offsets.pop()]
-    return []
 
 
 class Sounder:

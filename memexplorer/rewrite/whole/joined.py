@@ -31,7 +31,8 @@ _SILENT = re.compile(
     r"|.*\.get_plan_cache\(\)\.clear"
 )
 _FREEING = re.compile(
-    r"[\w =]+ = None|(\w+) = \1\.get\(\)|[\w.()]+\.(?:free_all_blocks|get_plan_cache..\.clear)\(\)"
+    r"[\w =]+ = None|import cupyx|(\w+) = \1\.get\(.*\)"
+    r"|[\w.()]+\.(?:free_all_blocks|get_plan_cache..\.clear)\(\)"
 )
 
 
@@ -216,7 +217,7 @@ def is_release(statement: ast.stmt) -> bool:
 
 
 def only_frees(statement: ast.stmt) -> bool:
-    is_simple = isinstance(statement, ast.Assign | ast.Expr)
+    is_simple = isinstance(statement, ast.Assign | ast.Expr | ast.Import)
     is_freeing = is_simple and _FREEING.fullmatch(ast.unparse(statement))
     return bool(is_freeing) or isinstance(statement, ast.Delete)
 

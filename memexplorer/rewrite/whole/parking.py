@@ -7,25 +7,30 @@ Before:
 
 After:
     first = x.sum()
-    x = x.get()  # on the host while it is idle
+    import cupyx
+    x = x.get(out=cupyx.empty_like_pinned(x))  # on the host while it is idle
     y = cp.sort(z)[:5].copy()
     x = cp.asarray(x)
     last = x.max()
+
+The way back needs pinned memory in any case. Waiting in it spares two copies by the host.
 """
 
 import bisect
 from collections.abc import Iterator
 
+from ...core.operands import Library
 from ...core.sizes import format_size
 from ...sources.host import available_memory
 from ..emit import Change, code_of
 from ..graph import NEVER, Array, Buffer, Graph
 from ..passes.site import Site
 from ..text import Lines
+from .joined import is_shown
 from .lifetimes import Uses, top_turns
 
-KIND, _MOST_BUFFERS = "park", 4
-_BYTES_PER_SECOND = 2e9  # there and back, through pageable memory
+KIND, _MOST_BUFFERS, _CUPYX = "park", 4, Library("cupyx")
+_BYTES_PER_SECOND = 2e9  # pinning the memory, and going there and back
 
 
 def seconds(size: int) -> float:
@@ -41,6 +46,8 @@ def changes(site: Site) -> Iterator[Change]:
     turns = top_turns(graph)
     uses, here = Uses(turns[0].text), turns.index(list(site.node.turn.outwards())[-1])
     parked = moved(graph)
+    if any(turn.after.get("cupyx", _CUPYX) != _CUPYX for turn in turns):
+        return
     for buffer in site.profile.live_at(site.node)[:_MOST_BUFFERS]:
         holds = [hold for hold in buffer.holds if hold.start <= time <= hold.end]
         if buffer.library != "cupy" or len(holds) != 1 or buffer.held == NEVER:
@@ -52,19 +59,25 @@ def changes(site: Site) -> Iterator[Change]:
         if name in uses.captured or not 0 < index < len(positions) or positions[index] == here:
             continue
         last, following = turns[positions[index - 1]], turns[positions[index]]
-        x = last.after.get(name)
+        # Nothing may follow the value that a cell displays, so then the next cell begins with it.
+        is_late = is_shown(last.statement)
+        place, x = turns[positions[index - 1] + is_late], last.after.get(name)
         is_plain = type(x) is Array and x.buffer is buffer and x.is_contiguous
-        is_apart = all(t.text.owns_its_lines(t.statement) for t in (last, following))
-        has_room = 2 * (parked + buffer.size) < available_memory()
+        is_apart = all(t.text.owns_its_lines(t.statement) for t in (place, following))
+        # Pinned blocks are rounded up to a power of two, which can double them.
+        has_room = 4 * (parked + buffer.size) < available_memory()
         if is_plain and is_apart and has_room and _is_alone(site, buffer, last.end):
             line, xp = following.text.first_line(following.statement), site.alias(last, "cupy")
+            leaving = "import cupyx\n" * ("cupyx" not in last.after)
+            leaving += f"{name} = {name}.get(out=cupyx.empty_like_pinned({name}))"
+            leaving += "  # on the host while it is idle"
+            own = code_of(place.text, [place.statement])
             yield Change(
                 KIND,
                 f"Keep `{name}` ({format_size(buffer.size)}) on the host while it is idle, "
-                f"which takes about {seconds(buffer.size):.2g} s.",
-                [last],
-                f"{code_of(last.text, [last.statement])}\n"
-                f"{name} = {name}.get()  # on the host while it is idle",
+                f"which takes up to {seconds(buffer.size):.2g} s.",
+                [place],
+                f"{leaving}\n{own}" if is_late else f"{own}\n{leaving}",
                 extra=[Lines(line, line, f"{name} = {xp}.asarray({name})")],
                 computes=False,
             )

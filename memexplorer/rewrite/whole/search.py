@@ -87,6 +87,9 @@ class WholeSearch(Search):
             return Graph()
         return at_best(self.burdened(text), self.options)
 
+    def _effort(self, state: State) -> tuple[int, ...]:
+        return parking.moved(state.profile.graph), state.size
+
     def _site(self, state: State, node: Node) -> Site:
         return _CellSite(**vars(super()._site(state, node)))
 

@@ -1,0 +1,104 @@
+"""Cells that have not run: what the plan takes them to need, against really running them."""
+
+import numpy as np
+import pytest
+from support import M
+from support.whole import peak_of
+
+import memexplorer as mx
+from memexplorer.core.operands import Source
+from memexplorer.rewrite.whole import cells as whole
+from memexplorer.rewrite.whole.planner import of_cells
+
+pytestmark = pytest.mark.host
+START = """M = 2**20
+x = xp.arange(M) / M
+image, points = x.reshape(1024, 1024), x[:6000].reshape(2000, 3)
+edges = xp.linspace(0, 1, 301)"""
+IMPORTS = {
+    "numpy": "import numpy as xp\nfrom scipy import ndimage, signal, spatial",
+    "cupy": "import cupy as xp\nfrom cupyx.scipy import ndimage, signal",
+}
+# None of these has a row in the table of operations.
+CALLS = [
+    "y = xp.histogram(x, bins=edges)[0][:, None] * x[:9000]",
+    "y = xp.histogram2d(x, x, bins=40)[0].reshape(-1, 1) * x[:2000]",
+    "y = xp.kron(image[:, :40], image[:30, :4])",
+    "y = xp.convolve(x, x[:500])",
+    "y = xp.indices((1500, 900))",
+    "y = xp.random.permutation(3 * M) * 2",
+    "y = xp.take(image, xp.arange(3000) % 9, axis=1)",
+    "y = image.take(xp.arange(3000) % 9, 0)",
+    "y = xp.lib.stride_tricks.sliding_window_view(x, 4) * 2",
+    "y = xp.linalg.lstsq(x.reshape(-1, 4), x[::4], rcond=None)[0][:, None] * x",
+    "y = ndimage.zoom(image, 2, order=1)",
+    "y = ndimage.zoom(x[:960_000].reshape(80, 100, 120), 1.3, order=0)",
+    "y = xp.split(x[:1_000_000].reshape(50, -1), 4, axis=1)[0] * 2",
+    "y = signal.stft(x.reshape(32, -1), nperseg=256)[2]",
+    "y, count = ndimage.label(image > 0.5)",
+    "y = ndimage.binary_erosion(image > 0.5) * image",
+    "y = signal.fftconvolve(image, image[:9, :9], mode='same')",
+    "k = int(x.argmin())\ny = x[k : k + 3, None] * x",
+    "k = int(x.argmax()) + 1\ny = x[:k] * 2",
+    "y = xp.stack([xp.roll(x, k) for k in xp.arange(3).tolist()])",
+    "y = xp.array([float(x[0]), float(x[1]), 2.0])[:, None] * x",
+]
+LIBRARIES = ["numpy", pytest.param("cupy", marks=pytest.mark.gpu)]
+
+
+def planned(shell, later, budget=2**40, library="numpy"):
+    shell.restart([IMPORTS[library], START])
+    record = mx.recording()._record
+    cells = whole.of_history(record, shell.ipython.history_manager.input_hist_raw)
+    return of_cells(record, [*cells, whole.Cell(Source("code cell 3", later))], budget).fix()
+
+
+@pytest.mark.parametrize("library", LIBRARIES)
+@pytest.mark.parametrize("later", CALLS)
+def test_a_call_without_a_row_is_sized(shell, later, library):
+    fix = planned(shell, later, library=library)
+    shell.restart([IMPORTS[library], START, later])
+    model, real = fix.first.graph.results["y"], shell.names["y"]
+    assert (model.shape, model.dtype, fix.unknown) == (real.shape, real.dtype, [])
+    assert fix.peak_before == pytest.approx(peak_of(shell.names["xp"]), rel=0.15)
+
+
+def test_a_result_far_larger_than_its_inputs_is_never_made(shell):
+    fix = planned(shell, "p = x[:600_000].reshape(-1, 3)\ny = spatial.distance.cdist(p, p)")
+    assert fix.first.graph.results["y"].shape == (200_000, 200_000)
+    assert fix.peak_before == pytest.approx(8 * 200_000**2, rel=0.01)
+
+
+def test_a_transform_is_sized(shell):
+    """Its result's length follows from the length that a smaller trial shortens."""
+    later = "y = xp.fft.rfft(xp.ones((4096, 50, 60), 'f4'), axis=0)"
+    fix = planned(shell, later)
+    shell.restart([IMPORTS["numpy"], START, later])
+    assert fix.peak_before == pytest.approx(peak_of(np), rel=0.1)
+
+
+@pytest.mark.parametrize(
+    "call", ["xp.flatnonzero(x > 0.5)", "xp.bincount((x * M).astype(int))", "xp.load('a.npy')"]
+)
+def test_what_hangs_on_the_data_is_named_but_not_what_follows_from_it(shell, call):
+    fix = planned(shell, f"a = {call}\nb = xp.sqrt(a)\nc = xp.cumsum(b + 1)")
+    assert fix.unknown == [call]
+
+
+def test_sizing_writes_no_file_and_draws_none_of_the_users_numbers(shell, tmp_path):
+    later = f"r = xp.save({str(tmp_path / 'a')!r}, x), x.tofile({str(tmp_path / 'b')!r})\n"
+    np.random.seed(3)
+    fix = planned(shell, f"{later}xp.random.seed(9)\ny = xp.random.permutation(x)")
+    assert fix.first.graph.results["y"].shape == (M,)
+    assert np.random.random() == np.random.RandomState(3).random()
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_cell_that_has_not_run_is_a_reader(shell):
+    sums = "a = xp.cumsum(x)\nb = xp.cumsum(a)\nc = xp.cumsum(b)\nr = float(c[-1] + x[0])"
+    shell.restart(["import numpy as xp", "M = 2**20\nx = xp.arange(M) / M", *sums.split("\n")])
+    record = mx.recording()._record
+    cells = whole.of_history(record, shell.ipython.history_manager.input_hist_raw)
+    later = whole.Cell(Source("code cell 7", "big = xp.tile(a, 3)\nprint(big.max())"))
+    fix = of_cells(record, [*cells, later], 40 * M).fix()
+    assert (fix.peak_before // M, fix.peak_after // M, "a" in fix.removes) == (56, 32, False)
