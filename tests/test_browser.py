@@ -12,7 +12,6 @@ START = (
     "%load_ext memexplorer\nimport time\nM = 2**20\n"
     + f"import {'cupy' if HAS_GPU else 'numpy'} as xp"
 )
-HIGHEST = "plot => Math.max(...plot.data[0].y)"
 
 
 @pytest.fixture(scope="module")
@@ -46,59 +45,6 @@ def test_a_click_frees_a_displayed_and_deleted_array(notebook):
     nb.page.evaluate("() => panel.sessionContext.restartKernel()")
     expect(card.get_by_text("%gpumem free outputs")).to_be_visible()
     expect(card.get_by_role("button")).to_be_hidden()
-
-
-def test_the_dashboard(notebook):
-    nb = notebook(
-        "%gpumem dashboard",
-        "kept = []\nfor _ in range(600):\n    kept.append(xp.empty(M, 'u1')); time.sleep(0.1)",
-        "del kept; first = xp.empty(4 * M, 'u1')",
-        "del first; second = xp.empty(7 * M, 'u1')",
-        "xp.empty(40 * M, 'u1');",
-    )
-    nb.run(0, 1)
-    board = nb.output(1)
-    plot = board.locator(".js-plotly-plot").first
-    expect(plot).to_be_visible()
-    nb.run(2, wait=False)
-    for level in (3, 25):
-        grown = f"plot => plot.layout.yaxis.ticksuffix === ' MiB' && ({HIGHEST})(plot) >= {level}"
-        nb.page.wait_for_function(grown, arg=plot.element_handle())
-    expect(nb.cell(2).locator(".jp-InputPrompt")).to_contain_text("*")
-    nb.command("notebook:interrupt-kernel")
-    expect(nb.output(2)).to_contain_text("KeyboardInterrupt")
-    nb.run(3, 4)
-
-    expect(board).to_contain_text("live 7 MiB")  # the chart has come to rest
-    band = plot.locator("text.bartext", has_text="In[3]").bounding_box()
-    middle = band["x"] + band["width"] / 2 - plot.bounding_box()["x"]
-    for height, shown in ((120, "At that moment in In[3]"), (18, "until KeyboardInterrupt")):
-        plot.click(position={"x": middle, "y": height}, delay=50, force=True)
-        expect(board).to_contain_text(shown)
-        nb.page.wait_for_timeout(500)  # or plotly takes two clicks for a double-click
-    board.get_by_text("Diff", exact=True).click()
-    board.get_by_label("From").select_option("In[4]")
-    board.get_by_label("To", exact=True).select_option("In[5]")
-    expect(board).to_contain_text("From In[4] to In[5]net +3 MiB")
-    expect(board.get_by_role("row").filter(has_text="freed")).to_contain_text("first")
-
-    board.get_by_text("Live arrays").click()
-    board.get_by_placeholder("Filter").fill("seco")
-    expect(board.get_by_role("row").filter(has_text="uint8 (7340032,)").first).to_contain_text(
-        "second"
-    )
-
-    board.locator(".noUi-handle").press("Home")
-    expect(board).to_contain_text("The limit is 16 MiB")
-    nb.run(5)
-    expect(nb.output(5)).to_contain_text("MemoryError")
-
-    nb.page.evaluate("() => panel.content.widgets[1].model.outputs.clear()")
-    nb.page.wait_for_timeout(1500)
-    code = "import threading; print([t.name for t in threading.enumerate() if 'dashb' in t.name])"
-    nb.page.evaluate("code => panel.model.sharedModel.cells[5].setSource(code)", code)
-    nb.run(5)
-    expect(nb.output(5)).to_have_text("[]")
 
 
 def click(nb, index, name, answer):

@@ -61,9 +61,7 @@ def test_round_trips(xp, seed, tmp_path, monkeypatch):
     loaded.save(tmp_path / "b.mxr")
     assert everything(mx.load(tmp_path / "b.mxr")) == everything(recording)
     board = mx.dashboard(loaded)
-    for index in range(len(board._panels)):
-        board._tabs.selected_index = index
-    assert max(json.loads(board._chart.figure)["data"][0]["y"]) >= 2
+    assert max(json.loads(board._widget.whole)["live"]) >= 2 * M
     board.close()
 
 
@@ -278,7 +276,7 @@ def test_the_page_renders_offline(tmp_path):
             )
             page.on("pageerror", problems.append)
             page.goto((tmp_path / "a.html").as_uri())
-            page.wait_for_selector("#timeline .scatterlayer path")
+            page.wait_for_selector(".mx-chart svg [data-name] path")
             return page.inner_text("body"), problems
 
     record(np, 3, ["</script><img src=x onerror=oops()>"])[0].export(tmp_path / "a.html")

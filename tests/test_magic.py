@@ -125,7 +125,7 @@ def test_loading_twice_and_unloading_are_clean():
         k.run("import sys, threading; ip = get_ipython()")
         clean = k.get(state)
         assert k.run("%load_ext memexplorer").stdout.count("\n") == 1
-        assert k.get("[m for m in ('pandas', 'plotly', 'ipywidgets') if m in sys.modules]") == []
+        assert k.get("[m for m in ('pandas', 'ipywidgets') if m in sys.modules]") == []
         k.run("%load_ext memexplorer\n%reload_ext memexplorer")
         assert len(k.run("%%gpumem -o r\npass").displays) == 1
         assert k.get("r.gpu.tracked, r.gpu.peak_bytes") == ((True, 0) if HAS_GPU else (False, None))

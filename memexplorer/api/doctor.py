@@ -20,7 +20,6 @@ _PACKAGES = (
     "ipykernel",
     "ipywidgets",
     "anywidget",
-    "plotly",
     "pandas",
     "nvidia-ml-py",
 )

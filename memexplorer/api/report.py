@@ -19,6 +19,7 @@ from ..core.record import Record
 from ..core.recorder import own_work, uninterrupted
 from ..core.sizes import MIB, counted, format_size, parse_size
 from ..core.spans import Span
+from ..diagnose import naming
 from ..rewrite.analysis import analysis_of
 from ..rewrite.cures import cure
 from ..rewrite.cures.planner import Rewriting
@@ -240,6 +241,7 @@ class Measurement:
             cells.sort(key=lambda other: other._thread != self._thread)
             cell = next((m.span.cell for m in cells if m.span.is_cell and not is_cell), None)
             self.span = span = session.open(name, cell, is_cell=is_cell, probed=probed)
+            steps.callback(self._name_the_rest)
             steps.callback(lambda: session.close(span, self._variables))
             if probed and not session.record.tracks_gpu:
                 steps.callback(self._note_other_growth, process_memory())
@@ -248,6 +250,11 @@ class Measurement:
                 self._watch_the_driver(steps)
             self.report = Report(session.record, span)
             self._ending = steps.pop_all()
+
+    def _name_the_rest(self) -> None:
+        if not self.session.closed:
+            with shielded("noting deeper names"), own_work():
+                naming.after(self.session, self.span, self._variables)
 
     def _note_other_growth(self, before: tuple[int, int]) -> None:
         """Without this, a cell that fills memory with strings would seem to have done nothing."""

@@ -14,7 +14,7 @@ from . import events as ev
 from . import targets
 from .blocks import BLOCK, Blocks
 from .history import SAMPLE, joined
-from .names import Array, Names
+from .names import Array, Deep, Names
 from .operands import Source
 from .record import MAX_SPANS, Record
 from .sizes import GIB, MIB, format_size
@@ -102,6 +102,12 @@ def _span(data: dict[str, Any], previous: Span | None) -> Span:
     return span
 
 
+def _deep(data: dict[str, Any]) -> Deep:
+    holders = tuple((path, kind, root) for path, kind, root in data["holders"])
+    shape = None if data["shape"] is None else tuple(data["shape"])
+    return Deep(data["time"], holders, shape, data["dtype"], data["visible"])
+
+
 def save(record: Record, path: targets.PathLike, *, overwrite: bool) -> None:
     history, numbers = record.history, dict[Frame, int]()
     stacks = [
@@ -124,6 +130,7 @@ def save(record: Record, path: targets.PathLike, *, overwrite: bool) -> None:
         "blocks_since": record.blocks.complete_since,
         "failures": list(record.failure_times),
         "copies": list(record.copy_times),
+        "deep": {serial: deep._asdict() for serial, deep in record.deep.items()},
     }
     tables = {
         "events": joined(batches),
@@ -225,6 +232,7 @@ def _read(archive: zipfile.ZipFile, packed: int) -> Record:
         record.spans.append(_span(data, record.spans[-1] if record.spans else None))
     record.failure_times.extend(map(tuple, header["failures"]))
     record.copy_times.extend(map(tuple, header["copies"]))
+    record.deep = _numbered(header.get("deep", {}), _deep)
     events, blocks, samples = (_table(archive, table) for table in _TABLES)
     used = [int(rows["stack"].max(initial=0)) for rows in (events, blocks)]
     used += [stack for span in record.spans for stack in span.stacks()]

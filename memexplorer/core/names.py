@@ -1,4 +1,4 @@
-"""The top-level arrays at the end of a span. Spans share what did not change between them."""
+"""What the blocks were called: the top-level arrays at the end of a span, and deeper names."""
 
 import math
 from collections.abc import ItemsView, Iterator, Mapping, ValuesView
@@ -15,11 +15,22 @@ class Array(NamedTuple):
     space: int | None = None  # for a tensor, whose `serial` is its address
 
 
+class Deep(NamedTuple):
+    """What held a block besides top-level variables, such as `model.cache["a"]` or `Out[2]`."""
+
+    time: int  # when it was first seen to
+    holders: tuple[tuple[str, str, str], ...]  # a path, its kind and its variable
+    shape: tuple[int, ...] | None
+    dtype: str | None
+    visible: int
+
+
+MAX_DEEP = 10_000
 Changes = dict[str, Array | None]  # None for a name that is gone
 
 
 class Names(Mapping[str, Array]):
-    """It never changes: a shared table, and the few differences from it."""
+    """A span's top-level arrays. It is a table that spans share, and its few differences."""
 
     def __init__(self, table: dict[str, Array] | None = None, changes: Changes | None = None):
         self._table, self._changes = table or {}, changes or {}

@@ -24,6 +24,13 @@ class Source(NamedTuple):
     cell: int | None = None
     id: str | None = None
 
+    @property
+    def first_line(self) -> str:
+        """The first that is neither a comment nor a cell magic, to know the cell by."""
+        lines = [line.strip() for line in self.text.split("\n", 40)]
+        code = (line for line in lines if line and not line.startswith(("#", "%%")))
+        return next(code, next(filter(None, lines), ""))
+
 
 @dataclass(frozen=True, slots=True)
 class Tensor:

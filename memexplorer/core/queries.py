@@ -69,20 +69,33 @@ def main_spaces(span: Span) -> list[int]:
     return [ev.HOST]
 
 
-def curve(record: Record, space: int, start: int, end: int, points: int | None = None) -> Curve:
-    """Live bytes from events, the rest from samples. Thinning to `points` keeps the peaks."""
-    times, levels = [np.empty(0, np.int64)], [np.empty(0, np.int64)]
+def levels(record: Record, space: int, start: int, end: int) -> tuple[ev.Ints, ev.Ints]:
+    """The start and each event's time, with the live bytes from then on."""
+    times, sizes = [np.array([start])], [np.array([level_at(record, space, start)])]
     for rows in record.history.pieces(start, end):
         here = rows["space"] == space
         times.append(rows["time"][here])
-        levels.append(rows["level"][here])
-    first = level_at(record, space, start)
-    time, live = np.concatenate([[start], *times]), np.concatenate([[first], *levels])
+        sizes.append(rows["level"][here])
+    time, live = np.concatenate(times), np.concatenate(sizes)
     if start < record.history.whole_since:
-        time, live = _with_span_levels(record, space, time, live, end)
+        return _with_span_levels(record, space, time, live, end)
+    return time, live
+
+
+def curve(record: Record, space: int, start: int, end: int, points: int | None = None) -> Curve:
+    """Live bytes from events, the rest from samples. Thinning to `points` keeps the peaks."""
+    time, live = levels(record, space, start, end)
     if points:
         keep = extremes(live, points // 2)
         time, live = time[keep], live[keep]
+    return with_samples(record, space, time, live, end, points)
+
+
+def with_samples(
+    record: Record, space: int, time: ev.Ints, live: ev.Ints, end: int, points: int | None
+) -> Curve:
+    """These live bytes, with what was cached and what was outside the pool."""
+    start = int(time[0])
     samples = record.history.samples_between(start, end)
     samples = samples[samples["space"] == space]
     if points:
@@ -103,6 +116,23 @@ def curve(record: Record, space: int, start: int, end: int, points: int | None =
     return Curve(
         time, live, sampled - live, np.concatenate([[outside], samples["outside"]])[latest]
     )
+
+
+def with_growth(record: Record, space: int, curve: Curve, blocks: ev.Rows) -> Curve:
+    """Between two samples, a pool has grown by those of the blocks that came from the driver."""
+    fresh = blocks[(blocks["flags"] & ev.FRESH) > 0]
+    if not (ev.is_gpu(space) and len(fresh)):
+        return curve
+    samples = record.history.samples_between(0, record.latest)
+    samples = samples[samples["space"] == space]
+    times = np.concatenate([[0], samples["time"]])
+    reserved = np.concatenate([[0], samples["reserved"], [np.iinfo(np.int64).max]])
+    latest, sums = np.searchsorted(times, curve.time, "right") - 1, np.cumsum([0, *fresh["size"]])
+    now, then = (
+        sums[np.searchsorted(fresh["time"], t, "right")] for t in (curve.time, times[latest])
+    )
+    grown = np.minimum(reserved[latest] + now - then, reserved[latest + 1])
+    return curve._replace(cached=np.maximum(curve.cached, grown - curve.live))
 
 
 def _with_span_levels(

@@ -11,6 +11,7 @@ import numpy as np
 from . import events as ev
 from .blocks import Blocks
 from .history import History
+from .names import Deep
 from .operands import Source
 from .recorder import hot
 from .spans import Batch, Span, Tally, sum_by
@@ -40,6 +41,7 @@ class Record:
         self.history = History()
         self.spans: deque[Span] = deque(maxlen=MAX_SPANS)  # finished ones
         self.open: list[Span] = []
+        self.deep: dict[int, Deep] = {}  # by serial, oldest first
         self._known: set[weakref.ref[Span]] = set()  # with those that only a report holds
         self.live: Counter[int] = Counter()  # by space
         self.pooled: Counter[int] = Counter()  # the part of `live` that pools count

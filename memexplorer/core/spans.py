@@ -225,6 +225,10 @@ class Span:
         return self.name or (f"In[{self.cell}]" if self.is_cell and self.cell else "block")
 
     @property
+    def first_line(self) -> str:
+        return self.source.first_line if self.source else ""
+
+    @property
     def is_empty(self) -> bool:
         return not (self.tallies or self.workers or self.failures or self.findings)
 

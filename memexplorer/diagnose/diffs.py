@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from ..core import events as ev
 from ..core.record import Record
 from ..core.spans import Span
-from .holders import Held, Holdings, any_index, bytes_of, named_rows, tensor_key
+from .holders import Held, Holdings, any_index, bytes_of, named_rows, tensor_key, with_deep_names
 from .search import Holder
 
 
@@ -81,7 +81,7 @@ def between_cells(
         unborn = (blocks["time"] > other) & (blocks["stack"] != ev.OLDER_STACK)
         blocks = blocks[unborn | (blocks["freed"] <= other)]
         largest = blocks[(-blocks["size"]).argsort(kind="stable")[:most]]
-        return list(named_rows(largest, span).values())
+        return with_deep_names(record, named_rows(largest, span))
 
     complete = min(start, end) >= record.blocks.complete_since
     new, freed = (
@@ -115,5 +115,18 @@ def live_at(record: Record, time: int) -> Holdings:
     earlier = [span for span in record.spans if record.end_of(span) < time][-1:]
     rows = named_rows(record.blocks.live(time), *around, *earlier)
     rows = named_rows(record.history.passing(time), *around) | rows
-    ranked = sorted(rows.values(), key=lambda row: -row.size)
+    ranked = sorted(with_deep_names(record, rows), key=lambda row: -row.size)
     return Holdings(record, time, ranked, {}, time >= record.history.whole_since)
+
+
+def between_moments(record: Record, start: int, end: int, space: int) -> Difference:
+    then, now = (live_at(record, time) for time in (start, end))
+    then.rows, now.rows = ([row for row in h.rows if row.space == space] for h in (then, now))
+    return between_snapshots(then, now)
+
+
+def at_the_end(record: Record) -> Holdings:
+    """What the record alone tells of the present."""
+    found = live_at(record, record.latest)
+    found.levels = dict(record.spans[-1].after) if record.spans else {}
+    return found

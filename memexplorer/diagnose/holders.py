@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import itertools
 import re
 import sys
 import threading
@@ -16,6 +17,7 @@ import numpy as np
 
 from ..core import events as ev
 from ..core.libraries import is_library
+from ..core.names import MAX_DEEP, Deep
 from ..core.record import Record
 from ..core.recorder import hot
 from ..core.sizes import MIB, format_size
@@ -28,6 +30,7 @@ from .search import Holder, Search
 
 _MODULE_PART = re.compile(r'\._(?:modules|parameters|buffers)\["(\w+)"\]')
 FULL_SECONDS = 5.0  # for `who` and for a cure, which depend on knowing every holder
+MOST_REMEMBERED = 1000  # blocks, from one search
 _switching = threading.RLock()  # or two searches could leave the collector off
 Roots = Iterator[tuple[Holder, Any]]
 
@@ -117,6 +120,29 @@ def named_rows(blocks: ev.Rows, *spans: Span | None) -> dict[int, Held]:
     return rows
 
 
+def remember(record: Record, ranked: list[Held]) -> None:
+    """Keep the deeper names of the largest blocks, for when they are gone."""
+    for row in ranked[:MOST_REMEMBERED]:
+        deep = [holder for holder in row.holders[:8] if not holder.path.isidentifier()]
+        if deep and row.key > 0 and row.size >= ev.LARGE:
+            old = record.deep.get(row.key)
+            if old and old.holders[0][1] == "variable" != deep[0].kind:
+                continue
+            time = old.time if old and old.holders[0] == deep[0] else record.latest
+            record.deep[row.key] = Deep(time, tuple(deep[:3]), row.shape, row.dtype, row.visible)
+    for serial in list(itertools.islice(record.deep, max(len(record.deep) - MAX_DEEP, 0))):
+        del record.deep[serial]
+
+
+def with_deep_names(record: Record, rows: dict[int, Held]) -> list[Held]:
+    """Blocks of the past that had no top-level name take the deeper ones that were seen."""
+    for serial in rows.keys() & record.deep.keys():
+        if not (row := rows[serial]).holders:
+            _, holders, row.shape, row.dtype, row.visible = record.deep[serial]
+            row.holders = [Holder(*holder) for holder in holders]
+    return list(rows.values())
+
+
 def _running_scopes() -> dict[int, tuple[str, dict[str, Any]]]:
     """The variables of the user's running functions, with the words that place them."""
     scopes, tops = {}, sys._current_frames()
@@ -164,7 +190,7 @@ def _hidden(session: Session) -> Roots:
         yield Holder("the FFT plan cache", "fft"), area
 
 
-def _serial(thing: Any) -> int:
+def serial_of(thing: Any) -> int:
     if type(thing) is np.ndarray or arrays.array_base(type(thing)):
         return arrays.serial_of(thing)
     is_tensor = issubclass(type(thing), pytorch.tensor_type())
@@ -178,8 +204,8 @@ def _search_the_heap(session: Session, search: Search, lost: set[int]) -> None:
         areas = fft.work_areas([c for c in arrays.instances(fft.cache_type()) if id(c) not in own])
         holder = Holder("another thread's FFT plan cache", "fft_thread")
         search.explore((holder, area) for area in areas)
-        lost -= set(map(_serial, areas))
-    garbage, example, modules, between = heap.look_up(lambda x: _serial(x) in lost, search)
+        lost -= set(map(serial_of, areas))
+    garbage, example, modules, between = heap.look_up(lambda x: serial_of(x) in lost, search)
     cycle = "an unreachable cycle"
     if example:
         cycle += (
@@ -226,7 +252,7 @@ def _look(session: Session, seconds: float, memos: list[Any] | None, afresh: boo
     with session.books() as record:
         search = Search(seconds, [session.shell.namespace(), session.shell.hidden()])
     search.explore([*_variables(session), *_hidden(session)])
-    serials = {key: _serial(thing) for key, thing in search.found.items()}
+    serials = {key: serial_of(thing) for key, thing in search.found.items()}
     with session.books():
         blocks = record.blocks.live()
     blocks = blocks[~np.isin(blocks["serial"], list(serials.values()))]
@@ -235,7 +261,7 @@ def _look(session: Session, seconds: float, memos: list[Any] | None, afresh: boo
     searches = search.complete and sum(lost[s] for s in lost.keys() - known.keys()) >= MIB
     if searches:
         _search_the_heap(session, search, set(lost))
-        serials |= {key: _serial(x) for key, x in search.found.items() if key not in serials}
+        serials |= {key: serial_of(x) for key, x in search.found.items() if key not in serials}
     with session.books():
         levels, rows = session.levels(), rows_of(record.blocks.live())
         if not searches:
@@ -257,12 +283,13 @@ def _look(session: Session, seconds: float, memos: list[Any] | None, afresh: boo
                 or _borrowed(on_devices, thing)
                 or _unrecorded(thing, serials[key], rows)
             ):
-                _add(row, thing, holders)
+                add_holders(row, thing, holders)
         if searches and search.complete:
             session.heap_answers = {serial: rows[serial] for serial in lost if serial in rows}
         if memos is not None:
             memos += search.memos
         ranked = sorted(rows.values(), key=lambda row: -row.size)
+        remember(record, ranked)
         return Holdings(
             record,
             record.latest,
@@ -324,7 +351,7 @@ def _unrecorded(thing: Any, serial: int, rows: dict[int, Held]) -> Held | None:
     return None
 
 
-def _add(row: Held, thing: Any, holders: list[Holder]) -> None:
+def add_holders(row: Held, thing: Any, holders: list[Holder]) -> None:
     if row.holders or len(holders) > 1:
         holders = row.holders + [h for h in dict.fromkeys(holders) if h not in row.holders[:16]]
     row.holders = holders

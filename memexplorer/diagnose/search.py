@@ -39,6 +39,10 @@ class Search:
         self.memos: list[Any] = []
         self.bounded: set[str] = set()
 
+    def allow(self, seconds: float) -> None:
+        """Go on for so long from now."""
+        self.deadline, self.complete = time.monotonic() + seconds, True
+
     def out_of_time(self) -> bool:
         self.complete = self.complete and time.monotonic() < self.deadline
         return not self.complete

@@ -2,15 +2,18 @@
 
 import secrets
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import anywidget
 import traitlets
 
+from ..views.parts import source
+
 
 class Bridge(anywidget.AnyWidget):
-    _esm = Path(__file__).with_suffix(".js").read_text(encoding="utf-8")
+    _esm = source("buttons.js") + (
+        "export default { initialize: ({ model }) => connect(model, document.body).stop };"
+    )
     key = traitlets.Unicode().tag(sync=True)  # buttons saved by another kernel have another one
 
     def __init__(self, on_message: Callable[[dict[str, Any]], None]) -> None:

@@ -16,7 +16,7 @@ from ..views.parts import Note, Page, Part
 from .fixes import Fixes
 
 _FRESH = 3  # a card among so many latest cells has its fix looked for as soon as it is seen
-_NO_EDITOR = "Cells cannot be edited from here: use `%gpumem fix` and `%gpumem apply`."
+_NO_EDITOR = "Cells cannot be edited from here."
 _Message = dict[str, Any]
 _Edits = dict[str, tuple[str, str]]  # by a cell's id: its text now, and its new one
 
@@ -115,7 +115,7 @@ class Clicks:
         if not fixes.is_clickable(span, fix):
             return fixes.page(*fixes.summary(fix, planner.before(fix)))
         if message.get("cells") is None:
-            raise _NotEditedError(_NO_EDITOR)
+            return self._fixes.put_aside(planner, fix)
         cells = {}
         for source, new in fix.edits.items():
             key = _cell_of(source, originals, host if source == span.source else None, "it ran")

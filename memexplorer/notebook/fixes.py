@@ -19,6 +19,7 @@ from ..views import fixes, palette
 from ..views.holdings import fingerprint
 from ..views.parts import Note, Page
 from .cells import Cells
+from .inserting import insert
 
 
 class Fixes:
@@ -77,6 +78,12 @@ class Fixes:
         sentence = f"The new version of {source.file} is in the next cell: {fixes.result(fix)}"
         more = f" Run it, then `%gpumem apply {number}` again for {rest[0].file}." if rest else ""
         return fixes.page(Note(sentence + more, palette.GOOD))
+
+    def put_aside(self, planner: Planner, fix: Fix) -> Page:
+        """For a click in a front end whose cells we cannot edit."""
+        self.remember(planner, fix, {})
+        note = insert(self._shell, fix.edits, is_running=False)
+        return fixes.page(Note(f"Checked: {fixes.result(fix)}"), note)
 
     def _verified(self, planner: Planner, number: int) -> Fix:
         with self._roots.progress() as say:

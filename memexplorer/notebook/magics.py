@@ -82,6 +82,9 @@ class Commands:
             if message["command"].startswith("fix"):
                 with own_work():
                     page = self._clicks.answer(message, send)
+            elif message["command"].startswith("plan new"):
+                with own_work():
+                    page = self._plans.charted(self._budget(message["command"][9:].strip()), send)
             elif message["command"].startswith("plan"):
                 with own_work():
                     page = self._plans.answer(message, send)
@@ -138,12 +141,16 @@ class Commands:
     def fix(self, arguments: argparse.Namespace) -> Page:
         return self._fixes.listing(self._span(arguments.cell), arguments.kind, self._span(None))
 
-    def plan(self, arguments: argparse.Namespace) -> Page:
+    def _budget(self, size: str | None) -> int | None:
         with self.session.holding():
-            size = arguments.size and parse_size(
-                arguments.size, lambda: Target(self.session).capacity()
-            )
-        return self._plans.new(size)
+            budget = parse_size(size, lambda: Target(self.session).capacity()) if size else None
+        if budget == 0:
+            raise ValueError("a budget of 0 would allow nothing")
+        return budget
+
+    def plan(self, arguments: argparse.Namespace) -> Page:
+        budget = self._budget(arguments.size)
+        return self._plans.inserted(budget) if arguments.insert else self._plans.new(budget)
 
     def apply(self, arguments: argparse.Namespace) -> Page:
         return self._fixes.insert(arguments.number, self._span(None))
@@ -224,7 +231,7 @@ def load(shell: Any) -> None:
         magic.__doc__ = parser.format_help()
         shell.register_magic_function(magic, kind, "gpumem")
     shell.register_magic_function(_misplaced, "line", "%gpumem")
-    cells.roots.on_click = commands.clicked
+    cells.roots.answer = commands.clicked
     cells.attach()
     print(f"memexplorer: {summary(cells.session)}.")
 

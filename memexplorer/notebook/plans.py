@@ -15,6 +15,7 @@ from ..views import palette, plan
 from ..views.lists import Unless
 from ..views.parts import Live, Note, Page, Part, Snippet
 from .cells import Cells
+from .inserting import insert
 
 _MOST_KEPT = 3
 _Message = dict[str, Any]
@@ -27,6 +28,7 @@ class _View:
 
     number: int
     planner: WholePlanner
+    is_charted: bool
     refused: list[Item] = field(default_factory=list)  # the steps whose boxes were cleared
     prices: frozenset[str] = frozenset()
     applied: _Edits = field(default_factory=dict)
@@ -44,16 +46,35 @@ class _View:
 
 class Plans:
     def __init__(self, cells: Cells) -> None:
-        self._session, self._roots = cells.session, cells.roots
+        self._shell, self._session, self._roots = cells.shell, cells.session, cells.roots
         self._views: dict[int, _View] = {}
         self._numbers = itertools.count(1)
 
     def new(self, budget: int | None) -> Page:
         """It starts from the cells that have run. Once in view, it asks the editor for its own."""
-        record = self._session.record
+        with self._roots.progress() as say:
+            return self._first(budget, say, is_charted=False)
+
+    def charted(self, budget: int | None, send: Callable[[_Message], None]) -> Page:
+        """For the dashboard, which draws the planned curve over its own."""
+        return self._first(budget, _saying(send), is_charted=True)
+
+    def inserted(self, budget: int | None) -> Page:
+        """`%gpumem plan --insert`, for where no button can edit the cells."""
         with self._session.holding(), self._roots.progress() as say:
-            cells = whole.of_history(record, self._roots.history())
-            view = _View(next(self._numbers), of_cells(record, cells, budget))
+            planner = self._planner(budget)
+            parts = plan.head(planner, fix := planner.fix(say=say))
+            if fix.edits and planner.verify(fix, say).ok:
+                parts.append(insert(self._shell, fix.edits, is_running=True))
+        return Page(parts)
+
+    def _planner(self, budget: int | None) -> WholePlanner:
+        record = self._session.record
+        return of_cells(record, whole.of_history(record, self._roots.history()), budget)
+
+    def _first(self, budget: int | None, say: Progress, *, is_charted: bool) -> Page:
+        with self._session.holding():
+            view = _View(next(self._numbers), self._planner(budget), is_charted)
             parts = self._parts(view, say)
         recent = list(self._views.values())[1 - _MOST_KEPT :]
         self._views = {n: v for n, v in self._views.items() if v.applied or v in recent}
@@ -62,14 +83,17 @@ class Plans:
 
     def _parts(self, view: _View, say: Progress, *notes: Part) -> list[Part]:
         fix = view.fix(say)
-        parts = plan.head(view.planner, fix)
+        parts = plan.head(view.planner, fix, is_charted=view.is_charted)
         if view.applied:
             return [*parts, *plan.steps(fix), *notes, *self._done(view, fix)]
         parts += plan.steps(fix, view.command("tick"), view.refused, view.planner.choices(fix))
         parts += [*plan.whole_change(fix), *notes]
         if fix.edits and view.planner.verify(fix, say).ok:
             size = "" if view.planner.budget is None else view.planner.budget
-            hint = Note(f'`mx.plan({size}).save("fitted.ipynb")` writes the edited notebook.')
+            hint = Note(
+                f"`%gpumem plan {size} --insert` puts the new text in a new cell, and "
+                f'`mx.plan({size}).save("fitted.ipynb")` writes the edited notebook.'
+            )
             parts += [plan.button("Apply", view.command("apply")), Unless(hint)]
         return parts
 
@@ -89,17 +113,19 @@ class Plans:
         if (view := self._views.get(int(number))) is None:
             gone = Note("This plan is no longer known. Run `%gpumem plan` again.")
             return None if verb == "state" else Page([gone])
-
-        def say(text: str) -> None:
-            send({"html": Page([Note(text)], framed=False).html(), "progress": True})
-
+        say, notes = _saying(send), list[Part]()
         with self._session.holding():
+            if verb == "show":
+                parts = self._parts(view, say)
+                return Page([Live(view.command("state"), parts)], max_bytes=plan.MOST_BYTES)
             if "result" in message:
                 note = self._edited(view, message["result"])
             elif verb == "tick":
                 note = self._ticked(view, int(rest[0]), say)
             elif message.get("cells") is None:
-                note = "Cells cannot be edited from here." * (verb != "state")
+                note = "Cells cannot be edited from here." * (verb == "undo")
+                if verb == "apply" and view.planner.verify(fix := view.fix(say), say).ok:
+                    notes.append(insert(self._shell, fix.edits, is_running=False))
             elif verb == "state":
                 if not (view.applied or self._has_followed(view, message) or view.is_touched):
                     return None
@@ -111,7 +137,7 @@ class Plans:
                 send({"edits": listed, "then": message | {"cells": None}})
                 return None
             view.is_touched = True
-            notes = [Note(note, palette.LIVE)] * bool(note)
+            notes += [Note(note, palette.LIVE)] * bool(note)
             return Page(self._parts(view, say, *notes), max_bytes=plan.MOST_BYTES)
 
     def _editor(self, message: _Message) -> list[whole.Cell]:
@@ -177,6 +203,10 @@ class Plans:
             return "A cell was edited meanwhile, so all were left alone."
         view.applied = {} if view.applied else edits
         return "" if view.applied else "The cells are as they were."
+
+
+def _saying(send: Callable[[_Message], None]) -> Progress:
+    return lambda text: send({"html": Page([Note(text)], framed=False).html(), "progress": True})
 
 
 def _like(now: str, planned: str, new: str) -> str:

@@ -18,7 +18,7 @@ class IPythonShell(Shell):
 
     def __init__(self, shell: Any, is_busy: Callable[[], bool]) -> None:
         self._shell, self._is_busy = shell, is_busy
-        self.on_click: Callable[[Any, dict[str, Any]], None] = lambda *_: None
+        self.answer: Callable[[Any, dict[str, Any]], None] = lambda *_: None
         self.bridge: Any = None
 
     def namespace(self) -> dict[str, Any]:
@@ -106,6 +106,9 @@ class IPythonShell(Shell):
             yield say
         finally:
             say("")
+
+    def on_click(self, widget: Any, message: dict[str, Any]) -> None:
+        self.answer(widget, message)
 
     def offer_buttons(self) -> str | None:
         if self.bridge is None and hasattr(self._shell, "kernel"):

@@ -53,6 +53,9 @@ class Shell:
         finally:
             say("")
 
+    def on_click(self, widget: Any, message: dict[str, Any]) -> None:
+        """Answer a button's command, through the widget that brought it."""
+
     def offer_buttons(self) -> str | None:
         """Get ready for clicks, and return the key that makes a button ours."""
         return None

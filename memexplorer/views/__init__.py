@@ -1,1 +1,1 @@
-"""What people see: text, the HTML card, figures, the dashboard and exports."""
+"""What people see: text, the HTML card, the chart, the dashboard and exports."""

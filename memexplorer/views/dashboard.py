@@ -1,226 +1,193 @@
 """The dashboard: the whole notebook's memory, kept up to date while somebody is looking."""
 
-import secrets
+import dataclasses
+import json
 import threading
 import time
 from collections.abc import Callable
 from typing import Any
 
-import ipywidgets as w
+import anywidget
+import traitlets
 from IPython.display import display
 
-from ..core import events as ev
 from ..core.faults import shielded
 from ..core.record import Record
 from ..core.recorder import hot, own_work
-from ..core.sizes import MIB, counted, format_size
-from ..core.spans import Span
-from ..diagnose import diffs
-from ..diagnose.holders import Holdings, look
 from ..sources import session as sessions
-from . import figures, holdings, state
-from .card import card
-from .chart import Chart
-from .controls import Controls
-from .diagnosis import workers
-from .panels import PANELS, Pool, picker, row
-from .parts import Headline, Note, Page, Part
+from . import controls, state
+from .explorer import Explorer, Wish
+from .parts import Note, Page, Part, bridge_key, source
+from .pool_map import pool_map
 
-_HINT = (
-    "Drag to zoom, and double-click to go back. Click the chart for what was live then, or a "
-    "cell's band for its card."
-)
+_STATIC = "This is a still summary. If no live chart takes its place, run the cell again."
+_UNSEEN_SECONDS = 10  # for so long an idle dashboard waits for a browser to show it
+
+
+class _Widget(anywidget.AnyWidget):
+    """The browser writes `wish` and `plan`. We write the others, as HTML or as JSON."""
+
+    _esm = source("chart.js", "buttons.js", "dashboard.js")
+    _css = source("chart.css", "dashboard.css")
+    wish = traitlets.Dict().tag(sync=True)
+    plan = traitlets.Unicode().tag(sync=True)  # the open one, for after the page is loaded again
+    key = traitlets.Unicode().tag(sync=True)
+    head = traitlets.Unicode().tag(sync=True)
+    controls = traitlets.Unicode("null").tag(sync=True)
+    answer = traitlets.Unicode().tag(sync=True)
+    whole = traitlets.Unicode("null").tag(sync=True)
+    closer = traitlets.Unicode("null").tag(sync=True)
+    marked = traitlets.Unicode().tag(sync=True)
+    detail = traitlets.Unicode().tag(sync=True)
+    table = traitlets.Unicode().tag(sync=True)
+    pool = traitlets.Unicode().tag(sync=True)
+    shown = traitlets.Dict().tag(sync=True)  # the wish that has been granted
+
+
+def _html(parts: list[Part]) -> str:
+    return Page(parts, framed=False, max_bytes=200_000).html() if parts else ""
+
+
+def _json(data: object) -> str:
+    return json.dumps(data, separators=(",", ":"))
 
 
 class Dashboard:
     """Show it as a cell's last expression. `close()` ends its updates."""
 
     def __init__(self, record: Record) -> None:
-        self.record = record
-        self._session = sessions.writing(record)
+        self.record, self._session = record, sessions.writing(record)
         self._views: set[str] = set()
         self._watcher: threading.Thread | None = None
-        self._zoom: list[float] | None = None
-        self._traces: dict[int, figures.Trace] = {}
-        self._drawing = threading.RLock()
+        self._awaited = 0.0  # the time up to which a first view may still come
         with sessions.reading(record):
-            self.holdings = self._look(0)
-        self._chart = Chart(self._on_chart)
-        self._chart.replaces = f"mx-static-{secrets.token_hex(4)}"
-        self._header, self._detail = w.HTML(), w.HTML(self.html([Note(_HINT)]))
-        self._space = picker("Space")
-        self._controls = Controls(self, self._session, self._acted) if self._session else None
-        self._panels = [panel(self) for panel in PANELS if panel is not Pool or self._has_pools]
-        self._tabs = w.Tab([panel.box for panel in self._panels])
-        for index, panel in enumerate(self._panels):
-            self._tabs.set_title(index, panel.title)
+            self._explorer, self._widget = Explorer(record), _Widget(key=bridge_key() or "")
+        self._widget.observe(lambda _: self._later(self._grant), "wish")
+        self._widget.on_msg(lambda _widget, message, _buffers: self._receive(message))
         with own_work():
-            self._show()
-        self._tabs.observe(self.handler(lambda _: self._refresh()), "selected_index")
-        self._space.observe(self.handler(lambda _: self._show()), "value")
-        controls = row(self._space, *(self._controls.widgets if self._controls else ()))
-        self._box = w.VBox(
-            [self._header, controls, self._chart, self._detail, self._tabs],
-            layout={"max_width": "1100px"},
-        )
+            self._refresh(0.2)
 
-    @property
-    def space(self) -> int:
-        return int(self._space.value)
+    def _later(self, work: Callable[[], None]) -> None:
+        """Do it between cells, and outside the recording."""
 
-    @property
-    def _has_pools(self) -> bool:
-        return self._session is not None and self.record.tracks_gpu
+        def unrecorded() -> None:
+            with own_work():
+                work()
 
-    def html(self, parts: list[Part]) -> str:
-        return Page(parts, framed=False, max_bytes=200_000).html()
-
-    def handler(self, work: Callable[..., None]) -> Callable[..., None]:
-        """`work` as a widget callback: it runs between cells, and outside the recording."""
-
-        def run(*args: Any) -> None:
-            def unrecorded() -> None:
-                with own_work():
-                    work(*args)
-
-            self._session.shell.when_idle(unrecorded) if self._session else unrecorded()
-
-        return run
-
-    def _look(self, seconds: float) -> Holdings:
-        """With no time to search, or no live process, blocks go by their top-level names."""
-        if self._session and seconds:
-            return look(self._session, seconds)
-        found = diffs.live_at(self.record, self.record.latest)
-        last = self.record.spans[-1].after if self.record.spans else {}
-        found.levels = self._session.levels() if self._session else last
-        return found
-
-    def _refresh(self) -> None:
-        self.holdings = self._look(1)
-        self._show()
-
-    def _show(self) -> None:
-        levels = self.holdings.levels
-        spaces = sorted(levels or [ev.HOST], key=lambda space: (space < ev.CUDA, space))
-        if [space for _, space in self._space.options] != spaces:
-            self._space.options = [(ev.space_name(space), space) for space in spaces]
-            self._space.layout.display = None if spaces[1:] else "none"
-            peaks = {
-                s: max((span.tally(s).peak for span in self.record.spans), default=0)
-                for s in spaces
-            }
-            self._space.value = next((s for s in spaces if peaks[s] >= MIB), spaces[0])
-        shown = {space: level for space, level in levels.items() if space == self.space}
-        busy = [
-            s
-            for s in self.record.spans
-            if any(w.peak or w.kept or w.lost for w in s.workers.values())
-        ]
-        self._header.value = self.html(
-            [*state.levels(self.record, shown), *(workers(busy[-1]) if busy else ())]
-        )
-        if self._controls:
-            self._controls.refresh()
-        self._draw()
-        with sessions.reading(self.record):
-            self._panels[self._tabs.selected_index or 0].refresh()
+        self._session.shell.when_idle(unrecorded) if self._session else unrecorded()
 
     def _draw(self) -> None:
-        with self._drawing, sessions.reading(self.record):
-            space, axis = self.space, figures.Axis(self.record)
-            trace = self._traces.setdefault(space, figures.Trace(self.record, space))
-            curve = trace.between(axis, *self._zoom) if self._zoom else trace.whole(axis)
-            level = self.holdings.levels.get(space)
-            self._chart.draw(
-                figures.timeline(self.record, space, curve, axis, level.limit if level else None)
-            )
+        """The chart and the figures above it, which need nothing of the user's objects."""
+        explorer, widget = self._explorer, self._widget
+        with sessions.reading(self.record), widget.hold_sync():
+            widget.whole, widget.closer = _json(explorer.whole()), _json(explorer.closer())
+            widget.head = _html(explorer.head())
 
-    def _acted(self, answer: list[Part]) -> None:
-        self._refresh()
-        self._detail.value = self.html(answer)
+    def _refresh(self, seconds: float = 1) -> None:
+        explorer, widget = self._explorer, self._widget
+        if self._session and sessions.writing(self.record):
+            explorer.look(self._session, seconds)
+        with sessions.reading(self.record), widget.hold_sync():
+            self._draw()
+            self._fill()
 
-    def show_card(self, span: Span) -> None:
-        self._detail.value = self.html([Headline(span.title), *card(self.record, span).parts])
+    def _fill(self, *, with_detail: bool = True) -> None:
+        explorer, widget = self._explorer, self._widget
+        if with_detail:
+            widget.marked, detail = explorer.detail()
+            widget.detail = _html(detail)
+        widget.table = _html(explorer.table())
+        widget.pool = _html(pool_map(explorer.now, explorer.space))
+        if self._session:
+            widget.controls = _json(controls.offered(self._session, explorer.now, explorer.space))
 
-    def _on_chart(self, message: dict[str, Any]) -> None:
-        if message["event"] == "hidden":
+    def _grant(self) -> None:
+        explorer, widget, wish = self._explorer, self._widget, dict(self._widget.wish)
+        known = {field.name for field in dataclasses.fields(Wish)}
+        old, explorer.wish = explorer.wish, Wish(**{k: v for k, v in wish.items() if k in known})
+        new = explorer.wish
+        with sessions.reading(self.record), widget.hold_sync():
+            if (old.space, old.search) != (new.space, new.search):
+                self._draw()
+            widget.closer = _json(explorer.closer())
+            self._fill(with_detail=dataclasses.replace(old, order=new.order, page=new.page) != new)
+            widget.shown = wish
+
+    def _receive(self, message: dict[str, Any]) -> None:
+        if message.get("event") == "hidden":
             self._views.discard(message["view"])
-        elif message["event"] == "shown":
+        elif message.get("event") == "shown":
             self._views.add(message["view"])
-            if self._session and not (self._watcher and self._watcher.is_alive()):
-                self._watcher = threading.Thread(
-                    target=self._watch, name="memexplorer-dashboard", daemon=True
-                )
-                self._watcher.start()
-        elif message["event"] == "zoom":
-            self._zoom = message["range"]
-            self.handler(self._draw)()
-        else:
-            self.handler(self._clicked)(message)
+            self._awaited = 0
+            self._watch()
+        elif self._session:
+            self._later(lambda: self._act(message))
 
-    def _clicked(self, message: dict[str, Any]) -> None:
-        with sessions.reading(self.record):
-            axis = figures.Axis(self.record)
-            span = axis.span_at(message["x"])
-            then = diffs.live_at(self.record, axis.time(message["x"]))
-        if message["above"] and span:
-            return self.show_card(span)
-        rows = [block for block in then.rows if block.space == self.space]
-        size = [("live", format_size(sum(block.size for block in rows)))]
-        title = Headline(
-            f"At that moment in {span.title}" if span else "At that moment",
-            size,
-            counted(len(rows), "block"),
-        )
-        thinned = (
-            []
-            if then.complete
-            else [Note("The history is thinned here, so short-lived blocks are missing.")]
-        )
-        self._detail.value = self.html([title, holdings.block_table(then, rows, 8), *thinned])
-        return None
+    def _act(self, message: dict[str, Any]) -> None:
+        session, widget = self._session, self._widget
+        assert session
+        if "click" in message:
+            session.shell.on_click(widget, message)
+            return
+        try:
+            if message["event"] == "limit":
+                answer = controls.set_limit(session, self._explorer.space, message["size"])
+            else:
+                answer = controls.free(session, message["word"])
+            with widget.hold_sync():
+                widget.answer = _html(answer)
+                self._refresh()
+        finally:
+            widget.send({"event": "done"})
 
     def _watch(self) -> None:
-        """Redraw while memory moves, in a hundredth of the time. The rest waits for a pause."""
-        seen, pause, stale = None, 0.5, True
-        while self._views and sessions.writing(self.record):
-            time.sleep(pause)
-            record = self.record
-            now = (
-                record.next_serial,
-                record.live.total(),
-                hot.pending(),
-                record.spans and record.spans[-1],
+        if self._session and not (self._watcher and self._watcher.is_alive()):
+            self._watcher = threading.Thread(
+                target=self._follow, name="memexplorer-dashboard", daemon=True
             )
+            self._watcher.start()
+
+    def _follow(self) -> None:
+        """Redraw while memory moves, in a hundredth of the time. The rest waits for a pause."""
+        record, pause, stale = self.record, 0.4, False
+        seen = self._activity()
+        while sessions.writing(record) and (self._views or time.monotonic() < self._awaited):
+            time.sleep(pause)
             with shielded("updating the dashboard"):
-                if self._views and (record.open or now != seen):
-                    start = time.thread_time()
+                if record.open or self._activity() != seen:
+                    start, seen, stale = time.thread_time(), self._activity(), True
                     self._draw()
-                    pause = min(max(100 * (time.thread_time() - start), 0.5), 3)
-                    seen, stale = now, True
-                elif self._views and stale:
-                    stale = False
-                    self.handler(self._refresh)()
+                    pause = (
+                        min(max(100 * (time.thread_time() - start), 0.4), 3) if record.open else 0.2
+                    )
+                    # A browser cannot say that it shows us while cells are queued ahead of that.
+                    self._awaited = self._awaited and time.monotonic() + _UNSEEN_SECONDS
+                elif stale:
+                    stale, pause = False, 0.4
+                    self._later(self._refresh)
+
+    def _activity(self) -> object:
+        record = self.record
+        last = record.spans[-1] if record.spans else None
+        return record.next_serial, record.live.total(), hot.pending(), last
 
     def close(self) -> None:
         self._views.clear()
-        self._chart.close()
-        self._box.close()
+        self._awaited = 0
+        self._widget.close()
 
     def _static(self) -> Page:
         with sessions.reading(self.record):
-            return state.overview(self.holdings, self.space)
+            return state.overview(self._explorer.now, self._explorer.space)
 
     def _ipython_display_(self) -> None:
         """A static view first: it paints at once, and is what a saved notebook keeps."""
         page = self._static()
-        bundle = {
-            "text/html": f'<div class="{self._chart.replaces}">{page.html()}</div>',
-            "text/plain": page.text(),
-        }
-        display(bundle, raw=True)  # type: ignore[no-untyped-call]
-        display(self._box)  # type: ignore[no-untyped-call]
+        html = f'<div class="mx-static">{page.html()}{_html([Note(_STATIC)])}</div>'
+        display({"text/html": html, "text/plain": page.text()}, raw=True)  # type: ignore[no-untyped-call]
+        display(self._widget)  # type: ignore[no-untyped-call]
+        self._awaited = time.monotonic() + _UNSEEN_SECONDS
+        self._watch()
 
     def __repr__(self) -> str:
         return self._static().text()

@@ -108,7 +108,8 @@ def fitted(search: Search) -> Page:
 def _fit_chart(search: Search) -> Picture:
     """Peak and throughput side by side, against size on a logarithmic axis."""
     points = sorted(point for point in search.points if point.size <= search.best)
-    reach, half, body = math.log(points[-1].size) or 1, sketch.WIDTH / 2, ""
+    reach, half = math.log(points[-1].size) or 1, sketch.WIDTH / 2
+    body = marks = ""
     panels = (
         ("peak", [float(p.peak) for p in points], palette.LIVE, search.best),
         ("items per second", [p.size / p.seconds for p in points], palette.GOOD, search.efficient),
@@ -123,11 +124,13 @@ def _fit_chart(search: Search) -> Picture:
         body += f'<polyline points="{line}" fill="none" stroke="{colour}" stroke-width="2"/>'
         for point, (x, y) in zip(points, places, strict=True):
             radius, fill = (4, palette.PEAK) if point.size == marked else (2, colour)
-            body += f'<circle cx="{x:.0f}" cy="{y:.0f}" r="{radius}" fill="{fill}"/>'
+            marks += (
+                f'<circle cx="{x / sketch.WIDTH:.1%}" cy="{y:.0f}" r="{radius}" fill="{fill}"/>'
+            )
             if point.size == marked:
                 anchor = "end" if x > left + 80 else "start"
-                body += sketch.label(x, 108, f"size {marked:,}", palette.PEAK, anchor)
-        body += sketch.label(
+                marks += sketch.label(x, 108, f"size {marked:,}", palette.PEAK, anchor)
+        marks += sketch.label(
             left, 12, f"{title}, up to {format_size(top) if not side else f'{top:,.0f}'}", colour
         )
-    return Picture(sketch.svg(112, body), "Peak and throughput against size")
+    return sketch.picture(112, body, marks, "Peak and throughput against size")

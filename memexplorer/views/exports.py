@@ -11,51 +11,60 @@ import numpy as np
 from ..core import events as ev
 from ..core import queries
 from ..core.record import Record
+from ..core.sizes import MIB
+from ..core.spans import Level
 from ..core.targets import PAGE_START, TABLE_COLUMNS
 from ..diagnose import diffs
 from ..diagnose.holders import look
 from ..sources.session import writing
-from . import figures, state
+from . import state
 from .card import card
-from .parts import escape
+from .holdings import block_table
+from .parts import Code, Note, Page, Part, escape, source
+from .scene import Lifetimes
 
-_MOST_CARDS = 200
+_MOST_CARDS, _COLUMNS = 200, 6000
 _PAGE = """{start}
 <meta name="color-scheme" content="light dark">
-<body style="font-family:system-ui,sans-serif;max-width:890px;margin:24px auto">
-<h2>memexplorer</h2>{overview}<div id="timeline"></div>{cards}
-<script>{library}</script>
-<script>const figure = {figure};
-figure.layout.font = {{color: getComputedStyle(document.body).color}};
-Plotly.newPlot("timeline", figure.data, figure.layout, {{displayModeBar: false}});</script>
+<meta name="viewport" content="width=device-width">
+<style>{style}</style>
+<body style="font-family:system-ui,sans-serif;max-width:1000px;margin:24px auto;padding:0 12px">
+<h2>memexplorer</h2>{charts}{cards}
+<script>{script}
+document.querySelectorAll(".mx-chart").forEach((place, index) => {{
+  const onPick = ({{ cell }}) => document.getElementById(`cell-${{cell}}`)?.scrollIntoView();
+  chart(place, {{ onPick }}).show({{ whole: SCENES[index] }});
+}});</script>
 """
+_HINT = "Point at a band for its name. Drag to zoom, double-click to go back, or click a cell."
 
 
 def page(record: Record) -> bytes:
-    from .chart import plotly_js
-
+    session = writing(record)
+    held = look(session) if session else diffs.at_the_end(record)
+    charts, scenes = "", []
+    for number, space in enumerate(state.spaces(record, held.levels)):
+        level, lifetimes = held.levels.get(space), Lifetimes(record, space, _COLUMNS)
+        scene = lifetimes.whole()
+        if not number or scene.curve.live.max() >= MIB:
+            scenes.append(scene.data | lifetimes.frame(level.limit if level else None))
+            rows = [row for row in held.rows if row.space == space]
+            above = state.levels(record, {space: level or Level(int(scene.curve.live[-1]))})
+            below: list[Part] = [Note(_HINT), *[block_table(held, rows, 10)] * bool(rows)]
+            pieces = (Page(parts, framed=False).html() for parts in (above, below))
+            charts += '<div class="mx-chart"></div>'.join(pieces) + "<br>"
     spans = [span for span in record.spans if not span.is_empty]
-    peaks = {space: t.peak for span in spans for space, t in span.tallies.items() if t.peak}
-    space = max(peaks, key=lambda s: (s >= ev.CUDA, peaks[s]), default=ev.HOST)
-    if session := writing(record):
-        held = look(session)
-    else:
-        held = diffs.live_at(record, record.latest)
-        held.levels = record.spans[-1].after if record.spans else {}
-    axis = figures.Axis(record)
-    figure = figures.timeline(record, space, figures.Trace(record, space).whole(axis), axis, None)
     cards = "".join(
-        f"<h4>{escape(span.title)}</h4>{card(record, span).html()}" for span in spans[-_MOST_CARDS:]
+        f'<h4 id="cell-{span.start - record.started}">{escape(span.title)} '
+        f"{Code(span.first_line).html()}</h4>{card(record, span).html()}"
+        for span in spans[-_MOST_CARDS:]
     )
     if len(spans) > _MOST_CARDS:
         cards += f"<p>Only the last {_MOST_CARDS} of {len(spans)} reports are shown.</p>"
-    scripts = {
-        "start": PAGE_START,
-        "library": plotly_js().decode(),
-        "figure": json.dumps(figure).replace("<", "\\u003c"),
-    }
+    data = json.dumps(scenes, separators=(",", ":")).replace("<", "\\u003c")
+    script, style = f"{source('chart.js')}const SCENES = {data};", source("chart.css")
     return _PAGE.format(
-        overview=state.overview(held, space, with_chart=False).html(), cards=cards, **scripts
+        start=PAGE_START, style=style, charts=charts, cards=cards, script=script
     ).encode()
 
 

@@ -54,11 +54,11 @@ def advice(findings: Sequence[Finding], *, is_live: bool = True) -> list[Part]:
     return parts
 
 
-def _kind(row: Held) -> str:
+def kind_of(row: Held) -> str:
     return "" if row.shape is None else f"{row.dtype} {row.shape}"
 
 
-def _holders(group: list[Held], mark: str) -> Code:
+def held_by(group: list[Held], mark: str) -> Code:
     row = group[0]
     paths = [holder.path for holder in row.holders]
     if len(group) > 1:
@@ -114,7 +114,7 @@ def block_table(
         age = "" if row.born is None else sketch.format_time((holdings.time - row.born) / 1e9)
         where = ev.space_name(row.space) if spaces > 1 else ""
         size, made = Size(bytes_of(group), scale), (place(frame), made_by(frame))
-        table.append([size, where, _holders(group, _mark(row, marks)), _kind(row), *made, age])
+        table.append([size, where, held_by(group, _mark(row, marks)), kind_of(row), *made, age])
     if rest := [row for group in groups[most:] for row in group]:
         table.append([Size(bytes_of(rest)), "", counted(len(rest), "more block"), "", "", "", ""])
     return Table([">size", "", "held by", "array", ">line", "", ">age"], table)
@@ -187,7 +187,7 @@ def change_table(difference: Difference, most: int, cell: int | None = None) -> 
             if len(change.rows) > 1 + (change.word == "rebound")
             else ""
         )
-        name = Code(change.name, after=many or _kind(row))
+        name = Code(change.name, after=many or kind_of(row))
         line: list[Part | str] = [
             change.word,
             Size(change.size, signed=True),

@@ -1,6 +1,7 @@
 """The parts of a list of steps with boxes to tick."""
 
 import html
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -62,3 +63,19 @@ class Row:
 
     def text(self) -> str:
         return f"{self.figure:>10}  {clip(self.sentence, 700)}".rstrip()
+
+
+@dataclass
+class Hidden:
+    """Data for the dashboard's script, under a `data-` attribute of this name."""
+
+    name: str
+    data: object
+    part: Part | str = ""  # what the data is about
+
+    def html(self) -> str:
+        inside = escape(self.part) if isinstance(self.part, str) else self.part.html()
+        return f'<span data-{self.name}="{html.escape(json.dumps(self.data))}">{inside}</span>'
+
+    def text(self) -> str:
+        return self.part if isinstance(self.part, str) else self.part.text()

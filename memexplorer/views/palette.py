@@ -1,4 +1,4 @@
-"""One colour per word, from the Okabe-Ito set, readable on light and dark backgrounds."""
+"""One colour per word, safe for colour-blind readers, on light and dark backgrounds."""
 
 LIVE = "#2b83c9"
 CACHED = "#9ccdf0"
@@ -12,3 +12,9 @@ GREY = "#858585"
 FAINT = "rgba(128,128,128,0.13)"
 RULE = "rgba(128,128,128,0.3)"
 FREE = "rgba(128,128,128,0.22)"
+
+# Bands take these in turn, as they first appear. They are from Paul Tol's muted set, and `LIVE`.
+HOLDERS = (LIVE, "#cc6677", "#44aa99", "#aa4499", "#999933", "#117733")
+TEMPORARY = "#ddcc77"
+SMALL = "#a6a6a6"
+FOR_THE_CHART = {"cached": CACHED, "outside": OUTSIDE, "peak": PEAK, "good": GOOD}

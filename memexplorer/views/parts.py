@@ -8,6 +8,7 @@ import html
 import textwrap
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Protocol
 
 from ..core.sizes import format_size
@@ -17,6 +18,11 @@ from . import palette
 MAX_BYTES = 30_000
 _DIM = f"color:{palette.GREY}"
 _CODE = "background:transparent;color:inherit;padding:0;font-size:12px;white-space:pre-wrap"
+
+
+def source(*files: str) -> str:
+    """The text of our scripts or style sheets."""
+    return "\n".join(Path(__file__).with_name(file).read_text(encoding="utf-8") for file in files)
 
 
 def escape(text: str) -> str:
@@ -133,11 +139,12 @@ class Picture:
     """An SVG image; inline SVG would be stripped from an untrusted notebook."""
 
     svg: str
+    height: int
     alt: str
 
     def html(self) -> str:
         source = "data:image/svg+xml;base64," + base64.b64encode(self.svg.encode()).decode()
-        style = "display:block;max-width:100%;margin:6px 0 2px"
+        style = f"display:block;width:100%;height:{self.height}px;margin:6px 0 2px"
         return f'<img alt="{html.escape(self.alt)}" style="{style}" src="{source}">'
 
     def text(self) -> str:
@@ -150,6 +157,7 @@ class Table:
 
     headings: Sequence[str]
     rows: Sequence[Sequence[Part | str]]
+    has_headings: bool = True  # or the first column has them
 
     def html(self) -> str:
         def row(cells: Iterable[Part | str], style: str) -> str:
@@ -167,6 +175,8 @@ class Table:
         )
         style = "width:100%;table-layout:auto;border-collapse:collapse;margin:4px 0;font-size:12px"
         body = "".join(row(cells, "") for cells in self.rows)
+        if not self.has_headings:
+            head, style = "", style.replace("width:100%;", "")
         return f'<table style="{style};color:inherit">{head}{body}</table>'
 
     def text(self) -> str:

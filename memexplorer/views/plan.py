@@ -3,16 +3,20 @@
 import difflib
 from collections.abc import Sequence
 
+import numpy as np
+
+from ..core.history import extremes
 from ..core.sizes import counted, format_size
 from ..core.stacks import split_lines
 from ..diagnose.hidden import listing
 from ..rewrite.fix import Step
 from ..rewrite.whole.fix import Item, WholeFix
+from ..rewrite.whole.model import cell_times
 from ..rewrite.whole.planner import WholePlanner
 from . import fixes, palette, sketch
 from .card import space_title
-from .lists import Row, Tick
-from .parts import Button, Fold, Headline, Note, Part, Snippet
+from .lists import Hidden, Row, Tick
+from .parts import Button, Fold, Headline, Note, Part, Snippet, clip
 
 MOST_BYTES, _MOST_STEPS = 200_000, 30
 
@@ -53,22 +57,38 @@ def _diffs(fix: WholeFix, item: Item) -> list[Part]:
     return parts
 
 
-def _row(item: Item, tick: list[Part], change: list[Part]) -> Part:
-    step = item.step
+def _row(fix: WholeFix, item: Item, tick: list[Part], change: list[Part]) -> Part:
+    joined, step = fix.model.joined, item.step
+    line = clip(joined.cells[joined.position(item.title)].source.first_line, 60)
     saved = format_size(step.saved_bytes) * bool(step.saved_bytes)
     return Row(
-        tick, f"{item.title}: {step.message}", saved, [Fold("the change", change)] * bool(change)
+        tick,
+        f"{item.title}: {step.message}",
+        saved,
+        [Fold(f"the change to {item.title}: {line}", change)] * bool(change),
     )
 
 
-def head(planner: WholePlanner, fix: WholeFix) -> list[Part]:
+def _curve(planner: WholePlanner, fix: WholeFix) -> Part:
+    """The planned levels in each cell that has run, by its execution count."""
+    levels, cells = np.array(fix.last.levels, np.int64), {}
+    for (source, _, peak), times in zip(fix.peaks(), cell_times(fix.last.graph), strict=False):
+        own = levels[times.start : times.stop]
+        own = own[np.diff(own, prepend=-1) != 0] if len(own) else np.array([peak])
+        cells[source.cell] = [*[peak] * int(own.max() < peak), *own[extremes(own, 6)].tolist()]
+    return Hidden("plan", {"space": planner.whole.space, "budget": planner.budget, "cells": cells})
+
+
+def head(planner: WholePlanner, fix: WholeFix, *, is_charted: bool = False) -> list[Part]:
     """The figures, the chart and the verdict."""
     budget, peak = planner.budget, fixes.from_to(fix.peak_before, fix.peak_after)
     figures = [("peak", format_size(fix.peak_before) if fix.is_empty else peak)]
     figures += [("budget", format_size(budget))] * (budget is not None)
     title, peaks = space_title(planner.record, planner.whole.space), fix.peaks()
     parts: list[Part] = [Headline(f"Plan · {title}", figures, counted(len(peaks), "cell"))]
-    if fix.peak_before and peaks[1:]:
+    parts += [_curve(planner, fix)] if is_charted else []
+    is_drawn = is_charted and all(source.cell for source, *_ in peaks)
+    if fix.peak_before and peaks[1:] and not is_drawn:
         parts.append(sketch.peaks([(s.file, old, new) for s, old, new in peaks], budget))
     words = outlook(fix, budget)
     if fix.is_empty and (budget is None or fix.held > budget):
@@ -94,13 +114,13 @@ def steps(
         return [Tick(f"{command} {number}", is_on)] * bool(command)
 
     parts = [
-        _row(item, tick(number, is_on=True), _diffs(fix, item))
+        _row(fix, item, tick(number, is_on=True), _diffs(fix, item))
         for number, item in enumerate(fix.items[:_MOST_STEPS])
     ]
     if rest := len(fix.items[_MOST_STEPS:]):
         parts.append(Note(f"There are {rest:,} more steps, which are in the whole change."))
     for number, item in enumerate(refused, len(fix.items)):
-        parts.append(_row(item, tick(number, is_on=False), []))
+        parts.append(_row(fix, item, tick(number, is_on=False), []))
     for number, step in enumerate(choices, len(fix.items) + len(refused)):
         saved = format_size(step.saved_bytes)
         parts.append(Row(tick(number, is_on=False), f"A choice: {step.message}", saved))

@@ -13,6 +13,10 @@ from .parts import Picture, clip, escape
 
 WIDTH, _TOP, _BOTTOM = 860, 18, 80
 _FEW_STEPS = 60
+_STYLE = (
+    "path{vector-effect:non-scaling-stroke}.narrow{display:none}"
+    "@media(max-width:700px){.wide{display:none}.narrow{display:inline}}"
+)
 
 
 def format_time(seconds: float) -> str:
@@ -21,15 +25,20 @@ def format_time(seconds: float) -> str:
     return f"{seconds:.3g} s" if seconds < 120 else f"{seconds / 60:.0f} min"
 
 
-def svg(height: int, body: str) -> str:
-    size = f'width="{WIDTH}" height="{height}" viewBox="0 0 {WIDTH} {height}"'
+def picture(height: int, shapes: str, marks: str, alt: str) -> Picture:
+    """The shapes stretch to the card's width, while the marks over them keep their size."""
     font = 'font-family="system-ui,sans-serif" font-size="11"'
-    return f'<svg xmlns="http://www.w3.org/2000/svg" {size} {font}>{body}</svg>'
+    inner = f'<svg viewBox="0 0 {WIDTH} {height}" preserveAspectRatio="none">{shapes}</svg>'
+    svg = f'<svg xmlns="http://www.w3.org/2000/svg" {font}><style>{_STYLE}</style>'
+    return Picture(f"{svg}{inner}{marks}</svg>", height, alt)
 
 
-def label(x: float, y: float, text: str, colour: str = palette.GREY, anchor: str = "start") -> str:
-    place = f'x="{x:.0f}" y="{y:.0f}" text-anchor="{anchor}"'
-    return f'<text {place} fill="{colour}">{escape(text)}</text>'
+def label(
+    x: float, y: float, text: str, colour: str = palette.GREY, anchor: str = "start", kind: str = ""
+) -> str:
+    """One of the kind `wide` shows only on a wide card, and a `narrow` one on a narrow card."""
+    place = f'x="{x / WIDTH:.1%}" y="{y:.0f}" text-anchor="{anchor}"'
+    return f'<text {place} fill="{colour}" class="{kind}">{escape(text)}</text>'
 
 
 def _area(x: NDArray[np.float64], y: NDArray[np.float64], colour: str, opacity: float) -> str:
@@ -55,33 +64,37 @@ def timeline(curve: Curve, peak_label: str, copies: Sequence[tuple[int, bool]] =
     edges = np.arange(len(time) + 1) if stepwise else np.append(time, curve.time[-1]) - time[0]
     x = 1 + (WIDTH - 2) * edges / max(edges[-1], 1)
     y, stacked = (_BOTTOM - (_BOTTOM - _TOP) * v / height for v in (live, live + outside))
-    body = ""
+    body = marks = ""
     if outside.max() >= MIB:
         body += _area(x, stacked, palette.OUTSIDE, 0.25)
         note = f"outside pool +{format_size(int(outside.max()))} (sampled)"
-        body += label(WIDTH / 2, _BOTTOM + 13, note, palette.OUTSIDE, "middle")
+        marks += label(WIDTH / 2, _BOTTOM + 13, note, palette.OUTSIDE, "middle", "wide")
+        note = f"outside +{format_size(int(outside.max()))}"
+        marks += label(WIDTH * 0.45, _BOTTOM + 13, note, palette.OUTSIDE, "middle", "narrow")
     body += _area(x, y, palette.LIVE, 0.45)
     # Each copy, by its time and whether it went up, is a small triangle on the axis.
     moments = np.append(time, curve.time[-1]) - time[0]
-    marks = {(int(np.interp(at - time[0], moments, x)) // 12 * 12 + 6, up) for at, up in copies}
-    if marks:
+    arrows = {(int(np.interp(at - time[0], moments, x)) // 12 * 12 + 6, up) for at, up in copies}
+    if arrows:
         path = "".join(
             f"M{at - 4} {_BOTTOM - 7 * (not up)}h8l-4 {-7 if up else 7}z"
-            for at, up in sorted(marks)
+            for at, up in sorted(arrows)
         )
         body += f'<path d="{path}" fill="{palette.GOOD}"/>'
-        body += label(WIDTH / 4, _BOTTOM + 13, "▲ to GPU  ▼ to host", palette.GOOD, "middle")
+        key = "▲ to GPU  ▼ to host"
+        marks += label(WIDTH / 4, _BOTTOM + 13, key, palette.GOOD, "middle", "wide")
     if peak_label:
         top = int(live.argmax())
         at = (x[top] + x[top + 1]) / 2
-        body += f'<circle cx="{at:.0f}" cy="{y[top]:.0f}" r="3.5" fill="{palette.PEAK}"/>'
+        marks += f'<circle cx="{at / WIDTH:.1%}" cy="{y[top]:.0f}" r="3.5" fill="{palette.PEAK}"/>'
         side = "start" if at < 0.3 * WIDTH else "end" if at > 0.7 * WIDTH else "middle"
-        body += label(at, _TOP - 7, clip(peak_label, 80), palette.PEAK, side)
+        for kind, most in (("wide", 80), ("narrow", 48)):
+            marks += label(at, _TOP - 7, clip(peak_label, most), palette.PEAK, side, kind)
     base = int(curve.live.min())
-    body += label(1, _BOTTOM + 13, f"live, above {format_size(base)}" if base >= MIB else "live")
+    marks += label(1, _BOTTOM + 13, f"live, above {format_size(base)}" if base >= MIB else "live")
     axis = f"step by step, over {format_time(seconds)}" if stepwise else format_time(seconds)
-    body += label(WIDTH - 1, _BOTTOM + 13, axis, anchor="end")
-    return Picture(svg(_BOTTOM + 17, body), f"Live bytes over time. {clip(peak_label, 80)}")
+    marks += label(WIDTH - 1, _BOTTOM + 13, axis, anchor="end")
+    return picture(_BOTTOM + 17, body, marks, f"Live bytes over time. {clip(peak_label, 80)}")
 
 
 def waterfall(steps: list[tuple[str, int]]) -> Picture:
@@ -90,23 +103,25 @@ def waterfall(steps: list[tuple[str, int]]) -> Picture:
     bars = [(name, size, ends[i]) for i, (name, size) in enumerate(steps)]
     bars.append(("net", int(ends[-1]), ends[0]))
     width, scale = min(WIDTH / len(bars), 130), 70 / max(int(np.ptp(ends)), 1)
-    body = ""
+    body = marks = ""
     for i, (name, size, start) in enumerate(bars):
         colour = palette.GREY if i == len(steps) else palette.LIVE if size > 0 else palette.GOOD
         top, middle = 16 + (ends.max() - max(start, start + size)) * scale, (i + 0.5) * width
         box = f'x="{i * width + 6:.0f}" y="{top:.0f}" width="{width - 12:.0f}"'
         body += f'<rect {box} height="{max(abs(size) * scale, 1):.0f}" rx="2" fill="{colour}"/>'
-        body += label(middle, top - 4, format_size(size, signed=True), anchor="middle")
-        body += label(middle, 101, clip(name, int(width / 7)), anchor="middle")
-    return Picture(svg(106, body), "A waterfall chart of the changes")
+        marks += label(middle, top - 4, format_size(size, signed=True), anchor="middle")
+        for kind, pixels in (("wide", 7.5), ("narrow", 11)):
+            marks += label(middle, 101, clip(name, int(width / pixels)), anchor="middle", kind=kind)
+    return picture(106, body, marks, "A waterfall chart of the changes")
 
 
 def peaks(cells: list[tuple[str, int, int]], budget: int | None) -> Picture:
     """For each cell, its peak as it is and with the plan; and a line for the budget."""
     top, bottom = 18, 116
     highest = max(budget or 0, *(max(old, new) for _, old, new in cells), 1)
-    width, scale = min((WIDTH - 50) / len(cells), 70), (bottom - top) / highest
-    body, every, end = "", math.ceil(44 / width), len(cells) * width
+    width, scale = min((WIDTH - 80) / len(cells), 70), (bottom - top) / highest
+    body = marks = ""
+    every, end = math.ceil(52 / width), len(cells) * width
     for index, (name, old, new) in enumerate(cells):
         x = index * width
         for size, opacity in ((old, 0.25), (new, 0.9)):
@@ -115,11 +130,12 @@ def peaks(cells: list[tuple[str, int, int]], budget: int | None) -> Picture:
             body += f'<rect {box} width="{width * 0.8:.1f}" height="{size * scale:.1f}" {paint}/>'
         if index % every == 0:
             side = "middle" if index or width > 40 else "start"
-            body += label(x + width / 2, bottom + 13, name.replace("code cell ", "#"), anchor=side)
+            text, kind = name.replace("code cell ", "#"), "wide" * (index // every % 2)
+            marks += label(x + width / 2, bottom + 13, text, anchor=side, kind=kind)
     body += f'<path d="M0 {bottom}H{end:.0f}" stroke="{palette.GREY}" stroke-width="0.5"/>'
     if budget is not None:
         y = bottom - budget * scale
         body += f'<path d="M0 {y:.0f}H{end:.0f}" stroke="{palette.PEAK}" stroke-dasharray="5 3"/>'
-        body += label(end + 5, y + 4, "budget", palette.PEAK)
-    body += label(0, 10, "the most that is live in each cell: now (pale), and with the plan")
-    return Picture(svg(bottom + 18, body), "The peak of each cell, now and with the plan")
+        marks += label(end + 5, y + 4, "budget", palette.PEAK)
+    marks += label(0, 10, "the most that is live in each cell: now (pale), and with the plan")
+    return picture(bottom + 18, body, marks, "The peak of each cell, now and with the plan")

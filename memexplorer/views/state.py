@@ -10,28 +10,31 @@ from ..diagnose.holders import Holdings
 from . import sketch
 from .card import level_bar, space_title
 from .holdings import advice, block_table, place, totals
-from .parts import Code, Headline, Note, Page, Part, Size, Table
+from .parts import Code, Headline, Note, Page, Part, Size, Table, clip
 
 
-def _highest(record: Record, space: int) -> list[tuple[str, str]]:
-    """The absolute peak of the recorded cells, with the cell that reached it."""
-    spans = [span for span in record.spans if span.is_cell and span.tally(space).peak >= ev.LARGE]
-    heights = ((span.tally(space).start + span.tally(space).peak, span.title) for span in spans)
-    size, title = max(heights, key=lambda pair: pair[0], default=(0, ""))
-    return [(f"peak, in {title}", format_size(size))] * bool(size)
+def _highest(record: Record, space: int) -> tuple[list[tuple[str, str]], str]:
+    """The absolute peak, with the cell that reached it; and that cell's first line."""
+    spans = [s for s in (*record.spans, *record.open) if s.tally(space).peak >= ev.LARGE]
+    heights = ((span.tally(space).start + span.tally(space).peak, span) for span in spans)
+    size, span = max(heights, key=lambda pair: (pair[0], pair[1].is_cell), default=(0, None))
+    if span is None:
+        return [], ""
+    return [(f"peak, in {clip(span.title, 40)}", format_size(size))], clip(span.first_line, 40)
 
 
 def levels(record: Record, now: dict[int, Level]) -> list[Part]:
     parts: list[Part] = []
     for space, level in sorted(now.items(), key=lambda item: (item[0] < ev.CUDA, item[0])):
-        figures = [("live", format_size(level.live)), *_highest(record, space)]
+        (peak, line), title = _highest(record, space), space_title(record, space)
+        figures = [("live", format_size(level.live))]
         if ev.is_gpu(space):
-            whole = f"of {format_size(level.total)}" if level.total else ""
-            parts += [Headline(space_title(record, space), figures, whole), level_bar(space, level)]
+            figures += [("of", format_size(level.total))] * bool(level.total)
+            parts += [Headline(title, figures + peak, line), level_bar(space, level)]
         elif space == ev.HOST or level.live or level.cached:
             extras = (("cached", level.cached), ("limit", level.limit))
             figures += [(word, format_size(size)) for word, size in extras if size]
-            parts.append(Headline(space_title(record, space), figures))
+            parts.append(Headline(title, figures + peak, line))
     return parts
 
 
@@ -48,6 +51,7 @@ def cell_table(spans: list[tuple[Span, int]]) -> Table:
     rows: list[list[Part | str]] = [
         [
             span.title,
+            Code(clip(span.first_line, 60)),
             ev.space_name(space),
             Size(tally.peak, scale),
             Size(tally.net.total(), signed=True),
@@ -55,17 +59,25 @@ def cell_table(spans: list[tuple[Span, int]]) -> Table:
         for span, space in spans
         for tally in [span.tally(space)]
     ]
-    return Table(["", "space", ">peak", ">kept"], rows)
+    return Table(["", "", "space", ">peak", ">kept"], rows)
 
 
-def overview(holdings: Holdings, space: int, *, with_chart: bool = True) -> Page:
+def spaces(record: Record, now: dict[int, Level]) -> list[int]:
+    """Those worth a chart, with the one to begin with first: a GPU in use, or else the host."""
+    peaks = dict.fromkeys([space for space in now if space != ev.PINNED] or [ev.HOST], 0)
+    for span in (*record.spans, *record.open):
+        for space, tally in span.tallies.items():
+            peaks[space] = max(peaks.get(space, 0), tally.start + tally.peak)
+    return sorted(peaks, key=lambda s: (s < ev.CUDA or not peaks[s], -peaks[s], s == ev.PINNED, s))
+
+
+def overview(holdings: Holdings, space: int) -> Page:
     """The whole recording as one static page."""
     record = holdings.record
     parts = levels(record, holdings.levels)
     if spans := [span for span in record.spans if span.tally(space).peak]:
-        if with_chart:
-            curve = queries.curve(record, space, spans[0].start, record.latest, 240)
-            parts.append(sketch.timeline(curve, ""))
+        curve = queries.curve(record, space, spans[0].start, record.latest, 240)
+        parts.append(sketch.timeline(curve, ""))
         largest = sorted(spans, key=lambda span: -span.tally(space).peak)[:6]
         parts.append(cell_table([(span, space) for span in largest]))
     if rows := [row for row in holdings.rows if row.space == space]:

@@ -10,7 +10,7 @@ from xml.etree import ElementTree
 import pytest
 
 import memexplorer as mx
-from memexplorer.views import figures, holdings
+from memexplorer.views import holdings
 
 pytestmark = pytest.mark.host
 
@@ -63,10 +63,14 @@ def test_source_names_and_keys(shell, tmp_path, text):
     for html in pages:
         assert not Reader(html).tags & {"marquee", "onstart", "a"}
     assert all(text.strip("\u202e") in Reader(pages[i]).words for i in (0, 1, 3))
-    assert len(re.findall("</script>", page)) == 2
-    span = report._span
-    drawn = [figures.cell_bars([span], 0), figures.icicle(report._record, span, 0)]
-    assert "<marquee" not in json.dumps(drawn) + board._chart.figure
+    assert len(re.findall("</script>", page)) == 1
+    scene, widget = json.loads(board._widget.whole), board._widget
+    wishes = [{"cell": cell["t"]} for cell in scene["cells"]] + [{"zoom": [0, scene["t"][-1]]}]
+    wishes += [{"band": band["key"], "time": scene["t"][-1]} for band in scene["bands"]]
+    for widget.wish in wishes:
+        shown = Reader(widget.head + widget.detail + widget.table)
+        assert widget.shown == widget.wish
+        assert not shown.tags & {"marquee", "onstart", "a"}
     board.close()
     recording.export(tmp_path / "lines.csv")
     with (tmp_path / "lines.csv").open(encoding="utf-8-sig", newline="") as file:

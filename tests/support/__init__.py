@@ -9,6 +9,7 @@ M = 2**20
 IN_FULL = bool(os.getenv("MEMEXPLORER_FULL"))  # `make test-long` repeats each stress far more often
 # On a busy machine the check can time a fix as slower, and a search or a sizing can stop early.
 PATIENCE = {("rewrite.fix", "SLOWEST"): 100, ("diagnose.findings", "_CARD_SECONDS"): 60}
+PATIENCE[("diagnose.naming", "_SECONDS")] = 60
 PATIENCE |= {("rewrite.verify.sounding", name): 60 for name in ("_SLOW", "_MOST_SECONDS")}
 UNTIMED = "; ".join(
     f"__import__('importlib').import_module('memexplorer.{module}').{name} = {value}"

@@ -1,12 +1,18 @@
 """Which of the notebook's arrays nothing has read, or nothing has read for a while."""
 
+import ast
+import bisect
+import re
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from ...core.operands import parse
-from ..liveness import Readers, mentions, reads, writes
+from ...core.spans import Span
+from ..liveness import Readers, deferred_reads, free_names, mentions, reads, reflected, writes
 from .cells import is_code
 
-_IDLE_CELLS = 3
+_IDLE_CELLS, _ANY = 3, "*"
+_OURS = re.compile(r"(?m)^\s*%gpumem.*")
 
 
 def marks(history: Sequence[str], names: Iterable[str]) -> dict[str, str]:
@@ -25,3 +31,55 @@ def marks(history: Sequence[str], names: Iterable[str]) -> dict[str, str]:
         elif since >= _IDLE_CELLS:
             found[name] = f"idle since In[{count}]"
     return found
+
+
+class Readings:
+    """The cells that read each name, themselves or through the functions that they call."""
+
+    def __init__(self) -> None:
+        self._cells: dict[str, list[Span]] = defaultdict(list)
+        self._reach: dict[str, set[str]] = {}
+        self._captured: set[str] = set()  # a class or a lambda may read these at any time
+        self._code: list[Span] = []
+
+    def follow(self, spans: Iterable[Span]) -> None:
+        """Take in the cells that have ended since the last time."""
+        for span in spans:
+            is_new = not self._code or span.start > self._code[-1].start
+            if is_new and span.source and is_code(span.source.text):
+                self._code.append(span)
+                for name in self._read_by(parse(_OURS.sub("pass", span.source.text))):
+                    self._cells[name].append(span)
+
+    def _read_by(self, tree: ast.Module) -> set[str]:
+        hidden = reflected(tree)
+        found = {_ANY} if hidden is None else set(hidden)
+        for statement in tree.body:
+            if isinstance(statement, ast.FunctionDef):
+                self._reach[statement.name] = free_names(statement)
+            elif not isinstance(statement, ast.Delete):
+                found |= reads(statement)
+                self._captured |= deferred_reads(ast.Module([statement], []))
+        for names in (found, self._captured):
+            while more := set().union(*(self._reach.get(name, ()) for name in names)) - names:
+                names |= more
+        return found
+
+    def last(self, born: int, names: Iterable[tuple[str, int]]) -> Span | None:
+        """The last cell to make or read a block, which had each name up to a time.
+
+        It is None where no later code has run, or the code does not tell.
+        """
+        found = self._code[: bisect.bisect(self._code, born, key=_start)][-1:]
+        for name, until in names:
+            if name in self._captured:
+                return None
+            for cells in (self._cells.get(name, []), self._cells.get(_ANY, [])):
+                index = bisect.bisect(cells, until, key=_start)
+                found += cells[max(index - 1, 0) : index]
+        last = max(found, key=_start, default=None)
+        return last if last and last is not self._code[-1] else None
+
+
+def _start(span: Span) -> int:
+    return span.start

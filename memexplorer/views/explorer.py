@@ -1,0 +1,171 @@
+"""Turns what the user has chosen in the dashboard into what it shows."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ..core import queries
+from ..core.record import Record
+from ..core.spans import Level
+from ..diagnose import diffs, findings
+from ..diagnose.holders import Holdings, look
+from ..sources import session as sessions
+from . import arrays, selection, state
+from .card import space_title
+from .diagnosis import workers
+from .holdings import advice
+from .parts import Headline, Part
+from .scene import Lifetimes, Scene, key_of
+
+
+@dataclass(frozen=True)
+class Wish:
+    """Times are counted from the recording's start."""
+
+    space: int | None = None  # None follows the one that is used most
+    zoom: list[int] | None = None
+    time: int | None = None  # the moment that is selected; None is now
+    band: str = ""
+    serial: str = ""  # of a block that was picked in a table; a browser's numbers are too short
+    cell: int | None = None  # by its start
+    search: str = ""
+    order: int = 1
+    page: int = 0
+
+
+class Explorer:
+    """Its methods need the record to be kept still."""
+
+    def __init__(self, record: Record) -> None:
+        self.record, self.wish = record, Wish()
+        self.now = diffs.at_the_end(record)
+        self._lifetimes: dict[int, Lifetimes] = {}
+        self._whole: Scene | None = None
+        self._closer: tuple[object, Scene] | None = None
+        self._then: Holdings | None = None
+        if session := sessions.writing(record):
+            self.now.levels = session.levels()
+        self._spaces = state.spaces(record, self.now.levels)
+
+    @property
+    def space(self) -> int:
+        return self._spaces[0] if self.wish.space not in self._spaces else int(self.wish.space or 0)
+
+    @property
+    def lifetimes(self) -> Lifetimes:
+        if self.space not in self._lifetimes:
+            self._lifetimes[self.space] = Lifetimes(self.record, self.space)
+        return self._lifetimes[self.space]
+
+    def look(self, session: sessions.Session, seconds: float) -> None:
+        """Find the present holders. Unlike the others, it leaves the record free meanwhile."""
+        self.now, self._then, self._closer = look(session, seconds), None, None
+
+    def level(self) -> Level:
+        """As the chart ends. Holders are not looked for while a cell runs, but this follows it."""
+        assert self._whole
+        live, cached, outside = (int(values[-1]) for values in self._whole.curve[1:])
+        spans = (span.before for span in self.record.open if span.start > self.now.time)
+        old = next(spans, self.now.levels).get(self.space, Level(0))
+        if not self.record.open and self.now.time >= self._whole.moments[-1]:
+            return old._replace(live=live)
+        new = old._replace(live=live, cached=cached, outside=None if outside < 0 else outside)
+        more = sum(a - b for a, b in zip(new[:3], old[:3], strict=True) if a and b is not None)
+        return new._replace(free=old.free and max(old.free - more, 0))
+
+    def whole(self) -> dict[str, Any]:
+        self._spaces = state.spaces(self.record, self.now.levels)
+        self._whole = self.lifetimes.whole(self.wish.search.strip())
+        spaces = [[space, space_title(self.record, space)] for space in sorted(self._spaces)]
+        return self._whole.data | self.lifetimes.frame(self.level().limit) | {"spaces": spaces}
+
+    def _range(self) -> tuple[int, int] | None:
+        if not self.wish.zoom:
+            return None
+        first, last = self.lifetimes.axis.start, self.record.latest
+        start, end = (min(max(self.record.started + int(t), first), last) for t in self.wish.zoom)
+        return (start, end) if start < end else None
+
+    def _zoomed(self) -> Scene | None:
+        if (times := self._range()) is None:
+            return None
+        axis, search = self.lifetimes.axis, self.wish.search.strip()
+        key = (self.space, times, search, axis.place(np.array(times)).tolist())
+        if self._closer is None or self._closer[0] != key:
+            self._closer = (key, self.lifetimes.between(*times, search))
+        return self._closer[1]
+
+    def closer(self) -> dict[str, Any] | None:
+        scene = self._zoomed()
+        return scene and scene.data | {"zoom": self.wish.zoom, "space": self.space}
+
+    def head(self) -> list[Part]:
+        busy = (s for s in reversed(self.record.spans) if s.workers)
+        last = next(
+            (s for s in busy if any(w.peak or w.kept or w.lost for w in s.workers.values())), None
+        )
+        return [
+            *state.levels(self.record, {self.space: self.level()}),
+            *(workers(last) if last else ()),
+        ]
+
+    def _held(self) -> Holdings:
+        """What is live at the selected moment."""
+        if self.wish.time is None:
+            return self.now
+        time = min(self.record.started + int(self.wish.time), self.record.latest)
+        if self._then is None or self._then.time != time:
+            self._then = diffs.live_at(self.record, time)
+        return self._then
+
+    def table(self) -> list[Part]:
+        held, wish = self._held(), self.wish
+        if held is self.now:
+            is_live = sessions.writing(self.record) is not None
+            parts: list[Part] = [Headline("Live now" if is_live else "Live at the end")]
+            parts += advice(findings.for_holdings(held)[:2]) if is_live else []
+        else:
+            live = queries.level_at(self.record, self.space, held.time)
+            parts = selection.of_moment(self.lifetimes, held, live)
+        return [*parts, *arrays.table(held, self.space, wish.search, wish.order, wish.page)]
+
+    def detail(self) -> tuple[str, list[Part]]:
+        """The key of the band to mark, if any, and what there is to say of the selection."""
+        wish, record, zoomed = self.wish, self.record, self._zoomed()
+        if wish.cell is not None:
+            spans = (s for s in record.spans if s.start == record.started + wish.cell)
+            return "", [part for span in spans for part in selection.of_cell(record, span)]
+        if wish.band or wish.serial:
+            return self._of_a_band(zoomed or self._whole)
+        if zoomed and wish.time is None and (times := self._range()):
+            return "", selection.of_range(self.lifetimes, *times, int(zoomed.curve.live.max()))
+        return "", []
+
+    def _of_a_band(self, scene: Scene | None) -> tuple[str, list[Part]]:
+        assert scene
+        held, wish, serial = self._held(), self.wish, int(self.wish.serial or 0)
+        for band in scene.bands:
+            pieces = band.pieces
+            serials = pieces["serial"][
+                (pieces["time"] <= held.time) & (held.time < pieces["freed"])
+            ]
+            if serial in serials if wish.serial else key_of(band) == wish.band:
+                key, name, wanted = (
+                    key_of(band),
+                    self.lifetimes.name_of(band),
+                    set(serials.tolist()),
+                )
+                break
+        else:
+            key, name, wanted, band = "", "", set(), scene.bands[0]
+        rows = [
+            row for row in held.rows if row.key and row.key in ({serial} if wish.serial else wanted)
+        ]
+        if rows:
+            name = rows[0].holders[0].path if rows[0].holders and not rows[1:] else name
+            return key, selection.of_blocks(self.lifetimes, name or "unnamed", rows, self.now)
+        if key and not len(band.pieces):
+            size = band.size[np.searchsorted(scene.moments, held.time, "right") - 1]
+            return key, selection.of_the_rest(name, int(size))
+        return key, []

@@ -1,0 +1,133 @@
+"""What the dashboard says of a band, a moment, a range or a cell."""
+
+from collections.abc import Sequence
+
+from ..core.blocks import ALIVE
+from ..core.record import Record
+from ..core.sizes import counted, format_size
+from ..core.spans import Span
+from ..diagnose import diffs, hidden
+from ..diagnose.holders import Held, Holdings, bytes_of
+from ..diagnose.places import copying
+from ..rewrite.analysis import analysis_of
+from ..rewrite.cures import cure
+from ..rewrite.findings import offered
+from ..sources.session import writing
+from . import fixes, palette
+from .card import card
+from .holdings import change_table, held_by, kind_of, place
+from .lists import Hidden
+from .parts import Button, Code, Headline, Note, Part, Snippet, Table, clip
+from .scene import Lifetimes
+
+_MOST_FRAMES = 3
+
+
+def named(span: Span | None) -> Code:
+    """A cell's first line, with its title."""
+    return Code(span.first_line, after=span.title) if span else Code("", after="between cells")
+
+
+def _where(span: Span | None) -> str:
+    return f"in {span.title}" if span else "between cells"
+
+
+def of_cell(record: Record, span: Span) -> list[Part]:
+    return [Headline(span.title, aside=span.first_line), *card(record, span).parts]
+
+
+def of_moment(lifetimes: Lifetimes, then: Holdings, live: int) -> list[Part]:
+    span = lifetimes.axis.span_at(then.time)
+    line = span.first_line if span else ""
+    parts: list[Part] = [
+        Headline(f"At that moment, {_where(span)}", [("live", format_size(live))], line)
+    ]
+    parts.insert(0, Hidden("now", True, "Back to now"))
+    if not then.complete:
+        parts.append(Note("The history is thinned here, so short-lived blocks are missing."))
+    return parts
+
+
+def of_range(lifetimes: Lifetimes, start: int, end: int, peak: int) -> list[Part]:
+    found = diffs.between_moments(lifetimes.record, start, end, lifetimes.space)
+    spans = [s for s, *_ in lifetimes.axis.cells if s.start <= end and (s.end or end) >= start]
+    ends = list(dict.fromkeys([*spans[:1], *spans[-1:]]))
+    title = "From " + " to ".join(s.title for s in ends) if ends[1:] else "In this range"
+    figures = [("net", format_size(found.net, signed=True)), ("peak", format_size(peak))]
+    parts: list[Part] = [
+        Headline(title, figures, f"{len(found.new):,} new, {len(found.freed):,} freed"),
+        Note(" … ".join(f"{span.title} `{clip(span.first_line, 50)}`" for span in ends)),
+    ]
+    if found.new or found.freed:
+        parts.append(change_table(found, 15))
+    if not found.complete:
+        parts.append(Note("The history is thinned here, so short-lived blocks are missing."))
+    return parts
+
+
+def of_blocks(lifetimes: Lifetimes, name: str, rows: Sequence[Held], now: Holdings) -> list[Part]:
+    """`rows` are a band's blocks at one moment, largest first. The first speaks for them all."""
+    record, axis, row = lifetimes.record, lifetimes.axis, rows[0]
+    live = {each.key: each for each in now.rows if each.key}
+    present, stack = live.get(row.key), record.stacks[row.stack]
+    freed = int(record.blocks.find([row.key])["freed"].max(initial=0))
+    born, last = axis.span_at(row.born or 0), lifetimes.last_use(row.key, row.born or 0)
+    callers = [frame for frame in stack.frames if frame.user][:_MOST_FRAMES] or [stack.owner]
+    facts: list[tuple[str, Part | str]] = [("array", kind_of(present or row))]
+    for number, frame in enumerate(callers):
+        code = Code(frame.source or frame.function, frame.expression, place(frame))
+        facts.append(("called from" if number else "made by", code))
+    if present and present.holders:
+        facts.append(("held by", held_by([present], "")))
+    elif row.holders:
+        facts.append(("held by" if freed == ALIVE else "was held by", held_by([row], "")))
+    if last:
+        facts.append(("last use", named(last)))
+    if freed != ALIVE and not present:
+        facts.append(("freed", named(axis.span_at(freed) if freed else born)))
+    aside = counted(len(rows), "block") + ", of which this is the largest" if rows[1:] else ""
+    parts: list[Part] = [
+        Headline(name, [("", format_size(bytes_of(rows)))], aside),
+        Table(["", ""], [fact for fact in facts if fact[1]], has_headings=False),
+    ]
+    if writing(record) is None:
+        return parts
+    if present:
+        return [*parts, *_for_the_live([live[r.key] for r in rows if r.key in live], now, last)]
+    return [*parts, *_for_the_freed(record, born, last if row.holders else None, freed)]
+
+
+def _for_the_live(rows: list[Held], now: Holdings, last: Span | None) -> list[Part]:
+    size, kinds = format_size(bytes_of(rows)), set().union(*(row.kinds for row in rows))
+    words = [word for kind, word in hidden.RELEASABLE.items() if kind in kinds]
+    freeing = [Button(f"Free {' and '.join(words)}", f"free {' '.join(words)}")] * bool(words)
+    if kinds and kinds <= hidden.RELEASABLE.keys():
+        return [Note(f"No variable holds it, so {size} can be released.", palette.PEAK, freeing)]
+    if all(row.is_mostly_unseen for row in rows) and (code := copying(rows)):
+        sentence = f"Only a small view of it is left. A copy lets the {size} go:"
+        return [Note(sentence, palette.PEAK, [Snippet(code)])]
+    names = dict.fromkeys(h.root for row in rows for h in row.holders if h.kind == "variable")
+    if last and names and kinds <= {"variable", *hidden.RELEASABLE}:
+        sentence = f"No cell has used it since {last.title}. If none will, this frees {size}:"
+        extras: list[Part] = [Snippet(f"del {', '.join(list(names)[:12])}"), *freeing]
+        return [Note(sentence, palette.PEAK, extras)]
+    if not kinds:
+        return [Note("Its holder was not found. `%gpumem who` searches for longer.")]
+    return [Note("It may still be in use. A plan can delete it after its last use.")]
+
+
+def _for_the_freed(record: Record, born: Span | None, last: Span | None, freed: int) -> list[Part]:
+    if born and born.source and born.end and freed <= born.end:
+        analysis = analysis_of(record, born)
+        if fix := offered(analysis):
+            sentence = f"It lived only during {born.title}, which can do with less."
+            return [fixes.offer(cure.of_cell(analysis), sentence, fix)]
+        return [Note(f"It lived only during {born.title}, and no rewrite there saves much.")]
+    if last and (last.end or 0) < freed:
+        return [Note(f"It could have gone after {last.title}. A plan adds the `del` if it helps.")]
+    return []
+
+
+def of_the_rest(name: str, size: int) -> list[Part]:
+    sentence = "These are counted, but not recorded one by one."
+    return [Headline(name, [("", format_size(size))]), Note(sentence)]
