@@ -55,7 +55,7 @@ def loop(notebook):
 CLICKED = """board => new Promise((resolve) => {
     let start;
     board.addEventListener("pointerup", () => (start = performance.now()), true);
-    const seen = new MutationObserver(() => start && (seen.disconnect(), resolve(performance.now() - start)));
+    const seen = new MutationObserver(() => start && resolve(performance.now() - start));
     seen.observe(board.querySelector(".mx-below"), { childList: true, subtree: true });
 })"""
 

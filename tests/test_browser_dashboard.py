@@ -149,7 +149,8 @@ def test_two_gpus_with_a_limit_a_release_and_the_export(notebook, tmp_path):
     nb = notebook(
         CUPY,
         "%gpumem dashboard",
-        "big = cp.empty(96 * M, 'u1')\ndel big\npin = cp.empty(M, 'u1')\nx = cp.empty(120 * M, 'u1')",
+        "big = cp.empty(96 * M, 'u1')\ndel big\npin = cp.empty(M, 'u1')\n"
+        "x = cp.empty(120 * M, 'u1')",
         "with cp.cuda.Device(1):\n    second = cp.empty(40 * M, 'u1')\ndel x",
         "cp.empty(400 * M, 'u1')",
         f"%gpumem save {tmp_path / 'run.html'}",

@@ -70,9 +70,8 @@ def random_cell(rng, held):
         high = max(high, sum(held.values()) + size * M)
         if rng.random() < 0.5:
             turns = rng.choice([1, 50, 3000])
-            lines.append(
-                f"for i in range({turns}):\n    xp.empty({size} * M if i == {turns // 2} else 20480, 'u1')"
-            )
+            passing = f"xp.empty({size} * M if i == {turns // 2} else 20480, 'u1')"
+            lines.append(f"for i in range({turns}):\n    {passing}")
         else:
             lines.append(f"{name} = xp.empty({size} * M, 'u1')")
             held[name] = size * M

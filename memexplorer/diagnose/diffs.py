@@ -27,6 +27,7 @@ class Difference:
     new: list[Held]
     freed: list[Held]
     complete: bool = True
+    cells: tuple[Span, ...] = ()  # those that the title names
 
     @property
     def net(self) -> int:
@@ -74,6 +75,7 @@ def between_cells(
     """From the end of `first` to the end of `last`; without `first`, across `last` itself."""
     start, end = record.end_of(first) if first else last.start, record.end_of(last)
     title = f"From {first.title} to {last.title}" if first else f"Across {last.title}"
+    cells = (first, last) if first else (last,)
     first = first or record.previous(last)
     before, after = record.blocks.live(start), record.blocks.live(end)
 
@@ -88,7 +90,7 @@ def between_cells(
         only(after, start, last) + _tensors(last, first),
         only(before, end, first) + _tensors(first, last),
     )
-    return Difference(record, title, new, freed, complete)
+    return Difference(record, title, new, freed, complete, cells)
 
 
 def _tensors(span: Span | None, other: Span | None) -> list[Held]:

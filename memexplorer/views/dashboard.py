@@ -56,7 +56,7 @@ class Dashboard:
     """Show it as a cell's last expression. `close()` ends its updates."""
 
     def __init__(self, record: Record) -> None:
-        self.record, self._session = record, sessions.writing(record)
+        self.record = record
         self._views: set[str] = set()
         self._watcher: threading.Thread | None = None
         self._awaited = 0.0  # the time up to which a first view may still come
@@ -66,6 +66,11 @@ class Dashboard:
         self._widget.on_msg(lambda _widget, message, _buffers: self._receive(message))
         with own_work():
             self._refresh(0.2)
+
+    @property
+    def _session(self) -> sessions.Session | None:
+        """None for a saved recording, and once the extension has been unloaded."""
+        return sessions.writing(self.record)
 
     def _later(self, work: Callable[[], None]) -> None:
         """Do it between cells, and outside the recording."""
@@ -85,7 +90,7 @@ class Dashboard:
 
     def _refresh(self, seconds: float = 1) -> None:
         explorer, widget = self._explorer, self._widget
-        if self._session and sessions.writing(self.record):
+        if self._session:
             explorer.look(self._session, seconds)
         with sessions.reading(self.record), widget.hold_sync():
             self._draw()
@@ -98,8 +103,8 @@ class Dashboard:
             widget.detail = _html(detail)
         widget.table = _html(explorer.table())
         widget.pool = _html(pool_map(explorer.now, explorer.space))
-        if self._session:
-            widget.controls = _json(controls.offered(self._session, explorer.now, explorer.space))
+        session = self._session
+        widget.controls = _json(session and controls.offered(session, explorer.now, explorer.space))
 
     def _grant(self) -> None:
         explorer, widget, wish = self._explorer, self._widget, dict(self._widget.wish)
@@ -120,17 +125,22 @@ class Dashboard:
             self._views.add(message["view"])
             self._awaited = 0
             self._watch()
-        elif self._session:
+        else:
             self._later(lambda: self._act(message))
 
     def _act(self, message: dict[str, Any]) -> None:
         session, widget = self._session, self._widget
-        assert session
-        if "click" in message:
+        ended = [Note("This recording has ended. Open a new dashboard.")]
+        if "click" in message and session:
             session.shell.on_click(widget, message)
             return
+        if "click" in message:
+            widget.send({"click": message["click"], "html": _html([*ended])})
+            return
         try:
-            if message["event"] == "limit":
+            if session is None:
+                answer: list[Part] = [*ended]
+            elif message["event"] == "limit":
                 answer = controls.set_limit(session, self._explorer.space, message["size"])
             else:
                 answer = controls.free(session, message["word"])
@@ -151,7 +161,7 @@ class Dashboard:
         """Redraw while memory moves, in a hundredth of the time. The rest waits for a pause."""
         record, pause, stale = self.record, 0.4, False
         seen = self._activity()
-        while sessions.writing(record) and (self._views or time.monotonic() < self._awaited):
+        while self._session and (self._views or time.monotonic() < self._awaited):
             time.sleep(pause)
             with shielded("updating the dashboard"):
                 if record.open or self._activity() != seen:

@@ -10,12 +10,12 @@ from ..actions.release import Outcome
 from ..core import events as ev
 from ..core.record import Record
 from ..core.sizes import MIB, counted, format_size
-from ..core.spans import Finding
+from ..core.spans import Finding, Span
 from ..core.stacks import Frame
 from ..diagnose.diffs import Difference
 from ..diagnose.holders import Held, Holdings, any_index, bytes_of
 from . import palette, sketch
-from .parts import Button, Code, Fold, Headline, Note, Page, Part, Size, Snippet, Table
+from .parts import Button, Code, Fold, Headline, Note, Page, Part, Size, Snippet, Table, clip
 
 Marks = Callable[[set[str]], dict[str, str]]  # for variables: `unused`, or since when they are idle
 
@@ -213,11 +213,18 @@ def waterfall_steps(record: Record, difference: Difference, most: int) -> list[t
     return steps
 
 
+def first_lines(spans: Sequence[Span]) -> list[Part]:
+    """Says which cells those of a headline are."""
+    lines = [f"{span.title} `{clip(span.first_line, 50)}`" for span in spans if span.first_line]
+    return [Note(" … ".join(lines))] if lines else []
+
+
 def diff(difference: Difference) -> Page:
     counts = f"{len(difference.new):,} new, {len(difference.freed):,} freed"
     parts: list[Part] = [
         Headline(difference.title, [("net", format_size(difference.net, signed=True))], counts)
     ]
+    parts += first_lines(difference.cells)
     if steps := waterfall_steps(difference.record, difference, 8):
         parts.append(sketch.waterfall(steps))
     if difference.new or difference.freed:

@@ -15,9 +15,9 @@ from ..rewrite.findings import offered
 from ..sources.session import writing
 from . import fixes, palette
 from .card import card
-from .holdings import change_table, held_by, kind_of, place
+from .holdings import change_table, first_lines, held_by, kind_of, place
 from .lists import Hidden
-from .parts import Button, Code, Headline, Note, Part, Snippet, Table, clip
+from .parts import Button, Code, Headline, Note, Part, Snippet, Table
 from .scene import Lifetimes
 
 _MOST_FRAMES = 3
@@ -56,7 +56,7 @@ def of_range(lifetimes: Lifetimes, start: int, end: int, peak: int) -> list[Part
     figures = [("net", format_size(found.net, signed=True)), ("peak", format_size(peak))]
     parts: list[Part] = [
         Headline(title, figures, f"{len(found.new):,} new, {len(found.freed):,} freed"),
-        Note(" … ".join(f"{span.title} `{clip(span.first_line, 50)}`" for span in ends)),
+        *first_lines(ends),
     ]
     if found.new or found.freed:
         parts.append(change_table(found, 15))

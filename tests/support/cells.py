@@ -40,7 +40,8 @@ class Shell:
         self.run("%load_ext memexplorer\n%gpumem free all\n%unload_ext memexplorer")
         self.run("%load_ext memexplorer")
         self.clear()
-        self.names.pop("_", None)  # once a cell has assigned it, IPython leaves it alone
+        for name in ("_", "__", "___"):  # once a cell has assigned one, IPython leaves all alone
+            self.names.pop(name, None)
         return list(map(self.run, cells))
 
     def measure(self, setup, cell):
