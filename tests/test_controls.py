@@ -76,7 +76,7 @@ def test_diff_of_cells(k):
         " ".join(line.split()) for line in k.run(f"%gpumem diff {first} {last}").text.split("\n")
     ]
     assert "net +10 MiB 2 new, 2 freed" in lines[0]
-    assert [line.split()[:2] + line.split()[4:5] for line in lines[2:]] == [
+    assert [line.split()[:2] + line.split()[4:5] for line in lines[3:]] == [
         ["new", "+8", "box[0]"],
         ["rebound", "+3", "b"],
         ["freed", "-1", "a"],

@@ -122,6 +122,47 @@ def test_other_allocators(cp, kind):
     assert (report.gpu.peak_bytes, report.gpu.net_bytes, report.gpu.count) == (5120, 1024, 2)
 
 
+@pytest.mark.parametrize("kind", ["Memory", "ManagedMemory"])
+def test_pieces_of_an_arena_count_once_and_leave_it_whole(cp, kind):
+    arena, offsets = cp.cuda.MemoryPointer(getattr(cp.cuda, kind)(M), 0), iter(range(0, M, 4096))
+    address = arena.ptr
+    with mx.track() as report:
+        cp.cuda.set_allocator(lambda size: arena + next(offsets))
+        first, second, third = (cp.empty(size, "u1") for size in (1000, 2000, 4000))
+        assert [x.data.ptr - address for x in (first, second, third)] == [0, 4096, 8192]
+        del first, second
+    assert (report.gpu.peak_bytes, report.gpu.net_bytes, report.gpu.count) == (7000, 4000, 3)
+    assert (arena.mem.ptr, hasattr(third.data.mem, "prefetch")) == (address, kind != "Memory")
+
+
+def test_an_arena_from_the_pool_counts_as_one_block(cp):
+    with mx.track() as report:
+        arena, offsets = cp.cuda.alloc(M), iter(range(0, M, 4096))
+        cp.cuda.set_allocator(lambda size: arena + next(offsets))
+        first, second = cp.empty(1000, "u1"), cp.empty(2000, "u1")
+        del first
+    assert (report.gpu.peak_bytes, report.gpu.net_bytes, report.gpu.count) == (M, M, 1)
+
+
+def test_a_block_that_an_allocator_hands_out_again_counts_each_time(cp):
+    kept = cp.cuda.MemoryPointer(cp.cuda.ManagedMemory(1024), 0)
+    with mx.track() as report:
+        cp.cuda.set_allocator(lambda size: kept + 0)
+        for _ in range(3):
+            cp.empty(1024, "u1")
+    assert (report.gpu.peak_bytes, report.gpu.net_bytes, report.gpu.count) == (1024, 0, 3)
+    assert kept.mem.ptr
+
+
+def test_a_blocks_memory_keeps_its_own_attributes(cp):
+    with mx.track() as report, cp.cuda.Stream() as stream:
+        cp.cuda.set_allocator(cp.cuda.malloc_async)
+        array = cp.empty(1024, "u1")
+        assert array.data.mem.stream_ref() is stream
+        assert not hasattr(array.data.mem, "prefetch")
+    assert report.gpu.net_bytes == 1024
+
+
 def test_pinned_blocks_are_rounded_and_cached(cp):
     import cupyx
 

@@ -75,6 +75,13 @@ def test_an_idle_card_has_no_other_processes(machine):
     assert in_mib(nvml.Cards().complete(0, POOLS)) == [100, 50, 530, 489, 0, 6831, 8000]
 
 
+def test_a_card_that_shares_the_hosts_memory_keeps_this_processs_figure(machine, monkeypatch):
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetMemoryInfo", fail(pynvml.NVML_ERROR_NOT_SUPPORTED))
+    machine.processes[os.getpid()], cards = 400 * M, nvml.Cards()
+    assert in_mib(cards.complete(0, POOLS)) == [100, 50, 250, None, 120, 7000, 7520]
+    assert cards.problems == {0: ""}
+
+
 def test_other_processes_listed_or_not(machine):
     machine.processes[1] = 1000 * M
     assert in_mib(nvml.Cards().complete(0, POOLS))[3:5] == [489, 1000]
@@ -96,7 +103,7 @@ def test_cards_are_matched_by_identity(machine, monkeypatch, by_bus):
         ({1: 680 * M}, "does not list this process"),
         ({os.getpid(): None}, "no figures per process"),
         (("nvmlDeviceGetComputeRunningProcesses", pynvml.NVML_ERROR_NO_PERMISSION), "Permissions"),
-        (("nvmlDeviceGetMemoryInfo", pynvml.NVML_ERROR_NOT_SUPPORTED), "Not Supported"),
+        (("nvmlDeviceGetMemoryInfo", pynvml.NVML_ERROR_UNKNOWN), "Unknown Error"),
         (("nvmlInit", pynvml.NVML_ERROR_LIBRARY_NOT_FOUND), "NVML did not start"),
     ],
 )

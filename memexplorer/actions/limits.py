@@ -21,6 +21,7 @@ class Target:
 
     def __init__(self, session: Session, device: int | None = None) -> None:
         self.session, self.space = session, ev.HOST
+        self.is_passing = False  # the limit is to be put back afterwards
         self._pool: Any = None
         self._device: Any = contextlib.nullcontext()
         if session.record.tracks_gpu and session.has_cupy:
@@ -58,13 +59,21 @@ class Target:
             free, total = pytorch.running().cuda.mem_get_info(ev.device_of(self.space))
         return int(free), int(total)
 
+    def covers_torch(self) -> bool:
+        if self.space == ev.HOST or not pytorch.counting():
+            return False
+        return not self.is_passing or pytorch.tells_its_limit() or bool(self._ours())
+
+    def _ours(self) -> int | None:
+        return pytorch.limit(ev.device_of(self.space))
+
     def torch_limit(self) -> int | None:
-        if self.space != ev.HOST and pytorch.running():
+        if self.covers_torch():
             return pytorch.limit(ev.device_of(self.space))
         return None
 
     def put_torch(self, limit: int | None) -> None:
-        if self.space != ev.HOST and pytorch.running():
+        if self.covers_torch():
             pytorch.set_limit(ev.device_of(self.space), limit)
 
     def synchronize(self) -> None:
@@ -111,6 +120,12 @@ class Target:
             warnings.append(
                 f"The limit of {format_size(limit)} is under the {format_size(live)} already live."
             )
+        if self.space != ev.HOST and pytorch.running() and not self.covers_torch():
+            warnings.append(
+                "PyTorch is left out of this limit: its own could not be put back afterwards."
+                if pytorch.counting()
+                else "PyTorch is left out of this limit, since it does not use its own allocator."
+            )
         if cupy and self.space != ev.HOST:
             if not self._pool:
                 warnings.append(
@@ -131,6 +146,7 @@ def during(session: Session, size: Size) -> Iterator[list[str]]:
     in force, and hands on what is to be restored.
     """
     target = Target(session)
+    target.is_passing = True
     pending = session.earlier_limits.setdefault((target.space, id(target._pool)), [])
     pending.append(earlier := [target.get(), target.torch_limit()])
     try:

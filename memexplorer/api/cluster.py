@@ -1,6 +1,7 @@
 """`watch`: a Dask cluster's workers record themselves, and send summaries at each span's ends."""
 
 import os
+import platform
 import weakref
 from contextlib import suppress
 from typing import Any
@@ -67,7 +68,7 @@ class _Recorder:
         return figures | {
             "failure": failure,
             "overlapped": overlapped,
-            "process": (os.uname().nodename, os.getpid()),
+            "process": (platform.node(), os.getpid()),
         }
 
     def teardown(self, worker: Any) -> None:
@@ -117,7 +118,7 @@ class _Watcher:
             answers = client.sync(self._ask, client)
         for address in sorted(self._names.keys() | answers.keys()):
             answer = answers.get(address)
-            if answer and tuple(answer["process"]) == (os.uname().nodename, os.getpid()):
+            if answer and tuple(answer["process"]) == (platform.node(), os.getpid()):
                 continue  # a worker in this process is in the report itself
             name = self._names.pop(address, address)
             if answer:

@@ -1,6 +1,6 @@
 /* Stands in front of one of CuPy's allocators, as part of _recorder.c. */
 
-typedef struct { PyObject_HEAD vectorcallfunc call; PyObject *inner, *total, *attach; } Allocator;
+typedef struct { PyObject_HEAD vectorcallfunc call; PyObject *inner, *total, *prepare; } Allocator;
 static PyObject *s_pool, *s_tag;
 
 /* Looking up four attributes and the stream through Python costs 5% of a small CuPy operation.
@@ -41,35 +41,46 @@ static int worth_checking(int64_t size)
     return ++streaks[slot].hits <= TRUSTED_AFTER || streaks[slot].hits % CHECKED_EVERY == 0;
 }
 
+static PyObject *despite_faults(PyObject *pointer)
+{
+    if (PyErr_Occurred()) {
+        if (PyErr_ExceptionMatches(PyExc_Exception)) PyErr_Clear();
+        else Py_CLEAR(pointer);
+    }
+    return pointer;
+}
+
 /* Takes over `pointer`. A fault in here leaves the block unrecorded and the caller unharmed. */
 static PyObject *track(Allocator *self, PyObject *pointer, int64_t size, int64_t total_before)
 {
     if (!cupy.pointer_type || !PyObject_TypeCheck(pointer, cupy.pointer_type)) return pointer;
     PyObject *tag = NULL, *mem = FIELD(PyObject *, pointer, cupy.mem);
     if (mem == Py_None) return pointer;
+    if (self->prepare != Py_None) {
+        PyObject *prepared = PyObject_CallFunction(self->prepare, "OL", pointer, (long long)size);
+        if (!prepared || !PyObject_TypeCheck(prepared, cupy.pointer_type)) {
+            Py_XDECREF(prepared);
+            return despite_faults(pointer);
+        }
+        Py_SETREF(pointer, prepared);
+        mem = FIELD(PyObject *, pointer, cupy.mem);
+    }
     Block block = {FIELD(intptr_t, mem, cupy.address), FIELD(size_t, mem, cupy.size), 0,
                    cupy.only_stream < 0 ? cupy.stream() : cupy.only_stream,
                    CUDA + FIELD(int, mem, cupy.device), 0};
     if (total_before >= 0 && take_int(PyObject_CallNoArgs(self->total)) != total_before)
         block.flags = FRESH, streaks[size % STREAKS].hits = 0;
     if (!PyErr_Occurred() && block.size > 0) {
-        if (self->attach == Py_None || PyObject_HasAttr(mem, s_pool)) block.flags |= POOLED;
+        if (self->prepare == Py_None || PyObject_HasAttr(mem, s_pool)) block.flags |= POOLED;
         tag = new_tag(block, ALLOC);
     }
-    if (tag && self->attach == Py_None) {
+    if (tag) {
         PyObject **dict = _PyObject_GetDictPtr(mem);
         if (dict && *dict) PyDict_SetItem(*dict, s_tag, tag);
         else PyObject_SetAttr(mem, s_tag, tag);
-    } else if (tag) {
-        PyObject *wrapped = PyObject_CallFunctionObjArgs(self->attach, pointer, tag, NULL);
-        if (wrapped) Py_SETREF(pointer, wrapped);
+        Py_DECREF(tag);
     }
-    Py_XDECREF(tag);
-    if (PyErr_Occurred()) {
-        if (PyErr_ExceptionMatches(PyExc_Exception)) PyErr_Clear();
-        else Py_CLEAR(pointer);
-    }
-    return pointer;
+    return despite_faults(pointer);
 }
 
 static PyObject *allocator_call(Allocator *self, PyObject *const *args, size_t n, PyObject *names)
@@ -101,10 +112,10 @@ static PyObject *allocator_call(Allocator *self, PyObject *const *args, size_t n
 
 static int allocator_init(Allocator *self, PyObject *args, PyObject *Py_UNUSED(kwargs))
 {
-    PyObject *inner, *total, *attach;
-    if (!PyArg_ParseTuple(args, "OOO", &inner, &total, &attach)) return -1;
+    PyObject *inner, *total, *prepare;
+    if (!PyArg_ParseTuple(args, "OOO", &inner, &total, &prepare)) return -1;
     Py_XSETREF(self->total, Py_NewRef(total));
-    Py_XSETREF(self->attach, Py_NewRef(attach));
+    Py_XSETREF(self->prepare, Py_NewRef(prepare));
     Py_XSETREF(self->inner, Py_NewRef(inner));
     self->call = (vectorcallfunc)allocator_call;
     return 0;
@@ -114,7 +125,7 @@ static void allocator_dealloc(Allocator *self)
 {
     Py_XDECREF(self->inner);
     Py_XDECREF(self->total);
-    Py_XDECREF(self->attach);
+    Py_XDECREF(self->prepare);
     Py_TYPE(self)->tp_free(self);
 }
 

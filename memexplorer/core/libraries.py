@@ -37,17 +37,20 @@ def is_library(file: str) -> bool:
 
 @functools.lru_cache(8192)
 def _is_installed(file: str) -> bool:
-    """Whether an installer's record, in a folder above, lists the package that the file is in."""
-    path = Path(file)
-    for part in (path, *path.parents) if path.is_absolute() else ():
-        with suppress(OSError, ValueError):
-            if part.suffix == ".egg" or part.name in _installed_in(part.parent, _changed(part)):
-                return True
+    if os.path.isabs(file) and _is_listed(file):
+        return True
     return bool(MACHINERY.search(file)) and Path(file).with_name("__init__.py").exists()
 
 
-def _changed(path: Path) -> int:
-    return path.parent.stat().st_mtime_ns
+@functools.lru_cache(8192)
+def _is_listed(path: str) -> bool:
+    """Whether an installer's record, in a folder above, lists the package that the path is in."""
+    folder, name = os.path.split(path)
+    if name.endswith(".egg") or (folder != path and _is_listed(folder)):
+        return True
+    with suppress(OSError, ValueError):
+        return name in _installed_in(Path(folder), os.stat(folder).st_mtime_ns)
+    return False
 
 
 @functools.lru_cache(256)

@@ -116,17 +116,17 @@ class Allocator:
     """Stands in front of the CuPy allocator `inner`.
 
     `total()` gives its pool's size.
-    `attach(pointer, tag)` ties the tag to the block and returns the pointer to hand out; without
-    it, the block takes attributes.
+    `prepare(pointer, size)` gives the pointer to hand out, whose memory is just the block and takes
+    attributes; or None for a block that is not to be recorded. A pool's blocks need none.
     """
 
     def __init__(
         self,
         inner: Callable[..., Any],
         total: Callable[[], int] | None,
-        attach: Callable[[Any, "Tag"], Any] | None,
+        prepare: Callable[[Any, int], Any] | None,
     ) -> None:
-        self.inner, self._total, self._attach = inner, total, attach
+        self.inner, self._total, self._prepare = inner, total, prepare
 
     def __call__(self, size: int) -> Any:
         if _local.inside or not _wanted():
@@ -144,7 +144,9 @@ class Allocator:
             state.in_flight.add(thread)
             pointer = self.inner(size)
             with suppress(Exception):
-                pointer = self._track(pointer, total)
+                prepared = self._prepare(pointer, size) if self._prepare else pointer
+                if prepared is not None:
+                    self._track(pointer := prepared, total)
             return pointer
         except Exception as error:
             exhausted = isinstance(error, MemoryError) or getattr(error, "status", 0) == 2
@@ -156,20 +158,17 @@ class Allocator:
             _local.inside = False
             state.in_flight.discard(thread)
 
-    def _track(self, pointer: Any, total: int | None) -> Any:
+    def _track(self, pointer: Any, total: int | None) -> None:
         mem = pointer.mem
         if not mem.size:
-            return pointer
+            return
         flags = ev.POOLED if hasattr(mem, "pool") else 0
         if self._total and total is not None and self._total() != total:
             flags |= ev.FRESH
         block = _Block(
             ev.CUDA + mem.device_id, mem.ptr, mem.size, flags, _stream(mem.device_id).ptr
         )
-        if self._attach:
-            return self._attach(pointer, Tag(block, ev.ALLOC))
         mem._memexplorer_tag = Tag(block, ev.ALLOC)
-        return pointer
 
 
 def reset(on_full: Callback | None, on_failure: Callback | None) -> int:

@@ -66,7 +66,10 @@ class DriverWatch:
         if not has_driver:
             self.problem = "there is no NVIDIA driver"
         elif not (library := _library()):
-            self.problem = "CUPTI was not found (it is in the nvidia-cuda-cupti package)"
+            self.problem = (
+                "CUPTI was not found (it is in the package nvidia-cuda-cupti-cu12 for CUDA 12, "
+                "and in nvidia-cuda-cupti for CUDA 13)"
+            )
         elif status := library.cuptiSubscribe(ctypes.byref(self._handle), self._callback, None):
             self.problem = (
                 f"CUPTI refused us (error {status}): another profiler has probably taken it"

@@ -11,6 +11,7 @@ from ..core import events as ev
 from ..core.faults import shielded
 from ..core.recorder import TAG, hot
 from ..core.spans import Allocator, Chunk
+from . import taggable
 from .arrays import instances
 from .chunks import free_chunks
 from .patches import Patches
@@ -122,7 +123,7 @@ class CupyPools:
             if counted and not any(pool is known for known in self._unused):
                 self._unused.append(pool)
         else:
-            wrapper = RecordingAllocator(allocator, None, self._attach_tag)
+            wrapper = RecordingAllocator(allocator, None, self._prepare)
             self.only_pools = False
             self.uses_async |= (
                 isinstance(pool, self._memory.MemoryAsyncPool)
@@ -131,23 +132,12 @@ class CupyPools:
         vars(wrapper)["source"] = self
         return wrapper
 
-    def _attach_tag(self, pointer: Any, tag: object) -> Any:
-        """Tie a tag to a block from any allocator; only pooled blocks take attributes."""
-        memory, mem = self._memory, pointer.mem
-        if isinstance(mem, memory.PooledMemory):
+    def _prepare(self, pointer: Any, size: int) -> Any:
+        mem = pointer.mem
+        if isinstance(mem, self._memory.PooledMemory):
             self._meet(mem.pool(), mem.device_id)
-        if hasattr(mem, "__dict__"):
-            setattr(mem, TAG, tag)
-            return pointer
-        if isinstance(mem, memory.ManagedMemory):  # its type gives it prefetch() and advise()
-            twin = _taggable(self._memory.ManagedMemory)(0)
-            twin.ptr, twin.size, mem.ptr = mem.ptr, mem.size, 0
-        else:
-            # Code that works with RMM looks for its buffer in `_owner`.
-            owner = mem._owner if type(mem) is memory.UnownedMemory else mem
-            twin = _taggable(memory.UnownedMemory)(mem.ptr, mem.size, owner, mem.device_id)
-        setattr(twin, TAG, tag)
-        return memory.MemoryPointer(twin, pointer.ptr - twin.ptr)
+        del mem  # it would pass for a holder of an arena
+        return taggable.pointer_for(self._memory, pointer, size)
 
     def _meet(self, pool: Any, device: int) -> None:
         if pool is not None and pool not in self._pools:
@@ -246,8 +236,3 @@ class CupyPools:
 
     def current_space(self) -> int:
         return ev.CUDA + int(self.cupy.cuda.runtime.getDevice())
-
-
-@functools.cache
-def _taggable(base: type) -> Any:
-    return type(base.__name__, (base,), {"__module__": base.__module__})

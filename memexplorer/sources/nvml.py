@@ -77,18 +77,25 @@ class Cards:
 
     def complete(self, device: int, level: Level) -> Level:
         """`level` with the parts that only the card knows, as far as it tells."""
-        problem = self.missing
+        problem, processes = self.missing, None
         if self._nvml is not None:
             try:
                 handle = self._handle(device)
-                memory, reserved = self._memory(handle)
-                level = level._replace(free=memory.free, total=memory.total, driver=reserved)
+                # A card that shares the host's memory lists its processes, but gives no totals.
+                with suppress(self._nvml.NVMLError_NotSupported):
+                    memory, reserved = self._memory(handle)
+                    level = level._replace(free=memory.free, total=memory.total, driver=reserved)
                 processes = self._nvml.nvmlDeviceGetComputeRunningProcesses(handle)
-                level, problem = _share_out(level, {p.pid: p.usedGpuMemory for p in processes})
             except self._nvml.NVMLError as error:
                 problem = f"NVML answered '{error}'"
-        if level.total is None and (answer := self.driver.free_and_total(device)):
+        is_unified = level.total is None
+        if is_unified and (answer := self.driver.free_and_total(device)):
             level = level._replace(free=answer[0], total=answer[1])
+        if processes is not None:
+            level, problem = _share_out(level, {p.pid: p.usedGpuMemory for p in processes})
+            if is_unified and level.driver is not None:  # the rest is the host's programs'
+                rest = (level.others or 0) + level.driver
+                level = level._replace(others=rest if level.total else None, driver=None)
         self.problems[device] = problem
         return level
 

@@ -11,12 +11,30 @@ from ..core.recorder import hot
 from ..core.spans import Level
 
 on_failure: list[Callable[[int, int], None]] = []
+_limits: dict[int, int | None] = {}  # those that we have set, by device
 
 
 def running() -> Any:
     """The torch module, if it has started CUDA."""
     torch = sys.modules.get("torch")
     return torch if getattr(getattr(torch, "cuda", None), "_initialized", False) else None
+
+
+def has_counters(torch: Any) -> bool:
+    """Under `cudaMallocAsync` or a pluggable allocator, asking for them or the history raises."""
+    return bool(torch.cuda.get_allocator_backend() == "native")
+
+
+def counting() -> Any:
+    """The torch module, if it has started CUDA with an allocator that we can read."""
+    return torch if (torch := running()) and has_counters(torch) else None
+
+
+def problems() -> list[str]:
+    if not (torch := running()) or has_counters(torch):
+        return []
+    backend = torch.cuda.get_allocator_backend()
+    return [f"PyTorch's memory counts as outside the pool, since its allocator is `{backend}`."]
 
 
 def tensor_type() -> Any:
@@ -43,7 +61,7 @@ def counters(torch: Any, device: int) -> tuple[int, int, int]:
 
 def levels(devices: list[int]) -> dict[int, Level]:
     found = {}
-    for device in devices if (torch := running()) else ():
+    for device in devices if (torch := counting()) else ():
         observe_failures(torch)
         live, peak, reserved = counters(torch, device)
         if peak or reserved:
@@ -51,23 +69,29 @@ def levels(devices: list[int]) -> dict[int, Level]:
     return found
 
 
+def tells_its_limit() -> bool:
+    """PyTorch 2.4 and 2.5 do not, so there the user's own limit could not be put back."""
+    return hasattr(running().cuda, "get_per_process_memory_fraction")
+
+
 def limit(device: int) -> int | None:
+    if not tells_its_limit():
+        return _limits.get(device)
     cuda = running().cuda
-    if not hasattr(cuda, "get_per_process_memory_fraction"):
-        return None
     share = cuda.get_per_process_memory_fraction(device)
     return round(share * cuda.get_device_properties(device).total_memory) if share < 1 else None
 
 
 def set_limit(device: int, size: int | None) -> None:
-    torch = running()
-    total = torch.cuda.get_device_properties(device).total_memory
-    torch.cuda.set_per_process_memory_fraction(min((size or total) / total, 1.0), device)
+    if size != limit(device):
+        torch, _limits[device] = running(), size
+        total = torch.cuda.get_device_properties(device).total_memory
+        torch.cuda.set_per_process_memory_fraction(min((size or total) / total, 1.0), device)
 
 
 def live_blocks() -> Iterator[tuple[int, int, int]]:
     """The space, address and size of each."""
-    for segment in torch.cuda.memory_snapshot() if (torch := running()) else ():
+    for segment in torch.cuda.memory_snapshot() if (torch := counting()) else ():
         for block in segment["blocks"]:
             if block["state"] == "active_allocated":
                 yield ev.TORCH + segment["device"], block["address"], block["size"]

@@ -76,7 +76,7 @@ class Trace:
 
     def _begin(self) -> None:
         torch = sys.modules["torch"]
-        if self._span.end is None:
+        if self._span.end is None and pytorch.has_counters(torch):
             pytorch.observe_failures(torch)
             self._is_ours = not torch._C._cuda_isHistoryEnabled()
             if self._is_ours:

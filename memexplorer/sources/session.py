@@ -241,7 +241,7 @@ class Session:
         if span.entry and span.is_worth_reading:
             with shielded("noting variables"):
                 span.entry = probes.at_the_end(self.record.stacks, span.entry, variables)
-        if pytorch.running() and HAS_GIL:
+        if pytorch.counting() and HAS_GIL:
             with shielded("reading PyTorch's history"):
                 span.tensors = pytorch.named_tensors(variables, self.shell.hidden())
                 trace.read()
@@ -261,6 +261,7 @@ class Session:
         """Why figures are missing, each in one line."""
         reasons = dict.fromkeys(reason for reason in self.cards.problems.values() if reason)
         notes = [f"Memory outside the pool is unavailable: {reason}." for reason in reasons]
+        notes += pytorch.problems()
         if not HAS_GIL:
             return [f"Nothing is tracked, because {NO_GIL}."]
         if not (self.record.tracks_host or self.record.tracks_gpu):

@@ -1,0 +1,81 @@
+"""Versions, allocators and systems that no test machine has, through doubles."""
+
+import os
+import sys
+from types import ModuleType, SimpleNamespace
+
+import pytest
+from support import M
+
+import memexplorer as mx
+from memexplorer.sources import host, pytorch
+
+TOTAL = 4096 * M
+
+
+@pytest.fixture
+def torch(monkeypatch):
+    """It has started CUDA. Like 2.4, it cannot tell its memory fraction, which the user has set."""
+
+    def only_native(answer):
+        def call(*_, **__):
+            if module.backend != "native":
+                raise RuntimeError(f"{module.backend} does not yet support that")
+            return answer
+
+        return call
+
+    module, sizes = ModuleType("torch"), {"all": {"current": 0, "peak": 0}}
+    module.backend, module.fractions, module.Tensor = "native", [0.5], type("Tensor", (), {})
+    module._C = SimpleNamespace(
+        _cuda_memoryStats=only_native({"allocated_bytes": sizes, "reserved_bytes": sizes}),
+        _cuda_attach_out_of_memory_observer=only_native(None),
+        _cuda_isHistoryEnabled=only_native(False),
+    )
+    module.cuda = SimpleNamespace(
+        _initialized=True,
+        _lazy_call=lambda function: function(),
+        get_allocator_backend=lambda: module.backend,
+        get_device_properties=lambda _: SimpleNamespace(total_memory=TOTAL),
+        set_per_process_memory_fraction=lambda share, _: module.fractions.append(share),
+        memory_snapshot=only_native([]),
+        memory=SimpleNamespace(
+            _record_memory_history=only_native(None), _snapshot=only_native({"segments": []})
+        ),
+    )
+    monkeypatch.setitem(sys.modules, "torch", module)
+    monkeypatch.setattr(pytorch, "_limits", {})
+    return module
+
+
+@pytest.mark.cupy
+@pytest.mark.parametrize("backend", ["cudaMallocAsync", "pluggable"])
+def test_pytorch_with_another_allocator_is_left_alone(cp, torch, backend):
+    torch.backend = backend
+    with pytest.warns(match="PyTorch is left out"), mx.track(limit="1GiB") as report:
+        array = cp.empty(M, "u1")
+    assert (report.gpu.net_bytes, torch.fractions) == (M, [0.5])
+    assert f"its allocator is `{backend}`" in repr(report)
+    assert ["array"] in mx.snapshot().arrays.holders.tolist()
+
+
+@pytest.mark.cupy
+def test_an_old_pytorch_keeps_the_users_own_limit(cp, torch):
+    with pytest.warns(match="could not be put back"), mx.track(limit="1GiB"):
+        assert cp.get_default_memory_pool().get_limit() == 1024 * M
+    mx.set_limit(None)
+    assert torch.fractions == [0.5]
+    mx.set_limit("1GiB")
+    with mx.track(limit="512MiB"):
+        pass
+    mx.set_limit(None)
+    assert torch.fractions == [0.5, 0.25, 0.125, 0.25, 1]
+
+
+@pytest.mark.host
+def test_nothing_needs_what_windows_lacks(monkeypatch):
+    total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    for name in ("sysconf", "uname"):
+        monkeypatch.delattr(os, name)
+    assert 0 < host.available_memory() <= host.physical_memory() == total
+    assert host.process_memory()[0] > 0
