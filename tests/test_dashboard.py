@@ -3,6 +3,7 @@
 import json
 import random
 import re
+import types
 from collections import Counter
 
 import numpy as np
@@ -146,6 +147,63 @@ def test_a_band_follows_its_holder_and_is_hatched_after_its_last_use(shell, xp):
     assert at(scene, spans[3].end) == {out: 8 * M, "b": 4 * M, "c": 2 * M, "d": M}
     idle = [set(at(scene, span.end, "idle")) for span in spans]
     assert idle == [{"a"}, {"a", "c"}, {out, "b", "c"}, {out, "b", "c"}]
+
+
+@pytest.mark.host
+@pytest.mark.parametrize(
+    "cells",
+    [
+        ["def f(): return a.sum()\nsteps = [f]", "print(steps[0]())"],
+        ["def f(): yield len(a)\ng = f()", "print(list(g))"],
+        ["%gpumem off", "print(len(a))", "%gpumem on"],
+        ["%gpumem off", "print(len(a))"],
+        ["print(eval('a' + '').size)"],
+    ],
+    ids=" ".join,
+)
+def test_nothing_is_hatched_before_a_hidden_use(shell, cells):
+    record = run(shell, np, "a = xp.ones(M)", "b = 1", "b = 2")
+    time = record.spans[-2].end
+    assert at(whole(record, 0), time, "idle") == {"a": 8 * M}
+    for cell in cells:
+        shell.run(cell)
+    assert at(whole(record, 0), time, "idle") == {}
+
+
+@pytest.mark.host
+@pytest.mark.parametrize(
+    ("making", "band", "size"),
+    [
+        ("a = xp.ones(M)\nb = a[1:]", "a", 8),
+        ("a = [xp.ones(M) for _ in range(5)]\nother = a[4]", "a[…]", 32),
+        ("a = types.SimpleNamespace(w=xp.ones(M), v=xp.ones(M))\na.me = a", "a.w", 8),
+        ("class C:\n    w, v = xp.ones(M), xp.ones(M)", "C.w", 16),
+        ("import pandas as pd\ndf = pd.DataFrame({'p': xp.ones(M)})", "df", 8),
+    ],
+)
+def test_the_advice_for_an_idle_band_frees_what_it_says(shell, making, band, size):
+    record = run(shell, np, making, "print(1)", "print(2)")
+    board = mx.dashboard()
+    board._widget.wish = {"time": record.latest - record.started, "band": f"named:{band}:0"}
+    with sessions.reading(record):
+        sentence, *code = board._explorer.detail()[1][-1].text().split("\n")
+    board.close()
+    assert f"this frees {size} MiB" in sentence
+    shell.run("\n".join(map(str.strip, code)))
+    assert record.spans[-1].tally(0).net.total() == pytest.approx(-size * M, abs=4096)
+
+
+@pytest.mark.host
+def test_without_an_editor_a_fix_comes_with_the_next_cell(shell):
+    from memexplorer.notebook import magics
+
+    record, answers = run(shell, np, "x = xp.ones(M)", "y = xp.exp(xp.sin(x))"), []
+    widget = types.SimpleNamespace(send=answers.append)
+    magics._loaded.clicked(
+        widget, {"click": 1, "command": f"fix apply {record.spans[-1].start}: 1"}
+    )
+    assert "Run any cell" in answers[-1]["html"]
+    assert "xp.exp(y, out=y)" in shell.ipython.rl_next_input
 
 
 def test_small_ones_are_grouped_unless_searched_and_temporaries_go_by_line(shell, xp):

@@ -35,6 +35,10 @@ class Band:
     pieces: ev.Rows  # a block each, for as long as it is in this band
     stack: int = ev.NO_STACK  # that made one of them
 
+    def serials_at(self, time: int) -> set[int]:
+        pieces = self.pieces
+        return set(pieces["serial"][(pieces["time"] <= time) & (time < pieces["freed"])].tolist())
+
 
 _OTHERS, REST = Key(SMALL, "small arrays"), Key(SMALL, "rest")
 

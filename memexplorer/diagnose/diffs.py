@@ -121,6 +121,13 @@ def live_at(record: Record, time: int) -> Holdings:
     return Holdings(record, time, ranked, {}, time >= record.history.whole_since)
 
 
+def add_the_rest(then: Holdings, space: int, live: int) -> None:
+    """Add a row for the host's bytes that are in no known block, so that the rows add up."""
+    known = bytes_of(row for row in then.rows if row.space == space)
+    if space == ev.HOST and then.complete and live > known:
+        then.rows.append(Held(0, space, live - known, ev.SMALL_STACK))
+
+
 def between_moments(record: Record, start: int, end: int, space: int) -> Difference:
     then, now = (live_at(record, time) for time in (start, end))
     then.rows, now.rows = ([row for row in h.rows if row.space == space] for h in (then, now))

@@ -98,8 +98,9 @@ def findings(
                 else "shows {}, but as a view it keeps"
             )
             whole = counted(len(rows), "whole array") if rows[1:] else "the whole array"
+            is_spread = len({holdings.frame(row)[:2] for row in rows}) > 1
             message = (
-                f"{who} {verb.format(seen)} {whole}, made on "
+                f"{who} {verb.format(seen)} {whole}, {'the largest ' * is_spread}made on "
                 f"{words['where']}: {words['size']} more. A `.copy()` of the view frees that."
             )
             yield finding_at("held_by_view", size, frame, message, snippet=copying(rows))

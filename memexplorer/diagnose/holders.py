@@ -17,7 +17,7 @@ import numpy as np
 
 from ..core import events as ev
 from ..core.libraries import is_library
-from ..core.names import MAX_DEEP, Deep
+from ..core.names import MAX_DEEP, Deep, Names
 from ..core.record import Record
 from ..core.recorder import hot
 from ..core.sizes import MIB, format_size
@@ -122,13 +122,14 @@ def named_rows(blocks: ev.Rows, *spans: Span | None) -> dict[int, Held]:
 
 def remember(record: Record, ranked: list[Held]) -> None:
     """Keep the deeper names of the largest blocks, for when they are gone."""
-    for row in ranked[:MOST_REMEMBERED]:
-        deep = [holder for holder in row.holders[:8] if not holder.path.isidentifier()]
+    names = record.spans[-1].names if record.spans else Names()
+    for row in itertools.islice((row for row in ranked if row.holders), MOST_REMEMBERED):
+        deep = [h for h in row.holders[:8] if getattr(names.get(h.path), "serial", 0) != row.key]
         if deep and row.key > 0 and row.size >= ev.LARGE:
-            old = record.deep.get(row.key)
-            if old and old.holders[0][1] == "variable" != deep[0].kind:
-                continue
-            time = old.time if old and old.holders[0] == deep[0] else record.latest
+            path, kind, root = old.holders[0] if (old := record.deep.get(row.key)) else ("",) * 3
+            if kind == "variable" != deep[0].kind and path != root:
+                continue  # such as `model.w`, which says more than the `Out[3]` that is left
+            time = old.time if old and path == deep[0].path else record.latest
             record.deep[row.key] = Deep(time, tuple(deep[:3]), row.shape, row.dtype, row.visible)
     for serial in list(itertools.islice(record.deep, max(len(record.deep) - MAX_DEEP, 0))):
         del record.deep[serial]

@@ -101,6 +101,8 @@ class Labels:
         """One name for each time, from before its birth to after its death."""
         deep, found = self._record.deep.get(serial), list[Period]()
         periods = self.periods.get(serial, [])
+        if deep and deep.holders[0][0] in (period.name for period in periods):
+            deep = None  # it was seen in the middle of the cell that made it
         if deep and (not periods or (deep.time < periods[0].since and deep.holders[0][2])):
             return [Period(deep.holders[0][0], 0, ALIVE)]
         for name, _, until in periods:

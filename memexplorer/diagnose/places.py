@@ -1,6 +1,8 @@
 """Code that replaces an array where a holder's path leads. It runs none of the user's code."""
 
 import ast
+import re
+from collections.abc import Iterable
 from contextlib import suppress
 from types import SimpleNamespace
 from typing import Any
@@ -9,6 +11,7 @@ from ..sources import session as sessions
 from ..sources.arrays import array_base, serial_of
 from . import edges
 from .holders import Held
+from .search import Holder
 
 _MOST_LINES = 6
 
@@ -64,3 +67,30 @@ def copying(rows: list[Held]) -> str:
         else:
             lines += [f"{path} = {path}.copy()" for path in paths]
     return "\n".join(lines) if len(lines) <= _MOST_LINES and "" not in groups.get("", ()) else ""
+
+
+def deleting(row: Held, rows: list[Held]) -> tuple[str, list[Held]]:
+    """Code that takes a block, or its whole list, from its variables; and the rows that then go."""
+    targets: dict[str, bool] = {}  # each with whether a cycle may keep it all the same
+    for path, _, root in (holder for holder in row.holders if holder.kind == "variable"):
+        whole = re.sub(r"(\[\d+\])+$", "", path)
+        if not root.isidentifier() or ", in a thread" in path:
+            return "", []
+        targets |= {whole: False} if value_at(whole) is not None else {root: path != root}
+    start = re.compile(rf"(?:{'|'.join(map(re.escape, targets))})(?!\w)")
+    targets = {t: cycle for t, cycle in targets.items() if not _is_inside(t, targets)}
+
+    def goes(holder: Holder) -> bool:
+        return (
+            bool(start.match(holder.path))
+            if holder.kind == "variable"
+            else holder.kind in row.kinds
+        )
+
+    freed = [r for r in rows if "variable" in r.kinds and all(map(goes, r.holders))]
+    collecting = "\nimport gc; gc.collect()" * any(targets.values())
+    return f"del {', '.join(targets)}{collecting}" * bool(targets), freed
+
+
+def _is_inside(path: str, others: Iterable[str]) -> bool:
+    return any(path.startswith((f"{other}.", f"{other}[")) for other in others)

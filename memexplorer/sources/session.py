@@ -60,6 +60,12 @@ def writing(record: Record) -> "Session | None":
     return _current if _current and _current.record is record else None
 
 
+def is_paused(record: Record) -> bool:
+    """Whether cells are running that this record does not see, as after `%gpumem off`."""
+    session = writing(record)
+    return bool(session and session.shell.has_magics and "notebook" not in session.holds)
+
+
 @contextmanager
 def reading(record: Record) -> Iterator[None]:
     """Bring a record up to date if it is still being written, and keep it still."""

@@ -36,8 +36,9 @@ def _keys(held: Holdings) -> list[Callable[[Held], Any]]:
 
 
 def _matches(held: Holdings, row: Held, search: str) -> bool:
-    frame, paths = held.frame(row), (holder.path for holder in row.holders)
-    return search in " ".join([*paths, kind_of(row), place(frame), frame.source]).lower()
+    """A block without a holder goes by its line, as its band does."""
+    frame, paths = held.frame(row), [holder.path for holder in row.holders]
+    return search in " ".join(paths or [place(frame), frame.expression or frame.source]).lower()
 
 
 def table(held: Holdings, space: int, search: str, order: int, page: int) -> list[Part]:

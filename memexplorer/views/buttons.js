@@ -2,7 +2,7 @@
 // style sheet swaps the two. It goes by `data-` attributes, which an untrusted notebook strips.
 // A dashboard answers the buttons inside it, since Colab lets only a displayed widget do so.
 // It redraws its notes, so it has a place of its own for `answers`.
-function connect(model, root, answers) {
+function connect(model, root, { answers, onStop } = {}) {
   const mine = `[data-mx="${model.get("key")}"]`;
   const isOurs = (element) => (element.closest(".mx-dashboard") ?? document.body) === root;
   const style = document.createElement("style");
@@ -77,6 +77,7 @@ function connect(model, root, answers) {
       if (answer) answer.textContent = "The kernel has stopped. Run the cell again.";
     }
     waiting.clear();
+    onStop?.();
   };
   const context = model.widget_manager?.context;
   context?.sessionContext?.statusChanged.connect((_, status) => {

@@ -156,13 +156,13 @@ function drawAxes(svg, { high, right, cells, px, py, secondsAt }, picked) {
     const gaps = [ticks[i - 1], ticks[i + 1]].map((other) => Math.abs(secondsAt(other) - secondsAt(x)));
     add(svg, "line", { x1: x, x2: x, y1: BOTTOM, y2: BOTTOM + 14, class: "mx-rule" });
     const text = timeText(secondsAt(x), Math.min(...gaps.filter(Boolean), 60));
-    add(svg, "text", { x: x + 3, y: BOTTOM + 13, class: "mx-dim" }, text);
+    if (!i || secondsAt(x) > secondsAt(ticks[i - 1])) add(svg, "text", { x: x + 3, y: BOTTOM + 13, class: "mx-dim" }, text);
   });
   add(svg, "text", { x: LEFT - 5, y: BOTTOM + 17, "text-anchor": "end", class: "mx-dim" }, "run time");
 }
 
 function drawBands(svg, { scene, layers, first, last, edges, py }, { marked, search }) {
-  const id = `mx-${Math.random().toString(36).slice(2)}`, word = (search ?? "").trim().toLowerCase();
+  const id = `mx-${Math.random().toString(36).slice(2)}`, word = (search ?? "").trim().toLowerCase().replaceAll("'", '"');
   const pattern = { id, width: 6, height: 6, patternUnits: "userSpaceOnUse", patternTransform: "rotate(45)" };
   add(add(svg, "pattern", pattern), "line", { x1: 3, x2: 3, y2: 6, class: "mx-hatch" });
   const labels = [];
@@ -215,13 +215,11 @@ function drawMarks(svg, view, { whole, plan, time, zoom }) {
   if (whole.limit) level("limit", whole.limit, colours.peak, [LEFT, right], 0.3);
   for (const { limit, x } of stretches) if (limit && x[0] < x[1]) level("limit", limit, colours.peak, x);
   if (plan?.budget) level("budget", plan.budget, colours.good, [LEFT, right]);
-  const steps = cells.flatMap(({ count, x }) => {
-    const levels = plan?.cells[count] ?? [];
-    return levels.map((size, i) => [i, i + 1].map((n) => px(x[0] + ((x[1] - x[0]) * n) / levels.length)).concat(py(size)));
-  });
-  const d = steps.map(([from, to, y], i) => `${i ? `H${from}V${y}` : `M${from} ${y}`}H${to}`).join("");
+  const steps = cells.filter(({ count }) => plan?.cells[count] != null).map(({ count, x }) => [...x.map(px), py(plan.cells[count])]);
+  const d = steps.map(([from, to, y], i) => `${from - steps[i - 1]?.[1] < 12 ? `H${from}V${y}` : `M${from} ${y}`}H${to}`).join("");
   if (d) add(svg, "path", { d, fill: "none", stroke: "var(--mx-ground)", "stroke-width": 4.5 });
   if (d) add(svg, "path", { d, fill: "none", stroke: "currentColor", "stroke-width": 2, "data-mark": "plan" });
+  svg.append(...svg.querySelectorAll(".mx-label"));
   for (const [at, isUp] of whole.copies.filter(([at]) => view.isSeen(at))) {
     add(svg, "path", { d: `M${xOf(at) - 3} ${BOTTOM - 6 * !isUp}h6l-3 ${isUp ? -6 : 6}z`, fill: colours.good });
   }
@@ -234,6 +232,7 @@ function drawMarks(svg, view, { whole, plan, time, zoom }) {
     const [x, y] = [xOf(at), py(live + asked)], stroke = { stroke: colours.peak, fill: "none" };
     add(svg, "path", { d: `M${x} ${py(live)}V${y}`, ...stroke, "stroke-dasharray": "2 2" });
     add(svg, "path", { d: `M${x - 4} ${y - 4}l8 8m0 -8l-8 8`, ...stroke, "stroke-width": 2, "data-mark": "failure" });
+    taken.push([x - 5, x + 5, y + 4]);
     note(x, y - 2, asked ? `out of memory: ${sizeText(asked)} more${live + asked > high ? " ↑" : ""}` : "out of memory", colours.peak);
   }
   for (const each of notes) note(...each);
@@ -250,7 +249,7 @@ function drawKey(key, { layers }, { whole, plan }) {
     entry("after its last use", "repeating-linear-gradient(135deg,#858585 0 2px,transparent 2px 4px)");
   }
   for (const { name, colour, kind } of layers) if (kind === "above") entry(`${name} (sampled)`, `${colour}80`);
-  if (plan) entry("with the plan", "linear-gradient(transparent 4px,currentColor 4px 6px,transparent 6px)");
+  if (Object.keys(plan?.cells ?? {}).length) entry("each cell's peak with the plan", "linear-gradient(transparent 4px,currentColor 4px 6px,transparent 6px)");
   if (whole.copies.length) add(key, "span", { style: `color:${whole.colours.good}` }, "▲ to GPU ▼ to host");
 }
 
@@ -287,7 +286,7 @@ function describe(tip, { scene }, { cell, i, layer }) {
 }
 
 // `onPick` gets a cell's start, or a time and a band; `onZoom` gets two times, or null.
-function chart(place, { onPick = () => {}, onZoom = () => {} }) {
+function chart(place, { hint, onPick, onZoom = () => {} }) {
   const svg = add(place, "svg", { height: HEIGHT, role: "img", "aria-label": "Live bytes by holder, over time" });
   const key = add(place, "div", { class: "mx-key" }), tip = add(place, "div", { class: "mx-tip", hidden: "" });
   let state = {}, clicked = {}, view, pressed, brush;
@@ -305,6 +304,7 @@ function chart(place, { onPick = () => {}, onZoom = () => {} }) {
     drawMarks(svg, view, own);
     drawKey(key, view, own);
     if (state.zoom) add(key, "button", { class: "mx-out" }, "Zoom out").onclick = () => zoomTo(null);
+    else add(key, "span", { style: "margin-left:auto" }, hint);
   }
   const pointAt = (event) => {
     const { left, top } = svg.getBoundingClientRect();

@@ -24,12 +24,20 @@ function render({ model, el }) {
   root.dataset.lmSuppressShortcuts = true; // or typing would reach JupyterLab's own keys
   const find = (selector) => root.querySelector(selector);
   const [space, search, limit, form] = ["select", "[type=search]", ".mx-limit input", "form"].map(find);
-  const buttons = connect(model, root, find(".mx-done"));
+  let hasStopped = false;
+  const onStop = () => {
+    hasStopped = true;
+    root.classList.add("mx-stopped");
+    find(".mx-done").textContent = "The kernel has stopped, so this is out of date. Run the cell again.";
+  };
+  const buttons = connect(model, root, { answers: find(".mx-done"), onStop });
   const wish = (changes) => {
+    if (hasStopped) return;
     model.set("wish", { ...model.get("wish"), ...changes });
     model.save_changes();
   };
   const drawing = chart(find(".mx-chart"), {
+    hint: "Click a band or a cell, or drag a range.",
     onPick: (picked) => wish({ ...NOTHING, ...picked }),
     onZoom: (zoom) => wish({ ...NOTHING, zoom }),
   });
@@ -79,6 +87,7 @@ function render({ model, el }) {
         space.replaceChildren(...whole.spaces.map(([value, title]) => new Option(title, value)));
         [space.value, space.hidden] = [whole.space, whole.spaces.length < 2];
       }
+      find(".mx-below").classList.toggle("mx-running", whole.running);
       drawing.show({ whole });
     },
   };
@@ -89,7 +98,10 @@ function render({ model, el }) {
   space.onchange = () => wish({ ...NOTHING, space: +space.value, zoom: null });
   search.oninput = () => wish({ search: search.value, page: 0 });
   limit.onchange = () => (limit.blur(), act({ event: "limit", size: limit.value }));
-  find(".mx-detail .mx-close").onclick = () => wish({ ...NOTHING, zoom: null });
+  find(".mx-detail .mx-close").onclick = () => {
+    const { time, serial, cell } = model.get("wish");
+    wish(time != null || serial || cell != null ? NOTHING : { zoom: null });
+  };
   // JupyterLab cancels what Enter would do by itself.
   root.onkeyup = ({ key, target }) => {
     if (key === "Enter" && target === limit) limit.blur();
@@ -118,6 +130,7 @@ function render({ model, el }) {
   find(".mx-plan .mx-close").onclick = () => ([plan.parentNode.hidden, plan.textContent] = [true, ""]);
   const planned = new MutationObserver(() => {
     drawing.show({ plan: JSON.parse(plan.querySelector("[data-plan]")?.dataset.plan ?? "null") });
+    if (hasStopped) return;
     model.set("plan", plan.querySelector(".mx-live")?.dataset.command ?? "");
     model.save_changes();
   });

@@ -59,6 +59,7 @@ class Dashboard:
         self.record = record
         self._views: set[str] = set()
         self._watcher: threading.Thread | None = None
+        self._answered = 0  # when a control last got its answer
         self._awaited = 0.0  # the time up to which a first view may still come
         with sessions.reading(record):
             self._explorer, self._widget = Explorer(record), _Widget(key=bridge_key() or "")
@@ -93,6 +94,8 @@ class Dashboard:
         if self._session:
             explorer.look(self._session, seconds)
         with sessions.reading(self.record), widget.hold_sync():
+            if self.record.spans and self.record.spans[-1].start > self._answered:
+                widget.answer = ""  # a cell may have made it untrue
             self._draw()
             self._fill()
 
@@ -145,7 +148,7 @@ class Dashboard:
             else:
                 answer = controls.free(session, message["word"])
             with widget.hold_sync():
-                widget.answer = _html(answer)
+                widget.answer, self._answered = _html(answer), self.record.latest
                 self._refresh()
         finally:
             widget.send({"event": "done"})
@@ -178,8 +181,10 @@ class Dashboard:
 
     def _activity(self) -> object:
         record = self.record
-        last = record.spans[-1] if record.spans else None
-        return record.next_serial, record.live.total(), hot.pending(), last
+        last, session = record.spans[-1] if record.spans else None, self._session
+        cupy = session and session.cupy
+        limit = session and session.host_limit, cupy and cupy.limit(self._explorer.space)
+        return record.next_serial, record.live.total(), hot.pending(), last, limit
 
     def close(self) -> None:
         self._views.clear()

@@ -5,17 +5,19 @@ from typing import Any
 
 import numpy as np
 
+from ..core import events as ev
 from ..core import queries
 from ..core.record import Record
 from ..core.spans import Level
 from ..diagnose import diffs, findings
+from ..diagnose.bands import REST
 from ..diagnose.holders import Holdings, look
 from ..sources import session as sessions
-from . import arrays, selection, state
+from . import arrays, palette, selection, state
 from .card import space_title
 from .diagnosis import workers
 from .holdings import advice
-from .parts import Headline, Part
+from .parts import Headline, Note, Part
 from .scene import Lifetimes, Scene, key_of
 
 
@@ -101,14 +103,18 @@ class Explorer:
         return scene and scene.data | {"zoom": self.wish.zoom, "space": self.space}
 
     def head(self) -> list[Part]:
-        busy = (s for s in reversed(self.record.spans) if s.workers)
-        last = next(
-            (s for s in busy if any(w.peak or w.kept or w.lost for w in s.workers.values())), None
-        )
-        return [
-            *state.levels(self.record, {self.space: self.level()}),
-            *(workers(last) if last else ()),
-        ]
+        record, session = self.record, sessions.writing(self.record)
+        parts = state.levels(record, {self.space: self.level()})
+        for span in reversed(record.spans):
+            if any(worker.peak or worker.kept or worker.lost for worker in span.workers.values()):
+                parts += workers(span)
+                break
+        if sessions.is_paused(record):
+            sentence = "Recording is paused, so new arrays are missing. `%gpumem on` resumes it."
+            parts.append(Note(sentence, palette.PEAK))
+        elif session and not session.shell.has_magics:
+            parts.append(Note("After `%load_ext memexplorer`, it has cells, last uses and plans."))
+        return parts
 
     def _held(self) -> Holdings:
         """What is live at the selected moment."""
@@ -117,6 +123,7 @@ class Explorer:
         time = min(self.record.started + int(self.wish.time), self.record.latest)
         if self._then is None or self._then.time != time:
             self._then = diffs.live_at(self.record, time)
+            diffs.add_the_rest(self._then, ev.HOST, queries.level_at(self.record, ev.HOST, time))
         return self._then
 
     def table(self) -> list[Part]:
@@ -145,27 +152,18 @@ class Explorer:
     def _of_a_band(self, scene: Scene | None) -> tuple[str, list[Part]]:
         assert scene
         held, wish, serial = self._held(), self.wish, int(self.wish.serial or 0)
-        for band in scene.bands:
-            pieces = band.pieces
-            serials = pieces["serial"][
-                (pieces["time"] <= held.time) & (held.time < pieces["freed"])
-            ]
-            if serial in serials if wish.serial else key_of(band) == wish.band:
-                key, name, wanted = (
-                    key_of(band),
-                    self.lifetimes.name_of(band),
-                    set(serials.tolist()),
-                )
-                break
-        else:
-            key, name, wanted, band = "", "", set(), scene.bands[0]
-        rows = [
-            row for row in held.rows if row.key and row.key in ({serial} if wish.serial else wanted)
-        ]
-        if rows:
+        picked = (
+            band
+            for band in scene.bands
+            if (serial in band.serials_at(held.time) if serial else key_of(band) == wish.band)
+        )
+        band = next(picked, None)
+        key, name = (key_of(band), self.lifetimes.name_of(band)) if band else ("", "unnamed")
+        wanted = band.serials_at(held.time) if band and not serial else {serial}
+        if rows := [row for row in held.rows if row.key and row.key in wanted]:
             name = rows[0].holders[0].path if rows[0].holders and not rows[1:] else name
-            return key, selection.of_blocks(self.lifetimes, name or "unnamed", rows, self.now)
-        if key and not len(band.pieces):
+            return key, selection.of_blocks(self.lifetimes, name, rows, self.now)
+        if band and band.key == REST:
             size = band.size[np.searchsorted(scene.moments, held.time, "right") - 1]
             return key, selection.of_the_rest(name, int(size))
         return key, []

@@ -20,23 +20,23 @@ from ..sources.session import writing
 from . import state
 from .card import card
 from .holdings import block_table
-from .parts import Code, Note, Page, Part, escape, source
+from .parts import Code, Page, Part, escape, source
 from .scene import Lifetimes
 
 _MOST_CARDS, _COLUMNS = 200, 6000
 _PAGE = """{start}
 <meta name="color-scheme" content="light dark">
 <meta name="viewport" content="width=device-width">
-<style>{style}</style>
+<style>{style}.memexplorer {{ overflow-x: auto; }}</style>
 <body style="font-family:system-ui,sans-serif;max-width:1000px;margin:24px auto;padding:0 12px">
 <h2>memexplorer</h2>{charts}{cards}
 <script>{script}
 document.querySelectorAll(".mx-chart").forEach((place, index) => {{
   const onPick = ({{ cell }}) => document.getElementById(`cell-${{cell}}`)?.scrollIntoView();
-  chart(place, {{ onPick }}).show({{ whole: SCENES[index] }});
+  const hint = "Point for a name, or drag to zoom.";
+  chart(place, {{ hint, onPick }}).show({{ whole: SCENES[index] }});
 }});</script>
 """
-_HINT = "Point at a band for its name. Drag to zoom, double-click to go back, or click a cell."
 
 
 def page(record: Record) -> bytes:
@@ -50,7 +50,7 @@ def page(record: Record) -> bytes:
             scenes.append(scene.data | lifetimes.frame(level.limit if level else None))
             rows = [row for row in held.rows if row.space == space]
             above = state.levels(record, {space: level or Level(int(scene.curve.live[-1]))})
-            below: list[Part] = [Note(_HINT), *[block_table(held, rows, 10)] * bool(rows)]
+            below: list[Part] = [block_table(held, rows, 10)] if rows else []
             pieces = (Page(parts, framed=False).html() for parts in (above, below))
             charts += '<div class="mx-chart"></div>'.join(pieces) + "<br>"
     spans = [span for span in record.spans if not span.is_empty]

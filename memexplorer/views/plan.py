@@ -3,15 +3,11 @@
 import difflib
 from collections.abc import Sequence
 
-import numpy as np
-
-from ..core.history import extremes
 from ..core.sizes import counted, format_size
 from ..core.stacks import split_lines
 from ..diagnose.hidden import listing
 from ..rewrite.fix import Step
 from ..rewrite.whole.fix import Item, WholeFix
-from ..rewrite.whole.model import cell_times
 from ..rewrite.whole.planner import WholePlanner
 from . import fixes, palette, sketch
 from .card import space_title
@@ -70,12 +66,8 @@ def _row(fix: WholeFix, item: Item, tick: list[Part], change: list[Part]) -> Par
 
 
 def _curve(planner: WholePlanner, fix: WholeFix) -> Part:
-    """The planned levels in each cell that has run, by its execution count."""
-    levels, cells = np.array(fix.last.levels, np.int64), {}
-    for (source, _, peak), times in zip(fix.peaks(), cell_times(fix.last.graph), strict=False):
-        own = levels[times.start : times.stop]
-        own = own[np.diff(own, prepend=-1) != 0] if len(own) else np.array([peak])
-        cells[source.cell] = [*[peak] * int(own.max() < peak), *own[extremes(own, 6)].tolist()]
+    """The planned peak of each cell that has run, by its execution count."""
+    cells = {source.cell: peak for source, _, peak in fix.peaks() if not fix.is_empty}
     return Hidden("plan", {"space": planner.whole.space, "budget": planner.budget, "cells": cells})
 
 

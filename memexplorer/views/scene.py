@@ -16,6 +16,7 @@ from ..diagnose.bands import Band, Key
 from ..diagnose.moments import Moments
 from ..diagnose.naming import Labels
 from ..rewrite.whole.idleness import Readings
+from ..sources.session import is_paused, writing
 from . import palette
 from .axis import Axis
 from .holdings import place
@@ -46,7 +47,10 @@ class Lifetimes:
     def _follow(self) -> None:
         self.axis.follow()
         self.labels.follow()
-        self._readings.follow(self.record.spans)
+        record, session = self.record, writing(self.record)
+        # A cell that is starting is in the history a moment before its span knows its source.
+        count = len(session.shell.history()) - 2 if session else 0
+        self._readings.follow((*record.spans, *record.open), count)
 
     def whole(self, search: str = "") -> Scene:
         self._follow()
@@ -75,7 +79,7 @@ class Lifetimes:
 
     def last_use(self, serial: int, born: int) -> Span | None:
         """The last cell that made or read a block, if later code has run without doing so."""
-        readers = self.labels.readers(serial)
+        readers = None if is_paused(self.record) else self.labels.readers(serial)
         return None if readers is None else self._readings.last(born, readers)
 
     def _idle_since(self, serial: int, born: int) -> int:
@@ -83,7 +87,12 @@ class Lifetimes:
         return self.record.end_of(span) if span else ALIVE
 
     def _scene(self, found: Moments, end: int, search: str) -> Scene:
-        record, axis, start, word = self.record, self.axis, int(found.time[0]), search.lower()
+        record, axis, start, word = (
+            self.record,
+            self.axis,
+            int(found.time[0]),
+            search.lower().replace("'", '"'),
+        )
         # Names change, and hatching begins, where a cell ends.
         time = np.union1d(found.time, axis.ends[(start < axis.ends) & (axis.ends < end)])
         live = found.live[np.searchsorted(found.time, time, "right") - 1]
@@ -95,7 +104,7 @@ class Lifetimes:
             found,
             self.labels,
             self._idle_since,
-            lambda key: bool(word) and word in key.name.lower(),
+            lambda key: bool(word) and key.kind == bands.NAMED and word in key.name.lower(),
         )
         curve = queries.with_samples(record, self.space, time, live, end, self._columns)
         curve = queries.with_growth(record, self.space, curve, rows)
@@ -150,6 +159,7 @@ class Lifetimes:
         return {
             "space": self.space,
             "limit": limit,
+            "running": any(span.is_cell for span in record.open),
             "knots": {
                 "t": (axis.times - record.started).tolist(),
                 "x": axis.places.round(9).tolist(),

@@ -8,10 +8,11 @@ from ..core.sizes import counted, format_size
 from ..core.spans import Span
 from ..diagnose import diffs, hidden
 from ..diagnose.holders import Held, Holdings, bytes_of
-from ..diagnose.places import copying
+from ..diagnose.places import copying, deleting
 from ..rewrite.analysis import analysis_of
 from ..rewrite.cures import cure
 from ..rewrite.findings import offered
+from ..rewrite.whole.idleness import line_with
 from ..sources.session import writing
 from . import fixes, palette
 from .card import card
@@ -23,9 +24,11 @@ from .scene import Lifetimes
 _MOST_FRAMES = 3
 
 
-def named(span: Span | None) -> Code:
-    """A cell's first line, with its title."""
-    return Code(span.first_line, after=span.title) if span else Code("", after="between cells")
+def named(span: Span | None, names: list[str]) -> Code:
+    """A cell's title, with the line that names an array."""
+    if span is None:
+        return Code("", after="between cells")
+    return Code(line_with(span, names) if names else "", after=span.title)
 
 
 def _where(span: Span | None) -> str:
@@ -70,8 +73,10 @@ def of_blocks(lifetimes: Lifetimes, name: str, rows: Sequence[Held], now: Holdin
     record, axis, row = lifetimes.record, lifetimes.axis, rows[0]
     live = {each.key: each for each in now.rows if each.key}
     present, stack = live.get(row.key), record.stacks[row.stack]
-    freed = int(record.blocks.find([row.key])["freed"].max(initial=0))
-    born, last = axis.span_at(row.born or 0), lifetimes.last_use(row.key, row.born or 0)
+    times = record.blocks.find([row.key])[["time", "freed"]].tolist()
+    birth, freed = times[0] if times else (row.born or 0, 0)
+    born, last = axis.span_at(birth), lifetimes.last_use(row.key, birth)
+    names = [name for name, _ in lifetimes.labels.readers(row.key) or () if name]
     callers = [frame for frame in stack.frames if frame.user][:_MOST_FRAMES] or [stack.owner]
     facts: list[tuple[str, Part | str]] = [("array", kind_of(present or row))]
     for number, frame in enumerate(callers):
@@ -82,9 +87,9 @@ def of_blocks(lifetimes: Lifetimes, name: str, rows: Sequence[Held], now: Holdin
     elif row.holders:
         facts.append(("held by" if freed == ALIVE else "was held by", held_by([row], "")))
     if last:
-        facts.append(("last use", named(last)))
+        facts.append(("last use", named(last, names)))
     if freed != ALIVE and not present:
-        facts.append(("freed", named(axis.span_at(freed) if freed else born)))
+        facts.append(("freed", named(axis.span_at(freed) if freed else born, names)))
     aside = counted(len(rows), "block") + ", of which this is the largest" if rows[1:] else ""
     parts: list[Part] = [
         Headline(name, [("", format_size(bytes_of(rows)))], aside),
@@ -106,14 +111,15 @@ def _for_the_live(rows: list[Held], now: Holdings, last: Span | None) -> list[Pa
     if all(row.is_mostly_unseen for row in rows) and (code := copying(rows)):
         sentence = f"Only a small view of it is left. A copy lets the {size} go:"
         return [Note(sentence, palette.PEAK, [Snippet(code)])]
-    names = dict.fromkeys(h.root for row in rows for h in row.holders if h.kind == "variable")
-    if last and names and kinds <= {"variable", *hidden.RELEASABLE}:
-        sentence = f"No cell has used it since {last.title}. If none will, this frees {size}:"
-        extras: list[Part] = [Snippet(f"del {', '.join(list(names)[:12])}"), *freeing]
+    code, gone = deleting(rows[0], now.rows)
+    if last and code and kinds <= {"variable", *hidden.RELEASABLE}:
+        size, more = format_size(bytes_of(gone)), f", in {len(gone):,} blocks" * bool(gone[1:])
+        sentence = f"No cell has used it since {last.title}. If none will, this frees {size}{more}:"
+        extras: list[Part] = [Snippet(code), *freeing]
         return [Note(sentence, palette.PEAK, extras)]
     if not kinds:
         return [Note("Its holder was not found. `%gpumem who` searches for longer.")]
-    return [Note("It may still be in use. A plan can delete it after its last use.")]
+    return [Note("It may still be in use, so there is nothing to do about it yet.")]
 
 
 def _for_the_freed(record: Record, born: Span | None, last: Span | None, freed: int) -> list[Part]:

@@ -9,9 +9,11 @@ from collections.abc import Iterable, Sequence
 from ...core.operands import parse
 from ...core.spans import Span
 from ..liveness import Readers, deferred_reads, free_names, mentions, reads, reflected, writes
+from ..text import walk
 from .cells import is_code
 
 _IDLE_CELLS, _ANY = 3, "*"
+_LAZY = (ast.Yield, ast.YieldFrom, ast.Lambda)  # they run after the call has returned
 _OURS = re.compile(r"(?m)^\s*%gpumem.*")
 
 
@@ -40,26 +42,41 @@ class Readings:
         self._cells: dict[str, list[Span]] = defaultdict(list)
         self._reach: dict[str, set[str]] = {}
         self._captured: set[str] = set()  # a class or a lambda may read these at any time
+        self._passed: set[str] = set()  # a function among these may be called at any time too
         self._code: list[Span] = []
+        self._latest: Span | None = None
+        self._has_gap = False  # cells have run unrecorded since the last of `_code`
 
-    def follow(self, spans: Iterable[Span]) -> None:
-        """Take in the cells that have ended since the last time."""
+    def follow(self, spans: Iterable[Span], count: int) -> None:
+        """Take in the cells that have begun since the last time. `count` is the latest cell's."""
         for span in spans:
-            is_new = not self._code or span.start > self._code[-1].start
-            if is_new and span.source and is_code(span.source.text):
-                self._code.append(span)
-                for name in self._read_by(parse(_OURS.sub("pass", span.source.text))):
+            if not span.source or (self._latest and span.start <= self._latest.start):
+                continue
+            self._has_gap |= bool(self._latest and (span.cell or 0) > (self._latest.cell or 0) + 1)
+            self._latest = span
+            if is_code(span.source.text):
+                names = self._read_by(parse(_OURS.sub("pass", span.source.text)))
+                for name in {_ANY} if self._has_gap else names:
                     self._cells[name].append(span)
+                self._code.append(span)
+                self._has_gap = False
+        self._has_gap |= bool(self._latest and count > (self._latest.cell or count))
 
     def _read_by(self, tree: ast.Module) -> set[str]:
         hidden = reflected(tree)
         found = {_ANY} if hidden is None else set(hidden)
+        called = {node.func for node in walk(tree) if isinstance(node, ast.Call)}
+        named = (n for n in walk(tree) if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Load))
+        self._passed.update(node.id for node in named if node not in called)
         for statement in tree.body:
             if isinstance(statement, ast.FunctionDef):
                 self._reach[statement.name] = free_names(statement)
+                if statement.decorator_list or any(isinstance(n, _LAZY) for n in walk(statement)):
+                    self._passed.add(statement.name)
             elif not isinstance(statement, ast.Delete):
                 found |= reads(statement)
                 self._captured |= deferred_reads(ast.Module([statement], []))
+        self._captured |= self._passed & self._reach.keys()
         for names in (found, self._captured):
             while more := set().union(*(self._reach.get(name, ()) for name in names)) - names:
                 names |= more
@@ -78,7 +95,15 @@ class Readings:
                 index = bisect.bisect(cells, until, key=_start)
                 found += cells[max(index - 1, 0) : index]
         last = max(found, key=_start, default=None)
-        return last if last and last is not self._code[-1] else None
+        return last if last and last is not self._code[-1] and not self._has_gap else None
+
+
+def line_with(span: Span, names: Iterable[str]) -> str:
+    """The cell's last line that has one of the names; or else its first."""
+    word = re.compile(rf"\b(?:{'|'.join(map(re.escape, names))})\b")
+    lines = span.source.text.split("\n") if span.source else []
+    code = (line.strip() for line in reversed(lines) if word.search(line.partition("#")[0]))
+    return next(code, span.first_line)
 
 
 def _start(span: Span) -> int:
