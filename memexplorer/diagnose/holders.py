@@ -31,6 +31,7 @@ from .search import Holder, Search
 _MODULE_PART = re.compile(r'\._(?:modules|parameters|buffers)\["(\w+)"\]')
 FULL_SECONDS = 5.0  # for `who` and for a cure, which depend on knowing every holder
 MOST_REMEMBERED = 1000  # blocks, from one search
+ERROR = Holder("the last traceback", "traceback")
 _switching = threading.RLock()  # or two searches could leave the collector off
 Roots = Iterator[tuple[Holder, Any]]
 
@@ -186,7 +187,7 @@ def _hidden(session: Session) -> Roots:
     for name, value in session.shell.outputs().items():
         yield Holder(name, "output", name), value
     for error in session.shell.last_error():
-        yield Holder("the last traceback", "traceback"), error
+        yield ERROR, error
     for area in fft.work_areas(fft.own_caches(session)):
         yield Holder("the FFT plan cache", "fft"), area
 
@@ -355,6 +356,9 @@ def _unrecorded(thing: Any, serial: int, rows: dict[int, Held]) -> Held | None:
 def add_holders(row: Held, thing: Any, holders: list[Holder]) -> None:
     if row.holders or len(holders) > 1:
         holders = row.holders + [h for h in dict.fromkeys(holders) if h not in row.holders[:16]]
+        # An error can hold an array itself, as well as through a frame, which says more.
+        if any(holder.path.startswith(f"{ERROR.path} (") for holder in holders):
+            holders = [holder for holder in holders if holder != ERROR]
     row.holders = holders
     if type(thing) is np.ndarray:
         shape, dtype, size = thing.shape, thing.dtype, thing.nbytes

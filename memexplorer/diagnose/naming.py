@@ -15,7 +15,15 @@ from ..core.sizes import MIB
 from ..core.spans import Span
 from ..sources.session import Session
 from ..sources.variables import words_in
-from .holders import MOST_REMEMBERED, add_holders, collector_off, remember, rows_of, serial_of
+from .holders import (
+    ERROR,
+    MOST_REMEMBERED,
+    add_holders,
+    collector_off,
+    remember,
+    rows_of,
+    serial_of,
+)
 from .search import Holder, Search
 
 _SECONDS, _FEW_VARIABLES = 0.008, 500
@@ -41,7 +49,7 @@ def after(session: Session, span: Span, variables: dict[str, Any]) -> None:
             search.explore((Holder(n, "variable", n), variables[n]) for n in own if n in group)
         search.allow(_SECONDS / 4)
         search.explore((Holder(n, "output", n), value) for n, value in shell.outputs().items())
-        search.explore((Holder("the last traceback", "traceback"), e) for e in shell.last_error())
+        search.explore((ERROR, error) for error in shell.last_error())
         for key, holders in search.holders().items():
             if row := rows.get(serial_of(search.found[key])):
                 add_holders(row, search.found[key], holders)

@@ -20,7 +20,7 @@ function sizeText(size) {
 
 // With enough digits to tell it from a time that is `gap` away.
 function timeText(seconds, gap) {
-  const [unit, name] = seconds >= 120 && gap >= 6 ? [60, "min"] : seconds >= 1 ? [1, "s"] : [1e-3, "ms"];
+  const [unit, name] = seconds >= 120 && gap >= 6 ? [60, "min"] : seconds >= 0.995 ? [1, "s"] : [1e-3, "ms"];
   const digits = Math.min(Math.max(Math.ceil(-Math.log10(gap / unit || 1)), 0), 7);
   return seconds ? `${+(seconds / unit).toFixed(digits || +(seconds / unit < 10))} ${name}` : "0 s";
 }
@@ -83,15 +83,15 @@ function outline(edges, first, last, lower, upper) {
   return path;
 }
 
-// The widest box inside a band that has the height for a line of text.
-function roomIn(edges, first, last, lower, upper) {
+// The widest box inside a band that has this height.
+function roomIn(edges, first, last, lower, upper, height) {
   let best = { width: 0 }, start = first, top = -Infinity, bottom = Infinity;
   for (let i = first; i <= last; i++) {
     if (edges[i + 1] === edges[i]) continue;
-    if (Math.min(bottom, lower(i)) - Math.max(top, upper(i)) < 11) [start, top, bottom] = [i, -Infinity, Infinity];
+    if (Math.min(bottom, lower(i)) - Math.max(top, upper(i)) < height) [start, top, bottom] = [i, -Infinity, Infinity];
     [top, bottom] = [Math.max(top, upper(i)), Math.min(bottom, lower(i))];
     const width = edges[i + 1] - edges[start];
-    if (bottom - top >= 11 && width > best.width) best = { x: edges[start], y: (top + bottom) / 2, width };
+    if (bottom - top >= height && width > best.width) best = { x: edges[start], y: (top + bottom) / 2, width };
   }
   return best;
 }
@@ -176,10 +176,11 @@ function drawBands(svg, { scene, layers, first, last, edges, py }, { marked, sea
     add(group, "path", { d: outline(edges, first, last, lower, upper), ...paint, ...edge });
     const hatched = outline(edges, first, last, lower, (i) => py(base[i] + idle[i]));
     if (hatched) add(group, "path", { d: hatched, fill: `url(#${id})`, class: "mx-idle" });
-    const room = roomIn(edges, first, last, lower, upper), long = clipped(name, room.width - 8);
+    const [tall, low] = [24, 11].map((height) => roomIn(edges, first, last, lower, upper, height));
+    const room = tall.width >= Math.min(name.length * LETTER + 8, low.width) ? tall : low, long = clipped(name, room.width - 8);
     const line = kind === "temporary" ? name.split(" ")[0].replace(/^In/, "") : "";
     const text = long === name || long.length > 9 ? long : line.length * LETTER < room.width - 4 ? line : "";
-    const isBare = isFaded || kind === "above", ink = ["temporary", "small"].includes(kind) ? "#222" : "#fff";
+    const isBare = isFaded || kind === "above", ink = kind === "small" ? "#222" : "#fff";
     const style = isBare ? "opacity:0.65;font-weight:400" : `fill:${ink};stroke:${colour}`;
     if (text) labels.push([{ x: room.x + 4, y: room.y + 4, style, class: "mx-label" }, text]);
   }

@@ -15,6 +15,6 @@ FREE = "rgba(128,128,128,0.22)"
 
 # Bands take these in turn, as they first appear. They are from Paul Tol's muted set, and `LIVE`.
 HOLDERS = (LIVE, "#cc6677", "#44aa99", "#aa4499", "#999933", "#117733")
-TEMPORARY = "#ddcc77"
-SMALL = "#a6a6a6"
+TEMPORARY = "#666d7c"
+SMALL = "#bdbdbd"
 FOR_THE_CHART = {"cached": CACHED, "outside": OUTSIDE, "peak": PEAK, "good": GOOD}

@@ -61,7 +61,7 @@ def _row(fix: WholeFix, item: Item, tick: list[Part], change: list[Part]) -> Par
         tick,
         f"{item.title}: {step.message}",
         saved,
-        [Fold(f"the change to {item.title}: {line}", change)] * bool(change),
+        [Fold(f"the change, in the cell that begins: {line}", change)] * bool(change),
     )
 
 

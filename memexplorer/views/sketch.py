@@ -41,10 +41,14 @@ def label(
     return f'<text {place} fill="{colour}" class="{kind}">{escape(text)}</text>'
 
 
-def _area(x: NDArray[np.float64], y: NDArray[np.float64], colour: str, opacity: float) -> str:
+def _under(x: NDArray[np.float64], y: NDArray[np.float64]) -> str:
     steps = "".join(f"V{b:.0f}H{a:.0f}" for a, b in zip(x[1:], y, strict=True))
+    return f"M{x[0]:.0f} {_BOTTOM}{steps}V{_BOTTOM}"
+
+
+def _area(path: str, colour: str, opacity: float) -> str:
     paint = f'fill="{colour}" fill-opacity="{opacity}" stroke="{colour}" stroke-linejoin="round"'
-    return f'<path d="M{x[0]:.0f} {_BOTTOM}{steps}V{_BOTTOM}" {paint}/>'
+    return f'<path d="{path}" fill-rule="evenodd" {paint}/>'
 
 
 def timeline(curve: Curve, peak_label: str, copies: Sequence[tuple[int, bool]] = ()) -> Picture:
@@ -66,12 +70,12 @@ def timeline(curve: Curve, peak_label: str, copies: Sequence[tuple[int, bool]] =
     y, stacked = (_BOTTOM - (_BOTTOM - _TOP) * v / height for v in (live, live + outside))
     body = marks = ""
     if outside.max() >= MIB:
-        body += _area(x, stacked, palette.OUTSIDE, 0.25)
+        body += _area(_under(x, stacked) + _under(x, y), palette.OUTSIDE, 0.25)
         note = f"outside pool +{format_size(int(outside.max()))} (sampled)"
         marks += label(WIDTH / 2, _BOTTOM + 13, note, palette.OUTSIDE, "middle", "wide")
         note = f"outside +{format_size(int(outside.max()))}"
         marks += label(WIDTH * 0.45, _BOTTOM + 13, note, palette.OUTSIDE, "middle", "narrow")
-    body += _area(x, y, palette.LIVE, 0.45)
+    body += _area(_under(x, y), palette.LIVE, 0.45)
     # Each copy, by its time and whether it went up, is a small triangle on the axis.
     moments = np.append(time, curve.time[-1]) - time[0]
     arrows = {(int(np.interp(at - time[0], moments, x)) // 12 * 12 + 6, up) for at, up in copies}
