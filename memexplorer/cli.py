@@ -12,8 +12,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from .api.doctor import doctor
+from .api.measurement import Measurement
 from .api.recording import load, write
-from .api.report import Measurement
 from .api.scripts import Patcher
 from .core import targets
 from .core.faults import shielded

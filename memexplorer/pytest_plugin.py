@@ -15,7 +15,7 @@ def pytest_configure(config: pytest.Config) -> None:
 def pytest_runtest_call(item: pytest.Item) -> Generator[None, object, object]:
     if (mark := item.get_closest_marker("gpumem")) is None:
         return (yield)
-    from .api.report import track
+    from .api.measurement import track
     from .core.sizes import format_size, parse_size
     from .sources import session
 

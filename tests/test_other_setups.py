@@ -79,3 +79,14 @@ def test_nothing_needs_what_windows_lacks(monkeypatch):
         monkeypatch.delattr(os, name)
     assert 0 < host.available_memory() <= host.physical_memory() == total
     assert host.process_memory()[0] > 0
+
+
+@pytest.mark.host
+def test_a_card_says_that_numbas_arrays_are_missing(shell, monkeypatch):
+    kind = type("CPUDispatcher", (), {"__call__": lambda _: None})
+    monkeypatch.setitem(sys.modules, "numba.core.registry", SimpleNamespace(CPUDispatcher=kind))
+    shell.restart([])
+    shell.names["kernel"] = kind()
+    for cell, is_said in (("y = kernel()", True), ("y = 1", False)):
+        shell.run(f"%%gpumem -o report\n{cell}")
+        assert ("as in `kernel`, are not recorded" in repr(shell.names["report"])) == is_said

@@ -8,6 +8,7 @@ from .controls import set_limit as set_limit
 from .finding import Finding as Finding
 from .fit import Fit as Fit
 from .fit import fit as fit
+from .measurement import track as track
 from .plan import Plan as Plan
 from .plan import Rewrite as Rewrite
 from .plan import Verdict as Verdict
@@ -18,7 +19,6 @@ from .recording import load as load
 from .recording import recording as recording
 from .report import Report as Report
 from .report import Usage as Usage
-from .report import track as track
 from .snapshot import Diff as Diff
 from .snapshot import Snapshot as Snapshot
 from .snapshot import snapshot as snapshot

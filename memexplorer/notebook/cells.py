@@ -13,7 +13,8 @@ from IPython.core.error import UsageError
 from IPython.display import display
 
 from ..actions.limits import Target
-from ..api.report import Measurement, Report
+from ..api.measurement import Measurement
+from ..api.report import Report
 from ..core import queries
 from ..core.faults import shielded
 from ..core.operands import Source
