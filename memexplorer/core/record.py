@@ -79,6 +79,8 @@ class Record:
         if forget:
             if len(self.spans) == MAX_SPANS:
                 self.blocks.forget_freed(min(span.start for span in (*self.spans, *self.open)))
+                known = self.blocks.find(sorted(self.deep))["serial"].tolist()
+                self.deep = {serial: self.deep[serial] for serial in known}
             self.stacks.keep_only(self._stacks_in_use())
 
     def _stacks_in_use(self) -> set[int]:

@@ -250,6 +250,7 @@ class Graph:
     iterated: set[int] = field(default_factory=set)  # ids of values that were looped over
     # For each loop over what we do not know: the turns that it is taken to have, and its end.
     guessed: dict[Node, tuple[int, int]] = field(default_factory=dict)
+    turning: set[ast.AST] = field(default_factory=set)  # `for` loops that surely have a turn
     loose: set[str] = field(default_factory=set)  # functions that unknown code may call
     results: dict[str, Any] = field(default_factory=dict)  # what it assigns, and what it displays
     work: int = 0  # the expressions that were evaluated for it

@@ -11,7 +11,7 @@ from ..core.operands import WORD, parse
 from .text import FUNCTIONS, LOOPS, Text, base_of, blocks_of, walk
 
 _REFLECTION = {"locals", "globals", "vars", "eval", "exec", "get_ipython"}
-_EVALUATORS = ("eval", "evaluate", "query")  # pandas and numexpr look up the names in a string
+_EVALUATORS = ("eval", "evaluate", "query", "bmat")  # these look up the names in a string
 _DEFERRED = (*FUNCTIONS, ast.Lambda, ast.GeneratorExp, ast.ClassDef)
 
 

@@ -136,6 +136,19 @@ def test_a_function_reads_only_when_it_is_called(fitted):
     assert plan.cells[1] == "r = f()\ndel a"
 
 
+def test_a_name_that_only_an_empty_loop_assigns_is_not_deleted(shell):
+    loop = "bad = [i for i in range(3) if x[i] > 2]\nfor i in bad:\n    y = x * i\n    y[0] = 1"
+    counts = shell.restart(["import numpy as xp", START, loop, *SUMS])
+    plan = mx.plan(20 * M)
+    assert "a" in plan.removes
+    assert counts[2] not in plan.edits
+
+
+def test_a_loop_over_distinct_values_has_its_real_turns(fitted):
+    cells = ["labels = xp.arange(999) % 2", "out = [x * k for k in xp.unique(labels)]", *SUMS]
+    assert fitted(cells, 45).fits
+
+
 def test_a_late_del_of_the_users_still_works(fitted):
     plan = fitted(["a = xp.cumsum(x)\nr = a[0]", "s = xp.sort(x)[5] + x[0]", "del a"], 17)
     assert plan.cells[0].endswith("\na = None")

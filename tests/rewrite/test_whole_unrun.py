@@ -69,6 +69,13 @@ def test_a_result_far_larger_than_its_inputs_is_never_made(shell):
     assert fix.peak_before == pytest.approx(8 * 200_000**2, rel=0.01)
 
 
+def test_a_workspace_that_grows_with_all_pairs(shell):
+    later = "from scipy import stats\ny = stats.theilslopes(x[:2000], x[:2000])[0]"
+    fix = planned(shell, later)
+    shell.restart([IMPORTS["numpy"], START, later])
+    assert fix.peak_before == pytest.approx(peak_of(np), rel=0.2)
+
+
 def test_a_transform_is_sized(shell):
     """Its result's length follows from the length that a smaller trial shortens."""
     later = "y = xp.fft.rfft(xp.ones((4096, 50, 60), 'f4'), axis=0)"
@@ -102,3 +109,34 @@ def test_a_cell_that_has_not_run_is_a_reader(shell):
     later = whole.Cell(Source("code cell 7", "big = xp.tile(a, 3)\nprint(big.max())"))
     fix = of_cells(record, [*cells, later], 40 * M).fix()
     assert (fix.peak_before // M, fix.peak_after // M, "a" in fix.removes) == (56, 32, False)
+
+
+@pytest.mark.parametrize(
+    ("later", "named"),
+    [
+        ("t, ys = 0, []\nwhile t < 1:\n    ys.append(x * t)\n    t += 0.04", "while t < 1"),
+        ("ys = [x * 2 for k in range(int(x.sum()) % 9)]", "for … in range(int(x.sum()) % 9)"),
+        ("ys = {k: x * k for k in range(30)}", "{k: x * k for k in range(30)}"),
+        ("y = stats.norm.rvs(size=(3000, 3000))", "stats.norm.rvs(size=(3000, 3000))"),
+    ],
+)
+def test_what_piles_up_for_an_unknown_time_is_named(shell, later, named):
+    assert planned(shell, f"from scipy import stats\n{later}").unknown == [named]
+
+
+def test_a_librarys_own_draws_leave_the_users_numbers_alone(shell):
+    np.random.seed(3)
+    later = "from scipy import linalg\ny = linalg.clarkson_woodruff_transform(image, 10)"
+    assert planned(shell, later).first.graph.results["y"].shape == (10, 1024)
+    assert np.random.random() == np.random.RandomState(3).random()
+
+
+def test_the_length_of_what_a_mask_picks_is_not_taken_for_the_masks(shell):
+    picking = "y = points[points[:, 0] > 0.003]\nd = xp.abs(y[:, None] - points[None]).sum(-1)\n"
+    later = picking + "count = len(d) + d.size\nnearest = d.argmin(1)"
+    (edited,) = (text for s, text in planned(shell, later, 30 * M).edits.items() if not s.cell)
+    counts = [
+        shell.restart([IMPORTS["numpy"], START, t]) and shell.names["count"]
+        for t in (later, edited)
+    ]
+    assert counts == [951 * 2001] * 2

@@ -10,7 +10,8 @@ IN_FULL = bool(os.getenv("MEMEXPLORER_FULL"))  # `make test-long` repeats each s
 # On a busy machine the check can time a fix as slower, and a search or a sizing can stop early.
 PATIENCE = {("rewrite.fix", "SLOWEST"): 100, ("diagnose.findings", "_CARD_SECONDS"): 60}
 PATIENCE[("diagnose.naming", "_SECONDS")] = 60
-PATIENCE |= {("rewrite.verify.sounding", name): 60 for name in ("_SLOW", "_MOST_SECONDS")}
+_SIZING = ("_SLOW", "_LONGEST", "_MOST_SECONDS")
+PATIENCE |= {("rewrite.verify.sounding", name): 60 for name in _SIZING}
 UNTIMED = "; ".join(
     f"__import__('importlib').import_module('memexplorer.{module}').{name} = {value}"
     for (module, name), value in PATIENCE.items()

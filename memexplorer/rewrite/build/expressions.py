@@ -294,7 +294,10 @@ class Expressions(Machine):
         elif type(iterable) is Plain and iterable.is_known and type(iterable.value) in (range, str):
             items, node.numbers = iterable.value, [iterable]
         elif type(iterable) is Array and iterable.ndim:
-            items = range(iterable.shape[0])
+            items, born = range(iterable.shape[0]), iterable.buffer.born
+            if 0 <= born < self.now and self.graph.nodes[born].op in ("unique", "select"):
+                items = items[: self.evidence.turns.get(origin(self.frame, tree))]
+                self.graph.guessed[node] = (len(items), NEVER)
         else:
             items = range(self.evidence.turns.get(origin(self.frame, tree), _UNKNOWN_TURNS))
             self.opaque(tree, iterable)

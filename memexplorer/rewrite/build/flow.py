@@ -146,7 +146,12 @@ class Interpreter(Statements):
                 self.frame.locals[name] = dataclasses.replace(value, is_steady=False)
 
     def _run_for(self, statement: ast.For) -> None:
-        items = self.turns(statement.iter, self.value(statement.iter))
+        iterable, key = self.value(statement.iter), ("turns", origin(self.frame, statement.iter))
+        if self.evidence.is_learning and self.evidence.has_allocated(self.frame, statement.body):
+            self.evidence.branches[key] = True
+        if self.evidence.branches.get(key) or _has_items(statement.iter, iterable):
+            self.graph.turning.add(statement)
+        items = self.turns(statement.iter, iterable)
         self._loop(statement, (self.assign(statement.target, item) for item in items))  # type: ignore[func-returns-value]
 
     def _run_while(self, statement: ast.While) -> None:
@@ -278,6 +283,13 @@ class Interpreter(Statements):
         elif extra:
             raise NotUnderstoodError
         return variables
+
+
+def _has_items(tree: ast.expr, iterable: Any) -> bool:
+    """Whether that is sure. A list or an array may have been picked by a test of the data."""
+    if type(iterable) is Plain:
+        return iterable.is_known and bool(iterable.value)
+    return (type(iterable) is tuple or isinstance(tree, ast.List)) and bool(iterable)
 
 
 @functools.lru_cache(1024)

@@ -31,7 +31,7 @@ class Lengths:
         self._windows = [n for n in whole if n not in own and (n <= SHORT or n not in axes)]
         self.long = sorted(n for n in {*axes, *own} if n > SHORT)
         self._cut: dict[int, int] = {}
-        self.factors = [Fraction(n) for n in numbers if type(n) is float and 0 < n < 64]
+        self.factors = [Fraction(str(n)) for n in numbers if type(n) is float and 0 < n < 64]
         self.factors += [Fraction(overlap, n) for n in self._windows for overlap in (1, 2, 4)]
 
     def cut(self, cap: float, count: int) -> "Lengths":

@@ -3,7 +3,6 @@
 The lengths of its results, and the bytes that it takes, are then carried on to the real size.
 """
 
-import bisect
 import itertools
 import math
 import re
@@ -41,7 +40,8 @@ _MAKING = {"zeros", "ones", "empty", "full", "logspace", "geomspace", "kaiser"}
 _MAKING |= {"indices", "tri", "tril_indices", "triu_indices"}
 _WITHOUT_LENGTHS = ("array", "asarray", "__getitem__")
 _GROWTH, _LEAST_RUNS, _MADE_ON_THE_HOST = 4, 5, 1 << 16
-_MOST_RESULTS, _MOST_SECONDS = 64, 10.0
+_MOST_RESULTS, _LONGEST, _MOST_SECONDS = 64, 1.0, 10.0  # the second is for one question
+_NOTICEABLE = 1 << 14
 _SLOW = 0.05  # seconds for one run, after which the next might take sixteen times as long
 _blocks = itertools.count(1)
 
@@ -105,10 +105,16 @@ class Question:
             self._bulk(run.scale, run.result if is_known else None)
             for run in (*runs, _Run(whole, result, 0, 0))
         )
-        last, first = runs[-1], max(bisect.bisect_left(bulks, bulks[-1]) - 1, 0)
-        steps = (real - bulks[-1]) / max(bulks[-1] - bulks[first], 1)
-        high = last.high + round(max(last.high - runs[first].high, 0) * steps)
-        kept = last.kept + round(max(last.kept - runs[first].kept, 0) * steps)
+        # The growth is taken from a far smaller run, since a near one would show mostly noise.
+        last, smaller = runs[-1], [i for i, bulk in enumerate(bulks) if 2 * bulk <= bulks[-1]]
+        first, since = (
+            (runs[smaller[-1]], bulks[smaller[-1]]) if smaller else (_Run(whole, 0, 0, 0), 0)
+        )
+        steps = (real - bulks[-1]) / (bulks[-1] - since)
+        high = last.high + round(max(last.high - first.high, 0) * steps)
+        if first.high > _NOTICEABLE and last.high > first.high * (bulks[-1] / since) ** 1.7:
+            high = round(last.high * (real / bulks[-1]) ** 2)  # it works on all pairs
+        kept = last.kept + round(max(last.kept - first.kept, 0) * steps)
         return result, Cost(max(high, kept), kept)
 
     def _bulk(self, scale: Lengths, result: Any) -> int:
@@ -117,18 +123,28 @@ class Question:
 
     def _runs(self, most: int) -> Iterator[_Run]:
         """Each has four times the items of the last, so that a hungry call is stopped in time."""
-        cap, before = float(SHORT), math.inf
+        cap, before, deadline = float(SHORT), math.inf, math.inf
         for count in itertools.count(1):
             start, scale = time.monotonic(), self._lengths.cut(cap, count)
             if self._bulk(scale, None) > most * _GROWTH:
                 raise NotUnderstoodError
             yield (run := self._run(scale, count))
             size = max(run.high, self._bulk(scale, None))
-            is_slow = count > 1 and time.monotonic() - start > _SLOW  # the first may compile
+            # The first run on a GPU may compile, so the time counts from its end.
+            deadline = min(
+                deadline, (time.monotonic() if self.library == "cupy" else start) + _LONGEST
+            )
+            if size > most * _GROWTH or (time.monotonic() > deadline and count < _LEAST_RUNS):
+                raise NotUnderstoodError
+            is_slow = count > 1 and time.monotonic() - start > _SLOW
             is_last = is_slow or not scale.cut_axes or size * max(size / before, _GROWTH) > most
             if is_last and count >= _LEAST_RUNS:
                 return
-            cap, before = cap + 3 if is_last else cap * _GROWTH ** (1 / scale.cut_axes) + 1, size
+            if is_last:  # enough to show a length that grows slowly, such as a count of windows
+                cap += 3 + max(map(scale.of, scale.long), default=0) // 8
+            else:
+                cap = cap * _GROWTH ** (1 / scale.cut_axes) + 1
+            before = size
 
     def _run(self, scale: Lengths, seed: int) -> _Run:
         rng = np.random.default_rng(seed)
@@ -228,9 +244,11 @@ class Sounder:
 
     def _answer(self, question: Question) -> tuple[Any, Cost | None]:
         counts, start = question.library == self._library, time.monotonic()
+        state = np.random.get_state(legacy=False)  # a few of SciPy's functions draw from it
         try:
             with private(self._session, question.library):
                 result, cost = question.answer(self._most_bytes if counts else MIB)
         finally:
+            np.random.set_state(state)
             self._seconds -= time.monotonic() - start
         return result, cost if counts else None

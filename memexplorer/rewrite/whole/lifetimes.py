@@ -5,7 +5,7 @@ import bisect
 import functools
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -93,13 +93,13 @@ class Uses:
             return True
         return any(map(_OUTPUTS.fullmatch, taken_by(self.body)))
 
-    def last_uses(self, name: str) -> Iterator[tuple[int, bool]]:
+    def last_uses(self, name: str, turning: Container[ast.AST]) -> Iterator[tuple[int, bool]]:
         """The positions after which its value is dead, each with whether a `del` comes next."""
         positions, is_bound = self.positions[name], False
         for here, following in zip(positions, [*positions[1:], None], strict=True):
             statement = self.body[here]
             is_deleted = any(_deletes(node, name) for node in walk(statement))
-            is_bound = not is_deleted and (is_bound or name in _binds(statement))
+            is_bound = not is_deleted and (is_bound or name in _binds(statement, turning))
             if not is_bound or name in self.captured or here < self._reflecting:
                 continue
             last = here  # of the statements on its line
@@ -118,12 +118,14 @@ def _deletes(node: ast.AST, name: str) -> bool:
     return isinstance(node, ast.Delete) and name in writes(node)
 
 
-def _binds(statement: ast.stmt) -> set[str]:
-    """The names that it assigns or reads for certain, given that each of its loops has a turn."""
+def _binds(statement: ast.stmt, turning: Container[ast.AST]) -> set[str]:
+    """The names that it assigns or reads for certain. `turning` has the loops that have a turn."""
     match statement:
+        case ast.For() if statement not in turning:
+            return set()
         case ast.For() | ast.With() | ast.If(test=ast.Constant(1)):  # the last stands for `%time`
             leaves = any(isinstance(node, ast.Break | ast.Continue) for node in walk(statement))
-            return set() if leaves else set().union(*map(_binds, statement.body))
+            return set() if leaves else set().union(*(_binds(s, turning) for s in statement.body))
         case ast.Assign() | ast.Expr() if not any(isinstance(n, LAZY) for n in walk(statement)):
             return mentions(statement)
     return stores(statement)
@@ -167,7 +169,11 @@ class Lifetimes:
                 self._endings[buffer].append((hold.end, None))
         for name, held in by_name.items():
             is_large = sum(buffer.size * buffer.copies for buffer, _ in held) > least
-            found = (pair for pair in uses.last_uses(name) if pair[0] < len(turns) and is_large)
+            found = (
+                pair
+                for pair in uses.last_uses(name, graph.turning)
+                if pair[0] < len(turns) and is_large
+            )
             endings = [Ending(name, turns[position], is_cleared) for position, is_cleared in found]
             for buffer, hold in held:
                 index = bisect.bisect_left(endings, hold.start, key=lambda ending: ending.turn.end)

@@ -13,7 +13,7 @@ from ...diagnose.holders import Holdings
 from ...sources import session as sessions
 from ..build.flow import build
 from ..build.machine import buffers_in
-from ..graph import NEVER, Array, Buffer, Graph, Node, Turn, Unknown, parts
+from ..graph import NEVER, Array, Buffer, Closure, Graph, Node, Unknown, parts
 from ..liveness import writes
 from ..memory import Profile
 from ..verify.sounding import Sounder
@@ -23,6 +23,7 @@ from .lifetimes import shown_values, top_turns
 
 _MOST_WORK, _MOST_ROUNDS = 400_000, 4
 _OWNERS = ("variable", "module", "memo")
+_COLLECTING = ("sum", "list", "tuple", "dict", "map")
 _NOTICEABLE = 200  # a difference from the record counts from this share of the peak
 
 
@@ -172,33 +173,55 @@ class Model:
                 yield from graph.nodes[times.start : times.stop]
 
     def unsized(self, graph: Graph) -> list[str]:
-        """Calls among those whose needs are unknown, and that may well be large.
+        """The code among those whose needs are unknown, and may well be large.
 
-        What is unknown only because one of these is, is left out.
+        What is unknown only because some of that is, is left out.
         """
         least = max((buffer.size for buffer in graph.buffers), default=0) // _NOTICEABLE
         found, following = [], set[int]()
-        for node in (node for node in self.not_run(graph) if node.op == "opaque"):
+        for node in (node for node in self.not_run(graph) if not node.turn.is_aside):
+            if header := _piling_loop(graph, node, least):
+                found.append(header)
             value = node.turn.values.get(node.tree)
-            if type(value) is Unknown and _follows(value, following):
+            if node.op != "opaque" or (type(value) is Unknown and _follows(value, following)):
                 continue
-            is_unknown = type(value) is Unknown or Unknown in map(type, parts(value))
-            if is_unknown and isinstance(node.tree, ast.Call) and self._may_be_large(node, least):
+            unknown = [x for x in parts(value) if type(x) is Unknown]
+            if unknown and self._may_be_large(node, unknown[0], least):
                 found.append(ast.unparse(node.tree))
-                following.update(id(x) for x in parts(value) if type(x) is Unknown)
+                following.update(map(id, unknown))
         return list(dict.fromkeys(found))
 
-    def _may_be_large(self, node: Node, least: int) -> bool:
-        turn: Turn = node.turn
-        callee = turn.values.get(getattr(node.tree, "func", None))
+    def _may_be_large(self, node: Node, value: Unknown, least: int) -> bool:
+        callee = node.turn.values.get(getattr(node.tree, "func", None))
         path = callee.path if type(callee) is Library else ""
-        if isinstance(turn.statement, ast.Expr) or path.startswith("builtins"):
+        is_collecting = path.removeprefix("builtins.") in _COLLECTING
+        if isinstance(node.turn.statement, ast.Expr):
             return False
-        arrays = (x for x in parts(node.inputs) if type(x) is Array)
-        is_own = path.startswith(self.evidence.library) and not node.inputs
-        return is_own or any(
-            x.nbytes > least and x.library == self.evidence.library for x in arrays
+        if path.startswith("builtins") and not is_collecting:
+            return False
+        homes = ("cupy",) if self.evidence.library == "cupy" else ("numpy", "scipy")
+        if path.startswith(homes):  # even from small inputs, as with `bincount`
+            return True
+        given = [*node.inputs, *value.sources]
+        given += [y for x in value.sources if type(x) is Unknown for y in x.sources]
+        return any(
+            (type(x) is Array and x.nbytes > least and x.library == self.evidence.library)
+            or (type(x) is Closure and is_collecting)
+            for x in given
         )
+
+
+def _piling_loop(graph: Graph, node: Node, least: int) -> str:
+    """The head of a loop that begins here, if it keeps arrays and its length is a guess."""
+    if node in graph.guessed:
+        end, header = graph.guessed[node][1], f"for … in {ast.unparse(node.tree)}"
+    elif isinstance(node.tree, ast.While):
+        end, header = node.turn.end, f"while {ast.unparse(node.tree.test)}"
+    else:
+        return ""
+    changes = (n for n in graph.nodes[node.time : end] if n.op == "change")
+    is_keeping = any(n.reaches <= node.time for n in changes)
+    return header * (is_keeping and any(n.allocated > least for n in graph.nodes[node.time : end]))
 
 
 def _follows(value: Unknown, known: set[int]) -> bool:

@@ -67,6 +67,8 @@ def _lengths(first: Turn, x: Array, axis: int) -> list[str]:
         if node is None or node.time < first.start or y not in node.outputs or not node.axes:
             raise BlockedError
         label = node.axes[len(node.inputs) + node.outputs.index(y)][along]
+        if label == "picked":  # a mask that picks everything in the model need not do so
+            raise BlockedError
         pairs = zip(node.inputs, node.axes, strict=False)
         inputs = [(z, own.index(label)) for z, own in pairs if label is not None and label in own]
         if node.op in ("sort", "argsort", "cumsum", "roll") and node.inputs[0].shape == y.shape:
