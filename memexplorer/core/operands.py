@@ -124,7 +124,7 @@ def parse(text: str) -> ast.Module:
     return as_python(text)[1]
 
 
-@functools.lru_cache(512)
+@functools.lru_cache(128)
 def as_python(text: str) -> tuple[list[str], ast.Module]:
     """The lines that `parse` reads, and their tree. There are none if the cell is not Python."""
     lines = list(split_lines(text))
