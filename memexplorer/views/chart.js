@@ -290,7 +290,7 @@ function describe(tip, { scene }, { cell, i, layer }) {
 function chart(place, { hint, onPick, onZoom = () => {} }) {
   const svg = add(place, "svg", { height: HEIGHT, role: "img", "aria-label": "Live bytes by holder, over time" });
   const key = add(place, "div", { class: "mx-key" }), tip = add(place, "div", { class: "mx-tip", hidden: "" });
-  let state = {}, clicked = {}, view, pressed, brush;
+  let state = {}, isDouble, view, pressed, brush;
   const zoomTo = (zoom) => (show({ zoom }), onZoom(zoom));
   function show(changes = {}) {
     state = { ...state, ...changes };
@@ -316,6 +316,7 @@ function chart(place, { hint, onPick, onZoom = () => {} }) {
     pressed = pointAt(event);
     svg.setPointerCapture(event.pointerId);
   };
+  svg.onmousedown = ({ detail }) => void (isDouble = detail > 1); // a redrawn chart gets no dblclick
   svg.onpointermove = (event) => {
     if (!view) return;
     const [x, y] = pointAt(event);
@@ -335,9 +336,8 @@ function chart(place, { hint, onPick, onZoom = () => {} }) {
     pressed = brush = null;
     if (event.type === "pointercancel") show();
     else if (wasDragged) times[0] < times[1] ? zoomTo(times) : show();
-    else if (state.zoom && event.timeStamp - clicked.at < 400 && Math.abs(x - clicked.x) < 4) zoomTo(null);
+    else if (state.zoom && isDouble) zoomTo(null);
     else (show(), onPick(y < STRIP ? { cell: cell?.t } : { time, band: layer?.key ?? "" }));
-    clicked = { at: event.timeStamp, x: wasDragged ? NaN : x }; // a redrawn chart gets no dblclick
   };
   svg.onpointerleave = () => (tip.hidden = true);
   const resized = new ResizeObserver(() => requestAnimationFrame(() => show()));
