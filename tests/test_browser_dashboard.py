@@ -47,11 +47,21 @@ class Board:
         return self.chart.locator(f"[data-name*='{name}']").first
 
     def middle(self, selector, **options):
-        """The chart is drawn anew as the kernel answers, so an element may go at any moment."""
-        self.chart.scroll_into_view_if_needed()
-        while not (box := self.chart.locator(selector, **options).first.bounding_box()):
-            pass
+        """It waits until the chart is no longer being scrolled or drawn anew."""
+        box = before = None
+        while box is None or box != before:
+            self.chart.scroll_into_view_if_needed()
+            self.page.wait_for_timeout(100)
+            before, box = box, self.chart.locator(selector, **options).first.bounding_box()
         return box["x"] + box["width"] / 2, box["y"] + box["height"] / 2
+
+    def heights(self, *marks):
+        """Above the axis and in pixels, from one drawing. A plan's is that of its top."""
+        script = """(svg, marks) => marks.map((mark) => {
+            const { y, height } = svg.querySelector(`[data-mark=${mark}]`).getBBox();
+            return svg.querySelector(".mx-rule").getBBox().y - y - (mark !== "plan") * height / 2;
+        })"""
+        return self.chart.evaluate(script, marks)
 
     def label(self, name):
         return self.middle(".mx-label", has_text=name)
@@ -177,8 +187,8 @@ def test_two_gpus_with_a_limit_a_release_and_the_export(notebook, tmp_path):
     nb.run(4)
     expect(nb.output(4)).to_contain_text("limit set to: 314,572,800")
     expect(board.chart).to_contain_text("out of memory: 400 MiB more")
-    heights = [board.middle(f"[data-mark={mark}]")[1] for mark in ("failure", "limit", "peak")]
-    assert (heights[1] - heights[0]) / (heights[2] - heights[1]) == pytest.approx(101 / 179, 0.03)
+    failure, limit, peak = board.heights("failure", "limit", "peak")
+    assert [300 * failure / limit, 300 * peak / limit] == pytest.approx([401, 121], abs=1)
 
     board.place.get_by_label("Space").select_option(label="GPU 1")
     expect(board.band("second")).to_be_visible()
@@ -238,9 +248,8 @@ def test_a_plan_from_the_chart(notebook):
     expect(board.plan).to_contain_text("peak 128 → 64 MiB")
 
     def planned_peak():
-        curve = "p => p.querySelector('[data-mark=plan]').getBBox().y"
-        top, bottom = board.middle("[data-mark=peak]")[1] - board.chart.bounding_box()["y"], 334
-        return round(128 * (bottom - board.chart.evaluate(curve)) / (bottom - top))
+        plan, peak = board.heights("plan", "peak")
+        return round(128 * plan / peak)
 
     expect(board.chart).to_contain_text("budget 70 MiB")
     assert planned_peak() == 64
