@@ -17,12 +17,14 @@ import threading
 from pathlib import Path
 
 CARD_BYTES = 4 << 30
+CONTEXT_BYTES = 0  # what starting a device takes from it
 _libc = ctypes.CDLL(None)
 _libc.memalign.restype = ctypes.c_void_p
 _libc.memalign.argtypes = [ctypes.c_size_t, ctypes.c_size_t]
 _libc.free.argtypes = [ctypes.c_void_p]
 _handles = itertools.count(0x10000, 16)
 _thread = threading.local()
+started = set()  # the devices with a context
 on_device = {}  # address: (device, size)
 pinned = {}  # address: size
 copies = []  # (cudaMemcpyKind, size)
@@ -40,47 +42,88 @@ def used(device):
     return sum(size for where, size in list(on_device.values()) if where == device)
 
 
+def free_bytes(device):
+    return CARD_BYTES - used(device) - CONTEXT_BYTES * (device in started)
+
+
+def contexts():
+    """The calling thread's stack of contexts, each given as its device."""
+    return vars(_thread).setdefault("contexts", [])
+
+
+def device():
+    return contexts()[-1] if contexts() else 0
+
+
+def set_device(number):
+    contexts()[-1:] = [number]
+    started.add(number)
+
+
+def free_and_total():
+    set_device(device())
+    return free_bytes(device()), CARD_BYTES
+
+
+def allocate(size):
+    """An address on the current device, or 0 if there is no room."""
+    if size > free_and_total()[0]:
+        return 0
+    address = _libc.memalign(512, size)
+    on_device[address] = (device(), size)
+    return address
+
+
+def host_alloc(size, *_):
+    address = _libc.memalign(512, size)
+    pinned[address] = size
+    return address
+
+
+def free(address, *_):
+    on_device.pop(address, None)
+    pinned.pop(address, None)
+    _libc.free(address)
+
+
+def copy(target, source, size, kind, *_):
+    copies.append((kind, size))
+    ctypes.memmove(target, source, size)
+
+
+def fill(address, value, size, *_):
+    ctypes.memset(address, value, size)
+
+
+def _device_of(address):
+    blocks = list(on_device.items())
+    return next((where for start, (where, size) in blocks if start <= address < start + size), 0)
+
+
 def _runtime_functions(runtime):
-    def device():
-        return getattr(_thread, "device", 0)
-
     def malloc(size, *_):
-        if used(device()) + size > CARD_BYTES:
+        if not (address := allocate(size)):
             raise runtime.CUDARuntimeError(2)
-        address = _libc.memalign(512, size)
-        on_device[address] = (device(), size)
         return address
-
-    def host_alloc(size, *_):
-        address = _libc.memalign(512, size)
-        pinned[address] = size
-        return address
-
-    def free(address, *_):
-        on_device.pop(address, None)
-        pinned.pop(address, None)
-        _libc.free(address)
-
-    def copy(target, source, size, kind, *_):
-        copies.append((kind, size))
-        ctypes.memmove(target, source, size)
-
-    def fill(address, value, size, *_):
-        ctypes.memset(address, value, size)
 
     def memory_type(address):
         return int(any(start <= address < start + size for start, size in list(pinned.items())))
 
+    def describe(address):
+        return runtime.PointerAttributes(
+            _device_of(address), address, address, memory_type(address)
+        )
+
     attributes = {1: 1024, 10: 32, 16: 108, 75: 8, 76: 0}  # threads, warp, SMs, capability 8.0
     functions = {
         "getDevice": device,
-        "setDevice": lambda number: setattr(_thread, "device", number),
+        "setDevice": set_device,
         "getDeviceCount": lambda: 2,
         "deviceGetAttribute": lambda attribute, _: attributes.get(attribute, 1),
-        "memGetInfo": lambda: (CARD_BYTES - used(device()), CARD_BYTES),
+        "memGetInfo": free_and_total,
         "hostAlloc": host_alloc,
         "pointerGetMemoryType": memory_type,
-        "pointerGetAttributes": lambda p: runtime.PointerAttributes(0, p, p, memory_type(p)),
+        "pointerGetAttributes": describe,
     }
     for names, function in {
         "malloc mallocManaged mallocAsync": malloc,
@@ -107,11 +150,12 @@ _DRIVER_FUNCTIONS = {
 }
 
 
-def _entry_points():
+def build(module_file, *options):
+    """Compiles and loads the C file beside a module."""
     with tempfile.TemporaryDirectory() as folder:
-        source, built = Path(__file__).with_suffix(".c"), Path(folder, "standin.so")
-        include = sysconfig.get_paths()["include"]
-        subprocess.run(["cc", "-shared", "-fPIC", "-I", include, source, "-o", built], check=True)
+        source, built = Path(module_file).with_suffix(".c"), Path(folder, "standin.so")
+        options += ("-shared", "-fPIC", "-I", sysconfig.get_paths()["include"])
+        subprocess.run(["cc", *options, source, "-o", built], check=True)
         return ctypes.PyDLL(str(built))
 
 
@@ -120,15 +164,19 @@ def _immortal(thing):
     return thing
 
 
+def capsule(function, signature):
+    """A C function as an entry of a Cython module's export table."""
+    kind = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p)
+    return kind(("PyCapsule_New", ctypes.pythonapi))(function, _immortal(signature.encode()), None)
+
+
 @functools.cache
 def install():
     assert "cupy" not in sys.modules, "the stand-in must come before CuPy"
     os.environ["CUPY_ACCELERATORS"] = ""
     from cupy_backends.cuda.api import driver, runtime
 
-    library, slots = _entry_points(), []
-    capsule = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p)
-    new_capsule = capsule(("PyCapsule_New", ctypes.pythonapi))
+    library, slots = build(__file__), []
     failure = (ctypes.c_ssize_t * 64).in_dll(library, "failure")
 
     def dispatch(slot, *registers):
@@ -146,8 +194,7 @@ def install():
             slot = len(slots)
             slots.append((functions[name], types, "*" in returns))
             failure[slot] = 0 if "*" in returns or "intptr" in returns else -1
-            address = ctypes.cast(library[f"slot_{slot:02o}"], ctypes.c_void_p)
-            module.__pyx_capi__[name] = new_capsule(address, _immortal(signature.encode()), None)
+            module.__pyx_capi__[name] = capsule(library[f"slot_{slot:02o}"], signature)
             setattr(module, name, functions[name])
 
 
