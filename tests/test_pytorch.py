@@ -3,11 +3,11 @@
 import importlib.util
 
 import pytest
-from support import M
+from support import HAS_GPU, M
 from support.kernel import Kernel
 
 pytestmark = [
-    pytest.mark.gpu,
+    pytest.mark.cupy,
     pytest.mark.xdist_group("pytorch"),  # its tests share a kernel
     pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs PyTorch"),
 ]
@@ -19,11 +19,14 @@ for _ in range(4):
     loss.backward()
     optimizer.step()"""
 KINDS = "[f.kind for f in r.findings]"
+STAND_IN = "import support.standin_torch; support.standin_torch.install(); support.import_cupy();"
+ROWS = 20_001 if HAS_GPU else 5001  # the stand-in computes on the CPU
 
 
 @pytest.fixture(scope="module")
 def k():
     with Kernel() as kernel:
+        kernel.run(STAND_IN * (not HAS_GPU))
         kernel.run("%load_ext memexplorer\nimport memexplorer as mx, cupy as cp, sys; M = 2**20")
         kernel.run("%%gpumem\ncp.ones(1);")
         assert kernel.get("'torch' not in sys.modules")
@@ -35,7 +38,7 @@ def k():
             "out=nn.Linear(2001, 10))\n"
             "model = nn.Sequential(layers).cuda(); del layers\n"
             "optimizer = torch.optim.Adam(model.parameters())\n"
-            "data = torch.ones(20_001, 300, device='cuda')"
+            f"data = torch.ones({ROWS}, 300, device='cuda')"
         )
         yield kernel
 
@@ -57,7 +60,8 @@ def test_the_peak_is_pytorchs_own(k, own_history):
 
 def test_a_large_tensor_leaves_outside_pool_flat(k):
     k.run("%%gpumem -o r\nbig = torch.empty(1024 * M, dtype=torch.uint8, device='cuda')")
-    assert k.get("r._span.after[2].outside - r._span.before[2].outside") == 0
+    if HAS_GPU:  # the figure is NVML's
+        assert k.get("r._span.after[2].outside - r._span.before[2].outside") == 0
     assert "big" in k.run("%gpumem diff").text
     k.run("del big; cp.empty(512 * M, 'u1'); reserved = torch.cuda.memory_reserved()")
     assert k.get("mx.release().returned_bytes") >= 1536 * M
@@ -66,10 +70,11 @@ def test_a_large_tensor_leaves_outside_pool_flat(k):
 
 def test_names_and_shared_memory(k):
     k.run(TRAIN)
-    k.run("theirs = torch.from_dlpack(a); ours = cp.from_dlpack(first); s = mx.snapshot().arrays")
+    k.run("theirs = torch.from_dlpack(a); ours = cp.from_dlpack(first)" * HAS_GPU)
+    k.run("s = mx.snapshot().arrays")
     holders = k.get("s.holders.map(sorted).tolist()")
-    assert ["a", "theirs"] in holders
-    assert ["first", "ours"] in holders
+    assert (["a", "theirs"] if HAS_GPU else ["a"]) in holders  # DLPack needs a real card
+    assert (["first", "ours"] if HAS_GPU else ["first"]) in holders
     paths = [path for some in holders for path in some]
     assert {
         "model.fc.weight",
@@ -100,3 +105,23 @@ def test_a_limit_and_its_post_mortem(k):
 def test_fit(k):
     k.run("found = mx.fit(lambda n: torch.ones(n, 1024, device='cuda').tanh(), '256 MiB')")
     assert 0.95 * 32768 <= k.get("found.size") <= 32768
+
+
+@pytest.mark.standin
+def test_the_stand_in_counts_what_is_on_the_card_and_keeps_nothing(k):
+    k.run(
+        "from support import standin\n"
+        "torch.cuda.empty_cache(); torch.manual_seed(0)\n"
+        "now = torch.cuda.memory_allocated; start, card = now(), standin.used(0)\n"
+        "x = torch.tensor([1.0, 2.0], device='cuda'); y = torch.ones(200).to('cuda').half()\n"
+        "host = [x.cpu(), y.to('cpu', torch.float32), torch.ones(2).copy_(x)]\n"
+        "grown = torch.empty(0, device='cuda').resize_(256)\n"
+        "raw = torch.cuda.caching_allocator_alloc(700 * M)"
+    )
+    assert k.get("x.device.index, y.is_cuda, x.cuda() is x, x.tolist()") == (0, True, True, [1, 2])
+    assert k.get("[tensor.is_cuda for tensor in host]") == [False] * 3
+    assert k.get("now() - start, standin.used(0) - card") == (2048 + 700 * M, 700 * M)
+    blocks = k.get("[b['address'] for s in torch.cuda.memory_snapshot() for b in s['blocks']]")
+    assert k.get("{raw, x.data_ptr(), grown.untyped_storage().data_ptr()}") <= set(blocks)
+    k.run("del x, y, grown; torch.cuda.caching_allocator_delete(raw); torch.cuda.empty_cache()")
+    assert k.get("now() - start, standin.used(0) - card") == (0, 0)
