@@ -9,7 +9,9 @@ import ctypes
 import ctypes.util
 import functools
 import importlib
+import math
 import sys
+from contextlib import suppress
 from typing import Any
 
 from ..core.libraries import is_ours
@@ -19,23 +21,42 @@ from ..core.spans import Native, Span
 from ..core.twin import walk
 
 _DRIVER_API, _ON_EXIT, _MAX_CALLS = 1, 1, 1000
-# By prefix: what the call does, and which of its parameters is the size.
+_HOST, _UNIFIED = 1, 4  # memory types
+_HOST_LOCATIONS = (2, 3, 4)
+# What each call does, and which of its parameters is the size. Names are matched whole, since the
+# forms from before `_v2` have 32-bit fields, and those for batches have other parameters.
 _CALLS = {
-    b"cuMemAllocHost": ("pinned", 1),
-    b"cuMemHostAlloc": ("pinned", 1),
-    b"cuMemAllocPitch": ("device", 2),
-    b"cuMemAlloc": ("device", 1),
-    b"cuMemFree": ("free", 0),
-    b"cuMemcpyHtoD": ("upload", 2),
-    b"cuMemcpyDtoH": ("download", 2),
+    name: (what, size_at)
+    for what, size_at, names in (
+        ("device", 1, "Alloc_v2 AllocManaged AllocAsync AllocFromPoolAsync"),
+        ("pitch", 3, "AllocPitch_v2"),
+        ("pinned", 1, "AllocHost_v2 HostAlloc HostAlloc_v2"),
+        ("register", 1, "HostRegister HostRegister_v2"),
+        ("create", 1, "Create"),
+        ("free", 0, "Free_v2 FreeAsync FreeHost HostUnregister"),
+        ("release", 0, "Release"),
+        ("upload", 2, "cpyHtoD_v2 cpyHtoDAsync_v2"),
+        ("upload", 3, "cpyHtoA_v2 cpyHtoAAsync_v2"),
+        ("download", 2, "cpyDtoH_v2 cpyDtoHAsync_v2"),
+        ("download", 3, "cpyAtoH_v2 cpyAtoHAsync_v2"),
+        ("copy", 2, "cpy cpyAsync"),
+        ("2D", 0, "cpy2D_v2 cpy2DUnaligned_v2 cpy2DAsync_v2"),
+        ("3D", 0, "cpy3D_v2 cpy3DAsync_v2 cpy3DPeer cpy3DPeerAsync"),
+    )
+    for stem in names.split()
+    for name in (f"cuMem{stem}{stream}".encode() for stream in ("", "_ptds", "_ptsz"))
 }
+# In words of CUDA_MEMCPY2D and CUDA_MEMCPY3D: the source's and the target's type, and the extents.
+_LAYOUTS = {"2D": ((2, 9), (14, 15)), "3D": ((4, 15), (22, 23, 24))}
+_DIRECTIONS = {(True, False): "upload", (False, True): "download"}
+_WORDS = ctypes.POINTER(ctypes.c_size_t)
 
 
 class _Call(ctypes.Structure):
     _fields_ = (
         ("site", ctypes.c_int),
         ("name", ctypes.c_char_p),
-        ("parameters", ctypes.POINTER(ctypes.c_size_t)),
+        ("parameters", _WORDS),
         ("status", ctypes.POINTER(ctypes.c_int)),
     )
 
@@ -52,6 +73,52 @@ def _library() -> Any:
     except Exception:
         path = ctypes.util.find_library("cupti")
     return path and ctypes.CDLL(path)
+
+
+@functools.lru_cache(4096)
+def _is_on_host(address: int) -> bool:
+    """Asking CUDA from inside a callback may hang, so we ask Linux what the CPU can read.
+
+    Managed memory counts as the card's. So does everything where there is no such list.
+    """
+    with suppress(OSError), open("/proc/self/maps", "rb") as regions:
+        for region in regions:
+            extent, access, rest = region.split(b" ", 2)
+            start, end = extent.split(b"-")
+            if address < int(end, 16):
+                is_readable = address >= int(start, 16) and access.startswith(b"r")
+                return is_readable and b"/dev/nvidia-uvm" not in rest
+    return False
+
+
+def _copied(what: str, size_at: int, parameters: Any) -> tuple[str | None, int]:
+    """The direction and the bytes. A copy within the host, or within the cards, has none."""
+    if what.endswith("load"):
+        return what, parameters[size_at]
+    if what == "copy":
+        ends, size = [(_UNIFIED, parameters[1]), (_UNIFIED, parameters[0])], parameters[size_at]
+    else:
+        words, (types, extents) = ctypes.cast(parameters[0], _WORDS), _LAYOUTS[what]
+        ends = [(words[at] & 0xFFFFFFFF, words[at + 2]) for at in types]  # the rest is padding
+        size = math.prod(words[at] for at in extents)
+    source, target = (
+        _is_on_host(address & -4096) if kind == _UNIFIED else kind == _HOST
+        for kind, address in ends
+    )
+    return _DIRECTIONS.get((source, target)), size
+
+
+def _allocated(what: str, size_at: int, parameters: Any) -> tuple[str, int, int]:
+    """The kind of memory, the bytes, and the address. A handle is inverted, to be no address."""
+    if what == "register":
+        return "pinned", parameters[size_at], parameters[0]
+    size, made = parameters[size_at], ctypes.cast(parameters[0], _WORDS)[0]
+    if what == "create":
+        location = ctypes.cast(parameters[2], ctypes.POINTER(ctypes.c_int))[2]
+        return "pinned" if location in _HOST_LOCATIONS else "device", size, ~made
+    if what == "pitch":
+        return "device", size * ctypes.cast(parameters[1], _WORDS)[0], made
+    return what, size, made
 
 
 class DriverWatch:
@@ -78,37 +145,42 @@ class DriverWatch:
             self._enable(library)
 
     def _enable(self, library: Any) -> None:
+        _is_on_host.cache_clear()
         name = ctypes.c_char_p()
         for number in range(1, _MAX_CALLS):
             if library.cuptiGetCallbackName(_DRIVER_API, number, ctypes.byref(name)):
                 continue
-            prefixes = list(filter((name.value or b"").startswith, _CALLS))
-            if prefixes and not library.cuptiEnableCallback(1, self._handle, _DRIVER_API, number):
-                self._meanings[number] = _CALLS[prefixes[0]]
+            meaning = _CALLS.get(name.value or b"")
+            if meaning and not library.cuptiEnableCallback(1, self._handle, _DRIVER_API, number):
+                self._meanings[number] = meaning
 
     def _called(self, _data: int, _domain: int, number: int, call: Any) -> None:
         try:
             if call[0].site == _ON_EXIT and not call[0].status[0]:
-                self._note(*self._meanings[number], call[0])
+                self._note(*self._meanings[number], call[0].parameters)
         except KeyboardInterrupt:  # ctypes would swallow it
             _thread.interrupt_main()
 
-    def _note(self, what: str, size_at: int, call: Any) -> None:
-        parameters = call.parameters
-        if what == "free":
-            self._unfreed.pop(parameters[0], None)
-            return
+    def _note(self, what: str, size_at: int, parameters: Any) -> None:
         frame = sys._getframe(1).f_back
-        is_copy = what.endswith("load")
-        if not is_copy and frame and (hot.pending() < 0 or is_ours(frame.f_code.co_filename)):
+        if what in ("upload", "download", "copy", *_LAYOUTS):
+            direction, size = _copied(what, size_at, parameters)
+            if direction:
+                self._add((direction, tuple(walk(frame))), size)
+            return
+        _is_on_host.cache_clear()  # an address may have changed sides
+        if what in ("free", "release"):
+            self._unfreed.pop(parameters[0] if what == "free" else ~parameters[0], None)
+            return
+        if frame and (hot.pending() < 0 or is_ours(frame.f_code.co_filename)):
             return  # a pool of CuPy's is growing, and that is recorded already
-        size, key = parameters[size_at], (what, tuple(walk(frame)))
-        if b"Pitch" in call.name:
-            size = ctypes.c_size_t.from_address(parameters[1]).value * parameters[3]
+        kind, size, address = _allocated(what, size_at, parameters)
+        self._add(key := (kind, tuple(walk(frame))), size)
+        self._unfreed[address] = (key, size)
+
+    def _add(self, key: tuple[str, tuple[Any, ...]], size: int) -> None:
         total = self._totals.setdefault(key, [0, 0])
         total[0], total[1] = total[0] + 1, total[1] + size
-        if not is_copy:
-            self._unfreed[ctypes.c_size_t.from_address(parameters[0]).value] = (key, size)
 
     def finish(self, record: Record, span: Span) -> None:
         _library().cuptiUnsubscribe(self._handle)
