@@ -58,6 +58,12 @@ def test_the_peak_is_pytorchs_own(k, own_history):
     k.run("torch.cuda.memory._record_memory_history(None)")
 
 
+def test_a_remainder_too_small_to_split_off_counts_with_its_block(k):
+    k.run("torch.cuda.empty_cache()")
+    k.run("%%gpumem -o r\ntorch.empty(301 * M + 1, dtype=torch.uint8, device='cuda');")
+    assert k.get("r.torch.peak_bytes, r.torch.count") == (302 * M, 1)
+
+
 def test_a_large_tensor_leaves_outside_pool_flat(k):
     k.run("%%gpumem -o r\nbig = torch.empty(1024 * M, dtype=torch.uint8, device='cuda')")
     if HAS_GPU:  # the figure is NVML's
