@@ -22,7 +22,8 @@ test: lint
 	$(BIN)/pytest $(PARALLEL)
 	MEMEXPLORER_RECORDER=python MEMEXPLORER_HISTORIES=3 MEMEXPLORER_FAILING=3 \
 		$(BIN)/pytest $(PARALLEL) -m "(cupy or standin) and not host" \
-		--ignore tests/rewrite --ignore tests/stress/test_faults.py -k "not eight_threads"
+		--ignore tests/rewrite --ignore tests/stress/test_faults.py \
+		-k "not (eight_threads or test_libraries or test_numba or test_pytorch or test_standin)"
 	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/pytest --nbmake notebooks
 
 lint: .venv/.dev
@@ -62,6 +63,7 @@ bench: .venv/.dev
 	$(BIN)/python benchmarks/crowded.py
 	$(BIN)/python benchmarks/dashboard.py
 	$(if $(CUPY),$(BIN)/python benchmarks/overhead.py)
+	PYTHONPATH=tests $(BIN)/python benchmarks/libraries.py
 	$(if $(CUPY),$(BIN)/python benchmarks/rewrites.py)
 	$(BIN)/python benchmarks/varied.py
 	$(BIN)/python benchmarks/hungry.py
@@ -75,6 +77,6 @@ $(BIN)/python:
 	$(INSTALL) --editable '.[lab]' $(CUPY)
 	touch $@
 
-.venv/.dev: .venv/.lab
-	$(INSTALL) --requirement requirements-dev.txt
+.venv/.dev: .venv/.lab requirements-libraries.txt
+	$(INSTALL) --requirement requirements-dev.txt --requirement requirements-libraries.txt
 	touch $@

@@ -13,14 +13,13 @@ from pathlib import Path
 
 from .api.doctor import doctor
 from .api.measurement import Measurement
-from .api.recording import load, write
+from .api.recording import cards, compared, load, write
 from .api.scripts import Patcher
 from .core import targets
 from .core.faults import shielded
 from .core.operands import Entry
 from .sources import session as sessions
 from .sources.variables import source_of
-from .views.state import comparison
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -119,7 +118,7 @@ def _run(
     if "__file__" in vars(main) and (
         home := source_of(measurement.session.record.stacks, main.__file__ or "")
     ):
-        measurement.span.entry = Entry(home[0], {})
+        measurement.span.study.entry = Entry(home[0], {})
     try:
         start()
     except SystemExit as stop:
@@ -152,15 +151,13 @@ def main(argv: list[str] | None = None) -> int | str | None:
                 arguments.plan,
             )
         if arguments.command == "report":
-            reports = load(arguments.file).reports
-            shown = [f"== {r._span.title}\n{r}" for r in reports if not r._span.is_empty]
-            print("\n\n".join(shown) or "No report in it has any allocation.")
+            print(cards(arguments.file))
         elif arguments.command == "export":
             load(arguments.file).export(
                 arguments.output or Path(arguments.file).with_suffix(".html"), arguments.force
             )
         elif arguments.command == "compare":
-            print(comparison(load(arguments.before)._record, load(arguments.after)._record))
+            print(compared(arguments.before, arguments.after))
         else:
             with sessions.get().holding() as session:
                 print(doctor(session))

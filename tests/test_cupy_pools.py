@@ -11,7 +11,7 @@ import pytest
 from support import M
 
 import memexplorer as mx
-from memexplorer.core import events as ev
+from memexplorer.core import spaces as sp
 
 pytestmark = pytest.mark.cupy
 
@@ -60,7 +60,7 @@ def test_events_carry_stream_and_thread(cp, is_older):
         worker.start()
         worker.join()
     events = report._record.history.between(report._span.start, report._span.end)
-    (event,) = events[events["space"] == ev.CUDA]
+    (event,) = events[events["space"] == sp.CUDA]
     assert (event["stream"], event["thread"]) == (streams[0].ptr, worker.native_id)
     assert event["address"] == made[0].data.ptr
 
@@ -177,7 +177,7 @@ def test_pinned_blocks_are_rounded_and_cached(cp):
         8 * M,
         3,
     )
-    assert report._span.after[ev.PINNED].cached == M
+    assert report._span.after[sp.PINNED].cached == M
 
 
 def test_a_failed_request_reaches_the_user_and_counts_nothing(cp, pool):

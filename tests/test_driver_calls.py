@@ -73,7 +73,7 @@ class Cupti:
     def seen(self):
         record, span = SimpleNamespace(lock=threading.Lock(), stacks=Stacks()), SimpleNamespace()
         self.watch.finish(record, span)
-        return [(call.what, call.count, call.bytes, call.unfreed) for call in span.native]
+        return [(call.what, call.count, call.bytes, call.unfreed) for call in span.clues.native]
 
 
 @pytest.fixture
@@ -242,7 +242,7 @@ def test_on_a_real_card(cupy_kernel, cuda):
     k.run(ON_A_CARD)
     k.run("ok(cu.cuMemRelease(handles.pop()));")
     line = "r._record.stacks[c.stack].owner.line"
-    assert k.get(f"sorted(({line}, c.what, c.bytes, c.unfreed) for c in r._span.native)") == [
+    assert k.get(f"sorted(({line}, c.what, c.bytes, c.unfreed) for c in r._span.clues.native)") == [
         (2, "upload", M, ()),
         (3, "download", 2 * M, ()),
         (5, "download", M, ()),

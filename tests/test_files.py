@@ -100,7 +100,7 @@ def test_a_thousand_damaged_files(tmp_path):
     ("entries", "cause"),
     [
         ({"other": ""}, "not a memexplorer recording"),
-        ({"record.json": '{"format": "memexplorer", "version": 2}'}, "format 2.*upgrade"),
+        ({"record.json": '{"format": "memexplorer", "version": 3}'}, "format 3.*upgrade"),
         ({"record.json": "{}", "big": "0" * 2 * M}, "unpacks to 2 MiB"),
     ],
 )

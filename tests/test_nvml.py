@@ -10,9 +10,7 @@ from support import M
 
 import memexplorer as mx
 from memexplorer.api.doctor import doctor
-from memexplorer.core.spans import Level
-from memexplorer.diagnose import training
-from memexplorer.diagnose.holders import Holdings
+from memexplorer.core.totals import Level
 from memexplorer.sources import nvml, session
 from memexplorer.sources.driver import Identity
 
@@ -154,15 +152,6 @@ def test_growth_outside_the_pool_on_every_rerun(machine, shell):
         shell.run("%%gpumem -o r\nmachine.processes[os.getpid()] += 8 * 2**20")
         found.append([(f.kind, f.bytes) for f in shell.names["r"].findings])
     assert found == [[], [], [("outside_pool_leak", 24 * M)]]
-
-
-def test_one_librarys_cache_starving_the_other():
-    levels = {2: Level(10 * M, free=100 * M), 128: Level(M, cached=7000 * M)}
-    (finding,) = training.starving(Holdings(None, 0, [], levels))
-    assert finding.message.startswith("PyTorch has 6.84 GiB cached, which CuPy cannot use")
-    assert not list(
-        training.starving(Holdings(None, 0, [], levels | {2: Level(10 * M, free=9000 * M)}))
-    )
 
 
 @pytest.mark.cupy

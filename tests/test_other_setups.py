@@ -8,7 +8,7 @@ import pytest
 from support import M
 
 import memexplorer as mx
-from memexplorer.sources import host, pytorch
+from memexplorer.sources import host
 
 TOTAL = 4096 * M
 
@@ -44,7 +44,6 @@ def torch(monkeypatch):
         ),
     )
     monkeypatch.setitem(sys.modules, "torch", module)
-    monkeypatch.setattr(pytorch, "_limits", {})
     return module
 
 

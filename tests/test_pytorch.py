@@ -108,6 +108,20 @@ def test_a_limit_and_its_post_mortem(k):
     assert "more than the card" in k.attempt("torch.empty(2**40, device='cuda')").text
 
 
+@pytest.mark.standin
+def test_a_post_mortem_knows_max_split_size(k):
+    k.run(
+        "state = sys.modules['support.standin_torch'].state; torch.cuda.empty_cache()\n"
+        "new = lambda size: torch.empty(size * M, dtype=torch.uint8, device='cuda')\n"
+        "new(3000); pin = new(500); state.max_split = 2048 * M"
+    )
+    text = k.attempt("new(1500)").text
+    assert "Delete `pin`" in text
+    k.run("del pin; state.max_split = -1; torch.cuda.empty_cache()")
+    assert "stuck behind `pin`" in text
+    assert "`max_split_size_mb:2048`, PyTorch does not cut it from its cached block of 2.44" in text
+
+
 def test_fit(k):
     k.run("found = mx.fit(lambda n: torch.ones(n, 1024, device='cuda').tanh(), '256 MiB')")
     assert 0.95 * 32768 <= k.get("found.size") <= 32768
@@ -131,3 +145,44 @@ def test_the_stand_in_counts_what_is_on_the_card_and_keeps_nothing(k):
     assert k.get("{raw, x.data_ptr(), grown.untyped_storage().data_ptr()}") <= set(blocks)
     k.run("del x, y, grown; torch.cuda.caching_allocator_delete(raw); torch.cuda.empty_cache()")
     assert k.get("now() - start, standin.used(0) - card") == (0, 0)
+
+
+def test_a_saved_tensor_is_held_by_the_tensor_whose_graph_reaches_it(k):
+    k.run(
+        "losses = None; w = torch.ones(M, device='cuda', requires_grad=True)\n"
+        "class Own(torch.autograd.Function):\n"
+        "    forward = staticmethod(lambda ctx, x: ctx.save_for_backward(x.repeat(5)) or x + 1)\n"
+        "bystanders = [w.sum() for _ in range(3)]\n"
+        "loss = w.repeat(3).tanh().sum(); out = {'a': Own.apply(w).sum()}"
+    )
+    k.run("%%gpumem -o r\ns = mx.snapshot().arrays.set_index('bytes').holders; w + 1;")
+    assert k.get("s[12 * M], s[20 * M]") == (
+        ["loss (its autograd graph)"],
+        ['out["a"] (its autograd graph)'],
+    )
+    assert "held_by_graph" not in k.get(KINDS)
+    k.run("del loss, out, bystanders")
+
+
+def test_naming_a_graph_runs_none_of_its_hooks(k):
+    k.run(
+        "calls, hooks = [], torch.autograd.graph.saved_tensors_hooks\n"
+        "with hooks(lambda t: t.detach(), calls.append):\n"
+        "    loss = torch.ones(7 * M, device='cuda', requires_grad=True).tanh().sum()"
+    )
+    assert "loss (its autograd graph)" in k.run("%gpumem who").text
+    assert k.get("calls") == []
+    k.run("del loss")
+
+
+def test_what_cupy_takes_from_its_pool_counts_once(k):
+    k.run(
+        "def lend(size):\n"
+        "    tensor = torch.empty(size, dtype=torch.uint8, device='cuda')\n"
+        "    memory = cp.cuda.UnownedMemory(tensor.data_ptr(), size, tensor, 0)\n"
+        "    return cp.cuda.MemoryPointer(memory, 0)"
+    )
+    k.run("%%gpumem -o r\nwith cp.cuda.using_allocator(lend):\n    lent = cp.empty(30 * M, 'u1')")
+    assert k.get("r.gpu.peak_bytes, r.torch.peak_bytes") == (30 * M, 30 * M)
+    assert ["lent"] in k.get("mx.snapshot().arrays.holders.tolist()")
+    k.run("del lent")

@@ -71,7 +71,7 @@ def test_three_libraries_share_a_device_and_add_up_on_its_card():
     cp = import_cupy()
     from numba import cuda
     from rmm.allocators.cupy import rmm_cupy_allocator
-    from memexplorer.core.spans import Level
+    from memexplorer.core.totals import Level
     from memexplorer.sources.nvml import Cards
     cards = Cards()
     assert cards.driver.devices_in_use() == []

@@ -1,6 +1,5 @@
 """Finds the largest size at which a step stays within a budget."""
 
-import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -8,10 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..core import events as ev
+from ..core import spaces as sp
 from ..core.recorder import own_work
 from ..core.sizes import format_size
-from ..sources.host import available_memory
+from ..sources.failures import request_of
 from ..sources.session import Session
 from .limits import Target
 
@@ -68,12 +67,10 @@ class Search:
 def default_budget(session: Session, target: Target) -> int:
     with session.books():
         level = session.levels().get(target.space)
-    if target.space == ev.HOST:
-        room = available_memory()
-    else:
-        room = target.free() + (session.cupy.releasable() if session.cupy else 0)
+    cupy = session.account.cupy if target.space != sp.HOST else None
+    room = target.free() + (cupy.releasable() if cupy else 0)
     if limit := target.get():
-        room = min(room, limit - (level.live if level else 0))
+        room = min(room, limit - (level.live + level.guests if level else 0))
     return int(room * (1 - _MARGIN))
 
 
@@ -129,15 +126,16 @@ def _measure(
     """None if it ran out of memory, which here is an answer and no fault to report."""
     failures = {span: list(span.failures) for span in session.record.open}
     target.synchronize()
-    span = session.open(None, None, is_cell=False, probed="torch" in sys.modules)
+    needs_history = not all(source.library.has_blocks for source in session.account.sources)
+    span = session.open(None, None, is_cell=False, probed=needs_history)
     try:
         start = time.perf_counter()
         step(size)
         target.synchronize()
         seconds: float | None = time.perf_counter() - start
-    except (MemoryError, RuntimeError) as error:
-        is_pytorchs = type(error).__name__ == "OutOfMemoryError"
-        if not (isinstance(error, MemoryError) or is_pytorchs):
+    except Exception as error:
+        request = request_of(session.account, error)
+        if not (isinstance(error, MemoryError) or (request and not request.status)):
             raise
         seconds = None
     finally:

@@ -1,141 +1,126 @@
-"""Caps the pool in use, or NumPy's arrays where there is no GPU."""
+"""Caps the process's memory on a GPU, or NumPy's arrays where there is none."""
 
 import contextlib
 import importlib
 import numbers
 from collections.abc import Iterator
-from typing import Any
 
-from ..core import events as ev
-from ..core.recorder import hot
+from ..core import spaces as sp
 from ..core.sizes import format_size, parse_size
-from ..sources import pytorch
-from ..sources.host import physical_memory
+from ..sources.cupy_pools import CupyPools
+from ..sources.driver import Driver
+from ..sources.host import available_memory, physical_memory
+from ..sources.limit import Earlier
 from ..sources.session import Session
 
 Size = str | float | None
 
 
+def _card(session: Session) -> CupyPools | Driver | None:
+    """Who to ask about the GPU, if limits apply to one."""
+    account = session.account
+    if session.record.tracks_gpu and account.cupy:
+        return account.cupy
+    return (
+        account.cards.driver if account.guests and account.cards.driver.devices_in_use() else None
+    )
+
+
 class Target:
-    """The space that limits and budgets apply to, with the pool now in use there."""
+    """The space that limits and budgets apply to."""
 
     def __init__(self, session: Session, device: int | None = None) -> None:
-        self.session, self.space = session, ev.HOST
-        self.is_passing = False  # the limit is to be put back afterwards
-        self._pool: Any = None
-        self._device: Any = contextlib.nullcontext()
-        if session.record.tracks_gpu and session.has_cupy:
+        self.session, self.space, self._limit = session, sp.HOST, session.account.limit
+        if session.record.tracks_gpu and session.account.has_cupy:
             importlib.import_module("cupy")
-        if session.record.tracks_gpu and session.cupy:
-            cuda = session.cupy.cupy.cuda
-            count = cuda.runtime.getDeviceCount()
+        self._card = _card(session)
+        if self._card:
+            count = self._card.device_count()
             if device is not None and not (
                 isinstance(device, numbers.Integral) and 0 <= device < count
             ):
                 raise ValueError(f"there is no device {device!r}; the devices are 0 to {count - 1}")
-            self._device, self._pool = cuda.Device(device), session.cupy.pool_in_use()
-            self.space = ev.CUDA + self._device.id
-        elif torch := pytorch.running():
-            self.space = ev.CUDA + (torch.cuda.current_device() if device is None else device)
+            self.space = sp.CUDA + int(self._card.current_device() if device is None else device)
         elif device:
             raise ValueError(
                 f"there is no device {device!r}; without a GPU, limits apply to the host"
             )
         elif not session.record.tracks_host:
             raise ValueError("there is no GPU, and host tracking is off")
+        self.device = sp.device_of(self.space)
 
     def capacity(self) -> int:
-        if self.space == ev.HOST:
-            return physical_memory()
         return self._free_and_total()[1]
 
     def free(self) -> int:
         return self._free_and_total()[0]
 
     def _free_and_total(self) -> tuple[int, int]:
-        if self.session.cupy:
-            free, total = self._device.mem_info
-        else:
-            free, total = pytorch.running().cuda.mem_get_info(ev.device_of(self.space))
-        return int(free), int(total)
-
-    def covers_torch(self) -> bool:
-        if self.space == ev.HOST or not pytorch.counting():
-            return False
-        return not self.is_passing or pytorch.tells_its_limit() or bool(self._ours())
-
-    def _ours(self) -> int | None:
-        return pytorch.limit(ev.device_of(self.space))
-
-    def torch_limit(self) -> int | None:
-        if self.covers_torch():
-            return pytorch.limit(ev.device_of(self.space))
-        return None
-
-    def put_torch(self, limit: int | None) -> None:
-        if self.covers_torch():
-            pytorch.set_limit(ev.device_of(self.space), limit)
+        if not self._card:
+            return available_memory(), physical_memory()
+        if answer := self._card.free_and_total(self.device):
+            return answer
+        with self.session.books():
+            level = self.session.levels().get(self.space)
+        if not (level and level.total):
+            raise ValueError(f"the size of device {self.device} is unknown until it is used")
+        return level.free or 0, level.total
 
     def synchronize(self) -> None:
-        if self.space != ev.HOST and self.session.cupy:
-            self._device.synchronize()
-        elif self.space != ev.HOST:
-            pytorch.running().cuda.synchronize(ev.device_of(self.space))
+        if self._card:
+            self._card.synchronize(self.device)
 
     def size(self, text: str | float) -> int:
         return parse_size(text, self.capacity)
 
     def get(self) -> int | None:
-        if self.space == ev.HOST:
-            return self.session.host_limit
-        if not self._pool:
-            return self.torch_limit()
-        with self._device:
-            limit = self._pool.get_limit()
-        return int(limit) if 0 < limit < 1 << 63 else None
+        return self._limit.get(self.device) if self._card else self._limit.host
 
-    def put(self, limit: int | None) -> None:
-        if self.space == ev.HOST:
-            self.session.host_limit = limit
-            hot.limit_host(limit or 0)
-        elif self._pool:
-            with self._device:
-                self._pool.set_limit(limit or 0)
+    def _put(self, size: int | None, *, is_passing: bool) -> None:
+        if self._card:
+            self._limit.set(self.device, size, is_passing=is_passing)
+        else:
+            self._limit.set_host(size)
 
-    def set(self, size: Size) -> list[str]:
+    def remember(self) -> Earlier | int | None:
+        return self._limit.remember(self.device) if self._card else self._limit.host
+
+    def restore(self, earlier: Earlier | int | None) -> None:
+        if isinstance(earlier, Earlier):
+            self._limit.restore(self.device, earlier)
+        else:
+            self._limit.set_host(earlier)
+
+    def set(self, size: Size, *, is_passing: bool = False) -> list[str]:
         """Set or clear the limit, and return what the user should be warned of."""
         if size is None or str(size).strip().lower() in ("off", "none"):
-            self.put(None)
-            self.put_torch(None)
+            self._put(None, is_passing=is_passing)
             return []
         if not (limit := self.size(size)):
             raise ValueError("a limit of 0 would allow nothing; to lift the limit, use off or None")
-        self.put(limit)
-        self.put_torch(limit)
+        self._put(limit, is_passing=is_passing)
         with self.session.books() as record:
-            live, cupy, warnings = record.live[self.space], self.session.cupy, []
+            live, warnings = record.live[self.space], []
+            if self._card and self._limit.is_shared:
+                levels = self.session.levels()
+                live = sum(x.live for s, x in levels.items() if sp.card_of(s) == self.space)
         if limit < 1024:
             warnings.append(f"A number without a unit is bytes. Did you mean {limit}GiB?")
         elif limit < live:
             warnings.append(
                 f"The limit of {format_size(limit)} is under the {format_size(live)} already live."
             )
-        if self.space != ev.HOST and pytorch.running() and not self.covers_torch():
-            warnings.append(
-                "PyTorch is left out of this limit: its own could not be put back afterwards."
-                if pytorch.counting()
-                else "PyTorch is left out of this limit, since it does not use its own allocator."
-            )
-        if cupy and self.space != ev.HOST:
-            if not self._pool:
-                warnings.append(
-                    f"The allocator in use, {cupy.describe_allocator()}, ignores limits."
-                )
-            if tuple(map(int, cupy.cupy.__version__.split(".")[:2])) < (14, 1):
-                warnings.append(
-                    "Before CuPy 14.1, a sort that hits the limit can return wrong values."
-                )
-        return warnings
+        return warnings + (self._gaps(is_passing=is_passing) if self._card else [])
+
+    def _gaps(self, *, is_passing: bool) -> list[str]:
+        account, cupy = self.session.account, self.session.account.cupy
+        reasons = ((s.library.name, s.left_out(is_passing=is_passing)) for s in account.sources)
+        gaps = [f"{name} is left out of this limit, since {why}." for name, why in reasons if why]
+        if cupy and not (cupy.pool_in_use() or cupy.allocator_package() == "rmm"):
+            gaps.append(f"The allocator in use, {cupy.describe_allocator()}, ignores limits.")
+        if cupy and tuple(map(int, cupy.cupy.__version__.split(".")[:2])) < (14, 1):
+            gaps.append("Before CuPy 14.1, a sort that hits the limit can return wrong values.")
+        return gaps
 
 
 @contextlib.contextmanager
@@ -146,16 +131,14 @@ def during(session: Session, size: Size) -> Iterator[list[str]]:
     in force, and hands on what is to be restored.
     """
     target = Target(session)
-    target.is_passing = True
-    pending = session.earlier_limits.setdefault((target.space, id(target._pool)), [])
-    pending.append(earlier := [target.get(), target.torch_limit()])
+    pending = session.account.limit.pending.setdefault(target.space, [])
+    pending.append(earlier := [target.remember()])
     try:
-        yield target.set(size)
+        yield target.set(size, is_passing=True)
     finally:
         place = [entry is earlier for entry in pending].index(True)
         del pending[place]
         if pending[place:]:
             pending[place][:] = earlier
         else:
-            target.put(earlier[0])
-            target.put_torch(earlier[1])
+            target.restore(earlier[0])

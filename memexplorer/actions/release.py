@@ -2,14 +2,16 @@
 
 import gc
 import sys
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..core import events as ev
+from ..core import spaces as sp
 from ..core.sizes import MIB, format_size
+from ..core.totals import Level
 from ..diagnose import edges, hidden
 from ..diagnose.holders import Holdings, bytes_of, look
-from ..sources import fft, pytorch
+from ..sources import fft
 from ..sources.session import Session
 
 # In the order of release: holders go before the pools that their blocks return to.
@@ -33,17 +35,22 @@ def chosen(words: tuple[str, ...]) -> list[str]:
     return [word for word in WORDS if word in asked or "all" in asked]
 
 
+def _releasable(session: Session, levels: dict[int, Level]) -> Iterator[tuple[int, Level]]:
+    for space, level in levels.items():
+        if (source := session.account.source_of(space)) and source.can_release:
+            yield space, level
+
+
 def preview(session: Session, holdings: Holdings) -> dict[str, int]:
     """What each word alone would give back."""
     sizes = dict.fromkeys(WORDS, 0)
     for row in holdings.rows:
         if len(row.kinds) == 1 and (word := hidden.RELEASABLE.get(row.holders[0].kind)):
             sizes[word] += row.size
-    sizes["pinned"] = holdings.levels[ev.PINNED].cached if ev.PINNED in holdings.levels else 0
-    sizes["cache"] = session.cupy.releasable() if session.cupy else 0
-    sizes["cache"] += sum(
-        level.cached for space, level in holdings.levels.items() if ev.is_torch(space)
-    )
+    sizes["pinned"] = holdings.levels[sp.PINNED].cached if sp.PINNED in holdings.levels else 0
+    sizes["cache"] = session.account.cupy.releasable() if session.account.cupy else 0
+    guests = (level for space, level in _releasable(session, holdings.levels) if sp.is_guest(space))
+    sizes["cache"] += sum(level.cached for level in guests)
     loose = (row for row in holdings.rows if row.holders and row.kinds <= hidden.RELEASABLE.keys())
     everything = bytes_of(loose) + sizes["pinned"] + sizes["cache"]
     return sizes | {"all": everything * (everything > max(sizes.values()))}
@@ -72,16 +79,14 @@ def release(session: Session, words: list[str]) -> Outcome:
 
 def _reserved(session: Session) -> int:
     levels = session.levels()
-    return sum(level.live + level.cached for space, level in levels.items() if space != ev.HOST)
+    return sum(level.live + level.cached for space, level in levels.items() if space != sp.HOST)
 
 
 def _tensors(session: Session) -> int:
-    return sum(level.live for space, level in session.levels().items() if ev.is_torch(space))
+    return sum(level.live for space, level in session.levels().items() if not sp.has_blocks(space))
 
 
 def _let_go(session: Session, word: str, holdings: Holdings | None, memos: list[Any]) -> None:
-    if word == "cache" and (torch := pytorch.running()):
-        torch.cuda.empty_cache()
     if word == "outputs" and holdings:
         holders = (holder for row in holdings.rows for holder in row.holders)
         session.shell.drop_outputs({holder.root for holder in holders if holder.kind == "output"})
@@ -99,25 +104,24 @@ def _let_go(session: Session, word: str, holdings: Holdings | None, memos: list[
             cache.clear()
     elif word == "garbage":
         gc.collect()
-    elif word == "pinned" and session.pinned and session.cupy:
+    elif word == "pinned" and (own := session.account.own):
         for space in session.record.devices:
             # Staging buffers wait for their copies.
-            session.cupy.cupy.cuda.Device(ev.device_of(space)).synchronize()
-        for pool in list(session.pinned.pools):
+            own.module.cuda.Device(sp.device_of(space)).synchronize()
+        for pool in list(own.pinned.pools):
             pool.free_all_blocks()
-    elif word == "cache" and session.cupy:
-        session.cupy.free_all_blocks()
-        for space in session.record.devices if session.cupy.uses_async else ():
-            session.cupy.cupy.cuda.Device(ev.device_of(space)).synchronize()  # its frees are queued
-            session.cards.driver.trim_async_pool(ev.device_of(space))
+    elif word == "cache":
+        for source in session.account.sources:
+            source.release()
+        session.account.share()
         for span in session.record.open:
-            span.released = True
+            span.clues.released = True
 
 
 def _why_not_more(session: Session, words: list[str], before: Holdings | None) -> list[str]:
     reasons = []
     with session.books() as record:
-        levels = [level for space, level in session.levels().items() if space >= ev.CUDA]
+        on_gpus = {space: level for space, level in session.levels().items() if space >= sp.CUDA}
         alive = set(record.blocks.live()["serial"].tolist())
     asked = {kind for kind, word in hidden.RELEASABLE.items() if word in words}
     asked |= {"fft_thread"} if "fft" in words else set()
@@ -130,7 +134,12 @@ def _why_not_more(session: Session, words: list[str], before: Holdings | None) -
         ]
         who = hidden.listing(others) or "something that could not be named"
         reasons.append(f"{format_size(size)} stays live, held by {who}.")
-    cached, live = sum(level.cached for level in levels), sum(level.live for level in levels)
+    levels, releasable = list(on_gpus.values()), dict(_releasable(session, on_gpus))
+    cached, live = sum(x.cached for x in releasable.values()), sum(x.live for x in levels)
+    for space, level in on_gpus.items() if "cache" in words else ():
+        if space not in releasable and level.cached >= MIB:
+            name, kept = sp.library_of(space).name, format_size(level.cached)
+            reasons.append(f"{kept} stays in {name}'s pool, which never gives memory back.")
     if cached and "cache" in words:
         reasons.append(f"{format_size(cached)} of cache is stuck: live blocks split its segments.")
     elif cached >= MIB:

@@ -7,9 +7,9 @@ from contextlib import suppress
 from typing import Any
 
 from ..core import queries
-from ..core.events import space_name
 from ..core.faults import shielded
 from ..core.recorder import own_work
+from ..core.spaces import space_name
 from ..core.spans import Span, Worker
 from ..rewrite.findings import for_span
 from ..sources import session as sessions

@@ -1,10 +1,9 @@
 """What is installed, and what of it is tracked."""
 
 import platform
-import sys
 from collections.abc import Iterator
 
-from ..core import events as ev
+from ..core import spaces as sp
 from ..core.recorder import COMPILED, HAS_GIL
 from ..core.sizes import format_size
 from ..sources.session import NO_GIL, Session
@@ -35,7 +34,7 @@ def summary(session: Session) -> str:
     if session.record.tracks_gpu:
         host = ", and NumPy on the host" if COMPILED else f"; {_NO_HOST}"
         return f"recording CuPy on the GPU{host}"
-    driver = session.cards.driver
+    driver = session.account.cards.driver
     lacking = "card" if driver.present else "driver"
     why = "CuPy is not installed" if driver.has_card() else f"no NVIDIA {lacking} was found"
     if COMPILED:
@@ -53,12 +52,12 @@ def doctor(session: Session) -> Page:
         except metadata.PackageNotFoundError:
             continue
     with session.books() as record:
-        spaces = sorted(filter(ev.is_gpu, session.levels()))
+        spaces = sorted(filter(sp.is_gpu, session.levels()))
     rows = [
         ["recorder", ("C" if COMPILED else "Python") + ("" if session.holds else ", paused")],
         ["host", "NumPy's array data, from every thread" if COMPILED else _NO_HOST],
-        ["driver", session.cards.describe()],
-        *([ev.space_name(space), record.devices[space] or "in use"] for space in spaces),
+        ["driver", session.account.cards.describe()],
+        *([sp.space_name(space), record.devices[space] or "in use"] for space in spaces),
         ["CuPy", _cupy(session)],
         *_details(session, spaces),
     ]
@@ -74,29 +73,27 @@ def doctor(session: Session) -> Page:
 
 
 def _cupy(session: Session) -> str:
-    if session.cupy is None:
-        return "tracked as soon as it is imported" if session.has_cupy else "not installed"
-    return f"every allocation and free of {session.cupy.describe_allocator()}, and pinned memory"
+    if session.account.cupy is None:
+        return "tracked as soon as it is imported" if session.account.has_cupy else "not installed"
+    allocator = session.account.cupy.describe_allocator()
+    return f"every allocation and free of {allocator}, and pinned memory"
 
 
 def _details(session: Session, spaces: list[int]) -> Iterator[list[str]]:
-    if session.transfers:
-        staged = session.transfers.is_staging
+    if session.account.own and session.account.own.transfers:
+        staged = session.account.own.transfers.is_staging
         yield [
             "transfers",
             "all through CuPy"
             if staged
             else "get and set only: the pinned allocator is not a pool's",
         ]
-    for space in spaces if session.cupy and session.cupy.uses_async else ():
-        used, reserved, threshold = session.cards.driver.async_pool(ev.device_of(space))
+    for space in spaces if session.account.cupy and session.account.cupy.uses_async else ():
+        used, reserved, threshold = session.account.cards.driver.async_pool(sp.device_of(space))
         keeps = "everything" if threshold >= 1 << 63 else format_size(threshold)
         yield [
             "async pool",
             f"from its counters: {format_size(used)} used, {format_size(reserved)} reserved; "
             f"it keeps {keeps}",
         ]
-    if "torch" in sys.modules:
-        yield ["PyTorch", "events under %%gpumem and track, and counters otherwise"]
-    if "rmm" in sys.modules:
-        yield ["RMM", "events for CuPy's arrays; its pool and other users count as outside pool"]
+    yield from ([source.library.name, source.seen] for source in session.account.guests)

@@ -68,7 +68,9 @@ class Measurement:
     def _note_compiled_code(self) -> None:
         """Numba's compiled functions allocate past NumPy, so their arrays would just be missing."""
         kind = getattr(sys.modules.get("numba.core.registry"), "CPUDispatcher", None)
-        if kind and (source := self.span.source or (self.span.entry and self.span.entry.source)):
+        if kind and (
+            source := self.span.source or (self.span.study.entry and self.span.study.entry.source)
+        ):
             names = [n for n in words_in(source.text) if type(self._variables.get(n)) is kind]
             self.span.notes += [
                 f"Arrays that Numba's compiled code makes, as in `{name}`, are not recorded."
@@ -87,7 +89,7 @@ class Measurement:
     def _watch_the_driver(self, steps: ExitStack) -> None:
         from ..sources.cupti import DriverWatch
 
-        watch = DriverWatch(self.session.cards.driver.present)
+        watch = DriverWatch(self.session.account.cards.driver.present)
         if watch.problem:
             self.span.notes.append(f"--driver sees nothing, because {watch.problem}.")
         else:
@@ -127,7 +129,7 @@ class track:  # noqa: N801 (it is used like a function)
             with uninterrupted(), shielded("starting to record", but=bad_limit):
                 measurement = Measurement(self._name, self._limit)
                 with measurement.session.books() as record:
-                    measurement.span.entry = probes.at_block(record.stacks, sys._getframe(1))
+                    measurement.span.study.entry = probes.at_block(record.stacks, sys._getframe(1))
             for warning in measurement.warnings if measurement else ():
                 warnings.warn(warning, stacklevel=2)
         except BaseException as error:  # Ctrl-C, or a warning made an error: no __exit__ follows
@@ -145,7 +147,7 @@ class track:  # noqa: N801 (it is used like a function)
         with shielded("finishing a report"):
             try:
                 frame = sys._getframe(1)
-                measurement.span.released |= "free_all_blocks" in frame.f_code.co_names
+                measurement.span.clues.released |= "free_all_blocks" in frame.f_code.co_names
                 with uninterrupted():
                     if error is not None:
                         measurement.session.note_error(error)

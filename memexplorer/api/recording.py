@@ -4,8 +4,8 @@ import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from ..core import events as ev
 from ..core import files, queries, targets
+from ..core import spaces as sp
 from ..core.record import Record
 from ..core.recorder import own_work
 from ..core.sizes import counted
@@ -14,7 +14,7 @@ from ..rewrite.findings import for_span
 from ..sources import session as sessions
 from ..sources.session import reading
 from ..views.parts import Headline, Page
-from ..views.state import cell_table
+from ..views.state import cell_table, comparison
 from .report import Report
 from .shown import Shown, frame_of
 
@@ -42,7 +42,7 @@ class Recording(Shown):
                 (
                     span.cell,
                     span.name,
-                    ev.space_name(space),
+                    sp.space_name(space),
                     seconds,
                     t.start,
                     t.peak,
@@ -86,7 +86,7 @@ class Recording(Shown):
         with reading(self._record), reading(before._record):
             grown = queries.growth(before._record, self._record)
         rows = (
-            (ev.space_name(space), f.file, f.line, f.source, old, new)
+            (sp.space_name(space), f.file, f.line, f.source, old, new)
             for space, f, old, new in grown
         )
         return frame_of(rows, "space file line source before_bytes after_bytes")
@@ -134,6 +134,19 @@ def write(path: targets.PathLike, *, overwrite: bool) -> bool:
     is_export = _exporter(path) is not None
     (recording().export if is_export else recording().save)(path, overwrite)
     return is_export
+
+
+def cards(path: targets.PathLike) -> str:
+    """The text of each saved report that has anything to show."""
+    record = load(path)._record
+    shown = (
+        f"== {span.title}\n{Report(record, span)}" for span in record.spans if not span.is_empty
+    )
+    return "\n\n".join(shown) or "No report in it has any allocation."
+
+
+def compared(before: targets.PathLike, after: targets.PathLike) -> Page:
+    return comparison(load(before)._record, load(after)._record)
 
 
 def dashboard(recording: Recording | targets.PathLike | None = None) -> "Dashboard":

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ..actions import limits
-from ..core import events as ev
 from ..core import queries
+from ..core import spaces as sp
 from ..core.record import Record
 from ..core.recorder import own_work
 from ..core.sizes import counted, format_size, parse_size
@@ -85,12 +85,20 @@ class Report(Shown):
     def gpu(self) -> Usage:
         """All devices together; the peak is the peak of their sum."""
         with reading(self._record):
-            return self._usage(ev.CUDA.__le__, self._record.tracks_gpu, self._span.gpu_peak)
+            return self._usage(sp.CUDA.__le__, self._record.tracks_gpu, self._span.gpu_peak)
 
     @property
     def torch(self) -> Usage:
         """PyTorch's part of `gpu`. Over several devices, its peak is the sum of theirs."""
-        return self._usage(ev.is_torch, any(map(ev.is_torch, self._spaces())))
+        return self.libraries.get("PyTorch", Usage())
+
+    @property
+    def libraries(self) -> dict[str, Usage]:
+        """Each library's part of `gpu`, by name. Over several devices, peaks are added."""
+        groups: dict[str, set[int]] = {}
+        for space in (space for space in self._spaces() if space >= sp.CUDA):
+            groups.setdefault(sp.library_of(space).name, set()).add(space)
+        return {name: self._usage(own.__contains__, True) for name, own in groups.items()}
 
     @property
     def workers(self) -> "pd.DataFrame":
@@ -105,21 +113,21 @@ class Report(Shown):
     @property
     def host(self) -> Usage:
         """NumPy's array data."""
-        return self._usage(ev.HOST.__eq__, self._record.tracks_host)
+        return self._usage(sp.HOST.__eq__, self._record.tracks_host)
 
     @property
     def pinned(self) -> Usage:
-        return self._usage(ev.PINNED.__eq__, self._record.tracks_gpu)
+        return self._usage(sp.PINNED.__eq__, self._record.tracks_gpu)
 
     @property
     def devices(self) -> dict[int, Usage]:
         """By CUDA device number: device 0, and every other one in use."""
         if not self._record.tracks_gpu:
             return {}
-        spaces = sorted({ev.CUDA, *filter(ev.is_gpu, self._spaces())})
+        spaces = sorted({sp.CUDA, *filter(sp.is_gpu, self._spaces())})
         return {
-            ev.device_of(s): self._usage(
-                {s, ev.torch_space(s)}.__contains__, True, self._span.device_peak(s)
+            sp.device_of(s): self._usage(
+                set(self._span.spaces_on(s)).__contains__, True, self._span.device_peak(s)
             )
             for s in spaces
         }
@@ -135,7 +143,7 @@ class Report(Shown):
             lines = queries.lines(self._record, self._span)
         rows = (
             (
-                ev.space_name(x.space),
+                sp.space_name(x.space),
                 f.file,
                 f.line,
                 f.source,
@@ -167,7 +175,7 @@ class Report(Shown):
                     )
                 values = (
                     (time - span.start) / 1e9,
-                    ev.space_name(space),
+                    sp.space_name(space),
                     live,
                     cached,
                     np.where(outside < 0, np.nan, outside),

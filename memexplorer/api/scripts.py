@@ -34,9 +34,9 @@ class Patcher:
 
     def finish(self, span: Span) -> Page:
         """Write the patch, if the plan has passed its check."""
-        if span.entry is None:
+        if span.study.entry is None:
             raise ValueError(f"{self._name!r} cannot be planned, since it is part of a package")
-        source = span.entry.source
+        source = span.study.entry.source
         with self._output, sessions.get().holding() as session, own_work():
             cells = [Cell(source, span, (source.file,))]
             planner = of_cells(session.record, cells, self._budget, is_script=True)

@@ -25,6 +25,11 @@ class Shown:
             return self._page().text()
 
 
+def page_of(thing: Shown) -> Page:
+    """For our own front ends. It is no method, so that it stays out of the public classes."""
+    return thing._page()
+
+
 def frame_of(rows: Iterable[Sequence[Any]], columns: str) -> "pd.DataFrame":
     """A DataFrame whose byte and count columns are integers even when it is empty."""
     with own_work():

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from ..core import events as ev
+from ..core import spaces as sp
 from ..core.record import Record
 from ..core.recorder import own_work
 from ..diagnose import diffs, findings
@@ -24,7 +24,7 @@ def _arrays(record: Record, rows: list[Held], time: int) -> "pd.DataFrame":
         age = None if row.born is None else (time - row.born) / 1e9
         note = row.note or ("" if holders else "unnamed")
         calls = [f"{f.where()}: {f.expression or f.function}" for f in stack.frames[::-1] if f.line]
-        block = (ev.space_name(row.space), row.size, holders, row.shape, row.dtype)
+        block = (sp.space_name(row.space), row.size, holders, row.shape, row.dtype)
         return (*block, frame.file, frame.line, frame.source, age, note, calls)
 
     columns = "space bytes holders shape dtype file line source age_seconds note stack"

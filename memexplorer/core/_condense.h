@@ -5,19 +5,23 @@
  */
 
 typedef struct { uint32_t space, made, freed; int64_t bytes, count; } Sum;
-enum { SUMS = 512, ALL_GPUS = 256, KEEP = 0, DROP = 1, HIGH_MARK = 2 };
+enum { SUMS = 512, ALL_GPUS = 256, GROUPS = ALL_GPUS + 1 + MOST_DEVICES };
+enum { KEEP = 0, DROP = 1, HIGH_MARK = 2 };
 
+/* A high is one of a space, of all GPUs together, or of all libraries on one device. */
 static void mark_highs(const Event *batch, size_t total, uint8_t *marks)
 {
-    struct { int64_t now, high; size_t after; } level[ALL_GPUS + 1] = {{0}};
+    struct { int64_t now, high; size_t after; } level[GROUPS] = {{0}};
     for (size_t i = 0; i < total; i++) {
         if (batch[i].kind == ADOPT || batch[i].kind > UNSEEN) continue;
-        int groups[] = {batch[i].space, ALL_GPUS};
-        for (int g = 0; g < 1 + (batch[i].space >= CUDA); g++)
+        int space = batch[i].space;
+        int device = space >= FIRST_GUEST ? space % MOST_DEVICES : space - CUDA;
+        int groups[] = {space, ALL_GPUS, ALL_GPUS + 1 + device};
+        for (int g = 0; g < (space < CUDA ? 1 : device < MOST_DEVICES ? 3 : 2); g++)
             if ((level[groups[g]].now += batch[i].size) > level[groups[g]].high)
                 level[groups[g]].high = level[groups[g]].now, level[groups[g]].after = i + 1;
     }
-    for (int group = 0; group <= ALL_GPUS; group++)
+    for (int group = 0; group < GROUPS; group++)
         if (level[group].after) marks[level[group].after - 1] = HIGH_MARK;
 }
 

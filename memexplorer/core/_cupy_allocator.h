@@ -92,11 +92,13 @@ static PyObject *allocator_call(Allocator *self, PyObject *const *args, size_t n
         total = take_int(PyObject_CallNoArgs(self->total));
     if (size < 0 || (size >= WATCHED && total < 0)) PyErr_Clear(); /* The allocator will raise it again. */
     before_allocation(CUDA, size);
+    if (on_request) call_back(on_request, CUDA, size);
     local.inside = 1, in_flight++;
     PyObject *pointer = PyObject_Vectorcall(self->inner, args, n, names);
     local.inside = 0;
     if (pointer) pointer = track(self, pointer, size, total);
     in_flight--;
+    if (on_request) call_back(on_request, CUDA, 0);
     if (!pointer && local.mode == RECORD && PyErr_ExceptionMatches(PyExc_Exception)) {
         /* Raw cudaMalloc reports exhaustion as a runtime error with status 2. */
         PyObject *type, *value, *traceback;

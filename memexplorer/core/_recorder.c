@@ -24,7 +24,7 @@ static int64_t now(void) { PyTime_t t; PyTime_PerfCounterRaw(&t); return t; }
 #define ticks() now()
 #endif
 
-/* Event, kinds, flags and spaces mirror events.py. */
+/* Event, kinds, flags and spaces mirror events.py and spaces.py. */
 typedef struct {
     int64_t time, size, address, serial, stream, level;
     uint32_t stack, thread;
@@ -32,7 +32,7 @@ typedef struct {
 } Event;
 enum { ALLOC, FREE, ADOPT, SMALL, UNSEEN, FAILED };
 enum { POOLED = 1, FRESH = 2 };
-enum { HOST, PINNED, CUDA };
+enum { HOST, PINNED, CUDA, FIRST_GUEST = 128, MOST_DEVICES = 16 };
 enum { RECORD, MUTE, METER };                             /* what a thread's allocations are */
 enum { SMALL_SERIAL = 0, OURS = -1, METERED = -2 };       /* serials of blocks without events */
 enum { BATCH = 1 << 15, LARGE = 1 << 14, WATCHED = 1 << 20 };
@@ -43,7 +43,7 @@ static Event *events;
 static size_t count, capacity;
 static int64_t next_serial = 1, first_serial = 1, in_flight, live[256];
 static int recording;
-static PyObject *on_full, *on_failure, *on_site;
+static PyObject *on_full, *on_failure, *on_site, *on_request;
 static PyThread_type_lock never_released;
 static struct { int64_t live, peak; } meter;
 #ifdef _MSC_VER
@@ -53,10 +53,11 @@ static _Thread_local struct { int mode, inside; } local;
 
 /* ---- Events ---- */
 
-/* Our callers cannot raise, so Ctrl-C that lands in a callback is raised again afterwards. */
-static void call_back(PyObject *function, int space, int64_t size)
+/* Our callers cannot raise, so Ctrl-C that lands in a callback is raised again afterwards.
+ * Returns whether the answer was True. */
+static int call_back(PyObject *function, int space, int64_t size)
 {
-    if (!function) return;
+    if (!function) return 0;
     PyObject *type, *value, *traceback;
     PyErr_Fetch(&type, &value, &traceback);
     int mode = local.mode;
@@ -64,10 +65,12 @@ static void call_back(PyObject *function, int space, int64_t size)
     Py_INCREF(function);
     PyObject *result = PyObject_CallFunction(function, "iL", space, (long long)size);
     if (!result && PyErr_ExceptionMatches(PyExc_KeyboardInterrupt)) PyErr_SetInterrupt();
+    int answer = result == Py_True;
     Py_XDECREF(result);
     Py_DECREF(function);
     local.mode = mode;
     PyErr_Restore(type, value, traceback);
+    return answer;
 }
 
 static void log_event(int kind, const Block *b, int64_t size, uint32_t stack)
@@ -173,6 +176,7 @@ static PyObject *new_tag(Block block, int kind)
 
 #include "_cupy_allocator.h"
 #include "_heap.h"
+#include "_relay.h"
 
 /* ---- The module; twin.py documents each function ---- */
 
@@ -197,6 +201,7 @@ FUNCTION(reset)
     set_callback(&on_full, full);
     set_callback(&on_failure, failure);
     set_callback(&on_site, Py_None);
+    set_callback(&on_request, Py_None);
     return PyErr_Occurred() ? NULL : PyLong_FromLongLong(first_serial);
 }
 
@@ -236,12 +241,20 @@ FUNCTION(watch_sites)
     Py_RETURN_NONE;
 }
 
+FUNCTION(watch_requests)
+{
+    PyObject *function;
+    PARSE("O", &function);
+    set_callback(&on_request, function);
+    Py_RETURN_NONE;
+}
+
 FUNCTION(tag)
 {
     long long address, size;
     int space, flags, kind;
     PARSE("iiLLi", &kind, &space, &address, &size, &flags);
-    if (kind != ADOPT && !wanted()) Py_RETURN_NONE;
+    if (kind != ADOPT && (!wanted() || (local.inside && space >= CUDA))) Py_RETURN_NONE;
     ask_for_drain();
     return new_tag((Block){address, size, 0, 0, (uint8_t)space, (uint8_t)flags}, kind);
 }
@@ -345,7 +358,8 @@ static PyMethodDef methods[] = {
     METHOD(reset), METHOD(record), METHOD(set_mode), METHOD(watch_sites), METHOD(tag),
     METHOD(note), METHOD(pending), METHOD(drain), METHOD(read_meter), METHOD(limit_host),
     METHOD(host_serial), METHOD(condense), METHOD(learn_cupy), METHOD(assume_stream),
-    METHOD(heap), METHOD(references), METHOD(changed_arrays), METHOD(without_text), {0}};
+    METHOD(heap), METHOD(references), METHOD(changed_arrays), METHOD(without_text),
+    METHOD(watch_requests), {0}};
 static PyModuleDef definition = {
     PyModuleDef_HEAD_INIT, .m_name = "_recorder", .m_size = -1, .m_methods = methods};
 
@@ -362,7 +376,8 @@ PyMODINIT_FUNC PyInit__recorder(void)
     INTERN(s_shape, "shape");
     INTERN(s_dtype, "dtype");
     PyObject *module = PyModule_Create(&definition);
-    if (module && (PyModule_AddType(module, &TagType) || PyModule_AddType(module, &AllocatorType)))
+    if (module && (PyModule_AddType(module, &TagType) || PyModule_AddType(module, &AllocatorType) ||
+                   PyModule_AddType(module, &RelayType)))
         Py_CLEAR(module);
     return module;
 }

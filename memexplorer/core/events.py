@@ -1,4 +1,4 @@
-"""The event record that both recorders write, and the numbers that name spaces."""
+"""The event record that both recorders write."""
 
 import mmap
 import sys
@@ -31,40 +31,10 @@ FROM_PINNED = 4  # on a copy: its host side is pinned
 # Stacks that stand for a cause, where no Python stack was taken.
 NO_STACK, SMALL_STACK, OLDER_STACK, UNSEEN_STACK, FIRST_STACK = range(5)
 
-HOST, PINNED, CUDA, TORCH = 0, 1, 2, 128  # on device i, CuPy has CUDA + i and PyTorch TORCH + i
 LARGE = 1 << 14  # host blocks below this size are summed, without stacks
 WATCHED = 1 << 20  # blocks from this size on can carry the FRESH flag
 BATCH = 1 << 15  # events after which the recorder asks to be drained
 _MAPPED = 1 << 16
-
-
-def space_name(space: int) -> str:
-    if is_torch(space):
-        return f"torch:{space - TORCH}"
-    return ("host", "pinned")[space] if space < CUDA else f"cuda:{space - CUDA}"
-
-
-def is_gpu(space: int) -> bool:
-    """Whether it is a device's own space, which has CuPy's blocks and the card's figures."""
-    return CUDA <= space < TORCH
-
-
-def is_torch(space: int) -> bool:
-    return space >= TORCH
-
-
-def device_of(space: int) -> int:
-    return space - (TORCH if is_torch(space) else CUDA)
-
-
-def cuda_space(space: int) -> int:
-    """CuPy's space on the same device."""
-    return CUDA + device_of(space)
-
-
-def torch_space(space: int) -> int:
-    """PyTorch's space on the same device."""
-    return TORCH + device_of(space)
 
 
 def lasting(array: NDArray[Any], spare: int = 0) -> NDArray[Any]:

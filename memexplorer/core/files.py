@@ -11,17 +11,21 @@ from typing import IO, Any
 import numpy as np
 
 from . import events as ev
+from . import spaces as sp
 from . import targets
 from .blocks import BLOCK, Blocks
+from .clues import Native
 from .history import SAMPLE, joined
 from .names import Array, Deep, Names
 from .operands import Source
 from .record import MAX_SPANS, Record
 from .sizes import GIB, MIB, format_size
-from .spans import Finding, Level, Native, Span, Tally, Worker
+from .spans import Finding, Span, Worker
 from .stacks import Frame, Stack, without_machinery
+from .totals import Level, Tally, with_guests
 
-FORMAT, VERSION = "memexplorer", 1
+FORMAT, VERSION = "memexplorer", 2
+_TORCH, _LAST_OF_FORMAT_1 = 128, 159  # spaces
 MAX_BYTES, _MAX_HEADER = GIB, 256 * MIB  # unpacked
 # We pack at level 1, which gives 230 to 1 at best. Each list or object costs time and memory to
 # open, and ours come to under 6 per packed byte.
@@ -47,13 +51,25 @@ _TALLY_SCALARS = ("start", "peak", "peak_time", "peak_stack")
 _COUNTERS = ("net", "at_peak", "allocated", "count")
 
 
+def _levels_data(levels: dict[int, Level]) -> dict[int, dict[str, Any]]:
+    data = {space: level._asdict() for space, level in levels.items()}
+    for space, fields in data.items():
+        fields["torch"] = dict(fields.pop("beside")).get(_TORCH + sp.device_of(space), 0)
+    return data
+
+
+def _levels(data: dict[str, Any]) -> dict[int, Level]:
+    levels = _numbered(data, lambda x: Level(**{k: v for k, v in x.items() if k != "torch"}))
+    return levels | {space: with_guests(space, levels) for space in filter(sp.is_gpu, levels)}
+
+
 def _span_data(span: Span, previous: Span | None) -> dict[str, Any]:
     def tally(t: Tally) -> dict[str, Any]:
         return {name: getattr(t, name) for name in (*_TALLY_SCALARS, *_COUNTERS)}
 
     data = {name: getattr(span, name) for name in _SPAN_SCALARS}
-    for name in ("before", "after", "tensors"):
-        data[name] = {key: value._asdict() for key, value in getattr(span, name).items()}
+    data["before"], data["after"] = _levels_data(span.before), _levels_data(span.after)
+    data["tensors"] = {name: array._asdict() for name, array in span.tensors.items()}
     names: Mapping[str, Array | None] = span.names
     if previous and len(names) > _MANY_NAMES:
         names, data["names_follow"] = span.names.since(previous.names), True
@@ -65,8 +81,10 @@ def _span_data(span: Span, previous: Span | None) -> dict[str, Any]:
         "device_peaks": span.device_peaks,
         "source": span.source and span.source._asdict(),
         "findings": [dataclasses.asdict(finding) for finding in span.findings or ()],
-        "transfers": [[*key, *totals] for key, totals in span.transfers.items()],
-        "native": None if span.native is None else [call._asdict() for call in span.native],
+        "transfers": [[*key, *totals] for key, totals in span.clues.transfers.items()],
+        "native": None
+        if span.clues.native is None
+        else [call._asdict() for call in span.clues.native],
         "workers": [dataclasses.asdict(worker) for worker in span.workers.values()],
     }
 
@@ -89,15 +107,16 @@ def _span(data: dict[str, Any], previous: Span | None) -> Span:
     for space, t in span.tallies.items():
         t.kept = Counter(kept.get(space, t.net))
     span.device_peaks = _numbered(data["device_peaks"])
-    span.before = _numbered(data["before"], lambda level: Level(**level))
-    span.after = _numbered(data["after"], lambda level: Level(**level))
+    span.before, span.after = _levels(data["before"]), _levels(data["after"])
     span.names, span.tensors = Names(arrays(data["names"])), arrays(data["tensors"])
     if previous and data.get("names_follow"):
         span.names = previous.names.updated(dict.fromkeys(data["names_gone"]) | dict(span.names))
     span.source = data["source"] and Source(**data["source"])
     span.findings = [Finding(**finding) for finding in data["findings"]]
-    span.transfers = {(s, kind, flags): (n, size) for s, kind, flags, n, size in data["transfers"]}
-    span.native = data["native"] and [Native(**call) for call in data["native"]]
+    span.clues.transfers = {
+        (s, kind, flags): (n, size) for s, kind, flags, n, size in data["transfers"]
+    }
+    span.clues.native = data["native"] and [Native(**call) for call in data["native"]]
     span.workers = {worker["name"]: Worker(**worker) for worker in data["workers"]}
     return span
 
@@ -115,7 +134,9 @@ def save(record: Record, path: targets.PathLike, *, overwrite: bool) -> None:
         for s in record.stacks.all
     ]
     batches = [*history.thinned, *(rows for *_, rows in history.chunks)]
-    header = {"format": FORMAT, "version": VERSION} | {
+    used = [space for span in record.spans for space in (*span.after, *span.tallies)]
+    is_older = max([*used, *record.live], default=0) <= _LAST_OF_FORMAT_1  # more can open it
+    header = {"format": FORMAT, "version": 1 if is_older else VERSION} | {
         name: getattr(record, name) for name in _SCALARS
     }
     header |= {

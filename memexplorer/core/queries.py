@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from . import events as ev
+from . import spaces as sp
 from .history import extremes
 from .record import Record
 from .spans import Span
@@ -52,21 +53,21 @@ def lines(record: Record, span: Span) -> list[Line]:
     def order(line: Line) -> tuple[object, ...]:
         frame = line.frame
         elsewhere = (not frame.line, frame.cell != span.cell, frame.cell or 0, frame.file)
-        return (line.space < ev.CUDA, line.space, *elsewhere, frame.line)
+        return (line.space < sp.CUDA, line.space, *elsewhere, frame.line)
 
     return sorted(found.values(), key=order)
 
 
 def main_spaces(span: Span) -> list[int]:
     """The spaces that a summary leads with: the GPUs in use, or else the host."""
-    gpus = sorted(space for space in {*span.tallies, *span.after} if ev.is_gpu(space))
+    gpus = sorted(space for space in {*span.tallies, *span.after} if sp.is_gpu(space))
     busy = [space for space in gpus if space in span.tallies]
-    if torch := sorted(filter(ev.is_torch, span.tallies)):
-        return sorted({*busy, *(ev.cuda_space(space) for space in torch)}) + torch
-    host = span.tally(ev.HOST)
+    if guests := sorted(filter(sp.is_guest, span.tallies)):
+        return sorted({*busy, *map(sp.card_of, guests)}) + guests
+    host = span.tally(sp.HOST)
     if busy or (gpus and max(host.peak, -host.net.total()) < 1 << 20):
         return busy or gpus
-    return [ev.HOST]
+    return [sp.HOST]
 
 
 def levels(record: Record, space: int, start: int, end: int) -> tuple[ev.Ints, ev.Ints]:
@@ -107,7 +108,7 @@ def with_samples(
     latest = np.searchsorted(samples["time"], time, "right")
     reserved, outside = record.history.sample_before(space, start)
     sampled = np.concatenate([[reserved], samples["reserved"]])[latest]
-    if space == ev.HOST:
+    if space == sp.HOST:
         sampled = live
     else:
         # Between two samples a pool is at least as large as the most that was live in it.
@@ -121,7 +122,7 @@ def with_samples(
 def with_growth(record: Record, space: int, curve: Curve, blocks: ev.Rows) -> Curve:
     """Between two samples, a pool has grown by those of the blocks that came from the driver."""
     fresh = blocks[(blocks["flags"] & ev.FRESH) > 0]
-    if not (ev.is_gpu(space) and len(fresh)):
+    if not (sp.is_gpu(space) and len(fresh)):
         return curve
     samples = record.history.samples_between(0, record.latest)
     samples = samples[samples["space"] == space]

@@ -9,13 +9,15 @@ from typing import NamedTuple
 import numpy as np
 
 from . import events as ev
+from . import spaces as sp
 from .blocks import Blocks
 from .history import History
 from .names import Deep
 from .operands import Source
 from .recorder import hot
-from .spans import Batch, Span, Tally, sum_by
+from .spans import Span
 from .stacks import Stacks
+from .totals import Batch, Tally, sum_by
 
 MAX_SPANS, _RECENT = 1000, 200
 
@@ -63,7 +65,7 @@ class Record:
         """Add a finished span. The variables of small ones are needed only as recent callers."""
         self.spans.append(span)
         if len(self.spans) > _RECENT and not (old := self.spans[-_RECENT - 1]).is_worth_reading:
-            old.entry = None
+            old.study.entry = None
 
     def drain(self) -> None:
         """Fold in what the recorder has logged."""
@@ -122,8 +124,8 @@ class Record:
         for span in self.open:
             for key, count in counts.items():
                 parts = (key >> 16, key >> 8 & 255, key & 255)
-                before = span.transfers.get(parts, (0, 0))
-                span.transfers[parts] = (before[0] + count, before[1] + sizes.get(key, 0))
+                before = span.clues.transfers.get(parts, (0, 0))
+                span.clues.transfers[parts] = (before[0] + count, before[1] + sizes.get(key, 0))
 
     def _tallies(self, space: int) -> list[Tally]:
         for span in self.open:
@@ -134,12 +136,8 @@ class Record:
     def _fold_each(self, events: ev.Rows) -> None:
         origin, spaces = self._pair(events), events["space"]
         present = np.flatnonzero(np.bincount(spaces)).tolist()
-        if ev.is_gpu(present[-1]):
-            moves = (spaces >= ev.CUDA) & (events["kind"] != ev.ADOPT)
-            top = int(np.cumsum(events["size"] * moves).max())
-            for span in self.open:
-                net = sum(tally.net.total() for tally in span.gpu_tallies())
-                span.gpu_peak = max(span.gpu_peak, net + top)
+        if present[-1] >= sp.CUDA and self.open:
+            self._raise_joint_peaks(events, present)
         for space in present:
             where = np.flatnonzero(spaces == space) if len(present) > 1 else slice(None)
             if self.open:
@@ -149,6 +147,19 @@ class Record:
             # Not the last event's level, which includes blocks that condensing took out.
             self.live[space] += int(events["size"][where].sum())
             self.pooled[space] += int(events["size"][where] @ (events["flags"][where] & ev.POOLED))
+
+    def _raise_joint_peaks(self, events: ev.Rows, present: list[int]) -> None:
+        """The peak of all GPUs together, and that of each one which several libraries use."""
+        moves = events["size"] * (events["kind"] != ev.ADOPT)
+        top = int(np.cumsum(moves * (events["space"] >= sp.CUDA)).max())
+        for span in self.open:
+            nets = {s: tally.net.total() for s, tally in span.tallies.items() if s >= sp.CUDA}
+            span.gpu_peak = max(span.gpu_peak, sum(nets.values()) + top)
+            for card in {sp.card_of(s) for s in (*present, *nets) if sp.is_guest(s)}:
+                own = [space for space in {*present, *nets} if sp.card_of(space) == card]
+                high = int(np.cumsum(moves * np.isin(events["space"], own)).max())
+                high += sum(nets.get(space, 0) for space in own)
+                span.device_peaks[card] = max(span.device_peak(card), high)
 
     def _pair(self, events: ev.Rows) -> ev.Ints:
         """Match frees with births. Returns, per event, the stack that made its block."""

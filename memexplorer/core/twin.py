@@ -12,6 +12,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from . import events as ev
+from . import spaces as sp
 
 Callback: TypeAlias = Callable[[int, int], object]
 RawStack: TypeAlias = list[tuple[CodeType, int]]
@@ -29,6 +30,7 @@ class _State:
     def __init__(self, serial: int, on_full: Callback | None, on_failure: Callback | None) -> None:
         self.next_serial, self.on_full, self.on_failure = serial, on_full, on_failure
         self.on_site: Callback | None = None
+        self.on_request: Callback | None = None
         self.recording = False
         self.live = [0] * 256
         self.in_flight: set[int] = set()
@@ -73,14 +75,16 @@ def _log(kind: int, block: _Block, size: int) -> None:
         _call_back(_state.on_full, 0, 0)
 
 
-def _call_back(function: Callback | None, space: int, size: int) -> None:
+def _call_back(function: Callback | None, space: int, size: int) -> bool:
+    """Whether the answer was True."""
     if function is not None:
         mode = set_mode(MUTE)
         try:
             with suppress(Exception):
-                function(space, size)
+                return function(space, size) is True
         finally:
             set_mode(mode)
+    return False
 
 
 def _wanted() -> bool:
@@ -138,7 +142,8 @@ class Allocator:
         watched = state.on_site and size >= ev.LARGE and _local.mode == RECORD
         if watched and (key := _key(walk(sys._getframe().f_back))) not in state.visited:
             state.visited.add(key)
-            _call_back(state.on_site, ev.CUDA, size)
+            _call_back(state.on_site, sp.CUDA, size)
+        _call_back(state.on_request, sp.CUDA, size)
         try:
             _local.inside = True
             state.in_flight.add(thread)
@@ -152,11 +157,12 @@ class Allocator:
             exhausted = isinstance(error, MemoryError) or getattr(error, "status", 0) == 2
             if exhausted and _local.mode == RECORD:
                 state.in_flight.discard(thread)
-                _call_back(state.on_failure, ev.CUDA, size)
+                _call_back(state.on_failure, sp.CUDA, size)
             raise
         finally:
             _local.inside = False
             state.in_flight.discard(thread)
+            _call_back(state.on_request, sp.CUDA, 0)
 
     def _track(self, pointer: Any, total: int | None) -> None:
         mem = pointer.mem
@@ -166,9 +172,63 @@ class Allocator:
         if self._total and total is not None and self._total() != total:
             flags |= ev.FRESH
         block = _Block(
-            ev.CUDA + mem.device_id, mem.ptr, mem.size, flags, _stream(mem.device_id).ptr
+            sp.CUDA + mem.device_id, mem.ptr, mem.size, flags, _stream(mem.device_id).ptr
         )
         mem._memexplorer_tag = Tag(block, ev.ALLOC)
+
+
+class Relay:
+    """Stands in front of `inner`, which has `allocate(size, …)` and `deallocate(address, size, …)`.
+
+    Its blocks' tags go into `tags`, by address. One that another recorded allocator asks for has
+    none, and counts in `lent` as well as in `bytes`. `on_error(relay, error, size)` is told of
+    each MemoryError.
+    """
+
+    def __init__(
+        self, inner: Any, spare: Any, space: int, tags: dict[int, Any], on_error: Callable[..., Any]
+    ) -> None:
+        self.inner, self.space, self.is_retired = inner, space, False
+        self.bytes = self.lent = 0
+        self._spare, self._tags, self._on_error = spare, tags, on_error
+        self._counting = threading.RLock()
+
+    def allocate(self, size: int, *rest: Any) -> int:
+        is_lent, is_users = _local.inside, _local.mode == RECORD
+        try:
+            if is_users and _call_back(_state.on_request, self.space, size):
+                raise MemoryError("the limit that was set with memexplorer is reached")
+            _local.inside = True
+            address: int = self.inner.allocate(size, *rest)
+        except MemoryError as error:
+            with suppress(Exception):
+                self._on_error(self, error, size)
+            _call_back(_state.on_failure if is_users and not is_lent else None, self.space, size)
+            raise
+        finally:
+            _local.inside = is_lent
+        if size and (made := tag(ev.ALLOC, self.space, address, size, 0)):
+            self._tags[address] = made
+        self._count(size, is_lent=address not in self._tags)
+        return address
+
+    def deallocate(self, address: int, size: int, *rest: Any) -> None:
+        is_lent = self._tags.pop(address, None) is None
+        self.inner.deallocate(address, size, *rest)
+        self._count(-size, is_lent=is_lent)
+
+    def retire(self, *_: Any) -> None:
+        """Let go of `inner` once its last block is freed, and use `spare` from then on."""
+        self.is_retired = True
+        self._count(0, is_lent=False)
+
+    def _count(self, change: int, *, is_lent: bool) -> None:
+        with self._counting:
+            self.bytes += change
+            self.lent += change * is_lent
+        if self.is_retired and not self.bytes:
+            self.inner = self._spare
+        _call_back(_state.on_request, self.space, 0)
 
 
 def reset(on_full: Callback | None, on_failure: Callback | None) -> int:
@@ -206,9 +266,17 @@ def watch_sites(on_site: Callback | None) -> None:
     _state.on_site, _state.visited = on_site, set()
 
 
+def watch_requests(on_request: Callback | None) -> None:
+    """Call `on_request(space, size)` before each GPU allocation, and with size 0 after it.
+
+    A relay refuses the request if the answer is True, and calls it after each free too.
+    """
+    _state.on_request = on_request
+
+
 def tag(kind: int, space: int, address: int, size: int, flags: int) -> Tag | None:
-    """Log a block that lives as long as the returned tag."""
-    if kind != ev.ADOPT and not _wanted():
+    """Log a block that lives as long as the returned tag, unless another allocator will log it."""
+    if kind != ev.ADOPT and (not _wanted() or (_local.inside and space >= sp.CUDA)):
         return None
     return Tag(_Block(space, address, size, flags), kind)
 

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from ..core import events as ev
+from ..core import spaces as sp
 from ..core.history import joined
 from ..core.record import Record
 from ..core.sizes import MIB, format_size
@@ -33,6 +34,7 @@ def _result_bytes(record: Record, span: Span, space: int, frame: Frame, high: in
                 freed.add(serial)
                 by_library |= record.stacks[stack].frames[0] != frame
     # A result that the user drops at once is freed at the same place, but is no workspace.
+    by_library &= not sp.is_guest(space)  # their arrays are all made by Python code of theirs
     if not made or (max(made.values()) >= high and not by_library):
         return high
     return sum(size for serial, size in made.items() if serial not in freed)
@@ -43,11 +45,11 @@ def inside_calls(record: Record, span: Span) -> Iterator[Finding]:
         held: Counter[Frame] = Counter()
         for stack, size in tally.at_peak.items():
             held[record.stacks[stack].owner] += size
-        if not held or space == ev.PINNED or ev.is_torch(space):
+        if not held or space == sp.PINNED or not sp.has_blocks(space):
             continue
         frame, high = held.most_common(1)[0]
         call = f"`{frame.expression}` on {frame.where(span.cell)}"
-        if space == ev.HOST and high >= 256 * MIB and _READS_A_FILE.search(frame.expression):
+        if space == sp.HOST and high >= 256 * MIB and _READS_A_FILE.search(frame.expression):
             message = f"{call} reads {format_size(high)} at once."
             yield finding_at("whole_file", high, frame, message)
         elif frame.user and high >= 32 * MIB and not record.is_thinned(span):

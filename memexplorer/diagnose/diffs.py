@@ -4,9 +4,19 @@ from collections import Counter
 from dataclasses import dataclass
 
 from ..core import events as ev
+from ..core import spaces as sp
 from ..core.record import Record
 from ..core.spans import Span
-from .holders import Held, Holdings, any_index, bytes_of, named_rows, tensor_key, with_deep_names
+from .holders import (
+    NO_LINE,
+    Held,
+    Holdings,
+    any_index,
+    bytes_of,
+    named_rows,
+    tensor_key,
+    with_deep_names,
+)
 from .search import Holder
 
 
@@ -87,14 +97,14 @@ def between_cells(
 
     complete = min(start, end) >= record.blocks.complete_since
     new, freed = (
-        only(after, start, last) + _tensors(last, first),
-        only(before, end, first) + _tensors(first, last),
+        only(after, start, last) + _tensors(record, last, first),
+        only(before, end, first) + _tensors(record, first, last),
     )
     return Difference(record, title, new, freed, complete, cells)
 
 
-def _tensors(span: Span | None, other: Span | None) -> list[Held]:
-    """The top-level tensors that one span ended with, and the other did not."""
+def _tensors(record: Record, span: Span | None, other: Span | None) -> list[Held]:
+    """The top-level tensors and JAX arrays that one span ended with, and the other did not."""
     known = {(a.serial, a.nbytes) for a in other.tensors.values()} if other else set()
     rows: dict[int, Held] = {}
     for name, array in span.tensors.items() if span else ():
@@ -103,7 +113,7 @@ def _tensors(span: Span | None, other: Span | None) -> list[Held]:
                 tensor_key(array.serial),
                 array.space or 0,
                 array.nbytes,
-                ev.NO_STACK,
+                record.stacks.cause(NO_LINE),
                 shape=array.shape,
                 dtype=array.dtype,
             )
@@ -124,7 +134,7 @@ def live_at(record: Record, time: int) -> Holdings:
 def add_the_rest(then: Holdings, space: int, live: int) -> None:
     """Add a row for the host's bytes that are in no known block, so that the rows add up."""
     known = bytes_of(row for row in then.rows if row.space == space)
-    if space == ev.HOST and then.complete and live > known:
+    if space == sp.HOST and then.complete and live > known:
         then.rows.append(Held(0, space, live - known, ev.SMALL_STACK))
 
 

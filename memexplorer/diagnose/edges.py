@@ -21,8 +21,9 @@ from typing import Any
 
 import numpy as np
 
-from ..sources import pytorch
 from ..sources.arrays import cupy_array_type, field, is_function, local_variables
+from ..sources.session import guests
+from ..sources.source import Source
 
 _HAS_GC = 1 << 14
 _MACHINERY = ("memexplorer", "IPython", "ipykernel", "ipywidgets", "_pytest", "logging", "zmq")
@@ -48,7 +49,13 @@ def target_types() -> tuple[type, ...]:
     """The classes whose instances stand for a block."""
     places = (f"cupy.cuda.{name}".rpartition(".") for name in _POINTERS)
     pointers = (getattr(sys.modules.get(module), name, None) for module, _, name in places)
-    return tuple(filter(None, (np.ndarray, cupy_array_type(), pytorch.tensor_type(), *pointers)))
+    others = (kind for source in guests() for kind in source.array_types())
+    return tuple(filter(None, (np.ndarray, cupy_array_type(), *others, *pointers)))
+
+
+def opener(kind: type) -> Source | None:
+    """The source that alone can tell what instances of this class hold."""
+    return next((source for source in guests() if source.opens(kind)), None)
 
 
 def is_target(kind: type) -> bool:
@@ -77,15 +84,13 @@ def ending(thing: Any) -> str | None:
 
 
 def _is_special(kind: type) -> bool:
-    return kind in (FunctionType, FrameType) or issubclass(
-        kind, (np.ndarray, type, pytorch.tensor_type())
-    )
+    return kind in (FunctionType, FrameType) or issubclass(kind, (np.ndarray, type))
 
 
-def children(thing: Any) -> list[Any]:
-    kind = type(thing)
-    if _is_special(kind):
-        return [child for _, child in _special(thing)]
+def children(thing: Any, source: Source | None) -> list[Any]:
+    """`source` is the opener of its class."""
+    if source or _is_special(type(thing)):
+        return [child for _, child in (source.insides if source else _special)(thing)]
     return gc.get_referents(thing)
 
 
@@ -103,8 +108,6 @@ def _special(thing: Any) -> Iterator[tuple[str, Any]]:
         if is_function(thing):
             for name, value in local_variables(thing).items():
                 yield f" (local {name} of {thing.f_code.co_name})", value
-    elif issubclass(type(thing), pytorch.tensor_type()):
-        yield ".grad", pytorch.gradient(thing)
     elif issubclass(type(thing), type):
         yield from ((f".{k}", v) for k, v in list(of_type(thing, "__dict__").items()))
     else:
@@ -144,15 +147,17 @@ def spell_key(key: Any) -> str:
     return f"<{of_type(type(key), '__name__')}>"
 
 
-def steps(thing: Any, wanted: dict[int, Any], *, attributes: bool) -> list[tuple[str, int]]:
+def steps(
+    thing: Any, wanted: dict[int, Any], source: Source | None, *, attributes: bool
+) -> list[tuple[str, int]]:
     """The way from `thing` to each of its `wanted` children, which are keyed by id.
 
     The step "." leads to an object's `__dict__`; `attributes` says that `thing` is one.
     """
     kind = type(thing)
     found: Iterable[tuple[str, Any]] = ()
-    if _is_special(kind):
-        found = _special(thing)
+    if source or _is_special(kind):
+        found = (source.insides if source else _special)(thing)
     elif issubclass(kind, dict):
         pairs = [pair for pair in list(dict.items(thing)) if id(pair[1]) in wanted]
         plain = attributes and all(type(key) is str for key, _ in pairs)
@@ -174,4 +179,4 @@ def has_insides(target: Any) -> bool:
     """Whether an array can hold other arrays: one of objects, or a subclass with attributes."""
     if type(target) is np.ndarray:
         return bool(target.dtype.hasobject)
-    return issubclass(type(target), (np.ndarray, pytorch.tensor_type()))
+    return issubclass(type(target), np.ndarray)

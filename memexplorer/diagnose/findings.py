@@ -5,13 +5,13 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import replace
 
-from ..core import events as ev
+from ..core import spaces as sp
 from ..core.faults import shielded
 from ..core.record import Record
 from ..core.sizes import GIB, MIB
 from ..core.spans import Finding, Span
 from ..sources import session as sessions
-from . import calls, hidden, leaks, segments, threads, training, transfers
+from . import calls, hidden, leaks, neighbours, segments, threads, training, transfers
 from .holders import FULL_SECONDS, Held, Holdings, bytes_of, look, named_rows
 from .out_of_memory import PostMortem, examine
 
@@ -36,7 +36,7 @@ def for_holdings(holdings: Holdings) -> list[Finding]:
         *segments.fragmentation(holdings, None),
         *segments.stream_cache(holdings),
     ]
-    found += [*training.starving(holdings), *training.graphs(holdings, None)]
+    found += [*neighbours.findings(holdings, None), *training.graphs(holdings, None)]
     return ranked([*found, *transfers.pinned_growth(holdings, None)])
 
 
@@ -62,8 +62,8 @@ def _from_holdings(holdings: Holdings, span: Span) -> Iterator[Finding]:
     yield from ranked([*leaks.in_loops(holdings, span), *leaks.across_reruns(holdings, span)])[:2]
     yield from transfers.pinned_growth(holdings, span)
     yield from transfers.pinned_rounding(holdings, span)
-    yield from training.starving(holdings)
-    if any(map(ev.is_torch, span.tallies)):
+    yield from neighbours.findings(holdings, span)
+    if not all(map(sp.has_blocks, span.tallies)):
         yield from (*training.graphs(holdings, span.cell), *training.activations(holdings, span))
     if not span.failures:
         yield from segments.fragmentation(holdings, span)
@@ -87,14 +87,14 @@ def _holdings(record: Record, span: Span) -> Holdings | None:
     shown = {array.serial: array.nbytes for array in span.names.values()}
     sizes = zip(blocks["serial"].tolist(), blocks["size"].tolist(), strict=True)
     unexplained = sum(size for serial, size in sizes if shown.get(serial, 0) * 8 <= size * 7)
-    if span.failures or unexplained >= MIB or any(map(ev.is_torch, span.tallies)):
+    if span.failures or unexplained >= MIB or not all(map(sp.has_blocks, span.tallies)):
         shared, seconds = _shared.get([]), FULL_SECONDS if span.failures else _CARD_SECONDS
         holdings = shared[0] if shared else look(session, seconds, afresh=bool(span.failures))
         shared[:] = [holdings]
     else:
         with session.books():
             rows = sorted(named_rows(blocks, span).values(), key=lambda row: -row.size)
-            chunks = session.cupy.chunks() if session.cupy else {}
+            chunks = session.account.cupy.chunks() if session.account.cupy else {}
             holdings = Holdings(record, span.end, rows, session.levels(), False, chunks)
     return replace(holdings, rows=[row for row in holdings.rows if (row.born or 0) <= span.end])
 
@@ -118,7 +118,7 @@ def _hidden(holdings: Holdings, span: Span) -> Iterable[Finding]:
         size, live = bytes_of(rows), holdings.levels[rows[0].space].live
         if kind.startswith("fft") and size < 64 * MIB:
             return False
-        if rows[0].space == ev.HOST and span.gpu_tallies() and size < 64 * MIB:
+        if rows[0].space == sp.HOST and span.gpu_tallies() and size < 64 * MIB:
             return False
         own = any(row.key >= span.first_serial or row.key in had_names for row in rows)
         is_latest = span is holdings.record.spans[-1]  # or this is no news of its time

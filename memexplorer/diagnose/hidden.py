@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 
 from ..core import events as ev
+from ..core import spaces as sp
 from ..core.sizes import MIB, counted, format_size
 from ..core.spans import Finding, finding_at
 from .holders import Held, Holdings, any_index
@@ -58,7 +59,7 @@ def listing(paths: list[str], most: int = 3) -> str:
 
 def free_command(kinds: set[str], space: int) -> str:
     words = [word for kind, word in RELEASABLE.items() if kind in kinds]
-    return " ".join(["free", *words, *["cache"] * (space >= ev.CUDA)]) if words else ""
+    return " ".join(["free", *words, *["cache"] * (space >= sp.CUDA)]) if words else ""
 
 
 def only_hidden(row: Held) -> bool:

@@ -16,21 +16,26 @@ from typing import Any
 import numpy as np
 
 from ..core import events as ev
+from ..core import spaces as sp
+from ..core.clues import Chunk
 from ..core.libraries import is_library
 from ..core.names import MAX_DEEP, Deep, Names
 from ..core.record import Record
 from ..core.recorder import hot
 from ..core.sizes import MIB, format_size
-from ..core.spans import Chunk, Level, Span
+from ..core.spans import Span
 from ..core.stacks import Frame
-from ..sources import arrays, fft, pytorch
-from ..sources.session import Session
+from ..core.totals import Level
+from ..sources import arrays, fft
+from ..sources.session import Session, guests
+from ..sources.source import GRAPH, Look
 from . import heap
 from .search import Holder, Search
 
 _MODULE_PART = re.compile(r'\._(?:modules|parameters|buffers)\["(\w+)"\]')
 FULL_SECONDS = 5.0  # for `who` and for a cure, which depend on knowing every holder
 MOST_REMEMBERED = 1000  # blocks, from one search
+NO_LINE = "(line not recorded)"
 ERROR = Holder("the last traceback", "traceback")
 _switching = threading.RLock()  # or two searches could leave the collector off
 Roots = Iterator[tuple[Holder, Any]]
@@ -61,7 +66,7 @@ class Held:
     @property
     def is_mostly_unseen(self) -> bool:
         """Whether views show half of it or less. Pools round small and pinned blocks up."""
-        is_rounded = self.size < ev.LARGE or self.space == ev.PINNED
+        is_rounded = self.size < ev.LARGE or self.space == sp.PINNED
         return self.shape is not None and self.visible * 2 <= self.size and not is_rounded
 
 
@@ -195,8 +200,16 @@ def _hidden(session: Session) -> Roots:
 def serial_of(thing: Any) -> int:
     if type(thing) is np.ndarray or arrays.array_base(type(thing)):
         return arrays.serial_of(thing)
-    is_tensor = issubclass(type(thing), pytorch.tensor_type())
-    return -1 if is_tensor else arrays.tagged_serial(getattr(thing, "mem", thing))
+    if (looks := _looks(thing)) is None:
+        return arrays.tagged_serial(getattr(thing, "mem", thing))
+    return max((s.serial_at(look.address) for look in looks for s in guests()), default=-1)
+
+
+def _looks(thing: Any) -> list[Look] | None:
+    """None unless it is an array of a library beside CuPy."""
+    if arrays.array_base(kind := type(thing)):
+        return None
+    return next((s.look(thing) for s in guests() if issubclass(kind, s.array_types())), None)
 
 
 def _search_the_heap(session: Session, search: Search, lost: set[int]) -> None:
@@ -216,7 +229,8 @@ def _search_the_heap(session: Session, search: Search, lost: set[int]) -> None:
             else f" (through a {example})"
         )
     search.explore((Holder(cycle, "garbage"), array) for array in garbage)
-    roots = (root for name in modules for root in _globals_of(name) if name != "__main__")
+    others = [name for name in modules if sys.modules[name] is not sys.modules["__main__"]]
+    roots = (root for name in others for root in _globals_of(name))
     search.explore(roots, between)
 
 
@@ -268,18 +282,17 @@ def _look(session: Session, seconds: float, memos: list[Any] | None, afresh: boo
         levels, rows = session.levels(), rows_of(record.blocks.live())
         if not searches:
             rows |= {serial: row for serial, row in known.items() if serial in rows}
-        for space, address, size in pytorch.live_blocks():
-            rows[tensor_key(address)] = Held(
-                tensor_key(address), space, size, ev.NO_STACK, address=address
-            )
+        for space, address, size, stack in (b for s in guests() for b in s.blocks()):
+            key, stack = tensor_key(address), stack or record.stacks.cause(NO_LINE)
+            rows[key] = Held(key, space, size, stack, None, address)
         on_devices = sorted(
-            (row for row in rows.values() if row.space >= ev.CUDA), key=lambda row: row.address
+            (row for row in rows.values() if row.space >= sp.CUDA), key=lambda row: row.address
         )
-        tensor = pytorch.tensor_type()
         for key, holders in search.holders().items():
             thing = search.found[key]
-            if issubclass(type(thing), tensor):
-                _add_tensor(on_devices, thing, holders)
+            if type(thing) is not np.ndarray and (looks := _looks(thing)) is not None:
+                for each in looks:
+                    _add_guest(_block_at(on_devices, each.address), each, holders)
             elif (
                 row := rows.get(serials[key])
                 or _borrowed(on_devices, thing)
@@ -295,10 +308,10 @@ def _look(session: Session, seconds: float, memos: list[Any] | None, afresh: boo
         return Holdings(
             record,
             record.latest,
-            ranked + _rest(ranked, levels),
+            ranked + _rest(record, ranked, levels),
             levels,
             search.complete,
-            session.cupy.chunks() if session.cupy else {},
+            session.account.cupy.chunks() if session.account.cupy else {},
             search.bounded,
         )
 
@@ -317,23 +330,26 @@ def _borrowed(rows: list[Held], thing: Any) -> Held | None:
     if issubclass(type(thing), arrays.cupy_array_type()) and (
         row := _block_at(rows, arrays.owner(thing).ptr)
     ):
-        row.note = "borrowed through DLPack, and counted once"
+        how = "through DLPack" if "DLPack" in type(arrays.owner(thing)).__name__ else "by CuPy"
+        row.note = f"borrowed {how}, and counted once"
         return row
     return None
 
 
-def _add_tensor(rows: list[Held], tensor: Any, holders: list[Holder]) -> None:
-    if (found := pytorch.look_at(tensor)) and (row := _block_at(rows, found.array.serial)):
+def _add_guest(row: Held | None, look: Look, holders: list[Holder]) -> None:
+    """What holds it directly comes before the graphs that have saved it."""
+
+    def rank(holder: Holder) -> tuple[bool, bool, int]:
+        return holder.kind != "variable", holder.path.endswith(GRAPH), len(holder.path)
+
+    if row:
         spelt = (h._replace(path=_MODULE_PART.sub(r".\1", h.path)) for h in holders)
-        row.holders = sorted(
-            dict.fromkeys([*row.holders, *spelt]), key=lambda h: (h.kind != "variable", len(h.path))
-        )[:16]
-        row.shape, row.dtype, row.visible = (
-            row.shape or found.array.shape,
-            row.dtype or found.array.dtype,
+        row.holders = sorted(dict.fromkeys([*row.holders, *spelt]), key=rank)[:16]
+        row.shape, row.dtype = row.shape or look.shape, row.dtype or look.dtype
+        row.visible, row.role = (
             row.size,
+            look.role if look.role == "parameter" else row.role or look.role,
         )
-        row.role = "parameter" if found.is_parameter else row.role or "graph" * found.has_graph
 
 
 def _unrecorded(thing: Any, serial: int, rows: dict[int, Held]) -> Held | None:
@@ -344,16 +360,19 @@ def _unrecorded(thing: Any, serial: int, rows: dict[int, Held]) -> Held | None:
     if serial == 0 and arrays.array_base(type(owner)):
         size = max(arrays.field(owner, "nbytes"), 1)
         key = -hash((id(owner), size)) % -(1 << 62)
-        return rows.setdefault(key, Held(key, ev.HOST, size, ev.SMALL_STACK))
+        return rows.setdefault(key, Held(key, sp.HOST, size, ev.SMALL_STACK))
     if issubclass(type(thing), arrays.cupy_array_type()) and owner.size:
         how = "borrowed through DLPack" if "DLPack" in type(owner).__name__ else "not recorded"
         note = f"{how}: its {format_size(owner.size)} are not counted as live here"
         key = -owner.ptr
-        return rows.setdefault(key, Held(key, ev.CUDA + owner.device_id, 0, ev.NO_STACK, note=note))
+        return rows.setdefault(key, Held(key, sp.CUDA + owner.device_id, 0, ev.NO_STACK, note=note))
     return None
 
 
 def add_holders(row: Held, thing: Any, holders: list[Holder]) -> None:
+    if sp.is_guest(row.space) and (looks := _looks(thing)):
+        _add_guest(row, looks[0], holders)
+        return
     if row.holders or len(holders) > 1:
         holders = row.holders + [h for h in dict.fromkeys(holders) if h not in row.holders[:16]]
         # An error can hold an array itself, as well as through a frame, which says more.
@@ -372,10 +391,11 @@ def add_holders(row: Held, thing: Any, holders: list[Holder]) -> None:
     row.visible = min(row.visible + size, row.size)
 
 
-def _rest(rows: list[Held], levels: dict[int, Level]) -> list[Held]:
+def _rest(record: Record, rows: list[Held], levels: dict[int, Level]) -> list[Held]:
     """The live bytes that have no row of their own, so that each space adds up."""
     missing = {space: level.live for space, level in levels.items()}
     for row in rows:
         missing[row.space] = missing.get(row.space, 0) - row.size
-    causes = {ev.HOST: ev.SMALL_STACK}
+    causes = {s: record.stacks.cause(NO_LINE) for s in missing if missing[s] and sp.is_guest(s)}
+    causes[sp.HOST] = ev.SMALL_STACK
     return [Held(0, s, size, causes.get(s, ev.UNSEEN_STACK)) for s, size in missing.items() if size]

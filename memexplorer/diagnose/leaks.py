@@ -9,11 +9,14 @@ from collections.abc import Iterator
 import numpy as np
 
 from ..core import events as ev
+from ..core import spaces as sp
+from ..core.clues import Native
 from ..core.operands import parse
 from ..core.record import Record
 from ..core.sizes import MIB, counted, format_size
-from ..core.spans import Finding, Level, Native, Span, finding_at
+from ..core.spans import Finding, Span, finding_at
 from ..core.stacks import Frame
+from ..core.totals import Level
 from ..sources.host import available_memory
 from .hidden import listing, only_hidden
 from .holders import Held, Holdings, any_index, bytes_of
@@ -25,8 +28,8 @@ def _steps_left(space: int, level: Level | None, per_step: int, word: str) -> st
     if level is None:
         return ""
     if level.limit:
-        room, full = level.limit - level.live, "the limit is reached"
-    elif space == ev.HOST:
+        room, full = level.limit - level.live - level.guests, "the limit is reached"
+    elif space == sp.HOST:
         room, full = available_memory(), "memory is full"
     elif level.free is not None:
         room, full = level.free + level.cached, "memory is full"
@@ -38,7 +41,7 @@ def _steps_left(space: int, level: Level | None, per_step: int, word: str) -> st
 
 
 def _text(span: Span, frame: Frame) -> str:
-    sources = (span.source, *(probe.source for probe in span.probes or ()))
+    sources = (span.source, *(probe.source for probe in span.study.probes or ()))
     return next(
         (s.text for s in sources if s and s.file == frame.file),
         "".join(linecache.getlines(frame.file)),
@@ -207,11 +210,11 @@ def _outside_growth(span: Span) -> int:
 
 def outside_the_pool(record: Record, span: Span) -> Iterator[Finding]:
     """The context, library handles and FFT plans also live there, but each is paid for once."""
-    if span.native is not None:
-        yield from _never_freed(record, span, span.native)
+    if span.clues.native is not None:
+        yield from _never_freed(record, span, span.clues.native)
         return
     growth = _outside_growth(span)
-    if span.first_uses or growth <= 0:
+    if span.clues.first_uses or growth <= 0:
         return
     runs = _runs_of(record, span) if span.source else []
     rerun = [_outside_growth(run) for run in runs[-_FEWEST_RUNS:]]
@@ -236,7 +239,7 @@ def _never_freed(record: Record, span: Span, calls: list[Native]) -> Iterator[Fi
         frame, size = record.stacks[call.stack].owner, sum(call.unfreed)
         common = Counter(call.unfreed).most_common(3)
         is_repeated = len(call.unfreed) >= 3 and common[0][1] * 2 > len(call.unfreed)
-        if is_repeated and size >= MIB and not _in_cupy(record, call.stack):
+        if is_repeated and size >= MIB and not _in_a_library(record, call.stack):
             sizes = ", ".join(f"{count} × {format_size(each)}" for each, count in common)
             message = (
                 f"`{frame.expression}` on {frame.where(span.cell)} took {format_size(size)} of "
@@ -246,8 +249,7 @@ def _never_freed(record: Record, span: Span, calls: list[Native]) -> Iterator[Fi
             yield finding_at("outside_pool_leak", size, frame, message)
 
 
-def _in_cupy(record: Record, stack: int) -> bool:
-    """CuPy's handles and plans come from the driver too, and are kept on purpose."""
-    return any(
-        f"/{name}/" in record.stacks[stack].frames[0].file for name in ("cupy", "cupyx", "torch")
-    )
+def _in_a_library(record: Record, stack: int) -> bool:
+    """A library's handles, plans and pools come from the driver too, and are kept on purpose."""
+    names = ("cupyx", *(library.module.partition(".")[0] for library in sp.LIBRARIES))
+    return any(f"/{name}/" in record.stacks[stack].frames[0].file for name in names)

@@ -2,13 +2,16 @@
 
 from dataclasses import dataclass, replace
 
-from ..core import events as ev
+from ..core import spaces as sp
+from ..core.clues import Failure
 from ..core.sizes import MIB, format_size
-from ..core.spans import Failure, Span
+from ..core.spans import Span
 from ..core.stacks import Frame
 from . import segments
 from .holders import Held, Holdings, rows_of
 from .search import Holder
+
+_SLACK = 64 * MIB  # allocators round a request up before they ask the driver
 
 
 @dataclass
@@ -17,25 +20,36 @@ class PostMortem:
     failure: Failure
     holdings: Holdings  # the blocks live at the failure, with the holders that they had afterwards
     now: Holdings  # the blocks live after the span
-    hit: str  # "the limit", "the card" or "host memory"
+    hit: str  # "the limit", "the card", "host memory", or "a cap" of unknown size
     capacity: int
     short: int  # the bytes that were missing
 
     @property
     def was_swallowed(self) -> bool:
         words = ("Memory", "Runtime", "CuFFT")
-        return not (self.failure.status or any(word in (self.span.error or "") for word in words))
+        return not (
+            self.failure.has_escaped or any(word in (self.span.error or "") for word in words)
+        )
 
     @property
     def frame(self) -> Frame:
         return self.now.record.stacks[self.failure.stack].owner
 
     def summary(self) -> str:
+        return f"{self._what_happened()} {self.failure.hint}".rstrip()
+
+    def _what_happened(self) -> str:
         failure, level, frame = self.failure, self.failure.level, self.frame
         call = f"`{frame.expression or frame.function}` on {frame.where(self.span.cell)}"
         if failure.status:
             return self._outside(call)
         asked = f"{call} asked for {format_size(failure.size)}"
+        if self.hit == "a cap":
+            return (
+                f"{asked} and was refused, with {format_size(level.live)} live, though "
+                f"{format_size(level.free)} of the card was free: its allocator has a cap of its "
+                "own, or no piece that large."
+            )
         if failure.size > self.capacity:
             return f"{asked}: by itself more than {self.hit}, {format_size(self.capacity)}."
         stuck = sum(chunk.size for chunk in failure.chunks if not chunk.whole)
@@ -46,21 +60,24 @@ class PostMortem:
                 f"{format_size(stuck)} stuck"
                 + (f" behind {segments.pins(self.holdings, rows, self.span.cell)}" if rows else "")
             )
-        if self.hit == "the card":
-            others = (
-                (level.cached - stuck, "cached in other pools"),
-                (level.torch * ev.is_gpu(failure.space), "live in PyTorch"),
-                (level.outside, "outside the pool"),
-                (level.others, "in other processes"),
-            )
-            parts += [
-                f"{format_size(size)} {where}" for size, where in others if size and size >= MIB
-            ]
-        not_card = ", not the card" * (self.hit == "the limit" and failure.space >= ev.CUDA)
+        if self.hit == "the card" or failure.is_shared:
+            others = [(size, f"held by {sp.library_of(s).name}") for s, size in level.beside]
+            others.append((level.cached - stuck, "cached in other pools"))
+            if self.hit == "the card":
+                others.append((level.outside or 0, "outside the pool"))
+                others.append((level.others or 0, "in other processes"))
+            parts += [f"{format_size(size)} {where}" for size, where in others if size >= MIB]
+        not_card = ", not the card" * (self.hit == "the limit" and failure.space >= sp.CUDA)
         return (
             f"{asked} and hit {self.hit} of {format_size(self.capacity)}{not_card}: "
             f"{', '.join(parts)}{self._in_traceback()}. It was {format_size(self.short)} short."
         )
+
+    @property
+    def spaces(self) -> tuple[int, ...]:
+        """Those in which a free makes room."""
+        is_common = self.hit == "the card" or self.failure.is_shared
+        return self.failure.space, *self.failure.fellows * is_common
 
     def _in_traceback(self) -> str:
         size = sum(row.size for row in self.holdings.rows if row.kinds == {"earlier"})
@@ -85,26 +102,30 @@ class PostMortem:
         )
 
 
+def _what_it_hit(failure: Failure) -> tuple[str, int, int]:
+    """Its name, its size and the bytes that were missing."""
+    level, size = failure.level, failure.size
+    if size and level.limit and (short := failure.pool_bytes + size - level.limit) > 0:
+        return "the limit", level.limit, short
+    if size and failure.space >= sp.CUDA and (level.free or 0) > size + _SLACK:
+        return "a cap", level.live, size
+    hit = "the card" if failure.space >= sp.CUDA else "host memory"
+    return hit, level.total or 0, max(size - (level.free or 0), 1)
+
+
 def examine(now: Holdings, span: Span) -> PostMortem:
     failure = span.failures[-1]
-    level, later = failure.level, {row.key: row for row in now.rows}
+    then = Holdings(now.record, failure.time, [], {failure.space: failure.level}, now.complete)
+    case = PostMortem(span, failure, then, now, *_what_it_hit(failure))
+    later = {row.key: row for row in now.rows}
     rows = [later.get(key, row) for key, row in rows_of(failure.blocks).items()]
-    rows += [row for row in now.rows if row.space == failure.space and ev.is_torch(row.space)]
+    unlisted = [s for s in case.spaces if s != failure.space or not sp.has_blocks(s)]
+    rows += [row for row in now.rows if row.space in unlisted]
     for index, row in enumerate(rows):
         if row.key in failure.in_traceback and not row.kinds - {"garbage"}:
             holder = Holder(f"the earlier traceback ({failure.in_traceback[row.key]})", "earlier")
             rows[index] = replace(row, holders=[holder], note="")
         elif row.key not in later:
             row.note = "a temporary" if row.key >= span.first_serial else "freed since"
-    rows.sort(key=lambda row: -row.size)
-    then = Holdings(now.record, failure.time, rows, {failure.space: level}, now.complete)
-    if (
-        failure.size
-        and level.limit
-        and (short := failure.pool_bytes + failure.size - level.limit) > 0
-    ):
-        return PostMortem(span, failure, then, now, "the limit", level.limit, short)
-    hit = "the card" if failure.space >= ev.CUDA else "host memory"
-    return PostMortem(
-        span, failure, then, now, hit, level.total or 0, max(failure.size - (level.free or 0), 1)
-    )
+    then.rows = sorted(rows, key=lambda row: -row.size)
+    return case

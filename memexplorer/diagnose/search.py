@@ -10,6 +10,7 @@ from itertools import compress
 from types import ModuleType
 from typing import Any, NamedTuple
 
+from ..sources.source import GRAPH, Source
 from . import edges
 
 CHUNK = 256
@@ -31,6 +32,7 @@ class Search:
         self._seen = {id(thing) for thing in (*barriers, *map(vars, modules))}
         self._kinds: dict[type, bool] = {}
         self._targets: set[type] = set()
+        self._openers: dict[type, Source] = {}
         self._parents: dict[int, list[int]] = {}
         self._things: dict[int, Any] = {}  # also keeps every id above from being reused
         self._roots: list[tuple[Holder, Any]] = []
@@ -59,7 +61,9 @@ class Search:
         for kind in (present := set(kinds)) - self._kinds.keys():
             if edges.is_target(kind):
                 self._targets.add(kind)
-            self._kinds[kind] = kind in self._targets or edges.leads_on(kind)
+            if source := edges.opener(kind):
+                self._openers[kind] = source
+            self._kinds[kind] = kind in self._targets or bool(source) or edges.leads_on(kind)
         if not any(map(self._kinds.__getitem__, present)):
             return []
         return list(compress(things, map(self._kinds.__getitem__, kinds)))
@@ -78,7 +82,8 @@ class Search:
             for i in range(0, len(things), CHUNK):
                 chunk = things[i : i + CHUNK]
                 # Most of a big heap is containers of numbers and text: pass those over in bulk.
-                plain = self._targets.isdisjoint(map(type, chunk))
+                kinds = set(map(type, chunk))
+                plain = kinds.isdisjoint(self._targets) and kinds.isdisjoint(self._openers)
                 if plain and not self._promising(gc.get_referents(*chunk)):
                     continue
                 if self.out_of_time():
@@ -92,13 +97,14 @@ class Search:
                 self._parents[key].append(parent)
             elif key not in self._seen:
                 self._things[key], self._parents[key] = thing, [parent]
+                source = self._openers.get(type(thing))
                 if type(thing) in self._targets:
                     self.found[key] = thing
-                    if not edges.has_insides(thing):
+                    if not (source or edges.has_insides(thing)):
                         continue
                 if self._within is not None and key not in self._within:
                     continue
-                if below := self._promising(edges.children(thing)):
+                if below := self._promising(edges.children(thing, source)):
                     yield key, below
 
     def holders(self) -> dict[int, list[Holder]]:
@@ -131,18 +137,22 @@ class Search:
                 seen.add(key)
                 visits[key, holder.kind] += 1
                 path, kind, name = holder
-                if not ended and (ending := edges.ending(self._things[key])) is not None:
+                source = self._openers.get(type(self._things[key]))
+                if (
+                    not (ended or source)
+                    and (ending := edges.ending(self._things[key])) is not None
+                ):
                     path, kind, ended = path + ending, "memo" if ending else kind, True
                 if type(self._things[key]) is deque and self._things[key].maxlen is not None:
                     self.bounded.add(name)
                 if key not in spelt:
                     spelt[key] = edges.steps(
-                        self._things[key], below[key], attributes=path.endswith(".")
+                        self._things[key], below[key], source, attributes=path.endswith(".")
                     )
                 for step, child in spelt[key]:
                     longer = path if ended or len(path) > 200 else path + step
                     if child in below:
-                        queue.append((Holder(longer, kind, name), child, ended))
+                        queue.append((Holder(longer, kind, name), child, ended or step == GRAPH))
                     else:
                         paths[child].append(Holder(longer, kind, name))
         return paths

@@ -11,9 +11,12 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ..core import events as ev
+from ..core import spaces as sp
+from ..core.clues import Chunk
 from ..core.record import Record
 from ..core.sizes import MIB, format_size, parse_size
-from ..core.spans import Chunk, Finding, Level, Span, finding_at
+from ..core.spans import Finding, Span, finding_at
+from ..core.totals import Level
 from ..sources import session as sessions
 from .hidden import listing
 from .holders import Held, Holdings, bytes_of
@@ -90,7 +93,8 @@ def in_the_users_words(code: str) -> str:
 
 def pins(holdings: Holdings, rows: list[Held], cell: int | None) -> str:
     names = listing([row.holders[0].path for row in rows if row.holders]) or "a block"
-    return f"{names} ({format_size(bytes_of(rows))}, {holdings.frame(rows[0]).where(cell)})"
+    where = f", {frame.where(cell)}" if (frame := holdings.frame(rows[0])).line else ""
+    return f"{names} ({format_size(bytes_of(rows))}{where})"
 
 
 def fragmentation(holdings: Holdings, span: Span | None) -> Iterator[Finding]:
@@ -106,7 +110,7 @@ def fragmentation(holdings: Holdings, span: Span | None) -> Iterator[Finding]:
         if level is None or stuck < _NOTABLE:
             continue
         wanted = (
-            span.released
+            span.clues.released
             if span
             else stuck >= 512 * MIB and stuck * 4 >= (level.live + level.cached) * 3
         )
@@ -142,16 +146,15 @@ def stream_cache(
 
 def driver_traffic(record: Record, span: Span) -> Iterator[Finding]:
     """`never_reused` and `churn`: lines that keep going to the driver."""
-    no_pool = span.allocators[1].name == "plain cudaMalloc"
+    no_pool = span.clues.allocators[1].name == "plain cudaMalloc"
     if not any(tally.count.total() >= 10 for tally in span.gpu_tallies()):
         return
     pieces = []
     for events in record.history.pieces(span.start, record.end_of(span)):
         from_driver = events["flags"] & ev.FRESH > 0
         from_driver |= no_pool & (events["flags"] & ev.POOLED == 0)
-        pieces.append(
-            events[from_driver & (events["kind"] == ev.ALLOC) & (events["space"] >= ev.CUDA)]
-        )
+        is_cupys = np.isin(events["space"], list(filter(sp.is_gpu, span.tallies)))
+        pieces.append(events[from_driver & (events["kind"] == ev.ALLOC) & is_cupys])
     if not pieces or not len(fresh := np.concatenate(pieces)):
         return
     stacks, counts = np.unique(fresh["stack"], return_counts=True)
@@ -184,7 +187,9 @@ def driver_traffic(record: Record, span: Span) -> Iterator[Finding]:
                 "That is far slower than taking it from the pool."
             )
             code = "cp.cuda.set_allocator(cp.get_default_memory_pool().malloc)"
-            code = in_the_users_words(code) * (no_pool and span.allocators[0] == span.allocators[1])
+            code = in_the_users_words(code) * (
+                no_pool and span.clues.allocators[0] == span.clues.allocators[1]
+            )
             yield finding_at(
                 "churn", total, frame, message, snippet=code, seconds=len(sizes) * 2e-4
             )
@@ -192,14 +197,14 @@ def driver_traffic(record: Record, span: Span) -> Iterator[Finding]:
 
 def pool_growth(span: Span) -> int:
     before, after = (
-        sum(x.live + x.cached for s, x in levels.items() if ev.is_gpu(s))
+        sum(x.live + x.cached for s, x in levels.items() if sp.is_gpu(s))
         for levels in (span.before, span.after)
     )
     return after - before
 
 
 def allocator_changed(span: Span) -> Iterator[Finding]:
-    old, new = span.allocators
+    old, new = span.clues.allocators
     if old.key and old.key != new.key and (old.limit or old.bytes >= MIB):
         message = f"{span.title} changed CuPy's allocator from {old.name} to {new.name}."
         if old.limit:
@@ -217,13 +222,15 @@ def allocator_changed(span: Span) -> Iterator[Finding]:
 def limit_ignored(span: Span) -> Iterator[Finding]:
     """A pool reads CUPY_GPU_MEMORY_LIMIT once, when it is first used."""
     session, size = sessions.current(), os.environ.get(_LIMIT, "").strip()
-    if not (size and span.source and _LIMIT in span.source.text and session and session.cupy):
+    if not (
+        size and span.source and _LIMIT in span.source.text and session and session.account.cupy
+    ):
         return
-    was_in_use = span.allocators[0].is_in_use
-    if was_in_use and span.allocators[1].limit == span.allocators[0].limit:
+    was_in_use = span.clues.allocators[0].is_in_use
+    if was_in_use and span.clues.allocators[1].limit == span.clues.allocators[0].limit:
         with suppress(ValueError):
-            wanted = parse_size(size, lambda: span.after[ev.CUDA].total or 0)
-            if wanted != span.allocators[1].limit:
+            wanted = parse_size(size, lambda: span.after[sp.CUDA].total or 0)
+            if wanted != span.clues.allocators[1].limit:
                 message = (
                     f"`{_LIMIT}` has no effect now, because CuPy read it when the pool was first "
                     f"used. `%gpumem limit {size}` sets the limit at any time."

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from ..core import events as ev
+from ..core import spaces as sp
 from ..core.record import Record
 from ..core.sizes import MIB, format_size
 from ..core.spans import Finding, Span, finding_at
@@ -35,7 +36,7 @@ def _shares(record: Record, span: Span, space: int) -> list[int]:
 def room_for(record: Record, span: Span, space: int) -> tuple[int, int, int] | None:
     """How many threads set the peak, the most that one needed, and how many such would fit."""
     tally, level = span.tally(space), span.after.get(space)
-    if tally.peak < _NOTABLE or level is None or ev.is_torch(space) or space == ev.PINNED:
+    if tally.peak < _NOTABLE or level is None or not sp.has_blocks(space) or space == sp.PINNED:
         return None
     shares = _shares(record, span, space)
     if len(shares) + bool(span.failures) < 2 or sum(shares) * 2 < tally.peak:
@@ -44,7 +45,7 @@ def room_for(record: Record, span: Span, space: int) -> tuple[int, int, int] | N
     if failures and len(shares) == 1:
         return None
     level = failures[-1].level if failures else level
-    free = available_memory() if space == ev.HOST else level.free or 0
+    free = available_memory() if space == sp.HOST else level.free or 0
     capacity = level.limit or level.live + level.cached + free
     return len(shares), each, max((capacity - tally.start - tally.peak + sum(shares)) // each, 0)
 

@@ -3,54 +3,38 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from ..core import events as ev
+from ..core import spaces as sp
 from ..core.sizes import MIB, format_size
 from ..core.spans import Finding, Span, finding_at
-from .holders import Held, Holdings, any_index
-
-
-def starving(holdings: Holdings) -> Iterator[Finding]:
-    """Neither library can use what the other has cached."""
-    for space, torch in holdings.levels.items():
-        if ev.is_torch(space) and (cupy := holdings.levels.get(ev.cuda_space(space))):
-            for name, other, level, rival in (
-                ("PyTorch", "CuPy", torch, cupy),
-                ("CuPy", "PyTorch", cupy, torch),
-            ):
-                if (
-                    cupy.free is not None
-                    and rival.live + rival.cached
-                    and level.cached > max(cupy.free, 256 * MIB)
-                ):
-                    message = (
-                        f"{name} has {format_size(level.cached)} cached, which {other} cannot "
-                        f"use, and only {format_size(cupy.free)} is free."
-                    )
-                    yield Finding("cache_starvation", level.cached, None, None, message, "free")
+from ..sources.source import GRAPH
+from .holders import Held, Holdings, any_index, bytes_of
 
 
 def graphs(holdings: Holdings, cell: int | None) -> Iterator[Finding]:
-    rows = [row for row in holdings.rows if ev.is_torch(row.space)]
+    """A container of tensors, each of which holds what its graph has saved."""
     paths = Counter(
         any_index(h.path)
-        for row in rows
+        for row in holdings.rows
         if row.role == "graph"
         for h in row.holders
-        if h.kind == "variable"
+        if h.kind == "variable" and not h.path.endswith(GRAPH)
     )
-    for path, count in paths.most_common(1):
+    for path, count in paths.items():
         if count >= 3 and "[…]" in path:
-            size = sum(row.size for row in rows if not row.holders or row.role == "graph")
-            message = (
-                f"`{path}` keeps {count:,} tensors that still have their autograd graph, "
-                "which holds up to "
-                f"{format_size(size)}. Keep `.item()` or `.detach()` of each instead."
+            rows = (row for row in holdings.rows if row.holders)
+            held = (
+                row for row in rows if all(any_index(h.path) == path + GRAPH for h in row.holders)
             )
-            yield Finding("held_by_graph", size, cell, None, message)
+            if (size := bytes_of(held)) >= MIB:
+                message = (
+                    f"`{path}` keeps {count:,} tensors that still have their autograd graph, which "
+                    f"holds {format_size(size)}. Keep `.item()` or `.detach()` of each instead."
+                )
+                yield Finding("held_by_graph", size, cell, None, message)
 
 
 def _role(row: Held) -> str:
-    paths = [holder.path for holder in row.holders]
+    paths = [holder.path for holder in row.holders if not holder.path.endswith(GRAPH)]
     if row.role == "parameter":
         return "parameters"
     if any(path.endswith(".grad") for path in paths):
@@ -63,7 +47,7 @@ def _role(row: Held) -> str:
 def activations(holdings: Holdings, span: Span) -> Iterator[Finding]:
     for space, tally in span.tallies.items():
         sizes: Counter[str] = Counter()
-        for row in holdings.rows if ev.is_torch(space) else ():
+        for row in holdings.rows if not sp.has_blocks(space) else ():
             sizes[_role(row)] += row.size * (row.space == space)
         high = tally.start + tally.peak
         passing = high - max(sizes.total(), tally.start)

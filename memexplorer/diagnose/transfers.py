@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..core import events as ev
+from ..core import spaces as sp
 from ..core.operands import parse
 from ..core.record import Record
 from ..core.sizes import KIB, MIB, format_size
@@ -32,7 +33,7 @@ class Copies:
 def by_line(record: Record, span: Span) -> list[Copies]:
     """Largest first."""
     found: dict[object, Copies] = {}
-    for (stack, kind, flags), (count, size) in span.transfers.items():
+    for (stack, kind, flags), (count, size) in span.clues.transfers.items():
         if (frame := record.stacks[stack].owner).user:
             copies = found.setdefault(
                 (frame.file, frame.line, kind, flags), Copies(frame, kind == ev.UPLOAD, bool(flags))
@@ -90,7 +91,7 @@ def _pinning(span: Span, copies: Copies) -> str:
 
 
 def pinned_rounding(holdings: Holdings, span: Span) -> Iterator[Finding]:
-    rows = [r for r in holdings.rows if r.space == ev.PINNED and r.key >= span.first_serial]
+    rows = [r for r in holdings.rows if r.space == sp.PINNED and r.key >= span.first_serial]
     rows = [row for row in rows if row.shape is not None and row.visible * 2 > row.size]
     asked, taken = sum(row.visible for row in rows), sum(row.size for row in rows)
     if taken - asked >= max(64 * MIB, asked // 8):
@@ -103,17 +104,17 @@ def pinned_rounding(holdings: Holdings, span: Span) -> Iterator[Finding]:
 
 
 def pinned_growth(holdings: Holdings, span: Span | None) -> Iterator[Finding]:
-    if (level := holdings.levels.get(ev.PINNED)) is None:
+    if (level := holdings.levels.get(sp.PINNED)) is None:
         return
     size = level.cached + sum(
-        row.size for row in holdings.rows if row.space == ev.PINNED and not row.holders
+        row.size for row in holdings.rows if row.space == sp.PINNED and not row.holders
     )
     frame = Frame("")
-    if span and (made := span.tally(ev.PINNED).allocated.most_common(1)):
+    if span and (made := span.tally(sp.PINNED).allocated.most_common(1)):
         frame = holdings.record.stacks[made[0][0]].owner
     dropped = span and any(-tally.net.total() >= size // 4 for tally in span.gpu_tallies())
     if size >= 64 * MIB and (
-        span is None or dropped or (frame.line and span.tally(ev.PINNED).peak * 2 >= size)
+        span is None or dropped or (frame.line and span.tally(sp.PINNED).peak * 2 >= size)
     ):
         source = (
             f" of the upload on {frame.where(span.cell if span else None)}" if frame.line else ""

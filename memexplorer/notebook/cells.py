@@ -15,6 +15,7 @@ from IPython.display import display
 from ..actions.limits import Target
 from ..api.measurement import Measurement
 from ..api.report import Report
+from ..api.shown import page_of
 from ..core import queries
 from ..core.faults import shielded
 from ..core.operands import Source
@@ -50,7 +51,7 @@ class _Run(Measurement):
         if self.options and self.options.output:
             variables[self.options.output] = self.report
         source = self.span.source
-        self.span.released |= bool(source and "free_all_blocks" in source.text)
+        self.span.clues.released |= bool(source and "free_all_blocks" in source.text)
         super().finish(variables, error)
 
 
@@ -182,7 +183,7 @@ class Cells:
             self._turn.run = run = _Run(options, is_cell=True)
             with self.session.books() as record:
                 source = Source("In[]", info.raw_cell)
-                run.span.entry = probes.at_cell(record.stacks, source, self.shell.user_ns)
+                run.span.study.entry = probes.at_cell(record.stacks, source, self.shell.user_ns)
 
     def _close(self, turn: _Turn, error: type | None) -> None:
         run, turn.run = turn.run, None
@@ -196,7 +197,9 @@ class Cells:
             if span := self._turn.run and self._turn.run.span:
                 span.cell = number
                 span.source = Source(f"In[{number}]", running.text, number, running.id)
-                span.entry = span.entry and span.entry._replace(source=span.source)
+                span.study.entry = span.study.entry and span.study.entry._replace(
+                    source=span.source
+                )
         self._sources.compiled(file, code, raw)
 
     def _after(self, result: Any) -> None:
@@ -247,7 +250,7 @@ class Cells:
                     Page([Note("Put the code to measure below the `%%gpumem` line.")], framed=False)
                 )
             elif not options.quiet:
-                show(run.report._page())
+                show(page_of(run.report))
             elif options.output:
                 run.report.findings  # noqa: B018 (holders must be looked up while they are live)
         if options.max_peak is None or span.error:

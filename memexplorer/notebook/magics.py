@@ -13,6 +13,7 @@ from ..api.controls import release
 from ..api.doctor import doctor, summary
 from ..api.recording import dashboard, write
 from ..api.report import Report
+from ..api.shown import page_of
 from ..core.events import LARGE
 from ..core.faults import warn
 from ..core.recorder import own_work
@@ -41,7 +42,7 @@ def say(sentence: str) -> Page:
 def _touched_memory(span: Span) -> bool:
     return any(
         max(t.peak, t.allocated.total(), -t.net.total()) >= LARGE for t in span.tallies.values()
-    ) or bool(span.probes)
+    ) or bool(span.study.probes)
 
 
 class Commands:
@@ -168,7 +169,7 @@ class Commands:
         return say(f"Saved `{path}`{kind}. It has source lines and names, and no array's values.")
 
     def free(self, arguments: argparse.Namespace) -> Page:
-        return release(*arguments.what)._page()
+        return page_of(release(*arguments.what))
 
     def limit(self, arguments: argparse.Namespace) -> Page:
         with self.session.holding():

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
-from ..core import events as ev
 from ..core import queries
+from ..core import spaces as sp
 from ..core.operands import Source, Variables
 from ..core.record import Record
 from ..core.recorder import own_work
@@ -44,9 +44,9 @@ _recent: "deque[Analysis]" = deque()
 
 def analysis_of(record: Record, span: Span) -> "Analysis":
     """Graphs are large, so only the latest few analyses keep theirs."""
-    if span.analysis is None or span.end is None:
-        span.analysis = Analysis(record, span)
-    found: Analysis = span.analysis
+    if span.study.analysis is None or span.end is None:
+        span.study.analysis = Analysis(record, span)
+    found: Analysis = span.study.analysis
     if found not in _recent:
         _recent.append(found)
         if len(_recent) > _MOST_REMEMBERED:
@@ -76,7 +76,7 @@ class Analysis:
         self.record, self.span = record, span
         self.editor: tuple[str, ...] = ()  # the cells that a click found in the notebook
         self.space = max(
-            queries.main_spaces(span), key=lambda s: span.tally(s).peak * (not ev.is_torch(s))
+            queries.main_spaces(span), key=lambda s: span.tally(s).peak * (not sp.is_guest(s))
         )
         if span.failures:
             self.space = span.failures[-1].space
@@ -96,7 +96,7 @@ class Analysis:
 
     def profile(self, most_work: int = MOST_FOR_A_GRAPH) -> Profile:
         """The model of the code as it ran. The first graph shows what to look up in the record."""
-        entry = self.span.entry
+        entry = self.span.study.entry
         if self._start is not None:
             return self._start
         if entry is None or not self.span.is_worth_reading:
@@ -132,7 +132,7 @@ class Analysis:
 
     def supposing(self, edits: dict[Source, str], variables: Variables) -> Profile | None:
         """The model with other texts and top-level variables; None if that code may fail."""
-        entry, start = self.span.entry, self.profile()
+        entry, start = self.span.study.entry, self.profile()
         if entry is None or not start.graph.nodes:
             return None
         # The user's functions refer to this very table.
@@ -163,7 +163,7 @@ class Analysis:
     @property
     def notebook(self) -> Notebook:
         """The other cells as they are now. Fixes that were made for fewer are stale."""
-        assert self.span.entry
+        assert self.span.study.entry
         session = sessions.writing(self.record)
         with sessions.reading(self.record):
             cells = other_cells(
@@ -172,7 +172,7 @@ class Analysis:
         if self._notebook is None or self._notebook.cells != cells:
             namespace = session.shell.namespace if session else dict
             self._notebook, self._fixes = (
-                Notebook(self.record, self.span.entry, cells, namespace),
+                Notebook(self.record, self.span.study.entry, cells, namespace),
                 {},
             )
         return self._notebook
@@ -193,7 +193,7 @@ class Analysis:
         """A fix that has not been checked. With too little work allowed, it is not finished."""
         start = self.profile(min(most_work // 2, MOST_FOR_A_GRAPH))
         before, missing = self.peaks(start)
-        entry, state = self.span.entry, State(start)
+        entry, state = self.span.study.entry, State(start)
         if entry is None or not start.graph.nodes:
             why, is_finished = [_UNSEEN] * (entry is None), start.graph.is_whole
             return Fix(state, state, options, None, before, missing, why, is_finished=is_finished)

@@ -45,8 +45,8 @@ class Callers:
     def _entry_of(self, cell: str) -> Entry:
         """For a cell that we did not see start, the variables as they are now stand in."""
         for span in reversed(self._record.spans):
-            if span.is_cell and span.entry and span.entry.source.text.strip() == cell:
-                return span.entry
+            if span.is_cell and span.study.entry and span.study.entry.source.text.strip() == cell:
+                return span.study.entry
         return probes.at_cell(self._record.stacks, Source("In[]", cell, 0), self._namespace())
 
     def _graph(self, cell: str, edits: Mapping[Source, str]) -> Graph:

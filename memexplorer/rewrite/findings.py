@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Iterator
 
-from ..core import events as ev
+from ..core import spaces as sp
 from ..core.faults import shielded
 from ..core.operands import Source
 from ..core.record import Record
@@ -66,7 +66,7 @@ def for_span(record: Record, span: Span) -> list[Finding]:
 
 def _quiet(found: list[Finding], span: Span) -> list[Finding]:
     """Without advice on bytes that are trifling beside the peak."""
-    peak = max((t.peak for space, t in span.tallies.items() if space != ev.PINNED), default=0)
+    peak = max((t.peak for space, t in span.tallies.items() if space != sp.PINNED), default=0)
     others = ("allocator_changed", "limit_ignored")
     return [f for f in found if f.seconds or f.kind in others or f.bytes * 20 > peak]
 

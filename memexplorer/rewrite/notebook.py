@@ -90,12 +90,14 @@ class Notebook:
 
     def is_read_only_before(self, name: str, span: Span) -> bool:
         """Whether every cell that reads a name last ran before this one first did."""
-        assert span.entry
-        own = body_of(span.entry.source.text)
+        assert span.study.entry
+        own = body_of(span.study.entry.source.text)
         runs = [body_of(s.source.text) for s in self._record.spans if s.source and s.is_cell]
         first = runs.index(own) if own in runs else len(runs)
         earlier = set(runs[:first]) - set(runs[first:])
-        rest = [cell for cell in self._others(span.entry.source) if body_of(cell) not in earlier]
+        rest = [
+            cell for cell in self._others(span.study.entry.source) if body_of(cell) not in earlier
+        ]
         return Readers(rest).cell_that_reads(name) is None
 
     @functools.cached_property

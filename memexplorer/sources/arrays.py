@@ -68,7 +68,7 @@ def serial_of(array: Any) -> int:
     holder = owner(array)
     if issubclass(type(holder), np.ndarray):
         return hot.host_serial(holder)
-    return tagged_serial(holder) if type(holder).__module__.startswith("cupy") else -1
+    return tagged_serial(holder) if type(holder).__module__.startswith(("cupy", "numba")) else -1
 
 
 @functools.lru_cache(256)

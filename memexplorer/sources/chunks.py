@@ -4,7 +4,7 @@ import gc
 from collections.abc import Iterator
 from typing import Any
 
-from ..core.spans import Chunk
+from ..core.clues import Chunk
 
 
 def free_chunks(pool: Any) -> list[Chunk]:

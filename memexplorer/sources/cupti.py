@@ -14,10 +14,11 @@ import sys
 from contextlib import suppress
 from typing import Any
 
+from ..core.clues import Native
 from ..core.libraries import is_ours
 from ..core.record import Record
 from ..core.recorder import hot
-from ..core.spans import Native, Span
+from ..core.spans import Span
 from ..core.twin import walk
 
 _DRIVER_API, _ON_EXIT, _MAX_CALLS = 1, 1, 1000
@@ -188,7 +189,7 @@ class DriverWatch:
         for key, size in self._unfreed.values():
             unfreed.setdefault(key, []).append(size)
         with record.lock:
-            span.native = [
+            span.clues.native = [
                 Native(what, record.stacks.intern(list(calls)), count, size, tuple(left))
                 for (what, calls), (count, size) in self._totals.items()
                 for left in [unfreed.get((what, calls), ())]

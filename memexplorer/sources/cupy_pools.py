@@ -8,9 +8,10 @@ from collections.abc import Callable
 from typing import Any
 
 from ..core import events as ev
+from ..core import spaces as sp
+from ..core.clues import Allocator, Chunk
 from ..core.faults import shielded
 from ..core.recorder import TAG, hot
-from ..core.spans import Allocator, Chunk
 from . import taggable
 from .arrays import instances
 from .chunks import free_chunks
@@ -53,7 +54,11 @@ def device_pools(pool: Any) -> dict[int, Any]:
 
 
 class CupyPools:
-    def __init__(self, cupy: Any) -> None:
+    """`is_lent(address)` tells memory that another library counts itself."""
+
+    def __init__(self, cupy: Any, is_lent: Callable[[int], bool]) -> None:
+        self._is_lent = is_lent
+        self._borrows: bool | None = None  # whether the allocator in use takes such memory
         self.cupy, self._memory = cupy, cupy.cuda.memory
         self._patches = Patches()
         self._set_allocator = self._memory.set_allocator
@@ -129,6 +134,7 @@ class CupyPools:
                 isinstance(pool, self._memory.MemoryAsyncPool)
                 or allocator is self._memory.malloc_async
             )
+        self._borrows = None
         vars(wrapper)["source"] = self
         return wrapper
 
@@ -136,12 +142,16 @@ class CupyPools:
         mem = pointer.mem
         if isinstance(mem, self._memory.PooledMemory):
             self._meet(mem.pool(), mem.device_id)
+        elif self._borrows is None and mem.size:
+            self._borrows = self._is_lent(pointer.ptr)
+        if self._borrows:
+            return None
         del mem  # it would pass for a holder of an arena
         return taggable.pointer_for(self._memory, pointer, size)
 
     def _meet(self, pool: Any, device: int) -> None:
         if pool is not None and pool not in self._pools:
-            self._pools[pool] = ev.CUDA + device
+            self._pools[pool] = sp.CUDA + device
             self._pools_met += 1
 
     def _learn_pools(self) -> None:
@@ -161,6 +171,13 @@ class CupyPools:
                 found.setdefault(self._pools[pool], []).append(pool)
         return found
 
+    def totals(self) -> dict[int, int]:
+        """Live and cached bytes together, by space."""
+        return {s: sum(pool.total_bytes() for pool in pools) for s, pools in self.pools().items()}
+
+    def used(self, space: int) -> int:
+        return sum(pool.used_bytes() for pool in self.pools().get(space, ()))
+
     def _pooled_blocks(self) -> list[Any]:
         mems = {id(p.mem): p.mem for p in instances(self._memory.MemoryPointer)}.values()
         return [mem for mem in mems if type(mem) is self._memory.PooledMemory and mem.ptr]
@@ -170,7 +187,7 @@ class CupyPools:
         for mem in self._pooled_blocks():
             self._meet(mem.pool(), mem.device_id)
             if getattr(getattr(mem, TAG, None), "serial", 0) < first_serial:
-                space = ev.CUDA + mem.device_id
+                space = sp.CUDA + mem.device_id
                 setattr(mem, TAG, hot.tag(ev.ADOPT, space, mem.ptr, mem.size, ev.POOLED))
                 self._pools_met += mem.pool() is None
 
@@ -191,7 +208,7 @@ class CupyPools:
         pool = self.pool_in_use()
         if type(pool) is not self._memory.MemoryPool:
             return None
-        part = device_pools(pool).get(ev.device_of(space))
+        part = device_pools(pool).get(sp.device_of(space))
         return (part.get_limit() or None) if part else None
 
     def chunks(self) -> dict[int, list[Chunk]]:
@@ -220,7 +237,7 @@ class CupyPools:
         for space, pools in self.pools().items():
             for pool in pools:
                 if pool.total_bytes():  # entering an unused device would make a context on it
-                    with self.cupy.cuda.Device(ev.device_of(space)):
+                    with self.cupy.cuda.Device(sp.device_of(space)):
                         pool.free_all_blocks()
 
     def describe_allocator(self) -> str:
@@ -234,5 +251,19 @@ class CupyPools:
             return f"a {type(pool).__name__}"
         return str(getattr(allocator, "__name__", type(allocator).__name__))
 
-    def current_space(self) -> int:
-        return ev.CUDA + int(self.cupy.cuda.runtime.getDevice())
+    def allocator_package(self) -> str:
+        allocator = unwrapped(self._memory.get_allocator())
+        return str(getattr(allocator, "__module__", "")).partition(".")[0]
+
+    def current_device(self) -> int:
+        return int(self.cupy.cuda.runtime.getDevice())
+
+    def device_count(self) -> int:
+        return int(self.cupy.cuda.runtime.getDeviceCount())
+
+    def free_and_total(self, device: int) -> tuple[int, int]:
+        free, total = self.cupy.cuda.Device(device).mem_info
+        return int(free), int(total)
+
+    def synchronize(self, device: int) -> None:
+        self.cupy.cuda.Device(device).synchronize()

@@ -39,6 +39,21 @@ class Driver:
         answers = (ctypes.byref(flags), ctypes.byref(active))
         return [i for i in range(count.value) if not state(i, *answers) and active.value]
 
+    def device_count(self) -> int:
+        count = ctypes.c_int()
+        self._cuda.cuDeviceGetCount(ctypes.byref(count))
+        return count.value
+
+    def current_device(self) -> int:
+        """That of the calling thread's context, or else the first in use."""
+        current = ctypes.c_int()
+        has_none = self._cuda.cuCtxGetDevice(ctypes.byref(current))
+        return self.devices_in_use()[0] if has_none else current.value
+
+    def synchronize(self, device: int) -> None:
+        if self.current_device() == device:
+            self._cuda.cuCtxSynchronize()
+
     def identify(self, device: int) -> Identity | None:
         name, raw, bus = (ctypes.create_string_buffer(size) for size in (256, 16, 32))
         if not self.present or self._cuda.cuDeviceGetName(name, len(name), device):

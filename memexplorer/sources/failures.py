@@ -1,40 +1,22 @@
 """Notes how things stand at the moment an allocation fails. It allocates no GPU memory."""
 
-import re
 import traceback
 from collections.abc import Iterator
-from contextlib import suppress
 from types import FrameType, TracebackType
 from typing import Any
 
 from ..core import events as ev
-from ..core.record import Record
+from ..core import spaces as sp
+from ..core.clues import Failure
 from ..core.recorder import hot
-from ..core.spans import Failure, Level
+from ..core.totals import Level
 from ..core.twin import walk
 from . import arrays
-from .cupy_pools import CupyPools
+from .account import Account
 from .host import available_memory, physical_memory
+from .source import Request
 
 _MOST_BLOCKS, _MOST_ITEMS = 2000, 1000
-_NO_MEMORY = re.compile(r"cudaErrorMemoryAllocation|CU\w+_(?:OUT_OF_MEMORY|ALLOC(?:ATION)?_FAILED)")
-# A library that cannot make its handle gives these, but so do other faults.
-_PERHAPS = re.compile(r"CU\w+_(?:NOT_INITIALIZED|INTERNAL_ERROR|INITIALIZATION_FAILED)")
-_LITTLE = 256 << 20
-
-
-def outside_the_pool(error: BaseException, cupy: CupyPools) -> tuple[str, FrameType] | None:
-    """The status and the frame, if an error says that the driver had no memory for a library."""
-    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    text = error.args[0] if error.args and type(error.args[0]) is str else ""
-    if not frames or isinstance(error, MemoryError):
-        return None
-    if match := _NO_MEMORY.search(text):
-        return match[0], frames[-1]
-    with suppress(Exception):  # a card in an error state answers nothing
-        if (match := _PERHAPS.search(text)) and cupy.cupy.cuda.runtime.memGetInfo()[0] < _LITTLE:
-            return match[0], frames[-1]
-    return None
 
 
 def _locals_of(errors: list[Any]) -> Iterator[tuple[int, str]]:
@@ -47,43 +29,59 @@ def _locals_of(errors: list[Any]) -> Iterator[tuple[int, str]]:
                     yield arrays.serial_of(array), f"local {name} of {frame.f_code.co_name}"
 
 
-def _seen_from(space: int, levels: dict[int, Level]) -> Level:
-    """To CuPy, PyTorch's cache is what another pool holds, and the other way round."""
-    level = levels.get(space, Level(0))
-    if ev.is_torch(space) and (card := levels.get(ev.cuda_space(space))):
-        return card._replace(live=level.live, limit=level.limit, torch=level.live + level.cached)
-    if ev.is_gpu(space) and (torch := levels.get(ev.torch_space(space))):
-        return level._replace(cached=level.cached + torch.cached, torch=torch.live)
-    return level
+def request_of(account: Account, error: BaseException) -> Request | None:
+    """What had been asked for, if this is any library's out-of-memory error.
+
+    CuPy is asked last, since it takes any error with one of CUDA's statuses for its own.
+    """
+    return next(filter(None, (s.failed_request(error) for s in reversed(account.sources))), None)
 
 
-def note(
-    record: Record,
-    cupy: CupyPools | None,
-    request: tuple[int, int, FrameType],
-    levels: dict[int, Level],
-    last_error: list[Any],
-) -> Failure:
-    """`request` has the space, the size and the frame that asked."""
-    space, size, frame = request
-    level = _seen_from(space, levels)
-    pool_bytes, chunks = level.live, []
-    if cupy and ev.is_gpu(space):
-        size, chunks = -(-size // 512) * 512, cupy.chunks().get(space, [])
-        with suppress(Exception):  # a card in an error state answers nothing
-            free, total = cupy.cupy.cuda.runtime.memGetInfo()
-            level = level._replace(free=free, total=level.total or total)
-            if pool := cupy.pool_in_use():
-                pool_bytes, limit = pool.total_bytes(), pool.get_limit()
-                level = level._replace(limit=limit if 0 < limit < 1 << 63 else None)
-    elif ev.is_torch(space):
-        pool_bytes = level.torch
-    else:
-        level = level._replace(free=available_memory(), total=physical_memory())
+def _seen_from(account: Account, space: int, levels: dict[int, Level]) -> Level:
+    """To the library that asked, every cache that can be released is as good as its own."""
+    own = levels.get(space, Level(0))
+    if space < sp.CUDA:
+        return own._replace(free=available_memory(), total=physical_memory())
+    card, cached, beside = levels.get(sp.card_of(space), own), own.cached, []
+    for other, level in sorted(levels.items()):
+        if other != space and sp.card_of(other) == sp.card_of(space):
+            source = account.source_of(other)
+            spare = level.cached * bool(source and source.can_release)
+            cached += spare
+            beside += [(other, held)] if (held := level.live + level.cached - spare) else []
+    return card._replace(live=own.live, cached=cached, limit=own.limit, beside=tuple(beside))
+
+
+def _gives_back(account: Account, space: int, level: Level) -> bool:
+    """Whether what is freed there can go back to the card."""
+    source = account.source_of(space)
+    return bool(source and (source.can_release or (source.library.has_blocks and not level.cached)))
+
+
+def note(account: Account, request: Request, frame: FrameType, last_error: list[Any]) -> Failure:
+    """`frame` is the one that asked. Needs the books."""
+    (space, size, status), record = request, account.record
+    if sp.is_gpu(space) and account.cupy:
+        space = sp.CUDA + account.cupy.current_device()
+    levels, limit = account.sample(), account.limit
+    level, own = _seen_from(account, space, levels), levels.get(space, Level(0))
+    pool_bytes = own.live + own.cached * sp.is_guest(space)
+    device, is_shared = sp.device_of(space), False
+    fellows = [s for s, _ in level.beside if _gives_back(account, s, levels[s])]
+    if space >= sp.CUDA and (shared := limit.shared(device)) and limit.covers(space):
+        pool_bytes = limit.charged(device)
+        if is_shared := pool_bytes + size > shared:
+            fellows = [other for other, _ in level.beside if limit.covers(other)]
+            live = sum(levels[other].live for other in (space, *fellows))
+            beside = tuple((other, levels[other].live) for other in fellows)
+            level = level._replace(cached=max(pool_bytes - live, 0), beside=beside)
     blocks = record.blocks.live()
     blocks = blocks[blocks["space"] == space]
     largest = blocks[(-blocks["size"]).argsort(kind="stable")[:_MOST_BLOCKS]]
-    stack = record.stacks.intern(walk(frame))
-    hot.note(ev.FAILED, space, 0, size, 0)
-    held = dict(_locals_of(last_error))
-    return Failure(record.latest, space, size, stack, level, pool_bytes, largest, chunks, held)
+    stack, held = record.stacks.intern(walk(frame)), dict(_locals_of(last_error))
+    failure = Failure(record.latest, space, size, stack, level, pool_bytes, largest, [], held)
+    failure = failure._replace(status=status, is_shared=is_shared, fellows=tuple(fellows))
+    for source in account.sources if space >= sp.CUDA else ():
+        failure = source.explain(failure)
+    hot.note(ev.FAILED, space, 0, failure.size, 0)
+    return failure

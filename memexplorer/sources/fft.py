@@ -3,7 +3,7 @@
 import sys
 from typing import Any
 
-from ..core import events as ev
+from ..core import spaces as sp
 from .session import Session
 
 
@@ -13,11 +13,11 @@ def cache_type() -> Any:
 
 def own_caches(session: Session) -> list[Any]:
     """This thread's caches, one per device in use. Each other thread has its own."""
-    if session.cupy is None or "cupy.cuda.cufft" not in sys.modules:
+    if session.account.cupy is None or "cupy.cuda.cufft" not in sys.modules:
         return []
-    cupy, caches = session.cupy.cupy, []
+    cupy, caches = session.account.cupy.cupy, []
     for space in list(session.record.devices):
-        with cupy.cuda.Device(ev.device_of(space)):
+        with cupy.cuda.Device(sp.device_of(space)):
             caches.append(cupy.fft.config.get_plan_cache())
     return caches
 

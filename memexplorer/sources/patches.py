@@ -32,7 +32,7 @@ class WhenImported:
     """Calls `then(module)` now if the module is loaded, or else straight after its import."""
 
     def __init__(self, name: str, then: Callable[[Any], None]) -> None:
-        self._name, self._then = name, then
+        self._name, self._then, self._is_asking = name, then, False
         if (module := sys.modules.get(name)) is not None:
             self._run(module)
         else:
@@ -50,11 +50,15 @@ class WhenImported:
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if name != self._name:
+        if name != self._name or self._is_asking:  # numba-cuda's finder asks all the others in turn
             return None
         others = [finder for finder in sys.meta_path if not isinstance(finder, WhenImported)]
         specs = (finder.find_spec(name, path, target) for finder in others)
-        spec = next((spec for spec in specs if spec is not None), None)
+        self._is_asking = True
+        try:
+            spec = next((spec for spec in specs if spec is not None), None)
+        finally:
+            self._is_asking = False
         loader: Any = spec and spec.loader
         if loader is not None:
             execute = loader.exec_module

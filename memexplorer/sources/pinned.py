@@ -4,6 +4,7 @@ import weakref
 from typing import Any
 
 from ..core import events as ev
+from ..core import spaces as sp
 from ..core.faults import shielded
 from ..core.recorder import TAG, hot
 from .arrays import instances
@@ -59,5 +60,5 @@ class Pinned:
 
 
 def _tag(block: Any, kind: int) -> None:
-    if block.size and (tag := hot.tag(kind, ev.PINNED, block.ptr, block.size, 0)):
+    if block.size and (tag := hot.tag(kind, sp.PINNED, block.ptr, block.size, 0)):
         setattr(block, TAG, tag)

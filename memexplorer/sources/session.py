@@ -1,31 +1,29 @@
-"""The process's one recording: it attaches the sources, samples them and cuts time into spans."""
+"""The process's one recording: it runs while something holds it, and is cut into spans."""
 
 import atexit
-import importlib.util
 import os
-import queue
 import sys
 import threading
-import time
+import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from types import FrameType
 from typing import Any
 
-from ..core import events as ev
+from ..core import spaces as sp
+from ..core.clues import Allocator
 from ..core.faults import has_room, shielded
 from ..core.record import Record
-from ..core.recorder import COMPILED, HAS_GIL, MUTE, hot, own_work, uninterrupted
-from ..core.spans import Allocator, Level, Span
-from . import failures, probes, pytorch, sampling, streams
+from ..core.recorder import COMPILED, HAS_GIL, hot, own_work, uninterrupted
+from ..core.spans import Span
+from ..core.totals import Level
+from . import failures, probes
+from .account import Account
 from .arrays import NamedArrays
-from .cupy_pools import CupyPools
-from .nvml import Cards
-from .patches import Patches, WhenImported
-from .pinned import Pinned
-from .pytorch_history import Trace
+from .background import Background
 from .shell import Shell
-from .transfers import Transfers
+from .source import Request, Source
+from .watching import Watch, join_peaks
 
 _current: "Session | None" = None
 _starting = threading.Lock()
@@ -53,6 +51,11 @@ def for_python() -> "Session":
     if "notebook" not in session.holds:
         session.hold("python")
     return session
+
+
+def guests() -> list[Source]:
+    """The sources of the libraries beside CuPy."""
+    return _current.account.guests if _current else []
 
 
 def writing(record: Record) -> "Session | None":
@@ -92,8 +95,8 @@ def _leave_to_parent() -> None:
         session.closed, session.record.lock = True, threading.RLock()
         session.listeners.clear()
         with shielded("leaving a forked child"):
-            session.detach()
-            if session.record.devices or (session.cupy and session.cupy.pools()):
+            (account := session.account).detach()
+            if session.record.devices or (account.cupy and account.cupy.pools()):
                 _has_gpu_access = False
 
 
@@ -103,36 +106,23 @@ if hasattr(os, "register_at_fork"):
 
 class Session:
     def __init__(self) -> None:
-        self._wake: queue.SimpleQueue[int | None] = queue.SimpleQueue()
-        # `put` is written in C, so asking for a drain runs no Python code on the hot path.
-        self._first_serial = hot.reset(self._wake.put, self._on_failure)  # type: ignore[arg-type]
-        self.record = Record(self._first_serial)
-        self.cards = Cards()
-        self.cards.driver.present &= _has_gpu_access
-        self.cupy: CupyPools | None = None
-        self.pinned: Pinned | None = None
-        self.transfers: Transfers | None = None
+        self._background = Background()
+        self.record = Record(hot.reset(self._background.ask_for_drain, self._on_failure))
+        self.record.tracks_host = COMPILED
+        self.account = Account(
+            self.record, self.books, self._note_failure, has_access=_has_gpu_access
+        )
+        self.account.on_attach = self._watch_from_now
         self.holds: list[object] = []
-        self.host_limit: int | None = None
-        self.earlier_limits: dict[object, list[list[int | None]]] = {}  # to restore, by pool
         self.shell = Shell()
         self.names = NamedArrays()
         self.heap_answers: dict[int, Any] = {}  # what searches of the heap found, by serial
-        self._importing: WhenImported | None = None
         self.closed = False
         self.listeners: list[Callable[[list[Span]], None]] = []  # told before a span's two ends
         self._is_damaged = False
-        self._traces: dict[Span, Trace] = {}
-        pytorch.on_failure[:] = [self._on_failure]
-        self._lasting = Patches()  # those that must stay while recording is paused
+        self._watches: dict[Span, list[Watch]] = {}
         self._probed: set[object] = set()
-        self.has_cupy = "cupy" in sys.modules or importlib.util.find_spec("cupy") is not None
-        self.record.tracks_host = COMPILED
-        self.record.tracks_gpu = self.cards.driver.has_card() and (
-            self.has_cupy or importlib.util.find_spec("torch") is not None
-        )
-        self._thread = threading.Thread(target=self._work, name="memexplorer", daemon=True)
-        self._thread.start()
+        self._background.start(self.record, self._in_the_background)
 
     @contextmanager
     def books(self) -> Iterator[Record]:
@@ -146,26 +136,17 @@ class Session:
         with uninterrupted(), self.record.lock:
             if reason not in self.holds:
                 self.holds.append(reason)
-            if not (self._importing or self.closed):
+            if not (self.account.is_attached or self.closed):
                 hot.record(True)
-                older = "cupy" in sys.modules
-                self._importing = WhenImported("cupy", lambda cupy: self._attach(cupy, older))
+                self.account.attach()
 
     def drop(self, *reasons: object) -> None:
         with uninterrupted(), self.record.lock:
             self.holds = [other for other in self.holds if other not in reasons]
-            if not self.holds and self._importing:
+            if not self.holds and self.account.is_attached:
                 hot.record(False)
-                self.detach()
-
-    def detach(self) -> None:
-        importing, self._importing = self._importing, None
-        if importing:
-            importing.cancel()
-            for source in (self.cupy, self.pinned, self.transfers):
-                with shielded("letting go of CuPy"):
-                    if source:
-                        source.detach()
+                self.account.limit.stop_sharing()
+                self.account.detach()
 
     @contextmanager
     def holding(self) -> Iterator["Session"]:
@@ -180,80 +161,78 @@ class Session:
         with self.books():
             self.closed = True
             hot.reset(None, None)
-            self.cards.close()
-            pytorch.on_failure.clear()
-            self._lasting.undo()
-        self._wake.put(None)
-        self._thread.join(2)
-
-    def _attach(self, cupy: Any, has_older_blocks: bool) -> None:
-        if not _has_gpu_access:
-            return
-        with self.books() as record:
-            first = self.cupy is None
-            self.cupy, self.pinned = self.cupy or CupyPools(cupy), self.pinned or Pinned(cupy)
-            if first:
-                streams.watch(cupy, self._lasting, is_fresh=not has_older_blocks)
-            self.cupy.attach()
-            self.pinned.attach()
-            self.transfers = self.transfers or Transfers(cupy, is_fresh=not has_older_blocks)
-            self.transfers.attach()
-            if has_older_blocks and (first or sampling.unseen(record, self.cupy)):
-                self.cupy.adopt(self._first_serial)
-                self.pinned.adopt(self._first_serial)
-            if not record.tracks_gpu:
-                with suppress(Exception):  # we saw no card, but CuPy has the last word
-                    record.tracks_gpu = cupy.cuda.runtime.getDeviceCount() > 0
+            self.account.close()
+        self._background.stop()
 
     def open(self, name: str | None, cell: int | None, *, is_cell: bool, probed: bool) -> Span:
         self._tell_listeners()
         with self.books() as record:
-            if self.cupy:
-                self.cupy.refresh()
+            self.account.refresh()
             before = self.levels()
             span = Span(name, cell, record.latest, record.next_serial, is_cell, before=before)
-            span.allocators, span.first_uses = (self._allocator(),) * 2, -sampling.first_uses(self)
-            self._traces[span] = Trace(record, span, with_lines=probed and record.tracks_gpu)
+            span.clues.allocators, span.clues.first_uses = (
+                (self._allocator(),) * 2,
+                -self.account.first_uses(),
+            )
             record.begin(span)
             if probed:
-                span.probes, self._probed = [], set()
+                span.study.probes, self._probed = [], set()
                 hot.watch_sites(self._on_site)
-        self._wake.put(None)
+            self._watches[span] = []
+            for source in self.account.guests:
+                self._watch(span, source)
+        self._background.nudge()
         return span
+
+    def _watch(self, span: Span, source: Source) -> None:
+        with shielded(f"watching {source.library.name}"):
+            if watch := source.watch(span, with_lines=span.study.probes is not None):
+                self._watches[span].append(watch)
+
+    def _watch_from_now(self, source: Source) -> None:
+        for span in self._watches:
+            self._watch(span, source)
 
     def close(self, span: Span, variables: dict[str, Any], *, keep: bool = True) -> None:
         self._tell_listeners()
         with uninterrupted(), own_work(), self.record.lock:
-            record, trace = self.record, self._traces.pop(span)
+            record, watches = self.record, self._watches.pop(span)
             try:
-                self._note_the_end(span, variables, trace)
+                self._note_the_end(span, variables, watches)
             finally:
                 span.end = record.latest
                 record.open.remove(span)
                 if keep:
                     record.keep(span)
-                if not self.closed and all(other.probes is None for other in record.open):
+                if not self.closed and all(other.study.probes is None for other in record.open):
                     hot.watch_sites(None)
-                trace.stop()
+                for watch in watches:
+                    watch.stop()
 
-    def _note_the_end(self, span: Span, variables: dict[str, Any], trace: Trace) -> None:
+    def _note_the_end(self, span: Span, variables: dict[str, Any], watches: list[Watch]) -> None:
         if self.closed:
             span.notes.append("Recording had stopped before the end, as it does in a forked child.")
             return
         if not COMPILED:
             self._drain()  # the Python recorder gives blocks their serials only then
         span.names = self.names.read(variables, self.shell.hidden())
+        self.account.share()
         span.after = self.levels()
-        if span.entry and span.is_worth_reading:
+        if span.study.entry and span.is_worth_reading:
             with shielded("noting variables"):
-                span.entry = probes.at_the_end(self.record.stacks, span.entry, variables)
-        if pytorch.counting() and HAS_GIL:
-            with shielded("reading PyTorch's history"):
-                span.tensors = pytorch.named_tensors(variables, self.shell.hidden())
-                trace.read()
-        span.notes += self.problems()
-        span.allocators = (span.allocators[0], self._allocator())
-        span.first_uses += sampling.first_uses(self)
+                span.study.entry = probes.at_the_end(
+                    self.record.stacks, span.study.entry, variables
+                )
+        for watch in watches:
+            with shielded(f"reading {watch.library.name}'s figures"):
+                watch.read()
+        if not all(map(sp.has_blocks, span.after)):
+            with shielded("adding up the libraries"):
+                span.tensors = self.account.named(variables, self.shell.hidden())
+                join_peaks(self.record, span, watches)
+        span.notes += self.problems() + self.account.past_the_limit(span)
+        span.clues.allocators = (span.clues.allocators[0], self._allocator())
+        span.clues.first_uses += self.account.first_uses()
 
     def _tell_listeners(self) -> None:
         for listener in self.listeners:
@@ -261,13 +240,11 @@ class Session:
                 listener(list(self.record.open))
 
     def _allocator(self) -> Allocator:
-        return self.cupy.allocator() if self.cupy else Allocator()
+        return self.account.cupy.allocator() if self.account.cupy else Allocator()
 
     def problems(self) -> list[str]:
         """Why figures are missing, each in one line."""
-        reasons = dict.fromkeys(reason for reason in self.cards.problems.values() if reason)
-        notes = [f"Memory outside the pool is unavailable: {reason}." for reason in reasons]
-        notes += pytorch.problems()
+        notes = self.account.problems()
         if not HAS_GIL:
             return [f"Nothing is tracked, because {NO_GIL}."]
         if not (self.record.tracks_host or self.record.tracks_gpu):
@@ -282,11 +259,9 @@ class Session:
     def levels(self) -> dict[int, Level]:
         """Every space's state now, squared with the pools' own counters. Needs `books`."""
         self._drain()
-        if self.holds and self.cupy and (unseen := sampling.unseen(self.record, self.cupy)):
-            for space, difference in unseen.items():
-                hot.note(ev.UNSEEN, space, 0, difference, ev.POOLED)
+        if self.holds and self.account.own and self.account.own.square():
             self._drain()
-        return sampling.sample(self)
+        return self.account.sample()
 
     def _drain(self) -> None:
         if not self.closed:
@@ -302,48 +277,35 @@ class Session:
         with shielded("noting operands"), self.record.lock if COMPILED else self.books():
             found = probes.take(self.record.stacks, sys._getframe(1), self._probed)
             for span in self.record.open:
-                if span.probes is not None:
-                    span.probes += found
+                if span.study.probes is not None:
+                    span.study.probes += found
 
     def _on_failure(self, space: int, size: int) -> None:
-        if not has_room():
-            return
-        self._note_failure(space, size, sys._getframe())
+        self._note_failure(Request(space, size), sys._getframe())
 
     def note_error(self, error: BaseException) -> None:
         """An error that ends a span may be the only sign that a library got no memory."""
-        if self.cupy and (found := failures.outside_the_pool(error, self.cupy)):
-            self._note_failure(ev.CUDA, 0, found[1], found[0])
+        frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+        if not (frames and (request := failures.request_of(self.account, error))):
+            return
+        if request.size or request.status:
+            self._note_failure(request, frames[-1])
+        for span in self.record.open:
+            span.failures[:] = [failure._replace(has_escaped=True) for failure in span.failures]
 
-    def _note_failure(self, space: int, size: int, frame: FrameType, status: str = "") -> None:
+    def _note_failure(self, request: Request, frame: FrameType) -> None:
+        if not has_room():
+            return
         with shielded("noting a failed allocation"), self.books() as record:
-            if ev.is_gpu(space) and self.cupy:
-                space = self.cupy.current_space()
-            levels, errors = sampling.sample(self), self.shell.last_error()
-            failure = failures.note(record, self.cupy, (space, size, frame), levels, errors)
+            failure = failures.note(self.account, request, frame, self.shell.last_error())
             for span in record.open:
-                span.failures[:] = [failure._replace(status=status)]
+                span.failures[:] = [failure]
 
-    def _work(self) -> None:
-        """Drain when the recorder asks. Sample while a span is open, less often as it ages."""
-        hot.set_mode(MUTE)
-        due = 0.0
-        while not self.closed:
-            ages = [time.perf_counter_ns() - span.start for span in self.record.open[-1:]]
-            pause = min(max(ages[0] / 200e9, 0.05), 0.5) if ages else None
-            try:
-                full = self._wake.get(timeout=pause) is not None
-                if not full:
-                    continue
-            except queue.Empty:
-                full = False
-            with shielded("recording in the background"), self.record.lock:
-                # Folding passes the GIL to and fro, so a busy loop is left to fill its batch.
-                # Meanwhile the pools' counters say what is live.
-                counted = self.cupy is not None and self.cupy.only_pools
-                drained = full or not counted or 0 <= hot.pending() < 256
-                if drained:
-                    self._drain()
-                if self.record.open and not self.closed and time.monotonic() > due:
-                    due = time.monotonic() + 0.04
-                    sampling.sample(self, drained=drained)
+    def _in_the_background(self, is_asked: bool, is_due: bool) -> None:
+        # Folding passes the GIL to and fro, so a busy loop is left to fill its batch.
+        # Meanwhile the pools' counters say what is live.
+        drained = is_asked or not self.account.has_only_counted_pools or 0 <= hot.pending() < 256
+        if drained:
+            self._drain()
+        if is_due and not self.closed:
+            self.account.sample(drained=drained)

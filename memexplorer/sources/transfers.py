@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from ..core import events as ev
+from ..core import spaces as sp
 from ..core.recorder import hot
 from . import arrays
 from .patches import Patches
@@ -36,7 +37,7 @@ class Transfers:
 
     def _note(self, kind: int, array: Any, host: Any) -> None:
         pinned = ev.FROM_PINNED if _is_pinned(host) else 0
-        hot.note(kind, ev.CUDA + array.data.device_id, 0, array.nbytes, pinned)
+        hot.note(kind, sp.CUDA + array.data.device_id, 0, array.nbytes, pinned)
 
     def _allocator_in_use(self) -> Any:
         """A pool's `malloc` exists as a bound method only while CuPy or the user holds it."""
@@ -57,7 +58,7 @@ class Transfers:
             pointer = inner(size)
             with suppress(Exception):
                 if "alloc_pinned_memory" not in sys._getframe(1).f_code.co_names:
-                    hot.note(ev.UPLOAD, ev.CUDA + self._cupy.cuda.runtime.getDevice(), 0, size, 0)
+                    hot.note(ev.UPLOAD, sp.CUDA + self._cupy.cuda.runtime.getDevice(), 0, size, 0)
             return pointer
 
         self._set_allocator(allocate)

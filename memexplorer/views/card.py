@@ -4,10 +4,12 @@ from dataclasses import replace
 
 from ..core import events as ev
 from ..core import queries
+from ..core import spaces as sp
 from ..core.queries import Line
 from ..core.record import Record
 from ..core.sizes import KIB, counted, format_size
-from ..core.spans import Finding, Level, Span
+from ..core.spans import Finding, Span
+from ..core.totals import Level, Tally
 from ..diagnose import diffs
 from ..rewrite.analysis import analysis_of
 from ..rewrite.cures import cure
@@ -16,26 +18,38 @@ from ..rewrite.findings import for_span, offered
 from ..sources import session as sessions
 from . import diagnosis, fixes, palette, sketch
 from .holdings import advice, change_table, place
-from .parts import Bar, Code, Fold, Headline, Note, Page, Part, Size, Table
+from .parts import Bar, Code, Fold, Headline, Label, Note, Page, Part, Size, Table
 
 _MAX_LINES = 10
+_BETWEEN = ("jax_reservation", "cache_starvation")
 
 
 def space_title(record: Record, space: int) -> str:
-    if ev.is_torch(space):
-        return f"PyTorch on GPU {ev.device_of(space)}"
-    if not ev.is_gpu(space):
+    if sp.is_guest(space):
+        return _library_title(space)
+    if not sp.is_gpu(space):
         return ("Host · NumPy", "Pinned")[space]
-    return " · ".join(filter(None, [f"GPU {ev.device_of(space)}", record.devices.get(space)]))
+    return " · ".join(filter(None, [f"GPU {sp.device_of(space)}", record.devices.get(space)]))
+
+
+def _library_title(space: int) -> str:
+    return f"{sp.library_of(space).name} on GPU {sp.device_of(space)}"
+
+
+def _share(space: int, size: int) -> tuple[str, int, str]:
+    colours = [palette.LIVE, *palette.GUESTS * len(sp.LIBRARIES)]
+    return (library := sp.library_of(space)).name, size, colours[sp.LIBRARIES.index(library)]
 
 
 def level_bar(space: int, level: Level) -> Bar:
+    """Where libraries share a card, each has a band for its live and cached bytes together."""
     shares: list[tuple[str, int | None, str]] = [("live", level.live, palette.LIVE)]
-    if space != ev.HOST:
+    if space != sp.HOST:
         shares.append(("cached", level.cached, palette.CACHED))
-    if ev.is_gpu(space):
-        if level.torch:
-            shares.append(("PyTorch", level.torch, palette.TORCH))
+    if level.beside:
+        bands = [(space, level.live + level.cached), *level.beside]
+        shares = [_share(*band) for band in bands if band[1]]
+    if sp.is_gpu(space):
         shares.append(("outside pool", level.outside, palette.OUTSIDE))
         shares.append(("driver", level.driver, palette.DRIVER))
         if level.others != 0:
@@ -46,13 +60,31 @@ def level_bar(space: int, level: Level) -> Bar:
     return Bar(shares)
 
 
+def _together(span: Span, card: int) -> Tally:
+    """All libraries on one card."""
+    whole = Tally(peak=span.device_peak(card))
+    for tally in map(span.tally, span.spaces_on(card)):
+        whole.start += tally.start
+        whole.net.update(tally.net)
+        whole.count.update(tally.count)
+    return whole
+
+
+def _library_line(span: Span, space: int) -> Part:
+    tally, level = span.tally(space), span.after.get(space, Level(0))
+    figures = [("peak", tally.peak), ("kept", tally.net.total())]
+    words = [f"{word} {format_size(size, signed=True)}" for word, size in figures]
+    words += [f"{word} {format_size(getattr(level, word))}" for word in ("live", "cached")]
+    return Label(_library_title(space), " · ".join(words), _share(space, 0)[2])
+
+
 def headline(record: Record, span: Span, space: int) -> Headline:
-    tally = span.tally(space)
+    tally = _together(span, space) if sp.is_gpu(space) else span.tally(space)
     sizes = (("peak", tally.peak), ("kept", tally.net.total()))
-    aside = [counted(tally.count.total(), "allocation")]
+    aside = [counted(tally.count.total(), "allocation")] * bool(tally.count or not tally.peak)
     if tally.peak >= ev.LARGE and tally.start * 100 > tally.peak:
         aside.append(f"{format_size(tally.start + tally.peak)} in all at the peak")
-    if space == ev.HOST and space in span.after:
+    if space == sp.HOST and space in span.after:
         aside.append(f"{format_size(span.after[space].live)} live")
     aside += filter(None, [span.name, span.error and f"until {span.error}"])
     figures = [(word, format_size(size, signed=True)) for word, size in sizes]
@@ -60,7 +92,8 @@ def headline(record: Record, span: Span, space: int) -> Headline:
 
 
 def one_line(record: Record, span: Span) -> Page:
-    parts = [headline(record, span, space).text() for space in queries.main_spaces(span)]
+    spaces = [space for space in queries.main_spaces(span) if not sp.is_guest(space)]
+    parts = [headline(record, span, space).text() for space in spaces]
     hint = f"   `%gpumem report {span.cell}`" if span.cell else ""
     return Page([Note("; ".join(parts).replace("   ", " · ") + hint)], framed=False)
 
@@ -72,22 +105,25 @@ def card(record: Record, span: Span) -> Page:
 
 
 def _card(record: Record, span: Span, found: list[Finding]) -> Page:
-    spaces = [s for s in queries.main_spaces(span) if s != ev.HOST or record.tracks_host]
+    spaces = [s for s in queries.main_spaces(span) if s != sp.HOST or record.tracks_host]
     lines = queries.lines(record, span)
     busiest = max(spaces, key=lambda s: span.tally(s).peak, default=None)
     parts: list[Part] = []
     if found and found[0].kind == "out_of_memory":  # the cause comes before the measurements
         parts += [_failed(record, span), *_findings(record, span, found[:1])]
         found = found[1:3]
-    for space in spaces:
-        own = [line for line in lines if line.space == space]
-        parts.append(headline(record, span, space))
-        if space >= ev.CUDA and space in span.after:
-            parts.append(level_bar(space, span.after[space]))
-        if space == busiest and not _is_dwarfed(span, space):
-            parts += _chart(record, span, space, own)
-        if not _is_dwarfed(span, space):
-            parts += _line_table(record, span, own, len(spaces))
+    for whole in (space for space in spaces if not sp.is_guest(space)):
+        parts.append(headline(record, span, whole))
+        if whole >= sp.CUDA and whole in span.after:
+            parts.append(level_bar(whole, span.after[whole]))
+        members = [space for space in spaces if sp.card_of(space) == whole]
+        for space in [s for s in members if s in span.tallies] if members[1:] else members:
+            own = [line for line in lines if line.space == space]
+            parts += [_library_line(span, space)] if members[1:] else []
+            if space == busiest and not _is_dwarfed(span, space):
+                parts += _chart(record, span, space, own)
+            if not _is_dwarfed(span, space):
+                parts += _line_table(record, span, own, len(spaces))
     parts += diagnosis.workers(span)
     parts += fixes.since_the_fix(record, span, busiest)
     parts += _findings(record, span, found[:3])
@@ -151,8 +187,11 @@ def failure_card(record: Record, span: Span) -> Page:
     with sessions.reading(record):
         if found and found[0].kind == "swallowed_oom":
             return Page(_findings(record, span, found[:1]), framed=False)
-        bar = [level_bar(failure.space, failure.level)] if ev.is_gpu(failure.space) else []
-        related = [f for f in found if f.kind in ("out_of_memory", "leak", "threads")]
+        is_alone = sp.is_gpu(failure.space) and not failure.level.beside
+        bar = [level_bar(failure.space, failure.level)] if is_alone else []
+        if not is_alone and (level := span.after.get(sp.card_of(failure.space))) and level.beside:
+            bar = [level_bar(sp.card_of(failure.space), level)]
+        related = [f for f in found if f.kind in ("out_of_memory", "leak", "threads", *_BETWEEN)]
         return Page([_failed(record, span), *bar, *_findings(record, span, related[:3])])
 
 
@@ -218,17 +257,20 @@ def _line_table(record: Record, span: Span, lines: list[Line], tables: int) -> l
 
 def _names_by_line(record: Record, span: Span) -> dict[tuple[int, str, int], Code]:
     """The variable, per line, that ends up with the largest block which the line made."""
-    new = {
-        a.serial: (name, a)
+    new: dict[int, tuple[str, object, object]] = {
+        a.serial: (name, a.shape, a.dtype)
         for name, a in reversed(list(span.names.items()))
         if a.serial >= span.first_serial
     }
+    if any(map(sp.is_guest, span.tallies)):
+        deep = ((s, d) for s, d in record.deep.items() if s >= span.first_serial)
+        new = {serial: (d.holders[0][0], d.shape, d.dtype) for serial, d in deep} | new
     blocks = record.blocks.find(sorted(new))
     found = {}
     for block in blocks[blocks["size"].argsort(kind="stable")][-200:]:
-        frame, (name, array) = record.stacks[block["stack"]].owner, new[block["serial"]]
+        frame, (name, shape, dtype) = record.stacks[block["stack"]].owner, new[block["serial"]]
         key = (int(block["space"]), frame.file, frame.line)
-        found[key] = Code(name, after=f"{array.dtype} {array.shape}")
+        found[key] = Code(name, after=f"{dtype} {shape}" * (shape is not None))
     return found
 
 
@@ -246,7 +288,7 @@ def _stacks(record: Record, span: Span, space: int) -> list[Part]:
 
 def _other_spaces(record: Record, span: Span, lines: list[Line], shown: list[int]) -> list[Part]:
     parts: list[Part] = []
-    for space in (ev.HOST, ev.PINNED):
+    for space in (sp.HOST, sp.PINNED):
         tally = span.tally(space)
         if space not in shown and max(tally.peak, -tally.net.total()) >= ev.LARGE:
             parts.append(headline(record, span, space))

@@ -3,7 +3,7 @@
 from typing import Any
 
 from ..actions import limits, release
-from ..core import events as ev
+from ..core import spaces as sp
 from ..core.sizes import format_size
 from ..diagnose.holders import Holdings
 from ..sources.session import Session
@@ -26,7 +26,7 @@ _TIPS = {
 def offered(session: Session, holdings: Holdings, space: int) -> dict[str, Any]:
     """The limit is None for a space that can have none."""
     sizes, level = release.preview(session, holdings), holdings.levels.get(space)
-    can_limit = ev.is_gpu(space) or (space == ev.HOST and not session.record.tracks_gpu)
+    can_limit = sp.is_gpu(space) or (space == sp.HOST and not session.record.tracks_gpu)
     return {
         "limit": (format_size(level.limit) if level and level.limit else "") if can_limit else None,
         "releases": [
@@ -41,7 +41,7 @@ def offered(session: Session, holdings: Holdings, space: int) -> dict[str, Any]:
 def set_limit(session: Session, space: int, size: str) -> list[Part]:
     try:
         with session.holding():
-            target = limits.Target(session, ev.device_of(space) if ev.is_gpu(space) else None)
+            target = limits.Target(session, sp.device_of(space) if sp.is_gpu(space) else None)
             warnings = target.set(size.strip() or None)
     except ValueError as error:
         return [Note(f"The limit is as it was: {error}.", palette.PEAK)]

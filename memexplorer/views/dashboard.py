@@ -182,8 +182,8 @@ class Dashboard:
     def _activity(self) -> object:
         record = self.record
         last, session = record.spans[-1] if record.spans else None, self._session
-        cupy = session and session.cupy
-        limit = session and session.host_limit, cupy and cupy.limit(self._explorer.space)
+        cupy = session and session.account.cupy
+        limit = session and session.account.limit.host, cupy and cupy.limit(self._explorer.space)
         return record.next_serial, record.live.total(), hot.pending(), last, limit
 
     def close(self) -> None:

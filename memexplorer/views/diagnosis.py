@@ -45,10 +45,10 @@ def copies(record: Record, span: Span) -> list[Part]:
 
 
 def driver_calls(record: Record, span: Span) -> list[Part]:
-    if not span.native:
+    if not span.clues.native:
         return []
     rows: list[list[Part | str]] = []
-    for call in sorted(span.native, key=lambda call: (-sum(call.unfreed), -call.bytes))[:8]:
+    for call in sorted(span.clues.native, key=lambda call: (-sum(call.unfreed), -call.bytes))[:8]:
         frame = record.stacks[call.stack].owner
         rows.append(
             [

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from ..core import events as ev
 from ..core import queries
+from ..core import spaces as sp
 from ..core.record import Record
-from ..core.spans import Level
+from ..core.totals import Level
 from ..diagnose import diffs, findings
 from ..diagnose.bands import REST
 from ..diagnose.holders import Holdings, look
@@ -123,7 +123,7 @@ class Explorer:
         time = min(self.record.started + int(self.wish.time), self.record.latest)
         if self._then is None or self._then.time != time:
             self._then = diffs.live_at(self.record, time)
-            diffs.add_the_rest(self._then, ev.HOST, queries.level_at(self.record, ev.HOST, time))
+            diffs.add_the_rest(self._then, sp.HOST, queries.level_at(self.record, sp.HOST, time))
         return self._then
 
     def table(self) -> list[Part]:

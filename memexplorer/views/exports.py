@@ -10,10 +10,11 @@ import numpy as np
 
 from ..core import events as ev
 from ..core import queries
+from ..core import spaces as sp
 from ..core.record import Record
 from ..core.sizes import MIB
-from ..core.spans import Level
 from ..core.targets import PAGE_START, TABLE_COLUMNS
+from ..core.totals import Level
 from ..diagnose import diffs
 from ..diagnose.holders import look
 from ..sources.session import writing
@@ -81,7 +82,7 @@ def table(record: Record) -> bytes:
     writer.writerow(TABLE_COLUMNS.split())
     for span in record.spans:
         for line in queries.lines(record, span):
-            place = (ev.space_name(line.space), line.frame.file, line.frame.line, line.frame.source)
+            place = (sp.space_name(line.space), line.frame.file, line.frame.line, line.frame.source)
             sizes = (line.peak, line.net, line.allocated, line.count)
             writer.writerow(map(_inert, (span.cell, span.name, *place, *sizes)))
     return out.getvalue().encode("utf-8-sig", errors="replace")
@@ -148,8 +149,8 @@ def torch_snapshot(record: Record) -> bytes:
     events = record.history.between(record.history.whole_since, record.latest)
     live = record.blocks.live()
     events = events[(events["kind"] <= ev.FREE) | (events["kind"] == ev.FAILED)]
-    gpus = filter(ev.is_gpu, np.union1d(events["space"], live["space"]).tolist())
-    devices = {ev.device_of(space): space for space in gpus} or {0: ev.HOST}
+    gpus = filter(sp.is_gpu, np.union1d(events["space"], live["space"]).tolist())
+    devices = {sp.device_of(space): space for space in gpus} or {0: sp.HOST}
     traces: list[list[dict[str, Any]]] = [[] for _ in range(max(devices) + 1)]
     segments = []
     actions = {

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 
 from ..actions.release import Outcome
 from ..core import events as ev
+from ..core import spaces as sp
 from ..core.record import Record
 from ..core.sizes import MIB, counted, format_size
 from ..core.spans import Finding, Span
@@ -112,7 +113,7 @@ def block_table(
     for group in groups[:most]:
         row, frame = group[0], holdings.frame(group[0])
         age = "" if row.born is None else sketch.format_time((holdings.time - row.born) / 1e9)
-        where = ev.space_name(row.space) if spaces > 1 else ""
+        where = sp.space_name(row.space) if spaces > 1 else ""
         size, made = Size(bytes_of(group), scale), (place(frame), made_by(frame))
         table.append([size, where, held_by(group, _mark(row, marks)), kind_of(row), *made, age])
     if rest := [row for group in groups[most:] for row in group]:
@@ -139,7 +140,7 @@ def totals(rows: Sequence[Held], most: int) -> Table:
         groups[root_name(row), row.space].append(row.size)
     top = Counter({key: sum(sizes) for key, sizes in groups.items()}).most_common(most)
     table: list[list[Part | str]] = [
-        [Size(size, top[0][1]), ev.space_name(space), f"{len(groups[name, space]):,}", Code(name)]
+        [Size(size, top[0][1]), sp.space_name(space), f"{len(groups[name, space]):,}", Code(name)]
         for (name, space), size in top
     ]
     return Table([">size", "space", ">blocks", "name"], table)
@@ -164,7 +165,7 @@ def who(
     sizes: Counter[int] = Counter()
     for row in rows:
         sizes[row.space] += row.size
-    figures = [(ev.space_name(space), format_size(size)) for space, size in sizes.most_common()]
+    figures = [(sp.space_name(space), format_size(size)) for space, size in sizes.most_common()]
     parts: list[Part] = [
         Headline(f"Held by {name}" if name else "Live", figures, counted(len(rows), "block"))
     ]
@@ -191,7 +192,7 @@ def change_table(difference: Difference, most: int, cell: int | None = None) -> 
         line: list[Part | str] = [
             change.word,
             Size(change.size, signed=True),
-            ev.space_name(row.space),
+            sp.space_name(row.space),
             name,
         ]
         table.append([*line, place(frame, cell), made_by(frame)])

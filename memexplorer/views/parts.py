@@ -104,6 +104,25 @@ class Headline:
 
 
 @dataclass
+class Label:
+    """Heads one band of the bar above it."""
+
+    title: str
+    figures: str
+    colour: str
+
+    def html(self) -> str:
+        return (
+            f'<div style="margin-top:8px"><span style="color:{self.colour}">■</span> '
+            f'<b>{escape(self.title)}</b> <span style="{_DIM};margin-left:10px">'
+            f"{escape(self.figures)}</span></div>"
+        )
+
+    def text(self) -> str:
+        return f"{self.title}   {self.figures}"
+
+
+@dataclass
 class Bar:
     """Shares of a whole: a word, its bytes and its colour. Colourless ones are only listed.
 

@@ -1,9 +1,11 @@
 """A plan for the whole notebook: its peak by cell, its steps, and what is in the way."""
 
 import difflib
+from collections import Counter
 from collections.abc import Sequence
 
-from ..core.sizes import counted, format_size
+from ..core import spaces as sp
+from ..core.sizes import MIB, counted, format_size
 from ..core.stacks import split_lines
 from ..diagnose.hidden import listing
 from ..rewrite.fix import Step
@@ -71,6 +73,18 @@ def _curve(planner: WholePlanner, fix: WholeFix) -> Part:
     return Hidden("plan", {"space": planner.whole.space, "budget": planner.budget, "cells": cells})
 
 
+def _neighbours(planner: WholePlanner) -> list[Part]:
+    """A plan counts one library's arrays, and a budget has to leave room for the others'."""
+    needs: Counter[str] = Counter()
+    for span in list(planner.record.spans):
+        for space, tally in span.tallies.items():
+            if sp.is_guest(space) and sp.card_of(space) == planner.whole.space:
+                name = sp.library_of(space).name
+                needs[name] = max(needs[name], tally.start + tally.peak)
+    sizes = ", ".join(f"{name} up to {format_size(n)}" for name, n in needs.items() if n >= MIB)
+    return [Note(f"These figures are CuPy's. Leave room for the others: {sizes}.")] * bool(sizes)
+
+
 def head(planner: WholePlanner, fix: WholeFix, *, is_charted: bool = False) -> list[Part]:
     """The figures, the chart and the verdict."""
     budget, peak = planner.budget, fixes.from_to(fix.peak_before, fix.peak_after)
@@ -90,6 +104,7 @@ def head(planner: WholePlanner, fix: WholeFix, *, is_charted: bool = False) -> l
         words.append(f"Checked: {checked}" if fix.outcome.ok else checked)
     is_good = (budget is None or fix.held <= budget) and (not fix.outcome or fix.outcome.ok)
     parts.append(Note(" ".join([*words, *fix.prices]), palette.GOOD if is_good else palette.PEAK))
+    parts += _neighbours(planner)
     if fix.unknown:
         parts.append(
             Note(f"These have not run, and could not be sized: {listing(fix.unknown, 5)}.")

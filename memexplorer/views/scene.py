@@ -7,6 +7,7 @@ import numpy as np
 
 from ..core import events as ev
 from ..core import queries
+from ..core import spaces as sp
 from ..core.blocks import ALIVE
 from ..core.queries import Curve
 from ..core.record import Record
@@ -65,8 +66,8 @@ class Lifetimes:
             self._settled, settled = None, axis.start
         if self._settled is None or settled < axis.settled:
             self._settled, self._recent = extended(self._settled, settled, axis.settled), None
-        # PyTorch's events arrive when their cell has ended, with their earlier times.
-        start = latest if self._recent and not ev.is_torch(self.space) else axis.settled
+        # Without blocks, events arrive when their cell has ended, with their earlier times.
+        start = latest if self._recent and sp.has_blocks(self.space) else axis.settled
         self._recent = extended(self._recent if start == latest else None, start, record.latest)
         self._read = (axis.settled, record.latest)
         columns = axis.by_cell(axis.start, record.latest, self._columns)
@@ -140,7 +141,7 @@ class Lifetimes:
 
     def _band(self, band: Band, which: ev.Ints) -> dict[str, Any]:
         colour = palette.TEMPORARY if band.key.kind == bands.TEMPORARY else palette.SMALL
-        if band.key.kind in (bands.NAMED, bands.UNNAMED) or ev.is_torch(self.space):
+        if band.key.kind in (bands.NAMED, bands.UNNAMED) or not sp.has_blocks(self.space):
             following = palette.HOLDERS[len(self._colours) % len(palette.HOLDERS)]
             colour = self._colours.setdefault(band.key, following)
         return {
@@ -208,8 +209,8 @@ def _changes(values: ev.Ints) -> list[int]:
 
 def _rest(record: Record, space: int) -> str:
     """What the live bytes are that are in no known block."""
-    if ev.is_torch(space):
-        return "PyTorch's tensors"
+    if not sp.has_blocks(space):
+        return f"{sp.library_of(space).name}'s arrays"
     if record.history.whole_since or record.blocks.complete_since:
         return "tiny arrays, and short-lived ones of long ago"
-    return "arrays under 16 KiB" if space == ev.HOST else "taken from the pool directly"
+    return "arrays under 16 KiB" if space == sp.HOST else "taken from the pool directly"

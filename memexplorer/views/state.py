@@ -2,9 +2,11 @@
 
 from ..core import events as ev
 from ..core import queries
+from ..core import spaces as sp
 from ..core.record import Record
 from ..core.sizes import format_size
-from ..core.spans import Level, Span
+from ..core.spans import Span
+from ..core.totals import Level
 from ..diagnose import findings
 from ..diagnose.holders import Holdings
 from . import sketch
@@ -15,8 +17,8 @@ from .parts import Code, Headline, Note, Page, Part, Size, Table, clip
 
 def _highest(record: Record, space: int) -> tuple[list[tuple[str, str]], str]:
     """The absolute peak, with the cell that reached it; and that cell's first line."""
-    spans = [s for s in (*record.spans, *record.open) if s.tally(space).peak >= ev.LARGE]
-    heights = ((span.tally(space).start + span.tally(space).peak, span) for span in spans)
+    spans = [s for s in (*record.spans, *record.open) if s.device_peak(space) >= ev.LARGE]
+    heights = ((span.start_on(space) + span.device_peak(space), span) for span in spans)
     size, span = max(heights, key=lambda pair: (pair[0], pair[1].is_cell), default=(0, None))
     if span is None:
         return [], ""
@@ -25,13 +27,15 @@ def _highest(record: Record, space: int) -> tuple[list[tuple[str, str]], str]:
 
 def levels(record: Record, now: dict[int, Level]) -> list[Part]:
     parts: list[Part] = []
-    for space, level in sorted(now.items(), key=lambda item: (item[0] < ev.CUDA, item[0])):
+    for space, level in sorted(now.items(), key=lambda item: (item[0] < sp.CUDA, item[0])):
         (peak, line), title = _highest(record, space), space_title(record, space)
         figures = [("live", format_size(level.live))]
-        if ev.is_gpu(space):
+        if sp.is_gpu(space):
+            live = sum(other.live for s, other in now.items() if sp.card_of(s) == space)
+            figures = [("live", format_size(live))]
             figures += [("of", format_size(level.total))] * bool(level.total)
             parts += [Headline(title, figures + peak, line), level_bar(space, level)]
-        elif space == ev.HOST or level.live or level.cached:
+        elif space == sp.HOST or level.live or level.cached:
             extras = (("cached", level.cached), ("limit", level.limit))
             figures += [(word, format_size(size)) for word, size in extras if size]
             parts.append(Headline(title, figures + peak, line))
@@ -52,7 +56,7 @@ def cell_table(spans: list[tuple[Span, int]]) -> Table:
         [
             span.title,
             Code(clip(span.first_line, 60)),
-            ev.space_name(space),
+            sp.space_name(space),
             Size(tally.peak, scale),
             Size(tally.net.total(), signed=True),
         ]
@@ -64,11 +68,11 @@ def cell_table(spans: list[tuple[Span, int]]) -> Table:
 
 def spaces(record: Record, now: dict[int, Level]) -> list[int]:
     """Those worth a chart, with the one to begin with first: a GPU in use, or else the host."""
-    peaks = dict.fromkeys([space for space in now if space != ev.PINNED] or [ev.HOST], 0)
+    peaks = dict.fromkeys([space for space in now if space != sp.PINNED] or [sp.HOST], 0)
     for span in (*record.spans, *record.open):
         for space, tally in span.tallies.items():
             peaks[space] = max(peaks.get(space, 0), tally.start + tally.peak)
-    return sorted(peaks, key=lambda s: (s < ev.CUDA or not peaks[s], -peaks[s], s == ev.PINNED, s))
+    return sorted(peaks, key=lambda s: (s < sp.CUDA or not peaks[s], -peaks[s], s == sp.PINNED, s))
 
 
 def overview(holdings: Holdings, space: int) -> Page:
@@ -88,7 +92,7 @@ def overview(holdings: Holdings, space: int) -> Page:
 def comparison(before: Record, after: Record) -> Page:
     rows: list[list[Part | str]] = [
         [
-            ev.space_name(space),
+            sp.space_name(space),
             place(frame),
             Code(frame.source),
             Size(old),

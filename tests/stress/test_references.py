@@ -11,6 +11,7 @@ from support import M
 
 import memexplorer as mx
 from memexplorer.core import events as ev
+from memexplorer.core import spaces as sp
 from memexplorer.core.recorder import hot
 from memexplorer.sources import session
 
@@ -48,7 +49,7 @@ def test_every_entry_point_leaks_nothing(cp):
         array.resize(2 * M, refcheck=False)
         (
             hot.host_serial(array),
-            hot.tag(ev.ALLOC, ev.PINNED, 1, M, 0),
+            hot.tag(ev.ALLOC, sp.PINNED, 1, M, 0),
             hot.note(ev.UPLOAD, 2, 0, 1, 0),
         )
         hot.without_text({"pool": pool, "text": ""})

@@ -96,7 +96,7 @@ def fill(address, value, size, *_):
 
 
 def _device_of(address):
-    blocks = list(on_device.items())
+    blocks = [block for block in list(on_device.items()) if type(block[0]) is int]
     return next((where for start, (where, size) in blocks if start <= address < start + size), 0)
 
 

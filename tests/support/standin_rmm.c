@@ -20,6 +20,12 @@ static intptr_t call(const char *name, const char *format, ...)
     va_end(values);
     PyObject *function = PyObject_GetAttrString(standin, name);
     PyObject *result = PyObject_CallObject(function, arguments);
+    int is_interrupted = !result && PyErr_ExceptionMatches(PyExc_KeyboardInterrupt);
+    if (is_interrupted) { /* CUDA would leave Ctrl-C to the caller. */
+        PyErr_Clear();
+        result = PyObject_CallObject(function, arguments);
+        PyErr_SetInterrupt();
+    }
     intptr_t value = result && result != Py_None ? PyLong_AsSsize_t(result) : 0;
     if (PyErr_Occurred())
         PyErr_WriteUnraisable(function);

@@ -21,7 +21,7 @@ from . import M, standin
 _FILE = "<stand-in for PyTorch>"  # code that has no source is never taken for the user's
 torch = None
 segments = {}  # address: (memory, {a live block's address: (size, requested size, frames)})
-state = SimpleNamespace(fraction=1.0, trace=None, observers=[], to_host=False)
+state = SimpleNamespace(fraction=1.0, max_split=-1, trace=None, observers=[], to_host=False)
 _now, _peak = Counter(), Counter()
 _storages = {}  # id: (address, bytes, the finalizer that frees its block)
 
@@ -95,7 +95,7 @@ def _allocate(request, device=None, stream=None):
         for start, (memory, live) in list(segments.items())
         if (len(memory) == 2 * M) == (size <= M)
         for address, room, taken, _ in _blocks(start, memory, live)
-        if room >= size and not taken
+        if room >= size and not taken and not size < state.max_split <= room
     ]
     room, address, start = min(fitting) if fitting else _grow(size)
     size = room if size > M >= room - size else size
@@ -123,7 +123,7 @@ def _empty_cache():
 
 
 def _stats(device):
-    stats = {"max_split_size": -1}
+    stats = {"max_split_size": state.max_split}
     for name in ("allocated", "active", "requested", "reserved"):
         key = None if device else name.replace("active", "allocated")
         stats[f"{name}_bytes"] = {"all": {"current": _now[key], "peak": _peak[key]}}

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ...core import events as ev
+from ...core import spaces as sp
 from ...core.history import joined
 from ...core.operands import Object, Variables
 from ...core.record import Record
@@ -90,10 +91,10 @@ class Evidence:
         return len(self.resolved), len(self.costs), len(self.shares), shares, self.distinct
 
     def read(self, record: Record, span: Span, space: int) -> None:
-        self.library = "numpy" if space == ev.HOST else "cupy"
+        self.library = "numpy" if space == sp.HOST else "cupy"
         self.first_serial, self.is_learning = span.first_serial, True
         self.has_failed = bool(span.error)
-        for probe in span.probes or ():
+        for probe in span.study.probes or ():
             place = (probe.source.file, probe.line, probe.column)
             self._probes.setdefault(place, []).append(probe.operands)
         stacks = (record.stacks[stack] for stack in span.tally(space).count)

@@ -64,7 +64,7 @@ def of_finding(record: Record, span: Span | None, finding: Finding) -> Planner |
         planner = Rewriting(analysis, _LISTS, key)
         if planner.preview(4 * CARD_WORK).changes:
             return planner
-    if (edits := _EDITS.get(finding.kind)) and span.entry:
+    if (edits := _EDITS.get(finding.kind)) and span.study.entry:
         remedies += edits(analysis, finding)
     return Mending(record, analysis, remedies, key) if remedies else None
 

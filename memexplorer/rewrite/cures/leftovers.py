@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from ...core import events as ev
+from ...core import spaces as sp
 from ...core.operands import Library
 from ...core.sizes import MIB
 from ...diagnose import hidden, segments
@@ -106,7 +106,7 @@ def certain(rerun: Rerun) -> Iterator[Remedy]:
         >= least
     ):
         yield from _releasing(rerun, "traceback", _DROP)
-    if rerun.space >= ev.CUDA:
+    if rerun.space >= sp.CUDA:
         yield _remedy(rerun, "release", "Release the cache.", releases=("cache",))
 
 
@@ -139,13 +139,13 @@ def spare(rerun: Rerun) -> Iterator[Remedy]:
 
 def released_between(rerun: Rerun, code: str) -> str:
     """On a GPU, a new array would be cut from the block that the line before it has freed."""
-    after = f"\n{FREE_CACHE}" * (rerun.space >= ev.CUDA)
+    after = f"\n{FREE_CACHE}" * (rerun.space >= sp.CUDA)
     return "\n".join(line + after for line in code.split("\n"))
 
 
 def unread(rerun: Rerun) -> Iterator[Remedy]:
     """Variables that this cell cannot reach, the largest first. If a cell reads one, at a price."""
-    entry, graph = rerun.analysis.span.entry, rerun.profile.graph
+    entry, graph = rerun.analysis.span.study.entry, rerun.profile.graph
     if entry is None or entry.locals is not None or not graph.turns:
         return
     notebook, first = rerun.analysis.notebook, graph.turns[0]

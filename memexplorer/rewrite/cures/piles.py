@@ -37,9 +37,9 @@ def _stores(analysis: Analysis, finding: Finding, path: str) -> Iterator[_Store]
 
 def leak(analysis: Analysis, finding: Finding) -> Remedies:
     named, span = re.match(r"`([^`]+?)(\[[^`]*\])?`", finding.message), analysis.span
-    if not (named and span.entry) or type(value_at(path := named[1])) not in (list, dict):
+    if not (named and span.study.entry) or type(value_at(path := named[1])) not in (list, dict):
         return
-    is_read = analysis.notebook.readers(span.entry.source).cell_that_reads(path) is not None
+    is_read = analysis.notebook.readers(span.study.entry.source).cell_that_reads(path) is not None
     for store in _stores(analysis, finding, path):
         around, is_here = (
             list(store.text.around(store.statement)),

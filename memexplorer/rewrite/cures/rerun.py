@@ -7,6 +7,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from ...core import events as ev
+from ...core import spaces as sp
 from ...core.operands import parse
 from ...core.sizes import KIB
 from ...diagnose import segments
@@ -44,7 +45,7 @@ _QUIET = (
 class Rerun:
     def __init__(self, analysis: Analysis, case: PostMortem) -> None:
         self.analysis, self.case, self.space = analysis, case, case.failure.space
-        self.rows = [row for row in case.now.rows if row.space == self.space]
+        self.rows = [row for row in case.now.rows if row.space in case.spaces]
         self.capacity = self._capacity()
         self.profile = analysis.profile(FAILURE_WORK)
         session = sessions.writing(analysis.record)
@@ -58,17 +59,19 @@ class Rerun:
     def _capacity(self) -> int:
         """What the space's live blocks could come to, once every cache is released."""
         failure, level = self.case.failure, self.case.failure.level
+        if self.case.hit == "a cap":
+            return self.case.capacity
+        fellows = sum(size for space, size in level.beside if space in self.case.spaces)
         if self.case.hit != "the limit":
-            reserved = level.torch if ev.is_torch(self.space) else level.live
-            return (level.free or 0) + level.cached + reserved
+            return (level.free or 0) + level.cached + level.live + fellows
         stuck = sum(chunk.size for chunk in failure.chunks if not chunk.whole)
         in_other_pools = level.live + stuck - failure.pool_bytes
-        return self.case.capacity + max(in_other_pools, 0)
+        return self.case.capacity - failure.withheld + max(in_other_pools, 0)
 
     @functools.cached_property
     def statements(self) -> list[ast.stmt]:
         """Those that run again, if their variables are the notebook's."""
-        entry, turns = self.analysis.span.entry, self.profile.graph.turns
+        entry, turns = self.analysis.span.study.entry, self.profile.graph.turns
         if entry is None or entry.locals is not None:
             return []
         if turns:
@@ -131,7 +134,7 @@ class Rerun:
                     changed.update(_changed_by(statement))
 
         note(self.statements, is_looped=False)
-        entry = self.analysis.span.entry
+        entry = self.analysis.span.study.entry
         return sorted(changed & taken_by(self.statements) & set(entry.globals if entry else ()))
 
     def _has_run(self, turn: Turn, block: list[ast.stmt]) -> bool:
@@ -169,11 +172,15 @@ class Rerun:
         """The bytes that a rerun would lack; not above 0 if it fits."""
         profile = profile or self.profile
         need = self.start(remedies) + profile.peak
-        if ev.is_gpu(self.space) and len(profile.graph.buffers) + len(self.rows) < _MOST_REPLAYED:
+        if sp.is_gpu(self.space) and len(profile.graph.buffers) + len(self.rows) < _MOST_REPLAYED:
             pool = self._pool(remedies)
             start = pool.highest
             pool.replay(events_of(profile.graph))
             need = max(need, pool.highest if profile.graph.nodes else start)
+        elif sp.is_guest(self.space):  # its pool is not modelled, so what is stuck stays stuck
+            gone = {row.key for row in self.freed(remedies)}
+            found = segments.segments(self.rows, self.case.failure.chunks, self.space)
+            need += sum(each.stuck for each in found if {row.key for row in each.live} - gone)
         return need + self.missing - self.capacity
 
     def fits(self, remedies: list[Remedy], profile: Profile | None = None) -> bool:
@@ -205,7 +212,8 @@ class Rerun:
             for part in parts[1:] if end == address + size else ():
                 parts[0].live += alone.pop(part.address).live
                 parts[0].size += part.size
-        layouts: list[Layout] = [[(row.size, row.key)] for row in self.rows if not row.address]
+        apart = (row for row in self.rows if not row.address or row.space != self.space)
+        layouts: list[Layout] = [[(row.size, row.key)] for row in apart]
         for segment in (s for s in found if s.cached or s.address in alone):
             pieces: list[tuple[int, int, int | None]]
             pieces = [(chunk.address, chunk.size, None) for chunk in segment.cached]

@@ -40,7 +40,7 @@ class Rescue(Planner):
     def _present(self) -> object:
         with sessions.reading(self.record):
             live = self.record.live[self.case.failure.space] // MIB
-        return live, self._analysis.span.entry and self._analysis.notebook
+        return live, self._analysis.span.study.entry and self._analysis.notebook
 
     def fix(self, prices: Prices = frozenset(), say: Progress = silently) -> Fix:
         if (state := self._present()) != self._state and (session := sessions.writing(self.record)):

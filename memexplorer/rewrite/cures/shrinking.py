@@ -48,7 +48,7 @@ def _reshaped(x: Tensor, shape: tuple[int, ...], dtype: Any) -> Tensor:
 
 def _inputs(rerun: Rerun) -> dict[str, Any]:
     """The top-level variables that the code reads, as they were when it started."""
-    entry, graph = rerun.analysis.span.entry, rerun.profile.graph
+    entry, graph = rerun.analysis.span.study.entry, rerun.profile.graph
     assert entry
     read = {getattr(tree, "id", "") for turn in graph.turns for tree in turn.values}
     names = (read - graph.results.keys()) & entry.globals.keys() if entry.locals is None else set()

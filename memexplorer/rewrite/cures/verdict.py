@@ -64,7 +64,8 @@ def way(rescue: Rescue, fix: Fix) -> list[str]:
     elif case.failure.status and not fix.edits:
         words.append("Release the cache, and run it again.")
     else:
-        sure = "may fit" if fix.unsized or case.failure.status or not case.now.complete else "fits"
+        is_foreign = case.failure.status or case.failure.hint or case.spaces[1:]
+        sure = "may fit" if fix.unsized or is_foreign or not case.now.complete else "fits"
         words.append(f"It {sure} after {'these steps' if fix.steps[1:] else 'this step'}.")
     if not case.now.complete:
         words.append("The search for holders ran out of time, so this may overlook some.")
@@ -84,7 +85,7 @@ def _hopeless(rerun: Rerun, fix: Fix, choices: list[Step]) -> list[str]:
     elif rerun.missing * 2 > rerun.peak:  # the library's needs are known only up to the failure
         words += [
             f"Even with all that can be let go, it is at least {format_size(fix.short)} short."
-        ] * (fix.short >= MIB)
+        ] * (fix.short >= MIB and case.failure.size <= case.capacity)
     elif case.now.complete and (case.failure.size <= case.capacity or fix.short < case.short):
         why = f": {fix.obstacles[0]}" if fix.obstacles else ""
         words.append(f"At best it stays {format_size(fix.short)} short{why}.")

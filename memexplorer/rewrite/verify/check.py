@@ -189,14 +189,16 @@ def private(session: Session, library: str) -> Iterator[Callable[[], None]]:
     """A pool of our own, metered and unrecorded. Gives a function that waits for the GPU."""
     with _one_at_a_time, own_work(METER), warnings.catch_warnings(), np.errstate(all="ignore"):
         warnings.simplefilter("ignore")
-        if library == "numpy" or session.cupy is None:
+        if library == "numpy" or session.account.cupy is None:
             yield lambda: None
             return
-        cupy = session.cupy.cupy
+        cupy = session.account.cupy.cupy
         pool, known = cupy.cuda.MemoryPool(), set(_plans(cupy))
         pool.set_limit(0)
         try:
-            with cupy.cuda.using_allocator(session.cupy.recording(pool.malloc, counted=False)):
+            with cupy.cuda.using_allocator(
+                session.account.cupy.recording(pool.malloc, counted=False)
+            ):
                 if (cupy.asarray([3.0]) * 7).get()[0] != 21:
                     raise UncheckedError("the GPU gives wrong results for the simplest sum")
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ...core import events as ev
+from ...core import spaces as sp
 from ...core.operands import Sparse
 from ...core.sizes import GIB
 from ...sources.host import available_memory
@@ -25,12 +25,16 @@ def room(session: Session, library: str) -> int:
     """The bytes that a trial may take: half of what is free under any limit."""
     levels = session.levels()
     if library == "cupy":
-        gpus = [level for space, level in levels.items() if ev.is_gpu(space)]
+        gpus = [level for space, level in levels.items() if sp.is_gpu(space)]
         free = min((level.free if level.free is not None else GIB for level in gpus), default=GIB)
-        limited = [level.limit - level.live for level in gpus if level.limit]
+        limited = [level.limit - level.live - level.guests for level in gpus if level.limit]
     else:
         free = min(available_memory(), 2 * GIB)
-        limited = [session.host_limit - levels[ev.HOST].live] if session.host_limit else []
+        limited = (
+            [session.account.limit.host - levels[sp.HOST].live]
+            if session.account.limit.host
+            else []
+        )
     return max(min([free, *limited]) // 2, 4 << 20)
 
 

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 
-from ...core import events as ev
+from ...core import spaces as sp
 from ...core.operands import Source, Variables
 from ...core.record import Record
 from ...core.recorder import own_work
@@ -34,9 +34,9 @@ def space_of(cells: list[Cell], record: Record) -> int:
     spans = [cell.span for cell in cells if cell.span]
     if failures := [failure for span in spans for failure in span.failures]:
         return max(failures, key=lambda failure: failure.time).space
-    peaks = [(t.peak, s) for span in spans for s, t in span.tallies.items() if ev.is_gpu(s)]
+    peaks = [(t.peak, s) for span in spans for s, t in span.tallies.items() if sp.is_gpu(s)]
     is_meant = record.devices and any("cupy" in cell.source.text for cell in cells)
-    return max((pair for pair in peaks if pair[0]), default=(0, ev.CUDA if is_meant else ev.HOST))[
+    return max((pair for pair in peaks if pair[0]), default=(0, sp.CUDA if is_meant else sp.HOST))[
         1
     ]
 
@@ -62,7 +62,7 @@ class WholeAnalysis(Analysis):
         self.joined = Joined(cells, describe, is_script=is_script)
         now = describe("\n".join(cell.source.text for cell in cells if cell.span is None))
         self.model = Model(record, self.joined, self.space, now, look(session))
-        self.span.entry = self.model.entry
+        self.span.study.entry = self.model.entry
         self._own = _Alone(record, self.model.entry, (), session.shell.namespace)
         graph = self.model.graph()
         least = max((buffer.size for buffer in graph.buffers), default=0) // 20

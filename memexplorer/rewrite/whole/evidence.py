@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Hashable
 from typing import Any
 
-from ...core import events as ev
+from ...core import spaces as sp
 from ...core.operands import Tensor, Variables
 from ...core.record import Record
 from ..build.evidence import Cost, Evidence, origin
@@ -24,7 +24,7 @@ class Runs(Evidence):
         super().__init__()
         self._joined, self._text, self._now = joined, text_of(joined.source, None), now
         self._starts = starts(self._text.lines)
-        self.library, self.is_learning = "numpy" if space == ev.HOST else "cupy", True
+        self.library, self.is_learning = "numpy" if space == sp.HOST else "cupy", True
         for cell in joined.cells:
             if cell.span and cell.span.is_worth_reading:
                 self._named = {array.serial for array in cell.span.names.values()}
@@ -75,10 +75,15 @@ class Runs(Evidence):
             self._joined.cells[min(i, len(self._joined.cells) - 1)] for i in (index, made)
         )
         found = []
-        if made < index and own.span and own.span.entry:
-            found.append(own.span.entry.globals.get(name))
-        if made < replaced and maker.span and maker.span.entry and maker.span.entry.final:
-            found.append(maker.span.entry.final.get(name))
+        if made < index and own.span and own.span.study.entry:
+            found.append(own.span.study.entry.globals.get(name))
+        if (
+            made < replaced
+            and maker.span
+            and maker.span.study.entry
+            and maker.span.study.entry.final
+        ):
+            found.append(maker.span.study.entry.final.get(name))
         if not makers[count:] and maker.source.cell is not None:
             found.append(self._now.get(name))
         return next(filter(None, found), None)

@@ -1,0 +1,72 @@
+"""What is noted during a span so that its causes can be found afterwards."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from . import events as ev
+from .totals import Level
+
+
+class Chunk(NamedTuple):
+    """A cached piece of a segment, which is one allocation from the driver."""
+
+    address: int
+    size: int
+    segment: int
+    segment_size: int
+    stream: int
+
+    @property
+    def whole(self) -> bool:
+        """Only a whole segment can go back to the driver."""
+        return self.size == self.segment_size
+
+
+class Failure(NamedTuple):
+    """A request that failed, and how things stood at that moment."""
+
+    time: int
+    space: int
+    size: int  # 0 where a library asked the driver itself
+    stack: int
+    level: Level
+    pool_bytes: int  # what the limit is compared with
+    blocks: ev.Rows  # the largest live ones
+    chunks: list[Chunk]
+    in_traceback: dict[int, str]  # the locals of an earlier error's frames, by serial
+    status: str = ""  # the library's name for a failure outside the pool
+    is_shared: bool = False  # the limit is the whole process's, so `level.beside` counts
+    withheld: int = 0  # of the limit, which nothing that is freed can make available
+    fellows: tuple[int, ...] = ()  # other libraries' spaces, where a free makes room as well
+    hint: str = ""  # a sentence on a setting of the library's that had a part in it
+    has_escaped: bool = False  # its error ended the span
+
+
+class Native(NamedTuple):
+    """The driver calls of one stack. `what` is device, pinned, upload or download."""
+
+    what: str
+    stack: int
+    count: int  # type: ignore[assignment]
+    bytes: int
+    unfreed: tuple[int, ...]
+
+
+class Allocator(NamedTuple):
+    """CuPy's allocator at one moment, with its pool's size and limit."""
+
+    key: int = 0
+    name: str = ""
+    bytes: int = 0
+    limit: int | None = None
+    is_in_use: bool = False  # or its pool has yet to read its settings
+
+
+@dataclass
+class Clues:
+    # Count and bytes, by stack, kind and flags.
+    transfers: dict[tuple[int, int, int], tuple[int, int]] = field(default_factory=dict)
+    native: list[Native] | None = None  # with --driver
+    allocators: tuple[Allocator, Allocator] = (Allocator(), Allocator())  # before and after
+    first_uses: int = 0  # of libraries and FFT plans, which take memory outside the pool
+    released: bool = False  # whether it tried to release the cache

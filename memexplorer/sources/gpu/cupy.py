@@ -1,0 +1,147 @@
+"""CuPy: its pools, its pinned memory and its copies."""
+
+import re
+import sys
+from contextlib import suppress
+from typing import Any
+
+from ...core import events as ev
+from ...core import spaces as sp
+from ...core.clues import Failure
+from ...core.recorder import hot
+from ...core.totals import Level
+from .. import streams
+from ..cupy_pools import CupyPools
+from ..driver import Driver
+from ..patches import Patches
+from ..pinned import Pinned
+from ..source import Cap, Desk, Request, Source
+from ..transfers import Transfers
+
+_LIBRARIES = ("cublas", "cusolver", "cusparse", "curand", "cudnn", "cutensor", "nccl")
+_NO_MEMORY = re.compile(r"cudaErrorMemoryAllocation|CU\w+_(?:OUT_OF_MEMORY|ALLOC(?:ATION)?_FAILED)")
+# A library that cannot make its handle gives these, but so do other faults.
+_PERHAPS = re.compile(r"CU\w+_(?:NOT_INITIALIZED|INTERNAL_ERROR|INITIALIZATION_FAILED)")
+_LITTLE = 256 << 20
+
+
+class Watcher(Source):
+    sharing = "import cupy, rmm.allocators.cupy as a; cupy.cuda.set_allocator(a.rmm_cupy_allocator)"
+
+    def __init__(self, library: sp.Library, module: Any, desk: Desk) -> None:
+        super().__init__(library, module, desk)
+        self.pools, self.pinned = CupyPools(module, desk.is_lent), Pinned(module)
+        self.transfers: Transfers | None = None
+        self.lasting = Patches()  # those that must stay while recording is paused
+
+    def attach(self, *, is_fresh: bool) -> None:
+        is_first, record = self.transfers is None, self.desk.record
+        if is_first:
+            streams.watch(self.module, self.lasting, is_fresh=is_fresh)
+        self.pools.attach()
+        self.pinned.attach()
+        self.transfers = self.transfers or Transfers(self.module, is_fresh=is_fresh)
+        self.transfers.attach()
+        if not is_fresh and (is_first or self.unseen()):
+            self.pools.adopt(self.desk.first_serial)
+            self.pinned.adopt(self.desk.first_serial)
+        if not record.tracks_gpu:
+            with suppress(Exception):  # we saw no card, but CuPy has the last word
+                record.tracks_gpu = self.module.cuda.runtime.getDeviceCount() > 0
+
+    def detach(self) -> None:
+        self.pools.detach()
+        self.pinned.detach()
+        if self.transfers:
+            self.transfers.detach()
+
+    def refresh(self, devices: list[int]) -> None:
+        self.pools.refresh()
+
+    def unseen(self) -> dict[int, int]:
+        """Per space, what the pools count but we did not see. Empty while threads allocate."""
+        record = self.desk.record
+        for search in (False, True):
+            orphans = record.blocks.live_among(self.pools.orphans(search=search))
+            spaces = filter(sp.is_gpu, {*self.pools.pools(), *record.pooled})
+            differences = {space: self.pools.used(space) - record.pooled[space] for space in spaces}
+            for space, size in orphans[["space", "size"]].tolist():
+                differences[space] += size
+            if min(differences.values(), default=0) >= 0:
+                break
+        return {} if hot.pending() else {space: n for space, n in differences.items() if n}
+
+    def square(self) -> bool:
+        """Log what makes the recorded bytes equal the pools' counters, if anything is needed."""
+        for space, difference in (unseen := self.unseen()).items():
+            hot.note(ev.UNSEEN, space, 0, difference, ev.POOLED)
+        return bool(unseen)
+
+    def counters(self, devices: list[int]) -> dict[int, Level]:
+        totals, live = self.pools.totals(), self.desk.record.live
+        return {
+            space: Level(live[space], max(cached, 0), limit=self.pools.limit(space))
+            for space in map(self.space, devices)
+            for cached in [totals.get(space, 0) - self.pools.used(space)]
+        }
+
+    def pinned_bytes(self) -> int:
+        return self.pinned.reserved()
+
+    def first_uses(self) -> int:
+        """A CUDA library's first import counts, and each new FFT plan."""
+        count = sum(f"cupy_backends.cuda.libs.{name}" in sys.modules for name in _LIBRARIES)
+        with suppress(Exception):  # a card in an error state answers nothing
+            if self.desk.record.devices and "cupy.cuda.cufft" in sys.modules:
+                count += 1 + len(list(self.module.fft.config.get_plan_cache()))
+        return count
+
+    def draws_from_rmm(self) -> bool:
+        return self.pools.allocator_package() == "rmm"
+
+    def release(self) -> None:
+        self.pools.free_all_blocks()
+        for space in self.desk.record.devices if self.pools.uses_async else ():
+            self.module.cuda.Device(sp.device_of(space)).synchronize()  # its frees are queued
+            Driver().trim_async_pool(sp.device_of(space))
+
+    def cap(self, device: int) -> Cap | None:
+        if (pool := self.pools.pool_in_use()) is None:
+            return None
+
+        def get() -> int | None:
+            with self.module.cuda.Device(device):
+                return int(limit) if 0 < (limit := pool.get_limit()) < 1 << 63 else None
+
+        def put(size: int | None) -> None:
+            with self.module.cuda.Device(device):
+                pool.set_limit(size or 0)
+
+        return Cap(id(pool), get, put)
+
+    def charged(self, device: int) -> int:
+        return self.pools.totals().get(self.space(device), 0)
+
+    def failed_request(self, error: BaseException) -> Request | None:
+        """An error may be the only sign that the driver had no memory for a CUDA library."""
+        text = error.args[0] if error.args and type(error.args[0]) is str else ""
+        if isinstance(error, MemoryError):
+            return None
+        match = _NO_MEMORY.search(text)
+        with suppress(Exception):  # a card in an error state answers nothing
+            if not match and (perhaps := _PERHAPS.search(text)):
+                match = perhaps if self.module.cuda.runtime.memGetInfo()[0] < _LITTLE else None
+        return Request(sp.CUDA, 0, match[0]) if match else None
+
+    def explain(self, failure: Failure) -> Failure:
+        if not sp.is_gpu(failure.space):
+            return failure
+        level, pool_bytes = failure.level, failure.pool_bytes
+        with suppress(Exception):  # a card in an error state answers nothing
+            free, total = self.module.cuda.runtime.memGetInfo()
+            level = level._replace(free=free, total=level.total or total)
+            if (pool := self.pools.pool_in_use()) and not failure.is_shared:
+                pool_bytes, limit = pool.total_bytes(), pool.get_limit()
+                level = level._replace(limit=limit if 0 < limit < 1 << 63 else None)
+        size, chunks = -(-failure.size // 512) * 512, self.pools.chunks().get(failure.space, [])
+        return failure._replace(size=size, level=level, pool_bytes=pool_bytes, chunks=chunks)

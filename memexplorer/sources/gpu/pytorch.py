@@ -1,0 +1,218 @@
+"""PyTorch's caching allocator, once the user has started it."""
+
+import sys
+import threading
+import weakref
+from collections.abc import Iterator
+from functools import cache, partial
+from typing import Any
+
+from ...core import spaces as sp
+from ...core.clues import Chunk, Failure
+from ...core.faults import shielded
+from ...core.sizes import MIB, format_size
+from ...core.spans import Span
+from ...core.totals import Level
+from ..source import GRAPH, Block, Cap, Desk, Look, Request, Source
+from ..watching import Watch
+from .pytorch_history import Trace
+
+_listening: weakref.WeakSet["Watcher"] = weakref.WeakSet()
+
+
+@cache
+def _observe_failures(torch: Any) -> None:
+    """An observer cannot be removed, so there is one for good, which forwards."""
+
+    def observer(device: int, size: int, *_: int) -> None:
+        for source in list(_listening):
+            source.desk.note_failure(Request(source.space(device), size), sys._getframe())
+
+    torch._C._cuda_attach_out_of_memory_observer(observer)
+
+
+class Watcher(Source):
+    seen = "events under %%gpumem and track, and counters otherwise"
+    sharing = (
+        "import torch, rmm.allocators.torch as a; "
+        "torch.cuda.memory.change_current_allocator(a.rmm_torch_allocator)"
+    )
+
+    def __init__(self, library: sp.Library, module: Any, desk: Desk) -> None:
+        super().__init__(library, module, desk)
+        self._limits: dict[int, int | None] = {}  # those that we have set, by device
+        self._is_waiting = False
+        self._starter: int | None = None  # the thread that is starting it just now
+
+    @property
+    def is_running(self) -> bool:
+        has_started = getattr(getattr(self.module, "cuda", None), "_initialized", False)
+        return bool(has_started) or self._starter == threading.get_ident()
+
+    def has_counters(self) -> bool:
+        """Under `cudaMallocAsync` or a pluggable allocator, asking for them raises."""
+        return self.is_running and bool(self.module.cuda.get_allocator_backend() == "native")
+
+    def attach(self, *, is_fresh: bool) -> None:
+        _listening.add(self)
+
+    def detach(self) -> None:
+        _listening.discard(self)
+
+    def _stats(self, device: int) -> dict[str, Any]:
+        return dict(self.module._C._cuda_memoryStats(device))
+
+    def highest(self, space: int) -> int:
+        return int(self._stats(sp.device_of(space))["allocated_bytes"]["all"]["peak"])
+
+    def counters(self, devices: list[int]) -> dict[int, Level]:
+        found = {}
+        for device in devices if self.has_counters() else ():
+            _observe_failures(self.module)
+            stats = self._stats(device)
+            live, reserved = stats["allocated_bytes"]["all"], stats["reserved_bytes"]["all"]
+            if live["peak"] or reserved["current"]:
+                cached = reserved["current"] - live["current"]
+                found[self.space(device)] = Level(
+                    live["current"], cached, limit=self._limit(device)
+                )
+        return found
+
+    def first_uses(self) -> int:
+        return 1 + self.is_running
+
+    def problems(self) -> list[str]:
+        if not self.is_running or self.has_counters():
+            return []
+        backend = self.module.cuda.get_allocator_backend()
+        where = "RMM's" if "rmm.allocators.torch" in sys.modules else "outside the pool"
+        return [f"PyTorch's memory counts as {where}, since its allocator is `{backend}`."]
+
+    def watch(self, span: Span, *, with_lines: bool) -> Watch:
+        trace = Trace(self.desk.record, span, self.library, self.highest, self.module)
+        start = partial(self._started, weakref.ref(trace) if with_lines else None)
+        if with_lines or not (self.is_running or self._is_waiting):
+            self._is_waiting = True
+            self.module.cuda._lazy_call(start)  # now, or when the user starts CUDA
+        return trace
+
+    def _started(self, trace: "weakref.ref[Trace] | None") -> None:
+        """It runs while PyTorch starts, before that calls itself running."""
+        self._starter = threading.get_ident()
+        with shielded("watching PyTorch"):
+            if self in _listening and self.has_counters():
+                _observe_failures(self.module)
+                self.desk.share()
+                if trace and (watching := trace()):
+                    watching.begin()
+        self._starter = None
+
+    def _segments(self) -> list[dict[str, Any]]:
+        return list(self.module.cuda.memory_snapshot()) if self.has_counters() else []
+
+    def blocks(self) -> Iterator[Block]:
+        for segment in self._segments():
+            for block in segment["blocks"]:
+                if block["state"] == "active_allocated":
+                    yield Block(self.space(segment["device"]), block["address"], block["size"])
+
+    def lends(self, address: int) -> bool:
+        return any(0 <= address - block.address < block.size for block in self.blocks())
+
+    def release(self) -> None:
+        if self.is_running:
+            self.module.cuda.empty_cache()
+
+    def _tells_its_limit(self) -> bool:
+        """PyTorch 2.4 and 2.5 do not, so there the user's own limit could not be put back."""
+        return hasattr(self.module.cuda, "get_per_process_memory_fraction")
+
+    def _total(self, device: int) -> int:
+        return int(self.module.cuda.get_device_properties(device).total_memory)
+
+    def _limit(self, device: int) -> int | None:
+        if not self._tells_its_limit():
+            return self._limits.get(device)
+        share = self.module.cuda.get_per_process_memory_fraction(device)
+        return round(share * self._total(device)) if share < 1 else None
+
+    def _set_limit(self, device: int, size: int | None) -> None:
+        self._limits[device], total = size, self._total(device)
+        self.module.cuda.set_per_process_memory_fraction(min((size or total) / total, 1.0), device)
+
+    def cap(self, device: int) -> Cap | None:
+        get, put = partial(self._limit, device), partial(self._set_limit, device)
+        return Cap(self.library, get, put) if self.has_counters() else None
+
+    def charged(self, device: int) -> int:
+        if not self.has_counters():
+            return 0
+        return int(self._stats(device)["reserved_bytes"]["all"]["current"])
+
+    def left_out(self, *, is_passing: bool) -> str:
+        if self.is_running and not self.has_counters():
+            return "it does not use its own allocator"
+        is_known = not is_passing or self._tells_its_limit() or any(self._limits.values())
+        return "" if is_known else "its own could not be put back afterwards"
+
+    def failed_request(self, error: BaseException) -> Request | None:
+        """Its observer has told us the size, so this only says whose error it is."""
+        is_own = type(error) is getattr(self.module.cuda, "OutOfMemoryError", None)
+        return Request(self.space(0), 0) if is_own else None
+
+    def explain(self, failure: Failure) -> Failure:
+        device = sp.device_of(failure.space)
+        if failure.space != self.space(device):
+            return failure
+        chunks = [
+            Chunk(block["address"], block["size"], s["address"], s["total_size"], s["stream"])
+            for s in self._segments()
+            for block in s["blocks"]
+            if s["device"] == device and block["state"] == "inactive"
+        ]
+        most, hint = self._stats(device).get("max_split_size", -1), ""
+        unsplit = [c.size for c in chunks if 0 < most <= c.size and c.size > failure.size]
+        if unsplit:
+            hint = (
+                f"With `max_split_size_mb:{most // MIB}`, PyTorch does not cut it from its cached "
+                f"block of {format_size(max(unsplit))}."
+            )
+        if (level := failure.level).total is None:
+            free, total = self.module.cuda.mem_get_info(device)
+            level = level._replace(free=free, total=total)
+        return failure._replace(level=level, chunks=chunks, hint=hint)
+
+    def array_types(self) -> tuple[type, ...]:
+        return (self.module.Tensor,)
+
+    def look(self, tensor: Any) -> list[Look]:
+        torch = self.module
+        with torch._C.DisableTorchFunction():
+            if not tensor.is_cuda or tensor.layout != torch.strided:
+                return []
+            storage, dtype = tensor.untyped_storage(), str(tensor.dtype).removeprefix("torch.")
+            role = "graph" * (tensor.grad_fn is not None)
+            role = "parameter" if issubclass(type(tensor), torch.nn.Parameter) else role
+            shape, space = tuple(tensor.shape), self.space(tensor.device.index)
+            return [Look(storage.data_ptr(), shape, dtype, storage.nbytes(), space, role)]
+
+    def opens(self, kind: type) -> bool:
+        """Tensors, and the nodes of autograd's graphs, which share no base class."""
+        members = (vars(base) for base in type.mro(kind))
+        return issubclass(kind, self.module.Tensor) or any("next_functions" in m for m in members)
+
+    def insides(self, thing: Any) -> Iterator[tuple[str, Any]]:
+        """A saved tensor is read raw, since unpacking it could run hooks or compute it again."""
+        if issubclass(type(thing), self.module.Tensor):
+            with self.module._C.DisableTorchFunction():
+                step = (".grad", thing.grad) if thing.is_leaf else (GRAPH, thing.grad_fn)
+            yield step
+            return
+        yield from (("", node) for node, _ in thing.next_functions)
+        for name in (name for name in dir(type(thing)) if name.startswith("_raw_saved_")):
+            try:
+                saved = getattr(thing, name)
+            except RuntimeError:  # the backward pass has freed it
+                continue
+            for each in saved if type(saved) is tuple else [saved]:
+                yield "", getattr(each, "data", None)

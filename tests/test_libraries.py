@@ -1,0 +1,167 @@
+"""CuPy, PyTorch, RMM, Numba and JAX in one kernel: one account, and one limit."""
+
+import json
+import zipfile
+
+import pytest
+from support import HAS_GPU, M, libraries
+
+import memexplorer as mx
+
+pytestmark = [
+    pytest.mark.cupy,
+    pytest.mark.xdist_group("libraries"),
+    libraries.needs("torch", "rmm", "numba_cuda", "jax"),
+]
+IMPORTS = "import rmm, torch, jax.numpy as jnp\nfrom numba import cuda\nchip = start_jax()"
+MAKERS = {
+    "CuPy": "cp.empty({} * M, 'u1')",
+    "PyTorch": "torch.empty({} * M, dtype=torch.uint8, device='cuda')",
+    "RMM": "rmm.DeviceBuffer(size={} * M)",
+    "Numba": "cuda.device_array({} * M, 'u1')",
+    "JAX": "jnp.zeros({} * M, 'uint8').block_until_ready()",
+}
+CAPPED = list(MAKERS)[:4]
+OWN_COUNTERS = {
+    "CuPy": "cp.get_default_memory_pool().used_bytes()",
+    "PyTorch": "torch.cuda.memory_allocated()",
+    "RMM": "rmm.statistics.get_statistics().current_bytes",
+    "Numba": "sum(b.size for b in cuda.current_context().memory_manager.allocations.values())",
+    "JAX": "chip.memory_stats()['bytes_in_use']",
+}
+ALL_FIVE = "\n".join(
+    f"x[{i}] = {make.format(32 + 2 * i)}" for i, make in enumerate(MAKERS.values())
+)
+
+
+@pytest.fixture(scope="module")
+def started():
+    with libraries.user() as user:
+        user.run(IMPORTS, "rmm.statistics.enable_statistics(); x = {}")
+        yield user
+
+
+@pytest.fixture
+def user(started):
+    yield started
+    started.run("%gpumem limit off\nx = {}; y = None\n%gpumem free all")
+
+
+@pytest.mark.parametrize("name", MAKERS)
+def test_the_first_line_is_the_whole_gpus(user, name):
+    assert user.measure(f"y = {MAKERS[name].format(192)}") == []
+    assert "peak +192 MiB   kept +192 MiB" in user.shown.text.splitlines()[0]
+    assert user.peak("gpu") == user.ask("latest().devices[0].peak_bytes") == 192 * M
+    assert "y" in user.attempt("%gpumem diff").text.split()
+
+
+def test_five_libraries_add_up(user):
+    user.measure(ALL_FIVE)
+    user.run("r = mx.recording().reports[-1]; arrays = mx.snapshot().arrays")
+    ours = user.kernel.get("{n: u.start_bytes + u.net_bytes for n, u in r.libraries.items()}")
+    assert ours == {name: user.kernel.get(code) for name, code in OWN_COUNTERS.items()}
+    assert user.kernel.get("r.gpu.peak_bytes, r.gpu.net_bytes") == (180 * M, 180 * M)
+    assert user.kernel.get("arrays.holders[:5].tolist()") == [[f"x[{4 - i}]"] for i in range(5)]
+    assert user.kernel.get("sorted(r.lines.query('net_bytes >= @M').line)") == [2, 3, 4, 5, 6]
+    bands, outside = user.kernel.get("(x0 := r._span.after[2]).guests + sum(x0[:2]), x0.outside")
+    if HAS_GPU:
+        assert 0 < outside < 2048 * M
+    else:
+        assert (bands, outside) == (
+            user.kernel.get("sys.modules['support.standin'].used(0)"),
+            300 * M,
+        )
+
+
+def test_the_peak_is_that_of_the_sum(user):
+    cupy, torch, rmm, numba = (MAKERS[name].format for name in CAPPED)
+    steps = [f"{cupy(50)}; {rmm(40)}", f"({rmm(30)}, {numba(30)})", f"{numba(45)}; {cupy(10)}"]
+    user.measure("for _ in range(30):\n    " + "\n    ".join(steps) + "\npass")
+    assert user.peak("gpu") == user.ask("latest().devices[0].peak_bytes") == 60 * M
+    user.measure(f"{torch(50)}; {rmm(40)}\ny = ({torch(32)}, {numba(32)})\ndel y\n{cupy(50)};")
+    assert user.peak("gpu") == user.ask("latest().devices[0].peak_bytes") == 64 * M
+
+
+@pytest.mark.parametrize("second", CAPPED)
+@pytest.mark.parametrize("first", CAPPED)
+def test_one_limit_covers_any_two(user, first, second):
+    assert "JAX is left out" in user.attempt("%gpumem limit 100MiB").text
+    cell = f"unread_{first}_{second} = {MAKERS[first].format(60)}\ny = {MAKERS[second].format(30)}"
+    assert user.attempt(cell).status == "ok"
+    user.run("del y\n%gpumem free")
+    message = user.fail(f"y = {MAKERS[second].format(60)}").message
+    assert "the limit of 100 MiB" in message
+    assert "It was 20 MiB short" in message
+    assert user.follow(user.plan()).status == "ok"
+
+
+@pytest.mark.parametrize(("first", "second"), [CAPPED[:2], CAPPED[1::-1], CAPPED[2:0:-1]])
+def test_the_shares_follow_within_a_cell(user, first, second):
+    arrays = f"x[0] = {MAKERS[first].format(60)}\nx[1] = {MAKERS[second].format(60)}"
+    assert "on line 3" in user.fail(f"%%gpumem --limit 100MiB\n{arrays}").message
+    limits = (
+        "cp.get_default_memory_pool().get_limit(), torch.cuda.get_per_process_memory_fraction()"
+    )
+    assert user.kernel.get(limits) == (0, 1)
+
+
+def test_a_pools_own_limit_is_left_to_the_user(user):
+    user.run("%gpumem limit 100MiB", "cp.get_default_memory_pool().set_limit(300 * M)")
+    user.run(f"y = {MAKERS['CuPy'].format(200)}", "%%gpumem --limit 1GiB\npass")
+    assert user.kernel.get("cp.get_default_memory_pool().get_limit()") == 300 * M
+
+
+def test_jax_past_the_limit_is_told(user):
+    user.run("%gpumem limit 100MiB")
+    user.measure(f"y = {MAKERS['JAX'].format(128)}")
+    assert "JAX took the process to 128 MiB, past the limit of 100 MiB" in user.shown.text
+
+
+def test_jaxs_own_error_gets_a_post_mortem(user):
+    failure = user.fail("y = jnp.zeros(2**45, 'uint8').block_until_ready()")
+    assert failure.bytes == 2**45
+    assert "JAX's share of the card" in failure.message
+
+
+@pytest.mark.standin
+def test_a_cache_that_starves_the_others(user):
+    user.run(f"y = {MAKERS['RMM'].format(8)}")
+    (finding,) = user.measure(f"{MAKERS['PyTorch'].format(2000)};")
+    assert finding.message.startswith("PyTorch has 1.95 GiB cached, which RMM")
+    user.follow(user.plan("cache_starvation"), reruns=False)
+    assert user.kernel.get("torch.cuda.memory_reserved()") == 0
+
+
+def test_a_saved_file_has_them_all(user, tmp_path):
+    user.measure(ALL_FIVE)
+    user.run(f"%gpumem save {tmp_path}/a.mxr", f"%gpumem save {tmp_path}/a.html")
+    assert json.loads(zipfile.ZipFile(tmp_path / "a.mxr").read("record.json"))["version"] == 2
+    report = mx.load(tmp_path / "a.mxr").reports[-1]
+    assert [u.net_bytes // M for u in report.libraries.values()] == [32, 34, 36, 38, 40]
+    assert repr(report).splitlines()[:2] == user.shown.text.splitlines()[:2]
+    assert all(f"{name} on GPU 0" in (tmp_path / "a.html").read_text() for name in list(MAKERS)[1:])
+
+
+@pytest.mark.whole_card
+def test_jaxs_reservation_and_its_cure():
+    cells = ["import jax.numpy as jnp; start_jax()", "%%gpumem\nx = cp.ones(M); y = jnp.ones(M)"]
+    with libraries.user(XLA_PYTHON_CLIENT_PREALLOCATE="true") as user:
+        user.run(*cells)
+        cure = user.only("jax_reservation").message.split("`")[1]
+        assert user.measure("z = cp.ones(M)") == []
+    with libraries.user(XLA_PYTHON_CLIENT_PREALLOCATE="true") as user:
+        user.run(f"import os; {cure}", *cells)
+        assert user.findings == []
+
+
+@pytest.mark.standin
+def test_the_lines_that_share_rmms_pool_work():
+    arrays = f"x = {MAKERS['CuPy'].format(64)}; y = {MAKERS['Numba'].format(64)}"
+    start = "import rmm; rmm.reinitialize(True, initial_pool_size=3000 * M)\nfrom numba import cuda"
+    with libraries.user() as user:
+        (finding,) = user.measure(f"{start}\n{arrays}")
+    with libraries.user() as user:
+        user.run(finding.message.split("`")[1])
+        user.measure(f"{start}\n{arrays}")
+        assert "CuPy 64 MiB | RMM 2.87 GiB | outside pool 300 MiB" in user.shown.text
+        assert user.findings == []
