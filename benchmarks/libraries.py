@@ -29,9 +29,8 @@ def compare(name, step, recorder=mx.track):
         (microseconds(step, contextlib.nullcontext), microseconds(step, recorder))
         for _ in range(PAIRS)
     ]
-    more, ratio = (
-        statistics.median(f(*p) for p in pairs) for f in (float.__rsub__, float.__rtruediv__)
-    )
+    more = statistics.median(watched - alone for alone, watched in pairs)
+    ratio = statistics.median(watched / alone for alone, watched in pairs)
     base = statistics.median(pair[0] for pair in pairs)
     print(f"{name:32}{base:8.1f} us unwatched {more:+8.1f} us {ratio:6.2f}x", flush=True)
 
@@ -52,6 +51,7 @@ if __name__ == "__main__":
     compare(
         "CuPy, under a shared limit", lambda: cp.empty(1000, "f4"), lambda: mx.track(limit="3GiB")
     )
+    compare("the same, 1 MiB", lambda: cp.empty(2**18, "f4"), lambda: mx.track(limit="3GiB"))
     compare("RMM", lambda: rmm.DeviceBuffer(size=4000))
     compare("Numba", lambda: cuda.device_array(1000, "f4"))
     compare("JAX", lambda: ones + ones)

@@ -83,6 +83,17 @@ static PyObject *track(Allocator *self, PyObject *pointer, int64_t size, int64_t
     return despite_faults(pointer);
 }
 
+/* Working out a shared limit takes many times a small operation, so while there is room it is
+ * done only once the requests add up. limit.py has the same figure. */
+static int ask_now_and_then(int64_t size)
+{
+    enum { UNASKED = 1 << 18 };
+    static int64_t unasked;
+    if (size < UNASKED && (unasked += size) < UNASKED) return 0;
+    unasked = call_back(on_request, CUDA, size) ? UNASKED : 0;
+    return 1;
+}
+
 static PyObject *allocator_call(Allocator *self, PyObject *const *args, size_t n, PyObject *names)
 {
     if (local.inside || !wanted() || PyVectorcall_NARGS(n) != 1)
@@ -92,13 +103,13 @@ static PyObject *allocator_call(Allocator *self, PyObject *const *args, size_t n
         total = take_int(PyObject_CallNoArgs(self->total));
     if (size < 0 || (size >= WATCHED && total < 0)) PyErr_Clear(); /* The allocator will raise it again. */
     before_allocation(CUDA, size);
-    if (on_request) call_back(on_request, CUDA, size);
+    int has_asked = on_request && ask_now_and_then(size);
     local.inside = 1, in_flight++;
     PyObject *pointer = PyObject_Vectorcall(self->inner, args, n, names);
     local.inside = 0;
     if (pointer) pointer = track(self, pointer, size, total);
     in_flight--;
-    if (on_request) call_back(on_request, CUDA, 0);
+    if (has_asked) call_back(on_request, CUDA, 0);
     if (!pointer && local.mode == RECORD && PyErr_ExceptionMatches(PyExc_Exception)) {
         /* Raw cudaMalloc reports exhaustion as a runtime error with status 2. */
         PyObject *type, *value, *traceback;

@@ -269,7 +269,8 @@ def watch_sites(on_site: Callback | None) -> None:
 def watch_requests(on_request: Callback | None) -> None:
     """Call `on_request(space, size)` before each GPU allocation, and with size 0 after it.
 
-    A relay refuses the request if the answer is True, and calls it after each free too.
+    A relay refuses the request if the answer is True, and calls it after each free too. For CuPy,
+    True means that room is short; otherwise C passes over small requests.
     """
     _state.on_request = on_request
 

@@ -7,6 +7,8 @@ from ..core import spaces as sp
 from ..core.recorder import hot
 from .source import Cap, Source
 
+_UNASKED = 1 << 18  # what CuPy may request before the recorder asks again
+
 
 class Setting(NamedTuple):
     size: int
@@ -23,7 +25,8 @@ class Earlier(NamedTuple):
 class _Put(NamedTuple):
     cap: Cap
     original: int | None
-    size: int | None
+    wanted: int | None
+    size: int | None  # as the pool gives it back
 
 
 class Limit:
@@ -36,6 +39,7 @@ class Limit:
         self._sources = sources
         self._settings: dict[int, Setting] = {}
         self._put: dict[int, dict[object, _Put]] = {}  # by device and pool
+        self._totals: list[int] = []  # of CuPy's pools, at its last request
         self.host: int | None = None
         self.pending: dict[int, list[list[Earlier | int | None]]] = {}  # to restore, by space
 
@@ -88,12 +92,12 @@ class Limit:
     def restore(self, device: int, earlier: Earlier) -> None:
         self._settings.pop(device, None)
         put = self._put.pop(device, {})
-        later = {key: (cap, original) for key, (cap, original, _) in put.items()}
+        later = {key: (each.cap, each.original) for key, each in put.items()}
         for key, (cap, size) in (later | earlier.caps).items():
             if cap.get() != size:
                 cap.put(size)
             if earlier.setting and key in put:
-                self._put.setdefault(device, {})[key] = put[key]._replace(size=cap.get())
+                self._put.setdefault(device, {})[key] = put[key]._replace(wanted=size, size=size)
         if earlier.setting:
             self._settings[device] = earlier.setting
         self.share()
@@ -103,14 +107,14 @@ class Limit:
         original = put[cap.key].original if cap.key in put else cap.get()
         if cap.get() != size:
             cap.put(size)
-        put[cap.key] = _Put(cap, original, cap.get())
+        put[cap.key] = _Put(cap, original, size, cap.get())
 
     def _give_way(self, device: int) -> None:
         """Once the user sets a pool's own limit, that holds, and the others go back to ours."""
         put = self._put.get(device, {})
-        if theirs := {key for key, (cap, _, size) in put.items() if cap.get() != size}:
+        if theirs := {key for key, each in put.items() if each.cap.get() != each.size}:
             setting = self._settings.pop(device, None)
-            for key, (cap, _, _) in self._put.pop(device).items():
+            for key, (cap, *_) in self._put.pop(device).items():
                 if setting and key not in theirs:
                     cap.put(setting.size)
 
@@ -129,12 +133,21 @@ class Limit:
         room = setting.size - sum(charges.values())
         for source, charge in charges.items():
             if cap := source.cap(device):
-                self._apply(device, cap, max(room + charge, 1))
+                last = self._put.get(device, {}).get(cap.key)
+                if not last or last.wanted != max(room + charge, 1):
+                    self._apply(device, cap, max(room + charge, 1))
         return room
 
     def refuses(self, space: int, size: int) -> bool:
-        """Whether a request would pass the limit. CuPy's says no device, and its pool decides."""
+        """Whether a request would pass the limit. CuPy's names no device, and its pool decides."""
+        if sp.is_gpu(space):
+            totals = [self._sources[0].charged(device) for device in list(self._settings)]
+            if not size and totals == self._totals:
+                return False
+            self._totals = totals
         rooms = {device: self._share(device) for device in list(self._settings)}
+        if sp.is_gpu(space):
+            return any(room < size + _UNASKED for room in rooms.values() if room is not None)
         room = rooms.get(sp.device_of(space))
         return room is not None and size > max(room, 0)
 
@@ -144,5 +157,5 @@ class Limit:
         for device in list(self._settings) if self.is_shared else ():
             with suppress(Exception):  # a card in an error state answers nothing
                 self._give_way(device)
-                for cap, _, _ in list(self._put.get(device, {}).values()):
+                for cap, *_ in list(self._put.get(device, {}).values()):
                     self._apply(device, cap, self._settings[device].size)
