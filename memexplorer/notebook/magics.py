@@ -24,7 +24,7 @@ from ..diagnose import diffs, findings
 from ..diagnose.holders import collector_off, look
 from ..rewrite.whole import idleness
 from ..views import holdings, palette, state
-from ..views.card import space_title
+from ..views.headings import space_title
 from ..views.parts import Headline, Note, Page, Snippet
 from .arguments import CELL, LINE
 from .cells import Cells, show

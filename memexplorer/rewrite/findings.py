@@ -158,4 +158,5 @@ def _temporaries(fix: Fix, span: Span) -> Finding:
             profile.peak - profile.kept if profile.peak - profile.kept > saving else saving
         )
         message = f"At the peak, on {where}, {size} is in arrays that are needed only on the way."
+    message += " These figures are CuPy's alone." * any(map(sp.is_guest, span.tallies))
     return Finding("temporaries", saving, source.cell, line, message, command)

@@ -16,48 +16,14 @@ from ..rewrite.cures import cure
 from ..rewrite.cures.planner import CARD_WORK
 from ..rewrite.findings import for_span, offered
 from ..sources import session as sessions
-from . import diagnosis, fixes, palette, sketch
+from . import diagnosis, fixes, sketch
+from .headings import level_bar, library_label, space_title
 from .holdings import advice, change_table, place
-from .parts import Bar, Code, Fold, Headline, Label, Note, Page, Part, Size, Table
+from .parts import Code, Fold, Headline, Label, Note, Page, Part, Size, Table
 
+Rows = list[list[Part | str] | Label]
 _MAX_LINES = 10
 _BETWEEN = ("jax_reservation", "cache_starvation")
-
-
-def space_title(record: Record, space: int) -> str:
-    if sp.is_guest(space):
-        return _library_title(space)
-    if not sp.is_gpu(space):
-        return ("Host · NumPy", "Pinned")[space]
-    return " · ".join(filter(None, [f"GPU {sp.device_of(space)}", record.devices.get(space)]))
-
-
-def _library_title(space: int) -> str:
-    return f"{sp.library_of(space).name} on GPU {sp.device_of(space)}"
-
-
-def _share(space: int, size: int) -> tuple[str, int, str]:
-    colours = [palette.LIVE, *palette.GUESTS * len(sp.LIBRARIES)]
-    return (library := sp.library_of(space)).name, size, colours[sp.LIBRARIES.index(library)]
-
-
-def level_bar(space: int, level: Level) -> Bar:
-    """Where libraries share a card, each has a band for its live and cached bytes together."""
-    shares: list[tuple[str, int | None, str]] = [("live", level.live, palette.LIVE)]
-    if space != sp.HOST:
-        shares.append(("cached", level.cached, palette.CACHED))
-    if level.beside:
-        bands = [(space, level.live + level.cached), *level.beside]
-        shares = [_share(*band) for band in bands if band[1]]
-    if sp.is_gpu(space):
-        shares.append(("outside pool", level.outside, palette.OUTSIDE))
-        shares.append(("driver", level.driver, palette.DRIVER))
-        if level.others != 0:
-            shares.append(("other processes", level.others, palette.OTHERS))
-        shares.append(("free", level.free, palette.FREE))
-    if level.limit:
-        shares.append(("limit", level.limit, ""))
-    return Bar(shares)
 
 
 def _together(span: Span, card: int) -> Tally:
@@ -70,12 +36,11 @@ def _together(span: Span, card: int) -> Tally:
     return whole
 
 
-def _library_line(span: Span, space: int) -> Part:
+def _library_line(span: Span, space: int) -> Label:
     tally, level = span.tally(space), span.after.get(space, Level(0))
     figures = [("peak", tally.peak), ("kept", tally.net.total())]
     words = [f"{word} {format_size(size, signed=True)}" for word, size in figures]
-    words += [f"{word} {format_size(getattr(level, word))}" for word in ("live", "cached")]
-    return Label(_library_title(space), " · ".join(words), _share(space, 0)[2])
+    return library_label(space, level, *words)
 
 
 def headline(record: Record, span: Span, space: int) -> Headline:
@@ -117,13 +82,17 @@ def _card(record: Record, span: Span, found: list[Finding]) -> Page:
         if whole >= sp.CUDA and whole in span.after:
             parts.append(level_bar(whole, span.after[whole]))
         members = [space for space in spaces if sp.card_of(space) == whole]
+        if busiest is not None and busiest in members and not _is_dwarfed(span, busiest):
+            own = [line for line in lines if line.space == busiest]
+            parts += _chart(record, span, busiest, own, is_shared=len(members) > 1)
+        rows: Rows = []
         for space in [s for s in members if s in span.tallies] if members[1:] else members:
-            own = [line for line in lines if line.space == space]
-            parts += [_library_line(span, space)] if members[1:] else []
-            if space == busiest and not _is_dwarfed(span, space):
-                parts += _chart(record, span, space, own)
+            rows += [_library_line(span, space)] if members[1:] else []
             if not _is_dwarfed(span, space):
-                parts += _line_table(record, span, own, len(spaces))
+                rows += _line_rows(
+                    record, span, [x for x in lines if x.space == space], len(spaces)
+                )
+        parts += _line_table(rows)
     parts += diagnosis.workers(span)
     parts += fixes.since_the_fix(record, span, busiest)
     parts += _findings(record, span, found[:3])
@@ -195,7 +164,9 @@ def failure_card(record: Record, span: Span) -> Page:
         return Page([_failed(record, span), *bar, *_findings(record, span, related[:3])])
 
 
-def _chart(record: Record, span: Span, space: int, lines: list[Line]) -> list[Part]:
+def _chart(
+    record: Record, span: Span, space: int, lines: list[Line], *, is_shared: bool
+) -> list[Part]:
     curve = queries.curve(record, space, span.start, record.end_of(span), 240)
     outside = curve.outside[curve.outside >= 0]
     if curve.live.max() - curve.live.min() < 16 * KIB and len(set(outside.tolist())) < 2:
@@ -209,6 +180,7 @@ def _chart(record: Record, span: Span, space: int, lines: list[Line]) -> list[Pa
         frame = record.stacks[stack].owner
         frame = next((x.frame for x in lines if x.frame[:2] == frame[:2]), frame)  # as highlighted
         text = f"peak at {frame.where(span.cell)}: {frame.expression}".rstrip(": ")
+        text = f"{sp.library_of(space).name}'s {text}" if is_shared else text
     copies = [
         (time, kind == ev.UPLOAD)
         for time, where, kind, _ in record.copy_times
@@ -217,7 +189,11 @@ def _chart(record: Record, span: Span, space: int, lines: list[Line]) -> list[Pa
     return [sketch.timeline(curve, text if tally.peak >= 16 * KIB else "", copies)]
 
 
-def _line_table(record: Record, span: Span, lines: list[Line], tables: int) -> list[Part]:
+def _line_table(rows: Rows) -> list[Part]:
+    return [Table([">line", "", ">at peak", ">kept", ""], rows)] if rows else []
+
+
+def _line_rows(record: Record, span: Span, lines: list[Line], tables: int) -> Rows:
     def weight(line: Line) -> float:
         return max(line.peak, abs(line.kept), line.allocated / max(line.count, 1))
 
@@ -232,7 +208,7 @@ def _line_table(record: Record, span: Span, lines: list[Line], tables: int) -> l
     if not shown or (all(not x.frame.line for x in shown) and max(map(weight, shown)) < ev.LARGE):
         return []
     scale, names = max(line.peak for line in shown), _names_by_line(record, span)
-    rows: list[list[Part | str]] = []
+    rows: Rows = []
     for line in shown:
         frame = line.frame
         source = Code(
@@ -252,7 +228,7 @@ def _line_table(record: Record, span: Span, lines: list[Line], tables: int) -> l
             Size(sum(x.kept for x in rest), signed=True),
         )
         rows.append(["", counted(len(rest), "more line"), *sizes, ""])
-    return [Table([">line", "", ">at peak", ">kept", ""], rows)]
+    return rows
 
 
 def _names_by_line(record: Record, span: Span) -> dict[tuple[int, str, int], Code]:
@@ -292,5 +268,7 @@ def _other_spaces(record: Record, span: Span, lines: list[Line], shown: list[int
         tally = span.tally(space)
         if space not in shown and max(tally.peak, -tally.net.total()) >= ev.LARGE:
             parts.append(headline(record, span, space))
-            parts += _line_table(record, span, [x for x in lines if x.space == space], 3)
+            parts += _line_table(
+                _line_rows(record, span, [x for x in lines if x.space == space], 3)
+            )
     return [Fold("Host and pinned", parts)] if parts else []

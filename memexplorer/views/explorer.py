@@ -14,8 +14,8 @@ from ..diagnose.bands import REST
 from ..diagnose.holders import Holdings, look
 from ..sources import session as sessions
 from . import arrays, palette, selection, state
-from .card import space_title
 from .diagnosis import workers
+from .headings import chart_title
 from .holdings import advice
 from .parts import Headline, Note, Part
 from .scene import Lifetimes, Scene, key_of
@@ -79,7 +79,9 @@ class Explorer:
     def whole(self) -> dict[str, Any]:
         self._spaces = state.spaces(self.record, self.now.levels)
         self._whole = self.lifetimes.whole(self.wish.search.strip())
-        spaces = [[space, space_title(self.record, space)] for space in sorted(self._spaces)]
+        spaces = [
+            [space, chart_title(self.record, space, self._spaces)] for space in sorted(self._spaces)
+        ]
         return self._whole.data | self.lifetimes.frame(self.level().limit) | {"spaces": spaces}
 
     def _range(self) -> tuple[int, int] | None:
@@ -104,7 +106,7 @@ class Explorer:
 
     def head(self) -> list[Part]:
         record, session = self.record, sessions.writing(self.record)
-        parts = state.levels(record, {self.space: self.level()})
+        parts = state.levels(record, self.now.levels | {self.space: self.level()}, self.space)
         for span in reversed(record.spans):
             if any(worker.peak or worker.kept or worker.lost for worker in span.workers.values()):
                 parts += workers(span)

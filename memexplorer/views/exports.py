@@ -50,7 +50,8 @@ def page(record: Record) -> bytes:
         if not number or scene.curve.live.max() >= MIB:
             scenes.append(scene.data | lifetimes.frame(level.limit if level else None))
             rows = [row for row in held.rows if row.space == space]
-            above = state.levels(record, {space: level or Level(int(scene.curve.live[-1]))})
+            level = level or Level(int(scene.curve.live[-1]))
+            above = state.levels(record, held.levels | {space: level}, space)
             below: list[Part] = [block_table(held, rows, 10)] if rows else []
             pieces = (Page(parts, framed=False).html() for parts in (above, below))
             charts += '<div class="mx-chart"></div>'.join(pieces) + "<br>"

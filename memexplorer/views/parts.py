@@ -105,7 +105,7 @@ class Headline:
 
 @dataclass
 class Label:
-    """Heads one band of the bar above it."""
+    """Names one band of the bar above it."""
 
     title: str
     figures: str
@@ -113,7 +113,7 @@ class Label:
 
     def html(self) -> str:
         return (
-            f'<div style="margin-top:8px"><span style="color:{self.colour}">■</span> '
+            f'<div style="font-size:13px"><span style="color:{self.colour}">■</span> '
             f'<b>{escape(self.title)}</b> <span style="{_DIM};margin-left:10px">'
             f"{escape(self.figures)}</span></div>"
         )
@@ -172,15 +172,22 @@ class Picture:
 
 @dataclass
 class Table:
-    """A heading that starts with `>` marks a column of numbers. Short strings do not wrap."""
+    """A heading that starts with `>` marks a column of numbers. Short strings do not wrap.
+
+    A row that is a `Label` heads the rows below it.
+    """
 
     headings: Sequence[str]
-    rows: Sequence[Sequence[Part | str]]
+    rows: Sequence[Sequence[Part | str] | Label]
     has_headings: bool = True  # or the first column has them
 
     def html(self) -> str:
-        def row(cells: Iterable[Part | str], style: str) -> str:
+        def row(cells: Iterable[Part | str] | Label, style: str) -> str:
             out = ""
+            if isinstance(cells, Label):
+                left = 'style="padding:5px 0 1px;text-align:left"'
+                out = f'<td colspan="{len(self.headings)}" {left}>{cells.html()}</td>'
+                return f'<tr style="background:transparent">{out}</tr>'
             for heading, cell in zip(self.headings, cells, strict=True):
                 side = "right" if heading.startswith(">") else "left"
                 if side == "right" or (isinstance(cell, str) and len(cell) < 32):
@@ -200,13 +207,16 @@ class Table:
 
     def text(self) -> str:
         rows = [[heading.lstrip(">") for heading in self.headings]]
-        rows += [
-            [clip(c, 60) if isinstance(c, str) else c.text() for c in row] for row in self.rows
-        ]
+        plain = (row for row in self.rows if not isinstance(row, Label))
+        rows += [[clip(c, 60) if isinstance(c, str) else c.text() for c in row] for row in plain]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         aligns = [str.rjust if heading.startswith(">") else str.ljust for heading in self.headings]
         cells = (zip(aligns, row, widths, strict=True) for row in rows)
-        return "\n".join("  ".join(a(c, w) for a, c, w in row).rstrip() for row in cells)
+        lines = ["  ".join(a(c, w) for a, c, w in row).rstrip() for row in cells]
+        for index, label in enumerate(self.rows, 1):
+            if isinstance(label, Label):
+                lines.insert(index, label.text())
+        return "\n".join(lines)
 
 
 def with_code(sentence: str) -> str:

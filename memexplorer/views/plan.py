@@ -12,7 +12,7 @@ from ..rewrite.fix import Step
 from ..rewrite.whole.fix import Item, WholeFix
 from ..rewrite.whole.planner import WholePlanner
 from . import fixes, palette, sketch
-from .card import space_title
+from .headings import space_title
 from .lists import Hidden, Row, Tick
 from .parts import Button, Fold, Headline, Note, Part, Snippet, clip
 

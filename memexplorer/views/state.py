@@ -10,7 +10,7 @@ from ..core.totals import Level
 from ..diagnose import findings
 from ..diagnose.holders import Holdings
 from . import sketch
-from .card import level_bar, space_title
+from .headings import level_bar, library_label, space_title
 from .holdings import advice, block_table, place, totals
 from .parts import Code, Headline, Note, Page, Part, Size, Table, clip
 
@@ -25,9 +25,10 @@ def _highest(record: Record, space: int) -> tuple[list[tuple[str, str]], str]:
     return [(f"peak, in {clip(span.title, 40)}", format_size(size))], clip(span.first_line, 40)
 
 
-def levels(record: Record, now: dict[int, Level]) -> list[Part]:
+def levels(record: Record, now: dict[int, Level], only: int | None = None) -> list[Part]:
     parts: list[Part] = []
-    for space, level in sorted(now.items(), key=lambda item: (item[0] < sp.CUDA, item[0])):
+    for space in sorted(now, key=lambda s: (s < sp.CUDA, s)) if only is None else [only]:
+        level = now[space]
         (peak, line), title = _highest(record, space), space_title(record, space)
         figures = [("live", format_size(level.live))]
         if sp.is_gpu(space):
@@ -35,7 +36,11 @@ def levels(record: Record, now: dict[int, Level]) -> list[Part]:
             figures = [("live", format_size(live))]
             figures += [("of", format_size(level.total))] * bool(level.total)
             parts += [Headline(title, figures + peak, line), level_bar(space, level)]
-        elif space == sp.HOST or level.live or level.cached:
+            members = (space, *dict(level.beside)) if level.beside and only is None else ()
+            parts += [library_label(s, now[s]) for s in members if s in now and any(now[s][:2])]
+        elif sp.is_guest(space) and only is None:
+            continue
+        elif space != sp.PINNED or level.live or level.cached:
             extras = (("cached", level.cached), ("limit", level.limit))
             figures += [(word, format_size(size)) for word, size in extras if size]
             parts.append(Headline(title, figures + peak, line))

@@ -1,5 +1,6 @@
 """Puts a post-mortem into words: what happened, its cause, and the way to a rerun that fits."""
 
+from ...core import spaces as sp
 from ...core.sizes import MIB, format_size
 from ...core.spans import Finding, finding_at
 from ...diagnose.hidden import listing
@@ -69,7 +70,9 @@ def way(rescue: Rescue, fix: Fix) -> list[str]:
         words.append(f"It {sure} after {'these steps' if fix.steps[1:] else 'this step'}.")
     if not case.now.complete:
         words.append("The search for holders ran out of time, so this may overlook some.")
-    if fix.unsized and not fix.short:
+    if sp.is_guest(rerun.space) and not fix.short:
+        words.append("That allows for the request that failed, and not for any after it.")
+    elif fix.unsized and not fix.short:
         words.append(f"What {fix.unsized} needs could not be worked out.")
     if rerun.spoilt:
         names = listing(rerun.spoilt)
