@@ -109,6 +109,37 @@ def test_a_pools_own_limit_is_left_to_the_user(user):
     user.run("%gpumem limit 100MiB", "cp.get_default_memory_pool().set_limit(300 * M)")
     user.run(f"y = {MAKERS['CuPy'].format(200)}", "%%gpumem --limit 1GiB\npass")
     assert user.kernel.get("cp.get_default_memory_pool().get_limit()") == 300 * M
+    assert "It does not cover CuPy or JAX." in user.attempt("%gpumem limit").text
+    user.fail(f"x[0] = {MAKERS['RMM'].format(10)}")
+
+
+def test_threads_do_not_lift_the_limit(user):
+    user.run(
+        "%gpumem limit 500MiB",
+        f"def work():\n    for i in range(300):\n        {MAKERS['RMM'].format('(1 + i % 3)')}\n"
+        f"        {MAKERS['CuPy'].format(1)}\n"
+        "import threading; threads = [threading.Thread(target=work) for _ in range(4)]\n"
+        "usual = sys.getswitchinterval(); sys.setswitchinterval(1e-5)\n"
+        "[t.start() for t in threads]; [t.join() for t in threads]; sys.setswitchinterval(usual)",
+    )
+    for name in CAPPED:
+        assert "the limit, 500 MiB" in user.fail(f"y = {MAKERS[name].format(800)}").message
+
+
+def test_a_share_that_is_out_of_date_is_owned_up_to(user):
+    cell = f"%%gpumem --limit 200MiB\n{MAKERS['CuPy'].format(150)}\nRELEASE\n"
+    cell += f"y = {MAKERS['PyTorch'].format(150)}"
+    failure = user.fail(cell.replace("RELEASE", "cp.get_default_memory_pool().free_all_blocks()"))
+    assert "Release with `%gpumem free`" in failure.message
+    assert user.attempt(cell.replace("RELEASE", "%gpumem free")).status == "ok"
+
+
+def test_a_notebooks_plan_is_cupys_after_another_librarys_failure(user):
+    user.measure(f"y = {MAKERS['CuPy'].format(64)}; x[0] = {MAKERS['RMM'].format(32)}")
+    user.fail(MAKERS["Numba"].format(2**30))
+    text = user.attempt("%gpumem plan").text
+    assert "Plan · GPU 0" in text
+    assert "These figures are CuPy's" in text
 
 
 def test_jax_past_the_limit_is_told(user):

@@ -16,6 +16,7 @@ def started():
         assert user.kernel.get("'numba' not in sys.modules")
         user.measure("from numba import cuda")
         assert user.kernel.get("not cuda.cudadrv.driver.driver.is_initialized")
+        assert user.fail("%%gpumem --limit 4MiB\ncuda.device_array(M)").bytes == 8 * M
         yield user
 
 
@@ -50,6 +51,11 @@ def test_deferred_frees_are_told_from_a_leak_and_released(user):
     assert (finding.kind, finding.bytes) == ("deferred_frees", 128 * M)
     user.follow(user.plan("deferred_frees"), reruns=False)
     assert user.kernel.get(f"len({MANAGER}.deallocations)") == 0
+
+
+def test_a_waiting_free_of_host_memory_is_not_the_gpus(user):
+    assert user.measure("x = cuda.mapped_array(16 * M); y = cuda.device_array(M)\ndel x") == []
+    assert "live 8 MiB · cached 0 B" in user.shown.text
 
 
 def test_its_own_error_gets_a_post_mortem(user):

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from contextlib import nullcontext
 from types import ModuleType, SimpleNamespace
 
 import pytest
@@ -34,6 +35,7 @@ def torch(monkeypatch):
     )
     module.cuda = SimpleNamespace(
         _initialized=True,
+        device=nullcontext,
         _lazy_call=lambda function: function(),
         get_allocator_backend=lambda: module.backend,
         get_device_properties=lambda _: SimpleNamespace(total_memory=TOTAL),

@@ -68,6 +68,27 @@ def test_the_user_sees_only_their_own_resource(user):
     assert not user.kernel.get("hasattr(rmm.mr.get_per_device_resource, '__wrapped__')")
 
 
+def test_its_functions_can_be_sent_to_a_worker(user):
+    user.run("import pickle; sent = [rmm.enable_logging, rmm.mr.set_current_device_resource]")
+    assert user.kernel.get("pickle.loads(pickle.dumps(sent)) == sent")
+
+
+def test_a_limit_leaves_a_resource_that_spills_alone(user):
+    adaptor = "rmm.mr.FailureCallbackResourceAdaptor(rmm.mr.CudaMemoryResource(), lambda _: False)"
+    user.run(f"rmm.mr.set_current_device_resource({adaptor})")
+    assert "RMM is left out of this limit" in user.attempt("%gpumem limit 8MiB").text
+    user.measure("x = Buffer(16 * M)")
+    assert "RMM took the process to 16 MiB" in user.shown.text
+
+
+def test_a_resource_set_behind_our_back_is_owned_up_to(user):
+    setter = "rmm.mr.set_current_device_resource.__wrapped__"
+    user.measure(f"{setter}(rmm.mr.CudaMemoryResource()); x = Buffer(M)")
+    assert "Blocks are missing" in user.shown.text
+    user.measure("y = Buffer(M)")
+    assert (user.peak("gpu"), "Blocks are missing" in user.shown.text) == (M, False)
+
+
 def test_a_pool_goes_with_its_last_buffer(user):
     free = "cp.cuda.runtime.memGetInfo()[0]"
     user.run(f"{POOL}\nx = Buffer(M)\nrmm.reinitialize()\nbefore = {free}\ndel x\nafter = {free}")

@@ -21,9 +21,9 @@ def _card(session: Session) -> CupyPools | Driver | None:
     account = session.account
     if session.record.tracks_gpu and account.cupy:
         return account.cupy
-    return (
-        account.cards.driver if account.guests and account.cards.driver.devices_in_use() else None
-    )
+    driver = account.cards.driver
+    can_cap = any(source.library.has_blocks for source in account.guests) and driver.has_card()
+    return driver if can_cap or (account.guests and driver.devices_in_use()) else None
 
 
 class Target:
@@ -35,7 +35,7 @@ class Target:
             importlib.import_module("cupy")
         self._card = _card(session)
         if self._card:
-            count = self._card.device_count()
+            count = self._card.device_count() or sp.MOST_DEVICES  # unknown until CUDA starts
             if device is not None and not (
                 isinstance(device, numbers.Integral) and 0 <= device < count
             ):
@@ -111,6 +111,16 @@ class Target:
                 f"The limit of {format_size(limit)} is under the {format_size(live)} already live."
             )
         return warnings + (self._gaps(is_passing=is_passing) if self._card else [])
+
+    def caveats(self) -> list[str]:
+        """What the limit that is in force does not cover."""
+        if not (self._card and self._limit.is_shared and self.get()):
+            return []
+        if not self._limit.shared(self.device):
+            return ["That is one pool's own limit. Set it again, and all libraries share it."]
+        sources = self.session.account.sources
+        names = [s.library.name for s in sources if not self._limit.covers(s.space(self.device))]
+        return [f"It does not cover {' or '.join(names)}."] * bool(names)
 
     def _gaps(self, *, is_passing: bool) -> list[str]:
         account, cupy = self.session.account, self.session.account.cupy

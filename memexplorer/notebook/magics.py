@@ -174,13 +174,13 @@ class Commands:
     def limit(self, arguments: argparse.Namespace) -> Page:
         with self.session.holding():
             target = Target(self.session, arguments.device)
-            warnings = [] if arguments.size is None else target.set(arguments.size)
+            warnings = target.caveats() if arguments.size is None else target.set(arguments.size)
         size = format_size(limit) if (limit := target.get()) else "off"
         title = Headline(space_title(self.session.record, target.space), [("limit", size)])
         return Page([title, *(Note(warning, palette.PEAK) for warning in warnings)], framed=False)
 
     def report(self, arguments: argparse.Namespace) -> Page:
-        return Report(self.session.record, self._span(arguments.cell))._page()
+        return page_of(Report(self.session.record, self._span(arguments.cell)))
 
     def auto(self, arguments: argparse.Namespace) -> Page:
         self.cells.auto = arguments.switch == "on"

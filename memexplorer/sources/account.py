@@ -43,7 +43,7 @@ class Account:
         self.cards.driver.present &= has_access
         self.sources: list[Source] = []
         self.own: Cupy | None = None  # CuPy's, which the rewriter and the pool map need
-        self.limit = Limit(self.sources)
+        self.limit = Limit(self.sources, self.cards.driver)
         self.on_attach: Callable[[Source], None] = lambda _: None
         self._importing: list[WhenImported] = []
         self.has_cupy = "cupy" in sys.modules or importlib.util.find_spec("cupy") is not None
@@ -111,8 +111,8 @@ class Account:
 
     def close(self) -> None:
         self.cards.close()
-        if self.own:
-            self.own.lasting.undo()
+        for source in self.sources:
+            source.close()
 
     def source_of(self, space: int) -> Source | None:
         library = sp.library_of(space) if space >= sp.CUDA else None
@@ -129,10 +129,10 @@ class Account:
         uses = len(self.record.devices) + ("tensorflow" in sys.modules)
         return uses + sum(source.first_uses() for source in self.sources)
 
-    def problems(self) -> list[str]:
+    def problems(self, span: Span | None) -> list[str]:
         reasons = dict.fromkeys(reason for reason in self.cards.problems.values() if reason)
         notes = [f"Memory outside the pool is unavailable: {reason}." for reason in reasons]
-        return notes + [note for source in self.sources for note in source.problems()]
+        return notes + [note for source in self.sources for note in source.problems(span)]
 
     def past_the_limit(self, span: Span) -> list[str]:
         """A warning for each card where what a limit cannot cover took the total past it."""

@@ -48,7 +48,7 @@ class Driver:
         """That of the calling thread's context, or else the first in use."""
         current = ctypes.c_int()
         has_none = self._cuda.cuCtxGetDevice(ctypes.byref(current))
-        return self.devices_in_use()[0] if has_none else current.value
+        return min(self.devices_in_use(), default=0) if has_none else current.value
 
     def synchronize(self, device: int) -> None:
         if self.current_device() == device:
@@ -63,8 +63,11 @@ class Driver:
         return Identity(name.value.decode(), str(uuid.UUID(bytes=raw.raw)), bus.value.decode())
 
     @contextmanager
-    def _beside_a_capture(self) -> Iterator[None]:
+    def beside_a_capture(self) -> Iterator[None]:
         """While any thread captures a graph, a call that CUDA deems unsafe would spoil it."""
+        if not self.present:
+            yield
+            return
         mode = ctypes.c_int(_RELAXED)
         self._cuda.cuThreadExchangeStreamCaptureMode(ctypes.byref(mode))
         try:
@@ -78,7 +81,7 @@ class Driver:
         if not self.present or self._cuda.cuCtxGetDevice(ctypes.byref(current)):
             return None
         answers = (ctypes.byref(free), ctypes.byref(total))
-        with self._beside_a_capture():
+        with self.beside_a_capture():
             if current.value != device or self._cuda.cuMemGetInfo_v2(*answers):
                 return None
         return free.value, total.value
@@ -92,7 +95,7 @@ class Driver:
         if not self.present:
             return 0, 0, 0
         values = [ctypes.c_uint64() for _ in range(3)]
-        with self._beside_a_capture():
+        with self.beside_a_capture():
             if pool := self._async_pool(device):
                 for attribute, value in zip((7, 5, 4), values, strict=True):
                     self._cuda.cuMemPoolGetAttribute(pool, attribute, ctypes.byref(value))

@@ -17,6 +17,10 @@ from .host import available_memory, physical_memory
 from .source import Request
 
 _MOST_BLOCKS, _MOST_ITEMS = 2000, 1000
+_STALE = (
+    "That cap was its share of the limit, from before another library released memory in this "
+    "cell. Release with `%gpumem free`, which shares the limit out again."
+)
 
 
 def _locals_of(errors: list[Any]) -> Iterator[tuple[int, str]]:
@@ -66,13 +70,16 @@ def note(account: Account, request: Request, frame: FrameType, last_error: list[
     levels, limit = account.sample(), account.limit
     level, own = _seen_from(account, space, levels), levels.get(space, Level(0))
     pool_bytes = own.live + own.cached * sp.is_guest(space)
-    device, is_shared = sp.device_of(space), False
+    device, is_shared, hint = sp.device_of(space), False, ""
     fellows = [s for s, _ in level.beside if _gives_back(account, s, levels[s])]
     if space >= sp.CUDA and (shared := limit.shared(device)) and limit.covers(space):
-        pool_bytes = limit.charged(device)
+        pool_bytes, source = limit.charged(device), account.source_of(space)
+        level = level._replace(limit=shared)
+        if source and (cap := source.cap(device)) and pool_bytes + size <= shared:
+            hint = _STALE * (source.charged(device) + size > (cap.get() or shared))
         if is_shared := pool_bytes + size > shared:
             fellows = [other for other, _ in level.beside if limit.covers(other)]
-            live = sum(levels[other].live for other in (space, *fellows))
+            live = own.live + sum(levels[other].live for other in fellows)
             beside = tuple((other, levels[other].live) for other in fellows)
             level = level._replace(cached=max(pool_bytes - live, 0), beside=beside)
     blocks = record.blocks.live()
@@ -80,7 +87,9 @@ def note(account: Account, request: Request, frame: FrameType, last_error: list[
     largest = blocks[(-blocks["size"]).argsort(kind="stable")[:_MOST_BLOCKS]]
     stack, held = record.stacks.intern(walk(frame)), dict(_locals_of(last_error))
     failure = Failure(record.latest, space, size, stack, level, pool_bytes, largest, [], held)
-    failure = failure._replace(status=status, is_shared=is_shared, fellows=tuple(fellows))
+    failure = failure._replace(
+        status=status, is_shared=is_shared, fellows=tuple(fellows), hint=hint
+    )
     for source in account.sources if space >= sp.CUDA else ():
         failure = source.explain(failure)
     hot.note(ev.FAILED, space, 0, failure.size, 0)

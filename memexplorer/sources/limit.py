@@ -1,18 +1,33 @@
 """One limit for each device, shared by the libraries on it; and the host's limit."""
 
-from contextlib import suppress
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ..core import spaces as sp
 from ..core.recorder import hot
+from .driver import Driver
 from .source import Cap, Source
 
 _UNASKED = 1 << 18  # what CuPy may request before the recorder asks again
 
 
-class Setting(NamedTuple):
+class _Put(NamedTuple):
+    cap: Cap
+    library: sp.Library
+    original: int | None
+    wanted: int | None
+    size: int | None  # as the pool gives it back
+
+
+@dataclass
+class Setting:
     size: int
     is_passing: bool  # it is to be put back afterwards
+    was_shared: bool = False
+    theirs: set[sp.Library] = field(default_factory=set)  # whose own limit the user has set since
 
 
 class Earlier(NamedTuple):
@@ -22,26 +37,30 @@ class Earlier(NamedTuple):
     caps: dict[object, tuple[Cap, int | None]]
 
 
-class _Put(NamedTuple):
-    cap: Cap
-    original: int | None
-    wanted: int | None
-    size: int | None  # as the pool gives it back
-
-
 class Limit:
     """Each pool is capped at the limit less what the other libraries hold.
 
-    That is worked out again at each allocation which we see, and at each span's two ends.
+    That is worked out again at the allocations which we see, and at each span's two ends.
     """
 
-    def __init__(self, sources: list[Source]) -> None:
-        self._sources = sources
+    def __init__(self, sources: list[Source], driver: Driver) -> None:
+        self._sources, self._driver = sources, driver
         self._settings: dict[int, Setting] = {}
         self._put: dict[int, dict[object, _Put]] = {}  # by device and pool
         self._totals: list[int] = []  # of CuPy's pools, at its last request
+        self._lock, self._is_busy = threading.RLock(), False
         self.host: int | None = None
         self.pending: dict[int, list[list[Earlier | int | None]]] = {}  # to restore, by space
+
+    @contextmanager
+    def _changing(self) -> Iterator[None]:
+        """A cap that we are halfway through changing would pass for one that the user has set."""
+        with self._lock, self._driver.beside_a_capture():
+            was_busy, self._is_busy = self._is_busy, True
+            try:
+                yield
+            finally:
+                self._is_busy = was_busy
 
     def set_host(self, size: int | None) -> None:
         self.host = size
@@ -51,11 +70,11 @@ class Limit:
     def is_shared(self) -> bool:
         return any(sp.is_guest(source.library.first) for source in self._sources)
 
-    def covered(self, *, is_passing: bool) -> list[Source]:
+    def _counted(self, *, is_passing: bool) -> list[Source]:
         return [source for source in self._sources if not source.left_out(is_passing=is_passing)]
 
-    def _caps(self, device: int, *, is_passing: bool) -> list[Cap]:
-        return [cap for s in self.covered(is_passing=is_passing) if (cap := s.cap(device))]
+    def _caps(self, device: int, *, is_passing: bool) -> list[tuple[Source, Cap]]:
+        return [(s, cap) for s in self._counted(is_passing=is_passing) if (cap := s.cap(device))]
 
     def shared(self, device: int) -> int | None:
         """The limit in force, where a library beside CuPy has been imported."""
@@ -64,98 +83,117 @@ class Limit:
 
     def covers(self, space: int) -> bool:
         setting, library = self._settings.get(sp.device_of(space)), sp.library_of(space)
-        sources = self.covered(is_passing=setting.is_passing) if setting else []
-        return any(source.library == library for source in sources)
+        if setting is None or library in setting.theirs:
+            return False
+        return any(s.library == library for s in self._counted(is_passing=setting.is_passing))
 
     def charged(self, device: int) -> int:
         is_passing = self._settings[device].is_passing
-        return sum(source.charged(device) for source in self.covered(is_passing=is_passing))
+        return sum(source.charged(device) for source in self._counted(is_passing=is_passing))
 
     def get(self, device: int) -> int | None:
-        self._give_way(device)
-        own = (cap.get() for cap in self._caps(device, is_passing=False))
-        return self.shared(device) or next(filter(None, own), None)
+        with self._changing():
+            self._give_way(device)
+            own = (cap.get() for _, cap in self._caps(device, is_passing=False))
+            return self.shared(device) or next(filter(None, own), None)
 
     def set(self, device: int, size: int | None, *, is_passing: bool = False) -> None:
-        self._settings.pop(device, None)
-        for cap in self._caps(device, is_passing=is_passing):
-            self._apply(device, cap, size)
-        if size:
-            self._settings[device] = Setting(size, is_passing)
-        self.share()
+        with self._changing():
+            self._settings.pop(device, None)
+            for source, cap in self._caps(device, is_passing=is_passing):
+                self._apply(device, source, cap, size)
+            if size:
+                self._settings[device] = Setting(size, is_passing)
+            self.share()
 
     def remember(self, device: int) -> Earlier:
-        self._give_way(device)
-        caps = self._caps(device, is_passing=True)
-        return Earlier(self._settings.get(device), {cap.key: (cap, cap.get()) for cap in caps})
+        with self._changing():
+            self._give_way(device)
+            caps = {cap.key: (cap, cap.get()) for _, cap in self._caps(device, is_passing=True)}
+            return Earlier(self._settings.get(device), caps)
 
     def restore(self, device: int, earlier: Earlier) -> None:
-        self._settings.pop(device, None)
-        put = self._put.pop(device, {})
-        later = {key: (each.cap, each.original) for key, each in put.items()}
-        for key, (cap, size) in (later | earlier.caps).items():
-            if cap.get() != size:
-                cap.put(size)
-            if earlier.setting and key in put:
-                self._put.setdefault(device, {})[key] = put[key]._replace(wanted=size, size=size)
-        if earlier.setting:
-            self._settings[device] = earlier.setting
-        self.share()
+        with self._changing():
+            self._settings.pop(device, None)
+            put = self._put.pop(device, {})
+            later = {key: (each.cap, each.original) for key, each in put.items()}
+            for key, (cap, size) in (later | earlier.caps).items():
+                if cap.get() != size:
+                    cap.put(size)
+                if (
+                    earlier.setting
+                    and key in put
+                    and put[key].library not in earlier.setting.theirs
+                ):
+                    self._put.setdefault(device, {})[key] = put[key]._replace(
+                        wanted=size, size=size
+                    )
+            if earlier.setting:
+                self._settings[device] = earlier.setting
+            self.share()
 
-    def _apply(self, device: int, cap: Cap, size: int | None) -> None:
+    def _apply(self, device: int, source: Source, cap: Cap, size: int | None) -> None:
         put = self._put.setdefault(device, {})
         original = put[cap.key].original if cap.key in put else cap.get()
         if cap.get() != size:
             cap.put(size)
-        put[cap.key] = _Put(cap, original, size, cap.get())
+        put[cap.key] = _Put(cap, source.library, original, size, cap.get())
 
     def _give_way(self, device: int) -> None:
-        """Once the user sets a pool's own limit, that holds, and the others go back to ours."""
+        """A limit that the user sets on a pool holds. If that pool was alone, it replaces ours."""
         put = self._put.get(device, {})
-        if theirs := {key for key, each in put.items() if each.cap.get() != each.size}:
-            setting = self._settings.pop(device, None)
-            for key, (cap, *_) in self._put.pop(device).items():
-                if setting and key not in theirs:
-                    cap.put(setting.size)
+        for key in [key for key, each in put.items() if each.cap.get() != each.size]:
+            library = put.pop(key).library
+            if (setting := self._settings.get(device)) and setting.was_shared:
+                setting.theirs.add(library)
+            else:
+                self._settings.pop(device, None)
 
     def share(self) -> None:
         """Cap each pool at what the others leave it."""
-        for device in list(self._settings) if self.is_shared else ():
-            self._share(device)
+        if self._settings and self.is_shared:
+            self._rooms()
         hot.watch_requests(self.refuses if self._settings and self.is_shared else None)
 
-    def _share(self, device: int) -> int | None:
-        """Returns the room that is left, if there is a limit."""
-        self._give_way(device)
-        if not (setting := self._settings.get(device)):
-            return None
-        charges = {s: s.charged(device) for s in self.covered(is_passing=setting.is_passing)}
+    def _rooms(self) -> dict[int, int]:
+        """Shares the limits out, and gives what is left of each."""
+        rooms = {}
+        with self._changing():
+            for device in list(self._settings):
+                self._give_way(device)
+                if setting := self._settings.get(device):
+                    rooms[device], setting.was_shared = self._share(device, setting), True
+        return rooms
+
+    def _share(self, device: int, setting: Setting) -> int:
+        charges = {s: s.charged(device) for s in self._counted(is_passing=setting.is_passing)}
         room = setting.size - sum(charges.values())
-        for source, charge in charges.items():
-            if cap := source.cap(device):
-                last = self._put.get(device, {}).get(cap.key)
-                if not last or last.wanted != max(room + charge, 1):
-                    self._apply(device, cap, max(room + charge, 1))
+        for source, cap in self._caps(device, is_passing=setting.is_passing):
+            last, size = self._put.get(device, {}).get(cap.key), max(room + charges[source], 1)
+            if source.library not in setting.theirs and not (last and last.wanted == size):
+                self._apply(device, source, cap, size)
         return room
 
     def refuses(self, space: int, size: int) -> bool:
         """Whether a request would pass the limit. CuPy's names no device, and its pool decides."""
-        if sp.is_gpu(space):
+        with self._lock:
+            if self._is_busy or not (self._settings and self.is_shared):
+                return False  # the collector can free a buffer in the middle of our own work
+            if not sp.is_gpu(space):
+                room = self._rooms().get(sp.device_of(space))
+                return room is not None and size > max(room, 0) and self.covers(space)
             totals = [self._sources[0].charged(device) for device in list(self._settings)]
-            if not size and totals == self._totals:
-                return False
-            self._totals = totals
-        rooms = {device: self._share(device) for device in list(self._settings)}
-        if sp.is_gpu(space):
-            return any(room < size + _UNASKED for room in rooms.values() if room is not None)
-        room = rooms.get(sp.device_of(space))
-        return room is not None and size > max(room, 0)
+            is_same, self._totals = totals == self._totals, totals
+            rooms = {} if is_same and not size else self._rooms()
+            return any(room < size + _UNASKED for room in rooms.values())
 
     def stop_sharing(self) -> None:
         """With nobody to work out the shares, each pool gets the whole limit."""
         hot.watch_requests(None)
         for device in list(self._settings) if self.is_shared else ():
-            with suppress(Exception):  # a card in an error state answers nothing
+            with suppress(Exception), self._changing():  # a card in an error state answers nothing
                 self._give_way(device)
-                for cap, *_ in list(self._put.get(device, {}).values()):
-                    self._apply(device, cap, self._settings[device].size)
+                setting = self._settings[device]
+                for source, cap in self._caps(device, is_passing=setting.is_passing):
+                    if source.library not in setting.theirs:
+                        self._apply(device, source, cap, setting.size)

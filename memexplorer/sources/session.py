@@ -216,7 +216,7 @@ class Session:
         if not COMPILED:
             self._drain()  # the Python recorder gives blocks their serials only then
         span.names = self.names.read(variables, self.shell.hidden())
-        self.account.share()
+        self.account.refresh()
         span.after = self.levels()
         if span.study.entry and span.is_worth_reading:
             with shielded("noting variables"):
@@ -230,7 +230,7 @@ class Session:
             with shielded("adding up the libraries"):
                 span.tensors = self.account.named(variables, self.shell.hidden())
                 join_peaks(self.record, span, watches)
-        span.notes += self.problems() + self.account.past_the_limit(span)
+        span.notes += self.problems(span) + self.account.past_the_limit(span)
         span.clues.allocators = (span.clues.allocators[0], self._allocator())
         span.clues.first_uses += self.account.first_uses()
 
@@ -242,9 +242,9 @@ class Session:
     def _allocator(self) -> Allocator:
         return self.account.cupy.allocator() if self.account.cupy else Allocator()
 
-    def problems(self) -> list[str]:
+    def problems(self, span: Span | None = None) -> list[str]:
         """Why figures are missing, each in one line."""
-        notes = self.account.problems()
+        notes = self.account.problems(span)
         if not HAS_GIL:
             return [f"Nothing is tracked, because {NO_GIL}."]
         if not (self.record.tracks_host or self.record.tracks_gpu):

@@ -87,8 +87,11 @@ class Source:
     def detach(self) -> None:
         self.patches.undo()
 
+    def close(self) -> None:
+        """The recording has ended for good."""
+
     def refresh(self, devices: list[int]) -> None:
-        """A span begins, with these devices in use."""
+        """A span begins or ends, with these devices in use."""
 
     def counters(self, devices: list[int]) -> dict[int, Level]:
         """Its live and cached bytes by space, where it has started. Any thread may ask."""
@@ -102,8 +105,8 @@ class Source:
         """Rises when it does something for the first time, which takes memory outside its pool."""
         return 1
 
-    def problems(self) -> list[str]:
-        """Why figures of its are missing, each in a sentence."""
+    def problems(self, span: Span | None) -> list[str]:
+        """Why figures of its are missing, in a span or at all; each in a sentence."""
         return []
 
     def watch(self, span: Span, *, with_lines: bool) -> Watch | None:

@@ -1,6 +1,7 @@
 """Shows the stand-in's devices to memexplorer as two cards, through the driver and NVML."""
 
 import os
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pynvml
@@ -34,6 +35,7 @@ _DRIVER = {
     "device_count": lambda _: 2,
     "current_device": lambda _: standin.device(),
     "synchronize": lambda *_: None,
+    "beside_a_capture": lambda _: nullcontext(),
     "identify": lambda _, device: Identity(_NAME, f"standin-{device}", f"bus-{device}"),
     "free_and_total": _free_and_total,
     "async_pool": lambda *_: (0, 0, 0),

@@ -251,6 +251,8 @@ def _pose(module):
     for name, function in {
         "_lazy_init": _start,
         "is_available": lambda: True,
+        "_exchange_device": lambda _: 0,
+        "_maybe_exchange_device": lambda _: 0,
         "device_count": lambda: 1,
         "current_device": lambda: _start() or 0,
         "is_current_stream_capturing": lambda: False,

@@ -53,7 +53,9 @@ def way(rescue: Rescue, fix: Fix) -> list[str]:
     assert rescue.analysis
     rerun, words = Rerun(rescue.analysis, case), []
     own = case.failure.level.live - case.span.tally(rerun.space).start + case.failure.size
-    if (more := rerun.peak - own) * 20 > rerun.peak and not case.failure.status:
+    if (more := rerun.peak - own) * 20 > rerun.peak and not (
+        case.failure.status or sp.is_guest(rerun.space)
+    ):
         whole = format_size(max(case.short + more, fix.short))
         words.append(f"With the lines after it, the cell is {whole} short.")
     if fix.short and [step.kind for step in rescue.choices(fix)][:1] == ["threads"]:

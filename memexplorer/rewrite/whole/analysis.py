@@ -32,13 +32,14 @@ KINDS = frozenset({*PASSES, *OWN_PASSES})
 def space_of(cells: list[Cell], record: Record) -> int:
     """Where an allocation failed; or else the GPU that was used most; or else the host."""
     spans = [cell.span for cell in cells if cell.span]
-    if failures := [failure for span in spans for failure in span.failures]:
+    if failures := [
+        failure for span in spans for failure in span.failures if not sp.is_guest(failure.space)
+    ]:
         return max(failures, key=lambda failure: failure.time).space
     peaks = [(t.peak, s) for span in spans for s, t in span.tallies.items() if sp.is_gpu(s)]
     is_meant = record.devices and any("cupy" in cell.source.text for cell in cells)
-    return max((pair for pair in peaks if pair[0]), default=(0, sp.CUDA if is_meant else sp.HOST))[
-        1
-    ]
+    otherwise = (0, sp.CUDA if is_meant else sp.HOST)
+    return max((pair for pair in peaks if pair[0]), default=otherwise)[1]
 
 
 class _Alone(Notebook):

@@ -32,12 +32,12 @@ class Watcher(Source):
         super().__init__(library, module, desk)
         self.pools, self.pinned = CupyPools(module, desk.is_lent), Pinned(module)
         self.transfers: Transfers | None = None
-        self.lasting = Patches()  # those that must stay while recording is paused
+        self._lasting = Patches()  # those that must stay while recording is paused
 
     def attach(self, *, is_fresh: bool) -> None:
         is_first, record = self.transfers is None, self.desk.record
         if is_first:
-            streams.watch(self.module, self.lasting, is_fresh=is_fresh)
+            streams.watch(self.module, self._lasting, is_fresh=is_fresh)
         self.pools.attach()
         self.pinned.attach()
         self.transfers = self.transfers or Transfers(self.module, is_fresh=is_fresh)
@@ -54,6 +54,9 @@ class Watcher(Source):
         self.pinned.detach()
         if self.transfers:
             self.transfers.detach()
+
+    def close(self) -> None:
+        self._lasting.undo()
 
     def refresh(self, devices: list[int]) -> None:
         self.pools.refresh()

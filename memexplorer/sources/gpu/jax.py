@@ -63,7 +63,7 @@ class Watcher(Source):
         """Each function that it compiles takes memory outside the pool."""
         return 1 + (1 + len(client.live_executables()) if (client := gpu_client()) else 0)
 
-    def problems(self) -> list[str]:
+    def problems(self, span: Span | None) -> list[str]:
         note = "JAX's memory counts as outside the pool, since its allocator keeps no counters."
         return [note] * any(not self._stats(space) for space in self._devices())
 

@@ -31,6 +31,8 @@ class Watcher(Source):
             self._driver, "NumbaCUDAMemoryManager", None
         )  # not in its simulator
         self._blocks: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._made = 0
+        self._sums: dict[int, tuple[object, int]] = {}  # by device, with what they hold for
         self._pinned: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
     def _managers(self) -> dict[int, Any]:
@@ -41,6 +43,7 @@ class Watcher(Source):
     def attach(self, *, is_fresh: bool) -> None:
         if self._manager is None:
             return
+        self._sums.clear()
         base = self._driver.HostOnlyCUDAMemoryManager
         self.patches.set(self._manager, "memalloc", self._recording(self._manager.memalloc))
         self.patches.set(base, "memallocmanaged", self._recording(base.memallocmanaged))
@@ -76,6 +79,7 @@ class Watcher(Source):
                     self.desk.note_failure(Request(self.space(device), size), sys._getframe())
                 raise
             with shielded("recording Numba's memory"):
+                self._made += 1
                 self._tag(pointer.owner, ev.ALLOC, self.space(device))
                 self.desk.refuses(self.space(device), 0)
             return pointer
@@ -102,9 +106,11 @@ class Watcher(Source):
 
         return recorded
 
-    @staticmethod
-    def _waiting(manager: Any) -> int:
-        return int(getattr(getattr(manager, "deallocations", None), "_size", 0))
+    def _waiting(self, manager: Any) -> int:
+        """Frees of pinned memory wait in the same queue."""
+        queue = list(getattr(getattr(manager, "deallocations", None), "_cons", ()))
+        on_the_device = vars(self._driver.driver).get("cuMemFree")
+        return sum(int(size) for free, _, size in queue if free is on_the_device)
 
     def counters(self, devices: list[int]) -> dict[int, Level]:
         live, managers = self.desk.record.live, self._managers()
@@ -130,7 +136,10 @@ class Watcher(Source):
 
     def charged(self, device: int) -> int:
         manager = self._managers().get(device)
-        return sum(block.size for block in self._on_the_device(manager)) + self._waiting(manager)
+        state = (self._made, len(getattr(manager, "allocations", ())))
+        if self._sums.get(device, ((), 0))[0] != state:
+            self._sums[device] = (state, sum(block.size for block in self._on_the_device(manager)))
+        return self._sums[device][1] + self._waiting(manager)
 
     def failed_request(self, error: BaseException) -> Request | None:
         is_own = type(error) is self._driver.CudaAPIError and vars(error)["code"] == _OUT_OF_MEMORY

@@ -81,7 +81,7 @@ class Watcher(Source):
     def first_uses(self) -> int:
         return 1 + self.is_running
 
-    def problems(self) -> list[str]:
+    def problems(self, span: Span | None) -> list[str]:
         if not self.is_running or self.has_counters():
             return []
         backend = self.module.cuda.get_allocator_backend()
@@ -138,7 +138,10 @@ class Watcher(Source):
 
     def _set_limit(self, device: int, size: int | None) -> None:
         self._limits[device], total = size, self._total(device)
-        self.module.cuda.set_per_process_memory_fraction(min((size or total) / total, 1.0), device)
+        with self.module.cuda.device(device):  # or it would make that the current one
+            self.module.cuda.set_per_process_memory_fraction(
+                min((size or total) / total, 1.0), device
+            )
 
     def cap(self, device: int) -> Cap | None:
         get, put = partial(self._limit, device), partial(self._set_limit, device)
@@ -170,7 +173,7 @@ class Watcher(Source):
             for block in s["blocks"]
             if s["device"] == device and block["state"] == "inactive"
         ]
-        most, hint = self._stats(device).get("max_split_size", -1), ""
+        most, hint = self._stats(device).get("max_split_size", -1), failure.hint
         unsplit = [c.size for c in chunks if 0 < most <= c.size and c.size > failure.size]
         if unsplit:
             hint = (

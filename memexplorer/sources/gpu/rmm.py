@@ -8,6 +8,8 @@ import functools
 import json
 import re
 import sys
+import threading
+import time
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -17,6 +19,7 @@ from ...core.clues import Failure
 from ...core.faults import shielded
 from ...core.recorder import hot
 from ...core.sizes import MIB, format_size, parse_size
+from ...core.spans import Span
 from ...core.totals import Level
 from ..arrays import instances
 from ..source import Desk, Look, Source
@@ -34,6 +37,17 @@ def _chain(resource: Any) -> Iterator[Any]:
         resource = getattr(resource, "upstream_mr", None)
 
 
+def _in_place_of(function: Any, way: Callable[..., Any], module: str) -> Callable[..., Any]:
+    """It is pickled by its name in `module`, as Dask does to send it to a worker."""
+
+    @functools.wraps(function)
+    def ours(*args: Any, **kwargs: Any) -> Any:
+        return way(function, *args, **kwargs)
+
+    ours.__module__ = module
+    return ours
+
+
 class _Ceiling(NamedTuple):
     """A cap of the user's own. `pool` is the size of the pool, if it is a pool's maximum."""
 
@@ -44,7 +58,7 @@ class _Ceiling(NamedTuple):
 
 
 class Watcher(Source):
-    seen = "every allocation and free through each device's current resource"
+    seen = "every allocation and free that names no resource of its own"
     can_release = False
 
     def __init__(self, library: sp.Library, module: Any, desk: Desk) -> None:
@@ -57,7 +71,7 @@ class Watcher(Source):
         self._tags: dict[int, Any] = {}
         self._older: int | None = None
         self._ceiling: _Ceiling | None = None  # the one just hit
-        self._is_attached = False
+        self._is_attached = self._has_missed = False
 
     def attach(self, *, is_fresh: bool) -> None:
         if self._older is None:
@@ -71,14 +85,18 @@ class Watcher(Source):
             members = vars(sys.modules.get(place, object))
             for name, way in (ways | dict.fromkeys(_DIRECT, self._stepping_aside)).items():
                 if function := members.get(name):
-                    ours = functools.partial(way, function)
-                    self.patches.set(sys.modules[place], name, functools.wraps(function)(ours))
-        self.refresh([0])
+                    self.patches.set(sys.modules[place], name, _in_place_of(function, way, place))
+        self._follow([0])
 
     def detach(self) -> None:
         self._is_attached = False
         self.patches.undo()
         self._step_aside()
+
+    def close(self) -> None:
+        """Python aborts if it ends while another thread is inside a relay, so let them leave."""
+        if any(thread.daemon and thread.name != "memexplorer" for thread in threading.enumerate()):
+            time.sleep(0.05)
 
     def _unwrapped(self, resource: Any) -> Any:
         return vars(resource)["upstream_mr"] if type(resource) is self._front else resource
@@ -91,7 +109,7 @@ class Watcher(Source):
             return function(*args, **kwargs)
         finally:
             with shielded("following RMM's resource"):
-                self.refresh([])
+                self._follow([])
 
     def _stepping_aside(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         with shielded("following RMM's resource"):
@@ -104,6 +122,12 @@ class Watcher(Source):
                 self._set(device, own)
 
     def refresh(self, devices: list[int]) -> None:
+        """A resource without a relay was set or first used behind our back."""
+        resources = map(self._get, self._devices_set()) if self._is_attached else ()
+        self._has_missed = any(type(resource) is not self._front for resource in resources)
+        self._follow(devices)
+
+    def _follow(self, devices: list[int]) -> None:
         self._relays = [relay for relay in self._relays if relay.bytes or not relay.is_retired]
         for device in {*devices, *self._devices_set()} if self._is_attached else ():
             if device < sp.MOST_DEVICES and type(resource := self._get(device)) is not self._front:
@@ -141,10 +165,27 @@ class Watcher(Source):
         spaces = {*spare, *(s for s in live if sp.is_guest(s) and sp.library_of(s) == self.library)}
         return {s: Level(live[s], max(sum(spare.get(s, {}).values()), 0)) for s in spaces}
 
-    def problems(self) -> list[str]:
-        older = format_size(self._older)
-        note = f"RMM held {older} before recording began, which does not count as live."
-        return [note] * ((self._older or 0) >= MIB)
+    def problems(self, span: Span | None) -> list[str]:
+        notes = ["Blocks are missing, since an RMM resource was new to us."] * self._has_missed
+        if span and not any(
+            sp.is_guest(s) and sp.library_of(s) == self.library for s in span.tallies
+        ):
+            return notes
+        if (self._older or 0) >= MIB:
+            notes.append(f"RMM held {format_size(self._older)} before recording began, uncounted.")
+        if any(type(r) is self._front for relay in self._relays for r in _chain(relay.inner)):
+            notes.append(
+                "RMM's bytes may count twice: its resource was built with a function that was "
+                "imported from it before recording began."
+            )
+        return notes
+
+    def left_out(self, *, is_passing: bool) -> str:
+        kind, current = self._mr.FailureCallbackResourceAdaptor, self._relays
+        spills = any(
+            isinstance(r, kind) for x in current if not x.is_retired for r in _chain(x.inner)
+        )
+        return "its failure callback, which spills, would not be called" * spills
 
     def serial_at(self, address: int) -> int:
         return int(getattr(self._tags.get(address), "serial", -1))
