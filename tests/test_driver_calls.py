@@ -10,6 +10,7 @@ from types import SimpleNamespace
 import pytest
 from support import ROOT, M
 
+from memexplorer.core.spans import Span
 from memexplorer.core.stacks import Stacks
 from memexplorer.sources import cupti
 
@@ -71,7 +72,7 @@ class Cupti:
             self.callback(None, 1, number, ctypes.cast(addressof(data), self.callback.argtypes[3]))
 
     def seen(self):
-        record, span = SimpleNamespace(lock=threading.Lock(), stacks=Stacks()), SimpleNamespace()
+        record, span = SimpleNamespace(lock=threading.Lock(), stacks=Stacks()), Span("", 0, 0, 0)
         self.watch.finish(record, span)
         return [(call.what, call.count, call.bytes, call.unfreed) for call in span.clues.native]
 
