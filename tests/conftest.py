@@ -6,7 +6,7 @@ import sys
 
 import numpy as np
 import pytest
-from support import HAS_GPU, PATIENCE, UNTIMED, import_cupy
+from support import FREEZE, HAS_GPU, PATIENCE, UNTIMED, import_cupy
 from support.kernel import Kernel
 
 from memexplorer.core.recorder import COMPILED
@@ -104,6 +104,8 @@ def usage(xp):
 def _shared_kernel(prelude):
     with Kernel() as kernel:
         kernel.prelude = prelude
+        kernel.run(f"{PRELUDE}\n%load_ext memexplorer\nimport pandas\n%unload_ext memexplorer")
+        kernel.run(FREEZE)
         yield kernel
 
 

@@ -4,7 +4,7 @@ import json
 import zipfile
 
 import pytest
-from support import HAS_GPU, M, libraries
+from support import FREEZE, HAS_GPU, M, libraries
 
 import memexplorer as mx
 
@@ -38,6 +38,7 @@ ALL_FIVE = "\n".join(
 def started():
     with libraries.user() as user:
         user.run(IMPORTS, "rmm.statistics.enable_statistics(); x = {}")
+        user.run(FREEZE)
         yield user
 
 

@@ -1,7 +1,7 @@
 """The real Numba, against its memory manager's own lists."""
 
 import pytest
-from support import M, libraries
+from support import FREEZE, M, libraries
 
 pytestmark = [pytest.mark.cupy, pytest.mark.xdist_group("numba"), libraries.needs("numba_cuda")]
 MANAGER = "cuda.current_context().memory_manager"
@@ -17,6 +17,7 @@ def started():
         user.measure("from numba import cuda")
         assert user.kernel.get("not cuda.cudadrv.driver.driver.is_initialized")
         assert user.fail("%%gpumem --limit 4MiB\ncuda.device_array(M)").bytes == 8 * M
+        user.run(FREEZE)
         yield user
 
 

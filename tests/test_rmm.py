@@ -1,7 +1,7 @@
 """The real RMM, against its own counters."""
 
 import pytest
-from support import M, libraries
+from support import FREEZE, M, libraries
 
 pytestmark = [pytest.mark.cupy, pytest.mark.xdist_group("rmm"), libraries.needs("rmm")]
 BORROWING = "from rmm.allocators.cupy import rmm_cupy_allocator as a; cp.cuda.set_allocator(a)"
@@ -16,6 +16,7 @@ def started():
         assert user.kernel.get("'rmm' not in sys.modules")
         user.measure("import rmm\nBuffer = lambda size: rmm.DeviceBuffer(size=size)\nBuffer(M);")
         assert user.peak("gpu") == M
+        user.run(FREEZE)
         yield user
 
 

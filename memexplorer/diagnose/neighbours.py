@@ -28,7 +28,7 @@ def findings(holdings: Holdings, span: Span | None) -> Iterator[Finding]:
 def _starving(levels: dict[int, Level], source: Source, sources: list[Source]) -> Iterator[Finding]:
     """No library can use what another has cached."""
     for space, level in levels.items():
-        if space < sp.CUDA or sp.library_of(space) != source.library:
+        if not source.owns(space):
             continue
         card, is_rmm = sp.card_of(space), source.library.prefix == "rmm"
         present = {sp.library_of(s) for s in levels if sp.card_of(s) == card and any(levels[s][:2])}

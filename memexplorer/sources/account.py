@@ -115,8 +115,7 @@ class Account:
             source.close()
 
     def source_of(self, space: int) -> Source | None:
-        library = sp.library_of(space) if space >= sp.CUDA else None
-        return next((source for source in self.sources if source.library == library), None)
+        return next((source for source in self.sources if source.owns(space)), None)
 
     def refresh(self) -> None:
         devices = self.cards.driver.devices_in_use() if self.guests else []

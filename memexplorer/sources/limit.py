@@ -195,5 +195,5 @@ class Limit:
                 self._give_way(device)
                 setting = self._settings[device]
                 for source, cap in self._caps(device, is_passing=setting.is_passing):
-                    if source.library not in setting.theirs:
+                    if cap.key in self._put.get(device, {}):
                         self._apply(device, source, cap, setting.size)

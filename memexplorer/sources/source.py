@@ -81,6 +81,9 @@ class Source:
     def space(self, device: int) -> int:
         return self.library.first + device
 
+    def owns(self, space: int) -> bool:
+        return space >= sp.CUDA and sp.library_of(space) == self.library
+
     def attach(self, *, is_fresh: bool) -> None:
         """Start recording. Unless it `is_fresh` from its import, it may hold memory already."""
 

@@ -16,6 +16,8 @@ UNTIMED = "; ".join(
     f"__import__('importlib').import_module('memexplorer.{module}').{name} = {value}"
     for (module, name), value in PATIENCE.items()
 )
+# Spares the collector, and our searches, all that a kernel has imported.
+FREEZE = "__import__('gc').collect(); __import__('gc').freeze()"
 
 
 def _has_driver():

@@ -95,7 +95,8 @@ class Watcher(Source):
 
     def close(self) -> None:
         """Python aborts if it ends while another thread is inside a relay, so let them leave."""
-        if any(thread.daemon and thread.name != "memexplorer" for thread in threading.enumerate()):
+        was_used = any(self.owns(s) for s in self.desk.record.live)
+        if was_used and any(t.daemon and t.name != "memexplorer" for t in threading.enumerate()):
             time.sleep(0.05)
 
     def _unwrapped(self, resource: Any) -> Any:
@@ -162,14 +163,12 @@ class Watcher(Source):
                 sizes = spare.setdefault(relay.space, {})
                 sizes[id(pool)] = sizes.get(id(pool), pool.pool_size()) - relay.bytes
         live = self.desk.record.live
-        spaces = {*spare, *(s for s in live if sp.is_guest(s) and sp.library_of(s) == self.library)}
+        spaces = {*spare, *(s for s in live if self.owns(s))}
         return {s: Level(live[s], max(sum(spare.get(s, {}).values()), 0)) for s in spaces}
 
     def problems(self, span: Span | None) -> list[str]:
         notes = ["Blocks are missing, since an RMM resource was new to us."] * self._has_missed
-        if span and not any(
-            sp.is_guest(s) and sp.library_of(s) == self.library for s in span.tallies
-        ):
+        if span and not any(self.owns(s) for s in span.tallies):
             return notes
         if (self._older or 0) >= MIB:
             notes.append(f"RMM held {format_size(self._older)} before recording began, uncounted.")
