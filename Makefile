@@ -9,6 +9,9 @@ AS_ROOT = $(if $(filter 0,$(shell id -u)),--allow-root)
 # Tests that read the whole card must have it to themselves.
 PARALLEL := $(if $(CUPY),,--numprocesses 2 --dist loadgroup)
 GPU_PARALLEL = $(shell $(PYTHON) -c "import xdist" 2>/dev/null && echo --numprocesses 6 --dist loadgroup)
+TWIN := MEMEXPLORER_RECORDER=python $(BIN)/pytest $(PARALLEL) -m "(cupy or standin) and not host"
+RECORDER_TESTS := $(patsubst %,tests/test_%.py,controls cupy_pools histories holders measuring rmm)
+RECORDER_TESTS += tests/stress --ignore tests/stress/test_faults.py
 PROPERTIES := $(BIN)/pytest tests/rewrite/test_notebooks.py --numprocesses auto --timeout 900
 
 .PHONY: lab test lint test-gpu test-long test-matrix test-sanitizers bench
@@ -20,11 +23,8 @@ lab: .venv/.lab
 test: lint
 	$(BIN)/python -m compileall -q memexplorer tests/support
 	$(BIN)/pytest $(PARALLEL)
-	MEMEXPLORER_RECORDER=python MEMEXPLORER_HISTORIES=3 MEMEXPLORER_FAILING=3 \
-		$(BIN)/pytest $(PARALLEL) -m "(cupy or standin) and not host" \
-		--ignore tests/rewrite --ignore tests/stress/test_faults.py \
-		-k "not (eight_threads or test_libraries or test_numba or test_pytorch or test_standin)"
-	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/pytest --nbmake notebooks
+	MEMEXPLORER_HISTORIES=3 $(TWIN) $(RECORDER_TESTS) -k "not eight_threads"
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/pytest --nbmake $(PARALLEL) notebooks
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -43,6 +43,7 @@ test-gpu:
 test-long: .venv/.dev
 	MEMEXPLORER_FULL=1 $(BIN)/pytest tests/stress $(PARALLEL) --timeout 1800 -rP
 	MEMEXPLORER_RECORDER=python $(BIN)/pytest tests/stress -k "eight_threads and cupy"
+	$(TWIN) --ignore tests/rewrite --ignore tests/stress
 	$(BIN)/python benchmarks/soak.py
 	MEMEXPLORER_PARTS=40 MEMEXPLORER_HISTORIES=1000 $(BIN)/pytest tests/test_histories.py $(PARALLEL)
 	MEMEXPLORER_FAILING=200 $(BIN)/pytest tests/test_failing_cells.py $(PARALLEL)
