@@ -9,7 +9,10 @@ import pytest
 from support import M
 
 import memexplorer as mx
+from memexplorer.core import spaces
+from memexplorer.core.totals import Level
 from memexplorer.sources import host
+from memexplorer.sources.source import Source
 
 TOTAL = 4096 * M
 
@@ -71,6 +74,24 @@ def test_an_old_pytorch_keeps_the_users_own_limit(cp, torch):
         pass
     mx.set_limit(None)
     assert torch.fractions == [0.5, 0.25, 0.125, 0.25, 1]
+
+
+@pytest.mark.cupy
+def test_a_new_library_needs_only_its_counters_and_a_line(cp, monkeypatch):
+    class Watcher(Source):
+        def counters(self, devices):
+            return {self.space(0): Level(self.module.live, 8 * M)}
+
+    line = spaces.Library("Toy", "toy", 208, "toy", "toy", has_blocks=False)
+    monkeypatch.setattr(spaces, "LIBRARIES", (*spaces.LIBRARIES, line))
+    monkeypatch.setitem(
+        sys.modules, "memexplorer.sources.gpu.toy", SimpleNamespace(Watcher=Watcher)
+    )
+    monkeypatch.setitem(sys.modules, "toy", toy := SimpleNamespace(live=M))
+    with mx.track() as report:
+        array, toy.live = cp.empty(2 * M, "u1"), 5 * M
+    assert (report.gpu.net_bytes, report.libraries["Toy"].net_bytes) == (6 * M, 4 * M)
+    assert "CuPy 2 MiB | Toy 13 MiB" in repr(report)
 
 
 @pytest.mark.host

@@ -10,7 +10,6 @@ from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from types import FrameType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -18,10 +17,8 @@ import numpy as np
 from ..core import events as ev
 from ..core import spaces as sp
 from ..core.clues import Chunk
-from ..core.libraries import is_library
 from ..core.names import MAX_DEEP, Deep, Names
 from ..core.record import Record
-from ..core.recorder import hot
 from ..core.sizes import MIB, format_size
 from ..core.spans import Span
 from ..core.stacks import Frame
@@ -29,16 +26,15 @@ from ..core.totals import Level
 from ..sources import arrays, fft
 from ..sources.session import Session, guests
 from ..sources.source import GRAPH, Look
-from . import heap
+from . import heap, roots
+from .roots import ERROR
 from .search import Holder, Search
 
 _MODULE_PART = re.compile(r'\._(?:modules|parameters|buffers)\["(\w+)"\]')
 FULL_SECONDS = 5.0  # for `who` and for a cure, which depend on knowing every holder
 MOST_REMEMBERED = 1000  # blocks, from one search
 NO_LINE = "(line not recorded)"
-ERROR = Holder("the last traceback", "traceback")
 _switching = threading.RLock()  # or two searches could leave the collector off
-Roots = Iterator[tuple[Holder, Any]]
 
 
 @dataclass(slots=True)
@@ -150,53 +146,6 @@ def with_deep_names(record: Record, rows: dict[int, Held]) -> list[Held]:
     return list(rows.values())
 
 
-def _running_scopes() -> dict[int, tuple[str, dict[str, Any]]]:
-    """The variables of the user's running functions, with the words that place them."""
-    scopes, tops = {}, sys._current_frames()
-    # This function's own frame in a variable of its own would be a cycle that holds every scope.
-    tops[threading.get_ident()] = sys._getframe(1)
-    frame: FrameType | None
-    for thread, frame in tops.items():
-        here = nearest = thread == threading.get_ident()
-        while frame is not None:
-            if not is_library(frame.f_code.co_filename):
-                if arrays.is_function(frame):
-                    suffix = "" if here else f" (local of {frame.f_code.co_name}, in a thread)"
-                    scopes[id(frame)] = (suffix, arrays.local_variables(frame))
-                if nearest:
-                    scopes[id(frame.f_globals)], nearest = ("", frame.f_globals), False
-            frame = frame.f_back
-    return scopes
-
-
-def _variables(session: Session) -> Roots:
-    hidden, namespace = session.shell.hidden(), session.shell.namespace()
-    scopes = _running_scopes() | {id(namespace): ("", namespace)}
-    for suffix, scope in scopes.values():
-        for name, value in hot.without_text(scope).items():
-            if hidden.get(name, scope) is not value and name != "__builtins__":
-                yield Holder(f"{name}{suffix}", "variable", name), value
-    for name, module in list(sys.modules.items()):
-        file = vars(module).get("__file__") if type(module) is ModuleType else None
-        if type(file) is str and not is_library(file) and id(vars(module)) not in scopes:
-            yield from _globals_of(name)
-
-
-def _globals_of(module: str) -> Roots:
-    for name, value in list(vars(sys.modules[module]).items()):
-        if not name.startswith("__"):
-            yield Holder(f"{module}.{name}", "module"), value
-
-
-def _hidden(session: Session) -> Roots:
-    for name, value in session.shell.outputs().items():
-        yield Holder(name, "output", name), value
-    for error in session.shell.last_error():
-        yield ERROR, error
-    for area in fft.work_areas(fft.own_caches(session)):
-        yield Holder("the FFT plan cache", "fft"), area
-
-
 def serial_of(thing: Any) -> int:
     if type(thing) is np.ndarray or arrays.array_base(type(thing)):
         return arrays.serial_of(thing)
@@ -230,8 +179,7 @@ def _search_the_heap(session: Session, search: Search, lost: set[int]) -> None:
         )
     search.explore((Holder(cycle, "garbage"), array) for array in garbage)
     others = [name for name in modules if sys.modules[name] is not sys.modules["__main__"]]
-    roots = (root for name in others for root in _globals_of(name))
-    search.explore(roots, between)
+    search.explore((root for name in others for root in roots.globals_of(name)), between)
 
 
 def look(
@@ -267,7 +215,7 @@ def collector_off() -> Iterator[None]:
 def _look(session: Session, seconds: float, memos: list[Any] | None, afresh: bool) -> Holdings:
     with session.books() as record:
         search = Search(seconds, [session.shell.namespace(), session.shell.hidden()])
-    search.explore([*_variables(session), *_hidden(session)])
+    search.explore([*roots.variables(session), *roots.hidden(session)])
     serials = {key: serial_of(thing) for key, thing in search.found.items()}
     with session.books():
         blocks = record.blocks.live()

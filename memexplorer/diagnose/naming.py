@@ -16,7 +16,6 @@ from ..core.spans import Span
 from ..sources.session import Session
 from ..sources.variables import words_in
 from .holders import (
-    ERROR,
     MOST_REMEMBERED,
     add_holders,
     collector_off,
@@ -24,6 +23,7 @@ from .holders import (
     rows_of,
     serial_of,
 )
+from .roots import ERROR
 from .search import Holder, Search
 
 _SECONDS, _FEW_VARIABLES = 0.008, 500

@@ -58,7 +58,6 @@ class CupyPools:
 
     def __init__(self, cupy: Any, is_lent: Callable[[int], bool]) -> None:
         self._is_lent = is_lent
-        self._borrows: bool | None = None  # whether the allocator in use takes such memory
         self.cupy, self._memory = cupy, cupy.cuda.memory
         self._patches = Patches()
         self._set_allocator = self._memory.set_allocator
@@ -128,23 +127,23 @@ class CupyPools:
             if counted and not any(pool is known for known in self._unused):
                 self._unused.append(pool)
         else:
-            wrapper = RecordingAllocator(allocator, None, self._prepare)
+            wrapper = RecordingAllocator(allocator, None, functools.partial(self._prepare, []))
             self.only_pools = False
             self.uses_async |= (
                 isinstance(pool, self._memory.MemoryAsyncPool)
                 or allocator is self._memory.malloc_async
             )
-        self._borrows = None
         vars(wrapper)["source"] = self
         return wrapper
 
-    def _prepare(self, pointer: Any, size: int) -> Any:
+    def _prepare(self, borrows: list[bool], pointer: Any, size: int) -> Any:
+        """`borrows` remembers whether this allocator takes memory that another library counts."""
         mem = pointer.mem
         if isinstance(mem, self._memory.PooledMemory):
             self._meet(mem.pool(), mem.device_id)
-        elif self._borrows is None and mem.size:
-            self._borrows = self._is_lent(pointer.ptr)
-        if self._borrows:
+        elif not borrows and mem.size:
+            borrows.append(self._is_lent(pointer.ptr))
+        if any(borrows):
             return None
         del mem  # it would pass for a holder of an arena
         return taggable.pointer_for(self._memory, pointer, size)

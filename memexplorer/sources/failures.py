@@ -62,34 +62,42 @@ def _gives_back(account: Account, space: int, level: Level) -> bool:
     return bool(source and (source.can_release or (source.library.has_blocks and not level.cached)))
 
 
+def _under_the_shared_limit(
+    account: Account, failure: Failure, levels: dict[int, Level]
+) -> Failure:
+    """It counts what all the covered libraries hold."""
+    limit, source, level = account.limit, account.source_of(failure.space), failure.level
+    device = sp.device_of(failure.space)
+    if not (source and (shared := limit.shared(device)) and limit.covers(failure.space)):
+        return failure
+    failure = failure._replace(pool_bytes=limit.charged(device), level=level._replace(limit=shared))
+    if failure.pool_bytes + failure.size <= shared:
+        own = cap.get() if (cap := source.cap(device)) else None
+        is_stale = source.charged(device) + failure.size > (own or shared)
+        return failure._replace(hint=_STALE * is_stale)
+    live = {other: levels[other].live for other, _ in level.beside if limit.covers(other)}
+    cached = max(failure.pool_bytes - level.live - sum(live.values()), 0)
+    level = failure.level._replace(cached=cached, beside=tuple(live.items()))
+    return failure._replace(level=level, is_shared=True, fellows=tuple(live))
+
+
 def note(account: Account, request: Request, frame: FrameType, last_error: list[Any]) -> Failure:
     """`frame` is the one that asked. Needs the books."""
     (space, size, status), record = request, account.record
     if sp.is_gpu(space) and account.cupy:
         space = sp.CUDA + account.cupy.current_device()
-    levels, limit = account.sample(), account.limit
+    levels = account.sample()
     level, own = _seen_from(account, space, levels), levels.get(space, Level(0))
     pool_bytes = own.live + own.cached * sp.is_guest(space)
-    device, is_shared, hint = sp.device_of(space), False, ""
-    fellows = [s for s, _ in level.beside if _gives_back(account, s, levels[s])]
-    if space >= sp.CUDA and (shared := limit.shared(device)) and limit.covers(space):
-        pool_bytes, source = limit.charged(device), account.source_of(space)
-        level = level._replace(limit=shared)
-        if source and (cap := source.cap(device)) and pool_bytes + size <= shared:
-            hint = _STALE * (source.charged(device) + size > (cap.get() or shared))
-        if is_shared := pool_bytes + size > shared:
-            fellows = [other for other, _ in level.beside if limit.covers(other)]
-            live = own.live + sum(levels[other].live for other in fellows)
-            beside = tuple((other, levels[other].live) for other in fellows)
-            level = level._replace(cached=max(pool_bytes - live, 0), beside=beside)
+    fellows = tuple(s for s, _ in level.beside if _gives_back(account, s, levels[s]))
     blocks = record.blocks.live()
     blocks = blocks[blocks["space"] == space]
     largest = blocks[(-blocks["size"]).argsort(kind="stable")[:_MOST_BLOCKS]]
     stack, held = record.stacks.intern(walk(frame)), dict(_locals_of(last_error))
-    failure = Failure(record.latest, space, size, stack, level, pool_bytes, largest, [], held)
-    failure = failure._replace(
-        status=status, is_shared=is_shared, fellows=tuple(fellows), hint=hint
+    failure = Failure(
+        record.latest, space, size, stack, level, pool_bytes, largest, [], held, status
     )
+    failure = _under_the_shared_limit(account, failure._replace(fellows=fellows), levels)
     for source in account.sources if space >= sp.CUDA else ():
         failure = source.explain(failure)
     hot.note(ev.FAILED, space, 0, failure.size, 0)

@@ -114,7 +114,13 @@ class Source:
 
     def watch(self, span: Span, *, with_lines: bool) -> Watch | None:
         """What works out a span's totals, if the record does not get its blocks."""
-        return None
+        if self.library.has_blocks:
+            return None
+        return Watch(self.desk.record, span, self.library, self.highest)
+
+    def highest(self, space: int) -> int:
+        """The most that has been live since it started, if it counts that."""
+        return 0
 
     def blocks(self) -> Iterable[Block]:
         """Its live blocks, if the record does not get them."""

@@ -27,7 +27,9 @@ class Watch:
 
     def read(self) -> None:
         """Add the library's tallies to the span, whose `after` must be set."""
-        raise NotImplementedError
+        for change in self.changes():
+            if self.from_counters(*change) is False:
+                self.span.notes.append(f"{self.library.name}'s peak may have been higher.")
 
     def stop(self) -> None:
         """The span has ended, whether it was read or not."""
