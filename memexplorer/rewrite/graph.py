@@ -248,6 +248,7 @@ class Graph:
     met: set[ast.AST] = field(default_factory=set)  # the mentions of functions that we followed
     iterators: set[int] = field(default_factory=set)  # ids of values that one loop uses up
     iterated: set[int] = field(default_factory=set)  # ids of values that were looped over
+    unfinished: set[Turn] = field(default_factory=set)  # `while` loops not followed to their end
     # For each loop over what we do not know: the turns that it is taken to have, and its end.
     guessed: dict[Node, tuple[int, int]] = field(default_factory=dict)
     turning: set[ast.AST] = field(default_factory=set)  # `for` loops that surely have a turn

@@ -114,14 +114,46 @@ def test_a_cell_that_has_not_run_is_a_reader(shell):
 @pytest.mark.parametrize(
     ("later", "named"),
     [
-        ("t, ys = 0, []\nwhile t < 1:\n    ys.append(x * t)\n    t += 0.04", "while t < 1"),
+        ("t, ys = 0, []\nwhile t < 1:\n    ys.append(x * t)\n    t += 0.004", "while t < 1"),
         ("ys = [x * 2 for k in range(int(x.sum()) % 9)]", "for … in range(int(x.sum()) % 9)"),
         ("ys = {k: x * k for k in range(30)}", "{k: x * k for k in range(30)}"),
         ("y = stats.norm.rvs(size=(3000, 3000))", "stats.norm.rvs(size=(3000, 3000))"),
+        (
+            "for _ in range(int(x.sum()) % 9):\n    x = xp.tile(x, 2)",
+            "for … in range(int(x.sum()) % 9)",
+        ),
+        ("n = 0\nfor _ in range(800):\n    n += 9999\ny = xp.ones(n)", "for … in range(800)"),
+        ("y = x[:9] if x.all() else xp.ones(8 * M)", "if x.all()"),
+        (
+            "ys = []\nfor t in range(500):\n    if t % 50 == 0:\n        ys.append(x * t)",
+            "if t % 50 == 0",
+        ),
+        ("n = 10\nif x.any():\n    n = 8 * M\ny = xp.ones(n)", "if x.any()"),
+        ("y = x[:10]\nif x.any():\n    y = x\nz = y[:, None] * x[:8]", "if x.any()"),
+        ("for k in range(200):\n    if k == 150:\n        y = xp.ones(8 * M)", "if k == 150"),
     ],
 )
-def test_what_piles_up_for_an_unknown_time_is_named(shell, later, named):
+def test_what_the_peak_hangs_on_is_named(shell, later, named):
     assert planned(shell, f"from scipy import stats\n{later}").unknown == [named]
+
+
+@pytest.mark.parametrize(
+    "later",
+    [
+        "y = x\nwhile len(y) < 8 * M:\n    y = xp.concatenate([y, y])",
+        "y = x[:1000]\nfor _ in range(13):\n    y = xp.concatenate([y, y])",
+        "ys, i = [], 0\nwhile i < 9:\n    ys.append(x * 2)\n    i += 1",
+        "n = 1\nfor _ in range(23):\n    n *= 2\ny = xp.zeros(n)",
+        "for k in range(1, 200):\n    y = xp.zeros(k * 40_000)",
+        "for k in range(24):\n    y = xp.zeros(2**k)",
+        "u, steps = x * 2, 0\nfor _ in range(100):\n    u = u * 0.5 + x\n    steps += 1",
+        "y = x * 2 + x\nif y.any():\n    print(y.max())",
+    ],
+)
+def test_a_loop_is_followed_while_its_sizes_change(shell, later):
+    fix = planned(shell, later)
+    shell.restart([IMPORTS["numpy"], START, later])
+    assert (fix.peak_before, fix.unknown) == (pytest.approx(peak_of(np), rel=0.02), [])
 
 
 def test_a_librarys_own_draws_leave_the_users_numbers_alone(shell):

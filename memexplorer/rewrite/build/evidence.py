@@ -163,6 +163,10 @@ class Evidence:
     ) -> None:
         """Hear of a call that has no rule. A subclass may find out what it gives."""
 
+    def is_unseen(self, turn: Turn) -> bool:
+        """Whether no record could correct what is inferred of a statement."""
+        return False
+
     def has_allocated(self, frame: Frame, block: list[ast.stmt]) -> bool:
         lines = range(block[0].lineno, (block[-1].end_lineno or 0) + 1) if block else ()
         return any((frame.text.source.file, line) in self._lines for line in lines)

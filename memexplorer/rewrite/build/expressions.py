@@ -12,13 +12,19 @@ from ..liveness import local_names, reads
 from ..ops import indexing
 from ..ops.effect import Call, Effect, Result, apart
 from ..ops.table import OPERATORS
-from ..text import walk
+from ..text import LOOPS, walk
 from . import python
 from .evidence import maker, origin
 from .machine import FAILURES, Machine, buffers_in, form_of
 
 _PROPERTIES = ("shape", "size", "nbytes", "ndim", "dtype", "itemsize")
+CLOSE_TURNS = 32
 _MOST_ITEMS, _UNKNOWN_TURNS, _MOST_SETTLING = 64, 3, 5
+
+
+def _size_of(x: Any) -> Any:
+    is_count = type(x) is Plain and type(x.value) is int and x.is_known and x.is_steady
+    return x.value if is_count else (form_of(x), x.shape if type(x) is Array else None)
 
 
 class Expressions(Machine):
@@ -323,6 +329,11 @@ class Expressions(Machine):
         if node in self.graph.guessed:
             self.graph.guessed[node] = (count, self.now)
 
+    def follows_closely(self) -> bool:
+        """Whether to follow a loop while its sizes change. An inner one would cost too much."""
+        outer = (turn.statement for turn in list(self.turn.outwards())[1:])
+        return not any(isinstance(s, LOOPS) for s in outer) and self.evidence.is_unseen(self.turn)
+
     def _sampled(self, count: int, *, has_short_end: bool) -> Iterator[tuple[int, int]]:
         """The turns to follow, and how many each stands for.
 
@@ -330,15 +341,21 @@ class Expressions(Machine):
         """
 
         def kinds() -> dict[str, Any]:
-            return {name: form_of(value) for name, value in self.frame.locals.items()}
+            form = _size_of if is_close else form_of
+            return {name: form(value) for name, value in self.frame.locals.items()}
 
-        done, end = 0, count - 1 - has_short_end
-        while done < min(end, _MOST_SETTLING):
+        done, end, is_close = 0, count - 1 - has_short_end, self.follows_closely()
+        while done < min(end, CLOSE_TURNS if is_close else _MOST_SETTLING):
             before = kinds()
             yield done, 1
             done += 1
-            if all(before.get(name, kind) == kind for name, kind in kinds().items()):
+            is_settled = all(before.get(name, kind) == kind for name, kind in kinds().items())
+            if is_settled and done > is_close:
                 break
+        else:
+            if is_close and done < end:  # the last turn meets what the one before it left
+                yield end - 1, end - done
+                done = end
         yield from [(end, end + 1 - done)] * (end >= 0)
         yield from [(count - 1, 1)] * (has_short_end and count > 0)
 

@@ -24,6 +24,7 @@ from ..graph import (
 from ..liveness import writes
 from ..text import Text, text_of, walk
 from .evidence import Evidence, origin
+from .expressions import CLOSE_TURNS
 from .statements import Statements
 
 MOST_WORK, _MOST_CALLS, _WHILE_TURNS, _MOST_SYNTAX = 60_000, 12, 2, 2000
@@ -156,12 +157,16 @@ class Interpreter(Statements):
 
     def _run_while(self, statement: ast.While) -> None:
         def turns() -> Iterable[None]:
-            for _ in range(_WHILE_TURNS):
+            turn = self.turn
+            for count in range(CLOSE_TURNS if self.follows_closely() else _WHILE_TURNS):
                 test = self.truth(self.value(statement.test))
                 self.node("branch", statement).settings = [Plain(True)]
                 if test.is_known and not test.value:
                     return
+                if count >= _WHILE_TURNS and not test.is_known:
+                    break
                 yield None
+            self.graph.unfinished.add(turn)
 
         self._loop(statement, turns())
 

@@ -55,6 +55,12 @@ class Runs(Evidence):
     def cell_of(self, statement: ast.stmt) -> int:
         return bisect.bisect(self._starts, statement.lineno) - 1
 
+    def is_unseen(self, turn: Turn) -> bool:
+        if not self.has_failed:
+            return False
+        top = list(turn.outwards())[-1]
+        return not self._joined.place_of(top.text, top.statement.lineno)[0].has_ended
+
     def observed(self, turn: Turn, tree: ast.AST) -> list[Any]:
         found = super().observed(turn, tree)
         if any(found) or not (self.is_learning and isinstance(tree, ast.Name)):

@@ -17,6 +17,7 @@ from ..graph import NEVER, Array, Buffer, Closure, Graph, Node, Unknown, parts
 from ..liveness import writes
 from ..memory import Profile
 from ..verify.sounding import Sounder
+from . import guesses
 from .evidence import Runs
 from .joined import SHOW, Joined, is_shown, starts
 from .lifetimes import shown_values, top_turns
@@ -178,10 +179,9 @@ class Model:
         What is unknown only because some of that is, is left out.
         """
         least = max((buffer.size for buffer in graph.buffers), default=0) // _NOTICEABLE
-        found, following = [], set[int]()
-        for node in (node for node in self.not_run(graph) if not node.turn.is_aside):
-            if header := _piling_loop(graph, node, least):
-                found.append(header)
+        nodes = [node for node in self.not_run(graph) if not node.turn.is_aside]
+        found, following = list(guesses.heads(graph, nodes, least)), set[int]()
+        for node in nodes:
             value = node.turn.values.get(node.tree)
             if node.op != "opaque" or (type(value) is Unknown and _follows(value, following)):
                 continue
@@ -209,19 +209,6 @@ class Model:
             or (type(x) is Closure and is_collecting)
             for x in given
         )
-
-
-def _piling_loop(graph: Graph, node: Node, least: int) -> str:
-    """The head of a loop that begins here, if it keeps arrays and its length is a guess."""
-    if node in graph.guessed:
-        end, header = graph.guessed[node][1], f"for … in {ast.unparse(node.tree)}"
-    elif isinstance(node.tree, ast.While):
-        end, header = node.turn.end, f"while {ast.unparse(node.tree.test)}"
-    else:
-        return ""
-    changes = (n for n in graph.nodes[node.time : end] if n.op == "change")
-    is_keeping = any(n.reaches <= node.time for n in changes)
-    return header * (is_keeping and any(n.allocated > least for n in graph.nodes[node.time : end]))
 
 
 def _follows(value: Unknown, known: set[int]) -> bool:

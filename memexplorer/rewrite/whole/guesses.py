@@ -1,0 +1,99 @@
+"""Loops and branches in cells that have not run, on whose course the peak depends."""
+
+import ast
+from collections.abc import Iterator
+
+from ..build.growth import growth
+from ..graph import Array, Graph, Node, Plain, Turn
+from ..liveness import mentions, taken_by, writes
+from ..text import walk
+
+
+def heads(graph: Graph, nodes: list[Node], least: int) -> Iterator[str]:
+    """The first line of each. `least` is the size from which an array matters."""
+    lengths = [(node.time, names) for node in nodes if (names := _unsteady_lengths(node))]
+    for turn in dict.fromkeys(node.turn for node in nodes):
+        yield from _choices(turn, least)
+    for node in nodes:
+        turn, tree = node.turn, node.tree
+        if node.op == "loop":
+            head, is_guess = f"for … in {ast.unparse(tree)}", node in graph.guessed
+            end = graph.guessed[node][1] if is_guess else turn.end
+        elif isinstance(tree, ast.While | ast.If):
+            head, end = f"{type(tree).__name__.lower()} {ast.unparse(tree.test)}", turn.end
+            is_guess = turn in graph.unfinished
+        else:
+            continue
+        is_partial = is_guess or any(t.is_aside or t.weight > turn.weight for t in turn.inner)
+        if is_guess and _piles(graph, node, end, least):
+            yield head
+        elif is_partial and turn.inner:
+            changed = set().union(*(writes(t.statement) for t in turn.inner))
+            sizes = (names for time, names in lengths if time > node.time)
+            is_branch = isinstance(tree, ast.If)
+            differs = _other_branch(graph, turn, least) if is_branch else _swells(turn)
+            yield from [head] * (differs or any(changed & names for names in sizes))
+
+
+def _choices(turn: Turn, least: int) -> Iterator[str]:
+    """As in `a if test else b`, where the array that was not taken is far larger."""
+    for tree, taken in turn.values.items():
+        if isinstance(tree, ast.IfExp):
+            values = (turn.values.get(side) for side in (tree.body, tree.orelse))
+            sizes = [x.nbytes for x in values if type(x) is Array]
+            if max(sizes, default=0) > least + getattr(taken, "nbytes", 0):
+                yield f"if {ast.unparse(tree.test)}"
+
+
+def _unsteady_lengths(node: Node) -> set[str]:
+    """The variables that an array is made from nothing with, if their values are in doubt."""
+    if node.inputs or not node.outputs or node.op == "opaque":
+        return set()
+    values = ((tree, node.turn.values.get(tree)) for tree in walk(node.tree))
+    return {
+        tree.id
+        for tree, x in values
+        if isinstance(tree, ast.Name) and type(x) is Plain and type(x.value) is int
+        if not x.is_steady and x.value in node.outputs[0].shape
+    }
+
+
+def _piles(graph: Graph, loop: Node, end: int, least: int) -> bool:
+    inside = graph.nodes[loop.time : end]
+    is_keeping = any(node.op == "change" and node.reaches <= loop.time for node in inside)
+    return is_keeping and any(node.allocated > least for node in inside)
+
+
+def _swells(loop: Turn) -> bool:
+    """Whether an array that a loop carries on was still growing, other than by equal pieces."""
+    carried = taken_by(getattr(loop.statement, "body", []))
+    for turn in loop.inner[-1].block:
+        grown = growth(turn, getattr(turn.statement, "value", None))
+        for name in carried & writes(turn.statement):
+            old, new = turn.before.get(name), turn.after.get(name)
+            is_even = (
+                grown and name not in mentions(grown[1]) and isinstance(loop.statement, ast.For)
+            )
+            if (
+                type(old) is Array
+                and type(new) is Array
+                and new.nbytes > old.nbytes
+                and not is_even
+            ):
+                return True
+    return False
+
+
+def _other_branch(graph: Graph, branch: Turn, least: int) -> bool:
+    """Whether the branch that we took not to run keeps a large array that the other does not."""
+    ends = [branch.before, *(turn.after for turn in branch.inner if not turn.is_aside)]
+    for turn in (turn for turn in branch.inner if turn.is_aside):
+        nodes = graph.nodes[turn.start : turn.end]
+        is_large = any(x.nbytes > least for node in nodes for x in node.outputs)
+        if is_large and any(node.op == "change" and node.reaches <= turn.start for node in nodes):
+            return True
+        for name in writes(turn.statement):
+            other, taken = turn.after.get(name), ends[-1].get(name)
+            if type(other) is Array and other.nbytes > least + getattr(taken, "nbytes", 0):
+                return True
+    return False
