@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALL := $(BIN)/python -m pip install --quiet --constraint requirements-dev.txt
+# Modules are compiled as they are first imported, which spares the many that never are.
+unexport PYTHONDONTWRITEBYTECODE
+INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint requirements-dev.txt
 # Where there is a driver, CuPy comes with the CUDA libraries that it needs.
 CUPY := $(shell nvidia-smi -L >/dev/null 2>&1 && echo "'cupy-cuda12x[ctk]'")
 # GPU containers often run as root, which Jupyter refuses unless told.
@@ -21,7 +23,6 @@ lab: .venv/.lab
 
 # Each kernel that a test starts would otherwise compile the package, where Python writes no bytecode.
 test: lint
-	$(BIN)/python -m compileall -q memexplorer tests/support
 	$(BIN)/pytest $(PARALLEL)
 	MEMEXPLORER_HISTORIES=3 $(TWIN) $(RECORDER_TESTS) -k "not eight_threads"
 	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/pytest --nbmake $(PARALLEL) notebooks
@@ -43,6 +44,7 @@ test-gpu:
 test-long: .venv/.dev
 	MEMEXPLORER_FULL=1 $(BIN)/pytest tests/stress $(PARALLEL) --timeout 1800 -rP
 	MEMEXPLORER_RECORDER=python $(BIN)/pytest tests/stress -k "eight_threads and cupy"
+	MEMEXPLORER_FULL=1 $(BIN)/pytest $(PARALLEL) -m long
 	$(TWIN) --ignore tests/rewrite --ignore tests/stress
 	$(BIN)/python benchmarks/soak.py
 	MEMEXPLORER_PARTS=40 MEMEXPLORER_HISTORIES=1000 $(BIN)/pytest tests/test_histories.py $(PARALLEL)

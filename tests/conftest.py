@@ -6,7 +6,7 @@ import sys
 
 import numpy as np
 import pytest
-from support import FREEZE, HAS_GPU, PATIENCE, UNTIMED, import_cupy
+from support import FREEZE, HAS_GPU, IN_FULL, PATIENCE, UNTIMED, import_cupy
 from support.kernel import Kernel
 
 from memexplorer.core.recorder import COMPILED
@@ -20,6 +20,8 @@ CUPY_PRELUDE = (
 
 def pytest_runtest_setup(item):
     marks = {mark.name for mark in item.iter_markers()}
+    if "long" in marks and not (IN_FULL or HAS_GPU):
+        pytest.skip("is left to `make test-long`")
     if "gpu" in marks and not HAS_GPU:
         pytest.skip("needs an NVIDIA GPU")
     if "standin" in marks and HAS_GPU:

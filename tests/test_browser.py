@@ -83,6 +83,7 @@ def test_a_click_rewrites_the_right_cell(notebook):
     click_a_fix(notebook(*FIXABLE))
 
 
+@pytest.mark.long
 def test_copies_moves_and_reruns(notebook):
     nb = notebook(*FIXABLE)
     original = nb.source(2)
@@ -123,6 +124,7 @@ def test_one_click_edits_several_cells_and_a_choice_takes_another(notebook):
     assert nb.source(5) == "%%gpumem\nx = xp.exp(xp.sin(x))"
 
 
+@pytest.mark.long
 def test_where_buttons_cannot_work_the_magic_shows(notebook):
     nb = notebook(*FIXABLE, "time.sleep(60)")
     nb.run(0, 1, 2)
@@ -156,6 +158,7 @@ def test_one_click_makes_a_failed_cell_fit(notebook):
     expect(nb.output(4)).to_contain_text("2.417")  # exp(sin 1 cos 1) + sin 1
 
 
+@pytest.mark.long
 def test_a_click_runs_a_cure_that_edits_nothing(notebook):
     nb = notebook(
         "%%gpumem\nhead = xp.ones(8 * M)[:9]",

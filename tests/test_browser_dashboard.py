@@ -136,6 +136,7 @@ def test_one_selection_drives_everything(notebook):
     expect(board.detail).to_contain_text("late = xp.ones(M)")
 
 
+@pytest.mark.long
 def test_it_follows_a_running_cell_and_stops_when_it_is_gone(notebook):
     loop = "kept = []\nfor _ in range(900):\n    kept.append(xp.empty(M, 'u1')); time.sleep(0.1)"
     threads = "import threading\nwhile any('dashb' in t.name for t in threading.enumerate()):\n"

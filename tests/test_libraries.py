@@ -175,6 +175,7 @@ def test_a_saved_file_has_them_all(user, tmp_path):
 
 
 @pytest.mark.whole_card
+@pytest.mark.long
 def test_jaxs_reservation_and_its_cure():
     cells = ["import jax.numpy as jnp; start_jax()", "%%gpumem\nx = cp.ones(M); y = jnp.ones(M)"]
     with libraries.user(XLA_PYTHON_CLIENT_PREALLOCATE="true") as user:
@@ -187,6 +188,7 @@ def test_jaxs_reservation_and_its_cure():
 
 
 @pytest.mark.standin
+@pytest.mark.long
 def test_the_lines_that_share_rmms_pool_work():
     arrays = f"x = {MAKERS['CuPy'].format(64)}; y = {MAKERS['Numba'].format(64)}"
     start = "import rmm; rmm.reinitialize(True, initial_pool_size=3000 * M)\nfrom numba import cuda"

@@ -79,6 +79,7 @@ def test_fit_takes_its_error_for_an_answer(user):
 
 
 @libraries.needs("rmm")
+@pytest.mark.long
 def test_under_rmms_manager_the_bytes_are_rmms():
     with libraries.user(NUMBA_CUDA_MEMORY_MANAGER="rmm.allocators.numba") as user:
         user.measure("from numba import cuda\nx = cuda.device_array(M)")
