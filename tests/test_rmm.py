@@ -53,6 +53,18 @@ def test_what_cupy_takes_from_it_counts_once(user):
     assert "CuPy 16 MiB | RMM 112 MiB" in user.shown.text
 
 
+@pytest.mark.standin
+def test_a_devices_peak_is_kept_where_it_is_no_other_peak(user):
+    """Each library alone, and both devices together, are higher at other moments."""
+    user.measure(
+        "cp.empty(50 * M, 'u1'); Buffer(50 * M)\n"
+        "(cp.empty(30 * M, 'u1'), Buffer(30 * M))\n"
+        "with cp.cuda.Device(1):\n    cp.empty(90 * M, 'u1')"
+    )
+    assert user.peak("gpu") == 90 * M
+    assert user.ask("latest().devices[0].peak_bytes") == 60 * M
+
+
 def test_the_user_sees_only_their_own_resource(user):
     user.run("own = rmm.mr.PoolMemoryResource(rmm.mr.CudaMemoryResource(), 8 * M)")
     assert user.kernel.get("type(rmm.mr.get_current_device_resource()).__name__") == (

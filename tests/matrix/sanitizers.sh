@@ -14,6 +14,6 @@ for frames in INTERNAL PUBLIC; do
     LD_PRELOAD="$(cc -print-file-name=libasan.so) $(cc -print-file-name=libstdc++.so)" \
         ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 PYTHONMALLOC=malloc \
         python -m pytest --quiet --numprocesses 2 --timeout 900 \
-        tests/test_host.py tests/test_cupy_pools.py tests/test_out_of_memory.py \
+        tests/test_host.py tests/test_cupy_pools.py tests/test_out_of_memory.py tests/test_rmm.py \
         tests/stress/test_{interrupts,threads,processes,references}.py
 done
