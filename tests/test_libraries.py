@@ -50,9 +50,10 @@ def user(started):
 
 @pytest.mark.parametrize("name", MAKERS)
 def test_the_first_line_is_the_whole_gpus(user, name):
-    assert user.measure(f"y = {MAKERS[name].format(192)}") == []
-    assert "peak +192 MiB   kept +192 MiB" in user.shown.text.splitlines()[0]
-    assert user.peak("gpu") == user.ask("latest().devices[0].peak_bytes") == 192 * M
+    """JAX's pool grows by powers of two, and would round another size up."""
+    assert user.measure(f"y = {MAKERS[name].format(256)}") == []
+    assert "peak +256 MiB   kept +256 MiB" in user.shown.text.splitlines()[0]
+    assert user.peak("gpu") == user.ask("latest().devices[0].peak_bytes") == 256 * M
     assert "y" in user.attempt("%gpumem diff").text.split()
 
 
@@ -112,6 +113,22 @@ def test_a_pools_own_limit_is_left_to_the_user(user):
     assert user.kernel.get("cp.get_default_memory_pool().get_limit()") == 300 * M
     assert "It does not cover CuPy or JAX." in user.attempt("%gpumem limit").text
     user.fail(f"x[0] = {MAKERS['RMM'].format(10)}")
+
+
+def test_pytorchs_share_is_exact_and_stays_ours(user):
+    allowed = "round(torch.cuda.get_per_process_memory_fraction() * {}.total_memory)"
+    for size in range(100, 120):
+        user.run(f"%gpumem limit {size}MiB", "%%gpumem --limit 1GiB\npass")
+        assert "It does not cover JAX." in user.attempt("%gpumem limit").text
+        ours = user.kernel.get(allowed.format("torch.cuda.get_device_properties(0)"))
+        assert ours == size * M
+
+
+def test_an_old_output_is_weighed_against_the_whole_gpu(user):
+    user.run(f"x[0] = {MAKERS['RMM'].format(600)}", f"{MAKERS['CuPy'].format(64)}")
+    user.run("pass")
+    assert user.measure(f"y = {MAKERS['Numba'].format(8)}") == []
+    assert [f.kind for f in user.measure("x.clear()")] == ["held_by_output"]
 
 
 def test_threads_do_not_lift_the_limit(user):

@@ -186,3 +186,17 @@ def test_what_cupy_takes_from_its_pool_counts_once(k):
     assert k.get("r.gpu.peak_bytes, r.torch.peak_bytes") == (30 * M, 30 * M)
     assert ["lent"] in k.get("mx.snapshot().arrays.holders.tolist()")
     k.run("del lent")
+
+
+def test_who_knows_what_pytorch_uses_without_a_name(k):
+    k.run("layer = nn.Linear(1024, 1024).cuda(); loss = layer(torch.ones(1024).cuda()).sum()")
+    k.run("address = torch.cuda.caching_allocator_alloc(32 * M)")
+    for cell in ("pass", "pass", "loss.backward()"):
+        k.run(cell)
+    rows = k.run("%gpumem who").text.splitlines()
+    k.run("torch.cuda.caching_allocator_delete(address)")
+    assert any("32 MiB" in row and "probably cuBLAS's workspace" in row for row in rows)
+    own = [row for row in k.run("%gpumem who layer").text.splitlines() if "layer.weight" in row]
+    assert len(own) == 2
+    assert not any("idle" in row for row in own)
+    k.run("del layer, loss")

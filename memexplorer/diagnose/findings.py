@@ -115,7 +115,8 @@ def _hidden(holdings: Holdings, span: Span) -> Iterable[Finding]:
 
     def matters(kind: str, rows: list[Held]) -> bool:
         """The cell's own doing, or else too large to pass over."""
-        size, live = bytes_of(rows), holdings.levels[rows[0].space].live
+        size, card = bytes_of(rows), sp.card_of(rows[0].space)
+        live = sum(x.live for space, x in holdings.levels.items() if sp.card_of(space) == card)
         if kind.startswith("fft") and size < 64 * MIB:
             return False
         if rows[0].space == sp.HOST and span.gpu_tallies() and size < 64 * MIB:

@@ -253,10 +253,14 @@ def _look(session: Session, seconds: float, memos: list[Any] | None, afresh: boo
             memos += search.memos
         ranked = sorted(rows.values(), key=lambda row: -row.size)
         remember(record, ranked)
+        ranked += _rest(record, ranked, levels)
+        for source in guests() if search.complete else ():
+            for row in (row for row in ranked if source.owns(row.space) and not row.holders):
+                row.note = row.note or source.guess(row.size, is_block=bool(row.key))
         return Holdings(
             record,
             record.latest,
-            ranked + _rest(record, ranked, levels),
+            ranked,
             levels,
             search.complete,
             session.account.cupy.chunks() if session.account.cupy else {},

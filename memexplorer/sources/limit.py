@@ -126,7 +126,7 @@ class Limit:
                     and put[key].library not in earlier.setting.theirs
                 ):
                     self._put.setdefault(device, {})[key] = put[key]._replace(
-                        wanted=size, size=size
+                        wanted=size, size=cap.get()
                     )
             if earlier.setting:
                 self._settings[device] = earlier.setting

@@ -126,6 +126,10 @@ class Source:
         """Its live blocks, if the record does not get them."""
         return ()
 
+    def guess(self, size: int, *, is_block: bool) -> str:
+        """What live bytes without a holder probably are: one block, or all that no block has."""
+        return ""
+
     def serial_at(self, address: int) -> int:
         """The serial of its recorded block that begins there, or -1."""
         return -1

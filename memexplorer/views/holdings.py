@@ -80,7 +80,12 @@ def _listed(*words: str) -> str:
 
 
 def _mark(row: Held, marks: Marks) -> str:
-    """A block is idle or unused only if each variable that holds it is."""
+    """A block is idle or unused only if each variable that holds it is.
+
+    A backward pass uses parameters and their gradients without naming them.
+    """
+    if row.role == "parameter" or any(holder.path.endswith(".grad") for holder in row.holders):
+        return ""
     names = {holder.root for holder in row.holders}
     found = marks(names) if row.kinds == {"variable"} and row.size >= MIB else {}
     return min(found.values()) if found and len(found) == len(names) else ""

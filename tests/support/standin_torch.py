@@ -19,9 +19,10 @@ from types import CodeType, FunctionType, SimpleNamespace
 from . import M, standin
 
 _FILE = "<stand-in for PyTorch>"  # code that has no source is never taken for the user's
+_TOTAL = 85_017_493_504  # an H100's: PyTorch keeps a share of it as whole bytes, rounded down
 torch = None
 segments = {}  # address: (memory, {a live block's address: (size, requested size, frames)})
-state = SimpleNamespace(fraction=1.0, max_split=-1, trace=None, observers=[], to_host=False)
+state = SimpleNamespace(allowed=_TOTAL, max_split=-1, trace=None, observers=[], to_host=False)
 _now, _peak = Counter(), Counter()
 _storages = {}  # id: (address, bytes, the finalizer that frees its block)
 
@@ -63,12 +64,16 @@ def _blocks(start, memory, live):
         start = address + block[0]
 
 
+def _set_fraction(fraction, device=None):
+    state.allowed = int(fraction * _TOTAL)
+
+
 def _mem_get_info(device=None):
     return standin.CARD_BYTES - standin.used(0), standin.CARD_BYTES
 
 
 def _grow(size):
-    allowed = int(state.fraction * standin.CARD_BYTES)
+    allowed = min(state.allowed, standin.CARD_BYTES)
     size = 2 * M if size <= M else 20 * M if size < 10 * M else _round(size, 2 * M)
     if size > min(_mem_get_info()[0], allowed - _now["reserved"]):
         _empty_cache()
@@ -247,7 +252,7 @@ def _pose(module):
         known = _storages.get(id(storage))
         return known[0] if known else torch._C.StorageBase.data_ptr(storage)
 
-    card = SimpleNamespace(name="Stand-in", total_memory=standin.CARD_BYTES, major=8, minor=0)
+    card = SimpleNamespace(name="Stand-in", total_memory=_TOTAL, major=8, minor=0)
     for name, function in {
         "_lazy_init": _start,
         "is_available": lambda: True,
@@ -261,8 +266,8 @@ def _pose(module):
         "get_allocator_backend": lambda: "native",
         "get_device_properties": lambda device=None: card,
         "mem_get_info": _mem_get_info,
-        "get_per_process_memory_fraction": lambda device=None: state.fraction,
-        "set_per_process_memory_fraction": lambda f, device=None: setattr(state, "fraction", f),
+        "get_per_process_memory_fraction": lambda device=None: state.allowed / _TOTAL,
+        "set_per_process_memory_fraction": _set_fraction,
         "empty_cache": _empty_cache,
         "caching_allocator_alloc": _allocate,
         "caching_allocator_delete": _free,

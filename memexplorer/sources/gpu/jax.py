@@ -16,6 +16,7 @@ from ..source import Block, Desk, Look, Request, Source
 from ..watching import Watch
 
 _FAILED = re.compile(r"RESOURCE_EXHAUSTED.*?allocat\w+ ([\d.]+ ?(?:[KMGT]iB|B\b|bytes))", re.S)
+_OTHER = "(JAX's other arrays, and rounding)"
 _AS_NEEDED = 'os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"'
 
 
@@ -82,6 +83,10 @@ class Watcher(Source):
             calls = tuple((f.file_name, f.line_num, f.function_name) for f in frames)
             stack = self.desk.record.stacks.from_lines(calls)
             yield Block(look.space, look.address, look.nbytes, stack)
+
+    def guess(self, size: int, *, is_block: bool) -> str:
+        """Its pool gives a whole free block to an array that fills more than half of it."""
+        return "rounding, or buffers of JAX's own" * (not is_block)
 
     def left_out(self, *, is_passing: bool) -> str:
         return "it takes a limit only as it starts, from `XLA_CLIENT_MEM_FRACTION`"
@@ -158,7 +163,7 @@ class _Sampled(Watch):
             is_exact = self.from_counters(space, start, net, self._sampled.get(space, 0))
             if is_exact is None:
                 continue
-            tally, other = span.tallies[space], self.record.stacks.cause("(JAX's other arrays)")
+            tally, other = span.tallies[space], self.record.stacks.cause(_OTHER)
             made = Counter[int]()
             for block in (block for block in new if block.space == space):
                 made[block.stack] += block.size

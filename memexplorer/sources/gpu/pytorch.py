@@ -1,5 +1,6 @@
 """PyTorch's caching allocator, once the user has started it."""
 
+import math
 import sys
 import threading
 import weakref
@@ -17,6 +18,7 @@ from ..source import GRAPH, Block, Cap, Desk, Look, Request, Source
 from ..watching import Watch
 from .pytorch_history import Trace
 
+_CUBLAS_WORKSPACES = (32 * MIB, 8320 << 10)  # for each stream: from Hopper on, and before
 _listening: weakref.WeakSet["Watcher"] = weakref.WeakSet()
 
 
@@ -116,6 +118,9 @@ class Watcher(Source):
                 if block["state"] == "active_allocated":
                     yield Block(self.space(segment["device"]), block["address"], block["size"])
 
+    def guess(self, size: int, *, is_block: bool) -> str:
+        return "probably cuBLAS's workspace" * (is_block and size in _CUBLAS_WORKSPACES)
+
     def lends(self, address: int) -> bool:
         return any(0 <= address - block.address < block.size for block in self.blocks())
 
@@ -138,10 +143,11 @@ class Watcher(Source):
 
     def _set_limit(self, device: int, size: int | None) -> None:
         self._limits[device], total = size, self._total(device)
+        share = min((size or total) / total, 1.0)
+        if size and int(share * total) < size < total:  # it rounds down, and would lose a byte
+            share = math.nextafter(share, 1)
         with self.module.cuda.device(device):  # or it would make that the current one
-            self.module.cuda.set_per_process_memory_fraction(
-                min((size or total) / total, 1.0), device
-            )
+            self.module.cuda.set_per_process_memory_fraction(share, device)
 
     def cap(self, device: int) -> Cap | None:
         get, put = partial(self._limit, device), partial(self._set_limit, device)
