@@ -76,12 +76,25 @@ def test_a_workspace_that_grows_with_all_pairs(shell):
     assert fix.peak_before == pytest.approx(peak_of(np), rel=0.2)
 
 
-def test_a_transform_is_sized(shell):
-    """Its result's length follows from the length that a smaller trial shortens."""
-    later = "y = xp.fft.rfft(xp.ones((4096, 50, 60), 'f4'), axis=0)"
-    fix = planned(shell, later)
-    shell.restart([IMPORTS["numpy"], START, later])
-    assert fix.peak_before == pytest.approx(peak_of(np), rel=0.1)
+@pytest.mark.parametrize("library", LIBRARIES)
+@pytest.mark.parametrize(
+    "call",
+    [
+        "rfft(xp.ones((4096, 50 * k, 60), 'f4'), axis=0)",
+        "rfft(xp.ones((80 * k, 96, 1500), 'f4'))",
+        "rfft2(xp.ones((4 * k, 2048, 2048), 'f4'))",
+        "irfft2(xp.ones((4 * k, 2048, 1025), 'c8'), s=(2048, 2048))",
+        "irfftn(xp.ones((12 * k, 1024, 513), 'c8'), (12 * k, 1024, 1024), (0, 1, 2))",
+        "fft(xp.ones((1000 * k, 4099), 'c8'))",
+    ],
+)
+def test_a_transform_is_sized(shell, call, library):
+    """Its input is larger than a trial may be, and its workspace hangs on its lengths."""
+    later = f"k = {1 if library == 'numpy' else 8}\ny = xp.fft.{call}"
+    mx.release("fft")
+    fix = planned(shell, later, library=library)
+    shell.restart([IMPORTS[library], START, later])
+    assert fix.peak_before == pytest.approx(peak_of(shell.names["xp"]), rel=0.1)
 
 
 @pytest.mark.parametrize(

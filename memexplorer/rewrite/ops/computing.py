@@ -25,7 +25,7 @@ from .effect import (
     without,
 )
 
-_IN_ONE_PASS = 8192  # cuFFT needs no work area up to about this length
+IN_ONE_PASS = 8192  # cuFFT needs no work area up to about this length
 # Calls that NumPy lacks, or that need more than two numbers, give the dtype of these.
 _LIKE = {"special": "sin", "ndimage": "copy", "linalg.norm": "linalg.norm", "linalg": "sin"}
 _COMBINED = {"amax": "max", "amin": "min", "count_nonzero": "sum", "nansum": "sum"} | {
@@ -301,7 +301,7 @@ def _transform(call: Call, a: Array, axes: list[int], n: int | None) -> Effect:
         size = math.prod(effect.results[0].shape) * dtype.itemsize
         is_ready = name.startswith("rfft") or (a.dtype == dtype and not name.startswith("irfft"))
         effect.workspace = size * (not (is_ready and a.is_contiguous))
-        effect.plan = size * (len(axes) > 1 or length > _IN_ONE_PASS)
+        effect.plan = size * (len(axes) > 1 or length > IN_ONE_PASS)
     return effect
 
 
