@@ -53,7 +53,8 @@ def test_the_first_line_is_the_whole_gpus(user, name):
     """JAX's pool grows by powers of two, and would round another size up."""
     assert user.measure(f"y = {MAKERS[name].format(256)}") == []
     assert "peak +256 MiB   kept +256 MiB" in user.shown.text.splitlines()[0]
-    assert user.peak("gpu") == user.ask("latest().devices[0].peak_bytes") == 256 * M
+    assert user.peak("gpu") == user.ask("latest().devices[0].peak_bytes")
+    assert user.peak("gpu") - 256 * M in (0, 256 * (name == "JAX"))  # it uploads the zero
     assert "y" in user.attempt("%gpumem diff").text.split()
 
 

@@ -30,7 +30,7 @@ from .joined import is_shown
 from .lifetimes import Uses, top_turns
 
 KIND, _MOST_BUFFERS, _CUPYX = "park", 4, Library("cupyx")
-_BYTES_PER_SECOND = 2e9  # pinning the memory, and going there and back
+_BYTES_PER_SECOND = 1.5e9  # pinning the memory, and going there and back: the slowest on an H100
 
 
 def seconds(size: int) -> float:
