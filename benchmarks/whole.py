@@ -90,9 +90,13 @@ def rescued(cells, limit):
     edits = {source.id: text for source, text in fix.edits.items()}
     edited = [edits.get(key, cell) for key, cell in editor]
     shell.run(planner.before(fix) or "pass")
+    if diffs := os.getenv("MEMEXPLORER_DIFFS"):
+        with open(diffs, "a") as file:
+            print(f"\nAfter a failure in cell {failed}:", *edits.values(), sep="\n\n", file=file)
+    verdict = "does not fit" if not fix.fits(limit) else "fits" if fix.is_sure else "may fit"
     return edited, (
-        f"fails in cell {failed}; {'fits' if fix.fits(limit) else 'does not fit'} at "
-        f"{fix.peak_after / M:.0f} MiB, with {len(fix.unknown)} calls not sized; "
+        f"fails in cell {failed}; {verdict} at {fix.peak_after / M:.0f} MiB, "
+        f"with {len(fix.unknown)} calls not sized; "
         f"in the same kernel it {ending(run(edited, limit, shell))}"
     )
 

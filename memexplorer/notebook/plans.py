@@ -89,12 +89,8 @@ class Plans:
         parts += plan.steps(fix, view.command("tick"), view.refused, view.planner.choices(fix))
         parts += [*plan.whole_change(fix), *notes]
         if fix.edits and view.planner.verify(fix, say).ok:
-            size = "" if view.planner.budget is None else f" {view.planner.budget}"
-            hint = Note(
-                f"`%gpumem plan{size} --insert` puts the new text in a new cell, and "
-                f'`mx.plan({size}).save("fitted.ipynb")` writes the edited notebook.'
-            )
-            parts += [plan.button("Apply", view.command("apply")), Unless(hint)]
+            hint = Unless(plan.hint(view.planner.budget))
+            parts += [plan.button("Apply", view.command("apply")), hint]
         return parts
 
     def _done(self, view: _View, fix: WholeFix) -> list[Part]:

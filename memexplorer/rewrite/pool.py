@@ -12,7 +12,7 @@ from .graph import OLDER, Buffer, Graph, Node
 Layout = list[tuple[int, Hashable]]
 # A time, an order, a key, and a size, which is 0 for a free. Without a key it releases the cache.
 Event = tuple[int, int, Hashable, int]
-_MOST_COPIES, _GRAIN, _SMALL = 64, 512, 1 << 17
+_MOST_COPIES, GRAIN, _SMALL = 64, 512, 1 << 17
 
 
 @dataclass(eq=False)
@@ -67,7 +67,7 @@ def _as_seen(node: Node, results: list[Buffer]) -> list[tuple[Hashable, int]] | 
     return [
         (own[serial], own[serial].size)
         if serial in own
-        else ((node, serial), size and max(round(size * share / _GRAIN), 1) * _GRAIN)
+        else ((node, serial), size and max(round(size * share / GRAIN), 1) * GRAIN)
         for serial, size in node.steps
     ]
 

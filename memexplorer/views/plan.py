@@ -1,11 +1,12 @@
 """A plan for the whole notebook: its peak by cell, its steps, and what is in the way."""
 
 import difflib
+import json
 from collections import Counter
 from collections.abc import Sequence
 
 from ..core import spaces as sp
-from ..core.sizes import MIB, counted, format_size
+from ..core.sizes import MIB, counted, format_size, parse_size
 from ..core.stacks import split_lines
 from ..diagnose.hidden import listing
 from ..rewrite.fix import Step
@@ -27,8 +28,9 @@ def _made_of(sizes: list[tuple[str, int]]) -> str:
 def outlook(fix: WholeFix, budget: int | None) -> list[str]:
     """Sentences on whether it fits, and on what is in the way if it does not."""
     if budget is not None and fix.held <= budget:
-        fits = "already fits" if fix.is_empty else "may fit" if fix.unknown else "fits"
-        return [f"It {fits} in {format_size(budget)}."]
+        fits = "may fit" if not fix.is_sure else "already fits" if fix.is_empty else "fits"
+        tight = "There is little to spare for cells that have not run: if one fails, plan again."
+        return [f"It {fits} in {format_size(budget)}.", *[tight] * fix.is_tight]
     words = []
     if budget is not None and fix.floor > budget:
         words.append(
@@ -142,3 +144,14 @@ def whole_change(fix: WholeFix) -> list[Part]:
 
 def button(label: str, command: str) -> Part:
     return Row([Button(label, command, "-")], "", "")
+
+
+def hint(budget: int | None) -> Part:
+    """What to type where no button works. A rounded size would give another plan."""
+    size = "" if budget is None else format_size(budget).replace(" ", "")
+    if size and parse_size(size) != budget:
+        size = str(budget)
+    return Note(
+        f"`%gpumem plan {size}{' ' * bool(size)}--insert` puts the new text in a new cell, and "
+        f'`mx.plan({size and json.dumps(size)}).save("fitted.ipynb")` writes the edited notebook.'
+    )

@@ -457,3 +457,21 @@ def test_without_any_cell():
     assert whole.of_history(Record(), []) == []
     with pytest.raises(ValueError, match="not a size"):
         mx.plan("much")
+
+
+@pytest.mark.cupy
+def test_a_step_after_a_cells_last_line_is_that_cells(fitted, cp):
+    cells = ["del x\na = xp.zeros(5 * M)\na.fill(1)", "small = xp.zeros(3 * M)"]
+    plan = fitted([*cells, "b = xp.zeros(4 * M)\nsmall.fill(1)"], 60, cp)
+    assert plan.cells[0].endswith(f"del a\n{RELEASE}")
+    assert [step.cell for step in plan.steps] == [*plan.edits] * 2
+
+
+@pytest.mark.parametrize(("typed", "shown"), [("30 MiB", "30MiB"), ("31.4MB", "31400000")])
+def test_what_to_type_has_the_same_size(kernel, typed, shown):
+    for cell in (START, *SUMS):
+        kernel.run(cell)
+    text = kernel.run(f"%gpumem plan {typed}").text
+    assert f"`%gpumem plan {shown} --insert`" in text
+    assert f'`mx.plan("{shown}").save(' in text
+    assert kernel.get(f'mx.plan("{shown}").diff') == kernel.get(f'mx.plan("{typed}").diff') != ""

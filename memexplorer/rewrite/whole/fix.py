@@ -40,6 +40,7 @@ class WholeFix(Fix):
     highest: str = ""  # the cell that keeps it from going lower,
     at_peak: list[tuple[str, int]] = field(default_factory=list)  # and what is live there
     unknown: list[str] = field(default_factory=list)  # the calls that could not be sized
+    is_tight: bool = False  # it fits only if calls that have not run use the pool as guessed
 
     @property
     def is_empty(self) -> bool:
@@ -51,6 +52,10 @@ class WholeFix(Fix):
 
     def fits(self, budget: int | None) -> bool:
         return budget is None or self.held <= budget
+
+    @property
+    def is_sure(self) -> bool:
+        return not (self.unknown or self.is_tight)
 
     @property
     def prices(self) -> list[str]:

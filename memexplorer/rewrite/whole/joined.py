@@ -144,11 +144,12 @@ class Joined:
         self._old_lines = functools.lru_cache(4)(self._matching)
 
     def _matching(self, text: Text) -> list[int]:
-        """For each line of an edited text, the nearest of the first text."""
+        """For each line of an edited text, the nearest of the first text in the same cell."""
         old = split_lines(self.source.text)
         blocks = difflib.SequenceMatcher(None, old, text.lines).get_opcodes()
+        marks = set(self._starts)
         return [
-            first + 1 + step * (tag == "equal")
+            first + 1 + step if tag == "equal" else first + (first + 1 not in marks)
             for tag, first, _, start, end in blocks
             for step in range(end - start)
         ]

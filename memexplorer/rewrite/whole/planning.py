@@ -56,7 +56,9 @@ def plan(
         top = list(node.turn.outwards())[-1]
         cell, _ = model.joined.place_of(top.text, top.statement.lineno)
         fix.highest, fix.at_peak = cell.source.file, holders(fix.state.profile.graph, node.time)
-    fix.unknown = model.unsized(first.graph)
+    fix.unknown, last = model.unsized(first.graph), fix.last.graph
+    if budget is not None and fix.fits(budget):
+        fix.is_tight = pooling.is_tight(last, budget, list(model.not_run(last)))
     return fix
 
 
@@ -162,7 +164,8 @@ def _edit(fix: WholeFix, text: Text, items: list[Item]) -> None:
 
 def _care_for_the_pool(fix: WholeFix, budget: int) -> None:
     graph, items = fix.last.graph, list[Item]()
-    (turns, reserve), text = pooling.care(graph, budget), top_turns(graph)[0].text
+    turns, reserve = pooling.care(graph, budget, list(fix.model.not_run(graph)))
+    text = top_turns(graph)[0].text
     reserving = [endings.reserving(graph, reserve)] if reserve else []
     for found in (reserving, map(endings.releasing, turns)):
         if changes := list(filter(None, found)):

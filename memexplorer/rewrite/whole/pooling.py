@@ -6,18 +6,20 @@ from typing import NamedTuple
 
 from ...core.sizes import MIB
 from ..build.evidence import maker
-from ..graph import NEVER, Graph, Turn
+from ..graph import NEVER, Graph, Node, Turn
 from ..memory import Profile
-from ..pool import Layout, Pool, events_of
+from ..pool import GRAIN, Event, Layout, Pool, events_of
+from . import surprises
 from .joined import is_release, only_frees
 from .lifetimes import top_turns
 
 MARGIN = 0.98  # of a budget is planned for; the rest is for what the model overlooks
 _BUFFERS = 1 << 17  # that NumPy takes to convert operands
-_GRAIN, _RESERVES = 512, (256, 96, 48, 24)  # the second are shares of the budget
+_RESERVES = (256, 96, 48, 24)  # shares of the budget
 _LARGE = 32  # a block of this share of the budget is worth releasing
 _NOTICEABLE = 100  # and stuck bytes count from this share
 _TIES = (1, -1, *range(2, 12))
+_MOST_EVENTS = 1_500_000  # that are replayed in the search for a safer way
 
 
 class Care(NamedTuple):
@@ -30,19 +32,30 @@ def _has_a_pool(graph: Graph) -> bool:
 
 
 class _Replays:
-    def __init__(self, graph: Graph, budget: int) -> None:
+    def __init__(self, graph: Graph, budget: int, not_run: Sequence[Node] = ()) -> None:
         first, second = (events_of(graph, is_result_first=way) for way in (True, False))
         self._orders, self._budget = [first, second][: 1 + (first != second)], budget
         self._own = [turn.start - 1 for turn in top_turns(graph) if is_release(turn.statement)]
+        room = budget - Profile(graph).peak if not_run else 0
+        self.surprises = list(surprises.ways(first, not_run, room // 2))
+
+    def _pool(self, events: list[Event], releases: Sequence[Turn], reserve: int, tie: int) -> Pool:
+        layout: Layout = [(GRAIN, "the pin"), (reserve - GRAIN, None)]
+        pool = Pool([layout] * bool(reserve), self._budget, tie)
+        pool.replay(events, [*self._own, *(turn.end - 1 for turn in releases)])
+        return pool
+
+    def overruns(self, releases: Sequence[Turn] = (), reserve: int = 0) -> int:
+        """How many of the surprises would take it over the budget."""
+        ways = enumerate(self.surprises, 2)
+        pools = (self._pool(events, releases, reserve, tie) for tie, events in ways)
+        return sum(pool.highest > self._budget for pool in pools)
 
     def pools(self, releases: Sequence[Turn] = (), reserve: int = 0) -> Iterator[Pool]:
         """One for each way that it may go, with the cache released after these statements too."""
-        layout: Layout = [(_GRAIN, "the pin"), (reserve - _GRAIN, None)]
         for events in self._orders:
             for tie in _TIES:
-                pool = Pool([layout] * bool(reserve), self._budget, tie)
-                pool.replay(events, [*self._own, *(turn.end - 1 for turn in releases)])
-                yield pool
+                yield (pool := self._pool(events, releases, reserve, tie))
                 if not pool.has_tied:
                     break
 
@@ -63,6 +76,11 @@ def held(graph: Graph, budget: int | None) -> int:
     return _Replays(graph, budget).held()
 
 
+def is_tight(graph: Graph, budget: int, not_run: list[Node]) -> bool:
+    """Whether calls that have not run could leave enough stuck to pass the budget."""
+    return bool(not_run and _has_a_pool(graph) and _Replays(graph, budget, not_run).overruns())
+
+
 def stuck(graph: Graph, budget: int) -> dict[Hashable, int]:
     """By the origin of an array: the free bytes that it pins while the pool is over the budget."""
     found: dict[Hashable, int] = {}
@@ -81,16 +99,26 @@ def burden(graph: Graph, sizes: Mapping[Hashable, int]) -> Graph:
     return graph
 
 
-def care(graph: Graph, budget: int) -> Care:
+def care(graph: Graph, budget: int, not_run: list[Node]) -> Care:
     """The least that keeps the pool within the budget, or else as low as it can be kept."""
     if not _has_a_pool(graph):
         return Care([], 0)
-    replays, best = _Replays(graph, budget), Care([], 0)
+    replays = _Replays(graph, budget, not_run)
+    least = _least(replays, graph, budget)
+    is_in_doubt = replays.surprises and replays.held(*least) <= budget
+    return _safest(replays, graph, budget, least) if is_in_doubt else least
+
+
+def _reserves(budget: int) -> list[int]:
+    return [0, *(size for share in _RESERVES if (size := budget // share // MIB * MIB))]
+
+
+def _least(replays: _Replays, graph: Graph, budget: int) -> Care:
+    best = Care([], 0)
     if (height := replays.held()) <= max(budget, Profile(graph).peak):
         return best
-    sizes = [0, *(size for share in _RESERVES if (size := budget // share // MIB * MIB))]
     places = _places(graph, budget)
-    for way in (Care(turns, size) for size in sizes for turns in ([], places)):
+    for way in (Care(turns, size) for size in _reserves(budget) for turns in ([], places)):
         if height > budget and (own := max(replays.held(*way, height - 1), budget)) < height:
             best, height = way, own
     turns, reserve = best
@@ -100,6 +128,27 @@ def care(graph: Graph, budget: int) -> Care:
             fewer = turns[:start] + turns[start + size :]
             turns = fewer if replays.held(fewer, reserve, height) <= height else turns
     return Care(turns, reserve)
+
+
+def _safest(replays: _Replays, graph: Graph, budget: int, best: Care) -> Care:
+    """Makes one change at a time. A release can also do harm, as it takes small blocks too."""
+    risk, places = replays.overruns(*best), _places(graph, budget)
+    tries = _MOST_EVENTS // sum(map(len, replays.surprises))
+    while risk and tries:
+        chosen = set(best.releases)
+        others = [
+            best._replace(releases=[turn for turn in places if (turn in chosen) != (turn is place)])
+            for place in places[:tries]
+        ]
+        others = [*others, *(best._replace(reserve=size) for size in _reserves(budget))][:tries]
+        tries -= len(others)
+        risks = sorted((replays.overruns(*other), i) for i, other in enumerate(others))
+        safer = ((own, others[i]) for own, i in risks if own < risk)
+        found = next((pair for pair in safer if replays.held(*pair[1], budget) <= budget), None)
+        if not found:
+            break
+        risk, best = found
+    return best
 
 
 def _places(graph: Graph, budget: int) -> list[Turn]:

@@ -1,0 +1,39 @@
+"""Other ways in which a library call that has not run may use the pool.
+
+Its workspace is a guess. Even a small one decides which block a later array is cut from.
+"""
+
+import random
+from collections.abc import Iterable, Iterator
+
+from ..graph import Buffer, Node
+from ..ops.table import ELEMENTWISE
+from ..pool import GRAIN, Event
+
+_WAYS = 32
+
+
+def ways(events: list[Event], not_run: Iterable[Node], room: int) -> Iterator[list[Event]]:
+    """The events again, with other workspaces. Live bytes grow by no more than `room`."""
+    calls = {n.time: n for n in not_run if n.bulk and (n.work or n.op == "opaque")}
+    calls = {time: node for time, node in calls.items() if node.op not in ELEMENTWISE}
+    for seed in range(_WAYS if calls else 0):
+        rng = random.Random(seed)
+        shares = {time: rng.choice([1, rng.random()]) for time in calls}
+        way = [
+            (time, order, key, _rounded(size * shares[time]))
+            if size and time in calls and (type(key) is not Buffer or calls[time].op == "select")
+            else (time, order, key, size)
+            for time, order, key, size in events
+        ]
+        for time, node in calls.items():
+            # Near the size of the result, or far below that of the input.
+            near = rng.choice([0, node.allocated, node.allocated, node.bulk / 256])
+            if size := min(near * 2 ** rng.uniform(-3, 3), room):
+                key, end = (node, "unforeseen"), rng.choice([0, 2])
+                way += [(time, 0, key, _rounded(size)), (time, end, key, 0)]
+        yield way
+
+
+def _rounded(size: float) -> int:
+    return max(int(size) // GRAIN, 1) * GRAIN
