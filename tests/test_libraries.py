@@ -7,6 +7,8 @@ import pytest
 from support import FREEZE, HAS_GPU, M, libraries
 
 import memexplorer as mx
+from memexplorer.views.explorer import Explorer, Wish
+from memexplorer.views.parts import Page
 
 pytestmark = [
     pytest.mark.cupy,
@@ -190,6 +192,20 @@ def test_a_saved_file_has_them_all(user, tmp_path):
     assert [u.net_bytes // M for u in report.libraries.values()] == [32, 34, 36, 38, 40]
     assert repr(report).splitlines()[:2] == user.shown.text.splitlines()[:2]
     assert all(f"{name} on GPU 0" in (tmp_path / "a.html").read_text() for name in list(MAKERS)[1:])
+
+
+def test_the_chart_of_a_library_without_blocks_has_its_peak(user, tmp_path):
+    """The cell is silent, so only PyTorch's counters know of the larger tensor."""
+    make, path = MAKERS["PyTorch"].format, tmp_path / "a.mxr"
+    user.run("torch.cuda.reset_peak_memory_stats()", f"{make(96)}\nx[0] = {make(32)}")
+    peak, live = user.kernel.get("torch.cuda.max_memory_allocated(), torch.cuda.memory_allocated()")
+    user.run(f"%gpumem save {path}")
+    explorer = Explorer(record := mx.load(path)._record)
+    span = next(span for span in reversed(record.spans) if span.tally(128).peak)
+    explorer.wish = Wish(128, [span.start - record.started, record.latest - record.started])
+    explorer.whole()
+    assert (max(explorer.closer()["live"]), peak - live) == (peak, 64 * M)
+    assert f"PyTorch's arrays take {live // M} MiB." in Page(explorer.table()).text()
 
 
 @pytest.mark.whole_card

@@ -79,7 +79,7 @@ def levels(record: Record, space: int, start: int, end: int) -> tuple[ev.Ints, e
         sizes.append(rows["level"][here])
     time, live = np.concatenate(times), np.concatenate(sizes)
     if start < record.history.whole_since:
-        return _with_span_levels(record, space, time, live, end)
+        return with_span_levels(record, space, time, live, end)
     return time, live
 
 
@@ -136,10 +136,10 @@ def with_growth(record: Record, space: int, curve: Curve, blocks: ev.Rows) -> Cu
     return curve._replace(cached=np.maximum(curve.cached, grown - curve.live))
 
 
-def _with_span_levels(
+def with_span_levels(
     record: Record, space: int, time: ev.Ints, live: ev.Ints, end: int
 ) -> tuple[ev.Ints, ev.Ints]:
-    """Put back each span's peak and last level, which thinning may have dropped."""
+    """Put back each span's peak and last level, which the events may lack."""
     known = []  # time, whether it follows the events of that time, and level
     for span in (*record.spans, *record.open):
         if (tally := span.tallies.get(space)) and tally.peak:
