@@ -131,15 +131,15 @@ class Explorer:
 
     def table(self) -> list[Part]:
         held, wish = self._held(), self.wish
-        live = queries.level_at(self.record, self.space, held.time)
         if held is self.now:
             is_live = sessions.writing(self.record) is not None
             parts: list[Part] = [Headline("Live now" if is_live else "Live at the end")]
             parts += advice(findings.for_holdings(held)[:2]) if is_live else []
         else:
+            live = queries.level_at(self.record, self.space, held.time)
             parts = selection.of_moment(self.lifetimes, held, live)
         is_listed = sp.has_blocks(self.space) or any(row.space == self.space for row in held.rows)
-        if live and not is_listed:
+        if not is_listed and (live := queries.level_at(self.record, self.space, held.time)):
             whose = f"{sp.library_of(self.space).name}'s arrays take {format_size(live)}."
             return [*parts, Note(f"{whose} A recording has only their total.")]
         return [*parts, *arrays.table(held, self.space, wish.search, wish.order, wish.page)]

@@ -1,7 +1,6 @@
 """A plan for the whole notebook: its peak by cell, its steps, and what is in the way."""
 
 import difflib
-import json
 from collections import Counter
 from collections.abc import Sequence
 
@@ -151,7 +150,8 @@ def hint(budget: int | None) -> Part:
     size = "" if budget is None else format_size(budget).replace(" ", "")
     if size and parse_size(size) != budget:
         size = str(budget)
+    word, argument = (f" {size}", f'"{size}"') if size else ("", "")
     return Note(
-        f"`%gpumem plan {size}{' ' * bool(size)}--insert` puts the new text in a new cell, and "
-        f'`mx.plan({size and json.dumps(size)}).save("fitted.ipynb")` writes the edited notebook.'
+        f"`%gpumem plan{word} --insert` puts the new text in a new cell, and "
+        f'`mx.plan({argument}).save("fitted.ipynb")` writes the edited notebook.'
     )

@@ -15,8 +15,7 @@ _WAYS = 32
 
 def ways(events: list[Event], not_run: Iterable[Node], room: int) -> Iterator[list[Event]]:
     """The events again, with other workspaces. Live bytes grow by no more than `room`."""
-    calls = {n.time: n for n in not_run if n.bulk and (n.work or n.op == "opaque")}
-    calls = {time: node for time, node in calls.items() if node.op not in ELEMENTWISE}
+    calls = {node.time: node for node in not_run if _may_take_a_workspace(node)}
     for seed in range(_WAYS if calls else 0):
         rng = random.Random(seed)
         shares = {time: rng.choice([1, rng.random()]) for time in calls}
@@ -33,6 +32,10 @@ def ways(events: list[Event], not_run: Iterable[Node], room: int) -> Iterator[li
                 key, end = (node, "unforeseen"), rng.choice([0, 2])
                 way += [(time, 0, key, _rounded(size)), (time, end, key, 0)]
         yield way
+
+
+def _may_take_a_workspace(node: Node) -> bool:
+    return bool(node.bulk and (node.work or node.op == "opaque")) and node.op not in ELEMENTWISE
 
 
 def _rounded(size: float) -> int:
