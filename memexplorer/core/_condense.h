@@ -8,18 +8,29 @@ typedef struct { uint32_t space, made, freed; int64_t bytes, count; } Sum;
 enum { SUMS = 512, ALL_GPUS = 256, GROUPS = ALL_GPUS + 1 + MOST_DEVICES };
 enum { KEEP = 0, DROP = 1, HIGH_MARK = 2 };
 
+typedef struct { int64_t now, high; size_t after; } Level;
+
+/* Adds a run of one space's events, whose own sum is `now` and was highest `after` an event. */
+static void add_run(Level *level, Level run)
+{
+    if (level->now + run.high > level->high) level->high = level->now + run.high, level->after = run.after;
+    level->now += run.now;
+}
+
 /* A high is one of a space, of all GPUs together, or of all libraries on one device. */
 static void mark_highs(const Event *batch, size_t total, uint8_t *marks)
 {
-    struct { int64_t now, high; size_t after; } level[GROUPS] = {{0}};
-    for (size_t i = 0; i < total; i++) {
-        if (batch[i].kind == ADOPT || batch[i].kind > UNSEEN) continue;
+    Level level[GROUPS] = {{0}};
+    for (size_t i = 0; i < total;) {
         int space = batch[i].space;
+        Level run = {0};
+        for (; i < total && batch[i].space == space; i++)
+            if (batch[i].kind != ADOPT && batch[i].kind <= UNSEEN && (run.now += batch[i].size) > run.high)
+                run.high = run.now, run.after = i + 1;
         int device = space >= FIRST_GUEST ? space % MOST_DEVICES : space - CUDA;
-        int groups[] = {space, ALL_GPUS, ALL_GPUS + 1 + device};
-        for (int g = 0; g < (space < CUDA ? 1 : device < MOST_DEVICES ? 3 : 2); g++)
-            if ((level[groups[g]].now += batch[i].size) > level[groups[g]].high)
-                level[groups[g]].high = level[groups[g]].now, level[groups[g]].after = i + 1;
+        add_run(&level[space], run);
+        if (space >= CUDA) add_run(&level[ALL_GPUS], run);
+        if (space >= CUDA && device < MOST_DEVICES) add_run(&level[ALL_GPUS + 1 + device], run);
     }
     for (int group = 0; group < GROUPS; group++)
         if (level[group].after) marks[level[group].after - 1] = HIGH_MARK;

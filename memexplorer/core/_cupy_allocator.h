@@ -131,6 +131,7 @@ static int allocator_init(Allocator *self, PyObject *args, PyObject *Py_UNUSED(k
     Py_XSETREF(self->prepare, Py_NewRef(prepare));
     Py_XSETREF(self->inner, Py_NewRef(inner));
     self->call = (vectorcallfunc)allocator_call;
+    Py_TYPE(self)->tp_flags |= Py_TPFLAGS_HAVE_VECTORCALL; /* Before 3.12 a subclass loses it. */
     return 0;
 }
 

@@ -55,21 +55,19 @@ static int walk(Call *calls)
 
 /* The callers of the last event's frame. Following a chain of frames waits for memory at each
  * link. Checking a remembered chain does not, since the processor fetches all its links at once. */
-static struct {
-    int depth;
-    uint64_t hash;
-    struct { _PyInterpreterFrame *volatile frame; void *instruction; } calls[MAX_DEPTH - 1];
-} callers;
+typedef struct { _PyInterpreterFrame *volatile frame; void *instruction; } Caller;
+static Caller callers[MAX_DEPTH - 1], *callers_end = callers;
+static uint64_t callers_hash;
 
 static int callers_unchanged(_PyInterpreterFrame *next)
 {
-    for (int i = 0; i < callers.depth; i++) {
-        if (next != callers.calls[i].frame) return 0;
-        _PyInterpreterFrame *frame = callers.calls[i].frame; /* read again: `next` may be late */
-        if ((void *)frame->instr_ptr != callers.calls[i].instruction) return 0;
+    for (const Caller *call = callers, *end = callers_end; call != end; call++) {
+        if (next != call->frame) return 0;
+        _PyInterpreterFrame *frame = call->frame; /* read again: `next` may be late */
+        if ((void *)frame->instr_ptr != call->instruction) return 0;
         next = frame->previous;
     }
-    return !next || callers.depth == MAX_DEPTH - 1;
+    return !next || callers_end == callers + MAX_DEPTH - 1;
 }
 
 /* An instruction's address names both the code and the offset, so no code object is touched. */
@@ -79,14 +77,14 @@ static uint64_t stack_hash(void)
     if (!top) return 0;
     if (!callers_unchanged(top->previous)) {
         uint64_t hash = 0;
-        int depth = 0;
-        for (_PyInterpreterFrame *f = top->previous; f && depth < MAX_DEPTH - 1; f = f->previous) {
-            callers.calls[depth].frame = f, callers.calls[depth++].instruction = f->instr_ptr;
+        Caller *call = callers;
+        for (_PyInterpreterFrame *f = top->previous; f && call != callers + MAX_DEPTH - 1; f = f->previous) {
+            call->frame = f, call++->instruction = f->instr_ptr;
             hash = mix(hash, (uintptr_t)f->instr_ptr);
         }
-        callers.depth = depth, callers.hash = hash;
+        callers_end = call, callers_hash = hash;
     }
-    return mix(callers.hash, (uintptr_t)top->instr_ptr);
+    return mix(callers_hash, (uintptr_t)top->instr_ptr);
 }
 #else
 static int walk(Call *calls)
@@ -138,23 +136,27 @@ static int make_room_for_stack(int depth)
     return 1;
 }
 
-/* A stack is known by a 64-bit hash of addresses in its code. Python keeps those code
- * objects alive until it calls for forget_stacks(); otherwise a reused address would pass for
- * an old stack. */
-static Site *current_stack(void)
+static Py_NO_INLINE Site *add_stack(uint64_t hash)
 {
     static Site unknown;
-    uint64_t hash = stack_hash();
-    Site *site = sites ? find_site(sites, site_slots, hash) : &unknown;
-    if (site->id) return site;
     Call calls[MAX_DEPTH];
     int depth = walk(calls);
     if (!depth || !make_room_for_stack(depth)) return &unknown;
     for (int i = 0; i < depth; i++) Py_INCREF(calls[i].code), new_calls[new_count++] = calls[i];
     new_calls[new_count++] = (Call){NULL, 0};
-    site = find_site(sites, site_slots, hash);
+    Site *site = find_site(sites, site_slots, hash);
     *site = (Site){hash, next_stack++, 0};
     return site;
+}
+
+/* A stack is known by a 64-bit hash of addresses in its code. Python keeps those code
+ * objects alive until it calls for forget_stacks(); otherwise a reused address would pass for
+ * an old stack. */
+static Site *current_stack(void)
+{
+    uint64_t hash = stack_hash();
+    Site *site = sites ? find_site(sites, site_slots, hash) : NULL;
+    return site && site->id ? site : add_stack(hash);
 }
 
 static void forget_stacks(void)
