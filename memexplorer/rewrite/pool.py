@@ -23,6 +23,11 @@ class _Piece:
     key: Hashable = None
 
 
+def in_grains(size: float) -> int:
+    """The nearest size that a block can have."""
+    return max(round(size / GRAIN), 1) * GRAIN
+
+
 def events_of(graph: Graph, *, is_result_first: bool = False) -> list[Event]:
     """Older blocks go by their serials, and the others by their buffers.
 
@@ -67,7 +72,7 @@ def _as_seen(node: Node, results: list[Buffer]) -> list[tuple[Hashable, int]] | 
     return [
         (own[serial], own[serial].size)
         if serial in own
-        else ((node, serial), size and max(round(size * share / GRAIN), 1) * GRAIN)
+        else ((node, serial), size and in_grains(size * share))
         for serial, size in node.steps
     ]
 

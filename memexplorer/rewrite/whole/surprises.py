@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 
 from ..graph import Buffer, Node
 from ..ops.table import ELEMENTWISE
-from ..pool import GRAIN, Event
+from ..pool import Event, in_grains
 
 _WAYS = 32
 
@@ -20,7 +20,7 @@ def ways(events: list[Event], not_run: Iterable[Node], room: int) -> Iterator[li
         rng = random.Random(seed)
         shares = {time: rng.choice([1, rng.random()]) for time in calls}
         way = [
-            (time, order, key, _rounded(size * shares[time]))
+            (time, order, key, in_grains(size * shares[time]))
             if size and time in calls and (type(key) is not Buffer or calls[time].op == "select")
             else (time, order, key, size)
             for time, order, key, size in events
@@ -30,13 +30,9 @@ def ways(events: list[Event], not_run: Iterable[Node], room: int) -> Iterator[li
             near = rng.choice([0, node.allocated, node.allocated, node.bulk / 256])
             if size := min(near * 2 ** rng.uniform(-3, 3), room):
                 key, end = (node, "unforeseen"), rng.choice([0, 2])
-                way += [(time, 0, key, _rounded(size)), (time, end, key, 0)]
+                way += [(time, 0, key, in_grains(size)), (time, end, key, 0)]
         yield way
 
 
 def _may_take_a_workspace(node: Node) -> bool:
     return bool(node.bulk and (node.work or node.op == "opaque")) and node.op not in ELEMENTWISE
-
-
-def _rounded(size: float) -> int:
-    return max(int(size) // GRAIN, 1) * GRAIN
