@@ -200,6 +200,8 @@ def test_the_chart_of_a_library_without_blocks_has_its_peak(user, tmp_path):
     user.run("torch.cuda.reset_peak_memory_stats()", f"{make(96)}\nx[0] = {make(32)}")
     peak, live = user.kernel.get("torch.cuda.max_memory_allocated(), torch.cuda.memory_allocated()")
     user.run(f"%gpumem save {path}")
+    timeline = next(r for r in reversed(mx.load(path).reports) if r.torch.peak_bytes).timeline
+    assert timeline[timeline.space == "torch:0"].live_bytes.max() == peak
     explorer = Explorer(record := mx.load(path)._record)
     span = next(span for span in reversed(record.spans) if span.tally(128).peak)
     explorer.wish = Wish(128, [span.start - record.started, record.latest - record.started])

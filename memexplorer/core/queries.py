@@ -78,8 +78,9 @@ def levels(record: Record, space: int, start: int, end: int) -> tuple[ev.Ints, e
         times.append(rows["time"][here])
         sizes.append(rows["level"][here])
     time, live = np.concatenate(times), np.concatenate(sizes)
-    if start < record.history.whole_since:
-        return with_span_levels(record, space, time, live, end)
+    # Where the blocks are not recorded, a peak may be known from the counters alone.
+    if start < record.history.whole_since or not sp.has_blocks(space):
+        return _with_span_levels(record, space, time, live, end)
     return time, live
 
 
@@ -136,7 +137,7 @@ def with_growth(record: Record, space: int, curve: Curve, blocks: ev.Rows) -> Cu
     return curve._replace(cached=np.maximum(curve.cached, grown - curve.live))
 
 
-def with_span_levels(
+def _with_span_levels(
     record: Record, space: int, time: ev.Ints, live: ev.Ints, end: int
 ) -> tuple[ev.Ints, ev.Ints]:
     """Put back each span's peak and last level, which the events may lack."""

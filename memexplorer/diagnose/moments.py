@@ -7,7 +7,6 @@ import numpy as np
 
 from ..core import blocks, queries
 from ..core import events as ev
-from ..core import spaces as sp
 from ..core.history import joined
 from ..core.record import Record
 
@@ -32,10 +31,7 @@ class Moments(NamedTuple):
 
 
 def between(record: Record, space: int, start: int, end: int, columns: Columns) -> Moments:
-    time, live = queries.levels(record, space, start, end)
-    if not sp.has_blocks(space):  # a peak may be known from its counters alone
-        time, live = queries.with_span_levels(record, space, time, live, end)
-    time, live = _thinned(*_distinct(time, live), columns)
+    time, live = _thinned(*_distinct(*queries.levels(record, space, start, end)), columns)
     return Moments(time, live, _passing(record, space, time))
 
 
