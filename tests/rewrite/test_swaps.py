@@ -34,6 +34,11 @@ CELLS = {
     "a late wider item": "y = cp.stack([x * (i if i < 11 else np.float64(i)) for i in range(12)])",
     "ragged pieces": "y = cp.concatenate([x[: 2**18 - i] * 2 for i in range(12)])",
     "an outer variable": ("i = 99\ny = cp.stack([x * i for i in range(12)])", "q = i"),
+    "pairs": (
+        "j = 9\nboth = [(1, (2, 3)), (4, (5, 6))] * 6\n"
+        "y = cp.stack([x * i + j * k for i, (j, k) in both])",
+        "q = j",
+    ),
     "a step": "y = cp.stack([x * i for i in range(3, 30, 2)])",
     "another axis": "y = cp.stack([x * i for i in range(12)], axis=1)",
     "its own target": "y = x\ny = cp.stack([y * i for i in range(12)])",
@@ -107,3 +112,9 @@ def test_comments_stay_with_their_lines(case, xp):
     made.fix("lists")
     assert "item = x * i  # the next one\n" in made.code
     assert "y = items  # all" in made.code
+
+
+def test_a_comprehension_over_pairs_fills_its_result(case, xp):
+    made = case(CELLS["pairs"][0])
+    made.fix("lists")
+    assert "in enumerate(both):" in made.code

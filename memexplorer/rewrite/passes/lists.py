@@ -11,7 +11,7 @@ After:
 """
 
 import ast
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Any
 
 from ..build.growth import growth, rows_in
@@ -105,23 +105,19 @@ def _comprehension(site: Site, turn: Turn, call: ast.Call) -> Change | None:
         return None
     text, loop, namer = turn.text, items.generators[0], site.namer(turn)
     inner = (n for n in walk(items.elt) if hasattr(n, "generators") or isinstance(n, ast.Lambda))
-    if not isinstance(loop.target, ast.Name) or any(inner):
+    bound = [n for n in walk(loop.target) if isinstance(n, ast.expr) and type(n) is not ast.Tuple]
+    if not all(isinstance(n, ast.Name) for n in bound) or any(inner):
         return None
     if way == "concatenate" and getattr(loop.iter, "args", [])[2:]:  # the last block may be shorter
         return None
-    variable, liveness = loop.target.id, site.liveness(turn)
-    is_taken = variable in turn.before or variable in turn.frame.globals
-    if is_taken or liveness.read_after(variable, turn.statement):
-        variable = namer(f"{variable} each")
-    renamed = [
-        text.replace(n, variable) for n in walk(items.elt) if getattr(n, "id", "") == loop.target.id
-    ]
+    names = {old: _unshadowing(site, turn, old, namer) for old in sorted(mentions(loop.target))}
+    variable, code = (
+        piece(text, tree, [text.replace(n, names[n.id]) for n in _named(tree, names)])
+        for tree in (loop.target, items.elt)
+    )
     name, rest = _target(site, turn, call, namer)
     count, head, index = counted(site, turn, loop.iter, variable, namer)
-    layout, code = (
-        Layout(site, turn, name, turn.values[items], way, count),
-        piece(text, items.elt, renamed),
-    )
+    layout = Layout(site, turn, name, turn.values[items], way, count)
     if is_uniform(site, turn, [items.elt], layout.item) and index == variable:
         like = first_array(turn, [items.elt])
         lines = [
@@ -132,7 +128,20 @@ def _comprehension(site: Site, turn: Turn, call: ast.Call) -> Change | None:
         ]
         return _finished(turn, lines, rest, uniform_guards(site, turn, [items.elt]))
     body = indented(layout.checked_store(index, code, namer("item piece")))
-    return _finished(turn, [f"{name} = None", head, body, deleting(index, variable)], rest, [])
+    lines = [f"{name} = None", head, body, deleting(index, *names.values())]
+    return _finished(turn, lines, rest, [])
+
+
+def _named(tree: ast.AST, names: Container[str]) -> list[ast.Name]:
+    return [node for node in walk(tree) if isinstance(node, ast.Name) and node.id in names]
+
+
+def _unshadowing(site: Site, turn: Turn, name: str, namer: Any) -> str:
+    """A comprehension's variable is its own, where a loop's would replace one of that name."""
+    is_taken = name in turn.before or name in turn.frame.globals
+    if is_taken or site.liveness(turn).read_after(name, turn.statement):
+        return str(namer(f"{name} each"))
+    return name
 
 
 def _display(site: Site, turn: Turn, call: ast.Call) -> Change | None:
