@@ -241,6 +241,18 @@ def test_the_smaller_array_waits_where_that_is_enough(fitted, cp):
 
 
 @pytest.mark.cupy
+def test_the_idle_one_is_found_among_many_that_are_busy(fitted, cp):
+    busy = "\n".join(f"{name} = xp.ones(2 * M)" for name in "abcde")
+    cells = [
+        f"{busy}\nidle = xp.ones(2 * M)\nprint(len(idle))",
+        "print(len(xp.ones(5 * M)), len([a, b, c, d, e]))",
+        "for each in (idle, a, b, c, d, e):\n    each.fill(2)",
+    ]
+    plan = fitted(cells, 5 * 16 + 40 + 8, cp)
+    assert (plan.fits, re.findall(r"(\w+)\.get\(", "".join(plan.cells))) == (True, ["idle"])
+
+
+@pytest.mark.cupy
 def test_an_array_comes_back_from_the_host_whole_and_unstaged(shell, cp):
     cells = [
         "import cupy as xp, numpy as np\nM = 2**20",

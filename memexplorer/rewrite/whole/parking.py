@@ -17,6 +17,7 @@ The way back needs pinned memory in any case. Waiting in it spares two copies by
 """
 
 import bisect
+import itertools
 from collections.abc import Iterator
 
 from ...core.operands import Library
@@ -29,7 +30,7 @@ from ..text import Lines
 from .joined import is_shown
 from .lifetimes import Uses, top_turns
 
-KIND, _MOST_BUFFERS, _CUPYX = "park", 4, Library("cupyx")
+KIND, _MOST_CHANGES, _CUPYX = "park", 4, Library("cupyx")
 _BYTES_PER_SECOND = 1.5e9  # pinning the memory, and going there and back: the slowest on an H100
 
 
@@ -42,13 +43,17 @@ def moved(graph: Graph) -> int:
 
 
 def changes(site: Site) -> Iterator[Change]:
+    return itertools.islice(_largest_first(site), _MOST_CHANGES)
+
+
+def _largest_first(site: Site) -> Iterator[Change]:
     graph, time = site.profile.graph, site.node.time
     turns = top_turns(graph)
     uses, here = Uses(turns[0].text), turns.index(list(site.node.turn.outwards())[-1])
     parked = moved(graph)
     if any(turn.after.get("cupyx", _CUPYX) != _CUPYX for turn in turns):
         return
-    for buffer in site.profile.live_at(site.node)[:_MOST_BUFFERS]:
+    for buffer in site.profile.live_at(site.node):
         holds = [hold for hold in buffer.holds if hold.start <= time <= hold.end]
         if buffer.library != "cupy" or len(holds) != 1 or buffer.held == NEVER:
             continue
