@@ -246,6 +246,7 @@ class Analysis:
             )
             if slower.peak_after < 0.95 * fix.peak_after or slower.peak_after <= options.budget:
                 return slower
+            fix.obstacles = [why for why in fix.obstacles if "longer" not in why]
         return fix
 
     def verify(self, fix: Fix, say: Progress = lambda _: None) -> Outcome:
