@@ -97,6 +97,7 @@ def test_one_limit_covers_any_two(user, first, second):
     message = user.fail(f"y = {MAKERS[second].format(60)}").message
     assert "the limit of 100 MiB" in message
     assert "It was 20 MiB short" in message
+    assert "0 B" not in message
     assert user.follow(user.plan()).status == "ok"
 
 
@@ -167,6 +168,13 @@ def test_jax_past_the_limit_is_told(user):
     user.run("%gpumem limit 100MiB")
     user.measure(f"y = {MAKERS['JAX'].format(128)}")
     assert "JAX took the process to 128 MiB, past the limit of 100 MiB" in user.shown.text
+
+
+def test_a_failure_in_the_backward_pass_names_its_line(user):
+    """On a GPU, that pass runs in a thread without Python frames."""
+    user.run("%gpumem limit 100MiB\ny = torch.ones(15 * M, device='cuda', requires_grad=True)")
+    message = user.fail("x[0] = y.sum()\nx[0].backward()").message
+    assert message.startswith("`x[0].backward()` on line 2 asked for 60 MiB")
 
 
 def test_jaxs_own_error_gets_a_post_mortem(user):

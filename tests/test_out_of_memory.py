@@ -83,6 +83,12 @@ def test_a_failure_after_two_of_three_arrays(user):
     assert succeeds(user).before.startswith("del a, b, result\n")
 
 
+def test_a_view_that_frees_nothing_is_not_deleted(user):
+    user.run("base = xp.ones(30 * M, 'u1'); unread = xp.ones(40 * M, 'u1')")
+    user.fail("half = base[::2]\nnew = xp.empty(50 * M, 'u1')\nprint(len(half), len(base))")
+    assert succeeds(user).before.split("\n")[0] == "del unread"
+
+
 def test_what_a_called_function_reads_is_never_deleted(user):
     user.run("W = xp.ones(60 * M, 'u1')\ndef shifted(k):\n    print(W)\n    return W + k")
     finding = user.fail("result = shifted(1)")

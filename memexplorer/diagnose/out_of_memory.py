@@ -41,6 +41,7 @@ class PostMortem:
     def _what_happened(self) -> str:
         failure, level, frame = self.failure, self.failure.level, self.frame
         call = f"`{frame.expression or frame.function}` on {frame.where(self.span.cell)}"
+        call = call if frame.line else "A library's own thread"
         if failure.status:
             return self._outside(call)
         asked = f"{call} asked for {format_size(failure.size)}"
@@ -67,6 +68,7 @@ class PostMortem:
                 others.append((level.outside or 0, "outside the pool"))
                 others.append((level.others or 0, "in other processes"))
             parts += [f"{format_size(size)} {where}" for size, where in others if size >= MIB]
+        parts = parts[1:] if parts[1:] and not level.live else parts
         not_card = ", not the card" * (self.hit == "the limit" and failure.space >= sp.CUDA)
         return (
             f"{asked} and hit {self.hit} of {format_size(self.capacity)}{not_card}: "

@@ -8,6 +8,7 @@ from typing import Any
 from ..core import events as ev
 from ..core import spaces as sp
 from ..core.clues import Failure
+from ..core.record import Record
 from ..core.recorder import hot
 from ..core.totals import Level
 from ..core.twin import walk
@@ -102,3 +103,9 @@ def note(account: Account, request: Request, frame: FrameType, last_error: list[
         failure = source.explain(failure)
     hot.note(ev.FAILED, space, 0, failure.size, 0)
     return failure
+
+
+def escaped(record: Record, failure: Failure, frame: FrameType) -> Failure:
+    """`frame` got the error. It stands for a thread without frames, such as a backward pass."""
+    stack = record.stacks.intern(walk(frame)) if failure.stack == ev.NO_STACK else failure.stack
+    return failure._replace(stack=stack, has_escaped=True)

@@ -290,8 +290,9 @@ class Session:
             return
         if request.size or request.status:
             self._note_failure(request, frames[-1])
-        for span in self.record.open:
-            span.failures[:] = [failure._replace(has_escaped=True) for failure in span.failures]
+        with self.books() as record:
+            for span in record.open:
+                span.failures[:] = [failures.escaped(record, x, frames[-1]) for x in span.failures]
 
     def _note_failure(self, request: Request, frame: FrameType) -> None:
         if not has_room():

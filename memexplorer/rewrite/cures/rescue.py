@@ -158,9 +158,12 @@ class Rescue(Planner):
         edited = choice.remedy.edits if choice else rewrite.edits if rewrite else {}
         deletions = [remedy for remedy in remedies[certain:] if remedy.deletes]
         others = [] if rerun.unsized else remedies[certain : len(remedies) - len(deletions)]
+        remade = [remedy for remedy in remedies[:certain] if remedy.deletes]
         # The smallest variables go first, and then what costs most to do without.
-        for remedy in [*deletions[::-1], *others[::-1]]:
+        for remedy in [*deletions[::-1], *others[::-1], *remade]:
             fewer = [other for other in remedies if other is not remedy]
+            if remedy in remade and rerun.start(fewer) > rerun.start(remedies):
+                continue  # it loses nothing, so it goes only where it frees nothing
             can_remake = remaking.clearing(rerun, fewer, edited) is not None
             if can_remake and rerun.fits([*fewer, *last], profile):
                 remedies = fewer
