@@ -246,7 +246,7 @@ def test_the_idle_one_is_found_among_many_that_are_busy(fitted, cp):
     cells = [
         f"{busy}\nidle = xp.ones(2 * M)\nprint(len(idle))",
         "print(len(xp.ones(5 * M)), len([a, b, c, d, e]))",
-        "for each in (idle, a, b, c, d, e):\n    each.fill(2)",
+        "for each in (idle, a, b, c, d, e):\n    print(len(each))",
     ]
     plan = fitted(cells, 5 * 16 + 40 + 8, cp)
     assert (plan.fits, re.findall(r"(\w+)\.get\(", "".join(plan.cells))) == (True, ["idle"])
