@@ -176,6 +176,18 @@ def test_one_array_may_be_tiled_along_two_axes(case):
     assert not made.on("w = w[:1]")
 
 
+def test_a_padded_transform_is_tiled_for_any_length(case):
+    made = case("y = (abs(cp.fft.rfft(w, n=8 * n, axis=0)) ** 2).max(axis=0)")
+    assert made.fix("tile").peak_after < 2**19
+    assert made.on("n = 77")
+
+
+def test_an_axis_that_is_worked_out_is_asserted(case):
+    made = case("y = cp.exp(cp.sin(w)).max(axis=n // 50 - 1)")
+    assert made.fix("tile").changes
+    assert (made.on("w = make(333, 40)"), made.on("n = 50")) == (True, False)
+
+
 @pytest.mark.host
 @pytest.mark.parametrize("xp", [np])
 @pytest.mark.parametrize("call", ["gaussian_filter(w, 2)", "uniform_filter(w, 5)", "laplace(w)"])

@@ -58,7 +58,7 @@ def kind_of(node: Node) -> Hashable:
     """Calls of one kind need workspaces in the same proportion to their operands."""
     layouts = tuple((x.dtype, x.is_contiguous, x.ndim, x.size < 2) for x in node.inputs[:3])
     results = tuple((out.ndim, out.dtype) for out in node.outputs)
-    options: Hashable = len(node.settings) * node.op.startswith(_TUNABLE)
+    options: Hashable = len([*node.settings, *node.numbers]) * node.op.startswith(_TUNABLE)
     if node.op in _FACTORS:
         options = tuple(str(setting.value) for setting in node.settings)
     return node.op, layouts, tuple(node.axes[:3]), results, options, node.is_hungry

@@ -273,7 +273,9 @@ def shift(call: Call, x: Any, axes: Any = None) -> Effect:
 
 
 def fft(call: Call, a: Any, n: Any = None, axis: Any = -1, norm: Any = None) -> Effect:
-    return _transform(call, a, axes_of(axis, array(a).ndim), concrete(n))
+    effect = _transform(call, a, axes_of(axis, array(a).ndim), concrete(n))
+    effect.numbers = [] if is_none(n) else [n]
+    return effect
 
 
 def fftn(call: Call, a: Any, s: Any = None, axes: Any = None, norm: Any = None) -> Effect:

@@ -269,9 +269,13 @@ class Tiling:
         if setting.born < region.turns[0].number:
             variables = region.frame.globals | region.turns[0].before
             plain = (name for name, value in variables.items() if type(value) in (Plain, tuple))
-            if (name := next((n for n in plain if setting in parts(variables[n])), None)) is None:
+            if name := next((n for n in plain if setting in parts(variables[n])), None):
+                self.fixed[name] = concrete(variables[name])
+            elif terms := _terms(node.turn, setting):
+                for term in terms:
+                    self._fix(term, node)
+            else:
                 raise self._blocked(node, "depends on an argument")
-            self.fixed[name] = concrete(variables[name])
 
     def check_effects(self, after: set[Node], once: set[Node]) -> None:
         """Nodes run on each tile, but those `after` the loop and those run `once` before it."""
@@ -343,6 +347,16 @@ class Tiling:
             }
             self._trees[turn] = own.union(*map(self.trees, turn.inner))
         return self._trees[turn]
+
+
+def _terms(turn: Turn, number: Plain) -> list[Plain]:
+    """The two whole numbers that a statement has worked it out from, as in `2 * radius + 1`."""
+    for tree, value in turn.values.items():
+        if value is number and isinstance(tree, ast.BinOp):
+            terms = [turn.values.get(side) for side in (tree.left, tree.right)]
+            if all(type(term) is Plain and type(term.value) is int for term in terms):
+                return terms
+    return []
 
 
 def _is_count(node: Node, label: Hashable) -> bool:
