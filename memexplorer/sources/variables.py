@@ -29,9 +29,11 @@ from . import arrays
 
 _MOST_VALUES, _MOST_ITEMS, _MOST_DEPTH, _MOST_TEXT = 1500, 64, 8, 300_000
 PACKAGES = ("numpy", "cupy", "scipy", "cupyx", "math")
+_OF_SCIPY = ("fft", "special", "ndimage", "signal")
 _HOMES = [
     *(top + part for top in ("numpy", "cupy") for part in ("", ".linalg", ".fft", ".random")),
-    *(top + part for top in ("scipy.", "cupyx.scipy.") for part in ("fft", "special", "ndimage")),
+    *(f"{top}.lib.stride_tricks" for top in ("numpy", "cupy")),
+    *(top + part for top in ("scipy.", "cupyx.scipy.") for part in _OF_SCIPY),
     "math",
 ]
 _NUMBERS = (int, float, complex, bool, type(None), type(...))

@@ -6,23 +6,26 @@ import warnings
 import numpy as np
 import pytest
 import scipy.ndimage
+import scipy.signal
 import scipy.special
 from support import HAS_GPU
 from support.cells import Notebook
 
 from memexplorer.rewrite.analysis import analysis_of
 from memexplorer.rewrite.graph import Array
-from memexplorer.rewrite.ops import computing
+from memexplorer.rewrite.ops import maps
 from memexplorer.rewrite.ops.table import ROWS
 
 SETUP = """import numpy as np, {library} as xp
-from {scipy} import ndimage, special
+from {scipy} import ndimage, signal, special
 rng = np.random.default_rng(0)
 def make(*shape, dtype='{dtype}'): return xp.asarray((rng.random(shape) * 2 + 1).astype(dtype))
 a, b, row, m, v = make(6, 8, 10), make(6, 8, 10), make(1, 10), make(10, 4), make(10)
 square = make(6, 4, 4, dtype='f8'); square = square @ square.transpose(0, 2, 1) + xp.eye(4)
 i, ones, turned = xp.zeros((6, 8, 3), int), xp.ones((3, 3, 3)), make(10, 8).T
 generator, target, big = xp.random.default_rng(0), make(3, 10), xp.empty(2**20)
+series, edges, taps = make(6, 40), xp.linspace(1, 3, 5), xp.asarray([1, 0.2])
+sections = xp.asarray([[0.2, 0.4, 0.2, 1, -0.4, 0.2]])
 """
 # The arguments to try for each row, by its rule; or by its name, where that has an entry.
 ARGUMENTS = {
@@ -41,13 +44,25 @@ ARGUMENTS = {
     "diff": ["a", "a, 2, axis=0", "a, axis=1, prepend=0", "a, prepend=0.5, append=1"],
     "gradient": ["a, axis=1", "v, 0.5", "a", "a, axis=(1, 2)"],
     "trapezoid": ["a", "a, v", "a, dx=0.5, axis=0"],
-    "cross": ["a[..., :3], row[:, :3]"],
+    "cross": ["a[..., :3], row[:, :3]", "a[:3], b[:3], axis=0"],
+    "average": ["a", "a, 1", "a, 2, v", "a, axis=0, weights=b, keepdims=True"],
+    "histogram": ["a, edges", "a, 4, (1, 3)", "a, range=(1, 3), weights=b", "a"],
+    "allclose": ["a, b", "a, row, atol=9"],
+    "select": ["[a > 2, b > 2], [a, row]", "[a > 2], [b], 0.5"],
+    "polyval": ["v, a"],
+    "accumulate": ["a", "a, axis=2"],
+    "hilbert": ["a", "a, axis=0"],
+    "detrend": ["a", "a, 0, type='constant'"],
+    "unwrap": ["a", "a, axis=0"],
+    "windows": ["a, 3, axis=1", "v, 4", "a, (2, 3), (1, 2)"],
+    **dict.fromkeys(["lfilter", "filtfilt"], ("taps[::-1], taps, series",)),
+    **dict.fromkeys(["sosfilt", "sosfiltfilt"], ("sections, series", "sections, series.T, 0")),
     "flipud": ["a"],
     "fliplr": ["a"],
     "roll": ["a, 2, 1", "a, 1"],
     "shift": ["a", "a, axes=1"],
     "fft": ["a", "a, 6, axis=1"],
-    "fftn": ["a", "a, axes=(0, 1)"],
+    "fftn": ["a", "a, axes=(0, 1)", "a, (12, 6), (0, 2)"],
     "filtered": ["a, 3"],
     "take_along": ["a, i, 2"],
     "triangle": ["a", "m, 1"],
@@ -91,7 +106,7 @@ ARGUMENTS = {
     "join": ["[a, b]", "[v, v]"],
     "pad": ["a, ((0, 0), (1, 2), (0, 0))"],
     "where": ["a > 2, a, row", "a > 2, 0.5, b"],
-    "isclose": ["a, row"],
+    "isclose": ["a, row", "a, b, 0.1, atol=0.2"],
     **dict.fromkeys(["copy", "asnumpy"], ("a", "turned")),
     "isin": ["a, v"],
     "searchsorted": ["xp.sort(v), a"],
@@ -132,6 +147,7 @@ PARTS = 6 if HAS_GPU else 1  # there, each row compiles a kernel or two
 # One library lacks these, or the table leaves them to the record there.
 ONLY = {"get": "cupy", "asnumpy": "cupy"}
 ONLY |= dict.fromkeys(["nanquantile", "nanpercentile"], "numpy")
+ONLY |= dict.fromkeys(["maximum.accumulate", "minimum.accumulate"], "numpy")
 ONLY |= {f"random.Generator.{n}": "numpy" for n in ("choice", "normal", "lognormal", "laplace")}
 
 
@@ -139,7 +155,7 @@ def calls(name):
     rule, last = ROWS[name].rule, name.rpartition(".")[2]
     if name in CALLS:
         return CALLS[name]
-    if rule is computing.ufunc:
+    if rule is maps.ufunc:
         is_binary = getattr(getattr(np, name, None), "nin", 1) == 2
         given = ["a, row", "a, 2", "0.5, a"] if is_binary else ["a"]
     else:
@@ -149,7 +165,9 @@ def calls(name):
             or ARGUMENTS[rule.__name__]
         )
     function = name.replace("random.Generator", "generator")
-    function = function if name.startswith(("ndimage", "special", "random.G")) else f"xp.{name}"
+    function = (
+        function if name.startswith(("ndimage", "special", "signal", "random.G")) else f"xp.{name}"
+    )
     return [f"{function}({arguments})" for arguments in given]
 
 
@@ -162,7 +180,10 @@ def results_of(value):
 
 
 def check_result(model, real, names, xp):
-    assert (model.shape, model.dtype) == (np.shape(real), real.dtype)
+    assert (model.shape, model.dtype) == (
+        np.shape(real),
+        np.result_type(getattr(real, "dtype", real)),
+    )
     held = [x for x in names.values() if isinstance(x, xp.ndarray)]
     if model.ndim and isinstance(real, xp.ndarray):
         assert (model.buffer.born < 0) == any(xp.may_share_memory(real, x) for x in held)
@@ -197,6 +218,8 @@ def check_axes(node, code, names, whole):
         for axes, real, *both in zip(made, whole, *parts, strict=True):
             if label in axes:
                 joined = np.concatenate(both, axes.index(label))
+            elif node.combine == "histogram":
+                joined = sum(both) if real is whole[0] else both[0]
             elif node.combine in ("std", "var"):  # it takes the halves' means too
                 continue
             else:
@@ -211,9 +234,11 @@ def check_flags(name, code, names, real, xp):
         out = xp.empty_like(real)
         assert eval(f"{code[:-1]}, out=out)", names | {"out": out}) is out
         np.testing.assert_array_equal(host(out), host(real))
-    is_simple = real.dtype.kind in "fb" and "keepdims" not in code and "None" not in code
+    is_simple = (
+        row.fuses and real.dtype.kind in "fb" and "keepdims" not in code and "None" not in code
+    )
     is_simple &= not (name in ("astype", "any", "all") and names["a"].dtype.kind == "c")
-    if row.fuses and xp is not np and is_simple and "norm" not in name and "copy=" not in code:
+    if xp is not np and is_simple and "norm" not in name and "copy=" not in code:
         exec(f"def kernel(a, b, row): return {code}", scope := dict(names))
         made = xp.fuse(scope["kernel"])(names["a"], names["b"], names["row"])
         assert made.dtype == real.dtype

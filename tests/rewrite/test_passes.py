@@ -90,6 +90,15 @@ TILES = {
     "variance": "t = w * 2 - w.T + 1000\ny = t[:, :9].var(axis=0), cp.std(t)",
     "pair": "t = w * 2 - w.T\ny = t.argmax(1), t.max(1)",
     "rolls": "y = sum(cp.roll(w, (i, 1), (0, 1)) * i for i in (-1, 2)).max(1)",
+    "histogram": "y, edges = cp.histogram(w * 2 - w.T, 20, (-3, 6))",
+    "counts": "y = cp.histogram((w * 2 - w.T).ravel(), cp.linspace(0, 5, 9))[0] / 2",
+    "weighted": "y = cp.histogram(x * z, range=(0, n / 9), weights=(x - z).astype(float))[0]",
+    "close": "y = cp.isclose(w * 2, w + 1, 0.1).sum(1)",
+    "all close": "y = cp.allclose(w * 2, w + w.T, atol=9)",
+    "average": "y = cp.average(w * 2 - w.T, axis=1, weights=w[0])",
+    "cases": "y = cp.select([w < 1, w < 2], [w * 2, cp.exp(w)]).max(1)",
+    "windows": "y = (cp.lib.stride_tricks.sliding_window_view(x, 5) ** 2).max(1)[::9].sum()",
+    "padded fft": "y = abs(cp.fft.fft2(w.reshape(len(w), 1, -1), (2, 6 * n))).max((1, 2))",
     "deleted": "t = w * 2\ny = t.max(1) - t.min(1)\ndel t",
     "displayed": "cp.exp(cp.sin(w)) * cp.cos(w) + cp.sin(w * 2) * w",
 }
@@ -97,7 +106,8 @@ TILES = {
 
 @pytest.mark.parametrize("name", TILES)
 def test_tiles(case, xp, name):
-    if name in ("columns", "picked") and xp is not np and not case("x").computes:
+    counting = ("columns", "picked", "histogram", "counts", "weighted", "average", "windows")
+    if name in counting and xp is not np and not case("x").computes:
         pytest.skip("the stand-in cannot sort or count")
     made = case(TILES[name])
     fix = made.fix("tile", "inline")
@@ -174,6 +184,76 @@ def test_one_array_may_be_tiled_along_two_axes(case):
     made = case(TILES["extremes"])
     assert made.fix("tile").changes
     assert not made.on("w = w[:1]")
+
+
+@pytest.mark.parametrize(
+    ("edges", "is_tiled"),
+    [("9, (0, 3)", True), ("bins, (0, 3)", True), ("9", False), ("9, ends", False)],
+)
+def test_a_histogram_is_tiled_only_with_edges_that_the_data_cannot_move(case, xp, edges, is_tiled):
+    if xp is not np and not case("x").computes:
+        pytest.skip("the stand-in cannot count")
+    made = case(f"t = x * z - 1\ny = cp.histogram(t[t > 1], {edges})", "bins, ends = 9, (0.0, 3.0)")
+    made.fix("tile")
+    assert ("+= " in made.code) == is_tiled
+    assert made.then("y = y[0]")
+    assert made.on("x[: 2**17] = 0")
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "histogram(x * z, edges)[0]",
+        "digitize(x * z, edges).max()",
+        "interp(x * z, edges, edges).sum()",
+    ],
+)
+def test_the_check_makes_up_edges_that_are_sorted(case, xp, call):
+    if xp is not np and not case("x").computes:
+        pytest.skip("the stand-in cannot count")
+    made = case(f"y = cp.{call}", "edges = cp.linspace(0, 9, 12)")
+    fix = made.fix("tile")
+    assert (len(fix.changes), made.analysis.verify(fix).ok) == (1, True)
+
+
+@pytest.mark.parametrize(
+    "call", ["hilbert(v)", "detrend(v)", "sosfiltfilt(sos, v)", "lfilter(sos[0, :3], poles, v)"]
+)
+def test_series_are_filtered_a_few_at_a_time(case, xp, call):
+    if xp is not np and not case("x").computes:
+        pytest.skip("the stand-in has none of CUDA's libraries")
+    made = case(
+        f"y = abs(signal.{call}).max(1)",
+        f"from {'scipy' if xp is np else 'cupyx.scipy'} import signal",
+        "poles = cp.asarray([1, -0.4, 0.2])",
+        "v, sos = w.astype(float), cp.asarray([[0.2, 0.4, 0.2, 1, -0.4, 0.2]])",
+    )
+    fix = made.fix("tile")
+    assert fix.peak_after < fix.peak_before / 3
+    assert made.analysis.verify(fix).ok
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("xp", [np])
+@pytest.mark.parametrize("sigma", ["s", "s / 2", "(s, 1)", "pair"])
+def test_a_halo_follows_the_variable_that_sets_it(case, sigma):
+    made = case(
+        f"y = (ndimage.gaussian_filter(w, {sigma}) * w).max(1)",
+        "from scipy import ndimage\ns, pair = a * 15_000, (a * 15_000, 1.0)",
+    )
+    assert made.fix("tile").peak_after < 2**19
+    assert made.on("a = 5e-4")
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("xp", [np])
+def test_an_axis_that_a_filter_skips_is_asserted(case):
+    made = case(
+        "y = (ndimage.gaussian_filter(w, pair) * w).max(1)",
+        "from scipy import ndimage\npair = (n - 100.0, 1.0)",
+    )
+    assert made.fix("tile").changes
+    assert not made.on("n = 102")
 
 
 def test_a_padded_transform_is_tiled_for_any_length(case):

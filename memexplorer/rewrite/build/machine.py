@@ -146,7 +146,7 @@ class Machine:
         if not self.is_aside:
             timing.estimate(node, effect, library)
         if node.work and library == self.evidence.library:
-            if library == "cupy" and call.name.startswith("fft.") and node.inputs:
+            if library == "cupy" and (call.name.startswith("fft.") or effect.plan) and node.inputs:
                 key = (node.outputs[0].shape, node.outputs[0].dtype, node.axes[0])
                 node.makes_plan = "shift" not in call.name and key not in self._plans
                 self._plans |= {key} if node.makes_plan else set()

@@ -98,6 +98,14 @@ def aligned(shape: Shape, whole: Shape) -> Axes:
     return tuple(i if n == whole[i] else None for i, n in enumerate(shape, skipped))
 
 
+def across(a: Array, axes: list[int], dtype: np.dtype[Any], length: int | None = None) -> Effect:
+    """Each result depends on the whole of these axes. `length` is the new one of the last."""
+    labels, shape = without(own(a), axes), list(a.shape)
+    if length is not None:
+        shape[axes[-1]] = length
+    return Effect([(a, labels)], [Result(tuple(shape), dtype, labels)])
+
+
 def dtype_of(name: str, *operands: Any, **options: Any) -> np.dtype[Any]:
     """The dtype that NumPy's function gives for such operands, found by calling it on tiny ones."""
     kinds: list[tuple[Any, bool]] = []

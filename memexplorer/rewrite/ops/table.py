@@ -4,7 +4,7 @@ import ast
 from collections.abc import Callable
 from typing import NamedTuple
 
-from . import arranging, computing, linear
+from . import arranging, computing, linear, maps, signals
 from .effect import Effect
 
 
@@ -32,44 +32,50 @@ ROWS = {
         radians degrees conj conjugate isnan isinf isfinite logical_and logical_or logical_not
         logical_xor bitwise_and bitwise_or bitwise_xor invert left_shift right_shift less less_equal
         greater greater_equal equal not_equal fmod copysign""",
-        computing.ufunc,
+        maps.ufunc,
         fuses=True,
         takes_out=True,
     ),
     **_rows(
         """power cbrt exp exp2 expm1 log log2 log10 log1p sin cos tan arcsin arccos arctan arctan2
         sinh cosh tanh arcsinh arccosh arctanh hypot logaddexp""",
-        computing.ufunc,
+        maps.ufunc,
         fuses=True,
         takes_out=True,
         is_costly=True,
     ),
-    **_rows("fabs positive heaviside signbit nextafter", computing.ufunc, takes_out=True),
+    **_rows("fabs positive heaviside signbit nextafter", maps.ufunc, takes_out=True),
     **_rows(
         "erf erfc erfinv expit logit gamma gammaln digamma ndtr j0 j1 i0",
-        computing.ufunc,
+        maps.ufunc,
         "special.",
         is_costly=True,
     ),
-    **_rows("where", computing.elementwise, fuses=True),
-    **_rows("angle sinc isclose", computing.elementwise, is_costly=True),
-    **_rows("clip", computing.clip, is_method=True, fuses=True, takes_out=True),
-    **_rows("round around", computing.same_type, is_method=True, may_alias=True),
-    **_rows("nan_to_num", computing.same_type),
-    **_rows("copyto", computing.copyto),
-    **_rows("astype", computing.convert, is_method=True, fuses=True),
-    **_rows("copy get", computing.convert, is_method=True),
-    **_rows("array", computing.convert),
-    **_rows("asarray ascontiguousarray asnumpy", computing.convert, may_alias=True),
-    **_rows("real imag .conj", computing.part, may_alias=True),
+    **_rows("where", maps.elementwise, fuses=True),
+    **_rows("angle sinc", maps.elementwise, is_costly=True),
+    **_rows("isclose", maps.isclose, is_costly=True),
+    **_rows("allclose", maps.allclose),
+    **_rows("select", maps.select),
+    **_rows("polyval", maps.polyval, is_costly=True),
+    **_rows("clip", maps.clip, is_method=True, fuses=True, takes_out=True),
+    **_rows("round around", maps.same_type, is_method=True, may_alias=True),
+    **_rows("nan_to_num", maps.same_type),
+    **_rows("copyto", maps.copyto),
+    **_rows("astype", maps.convert, is_method=True, fuses=True),
+    **_rows("copy get", maps.convert, is_method=True),
+    **_rows("array", maps.convert),
+    **_rows("asarray ascontiguousarray asnumpy", maps.convert, may_alias=True),
+    **_rows("real imag .conj", maps.part, may_alias=True),
     **_rows("sum prod max min any all", computing.reduce, is_method=True, fuses=True),
     **_rows("amax amin", computing.reduce, fuses=True),
     **_rows("mean std var argmin argmax", computing.reduce, is_method=True),
     **_rows(
         """count_nonzero ptp median nansum nanmean nanstd nanvar nanmin nanmax nanmedian
-        nanprod nanargmin nanargmax average special.logsumexp""",
+        nanprod nanargmin nanargmax special.logsumexp""",
         computing.reduce,
     ),
+    **_rows("average", computing.average),
+    **_rows("histogram", computing.histogram, may_alias=True),
     **_rows("linalg.norm", computing.norm, fuses=True),
     **_rows("quantile percentile nanquantile nanpercentile", computing.quantile),
     **_rows("sort", computing.sort),
@@ -77,22 +83,28 @@ ROWS = {
     **_rows("partition argpartition", computing.partition),
     **_rows("unique", computing.unique),
     **_rows("cumsum cumprod", computing.scan, is_method=True),
+    **_rows("maximum.accumulate minimum.accumulate", computing.accumulate),
     **_rows("softmax log_softmax", computing.softmax, "special.", is_costly=True),
     **_rows("diff", computing.diff, may_alias=True),
     **_rows("gradient", computing.gradient),
     **_rows("trapezoid", computing.trapezoid),
     **_rows("cross", computing.cross),
     **_rows("roll", computing.roll),
-    **_rows("fftshift ifftshift", computing.shift, "fft."),
-    **_rows("fft ifft rfft irfft", computing.fft, "fft."),
-    **_rows("fft2 ifft2 rfft2 irfft2 fftn ifftn rfftn irfftn", computing.fftn, "fft."),
+    **_rows("fftshift ifftshift", signals.shift, "fft."),
+    **_rows("fft ifft rfft irfft", signals.fft, "fft."),
+    **_rows("fft2 ifft2 rfft2 irfft2 fftn ifftn rfftn irfftn", signals.fftn, "fft."),
     **_rows(
         """gaussian_filter uniform_filter median_filter minimum_filter maximum_filter convolve
         correlate laplace sobel prewitt gaussian_filter1d uniform_filter1d convolve1d
         correlate1d""",
-        computing.filtered,
+        signals.filtered,
         "ndimage.",
     ),
+    **_rows("hilbert", signals.hilbert, "signal."),
+    **_rows("detrend", signals.detrend, "signal."),
+    **_rows("lfilter filtfilt sosfilt sosfiltfilt", signals.recursive, "signal."),
+    **_rows("unwrap", signals.unwrap),
+    **_rows("sliding_window_view", signals.windows, "lib.stride_tricks.", may_alias=True),
     **_rows("isin searchsorted digitize interp", computing.lookup, is_costly=True),
     **_rows("take_along_axis", computing.take_along),
     **_rows("triu tril", computing.triangle),
@@ -148,7 +160,13 @@ ROWS = {
     **_rows("append", arranging.append),
     **_rows("pad", arranging.pad),
 }
-_MAPS = (computing.ufunc, computing.elementwise, computing.clip, computing.same_type)
+_MAPS = (
+    maps.ufunc,
+    maps.elementwise,
+    maps.isclose,
+    maps.clip,
+    maps.same_type,
+)
 # On a GPU their workspace grows less than their input, so a smaller trial says little about it.
 SORTING = {"sort", "quantile", "percentile", "median", "nanmedian"}
 ELEMENTWISE = {name for name, row in ROWS.items() if row.rule in _MAPS} | {"astype"}

@@ -15,7 +15,7 @@ from .site import Site, is_pure
 
 _MOST_HALO = 64
 _DIAGONAL = ("triu", "tril", "fill_diagonal", "eye", "identity")
-_OF_ANY_LENGTH = ("sum", "mean", "any", "all")  # a mask may pick nothing from a tile
+_OF_ANY_LENGTH = ("sum", "mean", "any", "all", "histogram")  # a mask may pick none of a tile
 _SUMS = ("sum", "mean", "nansum", "einsum", "std", "var", "linalg.norm")
 _PAIRWISE = 4096  # longer sums in single precision depend visibly on their order
 
@@ -108,7 +108,7 @@ class Tiling:
         ):
             self._take_whole(node, x, axis)
         for user, slot in region.uses.get(x, ()):
-            if not self._link(user, self._label(user, slot, axis), axis):
+            if not (self._link(user, self._label(user, slot, axis), axis) or self._flatten(user)):
                 self._gather(user, x)
         for user, label in region.measures.get((x, axis), ()):
             if not region.is_input(user.outputs[0]):
@@ -149,6 +149,19 @@ class Tiling:
             lengths = (n for n in numbers if self.follows(n) or not _is_count(node, label))
             self._pending += [n.length for n in lengths if n.length]
         return True
+
+    def _flatten(self, node: Node) -> bool:
+        """A histogram takes no notice of the shape, so a tile may be flattened on its way there."""
+        users = [user for out in node.outputs for user, _ in self.region.uses.get(out, ())]
+        if node.op not in ("ravel", "flatten") or [u.combine for u in users] != ["histogram"]:
+            return False
+        (flat,), (user,) = node.outputs, users
+        is_weighted = sum(axes == (0,) for axes in user.axes) > 1
+        if is_weighted or user.inputs[0] is not flat or not self.region.is_own(user):
+            return False
+        self.axis[flat], self.picked[flat] = 0, node
+        self._links.add((node, "flat"))
+        return self._link(user, 0, 0)
 
     def _take_whole(self, node: Node, x: Array, axis: int) -> None:
         tree: Any = node.tree
@@ -208,6 +221,8 @@ class Tiling:
                 raise BlockedError
             if self.adds_in_a_row(node) and np.finfo(node.inputs[0].dtype).bits < 64:
                 raise self._blocked(node, "would round differently in tiles")
+            if node.combine == "histogram" and not _has_written_edges(node):
+                raise self._blocked(node, "needs the two ends of its range written out")
         square = [x for n in self.diagonals.values() for x in (*n.inputs, *n.outputs)]
         if any(map(self.halo, [*self.gathered.values(), *square])) or (self.counts and max(halos)):
             raise BlockedError
@@ -262,6 +277,7 @@ class Tiling:
         """An argument such as `axis` must be a literal here, or a variable that we can assert."""
         region = self.region
         is_harmless = isinstance(setting.value, type | float) or hasattr(setting.value, "kind")
+        is_harmless &= not (node.op.startswith("ndimage.") and setting.value == 0)  # skips an axis
         if is_harmless and node.op != "branch":
             return
         if not (setting.is_known and setting.is_steady):
@@ -349,11 +365,19 @@ class Tiling:
         return self._trees[turn]
 
 
+def _has_written_edges(node: Node) -> bool:
+    """A variable for the range could be None next time, and each tile would then find its own."""
+    call: Any = node.tree
+    given = [*call.args[2:3], *(word.value for word in call.keywords if word.arg == "range")]
+    are_given = any(x.buffer is node.outputs[1].buffer for x in node.inputs)
+    return are_given or any(isinstance(x, ast.Tuple | ast.List) for x in given)
+
+
 def _terms(turn: Turn, number: Plain) -> list[Plain]:
     """The two whole numbers that a statement has worked it out from, as in `2 * radius + 1`."""
     for tree, value in turn.values.items():
         if value is number and isinstance(tree, ast.BinOp):
-            terms = [turn.values.get(side) for side in (tree.left, tree.right)]
+            terms: list[Any] = [turn.values.get(side) for side in (tree.left, tree.right)]
             if all(type(term) is Plain and type(term.value) is int for term in terms):
                 return terms
     return []

@@ -23,6 +23,7 @@ _TOTALS = {
     "all": ("True", "&", "holds"),
     "max": ("", "", "highest"),
     "min": ("", "", "lowest"),
+    "histogram": ("0", "+", "counts"),
     "norm": ("0", "+", "squares"),
     "var": ("0", "+", "variance"),
     "std": ("0", "+", "variance"),
@@ -186,13 +187,21 @@ class _Writer:
         for tree, node in tiling.reaching.items():
             axis, extra = tiling.axis[node.outputs[0]], tiling.halo(node.outputs[0])
             rows, step = self._rows(extra), self.step + extra
-            code = respell.sideways(self.site, node, axis, rows, self.start, step)
+            code = respell.sideways(self.site, node, axis, rows, self.start, step, self._once)
             edits.append(text.replace(tree, code))
         count = self._count()
         edits += [text.replace(tree, count) for tree in tiling.counts]
         for node in tiling.diagonals.values():
             axis = tiling.axis[[*node.inputs, *node.outputs][0]]
             edits.append(respell.diagonal(self.site, node, axis, self.start, (count, self.length)))
+
+    def _once(self, wishes: str, code: str) -> str:
+        """A variable for a number that is the same for each tile."""
+        if reads(ast.parse(code)) & self.order.assigned:
+            raise BlockedError
+        self.scraps.append(name := self.name(wishes))
+        self.before.append(f"{name} = {code}")
+        return name
 
     def _fits(self, tree: ast.expr) -> str:
         """That an array made before the loop has its length, unless that goes without saying."""
@@ -266,7 +275,7 @@ class _Writer:
         """The statement's own target, if nothing else there needs its old value."""
         statement: Any = turn.statement
         subject, is_picked = assigned_name(statement), node.inputs[0] in self.tiling.picked
-        is_final = node.combine not in ("norm", "std") and not (
+        is_final = node.combine not in ("norm", "std", "histogram") and not (
             is_picked and node.combine == "mean"
         )
         if subject and tree is statement.value and is_final:
@@ -274,7 +283,7 @@ class _Writer:
             is_unread = subject not in reads(statement).union(*others)
             if is_unread and self.site.may_scribble(self.first, subject):
                 return subject
-        noun = "total" if is_picked else _TOTALS[node.combine][2]
+        noun = "total" if is_picked and node.combine != "histogram" else _TOTALS[node.combine][2]
         return self.name(f"{subject}_{noun} {noun}" if subject else f"{noun} running_{noun}")
 
     def _accumulate(self, tree: Any, node: Node, name: str, code: str) -> list[str]:
@@ -290,6 +299,12 @@ class _Writer:
             self.wholes[tree] = f"{self._xp(x)}.sqrt({name})"
         if node.combine in ("var", "std"):
             return self._variance(tree, node, name)
+        if node.combine == "histogram":
+            part, edges = self.name(f"{name}_part"), self.name("bin_edges")
+            self.scraps.append(part)
+            self.spent.append(edges)
+            self.wholes[tree] = f"({name}, {edges})"
+            return [emit.statement(f"{part}, {edges} = ", code, room), f"{name} += {part}"]
         code += " ** 2" * (node.combine == "norm")
         if node.combine != "mean":
             return [emit.statement(f"{name} {sign}= ", code, room)]
@@ -334,6 +349,10 @@ class _Writer:
     def _after(self, turn: Turn) -> list[str]:
         statement: Any = turn.statement
         codes = {tree: self.wholes[tree] for tree in self.order.ends_in(turn)}
+        for tree in walk(statement):
+            match tree:
+                case ast.Subscript(end, ast.Constant(0)) if codes.get(end, "").count(",") == 1:
+                    codes[tree] = codes.pop(end)[1:].partition(",")[0]  # a histogram's counts
         if (value := getattr(statement, "value", None)) in codes:
             codes[value] = ast.unparse(ast.parse(codes[value]))
         code = self._commented(turn, [self.text.rename(*pair) for pair in codes.items()])

@@ -1,12 +1,13 @@
 """Spells for one tile the calls that depend on where it lies: rolls, filters and diagonals."""
 
 import ast
+from collections.abc import Callable
 from typing import Any
 
 from ..emit import BlockedError, operand, piece
 from ..graph import Node, NotUnderstoodError, concrete
-from ..ops.effect import axes_of, items
-from ..text import Edit
+from ..ops.effect import axes_of
+from ..text import Edit, walk
 from .site import Site
 
 _NEIGHBOURS = ("laplace", "sobel", "prewitt")
@@ -40,13 +41,16 @@ def diagonal(site: Site, node: Node, axis: int, start: str, lengths: tuple[str, 
     return Edit(text.end(call) - 1, text.end(call) - 1, f", {shift}")
 
 
-def sideways(site: Site, node: Node, axis: int, rows: str, start: str, step: int) -> str:
-    """A roll or a filter needs some rows from beside the tile."""
+def sideways(
+    site: Site, node: Node, axis: int, rows: str, start: str, step: int, once: Callable[..., str]
+) -> str:
+    """A roll or a filter needs some rows from beside the tile. `once` names a number."""
     try:
         if node.op == "roll":
             return _rolled(site, node, axis, rows)
-        site.need_builtins(node.turn, "max", "min")
-        return _filtered(node, axis, start, step)
+        site.need_builtins(node.turn, "max", "min", "int")
+        reach = _reach(node, axis)
+        return _filtered(node, axis, start, step, once("halo", reach) if "(" in reach else reach)
     except (NotUnderstoodError, KeyError, ValueError):
         raise BlockedError from None
 
@@ -70,8 +74,8 @@ def _rolled(site: Site, node: Node, axis: int, rows: str) -> str:
     return next((f"{xp}.roll({code}, {n}, axis={along})" for along, n in others.items()), code)
 
 
-def _filtered(node: Node, axis: int, start: str, step: int) -> str:
-    """The filter runs on a wider slice, whose own edges are then cut off."""
+def _reach(node: Node, axis: int) -> str:
+    """Code for how far a filter looks along an axis."""
     name, text = node.op.removeprefix("ndimage."), node.turn.text
     option = "sigma" if "gaussian" in name else "size" if "filter" in name else "weights"
     given = _arguments(node, "input", option)
@@ -80,15 +84,27 @@ def _filtered(node: Node, axis: int, start: str, step: int) -> str:
     if "wrap" in str(_literal(node, given.get("mode"))):
         raise BlockedError("a filter that wraps round needs the whole axis")
     if name in _NEIGHBOURS:
-        reach = "1"
-    elif option == "weights":
-        weights = operand(piece(text, given[option]))
-        reach = f"len({weights})" if name.endswith("1d") else f"{weights}.shape[{axis}]"
-    else:
-        sizes = items(_literal(node, given[option]))
-        size = sizes[axis if sizes[1:] else 0]
-        truncate = _literal(node, given.get("truncate"), 4.0)
-        reach = str(int(truncate * size + 0.5) if option == "sigma" else concrete(size) // 2)
+        return "1"
+    tree: Any = given[option]
+    tree = tree.elts[axis] if isinstance(tree, ast.Tuple | ast.List) else tree
+    code, value = operand(piece(text, tree)), node.turn.values[tree]
+    if option == "weights":
+        return f"len({code})" if name.endswith("1d") else f"{code}.shape[{axis}]"
+    truncate = _literal(node, given.get("truncate"), 4.0)
+    if isinstance(tree, ast.Constant):
+        size = concrete(value)
+        return str(int(truncate * size + 0.5) if option == "sigma" else size // 2)
+    if any(
+        isinstance(part, ast.Call | ast.Starred | ast.NamedExpr) for part in walk(given[option])
+    ):
+        raise BlockedError(f"`{piece(text, given[option])}` is not a plain number")
+    code += f"[{axis}]" * (type(value) in (tuple, list))
+    return f"int({truncate} * {code} + 0.5)" if option == "sigma" else f"int({code} // 2)"
+
+
+def _filtered(node: Node, axis: int, start: str, step: int, reach: str) -> str:
+    """The filter runs on a wider slice, whose own edges are then cut off."""
+    given, text = _arguments(node, "input"), node.turn.text
     lead, first = ":, " * axis, f"max({start} - {reach}, 0)"
     end = f"{start} + {step + int(reach) if reach.isdigit() else f'{step} + {reach}'}"
     wider = f"{operand(piece(text, given['input']))}[{lead}{first} : {end}]"

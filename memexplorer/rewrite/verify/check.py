@@ -114,7 +114,7 @@ def _compare_values(runs: _Runs, live: dict[object, Any]) -> tuple[float, float]
                 hosts[key] = (
                     data.corner(real, shape) if is_real else data.values(rng, shape, x.dtype, style)
                 )
-            return data.place(nudge(hosts[key]), x)
+            return data.place(trial.menders.get(x.buffer, np.asarray)(nudge(hosts[key])), x)
 
         try:
             before = runs.left(0, make, vary=vary)
@@ -137,12 +137,18 @@ def _compare_values(runs: _Runs, live: dict[object, Any]) -> tuple[float, float]
     return worst
 
 
+def _large(runs: _Runs, rng: np.random.Generator, x: Array) -> Any:
+    if (mend := runs.trial.menders.get(x.buffer)) is None:
+        return data.large(rng, runs.scale.of, x)
+    return data.place(mend(data.values(rng, runs.scale.of(x.shape), x.dtype, "positive")), x)
+
+
 def _measure(runs: _Runs, wait: Callable[[], None], *, compares: bool) -> Measured:
     """Each version's peak, and its best time. On a GPU, the first run compiles."""
     warm_ups = int(runs.trial.library == "cupy")
     peaks, times, lefts, is_steady = [], [], [], True
     for version, (definitions, statements) in enumerate(runs.codes):
-        make = functools.partial(data.large, np.random.default_rng(0), runs.scale.of)
+        make = functools.partial(_large, runs, np.random.default_rng(0))
         scope = runs.trial.scope(definitions, make, runs.scale)
         seconds = list[float]()
         while len(seconds) <= warm_ups or (len(seconds) < 8 and sum(seconds[warm_ups:]) < 0.05):

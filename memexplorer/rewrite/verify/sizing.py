@@ -14,7 +14,7 @@ from ...core.sizes import MIB
 from ...sources.session import Session
 from ..build.evidence import Evidence, kind_of
 from ..graph import Array, Method, Node, Plain, Shape, parts
-from ..ops.computing import IN_ONE_PASS
+from ..ops.signals import IN_ONE_PASS
 from ..ops.table import ELEMENTWISE, ROWS, SORTING
 from . import data
 from .check import private

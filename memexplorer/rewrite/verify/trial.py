@@ -14,6 +14,7 @@ from ..graph import Array, Closure, Method, Plain, Turn, parts
 from ..liveness import Liveness, free_names, mentions, writes
 from ..passes.site import is_pure, with_inner
 from ..text import walk
+from . import tables
 from .compare import Left, gather
 from .data import Scale, sparse
 
@@ -65,6 +66,7 @@ class Trial:
     def __init__(self, change: Change, nodes: list[Any], liveness: Liveness) -> None:
         self.change, self._first, last = change, change.turns[0], change.turns[-1]
         self.arrays = [x for node in nodes for x in (*node.inputs, *node.outputs)]
+        self.menders = tables.menders(nodes)
         self.library = "cupy" if any(x.library == "cupy" for x in self.arrays) else "numpy"
         self._words = {
             getattr(tree, "id", None) or getattr(tree, "attr", "")

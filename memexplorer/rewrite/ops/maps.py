@@ -1,0 +1,143 @@
+"""Rules for calls that work element by element.
+
+A rule takes the call and its arguments, with the library's own names for them.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from ..graph import Array, NotUnderstoodError, Plain, concrete
+from .effect import (
+    Call,
+    Effect,
+    Result,
+    aligned,
+    apart,
+    array,
+    broadcast,
+    dtype_of,
+    is_none,
+    own,
+)
+
+# Calls that NumPy lacks, or that need more than two numbers, give the dtype of these.
+_LIKE = {"special": "sin", "ndimage": "copy", "linalg.norm": "linalg.norm", "linalg": "sin"}
+
+
+def stand_in(name: str) -> str:
+    """The call of NumPy's that gives the same dtype."""
+    return _LIKE.get(name) or _LIKE.get(name.partition(".")[0], name)
+
+
+def mapped(operands: list[Any], dtype: np.dtype[Any], out: Any = None) -> Effect:
+    """An elementwise operation."""
+    target = None if is_none(out) else array(out)
+    arrays = [x for x in (*operands, target) if type(x) is Array]
+    shape = broadcast(x.shape for x in arrays)
+    if target and target.shape != shape:
+        raise ValueError("the result does not fit its target")
+    axes = tuple(range(len(shape)))
+    result = Result(shape, dtype, axes)
+    if target:
+        result = Result(shape, target.dtype, axes, target, target.strides, target.offset)
+    inputs = [(x, aligned(x.shape, shape)) for x in arrays]
+    return Effect(inputs, [result], [x for x in operands if type(x) is Plain], writes=target)
+
+
+def ufunc(call: Call, *operands: Any, out: Any = None, dtype: Any = None) -> Effect:
+    count = 1 if "." in call.name else getattr(np, call.name).nin
+    if len(operands) == count + 1:
+        *rest, out = operands
+        operands = tuple(rest)
+    made = dtype_of(stand_in(call.name), *operands, dtype=dtype)
+    if not is_none(out) and not np.can_cast(made, array(out).dtype, "same_kind"):
+        raise TypeError("the result cannot be cast to its target")
+    return mapped(list(operands), made, out)
+
+
+def elementwise(call: Call, *operands: Any) -> Effect:
+    if call.name == "where" and len(operands) != 3:
+        raise NotUnderstoodError
+    return mapped(list(operands), dtype_of(call.name, *operands))
+
+
+def isclose(call: Call, a: Any, b: Any, *given: Any, **named: Any) -> Effect:
+    """`given` and `named` are its tolerances."""
+    tolerances = [*given, *named.values()]
+    if any(type(x) is not Plain for x in tolerances):
+        raise NotUnderstoodError
+    return mapped([a, b, *tolerances], dtype_of("isclose", a, b))
+
+
+def allclose(call: Call, a: Any, b: Any, *given: Any, **named: Any) -> Effect:
+    effect = isclose(call, array(a), b, *given, **named)
+    effect.workspace, effect.combine = math.prod(effect.results[0].shape), "all"
+    effect.results = [Result((), np.dtype(bool), ())]
+    return effect
+
+
+def select(call: Call, condlist: Any, choicelist: Any, default: Any = None) -> Effect:
+    if {type(condlist), type(choicelist)} != {list} or type(default) not in (Plain, type(None)):
+        raise NotUnderstoodError
+    dtype = np.result_type(*(array(x).dtype for x in choicelist))
+    if dtype.kind not in "fc":  # the libraries differ on what the default does to integers
+        raise NotUnderstoodError
+    return mapped([*map(array, condlist), *choicelist, default], dtype)
+
+
+def polyval(call: Call, p: Any, x: Any) -> Effect:
+    """CuPy makes every power of `x` at once."""
+    effect = mapped([array(x)], np.result_type(array(p).dtype, x.dtype))
+    effect.inputs.append((p, apart(p.ndim)))
+    copies = 2 * p.size if call.library == "cupy" else 1
+    effect.workspace = copies * x.size * effect.results[0].dtype.itemsize
+    return effect
+
+
+def clip(call: Call, a: Any, a_min: Any = None, a_max: Any = None, out: Any = None) -> Effect:
+    return mapped([a, a_min, a_max], dtype_of("clip", a, a_min, a_max), out)
+
+
+def same_type(call: Call, a: Any, *_: Any, decimals: Any = 0, nan: Any = 0) -> Effect:
+    return mapped([a], array(a).dtype)
+
+
+def copyto(call: Call, dst: Any, src: Any, *, where: Any = None) -> Effect:
+    if type(src) not in (Array, Plain) or not (where is None or type(where) is Array):
+        raise NotUnderstoodError
+    effect = mapped([src, where], array(dst).dtype, dst)
+    effect.results.clear()
+    return effect
+
+
+def convert(call: Call, a: Any, dtype: Any = None, copy: Any = None) -> Effect:
+    """`astype`, `copy`, `asarray` and the like, which may also move data between libraries."""
+    if type(a) is not Array:
+        sample = np.array(concrete(a), concrete(dtype))
+        return Effect([], [Result(sample.shape, sample.dtype, apart(sample.ndim))])
+    library = {"get": "numpy", "asnumpy": "numpy", "astype": a.library, "copy": a.library}.get(
+        call.name, call.library
+    )
+    if call.name in ("copy", "get", "asnumpy") and not is_none(dtype):
+        raise NotUnderstoodError  # their second argument is an order or a stream
+    wanted = a.dtype if is_none(dtype) else np.dtype(concrete(dtype))
+    copies = call.name in ("astype", "array", "copy") if is_none(copy) else concrete(copy)
+    copies |= call.name == "ascontiguousarray" and not a.is_contiguous
+    effect = mapped([a], wanted)
+    if not copies and (wanted, library) == (a.dtype, a.library):
+        effect.results = [Result(a.shape, wanted, own(a), a, a.strides, a.offset)]
+    effect.library, effect.may_alias = library, copy is not None
+    return effect
+
+
+def part(call: Call, a: Any) -> Effect:
+    """`real`, `imag` and the method `conj`, which are often views."""
+    is_complex = array(a).dtype.kind == "c"
+    dtype = a.dtype if call.name == ".conj" else dtype_of("real", a)
+    effect = mapped([a], dtype)
+    if is_complex != (call.name == ".conj") or call.name == "real":
+        offset = a.offset + dtype.itemsize * (call.name == "imag")
+        effect.results = [Result(a.shape, dtype, own(a), a, a.strides, offset)]
+    return effect

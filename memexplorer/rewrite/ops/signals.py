@@ -1,0 +1,137 @@
+"""Rules for transforms and filters, whose results depend on the whole of some axes."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from ..graph import Array, NotUnderstoodError, Plain, concrete
+from .effect import (
+    Call,
+    Effect,
+    Result,
+    across,
+    apart,
+    array,
+    axes_of,
+    is_none,
+    items,
+    own,
+    shape_of,
+    without,
+)
+
+IN_ONE_PASS = 8192  # cuFFT needs no work area up to about this length
+
+
+def shift(call: Call, x: Any, axes: Any = None) -> Effect:
+    return across(x, axes_of(axes, array(x).ndim), x.dtype)
+
+
+def fft(call: Call, a: Any, n: Any = None, axis: Any = -1, norm: Any = None) -> Effect:
+    effect = _transform(call, a, axes_of(axis, array(a).ndim), concrete(n))
+    effect.numbers = [] if is_none(n) else [n]
+    return effect
+
+
+def fftn(call: Call, a: Any, s: Any = None, axes: Any = None, norm: Any = None) -> Effect:
+    axes = (-2, -1) if is_none(axes) and call.name.endswith("2") else axes
+    along = axes_of(axes, array(a).ndim)
+    if is_none(s):
+        return _transform(call, a, along, None)
+    lengths = dict(zip(along, shape_of(s), strict=True))
+    if min(lengths.values()) < 1:
+        raise NotUnderstoodError
+    effect = _transform(call, a, along, lengths[along[-1]], lengths)
+    # Without `axes`, the number of lengths says which are meant.
+    effect.numbers = [] if is_none(axes) else items(s)
+    return effect
+
+
+def _transform(
+    call: Call, a: Array, axes: list[int], n: int | None, padded: dict[int, int] | None = None
+) -> Effect:
+    name, length = call.name.removeprefix("fft."), n or a.shape[axes[-1]]
+    dtype = np.result_type(a.dtype if a.dtype.kind in "fc" else float, np.complex64)
+    if name.startswith("irfft"):
+        dtype, length = np.finfo(dtype).dtype, n or 2 * (length - 1)
+    elif name.startswith("rfft"):
+        length = length // 2 + 1
+    effect = across(a, axes, dtype)
+    lengths = dict(enumerate(a.shape)) | (padded or {}) | {axes[-1]: length}
+    effect.results = [effect.results[0]._replace(shape=tuple(lengths.values()))]
+    effect.flops = 100 * a.size
+    if a.library == "cupy":  # it copies what cuFFT cannot read as it is, or would overwrite
+        size = math.prod(lengths.values()) * dtype.itemsize
+        is_ready = name.startswith("rfft") or (a.dtype == dtype and not name.startswith("irfft"))
+        effect.workspace = size * (not (is_ready and a.is_contiguous))
+        effect.plan = size * (len(axes) > 1 or length > IN_ONE_PASS)
+    return effect
+
+
+def filtered(
+    call: Call, input: Any, *options: Any, axis: Any = -1, axes: Any = None, **named: Any
+) -> Effect:
+    """A filter of `ndimage`. A size or a sigma per axis can leave some axes alone."""
+    if named.keys() - {"size", "sigma", "weights", "mode", "cval", "truncate"}:
+        raise NotUnderstoodError
+    size = options[0] if options else named.get("sigma", named.get("size", named.get("weights")))
+    if call.name.endswith("1d"):
+        axes, options = options[1] if options[1:] else axis, options[1:]
+    if options[1:]:
+        raise NotUnderstoodError
+    along = axes_of(axes, array(input).ndim)
+    if type(size) in (tuple, list) and is_none(axes):
+        least = 0 if "gaussian" in call.name else 1
+        along = [i for i, n in enumerate(concrete(size)) if n > least]
+    effect = across(input, along, input.dtype)
+    effect.inputs += [(size, apart(size.ndim))] if type(size) is Array else []
+    effect.flops = 100 * input.size
+    return effect
+
+
+def _each_series(x: Any, axis: Any, least: str, copies: int) -> Effect:
+    """It works on one series at a time, with so many copies of the result's size."""
+    if array(x).dtype.kind not in "fc" or x.dtype.itemsize < 4:
+        raise NotUnderstoodError
+    dtype = np.result_type(x.dtype, least)
+    effect = across(x, axes_of((axis,), x.ndim), dtype)
+    effect.workspace, effect.flops = copies * x.size * dtype.itemsize, 100 * x.size
+    return effect
+
+
+def hilbert(call: Call, x: Any, *, axis: Any = -1) -> Effect:
+    effect = _each_series(x, axis, "c8", 2)
+    if x.library == "cupy" and x.shape[concrete(axis)] > IN_ONE_PASS:
+        effect.plan = effect.workspace // 2
+    return effect
+
+
+def detrend(call: Call, data: Any, axis: Any = -1, type: Any = None) -> Effect:
+    return _each_series(data, axis, "f4", 2)
+
+
+def unwrap(call: Call, p: Any, *, axis: Any = -1) -> Effect:
+    return _each_series(p, axis, "f4", 4)
+
+
+def recursive(call: Call, *given: Any, axis: Any = -1) -> Effect:
+    """A filter of `signal`, with coefficients as its designs give them."""
+    count = 1 if "sos" in call.name else 2
+    coefficients, (x, axis, *_) = given[:count], (*given[count:], axis)
+    if given[count + 2 :] or any(array(each).dtype != "f8" for each in coefficients):
+        raise NotUnderstoodError
+    effect = _each_series(x, axis, "f8", 1 + 2 * ("filtfilt" in call.name))
+    effect.inputs += [(each, apart(each.ndim)) for each in coefficients]
+    return effect
+
+
+def windows(call: Call, x: Any, window_shape: Any, axis: Any = None) -> Effect:
+    """`sliding_window_view`."""
+    along, lengths = axes_of(axis, array(x).ndim), shape_of(window_shape)
+    shape, labels = list(x.shape), without(own(x), along)
+    for i, length in zip(along, lengths, strict=True):
+        shape[i] -= length - 1
+    strides, axes = (*x.strides, *(x.strides[i] for i in along)), labels + apart(len(along))
+    result = Result((*shape, *lengths), x.dtype, axes, x, strides, x.offset)
+    return Effect([(x, labels)], [result], [n for n in items(window_shape) if type(n) is Plain])
