@@ -18,6 +18,7 @@ from .effect import (
     dtype_of,
     is_none,
     items,
+    numbers,
     own,
     without,
 )
@@ -106,9 +107,13 @@ def norm(call: Call, x: Any, ord: Any = None, axis: Any = None, keepdims: Any = 
     return effect
 
 
-def quantile(call: Call, a: Any, q: Any, axis: Any = None, *, keepdims: Any = False) -> Effect:
+def quantile(
+    call: Call, a: Any, q: Any, axis: Any = None, *, keepdims: Any = False, method: Any = "linear"
+) -> Effect:
     """Older CuPy gives float64; a change that rests on the wrong dtype fails its check."""
-    sample = getattr(np, call.name)(np.ones(2, array(a).dtype), concrete(q))
+    sample = getattr(np, call.name)(
+        np.ones(2, array(a).dtype), concrete(q), method=concrete(method)
+    )
     dtype = sample.dtype
     effect = _reduced(Call("quantile", call.library), a, axis, keepdims, dtype)
     effect.results = [
@@ -139,7 +144,7 @@ def _one_axis(a: Any, axis: Any) -> list[int]:
     return axes_of(axis, array(a).ndim)
 
 
-def sort(call: Call, a: Any, axis: Any = -1, kind: Any = None) -> Effect:
+def sort(call: Call, a: Any, axis: Any = -1, kind: Any = None, *, stable: Any = None) -> Effect:
     along = _one_axis(a, axis)
     effect = across(a, along, dtype_of(call.name.replace("partition", "sort"), a))
     effect.flops = 400 * a.size
@@ -171,12 +176,12 @@ def softmax(call: Call, x: Any, axis: Any = None) -> Effect:
 
 def diff(call: Call, a: Any, n: Any = 1, axis: Any = -1, **ends: Any) -> Effect:
     """`ends` has the numbers to prepend and to append."""
-    (along,), numbers = axes_of(axis, array(a).ndim), list(ends.values())
-    if any(type(x) is not Plain for x in numbers) or (ends and not concrete(n)):
+    (along,), added = axes_of(axis, array(a).ndim), numbers(*ends.values())
+    if ends and not concrete(n):
         raise NotUnderstoodError
-    dtype = np.result_type(a.dtype, *(np.asarray(x.value).dtype for x in numbers))
+    dtype = np.result_type(a.dtype, *(np.asarray(x.value).dtype for x in added))
     effect = across(a, [along], dtype, max(a.shape[along] + len(ends) - concrete(n), 0))
-    effect.numbers, effect.workspace = numbers, a.size * dtype.itemsize * bool(ends)
+    effect.numbers, effect.workspace = added, a.size * dtype.itemsize * bool(ends)
     return effect
 
 
@@ -217,11 +222,22 @@ def roll(call: Call, a: Any, shift: Any, axis: Any = None) -> Effect:
     return effect
 
 
-def lookup(call: Call, *operands: Any, side: Any = None, invert: Any = None) -> Effect:
+def lookup(call: Call, *operands: Any, **named: Any) -> Effect:
     """Elementwise in one operand, and reads the others whole."""
+    if named.keys() - {"side", "invert", "left", "right"}:
+        raise NotUnderstoodError
     which = int(call.name == "searchsorted")
-    effect = mapped([array(operands[which])], dtype_of(call.name, *operands))
+    given = [array(operands[which]), *numbers(*named.values())]
+    effect = mapped(given, dtype_of(call.name, *operands))
     effect.inputs += [(array(x), apart(x.ndim)) for i, x in enumerate(operands) if i != which]
+    return effect
+
+
+def take(call: Call, a: Any, indices: Any, axis: Any) -> Effect:
+    if array(indices).ndim != 1 or indices.dtype.kind not in "iu":
+        raise NotUnderstoodError
+    effect = across(a, axes_of((axis,), array(a).ndim), a.dtype, indices.size)
+    effect.inputs.append((indices, (None,)))
     return effect
 
 

@@ -49,6 +49,14 @@ def array(value: Any) -> Array:
     return value
 
 
+def numbers(*values: Any) -> list[Plain]:
+    """Those that were given. An array among them is more than the rule knows of."""
+    given = [value for value in values if value is not None]
+    if any(type(value) is not Plain for value in given):
+        raise NotUnderstoodError
+    return given
+
+
 def own(x: Array) -> Axes:
     return tuple(range(x.ndim))
 

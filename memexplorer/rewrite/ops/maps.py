@@ -19,6 +19,7 @@ from .effect import (
     broadcast,
     dtype_of,
     is_none,
+    numbers,
     own,
 )
 
@@ -57,6 +58,14 @@ def ufunc(call: Call, *operands: Any, out: Any = None, dtype: Any = None) -> Eff
     return mapped(list(operands), made, out)
 
 
+def special(call: Call, *operands: Any) -> Effect:
+    """A function of two real numbers. In SciPy, a number beside single precision may widen it."""
+    kinds = [x.dtype for x in operands if type(x) is Array]
+    if len(operands) != 2 or kinds not in (["f8"], ["f8", "f8"], ["f4", "f4"]):
+        raise NotUnderstoodError
+    return mapped(list(operands), dtype_of("hypot", *operands))
+
+
 def elementwise(call: Call, *operands: Any) -> Effect:
     if call.name == "where" and len(operands) != 3:
         raise NotUnderstoodError
@@ -65,10 +74,7 @@ def elementwise(call: Call, *operands: Any) -> Effect:
 
 def isclose(call: Call, a: Any, b: Any, *given: Any, **named: Any) -> Effect:
     """`given` and `named` are its tolerances."""
-    tolerances = [*given, *named.values()]
-    if any(type(x) is not Plain for x in tolerances):
-        raise NotUnderstoodError
-    return mapped([a, b, *tolerances], dtype_of("isclose", a, b))
+    return mapped([a, b, *numbers(*given, *named.values())], dtype_of("isclose", a, b))
 
 
 def allclose(call: Call, a: Any, b: Any, *given: Any, **named: Any) -> Effect:
@@ -96,11 +102,21 @@ def polyval(call: Call, p: Any, x: Any) -> Effect:
     return effect
 
 
-def clip(call: Call, a: Any, a_min: Any = None, a_max: Any = None, out: Any = None) -> Effect:
+def clip(
+    call: Call, a: Any, a_min: Any = None, a_max: Any = None, out: Any = None, **ends: Any
+) -> Effect:
+    if ends.keys() - {"min", "max"}:
+        raise NotUnderstoodError
+    numbers(*ends.values())
+    a_min, a_max = ends.get("min", a_min), ends.get("max", a_max)
     return mapped([a, a_min, a_max], dtype_of("clip", a, a_min, a_max), out)
 
 
-def same_type(call: Call, a: Any, *_: Any, decimals: Any = 0, nan: Any = 0) -> Effect:
+def same_type(call: Call, a: Any, *given: Any, **named: Any) -> Effect:
+    """`round` and `nan_to_num`, whose second argument can make it work in place."""
+    if named.keys() - {"decimals", "nan", "posinf", "neginf"} or (given and "nan" in call.name):
+        raise NotUnderstoodError
+    numbers(*given, *named.values())
     return mapped([a], array(a).dtype)
 
 

@@ -16,6 +16,7 @@ from .effect import (
     axes_of,
     is_none,
     items,
+    numbers,
     own,
     shape_of,
     without,
@@ -73,7 +74,7 @@ def filtered(
     call: Call, input: Any, *options: Any, axis: Any = -1, axes: Any = None, **named: Any
 ) -> Effect:
     """A filter of `ndimage`. A size or a sigma per axis can leave some axes alone."""
-    if named.keys() - {"size", "sigma", "weights", "mode", "cval", "truncate"}:
+    if named.keys() - {"size", "sigma", "weights", "mode", "cval", "truncate", "order"}:
         raise NotUnderstoodError
     size = options[0] if options else named.get("sigma", named.get("size", named.get("weights")))
     if call.name.endswith("1d"):
@@ -81,6 +82,8 @@ def filtered(
     if options[1:]:
         raise NotUnderstoodError
     along = axes_of(axes, array(input).ndim)
+    if "order" in named and not call.name.endswith("1d"):  # a derivative looks along any axis
+        raise NotUnderstoodError
     if type(size) in (tuple, list) and is_none(axes):
         least = 0 if "gaussian" in call.name else 1
         along = [i for i, n in enumerate(concrete(size)) if n > least]
@@ -109,6 +112,16 @@ def hilbert(call: Call, x: Any, *, axis: Any = -1) -> Effect:
 
 def detrend(call: Call, data: Any, axis: Any = -1, type: Any = None) -> Effect:
     return _each_series(data, axis, "f4", 2)
+
+
+def smoothed(
+    call: Call, x: Any, window_length: Any, polyorder: Any, *, deriv: Any = None, axis: Any = -1
+) -> Effect:
+    if array(x).dtype.kind != "f":
+        raise NotUnderstoodError
+    effect = _each_series(x, axis, "f4", 0)
+    effect.numbers = numbers(window_length, polyorder, deriv)
+    return effect
 
 
 def unwrap(call: Call, p: Any, *, axis: Any = -1) -> Effect:

@@ -44,13 +44,15 @@ ROWS = {
         takes_out=True,
         is_costly=True,
     ),
-    **_rows("fabs positive heaviside signbit nextafter", maps.ufunc, takes_out=True),
+    **_rows("fabs positive heaviside signbit nextafter logaddexp2", maps.ufunc, takes_out=True),
     **_rows(
-        "erf erfc erfinv expit logit gamma gammaln digamma ndtr j0 j1 i0",
+        """erf erfc erfcx erfinv expit log_expit logit gamma gammaln digamma ndtr log_ndtr ndtri
+        entr j0 j1 i0 i1 i0e i1e""",
         maps.ufunc,
         "special.",
         is_costly=True,
     ),
+    **_rows("xlogy rel_entr gammainc gammaincc betaln", maps.special, "special.", is_costly=True),
     **_rows("where", maps.elementwise, fuses=True),
     **_rows("angle sinc", maps.elementwise, is_costly=True),
     **_rows("isclose", maps.isclose, is_costly=True),
@@ -83,6 +85,7 @@ ROWS = {
     **_rows("partition argpartition", computing.partition),
     **_rows("unique", computing.unique),
     **_rows("cumsum cumprod", computing.scan, is_method=True),
+    **_rows("nancumsum", computing.scan),
     **_rows("maximum.accumulate minimum.accumulate", computing.accumulate),
     **_rows("softmax log_softmax", computing.softmax, "special.", is_costly=True),
     **_rows("diff", computing.diff, may_alias=True),
@@ -96,16 +99,18 @@ ROWS = {
     **_rows(
         """gaussian_filter uniform_filter median_filter minimum_filter maximum_filter convolve
         correlate laplace sobel prewitt gaussian_filter1d uniform_filter1d convolve1d
-        correlate1d""",
+        correlate1d maximum_filter1d minimum_filter1d""",
         signals.filtered,
         "ndimage.",
     ),
     **_rows("hilbert", signals.hilbert, "signal."),
     **_rows("detrend", signals.detrend, "signal."),
     **_rows("lfilter filtfilt sosfilt sosfiltfilt", signals.recursive, "signal."),
+    **_rows("savgol_filter", signals.smoothed, "signal."),
     **_rows("unwrap", signals.unwrap),
     **_rows("sliding_window_view", signals.windows, "lib.stride_tricks.", may_alias=True),
     **_rows("isin searchsorted digitize interp", computing.lookup, is_costly=True),
+    **_rows("take", computing.take, is_method=True),
     **_rows("take_along_axis", computing.take_along),
     **_rows("triu tril", computing.triangle),
     **_rows("fill_diagonal", computing.fill_diagonal),
@@ -160,13 +165,7 @@ ROWS = {
     **_rows("append", arranging.append),
     **_rows("pad", arranging.pad),
 }
-_MAPS = (
-    maps.ufunc,
-    maps.elementwise,
-    maps.isclose,
-    maps.clip,
-    maps.same_type,
-)
+_MAPS = (maps.ufunc, maps.special, maps.elementwise, maps.isclose, maps.clip, maps.same_type)
 # On a GPU their workspace grows less than their input, so a smaller trial says little about it.
 SORTING = {"sort", "quantile", "percentile", "median", "nanmedian"}
 ELEMENTWISE = {name for name, row in ROWS.items() if row.rule in _MAPS} | {"astype"}
