@@ -49,7 +49,7 @@ ARGUMENTS = {
     "diff": ["a", "a, 2, axis=0", "a, axis=1, prepend=0", "a, prepend=0.5, append=1"],
     "gradient": ["a, axis=1", "v, 0.5", "a", "a, axis=(1, 2)"],
     "trapezoid": ["a", "a, v", "a, dx=0.5, axis=0"],
-    "cross": ["a[..., :3], row[:, :3]", "a[:3], b[:3], axis=0"],
+    "cross": ["a[..., :3], row[:, :3]"],
     "average": ["a", "a, 1", "a, 2, v", "a, axis=0, weights=b, keepdims=True"],
     "histogram": ["a, edges", "a, 4, (1, 3)", "a, range=(1, 3), weights=b", "a"],
     "allclose": ["a, b", "a, row, atol=9"],
@@ -302,6 +302,7 @@ def test_only_rows_that_say_so_give_views():
     exec(SETUP.format(library="numpy", scipy="scipy", dtype="i4"), names := {})
     held = [x for x in names.values() if isinstance(x, np.ndarray)]
     codes = [code for name in rows for code in calls(name) if "copy=" not in code]
+    codes.remove("xp.histogram(a, edges)")  # its rule says itself that the edges come back
     warnings.simplefilter("ignore")
     for code in (code for code in codes if "shift(0.5" not in code and "0.5, a" not in code):
         for result, x in itertools.product(results_of(eval(code, names)), held):

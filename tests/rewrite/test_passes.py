@@ -90,7 +90,7 @@ TILES = {
     "variance": "t = w * 2 - w.T + 1000\ny = t[:, :9].var(axis=0), cp.std(t)",
     "pair": "t = w * 2 - w.T\ny = t.argmax(1), t.max(1)",
     "rolls": "y = sum(cp.roll(w, (i, 1), (0, 1)) * i for i in (-1, 2)).max(1)",
-    "histogram": "y, edges = cp.histogram(w * 2 - w.T, 20, (-3, 6))",
+    "histogram": "t = w * 2 - w.T\ny, edges = cp.histogram(t, 20, (-3, 6))",
     "counts": "y = cp.histogram((w * 2 - w.T).ravel(), cp.linspace(0, 5, 9))[0] / 2",
     "weighted": "y = cp.histogram(x * z, range=(0, n / 9), weights=(x - z).astype(float))[0]",
     "close": "y = cp.isclose(w * 2, w + 1, 0.1).sum(1)",
@@ -256,6 +256,43 @@ def test_an_axis_that_a_filter_skips_is_asserted(case):
     assert not made.on("n = 102")
 
 
+# What a cell may take from variables, the cell, and other values for them.
+OPTIONS = {
+    "an index": ("both, k = (1, 0), n - 100", "cp.cumsum(cp.sin(w), axis=both[k])", "n = 101"),
+    "into a literal": ("k = n - 100", "cp.cumsum(cp.sin(w), axis=(1, 0)[k])", "n = 101"),
+    "keywords": ("kw = {} if n == 100 else {'axis': 0}", "cp.sort(cp.sin(w), **kw)", "n = 1"),
+    "arguments": ("more = (0,) * (n - 100)", "cp.sort(cp.sin(w), *more)", "n = 101"),
+    "a size of one": ("s = n / 100", "ndimage.maximum_filter(w, (s, 5)) * w", "n = 500"),
+    "a mode": (
+        "kw = {'mode': 'nearest' if n == 100 else 'wrap'}",
+        "ndimage.gaussian_filter(w, 2, **kw) * w",
+        "n = 1",
+    ),
+    "a spread size": ("s = (n // 50,)", "ndimage.gaussian_filter(w, *s) * w", "n = 500"),
+    "an outer sigma": (
+        "s, all_s = 4, [1, n // 25]",
+        "sum(ndimage.gaussian_filter(w, s) * w for s in all_s)",
+        "n = 400",
+    ),
+    "coefficients": ("p = make(3, 512, 1)", "cp.polyval(p, w * 2)", "n = 1"),
+    "edges": (
+        "bins = [0.0, 1.0, 2.0, 5.0] if n == 100 else 10",
+        "cp.histogram(x * z - 1, cp.asarray(bins))[0][None]",
+        "n = 1",
+    ),
+}
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("xp", [np])
+@pytest.mark.parametrize("name", OPTIONS)
+def test_other_options_give_the_same_or_fail_aloud(case, name):
+    setup, code, change = OPTIONS[name]
+    made = case(f"y = ({code}).max(1)", f"from scipy import ndimage\n{setup}")
+    made.fix("tile")
+    assert made.on(change) == (name not in ("an index", "into a literal", "a size of one"))
+
+
 def test_a_padded_transform_is_tiled_for_any_length(case):
     made = case("y = (abs(cp.fft.rfft(w, n=8 * n, axis=0)) ** 2).max(axis=0)")
     assert made.fix("tile").peak_after < 2**19
@@ -270,7 +307,10 @@ def test_an_axis_that_is_worked_out_is_asserted(case):
 
 @pytest.mark.host
 @pytest.mark.parametrize("xp", [np])
-@pytest.mark.parametrize("call", ["gaussian_filter(w, 2)", "uniform_filter(w, 5)", "laplace(w)"])
+@pytest.mark.parametrize(
+    "call",
+    ["gaussian_filter(w, 2)", "uniform_filter(w, 5)", "laplace(w)", "convolve1d(w, [1, 2, 1], 0)"],
+)
 def test_a_filter_gets_a_halo(case, call):
     made = case(f"y = (ndimage.{call} * w).max(1)", "from scipy import ndimage")
     assert made.fix("tile").peak_after < 2**19

@@ -61,12 +61,19 @@ class Calls(Expressions):
             self.evidence.ask(self.turn, tree, callee, args, named)
             is_harmless = type(callee) is Library and callee.path in _HARMLESS
             return self.opaque(tree, callee, args, named, keeps=not is_harmless)
-        if not self._is_direct(tree.func, callee):
+        is_own = type(callee.function if type(callee) is Method else callee) in (Closure, Object)
+        if not self._is_direct(tree.func, callee) or (not is_own and self._is_spread(tree)):
             if type(callee) is not Library and buffers_in([args, named]):
                 self.skipped(tree)
             for node in self.graph.nodes[start:]:
                 node.is_direct = False
         return result
+
+    def _is_spread(self, tree: ast.Call) -> bool:
+        """Whether it may get options next time of which nothing shows now."""
+        starred = (self.turn.values.get(x.value) for x in tree.args if isinstance(x, ast.Starred))
+        is_empty = any(type(given) in (tuple, list) and not given for given in starred)
+        return is_empty or any(keyword.arg is None for keyword in tree.keywords)
 
     def _is_direct(self, tree: ast.expr, callee: Any) -> bool:
         """Whether the text alone says what is called. A variable may hold another later."""

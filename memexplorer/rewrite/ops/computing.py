@@ -204,15 +204,12 @@ def trapezoid(call: Call, y: Any, x: Any = None, *, dx: Any = None, axis: Any = 
     return effect
 
 
-def cross(call: Call, a: Any, b: Any, *, axis: Any = -1) -> Effect:
-    along = concrete(axis)
-    if {array(a).shape[along], array(b).shape[along]} != {3} or (along >= 0 and a.ndim != b.ndim):
+def cross(call: Call, a: Any, b: Any) -> Effect:
+    if {array(a).shape[-1], array(b).shape[-1]} != {3}:
         raise NotUnderstoodError
     effect = mapped([a, b], np.result_type(a.dtype, b.dtype))
-    effect.inputs = [(x, without(axes, [along % x.ndim])) for x, axes in effect.inputs]
-    effect.results = [
-        r._replace(axes=without(r.axes, [along % len(r.axes)])) for r in effect.results
-    ]
+    effect.inputs = [(x, (*axes[:-1], None)) for x, axes in effect.inputs]
+    effect.results = [each._replace(axes=(*each.axes[:-1], None)) for each in effect.results]
     return effect
 
 

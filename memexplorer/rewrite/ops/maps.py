@@ -95,8 +95,10 @@ def select(call: Call, condlist: Any, choicelist: Any, default: Any = None) -> E
 
 def polyval(call: Call, p: Any, x: Any) -> Effect:
     """CuPy makes every power of `x` at once."""
-    effect = mapped([array(x)], np.result_type(array(p).dtype, x.dtype))
-    effect.inputs.append((p, apart(p.ndim)))
+    if array(p).ndim != 1:
+        raise NotUnderstoodError
+    effect = mapped([array(x)], np.result_type(p.dtype, x.dtype))
+    effect.inputs.append((p, (None,)))
     copies = 2 * p.size if call.library == "cupy" else 1
     effect.workspace = copies * x.size * effect.results[0].dtype.itemsize
     return effect

@@ -77,7 +77,7 @@ ROWS = {
         computing.reduce,
     ),
     **_rows("average", computing.average),
-    **_rows("histogram", computing.histogram, may_alias=True),
+    **_rows("histogram", computing.histogram),
     **_rows("linalg.norm", computing.norm, fuses=True),
     **_rows("quantile percentile nanquantile nanpercentile", computing.quantile),
     **_rows("sort", computing.sort),

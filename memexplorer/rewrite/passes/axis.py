@@ -11,51 +11,14 @@ from ..emit import BlockedError, piece
 from ..graph import Array, Node, Plain, Turn, concrete, parts
 from ..ops.table import ELEMENTWISE, ROWS
 from ..text import base_of, walk
-from .site import Site, is_pure
+from .region import Region, has_firm_edges, may_skip_an_axis, terms_of
+from .site import is_pure
 
 _MOST_HALO = 64
 _DIAGONAL = ("triu", "tril", "fill_diagonal", "eye", "identity")
 _OF_ANY_LENGTH = ("sum", "mean", "any", "all", "histogram")  # a mask may pick none of a tile
 _SUMS = ("sum", "mean", "nansum", "einsum", "std", "var", "linalg.norm")
 _PAIRWISE = 4096  # longer sums in single precision depend visibly on their order
-
-
-class Region:
-    """Consecutive statements, with an index of their nodes."""
-
-    def __init__(self, site: Site, turns: list[Turn]) -> None:
-        self.turns, self.nodes = turns, site.nodes(turns)
-        self.start, self.frame, self.text = turns[0].start, turns[0].frame, turns[0].text
-        self.uses: dict[Array, list[tuple[Node, int]]] = defaultdict(list)
-        self.measures: dict[tuple[Array, int], list[tuple[Node, Hashable]]] = defaultdict(list)
-        self.same_place: dict[ast.AST, list[Array]] = defaultdict(list)
-        for node in self.nodes:
-            for slot, x in enumerate(node.inputs):
-                self.uses[x].append((node, slot))
-            for number, label in node.extents:
-                if number.length:
-                    self.measures[number.length].append((node, label))
-            if self.is_own(node):
-                self.same_place[node.tree] += node.outputs
-
-    def is_own(self, node: Node) -> bool:
-        """Whether it is written in these statements, and not in a function that they call."""
-        return node.turn.frame is self.frame
-
-    def is_outside(self, x: Array) -> bool:
-        return x.node is None or x.node.time < self.start
-
-    def is_input(self, x: Array) -> bool:
-        """Whether it is an earlier variable or a slice of one, as these statements spell it."""
-        node = x.node
-        if node is None or self.is_outside(x) or not self.is_own(node):
-            return False
-        if node.op == "view" and isinstance(node.tree, ast.Subscript):
-            return self.is_input(node.inputs[0]) and node.inputs[0].tree is node.tree.value
-        return node.op == "load" and self.is_outside(node.inputs[0])
-
-    def turn_of(self, node: Node) -> Turn:
-        return next(turn for turn in self.turns if node.time < turn.end)
 
 
 class Tiling:
@@ -165,7 +128,7 @@ class Tiling:
 
     def _take_whole(self, node: Node, x: Array, axis: int) -> None:
         tree: Any = node.tree
-        looks_sideways = node.op == "roll" or node.op.startswith("ndimage.")
+        looks_sideways = node.is_direct and (node.op == "roll" or node.op.startswith("ndimage."))
         if looks_sideways and self.region.is_own(node) and self.region.is_input(node.inputs[0]):
             self.reaching[tree] = node
             self._pending += [(other, axis) for other in self.region.same_place[tree]]
@@ -221,7 +184,7 @@ class Tiling:
                 raise BlockedError
             if self.adds_in_a_row(node) and np.finfo(node.inputs[0].dtype).bits < 64:
                 raise self._blocked(node, "would round differently in tiles")
-            if node.combine == "histogram" and not _has_written_edges(node):
+            if node.combine == "histogram" and not has_firm_edges(self.region, node):
                 raise self._blocked(node, "needs the two ends of its range written out")
         square = [x for n in self.diagonals.values() for x in (*n.inputs, *n.outputs)]
         if any(map(self.halo, [*self.gathered.values(), *square])) or (self.counts and max(halos)):
@@ -277,17 +240,18 @@ class Tiling:
         """An argument such as `axis` must be a literal here, or a variable that we can assert."""
         region = self.region
         is_harmless = isinstance(setting.value, type | float) or hasattr(setting.value, "kind")
-        is_harmless &= not (node.op.startswith("ndimage.") and setting.value == 0)  # skips an axis
-        if is_harmless and node.op != "branch":
+        if is_harmless and node.op != "branch" and not may_skip_an_axis(node, setting.value):
             return
         if not (setting.is_known and setting.is_steady):
             raise self._blocked(node, "depends on the data")
+        for index in region.pickers.get(setting, ()):
+            self._fix(index, node)
         if setting.born < region.turns[0].number:
             variables = region.frame.globals | region.turns[0].before
             plain = (name for name, value in variables.items() if type(value) in (Plain, tuple))
             if name := next((n for n in plain if setting in parts(variables[n])), None):
                 self.fixed[name] = concrete(variables[name])
-            elif terms := _terms(node.turn, setting):
+            elif terms := terms_of(node.turn, setting):
                 for term in terms:
                     self._fix(term, node)
             else:
@@ -363,24 +327,6 @@ class Tiling:
             }
             self._trees[turn] = own.union(*map(self.trees, turn.inner))
         return self._trees[turn]
-
-
-def _has_written_edges(node: Node) -> bool:
-    """A variable for the range could be None next time, and each tile would then find its own."""
-    call: Any = node.tree
-    given = [*call.args[2:3], *(word.value for word in call.keywords if word.arg == "range")]
-    are_given = any(x.buffer is node.outputs[1].buffer for x in node.inputs)
-    return are_given or any(isinstance(x, ast.Tuple | ast.List) for x in given)
-
-
-def _terms(turn: Turn, number: Plain) -> list[Plain]:
-    """The two whole numbers that a statement has worked it out from, as in `2 * radius + 1`."""
-    for tree, value in turn.values.items():
-        if value is number and isinstance(tree, ast.BinOp):
-            terms: list[Any] = [turn.values.get(side) for side in (tree.left, tree.right)]
-            if all(type(term) is Plain and type(term.value) is int for term in terms):
-                return terms
-    return []
 
 
 def _is_count(node: Node, label: Hashable) -> bool:

@@ -7,13 +7,14 @@ from .. import emit
 from ..assertion import assertion
 from ..emit import BlockedError, Change, indented, operand, piece
 from ..graph import Array, Node, Plain, Turn
-from ..liveness import mentions, reads
+from ..liveness import mentions, reads, writes
 from ..text import Edit, assigned_name, base_of, walk
 from . import guards, respell
 from .lengths import conditions, length_of, lifted, plus
 from .order import Order, bound_by
 from .site import arguments
 
+_SCOPES = (ast.comprehension, ast.Lambda)
 # For each way to combine tiles: what the total starts from, its operator, and its name.
 _TOTALS = {
     "sum": ("0", "+", "total"),
@@ -196,9 +197,11 @@ class _Writer:
             edits.append(respell.diagonal(self.site, node, axis, self.start, (count, self.length)))
 
     def _once(self, wishes: str, code: str) -> str:
-        """A variable for a number that is the same for each tile."""
-        if reads(ast.parse(code)) & self.order.assigned:
-            raise BlockedError
+        """A variable for a number, if nothing in the loop can change what it is made from."""
+        bound = set().union(*(writes(turn.statement) for turn in self.order.inside))
+        trees = (tree for turn in self.order.inside for tree in walk(turn.statement))
+        if reads(ast.parse(code)) & bound or any(isinstance(tree, _SCOPES) for tree in trees):
+            return code
         self.scraps.append(name := self.name(wishes))
         self.before.append(f"{name} = {code}")
         return name

@@ -79,25 +79,24 @@ def _reach(node: Node, axis: int) -> str:
     name, text = node.op.removeprefix("ndimage."), node.turn.text
     option = "sigma" if "gaussian" in name else "size" if "filter" in name else "weights"
     given = _arguments(node, "input", option)
-    if "axes" in given:
+    if "axes" in given or any(isinstance(part, ast.Starred) for part in walk(node.tree)):
         raise BlockedError
     if "wrap" in str(_literal(node, given.get("mode"))):
         raise BlockedError("a filter that wraps round needs the whole axis")
     if name in _NEIGHBOURS:
         return "1"
     tree: Any = given[option]
+    if option == "weights":
+        code = piece(text, tree)
+        return f"len({code})" if name.endswith("1d") else f"{operand(code)}.shape[{axis}]"
     tree = tree.elts[axis] if isinstance(tree, ast.Tuple | ast.List) else tree
     code, value = operand(piece(text, tree)), node.turn.values[tree]
-    if option == "weights":
-        return f"len({code})" if name.endswith("1d") else f"{code}.shape[{axis}]"
     truncate = _literal(node, given.get("truncate"), 4.0)
     if isinstance(tree, ast.Constant):
         size = concrete(value)
         return str(int(truncate * size + 0.5) if option == "sigma" else size // 2)
-    if any(
-        isinstance(part, ast.Call | ast.Starred | ast.NamedExpr) for part in walk(given[option])
-    ):
-        raise BlockedError(f"`{piece(text, given[option])}` is not a plain number")
+    if any(isinstance(part, ast.Call | ast.NamedExpr) for part in walk(tree)):
+        raise BlockedError(f"`{code}` is not a plain number")
     code += f"[{axis}]" * (type(value) in (tuple, list))
     return f"int({truncate} * {code} + 0.5)" if option == "sigma" else f"int({code} // 2)"
 

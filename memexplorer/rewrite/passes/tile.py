@@ -27,8 +27,9 @@ from ..emit import BlockedError, Change
 from ..graph import Array, Turn
 from ..text import assigned_name, walk
 from . import loop
-from .axis import Region, Tiling
+from .axis import Tiling
 from .order import Order, bound_by
+from .region import Region
 from .site import Site, is_pure
 
 _MOST_OFFERED, _MOST_ENDS, _MOST_STATEMENTS, _MOST_TILES = 2, 4, 120, 4096
