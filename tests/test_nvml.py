@@ -10,6 +10,7 @@ from support import M
 
 import memexplorer as mx
 from memexplorer.api.doctor import doctor
+from memexplorer.core.recorder import RECORD, own_work
 from memexplorer.core.totals import Level
 from memexplorer.sources import nvml, session
 from memexplorer.sources.driver import Identity
@@ -132,6 +133,24 @@ def test_nvml_is_sampled_during_a_span_and_never_when_idle(machine):
     seen = machine.calls
     time.sleep(0.3)
     assert machine.calls == seen
+
+
+@pytest.mark.cupy
+def test_a_busy_loop_is_sampled_again_only_when_its_pool_has_grown(machine, cp, monkeypatch):
+    monkeypatch.setattr("memexplorer.sources.account._STEADY", float("inf"))
+    monkeypatch.setattr("memexplorer.sources.account.Account.guests", [])
+    monkeypatch.setattr("memexplorer.sources.account.Account.has_only_counted_pools", True)
+    cp.empty(1)
+    with mx.track(), (live := session.get()).books():
+        counts = []
+        for size in (1, cp.get_default_memory_pool().total_bytes() + M):
+            with own_work(RECORD):
+                for _ in range(200):
+                    cp.empty(size, "u1")
+            seen = machine.calls
+            live._in_the_background(False, True)
+            counts.append(machine.calls > seen)
+    assert counts == [False, True]
 
 
 @pytest.mark.cupy

@@ -25,6 +25,8 @@ from .nvml import Cards
 from .patches import WhenImported
 from .source import Request, Source
 
+_STEADY = 0.25  # seconds between samples of a busy loop whose pools keep their size
+
 
 class Account:
     """It is the `Desk` of its sources."""
@@ -46,6 +48,7 @@ class Account:
         self.limit = Limit(self.sources, self.cards.driver)
         self.on_attach: Callable[[Source], None] = lambda _: None
         self._importing: list[WhenImported] = []
+        self._sampled: tuple[float, dict[int, int]] = (0, {})  # when, and the pools' sizes then
         self.has_cupy = "cupy" in sys.modules or importlib.util.find_spec("cupy") is not None
         record.tracks_gpu = self.cards.driver.has_card() and (
             self.has_cupy or importlib.util.find_spec("torch") is not None
@@ -168,11 +171,18 @@ class Account:
         recorded = [source for source in self.sources if source.library.has_blocks]
         return self.cupy is not None and self.cupy.only_pools and len(recorded) == 1
 
+    def is_as_sampled(self) -> bool:
+        """Whether a recent sample still has the pools right, so that a busy loop can be spared."""
+        then, totals = self._sampled
+        is_recent = time.monotonic() - then < _STEADY and not self.guests
+        return is_recent and self.cupy is not None and self.cupy.totals() == totals
+
     def sample(self, *, drained: bool = True) -> dict[int, Level]:
         """Every space's state. Unless the events are `drained`, the pools say what is live."""
         record, cupy = self.record, self.cupy
         now = record.latest if drained else time.perf_counter_ns()
         was_steady, totals = hot.pending() >= 0, cupy.totals() if cupy else {}
+        self._sampled = (time.monotonic(), totals)
         devices = {*self.cards.driver.devices_in_use(), *map(sp.device_of, record.devices)}
         devices |= {sp.device_of(s) for s in record.live if s >= sp.CUDA}
         devices |= {sp.device_of(s) for s, total in totals.items() if total}

@@ -308,5 +308,5 @@ class Session:
         drained = is_asked or not self.account.has_only_counted_pools or 0 <= hot.pending() < 256
         if drained:
             self._drain()
-        if is_due and not self.closed:
+        if is_due and not self.closed and (drained or not self.account.is_as_sampled()):
             self.account.sample(drained=drained)
