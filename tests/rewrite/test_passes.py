@@ -9,6 +9,7 @@ import pytest
 from support import ROOT
 from support.cells import execute
 
+import memexplorer as mx
 from memexplorer.rewrite.search import PASSES
 
 INPUTS = """x, z, c = make(2**18), make(2**18), make(2**18)
@@ -91,7 +92,7 @@ TILES = {
     "pair": "t = w * 2 - w.T\ny = t.argmax(1), t.max(1)",
     "rolls": "y = sum(cp.roll(w, (i, 1), (0, 1)) * i for i in (-1, 2)).max(1)",
     "histogram": "t = w * 2 - w.T\ny, edges = cp.histogram(t, 20, (-3, 6))",
-    "counts": "y = cp.histogram((w * 2 - w.T).ravel(), cp.linspace(0, 5, 9))[0] / 2",
+    "counts": "y = cp.histogram((w[:, None, :16] - w[:, :16]).ravel(), cp.arange(4))[0] / 2",
     "weighted": "y = cp.histogram(x * z, range=(0, n / 9), weights=(x - z).astype(float))[0]",
     "close": "y = cp.isclose(w * 2, w + 1, 0.1).sum(1)",
     "all close": "y = cp.allclose(w * 2, w + w.T, atol=9)",
@@ -291,6 +292,23 @@ def test_other_options_give_the_same_or_fail_aloud(case, name):
     made = case(f"y = ({code}).max(1)", f"from scipy import ndimage\n{setup}")
     made.fix("tile")
     assert made.on(change) == (name not in ("an index", "into a literal", "a size of one"))
+
+
+@pytest.mark.parametrize("call", ["signal.detrend(v, axis=0)", "cp.fft.rfft(v, 4000, axis=0)"])
+def test_a_strided_tile_is_promised_the_workspace_that_the_whole_needed(case, xp, call):
+    if xp is not np and not case("x").computes:
+        pytest.skip("the stand-in has none of CUDA's libraries")
+    scipy = "scipy" if xp is np else "cupyx.scipy"
+    setup = f"from {scipy} import signal\nv = make(2000, 1024, dtype='f8')"
+    made = case(f"y = abs({call}).max(0)", setup)
+    fix = made.fix("tile", budget=made.analysis.profile().peak // 4)
+    names = execute(made.cells[:-1], cp=xp)
+    if xp is not np:
+        xp.fft.config.get_plan_cache().clear()
+    with mx.track() as report:
+        execute(made.edited(made.edits)[-1:], **names)
+    peak = (report.host if xp is np else report.gpu).peak_bytes
+    assert fix.peak_after == pytest.approx(peak, rel=0.1)
 
 
 def test_a_padded_transform_is_tiled_for_any_length(case):

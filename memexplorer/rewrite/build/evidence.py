@@ -54,7 +54,7 @@ def _spelling(tree: ast.AST) -> str:
     return ast.dump(tree)
 
 
-def kind_of(node: Node) -> Hashable:
+def kind_of(node: Node) -> tuple[Any, ...]:
     """Calls of one kind need workspaces in the same proportion to their operands."""
     layouts = tuple((x.dtype, x.is_contiguous, x.ndim, x.size < 2) for x in node.inputs[:3])
     results = tuple((out.ndim, out.dtype) for out in node.outputs)
@@ -62,6 +62,13 @@ def kind_of(node: Node) -> Hashable:
     if node.op in _FACTORS:
         options = tuple(str(setting.value) for setting in node.settings)
     return node.op, layouts, tuple(node.axes[:3]), results, options, node.is_hungry
+
+
+def _kinds_if_whole(node: Node) -> list[Hashable]:
+    """Those that a call on a tile may have had before its operands were sliced."""
+    op, layouts, *rest, _ = kind_of(node)
+    whole = tuple((dtype, True, *others) for dtype, _, *others in layouts)
+    return [(op, whole, *rest, is_hungry) for is_hungry in (True, False) if whole != layouts]
 
 
 class Evidence:
@@ -240,3 +247,10 @@ class Evidence:
         if (share := self.workspaces.get(kind)) is not None:
             node.plan = int(self.plans.get(kind, 0) * node.bulk) * node.makes_plan
             node.workspace = int(share * node.bulk) + node.plan
+        elif kind and (
+            whole := next((k for k in _kinds_if_whole(node) if k in self.workspaces), 0)
+        ):
+            # A strided operand needs no less than a contiguous one did.
+            passing = max(node.workspace - node.plan, int(self.workspaces[whole] * node.bulk))
+            node.plan = max(node.plan, int(self.plans.get(whole, 0) * node.bulk) * node.makes_plan)
+            node.workspace = passing + node.plan
