@@ -14,7 +14,7 @@ from ..text import base_of, walk
 from .region import Region, has_firm_edges, may_skip_an_axis, terms_of
 from .site import is_pure
 
-_MOST_HALO = 64
+_MOST_HALO, FLATTENING = 64, ("ravel", "flatten")
 _DIAGONAL = ("triu", "tril", "fill_diagonal", "eye", "identity")
 _OF_ANY_LENGTH = ("sum", "mean", "any", "all", "histogram")  # a mask may pick none of a tile
 _SUMS = ("sum", "mean", "nansum", "einsum", "std", "var", "linalg.norm")
@@ -116,7 +116,7 @@ class Tiling:
     def _flatten(self, node: Node) -> bool:
         """A histogram takes no notice of the shape, so a tile may be flattened on its way there."""
         users = [user for out in node.outputs for user, _ in self.region.uses.get(out, ())]
-        if node.op not in ("ravel", "flatten") or [u.combine for u in users] != ["histogram"]:
+        if node.op not in FLATTENING or [u.combine for u in users] != ["histogram"]:
             return False
         (flat,), (user,) = node.outputs, users
         is_weighted = sum(axes == (0,) for axes in user.axes) > 1

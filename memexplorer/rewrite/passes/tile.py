@@ -27,7 +27,7 @@ from ..emit import BlockedError, Change
 from ..graph import Array, Turn
 from ..text import assigned_name, walk
 from . import loop
-from .axis import Tiling
+from .axis import FLATTENING, Tiling
 from .order import Order, bound_by
 from .region import Region
 from .site import Site, is_pure
@@ -178,6 +178,8 @@ def _seeds(site: Site, region: Region) -> Iterator[tuple[Array, int]]:
     )
     if node.inputs and node.workspace > (sizes[largest.buffer] if largest else 0):
         largest = max(node.inputs, key=lambda x: x.nbytes)
+        if node.combine == "histogram" and largest.node and largest.node.op in FLATTENING:
+            largest = largest.node.inputs[0]
     if largest:
         yield from ((largest, axis) for axis, length in enumerate(largest.shape) if length >= 8)
 
