@@ -19,6 +19,7 @@ The way back needs pinned memory in any case. Waiting in it spares two copies by
 import bisect
 import itertools
 from collections.abc import Iterator
+from typing import Any
 
 from ...core.operands import Library
 from ...core.sizes import format_size
@@ -30,7 +31,7 @@ from ..text import Lines
 from .joined import is_shown
 from .lifetimes import Uses, top_turns
 
-KIND, _MOST_CHANGES, _CUPYX = "park", 4, Library("cupyx")
+KIND, _FEW, _CUPYX = "park", 4, Library("cupyx")
 _BYTES_PER_SECOND = 1.5e9  # pinning the memory, and going there and back: the slowest on an H100
 
 
@@ -43,17 +44,25 @@ def moved(graph: Graph) -> int:
 
 
 def changes(site: Site) -> Iterator[Change]:
-    return itertools.islice(_largest_first(site), _MOST_CHANGES)
+    """For the largest few arrays; or else for the next few. A small one would leave no room."""
+    live = [b for b in site.profile.live_at(site.node) if b.size >= site.aim.tile_bytes // 8]
+    groups = (live[start : start + _FEW] for start in range(0, len(live), _FEW))
+    yield from next(filter(None, (list(_changes_for(site, few)) for few in groups)), ())
 
 
-def _largest_first(site: Site) -> Iterator[Change]:
+def among_all(site: Site) -> Iterator[Change]:
+    """Where blocks are stuck, a small array may be what pins them."""
+    return itertools.islice(_changes_for(site, site.profile.live_at(site.node)), _FEW)
+
+
+def _changes_for(site: Site, buffers: list[Buffer]) -> Iterator[Change]:
     graph, time = site.profile.graph, site.node.time
     turns = top_turns(graph)
     uses, here = Uses(turns[0].text), turns.index(list(site.node.turn.outwards())[-1])
     parked = moved(graph)
     if any(turn.after.get("cupyx", _CUPYX) != _CUPYX for turn in turns):
         return
-    for buffer in site.profile.live_at(site.node):
+    for buffer in buffers:
         holds = [hold for hold in buffer.holds if hold.start <= time <= hold.end]
         if buffer.library != "cupy" or len(holds) != 1 or buffer.held == NEVER:
             continue
@@ -66,7 +75,8 @@ def _largest_first(site: Site) -> Iterator[Change]:
         last, following = turns[positions[index - 1]], turns[positions[index]]
         # Nothing may follow the value that a cell displays, so then the next cell begins with it.
         is_late = is_shown(last.statement)
-        place, x = turns[positions[index - 1] + is_late], last.after.get(name)
+        place = turns[positions[index - 1] + is_late]
+        x: Any = last.after.get(name)
         is_plain = type(x) is Array and x.buffer is buffer and x.is_contiguous
         is_apart = all(t.text.owns_its_lines(t.statement) for t in (place, following))
         # Pinned blocks are rounded up to a power of two, which can double them.
@@ -79,8 +89,8 @@ def _largest_first(site: Site) -> Iterator[Change]:
             own = code_of(place.text, [place.statement])
             yield Change(
                 KIND,
-                f"Keep `{name}` ({format_size(buffer.size)}) on the host while it is idle, "
-                f"which takes up to {seconds(buffer.size):.2g} s.",
+                f"Keep `{name}` ({format_size(x.nbytes)}) on the host while it is idle, "
+                f"which takes up to {seconds(x.nbytes):.2g} s.",
                 [place],
                 f"{leaving}\n{own}" if is_late else f"{own}\n{leaving}",
                 extra=[Lines(line, line, f"{name} = {xp}.asarray({name})")],

@@ -59,6 +59,8 @@ class WholeSearch(Search):
     ) -> None:
         """It starts from `text`, where a choice has edited the notebook."""
         self._model, self._stuck = model, stuck
+        if stuck:
+            self.passes = self.passes | {parking.KIND: parking.among_all}
         start = Profile(at_best(self.burdened(text), options))
         super().__init__(model.entry, model.evidence, notebook, start, options, {}, _WORK)
         self.start.edits = {model.joined.source: text} if text else {}
