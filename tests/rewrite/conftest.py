@@ -90,6 +90,7 @@ class Case:
 def case(shell, xp):
     def make(cell, *before, after=()):
         needs = ("@", "random", "einsum", "dot", "fft", "sort", "cumsum", "outer", "[m]")
+        needs += ("histogram", "digitize", "interp(", "average", "sliding_window", "import signal")
         if xp is not np and not HAS_GPU and any(w in " ".join([cell, *before]) for w in needs):
             pytest.skip("the stand-in has none of CUDA's libraries")
         return Case(shell, xp, cell, before, after)

@@ -107,8 +107,7 @@ TILES = {
 
 @pytest.mark.parametrize("name", TILES)
 def test_tiles(case, xp, name):
-    counting = ("columns", "picked", "histogram", "counts", "weighted", "average", "windows")
-    if name in counting and xp is not np and not case("x").computes:
+    if name in ("columns", "picked") and xp is not np and not case("x").computes:
         pytest.skip("the stand-in cannot sort or count")
     made = case(TILES[name])
     fix = made.fix("tile", "inline")
@@ -191,9 +190,7 @@ def test_one_array_may_be_tiled_along_two_axes(case):
     ("edges", "is_tiled"),
     [("9, (0, 3)", True), ("bins, (0, 3)", True), ("9", False), ("9, ends", False)],
 )
-def test_a_histogram_is_tiled_only_with_edges_that_the_data_cannot_move(case, xp, edges, is_tiled):
-    if xp is not np and not case("x").computes:
-        pytest.skip("the stand-in cannot count")
+def test_a_histogram_is_tiled_only_with_edges_that_the_data_cannot_move(case, edges, is_tiled):
     made = case(f"t = x * z - 1\ny = cp.histogram(t[t > 1], {edges})", "bins, ends = 9, (0.0, 3.0)")
     made.fix("tile")
     assert ("+= " in made.code) == is_tiled
@@ -209,9 +206,7 @@ def test_a_histogram_is_tiled_only_with_edges_that_the_data_cannot_move(case, xp
         "interp(x * z, edges, edges).sum()",
     ],
 )
-def test_the_check_makes_up_edges_that_are_sorted(case, xp, call):
-    if xp is not np and not case("x").computes:
-        pytest.skip("the stand-in cannot count")
+def test_the_check_makes_up_edges_that_are_sorted(case, call):
     made = case(f"y = cp.{call}", "edges = cp.linspace(0, 9, 12)")
     fix = made.fix("tile")
     assert (len(fix.changes), made.analysis.verify(fix).ok) == (1, True)
@@ -221,8 +216,6 @@ def test_the_check_makes_up_edges_that_are_sorted(case, xp, call):
     "call", ["hilbert(v)", "detrend(v)", "sosfiltfilt(sos, v)", "lfilter(sos[0, :3], poles, v)"]
 )
 def test_series_are_filtered_a_few_at_a_time(case, xp, call):
-    if xp is not np and not case("x").computes:
-        pytest.skip("the stand-in has none of CUDA's libraries")
     made = case(
         f"y = abs(signal.{call}).max(1)",
         f"from {'scipy' if xp is np else 'cupyx.scipy'} import signal",
@@ -296,8 +289,6 @@ def test_other_options_give_the_same_or_fail_aloud(case, name):
 
 @pytest.mark.parametrize("call", ["signal.detrend(v, axis=0)", "cp.fft.rfft(v, 4000, axis=0)"])
 def test_a_strided_tile_is_promised_the_workspace_that_the_whole_needed(case, xp, call):
-    if xp is not np and not case("x").computes:
-        pytest.skip("the stand-in has none of CUDA's libraries")
     scipy = "scipy" if xp is np else "cupyx.scipy"
     setup = f"from {scipy} import signal\nv = make(2000, 1024, dtype='f8')"
     made = case(f"y = abs({call}).max(0)", setup)
