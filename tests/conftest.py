@@ -166,3 +166,12 @@ def shell(monkeypatch):
     running.clear()
     running.run("%load_ext memexplorer\n%gpumem free outputs traceback\n%unload_ext memexplorer")
     sys.modules["__main__"] = main
+
+
+@pytest.fixture
+def promise(shell, tmp_path, monkeypatch):
+    """For notebooks on NumPy. One on a GPU takes `Promise(promise.shell, cp)`."""
+    from support.promise import Promise
+
+    monkeypatch.chdir(tmp_path)
+    return Promise(shell)

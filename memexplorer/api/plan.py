@@ -16,7 +16,7 @@ from ..rewrite.whole.cells import of_history
 from ..rewrite.whole.fix import WholeFix
 from ..rewrite.whole.planner import WholePlanner, of_cells
 from ..sources import session as sessions
-from ..views import fixes, palette
+from ..views import claims, fixes, palette
 from ..views import plan as whole
 from ..views.parts import Note, Page
 from .shown import Shown
@@ -36,7 +36,7 @@ class Verdict(Shown):
     _outcome: Outcome = field(compare=False)
 
     def _page(self) -> Page:
-        sentence = fixes.verdict(self._outcome, self.peak_before, self.peak_after)
+        sentence = claims.verdict(self._outcome, self.peak_before, self.peak_after)
         return Page([Note(sentence, palette.GOOD if self.ok else palette.PEAK)], framed=False)
 
 
@@ -93,7 +93,7 @@ class Plan(Shown):
         return self._fix.floor
 
     @property
-    def fits(self) -> bool:
+    def fits(self) -> bool | None:
         """Whether `peak_after` is within the budget; after a failure, whether a rerun has room."""
         return self._fix.fits(self._budget)
 
@@ -133,7 +133,7 @@ class Plan(Shown):
     def _page(self) -> Page:
         planner, fix = self._planner, self._fix
         if isinstance(planner, WholePlanner) and isinstance(fix, WholeFix):
-            parts = [*whole.head(planner, fix), *whole.steps(fix, choices=self.choices)]
+            parts = [*claims.head(planner, fix), *whole.steps(fix, choices=self.choices)]
             return Page([*parts, *whole.whole_change(fix)], max_bytes=whole.MOST_BYTES)
         return Page(fixes.summary(self._fix, self.before, self.choices, self._budget), framed=False)
 

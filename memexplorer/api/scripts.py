@@ -12,7 +12,7 @@ from ..rewrite.whole import saving
 from ..rewrite.whole.cells import Cell
 from ..rewrite.whole.planner import of_cells
 from ..sources import session as sessions
-from ..views import plan
+from ..views import claims, plan
 from ..views.parts import Page
 
 
@@ -43,4 +43,4 @@ class Patcher:
             fix = planner.fix()
             if fix.edits and planner.verify(fix).ok:
                 self._output.write(saving.patch(self._path, self._name, fix.edits[source]))
-            return Page([*plan.head(planner, fix), *plan.steps(fix)])
+            return Page([*claims.head(planner, fix), *plan.steps(fix)])

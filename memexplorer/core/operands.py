@@ -125,12 +125,12 @@ def parse(text: str) -> ast.Module:
 
 
 @functools.lru_cache(128)
-def as_python(text: str) -> tuple[list[str], ast.Module]:
+def as_python(text: str) -> tuple[tuple[str, ...], ast.Module]:
     """The lines that `parse` reads, and their tree. There are none if the cell is not Python."""
     lines = list(split_lines(text))
     for _ in range(50):
         try:
-            return lines, ast.parse("\n".join(lines))
+            return tuple(lines), ast.parse("\n".join(lines))
         except SyntaxError as error:
             index = min(error.lineno or 1, len(lines)) - 1
             line = lines[index]
@@ -147,4 +147,4 @@ def as_python(text: str) -> tuple[list[str], ast.Module]:
                 lines[index] = f"{match[1]}__magic__({', '.join(names)})"
         except (ValueError, RecursionError, MemoryError):
             break
-    return [], ast.Module([], [])
+    return (), ast.Module([], [])

@@ -67,9 +67,9 @@ _FORGOTTEN = Stack((Frame("", source="(long ago)"),), Frame("", source="(long ag
 
 
 @functools.lru_cache(16)
-def split_lines(text: str) -> list[str]:
+def split_lines(text: str) -> tuple[str, ...]:
     """Lines as Python and editors count them; `str.splitlines` also breaks at form feeds."""
-    return text.replace("\r\n", "\n").replace("\r", "\n").split("\n")
+    return tuple(text.replace("\r\n", "\n").replace("\r", "\n").split("\n"))
 
 
 def without_machinery(stacks: list[Stack]) -> list[Stack]:
@@ -212,7 +212,7 @@ class Stacks:
         if cell := self.find_cell(file):
             file = f"In[{'' if cell.number is None else cell.number}]"
             line, end = line + cell.offset, end + cell.offset
-            lines = split_lines(cell.text)[line - 1 : end]
+            lines = list(split_lines(cell.text)[line - 1 : end])
         elif is_library(file):
             return Frame(file, line, name)
         else:

@@ -178,7 +178,7 @@ class Cells:
         hot.set_mode(RECORD)  # an interrupt may have cut our own work short,
         self._close(self._turn, KeyboardInterrupt)  # or the end of the last cell
         self._sources.running = Cell(None, info.raw_cell, 0, getattr(info, "cell_id", None))
-        options = self._options(split_lines(info.raw_cell))
+        options = self._options(list(split_lines(info.raw_cell)))
         if options or self.session.holds:
             self._turn.run = run = _Run(options, is_cell=True)
             with self.session.books() as record:

@@ -11,7 +11,7 @@ from ..core.spans import Span
 from ..diagnose.hidden import listing
 from ..rewrite.cures.planner import Planner
 from ..rewrite.fix import Fix
-from ..views import fixes
+from ..views import claims, fixes
 from ..views.parts import Note, Page, Part
 from .fixes import Fixes
 
@@ -62,7 +62,7 @@ class Clicks:
         if self._fixes.applied(planner.span, planner.key):
             return [fixes.undo(planner.span, planner.key)]
         fix = planner.preview()
-        return fixes.buttons(planner, fix) or [Note(f"No fix was found. {fixes.nothing(fix)}")]
+        return fixes.buttons(planner, fix) or [Note(f"No fix was found. {claims.nothing(fix)}")]
 
     def _seen(self, span: Span, key: str, message: _Message) -> Page | None:
         if applied := self._fixes.applied(span, key):
@@ -100,13 +100,13 @@ class Clicks:
         fix, choices = self._fixes.numbered(planner, number, say)
         if fix.is_empty:
             sentence = (
-                fixes.nothing(fix)
+                claims.nothing(fix)
                 if fix.notebook is None
-                else f"No fix passed its check. {fixes.limit(fix)}"
+                else f"No fix passed its check. {claims.limit(fix)}"
             )
             return fixes.page(Note(sentence), *fixes.offered_choices(planner, choices))
         if not (outcome := planner.verify(fix, say)).ok:
-            raise _NotEditedError(fixes.verdict(outcome, None, None))
+            raise _NotEditedError(claims.verdict(outcome, None, None))
         if unseen := [name for name in fix.losses if name not in losses]:
             note = Note(f"Nothing has been done yet, because this deletes {listing(unseen, 8)}.")
             return fixes.page(note, *fixes.button(planner, fix, number))

@@ -15,7 +15,7 @@ from ..rewrite.cures import cure
 from ..rewrite.cures.planner import Planner
 from ..rewrite.findings import for_span
 from ..rewrite.fix import Fix, Progress, Step
-from ..views import fixes, palette
+from ..views import claims, fixes, palette
 from ..views.holdings import fingerprint
 from ..views.parts import Note, Page
 from .cells import Cells
@@ -89,7 +89,7 @@ class Fixes:
         with self._roots.progress() as say:
             fix, _ = self.numbered(planner, number, say)
         if fix.is_empty:
-            raise ValueError(f"{planner.span.title} has no rewrite {number}. {fixes.nothing(fix)}")
+            raise ValueError(f"{planner.span.title} has no rewrite {number}. {claims.nothing(fix)}")
         if not (outcome := planner.verify(fix)).ok:
             raise ValueError(f"rewrite {number} was refused: {outcome.reason}")
         return fix

@@ -11,7 +11,7 @@ from ..rewrite.notebook import body_of
 from ..rewrite.whole import cells as whole
 from ..rewrite.whole.fix import Item, WholeFix
 from ..rewrite.whole.planner import WholePlanner, of_cells
-from ..views import palette, plan
+from ..views import claims, palette, plan
 from ..views.lists import Unless
 from ..views.parts import Live, Note, Page, Part, Snippet
 from .cells import Cells
@@ -63,7 +63,7 @@ class Plans:
         """`%gpumem plan --insert`, for where no button can edit the cells."""
         with self._session.holding(), self._roots.progress() as say:
             planner = self._planner(budget)
-            parts = plan.head(planner, fix := planner.fix(say=say))
+            parts = claims.head(planner, fix := planner.fix(say=say))
             if fix.edits and planner.verify(fix, say).ok:
                 parts.append(insert(self._shell, fix.edits, is_running=True))
         return Page(parts)
@@ -83,7 +83,7 @@ class Plans:
 
     def _parts(self, view: _View, say: Progress, *notes: Part) -> list[Part]:
         fix = view.fix(say)
-        parts = plan.head(view.planner, fix, is_charted=view.is_charted)
+        parts = claims.head(view.planner, fix, is_charted=view.is_charted)
         if view.applied:
             return [*parts, *plan.steps(fix), *notes, *self._done(view, fix)]
         parts += plan.steps(fix, view.command("tick"), view.refused, view.planner.choices(fix))

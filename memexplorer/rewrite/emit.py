@@ -38,6 +38,7 @@ class Change:
     removes: set[str] = field(default_factory=set)  # top-level names that it leaves undefined
     price: str = ""  # a sentence, if it is a choice
     overwrites: str = ""  # the input that it writes into, as its price says
+    callees: frozenset[str] = frozenset()  # the user's functions that it is right only for
     prepares: bool = False  # it saves nothing itself, but opens the way for another change
     computes: bool = True  # or it only moves and deletes, and needs no trial
     reorders: bool = False  # it adds or multiplies in another order

@@ -94,6 +94,11 @@ class Fix:
         return not self.short and (budget is None or self.peak_after <= budget)
 
     @property
+    def callees(self) -> frozenset[str]:
+        """The user's functions that the new code relies on, and that must not be redefined."""
+        return frozenset().union(*(change.callees for change in self.changes))
+
+    @property
     def losses(self) -> list[str]:
         """The variables that it deletes for good."""
         return [name for remedy in self.remedies if remedy.is_loss for name in remedy.deletes]

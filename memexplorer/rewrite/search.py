@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 
 from ..core.operands import Entry, Source
 from ..core.stacks import split_lines
+from . import safety
 from .build.evidence import Evidence
 from .build.flow import build
 from .build.machine import FAILURES
@@ -18,9 +19,8 @@ from .callers import problems
 from .emit import BlockedError, Change, code_of, indented, piece
 from .graph import Array, Graph, Node, kinds_of
 from .memory import Profile
-from .notebook import Notebook, data_names
+from .notebook import Notebook
 from .passes import algebra, fuse, inline, layout, lists, masks, pins, release, reuse, swap, tile
-from .passes.guards import against_handlers
 from .passes.site import Aim, Site
 
 Pass = Callable[[Site], Iterator[Change]]
@@ -118,7 +118,6 @@ class Search:
         self._profiles, self._reserve = profiles, 0.0
         self._problems = problems(start.graph)
         self._floor = notebook.floor(start)
-        self._data = data_names(start.graph) if options.budget is None else set()
         self._avoidable = max(start.peak - self._floor, start.peak // 2)
         self._step = max(self._avoidable // 64, _LEAST)  # less than this is not worth an edit
         self._reasons: dict[int, list[str]] = {}  # by the peak that they were met at
@@ -324,27 +323,23 @@ class Search:
             return None
         if _is_reducing(change) and any(map(_is_reducing, state.changes)):
             return None
-        if (
-            change.removes & self._data
-            and change.kind not in ("swap", "lists")
-            and not options.is_thorough
-        ):
+        try:
+            safety.admit(site, change, is_for_a_budget=options.budget is not None)
+        except BlockedError as error:
+            site.reasons.append(str(error))
             return None
         # Whoever accepts a price accepts its first sentence.
         if change.price and not any(price.startswith(change.price) for price in options.prices):
             self.priced.setdefault(change.price, change)
             return None
         try:
-            against_handlers(site, change)
             if not state.edits.keys().isdisjoint(change.others) or (change.others and options.only):
                 return None
             edits = state.edits | change.others | {source: change.applied()}
             profile = self._profile(edits)
             if profile is None or not _keeps_results(state.profile, profile, change):
                 return None
-            owner = change.text.scope(change.statements[0])
-            if isinstance(owner, ast.FunctionDef) and (change.computes or change.guards):
-                self._notebook.callers.check(self.start.profile.graph, edits, owner.name, source)
+            safety.confirm(site, change, self.start.profile.graph, edits, profile.graph)
         except BlockedError as error:
             site.reasons.append(str(error))
             return None

@@ -44,14 +44,14 @@ _HOOKS = ("__getattr__", "__getattribute__", "__setattr__")
 
 
 @functools.lru_cache(32)
-def words_in(text: str) -> list[str]:
+def words_in(text: str) -> tuple[str, ...]:
     """The names that a text may mention, as Python spells them."""
     text = text[:_MOST_TEXT]
     if text.isascii():
-        return list(dict.fromkeys(WORD.findall(text)))
+        return tuple(dict.fromkeys(WORD.findall(text)))
     # The pattern would stop at a combining accent, which Python allows in a name.
     text = unicodedata.normalize("NFKC", text)
-    return "".join(char if f"a{char}".isidentifier() else " " for char in text).split()
+    return tuple("".join(char if f"a{char}".isidentifier() else " " for char in text).split())
 
 
 def source_of(stacks: Stacks, file: str) -> tuple[Source, int] | None:

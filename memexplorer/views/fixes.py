@@ -1,68 +1,18 @@
 """Fixes: their buttons, diffs and verdicts."""
 
-import math
 from collections.abc import Sequence
 
 from ..core import queries
 from ..core.record import Applied, Record
 from ..core.sizes import MIB, format_size
 from ..core.spans import Span
-from ..diagnose.hidden import listing
 from ..rewrite.cures.planner import Planner
-from ..rewrite.fix import PRICED, Fix, Outcome, Step
+from ..rewrite.fix import Fix, Step
 from . import palette
+from .claims import conditions, from_to, limit, nothing, verdict
 from .parts import Button, Fold, Live, Note, Page, Part, Snippet
 
 _DIFF_LINES = 150
-
-
-def from_to(before: int | None, after: int | None) -> str:
-    """`768 → 54 MiB`."""
-    first, second = format_size(before), format_size(after)
-    return f"{first.removesuffix(second[second.index(' ') :])} → {second}"
-
-
-def verdict(outcome: Outcome, before: int | None, after: int | None) -> str:
-    if not outcome.ok:
-        return f"Refused: {outcome.reason}."
-    if outcome.time_ratio is None:  # nothing is computed in another way
-        lower = f"peak {from_to(before, after)}" * (before != after)
-        return ", ".join(filter(None, [lower, outcome.reason])) + "."
-    ratio, speed, same = outcome.time_ratio, "about as fast", "identical result"
-    if ratio < 0.87:
-        speed = f"{1 / ratio:.1f}× faster"
-    elif ratio > 1.15:
-        speed = f"{ratio:.1f}× slower"
-    if outcome.ulps:
-        same = f"same result but for rounding ({math.ceil(outcome.ulps):,} ulp)"
-    # A step that changes the numbers is neither compared nor timed.
-    rest = outcome.reason if outcome.reason == PRICED.reason else f"{speed}, {same}"
-    peak = f"{format_size(before)} → {format_size(after)}"
-    return f"peak {peak}{' (estimated)' * outcome.estimated}, {rest}."
-
-
-def conditions(fix: Fix) -> str:
-    removes = f" It no longer defines {listing(fix.removes, 12)}." if fix.removes else ""
-    return removes + "".join(f" {price}" for price in fix.prices)
-
-
-def limit(fix: Fix, budget: int | None = None) -> str:
-    """Whether the floor is reached, or else what is in the way."""
-    rest, floor = fix.peak_after - fix.floor, format_size(fix.floor)
-    over = ""
-    if budget is not None and fix.peak_after > budget:
-        over = f"That is {format_size(fix.peak_after - budget)} over the budget. "
-    elif budget is not None:
-        return f"That fits in {format_size(budget)}."
-    if rest <= max(fix.peak_before / 12, MIB / 16):
-        results = (
-            f"the results alone take {floor}" if fix.floor >= MIB / 16 else "nothing large is kept"
-        )
-        near = "at" if rest * 50 <= fix.peak_before else "close to"
-        return f"{over}That is {near} the floor: {results}."
-    why = "; ".join(fix.obstacles[:2]) or "its arrays are all needed at once"
-    results = f"The results take {floor}, but it" if fix.floor >= MIB / 16 else "It"
-    return f"{over}{results} goes no lower: {why}."
 
 
 def diffs(fix: Fix) -> list[Part]:
@@ -196,20 +146,6 @@ def summary(
     extras += [*diffs(fix), *[Note(closing.strip())] * bool(closing)]
     colour = palette.GOOD if fix.outcome and fix.outcome.ok else palette.LIVE
     return [Note(f"Fix: {title}", colour, extras), *map(choice, choices)]
-
-
-def nothing(fix: Fix, budget: int | None = None) -> str:
-    """Why a plan has no steps."""
-    if fix.short:
-        why = f", since {fix.obstacles[0]}" if fix.obstacles else ""
-        return (
-            f"Nothing makes it fit without a price: it stays {format_size(fix.short)} short{why}."
-        )
-    if fix.room is not None:
-        return "What was in the way has gone, so it should fit now."
-    if fix.notebook is None and not fix.obstacles:
-        return "No change cures it without a price."
-    return f"Nothing lowers the peak of {format_size(fix.peak_before)}. {limit(fix, budget)}"
 
 
 def _place(step: Step, fix: Fix) -> str:

@@ -9,7 +9,7 @@ import memexplorer as mx
 from memexplorer.core.operands import Source
 from memexplorer.rewrite.whole import cells as whole
 from memexplorer.rewrite.whole.planner import of_cells
-from memexplorer.views.plan import outlook
+from memexplorer.views.claims import outlook
 
 pytestmark = pytest.mark.standin  # where a sum has no workspace but the one that we give it
 FIRST = "import cupy as xp"

@@ -10,7 +10,7 @@ import bisect
 import difflib
 import functools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from ...core.operands import WORD, Library, Source, Variables, as_python, parse
@@ -77,7 +77,7 @@ class _Part:
 
 
 def _part(source: Source, *, is_script: bool) -> _Part:
-    own, part = split_lines(source.text), _Part()
+    own, part = list(split_lines(source.text)), _Part()
     while own and (_HEADER.match(own[0]) or not own[0].strip()):
         part.header.append(own.pop(0))
     code = "\n".join(own)
@@ -122,7 +122,7 @@ def _settle(parts: list[_Part], describe: Describer) -> None:
                         part.insert(statement.end_lineno or 0, f"import {x.path} as {name}")
 
 
-def starts(lines: list[str]) -> list[int]:
+def starts(lines: Sequence[str]) -> list[int]:
     """The number of the line that marks each cell, and of the one after them all."""
     return [number for number, line in enumerate(lines, 1) if MARK.fullmatch(line)]
 
@@ -166,7 +166,7 @@ class Joined:
 
     def split(self, joined: str) -> dict[Source, str]:
         """The new text of each cell that differs. It raises if an edit cannot stand in a cell."""
-        lines = split_lines(joined)
+        lines = list(split_lines(joined))
         marks = starts(lines)
         if [lines[n - 1] for n in marks] != [
             split_lines(self.source.text)[n - 1] for n in self._starts
