@@ -74,6 +74,7 @@ def _kinds_if_whole(node: Node) -> list[Hashable]:
 class Evidence:
     def __init__(self) -> None:
         self.library = "numpy"  # of the space whose peak matters
+        self.device = 0  # of that space, if it is on a GPU
         self.first_serial = 1 << 62
         self.resolved: dict[Hashable, Any] = {}
         self.doubtful: set[Hashable] = set()
@@ -97,8 +98,13 @@ class Evidence:
         shares = round(1000 * sum(self.shares.values()))  # a later one is of an earlier's result
         return len(self.resolved), len(self.costs), len(self.shares), shares, self.distinct
 
-    def read(self, record: Record, span: Span, space: int) -> None:
+    def plan_for(self, space: int) -> None:
+        """Only the buffers of this space count towards a peak."""
         self.library = "numpy" if space == sp.HOST else "cupy"
+        self.device = max(sp.device_of(space), 0)
+
+    def read(self, record: Record, span: Span, space: int) -> None:
+        self.plan_for(space)
         self.first_serial, self.is_learning = span.first_serial, True
         self.has_failed = bool(span.error)
         for probe in span.study.probes or ():

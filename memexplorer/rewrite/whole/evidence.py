@@ -6,7 +6,6 @@ from collections import Counter
 from collections.abc import Hashable
 from typing import Any
 
-from ...core import spaces as sp
 from ...core.operands import Tensor, Variables
 from ...core.record import Record
 from ..build.evidence import Cost, Evidence, origin
@@ -24,7 +23,8 @@ class Runs(Evidence):
         super().__init__()
         self._joined, self._text, self._now = joined, text_of(joined.source, None), now
         self._starts = starts(self._text.lines)
-        self.library, self.is_learning = "numpy" if space == sp.HOST else "cupy", True
+        self.plan_for(space)
+        self.is_learning = True
         for cell in joined.cells:
             if cell.span and cell.span.is_worth_reading:
                 self._named = {array.serial for array in cell.span.names.values()}
