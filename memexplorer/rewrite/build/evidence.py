@@ -180,6 +180,14 @@ class Evidence:
         """Whether no record could correct what is inferred of a statement."""
         return False
 
+    def was_alone(self, turn: Turn, name: str) -> bool:
+        """Whether nothing but a top-level variable had its array when the turn's cell ended."""
+        return False
+
+    def corrections(self, frame: Frame, statement: ast.stmt) -> Variables:
+        """The variables that the record shows to be other than inferred, before a statement."""
+        return {}
+
     def has_allocated(self, frame: Frame, block: list[ast.stmt]) -> bool:
         lines = range(block[0].lineno, (block[-1].end_lineno or 0) + 1) if block else ()
         return any((frame.text.source.file, line) in self._lines for line in lines)

@@ -13,7 +13,7 @@ from ..graph import NEVER, Graph, Node, Turn, parts
 from ..liveness import local_names, writes
 from ..text import text_of
 from ..verify.sounding import Sounder
-from .joined import Joined, starts
+from .joined import Joined, cells_of, starts
 
 
 class Runs(Evidence):
@@ -60,6 +60,18 @@ class Runs(Evidence):
             return False
         top = list(turn.outwards())[-1]
         return not self._joined.place_of(top.text, top.statement.lineno)[0].has_ended
+
+    def was_alone(self, turn: Turn, name: str) -> bool:
+        top = list(turn.outwards())[-1]
+        cell, statements = cells_of(top.text)[top.statement]
+        later = statements[statements.index(top.statement) :]
+        rest = (statement for statement in later if not isinstance(statement, ast.Delete))
+        run = self._joined.cells[min(cell, len(self._joined.cells) - 1)]
+        entry = run.span.study.entry if run.span and run.has_ended else None
+        if not (entry and entry.final) or any(name in writes(s) for s in rest):
+            return False
+        x = entry.final.get(name)
+        return type(x) is Tensor and x.alone
 
     def observed(self, turn: Turn, tree: ast.AST) -> list[Any]:
         found = super().observed(turn, tree)

@@ -9,6 +9,7 @@ import ast
 import bisect
 import difflib
 import functools
+import itertools
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -125,6 +126,16 @@ def _settle(parts: list[_Part], describe: Describer) -> None:
 def starts(lines: Sequence[str]) -> list[int]:
     """The number of the line that marks each cell, and of the one after them all."""
     return [number for number, line in enumerate(lines, 1) if MARK.fullmatch(line)]
+
+
+@functools.lru_cache(8)
+def cells_of(text: Text) -> dict[ast.AST, tuple[int, list[ast.stmt]]]:
+    """For each top-level statement of a joined text: its cell's index and statements."""
+    marks, found = starts(text.lines), dict[ast.AST, tuple[int, list[ast.stmt]]]()
+    for index, group in itertools.groupby(text.tree.body, lambda s: bisect.bisect(marks, s.lineno)):
+        statements = list(group)
+        found |= dict.fromkeys(statements, (index - 1, statements))
+    return found
 
 
 class Joined:
