@@ -14,6 +14,7 @@ from ..graph import Array, Axes, NotUnderstoodError, Plain, Shape, concrete
 class Call(NamedTuple):
     name: str  # such as `linalg.norm`
     library: str
+    path: str = ""  # of the callee, such as `scipy.linalg.norm` or `numpy.ndarray.sum`, if any
 
 
 class Result(NamedTuple):

@@ -213,6 +213,6 @@ def diagonal(call: Call, a: Any) -> Effect:
     shapes = {1: array(a).shape * 2, 2: (min(a.shape),)}
     shape = () if call.name == "trace" else shapes[a.ndim]
     result = Result(shape, a.dtype if shape else dtype_of("sum", a), apart(len(shape)))
-    if a.ndim == 2 and shape and call != ("diag", "cupy"):
+    if a.ndim == 2 and shape and (call.name, call.library) != ("diag", "cupy"):
         result = result._replace(base=a, strides=(sum(a.strides),), offset=a.offset)
     return Effect([(a, apart(a.ndim))], [result])

@@ -1,11 +1,14 @@
 """A row for each library call that we understand, by its name in NumPy or SciPy."""
 
 import ast
-from collections.abc import Callable
-from typing import NamedTuple
+import functools
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
+from ..graph import NotUnderstoodError
 from . import arranging, computing, linear, maps, signals
-from .effect import Effect
+from .effect import Call, Effect
 
 
 class Row(NamedTuple):
@@ -16,12 +19,17 @@ class Row(NamedTuple):
     may_alias: bool = False  # for some inputs, the result is or shares an input
     is_random: bool = False
     is_costly: bool = False  # it takes far longer per element than a sum does
+    parameters: str = ""  # the library's positional ones, where several signatures share a rule
 
 
 def _rows(
-    names: str, rule: Callable[..., Effect], prefix: str = "", **flags: bool
+    names: str, rule: Callable[..., Effect], prefix: str = "", **flags: Any
 ) -> dict[str, Row]:
     return {prefix + name: Row(rule, **flags) for name in names.split()}
+
+
+def _draws(names: str, rule: Callable[..., Effect], parameters: str = "") -> dict[str, Row]:
+    return _rows(names, rule, "random.", is_random=True, is_costly=True, parameters=parameters)
 
 
 _DRAWN = " ".join(arranging.DISTRIBUTIONS)
@@ -136,14 +144,13 @@ ROWS = {
     **_rows("eye identity", arranging.eye),
     **_rows("hanning hamming blackman bartlett", arranging.window),
     **_rows("fftfreq rfftfreq", arranging.frequencies, "fft."),
-    **_rows(
-        """random random_sample rand randn standard_normal normal uniform randint Generator.random
-        Generator.standard_normal Generator.normal Generator.uniform Generator.integers""",
-        arranging.random,
-        "random.",
-        is_random=True,
-        is_costly=True,
-    ),
+    **_draws("rand randn", arranging.random),
+    **_draws("random random_sample standard_normal", arranging.random, "size"),
+    **_draws("Generator.random Generator.standard_normal", arranging.random, "size dtype out"),
+    **_draws("normal Generator.normal", arranging.random, "loc scale size"),
+    **_draws("uniform Generator.uniform", arranging.random, "low high size"),
+    **_draws("randint", arranging.random, "low high size dtype"),
+    **_draws("Generator.integers", arranging.random, "low high size dtype endpoint"),
     **_rows(_DRAWN, arranging.distribution, "random.", is_random=True, is_costly=True),
     **_rows(_DRAWN, arranging.distribution, "random.Generator.", is_random=True, is_costly=True),
     **_rows("choice Generator.choice", arranging.choice, "random.", is_random=True),
@@ -196,3 +203,26 @@ OPERATORS: dict[type, tuple[str, str]] = {
     ast.NotEq: ("not_equal", ""),
 }
 COMMUTING = {"add", "multiply", "bitwise_and", "bitwise_or", "bitwise_xor"}
+
+
+@functools.cache
+def _positional(op: str) -> list[str]:
+    row = ROWS[op]
+    own = list(inspect.signature(row.rule).parameters.values())[1:]
+    return row.parameters.split() or [p.name for p in own if p.kind < p.VAR_POSITIONAL]
+
+
+def by_name(op: str, args: Sequence[Any], named: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments of a call of a row, by the names of the library's parameters.
+
+    They may be values or trees. An array whose method is called comes first among `args`.
+    """
+    given = dict(zip(_positional(op), args, strict=False))
+    if len(given) < len(args) or given.keys() & named.keys():
+        raise NotUnderstoodError
+    return {**given, **named}
+
+
+def effect_of(call: Call, args: Sequence[Any], named: Mapping[str, Any]) -> Effect:
+    """What a call does. It raises if its row's rule does not know one of the arguments."""
+    return ROWS[call.name].rule(call, *args, **named)

@@ -23,7 +23,7 @@ from ..graph import Array
 from ..liveness import Liveness
 from ..memory import Profile
 from . import data
-from .compare import Left, MismatchError, compare, compare_roughly
+from .compare import Left, MismatchError, compare, compare_roughly, differing
 from .trial import Scope, Trial, inputs_of
 
 _TRIAL_ITEMS, _SAMPLE, _MOST_MEASURED = 1 << 16, 1 << 14, 24 * GIB
@@ -48,6 +48,7 @@ class Measured:
     error: float = 0
     ulps: float = 0
     is_steady: bool = True  # or something else was using the machine, and the times mean little
+    is_exact: bool = False  # every value that was compared was equal to the bit, in all trials
 
 
 class _Runs:
@@ -96,11 +97,11 @@ def _live_arrays(session: Session) -> dict[object, Any]:
     return {(serial_of(x), x.shape, x.strides): x for x in arrays}
 
 
-def _compare_values(runs: _Runs, live: dict[object, Any]) -> tuple[float, float]:
+def _compare_values(runs: _Runs, live: dict[object, Any]) -> tuple[float, float, bool]:
     rng, worst, trial = np.random.default_rng(0), (0.0, 0.0), runs.trial
     dtypes = {x.dtype for x in trial.arrays if x.dtype.kind in "fc"}
     eps = max((float(np.finfo(dtype).eps) for dtype in dtypes), default=0)
-    has_run = False
+    has_run, are_exact = False, True
     for style, vary in (*_STYLES, ("tiny", False)):
         if style == "tiny" and has_run:
             break
@@ -121,10 +122,8 @@ def _compare_values(runs: _Runs, live: dict[object, Any]) -> tuple[float, float]
         except _BAD_VALUES:
             continue  # the original does not take these values either
         after, has_run = runs.left(1, make, vary=vary), True
-        is_exact = all(
-            n in after and np.array_equal(x.data, after[n].data, x.data.dtype.kind in "fc")
-            for n, x in before.items()
-        )
+        is_exact = not differing(before, after)
+        are_exact &= is_exact
         nearby = []
         for _ in range(0 if is_exact else 3):
             with suppress(*_BAD_VALUES):
@@ -134,7 +133,7 @@ def _compare_values(runs: _Runs, live: dict[object, Any]) -> tuple[float, float]
         worst = max(worst, compare(before, after, nearby, eps, reorders=trial.change.reorders))
     if not has_run:
         raise LookupError
-    return worst
+    return *worst, are_exact
 
 
 def _large(runs: _Runs, rng: np.random.Generator, x: Array) -> Any:
@@ -169,7 +168,9 @@ def _measure(runs: _Runs, wait: Callable[[], None], *, compares: bool) -> Measur
         scope.clear()
     if compares:
         compare_roughly(*lefts)
-    return Measured(peaks[0], peaks[1], times[0], times[1], runs.scale.share, is_steady=is_steady)
+    found = Measured(peaks[0], peaks[1], times[0], times[1], runs.scale.share, is_steady=is_steady)
+    found.is_exact = not (compares and differing(*lefts))
+    return found
 
 
 def _measure_fairly(runs: _Runs, wait: Callable[[], None], *, compares: bool) -> Measured:
@@ -263,12 +264,13 @@ def check(session: Session, change: Change, profile: Profile, liveness: Liveness
                     raise UncheckedError(
                         "the statements are too large to check, and run at no other size"
                     )
-                found = Measured(0, 0, 1, 1, 0)
+                found = Measured(0, 0, 1, 1, 0, is_exact=True)
     except MemoryError:
         raise UncheckedError(
             "there is too little memory to check it; `%gpumem free all` may help"
         ) from None
-    found.error, found.ulps = errors or (0, 0)
+    found.error, found.ulps, is_exact = errors or (0, 0, True)
+    found.is_exact &= is_exact
     if (
         not change.prepares
         and found.peak_after > 1.1 * found.peak_before + 4 * MIB

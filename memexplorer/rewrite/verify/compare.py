@@ -19,6 +19,10 @@ class MismatchError(Exception):
     """The rewrite gave something else; the message says what."""
 
 
+class RoundingError(MismatchError):
+    """The rewrite rounds differently, where it had to be exact."""
+
+
 class Left(NamedTuple):
     """What a run left under one name, copied to the host."""
 
@@ -55,6 +59,22 @@ def _sampled(array: Any, count: int | None) -> Any:
         return array
     step = math.ceil((array.size / count) ** (1 / sum(n > 8 for n in array.shape))) | 1
     return array[tuple(slice(None, None, step if n > 8 else 1) for n in array.shape)].copy()
+
+
+def differing(old: dict[str, Left], new: dict[str, Left]) -> list[str]:
+    """The names whose values are not equal to the bit. All NaNs count as one value."""
+    return [n for n, x in old.items() if n not in new or not _is_identical(x.data, new[n].data)]
+
+
+def _is_identical(before: Any, after: Any) -> bool:
+    if (before.dtype, before.shape) != (after.dtype, after.shape):
+        return False
+    if before.dtype.kind == "c":
+        return _is_identical(before.real, after.real) and _is_identical(before.imag, after.imag)
+    if before.dtype.kind != "f":
+        return np.array_equal(before, after)
+    same = (before == after) & (np.signbit(before) == np.signbit(after))
+    return bool((same | (np.isnan(before) & np.isnan(after))).all())
 
 
 def compare_roughly(old: dict[str, Left], new: dict[str, Left]) -> None:
