@@ -85,13 +85,19 @@ class Fix:
     short: int = 0  # the bytes that it lacks at best, while so many are free,
     free: int = 0
     unsized: str = ""  # and the code whose needs are unknown
+    reruns: list[Source] = field(default_factory=list)  # unedited cells that must run again too
+    warning: str = ""  # what the user must know before running the cells again
+    advice: str = ""  # what the user could do by hand, where no step helps
 
     @property
     def is_empty(self) -> bool:
         return not (self.changes or self.remedies)
 
-    def fits(self, budget: int | None) -> bool:
-        return not self.short and (budget is None or self.peak_after <= budget)
+    def fits(self, budget: int | None) -> bool | None:
+        """None where something that matters was not sized."""
+        if self.short or (budget is not None and self.peak_after > budget):
+            return False
+        return None if self.unsized else True
 
     @property
     def callees(self) -> frozenset[str]:

@@ -66,11 +66,22 @@ def limit(fix: Fix, budget: int | None = None) -> str:
 
 def nothing(fix: Fix, budget: int | None = None) -> str:
     """Why a plan has no steps."""
+    return " ".join(filter(None, [fix.warning, _why_nothing(fix, budget), fix.advice]))
+
+
+def _why_nothing(fix: Fix, budget: int | None) -> str:
+    if fix.short and fix.unsized:
+        return (
+            "Nothing makes it fit without a price. How much more it needs is not known, "
+            f"since {fix.unsized} could not be sized."
+        )
     if fix.short:
         why = f", since {fix.obstacles[0]}" if fix.obstacles else ""
         return (
             f"Nothing makes it fit without a price: it stays {format_size(fix.short)} short{why}."
         )
+    if fix.room is not None and fix.unsized:
+        return f"What was in the way has gone, but {fix.unsized} could not be sized."
     if fix.room is not None:
         return "What was in the way has gone, so it should fit now."
     if fix.notebook is None and not fix.obstacles:
@@ -131,6 +142,8 @@ def head(planner: WholePlanner, fix: WholeFix, *, is_charted: bool = False) -> l
     figures += [("budget", format_size(budget))] * (budget is not None)
     title, peaks = space_title(planner.record, planner.whole.space), fix.peaks()
     parts: list[Part] = [Headline(f"Plan · {title}", figures, counted(len(peaks), "cell"))]
+    if fix.warning:
+        parts.append(Note(fix.warning, palette.PEAK))
     parts += [_curve(planner, fix)] if is_charted else []
     is_drawn = is_charted and all(source.cell for source, *_ in peaks)
     if fix.peak_before and peaks[1:] and not is_drawn:
