@@ -3,8 +3,13 @@ BIN := .venv/bin
 # Modules are compiled as they are first imported, which spares the many that never are.
 unexport PYTHONDONTWRITEBYTECODE
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint requirements-dev.txt
+# The pins are for CUDA 13, which needs driver 580 and compute capability 7.5. Older ones get 12.
+CUDA := $(shell nvidia-smi --query-gpu=driver_version,compute_cap --format=csv,noheader 2>/dev/null \
+	| awk -F, 'NF == 2 && ($$1 + 0 < 580 || $$2 + 0 < 7.5) { old = 1 } END { print old ? 12 : 13 }')
 # Where there is a driver, CuPy comes with the CUDA libraries that it needs.
-CUPY := $(shell nvidia-smi -L >/dev/null 2>&1 && echo "'cupy-cuda12x[ctk]'")
+CUPY := $(shell nvidia-smi -L >/dev/null 2>&1 && echo "'cupy-cuda$(CUDA)x[ctk]'")
+# A package's builds for the two share their files, so they cannot be installed side by side.
+OTHER_CUDA := $(foreach n,$(filter-out $(CUDA),12 13),cupy-cuda$(n)x rmm-cu$(n) librmm-cu$(n))
 # GPU containers often run as root, which Jupyter refuses unless told.
 AS_ROOT = $(if $(filter 0,$(shell id -u)),--allow-root)
 
@@ -16,7 +21,7 @@ RECORDER_TESTS := $(patsubst %,tests/test_%.py,controls cupy_pools histories hol
 RECORDER_TESTS += tests/stress --ignore tests/stress/test_faults.py
 PROPERTIES := $(BIN)/pytest tests/rewrite/test_notebooks.py --numprocesses auto --timeout 900
 
-.PHONY: lab test lint test-gpu test-long test-matrix test-sanitizers bench
+.PHONY: lab test lint test-pins test-gpu test-long test-matrix test-sanitizers bench
 
 lab: .venv/.lab
 	$(BIN)/jupyter lab $(AS_ROOT) notebooks/tour.ipynb
@@ -31,6 +36,15 @@ lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# Asks the public index whether the pins fit together, and downloads only their metadata.
+# pip would take a local wheel first, such as a CPU build of PyTorch, which needs other packages.
+test-pins: .venv/.dev
+	for python in 3.11 3.12 3.13 3.14; do \
+		echo 'cupy-cuda13x[ctk]' | $(BIN)/uv pip compile - requirements-*.txt pyproject.toml \
+			--extra lab --extra dask --only-binary :all: --no-config --quiet \
+			--python-version $$python --python-platform x86_64-manylinux_2_28 >/dev/null || exit; \
+	done
 
 # Installs nothing: it uses the packages that $(PYTHON) already has.
 test-gpu:
@@ -77,9 +91,15 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 .venv/.lab: pyproject.toml requirements-dev.txt $(wildcard memexplorer/core/*.[ch]) | $(BIN)/python
+	$(BIN)/python -m pip uninstall --quiet --quiet --yes $(OTHER_CUDA)
 	$(INSTALL) --editable '.[lab]' $(CUPY)
 	touch $@
 
+# With CUDA 12 the other libraries are left out, and their tests are skipped.
 .venv/.dev: .venv/.lab requirements-libraries.txt
+ifeq ($(CUDA),13)
 	$(INSTALL) --requirement requirements-dev.txt --requirement requirements-libraries.txt
+else
+	grep -v '^cupy' requirements-dev.txt | $(INSTALL) --requirement /dev/stdin
+endif
 	touch $@

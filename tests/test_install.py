@@ -1,12 +1,15 @@
 """Installing outside the checkout, with and without a compiler."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
 import sysconfig
+import tomllib
 
 import pytest
+from packaging.requirements import Requirement
 from support import ROOT
 from support.kernel import script
 
@@ -60,3 +63,17 @@ def test_without_the_gil_it_declines_in_one_line():
     )
     assert shown.startswith("False Nothing is tracked, because Python is running without the GIL")
     assert shown.count("\n") == 1
+
+
+def test_the_oldest_numpy_that_installs_has_the_planners_dtype_rules_and_is_in_the_matrix():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    (numpy,) = (r for r in map(Requirement, project["dependencies"]) if r.name == "numpy")
+    assert "1.26.4" not in numpy.specifier
+    (tested,) = re.findall(r"numpy==(2\.0\.\d+)", (ROOT / "tests/matrix/stacks.sh").read_text())
+    assert tested in numpy.specifier
+
+
+def test_the_pins_are_for_one_cuda():
+    """`make test-pins` asks the index too, which also knows what PyTorch's wheel needs."""
+    pins = "".join(path.read_text() for path in ROOT.glob("requirements-*.txt"))
+    assert set(re.findall(r"^(?:\w+-cu(?:da)?|cuda-bindings==)(\d+)", pins, re.M)) == {"13"}

@@ -13,7 +13,10 @@ run() {
     grep -vE '^(cupy|mypy|ruff|pandas-stubs)' requirements-dev.txt >stack.txt
     case $1 in
     3.11 | 3.13 | 3.14) python=$1 packages=$NEWEST ;;
-    3.12) python=$1 packages=$OLDEST ;;
+    3.12)
+        python=$1 packages="$OLDEST numpy==2.0.2"
+        sed -i '/^numpy/d' stack.txt
+        ;;
     colab)
         # Colab has a front end of its own, and JupyterLab 4 cannot show its old widgets.
         python=3.13 packages=$OLDEST leave_out=(-m "not browser")
