@@ -2,6 +2,7 @@
 
 import pytest
 from support import FREEZE, M, libraries
+from support.kernel import script
 
 pytestmark = [pytest.mark.cupy, pytest.mark.xdist_group("numba"), libraries.needs("numba_cuda")]
 MANAGER = "cuda.current_context().memory_manager"
@@ -86,3 +87,31 @@ def test_under_rmms_manager_the_bytes_are_rmms():
         assert user.peak("gpu") == 8 * M
         rows = user.kernel.get("mx.snapshot().arrays[['space', 'holders']].values.tolist()")
         assert rows[0] == ["rmm:0", ["x"]]
+
+
+PLAIN = """
+import warnings, memexplorer as mx
+from support import M, import_cupy, standin_card, standin_plain_numba
+from memexplorer.core.faults import InternalWarning
+warnings.simplefilter("error", InternalWarning)
+standin_card.install()
+import_cupy()
+cuda = standin_plain_numba.import_cuda()
+with mx.track() as report:
+    x, y = cuda.device_array(M), cuda.managed_array(2 * M)
+    z, w = cuda.pinned_array(4 * M), cuda.mapped_array(8 * M)
+    print(mx.snapshot().arrays.query("space == 'numba:0'").holders.tolist())
+print(report.gpu.peak_bytes // M, report.pinned.peak_bytes // M)
+try:
+    with mx.track(limit="32MiB"):
+        cuda.device_array(2 * M)
+except cuda.cudadrv.driver.CudaAPIError as error:
+    print(error.code)
+del x
+print(mx.release().returned_bytes // M)
+"""
+
+
+@pytest.mark.standin
+def test_the_cuda_target_that_is_built_into_numba():
+    assert script(PLAIN)[0].splitlines() == ["[['y'], ['x']]", "24 96", "2", "8"]

@@ -1,5 +1,6 @@
 """Numba's own memory manager. Under another, such as RMM's, the bytes are that library's."""
 
+import ctypes
 import functools
 import sys
 import weakref
@@ -18,6 +19,11 @@ from ..source import Desk, Look, Request, Source
 
 _OUT_OF_MEMORY, _NOTABLE = 2, 64 * MIB
 _LIMIT = "CUDA_ERROR_OUT_OF_MEMORY: the limit that was set with memexplorer is reached"
+
+
+def _number(handle: Any) -> int:
+    """Plain Numba's addresses are ctypes' pointers, and numba-cuda's are cuda-bindings'."""
+    return int((handle.value if isinstance(handle, ctypes._SimpleCData) else handle) or 0)
 
 
 class Watcher(Source):
@@ -59,7 +65,7 @@ class Watcher(Source):
         return [block for block in blocks if type(block) in kinds]
 
     def _tag(self, block: Any, kind: int, space: int) -> None:
-        address = int(block.host_pointer if space == sp.PINNED else block.device_pointer_value or 0)
+        address = _number(block.host_pointer if space == sp.PINNED else block.device_pointer_value)
         if block.size and (tag := hot.tag(kind, space, address, block.size, 0)):
             setattr(block, TAG, tag)
             self._blocks[address] = block
@@ -67,11 +73,12 @@ class Watcher(Source):
     def _recording(self, allocate: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(allocate)
         def recorded(manager: Any, size: int, *args: Any, **kwargs: Any) -> Any:
-            if (device := manager.context.device.id) >= sp.MOST_DEVICES:
+            if (device := _number(manager.context.device.id)) >= sp.MOST_DEVICES:
                 return allocate(manager, size, *args, **kwargs)
             try:
                 if self._is_refused(manager, device, size):
-                    code = self._driver.binding.CUresult(_OUT_OF_MEMORY)
+                    binding = getattr(self._driver, "binding", None)  # plain Numba has none
+                    code = binding.CUresult(_OUT_OF_MEMORY) if binding else _OUT_OF_MEMORY
                     raise self._driver.CudaAPIError(code, _LIMIT)
                 pointer = allocate(manager, size, *args, **kwargs)
             except self._driver.CudaAPIError as error:
