@@ -44,7 +44,9 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, object, object]:
             if lines is None
             else max(int(lines.net_bytes[(lines.space == "host") & (lines.line == 0)].sum()), 0)
         )
-        figures = {"peak": usage.peak_bytes, "kept": usage.net_bytes - small * (small < 1 << 14)}
+        # Where the peak is unavailable, the least that it can have been may still be too much.
+        peak = report._span.gpu_peak if usage.peak_bytes is None else usage.peak_bytes
+        figures = {"peak": peak, "kept": usage.net_bytes - small * (small < 1 << 14)}
         over = [
             f"{word} {format_size(figures[word])} is over {given[word]} by "
             f"{format_size(figures[word] - bound)}"
@@ -53,6 +55,8 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, object, object]:
         ]
         if over:
             pytest.fail(f"gpumem: {'; '.join(over)}\n{report}", pytrace=False)
+        if "peak" in bounds and usage.peak_bytes is None:
+            pytest.skip("the test passed, but its peak is unavailable")
     finally:
         if was_off:
             session.stop()

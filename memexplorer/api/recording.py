@@ -45,7 +45,7 @@ class Recording(Shown):
                     sp.space_name(space),
                     seconds,
                     t.start,
-                    t.peak,
+                    t.known_peak,
                     t.net.total(),
                     t.allocated.total(),
                     t.count.total(),

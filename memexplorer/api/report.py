@@ -32,7 +32,10 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, repr=False)
 class Usage(Shown):
-    """One space during one span. Where it is not tracked, the figures are None."""
+    """One space during one span. Where it is not tracked, the figures are None.
+
+    So is a peak that is unavailable, as PyTorch's may be where it has only counters.
+    """
 
     start_bytes: int | None = None
     peak_bytes: int | None = None
@@ -72,9 +75,10 @@ class Report(Shown):
             return Usage()
         with reading(self._record):
             tallies = [self._span.tally(space) for space in filter(wanted, self._spaces())]
+            peak = sum(tally.peak for tally in tallies) if peak is None else peak
             return Usage(
                 sum(tally.start for tally in tallies),
-                sum(tally.peak for tally in tallies) if peak is None else peak,
+                peak if all(tally.is_peak_known for tally in tallies) else None,
                 sum(tally.net.total() for tally in tallies),
                 sum(tally.allocated.total() for tally in tallies),
                 sum(tally.count.total() for tally in tallies),
@@ -147,7 +151,7 @@ class Report(Shown):
                 f.file,
                 f.line,
                 f.source,
-                x.peak,
+                x.peak if self._span.tally(x.space).is_peak_known else None,
                 x.net,
                 x.allocated,
                 x.count,

@@ -31,10 +31,13 @@ def page_of(thing: Shown) -> Page:
 
 
 def frame_of(rows: Iterable[Sequence[Any]], columns: str) -> "pd.DataFrame":
-    """A DataFrame whose byte and count columns are integers even when it is empty."""
+    """A DataFrame whose byte and count columns are integers even when it is empty.
+
+    A column with an unavailable figure has NaN there, and so holds floats.
+    """
     with own_work():
         import pandas as pd
 
         frame = pd.DataFrame(list(rows), columns=columns.split())
         numbers = [name for name in frame.columns if name.endswith(("bytes", "count"))]
-        return frame.astype(dict.fromkeys(numbers, "int64"))
+        return frame.astype({n: "float64" if frame[n].hasnans else "int64" for n in numbers})

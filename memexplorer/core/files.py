@@ -78,6 +78,7 @@ def _span_data(span: Span, previous: Span | None) -> dict[str, Any]:
     return data | {
         "tallies": {space: tally(t) for space, t in span.tallies.items()},
         "kept": {space: t.kept for space, t in span.tallies.items()},
+        "unknown_peaks": [space for space, t in span.tallies.items() if not t.is_peak_known],
         "device_peaks": span.device_peaks,
         "source": span.source and span.source._asdict(),
         "findings": [dataclasses.asdict(finding) for finding in span.findings or ()],
@@ -106,6 +107,7 @@ def _span(data: dict[str, Any], previous: Span | None) -> Span:
     kept = _numbered(data.get("kept", {}), _numbered)
     for space, t in span.tallies.items():
         t.kept = Counter(kept.get(space, t.net))
+        t.is_peak_known = space not in data.get("unknown_peaks", ())
     span.device_peaks = _numbered(data["device_peaks"])
     span.before, span.after = _levels(data["before"]), _levels(data["after"])
     span.names, span.tensors = Names(arrays(data["names"])), arrays(data["tensors"])

@@ -87,6 +87,11 @@ class Tally:
     at_peak: Counter[int] = field(default_factory=Counter)
     allocated: Counter[int] = field(default_factory=Counter)
     count: Counter[int] = field(default_factory=Counter)
+    is_peak_known: bool = True  # otherwise `peak` is only the least that it can have been
+
+    @property
+    def known_peak(self) -> int | None:
+        return self.peak if self.is_peak_known else None
 
     def add_passing(self, made: int, freed: int, size: int, count: int) -> None:
         """Blocks that came and went without touching the peak."""
@@ -134,6 +139,11 @@ class Totals:
             return self.tally(space).peak
         alone = (tally.peak for s, tally in self.tallies.items() if sp.card_of(s) == space)
         return self.device_peaks.get(space, max(alone, default=0))
+
+    def knows_peak(self, space: int) -> bool:
+        """Whether `device_peak` is the true figure, and not only the least that it can be."""
+        spaces = self.spaces_on(space) if sp.is_gpu(space) else [space]
+        return all(self.tally(each).is_peak_known for each in spaces)
 
     def spaces_on(self, card: int) -> list[int]:
         """The spaces of the libraries that were at work on a device, or held memory there."""

@@ -261,7 +261,14 @@ class Session:
         self._drain()
         if self.holds and self.account.own and self.account.own.square():
             self._drain()
-        return self.account.sample()
+        return self._sample()
+
+    def _sample(self, *, drained: bool = True) -> dict[int, Level]:
+        levels = self.account.sample(drained=drained)
+        for watches in self._watches.values():
+            for watch in watches:
+                watch.see(levels)
+        return levels
 
     def _drain(self) -> None:
         if not self.closed:
@@ -309,4 +316,4 @@ class Session:
         if drained:
             self._drain()
         if is_due and not self.closed and (drained or not self.account.is_as_sampled()):
-            self.account.sample(drained=drained)
+            self._sample(drained=drained)

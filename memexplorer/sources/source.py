@@ -16,7 +16,7 @@ from ..core.record import Record
 from ..core.spans import Finding, Span
 from ..core.totals import Level
 from .patches import Patches
-from .watching import Watch
+from .watching import Lifetime, Watch
 
 GRAPH = " (its autograd graph)"  # a step that ends a path
 
@@ -116,11 +116,11 @@ class Source:
         """What works out a span's totals, if the record does not get its blocks."""
         if self.library.has_blocks:
             return None
-        return Watch(self.desk.record, span, self.library, self.highest)
+        return Watch(self.desk.record, span, self.library, self.lifetime)
 
-    def highest(self, space: int) -> int:
-        """The most that has been live since it started, if it counts that."""
-        return 0
+    def lifetime(self, space: int) -> Lifetime:
+        """What it has counted since it started."""
+        return Lifetime()
 
     def blocks(self) -> Iterable[Block]:
         """Its live blocks, if the record does not get them."""

@@ -1,6 +1,8 @@
 """A span's totals for a library whose blocks the record does not get."""
 
+import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
@@ -8,28 +10,43 @@ from ..core import events as ev
 from ..core import spaces as sp
 from ..core.history import joined
 from ..core.record import Record
+from ..core.sizes import format_size
 from ..core.spans import Span
-from ..core.totals import Tally
+from ..core.totals import Level, Tally
+
+
+class Lifetime(NamedTuple):
+    """A library's counters for one space, since it started. One that it does not keep is None."""
+
+    highest: int | None = None  # live bytes
+    requests: int | None = None
+    allocated: int | None = None  # bytes
+    freed: int = 0
 
 
 class Watch:
-    """By itself it has only counters. `highest(space)` is the library's peak since its start."""
+    """By itself it has only the library's counters, and samples of its live bytes."""
 
     def __init__(
-        self, record: Record, span: Span, library: sp.Library, highest: Callable[[int], int]
+        self, record: Record, span: Span, library: sp.Library, lifetime: Callable[[int], Lifetime]
     ) -> None:
-        self.record, self.span, self.library, self._highest = record, span, library, highest
+        self.record, self.span, self.library, self._lifetime = record, span, library, lifetime
         self.events: dict[int, ev.Rows] = {}  # by space, where it knows every change
-        self._peaks = {space: highest(space) for space in span.before if self.is_own(space)}
+        self._before = {space: lifetime(space) for space in span.before if self.is_own(space)}
+        self._seen: dict[int, int] = {}  # by space, the most that is known to have been live
 
     def is_own(self, space: int) -> bool:
         return sp.is_guest(space) and sp.library_of(space) == self.library
 
+    def see(self, levels: dict[int, Level]) -> None:
+        """These levels held at some moment of the span."""
+        for space, level in levels.items():
+            self._seen[space] = max(self._seen.get(space, 0), level.live)
+
     def read(self) -> None:
         """Add the library's tallies to the span, whose `after` must be set."""
         for change in self.changes():
-            if self.from_counters(*change) is False:
-                self.span.notes.append(f"{self.library.name}'s peak may have been higher.")
+            self.span.notes += self.from_counters(*change)
 
     def stop(self) -> None:
         """The span has ended, whether it was read or not."""
@@ -40,20 +57,52 @@ class Watch:
         starts = {s: span.tally(s).start for s in span.after if self.is_own(s)}
         return [(s, start, span.after[s].live - start) for s, start in starts.items()]
 
-    def from_counters(self, space: int, start: int, net: int, sampled: int = 0) -> bool | None:
-        """Add a tally with no lines. Returns whether its peak is exact, or None if it is empty."""
-        high, now = self._highest(space), self.record.latest
-        rose = high > self._peaks.get(space, 0)
-        tally = Tally(start, max((high if rose else sampled) - start, net, 0), now)
-        if not (tally.peak or net):
-            return None
+    def turnover(self, space: int, net: int) -> tuple[int | None, int | None]:
+        """The span's requests and their bytes; None where they are not counted, or were reset."""
+        old, new = self._before.get(space, Lifetime()), self._lifetime(space)
+        requests = None if new.requests is None else new.requests - (old.requests or 0)
+        if new.allocated is None:
+            return requests, None
+        allocated, freed = new.allocated - (old.allocated or 0), new.freed - old.freed
+        is_whole = allocated - freed == net and min(allocated, freed) >= 0
+        return (requests, allocated) if is_whole else (None, None)
+
+    def _bounds(self, space: int, start: int, net: int) -> tuple[int, float]:
+        """The least and the most that the span's peak can have been."""
+        least, allocated = (
+            max(self._seen.get(space, 0) - start, net, 0),
+            self.turnover(space, net)[1],
+        )
+        most = math.inf if allocated is None else allocated
+        old, new = self._before.get(space, Lifetime()).highest or 0, self._lifetime(space).highest
+        if new is not None and new != old:  # it rose, or the user reset it and it rose from there
+            least = max(least, new - start)
+        if new is not None and new >= old:
+            most = min(most, new - start)
+        return least, most
+
+    def from_counters(self, space: int, start: int, net: int) -> list[str]:
+        """Add a tally with no lines, if anything happened. Returns what its card should say."""
+        least, most = self._bounds(space, start, net)
+        requests, allocated = self.turnover(space, net)
+        has_moved = self._before.get(space, Lifetime())[1:3] != self._lifetime(space)[1:3]
+        if not (least or net or has_moved):
+            return []
+        now = self.record.latest
+        tally = self.span.tallies[space] = Tally(start, least, now, is_peak_known=least >= most)
         tally.net[ev.NO_STACK] = tally.kept[ev.NO_STACK] = net
-        tally.at_peak[ev.NO_STACK] = tally.peak
-        self.span.tallies[space] = tally
+        tally.at_peak[ev.NO_STACK] = least
+        if requests and allocated:
+            tally.count[ev.NO_STACK], tally.allocated[ev.NO_STACK] = requests, allocated
         rows = np.zeros(1, ev.EVENT)
         rows[["time", "level", "space", "kind"]] = (now, start + net, space, ev.UNSEEN)
         self.record.history.add(rows)
-        return rose
+        if tally.is_peak_known:
+            return []
+        sizes = f"at least {format_size(least)}"
+        if most < math.inf:
+            sizes += f" and at most {format_size(most)}"
+        return [f"{self.library.name}'s peak is unavailable: it was {sizes}."]
 
 
 def join_peaks(record: Record, span: Span, watches: list[Watch]) -> None:

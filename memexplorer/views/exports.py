@@ -84,7 +84,8 @@ def table(record: Record) -> bytes:
     for span in record.spans:
         for line in queries.lines(record, span):
             place = (sp.space_name(line.space), line.frame.file, line.frame.line, line.frame.source)
-            sizes = (line.peak, line.net, line.allocated, line.count)
+            peak = line.peak if span.tally(line.space).is_peak_known else None
+            sizes = (peak, line.net, line.allocated, line.count)
             writer.writerow(map(_inert, (span.cell, span.name, *place, *sizes)))
     return out.getvalue().encode("utf-8-sig", errors="replace")
 

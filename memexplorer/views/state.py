@@ -62,7 +62,7 @@ def cell_table(spans: list[tuple[Span, int]]) -> Table:
             span.title,
             Code(clip(span.first_line, 60)),
             sp.space_name(space),
-            Size(tally.peak, scale),
+            Size(tally.peak, scale) if tally.is_peak_known else "unavailable",
             Size(tally.net.total(), signed=True),
         ]
         for span, space in spans

@@ -23,7 +23,8 @@ _TOTAL = 85_017_493_504  # an H100's: PyTorch keeps a share of it as whole bytes
 torch = None
 segments = {}  # address: (memory, {a live block's address: (size, requested size, frames)})
 state = SimpleNamespace(allowed=_TOTAL, max_split=-1, trace=None, observers=[], to_host=False)
-_now, _peak = Counter(), Counter()
+state.divisions = 0  # roundup_power2_divisions
+_now, _peak, _added, _removed = Counter(), Counter(), Counter(), Counter()
 _storages = {}  # id: (address, bytes, the finalizer that frees its block)
 
 
@@ -52,6 +53,7 @@ def _note(action, size, **more):
 def _count(name, change):
     _now[name] += change
     _peak[name] = max(_peak[name], _now[name])
+    (_added if change > 0 else _removed)[name] += abs(change)
 
 
 def _blocks(start, memory, live):
@@ -95,17 +97,22 @@ def _allocate(request, device=None, stream=None):
     _start()
     if not (size := _round(request, 512)):
         return 0
+    if state.divisions > 1 and request > 512 * state.divisions:
+        size = _round(request, 2 ** int(math.log2(request)) // state.divisions)
+    is_oversize = 0 < state.max_split <= size  # it is never split, and wastes under 20 MiB
     fitting = [
         (room, address, start)
         for start, (memory, live) in list(segments.items())
         if (len(memory) == 2 * M) == (size <= M)
         for address, room, taken, _ in _blocks(start, memory, live)
         if room >= size and not taken and not size < state.max_split <= room
+        if not (is_oversize and room >= size + 20 * M)
     ]
     room, address, start = min(fitting) if fitting else _grow(size)
-    size = room if size > M >= room - size else size
+    size = room if is_oversize or size > M >= room - size else size
     segments[start][1][address] = (size, request, _note("alloc", request, addr=address))
     _count("allocated", size)
+    _count("blocks", 1)
     _count("requested", request)
     return address
 
@@ -114,6 +121,7 @@ def _free(address):
     for _, live in list(segments.values()):
         if block := live.pop(address, None):
             _count("allocated", -block[0])
+            _count("blocks", -1)
             _count("requested", -block[1])
             _note("free_requested", block[1], addr=address)
             _note("free_completed", block[1], addr=address)
@@ -129,9 +137,10 @@ def _empty_cache():
 
 def _stats(device):
     stats = {"max_split_size": state.max_split}
-    for name in ("allocated", "active", "requested", "reserved"):
-        key = None if device else name.replace("active", "allocated")
-        stats[f"{name}_bytes"] = {"all": {"current": _now[key], "peak": _peak[key]}}
+    names = {f"{name}_bytes": name for name in ("allocated", "requested", "reserved")}
+    for name, key in (names | {"active_bytes": "allocated", "allocation": "blocks"}).items():
+        tables = {"current": _now, "peak": _peak, "allocated": _added, "freed": _removed}
+        stats[name] = {"all": {word: 0 if device else t[key] for word, t in tables.items()}}
     return stats
 
 
@@ -153,7 +162,9 @@ def _segment(start, memory, live):
 def _snapshot(*_, **__):
     _note("snapshot", _now["allocated"], addr=0)
     found = [_segment(start, *segment) for start, segment in sorted(segments.items())]
-    return {"segments": found, "device_traces": [list(map(dict, list(state.trace or ()))), []]}
+    settings = {"roundup_power2_divisions": {str(2**i): state.divisions for i in range(16)}}
+    traces = [list(map(dict, list(state.trace or ()))), []]
+    return {"segments": found, "device_traces": traces, "allocator_settings": settings}
 
 
 def _record_history(enabled="all", *, max_entries=sys.maxsize, clear_history=False, **_):
@@ -280,6 +291,7 @@ def _pose(module):
                 setattr(owner, name, function)
     torch._C._cuda_memoryStats = _stats
     torch._C._cuda_resetPeakMemoryStats = lambda _: dict.update(_peak, _now)
+    torch._C._cuda_resetAccumulatedMemoryStats = lambda _: _added.clear() or _removed.clear()
     torch._C._cuda_isHistoryEnabled = lambda: state.trace is not None
     torch._C._cuda_attach_out_of_memory_observer = state.observers.append
     tensor, gpu = torch.Tensor, torch.device("cuda", 0)

@@ -12,8 +12,8 @@ from ...core.record import Record
 from ...core.sizes import GIB, format_size, parse_size
 from ...core.spans import Finding, Span
 from ...core.totals import Level
-from ..source import Block, Desk, Look, Request, Source
-from ..watching import Watch
+from ..source import Block, Look, Request, Source
+from ..watching import Lifetime, Watch
 
 _FAILED = re.compile(r"RESOURCE_EXHAUSTED.*?allocat\w+ ([\d.]+ ?(?:[KMGT]iB|B\b|bytes))", re.S)
 _OTHER = "(JAX's other arrays, and rounding)"
@@ -35,10 +35,6 @@ class Watcher(Source):
     seen = "its counters, sampled; and the lines of its live arrays"
     can_release = False
 
-    def __init__(self, library: sp.Library, module: Any, desk: Desk) -> None:
-        super().__init__(library, module, desk)
-        self.watches: list[_Sampled] = []
-
     def _devices(self) -> dict[int, Any]:
         devices = client.local_devices() if (client := gpu_client()) else ()
         return {self.space(d.local_hardware_id): d for d in devices[: sp.MOST_DEVICES]}
@@ -47,8 +43,9 @@ class Watcher(Source):
         """Empty under its `platform` allocator, which keeps no counters."""
         return dict(device.memory_stats() or {}) if (device := self._devices().get(space)) else {}
 
-    def highest(self, space: int) -> int:
-        return self._stats(space).get("peak_bytes_in_use", 0)
+    def lifetime(self, space: int) -> Lifetime:
+        stats = self._stats(space)
+        return Lifetime(stats.get("peak_bytes_in_use", 0), stats.get("num_allocs"))
 
     def counters(self, devices: list[int]) -> dict[int, Level]:
         found = {}
@@ -56,8 +53,6 @@ class Watcher(Source):
             if (stats := self._stats(space)).get("peak_bytes_in_use"):
                 live = stats["bytes_in_use"]
                 found[space] = Level(live, max(stats.get("pool_bytes", 0) - live, 0))
-        for watch in self.watches:
-            watch.see(found)
         return found
 
     def first_uses(self) -> int:
@@ -111,7 +106,7 @@ class Watcher(Source):
         """Its reservation matters where another library wants the card too."""
         for space in self._devices().keys() & levels.keys():
             level, card = levels[space], levels[sp.card_of(space)]
-            unused = level.live + level.cached - self.highest(space)
+            unused = level.live + level.cached - (self.lifetime(space).highest or 0)
             has_failed = bool(span and span.failures and span.failures[-1].space != space)
             is_new = _has_company(space, levels) and not (span and _has_company(space, span.before))
             if (is_new or has_failed) and unused >= max(GIB, (card.total or 0) // 4):
@@ -144,26 +139,22 @@ class _Sampled(Watch):
     """Kept bytes are exact. So is a peak that is JAX's highest yet; any other is sampled."""
 
     def __init__(self, record: Record, span: Span, source: Watcher, *, with_lines: bool) -> None:
-        super().__init__(record, span, source.library, source.highest)
-        self._source, self._sampled = source, dict[int, int]()
+        super().__init__(record, span, source.library, source.lifetime)
+        self._source = source
         self._older = set(source.live()) if with_lines else None
-        source.watches.append(self)
-
-    def see(self, levels: dict[int, Level]) -> None:
-        for space, level in levels.items():
-            self._sampled[space] = max(self._sampled.get(space, 0), level.live)
-
-    def stop(self) -> None:
-        self._source.watches.remove(self)
 
     def read(self) -> None:
         span = self.span
         new = [] if self._older is None else list(self._source.blocks(self._older))
         for space, start, net in self.changes():
-            is_exact = self.from_counters(space, start, net, self._sampled.get(space, 0))
-            if is_exact is None:
+            notes = self.from_counters(space, start, net)
+            if (tally := span.tallies.get(space)) is None:
                 continue
-            tally, other = span.tallies[space], self.record.stacks.cause(_OTHER)
+            is_exact, other = tally.is_peak_known, self.record.stacks.cause(_OTHER)
+            if not (tally.peak or net):  # no sample saw anything of its work
+                span.notes += notes
+                continue
+            tally.is_peak_known = True  # a sampled figure stands, with its label
             made = Counter[int]()
             for block in (block for block in new if block.space == space):
                 made[block.stack] += block.size

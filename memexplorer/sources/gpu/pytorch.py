@@ -15,7 +15,7 @@ from ...core.sizes import MIB, format_size
 from ...core.spans import Span
 from ...core.totals import Level
 from ..source import GRAPH, Block, Cap, Desk, Look, Request, Source
-from ..watching import Watch
+from ..watching import Lifetime, Watch
 from .pytorch_history import Trace
 
 _CUBLAS_WORKSPACES = (32 * MIB, 8320 << 10)  # for each stream: from Hopper on, and before
@@ -64,8 +64,12 @@ class Watcher(Source):
     def _stats(self, device: int) -> dict[str, Any]:
         return dict(self.module._C._cuda_memoryStats(device))
 
-    def highest(self, space: int) -> int:
-        return int(self._stats(sp.device_of(space))["allocated_bytes"]["all"]["peak"])
+    def lifetime(self, space: int) -> Lifetime:
+        stats = self._stats(sp.device_of(space))
+        live, blocks = stats["allocated_bytes"]["all"], stats.get("allocation", {}).get("all", {})
+        return Lifetime(
+            live["peak"], blocks.get("allocated"), live.get("allocated"), live.get("freed", 0)
+        )
 
     def counters(self, devices: list[int]) -> dict[int, Level]:
         found = {}
@@ -73,7 +77,7 @@ class Watcher(Source):
             _observe_failures(self.module)
             stats = self._stats(device)
             live, reserved = stats["allocated_bytes"]["all"], stats["reserved_bytes"]["all"]
-            if live["peak"] or reserved["current"]:
+            if live["peak"] or live.get("allocated") or reserved["current"]:
                 cached = reserved["current"] - live["current"]
                 found[self.space(device)] = Level(
                     live["current"], cached, limit=self._limit(device)
@@ -91,7 +95,7 @@ class Watcher(Source):
         return [f"PyTorch's memory counts as {where}, since its allocator is `{backend}`."]
 
     def watch(self, span: Span, *, with_lines: bool) -> Watch:
-        trace = Trace(self.desk.record, span, self.library, self.highest, self.module)
+        trace = Trace(self.desk.record, span, self.library, self.lifetime, self.module)
         start = partial(self._started, weakref.ref(trace) if with_lines else None)
         if with_lines or not (self.is_running or self._is_waiting):
             self._is_waiting = True

@@ -1,5 +1,6 @@
 """PyTorch's allocations during a span, replayed from its own history."""
 
+import math
 import time
 from bisect import bisect_right, insort
 from collections.abc import Callable
@@ -11,46 +12,82 @@ from ...core import events as ev
 from ...core import spaces as sp
 from ...core.record import Record
 from ...core.spans import Span
-from ...core.totals import Batch, Tally
-from ..watching import Watch
+from ...core.totals import Batch, Level, Tally
+from ..watching import Lifetime, Watch
 
 MAX_EVENTS = 200_000
 _SKEW = 5_000_000  # nanoseconds
 _ROUNDING, _SMALLEST_LARGE_SPLIT = 512, 1 << 20
+_OFF = "its history was off. `%%gpumem` turns it on."
+_INCOMPLETE = "its history overflowed, or does not add up to its counters. Try fewer steps."
+_OPPOSITES = {"segment_alloc": "segment_free", "segment_free": "segment_alloc"}
 
 
 class _Blocks:
     """The history gives requested sizes, and the counters count blocks: so we follow the splits."""
 
-    def __init__(self, segments: list[dict[str, Any]]) -> None:
-        self.sizes = {
-            b["address"]: b["size"]
-            for s in segments
-            for b in s["blocks"]
-            if b["state"] != "inactive"
-        }
-        self._ends = {s["address"] + s["total_size"] for s in segments}
-        self._edges = sorted([*self.sizes, *self._ends])
+    def __init__(self, snapshot: dict[str, Any], device: int, max_split: int) -> None:
+        segments = [segment for segment in snapshot["segments"] if segment["device"] == device]
+        blocks = [block for segment in segments for block in segment["blocks"]]
+        self._sizes = {b["address"]: b["size"] for b in blocks if b["state"] != "inactive"}
+        ends = {s["address"] + s["total_size"] for s in segments}
+        self._edges = sorted([*self._sizes, *ends])
         self._expandable = any(s.get("is_expandable") for s in segments)
+        self._max_split = max_split if max_split > 0 else math.inf
+        settings = snapshot.get("allocator_settings", {})
+        self._divisions: dict[str, int] = settings.get("roundup_power2_divisions", {})
+
+    def _rounded(self, request: int) -> int:
+        """`roundup_power2_divisions` gives, by MiB, the steps between two powers of two."""
+        power = 1 << max(request.bit_length() - 1, 0)
+        steps = self._divisions.get(str(min(max(power >> 20, 1), 1 << 15)), 0)
+        unit = power // steps if steps > 1 and request > _ROUNDING * steps else _ROUNDING
+        return -(-request // unit) * unit
+
+    def _size(self, address: int, request: int) -> int:
+        """A large block keeps a small remainder; from `max_split_size_mb` on, any remainder."""
+        size, at = self._rounded(request), bisect_right(self._edges, address)
+        if self._expandable or size <= _SMALLEST_LARGE_SPLIT or at == len(self._edges):
+            return size
+        room = self._edges[at] - address
+        is_split = size < self._max_split and room - size > _SMALLEST_LARGE_SPLIT
+        return size if is_split else max(room, size)
+
+    def _drop(self, edge: int) -> None:
+        if (at := bisect_right(self._edges, edge)) and self._edges[at - 1] == edge:
+            del self._edges[at - 1]
 
     def follow(self, action: str, address: int, request: int) -> int:
         """The change in allocated bytes."""
         if action == "alloc":
-            size = -(-request // _ROUNDING) * _ROUNDING
-            at = bisect_right(self._edges, address)
-            spare = self._edges[at] - address - size if at < len(self._edges) else 0
-            whole = size > _SMALLEST_LARGE_SPLIT >= spare > 0 and not self._expandable
-            self.sizes[address] = size + spare * whole
+            self._sizes[address] = self._size(address, request)
             insort(self._edges, address)
-            return int(self.sizes[address])
+            return int(self._sizes[address])
+        if action == "free_requested":
+            return -int(self._sizes.pop(address, 0))
         if action == "segment_alloc":
             insort(self._edges, address + request)
-        elif action in ("free_completed", "segment_free"):
-            edge = address + request * (action == "segment_free")
-            if (at := bisect_right(self._edges, edge)) and self._edges[at - 1] == edge:
-                del self._edges[at - 1]
+        elif action == "segment_free":
+            self._drop(address + request)
+        elif action == "free_completed":
+            self._drop(address)
         self._expandable |= action == "segment_map"
-        return -int(self.sizes.pop(address, 0)) if action == "free_requested" else 0
+        return 0
+
+    def undo(self, action: str, address: int, request: int) -> int:
+        """The same, going back in time."""
+        self._expandable |= action == "segment_unmap"
+        if action == "free_completed":
+            insort(self._edges, address)
+        elif action == "free_requested":
+            self._sizes[address] = self._size(address, request)
+            return int(self._sizes[address])
+        elif action == "alloc":
+            self._drop(address)
+            return self.follow("free_requested", address, request)
+        elif action in _OPPOSITES:
+            self.follow(_OPPOSITES[action], address, request)
+        return 0
 
 
 def _opening(trace: list[dict[str, Any]]) -> list[object]:
@@ -68,10 +105,10 @@ class Trace(Watch):
         record: Record,
         span: Span,
         library: sp.Library,
-        highest: Callable[[int], int],
+        lifetime: Callable[[int], Lifetime],
         torch: Any,
     ) -> None:
-        super().__init__(record, span, library, highest)
+        super().__init__(record, span, library, lifetime)
         self._torch, self._is_ours = torch, False
         self._start: dict[str, Any] | None = None
 
@@ -91,17 +128,31 @@ class Trace(Watch):
         self.record.stacks.forget_lines()
         end = self._torch.cuda.memory._snapshot() if self._start else None
         for space, start, net in self.changes():
-            tally = self._replay(space, start, self._start, end) if self._start and end else None
-            if tally is not None and tally.net.total() == net:
-                if tally.net or tally.count:
-                    self.span.tallies[space] = tally
-                continue
-            self.events.pop(space, None)
-            if (is_exact := self.from_counters(space, start, net)) is not None:
-                how = "has no lines" + ", and its peak may have been higher" * (not is_exact)
-                self.span.notes.append(
-                    f"PyTorch {how}: its history was off, or overflowed. `%%gpumem` turns it on."
-                )
+            if self._start and end:
+                if self._replay(space, start, net, self._start, end):
+                    continue
+                self._rewind(space, start + net, self._start, end)
+            self.span.notes += self.from_counters(space, start, net)
+            if space in self.span.tallies:
+                self.span.notes.append(f"PyTorch has no lines: {_INCOMPLETE if end else _OFF}")
+
+    def _blocks(self, snapshot: dict[str, Any], device: int) -> _Blocks:
+        stats = self._torch._C._cuda_memoryStats(device)
+        return _Blocks(snapshot, device, stats.get("max_split_size", -1))
+
+    def _rewind(self, space: int, level: int, start: dict[str, Any], end: dict[str, Any]) -> None:
+        """Go back through what is left of the history, whose highest level may be the peak."""
+        device = sp.device_of(space)
+        began = max((entry["time_us"] for entry in start["device_traces"][device][-1:]), default=0)
+        blocks, highest = self._blocks(end, device), level
+        for entry in reversed(end["device_traces"][device]):
+            if entry["time_us"] <= began:
+                break
+            level += blocks.undo(entry["action"], entry.get("addr", 0), entry.get("size", 0))
+            highest = max(highest, level)
+        is_up_to_date = self._torch._C._cuda_isHistoryEnabled()
+        if is_up_to_date and highest <= (self._lifetime(space).highest or 0):
+            self.see({space: Level(highest)})
 
     def _stack(self, entry: dict[str, Any]) -> int:
         if calls := tuple((f["filename"], f["line"], f["name"]) for f in entry.get("frames", ())):
@@ -109,14 +160,14 @@ class Trace(Watch):
         return self.record.stacks.cause("(PyTorch's backward pass)")  # it has no Python frames
 
     def _replay(
-        self, space: int, level: int, start: dict[str, Any], end: dict[str, Any]
-    ) -> Tally | None:
-        """None if the history overflowed, or was started again."""
+        self, space: int, level: int, net: int, start: dict[str, Any], end: dict[str, Any]
+    ) -> bool:
+        """Add a tally with lines, if the history is complete and agrees with the counters."""
         record, device, tally = self.record, sp.device_of(space), Tally(level)
         before, trace = start["device_traces"][device], end["device_traces"][device]
         if _opening(before) != _opening(trace[: len(before)]) or len(trace) >= MAX_EVENTS:
-            return None
-        blocks = _Blocks([segment for segment in start["segments"] if segment["device"] == device])
+            return False
+        blocks = self._blocks(start, device)
         made: dict[int, int] = {}
         rows, origins = [], []
         for entry in trace[len(before) :]:
@@ -130,14 +181,18 @@ class Trace(Watch):
                 rows.append(
                     (entry["time_us"] * 1000, change, address, 1, 0, 0, stack, 0, space, kind, 0)
                 )
+        changes, allocated = [row[1] for row in rows], self.turnover(space, net)[1]
+        if sum(changes) != net or allocated not in (None, sum(x for x in changes if x > 0)):
+            return False
         if rows:
             events = np.array(rows, ev.EVENT)
             times = self._on_our_clock(events["time"]).clip(self.span.start + 1, record.latest)
             events["time"] = np.maximum.accumulate(times)
             events["level"] = level + np.cumsum(events["size"])
             tally.add(Batch(events, np.array(origins), slice(None)), 0)
+            self.span.tallies[space] = tally
             self._draw(space, events)
-        return tally
+        return True
 
     def _on_our_clock(self, times: ev.Ints) -> ev.Ints:
         """They are times of day. If that clock has jumped, the last is taken to be now."""
