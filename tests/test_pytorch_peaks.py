@@ -52,7 +52,9 @@ def test_a_silent_rerun_never_reads_zero(k, tmp_path):
     k.run("steps(3, 100)")
     usages = f"({LATEST}.gpu, {LATEST}.torch, {LATEST}.devices[0])"
     assert k.get(f"[(u.peak_bytes, u.count) for u in {usages}]") == [(None, 9)] * 3
-    assert "and at most 220 MiB" in k.get(f"' '.join(repr({LATEST}).split())")
+    card = k.get(f"' '.join(repr({LATEST}).split())")
+    assert ("peak unavailable" in card, "and at most 220 MiB" in card) == (True, True)
+    assert "0 allocations" not in card
     k.run(f"%gpumem save {tmp_path}/a.mxr")
     loaded = mx.load(tmp_path / "a.mxr")
     assert [report.torch.peak_bytes for report in loaded.reports[-2:]] == [STEP, None]

@@ -142,4 +142,6 @@ def _measure(
         session.close(span, {}, keep=False)
         for outer, before in failures.items():
             outer.failures[:] = before
+    if seconds is not None and not span.knows_peak(target.space):
+        raise ValueError(f"the peak of step({size:,}) is unavailable; give it fewer operations")
     return None if seconds is None else Point(size, span.device_peak(target.space), seconds)

@@ -51,7 +51,7 @@ def activations(holdings: Holdings, span: Span) -> Iterator[Finding]:
             sizes[_role(row)] += row.size * (row.space == space)
         high = tally.start + tally.peak
         passing = high - max(sizes.total(), tally.start)
-        if sizes["parameters"] and passing >= max(64 * MIB, high // 2) and tally.count:
+        if sizes["parameters"] and passing >= max(64 * MIB, high // 2) and tally.is_peak_known:
             parts = ", ".join(
                 f"{word} {format_size(sizes[word])}"
                 for word in ("parameters", "gradients", "optimizer state")

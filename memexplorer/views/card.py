@@ -28,7 +28,7 @@ _BETWEEN = ("jax_reservation", "cache_starvation")
 
 def _together(span: Span, card: int) -> Tally:
     """All libraries on one card."""
-    whole = Tally(peak=span.device_peak(card))
+    whole = Tally(peak=span.device_peak(card), is_peak_known=span.knows_peak(card))
     for tally in map(span.tally, span.spaces_on(card)):
         whole.start += tally.start
         whole.net.update(tally.net)
@@ -38,16 +38,18 @@ def _together(span: Span, card: int) -> Tally:
 
 def _library_line(span: Span, space: int) -> Label:
     tally, level = span.tally(space), span.after.get(space, Level(0))
-    figures = [("peak", tally.peak), ("kept", tally.net.total())]
+    figures = [("peak", tally.known_peak), ("kept", tally.net.total())]
     words = [f"{word} {format_size(size, signed=True)}" for word, size in figures]
     return library_label(space, level, *words)
 
 
 def headline(record: Record, span: Span, space: int) -> Headline:
     tally = _together(span, space) if sp.is_gpu(space) else span.tally(space)
-    sizes = (("peak", tally.peak), ("kept", tally.net.total()))
-    aside = [counted(tally.count.total(), "allocation")] * bool(tally.count or not tally.peak)
-    if tally.peak >= ev.LARGE and tally.start * 100 > tally.peak:
+    sizes = (("peak", tally.known_peak), ("kept", tally.net.total()))
+    aside = [counted(tally.count.total(), "allocation")] * bool(
+        tally.count or tally.known_peak == 0
+    )
+    if (tally.known_peak or 0) >= ev.LARGE and tally.start * 100 > tally.peak:
         aside.append(f"{format_size(tally.start + tally.peak)} in all at the peak")
     if space == sp.HOST and space in span.after:
         aside.append(f"{format_size(span.after[space].live)} live")
@@ -88,7 +90,7 @@ def _card(record: Record, span: Span, found: list[Finding]) -> Page:
         rows: Rows = []
         for space in [s for s in members if s in span.tallies] if members[1:] else members:
             rows += [_library_line(span, space)] if members[1:] else []
-            if not _is_dwarfed(span, space):
+            if span.tally(space).is_peak_known and not _is_dwarfed(span, space):
                 rows += _line_rows(
                     record, span, [x for x in lines if x.space == space], len(spaces)
                 )
@@ -172,7 +174,7 @@ def _chart(
     if curve.live.max() - curve.live.min() < 16 * KIB and len(set(outside.tolist())) < 2:
         return []
     tally, text = span.tally(space), ""
-    if tally.peak:
+    if tally.known_peak:
         # A scalar's few bytes may complete the peak; the expression to name is the large one.
         stack = tally.peak_stack
         if stack == ev.SMALL_STACK:
