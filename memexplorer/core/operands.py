@@ -43,6 +43,7 @@ class Tensor:
     block: int  # the same for arrays that share memory; the serial, if it is positive
     offset: int = 0
     alone: bool = False  # it owned its block, and had no other name, view or holder
+    is_borrowed: bool = False  # another library gave the address of its memory
 
     @property
     def nbytes(self) -> int:
@@ -72,6 +73,13 @@ class Library:
     path: str
 
 
+@dataclass(frozen=True, slots=True)
+class Foreign:
+    """Anything else of a library's, by its path. That of an instance ends in `()`."""
+
+    path: str
+
+
 @dataclass(eq=False)
 class Function:
     """A function of the user's, by the place of its `def` or `lambda`."""
@@ -92,6 +100,7 @@ class Object:
     attributes: Variables = field(default_factory=dict)
     kind: "Object | None" = None  # its class, which has the inherited attributes too
     is_class: bool = False
+    name: str = ""  # of a class
 
 
 class Entry(NamedTuple):
@@ -114,8 +123,11 @@ class Probe(NamedTuple):
 
 
 _MAGIC = re.compile(r"(\s*(?:[\w, ]+=\s*)?)(?:[%!]|\?|[\w.]+\?+\s*$)")
-_TIMER = re.compile(r"(\s*)%time(?:it)?(?:\s+-[nrp]\s*\d+|\s+-[tcqo])*\s+(?=\w)")
-_OPTION = re.compile(r"(?<!%run)\s--?[a-z]+(?=\s|$)")
+# `%timeit` runs its statement in a function of its own, so what that assigns is lost.
+_TIMER = re.compile(
+    r"(\s*)(?:%time\s+|%timeit(?:\s+-[nrp]\s*\d+|\s+-[tcqo])*\s+"
+    r"(?:\w+(?:\s*,\s*\w+)*\s*=\s*)?(?!.*;|[\w\s,]+[-+*/@%&|^<>]*=[^=]))(?=\w)"
+)
 WORD = re.compile(r"[^\W\d]\w*")
 
 
@@ -139,7 +151,7 @@ def as_python(text: str) -> tuple[tuple[str, ...], ast.Module]:
                 continue
             if not (match := _MAGIC.match(line)):
                 break
-            words = WORD.findall(_OPTION.sub("", line[len(match[1]) :]))
+            words = WORD.findall(line[len(match[1]) :])
             names = [word for word in words if word.isidentifier() and not keyword.iskeyword(word)]
             if line.startswith(("%%gpumem", "%%time ")) or line.strip() == "%%time":
                 lines[index] = ""

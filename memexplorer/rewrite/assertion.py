@@ -8,13 +8,14 @@ from .liveness import reads, writes
 from .text import LOOPS, WIDTH, Lines, Text, is_simple, walk
 
 EXCUSE = "written for other arrays"
+OVERLAP = "may_overlap"
 _QUESTIONS = ("shape", "ndim", "dtype", "kind", "ndarray", "may_share_memory", "result_type")
 _FOLDED = re.compile(r"(all|not any)\((.*) for each in \((.*)\)\)")
 # Where the array stands in a condition that may be asked of many.
 _SUBJECT = re.compile(
     r"(?<=^type\()[\w.]+(?=\) is )|^[\w.]+?(?=\.(?:dtype|ndim)[ .])|(?<=, )[\w.]+(?=\)$)"
 )
-_SYMMETRIC = re.compile(r"([\w.]+) == ([\w.]+)|(not \w+\.may_share_memory)\(([\w.]+), ([\w.]+)\)")
+_SYMMETRIC = re.compile(r"([\w.]+) == ([\w.]+)|(not [\w.]*may_\w+)\(([\w.]+), ([\w.]+)\)")
 _EXACT = re.compile(r'(.*)\.dtype == "([fc])(?:loat|omplex)\d+"')
 
 
@@ -25,6 +26,22 @@ class _Place(NamedTuple):
 
 def is_guard(statement: ast.stmt) -> bool:
     return isinstance(statement, ast.Assert) and getattr(statement.msg, "value", None) == EXCUSE
+
+
+def overlap_test(xp: str) -> str:
+    """A helper for conditions. CuPy's `may_share_memory` misses a view from another library."""
+    return (
+        f"def {OVERLAP}(a, b):\n"
+        f"    (a_start, a_end), (b_start, b_end) = {xp}.byte_bounds(a), {xp}.byte_bounds(b)\n"
+        "    return a_start < b_end and b_start < a_end"
+    )
+
+
+def is_overlap_test(tree: ast.AST) -> bool:
+    if getattr(tree, "name", "") != OVERLAP:
+        return False
+    xp = re.search(r"(\w+)\.byte_bounds", code := ast.unparse(tree))
+    return bool(xp and code == ast.unparse(ast.parse(overlap_test(xp[1]))))
 
 
 def conditions_of(text: Text, guard: Any) -> list[str]:
@@ -125,7 +142,7 @@ def _chained(conditions: list[str]) -> list[str]:
     return [sign.join([*others, last]) for (sign, last), others in chains.items()]
 
 
-def assertion(conditions: list[str], indent: str, *, may_fold: bool) -> str:
+def _terms(conditions: list[str], *, may_fold: bool) -> list[str]:
     exact = filter(None, map(_EXACT.fullmatch, conditions))
     implied = {f'{match[1]}.dtype.kind == "{match[2]}"' for match in exact}
     distinct: dict[object, str] = {}
@@ -133,15 +150,28 @@ def assertion(conditions: list[str], indent: str, *, may_fold: bool) -> str:
         match = _SYMMETRIC.fullmatch(condition)
         distinct.setdefault(frozenset(match.groups()) if match else condition, condition)
     conditions = [condition for condition in distinct.values() if condition not in implied]
-    first, *terms = _chained(_folded(conditions) if may_fold else conditions)
-    code = f'{indent}assert {" and ".join([first, *terms])}, "{EXCUSE}"'
-    if len(code) <= WIDTH:
-        return code
+    return _chained(_folded(conditions) if may_fold else conditions)
+
+
+def _statement(head: str, terms: list[str], tail: str, indent: str) -> list[str]:
+    """Its lines, which have room for the indent."""
+    if len(indent + (line := f"{head} {' and '.join(terms)}{tail}")) <= WIDTH:
+        return [line]
+    first, *terms = terms
     lines = [first]
     for term in terms:
         if len(f"{indent}    {lines[-1]} and {term}") > WIDTH:
             lines.append(f"and {term}")
         else:
             lines[-1] += f" and {term}"
-    lines = ["assert (", *(f"    {line}" for line in lines), f'), "{EXCUSE}"']
+    return [f"{head} (", *(f"    {line}" for line in lines), f"){tail}"]
+
+
+def assertion(conditions: list[str], indent: str, *, may_fold: bool) -> str:
+    lines = _statement("assert", _terms(conditions, may_fold=may_fold), f', "{EXCUSE}"', indent)
     return "\n".join(indent + line for line in lines)
+
+
+def conditional(conditions: list[str], indent: str) -> str:
+    """The head of an `if`, without the indent."""
+    return "\n".join(_statement("if", _terms(conditions, may_fold=False), ":", indent))

@@ -3,15 +3,17 @@
 import ast
 import functools
 from collections.abc import Callable, Iterable, Mapping
+from types import NoneType
 from typing import Any
 
-from ..core.operands import Entry, Source, parse
+from ..core.operands import Entry, Foreign, Source, Variables, parse
 from ..core.record import Record
 from ..sources import probes
 from .build.evidence import Evidence, origin
 from .build.flow import build
 from .emit import BlockedError
 from .graph import Graph
+from .liveness import mentions
 from .text import FUNCTIONS, text_of, walk
 
 _MOST_CALLERS, _CALLER_WORK = 40, 20_000
@@ -53,15 +55,34 @@ class Callers:
         key = (cell, *edits.items())
         if key not in self._graphs:
             self._graphs = {other: graph for other, graph in self._graphs.items() if not other[1:]}
-            entry = self._entry_of(cell)
-            evidence = Evidence()
-            evidence.is_learning = True
-            for _ in range(2):
-                graph = build(entry, evidence, _ByText(edits), _CALLER_WORK)
-                if not any(evidence.resolved.values()):
-                    break
-            self._graphs[key] = graph
+            self._graphs[key] = _followed(self._entry_of(cell), edits)
         return self._graphs[key]
+
+    def graph_with(self, cell: str, lacking: Variables) -> Graph:
+        """That of a cell, with these variables in place of any that it did not or cannot see."""
+        entry = self._entry_of(cell)
+        table, real = entry.globals, dict(entry.globals)  # functions refer to this very table
+        vague = {name for name in lacking if type(table.get(name)) in (NoneType, Foreign)}
+        if not vague & mentions(parse(cell)):
+            return self._graph(cell, {})
+        table.update({name: lacking[name] for name in vague})
+        try:
+            return _followed(entry, {})
+        finally:
+            table.clear()
+            table.update(real)
+
+    def cells_that_call(self, functions: Iterable[str]) -> list[str]:
+        """The other cells that may call one of these functions, directly or through others."""
+        trees = {cell: parse(cell) for cell in self._cells}
+        nodes = (
+            node
+            for tree in (*trees.values(), parse(self._entry.source.text))
+            for node in walk(tree)
+        )
+        definitions = [node for node in nodes if isinstance(node, FUNCTIONS)]
+        names = set().union(*(_callers(function, definitions) for function in functions))
+        return [cell for cell, tree in trees.items() if _runs_any(tree, names)]
 
     def _tree_of(self, cell: str, edits: Iterable[Source]) -> ast.Module:
         """The very tree that graphs refer to, though the history has stripped the cell's text."""
@@ -100,6 +121,16 @@ class Callers:
         return cells
 
 
+def _followed(entry: Entry, edits: Mapping[Source, str]) -> Graph:
+    evidence = Evidence()
+    evidence.is_learning = True
+    for _ in range(2):
+        graph = build(entry, evidence, _ByText(edits), _CALLER_WORK)
+        if not any(evidence.resolved.values()):
+            break
+    return graph
+
+
 class _ByText(dict[Source, str]):
     """Edits that also apply to an earlier or later run of the same cell."""
 
@@ -116,8 +147,8 @@ def _name_of(tree: ast.AST) -> str | None:
 
 
 @functools.lru_cache(1024)
-def _named(tree: ast.AST) -> set[str]:
-    return set(filter(None, map(_name_of, walk(tree))))
+def _named(tree: ast.AST) -> frozenset[str]:
+    return frozenset(filter(None, map(_name_of, walk(tree))))
 
 
 def _callers(function: str, definitions: list[Any]) -> set[str]:

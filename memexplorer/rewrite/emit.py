@@ -10,10 +10,11 @@ from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass, field
 
 from ..core.operands import Source
-from .assertion import guarding, is_guard
-from .graph import Turn
-from .liveness import writes
+from .assertion import conditional, guarding, is_guard
+from .graph import Node, Turn
 from .text import WIDTH, Edit, Lines, Text, walk
+
+FALLBACK = "# Arrays of the usual kind take less memory this way."
 
 
 class BlockedError(Exception):
@@ -42,6 +43,11 @@ class Change:
     prepares: bool = False  # it saves nothing itself, but opens the way for another change
     computes: bool = True  # or it only moves and deletes, and needs no trial
     reorders: bool = False  # it adds or multiplies in another order
+    rounds: list[Node] = field(default_factory=list)  # the steps whose rounding it changes,
+    may_round: list[Node] = field(default_factory=list)  # and those for which only a trial tells
+    must_be_exact: str = ""  # the code that would magnify a difference in those
+    falls_back: bool = False  # where its guards do not hold, the old code runs
+    may_fold: bool = False  # its guards may use `all` and `any`
     tile: tuple[int, int] | None = None  # the length of a tile, and of the axis
     retiled: Callable[[int], str] | None = None  # gives its code for another length of tile
 
@@ -62,18 +68,25 @@ class Change:
         """Names it, wherever other changes have moved its statements."""
         return self.kind, self.old_code, self.code
 
+    def need_whole_lines(self) -> None:
+        """Raise unless its statements can be replaced line by line."""
+        if not all(map(self.text.owns_its_lines, self.statements)) and self.kind != "layout":
+            raise BlockedError
+        if any(_has_long_string(statement) for statement in self.statements):
+            raise BlockedError("a string there has several lines")
+
     def applied(self) -> str:
         text, statements = self.text, self.statements
-        if not all(map(text.owns_its_lines, statements)) and self.kind != "layout":
-            raise BlockedError
-        if any(_has_long_string(statement) for statement in statements):
-            raise BlockedError("a string there has several lines")
+        self.need_whole_lines()
         first, end = statements[0].lineno, (statements[-1].end_lineno or 0) + 1
-        edits = [Lines(first, end, indented(self.code, text.indent(statements[0]))), *self.extra]
-        frame = self.turns[0].frame
-        may_fold = {"all", "any"}.isdisjoint([*frame.globals, *frame.locals, *writes(text.tree)])
-        may_fold &= "each" not in frame.locals
-        edits += guarding(text, statements[0], self.guards, may_fold=may_fold)
+        code, indent = self.code, text.indent(statements[0])
+        if self.falls_back:
+            head = conditional(self.guards, indent)
+            code = "\n".join([FALLBACK, head, indented(code), "else:", indented(self.old_code)])
+        edits = [Lines(first, end, indented(code, indent)), *self.extra]
+        if not self.falls_back:
+            may_fold = self.may_fold and "each" not in self.turns[0].frame.locals
+            edits += guarding(text, statements[0], self.guards, may_fold=may_fold)
         edits += [_definition(text, statements[0], self.helper)] if self.helper else []
         lines = list(text.lines)
         # Of edits at one line, the later in the list lands higher.

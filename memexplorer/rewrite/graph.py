@@ -1,6 +1,7 @@
 """What a run of some code does, as plain data: operations, their values and their buffers."""
 
 import ast
+import enum
 import math
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
@@ -9,6 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from ..core.operands import Object, Variables
+from .snapshots import Snapshot, Snapshots
 from .text import Text
 
 OLDER, NEVER = -1, 1 << 40  # times before and after the run; the others count its nodes
@@ -22,6 +24,17 @@ _SPECIFIC = ("Error", "Interrupt", "Iteration", "finally")  # endings of what a 
 
 class NotUnderstoodError(Exception):
     """The code does something that we cannot follow."""
+
+
+class Access(enum.Flag):
+    """What code that we do not follow may do with an array. escape.py decides."""
+
+    READS = 0
+    WRITES = 1  # while it runs; or it gives a view
+    KEEPS = 2  # a reference
+    ADDRESSES = 4  # it goes on using the memory without a reference, as another stream does
+    ANYTHING = 7
+    SHOWS = 8  # `Out` keeps it, which a plan can prevent
 
 
 class Hold(NamedTuple):
@@ -46,6 +59,8 @@ class Buffer:
     serial: int = 0  # the recorder's, for an older one
     copies: int = 1  # more than one where it piles up in a loop
     escapes: int = NEVER  # when something that we do not follow may first refer to it
+    access: Access = Access.READS  # all that such code may ever do with it
+    stream: Hashable = None  # what chose the stream that it was made on
     holds: list[Hold] = field(default_factory=list)
     held: int = OLDER  # up to when something other than a variable has it
     may_be: set["Buffer"] = field(default_factory=set)
@@ -90,6 +105,13 @@ class Array:
             n == 1 or a == b for n, a, b in zip(self.shape, self.strides, dense, strict=True)
         )
 
+    @property
+    def is_dense(self) -> bool:
+        """Whether it has no gaps and no repeats, in some order of its axes."""
+        axes = sorted((step, n) for step, n in zip(self.strides, self.shape, strict=True) if n > 1)
+        dense = contiguous(tuple(n for _, n in reversed(axes)), self.dtype)
+        return dense[::-1] == tuple(step for step, _ in axes)
+
 
 class Length(NamedTuple):
     array: Array
@@ -106,6 +128,18 @@ class Plain:
     is_steady: bool = True  # or it differs in the turns of a loop that we skip
     length: Length | None = None  # it is this length plus a constant
     lengths: frozenset[Length] = frozenset()  # every length that it depends on
+    data: frozenset[Buffer] = frozenset()  # what it was read from or worked out as; see `Scalar`
+
+
+class Scalar(NamedTuple):
+    """A step on Python numbers that come from arrays. An empty buffer stands for its result."""
+
+    op: str
+    time: int
+    turn: "Turn"
+    inputs: frozenset[Buffer]
+    output: Buffer
+    kind: type
 
 
 @dataclass(eq=False, slots=True)
@@ -115,6 +149,7 @@ class Unknown:
     origin: Hashable = None
     buffer: Buffer | None = None
     sources: tuple[Any, ...] = ()  # what it was made from
+    path: str = ""  # in its library, if that is known
 
 
 @dataclass(eq=False)
@@ -145,6 +180,7 @@ class Frame:
     outer: list[Variables]
     start: int
     since: dict[str, int] = field(default_factory=dict)  # when each variable was assigned
+    snapshots: Snapshots = field(default_factory=Snapshots)
 
 
 @dataclass(eq=False)
@@ -155,11 +191,11 @@ class Turn:
     frame: Frame
     parent: "Turn | None"  # the statement around it, or the one that called its function
     block: list["Turn"]  # the turns of the statements beside it, this time round
-    before: Variables  # the frame's variables
+    before: Snapshot  # the frame's variables
     number: int
     start: int
     end: int = 0
-    after: Variables = field(default_factory=dict)
+    after: Snapshot = field(default_factory=dict)
     handled: frozenset[str] = frozenset()  # the names of the errors that code around it catches
     is_aside: bool = False  # it is in a branch that we follow, but take not to have run
     weight: int = 1  # how many runs it stands for
@@ -212,6 +248,7 @@ class Node:
     combine: str = ""  # how results for parts of a reduced axis make the whole one
     writes: Array | None = None
     reaches: int = NEVER  # the time of birth of the oldest thing besides arrays that it changes
+    access: Access = Access.READS  # what an opaque one may do with its inputs
     is_direct: bool = True  # or a variable decides what is called
     is_fused: bool = False
     allocated: int = 0
@@ -244,6 +281,7 @@ class Graph:
     nodes: list[Node] = field(default_factory=list)
     turns: list[Turn] = field(default_factory=list)
     buffers: list[Buffer] = field(default_factory=list)
+    scalars: list[Scalar] = field(default_factory=list)
     doubts: set[str] = field(default_factory=set)  # assertions and names that may fail
     met: set[ast.AST] = field(default_factory=set)  # the mentions of functions that we followed
     iterators: set[int] = field(default_factory=set)  # ids of values that one loop uses up

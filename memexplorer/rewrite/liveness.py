@@ -8,15 +8,15 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from ..core.operands import WORD, parse
+from .reflection import reflected
 from .text import FUNCTIONS, LOOPS, Text, base_of, blocks_of, walk
 
-_REFLECTION = {"locals", "globals", "vars", "eval", "exec", "get_ipython"}
-_EVALUATORS = ("eval", "evaluate", "query", "bmat")  # these look up the names in a string
+_NAMING = (*FUNCTIONS, ast.ClassDef, ast.MatchAs, ast.MatchStar, ast.ExceptHandler)
 _DEFERRED = (*FUNCTIONS, ast.Lambda, ast.GeneratorExp, ast.ClassDef)
 
 
 @functools.lru_cache(4096)
-def reads(node: ast.AST) -> set[str]:
+def reads(node: ast.AST) -> frozenset[str]:
     found: set[str] = set()
     pending = [node]
     while pending:
@@ -25,9 +25,6 @@ def reads(node: ast.AST) -> set[str]:
             found.add(part.id)
         elif isinstance(part, ast.AugAssign) and isinstance(part.target, ast.Name):
             found.add(part.target.id)
-        elif isinstance(part, ast.Call) and getattr(part.func, "attr", "") in _EVALUATORS:
-            strings = (node.value for node in ast.walk(part) if isinstance(node, ast.Constant))
-            found.update(WORD.findall(" ".join(map(str, strings))))
         if isinstance(part, ast.Lambda):
             found |= reads(part.body) - {arg.arg for arg in part.args.args}
             pending.append(part.args)
@@ -37,34 +34,34 @@ def reads(node: ast.AST) -> set[str]:
             pending.append(loops[0].iter)
         else:
             pending += ast.iter_child_nodes(part)
-    return found
+    return frozenset(found)
 
 
 @functools.lru_cache(4096)
-def writes(node: ast.AST) -> set[str]:
+def writes(node: ast.AST) -> frozenset[str]:
     found = set()
     for part in ast.walk(node):
         if isinstance(part, ast.Name) and not isinstance(part.ctx, ast.Load):
             found.add(part.id)
         elif isinstance(part, ast.alias):
             found.add(part.asname or part.name.partition(".")[0])
-        elif isinstance(part, (*FUNCTIONS, ast.ClassDef)):
-            found.add(part.name)
-    return found
+        elif isinstance(part, _NAMING):
+            found.update(filter(None, [part.name]))
+    return frozenset(found)
 
 
 @functools.lru_cache(1024)
-def declared(scope: ast.AST) -> set[str]:
+def declared(scope: ast.AST) -> frozenset[str]:
     """The names that a function declares `global` or `nonlocal`."""
     found = (node for node in walk(scope) if isinstance(node, ast.Global | ast.Nonlocal))
-    return {name for node in found for name in node.names}
+    return frozenset(name for node in found for name in node.names)
 
 
 @functools.lru_cache(1024)
-def local_names(scope: ast.AST) -> set[str]:
+def local_names(scope: ast.AST) -> frozenset[str]:
     """The variables of a function; a module has none."""
     if not isinstance(scope, (*FUNCTIONS, ast.Lambda)):
-        return set()
+        return frozenset()
     names = {node.arg for node in walk(scope.args) if isinstance(node, ast.arg)}
     pending: list[ast.AST] = list(scope.body) if isinstance(scope.body, list) else []
     for node in pending:
@@ -74,11 +71,17 @@ def local_names(scope: ast.AST) -> set[str]:
             names |= writes(node)
         elif not isinstance(node, ast.Lambda) and not hasattr(node, "generators"):
             pending += ast.iter_child_nodes(node)
-    return names - declared(scope)
+    return frozenset(names - declared(scope))
 
 
-def mentions(node: ast.AST) -> set[str]:
+def mentions(node: ast.AST) -> frozenset[str]:
     return reads(node) | writes(node)
+
+
+def bound(statement: ast.stmt) -> frozenset[str]:
+    """The names that a statement may assign or delete in its own scope."""
+    is_definition = isinstance(statement, (*FUNCTIONS, ast.ClassDef))
+    return frozenset([statement.name]) if is_definition else writes(statement)  # type: ignore[attr-defined]
 
 
 def stores(statement: ast.stmt) -> set[str]:
@@ -99,7 +102,7 @@ def _updates(statement: ast.stmt) -> set[str]:
     return found if not isinstance(statement, ast.Delete) else set()
 
 
-def free_names(node: ast.AST) -> set[str]:
+def free_names(node: ast.AST) -> frozenset[str]:
     """What a function, class or generator reads from outside itself."""
     shared = declared(node)
     if not isinstance(node, FUNCTIONS):
@@ -122,9 +125,9 @@ def _is_used_up(node: ast.AST) -> bool:
 
 
 @functools.lru_cache(1024)
-def deferred_reads(scope: ast.AST) -> set[str]:
+def deferred_reads(scope: ast.AST) -> frozenset[str]:
     """Names that code inside `scope` may read at some later time."""
-    found, pending = set(), list(ast.iter_child_nodes(scope))
+    found, pending = set[str](), list(ast.iter_child_nodes(scope))
     while pending:
         if _is_used_up(node := pending.pop()):
             pending += ast.iter_child_nodes(node.args[0])  # type: ignore[attr-defined]
@@ -134,23 +137,32 @@ def deferred_reads(scope: ast.AST) -> set[str]:
             found |= set(node.names)
         else:
             pending += ast.iter_child_nodes(node)
-    return found
+    return frozenset(found)
 
 
 @functools.lru_cache(4096)
-def _takes(statement: ast.stmt) -> set[str]:
+def _takes(statement: ast.stmt) -> frozenset[str]:
     """The names that a statement may read before it assigns them."""
     if isinstance(statement, FUNCTIONS):
         return free_names(statement)
     if not (blocks := list(blocks_of(statement))):
         return reads(statement)
-    others = (part for part in ast.iter_child_nodes(statement) if not isinstance(part, ast.stmt))
-    return set().union(*map(reads, others), *(_Block(block).takes() for block in blocks))
+    # A chain of `elif`s nests deeper than Python lets us recurse.
+    tests = []
+    while isinstance(statement, ast.If) and [type(s) for s in statement.orelse] == [ast.If]:
+        tests.append(statement.test)
+        statement = statement.orelse[0]
+        blocks[-1:] = blocks_of(statement)
+    others = [part for part in ast.iter_child_nodes(statement) if not isinstance(part, ast.stmt)]
+    others += tests
+    return frozenset().union(*map(reads, others), *(_Block(block).takes() for block in blocks))
 
 
 @functools.lru_cache(64)
-def _read_by_clauses(statement: ast.Try | ast.TryStar) -> set[str]:
-    return set().union(*map(reads, (*statement.handlers, *statement.orelse, *statement.finalbody)))
+def _read_by_clauses(statement: ast.Try | ast.TryStar) -> frozenset[str]:
+    return frozenset().union(
+        *map(reads, (*statement.handlers, *statement.orelse, *statement.finalbody))
+    )
 
 
 class _Block:
@@ -189,36 +201,15 @@ def taken_by(statements: list[ast.stmt]) -> set[str]:
     return _Block(statements).takes()
 
 
-def reflected(tree: ast.AST) -> set[str] | None:
-    """The names that `eval`, `globals()` and the like may read there, or None for any."""
-    found: set[str] = set()
-    explained: set[ast.AST] = set()
-    for node in walk(tree):
-        match node:
-            case ast.Call(
-                ast.Name("eval" | "exec") as name, [ast.Constant(str(code)), *_]
-            ) | ast.Subscript(
-                ast.Call(ast.Name("globals" | "locals") as name), ast.Constant(str(code))
-            ):
-                found.update(WORD.findall(code))
-                explained.add(name)
-            case ast.Call(ast.Name("vars") as name, [_]):
-                explained.add(name)
-            case ast.Call(ast.Name("__magic__"), [ast.Name("run"), ast.Name("i"), *_]):
-                return None
-            case ast.Name(name) if name in _REFLECTION and node not in explained:
-                return None
-    return found
-
-
 @functools.lru_cache(1024)
-def _readings(cell: str) -> tuple[set[str] | None, set[str]]:
+def _readings(cell: str) -> tuple[frozenset[str] | None, frozenset[str]]:
     """What a cell may read when it runs, or None for anything; and what its functions may."""
     tree = parse(cell)
     if not tree.body:  # another language, perhaps, which is given variables by name
-        return set(WORD.findall(cell)), set()
+        return frozenset(WORD.findall(cell)), frozenset()
     hidden = reflected(tree)
-    return None if hidden is None else hidden | _Block(tree.body).takes(), deferred_reads(tree)
+    called = deferred_reads(tree) | (hidden or set())  # a string may be run at any later time
+    return None if hidden is None else hidden | _Block(tree.body).takes(), called
 
 
 class Readers:
@@ -243,7 +234,6 @@ class Liveness:
         self._text, self._readers = text, readers
         self._blocks = {id(block): block for _, block in text.home.values()}
         self._block = functools.cache(lambda key: _Block(self._blocks[key]))
-        self._reflects = functools.cache(reflected)
 
     def is_top_level(self, statement: ast.AST) -> bool:
         return self._text.scope(statement) is self._text.tree
@@ -255,7 +245,7 @@ class Liveness:
     def is_captured(self, name: str, statement: ast.stmt) -> bool:
         """Whether code that we cannot follow may read it at any moment."""
         scope = self._text.scope(statement)
-        hidden = self._reflects(scope)
+        hidden = reflected(scope)
         if isinstance(scope, ast.ClassDef) or hidden is None or name in hidden:
             return True
         if scope is self._text.tree and self._readers.at_any_call(name):
@@ -298,12 +288,6 @@ class Liveness:
             is_used = name not in _updates(statement)
         return self.is_top_level(statements[0]) and not is_used
 
-    def is_assigned_elsewhere(self, name: str, statements: list[ast.stmt]) -> bool:
-        """Whether another assignment in the cell would show through, if these made none."""
-        homes = self._text.home
-        others = (s for s in homes if s not in statements and name in _bound_by(s))
-        return any(map(self.is_top_level, others))
-
     def is_bound_after(self, name: str, statement: ast.stmt) -> bool:
         """Whether this text's own code has assigned it for certain by the end of a statement."""
         for inner, owner, block in self._text.around(statement):
@@ -318,9 +302,3 @@ class Liveness:
             if isinstance(owner, LOOPS) and name in writes(owner):
                 return False
         return False
-
-
-def _bound_by(statement: ast.AST) -> set[str]:
-    """The names that a statement assigns itself, and not by those inside it."""
-    parts = (part for part in ast.iter_child_nodes(statement) if not isinstance(part, ast.stmt))
-    return set().union(*map(writes, parts))

@@ -11,11 +11,14 @@ from ..core.operands import Entry, Source, parse
 from ..core.record import Record
 from ..core.spans import Span
 from ..sources.variables import names_in
+from . import escape
 from .callers import Callers
 from .emit import BlockedError
-from .graph import NEVER, OLDER, SHOWN, Array, Graph
+from .graph import NEVER, OLDER, SHOWN, Access, Array, Graph, Node
 from .liveness import Liveness, Readers, deferred_reads, mentions, writes
 from .memory import Profile
+from .names import is_replaced
+from .ops.table import ROWS
 from .text import FUNCTIONS, Text
 
 
@@ -39,12 +42,17 @@ def data_names(graph: Graph) -> set[str]:
     """The variables that were drawn or loaded, and so cannot be computed again from others."""
     found: set[str] = set()
     for turn in (turn for turn in graph.turns if turn.frame.locals is turn.frame.globals):
-        if isinstance(turn.statement, ast.Assign):
-            nodes = graph.nodes[turn.start : turn.end]
-            if not any(n.op == "load" and n.turn is turn for n in nodes):
-                is_new = any(n.op == "opaque" or n.op.startswith("random") for n in nodes)
-                found |= writes(turn.statement) if is_new else set()
+        if not turn.inner and any(map(_brings_data, graph.nodes[turn.start : turn.end])):
+            found |= writes(turn.statement)
     return found
+
+
+def _brings_data(node: Node) -> bool:
+    if node.op != "opaque":
+        return node.op in ROWS and ROWS[node.op].is_random
+    callee = escape.path_of(node.turn.values.get(getattr(node.tree, "func", None)))
+    is_computing = bool(node.inputs) and Access.KEEPS not in node.access and "random" not in callee
+    return Access.WRITES in node.access and not is_computing
 
 
 class Notebook:
@@ -54,6 +62,9 @@ class Notebook:
         self, record: Record, entry: Entry, cells: tuple[str, ...], namespace: Any
     ) -> None:
         self.cells, self._record, self._namespace = cells, record, namespace
+        self._source, self._trees = entry.source, dict[Source, list[ast.Module]]()
+        self.starts_afresh = entry.source.cell == 0  # it is all the cells, joined
+        self.magnifiers: dict[object, str] = {}  # what other cells do with inexact results
         self.liveness = functools.cache(self._liveness)
         self.callers = Callers(record, entry, self._others(entry.source), namespace)
 
@@ -88,17 +99,46 @@ class Notebook:
             )
         return list(dict.fromkeys(filter(None, found)))
 
-    def is_read_only_before(self, name: str, span: Span) -> bool:
-        """Whether every cell that reads a name last ran before this one first did."""
-        assert span.study.entry
-        own = body_of(span.study.entry.source.text)
+    @functools.cached_property
+    def later_cells(self) -> list[str]:
+        """The other cells, but for those that last ran before this one first did."""
+        own = body_of(self._source.text)
         runs = [body_of(s.source.text) for s in self._record.spans if s.source and s.is_cell]
         first = runs.index(own) if own in runs else len(runs)
         earlier = set(runs[:first]) - set(runs[first:])
-        rest = [
-            cell for cell in self._others(span.study.entry.source) if body_of(cell) not in earlier
-        ]
-        return Readers(rest).cell_that_reads(name) is None
+        return [cell for cell in self._others(self._source) if body_of(cell) not in earlier]
+
+    def is_read_only_before(self, name: str, span: Span) -> bool:
+        """Whether every cell that reads a name last ran before this one first did."""
+        return Readers(self.later_cells).cell_that_reads(name) is None
+
+    def has_run_after(self, source: Source) -> bool:
+        return body_of(source.text) in map(body_of, self.later_cells)
+
+    def other_trees(self, source: Source) -> list[ast.Module]:
+        if source not in self._trees:
+            self._trees[source] = list(map(parse, self._others(source)))
+        return self._trees[source]
+
+    def replaces(self, builtin: str) -> bool:
+        return is_replaced(builtin, self._namespace())
+
+    def is_live(self, name: str) -> bool:
+        """Whether the plan is for this kernel, and that has a variable of this name."""
+        return not self.starts_afresh and name in self._namespace()
+
+    def has_escaped(self, name: str) -> bool:
+        """Whether unknown code may have a top-level variable's array, or its address."""
+        readers = Readers(self.cells)
+        for cell in self.cells:
+            if name in mentions(parse(cell)) or readers.at_any_call(name):
+                graph = self.callers.graph_with(cell, {})
+                tops = (t for t in graph.turns if t.parent is None)
+                values = [scope.get(name) for t in tops for scope in (t.before, t.after)]
+                buffers = escape.buffers_behind(values)
+                if not graph.is_whole or not all(map(escape.may_free, buffers)):
+                    return True
+        return False
 
     @functools.cached_property
     def taken(self) -> set[str]:

@@ -1,22 +1,37 @@
 """The conditions that every change must meet, whichever pass proposed it."""
 
 import ast
+import builtins
+from collections import Counter
 from collections.abc import Mapping
 
-from ..core.operands import Source
-from .emit import BlockedError, Change
-from .graph import Graph
+from ..core.operands import Object, Source, parse
+from . import escape, rounding
+from .assertion import OVERLAP, is_overlap_test, overlap_test
+from .emit import FALLBACK, BlockedError, Change, piece
+from .graph import Access, Array, Buffer, Frame, Graph, Node, parts
+from .liveness import free_names, mentions, reads, writes
 from .notebook import data_names
-from .passes.guards import against_handlers
+from .passes import guards
 from .passes.site import Site
+from .text import is_path, walk
+
+# What these kinds of change do is right only for the functions that they saw being called.
+_RELYING = ("tile", "reuse", "inline")
 
 
 def admit(site: Site, change: Change, *, is_for_a_budget: bool) -> None:
     """Raise if a change is unsafe. It may add conditions to the change, or a price."""
-    is_lost = change.removes & data_names(site.profile.graph)
-    if is_lost and change.kind not in ("swap", "lists") and not is_for_a_budget:
-        raise BlockedError
-    against_handlers(site, change)
+    change.need_whole_lines()
+    _keep_data(site, change, is_for_a_budget=is_for_a_budget)
+    _hide_old_values(site, change)
+    if change.kind in _RELYING:
+        _fix_the_callees(site, change)
+    _weigh_the_rounding(site, change)
+    guards.against_handlers(site, change)
+    _cover_every_run(site, change)
+    _define_the_helper(site, change)
+    _need_builtins(site, change)
 
 
 def confirm(
@@ -26,3 +41,154 @@ def confirm(
     owner = change.text.scope(change.statements[0])
     if isinstance(owner, ast.FunctionDef) and (change.computes or change.guards):
         site.notebook.callers.check(first, edits, owner.name, change.text.source)
+
+
+def _add_price(change: Change, price: str) -> None:
+    if price not in change.price:
+        change.price = f"{change.price} {price}".strip()
+
+
+def _keep_data(site: Site, change: Change, *, is_for_a_budget: bool) -> None:
+    """What was loaded or drawn cannot be made again, so only the user may drop it."""
+    lost = change.removes & data_names(site.profile.graph) if change.removes else set()
+    if not lost or (change.kind in ("swap", "lists") and site.notebook.starts_afresh):
+        return
+    if site.notebook.starts_afresh and not is_for_a_budget:
+        raise BlockedError(f"`{min(lost)}` was loaded or drawn, and is kept")
+    if live := sorted(filter(site.notebook.is_live, lost)):
+        _add_price(change, f"It deletes `{live[0]}`, which was loaded or drawn.")
+
+
+def _hide_old_values(site: Site, change: Change) -> None:
+    """A name that is no longer assigned must not be left with the value of another assignment."""
+    if not change.removes:
+        return
+    codes = (change.code, *(lines.code.strip() for lines in change.extra))
+    assigned = set().union(*(writes(parse(code)) for code in codes))
+    for name in sorted(change.removes - assigned):
+        if site.would_show_through(change.turns, name):
+            raise BlockedError(f"an earlier `{name}` would show through")
+
+
+def _fix_the_callees(site: Site, change: Change) -> None:
+    """Each function must have one meaning in the notebook, and each method a checked class."""
+    first, graph = change.turns[0], site.profile.graph
+    nodes = site.nodes(change.turns)
+    if type(x := first.before.get(change.overwrites)) is Array and x.buffer.born >= 0:
+        nodes = [*nodes, graph.nodes[x.buffer.born]]
+    inside = set(walk(first.frame.tree)) if first.frame.locals is not first.frame.globals else set()
+    turns = {turn for node in nodes if node.outputs or node.writes for turn in node.turn.outwards()}
+    own = {turn.frame for turn in first.outwards()}
+    for turn in sorted((t for t in turns if t.frame not in own), key=lambda t: t.number):
+        function = turn.frame.tree
+        if not isinstance(function, ast.FunctionDef) or function.name in change.callees:
+            continue
+        if isinstance(turn.text.home[function][0], ast.ClassDef):
+            _fix_the_class(site, change, turn.frame)
+        elif function not in inside and not site.names(turn).has_one_meaning(function.name):
+            raise BlockedError(f"`{function.name}` is defined in more than one way")
+        if function not in inside and not any(map(_is_kernel, function.decorator_list)):
+            change.callees |= {function.name}
+    if change.callees and change.tile and change.retiled:
+        change.code = _with_remark(change.code, change.callees)
+
+
+def _is_kernel(decorator: ast.expr) -> bool:
+    return getattr(getattr(decorator, "func", decorator), "attr", "") == "fuse"
+
+
+def _with_remark(code: str, callees: frozenset[str]) -> str:
+    names = " and ".join(f"{name}()" for name in sorted(callees))
+    lines = code.split("\n")
+    place = next(i for i, line in enumerate(lines) if line.endswith("to save memory"))
+    remark = f"# {names} must not mix the parts."
+    return "\n".join([*lines[:place], remark, *lines[place:]])
+
+
+def _fix_the_class(site: Site, change: Change, frame: Frame) -> None:
+    """The variable may hold an object of another class later, whose method does other things."""
+    first = change.turns[0]
+    starts = (t for t in site.profile.graph.turns if t.frame is frame)
+    given = [arg.arg for arg in walk(frame.tree.args) if isinstance(arg, ast.arg)]  # type: ignore[attr-defined]
+    owner = next(starts).before.get(given[0]) if given else None
+    if type(owner) is not Object or owner.kind is None:
+        raise BlockedError(f"`{getattr(frame.tree, 'name', '')}` is called on an unknown object")
+    bound = set().union(*map(writes, change.statements))
+    paths = (
+        tree
+        for turn in change.turns
+        for tree, value in turn.values.items()
+        if value is owner and is_path(tree) and not reads(tree) & bound
+    )
+    name = owner.kind.name
+    if (path := next(paths, None)) is None or not site.names(first).has_one_meaning(name):
+        raise BlockedError(f"the object whose method it calls may not always be a `{name}`")
+    change.guards = [*change.guards, f'type({piece(first.text, path)}).__name__ == "{name}"']
+
+
+def _weigh_the_rounding(site: Site, change: Change) -> None:
+    """Where a difference can be magnified, a change is exact to the bit or else a choice."""
+    rounds = [node for node in change.rounds if rounding.is_float(node) or not node.outputs]
+    if rounds and (why := site.magnifier(rounds)):
+        _add_price(change, rounding.PRICE)
+        change.message += f" Its result reaches {why}."
+    elif change.may_round:
+        change.must_be_exact = site.magnifier(change.may_round)
+
+
+def _unsteady(graph: Graph) -> set[Buffer]:
+    """What comes from an unknown call that runs several times, of which the record shows one."""
+    runs = Counter[ast.AST]()
+    for node in graph.nodes:
+        runs[node.tree] += node.weight if node.op == "opaque" else 0
+    found: set[Buffer] = set()
+    for node in graph.nodes if any(count > 1 for count in runs.values()) else ():
+        is_source = runs[node.tree] > 1 and not _follows_its_inputs(node)
+        if is_source or any(x.buffer in found for x in node.inputs):
+            found.update(x.buffer for x in node.outputs if x.buffer.born >= node.time)
+    return found
+
+
+def _follows_its_inputs(node: Node) -> bool:
+    """Whether it is a library's computation, whose results are alike when its arrays are."""
+    callee = node.turn.values.get(getattr(node.tree, "func", None))
+    is_computing = node.access == Access.WRITES and bool(escape.path_of(callee))
+    return node.op != "opaque" or (is_computing and bool(node.inputs))
+
+
+def _cover_every_run(site: Site, change: Change) -> None:
+    """Where the conditions are not known to hold each time, the old code stays for the rest."""
+    if not change.guards or not (unsteady := _unsteady(site.profile.graph)):
+        return
+    inputs = guards.inputs_of(change.turns).values()
+    if not any(type(x) is Array and x.buffer in unsteady for x in parts(list(inputs))):
+        return
+    text = change.text
+    owners = (owner for _, owner, _ in text.around(change.statements[0]))
+    lines = (text.lines[owner.lineno - 2] for owner in owners if isinstance(owner, ast.If))
+    if change.extra or change.others or any(FALLBACK in line for line in lines):
+        raise BlockedError("its arrays may differ from one run to the next")
+    change.falls_back = True
+
+
+def _define_the_helper(site: Site, change: Change) -> None:
+    if not any(f"{OVERLAP}(" in guard for guard in change.guards):
+        return
+    first, text = change.turns[0], change.text
+    outermost = list(text.around(first.statement))[-1][0]
+    if any(map(is_overlap_test, text.tree.body[: text.position[outermost]])):
+        return
+    if not all(map(is_overlap_test, site.names(first).assignments(OVERLAP))):
+        raise BlockedError(f"the name `{OVERLAP}` is taken")
+    imported = (s for s in ast.parse(change.helper).body if isinstance(s, ast.Import))
+    names = [name for statement in imported for name in writes(statement)]
+    xp = names[0] if names else site.alias(first, "cupy", is_global=True)
+    change.helper = "\n\n".join(filter(None, [change.helper, overlap_test(xp)]))
+
+
+def _need_builtins(site: Site, change: Change) -> None:
+    """Each of Python's own names that the new code brings in must still be Python's own."""
+    new = parse("\n".join([change.code, *change.guards]))
+    old = set().union(*map(mentions, change.statements))
+    site.need_builtins(change.turns[0], *sorted((free_names(new) - old) & vars(builtins).keys()))
+    change.may_fold = not any(site.hides(change.turns[0], name) for name in ("all", "any"))

@@ -16,6 +16,7 @@ from ..core.libraries import is_library
 from ..core.operands import (
     WORD,
     Constant,
+    Foreign,
     Function,
     Library,
     Object,
@@ -38,8 +39,9 @@ _HOMES = [
 ]
 _NUMBERS = (int, float, complex, bool, type(None), type(...))
 _NEEDED = ("len", "range", "slice", "type", "int", "all", "any")  # unless they are shadowed
+_SPECIAL = ("__init__", "__call__", "__del__")
 # A rewrite may need a name for the library, though the code has only operators.
-_USUAL = ("np", "cp", "xp", "numpy", "cupy", "__init__", "__call__", *_NEEDED)
+_USUAL = ("np", "cp", "xp", "numpy", "cupy", *_SPECIAL, *_NEEDED)
 _HOOKS = ("__getattr__", "__getattribute__", "__setattr__")
 
 
@@ -93,7 +95,9 @@ def tensor(array: Any, *, alone: bool = False) -> Tensor | None:
     else:
         library, offset = "numpy", array.ctypes.data - owner.ctypes.data
     block, alone = serial if serial > 0 else -id(owner), alone and array.base is None
-    return Tensor(library, array.shape, array.dtype, array.strides, block, offset, alone)
+    is_borrowed = serial <= 0 and type(owner).__name__ in ("UnownedMemory", "DLPackMemory")
+    layout = (array.shape, array.dtype, array.strides)
+    return Tensor(library, *layout, block, offset, alone, is_borrowed)
 
 
 def names_in(code: CodeType) -> Iterable[str]:
@@ -138,7 +142,8 @@ class Reader:
             return Constant(value)
         if id(value) not in self._seen:
             self._seen[id(value)] = None  # in case it contains itself
-            self._seen[id(value)] = self._compound(value, depth + 1)
+            found = self._compound(value, depth + 1)
+            self._seen[id(value)] = _foreign(value) if found is None else found
         return self._seen[id(value)]
 
     def _compound(self, value: Any, depth: int) -> Any:
@@ -189,8 +194,9 @@ class Reader:
                 if base.__module__ != "__main__" and (type(file) is not str or is_library(file)):
                     return None
                 members |= vars(base)
+            described = Object(self._table(members), None, True, kind.__name__)
             is_plain = kind is not object and members.keys().isdisjoint(_HOOKS)
-            self._seen[-id(kind)] = Object(self._table(members), None, True) if is_plain else None
+            self._seen[-id(kind)] = described if is_plain else None
         found: Object | None = self._seen[-id(kind)]
         return found
 
@@ -221,3 +227,18 @@ def _library_name(value: Any) -> Library | None:
         if home in sys.modules and vars(sys.modules[home]).get(name) is value:
             return Library(f"{home}.{name}")
     return None
+
+
+def _foreign(value: Any) -> Foreign | None:
+    """It reads only what runs none of the value's own code."""
+    kind, ending = type(value), ""
+    if kind is ModuleType:
+        return Foreign(str(vars(value).get("__name__")))
+    if kind in (FunctionType, BuiltinFunctionType):
+        module, name = value.__module__, value.__name__
+    else:
+        if not issubclass(kind, type):
+            value, ending = kind, "()"
+        module, name = (vars(type)[key].__get__(value) for key in ("__module__", "__name__"))
+    is_unknown = module in (None, "__main__") or kind is np.ndarray
+    return None if is_unknown else Foreign(f"{module}.{name}{ending}")

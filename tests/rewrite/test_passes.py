@@ -10,6 +10,8 @@ from support import ROOT
 from support.cells import execute
 
 import memexplorer as mx
+from memexplorer.rewrite import safety
+from memexplorer.rewrite.assertion import overlap_test
 from memexplorer.rewrite.search import PASSES
 
 INPUTS = """x, z, c = make(2**18), make(2**18), make(2**18)
@@ -22,15 +24,17 @@ EXAMPLE = r"Before:\n(.*?)\n\nAfter:\n(.*)"
 
 def without_guards(code):
     code = re.sub(r'(?ms)^ *assert .*?"written for other arrays"\n', "", code)
+    code = code.replace(f"{overlap_test('cp')}\n\n", "")
     return re.sub(r"\A%%gpumem.*\n", "", code).strip()
 
 
 def show(case, xp, name, before):
     """A pass that only prepares is followed as far as its own change."""
-    if (name == "fuse") == (xp is np):
+    if (name in ("fuse", "masks")) == (xp is np):
         pytest.skip("the example is for the other library")
     made = case(before, INPUTS + "del cp" * (xp is np))
-    change = next(iter(PASSES[name](made.site())))
+    change = next(iter(PASSES[name](site := made.site())))
+    safety.admit(site, change, is_for_a_budget=False)
     made.assert_right({made.report.cell: change.applied()}, change.removes)
     return change.applied()
 

@@ -72,6 +72,7 @@ def numpy_as_cupy():
     """Runs fused code as plain NumPy: this checks the text of a rewrite, not CuPy's fusion."""
     fake = types.ModuleType("cp")
     vars(fake).update(vars(np), fuse=lambda: lambda f: f, get_array_module=lambda _: fake)
+    fake.byte_bounds = np.lib.array_utils.byte_bounds
     return fake
 
 

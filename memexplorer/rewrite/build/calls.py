@@ -5,6 +5,8 @@ import dataclasses
 from typing import Any
 
 from ...core.operands import Library, Object, Variables
+from .. import escape
+from ..assertion import is_overlap_test
 from ..graph import Array, Closure, Method, NotUnderstoodError, Plain
 from ..liveness import local_names
 from ..ops import computing
@@ -15,7 +17,8 @@ from .expressions import Expressions
 from .growth import growth, rows_in
 from .machine import FAILURES, buffers_in
 
-_HARMLESS = {f"builtins.{name}" for name in ("print", "str", "repr", "format", "isinstance", "len")}
+# The methods of streams and devices after which later work goes elsewhere.
+_SWITCHING = ("use", "__enter__", "__exit__", "begin_capture", "end_capture", "setDevice")
 
 
 def _is_stackable(items: Any, library: str) -> bool:
@@ -59,8 +62,7 @@ class Calls(Expressions):
             result = self._invoke(tree, callee, args, named)
         except FAILURES:
             self.evidence.ask(self.turn, tree, callee, args, named)
-            is_harmless = type(callee) is Library and callee.path in _HARMLESS
-            return self.opaque(tree, callee, args, named, keeps=not is_harmless)
+            return self._unfollowed(tree, callee, args, named)
         is_own = type(callee.function if type(callee) is Method else callee) in (Closure, Object)
         if not self._is_direct(tree.func, callee) or (not is_own and self._is_spread(tree)):
             if type(callee) is not Library and buffers_in([args, named]):
@@ -68,6 +70,22 @@ class Calls(Expressions):
             for node in self.graph.nodes[start:]:
                 node.is_direct = False
         return result
+
+    def _unfollowed(self, tree: ast.Call, callee: Any, args: list[Any], named: Variables) -> Any:
+        access, path = escape.of_call(callee, [args, named]), escape.path_of(callee)
+        value = self.opaque(tree, callee, args, named, access=access, path=path and f"{path}()")
+        name, owner = getattr(tree.func, "attr", ""), getattr(tree.func, "value", None)
+        if name in _SWITCHING and (not path or path.startswith(("cupy", "numba", "torch"))):
+            self.stream, self.is_capturing = tree, name == "begin_capture"
+            self.switch_devices(self.turn.values.get(owner))
+        return value
+
+    def switch_devices(self, device: Any) -> None:
+        """Follow `with` or `use` on a value, if it is one of CuPy's devices."""
+        if escape.path_of(device).startswith("cupy.") and device.path.endswith(".Device()"):
+            numbers = [x for x in device.sources if type(x) is Plain and type(x.value) is int]
+            if numbers and numbers[0].is_known:
+                self.device = numbers[0].value
 
     def _is_spread(self, tree: ast.Call) -> bool:
         """Whether it may get options next time of which nothing shows now."""
@@ -88,13 +106,17 @@ class Calls(Expressions):
         if type(function) is Closure and isinstance(function.tree, ast.FunctionDef):
             arguments = getattr(getattr(self.frame.tree, "args", None), "args", ())
             is_given = isinstance(tree, ast.Name) and name in [arg.arg for arg in arguments]
-            return function.tree.name == name and not is_given
+            owner = self.turn.values.get(getattr(tree, "value", None))
+            is_stored = type(callee) is Closure and getattr(owner, "kind", None) is not None
+            return function.tree.name == name and not (is_given or is_stored)
         if type(function) is str:  # an array's method
             return isinstance(tree, ast.Attribute) and name == function
         is_own = self.frame is not self.top and name in local_names(self.frame.tree)
         return type(function) is not Closure or (name in self.frame.globals and not is_own)
 
     def _invoke(self, tree: ast.Call, callee: Any, args: list[Any], named: Variables) -> Any:
+        if type(callee) is Closure and is_overlap_test(callee.tree):
+            return python.overlap_on_a_gpu(*args)
         if type(callee) is Closure:
             return self.call_function(callee, args, named)
         if type(callee) is Object:
@@ -129,7 +151,7 @@ class Calls(Expressions):
                 args[0] = self.call_row(Call("stack", library), self.turn.statement, args[:1], {})
         if grown := growth(self.turn, tree):
             self._grow(*grown)
-        return self.call_row(Call(name, library), tree, args, named)
+        return self.call_row(Call(name, library, callee.path), tree, args, named)
 
     def _grow(self, whole: ast.expr, piece: ast.expr) -> None:
         """An array that a loop adds to has had the pieces of the turns that we skip."""
@@ -163,4 +185,5 @@ class Calls(Expressions):
             name = ".conj"
         elif not ROWS[name].is_method:
             raise NotUnderstoodError
-        return self.call_row(Call(name, owner.library), tree, [owner, *args], named)
+        path = f"{owner.library}.ndarray.{method.function}"
+        return self.call_row(Call(name, owner.library, path), tree, [owner, *args], named)

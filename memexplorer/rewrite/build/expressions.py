@@ -1,13 +1,14 @@
 """Evaluates expressions on abstract values. What fails to evaluate becomes an opaque node."""
 
 import ast
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import Any, ClassVar
 
 import numpy as np
 
 from ...core.operands import Library, Object, Sparse
-from ..graph import NEVER, Array, Closure, Method, Plain, Unknown, concrete
+from .. import escape
+from ..graph import NEVER, Access, Array, Closure, Method, Plain, Unknown, concrete
 from ..liveness import local_names, reads
 from ..ops import indexing
 from ..ops.effect import Call, Effect, Result, apart
@@ -27,6 +28,12 @@ def _size_of(x: Any) -> Any:
     return x.value if is_count else (form_of(x), x.shape if type(x) is Array else None)
 
 
+def _path_of_items(whole: Any) -> str:
+    """A library's container holds that library's things, and one of Python's own holds anything."""
+    path = escape.path_of(whole)
+    return f"{path}()" if path and not path.startswith(("builtins", "collections")) else ""
+
+
 class Expressions(Machine):
     _methods: ClassVar[dict[type, Any]] = {}
 
@@ -42,12 +49,17 @@ class Expressions(Machine):
         self.graph.work += 1
         if kind not in self._methods:
             self._methods[kind] = getattr(type(self), f"_{kind.__name__.lower()}", None)
-        if method := self._methods[kind]:
-            value = method(self, tree)
-        else:
-            value = self.opaque(tree, [self.look_up(name) for name in reads(tree)])
+        method = self._methods[kind]
+        value = method(self, tree) if method else self.skip(tree)
         self.turn.values[tree], self.turn.times[tree] = value, (start, len(nodes))
         return value
+
+    def skip(self, tree: ast.AST, *given: Any) -> Any:
+        """Add a node for a construct that we do not follow."""
+        values = [self.look_up(name) for name in reads(tree)]
+        path = {ast.DictComp: "builtins.dict()", ast.Set: "builtins.set()"}.get(type(tree), "")
+        access = escape.of_code(tree, self.look_up)
+        return self.opaque(tree, values, given, access=access, path=path)
 
     def look_up(self, name: str) -> Any:
         frame = self.frame
@@ -98,7 +110,7 @@ class Expressions(Machine):
     def _tuple(self, tree: ast.Tuple | ast.List) -> Any:
         values = self._spread(tree.elts)
         if any(type(x) is Method and x.function == "*" for x in values):
-            return self.opaque(tree, values)
+            return self.opaque(tree, values, access=Access.KEEPS | Access.WRITES)
         return tuple(values) if isinstance(tree, ast.Tuple) else self.born(values)
 
     _list = _tuple
@@ -109,7 +121,7 @@ class Expressions(Machine):
         try:
             return self.born(dict(zip(map(concrete, keys), values, strict=True)))
         except FAILURES:
-            return self.opaque(tree, values)
+            return self.opaque(tree, values, access=Access.KEEPS | Access.WRITES)
 
     def _slice(self, tree: ast.Slice) -> Any:
         bounds = (tree.lower, tree.upper, tree.step)
@@ -119,7 +131,7 @@ class Expressions(Machine):
         shown = [
             self.value(part.value) for part in tree.values if isinstance(part, ast.FormattedValue)
         ]
-        self.opaque(tree, shown, keeps=False)
+        self.opaque(tree, shown, access=Access.READS)
         return Plain("", is_known=False)
 
     def _namedexpr(self, tree: ast.NamedExpr) -> Any:
@@ -151,7 +163,8 @@ class Expressions(Machine):
             library = "cupy" if any(x.library == "cupy" for x in arrays) else "numpy"
             return self.call_row(Call(OPERATORS[op][0], library), tree, operands, named)
         except FAILURES:
-            return self.opaque(tree, operands)
+            is_text = op is ast.Mod and type(getattr(operands[0], "value", None)) is str
+            return self.opaque(tree, operands, access=Access.READS if is_text else None)
 
     def _sparse_product(self, tree: ast.AST, left: Any, right: Any) -> Any:
         x = left if type(left) is Array else right
@@ -179,11 +192,11 @@ class Expressions(Machine):
 
     def truth(self, value: Any) -> Plain:
         if type(value) is Plain:
-            return self.plain(bool(value.value), value)
+            return self.derived("bool", self.plain(bool(value.value), value))
         if type(value) in (tuple, list, dict):
             return Plain(bool(value))
         if type(value) is Array:
-            self.node("branch", self.turn.statement, [value]).axes = [(None,) * value.ndim]
+            return self.truth(python.read_out(self, value))
         return Plain(True, is_known=type(value) in (Closure, Library))
 
     def _boolop(self, tree: ast.BoolOp) -> Any:
@@ -226,6 +239,8 @@ class Expressions(Machine):
             if type(base) is Array and name in _PROPERTIES:
                 return python.array_property(self, base, name)
             if type(base) in (Array, list, dict):
+                if type(base) is Array and (access := escape.of_attribute(name)):
+                    self.escape(base, access)
                 return Method(base, name)
             if type(base) is Sparse and name == "T":
                 return Sparse(base.library, base.shape[::-1], base.dtype)
@@ -237,7 +252,11 @@ class Expressions(Machine):
                     return self.plain(found, base)
         except FAILURES:
             pass
-        return self._read(self.unknown(origin(self.frame, tree), base), tree)
+        path = "builtins.str" if type(getattr(base, "value", 0)) is str else escape.path_of(base)
+        if name != "data" and escape.of_attribute(name) == Access.ANYTHING:
+            self.escape(base, Access.ANYTHING)
+        key = origin(self.frame, tree)
+        return self._read(self.unknown(key, base, path=path and f"{path}.{name}"), tree)
 
     def attribute(self, owner: Object, name: str) -> Any:
         if name in owner.attributes or owner.kind is None:
@@ -269,7 +288,7 @@ class Expressions(Machine):
             return python.evaluate(self, lambda a, b: a[b], base, index)
         except FAILURES:
             self.evidence.ask(self.turn, tree, Method(base, "__getitem__"), [index], {})
-            return self.opaque(tree, base, index)
+            return self.opaque(tree, base, index, path=_path_of_items(base))
 
     def indexed(self, tree: ast.AST, base: Array, index: Any) -> Any:
         def share(mask: Array) -> float:
@@ -323,11 +342,14 @@ class Expressions(Machine):
                 yield (
                     items[i]
                     if type(items) is list
-                    else self.unknown((origin(self.frame, tree), "item"), iterable)
+                    else self.item_of(iterable, (origin(self.frame, tree), "item"))
                 )
             self.weight = weight
         if node in self.graph.guessed:
             self.graph.guessed[node] = (count, self.now)
+
+    def item_of(self, whole: Any, key: Hashable) -> Any:
+        return self.unknown(key, whole, path=_path_of_items(whole))
 
     def follows_closely(self) -> bool:
         """Whether to follow a loop while its sizes change. An inner one would cost too much."""
@@ -388,6 +410,7 @@ class Expressions(Machine):
             self.let_go(frame.locals.pop(name, None))
             if value is not None:
                 frame.locals[name], frame.since[name] = value, -1 if since is None else since
+        frame.snapshots.touched |= names
 
     def _listcomp(self, tree: ast.ListComp | ast.GeneratorExp) -> Any:
         made = self.born([])
@@ -401,8 +424,8 @@ class Expressions(Machine):
         return made
 
     def append(self, items: list[Any], tree: ast.AST, value: Any) -> None:
-        count = min(self.change(items, tree, value), 10_000)
-        items += [value] * count
+        count = self.change(items, tree, value)
+        items += [value] * min(count, max(python.MOST_LISTED + 1 - len(items), 1))
         for buffer in buffers_in(value) if count > 1 else ():
             if buffer.born >= self.births.get(id(items), (-1,))[0] and buffer.born >= 0:
                 buffer.copies = count

@@ -7,11 +7,16 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
+import numpy as np
+
 from ...core.operands import Entry, Source, Variables
-from .. import timing
+from .. import escape, timing
 from ..graph import (
     NEVER,
+    OLDER,
+    Access,
     Array,
+    Buffer,
     Closure,
     Frame,
     Graph,
@@ -44,8 +49,12 @@ class Interpreter(Statements):
 
     def block(self, statements: list[ast.stmt], parent: Turn | None) -> None:
         turns: list[Turn] = []
-        frame, variables = self.frame, dict(self.frame.locals)
+        frame, variables = self.frame, self.frame.snapshots.take(self.frame.locals)
         for statement in statements:
+            if parent is None and (corrected := self.evidence.corrections(frame, statement)):
+                frame.locals.update(corrected)
+                frame.snapshots.touched |= corrected.keys()
+                variables = frame.snapshots.take(frame.locals)
             turn = Turn(statement, frame, parent, turns, variables, self.turn_number + 1, self.now)
             self.turn = turn
             turn.handled, turn.is_aside = self._handled, self.is_aside
@@ -64,7 +73,7 @@ class Interpreter(Statements):
                 self._skip(statement)
             finally:
                 turn.end, self.turn = self.now, parent or turn
-                turn.after = variables = dict(frame.locals)
+                turn.after = variables = frame.snapshots.take(frame.locals)
 
     def _run_return(self, statement: ast.Return) -> None:
         raise _Exit(
@@ -89,14 +98,18 @@ class Interpreter(Statements):
             return dict(frame.locals) if leaving.kind in (ast.Break, ast.Continue) else None
         finally:
             self.frame, self.turn, (self.is_aside, self.weight) = frame, turn, state
+            frame.snapshots.touched |= {
+                n for n in frame.locals | before if frame.locals.get(n) is not before.get(n)
+            }
             frame.locals.clear()
             frame.locals.update(before)
 
-    def _merge(self, other: Variables | None, names: set[str]) -> None:
+    def _merge(self, other: Variables | None, names: frozenset[str]) -> None:
         variables = self.frame.locals
         for name in names if other else ():
             if (value := self.with_doubt(variables.get(name), (other or {}).get(name))) is not None:
                 variables[name] = value
+        self.frame.snapshots.touched |= names
 
     def _run_if(self, statement: ast.If) -> None:
         turn, test = self.turn, self.truth(self.value(statement.test))
@@ -145,6 +158,7 @@ class Interpreter(Statements):
         for name in writes(loop):
             if type(value := self.frame.locals.get(name)) is Plain:
                 self.frame.locals[name] = dataclasses.replace(value, is_steady=False)
+                self.frame.snapshots.touched.add(name)
 
     def _run_for(self, statement: ast.For) -> None:
         iterable, key = self.value(statement.iter), ("turns", origin(self.frame, statement.iter))
@@ -180,17 +194,27 @@ class Interpreter(Statements):
             self._handled = outer
 
     def _run_with(self, statement: ast.With) -> None:
+        outer = self.stream, self.device
         for item in statement.items:
             manager = self.value(item.context_expr)
+            self.switch_devices(manager)
+            if escape.may_switch_streams(manager) or self.device != outer[1]:
+                self.opaque(item, manager, access=Access.ANYTHING)
+                self.stream = item
             if item.optional_vars:
-                self.assign(item.optional_vars, self.opaque(item.optional_vars, manager))
+                entered = self.opaque(item.optional_vars, manager, path=escape.path_of(manager))
+                self.assign(item.optional_vars, entered)
         calls = (
             item.context_expr for item in statement.items if isinstance(item.context_expr, ast.Call)
         )
         catching = (
             call for call in calls if ast.unparse(call.func).endswith(("suppress", "raises"))
         )
-        self._guarded(statement.body, [error for call in catching for error in call.args])
+        try:
+            self._guarded(statement.body, [error for call in catching for error in call.args])
+        finally:
+            if self.stream in statement.items:
+                self.stream, self.device = outer
 
     def _run_try(self, statement: ast.Try) -> None:
         turn = self.turn
@@ -249,7 +273,7 @@ class Interpreter(Statements):
         if fuses:
             self._launch(frame, arrays, result)
         if type(result) is Array and result.buffer.born >= frame.start:
-            result.is_temporary = result.buffer.escapes == NEVER and result.is_contiguous
+            result.is_temporary = result.buffer.escapes == NEVER and result.is_dense
         return result
 
     def _launch(self, frame: Frame, arrays: list[Array], result: Any) -> None:
@@ -330,6 +354,9 @@ def build(
         block = _with_at(entry, text)
         statements, scope = (block.body, text.scope(block)) if block else ([], scope)
     local = variables if entry.locals is None else run.convert(entry.locals)
+    for number in (x for x in parts(variables) if type(x) is Plain):
+        if isinstance(number.value, float | complex | np.inexact):  # it may come from an array
+            number.data = frozenset([Buffer("", 0, OLDER, OLDER)])
     run.frame = run.top = Frame(text, scope, local, variables, [], 0)
     with suppress(_Exit):
         run.block(statements, None)

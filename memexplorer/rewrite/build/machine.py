@@ -7,11 +7,22 @@ from typing import Any
 
 import numpy as np
 
-from ...core.operands import Constant, Function, Library, Object, Source, Sparse, Tensor, Variables
-from .. import timing
+from ...core.operands import (
+    Constant,
+    Foreign,
+    Function,
+    Library,
+    Object,
+    Source,
+    Sparse,
+    Tensor,
+    Variables,
+)
+from .. import escape, timing
 from ..graph import (
     NEVER,
     OLDER,
+    Access,
     Array,
     Buffer,
     Closure,
@@ -21,13 +32,15 @@ from ..graph import (
     Node,
     NotUnderstoodError,
     Plain,
+    Scalar,
     Turn,
     Unknown,
     contiguous,
     parts,
 )
+from ..liveness import mentions
 from ..ops.effect import Call, Effect
-from ..ops.table import COMMUTING, ROWS
+from ..ops.table import COMMUTING, ROWS, effect_of
 from ..text import text_of
 from .evidence import Evidence, origin
 
@@ -52,6 +65,8 @@ class Machine:
         self.most_work = most_work
         self.weight = 1  # how many turns of the loops around it the present one stands for
         self.is_aside = self.is_fusing = self.is_asserting = False
+        self.stream: Hashable = None  # the statement that may have made another one current
+        self.device, self.is_capturing = evidence.device, False
         self.births: dict[int, tuple[int, int, Any]] = {}  # of containers: time, weight and itself
         self.shares: dict[Hashable, float] = {}  # of each mask that is true
         self._converted: dict[int, Any] = {}
@@ -76,7 +91,18 @@ class Machine:
                 made.is_steady &= source.is_steady
                 if source.lengths:
                     made.lengths |= source.lengths
+                if source.data:
+                    made.data |= source.data
         return made
+
+    def derived(self, op: str, number: Plain) -> Plain:
+        """Note the step that gave a number, if that number comes from an array."""
+        if number.data:
+            output = Buffer("", 0, self.now, self.now)
+            step = Scalar(op, self.now, self.turn, number.data, output, type(number.value))
+            self.graph.scalars.append(step)
+            number.data = frozenset([output])
+        return number
 
     def node(self, op: str, tree: ast.AST, inputs: list[Array] | None = None) -> Node:
         node = Node(op, self.now, tree, self.turn, inputs or [], weight=self.weight)
@@ -84,6 +110,9 @@ class Machine:
         if not self.is_asserting:
             for x in node.inputs:
                 x.buffer.last = max(x.buffer.last, node.time)
+                # The pool hands a block out again without waiting for other streams, or a replay.
+                if x.library == "cupy" and (x.buffer.stream != self.stream or self.is_capturing):
+                    self.escape(x, Access.ANYTHING)
             self.graph.nodes.append(node)
         if op not in ("branch", "loop", "change"):
             self.turn.nodes[tree] = node
@@ -92,7 +121,10 @@ class Machine:
     def buffer(self, library: str, size: int, node: Node, *, is_new: bool = False) -> Buffer:
         size = -(-size // 512) * 512 if library == "cupy" else size
         counts = library == self.evidence.library and not (self.is_aside or self.is_fusing)
-        buffer = Buffer(library, size * counts, node.time, node.time, is_new)
+        counts &= library != "cupy" or self.device == self.evidence.device
+        buffer = Buffer(library, size * counts, node.time, node.time, is_new, stream=self.stream)
+        if self.is_capturing:
+            buffer.escapes, buffer.access = node.time, Access.ANYTHING
         node.allocated += buffer.size
         self.graph.buffers.append(buffer)
         return buffer
@@ -117,7 +149,7 @@ class Machine:
         call = call._replace(library=libraries.pop()) if libraries and not moves else call
         if call.name == "unique":
             named = {"distinct": self.evidence.distinct or NEVER, **named}
-        effect = ROWS[call.name].rule(call, *args, **named)
+        effect = effect_of(call, args, named)
         return self.add(call, tree, effect, given)
 
     def add(self, call: Call, tree: ast.AST, effect: Effect, arguments: Any = ()) -> Any:
@@ -133,7 +165,8 @@ class Machine:
             if base:
                 out = Array(library, shape, dtype, strides or (), offset, base.buffer, node)
             else:
-                out = Array(library, shape, dtype, contiguous(shape, dtype), 0, None, node, True)  # type: ignore[arg-type]
+                strides = strides or contiguous(shape, dtype)
+                out = Array(library, shape, dtype, strides, 0, None, node, True)  # type: ignore[arg-type]
                 is_new = not (effect.may_alias or (row and row.may_alias))
                 out.buffer = self._elided(node, out) or self.buffer(
                     library, out.nbytes, node, is_new=is_new
@@ -181,29 +214,38 @@ class Machine:
         for x in node.inputs:
             may = left is None or x is left or node.op in COMMUTING
             if may and x.is_temporary and (x.shape, x.dtype) == (out.shape, out.dtype):
+                out.strides = x.strides
                 return x.buffer
         return None
 
-    def opaque(self, tree: ast.AST, *given: Any, keeps: bool = True) -> Any:
-        """Add a node for something that we cannot follow. It `keeps` what it is given, maybe."""
+    def opaque(
+        self, tree: ast.AST, *given: Any, access: Access | None = None, path: str = ""
+    ) -> Any:
+        """Add a node for something that we cannot follow. With no `access`, it is an operator."""
         node = self.node("opaque", tree, [x for x in parts(given) if type(x) is Array])
-        node.reaches = OLDER
+        node.reaches, node.access = OLDER, escape.of_operation(given) if access is None else access
+        node.numbers = [x for x in parts(given) if type(x) is Plain and x.data]
         self.let_go(given)
-        if keeps:
-            self.escape(given)
+        if node.access:
+            self.escape(given, node.access)
         key = origin(self.frame, tree)
-        value = self.unknown(key, given, node)
+        value = self.unknown(key, given, node, path)
         if (cost := self.evidence.costs.get(key)) and not self.is_aside:
             if type(value) is Unknown:
                 value.buffer = self.buffer(self.evidence.library, cost.kept - cost.lasting, node)
                 self.buffer(self.evidence.library, cost.lasting, node).last = NEVER
             node.workspace, node.steps = max(cost.high - node.allocated, 0), cost.steps
+        if Access.KEEPS in node.access and not getattr(self.evidence.resolved.get(key), "alone", 0):
+            for buffer in (b for b in buffers_in(value) if b.born == node.time):
+                buffer.escapes, buffer.access = node.time, node.access  # a cache may have it too
         return value
 
-    def unknown(self, key: Hashable, sources: Any = (), node: Node | None = None) -> Any:
+    def unknown(
+        self, key: Hashable, sources: Any = (), node: Node | None = None, path: str = ""
+    ) -> Any:
         """The value that the record showed for this origin, if it did."""
-        if (seen := self.evidence.resolved.get(key)) is None:
-            return Unknown(key, None, tuple(parts(sources)))
+        if (seen := self.evidence.resolved.get(key)) is None or type(seen) is Foreign:
+            return Unknown(key, None, tuple(parts(sources)), seen.path if seen else path)
         cost = self.evidence.costs.get(key)
         if node is None:  # it is a part of another unknown value, which holds the memory
             node = self.node("opaque", self.turn.statement)
@@ -225,7 +267,11 @@ class Machine:
                     x.buffer = max(near, key=lambda buffer: buffer.size)
         return value
 
-    def escape(self, value: Any) -> None:
+    def escape(self, value: Any, access: Access = Access.READS) -> None:
+        """Note that more than our variables may refer to a value: a container, or unknown code."""
+        if Access.ADDRESSES in access:
+            for buffer in escape.buffers_behind(value):
+                buffer.escapes, buffer.access = min(buffer.escapes, self.now), access
         for x in parts(value):
             if type(x) is Closure:
                 self.graph.loose.add(getattr(x.tree, "name", ""))
@@ -234,6 +280,15 @@ class Machine:
                 self.graph.loose.add("__call__")
             elif type(x) in (Array, Unknown) and x.buffer:
                 x.buffer.escapes = min(x.buffer.escapes, self.now)
+                is_given_back = Access.KEEPS in access and self._was_left_alone(x.buffer)
+                x.buffer.access |= access & ~Access.KEEPS if is_given_back else access
+
+    def _was_left_alone(self, buffer: Buffer) -> bool:
+        """Whether the record shows that only a variable had a buffer when this cell ended."""
+        statement = list(self.turn.outwards())[-1].statement
+        names = (n for n in mentions(statement) if buffer in buffers_in(self.top.locals.get(n)))
+        is_addressed = Access.ADDRESSES in buffer.access
+        return not is_addressed and any(self.evidence.was_alone(self.turn, n) for n in names)
 
     def let_go(self, value: Any, name: str = "", frame: Frame | None = None, end: int = 0) -> None:
         """Note that something held a value up to now. A buffer dies with its last holder."""
@@ -252,6 +307,7 @@ class Machine:
         self.let_go(frame.locals.pop(name, None), name, frame)
         if value is not None:
             frame.locals[name] = value
+        frame.snapshots.touched.add(name)
         if not self.is_aside:
             frame.since[name] = self.now
 
@@ -281,6 +337,8 @@ class Machine:
         kind, done = type(value), self._converted if done is None else done
         if kind in (Library, Sparse):
             return value
+        if kind is Foreign:
+            return Unknown(path=value.path)
         if kind is Constant:
             return Plain(value.value)
         if kind is Tensor:
@@ -288,6 +346,8 @@ class Machine:
                 size = value.nbytes * (value.library == self.evidence.library)
                 buffer = self._blocks[value.block] = Buffer(value.library, size, OLDER, OLDER)
                 buffer.serial = value.block
+                if value.is_borrowed:
+                    buffer.access = Access.ANYTHING
                 if done is self._converted and value.alone and value.block > 0:
                     self.graph.buffers.append(buffer)
                 else:
@@ -306,7 +366,7 @@ class Machine:
                 done[id(value)] = table = {}
                 table.update({key: self.convert(item, done) for key, item in value.items()})
             elif kind is Object:
-                done[id(value)] = made = Object(is_class=value.is_class)
+                done[id(value)] = made = Object(is_class=value.is_class, name=value.name)
                 made.attributes = self.convert(value.attributes, done)
                 made.kind = value.kind and self.convert(value.kind, done)
             else:
@@ -341,7 +401,8 @@ class Machine:
             is_unset = type(other) is Plain and other.value is None
             return kept if is_alike or is_unset else dataclasses.replace(kept, is_doubtful=True)
         if type(kept) is Plain and type(other) is Plain and type(kept.value) is type(other.value):
-            return dataclasses.replace(kept, is_steady=False, born=OLDER)
+            data = kept.data | other.data
+            return dataclasses.replace(kept, is_steady=False, born=OLDER, data=data)
         if type(kept) is Plain and kept.value is None:
             return dataclasses.replace(kept, is_steady=False, born=OLDER)
         self.escape(other)

@@ -10,8 +10,18 @@ from typing import Any
 
 import numpy as np
 
-from ...core.operands import Library
-from ..graph import OLDER, Array, Length, NotUnderstoodError, Plain, Unknown, concrete, parts
+from ...core.operands import Library, Object
+from ..graph import (
+    OLDER,
+    Access,
+    Array,
+    Length,
+    NotUnderstoodError,
+    Plain,
+    Unknown,
+    concrete,
+    parts,
+)
 from ..ops import indexing
 from ..ops.effect import Call
 from ..ops.table import ELEMENTWISE, ROWS
@@ -49,7 +59,8 @@ _NUMPY_ON_NUMBERS = {"prod", "sum", "max", "min", "dtype", "finfo", "iinfo", *EL
 _CONSTANTS = ("pi", "e", "inf", "nan", "newaxis", "euler_gamma", "tau")
 # The number of arguments with which a draw gives one of Python's own numbers.
 _ONE_DRAW = {"random": 0, "rand": 0, "randn": 0, "uniform": 2, "normal": 2, "randint": 2}
-_LONGEST, _MOST_LISTED = 100_000, 10_000
+_LONGEST, MOST_LISTED, _MOST_BITS = 100_000, 10_000, 4096
+_EXPLODING = (math.factorial, math.comb, math.perm)
 
 
 def split(library: Library) -> tuple[str, str]:
@@ -104,12 +115,7 @@ def _sample(value: Any) -> Any:
 def evaluate(machine: Machine, function: Callable[..., Any], *args: Any) -> Any:
     """Really call a function of plain values."""
     samples = list(map(_sample, args))
-    grows = function in (operator.pow, operator.lshift, pow) and type(samples[-1]) is int
-    if grows and abs(samples[-1]) * len(str(samples[0])) > 4096:
-        raise NotUnderstoodError
-    if function is operator.mul and str in map(type, samples):
-        raise NotUnderstoodError
-    if any(type(s) is range and len(s) > _LONGEST for s in samples) and function is not len:
+    if _may_be_huge(function, samples):
         raise NotUnderstoodError
     is_pythons = all(type(sample) in (int, float, bool, str) for sample in samples)
     try:
@@ -123,11 +129,32 @@ def evaluate(machine: Machine, function: Callable[..., Any], *args: Any) -> Any:
         if machine.plain(None, args).is_known:
             raise
         value = 1.0
-    if isinstance(value, np.ndarray):
+    if isinstance(value, np.ndarray) or _is_long(value):
         raise NotUnderstoodError
+    name = "format" if function is round and args[1:] else getattr(function, "__name__", "")
     if type(value) is tuple:
-        return tuple(machine.plain(item, args) for item in value)
-    return machine.plain(value, args)
+        return tuple(machine.derived(name, machine.plain(item, args)) for item in value)
+    return machine.derived(name, machine.plain(value, args))
+
+
+def _is_long(value: Any) -> bool:
+    if type(value) is int:
+        return value.bit_length() > _MOST_BITS
+    return type(value) in (str, bytes, tuple, list) and len(value) > MOST_LISTED
+
+
+def _may_be_huge(function: Callable[..., Any], samples: list[Any]) -> bool:
+    """Whether a call could take more than a moment, or more than a little memory."""
+    whole = [abs(int(sample)) for sample in samples if isinstance(sample, int | np.integer)]
+    if function in (operator.pow, operator.lshift, pow, round) and samples[1:]:
+        power = abs(samples[1]) if type(samples[1]) is int else 0
+        return type(samples[0]) is int and power * max(whole[0].bit_length(), 1) > _MOST_BITS
+    if function in _EXPLODING:
+        return max(whole, default=0) > _MOST_BITS // 8
+    if function in (operator.mul, operator.mod):  # these repeat a sequence, or pad a text
+        return any(type(sample) in (str, bytes, tuple, list) for sample in samples)
+    ranges = (sample for sample in samples if type(sample) is range)
+    return function is not len and any(len(each) > _LONGEST for each in ranges)
 
 
 def operate(machine: Machine, op: type, operands: list[Any]) -> Any:
@@ -139,10 +166,11 @@ def operate(machine: Machine, op: type, operands: list[Any]) -> Any:
         are_plain = type(first) is type(last) is Plain
         same = first.value is last.value if are_plain else first == last
         return machine.plain(same == (op is ast.Is), operands if are_plain else ())
-    if op is ast.Add and type(first) is type(last) and type(first) in (tuple, list):
-        return first + last
-    if op is ast.Mult and type(first) in (tuple, list) and len(first) * concrete(last) < _LONGEST:
-        return first * concrete(last)
+    if op in (ast.Add, ast.Mult) and type(first) in (tuple, list):
+        other = last if op is ast.Add else concrete(last)
+        if (len(first) + len(other) if op is ast.Add else len(first) * other) > MOST_LISTED:
+            raise NotUnderstoodError  # a long list is one unknown value
+        return _OPERATORS[op](first, other)
     made = evaluate(machine, _OPERATORS[op], *operands)
     if op in (ast.Add, ast.Sub) and type(made.value) is int:
         if not last.lengths:
@@ -154,6 +182,15 @@ def operate(machine: Machine, op: type, operands: list[Any]) -> Any:
 
 def may_overlap(a: Array, b: Array) -> bool:
     return a.buffer is b.buffer or b.buffer in a.buffer.may_be or a.buffer in b.buffer.may_be
+
+
+def overlap_on_a_gpu(a: Any, b: Any) -> Plain:
+    """What our own helper for that gives. It takes only CuPy's arrays."""
+    if not all(type(x) is Array and x.library == "cupy" and not x.is_doubtful for x in (a, b)):
+        raise NotUnderstoodError
+    # Whoever was given one's address may have made the other from it.
+    are_known = all(Access.ADDRESSES not in x.buffer.access for x in (a, b))
+    return Plain(may_overlap(a, b), is_known=are_known)
 
 
 def _ask(machine: Machine, library: str, name: str, args: list[Any]) -> Any:
@@ -213,19 +250,19 @@ def number(machine: Machine, value: Any) -> Any:
         return value
     if value.size != 1:
         raise NotUnderstoodError
-    return _read_out(machine, value)
+    return read_out(machine, value)
 
 
-def _read_out(machine: Machine, x: Array) -> Plain:
+def read_out(machine: Machine, x: Array) -> Plain:
     machine.node("branch", machine.turn.statement, [x]).axes = [(None,) * x.ndim]
-    return Plain(x.dtype.type(1).item(), is_known=False)
+    return Plain(x.dtype.type(1).item(), is_known=False, data=frozenset([x.buffer]))
 
 
 def numbers(machine: Machine, x: Array) -> Any:
     """What `tolist` gives."""
-    if x.is_doubtful or x.size > _MOST_LISTED:
+    if x.is_doubtful or x.size > MOST_LISTED:
         raise NotUnderstoodError
-    found: Any = _read_out(machine, x)
+    found: Any = read_out(machine, x)
     for count in reversed(x.shape):
         found = machine.born([found] * count)
     return found
@@ -250,7 +287,9 @@ def _builtin(machine: Machine, name: str, args: list[Any], are_plain: bool) -> A
     if name == "len" and type(first) is Array:
         return array_property(machine, first, "shape")[0]
     if name == "len" and type(first) in (tuple, list, dict):
-        return Plain(len(args[0]))
+        return Plain(len(args[0]), is_known=len(args[0]) <= MOST_LISTED)  # longer ones are cut
+    if name == "type" and type(first) is Object and first.kind:
+        return Object({"__name__": Plain(first.kind.name)})
     if name == "type" and type(first) is Array and first.ndim and not first.is_doubtful:
         return Library(f"{first.library}.ndarray")
     if name == "slice":
@@ -268,9 +307,9 @@ def _builtin(machine: Machine, name: str, args: list[Any], are_plain: bool) -> A
             args = [[machine.plain(i) for i in range(len(args[0]))], args[0]]
         return machine.iterator(list(zip(*args, strict=False)))
     if name in ("min", "max") and args[1:] and any(type(x) is Array for x in args):
-        return Plain(
-            number(machine, next(x for x in args if type(x) is Array)).value, is_known=False
-        )
+        given = [number(machine, x) for x in args]
+        first = next(n for n, x in zip(given, args, strict=True) if type(x) is Array)
+        return machine.plain(first.value, given)
     if are_plain and name in (*_ON_NUMBERS, "len", "type"):
         return evaluate(machine, vars(builtins)[name], *args)
     return None

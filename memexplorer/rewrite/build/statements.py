@@ -8,9 +8,11 @@ from typing import Any
 
 from ...core.operands import Library, Object, Variables
 from ...sources.variables import PACKAGES
+from .. import escape
 from ..graph import (
     NEVER,
     SHOWN,
+    Access,
     Array,
     Closure,
     Frame,
@@ -19,7 +21,8 @@ from ..graph import (
     Unknown,
     concrete,
 )
-from ..liveness import declared, reads, writes
+from ..liveness import bound, declared, mentions, reads, writes
+from ..names import exported
 from ..ops import indexing
 from ..ops.effect import Call
 from ..ops.table import ROWS
@@ -28,10 +31,12 @@ from .calls import Calls
 from .evidence import origin
 from .machine import FAILURES, buffers_in
 
+_STORES = Access.KEEPS | Access.WRITES
+
 
 class Statements(Calls):
     def _skip(self, statement: ast.stmt) -> None:
-        self.opaque(statement, [self.look_up(name) for name in reads(statement)])
+        self.skip(statement)
         for name in writes(statement):
             self._store(name, self.unknown((origin(self.frame, statement), name)))
 
@@ -55,7 +60,8 @@ class Statements(Calls):
             self.graph.doubts.add(ast.unparse(statement.test))
         if self.graph.buffers[start:]:  # it computes on data
             del self.graph.buffers[start:]
-            self.opaque(statement.test, [self.look_up(n) for n in reads(statement)], keeps=False)
+            given = [self.look_up(name) for name in reads(statement)]
+            self.opaque(statement.test, given, access=Access.READS)
 
     def _run_assign(self, statement: ast.Assign | ast.AnnAssign) -> None:
         if statement.value:
@@ -71,7 +77,7 @@ class Statements(Calls):
         value = self.value(statement.value)
         is_array = type(old) is Array and (old.ndim or old.library == "cupy")
         if type(old) is list:
-            self.opaque(statement, old, value)
+            self.opaque(statement, old, value, access=_STORES)
             return
         new = self.operate(statement, op, [old, value], **{"out": old} if is_array else {})
         picking = self.turn.nodes.get(target)
@@ -85,16 +91,13 @@ class Statements(Calls):
     def _run_delete(self, statement: ast.Delete) -> None:
         for target in statement.targets:
             if not isinstance(target, ast.Name):
-                self._skip_change(target)
+                self.skip(target)
             elif self.look_up(target.id) is None:
                 self.graph.doubts.add(target.id)
             else:
                 for buffer in buffers_in(self.look_up(target.id)):
                     buffer.is_read = True
                 self._store(target.id, None)
-
-    def _skip_change(self, target: ast.expr, *given: Any) -> None:
-        self.opaque(target, [self.look_up(name) for name in reads(target)], given)
 
     def _store(self, name: str, value: Any) -> None:
         frame = self.frame
@@ -123,7 +126,7 @@ class Statements(Calls):
                     self.let_go(owner.attributes.get(target.attr))
                     owner.attributes[target.attr] = value
                 return
-            self.opaque(target, owner, value)
+            self.opaque(target, owner, value, access=_STORES)
             self.let_go(value, end=NEVER)
             if type(owner) is Array and isinstance(target.value, ast.Name):
                 changed: Any = Unknown()
@@ -140,8 +143,8 @@ class Statements(Calls):
             if type(value) is Array and value.shape[:1] == (count,):
                 views = (self.indexed(target, value, Plain(i)) for i in range(count))
                 return [self.add(Call("view", value.library), target, view) for view in views]
-        self.escape(value)
-        items = [self.unknown((origin(self.frame, target), i), value) for i in range(count)]
+        self.escape(value, Access.WRITES)
+        items = [self.item_of(value, (origin(self.frame, target), i)) for i in range(count)]
         for item in items:
             if type(item) is Unknown:
                 item.buffer = next(iter(buffers_in(value)), None)
@@ -170,7 +173,7 @@ class Statements(Calls):
             else:
                 raise NotUnderstoodError
         except FAILURES:
-            self.opaque(target, base, index, value)
+            self.opaque(target, base, index, value, access=None if type(base) is Array else _STORES)
             if type(base) is not Array:
                 self.let_go(value, end=NEVER)
 
@@ -179,12 +182,11 @@ class Statements(Calls):
         for alias in statement.names:
             name = alias.asname or alias.name.partition(".")[0]
             path = home + (alias.name if alias.asname else name)
-            if path.partition(".")[0] not in PACKAGES:
-                old = self.frame.locals.get(name)
-                self._store(name, old or self.unknown((origin(self.frame, statement), name)))
-            elif name == "*":
-                for other in ROWS.keys() | {"pi"}:
-                    self._store(other, python.library_attribute(self, Library(home[:-1]), other))
+            if name == "*":
+                self._import_all(home[:-1])
+            elif path.partition(".")[0] not in PACKAGES:
+                old, key = self.frame.locals.get(name), (origin(self.frame, statement), name)
+                self._store(name, old if type(old) is Object else self.unknown(key, path=path))
             else:
                 base, _, last = path.rpartition(".")
                 self._store(
@@ -194,11 +196,21 @@ class Statements(Calls):
 
     _run_importfrom = _run_import
 
+    def _import_all(self, module: str) -> None:
+        """A module that has not been imported yet may replace any name, Python's own too."""
+        names, text = exported(module), mentions(self.frame.text.tree)
+        for name in sorted(text if names is None else text & names):
+            if module.partition(".")[0] in PACKAGES and names is not None:
+                self._store(name, python.library_attribute(self, Library(module), name))
+            else:
+                key = (origin(self.frame, self.turn.statement), name)
+                self._store(name, self.unknown(key, path=f"{module}.{name}"))
+
     def defined_in_the_text(self, name: str) -> Any:
         """A helper or an import that an edit has added to a text whose top level we do not run."""
         text, frame = self.frame.text, self.frame
         kinds = (ast.FunctionDef, ast.Import)
-        added = [s for s in text.tree.body if isinstance(s, kinds) and name in _bound(s)]
+        added = [s for s in text.tree.body if isinstance(s, kinds) and name in bound(s)]
         if not added or text.source not in self.edits:
             return None
         self.frame = Frame(text, text.tree, frame.globals, frame.globals, [], self.now)
@@ -209,10 +221,13 @@ class Statements(Calls):
     def _run_functiondef(self, statement: ast.FunctionDef) -> None:
         function = self._lambda(statement)
         for decorator in reversed(statement.decorator_list):
-            if self.value(decorator) == Library("cupy.fuse") and type(function) is Closure:
+            wrapper = self.value(decorator)
+            if wrapper == Library("cupy.fuse") and type(function) is Closure:
                 function = dataclasses.replace(function, is_fused=True)
             else:
-                function = self.opaque(decorator, function)
+                is_known = Access.ADDRESSES not in escape.of_call(wrapper, function)
+                path = f"{escape.path_of(wrapper)}()" if is_known else ""
+                function = self.opaque(decorator, function, path=path)
         self._store(statement.name, function)
 
     def _run_classdef(self, statement: ast.ClassDef) -> None:
@@ -226,13 +241,9 @@ class Statements(Calls):
         for base in reversed(bases):
             members |= base.attributes
         for member in statement.body:
-            members |= dict.fromkeys(_bound(member), Unknown())
+            members |= dict.fromkeys(bound(member), Unknown())
             if isinstance(member, ast.FunctionDef) and not member.decorator_list:
                 members[member.name] = self._lambda(member)
             elif isinstance(member, ast.Assign) and isinstance(member.value, ast.Constant):
-                members |= dict.fromkeys(_bound(member), Plain(member.value.value))
-        self._store(statement.name, Object(members, None, True))
-
-
-def _bound(statement: ast.stmt) -> set[str]:
-    return {statement.name} if isinstance(statement, ast.FunctionDef) else writes(statement)
+                members |= dict.fromkeys(bound(member), Plain(member.value.value))
+        self._store(statement.name, Object(members, None, True, statement.name))

@@ -53,7 +53,11 @@ def full(call: Call, shape: Any, fill_value: Any, dtype: Any = None) -> Effect:
     return effect
 
 
-def like(call: Call, a: Any, dtype: Any = None) -> Effect:
+def like(call: Call, a: Any, dtype: Any = None, *, shape: Any = None) -> Effect:
+    if shape is not None:
+        effect = filled(call, shape, Plain(_dtype(dtype, array(a).dtype)))
+        effect.inputs = [(a, (None,) * a.ndim)]
+        return effect
     return Effect([(array(a), own(a))], [Result(a.shape, _dtype(dtype, a.dtype), own(a))])
 
 

@@ -12,8 +12,10 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
+
 from ..emit import BlockedError, Change, operand, piece
-from ..graph import Array, Axes, Node, Turn
+from ..graph import Array, Axes, Node, Plain, Turn
 from ..liveness import mentions
 from . import grids, guards
 from .site import Site, arguments, is_pure, operands
@@ -62,6 +64,15 @@ def _is_number(value: Any) -> bool:
     return type(value) is not Array or not value.ndim
 
 
+def _stays_in_range(x: Array, scale: Any) -> bool:
+    """Whether a dtype has room to spare for a product that has not been scaled yet."""
+    bits = np.finfo(x.dtype).bits
+    if type(scale) is not Plain or not scale.is_known:
+        return bits >= 64
+    room = 10.0 ** (np.finfo(x.dtype).maxexp // 20)
+    return bits >= 32 and 1 / room <= abs(scale.value) <= room
+
+
 def _scale_afterwards(site: Site, turn: Turn, tree: Any, node: Node) -> Spelling | None:
     text = turn.text
     for scaled in _factors(turn, tree):
@@ -75,6 +86,8 @@ def _scale_afterwards(site: Site, turn: Turn, tree: Any, node: Node) -> Spelling
         is_plain = x.dtype == turn.values[scaled].dtype and x.dtype.kind in "fc"
         if not is_plain or (is_divided and is_leading) or x.size < 2 * node.outputs[0].size:
             continue
+        if not _stays_in_range(x, turn.values[number]):
+            raise BlockedError(f"without `{piece(text, number)}`, the product might overflow")
         product = operand(piece(text, tree, [text.rename(scaled, operand(piece(text, matrix)))]))
         factor = piece(text, number)
         if is_divided or not isinstance(getattr(number, "op", None), ast.Mult | ast.USub):
@@ -82,9 +95,11 @@ def _scale_afterwards(site: Site, turn: Turn, tree: Any, node: Node) -> Spelling
         inputs, xp = guards.inputs_of([turn], [scaled]), site.alias(turn, x.library)
         terms = [f"{xp}.ndim({path}) == 0" for path in guards.inputs_of([turn], [number])]
         terms += guards.plain_types(site, turn, inputs)
-        terms += guards.dtypes(site, turn, inputs, by_kind=True)
+        terms += guards.dtypes(site, turn, inputs)
         code = f"{product} / {factor}" if is_divided else f"{factor} * {product}"
-        return Spelling(code, f"Scale the product, not `{piece(text, matrix)}`.", terms)
+        return Spelling(
+            code, f"Scale the product, not `{piece(text, matrix)}`.", terms, rounds=True
+        )
     return None
 
 
@@ -97,14 +112,14 @@ def _reassociate(site: Site, turn: Turn, tree: Any, node: Node) -> Spelling | No
         trees = [*_factors(turn, inner), right] if is_left else [left, *_factors(turn, inner)]
         a, b, c = (turn.values[part] for part in trees)
         is_alike = a.dtype == b.dtype == c.dtype and a.dtype.kind in "fc"
-        if not is_alike or b.ndim != 2 or max(a.ndim, c.ndim) > 2:
+        if not is_alike or a.dtype == "f2" or b.ndim != 2 or max(a.ndim, c.ndim) > 2:
             continue
         other = b.shape[0] * c.size // b.shape[1] if is_left else a.size // b.shape[0] * b.shape[1]
         if 2 * other <= turn.values[inner].size:
             x, y, z = (operand(piece(turn.text, part)) for part in trees)
             code = f"{x} @ ({y} @ {z})" if is_left else f"({x} @ {y}) @ {z}"
             message = "Multiply the matrices in the other order."
-            return Spelling(code, message, _exactly(site, turn, tree))
+            return Spelling(code, message, _exactly(site, turn, tree, by_kind=False), rounds=True)
     return None
 
 
@@ -129,7 +144,7 @@ def _diagonal(site: Site, turn: Turn, tree: Any, node: Node) -> Spelling | None:
     if _op(turn, given) not in ("matmul", "dot") or tree.keywords or arguments(turn, tree)[1:]:
         return None
     a, b = (turn.values[part] for part in _factors(turn, given))
-    if a.ndim != 2 or a.shape != b.shape[::-1] or a.dtype.kind not in "fc":
+    if a.ndim != 2 or a.shape != b.shape[::-1] or a.dtype.kind not in "fc" or a.dtype == "f2":
         return None
     left, right = (piece(turn.text, part) for part in _factors(turn, given))
     xp, is_vector = site.alias(turn, a.library), node.op != "trace"
@@ -137,7 +152,8 @@ def _diagonal(site: Site, turn: Turn, tree: Any, node: Node) -> Spelling | None:
     if a.library == "cupy":  # its `einsum` would copy the operands
         code = f"({operand(left)} * {operand(right)}.T).sum({'axis=1' * is_vector})"
     message = "Compute only the diagonal of the product."
-    return Spelling(code, message, _exactly(site, turn, tree), a.library == "cupy")
+    terms = _exactly(site, turn, tree, by_kind=False)
+    return Spelling(code, message, terms, a.library == "cupy", rounds=True)
 
 
 def _without_new_axes(turn: Turn, tree: Any, labels: Axes) -> tuple[str, list[Any]]:
@@ -163,7 +179,7 @@ def _contract(site: Site, turn: Turn, tree: Any, node: Node) -> Spelling | None:
     step, settings = turn.nodes[product], [*tree.args, *(k.value for k in tree.keywords)]
     if len(step.inputs) != 2 or any(mentions(s) for s in settings if s is not product):
         return None
-    if out.dtype != step.outputs[0].dtype or out.dtype.kind not in "fc":
+    if out.dtype != step.outputs[0].dtype or out.dtype.kind not in "fc" or out.dtype == "f2":
         return None
     a, left = _without_new_axes(turn, product.left, step.axes[0])
     b, right = _without_new_axes(turn, product.right, step.axes[1])
@@ -187,8 +203,10 @@ def _contract(site: Site, turn: Turn, tree: Any, node: Node) -> Spelling | None:
         if summed[1:] or not a.isidentifier():
             return None
         code = f"{code} / {a}.shape[{left.index(summed[0])}]"
-    terms = _exactly(site, turn, product, by_kind="einsum" not in code)
-    return Spelling(code, "Contract the two arrays without making their product.", terms)
+    terms = _exactly(site, turn, product, by_kind=False)
+    return Spelling(
+        code, "Contract the two arrays without making their product.", terms, rounds=True
+    )
 
 
 def _tensordot(xp: str, codes: tuple[str, str], labels: Any, summed: list[Any]) -> str:

@@ -49,6 +49,12 @@ class Tiling:
     def halo(self, x: Array) -> int:
         return 0 if x in self.picked else x.shape[self.axis[x]] - self.length
 
+    @property
+    def reordered(self) -> list[Node]:
+        """The reductions that add or multiply floats in another order. Whole numbers are exact."""
+        nodes = (node for node in self.partial.values() if node.combine not in ("max", "min"))
+        return [node for node in nodes if _adds_floats(node)]
+
     def _blocked(self, node: Node, why: str = "") -> BlockedError:
         code = piece(node.turn.text, node.tree) if isinstance(node.tree, ast.expr) else ""
         return BlockedError(f"`{code}` {why}" * bool(code and why))
@@ -182,6 +188,10 @@ class Tiling:
         for node in self.partial.values():
             if any(self.halo(x) for x in node.inputs if x in self.axis):
                 raise BlockedError
+            if node in self.reordered and any(
+                x.dtype == "f2" for x in (*node.inputs, *node.outputs)
+            ):
+                raise self._blocked(node, "could overflow in tiles of half precision")
             if self.adds_in_a_row(node) and np.finfo(node.inputs[0].dtype).bits < 64:
                 raise self._blocked(node, "would round differently in tiles")
             if node.combine == "histogram" and not has_firm_edges(self.region, node):
@@ -327,6 +337,11 @@ class Tiling:
             }
             self._trees[turn] = own.union(*map(self.trees, turn.inner))
         return self._trees[turn]
+
+
+def _adds_floats(node: Node) -> bool:
+    data = node.inputs[0] if node.combine == "mean" else node.outputs[0]
+    return data.dtype.kind in "fc"
 
 
 def _is_count(node: Node, label: Hashable) -> bool:

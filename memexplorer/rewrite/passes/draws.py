@@ -9,9 +9,9 @@ from ..emit import Change, code_of, comments_in, piece, with_comments
 from ..graph import Array, Node, Plain, Turn
 from ..liveness import reads
 from ..ops import arranging
-from ..ops.table import ELEMENTWISE, ROWS
+from ..ops.table import ELEMENTWISE, ROWS, by_name
 from ..text import Edit, assigned_name
-from .site import Site, arguments
+from .site import Site
 from .spelling import parent_of, with_keyword
 
 OTHER_NUMBERS = "The same seed then gives other numbers."
@@ -74,7 +74,10 @@ def in_blocks(site: Site, turn: Turn, call: Any, node: Node) -> Change | None:
     typed = casts or given[: not others]
     dtype = piece(text, typed[0]) if typed else f'"{out.dtype}"'
     scalars = [x for n in others for x in n.numbers if type(x) is Plain and x.born < turn.number]
-    if (scalars or given) and not typed and out.dtype != bool:  # they might give another dtype
+    inner = (node for node in others if node.op == "astype" and node.tree is not value)
+    is_chosen = any(x.born < turn.number for node in inner for x in node.settings)
+    is_sure = casts or (given and not others) or out.dtype == bool
+    if (scalars or given or is_chosen) and not is_sure:  # they might give another dtype
         return None
     lines = [
         f"{name} = {site.alias(turn, out.library)}.empty({shape}, {dtype})",
@@ -142,9 +145,18 @@ def narrower(site: Site, turn: Turn, call: Any, node: Node) -> Change | None:
 
 
 def _holds(turn: Turn, call: ast.Call, dtype: np.dtype[Any]) -> bool:
-    """Whether a dtype has room for the bounds of a draw."""
-    size = _size(call, turn.nodes[call])
-    bounds = [turn.values[tree] for tree in arguments(turn, call)[:2] if tree not in size]
-    if dtype.kind not in "iu" or not bounds or not all(bound.is_known for bound in bounds):
+    """Whether a dtype has room for every number that a draw may give."""
+    named = {str(keyword.arg): turn.values[keyword.value] for keyword in call.keywords}
+    given = by_name(turn.nodes[call].op, [turn.values[tree] for tree in call.args], named)
+    bounds = {name: given[name] for name in ("low", "high", "endpoint") if name in given}
+    if dtype.kind not in "iu" or not all(type(x) is Plain and x.is_known for x in bounds.values()):
         return False
-    return all(np.iinfo(dtype).min <= bound.value <= np.iinfo(dtype).max + 1 for bound in bounds)
+    low, high, endpoint = (
+        getattr(bounds.get(k), "value", None) for k in ("low", "high", "endpoint")
+    )
+    low, high = (0, low) if high is None else (low, high)
+    if low is None or high is None:
+        return False
+    return bool(
+        np.iinfo(dtype).min <= low and (high if endpoint else high - 1) <= np.iinfo(dtype).max
+    )

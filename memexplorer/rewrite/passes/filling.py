@@ -5,9 +5,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from ...core.operands import Library
 from ..assertion import assertion
 from ..emit import BlockedError, indented, operand, piece
-from ..graph import Array, Plain, Turn
+from ..escape import may_be_changed, may_free
+from ..graph import Access, Array, Node, Plain, Turn
 from ..liveness import mentions, writes
 from ..ops.table import ELEMENTWISE
 from ..text import Edit, Text, is_path, walk
@@ -198,11 +200,14 @@ def appendings(site: Site, loop: Turn) -> Iterator[Appending]:
 def _is_settled(site: Site, x: Array) -> bool:
     """Whether nothing may write an array once it is in the list, where that would show."""
     later = site.profile.graph.nodes[x.node.time + 1 :] if x.node else []
-    written = (n.writes.buffer for n in later if n.writes)
-    passed = (y.buffer for n in later if n.op == "opaque" and not _only_reads(n) for y in n.inputs)
-    return bool(x.node) and x.buffer not in {*written, *passed}
+    written = {n.writes.buffer for n in later if n.writes}
+    passed = {y.buffer for n in later if _may_write(n) for y in n.inputs}
+    is_lent = may_be_changed(x.buffer) and not may_free(x.buffer)
+    return (
+        bool(x.node) and not is_lent and (written | passed).isdisjoint([x.buffer, *x.buffer.may_be])
+    )
 
 
-def _only_reads(node: Any) -> bool:
-    name = ast.unparse(node.tree.func) if isinstance(node.tree, ast.Call) else ""
-    return isinstance(node.tree, ast.JoinedStr) or name in ("print", "len", "sum")
+def _may_write(node: Node) -> bool:
+    callee = node.turn.values.get(getattr(node.tree, "func", None))
+    return Access.WRITES in node.access and callee != Library("builtins.sum")

@@ -12,10 +12,13 @@ from ..graph import Array, Plain, Turn
 from ..liveness import mentions, reads, writes
 from ..ops.effect import broadcast, items
 from ..ops.table import ELEMENTWISE, OPERATORS
+from ..rounding import is_float
 from ..text import FUNCTIONS, WIDTH, assigned_name, text_of, walk
 from . import guards, naming
-from .kernel import Kernel, is_fusable
+from .kernel import ONE, Kernel, contractible, is_fusable
 from .site import Site, is_pure, price_of_overwriting
+
+_WHY = f"# `{ONE}` is 1.0. It has each product rounded, as it is without this kernel."
 
 
 def is_step(turn: Turn) -> bool:
@@ -62,7 +65,10 @@ class Fusion:
         except BlockedError:
             self.xp = emit.unused("cp cupy", site.notebook.taken, mentions(self.text.tree))
             self.imports = f"import cupy as {self.xp}\n\n".replace("cupy as cupy\n", "cupy\n")
-        self.kernel = Kernel(site, turns, self.xp)
+        self._joinable = contractible(site.nodes(turns))
+        is_magnified = bool(self._joinable) and site.magnifier(self._joinable)
+        rounded = {node.tree for node in self._joinable} if is_magnified else set()
+        self.kernel = Kernel(site, turns, self.xp, rounded)
         self.ahead: list[Turn] = []  # statements among the steps that stay outside
         self.price = self.overwrites = ""
         views = (n for s in self.statements for n in walk(s) if isinstance(n, ast.Subscript))
@@ -127,8 +133,7 @@ class Fusion:
             name
             for name in computed
             if name in last.after and name != again
-            if liveness.is_needed(name, statements)
-            or (site.is_top_level(last) and liveness.is_assigned_elsewhere(name, statements))
+            if liveness.is_needed(name, statements) or site.would_show_through(self.turns, name)
         ]
         frames = {node.turn.frame for node in site.nodes(self.turns)} - {self.first.frame}
         calls_out = self.turns[1:] and any(frame.tree not in statements for frame in frames)
@@ -151,8 +156,19 @@ class Fusion:
             kernel.add_target(self.target, written)
         names, is_stencil = naming.parameters(kernel, self.target, written)
         body = kernel.lines(names, self._last_head(names), outputs)
-        helper, name = self._helper(list(names.values()), body, is_stencil=is_stencil)
-        arguments = list(map(self._argument, names))
+        parameters, arguments = list(names.values()), list(map(self._argument, names))
+        if kernel.has_one:
+            if ONE in {*parameters, *kernel.mentioned}:
+                raise BlockedError
+            parameters, arguments, body = [*parameters, ONE], [*arguments, "1.0"], [_WHY, *body]
+        helper, name = self._helper(parameters, body, is_stencil=is_stencil)
+        reduction = last.nodes[kernel.reduction] if kernel.reduction else None
+        is_summed = (
+            reduction
+            and is_float(reduction)
+            and "max" not in reduction.op
+            and "min" not in reduction.op
+        )
         lines = [code_of(self.text, [turn.statement]) for turn in self.ahead]
         removes = {name for name in kernel.computed if name in last.after} - set(outputs)
         removes -= writes(last.statement) if self.root else set()
@@ -168,6 +184,10 @@ class Fusion:
             price=self.price,
             overwrites=self.overwrites,
             reorders=bool(kernel.reduction),
+            rounds=[reduction] if reduction and is_summed else [],
+            may_round=[
+                n for n in self.site.nodes(self.turns) if n.op in ELEMENTWISE and is_float(n)
+            ],
         )
 
     def _argument(self, key: str) -> str:

@@ -4,6 +4,7 @@ import ast
 from typing import Any
 
 from ..emit import BlockedError, Change, operand, piece
+from ..escape import has_escaped
 from ..graph import Node, Turn
 from ..liveness import mentions
 from ..ops.table import ELEMENTWISE, ROWS
@@ -81,7 +82,7 @@ def _readers(site: Site, turn: Turn, node: Node) -> list[Turn]:
         if not is_plain and any(x.buffer in buffers for x in step.inputs):
             raise BlockedError
     holders = {hold.name for b in buffers for hold in b.holds if hold.frame is turn.frame}
-    if holders - names or any(buffer.escapes <= users[-1].end for buffer in buffers):
+    if holders - names or any(has_escaped(buffer, users[-1].end) for buffer in buffers):
         raise BlockedError
     returns = (n.value for s in statements for n in walk(s) if isinstance(n, ast.Return))
     if any(isinstance(value, ast.Name | ast.Tuple | ast.Subscript) for value in returns):
@@ -96,7 +97,7 @@ def delete_the_views(site: Site, turn: Turn, change: Change) -> None:
     is_shown = isinstance(last, ast.Expr) and last is text.tree.body[-1]
     if is_shown or (is_simple(last) and not text.owns_its_lines(last)):
         raise BlockedError
-    change.removes, line = mentions(statement.targets[0]), (last.end_lineno or 0) + 1
+    change.removes, line = set(mentions(statement.targets[0])), (last.end_lineno or 0) + 1
     change.extra = [
         Lines(line, line, f"{text.indent(last)}del {', '.join(sorted(change.removes))}")
     ]

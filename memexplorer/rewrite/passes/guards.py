@@ -5,7 +5,10 @@ import functools
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
+
 from ...core.operands import Library
+from ..assertion import OVERLAP
 from ..emit import BlockedError, Change, piece
 from ..graph import Array, Plain, Turn
 from ..liveness import mentions, writes
@@ -106,14 +109,29 @@ def dtypes(site: Site, turn: Turn, inputs: dict[str, Any], *, by_kind: bool = Fa
         for path, x in arrays.items()
     ]
     numbers = [
-        p for p, x in inputs.items() if type(x) is Plain and isinstance(x.value, int | float)
+        path
+        for path, x in inputs.items()
+        if type(x) is Plain and isinstance(x.value, int | float | np.number)
+        if not _is_an_index(turn, path)
     ]
-    narrow = [path for path, x in arrays.items() if x.dtype.name in ("float32", "complex64")]
-    weak = [path for path in numbers if type(inputs[path].value) is float]
-    if narrow and weak:
-        xp = site.alias(turn, arrays[narrow[0]].library)
-        found.append(f"{xp}.result_type({', '.join([narrow[0], *weak])}) == {narrow[0]}.dtype")
+    for dtype in dict.fromkeys(x.dtype for x in arrays.values() if _is_narrow(x)):
+        first = next(path for path, x in arrays.items() if x.dtype == dtype)
+        if weak := [p for p in numbers if np.result_type(dtype, inputs[p].value) == dtype]:
+            xp = site.alias(turn, arrays[first].library)
+            found.append(f"{xp}.result_type({', '.join([first, *weak])}) == {first}.dtype")
     return found
+
+
+def _is_an_index(turn: Turn, path: str) -> bool:
+    """Whether a variable stands only in subscripts there, and so decides no dtype."""
+    trees = walk(turn.text.home[turn.statement][0])
+    inside = {n for tree in trees if isinstance(tree, ast.Subscript) for n in walk(tree.slice)}
+    uses = [tree for tree in trees if isinstance(tree, ast.Name) and tree.id == path]
+    return bool(uses) and all(use in inside or isinstance(use.ctx, ast.Store) for use in uses)
+
+
+def _is_narrow(x: Array) -> bool:
+    return x.dtype.name not in ("bool", "int64", "float64", "complex128")
 
 
 def apart(site: Site, turn: Turn, written: dict[str, Array], read: dict[str, Array]) -> list[str]:
@@ -125,9 +143,11 @@ def apart(site: Site, turn: Turn, written: dict[str, Array], read: dict[str, Arr
         for other, y in read.items()
         if other != path and x.library == y.library and not (private(path) or private(other))
     }
-    return [
-        f"not {site.alias(turn, lib)}.may_share_memory({a}, {b})" for a, b, lib in sorted(pairs)
-    ]
+    return [f"not {_overlap(site, turn, lib)}({a}, {b})" for a, b, lib in sorted(pairs)]
+
+
+def _overlap(site: Site, turn: Turn, library: str) -> str:
+    return OVERLAP if library == "cupy" else f"{site.alias(turn, library)}.may_share_memory"
 
 
 def against_handlers(site: Site, change: Change) -> None:

@@ -16,6 +16,7 @@ from typing import Any
 
 from .. import emit
 from ..emit import Change, code_of, operand, piece
+from ..escape import has_escaped
 from ..graph import Turn
 from ..liveness import mentions, reads, writes
 from ..ops.table import ELEMENTWISE
@@ -99,9 +100,7 @@ def _may_move(
     if assigned_name(last.statement) == name:
         if first.is_guarded or liveness.is_captured(name, first.statement):
             return False
-    elif liveness.is_needed(name, statements) or (
-        site.is_top_level(first) and liveness.is_assigned_elsewhere(name, statements)
-    ):
+    elif liveness.is_needed(name, statements):
         return False
     for statement, use in uses:
         is_read = isinstance(use.ctx, ast.Load) and not isinstance(statement, ast.Assert)
@@ -115,4 +114,4 @@ def _may_move(
         return False
     holders = {hold.name for hold in buffer.holds if hold.frame is first.frame}
     is_written = any(node.writes and node.writes.buffer is buffer for node in nodes)
-    return buffer.escapes > last.end and len(holders) <= 1 and not is_written
+    return not has_escaped(buffer, last.end) and len(holders) <= 1 and not is_written

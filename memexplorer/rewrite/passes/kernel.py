@@ -1,21 +1,27 @@
 """Spells statements as the body of a `cupy.fuse` function."""
 
 import ast
+import math
 import re
+from collections.abc import Set
 from typing import Any, NamedTuple
 
 from ...core.operands import Library
 from .. import emit
 from ..emit import BlockedError, piece
-from ..graph import Array, Closure, Node, Plain, Turn
+from ..graph import Array, Buffer, Closure, Node, Plain, Turn
 from ..liveness import mentions, reads
 from ..ops.table import ELEMENTWISE, OPERATORS, ROWS
+from ..rounding import is_float
 from ..text import WIDTH, assigned_name
 from .site import Site, is_pure, operands
 
 _FEWEST_RESULTS = 4096  # a fused reduction with fewer leaves the GPU idle
 _NOT_NUMBERS = (bool, str, type(None))
 _EXACT_POWERS = {2: "square", 0.5: "sqrt"}  # CuPy's `**` has kernels of its own for these
+ONE = "one"
+_ADDING = ("add", "subtract")
+_PASSING = ("load", "negative", "positive", "where", "astype", "abs", "absolute", "conj")
 _MARK = "\0{}\0"
 
 
@@ -38,6 +44,30 @@ def is_fusable(turn: Turn, tree: Any) -> bool:
     if not data or len(numbers) + len(node.inputs) != len(values):
         return False
     return not _is_mistyped(node) or out.dtype == float
+
+
+def contractible(nodes: list[Node]) -> list[Node]:
+    """The steps that a compiler may join with the sum after them, and round once for both."""
+    makers: dict[Buffer, list[Node]] = {}
+    found: list[Node] = []
+    for node in (node for node in nodes if node.op in (*ELEMENTWISE, *_PASSING)):
+        earlier = [maker for x in node.inputs for maker in makers.get(x.buffer, ())]
+        if node.op in _ADDING:
+            found += earlier
+        if node.op != "load" and is_float(node):
+            is_exact = node.op in (*_ADDING, "maximum", "minimum", "clip") or _doubles(node)
+            own = earlier if node.op in _PASSING else [] if is_exact else [node]
+            makers[node.outputs[0].buffer] = own
+    return list(dict.fromkeys(found))
+
+
+def _doubles(node: Node) -> bool:
+    """Whether it scales by a power of two that is written out, which rounds nothing."""
+    if node.op not in ("multiply", "divide") or not isinstance(node.tree, ast.BinOp):
+        return False
+    sides = (node.tree.right, node.tree.left)[: 1 + (node.op == "multiply")]
+    values = (side.value for side in sides if isinstance(side, ast.Constant))
+    return any(type(n) in (int, float) and abs(math.frexp(n)[0]) == 0.5 for n in values)  # type: ignore[arg-type]
 
 
 def _is_mistyped(node: Node) -> bool:
@@ -108,7 +138,9 @@ class _Line(NamedTuple):
 class Kernel:
     """Its lines have marks in place of parameters, whose names depend on all of them."""
 
-    def __init__(self, site: Site, turns: list[Turn], xp: str) -> None:
+    def __init__(self, site: Site, turns: list[Turn], xp: str, rounded: Set[ast.AST]) -> None:
+        """Each of the steps `rounded` is multiplied by a parameter, `ONE`, which is 1.0."""
+        self._rounded, self.has_one = rounded, False
         self.site, self.turns, self.xp, self.text = site, turns, xp, turns[0].text
         self.trees: dict[str, ast.expr] = {}  # the parameters, by their code
         self.values: dict[str, Any] = {}
@@ -131,6 +163,9 @@ class Kernel:
             if not sign:
                 raise BlockedError
         self._add(turn, f"{name} {sign}= ", self._spell(turn, statement.value), is_whole=True)
+        if statement in self._rounded:
+            self._lines.append(_Line(f"{name} *= ", ONE, [], []))
+            self.has_one = True
         self.computed[name] = turn.after[name]
         self.mentioned |= mentions(statement)
 
@@ -161,6 +196,13 @@ class Kernel:
         self._lines.append(_Line(head, code, list(filter(None, above)), beside))
 
     def _spell(self, turn: Turn, tree: Any) -> str:
+        code = self._spell_the_step(turn, tree)
+        if tree not in self._rounded or not is_fusable(turn, tree):
+            return code
+        self.has_one = True
+        return f"{code} * {ONE}"
+
+    def _spell_the_step(self, turn: Turn, tree: Any) -> str:
         function = turn.values.get(getattr(tree, "func", None))
         if type(function) is Closure and function.tree in self._definitions:
             return self._nested_call(turn, tree, function)

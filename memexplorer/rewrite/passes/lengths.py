@@ -76,7 +76,7 @@ def conditions(order: Order) -> list[str]:
     written = {n.writes.buffer for n in tiling.nodes if n.writes}
     targets = {path: x for path, x in arrays.items() if x.buffer in written}
     found += guards.apart(site, first, targets, arrays)
-    if any(map(tiling.adds_in_a_row, tiling.partial.values())):
+    if any(node.combine not in ("max", "min", "any", "all") for node in tiling.partial.values()):
         found += guards.dtypes(site, first, arrays)
     if any(len(node.inputs) > 1 for node in tiling.partial.values()):  # masks' products are masks
         found += guards.dtypes(site, first, arrays, by_kind=True)

@@ -8,6 +8,8 @@ from ..assertion import assertion
 from ..emit import BlockedError, Change, indented, operand, piece
 from ..graph import Array, Node, Plain, Turn
 from ..liveness import mentions, reads, writes
+from ..ops.table import ELEMENTWISE
+from ..rounding import is_float
 from ..text import Edit, assigned_name, base_of, walk
 from . import guards, respell
 from .lengths import conditions, length_of, lifted, plus
@@ -18,7 +20,7 @@ _SCOPES = (ast.comprehension, ast.Lambda)
 # For each way to combine tiles: what the total starts from, its operator, and its name.
 _TOTALS = {
     "sum": ("0", "+", "total"),
-    "mean": ("0", "+", "mean"),
+    "mean": ("0", "+", "total"),
     "prod": ("1", "*", "product"),
     "any": ("False", "|", "found"),
     "all": ("True", "&", "holds"),
@@ -42,9 +44,16 @@ def change(order: Order, rows: int) -> Change:
         conditions(order),
         removes=order.scraps if order.site.is_top_level(order.first) else set(),
         reorders=bool(tiling.partial),
+        rounds=tiling.reordered,
+        may_round=[n for n in tiling.region.nodes if n in tiling.nodes and _may_round(n)],
         tile=(rows, tiling.length),
         retiled=lambda other: _Writer(order, other).code(),
     )
+
+
+def _may_round(node: Node) -> bool:
+    """A library may add in another order for operands of another shape."""
+    return is_float(node) and node.op not in ELEMENTWISE and bool(node.work or node.combine)
 
 
 def _noun(order: Order) -> str:
@@ -250,8 +259,8 @@ class _Writer:
             self.afterwards += [f"{name} = {whole}", f"del {whole}"]
         others = [f"{part}.shape[{i}]" for i in range(axis)]
         shape = f"({', '.join([*others, self.length, f'*{part}.shape[{axis + 1}:]'])})"
-        head = f"{whole} = {self._xp(x)}.empty"
-        self.makers.append(emit.call(head, [shape, f"{part}.dtype"], self.room - 8))
+        head = f"{whole} = {self._xp(x)}.empty_like"  # which keeps the order of the axes
+        self.makers.append(emit.call(head, [part, f"shape={shape}"], self.room - 8))
         self.fills.append(f"{_part_of(whole, axis, self._rows())} = {part}")
 
     def _ends(self, turn: Turn) -> list[str]:
@@ -278,9 +287,7 @@ class _Writer:
         """The statement's own target, if nothing else there needs its old value."""
         statement: Any = turn.statement
         subject, is_picked = assigned_name(statement), node.inputs[0] in self.tiling.picked
-        is_final = node.combine not in ("norm", "std", "histogram") and not (
-            is_picked and node.combine == "mean"
-        )
+        is_final = node.combine not in ("norm", "std", "histogram", "mean")
         if subject and tree is statement.value and is_final:
             others = (mentions(t.statement) for t in self.order.turns if t is not turn)
             is_unread = subject not in reads(statement).union(*others)
@@ -308,19 +315,28 @@ class _Writer:
             self.spent.append(edges)
             self.wholes[tree] = f"({name}, {edges})"
             return [emit.statement(f"{part}, {edges} = ", code, room), f"{name} += {part}"]
+        if node.combine == "mean":
+            return self._mean(tree, node, name)
         code += " ** 2" * (node.combine == "norm")
-        if node.combine != "mean":
-            return [emit.statement(f"{name} {sign}= ", code, room)]
-        if x not in self.tiling.picked:
-            share = f"{self._count()} / {operand(self.length)}"
-            return [emit.statement(f"{name} += ", f"{code} * ({share})", room)]
-        if node.outputs[0].ndim or x.dtype.itemsize < 4:
+        return [emit.statement(f"{name} {sign}= ", code, room)]
+
+    def _mean(self, tree: ast.Call, node: Node, name: str) -> list[str]:
+        """It adds up and then divides once, as the library does, so whole numbers stay exact."""
+        (x,), (out,), (subject, *others) = node.inputs, node.outputs, arguments(node.turn, tree)
+        if others[1:] or any(word.arg not in ("axis", "keepdims") for word in tree.keywords):
             raise BlockedError
-        (lines, values), count = self._named(x.tree, "picked"), self.name("count")
-        self.before.append(f"{count} = 0")
+        if out.ndim and x in self.tiling.picked:
+            raise BlockedError
+        options = [self.text.of(option) for option in (*others, *tree.keywords)]
+        if x.dtype.kind in "biu":
+            options.append("dtype=float")
+        lines, values = self._named(subject, "picked" if x in self.tiling.picked else "values")
+        count = self.name("count")
+        self.before[-1] = f"{name} = {count} = 0"
         self.spent.append(count)
         self.wholes[tree] = f"({name} / {count})"
-        return [*lines, f"{name} += {values}.sum()", f"{count} += {values}.size"]
+        more = f"{values}.size // {name}.size" if out.ndim else f"{values}.size"
+        return [*lines, f"{name} += {values}.sum({', '.join(options)})", f"{count} += {more}"]
 
     def _named(self, tree: Any, wishes: str) -> tuple[list[str], str]:
         """A variable for the tile of an expression, and the line that sets it if it is new."""

@@ -4,7 +4,7 @@ Before:
     z[m] = z[m] * z[m] + c[m]
 
 After:
-    z[...] = np.where(m, z * z + c, z)
+    z[...] = cp.where(m, z * z + c, z)
 """
 
 import ast
@@ -21,7 +21,8 @@ from .axis import is_conditional
 from .site import Site, arguments, is_pure, operands
 
 # NumPy would warn of what other steps make of the elements that the mask leaves out.
-_QUIET = {"add", "subtract", "multiply", "negative", "abs", "square", "maximum", "minimum"}
+_QUIET = {"negative", "abs", "maximum", "minimum"}
+_QUIET_ON_INTEGERS = {"add", "subtract", "multiply", "square"}
 
 
 def changes(site: Site) -> Iterator[Change]:
@@ -31,6 +32,12 @@ def changes(site: Site) -> Iterator[Change]:
             with site.trying():
                 if is_masked and node.is_direct and not is_conditional(turn.statement, tree):
                     yield (_assignment if node.op == "scatter" else _reduction)(site, turn, tree)
+
+
+def _is_quiet(op: str, x: Array) -> bool:
+    return (
+        x.library == "cupy" or op in _QUIET or (op in _QUIET_ON_INTEGERS and x.dtype.kind in "iu")
+    )
 
 
 def _mask_of(turn: Turn, tree: Any) -> ast.expr:
@@ -50,7 +57,7 @@ def _unmasked(turn: Turn, tree: ast.expr, mask: str) -> list[Edit]:
         return []
     if node and node.op in ELEMENTWISE and node.is_direct and not node.writes:
         is_square = node.op == "power" and [n.value for n in node.numbers] == [2]
-        if node.outputs[0].library == "numpy" and node.op not in _QUIET and not is_square:
+        if not _is_quiet("square" if is_square else node.op, node.outputs[0]):
             raise BlockedError
         return [edit for part in operands(turn, tree) for edit in _unmasked(turn, part, mask)]
     if ast.dump(_mask_of(turn, tree)) != mask:
@@ -83,7 +90,7 @@ def _assignment(site: Site, turn: Turn, target: Any) -> Change:
     new = piece(text, statement.value, _unmasked(turn, statement.value, ast.dump(mask)))
     if isinstance(statement, ast.AugAssign):
         op, sign = OPERATORS[type(statement.op)]
-        if not sign or (x.library == "numpy" and op not in _QUIET):
+        if not sign or not _is_quiet(op, x):
             raise BlockedError
         new, value = f"{name} {sign} {operand(new)}", turn.nodes[statement].outputs[0]
     if type(value) is Plain and x.library == "cupy":
@@ -114,8 +121,9 @@ def _reduction(site: Site, turn: Turn, call: Any) -> Change:
     if call is getattr(turn.statement, "value", None) and code.startswith("("):
         code = code[1:-1]
     terms = _guards(site, turn, [picked])
-    if x.library == "numpy":
-        terms += guards.dtypes(site, turn, guards.inputs_of([turn], [picked.value]))
+    terms += guards.dtypes(site, turn, guards.inputs_of([turn], [picked.value]))
     edited = code_of(text, [turn.statement], [text.replace(call, code)])
     message = f"Take the {node.op} of `{data}` without picking elements out."
-    return Change("masks", message, [turn], edited, terms, prepares=True, reorders=True)
+    return Change(
+        "masks", message, [turn], edited, terms, prepares=True, reorders=True, rounds=[node]
+    )

@@ -16,7 +16,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from ..emit import Change, code_of
-from ..graph import NEVER, Array, Buffer, Node
+from ..escape import has_escaped, may_be_changed, may_free
+from ..graph import NEVER, Array, Buffer, Node, parts
 from ..memory import Profile
 from ..notebook import Notebook
 from ..text import Edit, is_simple
@@ -55,25 +56,22 @@ def views_that_pin(profile: Profile, notebook: Notebook) -> Iterator[Node]:
         is_spelt = isinstance(node.tree, ast.Subscript | ast.Attribute) and turn.block
         if others or not is_spelt or not view.ndim or not is_simple(turn.statement):
             continue
-        is_own = buffer.is_new and buffer.born >= turn.frame.start and buffer.escapes >= node.time
+        is_own = (
+            buffer.is_new
+            and buffer.born >= turn.frame.start
+            and not has_escaped(buffer, node.time - 1)
+        )
         is_settled = last_write.get(buffer, -1) < node.time and buffer.last > turn.end
         is_small = view.nbytes * 2 <= buffer.size and isinstance(node.tree.ctx, ast.Load)  # type: ignore[attr-defined]
-        if is_own and is_settled and is_small and not _is_shared(profile, notebook, node):
+        is_settled &= not may_be_changed(buffer) and may_free(buffer)
+        if is_own and is_settled and is_small and not _stays_whole(profile, node):
             yield node
 
 
-def _is_shared(profile: Profile, notebook: Notebook, node: Node) -> bool:
-    """Whether other code may still write the whole array, and expect the view to follow."""
-    buffer, results = node.outputs[0].buffer, profile.graph.results
-    later = profile.graph.nodes[node.turn.end :]
-    whole = (n for n in later if n.op == "opaque" for x in n.inputs if x.buffer is buffer)
-    if any(x.nbytes * 2 > buffer.size for n in whole for x in n.inputs if x.buffer is buffer):
-        return True
-    names = {hold.name for hold in buffer.holds if hold.end == NEVER}
-    readers = notebook.readers(node.turn.text.source)
-    return any(
-        type(x := results.get(name)) is Array
-        and x.nbytes * 2 > buffer.size
-        and (readers.cell_that_reads(name) is not None or readers.at_any_call(name))
-        for name in names
-    )
+def _stays_whole(profile: Profile, node: Node) -> bool:
+    """Whether the whole array outlasts the run, so that a later cell may write through the view."""
+    view, results = node.outputs[0], profile.graph.results
+    names = {hold.name for hold in view.buffer.holds if hold.end == NEVER}
+    others = (x for name in names for x in parts(results.get(name)) if type(x) is Array)
+    is_named = any(x.buffer is view.buffer and x.nbytes > view.nbytes for x in others)
+    return is_named and view.buffer.last == NEVER

@@ -16,6 +16,7 @@ import ast
 from collections.abc import Iterator
 
 from ..emit import BlockedError, Change, code_of, indented
+from ..escape import may_drop, may_free
 from ..graph import Array, Buffer, Turn
 from ..liveness import mentions, reads, writes
 from ..text import LOOPS, Edit, Lines, assigned_name, is_simple, walk
@@ -43,6 +44,11 @@ def changes(site: Site) -> Iterator[Change]:
 
 def _change(turn: Turn, code: str, message: str) -> Change:
     return Change("release", message, [turn], code, computes=False)
+
+
+def _need_no_escape(buffer: Buffer, values: list[object], names: list[str]) -> None:
+    if not (may_free(buffer) and may_drop(values)):
+        raise BlockedError(f"code that is not understood may still use `{names[0]}`")
 
 
 def _uses(turns: list[Turn], names: list[str]) -> list[Turn]:
@@ -76,6 +82,7 @@ def _delete(site: Site, turn: Turn, names: list[str], buffer: Buffer) -> Change 
         return None
     if (last := uses[-1]).statement is text.tree.body[-1] or isinstance(last.statement, _EXITS):
         return None
+    _need_no_escape(buffer, [last.after.get(name) for name in names], names)
     statements = [each.statement for each in last.block[: last.block.index(last) + 1]]
     for name in names:
         if liveness.is_needed(name, statements):
@@ -112,6 +119,7 @@ def _clear(site: Site, turn: Turn, names: list[str], buffer: Buffer) -> Change |
         return None
     if buffer.born >= turn.start or any(liveness.is_captured(name, statement) for name in names):
         return None
+    _need_no_escape(buffer, [turn.before.get(name) for name in names], names)
     code = f"{' = '.join(names)} = None  # or the old array would outlast the making of the new one"
     code = code if len(code) <= site.room(turn) else code.partition("  #")[0]
     change = _change(

@@ -8,11 +8,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ...core.operands import Library
+from .. import downstream
 from ..build.machine import buffers_in
 from ..emit import BlockedError, unused
+from ..escape import has_escaped
 from ..graph import Array, Node, Turn
 from ..liveness import Liveness, local_names, mentions, reads, writes
 from ..memory import Profile
+from ..names import Names
 from ..notebook import Notebook
 from ..ops.table import ELEMENTWISE, ROWS
 from ..text import FUNCTIONS, LOOPS, WIDTH, assigned_name, is_simple, walk
@@ -42,6 +45,7 @@ class Site:
     aim: Aim
     work: int = 0  # a measure of the time that passes have taken
     reasons: list[str] = field(default_factory=list)  # why changes could not be made
+    _magnifiers: dict[frozenset[ast.AST], str] = field(default_factory=dict)
 
     @contextmanager
     def trying(self) -> Iterator[None]:
@@ -92,11 +96,41 @@ class Site:
             raise BlockedError(f"{library} has no name there; import it")
         return min(found, key=lambda name: (name not in used, name not in local, len(name), name))
 
+    def names(self, turn: Turn) -> Names:
+        """All that may assign the names which a statement reads, here or in another cell."""
+        text = turn.text
+        owners = [o for _, o, _ in text.around(turn.statement) if isinstance(o, FUNCTIONS)]
+        others = self.notebook.other_trees(text.source) if text.source.cell is not None else []
+        return Names([*owners, text.tree, *others])
+
+    def hides(self, turn: Turn, name: str) -> bool:
+        """Whether a builtin's name may stand for something else there."""
+        frame = turn.frame
+        scopes = (frame.globals, turn.before, local_names(frame.tree), *frame.outer)
+        if any(name in scope for scope in scopes) or self.names(turn).assignments(name):
+            return True
+        return turn.text.source.cell is not None and self.notebook.replaces(name)
+
     def need_builtins(self, turn: Turn, *names: str) -> None:
         for name in names:
-            in_scope = name in turn.frame.globals or name in local_names(turn.frame.tree)
-            if in_scope or name in turn.before:
+            if self.hides(turn, name):
                 raise BlockedError(f"`{name}` is not Python's own there")
+
+    def magnifier(self, nodes: list[Node]) -> str:
+        """The code that can magnify a difference in how these steps round, if there is any."""
+        key = frozenset(node.tree for node in nodes)
+        if key not in self._magnifiers:
+            self._magnifiers[key] = downstream.magnifier(self.notebook, self.profile.graph, nodes)
+            self.work += len(self.profile.graph.nodes) // 4
+        return self._magnifiers[key]
+
+    def would_show_through(self, turns: list[Turn], name: str) -> bool:
+        """Whether a top-level name would have another's value, if these statements gave it none."""
+        own = {node for turn in turns for node in walk(turn.statement)}
+        others = [node for node in self.names(turns[0]).assignments(name) if node not in own]
+        if self.notebook.starts_afresh and turns[0].parent is None:
+            return name in turns[0].before
+        return self.is_top_level(turns[0]) and bool(others)
 
     def namer(self, turn: Turn) -> Callable[[str], str]:
         """A function that takes some names, and gives the first that is unused there."""
@@ -155,7 +189,7 @@ class Site:
     def owns(self, turn: Turn, name: str) -> bool:
         """Whether nothing but this variable can refer to its array, on this run or any other."""
         x = turn.before.get(name)
-        if type(x) is not Array or not x.is_contiguous or x.buffer.escapes <= turn.end:
+        if type(x) is not Array or not x.is_dense or has_escaped(x.buffer, turn.end):
             return False
         holders = {
             (h.name, h.frame) for h in x.buffer.holds if h.start < turn.end and h.end >= turn.start
@@ -184,7 +218,7 @@ class Site:
             nodes = [n for n in nodes if n.op != "branch" or n.turn is not other]
             others = buffers_in([value for key, value in other.after.items() if key != name])
             for y in filter(None, (other.before.get(name), other.after.get(name))):
-                if type(y) is not Array or y.buffer.escapes <= end or y.buffer in others:
+                if type(y) is not Array or has_escaped(y.buffer, end) or y.buffer in others:
                     return False
                 if _may_share(self.nodes([other]) if is_plain else nodes, y):
                     return False
@@ -274,6 +308,6 @@ def price_of_overwriting(site: Site, turn: Turn, name: str) -> str:
     for run in (run for run in runs if type(run.before.get(name)) is Array):
         buffer = run.before[name].buffer
         holders = {h.name for h in buffer.holds if h.start < run.end and h.end >= run.start}
-        if buffer.escapes <= run.end or holders - {name} or not site.is_top_level(turn):
+        if has_escaped(buffer, run.end) or holders - {name} or not site.is_top_level(turn):
             raise BlockedError
     return f"Nothing else refers to the array `{name}`, since it is overwritten."

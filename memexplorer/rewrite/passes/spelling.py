@@ -18,6 +18,7 @@ class Spelling(NamedTuple):
     guards: list[str]
     prepares: bool = False
     price: str = ""
+    rounds: bool = False  # it may round differently
 
 
 def parent_of(root: ast.AST, tree: ast.AST) -> Any:
@@ -38,6 +39,8 @@ def spelt(kind: str, site: Site, turn: Turn, tree: Any, found: Spelling) -> Chan
         code = emit.statement(text.head_of(statement), found.code, room)
         code = emit.with_comments(code, emit.comments_in(text, statement))
     change = Change(kind, found.message, [turn], code, found.guards, reorders=True)
+    if found.rounds:
+        change.rounds = [turn.nodes[tree]]
     change.prepares, change.price = found.prepares, found.price
     return change
 

@@ -70,7 +70,7 @@ def _best_order(site: Site, turn: Turn, tree: Any, node: Node) -> Spelling | Non
     if len(node.inputs) < 3 or tree.keywords or not node.workspace:
         return None
     code = piece(turn.text, tree, [with_keyword(turn.text, tree, "optimize=True")])
-    return Spelling(code, "Let `einsum` pick the order of its products.", [])
+    return Spelling(code, "Let `einsum` pick the order of its products.", [], rounds=True)
 
 
 def _convert_first(site: Site, turn: Turn, tree: Any, node: Node) -> Spelling | None:
@@ -182,7 +182,7 @@ def _vector_first(site: Site, turn: Turn, tree: Any, node: Node) -> Spelling | N
     code, *rest = (operand(piece(turn.text, each)) for each in trees[:: -1 if is_last else 1])
     for each in rest:
         code = f"{each} @ {operand(code)}" if is_last else f"{code} @ {each}"
-    return Spelling(code, "Multiply by the dense operand first.", [])
+    return Spelling(code, "Multiply by the dense operand first.", [], rounds=True)
 
 
 _RULES: dict[str, Callable[[Site, Turn, Any, Node], Spelling | None]] = {

@@ -114,6 +114,7 @@ def change(site: Site, turn: Turn, call: Any, node: Node) -> Change | None:
         bounds += [_bound(*use, axis, node.outputs[index].ndim) for use in uses]
     code = code_of(text, [turn.statement], [new.edit])
     made = Change("swap", new.message, [turn], code, removes=names, prepares=True, reorders=True)
+    made.rounds = [node]
     assigned = set().union(*map(writes, (turn.statement, *_later(turn))))
     if all(bound and not reads(bound) & assigned for bound in bounds):
         made.guards = _guards(site, turn, call, new, [ast.unparse(b) for b in bounds if b])

@@ -10,7 +10,7 @@ After:
         d = np.sqrt(((a[rows, None] - b[None]) ** 2).sum(-1))
         part = np.argsort(d, axis=1)[:, :k]
         if start == 0:
-            nearest = np.empty((len(a), *part.shape[1:]), part.dtype)
+            nearest = np.empty_like(part, shape=(len(a), *part.shape[1:]))
         nearest[rows] = part
     del d, part, rows, start
 """

@@ -4,6 +4,7 @@ import ast
 from collections.abc import Iterator
 from typing import Any
 
+from ...core.operands import Library
 from ...diagnose.places import value_at
 from ..assertion import assertion
 from ..emit import BlockedError, Change, below, code_of, operand, piece
@@ -20,19 +21,19 @@ _FIRST_AXIS = (["0"], ["axis=0"])
 
 def _is_library(tree: ast.expr, turn: Turn) -> bool:
     name = getattr(tree, "id", "")
-    known = turn.before.get(name, turn.frame.globals.get(name))
-    return (getattr(known, "path", "") or getattr(value_at(name), "__name__", "")) in (
-        "numpy",
-        "cupy",
-    )
+    if (known := turn.before.get(name, turn.frame.globals.get(name))) is not None:
+        return known in (Library("numpy"), Library("cupy"))
+    return getattr(value_at(name), "__name__", "") in ("numpy", "cupy")
 
 
-def _reduction(root: ast.AST, items: ast.expr, turn: Turn) -> tuple[ast.expr, str] | None:
+def _reduction(
+    site: Site, root: ast.AST, items: ast.expr, turn: Turn
+) -> tuple[ast.expr, str] | None:
     """The expression that takes the `sum`, the `mean` or the `len` of a list, and which it is."""
     stacked: ast.expr = items
     match call := parent_of(root, items):
         case ast.Call(ast.Name("len" | "sum" as builtin), [_], []):
-            return call, builtin
+            return None if site.hides(turn, builtin) else (call, builtin)
         case ast.Call(ast.Attribute(xp, "stack" | "array" | "asarray"), [_, *rest], named):
             options = [ast.unparse(option) for option in (*rest, *named)]
             if not _is_library(xp, turn) or options not in ([], *_FIRST_AXIS):
@@ -52,11 +53,16 @@ def _is_summable(x: Any) -> bool:
     return type(x) is Array and x.dtype.kind in "fc" and x.dtype.itemsize >= 4
 
 
+def _adds_in_order(item: Array) -> bool:
+    """Whether the library adds such items one after another, as a running total does."""
+    return item.library == "numpy" and item.size > 1
+
+
 def of_comprehension(site: Site, turn: Turn, call: ast.Call) -> Change | None:
     items: Any = call.args[0] if call.args else None
     if not isinstance(items, ast.ListComp) or items.generators[1:] or items.generators[0].ifs:
         return None
-    found, values = _reduction(turn.statement, items, turn), turn.values[items]
+    found, values = _reduction(site, turn.statement, items, turn), turn.values[items]
     if not found or found[1] == "len" or not values or not all(map(_is_summable, values)):
         return None
     site.need_builtins(turn, "sum")
@@ -65,14 +71,22 @@ def of_comprehension(site: Site, turn: Turn, call: ast.Call) -> Change | None:
     if found[1] == "mean":
         code += f" / {operand(counted(site, turn, items.generators[0].iter, '', str)[0])}"
     plain = guards.plain_types(site, turn, guards.inputs_of([turn], [items]))
-    return spelt("lists", site, turn, found[0], Spelling(code, _MESSAGE, plain))
+    plain += guards.dtypes(site, turn, guards.inputs_of([turn], [items]))
+    change = spelt("lists", site, turn, found[0], Spelling(code, _MESSAGE, plain))
+    if not _adds_in_order(values[0]) and found[0] in turn.nodes:
+        change.rounds = [turn.nodes[found[0]]]
+    return change
 
 
-def _edits(text: Text, root: ast.AST, found: Appending, words: dict[str, str]) -> Iterator[Edit]:
+def _edits(
+    site: Site, text: Text, root: ast.AST, found: Appending, words: dict[str, str]
+) -> Iterator[Edit]:
     """In place of each use of the list. It raises if one needs the items themselves."""
     for use in (node for node in walk(root) if getattr(node, "id", "") == found.name):
         assert isinstance(use, ast.Name)
-        if not isinstance(use.ctx, ast.Load) or not (each := _reduction(root, use, found.loop)):
+        if not isinstance(use.ctx, ast.Load) or not (
+            each := _reduction(site, root, use, found.loop)
+        ):
             raise BlockedError(f"the items of `{found.name}` are read later")
         is_whole = isinstance(
             parent_of(root, each[0]), ast.stmt | ast.keyword | ast.Call | ast.Tuple
@@ -87,15 +101,21 @@ def of_loop(site: Site, found: Appending) -> Change | None:
     namer = site.namer(loop)
     total, count = namer(f"{name}_total"), namer(f"{name}_count")
     words = {"len": count, "sum": f"{total}.copy()", "mean": f"{total} / {count}"}
-    edits = [edit for turn in found.later for edit in _edits(text, turn.statement, found, words)]
+    edits = [
+        edit for turn in found.later for edit in _edits(site, text, turn.statement, found, words)
+    ]
     change = Change("lists", _MESSAGE, found.turns, "", removes={name}, reorders=True)
     if site.liveness(loop).read_after(name, found.turns[-1].statement):
         if loop.parent or not site.is_top_level(loop):
             return None
+        if site.names(loop).assignments(name)[1:]:
+            raise BlockedError(f"`{name}` is also the name of another list")
         for source in site.notebook.sources_that_read(name, text.source):
             other = text_of(source)
+            if not site.notebook.has_run_after(source):
+                raise BlockedError(f"{source.file} reads an earlier `{name}`")
             change.others[source] = other.between(
-                0, len(other.text), list(_edits(other, other.tree, found, words))
+                0, len(other.text), list(_edits(site, other, other.tree, found, words))
             )
         xp = site.alias(loop, x.library)
         change.afterwards = (f"{xp}.stack({name}).mean(axis=0)", words["mean"])
@@ -104,10 +124,12 @@ def of_loop(site: Site, found: Appending) -> Change | None:
     adding = f"{total} = {total} + {operand(piece(text, found.item))}\n{count} += 1"
     edits.append(in_place_of(text, found.start.statement, f"{total}, {count} = 0.0, 0"))
     edits.append(in_place_of(text, found.adding.statement, adding))
+    terms = [f'{total}.dtype == "{x.dtype}"']  # a narrower total would overflow sooner than a mean
     if x.library == "numpy":  # stacking drops a mask, and adding does not
-        site.need_builtins(loop, "type")
-        is_plain = f"type({total}) is {site.alias(loop, 'numpy')}.ndarray"
-        edits.append(below(text, loop.statement, assertion([is_plain], "", may_fold=False)))
+        terms.insert(0, f"type({total}) is {site.alias(loop, 'numpy')}.ndarray")
+    edits.append(below(text, loop.statement, assertion(terms, "", may_fold=False)))
+    if not _adds_in_order(x) and x.node:
+        change.rounds = [site.profile.graph.nodes[max(x.buffer.born, x.node.time)]]
     change.code, last = code_of(text, change.statements, edits), change.statements[-1]
     is_shown = isinstance(last, ast.Expr) and last is text.tree.body[-1]
     if site.is_top_level(loop) and not (change.others or is_shown):

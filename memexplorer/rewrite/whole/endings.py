@@ -15,12 +15,13 @@ After:
 import itertools
 from collections.abc import Iterable, Iterator
 
-from ...core.operands import Library, Variables
+from ...core.operands import Library
 from ...core.sizes import MIB
 from ..emit import Change, operand, piece, unused
 from ..graph import Graph, Turn
 from ..liveness import mentions
 from ..passes.site import is_pure
+from ..snapshots import Snapshot
 from ..text import Lines, Text, assigned_name
 from .lifetimes import Ending, is_small_view, shown_values, top_turns
 
@@ -92,7 +93,7 @@ def _showing(turn: Turn) -> Change:
     return _change("output", message, turn, _in_place_of(turn, lines), ())
 
 
-def _cupy_in(variables: Variables) -> str | None:
+def _cupy_in(variables: Snapshot) -> str | None:
     return next((name for name, value in variables.items() if value == Library("cupy")), None)
 
 

@@ -17,14 +17,15 @@ After:
 
 import ast
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from typing import Any
 
 from ...core.operands import Object
+from .. import escape
 from ..assertion import is_guard
 from ..emit import BlockedError, Change, code_of, operand, piece
-from ..graph import Array, Closure, Node, Plain, Turn, Unknown, parts
-from ..liveness import mentions, reads, writes
+from ..graph import Access, Array, Closure, Node, Plain, Turn, Unknown, parts
+from ..liveness import bound, mentions, reads
 from ..passes.axis import is_conditional
 from ..passes.site import Site, is_pure
 from ..text import Edit, is_simple, walk
@@ -33,10 +34,6 @@ from .lifetimes import Uses, top_turns
 from .questions import answer
 
 KIND, _MOST_STARTS, _MOST_STATEMENTS = "gather", 3, 200
-# Calls that only look at their arguments.
-_LOOKING = re.compile(
-    r"print|display|__shown__|len|str|repr|format|(?:plt|fig|ax\w*(?:\[.*\])?)\.\w+|.*\.default_rng"
-)
 
 
 class _WholeError(Exception):
@@ -78,10 +75,6 @@ def _starts(site: Site) -> list[Turn]:
     return sorted(pure, key=lambda turn: turn.number)[:_MOST_STARTS]
 
 
-def _bound(statement: ast.stmt) -> set[str]:
-    return {statement.name} if hasattr(statement, "name") else writes(statement)
-
-
 class _Gathering:
     def __init__(
         self, site: Site, uses: Uses, first: Turn, whole: set[str], takes_views: bool
@@ -90,7 +83,7 @@ class _Gathering:
         self.whole, self.takes_views, self.name = whole, takes_views, site.namer(first)
         self.chain: set[str] = set()  # the large arrays that are to be tiled together
         self.moved: list[Turn] = [first]
-        self.staying: dict[Turn, set[str]] = {}  # with the names that each still mentions
+        self.staying: dict[Turn, Set[str]] = {}  # with the names that each still mentions
         self.lines: list[tuple[int, str]] = []  # what comes up, each with its turn's number
         self.ahead: list[str] = []
         self.named: dict[str, str] = {}  # by the code of the expression
@@ -118,7 +111,7 @@ class _Gathering:
         rest = self.text.between(self._end(first), self._end(turns[-1]), self._all_edits())
         lines = [*self.ahead, head, *(line for _, line in sorted(self.lines, key=lambda p: p[0]))]
         code = "\n".join(lines) + rest
-        message = f"Compute all that is needed from `{min(_bound(first.statement))}` in one place."
+        message = f"Compute all that is needed from `{min(bound(first.statement))}` in one place."
         return Change(KIND, message, turns, code, self.guards, prepares=True, computes=False)
 
     def _all_edits(self) -> list[Edit]:
@@ -139,9 +132,9 @@ class _Gathering:
         return self.text.span(self.text.first_line(turn.statement), turn.statement.end_lineno or 0)
 
     def _note(self, turn: Turn) -> None:
-        bound = _bound(turn.statement)
-        large = {name for name in bound if _is_large(self.site, turn.after.get(name))}
-        self.chain = (self.chain - bound) | (large - self.whole)
+        own = bound(turn.statement)
+        large = {name for name in own if _is_large(self.site, turn.after.get(name))}
+        self.chain = (self.chain - own) | (large - self.whole)
         self.named.clear()
 
     def _can_move(self, turn: Turn) -> bool:
@@ -160,16 +153,16 @@ class _Gathering:
 
     def _bring_up(self, turn: Turn) -> None:
         statement, nodes = turn.statement, self.site.nodes([turn])
-        changed = _bound(statement) | (
+        changed = bound(statement) | (
             mentions(statement) if any(n.writes for n in nodes) else set()
         )
-        self._pass_over(turn, self.staying[turn], changed & (self.chain | _bound(statement)), nodes)
+        self._pass_over(turn, self.staying[turn], changed & (self.chain | bound(statement)), nodes)
         del self.staying[turn]
         self.moved.append(turn)
         self.lines.append((turn.number, self._whole_code(turn)))
         self._note(turn)
 
-    def _pass_over(self, turn: Turn, read: set[str], changed: set[str], nodes: list[Node]) -> None:
+    def _pass_over(self, turn: Turn, read: Set[str], changed: Set[str], nodes: list[Node]) -> None:
         """Raise unless some code can pass the statements that stay. Bring up what it needs."""
         if (read | changed) & self.uses.captured & self.chain or changed & self.uses.captured:
             raise BlockedError
@@ -180,8 +173,8 @@ class _Gathering:
         for other in [other for other in self.staying if other.number < turn.number]:
             if other not in self.staying:
                 continue
-            bound = _bound(other.statement)
-            if bound & read or (calls and bound & self.uses.captured):
+            own = bound(other.statement)
+            if own & read or (calls and own & self.uses.captured):
                 if not self._can_move(other) or self.staying[other] != self.uses.mentions(
                     other.statement
                 ):
@@ -192,7 +185,7 @@ class _Gathering:
             ):
                 raise BlockedError
 
-    def _disturbs(self, other: Turn, read: set[str], arrays: set[Any], reads_objects: bool) -> bool:
+    def _disturbs(self, other: Turn, read: Set[str], arrays: set[Any], reads_objects: bool) -> bool:
         """Whether a statement may change what some later code reads."""
         statement = other.statement
         steers = any(
@@ -203,11 +196,10 @@ class _Gathering:
         for node in self.site.nodes([other]):
             if node.writes and node.writes.buffer.born < other.start:
                 return True
-            is_looking = isinstance(node.tree, ast.JoinedStr | ast.Import | ast.ImportFrom) or (
-                isinstance(node.tree, ast.Call) and _LOOKING.fullmatch(ast.unparse(node.tree.func))
-            )
+            is_looking = node.op == "opaque" and Access.WRITES not in node.access
             if node.reaches < other.start and not is_looking:
                 touches = any(x.buffer in arrays for x in node.inputs)
+                touches |= any(map(escape.may_be_changed, arrays))  # by what kept one
                 if touches or reads_objects or read & self.uses.captured:
                     return True
         return False

@@ -8,7 +8,8 @@ from collections.abc import Iterable, Sequence
 
 from ...core.operands import parse
 from ...core.spans import Span
-from ..liveness import Readers, deferred_reads, free_names, mentions, reads, reflected, writes
+from ..liveness import Readers, deferred_reads, free_names, mentions, reads, writes
+from ..reflection import reflected
 from ..text import walk
 from .cells import is_code
 
@@ -70,7 +71,7 @@ class Readings:
         self._passed.update(node.id for node in named if node not in called)
         for statement in tree.body:
             if isinstance(statement, ast.FunctionDef):
-                self._reach[statement.name] = free_names(statement)
+                self._reach[statement.name] = set(free_names(statement))
                 if statement.decorator_list or any(isinstance(n, _LAZY) for n in walk(statement)):
                     self._passed.add(statement.name)
             elif not isinstance(statement, ast.Delete):

@@ -5,11 +5,12 @@ import bisect
 import functools
 import re
 from collections import defaultdict
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator, Set
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from .. import escape
 from ..build.machine import buffers_in
 from ..graph import NEVER, Array, Buffer, Graph, Turn
 from ..liveness import (
@@ -17,12 +18,12 @@ from ..liveness import (
     deferred_reads,
     free_names,
     mentions,
-    reflected,
     stores,
     taken_by,
     writes,
 )
 from ..memory import Profile
+from ..reflection import reflected
 from ..text import FUNCTIONS, Text, walk
 from .joined import is_shown, starts
 
@@ -75,7 +76,7 @@ class Uses:
                 self.positions[name].append(position)
         self._last_cell = starts(text.lines)[-2]
 
-    def mentions(self, statement: ast.stmt) -> set[str]:
+    def mentions(self, statement: ast.stmt) -> Set[str]:
         if isinstance(statement, ast.FunctionDef) and statement.name in self._reach:
             return {statement.name}.union(
                 *map(mentions, (statement.args, *statement.decorator_list))
@@ -118,7 +119,7 @@ def _deletes(node: ast.AST, name: str) -> bool:
     return isinstance(node, ast.Delete) and name in writes(node)
 
 
-def _binds(statement: ast.stmt, turning: Container[ast.AST]) -> set[str]:
+def _binds(statement: ast.stmt, turning: Container[ast.AST]) -> Set[str]:
     """The names that it assigns or reads for certain. `turning` has the loops that have a turn."""
     match statement:
         case ast.For() if statement not in turning:
@@ -174,7 +175,11 @@ class Lifetimes:
                 for pair in uses.last_uses(name, graph.turning)
                 if pair[0] < len(turns) and is_large
             )
-            endings = [Ending(name, turns[position], is_cleared) for position, is_cleared in found]
+            endings = [
+                Ending(name, turns[position], is_cleared)
+                for position, is_cleared in found
+                if escape.may_drop(turns[position].after.get(name))
+            ]
             for buffer, hold in held:
                 index = bisect.bisect_left(endings, hold.start, key=lambda ending: ending.turn.end)
                 own = (e for e in endings[index:] if buffer in buffers_in(e.turn.after.get(name)))

@@ -5,7 +5,7 @@ import bisect
 import itertools
 from collections.abc import Iterator
 
-from ...core.operands import Constant, Entry, Library, Variables
+from ...core.operands import Constant, Entry, Foreign, Library, Variables
 from ...core.record import Record
 from ...core.recorder import own_work
 from ...core.sizes import MIB
@@ -81,7 +81,7 @@ class Model:
         with sessions.reading(record):
             self.evidence = Runs(record, joined, space, now)
         # Both are calls that we do not follow. The first may keep what it is given.
-        showing = {SHOW: Library("IPython.displayhook"), "display": Library("builtins.print")}
+        showing = {SHOW: Foreign("IPython.displayhook"), "display": Library("builtins.print")}
         showing["print"] = showing["display"]  # or each would be looked for in the whole text
         self.entry = Entry(joined.source, {"__name__": Constant("__main__"), **showing})
         self._lacking: dict[int, tuple[int, int]] = {}  # by cell: bytes that stay, and that pass

@@ -16,6 +16,7 @@ After:
 The way back needs pinned memory in any case. Waiting in it spares two copies by the host.
 """
 
+import ast
 import bisect
 import itertools
 from collections.abc import Iterator
@@ -24,8 +25,9 @@ from typing import Any
 from ...core.operands import Library
 from ...core.sizes import format_size
 from ...sources.host import available_memory
+from .. import escape
 from ..emit import Change, code_of
-from ..graph import NEVER, Array, Buffer, Graph
+from ..graph import NEVER, Access, Array, Buffer, Graph
 from ..passes.site import Site
 from ..text import Lines
 from .joined import is_shown
@@ -101,6 +103,12 @@ def _changes_for(site: Site, buffers: list[Buffer]) -> Iterator[Change]:
 def _is_alone(site: Site, buffer: Buffer, since: int) -> bool:
     """Whether no other name can have the array, and expect to see what is written to it."""
     writing = (node.writes for node in site.profile.graph.nodes[since:] if node.writes)
-    return buffer.is_new and not any(
-        x.buffer is buffer or buffer in x.buffer.may_be for x in writing
+    unknown = (node for node in site.profile.graph.nodes if Access.WRITES in node.access)
+    kept = (node for node in unknown if not isinstance(node.turn.statement, ast.Expr))
+    may_have_views = any(x.buffer is buffer for node in kept for x in node.inputs)
+    is_own = buffer.is_new and escape.may_free(buffer) and not may_have_views
+    return (
+        is_own
+        and buffer.stream is None
+        and not any(x.buffer is buffer or buffer in x.buffer.may_be for x in writing)
     )

@@ -12,7 +12,7 @@ from ..memory import Profile
 from ..notebook import Notebook
 from ..passes.site import Site, is_pure
 from ..search import MOST_WORK, PASSES, SMALL_FIRST, Options, Search, State
-from . import gathering, ordering, parking, pooling, transforms
+from . import gathering, ordering, parking, pooling, refusals, transforms
 from .joined import MARK
 from .lifetimes import Lifetimes
 from .model import Model, cell_times
@@ -124,7 +124,8 @@ class WholeSearch(Search):
         for change in super()._proposed(kind, site):
             is_supposed = kind == "release" and change.removes and change.turns[0].parent is None
             is_wanted = not is_supposed and change.removes.isdisjoint(kept_by(self.options))
-            if is_wanted and _with_its_marks(site, change):
+            is_refused = refusals.is_refused(self._model.joined, change, self.options.banned)
+            if is_wanted and not is_refused and _with_its_marks(site, change):
                 yield change
 
 

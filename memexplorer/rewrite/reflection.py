@@ -1,0 +1,97 @@
+"""The variables that code may read without mentioning them: through a string, or by looking."""
+
+import ast
+import functools
+import re
+import warnings
+from collections.abc import Iterator
+
+from ..core.operands import WORD
+from .text import walk
+
+_BUILTINS = {"locals", "globals", "vars", "dir", "eval", "exec", "get_ipython"}
+_ATTRIBUTES = {"f_globals", "f_locals", "__globals__", "user_ns", "dump_session", "dump_module"}
+# Libraries' functions of these names may run a string, which may be put together from pieces.
+_EVALUATORS = {"eval", "evaluate", "query", "bmat", "run", "timeit", "repeat", "Timer", "sql"}
+_BLANK = re.compile(r"\{[^{}]*\}|%[\d.]*[sdrfg]")
+_FILE = re.compile(r"[\w./\\*~-]*\.\w{1,5}")
+# As pandas, formulas and SQL refer to a variable.
+_QUOTED = re.compile(r"@(\w+)|(?i:\bselect\b.*\bfrom\b)(.*)|(.*\w\s*~.*)", re.DOTALL)
+_LONGEST = 10_000
+
+
+def _named_by(text: str) -> set[str]:
+    """The variables that a string would read if it were run. A label or a path reads none."""
+    if text.isidentifier() or _FILE.fullmatch(text) or len(text) > _LONGEST:
+        return set()
+    found = {word for groups in _QUOTED.findall(text) for word in WORD.findall(" ".join(groups))}
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            nodes = list(ast.walk(ast.parse(_BLANK.sub("_", text.strip()))))
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return found
+    updated = {node.target for node in nodes if isinstance(node, ast.AugAssign)}
+    names = (node for node in nodes if isinstance(node, ast.Name))
+    return found | {n.id for n in names if n in updated or not isinstance(n.ctx, ast.Store)}
+
+
+def _strings(tree: ast.AST) -> Iterator[str]:
+    """All but those that are only printed or stand alone. A field in one becomes `_`."""
+    idle: set[ast.AST] = set()
+    for node in walk(tree):
+        match node:
+            case ast.Call(ast.Name("print"), shown):
+                idle.update(shown)
+            case ast.Expr(value) | ast.Assert(msg=ast.expr() as value):
+                idle.add(value)
+            case ast.JoinedStr(values):
+                idle.update(values)
+                if node not in idle:
+                    yield "".join(
+                        str(v.value) if isinstance(v, ast.Constant) else "_" for v in values
+                    )
+            case ast.Constant(str(text)) if node not in idle:
+                yield text
+
+
+@functools.lru_cache(4096)
+def reflected(tree: ast.AST) -> frozenset[str] | None:
+    """The names that may be read there in such ways, or None for any."""
+    found: set[str] = set()
+    explained: set[ast.AST] = set()
+    evaluates = False
+    for node in walk(tree):
+        match node:
+            case (
+                ast.Call(ast.Name("eval" | "exec") as name, [ast.Constant(str(code)), *_])
+                | ast.Subscript(
+                    ast.Call(ast.Name("globals" | "locals") as name), ast.Constant(str(code))
+                )
+                | ast.Compare(
+                    ast.Constant(str(code)),
+                    [ast.In() | ast.NotIn()],
+                    [ast.Call(ast.Name("globals" | "locals" | "vars" | "dir") as name, [])],
+                )
+            ):
+                found.update(WORD.findall(code))
+                explained.add(name)
+            case ast.Call(ast.Name("vars" | "dir") as name, [_]):
+                explained.add(name)
+            case ast.Call(ast.Name("dir"), []) if node.func not in explained:
+                return None
+            case ast.Call(ast.Name("__magic__"), [ast.Name(magic), *words]):
+                is_shared = magic == "run" and "i" in map(ast.unparse, words)
+                if is_shared or magic in ("macro", "rerun", "load"):
+                    return None
+            case ast.Call(ast.Name(callee) | ast.Attribute(attr=callee), [_, *_]):
+                evaluates |= callee in _EVALUATORS
+            case ast.Name(name) if name in _BUILTINS - {"dir"} and node not in explained:
+                return None
+            case ast.Attribute(attr=attribute) if attribute in _ATTRIBUTES:
+                return None
+            case ast.alias("__main__") | ast.Subscript(ast.Attribute(attr="modules")):
+                return None
+    for text in _strings(tree):
+        is_piece = evaluates and not _FILE.fullmatch(text)
+        found.update(WORD.findall(text) if is_piece else _named_by(text))
+    return frozenset(found)

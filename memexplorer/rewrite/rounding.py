@@ -1,0 +1,128 @@
+"""Follows a difference in rounding through a graph, to the first step that can magnify it.
+
+A comparison, an integer, a sign or a rank can flip. A root, a logarithm or a quotient of a
+difference can lose every digit, and so can a factorisation, or a loop that feeds the error back.
+"""
+
+import ast
+import heapq
+from collections import Counter
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from .graph import Access, Array, Buffer, Graph, Node, Plain, Scalar, Turn, parts
+from .text import walk
+
+PRICE = "It rounds differently, and a later step can magnify that."
+_JUMPING = {"sign", "signbit", "copysign", "heaviside", "floor", "ceil", "rint", "trunc", "round"}
+_JUMPING |= {"around", "mod", "fmod", "remainder", "floor_divide", "floordiv", "divmod", "modf"}
+_JUMPING |= {"angle", "arctan2", "atan2", "unwrap", "unique", "histogram"}
+_STEEP = {"arccos", "arcsin", "arccosh", "arctanh", "acos", "asin", "acosh", "atanh"}
+_STEEP |= {"special.erfinv", "special.ndtri", "special.logit"}
+_STEEP_AT_ZERO = {"sqrt", "cbrt", "log", "log2", "log10", "reciprocal"}
+_SUBTRACTING = {"subtract", "sub", "subtract.outer", "diff", "gradient", "cross"}
+_DIVIDING, _POWERS = {"divide", "true_divide", "truediv"}, {"power", "pow"}
+# After these, a result near zero no longer has an error as large as itself that matters.
+_SETTLING = {"square", "exp", "cos", "cosh", "hypot", "linalg.norm", *_POWERS}
+# These do not depend on the last digits.
+_BLIND = {"isnan", "isinf", "isfinite", "isclose", "allclose", "ndim", "shape", "size", "len"}
+_BLIND |= {"zeros_like", "ones_like", "empty_like", "branch", "loop", "format"}
+_FEW_TURNS = 8
+
+
+def _buffers(value: Any) -> list[Buffer]:
+    found = [x.buffer for x in parts(value) if type(x) is Array]
+    found += [other for buffer in found for other in buffer.may_be]
+    return found + [buffer for x in parts(value) if type(x) is Plain for buffer in x.data]
+
+
+class Errors:
+    """The values of a graph that would round differently, and the step that magnifies that."""
+
+    def __init__(
+        self, graph: Graph, is_source: Callable[[Node], bool], given: Iterable[Any] = ()
+    ) -> None:
+        # For each: whether it is a difference, which may be nothing but its error.
+        self._inexact = dict.fromkeys(_buffers(list(given)), True)
+        self._graph, self._is_source = graph, is_source
+        self._began_exact: dict[ast.AST, bool] = {}  # for each source, at its first run
+        steps: Any = heapq.merge(graph.scalars, graph.nodes, key=lambda step: step.time)
+        self.magnifier: Turn | None = next((s.turn for s in steps if self._magnifies(s)), None)
+
+    def reach(self, value: Any) -> bool:
+        return not self._inexact.keys().isdisjoint(_buffers(value))
+
+    def _magnifies(self, step: Node | Scalar) -> bool:
+        return self._at_a_node(step) if isinstance(step, Node) else self._at_a_number(step)
+
+    def _pass_on(self, op: str, inputs: Iterable[Buffer], outputs: Iterable[Buffer]) -> None:
+        is_difference = op in _SUBTRACTING or (
+            op not in _SETTLING and any(self._inexact.get(buffer) for buffer in inputs)
+        )
+        self._inexact |= dict.fromkeys(outputs, is_difference)
+
+    def _at_a_number(self, step: Scalar) -> bool:
+        if step.op in _BLIND or not (inputs := step.inputs & self._inexact.keys()):
+            return False
+        is_difference = any(map(self._inexact.get, inputs))
+        self._pass_on(step.op, inputs, [step.output])
+        is_whole = step.kind.__name__.startswith(("int", "uint", "bool", "long"))
+        if is_whole or step.op in _JUMPING or step.op in _STEEP:
+            return True
+        return is_difference and step.op in _STEEP_AT_ZERO | _DIVIDING | _POWERS
+
+    def _at_a_node(self, node: Node) -> bool:
+        is_source = self._is_source(node)
+        if node.op in _BLIND or (node.op in ("load", "view") and not is_source):
+            return False
+        inputs = [b for b in _buffers([node.inputs, node.numbers]) if b in self._inexact]
+        if is_source and self._is_fed_back(node, has_errors=bool(inputs)):
+            return True
+        if not (inputs or is_source):
+            return False
+        if node.op == "opaque" and (inputs or not node.outputs):
+            statement = node.turn.statement
+            if isinstance(statement, ast.Assert):
+                return any(isinstance(tree, ast.Compare) for tree in walk(statement))
+            return Access.WRITES in node.access
+        made = [*node.outputs, *filter(None, [node.writes])]
+        is_steep = self._is_steep(node, inputs)
+        self._pass_on(node.op, inputs, [x.buffer for x in made if x.dtype.kind in "fc"])
+        return bool(inputs) and (is_steep or any(x.dtype.kind in "biu" for x in made))
+
+    def _is_steep(self, node: Node, inputs: list[Buffer]) -> bool:
+        op = node.op
+        if op in _JUMPING or op in _STEEP or (op.startswith("linalg.") and op != "linalg.norm"):
+            return True
+        if op in _DIVIDING:
+            inputs = _buffers(_denominator(node))
+        elif op in _POWERS:
+            exponents = [number.value for number in node.numbers]
+            if exponents and all(type(n) is int and n > 0 for n in exponents):
+                return False
+        elif op not in _STEEP_AT_ZERO:
+            return False
+        return any(self._inexact.get(buffer) for buffer in inputs)
+
+    def _is_fed_back(self, node: Node, *, has_errors: bool) -> bool:
+        """Whether a step gets its own error back, and runs often enough for that to grow."""
+        if not (self._began_exact.setdefault(node.tree, not has_errors) and has_errors):
+            return False
+        runs = Counter[str]()
+        for other in (other for other in self._graph.nodes if other.tree is node.tree):
+            runs[other.op] += other.weight
+        around = set(node.turn.outwards())
+        is_endless = not around.isdisjoint(self._graph.unfinished)
+        is_guessed = any(loop.turn in around for loop in self._graph.guessed)
+        return is_endless or is_guessed or runs[node.op] > _FEW_TURNS
+
+
+def _denominator(node: Node) -> Any:
+    tree: Any = node.tree
+    if isinstance(tree, ast.Call):
+        return [node.inputs, node.numbers]
+    return node.turn.values.get(tree.right if isinstance(tree, ast.BinOp) else tree.value)
+
+
+def is_float(node: Node) -> bool:
+    return any(x.dtype.kind in "fc" for x in node.outputs)
