@@ -11,6 +11,7 @@ from ..core.stacks import Cell, split_lines
 from . import header
 
 _MAX_CELLS = 5000
+_NUMBERED = re.compile(r"<ipython-input-(\d+)-")
 _TIMED = re.compile(r"\s*%%time\b")
 
 
@@ -43,6 +44,17 @@ class CellSources:
         if len(self._by_file) > _MAX_CELLS:
             self._by_file.popitem(last=False)
 
+    def _number(self, file: str) -> int | None:
+        """The execution count of the cell that was compiled under this name."""
+        if file not in getattr(linecache, "_ipython_cache", ()):
+            return getattr(self._shell.compile, "_filename_map", {}).get(file)
+        # IPython 7 has no table of them. A terminal's names have the count, and a kernel's do not.
+        if named := _NUMBERED.match(file):
+            return int(named[1])
+        code = "".join(linecache.getlines(file)).strip().splitlines()
+        history = reversed(list(enumerate(self._shell.history_manager.input_hist_parsed)))
+        return next((number for number, text in history if text.strip().splitlines() == code), None)
+
     def find(self, file: str) -> Cell | None:
         if file in self._by_file:
             return self._by_file[file]
@@ -52,8 +64,7 @@ class CellSources:
             for i, line in enumerate(lines[:8], 1):
                 if _TIMED.match(line):
                     return cell._replace(offset=i + header.blank_lines(lines[i:]))
-        number = getattr(self._shell.compile, "_filename_map", {}).get(file)
-        if number is None:
+        if (number := self._number(file)) is None:
             return None
         # It ran before we were loaded. What IPython compiled differs from it in its magics.
         code = "".join(linecache.getlines(file))
