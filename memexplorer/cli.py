@@ -13,12 +13,13 @@ from pathlib import Path
 
 from .api.doctor import doctor
 from .api.measurement import Measurement
-from .api.recording import cards, compared, load, write
+from .api.recording import cards, check_ending, compared, load, write
 from .api.scripts import Patcher
 from .core import targets
 from .core.faults import shielded
 from .core.operands import Entry
 from .sources import session as sessions
+from .sources.failures import request_of
 from .sources.variables import source_of
 
 
@@ -107,6 +108,8 @@ def _run(
         and targets.expanded(output).resolve() == Path(program[0]).resolve()
     ):
         raise ValueError(f"cannot save the recording as {output!r}, which is the script")
+    if output:
+        check_ending(output)
     # The path is made absolute now, since the script may change folder.
     target = targets.checked(output, overwrite=force) if output else None
     patcher = None if size is None else Patcher(size, program[0])
@@ -114,6 +117,7 @@ def _run(
     start = _starter(program[0], is_module, main)
     sys.argv, sys.modules["__main__"] = program, main
     status: int | str | None = 0
+    ran_out = False
     measurement, failed = Measurement(os.path.basename(os.path.abspath(program[0]))), None
     if "__file__" in vars(main) and (
         home := source_of(measurement.session.record.stacks, main.__file__ or "")
@@ -124,6 +128,9 @@ def _run(
     except SystemExit as stop:
         status = stop.code
     except BaseException as error:
+        with shielded("reading the script's error"):
+            request = request_of(measurement.session.account, error)
+            ran_out = isinstance(error, MemoryError) or bool(request and not request.status)
         status, failed = _uncaught(error), type(error)
     if os.getpid() == process:  # and not in a child that the script forked
         threading._shutdown()  # type: ignore[attr-defined]
@@ -135,7 +142,10 @@ def _run(
         if target:
             write(target, overwrite=force)
         if patcher:
-            _tell(patcher.finish(measurement.span))
+            page, has_patch = patcher.finish(measurement.span, ran_out=ran_out)
+            _tell(page)
+            if ran_out or not status:  # any other failure of the script's keeps its status
+                status = 0 if has_patch else 1
     return status
 
 

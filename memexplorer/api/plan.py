@@ -1,22 +1,22 @@
 """`Plan`, `Rewrite` and `Verdict`."""
 
+import warnings
 from dataclasses import dataclass, field
 
 from ..actions.limits import Target
+from ..core import targets
 from ..core.operands import Source
 from ..core.recorder import own_work
 from ..core.sizes import parse_size
-from ..core.targets import PathLike
 from ..rewrite.analysis import Analysis
 from ..rewrite.cures.planner import Planner
 from ..rewrite.fix import Fix, Outcome, Step
-from ..rewrite.notebook import body_of
 from ..rewrite.whole import saving
 from ..rewrite.whole.cells import of_history
 from ..rewrite.whole.fix import WholeFix
 from ..rewrite.whole.planner import WholePlanner, of_cells
 from ..sources import session as sessions
-from ..views import claims, fixes, palette
+from ..views import claims, fixes, palette, patches
 from ..views import plan as whole
 from ..views.parts import Note, Page
 from .shown import Shown
@@ -55,8 +55,13 @@ class Plan(Shown):
 
     @property
     def edits(self) -> dict[int | str, str]:
-        """The whole new text of each cell by its execution count, and of each file by its path."""
-        return {s.file if s.cell is None else s.cell: text for s, text in self._fix.edits.items()}
+        """The whole new text of each cell by its execution count, and of each file by its path.
+
+        A cell that must run again first, since a rerun would repeat a change, has its old text.
+        """
+        texts = {source: source.text for source in self._fix.reruns} | self._fix.edits
+        ordered = sorted(texts, key=lambda source: source.cell or 0)
+        return {s.file if s.cell is None else s.cell: texts[s] for s in ordered}
 
     @property
     def before(self) -> str:
@@ -94,7 +99,10 @@ class Plan(Shown):
 
     @property
     def fits(self) -> bool | None:
-        """Whether `peak_after` is within the budget; after a failure, whether a rerun has room."""
+        """Whether it is within the budget; after a failure, whether a rerun has room.
+
+        It is None where something that matters could not be sized.
+        """
         return self._fix.fits(self._budget)
 
     @property
@@ -114,21 +122,39 @@ class Plan(Shown):
         with own_work():
             return Plan(self._planner, self._planner.fix(prices), self._budget)
 
-    def save(self, path: PathLike, overwrite: bool = False) -> None:
-        """Write the edited notebook's code cells, or the edited script, as `.ipynb` or `.py`."""
-        planner, edits = self._planner, self._fix.edits
-        session = sessions.writing(planner.record)
-        if isinstance(planner, WholePlanner):
-            cells = planner.whole.joined.cells
+    def save(self, path: targets.PathLike, overwrite: bool = False) -> None:
+        """Write the edited notebook, or the edited script, as `.ipynb` or `.py`."""
+        if (ending := targets.expanded(path).suffix.lower()) not in (".ipynb", ".py"):
+            raise ValueError(f"a plan is saved as .ipynb or .py, and {str(path)!r} is neither")
+        session = sessions.writing(self._planner.record)
+        if isinstance(self._planner, WholePlanner):
+            cells = self._planner.whole.joined.cells
         else:
-            cells = of_history(planner.record, session.shell.history() if session else ())
-        sources = [cell.source for cell in cells] or list(edits)[:1]
-        new = {body_of(source.text): text for source, text in edits.items()}
-        if not sources or new.keys() - {body_of(source.text) for source in sources}:
-            cause = "it edits other files too" if sources else "it has no edits"
-            raise ValueError(f"the plan cannot be saved as one file, since {cause}")
-        texts = [new.get(body_of(source.text), source.text) for source in sources]
-        saving.save(path, texts, is_script=not cells, overwrite=overwrite)
+            cells = of_history(self._planner.record, session.shell.history() if session else ())
+        if not (sources := [cell.source for cell in cells] or list(self._fix.edits)[:1]):
+            raise ValueError("the plan cannot be saved as one file, since it has no edits")
+        edited, raw = saving.edited(sources, self._fix.edits), list[int]()
+        if ending == ".ipynb":
+            namespace = session.shell.namespace() if session else {}
+            text, raw = saving.notebook(edited, self._fix.removes, namespace)
+            content = text.encode()
+        elif cells:
+            from ..views.scripts import script
+
+            content = script([source._replace(text=text) for source, text in edited]).encode()
+        else:
+            content = edited[0].text.encode(patches.encoding_of(edited[0].text.encode()))
+        try:
+            targets.write(path, lambda file: file.write(content), overwrite=overwrite)
+        except targets.NotOursError:  # we may have, but the user may have edited it since
+            advice = "choose another name, or pass overwrite=True"
+            raise FileExistsError(f"{str(path)!r} exists already; {advice}") from None
+        if raw:
+            warnings.warn(
+                f"Code that has not run uses variables that the plan changes, so it is saved as "
+                f"raw text: cell {', '.join(map(str, raw))}. Run it, and plan again.",
+                stacklevel=2,
+            )
 
     def _page(self) -> Page:
         planner, fix = self._planner, self._fix

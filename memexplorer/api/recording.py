@@ -23,6 +23,9 @@ if TYPE_CHECKING:
 
     from ..views.dashboard import Dashboard
 
+_PICTURES = ".png .jpg .jpeg .gif .svg .pdf .eps .webp .avif .bmp .tif .tiff"
+_DOCUMENTS = ".json .txt .md .tsv .xls .xlsx .parquet .docx .pptx"
+
 
 class Recording(Shown):
     """The reports of all cells and `track` blocks, oldest first."""
@@ -64,6 +67,7 @@ class Recording(Shown):
 
         An existing file that is neither empty nor one of ours is kept, unless `overwrite` is set.
         """
+        check_ending(path)
         targets.checked(path, overwrite=overwrite)
         with reading(self._record), findings.one_search():
             for span in list(self._record.spans):
@@ -73,6 +77,7 @@ class Recording(Shown):
     def export(self, path: targets.PathLike, overwrite: bool = False) -> None:
         """Write a web page (.html), a table of lines (.csv) or a PyTorch snapshot (.pickle)."""
         if (make := _exporter(path)) is None:
+            check_ending(path)
             raise ValueError(
                 f"cannot export as {targets.expanded(path).suffix or str(path)!r}; end the name "
                 "in .html, .csv or .pickle"
@@ -124,6 +129,21 @@ def _exporter(path: targets.PathLike) -> Callable[[Record], bytes] | None:
 
     name = targets.expanded(path).name.lower()
     return next((make for ending, make in FORMATS.items() if name.endswith(ending)), None)
+
+
+def check_ending(path: targets.PathLike) -> None:
+    """Refuse a name that promises a format which we do not write."""
+    name = targets.expanded(path)
+    if name.suffix.lower() in _PICTURES.split():
+        raise ValueError(
+            f"cannot save a picture as {str(path)!r}; save {name.stem + '.html'!r}, which has the "
+            "chart, and print it or take a screenshot in a browser"
+        )
+    if name.suffix.lower() in _DOCUMENTS.split():
+        raise ValueError(
+            f"cannot save as {name.suffix!r}; end the name in .mxr for a recording, or in .html, "
+            ".csv or .pickle for an export"
+        )
 
 
 def write(path: targets.PathLike, *, overwrite: bool) -> bool:

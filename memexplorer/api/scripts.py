@@ -8,12 +8,11 @@ from ..actions.limits import Target
 from ..core.recorder import own_work
 from ..core.sizes import parse_size
 from ..core.spans import Span
-from ..rewrite.whole import saving
 from ..rewrite.whole.cells import Cell
 from ..rewrite.whole.planner import of_cells
 from ..sources import session as sessions
-from ..views import claims, plan
-from ..views.parts import Page
+from ..views import claims, patches, plan
+from ..views.parts import Note, Page
 
 
 def _capacity() -> int:
@@ -27,13 +26,18 @@ class Patcher:
     def __init__(self, size: str, script: str) -> None:
         if not os.path.isfile(script):
             raise ValueError(f"--plan needs a script's file, and {script!r} is none")
-        self._budget, self._path = parse_size(size, _capacity), Path(os.path.abspath(script))
-        self._name = Path(os.path.relpath(script)).as_posix()
+        # Git does not patch through a link, so the file goes by its real name.
+        self._budget, self._path = parse_size(size, _capacity), Path(script).resolve()
+        self._name = Path(os.path.relpath(self._path)).as_posix()
+        self._code = self._path.read_bytes()
         self._output: BinaryIO = os.fdopen(os.dup(1), "wb")
         os.dup2(2, 1)
 
-    def finish(self, span: Span) -> Page:
-        """Write the patch, if the plan has passed its check."""
+    def finish(self, span: Span, *, ran_out: bool) -> tuple[Page, bool]:
+        """Write the patch. Returns the plan, and whether there is a patch to apply.
+
+        There is if the plan has passed its check, or if the script fits as it is.
+        """
         if span.study.entry is None:
             raise ValueError(f"{self._name!r} cannot be planned, since it is part of a package")
         source = span.study.entry.source
@@ -41,6 +45,15 @@ class Patcher:
             cells = [Cell(source, span, (source.file,))]
             planner = of_cells(session.record, cells, self._budget, is_script=True)
             fix = planner.fix()
-            if fix.edits and planner.verify(fix).ok:
-                self._output.write(saving.patch(self._path, self._name, fix.edits[source]))
-            return Page([*claims.head(planner, fix), *plan.steps(fix)])
+            if fix.edits:
+                is_good = planner.verify(fix).ok
+            else:
+                is_good = bool(fix.fits(self._budget)) and not ran_out
+            # The patch is for the code that ran, so git refuses it where that has been edited.
+            if is_good:
+                self._output.write(patches.patch(self._name, self._code, fix.edits.get(source)))
+            parts = [*claims.head(planner, fix), *plan.steps(fix)]
+        if is_good and self._name.startswith("../"):
+            advice = "The script is outside this folder, so `git apply` needs `--unsafe-paths`."
+            parts.append(Note(advice))
+        return Page(parts), is_good

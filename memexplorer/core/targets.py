@@ -1,6 +1,7 @@
 """Writes a file in one step, and never over one that is somebody else's."""
 
 import os
+import stat
 import zipfile
 from collections.abc import Callable
 from contextlib import suppress
@@ -64,12 +65,25 @@ def checked(path: PathLike, *, overwrite: bool) -> Path:
     return target
 
 
+def _inherit(path: Path, old: os.stat_result) -> None:
+    """Only root may give a file away, and some file systems have no owners or modes."""
+    for user, group in ((-1, old.st_gid), (old.st_uid, -1)) if hasattr(os, "chown") else ():
+        with suppress(OSError):
+            os.chown(path, user, group)
+    with suppress(OSError):
+        path.chmod(stat.S_IMODE(old.st_mode))
+
+
 def write(path: PathLike, fill: Callable[[IO[bytes]], object], *, overwrite: bool) -> None:
-    """A failure leaves any earlier file as it was."""
+    """A failure leaves any earlier file as it was. Its owner and mode pass to the new one."""
     target = checked(path, overwrite=overwrite)
     partial = target.with_name(f".memexplorer-{os.urandom(6).hex()}")
     try:
-        with partial.open("xb") as file:
+        old = target.stat() if target.exists() else None
+        mode = stat.S_IMODE(old.st_mode) if old else 0o666  # nobody new may open it meanwhile
+        with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+            if old:
+                _inherit(partial, old)
             fill(file)
             file.flush()
             os.fsync(file.fileno())

@@ -1,73 +1,130 @@
-"""Edited cells as a notebook, as a script, or as a patch."""
+"""A plan's cells, with its edits, as a notebook."""
 
+import ast
 import difflib
 import json
-import re
-import tokenize
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
+from typing import Any, NamedTuple
 
-from ...core import targets
-from ...core.operands import as_python, parse
+from ...core.operands import WORD, Source, parse
 from ...core.stacks import split_lines
-from ..liveness import reads
+from ..liveness import writes
+from ..notebook import body_of
+from .cells import is_code
 
-_TIMER = re.compile(r"(\s*)if 1:\s+")
-
-
-def save(path: targets.PathLike, texts: list[str], *, is_script: bool, overwrite: bool) -> None:
-    ending = targets.expanded(path).suffix.lower()
-    if ending not in (".ipynb", ".py"):
-        raise ValueError(f"a plan is saved as .ipynb or .py, and {str(path)!r} is neither")
-    content = _notebook(texts) if ending == ".ipynb" else texts[0] if is_script else _script(texts)
-    targets.write(path, lambda file: file.write(content.encode()), overwrite=overwrite)
+Json = dict[str, Any]
+_KERNEL = {"display_name": "Python 3", "language": "python", "name": "python3"}
 
 
-def _notebook(texts: list[str]) -> str:
-    blank: dict[str, object] = {
-        "cell_type": "code",
-        "execution_count": None,
-        "metadata": {},
-        "outputs": [],
-    }
-    cells = [blank | {"id": f"cell-{i}", "source": text} for i, text in enumerate(texts, 1)]
-    kernel = {"display_name": "Python 3", "language": "python", "name": "python3"}
-    top = {"cells": cells, "metadata": {"kernelspec": kernel}, "nbformat": 4, "nbformat_minor": 5}
-    return json.dumps(top, indent=1, ensure_ascii=False) + "\n"
+class Edited(NamedTuple):
+    source: Source
+    text: str  # with the plan
 
 
-def _script(texts: list[str]) -> str:
-    shows = any("display" in reads(parse(text)) for text in texts)
-    cells = [*["from IPython.display import display"] * shows, *map(_without_magics, texts)]
-    return "\n\n".join(f"# %%\n{cell}" for cell in cells) + "\n"
+def edited(sources: Sequence[Source], edits: Mapping[Source, str]) -> list[Edited]:
+    """Each edit goes to the one cell that it was made for, though that may have run again."""
+    texts = [source.text for source in sources]
+    for own, text in edits.items():
+        alike = [i for i, s in enumerate(sources) if body_of(s.text) == body_of(own.text)]
+        same = [i for i in alike if (sources[i].file, sources[i].cell) == (own.file, own.cell)]
+        same = same or [i for i in alike if own.cell and own.id in (None, sources[i].id)]
+        if len(same) != 1:
+            cause = f"{own.file} has changed" if own.cell else "it edits other files too"
+            raise ValueError(f"the plan cannot be saved as one file, since {cause}")
+        texts[same[0]] = text
+    return list(map(Edited, sources, texts))
 
 
-def _without_magics(text: str) -> str:
-    """A timed statement stays. Other magics, and cells in other languages, become comments."""
-    lines, own = as_python(text)[0], split_lines(text)
-    is_foreign = not lines or (
-        text.startswith("%%") and not re.match("%%(gpumem|time|capture)\\b", text)
-    )
-    found = []
-    for ours, theirs in zip(own if is_foreign else lines, own, strict=True):
-        indent = theirs[: len(theirs) - len(theirs.lstrip())]
-        if ours == theirs and not is_foreign:
-            found.append(theirs)
-        elif _TIMER.match(ours) and not is_foreign:
-            found.append(_TIMER.sub(r"\1", ours, count=1))
+def _opened(namespace: Mapping[str, Any]) -> Json | None:
+    """The notebook that this kernel was started for. VS Code and Jupyter's server tell its path."""
+    paths = [namespace.get("__vsc_ipynb_file__"), namespace.get("__session__")]
+    for path in (*paths, os.getenv("JPY_SESSION_NAME")):
+        if type(path) is str and path.lower().endswith(".ipynb"):
+            # Some servers give it from their own root, while the kernel starts in its folder.
+            for file in (Path(path), Path(Path(path).name)):
+                with suppress(OSError, ValueError, LookupError, TypeError):
+                    found = json.loads(file.read_bytes())
+                    cells = [
+                        cell | {"cell_type": cell["cell_type"], "source": "".join(cell["source"])}
+                        for cell in found["cells"]
+                    ]
+                    return {"cells": cells, "metadata": dict(found["metadata"])}
+    return None
+
+
+def _places(cells: list[Edited], theirs: list[Json]) -> dict[int, int]:
+    """For each cell of the file that was planned, its index in `cells`: by id, or by code."""
+    free = {place: cell for place, cell in enumerate(theirs) if cell["cell_type"] == "code"}
+    by_id = {cell["id"]: place for place, cell in free.items() if "id" in cell}
+    found = {by_id[c.source.id]: i for i, c in enumerate(cells) if c.source.id in by_id}
+    by_code: dict[str, list[int]] = {}
+    for place in sorted(free.keys() - found.keys()):
+        by_code.setdefault(body_of(free[place]["source"]), []).append(place)
+    for index in sorted(set(range(len(cells))) - set(found.values())):
+        if alike := by_code.get(body_of(cells[index].source.text)):
+            found[alike.pop(0)] = index
+    return found
+
+
+def _touched(cells: list[Edited]) -> set[str]:
+    """The variables that are mentioned on a line which the plan changes."""
+    words, variables = set[str](), set[str]()
+    for old, new in ((cell.source.text, cell.text) for cell in cells):
+        changes = difflib.unified_diff(split_lines(old), split_lines(new), n=0)
+        words.update(WORD.findall(" ".join(list(changes)[2:])))
+        body = (s for s in parse(old).body if not isinstance(s, ast.Import | ast.ImportFrom))
+        variables.update(*map(writes, body))
+    return words & variables
+
+
+def notebook(
+    cells: list[Edited], removes: Sequence[str], namespace: Mapping[str, Any]
+) -> tuple[str, list[int]]:
+    """The file's text, with the planned cells in their planned order.
+
+    Where the notebook can be found, its other cells stay in front of the planned cell that they
+    preceded. Code that the plan has not seen, and may break, becomes a raw cell. The numbers of
+    those cells are returned too.
+    """
+    opened = _opened(namespace)
+    if opened is None or not (places := _places(cells, opened["cells"])):
+        opened, places = {"cells": [], "metadata": {}}, {}
+    groups: list[list[Json]] = [[{"cell_type": "code", "source": cell.text}] for cell in cells]
+    waiting: list[Json] = []
+    for place, cell in enumerate(opened["cells"]):
+        if (index := places.get(place)) is None:
+            waiting.append(cell | {"unseen": True})
         else:
-            found.append(f"{indent}{'pass  ' * bool(indent and not is_foreign)}# {theirs.strip()}")
-    return "\n".join(found).strip()
+            groups[index], waiting = [*waiting, cell | groups[index][0]], []
+    merged, raw = [cell for group in groups for cell in group], []
+    at_stake, planned = _touched(cells) | set(removes), len(merged)
+    merged += waiting
+    for number, cell in enumerate(merged, 1):
+        is_unseen = cell.pop("unseen", False) and cell["cell_type"] == "code"
+        if is_unseen and is_code(cell["source"]):
+            names = at_stake if number <= planned else set(removes)
+            if names.intersection(WORD.findall(cell["source"])):
+                cell["cell_type"] = "raw"
+                raw.append(number)
+    metadata = {"kernelspec": _KERNEL} | opened["metadata"]
+    metadata.pop("widgets", None)  # the state of outputs that are gone
+    top = {"cells": _unrun(merged), "metadata": metadata, "nbformat": 4, "nbformat_minor": 5}
+    return json.dumps(top, indent=1, ensure_ascii=False) + "\n", raw
 
 
-def patch(path: Path, name: str, new: str) -> bytes:
-    """From a file as it is on disk to a new text, in the file's own encoding and line ends."""
-    old = path.read_bytes()
-    encoding = tokenize.detect_encoding(iter(old.splitlines(keepends=True)).__next__)[0]
-    new = new if old.endswith((b"\n", b"\r")) else new.removesuffix("\n")
-    data = new.replace("\n", "\r\n" if b"\r\n" in old else "\n").encode(encoding)
-    before, after = (re.findall(rb"[^\n]*\n|[^\n]+", each) for each in (old, data))
-    names = tuple(f"{side}/{name}".encode() for side in "ab")
-    lines = difflib.diff_bytes(difflib.unified_diff, before, after, names[0], names[1])
-    return b"".join(
-        line + b"\n\\ No newline at end of file\n" * (line[-1:] != b"\n") for line in lines
-    )
+def _unrun(cells: list[Json]) -> list[Json]:
+    """Without outputs, and each with an id of its own."""
+    ids = set[str]()
+    for cell in cells:
+        cell.setdefault("metadata", {})
+        for key in ("execution_count", "outputs"):
+            cell.pop(key, None)
+        if cell["cell_type"] == "code":
+            cell.update(execution_count=None, outputs=[])
+        if "id" not in cell or cell["id"] in ids:
+            cell["id"] = os.urandom(4).hex()
+        ids.add(cell["id"])
+    return cells

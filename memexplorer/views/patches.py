@@ -1,0 +1,49 @@
+"""An edited script as a patch for `git apply`, in the file's own encoding and line ends."""
+
+import difflib
+import io
+import os
+import re
+import tokenize
+
+_LINE = re.compile(r"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+")
+
+
+def encoding_of(code: bytes) -> str:
+    return tokenize.detect_encoding(io.BytesIO(code).readline)[0]
+
+
+def _rewritten(old: bytes, text: str) -> bytes:
+    """Lines that stay keep their ends, and a new one ends like the line above it."""
+    lines = _LINE.findall(old.decode(encoding := encoding_of(old)))
+    bare = [line.rstrip("\r\n") for line in lines]
+    ends = [line[len(own) :] for line, own in zip(lines, bare, strict=True)]
+    new = text.removesuffix("\n").split("\n")
+    matching = difflib.SequenceMatcher(None, bare, new, autojunk=False).get_matching_blocks()
+    kept = {to + i: ends[start + i] for start, to, count in matching for i in range(count)}
+    end = ends[0] or "\n"
+    for number in range(len(new) - (not ends[-1])):
+        end = kept.get(number) or end
+        new[number] += end
+    return "".join(new).encode(encoding)
+
+
+def _lines(data: bytes) -> list[bytes]:
+    return io.BytesIO(data).readlines()
+
+
+def patch(name: str, old: bytes, text: str | None) -> bytes:
+    """Git refuses an empty patch, so without a new text it replaces the first line by itself."""
+    # A tab ends a name that has spaces.
+    names = [os.fsencode(f"{side}/{name}" + ("\t" if " " in name else "")) for side in "ab"]
+    before = _lines(old)
+    if text is not None:
+        after = _lines(_rewritten(old, text))
+        lines = list(difflib.diff_bytes(difflib.unified_diff, before, after, names[0], names[1]))
+    else:
+        first, count = before[0], len(before[:2])
+        lines = [b"This patch changes nothing.\n", b"--- %b\n+++ %b\n" % tuple(names)]
+        lines += [b"@@ -1,%d +1,%d @@\n" % (count, count), b"-" + first, b"+" + first]
+        lines += [b" " + line for line in before[1:2]]
+    unended = b"\n\\ No newline at end of file\n"
+    return b"".join(line if line.endswith(b"\n") else line + unended for line in lines)
