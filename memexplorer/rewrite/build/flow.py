@@ -199,7 +199,7 @@ class Interpreter(Statements):
             manager = self.value(item.context_expr)
             self.switch_devices(manager)
             if escape.may_switch_streams(manager) or self.device != outer[1]:
-                self.opaque(item, manager, access=Access.ANYTHING)
+                self.opaque(statement, manager, access=Access.ANYTHING)
                 self.stream = item
             if item.optional_vars:
                 entered = self.opaque(item.optional_vars, manager, path=escape.path_of(manager))
