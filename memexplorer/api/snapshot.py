@@ -5,8 +5,9 @@ from typing import TYPE_CHECKING
 from ..core import spaces as sp
 from ..core.record import Record
 from ..core.recorder import own_work
-from ..diagnose import diffs, findings
+from ..diagnose import diffs
 from ..diagnose.holders import Held, Holdings, look
+from ..rewrite.findings import for_holdings
 from ..sources import session as sessions
 from ..views import holdings as views
 from ..views.parts import Page
@@ -69,7 +70,7 @@ class Snapshot(Shown):
     @property
     def findings(self) -> list[Finding]:
         with own_work():
-            return with_plans(findings.for_holdings(self._holdings), self._holdings.record, None)
+            return with_plans(for_holdings(self._holdings), self._holdings.record, None)
 
     @property
     def complete(self) -> bool:

@@ -2,13 +2,16 @@
 
 import ast
 import re
+import sys
 from collections.abc import Iterable
 from contextlib import suppress
 from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
+
 from ..sources import session as sessions
-from ..sources.arrays import array_base, serial_of
+from ..sources.arrays import array_base, cupy_array_type, field, serial_of
 from . import edges
 from .holders import Held
 from .search import Holder
@@ -42,31 +45,57 @@ def value_at(path: str) -> Any:
     return None
 
 
+def is_unshared(path: str) -> bool:
+    """Whether nothing but that one place refers to an array, or to the array that it is a view of.
+
+    This also counts what the search for holders cannot see into, such as compiled code.
+    """
+    array = value_at(path)
+    while array_base(type(array)):
+        # The place or the view, our variable and getrefcount's argument are three references.
+        if sys.getrefcount(array) > 3:
+            return False
+        array = field(array, "base")
+    return array is None
+
+
 def sole_path(row: Held) -> str:
     """The one place that holds a block, if an array stands there that can be replaced."""
     if len(row.holders) != 1 or row.kinds != {"variable"}:
         return ""
-    value = value_at(path := row.holders[0].path)
-    return path if array_base(type(value)) and serial_of(value) == row.key else ""
+    path = row.holders[0].path
+    is_plain = type(value_at(path)) in (np.ndarray, cupy_array_type())
+    return path if is_plain and serial_of(value_at(path)) == row.key and is_unshared(path) else ""
+
+
+def _copy(paths: list[str]) -> str:
+    """The call that copies some views, with their axes in the same order in memory."""
+    for view in map(value_at, paths):
+        steps = [abs(step) for step, n in zip(view.strides, view.shape, strict=True) if n > 1]
+        if steps != sorted(steps, reverse=True):
+            return 'copy(order="K")'
+    return "copy()"
 
 
 def copying(rows: list[Held]) -> str:
     """Code that puts a copy in place of each view; nothing if one of them cannot be reached."""
     groups: dict[str, list[str]] = {}
     for path in map(sole_path, rows):
+        if not path:
+            return ""
         groups.setdefault(path.rpartition("[")[0] * path.endswith("]"), []).append(path)
     lines = []
     for container, paths in groups.items():
         items = value_at(container)
         is_whole = type(items) in (list, dict) and len(items) == len(paths) > 1
         if is_whole and type(items) is list:
-            lines.append(f"{container}[:] = [view.copy() for view in {container}]")
+            lines.append(f"{container}[:] = [view.{_copy(paths)} for view in {container}]")
         elif is_whole:
-            pairs = f"{{key: view.copy() for key, view in {container}.items()}}"
+            pairs = f"{{key: view.{_copy(paths)} for key, view in {container}.items()}}"
             lines.append(f"{container}.update({pairs})")
         else:
-            lines += [f"{path} = {path}.copy()" for path in paths]
-    return "\n".join(lines) if len(lines) <= _MOST_LINES and "" not in groups.get("", ()) else ""
+            lines += [f"{path} = {path}.{_copy([path])}" for path in paths]
+    return "\n".join(lines) if len(lines) <= _MOST_LINES else ""
 
 
 def deleting(row: Held, rows: list[Held]) -> tuple[str, list[Held]]:

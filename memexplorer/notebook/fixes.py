@@ -9,11 +9,10 @@ from ..core.record import Applied
 from ..core.recorder import RECORD, own_work
 from ..core.sizes import MIB, format_size
 from ..core.spans import Span
-from ..diagnose import findings
 from ..diagnose.holders import look
 from ..rewrite.cures import cure
 from ..rewrite.cures.planner import Planner
-from ..rewrite.findings import for_span
+from ..rewrite.findings import for_holdings, for_span
 from ..rewrite.fix import Fix, Progress, Step
 from ..views import claims, fixes, palette
 from ..views.holdings import fingerprint
@@ -121,7 +120,7 @@ class Fixes:
     def run_advice(self, wanted: str) -> Page:
         """The snippet of a finding that belongs to no cell, by its fingerprint."""
         with self._session.holding():
-            found = findings.for_holdings(look(self._session))
+            found = for_holdings(look(self._session))
         for code in (finding.snippet for finding in found):
             if fingerprint(code) == wanted:
                 return fixes.page(Note(f"Done.{self._run(code)}", palette.GOOD))

@@ -20,8 +20,9 @@ from ..core.recorder import own_work
 from ..core.sizes import format_size, parse_size
 from ..core.spans import Span
 from ..core.targets import NotOursError
-from ..diagnose import diffs, findings
+from ..diagnose import diffs
 from ..diagnose.holders import collector_off, look
+from ..rewrite.findings import for_holdings
 from ..rewrite.whole import idleness
 from ..views import holdings, palette, state
 from ..views.headings import space_title
@@ -126,7 +127,7 @@ class Commands:
         with self.session.holding():
             found = look(self.session)
         marks = functools.partial(idleness.marks, self.session.shell.history())
-        return holdings.who(found, findings.for_holdings(found), arguments.names, marks)
+        return holdings.who(found, for_holdings(found), arguments.names, marks)
 
     def diff(self, arguments: argparse.Namespace) -> Page:
         if len(arguments.cells) > 2:

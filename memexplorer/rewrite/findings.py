@@ -10,11 +10,12 @@ from ..core.record import Record
 from ..core.sizes import MIB, counted, format_size
 from ..core.spans import Finding, Span
 from ..diagnose import findings
-from ..diagnose.holders import collector_off
+from ..diagnose.holders import Holdings, collector_off
 from ..sources import session as sessions
 from .analysis import Analysis, analysis_of
 from .cures import cure, precision, verdict
 from .cures.planner import CARD_WORK
+from .cures.replacing import unless_escaped
 from .cures.rescue import Rescue
 from .emit import piece
 from .fix import Fix
@@ -47,7 +48,7 @@ def for_span(record: Record, span: Span) -> list[Finding]:
     if span.findings is not None:
         return span.findings
     found, case = findings.for_span(record, span)
-    analysis = analysis_of(record, span)
+    analysis, found = analysis_of(record, span), _vetted(record, found)
     with shielded("looking for rewrites"):
         found += _widening(analysis)
         found = _quiet(found, span)
@@ -62,6 +63,18 @@ def for_span(record: Record, span: Span) -> list[Finding]:
                 found = verdict.with_failure(rescue, found, say)
     span.findings = None if span.end is None else found
     return found
+
+
+def for_holdings(holdings: Holdings) -> list[Finding]:
+    """The findings about what is live now, whichever cell made it."""
+    return _vetted(holdings.record, findings.for_holdings(holdings))
+
+
+def _vetted(record: Record, found: list[Finding]) -> list[Finding]:
+    """Without the snippets that would replace an array which has escaped."""
+    with shielded("looking for a cure"):
+        return [dataclasses.replace(f, snippet=unless_escaped(record, f.snippet)) for f in found]
+    return [dataclasses.replace(finding, snippet="") for finding in found]
 
 
 def _quiet(found: list[Finding], span: Span) -> list[Finding]:

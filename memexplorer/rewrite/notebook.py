@@ -127,8 +127,11 @@ class Notebook:
         """Whether the plan is for this kernel, and that has a variable of this name."""
         return not self.starts_afresh and name in self._namespace()
 
-    def has_escaped(self, name: str) -> bool:
-        """Whether unknown code may have a top-level variable's array, or its address."""
+    def has_escaped(self, name: str, by: Access = Access.KEEPS) -> bool:
+        """Whether unknown code may have a top-level variable's array, or its address.
+
+        A caller that has counted the array's references needs to ask only about `ADDRESSES`.
+        """
         readers = Readers(self.cells)
         for cell in self.cells:
             if name in mentions(parse(cell)) or readers.at_any_call(name):
@@ -136,7 +139,7 @@ class Notebook:
                 tops = (t for t in graph.turns if t.parent is None)
                 values = [scope.get(name) for t in tops for scope in (t.before, t.after)]
                 buffers = escape.buffers_behind(values)
-                if not graph.is_whole or not all(map(escape.may_free, buffers)):
+                if not graph.is_whole or any(by in buffer.access for buffer in buffers):
                     return True
         return False
 

@@ -42,7 +42,8 @@ def verdict(outcome: Outcome, before: int | None, after: int | None) -> str:
 
 def conditions(fix: Fix) -> str:
     removes = f" It no longer defines {listing(fix.removes, 12)}." if fix.removes else ""
-    return removes + "".join(f" {price}" for price in fix.prices)
+    words = [fix.warning, *(price.removeprefix(fix.warning).strip() for price in fix.prices)]
+    return removes + "".join(f" {sentence}" for sentence in words if sentence)
 
 
 def limit(fix: Fix, budget: int | None = None) -> str:

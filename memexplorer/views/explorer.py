@@ -10,9 +10,10 @@ from ..core import spaces as sp
 from ..core.record import Record
 from ..core.sizes import format_size
 from ..core.totals import Level
-from ..diagnose import diffs, findings
+from ..diagnose import diffs
 from ..diagnose.bands import REST
 from ..diagnose.holders import Holdings, look
+from ..rewrite.findings import for_holdings
 from ..sources import session as sessions
 from . import arrays, palette, selection, state
 from .diagnosis import workers
@@ -134,7 +135,7 @@ class Explorer:
         if held is self.now:
             is_live = sessions.writing(self.record) is not None
             parts: list[Part] = [Headline("Live now" if is_live else "Live at the end")]
-            parts += advice(findings.for_holdings(held)[:2]) if is_live else []
+            parts += advice(for_holdings(held)[:2]) if is_live else []
         else:
             live = queries.level_at(self.record, self.space, held.time)
             parts = selection.of_moment(self.lifetimes, held, live)

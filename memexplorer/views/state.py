@@ -7,8 +7,8 @@ from ..core.record import Record
 from ..core.sizes import format_size
 from ..core.spans import Span
 from ..core.totals import Level
-from ..diagnose import findings
 from ..diagnose.holders import Holdings
+from ..rewrite.findings import for_holdings
 from . import sketch
 from .headings import level_bar, library_label, space_title
 from .holdings import advice, block_table, place, totals
@@ -52,7 +52,7 @@ def now(holdings: Holdings, problems: list[str]) -> Page:
     parts = levels(holdings.record, holdings.levels)
     if rows := [row for row in holdings.rows if row.size >= ev.LARGE]:
         parts.append(totals(rows, 6))
-    return Page([*parts, *advice(findings.for_holdings(holdings)[:3]), *map(Note, problems)])
+    return Page([*parts, *advice(for_holdings(holdings)[:3]), *map(Note, problems)])
 
 
 def cell_table(spans: list[tuple[Span, int]]) -> Table:
