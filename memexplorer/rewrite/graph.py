@@ -294,6 +294,7 @@ class Graph:
     results: dict[str, Any] = field(default_factory=dict)  # what it assigns, and what it displays
     work: int = 0  # the expressions that were evaluated for it
     is_whole: bool = True
+    devices: set[int | None] = field(default_factory=set)  # that it switches to; None if unknown
 
     def __repr__(self) -> str:
         return "\n".join(map(repr, self.nodes))

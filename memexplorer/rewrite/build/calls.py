@@ -86,6 +86,8 @@ class Calls(Expressions):
             numbers = [x for x in device.sources if type(x) is Plain and type(x.value) is int]
             if numbers and numbers[0].is_known:
                 self.device = numbers[0].value
+            if device.sources:
+                self.graph.devices.add(self.device if numbers and numbers[0].is_known else None)
 
     def _is_spread(self, tree: ast.Call) -> bool:
         """Whether it may get options next time of which nothing shows now."""

@@ -64,6 +64,8 @@ def _changes_for(site: Site, buffers: list[Buffer]) -> Iterator[Change]:
     parked = moved(graph)
     if any(turn.after.get("cupyx", _CUPYX) != _CUPYX for turn in turns):
         return
+    if graph.devices - {0}:  # an array comes back on whichever device is the current one
+        return
     for buffer in buffers:
         holds = [hold for hold in buffer.holds if hold.start <= time <= hold.end]
         if buffer.library != "cupy" or len(holds) != 1 or buffer.held == NEVER:
