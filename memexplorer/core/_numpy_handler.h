@@ -98,7 +98,9 @@ static int host_allows(int64_t size, int64_t growth)
 {
     if (size >= LARGE && recording) before_allocation(HOST, size);
     /* Small blocks always pass: Python needs some to print the error. */
-    if (!host_limit || size < LARGE || local.mode != RECORD) return 1;
+    if (size < LARGE) return 1;
+    if (local.mode == METER) return !meter.limit || growth <= meter.limit - meter.live;
+    if (!host_limit || local.mode != RECORD) return 1;
     return growth <= host_limit - live[HOST] - small.net;
 }
 

@@ -45,7 +45,7 @@ static int64_t next_serial = 1, first_serial = 1, in_flight, live[256];
 static int recording;
 static PyObject *on_full, *on_failure, *on_site, *on_request;
 static PyThread_type_lock never_released;
-static struct { int64_t live, peak; } meter;
+static struct { int64_t live, peak, limit; } meter;
 #ifdef _MSC_VER
 #define _Thread_local __declspec(thread)
 #endif
@@ -314,6 +314,14 @@ FUNCTION(read_meter)
     return Py_BuildValue("LL", (long long)meter.live, (long long)peak);
 }
 
+FUNCTION(limit_meter)
+{
+    long long room;
+    PARSE("L", &room);
+    meter.limit = room ? meter.live + room : 0;
+    Py_RETURN_NONE;
+}
+
 FUNCTION(limit_host)
 {
     long long limit;
@@ -359,7 +367,7 @@ static PyMethodDef methods[] = {
     METHOD(note), METHOD(pending), METHOD(drain), METHOD(read_meter), METHOD(limit_host),
     METHOD(host_serial), METHOD(condense), METHOD(learn_cupy), METHOD(assume_stream),
     METHOD(heap), METHOD(references), METHOD(changed_arrays), METHOD(without_text),
-    METHOD(watch_requests), {0}};
+    METHOD(watch_requests), METHOD(limit_meter), {0}};
 static PyModuleDef definition = {
     PyModuleDef_HEAD_INIT, .m_name = "_recorder", .m_size = -1, .m_methods = methods};
 

@@ -337,6 +337,10 @@ def read_meter() -> tuple[int, int]:
     return live, peak
 
 
+def limit_meter(room: int) -> None:
+    """Let NumPy's metered blocks grow by `room` bytes only; 0 lifts it. Needs the C recorder."""
+
+
 def limit_host(limit: int) -> None:
     """Make NumPy's allocations fail above `limit` live bytes; 0 lifts it. Needs the C recorder."""
 

@@ -1,11 +1,14 @@
 """The check catches what is wrong, and leaves no trace."""
 
+import contextlib
+
 import numpy as np
 import pytest
 from support import HAS_GPU, M
 
 import memexplorer as mx
-from memexplorer.rewrite.verify import compare
+from memexplorer.rewrite.verify import check, compare
+from memexplorer.sources import session
 
 
 @pytest.fixture(autouse=True)
@@ -81,3 +84,78 @@ def test_a_trial_is_small_though_a_reshape_makes_its_longest_axis(shell, monkeyp
     plan = shell.measure(setup, "y = np.exp(np.sin(g.ravel()[:, None] - s))").plan()
     assert plan.verify().ok
     assert max(largest) <= 2**16
+
+
+def planted(case, cell, code, kind="inplace"):
+    """A rewrite of the cell, with this code in place of its own."""
+    rewrite = next(r for r in case(cell).report.rewrites() if r.kind == kind)
+    (change,) = rewrite._fix.changes
+    change.code = code or change.code
+    return rewrite, change
+
+
+@pytest.mark.parametrize(
+    ("code", "is_right"),
+    [
+        ("y = cp.sin(t); y *= 1 - a", True),
+        ("y = cp.sin(t.copy(order='C')); y *= 1 - a", False),
+        ("y = cp.sin(t.transpose(1, 0, 2).copy()).transpose(1, 0, 2); y *= 1 - a", False),
+    ],
+)
+@pytest.mark.host
+def test_a_result_keeps_the_order_of_its_axes(shell, code, is_right):
+    setup = "import numpy as cp\nt, a = cp.ones((64, 64, 64)).T, 0.5"
+    report = shell.measure(setup, "y = cp.sin(t * 1) * (1 - a)")
+    rewrite = next(r for r in report.rewrites() if r.kind == "inplace")
+    rewrite._fix.changes[0].code = code
+    verdict = rewrite.verify()
+    assert (verdict.ok, "another order" in verdict.reason) == (is_right, not is_right)
+
+
+@pytest.mark.parametrize(
+    ("extra", "cause"),
+    [
+        ("cp.log(x[:9] - 9)", "invalid value"),
+        ("1 / (x[:9] * 0)", "divide by zero"),
+        ("cp.nanmean(x[:9] * cp.nan)", "RuntimeWarning"),
+        ("with cp.errstate(all='ignore'): cp.log(x[:9] - 9)", None),
+        ("cp.exp(-1000 - x[:9] ** 2)", None),
+    ],
+)
+@pytest.mark.host
+def test_new_code_may_not_warn_where_the_old_does_not(case, xp, extra, cause):
+    if xp is not np:
+        pytest.skip("CuPy reports no floating-point errors")
+    code = f"{extra}\ny = cp.sin(x); y *= 1 - a"
+    verdict = planted(case, "y = cp.sin(x * 1) * (1 - a)", code)[0].verify()
+    assert (verdict.ok, (cause or "agree") in verdict.reason) == (cause is None, True)
+
+
+@pytest.mark.parametrize(
+    ("code", "is_exact"),
+    [
+        ("y = cp.sin(x); y *= 1 - a", True),
+        ("y = cp.sin(x); y /= 1 / (1 - a)", False),
+        ("y = cp.sin(x); y *= 1 - a; y += 0", False),  # it loses the sign of a zero
+        ("y = cp.sin(x); y *= 1 - a\nif x.size > 2**17: y[-1:] = cp.nextafter(y[-1:], 9)", False),
+    ],
+)
+def test_a_change_that_must_be_exact_is_compared_to_the_bit(case, code, is_exact):
+    rewrite, change = planted(case, "y = cp.sin(x * 1) * (1 - a)", code)
+    assert rewrite.verify().ok
+    assert [found.is_exact for found in rewrite._fix.measured] == [is_exact]
+
+    change.must_be_exact, analysis = "a sign", rewrite._analysis
+    given = (change, rewrite._fix.start.profile, analysis.notebook.liveness(change.text))
+    with contextlib.nullcontext() if is_exact else pytest.raises(compare.RoundingError):
+        check.check(session.get(), *given)
+
+
+def test_a_loop_that_must_be_exact_is_tried_with_its_real_tiles(case):
+    rewrite, change = planted(case, "y = cp.sin(x * z) * cp.exp(x - z)", "", "chunk")
+    given = (change, rewrite._fix.start.profile, rewrite._analysis.notebook.liveness(change.text))
+    change.must_be_exact = "a sign"
+    assert check.check(session.get(), *given).is_exact
+    change.code += "\ny[-1:] = cp.nextafter(y[-1:], 99)"  # other lengths of tile lack this line
+    with pytest.raises(compare.RoundingError):
+        check.check(session.get(), *given)

@@ -23,6 +23,7 @@ from .effect import (
 )
 
 IN_ONE_PASS = 8192  # cuFFT needs no work area up to about this length
+_WIDEST = 4096  # items in a filter's window
 
 
 def shift(call: Call, x: Any, axes: Any = None) -> Effect:
@@ -89,8 +90,22 @@ def filtered(
         along = [i for i, n in enumerate(concrete(size)) if n > least]
     effect = across(input, along, input.dtype)
     effect.inputs += [(size, apart(size.ndim))] if type(size) is Array else []
-    effect.flops = 100 * input.size
+    effect.flops = max(100, 2 * _window(call, size, named.get("truncate"), len(along))) * input.size
     return effect
+
+
+def _window(call: Call, size: Any, truncate: Any, rank: int) -> int:
+    """The items that a filter reads for each result. A huge window is more than we can size."""
+    if type(size) is Array:
+        return size.size
+    lengths = [n.value for n in numbers(*items(size))] or [3]
+    if "gaussian" in call.name:
+        lengths = [2 * n * (truncate.value if truncate else 4) for n in lengths]
+    lengths = lengths if lengths[1:] else lengths * rank
+    count = math.prod(lengths) if "median" in call.name else sum(lengths)
+    if count > _WIDEST:
+        raise NotUnderstoodError
+    return int(count)
 
 
 def _each_series(x: Any, axis: Any, least: str, copies: int) -> Effect:

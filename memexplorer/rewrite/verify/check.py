@@ -6,8 +6,9 @@ import statistics
 import sys
 import threading
 import time
+import traceback
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
@@ -17,25 +18,35 @@ import numpy as np
 from ...core.recorder import METER, hot, own_work
 from ...core.sizes import GIB, MIB
 from ...sources.arrays import cupy_array_type, serial_of
+from ...sources.host import available_memory
 from ...sources.session import Session
 from ..emit import Change
 from ..graph import Array
 from ..liveness import Liveness
 from ..memory import Profile
-from . import data
-from .compare import Left, MismatchError, compare, compare_roughly, differing
-from .trial import Scope, Trial, inputs_of
+from . import compare, data
+from .bounds import Bounds, StoppedError, TooManyTurnsError
+from .compare import Left, MismatchError, RoundingError
+from .pure import OWN
+from .trial import Scope, Trial, inputs_of, library_of
 
-_TRIAL_ITEMS, _SAMPLE, _MOST_MEASURED = 1 << 16, 1 << 14, 24 * GIB
+_TRIAL_ITEMS, _SAMPLE, _EXACT_SAMPLE = 1 << 16, 1 << 14, 1 << 20
+_MOST_MEASURED, _MOST_ON_THE_HOST = 24 * GIB, 4 * GIB
 _SECONDS = {"cupy": 0.3, "numpy": 0.2}  # by the model, for one run that is measured
+_MOST_SECONDS = {"cupy": 120, "numpy": 30}  # by the clock, for one check. A GPU compiles first
+# The turns of each loop, and of all the loops in a run. Nested loops get fewer each.
+_FEW_TURNS, _ALL_TURNS = ((16, 300), (4, 300), (2, 300)), (256, 1000)
 _IDLE = 1e-3
 _STYLES = (("real", False), ("signed", False), ("edge", False), ("positive", True))
 _one_at_a_time = threading.Lock()
-_BAD_VALUES = (ArithmeticError, LookupError, TypeError, ValueError)
 
 
 class UncheckedError(Exception):
     """The check could not tell whether the change is right; the message says why."""
+
+
+class _UnsuitedError(Exception):
+    """The old code does not run on these values, or at this size."""
 
 
 @dataclass
@@ -51,6 +62,16 @@ class Measured:
     is_exact: bool = False  # every value that was compared was equal to the bit, in all trials
 
 
+@dataclass
+class _Values:
+    """What the two versions left in their first trial, and how they differed in any."""
+
+    before: dict[str, Left]
+    after: dict[str, Left]
+    errors: tuple[float, float] = (0, 0)  # relative, and in units in the last place
+    inexact: Sequence[str] = ()  # names
+
+
 class _Runs:
     """The two versions of a trial at one scale."""
 
@@ -59,8 +80,10 @@ class _Runs:
         code = change.code
         if change.tile and change.retiled:
             rows, length = change.tile
-            fewest = tiles or min(length / rows, 4)
-            code = change.retiled(max(min(math.ceil(scale.of(length) / fewest), rows), 1))
+            keeps_its_tiles = change.must_be_exact and not tiles and scale.of(length) > rows
+            if not keeps_its_tiles:
+                fewest = tiles or min(length / rows, 4)
+                code = change.retiled(max(min(math.ceil(scale.of(length) / fewest), rows), 1))
         self.codes = (
             trial.code(change.old_code, with_helper=False),
             trial.code(code, with_helper=True),
@@ -68,26 +91,44 @@ class _Runs:
 
     def left(
         self, version: int, make: Callable[[Array], Any], *, vary: bool = False
-    ) -> dict[str, Left]:
-        definitions, statements = self.codes[version]
-        scope = self.trial.scope(definitions, make, self.scale, vary=vary)
+    ) -> tuple[dict[str, Left], set[str]]:
+        """What a version leaves, and what it warns of."""
+        with self.scope(version, make, vary=vary) as scope, _warnings() as met:
+            left = self.trial.left(scope, scope.run(self.codes[version][1], is_new=bool(version)))
+        return left, met
+
+    @contextmanager
+    def scope(
+        self, version: int, make: Callable[[Array], Any], *, vary: bool = False
+    ) -> Iterator[Scope]:
+        """An error in the block counts against the new version, but only against the old's data."""
+        scope = self.trial.scope(self.codes[version][0], make, self.scale, vary=vary)
         try:
-            return self.trial.left(scope, _run(scope, statements, is_new=bool(version)))
+            yield scope
+        except (MemoryError, StoppedError):
+            raise
+        except Exception as error:
+            what = f"{type(error).__name__}: {str(error)[:150]}"
+            if version:
+                raise MismatchError(f"the new code raises {what}") from None
+            raise _UnsuitedError(what) from None
         finally:
             scope.clear()
 
 
-def _run(scope: Scope, statements: Any, *, is_new: bool) -> dict[str, Any]:
-    try:
-        return scope.run(statements)
-    except MemoryError:
-        raise
-    except Exception as error:
-        if is_new:
-            raise MismatchError(
-                f"the new code raises {type(error).__name__}: {str(error)[:150]}"
-            ) from None
-        raise
+@contextmanager
+def _warnings() -> Iterator[set[str]]:
+    """The kinds of NumPy's floating-point errors and warnings that this thread meets."""
+    met, thread = set[str](), threading.get_ident()
+
+    def show(_: object, category: type[Warning], *__: object) -> None:
+        if threading.get_ident() == thread:
+            met.add(category.__name__)
+
+    with warnings.catch_warnings(), np.errstate(all="call", call=lambda kind, _: met.add(kind)):
+        warnings.filterwarnings("always", category=RuntimeWarning, module=f"numpy|{OWN}")
+        warnings.showwarning = show  # type: ignore[assignment]
+        yield met
 
 
 def _live_arrays(session: Session) -> dict[object, Any]:
@@ -97,13 +138,13 @@ def _live_arrays(session: Session) -> dict[object, Any]:
     return {(serial_of(x), x.shape, x.strides): x for x in arrays}
 
 
-def _compare_values(runs: _Runs, live: dict[object, Any]) -> tuple[float, float, bool]:
-    rng, worst, trial = np.random.default_rng(0), (0.0, 0.0), runs.trial
+def _compare_values(runs: _Runs, live: dict[object, Any], ignored: set[str]) -> _Values:
+    """`ignored` has the kinds of floating-point error that the new code may add."""
+    rng, trial, found = np.random.default_rng(0), runs.trial, None
     dtypes = {x.dtype for x in trial.arrays if x.dtype.kind in "fc"}
     eps = max((float(np.finfo(dtype).eps) for dtype in dtypes), default=0)
-    has_run, are_exact = False, True
     for style, vary in (*_STYLES, ("tiny", False)):
-        if style == "tiny" and has_run:
+        if style == "tiny" and found:
             break
         hosts: dict[object, Any] = {}
 
@@ -118,22 +159,24 @@ def _compare_values(runs: _Runs, live: dict[object, Any]) -> tuple[float, float,
             return data.place(trial.menders.get(x.buffer, np.asarray)(nudge(hosts[key])), x)
 
         try:
-            before = runs.left(0, make, vary=vary)
-        except _BAD_VALUES:
-            continue  # the original does not take these values either
-        after, has_run = runs.left(1, make, vary=vary), True
-        is_exact = not differing(before, after)
-        are_exact &= is_exact
-        nearby = []
-        for _ in range(0 if is_exact else 3):
-            with suppress(*_BAD_VALUES):
-                nearby.append(
-                    runs.left(0, lambda x: make(x, nudge=lambda v: data.nudged(rng, v)), vary=vary)
-                )
-        worst = max(worst, compare(before, after, nearby, eps, reorders=trial.change.reorders))
-    if not has_run:
-        raise LookupError
-    return *worst, are_exact
+            before, old_warnings = runs.left(0, make, vary=vary)
+        except _UnsuitedError:
+            if style == "tiny":
+                raise
+            continue
+        after, new_warnings = runs.left(1, make, vary=vary)
+        inexact, nearby = compare.differing(before, after), []
+        for _ in range(3 if inexact else 0):
+            with suppress(_UnsuitedError):
+                nudged = functools.partial(make, nudge=functools.partial(data.nudged, rng))
+                nearby.append(runs.left(0, nudged, vary=vary)[0])
+        errors = compare.compare(before, after, nearby, eps, reorders=trial.change.reorders)
+        if added := new_warnings - old_warnings - ignored:
+            raise MismatchError(f"the new code warns ({min(added)}), where the old does not")
+        found = found or _Values(before, after)
+        found.errors, found.inexact = max(found.errors, errors), found.inexact or inexact
+    assert found
+    return found
 
 
 def _large(runs: _Runs, rng: np.random.Generator, x: Array) -> Any:
@@ -142,45 +185,43 @@ def _large(runs: _Runs, rng: np.random.Generator, x: Array) -> Any:
     return data.place(mend(data.values(rng, runs.scale.of(x.shape), x.dtype, "positive")), x)
 
 
-def _measure(runs: _Runs, wait: Callable[[], None], *, compares: bool) -> Measured:
+def _measure(runs: _Runs, wait: Callable[[], None]) -> tuple[Measured, _Values]:
     """Each version's peak, and its best time. On a GPU, the first run compiles."""
-    warm_ups = int(runs.trial.library == "cupy")
+    trial, warm_ups = runs.trial, int(runs.trial.library == "cupy")
+    sample = _EXACT_SAMPLE if trial.change.must_be_exact else _SAMPLE
     peaks, times, lefts, is_steady = [], [], [], True
-    for version, (definitions, statements) in enumerate(runs.codes):
-        make = functools.partial(_large, runs, np.random.default_rng(0))
-        scope = runs.trial.scope(definitions, make, runs.scale)
+    for version, (_, statements) in enumerate(runs.codes):
         seconds = list[float]()
-        while len(seconds) <= warm_ups or (len(seconds) < 8 and sum(seconds[warm_ups:]) < 0.05):
-            wait()
-            hot.read_meter()
-            base, start = hot.read_meter()[0], time.perf_counter()
-            after = _run(scope, statements, is_new=bool(version))
-            wait()
-            seconds.append(time.perf_counter() - start)
-            peak = hot.read_meter()[1] - base
-            if compares and len(seconds) == 1:
-                lefts.append(runs.trial.left(scope, after, _SAMPLE))
-            after.clear()
-            scope.passed.clear()
+        with runs.scope(
+            version, functools.partial(_large, runs, np.random.default_rng(0))
+        ) as scope:
+            while len(seconds) <= warm_ups or (len(seconds) < 8 and sum(seconds[warm_ups:]) < 0.05):
+                wait()
+                hot.read_meter()
+                base, start = hot.read_meter()[0], time.perf_counter()
+                after = scope.run(statements, is_new=bool(version))
+                wait()
+                seconds.append(time.perf_counter() - start)
+                peak = hot.read_meter()[1] - base
+                if len(seconds) == 1:
+                    lefts.append(trial.left(scope, after, sample))
+                after.clear()
+                trial.confinement.passed.clear()
         peaks.append(round(peak / runs.scale.share))
         times.append(min(seconds[warm_ups:]))
         is_steady &= statistics.median(seconds[1:] or seconds) < 1.15 * times[-1] and _is_idle(wait)
-        scope.clear()
-    if compares:
-        compare_roughly(*lefts)
     found = Measured(peaks[0], peaks[1], times[0], times[1], runs.scale.share, is_steady=is_steady)
-    found.is_exact = not (compares and differing(*lefts))
-    return found
+    return found, _Values(lefts[0], lefts[1], inexact=compare.differing(*lefts))
 
 
-def _measure_fairly(runs: _Runs, wait: Callable[[], None], *, compares: bool) -> Measured:
+def _measure_fairly(runs: _Runs, wait: Callable[[], None]) -> tuple[Measured, _Values]:
     """The host's times hang on what malloc has kept, so a slow one gets a second chance."""
-    found = _measure(runs, wait, compares=compares)
+    found, values = _measure(runs, wait)
     if runs.trial.library == "numpy" and found.seconds_after > 1.1 * found.seconds_before:
-        again = _measure(runs, wait, compares=False)
+        again, _ = _measure(runs, wait)
         found.seconds_before = min(found.seconds_before, again.seconds_before)
         found.seconds_after = min(found.seconds_after, again.seconds_after)
-    return found
+    return found, values
 
 
 def _is_idle(wait: Callable[[], None]) -> bool:
@@ -192,19 +233,42 @@ def _is_idle(wait: Callable[[], None]) -> bool:
 
 
 @contextmanager
-def private(session: Session, library: str) -> Iterator[Callable[[], None]]:
-    """A pool of our own, metered and unrecorded. Gives a function that waits for the GPU."""
-    with _one_at_a_time, own_work(METER), warnings.catch_warnings(), np.errstate(all="ignore"):
+def _metered(most: int) -> Iterator[None]:
+    """NumPy may take so many more bytes. After an error or an interrupt, it has none left."""
+    with own_work(METER):
+        try:
+            hot.limit_meter(most)
+            yield
+        except BaseException as error:
+            traceback.clear_frames(error.__traceback__)
+            raise
+        finally:
+            hot.limit_meter(0)
+
+
+@contextmanager
+def private(session: Session, library: str, most: int = 0) -> Iterator[Callable[[], None]]:
+    """A pool of our own, metered and unrecorded. Gives a function that waits for the GPU.
+
+    It holds `most` bytes; without that, what the card has free, or a part of the host's memory.
+    """
+    on_the_host = min(available_memory() // 2, _MOST_ON_THE_HOST)
+    with _one_at_a_time, warnings.catch_warnings(), np.errstate(all="ignore"):
         warnings.simplefilter("ignore")
         if library == "numpy" or session.account.cupy is None:
-            yield lambda: None
+            with _metered(most or on_the_host):
+                yield lambda: None
             return
         cupy = session.account.cupy.cupy
-        pool, known = cupy.cuda.MemoryPool(), set(_plans(cupy))
-        pool.set_limit(0)
+        pool = cupy.cuda.MemoryPool()
+        pool.set_limit(most)
+        allocator = session.account.cupy.recording(pool.malloc, counted=False)
         try:
-            with cupy.cuda.using_allocator(
-                session.account.cupy.recording(pool.malloc, counted=False)
+            # The meter counts the card's blocks too.
+            with (
+                _metered(on_the_host + _MOST_MEASURED),
+                cupy.cuda.using_allocator(allocator),
+                _same_plans(cupy),
             ):
                 if (cupy.asarray([3.0]) * 7).get()[0] != 21:
                     raise UncheckedError("the GPU gives wrong results for the simplest sum")
@@ -215,9 +279,25 @@ def private(session: Session, library: str) -> Iterator[Callable[[], None]]:
 
                 yield wait
         finally:
-            for key in set(_plans(cupy)) - known:
-                del cupy.fft.config.get_plan_cache()[key]
             pool.free_all_blocks()
+
+
+@contextmanager
+def _same_plans(cupy: Any) -> Iterator[None]:
+    """A trial's FFT plans neither stay in the cache nor push the user's out of it."""
+    if known := set(_plans(cupy)):
+        cache = cupy.fft.config.get_plan_cache()
+        count, size = cache.get_size(), cache.get_memsize()
+        cache.set_size(-1)
+        cache.set_memsize(-1)
+    try:
+        yield
+    finally:
+        for key in set(_plans(cupy)) - known:
+            del cupy.fft.config.get_plan_cache()[key]
+        if known:
+            cache.set_size(count)
+            cache.set_memsize(size)
 
 
 def _plans(cupy: Any) -> list[Any]:
@@ -227,54 +307,92 @@ def _plans(cupy: Any) -> list[Any]:
 
 def check(session: Session, change: Change, profile: Profile, liveness: Liveness) -> Measured:
     """It raises MismatchError if the change is wrong. `profile` is that of the code before it."""
-    start, end = change.turns[0].start, change.turns[-1].end
-    nodes = profile.graph.nodes[start:end]
-    trial = Trial(change, nodes, liveness)
-    with session.books():
-        room = min(data.room(session, trial.library), _MOST_MEASURED)
-    inputs = inputs_of(trial)
-    lengths = data.Sizes(trial.arrays, inputs, change.old_code)
-    rise = max(profile.levels[start:end]) - min(profile.levels[max(start - 1, 0) : end])
-    made = sum(node.allocated for node in nodes)
-    need = sum(x.nbytes for x in inputs) + 1.5 * max(
-        rise, min(made, 3 * max(x.nbytes for x in trial.arrays))
-    )
-    seconds = sum(node.seconds for node in nodes) / change.turns[0].weight
-    largest = max(map(math.prod, lengths.shapes))
-    share = min(room / max(need, 1), _SECONDS[trial.library] / max(seconds, 1e-9), 1)
+    nodes = profile.graph.nodes[change.turns[0].start : change.turns[-1].end]
+    deadline = time.monotonic() + _MOST_SECONDS[library_of(nodes)]
+
+    def within(bounds: Bounds) -> Measured:
+        return _check(session, Trial(change, nodes, liveness, bounds), profile)
+
     try:
-        with private(session, trial.library) as wait:
-            errors = None
-            for scale in data.scales(lengths, _TRIAL_ITEMS):
-                with suppress(LookupError):  # the code has its sizes written into it
-                    errors = _compare_values(_Runs(trial, scale, 3.4), _live_arrays(session))
-                    break
-            sizes = [
-                *list(data.scales(lengths, largest * share))[:: -1 if change.tile else 1],
-                *[data.Scale(lengths)] * (need <= room and seconds < 1),
-            ]
-            for scale in sizes:
-                with suppress(*_BAD_VALUES):
-                    found = _measure_fairly(
-                        _Runs(trial, scale), wait, compares=change.reorders or errors is None
-                    )
-                    break
-            else:
-                if errors is None:
-                    raise UncheckedError(
-                        "the statements are too large to check, and run at no other size"
-                    )
-                found = Measured(0, 0, 1, 1, 0, is_exact=True)
+        for turns in _FEW_TURNS[:-1]:
+            with suppress(TooManyTurnsError):
+                return _cut_or_whole(within, Bounds(*turns, deadline))
+        return _cut_or_whole(within, Bounds(*_FEW_TURNS[-1], deadline))
+    except StoppedError as error:
+        raise UncheckedError(str(error)) from None
     except MemoryError:
         raise UncheckedError(
             "there is too little memory to check it; `%gpumem free all` may help"
         ) from None
-    found.error, found.ulps, is_exact = errors or (0, 0, True)
-    found.is_exact &= is_exact
-    if (
-        not change.prepares
-        and found.peak_after > 1.1 * found.peak_before + 4 * MIB
-        and not change.tile
-    ):
+
+
+def _cut_or_whole(within: Callable[[Bounds], Measured], bounds: Bounds) -> Measured:
+    """Code may need every turn of a loop, as to reshape what it gathers. A short one gets them."""
+    try:
+        return within(bounds)
+    except (MismatchError, UncheckedError):
+        if 0 < bounds.longest <= _ALL_TURNS[0]:
+            with suppress(StoppedError):
+                return within(Bounds(*_ALL_TURNS, bounds.deadline))
+        raise
+
+
+def _large_scales(
+    trial: Trial, lengths: data.Sizes, profile: Profile, room: int
+) -> list[data.Scale]:
+    """The sizes to measure at, the best first. By the model, each is quick and has room."""
+    change, graph = trial.change, profile.graph
+    start, end = change.turns[0].start, change.turns[-1].end
+    nodes = graph.nodes[start:end]
+    rise = max(profile.levels[start:end]) - min(profile.levels[max(start - 1, 0) : end])
+    made = sum(node.allocated for node in nodes)
+    need = sum(x.nbytes for x in inputs_of(trial)) + 1.5 * max(
+        rise, min(made, 3 * max(x.nbytes for x in trial.arrays))
+    )
+    seconds = sum(node.seconds for node in nodes) / change.turns[0].weight
+    if any(start <= loop.start < end for loop in graph.unfinished):  # two turns were followed
+        seconds *= trial.confinement.bounds.turns / 2
+    share = min(room / max(need, 1), _SECONDS[trial.library] / max(seconds, 1e-9), 1)
+    shrunk = list(data.scales(lengths, max(map(math.prod, lengths.shapes)) * share))
+    shrunk = shrunk[::-1] if change.tile else shrunk
+    whole = [data.Scale(lengths)] if need <= room and seconds < 1 else []
+    return whole + shrunk if change.must_be_exact else shrunk + whole
+
+
+def _check(session: Session, trial: Trial, profile: Profile) -> Measured:
+    change, confinement = trial.change, trial.confinement
+    lengths = data.Sizes(trial.arrays, inputs_of(trial), change.old_code)
+    with session.books():
+        room = min(data.room(session, trial.library), _MOST_MEASURED)
+    ignored = {"underflow"} if np.geterr()["under"] == "ignore" else set()
+    small = large = None
+    found, why = Measured(0, 0, 1, 1, 0), ""
+    with private(session, trial.library) as wait:
+        for scale in data.scales(lengths, _TRIAL_ITEMS):
+            with suppress(_UnsuitedError):  # the code has its sizes written into it
+                small = _compare_values(_Runs(trial, scale, 3.4), _live_arrays(session), ignored)
+                break
+        confinement.fills = small is None or confinement.bounds.longest > 0
+        for scale in _large_scales(trial, lengths, profile, room):
+            try:
+                found, large = _measure_fairly(_Runs(trial, scale), wait)
+                break
+            except _UnsuitedError as error:
+                why = f"its statements fail on made-up data ({error})" if scale.share == 1 else ""
+        if not (largest := large or small):
+            raise UncheckedError(
+                why or "the statements are too large to check, and run at no other size"
+            )
+        if large and (change.reorders or not small):
+            compare.compare_roughly(large.before, large.after)
+    # NumPy writes into a large temporary, and so keeps its order, but not into a small one.
+    compare.compare_orders(largest.before, largest.after)
+    inexact = [name for values in (small, large) if values for name in values.inexact]
+    if inexact and change.must_be_exact:
+        raise RoundingError(f"{inexact[0]} is rounded differently")
+    is_higher = found.peak_after > 1.1 * found.peak_before + 4 * MIB
+    if is_higher and not (change.prepares or change.tile):
         raise MismatchError("it needs more memory")
+    found.error, found.ulps = small.errors if small else (0, 0)
+    found.is_exact = not inexact
     return found

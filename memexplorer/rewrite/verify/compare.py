@@ -30,6 +30,7 @@ class Left(NamedTuple):
     data: Any
     shares: frozenset[tuple[str, bool]]  # the names on its block, and whether each is this object
     is_spread: bool = False  # it is a broadcast view, which stands for a copy that is only read
+    order: tuple[int, ...] = ()  # its axes in memory, the outermost first
 
 
 def gather(things: dict[str, Any], sample: int | None = None) -> dict[str, Left]:
@@ -46,9 +47,10 @@ def gather(things: dict[str, Any], sample: int | None = None) -> dict[str, Left]
             shares = frozenset(
                 (n, a is thing) for n, a in arrays.items() if owner(a) is owner(thing)
             )
-            found[name] = Left(
-                type(thing), to_host(_sampled(thing, sample)), shares, 0 in thing.strides
-            )
+            steps = {i: step for i, step in enumerate(thing.strides) if thing.shape[i] > 1}
+            order = tuple(sorted(steps, key=lambda axis: -abs(steps[axis])))
+            data = to_host(_sampled(thing, sample))
+            found[name] = Left(type(thing), data, shares, 0 in steps.values(), order)
         elif isinstance(thing, int | float | complex | np.generic):
             found[name] = Left(type(thing), np.asarray(thing), frozenset())
     return found
@@ -57,8 +59,19 @@ def gather(things: dict[str, Any], sample: int | None = None) -> dict[str, Left]
 def _sampled(array: Any, count: int | None) -> Any:
     if count is None or array.size <= count:
         return array
-    step = math.ceil((array.size / count) ** (1 / sum(n > 8 for n in array.shape))) | 1
-    return array[tuple(slice(None, None, step if n > 8 else 1) for n in array.shape)].copy()
+    step = math.ceil((array.size / count) ** (1 / max(sum(n > 8 for n in array.shape), 1))) | 1
+    # Each axis keeps its last item, since a last tile is unlike the others.
+    picks = (slice((n - 1) % step, None, step) if n > 8 else slice(None) for n in array.shape)
+    return array[tuple(picks)].copy()
+
+
+def compare_orders(old: dict[str, Left], new: dict[str, Left]) -> None:
+    """The order of an array's axes in memory decides its views, and how its sums round."""
+    for name in old.keys() & new.keys():
+        before, after = old[name], new[name]
+        is_stored = before.data.size and not (before.is_spread or after.is_spread)
+        if is_stored and before.order != after.order:
+            raise MismatchError(f"the axes of {name} lie in memory in another order")
 
 
 def differing(old: dict[str, Left], new: dict[str, Left]) -> list[str]:
@@ -106,7 +119,7 @@ def compare(
 ) -> tuple[float, float]:
     """The largest relative error, also in units in the last place. `nearby` had nudged inputs."""
     worst = ulps = 0.0
-    for name, (kind, before, shares, _) in old.items():
+    for name, (kind, before, shares, *_) in old.items():
         if name not in new:
             raise MismatchError(f"{name} is no longer defined")
         after = new[name].data

@@ -18,9 +18,12 @@ from ..ops.signals import IN_ONE_PASS
 from ..ops.table import ELEMENTWISE, ROWS, SORTING
 from . import data
 from .check import private
-from .trial import library_object
+from .pure import library_object, member
 
 _MOST_BYTES, _MOST_SECONDS = {"cupy": 128 * MIB, "numpy": 16 * MIB}, 3
+_LONGEST = 0.5  # seconds for one trial, by the model
+_CEILING = 16  # a trial may take so many times the size of its largest array,
+_LEAST_CEILING = 64 * MIB  # or this much
 
 
 def _is_worth_sizing(node: Node, least: int) -> bool:
@@ -38,7 +41,7 @@ def _real(value: Any, scaled: Callable[[Any], Any]) -> Any:
     if type(value) is Array:
         return data.large(np.random.default_rng(0), scaled, value)
     if type(value) is Method:
-        return getattr(_real(value.owner, scaled), str(value.function))
+        return member(_real(value.owner, scaled), str(value.function))
     if type(value) is Library:
         return library_object(value.path)
     if type(value) is not Plain:
@@ -112,6 +115,11 @@ def most_bytes(session: Session, library: str) -> int:
         return max(min(_MOST_BYTES[library], data.room(session, library) // 8), 2 * MIB)
 
 
+def ceiling(most: int) -> int:
+    """The bytes that a trial may take in all, if its largest array has `most`."""
+    return max(_CEILING * most, _LEAST_CEILING)
+
+
 def measure(session: Session, evidence: Evidence, nodes: list[Node], least: int) -> None:
     """Add to the evidence."""
     kinds: dict[tuple[Hashable, Shape], Node] = {}
@@ -122,9 +130,10 @@ def measure(session: Session, evidence: Evidence, nodes: list[Node], least: int)
     most, deadline = most_bytes(session, evidence.library), time.monotonic() + _MOST_SECONDS
     for (kind, lengths), node in kinds.items():
         # Made-up values need not suit a call. The table's guess then stands.
-        with suppress(Exception), private(session, evidence.library):
-            if time.monotonic() < deadline:
-                share, left = _share(node, most)
+        with suppress(Exception), private(session, evidence.library, ceiling(most)):
+            quick = int(node.bulk * _LONGEST / node.work)
+            if time.monotonic() < deadline and quick > MIB / 4:
+                share, left = _share(node, min(most, quick))
                 share *= share * node.bulk > MIB / 8
                 if evidence.library == "cupy" and lengths:  # its copy of the input is certain
                     share = max(share, (node.workspace - node.plan) / node.bulk)

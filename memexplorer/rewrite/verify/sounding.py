@@ -3,11 +3,11 @@
 The lengths of its results, and the bytes that it takes, are then carried on to the real size.
 """
 
+import importlib
 import itertools
 import math
-import re
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -23,19 +23,9 @@ from ..graph import Array, Method, NotUnderstoodError, Plain, contiguous, parts
 from . import data
 from .check import private
 from .lengths import SHORT, Lengths, Rules
-from .sizing import most_bytes
-from .trial import library_object
+from .pure import library_object, member
+from .sizing import ceiling, most_bytes
 
-# Functions that only compute, or that draw from a generator which can be a private one.
-_COMPUTING = re.compile(
-    r"(numpy|cupy)(\.linalg|\.fft|\.random|\.random\.Generator|\.lib\.stride_tricks)?\.[a-z]\w*"
-    r"|(numpy|cupy)\.\w+\.(reduce|accumulate|outer|reduceat)"
-    r"|(cupyx\.)?scipy\.(linalg|fft|ndimage|signal|special|stats|integrate|spatial\.distance)\.[a-z]\w*"
-    r"|scipy\.stats\.\w+\.(pdf|logpdf|cdf|sf|ppf)"
-)
-_ACTING = re.compile(
-    r"save|load|file|dump|txt|regex|memmap|^set_|^set(buf|err|flags)|seed|info|^test$|register"
-)
 _MAKING = {"zeros", "ones", "empty", "full", "logspace", "geomspace", "kaiser"}
 _MAKING |= {"indices", "tri", "tril_indices", "triu_indices"}
 _WITHOUT_LENGTHS = ("array", "asarray", "__getitem__")
@@ -43,6 +33,8 @@ _GROWTH, _LEAST_RUNS, _MADE_ON_THE_HOST = 4, 5, 1 << 16
 _MOST_RESULTS, _LONGEST, _MOST_SECONDS = 64, 1.0, 10.0  # the second is for one question
 _NOTICEABLE = 1 << 14
 _SLOW = 0.05  # seconds for one run, after which the next might take sixteen times as long
+_SLOW_AT_ONCE = 0.05  # the same, for the smallest run
+_HARMLESS, _BEYOND_ANY_SIZE = {"numpy": 4.0, "cupy": 16.0}, 2**32  # of a call's numbers
 _blocks = itertools.count(1)
 
 
@@ -62,7 +54,9 @@ class Question:
         self.arrays = [x for x in given if type(x) is Array]
         numbers = [x for x in given if type(x) is Plain]
         is_described = all(type(x) in (Array, Plain, tuple, list, dict, slice) for x in given)
-        if not (is_described and self._only_computes()) or any(x.is_doubtful for x in self.arrays):
+        if not (is_described and self._may_give_arrays()) or any(
+            x.is_doubtful for x in self.arrays
+        ):
             raise NotUnderstoodError
         # A float that we do not know is a weight or a width, where an integer may be a length.
         numbers *= self._name not in _WITHOUT_LENGTHS
@@ -70,16 +64,16 @@ class Question:
             raise NotUnderstoodError
         self.library = self.arrays[0].library if type(callee) is Method else _home(callee)
         is_making = not self.arrays or ".random." in getattr(callee, "path", "")
-        values = [n.value for n in numbers if n.is_known]
-        self._lengths = Lengths({x.shape for x in self.arrays}, values, is_making=is_making)
+        self._numbers = [n.value for n in numbers if n.is_known]
+        self._lengths = Lengths({x.shape for x in self.arrays}, self._numbers, is_making=is_making)
 
-    def _only_computes(self) -> bool:
+    def _may_give_arrays(self) -> bool:
         if type(self._callee) is Method:
-            return type(self._callee.owner) is Array and not _ACTING.search(self._name)
-        if type(self._callee) is not Library or not _COMPUTING.fullmatch(self._callee.path):
+            return type(self._callee.owner) is Array
+        if type(self._callee) is not Library or self._callee.path.startswith(("builtins", "math")):
             return False
         is_making = self._name in (*_MAKING, *_WITHOUT_LENGTHS) or self._callee.path.count(".") > 1
-        return bool(self.arrays or is_making) and not _ACTING.search(self._name)
+        return bool(self.arrays or is_making)
 
     @property
     def _name(self) -> str:
@@ -96,8 +90,9 @@ class Question:
         ]
         return repr([getattr(self._callee, "path", self._name), *self._named, *kinds])
 
-    def answer(self, most: int) -> tuple[Any, Cost]:
+    def answer(self, most: int, wait: Callable[[], None]) -> tuple[Any, Cost]:
         """The result, with None for each part whose length hangs on the data; and its cost."""
+        self._approach(wait)
         runs, whole = list(self._runs(most)), self._lengths
         result = _carried([run.result for run in runs], Rules([run.scale for run in runs], whole))
         is_known = None not in parts(result)  # or it cannot be the measure of the runs
@@ -116,6 +111,35 @@ class Question:
             high = round(last.high * (real / bulks[-1]) ** 2)  # it works on all pairs
         kept = last.kept + round(max(last.kept - first.kept, 0) * steps)
         return result, Cost(max(high, kept), kept)
+
+    def _approach(self, wait: Callable[[], None]) -> None:
+        """Raise if a number, such as a width or a count of rounds, makes even a small run slow.
+
+        A library's call cannot be interrupted, so its numbers start small and grow in steps.
+        """
+        first = self._lengths.cut(SHORT, 1)
+        sizes = [abs(first.of(n)) for n in self._numbers if _is_number(n)]
+        rank = max([1, *(x.ndim for x in self.arrays)])
+        cap = _HARMLESS[self.library]
+        while cap < min(max(sizes, default=0), _BEYOND_ANY_SIZE):
+            given = (_capped(x, cap) for x in (self._args, self._named))
+            milder = Question(self._callee, *given)
+            # The first of two runs may import or compile.
+            if all(milder._seconds(wait) > _SLOW_AT_ONCE for _ in range(2)):
+                raise NotUnderstoodError
+            cap *= _GROWTH ** (1 / rank)
+
+    def _seconds(self, wait: Callable[[], None]) -> float:
+        """Of the processor, for the smallest run. A busy machine does not add to them."""
+        start = time.thread_time()
+        try:
+            self._run(self._lengths.cut(SHORT, 1), 1)
+            wait()
+        except MemoryError:
+            return math.inf
+        except Exception:  # other numbers need not suit the call
+            return 0
+        return time.thread_time() - start
 
     def _bulk(self, scale: Lengths, result: Any) -> int:
         given = (math.prod(scale.of(x.shape)) * x.dtype.itemsize for x in self.arrays)
@@ -159,7 +183,7 @@ class Question:
             return scale.of(value.value)
 
         if type(self._callee) is Method:
-            function = getattr(real(self._callee.owner), self._name)
+            function = _method(real(self._callee.owner), self._name)
         else:
             function = _function(self._callee.path)
         args, named = real(self._args), {name: real(x) for name, x in self._named.items()}
@@ -175,12 +199,34 @@ def _home(callee: Library) -> str:
 
 
 def _function(path: str) -> Any:
-    """A draw comes from a generator of our own, so that the user's numbers stay the same."""
+    """A draw comes from a generator of our own, so that the user's stream is never touched."""
     top, is_draw, name = path.partition(".random.")
-    if not is_draw:
+    if not (is_draw and top in ("numpy", "cupy")):
         return library_object(path)
     kind = "default_rng" if name.startswith("Generator.") else "RandomState"
-    return getattr(library_object(f"{top}.random.{kind}")(0), name.removeprefix("Generator."))
+    generator = getattr(importlib.import_module(f"{top}.random"), kind)(0)
+    return getattr(generator, name.removeprefix("Generator."))
+
+
+def _method(array: Any, name: str) -> Any:
+    return array.__getitem__ if name == "__getitem__" else member(array, name)
+
+
+def _is_number(value: Any) -> bool:
+    is_real = isinstance(value, int | float | np.integer | np.floating)
+    return is_real and abs(value) < math.inf
+
+
+def _capped(value: Any, cap: float) -> Any:
+    """Arguments with no number above about `cap`. An odd one stays odd, as a window may need."""
+    if type(value) in (tuple, list):
+        return type(value)(_capped(item, cap) for item in value)
+    if type(value) is dict:
+        return {name: _capped(item, cap) for name, item in value.items()}
+    if type(value) is not Plain or not _is_number(n := value.value) or abs(n) <= cap:
+        return value
+    size = int(cap) // 2 * 2 + int(n) % 2
+    return Plain(type(n)(size if n > 0 else -size))
 
 
 def _widest(part: slice, scale: Lengths) -> slice:
@@ -244,11 +290,10 @@ class Sounder:
 
     def _answer(self, question: Question) -> tuple[Any, Cost | None]:
         counts, start = question.library == self._library, time.monotonic()
-        state = np.random.get_state(legacy=False)  # a few of SciPy's functions draw from it
+        most = self._most_bytes if counts else MIB
         try:
-            with private(self._session, question.library):
-                result, cost = question.answer(self._most_bytes if counts else MIB)
+            with private(self._session, question.library, ceiling(most)) as wait:
+                result, cost = question.answer(most, wait)
         finally:
-            np.random.set_state(state)
             self._seconds -= time.monotonic() - start
         return result, cost if counts else None

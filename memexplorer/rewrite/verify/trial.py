@@ -15,16 +15,22 @@ from ..liveness import Liveness, free_names, mentions, writes
 from ..passes.site import is_pure, with_inner
 from ..text import walk
 from . import tables
+from .bounds import Bounds
 from .compare import Left, gather
+from .confine import Confinement, Loops, Unrun, compiled
 from .data import Scale, sparse
+from .pure import OWN, ImpureError
 
 Maker = Callable[[Array], Any]
 _RESULT, _STAND_IN = "result of the statement", "stand-in"
-_LATER = "what a later cell computes"
+_LATER, _FUNCTION = "what a later cell computes", "the function"
 
 
 class _Detach(ast.NodeTransformer):
-    """Calls that have effects, or that we do not know, go to a stand-in."""
+    """Calls that have effects, or that we do not know, go to a stand-in with a made-up result.
+
+    That lets a trial go on past them. What keeps it harmless is its confinement.
+    """
 
     def __init__(self, callees: set[str]) -> None:
         self._callees = callees
@@ -37,9 +43,6 @@ class _Detach(ast.NodeTransformer):
         self.generic_visit(node)
         return node
 
-    def visit_Assert(self, _: ast.Assert) -> ast.stmt:
-        return ast.Pass()
-
     def visit_Return(self, node: ast.Return) -> ast.stmt:
         self.generic_visit(node)
         return ast.Assign([ast.Name(_RESULT, ast.Store())], node.value or ast.Constant(None))
@@ -48,26 +51,15 @@ class _Detach(ast.NodeTransformer):
         return node
 
 
-def _compiled(statements: list[Any]) -> CodeType:
-    return compile(ast.fix_missing_locations(ast.Module(statements, [])), "<check>", "exec")
-
-
-def library_object(path: str) -> Any:
-    top, *rest = path.split(".")
-    found = importlib.import_module(top)
-    for index, name in enumerate(rest, 1):
-        found = getattr(found, name, None) or importlib.import_module(
-            ".".join([top, *rest[:index]])
-        )
-    return found
-
-
 class Trial:
-    def __init__(self, change: Change, nodes: list[Any], liveness: Liveness) -> None:
+    def __init__(
+        self, change: Change, nodes: list[Any], liveness: Liveness, bounds: Bounds
+    ) -> None:
+        self.confinement = Confinement(bounds)
         self.change, self._first, last = change, change.turns[0], change.turns[-1]
         self.arrays = [x for node in nodes for x in (*node.inputs, *node.outputs)]
         self.menders = tables.menders(nodes)
-        self.library = "cupy" if any(x.library == "cupy" for x in self.arrays) else "numpy"
+        self.library = library_of(nodes)
         self._words = {
             getattr(tree, "id", None) or getattr(tree, "attr", "")
             for statement in {*change.statements, *(node.turn.statement for node in nodes)}
@@ -82,6 +74,7 @@ class Trial:
         self._kept = {name for name in written if liveness.is_needed(name, change.statements)}
         self._kept -= change.removes
         self._functions: dict[object, Any] = {}
+        self._compiled: dict[ast.AST, CodeType] = {}
 
     def _find_effects(self, turn: Turn, nodes: list[Any]) -> None:
         impure = {n.time for n in nodes if n.op != "change" and not n.writes and not is_pure(n, 0)}
@@ -95,7 +88,9 @@ class Trial:
 
     def code(self, text: str, *, with_helper: bool) -> tuple[CodeType, CodeType]:
         """Its definitions, and its statements."""
-        body = _Detach(set(self._given)).visit(ast.parse(text)).body
+        versions = (text, self.change.old_code if with_helper else text, self.change.code)
+        tree, old, new = (_Detach(set(self._given)).visit(ast.parse(each)) for each in versions)
+        body, loops = tree.body, Loops(old, new, is_tiled=bool(self.change.tile))
         if self._is_shown and isinstance(body[-1], ast.Expr):
             body[-1] = ast.Assign([ast.Name(_RESULT, ast.Store())], body[-1].value)
         if later := self.change.afterwards:
@@ -104,11 +99,23 @@ class Trial:
         helpers = ast.parse(self.change.helper).body if with_helper else []
         names = set().union(*map(mentions, body)) - self._first.frame.globals.keys()
         helpers += [
-            s
+            copy.deepcopy(s)
             for s in self._first.text.tree.body
             if isinstance(s, ast.FunctionDef) and s.name in names and s.decorator_list
         ]
-        return _compiled(helpers), _compiled(body)
+        return compiled(helpers), compiled(body, loops)
+
+    def definition(self, function: ast.FunctionDef | ast.Lambda) -> CodeType:
+        """Code that gives a function the name `_FUNCTION`, without its defaults or decorators."""
+        if function not in self._compiled:
+            tree: Any = copy.deepcopy(function)
+            tree.args.defaults, tree.args.kw_defaults = [], [None] * len(tree.args.kwonlyargs)
+            tree.decorator_list = []
+            is_lambda = isinstance(tree, ast.Lambda)
+            value = tree if is_lambda else ast.Name(tree.name, ast.Load())
+            naming = ast.Assign([ast.Name(_FUNCTION, ast.Store())], value)
+            self._compiled[function] = compiled([naming] if is_lambda else [tree, naming])
+        return self._compiled[function]
 
     def scope(
         self, definitions: CodeType, make: Maker, scale: Scale, *, vary: bool = False
@@ -125,7 +132,7 @@ class Trial:
         wanted = self._words | mentions(ast.parse(text))
         return {
             k: v
-            for k, v in (known | self._first.before).items()
+            for k, v in {**known, **self._first.before}.items()
             if k in wanted or type(v) is Library
         }
 
@@ -138,14 +145,16 @@ class Trial:
         for index, (x, array) in enumerate(scope.inputs):
             if not (type(spoilt) is Array and x.buffer is spoilt.buffer):
                 things[f"the input {scope.names.get(id(array), index)}"] = array
-        things |= {
-            f"argument {i} of an unknown call": thing for i, thing in enumerate(scope.passed)
-        }
+        passed = enumerate(self.confinement.passed)
+        things |= {f"argument {i} of an unknown call": thing for i, thing in passed}
         for name, holder in scope.holders:
             things |= {
                 f"{name} {key}": thing
                 for key, thing in (holder.items() if type(holder) is dict else enumerate(holder))
             }
+        for name in (*self._kept, _RESULT, _LATER):
+            if type(unrun := things.get(name)) is Unrun:
+                raise ImpureError(unrun.why)
         return gather(things, sample)
 
 
@@ -159,7 +168,7 @@ class Scope:
         self._made: dict[object, Any] = {}
         self.inputs: list[tuple[Array, Any]] = []
         self.holders: list[tuple[str, Any]] = []  # the lists, dicts and objects that it may change
-        self.passed: list[Any] = []
+        self._confinement = trial.confinement
         variables = trial.variables(trial.change.code)
         self.variables = {name: self.real(value) for name, value in sorted(variables.items())}
         self.names = {id(value): name for name, value in self.variables.items()}
@@ -170,30 +179,36 @@ class Scope:
         self.variables[_STAND_IN] = self._stand_in
         if definitions not in trial._functions:  # fused code is traced once
             own = {k: v for k, v in self.variables.items() if type(variables.get(k)) is Library}
+            own |= self._confinement.globals()
+            self._confinement.bounds.start(is_counted=True)
             exec(definitions, own)
             trial._functions[definitions] = own
         self.variables = trial._functions[definitions] | self.variables
 
     def _stand_in(self, callee: str, /, *args: Any, **named: Any) -> Any:
-        arrays = (
-            x for x in (*args, *named.values()) if hasattr(x, "dtype") and not isinstance(x, type)
-        )
-        self.passed += [x.copy() if x.size < 1 << 20 else x for x in arrays]
+        self._confinement.note((*args, *named.values()))
         results, count = self._results[callee], self._calls.get(callee, 0)
         self._calls[callee] = count + 1
         result = results[count % len(results)]
         return result.copy() if hasattr(result, "dtype") else result
 
-    def run(self, statements: CodeType) -> dict[str, Any]:
-        variables, self.passed, self._calls = dict(self.variables), [], {}
-        exec(statements, variables)
+    def run(self, statements: CodeType, *, is_new: bool = False) -> dict[str, Any]:
+        variables, self._calls = dict(self.variables), {}
+        self._confinement.passed.clear()
+        self._confinement.bounds.start(is_counted=not is_new)
+        try:
+            exec(statements, variables)
+        except BaseException:
+            variables.clear()  # a traceback would keep them
+            raise
         return variables
 
     def clear(self) -> None:
         """Free the arrays now, though the scope is in a cycle with its functions."""
         for made in self._made.values():
             getattr(made, "__globals__", {}).clear()
-        holders: list[Any] = [self._made, self.inputs, self.variables, self._results, self.passed]
+        holders: list[Any] = [self._made, self.inputs, self.variables, self._results]
+        holders.append(self._confinement.passed)
         for holder in holders + [holder for _, holder in self.holders]:
             holder.clear()
 
@@ -203,7 +218,7 @@ class Scope:
             is_float = self._vary and type(value.value) is float
             return value.value * 0.73 + 1e-4 if is_float else self._scale.of(value.value)
         if kind is Library:
-            return None if value.path.endswith("Generator") else library_object(value.path)
+            return self._confinement.library(value.path)
         if kind is tuple:
             return tuple(map(self.real, value))
         if kind is slice:
@@ -238,7 +253,8 @@ class Scope:
                 value.attributes if value.is_class else value.kind.attributes if value.kind else {}
             )
             wanted = words | {"__call__", "__init__"}
-            made = type("Private", (), {k: self.real(v) for k, v in members.items() if k in wanted})
+            kept = {k: self.real(v) for k, v in members.items() if k in wanted}
+            made = type("Private", (), kept | {"__module__": OWN})
             if not value.is_class:
                 made = self._made[key] = object.__new__(made)
                 vars(made).update(
@@ -249,20 +265,11 @@ class Scope:
         return self._function(value, key) if kind is Closure else None
 
     def _function(self, function: Closure, key: object) -> Any:
-        tree: Any = copy.deepcopy(function.tree)
-        for arg in (node for node in ast.walk(tree.args) if isinstance(node, ast.arg)):
-            arg.annotation = None
-        tree.args.defaults, tree.args.kw_defaults = [], [None] * len(tree.args.kwonlyargs)
-        tree.decorator_list, tree.returns, name = [], None, getattr(tree, "name", "function")
         if function.is_fused and function.tree in self._trial._functions:
             return self._trial._functions[function.tree]
-        scope: dict[str, Any] = {}
-        is_lambda = isinstance(tree, ast.Lambda)
-        exec(
-            _compiled([ast.Assign([ast.Name(name, ast.Store())], tree) if is_lambda else tree]),
-            scope,
-        )
-        made = self._made[key] = scope[name]
+        tree, scope = function.tree, self._confinement.globals()
+        exec(self._trial.definition(tree), scope)
+        made = self._made[key] = scope.pop(_FUNCTION)
         defaults = {arg: self.real(value) for arg, value in function.defaults.items()}
         made.__defaults__ = tuple(
             defaults[a.arg] for a in (*tree.args.posonlyargs, *tree.args.args) if a.arg in defaults
@@ -280,6 +287,11 @@ class Scope:
                 made
             )
         return made
+
+
+def library_of(nodes: list[Any]) -> str:
+    arrays = (x for node in nodes for x in (*node.inputs, *node.outputs))
+    return "cupy" if any(x.library == "cupy" for x in arrays) else "numpy"
 
 
 def inputs_of(trial: Trial) -> list[Array]:

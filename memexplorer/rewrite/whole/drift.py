@@ -2,10 +2,11 @@
 
 Each statement runs in both precisions, on what the earlier ones gave. One that cannot run at
 that size is left out, and its results are taken from the real arrays, or else made up.
+A long loop runs only its first turns.
 """
 
 import ast
-import itertools
+import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -18,15 +19,15 @@ from ..graph import Array, Graph, Plain, Turn
 from ..liveness import writes
 from ..notebook import Notebook
 from ..ops.table import ROWS
-from ..text import walk
 from ..verify import data
-from ..verify.check import private
+from ..verify.bounds import Bounds, StoppedError
+from ..verify.check import UncheckedError, private
 from ..verify.compare import MismatchError
 from ..verify.trial import Trial
 from .lifetimes import top_turns
 
-_ITEMS, _MOST_LAUNCHING = 1 << 18, 0.5  # the second is in seconds, for one statement
-_NOT_RUN = (ast.While, ast.With, ast.Import, ast.ImportFrom, ast.ClassDef, ast.Global)
+_ITEMS, _MOST_SECONDS = 1 << 18, 20
+_TURNS = (128, 500)  # of each loop, and of all the loops of a statement
 
 
 class Drift(NamedTuple):
@@ -40,32 +41,19 @@ def _key(x: Array) -> object:
     return x.buffer, x.shape, x.strides, x.offset
 
 
-def _runnable(graph: Graph) -> set[Turn]:
-    groups = itertools.groupby(graph.turns, lambda turn: list(turn.outwards())[-1])
-    return {top for top, turns in groups if _may_run(graph, top, list(turns))}
-
-
-def _may_run(graph: Graph, turn: Turn, turns: list[Turn]) -> bool:
-    """Whether it is quick, and all that it could do outside the trial has a stand-in."""
+def _may_run(graph: Graph, turn: Turn) -> bool:
+    """Whether it works on arrays, and all that is not understood in it has a stand-in."""
     nodes = graph.nodes[turn.start : turn.end]
-    roots = {turn.statement, *(t.frame.tree for t in turns if t.frame is not turn.frame)}
-    seen = {tree for t in turns for tree in t.values}
-    trees = (tree for root in roots for tree in walk(root))
-    return (
-        any(node.outputs or node.writes for node in nodes)
-        and sum(node.launch * node.weight for node in nodes) < _MOST_LAUNCHING
-        and all(isinstance(node.tree, ast.Call) for node in nodes if node.op == "opaque")
-        and not any(
-            isinstance(t, _NOT_RUN) or (isinstance(t, ast.Call) and t not in seen) for t in trees
-        )
-    )
+    unknown = (node.tree for node in nodes if node.op == "opaque")
+    has_arrays = any(node.outputs or node.writes for node in nodes)
+    return has_arrays and all(isinstance(tree, ast.Call) for tree in unknown)
 
 
 class _Run:
     """The notebook in one precision."""
 
-    def __init__(self, graph: Graph, notebook: Notebook, scale: data.Scale) -> None:
-        self._graph, self._notebook, self._scale = graph, notebook, scale
+    def __init__(self, graph: Graph, notebook: Notebook, scale: data.Scale, bounds: Bounds) -> None:
+        self._graph, self._notebook, self._scale, self._bounds = graph, notebook, scale, bounds
         self.made: dict[object, Any] = {}  # arrays by their keys, and floats by their names
 
     def step(self, turn: Turn, lacking: Callable[[Array], Any]) -> dict[str, Any]:
@@ -77,7 +65,8 @@ class _Run:
             return self.made[_key(x)]
 
         nodes, code = self._graph.nodes[turn.start : turn.end], self._shrunk(turn)
-        trial = Trial(Change("", "", [turn], code), nodes, self._notebook.liveness(turn.text))
+        liveness = self._notebook.liveness(turn.text)
+        trial = Trial(Change("", "", [turn], code), nodes, liveness, self._bounds)
         definitions, statements = trial.code(code, with_helper=False)
         scope = trial.scope(definitions, make, self._scale)
         scope.variables |= {k: self.made[k] for k in scope.variables if k in self.made}
@@ -154,6 +143,8 @@ def _attempt(run: _Run, turn: Turn, lacking: Callable[[Array], Any]) -> dict[str
     try:
         return run.step(turn, lacking)
     except Exception as error:
+        if type(error) is StoppedError:
+            raise UncheckedError(str(error)) from None
         return error.with_traceback(None)
 
 
@@ -163,15 +154,15 @@ def measure(
     """It raises MismatchError if a statement fails in single precision alone."""
     arrays = [x for node in wide.nodes for x in node.outputs]
     scale, found = data.Scale(data.Sizes(arrays, ()), _ITEMS), list[Drift]()
-    old, new = _Run(wide, notebook, scale), _Run(narrow, notebook, scale)
+    bounds = Bounds(*_TURNS, time.monotonic() + _MOST_SECONDS)
+    old, new = (_Run(graph, notebook, scale, bounds) for graph in (wide, narrow))
     inputs = _Inputs(wide, scale, session.shell.namespace())
-    runnable = _runnable(wide) | _runnable(narrow)
     with private(session, library):
         for first, second in zip(top_turns(wide), top_turns(narrow), strict=True):
             before = after = {}
-            if {first, second} <= runnable:
+            if _may_run(wide, first) and _may_run(narrow, second):
                 ends = _attempt(old, first, inputs.first), _attempt(new, second, inputs.again)
-                if inputs.waiting or isinstance(ends[1], _ApartError | MemoryError):
+                if inputs.waiting or isinstance(ends[1], _ApartError | MemoryError | StoppedError):
                     old.made, new.made, inputs.waiting = {}, {}, []
                 elif isinstance(ends[0], dict) and isinstance(ends[1], dict):
                     before, after = ends[0], ends[1]

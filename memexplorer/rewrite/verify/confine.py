@@ -1,0 +1,258 @@
+"""Compiles the user's code so that, on any branch, it reaches only what is pure, and ends.
+
+The code starts with private data, a few builtins and the libraries' modules. Every attribute and
+import is then fetched through `pure.py`, so nothing else ever comes into its hands to be called.
+"""
+
+import ast
+import functools
+from collections import Counter
+from collections.abc import Callable, Iterable
+from types import CodeType, SimpleNamespace
+from typing import Any, NoReturn
+
+from ...sources.arrays import array_base
+from . import pure
+from .bounds import Bounds, StoppedError, small
+from .pure import ImpureError
+
+_LOOPS = (ast.For, ast.comprehension)
+_UNSET = 3  # what `empty` holds, in place of whatever the memory last had
+
+
+class Unrun:
+    """Stands for what may not be run, and for what that would give. It can only be called."""
+
+    __array_ufunc__ = None
+
+    def __init__(self, note: Callable[[Iterable[Any]], None], why: str) -> None:
+        self._note, self.why = note, why
+
+    def __call__(self, *args: Any, **named: Any) -> "Unrun":
+        self._note((*args, *named.values()))
+        return self
+
+    def __enter__(self) -> "Unrun":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        pass
+
+    def _refuse(self, *_: object, **__: object) -> NoReturn:
+        raise ImpureError(self.why)
+
+    __bool__ = __array__ = __eq__ = __iter__ = _refuse
+    __hash__ = object.__hash__
+
+
+class Confinement:
+    """The builtins of one trial, which its compiled code needs."""
+
+    def __init__(self, bounds: Bounds) -> None:
+        self.bounds = bounds
+        self.passed: list[Any] = []  # the arrays that were given to calls which were not run
+        self.fills = True  # or `empty` is left as it is, so as to take no time
+        hooks = {
+            "member": self._member,
+            "owner": _changeable,
+            "small": small,
+            "next": next,
+            "stops": (KeyboardInterrupt, MemoryError, StoppedError),
+        }
+        for name in ("few", "forever", "every", "blocks", "shortened", "called"):
+            hooks[name] = getattr(bounds, name)
+        self._builtins = pure.BUILTINS | {_hook(name): hook for name, hook in hooks.items()}
+        self._builtins |= {name: self.library(f"builtins.{name}") for name in ("print", "open")}
+        self._builtins |= {"__import__": self._import}
+
+    def globals(self) -> dict[str, Any]:
+        return {"__builtins__": self._builtins, "__name__": pure.OWN}
+
+    def note(self, given: Iterable[Any]) -> None:
+        """Keep the arrays that a call would have had, as they are now unless they are large."""
+        for x in (x for x in given if hasattr(x, "dtype") and not isinstance(x, type)):
+            is_copied = array_base(type(x)) and x.size < 1 << 20
+            self.passed.append(x.copy(order="K") if is_copied else x)
+
+    def library(self, path: str) -> Any:
+        try:
+            return self._filling(path.rpartition(".")[2], pure.library_object(path))
+        except (ImpureError, ImportError, AttributeError) as error:
+            return Unrun(self.note, str(error))
+
+    def _member(self, owner: Any, name: str) -> Any:
+        if type(owner) is Unrun:
+            return owner
+        if owner is None:  # so stands a variable that could not be described
+            return Unrun(self.note, f"`.{name}` is read from something unknown")
+        try:
+            return self._filling(name, pure.member(owner, name))
+        except ImpureError as error:
+            return Unrun(self.note, str(error))
+
+    def _filling(self, name: str, found: Any) -> Any:
+        if name not in ("empty", "empty_like") or not callable(found) or pure.is_own(found):
+            return found
+        return functools.partial(self._empty, found)
+
+    def _empty(self, make: Any, /, *args: Any, **named: Any) -> Any:
+        """A loop that is cut short leaves parts unset, which must be equal in both versions."""
+        array = make(*args, **named)
+        if self.fills:
+            array.fill(_UNSET)
+        return array
+
+    def _import(self, name: str, _: object, __: object, names: Any, level: int) -> Any:
+        home = "." * level + name
+        if names:
+            return SimpleNamespace(**{n: self.library(f"{home}.{n}") for n in names if n != "*"})
+        module = self.library(home)
+        return module if type(module) is Unrun else self.library(home.partition(".")[0])
+
+
+def _changeable(owner: Any) -> Any:
+    if not (pure.is_own(owner) or array_base(type(owner))):
+        raise ImpureError("it sets an attribute of something that is not the trial's own")
+    return owner
+
+
+def _hook(name: str) -> str:
+    """A name that the user's code can neither spell nor hide."""
+    return f"the trial's {name}"
+
+
+def _call(hook: str, *args: ast.expr) -> ast.Call:
+    return ast.Call(ast.Name(_hook(hook), ast.Load()), list(args), [])
+
+
+def _is_range(tree: ast.AST) -> bool:
+    return isinstance(tree, ast.Call) and getattr(tree.func, "id", "") == "range"
+
+
+def _is_in_blocks(items: ast.expr) -> bool:
+    """Whether it is a range in steps up to a length that is worked out, as a tile loop's is."""
+    match items:
+        case ast.Call(ast.Name("range"), [ast.Constant(0), end, _]):
+            return any(isinstance(n, ast.Call | ast.Attribute | ast.BoolOp) for n in ast.walk(end))
+    return False
+
+
+def _expressions(tree: ast.AST) -> Counter[str]:
+    return Counter(ast.dump(node) for node in ast.walk(tree) if isinstance(node, ast.expr))
+
+
+class Loops:
+    """Tells the user's loops from those that a change adds, by comparing its two versions."""
+
+    def __init__(self, old: ast.AST, new: ast.AST, *, is_tiled: bool) -> None:
+        loops = [node for node in ast.walk(old) if isinstance(node, _LOOPS)]
+        self._targets = {ast.dump(loop.target) for loop in loops}
+        self._sources = {ast.dump(loop.iter) for loop in loops}
+        # To allocate a result or to take a mean, new code may use a loop's count or sequence.
+        # Both versions then get a short one wherever they spell it, and so stay equivalent.
+        self.counts: set[str] = set()
+        if loops and not is_tiled:
+            added = _expressions(new) - _expressions(old)
+            for items in (loop.iter for loop in loops):
+                match items:
+                    case ast.Call(ast.Name("range"), [count]) if ast.dump(items) not in added:
+                        self.counts.add(ast.dump(count))
+                    case _:
+                        self.counts.add(ast.dump(items))
+            self.counts &= added.keys()
+
+    def is_added(self, loop: ast.For | ast.comprehension) -> bool:
+        is_known = ast.dump(loop.target) in self._targets and not _is_in_blocks(loop.iter)
+        return not is_known and self._sources.isdisjoint(_expressions(loop.iter))
+
+
+class _Confine(ast.NodeTransformer):
+    def __init__(self, loops: Loops | None) -> None:
+        self._loops, self._whiles = loops, 0
+        self._heads: set[ast.AST] = set()  # the expressions that a loop goes through
+
+    def visit(self, node: ast.AST) -> Any:
+        if isinstance(node, ast.pattern):  # it has names with dots, which cannot be calls
+            return node
+        counts = self._loops.counts if self._loops and isinstance(node, ast.expr) else ()
+        is_count = bool(counts) and ast.dump(node) in counts
+        made = super().visit(node)
+        return _call("shortened", made) if is_count else made
+
+    def visit_Attribute(self, node: ast.Attribute) -> ast.expr:
+        owner = self.visit(node.value)
+        if isinstance(node.ctx, ast.Load):
+            return _call("member", owner, ast.Constant(node.attr))
+        return ast.Attribute(_call("owner", owner), node.attr, node.ctx)
+
+    def visit_For(self, node: ast.For | ast.comprehension) -> ast.AST:
+        hook = "blocks" if _is_in_blocks(node.iter) else "few"
+        if self._loops and self._loops.is_added(node):
+            hook = "every"
+        if getattr(getattr(node.iter, "func", None), "id", "") in ("enumerate", "zip", "reversed"):
+            self._heads.add(node.iter)
+        self.generic_visit(node)
+        node.iter = _call(hook, node.iter)
+        return node
+
+    def visit_comprehension(self, node: ast.comprehension) -> ast.AST:
+        return self.visit_For(node)
+
+    def visit_While(self, node: ast.While) -> list[ast.stmt]:
+        self._whiles += 1
+        name = _hook(f"turns {self._whiles}")
+        self.generic_visit(node)
+        goes_on = _call("next", ast.Name(name, ast.Load()), ast.Constant(False))
+        node.test = ast.BoolOp(ast.And(), [node.test, goes_on])
+        return [ast.Assign([ast.Name(name, ast.Store())], _call("forever")), node]
+
+    def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.stmt:
+        node.returns = None
+        self.generic_visit(node)
+        node.body.insert(0, ast.Expr(_call("called")))
+        return node
+
+    def visit_Lambda(self, node: ast.Lambda) -> ast.expr:
+        self.generic_visit(node)
+        node.body = ast.BoolOp(ast.Or(), [_call("called"), node.body])
+        return node
+
+    def visit_arg(self, node: ast.arg) -> ast.arg:
+        node.annotation = None
+        return node
+
+    def visit_AnnAssign(self, node: ast.AnnAssign) -> ast.AST:
+        node.annotation = ast.Constant(None)
+        return self.generic_visit(node)
+
+    def visit_Assert(self, _: ast.Assert) -> ast.stmt:
+        """It may well be about the real size."""
+        return ast.Pass()
+
+    def visit_Try(self, node: ast.Try) -> ast.stmt:
+        self.generic_visit(node)
+        stops = ast.Name(_hook("stops"), ast.Load())
+        node.handlers.insert(0, ast.ExceptHandler(stops, None, [ast.Raise()]))
+        return node
+
+    def visit_Call(self, node: ast.Call) -> ast.expr:
+        """`sum(range(n))` is a loop that has no turns to count."""
+        is_lazy = node in self._heads or getattr(node.func, "id", "") == "len"
+        are_ranges = [_is_range(arg) and not is_lazy for arg in node.args]
+        self.generic_visit(node)
+        pairs = zip(node.args, are_ranges, strict=True)
+        node.args = [_call("small", arg) if is_range else arg for arg, is_range in pairs]
+        return node
+
+    def visit_BinOp(self, node: ast.BinOp) -> ast.expr:
+        is_repeated = isinstance(node.op, ast.Mult) and isinstance(node.left, ast.List | ast.Tuple)
+        self.generic_visit(node)
+        if is_repeated or isinstance(node.op, ast.Pow | ast.LShift):
+            node.right = _call("small", node.right)
+        return node
+
+
+def compiled(statements: list[Any], loops: Loops | None = None) -> CodeType:
+    """The statements are changed. Without `loops`, every loop is taken to be the user's."""
+    module = _Confine(loops).visit(ast.Module(statements, []))
+    return compile(ast.fix_missing_locations(module), pure.OWN, "exec")
