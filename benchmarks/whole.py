@@ -93,7 +93,7 @@ def rescued(cells, limit):
     if diffs := os.getenv("MEMEXPLORER_DIFFS"):
         with open(diffs, "a") as file:
             print(f"\nAfter a failure in cell {failed}:", *edits.values(), sep="\n\n", file=file)
-    verdict = "does not fit" if not fix.fits(limit) else "fits" if fix.is_sure else "may fit"
+    verdict = {True: "fits", False: "does not fit", None: "may fit"}[fix.fits(limit)]
     return edited, (
         f"fails in cell {failed}; {verdict} at {fix.peak_after / M:.0f} MiB, "
         f"with {len(fix.unknown)} calls not sized; "

@@ -3,12 +3,12 @@
 import dataclasses
 from collections import deque
 from collections.abc import Iterable
-from contextlib import suppress
 from typing import Any
 
 from ..core import queries
 from ..core import spaces as sp
-from ..core.operands import Source, Variables
+from ..core.faults import shielded
+from ..core.operands import WORD, Source, Variables
 from ..core.record import Record
 from ..core.recorder import own_work
 from ..core.sizes import MIB
@@ -16,6 +16,7 @@ from ..core.spans import Span
 from ..core.stacks import Frame
 from ..diagnose.holders import collector_off
 from ..sources import session as sessions
+from . import neighbours, obstacles, unsized
 from .build.evidence import Evidence
 from .build.flow import MOST_WORK as MOST_FOR_A_GRAPH
 from .build.flow import build
@@ -26,6 +27,7 @@ from .graph import Graph
 from .memory import Profile
 from .notebook import Notebook, other_cells
 from .search import MOST_WORK, PASSES, TIME, Options, Search, State
+from .text import Text
 from .verify.check import Measured
 
 # The kinds of `Report.rewrites`, and the passes that make each.
@@ -39,6 +41,7 @@ VIEWS = {
 _MOST_ROUNDS, _MOST_REMEMBERED, _MOST_CHOICES, _MOST_PROFILES = 4, 6, 3, 80
 _SLOWEST_CHOICE = 10
 _UNSEEN = "its code was not seen: run it as a cell, or in `with mx.track():`"
+_TIMED = "Timing decided this plan, so asking again may give another."
 _recent: "deque[Analysis]" = deque()
 
 
@@ -55,7 +58,9 @@ def analysis_of(record: Record, span: Span) -> "Analysis":
 
 
 def _avoiding(options: Options, outcome: Outcome, culprit: Change) -> Options:
-    """Options for another search: without a change that failed, or with larger tiles."""
+    """Options for another search: with a failed change left out or priced, or larger tiles."""
+    if outcome.is_inexact and culprit.key[:2] not in options.inexact:
+        return dataclasses.replace(options, inexact=options.inexact | {culprit.key[:2]})
     if not outcome.ok:
         return dataclasses.replace(options, banned=options.banned | {culprit.key[:2]})
     caution, slow = dict(options.caution), set(options.slow)
@@ -196,45 +201,64 @@ class Analysis:
         entry, state = self.span.study.entry, State(start)
         if entry is None or not start.graph.nodes:
             why, is_finished = [_UNSEEN] * (entry is None), start.graph.is_whole
-            return Fix(state, state, options, None, before, missing, why, is_finished=is_finished)
+            fix = Fix(state, state, options, None, before, missing, why, is_finished=is_finished)
+            return self._completed(fix)
         notebook = self.notebook
         if (known := self._fixes.get((options, False))) and (
             known.is_finished or self._work.get(options) == most_work
         ):
             return known
         if not start.graph.is_whole or missing > before / 2:
-            why = ["most of its peak comes from code that could not be followed"]
-            return Fix(state, state, options, notebook, before, missing, why)
-        budget = options.budget and max(options.budget - missing, 0)
-        search = Search(
-            entry,
-            self.evidence,
-            notebook,
-            start,
-            dataclasses.replace(options, budget=budget),
-            self._profiles,
-            most_work,
+            why = [self._unfollowed(start.graph)]
+            return self._completed(Fix(state, state, options, notebook, before, missing, why))
+        beside = missing + neighbours.guests_in(self.span, self.space, is_absolute=False).total()
+        own = dataclasses.replace(
+            options, budget=options.budget and max(options.budget - beside, 0)
         )
-        with own_work(), collector_off(), suppress(RecursionError):
+        search = Search(entry, self.evidence, notebook, start, own, self._profiles, most_work)
+        with own_work(), collector_off(), shielded("looking for a fix"):
             state = search.run()
         if not options.is_thorough and before - state.peak - missing < before / 100:
             state = search.start
-        is_finished = search.is_finished or most_work >= MOST_WORK
-        fix = Fix(
-            state,
-            search.start,
-            options,
-            notebook,
-            before,
-            missing,
-            search.obstacles(state),
-            search.priced,
-            is_finished,
-        )
-        self._fixes[options, False], self._work[options] = fix, most_work
+        why = [self._unfollowed(start.graph)] if missing > state.peak else []
+        why += obstacles.in_words(search.obstacles(state))
+        fix = Fix(state, search.start, options, notebook, before, missing, why, search.priced)
+        fix.is_finished = search.is_finished or most_work >= MOST_WORK
+        self._fixes[options, False], self._work[options] = self._completed(fix), most_work
         if len(self._profiles) > _MOST_PROFILES:
             self._profiles.clear()
         self.faults += search.faults
+        return fix
+
+    def _unfollowed(self, graph: Graph) -> str:
+        """Why the model lacks much of the recorded peak."""
+        if not graph.is_whole:
+            return obstacles.in_words([obstacles.cut_short(graph)])[0]
+        with sessions.reading(self.record):
+            failures = (f.stack for f in self.span.failures if self.span.error)
+            stack = next(failures, self.span.tally(self.space).peak_stack)
+            return obstacles.unfollowed(self.record.stacks[stack])
+
+    def _completed(self, fix: Fix) -> Fix:
+        """With what its model lacks: other libraries' memory, and the code that was not sized."""
+        span, graph, entry = self.span, fix.start.profile.graph, self.span.study.entry
+        fix.neighbours = neighbours.of_cell(span, self.space)
+        if guests := fix.neighbours.guests.total():
+            alone = span.tally(self.space).peak
+            fix.peak_before += guests if span.error else span.device_peak(self.space) - alone
+        if entry and (session := sessions.writing(self.record)) and not span.gpu_peak:
+            names = (*entry.globals, *WORD.findall(entry.source.text))
+            own = neighbours.on_the_host(names, session.shell.namespace())
+            fix.neighbours.unrecorded = list(dict.fromkeys([*fix.neighbours.unrecorded, *own]))
+        if fix.options.budget is None:
+            return fix
+        with sessions.reading(self.record):
+            lines, lacking = unsized.modelled_lines(graph), fix.unexplained
+            fix.gaps = unsized.unexplained(
+                self.record, span, self.space, lambda f: (f.file, f.line) in lines, lacking
+            )
+            if span.error:
+                fix.gaps += unsized.after_a_failure(self.record, span, graph, self.evidence)
         return fix
 
     def best(self, options: Options, most_work: int = MOST_WORK) -> Fix:
@@ -246,7 +270,10 @@ class Analysis:
             )
             if slower.peak_after < 0.95 * fix.peak_after or slower.peak_after <= options.budget:
                 return slower
-            fix.obstacles = [why for why in fix.obstacles if "longer" not in why]
+            others = [why for why in fix.obstacles if not why.endswith("longer")]
+            fix.obstacles = others or [
+                why for why in slower.obstacles if not why.endswith("longer")
+            ]
         return fix
 
     def verify(self, fix: Fix, say: Progress = lambda _: None) -> Outcome:
@@ -267,15 +294,17 @@ class Analysis:
         first = fix = self.best(options)
         if known := self._fixes.get((options, True)):
             return known
-        wanted, refusals = options, []
-        for _ in range(_MOST_ROUNDS):
+        wanted, refusals, timed = options, list[str](), ""
+        while len(refusals) < _MOST_ROUNDS + min(len(options.inexact), _MOST_ROUNDS):
             outcome = self.verify(fix, say)
             may_be_slow = TIME in fix.options.prices or options.budget is not None
             if (culprit := outcome.culprit) is None or (outcome.ok and may_be_slow):
                 break
             options = _avoiding(options, outcome, culprit)
             why = "it took much longer" if outcome.ok else outcome.reason
-            refusals.append(f"a change to line {step_of(culprit, 0).line} was tried, but {why}")
+            place = self.locate(culprit.text, culprit.statements[0].lineno)
+            refusals.append(f"on {place}, a change was tried, but {why}")
+            timed = f"{_TIMED} A change to {place} was too slow." if outcome.ok else timed
             fix = self.best(options)
         else:
             fix = self.best(dataclasses.replace(options, kinds=options.kinds - {"tile"}))
@@ -283,25 +312,30 @@ class Analysis:
                 fix = self.best(dataclasses.replace(options, kinds=frozenset({"release"})))
         if not fix.changes and first.outcome and not (first.outcome.ok or first.outcome.is_wrong):
             return first  # it may well be right, and its verdict says why we cannot tell
-        if fix.peak_after > 1.5 * first.peak_after:
+        if fix.peak_after > 1.1 * first.peak_after:
             fix.obstacles = [*refusals[-1:], *fix.obstacles]
+        fix.timed = timed
         self._fixes[wanted, True] = fix
         self._profiles.clear()
         return fix
+
+    def locate(self, text: Text, line: int) -> obstacles.Place:
+        return obstacles.place_in(text, line)
 
     def choices(self, fix: Fix) -> list[Step]:
         """What would go lower still, at a price."""
         found = []
         prices = [
             *list(fix.priced)[:_MOST_CHOICES],
-            *[TIME] * any("longer" in why for why in fix.obstacles),
+            *[TIME] * any(why.endswith("longer") for why in fix.obstacles),
         ]
         for price in (price for price in prices if price not in fix.options.prices):
             other = self.best(dataclasses.replace(fix.options, prices=fix.options.prices | {price}))
             slow = [c for c in other.changes if c.tile or c.key[:2] in fix.options.slow]
             own = slow if price == TIME else [c for c in other.changes if c.price == price]
             saved = fix.peak_after - other.peak_after
-            times = other.state.profile.seconds / fix.start.profile.seconds
+            seconds = fix.start.profile.seconds  # none, where no step is understood
+            times = other.state.profile.seconds / seconds if seconds else 1
             if own and saved * 50 >= fix.peak_before > 0 and times < _SLOWEST_CHOICE:
                 note = f"It takes about {times:.1f} times as long." if times > 1.25 else TIME
                 note = note if price == TIME else price

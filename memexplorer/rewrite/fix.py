@@ -11,10 +11,13 @@ from ..sources.session import Session
 from .emit import Change
 from .graph import Graph
 from .memory import Profile
+from .neighbours import Neighbours
 from .notebook import Notebook
+from .obstacles import place_in
 from .search import Options, State
+from .unsized import Gap
 from .verify.check import Measured, UncheckedError, check
-from .verify.compare import MismatchError
+from .verify.compare import MismatchError, RoundingError
 
 SLOWEST = 1.19  # the promise is 1.25, and timings vary
 _COSTLY = 1.08
@@ -61,6 +64,8 @@ class Outcome:
     slow: tuple[Change, ...] = ()  # where it is too slow: each change that costs time
     culprit: Change | None = None  # the change that failed, or that cost most time
     is_wrong: bool = False  # it gave other results, as against none
+    is_inexact: bool = False  # only its rounding differed, where that could be magnified
+    is_compared: bool = False  # the old and the new code were run, and their values compared
 
 
 HARMLESS, PRICED = Outcome(True, "no result changes"), Outcome(True, "at its price")
@@ -88,6 +93,9 @@ class Fix:
     reruns: list[Source] = field(default_factory=list)  # unedited cells that must run again too
     warning: str = ""  # what the user must know before running the cells again
     advice: str = ""  # what the user could do by hand, where no step helps
+    gaps: list[Gap] = field(default_factory=list)  # the code that could not be sized
+    neighbours: Neighbours = field(default_factory=Neighbours)
+    timed: str = ""  # a sentence, where timing took a step out of it
 
     @property
     def is_empty(self) -> bool:
@@ -97,7 +105,22 @@ class Fix:
         """None where something that matters was not sized."""
         if self.short or (budget is not None and self.peak_after > budget):
             return False
-        return None if self.unsized else True
+        if self.room is not None:
+            return None if self.unsized else True
+        if self.is_empty and self.neighbours.crowded(budget):
+            return False
+        return None if self.unsized or self.is_in_doubt(budget) else True
+
+    def open_gaps(self, budget: int | None) -> list[Gap]:
+        """Those that could take it over a budget. What has run is within its recorded peak."""
+        most = self.peak_after + sum(gap.most or 0 for gap in self.gaps)
+        is_covered = budget is None or min(most, self.peak_before) <= budget
+        return [gap for gap in self.gaps if gap.most is None or not is_covered]
+
+    def is_in_doubt(self, budget: int | None) -> bool:
+        """Whether something that is not in `peak_after` could pass a budget."""
+        others = self.neighbours
+        return bool(self.open_gaps(budget) or others.unrecorded or others.crowded(budget))
 
     @property
     def callees(self) -> frozenset[str]:
@@ -128,18 +151,18 @@ class Fix:
     def peak_after(self) -> int:
         if self.promised is not None:
             return self.promised
-        return (
-            min(self.state.peak + self.unexplained, self.peak_before)
-            if self.changes
-            else self.peak_before
-        )
+        if not self.changes:
+            return self.peak_before
+        beside = self.unexplained + self.neighbours.guests.total()
+        return min(self.state.peak + beside, self.peak_before)
 
     @functools.cached_property
     def floor(self) -> int:
         if self.notebook is None:
             return 0
         results = self.notebook.floor(self.start.profile)
-        return min(results, self.state.profile.kept, self.peak_after)
+        guests = self.neighbours.guests.total()
+        return min(min(results, self.state.profile.kept) + guests, self.peak_after)
 
     @property
     def saving(self) -> int:
@@ -210,7 +233,8 @@ class Fix:
                         session, change, before.profile, self.notebook.liveness(change.text)
                     )
             except MismatchError as error:
-                return Outcome(False, str(error), culprit=change, is_wrong=True)
+                inexact = isinstance(error, RoundingError)
+                return Outcome(False, str(error), culprit=change, is_wrong=True, is_inexact=inexact)
             except UncheckedError as error:
                 return Outcome(False, str(error), culprit=change)
             except Exception as error:
@@ -234,8 +258,11 @@ class Fix:
         culprit = max(costs, key=costs.__getitem__) if is_slow else None
         slow = tuple(change for change, cost in costs.items() if is_slow and cost > _COSTLY)
         is_priced = any(change.price and change.kind == "swap" for change in self.changes)
-        reason = PRICED.reason if is_priced else "the results agree"
-        return Outcome(True, reason, ratio, worst, estimated, ulps, slow, culprit)
+        is_compared = bool(path) and not is_priced
+        reason = "the results agree" if is_compared else (PRICED if is_priced else HARMLESS).reason
+        return Outcome(
+            True, reason, ratio, worst, estimated, ulps, slow, culprit, is_compared=is_compared
+        )
 
 
 def unchanged(peak: int, remedies: list[Remedy], prices: frozenset[str] = frozenset()) -> Fix:
@@ -261,18 +288,13 @@ def _time_ratio(state: State, found: Measured) -> float:
         for node in graph.nodes
     )
     # At a small share of the size, only the launches were timed.
-    if not found.is_steady or found.share < (0.25 if is_gpu else 0.002):
+    if not (found.is_steady and found.seconds_before) or found.share < (0.25 if is_gpu else 0.002):
         return state.profile.seconds / total
     return 1 - share + share * found.seconds_after / found.seconds_before
 
 
 def step_of(change: Change, saved: int) -> Step:
-    source, line = change.text.source, change.statements[0].lineno
-    blocks = difflib.SequenceMatcher(
-        None, split_lines(source.text), change.text.lines, False
-    ).get_opcodes()
-    tag, old, _, new, _ = next(block for block in blocks if block[3] < line <= block[4])
-    line = old + (line - new if tag == "equal" else 1)
+    source, line = place_in(change.text, change.statements[0].lineno)
     return Step(kind_of(change), source.cell, line, change.message, max(saved, 0), change.price)
 
 

@@ -7,6 +7,7 @@ from collections.abc import Hashable
 from .graph import OLDER, Buffer, Graph, Node
 
 _ONCE = 0.01  # seconds, less than a notebook takes to show that a cell has run
+UNEXPLAINED = -1  # the serial of a buffer for bytes that the record has, and the code does not show
 
 
 class Profile:

@@ -2,13 +2,16 @@
 
 import ast
 import builtins
-import functools
 import sys
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from .text import FUNCTIONS, walk
+
+# A cache of a fixed size would never hit in a notebook with more cells than that.
+_tables = WeakKeyDictionary[ast.AST, Mapping[str, tuple[ast.AST, ...]]]()
 
 
 def exported(module: str) -> frozenset[str] | None:
@@ -35,12 +38,13 @@ def _binders(scope: ast.AST) -> Iterator[tuple[str, ast.AST]]:
             pending += ast.iter_child_nodes(node)
 
 
-@functools.lru_cache(256)
 def _by_name(scope: ast.AST) -> Mapping[str, tuple[ast.AST, ...]]:
-    found = defaultdict(list)
-    for name, node in _binders(scope):
-        found[name].append(node)
-    return {name: tuple(nodes) for name, nodes in found.items()}
+    if scope not in _tables:
+        found = defaultdict(list)
+        for name, node in _binders(scope):
+            found[name].append(node)
+        _tables[scope] = {name: tuple(nodes) for name, nodes in found.items()}
+    return _tables[scope]
 
 
 class Names:

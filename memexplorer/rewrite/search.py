@@ -1,6 +1,5 @@
 """Tries the passes at the peak, again and again, until the floor or the budget is reached."""
 
-import ast
 import difflib
 import functools
 import math
@@ -9,17 +8,18 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
+from ..core.faults import shielded
 from ..core.operands import Entry, Source
 from ..core.stacks import split_lines
 from . import safety
 from .build.evidence import Evidence
 from .build.flow import build
-from .build.machine import FAILURES
 from .callers import problems
-from .emit import BlockedError, Change, code_of, indented, piece
-from .graph import Array, Graph, Node, kinds_of
+from .emit import BlockedError, Change, code_of, indented
+from .graph import Array, Graph, Node, NotUnderstoodError, Turn, kinds_of
 from .memory import Profile
 from .notebook import Notebook
+from .obstacles import Reason, at_the_peak
 from .passes import algebra, fuse, inline, layout, lists, masks, pins, release, reuse, swap, tile
 from .passes.site import Aim, Site
 
@@ -65,6 +65,7 @@ class Options:
         frozenset()
     )  # a kind of change, and the code that it replaces
     slow: frozenset[tuple[str, str]] = frozenset()  # the same, unless time is an accepted price
+    inexact: frozenset[tuple[str, str]] = frozenset()  # the same, where a trial's rounding differed
     caution: tuple[tuple[int, int], ...] = ()  # by length: the fewest rows, where fewer proved slow
     is_thorough: bool = False  # it also lowers the high points that are not the peak
 
@@ -120,7 +121,7 @@ class Search:
         self._floor = notebook.floor(start)
         self._avoidable = max(start.peak - self._floor, start.peak // 2)
         self._step = max(self._avoidable // 64, _LEAST)  # less than this is not worth an edit
-        self._reasons: dict[int, list[str]] = {}  # by the peak that they were met at
+        self._reasons: dict[int, list[tuple[Turn, list[str]]]] = {}  # by the peak they were met at
         self.priced: dict[str, Change] = {}  # the choices that it met
         self.faults: list[str] = []  # of our own
         self.is_finished = True
@@ -163,12 +164,18 @@ class Search:
         except OutOfWorkError:
             self.is_finished = False
 
-    def obstacles(self, state: State) -> list[str]:
+    def obstacles(self, state: State) -> list[Reason]:
         """What stands in the way at a state's peak."""
-        node = next(iter(state.profile.summits), None)
-        if node and node.op == "opaque" and isinstance(node.tree, ast.expr):
-            return [f"`{piece(node.turn.text, node.tree)}` sets the peak, and is not understood"]
-        return list(dict.fromkeys(filter(None, self._reasons.get(state.peak, ()))))
+        sites = self._reasons.get(state.peak, ())
+        met = [Reason(turn, words) for turn, reasons in sites for words in reasons if words]
+        for node in state.profile.summits[:1]:
+            if self.options.only not in (None, node.turn.text.source):
+                met.insert(0, Reason(node.turn, "the peak is in code that this plan may not edit"))
+            elif not (sites or self._is_enough(state)) or not (self.is_finished or met):
+                met.append(Reason(node.turn, "the search ended before it had tried everything"))
+            if len(state.path) >= _MOST_STEPS:
+                return [Reason(node.turn, f"a search ends after {_MOST_STEPS} changes")]
+        return at_the_peak(state.profile, met)
 
     def _everywhere(self, found: list[State]) -> None:
         """The lowest peak, and then one change at each of the next highest places."""
@@ -235,7 +242,7 @@ class Search:
         if not state.profile.summits:
             return None
         site = self._site(state, state.profile.summits[0])
-        site.reasons = self._reasons.setdefault(state.peak, [])
+        self._reasons.setdefault(state.peak, []).append((site.node.turn, site.reasons))
         is_picky = self.options.budget is not None
         best: list[State] = []
         for kind in order:
@@ -304,45 +311,61 @@ class Search:
         for change in self._proposed(kind, site) if kind in (*self.options.kinds, "layout") else ():
             if change.key not in seen and len(seen) < _MOST_TRIED:
                 seen.add(change.key)
-                if other := self._after(state, site, change):
+                other = None
+                with self._attempting(site, kind):
+                    other = self._after(state, site, change)
+                if other:
                     yield other
 
+    @contextmanager
+    def _attempting(self, site: Site, kind: str) -> Iterator[None]:
+        """A pass that is blocked or crashes has nothing more to propose; the others may."""
+        with shielded(f"trying a rewrite ({kind})", but=(OutOfWorkError,)):
+            try:
+                yield
+            except BlockedError as error:
+                site.reasons.append(str(error))
+            except (NotUnderstoodError, RecursionError):
+                site.reasons.append("the code is too intricate to rewrite")
+            except OutOfWorkError:
+                raise
+            except Exception as error:
+                self.faults.append("".join(traceback.format_exception(error)))
+                site.reasons.insert(0, f"memexplorer failed while trying a rewrite ({kind})")
+                raise
+
     def _proposed(self, kind: str, site: Site) -> Iterator[Change]:
-        """A pass that trips over odd code has nothing more to propose; the others may."""
         try:
-            yield from self.passes[kind](site)
-        except (*FAILURES, SyntaxError, RuntimeError) as error:
-            self.faults.append("".join(traceback.format_exception(error)))
+            with self._attempting(site, kind):
+                yield from self.passes[kind](site)
         finally:
             self._work, site.work = self._work - site.work - 20, 0
 
     def _after(self, state: State, site: Site, change: Change) -> State | None:
+        """It raises BlockedError if the change is unsafe."""
         options, source = self.options, change.text.source
         is_slow = change.key[:2] in options.slow and TIME not in options.prices
         if is_slow or change.key[:2] in options.banned or options.only not in (None, source):
             return None
         if _is_reducing(change) and any(map(_is_reducing, state.changes)):
             return None
-        try:
-            safety.admit(site, change, is_for_a_budget=options.budget is not None)
-        except BlockedError as error:
-            site.reasons.append(str(error))
-            return None
+        objections = map(self._evidence.objection, change.turns if change.computes else ())
+        if objection := next(filter(None, objections), ""):
+            raise BlockedError(objection)
+        if change.key[:2] in options.inexact:
+            change.rounds = change.may_round
+        safety.admit(site, change, is_for_a_budget=options.budget is not None)
         # Whoever accepts a price accepts its first sentence.
         if change.price and not any(price.startswith(change.price) for price in options.prices):
             self.priced.setdefault(change.price, change)
+            raise BlockedError("the rewrite that was found has a price")
+        if not state.edits.keys().isdisjoint(change.others) or (change.others and options.only):
             return None
-        try:
-            if not state.edits.keys().isdisjoint(change.others) or (change.others and options.only):
-                return None
-            edits = state.edits | change.others | {source: change.applied()}
-            profile = self._profile(edits)
-            if profile is None or not _keeps_results(state.profile, profile, change):
-                return None
-            safety.confirm(site, change, self.start.profile.graph, edits, profile.graph)
-        except BlockedError as error:
-            site.reasons.append(str(error))
+        edits = state.edits | change.others | {source: change.applied()}
+        profile = self._profile(edits)
+        if profile is None or not _keeps_results(state.profile, profile, change):
             return None
+        safety.confirm(site, change, self.start.profile.graph, edits, profile.graph)
         return State(profile, edits, state, change, _place(site.node))
 
     def _profile(self, edits: dict[Source, str]) -> Profile | None:
@@ -396,7 +419,9 @@ class Search:
             return None
         same = [c for c in self._proposed(wanted.kind, site) if c.key[:2] == wanted.key[:2]]
         same.sort(key=lambda change: change.code != wanted.code)
-        return self._after(state, site, same[0]) if same else None
+        with self._attempting(site, wanted.kind):
+            return self._after(state, site, same[0]) if same else None
+        return None
 
 
 def _is_reducing(change: Change) -> bool:

@@ -1,18 +1,20 @@
 """What is claimed of a plan: its figures, its verdict, whether it fits, and what is in the way."""
 
 import math
-from collections import Counter
 
-from ..core import spaces as sp
 from ..core.sizes import MIB, counted, format_size
 from ..diagnose.hidden import listing
 from ..rewrite.fix import PRICED, Fix, Outcome
+from ..rewrite.unsized import Gap
 from ..rewrite.whole.fix import WholeFix
 from ..rewrite.whole.planner import WholePlanner
 from . import palette, sketch
 from .headings import space_title
 from .lists import Hidden
 from .parts import Headline, Note, Part
+
+_FITS = {True: "fits", False: "does not fit", None: "may fit"}
+_MOST_GAPS = 6
 
 
 def from_to(before: int | None, after: int | None) -> str:
@@ -27,7 +29,8 @@ def verdict(outcome: Outcome, before: int | None, after: int | None) -> str:
     if outcome.time_ratio is None:  # nothing is computed in another way
         lower = f"peak {from_to(before, after)}" * (before != after)
         return ", ".join(filter(None, [lower, outcome.reason])) + "."
-    ratio, speed, same = outcome.time_ratio, "about as fast", "identical result"
+    ratio, speed = outcome.time_ratio, "about as fast"
+    same = "identical result" if outcome.is_compared else "nothing is computed in another way"
     if ratio < 0.87:
         speed = f"{1 / ratio:.1f}× faster"
     elif ratio > 1.15:
@@ -47,22 +50,59 @@ def conditions(fix: Fix) -> str:
 
 
 def limit(fix: Fix, budget: int | None = None) -> str:
-    """Whether the floor is reached, or else what is in the way."""
-    rest, floor = fix.peak_after - fix.floor, format_size(fix.floor)
-    over = ""
-    if budget is not None and fix.peak_after > budget:
-        over = f"That is {format_size(fix.peak_after - budget)} over the budget. "
+    """Whether it fits or has reached the floor, or else what is in the way."""
+    if budget is not None and fix.peak_after <= budget:
+        words = [f"That {_FITS[fix.fits(budget)]} in {format_size(budget)}."]
     elif budget is not None:
-        return f"That fits in {format_size(budget)}."
-    if rest <= max(fix.peak_before / 12, MIB / 16):
-        results = (
-            f"the results alone take {floor}" if fix.floor >= MIB / 16 else "nothing large is kept"
-        )
-        near = "at" if rest * 50 <= fix.peak_before else "close to"
-        return f"{over}That is {near} the floor: {results}."
-    why = "; ".join(fix.obstacles[:2]) or "its arrays are all needed at once"
-    results = f"The results take {floor}, but it" if fix.floor >= MIB / 16 else "It"
-    return f"{over}{results} goes no lower: {why}."
+        words = [
+            f"That is {format_size(fix.peak_after - budget)} over the budget.",
+            *_in_the_way(fix),
+        ]
+    else:
+        words = _in_the_way(fix)
+    return " ".join([*words, *_left_out(fix, budget), *filter(None, [fix.timed])])
+
+
+def _in_the_way(fix: Fix) -> list[str]:
+    guests = fix.neighbours.guests.total()
+    rest, floor = fix.peak_after - fix.floor, format_size(fix.floor - min(guests, fix.floor))
+    has_results = fix.floor - guests >= MIB / 16
+    if rest > max(fix.peak_before / 12, MIB / 16) and fix.peak_after - guests > fix.peak_after / 12:
+        why = "; ".join(fix.obstacles[:2]) or "no rewrite was found"
+        results = f"The results take {floor}, but it" if has_results else "It"
+        return [f"{results} goes no lower: {why}."]
+    if _has_others(fix):
+        return []
+    results = f"the results alone take {floor}" if has_results else "nothing large is kept"
+    near = "at" if rest * 50 <= fix.peak_before else "close to"
+    return [f"That is {near} the floor: {results}."]
+
+
+def _has_others(fix: Fix) -> bool:
+    """Whether another library has a part in the peak, so that its floor is not known."""
+    return bool(fix.neighbours.unrecorded) or fix.neighbours.guests.total() * 50 > fix.peak_after
+
+
+def _left_out(fix: Fix, budget: int | None) -> list[str]:
+    """Sentences on the memory and the code that a plan could not take in."""
+    others, words = fix.neighbours, []
+    for name, size in others.guests.most_common():
+        if size * 50 > fix.peak_after and name not in others.unrecorded:
+            words.append(f"{name} takes up to {format_size(size)}, which cannot be planned yet.")
+    for name in others.unrecorded:
+        words.append(f"{name}'s peak was not recorded, so it is not in these figures.")
+    if others.devices:
+        peaks = (f"GPU {n} peaked at {format_size(size)}" for n, size in others.devices.items())
+        over = ", which is over the budget" if others.crowded(budget) else ""
+        words.append(f"A plan is for one device; {' and '.join(peaks)}{over}.")
+    if gaps := fix.open_gaps(budget):
+        words.append(f"These could not be sized: {_listed(gaps)}.")
+    return words
+
+
+def _listed(gaps: list[Gap]) -> str:
+    more = f" and {len(gaps) - _MOST_GAPS:,} more" if gaps[_MOST_GAPS:] else ""
+    return ", ".join(map(str, gaps[:_MOST_GAPS])) + more
 
 
 def nothing(fix: Fix, budget: int | None = None) -> str:
@@ -85,9 +125,14 @@ def _why_nothing(fix: Fix, budget: int | None) -> str:
         return f"What was in the way has gone, but {fix.unsized} could not be sized."
     if fix.room is not None:
         return "What was in the way has gone, so it should fit now."
-    if fix.notebook is None and not fix.obstacles:
+    peak = format_size(fix.peak_before)
+    if fix.neighbours.unrecorded:
+        return " ".join(["Its peak is not known.", *_left_out(fix, budget)])
+    if budget is not None and fix.peak_before <= budget:
+        return f"The peak is {peak}. {limit(fix, budget)}"
+    if fix.notebook is None and not (fix.obstacles or fix.neighbours.guests):
         return "No change cures it without a price."
-    return f"Nothing lowers the peak of {format_size(fix.peak_before)}. {limit(fix, budget)}"
+    return f"Nothing lowers the peak of {peak}. {limit(fix, budget)}"
 
 
 def _made_of(sizes: list[tuple[str, int]]) -> str:
@@ -97,12 +142,17 @@ def _made_of(sizes: list[tuple[str, int]]) -> str:
 
 def outlook(fix: WholeFix, budget: int | None) -> list[str]:
     """Sentences on whether it fits, and on what is in the way if it does not."""
-    if budget is not None and fix.held <= budget:
-        fits = "may fit" if not fix.is_sure else "already fits" if fix.is_empty else "fits"
-        tight = "There is little to spare for cells that have not run: if one fails, plan again."
-        return [f"It {fits} in {format_size(budget)}.", *[tight] * fix.is_tight]
-    words = []
-    if budget is not None and fix.floor > budget:
+    if fix.is_blank and not (fix.neighbours.unrecorded or fix.gaps):
+        return ["No array was found in the cells that are known, so its size is not known yet."]
+    if budget is not None and fix.is_within(budget):
+        return _within(fix, budget)
+    words, own = [], fix.peak_after - fix.neighbours.guests.total()
+    if budget is not None and fix.masks:
+        words.append(
+            f"It is {format_size(max(fix.held, fix.peak_after) - budget)} over the budget "
+            f"if these keep every item, and may fit if they keep fewer: {_listed(fix.masks)}."
+        )
+    elif budget is not None and fix.floor > budget:
         words.append(
             f"It cannot fit in {format_size(budget)}. The floor is {format_size(fix.floor)}, "
             f"which has to exist at once: {_made_of(fix.lowest)}."
@@ -112,10 +162,29 @@ def outlook(fix: WholeFix, budget: int | None) -> list[str]:
         words.append(f"Its arrays would fit, but stuck blocks and buffers need {more} more.")
     elif budget is not None:
         words.append(f"It stays {format_size(fix.peak_after - budget)} over the budget.")
-    if fix.at_peak and fix.peak_after > 1.1 * fix.floor:
-        words.append(f"At the peak, in {fix.highest}, there are {_made_of(fix.at_peak)}.")
+    if own > 1.1 * fix.floor and own * 12 > fix.peak_after:
+        if fix.at_peak:
+            words.append(f"At the peak, in {fix.highest}, there are {_made_of(fix.at_peak)}.")
         words += [f"It goes no lower: {why}." for why in fix.obstacles[:1]]
-    return words or ["That is at the floor."]
+    elif not (words or fix.gaps or _has_others(fix)):
+        words.append("That is at the floor.")
+    return words
+
+
+def _within(fix: WholeFix, budget: int) -> list[str]:
+    fits = fix.fits(budget)
+    words = [
+        f"It {'already fits' if fits and fix.is_empty else _FITS[fits]} in {format_size(budget)}."
+    ]
+    if fix.is_tight:
+        words.append(
+            "There is little to spare for what the model of the pool cannot foresee: "
+            "if a cell fails, plan again with a smaller size."
+        )
+    if fix.held + fix.neighbours.reserved > budget:
+        reserved = format_size(fix.neighbours.reserved)
+        words.append(f"With their caches, the other libraries held {reserved}.")
+    return words
 
 
 def _curve(planner: WholePlanner, fix: WholeFix) -> Part:
@@ -124,22 +193,20 @@ def _curve(planner: WholePlanner, fix: WholeFix) -> Part:
     return Hidden("plan", {"space": planner.whole.space, "budget": planner.budget, "cells": cells})
 
 
-def _neighbours(planner: WholePlanner) -> list[Part]:
-    """A plan counts one library's arrays, and a budget has to leave room for the others'."""
-    needs: Counter[str] = Counter()
-    for span in list(planner.record.spans):
-        for space, tally in span.tallies.items():
-            if sp.is_guest(space) and sp.card_of(space) == planner.whole.space:
-                name = sp.library_of(space).name
-                needs[name] = max(needs[name], tally.start + tally.peak)
-    sizes = ", ".join(f"{name} up to {format_size(n)}" for name, n in needs.items() if n >= MIB)
-    return [Note(f"These figures are CuPy's. Leave room for the others: {sizes}.")] * bool(sizes)
+def _stale(fix: WholeFix) -> list[str]:
+    titles = [cell.source.file for cell in fix.model.joined.cells if cell.is_stale]
+    if not (titles and fix.gaps):
+        return []
+    return [f"The cells above have changed since {listing(titles).replace('`', '')} ran."]
 
 
 def head(planner: WholePlanner, fix: WholeFix, *, is_charted: bool = False) -> list[Part]:
     """The figures, the chart and the verdict."""
     budget, peak = planner.budget, from_to(fix.peak_before, fix.peak_after)
-    figures = [("peak", format_size(fix.peak_before) if fix.is_empty else peak)]
+    if fix.is_empty:
+        is_unknown = fix.is_blank or (fix.neighbours.unrecorded and fix.peak_before < MIB)
+        peak = format_size(None if is_unknown else fix.peak_before)
+    figures = [("peak", peak)]
     figures += [("budget", format_size(budget))] * (budget is not None)
     title, peaks = space_title(planner.record, planner.whole.space), fix.peaks()
     parts: list[Part] = [Headline(f"Plan · {title}", figures, counted(len(peaks), "cell"))]
@@ -150,16 +217,13 @@ def head(planner: WholePlanner, fix: WholeFix, *, is_charted: bool = False) -> l
     if fix.peak_before and peaks[1:] and not is_drawn:
         parts.append(sketch.peaks([(s.file, old, new) for s, old, new in peaks], budget))
     words = outlook(fix, budget)
-    if fix.is_empty and (budget is None or fix.held > budget):
+    if fix.is_empty and not (fix.is_blank or (budget is not None and fix.is_within(budget))):
         words.insert(0, "Nothing lowers its peak.")
     elif fix.outcome and not fix.is_empty:
         checked = verdict(fix.outcome, fix.peak_before, fix.peak_after)
         words.append(f"Checked: {checked}" if fix.outcome.ok else checked)
-    is_good = (budget is None or fix.held <= budget) and (not fix.outcome or fix.outcome.ok)
-    parts.append(Note(" ".join([*words, *fix.prices]), palette.GOOD if is_good else palette.PEAK))
-    parts += _neighbours(planner)
-    if fix.unknown:
-        parts.append(
-            Note(f"These have not run, and could not be sized: {listing(fix.unknown, 5)}.")
-        )
-    return parts
+    colour = {True: palette.GOOD, False: palette.PEAK, None: palette.LIVE}[fix.fits(budget)]
+    colour = palette.PEAK if fix.outcome and not fix.outcome.ok else colour
+    parts.append(Note(" ".join([*words, *fix.prices]), colour))
+    rest = " ".join(filter(None, [*_left_out(fix, budget), *_stale(fix), fix.timed]))
+    return [*parts, Note(rest)] if rest else parts

@@ -189,8 +189,8 @@ def test_a_library_that_a_branch_picks(fitted, picking):
 
 
 def test_a_history_that_a_late_cell_reduces(fitted):
-    loop = "u, seen = x, []\nseen = []\nfor i in range(9):\n    u = u * 0.5\n    seen.append(u)"
-    plan = fitted([loop, "print(u[-1])", "mean = xp.stack(seen).mean(axis=0)\nmean[-1]"], 48)
+    loop = "u = x\nstates = []\nfor i in range(9):\n    u = u * 0.5\n    states.append(u)"
+    plan = fitted([loop, "print(u[-1])", "mean = xp.stack(states).mean(axis=0)\nmean[-1]"], 48)
     assert (plan.fits, "lists" in kinds(plan)) == (True, True)
 
 

@@ -10,6 +10,8 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from ...core import events as ev
 from ...core import spaces as sp
 from ...core.history import joined
@@ -20,6 +22,7 @@ from ..graph import NEVER, Buffer, Frame, Graph, Node, Steps, Turn
 from ..ops.table import ELEMENTWISE, SORTING
 
 _EVENTS = 3000  # so many are read from the start, and as many on each side of the peak
+_MOST_STRETCHES, _SHARE = 8, 50  # and as many again for lines that take this share of the peak
 _STEPS = 200  # a call's allocations and frees are kept in their order, up to so many
 _NOISE = 1 << 17  # NumPy's buffers, and a pool's rounding
 _TUNABLE = ("einsum", "fft.")  # a further argument changes the method
@@ -86,11 +89,14 @@ class Evidence:
         self.steps: dict[Hashable, Steps] = {}  # how CuPy's calls use the pool
         self.branches: dict[Hashable, bool] = {}
         self.turns: dict[Hashable, int] = {}  # of loops over what we do not know
+        self.tried: dict[Hashable, bool] = {}  # calls that have not run: whether trials sized them
+        self.streams: set[int] = set()  # that blocks were allocated on
         self.is_learning = self.has_failed = False
         self._named: set[int] = set()  # blocks that last only for as long as their variables
         self._probes: dict[tuple[str, int, int], list[Variables]] = {}
         self._sites: dict[tuple[str, int, int], dict[tuple[int, int], Cost]] = {}
         self._lines: set[tuple[str, int]] = set()
+        self._stacks: set[int] = set()  # those whose events have been read
 
     @property
     def extent(self) -> tuple[int, ...]:
@@ -111,7 +117,7 @@ class Evidence:
             place = (probe.source.file, probe.line, probe.column)
             self._probes.setdefault(place, []).append(probe.operands)
         stacks = (record.stacks[stack] for stack in span.tally(space).count)
-        self._lines = {(frame.file, frame.line) for stack in stacks for frame in stack.frames}
+        self._lines |= {(frame.file, frame.line) for stack in stacks for frame in stack.frames}
         if not record.is_thinned(span):
             peak, end = span.tally(space).peak_time, record.end_of(span)
             before = record.history.pieces(span.start, peak)
@@ -121,12 +127,32 @@ class Evidence:
                 self._add_up(record, early[:_EVENTS], space)
                 early = late[-_EVENTS:]
             self._add_up(record, joined([early, after]), space)
+            self._read_the_rest(record, span, space)
+
+    def _read_the_rest(self, record: Record, span: Span, space: int) -> None:
+        """Read from the first block of each large maker that lay between the stretches read."""
+        tally = span.tally(space)
+        wanted = {s for s, size in tally.allocated.items() if size * _SHARE > tally.peak}
+        wanted = {s for s in wanted - self._stacks if record.stacks[s].owner.user}
+        pieces = record.history.pieces(span.start, record.end_of(span)) if wanted else []
+        left = _MOST_STRETCHES
+        for index, piece in enumerate(pieces):
+            while left and (unread := wanted - self._stacks):
+                is_wanted = np.isin(piece["stack"], list(unread)) & (piece["space"] == space)
+                if not len(found := np.flatnonzero(is_wanted & (piece["kind"] == ev.ALLOC))):
+                    break
+                rest = [piece[found[0] :], *pieces[index + 1 : index + 2]]
+                self._add_up(record, joined([rows[:_EVENTS] for rows in rest])[:_EVENTS], space)
+                left -= 1
 
     def _add_up(self, record: Record, events: ev.Rows, space: int) -> None:
         """A run of an expression is a stretch of events that all have it on their stack."""
         events = events[(events["space"] == space) & (events["kind"] <= ev.FREE)]
-        alive = set(record.blocks.live()["serial"].tolist()) if len(events) else set()
-        alive -= self._named
+        made = events[events["kind"] == ev.ALLOC]
+        self._stacks.update(made["stack"].tolist())
+        self.streams.update(made["stream"].tolist())
+        live = record.blocks.live()["serial"]
+        alive = set(live[np.isin(live, made["serial"])].tolist()) - self._named
         running: dict[Any, tuple[dict[int, int], list[int], list[tuple[int, int]]]] = {}
         places: dict[int, set[Any]] = {-1: set()}
         for stack, serial, size in [*events[["stack", "serial", "size"]].tolist(), (-1, 0, 0)]:
@@ -188,6 +214,10 @@ class Evidence:
         """The variables that the record shows to be other than inferred, before a statement."""
         return {}
 
+    def objection(self, turn: Turn) -> str:
+        """Why no rewrite may rest on what was inferred of a statement, if none may."""
+        return ""
+
     def has_allocated(self, frame: Frame, block: list[ast.stmt]) -> bool:
         lines = range(block[0].lineno, (block[-1].end_lineno or 0) + 1) if block else ()
         return any((frame.text.source.file, line) in self._lines for line in lines)
@@ -197,10 +227,12 @@ class Evidence:
         kinds = ("opaque", "select", "unique")
         nodes = [n for n in graph.nodes if n.op in kinds and not n.turn.is_aside]
         counts = Counter[ast.AST]()
-        for node in nodes:
+        for node in (node for node in nodes if not self.is_unseen(node.turn)):
             counts[node.tree] += node.weight
-        for node in nodes:
+        for node in sorted(nodes, key=lambda node: self.is_unseen(node.turn)):
             key, cost = origin(node.turn.frame, node.tree), self.cost_at(node.turn.frame, node.tree)
+            if node.op != "opaque" and self.is_unseen(node.turn):
+                cost = None  # it is that of a run on other data
             if node.op == "select" and node.inputs[0].size:
                 has_run = not (self.has_failed and (cost is None or not cost.kept))
                 share = (cost.kept if cost else 0) / node.inputs[0].nbytes
@@ -211,7 +243,7 @@ class Evidence:
                 self.distinct = max(self.distinct, count * (not self.has_failed) or NEVER)
             elif cost:
                 # Runs with no other event between them, as in a list's making, passed for one.
-                merged = counts[node.tree] if cost.runs == 1 and cost.kept else 1
+                merged = max(counts[node.tree], 1) if cost.runs == 1 and cost.kept else 1
                 kept, lasting = cost.kept // merged, cost.lasting // merged
                 steps = cost.steps * (merged == 1)
                 self.costs[key] = Cost(cost.high - cost.kept + kept, kept, lasting, steps=steps)
@@ -221,7 +253,7 @@ class Evidence:
         largest: dict[ast.AST, Node] = {}
         calls = [n for n in graph.nodes if n.work and n.op != "opaque" and not n.turn.is_aside]
         counts = Counter[ast.AST]()
-        for node in sorted(calls, key=lambda node: node.bulk):
+        for node in sorted((n for n in calls if not self.is_unseen(n.turn)), key=lambda n: n.bulk):
             largest[node.tree] = node
             counts[node.tree] += node.weight
         for node in sorted(largest.values(), key=lambda node: node.bulk):
@@ -239,7 +271,8 @@ class Evidence:
                 self.workspaces[kind_of(node)] = extra * (extra > _NOISE) / node.bulk
                 if self.library == "cupy":
                     self.steps[kind_of(node)] = cost.steps
-                if node.op in SORTING and abs(extra - node.workspace) * 200 < extra:
+                is_exact = node.op in SORTING and abs(extra - node.workspace) * 200 < extra
+                if is_exact or (node.workspace and max(extra, node.workspace) <= _NOISE):
                     del self.workspaces[kind_of(node)]  # the table is right, and knows other sizes
         for node in calls:
             self.correct(node)

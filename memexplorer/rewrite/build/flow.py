@@ -167,7 +167,11 @@ class Interpreter(Statements):
         if self.evidence.branches.get(key) or _has_items(statement.iter, iterable):
             self.graph.turning.add(statement)
         items = self.turns(statement.iter, iterable)
-        self._loop(statement, (self.assign(statement.target, item) for item in items))  # type: ignore[func-returns-value]
+        turns = (self.assign(statement.target, item) for item in items)  # type: ignore[func-returns-value]
+        if self.evidence.branches.get(key) is False and not self.evidence.is_unseen(self.turn):
+            self._merge(self.aside(lambda: self._loop(statement, turns)), writes(statement))
+        else:
+            self._loop(statement, turns)
 
     def _run_while(self, statement: ast.While) -> None:
         def turns() -> Iterable[None]:

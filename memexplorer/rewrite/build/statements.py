@@ -22,7 +22,7 @@ from ..graph import (
     concrete,
 )
 from ..liveness import bound, declared, mentions, reads, writes
-from ..names import exported
+from ..names import Names, exported
 from ..ops import indexing
 from ..ops.effect import Call
 from ..ops.table import ROWS
@@ -209,9 +209,11 @@ class Statements(Calls):
     def defined_in_the_text(self, name: str) -> Any:
         """A helper or an import that an edit has added to a text whose top level we do not run."""
         text, frame = self.frame.text, self.frame
+        if text.source not in self.edits:
+            return None
         kinds = (ast.FunctionDef, ast.Import)
-        added = [s for s in text.tree.body if isinstance(s, kinds) and name in bound(s)]
-        if not added or text.source not in self.edits:
+        makers = (s for s in Names([text.tree]).assignments(name) if isinstance(s, kinds))
+        if not (added := [s for s in makers if text.home[s][0] is text.tree]):
             return None
         self.frame = Frame(text, text.tree, frame.globals, frame.globals, [], self.now)
         getattr(self, f"_run_{type(added[0]).__name__.lower()}")(added[0])

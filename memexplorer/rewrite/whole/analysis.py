@@ -4,42 +4,58 @@ import dataclasses
 import functools
 
 from ...core import spaces as sp
-from ...core.operands import Source, Variables
+from ...core.operands import WORD, Source, Variables
 from ...core.record import Record
 from ...core.recorder import own_work
 from ...core.spans import Span
 from ...diagnose.holders import look
 from ...sources import probes
 from ...sources import session as sessions
+from .. import neighbours
 from ..analysis import Analysis
+from ..build.evidence import Evidence
+from ..build.flow import build
+from ..escape import path_of
 from ..fix import HARMLESS, PRICED, Fix, Outcome, Progress, Step
 from ..memory import Profile
 from ..notebook import Notebook
+from ..obstacles import Place
 from ..search import MOST_WORK, PASSES, Options
+from ..text import Text
 from ..verify import sizing
 from ..verify.check import UncheckedError
 from ..verify.compare import MismatchError
-from . import drift, narrowing, parking, planning
-from .cells import Cell
+from . import drift, narrowing, parking, planning, staleness
+from .cells import Cell, runs_in
 from .fix import Item, WholeFix
 from .joined import Joined
-from .model import Model
+from .model import Model, entry_of
 from .search import OWN_PASSES
 
 KINDS = frozenset({*PASSES, *OWN_PASSES})
 
 
-def space_of(cells: list[Cell], record: Record) -> int:
-    """Where an allocation failed; or else the GPU that was used most; or else the host."""
-    spans = [cell.span for cell in cells if cell.span]
-    if failures := [
-        failure for span in spans for failure in span.failures if not sp.is_guest(failure.space)
-    ]:
-        return max(failures, key=lambda failure: failure.time).space
-    peaks = [(t.peak, s) for span in spans for s, t in span.tallies.items() if sp.is_gpu(s)]
-    is_meant = record.devices and any("cupy" in cell.source.text for cell in cells)
-    otherwise = (0, sp.CUDA if is_meant else sp.HOST)
-    return max((pair for pair in peaks if pair[0]), default=otherwise)[1]
+def space_of(joined: Joined) -> int:
+    """Where an allocation failed; or else the GPU that was or will be used most; or the host."""
+    spans = [cell.span for cell in joined.cells if cell.span]
+    if failures := [failure for span in spans for failure in span.failures]:
+        space = max(failures, key=lambda failure: failure.time).space
+        return sp.card_of(space)
+    tallies = (pair for span in spans for pair in span.tallies.items())
+    if peaks := [(t.peak, sp.card_of(s)) for s, t in tallies if s >= sp.CUDA and t.peak]:
+        return max(peaks)[1]
+    return sp.CUDA if _will_use_a_gpu(joined) else sp.HOST
+
+
+def _will_use_a_gpu(joined: Joined) -> bool:
+    """Whether code that has not run while we watched makes CuPy's arrays, or may."""
+    if "cupy" not in joined.source.text or all(cell.has_ended for cell in joined.cells):
+        return False
+    for node in build(entry_of(joined), Evidence(), {}).nodes:
+        callee = path_of(node.turn.values.get(getattr(node.tree, "func", None)))
+        if any(x.library == "cupy" for x in node.outputs) or callee.rpartition(".")[0] == "cupy":
+            return True
+    return False
 
 
 class _Alone(Notebook):
@@ -52,8 +68,10 @@ class _Alone(Notebook):
 class WholeAnalysis(Analysis):
     def __init__(self, record: Record, cells: list[Cell], *, is_script: bool = False) -> None:
         super().__init__(record, Span("the notebook", None, 0, 0))
-        session, self.space = sessions.writing(record), space_of(cells, record)
+        session = sessions.writing(record)
         assert session
+        if not is_script:
+            cells = staleness.marked(cells, runs_in(record, session.shell.history()))
 
         def describe(text: str) -> Variables:
             with session.books():
@@ -61,8 +79,14 @@ class WholeAnalysis(Analysis):
                 return probes.at_cell(record.stacks, Source("", text), namespace).globals
 
         self.joined = Joined(cells, describe, is_script=is_script)
+        self.space = space_of(self.joined)
         now = describe("\n".join(cell.source.text for cell in cells if cell.span is None))
-        self.model = Model(record, self.joined, self.space, now, look(session))
+        others = neighbours.of_notebook((cell.span for cell in cells if cell.span), self.space)
+        if self.space == sp.HOST:
+            names = set(WORD.findall(self.joined.source.text))
+            others.unrecorded = neighbours.on_the_host(names, session.shell.namespace())
+            others.unrecorded += [] if record.tracks_host else ["NumPy"]
+        self.model = Model(record, self.joined, self.space, now, look(session), others)
         self.span.study.entry = self.model.entry
         self._own = _Alone(record, self.model.entry, (), session.shell.namespace)
         graph = self.model.graph()
@@ -73,6 +97,9 @@ class WholeAnalysis(Analysis):
     @property
     def notebook(self) -> Notebook:
         return self._own
+
+    def locate(self, text: Text, line: int) -> Place:
+        return self.joined.locate(text, line)
 
     @functools.cached_property
     def _single(self) -> tuple[Item, drift.Drift | None] | None:
@@ -107,7 +134,9 @@ class WholeAnalysis(Analysis):
             outcome = HARMLESS
         if outcome.ok and narrowing.PRICE in fix.prices and self._single:
             error = self._single[1] and self._single[1].error
-            outcome = dataclasses.replace(outcome, reason=PRICED.reason, max_error=error)
+            outcome = dataclasses.replace(
+                outcome, reason=PRICED.reason, max_error=error, is_compared=False
+            )
         if outcome.ok and (outcome.culprit is None or fix.options.budget is not None):
             outcome = dataclasses.replace(outcome, time_ratio=self._time_ratio(fix, outcome))
         if outcome.ok:
@@ -123,7 +152,7 @@ class WholeAnalysis(Analysis):
         if outcome.time_ratio is None and not moving:
             return None
         more = ((outcome.time_ratio or 1) - 1) * start.seconds + moving
-        return 1 + more / max(seen, start.seconds)
+        return 1 + more / max(seen, start.seconds, 1e-9)
 
     def choices(self, fix: Fix) -> list[Step]:
         assert isinstance(fix, WholeFix)

@@ -19,6 +19,7 @@ class Cell(NamedTuple):
     source: Source
     span: Span | None = None
     runs: tuple[str, ...] = ()  # the names, such as `In[3]`, under which this code has run
+    is_stale: bool = False  # it ran on other data than the cells above it now give
 
     @property
     def has_ended(self) -> bool:
@@ -30,7 +31,7 @@ def is_code(text: str) -> bool:
     return any(line.strip() and not line.startswith("%gpumem") for line in text.split("\n"))
 
 
-def _runs(record: Record, history: Sequence[str]) -> list[Cell]:
+def runs_in(record: Record, history: Sequence[str]) -> list[Cell]:
     """Every run that has finished, oldest first."""
     spans = [span for span in record.spans if span.is_cell and span.source]
     running = {span.cell for span in record.open}
@@ -54,7 +55,7 @@ def _latest(runs: list[Cell]) -> dict[str, Cell]:
 
 def of_history(record: Record, history: Sequence[str]) -> list[Cell]:
     """The latest run of each cell, in the order in which the cells first ran."""
-    runs = _runs(record, history)
+    runs = runs_in(record, history)
     latest, named = _latest(runs), {body_of(r.source.text) for r in runs if r.source.id}
     cells: dict[str, Cell] = {}
     for run in runs:
@@ -66,7 +67,7 @@ def of_history(record: Record, history: Sequence[str]) -> list[Cell]:
 
 def of_editor(record: Record, history: Sequence[str], editor: Editor) -> list[Cell]:
     """A cell counts as run if some run had its present code."""
-    runs = _runs(record, history)
+    runs = runs_in(record, history)
     latest, own = _latest(runs), {(r.source.id, body_of(r.source.text)): r for r in runs}
     cells, counts = [], set[int | None]()
     for position, (key, text) in enumerate(editor, 1):
@@ -86,12 +87,13 @@ def _assigns(cell: Cell) -> set[str]:
 
 def _without_retried(cells: list[Cell]) -> list[Cell]:
     """Without ids, a cell that failed and was then corrected looks like two."""
+    names = list(map(_assigns, cells))
     return [
         cell
         for index, cell in enumerate(cells)
         if cell.source.id
         or not (cell.span and cell.span.error)
-        or not any(_assigns(cell) <= _assigns(later) for later in cells[index + 1 :])
+        or not any(names[index] <= later for later in names[index + 1 :])
     ]
 
 

@@ -6,13 +6,15 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ...core.operands import Source
+from ...core.sizes import MIB
 from ..emit import Change
 from ..fix import Fix, Step
 from ..graph import Graph
-from ..memory import Profile
+from ..memory import UNEXPLAINED, Profile
 from ..text import text_of
+from ..unsized import Gap
 from .endings import applied
-from .model import Model, cell_peaks
+from .model import Model
 
 Key = tuple[str, str]
 
@@ -39,8 +41,8 @@ class WholeFix(Fix):
     lowest: list[tuple[str, int]] = field(default_factory=list)  # what the floor is made of
     highest: str = ""  # the cell that keeps it from going lower,
     at_peak: list[tuple[str, int]] = field(default_factory=list)  # and what is live there
-    unknown: list[str] = field(default_factory=list)  # the calls that could not be sized
-    is_tight: bool = False  # it fits only if calls that have not run use the pool as guessed
+    is_tight: bool = False  # it fits only if the pool is used just as in the model
+    masks: list[Gap] = field(default_factory=list)  # that have not run, and may pick less than all
 
     @property
     def is_empty(self) -> bool:
@@ -48,14 +50,34 @@ class WholeFix(Fix):
 
     @property
     def peak_after(self) -> int:
-        return self.last.peak
+        return max(after for *_, after in self.peaks())
 
-    def fits(self, budget: int | None) -> bool:
-        return budget is None or self.held <= budget
+    def is_within(self, budget: int) -> bool:
+        """Whether all that was sized stays within a budget."""
+        return max(self.held, self.peak_after) <= budget
+
+    def fits(self, budget: int | None) -> bool | None:
+        if budget is not None and not self.is_within(budget):
+            return None if self.masks else False
+        return super().fits(budget)
+
+    def open_gaps(self, budget: int | None) -> list[Gap]:
+        return self.gaps
+
+    def is_in_doubt(self, budget: int | None) -> bool:
+        is_crowded = budget is not None and self.held + self.neighbours.reserved > budget
+        return self.is_tight or self.is_blank or is_crowded or super().is_in_doubt(budget)
 
     @property
-    def is_sure(self) -> bool:
-        return not (self.unknown or self.is_tight)
+    def is_blank(self) -> bool:
+        """Whether no array has been seen yet, in the record or in the code."""
+        has_arrays = any(node.allocated for node in self.first.graph.nodes)
+        return not has_arrays and self.peak_before < MIB
+
+    @property
+    def unknown(self) -> list[str]:
+        """The code that could not be sized."""
+        return [gap.code for gap in self.gaps]
 
     @property
     def prices(self) -> list[str]:
@@ -88,7 +110,8 @@ class WholeFix(Fix):
     def peaks(self) -> list[tuple[Source, int, int]]:
         """For each cell, the most that is live before the plan and with it."""
         sources = (cell.source for cell in self.model.joined.cells)
-        return list(zip(sources, cell_peaks(self.first), cell_peaks(self.last), strict=False))
+        before, after = (self.model.peaks(self.first, each) for each in (self.first, self.last))
+        return list(zip(sources, before, after, strict=False))
 
 
 def holders(graph: Graph, time: int) -> list[tuple[str, int]]:
@@ -96,7 +119,8 @@ def holders(graph: Graph, time: int) -> list[tuple[str, int]]:
     sizes: dict[str, int] = {}
     for buffer in (b for b in graph.buffers if b.size and b.born <= time <= b.last):
         names = (f"`{hold.name}`" for hold in buffer.holds if hold.start <= time <= hold.end)
-        name = next(names, "temporaries" if buffer.last < len(graph.nodes) else "other arrays")
+        is_passing = buffer.last < len(graph.nodes) and buffer.serial != UNEXPLAINED
+        name = next(names, "temporaries" if is_passing else "other arrays")
         sizes[name] = sizes.get(name, 0) + buffer.size * buffer.copies
     node = graph.nodes[time]
     sizes["FFT plans"] = sum(n.plan for n in graph.nodes[: time + 1] if n.plan_end >= time)

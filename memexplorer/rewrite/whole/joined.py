@@ -19,6 +19,7 @@ from ...core.stacks import split_lines
 from ...sources.variables import PACKAGES
 from ..emit import BlockedError
 from ..liveness import writes
+from ..obstacles import Place, place_in
 from ..text import Text, text_of
 from .cells import Cell
 
@@ -138,6 +139,16 @@ def cells_of(text: Text) -> dict[ast.AST, tuple[int, list[ast.stmt]]]:
     return found
 
 
+@functools.lru_cache(64)
+def _matching(old: tuple[str, ...], new: tuple[str, ...]) -> list[int]:
+    """For each new line of a cell, the index of the nearest old one."""
+    return [
+        first + step if tag == "equal" else max(first - (first == len(old)), 0)
+        for tag, first, _, start, end in difflib.SequenceMatcher(None, old, new).get_opcodes()
+        for step in range(end - start)
+    ]
+
+
 class Joined:
     def __init__(self, cells: list[Cell], describe: Describer, *, is_script: bool = False) -> None:
         self.cells, self.is_script = cells, is_script
@@ -152,25 +163,35 @@ class Joined:
         self.source = Source("the notebook", "\n".join(lines), 0)
         self._starts = starts(lines)
         self._positions = {cell.source.file: index for index, cell in enumerate(cells)}
-        self._old_lines = functools.lru_cache(4)(self._matching)
+        self._marks = functools.lru_cache(4)(self._cells_in)
 
-    def _matching(self, text: Text) -> list[int]:
-        """For each line of an edited text, the nearest of the first text in the same cell."""
-        old = split_lines(self.source.text)
-        blocks = difflib.SequenceMatcher(None, old, text.lines).get_opcodes()
-        marks = set(self._starts)
-        return [
-            first + 1 + step if tag == "equal" else first + (first + 1 not in marks)
-            for tag, first, _, start, end in blocks
-            for step in range(end - start)
-        ]
+    def _cells_in(self, text: Text) -> list[int]:
+        return self._starts if text.text == self.source.text else starts(text.lines)
+
+    def _old_line(self, text: Text, line: int) -> int:
+        """For a line of an edited text, the nearest of the first text in the same cell."""
+        marks, old = self._marks(text), split_lines(self.source.text)
+        index = bisect.bisect(marks, line) - 1
+        if marks is self._starts or index + 1 >= min(len(marks), len(self._starts)):
+            return min(line, len(old)) if marks is self._starts else len(old)
+        top = self._starts[index]
+        own = text.lines[marks[index] - 1 : marks[index + 1] - 1]
+        return top + _matching(old[top - 1 : self._starts[index + 1] - 1], own)[line - marks[index]]
 
     def place_of(self, text: Text, line: int) -> tuple[Cell, int]:
         """The cell, and its line as the user has it, for a line of some version of the text."""
-        line = self._old_lines(text)[line - 1]
+        line = self._old_line(text, line)
         index = min(bisect.bisect(self._starts, line), len(self.cells)) - 1
-        later = (own for own, ours in self.places[index].items() if own and ours >= line)
-        return self.cells[index], min(later, default=1)
+        numbers = self._parts[index].numbers
+        later = itertools.islice(numbers, max(line - self._starts[index] - 2, 0), None)
+        return self.cells[index], next(filter(None, later), 1)
+
+    def locate(self, text: Text, line: int) -> Place:
+        """The same, also for a line of a file that the notebook imports."""
+        if text.source != self.source:
+            return place_in(text, line)
+        cell, line = self.place_of(text, line)
+        return Place(cell.source, line)
 
     def position(self, title: str) -> int:
         return self._positions[title]
@@ -179,9 +200,8 @@ class Joined:
         """The new text of each cell that differs. It raises if an edit cannot stand in a cell."""
         lines = list(split_lines(joined))
         marks = starts(lines)
-        if [lines[n - 1] for n in marks] != [
-            split_lines(self.source.text)[n - 1] for n in self._starts
-        ]:
+        old = split_lines(self.source.text)
+        if [lines[n - 1] for n in marks] != [old[n - 1] for n in self._starts]:
             raise BlockedError
         edits, carried = {}, list[str]()
         for cell, part, start, end in zip(self.cells, self._parts, marks, marks[1:], strict=False):

@@ -1,7 +1,6 @@
 """Where each top-level array could be let go of, and the fewest of those places that will do."""
 
 import ast
-import bisect
 import functools
 import re
 from collections import defaultdict
@@ -180,11 +179,13 @@ class Lifetimes:
                 for position, is_cleared in found
                 if escape.may_drop(turns[position].after.get(name))
             ]
+            freeing = defaultdict(list)
+            for each in endings:
+                for buffer in buffers_in(each.turn.after.get(name)):
+                    freeing[buffer].append(each)
             for buffer, hold in held:
-                index = bisect.bisect_left(endings, hold.start, key=lambda ending: ending.turn.end)
-                own = (e for e in endings[index:] if buffer in buffers_in(e.turn.after.get(name)))
-                ending = next((e for e in own if e.time < hold.end), None)
-                self._endings[buffer].append((hold.end, ending))
+                own = (e for e in freeing[buffer] if hold.start <= e.turn.end <= hold.end)
+                self._endings[buffer].append((hold.end, next(own, None)))
         may_forget = not uses.needs_outputs()
         for turn in (turn for turn in turns if is_shown(turn.statement)):
             is_free = may_forget and ast.unparse(turn.statement) not in kept
@@ -214,19 +215,18 @@ class Lifetimes:
         self.suppose(())
         levels, groups = np.array([*Profile(self.graph).levels, 0]), self._groups()
         taken: dict[frozenset[Ending], _Spans] = {}
+        keys, edits = list(groups), np.array(list(map(len, groups)))
+        rows = [(index, *span) for index, key in enumerate(keys) for span in groups[key]]
+        owners, births, ends, freed = np.array(rows, float).reshape(-1, 4).T
         while (excess := int(levels[time := int(levels.argmax())]) - height) > 0:
-            sizes = {
-                key: sum(size for start, end, size in spans if start < time <= end)
-                for key, spans in groups.items()
-            }
-            # Of those that do as much for each edit, the largest; and then the earliest.
-            best = max(
-                sizes, key=lambda k: (min(sizes[k], excess) // len(k), sizes[k]), default=None
-            )
-            if best is None or not sizes[best]:
+            sizes = np.bincount(owners.astype(int), freed * ((births < time) & (time <= ends)))
+            if not sizes.any():
                 break
-            taken[best] = groups.pop(best)
-            _lower(levels, taken[best], 1)
+            # Of those that do as much for each edit, the largest; and then the earliest.
+            gains = np.minimum(sizes, excess) // edits
+            best = int(np.where(gains == gains.max(), sizes, 0).argmax())
+            taken[keys[best]], freed[owners == best] = groups[keys[best]], 0
+            _lower(levels, taken[keys[best]], 1)
         for key, spans in list(taken.items())[::-1]:
             _lower(levels, spans, -1)
             if levels.max() <= height:

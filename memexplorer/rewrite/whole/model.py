@@ -1,7 +1,6 @@
 """The graph of a whole notebook from a fresh kernel, set against the recorded runs of its cells."""
 
-import ast
-import bisect
+import functools
 import itertools
 from collections.abc import Iterator
 
@@ -9,61 +8,32 @@ from ...core.operands import Constant, Entry, Foreign, Library, Variables
 from ...core.record import Record
 from ...core.recorder import own_work
 from ...core.sizes import MIB
+from ...core.stacks import Frame, Stack
 from ...diagnose.holders import Holdings
 from ...sources import session as sessions
+from .. import unsized
 from ..build.flow import build
 from ..build.machine import buffers_in
-from ..graph import NEVER, Array, Buffer, Closure, Graph, Node, Unknown, parts
+from ..graph import NEVER, Array, Graph, Node, Unknown
 from ..liveness import writes
 from ..memory import Profile
+from ..neighbours import Neighbours, guests_in
+from ..unsized import Gap
 from ..verify.sounding import Sounder
-from . import guesses
 from .evidence import Runs
-from .joined import SHOW, Joined, is_shown, starts
+from .joined import SHOW, Joined, is_shown
 from .lifetimes import shown_values, top_turns
+from .recorded import Comparison, cell_peaks, cell_times, in_one_go, starting_levels
 
 _MOST_WORK, _MOST_ROUNDS = 400_000, 4
 _OWNERS = ("variable", "module", "memo")
-_COLLECTING = ("sum", "list", "tuple", "dict", "map")
-_NOTICEABLE = 200  # a difference from the record counts from this share of the peak
 
 
-def cell_times(graph: Graph) -> list[range]:
-    """The times of each cell's nodes."""
-    turns = top_turns(graph)
-    lines = [turn.statement.lineno for turn in turns]
-    times = [*(turn.start for turn in turns), len(graph.nodes)]
-    edges = [times[bisect.bisect(lines, line)] for line in starts(turns[0].text.lines)]
-    return list(map(range, edges, edges[1:]))
-
-
-def cell_peaks(profile: Profile) -> list[int]:
-    """The most that is live during each cell."""
-    pairs = zip(_starting_levels(profile.graph), cell_times(profile.graph), strict=False)
-    return [max([start, *profile.levels[times.start : times.stop]]) for start, times in pairs]
-
-
-def _starting_levels(graph: Graph) -> list[int]:
-    """The live bytes before each cell, and after the last."""
-    cells, turns = cell_times(graph), top_turns(graph)
-    edges = [*(times.start for times in cells), cells[-1].stop]
-    lines = [turn.statement.lineno for turn in turns]
-    firsts = [
-        turns[min(bisect.bisect(lines, n), len(turns) - 1)] for n in starts(turns[0].text.lines)
-    ]
-    changes = [0] * (len(edges) + 1)
-    for buffer in (buffer for buffer in graph.buffers if buffer.size):
-        end = bisect.bisect(edges, buffer.last)
-        # A cell that begins by dropping a variable has it at its start, but at none of its nodes.
-        names = [hold.name for hold in buffer.holds if hold.end == buffer.last]
-        if end < len(edges) and edges[end] == buffer.last + 1:
-            end += buffer in buffers_in([firsts[end].before.get(name) for name in names])
-        changes[bisect.bisect(edges, buffer.born)] += buffer.size * buffer.copies
-        changes[end] -= buffer.size * buffer.copies
-    for node in (node for node in graph.nodes if node.plan):
-        changes[bisect.bisect(edges, node.time)] += node.plan
-        changes[bisect.bisect(edges, node.plan_end)] -= node.plan
-    return list(itertools.accumulate(changes))
+def entry_of(joined: Joined) -> Entry:
+    # Both are calls that we do not follow. The first may keep what it is given.
+    showing = {SHOW: Foreign("IPython.displayhook"), "display": Library("builtins.print")}
+    showing["print"] = showing["display"]  # or each would be looked for in the whole text
+    return Entry(joined.source, {"__name__": Constant("__main__"), **showing})
 
 
 def _shared(holdings: Holdings) -> Iterator[tuple[str, str]]:
@@ -75,16 +45,22 @@ def _shared(holdings: Holdings) -> Iterator[tuple[str, str]]:
 
 class Model:
     def __init__(
-        self, record: Record, joined: Joined, space: int, now: Variables, holdings: Holdings
+        self,
+        record: Record,
+        joined: Joined,
+        space: int,
+        now: Variables,
+        holdings: Holdings,
+        neighbours: Neighbours,
     ) -> None:
         self.joined, self.space, self._shared = joined, space, set(_shared(holdings))
+        self.entry, self.neighbours, self._record = entry_of(joined), neighbours, record
         with sessions.reading(record):
-            self.evidence = Runs(record, joined, space, now)
-        # Both are calls that we do not follow. The first may keep what it is given.
-        showing = {SHOW: Foreign("IPython.displayhook"), "display": Library("builtins.print")}
-        showing["print"] = showing["display"]  # or each would be looked for in the whole text
-        self.entry = Entry(joined.source, {"__name__": Constant("__main__"), **showing})
-        self._lacking: dict[int, tuple[int, int]] = {}  # by cell: bytes that stay, and that pass
+            first_runs = in_one_go(record, joined.cells, space)
+            self.evidence = Runs(record, joined, space, now, first_runs)
+        self.recorded = Comparison(joined.cells, first_runs, space)
+        self._lacking = self.recorded.lacking
+        self._cell_peaks = functools.lru_cache(4)(cell_peaks)
         self._learn()
 
     def graph(self, text: str | None = None) -> Graph:
@@ -96,12 +72,7 @@ class Model:
                 buffer.last = NEVER  # `Out` keeps it
         for name, holder in self._shared:
             self._pin(graph, name, holder)
-        cells = cell_times(graph) if self._lacking else []
-        for index, (stays, passes) in self._lacking.items():
-            if cells[index:] and (times := cells[index]):
-                library = self.evidence.library
-                graph.buffers.append(Buffer(library, stays, times[-1], NEVER))
-                graph.buffers.append(Buffer(library, passes, times[0], times[-1]))
+        self.recorded.add_to(graph, self.evidence.library)
         return graph
 
     def _pin(self, graph: Graph, name: str, holder: str) -> None:
@@ -129,11 +100,12 @@ class Model:
             graph = self.graph()
         evidence.learn_workspaces(graph)
         evidence.is_learning = False
-        self._compare(Profile(graph))
+        self.recorded.compare(Profile(graph))
 
     def _extent(self) -> object:
         evidence = self.evidence
-        return evidence.extent, sum(map(bool, evidence.resolved.values())), dict(evidence.turns)
+        resolved = sum(map(bool, evidence.resolved.values()))
+        return evidence.extent, resolved, dict(evidence.turns), len(evidence.branches)
 
     def _resolve_the_unread(self, graph: Graph) -> None:
         """What no statement reads, the graph's making has not looked up."""
@@ -150,75 +122,73 @@ class Model:
                 for node in graph.nodes[times.start : times.stop]:
                     self.evidence.size_the_unseen(node)
 
-    def _compare(self, profile: Profile) -> None:
-        """Note what each cell was seen to need that the model lacks."""
-        graph, least = profile.graph, profile.peak // _NOTICEABLE
-        after, peaks = _starting_levels(graph), cell_peaks(profile)
-        for index, cell in enumerate(self.joined.cells):
-            if (span := cell.span) is None:
-                continue
-            tally, start = span.tally(self.space), after[index]
-            failures = (f.level.live - tally.start + f.size for f in span.failures if span.error)
-            passes = max([tally.peak, *failures]) - (peaks[index] - start)
-            # A rerun has credit for what it replaces, so it can only seem to keep less.
-            stays = (
-                0 if span.error else min(tally.net.total() - (after[index + 1] - start), tally.peak)
-            )
-            if max(passes, stays) > least:
-                self._lacking[index] = (stays * (stays > least), passes * (passes > least))
+    def own_peaks(self, first: Profile, last: Profile) -> list[int]:
+        """By cell. Unless edits raise it, a peak is no higher than it was recorded to be."""
+        pairs = enumerate(zip(self._cell_peaks(first), self._cell_peaks(last), strict=True))
+        seen = self.recorded.peaks
+        if last is first:
+            return [seen.get(index, old) for index, (old, _) in pairs]
+        return [min(new, seen.get(i, new)) if new <= old else new for i, (old, new) in pairs]
+
+    def peaks(self, first: Profile, last: Profile) -> list[int]:
+        """The same, with what other libraries have on the card."""
+        found, guests = self.own_peaks(first, last), 0
+        for index, span in enumerate(cell.span for cell in self.joined.cells):
+            if span and self.neighbours.guests:
+                guests = guests_in(span, self.space, is_absolute=True).total()
+                # Two peaks in one cell need not coincide.
+                apart = span.tally(self.space).peak - span.device_peak(self.space)
+                apart += guests_in(span, self.space, is_absolute=False).total()
+                found[index] -= max(apart, 0) if last is first and not span.error else 0
+            found[index] += guests
+        return found
 
     def not_run(self, graph: Graph) -> Iterator[Node]:
-        """The nodes of cells that have not run to their end while we watched."""
-        for cell, times in zip(self.joined.cells, cell_times(graph), strict=False):
-            if not cell.has_ended:
-                yield from graph.nodes[times.start : times.stop]
+        """The nodes of statements that have not run to their end while we watched."""
+        for turn in top_turns(graph) if self.evidence.has_failed else ():
+            if self.evidence.is_unseen(turn):
+                yield from graph.nodes[turn.start : turn.end]
 
-    def unsized(self, graph: Graph) -> list[str]:
-        """The code among those whose needs are unknown, and may well be large.
+    def unsized(self, graph: Graph) -> list[Gap]:
+        """The code among those whose needs are unknown, and may well be large."""
+        cells, nodes = self.joined.cells, list[Node]()
+        for turn in top_turns(graph) if self.evidence.has_failed else ():
+            span = cells[min(self.evidence.cell_of(turn.statement), len(cells) - 1)].span
+            never_runs = span and span.error in ("SyntaxError", "IndentationError", "TabError")
+            if self.evidence.is_unseen(turn) and not never_runs:
+                nodes += graph.nodes[turn.start : turn.end]
+        return unsized.not_run(graph, self.evidence, nodes, self.joined.locate) if nodes else []
 
-        What is unknown only because some of that is, is left out.
-        """
-        least = max((buffer.size for buffer in graph.buffers), default=0) // _NOTICEABLE
-        nodes = [node for node in self.not_run(graph) if not node.turn.is_aside]
-        found, following = list(guesses.heads(graph, nodes, least)), set[int]()
-        for node in nodes:
-            value = node.turn.values.get(node.tree)
-            if node.op != "opaque" or (type(value) is Unknown and _follows(value, following)):
-                continue
-            unknown = [x for x in parts(value) if type(x) is Unknown]
-            if unknown and self._may_be_large(node, unknown[0], least):
-                found.append(ast.unparse(node.tree))
-                following.update(map(id, unknown))
-        return list(dict.fromkeys(found))
+    def masks(self, graph: Graph) -> list[Gap]:
+        """The large selections that have not run, each of which is taken to pick everything."""
+        least = unsized.least_in(graph)
+        nodes = (n for n in self.not_run(graph) if n.op in ("select", "unique"))
+        return [unsized.gap_at(n, self.joined.locate) for n in nodes if n.allocated > least]
 
-    def _may_be_large(self, node: Node, value: Unknown, least: int) -> bool:
-        callee = node.turn.values.get(getattr(node.tree, "func", None))
-        path = callee.path if type(callee) is Library else ""
-        is_collecting = path.removeprefix("builtins.") in _COLLECTING
-        if isinstance(node.turn.statement, ast.Expr):
-            return False
-        if path.startswith("builtins") and not is_collecting:
-            return False
-        homes = ("cupy",) if self.evidence.library == "cupy" else ("numpy", "scipy")
-        if path.startswith(homes):  # even from small inputs, as with `bincount`
-            return True
-        given = [*node.inputs, *value.sources]
-        given += [y for x in value.sources if type(x) is Unknown for y in x.sources]
-        return any(
-            (type(x) is Array and x.nbytes > least and x.library == self.evidence.library)
-            or (type(x) is Closure and is_collecting)
-            for x in given
-        )
+    def unexplained(self, first: Profile, last: Profile, budget: int) -> list[Gap]:
+        """The lines whose recorded blocks the model lacks, where those could pass the budget."""
+        lines, found = unsized.modelled_lines(first.graph), list[Gap]()
+        starts, peaks = starting_levels(last.graph), cell_peaks(last)
 
+        def is_modelled(frame: Frame) -> bool:
+            return self.evidence.line_of(frame.file, frame.line) in lines
 
-def _follows(value: Unknown, known: set[int]) -> bool:
-    """Whether a value is made from one whose id is known. If so, its own is added."""
-    waiting, seen = [value], set()
-    while waiting:
-        if id(x := waiting.pop()) in known:
-            known.add(id(value))
-            return True
-        if id(x) not in seen:
-            seen.add(id(x))
-            waiting += (source for source in x.sources if type(source) is Unknown)
-    return False
+        for index, cell in enumerate(self.joined.cells):
+            if cell.span and starts[index] + cell.span.tally(self.space).peak > budget:
+                lack = sum(x.size for x in self._lacking.get(index, ()) if not x.is_left)
+                with sessions.reading(self._record):
+                    own = unsized.unexplained(
+                        self._record, cell.span, self.space, is_modelled, lack
+                    )
+                if peaks[index] + sum(gap.most or 0 for gap in own) > budget:
+                    found += own
+        return found
+
+    def unfollowed_at(self, index: int) -> Stack | None:
+        """That of a cell's recorded peak, if much of that peak is not in the model."""
+        span = self.joined.cells[index].span
+        lack = max((lack.size for lack in self._lacking.get(index, ())), default=0)
+        if span is None or lack * 4 <= (tally := span.tally(self.space)).peak:
+            return None
+        with sessions.reading(self._record):
+            return self._record.stacks[tally.peak_stack]

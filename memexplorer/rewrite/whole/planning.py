@@ -5,19 +5,24 @@ import dataclasses
 import operator
 from collections.abc import Hashable
 
+from ...core.faults import shielded
 from ...core.recorder import own_work
 from ...diagnose.holders import collector_off
 from ..emit import BlockedError, Change
 from ..fix import Step, kind_of
 from ..graph import NEVER, Graph
+from ..liveness import writes
 from ..memory import Profile
+from ..neighbours import Neighbours
 from ..notebook import Notebook, data_names
+from ..obstacles import cut_short, in_words, unfollowed
 from ..search import Options, State
 from ..text import Text, text_of
 from . import endings, pooling, splitting
 from .fix import Item, Key, WholeFix, holders
 from .lifetimes import Lifetimes, top_turns
-from .model import Model, cell_peaks
+from .model import Model
+from .recorded import cell_peaks, cell_times
 from .search import KEPT, WholeSearch, at_best, kept_by
 
 _TIGHTER, _MOST_TRIES = 0.88, 4
@@ -28,38 +33,100 @@ _CACHE = "the cache"
 def plan(
     model: Model, notebook: Notebook, options: Options, faults: list[str], choice: Item | None
 ) -> WholeFix:
-    """`choice` is its first step. Where stuck blocks would pass the budget, it tries again."""
-    budget, found = options.budget, list[WholeFix]()
-    first, text = Profile(model.graph()), choice.new if choice else None
+    """`choice` is its first step."""
+    total, first = options.budget, Profile(model.graph())
+    options = dataclasses.replace(options, budget=total and _left_of(total, model.neighbours))
+    fix, budget = _lowest(model, notebook, options, faults, choice, first), options.budget
+    fix.lowest = _floor(at_best(model.graph(choice.new if choice else None), options))
+    fix.neighbours, fix.gaps = model.neighbours, model.unsized(first.graph)
+    _note_the_peak(fix)
+    if budget is not None and fix.held > budget:
+        fix.masks = model.masks(fix.last.graph)
+    elif budget is not None:
+        fix.gaps += [] if fix.is_empty else model.unexplained(first, fix.last, budget)
+        later = list(model.not_run(fix.last.graph))
+        is_tight = pooling.is_tight(fix.last.graph, budget, later)
+        fix.is_tight = is_tight or fix.held + _slack(fix) > budget
+    return fix
+
+
+def _left_of(budget: int, others: Neighbours) -> int:
+    """What other libraries leave of a budget. Where they leave nothing, edits have no new aim."""
+    rests = (budget - others.reserved, budget - others.guests.total(), budget)
+    return next((rest for rest in rests if rest > 0), budget)
+
+
+def _slack(fix: WholeFix) -> int:
+    """Each stream has a cache of its own, which the model of the pool has not."""
+    sizes = (buffer.size for buffer in fix.last.graph.buffers if buffer.library == "cupy")
+    return max(sizes, default=0) if _has_streams(fix) else 0
+
+
+def _has_streams(fix: WholeFix) -> bool:
+    is_switched = any(buffer.stream and buffer.size for buffer in fix.first.graph.buffers)
+    return is_switched or len(fix.model.evidence.streams) > 1
+
+
+def _lowest(
+    model: Model,
+    notebook: Notebook,
+    options: Options,
+    faults: list[str],
+    choice: Item | None,
+    first: Profile,
+) -> WholeFix:
+    """Where stuck blocks would or might pass the budget, it tries again with a lower aim."""
+    budget, found = options.budget, list[tuple[WholeFix, WholeSearch]]()
     stuck, share = dict[Hashable, int](), pooling.MARGIN
+    text, peak = choice.new if choice else None, max(model.own_peaks(first, first))
     for attempt in range(_MOST_TRIES):
-        aim = budget
-        if budget is not None and (attempt or first.peak > budget):
-            aim = int(budget * share)
+        is_within = budget is not None and not attempt and peak <= budget
+        aim = budget and (max(budget, first.peak) if is_within else int(budget * share))
         prices = options.prices - {choice.step.price} if choice else options.prices
         own = dataclasses.replace(options, budget=aim, prices=prices)
         search = WholeSearch(model, notebook, own, text, stuck)
         state = search.start
         if state.profile.summits and (aim is None or state.peak > aim):
-            with own_work(), collector_off():
-                state = search.resume(found[-1].state) if found else search.run()
-        found.append(fix := _within(model, search, state, notebook, options, first, choice))
+            with own_work(), collector_off(), shielded("looking for a plan"):
+                state = search.resume(found[-1][0].state) if found else search.run()
+        fix = _within(model, search, state, notebook, options, first, choice)
+        found.append((fix, search))
         faults += search.faults
-        if budget is None or fix.fits(budget) or fix.peak_after > (aim or 0):
+        if budget is None or fix.held + _slack(fix) <= budget or fix.last.peak > (aim or 0):
             break
+        if fix.held <= budget:
+            share = min(share, (budget - _slack(fix) - fix.held + fix.last.peak) / budget) * 0.99
+            continue
         more = pooling.stuck(fix.last.graph, budget)
         share *= _TIGHTER if more.keys() <= stuck.keys() else 1
         stuck = more | stuck
-    fix = min(found, key=lambda fix: max(fix.held, budget or 0))
-    fix.lowest = _floor(at_best(model.graph(text), options))
-    for node in fix.state.profile.summits[:1]:  # which is what the obstacles are about
-        top = list(node.turn.outwards())[-1]
-        cell, _ = model.joined.place_of(top.text, top.statement.lineno)
-        fix.highest, fix.at_peak = cell.source.file, holders(fix.state.profile.graph, node.time)
-    fix.unknown, last = model.unsized(first.graph), fix.last.graph
-    if budget is not None and fix.fits(budget):
-        fix.is_tight = pooling.is_tight(last, budget, list(model.not_run(last)))
+
+    def rank(pair: tuple[WholeFix, WholeSearch]) -> tuple[int, bool]:
+        held = pair[0].held
+        return max(held, budget or 0), budget is not None and held + _slack(pair[0]) > budget
+
+    fix, search = min(found, key=rank)
+    if budget is not None and fix.held > budget and any(i.step.kind == "cache" for i in fix.items):
+        plain = dataclasses.replace(options, banned=options.banned | {(KEPT, _CACHE)})
+        state = fix.state
+        while state.previous and state.change and state.change.kind == "cache":
+            state = state.previous
+        return _within(model, search, state, notebook, plain, first, choice)
     return fix
+
+
+def _note_the_peak(fix: WholeFix) -> None:
+    """Where the planned peak is, what is live there, and what the model lacks of it."""
+    model, profile = fix.model, fix.last if fix.is_empty else fix.state.profile
+    peaks = model.own_peaks(fix.first, fix.last)
+    times = cell_times(profile.graph)[index := peaks.index(max(peaks))]
+    fix.highest = model.joined.cells[index].source.file
+    if times:
+        fix.at_peak = holders(profile.graph, max(times, key=profile.levels.__getitem__))
+    if not fix.first.graph.is_whole:
+        fix.obstacles = in_words([cut_short(fix.first.graph)], model.joined.locate)
+    elif (stack := model.unfollowed_at(index)) is not None:
+        fix.obstacles = [unfollowed(stack)]
 
 
 def _within(
@@ -71,8 +138,9 @@ def _within(
     first: Profile,
     choice: Item | None,
 ) -> WholeFix:
-    aim = search.options.budget
-    given = (search.start, options, notebook, first.peak, 0, search.obstacles(state), search.priced)
+    aim, budget, before = search.options.budget, options.budget, max(model.peaks(first, first))
+    why = in_words(search.obstacles(state), model.joined.locate)
+    given = (search.start, options, notebook, before, 0, why, search.priced)
 
     def finished(state: State) -> WholeFix:
         fix = WholeFix(state, *given, model=model, first=first, last=first)
@@ -83,13 +151,26 @@ def _within(
         return fix
 
     fix = finished(state)
-    is_stuck = options.budget and fix.peak_after <= options.budget < fix.held
+    is_stuck = budget and fix.last.peak <= budget < fix.held and _may_use_the_cache(fix)
     if is_stuck and (split := _split(model, state, options)) is not state:
         fix = min(fix, finished(split), key=lambda fix: fix.held)
-    if fix.saving * 100 < first.peak and not (options.budget and fix.fits(options.budget)):
+    old, new = (max(model.own_peaks(first, each)) for each in (first, fix.last))
+    if (old - new) * 100 < old and not (budget and fix.held <= budget):
         fix = WholeFix(search.start, *given, model=model, first=first, last=first)
-        fix.held = pooling.held(first.graph, options.budget)
+        fix.held = _held(fix)
     return fix
+
+
+def _held(fix: WholeFix) -> int:
+    """The most that the pool holds, less what the model has above the record."""
+    excess = fix.last.peak - max(fix.model.own_peaks(fix.first, fix.last))
+    return pooling.held(fix.last.graph, fix.options.budget) - excess
+
+
+def _may_use_the_cache(fix: WholeFix) -> bool:
+    """The model of the pool has one stream and one device."""
+    is_in_doubt = _has_streams(fix) or fix.model.neighbours.devices
+    return _CACHE not in kept_by(fix.options) and not is_in_doubt
 
 
 def _split(model: Model, state: State, options: Options) -> State:
@@ -151,9 +232,9 @@ def _let_go(fix: WholeFix, graph: Graph, height: int) -> None:
         fix.items.append(item._replace(changes=[change]))
     if fix.items:
         _edit(fix, text, fix.items)
-    if budget and _CACHE not in kept:
+    if budget and _may_use_the_cache(fix):
         _care_for_the_pool(fix, budget)
-    fix.held = pooling.held(fix.last.graph, budget)
+    fix.held = _held(fix)
     fix.items.sort(key=lambda item: model.joined.position(item.title))
 
 
@@ -177,13 +258,24 @@ def _care_for_the_pool(fix: WholeFix, budget: int) -> None:
 
 
 def _floor(graph: Graph) -> list[tuple[str, int]]:
-    """The most that has to exist at once: data that is still to be read, and the results."""
-    data, top = data_names(graph), top_turns(graph)[0].frame
-    graph.buffers = [
-        buffer
-        for buffer in graph.buffers
-        if buffer.last >= NEVER or any(h.name in data and h.frame is top for h in buffer.holds)
-    ]
+    """The most that has to exist at once: data that is still to be read, and the results.
+
+    An array that stays only because no plan can delete it is neither.
+    """
+    turns, data = top_turns(graph), data_names(graph)
+    start = cell_times(graph)[-1].start
+    results = set().union(*(writes(turn.statement) for turn in turns if turn.start >= start))
+    last_uses = {x.buffer: node.time for node in graph.nodes for x in node.inputs}
+    needed = []
+    for buffer in graph.buffers:
+        holds = [hold for hold in buffer.holds if hold.frame is turns[0].frame]
+        if any(hold.name in results and hold.end >= NEVER for hold in holds):
+            needed.append(buffer)
+        elif any(hold.name in data for hold in holds):
+            buffer.last = min(buffer.last, last_uses.get(buffer, buffer.born))
+            needed.append(buffer)
+        buffer.holds = [hold._replace(start=buffer.born) for hold in holds]
+    graph.buffers = needed
     for node in graph.nodes:
         node.workspace = node.plan = 0
     levels = Profile(graph).levels

@@ -15,7 +15,8 @@ from ..search import MOST_WORK, PASSES, SMALL_FIRST, Options, Search, State
 from . import gathering, ordering, parking, pooling, refusals, transforms
 from .joined import MARK
 from .lifetimes import Lifetimes
-from .model import Model, cell_times
+from .model import Model
+from .recorded import cell_times
 
 KEPT = "kept"  # among the banned changes, the kind for a name that must stay
 OWN_PASSES = {each.KIND: each.changes for each in (ordering, gathering, parking, transforms)}

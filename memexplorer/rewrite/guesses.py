@@ -1,19 +1,22 @@
-"""Loops and branches in cells that have not run, on whose course the peak depends."""
+"""Loops and branches in code that has not run, on whose course the peak depends."""
 
 import ast
+import itertools
+from collections import defaultdict
 from collections.abc import Iterator
 
-from ..build.growth import growth
-from ..graph import Array, Graph, Node, Plain, Turn
-from ..liveness import mentions, taken_by, writes
-from ..text import walk
+from .build.growth import growth
+from .graph import Array, Graph, Node, Plain, Turn
+from .liveness import mentions, taken_by, writes
+from .text import walk
 
 
-def heads(graph: Graph, nodes: list[Node], least: int) -> Iterator[str]:
-    """The first line of each. `least` is the size from which an array matters."""
+def heads(graph: Graph, nodes: list[Node], least: int) -> Iterator[tuple[Turn, str]]:
+    """Each with the code of its first line. `least` is the size from which an array matters."""
+    nodes, sizes = [node for node in nodes if not node.turn.is_aside], _sizes_made(nodes)
     lengths = [(node.time, names) for node in nodes if (names := _unsteady_lengths(node))]
     for turn in dict.fromkeys(node.turn for node in nodes):
-        yield from _choices(turn, least)
+        yield from ((turn, head) for head in _choices(turn, least))
     for node in nodes:
         turn, tree = node.turn, node.tree
         if node.op == "loop":
@@ -26,13 +29,59 @@ def heads(graph: Graph, nodes: list[Node], least: int) -> Iterator[str]:
             continue
         is_partial = is_guess or any(t.is_aside or t.weight > turn.weight for t in turn.inner)
         if is_guess and _piles(graph, node, end, least):
-            yield head
+            yield turn, head
         elif is_partial and turn.inner:
             changed = set().union(*(writes(t.statement) for t in turn.inner))
-            sizes = (names for time, names in lengths if time > node.time)
-            is_branch = isinstance(tree, ast.If)
-            differs = _other_branch(graph, turn, least) if is_branch else _swells(turn)
-            yield from [head] * (differs or any(changed & names for names in sizes))
+            later = (names for time, names in lengths if time > node.time)
+            if isinstance(tree, ast.If):
+                differs = _other_branch(graph, turn, least) or _needs_more(
+                    graph, turn, sizes, least
+                )
+            else:
+                differs = _swells(turn) or _wavers(graph.nodes[node.time : end], least)
+            if differs or any(changed & names for names in later):
+                yield turn, head
+
+
+def _made(node: Node) -> int:
+    """The bytes of its new arrays, which in a branch that we took not to run are not allocated."""
+    return sum(x.nbytes for x in node.outputs if x.buffer.born == node.time)
+
+
+def _sizes_made(nodes: list[Node]) -> dict[ast.AST, list[int]]:
+    """What each expression made, each time that it was followed."""
+    found = defaultdict(list)
+    for node in (node for node in nodes if node.outputs and not node.turn.is_aside):
+        found[node.tree].append(_made(node))
+    return found
+
+
+def _needs_more(graph: Graph, branch: Turn, sizes: dict[ast.AST, list[int]], least: int) -> bool:
+    """Whether the side that we took not to run makes more large arrays than the other does."""
+    made = {True: 0, False: 0}
+    for turn in branch.inner:
+        for node in graph.nodes[turn.start : turn.end]:
+            is_counted = turn.is_aside and _made(node) <= max(sizes.get(node.tree, [0]))
+            made[turn.is_aside] += 0 if is_counted else _made(node)
+    return made[True] > made[False] + least
+
+
+def _wavers(nodes: list[Node], least: int) -> bool:
+    """Whether a size went both up and down, so that a skipped turn may have the largest."""
+    calls = defaultdict(list)  # a function may be called from several lines, on other arrays
+    for node in (node for node in nodes if node.allocated and _is_unsteady(node)):
+        calls[node.tree, *(turn.statement for turn in node.turn.outwards())].append(node.allocated)
+    for sizes in calls.values():
+        steps = [new - old for old, new in itertools.pairwise(sizes)]
+        if max(sizes) > least and min(steps, default=0) < 0 < max(steps, default=0):
+            return True
+    return False
+
+
+def _is_unsteady(node: Node) -> bool:
+    """Whether a number that differs from turn to turn has a say in its size."""
+    values = (node.turn.values.get(tree) for tree in walk(node.tree))
+    return any(type(x) is Plain and type(x.value) is int and not x.is_steady for x in values)
 
 
 def _choices(turn: Turn, least: int) -> Iterator[str]:

@@ -1,0 +1,162 @@
+"""Why a plan goes no lower, and on which line."""
+
+import ast
+import difflib
+import os
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
+
+from ..core.operands import Source
+from ..core.stacks import Stack, split_lines
+from .escape import may_free
+from .graph import NEVER, Buffer, Graph, Node, Turn
+from .memory import UNEXPLAINED, Profile
+from .text import Text
+
+_LONGEST, _LARGE, _MOST_ARRAYS = 70, 8, 4
+
+
+class Place(NamedTuple):
+    """A line of a cell or a file, as the user has it."""
+
+    source: Source
+    line: int
+
+    @property
+    def code(self) -> str:
+        return split_lines(self.source.text)[self.line - 1].strip()
+
+    def __str__(self) -> str:
+        return line_of(self.source.file, self.line)
+
+
+def line_of(file: str, line: int) -> str:
+    return f"line {line} of {os.path.basename(file)}"
+
+
+Locator = Callable[[Text, int], Place]
+
+
+class Reason(NamedTuple):
+    """A clause that is about one statement."""
+
+    turn: Turn
+    words: str
+
+
+def place_in(text: Text, line: int) -> Place:
+    """For a line of a text that may have been edited, the nearest in the text as it ran."""
+    old = split_lines(text.source.text)
+    if old == text.lines:
+        return Place(text.source, line)
+    blocks = difflib.SequenceMatcher(None, old, text.lines, False).get_opcodes()
+    tag, first, _, new, _ = next(block for block in blocks if block[3] < line <= block[4])
+    return Place(text.source, min(first + (line - new if tag == "equal" else 1), len(old)))
+
+
+def quoted(tree: ast.AST) -> str:
+    """The first line of some code, cut to a length that suits a sentence."""
+    code = ast.unparse(tree).partition("\n")[0].removesuffix(":")
+    return code if len(code) <= _LONGEST else f"{code[: _LONGEST - 1]}…"
+
+
+def is_magic(tree: ast.AST) -> bool:
+    """Whether it stands for a magic, or for a whole cell that is not Python."""
+    return isinstance(tree, ast.Call) and getattr(tree.func, "id", "") == "__magic__"
+
+
+def in_words(reasons: Iterable[Reason], locate: Locator = place_in) -> list[str]:
+    """Each different reason once, with the first place that it was met at."""
+    turns: dict[str, Turn] = {}
+    for turn, words in reasons:
+        turns.setdefault(words, turn)
+    return [f"on {locate(t.text, t.statement.lineno)}, {words}" for words, t in turns.items()]
+
+
+def unfollowed(stack: Stack) -> str:
+    """For a peak that the record has and the model lacks. `stack` is that of its last block."""
+    inner, outer = stack.owner, stack.frames[-1]
+    if not (inner.user and inner.line):
+        return "the peak is in code that could not be followed, and its line was not recorded"
+    words = f"`{inner.expression or inner.source}` sets the peak, and could not be followed"
+    if outer.user and (outer.file, outer.line) != (inner.file, inner.line):
+        words += f" from `{outer.expression or outer.source}` ({outer.where()})"
+    return f"on {line_of(inner.file, inner.line)}, {words}"
+
+
+def cut_short(graph: Graph) -> Reason:
+    """For a graph that is not whole: the last statement that was followed."""
+    turn = next((turn for turn in reversed(graph.turns) if turn.values), graph.turns[0])
+    return Reason(turn, "the code has become too long to follow any further")
+
+
+def at_the_peak(profile: Profile, met: list[Reason]) -> list[Reason]:
+    """What is in the way, the most telling first. `met` is what the passes said there."""
+    if not profile.summits:
+        return met
+    node, peak = profile.summits[0], profile.peak
+    if node.op == "opaque" and (node.workspace + node.allocated) * _LARGE >= peak:
+        return [Reason(node.turn, f"`{quoted(node.tree)}` sets the peak, and is not understood")]
+    live = [buffer for buffer in profile.live_at(node) if buffer.serial != UNEXPLAINED]
+    large = [b for b in live if _bytes([b]) * _LARGE >= _bytes(live[:1])]
+    readers = _readers(profile, node, large)
+    idle = [buffer for buffer in large if not readers[buffer]]
+    staying = [_why_it_stays(profile, node, buffer) for buffer in idle[:_MOST_ARRAYS]]
+    others = [*staying, *met] if _bytes(idle) * 2 >= peak else [*met, *staying]
+    if found := [*_mentioned(node, readers), *_not_followed(profile, node), *others]:
+        return found
+    if node.workspace * _LARGE >= peak or not all(buffer.holds for buffer in large):
+        return [Reason(node.turn, f"no safe rewrite is known for `{quoted(node.tree)}`")]
+    return [Reason(node.turn, "its arrays are all needed at once")]
+
+
+def _bytes(buffers: list[Buffer]) -> int:
+    return sum(buffer.size * buffer.copies for buffer in buffers)
+
+
+def _readers(profile: Profile, node: Node, buffers: list[Buffer]) -> dict[Buffer, list[Node]]:
+    """The steps that use each buffer, from a node on."""
+    found: dict[Buffer, list[Node]] = {buffer: [] for buffer in buffers}
+    for later in profile.graph.nodes[node.time :]:
+        for x in (*later.inputs, *later.outputs) if later.op != "load" else ():
+            found.get(x.buffer, []).append(later)
+    return found
+
+
+def _name_of(buffer: Buffer, node: Node) -> str:
+    names = (hold.name for hold in buffer.holds if hold.start <= node.time <= hold.end)
+    return next(names, "")
+
+
+def _mentioned(node: Node, readers: dict[Buffer, list[Node]]) -> Iterator[Reason]:
+    """Arrays that stay only because a magic, or a cell that is not Python, names them."""
+    names: dict[Turn, list[str]] = {}
+    for buffer, steps in readers.items():
+        if steps and all(is_magic(step.tree) for step in steps):
+            names.setdefault(steps[-1].turn, []).append(f"`{_name_of(buffer, node)}`")
+    for turn, own in names.items():
+        yield Reason(turn, f"code that is not Python mentions {' and '.join(own)}, which must stay")
+
+
+def _not_followed(profile: Profile, node: Node) -> Iterator[Reason]:
+    """Constructs in the statement at the peak that no rewrite can see through."""
+    for step in profile.graph.nodes[node.turn.start : node.turn.end]:
+        if step.op == "opaque" and step.bulk * _LARGE >= profile.peak and step.access:
+            yield Reason(step.turn, f"`{quoted(step.tree)}` is not understood")
+        elif step.op == "load" and step.inputs[0].is_doubtful:
+            yield Reason(step.turn, f"`{quoted(step.tree)}` is not always the same kind of array")
+
+
+def _why_it_stays(profile: Profile, node: Node, buffer: Buffer) -> Reason:
+    """For an array that is live at the peak, though nothing that we follow uses it again."""
+    nodes, name = profile.graph.nodes, _name_of(buffer, node)
+    maker = nodes[buffer.born]
+    subject = f"`{name}`" if name else f"the result of `{quoted(maker.tree)}`"
+    if not name:
+        return Reason(maker.turn, f"an object, a container or an output keeps {subject}")
+    taker = nodes[buffer.escapes] if 0 <= buffer.escapes < len(nodes) else maker
+    if taker.op == "opaque" and not may_free(buffer):
+        return Reason(taker.turn, f"`{quoted(taker.tree)}` may keep {subject}")
+    if buffer.last >= NEVER:
+        return Reason(maker.turn, f"{subject} stays, as a result or for code that may read it")
+    return Reason(maker.turn, f"{subject} is made, and no step deletes it after its last use")

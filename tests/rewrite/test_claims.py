@@ -1,0 +1,233 @@
+"""A plan says that it fits only where it knows, and each refusal has its own reason and line."""
+
+import numpy as np
+import pytest
+from support import M
+from support.whole import peak_of
+
+import memexplorer as mx
+from memexplorer.api.plan import Plan
+from memexplorer.core import faults
+from memexplorer.rewrite import fix as fixes
+from memexplorer.rewrite import rounding, search
+from memexplorer.rewrite.verify.compare import RoundingError
+from memexplorer.rewrite.whole.cells import of_editor
+from memexplorer.rewrite.whole.planner import of_cells
+
+pytestmark = pytest.mark.host
+START = "import numpy as np\nM = 2**20\nx = np.linspace(0, 1, M)"  # 8 MiB
+SUMS = [START, "a = np.cumsum(x)", "b = np.cumsum(a)", "c = np.cumsum(b)", "r = c[-1] + x[0]"]
+WIDE = "y = np.abs(x[:1500, None] - x[None, :1500]).sum(axis=1)"
+
+
+def said(plan):
+    return " ".join(repr(plan).split())
+
+
+def from_the_editor(shell, ran, editor, budget):
+    """The plan for the cells in the editor, after those of `ran` have run."""
+    shell.restart(ran)
+    record, history = mx.recording()._record, shell.ipython.history_manager.input_hist_raw
+    cells = of_editor(record, history, [(f"id{i}", text) for i, text in enumerate(editor)])
+    planner = of_cells(record, cells, budget * M)
+    return Plan(planner, planner.fix(), budget * M)
+
+
+def latest():
+    return mx.recording().reports[-1]
+
+
+def test_a_gpu_notebook_that_has_not_run_has_its_real_size(shell, cp):
+    editor = [
+        "import cupy as cp",
+        "a = cp.ones((2**14, 2**14))",
+        "b = a.T.copy()\nc = b[:8192] + 1",
+    ]
+    plan = from_the_editor(shell, [], editor, 1024)
+    assert (plan.fits, plan.peak_before, "GPU" in said(plan)) == (False, 5120 * M, True)
+    assert from_the_editor(shell, [], editor, 8192).fits is True
+
+
+@pytest.mark.parametrize(
+    ("cell", "words"),
+    [
+        ("import solver\nu = solver.run(4096)", "`solver.run(4096)` (line 2 of code cell 1)"),
+        ("%run job.py", "`%run job.py` (line 1 of code cell 1)"),
+        ("n = 3", "No array was found"),
+    ],
+)
+def test_nothing_is_claimed_of_a_notebook_whose_arrays_are_unknown(shell, cell, words):
+    plan = from_the_editor(shell, [], [cell], 2048)
+    assert (plan.fits, words in said(plan), "0 B" in said(plan)) == (None, True, False)
+
+
+SIZED = {
+    "in a dataclass": [
+        "import dataclasses\n@dataclasses.dataclass\nclass Settings:\n    n: int = {n}",
+        "def table(s=Settings()):\n    a = np.ones((s.n, s.n))\n    return (a @ a + a).sum()\n"
+        "r = float(table())",
+    ],
+    "for a sort": ["n = {n}", "a = np.random.rand(n, n)", "order = np.argsort(a, axis=1)"],
+    "for an unknown call": [
+        "import pandas as pd\nn = {n}",
+        "a = pd.DataFrame(np.ones((n, n)))",
+        "b = (a - a.mean()) ** 2",
+    ],
+}
+
+
+@pytest.mark.parametrize("cells", SIZED.values(), ids=SIZED)
+def test_a_small_run_says_nothing_of_a_size_raised_in_the_editor(shell, cells):
+    small, large = (["import numpy as np", *(c.format(n=n) for c in cells)] for n in (500, 9000))
+    assert from_the_editor(shell, small, large, 64).fits is not True
+    assert from_the_editor(shell, small, small, 64).fits is True
+
+
+def test_a_raised_size_that_can_be_followed_is_known(shell):
+    cells = ["import numpy as np", "n = 500", "a = np.ones((n, n))", "b = a + 1\nr = b.max()"]
+    plan = from_the_editor(shell, cells, [cells[0], "n = 1024", *cells[2:]], 64)
+    assert (plan.fits, plan.peak_before) == (True, pytest.approx(16 * M, rel=0.02))
+
+
+@pytest.mark.parametrize(
+    ("later", "fits"),
+    [
+        ("import matplotlib.pyplot as plt\nplt.imshow(x.reshape(1024, -1))", None),
+        ("import matplotlib.pyplot as plt\nplt.plot(x)", None),
+        ("y = np.load('data.npy')", None),
+        ("y = x\nwhile y.sum() < 1e9:\n    y = np.concatenate([y, y])", None),
+        ("import matplotlib.pyplot as plt\nplt.plot(x[:50])\nplt.title('start')", True),
+        ("import time\nt = time.time()\nprint(f'{x.max():.2f}', time.time() - t)", True),
+        ("y = np.sort(x)[::2] + 1", True),
+    ],
+)
+def test_code_that_has_not_run_leaves_a_doubt_only_if_it_may_be_large(shell, later, fits):
+    plan = from_the_editor(shell, [START], [START, later], 256)
+    assert (plan.fits, "of code cell 2)" in said(plan)) == (fits, fits is None)
+
+
+def test_work_on_another_stream_that_has_not_run_leaves_a_doubt(shell, cp):
+    ran = ["import cupy as cp\nx = cp.zeros(2**20)"]
+    plan = from_the_editor(shell, ran, [*ran, "with cp.cuda.Stream():\n    y = x + 1"], 64)
+    assert (plan.fits, "cp.cuda.Stream()" in said(plan)) == (None, True)
+    assert from_the_editor(shell, ran, [*ran, "y = x + 1"], 64).fits is True
+
+
+@pytest.mark.parametrize(
+    ("cell", "words"),
+    [
+        ("k = 1\ny = np.lexsort([x, x, x])[-1] + np.lexsort([x, x])[0]", "np.lexsort([x, x"),
+        ("k = 1\ny = eval('(x * 2 + x * 3).sum()')", "eval("),
+        ("k = 1\ny = list(map(lambda v: (x * v + x * 2).sum(), [1]))", "x * "),
+    ],
+)
+def test_a_refusal_names_the_construct_and_its_line(shell, cell, words):
+    count = shell.restart([START, f"%%gpumem --quiet\n{cell}"])[-1]
+    for plan in (latest().plan(), mx.plan(9 * M)):
+        assert not plan.edits
+        assert words in said(plan) and f"line 3 of In[{count}]" in said(plan)
+        assert "all needed at once" not in said(plan)
+
+
+def test_a_pass_that_crashes_is_a_warning_and_the_others_go_on(shell, monkeypatch):
+    def crashing(site):
+        raise KeyError("ours")
+
+    shell.restart([START, WIDE])
+    monkeypatch.setattr(faults, "_reported", set())
+    monkeypatch.setitem(search.PASSES, "layout", crashing)
+    with pytest.warns(faults.InternalWarning, match=r"trying a rewrite \(layout\).*KeyError"):
+        assert latest().plan().edits
+    shell.restart([START, WIDE])
+    for kind in search.PASSES:
+        monkeypatch.setitem(search.PASSES, kind, crashing)
+    with pytest.warns(faults.InternalWarning):
+        assert "memexplorer failed while trying a rewrite" in said(latest().plan())
+
+
+def test_a_peak_in_an_imported_file_is_blamed_on_that_file(shell, tmp_path, monkeypatch):
+    code = (
+        "import numpy as np\n\ndef work(x):\n    return (np.exp(x) + np.sin(x) * np.cos(x)).sum()"
+    )
+    (tmp_path / "imported_work.py").write_text(code)
+    monkeypatch.syspath_prepend(tmp_path)
+    shell.restart([START, "import imported_work", "a = x + 1", "r = imported_work.work(x) + a[0]"])
+    plan = mx.plan(20 * M)
+    assert (plan.fits, "line 4 of imported_work.py" in said(plan)) == (False, True)
+
+
+def test_a_scratch_cell_that_keeps_arrays_is_named(shell):
+    assert from_the_editor(shell, SUMS, SUMS, 29).fits is True
+    plan = from_the_editor(shell, SUMS, [*SUMS, "plot(a, b"], 29)
+    assert plan.fits is False
+    assert "line 1 of code cell 6, code that is not Python mentions `a` and `b`" in said(plan)
+
+
+@pytest.mark.parametrize(
+    "cell",
+    [
+        "y = np.exp(x * 2 + 1).sum()",
+        "y = np.where(x > 0.9, x, 0)[x > 0.9] * 2",
+        "import pandas as pd\ny = pd.Series(x).rolling(3).mean().sum()",
+        "r = []\nfor i in range(40):\n    if i % 10 == 0:\n        r.append(x * i)",
+    ],
+)
+def test_the_peak_before_is_the_recorded_one(shell, cell):
+    shell.restart([START, cell])
+    assert mx.plan(4 * M).peak_before == pytest.approx(peak_of(np), rel=0.005)
+
+
+def test_the_same_notebook_gets_the_same_plan(shell):
+    shell.restart([*SUMS, WIDE])
+    first, second = mx.plan(), mx.plan()
+    assert first.edits and (first.edits, first.peak_after) == (second.edits, second.peak_after)
+
+
+def test_a_plan_that_timing_decided_says_so(shell, monkeypatch):
+    shell.restart([START, WIDE])
+    assert "Timing" not in said(mx.plan())
+    monkeypatch.setattr(fixes, "_time_ratio", lambda state, _: 9e3 if state.change.tile else 1)
+    assert "Timing decided this plan" in said(mx.plan())
+
+
+def test_a_loop_of_calls_that_are_all_unknown_gets_a_reason(shell):
+    matrix = "from scipy import sparse\nfrom scipy.sparse.linalg import splu\nn = 2**17\n"
+    matrix += "A = sparse.diags([1.0, 4.0, 1.0], [-1, 0, 1], (n, n), 'csc')\nb = x[:n]"
+    loop = "r = []\nfor i in range(6):\n    r.append(splu(A).solve(b))"
+    count = shell.restart([START, matrix, loop])[-1]
+    plan = latest().plan(M)
+    assert (plan.fits, plan.choices) == (False, [])
+    assert "floor" in said(plan) or f"line 3 of In[{count}]" in said(plan)
+    shell.run(f"%gpumem fix {count}")
+
+
+@pytest.mark.standin
+def test_two_devices_have_a_peak_each(shell, cp):
+    cells = ["import cupy as cp", "a = cp.zeros(3 * 2**20)"]
+    shell.restart([*cells, "with cp.cuda.Device(1):\n    b = cp.zeros(2 * 2**20)"])
+    plan = mx.plan(32 * M)
+    assert (plan.peak_before, plan.fits, plan.edits) == (24 * M, True, {})
+    assert "GPU 1 peaked at 16" in said(plan)
+    assert mx.plan(12 * M).fits is False
+
+
+@pytest.mark.parametrize("route", ["cell", "whole"])
+def test_a_change_whose_trial_is_not_exact_comes_back_as_a_choice(shell, monkeypatch, route):
+    def inexact(session, change, *rest):
+        if change.must_be_exact:
+            raise RoundingError("its rounding differs")
+        return check(session, change, *rest)
+
+    def plan():
+        data = "p, w = x[:64_000].reshape(-1, 16), x[:16_000].reshape(16, -1)"
+        shell.restart([START, data, "best = (p @ w).argmax(axis=1)"])
+        return latest().plan() if route == "cell" else mx.plan(16 * M)
+
+    check = fixes.check
+    assert [step.kind for step in plan().steps] == ["tile"]
+    monkeypatch.setattr(fixes, "check", inexact)
+    refused = plan()
+    (choice,) = (step for step in refused.choices if step.price == rounding.PRICE)
+    assert (choice.kind, choice.saved_bytes > 20 * M, refused.steps) == ("tile", True, [])
+    taken = refused.taking(choice)
+    assert taken.verify().ok and taken.peak_after == refused.peak_after - choice.saved_bytes
