@@ -1,6 +1,8 @@
 """Every row of the table against the real library: results, aliasing, axes, `out=` and fusion."""
 
+import inspect
 import itertools
+import pkgutil
 import warnings
 
 import numpy as np
@@ -12,16 +14,17 @@ from support import HAS_GPU
 from support.cells import Notebook
 
 from memexplorer.rewrite.analysis import analysis_of
-from memexplorer.rewrite.graph import Array
+from memexplorer.rewrite.graph import Access, Array, NotUnderstoodError
 from memexplorer.rewrite.ops import maps
-from memexplorer.rewrite.ops.table import ROWS
+from memexplorer.rewrite.ops.table import ROWS, by_name
 
 SETUP = """import numpy as np, {library} as xp
-from {scipy} import ndimage, signal, special
+from {scipy} import fft, linalg, ndimage, signal, special
 rng = np.random.default_rng(0)
 def make(*shape, dtype='{dtype}'): return xp.asarray((rng.random(shape) * 2 + 1).astype(dtype))
 a, b, row, m, v = make(6, 8, 10), make(6, 8, 10), make(1, 10), make(10, 4), make(10)
 square = make(6, 4, 4, dtype='f8'); square = square @ square.transpose(0, 2, 1) + xp.eye(4)
+plain = (xp.eye(4) * 3).astype('{dtype}')
 i, ones, turned = xp.zeros((6, 8, 3), int), xp.ones((3, 3, 3)), make(10, 8).T
 generator, target, big = xp.random.default_rng(0), make(3, 10), xp.empty(2**20)
 series, edges, taps = make(6, 40), xp.linspace(1, 3, 5), xp.asarray([1, 0.2])
@@ -71,8 +74,8 @@ ARGUMENTS = {
     "filtered": ["a, 3"],
     "take_along": ["a, i, 2"],
     "triangle": ["a", "m, 1"],
-    "matrices": ["square"],
-    "factors": ["square"],
+    "matrices": ["square", "plain"],
+    "factors": ["square", "plain"],
     "svd": ["a", "a, False", "m, compute_uv=False"],
     "qr": ["m", "m, 'complete'", "m, mode='r'"],
     "covariance": ["m", "m, v, rowvar=False"],
@@ -83,7 +86,8 @@ ARGUMENTS = {
     "outer": ["v, v"],
     "tensordot": ["a, m, 1", "a, b, axes=((0, 2), (0, 2))"],
     "einsum": ["'ijk,kl->lij', a, m", "'ijk,ijk->j', a, b", "'ij,jk', turned, m"],
-    "diagonal": ["m"],
+    "diagonal": ["m", "a", "turned"],
+    "diag": ["m", "v"],
     "filled": ["(3, 4)", "a.shape, 'f4'"],
     "full": ["(3, 4), 1.5", "5, 2"],
     "like": ["a", "a, dtype='i4'"],
@@ -105,7 +109,7 @@ ARGUMENTS = {
     "reshape": ["a", "turned"],
     "broadcast_to": ["row, a.shape"],
     "broadcast_arrays": ["a, row"],
-    "meshgrid": ["v, m[0]", "v, m[0], indexing='ij'"],
+    "meshgrid": ["v, m[0]", "v, m[0], indexing='ij'", "v", "v, v, m[0]"],
     "tile": ["a, (1, 2, 1)", "v, (3, 1)"],
     "repeat": ["a, 2, axis=1"],
     "join": ["[a, b]", "[v, v]"],
@@ -117,7 +121,7 @@ ARGUMENTS = {
     "searchsorted": ["xp.sort(v), a"],
     "digitize": ["a, xp.sort(v)", "a, xp.sort(v), right=True"],
     "interp": ["a, xp.sort(v), v", "a, xp.sort(v), v, left=0, right=9"],
-    "linalg.solve": ["square, square"],
+    "linalg.solve": ["square, square", "plain, plain"],
     "ndimage.gaussian_filter": ["a, 1", "a, (0, 1, 1)"],
     **dict.fromkeys(["ndimage.laplace", "ndimage.sobel", "ndimage.prewitt"], ("a",)),
     **dict.fromkeys(["ndimage.convolve", "ndimage.correlate"], ("a, ones",)),
@@ -173,7 +177,8 @@ def calls(name):
     function = (
         function if name.startswith(("ndimage", "special", "signal", "random.G")) else f"xp.{name}"
     )
-    return [f"{function}({arguments})" for arguments in given]
+    functions = [function, name] if name.startswith(("fft.", "linalg.")) else [function]  # SciPy's
+    return [f"{each}({arguments})" for each in functions for arguments in given]
 
 
 def host(x):
@@ -230,7 +235,10 @@ def check_axes(node, code, names, whole):
             else:
                 joined = getattr(np.linalg if "norm" in code else np, node.combine)(both, axis=0)
             if "empty" not in code and "ndarray" not in code:
-                np.testing.assert_allclose(joined * 1.0, host(real) * 1.0, rtol=1e-3, atol=1e-3)
+                wanted = host(real)
+                room = 1e-2 if wanted.dtype == "f2" else 1e-3
+                joined = np.asarray(joined).astype(wanted.dtype)  # small integers wrap around
+                np.testing.assert_allclose(joined * 1.0, wanted * 1.0, rtol=room, atol=room)
 
 
 def check_flags(name, code, names, real, xp):
@@ -243,6 +251,7 @@ def check_flags(name, code, names, real, xp):
         row.fuses and real.dtype.kind in "fb" and "keepdims" not in code and "None" not in code
     )
     is_simple &= not (name in ("astype", "any", "all") and names["a"].dtype.kind == "c")
+    is_simple &= names["a"].itemsize >= 4
     if xp is not np and is_simple and "norm" not in name and "copy=" not in code:
         exec(f"def kernel(a, b, row): return {code}", scope := dict(names))
         made = xp.fuse(scope["kernel"])(names["a"], names["b"], names["row"])
@@ -250,11 +259,13 @@ def check_flags(name, code, names, real, xp):
         np.testing.assert_allclose(host(made) * 1.0, host(real) * 1.0, rtol=1e-4)
 
 
-@pytest.mark.parametrize("dtype", ["f8", "f4", "i4", "c8"])
+@pytest.mark.parametrize("dtype", ["f8", "f4", "i4", "c8", "i1", "u2", "f2", "?"])
 @pytest.mark.parametrize("part", range(PARTS))
 def test_each_row_says_what_the_library_does(shell, xp, dtype, part):
     if xp is not np and not HAS_GPU:
         pytest.skip("the stand-in computes nothing")
+    if xp is not np and dtype in ("u2", "f2", "?"):
+        pytest.skip("each dtype compiles hundreds of kernels")
     rows = [name for name in ROWS if ONLY.get(name, xp.__name__) == xp.__name__][part::PARTS]
     scipy_name = scipy.__name__ if xp is np else "cupyx.scipy"
     setup = SETUP.format(library=xp.__name__, scipy=scipy_name, dtype=dtype)
@@ -304,7 +315,75 @@ def test_only_rows_that_say_so_give_views():
     codes = [code for name in rows for code in calls(name) if "copy=" not in code]
     codes.remove("xp.histogram(a, edges)")  # its rule says itself that the edges come back
     warnings.simplefilter("ignore")
+    codes = [code for code in codes if not code.startswith(("fft.", "linalg."))]
     for code in (code for code in codes if "shift(0.5" not in code and "0.5, a" not in code):
         for result, x in itertools.product(results_of(eval(code, names)), held):
             assert not np.may_share_memory(result, x), code
     assert len(codes) > 200
+
+
+def parameters_of(name, library):
+    """The positional parameters of each function that a row stands for, as the library has them."""
+    homes = {"numpy": ["numpy", "scipy"], "cupy": ["cupy", "cupyx.scipy"]}[library]
+    for path in (f"{home}.{name}" for home in (*homes, f"{library}.ndarray")):
+        try:
+            given = inspect.signature(pkgutil.resolve_name(path)).parameters.values()
+        except (AttributeError, ImportError, TypeError, ValueError):
+            continue
+        given = [p for p in given if p.kind < p.VAR_POSITIONAL]
+        if path != "scipy.linalg.qr":  # the row is for NumPy's alone
+            yield path, [p for p in given if "Generator" not in name or p.name != "self"]
+
+
+@pytest.mark.parametrize("library", ["numpy", "cupy"])
+def test_a_row_takes_no_optional_argument_for_another(library):
+    pytest.importorskip(library)
+    wrong, count = [], 0
+    for name in ROWS:
+        for path, real in parameters_of(name, library):
+            for place, parameter in enumerate(real):
+                try:
+                    *_, ours = by_name(name, range(place + 1), {})
+                except NotUnderstoodError:
+                    break
+                count += 1
+                is_same = parameter.name.lower() in (ours, ours.removeprefix("a_"))
+                if parameter.default is not parameter.empty and not is_same:
+                    wrong.append((path, parameter.name, ours))
+    assert not wrong, "\n".join(map(str, wrong))
+    assert count > 300
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "ndimage.laplace(a, b)",
+        "ndimage.sobel(a, 0, b)",
+        "ndimage.uniform_filter(a, 3, b)",
+        "ndimage.uniform_filter1d(a, 3, 0, b)",
+        "ndimage.gaussian_filter(a, 1, output=b)",
+        "ndimage.convolve(a, ones, b)",
+        "special.erf(a, b)",
+        "special.xlogy(a, a, b)",
+        "generator.random(a.shape, 'f8', b)",
+        "generator.standard_normal(a.shape, out=b)",
+        "xp.round(a, 1, b)",
+        "xp.clip(a, 1, 2, b)",
+        "xp.cumsum(a, 0, None, b)",
+        "xp.add(a, 1, b)",
+        "xp.dot(a, xp.eye(10), b)",
+        "xp.nan_to_num(b, False)",
+        "a.sum(0, None, b[0])",
+    ],
+)
+@pytest.mark.host
+def test_a_call_that_fills_an_argument_is_known_to_write_it(shell, call):
+    setup = SETUP.format(library="numpy", scipy="scipy", dtype="f8")
+    report = Notebook(shell, [setup, f"r = {call}\nbig = big + 1"], 1).report
+    turn = analysis_of(report._record, report._span).profile().graph.turns[0]
+    node, filled = turn.nodes[turn.statement.value], turn.before["b"].buffer
+    if node.op == "opaque":
+        assert Access.WRITES in node.access
+        assert filled in [x.buffer for x in node.inputs]
+    else:
+        assert node.writes.buffer is filled

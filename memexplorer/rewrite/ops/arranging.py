@@ -101,13 +101,10 @@ def frequencies(call: Call, n: Any, d: Any = 1) -> Effect:
 
 
 def random(call: Call, *given: Any, size: Any = None, dtype: Any = None, **options: Any) -> Effect:
+    """`given` has the lengths of `rand` and `randn`. The others' arguments come by name."""
     name = call.name.rpartition(".")[2]
-    count = 2 * (name in ("normal", "uniform", "randint", "integers"))
-    if name in ("rand", "randn"):
-        size = given
-    elif given[count:]:
-        size, dtype = given[count], given[count + 1] if given[count + 1 :] else dtype
-    if is_none(size) or any(type(x) is not Plain for x in (*given[:count], *options.values())):
+    size = given if name in ("rand", "randn") else size
+    if is_none(size) or any(type(x) is not Plain for x in options.values()):
         raise NotUnderstoodError
     effect = _made(shape_of(size), _dtype(dtype, int if "int" in name else float))
     if call.library == "cupy" and "int" in name:  # it draws 32 bits, and `randint` sifts them
@@ -262,7 +259,8 @@ def meshgrid(
         raise NotUnderstoodError
     shape, axes = tuple(vectors[i].size for i in places), tuple(range(len(places)))
     results = [Result(shape, x.dtype, axes) for x in vectors]
-    for i, x in enumerate(() if concrete(copy) else vectors):
+    is_given_back = len(vectors) == 1 and call.library == "cupy"  # whatever `copy` says
+    for i, x in enumerate(vectors if is_given_back or not concrete(copy) else ()):
         strides = tuple(x.strides[0] * (axis == places[i]) for axis in axes)
         results[i] = Result(shape, x.dtype, axes, x, strides, x.offset)
     return Effect([(x, (i,)) for x, i in zip(vectors, places, strict=True)], results, is_tuple=True)

@@ -22,7 +22,7 @@ from .effect import (
     own,
     without,
 )
-from .maps import mapped, stand_in
+from .maps import mapped, result_type
 
 _COMBINED = {"amax": "max", "amin": "min", "count_nonzero": "sum", "nansum": "sum"} | {
     name: name for name in ("sum", "prod", "max", "min", "any", "all", "mean")
@@ -53,7 +53,7 @@ def _add_sorting(effect: Effect, a: Array, *, is_whole: bool) -> None:
 def reduce(
     call: Call, a: Any, axis: Any = None, *, keepdims: Any = False, dtype: Any = None, ddof: Any = 0
 ) -> Effect:
-    effect = _reduced(call, array(a), axis, keepdims, dtype_of(stand_in(call.name), a, dtype=dtype))
+    effect = _reduced(call, array(a), axis, keepdims, result_type(call, a, dtype=dtype))
     is_wide = a.dtype.kind == "f" and a.dtype.itemsize > 2  # squares of halves soon overflow
     if call.name in ("std", "var") and type(ddof) is int and is_wide:  # no `ddof` is given
         effect.combine = call.name
@@ -171,7 +171,7 @@ def accumulate(call: Call, a: Any, axis: Any = 0) -> Effect:
 
 
 def softmax(call: Call, x: Any, axis: Any = None) -> Effect:
-    return across(x, axes_of(axis, array(x).ndim), dtype_of("sin", x))
+    return across(x, axes_of(axis, array(x).ndim), result_type(call, x))
 
 
 def diff(call: Call, a: Any, n: Any = 1, axis: Any = -1, **ends: Any) -> Effect:

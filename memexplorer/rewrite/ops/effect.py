@@ -1,6 +1,7 @@
 """What a rule says of one call, and the helpers that rules share."""
 
 import functools
+import importlib
 import operator
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
@@ -116,7 +117,7 @@ def across(a: Array, axes: list[int], dtype: np.dtype[Any], length: int | None =
 
 
 def dtype_of(name: str, *operands: Any, **options: Any) -> np.dtype[Any]:
-    """The dtype that NumPy's function gives for such operands, found by calling it on tiny ones."""
+    """The dtype that NumPy or SciPy gives for such operands, found by calling it on tiny ones."""
     kinds: list[tuple[Any, bool]] = []
     for operand in operands:
         if type(operand) is Array:
@@ -135,8 +136,9 @@ def _tried(name: str, kinds: tuple[tuple[Any, bool], ...], options: Any) -> np.d
         np.ones(2, kind) if is_array else None if kind is type(None) else kind(1)
         for kind, is_array in kinds
     ]
+    home = importlib.import_module("scipy") if name.startswith("special.") else np
     with np.errstate(all="ignore"):
-        return np.asarray(operator.attrgetter(name)(np)(*samples, **dict(options))).dtype
+        return np.asarray(operator.attrgetter(name)(home)(*samples, **dict(options))).dtype
 
 
 def is_none(value: Any) -> bool:

@@ -23,13 +23,21 @@ from .effect import (
 )
 
 
+def _precision(*arrays: Array) -> np.dtype[Any]:
+    """The dtype that a factorisation works in. The libraries differ on those under four bytes."""
+    if any(x.dtype.itemsize < 4 for x in arrays):
+        raise NotUnderstoodError
+    return np.result_type(*(x.dtype if x.dtype.kind in "fc" else float for x in arrays))
+
+
 def matrices(call: Call, a: Any, b: Any = None) -> Effect:
     """Linear algebra on each matrix of a batch."""
     last = {"linalg.det": 2, "linalg.eigvalsh": 1}.get(call.name, 0)
     labels, like = without(own(array(a)), axes_of((-2, -1), a.ndim)), array(a if b is None else b)
     if like.shape[:-1] != a.shape[:-1]:
         raise NotUnderstoodError
-    dtype = np.result_type(dtype_of("sin", a), dtype_of("sin", like), np.float32)
+    dtype = _precision(a, like)
+    dtype = np.result_type(dtype, float) if call.path == "scipy.linalg.det" else dtype
     dtype = np.finfo(dtype).dtype if last == 1 else dtype
     result = Result(like.shape[: a.ndim - last], dtype, labels[: a.ndim - last])
     inputs = [(x, labels) for x in (a, b) if x is not None]
@@ -39,7 +47,7 @@ def matrices(call: Call, a: Any, b: Any = None) -> Effect:
 def _per_matrix(a: Array, shapes: Sequence[tuple[int, ...]], real: int = -1) -> Effect:
     """A result of each shape for each matrix. The one at `real` is never complex."""
     labels = without(own(a), axes_of((-2, -1), a.ndim))
-    dtype = np.result_type(a.dtype if a.dtype.kind in "fc" else float, np.float32)
+    dtype = _precision(a)
     results = [
         Result(
             (*a.shape[:-2], *shape),
@@ -211,8 +219,9 @@ def _in_pairs(
 def diagonal(call: Call, a: Any) -> Effect:
     """`trace`, `diagonal` and `diag`."""
     shapes = {1: array(a).shape * 2, 2: (min(a.shape),)}
-    shape = () if call.name == "trace" else shapes[a.ndim]
-    result = Result(shape, a.dtype if shape else dtype_of("sum", a), apart(len(shape)))
-    if a.ndim == 2 and shape and (call.name, call.library) != ("diag", "cupy"):
+    is_trace = call.name == "trace"
+    shape = a.shape[2:] if is_trace else shapes[a.ndim]
+    result = Result(shape, dtype_of("sum", a) if is_trace else a.dtype, apart(len(shape)))
+    if a.ndim == 2 and not is_trace and (call.name, call.library) != ("diag", "cupy"):
         result = result._replace(base=a, strides=(sum(a.strides),), offset=a.offset)
     return Effect([(a, apart(a.ndim))], [result])

@@ -23,13 +23,14 @@ from .effect import (
     own,
 )
 
-# Calls that NumPy lacks, or that need more than two numbers, give the dtype of these.
-_LIKE = {"special": "sin", "ndimage": "copy", "linalg.norm": "linalg.norm", "linalg": "sin"}
 
-
-def stand_in(name: str) -> str:
-    """The call of NumPy's that gives the same dtype."""
-    return _LIKE.get(name) or _LIKE.get(name.partition(".")[0], name)
+def result_type(call: Call, *operands: Any, **options: Any) -> np.dtype[Any]:
+    """The dtype of a call's result. CuPy's special functions cannot be tried without the GPU."""
+    if not (call.name.startswith("special.") and call.library == "cupy"):
+        return dtype_of(call.name, *operands, **options)
+    if any(type(x) is Array and x.dtype.itemsize < 4 for x in operands):
+        raise NotUnderstoodError  # some of them give half precision for these, and others do not
+    return dtype_of("sin", *operands, **options)
 
 
 def mapped(operands: list[Any], dtype: np.dtype[Any], out: Any = None) -> Effect:
@@ -52,7 +53,7 @@ def ufunc(call: Call, *operands: Any, out: Any = None, dtype: Any = None) -> Eff
     if len(operands) == count + 1:
         *rest, out = operands
         operands = tuple(rest)
-    made = dtype_of(stand_in(call.name), *operands, dtype=dtype)
+    made = result_type(call, *operands, dtype=dtype)
     if not is_none(out) and not np.can_cast(made, array(out).dtype, "same_kind"):
         raise TypeError("the result cannot be cast to its target")
     return mapped(list(operands), made, out)
@@ -118,8 +119,10 @@ def same_type(call: Call, a: Any, *given: Any, **named: Any) -> Effect:
     """`round` and `nan_to_num`, whose second argument can make it work in place."""
     if named.keys() - {"decimals", "nan", "posinf", "neginf"} or (given and "nan" in call.name):
         raise NotUnderstoodError
+    if array(a).dtype.kind == "b":  # NumPy rounds these to floats
+        raise NotUnderstoodError
     numbers(*given, *named.values())
-    return mapped([a], array(a).dtype)
+    return mapped([a], a.dtype)
 
 
 def copyto(call: Call, dst: Any, src: Any, *, where: Any = None) -> Effect:
@@ -130,7 +133,7 @@ def copyto(call: Call, dst: Any, src: Any, *, where: Any = None) -> Effect:
     return effect
 
 
-def convert(call: Call, a: Any, dtype: Any = None, copy: Any = None) -> Effect:
+def convert(call: Call, a: Any, dtype: Any = None, *, copy: Any = None) -> Effect:
     """`astype`, `copy`, `asarray` and the like, which may also move data between libraries."""
     if type(a) is not Array:
         sample = np.array(concrete(a), concrete(dtype))
@@ -138,8 +141,6 @@ def convert(call: Call, a: Any, dtype: Any = None, copy: Any = None) -> Effect:
     library = {"get": "numpy", "asnumpy": "numpy", "astype": a.library, "copy": a.library}.get(
         call.name, call.library
     )
-    if call.name in ("copy", "get", "asnumpy") and not is_none(dtype):
-        raise NotUnderstoodError  # their second argument is an order or a stream
     wanted = a.dtype if is_none(dtype) else np.dtype(concrete(dtype))
     copies = call.name in ("astype", "array", "copy") if is_none(copy) else concrete(copy)
     copies |= call.name == "ascontiguousarray" and not a.is_contiguous

@@ -53,6 +53,8 @@ def fftn(call: Call, a: Any, s: Any = None, axes: Any = None, norm: Any = None) 
 def _transform(
     call: Call, a: Array, axes: list[int], n: int | None, padded: dict[int, int] | None = None
 ) -> Effect:
+    if a.dtype == "f2":  # only some of the transforms widen it
+        raise NotUnderstoodError
     name, length = call.name.removeprefix("fft."), n or a.shape[axes[-1]]
     dtype = np.result_type(a.dtype if a.dtype.kind in "fc" else float, np.complex64)
     if name.startswith("irfft"):
@@ -71,17 +73,12 @@ def _transform(
     return effect
 
 
-def filtered(
-    call: Call, input: Any, *options: Any, axis: Any = -1, axes: Any = None, **named: Any
-) -> Effect:
+def filtered(call: Call, input: Any, *, axis: Any = -1, axes: Any = None, **named: Any) -> Effect:
     """A filter of `ndimage`. A size or a sigma per axis can leave some axes alone."""
     if named.keys() - {"size", "sigma", "weights", "mode", "cval", "truncate", "order"}:
         raise NotUnderstoodError
-    size = options[0] if options else named.get("sigma", named.get("size", named.get("weights")))
-    if call.name.endswith("1d"):
-        axes, options = options[1] if options[1:] else axis, options[1:]
-    if options[1:]:
-        raise NotUnderstoodError
+    size = named.get("sigma", named.get("size", named.get("weights")))
+    axes = axis if call.name.endswith("1d") else axes
     along = axes_of(axes, array(input).ndim)
     if "order" in named and not call.name.endswith("1d"):  # a derivative looks along any axis
         raise NotUnderstoodError

@@ -19,7 +19,7 @@ class Row(NamedTuple):
     may_alias: bool = False  # for some inputs, the result is or shares an input
     is_random: bool = False
     is_costly: bool = False  # it takes far longer per element than a sum does
-    parameters: str = ""  # the library's positional ones, where several signatures share a rule
+    parameters: str = ""  # the positional ones that it knows, where several signatures share a rule
 
 
 def _rows(
@@ -30,6 +30,10 @@ def _rows(
 
 def _draws(names: str, rule: Callable[..., Effect], parameters: str = "") -> dict[str, Row]:
     return _rows(names, rule, "random.", is_random=True, is_costly=True, parameters=parameters)
+
+
+def _filters(names: str, parameters: str) -> dict[str, Row]:
+    return _rows(names, signals.filtered, "ndimage.", parameters=parameters)
 
 
 _DRAWN = " ".join(arranging.DISTRIBUTIONS)
@@ -72,9 +76,10 @@ ROWS = {
     **_rows("nan_to_num", maps.same_type),
     **_rows("copyto", maps.copyto),
     **_rows("astype", maps.convert, is_method=True, fuses=True),
-    **_rows("copy get", maps.convert, is_method=True),
+    **_rows("copy get", maps.convert, is_method=True, parameters="a"),
     **_rows("array", maps.convert),
-    **_rows("asarray ascontiguousarray asnumpy", maps.convert, may_alias=True),
+    **_rows("asarray ascontiguousarray", maps.convert, may_alias=True),
+    **_rows("asnumpy", maps.convert, may_alias=True, parameters="a"),
     **_rows("real imag .conj", maps.part, may_alias=True),
     **_rows("sum prod max min any all", computing.reduce, is_method=True, fuses=True),
     **_rows("amax amin", computing.reduce, fuses=True),
@@ -104,13 +109,14 @@ ROWS = {
     **_rows("fftshift ifftshift", signals.shift, "fft."),
     **_rows("fft ifft rfft irfft", signals.fft, "fft."),
     **_rows("fft2 ifft2 rfft2 irfft2 fftn ifftn rfftn irfftn", signals.fftn, "fft."),
-    **_rows(
-        """gaussian_filter uniform_filter median_filter minimum_filter maximum_filter convolve
-        correlate laplace sobel prewitt gaussian_filter1d uniform_filter1d convolve1d
-        correlate1d maximum_filter1d minimum_filter1d""",
-        signals.filtered,
-        "ndimage.",
-    ),
+    **_filters("laplace", "input"),
+    **_filters("sobel prewitt", "input axis"),
+    **_filters("gaussian_filter", "input sigma"),
+    **_filters("gaussian_filter1d", "input sigma axis"),
+    **_filters("uniform_filter median_filter minimum_filter maximum_filter", "input size"),
+    **_filters("uniform_filter1d minimum_filter1d maximum_filter1d", "input size axis"),
+    **_filters("convolve correlate", "input weights"),
+    **_filters("convolve1d correlate1d", "input weights axis"),
     **_rows("hilbert", signals.hilbert, "signal."),
     **_rows("detrend", signals.detrend, "signal."),
     **_rows("lfilter filtfilt sosfilt sosfiltfilt", signals.recursive, "signal."),
@@ -122,7 +128,8 @@ ROWS = {
     **_rows("take_along_axis", computing.take_along),
     **_rows("triu tril", computing.triangle),
     **_rows("fill_diagonal", computing.fill_diagonal),
-    **_rows("inv solve det cholesky eigvalsh", linear.matrices, "linalg."),
+    **_rows("inv det cholesky eigvalsh", linear.matrices, "linalg.", parameters="a"),
+    **_rows("solve", linear.matrices, "linalg."),
     **_rows("eigh slogdet pinv", linear.factors, "linalg."),
     **_rows("svd", linear.svd, "linalg."),
     **_rows("qr", linear.qr, "linalg."),
@@ -133,7 +140,8 @@ ROWS = {
     **_rows("add.outer subtract.outer multiply.outer", linear.pairwise),
     **_rows("tensordot", linear.tensordot),
     **_rows("einsum", linear.einsum),
-    **_rows("trace diagonal", linear.diagonal, is_method=True, may_alias=True),
+    **_rows("trace", linear.diagonal, is_method=True),
+    **_rows("diagonal", linear.diagonal, is_method=True, may_alias=True),
     **_rows("diag", linear.diagonal, may_alias=True),
     **_rows("zeros ones empty ndarray", arranging.filled),
     **_rows("full", arranging.full),
@@ -141,14 +149,15 @@ ROWS = {
     **_rows("full_like", arranging.full_like),
     **_rows("arange", arranging.arange),
     **_rows("linspace", arranging.linspace),
-    **_rows("eye identity", arranging.eye),
+    **_rows("eye", arranging.eye),
+    **_rows("identity", arranging.eye, parameters="n"),
     **_rows("hanning hamming blackman bartlett", arranging.window),
     **_rows("fftfreq rfftfreq", arranging.frequencies, "fft."),
     **_draws("rand randn", arranging.random),
-    **_draws("random random_sample standard_normal", arranging.random, "size"),
-    **_draws("Generator.random Generator.standard_normal", arranging.random, "size dtype out"),
-    **_draws("normal Generator.normal", arranging.random, "loc scale size"),
-    **_draws("uniform Generator.uniform", arranging.random, "low high size"),
+    **_draws("random random_sample standard_normal", arranging.random, "size dtype"),
+    **_draws("Generator.random Generator.standard_normal", arranging.random, "size dtype"),
+    **_draws("normal Generator.normal", arranging.random, "loc scale size dtype"),
+    **_draws("uniform Generator.uniform", arranging.random, "low high size dtype"),
     **_draws("randint", arranging.random, "low high size dtype"),
     **_draws("Generator.integers", arranging.random, "low high size dtype endpoint"),
     **_rows(_DRAWN, arranging.distribution, "random.", is_random=True, is_costly=True),
@@ -176,6 +185,19 @@ _MAPS = (maps.ufunc, maps.special, maps.elementwise, maps.isclose, maps.clip, ma
 # On a GPU their workspace grows less than their input, so a smaller trial says little about it.
 SORTING = {"sort", "quantile", "percentile", "median", "nanmedian"}
 ELEMENTWISE = {name for name, row in ROWS.items() if row.rule in _MAPS} | {"astype"}
+_SUMS: tuple[object, ...] = (
+    computing.reduce,
+    computing.average,
+    computing.norm,
+    computing.scan,
+    computing.softmax,
+)
+_SUMS += (computing.trapezoid, linear.matmul, linear.tensordot, linear.einsum, linear.covariance)
+_SUMS += (linear.matrices, linear.factors, linear.svd, linear.qr, signals.fft, signals.fftn)
+_SUMS += (signals.hilbert, signals.detrend, signals.smoothed, signals.recursive)
+# They add or multiply many floats, in an order that the library may choose by their shapes.
+ADDING = {name for name, row in ROWS.items() if row.rule in _SUMS}
+ADDING -= {"max", "min", "amax", "amin", "nanmax", "nanmin", "ptp", "median", "nanmedian"}
 
 # Each operator's function, and its sign where it has a form that works in place.
 OPERATORS: dict[type, tuple[str, str]] = {
@@ -225,4 +247,7 @@ def by_name(op: str, args: Sequence[Any], named: Mapping[str, Any]) -> dict[str,
 
 def effect_of(call: Call, args: Sequence[Any], named: Mapping[str, Any]) -> Effect:
     """What a call does. It raises if its row's rule does not know one of the arguments."""
-    return ROWS[call.name].rule(call, *args, **named)
+    row = ROWS[call.name]
+    if row.parameters:
+        return row.rule(call, **by_name(call.name, args, named))
+    return row.rule(call, *args, **named)
