@@ -1,13 +1,14 @@
 """The check catches what is wrong, and leaves no trace."""
 
 import contextlib
+import functools
 
 import numpy as np
 import pytest
 from support import HAS_GPU, M
 
 import memexplorer as mx
-from memexplorer.rewrite.verify import check, compare
+from memexplorer.rewrite.verify import check, compare, pure
 from memexplorer.sources import session
 
 
@@ -159,3 +160,63 @@ def test_a_loop_that_must_be_exact_is_tried_with_its_real_tiles(case):
     change.code += "\ny[-1:] = cp.nextafter(y[-1:], 99)"  # other lengths of tile lack this line
     with pytest.raises(compare.RoundingError):
         check.check(session.get(), *given)
+
+
+def tiled_and_ranked(shell, xp, code):
+    """The arguments of `check` for a tile loop whose sums reach an `argmin` inside it."""
+    setup = f"""import numpy as np, {xp.__name__} as xp
+rng = np.random.default_rng(0)
+p, q = xp.asarray(rng.random((3001, 40))), xp.asarray(rng.random((400, 40)))"""
+    rewrite = next(r for r in shell.measure(setup, code).rewrites() if r.kind == "chunk")
+    (change,) = rewrite._fix.changes
+    assert change.must_be_exact
+    liveness = rewrite._analysis.notebook.liveness(change.text)
+    return session.get(), change, rewrite._fix.start.profile, liveness
+
+
+def test_sums_that_do_not_depend_on_the_tiles_count_as_exact(shell, xp):
+    given = tiled_and_ranked(shell, xp, "y = xp.cumsum(p[:, :1] * q[:, 0], axis=1).argmin(1)")
+    assert check.check(*given).is_exact
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("room", [2**40, 2**20])
+@pytest.mark.parametrize(
+    ("name", "code"),
+    [
+        ("einsum", "y = (xp.einsum('ik,jk->ij', p, q) - 9).argmin(1)"),
+        ("sum", "y = ((p[:, None] - q[:20]) ** 2).sum(-1).argmin(1)"),
+        ("rfft", "y = abs(xp.fft.rfft(p[:, :1] * q[:, 0])).argmin(1)"),
+    ],
+)
+def test_a_kernel_that_rounds_otherwise_for_the_real_tile_is_found(
+    shell, monkeypatch, name, code, room
+):
+    given, member = tiled_and_ranked(shell, np, code), pure.member
+    monkeypatch.setattr(check.data, "room", lambda *_: room)
+    assert check.check(*given).is_exact
+    last = 3001 % given[1].tile[0]
+
+    def by_shape(function, *args, **named):
+        result = function(*args, **named)
+        if len(result) == last:
+            result.real[-1, -1] = np.nextafter(result.real[-1, -1], 1e9)
+        return result
+
+    def swapped(owner, wanted):
+        found = member(owner, wanted)
+        return functools.partial(by_shape, found) if wanted == name else found
+
+    monkeypatch.setattr(pure, "member", swapped)
+    with pytest.raises(compare.RoundingError, match="rounded differently in tiles"):
+        check.check(*given)
+
+
+@pytest.mark.host
+def test_a_product_written_as_an_operator_is_compared_too(shell):
+    given = tiled_and_ranked(shell, np, "y = (p @ q.T - 9).argmin(1)")
+    retiled = given[1].retiled
+    given[1].retiled = lambda rows: retiled(rows).replace("@ q.T", "@ (q.T * (1 + 2e-16))")
+    given[1].code = given[1].retiled(given[1].tile[0])
+    with pytest.raises(compare.RoundingError, match="rounded differently in tiles"):
+        check.check(*given)

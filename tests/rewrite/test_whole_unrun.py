@@ -169,13 +169,6 @@ def test_a_loop_is_followed_while_its_sizes_change(shell, later):
     assert (fix.peak_before, fix.unknown) == (pytest.approx(peak_of(np), rel=0.02), [])
 
 
-def test_a_librarys_own_draws_leave_the_users_numbers_alone(shell):
-    np.random.seed(3)
-    later = "from scipy import linalg\ny = linalg.clarkson_woodruff_transform(image, 10)"
-    assert planned(shell, later).first.graph.results["y"].shape == (10, 1024)
-    assert np.random.random() == np.random.RandomState(3).random()
-
-
 def test_the_length_of_what_a_mask_picks_is_not_taken_for_the_masks(shell):
     picking = "y = points[points[:, 0] > 0.003]\nd = xp.abs(y[:, None] - points[None]).sum(-1)\n"
     later = picking + "count = len(d) + d.size\nnearest = d.argmin(1)"

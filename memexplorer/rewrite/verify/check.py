@@ -24,7 +24,7 @@ from ..emit import Change
 from ..graph import Array
 from ..liveness import Liveness
 from ..memory import Profile
-from . import compare, data
+from . import compare, data, sums
 from .bounds import Bounds, StoppedError, TooManyTurnsError
 from .compare import Left, MismatchError, RoundingError
 from .pure import OWN
@@ -36,7 +36,7 @@ _SECONDS = {"cupy": 0.3, "numpy": 0.2}  # by the model, for one run that is meas
 _MOST_SECONDS = {"cupy": 120, "numpy": 30}  # by the clock, for one check. A GPU compiles first
 # The turns of each loop, and of all the loops in a run. Nested loops get fewer each.
 _FEW_TURNS, _ALL_TURNS = ((16, 300), (4, 300), (2, 300)), (256, 1000)
-_IDLE = 1e-3
+_IDLE, _SECONDS_FOR_SUMS = 1e-3, 1
 _STYLES = (("real", False), ("signed", False), ("edge", False), ("positive", True))
 _one_at_a_time = threading.Lock()
 
@@ -337,10 +337,8 @@ def _cut_or_whole(within: Callable[[Bounds], Measured], bounds: Bounds) -> Measu
         raise
 
 
-def _large_scales(
-    trial: Trial, lengths: data.Sizes, profile: Profile, room: int
-) -> list[data.Scale]:
-    """The sizes to measure at, the best first. By the model, each is quick and has room."""
+def _cost(trial: Trial, profile: Profile) -> tuple[float, float]:
+    """The bytes and the seconds of one run at the real size, by the model."""
     change, graph = trial.change, profile.graph
     start, end = change.turns[0].start, change.turns[-1].end
     nodes = graph.nodes[start:end]
@@ -352,11 +350,45 @@ def _large_scales(
     seconds = sum(node.seconds for node in nodes) / change.turns[0].weight
     if any(start <= loop.start < end for loop in graph.unfinished):  # two turns were followed
         seconds *= trial.confinement.bounds.turns / 2
-    share = min(room / max(need, 1), _SECONDS[trial.library] / max(seconds, 1e-9), 1)
+    return max(need, 1), max(seconds, 1e-9)
+
+
+def _large_scales(
+    trial: Trial, lengths: data.Sizes, profile: Profile, room: int
+) -> list[data.Scale]:
+    """The sizes to measure at, the best first. By the model, each is quick and has room."""
+    change, (need, seconds) = trial.change, _cost(trial, profile)
+    share = min(room / need, _SECONDS[trial.library] / seconds, 1)
     shrunk = list(data.scales(lengths, max(map(math.prod, lengths.shapes)) * share))
     shrunk = shrunk[::-1] if change.tile else shrunk
     whole = [data.Scale(lengths)] if need <= room and seconds < 1 else []
     return whole + shrunk if change.must_be_exact else shrunk + whole
+
+
+def _compare_sums(trial: Trial, lengths: data.Sizes, profile: Profile, room: int) -> None:
+    """Run the real tiles against the whole. To save time or memory, only their count is cut."""
+    change, confinement = trial.change, trial.confinement
+    if not (change.tile and (nodes := sums.adding(change.may_round))):
+        return
+    (rows, length), (need, seconds) = change.tile, _cost(trial, profile)
+    share = min(room / need, _SECONDS_FOR_SUMS / seconds)
+    shorter = max(int(share * length), 2 * rows, 32) // rows * rows + length % rows
+    scale = data.Scale.along(lengths, length, shorter) if shorter < length else data.Scale(lengths)
+    unproven = RoundingError("its sums and products cannot be compared at their real size")
+    if any(scale.of(n) != n for node in nodes for n in sums.inner_lengths(node)):
+        raise unproven
+    runs, found = _Runs(trial, scale), []
+    confinement.watched = sums.names_of(nodes)
+    for version, (_, statements) in enumerate(runs.codes):
+        make, confinement.digests = functools.partial(_large, runs, np.random.default_rng(0)), []
+        try:
+            with runs.scope(version, make) as scope:
+                scope.run(statements, is_new=bool(version)).clear()
+        except (_UnsuitedError, MemoryError):
+            raise unproven from None
+        found.append(confinement.digests)
+    if not sums.agree(*found):
+        raise RoundingError("a sum or a product is rounded differently in tiles")
 
 
 def _check(session: Session, trial: Trial, profile: Profile) -> Measured:
@@ -385,6 +417,8 @@ def _check(session: Session, trial: Trial, profile: Profile) -> Measured:
             )
         if large and (change.reorders or not small):
             compare.compare_roughly(large.before, large.after)
+        if change.must_be_exact:
+            _compare_sums(trial, lengths, profile, room)
     # NumPy writes into a large temporary, and so keeps its order, but not into a small one.
     compare.compare_orders(largest.before, largest.after)
     inexact = [name for values in (small, large) if values for name in values.inexact]

@@ -12,7 +12,7 @@ from types import CodeType, SimpleNamespace
 from typing import Any, NoReturn
 
 from ...sources.arrays import array_base
-from . import pure
+from . import pure, sums
 from .bounds import Bounds, StoppedError, small
 from .pure import ImpureError
 
@@ -52,7 +52,10 @@ class Confinement:
         self.bounds = bounds
         self.passed: list[Any] = []  # the arrays that were given to calls which were not run
         self.fills = True  # or `empty` is left as it is, so as to take no time
+        self.watched: set[str] = set()  # the library's functions whose results get a digest
+        self.digests: list[sums.Digest] = []
         hooks = {
+            "matmul": functools.partial(self._noted, "matmul"),
             "member": self._member,
             "owner": _changeable,
             "small": small,
@@ -76,7 +79,7 @@ class Confinement:
 
     def library(self, path: str) -> Any:
         try:
-            return self._filling(path.rpartition(".")[2], pure.library_object(path))
+            return self._wrapped(path.rpartition(".")[2], pure.library_object(path))
         except (ImpureError, ImportError, AttributeError) as error:
             return Unrun(self.note, str(error))
 
@@ -86,14 +89,22 @@ class Confinement:
         if owner is None:  # so stands a variable that could not be described
             return Unrun(self.note, f"`.{name}` is read from something unknown")
         try:
-            return self._filling(name, pure.member(owner, name))
+            return self._wrapped(name, pure.member(owner, name))
         except ImpureError as error:
             return Unrun(self.note, str(error))
 
-    def _filling(self, name: str, found: Any) -> Any:
-        if name not in ("empty", "empty_like") or not callable(found) or pure.is_own(found):
+    def _wrapped(self, name: str, found: Any) -> Any:
+        is_empty = name in ("empty", "empty_like")
+        if not (is_empty or name in self.watched) or not callable(found) or pure.is_own(found):
             return found
-        return functools.partial(self._empty, found)
+        if is_empty:
+            return functools.partial(self._empty, found)
+        return lambda *args, **named: self._noted(name, found(*args, **named))
+
+    def _noted(self, name: str, result: Any) -> Any:
+        if name in self.watched:
+            self.digests += sums.digests(result)
+        return result
 
     def _empty(self, make: Any, /, *args: Any, **named: Any) -> Any:
         """A loop that is cut short leaves parts unset, which must be equal in both versions."""
@@ -249,7 +260,7 @@ class _Confine(ast.NodeTransformer):
         self.generic_visit(node)
         if is_repeated or isinstance(node.op, ast.Pow | ast.LShift):
             node.right = _call("small", node.right)
-        return node
+        return _call("matmul", node) if isinstance(node.op, ast.MatMult) else node
 
 
 def compiled(statements: list[Any], loops: Loops | None = None) -> CodeType:

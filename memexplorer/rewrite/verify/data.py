@@ -74,6 +74,14 @@ class Scale:
             self._divisor *= 1.3
         self.share = self._largest() / max(before, 1)
 
+    @classmethod
+    def along(cls, sizes: Sizes, length: int, shorter: int) -> "Scale":
+        """It shortens one length, and those near it, to a given one."""
+        scale = cls(sizes)
+        scale._tops, scale._divisor = {length: length}, length / (shorter + 0.5)
+        scale.share = shorter / length
+        return scale
+
     def _largest(self) -> float:
         return max((math.prod(map(self._length, shape)) for shape in self._sizes.shapes), default=1)
 
