@@ -1,5 +1,6 @@
 """The bytes of each space at a moment, and over a stretch of time."""
 
+import math
 from collections import Counter
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -87,7 +88,8 @@ class Tally:
     at_peak: Counter[int] = field(default_factory=Counter)
     allocated: Counter[int] = field(default_factory=Counter)
     count: Counter[int] = field(default_factory=Counter)
-    is_peak_known: bool = True  # otherwise `peak` is only the least that it can have been
+    is_peak_known: bool = True  # otherwise `peak` is only the least that it can have been,
+    most: float = math.inf  # and this is the most
 
     @property
     def known_peak(self) -> int | None:

@@ -246,10 +246,10 @@ class Analysis:
         if guests := fix.neighbours.guests.total():
             alone = span.tally(self.space).peak
             fix.peak_before += guests if span.error else span.device_peak(self.space) - alone
-        if entry and (session := sessions.writing(self.record)) and not span.gpu_peak:
+        is_on_a_gpu = self.space != sp.HOST or span.gpu_tallies()
+        if entry and (session := sessions.writing(self.record)) and not is_on_a_gpu:
             names = (*entry.globals, *WORD.findall(entry.source.text))
-            own = neighbours.on_the_host(names, session.shell.namespace())
-            fix.neighbours.unrecorded = list(dict.fromkeys([*fix.neighbours.unrecorded, *own]))
+            fix.neighbours.unrecorded += neighbours.on_the_host(names, session.shell.namespace())
         if fix.options.budget is None:
             return fix
         with sessions.reading(self.record):

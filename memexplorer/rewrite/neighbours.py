@@ -45,16 +45,22 @@ def wanted(span: Span, space: int) -> list[int]:
 def of_cell(span: Span, space: int) -> Neighbours:
     """Its figures are above the cell's start, as its plan's are."""
     guests = guests_in(span, space, is_absolute=False)
-    vague = (s for s in span.tallies if sp.card_of(s) == space and not span.tally(s).is_peak_known)
     peaks = {card: span.device_peak(card) for card in _other_cards(span, space)}
     devices = {sp.device_of(card): peak for card, peak in peaks.items() if peak}
-    return Neighbours(guests, guests.total(), [sp.library_of(s).name for s in vague], devices)
+    return Neighbours(guests, guests.total(), list(_bounds(span, space)), devices)
+
+
+def _bounds(span: Span, space: int) -> dict[str, float]:
+    """For each library whose peak is unavailable, the most that it can have had on the card."""
+    tallies = ((s, t) for s, t in span.tallies.items() if sp.card_of(s) == sp.card_of(space))
+    return {sp.library_of(s).name: t.start + t.most for s, t in tallies if not t.is_peak_known}
 
 
 def of_notebook(spans: Iterable[Span], space: int) -> Neighbours:
     """One library does not give its cache up to another, so their highest holdings add up."""
-    found, held = Neighbours(), Counter[str]()
+    found, held, bounds = Neighbours(), Counter[str](), list[tuple[str, float]]()
     for span in spans:
+        bounds += _bounds(span, space).items()
         found.guests |= guests_in(span, space, is_absolute=True)
         for other, level in span.after.items():
             if sp.is_guest(other) and sp.card_of(other) == space:
@@ -63,6 +69,7 @@ def of_notebook(spans: Iterable[Span], space: int) -> Neighbours:
             if peak := span.device_peak(card):
                 number, peak = sp.device_of(card), span.start_on(card) + peak
                 found.devices[number] = max(found.devices.get(number, 0), peak)
+    found.unrecorded = sorted({name for name, most in bounds if most > found.guests[name]})
     found.reserved = (held | found.guests).total()
     return found
 

@@ -90,6 +90,7 @@ class Watch:
             return []
         now = self.record.latest
         tally = self.span.tallies[space] = Tally(start, least, now, is_peak_known=least >= most)
+        tally.most = most
         tally.net[ev.NO_STACK] = tally.kept[ev.NO_STACK] = net
         tally.at_peak[ev.NO_STACK] = least
         if requests and allocated:
