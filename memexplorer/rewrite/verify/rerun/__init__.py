@@ -1,0 +1,1 @@
+"""Compares the results of edited cells, once they have run again, with those of the old code."""

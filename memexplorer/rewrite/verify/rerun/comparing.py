@@ -1,0 +1,244 @@
+"""Follows the cells that run after a fix, and compares each result once it is as final as it was.
+
+Equal values are evidence however they came about. A difference is laid on the fix only if the
+same statements led to the value both times.
+"""
+
+import enum
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from . import differences
+from .differences import MISSING, Difference
+from .effects import Varies
+from .keeping import Kernel, read
+from .lineage import SHOWN, Lineage, Origin, definitions
+from .receipt import Kept, Receipt
+from .versions import Versions, code_of
+
+
+class Kind(enum.Enum):
+    SAME = enum.auto()
+    SO_FAR = enum.auto()  # some results wait for their cells
+    CHANGED = enum.auto()
+    RAISED = enum.auto()
+    REDEFINED = enum.auto()
+    # In the rest, it cannot tell. All but the first two have a difference with another cause.
+    NOTHING = enum.auto()
+    UNSEEDED = enum.auto()
+    CLOCKED = enum.auto()
+    OTHER_HISTORY = enum.auto()
+    OTHER_INPUT = enum.auto()
+    OPAQUE = enum.auto()
+    NEAR_ZERO = enum.auto()
+
+
+@dataclass
+class Verdict:
+    kind: Kind
+    names: list[str] = field(default_factory=list)  # the variables or functions that it is about
+    path: str = ""  # the part of the first that differs, and how
+    difference: Difference = field(default_factory=Difference)
+    inputs: list[str] = field(default_factory=list)  # those of the first that differ
+    is_altered: bool = False  # the user has changed an edited cell
+    count: int = 0  # the values that were found the same,
+    total: int = 0  # of so many
+    error: float = 0  # the largest relative one
+    waiting: list[str] = field(default_factory=list)
+    is_sure: bool = False  # those that wait have the same inputs as before, and still their values
+    exception: str = ""
+
+
+class _Look(NamedTuple):
+    """One variable, compared."""
+
+    origin: Origin
+    path: str = ""
+    difference: Difference | None = None
+    compared: int = 0
+    total: int = 0
+    error: float = 0
+
+
+class Comparison:
+    def __init__(self, receipt: Receipt, kernel: Kernel) -> None:
+        self.receipt, self._token = receipt, kernel.token
+        self._lineage, self._followed = Lineage(kernel.token), 0
+        self._ran: dict[int, bool] = {}  # the edited cells that have, and whether each was altered
+        self._results: dict[str, _Look] = {}
+        self._inputs: dict[str, _Look] = {}
+        self._defined: dict[str, str] = {}
+        self._noticed: set[tuple[str, str]] = set()
+        dtypes = {p.dtype for kept in receipt.kept.values() for p in kept.prints.values()}
+        self._allowed = differences.allowance(dtypes)
+
+    @property
+    def is_restarted(self) -> bool:
+        return self._token != self.receipt.kernel
+
+    @property
+    def has_begun(self) -> bool:
+        return bool(self._ran)
+
+    def follow(self, kernel: Kernel, versions: Versions) -> None:
+        """Take in the runs that have ended since the last call."""
+        receipt = self.receipt
+        olds = [{code_of(v.text) for v in versions.of(cell.old)} for cell in receipt.cells]
+        for count, text in enumerate(kernel.history[self._followed :], self._followed):
+            has_failed = count in kernel.failed
+            self._defined |= definitions(text) if receipt.callees else {}
+            for version in versions.of(text):
+                edits = frozenset(index for key, index in version.edits if key == receipt.id)
+                self._lineage.run(version.text, count, edits, has_failed=has_failed)
+                for index in (i for i, codes in enumerate(olds) if code_of(version.text) in codes):
+                    self._ran.pop(index, None)
+                self._ran |= {} if has_failed else dict.fromkeys(edits, version.is_altered)
+        self._followed = len(kernel.history)
+
+    def redefinition(self) -> Verdict | None:
+        """Functions that the fix relies on and that now have other code, each said once."""
+        if self.is_restarted and not self._ran:
+            return None
+        found = {
+            (name, code)
+            for name, allowed in self.receipt.callees.items()
+            if (code := self._defined.get(name)) and code not in allowed
+        }
+        new, self._noticed = found - self._noticed, found
+        return Verdict(Kind.REDEFINED, sorted(name for name, _ in new)) if new else None
+
+    def failure(self, text: str, exception: str, versions: Versions) -> Verdict | None:
+        """For a cell that has raised, if the fix may be why."""
+        own = versions.of(text)
+        olds = [self.receipt.cells[i].old for v in own for k, i in v.edits if k == self.receipt.id]
+        suspects = olds or [text] * bool(self._ran)
+        if suspects and all(code_of(old) in self.receipt.passed for old in suspects):
+            return Verdict(Kind.RAISED, exception=exception)
+        return None
+
+    def _due(self, name: str) -> Origin | None:
+        """Its origin, if the statement that last wrote it then has now written it last."""
+        kept, origin = self.receipt.kept[name], self._lineage.origins.get(name)
+        is_due = origin and origin.writer == kept.writer and origin.edits >= set(kept.edits)
+        return origin if is_due else None
+
+    def look_at_inputs(self, kernel: Kernel) -> None:
+        """Before a cell runs, since it may delete or overwrite them."""
+        for name, kept in self.receipt.kept.items():
+            origin = None if kept.edits else self._due(name)
+            if origin is None or (name in self._inputs and self._inputs[name].origin == origin):
+                continue
+            if look := self._look(name, kept, origin, kernel):
+                self._inputs[name] = look
+
+    def _look(self, name: str, kept: Kept, origin: Origin, kernel: Kernel) -> _Look | None:
+        """None if it has no values now."""
+        leaves, look = kernel.leaves(name, origin), _Look(origin)
+        for path, old in kept.prints.items() if leaves else ():
+            if path not in leaves:
+                return _Look(origin, path, MISSING)
+            if (new := read(leaves[path], old.stride)) is None:
+                continue
+            may_narrow = self.receipt.is_priced
+            if may_narrow:
+                self._allowed = max(self._allowed, differences.allowance({new.dtype}))
+            found = differences.between(old, new, self._allowed, may_narrow=may_narrow)
+            if isinstance(found, Difference):
+                return _Look(origin, path, found)
+            if not path.startswith("len("):
+                count, total = look.compared + new.count, look.total + leaves[path].size
+                look = look._replace(compared=count, total=total, error=max(look.error, found))
+        return look if leaves else None
+
+    def verdict(self, kernel: Kernel, versions: Versions) -> Verdict | None:
+        """After a cell. None unless all the edited cells have run, and there is news."""
+        if len(self._ran) < len(self.receipt.cells):
+            return None
+        kept, has_news, waiting = self.receipt.kept, False, []
+        for name in (name for name in kept if kept[name].edits):
+            if (origin := self._due(name)) is None:
+                waiting += [] if name in self._results else [name]
+            elif name not in self._results or self._results[name].origin != origin:
+                look = self._look(name, kept[name], origin, kernel)
+                if look is None and name[0] != SHOWN:
+                    is_meant = versions.lets_go_of(name, self.receipt.time)
+                    look = None if is_meant else _Look(origin, name, MISSING)
+                self._results[name], has_news = look or _Look(origin), True
+        if not has_news and (waiting or self._results):
+            return None
+        return self._differing(kernel) or self._agreeing(waiting)
+
+    def _differing(self, kernel: Kernel) -> Verdict | None:
+        by_kind: dict[Kind, dict[str, _Look]] = {}
+        for name, look in (self._results | self._overwritten(kernel)).items():
+            if look.difference is not None:
+                by_kind.setdefault(self._cause(name, look), {})[name] = look
+        if not by_kind:
+            return None
+        kind = next(kind for kind in Kind if kind in by_kind)
+        first = next(iter(by_kind[kind].values()))
+        assert first.difference is not None
+        inputs, is_altered = self._other_inputs(first.origin), any(self._ran.values())
+        return Verdict(kind, list(by_kind[kind]), first.path, first.difference, inputs, is_altered)
+
+    def _other_inputs(self, origin: Origin) -> list[str]:
+        looks = {name: self._inputs[name] for name, _ in origin.inputs if name in self._inputs}
+        return sorted(name for name, look in looks.items() if look.difference is not None)
+
+    def _cause(self, name: str, look: _Look) -> Kind:
+        """A difference is laid on the edit only when nothing else explains it."""
+        origin = look.origin
+        if origin.history != self.receipt.kept[name].history:
+            return _UNSURE[origin.varies]
+        if self._other_inputs(origin):
+            return Kind.OTHER_INPUT
+        is_unchecked = any(opaque and n not in self._inputs for n, opaque in origin.inputs)
+        if origin.edits and (origin.is_opaque or is_unchecked):
+            return Kind.OPAQUE
+        return Kind.NEAR_ZERO if look.difference and look.difference.is_tiny else Kind.CHANGED
+
+    def _overwritten(self, kernel: Kernel) -> dict[str, _Look]:
+        """The inputs that were as before, and that the new code has changed."""
+        found = {}
+        for name, look in self._inputs.items():
+            was_same = look.difference is None and look.compared
+            if was_same and name not in self.receipt.gone and self._due(name) == look.origin:
+                now = self._look(name, self.receipt.kept[name], look.origin, kernel)
+                if now and now.difference is not None:
+                    found[name] = now
+                else:  # once is enough, since large ones take long to read
+                    self._inputs[name] = look._replace(compared=0)
+        return found
+
+    def _agreeing(self, waiting: list[str]) -> Verdict | None:
+        looks = {name: look for name, look in self._results.items() if look.compared}
+        error = max((look.error for look in looks.values()), default=0)
+        if looks and not error:  # a value that a later cell only shows cannot differ then
+            waiting = [name for name in waiting if name[0] != SHOWN]
+        redrawn = [
+            name
+            for name, look in looks.items()
+            if look.origin.varies is Varies.UNSEEDED
+            and look.origin.history != self.receipt.kept[name].history
+        ]
+        if redrawn:
+            return Verdict(Kind.UNSEEDED, redrawn)
+        if not looks:
+            return None if waiting else Verdict(Kind.NOTHING)
+        return Verdict(
+            Kind.SO_FAR if waiting else Kind.SAME,
+            list(looks),
+            count=sum(look.compared for look in looks.values()),
+            total=sum(look.total for look in looks.values()),
+            error=error,
+            waiting=waiting,
+            is_sure=bool(waiting) and not (error or self.is_restarted),
+        )
+
+
+_UNSURE = {
+    Varies.UNSEEDED: Kind.UNSEEDED,
+    Varies.CLOCK: Kind.CLOCKED,
+    Varies.TIMING: Kind.CLOCKED,
+    Varies.NOT: Kind.OTHER_HISTORY,
+}

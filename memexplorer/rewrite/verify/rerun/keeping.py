@@ -1,0 +1,98 @@
+"""Takes the fingerprints of what the old code left, as a fix is applied."""
+
+from collections.abc import Callable, Collection, Container, Iterable, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from . import fingerprints
+from .effects import Varies
+from .fingerprints import Fingerprint, Leaf
+from .lineage import SHOWN, Lineage, Origin, definitions, writers
+from .receipt import Kept, Receipt
+from .versions import Versions, code_of
+
+_MOST_LEAVES, _MOST_PASSED = 400, 2000
+
+
+class Kernel(NamedTuple):
+    """A view of the running kernel."""
+
+    token: str  # another one after a restart
+    history: Sequence[str]  # by execution count
+    failed: Container[int]
+    variables: Callable[[], dict[str, Any]]
+    shown: Callable[[int], Any]  # the value that a run displayed
+
+    def leaves(self, name: str, origin: Origin) -> dict[str, Leaf]:
+        value = self.shown(origin.run) if name[0] == SHOWN else self.variables().get(name)
+        with suppress(Exception):  # a library's object in a state that we do not know
+            return dict(fingerprints.leaves(name.removeprefix(SHOWN), value))
+        return {}
+
+
+def read(leaf: Leaf, stride: int) -> Fingerprint | None:
+    """None where the values cannot be had, as on a GPU that is full or has failed."""
+    with suppress(Exception):
+        return fingerprints.take(leaf, stride)
+    return None
+
+
+def _lineage(receipt: Receipt, kernel: Kernel, versions: Versions) -> Lineage:
+    places: dict[str, set[int]] = {}
+    for index, cell in enumerate(receipt.cells):
+        for version in versions.of(cell.old):
+            places.setdefault(code_of(version.text), set()).add(index)
+    lineage = Lineage(kernel.token)
+    for count, text in enumerate(kernel.history):
+        for version in versions.of(text):
+            edits = frozenset(places.get(code_of(version.text), ()))
+            lineage.run(version.text, count, edits, has_failed=count in kernel.failed)
+    return lineage
+
+
+def keep_results(
+    receipt: Receipt, kernel: Kernel, versions: Versions, cells: Iterable[str]
+) -> None:
+    """`cells` are those that a rerun can have; what only others have written is left out."""
+    lineage, gone = _lineage(receipt, kernel, versions), receipt.gone
+    texts = [*cells, *(cell.old for cell in receipt.cells)]
+    present = set[str]().union(*(writers(v.text) for text in texts for v in versions.of(text)))
+    origins = {
+        name: origin
+        for name, origin in lineage.origins.items()
+        if origin.writer in present and origin.varies is not Varies.TIMING
+    }
+    results = [name for name, origin in origins.items() if origin.edits and name not in gone]
+    read_names = {name for result in results for name, _ in origins[result].inputs}
+    inputs = sorted(name for name in read_names & origins.keys() if not origins[name].edits)
+    found: dict[str, dict[str, Leaf]] = {}
+    room = _MOST_LEAVES
+    for name in [*reversed(results), *inputs]:
+        if 0 < len(own := kernel.leaves(name, origins[name])) <= room:
+            found[name], room = own, room - len(own)
+    strides = fingerprints.strides({p: leaf for own in found.values() for p, leaf in own.items()})
+    for name in filter(found.__contains__, [*results, *inputs]):
+        taken = {path: read(leaf, strides[path]) for path, leaf in found[name].items()}
+        if prints := {path: each for path, each in taken.items() if each}:
+            origin = origins[name]
+            receipt.kept[name] = Kept(origin.history, origin.writer, sorted(origin.edits), prints)
+    receipt.is_partial = any(o.edits and o.run in kernel.failed for o in lineage.origins.values())
+    has_passed = {code_of(t): count not in kernel.failed for count, t in enumerate(kernel.history)}
+    receipt.passed = [code for code, is_good in has_passed.items() if is_good][-_MOST_PASSED:]
+
+
+def keep_callees(
+    receipt: Receipt, kernel: Kernel, callees: Collection[str], planned: Iterable[str]
+) -> None:
+    """Each may have its present code, or any that it has in the `planned` cells or in ours."""
+    if not callees:
+        return
+    present: dict[str, str] = {}
+    for text in kernel.history:
+        present |= definitions(text)
+    known = [present, *map(definitions, [*planned, *(cell.new for cell in receipt.cells)])]
+    for callee in callees:
+        method = "." + callee.rpartition(".")[2]
+        names = [callee] if callee in present else [n for n in present if n.endswith(method)]
+        for name in names or [callee]:
+            receipt.callees[name] = sorted({each[name] for each in known if name in each})

@@ -1,0 +1,128 @@
+"""Where each variable's value came from, as far as the text of the cells that have run tells."""
+
+import ast
+import hashlib
+from typing import NamedTuple
+
+from ....core.operands import parse
+from ...text import FUNCTIONS
+from .effects import Effects, Reader, Varies, simple_parts
+
+SHOWN = "="  # a displayed value counts as a variable, named by this and its expression
+
+
+def digest(*parts: object) -> str:
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()[:16]
+
+
+def statements(text: str) -> list[ast.stmt]:
+    """A cell's statements, without its magics."""
+    return [s for s in parse(text).body if not _is_magic(s)]
+
+
+def _is_magic(statement: ast.stmt) -> bool:
+    match statement:
+        case ast.Expr(ast.Call(ast.Name("__magic__"))):
+            return True
+    return False
+
+
+def writers(text: str) -> set[str]:
+    """Every `Origin.writer` that a run of this cell can give."""
+    return {digest(ast.dump(node)) for node, _ in simple_parts(statements(text))}
+
+
+def definitions(text: str) -> dict[str, str]:
+    """A digest of the code that a cell gives to each name, with methods as `Class.method`."""
+    found: dict[str, str] = {}
+    for node, _ in simple_parts(statements(text)):
+        names = [ast.unparse(target) for target in getattr(node, "targets", ())]
+        if isinstance(node, ast.ClassDef):
+            methods = (method for method in node.body if isinstance(method, FUNCTIONS))
+            found |= {f"{node.name}.{method.name}": digest(ast.dump(method)) for method in methods}
+        if isinstance(node, (*FUNCTIONS, ast.ClassDef)):
+            names = [node.name]
+        elif isinstance(node, ast.ImportFrom):
+            names = [alias.asname or alias.name for alias in node.names]
+        if not isinstance(node, ast.Delete):
+            found |= dict.fromkeys(names, digest(ast.dump(node)))
+    return found
+
+
+class Origin(NamedTuple):
+    history: str  # a digest of all the statements that led to it; the same one means the same value
+    writer: str = ""  # a digest of the last of them, unless that left no sure value
+    varies: Varies = Varies.NOT
+    edits: frozenset[int] = frozenset()  # the edited cells that it has come through
+    run: int = 0  # the execution count of its writer
+    is_opaque: bool = False  # an unknown library has had a part in it, other than through `inputs`
+    # What edited code has read from unedited code on the way to it, and whether each was opaque.
+    inputs: frozenset[tuple[str, bool]] = frozenset()
+
+
+class Lineage:
+    """`kernel` tells this process from others, whose unseeded draws are not the same."""
+
+    def __init__(self, kernel: str) -> None:
+        self._kernel, self._reader = kernel, Reader()
+        self._sharing: dict[str, set[str]] = {}
+        self.origins: dict[str, Origin] = {}
+
+    def run(self, text: str, count: int, edits: frozenset[int], *, has_failed: bool) -> None:
+        """Follow one run of a cell. Of a failed one, nobody knows which statements have run."""
+        body = statements(text)
+        for top in body:
+            is_shown = top is body[-1] and isinstance(top, ast.Expr)
+            # In a loop, a value also flows to the lines above it.
+            for node, deciding in list(simple_parts([top])) * (2 if _is_loop(top) else 1):
+                effects = self._reader.read(node, is_shown=is_shown)
+                effects.reads |= deciding
+                if is_shown and not isinstance(getattr(node, "value", None), ast.Name):
+                    effects.binds.add(SHOWN + ast.unparse(node))
+                origin = self._origin(effects, digest(ast.dump(node)), count, edits)
+                if has_failed:
+                    origin = origin._replace(history=digest(self._kernel, count), writer="")
+                self._write(effects, origin)
+
+    def _origin(self, effects: Effects, writer: str, count: int, edits: frozenset[int]) -> Origin:
+        for name in effects.reads - self.origins.keys():
+            if name.endswith(".random"):
+                self.origins[name] = Origin(self._kernel, varies=Varies.UNSEEDED)
+        read = {n: self.origins[n] for n in sorted(effects.reads) if n in self.origins}
+        varies = max([effects.varies, *(origin.varies for origin in read.values())])
+        if varies and effects.is_seeding:
+            varies = Varies.UNSEEDED
+        through = edits.union(*(origin.edits for origin in read.values()))
+        given = {name: o.is_opaque for name, o in read.items() if through and not o.edits}
+        inputs = frozenset(given.items()).union(*(origin.inputs for origin in read.values()))
+        is_opaque = effects.is_opaque or any(read[n].is_opaque for n in read.keys() - given.keys())
+        chance = (self._kernel, count) if effects.varies else ()
+        history = digest(writer, chance, *(origin.history for origin in read.values()))
+        writer = "" if effects.is_unset else writer
+        return Origin(history, writer, varies, through, count, is_opaque, inputs)
+
+    def _write(self, effects: Effects, origin: Origin) -> None:
+        sharing = self._sharing
+        for name in effects.changes.union(*(sharing.get(n, ()) for n in effects.changes)):
+            own = self.origins.get(name, origin)
+            self.origins[name] = origin._replace(
+                history=digest(origin.history, own.history),
+                varies=max(origin.varies, own.varies),
+                edits=origin.edits | own.edits,
+                is_opaque=origin.is_opaque or own.is_opaque,
+                inputs=origin.inputs | own.inputs,
+            )
+        shared = effects.views.union(*(sharing.get(name, ()) for name in effects.views))
+        for name in effects.binds | effects.deletes:
+            self.origins.pop(name, None)
+            for other in sharing.pop(name, ()):
+                sharing.get(other, set()).discard(name)
+        for name in effects.binds - effects.deletes:
+            self.origins[name] = origin
+            sharing[name] = shared - effects.binds
+            for other in sharing[name]:
+                sharing.setdefault(other, set()).add(name)
+
+
+def _is_loop(statement: ast.stmt) -> bool:
+    return isinstance(statement, ast.For | ast.While)
