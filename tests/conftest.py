@@ -175,3 +175,13 @@ def promise(shell, tmp_path, monkeypatch):
 
     monkeypatch.chdir(tmp_path)
     return Promise(shell)
+
+
+@pytest.fixture
+def editor(shell, tmp_path, monkeypatch):
+    """A notebook whose buttons can be clicked, with no browser."""
+    from support.editor import Editor
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(shell.ipython, "starting_dir", str(tmp_path))
+    return Editor(shell, monkeypatch)

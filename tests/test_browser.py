@@ -42,7 +42,7 @@ def test_a_click_frees_a_displayed_and_deleted_array(notebook):
     expect(card).to_contain_text("no longer live 64 MiB")
     nb.run(3)
     expect(nb.output(3)).to_contain_text("gone: True")
-    nb.page.evaluate("() => panel.sessionContext.restartKernel()")
+    nb.restart()
     expect(card.get_by_text("%gpumem free outputs")).to_be_visible()
     expect(card.get_by_role("button")).to_be_hidden()
 
@@ -83,7 +83,6 @@ def test_a_click_rewrites_the_right_cell(notebook):
     click_a_fix(notebook(*FIXABLE))
 
 
-@pytest.mark.long
 def test_copies_moves_and_reruns(notebook):
     nb = notebook(*FIXABLE)
     original = nb.source(2)
@@ -103,6 +102,29 @@ def test_copies_moves_and_reruns(notebook):
     nb.run(4, 4)
     click(nb, 4, "Undo", "is as it was")
     assert nb.source(2) == nb.source(4) == original
+
+    click(nb, 2, "Fix", "Changed")
+    fixed = nb.source(2)
+    nb.select(2)
+    nb.command("notebook:duplicate-below")
+    click(nb, 3, "Undo", "is as it was")
+    assert (nb.source(2), nb.source(3)) == (fixed, original)
+    click(nb, 2, "Undo", "is as it was")
+    nb.write(3, original + " * 2")
+    click(nb, 3, "Fix", "edited since it ran")
+    assert nb.source(2) == original
+
+    nb.select(2)
+    nb.command("notebook:copy-cell")
+    first = nb.open_another()
+    nb.command("notebook:paste-cell-below")
+    nb.page.evaluate("() => { panel.model.cells.get(1).trusted = true; }")
+    click(nb, 1, "Fix", "made in another notebook")
+    assert nb.source(1) == original
+    nb.page.evaluate("() => panel.sessionContext.shutdown()")
+    nb.go_to(first)
+    assert nb.source(2) == original
+    click(nb, 2, "Fix", "Changed")
 
 
 def test_one_click_edits_several_cells_and_a_choice_takes_another(notebook):
@@ -138,7 +160,7 @@ def test_where_buttons_cannot_work_the_magic_shows(notebook):
 
     nb.run(4, wait=False)
     click(nb, 2, "Fix", "Waiting for the kernel")
-    nb.page.evaluate("() => panel.sessionContext.restartKernel()")
+    nb.restart()
     expect(card).to_contain_text("The kernel has stopped")
     expect(magic).to_be_visible()
 
@@ -188,7 +210,7 @@ def test_a_plan_for_the_notebook(notebook):
     expect(plan).to_contain_text("no longer exist: a, b.")
     expect(plan).not_to_contain_text("A choice")
     cells[3] += "  # edited"
-    nb.page.evaluate("text => panel.model.sharedModel.cells[4].setSource(text)", cells[3])
+    nb.write(4, cells[3])
     apply.click()
     expect(plan).to_contain_text("edited meanwhile, so all were left alone")
     assert [nb.source(i) for i in range(1, 5)] == cells
@@ -198,3 +220,77 @@ def test_a_plan_for_the_notebook(notebook):
     plan.get_by_role("button", name="Undo all").click()
     expect(plan).to_contain_text("The cells are as they were")
     assert [nb.source(i) for i in range(1, 5)] == cells
+
+
+def test_undo_all_outlasts_a_restart_run_all_and_a_reload(notebook):
+    cells = ["a = xp.full(4 * M, 3.0)", "b = a + 1", "c = b * b", "d = c - 1\nprint(float(d[0]))"]
+    nb = notebook(*cells, "%gpumem plan 70MiB")
+    plan, sources = nb.output(5), lambda: [nb.source(i) for i in range(1, 5)]
+    nb.run(*range(6))
+    click(nb, 5, "Apply", "Changed 2 cells")
+    nb.restart()
+    nb.reload()
+    expect(plan).to_contain_text("Changed 2 cells")
+    expect(plan.get_by_text("--insert")).to_have_count(0)
+
+    nb.command("notebook:run-all-cells")
+    expect(nb.output(4)).to_contain_text("Same results: 8,388,608 values compared, in c and d.")
+    expect(nb.page.get_by_text("so far")).to_have_count(0)
+    expect(plan.get_by_role("button", name="Undo all")).to_be_visible()
+    nb.reload()
+    nb.write(3, nb.source(3) + "  # mine")
+    click(nb, 5, "Undo all", "(c = b * b) was edited since the plan")
+    nb.write(3, nb.source(3).removesuffix("  # mine"))
+    click(nb, 4, "Undo all", "The cells are as they were")
+    assert sources() == cells
+    expect(nb.page.get_by_role("button", name="Undo all")).to_have_count(0)
+
+
+@pytest.mark.long
+def test_undo_by_its_magic_and_with_no_kernel(notebook):
+    nb = notebook(*FIXABLE[:2], "%gpumem undo")
+    nb.run(0, 1, 2)
+    click(nb, 2, "Fix", "Changed")
+    nb.restart()
+    click(nb, 2, "Undo", "as they were")
+    assert nb.source(2) == FIXABLE[1]
+
+    nb.run(0, 1, 2)
+    click(nb, 2, "Fix", "Changed")
+    nb.restart()
+    nb.reload()
+    nb.run(0, 3)
+    expect(nb.output(3)).to_contain_text("is as it was")
+    assert nb.source(2) == FIXABLE[1]
+
+    nb.run(1, 2)
+    nb.page.evaluate("() => panel.model.cells.get(2).setMetadata('editable', false)")
+    click(nb, 2, "Fix", "is read-only")
+    assert nb.source(2) == FIXABLE[1]
+
+
+def test_two_boxes_are_cleared_while_the_kernel_is_busy_and_stop_ends_a_plan(notebook):
+    pairs = "{} = ((p[:, None] - p[None]) ** {}).sum(-1).max(1)".format
+    stall = "import memexplorer.rewrite.whole.planner as planner\n"
+    stall += "planner.WholePlanner.fix = lambda *_, **__: time.sleep(600)"
+    made = f"{UNTIMED}\np = xp.ones((512, 16))"
+    nb = notebook(made, pairs("u", 2), pairs("v", 4), "print(u[0], v[0])", "%gpumem plan", "")
+    nb.run(*range(6))
+    plan = nb.output(5)
+    ticked = plan.locator(".mx-note", has_text="at a time.").get_by_role("checkbox", checked=True)
+    expect(ticked).to_have_count(2)
+    nb.write(6, "time.sleep(600)")
+    nb.run(6, wait=False)
+    for box in ticked.all():
+        box.click()
+    nb.command("notebook:interrupt-kernel")
+    expect(plan.get_by_text("left out")).to_have_count(2)
+    expect(plan).not_to_contain_text("at a time, to save memory")
+
+    nb.write(6, stall)
+    nb.run(6)
+    plan.get_by_role("checkbox", checked=False).first.click()
+    click(nb, 5, "Stop", "Stopped. No cell was changed.")
+    nb.write(6, "print(6 * 7)")
+    nb.run(6)
+    expect(nb.output(6)).to_contain_text("42")

@@ -265,9 +265,15 @@ def test_a_plan_from_the_chart(notebook):
     board.plan.get_by_role("button", name="Undo all").click()
     expect(board.plan).to_contain_text("The cells are as they were")
     assert [nb.source(i) for i in range(1, 5)] == CELLS
-    nb.page.evaluate("() => panel.sessionContext.restartKernel()")
+    board.plan.get_by_role("button", name="Apply").click()
+    expect(board.plan).to_contain_text("Changed 2 cells")
+    nb.restart()
     expect(board.done).to_contain_text("The kernel has stopped")
     expect(board.place.get_by_label("Limit")).to_be_hidden()
+    nb.run(0, 5)
+    board.place.get_by_role("button", name="Undo all").click()
+    expect(board.place).to_contain_text("The cells are as they were")
+    assert [nb.source(i) for i in range(1, 5)] == CELLS
 
 
 def test_without_the_bridge_a_plan_goes_into_a_new_cell(notebook):

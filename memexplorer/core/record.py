@@ -25,11 +25,11 @@ MAX_SPANS, _RECENT = 1000, 200
 class Applied(NamedTuple):
     """A fix that is in the notebook."""
 
+    id: str
     span: Span  # the run that it was made for
     before: int
     promised: int
     edits: dict[Source, str]
-    cells: dict[str, tuple[str, str]]  # the old and new text of the editor's cells, by id
     message: str
     key: str = ""  # which of the span's plans it is
 

@@ -143,6 +143,9 @@ _plan.add_argument("--insert", action="store_true")
 _command("apply", "K: put the plan (1) or a choice into a new cell").add_argument(
     "number", type=int, metavar="K"
 )
+_undo = _command("undo", "[ID] [--insert]: take the latest fix or plan out of the cells again")
+_undo.add_argument("id", nargs="?", default="")
+_undo.add_argument("--insert", action="store_true")
 _save = _command("save", "PATH [--force]: save the recording, or export .html, .csv or .pickle")
 _save.add_argument("path")
 _save.add_argument("--force", action="store_true")

@@ -11,8 +11,8 @@ from ..views.parts import source
 
 
 class Bridge(anywidget.AnyWidget):
-    _esm = source("buttons.js") + (
-        "export default { initialize: ({ model }) => connect(model, document.body).stop };"
+    _esm = source("editor.js", "buttons.js") + (
+        "export default { initialize: ({ model }) => connect(model, document.body).leave };"
     )
     key = traitlets.Unicode().tag(sync=True)  # buttons saved by another kernel have another one
 

@@ -30,6 +30,7 @@ from ..views.diagnosis import workers
 from ..views.parts import Note, Page
 from . import header
 from .arguments import CELL, with_variables
+from .reruns import Reruns
 from .shell import IPythonShell
 from .sources import CellSources
 
@@ -82,6 +83,13 @@ def _cells_running() -> int:
     return sum(frame.f_code.co_name == "run_cell_async" for frame, _ in calls)
 
 
+def _error_of(result: Any) -> BaseException | None:
+    if not result:
+        return KeyboardInterrupt()
+    errors = (result.error_before_exec, result.error_in_exec)
+    return next((error for error in errors if error is not None), None)
+
+
 def show(page: Page) -> None:
     """Publish plain data, so that no output keeps a reference to anything."""
     with own_work():
@@ -98,6 +106,7 @@ class Cells:
         self.auto = False
         self._sources = CellSources(shell)
         self.roots = IPythonShell(shell, self._is_busy)
+        self.reruns = Reruns(self.roots, self.session.record)
         self._patches = Patches()
         self._turns: dict[int, _Turn] = {}  # by thread
 
@@ -178,6 +187,8 @@ class Cells:
         hot.set_mode(RECORD)  # an interrupt may have cut our own work short,
         self._close(self._turn, KeyboardInterrupt)  # or the end of the last cell
         self._sources.running = Cell(None, info.raw_cell, 0, getattr(info, "cell_id", None))
+        with shielded("looking at the inputs of an edited cell"), own_work():
+            self.reruns.before(info.raw_cell)
         options = self._options(list(split_lines(info.raw_cell)))
         if options or self.session.holds:
             self._turn.run = run = _Run(options, is_cell=True)
@@ -203,14 +214,24 @@ class Cells:
         self._sources.compiled(file, code, raw)
 
     def _after(self, result: Any) -> None:
-        # After an interrupt in its own code, IPython makes a new `info` for the same cell.
-        if self._turn.info is None or (result and result.info.raw_cell != self._turn.info.raw_cell):
+        if self._turn.info is None:
+            if result and result.info.store_history:  # this cell has loaded the extension
+                with shielded("comparing results"), own_work():
+                    self.reruns.catch_up()
+                    self.reruns.after(result.info.raw_cell, _error_of(result), has_card=False)
             return
-        run, stop = self._turn.run, None
+        # After an interrupt in its own code, IPython makes a new `info` for the same cell.
+        if result and result.info.raw_cell != self._turn.info.raw_cell:
+            return
+        info, run, stop = self._turn.info, self._turn.run, None
         try:
             with shielded("reporting on a cell"):
                 self._end(result)
                 stop = self._report(run) if run else None
+            if info.store_history:
+                with shielded("comparing results"), own_work():
+                    has_card = bool(run and run.options and not run.options.quiet)
+                    self.reruns.after(info.raw_cell, _error_of(result), has_card=has_card)
         except KeyboardInterrupt:  # IPython would swallow it, and go on to the queued cells
             stop = CardInterruptedError("the cell had ended; `%gpumem report` shows its card")
         if stop and result and result.success:
@@ -218,7 +239,7 @@ class Cells:
             self.shell._showtraceback(type(stop), stop, stop._render_traceback_())
 
     def _end(self, result: Any) -> None:
-        error = result.error_before_exec or result.error_in_exec if result else KeyboardInterrupt()
+        error = _error_of(result)
         with uninterrupted():
             self._turn.info, self._turn.interrupted = None, False
             if self._turn.run and result and result.execution_count:

@@ -1,10 +1,4 @@
-"""Answers the buttons of a fix: puts it into the editor's cells, and takes it out again.
-
-A click brings the text of every cell. We send back the edits, and the editor says how they went.
-"""
-
-from collections.abc import Callable
-from typing import Any
+"""Answers the buttons of a cell's fix. A click brings the text of every cell."""
 
 from ..core.operands import Source
 from ..core.spans import Span
@@ -12,170 +6,155 @@ from ..diagnose.hidden import listing
 from ..rewrite.cures.planner import Planner
 from ..rewrite.fix import Fix
 from ..views import claims, fixes
-from ..views.parts import Note, Page, Part
+from ..views.parts import Note, Page, Part, bridge_key
+from .editor import Edit, Editor, NotEditedError, in_effect, without
 from .fixes import Fixes
+from .requests import Cell, Mark, Request
 
 _FRESH = 3  # a card among so many latest cells has its fix looked for as soon as it is seen
-_NO_EDITOR = "Cells cannot be edited from here."
-_Message = dict[str, Any]
-_Edits = dict[str, tuple[str, str]]  # by a cell's id: its text now, and its new one
-
-
-class _NotEditedError(Exception):
-    """The editor's cells are not as a click needs them; the message says how."""
 
 
 class Clicks:
-    def __init__(self, fixes: Fixes) -> None:
-        self._fixes = fixes
-        self._pending: dict[str, tuple[Fix, _Edits]] = {}  # by click
+    def __init__(self, fixes: Fixes, editor: Editor) -> None:
+        self._fixes, self._editor = fixes, editor
 
-    def answer(self, message: _Message, send: Callable[[_Message], None]) -> Page | None:
-        """For a click, a note that has come into view, or the editor. None changes nothing."""
-        _, verb, address, *rest = message["command"].split()
+    def _span(self, address: str) -> tuple[Span | None, str]:
         (start, _, key), record = address.partition(":"), self._fixes.record
         spans = (*(applied.span for applied in record.fixed.values()), *record.spans)
-        span = next((span for span in spans if span.start == int(start)), None)
+        return next((span for span in spans if span.start == int(start)), None), key
+
+    def answer(self, request: Request) -> Page | None:
+        """For a click, or a note that has come into view. None changes nothing."""
+        _, verb, address, *rest = request.words
+        span, key = self._span(address)
         if verb in ("state", "listed"):
-            return self._seen(span, key, message) if span else None
+            return self._seen(span, key, request) if span else None
         if span is None:
             return fixes.page(Note("This fix is no longer known. Run the cell again."))
         planner = self._fixes.planner(span, key)
+        if verb == "find":
+            return self._found(planner, request)
         try:
-            if "result" in message:
-                return self._edited(planner, message)
-            if verb == "find":
-                return self._found(planner, message)
-            if verb == "undo":
-                edits = self._undoing(planner, message)
-            else:
-                edits = self._applying(planner, int(rest[0]), rest[1:], message, send)
-        except _NotEditedError as error:
-            return fixes.page(Note(str(error)), *self._buttons(planner))
-        if isinstance(edits, Page):
-            return edits
-        listed = [{"id": key, "before": old, "after": new} for key, (old, new) in edits.items()]
-        send({"edits": listed, "then": message | {"cells": None}})
-        return None
+            return self._applying(planner, rest[0], rest[1:], request)
+        except NotEditedError as error:
+            return fixes.page(Note(str(error)), *self._buttons(planner, request))
 
-    def _buttons(self, planner: Planner) -> list[Part]:
-        if self._fixes.applied(planner.span, planner.key):
-            return [fixes.undo(planner.span, planner.key)]
+    def undone(self, request: Request, note: Part) -> Page | None:
+        span, key = self._span(request.within[2])
+        return self._found(self._fixes.planner(span, key), request, note) if span else None
+
+    def _buttons(self, planner: Planner, request: Request) -> list[Part]:
+        if done := self._done(planner.span, planner.key, request):
+            return done
         fix = planner.preview()
         return fixes.buttons(planner, fix) or [Note(f"No fix was found. {claims.nothing(fix)}")]
 
-    def _seen(self, span: Span, key: str, message: _Message) -> Page | None:
-        if applied := self._fixes.applied(span, key):
-            return fixes.page(fixes.done(applied))
-        if span in list(self._fixes.record.spans)[-_FRESH:] and message.get("searches"):
-            return self._found(self._fixes.planner(span, key), message)
+    def _done(self, span: Span, key: str, request: Request) -> list[Part]:
+        edits = {mark.id for _, mark in _applied(span, key, request)}
+        return [fixes.done(a) for a in self._fixes.record.fixed.values() if a.id in edits]
+
+    def _seen(self, span: Span, key: str, request: Request) -> Page | None:
+        if request.shown:
+            return None
+        if done := self._done(span, key, request):
+            return fixes.page(*done)
+        if span in list(self._fixes.record.spans)[-_FRESH:] and request.searches:
+            return self._found(self._fixes.planner(span, key), request)
         return None
 
-    def _found(self, planner: Planner, message: _Message) -> Page:
-        planner.see(_texts(message).values())
-        return fixes.page(*self._buttons(planner))
+    def _found(self, planner: Planner, request: Request, *notes: Part) -> Page:
+        request.say("Looking for a fix…")
+        planner.see(cell.text for cell in request.cells.values())
+        return fixes.page(*notes, *self._buttons(planner, request))
 
     def _applying(
-        self,
-        planner: Planner,
-        number: int,
-        losses: list[str],
-        message: _Message,
-        send: Callable[[_Message], None],
-    ) -> _Edits | Page:
+        self, planner: Planner, choice: str, losses: list[str], request: Request
+    ) -> Page | None:
         """`losses` are the variables that the user was told would be deleted."""
-
-        def say(text: str) -> None:
-            send({"html": fixes.page(Note(text)).html(), "progress": True})
-
-        span, texts, host = planner.span, _texts(message), message.get("host")
-        applied = self._fixes.applied(span, planner.key)
-        earlier = applied.cells if applied else {}
-        ours = {key: old for key, (old, new) in earlier.items() if texts.get(key) == new}
-        is_copy = bool(span.source) and host not in earlier and texts.get(host) in ours.values()
-        if applied and number == 1 and len(ours) == len(earlier) and not is_copy:
-            return fixes.page(fixes.done(applied))
-        originals = texts | ours  # a choice replaces the fix
-        planner.see(originals.values())
-        fix, choices = self._fixes.numbered(planner, number, say)
+        span, is_plain = planner.span, choice == fixes.NO_CHOICE
+        if is_plain and (done := self._done(span, planner.key, request)):
+            return fixes.page(*done)
+        earlier = _applied(span, planner.key, request)  # a choice replaces the fix
+        replaced = [without(cell, mark) for cell, mark in earlier if cell.has(mark.after)]
+        texts = _originals(request, replaced)
+        request.say("Planning…")
+        planner.see(texts.values())
+        if (fix := self._fixes.chosen(planner, choice, request.say)) is None:
+            raise NotEditedError("Nothing was done, since that choice is no longer on offer.")
         if fix.is_empty:
             sentence = (
                 claims.nothing(fix)
                 if fix.notebook is None
                 else f"No fix passed its check. {claims.limit(fix)}"
             )
-            return fixes.page(Note(sentence), *fixes.offered_choices(planner, choices))
-        if not (outcome := planner.verify(fix, say)).ok:
-            raise _NotEditedError(claims.verdict(outcome, None, None))
-        if unseen := [name for name in fix.losses if name not in losses]:
+            return fixes.page(Note(sentence), *fixes.offered_choices(planner, planner.choices(fix)))
+        if not (outcome := planner.verify(fix, request.say)).ok:
+            raise NotEditedError(claims.verdict(outcome, None, None))
+        if is_plain and (unseen := [name for name in fix.losses if name not in losses]):
             note = Note(f"Nothing has been done yet, because this deletes {listing(unseen, 8)}.")
-            return fixes.page(note, *fixes.button(planner, fix, number))
+            return fixes.page(note, *fixes.button(planner, fix))
         if not fix.edits:
             return self._fixes.run_alone(planner, fix)
         if not fixes.is_clickable(span, fix):
             return fixes.page(*fixes.summary(fix, planner.before(fix)))
-        if message.get("cells") is None:
+        if not request.has_editor:
             return self._fixes.put_aside(planner, fix)
-        cells = {}
-        for source, new in fix.edits.items():
-            key = _cell_of(source, originals, host if source == span.source else None, "it ran")
-            cells[key] = (originals[key], new if "\r" in originals[key] else new.replace("\r", ""))
-        self._pending[message["click"]] = (fix, cells)
-        undone = {} if is_copy else {key: (texts[key], old) for key, old in ours.items()}
-        return undone | {key: (texts[key], new) for key, (_, new) in cells.items()}
+        self._edit(planner, fix, request, replaced)
+        return None
 
-    def _undoing(self, planner: Planner, message: _Message) -> _Edits | Page:
-        if message.get("cells") is None:
-            raise _NotEditedError(_NO_EDITOR)
-        applied, texts = self._fixes.applied(planner.span, planner.key), _texts(message)
-        edits = {}
-        pairs = zip(applied.cells.items(), applied.edits, strict=True) if applied else ()
-        for (key, (old, new)), source in pairs:
-            if texts.get(key) != old:
-                edits[_cell_of(source._replace(text=new, id=key), texts, None, "the fix")] = (
-                    new,
-                    old,
-                )
-        if edits:
-            return edits
-        self._fixes.forget(planner)
-        return fixes.page(Note("The fix has been taken out."), *self._buttons(planner))
-
-    def _edited(self, planner: Planner, message: _Message) -> Page:
-        pending = self._pending.pop(message["click"], None)
-        if message["result"] != "done":
-            raise _NotEditedError("A cell was edited meanwhile, so all were left alone.")
-        if pending is None:
-            applied = self._fixes.applied(planner.span, planner.key)
-            files = [source.file for source in applied.edits] if applied else ["The cell"]
-            self._fixes.forget(planner)
-            sentence = (
-                f"{' and '.join(files)} {'are as they were' if files[1:] else 'is as it was'}."
-            )
-            return fixes.page(Note(sentence), *self._buttons(planner))
-        fix, cells = pending
+    def _edit(self, planner: Planner, fix: Fix, request: Request, replaced: list[Edit]) -> None:
+        span, texts = planner.span, _originals(request, replaced)
+        host = request.host
+        clicked = host.id if host and span.source and host.title == span.source.file else None
+        targets = {
+            source: request.cells[
+                _cell_of(source, texts, clicked if source == span.source else None)
+            ]
+            for source in fix.edits
+        }
         choices = [] if fix.prices else planner.choices(fix)
-        applied = self._fixes.remember(planner, fix, cells)
-        return fixes.page(
-            fixes.done(applied), fixes.change(fix), *fixes.offered_choices(planner, choices)
+
+        def done(_: Request, edit: str) -> Page:
+            applied = self._fixes.remember(planner, fix, edit)
+            offers = fixes.offered_choices(planner, choices)
+            return fixes.page(fixes.done(applied), fixes.change(fix), *offers)
+
+        origin = _origin(span, planner.key)
+        self._editor.apply(
+            request, "fix", fix, targets, origin, done, replaced=replaced, measured=span.source
         )
 
 
-def _texts(message: _Message) -> dict[Any, str]:
-    return {cell["id"]: cell["source"] for cell in message.get("cells") or ()}
+def _origin(span: Span, key: str) -> str:
+    return f"{bridge_key()} {span.start}:{key}"
 
 
-def _cell_of(source: Source, texts: dict[str, str], host: str | None, since: str) -> str:
-    """The editor's cell for a text: the one with the button, the one that ran, or the only such."""
+def _originals(request: Request, replaced: list[Edit]) -> dict[str, str]:
+    texts = {key: cell.text for key, cell in request.cells.items()}
+    return texts | {edit.cell.id: edit.text for edit in replaced}
+
+
+def _applied(span: Span, key: str, request: Request) -> list[tuple[Cell, Mark]]:
+    """The cells that have this card's fix. A copy of the measured cell goes by its own text."""
+    host = request.host
+    for held in reversed(in_effect(request).values()):
+        if held[0][1].origin != _origin(span, key):
+            continue
+        clicked = {mark.cell for cell, mark in held if cell == host}
+        if clicked or not (host and any(host.has(m.before) or host.has(m.after) for _, m in held)):
+            return [(c, m) for c, m in held if c == host or (c.id == m.cell not in clicked)]
+    return []
+
+
+def _cell_of(source: Source, texts: dict[str, str], clicked: str | None) -> str:
+    """The editor's cell for a text: the one with the card, the one that ran, or the only such."""
     same = [key for key, text in texts.items() if text.strip() == source.text.strip()]
-    for key in (host, source.id):
+    if (key := clicked or source.id) in texts:
         if key in same:
             return key
-    if len(same) == 1 and source.id not in texts:
-        return same[0]
-    if source.id in texts or (not same and source.id is None):
-        again = " Run it again first." * (since == "it ran")
-        raise _NotEditedError(
-            f"{source.file} was edited since {since}, so nothing was changed.{again}"
+        raise NotEditedError(
+            f"{source.file} was edited since it ran, so nothing was changed. Run it again first."
         )
-    raise _NotEditedError(f"{source.file} is no longer in this notebook, or stands in it twice.")
+    if len(same) != 1:
+        raise NotEditedError(f"{source.file} is no longer in this notebook, or stands in it twice.")
+    return same[0]

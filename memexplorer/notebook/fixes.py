@@ -25,6 +25,7 @@ class Fixes:
     def __init__(self, cells: Cells, run_command: Callable[[str], object]) -> None:
         self._shell, self._session, self._roots = cells.shell, cells.session, cells.roots
         self.record, self._run_command = cells.session.record, run_command
+        self._reruns = cells.reruns
         self._listed: tuple[Span, str, Span] | None = None  # its cell and key; the latest cell then
         self._rest: tuple[int, Fix, list[Source]] | None = None  # of a fix of several cells
 
@@ -46,6 +47,14 @@ class Fixes:
         if number == 1:
             return fix, choices
         return planner.fix(fix.options.prices | {choices[number - 2].price}, say), []
+
+    def chosen(self, planner: Planner, choice: str, say: Progress) -> Fix | None:
+        """The plan with the choice that a button names, unless it no longer has that one."""
+        fix = planner.fix(say=say)
+        if choice == fixes.NO_CHOICE:
+            return fix
+        prices = {step.price for step in planner.choices(fix) if fingerprint(step.price) == choice}
+        return planner.fix(fix.options.prices | prices, say) if prices else None
 
     def listing(self, span: Span, key: str, latest: Span) -> Page:
         """`%gpumem fix`: the checked plan, and its choices."""
@@ -70,7 +79,7 @@ class Fixes:
                 return fixes.page(note)
             if not (sources := list(fix.edits)):
                 return self.run_alone(planner, fix)
-            self.remember(planner, fix, {})
+            self._remember_inserted(planner, fix)
         source, *rest = sources
         self._rest = (number, fix, rest) if rest else None
         self._shell.set_next_input(fix.edits[source], replace=False)
@@ -80,7 +89,7 @@ class Fixes:
 
     def put_aside(self, planner: Planner, fix: Fix) -> Page:
         """For a click in a front end whose cells we cannot edit."""
-        self.remember(planner, fix, {})
+        self._remember_inserted(planner, fix)
         note = insert(self._shell, fix.edits, is_running=False)
         return fixes.page(Note(f"Checked: {fixes.result(fix)}"), note)
 
@@ -126,14 +135,19 @@ class Fixes:
                 return fixes.page(Note(f"Done.{self._run(code)}", palette.GOOD))
         return fixes.page(Note("This advice is out of date. `%gpumem who` shows how things stand."))
 
-    def remember(self, planner: Planner, fix: Fix, cells: dict[str, tuple[str, str]]) -> Applied:
+    def _remember_inserted(self, planner: Planner, fix: Fix) -> None:
+        receipt = self._reruns.inserted("fix", fix, planner.span.source)
+        self.remember(planner, fix, receipt.id)
+
+    def remember(self, planner: Planner, fix: Fix, edit: str) -> Applied:
         """Note that a fix is in the notebook, and do what it wants done before the next run."""
         span = planner.span
         assert span.source
-        self.forget(planner)
+        fixed, own = self.record.fixed, (span, planner.key)
+        self.record.fixed = {text: a for text, a in fixed.items() if (a.span, a.key) != own}
         message = f"Changed {' and '.join(s.file for s in fix.edits)}: {fixes.result(fix)}"
         peaks = (fix.peak_before, fix.peak_after)
-        applied = Applied(span, *peaks, fix.edits, cells, message, planner.key)
+        applied = Applied(edit, span, *peaks, fix.edits, message, planner.key)
         text = fix.edits.get(span.source, span.source.text).strip()
         self.record.fixed[text] = applied
         helpers = (ast.parse(change.helper).body for change in fix.changes if change.helper)
@@ -141,12 +155,3 @@ class Fixes:
         if (freed := self._run(planner.before(fix))) and fix.remedies:
             self.record.fixed[text] = applied = applied._replace(message=message + freed)
         return applied
-
-    def applied(self, span: Span, key: str) -> Applied | None:
-        """The plan's fix, if a click has put it into the editor."""
-        fixed = self.record.fixed.values()
-        return next((a for a in fixed if a.span is span and a.key == key and a.cells), None)
-
-    def forget(self, planner: Planner) -> None:
-        fixed, own = self.record.fixed, (planner.span, planner.key)
-        self.record.fixed = {text: a for text, a in fixed.items() if (a.span, a.key) != own}

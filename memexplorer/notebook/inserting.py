@@ -1,27 +1,28 @@
-"""Puts a plan's new text in a new cell, for front ends whose cells we cannot edit."""
+"""Puts a plan's text in a new cell, for front ends whose cells we cannot edit."""
 
 from typing import Any
 
 from ..core.operands import Source
 from ..rewrite.notebook import body_of
+from ..rewrite.verify.rerun.versions import HEADING
 from ..views import palette
 from ..views.parts import Note, Part, Snippet, clip
 
 
-def insert(shell: Any, edits: dict[Source, str], *, is_running: bool) -> Part:
+def insert(shell: Any, edits: dict[Source, str], *, is_running: bool, age: str = "new") -> Part:
     """Only a cell's reply can carry the new cell, so after a click it comes with the next one."""
     if len(edits) == 1:
         ((source, text),) = edits.items()
         use = f"It takes the place of {source.file}, which begins `{clip(source.first_line, 60)}`."
     else:
         text = "\n\n".join(
-            f"# For {source.file}, which begins: {clip(source.first_line, 60)}\n{body_of(new)}"
+            f"{HEADING.format(source.file, clip(source.first_line, 60))}\n{body_of(new)}"
             for source, new in edits.items()
         )
         use = "Move each part into the cell that it names."
     shell.set_next_input(text, replace=False)
     if is_running:
-        return Note(f"The new text is in the next cell. {use}", palette.GOOD)
+        return Note(f"The {age} text is in the next cell. {use}", palette.GOOD)
     sentence = (
         "Cells cannot be edited from here. Run any cell, and this comes in a new one below it."
     )

@@ -15,7 +15,7 @@ from ..api.recording import dashboard, write
 from ..api.report import Report
 from ..api.shown import page_of
 from ..core.events import LARGE
-from ..core.faults import warn
+from ..core.faults import shielded, warn
 from ..core.recorder import own_work
 from ..core.sizes import format_size, parse_size
 from ..core.spans import Span
@@ -24,14 +24,17 @@ from ..diagnose import diffs
 from ..diagnose.holders import collector_off, look
 from ..rewrite.findings import for_holdings
 from ..rewrite.whole import idleness
-from ..views import holdings, palette, state
+from ..views import applied, holdings, palette, state
 from ..views.headings import space_title
-from ..views.parts import Headline, Note, Page, Snippet
+from ..views.parts import Headline, Note, Page, Part, Snippet
 from .arguments import CELL, LINE
 from .cells import Cells, show
 from .clicks import Clicks
+from .editor import Editor
 from .fixes import Fixes
 from .plans import Plans
+from .requests import Request, interruptible
+from .undoing import Undoing
 
 _loaded: "Commands | None" = None
 
@@ -52,7 +55,9 @@ class Commands:
     def __init__(self, cells: Cells) -> None:
         self.cells, self.session = cells, cells.session
         self._fixes = Fixes(cells, self.answer)
-        self._clicks, self._plans = Clicks(self._fixes), Plans(cells)
+        self._editor = editor = Editor(cells.reruns)
+        self._clicks, self._plans = Clicks(self._fixes, editor), Plans(cells, editor)
+        self._undoing = Undoing(cells, editor, self._redrawn)
 
     def answer(self, line: str) -> Page | None:
         arguments = LINE.read("help" if {"-h", "--help"} & set(line.split()) else line)
@@ -71,37 +76,40 @@ class Commands:
         return page
 
     def clicked(self, bridge: Any, message: dict[str, Any]) -> None:
-        """A card's button sent its command."""
+        """A button sent its command, a note came into view, or the editor made our edits."""
+        request = Request(message, bridge.send)
         page: Page | None = say("That did not work; see the log for the cause.")
-        is_answered = True
-
-        def send(answer: dict[str, Any]) -> None:
-            nonlocal is_answered
-            is_answered &= "edits" not in answer  # the editor replies, and we are called again
-            bridge.send({"click": message["click"], **answer})
-
         try:
-            if message["command"].startswith("fix"):
-                with own_work():
-                    page = self._clicks.answer(message, send)
-            elif message["command"].startswith("plan new"):
-                with own_work():
-                    page = self._plans.charted(self._budget(message["command"][9:].strip()), send)
-            elif message["command"].startswith("plan"):
-                with own_work():
-                    page = self._plans.answer(message, send)
-            elif message["command"].startswith("once"):
-                with own_work():
-                    page = self._fixes.run_advice(message["command"].split()[1])
-            else:
-                page = self.answer(message["command"]) or say("Done.")
+            with own_work(), interruptible():
+                page = self._reply(request)
         except (UsageError, ValueError) as error:
-            page = say(str(error))
+            page, request.place = say(str(error)), "beside"
+        except KeyboardInterrupt:
+            outcome = "The cells have been edited" if request.has_edited else "No cell was changed"
+            page, request.place = say(f"Stopped. {outcome}."), "beside"
         finally:
-            if page:
-                page.framed = False
-            if is_answered:
-                send({"html": page and page.html()})
+            request.answer(page)
+
+    def _reply(self, request: Request) -> Page | None:
+        if request.is_confirmation:
+            return self._editor.confirmed(request)
+        match request.words:
+            case ["fix", *_]:
+                return self._clicks.answer(request)
+            case ["plan", "new", *size]:
+                return self._plans.charted(self._budget(" ".join(size)), request)
+            case ["plan", *_]:
+                return self._plans.answer(request)
+            case ["undo", *_]:
+                return self._undoing.answer(request)
+            case ["once", advice]:
+                return self._fixes.run_advice(advice)
+        return self.answer(" ".join(request.words)) or say("Done.")
+
+    def _redrawn(self, request: Request, note: Part) -> Page | None:
+        """The card's or plan's part round an Undo button, now that its edit is out."""
+        owner = self._clicks if request.within[0] == "fix" else self._plans
+        return owner.undone(request, note)
 
     def _span(self, key: str | None) -> Span:
         """The cell asked for, or else the latest one that touched memory."""
@@ -156,6 +164,9 @@ class Commands:
 
     def apply(self, arguments: argparse.Namespace) -> Page:
         return self._fixes.insert(arguments.number, self._span(None))
+
+    def undo(self, arguments: argparse.Namespace) -> Page:
+        return self._undoing.typed(arguments.id, inserts=arguments.insert)
 
     def save(self, arguments: argparse.Namespace) -> Page:
         path = arguments.path
@@ -236,6 +247,9 @@ def load(shell: Any) -> None:
     cells.roots.answer = commands.clicked
     cells.attach()
     print(f"memexplorer: {summary(cells.session)}.")
+    if cells.roots.has_editor:  # the notebook may have edits from an earlier kernel
+        with shielded("offering Undo"):
+            show(Page([applied.listing()], framed=False))
 
 
 def unload(shell: Any) -> None:

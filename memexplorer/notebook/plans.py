@@ -1,63 +1,81 @@
 """`%gpumem plan`, and the answers to its boxes and buttons."""
 
 import itertools
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
 
 from ..core.sizes import counted
 from ..rewrite.fix import Progress, Step
 from ..rewrite.notebook import body_of
 from ..rewrite.whole import cells as whole
-from ..rewrite.whole.fix import Item, WholeFix
+from ..rewrite.whole import refusals
+from ..rewrite.whole.fix import Item, Key, WholeFix
 from ..rewrite.whole.planner import WholePlanner, of_cells
-from ..views import claims, palette, plan
+from ..views import applied, claims, palette, plan
+from ..views.holdings import fingerprint
 from ..views.lists import Unless
-from ..views.parts import Live, Note, Page, Part, Snippet
+from ..views.parts import Live, Note, Page, Part, Snippet, bridge_key
 from .cells import Cells
+from .editor import Editor, in_effect
 from .inserting import insert
+from .requests import Request
 
 _MOST_KEPT = 3
-_Message = dict[str, Any]
-_Edits = dict[str, tuple[str, str]]  # by a cell's id: its text now, and its new one
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True)
 class _View:
-    """One plan on the screen."""
+    """One plan on the screen. A click makes a new one, which counts only once it is drawn."""
 
     number: int
     planner: WholePlanner
     is_charted: bool
-    refused: list[Item] = field(default_factory=list)  # the steps whose boxes were cleared
+    refused: tuple[tuple[Item, frozenset[Key]], ...] = ()  # the steps whose boxes were cleared
     prices: frozenset[str] = frozenset()
-    applied: _Edits = field(default_factory=dict)
-    pending: _Edits = field(default_factory=dict)
     is_touched: bool = False  # it differs from the output that the notebook has saved
+    # Every step that it has had a box for, with its keys: clicks can wait behind one another.
+    boxes: dict[str, tuple[Item | Step, frozenset[Key]]] = field(default_factory=dict)
 
-    def fix(self, say: Progress) -> WholeFix:
-        banned = frozenset().union(*(item.keys for item in self.refused))
-        self.planner = WholePlanner(self.planner.whole, self.planner.budget, banned)
-        return self.planner.fix(self.prices, say)
+    def plan(self, say: Progress) -> tuple[WholePlanner, WholeFix]:
+        banned = frozenset[Key]().union(*(keys for _, keys in self.refused))
+        planner = WholePlanner(self.planner.whole, self.planner.budget, banned)
+        return planner, planner.fix(self.prices, say)
 
     def command(self, verb: str) -> str:
         return f"plan {verb} {self.number}"
 
+    @property
+    def origin(self) -> str:
+        return f"{bridge_key()} plan {self.number}"
+
+    def ticked(self, box: str, *, is_wanted: bool) -> "_View":
+        entry, keys = self.boxes[box]
+        price = entry.price if isinstance(entry, Step) else entry.step.price
+        if isinstance(entry, Step) or price:
+            others = frozenset(p for p in self.prices if not p.startswith(price))
+            return replace(self, prices=others | {price} if is_wanted else others)
+        rest = tuple(pair for pair in self.refused if plan.name_of(pair[0]) != box)
+        return replace(self, refused=rest if is_wanted else (*rest, (entry, keys)))
+
 
 class Plans:
-    def __init__(self, cells: Cells) -> None:
+    def __init__(self, cells: Cells, editor: Editor) -> None:
         self._shell, self._session, self._roots = cells.shell, cells.session, cells.roots
+        self._editor, self._reruns = editor, cells.reruns
         self._views: dict[int, _View] = {}
         self._numbers = itertools.count(1)
 
     def new(self, budget: int | None) -> Page:
         """It starts from the cells that have run. Once in view, it asks the editor for its own."""
-        with self._roots.progress() as say:
-            return self._first(budget, say, is_charted=False)
+        with self._session.holding(), self._roots.progress() as say:
+            view = _View(next(self._numbers), self._planner(budget), is_charted=False)
+            return self._framed(view, self._drawn(view, say))
 
-    def charted(self, budget: int | None, send: Callable[[_Message], None]) -> Page:
+    def charted(self, budget: int | None, request: Request) -> Page:
         """For the dashboard, which draws the planned curve over its own."""
-        return self._first(budget, _saying(send), is_charted=True)
+        request.say("Planning…")
+        with self._session.holding():
+            view = _View(next(self._numbers), self._planner(budget), is_charted=True)
+            return self._framed(view, self._drawn(view, request.say))
 
     def inserted(self, budget: int | None) -> Page:
         """`%gpumem plan --insert`, for where no button can edit the cells."""
@@ -65,6 +83,7 @@ class Plans:
             planner = self._planner(budget)
             parts = claims.head(planner, fix := planner.fix(say=say))
             if fix.edits and planner.verify(fix, say).ok:
+                self._reruns.inserted("plan", fix)
                 parts.append(insert(self._shell, fix.edits, is_running=True))
         return Page(parts)
 
@@ -72,140 +91,112 @@ class Plans:
         record = self._session.record
         return of_cells(record, whole.of_history(record, self._roots.history()), budget)
 
-    def _first(self, budget: int | None, say: Progress, *, is_charted: bool) -> Page:
-        with self._session.holding():
-            view = _View(next(self._numbers), self._planner(budget), is_charted)
-            parts = self._parts(view, say)
-        recent = list(self._views.values())[1 - _MOST_KEPT :]
-        self._views = {n: v for n, v in self._views.items() if v.applied or v in recent}
-        self._views[view.number] = view
-        return Page([Live(view.command("state"), parts)], max_bytes=plan.MOST_BYTES)
+    def _framed(self, view: _View, page: Page) -> Page:
+        return replace(page, parts=[Live(view.command("state"), page.parts)])
 
-    def _parts(self, view: _View, say: Progress, *notes: Part) -> list[Part]:
-        fix = view.fix(say)
-        parts = claims.head(view.planner, fix, is_charted=view.is_charted)
-        if view.applied:
-            return [*parts, *plan.steps(fix), *notes, *self._done(view, fix)]
-        parts += plan.steps(fix, view.command("tick"), view.refused, view.planner.choices(fix))
-        parts += [*plan.whole_change(fix), *notes]
-        if fix.edits and view.planner.verify(fix, say).ok:
-            hint = Unless(plan.hint(view.planner.budget))
-            parts += [plan.button("Apply", view.command("apply")), hint]
-        return parts
+    def _drawn(self, view: _View, say: Progress, *notes: Part, edit: str = "") -> Page:
+        """`edit` is the id under which it has been applied."""
+        planner, fix = view.plan(say)
+        parts = claims.head(planner, fix, is_charted=view.is_charted)
+        if edit:
+            parts += [*plan.steps(fix), *notes, _done(planner, fix, edit)]
+        else:
+            choices, joined = planner.choices(fix), planner.whole.joined
+            for item in fix.items:
+                view.boxes[plan.name_of(item)] = item, refusals.of_item(joined, item)
+            view.boxes.update({plan.name_of(step): (step, frozenset()) for step in choices})
+            refused = [item for item, _ in view.refused]
+            parts += plan.steps(fix, view.command("tick"), refused, choices)
+            parts += [*plan.whole_change(fix), *notes]
+            if fix.edits and planner.verify(fix, say).ok:
+                apply = plan.button("Apply", f"{view.command('apply')} {fingerprint(fix.diff)}")
+                parts += [apply, Unless(plan.hint(planner.budget))]
+            parts += [] if view.is_charted else [applied.listing()]
+        self._views = dict(sorted((self._views | {view.number: view}).items())[-_MOST_KEPT:])
+        return Page(parts, max_bytes=plan.MOST_BYTES)
 
-    def _done(self, view: _View, fix: WholeFix) -> list[Part]:
-        sentence = (
-            f"Changed {counted(len(view.applied), 'cell')}. Restart the kernel and run all cells. "
-            "To keep this kernel, and with it Undo all, run this first instead:"
-        )
-        return [
-            Note(sentence, palette.GOOD, [Snippet(view.planner.before(fix))]),
-            plan.button("Undo all", view.command("undo")),
-        ]
-
-    def answer(self, message: _Message, send: Callable[[_Message], None]) -> Page | None:
-        """For a click, a plan that has come into view, or the editor. None changes nothing."""
-        _, verb, number, *rest = message["command"].split()
+    def answer(self, request: Request) -> Page | None:
+        """For a click, or a plan that has come into view. None changes nothing."""
+        _, verb, number, *rest = request.words
         if (view := self._views.get(int(number))) is None:
             gone = Note("This plan is no longer known. Run `%gpumem plan` again.")
             return None if verb == "state" else Page([gone])
-        say, notes = _saying(send), list[Part]()
+        edits = in_effect(request).items()
+        edit = next((edit for edit, held in edits if held[0][1].origin == view.origin), "")
+        if verb == "state" and edit in request.shown:
+            return None
+        request.say("Planning…")
         with self._session.holding():
             if verb == "show":
-                parts = self._parts(view, say)
-                return Page([Live(view.command("state"), parts)], max_bytes=plan.MOST_BYTES)
-            if "result" in message:
-                note = self._edited(view, message["result"])
-            elif verb == "tick":
-                note = self._ticked(view, int(rest[0]), say)
-            elif message.get("cells") is None:
-                note = "Cells cannot be edited from here." * (verb == "undo")
-                if verb == "apply" and view.planner.verify(fix := view.fix(say), say).ok:
-                    notes.append(insert(self._shell, fix.edits, is_running=False))
-            elif verb == "state":
-                if not (view.applied or self._has_followed(view, message) or view.is_touched):
-                    return None
-                note = ""
-            else:
-                note = (self._undoing if verb == "undo" else self._applying)(view, message, say)
-            if view.pending:
-                listed = [{"id": k, "before": a, "after": b} for k, (a, b) in view.pending.items()]
-                send({"edits": listed, "then": message | {"cells": None}})
+                return self._framed(view, self._drawn(view, request.say, edit=edit))
+            if edit:
+                return self._drawn(view, request.say, edit=edit)
+            if verb == "apply":
+                return self._applying(view, rest[0], request)
+            if verb == "tick":
+                view = view.ticked(rest[0], is_wanted=rest[1] == "on")
+            elif not (view := self._followed(view, request)).is_touched:
                 return None
-            view.is_touched = True
-            notes += [Note(note, palette.LIVE)] * bool(note)
-            return Page(self._parts(view, say, *notes), max_bytes=plan.MOST_BYTES)
+            return self._drawn(replace(view, is_touched=True), request.say)
 
-    def _editor(self, message: _Message) -> list[whole.Cell]:
-        editor = [(cell["id"], cell["source"]) for cell in message["cells"]]
+    def undone(self, request: Request, note: Part) -> Page | None:
+        if (view := self._views.get(int(request.within[2]))) is None:
+            return None
+        request.say("The cells are as they were. Planning again…")
+        with self._session.holding():
+            view = replace(self._followed(view, request), is_touched=True)
+            return self._drawn(view, request.say, note)
+
+    def _cells(self, request: Request) -> list[whole.Cell]:
+        editor = [(key, cell.text) for key, cell in request.cells.items()]
         return whole.of_editor(self._session.record, self._roots.history(), editor)
 
-    def _has_followed(self, view: _View, message: _Message) -> bool:
-        """Plan anew if the editor's cells are not those that were planned."""
-        cells, planned = self._editor(message), view.planner.whole.joined.cells
+    def _followed(self, view: _View, request: Request) -> _View:
+        """The same view, unless the editor's cells are not those that were planned."""
+        if not request.has_editor:
+            return view
+        cells, planned = self._cells(request), view.planner.whole.joined.cells
         if [body_of(c.source.text) for c in cells] == [body_of(c.source.text) for c in planned]:
-            return False
-        view.planner = of_cells(self._session.record, cells, view.planner.budget)
-        return True
+            return view
+        planner = of_cells(self._session.record, cells, view.planner.budget)
+        return replace(view, planner=planner, is_touched=True)
 
-    def _ticked(self, view: _View, number: int, say: Progress) -> str:
-        fix = view.fix(say)
-        entries: list[Item | Step] = [*fix.items, *view.refused, *view.planner.choices(fix)]
-        if view.applied or number >= len(entries):
-            return ""
-        if isinstance(entry := entries[number], Step):
-            view.prices |= {entry.price}
-        elif number >= len(fix.items):
-            view.refused.remove(entry)
-        elif entry.step.price:
-            view.prices = frozenset(p for p in view.prices if not p.startswith(entry.step.price))
-        else:
-            view.refused.append(entry)
-        return ""
+    def _applying(self, view: _View, seen: str, request: Request) -> Page | None:
+        """`seen` stands for the diff that was on the screen at the click."""
 
-    def _applying(self, view: _View, message: _Message, say: Progress) -> str:
-        if view.applied:
-            return ""
-        if self._has_followed(view, message):
-            return "A cell was edited meanwhile, so all were left alone. This is the new plan."
-        fix = view.fix(say)
-        if view.planner.verify(fix, say).ok:
-            for now, then in zip(
-                self._editor(message), view.planner.whole.joined.cells, strict=True
-            ):
-                if (new := fix.edits.get(then.source)) is not None and now.source.id:
-                    view.pending[now.source.id] = (
-                        now.source.text,
-                        _like(now.source.text, then.source.text, new),
-                    )
-        return ""
+        def drawn(view: _View, sentence: str) -> Page:
+            return self._drawn(view, request.say, Note(sentence, palette.LIVE))
 
-    def _undoing(self, view: _View, message: _Message, _: Progress) -> str:
-        texts = {cell["id"]: cell["source"] for cell in message["cells"]}
-        changed = {
-            key: (new, old) for key, (old, new) in view.applied.items() if texts.get(key) != old
-        }
-        if any(texts.get(key) != new for key, (new, _) in changed.items()):
-            return (
-                "A cell was edited or deleted since the plan was applied, so all were left alone."
+        if (followed := self._followed(view, request)) is not view:
+            why = "A cell was edited meanwhile, so all were left alone. This is the new plan."
+            return drawn(followed, why)
+        planner, fix = view.plan(request.say)
+        if fingerprint(fix.diff) != seen or not planner.verify(fix, request.say).ok:
+            return drawn(
+                view, "Nothing was applied, since the plan has changed. This is the new one."
             )
-        view.pending = changed
-        view.applied = view.applied if changed else {}
-        return ""
+        if not request.has_editor:
+            self._reruns.inserted("plan", fix)
+            return self._drawn(view, request.say, insert(self._shell, fix.edits, is_running=False))
+        pairs = zip(self._cells(request), planner.whole.joined.cells, strict=True)
+        targets = {
+            then.source: request.cells[now.source.id or ""]
+            for now, then in pairs
+            if then.source in fix.edits
+        }
 
-    def _edited(self, view: _View, result: str) -> str:
-        edits, view.pending = view.pending, {}
-        if result != "done":
-            return "A cell was edited meanwhile, so all were left alone."
-        view.applied = {} if view.applied else edits
-        return "" if view.applied else "The cells are as they were."
+        def done(confirmation: Request, edit: str) -> Page:
+            with self._session.holding():
+                return self._drawn(replace(view, is_touched=True), confirmation.say, edit=edit)
+
+        self._editor.apply(request, "plan", fix, targets, view.origin, done)
+        return None
 
 
-def _saying(send: Callable[[_Message], None]) -> Progress:
-    return lambda text: send({"html": Page([Note(text)], framed=False).html(), "progress": True})
-
-
-def _like(now: str, planned: str, new: str) -> str:
-    """The new text, with a `%%gpumem` line if and as the cell has one now."""
-    header = now[: now.index("\n") + 1] if now.startswith("%%gpumem") else ""
-    return header + (new.partition("\n")[2] if planned.startswith("%%gpumem") else new)
+def _done(planner: WholePlanner, fix: WholeFix, edit: str) -> Part:
+    sentence = (
+        f"Changed {counted(len(fix.edits), 'cell')}. Restart the kernel and run all cells: "
+        "a line then says whether the results are the same."
+    )
+    instead = Note("To keep this kernel, run this first instead:"), Snippet(planner.before(fix))
+    return applied.undoable(edit, "plan", sentence, extras=instead)

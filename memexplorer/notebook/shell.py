@@ -1,7 +1,10 @@
 """What IPython holds on to, and how to make it let go."""
 
+import hashlib
+import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from IPython.display import display
@@ -32,6 +35,24 @@ class IPythonShell(Shell):
 
     def _history(self) -> dict[int, Any]:
         return self._shell.user_ns.get("_oh", {})  # type: ignore[no-any-return]
+
+    def shown(self, count: int) -> Any:
+        """The value that a run displayed, if it is still known."""
+        return self._history().get(count)
+
+    def request(self) -> dict[str, Any]:
+        """What the front end sent with the running cell. JupyterLab adds the cell's metadata."""
+        return getattr(self._shell, "parent_header", {}).get("metadata") or {}
+
+    @property
+    def has_editor(self) -> bool:
+        """Whether JupyterLab or Notebook 7 sent the running cell."""
+        return "deletedCells" in self.request()
+
+    def own_folder(self) -> Path:
+        """Our place for notebooks of this folder, in IPython's profile, beside its history."""
+        name = hashlib.sha256(os.fsencode(self._shell.starting_dir)).hexdigest()[:16]
+        return Path(self._shell.profile_dir.location, "memexplorer", name)
 
     def outputs(self) -> dict[str, Any]:
         found = {f"Out[{number}]": value for number, value in list(self._history().items())}

@@ -10,6 +10,7 @@ const PAGE = `
     <span class="mx-releases"></span>
   </div>
   <div class="mx-done"></div>
+  <div class="mx-edits"></div>
   <div class="mx-chart"></div>
   <div class="mx-below">
     <div class="mx-panel mx-plan" hidden><button class="mx-close" aria-label="Close the plan">×</button><div></div></div>
@@ -31,6 +32,8 @@ function render({ model, el }) {
     find(".mx-done").textContent = "The kernel has stopped, so this is out of date. Run the cell again.";
   };
   const buttons = connect(model, root, { answers: find(".mx-done"), onStop });
+  const edits = { class: "mx-live", "data-mx": model.get("key"), "data-command": "undo list" };
+  if (model.get("key")) add(find(".mx-edits"), "div", edits);
   const wish = (changes) => {
     if (hasStopped) return;
     model.set("wish", { ...model.get("wish"), ...changes });
@@ -127,7 +130,10 @@ function render({ model, el }) {
   };
   form.onsubmit = (event) => (event.preventDefault(), showPlan(`plan new ${form.querySelector("input").value}`));
   if (model.get("plan")) showPlan(model.get("plan").replace("state", "show"));
-  find(".mx-plan .mx-close").onclick = () => ([plan.parentNode.hidden, plan.textContent] = [true, ""]);
+  find(".mx-plan .mx-close").onclick = () => {
+    [plan.parentNode.hidden, plan.textContent] = [true, ""];
+    buttons.refresh(); // its Undo all is to stay in view
+  };
   const planned = new MutationObserver(() => {
     drawing.show({ plan: JSON.parse(plan.querySelector("[data-plan]")?.dataset.plan ?? "null") });
     if (hasStopped) return;

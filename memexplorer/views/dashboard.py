@@ -27,7 +27,7 @@ _UNSEEN_SECONDS = 10  # for so long an idle dashboard waits for a browser to sho
 class _Widget(anywidget.AnyWidget):
     """The browser writes `wish` and `plan`. We write the others, as HTML or as JSON."""
 
-    _esm = source("chart.js", "buttons.js", "dashboard.js")
+    _esm = source("chart.js", "editor.js", "buttons.js", "dashboard.js")
     _css = source("chart.css", "dashboard.css")
     wish = traitlets.Dict().tag(sync=True)
     plan = traitlets.Unicode().tag(sync=True)  # the open one, for after the page is loaded again

@@ -9,10 +9,14 @@ from ..core.spans import Span
 from ..rewrite.cures.planner import Planner
 from ..rewrite.fix import Fix, Step
 from . import palette
+from .applied import undoable
 from .claims import conditions, from_to, limit, nothing, verdict
+from .holdings import fingerprint
 from .parts import Button, Fold, Live, Note, Page, Part, Snippet
 
 _DIFF_LINES = 150
+_FOR_NOW = "(until the kernel restarts)"
+NO_CHOICE = "-"  # a button names its choice by the fingerprint of the price
 
 
 def diffs(fix: Fix) -> list[Part]:
@@ -53,18 +57,15 @@ def _command(verb: str, span: Span, key: str, *rest: object) -> str:
     return " ".join(map(str, ["fix", verb, f"{span.start}:{key}", *rest]))
 
 
-def _apply(planner: Planner, fix: Fix, magic: str, number: int = 1) -> Button:
+def _apply(planner: Planner, fix: Fix, magic: str, choice: str = NO_CHOICE) -> Button:
     """It names the variables that the user has been told will be lost."""
     label = "Fix" if fix.edits else "Run this"
     if fix.room is not None:
         label = "Make it fit"
     elif fix.saving * 50 > fix.peak_before:
         label = f"Fix: {from_to(fix.peak_before, fix.peak_after)}"
-    return Button(label, _command("apply", planner.span, planner.key, number, *fix.losses), magic)
-
-
-def undo(span: Span, key: str) -> Button:
-    return Button("Undo", _command("undo", span, key), "-")
+    command = _command("apply", planner.span, planner.key, choice, *fix.losses)
+    return Button(label, command, magic, _FOR_NOW)
 
 
 def _remedies(fix: Fix, before: str) -> list[Part]:
@@ -77,18 +78,19 @@ def _remedies(fix: Fix, before: str) -> list[Part]:
     return [*steps, *[Snippet(before)] * bool(before and fix.remedies)]
 
 
-def button(planner: Planner, fix: Fix, number: int = 1) -> list[Part]:
+def button(planner: Planner, fix: Fix, choice: str = NO_CHOICE) -> list[Part]:
     """For a card: the one button, with the change beside it."""
     span = planner.span
     magic = f"fix {span.cell or ''} {planner.key}".strip()
     if not fix.is_finished:
-        return [Button("Find a fix", _command("find", span, planner.key), magic)] * span.is_cell
+        find = Button("Find a fix", _command("find", span, planner.key), magic, _FOR_NOW)
+        return [find] * span.is_cell
     if fix.is_empty:
         return []
     parts = _remedies(fix, planner.before(fix))
     if is_clickable(span, fix):
         magic = magic if fix.edits else "-"
-        return [*parts, _apply(planner, fix, magic, number), *[change(fix)] * bool(fix.edits)]
+        return [*parts, _apply(planner, fix, magic, choice), *[change(fix)] * bool(fix.edits)]
     details = [*diffs(fix), Note(limit(fix) + conditions(fix))]
     title = f"A fix: {from_to(fix.peak_before, fix.peak_after)}"
     return [*parts, Fold(title, details, in_text=True)]
@@ -113,17 +115,18 @@ def listed(planner: Planner, fix: Fix) -> list[Part]:
 def offered_choices(planner: Planner, choices: list[Step], *, is_listed: bool = True) -> list[Part]:
     span, key = planner.span, planner.key
 
-    def anyway(number: int) -> list[Part]:
+    def anyway(number: int, step: Step) -> list[Part]:
         magic = f"apply {number}" if is_listed else f"fix {span.cell or ''} {key}".strip()
-        return [Button("Apply anyway", _command("apply", span, key, number), magic)] * span.is_cell
+        command = _command("apply", span, key, fingerprint(step.price))
+        return [Button("Apply anyway", command, magic, _FOR_NOW)] * span.is_cell
 
-    return [choice(step, *anyway(number)) for number, step in enumerate(choices, 2)]
+    return [choice(step, *anyway(number, step)) for number, step in enumerate(choices, 2)]
 
 
 def done(applied: Applied) -> Part:
     others = [source.file for source in applied.edits if source != applied.span.source]
     then = f"Run {' and '.join(others)}, and then this cell." if others else "Run it to see."
-    return Note(f"{applied.message} {then}", palette.GOOD, [undo(applied.span, applied.key)])
+    return undoable(applied.id, "fix", f"{applied.message} {then}")
 
 
 def offer(planner: Planner, message: str, fix: Fix) -> Part:
@@ -164,19 +167,14 @@ def since_the_fix(record: Record, span: Span, space: int | None) -> list[Part]:
     applied = record.fixed.get(span.source.text.strip()) if span.source else None
     if applied is None or space is None or applied.span.start >= span.start:
         return []
-    buttons = [undo(applied.span, applied.key)] * bool(applied.cells)
     ran = [
         s.source for s in record.spans if s.source and applied.span.start < s.start <= span.start
     ]
     for source, text in applied.edits.items():
         if not any(s.text.strip() == text.strip() or (s.id and s.id == source.id) for s in ran):
-            return [
-                Note(
-                    f"The fix is not in effect yet: run {source.file} first.", palette.GREY, buttons
-                )
-            ]
+            return [Note(f"The fix is not in effect yet: run {source.file} first.", palette.GREY)]
     if applied.promised >= applied.before:  # it was not about the peak
-        return [Note(f"This run has the fix for {applied.span.title}.", palette.GREY, buttons)]
+        return [Note(f"This run has the fix for {applied.span.title}.", palette.GREY)]
     now = span.tally(space).peak
     own = now if (own := queries.own_peak(record, span, space)) is None else own
     is_credited = abs(own - applied.promised) < abs(now - applied.promised) - (1 << 14)
@@ -188,4 +186,4 @@ def since_the_fix(record: Record, span: Span, space: int | None) -> list[Part]:
     if is_credited:
         sentence += " (without credit for freeing an earlier run's results)"
     is_good = measured < applied.before and not span.error
-    return [Note(f"{sentence}.", palette.GOOD if is_good else palette.GREY, buttons)]
+    return [Note(f"{sentence}.", palette.GOOD if is_good else palette.GREY)]

@@ -221,7 +221,10 @@ class Table:
 
 def with_code(sentence: str) -> str:
     pieces = clip(sentence, 700).split("`")
-    return "".join(Code(p).html() if i % 2 else escape(p) for i, p in enumerate(pieces))
+    tinted = f'<code style="{_CODE};background:{palette.FAINT};padding:0 2px">{{}}</code>'.format
+    return "".join(
+        tinted(escape(clip(p, 110))) if i % 2 else escape(p) for i, p in enumerate(pieces)
+    )
 
 
 def bridge_key() -> str | None:
@@ -259,12 +262,12 @@ class Button:
     label: str
     command: str
     magic: str = ""  # what to type, if that differs
+    aside: str = ""  # when typing it works: a saved notebook shows it long afterwards
 
     def html(self) -> str:
         key = bridge_key()
-        magic = (
-            f'<span data-mx="{key}" style="white-space:nowrap">→ {Code(self.text()).html()}</span>'
-        )
+        code = Code(self.text(), after=self.aside).html()
+        magic = f'<span data-mx="{key}" style="white-space:nowrap">→ {code}</span>'
         if key is None:
             return magic * bool(self.text())
         style = (

@@ -9,6 +9,7 @@ from ..diagnose.hidden import listing
 from ..rewrite.fix import Step
 from ..rewrite.whole.fix import Item, WholeFix
 from . import fixes
+from .holdings import fingerprint
 from .lists import Row, Tick
 from .parts import Button, Fold, Note, Part, Snippet, clip
 
@@ -36,25 +37,33 @@ def _row(fix: WholeFix, item: Item, tick: list[Part], change: list[Part]) -> Par
     )
 
 
+def name_of(entry: Item | Step) -> str:
+    """What a box sends for its step, which is the same wherever a later plan lists that."""
+    if isinstance(entry, Step):
+        return fingerprint(entry.price)
+    return fingerprint(repr((entry.step.price, sorted(entry.keys))))
+
+
 def steps(
     fix: WholeFix, command: str = "", refused: Sequence[Item] = (), choices: Sequence[Step] = ()
 ) -> list[Part]:
-    """With a command, each has a box, whose click sends that and the step's place in this list."""
+    """With a command, each has a box, whose click sends that, the step, and what is wanted."""
 
-    def tick(number: int, *, is_on: bool) -> list[Part]:
-        return [Tick(f"{command} {number}", is_on)] * bool(command)
+    def tick(entry: Item | Step, *, is_on: bool) -> list[Part]:
+        wish = "off" if is_on else "on"
+        return [Tick(f"{command} {name_of(entry)} {wish}", is_on)] if command else []
 
     parts = [
-        _row(fix, item, tick(number, is_on=True), _diffs(fix, item))
-        for number, item in enumerate(fix.items[:_MOST_STEPS])
+        _row(fix, item, tick(item, is_on=True), _diffs(fix, item))
+        for item in fix.items[:_MOST_STEPS]
     ]
     if rest := len(fix.items[_MOST_STEPS:]):
         parts.append(Note(f"There are {rest:,} more steps, which are in the whole change."))
-    for number, item in enumerate(refused, len(fix.items)):
-        parts.append(_row(fix, item, tick(number, is_on=False), []))
-    for number, step in enumerate(choices, len(fix.items) + len(refused)):
+    for item in refused:
+        parts.append(Row(tick(item, is_on=False), f"{item.title}: {item.step.message}", "left out"))
+    for step in choices:
         saved = format_size(step.saved_bytes)
-        parts.append(Row(tick(number, is_on=False), f"A choice: {step.message}", saved))
+        parts.append(Row(tick(step, is_on=False), f"A choice: {step.message}", saved))
     if fix.removes:
         parts.append(Note(f"These names will no longer exist: {listing(fix.removes, 24)}."))
     return parts

@@ -16,7 +16,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from .kernel import ENVIRONMENT
 
-expect.set_options(timeout=60_000)
+expect.set_options(timeout=25_000)
 _SETTINGS = {
     "notebook-extension/tracker": {"windowingMode": "none"},
     "apputils-extension/notification": {"fetchNews": "false", "checkForUpdates": False},
@@ -85,6 +85,10 @@ def jupyter(folder, app="lab"):
 class Notebook:
     def __init__(self, page):
         self.page = page
+        self._find_panel()
+
+    def _find_panel(self):
+        page = self.page
         ready = f"{_APP}?.shell.currentWidget?.sessionContext?.session?.kernel?.status === 'idle'"
         page.wait_for_function(ready, timeout=90_000)
         page.evaluate(f"() => {{ window.panel = {_APP}.shell.currentWidget; }}")
@@ -104,14 +108,40 @@ class Notebook:
             self.select(index)
             self.command("notebook:run-cell", wait=wait)
 
+    def restart(self):
+        self.page.evaluate("() => panel.sessionContext.restartKernel()")
+
+    def reload(self):
+        self.page.evaluate("() => panel.context.save()")
+        self.page.reload()
+        self._find_panel()
+
+    def open_another(self):
+        """Goes on with a new notebook in the same page, and gives the id of the old one's panel."""
+        old = self.page.evaluate("() => panel.id")
+        self.command("notebook:create-new", kernelName="python3")
+        self.page.wait_for_function(f"old => {_APP}.shell.currentWidget.id !== old", arg=old)
+        self._find_panel()
+        return old
+
+    def go_to(self, panel):
+        self.page.evaluate(f"id => {_APP}.shell.activateById(id)", panel)
+        self.page.wait_for_function(f"id => {_APP}.shell.currentWidget.id === id", arg=panel)
+        self._find_panel()
+
     def cell(self, index):
-        return self.page.locator(".jp-Notebook .jp-Cell").nth(index)
+        return self.page.locator(".jp-Notebook:visible .jp-Cell").nth(index)
 
     def output(self, index):
         return self.cell(index).locator(".jp-OutputArea").first
 
     def source(self, index):
         return self.page.evaluate("i => panel.model.sharedModel.cells[i].getSource()", index)
+
+    def write(self, index, text):
+        self.page.evaluate(
+            "([i, s]) => panel.model.sharedModel.cells[i].setSource(s)", [index, text]
+        )
 
     def theme(self, name):
         self.command("apputils:change-theme", theme=f"JupyterLab {name}")

@@ -1,16 +1,22 @@
 """Drives a real Jupyter kernel."""
 
 import ast
+import atexit
 import os
 import re
+import shutil
 import subprocess
 import sys
+import tempfile
 from dataclasses import dataclass, field
 
 from jupyter_client.manager import start_new_kernel
 
 from . import ROOT
 
+# IPython's profile has the receipts of applied fixes, which no other run of the tests should meet.
+os.environ["IPYTHONDIR"] = tempfile.mkdtemp(prefix="ipython-")
+atexit.register(shutil.rmtree, os.environ["IPYTHONDIR"], ignore_errors=True)
 ENVIRONMENT = {
     **os.environ,
     "PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "tests"), os.getenv("PYTHONPATH", "")]),

@@ -1,0 +1,205 @@
+"""Keeps a receipt of each fix and plan, and says how it went when its cells have run again."""
+
+import secrets
+import time
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any
+
+from IPython.display import display
+
+from ..core.operands import Source
+from ..core.record import Record
+from ..rewrite.fix import Fix
+from ..rewrite.notebook import other_cells
+from ..rewrite.verify.rerun import keeping
+from ..rewrite.verify.rerun.comparing import Comparison, Kind, Verdict
+from ..rewrite.verify.rerun.receipt import Kind as EditKind
+from ..rewrite.verify.rerun.receipt import Receipt, Rewritten
+from ..rewrite.verify.rerun.versions import Versions, code_of
+from ..views import applied, verdicts
+from ..views.parts import Page
+from . import store
+from .requests import marks_in
+from .shell import IPythonShell
+
+_KERNEL = secrets.token_hex(8)
+_FINAL = (Kind.SAME, Kind.UNSEEDED, Kind.CLOCKED, Kind.NOTHING)
+_DOUBTS = (Kind.OTHER_HISTORY, Kind.OTHER_INPUT, Kind.OPAQUE, Kind.NEAR_ZERO)
+_MOST_DOUBTS = 2  # then the user has gone on to other inputs
+
+
+class _Watch:
+    """A receipt whose cells are in this kernel's notebook, and the line that it has on show."""
+
+    def __init__(self, comparison: Comparison) -> None:
+        self.comparison, self.receipt = comparison, comparison.receipt
+        self.is_done = self.receipt.is_settled
+        self.said: Counter[Kind] = Counter()
+        self._line: tuple[Any, Verdict] | None = None
+
+    def show(self, verdict: Verdict, *, is_edited: bool) -> bool:
+        """There is one line. Gives whether it is now under the running cell."""
+        handle, last = self._line or (None, None)
+        if verdict == last and not is_edited:
+            return False
+        bundle = _page(self.receipt, verdict)._repr_mimebundle_()
+        if handle and last and last.kind is verdict.kind is Kind.SO_FAR and not is_edited:
+            handle.update(bundle, raw=True)
+            return False
+        if handle:
+            handle.update({"text/html": '<div class="mx-gone"></div>', "text/plain": ""}, raw=True)
+        self._line = display(bundle, raw=True, display_id=True), verdict  # type: ignore[no-untyped-call]
+        self.said[verdict.kind] += 1
+        return True
+
+
+def _page(receipt: Receipt, verdict: Verdict) -> Page:
+    return Page([verdicts.line(receipt, verdict)], framed=False)
+
+
+def _show(page: Page) -> None:
+    display(page._repr_mimebundle_(), raw=True)  # type: ignore[no-untyped-call]
+
+
+class Reruns:
+    def __init__(self, roots: IPythonShell, record: Record) -> None:
+        self._roots, self._record, self._folder = roots, record, roots.own_folder()
+        self._receipts = store.load(self._folder)
+        self._watches: dict[str, _Watch] = {}
+        self._failed: set[int] = set()
+
+    def _kernel(self) -> keeping.Kernel:
+        roots = self._roots
+        return keeping.Kernel(_KERNEL, roots.history(), self._failed, roots.namespace, roots.shown)
+
+    def receipt(
+        self, kind: EditKind, fix: Fix, measured: Source | None, editor: list[str] | None = None
+    ) -> Receipt:
+        """Take the fingerprints. It has to come before anything is deleted for the fix."""
+        cells = [Rewritten(source.file, source.text, new) for source, new in fix.edits.items()]
+        receipt = Receipt(secrets.token_hex(3), kind, cells, _KERNEL, time.time())
+        receipt.measured = code_of(measured.text) if measured else ""
+        receipt.is_priced = bool(fix.prices)
+        overwritten = (change.overwrites for change in fix.changes if change.overwrites)
+        receipt.gone = [*fix.removes, *fix.losses, *overwritten]
+        kernel = self._kernel()
+        texts = editor or other_cells(self._record, kernel.history, ())
+        others = (r for r in self._receipts.values() if _codes(r, "new") != _codes(receipt, "new"))
+        keeping.keep_results(receipt, kernel, Versions(others), texts)
+        keeping.keep_callees(receipt, kernel, fix.callees, texts if kind == "plan" else ())
+        return receipt
+
+    def add(self, receipt: Receipt) -> None:
+        """The edit is made. It takes the place of any other of the same code."""
+        for other in list(self._receipts.values()):
+            if _codes(other, "new") == _codes(receipt, "new"):
+                self._watches.pop(other.id, None)
+                store.remove(self._folder, self._receipts.pop(other.id))
+            elif _codes(other, "old") == _codes(receipt, "old"):
+                self.undone(other.id)
+        self._receipts[receipt.id] = receipt
+        store.save(self._folder, receipt)
+        self._watches[receipt.id] = _Watch(Comparison(receipt, self._kernel()))
+
+    def inserted(self, kind: EditKind, fix: Fix, measured: Source | None = None) -> Receipt:
+        """For new text that goes into a new cell."""
+        receipt = self.receipt(kind, fix, measured)
+        receipt.is_inserted = True
+        self.add(receipt)
+        return receipt
+
+    def undone(self, edit: str) -> None:
+        """Its texts stay known, since later receipts may have been made with them in mind."""
+        self._watches.pop(edit, None)
+        self._record.fixed = {text: a for text, a in self._record.fixed.items() if a.id != edit}
+        if (receipt := self._receipts.get(edit)) and not receipt.is_undone:
+            receipt.is_undone, receipt.kept = True, {}
+            store.save(self._folder, receipt)
+
+    def is_met(self, receipt: Receipt) -> bool:
+        """Whether this kernel has applied it or has run one of its cells."""
+        return receipt.id in self._watches
+
+    def find(self, edit: str) -> Receipt | None:
+        """Without an id: the latest that is still in effect, and rather one of this notebook."""
+        if edit:
+            return self._receipts.get(edit)
+        standing = (receipt for receipt in self._receipts.values() if not receipt.is_undone)
+        return max(standing, key=lambda r: (self.is_met(r), r.time), default=None)
+
+    def _meet(self, text: str, versions: Versions) -> set[str]:
+        """Gives the edits that a cell has, and watches them from now on."""
+        own = {edit for version in versions.of(text) for edit, _ in version.edits}
+        for receipt in map(self._receipts.__getitem__, own - self._watches.keys()):
+            if not receipt.is_undone:
+                self._watches[receipt.id] = _Watch(Comparison(receipt, self._kernel()))
+        return own
+
+    def catch_up(self) -> None:
+        """Edited cells may have run before the extension was loaded."""
+        versions = Versions(self._receipts.values())
+        for text in self._roots.history() if self._receipts else ():
+            self._meet(text, versions)
+
+    def before(self, text: str) -> None:
+        if not self._receipts:
+            return
+        versions = Versions(self._receipts.values())
+        own = self._meet(text, versions)
+        for watch in self._open():
+            if watch.receipt.id in own or watch.comparison.has_begun:
+                watch.comparison.follow(kernel := self._kernel(), versions)
+                watch.comparison.look_at_inputs(kernel)
+
+    def _open(self) -> list[_Watch]:
+        return [watch for watch in self._watches.values() if not watch.is_done]
+
+    def after(self, text: str, error: BaseException | None, *, has_card: bool) -> None:
+        if error is not None:
+            self._failed.add(len(self._roots.history()) - 1)
+        versions, lines = Versions(self._receipts.values()), 0
+        own = self._meet(text, versions) if self._watches else set()
+        for watch in list(self._watches.values()):
+            if watch.is_done and not watch.receipt.callees:
+                continue
+            comparison = watch.comparison
+            comparison.follow(kernel := self._kernel(), versions)
+            if notice := comparison.redefinition():
+                _show(_page(watch.receipt, notice))
+                lines += 1
+            if watch.is_done or isinstance(error, KeyboardInterrupt):
+                continue
+            if error is not None:
+                verdict = comparison.failure(text, type(error).__name__, versions)
+            else:
+                verdict = comparison.verdict(kernel, versions)
+            if verdict:
+                lines += watch.show(verdict, is_edited=watch.receipt.id in own or bool(error))
+                self._conclude(watch, verdict)
+        if has_card and not lines:
+            self._offer_undo(text, own)
+
+    def _conclude(self, watch: _Watch, verdict: Verdict) -> None:
+        """A run from a fresh kernel has the last word, unless it found a change."""
+        doubts = sum(watch.said[kind] for kind in _DOUBTS)
+        watch.is_done = verdict.kind in _FINAL or doubts >= _MOST_DOUBTS
+        if watch.is_done and watch.comparison.is_restarted:
+            watch.receipt.is_settled, watch.receipt.kept = True, {}
+            store.save(self._folder, watch.receipt)
+
+    def _offer_undo(self, text: str, own: Iterable[str]) -> None:
+        """Under the card of a cell that has a fix, or whose fix is in a function that it calls."""
+        marks = marks_in(self._roots.request().get("memexplorer"))
+        found = [(mark.id, mark.kind) for mark in marks if code_of(mark.after) == code_of(text)]
+        for receipt in (watch.receipt for watch in self._watches.values()):
+            if not receipt.is_inserted and (receipt.id in own or receipt.measured == code_of(text)):
+                found.append((receipt.id, receipt.kind))
+        if found:
+            edit, kind = found[-1]
+            note = applied.undoable(edit, kind, f"This run is with memexplorer's {kind}.", "")
+            _show(Page([note], framed=False))
+
+
+def _codes(receipt: Receipt, side: str) -> set[str]:
+    return {code_of(getattr(cell, side)) for cell in receipt.cells}

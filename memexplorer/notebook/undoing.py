@@ -1,0 +1,137 @@
+"""Undo, by a button or by `%gpumem undo`. It goes by the cells' metadata, and so by any kernel."""
+
+import secrets
+from collections.abc import Callable
+
+from ..core.operands import Source
+from ..core.sizes import counted
+from ..views import applied, palette
+from ..views.parts import Live, Note, Page, Part
+from .cells import Cells
+from .editor import Editor, NotEditedError, in_effect, without
+from .inserting import insert
+from .requests import Cell, Mark, Request
+
+_Held = list[tuple[Cell, Mark]]
+_NOTHING = "No fix or plan is in this notebook's cells."
+
+
+class Undoing:
+    """`redraw` gives the card's or plan's part round a button, once its edit is out."""
+
+    def __init__(
+        self, cells: Cells, editor: Editor, redraw: Callable[[Request, Part], Page | None]
+    ) -> None:
+        self._shell, self._roots, self._reruns = cells.shell, cells.roots, cells.reruns
+        self._editor, self._redraw = editor, redraw
+        self._typed: tuple[str, int] | None = None  # a token, and the runs that there had been
+
+    def typed(self, edit: str, *, inserts: bool) -> Page:
+        """The editor can be asked only when the cell has ended, so its output does that."""
+        receipt = self._reruns.find(edit)
+        is_inserted = receipt and receipt.is_inserted and (edit or self._reruns.is_met(receipt))
+        if self._roots.has_editor and not (inserts or is_inserted):
+            self._typed = (secrets.token_hex(4), len(self._roots.history()))
+            hint = Note("If nothing happens, `%gpumem undo --insert` gives the old text.")
+            return Page([Live(f"undo typed {self._typed[0]} {edit}", [hint])], framed=False)
+        if receipt is None:
+            what = f"No edit {edit!r} is" if edit else "No fix or plan is"
+            raise ValueError(f"{what} known for the notebooks of this folder")
+        olds = {Source(cell.title, cell.new): cell.old for cell in receipt.cells}
+        self._reruns.undone(receipt.id)
+        return Page([insert(self._shell, olds, is_running=True, age="old")], framed=False)
+
+    def answer(self, request: Request) -> Page | None:
+        _, verb, *rest = request.words
+        if not request.has_editor:
+            if verb == "take":
+                raise NotEditedError(f"Cells cannot be edited from here: `%gpumem undo {rest[0]}`.")
+            return None
+        edits = in_effect(request)
+        if verb == "list":
+            request.place = "below"
+            missing = [held for edit, held in edits.items() if edit not in request.shown]
+            return Page(list(map(_standing, missing))) if missing else None
+        if verb == "typed":
+            return self._answer_typed(request, edits, *rest)
+        if (held := edits.get(rest[0])) is None:
+            self._reruns.undone(rest[0])
+            return self._page(request, Note("memexplorer's edit has been undone."))
+        if verb == "state":
+            return Page(list(_standing(held).parts)) if request.is_stale else None
+        return self._take(request, held, rest[1] if rest[1:] else "")
+
+    def _answer_typed(
+        self, request: Request, edits: dict[str, _Held], token: str, edit: str = ""
+    ) -> Page | None:
+        """It acts once, and not if Run All has gone on to other cells."""
+        if self._typed is None or self._typed[0] != token:
+            return None
+        is_last, self._typed = self._typed[1] == len(self._roots.history()), None
+        if not edits or (edit and edit not in edits):
+            return Page([Note(f"No cell has the edit {edit}." if edits else _NOTHING)])
+        if is_last:
+            return self._take(request, edits[edit] if edit else list(edits.values())[-1], "")
+        note = Note("Nothing was undone, since other cells have run after this one.")
+        return Page([note, *map(_standing, edits.values())])
+
+    def _take(self, request: Request, held: _Held, how: str) -> Page | None:
+        """`how` says what to do with cells that were edited since: leave them, or not."""
+        chosen, mark = _chosen(request.host, held), held[0][1]
+        stuck = [c for c, m in chosen if c.is_locked or (how != "all" and not c.has(m.after))]
+        free = [(cell, own) for cell, own in chosen if cell not in stuck]
+        if stuck and not (how == "others" and free):
+            return Page(_refusal(mark, stuck, has_others=bool(free)))
+
+        def done(confirmation: Request) -> Page | None:
+            titles = [cell.title for cell, _ in free]
+            sentence = applied.restored(mark.kind, titles, mark.cells - len(chosen))
+            if stuck:
+                return Page([Note(sentence), *_refusal(mark, stuck, has_others=False)])
+            if mark.id not in in_effect(confirmation):
+                self._reruns.undone(mark.id)
+            return self._page(confirmation, Note(sentence, palette.LIVE))
+
+        self._editor.change(request, (without(*pair) for pair in free), done)
+        return None
+
+    def _page(self, request: Request, note: Part) -> Page:
+        if request.within and (page := self._redraw(request, note)):
+            request.place = "outside"
+            return page
+        return Page([note])
+
+
+def _chosen(host: Cell | None, held: _Held) -> _Held:
+    """Of a cell and its copies: the one that was clicked, or else the one that we edited."""
+    for cell, mark in held:
+        if cell == host and cell.id != mark.cell:
+            if mark.cells > 1 and any(other.id == mark.cell for other, _ in held):
+                raise NotEditedError(
+                    f"This cell is a copy, and the {mark.kind} changed {mark.cells} cells. "
+                    "Use the button of the original."
+                )
+            break
+    ours = {mark.cell for cell, mark in held if cell.id == mark.cell}
+    clicked = {mark.cell for cell, mark in held if cell == host}
+    return [
+        (cell, mark)
+        for cell, mark in held
+        if cell == host
+        or (mark.cell not in clicked and (cell.id == mark.cell or mark.cell not in ours))
+    ]
+
+
+def _standing(held: _Held) -> Live:
+    cells = {mark.cell: (cell.title, cell.text) for cell, mark in reversed(held)}
+    mark = held[0][1]
+    what = (
+        counted(len(cells), "cell") if len(cells) > 2 else applied.named(reversed(cells.values()))
+    )
+    return applied.undoable(mark.id, mark.kind, f"A {mark.kind} is applied to {what}.")
+
+
+def _refusal(mark: Mark, stuck: list[Cell], *, has_others: bool) -> list[Part]:
+    locked = [(cell.title, cell.text) for cell in stuck if cell.is_locked]
+    edited = [(cell.title, cell.text) for cell in stuck if not cell.is_locked]
+    return [applied.refusal(mark.id, mark.kind, edited, locked, has_others=has_others)]
