@@ -220,3 +220,10 @@ def test_a_product_written_as_an_operator_is_compared_too(shell):
     given[1].code = given[1].retiled(given[1].tile[0])
     with pytest.raises(compare.RoundingError, match="rounded differently in tiles"):
         check.check(*given)
+
+
+def test_what_a_measured_run_left_is_not_changed_by_the_next_run(xp):
+    total = xp.ones(9)
+    left = compare.gather({"total": total}, sample=100)
+    total += 1
+    assert left["total"].data.tolist() == [1] * 9

@@ -57,8 +57,11 @@ def gather(things: dict[str, Any], sample: int | None = None) -> dict[str, Left]
 
 
 def _sampled(array: Any, count: int | None) -> Any:
-    if count is None or array.size <= count:
+    """A sample is a copy, since the timed runs that follow may write into the array."""
+    if count is None:
         return array
+    if array.size <= count:
+        return array.copy()
     step = math.ceil((array.size / count) ** (1 / max(sum(n > 8 for n in array.shape), 1))) | 1
     # Each axis keeps its last item, since a last tile is unlike the others.
     picks = (slice((n - 1) % step, None, step) if n > 8 else slice(None) for n in array.shape)
