@@ -59,7 +59,7 @@ def analysis_of(record: Record, span: Span) -> "Analysis":
 
 def _avoiding(options: Options, outcome: Outcome, culprit: Change) -> Options:
     """Options for another search: with a failed change left out or priced, or larger tiles."""
-    if outcome.is_inexact and culprit.key[:2] not in options.inexact:
+    if outcome.is_wrong and outcome.is_inexact and culprit.key[:2] not in options.inexact:
         return dataclasses.replace(options, inexact=options.inexact | {culprit.key[:2]})
     if not outcome.ok:
         return dataclasses.replace(options, banned=options.banned | {culprit.key[:2]})
@@ -236,7 +236,7 @@ class Analysis:
             return obstacles.in_words([obstacles.cut_short(graph)])[0]
         with sessions.reading(self.record):
             failures = (f.stack for f in self.span.failures if self.span.error)
-            stack = next(failures, self.span.tally(self.space).peak_stack)
+            stack = next(failures, obstacles.peak_maker(self.span.tally(self.space)))
             return obstacles.unfollowed(self.record.stacks[stack])
 
     def _completed(self, fix: Fix) -> Fix:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from ..core.operands import Source
 from ..core.stacks import split_lines
 from ..sources.session import Session
+from . import rounding
 from .emit import Change
 from .graph import Graph
 from .memory import Profile
@@ -60,11 +61,10 @@ class Outcome:
     time_ratio: float | None = None
     max_error: float | None = None
     estimated: bool = False
-    ulps: float = 0
     slow: tuple[Change, ...] = ()  # where it is too slow: each change that costs time
     culprit: Change | None = None  # the change that failed, or that cost most time
     is_wrong: bool = False  # it gave other results, as against none
-    is_inexact: bool = False  # only its rounding differed, where that could be magnified
+    is_inexact: bool = False  # it rounds differently, and nothing else differs
     is_compared: bool = False  # the old and the new code were run, and their values compared
 
 
@@ -226,7 +226,7 @@ class Fix:
             change, before = state.change, state.previous
             assert change and before and self.notebook
             say(f"Checking step {number} of {len(path)}…")
-            key = (*change.key, change.helper, tuple(before.edits.values()))
+            key = (*change.key, change.helper, change.must_be_exact, tuple(before.edits.values()))
             try:
                 if key not in known:
                     known[key] = check(
@@ -253,7 +253,11 @@ class Fix:
         )
         unnoticed = max(_UNNOTICED[library], self.start.profile.grace)
         is_slow = ratio > SLOWEST and (ratio - 1) * self.start.profile.seconds > unnoticed
-        worst, ulps = max(((m.error, m.ulps) for m in self.measured), default=(0, 0))
+        worst = max((m.error for m in self.measured), default=0)
+        # A trial at a small size may be exact where the real size is known not to be.
+        is_inexact = any(m.ulps for m in self.measured) or any(
+            rounding.PRICE in change.price for change in self.changes
+        )
         estimated = bool(self.unexplained) or not path or any(m.share < 1 for m in self.measured)
         culprit = max(costs, key=costs.__getitem__) if is_slow else None
         slow = tuple(change for change, cost in costs.items() if is_slow and cost > _COSTLY)
@@ -261,7 +265,7 @@ class Fix:
         is_compared = bool(path) and not is_priced
         reason = "the results agree" if is_compared else (PRICED if is_priced else HARMLESS).reason
         return Outcome(
-            True, reason, ratio, worst, estimated, ulps, slow, culprit, is_compared=is_compared
+            True, reason, ratio, worst, estimated, slow, culprit, False, is_inexact, is_compared
         )
 
 

@@ -25,6 +25,9 @@ def heads(graph: Graph, nodes: list[Node], least: int) -> Iterator[tuple[Turn, s
         elif isinstance(tree, ast.While | ast.If):
             head, end = f"{type(tree).__name__.lower()} {ast.unparse(tree.test)}", turn.end
             is_guess = turn in graph.unfinished
+        elif isinstance(tree, ast.Try) and _needs_more(graph, turn, sizes, least):
+            yield turn, "try"
+            continue
         else:
             continue
         is_partial = is_guess or any(t.is_aside or t.weight > turn.weight for t in turn.inner)

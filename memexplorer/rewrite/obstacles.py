@@ -3,11 +3,13 @@
 import ast
 import difflib
 import os
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from ..core.operands import Source
 from ..core.stacks import Stack, split_lines
+from ..core.totals import Tally
 from .escape import may_free
 from .graph import NEVER, Buffer, Graph, Node, Turn
 from .memory import UNEXPLAINED, Profile
@@ -73,13 +75,21 @@ def in_words(reasons: Iterable[Reason], locate: Locator = place_in) -> list[str]
     return [f"on {locate(t.text, t.statement.lineno)}, {words}" for words, t in turns.items()]
 
 
-def unfollowed(stack: Stack) -> str:
-    """For a peak that the record has and the model lacks. `stack` is that of its last block."""
-    inner, outer = stack.owner, stack.frames[-1]
+def peak_maker(tally: Tally) -> int:
+    """The stack that reached the peak; or if it added little, the one with most bytes there."""
+    if tally.at_peak[tally.peak_stack] * _LARGE >= tally.peak:
+        return tally.peak_stack
+    return max(tally.at_peak, key=tally.at_peak.__getitem__, default=tally.peak_stack)
+
+
+def unfollowed(stack: Stack, does: str = "sets the peak") -> str:
+    """For bytes that the record has and the model lacks."""
+    inner = stack.owner
+    outer = next((frame for frame in stack.frames[::-1] if frame.cell is not None), inner)
     if not (inner.user and inner.line):
-        return "the peak is in code that could not be followed, and its line was not recorded"
-    words = f"`{inner.expression or inner.source}` sets the peak, and could not be followed"
-    if outer.user and (outer.file, outer.line) != (inner.file, inner.line):
+        return f"code that could not be followed {does}, and its line was not recorded"
+    words = f"`{inner.expression or inner.source}` {does}, and could not be followed"
+    if (outer.file, outer.line) != (inner.file, inner.line):
         words += f" from `{outer.expression or outer.source}` ({outer.where()})"
     return f"on {line_of(inner.file, inner.line)}, {words}"
 
@@ -100,8 +110,11 @@ def at_the_peak(profile: Profile, met: list[Reason]) -> list[Reason]:
     live = [buffer for buffer in profile.live_at(node) if buffer.serial != UNEXPLAINED]
     large = [b for b in live if _bytes([b]) * _LARGE >= _bytes(live[:1])]
     readers = _readers(profile, node, large)
-    idle = [buffer for buffer in large if not readers[buffer]]
-    staying = [_why_it_stays(profile, node, buffer) for buffer in idle[:_MOST_ARRAYS]]
+    idle, by_name = [buffer for buffer in large if not readers[buffer]], defaultdict(list)
+    for buffer in idle:
+        by_name[_name_of(buffer, node)].append(buffer)
+    largest = sorted(by_name.values(), key=_bytes, reverse=True)[:_MOST_ARRAYS]
+    staying = [_why_it_stays(profile, node, buffers[0]) for buffers in largest]
     others = [*staying, *met] if _bytes(idle) * 2 >= peak else [*met, *staying]
     if found := [*_mentioned(node, readers), *_not_followed(profile, node), *others]:
         return found

@@ -24,6 +24,7 @@ from .passes import algebra, fuse, inline, layout, lists, masks, pins, release, 
 from .passes.site import Aim, Site
 
 Pass = Callable[[Site], Iterator[Change]]
+Keys = frozenset[tuple[str, str]]  # each is a kind of change, and the code that it replaces
 PASSES: dict[str, Pass] = {
     "algebra": algebra.changes,
     "swap": swap.changes,
@@ -61,11 +62,9 @@ class Options:
     kinds: frozenset[str] = frozenset(PASSES)
     prices: frozenset[str] = frozenset()  # those that the user accepts
     only: Source | None = None  # the one text that may be edited
-    banned: frozenset[tuple[str, str]] = (
-        frozenset()
-    )  # a kind of change, and the code that it replaces
-    slow: frozenset[tuple[str, str]] = frozenset()  # the same, unless time is an accepted price
-    inexact: frozenset[tuple[str, str]] = frozenset()  # the same, where a trial's rounding differed
+    banned: Keys = frozenset()
+    slow: Keys = frozenset()  # banned too, unless time is an accepted price
+    inexact: Keys = frozenset()  # their trials rounded differently, so they are choices
     caution: tuple[tuple[int, int], ...] = ()  # by length: the fewest rows, where fewer proved slow
     is_thorough: bool = False  # it also lowers the high points that are not the peak
 
@@ -137,9 +136,8 @@ class Search:
         state = self._best(found)
         # A loop could hardly do better than one change, or than changes that save time.
         is_neat = len(state.path) == 1 or state.profile.seconds < 0.7 * self.start.profile.seconds
-        if options.kinds > {"tile"} and not (
-            is_neat and self._is_enough(state) and not options.budget
-        ):
+        is_done = is_neat and self._is_enough(state) and not options.budget
+        if options.kinds > {"tile"} and not is_done:
             with self._spending(0.5):
                 self._descend(self.start, _LOOPS_FIRST, found)
         state = self._best(found)
@@ -169,7 +167,8 @@ class Search:
         sites = self._reasons.get(state.peak, ())
         met = [Reason(turn, words) for turn, reasons in sites for words in reasons if words]
         for node in state.profile.summits[:1]:
-            if self.options.only not in (None, node.turn.text.source):
+            source = node.turn.text.source
+            if self.options.only not in (None, source) and (source.cell is None or not met):
                 met.insert(0, Reason(node.turn, "the peak is in code that this plan may not edit"))
             elif not (sites or self._is_enough(state)) or not (self.is_finished or met):
                 met.append(Reason(node.turn, "the search ended before it had tried everything"))
@@ -200,12 +199,10 @@ class Search:
         low = [state for state in states if state.peak <= self.start.peak - self._step]
 
         def cost(state: State) -> float:
-            slowness = math.log2(
-                state.profile.seconds / (self.start.profile.seconds + 1e-12) + 1e-9
-            )
+            times = state.profile.seconds / (self.start.profile.seconds + 1e-12)
             count = sum(_REDUCING if _is_reducing(c) else 1 for c in state.changes)
             edits = 0.75 * count**0.85 + state.size / 40
-            return float(state.peak + self._step * (edits + slowness))
+            return float(state.peak + self._step * (edits + math.log2(times + 1e-9)))
 
         return min([self.start, *low], key=cost)
 
@@ -243,8 +240,7 @@ class Search:
             return None
         site = self._site(state, state.profile.summits[0])
         self._reasons.setdefault(state.peak, []).append((site.node.turn, site.reasons))
-        is_picky = self.options.budget is not None
-        best: list[State] = []
+        is_picky, best = self.options.budget is not None, list[State]()
         for kind in order:
             found, ways = [], []
             for other in self._tried(state, site, kind):
@@ -288,8 +284,7 @@ class Search:
         return round(_mass(state) / self._step), slowness, state.size
 
     def _site(self, state: State, node: Node) -> Site:
-        options = self.options
-        before, now = self.start.profile.seconds, state.profile.seconds
+        options, before, now = self.options, self.start.profile.seconds, state.profile.seconds
         # Most of the time that other changes have saved stays saved.
         spare = _SLOWEST * before + 1e-4 - max(now, 0.75 * before + 0.25 * now)
         spare = math.inf if TIME in options.prices else spare
@@ -349,11 +344,12 @@ class Search:
             return None
         if _is_reducing(change) and any(map(_is_reducing, state.changes)):
             return None
-        objections = map(self._evidence.objection, change.turns if change.computes else ())
-        if objection := next(filter(None, objections), ""):
-            raise BlockedError(objection)
+        if change.computes and (
+            why := max(map(self._evidence.objection, change.turns), default="")
+        ):
+            raise BlockedError(why)
         if change.key[:2] in options.inexact:
-            change.rounds = change.may_round
+            change.rounds = [*change.rounds, *change.may_round]
         safety.admit(site, change, is_for_a_budget=options.budget is not None)
         # Whoever accepts a price accepts its first sentence.
         if change.price and not any(price.startswith(change.price) for price in options.prices):

@@ -18,8 +18,8 @@ from . import guesses
 from .build.evidence import Evidence, origin
 from .escape import path_of
 from .graph import Array, Closure, Graph, Node, Plain, Turn, Unknown, parts
-from .obstacles import Locator, is_magic, line_of, place_in, quoted
-from .text import FUNCTIONS
+from .obstacles import Locator, is_magic, line_of, peak_maker, place_in, quoted
+from .text import FUNCTIONS, walk
 
 NOTICEABLE = 200  # an array matters from this share of the largest
 # These give a number, a string or nothing, whatever they are given.
@@ -29,9 +29,9 @@ _SCALAR = re.compile(
 )
 # These make no large array, unless they are given one or a function to call.
 _LIGHT = re.compile(
-    r"(builtins(?!\.(eval|exec|__import__))|time|datetime|os|posix\w*|sys|pathlib|glob|platform|gc"
+    r"(builtins(?!\.(eval|exec|__import__|pow|divmod))|time|datetime|os|posix\w*|sys|pathlib|glob|platform|gc"
     r"|warnings|logging|argparse|re|json|string|random|itertools|collections|typing|types|tqdm"
-    r"|contextlib|tempfile|dataclasses|operator|_io|matplotlib(?!.*imread)|mpl_toolkits)\b"
+    r"|contextlib|tempfile|dataclasses|_io|matplotlib(?!.*imread)|mpl_toolkits)\b"
     r"|cupy\.(get_default_\w+|cuda\.(Event|get_\w+|runtime\.(get|memGet|\w+Version)))"
     r"|cupy\.(\w+Kernel|RawModule|cuda\.(device\.)?Device)(\(\))?$|cupy\.cuda\..*Device\(\)\."
     r"|.*\.(\w*seed|set_\w+|set|seterr|synchronize|is_available|device|__version__)(\(\))?$"
@@ -43,6 +43,7 @@ _LIGHT_MAGIC = re.compile(
     r"([\w, ]+=\s*)?(!|\?|.*\?$|%%(bash|sh|script|html|markdown|latex|javascript|writefile)\b"
     r"|%((re|un)?load_ext|gpumem|matplotlib|config|autoreload|pip|conda|env|cd|pwd|ls|whos?)\b)"
 )
+_DECLARING = re.compile(r"(dataclasses\.)?field|(enum\.)?auto|property|staticmethod|classmethod")
 _NOT_RUN_THERE = (*FUNCTIONS, ast.ClassDef, ast.Import, ast.ImportFrom, ast.Nonlocal)
 
 
@@ -69,8 +70,8 @@ def gap_at(node: Node, locate: Locator) -> Gap:
 def reached(record: Record, span: Span, source: Source) -> int:
     """The first line of the statement that a failed run is last known to have been in."""
     stacks = {f.stack for f in span.failures}.union(*(t.count for t in span.tallies.values()))
-    outermost = (record.stacks[stack].frames[-1] for stack in stacks)
-    line = max((frame.line for frame in outermost if frame.file == source.file), default=0)
+    own = ([f.line for f in record.stacks[s].frames if f.file == source.file] for s in stacks)
+    line = max((lines[-1] for lines in own if lines), default=0)
     return max((s.lineno for s in parse(source.text).body if s.lineno <= line), default=0)
 
 
@@ -78,6 +79,9 @@ def not_run(graph: Graph, evidence: Evidence, nodes: list[Node], locate: Locator
     """The gaps among nodes that have not run, without those that only follow from another."""
     judge, own = _Judge(graph, evidence, locate), set(nodes)
     found = list(guesses.heads(graph, nodes, judge.least))
+    for turn in (turn for turn in graph.turns if isinstance(turn.statement, ast.ClassDef)):
+        if evidence.is_unseen(turn):
+            found += ((turn, quoted(member)) for member in _computed_members(turn.statement))
     for node in graph.nodes:
         if node.op == "opaque" and node in own:
             found += judge.gaps(node)
@@ -96,6 +100,14 @@ def after_a_failure(record: Record, span: Span, graph: Graph, evidence: Evidence
     line = reached(record, span, span.study.entry.source)
     start = min((t.start for t in graph.turns[0].block if t.statement.lineno >= line), default=0)
     return not_run(graph, evidence, graph.nodes[start:], place_in)
+
+
+def _computed_members(definition: Any) -> Iterator[ast.stmt]:
+    """The statements of a class that call something. The interpreter does not run them."""
+    for member in (s for s in definition.body if not isinstance(s, FUNCTIONS)):
+        callees = (ast.unparse(tree.func) for tree in walk(member) if isinstance(tree, ast.Call))
+        if not all(map(_DECLARING.fullmatch, callees)):
+            yield member
 
 
 def _is_elsewhere(node: Node, evidence: Evidence, least: int) -> bool:
@@ -152,6 +164,7 @@ class _Judge:
         path = path_of(values.get(getattr(tree, "func", None)))
         is_light = isinstance(tree, ast.JoinedStr | ast.NamedExpr) or bool(_SCALAR.match(path))
         is_light = is_light or all(map(self._is_light, _given(node)))
+        is_light = is_light or (path in ("numpy.save", "cupy.save") and len(node.inputs) == 1)
         # A picture of a small array has as many pixels as that of a large one.
         is_drawn = path.startswith("matplotlib") and any(x.ndim > 1 for x in node.inputs)
         if is_drawn and self._evidence.library == "numpy":
@@ -242,9 +255,10 @@ def unexplained(
     `lacking` is what the model's peak is short of the recorded one.
     """
     tally, sizes = span.tally(space), dict[Frame, int]()
+    highest = peak_maker(tally)
     for index, size in tally.allocated.items():
         stack = record.stacks[index]
-        is_short = index == tally.peak_stack and lacking * 20 > tally.peak
+        is_short = index == highest and lacking * 20 > tally.peak
         if stack.owner.user and (is_short or not any(map(is_modelled, stack.frames))):
             sizes[stack.owner] = sizes.get(stack.owner, 0) + size
     return [

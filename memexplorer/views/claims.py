@@ -1,7 +1,5 @@
 """What is claimed of a plan: its figures, its verdict, whether it fits, and what is in the way."""
 
-import math
-
 from ..core.sizes import MIB, counted, format_size
 from ..diagnose.hidden import listing
 from ..rewrite.fix import PRICED, Fix, Outcome
@@ -35,8 +33,8 @@ def verdict(outcome: Outcome, before: int | None, after: int | None) -> str:
         speed = f"{1 / ratio:.1f}× faster"
     elif ratio > 1.15:
         speed = f"{ratio:.1f}× slower"
-    if outcome.ulps:
-        same = f"same result but for rounding ({math.ceil(outcome.ulps):,} ulp)"
+    if outcome.is_inexact:
+        same = "same result but for rounding"
     # A step that changes the numbers is neither compared nor timed.
     rest = outcome.reason if outcome.reason == PRICED.reason else f"{speed}, {same}"
     peak = f"{format_size(before)} → {format_size(after)}"

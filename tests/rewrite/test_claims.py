@@ -95,7 +95,12 @@ def test_a_raised_size_that_can_be_followed_is_known(shell):
         ("import matplotlib.pyplot as plt\nplt.imshow(x.reshape(1024, -1))", None),
         ("import matplotlib.pyplot as plt\nplt.plot(x)", None),
         ("y = np.load('data.npy')", None),
-        ("y = x\nwhile y.sum() < 1e9:\n    y = np.concatenate([y, y])", None),
+        ("r = []\nwhile x[len(r)] < 1e-4:\n    r.append(x * 2)", None),
+        ("class Table:\n    w = np.ones((9000, 9000))", None),
+        ("try:\n    f = open('cache')\nexcept OSError:\n    y = np.ones(99 * M)", None),
+        ("import operator\ny = operator.mul(x[:4000, None], x[:4000])", None),
+        ("class Table:\n    n = 9000\n    def make(self): return np.ones(self.n)", True),
+        ("try:\n    y = x * 2\nexcept ValueError:\n    y = x * 3\nnp.save('y', y)", True),
         ("import matplotlib.pyplot as plt\nplt.plot(x[:50])\nplt.title('start')", True),
         ("import time\nt = time.time()\nprint(f'{x.max():.2f}', time.time() - t)", True),
         ("y = np.sort(x)[::2] + 1", True),
@@ -119,6 +124,10 @@ def test_work_on_another_stream_that_has_not_run_leaves_a_doubt(shell, cp):
         ("k = 1\ny = np.lexsort([x, x, x])[-1] + np.lexsort([x, x])[0]", "np.lexsort([x, x"),
         ("k = 1\ny = eval('(x * 2 + x * 3).sum()')", "eval("),
         ("k = 1\ny = list(map(lambda v: (x * v + x * 2).sum(), [1]))", "x * "),
+        (
+            "match 1:\n    case 1: y = (np.ones(3 * M) + np.ones(3 * M)).sum() + x[0]",
+            "np.ones(3 * M)",
+        ),
     ],
 )
 def test_a_refusal_names_the_construct_and_its_line(shell, cell, words):
@@ -127,6 +136,24 @@ def test_a_refusal_names_the_construct_and_its_line(shell, cell, words):
         assert not plan.edits
         assert words in said(plan) and f"line 3 of In[{count}]" in said(plan)
         assert "all needed at once" not in said(plan)
+
+
+@pytest.mark.parametrize(
+    ("cell", "words"),
+    [
+        (
+            "class Table:\n    w = np.ones(4 * M)",
+            "`np.ones(4 * M)` makes arrays that stay (32 MiB)",
+        ),
+        (
+            "def g(): yield from (x * i for i in range(6))\nr = list(g())\ns = r[1].sum()",
+            "`list(g())` may keep `r`",
+        ),
+    ],
+)
+def test_a_refusal_names_the_earlier_line_whose_arrays_stay(shell, cell, words):
+    counts = shell.restart([START, cell, "top = np.ones(5 * M).max()"])
+    assert f"on line 2 of In[{counts[1]}], {words}" in said(mx.plan(64 * M))
 
 
 def test_a_pass_that_crashes_is_a_warning_and_the_others_go_on(shell, monkeypatch):
@@ -230,4 +257,7 @@ def test_a_change_whose_trial_is_not_exact_comes_back_as_a_choice(shell, monkeyp
     (choice,) = (step for step in refused.choices if step.price == rounding.PRICE)
     assert (choice.kind, choice.saved_bytes > 20 * M, refused.steps) == ("tile", True, [])
     taken = refused.taking(choice)
+    if route == "cell":  # a trial that was allowed to round is no proof for another plan
+        assert latest().plan(16 * M).steps == []
+    assert "but for rounding" in said(taken.verify())
     assert taken.verify().ok and taken.peak_after == refused.peak_after - choice.saved_bytes

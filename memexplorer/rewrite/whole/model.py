@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from ...core.operands import Constant, Entry, Foreign, Library, Variables
 from ...core.record import Record
 from ...core.recorder import own_work
-from ...core.sizes import MIB
-from ...core.stacks import Frame, Stack
+from ...core.sizes import MIB, format_size
+from ...core.stacks import Frame
 from ...diagnose.holders import Holdings
 from ...sources import session as sessions
 from .. import unsized
@@ -18,6 +18,7 @@ from ..graph import NEVER, Array, Graph, Node, Unknown
 from ..liveness import writes
 from ..memory import Profile
 from ..neighbours import Neighbours, guests_in
+from ..obstacles import peak_maker, unfollowed
 from ..unsized import Gap
 from ..verify.sounding import Sounder
 from .evidence import Runs
@@ -150,14 +151,16 @@ class Model:
                 yield from graph.nodes[turn.start : turn.end]
 
     def unsized(self, graph: Graph) -> list[Gap]:
-        """The code among those whose needs are unknown, and may well be large."""
+        """The code that has not run, and whose needs are unknown, and may well be large."""
+        if not self.evidence.has_failed:
+            return []
         cells, nodes = self.joined.cells, list[Node]()
-        for turn in top_turns(graph) if self.evidence.has_failed else ():
+        for turn in top_turns(graph):
             span = cells[min(self.evidence.cell_of(turn.statement), len(cells) - 1)].span
             never_runs = span and span.error in ("SyntaxError", "IndentationError", "TabError")
             if self.evidence.is_unseen(turn) and not never_runs:
                 nodes += graph.nodes[turn.start : turn.end]
-        return unsized.not_run(graph, self.evidence, nodes, self.joined.locate) if nodes else []
+        return unsized.not_run(graph, self.evidence, nodes, self.joined.locate)
 
     def masks(self, graph: Graph) -> list[Gap]:
         """The large selections that have not run, each of which is taken to pick everything."""
@@ -184,11 +187,20 @@ class Model:
                     found += own
         return found
 
-    def unfollowed_at(self, index: int) -> Stack | None:
-        """That of a cell's recorded peak, if much of that peak is not in the model."""
-        span = self.joined.cells[index].span
-        lack = max((lack.size for lack in self._lacking.get(index, ())), default=0)
-        if span is None or lack * 4 <= (tally := span.tally(self.space)).peak:
-            return None
+    def unfollowed_at(self, index: int, peak: int) -> list[str]:
+        """Where much of a cell's peak is not in the model: the recorded line that it comes from."""
+        lacks = [
+            (lack.size, maker, lack.is_left)
+            for maker, own in self._lacking.items()
+            for lack in own
+            if maker == index or (lack.is_left and maker < index <= lack.until)
+        ]
+        size, maker, is_left = max(lacks, default=(0, index, False))
+        if (span := self.joined.cells[maker].span) is None or size * 4 <= peak:
+            return []
+        tally = span.tally(self.space)
         with sessions.reading(self._record):
-            return self._record.stacks[tally.peak_stack]
+            if maker == index or not is_left:
+                return [unfollowed(self._record.stacks[peak_maker(tally)])]
+            stack = self._record.stacks[max(tally.kept, key=tally.kept.__getitem__)]
+            return [unfollowed(stack, f"makes arrays that stay ({format_size(size)})")]

@@ -15,7 +15,7 @@ from ..liveness import writes
 from ..memory import Profile
 from ..neighbours import Neighbours
 from ..notebook import Notebook, data_names
-from ..obstacles import cut_short, in_words, unfollowed
+from ..obstacles import cut_short, in_words
 from ..search import Options, State
 from ..text import Text, text_of
 from . import endings, pooling, splitting
@@ -125,8 +125,8 @@ def _note_the_peak(fix: WholeFix) -> None:
         fix.at_peak = holders(profile.graph, max(times, key=profile.levels.__getitem__))
     if not fix.first.graph.is_whole:
         fix.obstacles = in_words([cut_short(fix.first.graph)], model.joined.locate)
-    elif (stack := model.unfollowed_at(index)) is not None:
-        fix.obstacles = [unfollowed(stack)]
+    else:
+        fix.obstacles = [*model.unfollowed_at(index, peaks[index]), *fix.obstacles]
 
 
 def _within(
