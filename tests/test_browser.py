@@ -173,7 +173,7 @@ def test_one_click_makes_a_failed_cell_fit(notebook):
         "print(float(y[0]))",
     )
     nb.run(0, 1, 2, 3)
-    expect(nb.output(3)).to_contain_text("It fits after these steps")
+    expect(nb.output(3)).to_contain_text("A rewrite should make it fit")
     click(nb, 3, "Make it fit", "Run it to see")
     nb.run(3, 4)
     expect(nb.output(3)).not_to_contain_text("MemoryError")

@@ -54,7 +54,7 @@ def test_what_should_be_gone(user, kind):
     user.attempt("%%gpumem\n" + HIDDEN[kind][0])
     finding = user.only(kind)
     assert finding.bytes == pytest.approx(8 * M, abs=512)
-    user.follow(user.plan(kind), reruns=False)
+    user.follow(user.plan(kind, kind if kind == "held_by_output" else ""), reruns=False)
     assert user.live(user.space) - live <= 512
 
 
@@ -259,7 +259,7 @@ def test_a_limit_that_is_set_too_late(on_gpu):
 def test_pageable_transfer(on_gpu):
     on_gpu.run("host = np.full(40 * M, 3, 'u1')")
     cell = "for _ in range(4):\n    result = cp.asarray(host)"
-    assert cure(on_gpu, "pageable_transfer", cell)[0].bytes == 160 * M
+    assert cure(on_gpu, "pageable_transfer", cell, "pageable_transfer")[0].bytes == 160 * M
 
 
 @pytest.mark.cupy

@@ -28,7 +28,11 @@ def test_the_first_cure(limited, seed):
             assert shown.errors == ["ZeroDivisionError"] * (name == "traceback")
 
     finding, plan = user.fail(case.cell), user.plan()
-    assert plan and plan.fits, finding.message
+    assert plan, finding.message
+    if not plan.fits:  # what is in the way is the user's to drop
+        assert plan.choices[0] in ("delete", "release"), finding.message
+        plan = user.plan(choice=plan.choices[0])
+    assert plan.fits, finding.message
     assert user.follow(plan).status == "ok"
     k.get("mx.set_limit(None) and None")
     assert_alike(expected, user.digest(), computes=computes)

@@ -98,7 +98,7 @@ def test_one_limit_covers_any_two(user, first, second):
     assert "the limit of 100 MiB" in message
     assert "It was 20 MiB short" in message
     assert "0 B" not in message
-    assert user.follow(user.plan()).status == "ok"
+    assert user.follow(user.plan(choice="delete")).status == "ok"
 
 
 @pytest.mark.parametrize(("first", "second"), [CAPPED[:2], CAPPED[1::-1], CAPPED[2:0:-1]])

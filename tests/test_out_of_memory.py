@@ -21,9 +21,9 @@ def user(k):
     return User(k)
 
 
-def succeeds(user, choice=""):
+def succeeds(user, choice="", *, fits=True):
     plan = user.plan(choice=choice)
-    assert (plan.fits, user.follow(plan).status) == (True, "ok")
+    assert (plan.fits, user.follow(plan).status) == (fits, "ok")
     return plan
 
 
@@ -64,8 +64,8 @@ def test_a_search_that_stopped_early_does_not_rule_a_cure_out(k, user):
     finally:
         k.run("findings.FULL_SECONDS = seconds")
     assert ("ran out of time" in message, "At best" in message) == (True, False)
-    assert "It fits" in user.fail("y = xp.ones(40 * M, 'u1')").message
-    succeeds(user)
+    assert "It can fit" in user.fail("y = xp.ones(40 * M, 'u1')").message
+    succeeds(user, "release")
 
 
 def test_the_traceback_of_an_earlier_failure(user):
@@ -80,13 +80,15 @@ def test_a_failure_after_two_of_three_arrays(user):
     cell = "a = xp.ones(n, 'u1')\nb = a + 1\nresult = b + 1"
     user.run("n = 20 * M", cell, "shown = xp.ones(30 * M, 'u1')\nshown", "del shown\nn = 32 * M")
     user.fail(cell)
-    assert succeeds(user).before.startswith("del a, b, result\n")
+    assert succeeds(user, "" if user.plan().fits else "release").before.startswith(
+        "del a, b, result"
+    )
 
 
 def test_a_view_that_frees_nothing_is_not_deleted(user):
     user.run("base = xp.ones(30 * M, 'u1'); unread = xp.ones(40 * M, 'u1')")
     user.fail("half = base[::2]\nnew = xp.empty(50 * M, 'u1')\nprint(len(half), len(base))")
-    assert succeeds(user).before.split("\n")[0] == "del unread"
+    assert succeeds(user, "delete").before.split("\n")[0] == "del unread"
 
 
 def test_what_a_called_function_reads_is_never_deleted(user):
@@ -108,20 +110,23 @@ def test_too_large_by_itself(user):
     user.run("n = 3000")
     finding = user.fail("%%gpumem\na = xp.empty((n, 2**17), 'u1')")
     assert "by itself more than the limit" in finding.message
-    batch = int(re.search(r"batches of at most (\d+), where `n`", user.shown.text)[1])
+    batch = int(
+        re.search(r"Use a smaller input: `n` is 3,000, and (\d+) would", user.shown.text)[1]
+    )
     assert batch == pytest.approx(100 * M // 2**17 * 9 // 10, abs=1)
-    assert f"n = {batch}" in succeeds(user, "batch").before
+    assert "apply" not in user.shown.html
+    user.run(f"n = {batch}", "a = xp.empty((n, 2**17), 'u1')")
 
 
-def test_a_batch_leaves_room_for_the_lines_that_follow(user):
+def test_a_smaller_input_leaves_room_for_the_lines_that_follow(user):
     user.run("P, C = xp.ones((4000, 32)), xp.ones((500, 32))")
     user.run(
         "def near(p, c):\n    d = p[:, None] - c[None]\n    print(d)\n    return (d**2).sum(-1)"
     )
     user.fail("%%gpumem\nr = near(P, C)")
-    batch = int(re.search(r"batches of at most (\d+)", user.shown.text)[1])
-    assert (batch > 0.8 * 100 * M / (2 * 500 * 32 * 8), user.plan().fits) == (True, False)
-    succeeds(user, "batch")
+    batch = int(re.search(r"and (\d+) would fit", user.shown.text)[1])
+    assert batch > 0.8 * 100 * M / (2 * 500 * 32 * 8)
+    user.run("%gpumem free traceback", f"r = near(P[:{batch}], C)")
 
 
 def test_an_absurd_request(user):
@@ -178,7 +183,7 @@ def test_what_an_edited_cell_makes_again_is_not_there_twice(user, limited, other
     if other.startswith("spare"):  # 24 MiB for each `w`, 36 and 24 for the result
         assert "It fits" not in user.findings[0].message
     else:
-        assert len(succeeds(user).edits) == 1
+        assert len(succeeds(user, "release").edits) == 1
 
 
 def test_a_growing_list_is_the_cause_and_has_the_first_choice(user):
@@ -241,7 +246,7 @@ def test_a_failure_outside_the_pool(cupy_kernel, is_own):
     finding = user.fail(cell)
     assert "`cudaErrorMemoryAllocation`" in finding.message
     assert "2.93 GiB cached in the pool" in finding.message
-    assert bool(succeeds(user).edits) == is_own
+    assert bool(succeeds(user, fits=None).edits) == is_own
 
 
 @pytest.mark.cupy
@@ -253,7 +258,7 @@ def test_the_error_of_a_library(cupy_kernel, status):
     user.run("%gpumem free all", "cp.empty(256 * M, 'u1');")
     finding = user.fail(f"if pool.free_bytes():\n    raise RuntimeError({status!r})")
     assert (status in finding.message, finding.command) == (True, "free cache")
-    succeeds(user)
+    succeeds(user, fits=None)
 
 
 def test_a_swallowed_failure(k):

@@ -108,6 +108,16 @@ def test_a_limit_and_its_post_mortem(k):
     assert "more than the card" in k.attempt("torch.empty(2**40, device='cuda')").text
 
 
+def test_a_failure_inside_a_model_has_no_false_shortfall(k):
+    k.run("deep = nn.Sequential(*(nn.Tanh() for _ in range(40))); torch.cuda.empty_cache()")
+    k.run("batch = torch.ones(8 * M, device='cuda', requires_grad=True)")
+    limit = k.get("torch.cuda.memory_reserved() // M") + 200
+    text = " ".join(k.attempt(f"%%gpumem --limit {limit}MiB\nout = deep(batch)").text.split())
+    k.run("del deep, batch\n%gpumem free traceback")
+    assert "The whole shortfall is unknown, since `deep(batch)` could not be sized" in text
+    assert "iB short" not in text
+
+
 @pytest.mark.standin
 def test_a_post_mortem_knows_max_split_size(k):
     k.run(

@@ -120,15 +120,14 @@ def test_a_limiting_resource_is_named_and_the_cure_works(user, array):
     user.run(f"rmm.mr.set_current_device_resource({limited})\n{BORROWING}")
     user.run(f"unread_{array[:2]} = {array}")
     message = user.fail(f"x = {array}").message
-    assert "the limit of 100 MiB" in message
-    assert "It was 28 MiB short" in message
-    assert user.follow(user.plan()).status == "ok"
+    assert "asked for 64 MiB and hit the limit of 100 MiB" in message
+    assert user.follow(user.plan(choice="delete")).status == "ok"
 
 
 def test_a_request_that_its_pool_can_never_serve_gets_no_promise(user):
     user.run(POOL, "z = Buffer(100 * M)")
     message = user.fail("x = Buffer(200 * M)").message
-    assert "It was 72 MiB short. The limit is the maximum of RMM's pool" in message
+    assert "The limit is the maximum of RMM's pool" in message
     assert " fit" not in message
 
 

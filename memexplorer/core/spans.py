@@ -87,8 +87,10 @@ class Span(Totals):
 
     @property
     def is_worth_reading(self) -> bool:
-        """Whether it needed enough memory for a rewrite to matter."""
-        return bool(self.failures) or any(t.peak >= 4 * ev.LARGE for t in self.tallies.values())
+        """Whether it needed enough memory, or made enough copies, for an edit to matter."""
+        is_large = any(t.peak >= 4 * ev.LARGE for t in self.tallies.values())
+        has_many_copies = sum(count for count, *_ in self.clues.transfers.values()) >= 200
+        return bool(self.failures) or is_large or has_many_copies
 
     def stacks(self) -> set[int]:
         """Every stack that it refers to."""

@@ -20,6 +20,11 @@ _CARD_SECONDS = 1.0
 _CARD_BLOCKS = 20_000
 
 
+def card_seconds() -> float:
+    """The time for each of a card's searches."""
+    return min(_CARD_SECONDS, FULL_SECONDS)
+
+
 def ranked(findings: Iterable[Finding]) -> list[Finding]:
     """A failure first; then by what is at stake, with a second counting as a GiB."""
 
@@ -88,7 +93,7 @@ def _holdings(record: Record, span: Span) -> Holdings | None:
     sizes = zip(blocks["serial"].tolist(), blocks["size"].tolist(), strict=True)
     unexplained = sum(size for serial, size in sizes if shown.get(serial, 0) * 8 <= size * 7)
     if span.failures or unexplained >= MIB or not all(map(sp.has_blocks, span.tallies)):
-        shared, seconds = _shared.get([]), FULL_SECONDS if span.failures else _CARD_SECONDS
+        shared, seconds = _shared.get([]), card_seconds()
         holdings = shared[0] if shared else look(session, seconds, afresh=bool(span.failures))
         shared[:] = [holdings]
     else:

@@ -1,6 +1,6 @@
 """Findings about memory that is live although the user believes it gone."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from ..core import events as ev
 from ..core import spaces as sp
@@ -16,6 +16,11 @@ RELEASABLE = {
     "garbage": "garbage",
     "fft": "fft",
     "memo": "memo",
+}
+# The releases that lose data, and so are the user's to choose.
+PRICES = {
+    "outputs": "Displayed arrays can then no longer be read from `Out` or `_`.",
+    "memo": "Memoized results are then made again, and differ if they were drawn or loaded.",
 }
 
 _HALF = 8 * MIB  # from this size, a view that shows as much as half is worth a copy
@@ -62,6 +67,11 @@ def free_command(kinds: set[str], space: int) -> str:
     return " ".join(["free", *words, *["cache"] * (space >= sp.CUDA)]) if words else ""
 
 
+def price_of(words: Iterable[str]) -> str:
+    """What is lost by `%gpumem free` with these words."""
+    return " ".join(PRICES[word] for word in words if word in PRICES)
+
+
 def only_hidden(row: Held) -> bool:
     is_named = not row.holders or row.holders[0].kind == "variable"
     return not is_named and row.kinds <= {*RELEASABLE, "fft_thread"}
@@ -90,7 +100,9 @@ def findings(
         if kind != "view":
             name, message = _FINDINGS[kind]
             cure = free_command({k for row in rows for k in row.kinds}, rows[0].space)
-            yield finding_at(name, size, frame, message.format(**words), cure)
+            price = price_of(cure.split())
+            message = message.format(**words) + (f" It can be freed. {price}" if price else "")
+            yield finding_at(name, size, frame, message, cure)
         elif size >= _HALF or size >= 3 * sum(row.visible for row in rows):
             seen = format_size(sum(row.visible for row in rows))
             verb = (

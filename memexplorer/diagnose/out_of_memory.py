@@ -35,10 +35,11 @@ class PostMortem:
     def frame(self) -> Frame:
         return self.now.record.stacks[self.failure.stack].owner
 
-    def summary(self) -> str:
-        return f"{self._what_happened()} {self.failure.hint}".rstrip()
+    def summary(self, *, is_whole: bool = False) -> str:
+        """Unless the request was its call's whole need, what it lacked would only mislead."""
+        return f"{self._what_happened(is_whole=is_whole)} {self.failure.hint}".rstrip()
 
-    def _what_happened(self) -> str:
+    def _what_happened(self, *, is_whole: bool) -> str:
         failure, level, frame = self.failure, self.failure.level, self.frame
         call = f"`{frame.expression or frame.function}` on {frame.where(self.span.cell)}"
         call = call if frame.line else "A library's own thread"
@@ -70,9 +71,10 @@ class PostMortem:
             parts += [f"{format_size(size)} {where}" for size, where in others if size >= MIB]
         parts = parts[1:] if parts[1:] and not level.live else parts
         not_card = ", not the card" * (self.hit == "the limit" and failure.space >= sp.CUDA)
+        short = f" It was {format_size(self.short)} short." if is_whole else ""
         return (
             f"{asked} and hit {self.hit} of {format_size(self.capacity)}{not_card}: "
-            f"{', '.join(parts)}{self._in_traceback()}. It was {format_size(self.short)} short."
+            f"{', '.join(parts)}{self._in_traceback()}.{short}"
         )
 
     @property

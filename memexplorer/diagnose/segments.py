@@ -20,9 +20,10 @@ from ..core.totals import Level
 from ..sources import session as sessions
 from .hidden import listing
 from .holders import Held, Holdings, bytes_of
-from .places import sole_path
+from .places import sole_path, value_at
 
 _NOTABLE = 64 * MIB
+_DEFAULT_STREAMS = (0, 1)  # the null stream, and CUDA's other name for it
 _LIMIT = "CUPY_GPU_MEMORY_LIMIT"
 FREE_ALL = "cp.get_default_memory_pool().free_all_blocks()"
 
@@ -77,9 +78,21 @@ def moving(rows: list[Held]) -> str:
     names = [sole_path(row) for row in rows if row.visible + 512 > row.size]
     if len(names) < len(rows) or len(names) > 4 or not all(names):
         return ""
+    if any(row.stream not in _DEFAULT_STREAMS for row in rows) or not all(
+        map(_comes_back_alike, names)
+    ):
+        return ""
     lines = [f"{name} = cp.{verb}({name})" for verb in ("asnumpy", "asarray") for name in names]
     lines.insert(len(names), FREE_ALL)
     return in_the_users_words("\n".join(lines))
+
+
+def _comes_back_alike(path: str) -> bool:
+    """An upload gives an array in C order, on the current device."""
+    array, session = value_at(path), sessions.current()
+    watch = session and session.account.cupy
+    is_here = bool(watch and array.data.device_id == watch.current_device())
+    return is_here and array.flags.c_contiguous
 
 
 def in_the_users_words(code: str) -> str:
@@ -117,12 +130,11 @@ def fragmentation(holdings: Holdings, span: Span | None) -> Iterator[Finding]:
         if wanted or stuck * 4 >= (level.limit or level.total or 1 << 62):
             rows = sorted(pinned[0].live, key=lambda row: -row.size)
             frame, code = holdings.frame(rows[0]), moving(rows)
-            advice = "Move it to a segment of its own:"
-            advice = advice if code else "Delete it, or release the cache before it is made."
             message = (
                 f"{format_size(stuck)} of cache cannot go back to the driver: "
                 f"{pins(holdings, rows, span.cell if span else None)} "
-                f"sits in a segment of {format_size(pinned[0].size)}. {advice}"
+                f"sits in a segment of {format_size(pinned[0].size)}. "
+                "Move it to a segment of its own, or release the cache before it is made."
             )
             yield finding_at("fragmentation", stuck, frame, message, snippet=code)
 

@@ -1,20 +1,15 @@
 """Copies that are slower than they need be, and the pinned memory that they leave behind."""
 
-import ast
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-import numpy as np
-
 from ..core import events as ev
 from ..core import spaces as sp
-from ..core.operands import parse
 from ..core.record import Record
 from ..core.sizes import KIB, MIB, format_size
 from ..core.spans import Finding, Span, finding_at
 from ..core.stacks import Frame
 from .holders import Holdings
-from .places import value_at
 
 # Rough costs on an H100, used only to rank findings.
 _PAGEABLE_BYTES_PER_SECOND, _SECONDS_PER_COPY = 4e9, 3.5e-5
@@ -68,26 +63,8 @@ def slow_copies(record: Record, span: Span) -> Iterator[Finding]:
             f"{format_size(first.bytes)} {'from' if first.up else 'to'} ordinary host memory, in "
             f"{first.count:,} pieces. Pinned host memory is several times faster."
         )
-        code, seconds = _pinning(span, first), size / _PAGEABLE_BYTES_PER_SECOND
-        yield finding_at(
-            "pageable_transfer", first.bytes, first.frame, message, snippet=code, seconds=seconds
-        )
-
-
-def _pinning(span: Span, copies: Copies) -> str:
-    """Code that moves an upload's source to pinned memory, if it is one array from before."""
-    given = (node for node in ast.walk(parse(copies.frame.expression)) if type(node) is ast.Name)
-    found = {node.id for node in given if type(value_at(node.id)) is np.ndarray}
-    if not copies.up or len(found) != 1 or copies.frame.function != "<module>":
-        return ""
-    array = span.names.get(name := found.pop())
-    others = [key for key, other in span.names.items() if array and other.serial == array.serial]
-    if array is None or array.serial >= span.first_serial or others != [name]:
-        return ""
-    spare = f"pinned_{name}"
-    lines = [f"{spare} = cupyx.empty_like_pinned({name})", f"{spare}[...] = {name}"]
-    code = "\n".join(["import cupyx", *lines, f"{name} = {spare}", f"del {spare}"])
-    return code * (value_at(spare) is None and value_at(name).base is None)
+        seconds = size / _PAGEABLE_BYTES_PER_SECOND
+        yield finding_at("pageable_transfer", first.bytes, first.frame, message, seconds=seconds)
 
 
 def pinned_rounding(holdings: Holdings, span: Span) -> Iterator[Finding]:

@@ -123,7 +123,9 @@ class Fixes:
 
     def run_alone(self, planner: Planner, fix: Fix) -> Page:
         """For a plan that edits nothing."""
-        again = " Run the cell again." * bool(planner.span.failures and not planner.key)
+        is_rescue = planner.span.failures and not planner.key
+        again = f" {fix.warning} Then run this cell." if fix.reruns else " Run the cell again."
+        again = again if is_rescue else ""
         return fixes.page(Note(f"Done.{self._run(planner.before(fix))}{again}", palette.GOOD))
 
     def run_advice(self, wanted: str) -> Page:

@@ -1,7 +1,9 @@
 """A span's findings, with those that rest on its graph, and each with its cure."""
 
 import dataclasses
+import math
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 
 from ..core import spaces as sp
 from ..core.faults import shielded
@@ -11,12 +13,12 @@ from ..core.sizes import MIB, counted, format_size
 from ..core.spans import Finding, Span
 from ..diagnose import findings
 from ..diagnose.holders import Holdings, collector_off
-from ..sources import session as sessions
 from .analysis import Analysis, analysis_of
 from .cures import cure, precision, verdict
 from .cures.planner import CARD_WORK
 from .cures.replacing import unless_escaped
 from .cures.rescue import Rescue
+from .deadline import within
 from .emit import piece
 from .fix import Fix
 from .graph import NEVER, OLDER
@@ -43,24 +45,31 @@ def offered(analysis: Analysis) -> Fix | None:
     return fix if saving >= least or (has_choice and fix.peak_before >= 4 * least) else None
 
 
+def in_time(span: Span) -> AbstractContextManager[None]:
+    """A post-mortem comes unasked, so it leaves out each extra that would keep the user waiting."""
+    return within(findings.card_seconds() / 8 if span.failures else math.inf)
+
+
 def for_span(record: Record, span: Span) -> list[Finding]:
     """Worked out once, when first asked for."""
     if span.findings is not None:
         return span.findings
     found, case = findings.for_span(record, span)
-    analysis, found = analysis_of(record, span), _vetted(record, found)
-    with shielded("looking for rewrites"):
-        found += _widening(analysis)
-        found = _quiet(found, span)
+    analysis, vetted = analysis_of(record, span), _without_snippets(found)
+    with in_time(span):
+        vetted = _vetted(record, found)
+    found = _quiet(vetted, span)
+    with shielded("looking for rewrites"), in_time(span):
+        found += _quiet(list(_widening(analysis)), span)
         if fix := offered(analysis):
             found = _with_temporaries(found, fix, span)
     with shielded("looking for a cure"):
         found = findings.ranked(_once_each(found))
-        found = [cure.with_command(record, span, f, cure.key_of(f, found)) for f in found]
-        if case and (session := sessions.writing(record)):
+        with in_time(span):
+            found = [cure.with_command(record, span, f, cure.key_of(f, found)) for f in found]
+        if case:
             analysis.rescue = rescue = Rescue(analysis, case)
-            with session.shell.progress() as say:
-                found = verdict.with_failure(rescue, found, say)
+            found = verdict.with_failure(rescue, found)
     span.findings = None if span.end is None else found
     return found
 
@@ -74,6 +83,10 @@ def _vetted(record: Record, found: list[Finding]) -> list[Finding]:
     """Without the snippets that would replace an array which has escaped."""
     with shielded("looking for a cure"):
         return [dataclasses.replace(f, snippet=unless_escaped(record, f.snippet)) for f in found]
+    return _without_snippets(found)
+
+
+def _without_snippets(found: list[Finding]) -> list[Finding]:
     return [dataclasses.replace(finding, snippet="") for finding in found]
 
 

@@ -52,6 +52,9 @@ class Remedy:
     likeness: dict[Source, str] = field(default_factory=dict)  # edits that the model can follow
     resized: dict[int, int] = field(default_factory=dict)  # blocks that it replaces, by serial
     returning: tuple[int, ...] = ()  # blocks that it frees, and that the rerun makes again
+    trial: tuple[Change, Profile] | None = (
+        None  # its edit, and the model that the check starts from
+    )
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,6 @@ from typing import Any
 
 from ..core.operands import Entry, Source, parse
 from ..core.record import Record
-from ..core.spans import Span
 from ..sources.variables import names_in
 from . import escape
 from .callers import Callers
@@ -108,7 +107,7 @@ class Notebook:
         earlier = set(runs[:first]) - set(runs[first:])
         return [cell for cell in self._others(self._source) if body_of(cell) not in earlier]
 
-    def is_read_only_before(self, name: str, span: Span) -> bool:
+    def is_read_only_before(self, name: str) -> bool:
         """Whether every cell that reads a name last ran before this one first did."""
         return Readers(self.later_cells).cell_that_reads(name) is None
 

@@ -84,6 +84,12 @@ def _is_constant(value: Any) -> bool:
     return kind in _NUMBERS or kind is range
 
 
+def _is_from_rmms_allocator(memory: Any) -> bool:
+    """CuPy's memory object is then all that refers to RMM's buffer."""
+    is_buffer = type(getattr(memory, "_owner", None)).__name__ == "DeviceBuffer"
+    return is_buffer and sys.getrefcount(memory._owner) <= 2
+
+
 def tensor(array: Any, *, alone: bool = False) -> Tensor | None:
     if array.dtype.kind not in "biufc" or not array.dtype.isnative:
         return None
@@ -96,6 +102,7 @@ def tensor(array: Any, *, alone: bool = False) -> Tensor | None:
         library, offset = "numpy", array.ctypes.data - owner.ctypes.data
     block, alone = serial if serial > 0 else -id(owner), alone and array.base is None
     is_borrowed = serial <= 0 and type(owner).__name__ in ("UnownedMemory", "DLPackMemory")
+    is_borrowed = is_borrowed and not _is_from_rmms_allocator(owner)
     layout = (array.shape, array.dtype, array.strides)
     return Tensor(library, *layout, block, offset, alone, is_borrowed)
 

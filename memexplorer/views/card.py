@@ -14,7 +14,7 @@ from ..diagnose import diffs
 from ..rewrite.analysis import analysis_of
 from ..rewrite.cures import cure
 from ..rewrite.cures.planner import CARD_WORK
-from ..rewrite.findings import for_span, offered
+from ..rewrite.findings import for_span, in_time, offered
 from ..sources import session as sessions
 from . import diagnosis, fixes, sketch
 from .headings import level_bar, library_label, space_title
@@ -129,7 +129,10 @@ def _findings(record: Record, span: Span, found: list[Finding]) -> list[Part]:
         if sessions.writing(record) is None:  # a command would act on this process, not on that one
             parts += advice([replace(finding, command="")], is_live=False)
         elif not _is_told(finding, found[0]):
-            parts += _with_its_button(record, span, finding)
+            shown = advice([finding])
+            with in_time(span):
+                shown = _with_its_button(record, span, finding)
+            parts += shown
         if finding.kind == "out_of_memory" and (rescue := analysis_of(record, span).rescue):
             parts += diagnosis.live_at_failure(rescue.case)
     return parts
@@ -143,11 +146,12 @@ def _is_told(finding: Finding, first: Finding) -> bool:
 def _with_its_button(record: Record, span: Span, finding: Finding) -> list[Part]:
     is_rewrite = finding.command.startswith("fix") or finding.kind == "temporaries"
     is_failure = finding.kind == "out_of_memory" and finding.command != "who"
-    planner = cure.of_finding(record, span, finding)
-    if not (planner and (is_rewrite or is_failure or finding.snippet)):
+    has_a_plan = is_rewrite or is_failure or finding.snippet
+    if not (planner := cure.of_finding(record, span, finding) if has_a_plan else None):
         return advice([finding])
     is_own = not (planner.key or span.failures)
     if fix := offered(analysis_of(record, span)) if is_own else planner.preview(4 * CARD_WORK):
+        fix = planner.started(fix, CARD_WORK) if is_own else fix
         return [fixes.offer(planner, finding.message, fix)]
     return advice([replace(finding, command="")])
 

@@ -14,6 +14,7 @@ from ..core.sizes import MIB, counted, format_size
 from ..core.spans import Finding, Span
 from ..core.stacks import Frame
 from ..diagnose.diffs import Difference
+from ..diagnose.hidden import price_of
 from ..diagnose.holders import Held, Holdings, any_index, bytes_of
 from . import palette, sketch
 from .parts import Button, Code, Fold, Headline, Note, Page, Part, Size, Snippet, Table, clip
@@ -46,6 +47,8 @@ def advice(findings: Sequence[Finding], *, is_live: bool = True) -> list[Part]:
                 label = "Set the limit"
             elif finding.kind in ("out_of_memory", "allocator_changed"):
                 label = "Release"
+            if price_of(finding.command.split()):  # the finding's message has given it
+                label += " anyway"
             extras.append(Button(label, finding.command))
         if finding.snippet:
             extras.append(Snippet(finding.snippet))

@@ -11,6 +11,7 @@ from ..diagnose.holders import Held, Holdings, bytes_of
 from ..diagnose.places import copying, deleting
 from ..rewrite.analysis import analysis_of
 from ..rewrite.cures import cure
+from ..rewrite.cures.replacing import unless_escaped
 from ..rewrite.findings import offered
 from ..rewrite.whole.idleness import line_with
 from ..sources.session import writing
@@ -105,10 +106,19 @@ def of_blocks(lifetimes: Lifetimes, name: str, rows: Sequence[Held], now: Holdin
 def _for_the_live(rows: list[Held], now: Holdings, last: Span | None) -> list[Part]:
     size, kinds = format_size(bytes_of(rows)), set().union(*(row.kinds for row in rows))
     words = [word for kind, word in hidden.RELEASABLE.items() if kind in kinds]
-    freeing = [Button(f"Free {' and '.join(words)}", f"free {' '.join(words)}")] * bool(words)
+    price, label = hidden.price_of(words), f"Free {' and '.join(words)}"
+    freeing = [Button(label, f"free {' '.join(words)}")] * bool(words)
     if kinds and kinds <= hidden.RELEASABLE.keys():
-        return [Note(f"No variable holds it, so {size} can be released.", palette.PEAK, freeing)]
-    if all(row.is_mostly_unseen for row in rows) and (code := copying(rows)):
+        return [
+            Note(
+                f"No variable holds it, so {size} can be released. {price}".strip(),
+                palette.PEAK,
+                freeing,
+            )
+        ]
+    if all(row.is_mostly_unseen for row in rows) and (
+        code := unless_escaped(now.record, copying(rows))
+    ):
         sentence = f"Only a small view of it is left. A copy lets the {size} go:"
         return [Note(sentence, palette.PEAK, [Snippet(code)])]
     code, gone = deleting(rows[0], now.rows)
@@ -116,7 +126,7 @@ def _for_the_live(rows: list[Held], now: Holdings, last: Span | None) -> list[Pa
         size, more = format_size(bytes_of(gone)), f", in {len(gone):,} blocks" * bool(gone[1:])
         sentence = f"No cell has used it since {last.title}. If none will, this frees {size}{more}:"
         extras: list[Part] = [Snippet(code), *freeing]
-        return [Note(sentence, palette.PEAK, extras)]
+        return [Note(f"{price} {sentence}".strip(), palette.PEAK, extras)]
     if not kinds:
         return [Note("Its holder was not found. `%gpumem who` searches for longer.")]
     return [Note("It may still be in use, so there is nothing to do about it yet.")]
@@ -127,7 +137,7 @@ def _for_the_freed(record: Record, born: Span | None, last: Span | None, freed: 
         analysis = analysis_of(record, born)
         if fix := offered(analysis):
             sentence = f"It lived only during {born.title}, which can do with less."
-            return [fixes.offer(cure.of_cell(analysis), sentence, fix)]
+            return [fixes.offer(planner := cure.of_cell(analysis), sentence, planner.started(fix))]
         return [Note(f"It lived only during {born.title}, and no rewrite there saves much.")]
     if last and (last.end or 0) < freed:
         return [Note(f"It could have gone after {last.title}. A plan adds the `del` if it helps.")]

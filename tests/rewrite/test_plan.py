@@ -101,7 +101,9 @@ def test_one_plan_edits_several_cells(case):
     )
     made = case("big += sin(big)\nbig += cos(big)", BIG, first, second)
     plan = made.report.plan()
-    assert set(plan.edits) == {made.report.cell - 2, made.report.cell - 1}
+    assert {made.report.cell - 2, made.report.cell - 1} < set(plan.edits)
+    assert plan.edits[made.report.cell - 3] == BIG  # a rerun would add to `big` again
+    assert plan.diff.count("+++") == 2
     made.assert_right(plan.edits)
 
 

@@ -476,7 +476,8 @@ def test_a_step_after_a_cells_last_line_is_that_cells(fitted, cp):
     cells = ["del x\na = xp.zeros(5 * M)\na.fill(1)", "small = xp.zeros(3 * M)"]
     plan = fitted([*cells, "b = xp.zeros(4 * M)\nsmall.fill(1)"], 60, cp)
     assert plan.cells[0].endswith(f"del a\n{RELEASE}")
-    assert [step.cell for step in plan.steps] == [*plan.edits] * 2
+    (edited,) = (cell for cell, text in plan.edits.items() if RELEASE in text)
+    assert [step.cell for step in plan.steps] == [edited] * 2
 
 
 @pytest.mark.parametrize(("typed", "shown"), [("30 MiB", "30MiB"), ("31.4MB", "31400000")])

@@ -11,6 +11,7 @@ import numpy as np
 
 from ...core.operands import Entry, Source, Variables
 from .. import escape, timing
+from ..deadline import keep_time
 from ..graph import (
     NEVER,
     OLDER,
@@ -51,6 +52,7 @@ class Interpreter(Statements):
         turns: list[Turn] = []
         frame, variables = self.frame, self.frame.snapshots.take(self.frame.locals)
         for statement in statements:
+            keep_time()
             if parent is None and (corrected := self.evidence.corrections(frame, statement)):
                 frame.locals.update(corrected)
                 frame.snapshots.touched |= corrected.keys()

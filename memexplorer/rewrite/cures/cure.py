@@ -4,14 +4,15 @@ import dataclasses
 
 from ...core.record import Record
 from ...core.spans import Finding, Span
+from ...diagnose.hidden import price_of
 from ...diagnose.holders import look
 from ...diagnose.out_of_memory import examine
 from ...sources import session as sessions
 from ..analysis import Analysis, analysis_of
 from ..fix import Remedy, Step
 from ..search import Options
-from .copies import small_transfers
-from .edits import EDITS
+from .copies import pageable_transfer, small_transfers
+from .edits import EDITS, price_of_pooling
 from .piles import held_by_graph, leak
 from .planner import CARD_WORK, Mending, Planner, Rewriting
 from .rescue import Rescue
@@ -20,7 +21,12 @@ from .rescue import Rescue
 BY_THE_PLAN = ("temporaries", "workspace", "out_of_memory", "swallowed_oom")
 _BY_LISTS = ("leak", "never_reused")
 _LISTS = Options(kinds=frozenset({"lists"}), is_thorough=True)
-_EDITS = EDITS | {"small_transfers": small_transfers, "leak": leak, "held_by_graph": held_by_graph}
+_EDITS = EDITS | {
+    "held_by_graph": held_by_graph,
+    "leak": leak,
+    "pageable_transfer": pageable_transfer,
+    "small_transfers": small_transfers,
+}
 
 
 def of_cell(analysis: Analysis) -> Planner:
@@ -38,7 +44,7 @@ def key_of(finding: Finding, findings: list[Finding]) -> str:
     return f"{finding.kind}{number if number > 1 else ''}" * (finding.kind not in BY_THE_PLAN)
 
 
-def _run_once(finding: Finding) -> list[Remedy]:
+def _run_once(finding: Finding, price: str = "") -> list[Remedy]:
     """The finding's own command and snippet."""
     verb, _, rest = finding.command.partition(" ")
     words = tuple(rest.split() or ["cache"]) * (verb == "free")
@@ -46,7 +52,9 @@ def _run_once(finding: Finding) -> list[Remedy]:
         filter(None, [f"%gpumem {finding.command}" * (verb == "limit"), finding.snippet])
     )
     message = "Release it." if not code else "Run this once."
-    step = Step(finding.kind, finding.cell, finding.line or 0, message, finding.bytes)
+    price = price or price_of(words)
+    message = f"{message} {price}".strip()
+    step = Step(finding.kind, finding.cell, finding.line or 0, message, finding.bytes, price)
     return [Remedy(step, releases=words, code=code)] * bool(words or code)
 
 
@@ -59,7 +67,8 @@ def of_finding(record: Record, span: Span | None, finding: Finding) -> Planner |
     analysis = analysis_of(record, span)
     if finding.kind in BY_THE_PLAN:
         return of_cell(analysis)
-    key, remedies = key_of(finding, span.findings or []), _run_once(finding)
+    price = price_of_pooling(analysis) if finding.kind == "churn" else ""
+    key, remedies = key_of(finding, span.findings or []), _run_once(finding, price)
     if finding.kind in _BY_LISTS and not span.failures:
         planner = Rewriting(analysis, _LISTS, key)
         if planner.preview(4 * CARD_WORK).changes:
@@ -78,9 +87,10 @@ def of_key(record: Record, span: Span, key: str) -> Planner | None:
 
 
 def with_command(record: Record, span: Span, finding: Finding, key: str) -> Finding:
-    """Where a cure edits a cell, its command is the one that shows the edit."""
+    """Where a cure edits a cell or has a price, its command is the one that shows that."""
     planner = None if finding.command else of_finding(record, span, finding)
-    edits = isinstance(planner, Rewriting) or any(r.edits for r in getattr(planner, "remedies", ()))
-    if not (edits and span.is_cell and span.cell):
+    remedies = planner.remedies if isinstance(planner, Mending) else []
+    is_shown = isinstance(planner, Rewriting) or any(r.edits or r.step.price for r in remedies)
+    if not (is_shown and span.is_cell and span.cell):
         return finding
     return dataclasses.replace(finding, command=f"fix {span.cell} {key}".strip())

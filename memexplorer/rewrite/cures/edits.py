@@ -1,10 +1,13 @@
 """Small edits that cure a finding. One that changes a result has a price, which says how."""
 
 import ast
-import re
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from types import ModuleType
 from typing import Any
+
+import numpy as np
 
 from ...core.spans import Finding
 from ...core.stacks import Frame
@@ -13,6 +16,8 @@ from ...diagnose.places import value_at
 from ..analysis import Analysis
 from ..emit import above, piece
 from ..fix import Remedy, Step
+from ..graph import Access
+from ..liveness import local_names
 from ..passes import pins
 from ..passes.spelling import with_keyword
 from ..text import Edit, Text, is_simple, text_of, walk
@@ -20,6 +25,10 @@ from . import precision
 from .planner import CARD_WORK
 
 Remedies = Iterator[Remedy]
+_THREAD_POOLS = {
+    ("concurrent.futures.thread", "ThreadPoolExecutor"),
+    ("multiprocessing.pool", "ThreadPool"),
+}
 
 
 def text_of_cell(analysis: Analysis, cell: int | None) -> Text | None:
@@ -68,20 +77,46 @@ def _fragmentation(analysis: Analysis, finding: Finding) -> Remedies:
         yield remedy(finding, found[0], [_release_of_the_cache(*found)], message)
 
 
+def callee_at(text: Text, statement: ast.stmt, tree: ast.expr) -> Any:
+    """What a dotted name in a statement stands for now, if it is a module's or a top-level one."""
+    if isinstance(tree, ast.Attribute):
+        owner = callee_at(text, statement, tree.value)
+        return vars(owner).get(tree.attr) if type(owner) is ModuleType else None
+    scopes = (owner for _, owner, _ in text.around(statement))
+    is_global = isinstance(tree, ast.Name) and all(tree.id not in local_names(s) for s in scopes)
+    return value_at(ast.unparse(tree)) if is_global else None
+
+
+def _churns(text: Text, statement: Any, cupy: Any) -> bool:
+    """Whether a statement turns CuPy's pool off, or empties its cache again and again."""
+    match statement:
+        case ast.Expr(ast.Call(ast.Attribute(pool, "free_all_blocks"), [], [])):
+            asked = callee_at(text, statement, getattr(pool, "func", pool))
+            is_pool = asked is cupy.get_default_memory_pool or type(asked) is cupy.cuda.MemoryPool
+            return is_pool and text.home[statement][0] is not text.tree
+        case ast.Expr(ast.Call(function, [] | [ast.Constant(None)], [])):
+            return callee_at(text, statement, function) is cupy.cuda.set_allocator
+    return False
+
+
 def _churn(analysis: Analysis, finding: Finding) -> Remedies:
     """The releases in a loop or a function go, and so does a line that turns the pool off."""
     for cell in dict.fromkeys([finding.cell, analysis.span.cell]):
         if (text := text_of_cell(analysis, cell)) is None:
             continue
-        edits = []
-        for statement, (owner, block) in text.home.items():
-            code = ast.unparse(statement) if isinstance(statement, ast.Expr) else ""
-            is_repeated = code.endswith(".free_all_blocks()") and owner is not text.tree
-            if is_repeated or re.search(r"set_allocator\((None)?\)$", code):
-                edits.append(_without(text, statement, block))
-        if edits:
-            yield remedy(finding, text, edits, "Leave the freed blocks in the pool's cache.")
+        churning = (s for s in text.home if _churns(text, s, sys.modules["cupy"]))
+        if edits := [_without(text, s, text.home[s][1]) for s in churning]:
+            message = "Leave the freed blocks in the pool's cache."
+            yield remedy(finding, text, edits, message, price_of_pooling(analysis))
             return
+
+
+def price_of_pooling(analysis: Analysis) -> str:
+    """Giving a block back to the driver waits for every stream, and caching it does not."""
+    graph = analysis.profile(4 * CARD_WORK).graph
+    buffers = (x.buffer for node in graph.nodes for x in (*node.inputs, *node.outputs))
+    is_plain = graph.is_whole and not any(b.stream or Access.ADDRESSES in b.access for b in buffers)
+    return "" if is_plain else "A block is then reused without waiting for work on other streams."
 
 
 def _without(text: Text, statement: Any, block: list[ast.stmt]) -> Edit:
@@ -101,8 +136,8 @@ def _whole_file(analysis: Analysis, finding: Finding) -> Remedies:
     text, statement = statement_at(analysis, finding) or (None, None)
     for call in walk(statement) if text and statement else ():
         match call:
-            case ast.Call(ast.Attribute(ast.Name(name), "load"), [file], []) if text:
-                is_numpy = getattr(value_at(name), "__name__", "") == "numpy"
+            case ast.Call(function, [file], []) if text and statement:
+                is_numpy = callee_at(text, statement, function) is np.load
                 if is_numpy and not piece(text, file).rstrip("'\"").endswith(".npz"):
                     edit = with_keyword(text, call, 'mmap_mode="c"')
                     price = "The file must not be changed or replaced while the array is in use."
@@ -112,28 +147,37 @@ def _whole_file(analysis: Analysis, finding: Finding) -> Remedies:
                     return
 
 
+def _is_thread_pool(callee: Any) -> bool:
+    return type(callee) is type and (callee.__module__, callee.__name__) in _THREAD_POOLS
+
+
 def fewer_threads(analysis: Analysis, finding: Finding) -> Remedies:
     found = threads.room_for(analysis.record, analysis.span, analysis.space)
     if not found or (text := text_of_cell(analysis, analysis.span.cell)) is None:
         return
     count = max(min(found[2], found[0] if analysis.span.failures else found[0] // 2), 1)
+    homes = {node: s for s in text.home if isinstance(s, ast.stmt) for node in walk(s)}
     for call in (node for node in walk(text.tree) if isinstance(node, ast.Call)):
-        if ast.unparse(call.func).endswith(("ThreadPoolExecutor", "ThreadPool")):
+        is_spread = any(isinstance(part, ast.Starred) for part in call.args)
+        if _is_thread_pool(callee_at(text, homes[call], call.func)) and not is_spread:
             named = (k.value for k in call.keywords if k.arg in ("max_workers", "processes"))
             given, inside = [*call.args[:1], *named], text.end(call.func) + 1
             edit = Edit(inside, inside, f"{count}{', ' * bool(call.keywords)}")
             edit = text.replace(given[0], str(count)) if given else edit
             message = f"Run {count} at a time." if count > 1 else "Run one at a time."
-            yield remedy(finding, text, [edit], message, "It may take longer.")
+            price = "It may take longer, and tasks that wait for each other may never end."
+            yield remedy(finding, text, [edit], message, price)
             return
 
 
 def _held_by_view(analysis: Analysis, finding: Finding) -> Remedies:
     """Running the cell again would make the views again."""
     edits = defaultdict[Text, set[Edit]](set)
-    profile = analysis.profile(CARD_WORK * 4)
-    for node in pins.views_that_pin(profile, analysis.notebook) if profile.graph.nodes else ():
-        if node.turn.text.source.cell is not None:
+    profile, notebook = analysis.profile(CARD_WORK * 4), analysis.notebook
+    for node in pins.views_that_pin(profile, notebook) if profile.graph.nodes else ():
+        buffer = node.outputs[0].buffer
+        names = (hold.name for hold in buffer.holds if hold.name in profile.graph.results)
+        if node.turn.text.source.cell is not None and not any(map(notebook.has_escaped, names)):
             edits[node.turn.text].add(pins.copy(node))
     if edits:
         step = Step(finding.kind, finding.cell, finding.line or 0, pins.MESSAGE, 0)

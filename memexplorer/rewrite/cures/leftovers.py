@@ -2,6 +2,7 @@
 
 import ast
 import dataclasses
+import re
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any
@@ -16,12 +17,16 @@ from ...sources import session as sessions
 from ...sources.variables import words_in
 from ..fix import Remedy, Step
 from ..graph import Node
-from ..liveness import taken_by, writes
+from ..liveness import reads, stores, taken_by, writes
+from .history import is_same_cell
+from .replacing import unless_escaped
 from .rerun import Rerun
+from .start import Starts
 
 FREE_CACHE = "%gpumem free cache"
 _DROP = "Drop the last traceback, and `%debug` with it."
-_MOST_NAMES = 8
+_OUTPUT = re.compile(r"Out|_oh|_{1,3}|_\d+")
+_MOST_NAMES, _MOST_REPLACED = 8, 200
 
 
 def _remedy(rerun: Rerun, kind: str, message: str, price: str = "", **rest: Any) -> Remedy:
@@ -52,7 +57,8 @@ def _releasing(rerun: Rerun, kind: str, message: str) -> Iterator[Remedy]:
         message = message.format(who=hidden.listing(paths))
         returning = tuple(row.key for row in rows if kind == "fft" and _is_made_again(rerun, row))
         words = (hidden.RELEASABLE[kind],)
-        yield _remedy(rerun, "release", message, releases=words, returning=returning)
+        price = hidden.price_of(words)
+        yield _remedy(rerun, "release", message, price, releases=words, returning=returning)
 
 
 def _is_made_again(rerun: Rerun, row: Held) -> bool:
@@ -91,46 +97,64 @@ def _may_read(node: Node, name: str) -> bool:
     return getattr(node.tree, "id", None) == name
 
 
-def certain(rerun: Rerun) -> Iterator[Remedy]:
+def _is_replaced(rerun: Rerun, starts: Starts, name: str, failed: set[str]) -> bool:
+    """Whether the rerun gives a variable a new value, and nothing can miss the old one till then.
+
+    `failed` has the variables that hold only what the failed run made.
+    """
+    if not _is_made_first(rerun, name):
+        return False
+    if name in failed:
+        return True
+    tops = (turn.statement for turn in rerun.profile.graph.turns if turn.parent is None)
+    if not any(name in stores(statement) for statement in tops):
+        return False
+    maker = starts.history.maker_of(name)
+    is_own = maker is not None and is_same_cell(maker.span.source, rerun.case.span.source)
+    is_spare = is_own or starts.history.is_derived(name)
+    return is_spare and not rerun.has_escaped(name)
+
+
+def certain(rerun: Rerun, starts: Starts) -> Iterator[Remedy]:
     """What the failed run and the one before it left. The rerun needs none of it."""
-    least = min(MIB, rerun.capacity // 256)
-    sizes = variables(rerun).most_common()
-    own = [name for name, size in sizes if size >= least and _is_made_first(rerun, name)]
+    least, sizes = min(MIB, rerun.capacity // 256), variables(rerun)
+    older = (row for row in rerun.rows if row.key < rerun.case.span.first_serial)
+    failed = sizes.keys() - {holder.root for row in older for holder in row.holders}
+    large = (name for name, size in sizes.most_common(_MOST_REPLACED) if size >= least)
+    own = [name for name in large if _is_replaced(rerun, starts, name, failed)]
     if own:
         yield _deleting(rerun, sorted(own), "which the cell makes again", is_loss=False)
     held = (row for row in rerun.rows if "traceback" in row.kinds)
-    if (
-        bytes_of(
-            row for row in held if {h.root for h in row.holders if h.kind == "variable"} <= {*own}
-        )
-        >= least
-    ):
+    freed = (r for r in held if {h.root for h in r.holders if h.kind == "variable"} <= {*own})
+    if bytes_of(freed) >= least:
         yield from _releasing(rerun, "traceback", _DROP)
     if rerun.space >= sp.CUDA:
         yield _remedy(rerun, "release", "Release the cache.", releases=("cache",))
 
 
-def spare(rerun: Rerun) -> Iterator[Remedy]:
-    """What holds memory without the user knowing, or only by the way that it lies."""
-    if not any("traceback" in remedy.releases for remedy in certain(rerun)):
+def spare(rerun: Rerun, sure: list[Remedy]) -> Iterator[Remedy]:
+    """What holds memory unseen, or only by the way that it lies. It comes after the `sure` ones."""
+    if not any("traceback" in remedy.releases for remedy in sure):
         yield from _releasing(rerun, "traceback", _DROP)
     yield from _releasing(rerun, "garbage", "Collect the garbage.")
     yield from _releasing(rerun, "fft", "Clear the FFT plans that this cell does not use.")
-    yield from _releasing(rerun, "memo", "Clear {who}.")
-    yield from _releasing(rerun, "output", "Forget the displayed {who}.")
-    gone = {row.key for row in rerun.freed(certain(rerun))}
+    if not rerun.case.now.complete:
+        return  # a holder that was not found would be parted from a copy
+    gone = {row.key for row in rerun.freed(sure)}
     rows = [row for row in rerun.rows if row.key not in gone]
     views = [row for row in rows if row.is_mostly_unseen and row.kinds == {"variable"}]
-    for root in dict.fromkeys(row.holders[0].root for row in views):
+    for root in list(dict.fromkeys(row.holders[0].root for row in views))[:_MOST_NAMES]:
         own = [row for row in views if row.holders[0].root == root]
-        if (code := copying(own)) and sum(r.visible for r in own) < rerun.room([*certain(rerun)]):
+        has_room = sum(row.visible for row in own) < rerun.room(sure)
+        if has_room and (code := unless_escaped(rerun.analysis.record, copying(own))):
             message = f"Copy `{root}`, which as a view keeps more than it shows."
             code, sizes = released_between(rerun, code), {r.key: r.visible for r in own}
             yield _remedy(rerun, "copy", message, code=code, resized=sizes)
     chunks = rerun.case.now.chunks.get(rerun.space, [])
     found = sorted(segments.segments(rows, chunks, rerun.space), key=lambda s: -s.stuck)
     for segment in found[:3]:
-        if segment.live and segment.stuck >= MIB and (code := segments.moving(segment.live)):
+        code = segments.moving(segment.live) if segment.live and segment.stuck >= MIB else ""
+        if unless_escaped(rerun.analysis.record, code):
             names = hidden.listing([row.holders[0].path for row in segment.live])
             message = f"Move {names} out of a larger segment, by way of the host."
             sizes = {row.key: row.size for row in segment.live}
@@ -143,8 +167,21 @@ def released_between(rerun: Rerun, code: str) -> str:
     return "\n".join(line + after for line in code.split("\n"))
 
 
-def unread(rerun: Rerun) -> Iterator[Remedy]:
-    """Variables that this cell cannot reach, the largest first. If a cell reads one, at a price."""
+def losses(rerun: Rerun, starts: Starts) -> list[Remedy]:
+    """What the user could do without, in the order of what is lost by it. Each has a price."""
+    unread = list(_unread(rerun, starts))
+    unseen = list(_releasing(rerun, "memo", "Clear {who}."))
+    if not any(_OUTPUT.fullmatch(name) for s in rerun.statements for name in reads(s)):
+        unseen[:0] = _releasing(rerun, "output", "Forget the displayed {who}.")
+    derived = [remedy for remedy, is_derived in unread if is_derived]
+    return [*derived, *unseen, *(remedy for remedy, is_derived in unread if not is_derived)]
+
+
+def _unread(rerun: Rerun, starts: Starts) -> Iterator[tuple[Remedy, bool]]:
+    """Variables that this cell cannot reach, the largest first; and whether each was computed.
+
+    Even those have a price, since the cells after a failure have not run, and may read them.
+    """
     entry, graph = rerun.analysis.span.study.entry, rerun.profile.graph
     if entry is None or entry.locals is not None or not graph.turns:
         return
@@ -154,11 +191,15 @@ def unread(rerun: Rerun) -> Iterator[Remedy]:
         is_reached = name in entry.globals or name in words_in(entry.source.text)
         if size * 256 < rerun.capacity or is_reached or liveness.is_captured(name, first.statement):
             continue
-        if readers.cell_that_reads(name) is None:
-            yield _deleting(rerun, [name], "which no cell reads")
-        elif notebook.is_read_only_before(name, rerun.analysis.span):
-            price = f"The cells that read `{name}` cannot run again until it is made again."
-            yield _deleting(rerun, [name], "which only earlier cells read", price)
+        if not notebook.is_read_only_before(name) or rerun.has_escaped(name):
+            continue
+        maker = starts.history.maker_of(name) if starts.history.is_derived(name) else None
+        price = f"`{name}` is then lost, since no cell is sure to give the same again."
+        if maker:
+            price = f"{maker.span.title} must then run again before any cell can read `{name}`."
+        is_read = readers.cell_that_reads(name) is not None
+        why = "which only earlier cells read" if is_read else "which no cell has read so far"
+        yield _deleting(rerun, [name], why, price), maker is not None
 
 
 def with_savings(rerun: Rerun, remedies: list[Remedy]) -> list[Remedy]:

@@ -6,12 +6,14 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from ...core.operands import WORD
 from ...core.spans import Finding
 from ...diagnose.places import value_at
 from ...sources.arrays import cupy_array_type
 from ..analysis import Analysis
 from ..emit import above, below, operand, piece
 from ..fix import Remedy
+from ..liveness import local_names
 from ..text import LOOPS, Text, is_path
 from .edits import Remedies, remedy, text_of_cell
 
@@ -32,14 +34,17 @@ def _stores(analysis: Analysis, finding: Finding, path: str) -> Iterator[_Store]
                 case ast.Expr(ast.Call(ast.Attribute(owner, "append"), [item])) | ast.Assign(
                     [ast.Subscript(owner)], item
                 ) if is_path(owner) and ast.unparse(owner) == path:
-                    yield from [_Store(text, statement, item)] * text.owns_its_lines(statement)
+                    is_local = WORD.findall(path)[0] in local_names(text.scope(statement))
+                    if text.owns_its_lines(statement) and not is_local:
+                        yield _Store(text, statement, item)
 
 
 def leak(analysis: Analysis, finding: Finding) -> Remedies:
     named, span = re.match(r"`([^`]+?)(\[[^`]*\])?`", finding.message), analysis.span
     if not (named and span.study.entry) or type(value_at(path := named[1])) not in (list, dict):
         return
-    is_read = analysis.notebook.readers(span.study.entry.source).cell_that_reads(path) is not None
+    readers, root = analysis.notebook.readers(span.study.entry.source), WORD.findall(path)[0]
+    is_read = readers.cell_that_reads(root) is not None
     for store in _stores(analysis, finding, path):
         around, is_here = (
             list(store.text.around(store.statement)),
@@ -53,7 +58,7 @@ def leak(analysis: Analysis, finding: Finding) -> Remedies:
             continue
         else:
             yield from [] if is_read else [_latest_only(finding, store, path)]
-            yield from _to_the_host(finding, store, path)
+            yield from _to_the_host(analysis, finding, store, path)
         return
 
 
@@ -63,17 +68,19 @@ def _latest_only(finding: Finding, store: _Store, path: str) -> Remedy:
     if isinstance(statement, ast.Assign):
         code = f"for older in list({path})[:-1]:\n    del {path}[older]"
     message = f"Keep only the latest item of `{path}`."
-    price = "Code that reads the earlier ones gives other results."
+    price = "The earlier ones are lost, and code that reads them gives other results."
     found = remedy(finding, text, [below(text, statement, code)], message, price)
     like = remedy(finding, text, [text.replace(statement, f"latest_ = {piece(text, item)}")], "")
     return dataclasses.replace(found, likeness=like.edits)
 
 
-def _to_the_host(finding: Finding, store: _Store, path: str) -> Remedies:
+def _to_the_host(analysis: Analysis, finding: Finding, store: _Store, path: str) -> Remedies:
     items: Any = value_at(path)
-    if set(map(type, items.values() if type(items) is dict else items)) == {cupy_array_type()}:
+    kinds = set(map(type, items.values() if type(items) is dict else items))
+    root = WORD.findall(path)[0]
+    if kinds == {cupy_array_type()} and not analysis.notebook.has_escaped(root):
         edit = store.text.replace(store.item, f"{operand(piece(store.text, store.item))}.get()")
-        price = "Code that reads them then gets NumPy arrays."
+        price = "Code that reads them then gets NumPy copies, which later changes do not reach."
         yield remedy(finding, store.text, [edit], f"Keep the items of `{path}` on the host.", price)
 
 

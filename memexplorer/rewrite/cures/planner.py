@@ -5,15 +5,22 @@ import builtins
 import dataclasses
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 
 from ...core.operands import parse
 from ...core.record import Record
+from ...core.recorder import own_work
 from ...core.spans import Span
 from ...sources import session as sessions
 from ..analysis import Analysis
 from ..fix import HARMLESS, PRICED, Fix, Outcome, Progress, Remedy, Step, unchanged
 from ..liveness import taken_by
 from ..search import MOST_WORK, Options
+from ..verify.check import UncheckedError, check
+from ..verify.compare import MismatchError
+from .effects import irreplaceable
+from .history import FULL_WORK
+from .start import Starts
 
 CARD_WORK = 3000  # in expressions; about 50 ms
 Prices = frozenset[str]
@@ -39,6 +46,7 @@ class Planner:
     """`key` names it among a cell's plans: it is empty, or the kind of a finding."""
 
     key = ""
+    _doubtful: tuple[Fix, Step] | None = None
 
     def __init__(self, record: Record, analysis: Analysis | None) -> None:
         self.record, self.analysis = record, analysis
@@ -81,8 +89,35 @@ class Planner:
 
     def before(self, fix: Fix) -> str:
         session = sessions.writing(self.record)
-        code = fix.before(session.shell.namespace() if session else ())
+        code = fix.before(session.shell.namespace().keys() - self._kept(fix) if session else ())
         return code if session and session.shell.has_magics else _without_magics(code)
+
+    def _kept(self, fix: Fix) -> set[str]:
+        """The names that the edits no longer define, and whose old values must stay even so."""
+        if not (fix.removes and fix.notebook):
+            return set()
+        data = irreplaceable(fix.start.profile.graph, fix.removes)
+        kept = data | {name for name in fix.removes if fix.notebook.has_escaped(name)}
+        return kept - {name for remedy in fix.remedies for name in remedy.deletes}
+
+    def started(self, fix: Fix, most_work: int = FULL_WORK) -> Fix:
+        """The plan, with where its rerun starts. After an error, a doubtful rerun is a choice."""
+        if self.analysis is None or fix.is_empty or not (fix.edits or self.span.failures):
+            return fix
+        start = Starts(self.analysis, most_work).of(fix.edits)
+        fix.reruns, fix.warning = list(start.cells), start.warning
+        is_chosen = bool(fix.prices) or start.warning in fix.options.prices
+        if start.is_right or is_chosen or not self.span.error:
+            return fix
+        held_back = unchanged(fix.peak_before, [], fix.options.prices)
+        held_back.warning, step = start.warning, start.step(self.span)
+        held_back.unsized = fix.unsized or "the rerun"
+        self._doubtful = (held_back, dataclasses.replace(step, saved_bytes=fix.saving))
+        return held_back
+
+    def _restarts(self, fix: Fix) -> list[Step]:
+        """The choice that `started` has held back."""
+        return [self._doubtful[1]] if self._doubtful and self._doubtful[0] is fix else []
 
 
 class Rewriting(Planner):
@@ -91,14 +126,15 @@ class Rewriting(Planner):
         self._analysis, self._options, self.key = analysis, options, key
 
     def preview(self, most_work: int = MOST_WORK) -> Fix:
-        return self._analysis.best(self._options, most_work)
+        fix = self._analysis.best(self._options, most_work)
+        return self.started(fix, FULL_WORK if most_work >= MOST_WORK else most_work)
 
     def fix(self, prices: Prices = frozenset(), say: Progress = silently) -> Fix:
         options = dataclasses.replace(self._options, prices=self._options.prices | prices)
-        return self._analysis.checked(options, say)
+        return self.started(self._analysis.checked(options, say))
 
     def choices(self, fix: Fix) -> list[Step]:
-        return self._analysis.choices(fix)
+        return self._restarts(fix) or self._analysis.choices(fix)
 
     def before(self, fix: Fix) -> str:
         has_failed = bool(fix.changes and self.span.error and self.span.is_cell)
@@ -112,7 +148,28 @@ class Mending(Planner):
         super().__init__(record, analysis)
         self.remedies, self.key = remedies, key
 
+    def preview(self, most_work: int = MOST_WORK) -> Fix:
+        return self._taking(frozenset())
+
     def fix(self, prices: Prices = frozenset(), say: Progress = silently) -> Fix:
+        fix = self._taking(prices)
+        fix.outcome = None if fix.is_empty else self.verify(fix, say)
+        return fix
+
+    def verify(self, fix: Fix, say: Progress = silently) -> Outcome:
+        """An edit with a trial has a proof too, so it stands where the trial cannot be run."""
+        for change, profile in (remedy.trial for remedy in fix.remedies if remedy.trial):
+            assert self.analysis
+            say("Checking the edit…")
+            liveness = self.analysis.notebook.liveness(change.text)
+            try:
+                with sessions.get().holding() as session, own_work(), suppress(UncheckedError):
+                    check(session, change, profile, liveness)
+            except MismatchError as error:
+                return Outcome(False, str(error), is_wrong=True)
+        return super().verify(fix, say)
+
+    def _taking(self, prices: Prices) -> Fix:
         taken = [remedy for remedy in self.remedies if remedy.step.price in (*prices, "")]
         analysis = self.analysis
         peak = analysis.span.tally(analysis.space).peak if analysis else 0
@@ -120,8 +177,10 @@ class Mending(Planner):
         likeness = {source: text for r in taken for source, text in r.likeness.items()}
         if analysis and fix.edits and (peaks := analysis.peaks_with(fix.edits | likeness)):
             fix.peak_before, fix.promised = peaks
-        fix.outcome = None if fix.is_empty else self.verify(fix)
-        return fix
+        if analysis and analysis.span.failures:  # only the post-mortem works out what a rerun needs
+            fix.unsized = "the rerun"
+        return self.started(fix)
 
     def choices(self, fix: Fix) -> list[Step]:
-        return [r.step for r in self.remedies if r.step.price not in (*fix.options.prices, "")]
+        priced = [r.step for r in self.remedies if r.step.price not in (*fix.options.prices, "")]
+        return [*self._restarts(fix), *priced]

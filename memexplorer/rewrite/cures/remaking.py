@@ -1,15 +1,15 @@
-"""The other cells that a plan edits. They must run again too, in the same memory."""
+"""The other cells that a plan edits or starts from. They run again too, in the same memory."""
 
 import ast
 from collections.abc import Iterable, Iterator
 
 from ...core import queries
 from ...core.operands import Source, parse
-from ...diagnose.hidden import RELEASABLE, listing
+from ...diagnose.hidden import PRICES, RELEASABLE, listing
 from ...diagnose.holders import Held, bytes_of
 from ...sources import session as sessions
 from ..fix import Remedy, Step
-from ..liveness import taken_by, writes
+from ..liveness import mentions, stores, taken_by
 from ..text import FUNCTIONS
 from .leftovers import collecting, variables
 from .rerun import Rerun
@@ -25,18 +25,23 @@ def _peak(rerun: Rerun, source: Source) -> int:
         return max(peaks, default=0)
 
 
+def _run_at_once(source: Source) -> list[ast.stmt]:
+    return [s for s in parse(source.text).body if not isinstance(s, (*FUNCTIONS, ast.ClassDef))]
+
+
 def _made_by(rerun: Rerun, source: Source) -> list[str]:
     """The variables that hold memory now, and that the cell assigns without reading."""
-    body = parse(source.text).body
-    made = set().union(*(writes(s) for s in body if isinstance(s, ast.Assign)))
-    taken = taken_by([s for s in body if not isinstance(s, (*FUNCTIONS, ast.ClassDef))])
-    return sorted((made - taken) & variables(rerun).keys())
+    body = _run_at_once(source)
+    made, taken = set[str]().union(*map(stores, body)), taken_by(body)
+    names = sorted((made - taken) & variables(rerun).keys())
+    return [name for name in names if not rerun.has_escaped(name)]
 
 
 def _deleting(rerun: Rerun, source: Source, names: list[str], rows: list[Held]) -> Remedy:
     """With whatever else would keep their old values alive beside the new ones."""
     kinds = sorted({kind for row in rows for kind in row.kinds} & RELEASABLE.keys())
-    words = dict.fromkeys([*map(RELEASABLE.__getitem__, kinds), *collecting(rerun, names)])
+    lossless = (word for word in map(RELEASABLE.__getitem__, kinds) if word not in PRICES)
+    words = dict.fromkeys([*lossless, *collecting(rerun, names)])
     message = f"Delete {listing(names, 8)}, which {source.file} makes again."
     step = Step("delete", source.cell, 1, message, 0)
     return Remedy(step, tuple(names), releases=tuple(words), is_remade=True)
@@ -45,25 +50,28 @@ def _deleting(rerun: Rerun, source: Source, names: list[str], rows: list[Held]) 
 def clearing(rerun: Rerun, remedies: list[Remedy], edited: Iterable[Source]) -> list[Remedy] | None:
     """What those cells need let go of first.
 
-    None if one has no room even so, or if another variable would keep what it makes again.
+    None if one has no room even so, if one uses a variable that the remedies delete, or if
+    another variable would keep what it makes again.
     """
     others = [s for s in edited if s.cell is not None and s != rerun.analysis.span.source]
-    if not others:
-        return []
-    found, room = [], rerun.room(remedies)
-    gone = {row.key for row in rerun.freed(remedies)}
+    deleted = {name for remedy in remedies if not remedy.is_remade for name in remedy.deletes}
+    if any(deleted & mentions(statement) for s in others for statement in _run_at_once(s)):
+        return None
+    room, gone = rerun.room(remedies), {row.key for row in rerun.freed(remedies)}
     released = {word for remedy in remedies for word in remedy.releases}
-    for source in others:
-        names, lack = _made_by(rerun, source), 1.02 * _peak(rerun, source) - room
-        rows = [row for row in _from(rerun, source, names) if row.key not in gone]
-        remedy = _deleting(rerun, source, names, rows)
-        freed = [r for r in rerun.freed([*remedies, remedy], for_good=False) if r.key not in gone]
-        keys = {row.key for row in freed}
-        doubled = bytes_of(row for row in rows if row.key not in keys)
-        if bytes_of(freed) < lack or doubled * 256 > rerun.capacity:
+    made = {source: _made_by(rerun, source) for source in others}
+    rows = {s: [r for r in _from(rerun, s, made[s]) if r.key not in gone] for s in others}
+    found = [_deleting(rerun, source, made[source], rows[source]) for source in others]
+    freed = [r for r in rerun.freed([*remedies, *found], for_good=False) if r.key not in gone]
+    keys, spare, is_needed = {row.key for row in freed}, bytes_of(freed), False
+    for source, remedy in zip(others, found, strict=True):
+        lack = 1.02 * _peak(rerun, source) - room
+        doubled = bytes_of(row for row in rows[source] if row.key not in keys)
+        if spare < lack or doubled * 256 > rerun.capacity:
             return None
-        found += [remedy] * (lack > 0 or bool(set(remedy.releases) - released - {"garbage"}))
-    return found
+        spare -= bytes_of(rows[source]) - doubled
+        is_needed |= lack > 0 or bool(set(remedy.releases) - released - {"garbage"})
+    return [remedy for remedy in found if remedy.deletes] if is_needed else []
 
 
 def _from(rerun: Rerun, source: Source, names: list[str]) -> Iterator[Held]:

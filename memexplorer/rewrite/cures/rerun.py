@@ -2,6 +2,7 @@
 
 import ast
 import functools
+import re
 from collections.abc import Iterable
 
 import numpy as np
@@ -17,44 +18,48 @@ from ...diagnose.out_of_memory import PostMortem
 from ...sources import session as sessions
 from ..analysis import Analysis
 from ..emit import piece
+from ..escape import path_of
 from ..fix import Remedy
-from ..graph import Node, Turn
-from ..liveness import taken_by, writes
+from ..graph import Access, Node
 from ..memory import Profile
 from ..pool import Layout, Pool, events_of
-from ..text import FUNCTIONS, LOOPS, base_of, walk
 from ..verify import sizing
+from .failing import place_of
 
 FAILURE_WORK = 80_000  # in expressions
 _MARGIN = 96 * KIB  # for scalars and buffers, which the model leaves out
 _MOST_REPLAYED = 5000
-_GROWING = ("append", "extend", "insert", "pop")
-_QUIET = (
-    "print",
-    "display",
-    "len",
-    "str",
-    "repr",
-    "isinstance",
-    "__magic__",
-    "default_rng",
-    "seed",
+# Calls that ask for one block, and do nothing else.
+_ALLOCATING = re.compile(
+    r"(cupy|torch)\.(\w+\.)*(empty|zeros|ones)|rmm\..*DeviceBuffer|numba.*\.device_array"
 )
 
 
 class Rerun:
-    def __init__(self, analysis: Analysis, case: PostMortem) -> None:
+    """With `may_try`, the workspaces of calls that have not run are measured on private arrays."""
+
+    def __init__(
+        self, analysis: Analysis, case: PostMortem, profile: Profile, *, may_try: bool
+    ) -> None:
         self.analysis, self.case, self.space = analysis, case, case.failure.space
         self.rows = [row for row in case.now.rows if row.space in case.spaces]
-        self.capacity = self._capacity()
-        self.profile = analysis.profile(FAILURE_WORK)
+        self.capacity, self.profile = self._capacity(), profile
+        self.place = place_of(analysis.record, case.span, profile.graph)
         session = sessions.writing(analysis.record)
-        if session and not analysis.is_sized and case.failure.size <= self.capacity * 64:
-            nodes, least = self._unfinished(), self.capacity // 64
-            sizing.measure(session, analysis.evidence, nodes, least)
+        is_absurd = case.failure.size > self.capacity * 64
+        if session and may_try and not (analysis.is_sized or is_absurd):
+            sizing.measure(session, analysis.evidence, self._unfinished(), self.capacity // 64)
             analysis.sized()
             self.profile = analysis.profile(FAILURE_WORK)
         self.peak, self.missing = analysis.peaks(self.profile)
+        self._escaped: dict[str, bool] = {}
+        self.regained = 0  # the bytes of inputs that the failed run let go of, and that come back
+
+    def has_escaped(self, name: str) -> bool:
+        """The search for holders has found what refers to an array, but not who has its address."""
+        if name not in self._escaped:
+            self._escaped[name] = self.analysis.notebook.has_escaped(name, Access.ADDRESSES)
+        return self._escaped[name]
 
     def _capacity(self) -> int:
         """What the space's live blocks could come to, once every cache is released."""
@@ -78,72 +83,58 @@ class Rerun:
             return [turn.statement for turn in turns[0].block]
         return [] if entry.line else parse(entry.source.text).body
 
-    def _failed_turn(self) -> Turn | None:
-        """The first run of the innermost statement that was on the stack."""
-        frames = self.analysis.record.stacks[self.case.failure.stack].frames
-        for frame in frames:
-            for turn in self.profile.graph.turns:
-                statement, file = turn.statement, turn.text.source.file
-                is_there = statement.lineno <= frame.line <= (statement.end_lineno or 0)
-                if is_there and file == frame.file and not turn.inner:
-                    return turn
-        return None
-
     def _unfinished(self) -> list[Node]:
-        turn = self._failed_turn()
+        turn = self.place.turn
         nodes = self.profile.graph.nodes[turn.start if turn else 0 :]
         return [node for node in nodes if not node.turn.is_aside]
 
     @functools.cached_property
+    def is_inside(self) -> bool:
+        """Whether it failed in the middle of a library's call, whose whole need is not known."""
+        node, failure = self.place.node, self.case.failure
+        if failure.status or sp.is_guest(self.space) or self.missing * 20 > self.peak:
+            return True
+        return node is None or node.op == "opaque" or self._is_guessed(node)
+
+    @property
+    def is_last_request(self) -> bool:
+        """Whether the request that failed was all that the cell still needed."""
+        if (node := self.place.node) is None or node.weight > 1:
+            return False
+        callee = path_of(node.turn.values.get(getattr(node.tree, "func", None)))
+        later = self.profile.graph.nodes[node.time + 1 :]
+        has_more = any(each.allocated or each.op == "opaque" for each in later)
+        return not has_more and bool(_ALLOCATING.fullmatch(callee))
+
+    @functools.cached_property
     def unsized(self) -> str:
         """The first piece of code whose needs are not known, if there is one."""
-        graph, turn = self.profile.graph, self._failed_turn()
-        if not (graph.nodes and graph.is_whole and turn):
-            return "the rest of the code"
-        if self.missing * 20 > self.peak:
-            return f"`{self.case.frame.expression}`"
+        graph, case = self.profile.graph, self.case
+        if self.is_inside and case.frame.expression:
+            return f"`{case.frame.expression}`"
         for node in self._unfinished():
-            if node.op == "opaque" and isinstance(node.tree, ast.expr) and self._may_be_large(node):
+            is_unknown = self._may_be_large(node) if node.op == "opaque" else self._is_guessed(node)
+            if is_unknown and isinstance(node.tree, ast.expr):
                 return f"`{piece(node.turn.text, node.tree)}`"
-        return ""
+        is_foreign = self.is_inside or case.failure.hint or case.spaces[1:]
+        is_sure = graph.is_whole and case.now.complete and not is_foreign
+        return "" if is_sure else "the rest of the code"
+
+    def _is_guessed(self, node: Node) -> bool:
+        """Whether a call has a workspace that matters, and that has not been measured yet."""
+        return node.is_hungry and not self.analysis.is_sized and node.bulk * 64 > self.capacity
 
     def _may_be_large(self, node: Node) -> bool:
         tree, statement = node.tree, node.turn.statement
-        if isinstance(tree, ast.JoinedStr) or not isinstance(tree, ast.Call | ast.BinOp):
+        if not isinstance(tree, ast.Call | ast.BinOp):
             return node.bulk * 64 > self.capacity and not isinstance(tree, ast.JoinedStr)
-        if isinstance(tree, ast.Call) and ast.unparse(tree.func).endswith(_QUIET):
+        callee = getattr(tree, "func", None)
+        if callee and (node.access == Access.READS or getattr(callee, "id", "") == "__magic__"):
             return False
-        has_run = bool(node.allocated or node.workspace) and node.turn is not self._failed_turn()
+        has_run = bool(node.allocated or node.workspace) and node.turn is not self.place.turn
         is_dropped = isinstance(statement, ast.Expr) and node.bulk * 64 <= self.capacity
-        is_ours = self.analysis.evidence.library in ast.unparse(tree)
+        is_ours = path_of(node.turn.values.get(callee)).startswith(self.analysis.evidence.library)
         return not (has_run or (is_dropped and node.inputs and not is_ours))
-
-    @functools.cached_property
-    def spoilt(self) -> list[str]:
-        """The inputs that the failed run has changed, so that a rerun would give other results."""
-        frames = self.analysis.record.stacks[self.case.failure.stack].frames
-        line, changed, turns = frames[-1].line, set[str](), self.profile.graph.turns
-
-        def note(block: list[ast.stmt], *, is_looped: bool) -> None:
-            for statement in block:
-                if (statement.end_lineno or 0) < line:
-                    changed.update(_changed_by(statement))
-                elif statement.lineno <= line and (body := getattr(statement, "body", None)):
-                    note(body, is_looped=is_looped or isinstance(statement, LOOPS))
-                elif is_looped and turns and self._has_run(turns[0], block):
-                    changed.update(_changed_by(statement))
-
-        note(self.statements, is_looped=False)
-        entry = self.analysis.span.study.entry
-        return sorted(changed & taken_by(self.statements) & set(entry.globals if entry else ()))
-
-    def _has_run(self, turn: Turn, block: list[ast.stmt]) -> bool:
-        """Whether a loop had finished a step before the one that failed."""
-        tally = self.case.span.tally(self.space)
-        line = self.analysis.record.stacks[self.case.failure.stack].frames[-1].line
-        later = [s for s in block if s.lineno > line]
-        is_repeated = tally.count[self.case.failure.stack] > 0
-        return is_repeated or self.analysis.evidence.has_allocated(turn.frame, later)
 
     def freed(self, remedies: Iterable[Remedy], *, for_good: bool = True) -> list[Held]:
         """The blocks whose every holder goes."""
@@ -163,7 +154,8 @@ class Rerun:
         """The live bytes that the rerun would begin with."""
         gone = {row.key for row in self.freed(remedies)}
         sizes = {key: size for remedy in remedies for key, size in remedy.resized.items()}
-        return sum(sizes.get(row.key, row.size) for row in self.rows if row.key not in gone)
+        kept = (sizes.get(row.key, row.size) for row in self.rows if row.key not in gone)
+        return sum(kept) + self.regained
 
     def room(self, remedies: list[Remedy]) -> int:
         return self.capacity - self.start(remedies)
@@ -194,6 +186,7 @@ class Rerun:
             for layout in self._layouts
         ]
         pool = Pool(layouts, self.capacity - self.missing)
+        moved |= {-1: self.regained} if self.regained else {}
         for key in moved.keys() - gone:
             pool.allocate(key, moved[key])
         return pool
@@ -230,19 +223,3 @@ class Rerun:
                 fresh = fresh[np.isin(fresh["address"], addresses)] if len(fresh) else fresh
                 found.update(fresh[["address", "size"]].tolist())
         return list(found.items())
-
-
-def _changed_by(statement: ast.stmt) -> set[str]:
-    """The names that it assigns or deletes, or whose value it builds on."""
-    if isinstance(statement, (*FUNCTIONS, ast.ClassDef)):
-        return set()
-    found = set(writes(statement))
-    for node in walk(statement):
-        match node:
-            case ast.For(target):
-                found -= writes(target)
-            case ast.AugAssign(target):
-                found.add(getattr(base_of(target), "id", ""))
-            case ast.Call(ast.Attribute(ast.Name(name), method)) if method in _GROWING:
-                found.add(name)
-    return found

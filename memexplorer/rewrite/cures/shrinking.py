@@ -1,4 +1,4 @@
-"""The choices for a cell that cannot fit: a shorter list, single precision, or a smaller batch."""
+"""For a cell that cannot fit: a shorter list, single precision, or else a smaller input."""
 
 import ast
 import dataclasses
@@ -11,9 +11,9 @@ import numpy as np
 from ...core.operands import Constant, Source, Tensor
 from ...core.sizes import format_size
 from ...core.spans import Finding
-from ...diagnose.hidden import listing
-from ...diagnose.places import sole_path
-from ..emit import unused
+from ...diagnose.hidden import RELEASABLE, listing
+from ...diagnose.holders import Held
+from ...diagnose.places import is_unshared
 from ..fix import Remedy, Step
 from ..graph import NEVER, OLDER, Plain, contiguous
 from ..memory import Profile
@@ -24,7 +24,7 @@ from .piles import leak
 from .precision import NARROWER, narrowed
 from .rerun import Rerun
 
-_HEADROOM, _MOST_KNOBS, _MOST_WORK = 0.9, 6, 150_000
+_HEADROOM, _MOST_KNOBS = 0.9, 6
 
 
 class Choice(NamedTuple):
@@ -39,7 +39,6 @@ class _Knob(NamedTuple):
     value: int
     variables: Callable[[int], dict[str, Any]]
     edits: Callable[[int], dict[Source, str]]
-    code: Callable[[int], str]
 
 
 def _reshaped(x: Tensor, shape: tuple[int, ...], dtype: Any) -> Tensor:
@@ -60,13 +59,25 @@ def _step(rerun: Rerun, kind: str, message: str, profile: Profile, price: str) -
     return Step(kind, rerun.case.span.cell, rerun.case.frame.line, message, saved, price)
 
 
+def _named_once(rerun: Rerun, remedies: list[Remedy]) -> Iterator[tuple[str, Held]]:
+    """The blocks that the remedies leave with one holder, by its name."""
+    words = {word for remedy in remedies for word in remedy.releases}
+    for row in rerun.rows if rerun.case.now.complete else ():
+        paths = [h.path for h in row.holders if RELEASABLE.get(h.kind) not in words]
+        if len(paths) == 1:
+            yield paths[0], row
+
+
 def single_precision(rerun: Rerun, remedies: list[Remedy]) -> Iterator[Choice]:
-    rows, inputs = {sole_path(row): row for row in rerun.rows}, _inputs(rerun)
+    rows, inputs = dict(_named_once(rerun, remedies)), _inputs(rerun)
     wide = {
         name: _reshaped(x, x.shape, np.dtype(NARROWER[x.dtype.name]))
         for name, x in inputs.items()
         if type(x) is Tensor and x.dtype.name in NARROWER
     }
+    # A copy would be parted from the array's other names and views.
+    if any(not (name in rows or is_unshared(name)) or rerun.has_escaped(name) for name in wide):
+        return
     sizes = {rows[name].key: x.nbytes for name, x in wide.items() if name in rows}
     edits = narrowed(rerun.profile.graph.nodes)
     if not (wide or edits) or max(sizes.values(), default=0) > rerun.room(remedies):
@@ -74,10 +85,8 @@ def single_precision(rerun: Rerun, remedies: list[Remedy]) -> Iterator[Choice]:
     if (profile := rerun.analysis.supposing(edits, wide)) is None:
         return
     code = "\n".join(f'{name} = {name}.astype("{x.dtype}")' for name, x in wide.items())
-    message = (
-        f"In single precision the cell needs {format_size(profile.peak)} instead of "
-        f"{format_size(rerun.profile.peak)}."
-    )
+    new, old = format_size(profile.peak + rerun.missing), format_size(rerun.peak)
+    message = f"In single precision the cell needs {new} instead of {old}."
     whose = f"{listing(list(wide))} and the results" if wide else "The results"
     step = _step(rerun, "precision", message, profile, f"{whose} keep 7 digits instead of 16.")
     code = code and released_between(rerun, code)
@@ -122,7 +131,7 @@ def _knobs(rerun: Rerun) -> Iterator[_Knob]:
 
     def of_variable(name: str, value: int) -> _Knob:
         variables = lambda n: {name: Constant(n)}  # noqa: E731
-        return _Knob(f"`{name}`", value, variables, lambda _: {}, lambda n: f"{name} = {n}")
+        return _Knob(f"`{name}`", value, variables, lambda _: {})
 
     def of_statement(source: Source, statement: Any, value: int) -> _Knob:
         text = text_of(source)
@@ -131,19 +140,14 @@ def _knobs(rerun: Rerun) -> Iterator[_Knob]:
             edit: Edit = text.replace(statement.value, f"{n:_}" if n > 9999 else str(n))
             return {source: text.between(0, len(text.text), [edit])}
 
-        return _Knob(f"`{assigned_name(statement)}`", value, lambda _: {}, edits, lambda _: "")
+        return _Knob(f"`{assigned_name(statement)}`", value, lambda _: {}, edits)
 
     def of_arrays(arrays: dict[str, Tensor], value: int) -> _Knob:
-        taken = rerun.analysis.notebook.taken
         return _Knob(
             f"the length of {listing(list(arrays))}",
             value,
             lambda n: {k: _reshaped(x, (n, *x.shape[1:]), x.dtype) for k, x in arrays.items()},
             lambda _: {},
-            lambda n: "\n".join(
-                f"{unused(f'whole_{name}', taken)}, {name} = {name}, {name}[:{n}]"
-                for name in arrays
-            ),
         )
 
     for turn in graph.turns[0].block:
@@ -160,26 +164,24 @@ def _knobs(rerun: Rerun) -> Iterator[_Knob]:
     yield from (of_arrays(arrays, length) for length, arrays in lengths.items())
 
 
-def smaller_batch(rerun: Rerun, remedies: list[Remedy]) -> Iterator[Choice]:
-    """The largest number that the cell's needs grow with, brought down to leave a tenth spare."""
-    most, work = _HEADROOM * rerun.room(remedies) - rerun.missing, _MOST_WORK
+def smaller_input(rerun: Rerun, remedies: list[Remedy], work: int) -> str:
+    """Advice on the largest number that the cell's needs grow with. It leaves a tenth spare.
+
+    It is no step of a plan, since a part of the input gives other results.
+    """
+    most = _HEADROOM * rerun.room(remedies) - rerun.missing
     knobs = sorted((knob for knob in _knobs(rerun) if knob.value > 1), key=lambda k: -k.value)
     for knob in knobs[:_MOST_KNOBS]:
-        low, high, best = 0, knob.value, None
+        low, high = 0, knob.value
         while high - low > max(low // 1000, 1) and (work := work - rerun.profile.graph.work) > 0:
             middle = max((low + high) // 2 if low else high // 4, 1)
             profile = rerun.analysis.supposing(knob.edits(middle), knob.variables(middle))
             if profile is None or profile.peak >= rerun.profile.peak:
                 break
             if profile.peak <= most and rerun.fits(remedies, profile):
-                low, best = middle, profile
+                low = middle
             else:
                 high = middle
-        if best:
-            message = (
-                f"Work in batches of at most {low:,}, where {knob.words} is now {knob.value:,}."
-            )
-            price = f"One run then covers {low:,} of the {knob.value:,}."
-            step = _step(rerun, "batch", message, best, price)
-            yield Choice(Remedy(step, code=knob.code(low), edits=knob.edits(low)), best)
-            return
+        if low:
+            return f"Use a smaller input: {knob.words} is {knob.value:,}, and {low:,} would fit."
+    return ""

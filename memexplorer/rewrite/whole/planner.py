@@ -1,18 +1,17 @@
 """The planner for a whole notebook or script."""
 
-from collections.abc import Container
-
 from ...core.record import Record
 from ...sources import session as sessions
-from ..build.machine import buffers_in
+from ..cures.history import FULL_WORK, History
 from ..cures.planner import Prices, Rewriting, silently
 from ..fix import Fix, Outcome, Progress, Step
-from ..liveness import taken_by
 from ..search import Options
-from ..text import text_of
+from .again import Again, again_for
 from .analysis import KINDS, WholeAnalysis
 from .cells import Cell
 from .fix import Key, WholeFix
+
+_FREE = "%gpumem free traceback fft garbage pinned cache"
 
 
 class WholePlanner(Rewriting):
@@ -34,27 +33,27 @@ class WholePlanner(Rewriting):
 
     def choices(self, fix: Fix) -> list[Step]:
         """There are none where it fits without them."""
-        return [] if self.budget is not None and fix.fits(self.budget) else super().choices(fix)
+        is_within = self.budget is not None and fix.fits(self.budget) is not False
+        return [] if is_within else super().choices(fix)
+
+    def started(self, fix: Fix, most_work: int = FULL_WORK) -> Fix:
+        assert isinstance(fix, WholeFix)
+        if not (fix.is_empty or self.whole.joined.is_script):
+            again = self._again(fix)
+            fix.reruns, fix.warning = again.cells, again.warning
+        return fix
 
     def before(self, fix: Fix) -> str:
-        """What makes this kernel as good as a fresh one."""
+        """What makes room in this kernel for the cells that run again. It loses nothing."""
+        assert isinstance(fix, WholeFix)
         session = sessions.writing(self.record)
         if fix.is_empty or session is None or self.whole.joined.is_script:
             return ""
-        assert isinstance(fix, WholeFix)
-        names = self._remade(fix, session.shell.namespace())
-        return f"del {', '.join(names)}\n" * bool(names) + "%gpumem free all"
+        names = [name for name in self._again(fix).remade if name in session.shell.namespace()]
+        return f"del {', '.join(names)}\n" * bool(names) + _FREE
 
-    def _remade(self, fix: WholeFix, namespace: Container[str]) -> list[str]:
-        """The smallest count too, since they may pin large blocks."""
-        given = taken_by(text_of(self.whole.joined.source, None).tree.body)
-        return [
-            name
-            for name, value in fix.first.graph.results.items()
-            if name in namespace
-            and name not in given
-            and any(buffer.size for buffer in buffers_in(value))
-        ]
+    def _again(self, fix: WholeFix) -> Again:
+        return again_for(History(self.record), fix, self.budget)
 
 
 def of_cells(

@@ -1,0 +1,348 @@
+"""What one run of a cell did to the kernel, and which of that a second run would repeat."""
+
+import ast
+from collections import defaultdict
+from collections.abc import Collection, Hashable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from ...core.operands import Library, Object
+from ..emit import piece
+from ..escape import path_of
+from ..graph import NEVER, OLDER, Array, Buffer, Graph, Method, Node, Turn, Unknown, parts
+from ..liveness import declared, local_names, reads, writes
+from ..ops.table import ROWS
+from ..text import FUNCTIONS, walk
+from .calls import Call, Deed, call_at, deed_of, is_used_up, may_run_unseen_code
+
+_MOVING_NO_DATA = ("load", "view", "loop")
+
+
+@dataclass
+class Effects:
+    """Its names are top-level variables; or a library's own random state, as `numpy.random`."""
+
+    reads: set[str] = field(default_factory=set)  # as earlier cells left them
+    binds: set[str] = field(default_factory=set)
+    assigns: set[str] = field(default_factory=set)  # whatever its branches, if it runs to its end
+    changes: set[str] = field(default_factory=set)  # in place, or perhaps
+    repeats: dict[str, bool] = field(default_factory=dict)  # those it builds on; and if surely
+    draws: set[str] = field(default_factory=set)  # the earlier generators that it draws from
+    unseeded: set[str] = field(default_factory=set)  # the generators that it makes with no seed
+    links: list[set[str]] = field(default_factory=list)  # names that may share memory at its end
+    doubts: dict[str, bool] = field(default_factory=dict)  # code with other effects; and if surely
+    is_random: bool = False
+    is_unique: bool = False  # it uses files, or draws numbers that will not come again
+
+
+def _things(value: Any) -> Iterator[Any]:
+    """All that can be changed through a value. An unknown one may be a view of its sources."""
+    found, seen = parts(value), set[int]()
+    for x in found:
+        if id(x) in seen:
+            continue
+        seen.add(id(x))
+        if type(x) is Array:
+            yield from (x.buffer, *x.buffer.may_be)
+        elif type(x) is Unknown:
+            found += x.sources
+            if x.origin or not x.path or x.path.endswith("()"):  # it is no module or function
+                yield x
+        elif type(x) in (list, dict, Object) or (type(x) is Library and is_used_up(x)):
+            yield x
+
+
+def _own_parts(statement: ast.stmt) -> list[ast.AST]:
+    """What a statement evaluates itself, apart from the statements inside it."""
+    if isinstance(statement, ast.Match | ast.ClassDef) or not hasattr(statement, "body"):
+        return [statement]
+    inside = ast.stmt | ast.ExceptHandler
+    return [part for part in ast.iter_child_nodes(statement) if not isinstance(part, inside)]
+
+
+def _assigned(turn: Turn) -> set[str]:
+    """An import gives the same each time, and `+=` on an array keeps it, so those do not count."""
+    statement = turn.statement
+    if isinstance(statement, ast.AugAssign) and getattr(turn.nodes.get(statement), "writes", None):
+        return set()
+    if isinstance(statement, (*FUNCTIONS, ast.ClassDef)):
+        return {statement.name}
+    if isinstance(statement, ast.Import | ast.ImportFrom):
+        return set()
+    loops = (g for part in _own_parts(statement) for n in walk(part) for g in _loops(n))
+    own = set[str]().union(*(writes(loop.target) for loop in loops))
+    targets = set[str]().union(*map(writes, getattr(statement, "targets", ())))
+    return set[str]().union(*map(writes, _own_parts(statement))) - (own - targets)
+
+
+def _loops(node: ast.AST) -> list[ast.comprehension]:
+    return getattr(node, "generators", [])
+
+
+class _Reader:
+    def __init__(self, graph: Graph, end: int, first_serial: int) -> None:
+        self._graph, self._end, self._first_serial = graph, end, first_serial
+        self._top, self.found = graph.turns[0].frame, Effects()
+        self._owners = defaultdict[int, set[str]](set)  # of what was there before, by its id
+        for name, value in graph.turns[0].before.items():
+            for thing in _things(value):
+                if type(thing) is not Buffer or thing.born == OLDER:
+                    self._owners[id(thing)].add(name)
+        self._nodes = graph.nodes[:end]
+        turns = dict.fromkeys([*graph.turns, *(node.turn for node in self._nodes)])
+        self._turns = [turn for turn in turns if turn.start <= end]
+        self._unseeded: set[int] = set()
+        self._files: set[str | None] = set()  # those that it has read
+
+    def read(self) -> Effects:
+        self._read_names()
+        self._read_arrays()
+        calls = (
+            (turn.times[tree][1], turn, tree)
+            for turn in self._turns
+            for tree in turn.values
+            if isinstance(tree, ast.Call) and tree in turn.times
+        )
+        for time, turn, tree in sorted(calls, key=lambda call: call[0]):
+            if time <= self._end:
+                self._read_call(turn, tree)
+        stores = dict[Hashable, Node]()
+        for node in self._nodes:
+            if node.op == "opaque":
+                self._read_opaque(node)
+            elif node.op == "change" and node.reaches == OLDER:
+                stores.setdefault((node.tree, id(_container(node))), node)
+        for node in stores.values():
+            self._read_store(node)
+        self._read_links()
+        return self.found
+
+    def _read_names(self) -> None:
+        binders, found = defaultdict[str, list[Turn]](list), self.found
+        early = set[str]()  # the names whose old values it has read by the end
+        for turn in self._graph.turns:
+            hidden = set() if turn.frame is self._top else local_names(turn.frame.tree)
+            if turn.frame is not self._top and turn.frame.globals is not self._top.globals:
+                continue
+            for name in set[str]().union(*map(reads, _own_parts(turn.statement))) - hidden:
+                if name not in early and not any(self._precedes(b, turn) for b in binders[name]):
+                    found.reads.add(name)
+                    early |= {name} if turn.start <= self._end else set()
+            for name in _assigned(turn) - hidden:
+                if turn.frame is self._top or name in declared(turn.frame.tree):
+                    binders[name] = [*binders[name][:2], turn]
+                    if all(map(self._is_sure, turn.outwards())):
+                        found.assigns.add(name)
+                    if (turn.start if turn.inner else turn.end) <= self._end:
+                        found.binds.add(name)
+        found.repeats |= dict.fromkeys(found.binds & early & {*self._graph.turns[0].before}, True)
+
+    def _precedes(self, binder: Turn, reader: Turn) -> bool:
+        """Whether a statement is sure to have assigned its names when another one runs."""
+        around = list(reader.outwards())
+        if binder in around:
+            return bool(binder.inner)
+        return all(map(self._is_sure, (t for t in binder.outwards() if t not in around)))
+
+    def _is_sure(self, turn: Turn) -> bool:
+        if isinstance(turn.statement, ast.For):
+            return turn.statement in self._graph.turning
+        return not (turn.is_aside or isinstance(turn.statement, ast.If | ast.While | ast.Try))
+
+    def _read_arrays(self) -> None:
+        """A write does no harm to a rerun, unless the run has read what was there before."""
+        used, filled, written = set[Buffer](), set[Buffer](), dict[Buffer, Node]()
+        for node in self._nodes:
+            inputs, target = list(node.inputs), node.writes
+            if target and target in inputs and node.op != "opaque":
+                inputs.remove(target)
+            if node.op not in _MOVING_NO_DATA:
+                used |= {thing for x in inputs for thing in _things(x)} - filled
+            if target:
+                written |= dict.fromkeys(_things(target), node)
+                filled |= {target.buffer} if self._is_filling(node) else set()
+        for buffer, node in written.items():
+            is_sure = bool(node.writes and node.writes.buffer is buffer) and not node.turn.is_aside
+            self._change([buffer], node.turn, node.tree, is_sure=is_sure, repeats=buffer in used)
+
+    def _is_filling(self, node: Node) -> bool:
+        """Whether it is sure to overwrite the whole of a variable's array."""
+        target, before = node.writes, self._graph.turns[0].before
+        assert target
+        arrays = (before[name] for name in self._owners.get(id(target.buffer), ()))
+        is_whole = all(type(x) is Array and x.size == target.size for x in arrays)
+        is_plain = node.op == "copyto" and len(node.inputs) <= 2 and node.turn.parent is None
+        return is_whole and is_plain
+
+    def _read_call(self, turn: Turn, tree: ast.Call) -> None:
+        call, node = call_at(turn, tree), turn.nodes.get(tree)
+        deed, is_opaque = deed_of(call), node is not None and node.op == "opaque"
+        if deed in (Deed.DRAWS, Deed.SHUFFLES, Deed.SEEDS, Deed.STARTS):
+            self._read_random(deed, call, turn.values[tree])
+        if not is_opaque:
+            return
+        given = list(_things(call.given))
+        self._change([x for x in given if is_used_up(x)], turn, tree)
+        if deed in (Deed.ALTERS, Deed.SHUFFLES):
+            is_method = deed is Deed.ALTERS and any(True for _ in _things(call.owner))
+            subject = call.owner if is_method else call.args[:1] or call.given
+            own = [subject] if type(subject) in (list, dict) and is_method else _things(subject)
+            self._change(own, turn, tree, is_sure=type(subject) is not Unknown)
+        elif deed in (Deed.CHANGES, Deed.UNKNOWN):
+            self._change(given, turn, tree)
+        overwrites = deed is Deed.SAVES and self._files and call.file in (*self._files, None)
+        if overwrites or (deed is Deed.SAVES and None in self._files):
+            deed = Deed.APPENDS
+        if deed is Deed.LOADS:
+            self._files.add(call.file)
+        self.found.is_unique |= deed in (Deed.LOADS, Deed.SAVES)
+        if deed in (Deed.UNKNOWN, Deed.APPENDS):
+            self._doubt(turn, tree, is_sure=deed is Deed.APPENDS)
+        if deed is Deed.UNKNOWN or any(map(may_run_unseen_code, parts(call.given))):
+            self._unseen(turn, tree, call.given)
+
+    def _read_random(self, deed: Deed, call: Call, result: Any) -> None:
+        found, own = self.found, [x for x in _things(call.given) if _is_generator(x)]
+        state = "numpy" if call.path.startswith(("scipy", "pandas")) else call.path.split(".")[0]
+        names = {name for x in own for name in self._owners.get(id(x), ())}
+        found.is_random |= deed in (Deed.DRAWS, Deed.SHUFFLES)
+        if deed is Deed.STARTS:
+            self._unseeded |= set() if call.is_seeded else {id(result)}
+        elif deed is Deed.SEEDS and not own:
+            found.binds.add(f"{state}.random")
+            found.unseeded |= set() if call.is_seeded else {f"{state}.random"}
+        elif not own and f"{state}.random" in found.binds:
+            found.is_unique |= f"{state}.random" in found.unseeded
+        else:
+            names = names if own else {f"{state}.random"}
+            found.is_unique |= any(id(x) in self._unseeded for x in own)
+            for each in (found.reads, found.changes, found.draws):
+                each |= names
+            found.repeats |= dict.fromkeys(names, True)
+
+    def _read_opaque(self, node: Node) -> None:
+        """For the constructs that are not followed, other than calls."""
+        turn, tree = node.turn, node.tree
+        trees = [part for part in walk(tree) if part in turn.values]
+        if isinstance(tree, ast.Call | ast.ClassDef | ast.withitem) or (
+            tree is turn.statement and trees and not isinstance(tree, ast.AugAssign)
+        ):
+            return
+        scope = {**turn.frame.globals, **turn.before}
+        given = [turn.values[part] for part in trees] or [scope.get(name) for name in reads(tree)]
+        self._change([x for x in _things(given) if is_used_up(x)], turn, tree)
+        target = getattr(tree, "target", None) if isinstance(tree, ast.AugAssign) else None
+        if isinstance(getattr(tree, "ctx", None), ast.Store | ast.Del):
+            target = getattr(tree, "value", None)
+        if target:
+            value = turn.values.get(target) or [scope.get(name) for name in reads(target)]
+            self._change(_things(value), turn, tree)
+        has_calls = not trees and any(isinstance(part, ast.Call) for part in walk(tree))
+        is_operator = isinstance(tree, ast.AugAssign | ast.BinOp | ast.Subscript)
+        if has_calls or (is_operator and Object in map(type, given)):
+            self._doubt(turn, tree)
+        if has_calls or any(type(x) is Unknown and may_run_unseen_code(x) for x in given):
+            self._unseen(turn, tree, given)
+
+    def _read_store(self, node: Node) -> None:
+        """Putting a value under a key or an attribute does no harm, unless that is read too."""
+        if (container := _container(node)) is None:
+            return  # it assigns a global name
+        store, is_read = node.tree, isinstance(node.tree, ast.Call)
+        for turn in self._turns if not is_read else ():
+            bases = _stored_into(turn.statement)
+            for tree, value in turn.values.items():
+                if isinstance(store, ast.Attribute):
+                    is_same = getattr(tree, "attr", "") == store.attr and tree in turn.times
+                    is_read |= is_same and turn.times[tree][1] <= node.time
+                else:
+                    is_read |= value is container and tree not in bases
+        self._change([container], node.turn, store, is_sure=True, repeats=is_read)
+        if id(container) not in self._owners and is_read:
+            self._doubt(node.turn, store)
+
+    def _change(
+        self,
+        things: Iterable[Any],
+        turn: Turn,
+        tree: ast.AST,
+        *,
+        is_sure: bool = False,
+        repeats: bool = True,
+    ) -> None:
+        for thing in things:
+            names = self._owners.get(id(thing), set())
+            self.found.changes |= names
+            self.found.reads |= names
+            for name in names if repeats else ():
+                self.found.repeats[name] = self.found.repeats.get(name) or is_sure
+            is_older = type(thing) is Buffer and thing.born == OLDER
+            if repeats and is_older and not names and thing.serial < self._first_serial:
+                self._doubt(turn, tree)
+
+    def _unseen(self, turn: Turn, tree: ast.AST, given: list[Any]) -> None:
+        """The user's own code may change whatever its words reach."""
+        self._doubt(turn, tree)
+        self.found.reads |= {name for names in self._owners.values() for name in names}
+        if any(map(may_run_unseen_code, parts(given))):
+            self.found.changes |= {name for names in self._owners.values() for name in names}
+
+    def _doubt(self, turn: Turn, tree: Any, *, is_sure: bool = False) -> None:
+        line = turn.text.lines[turn.statement.lineno - 1].strip()
+        is_spelt = isinstance(tree, ast.expr) and "__magic__" not in reads(tree)
+        code = piece(turn.text, tree) if is_spelt else line
+        code = code if len(code) <= 60 else f"{code[:59]}…"
+        self.found.doubts.setdefault(code, is_sure)
+
+    def _read_links(self) -> None:
+        holders = defaultdict[int, set[str]](set)
+        for name, value in self._top.locals.items():
+            for thing in _things(value):
+                holders[id(thing)].add(name)
+                if id(thing) in self._unseeded and thing is value:
+                    self.found.unseeded.add(name)
+        self.found.links = [names for names in holders.values() if len(names) > 1]
+
+
+def _is_generator(value: Any) -> bool:
+    return path_of(value).endswith(("Generator", "Generator()", "RandomState()", "Random()"))
+
+
+def _stored_into(statement: ast.stmt) -> set[ast.expr]:
+    """The `d` of `d[key] = …`, which does not read what was there."""
+    targets = statement.targets if isinstance(statement, ast.Assign) else []
+    return {target.value for target in targets if isinstance(target, ast.Subscript)}
+
+
+def _container(node: Node) -> Any:
+    """The list, dict or object that a `change` node puts something into."""
+    if isinstance(node.tree, ast.Call):
+        callee = node.turn.values.get(node.tree.func)
+        return callee.owner if type(callee) is Method else None
+    is_target = isinstance(node.tree, ast.Subscript | ast.Attribute)
+    return node.turn.values.get(node.tree.value) if is_target else None  # type: ignore[attr-defined]
+
+
+def effects_of(graph: Graph, first_serial: int, end: int = NEVER) -> Effects:
+    """Those of a run that stopped before the node `end`. Its blocks begin at `first_serial`."""
+    return _Reader(graph, end, first_serial).read() if graph.turns else Effects()
+
+
+def irreplaceable(graph: Graph, gone: Collection[str]) -> set[str]:
+    """Those of some results that hold loaded or drawn data, which the other results do not."""
+    others = parts([value for name, value in graph.results.items() if name not in gone])
+    kept = {id(x.buffer if type(x) is Array else x) for x in others}
+    data = set[int]()
+    for node in (node for node in graph.nodes if node.op not in _MOVING_NO_DATA):
+        if _brings_data(node) or any(id(x.buffer) in data for x in node.inputs):
+            made = [node.turn.values.get(node.tree), *node.outputs, node.writes]
+            data |= {id(x.buffer if type(x) is Array else x) for x in parts(made) if x} - kept
+    return {name for name in gone if data & set(map(id, _things(graph.results.get(name))))}
+
+
+def _brings_data(node: Node) -> bool:
+    if node.op != "opaque":
+        return node.op in ROWS and ROWS[node.op].is_random
+    if not isinstance(node.tree, ast.Call):
+        return not node.inputs
+    return deed_of(call_at(node.turn, node.tree)) is not Deed.COMPUTES

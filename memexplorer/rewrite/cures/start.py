@@ -1,0 +1,174 @@
+"""Where a rerun has to start, so that it repeats no change, and what to tell the user of that."""
+
+import functools
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+from ...core.operands import Source
+from ...core.spans import Span
+from ...diagnose.hidden import listing
+from ..analysis import Analysis
+from ..build.evidence import Evidence
+from ..build.flow import MOST_WORK, build
+from ..fix import Step
+from ..notebook import body_of
+from .effects import Effects
+from .history import FULL_WORK, History, Run, effects_in
+
+_MOST_CELLS = 12
+RESTART = "restart"  # the kind of its step
+_BE_SAFE = "To be safe, restart the kernel and run all cells."
+
+
+class Start(NamedTuple):
+    cells: tuple[Source, ...] = ()  # those that must run again too, though they are not edited
+    spoilt: tuple[str, ...] = ()  # what the cell's own run has changed
+    warning: str = ""
+    is_right: bool = True  # a rerun from there is sure to give what one run would have
+
+    def step(self, span: Span) -> Step:
+        """Unless the rerun is sure to be right, it is a choice that gives its price first."""
+        message = "Run it again all the same."
+        if self.cells:
+            message = f"Start again from {self.cells[0].file}."
+        if self.is_right:
+            return Step(RESTART, span.cell, 1, message, 0)
+        return Step(RESTART, span.cell, 1, f"{self.warning} {message}", 0, self.warning)
+
+    def without_room(self) -> "Start":
+        """The same, where the other cells would not fit in this kernel."""
+        warning = f"{self.warning} There may be no room for that. {_BE_SAFE}".strip()
+        return self._replace(warning=warning, is_right=False)
+
+
+def titles(cells: Iterable[Source]) -> str:
+    *others, last = (source.file for source in cells)
+    return f"{', '.join(others)} and {last}" if others else last
+
+
+def _changed(subject: str, names: Mapping[str, bool]) -> str:
+    """A clause that is as sure as its evidence."""
+    if sure := sorted(name for name, is_sure in names.items() if is_sure):
+        return f"{subject} has already changed {listing(sure, 6)}"
+    return f"{subject} may have changed {listing(sorted(names), 6)}"
+
+
+def _doubted(subject: str, doubts: Mapping[str, bool]) -> str:
+    code = max(doubts, key=doubts.__getitem__)
+    effect = "may add to a file, or change one" if doubts[code] else "may have changed anything"
+    return f"{subject} has run `{code}`, which {effect}: a rerun repeats that."
+
+
+def can_run_again(runs: list[Run], editor: Iterable[str]) -> bool:
+    """Whether each run is of another cell, which is still in the notebook as it ran."""
+    sources = [run.span.source for run in runs if run.span.source and run.span.source.cell]
+    cells = {source.id or body_of(source.text) for source in sources}
+    texts = set(map(body_of, editor))
+    is_there = not texts or all(body_of(source.text) in texts for source in sources)
+    return is_there and len(cells) == len(runs) and not any(run.is_outdated for run in runs)
+
+
+class Starts:
+    """For one cell's plans. It reads the other cells only if something may have been changed."""
+
+    def __init__(self, analysis: Analysis, most_work: int = FULL_WORK) -> None:
+        self._analysis, self._span, self._most_work = analysis, analysis.span, most_work
+        self._found: dict[tuple[Source, ...], Start] = {}
+
+    @functools.cached_property
+    def history(self) -> History:
+        _ = self._own  # the cell's own graph has learnt from the record
+        return History(self._analysis.record, self._most_work)
+
+    @property
+    def is_cut_short(self) -> bool:
+        return "history" in vars(self) and not self.history.is_whole
+
+    @functools.cached_property
+    def _own(self) -> Effects:
+        if (entry := self._span.study.entry) is None:
+            return Effects()
+        most_work = min(self._most_work, MOST_WORK)
+        graph = self._analysis.profile(most_work).graph
+        if graph.is_whole and not graph.turns:  # it is too small to have been followed
+            graph = build(entry, Evidence(), {}, most_work)
+        return effects_in(self._analysis.record, self._span, graph)
+
+    def warning_so_far(self) -> str:
+        """What can be said without following any more code."""
+        if start := self._found.get(()):
+            return start.warning
+        repeats = self._own.repeats if "_own" in vars(self) else {}
+        return f"{_changed('The failed run', repeats)}: a rerun repeats that." if repeats else ""
+
+    def of(self, edited: Iterable[Source]) -> Start:
+        """For a plan that edits these texts."""
+        others = tuple(source for source in edited if source.cell and source != self._span.source)
+        if others not in self._found:
+            self._found[others] = self._with(others)
+        return self._found[others]
+
+    def _with(self, others: tuple[Source, ...]) -> Start:
+        span = self._span
+        subject = "The failed run" if span.error else "This cell"
+        # Whoever reruns a cell that has succeeded expects its calls to be made again.
+        doubts = {code: sure for code, sure in self._own.doubts.items() if sure or span.error}
+        start = Start()
+        if span.is_cell and (others or self._own.repeats or self._has_failed_before()):
+            start = self._in_the_history(subject, others)
+        elif self._own.repeats:
+            warning = f"{_changed(subject, self._own.repeats)}: a rerun repeats that."
+            start = Start((), tuple(self._own.repeats), warning, False)
+        if doubts and (start.is_right or any(doubts.values())):
+            warning = f"{_doubted(subject, doubts)} {start.warning}".strip()
+            return start._replace(warning=warning, is_right=False)
+        return start
+
+    def _has_failed_before(self) -> bool:
+        spans = list(self._analysis.record.spans)
+        return bool(self._span.error) and any(s.error for s in spans if s is not self._span)
+
+    def _in_the_history(self, subject: str, others: tuple[Source, ...]) -> Start:
+        history, span = self.history, self._span
+        if span not in history.index:
+            return Start(warning=f"What {span.title} changed is no longer known.", is_right=False)
+        edited = [run for run in history.runs if run.span.source in others]
+        own = history.runs[history.index[span]]
+        spoilt = history.spoilt(history.attempts(span)) if span.error else own.repeats
+        if not (spoilt or edited):
+            return Start()
+        runs = history.closure([span, *(run.span for run in edited)])
+        if spoilt:
+            changed = _changed(subject, spoilt)
+        else:
+            changed = f"{titles(others)} must run again, but the notebook has moved on since"
+        if runs is None or len(runs) > _MOST_CELLS or not self._can_run(runs):
+            warning = f"{changed}, and no cell can put that right, so a rerun builds on it."
+            return Start((), tuple(spoilt), f"{warning} {_BE_SAFE}", False)
+        rest = [run for run in runs if run.span is not span]
+        cells = _sources(run for run in rest if run not in edited)
+        risky = _sources(run for run in rest if not run.is_repeatable)
+        if not span.error and set(risky) & set(cells):  # these are the user's to choose to run
+            warning = f"{changed}, so a rerun builds on that. {_BE_SAFE}"
+            return Start((), tuple(spoilt), warning, False)
+        words = [self._instruction(changed, cells)] if cells else []
+        if risky:
+            words.append(
+                f"{titles(risky)} may then give other data than before, or repeat other effects."
+            )
+        return Start(cells, tuple(spoilt), " ".join(words), not risky)
+
+    def _can_run(self, runs: list[Run]) -> bool:
+        return can_run_again(runs, self._analysis.editor) and not any(r.span.error for r in runs)
+
+    def _instruction(self, changed: str, cells: tuple[Source, ...]) -> str:
+        own = self._span.cell or 0
+        earlier = [s for s in cells if self._span.error or (s.cell or 0) < own]
+        later = [source for source in cells if source not in earlier]
+        parts = [f"{titles(earlier)} again first"] if earlier else []
+        parts += [f"{titles(later)} again afterwards"] if later else []
+        return f"{changed}: run {', and '.join(parts)}."
+
+
+def _sources(runs: Iterable[Run]) -> tuple[Source, ...]:
+    return tuple(run.span.source for run in runs if run.span.source)
