@@ -218,13 +218,13 @@ def test_a_plan_that_timing_decided_says_so(shell, monkeypatch):
 
 
 def test_a_loop_of_calls_that_are_all_unknown_gets_a_reason(shell):
-    matrix = "from scipy import sparse\nfrom scipy.sparse.linalg import splu\nn = 2**17\n"
+    matrix = "from scipy import sparse\nfrom scipy.sparse.linalg import splu\nn = 2**18\n"
     matrix += "A = sparse.diags([1.0, 4.0, 1.0], [-1, 0, 1], (n, n), 'csc')\nb = x[:n]"
-    loop = "r = []\nfor i in range(6):\n    r.append(splu(A).solve(b))"
+    loop = "for i in range(6):\n    u = splu(A).solve(b)"
     count = shell.restart([START, matrix, loop])[-1]
     plan = latest().plan(M)
     assert (plan.fits, plan.choices) == (False, [])
-    assert "floor" in said(plan) or f"line 3 of In[{count}]" in said(plan)
+    assert f"line 2 of In[{count}], `splu(A).solve(b)` sets the peak" in said(plan)
     shell.run(f"%gpumem fix {count}")
 
 
