@@ -291,6 +291,52 @@ def test_small_transfers(on_gpu, loop):
     assert "300 times" in cure(on_gpu, "small_transfers", loop)[0].message
 
 
+ROWS = "rows, a = [np.full(16, i * 1.0) for i in range(400)], cp.ones((400, 64))\nimport math"
+GATHERING = "seen = []\nfor i in range(400):\n    seen.append({})\n    {}"
+ADDING = "total = cp.zeros(16)\nfor row in rows:\n    {}"
+# The copy does more in each of these than to move a value.
+NEEDED_COPIES = {
+    "a number for math": GATHERING.format("float(math.sqrt(a[i].mean()))", "pass"),
+    "a number for Python": GATHERING.format("float(int(a[i].sum()) / 64)", "pass"),
+    "a value that changes later": GATHERING.format("float(a[0, 0])", "a += 1"),
+    "a list that the loop reads": GATHERING.format("float(a[i].sum())", "last = seen[-1]"),
+    "a piece that changes first": ADDING.format("total += cp.asarray(row)\n    rows[-1] *= 0.5"),
+    "an upload that is kept": ADDING.format("total = cp.asarray(row)"),
+}
+
+
+@pytest.mark.cupy
+@pytest.mark.parametrize("name", NEEDED_COPIES)
+def test_a_small_transfer_that_is_needed_stays(on_gpu, name):
+    on_gpu.run(ROWS)
+    assert "small_transfers" in [finding.kind for finding in on_gpu.measure(NEEDED_COPIES[name])]
+    assert on_gpu.plan("small_transfers") is None
+
+
+@pytest.mark.gpu
+def test_the_cure_of_small_transfers_is_tried(on_gpu):
+    on_gpu.run(ROWS, "from unittest import mock\nfrom memexplorer.rewrite.cures import copies")
+    on_gpu.measure(GATHERING.format("float(a[i].sum())", "pass"))
+    assert on_gpu.plan("small_transfers").ok
+    on_gpu.run("right = copies.piece\nwrong = lambda *args: f'2 * {right(*args)}'")
+    on_gpu.run(
+        "report = next(r for r in mx.recording().reports[::-1] if r.gpu.count >= 400)\n"
+        "with mock.patch.object(copies, 'piece', wrong):\n"
+        "    verdict = report.findings[0].plan().verify()"
+    )
+    assert on_gpu.kernel.get("verdict.ok, 'differs' in verdict.reason") == (False, True)
+
+
+@pytest.mark.cupy
+@pytest.mark.host
+def test_a_buffer_that_is_refilled_is_not_pinned(on_gpu):
+    """An upload from pinned memory would still be under way when the next turn fills it."""
+    on_gpu.run("host = np.zeros(40 * M, 'u1')")
+    on_gpu.measure("for i in range(4):\n    host[...] = i\n    frame = cp.asarray(host)")
+    assert on_gpu.only("pageable_transfer").snippet == ""
+    assert on_gpu.plan("pageable_transfer") is None
+
+
 @pytest.mark.gpu
 def test_held_by_graph(on_gpu):
     pytest.importorskip("torch")

@@ -161,7 +161,7 @@ def test_a_notebooks_plan_is_cupys_after_another_librarys_failure(user):
     user.fail(MAKERS["Numba"].format(2**30))
     text = user.attempt("%gpumem plan").text
     assert "Plan · GPU 0" in text
-    assert "These figures are CuPy's" in text
+    assert "which cannot be planned yet" in text
 
 
 def test_jax_past_the_limit_is_told(user):

@@ -281,6 +281,37 @@ def test_a_cells_plan_leaves_drawn_data_in_the_kernel(session):
     assert ("noisy" in plan.removes, "noisy" in plan.before) == (True, False)
 
 
+VIEWS = {
+    "a named base": ("image = np.exp(a)\nroi = image[:9]", "roi[:] = 0", "image[0, 0]"),
+    "a second name": ("roi = np.exp(a)[:9]\nsame = roi", "roi[:] = 0", "same[0, 0]"),
+    "an address": (
+        "roi = np.exp(a)[:9]\nat = roi.ctypes.data",
+        "pass",
+        "roi.ctypes.data == at",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", VIEWS)
+def test_only_a_view_that_shares_with_nothing_is_copied(session, name):
+    cell, later, look = VIEWS[name]
+    wanted = session.wanted([SETUP, cell, later], look)
+    session.start([SETUP, cell, WASTEFUL])
+    snippets = [finding.snippet for finding in mx.snapshot().findings]
+    assert "roi" not in "".join(snippets)
+    for code in (*snippets, later):
+        assert not code or session.attempt(code) is None
+    assert session.look(look) == wanted
+
+
+def test_the_cure_of_a_view_leaves_one_of_a_named_array_alone(session):
+    cells = [SETUP, f"{WASTEFUL}\nimage = np.exp(a)\nroi = image[:9]"]
+    session.start(cells)
+    (finding,) = session.report.findings
+    session.follow(finding.plan(), ["roi[:] = 0"])
+    assert session.look("head.base is None, image[0, 0]") == [True, 0]
+
+
 PEAK = "z = np.concatenate([a, b, c]).cumsum(0)\ntop = float(z[-5, 0])"
 NOTEBOOKS = {
     "an input of an edited cell": (["w = np.exp(a)", "x = w + b\nm = float(x.max())"], "m"),

@@ -2,7 +2,6 @@
 
 from ..core.operands import Source
 from ..core.spans import Span
-from ..diagnose.hidden import listing
 from ..rewrite.cures.planner import Planner
 from ..rewrite.fix import Fix
 from ..views import claims, fixes
@@ -35,7 +34,7 @@ class Clicks:
         if verb == "find":
             return self._found(planner, request)
         try:
-            return self._applying(planner, rest[0], rest[1:], request)
+            return self._applying(planner, rest[0], request)
         except NotEditedError as error:
             return fixes.page(Note(str(error)), *self._buttons(planner, request))
 
@@ -67,10 +66,7 @@ class Clicks:
         planner.see(cell.text for cell in request.cells.values())
         return fixes.page(*notes, *self._buttons(planner, request))
 
-    def _applying(
-        self, planner: Planner, choice: str, losses: list[str], request: Request
-    ) -> Page | None:
-        """`losses` are the variables that the user was told would be deleted."""
+    def _applying(self, planner: Planner, choice: str, request: Request) -> Page | None:
         span, is_plain = planner.span, choice == fixes.NO_CHOICE
         if is_plain and (done := self._done(span, planner.key, request)):
             return fixes.page(*done)
@@ -90,9 +86,6 @@ class Clicks:
             return fixes.page(Note(sentence), *fixes.offered_choices(planner, planner.choices(fix)))
         if not (outcome := planner.verify(fix, request.say)).ok:
             raise NotEditedError(claims.verdict(outcome, None, None))
-        if is_plain and (unseen := [name for name in fix.losses if name not in losses]):
-            note = Note(f"Nothing has been done yet, because this deletes {listing(unseen, 8)}.")
-            return fixes.page(note, *fixes.button(planner, fix))
         if not fix.edits:
             return self._fixes.run_alone(planner, fix)
         if not fixes.is_clickable(span, fix):

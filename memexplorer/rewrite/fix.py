@@ -44,7 +44,6 @@ class Remedy:
 
     step: Step
     deletes: tuple[str, ...] = ()
-    is_loss: bool = False  # the rerun does not make again what it deletes
     is_remade: bool = False  # another cell makes that again, before the rerun
     releases: tuple[str, ...] = ()  # words for `%gpumem free`
     code: str = ""
@@ -133,7 +132,9 @@ class Fix:
     @property
     def losses(self) -> list[str]:
         """The variables that it deletes for good."""
-        return [name for remedy in self.remedies if remedy.is_loss for name in remedy.deletes]
+        return [
+            name for r in self.remedies if r.step.price and not r.is_remade for name in r.deletes
+        ]
 
     def before(self, namespace: Container[str]) -> str:
         """The code to run once, given the variables that there are now."""

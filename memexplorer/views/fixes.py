@@ -58,13 +58,12 @@ def _command(verb: str, span: Span, key: str, *rest: object) -> str:
 
 
 def _apply(planner: Planner, fix: Fix, magic: str, choice: str = NO_CHOICE) -> Button:
-    """It names the variables that the user has been told will be lost."""
     label = "Fix" if fix.edits else "Run this"
     if fix.room is not None:
         label = "Make it fit"
     elif fix.saving * 50 > fix.peak_before:
         label = f"Fix: {from_to(fix.peak_before, fix.peak_after)}"
-    command = _command("apply", planner.span, planner.key, choice, *fix.losses)
+    command = _command("apply", planner.span, planner.key, choice)
     return Button(label, command, magic, _FOR_NOW)
 
 

@@ -41,14 +41,10 @@ def collecting(rerun: Rerun, names: list[str]) -> tuple[str, ...]:
     return ("garbage",) * any("." in holder.path or "(" in holder.path for holder in holders)
 
 
-def _deleting(
-    rerun: Rerun, names: list[str], why: str, price: str = "", *, is_loss: bool = True
-) -> Remedy:
+def _deleting(rerun: Rerun, names: list[str], why: str, price: str = "") -> Remedy:
     words = collecting(rerun, names)
     message = f"Delete {hidden.listing(names, _MOST_NAMES)}, {why}."
-    return _remedy(
-        rerun, "delete", message, price, deletes=tuple(names), releases=words, is_loss=is_loss
-    )
+    return _remedy(rerun, "delete", message, price, deletes=tuple(names), releases=words)
 
 
 def _releasing(rerun: Rerun, kind: str, message: str) -> Iterator[Remedy]:
@@ -123,7 +119,7 @@ def certain(rerun: Rerun, starts: Starts) -> Iterator[Remedy]:
     large = (name for name, size in sizes.most_common(_MOST_REPLACED) if size >= least)
     own = [name for name in large if _is_replaced(rerun, starts, name, failed)]
     if own:
-        yield _deleting(rerun, sorted(own), "which the cell makes again", is_loss=False)
+        yield _deleting(rerun, sorted(own), "which the cell makes again")
     held = (row for row in rerun.rows if "traceback" in row.kinds)
     freed = (r for r in held if {h.root for h in r.holders if h.kind == "variable"} <= {*own})
     if bytes_of(freed) >= least:
