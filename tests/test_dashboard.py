@@ -200,7 +200,7 @@ def test_without_an_editor_a_fix_comes_with_the_next_cell(shell):
     record, answers = run(shell, np, "x = xp.ones(M)", "y = xp.exp(xp.sin(x))"), []
     widget = types.SimpleNamespace(send=answers.append)
     magics._loaded.clicked(
-        widget, {"click": 1, "command": f"fix apply {record.spans[-1].start}: 1"}
+        widget, {"click": 1, "command": f"fix apply {record.spans[-1].start}: -"}
     )
     assert "Run any cell" in answers[-1]["html"]
     assert "xp.exp(y, out=y)" in shell.ipython.rl_next_input

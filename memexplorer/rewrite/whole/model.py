@@ -200,7 +200,7 @@ class Model:
             return []
         tally = span.tally(self.space)
         with sessions.reading(self._record):
-            if maker == index or not is_left:
+            if maker == index or not (is_left and tally.kept):
                 return [unfollowed(self._record.stacks[peak_maker(tally)])]
             stack = self._record.stacks[max(tally.kept, key=tally.kept.__getitem__)]
             return [unfollowed(stack, f"makes arrays that stay ({format_size(size)})")]
