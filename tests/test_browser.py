@@ -234,8 +234,10 @@ def test_undo_all_outlasts_a_restart_run_all_and_a_reload(notebook):
     expect(plan.get_by_text("--insert")).to_have_count(0)
 
     nb.command("notebook:run-all-cells")
-    expect(nb.output(4)).to_contain_text("Same results: 8,388,608 values compared, in c and d.")
-    expect(nb.page.get_by_text("so far")).to_have_count(0)
+    expect(nb.output(4)).to_contain_text(
+        "Same results: 8,388,609 values compared, in c, d and print("
+    )
+    expect(nb.cell(3).locator(".jp-OutputArea-child")).to_be_hidden()  # it had "so far"
     expect(plan.get_by_role("button", name="Undo all")).to_be_visible()
     nb.reload()
     nb.write(3, nb.source(3) + "  # mine")

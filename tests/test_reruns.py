@@ -5,6 +5,7 @@ import re
 import sys
 import types
 
+import IPython
 import numpy as np
 import pytest
 from support import UNTIMED
@@ -109,6 +110,10 @@ def test_inputs_that_vary_raise_no_alarm(editor, library, made):
         [SEEDED, "start = time.time()", *REST, "took = time.time() - start"],
         [SEEDED, *REST, "noise = np.random.rand(9)"],
         [SEEDED, *REST, "spare = np.empty(99) * level\nspare[:] = 1", "blank = np.empty_like(c)"],
+        [SEEDED, *REST, "%%gpumem -o last\nz = c * 2", "used = last.host.start_bytes + level"],
+        [SEEDED, "start = time.time()", *REST, "print(level, time.time() - start)"],
+        [SEEDED, *REST, "def say(v):\n    print(v, time.time())", "say(level)"],
+        [SEEDED, *REST, "%time c.sum()\nprint(level)"],
         ["a = np.full(M, np.nan)\na[0] = np.inf", *REST],
         [SEEDED, *REST, "seen = []", "seen.append({'level': level, 'name': 'x'})", "c[:3]"],
     ],
@@ -165,6 +170,15 @@ def test_results_that_are_no_arrays(editor, monkeypatch, library, result, said):
     editor.open(START, "a = np.ones(M)", *REST[:2], last)
     apply(editor, monkeypatch, "+ 1", "+ 2")
     assert said in rerun(editor)
+
+
+@pytest.mark.skipif(IPython.version_info < (9, 1), reason="it does not keep what was printed")
+def test_a_result_that_is_only_printed(editor, monkeypatch):
+    editor.open(START, "a = np.ones(M)", "print(f'top: {np.exp(np.sin(a) + 1).max():.2f}')", "a")
+    apply(editor, monkeypatch, "np.sin", "np.cos")
+    editor.restart()
+    assert "was 6.31, and is 4.67" in (said := editor.run_all())
+    assert "Same results" not in said
 
 
 def test_an_edited_cell_that_raises_brings_undo(editor, monkeypatch):

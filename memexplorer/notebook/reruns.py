@@ -25,7 +25,7 @@ from .shell import IPythonShell
 
 _KERNEL = secrets.token_hex(8)
 _FINAL = (Kind.SAME, Kind.UNSEEDED, Kind.CLOCKED, Kind.NOTHING)
-_DOUBTS = (Kind.OTHER_HISTORY, Kind.OTHER_INPUT, Kind.OPAQUE, Kind.NEAR_ZERO)
+_DOUBTS = (Kind.OTHER_HISTORY, Kind.OTHER_INPUT, Kind.OPAQUE, Kind.NEAR_ZERO, Kind.PRINTED)
 _MOST_DOUBTS = 2  # then the user has gone on to other inputs
 
 
@@ -48,7 +48,7 @@ class _Watch:
             handle.update(bundle, raw=True)
             return False
         if handle:
-            handle.update({"text/html": '<div class="mx-gone"></div>', "text/plain": ""}, raw=True)
+            handle.update({"text/html": '<div class="mx-gone"> </div>', "text/plain": ""}, raw=True)
         self._line = display(bundle, raw=True, display_id=True), verdict  # type: ignore[no-untyped-call]
         self.said[verdict.kind] += 1
         return True
@@ -71,7 +71,9 @@ class Reruns:
 
     def _kernel(self) -> keeping.Kernel:
         roots = self._roots
-        return keeping.Kernel(_KERNEL, roots.history(), self._failed, roots.namespace, roots.shown)
+        return keeping.Kernel(
+            _KERNEL, roots.history(), self._failed, roots.namespace, roots.shown, roots.printed
+        )
 
     def receipt(
         self, kind: EditKind, fix: Fix, measured: Source | None, editor: list[str] | None = None

@@ -40,6 +40,12 @@ class IPythonShell(Shell):
         """The value that a run displayed, if it is still known."""
         return self._history().get(count)
 
+    def printed(self, count: int) -> str:
+        """What a run wrote to standard output. IPython keeps that from version 9.1 on."""
+        outputs = getattr(self._shell.history_manager, "outputs", {}).get(count, ())
+        streams = (output.bundle for output in outputs if output.output_type == "out_stream")
+        return "".join("".join(bundle["stream"]) for bundle in streams)
+
     def request(self) -> dict[str, Any]:
         """What the front end sent with the running cell. JupyterLab adds the cell's metadata."""
         return getattr(self._shell, "parent_header", {}).get("metadata") or {}

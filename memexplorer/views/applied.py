@@ -17,9 +17,14 @@ def named(cells: _Cells) -> str:
         f"{title} (`{clip(Source(title, text).first_line, 36).replace('`', '')}`)"
         for title, text in cells
     ]
-    if len(names) > _MOST_NAMED:
-        names[_MOST_NAMED - 1 :] = [f"{len(names) - _MOST_NAMED + 1} more"]
-    return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
+    return in_a_row(names, _MOST_NAMED)
+
+
+def in_a_row(words: list[str], most: int) -> str:
+    """Such as "a, b and 3 more"."""
+    if len(words) > most:
+        words = [*words[: most - 1], f"{len(words) - most + 1} more"]
+    return " and ".join(filter(None, [", ".join(words[:-1]), words[-1]]))
 
 
 def undoable(

@@ -15,7 +15,7 @@ function connect(model, root, { answers, onStop } = {}) {
       ${button} { display: inline-block !important; }
       ${span} { display: none !important; }
       button${mine}:disabled { opacity: 0.5; cursor: progress !important; }
-      .jp-OutputArea-child:has(.mx-gone) { display: none; }
+      .jp-OutputArea-child:has(.mx-gone) { display: none !important; }
       .mx-answer { font-size: 12px; }
       .mx-stop { margin-left: 8px; padding: 1px 9px; border: 1px solid #e0620d; border-radius: 4px;
         background: rgba(224, 98, 13, 0.15); color: inherit; font-size: 12px; cursor: pointer; }`;

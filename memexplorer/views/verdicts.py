@@ -3,21 +3,22 @@
 from ..core.sizes import counted
 from ..rewrite.verify.rerun.comparing import Kind, Verdict
 from ..rewrite.verify.rerun.differences import MISSING
-from ..rewrite.verify.rerun.lineage import SHOWN
+from ..rewrite.verify.rerun.lineage import PRINTED, SHOWN
 from ..rewrite.verify.rerun.receipt import Receipt
 from . import palette
-from .applied import undoable
+from .applied import in_a_row, undoable
 from .parts import Note, Part, clip
 
 _CANNOT = "Cannot tell whether the results are the same"
 _ALARMS = (Kind.CHANGED, Kind.RAISED, Kind.REDEFINED)
 _MOST_NAMED = 5
 _OTHER_CAUSES = {
-    Kind.CLOCKED: "a reading of the clock goes into it",
+    Kind.CLOCKED: "a reading of the clock or of the memory in use goes into it",
     Kind.OTHER_HISTORY: "other code has led to it, or the cells have run in another order",
     Kind.OTHER_INPUT: "its input {} is not as it was either",
     Kind.OPAQUE: "it comes from a library call that may give other values each time",
     Kind.NEAR_ZERO: "both are so near 0 that rounding may explain it",
+    Kind.PRINTED: "no variable has changed, and rounding or a library's message may explain it",
 }
 
 
@@ -33,14 +34,11 @@ def line(receipt: Receipt, verdict: Verdict) -> Part:
 
 
 def _code(name: str) -> str:
-    return f"`{clip(name.removeprefix(SHOWN), 50)}`"
+    return f"`{clip(name.lstrip(SHOWN), 50)}`"
 
 
 def _names(names: list[str]) -> str:
-    words = list(map(_code, names))
-    if len(words) > _MOST_NAMED:
-        words[_MOST_NAMED - 1 :] = [f"{len(words) - _MOST_NAMED + 1} more"]
-    return " and ".join(filter(None, [", ".join(words[:-1]), words[-1]]))
+    return in_a_row(list(map(_code, names)), _MOST_NAMED)
 
 
 def _sentence(receipt: Receipt, verdict: Verdict) -> str:
@@ -85,7 +83,8 @@ def _agreement(receipt: Receipt, verdict: Verdict) -> str:
     count = counted(verdict.count, "value")
     if verdict.count < verdict.total:
         count = f"{verdict.count:,} of {verdict.total:,} values"
-    sentence = f"{start}: {count} compared, in {_names(verdict.names)}."
+    names = verdict.names[::-1] if verdict.names[_MOST_NAMED:] else verdict.names  # the final ones
+    sentence = f"{start}: {count} compared, in {_names(names)}."
     if verdict.waiting:
         sentence += f" Still to be run again and compared: {_names(verdict.waiting)}."
     return sentence
@@ -96,6 +95,11 @@ def _values(verdict: Verdict, pronoun: str = "") -> str:
     place, aspect, before, after, _ = verdict.difference
     path = verdict.path + place
     subject = pronoun if path == verdict.names[0].removeprefix(SHOWN) else ""
+    if verdict.path.startswith(PRINTED):
+        subject = f"the output of {_code(verdict.path)}"
+        if aspect or not before:
+            return f"{subject} has other numbers than before"
+        return f"a number in {subject} was {before}, and is {after}"
     if verdict.difference == MISSING:
         return f"{subject or _code(path)} no longer has a value"
     if not before:

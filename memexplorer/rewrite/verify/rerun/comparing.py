@@ -12,7 +12,7 @@ from . import differences
 from .differences import MISSING, Difference
 from .effects import Varies
 from .keeping import Kernel, read
-from .lineage import SHOWN, Lineage, Origin, definitions
+from .lineage import PRINTED, SHOWN, Lineage, Origin, definitions
 from .receipt import Kept, Receipt
 from .versions import Versions, code_of
 
@@ -31,6 +31,7 @@ class Kind(enum.Enum):
     OTHER_INPUT = enum.auto()
     OPAQUE = enum.auto()
     NEAR_ZERO = enum.auto()
+    PRINTED = enum.auto()
 
 
 @dataclass
@@ -192,6 +193,8 @@ class Comparison:
             return _UNSURE[origin.varies]
         if self._other_inputs(origin):
             return Kind.OTHER_INPUT
+        if name.startswith(PRINTED):
+            return Kind.PRINTED
         is_unchecked = any(opaque and n not in self._inputs for n, opaque in origin.inputs)
         if origin.edits and (origin.is_opaque or is_unchecked):
             return Kind.OPAQUE
@@ -213,8 +216,6 @@ class Comparison:
     def _agreeing(self, waiting: list[str]) -> Verdict | None:
         looks = {name: look for name, look in self._results.items() if look.compared}
         error = max((look.error for look in looks.values()), default=0)
-        if looks and not error:  # a value that a later cell only shows cannot differ then
-            waiting = [name for name in waiting if name[0] != SHOWN]
         redrawn = [
             name
             for name, look in looks.items()

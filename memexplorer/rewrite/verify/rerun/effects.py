@@ -37,6 +37,7 @@ _SEEDING = {
 }
 _TORCH_DRAWS = ("torch.rand", "torch.normal", "torch.manual_seed", "torch.nn.", "torch.multinomial")
 _CLOCKS = ("time.", "timeit.", "datetime.datetime.now", "cupy.cuda.get_elapsed_time")
+_METERS = ("_bytes", "memGetInfo", "mem_info", "memory_info", "_allocated", "_reserved", "_memory")
 _ENTROPY = ("os.urandom", "os.getpid", "secrets.", "uuid.", "cupyx.profiler.benchmark")
 
 
@@ -44,8 +45,8 @@ class Varies(enum.IntEnum):
     """Why a value may differ from run to run."""
 
     NOT = 0
-    TIMING = 1  # it is a reading of the clock, and no result
-    CLOCK = 2  # it comes from a function that gives out a reading of the clock
+    TIMING = 1  # it is a reading of the clock or of the memory in use, and no result
+    CLOCK = 2  # it comes from a function that gives out such a reading
     UNSEEDED = 3
 
 
@@ -59,6 +60,7 @@ class Effects:
     deletes: set[str] = field(default_factory=set)
     views: set[str] = field(default_factory=set)  # what it binds may share memory with these
     varies: Varies = Varies.NOT
+    prints: set[Varies] = field(default_factory=set)  # one for each kind of thing that it prints
     is_seeding: bool = False
     is_opaque: bool = False  # it calls a library that may draw random numbers, for all we know
     is_unset: bool = False  # it binds an array whose values are whatever the memory held
@@ -148,6 +150,8 @@ class Reader:
                 (found.deletes if isinstance(part.ctx, ast.Del) else found.binds).add(part.id)
             elif isinstance(part, ast.Subscript | ast.Attribute) and is_written:
                 found.changes |= _roots(part)
+            elif isinstance(part, ast.Attribute) and part.attr.endswith(_METERS):
+                found.varies = max(found.varies, Varies.TIMING)
             elif isinstance(part, ast.Call):
                 is_for_effect = isinstance(node, ast.Expr) and part is value
                 self._call(part, found, is_for_effect=is_for_effect, is_shown=is_shown)
@@ -177,6 +181,9 @@ class Reader:
             found.binds |= own.binds
             found.varies = max(found.varies, own.varies)
             found.is_opaque |= own.is_opaque
+            found.prints |= own.prints
+        elif name == "print":
+            found.prints.add(Varies.NOT)
         elif name in _WRITING and call.args:
             found.changes |= _roots(call.args[0]) | receiver
         elif is_method:
@@ -209,8 +216,10 @@ class Reader:
             whole.is_opaque |= found.is_opaque and bool(found.binds or type(node) is ast.Return)
             if found.varies is Varies.TIMING or (found.reads | deciding) & timed:
                 timed |= found.binds | found.changes
+                found.prints = found.prints and {Varies.TIMING}
                 is_kept = isinstance(node, ast.Return) or found.is_seeding or found.changes - own
                 found.varies = Varies.CLOCK if is_kept else Varies.NOT
+            whole.prints |= found.prints
             whole.varies = max(whole.varies, found.varies)
         return whole
 

@@ -1,5 +1,6 @@
 """Takes the fingerprints of what the old code left, as a fix is applied."""
 
+import re
 from collections.abc import Callable, Collection, Container, Iterable, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -7,11 +8,12 @@ from typing import Any, NamedTuple
 from . import fingerprints
 from .effects import Varies
 from .fingerprints import Fingerprint, Leaf
-from .lineage import SHOWN, Lineage, Origin, definitions, writers
+from .lineage import PRINTED, SHOWN, Lineage, Origin, definitions, writers
 from .receipt import Kept, Receipt
-from .versions import Versions, code_of
+from .versions import Versions, code_of, parts_of
 
 _MOST_LEAVES, _MOST_PASSED = 400, 2000
+_NUMBER = re.compile(r"(?<![\w.])-?(?:\d+\.?\d*(?:e[-+]?\d+)?|nan|inf)(?!\w)")
 
 
 class Kernel(NamedTuple):
@@ -21,13 +23,23 @@ class Kernel(NamedTuple):
     history: Sequence[str]  # by execution count
     failed: Container[int]
     variables: Callable[[], dict[str, Any]]
-    shown: Callable[[int], Any]  # the value that a run displayed
+    shown: Callable[[int], Any]  # the value that a run displayed,
+    printed: Callable[[int], str]  # and the text that it printed
 
     def leaves(self, name: str, origin: Origin) -> dict[str, Leaf]:
+        if name.startswith(PRINTED):
+            is_plain = origin.varies is not Varies.CLOCK and _is_plain(self.history[origin.run])
+            numbers = _NUMBER.findall(self.printed(origin.run)) if is_plain else []
+            return dict(fingerprints.leaves(name, list(map(float, numbers)), depth=0))
         value = self.shown(origin.run) if name[0] == SHOWN else self.variables().get(name)
         with suppress(Exception):  # a library's object in a state that we do not know
             return dict(fingerprints.leaves(name.removeprefix(SHOWN), value))
         return {}
+
+
+def _is_plain(cell: str) -> bool:
+    """Whether all that it prints comes from the Python code of one cell."""
+    return not re.search(r"(?m)^\s*[%!](?!%gpumem)", cell) and len(parts_of(cell)) == 1
 
 
 def read(leaf: Leaf, stride: int) -> Fingerprint | None:

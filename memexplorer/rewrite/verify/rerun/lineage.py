@@ -9,6 +9,7 @@ from ...text import FUNCTIONS
 from .effects import Effects, Reader, Varies, simple_parts
 
 SHOWN = "="  # a displayed value counts as a variable, named by this and its expression
+PRINTED = "=="  # so does all that a cell prints, by its first statement that does
 
 
 def digest(*parts: object) -> str:
@@ -70,7 +71,7 @@ class Lineage:
 
     def run(self, text: str, count: int, edits: frozenset[int], *, has_failed: bool) -> None:
         """Follow one run of a cell. Of a failed one, nobody knows which statements have run."""
-        body = statements(text)
+        body, printed = statements(text), ""
         for top in body:
             is_shown = top is body[-1] and isinstance(top, ast.Expr)
             # In a loop, a value also flows to the lines above it.
@@ -83,6 +84,11 @@ class Lineage:
                 if has_failed:
                     origin = origin._replace(history=digest(self._kernel, count), writer="")
                 self._write(effects, origin)
+                if effects.prints:
+                    if not printed:
+                        self.origins.pop(printed := PRINTED + ast.unparse(node), None)
+                    varies = max(origin.varies, *effects.prints)
+                    self._write(Effects(changes={printed}), origin._replace(varies=varies))
 
     def _origin(self, effects: Effects, writer: str, count: int, edits: frozenset[int]) -> Origin:
         for name in effects.reads - self.origins.keys():

@@ -26,6 +26,11 @@ def code_of(text: str) -> str:
     return digest(*map(ast.dump, body)) if body else ""
 
 
+def parts_of(text: str) -> list[str]:
+    """The cells' texts in it: `--insert` puts several into one new cell."""
+    return list(filter(code_of, _HEADING.split(text)))
+
+
 class Version(NamedTuple):
     text: str  # from before all of our edits
     edits: frozenset[tuple[str, int]] = frozenset()  # each by its receipt's id and its place there
@@ -40,9 +45,10 @@ def _groups(receipt: Receipt) -> Iterator[tuple[int, list[int]]]:
         yield index, list(range(previous + 1, end))
 
 
-def _assigned(text: str) -> set[str]:
+@functools.lru_cache(1024)
+def _assigned(text: str) -> frozenset[str]:
     body = (s for s in statements(text) if not isinstance(s, ast.Delete))
-    return set[str]().union(*map(writes, body))
+    return frozenset[str]().union(*map(writes, body))
 
 
 def _is_clearing(statement: ast.stmt) -> bool:
@@ -73,7 +79,7 @@ class Versions:
 
     def of(self, text: str) -> list[Version]:
         """A text that we did not write stands for itself."""
-        parts = filter(code_of, _HEADING.split(text))
+        parts = parts_of(text)
         return [found for part in parts for found in self._back(Version(part), self._receipts)]
 
     def _back(self, version: Version, receipts: list[Receipt]) -> list[Version]:
