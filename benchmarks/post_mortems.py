@@ -41,20 +41,23 @@ CASES = {
 
 
 def seconds_for_the_card(shell, earlier, cell):
-    """On the clock and of CPU. Each cell fails early, so its whole run is timed."""
+    """Those of the card, and of the whole run with IPython's own traceback."""
     shell.restart([START, *earlier, "pass"])
     mx.set_limit(mx.recording().reports[-1].host.start_bytes + 20 * 2**20)
-    clock, cpu = time.perf_counter(), time.process_time()
+    ends, events = [], shell.ipython.events.callbacks["post_run_cell"]
+    events.insert(0, lambda _: ends.append(time.perf_counter()))
+    start = time.perf_counter()
     with contextlib.redirect_stdout(io.StringIO()) as shown:
         shell.ipython.run_cell(cell, store_history=True)
-    seconds = time.perf_counter() - clock, time.process_time() - cpu
+    now = time.perf_counter()
+    del events[0]
     mx.set_limit(None)
     assert "Out of memory" in shown.getvalue()
-    return seconds
+    return now - ends[0], now - start
 
 
 if __name__ == "__main__":
     shell = Shell()
     for name in sys.argv[1:] or CASES:
-        clock, cpu = seconds_for_the_card(shell, *CASES[name])
-        print(f"{name}: {clock:.2f} s, {cpu:.2f} s of CPU", flush=True)
+        card, whole = seconds_for_the_card(shell, *CASES[name])
+        print(f"{name}: {card:.2f} s, of {whole:.2f} s for the whole run", flush=True)

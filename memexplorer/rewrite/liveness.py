@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from ..core.operands import WORD, parse
+from .deadline import keep_time
 from .reflection import reflected
 from .text import FUNCTIONS, LOOPS, Text, base_of, blocks_of, walk
 
@@ -254,6 +255,7 @@ class Liveness:
         return guarded or name in deferred_reads(scope)
 
     def read_after(self, name: str, statement: ast.stmt) -> bool:
+        keep_time()
         if self.is_captured(name, statement):
             return True
         owners = [owner for _, owner, _ in self._text.around(statement)]

@@ -159,9 +159,10 @@ class Notebook:
         first = graph.turns[0]
         statements = [turn.statement for turn in first.block]
         liveness, data = self.liveness(first.text), data_names(graph)
+        holding = {hold.name for buffer in graph.buffers for hold in buffer.holds}
         spare = {
             name
-            for name in graph.results.keys() - data - {SHOWN}
+            for name in (graph.results.keys() & holding) - data - {SHOWN}
             if not liveness.is_needed(name, statements)
         }
         spared = 0
