@@ -9,7 +9,16 @@ from .text import LOOPS, WIDTH, Lines, Text, is_simple, walk
 
 EXCUSE = "written for other arrays"
 OVERLAP = "may_overlap"
-_QUESTIONS = ("shape", "ndim", "dtype", "kind", "ndarray", "may_share_memory", "result_type")
+_QUESTIONS = (
+    "shape",
+    "ndim",
+    "dtype",
+    "kind",
+    "ndarray",
+    "may_share_memory",
+    "result_type",
+    "isfortran",
+)
 _FOLDED = re.compile(r"(all|not any)\((.*) for each in \((.*)\)\)")
 # Where the array stands in a condition that may be asked of many.
 _SUBJECT = re.compile(

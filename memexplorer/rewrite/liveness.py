@@ -9,7 +9,7 @@ from collections.abc import Iterable
 
 from ..core.operands import WORD, parse
 from .deadline import keep_time
-from .reflection import reflected
+from .reflection import QUOTED, quoted, reflected
 from .text import FUNCTIONS, LOOPS, Text, base_of, blocks_of, walk
 
 _NAMING = (*FUNCTIONS, ast.ClassDef, ast.MatchAs, ast.MatchStar, ast.ExceptHandler)
@@ -92,7 +92,7 @@ def stores(statement: ast.stmt) -> set[str]:
     return {part.id for part in parts if isinstance(part, ast.Name)}
 
 
-def _updates(statement: ast.stmt) -> set[str]:
+def updates(statement: ast.stmt) -> set[str]:
     """The names that a statement assigns, or whose arrays it writes into."""
     found = set(writes(statement))
     for node in walk(statement):
@@ -221,7 +221,10 @@ class Readers:
         self._called = set(by_functions).union(*(called for _, called in self._cells.values()))
 
     def at_any_call(self, name: str) -> bool:
-        return name in self._called
+        return name in self._called or (QUOTED in self._called and self.quotes(name))
+
+    def quotes(self, name: str) -> bool:
+        return any(name in quoted(parse(cell)) for cell in self._cells if name in cell)
 
     def cell_that_reads(self, name: str) -> str | None:
         found = (c for c, (names, _) in self._cells.items() if names is None or name in names)
@@ -250,6 +253,9 @@ class Liveness:
         if isinstance(scope, ast.ClassDef) or hidden is None or name in hidden:
             return True
         if scope is self._text.tree and self._readers.at_any_call(name):
+            return True
+        runs_strings = QUOTED in hidden or self._readers.at_any_call(QUOTED)
+        if runs_strings and (name in quoted(self._text.tree) or self._readers.quotes(name)):
             return True
         guarded = any(name in _read_by_clauses(owner) for owner in self._tries_around(statement))
         return guarded or name in deferred_reads(scope)
@@ -287,7 +293,7 @@ class Liveness:
         uses = (s for s in statements[last + 1 :] if not isinstance(s, ast.Assert))
         is_used = False
         for statement in (s for s in uses if name in reads(s)):
-            is_used = name not in _updates(statement)
+            is_used = name not in updates(statement)
         return self.is_top_level(statements[0]) and not is_used
 
     def is_bound_after(self, name: str, statement: ast.stmt) -> bool:

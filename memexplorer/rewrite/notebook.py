@@ -11,10 +11,11 @@ from ..core.operands import Entry, Source, parse
 from ..core.record import Record
 from ..sources.variables import names_in
 from . import escape
+from .build.machine import buffers_in
 from .callers import Callers
 from .emit import BlockedError
 from .graph import NEVER, OLDER, SHOWN, Access, Array, Graph, Node
-from .liveness import Liveness, Readers, deferred_reads, mentions, writes
+from .liveness import Liveness, Readers, deferred_reads, mentions, updates
 from .memory import Profile
 from .names import is_replaced
 from .ops.table import ROWS
@@ -41,16 +42,31 @@ def data_names(graph: Graph) -> set[str]:
     """The variables that were drawn or loaded, and so cannot be computed again from others."""
     found: set[str] = set()
     for turn in (turn for turn in graph.turns if turn.frame.locals is turn.frame.globals):
-        if not turn.inner and any(map(_brings_data, graph.nodes[turn.start : turn.end])):
-            found |= writes(turn.statement)
+        nodes = graph.nodes[turn.start : turn.end]
+        if not turn.inner and any(map(_brings_data, nodes)):
+            filled = {node.writes.buffer for node in nodes if node.writes}
+            filled |= {x.buffer for node in nodes if _draws(node) for x in node.inputs}
+            found |= updates(turn.statement)
+            if filled:
+                found |= {name for name, x in turn.after.items() if filled & {*buffers_in(x)}}
     return found
+
+
+def _callee(node: Node) -> str:
+    return escape.path_of(node.turn.values.get(getattr(node.tree, "func", None)))
+
+
+def _draws(node: Node) -> bool:
+    """Whether it is a call such as `shuffle`, which may write what it is given."""
+    is_statement = isinstance(node.turn.statement, ast.Expr)
+    return node.op == "opaque" and is_statement and "random" in _callee(node)
 
 
 def _brings_data(node: Node) -> bool:
     if node.op != "opaque":
         return node.op in ROWS and ROWS[node.op].is_random
-    callee = escape.path_of(node.turn.values.get(getattr(node.tree, "func", None)))
-    is_computing = bool(node.inputs) and Access.KEEPS not in node.access and "random" not in callee
+    is_computing = bool(node.inputs) and Access.KEEPS not in node.access
+    is_computing &= "random" not in _callee(node)
     return Access.WRITES in node.access and not is_computing
 
 

@@ -13,11 +13,13 @@ _BUILTINS = {"locals", "globals", "vars", "dir", "eval", "exec", "get_ipython"}
 _ATTRIBUTES = {"f_globals", "f_locals", "__globals__", "user_ns", "dump_session", "dump_module"}
 # Libraries' functions of these names may run a string, which may be put together from pieces.
 _EVALUATORS = {"eval", "evaluate", "query", "bmat", "run", "timeit", "repeat", "Timer", "sql"}
+_SHARING = {"i", "ipy", "ipynb"}  # with this option or ending, `%run` shares the variables
 _BLANK = re.compile(r"\{[^{}]*\}|%[\d.]*[sdrfg]")
-_FILE = re.compile(r"[\w./\\*~-]*\.\w{1,5}")
+_FILE = re.compile(r"[\w./\\*~-]*\.[A-Za-z]\w{0,4}")
 # As pandas, formulas and SQL refer to a variable.
 _QUOTED = re.compile(r"@(\w+)|(?i:\bselect\b.*\bfrom\b)(.*)|(.*\w\s*~.*)", re.DOTALL)
 _LONGEST = 10_000
+QUOTED = "any word of any string"  # stands among the names where a string from elsewhere may be run
 
 
 def _named_by(text: str) -> set[str]:
@@ -55,6 +57,11 @@ def _strings(tree: ast.AST) -> Iterator[str]:
 
 
 @functools.lru_cache(4096)
+def quoted(tree: ast.AST) -> frozenset[str]:
+    return frozenset(word for text in _strings(tree) for word in WORD.findall(text))
+
+
+@functools.lru_cache(4096)
 def reflected(tree: ast.AST) -> frozenset[str] | None:
     """The names that may be read there in such ways, or None for any."""
     found: set[str] = set()
@@ -80,11 +87,13 @@ def reflected(tree: ast.AST) -> frozenset[str] | None:
             case ast.Call(ast.Name("dir"), []) if node.func not in explained:
                 return None
             case ast.Call(ast.Name("__magic__"), [ast.Name(magic), *words]):
-                is_shared = magic == "run" and "i" in map(ast.unparse, words)
+                is_shared = magic == "run" and not _SHARING.isdisjoint(map(ast.unparse, words))
                 if is_shared or magic in ("macro", "rerun", "load"):
                     return None
-            case ast.Call(ast.Name(callee) | ast.Attribute(attr=callee), [_, *_]):
+            case ast.Call(ast.Name(callee) | ast.Attribute(attr=callee), [first, *_]):
                 evaluates |= callee in _EVALUATORS
+                if callee in _EVALUATORS - {"repeat"} and not isinstance(first, ast.Constant):
+                    found.add(QUOTED)
             case ast.Name(name) if name in _BUILTINS - {"dir"} and node not in explained:
                 return None
             case ast.Attribute(attr=attribute) if attribute in _ATTRIBUTES:

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from .graph import Access, Array, Buffer, Graph, Node, Plain, Scalar, Turn, parts
-from .text import walk
+from .text import LOOPS, walk
 
 PRICE = "It rounds differently, and a later step can magnify that."
 _JUMPING = {"sign", "signbit", "copysign", "heaviside", "floor", "ceil", "rint", "trunc", "round"}
@@ -27,6 +27,7 @@ _SETTLING = {"square", "exp", "cos", "cosh", "hypot", "linalg.norm", *_POWERS}
 # These do not depend on the last digits.
 _BLIND = {"isnan", "isinf", "isfinite", "isclose", "allclose", "ndim", "shape", "size", "len"}
 _BLIND |= {"zeros_like", "ones_like", "empty_like", "branch", "loop", "format"}
+_ADDING = {"add", "subtract", "copyto", "copy", "concatenate", "stack", "append"}
 _FEW_TURNS = 8
 
 
@@ -45,7 +46,9 @@ class Errors:
         # For each: whether it is a difference, which may be nothing but its error.
         self._inexact = dict.fromkeys(_buffers(list(given)), True)
         self._graph, self._is_source = graph, is_source
-        self._began_exact: dict[ast.AST, bool] = {}  # for each source, at its first run
+        self._passed: dict[
+            Buffer, frozenset[ast.AST]
+        ] = {}  # the steps of loops that it has been through
         steps: Any = heapq.merge(graph.scalars, graph.nodes, key=lambda step: step.time)
         self.magnifier: Turn | None = next((s.turn for s in steps if self._magnifies(s)), None)
 
@@ -69,6 +72,9 @@ class Errors:
         is_whole = step.kind.__name__.startswith(("int", "uint", "bool", "long"))
         if is_whole or step.op in _JUMPING or step.op in _STEEP:
             return True
+        if step.op in _SUBTRACTING and len(inputs) > 1:
+            return True
+        self._passed[step.output] = frozenset().union(*(self._passed.get(b, ()) for b in inputs))
         return is_difference and step.op in _STEEP_AT_ZERO | _DIVIDING | _POWERS
 
     def _at_a_node(self, node: Node) -> bool:
@@ -76,10 +82,11 @@ class Errors:
         if node.op in _BLIND or (node.op in ("load", "view") and not is_source):
             return False
         inputs = [b for b in _buffers([node.inputs, node.numbers]) if b in self._inexact]
-        if is_source and self._is_fed_back(node, has_errors=bool(inputs)):
-            return True
         if not (inputs or is_source):
             return False
+        passed = frozenset[ast.AST]().union(*(self._passed.get(b, ()) for b in inputs))
+        if node.tree in passed and (is_source or node.op not in _ADDING) and self._is_long(node):
+            return True
         if node.op == "opaque" and (inputs or not node.outputs):
             statement = node.turn.statement
             if isinstance(statement, ast.Assert):
@@ -87,7 +94,12 @@ class Errors:
             return Access.WRITES in node.access
         made = [*node.outputs, *filter(None, [node.writes])]
         is_steep = self._is_steep(node, inputs)
-        self._pass_on(node.op, inputs, [x.buffer for x in made if x.dtype.kind in "fc"])
+        floats = [x.buffer for x in made if x.dtype.kind in "fc"]
+        self._pass_on(node.op, inputs, floats)
+        is_repeated = any(isinstance(turn.statement, LOOPS) for turn in node.turn.outwards())
+        self._passed |= dict.fromkeys(floats, passed | {node.tree} if is_repeated else passed)
+        if node.op in _SUBTRACTING and len(set(inputs)) > 1 and not made[0].ndim:
+            return True  # two totals cancel, as in a finite difference
         return bool(inputs) and (is_steep or any(x.dtype.kind in "biu" for x in made))
 
     def _is_steep(self, node: Node, inputs: list[Buffer]) -> bool:
@@ -104,10 +116,8 @@ class Errors:
             return False
         return any(self._inexact.get(buffer) for buffer in inputs)
 
-    def _is_fed_back(self, node: Node, *, has_errors: bool) -> bool:
-        """Whether a step gets its own error back, and runs often enough for that to grow."""
-        if not (self._began_exact.setdefault(node.tree, not has_errors) and has_errors):
-            return False
+    def _is_long(self, node: Node) -> bool:
+        """Whether a step runs often enough for an error that it gets back to grow."""
         runs = Counter[str]()
         for other in (other for other in self._graph.nodes if other.tree is node.tree):
             runs[other.op] += other.weight

@@ -17,7 +17,7 @@ from .passes.site import Site
 from .text import is_path, walk
 
 # What these kinds of change do is right only for the functions that they saw being called.
-_RELYING = ("tile", "reuse", "inline")
+_RELYING = ("tile", "inline")
 
 
 def admit(site: Site, change: Change, *, is_for_a_budget: bool) -> None:
@@ -72,10 +72,8 @@ def _hide_old_values(site: Site, change: Change) -> None:
 
 def _fix_the_callees(site: Site, change: Change) -> None:
     """Each function must have one meaning in the notebook, and each method a checked class."""
-    first, graph = change.turns[0], site.profile.graph
+    first = change.turns[0]
     nodes = site.nodes(change.turns)
-    if type(x := first.before.get(change.overwrites)) is Array and x.buffer.born >= 0:
-        nodes = [*nodes, graph.nodes[x.buffer.born]]
     inside = set(walk(first.frame.tree)) if first.frame.locals is not first.frame.globals else set()
     turns = {turn for node in nodes if node.outputs or node.writes for turn in node.turn.outwards()}
     own = {turn.frame for turn in first.outwards()}

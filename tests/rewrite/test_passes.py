@@ -385,8 +385,8 @@ def test_overwriting_an_input_has_a_price(case):
     ("cell", "spelling"),
     [
         ("y = a * w @ w[0]", "a * (w @ w[0])"),
-        ("y = w @ w @ w[0]", "w @ (w @ w[0])"),
-        ("p = w @ w\ny = p @ w[0]", "w @ (w @ w[0])"),
+        ("y = d @ d @ d[0]", "d @ (d @ d[0])"),
+        ("p = d @ d\ny = p @ d[0]", "d @ (d @ d[0])"),
         ("y = (w * w[0][:, None]).mean(0)", "w[0] @ w / w.shape[0]"),
         ("y = cp.trace(w[:, :8] @ w[:8])", "y = (w[:, :8] * |ij,ji->"),
         ("y = cp.diag(w[:, :8] @ w[:8]) * 2", "sum(axis=1)|ij,ji->i"),

@@ -27,6 +27,7 @@ class Case(NamedTuple):
         return [DATA, *(cell.replace("GAP", text) for cell in self.cells)]
 
 
+pytestmark = pytest.mark.host
 WHOLE, CELL = ("whole",), ("cell",)
 FRAMES = "frames = []\nfor t in range(8):\n    frames.append(np.sin(a * t))"
 SCORE = "def score(x):\n    return (np.abs(shape(x * 2)) * np.exp(-x)).max(axis=1)"

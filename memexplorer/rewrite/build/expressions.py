@@ -317,7 +317,7 @@ class Expressions(Machine):
                 yield from items
                 return
         elif type(iterable) is Plain and iterable.is_known and type(iterable.value) in (range, str):
-            items, node.numbers = iterable.value, [iterable]
+            items, node.numbers = iterable.value[:NEVER], [iterable]
         elif type(iterable) is Array and iterable.ndim:
             items, born = range(iterable.shape[0]), iterable.buffer.born
             if 0 <= born < self.now and self.graph.nodes[born].op in ("unique", "select"):

@@ -27,10 +27,11 @@ from ..graph import (
     Unknown,
     parts,
 )
-from ..liveness import writes
+from ..liveness import reads, writes
 from ..text import Text, text_of, walk
 from .evidence import Evidence, origin
 from .expressions import CLOSE_TURNS
+from .machine import FAILURES, buffers_in
 from .statements import Statements
 
 MOST_WORK, _MOST_CALLS, _WHILE_TURNS, _MOST_SYNTAX = 60_000, 12, 2, 2000
@@ -70,7 +71,7 @@ class Interpreter(Statements):
             is_huge = not hasattr(statement, "body") and len(walk(statement)) > _MOST_SYNTAX
             try:
                 (run if self.graph.is_whole and not is_huge else self._skip)(statement)
-            except RecursionError:
+            except (RecursionError, *FAILURES):
                 self.frame, self.turn = turn.frame, turn
                 self._skip(statement)
             finally:
@@ -120,11 +121,18 @@ class Interpreter(Statements):
         taken, other = (statement.body, statement.orelse)[:: 1 if takes else -1]
         if test.is_known and test.is_steady:
             self.graph.met.update(node for skipped in other for node in walk(skipped))
+            self._pass_by(other)
             self.block(taken, turn)
             return
         variables = self.aside(lambda: self.block(other, turn))
         self.block(taken, turn)
         self._merge(variables, writes(statement))
+
+    def _pass_by(self, statements: list[ast.stmt]) -> None:
+        """Note the arrays that these could write, for inputs on which they run."""
+        values = [self.look_up(name) for statement in statements for name in reads(statement)]
+        for buffer in buffers_in(values):
+            buffer.unseen = self.now
 
     def _likely(self, statement: ast.If) -> bool:
         """The branch that the record shows at work, or else one that does not leave early."""
@@ -148,6 +156,7 @@ class Interpreter(Statements):
                         raise
                 if self.weight > weight or isinstance(statement, ast.While):
                     self._unsettle(statement)
+            self._pass_by(statement.body if not turn.inner else [])
             self.block(statement.orelse, turn)
         except _Exit as leaving:
             if leaving.kind is not ast.Break:

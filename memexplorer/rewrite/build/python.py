@@ -20,6 +20,7 @@ from ..graph import (
     Plain,
     Unknown,
     concrete,
+    contiguous,
     parts,
 )
 from ..ops import indexing
@@ -204,6 +205,9 @@ def _ask(machine: Machine, library: str, name: str, args: list[Any]) -> Any:
         return Plain(may_overlap(*arrays))
     if name == "result_type":
         return Plain(np.result_type(*(x.dtype if x in arrays else _sample(x) for x in args)))
+    if name == "isfortran":
+        (x,) = arrays
+        return Plain(not x.is_contiguous and x.strides == contiguous(x.shape[::-1], x.dtype)[::-1])
     if name == "isscalar":
         return Plain(not arrays or (not arrays[0].ndim and library == "numpy"))
     if arrays:
@@ -222,7 +226,7 @@ def call(machine: Machine, callee: Library, args: list[Any]) -> Any:
         return _builtin(machine, name, args, are_plain)
     if library == "math":
         return evaluate(machine, getattr(math, name), *(number(machine, x) for x in args))
-    if name in (*_QUESTIONS, "ndim", "shape", "size"):
+    if name in (*_QUESTIONS, "ndim", "shape", "size", "isfortran"):
         return _ask(machine, library, name, args)
     if name == "broadcast_shapes":
         return evaluate(machine, np.broadcast_shapes, *args)

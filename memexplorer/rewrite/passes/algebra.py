@@ -55,22 +55,22 @@ def _op(turn: Turn, tree: ast.AST) -> str:
 
 
 def _exactly(site: Site, turn: Turn, tree: ast.AST, *, by_kind: bool = True) -> list[str]:
-    inputs = guards.inputs_of([turn], [tree])
-    dtypes = guards.dtypes(site, turn, inputs, by_kind=by_kind)
-    return [*guards.plain_types(site, turn, inputs), *guards.ranks(inputs), *dtypes]
+    return guards.dtypes(site, turn, guards.inputs_of([turn], [tree]), by_kind=by_kind)
 
 
 def _is_number(value: Any) -> bool:
     return type(value) is not Array or not value.ndim
 
 
-def _stays_in_range(x: Array, scale: Any) -> bool:
-    """Whether a dtype has room to spare for a product that has not been scaled yet."""
-    bits = np.finfo(x.dtype).bits
-    if type(scale) is not Plain or not scale.is_known:
-        return bits >= 64
-    room = 10.0 ** (np.finfo(x.dtype).maxexp // 20)
-    return bits >= 32 and 1 / room <= abs(scale.value) <= room
+def _in_range(x: Array, scale: Any, code: str) -> list[str]:
+    """The conditions under which a dtype has room for a product that has not been scaled yet."""
+    bits, digits = np.finfo(x.dtype).bits, np.finfo(x.dtype).maxexp // 20
+    is_known = type(scale) is Plain and scale.is_known
+    is_moderate = is_known and 10.0**-digits <= abs(scale.value) <= 10.0**digits
+    if not (is_moderate and bits >= 32 if is_known else bits >= 64):
+        raise BlockedError(f"without `{code}`, the product might overflow")
+    is_fixed = bits >= 64 or not mentions(ast.parse(code))
+    return [] if is_fixed else [f"abs({code}) >= 1e-{digits}", f"abs({code}) <= 1e{digits}"]
 
 
 def _scale_afterwards(site: Site, turn: Turn, tree: Any, node: Node) -> Spelling | None:
@@ -86,16 +86,12 @@ def _scale_afterwards(site: Site, turn: Turn, tree: Any, node: Node) -> Spelling
         is_plain = x.dtype == turn.values[scaled].dtype and x.dtype.kind in "fc"
         if not is_plain or (is_divided and is_leading) or x.size < 2 * node.outputs[0].size:
             continue
-        if not _stays_in_range(x, turn.values[number]):
-            raise BlockedError(f"without `{piece(text, number)}`, the product might overflow")
+        terms = _in_range(x, turn.values[number], piece(text, number))
         product = operand(piece(text, tree, [text.rename(scaled, operand(piece(text, matrix)))]))
         factor = piece(text, number)
         if is_divided or not isinstance(getattr(number, "op", None), ast.Mult | ast.USub):
             factor = operand(factor)
-        inputs, xp = guards.inputs_of([turn], [scaled]), site.alias(turn, x.library)
-        terms = [f"{xp}.ndim({path}) == 0" for path in guards.inputs_of([turn], [number])]
-        terms += guards.plain_types(site, turn, inputs)
-        terms += guards.dtypes(site, turn, inputs)
+        terms += _exactly(site, turn, scaled, by_kind=False)
         code = f"{product} / {factor}" if is_divided else f"{factor} * {product}"
         return Spelling(
             code, f"Scale the product, not `{piece(text, matrix)}`.", terms, rounds=True
@@ -112,8 +108,10 @@ def _reassociate(site: Site, turn: Turn, tree: Any, node: Node) -> Spelling | No
         trees = [*_factors(turn, inner), right] if is_left else [left, *_factors(turn, inner)]
         a, b, c = (turn.values[part] for part in trees)
         is_alike = a.dtype == b.dtype == c.dtype and a.dtype.kind in "fc"
-        if not is_alike or a.dtype == "f2" or b.ndim != 2 or max(a.ndim, c.ndim) > 2:
+        if not is_alike or b.ndim != 2 or max(a.ndim, c.ndim) > 2:
             continue
+        if np.finfo(a.dtype).bits < 64:
+            raise BlockedError("in the other order, a product might overflow")
         other = b.shape[0] * c.size // b.shape[1] if is_left else a.size // b.shape[0] * b.shape[1]
         if 2 * other <= turn.values[inner].size:
             x, y, z = (operand(piece(turn.text, part)) for part in trees)
@@ -199,11 +197,12 @@ def _contract(site: Site, turn: Turn, tree: Any, node: Node) -> Spelling | None:
         code = f'{xp}.einsum("{x},{y}->{z}", {a}, {b})'
     else:
         return None
+    terms = _exactly(site, turn, product, by_kind=False)
     if node.op == "mean":
         if summed[1:] or not a.isidentifier():
             return None
-        code = f"{code} / {a}.shape[{left.index(summed[0])}]"
-    terms = _exactly(site, turn, product, by_kind=False)
+        count = f"{a}.shape[{left.index(summed[0])}]"
+        code, terms = f"{code} / {count}", [*terms, f"{count} > 1"]  # or it would broadcast
     return Spelling(
         code, "Contract the two arrays without making their product.", terms, rounds=True
     )
@@ -223,11 +222,7 @@ def _outer(site: Site, turn: Turn, tree: Any, node: Node) -> Spelling | None:
     if any(x.ndim != 1 for x in node.inputs):
         return None
     a, b = (operand(piece(turn.text, part)) for part in _factors(turn, tree))
-    inputs = guards.inputs_of([turn], [tree])
-    terms = [*guards.plain_types(site, turn, inputs), *guards.ranks(inputs)]
-    return Spelling(
-        f"{a}[:, None] {_OUTER[node.op]} {b}", "Broadcast the two vectors.", terms, True
-    )
+    return Spelling(f"{a}[:, None] {_OUTER[node.op]} {b}", "Broadcast the two vectors.", [], True)
 
 
 _Rule = Callable[[Site, Turn, Any, Node], Spelling | None]

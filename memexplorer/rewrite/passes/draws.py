@@ -66,7 +66,9 @@ def in_blocks(site: Site, turn: Turn, call: Any, node: Node) -> Change | None:
     edits = [Edit(text.start(size[0]), text.end(size[-1]), f"{'*' * is_spread}{part}.shape")]
     edits += [Edit(text.end(call), text.end(shaping), "")] if shaping else []
     value: Any = statement.value  # type: ignore[attr-defined]
-    casts = value.args[:1] if turn.nodes[value].op == "astype" else []
+    casts = []
+    if turn.nodes[value].op == "astype":
+        casts = [*value.args, *(word.value for word in value.keywords if word.arg == "dtype")][:1]
     given = [keyword.value for keyword in call.keywords if keyword.arg == "dtype"]
     given += (
         call.args[call.args.index(size[0]) + 1 :] if size[0] in call.args and not is_spread else []

@@ -7,14 +7,57 @@ from typing import Any
 
 from ...core.operands import Library
 from ..assertion import assertion
-from ..emit import BlockedError, indented, operand, piece
+from ..emit import (
+    BlockedError,
+    Change,
+    code_of,
+    comments_in,
+    indented,
+    operand,
+    piece,
+    with_comments,
+)
 from ..escape import may_be_changed, may_free
 from ..graph import Access, Array, Node, Plain, Turn
-from ..liveness import mentions, writes
-from ..ops.table import ELEMENTWISE
-from ..text import Edit, Text, is_path, walk
+from ..liveness import mentions, reads, writes
+from ..ops.table import ELEMENTWISE, ROWS
+from ..text import Edit, Text, assigned_name, is_path, walk
 from . import guards
 from .site import Site, with_inner
+
+FILL = "Allocate the result once, and fill it."
+
+
+def target_of(site: Site, turn: Turn, call: ast.expr, namer: Any) -> tuple[str, list[str]]:
+    """The name to fill, and the code that uses it if that is not the statement's own."""
+    statement: Any = turn.statement
+    name = assigned_name(statement)
+    if (
+        name
+        and statement.value is call
+        and name not in reads(call)
+        and site.may_scribble(turn, name)
+    ):
+        return name, []
+    start = turn.times[call][0]
+    is_first = all(n.op == "load" for n in site.profile.graph.nodes[turn.start : start])
+    scopes = (n for n in walk(statement) if isinstance(n, ast.Lambda | ast.IfExp | ast.BoolOp))
+    is_nested = any(call in walk(n) for n in walk(statement) if hasattr(n, "generators"))
+    if not is_first or is_nested or any(call in walk(node) for node in scopes):
+        raise BlockedError
+    if isinstance(statement, ast.Expr) and statement is turn.text.tree.body[-1]:
+        raise BlockedError
+    name = namer("joined whole")
+    use = code_of(turn.text, [statement], [turn.text.replace(call, name)])
+    return name, [use, *[f"del {name}"] * (not isinstance(statement, ast.Return))]
+
+
+def finished(
+    turn: Turn, lines: list[str], rest: list[str], terms: list[str], message: str = FILL
+) -> Change:
+    comments = [] if rest else comments_in(turn.text, turn.statement)
+    code = with_comments("\n".join(filter(None, [*lines, *rest])), comments)
+    return Change("lists", message, [turn], code, terms, prepares=bool(rest))
 
 
 def in_place_of(text: Text, statement: ast.stmt, code: str) -> Edit:
@@ -80,7 +123,23 @@ def is_uniform(site: Site, turn: Turn, trees: list[ast.expr], item: Array) -> bo
     loads = [node.outputs[0] for node in nodes if node.op == "load"]
     is_alike = {(x.shape, x.dtype) for x in (*arrays, *loads)} == {(item.shape, item.dtype)}
     is_each = all(type(turn.values[tree]) is Array for tree in trees)
-    return is_mapped and is_alike and is_each and bool(arrays) and item.dtype.kind in "fc"
+    is_plain = is_mapped and is_alike and is_each and bool(arrays) and item.dtype.kind in "fc"
+    return is_plain and are_leaves_named(turn, trees)
+
+
+def are_leaves_named(turn: Turn, trees: list[ast.expr]) -> bool:
+    """Whether an `assert` ahead of the loop can reach all that they are computed from.
+
+    It cannot reach `weights[i]`, or what one of the user's functions gives.
+    """
+    inputs, parts = guards.inputs_of([turn], trees), (n for tree in trees for n in walk(tree))
+    for part in (part for part in parts if isinstance(part, ast.Subscript | ast.Call)):
+        node = turn.nodes.get(part)
+        is_computed = node and node.op in ROWS and node.turn is turn
+        is_viewed = isinstance(part, ast.Subscript) and node and node.op == "view"
+        if not (is_computed or is_viewed or piece(turn.text, part) in inputs):
+            return False
+    return True
 
 
 def first_array(turn: Turn, trees: list[ast.expr]) -> str:
@@ -96,7 +155,7 @@ def uniform_guards(site: Site, turn: Turn, trees: list[ast.expr]) -> list[str]:
     ]
     xp = site.alias(turn, inputs[first].library)
     terms += [f"{xp}.result_type({', '.join([first, *numbers])}) == {first}.dtype"] * bool(numbers)
-    terms += [f"{xp}.ndim({number}) == 0" for number in numbers]
+    terms += [*guards.scalars(site, turn, inputs), *guards.in_c_order(site, turn, inputs)]
     return [*terms, *guards.ranks(inputs)[:1], *(f"{p}.shape == {first}.shape" for p in others)]
 
 
@@ -107,6 +166,7 @@ class Layout:
         if len({(x.shape, x.dtype) if type(x) is Array else None for x in items}) != 1:
             raise BlockedError("the items differ in shape")
         self.name, self.item, self._is_stacked = name, items[0], way == "stack"
+        self._turn, self._site = turn, site
         self._xp, self._count = site.alias(turn, self.item.library), count
 
     def allocation(self, like: str) -> str:
@@ -128,6 +188,8 @@ class Layout:
             shapes = [f"{item}.shape[1:] == {self.name}.shape[1:]"]
             shapes.append(f"{times(self._count, f'len({item})')} == len({self.name})")
         lines = [f"{item} = {code}", f"if {index} == 0:", indented(self.allocation(item))]
+        alike = {item: self.item}
+        shapes += [*guards.ranks(alike), *guards.in_c_order(self._site, self._turn, alike)]
         test = is_like(self._xp, item, [*shapes, f"{item}.dtype == {self.name}.dtype"])
         return "\n".join([*lines, test, self.store(index, item, item), deleting(item)])
 
@@ -203,6 +265,7 @@ def _is_settled(site: Site, x: Array) -> bool:
     written = {n.writes.buffer for n in later if n.writes}
     passed = {y.buffer for n in later if _may_write(n) for y in n.inputs}
     is_lent = may_be_changed(x.buffer) and not may_free(x.buffer)
+    is_lent |= x.node is not None and x.buffer.unseen > x.node.time
     return (
         bool(x.node) and not is_lent and (written | passed).isdisjoint([x.buffer, *x.buffer.may_be])
     )

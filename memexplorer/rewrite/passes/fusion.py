@@ -96,7 +96,7 @@ class Fusion:
                 continue
             elif self._is_inside(turn):
                 kernel.step(turn)
-            elif mentions(statement) & computed or writes(statement) & kernel.mentioned:
+            elif mentions(statement) & computed or writes(statement) & self._read_above(turn):
                 raise BlockedError
             else:
                 self.ahead.append(turn)
@@ -115,6 +115,11 @@ class Fusion:
             raise BlockedError
         if any(node.writes for turn in self.ahead for node in self.site.nodes([turn])):
             raise BlockedError
+
+    def _read_above(self, turn: Turn) -> set[str]:
+        """The names that the kernel's steps above a statement mention, or their callees read."""
+        steps = (t for t in self.turns[: self.turns.index(turn)] if t not in self.ahead)
+        return set(self.kernel.mentioned).union(*map(self.site.reads, steps))
 
     def _is_inside(self, turn: Turn) -> bool:
         """A step stays outside the kernel if a later one takes a view of its result."""
@@ -299,6 +304,7 @@ class Fusion:
             own = {path for path, x in arrays.items() if site.is_private(first, path, x)}
             typed = {path: x for path, x in typed.items() if path not in own}
         found = guards.dtypes(site, first, typed, by_kind=not overwrites)
+        found += guards.ranks(arrays) if self.kernel.reduction else []
         if self.kernel.widens:
             site.need_builtins(first, "type", "int", "float")
             kinds = {path: type(x.value) for path, x in used.items() if type(x) is Plain}

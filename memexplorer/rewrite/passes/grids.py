@@ -34,14 +34,8 @@ def spread(site: Site, turn: Turn, tree: Any, node: Node) -> Spelling | None:
         counts[ast.literal_eval(given[1])] = piece(text, given[0])
     if len(counts) != out.ndim:
         return None
-    xp, code, inputs = (
-        site.alias(turn, x.library),
-        piece(text, source),
-        guards.inputs_of([turn], [source]),
-    )
-    terms = [*guards.plain_types(site, turn, inputs), *guards.ranks(inputs)]
-    spread_axes = [i for i, count in enumerate(counts[out.ndim - x.ndim :]) if count != "1"]
-    terms += [f"{code}.shape[{i}] == 1" for i in spread_axes if code in inputs]
+    xp, code = site.alias(turn, x.library), piece(text, source)
+    terms = guards.in_c_order(site, turn, guards.inputs_of([turn], [users[0].tree]))
     repeats = f"({', '.join(counts)}{',' * (out.ndim == 1)})"
     view = f"{xp}.broadcast_to({code}, {xp}.broadcast_shapes({operand(code)}.shape, {repeats}))"
     return Spelling(view, f"Broadcast `{code}` in place of copying it.", terms)

@@ -98,6 +98,56 @@ def ranks(inputs: dict[str, Any]) -> list[str]:
     return [f"{path}.ndim == {x.ndim}" for path, x in arrays_in(inputs).items()]
 
 
+def scalars(site: Site, turn: Turn, inputs: dict[str, Any]) -> list[str]:
+    """A number that is computed with must not give way to an array, which would broadcast."""
+    nodes = site.nodes(turn.block[turn.block.index(turn) :] or [turn])
+    used = {number for node in nodes for number in node.numbers}
+    library = next((x.library for x in arrays_in(inputs).values()), None)
+    paths = [p for p, x in inputs.items() if (not x.ndim if type(x) is Array else x in used)]
+    paths = [path for path in paths if library and not _is_a_counter(turn, path)]
+    xp = site.alias(turn, str(library)) if paths else ""
+    found = [f"{xp}.ndim({path}) == 0" for path in paths]
+    if all(x.dtype.kind in "biu" for x in arrays_in(inputs).values()):  # a whole number may wrap
+        floats = (p for p in paths if isinstance(getattr(inputs[p], "value", 0), float))
+        found += [f'{xp}.result_type({path}).kind == "f"' for path in floats]
+    return found
+
+
+def _is_a_counter(turn: Turn, path: str) -> bool:
+    loops = (t for t in turn.outwards() if t.frame is turn.frame)
+    return any(
+        isinstance(loop := t.statement, ast.For)
+        and ast.unparse(loop.target) == path
+        and type(getattr(t.values.get(loop.iter), "value", None)) is range
+        for t in loops
+    )
+
+
+def of_respelling(site: Site, turn: Turn, tree: ast.AST, code: str) -> list[str]:
+    """What any other spelling of an expression may rely on, whatever its rule states.
+
+    The operands keep their types, their ranks and their axes of length 1. A variable that the new
+    code leaves out, such as an `axis`, keeps its value.
+    """
+    inputs = inputs_of([turn], [tree])
+    found = [*plain_types(site, turn, inputs), *ranks(inputs), *scalars(site, turn, inputs)]
+    for path, x in arrays_in(inputs).items():
+        found += [f"{path}.shape[{axis}] == 1" for axis, n in enumerate(x.shape) if n == 1]
+    kept = {ast.unparse(part) for part in walk(ast.parse(code)) if is_path(part)}
+    for path, x in inputs.items():
+        if type(x) is Plain and ast.unparse(ast.parse(path)) not in kept:
+            if not x.is_known or type(x.value) not in (int, bool, str, type(None)):
+                raise BlockedError(f"`{path}` may have another value")
+            found.append(f"{path} {'is' if x.value is None else '=='} {x.value!r}")
+    return found
+
+
+def in_c_order(site: Site, turn: Turn, inputs: dict[str, Any]) -> list[str]:
+    """NumPy lays a result out as its operands are, where new code gives C order."""
+    arrays = {p: x for p, x in arrays_in(inputs).items() if x.library == "numpy" and x.ndim > 1}
+    return [f"not {site.alias(turn, 'numpy')}.isfortran({path})" for path in arrays]
+
+
 def dtypes(site: Site, turn: Turn, inputs: dict[str, Any], *, by_kind: bool = False) -> list[str]:
     """With `by_kind`, any float may stand for another. A NumPy scalar would widen a narrow one."""
     inputs = _sources(site, turn, inputs)

@@ -106,7 +106,7 @@ def _may_move(
         is_read = isinstance(use.ctx, ast.Load) and not isinstance(statement, ast.Assert)
         if not is_read or is_conditional(statement, use):
             return False
-    if any(writes(statement) & reads(statements[0]) for statement in statements[1:-1]):
+    if any(writes(statement) & site.reads(first) for statement in statements[1:-1]):
         return False
     buffer, nodes = first.after[name].buffer, site.nodes(turns)
     end = max(last.times[use][1] for statement, use in uses if statement is last.statement)

@@ -78,6 +78,8 @@ def conditions(order: Order) -> list[str]:
     found += guards.apart(site, first, targets, arrays)
     if any(node.combine not in ("max", "min", "any", "all") for node in tiling.partial.values()):
         found += guards.dtypes(site, first, arrays)
+    if tiling.partial:  # otherwise a part with more axes fails to fit into the result
+        found += guards.scalars(site, first, inputs)
     if any(len(node.inputs) > 1 for node in tiling.partial.values()):  # masks' products are masks
         found += guards.dtypes(site, first, arrays, by_kind=True)
     if any(node.op in ("select", "scatter") for node in tiling.nodes):

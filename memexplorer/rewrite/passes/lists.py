@@ -16,38 +16,36 @@ from typing import Any
 
 from ..build.growth import growth, rows_in
 from ..emit import (
-    BlockedError,
     Change,
     below,
     code_of,
-    comments_in,
     indented,
     operand,
     piece,
-    with_comments,
 )
 from ..graph import Array, Turn
 from ..liveness import mentions, reads, writes
 from ..text import Edit, assigned_name, is_simple, walk
 from . import totals
 from .filling import (
+    FILL,
     Appending,
     Layout,
     appendings,
     counted,
     deleting,
+    finished,
     first_array,
     in_place_of,
     is_like,
     is_uniform,
     joining,
     length_in,
+    target_of,
     times,
     uniform_guards,
 )
 from .site import Site
-
-_FILL = "Allocate the result once, and fill it."
 
 
 def changes(site: Site) -> Iterator[Change]:
@@ -69,36 +67,6 @@ def changes(site: Site) -> Iterator[Change]:
                         yield from filter(None, [way(site, turn, inner)])
 
 
-def _target(site: Site, turn: Turn, call: ast.Call, namer: Any) -> tuple[str, list[str]]:
-    """The name to fill, and the code that uses it if that is not the statement's own."""
-    statement: Any = turn.statement
-    name = assigned_name(statement)
-    if (
-        name
-        and statement.value is call
-        and name not in reads(call)
-        and site.may_scribble(turn, name)
-    ):
-        return name, []
-    start = turn.times[call][0]
-    is_first = all(n.op == "load" for n in site.profile.graph.nodes[turn.start : start])
-    scopes = (n for n in walk(statement) if isinstance(n, ast.Lambda | ast.IfExp | ast.BoolOp))
-    is_nested = any(call in walk(n) for n in walk(statement) if hasattr(n, "generators"))
-    if not is_first or is_nested or any(call in walk(node) for node in scopes):
-        raise BlockedError
-    if isinstance(statement, ast.Expr) and statement is turn.text.tree.body[-1]:
-        raise BlockedError
-    name = namer("joined whole")
-    use = code_of(turn.text, [statement], [turn.text.replace(call, name)])
-    return name, [use, *[f"del {name}"] * (not isinstance(statement, ast.Return))]
-
-
-def _finished(turn: Turn, lines: list[str], rest: list[str], terms: list[str]) -> Change:
-    comments = [] if rest else comments_in(turn.text, turn.statement)
-    code = with_comments("\n".join(filter(None, [*lines, *rest])), comments)
-    return Change("lists", _FILL, [turn], code, terms, prepares=bool(rest))
-
-
 def _comprehension(site: Site, turn: Turn, call: ast.Call) -> Change | None:
     items, way = joining(turn, call) or (None, "")
     if not isinstance(items, ast.ListComp) or items.generators[1:] or items.generators[0].ifs:
@@ -115,7 +83,7 @@ def _comprehension(site: Site, turn: Turn, call: ast.Call) -> Change | None:
         piece(text, tree, [text.replace(n, names[n.id]) for n in _named(tree, names)])
         for tree in (loop.target, items.elt)
     )
-    name, rest = _target(site, turn, call, namer)
+    name, rest = target_of(site, turn, call, namer)
     count, head, index = counted(site, turn, loop.iter, variable, namer)
     layout = Layout(site, turn, name, turn.values[items], way, count)
     if is_uniform(site, turn, [items.elt], layout.item) and index == variable:
@@ -126,10 +94,10 @@ def _comprehension(site: Site, turn: Turn, call: ast.Call) -> Change | None:
             indented(layout.store(index, code, like)),
             deleting(index),
         ]
-        return _finished(turn, lines, rest, uniform_guards(site, turn, [items.elt]))
+        return finished(turn, lines, rest, uniform_guards(site, turn, [items.elt]))
     body = indented(layout.checked_store(index, code, namer("item piece")))
     lines = [f"{name} = None", head, body, deleting(index, *names.values())]
-    return _finished(turn, lines, rest, [])
+    return finished(turn, lines, rest, [])
 
 
 def _named(tree: ast.AST, names: Container[str]) -> list[ast.Name]:
@@ -149,14 +117,14 @@ def _display(site: Site, turn: Turn, call: ast.Call) -> Change | None:
     items, way = joining(turn, call) or (None, "")
     if not isinstance(items, ast.List | ast.Tuple) or len(items.elts) < 2:
         return None
-    name, rest = _target(site, turn, call, site.namer(turn))
+    name, rest = target_of(site, turn, call, site.namer(turn))
     layout = Layout(site, turn, name, turn.values[items], way, str(len(items.elts)))
     if not is_uniform(site, turn, items.elts, layout.item):
         return None
     like = first_array(turn, items.elts)
     stores = (layout.store(str(i), piece(turn.text, x), like) for i, x in enumerate(items.elts))
     lines = [layout.allocation(like), *stores]
-    return _finished(turn, lines, rest, uniform_guards(site, turn, items.elts))
+    return finished(turn, lines, rest, uniform_guards(site, turn, items.elts))
 
 
 def _appended(site: Site, found: Appending) -> Change | None:
@@ -205,7 +173,7 @@ def _appended(site: Site, found: Appending) -> Change | None:
             return None
         code += f"\ndel {found.name}"
     return Change(
-        "lists", _FILL, found.turns, code, removes={found.name} - {assigned_name(last.statement)}
+        "lists", FILL, found.turns, code, removes={found.name} - {assigned_name(last.statement)}
     )
 
 
@@ -267,7 +235,7 @@ def _grown_in_place(site: Site, loop: Turn, statement: ast.stmt) -> Change | Non
         deleting(whole, end),
     ]
     terms = [f'{name}.dtype == "{x.dtype}"'] * (len({x.dtype, new.dtype}) > 1)
-    return Change("lists", _FILL, [loop], "\n".join(lines), terms)
+    return Change("lists", FILL, [loop], "\n".join(lines), terms)
 
 
 def _joined_once(site: Site, loop: Turn, statement: ast.stmt) -> Change | None:

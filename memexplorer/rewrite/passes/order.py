@@ -91,7 +91,7 @@ class Order:
         totals = set().union(*map(bound_by, loops))  # each tile starts these anew
         for turn in self.turns:
             statement, ends = turn.statement, self.ends_in(turn)
-            bound, read = bound_by(turn), reads(statement)
+            bound, read = bound_by(turn), self.site.reads(turn)
             is_leaving = turn is self.turns[-1] and self.leaves
             frees_an_input = isinstance(statement, ast.Delete) and read & met - self.assigned
             if ends or is_leaving or read & later or frees_an_input:
@@ -110,7 +110,8 @@ class Order:
                 later |= bound
                 outside = (node for node in walk(statement) if node not in within)
                 read_later |= {node.id for node in outside if isinstance(node, ast.Name)}
-                met |= set().union(*map(reads, ends))
+                met |= set().union(*map(reads, ends)) | (read - reads(statement))
+                read_later |= read - reads(statement)
             elif (
                 self.tiling.trees(turn)
                 or read & self.assigned
@@ -120,7 +121,7 @@ class Order:
                     raise BlockedError
                 self.inside.append(turn)
                 self.assigned |= bound
-                met |= mentions(statement)
+                met |= mentions(statement) | read
             else:
                 self.ahead.append(turn)
         return read_later
@@ -157,6 +158,7 @@ class Order:
         for turn in (each for outer in self.inside for each in with_inner(outer)):
             if not isinstance(turn.statement, ast.FunctionDef):
                 read = set().union(*map(reads, turn.values))
+                read |= set() if turn.inner else self.site.reads(turn) - reads(turn.statement)
                 if isinstance(turn.statement, ast.AugAssign):
                     read |= mentions(turn.statement.target)
                 found |= (read & self.assigned) - written

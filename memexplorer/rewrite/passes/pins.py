@@ -40,7 +40,9 @@ def changes(site: Site) -> Iterator[Change]:
 
 def copy(node: Node) -> Edit:
     end = node.turn.text.end(node.tree)
-    return Edit(end, end, ".copy()")
+    view = node.outputs[0]
+    steps = [abs(step) for step, n in zip(view.strides, view.shape, strict=True) if n > 1]
+    return Edit(end, end, ".copy()" if steps == sorted(steps, reverse=True) else '.copy("K")')
 
 
 def views_that_pin(profile: Profile, notebook: Notebook) -> Iterator[Node]:
@@ -63,7 +65,7 @@ def views_that_pin(profile: Profile, notebook: Notebook) -> Iterator[Node]:
         )
         is_settled = last_write.get(buffer, -1) < node.time and buffer.last > turn.end
         is_small = view.nbytes * 2 <= buffer.size and isinstance(node.tree.ctx, ast.Load)  # type: ignore[attr-defined]
-        is_settled &= not may_be_changed(buffer) and may_free(buffer)
+        is_settled &= not may_be_changed(buffer) and may_free(buffer) and buffer.unseen <= node.time
         if is_own and is_settled and is_small and not _stays_whole(profile, node):
             yield node
 

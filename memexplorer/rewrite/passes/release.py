@@ -18,10 +18,10 @@ from collections.abc import Iterator
 from ..emit import BlockedError, Change, code_of, indented
 from ..escape import may_drop, may_free
 from ..graph import Array, Buffer, Turn
-from ..liveness import mentions, reads, writes
+from ..liveness import mentions, reads, stores, writes
 from ..text import LOOPS, Edit, Lines, assigned_name, is_simple, walk
 from . import guards
-from .site import Site, is_pure
+from .site import Site, is_idle, is_pure
 
 _MOST_BUFFERS = 5
 _EXITS = (ast.Break, ast.Continue, ast.Return, ast.Raise, ast.Yield, ast.Await)
@@ -65,7 +65,7 @@ def _drop(site: Site, turn: Turn, names: list[str], buffer: Buffer) -> Change | 
     ):
         return None
     nodes, statement = site.nodes([maker]), maker.statement
-    is_plain = all(is_pure(n, maker.start) and n.turn is maker for n in nodes)
+    is_plain = is_idle(nodes, maker.start) and all(node.turn is maker for node in nodes)
     if not is_plain or site.liveness(maker).read_after(names[0], statement) or len(maker.block) < 2:
         return None
     if maker.text.comment(statement).strip():
@@ -113,9 +113,7 @@ def _delete(site: Site, turn: Turn, names: list[str], buffer: Buffer) -> Change 
 def _clear(site: Site, turn: Turn, names: list[str], buffer: Buffer) -> Change | None:
     """The old value of a variable, while its new one is being made."""
     statement, liveness = turn.statement, site.liveness(turn)
-    if not isinstance(statement, ast.Assign) or not set(names) <= writes(statement) - reads(
-        statement
-    ):
+    if not set(names) <= stores(statement) - site.reads(turn):
         return None
     if buffer.born >= turn.start or any(liveness.is_captured(name, statement) for name in names):
         return None
@@ -151,7 +149,7 @@ def _put_off(site: Site, turn: Turn, names: list[str], buffer: Buffer) -> Change
         return None
     for other in between:
         if writes(other.statement) & reads(maker.statement) or any(
-            isinstance(n, _EXITS) for n in walk(other.statement)
+            isinstance(n, (*_EXITS, ast.ImportFrom)) for n in walk(other.statement)
         ):
             return None
     written = {n.writes.buffer for n in nodes if n.writes and n.writes.buffer.born < maker.start}

@@ -163,6 +163,5 @@ def _guards(site: Site, turn: Turn, chain: list[ast.expr]) -> list[str]:
         turn.nodes[step].op in _NARROWING for step in chain[1:]
     )
     if not may_narrow and not any(map(reads, others)):
-        # Plain arrays give the same, or refuse the cast. A masked one is widened by a number.
-        return guards.plain_types(site, turn, inputs) if others else []
+        return guards.plain_types(site, turn, inputs)  # these give the same, or refuse the cast
     return [*guards.plain_types(site, turn, inputs), *guards.dtypes(site, turn, inputs)]

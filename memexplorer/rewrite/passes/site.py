@@ -1,6 +1,7 @@
 """What a pass is given, and the questions that several passes ask."""
 
 import ast
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -12,8 +13,8 @@ from .. import downstream
 from ..build.machine import buffers_in
 from ..emit import BlockedError, unused
 from ..escape import has_escaped
-from ..graph import Array, Node, Turn
-from ..liveness import Liveness, local_names, mentions, reads, writes
+from ..graph import Array, Closure, Method, Node, Turn
+from ..liveness import Liveness, free_names, local_names, mentions, reads, writes
 from ..memory import Profile
 from ..names import Names
 from ..notebook import Notebook
@@ -46,6 +47,7 @@ class Site:
     work: int = 0  # a measure of the time that passes have taken
     reasons: list[str] = field(default_factory=list)  # why changes could not be made
     _magnifiers: dict[frozenset[ast.AST], str] = field(default_factory=dict)
+    _reads: dict[Turn, frozenset[str]] = field(default_factory=dict)
 
     @contextmanager
     def trying(self) -> Iterator[None]:
@@ -74,6 +76,23 @@ class Site:
         makers = (nodes[b.born].turn for b in live[:4] if b.size * b.copies * 8 > live[0].size)
         found = dict.fromkeys([*self.simple_turns(), *makers])
         return [turn for turn in found if turn.block and is_simple(turn.statement)]
+
+    def reads(self, turn: Turn) -> frozenset[str]:
+        """The names that a statement reads, itself or in the functions that it calls."""
+        if turn not in self._reads:
+            later = self.profile.graph.turns[turn.number :]
+            turns = [turn, *itertools.takewhile(lambda t: turn in t.outwards(), later)]
+            names = set(reads(turn.statement))
+            names.update(*(free_names(t.frame.tree) for t in turns if t.frame is not turn.frame))
+            values, seen = [x for each in turns for x in each.values.values()], set[ast.AST]()
+            for x in values:  # a lambda has no turns, and a branch may not have run
+                function = x.function if type(x) is Method else x
+                if type(function) is Closure and function.tree not in seen:
+                    seen.add(function.tree)
+                    names |= (free := free_names(function.tree))
+                    values += map(function.globals.get, free)
+            self._reads[turn] = frozenset(names)
+        return self._reads[turn]
 
     def room(self, turn: Turn) -> int:
         """The columns that a line has there."""
@@ -182,7 +201,8 @@ class Site:
         if type(x) is not Array or not (x.is_temporary and x.buffer.is_new):
             return False
         steps = self.nodes([turn])
-        if x.node and _may_be_a_view(x.node):
+        # A function of the user's may give its argument back, on another path or once redefined.
+        if x.node and (_may_be_a_view(x.node) or not (x.node.turn is turn or x.node.is_fused)):
             return False
         return x.buffer.born >= turn.start and all(n.op != "branch" and n.is_direct for n in steps)
 
@@ -252,8 +272,21 @@ def _may_be_a_view(node: Node) -> bool:
     """An element is a row where there are more axes, and a given index may be a slice."""
     if node.op == "view":
         return not node.outputs[0].ndim
-    is_given = any(x.buffer.born < node.turn.frame.start for x in node.inputs[1:])
-    return node.op in ("gather", "select") and is_given
+    is_picking = node.op in ("gather", "select")
+    return is_picking and not all(_is_always_an_array(node.turn, x) for x in node.inputs[1:])
+
+
+def _is_always_an_array(turn: Turn, x: Array) -> bool:
+    """Whether an index is computed there, or is a variable that one plain statement computes."""
+    if x.node and x.node.op == "load":
+        name, maker = getattr(x.tree, "id", ""), x.node.inputs[0].node
+        binders = Names([turn.text.scope(turn.statement)]).assignments(name)
+        if len(binders) != 1 or not maker or x.buffer.born < turn.frame.start:
+            return False
+        is_chosen = any(isinstance(n, ast.IfExp | ast.BoolOp) for n in walk(maker.turn.statement))
+        is_given = name in {n.arg for n in walk(turn.frame.tree) if isinstance(n, ast.arg)}
+        return maker.turn.frame is turn.frame and not (is_chosen or is_given)
+    return x.buffer.born >= turn.frame.start and bool(x.node and x.node.turn is turn)
 
 
 def _clears(statement: ast.AST) -> bool:
@@ -278,6 +311,12 @@ def is_pure(node: Node, since: int, *, may_draw: bool = False) -> bool:
         return False
     is_random = node.op in ROWS and ROWS[node.op].is_random
     return node.reaches >= since and (may_draw or not is_random)
+
+
+def is_idle(nodes: list[Node], since: int) -> bool:
+    """Whether steps can be left out if their result is unread. A factorisation may be a test."""
+    may_raise = any(node.op.startswith("linalg.") or node.op == "gather" for node in nodes)
+    return not may_raise and all(is_pure(node, since) for node in nodes)
 
 
 def operands(turn: Turn, tree: Any) -> list[ast.expr]:

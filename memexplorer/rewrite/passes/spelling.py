@@ -7,6 +7,7 @@ from .. import emit
 from ..emit import Change, code_of, operand
 from ..graph import Turn
 from ..text import Edit, Text, walk
+from . import guards
 from .site import Site
 
 
@@ -38,7 +39,8 @@ def spelt(kind: str, site: Site, turn: Turn, tree: Any, found: Spelling) -> Chan
     if is_long and parent is statement and isinstance(new, ast.Call) and hasattr(parent, "targets"):
         code = emit.statement(text.head_of(statement), found.code, room)
         code = emit.with_comments(code, emit.comments_in(text, statement))
-    change = Change(kind, found.message, [turn], code, found.guards, reorders=True)
+    terms = [*guards.of_respelling(site, turn, tree, found.code), *found.guards]
+    change = Change(kind, found.message, [turn], code, terms, reorders=True)
     if found.rounds:
         change.rounds = [turn.nodes[tree]]
     change.prepares, change.price = found.prepares, found.price

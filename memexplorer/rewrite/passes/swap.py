@@ -58,11 +58,10 @@ def _membership(site: Site, turn: Turn, tree: Any, node: Node) -> Spelling | Non
         is_row = y.ndim and y.shape[-1] == y.size and node.axes[1] == (0,) == tuple(range(out.ndim))
         if is_row and x.dtype == y.dtype and x.dtype.kind in "iuf":
             inputs, xp = guards.inputs_of([turn], [test]), site.alias(turn, x.library)
-            terms = [*guards.plain_types(site, turn, inputs), *guards.ranks(inputs)]
             given = f"{piece(turn.text, vector)}, {piece(turn.text, row)}"
             code = f"{xp}.isin({given}{', invert=True' * (node.op == 'all')})"
             message = "Look the values up, without comparing every pair."
-            return Spelling(code, message, terms + guards.dtypes(site, turn, inputs))
+            return Spelling(code, message, guards.dtypes(site, turn, inputs))
     return None
 
 
@@ -70,7 +69,10 @@ def _best_order(site: Site, turn: Turn, tree: Any, node: Node) -> Spelling | Non
     if len(node.inputs) < 3 or tree.keywords or not node.workspace:
         return None
     code = piece(turn.text, tree, [with_keyword(turn.text, tree, "optimize=True")])
-    return Spelling(code, "Let `einsum` pick the order of its products.", [], rounds=True)
+    if any(x.dtype.kind not in "fc" for x in node.inputs):
+        return None
+    terms = guards.dtypes(site, turn, guards.inputs_of([turn], [tree]))
+    return Spelling(code, "Let `einsum` pick the order of its products.", terms, rounds=True)
 
 
 def _convert_first(site: Site, turn: Turn, tree: Any, node: Node) -> Spelling | None:
@@ -79,8 +81,7 @@ def _convert_first(site: Site, turn: Turn, tree: Any, node: Node) -> Spelling | 
     text, dtype = turn.text, piece(turn.text, tree.keywords[0].value)
     given = (f"{operand(piece(text, x))}.astype({dtype}, copy=False)" for x in tree.args)
     code = f"{piece(text, tree.func)}({', '.join(given)})"
-    terms = guards.plain_types(site, turn, guards.inputs_of([turn], tree.args))
-    return Spelling(code, "Convert the operands before they are broadcast.", terms)
+    return Spelling(code, "Convert the operands before they are broadcast.", [])
 
 
 def _made_as(site: Site, turn: Turn, tree: Any, node: Node) -> Spelling | None:
@@ -111,9 +112,7 @@ def _in_blocks(
     i = next(word for word in ("i", "j", "k", "m") if word not in mentions(turn.statement) | {xp})
     each = f"{call}({name}[{i} : {i} + {rows}]){tail}"
     code = f"{call}({xp}.concatenate([{each} for {i} in range(0, len({name}) or 1, {rows})]))"
-    inputs = guards.inputs_of([turn], [given])
-    terms = [*guards.plain_types(site, turn, inputs), *guards.ranks(inputs) * bool(tail)]
-    return Spelling(code, message, terms, prepares=True)
+    return Spelling(code, message, [], prepares=True)
 
 
 def _unique_in_blocks(site: Site, turn: Turn, tree: Any, node: Node) -> Spelling | None:
@@ -182,7 +181,8 @@ def _vector_first(site: Site, turn: Turn, tree: Any, node: Node) -> Spelling | N
     code, *rest = (operand(piece(turn.text, each)) for each in trees[:: -1 if is_last else 1])
     for each in rest:
         code = f"{each} @ {operand(code)}" if is_last else f"{code} @ {each}"
-    return Spelling(code, "Multiply by the dense operand first.", [], rounds=True)
+    terms = guards.dtypes(site, turn, guards.inputs_of([turn], [tree]))
+    return Spelling(code, "Multiply by the dense operand first.", terms, rounds=True)
 
 
 _RULES: dict[str, Callable[[Site, Turn, Any, Node], Spelling | None]] = {

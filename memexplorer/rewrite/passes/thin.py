@@ -136,7 +136,7 @@ def _guards(site: Site, turn: Turn, call: ast.Call, new: _Thinner, bounds: list[
     terms += [
         f"{'0 <= ' * (not bound.isdigit())}{bound} <= {limit}" for bound in dict.fromkeys(bounds)
     ]
-    return terms
+    return [*guards.plain_types(site, turn, inputs), *guards.ranks(inputs), *terms]
 
 
 def _deleting(site: Site, turn: Turn, names: set[str]) -> list[Lines]:

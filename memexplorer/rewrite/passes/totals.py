@@ -11,7 +11,7 @@ from ..emit import BlockedError, Change, below, code_of, operand, piece
 from ..graph import Array, Turn
 from ..text import Edit, Text, text_of, walk
 from . import guards
-from .filling import Appending, counted, in_place_of
+from .filling import Appending, are_leaves_named, counted, finished, in_place_of, is_like, target_of
 from .site import Site
 from .spelling import Spelling, parent_of, spelt
 
@@ -67,12 +67,20 @@ def of_comprehension(site: Site, turn: Turn, call: ast.Call) -> Change | None:
         return None
     site.need_builtins(turn, "sum")
     each = piece(turn.text, items)[1:-1]
-    code = f"sum({each})" if ast.unparse(call.func) == "sum" else f"sum(({each}), 0.0)"
+    code, divisor = f"sum({each})", ""
     if found[1] == "mean":
-        code += f" / {operand(counted(site, turn, items.generators[0].iter, '', str)[0])}"
-    plain = guards.plain_types(site, turn, guards.inputs_of([turn], [items]))
-    plain += guards.dtypes(site, turn, guards.inputs_of([turn], [items]))
-    change = spelt("lists", site, turn, found[0], Spelling(code, _MESSAGE, plain))
+        divisor = operand(counted(site, turn, items.generators[0].iter, "", str)[0])
+    if ast.unparse(call.func) == "sum" or are_leaves_named(turn, [items.elt]):
+        terms = guards.dtypes(site, turn, guards.inputs_of([turn], [items]))
+        spelling = Spelling(code + f" / {divisor}" * bool(divisor), _MESSAGE, terms)
+        change = spelt("lists", site, turn, found[0], spelling)
+    else:  # the library would widen narrow items, and only the total shows what they were
+        name, rest = target_of(site, turn, found[0], site.namer(turn))
+        terms = [f'{name}.dtype == "{values[0].dtype}"']
+        lines = [f"{name} = {code}", is_like(site.alias(turn, values[0].library), name, terms)]
+        lines += [f"{name} /= {divisor}"] * bool(divisor)
+        change = finished(turn, lines, rest, [], _MESSAGE)
+        change.reorders = True
     if not _adds_in_order(values[0]) and found[0] in turn.nodes:
         change.rounds = [turn.nodes[found[0]]]
     return change

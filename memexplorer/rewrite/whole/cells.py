@@ -6,7 +6,7 @@ from typing import NamedTuple
 from ...core.operands import Source, parse
 from ...core.record import Record
 from ...core.spans import Span
-from ..liveness import taken_by, writes
+from ..liveness import taken_by, updates, writes
 from ..notebook import body_of
 from ..text import FUNCTIONS
 
@@ -58,11 +58,25 @@ def of_history(record: Record, history: Sequence[str]) -> list[Cell]:
     runs = runs_in(record, history)
     latest, named = _latest(runs), {body_of(r.source.text) for r in runs if r.source.id}
     cells: dict[str, Cell] = {}
+    places: dict[str, str] = {}  # for each code without an id, the key of its last cell
+    previous = None
     for run in runs:
         body = body_of(run.source.text)
         if run.source.id or body not in named:
-            cells[run.source.id or body] = run._replace(runs=latest[body].runs)
+            key = run.source.id or places.get(body, body)
+            if not run.source.id and _may_be_a_twin(cells, key, previous):
+                key = places[body] = run.source.file
+            cells[key], previous = run._replace(runs=latest[body].runs), key
     return _in_working_order(_without_retried(list(cells.values())))
+
+
+def _may_be_a_twin(cells: dict[str, Cell], key: str, previous: str | None) -> bool:
+    """Without ids, code that runs again out of its place may be another cell of the same text."""
+    if key not in cells or previous != next(reversed(cells)) or key == next(iter(cells)):
+        return False
+    body = parse(cells[key].source.text).body
+    taken = taken_by(body)
+    return bool(taken if key != previous else taken & set().union(*map(updates, body)))
 
 
 def of_editor(record: Record, history: Sequence[str], editor: Editor) -> list[Cell]:

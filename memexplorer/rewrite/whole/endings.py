@@ -20,7 +20,7 @@ from ...core.sizes import MIB
 from ..emit import Change, operand, piece, unused
 from ..graph import Graph, Turn
 from ..liveness import mentions
-from ..passes.site import is_pure
+from ..passes.site import is_idle
 from ..snapshots import Snapshot
 from ..text import Lines, Text, assigned_name
 from .lifetimes import Ending, is_small_view, shown_values, top_turns
@@ -62,7 +62,7 @@ def _leaving_out(graph: Graph, turn: Turn, endings: list[Ending]) -> Change | No
     name, text = assigned_name(turn.statement), turn.text
     if not name or endings != [Ending(name, turn)] or name in turn.before:
         return None
-    is_plain = all(is_pure(node, turn.start) for node in graph.nodes[turn.start : turn.end])
+    is_plain = is_idle(graph.nodes[turn.start : turn.end], turn.start)
     if not (is_plain and text.owns_its_lines(turn.statement)) or "__magic__" in mentions(
         turn.statement
     ):

@@ -20,11 +20,10 @@ import re
 from collections.abc import Iterator, Set
 from typing import Any
 
-from ...core.operands import Object
-from .. import escape
 from ..assertion import is_guard
+from ..build.machine import buffers_in
 from ..emit import BlockedError, Change, code_of, operand, piece
-from ..graph import Access, Array, Closure, Node, Plain, Turn, Unknown, parts
+from ..graph import Access, Array, Closure, Node, Plain, Turn, parts
 from ..liveness import bound, mentions, reads
 from ..passes.axis import is_conditional
 from ..passes.site import Site, is_pure
@@ -104,6 +103,8 @@ class _Gathering:
                 except BlockedError:
                     raise _WholeError(*used) from None
                 last = index
+            if turn in self.staying and bound(turn.statement):
+                self.named.clear()
         turns = block[start : last + 1]
         if all(turn in self.moved for turn in turns):
             raise BlockedError
@@ -153,22 +154,21 @@ class _Gathering:
 
     def _bring_up(self, turn: Turn) -> None:
         statement, nodes = turn.statement, self.site.nodes([turn])
-        changed = bound(statement) | (
-            mentions(statement) if any(n.writes for n in nodes) else set()
+        written = {node.writes.buffer for node in nodes if node.writes}
+        holders = (name for name, x in turn.before.items() if written & {*buffers_in(x)})
+        self._pass_over(
+            turn, self.staying[turn], bound(statement).union(holders if written else ())
         )
-        self._pass_over(turn, self.staying[turn], changed & (self.chain | bound(statement)), nodes)
         del self.staying[turn]
         self.moved.append(turn)
         self.lines.append((turn.number, self._whole_code(turn)))
         self._note(turn)
 
-    def _pass_over(self, turn: Turn, read: Set[str], changed: Set[str], nodes: list[Node]) -> None:
+    def _pass_over(self, turn: Turn, read: Set[str], changed: Set[str]) -> None:
         """Raise unless some code can pass the statements that stay. Bring up what it needs."""
         if (read | changed) & self.uses.captured & self.chain or changed & self.uses.captured:
             raise BlockedError
-        arrays = {x.buffer for node in nodes for x in node.inputs}
         values = [turn.before.get(name) for name in read]
-        reads_objects = any(type(x) in (list, dict, Object, Unknown) for x in parts(values))
         calls = any(type(x) is Closure for x in values)
         for other in [other for other in self.staying if other.number < turn.number]:
             if other not in self.staying:
@@ -180,17 +180,17 @@ class _Gathering:
                 ):
                     raise BlockedError
                 self._bring_up(other)
-            elif self.staying[other] & changed or self._disturbs(
-                other, read, arrays, reads_objects
-            ):
+            elif self.staying[other] & changed or self._disturbs(other, read):
                 raise BlockedError
 
-    def _disturbs(self, other: Turn, read: Set[str], arrays: set[Any], reads_objects: bool) -> bool:
+    def _disturbs(self, other: Turn, read: Set[str]) -> bool:
         """Whether a statement may change what some later code reads."""
         statement = other.statement
         steers = any(
             isinstance(n, ast.If | ast.While | ast.Try | ast.Match) for n in walk(statement)
         )
+        if any(isinstance(n, ast.alias) and n.name == "*" for n in walk(statement)):
+            return True
         if steers and not isinstance(statement, ast.FunctionDef) and self.staying[other] & read:
             return True
         for node in self.site.nodes([other]):
@@ -198,10 +198,7 @@ class _Gathering:
                 return True
             is_looking = node.op == "opaque" and Access.WRITES not in node.access
             if node.reaches < other.start and not is_looking:
-                touches = any(x.buffer in arrays for x in node.inputs)
-                touches |= any(map(escape.may_be_changed, arrays))  # by what kept one
-                if touches or reads_objects or read & self.uses.captured:
-                    return True
+                return True
         return False
 
     def _take_from(self, turn: Turn) -> None:
@@ -256,6 +253,6 @@ class _Gathering:
             if not self.takes_views:
                 raise BlockedError
             code = f"{operand(code)}.copy()"
-        self._pass_over(turn, reads(tree), set(), nodes)
+        self._pass_over(turn, reads(tree), set())
         self.lines.append((turn.number, f"{name} = {code}"))
         return name

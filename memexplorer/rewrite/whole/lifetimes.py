@@ -22,13 +22,15 @@ from ..liveness import (
     writes,
 )
 from ..memory import Profile
-from ..reflection import reflected
+from ..reflection import QUOTED, quoted, reflected
 from ..text import FUNCTIONS, Text, walk
 from .joined import is_shown, starts
 
 _LASTING = (ast.Lambda, ast.GeneratorExp, ast.Yield, ast.YieldFrom, ast.ClassDef, *FUNCTIONS)
 LAZY = (ast.comprehension, ast.Lambda, ast.IfExp, ast.BoolOp, ast.NamedExpr)
 _OUTPUTS = re.compile(r"_{1,3}|_\d+|Out|_oh")
+# Context managers that let an error through.
+_PASSING = re.compile(r"[\w.]*\b(open|File|load|errstate|catch_warnings|Device|Stream|track)\(")
 _Spans = list[tuple[int, int, int]]  # bytes that are freed after one time, and up to another
 _SMALLEST = 256  # an array under this share of the peak is never worth an edit
 
@@ -61,18 +63,21 @@ class Uses:
         self._reach = _called_only(body)
         others = [s for s in body if getattr(s, "name", "") not in self._reach]
         self.captured = deferred_reads(ast.Module(others, []))
-        for name in self.captured & self._reach.keys():
-            self.captured = self.captured | self._reach[name]
         self.positions: dict[str, list[int]] = defaultdict(list)
         self._reflecting = -1  # the last statement that may read any name
         for position, statement in enumerate(body):
             if (hidden := reflected(statement)) is None:
                 is_deferred = any(isinstance(node, _LASTING) for node in walk(statement))
+                is_deferred |= bool(mentions(statement) & {"exec", "__magic__"})  # they may define
                 self._reflecting = len(body) if is_deferred else max(self._reflecting, position)
             elif hidden:
                 self.captured = self.captured | hidden
             for name in self.mentions(statement):
                 self.positions[name].append(position)
+        if QUOTED in self.captured:
+            self.captured = self.captured.union(*map(quoted, body))
+        for name in self.captured & self._reach.keys():
+            self.captured = self.captured | self._reach[name]
         self._last_cell = starts(text.lines)[-2]
 
     def mentions(self, statement: ast.stmt) -> Set[str]:
@@ -122,6 +127,8 @@ def _binds(statement: ast.stmt, turning: Container[ast.AST]) -> Set[str]:
     """The names that it assigns or reads for certain. `turning` has the loops that have a turn."""
     match statement:
         case ast.For() if statement not in turning:
+            return set()
+        case ast.With(items) if not all(_PASSING.match(ast.unparse(each)) for each in items):
             return set()
         case ast.For() | ast.With() | ast.If(test=ast.Constant(1)):  # the last stands for `%time`
             leaves = any(isinstance(node, ast.Break | ast.Continue) for node in walk(statement))
