@@ -86,7 +86,8 @@ def test_fix_on_an_edited_copy_leaves_the_original(editor):
 def test_the_button_of_a_listed_fix_edits_the_cell_that_it_names(editor):
     editor.open(*FIXABLE, "%gpumem fix")
     editor.click(editor.output(3), "Fix", 3)
-    assert editor.texts[2:] == ["%%gpumem\ny = np.sin(x)\ny = np.exp(y, out=y)", "%gpumem fix"]
+    assert editor.texts[2].endswith("\ny = np.sin(x)\ny = np.exp(y, out=y)")
+    assert editor.texts[3:] == ["%gpumem fix"]
 
 
 @pytest.mark.parametrize(("way", "last"), [("Undo the others", "\ndel b  # mine"), ("Undo, ", "")])

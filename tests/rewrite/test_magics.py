@@ -3,7 +3,9 @@
 import pytest
 
 pytestmark = pytest.mark.host
-FIXED = "y = np.sin(x)\ny = np.exp(y, out=y)"
+FIXED = (
+    'assert type(x) is np.ndarray, "written for other arrays"\ny = np.sin(x)\ny = np.exp(y, out=y)'
+)
 
 
 @pytest.fixture(autouse=True)
