@@ -82,6 +82,8 @@ def joining(turn: Turn, call: Any) -> tuple[ast.expr, str] | None:
     node = turn.nodes[call]
     if node.op not in ("stack", "vstack", "hstack", "concatenate") or not node.is_direct:
         return None
+    if not isinstance(call, ast.Call):  # a reduction has stacked the list by itself
+        return None
     options = [ast.unparse(option) for option in (*call.args[1:], *call.keywords)]
     (out,), x = node.outputs, node.inputs[0]
     if not x.ndim or options not in ([], ["0"], ["axis=0"]) or (node.op == "hstack" and x.ndim > 1):
