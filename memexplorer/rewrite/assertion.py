@@ -17,7 +17,7 @@ _QUESTIONS = (
     "ndarray",
     "may_share_memory",
     "result_type",
-    "isfortran",
+    "strides",
 )
 _FOLDED = re.compile(r"(all|not any)\((.*) for each in \((.*)\)\)")
 # Where the array stands in a condition that may be asked of many.
@@ -105,7 +105,7 @@ def _keeps(statement: ast.stmt, names: set[str]) -> bool:
 def _is_data(tree: ast.AST) -> bool:
     """Whether it is a path such as `self.u`, which a call may point at another array."""
     if isinstance(tree, ast.Subscript):
-        return getattr(tree.value, "attr", "") != "shape"
+        return getattr(tree.value, "attr", "") not in ("shape", "strides")
     return isinstance(tree, ast.Attribute) and tree.attr not in _QUESTIONS
 
 

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from ..core.operands import Library, Object
-from .graph import Access, Array, Buffer, Closure, Method, Plain, Unknown, parts
+from .graph import Access, Array, Buffer, Closure, Method, Node, Plain, Unknown, parts
 from .text import walk
 
 _LookUp = Callable[[str], Any]
@@ -60,6 +60,10 @@ def path_of(value: Any) -> str:
 def _of_path(path: str) -> Access:
     found = (access for pattern, access in _CALLEES.items() if re.match(pattern, path))
     return next(found, Access.ANYTHING)
+
+
+def callee_path(node: Node) -> str:
+    return path_of(node.turn.values.get(getattr(node.tree, "func", None)))
 
 
 def of_attribute(name: str) -> Access:

@@ -15,7 +15,7 @@ from .build.machine import buffers_in
 from .callers import Callers
 from .emit import BlockedError
 from .graph import NEVER, OLDER, SHOWN, Access, Array, Graph, Node
-from .liveness import Liveness, Readers, deferred_reads, mentions, updates
+from .liveness import Liveness, Readers, deferred_reads, mentions, reads, updates
 from .memory import Profile
 from .names import is_replaced
 from .ops.table import ROWS
@@ -39,11 +39,12 @@ def other_cells(record: Record, history: Iterable[str], editor: Iterable[str]) -
 
 
 def data_names(graph: Graph) -> set[str]:
-    """The variables that were drawn or loaded, and so cannot be computed again from others."""
+    """The variables that were drawn or loaded, or made from such data that is gone."""
     found: set[str] = set()
     for turn in (turn for turn in graph.turns if turn.frame.locals is turn.frame.globals):
         nodes = graph.nodes[turn.start : turn.end]
-        if not turn.inner and any(map(_brings_data, nodes)):
+        gone = (name for name in reads(turn.statement) & found if name not in turn.frame.locals)
+        if not turn.inner and (any(map(_brings_data, nodes)) or any(gone)):
             filled = {node.writes.buffer for node in nodes if node.writes}
             filled |= {x.buffer for node in nodes if _draws(node) for x in node.inputs}
             found |= updates(turn.statement)
@@ -52,21 +53,17 @@ def data_names(graph: Graph) -> set[str]:
     return found
 
 
-def _callee(node: Node) -> str:
-    return escape.path_of(node.turn.values.get(getattr(node.tree, "func", None)))
-
-
 def _draws(node: Node) -> bool:
     """Whether it is a call such as `shuffle`, which may write what it is given."""
     is_statement = isinstance(node.turn.statement, ast.Expr)
-    return node.op == "opaque" and is_statement and "random" in _callee(node)
+    return node.op == "opaque" and is_statement and "random" in escape.callee_path(node)
 
 
 def _brings_data(node: Node) -> bool:
     if node.op != "opaque":
         return node.op in ROWS and ROWS[node.op].is_random
     is_computing = bool(node.inputs) and Access.KEEPS not in node.access
-    is_computing &= "random" not in _callee(node)
+    is_computing &= "random" not in escape.callee_path(node)
     return Access.WRITES in node.access and not is_computing
 
 

@@ -98,7 +98,11 @@ def reflected(tree: ast.AST) -> frozenset[str] | None:
                 return None
             case ast.Attribute(attr=attribute) if attribute in _ATTRIBUTES:
                 return None
-            case ast.alias("__main__") | ast.Subscript(ast.Attribute(attr="modules")):
+            case (
+                ast.alias("__main__")
+                | ast.ImportFrom("__main__")
+                | ast.Subscript(ast.Attribute(attr="modules"))
+            ):
                 return None
     for text in _strings(tree):
         is_piece = evaluates and not _FILE.fullmatch(text)

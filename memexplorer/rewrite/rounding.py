@@ -20,7 +20,7 @@ _JUMPING |= {"angle", "arctan2", "atan2", "unwrap", "unique", "histogram"}
 _STEEP = {"arccos", "arcsin", "arccosh", "arctanh", "acos", "asin", "acosh", "atanh"}
 _STEEP |= {"special.erfinv", "special.ndtri", "special.logit"}
 _STEEP_AT_ZERO = {"sqrt", "cbrt", "log", "log2", "log10", "reciprocal"}
-_SUBTRACTING = {"subtract", "sub", "subtract.outer", "diff", "gradient", "cross"}
+_SUBTRACTING = {"subtract", "sub", "subtract.outer", "cross"}
 _DIVIDING, _POWERS = {"divide", "true_divide", "truediv"}, {"power", "pow"}
 # After these, a result near zero no longer has an error as large as itself that matters.
 _SETTLING = {"square", "exp", "cos", "cosh", "hypot", "linalg.norm", *_POWERS}
@@ -28,6 +28,9 @@ _SETTLING = {"square", "exp", "cos", "cosh", "hypot", "linalg.norm", *_POWERS}
 _BLIND = {"isnan", "isinf", "isfinite", "isclose", "allclose", "ndim", "shape", "size", "len"}
 _BLIND |= {"zeros_like", "ones_like", "empty_like", "branch", "loop", "format"}
 _ADDING = {"add", "subtract", "copyto", "copy", "concatenate", "stack", "append"}
+# A total may cancel against another number, or be so large that its last digits are a phase.
+_OF_TOTALS = {"subtract", "sub", "exp", "sin", "cos", "tan"}
+_DIFFERENCING = {"diff", "gradient"}
 _FEW_TURNS = 8
 
 
@@ -72,7 +75,7 @@ class Errors:
         is_whole = step.kind.__name__.startswith(("int", "uint", "bool", "long"))
         if is_whole or step.op in _JUMPING or step.op in _STEEP:
             return True
-        if step.op in _SUBTRACTING and len(inputs) > 1:
+        if step.op in _OF_TOTALS:
             return True
         self._passed[step.output] = frozenset().union(*(self._passed.get(b, ()) for b in inputs))
         return is_difference and step.op in _STEEP_AT_ZERO | _DIVIDING | _POWERS
@@ -98,8 +101,11 @@ class Errors:
         self._pass_on(node.op, inputs, floats)
         is_repeated = any(isinstance(turn.statement, LOOPS) for turn in node.turn.outwards())
         self._passed |= dict.fromkeys(floats, passed | {node.tree} if is_repeated else passed)
-        if node.op in _SUBTRACTING and len(set(inputs)) > 1 and not made[0].ndim:
-            return True  # two totals cancel, as in a finite difference
+        if inputs and (node.op in _DIFFERENCING or (node.op in _OF_TOTALS and not made[0].ndim)):
+            return True
+        is_negated = node.op == "negative" or any(_is_negative(n.value) for n in node.numbers)
+        if is_negated and node.op not in _POWERS:  # adding it subtracts
+            self._inexact |= dict.fromkeys(floats, True)
         return bool(inputs) and (is_steep or any(x.dtype.kind in "biu" for x in made))
 
     def _is_steep(self, node: Node, inputs: list[Buffer]) -> bool:
@@ -125,6 +131,10 @@ class Errors:
         is_endless = not around.isdisjoint(self._graph.unfinished)
         is_guessed = any(loop.turn in around for loop in self._graph.guessed)
         return is_endless or is_guessed or runs[node.op] > _FEW_TURNS
+
+
+def _is_negative(number: Any) -> bool:
+    return isinstance(number, int | float) and number < 0
 
 
 def _denominator(node: Node) -> Any:

@@ -9,8 +9,9 @@ from ..core.operands import Object, Source, parse
 from . import escape, rounding
 from .assertion import OVERLAP, is_overlap_test, overlap_test
 from .emit import FALLBACK, BlockedError, Change, piece
-from .graph import Access, Array, Buffer, Frame, Graph, Node, parts
+from .graph import Access, Array, Buffer, Frame, Graph, Node, Turn, parts
 from .liveness import free_names, mentions, reads, writes
+from .names import Names
 from .notebook import data_names
 from .passes import guards
 from .passes.site import Site
@@ -76,9 +77,12 @@ def _fix_the_callees(site: Site, change: Change) -> None:
     nodes = site.nodes(change.turns)
     inside = set(walk(first.frame.tree)) if first.frame.locals is not first.frame.globals else set()
     turns = {turn for node in nodes if node.outputs or node.writes for turn in node.turn.outwards()}
+    turns |= {turn for each in change.turns for turn in site.under(each)}  # a hook may be empty
     own = {turn.frame for turn in first.outwards()}
     for turn in sorted((t for t in turns if t.frame not in own), key=lambda t: t.number):
         function = turn.frame.tree
+        if isinstance(function, ast.Lambda) and function not in inside:
+            _fix_the_lambda(site, turn)
         if not isinstance(function, ast.FunctionDef) or function.name in change.callees:
             continue
         if isinstance(turn.text.home[function][0], ast.ClassDef):
@@ -89,6 +93,16 @@ def _fix_the_callees(site: Site, change: Change) -> None:
             change.callees |= {function.name}
     if change.callees and change.tile and change.retiled:
         change.code = _with_remark(change.code, change.callees)
+
+
+def _fix_the_lambda(site: Site, turn: Turn) -> None:
+    for statement in turn.text.tree.body:
+        is_named = getattr(statement, "value", None) is turn.frame.tree
+        for name in sorted(writes(statement)) if is_named else ():
+            if Names([turn.text.tree, *site.notebook.other_trees(turn.text.source)]).assignments(
+                name
+            )[1:]:
+                raise BlockedError(f"`{name}` is defined in more than one way")
 
 
 def _is_kernel(decorator: ast.expr) -> bool:
@@ -149,8 +163,7 @@ def _unsteady(graph: Graph) -> set[Buffer]:
 
 def _follows_its_inputs(node: Node) -> bool:
     """Whether it is a library's computation, whose results are alike when its arrays are."""
-    callee = node.turn.values.get(getattr(node.tree, "func", None))
-    is_computing = node.access == Access.WRITES and bool(escape.path_of(callee))
+    is_computing = node.access == Access.WRITES and bool(escape.callee_path(node))
     return node.op != "opaque" or (is_computing and bool(node.inputs))
 
 

@@ -147,7 +147,7 @@ class Expressions(Machine):
             *zip(args.kwonlyargs, args.kw_defaults, strict=True),
         ]
         defaults = {arg.arg: self.value(default) for arg, default in pairs if default}
-        self.escape(defaults)
+        self.escape(defaults, Access.KEEPS)
         outer = [] if frame.locals is frame.globals else [frame.locals, *frame.outer]
         return Closure(frame.text, tree, frame.globals, outer, defaults)
 
@@ -236,7 +236,7 @@ class Expressions(Machine):
                 return self._read(self.attribute(base, name), tree)
             if type(base) is Array and name in ("T", "real", "imag"):
                 return self.call_row(Call(name.replace("T", "transpose"), ""), tree, [base], {})
-            if type(base) is Array and name in _PROPERTIES:
+            if type(base) is Array and name in (*_PROPERTIES, *["strides"] * self.is_asserting):
                 return python.array_property(self, base, name)
             if type(base) in (Array, list, dict):
                 if type(base) is Array and (access := escape.of_attribute(name)):

@@ -27,7 +27,7 @@ from ..graph import (
     Unknown,
     parts,
 )
-from ..liveness import reads, writes
+from ..liveness import deferred_reads, reads, writes
 from ..text import Text, text_of, walk
 from .evidence import Evidence, origin
 from .expressions import CLOSE_TURNS
@@ -285,6 +285,10 @@ class Interpreter(Statements):
             self.is_fusing &= not fuses
             for name, value in variables.items():
                 self.let_go(value, name, frame)
+        if enclosed := [variables.get(name) for name in deferred_reads(tree)]:
+            self.escape(enclosed, Access.KEEPS)  # an inner function may outlive this call
+            if any(type(x) is Closure for x in parts(result)):
+                self.let_go(enclosed, end=NEVER)
         if fuses:
             self._launch(frame, arrays, result)
         if type(result) is Array and result.buffer.born >= frame.start:

@@ -20,7 +20,6 @@ from ..graph import (
     Plain,
     Unknown,
     concrete,
-    contiguous,
     parts,
 )
 from ..ops import indexing
@@ -101,6 +100,8 @@ def array_property(machine: Machine, x: Array, name: str) -> Any:
         lengths = [length(machine, x, axis) for axis in range(x.ndim)]
         is_length = (name, x.ndim) == ("size", 1)
         return lengths[0] if is_length else machine.plain(getattr(x, name), lengths)
+    if name == "strides":
+        return tuple(map(Plain, x.strides))
     if name == "ndim":
         return machine.plain(x.ndim)
     return Plain({"dtype": x.dtype, "itemsize": x.dtype.itemsize}[name])
@@ -205,9 +206,6 @@ def _ask(machine: Machine, library: str, name: str, args: list[Any]) -> Any:
         return Plain(may_overlap(*arrays))
     if name == "result_type":
         return Plain(np.result_type(*(x.dtype if x in arrays else _sample(x) for x in args)))
-    if name == "isfortran":
-        (x,) = arrays
-        return Plain(not x.is_contiguous and x.strides == contiguous(x.shape[::-1], x.dtype)[::-1])
     if name == "isscalar":
         return Plain(not arrays or (not arrays[0].ndim and library == "numpy"))
     if arrays:
@@ -226,7 +224,7 @@ def call(machine: Machine, callee: Library, args: list[Any]) -> Any:
         return _builtin(machine, name, args, are_plain)
     if library == "math":
         return evaluate(machine, getattr(math, name), *(number(machine, x) for x in args))
-    if name in (*_QUESTIONS, "ndim", "shape", "size", "isfortran"):
+    if name in (*_QUESTIONS, "ndim", "shape", "size"):
         return _ask(machine, library, name, args)
     if name == "broadcast_shapes":
         return evaluate(machine, np.broadcast_shapes, *args)

@@ -9,6 +9,7 @@ from typing import Any
 from ...core.operands import Library, Object, Variables
 from ...sources.variables import PACKAGES
 from .. import escape
+from ..assertion import is_overlap_test
 from ..graph import (
     NEVER,
     SHOWN,
@@ -16,6 +17,7 @@ from ..graph import (
     Array,
     Closure,
     Frame,
+    Method,
     NotUnderstoodError,
     Plain,
     Unknown,
@@ -26,12 +28,18 @@ from ..names import Names, exported
 from ..ops import indexing
 from ..ops.effect import Call
 from ..ops.table import ROWS
+from ..text import walk
 from . import python
 from .calls import Calls
 from .evidence import origin
 from .machine import FAILURES, buffers_in
 
 _STORES = Access.KEEPS | Access.WRITES
+
+
+def _is_the_users(callee: Any) -> bool:
+    function = callee.function if type(callee) is Method else callee
+    return type(function) is Closure and not is_overlap_test(function.tree)
 
 
 class Statements(Calls):
@@ -56,6 +64,9 @@ class Statements(Calls):
         start, self.is_asserting = len(self.graph.buffers), True
         holds = self.truth(self.value(statement.test))
         self.is_asserting = False
+        called = (self.turn.values.get(getattr(n, "func", None)) for n in walk(statement.test))
+        if any(map(_is_the_users, called)):  # its steps were left out, but it may change things
+            self.skip(statement)
         if not (holds.is_known and holds.value):
             self.graph.doubts.add(ast.unparse(statement.test))
         if self.graph.buffers[start:]:  # it computes on data

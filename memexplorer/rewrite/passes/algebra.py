@@ -151,6 +151,8 @@ def _diagonal(site: Site, turn: Turn, tree: Any, node: Node) -> Spelling | None:
         code = f"({operand(left)} * {operand(right)}.T).sum({'axis=1' * is_vector})"
     message = "Compute only the diagonal of the product."
     terms = _exactly(site, turn, tree, by_kind=False)
+    arrays = guards.arrays_in(guards.inputs_of([turn], [tree]))
+    terms += [f"1 not in {path}.shape" for path, x in arrays.items() if 1 not in x.shape]
     return Spelling(code, message, terms, a.library == "cupy", rounds=True)
 
 

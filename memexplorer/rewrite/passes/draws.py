@@ -11,6 +11,7 @@ from ..liveness import reads
 from ..ops import arranging
 from ..ops.table import ELEMENTWISE, ROWS, by_name
 from ..text import Edit, assigned_name
+from . import guards
 from .site import Site
 from .spelling import parent_of, with_keyword
 
@@ -93,7 +94,9 @@ def in_blocks(site: Site, turn: Turn, call: Any, node: Node) -> Change | None:
         f"Draw the {'same ' * is_same}numbers in blocks.",
         OTHER_NUMBERS * (not is_same),
     )
-    return Change("swap", message, [turn], code, price=price, computes=False)
+    numbers = [path for path, x in guards.inputs_of([turn]).items() if x in scalars]
+    terms = [f"{site.alias(turn, out.library)}.ndim({path}) == 0" for path in numbers]
+    return Change("swap", message, [turn], code, terms, price=price, computes=False)
 
 
 def converted(site: Site, turn: Turn, call: Any, node: Node) -> Change | None:

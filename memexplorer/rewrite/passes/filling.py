@@ -20,7 +20,7 @@ from ..emit import (
 from ..escape import may_be_changed, may_free
 from ..graph import Access, Array, Node, Plain, Turn
 from ..liveness import mentions, reads, writes
-from ..ops.table import ELEMENTWISE, ROWS
+from ..ops.table import ELEMENTWISE
 from ..text import Edit, Text, assigned_name, is_path, walk
 from . import guards
 from .site import Site, with_inner
@@ -126,22 +126,7 @@ def is_uniform(site: Site, turn: Turn, trees: list[ast.expr], item: Array) -> bo
     is_alike = {(x.shape, x.dtype) for x in (*arrays, *loads)} == {(item.shape, item.dtype)}
     is_each = all(type(turn.values[tree]) is Array for tree in trees)
     is_plain = is_mapped and is_alike and is_each and bool(arrays) and item.dtype.kind in "fc"
-    return is_plain and are_leaves_named(turn, trees)
-
-
-def are_leaves_named(turn: Turn, trees: list[ast.expr]) -> bool:
-    """Whether an `assert` ahead of the loop can reach all that they are computed from.
-
-    It cannot reach `weights[i]`, or what one of the user's functions gives.
-    """
-    inputs, parts = guards.inputs_of([turn], trees), (n for tree in trees for n in walk(tree))
-    for part in (part for part in parts if isinstance(part, ast.Subscript | ast.Call)):
-        node = turn.nodes.get(part)
-        is_computed = node and node.op in ROWS and node.turn is turn
-        is_viewed = isinstance(part, ast.Subscript) and node and node.op == "view"
-        if not (is_computed or is_viewed or piece(turn.text, part) in inputs):
-            return False
-    return True
+    return is_plain and guards.are_leaves_named(turn, trees)
 
 
 def first_array(turn: Turn, trees: list[ast.expr]) -> str:
@@ -157,7 +142,7 @@ def uniform_guards(site: Site, turn: Turn, trees: list[ast.expr]) -> list[str]:
     ]
     xp = site.alias(turn, inputs[first].library)
     terms += [f"{xp}.result_type({', '.join([first, *numbers])}) == {first}.dtype"] * bool(numbers)
-    terms += [*guards.scalars(site, turn, inputs), *guards.in_c_order(site, turn, inputs)]
+    terms += [*guards.scalars(site, turn, inputs), *guards.in_c_order(inputs)]
     return [*terms, *guards.ranks(inputs)[:1], *(f"{p}.shape == {first}.shape" for p in others)]
 
 
@@ -168,7 +153,6 @@ class Layout:
         if len({(x.shape, x.dtype) if type(x) is Array else None for x in items}) != 1:
             raise BlockedError("the items differ in shape")
         self.name, self.item, self._is_stacked = name, items[0], way == "stack"
-        self._turn, self._site = turn, site
         self._xp, self._count = site.alias(turn, self.item.library), count
 
     def allocation(self, like: str) -> str:
@@ -191,7 +175,7 @@ class Layout:
             shapes.append(f"{times(self._count, f'len({item})')} == len({self.name})")
         lines = [f"{item} = {code}", f"if {index} == 0:", indented(self.allocation(item))]
         alike = {item: self.item}
-        shapes += [*guards.ranks(alike), *guards.in_c_order(self._site, self._turn, alike)]
+        shapes += [*guards.ranks(alike), *guards.in_c_order(alike)]
         test = is_like(self._xp, item, [*shapes, f"{item}.dtype == {self.name}.dtype"])
         return "\n".join([*lines, test, self.store(index, item, item), deleting(item)])
 

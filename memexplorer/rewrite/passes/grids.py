@@ -35,7 +35,7 @@ def spread(site: Site, turn: Turn, tree: Any, node: Node) -> Spelling | None:
     if len(counts) != out.ndim:
         return None
     xp, code = site.alias(turn, x.library), piece(text, source)
-    terms = guards.in_c_order(site, turn, guards.inputs_of([turn], [users[0].tree]))
+    terms = guards.in_c_order(guards.inputs_of([turn], [users[0].tree]))
     repeats = f"({', '.join(counts)}{',' * (out.ndim == 1)})"
     view = f"{xp}.broadcast_to({code}, {xp}.broadcast_shapes({operand(code)}.shape, {repeats}))"
     return Spelling(view, f"Broadcast `{code}` in place of copying it.", terms)

@@ -10,8 +10,9 @@ import numpy as np
 from ...core.operands import Library
 from ..assertion import OVERLAP
 from ..emit import BlockedError, Change, piece
-from ..graph import Array, Plain, Turn
-from ..liveness import mentions, writes
+from ..graph import Array, Node, Plain, Turn
+from ..liveness import local_names, mentions, writes
+from ..ops.table import ROWS
 from ..text import assigned_name, is_path, is_simple, walk
 from .site import Site, with_inner
 
@@ -29,7 +30,7 @@ def inputs_of(turns: list[Turn], within: Iterable[ast.AST] | None = None) -> dic
             for tree, value in each.values.items():
                 node = each.nodes.get(tree)
                 is_loaded = type(value) is Array and node and node.op == "load"
-                if not (is_loaded or type(value) is Plain) or not is_path(tree):
+                if not (is_loaded or type(value) is Plain) or not _is_a_place(tree):
                     continue
                 is_earlier = not mentions(tree) & (written | inner) and not _is_derived(each, tree)
                 if is_earlier and (wanted is None or tree in wanted):
@@ -41,12 +42,40 @@ def inputs_of(turns: list[Turn], within: Iterable[ast.AST] | None = None) -> dic
     return found
 
 
+def _is_a_place(tree: ast.AST) -> bool:
+    """Whether it is a path, in which a key may be a variable too."""
+    if isinstance(tree, ast.Subscript):
+        return (isinstance(tree.slice, ast.Constant) or is_path(tree.slice)) and _is_a_place(
+            tree.value
+        )
+    return (
+        _is_a_place(tree.value) if isinstance(tree, ast.Attribute) else isinstance(tree, ast.Name)
+    )
+
+
 def _is_derived(turn: Turn, tree: ast.AST) -> bool:
     """Whether it is `np.pi`, `x.shape[0]` or the like, which is no variable of its own."""
     while isinstance(tree, ast.Attribute | ast.Subscript):
         if type(turn.values.get(tree := tree.value)) in (Array, Library, Plain):
             return True
     return False
+
+
+def are_leaves_named(turn: Turn, trees: list[ast.expr]) -> bool:
+    """Whether an `assert` above them can reach all that they are computed from.
+
+    It cannot reach `weights[i]` in a comprehension, or what one of the user's functions gives.
+    """
+    inputs, parts = inputs_of([turn], trees), (n for tree in trees for n in walk(tree))
+    for part in (part for part in parts if isinstance(part, ast.Subscript | ast.Call)):
+        node = turn.nodes.get(part)
+        is_computed = node and node.op in ROWS and node.turn is turn
+        is_viewed = isinstance(part, ast.Subscript) and node and node.op == "view"
+        if not (
+            is_computed or is_viewed or _is_derived(turn, part) or piece(turn.text, part) in inputs
+        ):
+            return False
+    return True
 
 
 def arrays_in(inputs: dict[str, Any]) -> dict[str, Array]:
@@ -101,7 +130,12 @@ def ranks(inputs: dict[str, Any]) -> list[str]:
 def scalars(site: Site, turn: Turn, inputs: dict[str, Any]) -> list[str]:
     """A number that is computed with must not give way to an array, which would broadcast."""
     nodes = site.nodes(turn.block[turn.block.index(turn) :] or [turn])
-    used = {number for node in nodes for number in node.numbers}
+    used = {
+        number
+        for node in nodes
+        for number in (*node.numbers, *node.settings)
+        if _is_a_number(number, node)
+    }
     library = next((x.library for x in arrays_in(inputs).values()), None)
     paths = [p for p, x in inputs.items() if (not x.ndim if type(x) is Array else x in used)]
     paths = [path for path in paths if library and not _is_a_counter(turn, path)]
@@ -111,6 +145,24 @@ def scalars(site: Site, turn: Turn, inputs: dict[str, Any]) -> list[str]:
         floats = (p for p in paths if isinstance(getattr(inputs[p], "value", 0), float))
         found += [f'{xp}.result_type({path}).kind == "f"' for path in floats]
     return found
+
+
+def _is_a_number(x: Plain, node: Node) -> bool:
+    """A setting such as a percentile may also be a list, which gives the result another axis."""
+    is_level = node.op.endswith(("percentile", "quantile")) or isinstance(x.value, float)
+    return x in node.numbers or (is_level and isinstance(x.value, int | float))
+
+
+def of_callees(site: Site, turns: list[Turn]) -> dict[str, Any]:
+    """The arrays and numbers that the functions which these call take from the top level."""
+    frame, found = turns[0].frame, dict[str, Any]()
+    hidden = local_names(frame.tree).union(*frame.outer, *(writes(t.statement) for t in turns))
+    for turn in dict.fromkeys(node.turn for node in site.nodes(turns)):
+        if turn.frame is not frame and turn.frame.globals is frame.globals:
+            own = hidden.union(local_names(turn.frame.tree), *turn.frame.outer, turn.frame.locals)
+            names = (tree for tree in turn.values if isinstance(tree, ast.Name))
+            found |= {n.id: turn.values[n] for n in names if n.id in frame.globals.keys() - own}
+    return {name: x for name, x in found.items() if type(x) in (Array, Plain)}
 
 
 def _is_a_counter(turn: Turn, path: str) -> bool:
@@ -142,10 +194,10 @@ def of_respelling(site: Site, turn: Turn, tree: ast.AST, code: str) -> list[str]
     return found
 
 
-def in_c_order(site: Site, turn: Turn, inputs: dict[str, Any]) -> list[str]:
+def in_c_order(inputs: dict[str, Any]) -> list[str]:
     """NumPy lays a result out as its operands are, where new code gives C order."""
     arrays = {p: x for p, x in arrays_in(inputs).items() if x.library == "numpy" and x.ndim > 1}
-    return [f"not {site.alias(turn, 'numpy')}.isfortran({path})" for path in arrays]
+    return [f"{path}.strides[0] >= {path}.strides[-1]" for path in arrays]
 
 
 def dtypes(site: Site, turn: Turn, inputs: dict[str, Any], *, by_kind: bool = False) -> list[str]:

@@ -65,7 +65,7 @@ def _sequences(order: Order) -> list[str]:
     return [piece(order.text, tree) for tree in paths if is_path(tree)]
 
 
-def conditions(order: Order) -> list[str]:
+def conditions(order: Order, *, is_joined: bool) -> list[str]:
     site, tiling, first = order.site, order.tiling, order.first
     within = [turn.statement for turn in order.turns if turn not in order.after]
     inputs = guards.inputs_of(order.turns, [*within, *order.ends])
@@ -78,7 +78,9 @@ def conditions(order: Order) -> list[str]:
     found += guards.apart(site, first, targets, arrays)
     if any(node.combine not in ("max", "min", "any", "all") for node in tiling.partial.values()):
         found += guards.dtypes(site, first, arrays)
-    if tiling.partial:  # otherwise a part with more axes fails to fit into the result
+    shared = guards.of_callees(site, order.turns)
+    inputs, ranked = shared | inputs, ranked | guards.arrays_in(shared)
+    if tiling.partial or tiling.picked or is_joined:  # or a part with more axes fails to fit
         found += guards.scalars(site, first, inputs)
     if any(len(node.inputs) > 1 for node in tiling.partial.values()):  # masks' products are masks
         found += guards.dtypes(site, first, arrays, by_kind=True)

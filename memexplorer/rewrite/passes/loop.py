@@ -35,13 +35,14 @@ _TOTALS = {
 
 def change(order: Order, rows: int) -> Change:
     order.site.need_builtins(order.first, "len", "range", "slice")
-    tiling = order.tiling
+    tiling, writer = order.tiling, _Writer(order, rows)
+    joined = writer.in_one_statement()
     return Change(
         "tile",
         f"Work on {rows:,} of {tiling.length:,} {_noun(order)} at a time.",
         order.turns,
-        _Writer(order, rows).code(),
-        conditions(order),
+        joined or writer.code(),
+        conditions(order, is_joined=bool(joined)),
         removes=order.scraps if order.site.is_top_level(order.first) else set(),
         reorders=bool(tiling.partial),
         rounds=tiling.reordered,
@@ -116,7 +117,7 @@ class _Writer:
 
     def code(self) -> str:
         order = self.order
-        if short := self._in_one_statement():
+        if short := self.in_one_statement():
             return short
         start = self.start = self.name("start first begin offset")
         self._edit_the_inputs()
@@ -381,7 +382,7 @@ class _Writer:
         above = [line for line in code.split("\n")[:-1] if line.startswith("#")]
         return [*above, *emit.comments_in(self.text, statement)]
 
-    def _in_one_statement(self) -> str | None:
+    def in_one_statement(self) -> str | None:
         """A small result is simply joined from its tiles."""
         order, tiling, text = self.order, self.tiling, self.text
         statement: Any = self.first.statement

@@ -76,6 +76,7 @@ def _guards(site: Site, turn: Turn, trees: list[ast.expr]) -> list[str]:
         *guards.plain_types(site, turn, inputs),
         *guards.dtypes(site, turn, arrays, by_kind=True),
         *shapes,
+        *guards.scalars(site, turn, inputs),
     ]
 
 
@@ -101,7 +102,11 @@ def _assignment(site: Site, turn: Turn, target: Any) -> Change:
         raise BlockedError
     code = emit.with_comments(code, emit.comments_in(text, statement))
     message = f"Update `{name}` without picking elements out."
-    return Change("masks", message, [turn], code, _guards(site, turn, [statement]), prepares=True)
+    terms, inputs = _guards(site, turn, [statement]), guards.inputs_of([turn], [statement.value])
+    if type(value) is Array and x.dtype.kind in "biu":  # as floats, large ones would be rounded
+        numbers = [p for p, n in inputs.items() if type(n) is Plain and type(n.value) is int]
+        terms += [f"{xp}.result_type({name}, {p}) == {name}.dtype" for p in numbers]
+    return Change("masks", message, [turn], code, terms, prepares=True)
 
 
 def _reduction(site: Site, turn: Turn, call: Any) -> Change:

@@ -73,6 +73,13 @@ def views_that_pin(profile: Profile, notebook: Notebook) -> Iterator[Node]:
 def _stays_whole(profile: Profile, node: Node) -> bool:
     """Whether the whole array outlasts the run, so that a later cell may write through the view."""
     view, results = node.outputs[0], profile.graph.results
+    returns = (t for t in profile.graph.turns if isinstance(t.statement, ast.Return))
+    given = [t.values.get(t.statement.value) for t in returns if t.frame is node.turn.frame]  # type: ignore[attr-defined]
+    if any(
+        type(x) is Array and x.buffer is view.buffer and x.nbytes > view.nbytes
+        for x in parts(given)
+    ):
+        return True  # another caller may keep it
     names = {hold.name for hold in view.buffer.holds if hold.end == NEVER}
     others = (x for name in names for x in parts(results.get(name)) if type(x) is Array)
     is_named = any(x.buffer is view.buffer and x.nbytes > view.nbytes for x in others)

@@ -156,8 +156,9 @@ def _put_off(site: Site, turn: Turn, names: list[str], buffer: Buffer) -> Change
     targets = {
         name: x for name, x in maker.before.items() if type(x) is Array and x.buffer in written
     }
+    written |= {other for buffer in written for other in buffer.may_be}
     if written - {x.buffer for x in targets.values()} or any(
-        x.buffer in written for n in sources for x in n.inputs
+        written & {x.buffer, *x.buffer.may_be} for n in sources for x in n.inputs
     ):
         return None
     if not text.owns_its_lines(user.statement) and is_simple(user.statement):

@@ -22,6 +22,7 @@ from ..ops.table import COMMUTING, OPERATORS, ROWS
 from ..text import assigned_name, walk
 from . import guards
 from .axis import is_conditional
+from .filling import is_like
 from .site import Site, is_pure, operands, price_of_overwriting
 
 _MOST_ROOTS = 3
@@ -118,6 +119,7 @@ def _lines(site: Site, turn: Turn, chain: list[ast.expr], name: str) -> list[str
     text, statement, root = turn.text, turn.statement, chain[-1]
     first = piece(text, chain[0])
     lines = [] if first == name else [emit.statement(f"{name} = ", first, site.room(turn))]
+    lines += _late_guard(site, turn, chain, name)
     lines += [_step(site, turn, name, below, step) for below, step in itertools.pairwise(chain)]
     is_whole, is_last = root is getattr(statement, "value", None), statement is text.tree.body[-1]
     is_target, ends_in_a_call = (
@@ -155,13 +157,25 @@ def _step(site: Site, turn: Turn, name: str, below: ast.expr, step: ast.expr) ->
     return emit.call(function, [*codes, f"out={name}"], site.room(turn))
 
 
+def _hangs_on_dtypes(turn: Turn, chain: list[ast.expr]) -> bool:
+    """Otherwise plain arrays of any dtype give the same, or refuse the cast."""
+    others = [part for step in chain[1:] for part in operands(turn, step) if part not in chain]
+    is_narrowed = any(turn.nodes[step].op in _NARROWING for step in chain[1:])
+    return is_narrowed or turn.values[chain[-1]].dtype == bool or any(map(reads, others))
+
+
+def _late_guard(site: Site, turn: Turn, chain: list[ast.expr], name: str) -> list[str]:
+    """What a function of the user's gives can be asserted only once it has been called."""
+    if not _hangs_on_dtypes(turn, chain) or guards.are_leaves_named(turn, chain[:1]):
+        return []
+    x, nodes = turn.values[chain[0]], site.profile.graph.nodes[slice(*turn.times[chain[0]])]
+    if any(node.op == "opaque" for node in nodes):
+        raise BlockedError("its arrays may differ from one run to the next")
+    return [is_like(site.alias(turn, x.library), name, [f'{name}.dtype == "{x.dtype}"'])]
+
+
 def _guards(site: Site, turn: Turn, chain: list[ast.expr]) -> list[str]:
     """An array that is written in place keeps its dtype, whatever the other operand's."""
-    others = [part for step in chain[1:] for part in operands(turn, step) if part not in chain]
     inputs = guards.inputs_of([turn], [chain[-1]])
-    may_narrow = turn.values[chain[-1]].dtype == bool or any(
-        turn.nodes[step].op in _NARROWING for step in chain[1:]
-    )
-    if not may_narrow and not any(map(reads, others)):
-        return guards.plain_types(site, turn, inputs)  # these give the same, or refuse the cast
-    return [*guards.plain_types(site, turn, inputs), *guards.dtypes(site, turn, inputs)]
+    found = guards.plain_types(site, turn, inputs)
+    return found + (guards.dtypes(site, turn, inputs) if _hangs_on_dtypes(turn, chain) else [])

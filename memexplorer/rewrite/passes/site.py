@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from ...core.operands import Library
+from ...core.operands import Library, Object
 from .. import downstream
 from ..build.machine import buffers_in
 from ..emit import BlockedError, unused
@@ -77,11 +77,16 @@ class Site:
         found = dict.fromkeys([*self.simple_turns(), *makers])
         return [turn for turn in found if turn.block and is_simple(turn.statement)]
 
+    def under(self, turn: Turn) -> Iterator[Turn]:
+        """The statements that run inside one, and in the functions that it calls."""
+        turns = self.profile.graph.turns
+        later = map(turns.__getitem__, range(turn.number, len(turns)))
+        return itertools.takewhile(lambda other: turn in other.outwards(), later)
+
     def reads(self, turn: Turn) -> frozenset[str]:
         """The names that a statement reads, itself or in the functions that it calls."""
         if turn not in self._reads:
-            later = self.profile.graph.turns[turn.number :]
-            turns = [turn, *itertools.takewhile(lambda t: turn in t.outwards(), later)]
+            turns = [turn, *self.under(turn)]
             names = set(reads(turn.statement))
             names.update(*(free_names(t.frame.tree) for t in turns if t.frame is not turn.frame))
             values, seen = [x for each in turns for x in each.values.values()], set[ast.AST]()
@@ -262,10 +267,26 @@ class Site:
 
 def _may_share(nodes: list[Node], x: Array) -> bool:
     """Whether these steps could, for other inputs, make an alias of an array."""
-    steps = (n for n in nodes if any(i.buffer is x.buffer for i in n.inputs))
+    steps = [n for n in nodes if any(i.buffer is x.buffer for i in n.inputs)]
+    if any(node.op == "load" and _is_handed_over(node) for node in steps):
+        return True
     return any(n.op == "branch" or not n.is_direct for n in nodes) or any(
         (n.op in ROWS and ROWS[n.op].may_alias) or _may_be_a_view(n) for n in steps
     )
+
+
+def _is_handed_over(load: Node) -> bool:
+    """Whether a variable is an argument of a user's function, which another definition may keep."""
+    for call in (tree for tree in load.turn.values if isinstance(tree, ast.Call)):
+        callee = load.turn.values.get(call.func)
+        function = callee.function if type(callee) is Method else callee
+        is_theirs = type(function) is Object or (
+            type(function) is Closure and not function.is_fused
+        )
+        given = [*call.args, *(keyword.value for keyword in call.keywords)]
+        if is_theirs and any(load.tree in (tree, *getattr(tree, "elts", ())) for tree in given):
+            return True
+    return False
 
 
 def _may_be_a_view(node: Node) -> bool:

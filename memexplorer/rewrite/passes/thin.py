@@ -1,6 +1,7 @@
 """The rule of swap for a result that is only ever sliced: thin factors, and half a spectrum."""
 
 import ast
+import re
 from typing import Any, NamedTuple
 
 from ..emit import BlockedError, Change, code_of, piece
@@ -69,6 +70,14 @@ def _bound(use: ast.AST, sliced: Any, axis: int, rank: int) -> ast.expr | None:
     return ast.Constant(item.value + 1) if is_number else None  # type: ignore[union-attr]
 
 
+def _is_steady(bound: ast.expr, assigned: set[str]) -> bool:
+    """Whether it has the same value where it is asserted as where it is used."""
+    code = re.sub(r"\.shape\[-?\d\]|\.size\b|\blen(?=\()", "", ast.unparse(bound))
+    parts = walk(ast.parse(code))
+    is_plain = not any(isinstance(n, ast.Subscript | ast.Attribute | ast.Call) for n in parts)
+    return is_plain and not reads(bound) & assigned
+
+
 def _later(turn: Turn) -> list[ast.stmt]:
     return turn.text.home[turn.statement][1][turn.text.position[turn.statement] + 1 :]
 
@@ -116,7 +125,7 @@ def change(site: Site, turn: Turn, call: Any, node: Node) -> Change | None:
     made = Change("swap", new.message, [turn], code, removes=names, prepares=True, reorders=True)
     made.rounds = [node]
     assigned = set().union(*map(writes, (turn.statement, *_later(turn))))
-    if all(bound and not reads(bound) & assigned for bound in bounds):
+    if all(bound and _is_steady(bound, assigned) for bound in bounds):
         made.guards = _guards(site, turn, call, new, [ast.unparse(b) for b in bounds if b])
         made.extra = _deleting(site, turn, names - {"_"})
     elif names and node.op not in _HALVES:

@@ -11,7 +11,7 @@ from ..emit import BlockedError, Change, below, code_of, operand, piece
 from ..graph import Array, Turn
 from ..text import Edit, Text, text_of, walk
 from . import guards
-from .filling import Appending, are_leaves_named, counted, finished, in_place_of, is_like, target_of
+from .filling import Appending, counted, finished, in_place_of, is_like, target_of
 from .site import Site
 from .spelling import Spelling, parent_of, spelt
 
@@ -70,7 +70,7 @@ def of_comprehension(site: Site, turn: Turn, call: ast.Call) -> Change | None:
     code, divisor = f"sum({each})", ""
     if found[1] == "mean":
         divisor = operand(counted(site, turn, items.generators[0].iter, "", str)[0])
-    if ast.unparse(call.func) == "sum" or are_leaves_named(turn, [items.elt]):
+    if ast.unparse(call.func) == "sum" or guards.are_leaves_named(turn, [items.elt]):
         terms = guards.dtypes(site, turn, guards.inputs_of([turn], [items]))
         spelling = Spelling(code + f" / {divisor}" * bool(divisor), _MESSAGE, terms)
         change = spelt("lists", site, turn, found[0], spelling)
@@ -130,7 +130,7 @@ def of_loop(site: Site, found: Appending) -> Change | None:
     if not (edits or change.others):
         return None
     adding = f"{total} = {total} + {operand(piece(text, found.item))}\n{count} += 1"
-    edits.append(in_place_of(text, found.start.statement, f"{total}, {count} = 0.0, 0"))
+    edits.append(in_place_of(text, found.start.statement, f"{total}, {count} = 0, 0"))
     edits.append(in_place_of(text, found.adding.statement, adding))
     terms = [f'{total}.dtype == "{x.dtype}"']  # a narrower total would overflow sooner than a mean
     if x.library == "numpy":  # stacking drops a mask, and adding does not

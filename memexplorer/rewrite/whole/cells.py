@@ -75,8 +75,7 @@ def _may_be_a_twin(cells: dict[str, Cell], key: str, previous: str | None) -> bo
     if key not in cells or previous != next(reversed(cells)) or key == next(iter(cells)):
         return False
     body = parse(cells[key].source.text).body
-    taken = taken_by(body)
-    return bool(taken if key != previous else taken & set().union(*map(updates, body)))
+    return key != previous or bool(taken_by(body) & set().union(*map(updates, body)))
 
 
 def of_editor(record: Record, history: Sequence[str], editor: Editor) -> list[Cell]:

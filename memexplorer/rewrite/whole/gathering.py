@@ -20,6 +20,8 @@ import re
 from collections.abc import Iterator, Set
 from typing import Any
 
+from ...core.operands import Object
+from .. import escape
 from ..assertion import is_guard
 from ..build.machine import buffers_in
 from ..emit import BlockedError, Change, code_of, operand, piece
@@ -103,7 +105,7 @@ class _Gathering:
                 except BlockedError:
                     raise _WholeError(*used) from None
                 last = index
-            if turn in self.staying and bound(turn.statement):
+            if turn in self.staying and (bound(turn.statement) or self._disturbs(turn, set())):
                 self.named.clear()
         turns = block[start : last + 1]
         if all(turn in self.moved for turn in turns):
@@ -169,7 +171,7 @@ class _Gathering:
         if (read | changed) & self.uses.captured & self.chain or changed & self.uses.captured:
             raise BlockedError
         values = [turn.before.get(name) for name in read]
-        calls = any(type(x) is Closure for x in values)
+        calls = any(type(x) in (Closure, Object) for x in parts(values))
         for other in [other for other in self.staying if other.number < turn.number]:
             if other not in self.staying:
                 continue
@@ -197,6 +199,7 @@ class _Gathering:
             if node.writes and node.writes.buffer.born < other.start:
                 return True
             is_looking = node.op == "opaque" and Access.WRITES not in node.access
+            is_looking &= not escape.callee_path(node).startswith("time.")  # the work is timed
             if node.reaches < other.start and not is_looking:
                 return True
         return False

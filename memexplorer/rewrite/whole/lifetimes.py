@@ -68,6 +68,7 @@ class Uses:
         for position, statement in enumerate(body):
             if (hidden := reflected(statement)) is None:
                 is_deferred = any(isinstance(node, _LASTING) for node in walk(statement))
+                is_deferred |= not isinstance(statement, ast.Expr)  # it may keep the namespace
                 is_deferred |= bool(mentions(statement) & {"exec", "__magic__"})  # they may define
                 self._reflecting = len(body) if is_deferred else max(self._reflecting, position)
             elif hidden:
