@@ -5,7 +5,7 @@ import re
 from typing import Any, NamedTuple
 
 from .liveness import reads, writes
-from .text import LOOPS, WIDTH, Lines, Text, is_simple, walk
+from .text import LOOPS, WIDTH, Lines, Text, is_parted, is_simple, walk
 
 EXCUSE = "written for other arrays"
 OVERLAP = "may_overlap"
@@ -83,9 +83,12 @@ def _highest(text: Text, first: ast.stmt, conditions: list[str]) -> _Place:
     is_movable = not any(_is_data(node) for tree in trees for node in walk(tree))
     for inner, owner, block in text.around(first):
         for earlier in reversed(block[: text.position[inner]]):
+            if is_parted(text, earlier, inner):  # a cell can be run by itself
+                break
             if is_guard(earlier):
                 return _Place(earlier, True)
             is_plain = is_simple(earlier) or isinstance(earlier, LOOPS)
+            is_plain &= not (OVERLAP in names and owner is text.tree)  # its helper stands here
             if not (is_movable and is_plain and _keeps(earlier, names)):
                 break
         is_in_loop = isinstance(owner, LOOPS) and block is owner.body

@@ -33,6 +33,11 @@ def magnifier(notebook: Notebook, graph: Graph, nodes: list[Node]) -> str:
     return notebook.magnifiers[key]
 
 
+def of_variable(notebook: Notebook, graph: Graph, name: str) -> str:
+    """The same, for what other cells work out from a top-level variable."""
+    return _in_other_cells(notebook, graph.results, {name: graph.results[name]}, frozenset())
+
+
 def _quoted(turn: Turn) -> str:
     statement: Any = turn.statement
     code = one_line(turn.text.of(statement)) if is_simple(statement) else ""

@@ -11,6 +11,7 @@ from ..core.operands import Source, parse
 from ..core.stacks import split_lines
 
 WIDTH = 88  # of the lines that we write
+MARK = re.compile(r"\s*# \N{SECTION SIGN}cell (\d+)")
 FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 LOOPS = (ast.For, ast.AsyncFor, ast.While)
 _GROUPING = re.compile(r"(?:[-+*/%@&|^~<>=,(]\s*|return +)(\(\s*)\Z")
@@ -47,6 +48,11 @@ def assigned_name(statement: ast.AST) -> str | None:
 def base_of(tree: ast.expr) -> ast.expr:
     """The `a` of `a[1:][:, None]`."""
     return base_of(tree.value) if isinstance(tree, ast.Subscript) else tree
+
+
+def is_parted(text: "Text", earlier: ast.stmt, later: ast.stmt) -> bool:
+    """Whether a cell ends between two statements, where a text is a whole notebook."""
+    return any(map(MARK.fullmatch, text.lines[earlier.end_lineno : later.lineno - 1]))
 
 
 def is_path(tree: ast.AST) -> bool:

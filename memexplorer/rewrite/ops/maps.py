@@ -70,6 +70,8 @@ def special(call: Call, *operands: Any) -> Effect:
 def elementwise(call: Call, *operands: Any) -> Effect:
     if call.name == "where" and len(operands) != 3:
         raise NotUnderstoodError
+    if call.name == "sinc" and array(operands[0]).dtype.kind not in "fc":  # the libraries differ
+        raise NotUnderstoodError
     return mapped(list(operands), dtype_of(call.name, *operands))
 
 

@@ -6,9 +6,11 @@ from typing import Any
 
 from ...core.operands import Library
 from ...diagnose.places import value_at
+from .. import downstream
 from ..assertion import assertion
 from ..emit import BlockedError, Change, below, code_of, operand, piece
 from ..graph import Array, Turn
+from ..rounding import PRICE
 from ..text import Edit, Text, text_of, walk
 from . import guards
 from .filling import Appending, counted, finished, in_place_of, is_like, target_of
@@ -136,8 +138,14 @@ def of_loop(site: Site, found: Appending) -> Change | None:
     if x.library == "numpy":  # stacking drops a mask, and adding does not
         terms.insert(0, f"type({total}) is {site.alias(loop, 'numpy')}.ndarray")
     edits.append(below(text, loop.statement, assertion(terms, "", may_fold=False)))
-    if not _adds_in_order(x) and x.node:
-        change.rounds = [site.profile.graph.nodes[max(x.buffer.born, x.node.time)]]
+    if not _adds_in_order(x):
+        change.rounds = [
+            node for turn in found.later for node in site.nodes([turn]) if node.combine
+        ]
+        if change.others and (
+            why := downstream.of_variable(site.notebook, site.profile.graph, name)
+        ):
+            change.price, change.message = PRICE, f"{_MESSAGE} Its result reaches {why}."
     change.code, last = code_of(text, change.statements, edits), change.statements[-1]
     is_shown = isinstance(last, ast.Expr) and last is text.tree.body[-1]
     if site.is_top_level(loop) and not (change.others or is_shown):

@@ -29,8 +29,7 @@ from ..graph import Access, Array, Closure, Node, Plain, Turn, parts
 from ..liveness import bound, mentions, reads
 from ..passes.axis import is_conditional
 from ..passes.site import Site, is_pure
-from ..text import Edit, is_simple, walk
-from .joined import MARK
+from ..text import MARK, Edit, is_simple, walk
 from .lifetimes import Uses, top_turns
 from .questions import answer
 

@@ -20,12 +20,11 @@ from ...sources.variables import PACKAGES
 from ..emit import BlockedError
 from ..liveness import writes
 from ..obstacles import Place, place_in
-from ..text import Text, text_of
+from ..text import MARK, Text, text_of
 from .cells import Cell
 
 Describer = Callable[[str], Variables]  # gives the present values of the names in a text
 SHOW = "__shown__"
-MARK = re.compile(r"\s*# \N{SECTION SIGN}cell (\d+)")
 _TAG = "  # \N{SECTION SIGN}magic"
 _HEADER = re.compile(r"%%(?:gpumem|time|capture)(?:\s|$)")
 _SILENT = re.compile(

@@ -12,8 +12,8 @@ from ..memory import Profile
 from ..notebook import Notebook
 from ..passes.site import Site, is_pure
 from ..search import MOST_WORK, PASSES, SMALL_FIRST, Options, Search, State
+from ..text import MARK
 from . import gathering, ordering, parking, pooling, refusals, transforms
-from .joined import MARK
 from .lifetimes import Lifetimes
 from .model import Model
 from .recorded import cell_times

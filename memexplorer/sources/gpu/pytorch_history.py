@@ -33,8 +33,9 @@ class _Blocks:
         ends = {s["address"] + s["total_size"] for s in segments}
         self._edges = sorted([*self._sizes, *ends])
         self._expandable = any(s.get("is_expandable") for s in segments)
-        self._max_split = max_split if max_split > 0 else math.inf
         settings = snapshot.get("allocator_settings", {})
+        max_split = settings.get("max_split_size", max_split)  # the counters' is from the start
+        self._max_split = max_split if max_split > 0 else math.inf
         self._divisions: dict[str, int] = settings.get("roundup_power2_divisions", {})
 
     def _rounded(self, request: int) -> int:
