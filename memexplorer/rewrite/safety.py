@@ -10,7 +10,7 @@ from . import escape, rounding
 from .assertion import OVERLAP, is_overlap_test, overlap_test
 from .emit import FALLBACK, BlockedError, Change, piece
 from .graph import Access, Array, Buffer, Frame, Graph, Node, Turn, parts
-from .liveness import free_names, mentions, reads, writes
+from .liveness import free_names, mentions, reads, updates, writes
 from .names import Names
 from .notebook import data_names
 from .passes import guards
@@ -35,10 +35,12 @@ def admit(site: Site, change: Change, *, is_for_a_budget: bool) -> None:
     _need_builtins(site, change)
 
 
-def confirm(
-    site: Site, change: Change, first: Graph, edits: Mapping[Source, str], edited: Graph
-) -> None:
+def confirm(site: Site, change: Change, first: Graph, edits: Mapping[Source, str]) -> None:
     """Raise if the edited texts are unsafe. `first` is the graph of the code as it ran."""
+    for name in sorted(change.removes) if change.kind == "release" else ():
+        uses = [t.statement for t in first.turns[0].block if name in mentions(t.statement)]
+        if uses and name in updates(uses[-1]) and not site.notebook.starts_afresh:
+            raise BlockedError(f"`{name}` is a result")  # however other changes have respelt it
     owner = change.text.scope(change.statements[0])
     if isinstance(owner, ast.FunctionDef) and (change.computes or change.guards):
         site.notebook.callers.check(first, edits, owner.name, change.text.source)

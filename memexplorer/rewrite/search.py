@@ -361,7 +361,7 @@ class Search:
         profile = self._profile(edits)
         if profile is None or not _keeps_results(state.profile, profile, change):
             return None
-        safety.confirm(site, change, self.start.profile.graph, edits, profile.graph)
+        safety.confirm(site, change, self.start.profile.graph, edits)
         return State(profile, edits, state, change, _place(site.node))
 
     def _profile(self, edits: dict[Source, str]) -> Profile | None:

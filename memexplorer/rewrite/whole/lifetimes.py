@@ -19,11 +19,12 @@ from ..liveness import (
     mentions,
     stores,
     taken_by,
+    updates,
     writes,
 )
 from ..memory import Profile
 from ..reflection import QUOTED, quoted, reflected
-from ..text import FUNCTIONS, Text, walk
+from ..text import FUNCTIONS, Text, base_of, walk
 from .joined import is_shown, starts
 
 _LASTING = (ast.Lambda, ast.GeneratorExp, ast.Yield, ast.YieldFrom, ast.ClassDef, *FUNCTIONS)
@@ -61,6 +62,9 @@ class Uses:
     def __init__(self, text: Text) -> None:
         self.body = body = text.tree.body
         self._reach = _called_only(body)
+        self._kernels = {
+            s.name for s in body if isinstance(s, ast.FunctionDef) and s.decorator_list
+        }
         others = [s for s in body if getattr(s, "name", "") not in self._reach]
         self.captured = deferred_reads(ast.Module(others, []))
         self.positions: dict[str, list[int]] = defaultdict(list)
@@ -88,6 +92,15 @@ class Uses:
             )
         return mentions(statement) | self._through_calls(statement)
 
+    def _updates(self, statement: ast.stmt) -> set[str]:
+        """A kernel that is called for its effect writes into its first argument."""
+        found = updates(statement)
+        for node in walk(statement):
+            match node:
+                case ast.Expr(ast.Call(ast.Name(callee), [first, *_])) if callee in self._kernels:
+                    found |= mentions(base_of(first))
+        return found
+
     def _through_calls(self, statement: ast.stmt) -> set[str]:
         return set().union(*(self._reach[f] for f in mentions(statement) & self._reach.keys()))
 
@@ -112,7 +125,7 @@ class Uses:
             while self.body[last + 1].lineno == self.body[last].end_lineno:
                 last += 1
             if following is None:
-                is_result = name in writes(statement) and statement.lineno > self._last_cell
+                is_result = name in self._updates(statement) and statement.lineno > self._last_cell
                 yield from [(last, False)] * (not is_result)
             elif _deletes(then := self.body[following], name):
                 yield from [(last, True)] * (following > last + 1)
