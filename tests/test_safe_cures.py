@@ -71,6 +71,11 @@ CHANGES = {
     "a call without a row": ("v = np.zeros(5)", "np.add.at(v, [1], 1)", "v"),
     "a view from between": ("top_rows = a[:3]", "top_rows += 1", "a, top_rows"),
     "a change between": ("a *= 2\nb[0] = rng.random()", "a += 1", "a, b"),
+    "a library's method": (
+        "from scipy import stats\nkde = stats.gaussian_kde(a[0])",
+        "kde.set_bandwidth(kde.factor / 3)",
+        "kde.factor",
+    ),
     "a branch": ("pass", "if a[0, 0] >= 0:\n    a += 1", "a"),
 }
 
@@ -115,6 +120,17 @@ UNDOABLE = {
         "np.save('n.npy', np.load('n.npy') + 1)",
         "add to a file",
     ),
+    "a file under two names": ("np.save('n', 0)", "np.save('n', np.load('n.npy') + 1)", "a file"),
+    "a read by another holder": (
+        "import pandas as pd\nraw = a[:9, :3].copy()\ndf = pd.DataFrame(raw, copy=False)",
+        "total = float(df.sum().sum())\nraw[:] = 0",
+        "changed `raw`",
+    ),
+    "a sampler": (
+        "from scipy.stats import qmc\ns = qmc.LatinHypercube(2)",
+        "p = s.random(4)",
+        "`s`",
+    ),
     "loaded data": ("np.save('v.npy', a[0])\nv = np.load('v.npy')", "v -= 1", "other data"),
     "unseeded data": ("v = np.random.default_rng().random(9)", "v -= 1", "other data"),
     "an unknown call": ("import operator\nv = [1]", "operator.iadd(v, [2])", "`operator.iadd"),
@@ -153,6 +169,7 @@ HARMLESS = {
     "its own seed": ("np.random.seed(1)", f"np.random.seed(2)\nu = np.random.rand()\n{TOO_MUCH}"),
     "no seed": ("free = np.random.default_rng()", f"free.random(3), np.random.rand(3)\n{TOO_MUCH}"),
     "pure calls": ("import time", f"t = time.time()\nprint(np.kron(a[0, :3], b[0]))\n{TOO_MUCH}"),
+    "a table": ("import pandas as pd\ndf = pd.DataFrame(a[:3])", f"df.head().mean()\n{TOO_MUCH}"),
     "a saved file": ("pass", f"np.save('row.npy', a[0])\n{TOO_MUCH}"),
     "names that it had": ("i = n = 5", f"n = 0\nfor i in range(3):\n    n += i\n{TOO_MUCH}"),
     "the first turn": (
@@ -350,6 +367,22 @@ def test_a_notebook_whose_cells_cannot_run_again_says_to_restart(session):
     plan = mx.plan("19 MiB")
     assert "Restart the kernel after applying this" in " ".join(repr(plan).split())
     assert not re.search(r"\bw\b", plan.before)
+
+
+@pytest.mark.parametrize("made", ["np.load('w.npy')", "np.random.rand(256, 1024)", "a * _"])
+def test_an_edited_cell_that_may_give_other_data_asks_for_a_restart(session, made):
+    first = "np.save('w.npy', a)\nfloat(a.mean())"
+    session.start([SETUP, first, f"w = {made}\nv = np.exp(w)\nm = float(v.max())", PEAK])
+    plan = mx.plan()
+    assert "Restart the kernel after applying this" in " ".join(repr(plan).split())
+    assert "del" not in plan.before
+
+
+def test_a_loop_that_piles_up_after_the_failure_is_not_said_to_fit(session):
+    loop = "kept, u = [], a\nwhile u.max() > 0.2:\n    u = u * 0.9\n    kept.append(u)"
+    session.start([SETUP, "head = np.ones((4096, 1024))[:1]", f"{TOO_MUCH}\n{loop}"], "44 MiB")
+    plan = session.report.plan()
+    assert plan.before and plan.fits is None
 
 
 def test_a_smaller_input_is_advice(session):

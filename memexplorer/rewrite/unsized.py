@@ -6,18 +6,23 @@ record has blocks from it that the model has not.
 
 import ast
 import functools
+import importlib.util
+import math
 import re
+import sys
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
 
+from ..core.libraries import is_library
 from ..core.operands import Library, Object, Source, parse
 from ..core.record import Record
 from ..core.spans import Span
 from ..core.stacks import Frame
 from . import guesses
 from .build.evidence import Evidence, origin
-from .escape import path_of
+from .escape import callee_path, path_of
 from .graph import Array, Closure, Graph, Node, Plain, Turn, Unknown, parts
+from .liveness import reads
 from .obstacles import Locator, is_magic, line_of, peak_maker, place_in, quoted
 from .text import FUNCTIONS, walk
 
@@ -36,6 +41,20 @@ _LIGHT = re.compile(
     r"|cupy\.(\w+Kernel|RawModule|cuda\.(device\.)?Device)(\(\))?$|cupy\.cuda\..*Device\(\)\."
     r"|.*\.(\w*seed|set_\w+|set|seterr|synchronize|is_available|device|__version__)(\(\))?$"
 )
+# Given small arrays, these make no larger one. Others may, as `repeat` and `hist2d` do.
+_IN_PROPORTION = re.compile(
+    r"list|tuple|dict|set|zip|enumerate|sorted|reversed|iter|next|min|max|sum|abs|round|any|all"
+    r"|complex|append|extend|insert|update|add|setdefault|get|format|join|write|dumps?|tqdm|info"
+    r"|debug|warn\w*|sort|partition|nonzero|searchsorted|ptp|tobytes|tofile|view|\w*seed|set_\w+"
+    r"|plot|semilog[xy]|loglog|scatter|errorbar|barh?|step|stairs|stem|hist|boxplot|pie|fill\w*"
+    r"|(ax)?[hv](lines?|span)|text|annotate|legend|[xy](lim|ticks|label)|(sup)?title|axis"
+)
+# What these need follows from the shapes of their operands, whatever the values.
+_BY_SHAPE = re.compile(
+    r"(numpy|scipy|cupy|cupyx\.scipy)\.(linalg|fft|special|ndimage\.\w*filter)"
+    r"|cupy\..*(Kernel|RawModule)\(\)"
+)
+_WRAPPING = re.compile(r"(_?functools|contextlib|typing|numba|cupyx?|torch|jax|numpy\.vectorize)\b")
 _ON_THE_HOST = re.compile(
     r"(numpy|scipy|pandas|matplotlib|seaborn|plotly|PIL|skimage|sklearn|h5py|imageio|cv2)\b"
 )
@@ -44,7 +63,7 @@ _LIGHT_MAGIC = re.compile(
     r"|%((re|un)?load_ext|gpumem|matplotlib|config|autoreload|pip|conda|env|cd|pwd|ls|whos?)\b)"
 )
 _DECLARING = re.compile(r"(dataclasses\.)?field|(enum\.)?auto|property|staticmethod|classmethod")
-_NOT_RUN_THERE = (*FUNCTIONS, ast.ClassDef, ast.Import, ast.ImportFrom, ast.Nonlocal)
+_JUDGED_APART = (ast.ClassDef, ast.Import, ast.ImportFrom, ast.Nonlocal)
 
 
 class Gap(NamedTuple):
@@ -79,9 +98,13 @@ def not_run(graph: Graph, evidence: Evidence, nodes: list[Node], locate: Locator
     """The gaps among nodes that have not run, without those that only follow from another."""
     judge, own = _Judge(graph, evidence, locate), set(nodes)
     found = list(guesses.heads(graph, nodes, judge.least))
-    for turn in (turn for turn in graph.turns if isinstance(turn.statement, ast.ClassDef)):
-        if evidence.is_unseen(turn):
-            found += ((turn, quoted(member)) for member in _computed_members(turn.statement))
+    for turn in graph.turns:
+        if isinstance(statement := turn.statement, ast.Import | ast.ImportFrom):
+            found += [(turn, quoted(statement))] * _runs_a_module(statement, turn)
+        elif isinstance(statement, ast.ClassDef) and (
+            evidence.is_unseen(turn) or own.intersection(graph.nodes[turn.start : turn.end + 1])
+        ):
+            found += ((turn, quoted(member)) for member in _computed_members(statement))
     for node in graph.nodes:
         if node.op == "opaque" and node in own:
             found += judge.gaps(node)
@@ -102,12 +125,35 @@ def after_a_failure(record: Record, span: Span, graph: Graph, evidence: Evidence
     return not_run(graph, evidence, graph.nodes[start:], place_in)
 
 
-def _computed_members(definition: Any) -> Iterator[ast.stmt]:
-    """The statements of a class that call something. The interpreter does not run them."""
-    for member in (s for s in definition.body if not isinstance(s, FUNCTIONS)):
-        callees = (ast.unparse(tree.func) for tree in walk(member) if isinstance(tree, ast.Call))
-        if not all(map(_DECLARING.fullmatch, callees)):
-            yield member
+def _runs_a_module(statement: ast.Import | ast.ImportFrom, turn: Turn) -> bool:
+    """Whether it may run a module of the user's for the first time, which may make arrays."""
+    home = f"{statement.module}." if isinstance(statement, ast.ImportFrom) else ""
+    for path in (home + alias.name for alias in statement.names):
+        top, (parent, _, name) = path.partition(".")[0], path.rpartition(".")
+        is_loaded = path in sys.modules or name in (
+            ("*", *vars(sys.modules[parent])) if parent in sys.modules else ()
+        )
+        if is_loaded or top in sys.stdlib_module_names or _ON_THE_HOST.match(top):
+            continue
+        loaded = sys.modules.get(top)
+        spec = getattr(loaded, "__spec__", None) if loaded else importlib.util.find_spec(top)
+        if not (is_library(spec.origin or "") if spec else turn.is_guarded):
+            return True
+    return False
+
+
+def _computed_members(definition: ast.ClassDef) -> Iterator[ast.AST]:
+    """The parts of a class that may compute an array. The interpreter does not run them."""
+    for member in (s.args if isinstance(s, FUNCTIONS) else s for s in definition.body):
+        if isinstance(member, ast.arguments):
+            values: list[Any] = [*member.defaults, *member.kw_defaults]
+        else:
+            values = [member.value if isinstance(member, ast.AnnAssign) else member]
+        for value in filter(None, values):
+            callees = (ast.unparse(tree.func) for tree in walk(value) if isinstance(tree, ast.Call))
+            has_operands = any(isinstance(tree, ast.BinOp) and reads(tree) for tree in walk(value))
+            if has_operands or not all(map(_DECLARING.fullmatch, callees)):
+                yield value if isinstance(member, ast.arguments) else member
 
 
 def _is_elsewhere(node: Node, evidence: Evidence, least: int) -> bool:
@@ -136,7 +182,10 @@ class _Judge:
     def gaps(self, node: Node) -> Iterator[tuple[Turn, str]]:
         turn, tree = node.turn, node.tree
         value = turn.values.get(tree)
-        if isinstance(turn.statement, _NOT_RUN_THERE):
+        is_decorator = tree in getattr(turn.statement, "decorator_list", ())
+        if isinstance(turn.statement, _JUDGED_APART) or (
+            is_decorator and _WRAPPING.match(path_of(value))
+        ):
             return
         if tree is turn.statement and not (turn.values or turn.inner):  # it was skipped whole
             yield turn, quoted(tree)
@@ -163,7 +212,9 @@ class _Judge:
             return self._evidence.library != "cupy"
         path = path_of(values.get(getattr(tree, "func", None)))
         is_light = isinstance(tree, ast.JoinedStr | ast.NamedExpr) or bool(_SCALAR.match(path))
-        is_light = is_light or all(map(self._is_light, _given(node)))
+        is_light = is_light or (
+            all(map(self._is_light, _given(node))) and self._is_in_proportion(node)
+        )
         is_light = is_light or (path in ("numpy.save", "cupy.save") and len(node.inputs) == 1)
         # A picture of a small array has as many pixels as that of a large one.
         is_drawn = path.startswith("matplotlib") and any(x.ndim > 1 for x in node.inputs)
@@ -172,6 +223,14 @@ class _Judge:
         if type(value := values.get(tree)) is Unknown:
             self._light.setdefault(id(value), is_light)
         return is_light
+
+    def _is_in_proportion(self, node: Node) -> bool:
+        """Whether small operands are known to mean a small result."""
+        arrays = [x for x in node.inputs if x.library == self._evidence.library and x.ndim]
+        if not isinstance(node.tree, ast.Call):  # at worst it pairs every item with every other
+            return len(arrays) < 2 or 8 * math.prod(x.size for x in arrays) <= self.least
+        name = callee_path(node) or ast.unparse(node.tree.func)
+        return not arrays or bool(_IN_PROPORTION.fullmatch(name.rpartition(".")[2]))
 
     def _is_light(self, value: Any) -> bool:
         kind, library = type(value), self._evidence.library
@@ -224,7 +283,7 @@ def _given(node: Node) -> list[Any]:
 
 
 def _signature(node: Node) -> Hashable:
-    """The same for steps that need the same; None if something unknown has a say in that."""
+    """The same for steps that need the same; None if values may have a say in that."""
     found: list[Hashable] = [origin(node.turn.frame, node.tree)]
     for x in _given(node):
         if type(x) is Array:
@@ -234,7 +293,7 @@ def _signature(node: Node) -> Hashable:
         elif type(x) in (Plain, Closure, Object) or (type(x) is Unknown and not _is_a_name(x)):
             return None
     # Without an array among its operands, what it gives depends on a file or on some state.
-    return tuple(found) if node.inputs else None
+    return tuple(found) if node.inputs and _BY_SHAPE.match(callee_path(node)) else None
 
 
 def modelled_lines(graph: Graph) -> set[tuple[str, int]]:

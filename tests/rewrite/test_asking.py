@@ -305,3 +305,20 @@ def test_sizing_neither_reads_nor_writes_the_global_random_state(shell, monkeypa
     fix = not_run(shell, f"y = {call}")
     assert bool(fix.unknown) == call.startswith("linalg")
     assert (touched, np.random.random()) == ([], np.random.RandomState(3).random())
+
+
+@pytest.mark.parametrize("code", ["k = 3\nk **= n", "k = 1\nk <<= n", "n * [0]", "(9**99) ** 99"])
+def test_no_operator_works_on_huge_integers(code):
+    with pytest.raises(OverflowError):
+        confined(code, n=10**6)
+
+
+def test_a_trial_makes_no_library_call_that_was_not_seen_to_run(shell, monkeypatch):
+    fetched, called = pure.member, []
+    slow = type("Slow", (), {"__call__": lambda _, *args: called.append(args)})()
+    monkeypatch.setattr(pure, "member", lambda x, n: slow if n == "kron" else fetched(x, n))
+    start = "import numpy as np\na, level = np.ones((256, 1024)), 0.0"
+    shell.restart([start, FRAMES.format("np.kron(f, f)")])
+    plan = mx.plan()
+    assert any("movie" in text for text in plan.edits.values())
+    assert plan.verify().ok and not called

@@ -178,3 +178,36 @@ def test_the_length_of_what_a_mask_picks_is_not_taken_for_the_masks(shell):
         for t in (later, edited)
     ]
     assert counts == [951 * 2001] * 2
+
+
+@pytest.mark.parametrize(
+    ("later", "named"),
+    [
+        ("n = xp.arange(301)\ny = edges.repeat(n)", "edges.repeat(n)"),
+        ("import matplotlib.pyplot as p\np.hist2d(edges, edges)", "p.hist2d(edges, edges)"),
+        ("import json, tables_of_mine", "import json, tables_of_mine"),
+        ("def f(flat=xp.load('a.npy')):\n    pass", "xp.load('a.npy')"),
+        ("class C:\n    def f(self, flat=x * 2):\n        pass", "x * 2"),
+        ("import matplotlib.pyplot as p\np.plot(edges)\nprint(sorted(edges))", None),
+        ("import functools\n@functools.cache\ndef f(n=3):\n    pass", None),
+    ],
+)
+def test_only_what_is_known_to_need_little_is_passed_over(shell, later, named):
+    assert planned(shell, later).unknown == [named] * bool(named)
+
+
+def test_a_recorded_length_that_hangs_on_the_values_is_not_used_again(shell):
+    hits = "def hits(v):\n    return xp.argwhere(v > 0.99)\nfew = hits(image)"
+    shell.restart([IMPORTS["numpy"], START, hits])
+    record = mx.recording()._record
+    cells = whole.of_history(record, shell.ipython.history_manager.input_hist_raw)
+    later = whole.Cell(Source("code cell 4", "many = hits(image + 1)"))
+    assert of_cells(record, [*cells, later], 2**40).fix().unknown == ["xp.argwhere(v > 0.99)"]
+
+
+@pytest.mark.parametrize(
+    "holding",
+    ["def f(v=y):\n    pass", "fs = []\ndef keep(v):\n    fs.append(lambda: v)\nkeep(y)"],
+)
+def test_a_function_holds_an_array_after_its_name_has_gone(shell, holding):
+    assert planned(shell, f"y = x * 2\n{holding}\ndel y\nz = x * 3").peak_before // M == 24

@@ -148,6 +148,7 @@ class Expressions(Machine):
         ]
         defaults = {arg.arg: self.value(default) for arg, default in pairs if default}
         self.escape(defaults, Access.KEEPS)
+        self.let_go(defaults, end=NEVER)
         outer = [] if frame.locals is frame.globals else [frame.locals, *frame.outer]
         return Closure(frame.text, tree, frame.globals, outer, defaults)
 

@@ -287,7 +287,9 @@ class Interpreter(Statements):
                 self.let_go(value, name, frame)
         if enclosed := [variables.get(name) for name in deferred_reads(tree)]:
             self.escape(enclosed, Access.KEEPS)  # an inner function may outlive this call
-            if any(type(x) is Closure for x in parts(result)):
+            stored = (x for x in parts([args, function.globals]) if type(x) is Closure)
+            is_stored = any(scope is variables for x in stored for scope in x.outer)
+            if is_stored or any(type(x) is Closure for x in parts(result)):
                 self.let_go(enclosed, end=NEVER)
         if fuses:
             self._launch(frame, arrays, result)

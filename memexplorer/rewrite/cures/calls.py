@@ -32,6 +32,17 @@ _RANDOM = r"(random|(numpy|cupy)\.random)\b"
 _FILES = rf"({_ARRAYS}|(PIL|imageio|tifffile|h5py|cv2|json|_?pickle|pathlib|matplotlib)\b)"
 _CONTAINERS = r"(builtins\.(list|tuple|dict|set)|collections\.\w+)\(\)"
 _IN_PLACE = r"sort|partition|resize|set|setfield|setflags|byteswap|insert|pop|update"
+# The methods of a library's object that leave it as it was, with those that arrays have.
+_READING = """abs agg aggregate apply assign corr count cov describe diff drop drop_duplicates
+    dropna equals ewm fillna groupby head idxmax idxmin info interp interpolate isel isin isna items
+    iterrows itertuples join keys kurt map median melt merge mode nlargest notna nsmallest nunique
+    pct_change pivot pivot_table quantile query rank reindex rename replace resample reset_index
+    rolling sel set_index shift skew sort_index sort_values stack tail unique unstack value_counts
+    where plot hist scatter line bar boxplot to_\\w+ to(array|dense|csr|csc|coo) multiply solve
+    (log)?(pdf|pmf|cdf|sf) ppf isf interval evaluate derivative integrate query_\\w+ get is_\\w+ to
+    cpu cuda numpy detach clone contiguous float double half long numel dim permute unsqueeze exp
+    log sqrt norm softmax clamp matmul block_until_ready synchronize power"""
+_READS = "|".join([*_READING.split(), *dir(np.ndarray)])
 _QUIET_MAGICS = ("%gpumem", "%matplotlib", "%load_ext", "%config")
 # The first pattern that matches a callee's whole path decides. `()` stands for a result.
 _DEEDS = {
@@ -39,6 +50,7 @@ _DEEDS = {
     rf"{_RANDOM}.*\.(seed|set_state|setstate)|torch\..*manual_seed(_all)?": Deed.SEEDS,
     rf"{_RANDOM}.*\.(shuffle|permuted)": Deed.SHUFFLES,
     rf"{_RANDOM}.*": Deed.DRAWS,
+    r"scipy\.stats.*\.(resample|bootstrap|\w+_test)|scipy\.cluster.*kmeans2?": Deed.DRAWS,
     rf"{_ARRAYS}.*\.(rvs|sample|rand\w*|normal|bernoulli|multinomial|dropout)": Deed.DRAWS,
     r"numpy\..*memmap": Deed.APPENDS,
     rf"{_FILES}.*\.(save\w*|im(write|save)|dump|tofile|write_\w+)": Deed.SAVES,
@@ -52,6 +64,8 @@ _DEEDS = {
     r"cupy\..*(Kernel|RawModule)\(\).*|torch\.(optim|nn\.(?!functional)|utils).*": Deed.CHANGES,
     r"torch\..*\.backward|(sklearn|cuml|numba)\..*|.*\.(blas|lapack)\..*": Deed.CHANGES,
     r"cupy\.cuda\..*[mM]em(cpy|set).*|.*\.copy_(from|to)\w*|.*\.to_sql": Deed.UNKNOWN,
+    r"cupy\.(cuda|get_default)\w*\b.*": Deed.COMPUTES,
+    rf"{_ARRAYS}.*\(\).*\.(?!({_READS})$)\w+": Deed.ALTERS,
     rf"{_ARRAYS}.*": Deed.COMPUTES,
     r"(math|time|tqdm|warnings|itertools|copy|posixpath|os\.path|gc)\b.*": Deed.COMPUTES,
     r"(matplotlib|mpl_toolkits|seaborn|plotly|IPython\.(core\.)?display\w*)\b.*": Deed.COMPUTES,
@@ -66,8 +80,8 @@ _WRITING = re.compile(r"out|output|overwrite_\w+|inplace|copy")
 # Going through one of these, or giving it to a library, leaves it as it was.
 _PASSIVE = re.compile(
     r"builtins\.(list|tuple|dict|set|frozenset|str|bytes|range|int|float)\(|collections\.|datetime"
-    r"|(numpy|scipy|cupy|cupyx|jax|jaxlib|rmm)\b(?!\.random|\.nditer|\.flatiter)|torch\.(Tensor|d)"
-    r"|pandas\b(?!\.io)|xarray|pathlib|matplotlib|mpl_toolkits|PIL"
+    r"|(numpy|scipy|cupy|cupyx|jax|jaxlib|rmm)\b(?!\.random|\.nditer|\.flatiter|.*qmc)"
+    r"|torch\.(Tensor|d)|pandas\b(?!\.io)|xarray|pathlib|matplotlib|mpl_toolkits|PIL"
 )
 _RUNS_THE_USERS_CODE = re.compile(r"$|builtins\.(generator|map|filter)\(|_?functools\.")
 
@@ -91,9 +105,9 @@ class Call(NamedTuple):
         return bool(seeds) and all(_constant(x) is not None for x in seeds)
 
     @property
-    def file(self) -> str | None:
-        """The first text that it is given, if that is known."""
-        return next((x for x in map(_constant, self.args) if type(x) is str), None)
+    def may_have_a_state(self) -> bool:
+        """Whether it is a method of an object that may keep a generator of its own."""
+        return "()" in self.path and not re.match(f"{_RANDOM}|pandas", self.path)
 
 
 def _constant(value: Any) -> Any:
@@ -121,7 +135,8 @@ def deed_of(call: Call) -> Deed:
         return Deed.APPENDS
     if deed is Deed.LOADS and "w" in (_mode(call) or ""):
         return Deed.SAVES
-    if deed is Deed.COMPUTES and _may_write_an_argument(call):
+    is_method = deed is Deed.ALTERS and "()" in call.path
+    if (deed is Deed.COMPUTES or is_method) and _may_write_an_argument(call):
         return Deed.CHANGES
     return deed
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from ...core.operands import Library, Object
 from ..emit import piece
-from ..escape import path_of
+from ..escape import has_escaped, path_of
 from ..graph import NEVER, OLDER, Array, Buffer, Graph, Method, Node, Turn, Unknown, parts
 from ..liveness import declared, local_names, reads, writes
 from ..ops.table import ROWS
@@ -16,6 +16,7 @@ from ..text import FUNCTIONS, walk
 from .calls import Call, Deed, call_at, deed_of, is_used_up, may_run_unseen_code
 
 _MOVING_NO_DATA = ("load", "view", "loop")
+_LAST_SHOWN = {"_", "__", "___"}
 
 
 @dataclass
@@ -32,7 +33,7 @@ class Effects:
     links: list[set[str]] = field(default_factory=list)  # names that may share memory at its end
     doubts: dict[str, bool] = field(default_factory=dict)  # code with other effects; and if surely
     is_random: bool = False
-    is_unique: bool = False  # it uses files, or draws numbers that will not come again
+    is_unique: bool = False  # it uses files, displayed values, or draws that will not come again
 
 
 def _things(value: Any) -> Iterator[Any]:
@@ -92,7 +93,7 @@ class _Reader:
         turns = dict.fromkeys([*graph.turns, *(node.turn for node in self._nodes)])
         self._turns = [turn for turn in turns if turn.start <= end]
         self._unseeded: set[int] = set()
-        self._files: set[str | None] = set()  # those that it has read
+        self._has_loaded = False
 
     def read(self) -> Effects:
         self._read_names()
@@ -136,6 +137,9 @@ class _Reader:
                     if (turn.start if turn.inner else turn.end) <= self._end:
                         found.binds.add(name)
         found.repeats |= dict.fromkeys(found.binds & early & {*self._graph.turns[0].before}, True)
+        found.is_unique |= not found.reads.isdisjoint({*_LAST_SHOWN, "Out", "_oh"})
+        if self._end == NEVER:  # whatever has been displayed since has taken their place
+            found.repeats |= dict.fromkeys(found.reads & _LAST_SHOWN, False)
 
     def _precedes(self, binder: Turn, reader: Turn) -> bool:
         """Whether a statement is sure to have assigned its names when another one runs."""
@@ -152,7 +156,10 @@ class _Reader:
     def _read_arrays(self) -> None:
         """A write does no harm to a rerun, unless the run has read what was there before."""
         used, filled, written = set[Buffer](), set[Buffer](), dict[Buffer, Node]()
+        targets = {node.writes.buffer for node in self._nodes if node.writes}
         for node in self._nodes:
+            if node.op == "opaque":  # it may read an array by way of another holder
+                used |= {buffer for buffer in targets if has_escaped(buffer, node.time)} - filled
             inputs, target = list(node.inputs), node.writes
             if target and target in inputs and node.op != "opaque":
                 inputs.remove(target)
@@ -190,11 +197,12 @@ class _Reader:
             self._change(own, turn, tree, is_sure=type(subject) is not Unknown)
         elif deed in (Deed.CHANGES, Deed.UNKNOWN):
             self._change(given, turn, tree)
-        overwrites = deed is Deed.SAVES and self._files and call.file in (*self._files, None)
-        if overwrites or (deed is Deed.SAVES and None in self._files):
+        elif deed is Deed.DRAWS and call.may_have_a_state:
+            self._change(_things(call.owner), turn, tree)
+            self.found.is_unique = True
+        if deed is Deed.SAVES and self._has_loaded:  # two names may be those of one file
             deed = Deed.APPENDS
-        if deed is Deed.LOADS:
-            self._files.add(call.file)
+        self._has_loaded |= deed is Deed.LOADS
         self.found.is_unique |= deed in (Deed.LOADS, Deed.SAVES)
         if deed in (Deed.UNKNOWN, Deed.APPENDS):
             self._doubt(turn, tree, is_sure=deed is Deed.APPENDS)

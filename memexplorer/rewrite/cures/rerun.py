@@ -17,12 +17,13 @@ from ...diagnose.holders import Held
 from ...diagnose.out_of_memory import PostMortem
 from ...sources import session as sessions
 from ..analysis import Analysis
-from ..emit import piece
 from ..escape import path_of
 from ..fix import Remedy
 from ..graph import Access, Node
 from ..memory import Profile
+from ..obstacles import place_in
 from ..pool import Layout, Pool, events_of
+from ..unsized import gap_at, not_run
 from ..verify import sizing
 from .failing import place_of
 
@@ -112,10 +113,10 @@ class Rerun:
         graph, case = self.profile.graph, self.case
         if self.is_inside and case.frame.expression:
             return f"`{case.frame.expression}`"
-        for node in self._unfinished():
-            is_unknown = self._may_be_large(node) if node.op == "opaque" else self._is_guessed(node)
-            if is_unknown and isinstance(node.tree, ast.expr):
-                return f"`{piece(node.turn.text, node.tree)}`"
+        nodes = graph.nodes[self.place.turn.start if self.place.turn else 0 :]
+        gaps = [gap_at(node, place_in) for node in self._unfinished() if self._is_guessed(node)]
+        if gaps := gaps or not_run(graph, self.analysis.evidence, nodes, place_in):
+            return f"`{gaps[0].code}`"
         is_foreign = self.is_inside or case.failure.hint or case.spaces[1:]
         is_sure = graph.is_whole and case.now.complete and not is_foreign
         return "" if is_sure else "the rest of the code"
@@ -123,18 +124,6 @@ class Rerun:
     def _is_guessed(self, node: Node) -> bool:
         """Whether a call has a workspace that matters, and that has not been measured yet."""
         return node.is_hungry and not self.analysis.is_sized and node.bulk * 64 > self.capacity
-
-    def _may_be_large(self, node: Node) -> bool:
-        tree, statement = node.tree, node.turn.statement
-        if not isinstance(tree, ast.Call | ast.BinOp):
-            return node.bulk * 64 > self.capacity and not isinstance(tree, ast.JoinedStr)
-        callee = getattr(tree, "func", None)
-        if callee and (node.access == Access.READS or getattr(callee, "id", "") == "__magic__"):
-            return False
-        has_run = bool(node.allocated or node.workspace) and node.turn is not self.place.turn
-        is_dropped = isinstance(statement, ast.Expr) and node.bulk * 64 <= self.capacity
-        is_ours = path_of(node.turn.values.get(callee)).startswith(self.analysis.evidence.library)
-        return not (has_run or (is_dropped and node.inputs and not is_ours))
 
     def freed(self, remedies: Iterable[Remedy], *, for_good: bool = True) -> list[Held]:
         """The blocks whose every holder goes."""

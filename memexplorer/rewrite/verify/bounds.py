@@ -28,6 +28,13 @@ def small(value: Any) -> Any:
     return value
 
 
+def narrow(base: Any) -> Any:
+    """The base of a power, unless it is an integer so long that the power might never be found."""
+    if type(base) is int and base.bit_length() > 64:
+        raise OverflowError("a trial takes no power of so long an integer")
+    return base
+
+
 class Bounds:
     """Each loop ends after `turns`, and a run may have `total` of them in all."""
 

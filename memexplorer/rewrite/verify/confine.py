@@ -6,17 +6,22 @@ import is then fetched through `pure.py`, so nothing else ever comes into its ha
 
 import ast
 import functools
+import math
 from collections import Counter
 from collections.abc import Callable, Iterable
 from types import CodeType, SimpleNamespace
 from typing import Any, NoReturn
 
 from ...sources.arrays import array_base
+from ..ops.computing import reduce
+from ..ops.table import ELEMENTWISE, ROWS
 from . import pure, sums
-from .bounds import Bounds, StoppedError, small
+from .bounds import Bounds, StoppedError, narrow, small
 from .pure import ImpureError
 
 _LOOPS = (ast.For, ast.comprehension)
+_SEQUENCES = (ast.List, ast.Tuple, ast.ListComp, ast.JoinedStr)
+_QUICK = {*ELEMENTWISE, *(op for op, row in ROWS.items() if row.rule is reduce)}
 _UNSET = 3  # what `empty` holds, in place of whatever the memory last had
 
 
@@ -59,6 +64,8 @@ class Confinement:
             "member": self._member,
             "owner": _changeable,
             "small": small,
+            "narrow": narrow,
+            "quick": _quick,
             "next": next,
             "stops": (KeyboardInterrupt, MemoryError, StoppedError),
         }
@@ -125,6 +132,30 @@ def _changeable(owner: Any) -> Any:
     if not (pure.is_own(owner) or array_base(type(owner))):
         raise ImpureError("it sets an attribute of something that is not the trial's own")
     return owner
+
+
+def _quick(callee: Any) -> Any:
+    """A callee that the model did not see run, if its time is in proportion to its operands."""
+    owner = getattr(callee, "__self__", None)
+    is_plain = type(callee).__name__ in ("ufunc", "Unrun") or type(owner) in (list, dict, str)
+    is_own = pure.is_own(getattr(callee, "func", callee)) or pure.is_own(owner)
+    if not (is_plain or is_own or owner is math or getattr(callee, "__name__", "") in _QUICK):
+        raise ImpureError("it comes to a call that has not been seen to run, and may take long")
+    return callee
+
+
+class Guard(ast.NodeTransformer):
+    """Ends a run at a library's call with one of these spellings. It could not be interrupted."""
+
+    def __init__(self, unseen: set[str]) -> None:
+        self._unseen = unseen
+
+    def visit_Call(self, node: ast.Call) -> ast.Call:
+        is_builtin = getattr(node.func, "id", "") in pure.BUILTINS
+        is_unseen = not is_builtin and bool(self._unseen) and ast.unparse(node) in self._unseen
+        self.generic_visit(node)
+        node.func = _call("quick", node.func) if is_unseen else node.func
+        return node
 
 
 def _hook(name: str) -> str:
@@ -255,11 +286,22 @@ class _Confine(ast.NodeTransformer):
         node.args = [_call("small", arg) if is_range else arg for arg, is_range in pairs]
         return node
 
-    def visit_BinOp(self, node: ast.BinOp) -> ast.expr:
-        is_repeated = isinstance(node.op, ast.Mult) and isinstance(node.left, ast.List | ast.Tuple)
+    def visit_AugAssign(self, node: ast.AugAssign) -> list[ast.stmt]:
         self.generic_visit(node)
-        if is_repeated or isinstance(node.op, ast.Pow | ast.LShift):
-            node.right = _call("small", node.right)
+        if not isinstance(node.op, ast.Pow | ast.LShift):
+            return [node]
+        node.value = _call("small", node.value)
+        if not isinstance(node.target, ast.Name):
+            return [node]
+        return [ast.Expr(_call("narrow", ast.Name(node.target.id, ast.Load()))), node]
+
+    def visit_BinOp(self, node: ast.BinOp) -> ast.expr:
+        sides = [isinstance(side, _SEQUENCES) for side in (node.left, node.right)]
+        self.generic_visit(node)
+        if isinstance(node.op, ast.Mult) and any(sides):
+            node.left, node.right = _call("small", node.left), _call("small", node.right)
+        elif isinstance(node.op, ast.Pow | ast.LShift):
+            node.left, node.right = _call("narrow", node.left), _call("small", node.right)
         return _call("matmul", node) if isinstance(node.op, ast.MatMult) else node
 
 

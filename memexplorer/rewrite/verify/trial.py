@@ -3,7 +3,7 @@
 import ast
 import copy
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from types import CodeType
 from typing import Any
@@ -17,7 +17,7 @@ from ..text import walk
 from . import tables
 from .bounds import Bounds
 from .compare import Left, gather
-from .confine import Confinement, Loops, Unrun, compiled
+from .confine import Confinement, Guard, Loops, Unrun, compiled
 from .data import Scale, sparse
 from .pure import OWN, ImpureError
 
@@ -26,13 +26,14 @@ _RESULT, _STAND_IN = "result of the statement", "stand-in"
 _LATER, _FUNCTION = "what a later cell computes", "the function"
 
 
-class _Detach(ast.NodeTransformer):
+class _Detach(Guard, ast.NodeTransformer):
     """Calls that have effects, or that we do not know, go to a stand-in with a made-up result.
 
     That lets a trial go on past them. What keeps it harmless is its confinement.
     """
 
-    def __init__(self, callees: set[str]) -> None:
+    def __init__(self, callees: set[str], unseen: set[str]) -> None:
+        super().__init__(unseen)
         self._callees = callees
 
     def visit_Call(self, node: ast.Call) -> ast.Call:
@@ -40,15 +41,18 @@ class _Detach(ast.NodeTransformer):
             node = ast.Call(
                 ast.Name(_STAND_IN, ast.Load()), [ast.Constant(callee), *node.args], node.keywords
             )
-        self.generic_visit(node)
-        return node
+        return super().visit_Call(node)
 
     def visit_Return(self, node: ast.Return) -> ast.stmt:
         self.generic_visit(node)
         return ast.Assign([ast.Name(_RESULT, ast.Store())], node.value or ast.Constant(None))
 
-    def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.stmt:
-        return node
+    def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.AST:
+        return Guard(self._unseen).generic_visit(node)
+
+
+def _calls_among(trees: Iterable[ast.AST]) -> set[str]:
+    return {ast.unparse(tree) for tree in trees if isinstance(tree, ast.Call)}
 
 
 class Trial:
@@ -66,8 +70,11 @@ class Trial:
             for tree in walk(statement)
         }
         self._given: dict[str, list[Any]] = {}  # what each call with a stand-in gave
-        for turn in (each for outer in change.turns for each in with_inner(outer)):
+        turns = [each for outer in change.turns for each in with_inner(outer)]
+        for turn in turns:
             self._find_effects(turn, nodes)
+        followed = {tree for turn in {*turns, *(n.turn for n in nodes)} for tree in turn.values}
+        self._seen = _calls_among(followed)
         statement = last.statement
         self._is_shown = isinstance(statement, ast.Expr) and statement is last.text.tree.body[-1]
         written = set().union(*map(writes, change.statements)) & last.after.keys()
@@ -86,10 +93,15 @@ class Trial:
                 if impure.intersection(range(*turn.times[tree])).difference(*inner):
                     self._given.setdefault(ast.unparse(tree.func), []).append(value)
 
+    def _unseen(self, *code: ast.AST) -> set[str]:
+        """The calls that the model has not followed, as in a branch that is never taken."""
+        return _calls_among(tree for each in code for tree in ast.walk(each)) - self._seen
+
     def code(self, text: str, *, with_helper: bool) -> tuple[CodeType, CodeType]:
         """Its definitions, and its statements."""
         versions = (text, self.change.old_code if with_helper else text, self.change.code)
-        tree, old, new = (_Detach(set(self._given)).visit(ast.parse(each)) for each in versions)
+        detach = _Detach(set(self._given), self._unseen(*self.change.statements))
+        tree, old, new = (detach.visit(ast.parse(each)) for each in versions)
         body, loops = tree.body, Loops(old, new, is_tiled=bool(self.change.tile))
         if self._is_shown and isinstance(body[-1], ast.Expr):
             body[-1] = ast.Assign([ast.Name(_RESULT, ast.Store())], body[-1].value)
@@ -108,7 +120,7 @@ class Trial:
     def definition(self, function: ast.FunctionDef | ast.Lambda) -> CodeType:
         """Code that gives a function the name `_FUNCTION`, without its defaults or decorators."""
         if function not in self._compiled:
-            tree: Any = copy.deepcopy(function)
+            tree: Any = Guard(self._unseen(function)).visit(copy.deepcopy(function))
             tree.args.defaults, tree.args.kw_defaults = [], [None] * len(tree.args.kwonlyargs)
             tree.decorator_list = []
             is_lambda = isinstance(tree, ast.Lambda)

@@ -7,7 +7,7 @@ from ...core.operands import Source, parse
 from ...core.spans import Span
 from ..build.machine import buffers_in
 from ..cures.effects import irreplaceable
-from ..cures.history import History, Run
+from ..cures.history import History
 from ..cures.start import can_run_again
 from ..graph import Access
 from ..liveness import writes
@@ -15,7 +15,7 @@ from .fix import WholeFix
 
 _RESTART = (
     "Restart the kernel after applying this. Running only the edited cells again would repeat "
-    "a change, or use variables that have changed since."
+    "a change, use data that may have changed since, or lack the room."
 )
 
 
@@ -35,23 +35,27 @@ def again_for(history: History, fix: WholeFix, budget: int | None) -> Again:
         if text is not None
     }
 
-    def closure(spans: list[Span]) -> list[Run] | None:
-        runs = history.closure(spans, deleted)
-        if runs is None or not can_run_again(runs, ()):
-            return None
-        is_sound = all(
-            run.span in own or (run.span in edited and run.is_repeatable) for run in runs
-        )
-        return runs if is_sound else None
+    failed = [span for span in own if span.error]
+    if any(history.runs[history.index[span]].effects.doubts for span in failed):
+        return Again([], [], _RESTART)
 
-    if (runs := closure(own)) is None:
-        return Again([], _remade(history, fix, own), _RESTART)
-    spans = [*(run.span for run in runs), *(span for span in own if span.error)]
-    stale = _in_the_way(history, fix, set(_remade(history, fix, spans)), budget)
-    if (makers := list(stale)) and (more := closure([*own, *makers])):
-        spans = [*(run.span for run in more), *(span for span in own if span.error)]
-    others = [span.source for span in spans if span.source and span not in own]
-    return Again(others, _remade(history, fix, spans), "")
+    def with_room(others: list[Span]) -> Again | None:
+        """With room for the cells that have to run, and for these others."""
+        wanted = own
+        while (runs := history.closure(wanted, deleted)) is not None and can_run_again(runs, ()):
+            if not all(run.span in edited and run.is_repeatable for run in runs):
+                break
+            spans = [*(run.span for run in runs), *failed]
+            remade = _remade(history, fix, spans)
+            makers = set(_in_the_way(history, fix, [*spans, *others], set(remade), budget))
+            if not makers:
+                return Again([s.source for s in spans if s.source and s not in own], remade, "")
+            if makers <= set(wanted):
+                break
+            wanted = [*wanted, *makers]
+        return None
+
+    return with_room(list(edited)) or with_room([]) or Again([], [], _RESTART)
 
 
 def _remade(history: History, fix: WholeFix, spans: list[Span]) -> list[str]:
@@ -74,15 +78,15 @@ def _remade(history: History, fix: WholeFix, spans: list[Span]) -> list[str]:
 
 
 def _in_the_way(
-    history: History, fix: WholeFix, remade: set[str], budget: int | None
+    history: History, fix: WholeFix, spans: list[Span], remade: set[str], budget: int | None
 ) -> Iterator[Span]:
-    """The cells whose old results would take an earlier cell, or themselves, over the budget."""
+    """The cells whose old results would take one of these, or a new cell, over the budget."""
     if budget is None or fix.peak_after > budget:
         return
     stale: dict[Span, int] = {}
     for name, value in fix.first.graph.results.items():
         maker = history.maker_of(name)
-        if maker and maker.is_repeatable and name not in remade:
+        if maker and name not in remade:
             size = sum(buffer.size * buffer.copies for buffer in set(buffers_in(value)))
             stale[maker.span] = stale.get(maker.span, 0) + size
     waiting: dict[Span, int] = {}
@@ -92,7 +96,7 @@ def _in_the_way(
     ):
         if cell.span and (size := stale.get(cell.span, 0)):
             waiting[cell.span], total = size, total + size
-        while waiting and peak + total > budget:
+        while waiting and cell.span in (None, *spans) and peak + total > budget:
             largest = max(waiting, key=waiting.__getitem__)
             total -= waiting.pop(largest)
             yield largest

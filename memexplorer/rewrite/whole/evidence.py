@@ -158,7 +158,9 @@ class Runs(Evidence):
         if cost and cost.high >= self.costs.get(key, cost).high:
             self.costs[key] = cost
         known = sum(x.nbytes for x in parts(self.resolved.get(key)) if type(x) is Tensor)
-        self.tried[key] = self.tried.get(key, True) and bool(result or cost) and size <= known
+        # Where a length hangs on the values, the one on record says nothing of this call.
+        is_sized = size == known if None in parts(result) else size <= known
+        self.tried[key] = self.tried.get(key, True) and bool(result or cost) and is_sized
 
     def learn_turns(self, graph: Graph) -> None:
         """Count the turns of loops over what we do not know, by what was allocated in them."""
