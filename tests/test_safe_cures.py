@@ -71,6 +71,7 @@ CHANGES = {
     "a call without a row": ("v = np.zeros(5)", "np.add.at(v, [1], 1)", "v"),
     "a view from between": ("top_rows = a[:3]", "top_rows += 1", "a, top_rows"),
     "a change between": ("a *= 2\nb[0] = rng.random()", "a += 1", "a, b"),
+    "a sampler": ("from scipy.stats import qmc\ns = qmc.Halton(2, seed=1)", "p = s.random(4)", "p"),
     "a library's method": (
         "from scipy import stats\nkde = stats.gaussian_kde(a[0])",
         "kde.set_bandwidth(kde.factor / 3)",
@@ -125,11 +126,6 @@ UNDOABLE = {
         "import pandas as pd\nraw = a[:9, :3].copy()\ndf = pd.DataFrame(raw, copy=False)",
         "total = float(df.sum().sum())\nraw[:] = 0",
         "changed `raw`",
-    ),
-    "a sampler": (
-        "from scipy.stats import qmc\ns = qmc.LatinHypercube(2)",
-        "p = s.random(4)",
-        "`s`",
     ),
     "loaded data": ("np.save('v.npy', a[0])\nv = np.load('v.npy')", "v -= 1", "other data"),
     "unseeded data": ("v = np.random.default_rng().random(9)", "v -= 1", "other data"),
