@@ -127,7 +127,11 @@ def after_a_failure(record: Record, span: Span, graph: Graph, evidence: Evidence
 
 def _runs_a_module(statement: ast.Import | ast.ImportFrom, turn: Turn) -> bool:
     """Whether it may run a module of the user's for the first time, which may make arrays."""
-    home = f"{statement.module}." if isinstance(statement, ast.ImportFrom) else ""
+    module = getattr(statement, "module", None)
+    if getattr(statement, "level", 0):
+        endings = (f".{module or alias.name}" for alias in statement.names)
+        return not all(any(name.endswith(end) for name in list(sys.modules)) for end in endings)
+    home = f"{module}." if module else ""
     for path in (home + alias.name for alias in statement.names):
         top, (parent, _, name) = path.partition(".")[0], path.rpartition(".")
         is_loaded = path in sys.modules or name in (
