@@ -13,6 +13,8 @@ from .reflection import QUOTED, quoted, reflected
 from .text import FUNCTIONS, LOOPS, Text, base_of, blocks_of, walk
 
 _NAMING = (*FUNCTIONS, ast.ClassDef, ast.MatchAs, ast.MatchStar, ast.ExceptHandler)
+_FLATTENING = ("ravel", "reshape", "ascontiguousarray", "asfortranarray", "require")
+_IN_PLACE = ("sort", "partition", "fill", "shuffle", "put", "putmask", "copyto", "place")
 _DEFERRED = (*FUNCTIONS, ast.Lambda, ast.GeneratorExp, ast.ClassDef)
 
 
@@ -101,6 +103,26 @@ def updates(statement: ast.stmt) -> set[str]:
         elif getattr(node, "arg", "") == "out" or getattr(node, "attr", "") == "append":
             found |= reads(getattr(node, "value", node))
     return found if not isinstance(statement, ast.Delete) else set()
+
+
+@functools.lru_cache(1024)
+def maybe_copies(tree: ast.AST) -> tuple[frozenset[str], frozenset[str]]:
+    """The names for what is a copy of a strided array but a view of a dense one; and those written.
+
+    Where a notebook writes such a name, a result must not become dense.
+    """
+    made, written = set[str](), set[str]()
+    for node in walk(tree):
+        match node:
+            case ast.Assign(targets, ast.Call(ast.Attribute(attr=verb))) if verb in _FLATTENING:
+                made.update(*map(writes, targets))
+            case ast.AugAssign(target) | ast.keyword("out", target):
+                written |= mentions(base_of(target))
+            case ast.Subscript(target, ctx=ast.Store()):
+                written |= mentions(base_of(target))
+            case ast.Expr(ast.Call(ast.Attribute(target, verb), given)) if verb in _IN_PLACE:
+                written.update(mentions(target), *map(mentions, given))
+    return frozenset(made), frozenset(written)
 
 
 def free_names(node: ast.AST) -> frozenset[str]:

@@ -70,3 +70,9 @@ class Names:
 def is_replaced(name: str, namespace: Mapping[str, Any]) -> bool:
     """Whether a variable hides the builtin of that name."""
     return name in namespace and namespace[name] is not vars(builtins).get(name)
+
+
+def is_patched(trees: Iterable[ast.AST], attribute: str) -> bool:
+    """Whether anything assigns an attribute of this name, and so may replace a method."""
+    nodes = (node for tree in trees for node in walk(tree) if isinstance(node, ast.Attribute))
+    return any(node.attr == attribute and isinstance(node.ctx, ast.Store) for node in nodes)

@@ -15,7 +15,7 @@ from .build.machine import buffers_in
 from .callers import Callers
 from .emit import BlockedError
 from .graph import NEVER, OLDER, SHOWN, Access, Array, Graph, Node
-from .liveness import Liveness, Readers, deferred_reads, mentions, reads, updates
+from .liveness import Liveness, Readers, deferred_reads, maybe_copies, mentions, reads, updates
 from .memory import Profile
 from .names import is_replaced
 from .ops.table import ROWS
@@ -131,6 +131,13 @@ class Notebook:
         if source not in self._trees:
             self._trees[source] = list(map(parse, self._others(source)))
         return self._trees[source]
+
+    @functools.cached_property
+    def relies_on_strides(self) -> bool:
+        """Whether some code may write what it takes for a copy, as `ravel` of a strided view is."""
+        found = [maybe_copies(parse(cell)) for cell in (*self.cells, self._source.text)]
+        made, written = (set().union(*names) for names in zip(*found, strict=True))
+        return not made.isdisjoint(written)
 
     def replaces(self, builtin: str) -> bool:
         return is_replaced(builtin, self._namespace())

@@ -9,11 +9,13 @@ from collections.abc import Iterator
 from ..core.operands import WORD
 from .text import walk
 
-_BUILTINS = {"locals", "globals", "vars", "dir", "eval", "exec", "get_ipython"}
+_BUILTINS = {"locals", "globals", "vars", "dir", "eval", "exec", "get_ipython", "__import__"}
 _ATTRIBUTES = {"f_globals", "f_locals", "__globals__", "user_ns", "dump_session", "dump_module"}
+_ATTRIBUTES |= {"import_module", "getmodule"}
 # Libraries' functions of these names may run a string, which may be put together from pieces.
 _EVALUATORS = {"eval", "evaluate", "query", "bmat", "run", "timeit", "repeat", "Timer", "sql"}
-_SHARING = {"i", "ipy", "ipynb"}  # with this option or ending, `%run` shares the variables
+# The words of a `%run` that shares no variables: a Python file, and no option with an `i`.
+_APART = re.compile(r"(?!(\w )*[tnpd]*i[tnpd]* )(\w+ )+py( .*)?")
 _BLANK = re.compile(r"\{[^{}]*\}|%[\d.]*[sdrfg]")
 _FILE = re.compile(r"[\w./\\*~-]*\.[A-Za-z]\w{0,4}")
 # As pandas, formulas and SQL refer to a variable.
@@ -87,21 +89,25 @@ def reflected(tree: ast.AST) -> frozenset[str] | None:
             case ast.Call(ast.Name("dir"), []) if node.func not in explained:
                 return None
             case ast.Call(ast.Name("__magic__"), [ast.Name(magic), *words]):
-                is_shared = magic == "run" and not _SHARING.isdisjoint(map(ast.unparse, words))
+                is_shared = magic == "run" and not _APART.fullmatch(
+                    " ".join(map(ast.unparse, words))
+                )
                 if is_shared or magic in ("macro", "rerun", "load"):
                     return None
             case ast.Call(ast.Name(callee) | ast.Attribute(attr=callee), [first, *_]):
                 evaluates |= callee in _EVALUATORS
                 if callee in _EVALUATORS - {"repeat"} and not isinstance(first, ast.Constant):
                     found.add(QUOTED)
+                elif callee in ("eval", "evaluate", "query", "bmat"):
+                    found.update(WORD.findall(str(getattr(first, "value", ""))))
             case ast.Name(name) if name in _BUILTINS - {"dir"} and node not in explained:
                 return None
             case ast.Attribute(attr=attribute) if attribute in _ATTRIBUTES:
                 return None
             case (
-                ast.alias("__main__")
-                | ast.ImportFrom("__main__")
-                | ast.Subscript(ast.Attribute(attr="modules"))
+                ast.alias("__main__" | "doctest" | "import_module" | "getmodule")
+                | ast.ImportFrom("__main__" | "doctest")
+                | ast.Attribute(ast.Name("sys"), "modules")
             ):
                 return None
     for text in _strings(tree):

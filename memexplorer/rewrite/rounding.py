@@ -31,7 +31,7 @@ _ADDING = {"add", "subtract", "copyto", "copy", "concatenate", "stack", "append"
 # A total may cancel against another number, or be so large that its last digits are a phase.
 _OF_TOTALS = {"subtract", "sub", "exp", "sin", "cos", "tan"}
 _DIFFERENCING = {"diff", "gradient"}
-_FEW_TURNS = 8
+_FEW_TURNS, _FEW_VALUES = 8, 32
 
 
 def _buffers(value: Any) -> list[Buffer]:
@@ -101,7 +101,8 @@ class Errors:
         self._pass_on(node.op, inputs, floats)
         is_repeated = any(isinstance(turn.statement, LOOPS) for turn in node.turn.outwards())
         self._passed |= dict.fromkeys(floats, passed | {node.tree} if is_repeated else passed)
-        if inputs and (node.op in _DIFFERENCING or (node.op in _OF_TOTALS and not made[0].ndim)):
+        is_of_totals = node.op in _OF_TOTALS and made[0].size <= _FEW_VALUES
+        if inputs and (node.op in _DIFFERENCING or is_of_totals):
             return True
         is_negated = node.op == "negative" or any(_is_negative(n.value) for n in node.numbers)
         if is_negated and node.op not in _POWERS:  # adding it subtracts

@@ -4,6 +4,7 @@ import ast
 import builtins
 from collections import Counter
 from collections.abc import Mapping
+from typing import Any
 
 from ..core.operands import Object, Source, parse
 from . import escape, rounding
@@ -11,7 +12,7 @@ from .assertion import OVERLAP, is_overlap_test, overlap_test
 from .emit import FALLBACK, BlockedError, Change, piece
 from .graph import Access, Array, Buffer, Frame, Graph, Node, Turn, parts
 from .liveness import free_names, mentions, reads, updates, writes
-from .names import Names
+from .names import Names, is_patched
 from .notebook import data_names
 from .passes import guards
 from .passes.site import Site
@@ -134,7 +135,11 @@ def _fix_the_class(site: Site, change: Change, frame: Frame) -> None:
         for tree, value in turn.values.items()
         if value is owner and is_path(tree) and not reads(tree) & bound
     )
-    name = owner.kind.name
+    name, method = owner.kind.name, getattr(frame.tree, "name", "")
+    trees = [first.text.tree, *site.notebook.other_trees(first.text.source)]
+    base: Any = frame.text.home[frame.tree][0]
+    if is_patched(trees, method) or not site.names(first).has_one_meaning(base.name):
+        raise BlockedError(f"the method `{method}` is defined in more than one way")
     if (path := next(paths, None)) is None or not site.names(first).has_one_meaning(name):
         raise BlockedError(f"the object whose method it calls may not always be a `{name}`")
     change.guards = [*change.guards, f'type({piece(first.text, path)}).__name__ == "{name}"']

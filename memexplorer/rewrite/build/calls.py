@@ -52,6 +52,8 @@ class Calls(Expressions):
                 total = self.value(first[0]) if first else self.plain(0)
                 for value in self.comprehension(items):
                     total = self.operate(tree, ast.Add, [total, value])
+                for buffer in buffers_in(total) if first else ():
+                    buffer.is_new &= type(self.turn.values[first[0]]) is Plain  # with no items
                 return total
         args, named = self._spread(tree.args), dict[Any, Any]()
         for keyword in (keyword for keyword in tree.keywords if not _is_pinning(keyword, callee)):
@@ -165,7 +167,12 @@ class Calls(Expressions):
                 args[0] = self.call_row(Call("stack", library), self.turn.statement, args[:1], {})
         if grown := growth(self.turn, tree):
             self._grow(*grown)
-        return self.call_row(Call(name, library, callee.path), tree, args, named)
+        result = self.call_row(Call(name, library, callee.path), tree, args, named)
+        if name == "stack" and callee.path.endswith(".asarray"):
+            result.buffer.is_new &= isinstance(
+                tree.args[0], ast.List | ast.ListComp
+            )  # not an array
+        return result
 
     def _grow(self, whole: ast.expr, piece: ast.expr) -> None:
         """An array that a loop adds to has had the pieces of the turns that we skip."""

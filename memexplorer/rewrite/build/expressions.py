@@ -8,7 +8,7 @@ import numpy as np
 
 from ...core.operands import Library, Object, Sparse
 from .. import escape
-from ..graph import NEVER, Access, Array, Closure, Method, Plain, Unknown, concrete
+from ..graph import NEVER, OLDER, Access, Array, Closure, Method, Plain, Unknown, concrete
 from ..liveness import local_names, reads
 from ..ops import indexing
 from ..ops.effect import Call, Effect, Result, apart
@@ -186,6 +186,8 @@ class Expressions(Machine):
     def _compare(self, tree: ast.Compare) -> Any:
         values = [self.value(tree.left), *map(self.value, tree.comparators)]
         results = [self.operate(tree, type(op), values[i : i + 2]) for i, op in enumerate(tree.ops)]
+        if isinstance(tree.ops[0], ast.Is | ast.IsNot) and not isinstance(tree.left, ast.Name):
+            results[0].born = OLDER  # an attribute or an item may be None another time
         if len(results) == 1:
             return results[0]
         truths = list(map(self.truth, results))
@@ -334,7 +336,7 @@ class Expressions(Machine):
         for i, times in self._sampled(count, has_short_end=getattr(items, "step", 1) > 1):
             self.weight = weight * times
             if type(iterable) is Plain and node.numbers:
-                yield Plain(items[i], self.turn_number, is_steady=count <= 2)
+                yield Plain(items[i], iterable.born, is_steady=count <= 2)
             elif type(iterable) is Array and iterable.ndim:
                 yield self.add(
                     Call("view", iterable.library), tree, self.indexed(tree, iterable, Plain(i))

@@ -246,13 +246,16 @@ class Interpreter(Statements):
                 self.block(statement.handlers[0].body, turn)
                 return
             for handler in statement.handlers:
-                if handler.name:
-                    self._store(handler.name, Unknown())
-                variables = self.aside(lambda body=handler.body: self.block(body, turn))  # type: ignore[misc]
-                self._merge(variables, writes(handler))
+                variables = self.aside(functools.partial(self._handle, handler, turn))
+                self._merge(variables, writes(handler) - {handler.name})
             self.block(statement.orelse, turn)
         finally:
             self.block(statement.finalbody, turn)
+
+    def _handle(self, handler: ast.ExceptHandler, turn: Turn) -> None:
+        if handler.name:
+            self._store(handler.name, Unknown())
+        self.block(handler.body, turn)
 
     def call_function(self, function: Closure, args: list[Any], named: Variables) -> Any:
         tree, caller, turn = function.tree, self.frame, self.turn

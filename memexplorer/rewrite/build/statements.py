@@ -259,4 +259,6 @@ class Statements(Calls):
                 members[member.name] = self._lambda(member)
             elif isinstance(member, ast.Assign) and isinstance(member.value, ast.Constant):
                 members |= dict.fromkeys(bound(member), Plain(member.value.value))
+            elif not isinstance(member, ast.FunctionDef | ast.Pass) and reads(member):
+                self.skip(member)
         self._store(statement.name, Object(members, None, True, statement.name))

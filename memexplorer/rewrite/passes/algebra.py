@@ -22,6 +22,7 @@ from .site import Site, arguments, is_pure, operands
 from .spelling import Spelling, spelt
 
 _OUTER = {"outer": "*", "multiply.outer": "*", "add.outer": "+", "subtract.outer": "-"}
+_LONGEST_SUM = 1 << 14  # in single precision, a product drifts where `sum` adds pairwise
 _LETTERS = "ijklmnopqrstuvwxyzabcdefgh"
 
 
@@ -133,7 +134,8 @@ def _scale_by_diagonal(site: Site, turn: Turn, tree: Any, node: Node) -> Spellin
             if made is factors[0]:
                 code = f"{vector}{'[:, None]' * (x.ndim == 2)} * {matrix}"
             message = "Scale by the diagonal, without making its matrix."
-            return Spelling(code, message, _exactly(site, turn, tree))
+            terms = guards.in_c_order(guards.inputs_of([turn], [other]))
+            return Spelling(code, message, [*_exactly(site, turn, tree), *terms])
     return None
 
 
@@ -187,6 +189,8 @@ def _contract(site: Site, turn: Turn, tree: Any, node: Node) -> Spelling | None:
     if None in (*left, *right, *result) or not summed or {*left, *right} != {*summed, *result}:
         return None
     xp, is_host = site.alias(turn, out.library), out.library == "numpy"
+    if is_host and out.dtype.itemsize < 8 and step.outputs[0].size > _LONGEST_SUM * out.size:
+        return None
     is_spread = step.outputs[0].size > 4 * max(x.size for x in step.inputs)
     if result == [label for label in (*left, *right) if label not in summed]:
         is_turned = left[0] in summed and right == summed  # a vector can go first

@@ -9,6 +9,7 @@ import numpy as np
 
 from ..emit import BlockedError, piece
 from ..graph import Array, Node, Plain, Turn, concrete, parts
+from ..liveness import reads
 from ..ops.table import ELEMENTWISE, ROWS
 from ..text import base_of, walk
 from .region import Region, has_firm_edges, may_skip_an_axis, terms_of
@@ -259,8 +260,11 @@ class Tiling:
         if setting.born < region.turns[0].number:
             variables = region.frame.globals | region.turns[0].before
             plain = (name for name, value in variables.items() if type(value) in (Plain, tuple))
-            if name := next((n for n in plain if setting in parts(variables[n])), None):
-                self.fixed[name] = concrete(variables[name])
+            holders = [name for name in plain if setting in parts(variables[name])]
+            turns = {*region.turns, *(each.turn for each in region.nodes)}
+            read = set().union(*(reads(turn.statement) for turn in turns))
+            if names := [name for name in holders if name in read]:
+                self.fixed |= {name: concrete(variables[name]) for name in names}
             elif terms := terms_of(node.turn, setting):
                 for term in terms:
                     self._fix(term, node)

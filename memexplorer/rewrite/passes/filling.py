@@ -126,6 +126,7 @@ def is_uniform(site: Site, turn: Turn, trees: list[ast.expr], item: Array) -> bo
     is_alike = {(x.shape, x.dtype) for x in (*arrays, *loads)} == {(item.shape, item.dtype)}
     is_each = all(type(turn.values[tree]) is Array for tree in trees)
     is_plain = is_mapped and is_alike and is_each and bool(arrays) and item.dtype.kind in "fc"
+    is_plain &= all(x.born >= turn.number for node in nodes for x in node.settings)  # as a dtype is
     return is_plain and guards.are_leaves_named(turn, trees)
 
 

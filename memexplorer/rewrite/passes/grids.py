@@ -3,6 +3,7 @@
 import ast
 from typing import Any
 
+from ..build.machine import buffers_in
 from ..emit import BlockedError, Change, operand, piece
 from ..escape import has_escaped
 from ..graph import Node, Turn
@@ -10,9 +11,10 @@ from ..liveness import mentions
 from ..ops.table import ELEMENTWISE, ROWS
 from ..text import Lines, is_simple, walk
 from . import guards
-from .site import Site, arguments
+from .site import Site, arguments, with_inner
 from .spelling import Spelling
 
+_COMPUTING = (ast.BinOp, ast.UnaryOp, ast.Compare, ast.Call)
 _MESSAGE = "Make the grid out of views."
 
 
@@ -78,8 +80,11 @@ def _readers(site: Site, turn: Turn, node: Node) -> list[Turn]:
     holders = {hold.name for b in buffers for hold in b.holds if hold.frame is turn.frame}
     if holders - names or any(has_escaped(buffer, users[-1].end) for buffer in buffers):
         raise BlockedError
+    left = (t.values.get(getattr(t.statement, "value", None)) for u in users for t in with_inner(u))
+    if not buffers.isdisjoint(buffers_in(list(left))):
+        raise BlockedError
     returns = (n.value for s in statements for n in walk(s) if isinstance(n, ast.Return))
-    if any(isinstance(value, ast.Name | ast.Tuple | ast.Subscript) for value in returns):
+    if any(value and not isinstance(value, _COMPUTING) for value in returns):
         raise BlockedError
     return users
 

@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from ...core.operands import Library
+from ...core.operands import Library, Object
 from ..assertion import OVERLAP
 from ..emit import BlockedError, Change, piece
-from ..graph import Array, Node, Plain, Turn
+from ..graph import Array, Closure, Frame, Node, Plain, Turn
 from ..liveness import local_names, mentions, writes
-from ..ops.table import ROWS
 from ..text import assigned_name, is_path, is_simple, walk
 from .site import Site, with_inner
 
+_BUSY = (ast.Call, ast.NamedExpr, ast.Slice)
 _MISFITS = ("ValueError", "TypeError", "IndexError", "LookupError")
 
 
@@ -43,14 +43,11 @@ def inputs_of(turns: list[Turn], within: Iterable[ast.AST] | None = None) -> dic
 
 
 def _is_a_place(tree: ast.AST) -> bool:
-    """Whether it is a path, in which a key may be a variable too."""
-    if isinstance(tree, ast.Subscript):
-        return (isinstance(tree.slice, ast.Constant) or is_path(tree.slice)) and _is_a_place(
-            tree.value
-        )
-    return (
-        _is_a_place(tree.value) if isinstance(tree, ast.Attribute) else isinstance(tree, ast.Name)
-    )
+    """Whether it is a path, in which a key may be any expression that calls nothing."""
+    if isinstance(tree, ast.Subscript) and any(isinstance(n, _BUSY) for n in walk(tree.slice)):
+        return False
+    is_part = isinstance(tree, ast.Attribute | ast.Subscript)
+    return _is_a_place(tree.value) if is_part else isinstance(tree, ast.Name)  # type: ignore[attr-defined]
 
 
 def _is_derived(turn: Turn, tree: ast.AST) -> bool:
@@ -66,15 +63,22 @@ def are_leaves_named(turn: Turn, trees: list[ast.expr]) -> bool:
 
     It cannot reach `weights[i]` in a comprehension, or what one of the user's functions gives.
     """
-    inputs, parts = inputs_of([turn], trees), (n for tree in trees for n in walk(tree))
-    for part in (part for part in parts if isinstance(part, ast.Subscript | ast.Call)):
+    inputs = inputs_of([turn], trees)
+    for part in (node for tree in trees for node in walk(tree)):
         node = turn.nodes.get(part)
-        is_computed = node and node.op in ROWS and node.turn is turn
-        is_viewed = isinstance(part, ast.Subscript) and node and node.op == "view"
-        if not (
-            is_computed or is_viewed or _is_derived(turn, part) or piece(turn.text, part) in inputs
-        ):
-            return False
+        if isinstance(part, ast.Call):
+            callee = turn.values.get(part.func)
+            is_known = (
+                type(callee) in (Library, Plain) or type(getattr(callee, "owner", 0)) is Array
+            )
+            if not (is_known or getattr(callee, "is_fused", False)) or (
+                node and node.op == "opaque"
+            ):
+                return False
+        elif isinstance(part, ast.Subscript | ast.Attribute) and not _is_derived(turn, part):
+            is_leaf = type(turn.values.get(part)) in (Array, Plain)
+            if is_leaf and piece(turn.text, part) not in inputs:
+                return False
     return True
 
 
@@ -129,15 +133,26 @@ def ranks(inputs: dict[str, Any]) -> list[str]:
 
 def scalars(site: Site, turn: Turn, inputs: dict[str, Any]) -> list[str]:
     """A number that is computed with must not give way to an array, which would broadcast."""
-    nodes = site.nodes(turn.block[turn.block.index(turn) :] or [turn])
-    used = {
-        number
-        for node in nodes
-        for number in (*node.numbers, *node.settings)
-        if _is_a_number(number, node)
-    }
+    turns = turn.block[turn.block.index(turn) :]
+    used = {x for n in site.nodes(turns) for x in (*n.numbers, *n.settings) if _is_a_number(x, n)}
+    trees = (  # the expressions that give such numbers, and the calls that may
+        tree
+        for each in turns
+        for tree, x in each.values.items()
+        if (type(x) is Plain and x in used)
+        or type(each.values.get(getattr(tree, "func", None))) in (Closure, Object)
+    )
+    terms = {piece(turn.text, n) for tree in trees for n in walk(tree) if _is_a_place(n)}  # type: ignore[arg-type]
     library = next((x.library for x in arrays_in(inputs).values()), None)
-    paths = [p for p, x in inputs.items() if (not x.ndim if type(x) is Array else x in used)]
+    paths = [
+        path
+        for path, x in inputs.items()
+        if (type(x) is Array and not x.ndim)
+        or isinstance(getattr(x, "value", None), float | complex | np.inexact)
+        or (
+            isinstance(getattr(x, "value", None), int | np.integer) and (x in used or path in terms)
+        )
+    ]
     paths = [path for path in paths if library and not _is_a_counter(turn, path)]
     xp = site.alias(turn, str(library)) if paths else ""
     found = [f"{xp}.ndim({path}) == 0" for path in paths]
@@ -165,6 +180,17 @@ def of_callees(site: Site, turns: list[Turn]) -> dict[str, Any]:
     return {name: x for name, x in found.items() if type(x) in (Array, Plain)}
 
 
+def has_hidden_inputs(nodes: list[Node], frame: Frame) -> bool:
+    """Whether called functions take NumPy's arrays from where no `assert` in a frame reaches."""
+    loads = (n for n in nodes if n.op == "load" and n.turn.frame is not frame)
+    return any(
+        node.outputs[0].library == "numpy"
+        and node.outputs[0].buffer.born < nodes[0].time
+        and getattr(node.tree, "id", "") not in {*node.turn.frame.locals, *frame.globals}
+        for node in loads
+    )
+
+
 def _is_a_counter(turn: Turn, path: str) -> bool:
     loops = (t for t in turn.outwards() if t.frame is turn.frame)
     return any(
@@ -178,16 +204,20 @@ def _is_a_counter(turn: Turn, path: str) -> bool:
 def of_respelling(site: Site, turn: Turn, tree: ast.AST, code: str) -> list[str]:
     """What any other spelling of an expression may rely on, whatever its rule states.
 
-    The operands keep their types, their ranks and their axes of length 1. A variable that the new
-    code leaves out, such as an `axis`, keeps its value.
+    The operands keep their types, their ranks and their axes of length 1. An option such as `axis`
+    keeps its value, and so does a variable that the new code leaves out.
     """
     inputs = inputs_of([turn], [tree])
     found = [*plain_types(site, turn, inputs), *ranks(inputs), *scalars(site, turn, inputs)]
     for path, x in arrays_in(inputs).items():
         found += [f"{path}.shape[{axis}] == 1" for axis, n in enumerate(x.shape) if n == 1]
     kept = {ast.unparse(part) for part in walk(ast.parse(code)) if is_path(part)}
+    nodes = site.profile.graph.nodes[slice(*turn.times[tree])]
+    options = {
+        x for node in nodes for x in node.settings if type(x.value) in (int, bool, type(None))
+    }
     for path, x in inputs.items():
-        if type(x) is Plain and ast.unparse(ast.parse(path)) not in kept:
+        if type(x) is Plain and (x in options or ast.unparse(ast.parse(path)) not in kept):
             if not x.is_known or type(x.value) not in (int, bool, str, type(None)):
                 raise BlockedError(f"`{path}` may have another value")
             found.append(f"{path} {'is' if x.value is None else '=='} {x.value!r}")

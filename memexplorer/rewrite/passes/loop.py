@@ -12,6 +12,7 @@ from ..ops.table import ELEMENTWISE
 from ..rounding import is_float
 from ..text import Edit, assigned_name, base_of, walk
 from . import guards, respell
+from .filling import is_like
 from .lengths import conditions, length_of, lifted, plus
 from .order import Order, bound_by
 from .site import arguments
@@ -82,6 +83,7 @@ class _Writer:
         trees = sorted([*self.tiling.whole, *order.invariant], key=self.text.start)
         self.hoisted = {tree: self.name(_name_for(tree)) for tree in trees}
         self.length = self._length()
+        self._may_be_masked = guards.has_hidden_inputs(self.tiling.region.nodes, self.first.frame)
         self.start = ""  # the loop's variable
         self.slices: dict[int, str] = {}  # the variable for each halo
         self.edits: list[Edit] = []  # of the statements in the loop
@@ -341,10 +343,15 @@ class _Writer:
 
     def _named(self, tree: Any, wishes: str) -> tuple[list[str], str]:
         """A variable for the tile of an expression, and the line that sets it if it is new."""
-        if (code := piece(self.text, tree, self.edits)).isidentifier():
-            return [], code
-        self.scraps.append(name := self.name(wishes))
-        return [emit.statement(f"{name} = ", code, self.room - 4)], name
+        lines, name = [], piece(self.text, tree, self.edits)
+        if not name.isidentifier():
+            code, name = name, self.name(wishes)
+            self.scraps.append(name)
+            lines.append(emit.statement(f"{name} = ", code, self.room - 4))
+        if self._may_be_masked:
+            self.site.need_builtins(self.first, "type")
+            lines.append(is_like(self.site.alias(self.first, "numpy"), name, []))
+        return lines, name
 
     def _variance(self, tree: ast.Call, node: Node, name: str) -> list[str]:
         """Each tile's mean and variance join those so far, which nothing cancels in."""
@@ -392,7 +399,7 @@ class _Writer:
             return None
         if any([tiling.whole, tiling.reaching, tiling.diagonals, tiling.counts, order.invariant]):
             return None
-        if tiling.partial:
+        if tiling.partial or self._may_be_masked:
             return None
         (x,) = order.results
         if x.nbytes > self.site.aim.tile_bytes / 2 and x not in tiling.picked:

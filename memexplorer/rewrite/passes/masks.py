@@ -9,6 +9,7 @@ After:
 
 import ast
 from collections.abc import Iterator
+from numbers import Integral
 from typing import Any
 
 from .. import emit
@@ -104,7 +105,8 @@ def _assignment(site: Site, turn: Turn, target: Any) -> Change:
     message = f"Update `{name}` without picking elements out."
     terms, inputs = _guards(site, turn, [statement]), guards.inputs_of([turn], [statement.value])
     if type(value) is Array and x.dtype.kind in "biu":  # as floats, large ones would be rounded
-        numbers = [p for p, n in inputs.items() if type(n) is Plain and type(n.value) is int]
+        numbers = [p for p, n in inputs.items() if isinstance(getattr(n, "value", 0), Integral)]
+        numbers = [p for p in numbers if not getattr(inputs[p], "ndim", 0)]
         terms += [f"{xp}.result_type({name}, {p}) == {name}.dtype" for p in numbers]
     return Change("masks", message, [turn], code, terms, prepares=True)
 

@@ -4,7 +4,7 @@ import ast
 from typing import Any, NamedTuple
 
 from .. import emit
-from ..emit import Change, code_of, operand
+from ..emit import BlockedError, Change, code_of, operand
 from ..graph import Turn
 from ..text import Edit, Text, walk
 from . import guards
@@ -39,6 +39,8 @@ def spelt(kind: str, site: Site, turn: Turn, tree: Any, found: Spelling) -> Chan
     if is_long and parent is statement and isinstance(new, ast.Call) and hasattr(parent, "targets"):
         code = emit.statement(text.head_of(statement), found.code, room)
         code = emit.with_comments(code, emit.comments_in(text, statement))
+    if kind != "lists" and not guards.are_leaves_named(turn, [tree]):
+        raise BlockedError("an operand there comes from a call, and may be of another kind")
     terms = [*guards.of_respelling(site, turn, tree, found.code), *found.guards]
     change = Change(kind, found.message, [turn], code, terms, reorders=True)
     if found.rounds:

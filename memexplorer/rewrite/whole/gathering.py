@@ -58,6 +58,15 @@ def _top(node: Node) -> Turn:
     return list(node.turn.outwards())[-1]
 
 
+def _is_a_change(node: Node, since: int) -> bool:
+    """Whether it may change what is older than a time, or reads a clock that times the work."""
+    if node.writes and node.writes.buffer.born < since:
+        return True
+    is_looking = node.op == "opaque" and Access.WRITES not in node.access
+    is_looking &= not escape.callee_path(node).startswith("time.")
+    return node.reaches < since and not is_looking
+
+
 def _is_large(site: Site, x: Any) -> bool:
     return type(x) is Array and x.nbytes * 2 >= site.aim.tile_bytes and bool(x.buffer.size)
 
@@ -194,14 +203,7 @@ class _Gathering:
             return True
         if steers and not isinstance(statement, ast.FunctionDef) and self.staying[other] & read:
             return True
-        for node in self.site.nodes([other]):
-            if node.writes and node.writes.buffer.born < other.start:
-                return True
-            is_looking = node.op == "opaque" and Access.WRITES not in node.access
-            is_looking &= not escape.callee_path(node).startswith("time.")  # the work is timed
-            if node.reaches < other.start and not is_looking:
-                return True
-        return False
+        return any(_is_a_change(node, other.start) for node in self.site.nodes([other]))
 
     def _take_from(self, turn: Turn) -> None:
         """Name the small values that a statement works out from the chain."""
@@ -242,11 +244,16 @@ class _Gathering:
         nodes, value = self.site.profile.graph.nodes[slice(*turn.times[tree])], turn.values[tree]
         if not all(is_pure(node, nodes[0].time) and node.turn is turn for node in nodes):
             raise BlockedError
+        earlier = self.site.profile.graph.nodes[turn.start : turn.times[tree][0]]
+        if any(_is_a_change(node, turn.start) for node in earlier):
+            raise BlockedError
         subject = min(reads(tree) & self.chain)
         verb = getattr(getattr(tree, "func", tree), "attr", None) or getattr(
             getattr(tree, "func", 0), "id", "part"
         )
-        name = self.named[code] = self.name(f"{subject}_{verb}")
+        name = self.name(f"{subject}_{verb}")
+        if not getattr(value, "ndim", 0):  # two arrays must stay two
+            self.named[code] = name
         if type(value) is not Array and (found := answer(self.site, self.first, turn, tree)):
             self.ahead.append(f"{name} = {found[0]}")
             self.guards += found[1]

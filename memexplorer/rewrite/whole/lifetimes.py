@@ -32,6 +32,7 @@ LAZY = (ast.comprehension, ast.Lambda, ast.IfExp, ast.BoolOp, ast.NamedExpr)
 _OUTPUTS = re.compile(r"_{1,3}|_\d+|Out|_oh")
 # Context managers that let an error through.
 _PASSING = re.compile(r"[\w.]*\b(open|File|load|errstate|catch_warnings|Device|Stream|track)\(")
+_DISPLAY = re.compile(r"from IPython\.(core\.)?display import (?!.* as display\b)")
 _Spans = list[tuple[int, int, int]]  # bytes that are freed after one time, and up to another
 _SMALLEST = 256  # an array under this share of the peak is never worth an edit
 
@@ -108,7 +109,7 @@ class Uses:
         """Whether some code may use `Out` or `_`, or `display` is not IPython's."""
         users = (self.body[position] for position in self.positions.get("display", ()))
         makers = (s for s in users if "display" in writes(s))
-        if self._reflecting >= 0 or any("from IPython" not in ast.unparse(s) for s in makers):
+        if self._reflecting >= 0 or not all(_DISPLAY.match(ast.unparse(s)) for s in makers):
             return True
         return any(map(_OUTPUTS.fullmatch, taken_by(self.body)))
 
