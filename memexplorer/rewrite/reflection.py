@@ -58,6 +58,11 @@ def _strings(tree: ast.AST) -> Iterator[str]:
                 yield text
 
 
+def _imports(callee: ast.expr, module: object) -> bool:
+    """Whether it imports by name a module other than the notebook's own."""
+    return ast.unparse(callee).endswith(("__import__", "import_module")) and module != "__main__"
+
+
 @functools.lru_cache(4096)
 def quoted(tree: ast.AST) -> frozenset[str]:
     return frozenset(word for text in _strings(tree) for word in WORD.findall(text))
@@ -86,6 +91,12 @@ def reflected(tree: ast.AST) -> frozenset[str] | None:
                 explained.add(name)
             case ast.Call(ast.Name("vars" | "dir") as name, [_]):
                 explained.add(name)
+            case ast.Call(importer, [ast.Constant(module)]) if _imports(importer, module):
+                explained.add(importer)
+            case ast.Compare(_, [ast.In() | ast.NotIn()], [ast.Attribute(attr="modules") as table]):
+                explained.add(table)
+            case _ if node in explained:
+                pass
             case ast.Call(ast.Name("dir"), []) if node.func not in explained:
                 return None
             case ast.Call(ast.Name("__magic__"), [ast.Name(magic), *words]):
@@ -100,7 +111,7 @@ def reflected(tree: ast.AST) -> frozenset[str] | None:
                     found.add(QUOTED)
                 elif callee in ("eval", "evaluate", "query", "bmat"):
                     found.update(WORD.findall(str(getattr(first, "value", ""))))
-            case ast.Name(name) if name in _BUILTINS - {"dir"} and node not in explained:
+            case ast.Name(name) if name in _BUILTINS - {"dir"}:
                 return None
             case ast.Attribute(attr=attribute) if attribute in _ATTRIBUTES:
                 return None

@@ -29,7 +29,7 @@ _BLIND = {"isnan", "isinf", "isfinite", "isclose", "allclose", "ndim", "shape", 
 _BLIND |= {"zeros_like", "ones_like", "empty_like", "branch", "loop", "format"}
 _ADDING = {"add", "subtract", "copyto", "copy", "concatenate", "stack", "append"}
 # A total may cancel against another number, or be so large that its last digits are a phase.
-_OF_TOTALS = {"subtract", "sub", "exp", "sin", "cos", "tan"}
+_OF_TOTALS = {"subtract", "sub", "exp", "sin", "cos", "tan", "special.softmax"}
 _DIFFERENCING = {"diff", "gradient"}
 _FEW_TURNS, _FEW_VALUES = 8, 32
 
