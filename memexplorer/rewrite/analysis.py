@@ -303,7 +303,7 @@ class Analysis:
             options = _avoiding(options, outcome, culprit)
             why = "it took much longer" if outcome.ok else outcome.reason
             place = self.locate(culprit.text, culprit.statements[0].lineno)
-            refusals.append(f"on {place}, a change was tried, but {why}")
+            refusals.append(f"on {place}, a rewrite that saves more was left out, because {why}")
             timed = f"{_TIMED} A change to {place} was too slow." if outcome.ok else timed
             fix = self.best(options)
         else:

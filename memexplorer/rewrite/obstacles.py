@@ -2,7 +2,9 @@
 
 import ast
 import difflib
+import functools
 import os
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
@@ -13,9 +15,11 @@ from ..core.totals import Tally
 from .escape import may_free
 from .graph import NEVER, Buffer, Graph, Node, Turn
 from .memory import UNEXPLAINED, Profile
+from .passes.site import Site
 from .text import Text
 
 _LONGEST, _LARGE, _MOST_ARRAYS = 70, 8, 4
+_CODE = re.compile(r"`([^`]+?)…?`")
 
 
 class Place(NamedTuple):
@@ -44,16 +48,26 @@ class Reason(NamedTuple):
 
     turn: Turn
     words: str
+    others: tuple[Turn, ...] = ()  # whose lines take the place of each `{}`
 
 
 def place_in(text: Text, line: int) -> Place:
     """For a line of a text that may have been edited, the nearest in the text as it ran."""
-    old = split_lines(text.source.text)
-    if old == text.lines:
-        return Place(text.source, line)
-    blocks = difflib.SequenceMatcher(None, old, text.lines, False).get_opcodes()
-    tag, first, _, new, _ = next(block for block in blocks if block[3] < line <= block[4])
-    return Place(text.source, min(first + (line - new if tag == "equal" else 1), len(old)))
+    return Place(text.source, matching(split_lines(text.source.text), text.lines)[line - 1] + 1)
+
+
+@functools.lru_cache(256)
+def matching(old: tuple[str, ...], new: tuple[str, ...]) -> list[int]:
+    """For each new line, the index of the old one that it is, or is most like of those replaced."""
+    found = list[int]()
+    for tag, first, last, start, end in difflib.SequenceMatcher(
+        None, old, new, False
+    ).get_opcodes():
+        for step, line in enumerate(new[start:end]):
+            like = difflib.get_close_matches(line, old[first:last], 1, 0) if tag != "equal" else []
+            nearest = first + step if tag == "equal" else max(min(first, len(old) - 1), 0)
+            found.append(old.index(like[0], first) if like else nearest)
+    return found
 
 
 def quoted(tree: ast.AST) -> str:
@@ -69,10 +83,46 @@ def is_magic(tree: ast.AST) -> bool:
 
 def in_words(reasons: Iterable[Reason], locate: Locator = place_in) -> list[str]:
     """Each different reason once, with the first place that it was met at."""
-    turns: dict[str, Turn] = {}
-    for turn, words in reasons:
-        turns.setdefault(words, turn)
-    return [f"on {locate(t.text, t.statement.lineno)}, {words}" for words, t in turns.items()]
+    found: dict[str, str] = {}
+    for turn, words, others in reasons:
+        here, *places = (locate(t.text, t.statement.lineno) for t in (turn, *others))
+        if places:
+            words = words.format(*(_seen_from(here, place) for place in places))
+        edited, written = turn.text.text, turn.text.source.text
+        ours = [m for m in _CODE.finditer(words) if m[1] in edited and m[1] not in written]
+        if not any(m[1].isidentifier() for m in ours):  # the user has never seen such a name
+            for match in ours:
+                words = words.replace(match[0], f"`{here.code}`")
+            found.setdefault(words, f"on {here}, {words}")
+    return list(found.values())
+
+
+def _seen_from(here: Place, place: Place) -> str:
+    if place.source != here.source:
+        return str(place)
+    return "this line" if place == here else f"line {place.line}"
+
+
+def complaints(profile: Profile, sites: Iterable[Site]) -> Iterator[Reason]:
+    """What the passes said of the user's code or the plan's, and not of edits that it dropped."""
+    for site in sites:
+        turn = site.node.turn
+        if site.profile is profile or turn.text.of(turn.statement) in turn.text.source.text:
+            said = dict.fromkeys(site.reasons)
+            yield from (Reason(turn, w) for w in said if _is_telling(site.profile, site.node, w))
+
+
+def _is_telling(profile: Profile, node: Node, words: str) -> bool:
+    """Whether what a pass said at a high point concerns a real share of the peak."""
+    if words.endswith("longer") or words.startswith("memexplorer"):
+        return True
+    live, names = profile.live_at(node), _CODE.findall(words)
+    if named := [buffer for buffer in live if _name_of(buffer, node) in names]:
+        return _bytes(named) * _LARGE >= profile.peak
+    steps = profile.graph.nodes[node.turn.start : node.turn.end]
+    sizes = (n.bulk + n.workspace for n in steps if n.allocated or n.workspace)
+    piles = _bytes([x.buffer for x in node.outputs if x.buffer.born == node.time])
+    return bool(words) and max([piles, *sizes]) * _LARGE >= profile.peak
 
 
 def peak_maker(tally: Tally) -> int:
@@ -116,11 +166,32 @@ def at_the_peak(profile: Profile, met: list[Reason]) -> list[Reason]:
     largest = sorted(by_name.values(), key=_bytes, reverse=True)[:_MOST_ARRAYS]
     staying = [_why_it_stays(profile, node, buffers[0]) for buffers in largest]
     others = [*staying, *met] if _bytes(idle) * 2 >= peak else [*met, *staying]
-    if found := [*_mentioned(node, readers), *_not_followed(profile, node), *others]:
-        return found
-    if node.workspace * _LARGE >= peak or not all(buffer.holds for buffer in large):
-        return [Reason(node.turn, f"no safe rewrite is known for `{quoted(node.tree)}`")]
-    return [Reason(node.turn, "its arrays are all needed at once")]
+    found = [*_mentioned(node, readers), *_not_followed(profile, node)]
+    has_temporaries = node.workspace * _LARGE >= peak or not all(b.holds for b in large)
+    if has_temporaries and not (found or others):
+        others = [Reason(node.turn, f"no safe rewrite is known for `{quoted(node.tree)}`")]
+    found += [*_needed(profile, node, readers), *others]
+    is_known = _bytes(live) * 2 >= peak
+    return found or [Reason(node.turn, "its arrays are all needed at once")] * is_known
+
+
+def _needed(profile: Profile, node: Node, readers: dict[Buffer, list[Node]]) -> Iterator[Reason]:
+    """The variables that make up the peak, with their last uses; and other lines as high."""
+    ends = {_name_of(b, node): steps[-1].turn for b, steps in readers.items() if steps}
+    # The plan's own variables mean nothing to the user.
+    names = [n for n in ends if n and re.search(rf"\b{n}\b", node.turn.text.source.text)]
+    names = names[:_MOST_ARRAYS]
+    high = (n for n in profile.summits if profile.levels[n.time] >= 0.98 * profile.peak)
+    here = set(profile.live_at(node))
+    rests = {n: n.workspace + _bytes([*set(profile.live_at(n)) - here]) for n in high}
+    tops = {[*n.turn.outwards()][-1]: n for n in rests if rests[n] * _LARGE >= profile.peak}
+    rivals = [turn for turn in tops if turn not in node.turn.outwards()][:2]
+    held = ", ".join(f"`{name}` until {{}}" for name in names)
+    clauses = ["holds " + " and ".join(held.rsplit(", ", 1))] * bool(names)
+    clauses += ["is as high on " + " and ".join("{}" for _ in rivals)] * bool(rivals)
+    if clauses:
+        turns = (*map(ends.__getitem__, names), *rivals)
+        yield Reason(node.turn, f"the peak {', and '.join(clauses)}", turns)
 
 
 def _bytes(buffers: list[Buffer]) -> int:
@@ -128,11 +199,12 @@ def _bytes(buffers: list[Buffer]) -> int:
 
 
 def _readers(profile: Profile, node: Node, buffers: list[Buffer]) -> dict[Buffer, list[Node]]:
-    """The steps that use each buffer, from a node on."""
+    """The steps that use each buffer, from a node on, or from its statement if it goes in time."""
     found: dict[Buffer, list[Node]] = {buffer: [] for buffer in buffers}
-    for later in profile.graph.nodes[node.time :]:
+    for later in profile.graph.nodes[node.turn.start :]:
         for x in (*later.inputs, *later.outputs) if later.op != "load" else ():
-            found.get(x.buffer, []).append(later)
+            if later.time >= node.time or x.buffer.last < NEVER:
+                found.get(x.buffer, []).append(later)
     return found
 
 

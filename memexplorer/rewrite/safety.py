@@ -71,7 +71,7 @@ def _hide_old_values(site: Site, change: Change) -> None:
     assigned = set().union(*(writes(parse(code)) for code in codes))
     for name in sorted(change.removes - assigned):
         if site.would_show_through(change.turns, name):
-            raise BlockedError(f"an earlier `{name}` would show through")
+            raise BlockedError(f"a rewrite would leave `{name}` with an older value")
 
 
 def _fix_the_callees(site: Site, change: Change) -> None:

@@ -16,10 +16,10 @@ from .build.evidence import Evidence
 from .build.flow import build
 from .callers import problems
 from .emit import BlockedError, Change, code_of, indented
-from .graph import Array, Graph, Node, NotUnderstoodError, Turn, kinds_of
+from .graph import Array, Graph, Node, NotUnderstoodError, kinds_of
 from .memory import Profile
 from .notebook import Notebook
-from .obstacles import Reason, at_the_peak
+from .obstacles import Reason, at_the_peak, complaints
 from .passes import algebra, fuse, inline, layout, lists, masks, pins, release, reuse, swap, tile
 from .passes.site import Aim, Site
 
@@ -120,7 +120,7 @@ class Search:
         self._floor = notebook.floor(start)
         self._avoidable = max(start.peak - self._floor, start.peak // 2)
         self._step = max(self._avoidable // 64, _LEAST)  # less than this is not worth an edit
-        self._reasons: dict[int, list[tuple[Turn, list[str]]]] = {}  # by the peak they were met at
+        self._reasons: dict[int, list[Site]] = {}  # by the peak they were met at
         self.priced: dict[str, Change] = {}  # the choices that it met
         self.faults: list[str] = []  # of our own
         self.is_finished = True
@@ -165,7 +165,7 @@ class Search:
     def obstacles(self, state: State) -> list[Reason]:
         """What stands in the way at a state's peak."""
         sites = self._reasons.get(state.peak, ())
-        met = [Reason(turn, words) for turn, reasons in sites for words in reasons if words]
+        met = list(complaints(state.profile, sites))
         for node in state.profile.summits[:1]:
             source = node.turn.text.source
             if self.options.only not in (None, source) and (source.cell is None or not met):
@@ -239,7 +239,7 @@ class Search:
         if not state.profile.summits:
             return None
         site = self._site(state, state.profile.summits[0])
-        self._reasons.setdefault(state.peak, []).append((site.node.turn, site.reasons))
+        self._reasons.setdefault(state.peak, []).append(site)
         is_picky, best = self.options.budget is not None, list[State]()
         for kind in order:
             found, ways = [], []
@@ -354,7 +354,7 @@ class Search:
         # Whoever accepts a price accepts its first sentence.
         if change.price and not any(price.startswith(change.price) for price in options.prices):
             self.priced.setdefault(change.price, change)
-            raise BlockedError("the rewrite that was found has a price")
+            return None  # it is offered as a choice
         if not state.edits.keys().isdisjoint(change.others) or (change.others and options.only):
             return None
         edits = state.edits | change.others | {source: change.applied()}

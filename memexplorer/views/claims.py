@@ -1,6 +1,7 @@
 """What is claimed of a plan: its figures, its verdict, whether it fits, and what is in the way."""
 
 from ..core.sizes import MIB, counted, format_size
+from ..core.spaces import HOST
 from ..diagnose.hidden import listing
 from ..rewrite.fix import PRICED, Fix, Outcome
 from ..rewrite.unsized import Gap
@@ -66,14 +67,20 @@ def _in_the_way(fix: Fix) -> list[str]:
     rest, floor = fix.peak_after - fix.floor, format_size(fix.floor - min(guests, fix.floor))
     has_results = fix.floor - guests >= MIB / 16
     if rest > max(fix.peak_before / 12, MIB / 16) and fix.peak_after - guests > fix.peak_after / 12:
-        why = "; ".join(fix.obstacles[:2]) or "no rewrite was found"
         results = f"The results take {floor}, but it" if has_results else "It"
-        return [f"{results} goes no lower: {why}."]
+        return [f"{results} goes no lower: {_why(fix)}."]
     if _has_others(fix):
         return []
     results = f"the results alone take {floor}" if has_results else "nothing large is kept"
     near = "at" if rest * 50 <= fix.peak_before else "close to"
     return [f"That is {near} the floor: {results}."]
+
+
+def _why(fix: Fix) -> str:
+    """The two most telling obstacles. A line that they share is named once."""
+    first, *rest = fix.obstacles[:2] or ["no rewrite was found"]
+    place = first.partition(", ")[0] + ", "
+    return "; ".join([first, *(why.removeprefix(place) for why in rest)])
 
 
 def _has_others(fix: Fix) -> bool:
@@ -157,13 +164,15 @@ def outlook(fix: WholeFix, budget: int | None) -> list[str]:
         )
     elif budget is not None and fix.peak_after <= budget:
         more = format_size(fix.held - budget)
-        words.append(f"Its arrays would fit, but stuck blocks and buffers need {more} more.")
+        rest = "NumPy's buffers may" if fix.model.space == HOST else "stuck blocks and buffers"
+        words.append(f"Its arrays would fit, but {rest} need {more} more.")
     elif budget is not None:
         words.append(f"It stays {format_size(fix.peak_after - budget)} over the budget.")
-    if own > 1.1 * fix.floor and own * 12 > fix.peak_after:
+    is_avoidable = own > 1.1 * fix.floor or (budget is not None and fix.floor <= budget < own)
+    if is_avoidable and own * 12 > fix.peak_after:
         if fix.at_peak:
             words.append(f"At the peak, in {fix.highest}, there are {_made_of(fix.at_peak)}.")
-        words += [f"It goes no lower: {why}." for why in fix.obstacles[:1]]
+        words += [f"It goes no lower: {_why(fix)}."] * bool(fix.obstacles)
     elif not (words or fix.gaps or _has_others(fix)):
         words.append("That is at the floor.")
     return words

@@ -1,5 +1,8 @@
 """A plan says that it fits only where it knows, and each refusal has its own reason and line."""
 
+import re
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from support import M
@@ -8,11 +11,15 @@ from support.whole import peak_of
 import memexplorer as mx
 from memexplorer.api.plan import Plan
 from memexplorer.core import faults
+from memexplorer.core.operands import Source
 from memexplorer.rewrite import fix as fixes
 from memexplorer.rewrite import rounding, search
+from memexplorer.rewrite.obstacles import Reason, in_words
+from memexplorer.rewrite.text import text_of
 from memexplorer.rewrite.verify.compare import RoundingError
 from memexplorer.rewrite.whole.cells import of_editor
 from memexplorer.rewrite.whole.planner import of_cells
+from memexplorer.views import claims
 
 pytestmark = pytest.mark.host
 START = "import numpy as np\nM = 2**20\nx = np.linspace(0, 1, M)"  # 8 MiB
@@ -256,8 +263,67 @@ def test_a_change_whose_trial_is_not_exact_comes_back_as_a_choice(shell, monkeyp
     refused = plan()
     (choice,) = (step for step in refused.choices if step.price == rounding.PRICE)
     assert (choice.kind, choice.saved_bytes > 20 * M, refused.steps) == ("tile", True, [])
+    assert "left out, because its rounding" in said(refused) and "a price" not in said(refused)
     taken = refused.taking(choice)
     if route == "cell":  # a trial that was allowed to round is no proof for another plan
         assert latest().plan(16 * M).steps == []
     assert "but for rounding" in said(taken.verify())
     assert taken.verify().ok and taken.peak_after == refused.peak_after - choice.saved_bytes
+
+
+EYES = "L = np.linalg.cholesky(K + {} * np.eye(700))\nf{} = L.sum()"
+REASONS = {
+    "a use at the peak, and a tie": (
+        ["K = np.eye(700)", EYES.format(1, 1), EYES.format(2, 2), "print(f1, f2)"],
+        r"holds `K` until (this line|line 1 of In\[\d+\]), and is as high on line 1 of In",
+        "no step deletes|`f1 = |work\\)",
+    ),
+    "a small store": (
+        [
+            "S = np.zeros((51, 20_000))",
+            "for t in range(1, 51):\n    z = np.full(20_000, 0.5)\n    S[t] = S[t - 1] * z",
+            "k = 1\nC = S[-1].sum()",
+        ],
+        r"holds `S` until line 2 of In",
+        "whole operand",
+    ),
+    "a near miss": (
+        [
+            "im = np.random.rand(700, 700)",
+            "sx = np.sin(im)\nsy = np.cos(im)\nsob = np.hypot(sx, sy)",
+            "m = im.sum() + sob[0, 0]",
+        ],
+        r"holds `im` until line 1 of In\[\d+\] and `sob` until",
+        "all needed at once",
+    ),
+}
+
+
+@pytest.mark.parametrize(("cells", "wanted", "unwanted"), REASONS.values(), ids=REASONS)
+def test_a_refusal_says_what_the_peak_holds_and_until_when(shell, cells, wanted, unwanted):
+    shell.restart(["import numpy as np", *cells])
+    words = said(mx.plan(int(7.4 * M)))
+    assert re.search(wanted, words) and not re.search(unwanted, words), words
+
+
+def test_a_reason_quotes_the_users_code_and_names_a_line_once():
+    text = text_of(
+        Source("In[2]", "k = 1\ny = solve(a + b)", 2), "k = 1\nwork = a + b\ny = solve(work)"
+    )
+    turn = SimpleNamespace(text=text, statement=text.tree.body[2])
+    words = ["`work` is read later", "`solve(work)` is not understood", "`a` stays"]
+    fix = SimpleNamespace(obstacles=in_words(Reason(turn, each) for each in words))
+    assert claims._why(fix) == "on line 2 of In[2], `y = solve(a + b)` is not understood; `a` stays"
+
+
+def test_the_peak_after_has_the_small_arrays_that_the_code_does_not_show(shell):
+    cells = ["class Table:\n    w = np.ones(9000)", "a = np.ones(M)\ns = a.sum()", "b = np.ones(M)"]
+    shell.restart(["import numpy as np\nM = 2**20", *cells])
+    assert mx.plan(9 * M).peak_after == pytest.approx(8 * M + 72_000, abs=1000)
+    assert "NumPy's buffers may need" in said(mx.plan(8 * M + 80_000))
+
+
+def test_the_last_cell_keeps_its_names_except_in_a_loop(shell):
+    loop = "for t in range(3):\n    h = np.sort(x + t)\n    s = h[5]\n    g = np.sort(x - t)"
+    shell.restart([START, f"{loop}\n    u = g[5]"])
+    assert mx.plan(25 * M).removes == ["g", "h"]

@@ -148,7 +148,7 @@ class Tiling:
         trees = [tree for tree, value in user.turn.values.items() if value is x]
         if not self.region.is_own(user) or not trees or isinstance(trees[0], ast.Name):
             why = "is not understood" if user.op == "opaque" else "needs its whole operand at once"
-            raise self._blocked(user, why)
+            raise self._blocked(user, "" if user.writes else why)
         self.gathered[trees[0]] = x
 
     def _check_selections(self) -> None:

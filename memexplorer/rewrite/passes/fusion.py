@@ -145,7 +145,8 @@ class Fusion:
         if calls_out and any(liveness.is_captured(name, statements[-1]) for name in computed):
             raise BlockedError
         if bool(found) == bool(self.root) or any(type(computed[n]) is not Array for n in found):
-            raise BlockedError(f"`{found[0]}` is read later" if found else "")
+            why = "is read later, so one kernel cannot do without it"
+            raise BlockedError(f"`{found[0]}` {why}" if found else "")
         return found
 
     def change(self) -> Change:

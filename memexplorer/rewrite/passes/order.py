@@ -172,7 +172,7 @@ class Order:
             raise BlockedError
         buffers = {x.buffer for x in self.results if x.buffer.born >= self.first.start}
         if len(buffers) < len(self.results):
-            raise BlockedError("a result shares its memory with another array")
+            raise BlockedError
         if not all(x.is_dense for x in self.results) and self.site.notebook.relies_on_strides:
             raise BlockedError("a strided result would become dense, which a later write can tell")
         has_blocks = any(t.inner or isinstance(t.statement, ast.FunctionDef) for t in self.inside)

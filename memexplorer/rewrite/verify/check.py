@@ -423,7 +423,8 @@ def _check(session: Session, trial: Trial, profile: Profile) -> Measured:
     compare.compare_orders(largest.before, largest.after)
     inexact = [name for values in (small, large) if values for name in values.inexact]
     if inexact and change.must_be_exact:
-        raise RoundingError(f"{inexact[0]} is rounded differently")
+        name = inexact[0].removeprefix("the input ")
+        raise RoundingError(f"it changes the last digits of {name}")
     is_higher = found.peak_after > 1.1 * found.peak_before + 4 * MIB
     if is_higher and not (change.prepares or change.tile):
         raise MismatchError("it needs more memory")

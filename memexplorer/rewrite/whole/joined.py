@@ -7,7 +7,6 @@ Where a branch picks a library, a tagged import after it says which one that was
 
 import ast
 import bisect
-import difflib
 import functools
 import itertools
 import re
@@ -19,7 +18,7 @@ from ...core.stacks import split_lines
 from ...sources.variables import PACKAGES
 from ..emit import BlockedError
 from ..liveness import writes
-from ..obstacles import Place, place_in
+from ..obstacles import Place, matching, place_in
 from ..text import MARK, Text, text_of
 from .cells import Cell
 
@@ -138,16 +137,6 @@ def cells_of(text: Text) -> dict[ast.AST, tuple[int, list[ast.stmt]]]:
     return found
 
 
-@functools.lru_cache(64)
-def _matching(old: tuple[str, ...], new: tuple[str, ...]) -> list[int]:
-    """For each new line of a cell, the index of the nearest old one."""
-    return [
-        first + step if tag == "equal" else max(first - (first == len(old)), 0)
-        for tag, first, _, start, end in difflib.SequenceMatcher(None, old, new).get_opcodes()
-        for step in range(end - start)
-    ]
-
-
 class Joined:
     def __init__(self, cells: list[Cell], describe: Describer, *, is_script: bool = False) -> None:
         self.cells, self.is_script = cells, is_script
@@ -175,7 +164,7 @@ class Joined:
             return min(line, len(old)) if marks is self._starts else len(old)
         top = self._starts[index]
         own = text.lines[marks[index] - 1 : marks[index + 1] - 1]
-        return top + _matching(old[top - 1 : self._starts[index + 1] - 1], own)[line - marks[index]]
+        return top + matching(old[top - 1 : self._starts[index + 1] - 1], own)[line - marks[index]]
 
     def place_of(self, text: Text, line: int) -> tuple[Cell, int]:
         """The cell, and its line as the user has it, for a line of some version of the text."""

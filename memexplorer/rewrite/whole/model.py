@@ -129,7 +129,8 @@ class Model:
         seen = self.recorded.peaks
         if last is first:
             return [seen.get(index, old) for index, (old, _) in pairs]
-        return [min(new, seen.get(i, new)) if new <= old else new for i, (old, new) in pairs]
+        full = ((i, new + self.recorded.offsets.get(i, 0), new <= old) for i, (old, new) in pairs)
+        return [min(new, seen.get(i, new)) if is_lower else new for i, new, is_lower in full]
 
     def peaks(self, first: Profile, last: Profile) -> list[int]:
         """The same, with what other libraries have on the card."""

@@ -157,6 +157,7 @@ def _within(
     old, new = (max(model.own_peaks(first, each)) for each in (first, fix.last))
     if (old - new) * 100 < old and not (budget and fix.held <= budget):
         fix = WholeFix(search.start, *given, model=model, first=first, last=first)
+        fix.obstacles = in_words(search.obstacles(search.start), model.joined.locate)
         fix.held = _held(fix)
     return fix
 

@@ -91,6 +91,7 @@ class Comparison:
         self._cells, self._first_runs, self._space = cells, first_runs, space
         self.lacking: dict[int, list[Lack]] = {}  # by cell
         self.peaks: dict[int, int] = {}  # the most that was live, in cells that ran in one go
+        self.offsets: dict[int, int] = {}  # what they began with, that is too little for a lack
 
     def compare(self, profile: Profile) -> None:
         least, space = profile.peak // NOTICEABLE, self._space
@@ -106,6 +107,7 @@ class Comparison:
                 stays = level + net - starts[index + 1] - before
                 if not span.error:
                     self.peaks[index] = level + high
+                self.offsets[index] = max(level - starts[index] - before, 0)
                 level += net
             else:  # a rerun has credit for what it replaces, so it can only seem to keep less
                 passes = high - (peaks[index] - starts[index])
