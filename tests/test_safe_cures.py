@@ -11,6 +11,7 @@ from support.rerunning import LIMIT, SETUP, TOO_MUCH, WASTEFUL, Session
 
 import memexplorer as mx
 from memexplorer.rewrite import fix
+from memexplorer.rewrite.cures.calls import Deed, deed_of
 from memexplorer.rewrite.verify import sizing
 
 pytestmark = [
@@ -71,12 +72,7 @@ CHANGES = {
     "a call without a row": ("v = np.zeros(5)", "np.add.at(v, [1], 1)", "v"),
     "a view from between": ("top_rows = a[:3]", "top_rows += 1", "a, top_rows"),
     "a change between": ("a *= 2\nb[0] = rng.random()", "a += 1", "a, b"),
-    "a sampler": ("from scipy.stats import qmc\ns = qmc.Halton(2, seed=1)", "p = s.random(4)", "p"),
-    "a library's method": (
-        "from scipy import stats\nkde = stats.gaussian_kde(a[0])",
-        "kde.set_bandwidth(kde.factor / 3)",
-        "kde.factor",
-    ),
+    "a store after a read": (MODEL, "old = hasattr(model, 'h')\nmodel.h = 1", "old"),
     "a branch": ("pass", "if a[0, 0] >= 0:\n    a += 1", "a"),
 }
 
@@ -113,6 +109,9 @@ def test_the_user_has_made_the_input_again(session):
     assert (failed.plan().edits, failed.plan().choices) == ({}, [])
 
 
+ODE = """from scipy.integrate import ode
+solver = ode(lambda t, y: -y).set_integrator('dopri5').set_initial_value([1.0], 0.0)"""
+TABLE = "import pandas as pd\ndf, cut = pd.DataFrame({'x': a[0]}), 0.5"
 UNDOABLE = {
     "a file": ("pass", "with open('log.txt', 'a') as f:\n    f.write('x')", "add to a file"),
     "an open file": ("log = open('log.txt', 'w')", "print(1, file=log)", "changed `log`"),
@@ -141,6 +140,22 @@ UNDOABLE = {
         "`seen.append(1)`",
     ),
     "a callback": ("log = []", "list(map(lambda k: log.append(k), [1]))", "may have changed"),
+    "a library's iterator": ("tiles = np.ndindex(4, 4)", "i, j = next(tiles)", "changed `tiles`"),
+    "a solver": (ODE, "y = solver.integrate(solver.t + 1)", "changed `solver`"),
+    "a sampler": ("from scipy.stats import qmc\ns = qmc.Halton(2)", "p = s.random(4)", "`s`"),
+    "hidden draws": (
+        "from scipy import optimize as o\nnp.random.seed(0)",
+        "o.differential_evolution(o.rosen, [(0, 2)] * 2, maxiter=1)",
+        "`o.differential_evolution",
+    ),
+    "a copy of an object": (
+        f"import copy\n{MODEL}",
+        "copy.copy(model)\nmodel.steps = 5",
+        "changed",
+    ),
+    "a name in a string": (TABLE, "cut = len(df.query('x > @cut'))", "changed"),
+    "a look for a file": ("import os", "new = os.path.exists('r.npy')\nnp.save('r', 0)", "exists"),
+    "a setting": ("import sys", "sys.path += []", "`sys.path"),
 }
 
 
@@ -155,6 +170,29 @@ def test_where_it_cannot_it_is_a_choice_that_says_so_first(session, name):
     session.follow(plan.taking(choice), failed=session.report.cell)
 
 
+def test_a_write_into_an_array_of_a_librarys_object_is_not_repeated(session):
+    earlier = "from scipy import sparse\nS = sparse.csr_matrix(a[:20, :20])"
+    plan = fails(session, earlier, f"np.log1p(S.data, S.data)\n{TOO_MUCH}")
+    assert (plan.steps, [choice.kind for choice in plan.choices]) == ([], ["restart"])
+
+
+@pytest.mark.parametrize(
+    ("path", "is_listed"),
+    [
+        ("cupy.cuda.Stream().use", False),
+        ("cupy.cuda.set_allocator", False),
+        ("cupy.cuda.Stream.null.synchronize", True),
+        ("cupyx.scipy.ndimage.zoom", True),
+        ("matplotlib.axes._axes.Axes().invert_yaxis", False),
+        ("matplotlib.pyplot.gca", False),
+        ("matplotlib.pyplot.plot", True),
+        ("matplotlib.pyplot.subplots().set_title", True),
+    ],
+)
+def test_which_calls_may_run_twice(path, is_listed):
+    assert deed_of(path) is (Deed.COMPUTES if is_listed else Deed.UNKNOWN)
+
+
 HARMLESS = {
     "a change after the failure": ("pass", f"{TOO_MUCH}\na -= 1"),
     "its own array": ("pass", f"v = a[0] + 1\nv -= 1\nv.sort()\n{TOO_MUCH}"),
@@ -165,7 +203,7 @@ HARMLESS = {
     "its own seed": ("np.random.seed(1)", f"np.random.seed(2)\nu = np.random.rand()\n{TOO_MUCH}"),
     "no seed": ("free = np.random.default_rng()", f"free.random(3), np.random.rand(3)\n{TOO_MUCH}"),
     "pure calls": ("import time", f"t = time.time()\nprint(np.kron(a[0, :3], b[0]))\n{TOO_MUCH}"),
-    "a table": ("import pandas as pd\ndf = pd.DataFrame(a[:3])", f"df.head().mean()\n{TOO_MUCH}"),
+    "a table": (TABLE, f"df.mean()\n{TOO_MUCH}"),
     "a saved file": ("pass", f"np.save('row.npy', a[0])\n{TOO_MUCH}"),
     "names that it had": ("i = n = 5", f"n = 0\nfor i in range(3):\n    n += i\n{TOO_MUCH}"),
     "the first turn": (
@@ -331,6 +369,7 @@ NOTEBOOKS = {
     "a change in an edited cell": (["w = np.exp(a)", "w -= b\nm = float(w.max())"], "m"),
     "a name used again": (["w = np.exp(a)", "m = float((w + b).max())", PEAK, "w = b[0]"], "m, w"),
     "a draw": (["w = rng.random(a.shape)\nm = float(w.max())", "u = rng.random()"], "m, u"),
+    "an import": (["from scipy import fft\nw = np.exp(a)\nm = float(w.max())", "fft = 3"], "fft"),
     "a displayed array": (["w = np.exp(a)", "m = float(w.max())", "a[0] + 1"], "m, len(Out)"),
 }
 
@@ -365,9 +404,19 @@ def test_a_notebook_whose_cells_cannot_run_again_says_to_restart(session):
     assert not re.search(r"\bw\b", plan.before)
 
 
-@pytest.mark.parametrize("made", ["np.load('w.npy')", "np.random.rand(256, 1024)", "a * _"])
+@pytest.mark.parametrize(
+    "made",
+    [
+        "np.load('w.npy')",
+        "np.random.rand(256, 1024)",
+        "a * _",
+        "a + time.time_ns() % 2",
+        "a + 1\nnp.seterr(**np.geterr())",
+        "a + solver.integrate(solver.t + 1)",
+    ],
+)
 def test_an_edited_cell_that_may_give_other_data_asks_for_a_restart(session, made):
-    first = "np.save('w.npy', a)\nfloat(a.mean())"
+    first = f"import time\n{ODE}\nnp.save('w.npy', a)\nfloat(a.mean())"
     session.start([SETUP, first, f"w = {made}\nv = np.exp(w)\nm = float(v.max())", PEAK])
     plan = mx.plan()
     assert "Restart the kernel after applying this" in " ".join(repr(plan).split())

@@ -16,7 +16,7 @@ import memexplorer as mx
 from memexplorer.core.operands import Source
 from memexplorer.core.recorder import hot
 from memexplorer.rewrite.verify import bounds, check, pure
-from memexplorer.rewrite.verify.confine import Confinement, compiled
+from memexplorer.rewrite.verify.confine import Confinement, _quick, compiled
 from memexplorer.rewrite.whole import cells as whole
 from memexplorer.rewrite.whole.planner import of_cells
 from memexplorer.sources import session
@@ -322,3 +322,10 @@ def test_a_trial_makes_no_library_call_that_was_not_seen_to_run(shell, monkeypat
     plan = mx.plan()
     assert any("movie" in text for text in plan.edits.values())
     assert plan.verify().ok and not called
+
+
+def test_an_unseen_ufunc_runs_only_if_the_table_has_it():
+    special = pytest.importorskip("scipy.special")
+    assert _quick(np.sin) is np.sin
+    with pytest.raises(pure.ImpureError, match="may take long"):
+        _quick(special.eval_legendre)

@@ -8,6 +8,7 @@ from support.whole import peak_of
 import memexplorer as mx
 from memexplorer.core.operands import Source
 from memexplorer.rewrite.whole import cells as whole
+from memexplorer.rewrite.whole import staleness
 from memexplorer.rewrite.whole.planner import of_cells
 
 pytestmark = pytest.mark.host
@@ -211,3 +212,24 @@ def test_a_recorded_length_that_hangs_on_the_values_is_not_used_again(shell):
 )
 def test_a_function_holds_an_array_after_its_name_has_gone(shell, holding):
     assert planned(shell, f"y = x * 2\n{holding}\ndel y\nz = x * 3").peak_before // M == 24
+
+
+GRID = "class Grid:\n    def resize(self, n):\n        self.n = n\ngrid = Grid()"
+GLOBAL = "n = 1\ndef choose(k):\n    global n\n    n = k"
+
+
+@pytest.mark.parametrize(
+    ("first", "edited", "last", "is_stale"),
+    [
+        (GRID, "grid.resize(8)", "y = xp.ones(grid.n)", True),
+        (GLOBAL, "choose(8)", "y = xp.ones(n)", True),
+        ("pass", "xp.save('scan.npy', xp.ones(8))", "y = xp.load('scan.npy')", True),
+        ("pass", "z = edges * 8", "y = xp.argwhere(z > 1)", True),
+        ("def top(v):\n    return v.max()", "print(top(edges) * 8)", "y = top(edges)", False),
+    ],
+)
+def test_what_an_edit_makes_stale(shell, tmp_path, monkeypatch, first, edited, last, is_stale):
+    monkeypatch.chdir(tmp_path)
+    shell.restart(["import numpy as xp", START, first, edited, last, edited.replace("8", "9")])
+    runs = whole.runs_in(mx.recording()._record, shell.ipython.history_manager.input_hist_raw)
+    assert staleness.marked([*runs[:-3], runs[-1], runs[-2]], runs)[-1].is_stale is is_stale

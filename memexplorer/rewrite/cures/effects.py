@@ -6,10 +6,10 @@ from collections.abc import Collection, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from ...core.operands import Library, Object
+from ...core.operands import Library, Object, Sparse
 from ..emit import piece
 from ..escape import has_escaped, path_of
-from ..graph import NEVER, OLDER, Array, Buffer, Graph, Method, Node, Turn, Unknown, parts
+from ..graph import NEVER, OLDER, Access, Array, Buffer, Graph, Method, Node, Turn, Unknown, parts
 from ..liveness import declared, local_names, reads, writes
 from ..ops.table import ROWS
 from ..text import FUNCTIONS, walk
@@ -49,7 +49,7 @@ def _things(value: Any) -> Iterator[Any]:
             found += x.sources
             if x.origin or not x.path or x.path.endswith("()"):  # it is no module or function
                 yield x
-        elif type(x) in (list, dict, Object) or (type(x) is Library and is_used_up(x)):
+        elif type(x) in (list, dict, Object, Sparse) or (type(x) is Library and is_used_up(x)):
             yield x
 
 
@@ -62,14 +62,17 @@ def _own_parts(statement: ast.stmt) -> list[ast.AST]:
 
 
 def _assigned(turn: Turn) -> set[str]:
-    """An import gives the same each time, and `+=` on an array keeps it, so those do not count."""
+    """`+=` on an array keeps it, and so does an import of what a name already stands for."""
     statement = turn.statement
     if isinstance(statement, ast.AugAssign) and getattr(turn.nodes.get(statement), "writes", None):
         return set()
     if isinstance(statement, (*FUNCTIONS, ast.ClassDef)):
         return {statement.name}
     if isinstance(statement, ast.Import | ast.ImportFrom):
-        return set()
+        paths = {name: path_of(turn.before.get(name)) for name in writes(statement)}
+        return {
+            name for name, old in paths.items() if not old or old != path_of(turn.after.get(name))
+        }
     loops = (g for part in _own_parts(statement) for n in walk(part) for g in _loops(n))
     own = set[str]().union(*(writes(loop.target) for loop in loops))
     targets = set[str]().union(*map(writes, getattr(statement, "targets", ())))
@@ -92,12 +95,13 @@ class _Reader:
         self._nodes = graph.nodes[:end]
         turns = dict.fromkeys([*graph.turns, *(node.turn for node in self._nodes)])
         self._turns = [turn for turn in turns if turn.start <= end]
+        self._borrowed = {id(x.buffer) for node in self._nodes for x in _borrowed(node)}
         self._unseeded: set[int] = set()
         self._has_loaded = False
+        self._exposed: set[int] = set()  # the ids of what code that we do not follow was given
 
     def read(self) -> Effects:
         self._read_names()
-        self._read_arrays()
         calls = (
             (turn.times[tree][1], turn, tree)
             for turn in self._turns
@@ -113,6 +117,7 @@ class _Reader:
                 self._read_opaque(node)
             elif node.op == "change" and node.reaches == OLDER:
                 stores.setdefault((node.tree, id(_container(node))), node)
+        self._read_arrays()
         for node in stores.values():
             self._read_store(node)
         self._read_links()
@@ -183,37 +188,41 @@ class _Reader:
 
     def _read_call(self, turn: Turn, tree: ast.Call) -> None:
         call, node = call_at(turn, tree), turn.nodes.get(tree)
-        deed, is_opaque = deed_of(call), node is not None and node.op == "opaque"
-        if deed in (Deed.DRAWS, Deed.SHUFFLES, Deed.SEEDS, Deed.STARTS):
+        deed = deed_of(call.path)
+        if deed in (Deed.DRAWS, Deed.SEEDS, Deed.STARTS):
             self._read_random(deed, call, turn.values[tree])
-        if not is_opaque:
-            return
-        given = list(_things(call.given))
-        self._change([x for x in given if is_used_up(x)], turn, tree)
-        if deed in (Deed.ALTERS, Deed.SHUFFLES):
-            is_method = deed is Deed.ALTERS and any(True for _ in _things(call.owner))
-            subject = call.owner if is_method else call.args[:1] or call.given
-            own = [subject] if type(subject) in (list, dict) and is_method else _things(subject)
-            self._change(own, turn, tree, is_sure=type(subject) is not Unknown)
-        elif deed in (Deed.CHANGES, Deed.UNKNOWN):
-            self._change(given, turn, tree)
-        elif deed is Deed.DRAWS and call.may_have_a_state:
-            self._change(_things(call.owner), turn, tree)
-            self.found.is_unique = True
-        if deed is Deed.SAVES and self._has_loaded:  # two names may be those of one file
-            deed = Deed.APPENDS
-        self._has_loaded |= deed is Deed.LOADS
         self.found.is_unique |= deed in (Deed.LOADS, Deed.SAVES)
-        if deed in (Deed.UNKNOWN, Deed.APPENDS):
-            self._doubt(turn, tree, is_sure=deed is Deed.APPENDS)
+        if node is None or node.op != "opaque":
+            return
+        given = self._expose(call.given, turn, tree)
+        if call.alters:
+            subject: Any = call.args[:1] or call.given
+            if "()." in call.path and deed is not Deed.DRAWS:
+                subject = call.owner
+            is_container = subject is call.owner and type(subject) in (list, dict)
+            own = [subject] if is_container else _things(subject)
+            self._change(own, turn, tree, is_sure=type(subject) is not Unknown)
+        if deed is Deed.UNKNOWN or call.may_write_an_argument:
+            may_write = Access.WRITES in node.access
+            self._change([x for x in given if may_write or type(x) is not Buffer], turn, tree)
+        if call.may_append or (deed is Deed.SAVES and self._has_loaded):  # under any of its names
+            self._doubt(turn, tree, is_sure=True)
+        self._has_loaded |= deed is Deed.LOADS and not call.path.startswith("time.")
         if deed is Deed.UNKNOWN or any(map(may_run_unseen_code, parts(call.given))):
             self._unseen(turn, tree, call.given)
 
+    def _expose(self, values: list[Any], turn: Turn, tree: ast.AST) -> list[Any]:
+        """Code that we do not follow reads all that it is given, and uses up what is not data."""
+        given = list(_things(values))
+        self._exposed.update(map(id, given))
+        self._change([x for x in given if is_used_up(x)], turn, tree)
+        return given
+
     def _read_random(self, deed: Deed, call: Call, result: Any) -> None:
         found, own = self.found, [x for x in _things(call.given) if _is_generator(x)]
-        state = "numpy" if call.path.startswith(("scipy", "pandas")) else call.path.split(".")[0]
+        state = call.path.split(".")[0]
         names = {name for x in own for name in self._owners.get(id(x), ())}
-        found.is_random |= deed in (Deed.DRAWS, Deed.SHUFFLES)
+        found.is_random |= deed is Deed.DRAWS
         if deed is Deed.STARTS:
             self._unseeded |= set() if call.is_seeded else {id(result)}
         elif deed is Deed.SEEDS and not own:
@@ -238,13 +247,15 @@ class _Reader:
             return
         scope = {**turn.frame.globals, **turn.before}
         given = [turn.values[part] for part in trees] or [scope.get(name) for name in reads(tree)]
-        self._change([x for x in _things(given) if is_used_up(x)], turn, tree)
+        self._expose(given, turn, tree)
         target = getattr(tree, "target", None) if isinstance(tree, ast.AugAssign) else None
         if isinstance(getattr(tree, "ctx", None), ast.Store | ast.Del):
             target = getattr(tree, "value", None)
         if target:
             value = turn.values.get(target) or [scope.get(name) for name in reads(target)]
-            self._change(_things(value), turn, tree)
+            self._change(things := list(_things(value)), turn, tree)
+            if all(type(x) is Unknown and x.origin and "()" not in x.path for x in things):
+                self._doubt(turn, tree)  # it is a module's, as a setting is
         has_calls = not trees and any(isinstance(part, ast.Call) for part in walk(tree))
         is_operator = isinstance(tree, ast.AugAssign | ast.BinOp | ast.Subscript)
         if has_calls or (is_operator and Object in map(type, given)):
@@ -256,7 +267,10 @@ class _Reader:
         """Putting a value under a key or an attribute does no harm, unless that is read too."""
         if (container := _container(node)) is None:
             return  # it assigns a global name
-        store, is_read = node.tree, isinstance(node.tree, ast.Call)
+        store, is_read = (
+            node.tree,
+            isinstance(node.tree, ast.Call) or id(container) in self._exposed,
+        )
         for turn in self._turns if not is_read else ():
             bases = _stored_into(turn.statement)
             for tree, value in turn.values.items():
@@ -285,7 +299,8 @@ class _Reader:
             for name in names if repeats else ():
                 self.found.repeats[name] = self.found.repeats.get(name) or is_sure
             is_older = type(thing) is Buffer and thing.born == OLDER
-            if repeats and is_older and not names and thing.serial < self._first_serial:
+            is_hidden = is_older and not names and thing.serial < self._first_serial
+            if repeats and (is_hidden or id(thing) in self._borrowed):
                 self._doubt(turn, tree)
 
     def _unseen(self, turn: Turn, tree: ast.AST, given: list[Any]) -> None:
@@ -310,6 +325,16 @@ class _Reader:
                 if id(thing) in self._unseeded and thing is value:
                     self.found.unseeded.add(name)
         self.found.links = [names for names in holders.values() if len(names) > 1]
+
+
+def _borrowed(node: Node) -> list[Array]:
+    """The arrays that it may have taken out of a library's object, as `matrix.data` does."""
+    if node.op != "opaque":
+        return []
+    inside = (node.turn.values.get(part) for part in walk(node.tree) if part is not node.tree)
+    holders = (x for x in _things(list(inside)) if type(x) is Sparse or type(x) is Unknown)
+    is_older = any(not getattr(x, "origin", None) and not _is_generator(x) for x in holders)
+    return node.outputs if is_older else []
 
 
 def _is_generator(value: Any) -> bool:
@@ -353,4 +378,4 @@ def _brings_data(node: Node) -> bool:
         return node.op in ROWS and ROWS[node.op].is_random
     if not isinstance(node.tree, ast.Call):
         return not node.inputs
-    return deed_of(call_at(node.turn, node.tree)) is not Deed.COMPUTES
+    return deed_of(call_at(node.turn, node.tree).path) is not Deed.COMPUTES

@@ -137,9 +137,10 @@ def _changeable(owner: Any) -> Any:
 def _quick(callee: Any) -> Any:
     """A callee that the model did not see run, if its time is in proportion to its operands."""
     owner = getattr(callee, "__self__", None)
-    is_plain = type(callee).__name__ in ("ufunc", "Unrun") or type(owner) in (list, dict, str)
+    is_plain = type(callee) is Unrun or type(owner) in (list, dict, str)
     is_own = pure.is_own(getattr(callee, "func", callee)) or pure.is_own(owner)
-    if not (is_plain or is_own or owner is math or getattr(callee, "__name__", "") in _QUICK):
+    name = getattr(callee, "__name__", "").removeprefix("cupy_")
+    if not (is_plain or is_own or owner is math or name in _QUICK):
         raise ImpureError("it comes to a call that has not been seen to run, and may take long")
     return callee
 

@@ -7,6 +7,8 @@ no setting and draws from no global generator. A name that is missing here is ne
 import builtins
 import importlib
 import math
+import re
+import sys
 from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
 
@@ -90,7 +92,7 @@ for _op in (op for op, row in ROWS.items() if not row.is_random):
 _OF_OBJECTS = """T mT base dtype flags flat imag itemsize nbytes ndim real shape size strides choose
     compress conj conjugate fill item nonzero partition ptp put searchsorted set sort tolist view
     nnz toarray reduce accumulate outer reduceat at pdf logpdf pmf logpmf cdf sf ppf"""
-_ATTRIBUTES = {*_OF_OBJECTS.split(), *(op for op, row in ROWS.items() if row.is_method)}
+ATTRIBUTES = {*_OF_OBJECTS.split(), *(op for op, row in ROWS.items() if row.is_method)}
 _DATA = (int, float, complex, str, bytes, list, tuple, dict, set, frozenset, slice, range)
 _DESCRIPTIONS = (np.dtype, np.finfo, np.iinfo, type(np.empty(0).flags))
 _OF_OWN_OBJECTS = ("__init__", "__call__", "__name__")
@@ -134,19 +136,41 @@ def member(owner: Any, name: str) -> Any:
         is_allowed = not name.startswith("__") or name in _OF_OWN_OBJECTS
     elif issubclass(owner if isinstance(owner, type) else type(owner), _DATA + _DESCRIPTIONS):
         is_array_like = isinstance(owner, np.generic)  # a double is one of Python's floats too
-        is_allowed = name in _ATTRIBUTES if is_array_like else not name.startswith("_")
+        is_allowed = name in ATTRIBUTES if is_array_like else not name.startswith("_")
     else:
-        is_allowed = name in _ATTRIBUTES
+        is_allowed = name in ATTRIBUTES
     if not is_allowed:
         raise ImpureError(f"`.{name}` is not known to be free of side effects")
     return getattr(owner, name)
 
 
+def loaded(path: str) -> Any:
+    """What a path names among the modules that have been imported, or None."""
+    top, *rest = path.split(".")
+    found = sys.modules.get(top)
+    for name in rest:
+        found = getattr(found, "__dict__", {}).get(name)
+    return found
+
+
+def _listed_as(module: str) -> str:
+    home = module.replace("cupyx.scipy", "scipy")
+    return home if home == "cupyx" else home.replace("cupy", "numpy")
+
+
+def is_listed(path: str) -> bool:
+    """Whether a name such as `cupy.linalg.norm` is that of something pure. It imports nothing."""
+    module, _, name = re.sub(r"\._\w+(?=\.)", "", path).rpartition(".")
+    if module == "builtins":
+        return name in BUILTINS
+    if (home := _listed_as(module)) not in _MEMBERS:
+        return name in ATTRIBUTES and is_listed(module)
+    return name in _MEMBERS[home] or type(loaded(path)).__name__ == "ufunc"
+
+
 def _of_module(module: ModuleType, name: str) -> Any:
-    home = module.__name__.replace("cupyx.scipy", "scipy")
-    home = home if home == "cupyx" else home.replace("cupy", "numpy")
-    is_ufunc = home in _MEMBERS and type(vars(module).get(name)).__name__ == "ufunc"
-    if not (is_ufunc or name in _MEMBERS.get(home, ())):
+    home = _listed_as(module.__name__)
+    if home not in _MEMBERS or not is_listed(f"{module.__name__}.{name}"):
         raise ImpureError(f"`{module.__name__}.{name}` is not known to be free of side effects")
     if f"{home}.{name}" in _MEMBERS or (home, name) == ("cupyx", "scipy"):
         return importlib.import_module(f"{module.__name__}.{name}")

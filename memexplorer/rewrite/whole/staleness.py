@@ -10,12 +10,15 @@ from collections.abc import Iterable
 from typing import Any
 
 from ...core.operands import Constant, Tensor, Variables, parse
-from ..liveness import free_names, reads, taken_by, writes
+from ..cures.calls import Call, Deed, deed_of
+from ..graph import Unknown
+from ..liveness import declared, free_names, reads, taken_by, writes
 from ..notebook import body_of
 from ..text import FUNCTIONS, walk
 from .cells import Cell
 
-_CHANGING = {"append", "extend", "insert", "pop", "remove", "clear", "update", "add", "setdefault"}
+_OUTSIDE = "files and settings"  # they are traced as one variable
+_LEAVING_NO_TRACE = (Deed.COMPUTES, Deed.STARTS, Deed.LOADS)
 _DEFERRED = (*FUNCTIONS, ast.Lambda)
 
 
@@ -26,6 +29,9 @@ class _Trace:
         self.origins: dict[str, int] = {}
         self._numbers = numbers  # of the bits, by a statement's spelling
         self._late: dict[str, set[str]] = {}  # the names that using a variable reads as well
+        self._paths: dict[str, str] = {}  # of the names that were imported
+        self._pure: dict[str, bool] = {}  # for the names of the user's functions and methods
+        self.changed: set[str] = set()  # by the latest cell
 
     def bit(self, spelling: str) -> int:
         return 1 << self._numbers.setdefault(spelling, len(self._numbers))
@@ -42,22 +48,86 @@ class _Trace:
     def run(self, cell: Cell) -> tuple[dict[str, int], int]:
         """The origins of the cell's inputs, and all the statements that its run depends on."""
         body = parse(body_of(cell.source.text)).body
-        assigned, whole, inputs = set[str](), 0, dict[str, int]()
+        self.changed, whole, inputs = set(), 0, dict[str, int]()
         for statement in body:
-            used = self.reach(_read_at_once(statement))
+            self._learn(statement)
+            used, altered = self.reach(_read_at_once(statement)), set[str]()
+            if not isinstance(statement, FUNCTIONS):
+                known = {*self.origins, _OUTSIDE} - self._paths.keys()
+                altered = self._altered_by(statement) & known
+                used |= altered | {_OUTSIDE for call in _calls(statement) if self._loads(call)}
             origins = self.bit(ast.dump(statement))
             for name in used & self.origins.keys():
                 origins |= self.origins[name]
-                if name not in assigned:
+                if name not in self.changed:
                     inputs[name] = self.origins[name]
             functions = (tree for tree in walk(statement) if isinstance(tree, _DEFERRED))
             late = {name for tree in functions for name in free_names(tree)}
             late |= {name for name in used if self._late.get(name)}
-            for name in _changed_by(statement):
-                self.origins[name], self._late[name] = origins, late
-                assigned.add(name)
+            for name in _bound_by(statement) | altered:
+                kept = self._late.get(name, set()) if name in altered else set()
+                self.origins[name], self._late[name] = origins, late | kept
+                self.changed.add(name)
             whole |= origins
         return inputs, whole
+
+    def _learn(self, statement: ast.stmt) -> None:
+        """Note what its names will stand for."""
+        for name in _bound_by(statement):
+            self._paths.pop(name, None)
+            self._pure |= {name: False} if name in self._pure else {}
+        for node in walk(statement):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                home = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+                for alias in node.names:
+                    name = alias.asname or alias.name.partition(".")[0]
+                    self._paths[name] = home + (alias.name if alias.asname else name)
+            elif isinstance(node, FUNCTIONS):
+                has_effects = declared(node) or node.decorator_list or self._altered_by(node)
+                is_plain = node is statement and not any(map(self._loads, _calls(node)))
+                self._pure[node.name] = is_plain and not has_effects
+
+    def _path(self, callee: ast.expr) -> str:
+        """A method is taken for an array's, unless the notebook defines one of that name."""
+        if isinstance(callee, ast.Name):
+            is_own = callee.id in self.origins
+            return self._paths.get(callee.id, "" if is_own else f"builtins.{callee.id}")
+        if not isinstance(callee, ast.Attribute):
+            return ""
+        if _root(callee) in self._paths:
+            return f"{self._path(callee.value)}.{callee.attr}"
+        return "" if callee.attr in self._pure else f"numpy.ndarray().{callee.attr}"
+
+    def _loads(self, tree: ast.Call) -> bool:
+        return deed_of(self._path(tree.func)) is Deed.LOADS
+
+    def _altered_by(self, statement: ast.stmt) -> set[str]:
+        """The names whose values it may change in place, or by way of a call."""
+        found = set[str]()
+        for node in walk(statement):
+            if isinstance(node, ast.AugAssign):
+                found.add(_root(node.target))
+            elif isinstance(node, ast.Subscript | ast.Attribute):
+                found |= set() if isinstance(node.ctx, ast.Load) else {_root(node)}
+            elif isinstance(node, ast.Call) and not self._pure.get(getattr(node.func, "id", "")):
+                args = [None if isinstance(x, ast.Constant) else Unknown() for x in node.args]
+                call = Call(self._path(node.func), None, args, {k.arg: None for k in node.keywords})
+                deed = deed_of(call.path)
+                if deed is Deed.UNKNOWN or call.alters or call.may_write_an_argument:
+                    found |= self.reach(reads(node)) - self._pure.keys()
+                found |= {_OUTSIDE} if deed not in _LEAVING_NO_TRACE else set()
+        return found
+
+
+def _calls(statement: ast.stmt) -> list[ast.Call]:
+    return [node for node in walk(statement) if isinstance(node, ast.Call)]
+
+
+def _root(tree: ast.expr) -> str:
+    """The `x` of `x.rows[0]`."""
+    while isinstance(tree, ast.Subscript | ast.Attribute):
+        tree = tree.value
+    return tree.id if isinstance(tree, ast.Name) else ""
 
 
 def _read_at_once(statement: ast.stmt) -> set[str]:
@@ -66,31 +136,16 @@ def _read_at_once(statement: ast.stmt) -> set[str]:
     return taken_by([statement])
 
 
-def _changed_by(statement: ast.stmt) -> set[str]:
-    """The names that it assigns, and those whose containers or objects it alters."""
-    if isinstance(statement, (*FUNCTIONS, ast.ClassDef)):
-        return {statement.name}
-    found = set(writes(statement))
-    for node in walk(statement):
-        match node:
-            case ast.Subscript(owner, ctx=ast.Store()) | ast.Attribute(owner, ctx=ast.Store()):
-                pass
-            case ast.Call(ast.Attribute(owner, method)) if method in _CHANGING:
-                pass
-            case _:
-                continue
-        while isinstance(owner, ast.Subscript | ast.Attribute):
-            owner = owner.value
-        found |= {owner.id} if isinstance(owner, ast.Name) else set()
-    return found
+def _bound_by(statement: ast.stmt) -> set[str]:
+    is_definition = isinstance(statement, (*FUNCTIONS, ast.ClassDef))
+    return {statement.name} if is_definition else set(writes(statement))  # type: ignore[attr-defined]
 
 
 def _agree(made: Any, read: Any) -> bool | None:
     """Whether two descriptions are of data that needs the same; None if they cannot tell."""
     if type(made) is Tensor and type(read) is Tensor:
-        if (made.shape, made.dtype) != (read.shape, read.dtype):
-            return False
-        return made.block == read.block or made.dtype.kind in "fc" or None
+        # Arrays of one shape may hold other values, and sizes may depend on those.
+        return None if (made.shape, made.dtype) == (read.shape, read.dtype) else False
     if type(made) is Constant and type(read) is Constant and type(made.value) is int:
         return bool(made.value == read.value) or None
     return None
@@ -115,8 +170,7 @@ def marked(cells: list[Cell], runs: list[Cell]) -> list[Cell]:
             verdicts = {name: _agree(left.get(name), given.get(name)) for name in inputs}
             if False in verdicts.values() or not all(verdicts[name] for name in moved):
                 cell, entry = cell._replace(span=None, is_stale=True), None
-        changed = set().union(*map(_changed_by, parse(body_of(cell.source.text)).body))
-        for name in changed:
+        for name in present.changed:
             left.pop(name, None)
             if cell.is_stale:
                 present.origins[name] |= present.bit("a stale run")
