@@ -13,7 +13,7 @@ from .build.evidence import Evidence, origin
 from .build.flow import build
 from .emit import BlockedError
 from .graph import Graph
-from .liveness import mentions
+from .liveness import mentions, updates
 from .text import FUNCTIONS, text_of, walk
 
 _MOST_CALLERS, _CALLER_WORK = 40, 20_000
@@ -100,6 +100,8 @@ class Callers:
         ]
         definitions = [node for tree in texts for node in walk(tree) if isinstance(node, FUNCTIONS)]
         names = _callers(function, definitions)
+        while more := _aliases(texts, names) - names:
+            names = names.union(*(_callers(name, definitions) for name in more))
         is_special = any(name.startswith("__") for name in names)
         cells = [c for c, tree in trees.items() if _runs_any(tree, None if is_special else names)]
         if len(cells) > _MOST_CALLERS:
@@ -157,6 +159,16 @@ def _callers(function: str, definitions: list[Any]) -> set[str]:
     while more := {d.name for d in definitions if _named(d) & names} - names:
         names |= more
     return names
+
+
+def _aliases(texts: list[ast.Module], names: set[str]) -> set[str]:
+    """The variables that are given one of these functions, or a container of it."""
+    found: set[str] = set()
+    for statement in (s for tree in texts for s in _running(tree) if _named(s) & names):
+        called = {node.func for node in walk(statement) if isinstance(node, ast.Call)}
+        if any(_name_of(node) in names and node not in called for node in walk(statement)):
+            found |= updates(statement)
+    return found
 
 
 def _running(tree: ast.Module) -> list[ast.stmt]:

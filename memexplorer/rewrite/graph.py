@@ -63,6 +63,7 @@ class Buffer:
     stream: Hashable = None  # what chose the stream that it was made on
     holds: list[Hold] = field(default_factory=list)
     held: int = OLDER  # up to when something other than a variable has it
+    is_picked: bool = False  # its lengths may depend on the data, so ours are a guess
     unseen: int = OLDER  # the last time at which code that did not run mentions it
     may_be: set["Buffer"] = field(default_factory=set)
 

@@ -19,7 +19,17 @@ _JUMPING |= {"around", "mod", "fmod", "remainder", "floor_divide", "floordiv", "
 _JUMPING |= {"angle", "arctan2", "atan2", "unwrap", "unique", "histogram"}
 _STEEP = {"arccos", "arcsin", "arccosh", "arctanh", "acos", "asin", "acosh", "atanh"}
 _STEEP |= {"special.erfinv", "special.ndtri", "special.logit"}
-_STEEP_AT_ZERO = {"sqrt", "cbrt", "log", "log2", "log10", "reciprocal"}
+_STEEP_AT_ZERO = {
+    "sqrt",
+    "cbrt",
+    "log",
+    "log2",
+    "log10",
+    "log1p",
+    "reciprocal",
+    "special.entr",
+    "special.xlogy",
+}
 _SUBTRACTING = {"subtract", "sub", "subtract.outer", "cross"}
 _DIVIDING, _POWERS = {"divide", "true_divide", "truediv"}, {"power", "pow"}
 # After these, a result near zero no longer has an error as large as itself that matters.

@@ -8,7 +8,7 @@ import numpy as np
 
 from ...core.operands import Library, Object, Sparse
 from .. import escape
-from ..graph import NEVER, OLDER, Access, Array, Closure, Method, Plain, Unknown, concrete
+from ..graph import NEVER, OLDER, Access, Array, Closure, Method, Plain, Unknown, concrete, parts
 from ..liveness import local_names, reads
 from ..ops import indexing
 from ..ops.effect import Call, Effect, Result, apart
@@ -26,6 +26,11 @@ _MOST_ITEMS, _UNKNOWN_TURNS, _MOST_SETTLING = 64, 3, 5
 def _size_of(x: Any) -> Any:
     is_count = type(x) is Plain and type(x.value) is int and x.is_known and x.is_steady
     return x.value if is_count else (form_of(x), x.shape if type(x) is Array else None)
+
+
+def _is_guessed(value: Any) -> bool:
+    lengths = (n for x in parts(value) if type(x) is Plain for n in x.lengths)
+    return any(length.array.buffer.is_picked for length in lengths)
 
 
 def _path_of_items(whole: Any) -> str:
@@ -188,6 +193,8 @@ class Expressions(Machine):
         results = [self.operate(tree, type(op), values[i : i + 2]) for i, op in enumerate(tree.ops)]
         if isinstance(tree.ops[0], ast.Is | ast.IsNot) and not isinstance(tree.left, ast.Name):
             results[0].born = OLDER  # an attribute or an item may be None another time
+        if self.is_asserting and len(set(map(_is_guessed, values))) > 1:
+            return Plain(True, is_known=False)
         if len(results) == 1:
             return results[0]
         truths = list(map(self.truth, results))

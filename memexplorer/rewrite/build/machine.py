@@ -46,6 +46,7 @@ from .evidence import Evidence, origin
 
 _ELIDED = 1 << 18  # from this size, NumPy's operators write into a temporary operand
 _NOT_ELIDED = ("matmul", "less", "less_equal", "greater", "greater_equal", "equal", "not_equal")
+_PICKING = ("select", "unique")
 FAILURES = (NotUnderstoodError, TypeError, ValueError, LookupError, AttributeError, ArithmeticError)
 
 
@@ -170,6 +171,9 @@ class Machine:
                 is_new = not (effect.may_alias or (row and row.may_alias))
                 out.buffer = self._elided(node, out) or self.buffer(
                     library, out.nbytes, node, is_new=is_new
+                )
+                out.buffer.is_picked = call.name in _PICKING or any(
+                    x.buffer.is_picked for x in node.inputs
                 )
                 for x in () if is_new else node.inputs:
                     out.buffer.may_be.add(x.buffer)

@@ -68,7 +68,7 @@ def _in_range(x: Array, scale: Any, code: str) -> list[str]:
     bits, digits = np.finfo(x.dtype).bits, np.finfo(x.dtype).maxexp // 20
     is_known = type(scale) is Plain and scale.is_known
     is_moderate = is_known and 10.0**-digits <= abs(scale.value) <= 10.0**digits
-    if not (is_moderate and bits >= 32 if is_known else bits >= 64):
+    if not is_moderate or bits < 32:
         raise BlockedError(f"without `{code}`, the product might overflow")
     is_fixed = bits >= 64 or not mentions(ast.parse(code))
     return [] if is_fixed else [f"abs({code}) >= 1e-{digits}", f"abs({code}) <= 1e{digits}"]

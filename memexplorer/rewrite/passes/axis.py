@@ -305,6 +305,13 @@ class Tiling:
         for node in (n for n in region.nodes if n.op not in ("load", "view") and n not in after):
             if any(x.buffer is buffer and x not in self.axis for x in node.inputs):
                 raise BlockedError("a tile would overwrite what the next one reads")
+        last = max(
+            n.time
+            for n in region.nodes
+            if n not in after and n.writes and n.writes.buffer is buffer
+        )
+        if any(x.buffer is buffer for node in after if node.time < last for x in node.inputs):
+            raise BlockedError("a tile would overwrite what is read after the loop")
         if len(set(self._rows_of(buffer))) > 1:
             raise BlockedError("a tile would overwrite what the next one reads")
 
@@ -354,5 +361,6 @@ def _is_count(node: Node, label: Hashable) -> bool:
 
 def is_conditional(statement: ast.stmt, tree: ast.AST) -> bool:
     """Whether an expression in a statement may be evaluated never, or more than once."""
-    kinds = (ast.IfExp, ast.BoolOp, ast.Lambda, ast.ListComp, ast.GeneratorExp, ast.For)
+    kinds: tuple[type, ...] = (ast.IfExp, ast.BoolOp, ast.Lambda, ast.For)
+    kinds += (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
     return any(isinstance(n, kinds) and tree in walk(n) for n in walk(statement))

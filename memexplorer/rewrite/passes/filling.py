@@ -110,6 +110,9 @@ def counted(
             case _:
                 total = f"len({code})"
     elif is_path(items) and type(value) in (list, tuple, Array):
+        inside = (n for s in getattr(turn.statement, "body", ()) for n in walk(s))
+        if type(value) is list and any(ast.unparse(n) == code for n in inside if is_path(n)):
+            raise BlockedError(f"the loop may change the length of `{code}`")
         total = f"len({code})"
     else:
         raise BlockedError

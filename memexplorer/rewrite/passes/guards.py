@@ -2,7 +2,7 @@
 
 import ast
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ import numpy as np
 from ...core.operands import Library, Object
 from ..assertion import OVERLAP
 from ..emit import BlockedError, Change, piece
-from ..graph import Array, Closure, Frame, Node, Plain, Turn
+from ..graph import Array, Closure, Frame, Node, Plain, Turn, parts
 from ..liveness import local_names, mentions, writes
 from ..text import assigned_name, is_path, is_simple, walk
 from .site import Site, with_inner
@@ -58,28 +58,35 @@ def _is_derived(turn: Turn, tree: ast.AST) -> bool:
     return False
 
 
-def are_leaves_named(turn: Turn, trees: list[ast.expr]) -> bool:
+def are_leaves_named(turn: Turn, trees: Sequence[ast.AST]) -> bool:
     """Whether an `assert` above them can reach all that they are computed from.
 
     It cannot reach `weights[i]` in a comprehension, or what one of the user's functions gives.
     """
     inputs = inputs_of([turn], trees)
-    for part in (node for tree in trees for node in walk(tree)):
-        node = turn.nodes.get(part)
-        if isinstance(part, ast.Call):
-            callee = turn.values.get(part.func)
-            is_known = (
-                type(callee) in (Library, Plain) or type(getattr(callee, "owner", 0)) is Array
-            )
-            if not (is_known or getattr(callee, "is_fused", False)) or (
-                node and node.op == "opaque"
-            ):
-                return False
-        elif isinstance(part, ast.Subscript | ast.Attribute) and not _is_derived(turn, part):
-            is_leaf = type(turn.values.get(part)) in (Array, Plain)
-            if is_leaf and piece(turn.text, part) not in inputs:
-                return False
+    found = [node for tree in trees for node in walk(tree)]
+    owners = {node.value for node in found if isinstance(node, ast.Subscript | ast.Attribute)}
+    for part in found:
+        value = turn.values.get(part)
+        if isinstance(part, ast.Call) and not _is_a_row(turn, part):
+            return False
+        if not isinstance(part, ast.Name | ast.Subscript | ast.Attribute) or _is_derived(
+            turn, part
+        ):
+            continue
+        is_counter = isinstance(part, ast.Name) and type(getattr(value, "value", None)) is int
+        is_packed = part not in owners and any(type(x) is Array for x in parts(value))
+        is_leaf = type(value) is Array or is_packed or (type(value) is Plain and not is_counter)
+        if is_leaf and piece(turn.text, part) not in inputs:
+            return False
     return True
+
+
+def _is_a_row(turn: Turn, call: ast.Call) -> bool:
+    """Whether it calls a library's function that we know, or a kernel."""
+    callee, node = turn.values.get(call.func), turn.nodes.get(call)
+    is_known = type(callee) in (Library, Plain) or type(getattr(callee, "owner", None)) is Array
+    return (is_known or getattr(callee, "is_fused", False)) and not (node and node.op == "opaque")
 
 
 def arrays_in(inputs: dict[str, Any]) -> dict[str, Array]:
@@ -110,6 +117,11 @@ def _made_from(site: Site, turn: Turn, path: str, x: Array) -> dict[str, Any] | 
     if any(node.turn is not maker or node.op == "opaque" for node in steps):
         return None
     given = inputs_of([maker])
+    is_computed = any(node.numbers for node in site.nodes([maker]))
+    if not are_leaves_named(maker, [maker.statement]) or (
+        given and is_computed and not arrays_in(given)
+    ):
+        return None
     for name, value in given.items():
         now = turn.before.get(name, turn.frame.globals.get(name))
         is_number = type(value) is Plain and isinstance(value.value, int | float) and now is value
@@ -180,15 +192,15 @@ def of_callees(site: Site, turns: list[Turn]) -> dict[str, Any]:
     return {name: x for name, x in found.items() if type(x) in (Array, Plain)}
 
 
-def has_hidden_inputs(nodes: list[Node], frame: Frame) -> bool:
-    """Whether called functions take NumPy's arrays from where no `assert` in a frame reaches."""
+def hidden_inputs(nodes: list[Node], frame: Frame) -> list[Array]:
+    """The arrays that called functions take from where no `assert` in a frame reaches."""
     loads = (n for n in nodes if n.op == "load" and n.turn.frame is not frame)
-    return any(
-        node.outputs[0].library == "numpy"
-        and node.outputs[0].buffer.born < nodes[0].time
-        and getattr(node.tree, "id", "") not in {*node.turn.frame.locals, *frame.globals}
+    return [
+        node.outputs[0]
         for node in loads
-    )
+        if node.outputs[0].buffer.born < nodes[0].time
+        and getattr(node.tree, "id", "") not in {*node.turn.frame.locals, *frame.globals}
+    ]
 
 
 def _is_a_counter(turn: Turn, path: str) -> bool:

@@ -75,12 +75,16 @@ def conditions(order: Order, *, is_joined: bool) -> list[str]:
     found = [guard for guard in found if not reads(ast.parse(guard)) & own]
     written = {n.writes.buffer for n in tiling.nodes if n.writes}
     targets = {path: x for path, x in arrays.items() if x.buffer in written}
-    found += guards.apart(site, first, targets, arrays)
+    shared = guards.of_callees(site, order.turns)
+    found += guards.apart(site, first, targets, guards.arrays_in(shared) | arrays)
+    is_lent = not all(site.is_private(first, *target) for target in targets.items())
+    if is_lent and guards.hidden_inputs(tiling.region.nodes, first.frame):
+        raise BlockedError("a function there may read the array that is written")
     if any(node.combine not in ("max", "min", "any", "all") for node in tiling.partial.values()):
         found += guards.dtypes(site, first, arrays)
-    shared = guards.of_callees(site, order.turns)
     inputs, ranked = shared | inputs, ranked | guards.arrays_in(shared)
-    if tiling.partial or tiling.picked or is_joined:  # or a part with more axes fails to fit
+    # Otherwise a part with more axes fails to fit into the result.
+    if is_joined or any([tiling.partial, tiling.picked, tiling.diagonals, tiling.reaching]):
         found += guards.scalars(site, first, inputs)
     if any(len(node.inputs) > 1 for node in tiling.partial.values()):  # masks' products are masks
         found += guards.dtypes(site, first, arrays, by_kind=True)

@@ -43,7 +43,7 @@ def change(order: Order, rows: int) -> Change:
         f"Work on {rows:,} of {tiling.length:,} {_noun(order)} at a time.",
         order.turns,
         joined or writer.code(),
-        conditions(order, is_joined=bool(joined)),
+        [*conditions(order, is_joined=bool(joined)), *[f"{writer.length} >= 0"] * writer.is_cut],
         removes=order.scraps if order.site.is_top_level(order.first) else set(),
         reorders=bool(tiling.partial),
         rounds=tiling.reordered,
@@ -82,8 +82,10 @@ class _Writer:
         self.name, self.room = order.site.namer(order.first), order.site.room(order.first)
         trees = sorted([*self.tiling.whole, *order.invariant], key=self.text.start)
         self.hoisted = {tree: self.name(_name_for(tree)) for tree in trees}
+        self.is_cut = False  # the length is an array's less a halo, and so may be negative
         self.length = self._length()
-        self._may_be_masked = guards.has_hidden_inputs(self.tiling.region.nodes, self.first.frame)
+        hidden = guards.hidden_inputs(self.tiling.region.nodes, self.first.frame)
+        self._may_be_masked = any(x.library == "numpy" for x in hidden)
         self.start = ""  # the loop's variable
         self.slices: dict[int, str] = {}  # the variable for each halo
         self.edits: list[Edit] = []  # of the statements in the loop
@@ -104,6 +106,9 @@ class _Writer:
         wholes = {(self.hoisted[tree], tiling.axis[x]): x for tree, x in tiling.whole.items()}
         for (code, axis), x in (self.order.lengths() or wholes).items():
             if not reads(ast.parse(code)) & self.order.assigned - self.order.carried:
+                self.is_cut = (
+                    self.tiling.length < x.shape[axis] and code not in self.hoisted.values()
+                )
                 return length_of(code, axis) + plus(self.tiling.length - x.shape[axis])
         raise BlockedError
 
@@ -367,7 +372,7 @@ class _Writer:
         spread = f"{part}.var({options}) + (1 - {share}) * abs({step}) ** 2"
         return [
             *lines,
-            f"{share} = {count} / ({self.start} + {count})",
+            f"{share} = {count} / ({self.start} + {count} or 1)",
             f"{step} = {part}.mean({options}) - {mean}",
             f"{mean} += {share} * {step}",
             f"{name} += {share} * ({spread} - {name})",

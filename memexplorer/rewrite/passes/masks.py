@@ -69,7 +69,7 @@ def _unmasked(turn: Turn, tree: ast.expr, mask: str) -> list[Edit]:
 def _guards(site: Site, turn: Turn, trees: list[ast.expr]) -> list[str]:
     inputs = guards.inputs_of([turn], trees)
     arrays = guards.arrays_in(inputs)
-    if len({x.shape for x in arrays.values()}) != 1:
+    if len({x.shape for x in arrays.values()}) != 1 or not guards.are_leaves_named(turn, trees):
         raise BlockedError
     first, *others = arrays
     shapes = [f"{path}.shape == {first}.shape" for path in others]

@@ -42,7 +42,9 @@ def changes(site: Site) -> Iterator[Change]:
 def _column(turn: Turn, tree: ast.expr) -> ast.expr | None:
     """The `a` of `a[:, None]`, if it is a vector."""
     match tree:
-        case ast.Subscript(value) if getattr(turn.values[value], "ndim", 0) == 1:
+        case ast.Subscript(value, ast.Tuple([ast.Slice(None, None, None), _])) if (
+            getattr(turn.values[value], "ndim", 0) == 1
+        ):
             return value if turn.values[tree].shape == (turn.values[value].size, 1) else None
     return None
 

@@ -141,6 +141,7 @@ def _guards(site: Site, turn: Turn, call: ast.Call, new: _Thinner, bounds: list[
     terms, limit = [term.format(given) for term in new.terms], new.spelt.format(given)
     if not is_path(call.args[0]):
         limit, terms = str(new.length), guards.dtypes(site, turn, inputs, by_kind=True)
+        terms += guards.of_respelling(site, turn, call.args[0], "")  # it fixes every number
         terms += [f"{path}.shape == {x.shape}" for path, x in guards.arrays_in(inputs).items()]
     terms += [
         f"{'0 <= ' * (not bound.isdigit())}{bound} <= {limit}" for bound in dict.fromkeys(bounds)
