@@ -13,8 +13,9 @@ from .reflection import QUOTED, quoted, reflected
 from .text import FUNCTIONS, LOOPS, Text, base_of, blocks_of, walk
 
 _NAMING = (*FUNCTIONS, ast.ClassDef, ast.MatchAs, ast.MatchStar, ast.ExceptHandler)
-_FLATTENING = ("ravel", "reshape", "ascontiguousarray", "asfortranarray", "require")
-_IN_PLACE = ("sort", "partition", "fill", "shuffle", "put", "putmask", "copyto", "place")
+_FLATTENING = {"ravel", "reshape", "ascontiguousarray", "asfortranarray", "require"}
+_CONSUMING = (ast.BinOp, ast.Compare, ast.UnaryOp)
+_IN_PLACE = {"sort", "partition", "fill", "shuffle", "put", "putmask", "copyto", "place"}
 _DEFERRED = (*FUNCTIONS, ast.Lambda, ast.GeneratorExp, ast.ClassDef)
 
 
@@ -106,23 +107,17 @@ def updates(statement: ast.stmt) -> set[str]:
 
 
 @functools.lru_cache(1024)
-def maybe_copies(tree: ast.AST) -> tuple[frozenset[str], frozenset[str]]:
-    """The names for what is a copy of a strided array but a view of a dense one; and those written.
-
-    Where a notebook writes such a name, a result must not become dense.
-    """
-    made, written = set[str](), set[str]()
-    for node in walk(tree):
-        match node:
-            case ast.Assign(targets, ast.Call(ast.Attribute(attr=verb))) if verb in _FLATTENING:
-                made.update(*map(writes, targets))
-            case ast.AugAssign(target) | ast.keyword("out", target):
-                written |= mentions(base_of(target))
-            case ast.Subscript(target, ctx=ast.Store()):
-                written |= mentions(base_of(target))
-            case ast.Expr(ast.Call(ast.Attribute(target, verb), given)) if verb in _IN_PLACE:
-                written.update(mentions(target), *map(mentions, given))
-    return frozenset(made), frozenset(written)
+def maybe_copies(tree: ast.AST) -> tuple[bool, bool]:
+    """Whether it keeps a copy that would be a view of a dense array; and whether it writes any."""
+    nodes = walk(tree)
+    operands = {
+        x for node in nodes if isinstance(node, _CONSUMING) for x in ast.iter_child_nodes(node)
+    }
+    calls = (node for node in nodes if isinstance(node, ast.Call) and node not in operands)
+    verbs = {getattr(call.func, "attr", "") for call in calls}
+    stores = (n for n in nodes if isinstance(n, ast.Subscript) and isinstance(n.ctx, ast.Store))
+    others = (n for n in nodes if isinstance(n, ast.AugAssign) or getattr(n, "arg", "") == "out")
+    return bool(verbs & _FLATTENING), bool(verbs & _IN_PLACE) or any(stores) or any(others)
 
 
 def free_names(node: ast.AST) -> frozenset[str]:

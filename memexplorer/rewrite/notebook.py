@@ -136,8 +136,7 @@ class Notebook:
     def relies_on_strides(self) -> bool:
         """Whether some code may write what it takes for a copy, as `ravel` of a strided view is."""
         found = [maybe_copies(parse(cell)) for cell in (*self.cells, self._source.text)]
-        made, written = (set().union(*names) for names in zip(*found, strict=True))
-        return not made.isdisjoint(written)
+        return all(map(any, zip(*found, strict=True)))
 
     def replaces(self, builtin: str) -> bool:
         return is_replaced(builtin, self._namespace())

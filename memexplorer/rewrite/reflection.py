@@ -3,6 +3,7 @@
 import ast
 import functools
 import re
+import unicodedata
 import warnings
 from collections.abc import Iterator
 
@@ -36,6 +37,7 @@ def _named_by(text: str) -> set[str]:
         return found
     updated = {node.target for node in nodes if isinstance(node, ast.AugAssign)}
     names = (node for node in nodes if isinstance(node, ast.Name))
+    found |= {node.name for node in nodes if isinstance(node, ast.alias)}
     return found | {n.id for n in names if n in updated or not isinstance(n.ctx, ast.Store)}
 
 
@@ -56,6 +58,12 @@ def _strings(tree: ast.AST) -> Iterator[str]:
                     )
             case ast.Constant(str(text)) if node not in idle:
                 yield text
+
+
+def _builds_a_name(tree: ast.expr) -> bool:
+    """Whether a field of an f-string goes on from a word, as in `f"@limit{i}"`."""
+    pieces = tree.values[:-1] if isinstance(tree, ast.JoinedStr) else ()
+    return any(re.search(r"\w$", str(p.value)) for p in pieces if isinstance(p, ast.Constant))
 
 
 def _imports(callee: ast.expr, module: object) -> bool:
@@ -97,6 +105,8 @@ def reflected(tree: ast.AST) -> frozenset[str] | None:
                 explained.add(table)
             case _ if node in explained:
                 pass
+            case ast.Call(ast.Name("super"), []):
+                found.update(("self", "cls"))
             case ast.Call(ast.Name("dir"), []) if node.func not in explained:
                 return None
             case ast.Call(ast.Name("__magic__"), [ast.Name(magic), *words]):
@@ -107,6 +117,8 @@ def reflected(tree: ast.AST) -> frozenset[str] | None:
                     return None
             case ast.Call(ast.Name(callee) | ast.Attribute(attr=callee), [first, *_]):
                 evaluates |= callee in _EVALUATORS
+                if callee in _EVALUATORS and _builds_a_name(first):
+                    return None
                 if callee in _EVALUATORS - {"repeat"} and not isinstance(first, ast.Constant):
                     found.add(QUOTED)
                 elif callee in ("eval", "evaluate", "query", "bmat"):
@@ -124,4 +136,4 @@ def reflected(tree: ast.AST) -> frozenset[str] | None:
     for text in _strings(tree):
         is_piece = evaluates and not _FILE.fullmatch(text)
         found.update(WORD.findall(text) if is_piece else _named_by(text))
-    return frozenset(found)
+    return frozenset(unicodedata.normalize("NFKC", name) for name in found)  # as Python does

@@ -42,8 +42,10 @@ def confirm(site: Site, change: Change, first: Graph, edits: Mapping[Source, str
         uses = [t.statement for t in first.turns[0].block if name in mentions(t.statement)]
         if uses and name in updates(uses[-1]) and not site.notebook.starts_afresh:
             raise BlockedError(f"`{name}` is a result")  # however other changes have respelt it
+    is_added = change.code.startswith(change.old_code) and not change.guards
+    only_deletes = change.kind == "release" and is_added
     owner = change.text.scope(change.statements[0])
-    if isinstance(owner, ast.FunctionDef) and (change.computes or change.guards):
+    if isinstance(owner, ast.FunctionDef) and not only_deletes:
         site.notebook.callers.check(first, edits, owner.name, change.text.source)
 
 

@@ -7,18 +7,17 @@ from typing import Any
 from ...core.operands import Library, Object, Variables
 from .. import escape
 from ..assertion import is_overlap_test
-from ..graph import Array, Closure, Method, NotUnderstoodError, Plain, Unknown
+from ..graph import Array, Closure, Method, NotUnderstoodError, Plain
 from ..liveness import local_names
 from ..ops import computing
 from ..ops.effect import Call
 from ..ops.table import ROWS
 from . import python
-from .evidence import origin
 from .expressions import Expressions
 from .growth import growth, rows_in
 from .machine import FAILURES, buffers_in
 
-_REARRANGING = ("reverse", "sort", "insert", "pop", "remove", "update", "clear")
+_LOOKING = ("get", "index", "count", "copy", "keys", "values", "items")  # at a list or a dict
 # The methods of streams and devices after which later work goes elsewhere.
 _SWITCHING = ("use", "__enter__", "__exit__", "begin_capture", "end_capture", "setDevice")
 
@@ -79,20 +78,12 @@ class Calls(Expressions):
         access, path = escape.of_call(callee, [args, named]), escape.path_of(callee)
         value = self.opaque(tree, callee, args, named, access=access, path=path and f"{path}()")
         name, owner = getattr(tree.func, "attr", ""), getattr(tree.func, "value", None)
-        if type(callee) is Method and type(callee.owner) in (list, dict) and name in _REARRANGING:
-            self._forget_the_places(tree, callee.owner)
+        if type(callee) is Method and type(callee.owner) in (list, dict) and name not in _LOOKING:
+            self.lose_track_of(callee.owner)
         if name in _SWITCHING and (not path or path.startswith(("cupy", "numba", "torch"))):
             self.stream, self.is_capturing = tree, name == "begin_capture"
             self.switch_devices(self.turn.values.get(owner))
         return value
-
-    def _forget_the_places(self, tree: ast.Call, items: Any) -> None:
-        """After such a method, an index or a key may give another item."""
-        for key in (
-            () if self.is_aside else list(items if type(items) is dict else range(len(items)))
-        ):
-            buffer = next(iter(buffers_in(items[key])), None)
-            items[key] = Unknown((origin(self.frame, tree), key), buffer, (items[key],))
 
     def switch_devices(self, device: Any) -> None:
         """Follow `with` or `use` on a value, if it is one of CuPy's devices."""

@@ -79,6 +79,9 @@ class Expressions(Machine):
 
     def _read(self, value: Any, tree: ast.expr) -> Any:
         """What a variable or an attribute gives. The record may know what we do not."""
+        if id(value) in self.untracked:
+            self.escape(value, Access.WRITES)
+            return Unknown(None, None, tuple(parts(value)), f"builtins.{type(value).__name__}()")
         if type(value) is Unknown and value.origin:
             seen = self.evidence.observed(self.turn, tree)
             if any(seen):
@@ -243,7 +246,10 @@ class Expressions(Machine):
             if type(base) is Library:
                 return python.library_attribute(self, base, name)
             if type(base) is Object:
-                return self._read(self.attribute(base, name), tree)
+                found = self.attribute(base, name)
+                if type(found) is Unknown and name not in base.attributes:  # it may be a property
+                    return self.opaque(tree, base, access=Access.WRITES)
+                return self._read(found, tree)
             if type(base) is Array and name in ("T", "real", "imag"):
                 return self.call_row(Call(name.replace("T", "transpose"), ""), tree, [base], {})
             if type(base) is Array and name in (*_PROPERTIES, *["strides"] * self.is_asserting):

@@ -69,6 +69,7 @@ class Machine:
         self.stream: Hashable = None  # the statement that may have made another one current
         self.device, self.is_capturing = evidence.device, False
         self.births: dict[int, tuple[int, int, Any]] = {}  # of containers: time, weight and itself
+        self.untracked: dict[int, Any] = {}  # containers, by their ids
         self.shares: dict[Hashable, float] = {}  # of each mask that is true
         self._converted: dict[int, Any] = {}
         self._blocks: dict[int, Buffer] = {}
@@ -319,6 +320,10 @@ class Machine:
         self.births[id(container)] = (self.now, self.weight, container)
         self.node("change", self.turn.statement)  # so that it is older than the next statement
         return container
+
+    def lose_track_of(self, container: Any) -> None:
+        """Note that a list or a dict has been changed in a way that we did not follow."""
+        self.untracked[id(container)] = container
 
     def iterator(self, items: Any) -> Any:
         """Note that these items can be gone through only once, so reading them changes them."""

@@ -37,9 +37,11 @@ from .machine import FAILURES, buffers_in
 _STORES = Access.KEEPS | Access.WRITES
 
 
-def _is_the_users(callee: Any) -> bool:
+def _may_change_things(callee: Any) -> bool:
     function = callee.function if type(callee) is Method else callee
-    return type(function) is Closure and not is_overlap_test(function.tree)
+    return type(function) is Unknown or (
+        type(function) is Closure and not is_overlap_test(function.tree)
+    )
 
 
 class Statements(Calls):
@@ -65,7 +67,7 @@ class Statements(Calls):
         holds = self.truth(self.value(statement.test))
         self.is_asserting = False
         called = (self.turn.values.get(getattr(n, "func", None)) for n in walk(statement.test))
-        if any(map(_is_the_users, called)):  # its steps were left out, but it may change things
+        if any(map(_may_change_things, called)):  # its steps were left out
             self.skip(statement)
         if not (holds.is_known and holds.value):
             self.graph.doubts.add(ast.unparse(statement.test))
@@ -89,6 +91,7 @@ class Statements(Calls):
         is_array = type(old) is Array and (old.ndim or old.library == "cupy")
         if type(old) is list:
             self.opaque(statement, old, value, access=_STORES)
+            self.lose_track_of(old)
             return
         new = self.operate(statement, op, [old, value], **{"out": old} if is_array else {})
         picking = self.turn.nodes.get(target)
@@ -103,6 +106,9 @@ class Statements(Calls):
         for target in statement.targets:
             if not isinstance(target, ast.Name):
                 self.skip(target)
+                for name in reads(target):
+                    if type(container := self.look_up(name)) in (list, dict):
+                        self.lose_track_of(container)
             elif self.look_up(target.id) is None:
                 self.graph.doubts.add(target.id)
             else:

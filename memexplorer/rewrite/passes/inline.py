@@ -22,7 +22,7 @@ from ..liveness import mentions, reads, writes
 from ..ops.table import ELEMENTWISE
 from ..text import assigned_name, is_simple, walk
 from .axis import is_conditional
-from .site import Site, is_pure
+from .site import Site, is_pure, is_straight
 
 _MOST_USES, _LONGEST = 3, 60
 _PRODUCTS = ("matmul", "dot")
@@ -111,6 +111,8 @@ def _may_move(
     buffer, nodes = first.after[name].buffer, site.nodes(turns)
     end = max(last.times[use][1] for statement, use in uses if statement is last.statement)
     if any(node.writes or not is_pure(node, first.start) for node in nodes if node.time < end):
+        return False
+    if not is_straight(site.nodes([first])):
         return False
     holders = {hold.name for hold in buffer.holds if hold.frame is first.frame}
     is_written = any(node.writes and node.writes.buffer is buffer for node in nodes)

@@ -21,7 +21,7 @@ from ..graph import Array, Buffer, Turn
 from ..liveness import mentions, reads, stores, writes
 from ..text import LOOPS, Edit, Lines, assigned_name, is_simple, walk
 from . import guards
-from .site import Site, is_idle, is_pure
+from .site import Site, is_idle, is_pure, is_straight
 
 _MOST_BUFFERS = 5
 _EXITS = (ast.Break, ast.Continue, ast.Return, ast.Raise, ast.Yield, ast.Await)
@@ -143,7 +143,7 @@ def _put_off(site: Site, turn: Turn, names: list[str], buffer: Buffer) -> Change
     sources, nodes = site.nodes([maker]), site.nodes(between)
     if not all(is_pure(n, maker.start) and n.turn is maker for n in sources):
         return None
-    if any(n.op in ("opaque", "branch", "change") for n in nodes):
+    if any(n.op in ("opaque", "change") for n in nodes) or not is_straight([*sources, *nodes]):
         return None
     if site.liveness(turn).is_captured(names[0], maker.statement):
         return None

@@ -209,7 +209,7 @@ class Site:
         # A function of the user's may give its argument back, on another path or once redefined.
         if x.node and (_may_be_a_view(x.node) or not (x.node.turn is turn or x.node.is_fused)):
             return False
-        return x.buffer.born >= turn.start and all(n.op != "branch" and n.is_direct for n in steps)
+        return x.buffer.born >= turn.start and is_straight(steps)
 
     def owns(self, turn: Turn, name: str) -> bool:
         """Whether nothing but this variable can refer to its array, on this run or any other."""
@@ -270,7 +270,7 @@ def _may_share(nodes: list[Node], x: Array) -> bool:
     steps = [n for n in nodes if any(i.buffer is x.buffer for i in n.inputs)]
     if any(node.op == "load" and _is_handed_over(node) for node in steps):
         return True
-    return any(n.op == "branch" or not n.is_direct for n in nodes) or any(
+    return not is_straight(nodes) or any(
         (n.op in ROWS and ROWS[n.op].may_alias) or _may_be_a_view(n) for n in steps
     )
 
@@ -337,7 +337,12 @@ def is_pure(node: Node, since: int, *, may_draw: bool = False) -> bool:
 def is_idle(nodes: list[Node], since: int) -> bool:
     """Whether steps can be left out if their result is unread. A factorisation may be a test."""
     may_raise = any(node.op.startswith("linalg.") or node.op == "gather" for node in nodes)
-    return not may_raise and all(is_pure(node, since) for node in nodes)
+    return not may_raise and is_straight(nodes) and all(is_pure(node, since) for node in nodes)
+
+
+def is_straight(nodes: list[Node]) -> bool:
+    """Whether these very steps run for any input: nothing branches, or calls what it is given."""
+    return all(node.op != "branch" and node.is_direct for node in nodes)
 
 
 def operands(turn: Turn, tree: Any) -> list[ast.expr]:

@@ -28,7 +28,7 @@ from ..emit import BlockedError, Change, code_of, operand, piece
 from ..graph import Access, Array, Closure, Node, Plain, Turn, parts
 from ..liveness import bound, mentions, reads
 from ..passes.axis import is_conditional
-from ..passes.site import Site, is_pure
+from ..passes.site import Site, is_pure, is_straight
 from ..text import MARK, Edit, is_simple, walk
 from .lifetimes import Uses, top_turns
 from .questions import answer
@@ -201,6 +201,7 @@ class _Gathering:
         )
         if any(isinstance(n, ast.alias) and n.name == "*" for n in walk(statement)):
             return True
+        steers |= not is_straight(self.site.nodes([other]))
         if steers and not isinstance(statement, ast.FunctionDef) and self.staying[other] & read:
             return True
         return any(_is_a_change(node, other.start) for node in self.site.nodes([other]))

@@ -26,6 +26,7 @@ Describer = Callable[[str], Variables]  # gives the present values of the names 
 SHOW = "__shown__"
 _TAG = "  # \N{SECTION SIGN}magic"
 _HEADER = re.compile(r"%%(?:gpumem|time|capture)(?:\s|$)")
+_AUTOMAGICS = ("pwd", "ls", "ll", "who", "whos", "env", "history", "clear", "lsmagic")
 _SILENT = re.compile(
     r"print|display|__magic__|.*\.(?:show|fill|fill_diagonal|copyto|seed|free_all_blocks)"
     r"|.*\.get_plan_cache\(\)\.clear"
@@ -81,7 +82,12 @@ def _part(source: Source, *, is_script: bool) -> _Part:
     while own and (_HEADER.match(own[0]) or not own[0].strip()):
         part.header.append(own.pop(0))
     code = "\n".join(own)
-    if code.startswith("%%") or not (lines := as_python(code)[0]) or MARK.search(code):
+    if (
+        code.startswith("%%")
+        or code.strip() in _AUTOMAGICS
+        or not (lines := as_python(code)[0])
+        or MARK.search(code)
+    ):
         words = (word for word in WORD.findall(code) if as_python(f"{word} = 0")[0])
         part.add_magic(f"__magic__({', '.join(dict.fromkeys(words))})", code)
         part.is_python = False

@@ -23,9 +23,10 @@ from ..liveness import (
     writes,
 )
 from ..memory import Profile
+from ..names import Names
 from ..reflection import QUOTED, quoted, reflected
 from ..text import FUNCTIONS, Text, base_of, walk
-from .joined import is_shown, starts
+from .joined import cells_of, is_shown, starts
 
 _LASTING = (ast.Lambda, ast.GeneratorExp, ast.Yield, ast.YieldFrom, ast.ClassDef, *FUNCTIONS)
 LAZY = (ast.comprehension, ast.Lambda, ast.IfExp, ast.BoolOp, ast.NamedExpr)
@@ -33,6 +34,7 @@ _OUTPUTS = re.compile(r"_{1,3}|_\d+|Out|_oh")
 # Context managers that let an error through.
 _PASSING = re.compile(r"[\w.]*\b(open|File|load|errstate|catch_warnings|Device|Stream|track)\(")
 _DISPLAY = re.compile(r"from IPython\.(core\.)?display import (?!.* as display\b)")
+_RUNNING = re.compile(r"__magic__\((timeit|prun|debug|memit|lprun)\b")  # these run Python
 _Spans = list[tuple[int, int, int]]  # bytes that are freed after one time, and up to another
 _SMALLEST = 256  # an array under this share of the peak is never worth an edit
 
@@ -88,9 +90,8 @@ class Uses:
 
     def mentions(self, statement: ast.stmt) -> Set[str]:
         if isinstance(statement, ast.FunctionDef) and statement.name in self._reach:
-            return {statement.name}.union(
-                *map(mentions, (statement.args, *statement.decorator_list))
-            )
+            heads = (statement.args, *statement.decorator_list)
+            return {statement.name}.union(*map(mentions, heads), *map(self._through_calls, heads))
         return mentions(statement) | self._through_calls(statement)
 
     def _updates(self, statement: ast.stmt) -> set[str]:
@@ -102,13 +103,12 @@ class Uses:
                     found |= mentions(base_of(first))
         return found
 
-    def _through_calls(self, statement: ast.stmt) -> set[str]:
+    def _through_calls(self, statement: ast.AST) -> set[str]:
         return set().union(*(self._reach[f] for f in mentions(statement) & self._reach.keys()))
 
     def needs_outputs(self) -> bool:
         """Whether some code may use `Out` or `_`, or `display` is not IPython's."""
-        users = (self.body[position] for position in self.positions.get("display", ()))
-        makers = (s for s in users if "display" in writes(s))
+        makers = Names([ast.Module(self.body, [])]).assignments("display")
         if self._reflecting >= 0 or not all(_DISPLAY.match(ast.unparse(s)) for s in makers):
             return True
         return any(map(_OUTPUTS.fullmatch, taken_by(self.body)))
@@ -125,6 +125,8 @@ class Uses:
             last = here  # of the statements on its line
             while self.body[last + 1].lineno == self.body[last].end_lineno:
                 last += 1
+            if is_shown(self.body[last]) and _RUNNING.match(ast.unparse(self.body[last + 1])):
+                continue  # the `del` would have to wait until that cell has run
             if following is None:
                 is_result = name in self._updates(statement) and statement.lineno > self._last_cell
                 yield from [(last, False)] * (not is_result)
@@ -211,11 +213,18 @@ class Lifetimes:
         may_forget = not uses.needs_outputs()
         for turn in (turn for turn in turns if is_shown(turn.statement)):
             is_free = may_forget and ast.unparse(turn.statement) not in kept
-            for buffer in buffers_in(shown_values(turn)):
+            for buffer in escape.buffers_behind(shown_values(turn)):
                 is_large = buffer.size * buffer.copies > least
                 self._endings[buffer].append(
                     (NEVER, Ending("", turn) if is_free and is_large else None)
                 )
+        for turn in (
+            t for t in turns if t.inner and cells_of(t.text)[t.statement][1][-1] is t.statement
+        ):
+            match turn.statement:  # `%time` displays its value too
+                case ast.If(ast.Constant(1), [*_, ast.Expr(value)]):
+                    for buffer in escape.buffers_behind(turn.inner[-1].values.get(value)):
+                        buffer.held = buffer.last = NEVER
 
     def death(self, buffer: Buffer, chosen: Iterable[Ending] | None = None) -> int:
         """With some of the endings, or with all."""

@@ -18,7 +18,7 @@ from ..graph import Array
 from ..liveness import mentions
 from ..ops.table import ROWS
 from ..passes.axis import is_conditional
-from ..passes.site import Site, is_pure
+from ..passes.site import Site, is_pure, is_straight
 
 KIND = "order"
 
@@ -36,7 +36,9 @@ def changes(site: Site) -> Iterator[Change]:
             if not is_operand or is_conditional(statement, tree):
                 continue
             waiting = sum(buffer.size for buffer in live if buffer.born < start)
-            may_pass = all(is_pure(node, turn.start) for node in earlier)
+            may_pass = is_straight([*earlier, *own]) and all(
+                is_pure(node, turn.start) for node in earlier
+            )
             if (
                 waiting > site.aim.tile_bytes
                 and may_pass
