@@ -31,7 +31,7 @@ def test_the_first_cure(limited, seed):
     assert plan, finding.message
     if not plan.fits:  # what is in the way is the user's to drop
         assert plan.choices[0] in ("delete", "release"), finding.message
-        plan = user.plan(choice=plan.choices[0])
+        plan = user.plan(choice="delete release")
     assert plan.fits, finding.message
     assert user.follow(plan).status == "ok"
     k.get("mx.set_limit(None) and None")

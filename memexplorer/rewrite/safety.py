@@ -16,10 +16,10 @@ from .names import Names, is_patched
 from .notebook import data_names
 from .passes import guards
 from .passes.site import Site
-from .text import is_path, walk
+from .text import Text, is_path, is_simple, walk
 
 # What these kinds of change do is right only for the functions that they saw being called.
-_RELYING = ("tile", "inline")
+_RELYING = ("tile", "reuse", "inline")
 
 
 def admit(site: Site, change: Change, *, is_for_a_budget: bool) -> None:
@@ -38,15 +38,22 @@ def admit(site: Site, change: Change, *, is_for_a_budget: bool) -> None:
 
 def confirm(site: Site, change: Change, first: Graph, edits: Mapping[Source, str]) -> None:
     """Raise if the edited texts are unsafe. `first` is the graph of the code as it ran."""
-    for name in sorted(change.removes) if change.kind == "release" else ():
-        uses = [t.statement for t in first.turns[0].block if name in mentions(t.statement)]
-        if uses and name in updates(uses[-1]) and not site.notebook.starts_afresh:
-            raise BlockedError(f"`{name}` is a result")  # however other changes have respelt it
+    _keep_results(change, first.turns[0].text)
     is_added = change.code.startswith(change.old_code) and not change.guards
     only_deletes = change.kind == "release" and is_added
     owner = change.text.scope(change.statements[0])
     if isinstance(owner, ast.FunctionDef) and not only_deletes:
         site.notebook.callers.check(first, edits, owner.name, change.text.source)
+
+
+def _keep_results(change: Change, original: Text) -> None:
+    """What the user's code writes last is a result, though an edit has made that look a read."""
+    for name in () if change.price or change.others else sorted(change.removes):
+        found = (s for s in original.home if is_simple(s) and name in mentions(s))
+        uses: list[Any] = [s for s in found if original.scope(s) is original.tree]
+        last = max(uses, key=lambda s: (s.lineno, s.col_offset), default=None)
+        if last and name in updates(last):
+            raise BlockedError(f"`{name}` is a result")
 
 
 def _add_price(change: Change, price: str) -> None:

@@ -11,7 +11,9 @@ import pytest
 from support.promise import DATA, SPIKE, Promise
 
 import memexplorer as mx
+from memexplorer.rewrite.analysis import analysis_of
 from memexplorer.rewrite.assertion import OVERLAP, overlap_test
+from memexplorer.rewrite.search import Options
 
 
 class Case(NamedTuple):
@@ -311,3 +313,12 @@ def test_only_an_array_of_this_stream_and_device_waits_on_the_host(shell, cp, ma
     busy = "b = xp.zeros(2**22)\nb.fill(2)\nprint(len(b))"
     shell.restart(["import cupy as xp", making, busy, "print(len(a))"])
     assert ("a = a.get(" in mx.plan("44 MiB").diff) == is_moved
+
+
+@pytest.mark.cupy
+def test_a_result_that_a_kernel_fills_is_not_tiled_away(shell, cp):
+    cell = "result = xp.stack([v * i for i in range(8)])"
+    shell.restart(["import cupy as xp\nv = xp.empty(2**20)", cell])
+    report = mx.recording().reports[-1]
+    fix = analysis_of(report._record, report._span).best(Options(budget=2**24))
+    assert (bool(fix.edits), "result" in fix.removes) == (True, False)

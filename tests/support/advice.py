@@ -28,7 +28,9 @@ def cure(kind, choice, report=None):
         return None
     choices = plan.choices
     if choice:
-        plan = plan.taking(next(step for step in choices if step.kind == choice))
+        kinds = choice.split()  # of several kinds, it takes every choice
+        chosen = [step for step in choices if step.kind in kinds]
+        plan = plan.taking(*(chosen if kinds[1:] else [chosen[0]]))
     names = ("before", "edits", "removes", "fits", "peak_after", "diff")
     return {name: getattr(plan, name) for name in names} | {
         "ok": (verdict := plan.verify()).ok,

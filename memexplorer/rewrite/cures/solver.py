@@ -54,17 +54,16 @@ class Solution:
     _taken: dict[str, Fix] = field(default_factory=dict)
 
     def taking(self, prices: Prices, say: Progress) -> Fix:
-        """Each choice is enough by itself, so the first of those with these prices is taken."""
-        offer = next((offer for offer in self.offers if offer.step.price in prices), None)
-        if offer is None:
-            return self.fix
-        if (price := offer.step.price) not in self._taken:
-            fix = self.solver.cure(offer.way, say) if offer.fix.changes else offer.fix
-            if fix is None or not set(fix.prices) <= set(offer.fix.prices):
-                return self.fix
-            fix.options = dataclasses.replace(fix.options, prices=fix.options.prices | {price})
-            self._taken[price] = fix
-        return self._taken[price]
+        """Each choice is enough by itself, so it takes the first with such a price that holds."""
+        for offer in (offer for offer in self.offers if offer.step.price in prices):
+            if (price := offer.step.price) not in self._taken:
+                fix = self.solver.cure(offer.way, say) if offer.fix.changes else offer.fix
+                if fix is None or not set(fix.prices) <= set(offer.fix.prices):
+                    continue
+                fix.options = dataclasses.replace(fix.options, prices=fix.options.prices | {price})
+                self._taken[price] = fix
+            return self._taken[price]
+        return self.fix
 
 
 class Solver:
@@ -148,8 +147,8 @@ class Solver:
         enough = [remedy for remedy in losses if self.rerun.fits([*self._lossless, remedy])]
         alone = (enough or losses)[:_MOST_LOSSES]
         offers = self._offers(Way((remedy,), may_rewrite=True) for remedy in alone)
-        if losses[1:] and not offers:
-            offers = self._offers([Way(tuple(losses), may_rewrite=True)])
+        if losses[1:] and not enough:  # a rewrite may yet fail its check
+            offers += self._offers([Way(tuple(losses), may_rewrite=not offers)])
         return offers
 
     def _other_ways(self, lowest: Fix | None) -> Iterator[Way]:

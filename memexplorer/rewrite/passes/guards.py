@@ -26,7 +26,7 @@ def inputs_of(turns: list[Turn], within: Iterable[ast.AST] | None = None) -> dic
     wanted = None if within is None else {node for tree in within for node in walk(tree)}
     for turn in turns:
         for each in with_inner(turn):
-            inner = {n for t in each.values if hasattr(t, "generators") for n in writes(t)}
+            inner = {n for t in walk(each.statement) if hasattr(t, "generators") for n in writes(t)}
             for tree, value in each.values.items():
                 node = each.nodes.get(tree)
                 is_loaded = type(value) is Array and node and node.op == "load"

@@ -78,7 +78,8 @@ def _chain(site: Site, turn: Turn, tree: ast.expr, may_overwrite: bool) -> list[
     chains = [[*chain, tree] for chain in below if chain]
     # One that starts from a variable needs no new array at all.
     best = max(chains, key=lambda c: (isinstance(c[0], ast.Name), len(c)), default=None)
-    return best or [tree] * site.gives_new(turn, tree)
+    is_new = site.gives_new(turn, tree) or site.is_given_new(turn, tree)
+    return best or [tree] * is_new
 
 
 def _change(site: Site, turn: Turn, root: ast.expr, may_overwrite: bool) -> Change:
@@ -166,12 +167,23 @@ def _hangs_on_dtypes(turn: Turn, chain: list[ast.expr]) -> bool:
 
 def _late_guard(site: Site, turn: Turn, chain: list[ast.expr], name: str) -> list[str]:
     """What a function of the user's gives can be asserted only once it has been called."""
-    if not _hangs_on_dtypes(turn, chain) or guards.are_leaves_named(turn, chain[:1]):
+    is_theirs = site.is_given_new(turn, chain[0])  # once redefined, it may give an argument back
+    if not is_theirs and (
+        not _hangs_on_dtypes(turn, chain) or guards.are_leaves_named(turn, chain[:1])
+    ):
         return []
     x, nodes = turn.values[chain[0]], site.profile.graph.nodes[slice(*turn.times[chain[0]])]
     if any(node.op == "opaque" for node in nodes):
         raise BlockedError("its arrays may differ from one run to the next")
-    return [is_like(site.alias(turn, x.library), name, [f'{name}.dtype == "{x.dtype}"'])]
+    xp, terms = site.alias(turn, x.library), [f'{name}.dtype == "{x.dtype}"']
+    if is_theirs:
+        call: Any = chain[0]
+        given = [*call.args, *(keyword.value for keyword in call.keywords)]
+        if isinstance(call.func, ast.Attribute) or not guards.are_leaves_named(turn, given):
+            raise BlockedError
+        arrays = guards.arrays_in(guards.inputs_of([turn], given))
+        terms += [f"not {xp}.may_share_memory({name}, {path})" for path in arrays]
+    return [is_like(xp, name, terms)]
 
 
 def _guards(site: Site, turn: Turn, chain: list[ast.expr]) -> list[str]:

@@ -211,6 +211,19 @@ class Site:
             return False
         return x.buffer.born >= turn.start and is_straight(steps)
 
+    def is_given_new(self, turn: Turn, call: ast.AST) -> bool:
+        """Whether a user's function, as it now stands, always gives an array that it made."""
+        x = turn.values.get(call)
+        if not isinstance(call, ast.Call) or type(x) is not Array or not x.is_temporary:
+            return False
+        start, end = turn.times[call]
+        own = (t for t in self.under(turn) if t.parent is turn and start <= t.start <= t.end <= end)
+        last = next((t for t in own if t.values.get(getattr(t.statement, "value", t)) is x), None)
+        if last is None or not is_straight(self.profile.graph.nodes[start:end]):
+            return False
+        name = getattr(last.statement.value, "id", "")  # type: ignore[attr-defined]
+        return self.is_private(last, name, x) if name else self.gives_new(last)
+
     def owns(self, turn: Turn, name: str) -> bool:
         """Whether nothing but this variable can refer to its array, on this run or any other."""
         x = turn.before.get(name)
