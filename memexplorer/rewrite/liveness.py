@@ -114,7 +114,9 @@ def maybe_copies(tree: ast.AST) -> tuple[bool, bool]:
         x for node in nodes if isinstance(node, _CONSUMING) for x in ast.iter_child_nodes(node)
     }
     calls = (node for node in nodes if isinstance(node, ast.Call) and node not in operands)
-    verbs = {getattr(call.func, "attr", "") for call in calls}
+    verbs = {ast.unparse(call.func).rpartition(".")[2] for call in calls}
+    if any((getattr(node, "arg", None) or "").startswith("overwrite_") for node in nodes):
+        return True, True
     stores = (n for n in nodes if isinstance(n, ast.Subscript) and isinstance(n.ctx, ast.Store))
     others = (n for n in nodes if isinstance(n, ast.AugAssign) or getattr(n, "arg", "") == "out")
     return bool(verbs & _FLATTENING), bool(verbs & _IN_PLACE) or any(stores) or any(others)

@@ -15,11 +15,20 @@ from .build.machine import buffers_in
 from .callers import Callers
 from .emit import BlockedError
 from .graph import NEVER, OLDER, SHOWN, Access, Array, Graph, Node
-from .liveness import Liveness, Readers, deferred_reads, maybe_copies, mentions, reads, updates
+from .liveness import (
+    Liveness,
+    Readers,
+    deferred_reads,
+    maybe_copies,
+    mentions,
+    reads,
+    updates,
+    writes,
+)
 from .memory import Profile
 from .names import is_replaced
 from .ops.table import ROWS
-from .text import FUNCTIONS, Text
+from .text import FUNCTIONS, Text, walk
 
 
 def body_of(cell: str) -> str:
@@ -136,7 +145,12 @@ class Notebook:
     def relies_on_strides(self) -> bool:
         """Whether some code may write what it takes for a copy, as `ravel` of a strided view is."""
         found = [maybe_copies(parse(cell)) for cell in (*self.cells, self._source.text)]
-        return all(map(any, zip(*found, strict=True)))
+        return self.reads_bases or all(map(any, zip(*found, strict=True)))
+
+    @functools.cached_property
+    def reads_bases(self) -> bool:
+        nodes = (node for cell in (*self.cells, self._source.text) for node in walk(parse(cell)))
+        return any(isinstance(node, ast.Attribute) and node.attr == "base" for node in nodes)
 
     def replaces(self, builtin: str) -> bool:
         return is_replaced(builtin, self._namespace())
@@ -168,7 +182,7 @@ class Notebook:
         for tree in map(parse, self.cells):
             statements = (s for s in tree.body if not isinstance(s, (*FUNCTIONS, ast.ClassDef)))
             deleted = (s for s in tree.body if isinstance(s, ast.Delete))
-            names |= set().union(*map(mentions, statements)) - set().union(*map(mentions, deleted))
+            names |= set().union(*map(mentions, statements)) - set().union(*map(writes, deleted))
             names |= deferred_reads(tree) | {s.name for s in tree.body if hasattr(s, "name")}
         return names
 

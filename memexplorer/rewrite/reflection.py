@@ -105,6 +105,8 @@ def reflected(tree: ast.AST) -> frozenset[str] | None:
                 explained.add(table)
             case _ if node in explained:
                 pass
+            case ast.JoinedStr() if "@" in ast.unparse(node) and _builds_a_name(node):
+                return None
             case ast.Call(ast.Name("super"), []):
                 found.update(("self", "cls"))
             case ast.Call(ast.Name("dir"), []) if node.func not in explained:

@@ -7,7 +7,7 @@ from typing import Any
 from ...core.operands import Library, Object, Variables
 from .. import escape
 from ..assertion import is_overlap_test
-from ..graph import Array, Closure, Method, NotUnderstoodError, Plain
+from ..graph import NEVER, Access, Array, Closure, Method, NotUnderstoodError, Plain
 from ..liveness import local_names
 from ..ops import computing
 from ..ops.effect import Call
@@ -181,6 +181,9 @@ class Calls(Expressions):
             self.append(owner, tree, *args)
             return self.plain(None)
         if type(owner) is dict and name in ("keys", "values", "items"):
+            if tree is getattr(self.turn.statement, "value", None):  # a view holds its dict
+                self.escape(owner, Access.KEEPS)
+                self.let_go(owner, end=NEVER)
             keys, values = list(map(Plain, owner)), list(owner.values())
             return {"keys": keys, "values": values}.get(name) or list(
                 zip(keys, values, strict=True)

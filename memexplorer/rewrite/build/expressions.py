@@ -245,6 +245,8 @@ class Expressions(Machine):
         try:
             if type(base) is Library:
                 return python.library_attribute(self, base, name)
+            if type(base) is Object and base.is_class and name == "__name__":
+                return Plain(base.name)
             if type(base) is Object:
                 found = self.attribute(base, name)
                 if type(found) is Unknown and name not in base.attributes:  # it may be a property

@@ -291,7 +291,7 @@ def _builtin(machine: Machine, name: str, args: list[Any], are_plain: bool) -> A
     if name == "len" and type(first) in (tuple, list, dict):
         return Plain(len(args[0]), is_known=len(args[0]) <= MOST_LISTED)  # longer ones are cut
     if name == "type" and type(first) is Object and first.kind:
-        return Object({"__name__": Plain(first.kind.name)})
+        return first.kind
     if name == "type" and type(first) is Array and first.ndim and not first.is_doubtful:
         return Library(f"{first.library}.ndarray")
     if name == "slice":

@@ -69,7 +69,8 @@ def index(x: Array, given: Any, share: Callable[[Array], float]) -> Effect:
             if label is None:
                 effect.numbers += bounds
             else:
-                effect.extents += [(n, label) for n in bounds]
+                ends = (item.start, item.stop, item.step)  # a None may be a variable's
+                effect.extents += [(n, label) for n in ends if type(n) is Plain]
             labels.append(label)
         elif type(item) is Array and item.dtype.kind in "biu":
             pickers.append((len(made), item))

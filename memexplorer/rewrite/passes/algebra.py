@@ -204,6 +204,8 @@ def _contract(site: Site, turn: Turn, tree: Any, node: Node) -> Spelling | None:
     else:
         return None
     terms = _exactly(site, turn, product, by_kind=False)
+    if is_host and not out.ndim and "tensordot" in code:  # which gives an array, not a number
+        return None
     if node.op == "mean":
         if summed[1:] or not a.isidentifier():
             return None

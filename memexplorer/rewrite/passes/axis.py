@@ -161,7 +161,7 @@ class Tiling:
                 mask = node.inputs[1]
                 key: Hashable = (node.turn, ast.dump(mask.tree))
                 if mask.node and mask.node.op == "load":
-                    key = (mask.buffer, versions[mask.buffer])
+                    key = (mask.buffer, versions[mask.buffer], node.turn.frame, ast.dump(mask.tree))
                 if [self.picked.get(x) for x in given] != [None, None, key][: len(given)]:
                     raise BlockedError
                 self.picked |= dict.fromkeys(node.outputs, key)

@@ -73,6 +73,7 @@ def _readers(site: Site, turn: Turn, node: Node) -> list[Turn]:
     buffers, sources = {x.buffer for x in node.outputs}, {x.buffer for x in node.inputs}
     for step in site.profile.graph.nodes[turn.end : users[-1].end]:
         is_plain = not ROWS[step.op].may_alias if step.op in ROWS else step.op in ("load", "view")
+        is_plain &= not any(x.buffer.may_be & buffers for x in step.outputs)
         if step.op == "branch" or (step.writes and step.writes.buffer in buffers | sources):
             raise BlockedError
         if not is_plain and any(x.buffer in buffers for x in step.inputs):

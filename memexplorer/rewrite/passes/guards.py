@@ -167,7 +167,9 @@ def scalars(site: Site, turn: Turn, inputs: dict[str, Any]) -> list[str]:
     ]
     paths = [path for path in paths if library and not _is_a_counter(turn, path)]
     xp = site.alias(turn, str(library)) if paths else ""
-    found = [f"{xp}.ndim({path}) == 0" for path in paths]
+    indexes = {x for node in site.nodes(turns) if node.op == "view" for x in node.numbers}
+    whole = [p for p in paths if inputs[p] in indexes and type(inputs[p].value) is int]
+    found = [f"type({p}) is int" if p in whole else f"{xp}.ndim({p}) == 0" for p in paths]
     if all(x.dtype.kind in "biu" for x in arrays_in(inputs).values()):  # a whole number may wrap
         floats = (p for p in paths if isinstance(getattr(inputs[p], "value", 0), float))
         found += [f'{xp}.result_type({path}).kind == "f"' for path in floats]

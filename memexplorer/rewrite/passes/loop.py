@@ -364,15 +364,16 @@ class _Writer:
         if any(keyword.arg == "a" for keyword in tree.keywords):
             raise BlockedError
         options = ", ".join(self.text.of(option) for option in (*others, *tree.keywords))
-        mean, share, step = map(self.name, ("centre", "share", "shift step"))
-        self.before[-1] = f"{name} = {mean} = 0"
-        self.scraps += [mean, share, step]
+        mean, share, step, seen = map(self.name, ("centre", "share", "shift step", "count seen"))
+        self.before[-1] = f"{name} = {mean} = {seen} = 0"
+        self.scraps += [mean, share, step, seen]
         lines, part = self._named(subject, "values")
         count = length_of(part, self.tiling.axis[node.inputs[0]])
         spread = f"{part}.var({options}) + (1 - {share}) * abs({step}) ** 2"
         return [
             *lines,
-            f"{share} = {count} / ({self.start} + {count} or 1)",
+            f"{seen} += {count}",
+            f"{share} = {count} / ({seen} or 1)",
             f"{step} = {part}.mean({options}) - {mean}",
             f"{mean} += {share} * {step}",
             f"{name} += {share} * ({spread} - {name})",

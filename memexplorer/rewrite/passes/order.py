@@ -173,7 +173,8 @@ class Order:
         buffers = {x.buffer for x in self.results if x.buffer.born >= self.first.start}
         if len(buffers) < len(self.results):
             raise BlockedError
-        if not all(x.is_dense for x in self.results) and self.site.notebook.relies_on_strides:
+        are_whole = all(x.is_dense and 2 * x.nbytes > x.buffer.size for x in self.results)
+        if not are_whole and self.site.notebook.relies_on_strides:
             raise BlockedError("a strided result would become dense, which a later write can tell")
         has_blocks = any(t.inner or isinstance(t.statement, ast.FunctionDef) for t in self.inside)
         if self.carried and (has_blocks or not self.carried <= {*self.named, *self.scraps}):

@@ -66,7 +66,7 @@ def views_that_pin(profile: Profile, notebook: Notebook) -> Iterator[Node]:
         is_settled = last_write.get(buffer, -1) < node.time and buffer.last > turn.end
         is_small = view.nbytes * 2 <= buffer.size and isinstance(node.tree.ctx, ast.Load)  # type: ignore[attr-defined]
         is_settled &= not may_be_changed(buffer) and may_free(buffer) and buffer.unseen <= node.time
-        is_settled &= view.is_dense or not notebook.relies_on_strides
+        is_settled &= not notebook.relies_on_strides or (view.is_dense and not notebook.reads_bases)
         if is_own and is_settled and is_small and not _stays_whole(profile, node):
             yield node
 

@@ -31,6 +31,7 @@ def spelt(kind: str, site: Site, turn: Turn, tree: Any, found: Spelling) -> Chan
     new = ast.parse(found.code, mode="eval").body
     parent = parent_of(statement, tree)
     is_term = isinstance(parent, ast.BinOp) and isinstance(parent.op, ast.Add | ast.Sub)
+    is_term &= not isinstance(getattr(new, "op", None), ast.Add | ast.Sub)
     is_item = isinstance(parent, ast.stmt | ast.keyword | ast.Tuple)
     is_loose = is_term or is_item or tree in getattr(parent, "args", ())
     edit = text.rename(tree, found.code if is_loose else operand(found.code))

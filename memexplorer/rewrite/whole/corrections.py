@@ -84,12 +84,12 @@ class Corrections:
         return found
 
     def misjudged(self, index: int, statement: ast.stmt) -> list[str]:
-        """The arrays in a statement of a cell that turned out to be of another kind by its end."""
+        """The arrays in a statement of a cell that turned out to have another dtype or rank."""
         return [
             name
             for name, (inferred, seen, _) in self._found.get(index + 1, {}).items()
             if type(seen) is Tensor and name in mentions(statement)
-            if _is_of_another_kind(inferred, _form_of(seen))
+            if _is_of_another_kind(inferred._replace(order=()), _form_of(seen))
         ]
 
 

@@ -26,9 +26,9 @@ Describer = Callable[[str], Variables]  # gives the present values of the names 
 SHOW = "__shown__"
 _TAG = "  # \N{SECTION SIGN}magic"
 _HEADER = re.compile(r"%%(?:gpumem|time|capture)(?:\s|$)")
-_AUTOMAGICS = ("pwd", "ls", "ll", "who", "whos", "env", "history", "clear", "lsmagic")
+_AUTOMAGIC = re.compile(r"(pwd|ls|ll|cd|cat|whos?|env|history|clear|lsmagic)( +[-/~]\S*)*")
 _SILENT = re.compile(
-    r"print|display|__magic__|.*\.(?:show|fill|fill_diagonal|copyto|seed|free_all_blocks)"
+    r"print|display|__magic__|(?:plt|pyplot|fig)\.show|.*\.(?:fill|fill_diagonal|copyto|seed|free_all_blocks)"
     r"|.*\.get_plan_cache\(\)\.clear"
 )
 _FREEING = re.compile(
@@ -84,7 +84,7 @@ def _part(source: Source, *, is_script: bool) -> _Part:
     code = "\n".join(own)
     if (
         code.startswith("%%")
-        or code.strip() in _AUTOMAGICS
+        or _AUTOMAGIC.fullmatch(code.strip())
         or not (lines := as_python(code)[0])
         or MARK.search(code)
     ):

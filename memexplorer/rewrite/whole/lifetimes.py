@@ -35,6 +35,7 @@ _OUTPUTS = re.compile(r"_{1,3}|_\d+|Out|_oh")
 _PASSING = re.compile(r"[\w.]*\b(open|File|load|errstate|catch_warnings|Device|Stream|track)\(")
 _DISPLAY = re.compile(r"from IPython\.(core\.)?display import (?!.* as display\b)")
 _RUNNING = re.compile(r"__magic__\((timeit|prun|debug|memit|lprun)\b")  # these run Python
+_LENDING = {"exec", "__magic__", "globals", "locals", "vars"}
 _Spans = list[tuple[int, int, int]]  # bytes that are freed after one time, and up to another
 _SMALLEST = 256  # an array under this share of the peak is never worth an edit
 
@@ -68,7 +69,9 @@ class Uses:
         self._kernels = {
             s.name for s in body if isinstance(s, ast.FunctionDef) and s.decorator_list
         }
-        others = [s for s in body if getattr(s, "name", "") not in self._reach]
+        others = [
+            s for s in body if not isinstance(s, ast.FunctionDef) or s.name not in self._reach
+        ]
         self.captured = deferred_reads(ast.Module(others, []))
         self.positions: dict[str, list[int]] = defaultdict(list)
         self._reflecting = -1  # the last statement that may read any name
@@ -76,7 +79,7 @@ class Uses:
             if (hidden := reflected(statement)) is None:
                 is_deferred = any(isinstance(node, _LASTING) for node in walk(statement))
                 is_deferred |= not isinstance(statement, ast.Expr)  # it may keep the namespace
-                is_deferred |= bool(mentions(statement) & {"exec", "__magic__"})  # they may define
+                is_deferred |= bool(mentions(statement) & _LENDING)
                 self._reflecting = len(body) if is_deferred else max(self._reflecting, position)
             elif hidden:
                 self.captured = self.captured | hidden
