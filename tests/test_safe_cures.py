@@ -61,6 +61,12 @@ CHANGES = {
     "a RandomState": ("state = np.random.RandomState(4)", "u = state.rand(3)", "u"),
     "an iterator": ("batches = iter([1, 2, 3])", "first = next(batches)", "first"),
     "a loop over one": ("it = iter([1, 2])", "n = 0\nfor k in it:\n    n += k", "n"),
+    "a comprehension": ("pairs = zip('ab', [1, 2])", "d = {k: v for k, v in pairs}", "len(d)"),
+    "a default": (
+        "import collections\ngroups = collections.defaultdict(list)",
+        "n = len(groups)\ngroups['new']",
+        "n",
+    ),
     "a list": ("log = []", "log.append(1)", "log"),
     "a queue": ("jobs = [1, 2, 3]", "job = jobs.pop()", "job, jobs"),
     "a dict": ("seen = {'n': 0}", "seen['n'] += 1", "seen['n']"),
@@ -370,6 +376,11 @@ NOTEBOOKS = {
     "a name used again": (["w = np.exp(a)", "m = float((w + b).max())", PEAK, "w = b[0]"], "m, w"),
     "a draw": (["w = rng.random(a.shape)\nm = float(w.max())", "u = rng.random()"], "m, u"),
     "an import": (["from scipy import fft\nw = np.exp(a)\nm = float(w.max())", "fft = 3"], "fft"),
+    "a star import": (["from math import *\nw = np.exp(a)\nm = float(w.max())", "e = 3"], "e"),
+    "a default": (
+        ["log = []\nw = np.exp(a)\nm = float(w.max())", "def where(x=log):\n    return x"],
+        "where() is log",
+    ),
     "a displayed array": (["w = np.exp(a)", "m = float(w.max())", "a[0] + 1"], "m, len(Out)"),
 }
 
@@ -421,6 +432,11 @@ def test_an_edited_cell_that_may_give_other_data_asks_for_a_restart(session, mad
     plan = mx.plan()
     assert "Restart the kernel after applying this" in " ".join(repr(plan).split())
     assert "del" not in plan.before
+
+
+def test_a_later_cell_with_an_unknown_call_asks_for_a_restart(session):
+    session.start([SETUP, "w = np.exp(a)\nm = float(w.max())", "np.seterr(**np.geterr());", PEAK])
+    assert "Restart the kernel after applying this" in " ".join(repr(mx.plan()).split())
 
 
 def test_a_loop_that_piles_up_after_the_failure_is_not_said_to_fit(session):

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from .build.growth import growth
 from .graph import Array, Graph, Node, Plain, Turn
-from .liveness import mentions, taken_by, writes
+from .liveness import mentions, reads, taken_by, writes
 from .text import walk
 
 
@@ -17,6 +17,13 @@ def heads(graph: Graph, nodes: list[Node], least: int) -> Iterator[tuple[Turn, s
     lengths = [(node.time, names) for node in nodes if (names := _unsteady_lengths(node))]
     for turn in dict.fromkeys(node.turn for node in nodes):
         yield from ((turn, head) for head in _choices(turn, least))
+    sizers = [(node.time, tree) for node in nodes for tree in _sizers(node, least)]
+    for node in nodes if sizers else ():
+        tree = node.tree
+        if isinstance(tree, ast.IfExp) and _is_guessed(node):
+            is_inside = any(tree in walk(sizer) for _, sizer in sizers)
+            if is_inside or _reaches(graph, node, set(writes(node.turn.statement)), sizers):
+                yield node.turn, f"if {ast.unparse(tree.test)}"
     for node in nodes:
         turn, tree = node.turn, node.tree
         if node.op == "loop":
@@ -42,8 +49,14 @@ def heads(graph: Graph, nodes: list[Node], least: int) -> Iterator[tuple[Turn, s
                 )
             else:
                 differs = _swells(turn) or _wavers(graph.nodes[node.time : end], least)
+            if is_guess or _is_guessed(node):
+                differs = differs or _reaches(graph, node, changed, sizers)
             if differs or any(changed & names for names in later):
                 yield turn, head
+
+
+def _is_guessed(node: Node) -> bool:
+    return node.op == "branch" and not all(test.is_known for test in node.settings)
 
 
 def _made(node: Node) -> int:
@@ -108,6 +121,30 @@ def _unsteady_lengths(node: Node) -> set[str]:
         if isinstance(tree, ast.Name) and type(x) is Plain and type(x.value) is int
         if not x.is_steady and x.value in node.outputs[0].shape
     }
+
+
+def _sizers(node: Node, least: int) -> Iterator[ast.AST]:
+    """Its expressions that decide a shape or a slice, and whose values are in doubt."""
+    if not node.outputs or node.op == "opaque":
+        return
+    trees, lengths = list(walk(node.tree)), [*node.settings, *(x for x, _ in node.extents)]
+    slices = [x for x in trees if isinstance(x, ast.Slice) and node.op == "view"]
+    bounds = {end for x in slices if node.bulk > least for end in ast.iter_child_nodes(x)}
+    for tree in trees:
+        if type(x := node.turn.values.get(tree)) is Plain and not x.is_steady:
+            is_length = type(x.value) is int and x.value in node.outputs[0].shape
+            is_making = node.op == "arange" or (is_length and not node.inputs)
+            if is_making or tree in bounds or x in lengths:
+                yield tree
+
+
+def _reaches(graph: Graph, guess: Node, names: set[str], sizers: list[tuple[int, ast.AST]]) -> bool:
+    """Whether these variables, or numbers that are worked out from them, decide a later size."""
+    later, names = [tree for time, tree in sizers if time > guess.time], set(names)
+    for turn in graph.turns if later else ():
+        if turn.start >= guess.time and not turn.inner and names & reads(turn.statement):
+            names |= {x for x in writes(turn.statement) if type(turn.after.get(x)) is not Array}
+    return any(names & reads(tree) for tree in later)
 
 
 def _piles(graph: Graph, loop: Node, end: int, least: int) -> bool:

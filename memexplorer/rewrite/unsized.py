@@ -49,6 +49,7 @@ _IN_PROPORTION = re.compile(
     r"|plot|semilog[xy]|loglog|scatter|errorbar|barh?|step|stairs|stem|hist|boxplot|pie|fill\w*"
     r"|(ax)?[hv](lines?|span)|text|annotate|legend|[xy](lim|ticks|label)|(sup)?title|axis"
 )
+_KEEPING = re.compile(r"append|extend|insert|update|add|setdefault")
 # What these need follows from the shapes of their operands, whatever the values.
 _BY_SHAPE = re.compile(
     r"(numpy|scipy|cupy|cupyx\.scipy)\.(linalg|fft|special|ndimage\.\w*filter)"
@@ -231,6 +232,12 @@ class _Judge:
     def _is_in_proportion(self, node: Node) -> bool:
         """Whether small operands are known to mean a small result."""
         arrays = [x for x in node.inputs if x.library == self._evidence.library and x.ndim]
+        is_storing = isinstance(getattr(node.tree, "ctx", None), ast.Store)
+        if is_storing or _KEEPING.fullmatch(getattr(getattr(node.tree, "func", 0), "attr", "")):
+            given = (x for x in _given(node) if type(x) is Array)
+            sizes = [x.nbytes for x in given if x.library == self._evidence.library]
+            if node.weight * max(sizes, default=0) > self.least:  # each turn may keep another
+                return False
         if not isinstance(node.tree, ast.Call):  # at worst it pairs every item with every other
             return len(arrays) < 2 or 8 * math.prod(x.size for x in arrays) <= self.least
         name = callee_path(node) or ast.unparse(node.tree.func)

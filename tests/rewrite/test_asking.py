@@ -164,6 +164,8 @@ def test_a_loop_over_tiles_is_not_cut_short():
     [
         ("f = lambda n: n < 2 or f(n - 1) + f(n - 2)\nf(90)", RecursionError),
         ("sum(range(10**12))", OverflowError),
+        ("r = range(10**6)\nsum(r)", OverflowError),
+        ("row = [0]\nrow * 10**6", OverflowError),
         ("[0] * 10**10", OverflowError),
         ("7 ** 10**9", OverflowError),
         ("from math import factorial\nfactorial(10**8)", OverflowError),
@@ -322,6 +324,12 @@ def test_a_trial_makes_no_library_call_that_was_not_seen_to_run(shell, monkeypat
     plan = mx.plan()
     assert any("movie" in text for text in plan.edits.values())
     assert plan.verify().ok and not called
+
+
+def test_a_number_far_above_the_real_runs_is_refused():
+    assert bounds.modest((2.0, 3), 256) == (2.0, 3)
+    with pytest.raises(OverflowError, match="far larger"):
+        bounds.modest((2.0, np.float32(1e6)), 256)
 
 
 def test_an_unseen_ufunc_runs_only_if_the_table_has_it():

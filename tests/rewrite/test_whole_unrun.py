@@ -142,6 +142,17 @@ def test_a_cell_that_has_not_run_is_a_reader(shell):
             "ys = []\nfor t in range(500):\n    if t % 50 == 0:\n        ys.append(x * t)",
             "if t % 50 == 0",
         ),
+        ("step = 64 if x.all() else 1\ny = x[::step] * 2", "if x.all()"),
+        (
+            "d, e = 0.5, float(x.max())\nwhile e > 0.1:\n    d /= 2\n    e /= 2\n"
+            "n = int(1 / d)\ny = xp.ones(2 * n)",
+            "while e > 0.1",
+        ),
+        (
+            "import collections\nq = collections.deque()\n"
+            "for k in range(6000):\n    q.append(edges * k)",
+            "q.append(edges * k)",
+        ),
         ("n = 10\nif x.any():\n    n = 8 * M\ny = xp.ones(n)", "if x.any()"),
         ("y = x[:10]\nif x.any():\n    y = x\nz = y[:, None] * x[:8]", "if x.any()"),
         ("for k in range(200):\n    if k == 150:\n        y = xp.ones(8 * M)", "if k == 150"),
@@ -222,6 +233,9 @@ GLOBAL = "n = 1\ndef choose(k):\n    global n\n    n = k"
     ("first", "edited", "last", "is_stale"),
     [
         (GRID, "grid.resize(8)", "y = xp.ones(grid.n)", True),
+        ("c = {'g': {}}\ng = c['g']", "g['n'] = 8", "y = xp.ones(c['g']['n'])", True),
+        ("v = edges.reshape(-1)[2:]", "v[:8] = 2", "y = xp.argwhere(edges > 1)", True),
+        ("v = edges.copy()", "v[:8] = 2", "y = xp.argwhere(edges > 1)", False),
         (GLOBAL, "choose(8)", "y = xp.ones(n)", True),
         ("pass", "xp.save('scan.npy', xp.ones(8))", "y = xp.load('scan.npy')", True),
         ("pass", "z = edges * 8", "y = xp.argwhere(z > 1)", True),
@@ -233,3 +247,10 @@ def test_what_an_edit_makes_stale(shell, tmp_path, monkeypatch, first, edited, l
     shell.restart(["import numpy as xp", START, first, edited, last, edited.replace("8", "9")])
     runs = whole.runs_in(mx.recording()._record, shell.ipython.history_manager.input_hist_raw)
     assert staleness.marked([*runs[:-3], runs[-1], runs[-2]], runs)[-1].is_stale is is_stale
+
+
+def test_a_statement_that_is_repeated_makes_its_readers_stale(shell):
+    shell.restart(["import numpy as xp", "n = 2\nn *= 2", "y = xp.ones(n)"])
+    runs = whole.runs_in(mx.recording()._record, shell.ipython.history_manager.input_hist_raw)
+    again = whole.Cell(Source("code cell 3", "n *= 2"))
+    assert staleness.marked([*runs[:-1], again, runs[-1]], runs)[-1].is_stale

@@ -38,7 +38,7 @@ _DEEDS = {
     r"builtins\.(map|filter|super)": Deed.UNKNOWN,  # they call what they are given
     rf"builtins\.(print|str\b.*)|{_CONTAINER}\.\w+|collections\.\w+": Deed.COMPUTES,
     rf"matplotlib\.(pyplot|.*\(\))\.({'|'.join(_PLOTS.split())})": Deed.COMPUTES,
-    r"IPython\..*\.display|tqdm[\w.]*|time\.sleep|gc\.collect|memexplorer\.[\w.]+": Deed.COMPUTES,
+    r"IPython\..*\.display|tqdm[\w.]*|time\.sleep|gc\.collect|memexplorer\..+": Deed.COMPUTES,
     r"(cupy|torch)\..*(synchronize|memory_pool|_bytes|free_all_blocks|empty_cache)": Deed.COMPUTES,
     r"cupy\..*(\.Device|\.Stream|Kernel|Kernel\(\))|rmm\..*DeviceBuffer": Deed.COMPUTES,
     r"cupy\.cuda\.runtime\.(malloc|free|memGetInfo|deviceSynchronize)": Deed.COMPUTES,
@@ -46,7 +46,7 @@ _DEEDS = {
 }
 # Reading one of these leaves it as it was. Any other object may be an iterator, or have a state.
 _DATA = re.compile(
-    rf"{_CONTAINER}|builtins\.(str|bytes|int|float)\(\)|(numpy|cupy)\.(\w+\.)*ndarray\(\)"
+    r"builtins\.(list|tuple|dict|set|str|bytes|int|float)\(\)|(numpy|cupy)\.(\w+\.)*ndarray\(\)"
     r"|torch\.(Tensor|device|dtype)\(\)|pandas\..*(DataFrame|Series)\(\)|pathlib\..*Path\(\)"
     r"|cupy\..*(MemoryPool|Device|Stream|Kernel)\(\)"
 )
@@ -94,6 +94,13 @@ class Call(NamedTuple):
         return bool(_ALTERING.fullmatch(self.path))
 
     @property
+    def leaves_the_figure(self) -> bool:
+        """Whether pyplot's next calls go to another figure than its last."""
+        return self.path.endswith((".close", ".subplots")) or (
+            self.path.endswith(".figure") and not self.args and "num" not in self.named
+        )
+
+    @property
     def may_append(self) -> bool:
         """Whether it opens a file so that what is written may build on what was there."""
         modes = [x for name, x in self.named.items() if name in ("mode", "mmap_mode")]
@@ -130,6 +137,12 @@ def call_at(turn: Turn, tree: ast.Call) -> Call:
         path = f"{home}().{callee.function}"
     args = [turn.values.get(x.value if isinstance(x, ast.Starred) else x) for x in tree.args]
     return Call(path, owner, args, {k.arg: turn.values.get(k.value) for k in tree.keywords})
+
+
+def uses_an_open_figure(call: Call) -> bool:
+    """A notebook's inline figures are closed after each cell, so a rerun starts afresh."""
+    figures = pure.loaded("matplotlib._pylab_helpers.Gcf.figs")
+    return bool(figures and re.fullmatch(r"matplotlib\.pyplot\.(?!show$)\w+", call.path))
 
 
 def is_used_up(value: Any) -> bool:

@@ -9,12 +9,35 @@ from typing import Any
 from ...core.operands import Library, Object, Sparse
 from ..emit import piece
 from ..escape import has_escaped, path_of
-from ..graph import NEVER, OLDER, Access, Array, Buffer, Graph, Method, Node, Turn, Unknown, parts
+from ..graph import (
+    NEVER,
+    OLDER,
+    Access,
+    Array,
+    Buffer,
+    Closure,
+    Graph,
+    Method,
+    Node,
+    Turn,
+    Unknown,
+    parts,
+)
 from ..liveness import declared, local_names, reads, writes
+from ..names import exported
 from ..ops.table import ROWS
 from ..text import FUNCTIONS, walk
-from .calls import Call, Deed, call_at, deed_of, is_used_up, may_run_unseen_code
+from .calls import (
+    Call,
+    Deed,
+    call_at,
+    deed_of,
+    is_used_up,
+    may_run_unseen_code,
+    uses_an_open_figure,
+)
 
+_FIGURE = "plt.gcf()"  # pyplot's current figure is followed as a variable is
 _MOVING_NO_DATA = ("load", "view", "loop")
 _LAST_SHOWN = {"_", "__", "___"}
 
@@ -53,6 +76,24 @@ def _things(value: Any) -> Iterator[Any]:
             yield x
 
 
+def _held(value: Any) -> tuple[Any, ...]:
+    """A value, with the defaults and the enclosed variables of the functions in it."""
+    functions = (x for x in parts(value) if type(x) is Closure)
+    return (value, *(tuple(s.values()) for x in functions for s in (x.defaults, *x.outer)))
+
+
+def _iterated(tree: ast.AST) -> list[ast.expr]:
+    """The operands that a piece of syntax goes through, item by item."""
+    match tree:
+        case ast.For(iter=items) | ast.comprehension(iter=items) | ast.Starred(items):
+            return [items]
+        case ast.Assign(targets) if any(isinstance(x, ast.Tuple | ast.List) for x in targets):
+            return [tree.value]
+        case ast.Compare(ops=ops) if any(isinstance(op, ast.In | ast.NotIn) for op in ops):
+            return tree.comparators
+    return []
+
+
 def _own_parts(statement: ast.stmt) -> list[ast.AST]:
     """What a statement evaluates itself, apart from the statements inside it."""
     if isinstance(statement, ast.Match | ast.ClassDef) or not hasattr(statement, "body"):
@@ -69,7 +110,10 @@ def _assigned(turn: Turn) -> set[str]:
     if isinstance(statement, (*FUNCTIONS, ast.ClassDef)):
         return {statement.name}
     if isinstance(statement, ast.Import | ast.ImportFrom):
-        paths = {name: path_of(turn.before.get(name)) for name in writes(statement)}
+        names = writes(statement)
+        if isinstance(statement, ast.ImportFrom) and "*" in names:
+            names = frozenset(exported(statement.module or "") or turn.after)
+        paths = {name: path_of(turn.before.get(name)) for name in names}
         return {
             name for name, old in paths.items() if not old or old != path_of(turn.after.get(name))
         }
@@ -111,6 +155,8 @@ class _Reader:
         for time, turn, tree in sorted(calls, key=lambda call: call[0]):
             if time <= self._end:
                 self._read_call(turn, tree)
+        for turn in self._turns:
+            self._read_iterations(turn)
         stores = dict[Hashable, Node]()
         for node in self._nodes:
             if node.op == "opaque":
@@ -145,6 +191,13 @@ class _Reader:
         found.is_unique |= not found.reads.isdisjoint({*_LAST_SHOWN, "Out", "_oh"})
         if self._end == NEVER:  # whatever has been displayed since has taken their place
             found.repeats |= dict.fromkeys(found.reads & _LAST_SHOWN, False)
+
+    def _read_iterations(self, turn: Turn) -> None:
+        trees = (tree for part in _own_parts(turn.statement) for tree in walk(part))
+        for items in (x for tree in (turn.statement, *trees) for x in _iterated(tree)):
+            named = [turn.before.get(name, turn.frame.globals.get(name)) for name in reads(items)]
+            things = _things(turn.values.get(items, named))
+            self._change(filter(is_used_up, things), turn, items)
 
     def _precedes(self, binder: Turn, reader: Turn) -> bool:
         """Whether a statement is sure to have assigned its names when another one runs."""
@@ -192,6 +245,13 @@ class _Reader:
         if deed in (Deed.DRAWS, Deed.SEEDS, Deed.STARTS):
             self._read_random(deed, call, turn.values[tree])
         self.found.is_unique |= deed in (Deed.LOADS, Deed.SAVES)
+        if uses_an_open_figure(call):
+            if call.leaves_the_figure:
+                self.found.binds.add(_FIGURE)
+            elif _FIGURE not in self.found.binds:
+                self.found.reads.add(_FIGURE)
+                self.found.changes.add(_FIGURE)
+                self.found.repeats[_FIGURE] = False
         if node is None or node.op != "opaque":
             return
         given = self._expose(call.given, turn, tree)
@@ -320,7 +380,7 @@ class _Reader:
     def _read_links(self) -> None:
         holders = defaultdict[int, set[str]](set)
         for name, value in self._top.locals.items():
-            for thing in _things(value):
+            for thing in _things(_held(value)):
                 holders[id(thing)].add(name)
                 if id(thing) in self._unseeded and thing is value:
                     self.found.unseeded.add(name)

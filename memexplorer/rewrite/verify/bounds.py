@@ -28,6 +28,28 @@ def small(value: Any) -> Any:
     return value
 
 
+def short(value: Any) -> Any:
+    """Something to go through in one step, unless it is a long range."""
+    return small(value) if type(value) is range else value
+
+
+def factor(value: Any, other: Any) -> Any:
+    """One side of a product, unless that repeats a sequence a great many times."""
+    for items, count in ((value, other), (other, value)):
+        if type(items) in (list, tuple, str, bytes) and isinstance(count, int | np.integer):
+            small(int(count))
+    return value
+
+
+def modest(value: Any, limit: float) -> Any:
+    """An argument, unless it is a number far above the real run's. It may be a kernel's width."""
+    for x in value if type(value) in (tuple, list) else [value]:
+        is_number = isinstance(x, int | float) or getattr(x, "shape", None) == ()
+        if is_number and limit < abs(x) < np.inf:
+            raise OverflowError("made-up data gives a call a far larger number than it really had")
+    return value
+
+
 def narrow(base: Any) -> Any:
     """The base of a power, unless it is an integer so long that the power might never be found."""
     if type(base) is int and base.bit_length() > 64:

@@ -16,7 +16,7 @@ from ...sources.arrays import array_base
 from ..ops.computing import reduce
 from ..ops.table import ELEMENTWISE, ROWS
 from . import pure, sums
-from .bounds import Bounds, StoppedError, narrow, small
+from .bounds import Bounds, StoppedError, factor, modest, narrow, short, small
 from .pure import ImpureError
 
 _LOOPS = (ast.For, ast.comprehension)
@@ -64,6 +64,9 @@ class Confinement:
             "member": self._member,
             "owner": _changeable,
             "small": small,
+            "short": short,
+            "factor": factor,
+            "modest": modest,
             "narrow": narrow,
             "quick": _quick,
             "next": next,
@@ -146,15 +149,21 @@ def _quick(callee: Any) -> Any:
 
 
 class Guard(ast.NodeTransformer):
-    """Ends a run at a library's call with one of these spellings. It could not be interrupted."""
+    """Ends a run at a library's call with one of these spellings. It could not be interrupted.
 
-    def __init__(self, unseen: set[str]) -> None:
-        self._unseen = unseen
+    `limits` has, for some callees, the largest number that they may be given.
+    """
+
+    def __init__(self, unseen: set[str], limits: dict[str, float]) -> None:
+        self._unseen, self._limits = unseen, limits
 
     def visit_Call(self, node: ast.Call) -> ast.Call:
         is_builtin = getattr(node.func, "id", "") in pure.BUILTINS
         is_unseen = not is_builtin and bool(self._unseen) and ast.unparse(node) in self._unseen
+        limit = self._limits.get(ast.unparse(node.func)) if self._limits else None
         self.generic_visit(node)
+        if limit:
+            _pass_through("modest", node, ast.Constant(limit))
         node.func = _call("quick", node.func) if is_unseen else node.func
         return node
 
@@ -168,8 +177,11 @@ def _call(hook: str, *args: ast.expr) -> ast.Call:
     return ast.Call(ast.Name(_hook(hook), ast.Load()), list(args), [])
 
 
-def _is_range(tree: ast.AST) -> bool:
-    return isinstance(tree, ast.Call) and getattr(tree.func, "id", "") == "range"
+def _pass_through(hook: str, call: ast.Call, *others: ast.expr) -> None:
+    """Have a hook look at each of a call's arguments."""
+    call.args = [x if isinstance(x, ast.Starred) else _call(hook, x, *others) for x in call.args]
+    for keyword in call.keywords:
+        keyword.value = _call(hook, keyword.value, *others)
 
 
 def _is_in_blocks(items: ast.expr) -> bool:
@@ -281,14 +293,20 @@ class _Confine(ast.NodeTransformer):
     def visit_Call(self, node: ast.Call) -> ast.expr:
         """`sum(range(n))` is a loop that has no turns to count."""
         is_lazy = node in self._heads or getattr(node.func, "id", "") == "len"
-        are_ranges = [_is_range(arg) and not is_lazy for arg in node.args]
         self.generic_visit(node)
-        pairs = zip(node.args, are_ranges, strict=True)
-        node.args = [_call("small", arg) if is_range else arg for arg, is_range in pairs]
+        if not is_lazy:
+            _pass_through("short", node)
+        return node
+
+    def visit_Starred(self, node: ast.Starred) -> ast.expr:
+        self.generic_visit(node)
+        node.value = _call("short", node.value) if isinstance(node.ctx, ast.Load) else node.value
         return node
 
     def visit_AugAssign(self, node: ast.AugAssign) -> list[ast.stmt]:
         self.generic_visit(node)
+        if isinstance(node.op, ast.Mult) and isinstance(node.target, ast.Name):
+            node.value = _call("factor", node.value, ast.Name(node.target.id, ast.Load()))
         if not isinstance(node.op, ast.Pow | ast.LShift):
             return [node]
         node.value = _call("small", node.value)
@@ -301,6 +319,10 @@ class _Confine(ast.NodeTransformer):
         self.generic_visit(node)
         if isinstance(node.op, ast.Mult) and any(sides):
             node.left, node.right = _call("small", node.left), _call("small", node.right)
+        elif isinstance(node.op, ast.Mult) and isinstance(node.left, ast.Name):
+            node.right = _call("factor", node.right, node.left)
+        elif isinstance(node.op, ast.Mult) and isinstance(node.right, ast.Name):
+            node.left = _call("factor", node.left, node.right)
         elif isinstance(node.op, ast.Pow | ast.LShift):
             node.left, node.right = _call("narrow", node.left), _call("small", node.right)
         return _call("matmul", node) if isinstance(node.op, ast.MatMult) else node

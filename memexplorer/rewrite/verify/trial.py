@@ -3,6 +3,7 @@
 import ast
 import copy
 import importlib
+import numbers
 from collections.abc import Callable, Iterable
 from functools import partial
 from types import CodeType
@@ -10,6 +11,7 @@ from typing import Any
 
 from ...core.operands import Library, Object, Sparse
 from ..emit import Change
+from ..escape import callee_path
 from ..graph import Array, Closure, Method, Plain, Turn, parts
 from ..liveness import Liveness, free_names, mentions, writes
 from ..passes.site import is_pure, with_inner
@@ -23,6 +25,7 @@ from .pure import OWN, ImpureError
 
 Maker = Callable[[Array], Any]
 _RESULT, _STAND_IN = "result of the statement", "stand-in"
+_MODEST = 256.0  # any call may be given a number up to this
 _LATER, _FUNCTION = "what a later cell computes", "the function"
 
 
@@ -32,8 +35,8 @@ class _Detach(Guard, ast.NodeTransformer):
     That lets a trial go on past them. What keeps it harmless is its confinement.
     """
 
-    def __init__(self, callees: set[str], unseen: set[str]) -> None:
-        super().__init__(unseen)
+    def __init__(self, callees: set[str], unseen: set[str], limits: dict[str, float]) -> None:
+        super().__init__(unseen, limits)
         self._callees = callees
 
     def visit_Call(self, node: ast.Call) -> ast.Call:
@@ -48,11 +51,23 @@ class _Detach(Guard, ast.NodeTransformer):
         return ast.Assign([ast.Name(_RESULT, ast.Store())], node.value or ast.Constant(None))
 
     def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.AST:
-        return Guard(self._unseen).generic_visit(node)
+        return Guard(self._unseen, self._limits).generic_visit(node)
 
 
 def _calls_among(trees: Iterable[ast.AST]) -> set[str]:
     return {ast.unparse(tree) for tree in trees if isinstance(tree, ast.Call)}
+
+
+def _limits_of(nodes: list[Any]) -> dict[str, float]:
+    """The time of SciPy's functions may grow with a number, which made-up data may make huge."""
+    limits: dict[str, float] = {}
+    for node in (node for node in nodes if callee_path(node).startswith(("scipy", "cupyx"))):
+        given = parts([node.turn.values.get(tree) for tree in walk(node.tree)])
+        known = (x.value for x in given if type(x) is Plain and x.is_known)
+        sizes = [16 * abs(float(x)) for x in known if isinstance(x, numbers.Real)]
+        callee = ast.unparse(node.tree.func)
+        limits[callee] = max([limits.get(callee, _MODEST), *sizes])
+    return limits
 
 
 class Trial:
@@ -74,7 +89,7 @@ class Trial:
         for turn in turns:
             self._find_effects(turn, nodes)
         followed = {tree for turn in {*turns, *(n.turn for n in nodes)} for tree in turn.values}
-        self._seen = _calls_among(followed)
+        self._seen, self._limits = _calls_among(followed), _limits_of(nodes)
         statement = last.statement
         self._is_shown = isinstance(statement, ast.Expr) and statement is last.text.tree.body[-1]
         written = set().union(*map(writes, change.statements)) & last.after.keys()
@@ -100,7 +115,7 @@ class Trial:
     def code(self, text: str, *, with_helper: bool) -> tuple[CodeType, CodeType]:
         """Its definitions, and its statements."""
         versions = (text, self.change.old_code if with_helper else text, self.change.code)
-        detach = _Detach(set(self._given), self._unseen(*self.change.statements))
+        detach = _Detach(set(self._given), self._unseen(*self.change.statements), self._limits)
         tree, old, new = (detach.visit(ast.parse(each)) for each in versions)
         body, loops = tree.body, Loops(old, new, is_tiled=bool(self.change.tile))
         if self._is_shown and isinstance(body[-1], ast.Expr):
@@ -120,7 +135,7 @@ class Trial:
     def definition(self, function: ast.FunctionDef | ast.Lambda) -> CodeType:
         """Code that gives a function the name `_FUNCTION`, without its defaults or decorators."""
         if function not in self._compiled:
-            tree: Any = Guard(self._unseen(function)).visit(copy.deepcopy(function))
+            tree: Any = Guard(self._unseen(function), self._limits).visit(copy.deepcopy(function))
             tree.args.defaults, tree.args.kw_defaults = [], [None] * len(tree.args.kwonlyargs)
             tree.decorator_list = []
             is_lambda = isinstance(tree, ast.Lambda)

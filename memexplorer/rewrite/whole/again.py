@@ -15,7 +15,7 @@ from .fix import WholeFix
 
 _RESTART = (
     "Restart the kernel after applying this. Running only the edited cells again would repeat "
-    "a change, use data that may have changed since, or lack the room."
+    "or undo a change, use data that may have changed since, or lack the room."
 )
 
 
@@ -46,6 +46,9 @@ def again_for(history: History, fix: WholeFix, budget: int | None) -> Again:
             if not all(run.span in edited and run.is_repeatable for run in runs):
                 break
             spans = [*(run.span for run in runs), *failed]
+            first = min((history.index[span] for span in spans), default=len(history.runs))
+            if any(run.effects.doubts for run in history.runs[first:]):
+                break  # a later cell did something unknown, which a rerun may undo or trip over
             remade = _remade(history, fix, spans)
             makers = set(_in_the_way(history, fix, [*spans, *others], set(remade), budget))
             if not makers:

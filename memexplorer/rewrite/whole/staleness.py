@@ -6,7 +6,9 @@ the notebook from the top. Where the two differ for a cell's inputs, its record 
 """
 
 import ast
-from collections.abc import Iterable
+import re
+from collections import Counter
+from collections.abc import Hashable, Iterable
 from typing import Any
 
 from ...core.operands import Constant, Tensor, Variables, parse
@@ -20,21 +22,30 @@ from .cells import Cell
 _OUTSIDE = "files and settings"  # they are traced as one variable
 _LEAVING_NO_TRACE = (Deed.COMPUTES, Deed.STARTS, Deed.LOADS)
 _DEFERRED = (*FUNCTIONS, ast.Lambda)
+_DESCRIBING = ("shape", "size", "ndim", "dtype", "nbytes")
+# What these give may be a part of what they are given.
+_SHARING = re.compile(
+    r"reshape|ravel|view|transpose|squeeze|(swap|move|roll)ax[ei]s|expand_dims|diagonal|flip\w*"
+    r"|as\w*array|atleast_.d|\w*split|get|getattr|setdefault|values|items|zip|enumerate|reversed"
+    r"|dict|list|tuple"
+)
 
 
 class _Trace:
     """For each variable, the statements that it depends on, as the bits of an integer."""
 
-    def __init__(self, numbers: dict[str, int]) -> None:
+    def __init__(self, numbers: dict[Hashable, int]) -> None:
         self.origins: dict[str, int] = {}
-        self._numbers = numbers  # of the bits, by a statement's spelling
+        self._numbers = numbers  # of the bits, by a statement's spelling and inputs
+        self._versions: dict[str, int] = {}  # the bit of the statement that last assigned each
+        self._memory: dict[str, set[Hashable]] = {}  # names with an item in common may be aliases
         self._late: dict[str, set[str]] = {}  # the names that using a variable reads as well
         self._paths: dict[str, str] = {}  # of the names that were imported
         self._pure: dict[str, bool] = {}  # for the names of the user's functions and methods
         self.changed: set[str] = set()  # by the latest cell
 
-    def bit(self, spelling: str) -> int:
-        return 1 << self._numbers.setdefault(spelling, len(self._numbers))
+    def bit(self, key: Hashable) -> int:
+        return 1 << self._numbers.setdefault(key, len(self._numbers))
 
     def reach(self, names: Iterable[str]) -> set[str]:
         """These names, and those that their functions and methods read."""
@@ -49,14 +60,20 @@ class _Trace:
         """The origins of the cell's inputs, and all the statements that its run depends on."""
         body = parse(body_of(cell.source.text)).body
         self.changed, whole, inputs = set(), 0, dict[str, int]()
+        repeats = Counter[str]()
         for statement in body:
             self._learn(statement)
             used, altered = self.reach(_read_at_once(statement)), set[str]()
             if not isinstance(statement, FUNCTIONS):
                 known = {*self.origins, _OUTSIDE} - self._paths.keys()
-                altered = self._altered_by(statement) & known
+                altered = self._with_aliases(statement, self._altered_by(statement) & known)
                 used |= altered | {_OUTSIDE for call in _calls(statement) if self._loads(call)}
-            origins = self.bit(ast.dump(statement))
+            repeats[spelling := ast.dump(statement)] += 1
+            versions = frozenset((name, self._versions.get(name)) for name in used)
+            origins = self.bit((spelling, repeats[spelling], versions))
+            # Calls and stores give no new version, or any cell that ran twice would be stale.
+            updated = {_root(n.target) for n in walk(statement) if isinstance(n, ast.AugAssign)}
+            self._versions |= dict.fromkeys(_bound_by(statement) | (updated & altered), origins)
             for name in used & self.origins.keys():
                 origins |= self.origins[name]
                 if name not in self.changed:
@@ -70,6 +87,21 @@ class _Trace:
                 self.changed.add(name)
             whole |= origins
         return inputs, whole
+
+    def _with_aliases(self, statement: ast.stmt, altered: set[str]) -> set[str]:
+        """Note the aliases and views that it makes, and add those of the names that it alters."""
+        memory = self._memory
+        for node in walk(statement):
+            if isinstance(node, ast.Assign | ast.AnnAssign | ast.For):
+                value = node.iter if isinstance(node, ast.For) else node.value
+                shared = set[Hashable]().union(*(memory.get(x, ()) for x in _shared_by(value)))
+                for target in getattr(node, "targets", None) or [node.target]:  # type: ignore[union-attr]
+                    for name in writes(target) or {_root(target)} & memory.keys():
+                        is_replaced = node is statement and writes(target)
+                        old = set() if is_replaced else memory.get(name, set())
+                        memory[name] = {(name, target), *shared, *old}
+        touched = set[Hashable]().union(*(memory.get(name, ()) for name in altered))
+        return altered | {name for name in memory if touched and touched & memory[name]}
 
     def _learn(self, statement: ast.stmt) -> None:
         """Note what its names will stand for."""
@@ -130,6 +162,22 @@ def _root(tree: ast.expr) -> str:
     return tree.id if isinstance(tree, ast.Name) else ""
 
 
+def _shared_by(tree: ast.AST | None) -> set[str]:
+    """The variables whose memory an expression's value may share."""
+    match tree:
+        case ast.Name(name):
+            return {name}
+        case ast.Attribute(value, name):
+            return set() if name in _DESCRIBING else _shared_by(value)
+        case ast.Subscript(value) | ast.Starred(value) | ast.keyword(value=value):
+            return _shared_by(value)
+        case ast.Call(ast.Name(name) | ast.Attribute(attr=name)) if not _SHARING.fullmatch(name):
+            return set()
+        case ast.Call() | ast.Tuple() | ast.List() | ast.Dict() | ast.IfExp() | ast.BoolOp():
+            return set().union(*map(_shared_by, ast.iter_child_nodes(tree)))
+    return set()
+
+
 def _read_at_once(statement: ast.stmt) -> set[str]:
     if isinstance(statement, FUNCTIONS):
         return set().union(*map(reads, (statement.args, *statement.decorator_list)))
@@ -156,7 +204,7 @@ def marked(cells: list[Cell], runs: list[Cell]) -> list[Cell]:
     counts = [cell.source.cell for cell in cells]
     if counts[: len(runs)] == [run.source.cell for run in runs]:
         return cells
-    numbers: dict[str, int] = {}
+    numbers: dict[Hashable, int] = {}
     past, present = _Trace(numbers), _Trace(numbers)
     seen = {run.source.cell: past.run(run) for run in runs}
     found, left = [], dict[str, Any]()  # what the cells so far were seen to leave
