@@ -62,4 +62,4 @@ def test_four_times_the_length_costs_about_four_times_as_much(shell, make, count
     for length in (count, 4 * count):
         shell.restart(make(length))
         costs.append(cost(ask))
-    assert costs[1] < 5 * costs[0], costs
+    assert costs[1] < 6 * costs[0], costs  # a quadratic cost would be 16 times

@@ -182,15 +182,19 @@ def _pieces(shape: tuple[int, ...], stride: int) -> list[tuple[int, tuple[Any, .
     return found
 
 
-@functools.cache
 def _weights() -> Any:
+    return np.frombuffer(_weights_in_bytes())
+
+
+@functools.cache  # as an array, they would stand among the user's live ones
+def _weights_in_bytes() -> bytes:
     """They are the same in every process, and come from no generator of the user's."""
     numbers = np.arange(1, 2 * PIECE + 1, dtype=np.uint64)
     for _ in range(3):
         numbers *= np.uint64(0x9E3779B97F4A7C15)
         numbers ^= numbers >> np.uint64(29)
     size = (numbers >> np.uint64(40)) / 2**24 + 0.5
-    return np.where(numbers & np.uint64(1 << 20), size, -size)
+    return np.where(numbers & np.uint64(1 << 20), size, -size).tobytes()
 
 
 def _plain(value: Any) -> Any:
