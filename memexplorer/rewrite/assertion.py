@@ -83,7 +83,7 @@ def _highest(text: Text, first: ast.stmt, conditions: list[str]) -> _Place:
     is_movable = not any(_is_data(node) for tree in trees for node in walk(tree))
     for inner, owner, block in text.around(first):
         for earlier in reversed(block[: text.position[inner]]):
-            if is_parted(text, earlier, inner):  # a cell can be run by itself
+            if is_parted(text, earlier, block[text.position[earlier] + 1]):  # a cell may run alone
                 break
             if is_guard(earlier):
                 return _Place(earlier, True)
