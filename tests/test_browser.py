@@ -28,6 +28,7 @@ def notebook(lab):
         each.close()
 
 
+@pytest.mark.long
 def test_a_click_frees_a_displayed_and_deleted_array(notebook):
     nb = notebook(
         "a = xp.zeros(64 * M, 'u1')\nimport weakref; gone = weakref.ref(a)\na",
@@ -79,6 +80,7 @@ STEADY = UNTIMED + "\nx = xp.ones(4 * M)"
 FIXABLE = (STEADY, "%%gpumem\n# 😀\ny = xp.exp(xp.sin(x))", "other = 1")
 
 
+@pytest.mark.long
 def test_a_click_rewrites_the_right_cell(notebook):
     click_a_fix(notebook(*FIXABLE))
 
@@ -127,6 +129,7 @@ def test_copies_moves_and_reruns(notebook):
     click(nb, 2, "Fix", "Changed")
 
 
+@pytest.mark.long
 def test_one_click_edits_several_cells_and_a_choice_takes_another(notebook):
     function = "def {0}(v):\n    print(end='')\n    return xp.exp(xp.{0}(v))"
     cells = [*map(function.format, ("sin", "cos")), "%%gpumem\nx += sin(x)\nx += cos(x)"]
@@ -195,6 +198,7 @@ def test_a_click_runs_a_cure_that_edits_nothing(notebook):
     expect(nb.output(3)).to_contain_text("None None")
 
 
+@pytest.mark.long
 def test_a_plan_for_the_notebook(notebook):
     cells = ["a = xp.ones(4 * M)", "b = a + 1", "c = b * b", "d = c - 1\nprint(float(d[0]))"]
     nb = notebook(*cells, "%gpumem plan 70MiB", "print(len(c))")

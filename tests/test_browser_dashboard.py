@@ -156,6 +156,7 @@ def test_it_follows_a_running_cell_and_stops_when_it_is_gone(notebook):
 
 
 @pytest.mark.standin
+@pytest.mark.long
 def test_two_gpus_with_a_limit_a_release_and_the_export(notebook, tmp_path):
     nb = notebook(
         CUPY,
@@ -209,6 +210,7 @@ def test_two_gpus_with_a_limit_a_release_and_the_export(notebook, tmp_path):
     page.close()
 
 
+@pytest.mark.long
 def test_a_recording_from_a_gpu_docked_and_loaded_again(notebook):
     nb = notebook(START, f"mx.dashboard({str(ROOT / 'notebooks' / 'h100.mxr')!r})")
     nb.run(0, 1)
@@ -239,6 +241,7 @@ CELLS = ["a = xp.ones(4 * M)", "b = a + 1", "c = b * b", "d = c - 1\nprint(float
 PLANNED = [CELLS[0], "b = a + 1\ndel a", "c = b * b\ndel b", CELLS[3]]
 
 
+@pytest.mark.long
 def test_a_plan_from_the_chart(notebook):
     nb = notebook(XP, *CELLS, "%gpumem dashboard")
     nb.run(*range(6))
@@ -276,6 +279,7 @@ def test_a_plan_from_the_chart(notebook):
     assert [nb.source(i) for i in range(1, 5)] == CELLS
 
 
+@pytest.mark.long
 def test_without_the_bridge_a_plan_goes_into_a_new_cell(notebook):
     """As in Colab: only a displayed widget reaches the kernel, and none can reach the editor."""
     cut = "from memexplorer.notebook.bridge import Bridge\nBridge._esm = 'export default {}'\n"

@@ -106,6 +106,7 @@ def test_a_library_function_that_the_user_has_replaced_is_not_run(monkeypatch):
     assert confined("y = np.cumprod([2, 3])")["y"].tolist() == [2, 6]
 
 
+@pytest.mark.long
 def test_every_name_that_is_known_to_be_pure_can_be_reached(xp):
     warnings.simplefilter("ignore")
     homes = {home: home for home in pure._MEMBERS if home != "cupyx"}
@@ -121,6 +122,7 @@ def test_every_name_that_is_known_to_be_pure_can_be_reached(xp):
     assert len(found) > 400
 
 
+@pytest.mark.long
 def test_no_function_that_is_known_to_be_pure_draws_prints_or_writes(tmp_path, monkeypatch, capfd):
     monkeypatch.chdir(tmp_path)
     warnings.simplefilter("ignore")

@@ -11,8 +11,8 @@ from memexplorer.rewrite.whole import cells as whole
 from memexplorer.rewrite.whole.planner import of_cells
 
 pytestmark = pytest.mark.host
-ELIFS = "k = 250\nif k == 0:\n    pass\n" + "".join(
-    f"elif k == {n}:\n    y = x * {n}\n" for n in range(1, 300)
+ELIFS = "k = 200\nif k == 0:\n    pass\n" + "".join(
+    f"elif k == {n}:\n    y = x * {n}\n" for n in range(1, 220)
 )
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from support.promise import DATA
 
-pytestmark = pytest.mark.host
+pytestmark = [pytest.mark.host, pytest.mark.long]
 _, *CASES = Path(__file__).with_name("hazards.txt").read_text().split("=== ")
 
 

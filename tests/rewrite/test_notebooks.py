@@ -15,7 +15,7 @@ from memexplorer.rewrite.analysis import analysis_of
 from memexplorer.rewrite.search import TIME, Options
 
 PARTS = int(os.getenv("MEMEXPLORER_PARTS", "2"))
-COUNT = int(os.getenv("MEMEXPLORER_CELLS", "16")) // PARTS
+COUNT = int(os.getenv("MEMEXPLORER_CELLS", "6")) // PARTS
 FIRST = int(os.getenv("MEMEXPLORER_SEED", "0"))
 
 

@@ -1,5 +1,6 @@
 """Each pass: the examples in its docstring and in the manual, and the kinds that it must find."""
 
+import gc
 import importlib
 import re
 import textwrap
@@ -300,6 +301,7 @@ def test_a_strided_tile_is_promised_the_workspace_that_the_whole_needed(case, xp
     names = execute(made.cells[:-1], cp=xp)
     if xp is not np:
         xp.fft.config.get_plan_cache().clear()
+    gc.collect()  # or older arrays may be freed inside the block, and hide its peak
     with mx.track() as report:
         execute(made.edited(made.edits)[-1:], **names)
     peak = (report.host if xp is np else report.gpu).peak_bytes

@@ -64,6 +64,7 @@ def failures(cp, cells, budget):
     return sum(not runs(cp, cells, budget, seed) for seed in range(20))
 
 
+@pytest.mark.long
 def test_releases_are_placed_for_other_workspaces_too(shell, cp, monkeypatch):
     cells, budget = notebook(13), 152 * M
     fix, careful = planned(shell, cells, budget)
@@ -73,6 +74,7 @@ def test_releases_are_placed_for_other_workspaces_too(shell, cp, monkeypatch):
     assert failures(cp, planned(shell, cells, budget)[1], budget) > 0
 
 
+@pytest.mark.long
 def test_what_a_workspace_can_still_break_is_not_promised(shell, cp):
     fix, cells = planned(shell, notebook(0), budget := 108 * M)
     assert outlook(fix, budget)[0] == "It may fit in 108 MiB."
