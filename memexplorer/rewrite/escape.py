@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from ..core.operands import Library, Object
-from .graph import Access, Array, Buffer, Closure, Method, Node, Plain, Unknown, parts
+from .graph import Access, Array, Buffer, Closure, Method, Node, Plain, Unknown, function_of, parts
 from .text import walk
 
 _LookUp = Callable[[str], Any]
@@ -90,7 +90,7 @@ def _of_callee(callee: Any, seen: set[ast.AST]) -> Access:
     if type(callee) is Method and type(callee.function) is str:
         is_array = type(callee.owner) is Array
         return (Access.WRITES if is_array else _HOLDS) | of_attribute(callee.function)
-    function = callee.function if type(callee) is Method else callee
+    function = function_of(callee)
     if type(function) is Closure:
         scope = {k: v for outer in (function.globals, *function.outer) for k, v in outer.items()}
         return of_code(function.tree, scope.get, seen)

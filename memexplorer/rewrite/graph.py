@@ -302,6 +302,11 @@ class Graph:
         return "\n".join(map(repr, self.nodes))
 
 
+def function_of(callee: Any) -> Any:
+    """What a call runs: a method's function, or else the callee itself."""
+    return callee.function if type(callee) is Method else callee
+
+
 def contiguous(shape: Shape, dtype: np.dtype[Any]) -> Shape:
     strides, step = [], dtype.itemsize
     for length in reversed(shape):

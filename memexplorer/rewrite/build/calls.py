@@ -7,7 +7,7 @@ from typing import Any
 from ...core.operands import Library, Object, Variables
 from .. import escape
 from ..assertion import is_overlap_test
-from ..graph import NEVER, Access, Array, Closure, Method, NotUnderstoodError, Plain
+from ..graph import NEVER, Access, Array, Closure, Method, NotUnderstoodError, Plain, function_of
 from ..liveness import local_names
 from ..ops import computing
 from ..ops.effect import Call
@@ -66,7 +66,7 @@ class Calls(Expressions):
         except FAILURES:
             self.evidence.ask(self.turn, tree, callee, args, named)
             return self._unfollowed(tree, callee, args, named)
-        is_own = type(callee.function if type(callee) is Method else callee) in (Closure, Object)
+        is_own = type(function_of(callee)) in (Closure, Object)
         if not self._is_direct(tree.func, callee) or (not is_own and self._is_spread(tree)):
             if type(callee) is not Library and buffers_in([args, named]):
                 self.skipped(tree)
@@ -109,7 +109,7 @@ class Calls(Expressions):
                 not isinstance(tree, ast.Attribute) or type(self.turn.values[tree.value]) is Library
             )
             return callee.path.endswith(f".{name}") and is_part and not is_local
-        function = callee.function if type(callee) is Method else callee
+        function = function_of(callee)
         if type(function) is Closure and isinstance(function.tree, ast.FunctionDef):
             arguments = getattr(getattr(self.frame.tree, "args", None), "args", ())
             is_given = isinstance(tree, ast.Name) and name in [arg.arg for arg in arguments]

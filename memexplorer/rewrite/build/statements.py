@@ -17,11 +17,11 @@ from ..graph import (
     Array,
     Closure,
     Frame,
-    Method,
     NotUnderstoodError,
     Plain,
     Unknown,
     concrete,
+    function_of,
 )
 from ..liveness import bound, declared, mentions, reads, writes
 from ..names import Names, exported
@@ -38,7 +38,7 @@ _STORES = Access.KEEPS | Access.WRITES
 
 
 def _may_change_things(callee: Any) -> bool:
-    function = callee.function if type(callee) is Method else callee
+    function = function_of(callee)
     return type(function) is Unknown or (
         type(function) is Closure and not is_overlap_test(function.tree)
     )

@@ -8,7 +8,7 @@ import re
 from typing import Any, NamedTuple
 
 from ..escape import path_of
-from ..graph import Array, Closure, Method, Plain, Turn, Unknown, parts
+from ..graph import Array, Closure, Method, Plain, Turn, Unknown, function_of, parts
 from ..verify import pure
 
 
@@ -156,4 +156,4 @@ def may_run_unseen_code(value: Any) -> bool:
     """Whether giving it to a library may run some of the user's code."""
     if type(value) is Unknown:
         return not value.origin and bool(_RUNS_THE_USERS_CODE.match(value.path))
-    return type(value.function if type(value) is Method else value) is Closure
+    return type(function_of(value)) is Closure

@@ -49,7 +49,7 @@ def change(order: Order, rows: int) -> Change:
         rounds=tiling.reordered,
         may_round=[n for n in tiling.region.nodes if n in tiling.nodes and _may_round(n)],
         tile=(rows, tiling.length),
-        retiled=lambda other: _Writer(order, other).code(),
+        retiled=lambda other: (again := _Writer(order, other)).in_one_statement() or again.code(),
     )
 
 
@@ -124,8 +124,6 @@ class _Writer:
 
     def code(self) -> str:
         order = self.order
-        if short := self.in_one_statement():
-            return short
         start = self.start = self.name("start first begin offset")
         self._edit_the_inputs()
         for name in sorted({*order.named, *order.carried}):

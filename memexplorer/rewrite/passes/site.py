@@ -13,7 +13,7 @@ from .. import downstream
 from ..build.machine import buffers_in
 from ..emit import BlockedError, unused
 from ..escape import has_escaped
-from ..graph import Array, Closure, Method, Node, Turn
+from ..graph import Array, Closure, Node, Turn, function_of
 from ..liveness import Liveness, free_names, local_names, mentions, reads, writes
 from ..memory import Profile
 from ..names import Names
@@ -91,7 +91,7 @@ class Site:
             names.update(*(free_names(t.frame.tree) for t in turns if t.frame is not turn.frame))
             values, seen = [x for each in turns for x in each.values.values()], set[ast.AST]()
             for x in values:  # a lambda has no turns, and a branch may not have run
-                function = x.function if type(x) is Method else x
+                function = function_of(x)
                 if type(function) is Closure and function.tree not in seen:
                     seen.add(function.tree)
                     names |= (free := free_names(function.tree))
@@ -292,7 +292,7 @@ def _is_handed_over(load: Node) -> bool:
     """Whether a variable is an argument of a user's function, which another definition may keep."""
     for call in (tree for tree in load.turn.values if isinstance(tree, ast.Call)):
         callee = load.turn.values.get(call.func)
-        function = callee.function if type(callee) is Method else callee
+        function = function_of(callee)
         is_theirs = type(function) is Object or (
             type(function) is Closure and not function.is_fused
         )
