@@ -11,7 +11,7 @@ from support.rerunning import LIMIT, SETUP, TOO_MUCH, WASTEFUL, Session
 
 import memexplorer as mx
 from memexplorer.rewrite import fix
-from memexplorer.rewrite.cures.calls import Deed, deed_of
+from memexplorer.rewrite.deeds import Deed, deed_of
 from memexplorer.rewrite.verify import sizing
 
 pytestmark = [

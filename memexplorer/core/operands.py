@@ -101,6 +101,7 @@ class Object:
     kind: "Object | None" = None  # its class, which has the inherited attributes too
     is_class: bool = False
     name: str = ""  # of a class
+    has_hooks: bool = False  # its class has code that an operator, `print` or a dot can run
 
 
 class Entry(NamedTuple):

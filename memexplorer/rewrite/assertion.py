@@ -4,7 +4,7 @@ import ast
 import re
 from typing import Any, NamedTuple
 
-from .liveness import reads, writes
+from .liveness import reads, stores_in, writes
 from .text import LOOPS, WIDTH, Lines, Text, is_parted, is_simple, walk
 
 EXCUSE = "written for other arrays"
@@ -25,6 +25,8 @@ _SUBJECT = re.compile(
     r"(?<=^type\()[\w.]+(?=\) is )|^[\w.]+?(?=\.(?:dtype|ndim)[ .])|(?<=, )[\w.]+(?=\)$)"
 )
 _SYMMETRIC = re.compile(r"([\w.]+) == ([\w.]+)|(not [\w.]*may_\w+)\(([\w.]+), ([\w.]+)\)")
+_OF_ARRAYS = re.compile(r"type|len|[\w.]*may_\w+")
+_LEAVING = (ast.Return, ast.Raise, ast.Break, ast.Continue)
 _EXACT = re.compile(r'(.*)\.dtype == "([fc])(?:loat|omplex)\d+"')
 
 
@@ -80,6 +82,7 @@ def _highest(text: Text, first: ast.stmt, conditions: list[str]) -> _Place:
     """The nearest `assert` of ours that they could join; or else the outermost loop to precede."""
     trees = [ast.parse(condition, mode="eval").body for condition in conditions]
     names = set().union(*map(reads, trees))
+    numbers = set().union(*map(_numbers_in, trees))
     is_movable = not any(_is_data(node) for tree in trees for node in walk(tree))
     for inner, owner, block in text.around(first):
         for earlier in reversed(block[: text.position[inner]]):
@@ -89,20 +92,29 @@ def _highest(text: Text, first: ast.stmt, conditions: list[str]) -> _Place:
                 return _Place(earlier, True)
             is_plain = is_simple(earlier) or isinstance(earlier, LOOPS)
             is_plain &= not (OVERLAP in names and owner is text.tree)  # its helper stands here
-            if not (is_movable and is_plain and _keeps(earlier, names)):
+            if not (is_movable and is_plain and _keeps(earlier, names, numbers)):
                 break
         is_in_loop = isinstance(owner, LOOPS) and block is owner.body
-        if not (is_movable and is_in_loop and _keeps(owner, names)):
+        if not (is_movable and is_in_loop and _keeps(owner, names, numbers)):
             break
     return _Place(inner, False)
 
 
-def _keeps(statement: ast.stmt, names: set[str]) -> bool:
+def _keeps(statement: ast.stmt, names: set[str], numbers: set[str]) -> bool:
     """Whether the names are the same arrays after a statement, and all that reaches it goes on."""
-    nodes = walk(statement)
-    updated = {n.target for n in nodes if isinstance(n, ast.AugAssign)}
-    bound = set().union(*(writes(n) for n in nodes if isinstance(n, ast.Name) and n not in updated))
-    return not (names & bound or any(isinstance(n, ast.Return | ast.Raise) for n in nodes))
+    is_changed = names & stores_in(statement) or numbers & writes(statement)
+    return not (is_changed or any(isinstance(n, _LEAVING) for n in walk(statement)))
+
+
+def _numbers_in(tree: ast.expr) -> set[str]:
+    """The variables that a condition does not ask about as arrays, which `+=` leaves the same."""
+    nodes = walk(tree)
+    asked = {node.value for node in nodes if isinstance(node, ast.Attribute)}
+    calls = (
+        n for n in nodes if isinstance(n, ast.Call) and _OF_ARRAYS.fullmatch(ast.unparse(n.func))
+    )
+    asked |= {argument for call in calls for argument in call.args}
+    return {node.id for node in nodes if isinstance(node, ast.Name) and node not in asked}
 
 
 def _is_data(tree: ast.AST) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from types import NoneType
 from typing import Any
 
-from ..core.operands import Entry, Foreign, Source, Variables, parse
+from ..core.operands import WORD, Entry, Foreign, Source, Variables, parse
 from ..core.record import Record
 from ..sources import probes
 from .build.evidence import Evidence, origin
@@ -14,6 +14,7 @@ from .build.flow import build
 from .emit import BlockedError
 from .graph import Graph
 from .liveness import mentions, updates
+from .reflection import quoted, reflected
 from .text import FUNCTIONS, text_of, walk
 
 _MOST_CALLERS, _CALLER_WORK = 40, 20_000
@@ -43,6 +44,12 @@ class Callers:
         for cell in cells:
             if problems(self._graph(cell, edits)) - problems(self._graph(cell, {})):
                 raise BlockedError(f"another cell calls `{function}` with other arguments")
+
+    def is_guarded(self, own: Graph, function: str) -> bool:
+        """Whether any call of a function that has passed `check` has its errors handled."""
+        graphs = [own, *(self._graph(cell, {}) for cell in self._found[function])]
+        frames = (turn.frame for graph in graphs for turn in graph.turns if turn.is_guarded)
+        return any(getattr(frame.tree, "name", "") == function for frame in frames)
 
     def _entry_of(self, cell: str) -> Entry:
         """For a cell that we did not see start, the variables as they are now stand in."""
@@ -100,8 +107,10 @@ class Callers:
         ]
         definitions = [node for tree in texts for node in walk(tree) if isinstance(node, FUNCTIONS)]
         names = _callers(function, definitions)
-        while more := _aliases(texts, names) - names:
+        while more := _aliases(texts, names, definitions) - names:
             names = names.union(*(_callers(name, definitions) for name in more))
+        if any(names & _in_strings(cell, tree) for cell, tree in trees.items()):
+            return f"`{function}` may also be called by way of a string or a magic"
         is_special = any(name.startswith("__") for name in names)
         cells = [c for c, tree in trees.items() if _runs_any(tree, None if is_special else names)]
         if len(cells) > _MOST_CALLERS:
@@ -161,14 +170,28 @@ def _callers(function: str, definitions: list[Any]) -> set[str]:
     return names
 
 
-def _aliases(texts: list[ast.Module], names: set[str]) -> set[str]:
-    """The variables that are given one of these functions, or a container of it."""
+def _in_strings(cell: str, tree: ast.Module) -> set[str]:
+    """The functions that a cell may call without naming them in its Python."""
+    if not tree.body:
+        return set(WORD.findall(cell))
+    is_looked_up = reflected(tree) is None or _named(tree) & {"getattr", "methodcaller"}
+    return set(quoted(tree) if is_looked_up else reflected(tree) or ())
+
+
+def _aliases(texts: list[ast.Module], names: set[str], definitions: list[Any]) -> set[str]:
+    """The variables that may be given one of these functions, a wrapper or a container of it."""
     found: set[str] = set()
+    factories = {d.name for d in definitions if any(map(_is_deferred, walk(d)[1:]))} & names
     for statement in (s for tree in texts for s in _running(tree) if _named(s) & names):
         called = {node.func for node in walk(statement) if isinstance(node, ast.Call)}
-        if any(_name_of(node) in names and node not in called for node in walk(statement)):
+        is_wrapped = _named(statement) & factories or any(map(_is_deferred, walk(statement)))
+        if is_wrapped or any(_name_of(n) in names and n not in called for n in walk(statement)):
             found |= updates(statement)
     return found
+
+
+def _is_deferred(tree: ast.AST) -> bool:
+    return isinstance(tree, (*FUNCTIONS, ast.Lambda, ast.GeneratorExp, ast.Yield))
 
 
 def _running(tree: ast.Module) -> list[ast.stmt]:

@@ -14,7 +14,19 @@ from typing import Any
 import numpy as np
 
 from ..core.operands import Library, Object
-from .graph import Access, Array, Buffer, Closure, Method, Node, Plain, Unknown, function_of, parts
+from .graph import (
+    Access,
+    Array,
+    Buffer,
+    Closure,
+    Method,
+    Node,
+    Plain,
+    Unknown,
+    function_of,
+    has_hooks,
+    parts,
+)
 from .text import walk
 
 _LookUp = Callable[[str], Any]
@@ -40,7 +52,6 @@ _CALLEES = {
 # What these make has no effect when it is dropped, as a temporary file or a connection would.
 _DATA = re.compile(_NUMERIC + r"|(pandas|xarray)\b|builtins\.(list|tuple|dict|set)\b")
 _ADDRESSES = re.compile(r"ctypes|data|ptr|data_ptr|__\w*(interface|dlpack|struct)\w*__|toDlpack")
-_SPECIAL = re.compile(r"__(len|str|repr|format)__")
 _METHODS = {"get", "set", *dir(np.ndarray), *dir(list), *dir(dict), *dir(str)}
 _PLAIN_BLOCKS = re.compile(
     r"(numpy|cupyx|matplotlib|pandas|h5py|warnings|tempfile|tqdm|memexplorer|PIL|_io)\b"
@@ -74,12 +85,14 @@ def of_attribute(name: str) -> Access:
     return _HOLDS if name in ("base", "flat", "mT") else Access.READS
 
 
+def of_looking(given: Any) -> Access:
+    """What `print`, `len` or a format may do."""
+    return Access.WRITES if any(map(has_hooks, parts(given))) else Access.READS
+
+
 def of_call(callee: Any, given: Any) -> Access:
     """What a call that we do not follow may do, with all that its callbacks may."""
-    access = _of_callee(callee, set())
-    kinds = (x.kind for x in parts(given) if type(x) is Object and x.kind)
-    if any(_SPECIAL.fullmatch(name) for kind in kinds for name in kind.attributes):
-        access |= Access.WRITES  # even `len` and `print` run such methods
+    access = _of_callee(callee, set()) | of_looking(given)
     for value in parts(given) if access != Access.READS else ():
         if type(value) is Closure:
             access |= _of_callee(value, set())

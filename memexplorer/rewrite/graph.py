@@ -2,7 +2,9 @@
 
 import ast
 import enum
+import functools
 import math
+import re
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
@@ -19,6 +21,7 @@ Axes: TypeAlias = tuple[Hashable, ...]
 Shape: TypeAlias = tuple[int, ...]
 Steps: TypeAlias = tuple[tuple[int, int], ...]  # blocks' serials and sizes, with 0 for a free
 SHOWN = "the displayed value"
+_LAZY = re.compile(r"builtins\.(generator|map|filter)\(|_?functools\.")
 _SPECIFIC = ("Error", "Interrupt", "Iteration", "finally")  # endings of what a handler may name
 
 
@@ -64,7 +67,7 @@ class Buffer:
     holds: list[Hold] = field(default_factory=list)
     held: int = OLDER  # up to when something other than a variable has it
     is_picked: bool = False  # its lengths may depend on the data, so ours are a guess
-    unseen: int = OLDER  # the last time at which code that did not run mentions it
+    unseen: int = OLDER  # the last time at which code that we did not follow may have written it
     may_be: set["Buffer"] = field(default_factory=set)
 
 
@@ -144,7 +147,7 @@ class Scalar(NamedTuple):
     kind: type
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False)
 class Unknown:
     """Anything else. `origin` names the expression that gave it, wherever that moves."""
 
@@ -152,6 +155,13 @@ class Unknown:
     buffer: Buffer | None = None
     sources: tuple[Any, ...] = ()  # what it was made from
     path: str = ""  # in its library, if that is known
+
+    @functools.cached_property
+    def has_hooks(self) -> bool:
+        """Whether it may be the user's own code, or be made from some."""
+        if _LAZY.match(self.path) or not (self.path or self.sources):
+            return True
+        return any(type(x) in (Closure, Object) or has_hooks(x) for x in self.sources)
 
 
 @dataclass(eq=False)
@@ -300,6 +310,13 @@ class Graph:
 
     def __repr__(self) -> str:
         return "\n".join(map(repr, self.nodes))
+
+
+def has_hooks(value: Any) -> bool:
+    """Whether any use of a value may run the user's code, as a generator's or a property's does."""
+    if type(value) is Object:
+        return (value.kind or value).has_hooks
+    return type(value) is Unknown and value.has_hooks
 
 
 def function_of(callee: Any) -> Any:

@@ -3,7 +3,7 @@
 import ast
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from .build.growth import growth
 from .graph import Array, Graph, Node, Plain, Turn
@@ -38,7 +38,7 @@ def heads(graph: Graph, nodes: list[Node], least: int) -> Iterator[tuple[Turn, s
         else:
             continue
         is_partial = is_guess or any(t.is_aside or t.weight > turn.weight for t in turn.inner)
-        if is_guess and _piles(graph, node, end, least):
+        if is_guess and (_piles(graph, node, end, least) or _grows(graph.nodes[node.time : end])):
             yield turn, head
         elif is_partial and turn.inner:
             changed = set().union(*(writes(t.statement) for t in turn.inner))
@@ -84,10 +84,7 @@ def _needs_more(graph: Graph, branch: Turn, sizes: dict[ast.AST, list[int]], lea
 
 def _wavers(nodes: list[Node], least: int) -> bool:
     """Whether a size went both up and down, so that a skipped turn may have the largest."""
-    calls = defaultdict(list)  # a function may be called from several lines, on other arrays
-    for node in (node for node in nodes if node.allocated and _is_unsteady(node)):
-        calls[node.tree, *(turn.statement for turn in node.turn.outwards())].append(node.allocated)
-    for sizes in calls.values():
+    for sizes in _sizes_by_call(filter(_is_unsteady, nodes)):
         steps = [new - old for old, new in itertools.pairwise(sizes)]
         if max(sizes) > least and min(steps, default=0) < 0 < max(steps, default=0):
             return True
@@ -151,6 +148,18 @@ def _piles(graph: Graph, loop: Node, end: int, least: int) -> bool:
     inside = graph.nodes[loop.time : end]
     is_keeping = any(node.op == "change" and node.reaches <= loop.time for node in inside)
     return is_keeping and any(node.allocated > least for node in inside)
+
+
+def _grows(nodes: list[Node]) -> bool:
+    """Whether any step made more in the last turn that was followed than in the one before it."""
+    return any(sizes[1:] and sizes[-1] > sizes[-2] for sizes in _sizes_by_call(nodes))
+
+
+def _sizes_by_call(nodes: Iterable[Node]) -> Iterable[list[int]]:
+    calls = defaultdict(list)  # a function may be called from several lines, on other arrays
+    for node in (node for node in nodes if node.allocated):
+        calls[node.tree, *(turn.statement for turn in node.turn.outwards())].append(node.allocated)
+    return calls.values()
 
 
 def _swells(loop: Turn) -> bool:

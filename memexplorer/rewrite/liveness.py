@@ -4,18 +4,23 @@ import ast
 import bisect
 import functools
 import math
+import re
 from collections import defaultdict
 from collections.abc import Iterable
+from typing import Any
 
 from ..core.operands import WORD, parse
 from .deadline import keep_time
-from .reflection import QUOTED, quoted, reflected
+from .reflection import QUOTED, RUNNING, quoted, reflected
 from .text import FUNCTIONS, LOOPS, Text, base_of, blocks_of, walk
 
 _NAMING = (*FUNCTIONS, ast.ClassDef, ast.MatchAs, ast.MatchStar, ast.ExceptHandler)
 _FLATTENING = {"ravel", "reshape", "ascontiguousarray", "asfortranarray", "require"}
+_WRITING = ("out", "output", "copy")
 _CONSUMING = (ast.BinOp, ast.Compare, ast.UnaryOp)
-_IN_PLACE = {"sort", "partition", "fill", "shuffle", "put", "putmask", "copyto", "place"}
+_LEAVING_ALONE = re.compile(
+    r"print|display|__shown__|(plt|ax\w*|fig)\..*|.*\.(append|save\w*|seed)"
+)
 _DEFERRED = (*FUNCTIONS, ast.Lambda, ast.GeneratorExp, ast.ClassDef)
 
 
@@ -66,7 +71,7 @@ def local_names(scope: ast.AST) -> frozenset[str]:
     """The variables of a function; a module has none."""
     if not isinstance(scope, (*FUNCTIONS, ast.Lambda)):
         return frozenset()
-    names = {node.arg for node in walk(scope.args) if isinstance(node, ast.arg)}
+    names = parameters(scope)
     pending: list[ast.AST] = list(scope.body) if isinstance(scope.body, list) else []
     for node in pending:
         if isinstance(node, (*FUNCTIONS, ast.ClassDef)):
@@ -95,6 +100,20 @@ def stores(statement: ast.stmt) -> set[str]:
     return {part.id for part in parts if isinstance(part, ast.Name)}
 
 
+@functools.lru_cache(4096)
+def stores_in(tree: ast.AST) -> frozenset[str]:
+    """The names that may get another value there. `+=` on an array is not counted."""
+    updated = {node.target for node in walk(tree) if isinstance(node, ast.AugAssign)}
+    names = (node for node in walk(tree) if isinstance(node, ast.Name) and node not in updated)
+    return frozenset(name.id for name in names if not isinstance(name.ctx, ast.Load))
+
+
+def parameters(function: Any) -> set[str]:
+    spec = function.args
+    every = (*spec.posonlyargs, *spec.args, spec.vararg, *spec.kwonlyargs, spec.kwarg)
+    return {arg.arg for arg in every if arg}
+
+
 def updates(statement: ast.stmt) -> set[str]:
     """The names that a statement assigns, or whose arrays it writes into."""
     found = set(writes(statement))
@@ -118,8 +137,10 @@ def maybe_copies(tree: ast.AST) -> tuple[bool, bool]:
     if any((getattr(node, "arg", None) or "").startswith("overwrite_") for node in nodes):
         return True, True
     stores = (n for n in nodes if isinstance(n, ast.Subscript) and isinstance(n.ctx, ast.Store))
-    others = (n for n in nodes if isinstance(n, ast.AugAssign) or getattr(n, "arg", "") == "out")
-    return bool(verbs & _FLATTENING), bool(verbs & _IN_PLACE) or any(stores) or any(others)
+    others = (n for n in nodes if isinstance(n, ast.AugAssign) or getattr(n, "arg", "") in _WRITING)
+    called = (n.value.func for n in nodes if isinstance(n, ast.Expr) and type(n.value) is ast.Call)
+    has_effects = not all(_LEAVING_ALONE.fullmatch(ast.unparse(callee)) for callee in called)
+    return bool(verbs & _FLATTENING), has_effects or any(stores) or any(others)
 
 
 def free_names(node: ast.AST) -> frozenset[str]:
@@ -127,7 +148,7 @@ def free_names(node: ast.AST) -> frozenset[str]:
     shared = declared(node)
     if not isinstance(node, FUNCTIONS):
         return reads(node) | shared
-    own = {arg.arg for arg in ast.walk(node.args) if isinstance(arg, ast.arg)}
+    own = parameters(node)
     outside = set().union(reads(node.args), *map(reads, node.decorator_list))
     return (reads(node) - own.union(*map(stores, node.body))) | outside | shared
 
@@ -226,7 +247,8 @@ def _readings(cell: str) -> tuple[frozenset[str] | None, frozenset[str]]:
     """What a cell may read when it runs, or None for anything; and what its functions may."""
     tree = parse(cell)
     if not tree.body:  # another language, perhaps, which is given variables by name
-        return frozenset(WORD.findall(cell)), frozenset()
+        words = frozenset(WORD.findall(cell))
+        return None if words & RUNNING else words, frozenset() if "def" not in words else words
     hidden = reflected(tree)
     called = deferred_reads(tree) | (hidden or set())  # a string may be run at any later time
     return None if hidden is None else hidden | _Block(tree.body).takes(), called
@@ -325,7 +347,7 @@ class Liveness:
                 if any(isinstance(n, ast.Del) for n in walk(earlier)) and name in writes(earlier):
                     return False
             if isinstance(owner, FUNCTIONS):
-                return name in {node.arg for node in walk(owner.args) if isinstance(node, ast.arg)}
+                return name in parameters(owner)
             if isinstance(owner, LOOPS) and name in writes(owner):
                 return False
         return False

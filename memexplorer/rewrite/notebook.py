@@ -28,6 +28,7 @@ from .liveness import (
 from .memory import Profile
 from .names import is_replaced
 from .ops.table import ROWS
+from .reflection import own_modules
 from .text import FUNCTIONS, Text, walk
 
 
@@ -37,14 +38,17 @@ def body_of(cell: str) -> str:
     return "\n".join(lines[lines[0].startswith("%%gpumem") :]).strip()
 
 
+def is_code(cell: str) -> bool:
+    return any(line.strip() and not line.startswith("%gpumem") for line in cell.split("\n"))
+
+
 def other_cells(record: Record, history: Iterable[str], editor: Iterable[str]) -> tuple[str, ...]:
     """The cells that have run or are in the editor, less old versions and our own commands."""
     sources = [span.source for span in record.spans if span.source and span.source.id]
     latest = {source.id: source.text.strip() for source in sources}
     outdated = {source.text.strip() for source in sources} - set(latest.values())
     cells = (*(cell for cell in history if cell.strip() not in outdated), *editor)
-    is_code = lambda line: line.strip() and not line.startswith("%gpumem")  # noqa: E731
-    return tuple(dict.fromkeys(c.strip() for c in cells if any(map(is_code, c.split("\n")))))
+    return tuple(dict.fromkeys(cell.strip() for cell in cells if is_code(cell)))
 
 
 def data_names(graph: Graph) -> set[str]:
@@ -144,7 +148,9 @@ class Notebook:
     @functools.cached_property
     def relies_on_strides(self) -> bool:
         """Whether some code may write what it takes for a copy, as `ravel` of a strided view is."""
-        found = [maybe_copies(parse(cell)) for cell in (*self.cells, self._source.text)]
+        texts = [*self.cells, self._source.text]
+        texts += [own for text in texts for node in walk(parse(text)) for own in own_modules(node)]
+        found = [maybe_copies(parse(text)) for text in texts]
         return self.reads_bases or all(map(any, zip(*found, strict=True)))
 
     @functools.cached_property

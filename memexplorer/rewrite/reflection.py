@@ -2,11 +2,14 @@
 
 import ast
 import functools
+import linecache
 import re
+import sys
 import unicodedata
 import warnings
 from collections.abc import Iterator
 
+from ..core.libraries import is_library
 from ..core.operands import WORD
 from .text import walk
 
@@ -16,11 +19,15 @@ _ATTRIBUTES |= {"import_module", "getmodule"}
 # Libraries' functions of these names may run a string, which may be put together from pieces.
 _EVALUATORS = {"eval", "evaluate", "query", "bmat", "run", "timeit", "repeat", "Timer", "sql"}
 # The words of a `%run` that shares no variables: a Python file, and no option with an `i`.
-_APART = re.compile(r"(?!(\w )*[tnpd]*i[tnpd]* )(\w+ )+py( .*)?")
+_APART = re.compile(r"run ([tnpd] )*(\w{3,} )+py( .*)?")
+RUNNING = frozenset({"run", "macro", "rerun", "load"})  # magics that run code from elsewhere
 _BLANK = re.compile(r"\{[^{}]*\}|%[\d.]*[sdrfg]")
 _FILE = re.compile(r"[\w./\\*~-]*\.[A-Za-z]\w{0,4}")
 # As pandas, formulas and SQL refer to a variable.
 _QUOTED = re.compile(r"@(\w+)|(?i:\bselect\b.*\bfrom\b)(.*)|(.*\w\s*~.*)", re.DOTALL)
+_PRYING = re.compile(
+    r"f_back|_getframe|\.stack\(\)|get_ipython|import __main__|from __main__|\.modules\b"
+)
 _LONGEST = 10_000
 QUOTED = "any word of any string"  # stands among the names where a string from elsewhere may be run
 
@@ -64,6 +71,23 @@ def _builds_a_name(tree: ast.expr) -> bool:
     """Whether a field of an f-string goes on from a word, as in `f"@limit{i}"`."""
     pieces = tree.values[:-1] if isinstance(tree, ast.JoinedStr) else ()
     return any(re.search(r"\w$", str(p.value)) for p in pieces if isinstance(p, ast.Constant))
+
+
+def own_modules(statement: ast.AST) -> Iterator[str]:
+    """The texts of the user's own files that a statement imports."""
+    home = f"{statement.module}." if isinstance(statement, ast.ImportFrom) else ""
+    paths = [
+        home + alias.name for alias in getattr(statement, "names", ()) if hasattr(alias, "name")
+    ]
+    for path in (*paths, home[:-1]):
+        file = vars(sys.modules.get(path, sys)).get("__file__")
+        if type(file) is str and not is_library(file):
+            yield "".join(linecache.getlines(file))
+
+
+def _pries(module: str) -> bool:
+    """Whether a module may look into its caller's variables."""
+    return bool(_PRYING.search(module))
 
 
 def _imports(callee: ast.expr, module: object) -> bool:
@@ -111,12 +135,12 @@ def reflected(tree: ast.AST) -> frozenset[str] | None:
                 found.update(("self", "cls"))
             case ast.Call(ast.Name("dir"), []) if node.func not in explained:
                 return None
-            case ast.Call(ast.Name("__magic__"), [ast.Name(magic), *words]):
-                is_shared = magic == "run" and not _APART.fullmatch(
-                    " ".join(map(ast.unparse, words))
-                )
-                if is_shared or magic in ("macro", "rerun", "load"):
+            case ast.Call(ast.Name("__magic__"), words):
+                spelt = [ast.unparse(word) for word in words]
+                if RUNNING.intersection(spelt[:3]) and not _APART.fullmatch(" ".join(spelt)):
                     return None
+            case ast.Import() | ast.ImportFrom() if any(map(_pries, own_modules(node))):
+                return None
             case ast.Call(ast.Name(callee) | ast.Attribute(attr=callee), [first, *_]):
                 evaluates |= callee in _EVALUATORS
                 if callee in _EVALUATORS and _builds_a_name(first):

@@ -1,24 +1,23 @@
 """Follows a difference in rounding through a graph, to the first step that can magnify it.
 
-A comparison, an integer, a sign or a rank can flip. A root, a logarithm or a quotient of a
-difference can lose every digit, and so can a factorisation, or a loop that feeds the error back.
+Any step can, unless it is listed as gentle. Even those can where they cancel two values, take a
+root, a logarithm or a quotient of a difference, or feed the error back in a loop.
 """
 
 import ast
 import heapq
+import re
 from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any
 
 from .graph import Access, Array, Buffer, Graph, Node, Plain, Scalar, Turn, parts
+from .ops.table import ROWS
 from .text import LOOPS, walk
 
 PRICE = "It rounds differently, and a later step can magnify that."
-_JUMPING = {"sign", "signbit", "copysign", "heaviside", "floor", "ceil", "rint", "trunc", "round"}
-_JUMPING |= {"around", "mod", "fmod", "remainder", "floor_divide", "floordiv", "divmod", "modf"}
-_JUMPING |= {"angle", "arctan2", "atan2", "unwrap", "unique", "histogram"}
-_STEEP = {"arccos", "arcsin", "arccosh", "arctanh", "acos", "asin", "acosh", "atanh"}
-_STEEP |= {"special.erfinv", "special.ndtri", "special.logit"}
+_SUBTRACTING = {"subtract", "sub", "subtract.outer"}
+_DIVIDING, _POWERS = {"divide", "true_divide", "truediv"}, {"power", "pow"}
 _STEEP_AT_ZERO = {
     "sqrt",
     "cbrt",
@@ -27,20 +26,133 @@ _STEEP_AT_ZERO = {
     "log10",
     "log1p",
     "reciprocal",
-    "special.entr",
-    "special.xlogy",
+    *_DIVIDING,
+    *_POWERS,
 }
-_SUBTRACTING = {"subtract", "sub", "subtract.outer", "cross"}
-_DIVIDING, _POWERS = {"divide", "true_divide", "truediv"}, {"power", "pow"}
-# After these, a result near zero no longer has an error as large as itself that matters.
-_SETTLING = {"square", "exp", "cos", "cosh", "hypot", "linalg.norm", *_POWERS}
+# A large argument's last digits are a phase, or a large factor.
+_OF_A_PHASE = {"exp", "sin", "cos", "cosh", "sinh", "special.softmax", "special.logsumexp"}
+# The only steps that pass an error on without making it much larger.
+_GENTLE = {
+    *[
+        "add",
+        "mul",
+        "multiply",
+        "neg",
+        "negative",
+        "pos",
+        "positive",
+        "abs",
+        "absolute",
+        "fabs",
+        "square",
+        "hypot",
+        "tanh",
+        "arctan",
+        "maximum",
+        "minimum",
+        "fmax",
+        "fmin",
+        "clip",
+        "where",
+        "real",
+        "imag",
+        "conj",
+        "conjugate",
+        ".conj",
+        "float",
+        "complex",
+        "float64",
+        "complex128",
+        "deg2rad",
+        "rad2deg",
+        "radians",
+        "degrees",
+        "special.expit",
+        "special.erf",
+        "nan_to_num",
+        "astype",
+        "copy",
+        "copyto",
+        "get",
+        "array",
+        "asarray",
+        "asnumpy",
+        "ascontiguousarray",
+        "sum",
+        "mean",
+        "average",
+        "nansum",
+        "nanmean",
+        "max",
+        "min",
+        "amax",
+        "amin",
+        "nanmax",
+        "nanmin",
+        "median",
+        "percentile",
+        "quantile",
+        "sort",
+        "cumsum",
+        "trapezoid",
+        "linalg.norm",
+        "matmul",
+        "dot",
+        "einsum",
+        "tensordot",
+        "outer",
+        "add.outer",
+        "multiply.outer",
+        "trace",
+        "diag",
+        "diagonal",
+        "triu",
+        "tril",
+        "fill_diagonal",
+        "full",
+        "full_like",
+        "transpose",
+        "swapaxes",
+        "moveaxis",
+        "expand_dims",
+        "squeeze",
+        "flip",
+        "flipud",
+        "fliplr",
+        "reshape",
+        "ravel",
+        "flatten",
+        "broadcast_to",
+        "tile",
+        "repeat",
+        "roll",
+        "pad",
+        "concatenate",
+        "stack",
+        "hstack",
+        "vstack",
+        "column_stack",
+        "append",
+        "take",
+        "take_along_axis",
+        "load",
+        "view",
+        "gather",
+        "select",
+        "scatter",
+        "kernel",
+        "change",
+        "ndimage.gaussian_filter",
+        "ndimage.uniform_filter",
+    ],
+    *(op for op in ROWS if op.startswith("fft.")),
+    *(*_SUBTRACTING, *_STEEP_AT_ZERO, *_OF_A_PHASE),
+}
 # These do not depend on the last digits.
 _BLIND = {"isnan", "isinf", "isfinite", "isclose", "allclose", "ndim", "shape", "size", "len"}
 _BLIND |= {"zeros_like", "ones_like", "empty_like", "branch", "loop", "format"}
 _ADDING = {"add", "subtract", "copyto", "copy", "concatenate", "stack", "append"}
-# A total may cancel against another number, or be so large that its last digits are a phase.
-_OF_TOTALS = {"subtract", "sub", "exp", "sin", "cos", "tan", "special.softmax"}
-_DIFFERENCING = {"diff", "gradient"}
+_SHOWING = re.compile(r"print|display|__shown__|(plt|pyplot|ax\w*|fig)\b.*")
 _FEW_TURNS, _FEW_VALUES = 8, 32
 
 
@@ -73,7 +185,7 @@ class Errors:
 
     def _pass_on(self, op: str, inputs: Iterable[Buffer], outputs: Iterable[Buffer]) -> None:
         is_difference = op in _SUBTRACTING or (
-            op not in _SETTLING and any(self._inexact.get(buffer) for buffer in inputs)
+            op != "exp" and any(self._inexact.get(buffer) for buffer in inputs)
         )
         self._inexact |= dict.fromkeys(outputs, is_difference)
 
@@ -83,12 +195,10 @@ class Errors:
         is_difference = any(map(self._inexact.get, inputs))
         self._pass_on(step.op, inputs, [step.output])
         is_whole = step.kind.__name__.startswith(("int", "uint", "bool", "long"))
-        if is_whole or step.op in _JUMPING or step.op in _STEEP:
-            return True
-        if step.op in _OF_TOTALS:
+        if is_whole or step.op not in _GENTLE - _SUBTRACTING - _OF_A_PHASE:
             return True
         self._passed[step.output] = frozenset().union(*(self._passed.get(b, ()) for b in inputs))
-        return is_difference and step.op in _STEEP_AT_ZERO | _DIVIDING | _POWERS
+        return is_difference and step.op in _STEEP_AT_ZERO
 
     def _at_a_node(self, node: Node) -> bool:
         is_source = self._is_source(node)
@@ -104,16 +214,13 @@ class Errors:
             statement = node.turn.statement
             if isinstance(statement, ast.Assert):
                 return any(isinstance(tree, ast.Compare) for tree in walk(statement))
-            return Access.WRITES in node.access
+            return Access.WRITES in node.access or not is_shown(statement)
         made = [*node.outputs, *filter(None, [node.writes])]
         is_steep = self._is_steep(node, inputs)
         floats = [x.buffer for x in made if x.dtype.kind in "fc"]
         self._pass_on(node.op, inputs, floats)
         is_repeated = any(isinstance(turn.statement, LOOPS) for turn in node.turn.outwards())
         self._passed |= dict.fromkeys(floats, passed | {node.tree} if is_repeated else passed)
-        is_of_totals = node.op in _OF_TOTALS and made[0].size <= _FEW_VALUES
-        if inputs and (node.op in _DIFFERENCING or is_of_totals):
-            return True
         is_negated = node.op == "negative" or any(_is_negative(n.value) for n in node.numbers)
         if is_negated and node.op not in _POWERS:  # adding it subtracts
             self._inexact |= dict.fromkeys(floats, True)
@@ -121,8 +228,10 @@ class Errors:
 
     def _is_steep(self, node: Node, inputs: list[Buffer]) -> bool:
         op = node.op
-        if op in _JUMPING or op in _STEEP or (op.startswith("linalg.") and op != "linalg.norm"):
+        if op not in _GENTLE:
             return True
+        if op in _SUBTRACTING or op in _OF_A_PHASE:
+            return self._may_lose_digits(node)
         if op in _DIVIDING:
             inputs = _buffers(_denominator(node))
         elif op in _POWERS:
@@ -133,6 +242,14 @@ class Errors:
             return False
         return any(self._inexact.get(buffer) for buffer in inputs)
 
+    def _may_lose_digits(self, node: Node) -> bool:
+        """Only double precision has digits to spare. Values of one shape may cancel altogether."""
+        out = node.writes or node.outputs[0]
+        if out.size <= _FEW_VALUES or out.dtype.name not in ("float64", "complex128"):
+            return True
+        alike = [x for x in node.inputs if x.size == out.size]
+        return node.op in _SUBTRACTING and len(alike) > 1
+
     def _is_long(self, node: Node) -> bool:
         """Whether a step runs often enough for an error that it gets back to grow."""
         runs = Counter[str]()
@@ -142,6 +259,14 @@ class Errors:
         is_endless = not around.isdisjoint(self._graph.unfinished)
         is_guessed = any(loop.turn in around for loop in self._graph.guessed)
         return is_endless or is_guessed or runs[node.op] > _FEW_TURNS
+
+
+def is_shown(statement: ast.stmt) -> bool:
+    """Whether all that a statement does with a value is to print, plot or display it."""
+    if not isinstance(statement, ast.Expr):
+        return False
+    callee = getattr(statement.value, "func", None)
+    return callee is None or bool(_SHOWING.fullmatch(ast.unparse(callee)))
 
 
 def _is_negative(number: Any) -> bool:

@@ -19,7 +19,7 @@ from .passes.site import Site
 from .text import Text, is_path, is_simple, walk
 
 # What these kinds of change do is right only for the functions that they saw being called.
-_RELYING = ("tile", "reuse", "inline")
+_RELYING = ("tile", "reuse", "inline", "pins", "order")
 
 
 def admit(site: Site, change: Change, *, is_for_a_budget: bool) -> None:
@@ -27,7 +27,7 @@ def admit(site: Site, change: Change, *, is_for_a_budget: bool) -> None:
     change.need_whole_lines()
     _keep_data(site, change, is_for_a_budget=is_for_a_budget)
     _hide_old_values(site, change)
-    if change.kind in _RELYING:
+    if change.kind in _RELYING or (change.kind == "release" and change.extra):
         _fix_the_callees(site, change)
     _weigh_the_rounding(site, change)
     guards.against_handlers(site, change)
@@ -43,7 +43,15 @@ def confirm(site: Site, change: Change, first: Graph, edits: Mapping[Source, str
     only_deletes = change.kind == "release" and is_added
     owner = change.text.scope(change.statements[0])
     if isinstance(owner, ast.FunctionDef) and not only_deletes:
-        site.notebook.callers.check(first, edits, owner.name, change.text.source)
+        callers, home = site.notebook.callers, change.text.source
+        callers.check(first, edits, owner.name, home)
+        if _writes_in_parts(site, change) and callers.is_guarded(first, owner.name):
+            raise BlockedError("a handled error would leave its target half written")
+
+
+def _writes_in_parts(site: Site, change: Change) -> bool:
+    written = (node.writes for node in site.nodes(change.turns) if node.writes)
+    return bool(change.tile) and any(x.buffer.born < change.turns[0].frame.start for x in written)
 
 
 def _keep_results(change: Change, original: Text) -> None:

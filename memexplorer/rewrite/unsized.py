@@ -21,7 +21,7 @@ from ..core.stacks import Frame
 from . import guesses
 from .build.evidence import Evidence, origin
 from .escape import callee_path, path_of
-from .graph import Array, Closure, Graph, Node, Plain, Turn, Unknown, parts
+from .graph import Array, Closure, Graph, Node, Plain, Turn, Unknown, has_hooks, parts
 from .liveness import reads
 from .obstacles import Locator, is_magic, line_of, peak_maker, place_in, quoted
 from .text import FUNCTIONS, walk
@@ -217,6 +217,7 @@ class _Judge:
             return self._evidence.library != "cupy"
         path = path_of(values.get(getattr(tree, "func", None)))
         is_light = isinstance(tree, ast.JoinedStr | ast.NamedExpr) or bool(_SCALAR.match(path))
+        is_light &= not any(map(self._may_run_code, _given(node)))
         is_light = is_light or (
             all(map(self._is_light, _given(node))) and self._is_in_proportion(node)
         )
@@ -228,6 +229,10 @@ class _Judge:
         if type(value := values.get(tree)) is Unknown:
             self._light.setdefault(id(value), is_light)
         return is_light
+
+    def _may_run_code(self, value: Any) -> bool:
+        """Whether even `len` or `print` may run the user's code, unless that is a gap already."""
+        return has_hooks(value) and id(value) not in self._light and not self._follows(value)
 
     def _is_in_proportion(self, node: Node) -> bool:
         """Whether small operands are known to mean a small result."""

@@ -107,6 +107,13 @@ def tensor(array: Any, *, alone: bool = False) -> Tensor | None:
     return Tensor(library, *layout, block, offset, alone, is_borrowed)
 
 
+def _is_a_hook(member: tuple[str, Any]) -> bool:
+    name, kind = member[0], type(member[1])
+    if name.startswith("__"):
+        return kind is FunctionType and name not in ("__init__", "__call__")
+    return kind not in (FunctionType, staticmethod, classmethod) and hasattr(kind, "__get__")
+
+
 def names_in(code: CodeType) -> Iterable[str]:
     yield from code.co_names
     for constant in code.co_consts:
@@ -202,6 +209,7 @@ class Reader:
                     return None
                 members |= vars(base)
             described = Object(self._table(members), None, True, kind.__name__)
+            described.has_hooks = any(map(_is_a_hook, members.items()))
             is_plain = kind is not object and members.keys().isdisjoint(_HOOKS)
             self._seen[-id(kind)] = described if is_plain else None
         found: Object | None = self._seen[-id(kind)]

@@ -7,14 +7,24 @@ from typing import Any
 from ...core.operands import Library, Object, Variables
 from .. import escape
 from ..assertion import is_overlap_test
-from ..graph import NEVER, Access, Array, Closure, Method, NotUnderstoodError, Plain, function_of
+from ..graph import (
+    NEVER,
+    OLDER,
+    Access,
+    Array,
+    Closure,
+    Method,
+    NotUnderstoodError,
+    Plain,
+    function_of,
+)
 from ..liveness import local_names
 from ..ops import computing
 from ..ops.effect import Call
 from ..ops.table import ROWS
 from . import python
-from .expressions import Expressions
 from .growth import growth, rows_in
+from .loops import Loops
 from .machine import FAILURES, buffers_in
 
 _LOOKING = ("get", "index", "count", "copy", "keys", "values", "items")  # at a list or a dict
@@ -35,7 +45,7 @@ def _is_pinning(keyword: ast.keyword, callee: Any) -> bool:
     return False
 
 
-class Calls(Expressions):
+class Calls(Loops):
     def call_function(self, function: Closure, args: list[Any], named: Variables) -> Any:
         raise NotImplementedError
 
@@ -70,6 +80,7 @@ class Calls(Expressions):
         if not self._is_direct(tree.func, callee) or (not is_own and self._is_spread(tree)):
             if type(callee) is not Library and buffers_in([args, named]):
                 self.skipped(tree)
+                self.node("change", tree).reaches = OLDER  # the next callee may do anything
             for node in self.graph.nodes[start:]:
                 node.is_direct = False
         return result

@@ -1,36 +1,51 @@
 """Evaluates expressions on abstract values. What fails to evaluate becomes an opaque node."""
 
 import ast
-from collections.abc import Hashable, Iterator
+import dataclasses
+from collections.abc import Hashable, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
 
 from ...core.operands import Library, Object, Sparse
 from .. import escape
-from ..graph import NEVER, OLDER, Access, Array, Closure, Method, Plain, Unknown, concrete, parts
-from ..liveness import local_names, reads
+from ..graph import (
+    NEVER,
+    OLDER,
+    Access,
+    Array,
+    Closure,
+    Method,
+    Plain,
+    Unknown,
+    concrete,
+    has_hooks,
+    parts,
+)
+from ..liveness import local_names, reads, stores_in
+from ..mutation import mutated
 from ..ops import indexing
 from ..ops.effect import Call, Effect, Result, apart
 from ..ops.table import OPERATORS
-from ..text import LOOPS, walk
+from ..text import walk
 from . import python
 from .evidence import maker, origin
 from .machine import FAILURES, Machine, buffers_in, form_of
 
 _PROPERTIES = ("shape", "size", "nbytes", "ndim", "dtype", "itemsize")
-CLOSE_TURNS = 32
-_MOST_ITEMS, _UNKNOWN_TURNS, _MOST_SETTLING = 64, 3, 5
-
-
-def _size_of(x: Any) -> Any:
-    is_count = type(x) is Plain and type(x.value) is int and x.is_known and x.is_steady
-    return x.value if is_count else (form_of(x), x.shape if type(x) is Array else None)
 
 
 def _is_guessed(value: Any) -> bool:
     lengths = (n for x in parts(value) if type(x) is Plain for n in x.lengths)
     return any(length.array.buffer.is_picked for length in lengths)
+
+
+def _unsteady(value: Any, index: Plain) -> Any:
+    if type(value) is tuple:
+        return tuple(_unsteady(item, index) for item in value)
+    if type(value) is not Plain:
+        return value
+    return dataclasses.replace(value, is_steady=False, is_known=value.is_known and index.is_known)
 
 
 def _path_of_items(whole: Any) -> str:
@@ -139,7 +154,7 @@ class Expressions(Machine):
         shown = [
             self.value(part.value) for part in tree.values if isinstance(part, ast.FormattedValue)
         ]
-        self.opaque(tree, shown, access=Access.READS)
+        self.opaque(tree, shown, access=escape.of_looking(shown))
         return Plain("", is_known=False)
 
     def _namedexpr(self, tree: ast.NamedExpr) -> Any:
@@ -208,6 +223,8 @@ class Expressions(Machine):
             return self.derived("bool", self.plain(bool(value.value), value))
         if type(value) in (tuple, list, dict):
             return Plain(bool(value))
+        if has_hooks(value) and type(value) is Object:
+            self.opaque(self.turn.statement, value, access=Access.WRITES)
         if type(value) is Array:
             return self.truth(python.read_out(self, value))
         return Plain(True, is_known=type(value) in (Closure, Library))
@@ -220,6 +237,7 @@ class Expressions(Machine):
                 break
         if any(map(reads, tree.values[len(truths) :])):
             self.skipped(tree, truths * truth.is_steady)
+            self.pass_by(tree.values[len(truths) :])
         if type(value) is Plain:
             return self.plain(value.value, value, truths)
         self.node("branch", tree).settings = truths
@@ -232,6 +250,7 @@ class Expressions(Machine):
         is_early = any(self.look_up(name) is None for name in reads(other))  # in a first turn
         if test.is_known and (test.is_steady or is_early):
             self.graph.met.update(walk(other))
+            self.pass_by([other])
             return self.value(taken)
         was_aside, self.is_aside = self.is_aside, True
         aside, self.is_aside = self.value(other), was_aside
@@ -296,17 +315,21 @@ class Expressions(Machine):
                 ranges = list(index) if type(index) is tuple else [index]
                 return self.call_row(Call(*python.split(base)[::-1]), tree, ranges, {})
             if type(base) in (tuple, list, dict):
-                if type(index) is Plain and not index.is_steady and type(base) is not dict:
-                    kinds = set(map(form_of, base))
-                    if len(kinds) > 1 or not index.is_known:
-                        return self.with_doubt(
-                            self.load(base[0], tree), Unknown() if len(kinds) > 1 else None
-                        )
+                if type(index) is Plain and not index.is_steady:
+                    return self._any_item(tree, base, index)
                 return self._read(base[concrete(index)], tree)
             return python.evaluate(self, lambda a, b: a[b], base, index)
         except FAILURES:
             self.evidence.ask(self.turn, tree, Method(base, "__getitem__"), [index], {})
             return self.opaque(tree, base, index, path=_path_of_items(base))
+
+    def _any_item(self, tree: ast.Subscript, base: Any, index: Plain) -> Any:
+        """In the turns that we skip, the index picks other items."""
+        items = list(base.values()) if type(base) is dict else base
+        item = base[index.value] if index.is_known or type(base) is dict else base[0]
+        if len(set(map(form_of, items))) > 1:
+            return self.with_doubt(self.load(item, tree), Unknown())
+        return _unsteady(self._read(item, tree), index)
 
     def indexed(self, tree: ast.AST, base: Array, index: Any) -> Any:
         def share(mask: Array) -> float:
@@ -321,129 +344,23 @@ class Expressions(Machine):
 
         return indexing.index(base, index, share)
 
-    def turns(self, tree: ast.AST, iterable: Any) -> Iterator[Any]:
-        """The items of a loop. Of many, we take a few that stand for the rest."""
-        node = self.node("loop", tree, [iterable] * (type(iterable) is Array))
-        node.axes = [(None,) * x.ndim for x in node.inputs]
-        self.graph.iterated.add(id(iterable))
-        items: Any
-        if type(iterable) in (tuple, list, dict):
-            if not iterable:
-                self.skipped(tree)
-            items = list(map(Plain, iterable) if type(iterable) is dict else iterable)
-            if len(items) <= _MOST_ITEMS:
-                yield from items
-                return
-        elif type(iterable) is Plain and iterable.is_known and type(iterable.value) in (range, str):
-            items, node.numbers = iterable.value[:NEVER], [iterable]
-        elif type(iterable) is Array and iterable.ndim:
-            items, born = range(iterable.shape[0]), iterable.buffer.born
-            if 0 <= born < self.now and self.graph.nodes[born].op in ("unique", "select"):
-                items = items[: self.evidence.turns.get(origin(self.frame, tree))]
-                self.graph.guessed[node] = (len(items), NEVER)
-        else:
-            items = range(self.evidence.turns.get(origin(self.frame, tree), _UNKNOWN_TURNS))
-            self.opaque(tree, iterable)
-            self.graph.guessed[node] = (len(items), NEVER)
-        count, weight = len(items), self.weight
-        if not count:
-            self.skipped(tree)
-        for i, times in self._sampled(count, has_short_end=getattr(items, "step", 1) > 1):
-            self.weight = weight * times
-            if type(iterable) is Plain and node.numbers:
-                yield Plain(items[i], iterable.born, is_steady=count <= 2)
-            elif type(iterable) is Array and iterable.ndim:
-                yield self.add(
-                    Call("view", iterable.library), tree, self.indexed(tree, iterable, Plain(i))
-                )
-            else:
-                yield (
-                    items[i]
-                    if type(items) is list
-                    else self.item_of(iterable, (origin(self.frame, tree), "item"))
-                )
-            self.weight = weight
-        if node in self.graph.guessed:
-            self.graph.guessed[node] = (count, self.now)
-
     def item_of(self, whole: Any, key: Hashable) -> Any:
         return self.unknown(key, whole, path=_path_of_items(whole))
 
-    def follows_closely(self) -> bool:
-        """Whether to follow a loop while its sizes change. An inner one would cost too much."""
-        outer = (turn.statement for turn in list(self.turn.outwards())[1:])
-        return not any(isinstance(s, LOOPS) for s in outer) and self.evidence.is_unseen(self.turn)
+    def pass_by(self, trees: Sequence[ast.AST]) -> None:
+        """Note what code may change that has not run here, but may for other inputs."""
+        if (time := self.may_have_run(trees)) < NEVER:
+            self.node("change", trees[0]).reaches = time
 
-    def _sampled(self, count: int, *, has_short_end: bool) -> Iterator[tuple[int, int]]:
-        """The turns to follow, and how many each stands for.
-
-        They are the first, then more for as long as variables change their kinds, and the last.
-        """
-
-        def kinds() -> dict[str, Any]:
-            form = _size_of if is_close else form_of
-            return {name: form(value) for name, value in self.frame.locals.items()}
-
-        done, end, is_close = 0, count - 1 - has_short_end, self.follows_closely()
-        while done < min(end, CLOSE_TURNS if is_close else _MOST_SETTLING):
-            before = kinds()
-            yield done, 1
-            done += 1
-            is_settled = all(before.get(name, kind) == kind for name, kind in kinds().items())
-            if is_settled and done > is_close:
-                break
-        else:
-            if is_close and done < end:  # the last turn meets what the one before it left
-                yield end - 1, end - done
-                done = end
-        yield from [(end, end + 1 - done)] * (end >= 0)
-        yield from [(count - 1, 1)] * (has_short_end and count > 0)
-
-    def _elements(self, tree: ast.ListComp | ast.GeneratorExp, depth: int = 0) -> Iterator[Any]:
-        if depth == len(tree.generators):
-            yield self.value(tree.elt)
-            return
-        loop = tree.generators[depth]
-        for item in self.turns(loop.iter, self.value(loop.iter)):
-            self.assign(loop.target, item)
-            tests = [self.truth(self.value(test)) for test in loop.ifs]
-            if tests:
-                self.node("branch", tree).settings = tests
-            if all(test.value or not test.is_known for test in tests):
-                yield from self._elements(tree, depth + 1)
-
-    def comprehension(self, tree: ast.ListComp | ast.GeneratorExp) -> Iterator[Any]:
-        """Its items one by one. Its variables are its own, and end with it."""
-        names = {
-            n.id for loop in tree.generators for n in walk(loop.target) if isinstance(n, ast.Name)
-        }
-        frame = self.frame
-        hidden = {name: (frame.locals.pop(name, None), frame.since.get(name)) for name in names}
-        first = tree.generators[0].iter
-        frame.locals.update(
-            {n: v for n, (v, _) in hidden.items() if v is not None and n in reads(first)}
-        )
-        yield from self._elements(tree)
-        for name, (value, since) in hidden.items():
-            self.let_go(frame.locals.pop(name, None))
-            if value is not None:
-                frame.locals[name], frame.since[name] = value, -1 if since is None else since
-        frame.snapshots.touched |= names
-
-    def _listcomp(self, tree: ast.ListComp | ast.GeneratorExp) -> Any:
-        made = self.born([])
-        for value in self.comprehension(tree):
-            self.append(made, tree, value)
-        return made
-
-    def _generatorexp(self, tree: ast.GeneratorExp) -> Any:
-        made = self._listcomp(tree)
-        self.graph.iterators.add(id(made))
-        return made
-
-    def append(self, items: list[Any], tree: ast.AST, value: Any) -> None:
-        count = self.change(items, tree, value)
-        items += [value] * min(count, max(python.MOST_LISTED + 1 - len(items), 1))
-        for buffer in buffers_in(value) if count > 1 else ():
-            if buffer.born >= self.births.get(id(items), (-1,))[0] and buffer.born >= 0:
-                buffer.copies = count
+    def may_have_run(self, trees: Sequence[ast.AST]) -> int:
+        """Mark the arrays that such code may write. Returns when the oldest of it all was made."""
+        if (names := mutated(trees, self.look_up)) == set():
+            return NEVER
+        is_exact = names is not None and not any(names & stores_in(tree) for tree in trees)
+        mentioned = set[str]().union(*map(reads, trees))
+        values = [self.look_up(name) for name in (names if is_exact else mentioned) or ()]
+        for buffer in (buffers := buffers_in(values)):
+            buffer.unseen = self.now
+        if not is_exact or not all(type(x) in (Array, Plain) for x in values):
+            return OLDER
+        return min((each.born for b in buffers for each in (b, *b.may_be)), default=NEVER)

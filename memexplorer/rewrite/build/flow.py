@@ -27,11 +27,11 @@ from ..graph import (
     Unknown,
     parts,
 )
-from ..liveness import deferred_reads, reads, writes
+from ..liveness import deferred_reads, writes
 from ..text import Text, text_of, walk
 from .evidence import Evidence, origin
-from .expressions import CLOSE_TURNS
-from .machine import FAILURES, buffers_in
+from .loops import CLOSE_TURNS
+from .machine import FAILURES
 from .statements import Statements
 
 MOST_WORK, _MOST_CALLS, _WHILE_TURNS, _MOST_SYNTAX = 60_000, 12, 2, 2000
@@ -74,6 +74,10 @@ class Interpreter(Statements):
             except (RecursionError, *FAILURES):
                 self.frame, self.turn = turn.frame, turn
                 self._skip(statement)
+            except _Exit:
+                self.frame, self.turn = frame, turn
+                self.pass_by(statements[len(turns) :])
+                raise
             finally:
                 turn.end, self.turn = self.now, parent or turn
                 turn.after = variables = frame.snapshots.take(frame.locals)
@@ -121,18 +125,12 @@ class Interpreter(Statements):
         taken, other = (statement.body, statement.orelse)[:: 1 if takes else -1]
         if test.is_known and test.is_steady:
             self.graph.met.update(node for skipped in other for node in walk(skipped))
-            self._pass_by(other)
+            self.pass_by(other)
             self.block(taken, turn)
             return
         variables = self.aside(lambda: self.block(other, turn))
         self.block(taken, turn)
         self._merge(variables, writes(statement))
-
-    def _pass_by(self, statements: list[ast.stmt]) -> None:
-        """Note the arrays that these could write, for inputs on which they run."""
-        values = [self.look_up(name) for statement in statements for name in reads(statement)]
-        for buffer in buffers_in(values):
-            buffer.unseen = self.now
 
     def _likely(self, statement: ast.If) -> bool:
         """The branch that the record shows at work, or else one that does not leave early."""
@@ -156,13 +154,15 @@ class Interpreter(Statements):
                         raise
                 if self.weight > weight or isinstance(statement, ast.While):
                     self._unsettle(statement)
-            self._pass_by(statement.body if not turn.inner else [])
+            self.pass_by(statement.body if not turn.inner else [])
             self.block(statement.orelse, turn)
         except _Exit as leaving:
             if leaving.kind is not ast.Break:
                 raise
         finally:
             self.weight = weight
+            if isinstance(statement, ast.While) or (turn.inner and turn.inner[-1].weight > weight):
+                self.may_have_run([statement])  # the turns that we skip may write other arrays
 
     def _unsettle(self, loop: ast.stmt) -> None:
         """Numbers that a loop changes would be others, had we followed each of its turns."""

@@ -375,7 +375,7 @@ class Machine:
                 done[id(value)] = table = {}
                 table.update({key: self.convert(item, done) for key, item in value.items()})
             elif kind is Object:
-                done[id(value)] = made = Object(is_class=value.is_class, name=value.name)
+                done[id(value)] = made = dataclasses.replace(value)
                 made.attributes = self.convert(value.attributes, done)
                 made.kind = value.kind and self.convert(value.kind, done)
             else:

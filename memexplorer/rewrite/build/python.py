@@ -25,6 +25,7 @@ from ..graph import (
 from ..ops import indexing
 from ..ops.effect import Call
 from ..ops.table import ELEMENTWISE, ROWS
+from ..rounding import is_shown
 from .machine import FAILURES, Machine
 
 _OPERATORS: dict[type, Callable[..., Any]] = {
@@ -133,7 +134,8 @@ def evaluate(machine: Machine, function: Callable[..., Any], *args: Any) -> Any:
         value = 1.0
     if isinstance(value, np.ndarray) or _is_long(value):
         raise NotUnderstoodError
-    name = "format" if function is round and args[1:] else getattr(function, "__name__", "")
+    is_printed = function is round and args[1:] and is_shown(machine.turn.statement)
+    name = "format" if is_printed else getattr(function, "__name__", "")
     if type(value) is tuple:
         return tuple(machine.derived(name, machine.plain(item, args)) for item in value)
     return machine.derived(name, machine.plain(value, args))
@@ -167,7 +169,10 @@ def operate(machine: Machine, op: type, operands: list[Any]) -> Any:
             return Plain(True, is_known=False)
         are_plain = type(first) is type(last) is Plain
         same = first.value is last.value if are_plain else first == last
-        return machine.plain(same == (op is ast.Is), operands if are_plain else ())
+        made = machine.plain(same == (op is ast.Is), operands if are_plain else ())
+        if not all(type(x) in (Plain, Array, Library) for x in operands):  # no guard covers it
+            made.born = OLDER
+        return made
     if op in (ast.Add, ast.Mult) and type(first) in (tuple, list):
         other = last if op is ast.Add else concrete(last)
         if (len(first) + len(other) if op is ast.Add else len(first) * other) > MOST_LISTED:
@@ -210,6 +215,8 @@ def _ask(machine: Machine, library: str, name: str, args: list[Any]) -> Any:
         return Plain(not arrays or (not arrays[0].ndim and library == "numpy"))
     if arrays:
         return array_property(machine, arrays[0], name)
+    if type(args[0]) is Plain:  # the answer is the same for any value
+        return Plain(getattr(np, name)(args[0].value))
     return evaluate(machine, getattr(np, name), *args)
 
 
@@ -294,6 +301,8 @@ def _builtin(machine: Machine, name: str, args: list[Any], are_plain: bool) -> A
         return first.kind
     if name == "type" and type(first) is Array and first.ndim and not first.is_doubtful:
         return Library(f"{first.library}.ndarray")
+    if name == "type" and type(first) is Plain:
+        return Plain(type(first.value))
     if name == "slice":
         return slice(*[machine.plain(None)] * (len(args) == 1), *args)
     if name in ("tuple", "list") and type(first) in (tuple, list):

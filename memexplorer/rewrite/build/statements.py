@@ -22,6 +22,7 @@ from ..graph import (
     Unknown,
     concrete,
     function_of,
+    has_hooks,
 )
 from ..liveness import bound, declared, mentions, reads, writes
 from ..names import Names, exported
@@ -42,6 +43,15 @@ def _may_change_things(callee: Any) -> bool:
     return type(function) is Unknown or (
         type(function) is Closure and not is_overlap_test(function.tree)
     )
+
+
+def _is_a_hook(member: ast.stmt) -> bool:
+    """Whether a class's member may run without being called by its name."""
+    if not isinstance(member, ast.FunctionDef):
+        return any(isinstance(node, ast.Call | ast.Lambda) for node in walk(member))
+    decorators = set(map(ast.unparse, member.decorator_list)) - {"staticmethod", "classmethod"}
+    is_special = member.name.startswith("__") and member.name not in ("__init__", "__call__")
+    return is_special or bool(decorators)
 
 
 class Statements(Calls):
@@ -69,7 +79,7 @@ class Statements(Calls):
         called = (self.turn.values.get(getattr(n, "func", None)) for n in walk(statement.test))
         if any(map(_may_change_things, called)):  # its steps were left out
             self.skip(statement)
-        if not (holds.is_known and holds.value):
+        if not (holds.is_known and holds.is_steady and holds.value):
             self.graph.doubts.add(ast.unparse(statement.test))
         if self.graph.buffers[start:]:  # it computes on data
             del self.graph.buffers[start:]
@@ -138,7 +148,8 @@ class Statements(Calls):
             self._put(target, self.value(target.value), self.value(target.slice), value)
         elif isinstance(target, ast.Attribute):
             owner = self.value(target.value)
-            if type(owner) is Object:
+            member = owner.kind.attributes.get(target.attr) if getattr(owner, "kind", 0) else None
+            if type(owner) is Object and not (has_hooks(owner) and type(member) is Unknown):
                 if self.change(owner, target, value):
                     self.let_go(owner.attributes.get(target.attr))
                     owner.attributes[target.attr] = value
@@ -253,7 +264,8 @@ class Statements(Calls):
         bases = list(map(self.value, statement.bases))
         methods = [s for s in statement.body if isinstance(s, ast.FunctionDef)]
         is_special = any(method.name.endswith(("attr__", "attribute__")) for method in methods)
-        if statement.decorator_list or is_special or any(type(b) is not Object for b in bases):
+        is_special |= bool(statement.decorator_list or statement.keywords or bases[1:])
+        if is_special or any(type(base) is not Object for base in bases):
             self._skip(statement)
             return
         members: Variables = {}
@@ -266,5 +278,6 @@ class Statements(Calls):
             elif isinstance(member, ast.Assign) and isinstance(member.value, ast.Constant):
                 members |= dict.fromkeys(bound(member), Plain(member.value.value))
             elif not isinstance(member, ast.FunctionDef | ast.Pass) and reads(member):
-                self.skip(member)
-        self._store(statement.name, Object(members, None, True, statement.name))
+                members |= dict.fromkeys(bound(member), self.skip(member))
+        hooks = any(map(_is_a_hook, statement.body)) or any(base.has_hooks for base in bases)
+        self._store(statement.name, Object(members, None, True, statement.name, hooks))

@@ -19,6 +19,7 @@ from ..fix import Remedy, Step
 from ..graph import Access
 from ..liveness import local_names
 from ..passes import pins
+from ..passes.site import Aim, Site
 from ..passes.spelling import with_keyword
 from ..text import Edit, Text, is_simple, text_of, walk
 from . import precision
@@ -174,7 +175,8 @@ def _held_by_view(analysis: Analysis, finding: Finding) -> Remedies:
     """Running the cell again would make the views again."""
     edits = defaultdict[Text, set[Edit]](set)
     profile, notebook = analysis.profile(CARD_WORK * 4), analysis.notebook
-    for node in pins.views_that_pin(profile, notebook) if profile.graph.nodes else ():
+    sites = (Site(profile, node, notebook, Aim(None, 1, 0)) for node in profile.graph.nodes[:1])
+    for node in (node for site in sites for node in pins.views_that_pin(site)):
         buffer = node.outputs[0].buffer
         names = (hold.name for hold in buffer.holds if hold.name in profile.graph.results)
         if node.turn.text.source.cell is not None and not any(map(notebook.has_escaped, names)):

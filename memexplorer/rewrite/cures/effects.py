@@ -2,11 +2,20 @@
 
 import ast
 from collections import defaultdict
-from collections.abc import Collection, Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 from ...core.operands import Library, Object, Sparse
+from ..deeds import (
+    Call,
+    Deed,
+    call_at,
+    deed_of,
+    is_used_up,
+    may_run_unseen_code,
+    uses_an_open_figure,
+)
 from ..emit import piece
 from ..escape import has_escaped, path_of
 from ..graph import (
@@ -21,24 +30,15 @@ from ..graph import (
     Node,
     Turn,
     Unknown,
+    function_of,
     parts,
 )
-from ..liveness import declared, local_names, reads, writes
+from ..liveness import declared, free_names, local_names, reads, writes
 from ..names import exported
-from ..ops.table import ROWS
 from ..text import FUNCTIONS, walk
-from .calls import (
-    Call,
-    Deed,
-    call_at,
-    deed_of,
-    is_used_up,
-    may_run_unseen_code,
-    uses_an_open_figure,
-)
 
 _FIGURE = "plt.gcf()"  # pyplot's current figure is followed as a variable is
-_MOVING_NO_DATA = ("load", "view", "loop")
+MOVING_NO_DATA = ("load", "view", "loop")
 _LAST_SHOWN = {"_", "__", "___"}
 
 
@@ -59,7 +59,7 @@ class Effects:
     is_unique: bool = False  # it uses files, displayed values, or draws that will not come again
 
 
-def _things(value: Any) -> Iterator[Any]:
+def things_in(value: Any) -> Iterator[Any]:
     """All that can be changed through a value. An unknown one may be a view of its sources."""
     found, seen = parts(value), set[int]()
     for x in found:
@@ -74,6 +74,7 @@ def _things(value: Any) -> Iterator[Any]:
                 yield x
         elif type(x) in (list, dict, Object, Sparse) or (type(x) is Library and is_used_up(x)):
             yield x
+            found += parts(getattr(x, "kind", None) or ())
 
 
 def _held(value: Any) -> tuple[Any, ...]:
@@ -133,7 +134,7 @@ class _Reader:
         self._top, self.found = graph.turns[0].frame, Effects()
         self._owners = defaultdict[int, set[str]](set)  # of what was there before, by its id
         for name, value in graph.turns[0].before.items():
-            for thing in _things(value):
+            for thing in things_in(value):
                 if type(thing) is not Buffer or thing.born == OLDER:
                     self._owners[id(thing)].add(name)
         self._nodes = graph.nodes[:end]
@@ -187,16 +188,29 @@ class _Reader:
                         found.assigns.add(name)
                     if (turn.start if turn.inner else turn.end) <= self._end:
                         found.binds.add(name)
+        found.reads |= self._read_by_functions() - found.assigns
         found.repeats |= dict.fromkeys(found.binds & early & {*self._graph.turns[0].before}, True)
         found.is_unique |= not found.reads.isdisjoint({*_LAST_SHOWN, "Out", "_oh"})
         if self._end == NEVER:  # whatever has been displayed since has taken their place
             found.repeats |= dict.fromkeys(found.reads & _LAST_SHOWN, False)
 
+    def _read_by_functions(self) -> set[str]:
+        """A lambda has no statements, and a function may have been left before its end."""
+        values = [x for turn in self._turns for x in turn.values.values()]
+        names, seen = set[str](), set[ast.AST]()
+        for function in map(function_of, values):
+            if type(function) is Closure and function.tree not in seen:
+                seen.add(function.tree)
+                free = free_names(function.tree) if function.globals is self._top.globals else ()
+                names.update(free)
+                values += map(function.globals.get, free)
+        return names
+
     def _read_iterations(self, turn: Turn) -> None:
         trees = (tree for part in _own_parts(turn.statement) for tree in walk(part))
         for items in (x for tree in (turn.statement, *trees) for x in _iterated(tree)):
             named = [turn.before.get(name, turn.frame.globals.get(name)) for name in reads(items)]
-            things = _things(turn.values.get(items, named))
+            things = things_in(turn.values.get(items, named))
             self._change(filter(is_used_up, things), turn, items)
 
     def _precedes(self, binder: Turn, reader: Turn) -> bool:
@@ -221,10 +235,10 @@ class _Reader:
             inputs, target = list(node.inputs), node.writes
             if target and target in inputs and node.op != "opaque":
                 inputs.remove(target)
-            if node.op not in _MOVING_NO_DATA:
-                used |= {thing for x in inputs for thing in _things(x)} - filled
+            if node.op not in MOVING_NO_DATA:
+                used |= {thing for x in inputs for thing in things_in(x)} - filled
             if target:
-                written |= dict.fromkeys(_things(target), node)
+                written |= dict.fromkeys(things_in(target), node)
                 filled |= {target.buffer} if self._is_filling(node) else set()
         for buffer, node in written.items():
             is_sure = bool(node.writes and node.writes.buffer is buffer) and not node.turn.is_aside
@@ -260,7 +274,7 @@ class _Reader:
             if "()." in call.path and deed is not Deed.DRAWS:
                 subject = call.owner
             is_container = subject is call.owner and type(subject) in (list, dict)
-            own = [subject] if is_container else _things(subject)
+            own = [subject] if is_container else things_in(subject)
             self._change(own, turn, tree, is_sure=type(subject) is not Unknown)
         if deed is Deed.UNKNOWN or call.may_write_an_argument:
             may_write = Access.WRITES in node.access
@@ -273,13 +287,13 @@ class _Reader:
 
     def _expose(self, values: list[Any], turn: Turn, tree: ast.AST) -> list[Any]:
         """Code that we do not follow reads all that it is given, and uses up what is not data."""
-        given = list(_things(values))
+        given = list(things_in(values))
         self._exposed.update(map(id, given))
         self._change([x for x in given if is_used_up(x)], turn, tree)
         return given
 
     def _read_random(self, deed: Deed, call: Call, result: Any) -> None:
-        found, own = self.found, [x for x in _things(call.given) if _is_generator(x)]
+        found, own = self.found, [x for x in things_in(call.given) if _is_generator(x)]
         state = call.path.split(".")[0]
         names = {name for x in own for name in self._owners.get(id(x), ())}
         found.is_random |= deed is Deed.DRAWS
@@ -313,7 +327,7 @@ class _Reader:
             target = getattr(tree, "value", None)
         if target:
             value = turn.values.get(target) or [scope.get(name) for name in reads(target)]
-            self._change(things := list(_things(value)), turn, tree)
+            self._change(things := list(things_in(value)), turn, tree)
             if all(type(x) is Unknown and x.origin and "()" not in x.path for x in things):
                 self._doubt(turn, tree)  # it is a module's, as a setting is
         has_calls = not trees and any(isinstance(part, ast.Call) for part in walk(tree))
@@ -380,7 +394,7 @@ class _Reader:
     def _read_links(self) -> None:
         holders = defaultdict[int, set[str]](set)
         for name, value in self._top.locals.items():
-            for thing in _things(_held(value)):
+            for thing in things_in(_held(value)):
                 holders[id(thing)].add(name)
                 if id(thing) in self._unseeded and thing is value:
                     self.found.unseeded.add(name)
@@ -392,7 +406,7 @@ def _borrowed(node: Node) -> list[Array]:
     if node.op != "opaque":
         return []
     inside = (node.turn.values.get(part) for part in walk(node.tree) if part is not node.tree)
-    holders = (x for x in _things(list(inside)) if type(x) is Sparse or type(x) is Unknown)
+    holders = (x for x in things_in(list(inside)) if type(x) is Sparse or type(x) is Unknown)
     is_older = any(not getattr(x, "origin", None) and not _is_generator(x) for x in holders)
     return node.outputs if is_older else []
 
@@ -419,23 +433,3 @@ def _container(node: Node) -> Any:
 def effects_of(graph: Graph, first_serial: int, end: int = NEVER) -> Effects:
     """Those of a run that stopped before the node `end`. Its blocks begin at `first_serial`."""
     return _Reader(graph, end, first_serial).read() if graph.turns else Effects()
-
-
-def irreplaceable(graph: Graph, gone: Collection[str]) -> set[str]:
-    """Those of some results that hold loaded or drawn data, which the other results do not."""
-    others = parts([value for name, value in graph.results.items() if name not in gone])
-    kept = {id(x.buffer if type(x) is Array else x) for x in others}
-    data = set[int]()
-    for node in (node for node in graph.nodes if node.op not in _MOVING_NO_DATA):
-        if _brings_data(node) or any(id(x.buffer) in data for x in node.inputs):
-            made = [node.turn.values.get(node.tree), *node.outputs, node.writes]
-            data |= {id(x.buffer if type(x) is Array else x) for x in parts(made) if x} - kept
-    return {name for name in gone if data & set(map(id, _things(graph.results.get(name))))}
-
-
-def _brings_data(node: Node) -> bool:
-    if node.op != "opaque":
-        return node.op in ROWS and ROWS[node.op].is_random
-    if not isinstance(node.tree, ast.Call):
-        return not node.inputs
-    return deed_of(call_at(node.turn, node.tree).path) is not Deed.COMPUTES

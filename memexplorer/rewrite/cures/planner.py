@@ -18,7 +18,7 @@ from ..liveness import taken_by
 from ..search import MOST_WORK, Options
 from ..verify.check import UncheckedError, check
 from ..verify.compare import MismatchError
-from .effects import irreplaceable
+from .data import irreplaceable
 from .history import FULL_WORK
 from .start import Starts
 
@@ -98,6 +98,7 @@ class Planner:
             return set()
         data = irreplaceable(fix.start.profile.graph, fix.removes)
         kept = data | {name for name in fix.removes if fix.notebook.has_escaped(name)}
+        kept |= Starts(self.analysis).made_later(fix.removes) if self.analysis else set()
         return kept - {name for remedy in fix.remedies for name in remedy.deletes}
 
     def started(self, fix: Fix, most_work: int = FULL_WORK) -> Fix:
@@ -107,7 +108,7 @@ class Planner:
         start = Starts(self.analysis, most_work).of(fix.edits)
         fix.reruns, fix.warning = list(start.cells), start.warning
         is_chosen = bool(fix.prices) or start.warning in fix.options.prices
-        if start.is_right or is_chosen or not self.span.error:
+        if start.is_right or is_chosen or not (self.span.error or start.loses):
             return fix
         held_back = unchanged(fix.peak_before, [], fix.options.prices)
         held_back.warning, step = start.warning, start.step(self.span)

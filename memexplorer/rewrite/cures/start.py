@@ -4,14 +4,14 @@ import functools
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from ...core.operands import Source
+from ...core.operands import Constant, Function, Library, Source
 from ...core.spans import Span
 from ...diagnose.hidden import listing
 from ..analysis import Analysis
 from ..build.evidence import Evidence
 from ..build.flow import MOST_WORK, build
 from ..fix import Step
-from ..notebook import body_of
+from ..notebook import body_of, is_code
 from .effects import Effects
 from .history import FULL_WORK, History, Run, effects_in
 
@@ -25,6 +25,7 @@ class Start(NamedTuple):
     spoilt: tuple[str, ...] = ()  # what the cell's own run has changed
     warning: str = ""
     is_right: bool = True  # a rerun from there is sure to give what one run would have
+    loses: bool = False  # or else it replaces data that a later cell has made
 
     def step(self, span: Span) -> Step:
         """Unless the rerun is sure to be right, it is a choice that gives its price first."""
@@ -114,7 +115,7 @@ class Starts:
         # Whoever reruns a cell that has succeeded expects its calls to be made again.
         doubts = {code: sure for code, sure in self._own.doubts.items() if sure or span.error}
         start = Start()
-        if span.is_cell and (others or self._own.repeats or self._has_failed_before()):
+        if span.is_cell and (others or self._own.repeats or self._has_a_past()):
             start = self._in_the_history(subject, others)
         elif self._own.repeats:
             warning = f"{_changed(subject, self._own.repeats)}: a rerun repeats that."
@@ -124,9 +125,20 @@ class Starts:
             return start._replace(warning=warning, is_right=False)
         return start
 
-    def _has_failed_before(self) -> bool:
-        spans = list(self._analysis.record.spans)
-        return bool(self._span.error) and any(s.error for s in spans if s is not self._span)
+    def _has_a_past(self) -> bool:
+        """Whether other cells have run since this one, or it has failed before."""
+        others = [s for s in list(self._analysis.record.spans) if s is not self._span]
+        later = (s.source for s in others if s.start > self._span.start and s.source)
+        return any(is_code(source.text) for source in later) or (
+            bool(self._span.error) and any(s.error for s in others)
+        )
+
+    def made_later(self, names: Iterable[str]) -> set[str]:
+        """Those of the names whose present values come from a later cell."""
+        if not (self._span.is_cell and self._has_a_past()):
+            return set()
+        makers = ((name, self.history.maker_of(name)) for name in names)
+        return {name for name, run in makers if run and run.span.start > self._span.start}
 
     def _in_the_history(self, subject: str, others: tuple[Source, ...]) -> Start:
         history, span = self.history, self._span
@@ -135,28 +147,36 @@ class Starts:
         edited = [run for run in history.runs if run.span.source in others]
         own = history.runs[history.index[span]]
         spoilt = history.spoilt(history.attempts(span)) if span.error else own.repeats
-        if not (spoilt or edited):
-            return Start()
         runs = history.closure([span, *(run.span for run in edited)])
+        if not (spoilt or edited) and runs in ([], [own]):
+            return Start()
+        loses = any(map(self._has_data, self.made_later(own.effects.binds)))
         if spoilt:
             changed = _changed(subject, spoilt)
         else:
-            changed = f"{titles(others)} must run again, but the notebook has moved on since"
+            again = titles(others) if others else subject
+            changed = f"{again} must run again, but the notebook has moved on since"
         if runs is None or len(runs) > _MOST_CELLS or not self._can_run(runs):
             warning = f"{changed}, and no cell can put that right, so a rerun builds on it."
-            return Start((), tuple(spoilt), f"{warning} {_BE_SAFE}", False)
+            return Start((), tuple(spoilt), f"{warning} {_BE_SAFE}", False, loses)
         rest = [run for run in runs if run.span is not span]
         cells = _sources(run for run in rest if run not in edited)
         risky = _sources(run for run in rest if not run.is_repeatable)
         if not span.error and set(risky) & set(cells):  # these are the user's to choose to run
             warning = f"{changed}, so a rerun builds on that. {_BE_SAFE}"
-            return Start((), tuple(spoilt), warning, False)
+            return Start((), tuple(spoilt), warning, False, loses)
         words = [self._instruction(changed, cells)] if cells else []
         if risky:
             words.append(
                 f"{titles(risky)} may then give other data than before, or repeat other effects."
             )
         return Start(cells, tuple(spoilt), " ".join(words), not risky)
+
+    def _has_data(self, name: str) -> bool:
+        run = self.history.maker_of(name)
+        entry = run and run.span.study.entry
+        is_number = entry and type((entry.final or {}).get(name)) in (Constant, Library, Function)
+        return bool(run and name in run.effects.binds) and not is_number
 
     def _can_run(self, runs: list[Run]) -> bool:
         return can_run_again(runs, self._analysis.editor) and not any(r.span.error for r in runs)

@@ -63,15 +63,11 @@ def _is_number(value: Any) -> bool:
     return type(value) is not Array or not value.ndim
 
 
-def _in_range(x: Array, scale: Any, code: str) -> list[str]:
-    """The conditions under which a dtype has room for a product that has not been scaled yet."""
-    bits, digits = np.finfo(x.dtype).bits, np.finfo(x.dtype).maxexp // 20
+def _need_range(x: Array, scale: Any, code: str) -> None:
+    """Only double precision is sure to have room for a product that has not been scaled yet."""
     is_known = type(scale) is Plain and scale.is_known
-    is_moderate = is_known and 10.0**-digits <= abs(scale.value) <= 10.0**digits
-    if not is_moderate or bits < 32:
+    if not (is_known and 1e-50 <= abs(scale.value) <= 1e50 and np.finfo(x.dtype).bits >= 64):
         raise BlockedError(f"without `{code}`, the product might overflow")
-    is_fixed = bits >= 64 or not mentions(ast.parse(code))
-    return [] if is_fixed else [f"abs({code}) >= 1e-{digits}", f"abs({code}) <= 1e{digits}"]
 
 
 def _scale_afterwards(site: Site, turn: Turn, tree: Any, node: Node) -> Spelling | None:
@@ -87,12 +83,12 @@ def _scale_afterwards(site: Site, turn: Turn, tree: Any, node: Node) -> Spelling
         is_plain = x.dtype == turn.values[scaled].dtype and x.dtype.kind in "fc"
         if not is_plain or (is_divided and is_leading) or x.size < 2 * node.outputs[0].size:
             continue
-        terms = _in_range(x, turn.values[number], piece(text, number))
+        _need_range(x, turn.values[number], piece(text, number))
         product = operand(piece(text, tree, [text.rename(scaled, operand(piece(text, matrix)))]))
         factor = piece(text, number)
         if is_divided or not isinstance(getattr(number, "op", None), ast.Mult | ast.USub):
             factor = operand(factor)
-        terms += _exactly(site, turn, scaled, by_kind=False)
+        terms = _exactly(site, turn, scaled, by_kind=False)
         code = f"{product} / {factor}" if is_divided else f"{factor} * {product}"
         return Spelling(
             code, f"Scale the product, not `{piece(text, matrix)}`.", terms, rounds=True

@@ -83,8 +83,15 @@ def conditions(order: Order, *, is_joined: bool) -> list[str]:
     if any(node.combine not in ("max", "min", "any", "all") for node in tiling.partial.values()):
         found += guards.dtypes(site, first, arrays)
     inputs, ranked = shared | inputs, ranked | guards.arrays_in(shared)
+    if is_steered := any(node.op == "branch" for node in tiling.region.nodes):
+        ranked = guards.arrays_in(inputs)
+        found += guards.dtypes(site, first, ranked)
     # Otherwise a part with more axes fails to fit into the result.
-    if is_joined or any([tiling.partial, tiling.picked, tiling.diagonals, tiling.reaching]):
+    if (
+        is_joined
+        or is_steered
+        or any([tiling.partial, tiling.picked, tiling.diagonals, tiling.reaching])
+    ):
         found += guards.scalars(site, first, inputs)
     if any(len(node.inputs) > 1 for node in tiling.partial.values()):  # masks' products are masks
         found += guards.dtypes(site, first, arrays, by_kind=True)

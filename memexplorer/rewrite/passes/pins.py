@@ -14,14 +14,15 @@ After:
 import ast
 from collections import defaultdict
 from collections.abc import Iterator
+from typing import Any
 
 from ..emit import Change, code_of
-from ..escape import has_escaped, may_be_changed, may_free
-from ..graph import NEVER, Array, Buffer, Node, parts
-from ..memory import Profile
-from ..notebook import Notebook
+from ..escape import may_free
+from ..graph import Buffer, Node, Turn
+from ..liveness import mentions, stores
+from ..mutation import is_unshared
 from ..text import Edit, is_simple
-from .site import Site
+from .site import Site, is_straight
 
 MESSAGE = "Keep a copy of the view, so that the whole array can go."
 _VIEWS = ("view", "real", "imag")
@@ -29,7 +30,7 @@ _VIEWS = ("view", "real", "imag")
 
 def changes(site: Site) -> Iterator[Change]:
     live = set(site.profile.live_at(site.node))
-    for node in views_that_pin(site.profile, site.notebook):
+    for node in views_that_pin(site):
         turn = node.turn
         if node.outputs[0].buffer in live and turn.start <= site.node.time:
             code = code_of(turn.text, [turn.statement], [copy(node)])
@@ -45,43 +46,58 @@ def copy(node: Node) -> Edit:
     return Edit(end, end, ".copy()" if steps == sorted(steps, reverse=True) else '.copy("K")')
 
 
-def views_that_pin(profile: Profile, notebook: Notebook) -> Iterator[Node]:
+def views_that_pin(site: Site) -> Iterator[Node]:
     """Views that are stored, of an array that their own function made and nothing writes again."""
-    nodes, stored = profile.graph.nodes, defaultdict[Buffer, list[Node]](list)
+    nodes, stored = site.profile.graph.nodes, defaultdict[Buffer, list[Node]](list)
     operands = {x for node in nodes if node.op != "load" for x in node.inputs}
-    last_write = {node.writes.buffer: node.time for node in nodes if node.writes}
     for node in nodes:
         if node.op in _VIEWS and node.outputs[0] not in operands and not node.turn.is_aside:
             stored[node.outputs[0].buffer].append(node)
     for buffer, (node, *others) in stored.items():
-        view, turn = node.outputs[0], node.turn
-        is_spelt = isinstance(node.tree, ast.Subscript | ast.Attribute) and turn.block
+        view, turn, notebook = node.outputs[0], node.turn, site.notebook
+        is_spelt = isinstance(getattr(node.tree, "ctx", None), ast.Load) and turn.block
         if others or not is_spelt or not view.ndim or not is_simple(turn.statement):
             continue
-        is_own = (
-            buffer.is_new
-            and buffer.born >= turn.frame.start
-            and not has_escaped(buffer, node.time - 1)
-        )
-        is_settled = last_write.get(buffer, -1) < node.time and buffer.last > turn.end
-        is_small = view.nbytes * 2 <= buffer.size and isinstance(node.tree.ctx, ast.Load)  # type: ignore[attr-defined]
-        is_settled &= not may_be_changed(buffer) and may_free(buffer) and buffer.unseen <= node.time
-        is_settled &= not notebook.relies_on_strides or (view.is_dense and not notebook.reads_bases)
-        if is_own and is_settled and is_small and not _stays_whole(profile, node):
+        is_small = view.nbytes * 2 <= buffer.size and buffer.last > turn.end
+        is_alike = not notebook.relies_on_strides or (view.is_dense and not notebook.reads_bases)
+        is_own = buffer.is_new and buffer.born >= turn.frame.start and may_free(buffer)
+        if is_small and is_alike and is_own and _is_the_last_alias(site, node):
             yield node
 
 
-def _stays_whole(profile: Profile, node: Node) -> bool:
-    """Whether the whole array outlasts the run, so that a later cell may write through the view."""
-    view, results = node.outputs[0], profile.graph.results
-    returns = (t for t in profile.graph.turns if isinstance(t.statement, ast.Return))
-    given = [t.values.get(t.statement.value) for t in returns if t.frame is node.turn.frame]  # type: ignore[attr-defined]
-    if any(
-        type(x) is Array and x.buffer is view.buffer and x.nbytes > view.nbytes
-        for x in parts(given)
-    ):
-        return True  # another caller may keep it
-    names = {hold.name for hold in view.buffer.holds if hold.end == NEVER}
-    others = (x for name in names for x in parts(results.get(name)) if type(x) is Array)
-    is_named = any(x.buffer is view.buffer and x.nbytes > view.nbytes for x in others)
-    return is_named and view.buffer.last == NEVER
+def _is_the_last_alias(site: Site, node: Node) -> bool:
+    """Whether on any run nothing is written while both the view and its base can be read."""
+    turn, base = node.turn, node.tree
+    while isinstance(base, ast.Subscript | ast.Attribute):
+        base = base.value
+    if not isinstance(base, ast.Name):
+        return _is_new(site, turn, base, node)
+    name, index = base.id, turn.block.index(turn)
+    makers = [i for i, other in enumerate(turn.block[:index]) if name in stores(other.statement)]
+    if not makers:
+        return False
+    maker, *later = turn.block[makers[-1] :]
+    users = [other for other in later if name in mentions(other.statement)]
+    statement: Any = maker.statement
+    if statement.targets[1:] or not _is_new(site, maker, statement.value, node):
+        return False
+    if not all(is_unshared(name, t.statement, site.look_up(t), [node.tree]) for t in users):
+        return False
+    both = turn.block[index : turn.block.index(users[-1]) + 1]
+    changed, statements = site.mutated(both), [other.statement for other in (maker, *users)]
+    if changed is None or any(type(turn.before.get(x)) not in (list, dict) for x in changed):
+        return False
+    liveness = site.liveness(turn)
+    if site.is_top_level(turn) and name in site.profile.graph.results:  # a later cell may write it
+        return False
+    return not liveness.read_after(name, statements[-1])
+
+
+def _is_new(site: Site, turn: Turn, tree: ast.AST, view: Node) -> bool:
+    """Whether the expression that the view's base comes from always makes new arrays."""
+    maker = site.profile.graph.nodes[view.outputs[0].buffer.born]
+    if maker.turn is not turn:
+        return site.is_given_new(turn, tree)
+    steps = site.profile.graph.nodes[slice(*turn.times[tree])]
+    is_picked = maker.op in ("gather", "select", "opaque")  # another index may give a view
+    return is_straight(steps) and not is_picked and isinstance(tree, ast.Call | ast.BinOp)

@@ -14,11 +14,13 @@ After:
 
 import ast
 from collections.abc import Iterator
+from typing import Any
 
 from ..emit import BlockedError, Change, code_of, indented
 from ..escape import may_drop, may_free
 from ..graph import Array, Buffer, Turn
-from ..liveness import mentions, reads, stores, writes
+from ..liveness import mentions, reads, stores, stores_in, writes
+from ..mutation import RANDOM_STATE
 from ..text import LOOPS, Edit, Lines, assigned_name, is_simple, walk
 from . import guards
 from .site import Site, is_idle, is_pure, is_straight
@@ -152,14 +154,14 @@ def _put_off(site: Site, turn: Turn, names: list[str], buffer: Buffer) -> Change
             isinstance(n, (*_EXITS, ast.ImportFrom)) for n in walk(other.statement)
         ):
             return None
-    written = {n.writes.buffer for n in nodes if n.writes and n.writes.buffer.born < maker.start}
-    targets = {
-        name: x for name, x in maker.before.items() if type(x) is Array and x.buffer in written
-    }
-    written |= {other for buffer in written for other in buffer.may_be}
-    if written - {x.buffer for x in targets.values()} or any(
-        written & {x.buffer, *x.buffer.may_be} for n in sources for x in n.inputs
-    ):
+    changed = site.mutated(between)
+    if changed is None or any(changed & stores_in(other.statement) for other in between):
+        return None
+    targets: dict[str, Any] = {name: maker.before.get(name) for name in changed - {RANDOM_STATE}}
+    if any(type(x) is not Array for x in targets.values()):
+        return None
+    written = {each for x in targets.values() for each in (x.buffer, *x.buffer.may_be)}
+    if any(written & {x.buffer, *x.buffer.may_be} for n in sources for x in n.inputs):
         return None
     if not text.owns_its_lines(user.statement) and is_simple(user.statement):
         return None

@@ -190,4 +190,6 @@ def _guards(site: Site, turn: Turn, chain: list[ast.expr]) -> list[str]:
     """An array that is written in place keeps its dtype, whatever the other operand's."""
     inputs = guards.inputs_of([turn], [chain[-1]])
     found = guards.plain_types(site, turn, inputs)
+    if found:  # a number may give way to a masked array, whose mask a step in place would drop
+        found += guards.scalars(site, turn, inputs)
     return found + (guards.dtypes(site, turn, inputs) if _hangs_on_dtypes(turn, chain) else [])

@@ -3,6 +3,7 @@
 import ast
 import itertools
 import math
+from collections import ChainMap
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -16,6 +17,7 @@ from ..escape import has_escaped
 from ..graph import Array, Closure, Node, Turn, function_of
 from ..liveness import Liveness, free_names, local_names, mentions, reads, writes
 from ..memory import Profile
+from ..mutation import LookUp, mutated
 from ..names import Names
 from ..notebook import Notebook
 from ..ops.table import ELEMENTWISE, ROWS
@@ -98,6 +100,24 @@ class Site:
                     values += map(function.globals.get, free)
             self._reads[turn] = frozenset(names)
         return self._reads[turn]
+
+    def look_up(self, turn: Turn) -> LookUp:
+        """Gives what a name stands for when a statement begins."""
+        frame = turn.frame
+        outer = ChainMap(*frame.outer, frame.globals)
+        own = local_names(frame.tree)
+        return lambda name: turn.before.get(name, None if name in own else outer.get(name))
+
+    def mutated(self, turns: list[Turn]) -> set[str] | None:
+        """The variables that statements may change in place on any run, or None for any."""
+        found, own = set[str](), local_names(turns[0].frame.tree) if turns else ()
+        for turn in turns:
+            calls = (node.func for node in walk(turn.statement) if isinstance(node, ast.Call))
+            is_given = any(getattr(callee, "id", "") in own for callee in calls)
+            if is_given or (names := mutated([turn.statement], self.look_up(turn))) is None:
+                return None
+            found |= names
+        return found
 
     def room(self, turn: Turn) -> int:
         """The columns that a line has there."""
@@ -350,6 +370,7 @@ def is_pure(node: Node, since: int, *, may_draw: bool = False) -> bool:
 def is_idle(nodes: list[Node], since: int) -> bool:
     """Whether steps can be left out if their result is unread. A factorisation may be a test."""
     may_raise = any(node.op.startswith("linalg.") or node.op == "gather" for node in nodes)
+    may_raise |= len({node.turn for node in nodes}) > 1  # a function may have other purposes
     return not may_raise and is_straight(nodes) and all(is_pure(node, since) for node in nodes)
 
 

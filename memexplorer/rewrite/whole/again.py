@@ -6,7 +6,7 @@ from typing import NamedTuple
 from ...core.operands import Source, parse
 from ...core.spans import Span
 from ..build.machine import buffers_in
-from ..cures.effects import irreplaceable
+from ..cures.data import irreplaceable
 from ..cures.history import History
 from ..cures.start import can_run_again
 from ..graph import Access

@@ -1,5 +1,6 @@
 """The notebook as it stands: its cells in order, each with its latest run."""
 
+import ast
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -7,7 +8,7 @@ from ...core.operands import Source, parse
 from ...core.record import Record
 from ...core.spans import Span
 from ..liveness import taken_by, updates, writes
-from ..notebook import body_of
+from ..notebook import body_of, is_code
 from ..text import FUNCTIONS
 
 Editor = Sequence[tuple[str, str]]  # the id and the text of each code cell
@@ -25,10 +26,6 @@ class Cell(NamedTuple):
     def has_ended(self) -> bool:
         """Whether the recording has all of it."""
         return self.span is not None and not self.span.error
-
-
-def is_code(text: str) -> bool:
-    return any(line.strip() and not line.startswith("%gpumem") for line in text.split("\n"))
 
 
 def runs_in(record: Record, history: Sequence[str]) -> list[Cell]:
@@ -75,7 +72,8 @@ def _may_be_a_twin(cells: dict[str, Cell], key: str, previous: str | None) -> bo
     if key not in cells or previous != next(reversed(cells)) or key == next(iter(cells)):
         return False
     body = parse(cells[key].source.text).body
-    return key != previous or bool(taken_by(body) & set().union(*map(updates, body)))
+    has_calls = any(isinstance(s, ast.Expr) and isinstance(s.value, ast.Call) for s in body)
+    return key != previous or has_calls or bool(taken_by(body) & set().union(*map(updates, body)))
 
 
 def of_editor(record: Record, history: Sequence[str], editor: Editor) -> list[Cell]:

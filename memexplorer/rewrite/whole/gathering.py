@@ -21,12 +21,13 @@ from collections.abc import Iterator, Set
 from typing import Any
 
 from ...core.operands import Object
-from .. import escape
+from .. import escape, rounding
 from ..assertion import is_guard
 from ..build.machine import buffers_in
 from ..emit import BlockedError, Change, code_of, operand, piece
 from ..graph import Access, Array, Closure, Node, Plain, Turn, parts
 from ..liveness import bound, mentions, reads
+from ..mutation import RANDOM_STATE
 from ..passes.axis import is_conditional
 from ..passes.site import Site, is_pure, is_straight
 from ..text import MARK, Edit, is_simple, walk
@@ -156,6 +157,8 @@ class _Gathering:
         nodes = self.site.nodes([turn])
         is_own = all(self._is_ours(node.writes) for node in nodes if node.writes)
         is_quiet = all(node.writes or is_pure(node, turn.start) for node in nodes)
+        made = bound(statement).union(*(bound(other.statement) for other in self.moved))
+        is_quiet &= isinstance(statement, ast.FunctionDef) or self._changes_only(turn, made)
         return is_plain and is_own and is_quiet and self.text.owns_its_lines(statement)
 
     def _is_ours(self, x: Array) -> bool:
@@ -199,12 +202,21 @@ class _Gathering:
         steers = any(
             isinstance(n, ast.If | ast.While | ast.Try | ast.Match) for n in walk(statement)
         )
-        if any(isinstance(n, ast.alias) and n.name == "*" for n in walk(statement)):
+        if isinstance(statement, ast.Import | ast.ImportFrom):
+            return any(alias.name == "*" for alias in statement.names)
+        if not isinstance(statement, ast.FunctionDef) and not self._changes_only(other, set()):
             return True
         steers |= not is_straight(self.site.nodes([other]))
         if steers and not isinstance(statement, ast.FunctionDef) and self.staying[other] & read:
             return True
         return any(_is_a_change(node, other.start) for node in self.site.nodes([other]))
+
+    def _changes_only(self, turn: Turn, names: Set[str]) -> bool:
+        """Whether it changes at most these arrays, some numbers and the random state."""
+        if (changed := self.site.mutated([turn])) is None:
+            return False
+        others = changed - names - {RANDOM_STATE}
+        return all(type(turn.before.get(name)) is Plain for name in others)
 
     def _take_from(self, turn: Turn) -> None:
         """Name the small values that a statement works out from the chain."""
@@ -260,7 +272,7 @@ class _Gathering:
             self.guards += found[1]
             return name
         if type(value) is Array and value.buffer.born < nodes[0].time:
-            if not self.takes_views:
+            if not (self.takes_views and rounding.is_shown(turn.statement)):
                 raise BlockedError
             code = f"{operand(code)}.copy()"
         self._pass_over(turn, reads(tree), set())

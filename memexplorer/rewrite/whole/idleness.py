@@ -9,9 +9,9 @@ from collections.abc import Iterable, Sequence
 from ...core.operands import parse
 from ...core.spans import Span
 from ..liveness import Readers, deferred_reads, free_names, mentions, reads, writes
+from ..notebook import is_code
 from ..reflection import reflected
 from ..text import walk
-from .cells import is_code
 
 _IDLE_CELLS, _ANY = 3, "*"
 _LAZY = (ast.Yield, ast.YieldFrom, ast.Lambda)  # they run after the call has returned

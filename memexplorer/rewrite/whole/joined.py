@@ -9,8 +9,9 @@ import ast
 import bisect
 import functools
 import itertools
+import keyword
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field
 
 from ...core.operands import WORD, Library, Source, Variables, as_python, parse
@@ -26,7 +27,7 @@ Describer = Callable[[str], Variables]  # gives the present values of the names 
 SHOW = "__shown__"
 _TAG = "  # \N{SECTION SIGN}magic"
 _HEADER = re.compile(r"%%(?:gpumem|time|capture)(?:\s|$)")
-_AUTOMAGIC = re.compile(r"(pwd|ls|ll|cd|cat|whos?|env|history|clear|lsmagic)( +[-/~]\S*)*")
+_AUTOMAGIC = re.compile(r"([a-z_]+)( +[-/~]\S*)*")
 _SILENT = re.compile(
     r"print|display|__magic__|(?:plt|pyplot|fig)\.show|.*\.(?:fill|fill_diagonal|copyto|seed|free_all_blocks)"
     r"|.*\.get_plan_cache\(\)\.clear"
@@ -77,14 +78,20 @@ class _Part:
         self.numbers.insert(index, 0)
 
 
-def _part(source: Source, *, is_script: bool) -> _Part:
+def _is_automagic(code: str, assigned: Container[str]) -> bool:
+    """Whether a cell is a magic without its sign, which it stays only while it has one line."""
+    match = _AUTOMAGIC.fullmatch(code.strip())
+    return bool(match and match[1] not in assigned and not keyword.iskeyword(match[1]))
+
+
+def _part(source: Source, assigned: Container[str], *, is_script: bool) -> _Part:
     own, part = list(split_lines(source.text)), _Part()
     while own and (_HEADER.match(own[0]) or not own[0].strip()):
         part.header.append(own.pop(0))
     code = "\n".join(own)
     if (
         code.startswith("%%")
-        or _AUTOMAGIC.fullmatch(code.strip())
+        or _is_automagic(code, assigned)
         or not (lines := as_python(code)[0])
         or MARK.search(code)
     ):
@@ -146,7 +153,8 @@ def cells_of(text: Text) -> dict[ast.AST, tuple[int, list[ast.stmt]]]:
 class Joined:
     def __init__(self, cells: list[Cell], describe: Describer, *, is_script: bool = False) -> None:
         self.cells, self.is_script = cells, is_script
-        self._parts = [_part(cell.source, is_script=is_script) for cell in cells]
+        assigned = set().union(*(writes(parse(cell.source.text)) for cell in cells))
+        self._parts = [_part(cell.source, assigned, is_script=is_script) for cell in cells]
         _settle(self._parts, describe)
         lines: list[str] = []
         self.places: list[dict[int, int]] = []  # for each cell: from its own lines to ours

@@ -12,8 +12,7 @@ from typing import Any, NamedTuple
 from ...core.operands import WORD, Source, parse
 from ...core.stacks import split_lines
 from ..liveness import writes
-from ..notebook import body_of
-from .cells import is_code
+from ..notebook import body_of, is_code
 
 Json = dict[str, Any]
 _KERNEL = {"display_name": "Python 3", "language": "python", "name": "python3"}

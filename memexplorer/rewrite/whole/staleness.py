@@ -12,7 +12,7 @@ from collections.abc import Hashable, Iterable
 from typing import Any
 
 from ...core.operands import Constant, Tensor, Variables, parse
-from ..cures.calls import Call, Deed, deed_of
+from ..deeds import Call, Deed, deed_of
 from ..graph import Unknown
 from ..liveness import declared, free_names, reads, taken_by, writes
 from ..notebook import body_of

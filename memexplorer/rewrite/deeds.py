@@ -1,4 +1,4 @@
-"""The calls that may run twice. A call that is not listed here may have done anything."""
+"""What libraries' calls do besides computing. A call that is not listed here may do anything."""
 
 import ast
 import enum
@@ -7,9 +7,9 @@ import inspect
 import re
 from typing import Any, NamedTuple
 
-from ..escape import path_of
-from ..graph import Array, Closure, Method, Plain, Turn, Unknown, function_of, parts
-from ..verify import pure
+from .escape import path_of
+from .graph import Array, Closure, Method, Plain, Turn, Unknown, function_of, parts
+from .verify import pure
 
 
 class Deed(enum.Enum):
@@ -38,7 +38,8 @@ _DEEDS = {
     r"builtins\.(map|filter|super)": Deed.UNKNOWN,  # they call what they are given
     rf"builtins\.(print|str\b.*)|{_CONTAINER}\.\w+|collections\.\w+": Deed.COMPUTES,
     rf"matplotlib\.(pyplot|.*\(\))\.({'|'.join(_PLOTS.split())})": Deed.COMPUTES,
-    r"IPython\..*\.display|tqdm[\w.]*|time\.sleep|gc\.collect|memexplorer\..+": Deed.COMPUTES,
+    r"IPython\.(.*\.display|displayhook)|tqdm[\w.]*": Deed.COMPUTES,
+    r"time\.sleep|gc\.collect|memexplorer\..+": Deed.COMPUTES,
     r"(cupy|torch)\..*(synchronize|memory_pool|_bytes|free_all_blocks|empty_cache)": Deed.COMPUTES,
     r"cupy\..*(\.Device|\.Stream|Kernel|Kernel\(\))|rmm\..*DeviceBuffer": Deed.COMPUTES,
     r"cupy\.cuda\.runtime\.(malloc|free|memGetInfo|deviceSynchronize)": Deed.COMPUTES,
