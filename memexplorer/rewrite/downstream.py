@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Any
 
 from ..core.operands import Constant, Tensor, Variables
-from .emit import one_line
 from .graph import SHOWN, Array, Graph, Node, Plain, Turn, Unknown, parts
 from .liveness import Readers, reads
 from .notebook import Notebook
@@ -40,7 +39,7 @@ def of_variable(notebook: Notebook, graph: Graph, name: str) -> str:
 
 def _quoted(turn: Turn) -> str:
     statement: Any = turn.statement
-    code = one_line(turn.text.of(statement)) if is_simple(statement) else ""
+    code = ast.unparse(statement) if is_simple(statement) else ""
     code = code or turn.text.lines[statement.lineno - 1].strip()
     return f"`{code if len(code) <= _LONGEST else code[:_LONGEST] + '…'}`"
 

@@ -17,7 +17,9 @@ from .ops.table import ROWS
 from .text import assigned_name, walk
 
 LookUp = Callable[[str], Any]
-RANDOM_STATE = "the random state"
+# These stand among the names, for changes that write no array.
+RANDOM_STATE, CONTAINERS = "the random state", "lists and dicts"
+OTHER_STATE = frozenset({RANDOM_STATE, CONTAINERS})
 _PLAIN_SYNTAX = (
     *(ast.Assign, ast.AnnAssign, ast.AugAssign, ast.Expr, ast.Delete, ast.Assert, ast.Pass),
     *(ast.If, ast.For, ast.While, ast.Break, ast.Continue, ast.Return, ast.Raise),
@@ -27,6 +29,7 @@ _PLAIN_SYNTAX = (
 _SUSPENDING = (ast.Yield, ast.YieldFrom, ast.Await)
 _CONSUMING = (ast.BinOp, ast.UnaryOp, ast.Compare, ast.AugAssign, ast.FormattedValue, ast.Delete)
 _DESCRIBING = ("shape", "size", "nbytes", "ndim", "dtype", "itemsize")
+_OF_CONTAINERS = ("append", "extend", "keys", "values", "items", "format", "join")
 _LOOKING = ("len", "print", "float", "int", "abs", "item", "tolist", "fill", "save")
 
 
@@ -45,6 +48,7 @@ def mutated(trees: Iterable[ast.AST], look_up: LookUp) -> set[str] | None:
 def _mutated(tree: ast.AST, look_up: LookUp, callers: tuple[ast.AST, ...]) -> set[str]:
     found, own = set[str](), writes(tree)
     callees = {node.func for node in walk(tree) if isinstance(node, ast.Call)}
+    updated = {node.target for node in walk(tree) if isinstance(node, ast.AugAssign)}
     for node in walk(tree):
         if not isinstance(node, _PLAIN_SYNTAX) or isinstance(node, _SUSPENDING):
             raise _UnprovenError
@@ -53,6 +57,11 @@ def _mutated(tree: ast.AST, look_up: LookUp, callers: tuple[ast.AST, ...]) -> se
                 _need_plain_data(look_up(name))
             case ast.AugAssign(target):
                 found.add(_root(target))
+            case ast.Subscript(ast.Name(name), ctx=ast.Store()) if type(look_up(name)) in (
+                list,
+                dict,
+            ):
+                found.add(CONTAINERS if node not in updated else name)
             case ast.Subscript(ctx=ast.Store() | ast.Del()) | ast.Attribute(ctx=ast.Store()):
                 found.add(_root(node))
             case ast.Call(ast.Name(name)) if name in own:
@@ -60,6 +69,10 @@ def _mutated(tree: ast.AST, look_up: LookUp, callers: tuple[ast.AST, ...]) -> se
             case ast.Call():
                 found |= _by_a_call(node, look_up, callers)
     return found
+
+
+def _is_container(value: Any) -> bool:
+    return type(value) in (list, dict)
 
 
 def _need_plain_data(value: Any) -> None:
@@ -91,7 +104,8 @@ def _path(callee: ast.expr, look_up: LookUp) -> str:
         return f"{_path(callee.value, look_up)}.{callee.attr}"
     if hasattr(value, "attributes"):
         return ""
-    return f"{'builtins.list' if type(value) is list else 'numpy.ndarray'}().{callee.attr}"
+    is_listing = callee.attr in _OF_CONTAINERS or (type(value) is list and root is callee.value)
+    return f"{'builtins.list' if is_listing else 'numpy.ndarray'}().{callee.attr}"
 
 
 def _by_a_call(tree: ast.Call, look_up: LookUp, callers: tuple[ast.AST, ...]) -> set[str]:
@@ -105,7 +119,9 @@ def _by_a_call(tree: ast.Call, look_up: LookUp, callers: tuple[ast.AST, ...]) ->
         raise _UnprovenError
     found = set() if deed in (Deed.COMPUTES, Deed.LOADS, Deed.SAVES) else {RANDOM_STATE}
     outs = [k.value for k in tree.keywords if k.arg == "out"]
-    if call.alters:
+    if call.alters and call.path.startswith("builtins"):
+        found.add(CONTAINERS)
+    elif call.alters:
         found.add(_root(tree.func if "()." in call.path else tree.args[0]))
     if call._replace(named={k: None for k in call.named if k != "out"}).may_write_an_argument:
         found |= {name for name in reads(tree) if type(look_up(name)) not in (Library, Plain)}
@@ -134,9 +150,9 @@ def _by_a_function(function: Closure, callers: tuple[ast.AST, ...]) -> set[str]:
         raise _UnprovenError
     body = tree.body if isinstance(tree.body, list) else [tree.body]
     found = set().union(*(_mutated(part, look_up, (*callers, tree)) for part in body))
-    if not all(_is_fresh(name, tree) for name in found - {RANDOM_STATE}):
+    if not all(_is_fresh(name, tree) for name in found - OTHER_STATE):
         raise _UnprovenError
-    return found & {RANDOM_STATE}
+    return found & OTHER_STATE
 
 
 def _is_fresh(name: str, function: ast.AST) -> bool:

@@ -152,7 +152,7 @@ _GENTLE = {
 _BLIND = {"isnan", "isinf", "isfinite", "isclose", "allclose", "ndim", "shape", "size", "len"}
 _BLIND |= {"zeros_like", "ones_like", "empty_like", "branch", "loop", "format"}
 _ADDING = {"add", "subtract", "copyto", "copy", "concatenate", "stack", "append"}
-_SHOWING = re.compile(r"print|display|__shown__|(plt|pyplot|ax\w*|fig)\b.*")
+_SHOWING = re.compile(r"print|display|(plt|pyplot|ax\w*|fig)\b.*")
 _FEW_TURNS, _FEW_VALUES = 8, 32
 
 
@@ -243,12 +243,14 @@ class Errors:
         return any(self._inexact.get(buffer) for buffer in inputs)
 
     def _may_lose_digits(self, node: Node) -> bool:
-        """Only double precision has digits to spare. Values of one shape may cancel altogether."""
+        """Totals, and arrays of one shape, may cancel. A phase needs digits to spare."""
         out = node.writes or node.outputs[0]
-        if out.size <= _FEW_VALUES or out.dtype.name not in ("float64", "complex128"):
+        if out.size <= _FEW_VALUES:
             return True
-        alike = [x for x in node.inputs if x.size == out.size]
-        return node.op in _SUBTRACTING and len(alike) > 1
+        if node.op in _SUBTRACTING:
+            return sum(x.size == out.size for x in node.inputs) > 1
+        is_periodic = node.op in ("sin", "cos") or out.dtype.kind == "c"
+        return is_periodic and out.dtype.name not in ("float64", "complex128")
 
     def _is_long(self, node: Node) -> bool:
         """Whether a step runs often enough for an error that it gets back to grow."""
@@ -265,8 +267,10 @@ def is_shown(statement: ast.stmt) -> bool:
     """Whether all that a statement does with a value is to print, plot or display it."""
     if not isinstance(statement, ast.Expr):
         return False
-    callee = getattr(statement.value, "func", None)
-    return callee is None or bool(_SHOWING.fullmatch(ast.unparse(callee)))
+    value: Any = statement.value
+    if isinstance(value, ast.Call) and ast.unparse(value.func) == "__shown__":
+        value = value.args[0]
+    return not isinstance(value, ast.Call) or bool(_SHOWING.fullmatch(ast.unparse(value.func)))
 
 
 def _is_negative(number: Any) -> bool:

@@ -386,7 +386,7 @@ def test_overwriting_an_input_has_a_price(case):
 @pytest.mark.parametrize(
     ("cell", "spelling"),
     [
-        ("y = a * w @ w[0]", "a * (w @ w[0])"),
+        ("y = a * w @ w[0]", "w @ (a * w[0])"),
         ("y = d @ d @ d[0]", "d @ (d @ d[0])"),
         ("p = d @ d\ny = p @ d[0]", "d @ (d @ d[0])"),
         ("y = (w * w[0][:, None]).mean(0)", "w[0] @ w / w.shape[0]"),

@@ -129,9 +129,8 @@ class Starts:
         """Whether other cells have run since this one, or it has failed before."""
         others = [s for s in list(self._analysis.record.spans) if s is not self._span]
         later = (s.source for s in others if s.start > self._span.start and s.source)
-        return any(is_code(source.text) for source in later) or (
-            bool(self._span.error) and any(s.error for s in others)
-        )
+        has_moved_on = any(is_code(source.text) for source in later)
+        return has_moved_on or (bool(self._span.error) and any(s.error for s in others))
 
     def made_later(self, names: Iterable[str]) -> set[str]:
         """Those of the names whose present values come from a later cell."""

@@ -4,7 +4,7 @@ Before:
     y = alpha * A @ v
 
 After:
-    y = alpha * (A @ v)
+    y = A @ (alpha * v)
 """
 
 import ast
@@ -64,9 +64,9 @@ def _is_number(value: Any) -> bool:
 
 
 def _need_range(x: Array, scale: Any, code: str) -> None:
-    """Only double precision is sure to have room for a product that has not been scaled yet."""
+    """An extreme scale is there to keep a product in range, as is any in half precision."""
     is_known = type(scale) is Plain and scale.is_known
-    if not (is_known and 1e-50 <= abs(scale.value) <= 1e50 and np.finfo(x.dtype).bits >= 64):
+    if not (is_known and 1e-12 <= abs(scale.value) <= 1e12 and np.finfo(x.dtype).bits >= 32):
         raise BlockedError(f"without `{code}`, the product might overflow")
 
 
@@ -84,15 +84,23 @@ def _scale_afterwards(site: Site, turn: Turn, tree: Any, node: Node) -> Spelling
         if not is_plain or (is_divided and is_leading) or x.size < 2 * node.outputs[0].size:
             continue
         _need_range(x, turn.values[number], piece(text, number))
-        product = operand(piece(text, tree, [text.rename(scaled, operand(piece(text, matrix)))]))
+        unscaled = text.rename(scaled, operand(piece(text, matrix)))
+        product = operand(piece(text, tree, [unscaled]))
         factor = piece(text, number)
         if is_divided or not isinstance(getattr(number, "op", None), ast.Mult | ast.USub):
             factor = operand(factor)
         terms = _exactly(site, turn, scaled, by_kind=False)
-        code = f"{product} / {factor}" if is_divided else f"{factor} * {product}"
-        return Spelling(
-            code, f"Scale the product, not `{piece(text, matrix)}`.", terms, rounds=True
-        )
+        form, target = f"{{}} / {factor}" if is_divided else f"{factor} * {{}}", "the product"
+        code = form.replace("{}", product)
+        if np.finfo(x.dtype).bits < 64:  # a product that has not been scaled might overflow
+            other = next(each for each in _factors(turn, tree) if each is not scaled)
+            if turn.values[other].dtype != x.dtype or 2 * turn.values[other].size > x.size:
+                continue
+            target = f"`{piece(text, other)}`"
+            moved = text.rename(other, f"({form.replace('{}', operand(piece(text, other)))})")
+            code = piece(text, tree, [unscaled, moved])
+            terms = _exactly(site, turn, tree, by_kind=False)
+        return Spelling(code, f"Scale {target}, not `{piece(text, matrix)}`.", terms, rounds=True)
     return None
 
 

@@ -20,7 +20,7 @@ from ..emit import Change, code_of
 from ..escape import may_free
 from ..graph import Buffer, Node, Turn
 from ..liveness import mentions, stores
-from ..mutation import is_unshared
+from ..mutation import OTHER_STATE, is_unshared
 from ..text import Edit, is_simple
 from .site import Site, is_straight
 
@@ -85,7 +85,7 @@ def _is_the_last_alias(site: Site, node: Node) -> bool:
         return False
     both = turn.block[index : turn.block.index(users[-1]) + 1]
     changed, statements = site.mutated(both), [other.statement for other in (maker, *users)]
-    if changed is None or any(type(turn.before.get(x)) not in (list, dict) for x in changed):
+    if changed is None or changed - OTHER_STATE:
         return False
     liveness = site.liveness(turn)
     if site.is_top_level(turn) and name in site.profile.graph.results:  # a later cell may write it

@@ -272,7 +272,8 @@ class _Gathering:
             self.guards += found[1]
             return name
         if type(value) is Array and value.buffer.born < nodes[0].time:
-            if not (self.takes_views and rounding.is_shown(turn.statement)):
+            is_kept = not rounding.is_shown(turn.statement) or self.site.mutated([turn]) != set()
+            if is_kept or not self.takes_views:
                 raise BlockedError
             code = f"{operand(code)}.copy()"
         self._pass_over(turn, reads(tree), set())
