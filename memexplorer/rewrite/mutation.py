@@ -57,10 +57,7 @@ def _mutated(tree: ast.AST, look_up: LookUp, callers: tuple[ast.AST, ...]) -> se
                 _need_plain_data(look_up(name))
             case ast.AugAssign(target):
                 found.add(_root(target))
-            case ast.Subscript(ast.Name(name), ctx=ast.Store()) if type(look_up(name)) in (
-                list,
-                dict,
-            ):
+            case ast.Subscript(ast.Name(name), ctx=ast.Store()) if _is_container(look_up(name)):
                 found.add(CONTAINERS if node not in updated else name)
             case ast.Subscript(ctx=ast.Store() | ast.Del()) | ast.Attribute(ctx=ast.Store()):
                 found.add(_root(node))
