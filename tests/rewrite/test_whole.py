@@ -362,7 +362,9 @@ def test_after_a_failure_and_in_the_same_kernel(limited):
     first = k.run("import numpy as xp" if limited[1] == "host" else "import cupy as xp").count
     assert [k.attempt(cell).status for cell in cells] == ["ok", "ok", "ok", "error"]
     shown = k.run("%gpumem plan 30 MiB").text
-    assert re.search(r"could not be sized: .*`getter\(c\)`", shown)
+    # Only the first few are listed, and the kernel's prelude, which ran unseen, has some too.
+    assert re.search(r"could not be sized: .*(`getter\(c\)`|and \d+ more)", shown)
+    assert k.get("mx.plan('30 MiB')._fix.unknown")[-1] == "getter(c)"
     assert re.search(r"peak 32\S* → 2\S+ MiB", shown)
     before, edits = k.get("(lambda plan: (plan.before, plan.edits))(mx.plan('30 MiB'))")
     k.run(before)
