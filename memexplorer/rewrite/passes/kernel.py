@@ -56,9 +56,16 @@ def contractible(nodes: list[Node]) -> list[Node]:
             found += earlier
         if node.op != "load" and is_float(node):
             is_exact = node.op in (*_ADDING, "maximum", "minimum", "clip") or _doubles(node)
+            is_exact = is_exact or _ends_in_a_sum(node)
             own = earlier if node.op in _PASSING else [] if is_exact else [node]
             makers[node.outputs[0].buffer] = own
     return list(dict.fromkeys(found))
+
+
+def _ends_in_a_sum(node: Node) -> bool:
+    """A complex product does. Multiplying it by `ONE` would only turn an infinity into a NaN."""
+    is_square = node.op == "power" and [number.value for number in node.numbers] == [2]
+    return node.outputs[0].dtype.kind == "c" and (node.op in ("multiply", "square") or is_square)
 
 
 def _doubles(node: Node) -> bool:
