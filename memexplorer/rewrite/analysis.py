@@ -1,6 +1,7 @@
 """Everything that is worked out about one report: its graph, its fixes and its findings."""
 
 import dataclasses
+import math
 from collections import deque
 from collections.abc import Iterable
 from typing import Any
@@ -22,11 +23,12 @@ from .build.flow import MOST_WORK as MOST_FOR_A_GRAPH
 from .build.flow import build
 from .callers import problems
 from .emit import Change
-from .fix import Fix, Outcome, Progress, Step, step_of
+from .fix import SLOWEST, Fix, Outcome, Progress, Step, step_of
 from .graph import Graph
 from .memory import Profile
 from .notebook import Notebook, other_cells
-from .search import MOST_WORK, PASSES, TIME, Options, Search, State
+from .search import MOST_WORK, PASSES, TIME, Options, Search
+from .state import State
 from .text import Text
 from .verify.check import Measured
 
@@ -40,6 +42,7 @@ VIEWS = {
 }
 _MOST_ROUNDS, _MOST_REMEMBERED, _MOST_CHOICES, _MOST_PROFILES = 4, 6, 3, 80
 _SLOWEST_CHOICE = 10
+_NEXT_SIZE = 1.1  # tiles must grow by so much to be any quicker
 _UNSEEN = "its code was not seen: run it as a cell, or in `with mx.track():`"
 _TIMED = "Timing decided this plan, so asking again may give another."
 _recent: "deque[Analysis]" = deque()
@@ -64,13 +67,14 @@ def _avoiding(options: Options, outcome: Outcome, culprit: Change) -> Options:
     if not outcome.ok:
         return dataclasses.replace(options, banned=options.banned | {culprit.key[:2]})
     caution, slow = dict(options.caution), set(options.slow)
-    for change in {culprit, *outcome.slow}:
-        if change.tile and change.tile[0] * 2 < change.tile[1]:
-            times = max(round(outcome.time_ratio or 1), 1) if change is culprit else 1
-            rows = max(caution.get(change.tile[1], 0), 2 * change.tile[0] * times)
-            caution[change.tile[1]] = rows
-        elif change is culprit:
-            slow.add(change.key[:2])
+    tiles = (c.tile for c in (culprit, *outcome.slow) if c.tile and c.tile[0] * 2 < c.tile[1])
+    for rows, length in sorted(tiles, reverse=True):  # of loops over one length, the finest decides
+        times = (outcome.time_ratio or 1) / SLOWEST if (rows, length) == culprit.tile else 1
+        # The first retry takes the next size that may do; a later one leaves a margin.
+        times *= 2 if length in dict(options.caution) else 1
+        caution[length] = math.ceil(rows * max(times, _NEXT_SIZE))
+    if not culprit.tile or culprit.tile[0] * 2 >= culprit.tile[1]:
+        slow.add(culprit.key[:2])
     return dataclasses.replace(
         options, caution=tuple(sorted(caution.items())), slow=frozenset(slow)
     )

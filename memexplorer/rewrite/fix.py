@@ -15,7 +15,8 @@ from .memory import Profile
 from .neighbours import Neighbours
 from .notebook import Notebook
 from .obstacles import place_in
-from .search import Options, State
+from .search import Options
+from .state import State
 from .unsized import Gap
 from .verify.check import Measured, UncheckedError, check
 from .verify.compare import MismatchError, RoundingError

@@ -59,8 +59,10 @@ class Profile:
             found.setdefault((node.turn.statement, getattr(node.turn.parent, "statement", 0)), node)
         return list(found.values())
 
-    def heights(self) -> list[int]:
-        return [max(self.levels[node.time], 0) for node in self.summits]
+    @property
+    def mass(self) -> float:
+        """A measure of all the high points, in which the highest count most."""
+        return float(sum(max(self.levels[node.time], 0) ** 3 for node in self.summits) ** (1 / 3))
 
     def above(self, line: int) -> int:
         """How many allocations reach higher than this."""

@@ -1,16 +1,13 @@
 """Tries the passes at the peak, again and again, until the floor or the budget is reached."""
 
-import difflib
-import functools
 import math
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from ..core.faults import shielded
 from ..core.operands import Entry, Source
-from ..core.stacks import split_lines
 from . import safety
 from .build.evidence import Evidence
 from .build.flow import build
@@ -22,6 +19,7 @@ from .notebook import Notebook
 from .obstacles import Reason, at_the_peak, complaints
 from .passes import algebra, fuse, inline, layout, lists, masks, pins, release, reuse, swap, tile
 from .passes.site import Aim, Site
+from .state import State
 
 Pass = Callable[[Site], Iterator[Change]]
 Keys = frozenset[tuple[str, str]]  # each is a kind of change, and the code that it replaces
@@ -49,6 +47,7 @@ MOST_WORK = 160_000  # expressions evaluated, over all the graphs of one search
 _MOST_PLACES, _MOST_WAYS, _MOST_FRUITLESS = 6, 2, 7
 _MOST_STEPS, _MOST_TRIED, _LOOKING_AHEAD, _LEAST = 24, 14, 3, 1 << 13
 _REDUCING = 4  # a kernel with a reduction counts as so many changes
+_HASTENED = 0.95  # a kernel that saves no memory must leave less than this share of the time
 _SLOWEST = 1.18  # by the model, to leave room for its errors
 
 
@@ -67,37 +66,6 @@ class Options:
     inexact: Keys = frozenset()  # their trials rounded differently, so they are choices
     caution: tuple[tuple[int, int], ...] = ()  # by length: the fewest rows, where fewer proved slow
     is_thorough: bool = False  # it also lowers the high points that are not the peak
-
-
-@dataclass(eq=False)
-class State:
-    """The texts after some changes."""
-
-    profile: Profile
-    edits: dict[Source, str] = field(default_factory=dict)
-    previous: "State | None" = None
-    change: Change | None = None
-    place: str = ""  # the statement at the high point that the change was made for
-
-    @property
-    def peak(self) -> int:
-        return self.profile.peak
-
-    @property
-    def path(self) -> list["State"]:
-        """The state after each change."""
-        return [*self.previous.path, self] if self.previous else []
-
-    @property
-    def changes(self) -> list[Change]:
-        return [state.change for state in self.path if state.change]
-
-    @functools.cached_property
-    def size(self) -> int:
-        """The number of lines that differ."""
-        pairs = ((split_lines(old.text), new.split("\n")) for old, new in self.edits.items())
-        blocks = (op for pair in pairs for op in difflib.SequenceMatcher(None, *pair).get_opcodes())
-        return sum(max(b - a, d - c) for tag, a, b, c, d in blocks if tag != "equal")
 
 
 class Search:
@@ -149,6 +117,8 @@ class Search:
         found = [self._best(found)]
         with self._spending(1):
             self._prune(found)
+            if options.caution:
+                self._hasten(found)
             for node in found[-1].profile.summits[:1]:  # even at the floor there may be a choice
                 next(self._tried(found[-1], self._site(found[-1], node), "swap"), None)
         return found[-1]
@@ -182,13 +152,23 @@ class Search:
         for place in list(map(_place, state.profile.summits))[:_MOST_PLACES]:
             if site := self._site_at(state, place):
                 tried = (other for kind in PASSES for other in self._tried(state, site, kind))
-                least = _mass(state) - self._step
+                least = state.profile.mass - self._step
                 lower = (
                     s
                     for s in tried
-                    if (s.peak <= state.peak and _mass(s) < least) or _spares_the_pool(s)
+                    if (s.peak <= state.peak and s.profile.mass < least) or _spares_the_pool(s)
                 )
                 found.append(state := next(lower, state))
+
+    def _hasten(self, found: list[State]) -> None:
+        """Where tiles have proved slow, kernels inside their loops win launches back."""
+        state = found[-1]
+        tiled = [_place(node) for node in state.profile.summits if tile.is_tiled(node.turn)]
+        for place in tiled[:_MOST_PLACES]:
+            if site := self._site_at(state, place):
+                tried, quick = self._tried(state, site, "fuse"), _HASTENED * state.profile.seconds
+                better = (s for s in tried if s.peak <= state.peak and s.profile.seconds < quick)
+                found.append(state := next(better, state))
 
     def _best(self, states: list[State]) -> State:
         """The smallest diff that fits; or else the lowest peak, if each change earns its place."""
@@ -281,12 +261,12 @@ class Search:
         if self.options.budget is not None and state.peak <= self.options.budget:
             return -1, *self._effort(state), state.profile.seconds
         slowness = round(math.log(state.profile.seconds + 1e-9, 1.2))
-        return round(_mass(state) / self._step), slowness, state.size
+        return round(state.profile.mass / self._step), slowness, state.size
 
     def _site(self, state: State, node: Node) -> Site:
         options, before, now = self.options, self.start.profile.seconds, state.profile.seconds
-        # Most of the time that other changes have saved stays saved.
-        spare = _SLOWEST * before + 1e-4 - max(now, 0.75 * before + 0.25 * now)
+        # Half of the time that other changes have saved stays saved.
+        spare = _SLOWEST * before + 1e-4 - max(now, (before + now) / 2)
         spare = math.inf if TIME in options.prices else spare
         aim = Aim(
             options.budget,
@@ -438,11 +418,6 @@ def _keeps_results(old: Profile, new: Profile, change: Change) -> bool:
         for name, x in before.items()
         if name not in (*change.removes, change.overwrites)
     )
-
-
-def _mass(state: State) -> float:
-    """A measure of all the high points, in which the highest count most."""
-    return float(sum(height**3 for height in state.profile.heights()) ** (1 / 3))
 
 
 def _place(node: Node) -> str:

@@ -38,6 +38,7 @@ _CACHED, _PRODUCTS = 1 << 20, ("matmul", "dot", "tensordot")
 _REPEATABLE = (ast.Assign, ast.AugAssign, ast.AnnAssign, ast.Expr, ast.Assert, ast.Delete, ast.For)
 _FEWEST = 2  # one row would broadcast against an operand of any length
 _FEW = 8  # more tiles than these save little more
+_COUNTS = range(2, 10)  # where time allows only a few tiles, each further one counts
 _UNHIDDEN = 0.25  # of the launches, which the GPU's work otherwise hides
 _LEFTOVERS = 1.3  # a tile's variables are still there while the next one's are made
 
@@ -49,7 +50,7 @@ class _Candidate(NamedTuple):
 
 
 def changes(site: Site) -> Iterator[Change]:
-    if _is_tiled(site.node.turn):
+    if is_tiled(site.node.turn):
         site.reasons.append("smaller tiles would take longer")
         return
     stretches = (turns for turn in site.node.turn.outwards() for turns in _stretches(site, turn))
@@ -115,7 +116,7 @@ def _can_repeat(turn: Turn) -> bool:
     )
 
 
-def _is_tiled(turn: Turn) -> bool:
+def is_tiled(turn: Turn) -> bool:
     """Whether a statement runs on tiles already: its loop takes strides, as ours do."""
     for tree in (tree for other in turn.outwards() for tree in other.values):
         match tree:
@@ -208,12 +209,16 @@ def _size(site: Site, order: Order) -> tuple[float, int]:
     rest = max(map(operator.sub, levels, tiled)) + order.result_bytes
     most, length = max(tiled) * _LEFTOVERS, tiling.length
     room = aim.tile_bytes if aim.budget is None or aim.budget <= rest else 0.9 * (aim.budget - rest)
+    if aim.budget is None:  # it gains nothing by going lower than an earlier loop has
+        settled = next((node for node in site.profile.summits if is_tiled(node.turn)), None)
+        room = max(room, site.profile.levels[settled.time] - rest) if settled else room
     has_products = any(node.op in _PRODUCTS for node in tiling.nodes)
     if all(x.library == "numpy" for x in tiling.axis) and not has_products:
         room = min(room, _CACHED)
     wanted = max(length * min(room / max(most, 1), 0.5), length / _MOST_TILES, _FEWEST)
     sizes = [1 << power for power in range(int(math.log2(wanted)), length.bit_length() - 2)]
-    sizes += [_rounded_up(length / count) for count in (4, 3, 2) if length / count >= wanted / 2]
+    least = max(min(sizes, default=length / 4), wanted / 2)
+    sizes += [_rounded_up(length / count) for count in _COUNTS if length / count >= least]
     for rows in sorted(sizes):
         if rows >= aim.caution.get(length, 1) and _is_quick(site, order, -(-length // rows)):
             if (height := rest + most * rows / length) >= site.profile.levels[site.node.time]:

@@ -16,7 +16,8 @@ from ..memory import Profile
 from ..neighbours import Neighbours
 from ..notebook import Notebook, data_names
 from ..obstacles import cut_short, in_words
-from ..search import Options, State
+from ..search import Options
+from ..state import State
 from ..text import Text, text_of
 from . import endings, pooling, splitting
 from .fix import Item, Key, WholeFix, holders

@@ -11,7 +11,8 @@ from ..graph import Array, Graph, Node, Turn
 from ..memory import Profile
 from ..notebook import Notebook
 from ..passes.site import Site, is_pure
-from ..search import MOST_WORK, PASSES, SMALL_FIRST, Options, Search, State
+from ..search import MOST_WORK, PASSES, SMALL_FIRST, Options, Search
+from ..state import State
 from ..text import MARK
 from . import gathering, ordering, parking, pooling, refusals, transforms
 from .lifetimes import Lifetimes
