@@ -102,6 +102,7 @@ class Object:
     is_class: bool = False
     name: str = ""  # of a class
     has_hooks: bool = False  # its class has code that an operator, `print` or a dot can run
+    has_escaped: bool = False  # unknown code may have it, or a weak reference to it
 
 
 class Entry(NamedTuple):

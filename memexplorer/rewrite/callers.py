@@ -13,7 +13,7 @@ from .build.evidence import Evidence, origin
 from .build.flow import build
 from .emit import BlockedError
 from .graph import Graph
-from .liveness import mentions, updates
+from .liveness import bound, mentions, updates
 from .reflection import quoted, reflected
 from .text import FUNCTIONS, text_of, walk
 
@@ -32,46 +32,51 @@ class Callers:
         self, record: Record, entry: Entry, cells: list[str], namespace: Callable[[], Any]
     ) -> None:
         self._record, self._entry, self._cells, self._namespace = record, entry, cells, namespace
-        self._found: dict[str, list[str] | str] = {}
+        self._found: dict[str, list[Entry] | str] = {}
         self._graphs: dict[tuple[object, ...], Graph] = {}
 
     def check(self, own: Graph, edits: Mapping[Source, str], function: str, home: Source) -> None:
         """Raise if the rest of the notebook may fail with these edits to a function."""
-        if function not in self._found:
-            self._found[function] = self._find(own, function, home)
-        if isinstance(cells := self._found[function], str):
-            raise BlockedError(cells)
-        for cell in cells:
-            if problems(self._graph(cell, edits)) - problems(self._graph(cell, {})):
+        for run in self._runs(own, function, home):
+            if problems(self._graph(run, edits)) - problems(self._graph(run, {})):
                 raise BlockedError(f"another cell calls `{function}` with other arguments")
 
-    def is_guarded(self, own: Graph, function: str) -> bool:
-        """Whether any call of a function that has passed `check` has its errors handled."""
-        graphs = [own, *(self._graph(cell, {}) for cell in self._found[function])]
-        frames = (turn.frame for graph in graphs for turn in graph.turns if turn.is_guarded)
-        return any(getattr(frame.tree, "name", "") == function for frame in frames)
+    def graphs(self, own: Graph, function: str, home: Source) -> list[Graph]:
+        """Those of the other cells that call a function. It raises if there may be more calls."""
+        return [self._graph(run, {}) for run in self._runs(own, function, home)]
 
-    def _entry_of(self, cell: str) -> Entry:
+    def _runs(self, own: Graph, function: str, home: Source) -> list[Entry]:
+        if function not in self._found:
+            self._found[function] = self._find(own, function, home)
+        if isinstance(runs := self._found[function], str):
+            raise BlockedError(runs)
+        return runs
+
+    def _seen(self, cell: str) -> list[Entry]:
+        """The latest run of each cell that has this text, since cells may be twins."""
+        entries = (span.study.entry for span in self._record.spans if span.is_cell)
+        own = (e for e in entries if e and e.source.text.strip() == cell)
+        return list({entry.source.id or entry.source: entry for entry in own}.values())
+
+    def _entries_of(self, cell: str) -> list[Entry]:
         """For a cell that we did not see start, the variables as they are now stand in."""
-        for span in reversed(self._record.spans):
-            if span.is_cell and span.study.entry and span.study.entry.source.text.strip() == cell:
-                return span.study.entry
-        return probes.at_cell(self._record.stacks, Source("In[]", cell, 0), self._namespace())
+        stacks, source = self._record.stacks, Source("In[]", cell, 0)
+        return self._seen(cell) or [probes.at_cell(stacks, source, self._namespace())]
 
-    def _graph(self, cell: str, edits: Mapping[Source, str]) -> Graph:
-        key = (cell, *edits.items())
+    def _graph(self, run: Entry, edits: Mapping[Source, str]) -> Graph:
+        key = (run.source, *edits.items())
         if key not in self._graphs:
             self._graphs = {other: graph for other, graph in self._graphs.items() if not other[1:]}
-            self._graphs[key] = _followed(self._entry_of(cell), edits)
+            self._graphs[key] = _followed(run, edits)
         return self._graphs[key]
 
     def graph_with(self, cell: str, lacking: Variables) -> Graph:
         """That of a cell, with these variables in place of any that it did not or cannot see."""
-        entry = self._entry_of(cell)
+        entry = self._entries_of(cell)[-1]
         table, real = entry.globals, dict(entry.globals)  # functions refer to this very table
         vague = {name for name in lacking if type(table.get(name)) in (NoneType, Foreign)}
         if not vague & mentions(parse(cell)):
-            return self._graph(cell, {})
+            return self._graph(entry, {})
         table.update({name: lacking[name] for name in vague})
         try:
             return _followed(entry, {})
@@ -96,8 +101,8 @@ class Callers:
         sources = (*edits, *(span.source for span in reversed(self._record.spans) if span.source))
         return next((text_of(s).tree for s in sources if s.text.strip() == cell), parse(cell))
 
-    def _find(self, own: Graph, function: str, home: Source) -> list[str] | str:
-        """The other cells that call a function; or why we cannot know all of its calls."""
+    def _find(self, own: Graph, function: str, home: Source) -> list[Entry] | str:
+        """The other runs that call a function; or why we cannot know all of its calls."""
         trees = {cell: self._tree_of(cell, [home]) for cell in self._cells}
         home_tree = text_of(home).tree
         texts = list(dict.fromkeys([*trees.values(), text_of(self._entry.source).tree, home_tree]))
@@ -109,14 +114,24 @@ class Callers:
         names = _callers(function, definitions)
         while more := _aliases(texts, names, definitions) - names:
             names = names.union(*(_callers(name, definitions) for name in more))
-        if any(names & _in_strings(cell, tree) for cell, tree in trees.items()):
+        source = self._entry.source
+        every = {source.text: text_of(source).tree} | trees
+        classes = _classes_of(names, texts)
+        if any(_may_look_up(cell, tree, names, bool(classes)) for cell, tree in every.items()):
             return f"`{function}` may also be called by way of a string or a magic"
         is_special = any(name.startswith("__") for name in names)
-        cells = [c for c, tree in trees.items() if _runs_any(tree, None if is_special else names)]
-        if len(cells) > _MOST_CALLERS:
+        related = None if is_special else names | _instances(classes, texts)
+        runs = [
+            e for c, tree in trees.items() if _runs_any(tree, related) for e in self._entries_of(c)
+        ]
+        twins = self._seen(source.text.strip())
+        runs += [
+            e for e in twins if e.source != source and not (source.id and e.source.id == source.id)
+        ]
+        if len(runs) > _MOST_CALLERS:
             return f"too many cells call `{function}`"
-        graphs = [own, *(self._graph(cell, {}) for cell in cells)]
-        if any(names & graph.loose for graph in graphs):
+        graphs = [own, *(self._graph(run, {}) for run in runs)]
+        if any(names & graph.loose or (classes and "." in graph.loose) for graph in graphs):
             return f"`{function}` is passed to code that cannot be followed"
         hushed = (turn.frame.tree for graph in graphs[1:] for turn in graph.turns if turn.is_hushed)
         if any(getattr(tree, "name", "") == function for tree in hushed):
@@ -129,7 +144,7 @@ class Callers:
         is_whole = all(graph.is_whole for graph in graphs)
         if not is_whole or not followed.issuperset(_mentions(statements, names, used)):
             return f"`{function}` is also called from code that cannot be followed"
-        return cells
+        return runs
 
 
 def _followed(entry: Entry, edits: Mapping[Source, str]) -> Graph:
@@ -170,12 +185,31 @@ def _callers(function: str, definitions: list[Any]) -> set[str]:
     return names
 
 
-def _in_strings(cell: str, tree: ast.Module) -> set[str]:
-    """The functions that a cell may call without naming them in its Python."""
+def _may_look_up(cell: str, tree: ast.Module, names: set[str], are_methods: bool) -> bool:
+    """Whether a cell may call one of these functions without naming it in its Python."""
     if not tree.body:
-        return set(WORD.findall(cell))
-    is_looked_up = reflected(tree) is None or _named(tree) & {"getattr", "methodcaller"}
-    return set(quoted(tree) if is_looked_up else reflected(tree) or ())
+        return not names.isdisjoint(WORD.findall(cell))
+    if (hidden := reflected(tree)) is None:
+        return True
+    if _named(tree) & {"getattr", "methodcaller"}:
+        return are_methods or not names.isdisjoint(quoted(tree))
+    return not names.isdisjoint(hidden)
+
+
+def _classes_of(names: set[str], texts: list[ast.Module]) -> set[str]:
+    """The classes that have one of these functions as a method."""
+    classes = (node for tree in texts for node in walk(tree) if isinstance(node, ast.ClassDef))
+    return {c.name for c in classes if any(getattr(s, "name", "") in names for s in c.body)}
+
+
+def _instances(classes: set[str], texts: list[ast.Module]) -> set[str]:
+    """Some classes, and all the names that are made with their help."""
+    names, statements = set(classes), [statement for tree in texts for statement in tree.body]
+    while True:
+        makers = (s for s in statements if _named(s) & names)
+        if not (more := set[str]().union(*(bound(s) | updates(s) for s in makers)) - names):
+            return names
+        names |= more
 
 
 def _aliases(texts: list[ast.Module], names: set[str], definitions: list[Any]) -> set[str]:

@@ -5,10 +5,11 @@ import enum
 import functools
 import inspect
 import re
+from collections.abc import Container
 from typing import Any, NamedTuple
 
 from .escape import path_of
-from .graph import Array, Closure, Method, Plain, Turn, Unknown, function_of, parts
+from .graph import Array, Closure, Method, Plain, Turn, Unknown, function_of
 from .verify import pure
 
 
@@ -56,7 +57,7 @@ _ALTERING = re.compile(
     rf"{_CONTAINER}\.(?!(index|count|copy|get|keys|values|items)$)\w+"
     r"|.*\.(put\w*|place|copyto|fill\w*|at|shuffle)|.*\(\)\.(sort|partition|set)"
 )
-_WRITING = re.compile(r"out|output|distances|indices|overwrite_\w+|inplace|copy")
+WRITING = re.compile(r"out|output|distances|indices|overwrite_\w+|inplace|copy")
 _RUNS_THE_USERS_CODE = re.compile(r"$|builtins\.(generator|map|filter)\(|_?functools\.")
 
 
@@ -84,11 +85,10 @@ class Call(NamedTuple):
     def given(self) -> list[Any]:
         return [self.owner, *self.args, *self.named.values()]
 
-    @property
-    def is_seeded(self) -> bool:
-        """Whether it is given numbers that will be the same next time."""
-        seeds = [x for x in parts([self.args, self.named]) if type(x) not in (list, tuple, dict)]
-        return bool(seeds) and all(_constant(x) is not None for x in seeds)
+    def is_seeded(self, unseeded: Container[int]) -> bool:
+        """Whether it may be given a seed. `unseeded` has the ids of values that are none."""
+        seeds = (x for x in (*self.args, *self.named.values()) if id(x) not in unseeded)
+        return any(type(x) is not Plain or x.value is not None for x in seeds)
 
     @property
     def alters(self) -> bool:
@@ -120,7 +120,7 @@ class Call(NamedTuple):
                 names += list(inspect.signature(function).parameters)[1 : len(self.args)]
             except (TypeError, ValueError):
                 names += ["out"] if {Array, Unknown} & set(map(type, self.args[1:])) else []
-        return "Kernel()" in self.path or any(not x or _WRITING.fullmatch(x) for x in names)
+        return "Kernel()" in self.path or any(not x or WRITING.fullmatch(x) for x in names)
 
 
 def _constant(value: Any) -> Any:

@@ -301,8 +301,9 @@ class Graph:
     unfinished: set[Turn] = field(default_factory=set)  # `while` loops not followed to their end
     # For each loop over what we do not know: the turns that it is taken to have, and its end.
     guessed: dict[Node, tuple[int, int]] = field(default_factory=dict)
+    sampled: set[Buffer] = field(default_factory=set)  # unlike items of a list that is too long
     turning: set[ast.AST] = field(default_factory=set)  # `for` loops that surely have a turn
-    loose: set[str] = field(default_factory=set)  # functions that unknown code may call
+    loose: set[str] = field(default_factory=set)  # what unknown code may call; `.` is any method
     results: dict[str, Any] = field(default_factory=dict)  # what it assigns, and what it displays
     work: int = 0  # the expressions that were evaluated for it
     is_whole: bool = True

@@ -1,62 +1,82 @@
-"""Loops and branches in code that has not run, on whose course the peak depends."""
+"""Loops and branches in code that has not run, on whose course the peak may depend.
+
+The graph follows one side of a test, and a few turns of a loop. Such code counts as sized only
+where the rest is shown to need no more.
+"""
 
 import ast
-import itertools
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
+from typing import Any
 
+from ..core.operands import Object
 from .build.growth import growth
-from .graph import Array, Graph, Node, Plain, Turn
-from .liveness import mentions, reads, taken_by, writes
-from .text import walk
+from .graph import Array, Graph, Node, Plain, Turn, parts
+from .liveness import mentions, writes
+from .rounding import is_shown
+from .text import LOOPS, walk
+from .unsteady import has_unsteady_size
+
+_IDLE = (ast.Break, ast.Pass, ast.Raise, ast.Assert)
 
 
 def heads(graph: Graph, nodes: list[Node], least: int) -> Iterator[tuple[Turn, str]]:
     """Each with the code of its first line. `least` is the size from which an array matters."""
-    nodes, sizes = [node for node in nodes if not node.turn.is_aside], _sizes_made(nodes)
-    lengths = [(node.time, names) for node in nodes if (names := _unsteady_lengths(node))]
-    for turn in dict.fromkeys(node.turn for node in nodes):
-        yield from ((turn, head) for head in _choices(turn, least))
-    sizers = [(node.time, tree) for node in nodes for tree in _sizers(node, least)]
-    for node in nodes if sizers else ():
-        tree = node.tree
-        if isinstance(tree, ast.IfExp) and _is_guessed(node):
-            is_inside = any(tree in walk(sizer) for _, sizer in sizers)
-            if is_inside or _reaches(graph, node, set(writes(node.turn.statement)), sizers):
-                yield node.turn, f"if {ast.unparse(tree.test)}"
-    for node in nodes:
+    own = [node for node in nodes if not node.turn.is_aside]
+    sized_by_guess = [node.time for node in own if node.bulk > least and _has_guessed_size(node)]
+    for node in own:
         turn, tree = node.turn, node.tree
-        if node.op == "loop":
-            head, is_guess = f"for … in {ast.unparse(tree)}", node in graph.guessed
-            end = graph.guessed[node][1] if is_guess else turn.end
-        elif isinstance(tree, ast.While | ast.If):
-            head, end = f"{type(tree).__name__.lower()} {ast.unparse(tree.test)}", turn.end
-            is_guess = turn in graph.unfinished
-        elif isinstance(tree, ast.Try) and _needs_more(graph, turn, sizes, least):
-            yield turn, "try"
-            continue
-        else:
-            continue
-        is_partial = is_guess or any(t.is_aside or t.weight > turn.weight for t in turn.inner)
-        if is_guess and (_piles(graph, node, end, least) or _grows(graph.nodes[node.time : end])):
-            yield turn, head
-        elif is_partial and turn.inner:
-            changed = set().union(*(writes(t.statement) for t in turn.inner))
-            later = (names for time, names in lengths if time > node.time)
-            if isinstance(tree, ast.If):
-                differs = _other_branch(graph, turn, least) or _needs_more(
-                    graph, turn, sizes, least
-                )
-            else:
-                differs = _swells(turn) or _wavers(graph.nodes[node.time : end], least)
-            if is_guess or _is_guessed(node):
-                differs = differs or _reaches(graph, node, changed, sizers)
-            if differs or any(changed & names for names in later):
-                yield turn, head
+        is_sizing = bool(sized_by_guess) and node.time < sized_by_guess[-1]
+        if _is_loop(node):
+            end = graph.guessed[node][1] if node in graph.guessed else turn.end
+            inside = graph.nodes[node.time : min(end, turn.end)]
+            is_endless = node in graph.guessed or turn in graph.unfinished
+            is_partial = is_endless or any(each.weight > node.weight for each in inside)
+            if is_partial and (is_sizing or not _is_steady(turn, inside, least, is_endless)):
+                yield turn, _head(tree)
+        elif node.op == "branch" and _is_guessed(node):
+            if is_sizing or _may_need_more(graph, node, least):
+                yield turn, _head(tree)
+        elif _copies_its_operand(node, least) or _links_objects(node):
+            yield turn, _head(turn.statement)
+
+
+def _head(tree: Any) -> str:
+    match tree:
+        case ast.While(test) | ast.If(test) | ast.IfExp(test):
+            return f"{'while' if isinstance(tree, ast.While) else 'if'} {ast.unparse(test)}"
+        case ast.stmt() | ast.ListComp() | ast.GeneratorExp() | ast.BoolOp():
+            return ast.unparse(tree).partition("\n")[0].removesuffix(":")
+    return f"for … in {ast.unparse(tree)}"
+
+
+def _is_loop(node: Node) -> bool:
+    return node.op == "loop" or isinstance(node.tree, ast.While)
 
 
 def _is_guessed(node: Node) -> bool:
-    return node.op == "branch" and not all(test.is_known for test in node.settings)
+    """Whether other turns, or the real data, may take the other side."""
+    is_unsure = not all(test.is_known and test.is_steady for test in node.settings)
+    return is_unsure or isinstance(node.tree, ast.Try)
+
+
+def _has_guessed_size(node: Node) -> bool:
+    """A slice such as `x[i : i + 64]` moves with its loop, but is never longer than at first."""
+    if not (node.outputs and has_unsteady_size(node)):
+        return False
+    slices = [tree for tree in walk(node.tree) if isinstance(tree, ast.Slice)]
+    return node.op != "view" or not all(_is_a_window(node.turn, tree) for tree in slices)
+
+
+def _is_a_window(turn: Turn, tree: ast.Slice) -> bool:
+    def is_steady(end: ast.expr | None) -> bool:
+        return type(x := turn.values.get(end)) is not Plain or x.is_steady
+
+    match tree:
+        case ast.Slice(ast.expr() as lower, ast.BinOp(start, ast.Add(), width)):
+            if ast.dump(lower) == ast.dump(start):
+                return is_steady(width) and is_steady(tree.step)
+    return all(map(is_steady, (tree.lower, tree.upper, tree.step)))
 
 
 def _made(node: Node) -> int:
@@ -64,134 +84,83 @@ def _made(node: Node) -> int:
     return sum(x.nbytes for x in node.outputs if x.buffer.born == node.time)
 
 
-def _sizes_made(nodes: list[Node]) -> dict[ast.AST, list[int]]:
-    """What each expression made, each time that it was followed."""
-    found = defaultdict(list)
-    for node in (node for node in nodes if node.outputs and not node.turn.is_aside):
-        found[node.tree].append(_made(node))
-    return found
-
-
-def _needs_more(graph: Graph, branch: Turn, sizes: dict[ast.AST, list[int]], least: int) -> bool:
-    """Whether the side that we took not to run makes more large arrays than the other does."""
-    made = {True: 0, False: 0}
-    for turn in branch.inner:
-        for node in graph.nodes[turn.start : turn.end]:
-            is_counted = turn.is_aside and _made(node) <= max(sizes.get(node.tree, [0]))
-            made[turn.is_aside] += 0 if is_counted else _made(node)
-    return made[True] > made[False] + least
-
-
-def _wavers(nodes: list[Node], least: int) -> bool:
-    """Whether a size went both up and down, so that a skipped turn may have the largest."""
-    for sizes in _sizes_by_call(filter(_is_unsteady, nodes)):
-        steps = [new - old for old, new in itertools.pairwise(sizes)]
-        if max(sizes) > least and min(steps, default=0) < 0 < max(steps, default=0):
+def _may_need_more(graph: Graph, branch: Node, least: int) -> bool:
+    """Only a side that makes, keeps and skips nothing large is sure to need no more."""
+    turn, tree = branch.turn, branch.tree
+    if not isinstance(tree, ast.If | ast.Try):  # a part of an expression, which may be left out
+        is_large = any(_made(node) > least for node in graph.nodes[turn.start : turn.end])
+        is_large |= any(type(x) is Array and x.nbytes > least for x in turn.values.values())
+        return is_large or hasattr(tree, "generators")
+    sides = [each for each in turn.inner if each.is_aside or isinstance(tree, ast.If)]
+    for side in (each for each in sides if not isinstance(each.statement, _IDLE)):
+        if any(
+            isinstance(part, ast.Continue | ast.Return | ast.Delete)
+            for part in walk(side.statement)
+        ):
+            return True
+        nodes = graph.nodes[side.start : side.end]
+        if is_shown(side.statement) and all(_made(node) <= least for node in nodes):
+            continue
+        if any(
+            node.bulk > least and (node.op == "change" or _made(node) > least) for node in nodes
+        ):
+            return True
+        if any(_is_large(side.after.get(name), least) for name in writes(side.statement)):
+            return True
+        if any(node.op == "change" for node in nodes) and _is_large(
+            list(side.values.values()), least
+        ):
             return True
     return False
 
 
-def _is_unsteady(node: Node) -> bool:
-    """Whether a number that differs from turn to turn has a say in its size."""
-    values = (node.turn.values.get(tree) for tree in walk(node.tree))
-    return any(type(x) is Plain and type(x.value) is int and not x.is_steady for x in values)
+def _is_large(value: Any, least: int) -> bool:
+    return any(type(x) is Array and x.buffer.size + x.nbytes > least for x in parts(value))
 
 
-def _choices(turn: Turn, least: int) -> Iterator[str]:
-    """As in `a if test else b`, where the array that was not taken is far larger."""
-    for tree, taken in turn.values.items():
-        if isinstance(tree, ast.IfExp):
-            values = (turn.values.get(side) for side in (tree.body, tree.orelse))
-            sizes = [x.nbytes for x in values if type(x) is Array]
-            if max(sizes, default=0) > least + getattr(taken, "nbytes", 0):
-                yield f"if {ast.unparse(tree.test)}"
+def _is_steady(loop: Turn, nodes: list[Node], least: int, is_endless: bool) -> bool:
+    """Whether each turn makes what the last did, and keeps only what the model has counted."""
+    sizes = defaultdict(list)  # a function may be called from several lines, on other arrays
+    for node in (node for node in nodes if node.allocated and not _adds_a_piece(node, is_endless)):
+        sizes[node.tree, *(turn.statement for turn in node.turn.outwards())].append(node.allocated)
+    if any(each[-1] > each[-2] for each in sizes.values() if each[1:] and (is_endless or each[2:])):
+        return False
+    if not any(node.allocated > least for node in nodes):
+        return True
+    if is_endless and any(node.op == "change" and node.reaches <= nodes[0].time for node in nodes):
+        return False
+    turns = (turn for turn in dict.fromkeys(node.turn for node in nodes) if turn is not loop)
+    return not any(_nests(turn, name) for turn in turns for name in writes(turn.statement))
 
 
-def _unsteady_lengths(node: Node) -> set[str]:
-    """The variables that an array is made from nothing with, if their values are in doubt."""
-    if node.inputs or not node.outputs or node.op == "opaque":
-        return set()
-    values = ((tree, node.turn.values.get(tree)) for tree in walk(node.tree))
-    return {
-        tree.id
-        for tree, x in values
-        if isinstance(tree, ast.Name) and type(x) is Plain and type(x.value) is int
-        if not x.is_steady and x.value in node.outputs[0].shape
-    }
+def _adds_a_piece(node: Node, is_endless: bool) -> bool:
+    """Whether an array grows by equal pieces, which the model allows for if it knows how many."""
+    grown = growth(node.turn, node.tree)
+    return bool(grown) and not is_endless and mentions(grown[0]).isdisjoint(mentions(grown[1]))  # type: ignore[index]
 
 
-def _sizers(node: Node, least: int) -> Iterator[ast.AST]:
-    """Its expressions that decide a shape or a slice, and whose values are in doubt."""
-    if not node.outputs or node.op == "opaque":
-        return
-    trees, lengths = list(walk(node.tree)), [*node.settings, *(x for x, _ in node.extents)]
-    slices = [x for x in trees if isinstance(x, ast.Slice) and node.op == "view"]
-    bounds = {end for x in slices if node.bulk > least for end in ast.iter_child_nodes(x)}
-    for tree in trees:
-        if type(x := node.turn.values.get(tree)) is Plain and not x.is_steady:
-            is_length = type(x.value) is int and x.value in node.outputs[0].shape
-            is_making = node.op == "arange" or (is_length and not node.inputs)
-            if is_making or tree in bounds or x in lengths:
-                yield tree
+def _nests(turn: Turn, name: str) -> bool:
+    """Whether a variable's new container still has its old arrays, as in `path = [u] + path`."""
+    old, new = turn.before.get(name), turn.after.get(name)
+    if type(new) is Array or isinstance(turn.statement, LOOPS):
+        return False
+    arrays = [sum(type(x) is Array for x in parts(value)) for value in (old, new)]
+    return old is not None and arrays[1] > arrays[0]
 
 
-def _reaches(graph: Graph, guess: Node, names: set[str], sizers: list[tuple[int, ast.AST]]) -> bool:
-    """Whether these variables, or numbers that are worked out from them, decide a later size."""
-    later, names = [tree for time, tree in sizers if time > guess.time], set(names)
-    for turn in graph.turns if later else ():
-        if turn.start >= guess.time and not turn.inner and names & reads(turn.statement):
-            names |= {x for x in writes(turn.statement) if type(turn.after.get(x)) is not Array}
-    return any(names & reads(tree) for tree in later)
+def _copies_its_operand(node: Node, least: int) -> bool:
+    """A library first copies an operand that overlaps the array which it writes."""
+    if not (target := node.writes) or target.nbytes <= least:
+        return False
+    others = (x for x in node.inputs if x.buffer is target.buffer and x.nbytes > least)
+    return any((x.offset, x.strides) != (target.offset, target.strides) for x in others)
 
 
-def _piles(graph: Graph, loop: Node, end: int, least: int) -> bool:
-    inside = graph.nodes[loop.time : end]
-    is_keeping = any(node.op == "change" and node.reaches <= loop.time for node in inside)
-    return is_keeping and any(node.allocated > least for node in inside)
-
-
-def _grows(nodes: list[Node]) -> bool:
-    """Whether any step made more in the last turn that was followed than in the one before it."""
-    return any(sizes[1:] and sizes[-1] > sizes[-2] for sizes in _sizes_by_call(nodes))
-
-
-def _sizes_by_call(nodes: Iterable[Node]) -> Iterable[list[int]]:
-    calls = defaultdict(list)  # a function may be called from several lines, on other arrays
-    for node in (node for node in nodes if node.allocated):
-        calls[node.tree, *(turn.statement for turn in node.turn.outwards())].append(node.allocated)
-    return calls.values()
-
-
-def _swells(loop: Turn) -> bool:
-    """Whether an array that a loop carries on was still growing, other than by equal pieces."""
-    carried = taken_by(getattr(loop.statement, "body", []))
-    for turn in loop.inner[-1].block:
-        grown = growth(turn, getattr(turn.statement, "value", None))
-        for name in carried & writes(turn.statement):
-            old, new = turn.before.get(name), turn.after.get(name)
-            is_even = (
-                grown and name not in mentions(grown[1]) and isinstance(loop.statement, ast.For)
-            )
-            if (
-                type(old) is Array
-                and type(new) is Array
-                and new.nbytes > old.nbytes
-                and not is_even
-            ):
-                return True
-    return False
-
-
-def _other_branch(graph: Graph, branch: Turn, least: int) -> bool:
-    """Whether the branch that we took not to run keeps a large array that the other does not."""
-    ends = [branch.before, *(turn.after for turn in branch.inner if not turn.is_aside)]
-    for turn in (turn for turn in branch.inner if turn.is_aside):
-        nodes = graph.nodes[turn.start : turn.end]
-        is_large = any(x.nbytes > least for node in nodes for x in node.outputs)
-        if is_large and any(node.op == "change" and node.reaches <= turn.start for node in nodes):
-            return True
-        for name in writes(turn.statement):
-            other, taken = turn.after.get(name), ends[-1].get(name)
-            if type(other) is Array and other.nbytes > least + getattr(taken, "nbytes", 0):
-                return True
-    return False
+def _links_objects(node: Node) -> bool:
+    """One that refers to itself, or to another, may keep its arrays beyond what the model says."""
+    values = node.turn.values
+    if node.op != "change" or not isinstance(node.tree, ast.Attribute):
+        return False
+    owner = values.get(node.tree.value)
+    stored = parts(owner.attributes.get(node.tree.attr)) if type(owner) is Object else []
+    return any(type(x) is Object or hasattr(x, "outer") for x in stored)

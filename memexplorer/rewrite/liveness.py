@@ -17,10 +17,9 @@ from .text import FUNCTIONS, LOOPS, Text, base_of, blocks_of, walk
 _NAMING = (*FUNCTIONS, ast.ClassDef, ast.MatchAs, ast.MatchStar, ast.ExceptHandler)
 _FLATTENING = {"ravel", "reshape", "ascontiguousarray", "asfortranarray", "require"}
 _WRITING = ("out", "output", "copy")
+DEFINING = frozenset({"def", "class", "lambda"})
 _CONSUMING = (ast.BinOp, ast.Compare, ast.UnaryOp)
-_LEAVING_ALONE = re.compile(
-    r"print|display|__shown__|(plt|ax\w*|fig)\..*|.*\.(append|save\w*|seed)"
-)
+_LEAVING_ALONE = re.compile(r"print|display|__shown__|(plt|ax|fig)\..*|.*\.(append|save\w*|seed)")
 _DEFERRED = (*FUNCTIONS, ast.Lambda, ast.GeneratorExp, ast.ClassDef)
 
 
@@ -134,13 +133,17 @@ def maybe_copies(tree: ast.AST) -> tuple[bool, bool]:
     }
     calls = (node for node in nodes if isinstance(node, ast.Call) and node not in operands)
     verbs = {ast.unparse(call.func).rpartition(".")[2] for call in calls}
-    if any((getattr(node, "arg", None) or "").startswith("overwrite_") for node in nodes):
+    options = {node.arg or "" for node in nodes if isinstance(node, ast.keyword)}
+    if any(option.startswith("overwrite_") for option in options):
         return True, True
     stores = (n for n in nodes if isinstance(n, ast.Subscript) and isinstance(n.ctx, ast.Store))
     others = (n for n in nodes if isinstance(n, ast.AugAssign) or getattr(n, "arg", "") in _WRITING)
     called = (n.value.func for n in nodes if isinstance(n, ast.Expr) and type(n.value) is ast.Call)
     has_effects = not all(_LEAVING_ALONE.fullmatch(ast.unparse(callee)) for callee in called)
-    return bool(verbs & _FLATTENING), has_effects or any(stores) or any(others)
+    has_effects |= any(isinstance(n, ast.Expr) and hasattr(n.value, "generators") for n in nodes)
+    return bool(verbs & _FLATTENING) or "order" in options, has_effects or any(stores) or any(
+        others
+    )
 
 
 def free_names(node: ast.AST) -> frozenset[str]:
@@ -237,6 +240,13 @@ class _Block:
         return {name for name in self._reads if self.fate(name)[0]}
 
 
+def reached_by(tree: ast.AST) -> set[str]:
+    """The names whose earlier values it may get at. Appending to a list gets at none of that."""
+    names = _takes(tree) if isinstance(tree, ast.stmt) else reads(tree)
+    lists = {node.value for node in walk(tree) if getattr(node, "attr", "") == "append"}  # type: ignore[attr-defined]
+    return {n.id for n in walk(tree) if isinstance(n, ast.Name) and n not in lists} & names
+
+
 def taken_by(statements: list[ast.stmt]) -> set[str]:
     """The names that some statements may read before they assign them."""
     return _Block(statements).takes()
@@ -248,7 +258,7 @@ def _readings(cell: str) -> tuple[frozenset[str] | None, frozenset[str]]:
     tree = parse(cell)
     if not tree.body:  # another language, perhaps, which is given variables by name
         words = frozenset(WORD.findall(cell))
-        return None if words & RUNNING else words, frozenset() if "def" not in words else words
+        return None if words & RUNNING else words, words if words & DEFINING else frozenset()
     hidden = reflected(tree)
     called = deferred_reads(tree) | (hidden or set())  # a string may be run at any later time
     return None if hidden is None else hidden | _Block(tree.body).takes(), called

@@ -3,6 +3,7 @@
 import ast
 import functools
 import linecache
+import os
 import re
 import sys
 import unicodedata
@@ -15,12 +16,10 @@ from .text import walk
 
 _BUILTINS = {"locals", "globals", "vars", "dir", "eval", "exec", "get_ipython", "__import__"}
 _ATTRIBUTES = {"f_globals", "f_locals", "__globals__", "user_ns", "dump_session", "dump_module"}
-_ATTRIBUTES |= {"import_module", "getmodule"}
+_ATTRIBUTES |= {"import_module", "getmodule", "ast_node_interactivity"}
 # Libraries' functions of these names may run a string, which may be put together from pieces.
 _EVALUATORS = {"eval", "evaluate", "query", "bmat", "run", "timeit", "repeat", "Timer", "sql"}
-# The words of a `%run` that shares no variables: a Python file, and no option with an `i`.
-_APART = re.compile(r"run ([tnpd] )*(\w{3,} )+py( .*)?")
-RUNNING = frozenset({"run", "macro", "rerun", "load"})  # magics that run code from elsewhere
+RUNNING = frozenset({"run", "macro", "rerun", "load", "who_ls"})  # magics that may read any name
 _BLANK = re.compile(r"\{[^{}]*\}|%[\d.]*[sdrfg]")
 _FILE = re.compile(r"[\w./\\*~-]*\.[A-Za-z]\w{0,4}")
 # As pandas, formulas and SQL refer to a variable.
@@ -74,7 +73,7 @@ def _builds_a_name(tree: ast.expr) -> bool:
 
 
 def own_modules(statement: ast.AST) -> Iterator[str]:
-    """The texts of the user's own files that a statement imports."""
+    """The texts of the user's own files that a statement may import."""
     home = f"{statement.module}." if isinstance(statement, ast.ImportFrom) else ""
     paths = [
         home + alias.name for alias in getattr(statement, "names", ()) if hasattr(alias, "name")
@@ -82,7 +81,19 @@ def own_modules(statement: ast.AST) -> Iterator[str]:
     for path in (*paths, home[:-1]):
         file = vars(sys.modules.get(path, sys)).get("__file__")
         if type(file) is str and not is_library(file):
+            yield from _beside(os.path.dirname(file))
+
+
+def _beside(folder: str) -> Iterator[str]:
+    """The imported modules of the user's in or under a folder, any of which one may use."""
+    for module in list(sys.modules.values()):
+        file = getattr(module, "__dict__", {}).get("__file__")
+        if type(file) is str and file.startswith(os.path.join(folder, "")) and not is_library(file):
             yield "".join(linecache.getlines(file))
+
+
+def _named(tree: ast.AST) -> set[str]:
+    return {node.id for node in walk(tree) if isinstance(node, ast.Name)}
 
 
 def _pries(module: str) -> bool:
@@ -136,8 +147,7 @@ def reflected(tree: ast.AST) -> frozenset[str] | None:
             case ast.Call(ast.Name("dir"), []) if node.func not in explained:
                 return None
             case ast.Call(ast.Name("__magic__"), words):
-                spelt = [ast.unparse(word) for word in words]
-                if RUNNING.intersection(spelt[:3]) and not _APART.fullmatch(" ".join(spelt)):
+                if RUNNING.intersection(map(ast.unparse, words[:3])) or _named(node) & _ATTRIBUTES:
                     return None
             case ast.Import() | ast.ImportFrom() if any(map(_pries, own_modules(node))):
                 return None

@@ -1,159 +1,54 @@
 """Follows a difference in rounding through a graph, to the first step that can magnify it.
 
-Any step can, unless it is listed as gentle. Even those can where they cancel two values, take a
-root, a logarithm or a quotient of a difference, or feed the error back in a loop.
+Any step can, unless it is listed as gentle. A subtraction may cancel every other digit, and so it
+is not. Even a gentle step can, where a loop feeds the error back.
 """
 
 import ast
 import heapq
 import re
-from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from .graph import Access, Array, Buffer, Graph, Node, Plain, Scalar, Turn, parts
+from .graph import NEVER, Access, Array, Buffer, Graph, Node, Plain, Scalar, Turn, parts
 from .ops.table import ROWS
 from .text import LOOPS, walk
 
 PRICE = "It rounds differently, and a later step can magnify that."
-_SUBTRACTING = {"subtract", "sub", "subtract.outer"}
-_DIVIDING, _POWERS = {"divide", "true_divide", "truediv"}, {"power", "pow"}
+_SUBTRACTING = {"subtract", "sub"}
+# The only steps that pass an error on without making it much larger, whatever the magnitudes.
+_SMOOTH = """add mul multiply pos positive abs absolute fabs square hypot tanh arctan maximum
+    minimum fmax fmin clip real imag conj conjugate .conj float complex float64 complex128 deg2rad
+    rad2deg radians degrees special.expit special.erf nan_to_num astype copy copyto get array
+    asarray asnumpy ascontiguousarray sum mean average nansum nanmean max min amax amin nanmax
+    nanmin median sort percentile quantile cumsum trapezoid linalg.norm matmul dot einsum tensordot
+    outer add.outer multiply.outer trace diag diagonal triu tril fill_diagonal full full_like
+    transpose swapaxes moveaxis expand_dims squeeze flip flipud fliplr reshape ravel flatten
+    broadcast_to tile repeat roll pad concatenate stack hstack vstack column_stack append take
+    take_along_axis load view gather select scatter kernel change ndimage.gaussian_filter
+    ndimage.uniform_filter negative neg sqrt cbrt log log2 log10 log1p reciprocal divide true_divide
+    truediv power pow where exp special.softmax special.logsumexp"""
+_GENTLE = {*_SMOOTH.split(), *(op for op in ROWS if op.startswith("fft."))}
+# These lose a value's digits near zero, unless it cannot have cancelled.
 _STEEP_AT_ZERO = {
     "sqrt",
     "cbrt",
     "log",
     "log2",
     "log10",
-    "log1p",
     "reciprocal",
-    *_DIVIDING,
-    *_POWERS,
+    "divide",
+    "true_divide",
+    "power",
 }
-# A large argument's last digits are a phase, or a large factor.
-_OF_A_PHASE = {"exp", "sin", "cos", "cosh", "sinh", "special.softmax", "special.logsumexp"}
-# The only steps that pass an error on without making it much larger.
-_GENTLE = {
-    *[
-        "add",
-        "mul",
-        "multiply",
-        "neg",
-        "negative",
-        "pos",
-        "positive",
-        "abs",
-        "absolute",
-        "fabs",
-        "square",
-        "hypot",
-        "tanh",
-        "arctan",
-        "maximum",
-        "minimum",
-        "fmax",
-        "fmin",
-        "clip",
-        "where",
-        "real",
-        "imag",
-        "conj",
-        "conjugate",
-        ".conj",
-        "float",
-        "complex",
-        "float64",
-        "complex128",
-        "deg2rad",
-        "rad2deg",
-        "radians",
-        "degrees",
-        "special.expit",
-        "special.erf",
-        "nan_to_num",
-        "astype",
-        "copy",
-        "copyto",
-        "get",
-        "array",
-        "asarray",
-        "asnumpy",
-        "ascontiguousarray",
-        "sum",
-        "mean",
-        "average",
-        "nansum",
-        "nanmean",
-        "max",
-        "min",
-        "amax",
-        "amin",
-        "nanmax",
-        "nanmin",
-        "median",
-        "percentile",
-        "quantile",
-        "sort",
-        "cumsum",
-        "trapezoid",
-        "linalg.norm",
-        "matmul",
-        "dot",
-        "einsum",
-        "tensordot",
-        "outer",
-        "add.outer",
-        "multiply.outer",
-        "trace",
-        "diag",
-        "diagonal",
-        "triu",
-        "tril",
-        "fill_diagonal",
-        "full",
-        "full_like",
-        "transpose",
-        "swapaxes",
-        "moveaxis",
-        "expand_dims",
-        "squeeze",
-        "flip",
-        "flipud",
-        "fliplr",
-        "reshape",
-        "ravel",
-        "flatten",
-        "broadcast_to",
-        "tile",
-        "repeat",
-        "roll",
-        "pad",
-        "concatenate",
-        "stack",
-        "hstack",
-        "vstack",
-        "column_stack",
-        "append",
-        "take",
-        "take_along_axis",
-        "load",
-        "view",
-        "gather",
-        "select",
-        "scatter",
-        "kernel",
-        "change",
-        "ndimage.gaussian_filter",
-        "ndimage.uniform_filter",
-    ],
-    *(op for op in ROWS if op.startswith("fft.")),
-    *(*_SUBTRACTING, *_STEEP_AT_ZERO, *_OF_A_PHASE),
-}
+_POSITIVE = {"exp", "abs", "absolute", "square", "hypot", "sqrt", "linalg.norm", "special.softmax"}
+_SUMMING = {"sum", "mean", "nansum", "nanmean", "max", "linalg.norm", "exp", "special.softmax"}
+_KEEPING_SIGNS = {"add", "multiply", "divide", "power", "astype", "copy", *_SUMMING}
 # These do not depend on the last digits.
-_BLIND = {"isnan", "isinf", "isfinite", "isclose", "allclose", "ndim", "shape", "size", "len"}
-_BLIND |= {"zeros_like", "ones_like", "empty_like", "branch", "loop", "format"}
-_ADDING = {"add", "subtract", "copyto", "copy", "concatenate", "stack", "append"}
+_BLIND = {"isnan", "isinf", "isfinite", "allclose", "ndim", "shape", "size", "len"}
+_BLIND |= {"zeros_like", "ones_like", "empty_like", "branch", "loop"}
+_ADDING = {"add", "copyto", "copy", "concatenate", "stack", "append"}
 _SHOWING = re.compile(r"print|display|(plt|pyplot|ax\w*|fig)\b.*")
-_FEW_TURNS, _FEW_VALUES = 8, 32
 
 
 def _buffers(value: Any) -> list[Buffer]:
@@ -168,12 +63,12 @@ class Errors:
     def __init__(
         self, graph: Graph, is_source: Callable[[Node], bool], given: Iterable[Any] = ()
     ) -> None:
-        # For each: whether it is a difference, which may be nothing but its error.
-        self._inexact = dict.fromkeys(_buffers(list(given)), True)
+        # For each: the steps of loops that it has been through.
+        self._inexact = dict.fromkeys(_buffers(list(given)), frozenset[ast.AST]())
+        self._negated: set[Buffer] = set()  # adding one of these subtracts
+        self._positive: set[Buffer] = set()
+        self._accurate: set[Buffer] = set()  # each of its values has a small error for its size
         self._graph, self._is_source = graph, is_source
-        self._passed: dict[
-            Buffer, frozenset[ast.AST]
-        ] = {}  # the steps of loops that it has been through
         steps: Any = heapq.merge(graph.scalars, graph.nodes, key=lambda step: step.time)
         self.magnifier: Turn | None = next((s.turn for s in steps if self._magnifies(s)), None)
 
@@ -183,84 +78,73 @@ class Errors:
     def _magnifies(self, step: Node | Scalar) -> bool:
         return self._at_a_node(step) if isinstance(step, Node) else self._at_a_number(step)
 
-    def _pass_on(self, op: str, inputs: Iterable[Buffer], outputs: Iterable[Buffer]) -> None:
-        is_difference = op in _SUBTRACTING or (
-            op != "exp" and any(self._inexact.get(buffer) for buffer in inputs)
-        )
-        self._inexact |= dict.fromkeys(outputs, is_difference)
-
     def _at_a_number(self, step: Scalar) -> bool:
         if step.op in _BLIND or not (inputs := step.inputs & self._inexact.keys()):
             return False
-        is_difference = any(map(self._inexact.get, inputs))
-        self._pass_on(step.op, inputs, [step.output])
+        self._inexact[step.output] = frozenset().union(*map(self._inexact.__getitem__, inputs))
+        if step.op in ("format", "round") and is_shown(step.turn.statement):
+            return False
         is_whole = step.kind.__name__.startswith(("int", "uint", "bool", "long"))
-        if is_whole or step.op not in _GENTLE - _SUBTRACTING - _OF_A_PHASE:
-            return True
-        self._passed[step.output] = frozenset().union(*(self._passed.get(b, ()) for b in inputs))
-        return is_difference and step.op in _STEEP_AT_ZERO
+        return is_whole or step.op not in _GENTLE - {"exp", "neg"}
 
     def _at_a_node(self, node: Node) -> bool:
-        is_source = self._is_source(node)
+        is_source, given = self._is_source(node), _buffers([node.inputs, node.numbers])
+        is_negated = self._note_the_signs(node, given)
         if node.op in _BLIND or (node.op in ("load", "view") and not is_source):
             return False
-        inputs = [b for b in _buffers([node.inputs, node.numbers]) if b in self._inexact]
-        if not (inputs or is_source):
+        if not ((inputs := [b for b in given if b in self._inexact]) or is_source):
             return False
-        passed = frozenset[ast.AST]().union(*(self._passed.get(b, ()) for b in inputs))
-        if node.tree in passed and (is_source or node.op not in _ADDING) and self._is_long(node):
-            return True
+        passed = frozenset[ast.AST]().union(*map(self._inexact.__getitem__, inputs))
+        if node.tree in passed and (is_source or node.op not in _ADDING):
+            return True  # a loop feeds the error back
         if node.op == "opaque" and (inputs or not node.outputs):
             statement = node.turn.statement
             if isinstance(statement, ast.Assert):
                 return any(isinstance(tree, ast.Compare) for tree in walk(statement))
             return Access.WRITES in node.access or not is_shown(statement)
         made = [*node.outputs, *filter(None, [node.writes])]
-        is_steep = self._is_steep(node, inputs)
-        floats = [x.buffer for x in made if x.dtype.kind in "fc"]
-        self._pass_on(node.op, inputs, floats)
         is_repeated = any(isinstance(turn.statement, LOOPS) for turn in node.turn.outwards())
-        self._passed |= dict.fromkeys(floats, passed | {node.tree} if is_repeated else passed)
-        is_negated = node.op == "negative" or any(_is_negative(n.value) for n in node.numbers)
-        if is_negated and node.op not in _POWERS:  # adding it subtracts
-            self._inexact |= dict.fromkeys(floats, True)
-        return bool(inputs) and (is_steep or any(x.dtype.kind in "biu" for x in made))
+        floats = [x.buffer for x in made if x.dtype.kind in "fc"]
+        is_steep = bool(inputs) and (len(floats) < len(made) or self._is_steep(node, is_negated))
+        self._inexact |= dict.fromkeys(floats, passed | {node.tree} if is_repeated else passed)
+        return is_steep
 
-    def _is_steep(self, node: Node, inputs: list[Buffer]) -> bool:
-        op = node.op
-        if op not in _GENTLE:
-            return True
-        if op in _SUBTRACTING or op in _OF_A_PHASE:
-            return self._may_lose_digits(node)
-        if op in _DIVIDING:
-            inputs = _buffers(_denominator(node))
-        elif op in _POWERS:
-            exponents = [number.value for number in node.numbers]
-            if exponents and all(type(n) is int and n > 0 for n in exponents):
-                return False
-        elif op not in _STEEP_AT_ZERO:
-            return False
-        return any(self._inexact.get(buffer) for buffer in inputs)
+    def _note_the_signs(self, node: Node, given: list[Buffer]) -> bool:
+        """Returns whether one of its operands has been negated."""
+        made, numbers = {x.buffer for x in node.outputs}, [n.value for n in node.numbers]
+        is_negated = any(map(_is_negative, numbers)) or not self._negated.isdisjoint(given)
+        if node.op == "negative" or (is_negated and node.op in ("multiply", "divide")):
+            self._negated |= made
+        is_square = (node.op, numbers) == ("power", [2]) or (
+            node.op == "multiply" and len(given) == 2 and given[0] is given[1]
+        )
+        keeps_signs = node.op in _KEEPING_SIGNS and self._positive.issuperset(given)
+        if is_square or node.op in _POSITIVE or (keeps_signs and not is_negated):
+            self._positive |= made
+            is_fresh = node.op in _SUMMING
+            if is_fresh or all(b in self._accurate or b not in self._inexact for b in given):
+                self._accurate |= made
+        elif node.op not in ("load", "view"):
+            self._positive -= made
+            self._accurate -= made
+        return is_negated
 
-    def _may_lose_digits(self, node: Node) -> bool:
-        """Totals, and arrays of one shape, may cancel. A phase needs digits to spare."""
+    def _is_steep(self, node: Node, is_negated: bool) -> bool:
+        if node.op in _SUBTRACTING or (node.op == "add" and is_negated):
+            return not self._is_an_exponent(node)
+        if node.op == "where":
+            return node.inputs[0].buffer in self._inexact
+        if node.op in _STEEP_AT_ZERO:
+            return any(b in self._inexact and b not in self._accurate for b in _near_zero(node))
+        is_a_phase = node.op == "exp" and node.outputs[0].dtype.kind == "c"
+        return is_a_phase or node.op not in _GENTLE
+
+    def _is_an_exponent(self, node: Node) -> bool:
+        """Whether only `exp` reads a difference, as in a softmax. It cares for no lost digits."""
         out = node.writes or node.outputs[0]
-        if out.size <= _FEW_VALUES:
-            return True
-        if node.op in _SUBTRACTING:
-            return sum(x.size == out.size for x in node.inputs) > 1
-        is_periodic = node.op in ("sin", "cos") or out.dtype.kind == "c"
-        return is_periodic and out.dtype.name not in ("float64", "complex128")
-
-    def _is_long(self, node: Node) -> bool:
-        """Whether a step runs often enough for an error that it gets back to grow."""
-        runs = Counter[str]()
-        for other in (other for other in self._graph.nodes if other.tree is node.tree):
-            runs[other.op] += other.weight
-        around = set(node.turn.outwards())
-        is_endless = not around.isdisjoint(self._graph.unfinished)
-        is_guessed = any(loop.turn in around for loop in self._graph.guessed)
-        return is_endless or is_guessed or runs[node.op] > _FEW_TURNS
+        later = self._graph.nodes[node.time + 1 : min(out.buffer.last + 1, NEVER)]
+        readers = (n for n in later if n.op != "load" and out.buffer in _buffers(n.inputs))
+        return next((reader.op for reader in readers), "") == "exp"
 
 
 def is_shown(statement: ast.stmt) -> bool:
@@ -277,11 +161,14 @@ def _is_negative(number: Any) -> bool:
     return isinstance(number, int | float) and number < 0
 
 
-def _denominator(node: Node) -> Any:
-    tree: Any = node.tree
-    if isinstance(tree, ast.Call):
-        return [node.inputs, node.numbers]
-    return node.turn.values.get(tree.right if isinstance(tree, ast.BinOp) else tree.value)
+def _near_zero(node: Node) -> list[Buffer]:
+    """The operands of a root, a power or a quotient that must not be near zero."""
+    tree, numbers = node.tree, [number.value for number in node.numbers]
+    if node.op == "power" and numbers and all(type(n) is int and n > 0 for n in numbers):
+        return []
+    if node.op == "divide" and isinstance(tree, ast.BinOp | ast.AugAssign):
+        return _buffers(node.turn.values.get(getattr(tree, "right", None) or tree.value))  # type: ignore[union-attr]
+    return _buffers([node.inputs, node.numbers])
 
 
 def is_float(node: Node) -> bool:

@@ -2,16 +2,17 @@
 
 import ast
 import builtins
-from collections import Counter
+import re
 from collections.abc import Mapping
 from typing import Any
 
 from ..core.operands import Object, Source, parse
-from . import escape, rounding
-from .assertion import OVERLAP, is_overlap_test, overlap_test
+from . import rounding, unsteady
+from .assertion import EXCUSE, OVERLAP, is_overlap_test, overlap_test
+from .build.machine import buffers_in
 from .emit import FALLBACK, BlockedError, Change, piece
-from .graph import Access, Array, Buffer, Frame, Graph, Node, Turn, parts
-from .liveness import free_names, mentions, reads, updates, writes
+from .graph import Buffer, Frame, Graph, Turn
+from .liveness import free_names, local_names, mentions, reads, updates, writes
 from .names import Names, is_patched
 from .notebook import data_names
 from .passes import guards
@@ -20,6 +21,8 @@ from .text import Text, is_path, is_simple, walk
 
 # What these kinds of change do is right only for the functions that they saw being called.
 _RELYING = ("tile", "reuse", "inline", "pins", "order")
+# A condition on a length. Operands must be equally long in the old code too, so that is none.
+_LENGTH = re.compile(r"^(?!(\S+\.shape\S*|len\(\S+\)) == (\S+\.shape|len\()).*(len\(|\.shape)")
 
 
 def admit(site: Site, change: Change, *, is_for_a_budget: bool) -> None:
@@ -31,13 +34,15 @@ def admit(site: Site, change: Change, *, is_for_a_budget: bool) -> None:
         _fix_the_callees(site, change)
     _weigh_the_rounding(site, change)
     guards.against_handlers(site, change)
+    _keep_the_guards_true(site, change)
     _cover_every_run(site, change)
     _define_the_helper(site, change)
     _need_builtins(site, change)
 
 
-def confirm(site: Site, change: Change, first: Graph, edits: Mapping[Source, str]) -> None:
-    """Raise if the edited texts are unsafe. `first` is the graph of the code as it ran."""
+def confirm(site: Site, change: Change, edits: Mapping[Source, str]) -> None:
+    """Raise if the edited texts are unsafe."""
+    first = site.first
     _keep_results(change, first.turns[0].text)
     is_added = change.code.startswith(change.old_code) and not change.guards
     only_deletes = change.kind == "release" and is_added
@@ -45,8 +50,14 @@ def confirm(site: Site, change: Change, first: Graph, edits: Mapping[Source, str
     if isinstance(owner, ast.FunctionDef) and not only_deletes:
         callers, home = site.notebook.callers, change.text.source
         callers.check(first, edits, owner.name, home)
-        if _writes_in_parts(site, change) and callers.is_guarded(first, owner.name):
+        graphs = [first, *callers.graphs(first, owner.name, home)]
+        if _writes_in_parts(site, change) and _is_guarded(graphs, owner.name):
             raise BlockedError("a handled error would leave its target half written")
+
+
+def _is_guarded(graphs: list[Graph], function: str) -> bool:
+    frames = (turn.frame for graph in graphs for turn in graph.turns if turn.is_guarded)
+    return any(getattr(frame.tree, "name", "") == function for frame in frames)
 
 
 def _writes_in_parts(site: Site, change: Change) -> bool:
@@ -172,38 +183,46 @@ def _weigh_the_rounding(site: Site, change: Change) -> None:
         change.must_be_exact = site.magnifier(change.may_round)
 
 
-def _unsteady(graph: Graph) -> set[Buffer]:
-    """What comes from an unknown call that runs several times, of which the record shows one."""
-    runs = Counter[ast.AST]()
-    for node in graph.nodes:
-        runs[node.tree] += node.weight if node.op == "opaque" else 0
-    found: set[Buffer] = set()
-    for node in graph.nodes if any(count > 1 for count in runs.values()) else ():
-        is_source = runs[node.tree] > 1 and not _follows_its_inputs(node)
-        if is_source or any(x.buffer in found for x in node.inputs):
-            found.update(x.buffer for x in node.outputs if x.buffer.born >= node.time)
-    return found
-
-
-def _follows_its_inputs(node: Node) -> bool:
-    """Whether it is a library's computation, whose results are alike when its arrays are."""
-    is_computing = node.access == Access.WRITES and bool(escape.callee_path(node))
-    return node.op != "opaque" or (is_computing and bool(node.inputs))
-
-
 def _cover_every_run(site: Site, change: Change) -> None:
     """Where the conditions are not known to hold each time, the old code stays for the rest."""
-    if not change.guards or not (unsteady := _unsteady(site.profile.graph)):
+    has_inner_guards = EXCUSE in change.code and EXCUSE not in change.old_code
+    if not (change.guards or has_inner_guards):
         return
-    inputs = guards.inputs_of(change.turns).values()
-    if not any(type(x) is Array and x.buffer in unsteady for x in parts(list(inputs))):
+    text, graph = change.text, site.profile.graph
+    is_about_lengths = has_inner_guards or any(map(_LENGTH.search, change.guards))
+    find = unsteady.in_length if is_about_lengths else unsteady.in_kind
+    inputs = buffers_in(list(guards.inputs_of(change.turns).values()))
+    is_unsure = bool(change.guards) and not find(graph).isdisjoint(inputs)
+    if isinstance(owner := text.scope(change.statements[0]), ast.FunctionDef):
+        for other in site.notebook.callers.graphs(site.first, owner.name, text.source):
+            is_unsure |= _meets(other, owner.name, find(other))
+    if not is_unsure:
         return
-    text = change.text
     owners = (owner for _, owner, _ in text.around(change.statements[0]))
     lines = (text.lines[owner.lineno - 2] for owner in owners if isinstance(owner, ast.If))
-    if change.extra or change.others or any(FALLBACK in line for line in lines):
+    if has_inner_guards or change.extra or change.others or any(FALLBACK in line for line in lines):
         raise BlockedError("its arrays may differ from one run to the next")
     change.falls_back = True
+
+
+def _meets(graph: Graph, function: str, buffers: set[Buffer]) -> bool:
+    """Whether a call of the function has to do with any of these buffers."""
+    nodes = (n for n in graph.nodes if getattr(n.turn.frame.tree, "name", "") == function)
+    return any(x.buffer in buffers for node in nodes for x in (*node.inputs, *node.outputs))
+
+
+def _keep_the_guards_true(site: Site, change: Change) -> None:
+    """No other function may assign a variable between its guard and its use."""
+    first = change.turns[0]
+    names = set[str]().union(*(reads(parse(guard)) for guard in change.guards))
+    own = set(walk(first.frame.tree)) if not site.is_top_level(first) else set()
+    for name in sorted(names - local_names(first.frame.tree)):
+        binders = (node for node in site.names(first).assignments(name) if node not in own)
+        if (
+            any(isinstance(node, ast.Global) for node in binders)
+            and site.mutated(first.block) is None
+        ):
+            raise BlockedError(f"a function may assign `{name}` meanwhile")
 
 
 def _define_the_helper(site: Site, change: Change) -> None:

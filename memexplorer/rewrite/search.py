@@ -275,7 +275,7 @@ class Search:
             {} if spare == math.inf else dict(options.caution),
             self.start.profile.grace,
         )
-        return Site(state.profile, node, self._notebook, aim)
+        return Site(state.profile, node, self._notebook, aim, self.start.profile.graph)
 
     def _site_at(self, state: State, place: str) -> Site | None:
         nodes = (node for node in state.profile.summits if _place(node) == place)
@@ -341,7 +341,7 @@ class Search:
         profile = self._profile(edits)
         if profile is None or not _keeps_results(state.profile, profile, change):
             return None
-        safety.confirm(site, change, self.start.profile.graph, edits)
+        safety.confirm(site, change, edits)
         return State(profile, edits, state, change, _place(site.node))
 
     def _profile(self, edits: dict[Source, str]) -> Profile | None:

@@ -54,7 +54,7 @@ class Case:
     def site(self):
         profile = self.analysis.profile()
         aim = Aim(None, profile.peak // 24, math.inf)
-        return Site(profile, profile.summits[0], self.analysis.notebook, aim)
+        return Site(profile, profile.summits[0], self.analysis.notebook, aim, profile.graph)
 
     def then(self, code):
         """Whether the last fix is right after more code; if it is not, it must fail aloud."""

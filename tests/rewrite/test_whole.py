@@ -416,7 +416,9 @@ def test_the_example_in_a_docstring(shell, name):
     elif name == "splitting":
         text = next(module.changes(first.graph, 0)).applied()
     else:
-        site = Site(first, first.summits[0], fix.notebook, Aim(None, first.peak // 24, 1))
+        site = Site(
+            first, first.summits[0], fix.notebook, Aim(None, first.peak // 24, 1), first.graph
+        )
         text = next(module.changes(site)).applied()
     new = fix.model.joined.split(text)[fix.model.joined.cells[1].source]
     assert re.sub(r"assert .*\n", "", new).strip() == after

@@ -7,6 +7,7 @@ from typing import Any
 from ...core.operands import Library, Object, Variables
 from .. import escape
 from ..assertion import is_overlap_test
+from ..deeds import WRITING
 from ..graph import (
     NEVER,
     OLDER,
@@ -18,7 +19,7 @@ from ..graph import (
     Plain,
     function_of,
 )
-from ..liveness import local_names
+from ..liveness import local_names, reads
 from ..ops import computing
 from ..ops.effect import Call
 from ..ops.table import ROWS
@@ -43,6 +44,12 @@ def _is_pinning(keyword: ast.keyword, callee: Any) -> bool:
         case ast.keyword("out", ast.Call(ast.Attribute(attr="empty_like_pinned"), [ast.Name()])):
             return type(callee) is Method and callee.function == "get"
     return False
+
+
+def _may_write_later(call: ast.Call, named: Variables) -> bool:
+    """Whether a variable, which has no array now, says where a library's result goes."""
+    options = (k for k in call.keywords if k.arg and WRITING.fullmatch(k.arg) and reads(k.value))
+    return any(type(named.get(str(keyword.arg))) is Plain for keyword in options)
 
 
 class Calls(Loops):
@@ -71,6 +78,8 @@ class Calls(Loops):
         start = self.now
         try:
             if None in named or any(type(x) is Method and x.function == "*" for x in args):
+                raise NotUnderstoodError
+            if type(function_of(callee)) not in (Closure, Object) and _may_write_later(tree, named):
                 raise NotUnderstoodError
             result = self._invoke(tree, callee, args, named)
         except FAILURES:

@@ -22,7 +22,7 @@ from ..graph import (
     has_hooks,
     parts,
 )
-from ..liveness import local_names, reads, stores_in
+from ..liveness import local_names, reached_by, reads, stores_in
 from ..mutation import mutated
 from ..ops import indexing
 from ..ops.effect import Call, Effect, Result, apart
@@ -40,12 +40,13 @@ def _is_guessed(value: Any) -> bool:
     return any(length.array.buffer.is_picked for length in lengths)
 
 
-def _unsteady(value: Any, index: Plain) -> Any:
+def unsteady(value: Any, *, is_known: bool = True) -> Any:
+    """An item of a list, which stands for the others too."""
     if type(value) is tuple:
-        return tuple(_unsteady(item, index) for item in value)
+        return tuple(unsteady(item, is_known=is_known) for item in value)
     if type(value) is not Plain:
         return value
-    return dataclasses.replace(value, is_steady=False, is_known=value.is_known and index.is_known)
+    return dataclasses.replace(value, is_steady=False, is_known=value.is_known and is_known)
 
 
 def _path_of_items(whole: Any) -> str:
@@ -329,7 +330,9 @@ class Expressions(Machine):
         item = base[index.value] if index.is_known or type(base) is dict else base[0]
         if len(set(map(form_of, items))) > 1:
             return self.with_doubt(self.load(item, tree), Unknown())
-        return _unsteady(self._read(item, tree), index)
+        if len({getattr(x, "shape", 0) for x in items}) > 1:
+            self.graph.sampled.update(buffers_in(item))
+        return unsteady(self._read(item, tree), is_known=index.is_known)
 
     def indexed(self, tree: ast.AST, base: Array, index: Any) -> Any:
         def share(mask: Array) -> float:
@@ -357,7 +360,7 @@ class Expressions(Machine):
         if (names := mutated(trees, self.look_up)) == set():
             return NEVER
         is_exact = names is not None and not any(names & stores_in(tree) for tree in trees)
-        mentioned = set[str]().union(*map(reads, trees))
+        mentioned = set[str]().union(*map(reached_by, trees))
         values = [self.look_up(name) for name in (names if is_exact else mentioned) or ()]
         for buffer in (buffers := buffers_in(values)):
             buffer.unseen = self.now

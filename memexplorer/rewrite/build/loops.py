@@ -4,14 +4,14 @@ import ast
 from collections.abc import Iterator
 from typing import Any
 
-from ..graph import NEVER, Array, Plain
+from ..graph import NEVER, Array, Plain, parts
 from ..liveness import reads
 from ..mutation import RANDOM_STATE, mutated
 from ..ops.effect import Call
 from ..text import LOOPS, walk
 from . import python
 from .evidence import origin
-from .expressions import Expressions
+from .expressions import Expressions, unsteady
 from .machine import buffers_in, form_of
 
 CLOSE_TURNS = 32
@@ -37,6 +37,9 @@ class Loops(Expressions):
             if len(items) <= _MOST_ITEMS:
                 yield from items
                 return
+            if len({(form_of(x), getattr(x, "shape", 0)) for x in parts(items)[1:]}) > 1:
+                self.graph.sampled.update(buffers_in(items))
+            items = [unsteady(item) for item in items]
         elif type(iterable) is Plain and iterable.is_known and type(iterable.value) in (range, str):
             items, node.numbers = iterable.value[:NEVER], [iterable]
         elif type(iterable) is Array and iterable.ndim:

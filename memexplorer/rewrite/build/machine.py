@@ -282,7 +282,8 @@ class Machine:
                 self.graph.loose.add(getattr(x.tree, "name", ""))
                 self.graph.met -= set(ast.walk(x.tree))
             elif type(x) is Object and x.kind:
-                self.graph.loose.add("__call__")
+                self.graph.loose |= {"__call__", "."} if access else {"__call__"}
+                x.has_escaped |= Access.KEEPS in access
             elif type(x) in (Array, Unknown) and x.buffer:
                 x.buffer.escapes = min(x.buffer.escapes, self.now)
                 is_given_back = Access.KEEPS in access and self._was_left_alone(x.buffer)

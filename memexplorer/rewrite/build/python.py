@@ -25,7 +25,6 @@ from ..graph import (
 from ..ops import indexing
 from ..ops.effect import Call
 from ..ops.table import ELEMENTWISE, ROWS
-from ..rounding import is_shown
 from .machine import FAILURES, Machine
 
 _OPERATORS: dict[type, Callable[..., Any]] = {
@@ -134,8 +133,7 @@ def evaluate(machine: Machine, function: Callable[..., Any], *args: Any) -> Any:
         value = 1.0
     if isinstance(value, np.ndarray) or _is_long(value):
         raise NotUnderstoodError
-    is_printed = function is round and args[1:] and is_shown(machine.turn.statement)
-    name = "format" if is_printed else getattr(function, "__name__", "")
+    name = getattr(function, "__name__", "")
     if type(value) is tuple:
         return tuple(machine.derived(name, machine.plain(item, args)) for item in value)
     return machine.derived(name, machine.plain(value, args))

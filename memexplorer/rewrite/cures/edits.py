@@ -175,7 +175,10 @@ def _held_by_view(analysis: Analysis, finding: Finding) -> Remedies:
     """Running the cell again would make the views again."""
     edits = defaultdict[Text, set[Edit]](set)
     profile, notebook = analysis.profile(CARD_WORK * 4), analysis.notebook
-    sites = (Site(profile, node, notebook, Aim(None, 1, 0)) for node in profile.graph.nodes[:1])
+    sites = (
+        Site(profile, node, notebook, Aim(None, 1, 0), profile.graph)
+        for node in profile.graph.nodes[:1]
+    )
     for node in (node for site in sites for node in pins.views_that_pin(site)):
         buffer = node.outputs[0].buffer
         names = (hold.name for hold in buffer.holds if hold.name in profile.graph.results)

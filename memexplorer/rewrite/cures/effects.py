@@ -56,6 +56,7 @@ class Effects:
     links: list[set[str]] = field(default_factory=list)  # names that may share memory at its end
     doubts: dict[str, bool] = field(default_factory=dict)  # code with other effects; and if surely
     is_random: bool = False
+    saves: bool = False  # it writes a file
     is_unique: bool = False  # it uses files, displayed values, or draws that will not come again
 
 
@@ -188,13 +189,14 @@ class _Reader:
                         found.assigns.add(name)
                     if (turn.start if turn.inner else turn.end) <= self._end:
                         found.binds.add(name)
-        found.reads |= self._read_by_functions() - found.assigns
+        early |= (by_lambdas := self._read_by(ast.Lambda))
+        found.reads |= by_lambdas | (self._read_by(ast.FunctionDef) - found.assigns)
         found.repeats |= dict.fromkeys(found.binds & early & {*self._graph.turns[0].before}, True)
         found.is_unique |= not found.reads.isdisjoint({*_LAST_SHOWN, "Out", "_oh"})
         if self._end == NEVER:  # whatever has been displayed since has taken their place
             found.repeats |= dict.fromkeys(found.reads & _LAST_SHOWN, False)
 
-    def _read_by_functions(self) -> set[str]:
+    def _read_by(self, kind: type) -> set[str]:
         """A lambda has no statements, and a function may have been left before its end."""
         values = [x for turn in self._turns for x in turn.values.values()]
         names, seen = set[str](), set[ast.AST]()
@@ -202,7 +204,7 @@ class _Reader:
             if type(function) is Closure and function.tree not in seen:
                 seen.add(function.tree)
                 free = free_names(function.tree) if function.globals is self._top.globals else ()
-                names.update(free)
+                names.update(free if isinstance(function.tree, kind) else ())
                 values += map(function.globals.get, free)
         return names
 
@@ -259,6 +261,7 @@ class _Reader:
         if deed in (Deed.DRAWS, Deed.SEEDS, Deed.STARTS):
             self._read_random(deed, call, turn.values[tree])
         self.found.is_unique |= deed in (Deed.LOADS, Deed.SAVES)
+        self.found.saves |= deed is Deed.SAVES
         if uses_an_open_figure(call):
             if call.leaves_the_figure:
                 self.found.binds.add(_FIGURE)
@@ -298,10 +301,10 @@ class _Reader:
         names = {name for x in own for name in self._owners.get(id(x), ())}
         found.is_random |= deed is Deed.DRAWS
         if deed is Deed.STARTS:
-            self._unseeded |= set() if call.is_seeded else {id(result)}
+            self._unseeded |= set() if call.is_seeded(self._unseeded) else {id(result)}
         elif deed is Deed.SEEDS and not own:
             found.binds.add(f"{state}.random")
-            found.unseeded |= set() if call.is_seeded else {f"{state}.random"}
+            found.unseeded |= set() if call.is_seeded(self._unseeded) else {f"{state}.random"}
         elif not own and f"{state}.random" in found.binds:
             found.is_unique |= f"{state}.random" in found.unseeded
         else:

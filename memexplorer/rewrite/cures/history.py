@@ -90,7 +90,7 @@ class History:
 
     def _add(self, span: Span, effects: Effects) -> None:
         shared = [self._groups.get(name, set()) for name in effects.changes]
-        for name in effects.binds:
+        for name in effects.binds - effects.reads:  # or it may now be a view of its old value
             self._groups.pop(name, set()).discard(name)
         links = set[str]()
         for names in effects.links:

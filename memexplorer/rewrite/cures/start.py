@@ -147,9 +147,14 @@ class Starts:
         own = history.runs[history.index[span]]
         spoilt = history.spoilt(history.attempts(span)) if span.error else own.repeats
         runs = history.closure([span, *(run.span for run in edited)])
-        if not (spoilt or edited) and runs in ([], [own]):
+        later = [] if span.error else history.runs[history.index[span] + 1 :]
+        later = [run for run in later if run.span.source and is_code(run.span.source.text)]
+        is_unsure = any(run.effects.doubts for run in later)
+        is_unsure |= bool(later) and not own.is_repeatable
+        if not (spoilt or edited or is_unsure) and runs in ([], [own]):
             return Start()
         loses = any(map(self._has_data, self.made_later(own.effects.binds)))
+        loses |= own.effects.saves and any(run.effects.saves for run in later)
         if spoilt:
             changed = _changed(subject, spoilt)
         else:
@@ -169,7 +174,10 @@ class Starts:
             words.append(
                 f"{titles(risky)} may then give other data than before, or repeat other effects."
             )
-        return Start(cells, tuple(spoilt), " ".join(words), not risky)
+        elif is_unsure:
+            words.append(f"Since it ran, other cells may have changed what it uses. {_BE_SAFE}")
+        is_right = not (risky or is_unsure)
+        return Start(cells, tuple(spoilt), " ".join(words), is_right, loses and not is_right)
 
     def _has_data(self, name: str) -> bool:
         run = self.history.maker_of(name)

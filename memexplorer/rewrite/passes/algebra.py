@@ -70,6 +70,14 @@ def _need_range(x: Array, scale: Any, code: str) -> None:
         raise BlockedError(f"without `{code}`, the product might overflow")
 
 
+def _moderate(turn: Turn, scale: ast.expr) -> list[str]:
+    """That a scale leaves any ordinary number within the range of single precision."""
+    code = piece(turn.text, scale)
+    if not 1e-6 <= abs(turn.values[scale].value) <= 1e6:
+        raise BlockedError(f"with `{code}`, the other operand might leave its range")
+    return [f"abs({code}) >= 1e-6", f"abs({code}) <= 1e6"] if mentions(scale) else []
+
+
 def _scale_afterwards(site: Site, turn: Turn, tree: Any, node: Node) -> Spelling | None:
     text = turn.text
     for scaled in _factors(turn, tree):
@@ -99,7 +107,7 @@ def _scale_afterwards(site: Site, turn: Turn, tree: Any, node: Node) -> Spelling
             target = f"`{piece(text, other)}`"
             moved = text.rename(other, f"({form.replace('{}', operand(piece(text, other)))})")
             code = piece(text, tree, [unscaled, moved])
-            terms = _exactly(site, turn, tree, by_kind=False)
+            terms = [*_exactly(site, turn, tree, by_kind=False), *_moderate(turn, number)]
         return Spelling(code, f"Scale {target}, not `{piece(text, matrix)}`.", terms, rounds=True)
     return None
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from ...core.operands import Library
 from ..emit import Change, code_of, comments_in, piece, with_comments
 from ..graph import Array, Node, Plain, Turn
 from ..liveness import reads
@@ -38,6 +39,11 @@ def _reshaped(turn: Turn, call: ast.Call) -> Any:
     outer = parent_of(turn.statement, parent) if getattr(parent, "attr", "") == "reshape" else None
     is_spelt = isinstance(outer, ast.Call) and not outer.keywords and "-" not in ast.unparse(outer)
     return outer if is_spelt and outer in turn.nodes else None
+
+
+def _is_a_variable(turn: Turn, tree: ast.expr) -> bool:
+    owner = turn.values.get(getattr(tree, "value", None))
+    return bool(reads(tree)) and type(owner) is not Library
 
 
 def in_blocks(site: Site, turn: Turn, call: Any, node: Node) -> Change | None:
@@ -74,6 +80,8 @@ def in_blocks(site: Site, turn: Turn, call: Any, node: Node) -> Change | None:
     given += (
         call.args[call.args.index(size[0]) + 1 :] if size[0] in call.args and not is_spread else []
     )
+    if any(_is_a_variable(turn, tree) for tree in given):  # a narrow dtype draws other numbers
+        return None
     typed = casts or given[: not others]
     dtype = piece(text, typed[0]) if typed else f'"{out.dtype}"'
     scalars = [x for n in others for x in n.numbers if type(x) is Plain and x.born < turn.number]
@@ -94,7 +102,9 @@ def in_blocks(site: Site, turn: Turn, call: Any, node: Node) -> Change | None:
         f"Draw the {'same ' * is_same}numbers in blocks.",
         OTHER_NUMBERS * (not is_same),
     )
-    numbers = [path for path, x in guards.inputs_of([turn]).items() if x in scalars]
+    numbers = [
+        path for path, x in guards.inputs_of([turn]).items() if x in (*scalars, *node.numbers)
+    ]
     terms = [f"{site.alias(turn, out.library)}.ndim({path}) == 0" for path in numbers]
     return Change("swap", message, [turn], code, terms, price=price, computes=False)
 

@@ -241,7 +241,8 @@ def of_respelling(site: Site, turn: Turn, tree: ast.AST, code: str) -> list[str]
 def in_c_order(inputs: dict[str, Any]) -> list[str]:
     """NumPy lays a result out as its operands are, where new code gives C order."""
     arrays = {p: x for p, x in arrays_in(inputs).items() if x.library == "numpy" and x.ndim > 1}
-    return [f"{path}.strides[0] >= {path}.strides[-1]" for path in arrays]
+    pairs = ((path, axis) for path, x in arrays.items() for axis in range(x.ndim - 1))
+    return [f"{path}.strides[{axis}] >= {path}.strides[{axis + 1}]" for path, axis in pairs]
 
 
 def dtypes(site: Site, turn: Turn, inputs: dict[str, Any], *, by_kind: bool = False) -> list[str]:

@@ -26,7 +26,7 @@ from ..emit import (
 from ..graph import Array, Turn
 from ..liveness import mentions, reads, writes
 from ..text import Edit, assigned_name, is_simple, walk
-from . import totals
+from . import guards, totals
 from .filling import (
     FILL,
     Appending,
@@ -185,11 +185,10 @@ def _growing(site: Site, loop: Turn, statement: ast.stmt) -> tuple[Turn, str, as
     count = sum(getattr(node, "id", "") == name for node in walk(loop.statement))
     if count > 2 or name not in loop.before or site.liveness(turn).is_captured(name, statement):
         return None
-    return (
-        (turn, name, found[1])
-        if not turn.is_guarded and turn.text.owns_its_lines(statement)
-        else None
-    )
+    x = loop.before[name]  # with no turn, the old code leaves this very array, and ours a copy
+    is_own = type(x) is not Array or not x.size or site.owns(loop, name) or site.is_top_level(loop)
+    is_plain = is_own and not turn.is_guarded and turn.text.owns_its_lines(statement)
+    return (turn, name, found[1]) if is_plain else None
 
 
 def _grown_in_place(site: Site, loop: Turn, statement: ast.stmt) -> Change | None:
@@ -234,7 +233,8 @@ def _grown_in_place(site: Site, loop: Turn, statement: ast.stmt) -> Change | Non
         f"{name} = {whole}",
         deleting(whole, end),
     ]
-    terms = [f'{name}.dtype == "{x.dtype}"'] * (len({x.dtype, new.dtype}) > 1)
+    terms = [*guards.plain_types(site, loop, {name: x}), f"{name}.ndim == {x.ndim}"]
+    terms += [f'{name}.dtype == "{x.dtype}"'] * (len({x.dtype, new.dtype}) > 1)
     return Change("lists", FILL, [loop], "\n".join(lines), terms)
 
 

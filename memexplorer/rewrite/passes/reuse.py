@@ -86,6 +86,8 @@ def _change(site: Site, turn: Turn, root: ast.expr, may_overwrite: bool) -> Chan
     chain, target = _chain(site, turn, root, may_overwrite), assigned_name(turn.statement)
     if len(chain) < 2 or not all(is_pure(n, turn.start) for n in _before(site, turn, chain)):
         raise BlockedError
+    if not guards.are_leaves_named(turn, _others(turn, chain)):
+        raise BlockedError("an operand there comes from a call, and may be of another kind")
     owned = chain[0].id if isinstance(chain[0], ast.Name) else ""
     price = price_of_overwriting(site, turn, owned) if owned else ""
     if may_overwrite != bool(price):
@@ -158,11 +160,16 @@ def _step(site: Site, turn: Turn, name: str, below: ast.expr, step: ast.expr) ->
     return emit.call(function, [*codes, f"out={name}"], site.room(turn))
 
 
+def _others(turn: Turn, chain: list[ast.expr]) -> list[ast.expr]:
+    return [part for step in chain[1:] for part in operands(turn, step) if part not in chain]
+
+
 def _hangs_on_dtypes(turn: Turn, chain: list[ast.expr]) -> bool:
     """Otherwise plain arrays of any dtype give the same, or refuse the cast."""
-    others = [part for step in chain[1:] for part in operands(turn, step) if part not in chain]
     is_narrowed = any(turn.nodes[step].op in _NARROWING for step in chain[1:])
-    return is_narrowed or turn.values[chain[-1]].dtype == bool or any(map(reads, others))
+    return (
+        is_narrowed or turn.values[chain[-1]].dtype == bool or any(map(reads, _others(turn, chain)))
+    )
 
 
 def _late_guard(site: Site, turn: Turn, chain: list[ast.expr], name: str) -> list[str]:

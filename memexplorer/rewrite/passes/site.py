@@ -14,7 +14,7 @@ from .. import downstream
 from ..build.machine import buffers_in
 from ..emit import BlockedError, unused
 from ..escape import has_escaped
-from ..graph import Array, Closure, Node, Turn, function_of
+from ..graph import Array, Closure, Graph, Node, Turn, function_of
 from ..liveness import Liveness, free_names, local_names, mentions, reads, writes
 from ..memory import Profile
 from ..mutation import LookUp, mutated
@@ -46,6 +46,7 @@ class Site:
     node: Node  # the high point
     notebook: Notebook
     aim: Aim
+    first: Graph  # of the code as it ran
     work: int = 0  # a measure of the time that passes have taken
     reasons: list[str] = field(default_factory=list)  # why changes could not be made
     _magnifiers: dict[frozenset[ast.AST], str] = field(default_factory=dict)

@@ -119,7 +119,9 @@ def _in_blocks(
 
 def _unique_in_blocks(site: Site, turn: Turn, tree: Any, node: Node) -> Spelling | None:
     message = "Find the distinct values in blocks."
-    return _in_blocks(site, turn, tree, node.outputs[0].size, "", message)
+    return (
+        None if tree.keywords else _in_blocks(site, turn, tree, node.outputs[0].size, "", message)
+    )
 
 
 def _extremes_in_blocks(site: Site, turn: Turn, tree: Any, node: Node) -> Spelling | None:

@@ -8,7 +8,7 @@ from ...core.operands import Library
 from ...diagnose.places import value_at
 from .. import downstream
 from ..assertion import assertion
-from ..emit import BlockedError, Change, below, code_of, operand, piece
+from ..emit import BlockedError, Change, code_of, operand, piece
 from ..graph import Array, Turn
 from ..rounding import PRICE
 from ..text import Edit, Text, text_of, walk
@@ -131,13 +131,13 @@ def of_loop(site: Site, found: Appending) -> Change | None:
         change.afterwards = (f"{xp}.stack({name}).mean(axis=0)", words["mean"])
     if not (edits or change.others):
         return None
-    adding = f"{total} = {total} + {operand(piece(text, found.item))}\n{count} += 1"
     edits.append(in_place_of(text, found.start.statement, f"{total}, {count} = 0, 0"))
-    edits.append(in_place_of(text, found.adding.statement, adding))
     terms = [f'{total}.dtype == "{x.dtype}"']  # a narrower total would overflow sooner than a mean
     if x.library == "numpy":  # stacking drops a mask, and adding does not
         terms.insert(0, f"type({total}) is {site.alias(loop, 'numpy')}.ndarray")
-    edits.append(below(text, loop.statement, assertion(terms, "", may_fold=False)))
+    adding = [f"{total} = {total} + {operand(piece(text, found.item))}", f"{count} += 1"]
+    adding.append(assertion(terms, "", may_fold=False))
+    edits.append(in_place_of(text, found.adding.statement, "\n".join(adding)))
     if not _adds_in_order(x):
         change.rounds = [
             node for turn in found.later for node in site.nodes([turn]) if node.combine

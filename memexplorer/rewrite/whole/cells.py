@@ -1,6 +1,7 @@
 """The notebook as it stands: its cells in order, each with its latest run."""
 
 import ast
+import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -9,9 +10,10 @@ from ...core.record import Record
 from ...core.spans import Span
 from ..liveness import taken_by, updates, writes
 from ..notebook import body_of, is_code
-from ..text import FUNCTIONS
+from ..text import FUNCTIONS, walk
 
 Editor = Sequence[tuple[str, str]]  # the id and the text of each code cell
+_COMPUTING = re.compile(r"print|float|int|len|(np|cp|xp)\.(?!random)[\w.]+")
 
 
 class Cell(NamedTuple):
@@ -72,7 +74,8 @@ def _may_be_a_twin(cells: dict[str, Cell], key: str, previous: str | None) -> bo
     if key not in cells or previous != next(reversed(cells)) or key == next(iter(cells)):
         return False
     body = parse(cells[key].source.text).body
-    has_calls = any(isinstance(s, ast.Expr) and isinstance(s.value, ast.Call) for s in body)
+    calls = (node.func for s in body for node in walk(s) if isinstance(node, ast.Call))
+    has_calls = not all(_COMPUTING.fullmatch(ast.unparse(callee)) for callee in calls)
     return key != previous or has_calls or bool(taken_by(body) & set().union(*map(updates, body)))
 
 

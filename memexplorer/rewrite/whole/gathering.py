@@ -30,11 +30,13 @@ from ..liveness import bound, mentions, reads
 from ..mutation import RANDOM_STATE
 from ..passes.axis import is_conditional
 from ..passes.site import Site, is_pure, is_straight
+from ..reflection import own_modules
 from ..text import MARK, Edit, is_simple, walk
 from .lifetimes import Uses, top_turns
 from .questions import answer
 
 KIND, _MOST_STARTS, _MOST_STATEMENTS = "gather", 3, 200
+_MAPPED = re.compile(r"m(em)?map")
 
 
 class _WholeError(Exception):
@@ -203,7 +205,11 @@ class _Gathering:
             isinstance(n, ast.If | ast.While | ast.Try | ast.Match) for n in walk(statement)
         )
         if isinstance(statement, ast.Import | ast.ImportFrom):
-            return any(alias.name == "*" for alias in statement.names)
+            return any(alias.name == "*" for alias in statement.names) or any(
+                own_modules(statement)
+            )
+        if _MAPPED.search(self.text.text) and not rounding.is_shown(statement):
+            return True  # writing a file may change an array
         if not isinstance(statement, ast.FunctionDef) and not self._changes_only(other, set()):
             return True
         steers |= not is_straight(self.site.nodes([other]))

@@ -18,7 +18,7 @@ from ...core.operands import WORD, Library, Source, Variables, as_python, parse
 from ...core.stacks import split_lines
 from ...sources.variables import PACKAGES
 from ..emit import BlockedError
-from ..liveness import writes
+from ..liveness import DEFINING, writes
 from ..obstacles import Place, matching, place_in
 from ..text import MARK, Text, text_of
 from .cells import Cell
@@ -29,7 +29,8 @@ _TAG = "  # \N{SECTION SIGN}magic"
 _HEADER = re.compile(r"%%(?:gpumem|time|capture)(?:\s|$)")
 _AUTOMAGIC = re.compile(r"([a-z_]+)( +[-/~]\S*)*")
 _SILENT = re.compile(
-    r"print|display|__magic__|(?:plt|pyplot|fig)\.show|.*\.(?:fill|fill_diagonal|copyto|seed|free_all_blocks)"
+    r"print|display|__magic__|(?:plt|pyplot|fig)\.show|(np|cp|xp)\.(?:fill_diagonal|copyto|random\.seed)"
+    r"|.*\.free_all_blocks"
     r"|.*\.get_plan_cache\(\)\.clear"
 )
 _FREEING = re.compile(
@@ -96,7 +97,11 @@ def _part(source: Source, assigned: Container[str], *, is_script: bool) -> _Part
         or MARK.search(code)
     ):
         words = (word for word in WORD.findall(code) if as_python(f"{word} = 0")[0])
-        part.add_magic(f"__magic__({', '.join(dict.fromkeys(words))})", code)
+        names = ", ".join(dict.fromkeys(words))
+        is_lasting = not DEFINING.isdisjoint(WORD.findall(code))  # its functions read them later
+        part.add_magic(
+            f"__magic__({names}, lambda: [{names}])" if is_lasting else f"__magic__({names})", code
+        )
         part.is_python = False
         return part
     text = text_of(source, "\n".join(lines))

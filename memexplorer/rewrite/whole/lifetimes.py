@@ -114,7 +114,7 @@ class Uses:
         makers = Names([ast.Module(self.body, [])]).assignments("display")
         if self._reflecting >= 0 or not all(_DISPLAY.match(ast.unparse(s)) for s in makers):
             return True
-        return any(map(_OUTPUTS.fullmatch, taken_by(self.body)))
+        return any(map(_OUTPUTS.fullmatch, taken_by(self.body) | self.captured))
 
     def last_uses(self, name: str, turning: Container[ast.AST]) -> Iterator[tuple[int, bool]]:
         """The positions after which its value is dead, each with whether a `del` comes next."""
