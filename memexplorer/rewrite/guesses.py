@@ -23,7 +23,7 @@ _IDLE = (ast.Break, ast.Pass, ast.Raise, ast.Assert)
 def heads(graph: Graph, nodes: list[Node], least: int) -> Iterator[tuple[Turn, str]]:
     """Each with the code of its first line. `least` is the size from which an array matters."""
     own = [node for node in nodes if not node.turn.is_aside]
-    sized_by_guess = [node.time for node in own if node.bulk > least and _has_guessed_size(node)]
+    sized_by_guess = [node.time for node in own if _has_guessed_size(node)]
     for node in own:
         turn, tree = node.turn, node.tree
         is_sizing = bool(sized_by_guess) and node.time < sized_by_guess[-1]

@@ -26,21 +26,11 @@ _SMOOTH = """add mul multiply pos positive abs absolute fabs square hypot tanh a
     transpose swapaxes moveaxis expand_dims squeeze flip flipud fliplr reshape ravel flatten
     broadcast_to tile repeat roll pad concatenate stack hstack vstack column_stack append take
     take_along_axis load view gather select scatter kernel change ndimage.gaussian_filter
-    ndimage.uniform_filter negative neg sqrt cbrt log log2 log10 log1p reciprocal divide true_divide
+    ndimage.uniform_filter negative neg sqrt cbrt log log2 log10 log1p reciprocal divide
     truediv power pow where exp special.softmax special.logsumexp"""
 _GENTLE = {*_SMOOTH.split(), *(op for op in ROWS if op.startswith("fft."))}
 # These lose a value's digits near zero, unless it cannot have cancelled.
-_STEEP_AT_ZERO = {
-    "sqrt",
-    "cbrt",
-    "log",
-    "log2",
-    "log10",
-    "reciprocal",
-    "divide",
-    "true_divide",
-    "power",
-}
+_STEEP_AT_ZERO = {"sqrt", "cbrt", "log", "log2", "log10", "reciprocal", "divide", "power"}
 _POSITIVE = {"exp", "abs", "absolute", "square", "hypot", "sqrt", "linalg.norm", "special.softmax"}
 _SUMMING = {"sum", "mean", "nansum", "nanmean", "max", "linalg.norm", "exp", "special.softmax"}
 _KEEPING_SIGNS = {"add", "multiply", "divide", "power", "astype", "copy", *_SUMMING}
@@ -90,7 +80,8 @@ class Errors:
     def _at_a_node(self, node: Node) -> bool:
         is_source, given = self._is_source(node), _buffers([node.inputs, node.numbers])
         is_negated = self._note_the_signs(node, given)
-        if node.op in _BLIND or (node.op in ("load", "view") and not is_source):
+        is_alias = node.op in ("load", "view") and node.outputs[0].buffer in given
+        if node.op in _BLIND or (is_alias and not is_source):
             return False
         if not ((inputs := [b for b in given if b in self._inexact]) or is_source):
             return False

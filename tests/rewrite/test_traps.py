@@ -96,7 +96,7 @@ def test_a_trap_is_avoided(case, name):
         "kept = globals()['t']",
         "@(lambda f, v=t: f)\ndef g(): pass",
         "%time kept = t",
-        "%who_ls t",
+        "%pinfo t",
     ],
 )
 def test_a_name_that_another_cell_reads_stays(case, reader):

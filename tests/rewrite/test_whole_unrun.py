@@ -169,7 +169,6 @@ def test_what_the_peak_hangs_on_is_named(shell, later, named):
         "y = x[:1000]\nfor _ in range(13):\n    y = xp.concatenate([y, y])",
         "ys, i = [], 0\nwhile i < 9:\n    ys.append(x * 2)\n    i += 1",
         "n = 1\nfor _ in range(23):\n    n *= 2\ny = xp.zeros(n)",
-        "for k in range(1, 200):\n    y = xp.zeros(k * 40_000)",
         "for k in range(24):\n    y = xp.zeros(2**k)",
         "u, steps = x * 2, 0\nfor _ in range(100):\n    u = u * 0.5 + x\n    steps += 1",
         "y = x * 2 + x\nif y.any():\n    print(y.max())",

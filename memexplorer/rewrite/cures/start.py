@@ -2,11 +2,14 @@
 
 import functools
 from collections.abc import Iterable, Mapping
+from numbers import Number
+from types import ModuleType
 from typing import NamedTuple
 
-from ...core.operands import Constant, Function, Library, Source
+from ...core.operands import Source
 from ...core.spans import Span
 from ...diagnose.hidden import listing
+from ...sources import session as sessions
 from ..analysis import Analysis
 from ..build.evidence import Evidence
 from ..build.flow import MOST_WORK, build
@@ -174,16 +177,18 @@ class Starts:
             words.append(
                 f"{titles(risky)} may then give other data than before, or repeat other effects."
             )
-        elif is_unsure:
+        if is_unsure:
             words.append(f"Since it ran, other cells may have changed what it uses. {_BE_SAFE}")
         is_right = not (risky or is_unsure)
         return Start(cells, tuple(spoilt), " ".join(words), is_right, loses and not is_right)
 
     def _has_data(self, name: str) -> bool:
-        run = self.history.maker_of(name)
-        entry = run and run.span.study.entry
-        is_number = entry and type((entry.final or {}).get(name)) in (Constant, Library, Function)
-        return bool(run and name in run.effects.binds) and not is_number
+        """Whether a later cell has given a variable more than a number, and cannot do so again."""
+        run, session = self.history.maker_of(name), sessions.writing(self._analysis.record)
+        value = session.shell.namespace().get(name) if session else None
+        is_slight = value is None or callable(value) or isinstance(value, Number | str | ModuleType)
+        is_assigned = run is not None and name in run.effects.binds
+        return is_assigned and not (is_slight or self.history.is_derived(name))
 
     def _can_run(self, runs: list[Run]) -> bool:
         return can_run_again(runs, self._analysis.editor) and not any(r.span.error for r in runs)
