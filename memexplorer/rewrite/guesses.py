@@ -31,7 +31,8 @@ def heads(graph: Graph, nodes: list[Node], least: int) -> Iterator[tuple[Turn, s
             end = graph.guessed[node][1] if node in graph.guessed else turn.end
             inside = graph.nodes[node.time : min(end, turn.end)]
             is_endless = node in graph.guessed or turn in graph.unfinished
-            is_partial = is_endless or any(each.weight > node.weight for each in inside)
+            weights = [*(each.weight for each in inside), *(each.weight for each in turn.inner)]
+            is_partial = is_endless or max(weights, default=0) > node.weight
             if is_partial and (is_sizing or not _is_steady(turn, inside, least, is_endless)):
                 yield turn, _head(tree)
         elif node.op == "branch" and _is_guessed(node):

@@ -3,15 +3,16 @@
 import ast
 import functools
 import linecache
-import os
 import re
 import sys
 import unicodedata
 import warnings
 from collections.abc import Iterator
+from types import FunctionType, ModuleType
 
 from ..core.libraries import is_library
 from ..core.operands import WORD
+from ..sources.variables import PACKAGES
 from .text import walk
 
 _BUILTINS = {"locals", "globals", "vars", "dir", "eval", "exec", "get_ipython", "__import__"}
@@ -24,9 +25,7 @@ _BLANK = re.compile(r"\{[^{}]*\}|%[\d.]*[sdrfg]")
 _FILE = re.compile(r"[\w./\\*~-]*\.[A-Za-z]\w{0,4}")
 # As pandas, formulas and SQL refer to a variable.
 _QUOTED = re.compile(r"@(\w+)|(?i:\bselect\b.*\bfrom\b)(.*)|(.*\w\s*~.*)", re.DOTALL)
-_PRYING = re.compile(
-    r"f_back|_getframe|\.stack\(\)|get_ipython|import __main__|from __main__|\.modules\b"
-)
+_PRYING = re.compile(r"f_globals|f_locals|user_ns|(import|from) __main__|[\[(].__main__")
 _LONGEST = 10_000
 QUOTED = "any word of any string"  # stands among the names where a string from elsewhere may be run
 
@@ -78,18 +77,21 @@ def own_modules(statement: ast.AST) -> Iterator[str]:
     paths = [
         home + alias.name for alias in getattr(statement, "names", ()) if hasattr(alias, "name")
     ]
-    for path in (*paths, home[:-1]):
-        file = vars(sys.modules.get(path, sys)).get("__file__")
-        if type(file) is str and not is_library(file):
-            yield from _beside(os.path.dirname(file))
-
-
-def _beside(folder: str) -> Iterator[str]:
-    """The imported modules of the user's in or under a folder, any of which one may use."""
-    for module in list(sys.modules.values()):
-        file = getattr(module, "__dict__", {}).get("__file__")
-        if type(file) is str and file.startswith(os.path.join(folder, "")) and not is_library(file):
+    pending, seen = [*paths, home[:-1]], set[str]()
+    for path in pending:
+        members = getattr(sys.modules.get(path), "__dict__", {})
+        file = members.get("__file__")
+        is_new = path not in seen and path.partition(".")[0] not in PACKAGES
+        if is_new and file and not is_library(file):
             yield "".join(linecache.getlines(file))
+            pending += map(_home_of, list(members.values()))
+        seen.add(path)
+
+
+def _home_of(value: object) -> str:
+    if type(value) is ModuleType:
+        return value.__name__
+    return value.__module__ if type(value) in (FunctionType, type) else ""
 
 
 def _named(tree: ast.AST) -> set[str]:

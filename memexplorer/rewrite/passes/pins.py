@@ -90,7 +90,7 @@ def _is_the_last_alias(site: Site, node: Node) -> bool:
     liveness = site.liveness(turn)
     if site.is_top_level(turn) and name in site.profile.graph.results:  # a later cell may write it
         return False
-    return not liveness.read_after(name, statements[-1])
+    return isinstance(statements[-1], ast.Delete) or not liveness.read_after(name, statements[-1])
 
 
 def _is_new(site: Site, turn: Turn, tree: ast.AST, view: Node) -> bool:

@@ -29,8 +29,7 @@ _TAG = "  # \N{SECTION SIGN}magic"
 _HEADER = re.compile(r"%%(?:gpumem|time|capture)(?:\s|$)")
 _AUTOMAGIC = re.compile(r"([a-z_]+)( +[-/~]\S*)*")
 _SILENT = re.compile(
-    r"print|display|__magic__|(?:plt|pyplot|fig)\.show|(np|cp|xp)\.(?:fill_diagonal|copyto|random\.seed)"
-    r"|.*\.free_all_blocks"
+    r"print|display|__magic__|(?:plt|pyplot|fig)\.show|.*\.(?:fill|fill_diagonal|copyto|seed|free_all_blocks)"
     r"|.*\.get_plan_cache\(\)\.clear"
 )
 _FREEING = re.compile(
@@ -44,10 +43,11 @@ def is_shown(statement: ast.AST) -> bool:
     return isinstance(statement, ast.Expr) and getattr(getattr(call, "func", 0), "id", "") == SHOW
 
 
-def _would_show(text: Text, statement: ast.stmt) -> bool:
+def _would_show(text: Text, statement: ast.stmt, assigned: Container[str] = ()) -> bool:
     """Whether it gives a value to display, if it is the last of its cell."""
     callee = getattr(getattr(statement, "value", None), "func", None)
-    is_silent = callee and _SILENT.fullmatch(ast.unparse(callee))
+    is_own = getattr(callee, "attr", "") in assigned  # a method of the user's may give anything
+    is_silent = callee and _SILENT.fullmatch(ast.unparse(callee)) and not is_own
     is_hushed = text.comment(statement).strip().startswith(";")
     return isinstance(statement, ast.Expr) and not (is_silent or is_hushed)
 
@@ -107,7 +107,7 @@ def _part(source: Source, assigned: Container[str], *, is_script: bool) -> _Part
     text = text_of(source, "\n".join(lines))
     last = text.tree.body[-1] if text.tree.body and not is_script else None
     part.ends_in_a_magic = bool(last and lines[last.lineno - 1] != own[last.lineno - 1])
-    last = last if last and _would_show(text, last) else None
+    last = last if last and _would_show(text, last, assigned) else None
     for number, (line, original) in enumerate(zip(lines, own, strict=True), 1):
         place = number + len(part.header)
         if last and number == last.lineno:
