@@ -119,7 +119,7 @@ class Callers:
         classes = _classes_of(names, texts)
         if any(_may_look_up(cell, tree, names, bool(classes)) for cell, tree in every.items()):
             return f"`{function}` may also be called by way of a string or a magic"
-        is_special = any(name.startswith("__") for name in names)
+        is_special = any(name.startswith("__") for name in names) or _is_handed_on(texts, names)
         related = None if is_special else names | _instances(classes, texts)
         runs = [
             e for c, tree in trees.items() if _runs_any(tree, related) for e in self._entries_of(c)
@@ -222,6 +222,14 @@ def _aliases(texts: list[ast.Module], names: set[str], definitions: list[Any]) -
         if is_wrapped or any(_name_of(n) in names and n not in called for n in walk(statement)):
             found |= updates(statement)
     return found
+
+
+def _is_handed_on(texts: list[ast.Module], names: set[str]) -> bool:
+    """Whether one of these functions is mentioned other than to call it. Any cell may get it."""
+    nodes = [node for tree in texts for node in walk(tree)]
+    called = {node.func for node in nodes if isinstance(node, ast.Call)}
+    defined = {node.name for node in nodes if isinstance(node, FUNCTIONS)} & names
+    return any(getattr(n, "id", "") in defined and n not in called for n in nodes)
 
 
 def _is_deferred(tree: ast.AST) -> bool:

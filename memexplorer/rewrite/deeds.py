@@ -57,7 +57,11 @@ _ALTERING = re.compile(
     rf"{_CONTAINER}\.(?!(index|count|copy|get|keys|values|items)$)\w+"
     r"|.*\.(put\w*|place|copyto|fill\w*|at|shuffle)|.*\(\)\.(sort|partition|set)"
 )
-WRITING = re.compile(r"out|output|distances|indices|overwrite_\w+|inplace|copy")
+_WRITING = re.compile(r"out|output|distances|indices|overwrite_\w+|inplace|copy")
+_ON_FILES = re.compile(
+    r"(os|posix|shutil|pathlib)\b.*\.(mkdir|chdir|rename|remove|unlink|move|rmtree)"
+)
+_DISPLAYING = re.compile(r"builtins\.(print|display)|IPython\..*\.display")
 _RUNS_THE_USERS_CODE = re.compile(r"$|builtins\.(generator|map|filter)\(|_?functools\.")
 
 
@@ -103,7 +107,9 @@ class Call(NamedTuple):
 
     @property
     def may_append(self) -> bool:
-        """Whether it opens a file so that what is written may build on what was there."""
+        """Whether it changes files in a way that may build on what was there."""
+        if _ON_FILES.fullmatch(self.path):
+            return True
         modes = [x for name, x in self.named.items() if name in ("mode", "mmap_mode")]
         modes += self.args[1:2] if self.path.endswith((".open", ".load")) else []
         is_file = self.path.endswith((".open", ".load", ".File", ".to_csv", "memmap"))
@@ -120,7 +126,7 @@ class Call(NamedTuple):
                 names += list(inspect.signature(function).parameters)[1 : len(self.args)]
             except (TypeError, ValueError):
                 names += ["out"] if {Array, Unknown} & set(map(type, self.args[1:])) else []
-        return "Kernel()" in self.path or any(not x or WRITING.fullmatch(x) for x in names)
+        return "Kernel()" in self.path or any(not x or _WRITING.fullmatch(x) for x in names)
 
 
 def _constant(value: Any) -> Any:
@@ -158,3 +164,18 @@ def may_run_unseen_code(value: Any) -> bool:
     if type(value) is Unknown:
         return not value.origin and bool(_RUNS_THE_USERS_CODE.match(value.path))
     return type(function_of(value)) is Closure
+
+
+def is_shown(turn: Turn) -> bool:
+    """Whether all that a statement does with a value is to print, plot or display it."""
+    if not isinstance(turn.statement, ast.Expr):
+        return False
+    value: Any = turn.statement.value
+    if isinstance(value, ast.Call) and call_at(turn, value).path == "IPython.displayhook":
+        value = value.args[0]
+    if not isinstance(value, ast.Call):
+        return not hasattr(value, "generators")
+    call = call_at(turn, value)
+    if call.path.startswith("matplotlib") or _DISPLAYING.fullmatch(call.path):
+        return "file" not in call.named
+    return deed_of(call.path) is Deed.COMPUTES and not (call.alters or call.may_write_an_argument)

@@ -14,10 +14,10 @@ from .text import is_simple, walk
 _MOST_CELLS, _LONGEST = 40, 60
 
 
-def magnifier(notebook: Notebook, graph: Graph, nodes: list[Node]) -> str:
+def magnifier(notebook: Notebook, graph: Graph, nodes: list[Node], is_slight: bool) -> str:
     """The code that can magnify a difference in what these nodes give, in any of their runs."""
     trees = {node.tree for node in nodes}
-    errors = Errors(graph, lambda node: node.tree in trees)
+    errors = Errors(graph, lambda node: node.tree in trees, is_slight=is_slight)
     if errors.magnifier:
         return _quoted(errors.magnifier)
     top = graph.turns[0]
@@ -26,15 +26,17 @@ def magnifier(notebook: Notebook, graph: Graph, nodes: list[Node]) -> str:
         return after
     turns = (turn for node in nodes for turn in node.turn.outwards())
     functions = frozenset(t.frame.tree.name for t in turns if hasattr(t.frame.tree, "name"))
-    key = (frozenset(inexact), functions)
+    key = (frozenset(inexact), functions, is_slight)
     if key not in notebook.magnifiers:
-        notebook.magnifiers[key] = _in_other_cells(notebook, graph.results, inexact, functions)
+        notebook.magnifiers[key] = _in_other_cells(
+            notebook, graph.results, inexact, functions, is_slight
+        )
     return notebook.magnifiers[key]
 
 
 def of_variable(notebook: Notebook, graph: Graph, name: str) -> str:
     """The same, for what other cells work out from a top-level variable."""
-    return _in_other_cells(notebook, graph.results, {name: graph.results[name]}, frozenset())
+    return _in_other_cells(notebook, graph.results, {name: graph.results[name]}, frozenset(), False)
 
 
 def _quoted(turn: Turn) -> str:
@@ -70,7 +72,11 @@ def _inside(functions: frozenset[str]) -> Callable[[Node], bool]:
 
 
 def _in_other_cells(
-    notebook: Notebook, results: Variables, inexact: Variables, functions: frozenset[str]
+    notebook: Notebook,
+    results: Variables,
+    inexact: Variables,
+    functions: frozenset[str],
+    is_slight: bool,
 ) -> str:
     made, names, count = results | inexact, set(inexact), 0
     later = set(notebook.later_cells)
@@ -90,7 +96,9 @@ def _in_other_cells(
             is_vague = any(type(x) is Unknown for x in parts(given.get(name, Unknown())))
             if readers.cell_that_reads(name) and (is_vague or not graph.is_whole):
                 return f"another cell that reads `{name}`"
-        errors = Errors(graph, _inside(functions), [given.get(name) for name in read])
+        errors = Errors(
+            graph, _inside(functions), [given.get(name) for name in read], is_slight=is_slight
+        )
         if errors.magnifier:
             return _quoted(errors.magnifier)
         left = graph.turns[0].frame.locals if graph.turns else {}

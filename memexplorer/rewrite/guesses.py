@@ -1,7 +1,7 @@
-"""Loops and branches in code that has not run, on whose course the peak may depend.
+"""Code that has not run, and of which a graph may show less than it will need.
 
-The graph follows one side of a test, and a few turns of a loop. Such code counts as sized only
-where the rest is shown to need no more.
+A graph follows one side of a test, and a few turns of a loop. Such code counts as sized only if it
+is of a plain kind, whose other sides and turns can need no more.
 """
 
 import ast
@@ -11,10 +11,10 @@ from typing import Any
 
 from ..core.operands import Object
 from .build.growth import growth
+from .deeds import is_shown
 from .graph import Array, Graph, Node, Plain, Turn, parts
-from .liveness import mentions, writes
-from .rounding import is_shown
-from .text import LOOPS, walk
+from .liveness import mentions, reads, writes
+from .text import walk
 from .unsteady import has_unsteady_size
 
 _IDLE = (ast.Break, ast.Pass, ast.Raise, ast.Assert)
@@ -23,20 +23,19 @@ _IDLE = (ast.Break, ast.Pass, ast.Raise, ast.Assert)
 def heads(graph: Graph, nodes: list[Node], least: int) -> Iterator[tuple[Turn, str]]:
     """Each with the code of its first line. `least` is the size from which an array matters."""
     own = [node for node in nodes if not node.turn.is_aside]
-    sized_by_guess = [node.time for node in own if _has_guessed_size(node)]
+    sized_by_guess = max((node.time for node in own if _has_guessed_size(node)), default=-1)
     for node in own:
-        turn, tree = node.turn, node.tree
-        is_sizing = bool(sized_by_guess) and node.time < sized_by_guess[-1]
-        if _is_loop(node):
+        turn, tree, is_sizing = node.turn, node.tree, node.time < sized_by_guess
+        if node.op == "loop" or isinstance(tree, ast.While):
             end = graph.guessed[node][1] if node in graph.guessed else turn.end
             inside = graph.nodes[node.time : min(end, turn.end)]
             is_endless = node in graph.guessed or turn in graph.unfinished
             weights = [*(each.weight for each in inside), *(each.weight for each in turn.inner)]
             is_partial = is_endless or max(weights, default=0) > node.weight
-            if is_partial and (is_sizing or not _is_steady(turn, inside, least, is_endless)):
+            if is_partial and (is_sizing or not _is_steady(inside, least, is_endless=is_endless)):
                 yield turn, _head(tree)
         elif node.op == "branch" and _is_guessed(node):
-            if is_sizing or _may_need_more(graph, node, least):
+            if is_sizing or not _is_idle(graph, node, least):
                 yield turn, _head(tree)
         elif _copies_its_operand(node, least) or _links_objects(node):
             yield turn, _head(turn.statement)
@@ -49,10 +48,6 @@ def _head(tree: Any) -> str:
         case ast.stmt() | ast.ListComp() | ast.GeneratorExp() | ast.BoolOp():
             return ast.unparse(tree).partition("\n")[0].removesuffix(":")
     return f"for … in {ast.unparse(tree)}"
-
-
-def _is_loop(node: Node) -> bool:
-    return node.op == "loop" or isinstance(node.tree, ast.While)
 
 
 def _is_guessed(node: Node) -> bool:
@@ -80,88 +75,99 @@ def _is_a_window(turn: Turn, tree: ast.Slice) -> bool:
     return all(map(is_steady, (tree.lower, tree.upper, tree.step)))
 
 
-def _made(node: Node) -> int:
-    """The bytes of its new arrays, which in a branch that we took not to run are not allocated."""
-    return sum(x.nbytes for x in node.outputs if x.buffer.born == node.time)
+def _large_in(value: Any, least: int) -> list[Array]:
+    return [x for x in parts(value) if type(x) is Array and max(x.buffer.size, x.nbytes) > least]
 
 
-def _may_need_more(graph: Graph, branch: Node, least: int) -> bool:
-    """Only a side that makes, keeps and skips nothing large is sure to need no more."""
+def _is_idle(graph: Graph, branch: Node, least: int) -> bool:
+    """Whether each side only shows a small value, leaves a loop or sets a number."""
     turn, tree = branch.turn, branch.tree
     if not isinstance(tree, ast.If | ast.Try):  # a part of an expression, which may be left out
-        is_large = any(_made(node) > least for node in graph.nodes[turn.start : turn.end])
-        is_large |= any(type(x) is Array and x.nbytes > least for x in turn.values.values())
-        return is_large or hasattr(tree, "generators")
-    sides = [each for each in turn.inner if each.is_aside or isinstance(tree, ast.If)]
-    for side in (each for each in sides if not isinstance(each.statement, _IDLE)):
-        if any(
-            isinstance(part, ast.Continue | ast.Return | ast.Delete)
-            for part in walk(side.statement)
-        ):
-            return True
+        values = [turn.values.get(part) for part in walk(tree)]
+        return not (_large_in(values, least) or hasattr(tree, "generators"))
+    for side in (each for each in turn.inner if each.is_aside or isinstance(tree, ast.If)):
         nodes = graph.nodes[side.start : side.end]
-        if is_shown(side.statement) and all(_made(node) <= least for node in nodes):
-            continue
-        if any(
-            node.bulk > least and (node.op == "change" or _made(node) > least) for node in nodes
-        ):
-            return True
-        if any(_is_large(side.after.get(name), least) for name in writes(side.statement)):
-            return True
-        if any(node.op == "change" for node in nodes) and _is_large(
-            list(side.values.values()), least
-        ):
-            return True
-    return False
+        made = (x for node in nodes for x in node.outputs if x.buffer.born == node.time)
+        names = writes(side.statement)
+        values = [scope.get(name) for name in names for scope in (side.before, side.after)]
+        is_setting = bool(names) and all(x is None or type(x) is Plain for x in values)
+        is_setting &= all(node.op != "change" for node in nodes)
+        is_plain = isinstance(side.statement, _IDLE) or is_shown(side) or is_setting
+        if not is_plain or _large_in(list(made), least):
+            return False
+    return True
 
 
-def _is_large(value: Any, least: int) -> bool:
-    return any(type(x) is Array and x.buffer.size + x.nbytes > least for x in parts(value))
-
-
-def _is_steady(loop: Turn, nodes: list[Node], least: int, is_endless: bool) -> bool:
+def _is_steady(nodes: list[Node], least: int, *, is_endless: bool) -> bool:
     """Whether each turn makes what the last did, and keeps only what the model has counted."""
     sizes = defaultdict(list)  # a function may be called from several lines, on other arrays
-    for node in (node for node in nodes if node.allocated and not _adds_a_piece(node, is_endless)):
-        sizes[node.tree, *(turn.statement for turn in node.turn.outwards())].append(node.allocated)
-    if any(each[-1] > each[-2] for each in sizes.values() if each[1:] and (is_endless or each[2:])):
+    for node in (node for node in nodes if node.allocated):
+        if is_endless or not _adds_a_piece(node):
+            calls = (turn.statement for turn in node.turn.outwards())
+            sizes[node.tree, *calls].append(node.allocated)
+    if any(each[1:] and each[-1] > each[-2] for each in sizes.values()):
         return False
-    if not any(node.allocated > least for node in nodes):
+    if not any(node.allocated * node.weight > least for node in nodes):
         return True
-    if is_endless and any(node.op == "change" and node.reaches <= nodes[0].time for node in nodes):
+    keepers = [node for node in nodes if node.op == "change" and _stores_an_array(node)]
+    is_nested = any(node.op == "loop" and _is_inside(node, nodes[0]) for node in nodes[1:])
+    if keepers and (is_endless or is_nested or not all(map(_appends_an_array, keepers))):
         return False
-    turns = (turn for turn in dict.fromkeys(node.turn for node in nodes) if turn is not loop)
-    return not any(_nests(turn, name) for turn in turns for name in writes(turn.statement))
+    turns = dict.fromkeys(node.turn for node in nodes if not node.turn.inner)
+    return not any(_passes_on(turn, least) for turn in turns)
 
 
-def _adds_a_piece(node: Node, is_endless: bool) -> bool:
+def _is_inside(inner: Node, outer: Node) -> bool:
+    return inner.turn is outer.turn or outer.turn in inner.turn.outwards()
+
+
+def _stores_an_array(node: Node) -> bool:
+    """Whether a statement that makes or changes a container has to do with more than numbers."""
+    stored = node.turn.values.values()
+    is_made = node.tree is node.turn.statement  # a new container, which `_passes_on` judges
+    return not is_made and any(type(x) is Array or hasattr(x, "outer") for x in stored)
+
+
+def _appends_an_array(node: Node) -> bool:
+    tree: Any = node.tree
+    item = getattr(tree, "elt", None) or next(iter(getattr(tree, "args", ())), None)
+    value = node.turn.values.get(item)
+    return type(value) in (Array, Plain) or all(type(x) is Plain for x in parts(value)[1:] or [0])
+
+
+def _passes_on(turn: Turn, least: int) -> bool:
+    """Whether it hands arrays from name to name or packs them, which may keep ever more of them."""
+    statement = turn.statement
+    if not isinstance(statement, ast.Assign):
+        return False
+    old = {x.buffer for name in writes(statement) for x in _large_in(turn.before.get(name), least)}
+    new = [turn.after.get(name) for name in writes(statement)]
+    kept = [x for x in _large_in(new, least) if x.buffer.born < turn.start]
+    if any(type(x) is not Array and _large_in(x, least) for x in new):
+        return bool(old & {x.buffer for x in kept})
+    is_swap = writes(statement) == reads(statement)
+    return len(new) > 1 and bool(old & {x.buffer for x in kept}) and not is_swap
+
+
+def _adds_a_piece(node: Node) -> bool:
     """Whether an array grows by equal pieces, which the model allows for if it knows how many."""
     grown = growth(node.turn, node.tree)
-    return bool(grown) and not is_endless and mentions(grown[0]).isdisjoint(mentions(grown[1]))  # type: ignore[index]
-
-
-def _nests(turn: Turn, name: str) -> bool:
-    """Whether a variable's new container still has its old arrays, as in `path = [u] + path`."""
-    old, new = turn.before.get(name), turn.after.get(name)
-    if type(new) is Array or isinstance(turn.statement, LOOPS):
-        return False
-    arrays = [sum(type(x) is Array for x in parts(value)) for value in (old, new)]
-    return old is not None and arrays[1] > arrays[0]
+    return grown is not None and mentions(grown[0]).isdisjoint(mentions(grown[1]))
 
 
 def _copies_its_operand(node: Node, least: int) -> bool:
     """A library first copies an operand that overlaps the array which it writes."""
     if not (target := node.writes) or target.nbytes <= least:
         return False
-    others = (x for x in node.inputs if x.buffer is target.buffer and x.nbytes > least)
-    return any((x.offset, x.strides) != (target.offset, target.strides) for x in others)
+    others = [x for x in node.inputs if x.buffer is target.buffer and x.nbytes > least]
+    is_shifted = any((x.offset, x.strides) != (target.offset, target.strides) for x in others)
+    return is_shifted or (node.op in ("scatter", "matmul") and len(others) > 1)
 
 
 def _links_objects(node: Node) -> bool:
     """One that refers to itself, or to another, may keep its arrays beyond what the model says."""
-    values = node.turn.values
     if node.op != "change" or not isinstance(node.tree, ast.Attribute):
         return False
-    owner = values.get(node.tree.value)
+    owner = node.turn.values.get(node.tree.value)
     stored = parts(owner.attributes.get(node.tree.attr)) if type(owner) is Object else []
     return any(type(x) is Object or hasattr(x, "outer") for x in stored)

@@ -131,8 +131,8 @@ def maybe_copies(tree: ast.AST) -> tuple[bool, bool]:
     operands = {
         x for node in nodes if isinstance(node, _CONSUMING) for x in ast.iter_child_nodes(node)
     }
-    calls = (node for node in nodes if isinstance(node, ast.Call) and node not in operands)
-    verbs = {ast.unparse(call.func).rpartition(".")[2] for call in calls}
+    consumed = {node.func for node in operands if isinstance(node, ast.Call)}
+    verbs = {getattr(n, "attr", None) or getattr(n, "id", "") for n in nodes if n not in consumed}
     options = {node.arg or "" for node in nodes if isinstance(node, ast.keyword)}
     if any(option.startswith("overwrite_") for option in options):
         return True, True

@@ -9,7 +9,7 @@ from collections.abc import Callable, Container, Iterable
 from typing import Any
 
 from ..core.operands import Library
-from . import escape
+from . import assertion, escape
 from .deeds import Call, Deed, deed_of
 from .graph import Closure, Plain, Unknown, has_hooks, parts
 from .liveness import local_names, reads, writes
@@ -28,9 +28,22 @@ _PLAIN_SYNTAX = (
 )
 _SUSPENDING = (ast.Yield, ast.YieldFrom, ast.Await)
 _CONSUMING = (ast.BinOp, ast.UnaryOp, ast.Compare, ast.AugAssign, ast.FormattedValue, ast.Delete)
-_DESCRIBING = ("shape", "size", "nbytes", "ndim", "dtype", "itemsize")
+_DESCRIBING = ("shape", "size", "nbytes", "ndim", "dtype", "itemsize", "strides")
 _OF_CONTAINERS = ("append", "extend", "keys", "values", "items", "format", "join")
-_LOOKING = ("len", "print", "float", "int", "abs", "item", "tolist", "fill", "save")
+_LOOKING = (
+    "len",
+    "type",
+    "may_share_memory",
+    "result_type",
+    "print",
+    "float",
+    "int",
+    "abs",
+    "item",
+    "tolist",
+    "fill",
+    "save",
+)
 
 
 class _UnprovenError(Exception):
@@ -107,6 +120,11 @@ def _path(callee: ast.expr, look_up: LookUp) -> str:
 
 def _by_a_call(tree: ast.Call, look_up: LookUp, callers: tuple[ast.AST, ...]) -> set[str]:
     function = look_up(tree.func.id) if isinstance(tree.func, ast.Name) else None
+    if type(function) is Closure and assertion.is_overlap_test(function.tree):
+        return set()
+    if type(function) is Closure and function.is_fused and tree.args:
+        is_filling = any(isinstance(n, ast.Subscript | ast.AugAssign) for n in walk(function.tree))
+        return set().union(*map(reads, tree.args)) if is_filling else set()
     if type(function) is Closure:
         return _by_a_function(function, callers)
     args = [_stand_in(x, look_up) for x in tree.args]
@@ -197,6 +215,10 @@ def is_unshared(name: str, statement: ast.stmt, look_up: LookUp, but: Container[
             case ast.keyword("out"):
                 owner = parents[parents[parent]]
                 return isinstance(owner, ast.Expr) or assigned_name(owner) == name
+            case ast.Call(ast.Name(callee)) if getattr(look_up(callee), "is_fused", False):
+                return True  # a kernel gives new arrays
+            case ast.Call(ast.Name(assertion.OVERLAP)):
+                return True
             case ast.Call() if deed_of(_path(parent.func, look_up)) is not Deed.UNKNOWN:
                 is_listing = _path(parent.func, look_up).startswith("builtins.list")
                 is_dropped = isinstance(parents[parent], ast.Expr) and _verb(parent) in ROWS

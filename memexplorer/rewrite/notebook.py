@@ -22,8 +22,8 @@ from .liveness import (
     maybe_copies,
     mentions,
     reads,
+    taken_by,
     updates,
-    writes,
 )
 from .memory import Profile
 from .names import is_replaced
@@ -78,6 +78,12 @@ def _brings_data(node: Node) -> bool:
     is_computing = bool(node.inputs) and Access.KEEPS not in node.access
     is_computing &= "random" not in escape.callee_path(node)
     return Access.WRITES in node.access and not is_computing
+
+
+def _deleted_for_good(tree: ast.Module) -> set[str]:
+    """The names that a cell makes for itself, and deletes when it has done with them."""
+    last = {name: statement for statement in tree.body for name in mentions(statement)}
+    return {name for name in last if isinstance(last[name], ast.Delete)} - taken_by(tree.body)
 
 
 class Notebook:
@@ -185,10 +191,10 @@ class Notebook:
     def taken(self) -> set[str]:
         """The names that a new top-level name must not be."""
         names = {*self._namespace(), *vars(builtins), *self._record.helpers}
-        for tree in map(parse, self.cells):
+        for cell in self.cells:
+            tree = parse(cell)
             statements = (s for s in tree.body if not isinstance(s, (*FUNCTIONS, ast.ClassDef)))
-            deleted = (s for s in tree.body if isinstance(s, ast.Delete))
-            names |= set().union(*map(mentions, statements)) - set().union(*map(writes, deleted))
+            names |= set().union(*map(mentions, statements)) - _deleted_for_good(tree)
             names |= deferred_reads(tree) | {s.name for s in tree.body if hasattr(s, "name")}
         return names
 

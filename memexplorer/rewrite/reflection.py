@@ -26,6 +26,7 @@ _FILE = re.compile(r"[\w./\\*~-]*\.[A-Za-z]\w{0,4}")
 # As pandas, formulas and SQL refer to a variable.
 _QUOTED = re.compile(r"@(\w+)|(?i:\bselect\b.*\bfrom\b)(.*)|(.*\w\s*~.*)", re.DOTALL)
 _PRYING = re.compile(r"f_globals|f_locals|user_ns|(import|from) __main__|[\[(].__main__")
+_JOINING = ("format", "join")
 _LONGEST = 10_000
 QUOTED = "any word of any string"  # stands among the names where a string from elsewhere may be run
 
@@ -65,10 +66,19 @@ def _strings(tree: ast.AST) -> Iterator[str]:
                 yield text
 
 
+def _quotes_a_variable(tree: ast.expr) -> bool:
+    return any(
+        "@" in n.value for n in walk(tree) if isinstance(n, ast.Constant) and type(n.value) is str
+    )
+
+
 def _builds_a_name(tree: ast.expr) -> bool:
-    """Whether a field of an f-string goes on from a word, as in `f"@limit{i}"`."""
-    pieces = tree.values[:-1] if isinstance(tree, ast.JoinedStr) else ()
-    return any(re.search(r"\w$", str(p.value)) for p in pieces if isinstance(p, ast.Constant))
+    """Whether a string may have a word that is put together, as in `f"@limit{i}"`."""
+    if isinstance(tree, ast.BinOp) or getattr(getattr(tree, "func", 0), "attr", "") in _JOINING:
+        return any(isinstance(getattr(node, "value", 0), str) for node in walk(tree))
+    pieces = tree.values if isinstance(tree, ast.JoinedStr) else ()
+    text = "".join(str(p.value) if isinstance(p, ast.Constant) else "\0" for p in pieces)
+    return bool(re.search(r"[\w\0]\0|\0\w", text))
 
 
 def own_modules(statement: ast.AST) -> Iterator[str]:
@@ -142,7 +152,7 @@ def reflected(tree: ast.AST) -> frozenset[str] | None:
                 explained.add(table)
             case _ if node in explained:
                 pass
-            case ast.JoinedStr() if "@" in ast.unparse(node) and _builds_a_name(node):
+            case ast.JoinedStr() | ast.BinOp() if _quotes_a_variable(node) and _builds_a_name(node):
                 return None
             case ast.Call(ast.Name("super"), []):
                 found.update(("self", "cls"))

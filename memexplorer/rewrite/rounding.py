@@ -6,39 +6,32 @@ is not. Even a gentle step can, where a loop feeds the error back.
 
 import ast
 import heapq
-import re
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from .graph import NEVER, Access, Array, Buffer, Graph, Node, Plain, Scalar, Turn, parts
+from .deeds import is_shown
+from .graph import Access, Array, Buffer, Graph, Node, Plain, Scalar, Turn, parts
 from .ops.table import ROWS
 from .text import LOOPS, walk
 
 PRICE = "It rounds differently, and a later step can magnify that."
-_SUBTRACTING = {"subtract", "sub"}
-# The only steps that pass an error on without making it much larger, whatever the magnitudes.
-_SMOOTH = """add mul multiply pos positive abs absolute fabs square hypot tanh arctan maximum
-    minimum fmax fmin clip real imag conj conjugate .conj float complex float64 complex128 deg2rad
-    rad2deg radians degrees special.expit special.erf nan_to_num astype copy copyto get array
-    asarray asnumpy ascontiguousarray sum mean average nansum nanmean max min amax amin nanmax
-    nanmin median sort percentile quantile cumsum trapezoid linalg.norm matmul dot einsum tensordot
-    outer add.outer multiply.outer trace diag diagonal triu tril fill_diagonal full full_like
-    transpose swapaxes moveaxis expand_dims squeeze flip flipud fliplr reshape ravel flatten
-    broadcast_to tile repeat roll pad concatenate stack hstack vstack column_stack append take
-    take_along_axis load view gather select scatter kernel change ndimage.gaussian_filter
-    ndimage.uniform_filter negative neg sqrt cbrt log log2 log10 log1p reciprocal divide
-    truediv power pow where exp special.softmax special.logsumexp"""
-_GENTLE = {*_SMOOTH.split(), *(op for op in ROWS if op.startswith("fft."))}
-# These lose a value's digits near zero, unless it cannot have cancelled.
-_STEEP_AT_ZERO = {"sqrt", "cbrt", "log", "log2", "log10", "reciprocal", "divide", "power"}
-_POSITIVE = {"exp", "abs", "absolute", "square", "hypot", "sqrt", "linalg.norm", "special.softmax"}
-_SUMMING = {"sum", "mean", "nansum", "nanmean", "max", "linalg.norm", "exp", "special.softmax"}
-_KEEPING_SIGNS = {"add", "multiply", "divide", "power", "astype", "copy", *_SUMMING}
+_COPYING = """float complex astype copy copyto get array asarray asnumpy ascontiguousarray real imag
+    trace diag diagonal triu tril transpose swapaxes moveaxis expand_dims squeeze flip flipud fliplr
+    reshape ravel flatten broadcast_to tile repeat roll concatenate stack hstack vstack column_stack
+    append take take_along_axis view gather select scatter kernel change max min amax amin sort"""
+_LINEAR = """add mul multiply negative conj conjugate .conj sum mean nansum nanmean cumsum matmul
+    dot einsum tensordot outer ndimage.gaussian_filter ndimage.uniform_filter"""
+_POSITIVE = {"abs", "absolute", "square", "hypot", "linalg.norm", "exp", "sqrt"}
+# These pass an error on without making it larger than the values are, whatever those may be.
+_GENTLE = {*_COPYING.split(), *_LINEAR.split(), "maximum", "minimum", "clip", "tanh", "median"}
+_GENTLE |= {*(_POSITIVE - {"exp", "sqrt"}), *(op for op in ROWS if op.startswith("fft."))}
+# These are gentle only on values that cannot have cancelled.
+_STEEP_AT_ZERO = {"sqrt", "log", "log2", "log10", "divide", "truediv", "power", "pow"}
+_KEEPING_SIGNS = {"add", "multiply", "divide", "astype", "copy", "sum", "mean", "max"}
 # These do not depend on the last digits.
-_BLIND = {"isnan", "isinf", "isfinite", "allclose", "ndim", "shape", "size", "len"}
+_BLIND = {"isnan", "isinf", "isfinite", "ndim", "shape", "size", "len"}
 _BLIND |= {"zeros_like", "ones_like", "empty_like", "branch", "loop"}
 _ADDING = {"add", "copyto", "copy", "concatenate", "stack", "append"}
-_SHOWING = re.compile(r"print|display|(plt|pyplot|ax\w*|fig)\b.*")
 
 
 def _buffers(value: Any) -> list[Buffer]:
@@ -48,17 +41,25 @@ def _buffers(value: Any) -> list[Buffer]:
 
 
 class Errors:
-    """The values of a graph that would round differently, and the step that magnifies that."""
+    """The values of a graph that would round differently, and the step that magnifies that.
+
+    With `is_slight`, they differ at most as a library's do for another size of batch.
+    """
 
     def __init__(
-        self, graph: Graph, is_source: Callable[[Node], bool], given: Iterable[Any] = ()
+        self,
+        graph: Graph,
+        is_source: Callable[[Node], bool],
+        given: Iterable[Any] = (),
+        *,
+        is_slight: bool = False,
     ) -> None:
         # For each: the steps of loops that it has been through.
         self._inexact = dict.fromkeys(_buffers(list(given)), frozenset[ast.AST]())
+        self._cancelled = set(self._inexact)  # those whose errors may be as large as they are
         self._negated: set[Buffer] = set()  # adding one of these subtracts
         self._positive: set[Buffer] = set()
-        self._accurate: set[Buffer] = set()  # each of its values has a small error for its size
-        self._graph, self._is_source = graph, is_source
+        self._graph, self._is_source, self._is_slight = graph, is_source, is_slight
         steps: Any = heapq.merge(graph.scalars, graph.nodes, key=lambda step: step.time)
         self.magnifier: Turn | None = next((s.turn for s in steps if self._magnifies(s)), None)
 
@@ -72,80 +73,77 @@ class Errors:
         if step.op in _BLIND or not (inputs := step.inputs & self._inexact.keys()):
             return False
         self._inexact[step.output] = frozenset().union(*map(self._inexact.__getitem__, inputs))
-        if step.op in ("format", "round") and is_shown(step.turn.statement):
+        if has_cancelled := step.op == "add" or not self._cancelled.isdisjoint(inputs):
+            self._cancelled.add(step.output)
+        if step.op in ("format", "round") and is_shown(step.turn):
             return False
-        is_whole = step.kind.__name__.startswith(("int", "uint", "bool", "long"))
-        return is_whole or step.op not in _GENTLE - {"exp", "neg"}
+        if step.kind.__name__.startswith(("int", "uint", "bool", "long")):
+            return True
+        return has_cancelled if step.op in _STEEP_AT_ZERO else step.op not in _GENTLE
 
     def _at_a_node(self, node: Node) -> bool:
         is_source, given = self._is_source(node), _buffers([node.inputs, node.numbers])
-        is_negated = self._note_the_signs(node, given)
         is_alias = node.op in ("load", "view") and node.outputs[0].buffer in given
         if node.op in _BLIND or (is_alias and not is_source):
             return False
+        is_negated, is_positive = self._note_the_signs(node, given)
         if not ((inputs := [b for b in given if b in self._inexact]) or is_source):
             return False
         passed = frozenset[ast.AST]().union(*map(self._inexact.__getitem__, inputs))
         if node.tree in passed and (is_source or node.op not in _ADDING):
             return True  # a loop feeds the error back
+        is_asserted = isinstance(node.turn.statement, ast.Assert)
         if node.op == "opaque" and (inputs or not node.outputs):
-            statement = node.turn.statement
-            if isinstance(statement, ast.Assert):
-                return any(isinstance(tree, ast.Compare) for tree in walk(statement))
-            return Access.WRITES in node.access or not is_shown(statement)
+            if is_asserted:
+                return any(isinstance(tree, ast.Compare) for tree in walk(node.turn.statement))
+            return Access.WRITES in node.access or not is_shown(node.turn)
+        if node.op == "allclose":
+            return not is_shown(node.turn)
         made = [*node.outputs, *filter(None, [node.writes])]
-        is_repeated = any(isinstance(turn.statement, LOOPS) for turn in node.turn.outwards())
         floats = [x.buffer for x in made if x.dtype.kind in "fc"]
         is_steep = bool(inputs) and (len(floats) < len(made) or self._is_steep(node, is_negated))
+        is_repeated = any(isinstance(turn.statement, LOOPS) for turn in node.turn.outwards())
         self._inexact |= dict.fromkeys(floats, passed | {node.tree} if is_repeated else passed)
+        if node.op == "exp" or (is_positive and self._cancelled.isdisjoint(inputs)):
+            self._cancelled.difference_update(floats)
+        else:
+            self._cancelled.update(floats)
         return is_steep
 
-    def _note_the_signs(self, node: Node, given: list[Buffer]) -> bool:
-        """Returns whether one of its operands has been negated."""
+    def _note_the_signs(self, node: Node, given: list[Buffer]) -> tuple[bool, bool]:
+        """Returns whether an operand has been negated, and whether no result can be negative."""
         made, numbers = {x.buffer for x in node.outputs}, [n.value for n in node.numbers]
         is_negated = any(map(_is_negative, numbers)) or not self._negated.isdisjoint(given)
         if node.op == "negative" or (is_negated and node.op in ("multiply", "divide")):
             self._negated |= made
-        is_square = (node.op, numbers) == ("power", [2]) or (
-            node.op == "multiply" and len(given) == 2 and given[0] is given[1]
-        )
+        is_square = (node.op, numbers) == ("power", [2])
+        is_square |= node.op == "multiply" and len(given) == 2 and given[0] is given[1]
         keeps_signs = node.op in _KEEPING_SIGNS and self._positive.issuperset(given)
-        if is_square or node.op in _POSITIVE or (keeps_signs and not is_negated):
+        if is_positive := is_square or node.op in _POSITIVE or (keeps_signs and not is_negated):
             self._positive |= made
-            is_fresh = node.op in _SUMMING
-            if is_fresh or all(b in self._accurate or b not in self._inexact for b in given):
-                self._accurate |= made
-        elif node.op not in ("load", "view"):
+        else:
             self._positive -= made
-            self._accurate -= made
-        return is_negated
+        return is_negated, is_positive
 
     def _is_steep(self, node: Node, is_negated: bool) -> bool:
-        if node.op in _SUBTRACTING or (node.op == "add" and is_negated):
+        if node.op == "subtract" or (node.op == "add" and is_negated):
             return not self._is_an_exponent(node)
+        if node.op in ("exp", "special.softmax"):  # an absolute error becomes a relative one
+            dtype = node.outputs[0].dtype
+            return dtype.kind == "c" or not (self._is_slight or dtype == "f8")
         if node.op == "where":
             return node.inputs[0].buffer in self._inexact
         if node.op in _STEEP_AT_ZERO:
-            return any(b in self._inexact and b not in self._accurate for b in _near_zero(node))
-        is_a_phase = node.op == "exp" and node.outputs[0].dtype.kind == "c"
-        return is_a_phase or node.op not in _GENTLE
+            return not self._cancelled.isdisjoint(_near_zero(node))
+        return node.op not in _GENTLE
 
     def _is_an_exponent(self, node: Node) -> bool:
-        """Whether only `exp` reads a difference, as in a softmax. It cares for no lost digits."""
+        """Whether `exp` is next to read a difference, as in a softmax."""
         out = node.writes or node.outputs[0]
-        later = self._graph.nodes[node.time + 1 : min(out.buffer.last + 1, NEVER)]
-        readers = (n for n in later if n.op != "load" and out.buffer in _buffers(n.inputs))
-        return next((reader.op for reader in readers), "") == "exp"
-
-
-def is_shown(statement: ast.stmt) -> bool:
-    """Whether all that a statement does with a value is to print, plot or display it."""
-    if not isinstance(statement, ast.Expr):
-        return False
-    value: Any = statement.value
-    if isinstance(value, ast.Call) and ast.unparse(value.func) == "__shown__":
-        value = value.args[0]
-    return not isinstance(value, ast.Call) or bool(_SHOWING.fullmatch(ast.unparse(value.func)))
+        later = self._graph.nodes[node.time + 1 : out.buffer.last + 1]
+        readers = [n for n in later if n.op != "load" and out.buffer in _buffers(n.inputs)]
+        is_overwritten = bool(readers) and out.buffer in _buffers(readers[0].outputs)
+        return [n.op for n in readers[: 1 if is_overwritten else None]] == ["exp"]
 
 
 def _is_negative(number: Any) -> bool:
@@ -154,11 +152,12 @@ def _is_negative(number: Any) -> bool:
 
 def _near_zero(node: Node) -> list[Buffer]:
     """The operands of a root, a power or a quotient that must not be near zero."""
-    tree, numbers = node.tree, [number.value for number in node.numbers]
+    tree: Any = node.tree
+    numbers = [number.value for number in node.numbers]
     if node.op == "power" and numbers and all(type(n) is int and n > 0 for n in numbers):
         return []
     if node.op == "divide" and isinstance(tree, ast.BinOp | ast.AugAssign):
-        return _buffers(node.turn.values.get(getattr(tree, "right", None) or tree.value))  # type: ignore[union-attr]
+        return _buffers(node.turn.values.get(tree.right if hasattr(tree, "right") else tree.value))
     return _buffers([node.inputs, node.numbers])
 
 

@@ -180,12 +180,12 @@ def _weigh_the_rounding(site: Site, change: Change) -> None:
         _add_price(change, rounding.PRICE)
         change.message += f" Its result reaches {why}."
     elif change.may_round:
-        change.must_be_exact = site.magnifier(change.may_round)
+        change.must_be_exact = site.magnifier(change.may_round, is_slight=True)
 
 
 def _cover_every_run(site: Site, change: Change) -> None:
     """Where the conditions are not known to hold each time, the old code stays for the rest."""
-    has_inner_guards = EXCUSE in change.code and EXCUSE not in change.old_code
+    has_inner_guards = not change.tile and EXCUSE in change.code and EXCUSE not in change.old_code
     if not (change.guards or has_inner_guards):
         return
     text, graph = change.text, site.profile.graph

@@ -49,4 +49,6 @@ def _made_from(graph: Graph, is_source: Callable[[Node], bool]) -> set[Buffer]:
 def _follows_its_inputs(node: Node) -> bool:
     """Whether it is a library's computation, whose results are alike when its arrays are."""
     is_computing = node.access == Access.WRITES and bool(escape.callee_path(node))
+    given = (node.turn.values.get(tree) for tree in walk(node.tree))
+    is_computing &= all(x.is_steady or type(x.value) is float for x in given if type(x) is Plain)
     return node.op != "opaque" or (is_computing and bool(node.inputs))

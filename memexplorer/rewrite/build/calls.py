@@ -7,7 +7,7 @@ from typing import Any
 from ...core.operands import Library, Object, Variables
 from .. import escape
 from ..assertion import is_overlap_test
-from ..deeds import WRITING
+from ..deeds import call_at
 from ..graph import (
     NEVER,
     OLDER,
@@ -17,6 +17,7 @@ from ..graph import (
     Method,
     NotUnderstoodError,
     Plain,
+    Turn,
     function_of,
 )
 from ..liveness import local_names, reads
@@ -46,10 +47,21 @@ def _is_pinning(keyword: ast.keyword, callee: Any) -> bool:
     return False
 
 
-def _may_write_later(call: ast.Call, named: Variables) -> bool:
-    """Whether a variable, which has no array now, says where a library's result goes."""
-    options = (k for k in call.keywords if k.arg and WRITING.fullmatch(k.arg) and reads(k.value))
-    return any(type(named.get(str(keyword.arg))) is Plain for keyword in options)
+def _may_write_later(turn: Turn, tree: ast.Call) -> bool:
+    """Whether a variable, which has no array now, may say where a library's result goes."""
+    call = call_at(turn, tree)
+    given = (*tree.args, *(keyword.value for keyword in tree.keywords))
+    variables = {part: turn.values.get(part) for part in given if reads(part)}
+    unset = {
+        part
+        for part, x in variables.items()
+        if type(x) is Plain and isinstance(x.value, bool | None)
+    }
+    if not unset or not call.path:
+        return False
+    named = dict.fromkeys(keyword.arg for keyword in tree.keywords if keyword.value in unset)
+    count = max((i + 1 for i, part in enumerate(tree.args) if part in unset), default=0)
+    return call._replace(args=call.args[:count], named=named).may_write_an_argument
 
 
 class Calls(Loops):
@@ -79,7 +91,9 @@ class Calls(Loops):
         try:
             if None in named or any(type(x) is Method and x.function == "*" for x in args):
                 raise NotUnderstoodError
-            if type(function_of(callee)) not in (Closure, Object) and _may_write_later(tree, named):
+            if type(function_of(callee)) not in (Closure, Object) and _may_write_later(
+                self.turn, tree
+            ):
                 raise NotUnderstoodError
             result = self._invoke(tree, callee, args, named)
         except FAILURES:

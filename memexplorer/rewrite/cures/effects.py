@@ -33,9 +33,9 @@ from ..graph import (
     function_of,
     parts,
 )
-from ..liveness import declared, free_names, local_names, reads, writes
-from ..names import exported
+from ..liveness import declared, free_names, local_names, reads
 from ..text import FUNCTIONS, walk
+from .statements import assigned, iterated, own_parts
 
 _FIGURE = "plt.gcf()"  # pyplot's current figure is followed as a variable is
 MOVING_NO_DATA = ("load", "view", "loop")
@@ -84,51 +84,6 @@ def _held(value: Any) -> tuple[Any, ...]:
     return (value, *(tuple(s.values()) for x in functions for s in (x.defaults, *x.outer)))
 
 
-def _iterated(tree: ast.AST) -> list[ast.expr]:
-    """The operands that a piece of syntax goes through, item by item."""
-    match tree:
-        case ast.For(iter=items) | ast.comprehension(iter=items) | ast.Starred(items):
-            return [items]
-        case ast.Assign(targets) if any(isinstance(x, ast.Tuple | ast.List) for x in targets):
-            return [tree.value]
-        case ast.Compare(ops=ops) if any(isinstance(op, ast.In | ast.NotIn) for op in ops):
-            return tree.comparators
-    return []
-
-
-def _own_parts(statement: ast.stmt) -> list[ast.AST]:
-    """What a statement evaluates itself, apart from the statements inside it."""
-    if isinstance(statement, ast.Match | ast.ClassDef) or not hasattr(statement, "body"):
-        return [statement]
-    inside = ast.stmt | ast.ExceptHandler
-    return [part for part in ast.iter_child_nodes(statement) if not isinstance(part, inside)]
-
-
-def _assigned(turn: Turn) -> set[str]:
-    """`+=` on an array keeps it, and so does an import of what a name already stands for."""
-    statement = turn.statement
-    if isinstance(statement, ast.AugAssign) and getattr(turn.nodes.get(statement), "writes", None):
-        return set()
-    if isinstance(statement, (*FUNCTIONS, ast.ClassDef)):
-        return {statement.name}
-    if isinstance(statement, ast.Import | ast.ImportFrom):
-        names = writes(statement)
-        if isinstance(statement, ast.ImportFrom) and "*" in names:
-            names = frozenset(exported(statement.module or "") or turn.after)
-        paths = {name: path_of(turn.before.get(name)) for name in names}
-        return {
-            name for name, old in paths.items() if not old or old != path_of(turn.after.get(name))
-        }
-    loops = (g for part in _own_parts(statement) for n in walk(part) for g in _loops(n))
-    own = set[str]().union(*(writes(loop.target) for loop in loops))
-    targets = set[str]().union(*map(writes, getattr(statement, "targets", ())))
-    return set[str]().union(*map(writes, _own_parts(statement))) - (own - targets)
-
-
-def _loops(node: ast.AST) -> list[ast.comprehension]:
-    return getattr(node, "generators", [])
-
-
 class _Reader:
     def __init__(self, graph: Graph, end: int, first_serial: int) -> None:
         self._graph, self._end, self._first_serial = graph, end, first_serial
@@ -168,6 +123,7 @@ class _Reader:
         self._read_arrays()
         for node in stores.values():
             self._read_store(node)
+        self._read_the_text()
         self._read_links()
         return self.found
 
@@ -178,11 +134,11 @@ class _Reader:
             hidden = set() if turn.frame is self._top else local_names(turn.frame.tree)
             if turn.frame is not self._top and turn.frame.globals is not self._top.globals:
                 continue
-            for name in set[str]().union(*map(reads, _own_parts(turn.statement))) - hidden:
+            for name in set[str]().union(*map(reads, own_parts(turn.statement))) - hidden:
                 if name not in early and not any(self._precedes(b, turn) for b in binders[name]):
                     found.reads.add(name)
                     early |= {name} if turn.start <= self._end else set()
-            for name in _assigned(turn) - hidden:
+            for name in assigned(turn) - hidden:
                 if turn.frame is self._top or name in declared(turn.frame.tree):
                     binders[name] = [*binders[name][:2], turn]
                     if all(map(self._is_sure, turn.outwards())):
@@ -209,8 +165,8 @@ class _Reader:
         return names
 
     def _read_iterations(self, turn: Turn) -> None:
-        trees = (tree for part in _own_parts(turn.statement) for tree in walk(part))
-        for items in (x for tree in (turn.statement, *trees) for x in _iterated(tree)):
+        trees = (tree for part in own_parts(turn.statement) for tree in walk(part))
+        for items in (x for tree in (turn.statement, *trees) for x in iterated(tree)):
             named = [turn.before.get(name, turn.frame.globals.get(name)) for name in reads(items)]
             things = things_in(turn.values.get(items, named))
             self._change(filter(is_used_up, things), turn, items)
@@ -237,7 +193,7 @@ class _Reader:
             inputs, target = list(node.inputs), node.writes
             if target and target in inputs and node.op != "opaque":
                 inputs.remove(target)
-            if node.op not in MOVING_NO_DATA:
+            if node.op not in MOVING_NO_DATA or (node.op == "view" and not node.outputs[0].ndim):
                 used |= {thing for x in inputs for thing in things_in(x)} - filled
             if target:
                 written |= dict.fromkeys(things_in(target), node)
@@ -252,7 +208,9 @@ class _Reader:
         assert target
         arrays = (before[name] for name in self._owners.get(id(target.buffer), ()))
         is_whole = all(type(x) is Array and x.size == target.size for x in arrays)
-        is_plain = node.op == "copyto" and len(node.inputs) <= 2 and node.turn.parent is None
+        is_plain = (
+            node.op == "copyto" and isinstance(node.tree, ast.Assign) and node.turn.parent is None
+        )
         return is_whole and is_plain
 
     def _read_call(self, turn: Turn, tree: ast.Call) -> None:
@@ -394,6 +352,20 @@ class _Reader:
         code = code if len(code) <= 60 else f"{code[:59]}…"
         self.found.doubts.setdefault(code, is_sure)
 
+    def _read_the_text(self) -> None:
+        """What the skipped turns of a loop, a class's body or a test for a name may have done."""
+        for buffer in things_in(list(self._graph.turns[0].before.values())):
+            if type(buffer) is Buffer and buffer.born == OLDER < buffer.unseen <= self._end + 1:
+                self._change([buffer], self._turns[0], self._turns[0].statement)
+        for turn in self._turns:
+            statement = turn.statement
+            members = statement.body if isinstance(statement, ast.ClassDef) else []
+            running = (n for s in members if not isinstance(s, FUNCTIONS) for n in walk(s))
+            if any(isinstance(n, ast.AugAssign) or _is_a_store(n) for n in running):
+                self._unseen(turn, statement, [Unknown()])
+        for name in self.found.binds & self._graph.doubts:  # it was read before it had a value
+            self.found.repeats.setdefault(name, False)
+
     def _read_links(self) -> None:
         holders = defaultdict[int, set[str]](set)
         for name, value in self._top.locals.items():
@@ -402,6 +374,10 @@ class _Reader:
                 if id(thing) in self._unseeded and thing is value:
                     self.found.unseeded.add(name)
         self.found.links = [names for names in holders.values() if len(names) > 1]
+
+
+def _is_a_store(tree: ast.AST) -> bool:
+    return isinstance(tree, ast.Subscript | ast.Attribute) and not isinstance(tree.ctx, ast.Load)
 
 
 def _borrowed(node: Node) -> list[Array]:

@@ -40,6 +40,8 @@ def mapped(operands: list[Any], dtype: np.dtype[Any], out: Any = None) -> Effect
     shape = broadcast(x.shape for x in arrays)
     if target and target.shape != shape:
         raise ValueError("the result does not fit its target")
+    if any(type(x) is Plain and isinstance(x.value, str | bytes) for x in operands):
+        raise NotUnderstoodError  # a text's length decides the size
     axes = tuple(range(len(shape)))
     result = Result(shape, dtype, axes)
     if target:

@@ -11,7 +11,7 @@ from ..graph import Array, Node, Plain, Turn
 from ..liveness import reads
 from ..ops import arranging
 from ..ops.table import ELEMENTWISE, ROWS, by_name
-from ..text import Edit, assigned_name
+from ..text import Edit, assigned_name, walk
 from . import guards
 from .site import Site
 from .spelling import parent_of, with_keyword
@@ -57,6 +57,9 @@ def in_blocks(site: Site, turn: Turn, call: Any, node: Node) -> Change | None:
     if type(out) is not Array or out.shape != drawn.shape or not (others or node.workspace):
         return None
     if any(n.op not in ELEMENTWISE or not n.is_direct or n.writes for n in others):
+        return None
+    is_starred = any(isinstance(part, ast.Starred) for part in walk(statement))
+    if is_starred or not guards.are_leaves_named(turn, [statement]):
         return None
     is_own = all(x.buffer.born >= turn.start for n in others for x in n.inputs)
     rows = drawn.shape[0] // site.aim.blocks(2 * drawn.nbytes + node.workspace, drawn.library)

@@ -66,7 +66,7 @@ class Fusion:
             self.xp = emit.unused("cp cupy", site.notebook.taken, mentions(self.text.tree))
             self.imports = f"import cupy as {self.xp}\n\n".replace("cupy as cupy\n", "cupy\n")
         self._joinable = contractible(site.nodes(turns))
-        is_magnified = bool(self._joinable) and site.magnifier(self._joinable)
+        is_magnified = bool(self._joinable) and site.magnifier(self._joinable, is_slight=True)
         rounded = {node.tree for node in self._joinable} if is_magnified else set()
         self.kernel = Kernel(site, turns, self.xp, rounded)
         self.ahead: list[Turn] = []  # statements among the steps that stay outside

@@ -238,6 +238,17 @@ def of_respelling(site: Site, turn: Turn, tree: ast.AST, code: str) -> list[str]
     return found
 
 
+def options(inputs: dict[str, Any]) -> list[str]:
+    """A variable that holds no number must keep its value, since it may decide a dtype."""
+    found = []
+    for path, x in inputs.items():
+        if type(x) is Plain and x.value is None:
+            found.append(f"{path} is None")
+        elif type(x) is Plain and isinstance(x.value, str | type | np.dtype):
+            raise BlockedError(f"`{path}` may have another value")
+    return found
+
+
 def in_c_order(inputs: dict[str, Any]) -> list[str]:
     """NumPy lays a result out as its operands are, where new code gives C order."""
     arrays = {p: x for p, x in arrays_in(inputs).items() if x.library == "numpy" and x.ndim > 1}
@@ -266,6 +277,10 @@ def dtypes(site: Site, turn: Turn, inputs: dict[str, Any], *, by_kind: bool = Fa
         if weak := [p for p in numbers if np.result_type(dtype, inputs[p].value) == dtype]:
             xp = site.alias(turn, arrays[first].library)
             found.append(f"{xp}.result_type({', '.join([first, *weak])}) == {first}.dtype")
+    if arrays and numbers and any(x.dtype == bool for x in arrays.values()):  # a number decides
+        xp = site.alias(turn, next(iter(arrays.values())).library)
+        floats = (path for path in numbers if isinstance(inputs[path].value, float | np.floating))
+        found += [f'{xp}.result_type({p}) == "{np.result_type(inputs[p].value)}"' for p in floats]
     return found
 
 

@@ -254,6 +254,8 @@ def _joined_once(site: Site, loop: Turn, statement: ast.stmt) -> Change | None:
         f"{name} = {xp}.{'vstack' if is_stacked else 'concatenate'}({parts})",
         f"del {parts}",
     ]
+    if is_stacked and getattr(loop.before[name], "ndim", 0) < 2:  # with no turn it stays a vector
+        return None
     terms = [f"{name}.ndim == 1"] * (
         turn.nodes[call].op in ("hstack", "append") and turn.after[name].ndim == 1
     )

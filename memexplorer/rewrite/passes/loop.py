@@ -266,6 +266,8 @@ class _Writer:
         others = [f"{part}.shape[{i}]" for i in range(axis)]
         shape = f"({', '.join([*others, self.length, f'*{part}.shape[{axis + 1}:]'])})"
         head = f"{whole} = {self._xp(x)}.empty_like"  # which keeps the order of the axes
+        if any(node.op == "loop" for node in self.tiling.region.nodes):  # it may have no turn
+            self.makers.append(assertion([f"{part}.ndim == {x.ndim}"], "", may_fold=False))
         self.makers.append(emit.call(head, [part, f"shape={shape}"], self.room - 8))
         self.fills.append(f"{_part_of(whole, axis, self._rows())} = {part}")
 

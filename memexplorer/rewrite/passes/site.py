@@ -17,7 +17,7 @@ from ..escape import has_escaped
 from ..graph import Array, Closure, Graph, Node, Turn, function_of
 from ..liveness import Liveness, free_names, local_names, mentions, reads, writes
 from ..memory import Profile
-from ..mutation import LookUp, mutated
+from ..mutation import LookUp, is_unshared, mutated
 from ..names import Names
 from ..notebook import Notebook
 from ..ops.table import ELEMENTWISE, ROWS
@@ -49,7 +49,7 @@ class Site:
     first: Graph  # of the code as it ran
     work: int = 0  # a measure of the time that passes have taken
     reasons: list[str] = field(default_factory=list)  # why changes could not be made
-    _magnifiers: dict[frozenset[ast.AST], str] = field(default_factory=dict)
+    _magnifiers: dict[object, str] = field(default_factory=dict)
     _reads: dict[Turn, frozenset[str]] = field(default_factory=dict)
 
     @contextmanager
@@ -161,11 +161,13 @@ class Site:
             if self.hides(turn, name):
                 raise BlockedError(f"`{name}` is not Python's own there")
 
-    def magnifier(self, nodes: list[Node]) -> str:
+    def magnifier(self, nodes: list[Node], *, is_slight: bool = False) -> str:
         """The code that can magnify a difference in how these steps round, if there is any."""
-        key = frozenset(node.tree for node in nodes)
+        key = (frozenset(node.tree for node in nodes), is_slight)
         if key not in self._magnifiers:
-            self._magnifiers[key] = downstream.magnifier(self.notebook, self.profile.graph, nodes)
+            self._magnifiers[key] = downstream.magnifier(
+                self.notebook, self.profile.graph, nodes, is_slight
+            )
             self.work += len(self.profile.graph.nodes) // 4
         return self._magnifiers[key]
 
@@ -281,6 +283,8 @@ class Site:
                     return False
                 if _may_share(self.nodes([other]) if is_plain else nodes, y):
                     return False
+            if is_plain and not is_unshared(name, statement, self.look_up(other), ()):
+                return False
         return not uses
 
     def _was_made_here(self, turn: Turn, name: str, x: Array) -> bool:
@@ -292,6 +296,8 @@ class Site:
         since = earlier[earlier.index(maker) + 1 :]
         users = (t for t in since if name in mentions(t.statement))
         if any(not is_simple(t.statement) or _may_share(self.nodes([t]), x) for t in users):
+            return False
+        if not all(is_unshared(name, t.statement, self.look_up(t), ()) for t in since):
             return False
         match maker.statement, [t.statement for t in since[:1]]:
             case ast.Assign(value=ast.Name(old)), [ast.Delete([ast.Name(gone)])] if old == gone:

@@ -75,8 +75,17 @@ def _may_be_a_twin(cells: dict[str, Cell], key: str, previous: str | None) -> bo
         return False
     body = parse(cells[key].source.text).body
     calls = (node.func for s in body for node in walk(s) if isinstance(node, ast.Call))
-    has_calls = not all(_COMPUTING.fullmatch(ast.unparse(callee)) for callee in calls)
-    return key != previous or has_calls or bool(taken_by(body) & set().union(*map(updates, body)))
+    has_effects = not all(_COMPUTING.fullmatch(ast.unparse(callee)) for callee in calls)
+    nodes = (node for statement in body for node in walk(statement))
+    has_effects |= any(_changes_something(node) for node in nodes)
+    return key != previous or has_effects or bool(taken_by(body) & set().union(*map(updates, body)))
+
+
+def _changes_something(tree: ast.AST) -> bool:
+    if isinstance(tree, ast.Subscript | ast.Attribute):
+        return not isinstance(tree.ctx, ast.Load)
+    is_called = isinstance(tree, ast.Expr) and not ast.unparse(tree).startswith("print(")
+    return is_called or isinstance(tree, ast.AugAssign) or getattr(tree, "arg", "") == "out"
 
 
 def of_editor(record: Record, history: Sequence[str], editor: Editor) -> list[Cell]:

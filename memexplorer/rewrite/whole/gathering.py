@@ -21,9 +21,10 @@ from collections.abc import Iterator, Set
 from typing import Any
 
 from ...core.operands import Object
-from .. import escape, rounding
+from .. import escape
 from ..assertion import is_guard
 from ..build.machine import buffers_in
+from ..deeds import is_shown
 from ..emit import BlockedError, Change, code_of, operand, piece
 from ..graph import Access, Array, Closure, Node, Plain, Turn, parts
 from ..liveness import bound, mentions, reads
@@ -208,7 +209,7 @@ class _Gathering:
             return any(alias.name == "*" for alias in statement.names) or any(
                 own_modules(statement)
             )
-        if _MAPPED.search(self.text.text) and not rounding.is_shown(statement):
+        if _MAPPED.search(self.text.text) and not is_shown(other):
             return True  # writing a file may change an array
         if not isinstance(statement, ast.FunctionDef) and not self._changes_only(other, set()):
             return True
@@ -278,7 +279,7 @@ class _Gathering:
             self.guards += found[1]
             return name
         if type(value) is Array and value.buffer.born < nodes[0].time:
-            is_kept = not rounding.is_shown(turn.statement) or self.site.mutated([turn]) != set()
+            is_kept = not is_shown(turn) or self.site.mutated([turn]) != set()
             if is_kept or not self.takes_views:
                 raise BlockedError
             code = f"{operand(code)}.copy()"

@@ -91,6 +91,11 @@ class Uses:
             self.captured = self.captured | self._reach[name]
         self._last_cell = starts(text.lines)[-2]
 
+    @property
+    def is_reflected(self) -> bool:
+        """Whether some statement may read any name."""
+        return self._reflecting >= 0
+
     def mentions(self, statement: ast.stmt) -> Set[str]:
         if isinstance(statement, ast.FunctionDef) and statement.name in self._reach:
             heads = (statement.args, *statement.decorator_list)
@@ -112,7 +117,7 @@ class Uses:
     def needs_outputs(self) -> bool:
         """Whether some code may use `Out` or `_`, or `display` is not IPython's."""
         makers = Names([ast.Module(self.body, [])]).assignments("display")
-        if self._reflecting >= 0 or not all(_DISPLAY.match(ast.unparse(s)) for s in makers):
+        if self.is_reflected or not all(_DISPLAY.match(ast.unparse(s)) for s in makers):
             return True
         return any(map(_OUTPUTS.fullmatch, taken_by(self.body) | self.captured))
 

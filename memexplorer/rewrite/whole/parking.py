@@ -74,7 +74,12 @@ def _changes_for(site: Site, buffers: list[Buffer]) -> Iterator[Change]:
             continue
         name, positions = holds[0].name, uses.positions[holds[0].name]
         index = bisect.bisect_left(positions, here)
-        if name in uses.captured or not 0 < index < len(positions) or positions[index] == here:
+        if (
+            name in uses.captured
+            or uses.is_reflected
+            or not 0 < index < len(positions)
+            or positions[index] == here
+        ):
             continue
         last, following = turns[positions[index - 1]], turns[positions[index]]
         # Nothing may follow the value that a cell displays, so then the next cell begins with it.
