@@ -179,14 +179,15 @@ def _is_fresh(name: str, function: ast.AST) -> bool:
     if not makers or sum(isinstance(n.ctx, ast.Store) for n in names) > len(makers):
         return False
     is_given = any(isinstance(node, ast.arg) and node.arg == name for node in nodes)
-    return not is_given and all(_gives_new(maker.value) for maker in makers)  # type: ignore[attr-defined]
+    return not is_given and all(gives_new(maker.value) for maker in makers)  # type: ignore[attr-defined]
 
 
 def _verb(call: ast.Call) -> str:
     return ast.unparse(call.func).rpartition(".")[2]
 
 
-def _gives_new(tree: ast.AST) -> bool:
+def gives_new(tree: ast.AST) -> bool:
+    """Whether an expression is new memory or a number, whatever its operands."""
     if not isinstance(tree, ast.Call):
         return isinstance(tree, ast.BinOp | ast.UnaryOp | ast.Compare | ast.Constant)
     rows = [row for op, row in ROWS.items() if op.rpartition(".")[2] == _verb(tree)]
@@ -223,7 +224,7 @@ def is_unshared(name: str, statement: ast.stmt, look_up: LookUp, but: Container[
                 is_listing = _path(parent.func, look_up).startswith("builtins.list")
                 is_dropped = isinstance(parents[parent], ast.Expr) and _verb(parent) in ROWS
                 return not is_listing and (
-                    is_dropped or _verb(parent) in _LOOKING or _gives_new(parent)
+                    is_dropped or _verb(parent) in _LOOKING or gives_new(parent)
                 )
         return False
 

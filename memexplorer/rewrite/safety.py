@@ -216,6 +216,8 @@ def _keep_the_guards_true(site: Site, change: Change) -> None:
     first = change.turns[0]
     names = set[str]().union(*(reads(parse(guard)) for guard in change.guards))
     own = set(walk(first.frame.tree)) if not site.is_top_level(first) else set()
+    if shared := names & {n for node in own if isinstance(node, ast.Nonlocal) for n in node.names}:
+        raise BlockedError(f"a function may assign `{min(shared)}` meanwhile")
     for name in sorted(names - local_names(first.frame.tree)):
         binders = (node for node in site.names(first).assignments(name) if node not in own)
         if (

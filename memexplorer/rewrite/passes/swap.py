@@ -71,7 +71,7 @@ def _best_order(site: Site, turn: Turn, tree: Any, node: Node) -> Spelling | Non
     if len(node.inputs) < 3 or tree.keywords or not node.workspace:
         return None
     code = piece(turn.text, tree, [with_keyword(turn.text, tree, "optimize=True")])
-    if any(x.dtype.kind not in "fc" for x in node.inputs):
+    if any(x.dtype.kind not in "fc" or x.dtype == "f2" for x in node.inputs):
         return None
     terms = guards.dtypes(site, turn, guards.inputs_of([turn], [tree]))
     return Spelling(code, "Let `einsum` pick the order of its products.", terms, rounds=True)

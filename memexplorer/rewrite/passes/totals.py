@@ -135,6 +135,7 @@ def of_loop(site: Site, found: Appending) -> Change | None:
     terms = [f'{total}.dtype == "{x.dtype}"']  # a narrower total would overflow sooner than a mean
     if x.library == "numpy":  # stacking drops a mask, and adding does not
         terms.insert(0, f"type({total}) is {site.alias(loop, 'numpy')}.ndarray")
+    terms += guards.in_c_order({total: x})
     adding = [f"{total} = {total} + {operand(piece(text, found.item))}", f"{count} += 1"]
     adding.append(assertion(terms, "", may_fold=False))
     edits.append(in_place_of(text, found.adding.statement, "\n".join(adding)))

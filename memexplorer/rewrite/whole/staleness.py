@@ -6,7 +6,6 @@ the notebook from the top. Where the two differ for a cell's inputs, its record 
 """
 
 import ast
-import re
 from collections import Counter
 from collections.abc import Hashable, Iterable
 from typing import Any
@@ -15,6 +14,7 @@ from ...core.operands import Constant, Tensor, Variables, parse
 from ..deeds import Call, Deed, deed_of
 from ..graph import Unknown
 from ..liveness import declared, free_names, reads, taken_by, writes
+from ..mutation import gives_new
 from ..notebook import body_of
 from ..text import FUNCTIONS, walk
 from .cells import Cell
@@ -23,12 +23,6 @@ _OUTSIDE = "files and settings"  # they are traced as one variable
 _LEAVING_NO_TRACE = (Deed.COMPUTES, Deed.STARTS, Deed.LOADS)
 _DEFERRED = (*FUNCTIONS, ast.Lambda)
 _DESCRIBING = ("shape", "size", "ndim", "dtype", "nbytes")
-# What these give may be a part of what they are given.
-_SHARING = re.compile(
-    r"reshape|ravel|view|transpose|squeeze|(swap|move|roll)ax[ei]s|expand_dims|diagonal|flip\w*"
-    r"|as\w*array|atleast_.d|\w*split|get|getattr|setdefault|values|items|zip|enumerate|reversed"
-    r"|dict|list|tuple"
-)
 
 
 class _Trace:
@@ -171,9 +165,7 @@ def _shared_by(tree: ast.AST | None) -> set[str]:
             return set() if name in _DESCRIBING else _shared_by(value)
         case ast.Subscript(value) | ast.Starred(value) | ast.keyword(value=value):
             return _shared_by(value)
-        case ast.Call(ast.Name(name) | ast.Attribute(attr=name)) if not _SHARING.fullmatch(name):
-            return set()
-        case ast.Call() | ast.Tuple() | ast.List() | ast.Dict() | ast.IfExp() | ast.BoolOp():
+        case ast.expr() | ast.comprehension() if not gives_new(tree):
             return set().union(*map(_shared_by, ast.iter_child_nodes(tree)))
     return set()
 
