@@ -18,6 +18,7 @@ from .reflection import quoted, reflected
 from .text import FUNCTIONS, text_of, walk
 
 _MOST_CALLERS, _CALLER_WORK = 40, 20_000
+_RUNNING_TEXT = {"eval", "exec", "globals", "__magic__"}
 
 
 def problems(graph: Graph) -> set[object]:
@@ -190,7 +191,7 @@ def _may_look_up(cell: str, tree: ast.Module, names: set[str], are_methods: bool
     if not tree.body:
         return not names.isdisjoint(WORD.findall(cell))
     if (hidden := reflected(tree)) is None:
-        return True
+        return bool(_named(tree) & _RUNNING_TEXT) or not names.isdisjoint(quoted(tree))
     if _named(tree) & {"getattr", "methodcaller"}:
         return are_methods or not names.isdisjoint(quoted(tree))
     return not names.isdisjoint(hidden)

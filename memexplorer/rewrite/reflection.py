@@ -104,8 +104,12 @@ def _home_of(value: object) -> str:
     return value.__module__ if type(value) in (FunctionType, type) else ""
 
 
-def _named(tree: ast.AST) -> set[str]:
-    return {node.id for node in walk(tree) if isinstance(node, ast.Name)}
+def _runs_apart(words: list[str]) -> bool:
+    """Whether a magic is `%run file.py`, for a file that does not look into the notebook."""
+    if words[:1] != ["run"] or "py" not in words:
+        return False
+    text = "".join(linecache.getlines("/".join(words[1 : words.index("py")]) + ".py"))
+    return bool(text) and not _pries(text)
 
 
 def _pries(module: str) -> bool:
@@ -159,7 +163,9 @@ def reflected(tree: ast.AST) -> frozenset[str] | None:
             case ast.Call(ast.Name("dir"), []) if node.func not in explained:
                 return None
             case ast.Call(ast.Name("__magic__"), words):
-                if RUNNING.intersection(map(ast.unparse, words[:3])) or _named(node) & _ATTRIBUTES:
+                spelt = list(map(ast.unparse, words))
+                is_shared = RUNNING.intersection(spelt[:3]) and not _runs_apart(spelt)
+                if is_shared or _ATTRIBUTES.intersection(spelt):
                     return None
             case ast.Import() | ast.ImportFrom() if any(map(_pries, own_modules(node))):
                 return None
