@@ -2,6 +2,7 @@
 
 import ast
 import functools
+import re
 from collections.abc import Callable, Iterable, Mapping
 from types import NoneType
 from typing import Any
@@ -18,6 +19,7 @@ from .reflection import quoted, reflected
 from .text import FUNCTIONS, text_of, walk
 
 _MOST_CALLERS, _CALLER_WORK = 40, 20_000
+_KEEPING_NOTHING = re.compile(r"\.fuse\b|staticmethod|classmethod")
 _RUNNING_TEXT = {"eval", "exec", "globals", "__magic__"}
 
 
@@ -230,7 +232,10 @@ def _is_handed_on(texts: list[ast.Module], names: set[str]) -> bool:
     nodes = [node for tree in texts for node in walk(tree)]
     called = {node.func for node in nodes if isinstance(node, ast.Call)}
     defined = {node.name for node in nodes if isinstance(node, FUNCTIONS)} & names
-    return any(getattr(n, "id", "") in defined and n not in called for n in nodes)
+    wrapped = (n for n in nodes if isinstance(n, FUNCTIONS) and n.name in defined)
+    decorators = (ast.unparse(decorator) for n in wrapped for decorator in n.decorator_list)
+    is_registered = not all(_KEEPING_NOTHING.search(decorator) for decorator in decorators)
+    return is_registered or any(getattr(n, "id", "") in defined and n not in called for n in nodes)
 
 
 def _is_deferred(tree: ast.AST) -> bool:

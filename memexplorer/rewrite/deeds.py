@@ -59,7 +59,7 @@ _ALTERING = re.compile(
 )
 _WRITING = re.compile(r"out|output|distances|indices|overwrite_\w+|inplace|copy")
 _ON_FILES = re.compile(
-    r"(os|posix|shutil|pathlib)\b.*\.(mkdir|chdir|rename|remove|unlink|move|rmtree)"
+    r"(os|posix|shutil|pathlib)\b.*\.(mkdir|chdir|rename|replace|remove|unlink|move|rm\w+)"
 )
 _DISPLAYING = re.compile(r"builtins\.(print|display)|IPython\..*\.display")
 _RUNS_THE_USERS_CODE = re.compile(r"$|builtins\.(generator|map|filter)\(|_?functools\.")
@@ -177,5 +177,6 @@ def is_shown(turn: Turn) -> bool:
         return not hasattr(value, "generators")
     call = call_at(turn, value)
     if call.path.startswith("matplotlib") or _DISPLAYING.fullmatch(call.path):
-        return "file" not in call.named
+        is_captured = any(isinstance(outer.statement, ast.With) for outer in turn.outwards())
+        return "file" not in call.named and not (is_captured and "redirect" in turn.text.text)
     return deed_of(call.path) is Deed.COMPUTES and not (call.alters or call.may_write_an_argument)

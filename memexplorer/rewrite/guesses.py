@@ -92,10 +92,19 @@ def _is_idle(graph: Graph, branch: Node, least: int) -> bool:
         values = [scope.get(name) for name in names for scope in (side.before, side.after)]
         is_setting = bool(names) and all(x is None or type(x) is Plain for x in values)
         is_setting &= all(node.op != "change" for node in nodes)
+        if isinstance(side.statement, ast.Break | ast.Raise) and _lets_go_later(turn):
+            return False
         is_plain = isinstance(side.statement, _IDLE) or is_shown(side) or is_setting
         if not is_plain or _large_in(list(made), least):
             return False
     return True
+
+
+def _lets_go_later(turn: Turn) -> bool:
+    """Whether a statement after this one, which an exit would skip, may free something."""
+    later = turn.text.home[turn.statement][1][turn.text.position[turn.statement] + 1 :]
+    values = (getattr(statement, "value", statement) for statement in later)
+    return any(isinstance(value, ast.Delete | ast.Constant | ast.Name) for value in values)
 
 
 def _is_steady(nodes: list[Node], least: int, *, is_endless: bool) -> bool:
@@ -138,7 +147,7 @@ def _appends_an_array(node: Node) -> bool:
 def _passes_on(turn: Turn, least: int) -> bool:
     """Whether it hands arrays from name to name or packs them, which may keep ever more of them."""
     statement = turn.statement
-    if not isinstance(statement, ast.Assign):
+    if not isinstance(statement, ast.Assign | ast.AugAssign | ast.AnnAssign):
         return False
     old = {x.buffer for name in writes(statement) for x in _large_in(turn.before.get(name), least)}
     new = [turn.after.get(name) for name in writes(statement)]

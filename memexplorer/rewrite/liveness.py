@@ -18,6 +18,7 @@ _NAMING = (*FUNCTIONS, ast.ClassDef, ast.MatchAs, ast.MatchStar, ast.ExceptHandl
 _FLATTENING = {"ravel", "reshape", "ascontiguousarray", "asfortranarray", "require"}
 _WRITING = ("out", "output", "copy")
 DEFINING = frozenset({"def", "class", "lambda"})
+_RAW = re.compile(r"\b(blas|lapack)\b")  # these overwrite a dense argument, and copy any other
 _CONSUMING = (ast.BinOp, ast.Compare, ast.UnaryOp)
 _LEAVING_ALONE = re.compile(r"print|display|__shown__|(plt|ax|fig)\..*|.*\.(append|save\w*|seed)")
 _DEFERRED = (*FUNCTIONS, ast.Lambda, ast.GeneratorExp, ast.ClassDef)
@@ -134,7 +135,8 @@ def maybe_copies(tree: ast.AST) -> tuple[bool, bool]:
     consumed = {node.func for node in operands if isinstance(node, ast.Call)}
     verbs = {getattr(n, "attr", None) or getattr(n, "id", "") for n in nodes if n not in consumed}
     options = {node.arg or "" for node in nodes if isinstance(node, ast.keyword)}
-    if any(option.startswith("overwrite_") for option in options):
+    homes = (getattr(node, key, None) or "" for node in nodes for key in ("module", "name", "attr"))
+    if any(option.startswith("overwrite_") for option in options) or any(map(_RAW.search, homes)):
         return True, True
     stores = (n for n in nodes if isinstance(n, ast.Subscript) and isinstance(n.ctx, ast.Store))
     others = (n for n in nodes if isinstance(n, ast.AugAssign) or getattr(n, "arg", "") in _WRITING)

@@ -11,8 +11,8 @@ from typing import Any
 from ..core.operands import Library
 from . import assertion, escape
 from .deeds import Call, Deed, deed_of
-from .graph import Closure, Plain, Unknown, has_hooks, parts
-from .liveness import local_names, reads, writes
+from .graph import Array, Closure, Plain, Unknown, has_hooks, parts
+from .liveness import local_names, reads, stores_in, writes
 from .ops.table import ROWS
 from .text import assigned_name, walk
 
@@ -126,7 +126,7 @@ def _by_a_call(tree: ast.Call, look_up: LookUp, callers: tuple[ast.AST, ...]) ->
         is_filling = any(isinstance(n, ast.Subscript | ast.AugAssign) for n in walk(function.tree))
         return set().union(*map(reads, tree.args)) if is_filling else set()
     if type(function) is Closure:
-        return _by_a_function(function, callers)
+        return _by_a_function(tree, function, callers)
     args = [_stand_in(x, look_up) for x in tree.args]
     call = Call(_path(tree.func, look_up), None, args, {k.arg: None for k in tree.keywords})
     deed = deed_of(call.path)
@@ -150,11 +150,11 @@ def _stand_in(tree: ast.expr, look_up: LookUp) -> Any:
     return Unknown() if is_place and not is_number else None
 
 
-def _by_a_function(function: Closure, callers: tuple[ast.AST, ...]) -> set[str]:
-    """It may change only the arrays that it has computed itself."""
+def _by_a_function(call: ast.Call, function: Closure, callers: tuple[ast.AST, ...]) -> set[str]:
+    """It may change the arrays that it has computed itself, and those that it is given."""
     tree, own = function.tree, local_names(function.tree)
     if tree in callers:
-        return set()
+        raise _UnprovenError
     scope = {k: v for outer in (function.globals, *function.outer[::-1]) for k, v in outer.items()}
 
     def look_up(name: str) -> Any:
@@ -165,9 +165,13 @@ def _by_a_function(function: Closure, callers: tuple[ast.AST, ...]) -> set[str]:
         raise _UnprovenError
     body = tree.body if isinstance(tree.body, list) else [tree.body]
     found = set().union(*(_mutated(part, look_up, (*callers, tree)) for part in body))
-    if not all(_is_fresh(name, tree) for name in found - OTHER_STATE):
+    given = dict(zip((arg.arg for arg in tree.args.args), call.args, strict=False))
+    given |= {str(keyword.arg): keyword.value for keyword in call.keywords}
+    lent = {name for name in found - OTHER_STATE if not _is_fresh(name, tree)}
+    is_spread = tree.args.posonlyargs or any(isinstance(x, ast.Starred) for x in call.args)
+    if lent and (is_spread or not lent <= given.keys() - stores_in(tree)):
         raise _UnprovenError
-    return found & OTHER_STATE
+    return (found & OTHER_STATE) | {_root(given[name]) for name in lent}
 
 
 def _is_fresh(name: str, function: ast.AST) -> bool:
@@ -196,8 +200,13 @@ def gives_new(tree: ast.AST) -> bool:
     return bool(rows) and is_plain and not any(row.may_alias for row in rows)
 
 
-def is_unshared(name: str, statement: ast.stmt, look_up: LookUp, but: Container[ast.AST]) -> bool:
-    """Whether a statement only computes with a variable's array, and makes no alias of it."""
+def is_unshared(
+    name: str, statement: ast.stmt, look_up: LookUp, since: int, but: Container[ast.AST] = ()
+) -> bool:
+    """Whether a statement only computes with a variable's array, and makes no alias of it.
+
+    Its function began at the time `since`. What is older may be of another type in another call.
+    """
     parents = {child: node for node in walk(statement) for child in ast.iter_child_nodes(node)}
 
     def is_consumed(use: Any) -> bool:
@@ -209,8 +218,10 @@ def is_unshared(name: str, statement: ast.stmt, look_up: LookUp, but: Container[
         match parent:
             case ast.Subscript(value):
                 return value is not use or is_consumed(parent)
-            case ast.Assign([ast.Subscript(ast.Name(target))]):
-                return hasattr(look_up(target), "strides")
+            case ast.Assign([ast.Subscript(ast.Name(target), index)]):  # a list would keep it
+                is_sliced = any(isinstance(i, ast.Slice) for i in getattr(index, "elts", ()))
+                x = look_up(target)
+                return type(x) is Array and (is_sliced or x.buffer.born >= since)
             case ast.Attribute(attr=attribute):
                 return attribute in _DESCRIBING or is_consumed(parent)
             case ast.keyword("out"):

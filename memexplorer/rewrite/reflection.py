@@ -169,7 +169,11 @@ def reflected(tree: ast.AST) -> frozenset[str] | None:
                     return None
             case ast.Import() | ast.ImportFrom() if any(map(_pries, own_modules(node))):
                 return None
-            case ast.Call(ast.Name(callee) | ast.Attribute(attr=callee), [first, *_]):
+            case ast.alias(name, str()) if name in _EVALUATORS:  # under another name
+                return None
+            case ast.Call(ast.Name(callee) | ast.Attribute(attr=callee), [first, *_]) | ast.Call(
+                ast.Name(callee) | ast.Attribute(attr=callee), [], [ast.keyword(value=first), *_]
+            ):
                 evaluates |= callee in _EVALUATORS
                 if callee in _EVALUATORS and _builds_a_name(first):
                     return None

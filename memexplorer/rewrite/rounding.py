@@ -6,13 +6,13 @@ is not. Even a gentle step can, where a loop feeds the error back.
 
 import ast
 import heapq
+import re
 from collections.abc import Callable, Iterable
 from typing import Any
 
 from .deeds import is_shown
 from .graph import Access, Array, Buffer, Graph, Node, Plain, Scalar, Turn, parts
-from .ops.table import ROWS
-from .text import LOOPS, walk
+from .text import LOOPS
 
 PRICE = "It rounds differently, and a later step can magnify that."
 _COPYING = """float complex astype copy copyto get array asarray asnumpy ascontiguousarray real imag
@@ -24,13 +24,14 @@ _LINEAR = """add mul multiply negative conj conjugate .conj sum mean nansum nanm
 _POSITIVE = {"abs", "absolute", "square", "hypot", "linalg.norm", "exp", "sqrt"}
 # These pass an error on without making it larger than the values are, whatever those may be.
 _GENTLE = {*_COPYING.split(), *_LINEAR.split(), "maximum", "minimum", "clip", "tanh", "median"}
-_GENTLE |= {*(_POSITIVE - {"exp", "sqrt"}), *(op for op in ROWS if op.startswith("fft."))}
+_GENTLE |= _POSITIVE - {"exp", "sqrt"}
 # These are gentle only on values that cannot have cancelled.
 _STEEP_AT_ZERO = {"sqrt", "log", "log2", "log10", "divide", "truediv", "power", "pow"}
 _KEEPING_SIGNS = {"add", "multiply", "divide", "astype", "copy", "sum", "mean", "max"}
 # These do not depend on the last digits.
 _BLIND = {"isnan", "isinf", "isfinite", "ndim", "shape", "size", "len"}
 _BLIND |= {"zeros_like", "ones_like", "empty_like", "branch", "loop"}
+_CLOSE = re.compile(r"\w+\.(allclose|isfinite)\([^<=>]*(tol=[^<=>]*)*$")
 _ADDING = {"add", "copyto", "copy", "concatenate", "stack", "append"}
 
 
@@ -92,10 +93,9 @@ class Errors:
         passed = frozenset[ast.AST]().union(*map(self._inexact.__getitem__, inputs))
         if node.tree in passed and (is_source or node.op not in _ADDING):
             return True  # a loop feeds the error back
-        is_asserted = isinstance(node.turn.statement, ast.Assert)
         if node.op == "opaque" and (inputs or not node.outputs):
-            if is_asserted:
-                return any(isinstance(tree, ast.Compare) for tree in walk(node.turn.statement))
+            if isinstance(statement := node.turn.statement, ast.Assert):
+                return not _CLOSE.match(ast.unparse(statement.test))
             return Access.WRITES in node.access or not is_shown(node.turn)
         if node.op == "allclose":
             return not is_shown(node.turn)
@@ -114,7 +114,7 @@ class Errors:
         """Returns whether an operand has been negated, and whether no result can be negative."""
         made, numbers = {x.buffer for x in node.outputs}, [n.value for n in node.numbers]
         is_negated = any(map(_is_negative, numbers)) or not self._negated.isdisjoint(given)
-        if node.op == "negative" or (is_negated and node.op in ("multiply", "divide")):
+        if node.op == "negative" or (is_negated and node.op in _KEEPING_SIGNS):
             self._negated |= made
         is_square = (node.op, numbers) == ("power", [2])
         is_square |= node.op == "multiply" and len(given) == 2 and given[0] is given[1]
@@ -127,7 +127,7 @@ class Errors:
 
     def _is_steep(self, node: Node, is_negated: bool) -> bool:
         if node.op == "subtract" or (node.op == "add" and is_negated):
-            return not self._is_an_exponent(node)
+            return not (self._is_slight and self._is_an_exponent(node))
         if node.op in ("exp", "special.softmax"):  # an absolute error becomes a relative one
             dtype = node.outputs[0].dtype
             return dtype.kind == "c" or not (self._is_slight or dtype == "f8")
@@ -135,7 +135,7 @@ class Errors:
             return node.inputs[0].buffer in self._inexact
         if node.op in _STEEP_AT_ZERO:
             return not self._cancelled.isdisjoint(_near_zero(node))
-        return node.op not in _GENTLE
+        return node.op not in _GENTLE and not (self._is_slight and node.op.startswith("fft."))
 
     def _is_an_exponent(self, node: Node) -> bool:
         """Whether `exp` is next to read a difference, as in a softmax."""
@@ -154,7 +154,7 @@ def _near_zero(node: Node) -> list[Buffer]:
     """The operands of a root, a power or a quotient that must not be near zero."""
     tree: Any = node.tree
     numbers = [number.value for number in node.numbers]
-    if node.op == "power" and numbers and all(type(n) is int and n > 0 for n in numbers):
+    if node.op == "power" and numbers and all(type(n) is int and 0 < n <= 8 for n in numbers):
         return []
     if node.op == "divide" and isinstance(tree, ast.BinOp | ast.AugAssign):
         return _buffers(node.turn.values.get(tree.right if hasattr(tree, "right") else tree.value))

@@ -51,8 +51,14 @@ def confirm(site: Site, change: Change, edits: Mapping[Source, str]) -> None:
         callers, home = site.notebook.callers, change.text.source
         callers.check(first, edits, owner.name, home)
         graphs = [first, *callers.graphs(first, owner.name, home)]
-        if _writes_in_parts(site, change) and _is_guarded(graphs, owner.name):
+        if _is_guarded(graphs, owner.name) and _writes_in_parts(site, change):
             raise BlockedError("a handled error would leave its target half written")
+        if change.kind in ("algebra", "swap") and _traps_overflows(graphs):
+            raise BlockedError("floating-point errors are caught, and another call may raise none")
+
+
+def _traps_overflows(graphs: list[Graph]) -> bool:
+    return any("FloatingPointError" in turn.handled for graph in graphs for turn in graph.turns)
 
 
 def _is_guarded(graphs: list[Graph], function: str) -> bool:
@@ -189,7 +195,8 @@ def _cover_every_run(site: Site, change: Change) -> None:
     if not (change.guards or has_inner_guards):
         return
     text, graph = change.text, site.profile.graph
-    is_about_lengths = has_inner_guards or any(map(_LENGTH.search, change.guards))
+    is_about_lengths = any(map(_LENGTH.search, change.guards))
+    is_about_lengths |= has_inner_guards and change.kind == "lists"
     find = unsteady.in_length if is_about_lengths else unsteady.in_kind
     inputs = buffers_in(list(guards.inputs_of(change.turns).values()))
     is_unsure = bool(change.guards) and not find(graph).isdisjoint(inputs)

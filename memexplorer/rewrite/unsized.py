@@ -20,6 +20,7 @@ from ..core.spans import Span
 from ..core.stacks import Frame
 from . import guesses
 from .build.evidence import Evidence, origin
+from .deeds import is_used_up
 from .escape import callee_path, path_of
 from .graph import Array, Closure, Graph, Node, Plain, Turn, Unknown, has_hooks, parts
 from .liveness import reads
@@ -260,6 +261,8 @@ class _Judge:
             return False
         if _is_a_name(value):
             return True
+        if not (value.origin or value.sources) and is_used_up(value):  # it may run the user's code
+            return not path.startswith(("builtins", "collections", "itertools"))
         return bool(path or value.sources) and all(map(self._is_light, value.sources))
 
     def _follows(self, value: Any) -> bool:

@@ -9,10 +9,9 @@ from ..liveness import reads
 from ..mutation import RANDOM_STATE, mutated
 from ..ops.effect import Call
 from ..text import LOOPS, walk
-from . import python
 from .evidence import origin
 from .expressions import Expressions, unsteady
-from .machine import buffers_in, form_of
+from .machine import MOST_LISTED, buffers_in, form_of
 
 CLOSE_TURNS = 32
 _MOST_ITEMS, _UNKNOWN_TURNS, _MOST_SETTLING = 64, 3, 5
@@ -160,7 +159,9 @@ class Loops(Expressions):
 
     def append(self, items: list[Any], tree: ast.AST, value: Any) -> None:
         count = self.change(items, tree, value)
-        items += [value] * min(count, max(python.MOST_LISTED + 1 - len(items), 1))
+        items += [value] * min(count, max(MOST_LISTED + 1 - len(items), 1))
+        if len(items) > MOST_LISTED:  # it has been cut short
+            self.lose_track_of(items)
         for buffer in buffers_in(value) if count > 1 else ():
             if buffer.born >= self.births.get(id(items), (-1,))[0] and buffer.born >= 0:
                 buffer.copies = count

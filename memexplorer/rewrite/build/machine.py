@@ -46,6 +46,7 @@ from .evidence import Evidence, origin
 
 _ELIDED = 1 << 18  # from this size, NumPy's operators write into a temporary operand
 _NOT_ELIDED = ("matmul", "less", "less_equal", "greater", "greater_equal", "equal", "not_equal")
+MOST_LISTED = 10_000
 _PICKING = ("select", "unique")
 FAILURES = (NotUnderstoodError, TypeError, ValueError, LookupError, AttributeError, ArithmeticError)
 

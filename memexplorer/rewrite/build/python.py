@@ -25,7 +25,7 @@ from ..graph import (
 from ..ops import indexing
 from ..ops.effect import Call
 from ..ops.table import ELEMENTWISE, ROWS
-from .machine import FAILURES, Machine
+from .machine import FAILURES, MOST_LISTED, Machine
 
 _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.Add: operator.add,
@@ -59,7 +59,7 @@ _NUMPY_ON_NUMBERS = {"prod", "sum", "max", "min", "dtype", "finfo", "iinfo", *EL
 _CONSTANTS = ("pi", "e", "inf", "nan", "newaxis", "euler_gamma", "tau")
 # The number of arguments with which a draw gives one of Python's own numbers.
 _ONE_DRAW = {"random": 0, "rand": 0, "randn": 0, "uniform": 2, "normal": 2, "randint": 2}
-_LONGEST, MOST_LISTED, _MOST_BITS = 100_000, 10_000, 4096
+_LONGEST, _MOST_BITS = 100_000, 4096
 _EXPLODING = (math.factorial, math.comb, math.perm)
 
 
@@ -235,6 +235,8 @@ def call(machine: Machine, callee: Library, args: list[Any]) -> Any:
         return evaluate(machine, np.broadcast_shapes, *args)
     if name == "fuse" and not args:
         return callee
+    if name == "random.default_rng" and args == [Library(f"{library}.random.Generator")]:
+        return args[0]
     if name == "random.default_rng":
         machine.opaque(machine.turn.statement)
         return Library(f"{library}.random.Generator")

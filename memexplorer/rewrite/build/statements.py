@@ -81,10 +81,14 @@ class Statements(Calls):
             self.skip(statement)
         if not (holds.is_known and holds.is_steady and holds.value):
             self.graph.doubts.add(ast.unparse(statement.test))
-        if self.graph.buffers[start:]:  # it computes on data
+        if self.graph.buffers[start:] or self._looks_at_data(statement):
             del self.graph.buffers[start:]
             given = [self.look_up(name) for name in reads(statement)]
             self.opaque(statement.test, given, access=Access.READS)
+
+    def _looks_at_data(self, statement: ast.Assert) -> bool:
+        nodes = map(self.turn.nodes.get, walk(statement.test))
+        return any(node and node.op == "opaque" and node.inputs for node in nodes)
 
     def _run_assign(self, statement: ast.Assign | ast.AnnAssign) -> None:
         if statement.value:

@@ -34,6 +34,8 @@ from ..graph import (
     parts,
 )
 from ..liveness import declared, free_names, local_names, reads
+from ..mutation import mutated
+from ..reflection import own_modules
 from ..text import FUNCTIONS, walk
 from .statements import assigned, iterated, own_parts
 
@@ -216,7 +218,8 @@ class _Reader:
     def _read_call(self, turn: Turn, tree: ast.Call) -> None:
         call, node = call_at(turn, tree), turn.nodes.get(tree)
         deed = deed_of(call.path)
-        if deed in (Deed.DRAWS, Deed.SEEDS, Deed.STARTS):
+        is_sure = all(map(self._is_sure, turn.outwards()))
+        if deed in (Deed.DRAWS, Deed.STARTS) or (deed is Deed.SEEDS and is_sure):
             self._read_random(deed, call, turn.values[tree])
         self.found.is_unique |= deed in (Deed.LOADS, Deed.SAVES)
         self.found.saves |= deed is Deed.SAVES
@@ -341,6 +344,13 @@ class _Reader:
     def _unseen(self, turn: Turn, tree: ast.AST, given: list[Any]) -> None:
         """The user's own code may change whatever its words reach."""
         self._doubt(turn, tree)
+        for function in (x for x in map(function_of, parts(given)) if type(x) is Closure):
+            older = free_names(function.tree) & self._graph.turns[0].before.keys()
+            changed = mutated([function.tree], function.globals.get) != set()
+            containers = {name for name in older if type(turn.frame.globals.get(name)) is list}
+            for name in (older & self.found.binds) | (containers if changed else set()):
+                self.found.repeats.setdefault(name, False)
+            self.found.reads |= older
         self.found.reads |= {name for names in self._owners.values() for name in names}
         if any(map(may_run_unseen_code, parts(given))):
             self.found.changes |= {name for names in self._owners.values() for name in names}
@@ -359,9 +369,10 @@ class _Reader:
                 self._change([buffer], self._turns[0], self._turns[0].statement)
         for turn in self._turns:
             statement = turn.statement
+            self.found.is_unique |= any(own_modules(statement))  # importing again resets nothing
             members = statement.body if isinstance(statement, ast.ClassDef) else []
             running = (n for s in members if not isinstance(s, FUNCTIONS) for n in walk(s))
-            if any(isinstance(n, ast.AugAssign) or _is_a_store(n) for n in running):
+            if any(map(_may_change_things, running)):
                 self._unseen(turn, statement, [Unknown()])
         for name in self.found.binds & self._graph.doubts:  # it was read before it had a value
             self.found.repeats.setdefault(name, False)
@@ -376,8 +387,11 @@ class _Reader:
         self.found.links = [names for names in holders.values() if len(names) > 1]
 
 
-def _is_a_store(tree: ast.AST) -> bool:
-    return isinstance(tree, ast.Subscript | ast.Attribute) and not isinstance(tree.ctx, ast.Load)
+def _may_change_things(tree: ast.AST) -> bool:
+    if isinstance(tree, ast.Call):
+        return not ast.unparse(tree.func).endswith(("field", "auto"))
+    is_part = isinstance(tree, ast.Subscript | ast.Attribute)
+    return isinstance(tree, ast.AugAssign) or (is_part and not isinstance(tree.ctx, ast.Load))  # type: ignore[attr-defined]
 
 
 def _borrowed(node: Node) -> list[Array]:

@@ -216,6 +216,8 @@ def _contract(site: Site, turn: Turn, tree: Any, node: Node) -> Spelling | None:
     else:
         return None
     terms = _exactly(site, turn, product, by_kind=False)
+    if out.ndim > 1:
+        terms += guards.in_c_order(guards.inputs_of([turn], [product]))
     if is_host and not out.ndim and "tensordot" in code:  # which gives an array, not a number
         return None
     if node.op == "mean":

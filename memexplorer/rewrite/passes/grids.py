@@ -8,7 +8,6 @@ from ..emit import BlockedError, Change, operand, piece
 from ..escape import has_escaped
 from ..graph import Node, Turn
 from ..liveness import mentions
-from ..mutation import is_unshared
 from ..ops.table import ELEMENTWISE, ROWS
 from ..text import Lines, is_simple, walk
 from . import guards
@@ -72,17 +71,14 @@ def _readers(site: Site, turn: Turn, node: Node) -> list[Turn]:
         if not users or site.liveness(turn).is_needed(name, statements):
             raise BlockedError(f"`{name}` is needed afterwards")
     between = turn.block[turn.block.index(turn) + 1 : turn.block.index(users[-1]) + 1]
-    are_unshared = all(
-        is_unshared(name, user.statement, site.look_up(user), ())
-        for name in names
-        for user in users
-    )
+    are_unshared = all(site.is_unshared(user, name) for name in names for user in users)
     changed = site.mutated(between)
     if not are_unshared or changed is None or changed & mentions(turn.statement):
         raise BlockedError
     buffers, sources = {x.buffer for x in node.outputs}, {x.buffer for x in node.inputs}
     for step in site.profile.graph.nodes[turn.end : users[-1].end]:
         is_plain = not ROWS[step.op].may_alias if step.op in ROWS else step.op in ("load", "view")
+        is_plain &= not step.combine  # on a view it would add in another order
         is_plain &= not any(x.buffer.may_be & buffers for x in step.outputs)
         if step.op == "branch" or (step.writes and step.writes.buffer in buffers | sources):
             raise BlockedError

@@ -238,13 +238,17 @@ def of_respelling(site: Site, turn: Turn, tree: ast.AST, code: str) -> list[str]
     return found
 
 
+def is_a_dtype(x: Any) -> bool:
+    return type(x) is Plain and isinstance(x.value, str | type | np.dtype)
+
+
 def options(inputs: dict[str, Any]) -> list[str]:
     """A variable that holds no number must keep its value, since it may decide a dtype."""
     found = []
     for path, x in inputs.items():
         if type(x) is Plain and x.value is None:
             found.append(f"{path} is None")
-        elif type(x) is Plain and isinstance(x.value, str | type | np.dtype):
+        elif is_a_dtype(x):
             raise BlockedError(f"`{path}` may have another value")
     return found
 

@@ -15,6 +15,7 @@ from collections.abc import Container, Iterator
 from typing import Any
 
 from ..build.growth import growth, rows_in
+from ..build.machine import buffers_in
 from ..emit import (
     Change,
     below,
@@ -187,6 +188,8 @@ def _growing(site: Site, loop: Turn, statement: ast.stmt) -> tuple[Turn, str, as
         return None
     x = loop.before[name]  # with no turn, the old code leaves this very array, and ours a copy
     is_own = type(x) is not Array or not x.size or site.owns(loop, name) or site.is_top_level(loop)
+    written = {node.writes.buffer for node in site.nodes([loop]) if node.writes}
+    is_own &= all(b not in written and b.unseen < loop.start for b in buffers_in(x))
     is_plain = is_own and not turn.is_guarded and turn.text.owns_its_lines(statement)
     return (turn, name, found[1]) if is_plain else None
 
@@ -217,9 +220,10 @@ def _grown_in_place(site: Site, loop: Turn, statement: ast.stmt) -> Change | Non
     dtype = f"{name}.dtype" if x.dtype == out.dtype else f'"{out.dtype}"'
     shape = f"{whole}.shape[1:]" if new.ndim < x.ndim else f"({rows}, *{whole}.shape[1:])"
     wanted = f"{whole}.dtype" if new.dtype == out.dtype else f'"{new.dtype}"'
+    in_order = guards.in_c_order({item: new})
     body = [
         f"{item} = {piece(text, more)}",
-        is_like(xp, item, [f"{item}.shape == {shape}", f"{item}.dtype == {wanted}"]),
+        is_like(xp, item, [f"{item}.shape == {shape}", f"{item}.dtype == {wanted}", *in_order]),
         f"{whole}[{end} : {end} + {rows}] = {item}",
         f"{end} += {rows}",
         f"{name} = {whole}[:{end}]",
@@ -234,6 +238,7 @@ def _grown_in_place(site: Site, loop: Turn, statement: ast.stmt) -> Change | Non
         deleting(whole, end),
     ]
     terms = [*guards.plain_types(site, loop, {name: x}), f"{name}.ndim == {x.ndim}"]
+    terms += [f"{count} >= 0"] * ("-" in count)
     terms += [f'{name}.dtype == "{x.dtype}"'] * (len({x.dtype, new.dtype}) > 1)
     return Change("lists", FILL, [loop], "\n".join(lines), terms)
 

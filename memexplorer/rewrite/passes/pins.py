@@ -20,8 +20,9 @@ from ..emit import Change, code_of
 from ..escape import may_free
 from ..graph import Buffer, Node, Turn
 from ..liveness import mentions, stores
-from ..mutation import OTHER_STATE, is_unshared
+from ..mutation import OTHER_STATE
 from ..text import Edit, is_simple
+from .axis import is_conditional
 from .site import Site, is_straight
 
 MESSAGE = "Keep a copy of the view, so that the whole array can go."
@@ -72,6 +73,8 @@ def _is_the_last_alias(site: Site, node: Node) -> bool:
         base = base.value
     if not isinstance(base, ast.Name):
         return _is_new(site, turn, base, node)
+    if is_conditional(turn.statement, node.tree):  # another run may make several views
+        return False
     name, index = base.id, turn.block.index(turn)
     makers = [i for i, other in enumerate(turn.block[:index]) if name in stores(other.statement)]
     if not makers:
@@ -81,7 +84,7 @@ def _is_the_last_alias(site: Site, node: Node) -> bool:
     statement: Any = maker.statement
     if statement.targets[1:] or not _is_new(site, maker, statement.value, node):
         return False
-    if not all(is_unshared(name, t.statement, site.look_up(t), [node.tree]) for t in users):
+    if not all(site.is_unshared(t, name, [node.tree]) for t in users):
         return False
     both = turn.block[index : turn.block.index(users[-1]) + 1]
     changed, statements = site.mutated(both), [other.statement for other in (maker, *users)]

@@ -4,7 +4,7 @@ import ast
 import itertools
 import math
 from collections import ChainMap
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,8 +14,8 @@ from .. import downstream
 from ..build.machine import buffers_in
 from ..emit import BlockedError, unused
 from ..escape import has_escaped
-from ..graph import Array, Closure, Graph, Node, Turn, function_of
-from ..liveness import Liveness, free_names, local_names, mentions, reads, writes
+from ..graph import OLDER, Array, Closure, Graph, Node, Turn, function_of
+from ..liveness import Liveness, free_names, local_names, mentions, parameters, reads, writes
 from ..memory import Profile
 from ..mutation import LookUp, is_unshared, mutated
 from ..names import Names
@@ -108,6 +108,10 @@ class Site:
         outer = ChainMap(*frame.outer, frame.globals)
         own = local_names(frame.tree)
         return lambda name: turn.before.get(name, None if name in own else outer.get(name))
+
+    def is_unshared(self, turn: Turn, name: str, but: Container[ast.AST] = ()) -> bool:
+        since = OLDER if self.is_top_level(turn) else turn.frame.start
+        return is_unshared(name, turn.statement, self.look_up(turn), since, but)
 
     def mutated(self, turns: list[Turn]) -> set[str] | None:
         """The variables that statements may change in place on any run, or None for any."""
@@ -245,7 +249,11 @@ class Site:
         if last is None or not is_straight(self.profile.graph.nodes[start:end]):
             return False
         name = getattr(last.statement.value, "id", "")  # type: ignore[attr-defined]
-        return self.is_private(last, name, x) if name else self.gives_new(last)
+        if not name:
+            return self.gives_new(last)
+        earlier = last.block[: last.block.index(last)]
+        is_alone = last.parent is turn and all(self.is_unshared(each, name) for each in earlier)
+        return is_alone and self.is_private(last, name, x)
 
     def owns(self, turn: Turn, name: str) -> bool:
         """Whether nothing but this variable can refer to its array, on this run or any other."""
@@ -283,7 +291,7 @@ class Site:
                     return False
                 if _may_share(self.nodes([other]) if is_plain else nodes, y):
                     return False
-            if is_plain and not is_unshared(name, statement, self.look_up(other), ()):
+            if is_plain and not self.is_unshared(other, name):
                 return False
         return not uses
 
@@ -297,7 +305,7 @@ class Site:
         users = (t for t in since if name in mentions(t.statement))
         if any(not is_simple(t.statement) or _may_share(self.nodes([t]), x) for t in users):
             return False
-        if not all(is_unshared(name, t.statement, self.look_up(t), ()) for t in since):
+        if not all(self.is_unshared(t, name) for t in since):
             return False
         match maker.statement, [t.statement for t in since[:1]]:
             case ast.Assign(value=ast.Name(old)), [ast.Delete([ast.Name(gone)])] if old == gone:
@@ -330,24 +338,23 @@ def _is_handed_over(load: Node) -> bool:
 
 
 def _may_be_a_view(node: Node) -> bool:
-    """An element is a row where there are more axes, and a given index may be a slice."""
+    """An element is a row where there are more axes, and an index may be a slice or a number."""
     if node.op == "view":
         return not node.outputs[0].ndim
-    is_picking = node.op in ("gather", "select")
-    return is_picking and not all(_is_always_an_array(node.turn, x) for x in node.inputs[1:])
+    return node.op == "gather" or (node.op == "select" and not _is_a_mask(node))
 
 
-def _is_always_an_array(turn: Turn, x: Array) -> bool:
-    """Whether an index is computed there, or is a variable that one plain statement computes."""
-    if x.node and x.node.op == "load":
-        name, maker = getattr(x.tree, "id", ""), x.node.inputs[0].node
-        binders = Names([turn.text.scope(turn.statement)]).assignments(name)
-        if len(binders) != 1 or not maker or x.buffer.born < turn.frame.start:
+def _is_a_mask(node: Node) -> bool:
+    """Whether a selection's index is a comparison there, or a variable that only one assigns."""
+    index: Any = getattr(node.tree, "slice", None)
+    if isinstance(index, ast.Name):
+        scope = node.turn.text.scope(node.turn.statement)
+        makers = [s for s in node.turn.text.home if assigned_name(s) == index.id]
+        is_given = isinstance(scope, FUNCTIONS) and index.id in parameters(scope)
+        if is_given or len(Names([scope]).assignments(index.id)) != 1 or len(makers) != 1:
             return False
-        is_chosen = any(isinstance(n, ast.IfExp | ast.BoolOp) for n in walk(maker.turn.statement))
-        is_given = name in {n.arg for n in walk(turn.frame.tree) if isinstance(n, ast.arg)}
-        return maker.turn.frame is turn.frame and not (is_chosen or is_given)
-    return x.buffer.born >= turn.frame.start and bool(x.node and x.node.turn is turn)
+        index = makers[0].value  # type: ignore[attr-defined]
+    return isinstance(index, ast.Compare | ast.BinOp | ast.UnaryOp)
 
 
 def _clears(statement: ast.AST) -> bool:

@@ -8,7 +8,7 @@ from ...core.operands import Library
 from ...diagnose.places import value_at
 from .. import downstream
 from ..assertion import assertion
-from ..emit import BlockedError, Change, code_of, operand, piece
+from ..emit import BlockedError, Change, code_of, indented, operand, piece
 from ..graph import Array, Turn
 from ..rounding import PRICE
 from ..text import Edit, Text, text_of, walk
@@ -76,10 +76,12 @@ def of_comprehension(site: Site, turn: Turn, call: ast.Call) -> Change | None:
         terms = guards.dtypes(site, turn, guards.inputs_of([turn], [items]))
         spelling = Spelling(code + f" / {divisor}" * bool(divisor), _MESSAGE, terms)
         change = spelt("lists", site, turn, found[0], spelling)
-    else:  # the library would widen narrow items, and only the total shows what they were
-        name, rest = target_of(site, turn, found[0], site.namer(turn))
-        terms = [f'{name}.dtype == "{values[0].dtype}"']
-        lines = [f"{name} = {code}", is_like(site.alias(turn, values[0].library), name, terms)]
+    else:  # the library would widen narrow items, so each is looked at
+        name, rest = target_of(site, turn, found[0], namer := site.namer(turn))
+        item, xp = namer("item piece"), site.alias(turn, values[0].library)
+        body = [is_like(xp, item, [f'{item}.dtype == "{values[0].dtype}"'])]
+        body += [f"{name} = {name} + {item}", f"del {item}"]
+        lines = [f"{name} = 0", f"for {item} in ({each}):", *map(indented, body)]
         lines += [f"{name} /= {divisor}"] * bool(divisor)
         change = finished(turn, lines, rest, [], _MESSAGE)
         change.reorders = True

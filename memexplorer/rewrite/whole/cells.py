@@ -1,19 +1,19 @@
 """The notebook as it stands: its cells in order, each with its latest run."""
 
 import ast
-import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from ...core.operands import Source, parse
 from ...core.record import Record
 from ...core.spans import Span
-from ..liveness import taken_by, updates, writes
+from ..liveness import taken_by, writes
+from ..mutation import gives_new
 from ..notebook import body_of, is_code
-from ..text import FUNCTIONS, walk
+from ..ops.table import ROWS
+from ..text import FUNCTIONS, assigned_name, walk
 
 Editor = Sequence[tuple[str, str]]  # the id and the text of each code cell
-_COMPUTING = re.compile(r"print|float|int|len|(np|cp|xp)\.(?!random)[\w.]+")
 
 
 class Cell(NamedTuple):
@@ -74,18 +74,17 @@ def _may_be_a_twin(cells: dict[str, Cell], key: str, previous: str | None) -> bo
     if key not in cells or previous != next(reversed(cells)) or key == next(iter(cells)):
         return False
     body = parse(cells[key].source.text).body
-    calls = (node.func for s in body for node in walk(s) if isinstance(node, ast.Call))
-    has_effects = not all(_COMPUTING.fullmatch(ast.unparse(callee)) for callee in calls)
-    nodes = (node for statement in body for node in walk(statement))
-    has_effects |= any(_changes_something(node) for node in nodes)
-    return key != previous or has_effects or bool(taken_by(body) & set().union(*map(updates, body)))
+    assigned = set[str]().union(*map(writes, body))
+    is_rerun = all(map(_only_computes, body)) and not taken_by(body) & assigned
+    return key != previous or not is_rerun
 
 
-def _changes_something(tree: ast.AST) -> bool:
-    if isinstance(tree, ast.Subscript | ast.Attribute):
-        return not isinstance(tree.ctx, ast.Load)
-    is_called = isinstance(tree, ast.Expr) and not ast.unparse(tree).startswith("print(")
-    return is_called or isinstance(tree, ast.AugAssign) or getattr(tree, "arg", "") == "out"
+def _only_computes(statement: ast.stmt) -> bool:
+    if not isinstance(statement, ast.Assign):
+        return isinstance(statement, (ast.Import, ast.ImportFrom, *FUNCTIONS))
+    callees = (ast.unparse(node.func) for node in walk(statement) if isinstance(node, ast.Call))
+    is_pure = all(name.partition(".")[2] in ROWS and "random" not in name for name in callees)
+    return is_pure and bool(assigned_name(statement)) and gives_new(statement.value)
 
 
 def of_editor(record: Record, history: Sequence[str], editor: Editor) -> list[Cell]:

@@ -29,7 +29,7 @@ _TAG = "  # \N{SECTION SIGN}magic"
 _HEADER = re.compile(r"%%(?:gpumem|time|capture)(?:\s|$)")
 _AUTOMAGIC = re.compile(r"([a-z_]+)( +[-/~]\S*)*")
 _SILENT = re.compile(
-    r"print|display|__magic__|(?:plt|pyplot|fig)\.show|.*\.(?:fill|fill_diagonal|copyto|seed|free_all_blocks)"
+    r"print|display|__magic__|(?:plt|pyplot|fig)\.show|(?!textwrap).*\.(?:fill|fill_diagonal|copyto|seed|free_all_blocks)"
     r"|.*\.get_plan_cache\(\)\.clear"
 )
 _FREEING = re.compile(

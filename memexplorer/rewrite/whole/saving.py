@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from ...core.operands import WORD, Source, parse
 from ...core.stacks import split_lines
-from ..liveness import writes
+from ..liveness import bound, deferred_reads, writes
 from ..notebook import body_of, is_code
 
 Json = dict[str, Any]
@@ -79,6 +79,16 @@ def _touched(cells: list[Edited]) -> set[str]:
     return words & variables
 
 
+def _reached(code: str, cells: list[Edited]) -> set[str]:
+    """The words of some code, and the names that the planned cells' functions read for it."""
+    words = set(WORD.findall(code))
+    statements = [statement for cell in cells for statement in parse(cell.source.text).body]
+    lasting = [(bound(s), deferred_reads(ast.Module([s], []))) for s in statements]
+    while more := {name for own, read in lasting if own & words for name in read} - words:
+        words |= more
+    return words
+
+
 def notebook(
     cells: list[Edited], removes: Sequence[str], namespace: Mapping[str, Any]
 ) -> tuple[str, list[int]]:
@@ -105,7 +115,7 @@ def notebook(
         is_unseen = cell.pop("unseen", False) and cell["cell_type"] == "code"
         if is_unseen and is_code(cell["source"]):
             names = at_stake if number <= planned else set(removes)
-            if names.intersection(WORD.findall(cell["source"])):
+            if names & _reached(cell["source"], cells):
                 cell["cell_type"] = "raw"
                 raw.append(number)
     metadata = {"kernelspec": _KERNEL} | opened["metadata"]
