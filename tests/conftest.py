@@ -174,6 +174,7 @@ def promise(shell, tmp_path, monkeypatch):
     from support.promise import Promise
 
     monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
     return Promise(shell)
 
 

@@ -79,6 +79,11 @@ CHANGES = {
     "a view from between": ("top_rows = a[:3]", "top_rows += 1", "a, top_rows"),
     "a change between": ("a *= 2\nb[0] = rng.random()", "a += 1", "a, b"),
     "a store after a read": (MODEL, "old = hasattr(model, 'h')\nmodel.h = 1", "old"),
+    "a lambda": ("T = 10.0\ncooled = lambda: 0.9 * T", "T = cooled()", "T"),
+    "a bit generator": ("g = np.random.Generator(np.random.PCG64(4))", "u = g.random()", "u"),
+    "a generator as a seed": ("pass", "u = np.random.default_rng(rng).random(3)", "u"),
+    "a masked reset": ("v = np.ones(9)", "np.copyto(v, 0.0, where=v < 0)\nv += 1", "v"),
+    "a flag in an array": ("on = np.ones(1)", "n = 1 if on[0] else 2\non[0] = 0", "n"),
     "a branch": ("pass", "if a[0, 0] >= 0:\n    a += 1", "a"),
 }
 
@@ -253,6 +258,35 @@ def test_a_fix_of_a_cell_that_succeeded_starts_there_too(session):
     assert re.search(r"changed `c`: run In\[\d+\] again first", " ".join(repr(plan).split()))
     session.follow(plan)
     assert session.look("c, y") == wanted
+
+
+LATER = {
+    "it writes the result": ("y[:, :16] = 0", "y"),
+    "it assigns the result": ("y = c * 2", "y"),
+    "it takes a view": ("row = y[0]", "np.shares_memory(row, y)"),
+    "it writes an input through a view of a view": ("r = c[:9]\nr = r[:, 5:]\nr -= 1", "y, c"),
+}
+
+
+@pytest.mark.parametrize("name", LATER)
+def test_a_later_cell_runs_again_too(session, name):
+    later, look = LATER[name]
+    wanted = session.wanted([SETUP, HEAVY, later], look)
+    plan = mx.recording().reports[-2].plan()
+    assert later in plan.edits.values()
+    session.follow(plan)
+    assert session.look(look) == wanted
+
+
+def test_a_rerun_that_would_replace_a_later_cells_data_is_a_choice(session):
+    session.start([SETUP, HEAVY, "y = np.random.default_rng().random(9)"])
+    plan = mx.recording().reports[-2].plan()
+    assert (plan.edits, [choice.kind for choice in plan.choices]) == ({}, ["restart"])
+
+
+def test_a_later_cell_that_is_not_understood_calls_for_a_restart(session):
+    session.start([SETUP, HEAVY, "import os\nos.chdir('.')"])
+    assert "restart the kernel" in " ".join(repr(mx.recording().reports[-2].plan()).split())
 
 
 def test_where_it_cannot_start_there_it_says_so(session):

@@ -168,7 +168,7 @@ def reflected(tree: ast.AST) -> frozenset[str] | None:
                 if is_shared or _ATTRIBUTES.intersection(spelt):
                     return None
             case ast.Import() | ast.ImportFrom() if any(map(_pries, own_modules(node))):
-                return None
+                found.add(QUOTED)
             case ast.alias(name, str()) if name in _EVALUATORS:  # under another name
                 return None
             case ast.Call(ast.Name(callee) | ast.Attribute(attr=callee), [first, *_]) | ast.Call(

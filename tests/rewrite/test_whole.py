@@ -492,3 +492,12 @@ def test_what_to_type_has_the_same_size(kernel, typed, shown):
     assert f"`%gpumem plan {shown} --insert`" in text
     assert f'`mx.plan("{shown}").save(' in text
     assert kernel.get(f'mx.plan("{shown}").diff') == kernel.get(f'mx.plan("{typed}").diff') != ""
+
+
+@pytest.mark.parametrize(
+    ("cell", "count"),
+    [("y = np.sin(x)", 1), ("x[1:] += 1", 2), ("np.add.at(x, [0], 1)", 2), ("k = next(steps)", 2)],
+)
+def test_without_ids_a_repeated_cell_is_a_rerun_only_if_that_changes_nothing(cell, count):
+    history = ["", "x = np.ones(9)", cell, cell]
+    assert [each.source.text for each in whole.of_history(Record(), history)].count(cell) == count

@@ -162,6 +162,32 @@ def test_what_the_peak_hangs_on_is_named(shell, later, named):
     assert planned(shell, f"from scipy import stats\n{later}").unknown == [named]
 
 
+HOOKED = "class Set:\n    def __len__(self):\n        return len(xp.ones(9 * M))\n"
+CYCLE = "class Run:\n    def __init__(self):\n        self.u, self.go = x * 2, self.stop\n"
+
+
+@pytest.mark.parametrize(
+    "later",
+    [
+        "ys = [x * t for t in range(120) if t % 20 == 7]",
+        "ys = []\nfor t in range(99):\n    if t % 20 != 7:\n        continue\n    ys.append(x * t)",
+        "ys = [[x * i + j for i in range(9)] for j in range(9)]",
+        "ys = [None] * 40\nfor t in range(40):\n    ys[t] = x * t",
+        "ys = ()\nfor t in range(99):\n    ys += (x * t,)",
+        "ys, y = [], x\nwhile y.max() > 0.1:\n    y = y / 2\n    ys = [y] + ys",
+        "a = b = c = d = x\nfor t in range(99):\n    a, b, c, d = b, c, d, d * 2",
+        "s = {'u': x[:9]}\nwhile s['u'].std() < 9:\n    s['u'] = s['u'].repeat(2)",
+        "s = {'n': 9}\nif x.any():\n    s['n'] = 9 * M\ny = xp.ones(s['n'])",
+        "y = x * 2\nif x.all():\n    y = None\nz = x * 3",
+        "k = x.reshape(1024, -1) * 2\nk += k.T",
+        HOOKED + "print(len(Set()))",
+        CYCLE + "    def stop(self):\n        pass\nfor _ in range(9):\n    run = Run()",
+    ],
+)
+def test_code_that_the_graph_shows_in_part_is_not_said_to_fit(shell, later):
+    assert planned(shell, later).fits(2**40) is None
+
+
 @pytest.mark.parametrize(
     "later",
     [

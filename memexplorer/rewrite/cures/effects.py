@@ -156,7 +156,10 @@ class _Reader:
 
     def _read_by(self, kind: type) -> set[str]:
         """A lambda has no statements, and a function may have been left before its end."""
-        values = [x for turn in self._turns for x in turn.values.values()]
+        pairs = ((turn, *pair) for turn in self._turns for pair in turn.values.items())
+        values = [
+            x for turn, tree, x in pairs if tree is not getattr(turn.statement, "value", None)
+        ]
         names, seen = set[str](), set[ast.AST]()
         for function in map(function_of, values):
             if type(function) is Closure and function.tree not in seen:

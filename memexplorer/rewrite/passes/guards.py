@@ -1,6 +1,7 @@
 """The conditions that new code was written for, as the terms of its `assert`."""
 
 import ast
+import builtins
 import functools
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -238,18 +239,16 @@ def of_respelling(site: Site, turn: Turn, tree: ast.AST, code: str) -> list[str]
     return found
 
 
-def is_a_dtype(x: Any) -> bool:
-    return type(x) is Plain and isinstance(x.value, str | type | np.dtype)
-
-
-def options(inputs: dict[str, Any]) -> list[str]:
+def options(site: Site, turn: Turn, inputs: dict[str, Any]) -> list[str]:
     """A variable that holds no number must keep its value, since it may decide a dtype."""
-    found = []
+    found, library = [], next((x.library for x in arrays_in(inputs).values()), "numpy")
     for path, x in inputs.items():
-        if type(x) is Plain and x.value is None:
-            found.append(f"{path} is None")
-        elif is_a_dtype(x):
-            raise BlockedError(f"`{path}` may have another value")
+        if type(x) is not Plain or path in vars(builtins):
+            continue
+        if x.value is None or type(x.value) is str:
+            found.append(f"{path} is None" if x.value is None else f"{path} == {x.value!r}")
+        elif isinstance(x.value, type | np.dtype):
+            found.append(f'{site.alias(turn, library)}.dtype({path}) == "{np.dtype(x.value)}"')
     return found
 
 

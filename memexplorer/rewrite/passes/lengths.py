@@ -65,7 +65,7 @@ def _sequences(order: Order) -> list[str]:
     return [piece(order.text, tree) for tree in paths if is_path(tree)]
 
 
-def conditions(order: Order) -> list[str]:
+def conditions(order: Order, *, is_joined: bool) -> list[str]:
     site, tiling, first = order.site, order.tiling, order.first
     within = [turn.statement for turn in order.turns if turn not in order.after]
     inputs = guards.inputs_of(order.turns, [*within, *order.ends])
@@ -82,13 +82,16 @@ def conditions(order: Order) -> list[str]:
         raise BlockedError("a function there may read the array that is written")
     if any(node.combine not in ("max", "min", "any", "all") for node in tiling.partial.values()):
         found += guards.dtypes(site, first, arrays)
-        if chosen := [path for path, x in inputs.items() if guards.is_a_dtype(x)]:
-            raise BlockedError(f"with another `{chosen[0]}`, a total of tiles might overflow")
+        found += guards.options(site, first, inputs)
     inputs, ranked = shared | inputs, ranked | guards.arrays_in(shared)
     if any(node.op == "branch" for node in tiling.region.nodes):
         ranked = guards.arrays_in(inputs)
         found += guards.dtypes(site, first, ranked)
-    found += guards.scalars(site, first, inputs)
+    scalars = guards.scalars(site, first, inputs)
+    if is_joined or any([tiling.partial, tiling.picked, tiling.diagonals, tiling.reaching]):
+        found += scalars
+    else:  # an index of another kind would give a part that fails to fit into the result
+        found += [guard for guard in scalars if not guard.startswith("type(")]
     if any(len(node.inputs) > 1 for node in tiling.partial.values()):  # masks' products are masks
         found += guards.dtypes(site, first, arrays, by_kind=True)
     if any(node.op in ("select", "scatter") for node in tiling.nodes):

@@ -43,7 +43,7 @@ def change(order: Order, rows: int) -> Change:
         f"Work on {rows:,} of {tiling.length:,} {_noun(order)} at a time.",
         order.turns,
         joined or writer.code(),
-        [*conditions(order), *[f"{writer.length} >= 0"] * writer.is_cut],
+        [*conditions(order, is_joined=bool(joined)), *[f"{writer.length} >= 0"] * writer.is_cut],
         removes=order.scraps if order.site.is_top_level(order.first) else set(),
         reorders=bool(tiling.partial),
         rounds=tiling.reordered,

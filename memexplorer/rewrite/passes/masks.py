@@ -77,7 +77,7 @@ def _guards(site: Site, turn: Turn, trees: list[ast.expr]) -> list[str]:
         *guards.plain_types(site, turn, inputs),
         *guards.dtypes(site, turn, arrays, by_kind=True),
         *shapes,
-        *guards.options(inputs),
+        *guards.options(site, turn, inputs),
         *guards.scalars(site, turn, inputs),
     ]
 

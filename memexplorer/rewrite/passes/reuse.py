@@ -201,7 +201,7 @@ def _guards(site: Site, turn: Turn, chain: list[ast.expr]) -> list[str]:
         found += guards.scalars(site, turn, inputs)
     given = [chain[0]] if site.is_given_new(turn, chain[0]) else []
     passed = guards.inputs_of([turn], given)
-    found += guards.options({path: x for path, x in inputs.items() if path not in passed})
+    found += guards.options(site, turn, {p: x for p, x in inputs.items() if p not in passed})
     others = [turn.values.get(part) for part in _others(turn, chain)]
     if any(type(x) is Array and x.ndim > 1 and x.is_contiguous for x in others):
         first = guards.arrays_in(guards.inputs_of([turn], chain[:1]))
