@@ -42,7 +42,7 @@ def of_variable(notebook: Notebook, graph: Graph, name: str) -> str:
 def _quoted(turn: Turn) -> str:
     statement: Any = turn.statement
     code = ast.unparse(statement) if is_simple(statement) else ""
-    code = code or turn.text.lines[statement.lineno - 1].strip()
+    code = code or turn.text.lines[turn.line - 1].strip()
     return f"`{code if len(code) <= _LONGEST else code[:_LONGEST] + '…'}`"
 
 

@@ -146,7 +146,7 @@ def _widening(analysis: Analysis) -> Iterator[Finding]:
         x = precision.source_of(turn, first.wide)
         if x and x.node and x.buffer.born != OLDER and x.node.turn.statement is not turn.statement:
             source = x.node.turn.text.source
-            cell, line = source.cell, x.node.turn.statement.lineno
+            cell, line = source.cell, x.node.turn.line
             message += f" It has been {wide} since line {line}{_of(source, span)}."
         elif x and (frame := analysis.maker_of(x.buffer.serial)):
             cell, line = frame.cell, frame.line

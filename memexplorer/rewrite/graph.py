@@ -222,6 +222,12 @@ class Turn:
         return self.frame.text
 
     @property
+    def line(self) -> int:
+        """Its place in `text`. A lambda has its caller's statement, which may be in another."""
+        tree = self.frame.tree
+        return (tree if isinstance(tree, ast.Lambda) else self.statement).lineno
+
+    @property
     def is_guarded(self) -> bool:
         """Whether the program may go on after an error in it."""
         return bool(self.handled)
@@ -285,7 +291,7 @@ class Node:
     def __repr__(self) -> str:
         made = ", ".join(f"{out.dtype}{list(out.shape)}" for out in self.outputs)
         operands = ", ".join(f"%{x.node.time}" if x.node else "input" for x in self.inputs)
-        return f"%{self.time} = {self.op}({operands}) {made}  # line {self.turn.statement.lineno}"
+        return f"%{self.time} = {self.op}({operands}) {made}  # line {self.turn.line}"
 
 
 @dataclass(eq=False)

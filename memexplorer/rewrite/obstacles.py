@@ -85,7 +85,7 @@ def in_words(reasons: Iterable[Reason], locate: Locator = place_in) -> list[str]
     """Each different reason once, with the first place that it was met at."""
     found: dict[str, str] = {}
     for turn, words, others in reasons:
-        here, *places = (locate(t.text, t.statement.lineno) for t in (turn, *others))
+        here, *places = (locate(t.text, t.line) for t in (turn, *others))
         if places:
             words = words.format(*(_seen_from(here, place) for place in places))
         edited, written = turn.text.text, turn.text.source.text

@@ -85,7 +85,7 @@ def least_in(graph: Graph) -> int:
 
 
 def gap_at(node: Node, locate: Locator) -> Gap:
-    return Gap(quoted(node.tree), str(locate(node.turn.text, node.turn.statement.lineno)))
+    return Gap(quoted(node.tree), str(locate(node.turn.text, node.turn.line)))
 
 
 def reached(record: Record, span: Span, source: Source) -> int:
@@ -114,7 +114,7 @@ def not_run(graph: Graph, evidence: Evidence, nodes: list[Node], locate: Locator
             judge.note(node)
         elif node in own and _is_elsewhere(node, evidence, judge.least):
             found.append((node.turn, quoted(node.tree)))
-    places = ((code, locate(turn.text, turn.statement.lineno)) for turn, code in found)
+    places = ((code, locate(turn.text, turn.line)) for turn, code in found)
     return list(dict.fromkeys(Gap(code, str(place)) for code, place in places))
 
 
@@ -196,7 +196,7 @@ class _Judge:
         if tree is turn.statement and not (turn.values or turn.inner):  # it was skipped whole
             yield turn, quoted(tree)
         elif is_magic(tree):
-            code = self._locate(turn.text, turn.statement.lineno).code
+            code = self._locate(turn.text, turn.line).code
             self._light[id(value)] = is_light = bool(_LIGHT_MAGIC.match(code))
             yield from [] if is_light else [(turn, code)]
         elif not (self._needs_little(node) or self._is_sized(node)):

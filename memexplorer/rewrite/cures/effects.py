@@ -359,7 +359,7 @@ class _Reader:
             self.found.changes |= {name for names in self._owners.values() for name in names}
 
     def _doubt(self, turn: Turn, tree: Any, *, is_sure: bool = False) -> None:
-        line = turn.text.lines[turn.statement.lineno - 1].strip()
+        line = turn.text.lines[turn.line - 1].strip()
         is_spelt = isinstance(tree, ast.expr) and "__magic__" not in reads(tree)
         code = piece(turn.text, tree) if is_spelt else line
         code = code if len(code) <= 60 else f"{code[:59]}…"
