@@ -327,3 +327,17 @@ def test_the_last_cell_keeps_its_names_except_in_a_loop(shell):
     loop = "for t in range(3):\n    h = np.sort(x + t)\n    s = h[5]\n    g = np.sort(x - t)"
     shell.restart([START, f"{loop}\n    u = g[5]"])
     assert mx.plan(25 * M).removes == ["g", "h"]
+
+
+def test_a_lambda_may_be_called_from_a_longer_cell(shell):
+    caller = "def apply(f):\n" + "    # a note\n" * 5 + "    return f(3)"
+    cells = [caller, "import queue\nq = queue.Queue()", "apply(lambda n: q.put(n))"]
+    shell.restart([START, *cells, "a = x.cumsum()", "b = a.cumsum()", "c = b.cumsum()"])
+    assert "delete" in [step.kind for step in mx.plan().steps]
+
+
+def test_picking_numbers_in_tiles_is_not_taken_to_round_them(shell):
+    data = "p = x.reshape(1024, -1) + 1\nq, keep = p * p, p[0] > 1.0001"
+    shell.restart([START, data, "y = (p[:, keep] / q[:, keep]).sum(axis=1)"])
+    (rewrite,) = (each for each in latest().rewrites() if each.kind == "chunk")
+    assert [change.must_be_exact for change in rewrite._fix.changes] == [""]

@@ -501,9 +501,3 @@ def test_what_to_type_has_the_same_size(kernel, typed, shown):
 def test_without_ids_a_repeated_cell_is_a_rerun_only_if_that_changes_nothing(cell, count):
     history = ["", "x = np.ones(9)", cell, cell]
     assert [each.source.text for each in whole.of_history(Record(), history)].count(cell) == count
-
-
-def test_a_lambda_may_be_called_from_a_longer_cell(fitted):
-    caller = "def apply(f):\n" + "    # a note\n" * 5 + "    return f(3)"
-    cells = [caller, "import queue\nq = queue.Queue()", "apply(lambda n: q.put(n))", *SUMS]
-    assert kinds(fitted(cells, 29)) == ["delete"]
