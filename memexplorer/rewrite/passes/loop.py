@@ -18,6 +18,7 @@ from .order import Order, bound_by
 from .site import arguments
 
 _SCOPES = (ast.comprehension, ast.Lambda)
+_MOVING = ("select", "gather", "copy", ".conj")  # these pass numbers on, whatever the shape
 # For each way to combine tiles: what the total starts from, its operator, and its name.
 _TOTALS = {
     "sum": ("0", "+", "total"),
@@ -55,7 +56,8 @@ def change(order: Order, rows: int) -> Change:
 
 def _may_round(node: Node) -> bool:
     """A library may add in another order for operands of another shape."""
-    return is_float(node) and node.op not in ELEMENTWISE and bool(node.work or node.combine)
+    is_exact = node.op in ELEMENTWISE or node.op in _MOVING
+    return is_float(node) and not is_exact and bool(node.work or node.combine)
 
 
 def _noun(order: Order) -> str:
