@@ -32,6 +32,7 @@ class Applied(NamedTuple):
     edits: dict[Source, str]
     message: str
     key: str = ""  # which of the span's plans it is
+    needs_more: bool = False  # its message says which cells to run, or to restart
 
 
 class Record:

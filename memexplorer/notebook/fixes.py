@@ -149,7 +149,7 @@ class Fixes:
         self.record.fixed = {text: a for text, a in fixed.items() if (a.span, a.key) != own}
         message = f"Changed {' and '.join(s.file for s in fix.edits)}: {fixes.result(fix)}"
         peaks = (fix.peak_before, fix.peak_after)
-        applied = Applied(edit, span, *peaks, fix.edits, message, planner.key)
+        applied = Applied(edit, span, *peaks, fix.edits, message, planner.key, bool(fix.warning))
         text = fix.edits.get(span.source, span.source.text).strip()
         self.record.fixed[text] = applied
         helpers = (ast.parse(change.helper).body for change in fix.changes if change.helper)

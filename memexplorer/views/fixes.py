@@ -125,7 +125,8 @@ def offered_choices(planner: Planner, choices: list[Step], *, is_listed: bool = 
 def done(applied: Applied) -> Part:
     others = [source.file for source in applied.edits if source != applied.span.source]
     then = f"Run {' and '.join(others)}, and then this cell." if others else "Run it to see."
-    return undoable(applied.id, "fix", f"{applied.message} {then}")
+    then = "" if applied.needs_more else then
+    return undoable(applied.id, "fix", f"{applied.message} {then}".strip())
 
 
 def offer(planner: Planner, message: str, fix: Fix) -> Part:

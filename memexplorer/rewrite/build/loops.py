@@ -164,4 +164,4 @@ class Loops(Expressions):
             self.lose_track_of(items)
         for buffer in buffers_in(value) if count > 1 else ():
             if buffer.born >= self.births.get(id(items), (-1,))[0] and buffer.born >= 0:
-                buffer.copies = count
+                buffer.copies = count * (buffer.copies if type(value) is list else 1)

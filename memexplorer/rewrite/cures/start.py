@@ -20,6 +20,7 @@ from .history import FULL_WORK, History, Run, effects_in
 
 _MOST_CELLS = 12
 RESTART = "restart"  # the kind of its step
+_MOVED_ON = "Cells that ran since may have changed the same variables or files"
 _BE_SAFE = "To be safe, restart the kernel and run all cells."
 
 
@@ -152,35 +153,35 @@ class Starts:
         runs = history.closure([span, *(run.span for run in edited)])
         later = [] if span.error else history.runs[history.index[span] + 1 :]
         later = [run for run in later if run.span.source and is_code(run.span.source.text)]
-        is_unsure = any(run.effects.doubts for run in later)
-        is_unsure |= bool(later) and not own.is_repeatable
+        is_unsure = any(run.effects.doubts or not own.is_repeatable for run in later)
         if not (spoilt or edited or is_unsure) and runs in ([], [own]):
             return Start()
+        start = self._from(runs, edited, _changed(subject, spoilt) if spoilt else "")
+        if is_unsure and _BE_SAFE not in start.warning:
+            warning = f"{start.warning if spoilt else f'{_MOVED_ON}.'} {_BE_SAFE}"
+            start = start._replace(warning=warning, is_right=False)
         loses = any(map(self._has_data, self.made_later(own.effects.binds)))
         loses |= own.effects.saves and any(run.effects.saves for run in later)
-        if spoilt:
-            changed = _changed(subject, spoilt)
-        else:
-            again = titles(others) if others else subject
-            changed = f"{again} must run again, but the notebook has moved on since"
+        return start._replace(spoilt=tuple(spoilt), loses=loses and not start.is_right)
+
+    def _from(self, runs: list[Run] | None, edited: list[Run], changed: str) -> Start:
+        """With these runs repeated. `changed` says what the cell's own run did, if it did harm."""
+        span, why = self._span, changed or _MOVED_ON
         if runs is None or len(runs) > _MOST_CELLS or not self._can_run(runs):
-            warning = f"{changed}, and no cell can put that right, so a rerun builds on it."
-            return Start((), tuple(spoilt), f"{warning} {_BE_SAFE}", False, loses)
+            why += ", and no cell can put that right, so a rerun builds on it" if changed else ""
+            return Start(warning=f"{why}. {_BE_SAFE}", is_right=False)
         rest = [run for run in runs if run.span is not span]
         cells = _sources(run for run in rest if run not in edited)
         risky = _sources(run for run in rest if not run.is_repeatable)
         if not span.error and set(risky) & set(cells):  # these are the user's to choose to run
-            warning = f"{changed}, so a rerun builds on that. {_BE_SAFE}"
-            return Start((), tuple(spoilt), warning, False, loses)
-        words = [self._instruction(changed, cells)] if cells else []
+            why += ", so a rerun builds on that" if changed else ""
+            return Start(warning=f"{why}. {_BE_SAFE}", is_right=False)
+        words = [self._instruction(why, cells)] if cells else []
         if risky:
             words.append(
                 f"{titles(risky)} may then give other data than before, or repeat other effects."
             )
-        if is_unsure:
-            words.append(f"Since it ran, other cells may have changed what it uses. {_BE_SAFE}")
-        is_right = not (risky or is_unsure)
-        return Start(cells, tuple(spoilt), " ".join(words), is_right, loses and not is_right)
+        return Start(cells, warning=" ".join(words), is_right=not risky)
 
     def _has_data(self, name: str) -> bool:
         """Whether a later cell has given a variable more than a number, and cannot do so again."""
