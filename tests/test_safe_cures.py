@@ -84,6 +84,8 @@ CHANGES = {
     "a generator as a seed": ("pass", "u = np.random.default_rng(rng).random(3)", "u"),
     "a masked reset": ("v = np.ones(9)", "np.copyto(v, 0.0, where=v < 0)\nv += 1", "v"),
     "a flag in an array": ("on = np.ones(1)", "n = 1 if on[0] else 2\non[0] = 0", "n"),
+    "a late seed": ("state = np.random.RandomState()\nstate.seed(4)", "u = state.rand(3)", "u"),
+    "a slice of a list": ("levels = [1.0]", "levels[:0] = [0.0]", "levels"),
     "a branch": ("pass", "if a[0, 0] >= 0:\n    a += 1", "a"),
 }
 

@@ -96,13 +96,14 @@ def test_a_notebook_keeps_its_markdown_and_its_kernel(planned, shell, monkeypatc
     assert new == old
 
 
-def test_code_that_has_not_run_and_that_the_plan_breaks_becomes_raw(planned, monkeypatch):
-    write_notebook([*SUMS, "print(a[0])", "print(c[0])"])
+@pytest.mark.parametrize("reader", ["print(a[0])", "print(sorted(globals()))", "print(_)"])
+def test_code_that_has_not_run_and_that_the_plan_breaks_becomes_raw(planned, monkeypatch, reader):
+    write_notebook([*SUMS, reader, "print(c[0])"])
     monkeypatch.setenv("JPY_SESSION_NAME", "old.ipynb")
     with pytest.warns(match="raw text: cell 8[.]"):
         cells = saved(planned(SUMS)).cells
     assert [(c.cell_type, c.source) for c in cells[7:]] == [
-        ("raw", "print(a[0])"),
+        ("raw", reader),
         ("code", "print(c[0])"),
     ]
 

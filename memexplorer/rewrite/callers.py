@@ -256,6 +256,10 @@ def _used(texts: list[ast.Module], definitions: list[Any]) -> set[str]:
     """The names that the top levels mention, and the functions that they may reach."""
     used = {name for tree in texts for statement in _running(tree) for name in _named(statement)}
     used |= {d.name for d in definitions if d.name.startswith("__") or d.decorator_list}
+    classes = (c for tree in texts for c in walk(tree) if isinstance(c, ast.ClassDef) and c.bases)
+    used |= {
+        getattr(member, "name", "") for c in classes for member in c.body
+    }  # a base may call it
     while more := {name for d in definitions if d.name in used for name in _named(d)} - used:
         used |= more
     return used
@@ -267,4 +271,6 @@ def _mentions(statements: list[ast.stmt], names: set[str], used: set[str]) -> li
     for node in nodes:
         if not isinstance(node, FUNCTIONS) or node.name in used:
             nodes += ast.iter_child_nodes(node)
+        else:
+            nodes.append(node.args)  # its defaults are worked out in any case
     return [node for node in nodes if _name_of(node) in names]

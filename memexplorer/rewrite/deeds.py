@@ -33,7 +33,7 @@ _PLOTS = """plot imshow hist scatter bar semilog[xy] loglog ax[hv]line colorbar 
 _DEEDS = {
     rf"{_RANDOM}(default_rng|[A-Z]\w*)": Deed.STARTS,
     rf"{_RANDOM}(seed|set_?state)|torch\.manual_seed": Deed.SEEDS,
-    rf"{_RANDOM}\w+|torch\.rand\w*": Deed.DRAWS,
+    rf"{_RANDOM}\w+|torch\.rand\w*|scipy\.stats\..*\.rvs": Deed.DRAWS,
     r"(numpy|cupy)\.(load|loadtxt|fromfile)|pandas\..*read_csv|time\.(?!sleep)\w+": Deed.LOADS,
     r"(numpy|cupy)\.save\w*|matplotlib\..*savefig": Deed.SAVES,
     r"builtins\.(map|filter|super)": Deed.UNKNOWN,  # they call what they are given
@@ -59,7 +59,7 @@ _ALTERING = re.compile(
 )
 _WRITING = re.compile(r"out|output|distances|indices|overwrite_\w+|inplace|copy")
 _ON_FILES = re.compile(
-    r"(os|posix|shutil|pathlib)\b.*\.(mkdir|chdir|rename|replace|remove|unlink|move|rm\w+)"
+    r"(os|posix|shutil|pathlib)\b.*\.(mkdir|chdir|rename|replace|remove|unlink|move|rm\w+|write_\w+)"
 )
 _DISPLAYING = re.compile(r"builtins\.(print|display)|IPython\..*\.display")
 _RUNS_THE_USERS_CODE = re.compile(r"$|builtins\.(generator|map|filter)\(|_?functools\.")

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..core.operands import Constant, Tensor, Variables
-from .graph import SHOWN, Array, Graph, Node, Plain, Turn, Unknown, parts
+from .graph import OLDER, SHOWN, Array, Graph, Node, Plain, Turn, Unknown, parts
 from .liveness import Readers, reads
 from .notebook import Notebook
 from .rounding import Errors
@@ -22,6 +22,11 @@ def magnifier(notebook: Notebook, graph: Graph, nodes: list[Node], is_slight: bo
         return _quoted(errors.magnifier)
     top = graph.turns[0]
     inexact = {name: x for name, x in top.frame.locals.items() if errors.reach(x)}
+    older = (
+        x for x in parts(list(inexact.values())) if type(x) is Array and x.buffer.born == OLDER
+    )
+    if any(x.buffer.escapes == OLDER for x in older):
+        return "an array that has other names too"
     if after := _read_after_the_block(top, set(inexact)):
         return after
     turns = (turn for node in nodes for turn in node.turn.outwards())

@@ -14,6 +14,7 @@ from .build.growth import growth
 from .deeds import is_shown
 from .graph import Array, Graph, Node, Plain, Turn, parts
 from .liveness import mentions, reads, writes
+from .mutation import gives_new
 from .text import walk
 from .unsteady import has_unsteady_size
 
@@ -37,8 +38,13 @@ def heads(graph: Graph, nodes: list[Node], least: int) -> Iterator[tuple[Turn, s
         elif node.op == "branch" and _is_guessed(node):
             if is_sizing or not _is_idle(graph, node, least):
                 yield turn, _head(tree)
-        elif _copies_its_operand(node, least) or _links_objects(node):
+        elif _is_picked_in_turn(graph, node) or _may_need_more(node, least):
             yield turn, _head(turn.statement)
+
+
+def _may_need_more(node: Node, least: int) -> bool:
+    is_by_value = node.op == "isin" and node.bulk > least  # the values decide its method
+    return is_by_value or _copies_its_operand(node, least) or _links_objects(node)
 
 
 def _head(tree: Any) -> str:
@@ -54,6 +60,13 @@ def _is_guessed(node: Node) -> bool:
     """Whether other turns, or the real data, may take the other side."""
     is_unsure = not all(test.is_known and test.is_steady for test in node.settings)
     return is_unsure or isinstance(node.tree, ast.Try)
+
+
+def _is_picked_in_turn(graph: Graph, node: Node) -> bool:
+    """Whether a turn that we skip may take another array or function out of a list."""
+    return node.weight > 1 and (
+        not node.is_direct or any(x.buffer in graph.sampled for x in node.inputs)
+    )
 
 
 def _has_guessed_size(node: Node) -> bool:
@@ -90,7 +103,7 @@ def _is_idle(graph: Graph, branch: Node, least: int) -> bool:
         made = (x for node in nodes for x in node.outputs if x.buffer.born == node.time)
         names = writes(side.statement)
         values = [scope.get(name) for name in names for scope in (side.before, side.after)]
-        is_setting = bool(names) and all(x is None or type(x) is Plain for x in values)
+        is_setting = bool(names) and all(x is None or _is_a_number(x) for x in values)
         is_setting &= all(node.op != "change" for node in nodes)
         if isinstance(side.statement, ast.Break | ast.Raise) and _lets_go_later(turn):
             return False
@@ -100,11 +113,15 @@ def _is_idle(graph: Graph, branch: Node, least: int) -> bool:
     return True
 
 
+def _is_a_number(value: Any) -> bool:
+    return type(value) is Plain and isinstance(value.value, int | float)
+
+
 def _lets_go_later(turn: Turn) -> bool:
     """Whether a statement after this one, which an exit would skip, may free something."""
     later = turn.text.home[turn.statement][1][turn.text.position[turn.statement] + 1 :]
-    values = (getattr(statement, "value", statement) for statement in later)
-    return any(isinstance(value, ast.Delete | ast.Constant | ast.Name) for value in values)
+    values = [getattr(statement, "value", statement) for statement in later]
+    return not all(gives_new(value) and reads(value) for value in values)
 
 
 def _is_steady(nodes: list[Node], least: int, *, is_endless: bool) -> bool:

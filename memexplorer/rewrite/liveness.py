@@ -16,6 +16,7 @@ from .text import FUNCTIONS, LOOPS, Text, base_of, blocks_of, walk
 
 _NAMING = (*FUNCTIONS, ast.ClassDef, ast.MatchAs, ast.MatchStar, ast.ExceptHandler)
 _FLATTENING = {"ravel", "reshape", "ascontiguousarray", "asfortranarray", "require"}
+_FLATTENING |= {"torch"}  # its `flatten` and `view` share memory where they can
 _WRITING = ("out", "output", "copy")
 DEFINING = frozenset({"def", "class", "lambda"})
 _RAW = re.compile(r"\b(blas|lapack)\b")  # these overwrite a dense argument, and copy any other

@@ -14,7 +14,7 @@ from . import escape
 from .build.machine import buffers_in
 from .callers import Callers
 from .emit import BlockedError
-from .graph import NEVER, OLDER, SHOWN, Access, Array, Graph, Node
+from .graph import NEVER, OLDER, SHOWN, Access, Array, Graph, Node, Turn
 from .liveness import (
     Liveness,
     Readers,
@@ -24,11 +24,12 @@ from .liveness import (
     reads,
     taken_by,
     updates,
+    writes,
 )
 from .memory import Profile
 from .names import is_replaced
 from .ops.table import ROWS
-from .reflection import own_modules
+from .reflection import RUNNING, own_modules
 from .text import FUNCTIONS, Text, walk
 
 
@@ -57,19 +58,29 @@ def data_names(graph: Graph) -> set[str]:
     for turn in (turn for turn in graph.turns if turn.frame.locals is turn.frame.globals):
         nodes = graph.nodes[turn.start : turn.end]
         gone = (name for name in reads(turn.statement) & found if name not in turn.frame.locals)
-        if not turn.inner and (any(map(_brings_data, nodes)) or any(gone)):
+        if turn.inner:  # of a loop, only the head counts here, and gives its variable
+            nodes = graph.nodes[turn.start : turn.inner[0].start]
+            target = getattr(turn.statement, "target", None)
+            found |= writes(target) if target and any(map(_brings_data, nodes)) else set()
+        elif any(map(_brings_data, nodes)) or any(gone) or _is_an_item(turn, found):
             filled = {node.writes.buffer for node in nodes if node.writes}
-            filled |= {x.buffer for node in nodes if _draws(node) for x in node.inputs}
+            filled |= {x.buffer for node in nodes if _fills(node) for x in node.inputs}
             found |= updates(turn.statement)
             if filled:
                 found |= {name for name, x in turn.after.items() if filled & {*buffers_in(x)}}
     return found
 
 
-def _draws(node: Node) -> bool:
-    """Whether it is a call such as `shuffle`, which may write what it is given."""
+def _is_an_item(turn: Turn, data: set[str]) -> bool:
+    """Whether it reads a loop's variable that is data, of which only the last value stays."""
+    loops = (t.statement for t in turn.outwards() if isinstance(t.statement, ast.For))
+    return any(writes(loop.target) & data & reads(turn.statement) for loop in loops)
+
+
+def _fills(node: Node) -> bool:
+    """Whether it is a call such as `shuffle` or `readinto`, which may write what it is given."""
     is_statement = isinstance(node.turn.statement, ast.Expr)
-    return node.op == "opaque" and is_statement and "random" in escape.callee_path(node)
+    return node.op == "opaque" and is_statement and Access.WRITES in node.access
 
 
 def _brings_data(node: Node) -> bool:
@@ -84,6 +95,17 @@ def _deleted_for_good(tree: ast.Module) -> set[str]:
     """The names that a cell makes for itself, and deletes when it has done with them."""
     last = {name: statement for statement in tree.body for name in mentions(statement)}
     return {name for name in last if isinstance(last[name], ast.Delete)} - taken_by(tree.body)
+
+
+def _is_unread(cell: str) -> bool:
+    """Whether a cell may run Python that its tree does not show."""
+    tree = parse(cell)
+    if not tree.body:
+        return (
+            not cell.lstrip().startswith(("%%writefile", "%%html", "%%markdown", "#"))
+            and "(" in cell
+        )
+    return "__magic__" in mentions(tree) and bool(RUNNING & mentions(tree))
 
 
 class Notebook:
@@ -157,6 +179,8 @@ class Notebook:
         texts = [*self.cells, self._source.text]
         texts += [own for text in texts for node in walk(parse(text)) for own in own_modules(node)]
         found = [maybe_copies(parse(text)) for text in texts]
+        if any(map(_is_unread, texts)):
+            return True
         return self.reads_bases or all(map(any, zip(*found, strict=True)))
 
     @functools.cached_property

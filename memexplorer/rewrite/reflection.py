@@ -9,6 +9,7 @@ import unicodedata
 import warnings
 from collections.abc import Iterator
 from types import FunctionType, ModuleType
+from typing import Any
 
 from ..core.libraries import is_library
 from ..core.operands import WORD
@@ -26,6 +27,7 @@ _FILE = re.compile(r"[\w./\\*~-]*\.[A-Za-z]\w{0,4}")
 # As pandas, formulas and SQL refer to a variable.
 _QUOTED = re.compile(r"@(\w+)|(?i:\bselect\b.*\bfrom\b)(.*)|(.*\w\s*~.*)", re.DOTALL)
 _PRYING = re.compile(r"f_globals|f_locals|user_ns|(import|from) __main__|[\[(].__main__")
+_WALKING = re.compile(r"f_(globals|locals)(?s:.*)\.(items|values)\(\)")  # it goes through them all
 _JOINING = ("format", "join")
 _LONGEST = 10_000
 QUOTED = "any word of any string"  # stands among the names where a string from elsewhere may be run
@@ -64,6 +66,11 @@ def _strings(tree: ast.AST) -> Iterator[str]:
                     )
             case ast.Constant(str(text)) if node not in idle:
                 yield text
+
+
+def _is_a_modules(call: Any) -> bool:
+    """`pd.eval` reads any variable that its text names, where a table's `eval` needs an `@`."""
+    return ast.unparse(call.func) in ("pd.eval", "pandas.eval", "ne.evaluate", "numexpr.evaluate")
 
 
 def _quotes_a_variable(tree: ast.expr) -> bool:
@@ -168,6 +175,8 @@ def reflected(tree: ast.AST) -> frozenset[str] | None:
                 if is_shared or _ATTRIBUTES.intersection(spelt):
                     return None
             case ast.Import() | ast.ImportFrom() if any(map(_pries, own_modules(node))):
+                if any(map(_WALKING.search, own_modules(node))):
+                    return None
                 found.add(QUOTED)
             case ast.alias(name, str()) if name in _EVALUATORS:  # under another name
                 return None
@@ -175,7 +184,10 @@ def reflected(tree: ast.AST) -> frozenset[str] | None:
                 ast.Name(callee) | ast.Attribute(attr=callee), [], [ast.keyword(value=first), *_]
             ):
                 evaluates |= callee in _EVALUATORS
+                is_written_out = isinstance(first, ast.Constant | ast.JoinedStr)
                 if callee in _EVALUATORS and _builds_a_name(first):
+                    return None
+                if not is_written_out and _is_a_modules(node):
                     return None
                 if callee in _EVALUATORS - {"repeat"} and not isinstance(first, ast.Constant):
                     found.add(QUOTED)

@@ -21,6 +21,7 @@ from .text import Text, is_path, is_simple, walk
 
 # What these kinds of change do is right only for the functions that they saw being called.
 _RELYING = ("tile", "reuse", "inline", "pins", "order")
+_CATCHING = re.compile(r"except .*(FloatingPointError|RuntimeWarning)|record=True")
 # A condition on a length. Operands must be equally long in the old code too, so that is none.
 _LENGTH = re.compile(r"^(?!(\S+\.shape\S*|len\(\S+\)) == (\S+\.shape|len\()).*(len\(|\.shape)")
 
@@ -34,6 +35,7 @@ def admit(site: Site, change: Change, *, is_for_a_budget: bool) -> None:
         _fix_the_callees(site, change)
     _weigh_the_rounding(site, change)
     guards.against_handlers(site, change)
+    _keep_the_errors(site, change)
     _keep_the_guards_true(site, change)
     _cover_every_run(site, change)
     _define_the_helper(site, change)
@@ -53,12 +55,14 @@ def confirm(site: Site, change: Change, edits: Mapping[Source, str]) -> None:
         graphs = [first, *callers.graphs(first, owner.name, home)]
         if _is_guarded(graphs, owner.name) and _writes_in_parts(site, change):
             raise BlockedError("a handled error would leave its target half written")
-        if change.kind in ("algebra", "swap") and _traps_overflows(graphs):
-            raise BlockedError("floating-point errors are caught, and another call may raise none")
 
 
-def _traps_overflows(graphs: list[Graph]) -> bool:
-    return any("FloatingPointError" in turn.handled for graph in graphs for turn in graph.turns)
+def _keep_the_errors(site: Site, change: Change) -> None:
+    """Another call may raise no floating-point error, and tiles repeat a warning."""
+    texts = (change.text.text, *site.notebook.cells)
+    is_respelt = change.reorders or change.tile
+    if is_respelt and (found := next(filter(None, map(_CATCHING.search, texts)), None)):
+        raise BlockedError(f"the code has `{found[0]}`, and a rewrite may warn differently")
 
 
 def _is_guarded(graphs: list[Graph], function: str) -> bool:

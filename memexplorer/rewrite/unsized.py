@@ -208,6 +208,8 @@ class _Judge:
         """Whether this very call was measured. One that ran on other operands says nothing."""
         value = node.turn.values.get(node.tree)
         is_dropped = isinstance(node.turn.statement, ast.Expr)
+        if any(keyword.arg == "nan_policy" for keyword in getattr(node.tree, "keywords", ())):
+            return False  # a trial's data has no gaps
         if self._evidence.tried.get(origin(node.turn.frame, node.tree)) and not node.turn.is_aside:
             return is_dropped or Unknown not in map(type, parts(value))
         return (signature := _signature(node)) is not None and signature in self._recorded
@@ -240,7 +242,8 @@ class _Judge:
         arrays = [x for x in node.inputs if x.library == self._evidence.library and x.ndim]
         is_storing = isinstance(getattr(node.tree, "ctx", None), ast.Store)
         if is_storing or _KEEPING.fullmatch(getattr(getattr(node.tree, "func", 0), "attr", "")):
-            given = (x for x in _given(node) if type(x) is Array)
+            packed = (x.sources for x in _given(node) if type(x) is Unknown)
+            given = (x for x in (*_given(node), *parts(list(packed))) if type(x) is Array)
             sizes = [x.nbytes for x in given if x.library == self._evidence.library]
             if node.weight * max(sizes, default=0) > self.least:  # each turn may keep another
                 return False

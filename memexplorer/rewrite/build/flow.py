@@ -30,8 +30,8 @@ from ..graph import (
 from ..liveness import deferred_reads, writes
 from ..text import Text, text_of, walk
 from .evidence import Evidence, origin
-from .loops import CLOSE_TURNS
-from .machine import FAILURES
+from .loops import CLOSE_TURNS, MOST_SETTLING
+from .machine import FAILURES, form_of
 from .statements import Statements
 
 MOST_WORK, _MOST_CALLS, _WHILE_TURNS, _MOST_SYNTAX = 60_000, 12, 2, 2000
@@ -187,12 +187,15 @@ class Interpreter(Statements):
     def _run_while(self, statement: ast.While) -> None:
         def turns() -> Iterable[None]:
             turn = self.turn
-            for count in range(CLOSE_TURNS if self.follows_closely() else _WHILE_TURNS):
+            is_close, before = self.follows_closely(), None
+            for count in range(CLOSE_TURNS if is_close else MOST_SETTLING):
                 test = self.truth(self.value(statement.test))
                 self.node("branch", statement).settings = [Plain(True)]
                 if test.is_known and not test.value:
                     return
-                if count >= _WHILE_TURNS and not test.is_known:
+                kinds = {name: form_of(x) for name, x in self.frame.locals.items()}
+                is_settled, before = kinds == before, kinds
+                if count >= _WHILE_TURNS and is_settled and not (is_close and test.is_known):
                     break
                 yield None
             self.graph.unfinished.add(turn)

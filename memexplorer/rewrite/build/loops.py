@@ -14,7 +14,7 @@ from .expressions import Expressions, unsteady
 from .machine import MOST_LISTED, buffers_in, form_of
 
 CLOSE_TURNS = 32
-_MOST_ITEMS, _UNKNOWN_TURNS, _MOST_SETTLING = 64, 3, 5
+_MOST_ITEMS, _UNKNOWN_TURNS, MOST_SETTLING = 64, 3, 5
 
 
 def _size_of(x: Any) -> Any:
@@ -87,7 +87,7 @@ class Loops(Expressions):
             return {name: form(value) for name, value in self.frame.locals.items()}
 
         done, end, is_close = 0, count - 1 - has_short_end, self.follows_closely()
-        while done < min(end, CLOSE_TURNS if is_close else _MOST_SETTLING):
+        while done < min(end, CLOSE_TURNS if is_close else MOST_SETTLING):
             before = kinds()
             yield done, 1
             done += 1

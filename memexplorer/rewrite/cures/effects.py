@@ -261,7 +261,7 @@ class _Reader:
 
     def _read_random(self, deed: Deed, call: Call, result: Any) -> None:
         found, own = self.found, [x for x in things_in(call.given) if _is_generator(x)]
-        state = call.path.split(".")[0]
+        state = call.path.split(".")[0].replace("scipy", "numpy")
         names = {name for x in own for name in self._owners.get(id(x), ())}
         found.is_random |= deed is Deed.DRAWS
         if deed is Deed.STARTS:
@@ -269,6 +269,9 @@ class _Reader:
         elif deed is Deed.SEEDS and not own:
             found.binds.add(f"{state}.random")
             found.unseeded |= set() if call.is_seeded(self._unseeded) else {f"{state}.random"}
+        elif deed is Deed.SEEDS and call.is_seeded(self._unseeded):
+            found.binds |= names
+            self._unseeded -= set(map(id, own))
         elif not own and f"{state}.random" in found.binds:
             found.is_unique |= f"{state}.random" in found.unseeded
         else:
@@ -312,6 +315,7 @@ class _Reader:
             node.tree,
             isinstance(node.tree, ast.Call) or id(container) in self._exposed,
         )
+        is_read |= isinstance(getattr(store, "slice", None), ast.Slice)  # it may change the length
         for turn in self._turns if not is_read else ():
             bases = _stored_into(turn.statement)
             for tree, value in turn.values.items():

@@ -34,6 +34,8 @@ def assigned(turn: Turn) -> set[str]:
     statement = turn.statement
     if isinstance(statement, ast.AugAssign) and getattr(turn.nodes.get(statement), "writes", None):
         return set()
+    if isinstance(statement, ast.Try):  # a handler's name is deleted at its end
+        return {handler.name for handler in statement.handlers if handler.name}
     if isinstance(statement, (*FUNCTIONS, ast.ClassDef)):
         return {statement.name}
     if isinstance(statement, ast.Import | ast.ImportFrom):

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ..graph import Array, NotUnderstoodError, Plain, concrete
+from ..graph import Array, NotUnderstoodError, Plain, concrete, contiguous
 from .effect import Effect, Result, aligned, apart, broadcast, is_none
 
 
@@ -110,8 +110,10 @@ def index(x: Array, given: Any, share: Callable[[Array], float]) -> Effect:
             own = apart(1) if is_counter else aligned(item.shape, picked)
             effect.inputs.append((item, tuple(None if i is None else ("picked", i) for i in own)))
     at = pickers[0][0] if len({place for place, _ in pickers}) == 1 else 0
+    steps, rank = contiguous(picked + shape, x.dtype), len(picked)  # NumPy lays those out first
+    steps = steps[rank:][:at] + steps[:rank] + steps[rank:][at:]
     shape, axes = shape[:at] + picked + shape[at:], axes[:at] + new + axes[at:]
-    effect.results = [Result(shape, x.dtype, axes)]
+    effect.results = [Result(shape, x.dtype, axes, None, steps if x.library == "numpy" else None)]
     return effect
 
 

@@ -147,7 +147,9 @@ def _scale_by_diagonal(site: Site, turn: Turn, tree: Any, node: Node) -> Spellin
                 code = f"{vector}{'[:, None]' * (x.ndim == 2)} * {matrix}"
             message = "Scale by the diagonal, without making its matrix."
             terms = guards.in_c_order(guards.inputs_of([turn], [other]))
-            return Spelling(code, message, [*_exactly(site, turn, tree), *terms])
+            return Spelling(
+                code, message, [*_exactly(site, turn, tree), *terms], rounds=x.dtype.kind == "c"
+            )
     return None
 
 

@@ -1,6 +1,7 @@
 """The rules of swap for random numbers that are drawn wider than they are kept."""
 
 import ast
+import builtins
 from typing import Any
 
 import numpy as np
@@ -109,6 +110,9 @@ def in_blocks(site: Site, turn: Turn, call: Any, node: Node) -> Change | None:
         path for path, x in guards.inputs_of([turn]).items() if x in (*scalars, *node.numbers)
     ]
     terms = [f"{site.alias(turn, out.library)}.ndim({path}) == 0" for path in numbers]
+    kinds = (piece(text, tree) for tree in casts if _is_a_variable(turn, tree))
+    xp = site.alias(turn, out.library)
+    terms += [f'{xp}.dtype({kind}).kind in "biufc"' for kind in kinds if kind not in vars(builtins)]
     return Change("swap", message, [turn], code, terms, price=price, computes=False)
 
 

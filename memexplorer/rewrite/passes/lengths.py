@@ -82,7 +82,7 @@ def conditions(order: Order, *, is_joined: bool) -> list[str]:
         raise BlockedError("a function there may read the array that is written")
     if any(node.combine not in ("max", "min", "any", "all") for node in tiling.partial.values()):
         found += guards.dtypes(site, first, arrays)
-        found += guards.options(site, first, inputs)
+        found += guards.options(site, first, shared | inputs)
     inputs, ranked = shared | inputs, ranked | guards.arrays_in(shared)
     if any(node.op == "branch" for node in tiling.region.nodes):
         ranked = guards.arrays_in(inputs)

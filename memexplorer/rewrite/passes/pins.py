@@ -103,4 +103,10 @@ def _is_new(site: Site, turn: Turn, tree: ast.AST, view: Node) -> bool:
         return site.is_given_new(turn, tree)
     steps = site.profile.graph.nodes[slice(*turn.times[tree])]
     is_picked = maker.op in ("gather", "select", "opaque")  # another index may give a view
-    return is_straight(steps) and not is_picked and isinstance(tree, ast.Call | ast.BinOp)
+    is_outermost = turn.nodes.get(tree) is not None and turn.nodes[tree].op != "opaque"
+    return (
+        is_straight(steps)
+        and not is_picked
+        and is_outermost
+        and isinstance(tree, ast.Call | ast.BinOp)
+    )

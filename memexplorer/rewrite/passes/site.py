@@ -15,7 +15,16 @@ from ..build.machine import buffers_in
 from ..emit import BlockedError, unused
 from ..escape import has_escaped
 from ..graph import OLDER, Array, Closure, Graph, Node, Turn, function_of
-from ..liveness import Liveness, free_names, local_names, mentions, parameters, reads, writes
+from ..liveness import (
+    Liveness,
+    free_names,
+    local_names,
+    mentions,
+    parameters,
+    reads,
+    stores_in,
+    writes,
+)
 from ..memory import Profile
 from ..mutation import LookUp, is_unshared, mutated
 from ..names import Names
@@ -252,7 +261,8 @@ class Site:
         if not name:
             return self.gives_new(last)
         earlier = last.block[: last.block.index(last)]
-        is_alone = last.parent is turn and all(self.is_unshared(each, name) for each in earlier)
+        is_alone = not self.liveness(last).is_captured(name, last.statement)
+        is_alone &= last.parent is turn and all(self.is_unshared(each, name) for each in earlier)
         return is_alone and self.is_private(last, name, x)
 
     def owns(self, turn: Turn, name: str) -> bool:
@@ -302,6 +312,8 @@ class Site:
         if maker is None or self.liveness(turn).is_captured(name, turn.statement):
             return False
         since = earlier[earlier.index(maker) + 1 :]
+        if any(name in stores_in(t.statement) for t in since):
+            return False
         users = (t for t in since if name in mentions(t.statement))
         if any(not is_simple(t.statement) or _may_share(self.nodes([t]), x) for t in users):
             return False

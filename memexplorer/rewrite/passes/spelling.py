@@ -43,6 +43,8 @@ def spelt(kind: str, site: Site, turn: Turn, tree: Any, found: Spelling) -> Chan
     if kind != "lists" and not guards.are_leaves_named(turn, [tree]):
         raise BlockedError("an operand there comes from a call, and may be of another kind")
     terms = [*guards.of_respelling(site, turn, tree, found.code), *found.guards]
+    inputs = guards.inputs_of([turn], [tree])
+    terms += guards.options(site, turn, inputs)
     change = Change(kind, found.message, [turn], code, terms, reorders=True)
     if found.rounds:
         change.rounds = [turn.nodes[tree]]

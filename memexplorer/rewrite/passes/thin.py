@@ -5,7 +5,7 @@ import re
 from typing import Any, NamedTuple
 
 from ..emit import BlockedError, Change, code_of, piece
-from ..graph import Node, Turn
+from ..graph import Node, Turn, Unknown
 from ..liveness import mentions, reads, writes
 from ..text import Edit, Lines, is_path, walk
 from . import guards
@@ -125,7 +125,9 @@ def change(site: Site, turn: Turn, call: Any, node: Node) -> Change | None:
     made = Change("swap", new.message, [turn], code, removes=names, prepares=True, reorders=True)
     made.rounds = [node]
     assigned = set().union(*map(writes, (turn.statement, *_later(turn))))
-    if all(bound and _is_steady(bound, assigned) for bound in bounds):
+    values = (site.look_up(turn)(name) for bound in bounds if bound for name in reads(bound))
+    is_left_alone = all(type(x) not in (list, dict, Unknown) for x in values)
+    if is_left_alone and all(bound and _is_steady(bound, assigned) for bound in bounds):
         made.guards = _guards(site, turn, call, new, [ast.unparse(b) for b in bounds if b])
         made.extra = _deleting(site, turn, names - {"_"})
     elif names and node.op not in _HALVES:

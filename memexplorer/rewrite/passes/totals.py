@@ -57,7 +57,7 @@ def _is_summable(x: Any) -> bool:
 
 def _adds_in_order(item: Array) -> bool:
     """Whether the library adds such items one after another, as a running total does."""
-    return item.library == "numpy" and item.size > 1
+    return item.library == "numpy" and item.size > 1 and item.dtype.kind == "f"
 
 
 def of_comprehension(site: Site, turn: Turn, call: ast.Call) -> Change | None:
@@ -79,7 +79,8 @@ def of_comprehension(site: Site, turn: Turn, call: ast.Call) -> Change | None:
     else:  # the library would widen narrow items, so each is looked at
         name, rest = target_of(site, turn, found[0], namer := site.namer(turn))
         item, xp = namer("item piece"), site.alias(turn, values[0].library)
-        body = [is_like(xp, item, [f'{item}.dtype == "{values[0].dtype}"'])]
+        in_order = guards.in_c_order({item: values[0]})
+        body = [is_like(xp, item, [f'{item}.dtype == "{values[0].dtype}"', *in_order])]
         body += [f"{name} = {name} + {item}", f"del {item}"]
         lines = [f"{name} = 0", f"for {item} in ({each}):", *map(indented, body)]
         lines += [f"{name} /= {divisor}"] * bool(divisor)

@@ -79,11 +79,15 @@ def _may_be_a_twin(cells: dict[str, Cell], key: str, previous: str | None) -> bo
     return key != previous or not is_rerun
 
 
+def _is_a_pure_row(owner: str, _: str, name: str) -> bool:
+    return owner in ("np", "cp", "xp", "numpy", "cupy") and name in ROWS and "random" not in name
+
+
 def _only_computes(statement: ast.stmt) -> bool:
     if not isinstance(statement, ast.Assign):
         return isinstance(statement, (ast.Import, ast.ImportFrom, *FUNCTIONS))
     callees = (ast.unparse(node.func) for node in walk(statement) if isinstance(node, ast.Call))
-    is_pure = all(name.partition(".")[2] in ROWS and "random" not in name for name in callees)
+    is_pure = all(_is_a_pure_row(*name.partition(".")) for name in callees)
     return is_pure and bool(assigned_name(statement)) and gives_new(statement.value)
 
 

@@ -30,7 +30,7 @@ from .joined import cells_of, is_shown, starts
 
 _LASTING = (ast.Lambda, ast.GeneratorExp, ast.Yield, ast.YieldFrom, ast.ClassDef, *FUNCTIONS)
 LAZY = (ast.comprehension, ast.Lambda, ast.IfExp, ast.BoolOp, ast.NamedExpr)
-_OUTPUTS = re.compile(r"_{1,3}|_\d+|Out|_oh")
+OUTPUTS = re.compile(r"_{1,3}|_\d+|Out|_oh")
 # Context managers that let an error through.
 _PASSING = re.compile(r"[\w.]*\b(open|File|load|errstate|catch_warnings|Device|Stream|track)\(")
 _DISPLAY = re.compile(r"from IPython\.(core\.)?display import (?!.* as display\b)")
@@ -119,7 +119,7 @@ class Uses:
         makers = Names([ast.Module(self.body, [])]).assignments("display")
         if self.is_reflected or not all(_DISPLAY.match(ast.unparse(s)) for s in makers):
             return True
-        return any(map(_OUTPUTS.fullmatch, taken_by(self.body) | self.captured))
+        return any(map(OUTPUTS.fullmatch, taken_by(self.body) | self.captured))
 
     def last_uses(self, name: str, turning: Container[ast.AST]) -> Iterator[tuple[int, bool]]:
         """The positions after which its value is dead, each with whether a `del` comes next."""

@@ -11,8 +11,10 @@ from typing import Any, NamedTuple
 
 from ...core.operands import WORD, Source, parse
 from ...core.stacks import split_lines
-from ..liveness import bound, deferred_reads, writes
+from ..liveness import bound, deferred_reads, taken_by, writes
 from ..notebook import body_of, is_code
+from ..reflection import reflected
+from .lifetimes import OUTPUTS
 
 Json = dict[str, Any]
 _KERNEL = {"display_name": "Python 3", "language": "python", "name": "python3"}
@@ -79,14 +81,16 @@ def _touched(cells: list[Edited]) -> set[str]:
     return words & variables
 
 
-def _reached(code: str, cells: list[Edited]) -> set[str]:
-    """The words of some code, and the names that the planned cells' functions read for it."""
+def _may_read(code: str, names: set[str], cells: list[Edited]) -> bool:
+    """Whether some code may read one of the names, itself or by the planned cells' functions."""
     words = set(WORD.findall(code))
+    if reflected(parse(code)) is None or any(map(OUTPUTS.fullmatch, taken_by(parse(code).body))):
+        return True
     statements = [statement for cell in cells for statement in parse(cell.source.text).body]
     lasting = [(bound(s), deferred_reads(ast.Module([s], []))) for s in statements]
     while more := {name for own, read in lasting if own & words for name in read} - words:
         words |= more
-    return words
+    return bool(words & names)
 
 
 def notebook(
@@ -115,7 +119,7 @@ def notebook(
         is_unseen = cell.pop("unseen", False) and cell["cell_type"] == "code"
         if is_unseen and is_code(cell["source"]):
             names = at_stake if number <= planned else set(removes)
-            if names & _reached(cell["source"], cells):
+            if names and _may_read(cell["source"], names, cells):
                 cell["cell_type"] = "raw"
                 raw.append(number)
     metadata = {"kernelspec": _KERNEL} | opened["metadata"]
