@@ -265,7 +265,7 @@ class Statements(Calls):
         self._store(statement.name, function)
 
     def _run_classdef(self, statement: ast.ClassDef) -> None:
-        bases = list(map(self.value, statement.bases))
+        bases = [x for x in map(self.value, statement.bases) if x != Library("builtins.object")]
         methods = [s for s in statement.body if isinstance(s, ast.FunctionDef)]
         is_special = any(method.name.endswith(("attr__", "attribute__")) for method in methods)
         is_special |= bool(statement.decorator_list or statement.keywords or bases[1:])
