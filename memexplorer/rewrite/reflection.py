@@ -147,6 +147,10 @@ def reflected(tree: ast.AST) -> frozenset[str] | None:
                 | ast.Subscript(
                     ast.Call(ast.Name("globals" | "locals") as name), ast.Constant(str(code))
                 )
+                | ast.Call(
+                    ast.Attribute(ast.Call(ast.Name("globals" | "locals") as name), "get"),
+                    [ast.Constant(str(code)), *_],
+                )
                 | ast.Compare(
                     ast.Constant(str(code)),
                     [ast.In() | ast.NotIn()],

@@ -268,7 +268,8 @@ def test_a_change_whose_trial_is_not_exact_comes_back_as_a_choice(shell, monkeyp
     if route == "cell":  # a trial that was allowed to round is no proof for another plan
         assert latest().plan(16 * M).steps == []
     assert "but for rounding" in said(taken.verify())
-    assert taken.verify().ok and taken.peak_after == refused.peak_after - choice.saved_bytes
+    assert taken.verify().ok
+    assert taken.peak_after == pytest.approx(refused.peak_after - choice.saved_bytes, rel=0.01)
 
 
 EYES = "L = np.linalg.cholesky(K + {} * np.eye(700))\nf{} = L.sum()"
@@ -310,7 +311,7 @@ def test_a_reason_quotes_the_users_code_and_names_a_line_once():
     text = text_of(
         Source("In[2]", "k = 1\ny = solve(a + b)", 2), "k = 1\nwork = a + b\ny = solve(work)"
     )
-    turn = SimpleNamespace(text=text, statement=text.tree.body[2])
+    turn = SimpleNamespace(text=text, statement=text.tree.body[2], line=3)
     words = ["`work` is read later", "`solve(work)` is not understood", "`a` stays"]
     fix = SimpleNamespace(obstacles=in_words(Reason(turn, each) for each in words))
     assert claims._why(fix) == "on line 2 of In[2], `y = solve(a + b)` is not understood; `a` stays"

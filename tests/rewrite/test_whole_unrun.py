@@ -279,3 +279,8 @@ def test_a_statement_that_is_repeated_makes_its_readers_stale(shell):
     runs = whole.runs_in(mx.recording()._record, shell.ipython.history_manager.input_hist_raw)
     again = whole.Cell(Source("code cell 3", "n *= 2"))
     assert staleness.marked([*runs[:-1], again, runs[-1]], runs)[-1].is_stale
+
+
+def test_a_list_of_lists_has_all_its_arrays(shell):
+    fix = planned(shell, "ys = [[x * j for _ in range(9)] for j in range(7)]")
+    assert fix.peak_before == pytest.approx((1 + 9 * 7) * 8 * M, rel=0.01)

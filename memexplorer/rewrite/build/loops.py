@@ -162,6 +162,6 @@ class Loops(Expressions):
         items += [value] * min(count, max(MOST_LISTED + 1 - len(items), 1))
         if len(items) > MOST_LISTED:  # it has been cut short
             self.lose_track_of(items)
-        for buffer in buffers_in(value) if count > 1 else ():
+        for buffer in set(buffers_in(value)) if count > 1 else ():
             if buffer.born >= self.births.get(id(items), (-1,))[0] and buffer.born >= 0:
                 buffer.copies = count * (buffer.copies if type(value) is list else 1)
