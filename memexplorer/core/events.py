@@ -28,6 +28,9 @@ ALLOC, FREE, ADOPT, SMALL, UNSEEN, FAILED, UPLOAD, DOWNLOAD = range(8)
 POOLED, FRESH = 1, 2
 FROM_PINNED = 4  # on a copy: its host side is pinned
 
+# CUDA has two handles for the default stream. CuPy uses both, and keeps one cache for them.
+DEFAULT_STREAMS = (0, 1)
+
 # Stacks that stand for a cause, where no Python stack was taken.
 NO_STACK, SMALL_STACK, OLDER_STACK, UNSEEN_STACK, FIRST_STACK = range(5)
 

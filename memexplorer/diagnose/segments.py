@@ -23,7 +23,6 @@ from .holders import Held, Holdings, bytes_of
 from .places import sole_path, value_at
 
 _NOTABLE = 64 * MIB
-_DEFAULT_STREAMS = (0, 1)  # the null stream, and CUDA's other name for it
 _LIMIT = "CUPY_GPU_MEMORY_LIMIT"
 FREE_ALL = "cp.get_default_memory_pool().free_all_blocks()"
 
@@ -78,7 +77,7 @@ def moving(rows: list[Held]) -> str:
     names = [sole_path(row) for row in rows if row.visible + 512 > row.size]
     if len(names) < len(rows) or len(names) > 4 or not all(names):
         return ""
-    if any(row.stream not in _DEFAULT_STREAMS for row in rows) or not all(
+    if any(row.stream not in ev.DEFAULT_STREAMS for row in rows) or not all(
         map(_comes_back_alike, names)
     ):
         return ""

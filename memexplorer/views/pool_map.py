@@ -3,6 +3,7 @@
 import html
 from dataclasses import dataclass
 
+from ..core.events import DEFAULT_STREAMS
 from ..core.sizes import counted, format_size
 from ..diagnose.holders import Holdings
 from ..diagnose.segments import Segment, largest_request, segments
@@ -12,7 +13,6 @@ from .lists import Hidden
 from .parts import Bar, Code, Note, Part, Size, Table
 
 _MOST_SEGMENTS, _MOST_PIECES = 24, 60
-_DEFAULT_STREAMS = (0, 1)  # CUDA has two handles for it, and CuPy uses both
 
 
 @dataclass
@@ -56,9 +56,9 @@ def pool_map(held: Holdings, space: int) -> list[Part]:
     if chunks is None or level is None or not (found := segments(held.rows, chunks, space)):
         return []
     shown = sorted(found, key=lambda segment: -segment.stuck)[:_MOST_SEGMENTS]
-    has_streams, rows = any(s.stream not in _DEFAULT_STREAMS for s in shown), []
+    has_streams, rows = any(s.stream not in DEFAULT_STREAMS for s in shown), []
     for segment in shown:
-        stream = "default" if segment.stream in _DEFAULT_STREAMS else f"{segment.stream:#x}"
+        stream = "default" if segment.stream in DEFAULT_STREAMS else f"{segment.stream:#x}"
         own: list[Part | str] = [Size(segment.size), _Strip(segment, found[0].size)]
         rows.append([*own, Size(segment.stuck), *_pin(held, segment), stream * has_streams])
     shares: list[tuple[str, int | None, str]] = [

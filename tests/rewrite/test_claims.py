@@ -125,6 +125,17 @@ def test_work_on_another_stream_that_has_not_run_leaves_a_doubt(shell, cp):
     assert from_the_editor(shell, ran, [*ran, "y = x + 1"], 64).fits is True
 
 
+@pytest.mark.parametrize(("is_default", "fits"), [(True, True), (False, None)])
+def test_only_a_stream_with_its_own_cache_leaves_a_doubt(shell, cp, is_default, fits):
+    """Two arrays of 8 MiB fit in 20, unless another cache may keep a third block."""
+    shell.run("%load_ext memexplorer")
+    shell.run("import cupy as cp\nx = cp.zeros(2**20)")
+    with cp.cuda.Stream.null if is_default else cp.cuda.Stream():
+        shell.run("y = x + 1")
+    shell.run("results = [x, y]")
+    assert mx.plan(20 * M).fits is fits
+
+
 @pytest.mark.parametrize(
     ("cell", "words"),
     [

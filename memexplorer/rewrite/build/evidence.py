@@ -150,7 +150,7 @@ class Evidence:
         events = events[(events["space"] == space) & (events["kind"] <= ev.FREE)]
         made = events[events["kind"] == ev.ALLOC]
         self._stacks.update(made["stack"].tolist())
-        self.streams.update(made["stream"].tolist())
+        self.streams.update(0 if s in ev.DEFAULT_STREAMS else s for s in made["stream"].tolist())
         live = record.blocks.live()["serial"]
         alive = set(live[np.isin(live, made["serial"])].tolist()) - self._named
         running: dict[Any, tuple[dict[int, int], list[int], list[tuple[int, int]]]] = {}
