@@ -28,6 +28,7 @@ from memexplorer.rewrite.whole.cells import of_editor
 from memexplorer.rewrite.whole.planner import of_cells
 
 FOLDER, SMALL = Path(__file__).with_name("notebooks"), M // 4
+VERDICTS = {True: "fits", False: "does not fit", None: "may fit"}
 ON_NUMPY = {"import cupy": "import numpy", "cupyx.scipy": "scipy", "cp.asnumpy": "np.array"}
 
 
@@ -93,9 +94,8 @@ def rescued(cells, limit):
     if diffs := os.getenv("MEMEXPLORER_DIFFS"):
         with open(diffs, "a") as file:
             print(f"\nAfter a failure in cell {failed}:", *edits.values(), sep="\n\n", file=file)
-    verdict = {True: "fits", False: "does not fit", None: "may fit"}[fix.fits(limit)]
     return edited, (
-        f"fails in cell {failed}; {verdict} at {fix.peak_after / M:.0f} MiB, "
+        f"fails in cell {failed}; {VERDICTS[fix.fits(limit)]} at {fix.peak_after / M:.0f} MiB, "
         f"with {len(fix.unknown)} calls not sized; "
         f"in the same kernel it {ending(run(edited, limit, shell))}"
     )
@@ -132,15 +132,15 @@ def gap(before, after):
 
 def compared(cells, old):
     seconds = afresh(run, cells)["seconds"]
-    new = afresh(run, old["cells"], old["budget"] if old["fits"] else None)
+    new = afresh(run, old["cells"], None if old["fits"] is False else old["budget"])
     if new["failed"]:
-        return f"WAS SAID TO FIT, and fails in cell {new['failed']}"
+        return f"{VERDICTS[old['fits']].upper()}, it said, and fails in cell {new['failed']}"
     kept = sorted(old["values"].keys() - old["removes"])
     pairs = {name: (old["values"][name], new["values"][name]) for name in kept}
     wrong = {name: gap(*pair) for name, pair in pairs.items() if not agree(*pair)}
     return (
         f"{old['peak'] / M:5.0f} ->{new['peak'] / M:5.0f} MiB ({new['peak'] / old['peak']:.0%}, "
-        f"promised {old['promised'] / M:.0f}), {'fits a third' if old['fits'] else 'does not fit'}"
+        f"promised {old['promised'] / M:.0f}), {VERDICTS[old['fits']]}"
         f", {new['seconds'] / seconds:.2f}x {seconds:.2f} s, planned in {old['planning']:.0f} s, "
         + (f"DIFFERS in {wrong}" if wrong else f"{len(kept)} results equal")
     )
