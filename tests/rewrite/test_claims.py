@@ -118,6 +118,14 @@ def test_code_that_has_not_run_leaves_a_doubt_only_if_it_may_be_large(shell, lat
     assert (plan.fits, "of code cell 2)" in said(plan)) == (fits, fits is None)
 
 
+def test_a_refusal_that_a_cell_caught_does_not_decide_which_memory_is_planned(shell, cp):
+    shell.run("%load_ext memexplorer")
+    shell.run("import cupy as cp\ntry:\n    cp.empty(2**45)\nexcept MemoryError:\n    pass")
+    shell.run("import numpy as np\nkept = np.ones(2**22)")
+    plan = mx.plan(16 * M)
+    assert (plan.fits, plan.peak_before) == (False, pytest.approx(32 * M, rel=0.02))
+
+
 def test_work_on_another_stream_that_has_not_run_leaves_a_doubt(shell, cp):
     ran = ["import cupy as cp\nx = cp.zeros(2**20)"]
     plan = from_the_editor(shell, ran, [*ran, "with cp.cuda.Stream():\n    y = x + 1"], 64)

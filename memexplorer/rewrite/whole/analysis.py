@@ -30,15 +30,16 @@ from .cells import Cell, runs_in
 from .fix import Item, WholeFix
 from .joined import Joined
 from .model import Model, entry_of
+from .recorded import cell_times
 from .search import OWN_PASSES
 
 KINDS = frozenset({*PASSES, *OWN_PASSES})
 
 
 def space_of(joined: Joined) -> int:
-    """Where an allocation failed; or else the GPU that was or will be used most; or the host."""
+    """Where a cell ran out of memory; or else the GPU that was or will be busiest; or the host."""
     spans = [cell.span for cell in joined.cells if cell.span]
-    if failures := [failure for span in spans for failure in span.failures]:
+    if failures := [failure for span in spans if span.error for failure in span.failures]:
         space = max(failures, key=lambda failure: failure.time).space
         return sp.card_of(space)
     tallies = (pair for span in spans for pair in span.tallies.items())
@@ -49,9 +50,15 @@ def space_of(joined: Joined) -> int:
 
 def _will_use_a_gpu(joined: Joined) -> bool:
     """Whether code that has not run while we watched makes CuPy's arrays, or may."""
-    if "cupy" not in joined.source.text or all(cell.has_ended for cell in joined.cells):
+    spans = [cell.span for cell in joined.cells if cell.span]
+    # A cell that ran unseen did not use the GPU if the cells after it found none in use.
+    is_idle = bool(spans) and not any(sp.is_gpu(space) for span in spans for space in span.after)
+    settled = [c.has_ended or (is_idle and c.source.cell and not c.span) for c in joined.cells]
+    if "cupy" not in joined.source.text or all(settled):
         return False
-    for node in build(entry_of(joined), Evidence(), {}).nodes:
+    graph = build(entry_of(joined), Evidence(), {})
+    pairs = zip(cell_times(graph), settled, strict=False)
+    for node in (graph.nodes[time] for times, is_over in pairs if not is_over for time in times):
         callee = path_of(node.turn.values.get(getattr(node.tree, "func", None)))
         if any(x.library == "cupy" for x in node.outputs) or callee.rpartition(".")[0] == "cupy":
             return True
