@@ -31,6 +31,7 @@ __all__ = [
     "recording",
     "release",
     "set_limit",
+    "set_spill",
     "snapshot",
     "track",
     "watch",

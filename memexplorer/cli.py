@@ -33,6 +33,10 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument(
         "--plan", metavar="SIZE", help="print a patch that makes the script fit in so much memory"
     )
+    run.add_argument("--limit", metavar="SIZE", help="cap the pool: 2GB, 512MiB, 50%%")
+    run.add_argument(
+        "--spill", action="store_true", help="keep what does not fit in the host's memory"
+    )
     run.add_argument(
         "-m", dest="is_module", action="store_true", help="run a module, as python -m does"
     )
@@ -97,9 +101,9 @@ def _uncaught(error: BaseException) -> int | str | None:
     return 130 if isinstance(error, KeyboardInterrupt) else 1
 
 
-def _run(
-    program: list[str], is_module: bool, output: str | None, force: bool, size: str | None
-) -> int | str | None:
+def _run(arguments: argparse.Namespace) -> int | str | None:
+    program = arguments.program[arguments.program[:1] == ["--"] :]
+    is_module, output, force = arguments.is_module, arguments.output, arguments.force
     if not program:
         raise ValueError("run needs a script, or -m and a module")
     if (
@@ -112,13 +116,14 @@ def _run(
         check_ending(output)
     # The path is made absolute now, since the script may change folder.
     target = targets.checked(output, overwrite=force) if output else None
-    patcher = None if size is None else Patcher(size, program[0])
+    patcher = None if arguments.plan is None else Patcher(arguments.plan, program[0])
     main, process = types.ModuleType("__main__"), os.getpid()
     start = _starter(program[0], is_module, main)
     sys.argv, sys.modules["__main__"] = program, main
     status: int | str | None = 0
     ran_out = False
-    measurement, failed = Measurement(os.path.basename(os.path.abspath(program[0]))), None
+    name = os.path.basename(os.path.abspath(program[0]))
+    measurement, failed = Measurement(name, arguments.limit, spill=arguments.spill), None
     if "__file__" in vars(main) and (
         home := source_of(measurement.session.record.stacks, main.__file__ or "")
     ):
@@ -153,13 +158,7 @@ def main(argv: list[str] | None = None) -> int | str | None:
     arguments = _parser().parse_args(argv)
     try:
         if arguments.command == "run":
-            return _run(
-                arguments.program[arguments.program[:1] == ["--"] :],
-                arguments.is_module,
-                arguments.output,
-                arguments.force,
-                arguments.plan,
-            )
+            return _run(arguments)
         if arguments.command == "report":
             print(cards(arguments.file))
         elif arguments.command == "export":

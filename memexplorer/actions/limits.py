@@ -12,6 +12,7 @@ from ..sources.driver import Driver
 from ..sources.host import available_memory, physical_memory
 from ..sources.limit import Earlier
 from ..sources.session import Session
+from ..sources.spill import switch
 
 Size = str | float | None
 
@@ -79,6 +80,7 @@ class Target:
     def _put(self, size: int | None, *, is_passing: bool) -> None:
         if self._card:
             self._limit.set(self.device, size, is_passing=is_passing)
+            switch.settle()
         else:
             self._limit.set_host(size)
 
@@ -106,7 +108,7 @@ class Target:
                 live = sum(x.live for s, x in levels.items() if sp.card_of(s) == self.space)
         if limit < 1024:
             warnings.append(f"A number without a unit is bytes. Did you mean {limit}GiB?")
-        elif limit < live:
+        elif limit < live and not switch.is_on():
             warnings.append(
                 f"The limit of {format_size(limit)} is under the {format_size(live)} already live."
             )

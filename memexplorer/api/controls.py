@@ -1,8 +1,8 @@
-"""`release` and `set_limit`."""
+"""`release`, `set_limit` and `set_spill`."""
 
 import warnings
 
-from ..actions import limits
+from ..actions import limits, spill
 from ..actions import release as releasing
 from ..core.recorder import own_work
 from ..sources import session as sessions
@@ -42,4 +42,12 @@ def release(*what: str) -> Released:
 def set_limit(size: str | float | None, device: int | None = None) -> None:
     """Cap the pool in use on a device, or NumPy's arrays where there is no GPU. None clears."""
     for warning in limits.Target(sessions.for_python(), device).set(size):
+        warnings.warn(warning, stacklevel=2)
+
+
+def set_spill(on: bool = True) -> None:
+    """Keep some of CuPy's blocks in the host's memory whenever the card or the limit is full."""
+    if not isinstance(on, bool):
+        raise TypeError(f"set_spill takes True or False, not {on!r}")
+    for warning in spill.set_lasting(sessions.for_python(), on):
         warnings.warn(warning, stacklevel=2)

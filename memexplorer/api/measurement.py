@@ -8,6 +8,7 @@ from types import TracebackType
 from typing import Any
 
 from ..actions import limits
+from ..actions import spill as spilling
 from ..core.faults import shielded
 from ..core.record import Record
 from ..core.recorder import own_work, uninterrupted
@@ -33,6 +34,7 @@ class Measurement:
         is_cell: bool = False,
         probed: bool = True,
         driver: bool = False,
+        spill: bool = False,
     ) -> None:
         self.session = session = sessions.get()
         self.warnings: list[str] = []
@@ -42,8 +44,10 @@ class Measurement:
         with ExitStack() as steps:
             steps.callback(session.drop, self)
             session.hold(self)
+            if spill:  # it ends after the limit, so that what then fits comes back
+                self.warnings += steps.enter_context(spilling.during(session))
             if limit is not None:
-                self.warnings = steps.enter_context(limits.during(session, limit))
+                self.warnings += steps.enter_context(limits.during(session, limit))
             cells = [h for h in session.holds if isinstance(h, Measurement) and h is not self]
             cells.sort(key=lambda other: other._thread != self._thread)
             cell = next((m.span.cell for m in cells if m.span.is_cell and not is_cell), None)
@@ -115,19 +119,24 @@ class track:  # noqa: N801 (it is used like a function)
     """Measure a block of code: `with track("fit") as report: ...`. Blocks may nest.
 
     `limit` caps the pool, or NumPy's arrays where there is no GPU, until the block ends.
+    With `spill`, what does not fit on the card is kept in the host's memory.
     """
 
-    def __init__(self, name: str | None = None, limit: str | float | None = None) -> None:
+    def __init__(
+        self, name: str | None = None, limit: str | float | None = None, spill: bool = False
+    ) -> None:
+        if not isinstance(spill, bool):
+            raise TypeError(f"spill must be True or False, not {spill!r}")
         if name is not None and not isinstance(name, str):
             raise TypeError(f"the name must be a string, not {type(name).__name__}")
-        self._name, self._limit = name, limit
+        self._name, self._limit, self._spill = name, limit, spill
         self._open: list[Measurement | None] = []  # None where a fault of ours got in the way
 
     def __enter__(self) -> Report:
         measurement, bad_limit = None, () if self._limit is None else (ValueError,)
         try:
             with uninterrupted(), shielded("starting to record", but=bad_limit):
-                measurement = Measurement(self._name, self._limit)
+                measurement = Measurement(self._name, self._limit, spill=self._spill)
                 with measurement.session.books() as record:
                     measurement.span.study.entry = probes.at_block(record.stacks, sys._getframe(1))
             for warning in measurement.warnings if measurement else ():

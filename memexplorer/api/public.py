@@ -5,6 +5,7 @@ from .cluster import watch as watch
 from .controls import Released as Released
 from .controls import release as release
 from .controls import set_limit as set_limit
+from .controls import set_spill as set_spill
 from .finding import Finding as Finding
 from .fit import Fit as Fit
 from .fit import fit as fit

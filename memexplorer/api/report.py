@@ -43,6 +43,7 @@ class Usage(Shown):
     allocated_bytes: int | None = None
     count: int | None = None
     tracked: bool = False
+    spilled_bytes: int | None = None  # the most that was on the host at once
 
     def _page(self) -> Page:
         if not self.tracked:
@@ -50,6 +51,8 @@ class Usage(Shown):
         words = ("start", "peak", "kept", "allocated")
         sizes = (self.start_bytes, self.peak_bytes, self.net_bytes, self.allocated_bytes)
         figures = list(zip(words, map(format_size, sizes), strict=True))
+        if self.spilled_bytes:
+            figures.append(("spilled", format_size(self.spilled_bytes)))
         return Page([Headline("Usage", figures, counted(self.count or 0, "allocation"))])
 
 
@@ -83,6 +86,7 @@ class Report(Shown):
                 sum(tally.allocated.total() for tally in tallies),
                 sum(tally.count.total() for tally in tallies),
                 tracked=True,
+                spilled_bytes=sum(x.most for s, x in self._span.spills.items() if wanted(s)),
             )
 
     @property

@@ -22,7 +22,7 @@ from .record import MAX_SPANS, Record
 from .sizes import GIB, MIB, format_size
 from .spans import Finding, Span, Worker
 from .stacks import Frame, Stack, without_machinery
-from .totals import Level, Tally, with_guests
+from .totals import Level, Spilling, Tally, with_guests
 
 FORMAT, VERSION = "memexplorer", 2
 _TORCH, _LAST_OF_FORMAT_1 = 128, 159  # spaces
@@ -54,6 +54,7 @@ _COUNTERS = ("net", "at_peak", "allocated", "count")
 def _levels_data(levels: dict[int, Level]) -> dict[int, dict[str, Any]]:
     data = {space: level._asdict() for space, level in levels.items()}
     for space, fields in data.items():
+        del fields["spilled"]  # it stands with the span's spills
         fields["torch"] = dict(fields.pop("beside")).get(_TORCH + sp.device_of(space), 0)
     return data
 
@@ -80,6 +81,10 @@ def _span_data(span: Span, previous: Span | None) -> dict[str, Any]:
         "kept": {space: t.kept for space, t in span.tallies.items()},
         "unknown_peaks": [space for space, t in span.tallies.items() if not t.is_peak_known],
         "device_peaks": span.device_peaks,
+        "spills": {
+            space: [*spill, *(x.get(space, Level(0)).spilled for x in (span.before, span.after))]
+            for space, spill in span.spills.items()
+        },
         "source": span.source and span.source._asdict(),
         "findings": [dataclasses.asdict(finding) for finding in span.findings or ()],
         "transfers": [[*key, *totals] for key, totals in span.clues.transfers.items()],
@@ -110,6 +115,11 @@ def _span(data: dict[str, Any], previous: Span | None) -> Span:
         t.is_peak_known = space not in data.get("unknown_peaks", ())
     span.device_peaks = _numbered(data["device_peaks"])
     span.before, span.after = _levels(data["before"]), _levels(data["after"])
+    for space, (most, seconds, *ends) in _numbered(data.get("spills", {}), list).items():
+        span.spills[space] = Spilling(int(most), float(seconds))
+        for levels, spilled in zip((span.before, span.after), ends, strict=True):
+            if spilled:
+                levels[space] = levels[space]._replace(spilled=int(spilled))
     span.names, span.tensors = Names(arrays(data["names"])), arrays(data["tensors"])
     if previous and data.get("names_follow"):
         span.names = previous.names.updated(dict.fromkeys(data["names_gone"]) | dict(span.names))

@@ -27,6 +27,7 @@ __all__ = [
     "RECORD",
     "TAG",
     "hot",
+    "is_interrupted",
     "own_work",
     "uninterrupted",
 ]
@@ -74,3 +75,9 @@ def uninterrupted() -> Iterator[None]:
         signal.signal(signal.SIGINT, handler)
         if held:
             handler(signal.SIGINT, None)
+
+
+def is_interrupted() -> bool:
+    """Whether Ctrl-C is being held back for this thread, so that long work should give up."""
+    is_main = threading.current_thread() is threading.main_thread()
+    return is_main and isinstance(held := signal.getsignal(signal.SIGINT), _Held) and bool(held)

@@ -23,6 +23,12 @@ class Level(NamedTuple):
     total: int | None = None
     limit: int | None = None
     beside: tuple[tuple[int, int], ...] = ()  # other libraries' spaces on the card, and their bytes
+    spilled: int = 0  # those of the live bytes that are in the host's memory
+
+    @property
+    def on_card(self) -> int:
+        """The live and cached bytes that the card itself holds."""
+        return self.live + self.cached - self.spilled
 
     @property
     def guests(self) -> int:
@@ -121,6 +127,13 @@ class Tally:
         self.count.update(batch.count)
 
 
+class Spilling(NamedTuple):
+    """One device during one span."""
+
+    most: int = 0  # the bytes that were on the host at once
+    seconds: float = 0  # about what that cost
+
+
 @dataclass(eq=False, kw_only=True)
 class Totals:
     """Every space over a stretch of time. The tables are keyed by space."""
@@ -130,6 +143,7 @@ class Totals:
     after: dict[int, Level] = field(default_factory=dict)
     gpu_peak: int = 0  # of the sum over devices
     device_peaks: dict[int, int] = field(default_factory=dict)  # of all libraries together
+    spills: dict[int, Spilling] = field(default_factory=dict)
 
     def tally(self, space: int) -> Tally:
         """An empty one where nothing happened."""

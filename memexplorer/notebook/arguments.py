@@ -101,6 +101,9 @@ for flag, summary in (
         flag, metavar="SIZE", type=_limit_size if flag == "--limit" else _size, help=summary
     )
 CELL.add_argument(
+    "--spill", action="store_true", help="keep what does not fit in the host's memory"
+)
+CELL.add_argument(
     "--driver", action="store_true", help="also record what any library asks of the CUDA driver"
 )
 CELL.add_argument("--quiet", action="store_true", help="show no card")
@@ -134,6 +137,9 @@ _command("free", f"[WHAT ...]: release {', '.join(WORDS)} or all").add_argument(
 _limit = _command("limit", "[SIZE|PERCENT|off] [--device I]: show or set the pool's limit")
 _limit.add_argument("size", nargs="?")
 _limit.add_argument("--device", type=int)
+_command("spill", "[on|off]: keep what does not fit on the card in the host's memory").add_argument(
+    "switch", nargs="?", choices=("on", "off"), default="on", type=str.lower
+)
 _fix = _command("fix", "[N [KIND]]: a cell's checked plan, or the cure of one of its findings")
 _fix.add_argument("cell", nargs="?")
 _fix.add_argument("kind", nargs="?", default="")

@@ -44,7 +44,13 @@ class _Run(Measurement):
     def __init__(self, options: argparse.Namespace | None, *, is_cell: bool) -> None:
         self.options = options
         if options:
-            super().__init__(options.name, options.limit, is_cell=is_cell, driver=options.driver)
+            super().__init__(
+                options.name,
+                options.limit,
+                is_cell=is_cell,
+                driver=options.driver,
+                spill=options.spill,
+            )
         else:
             super().__init__(None, is_cell=is_cell, probed=False)
 

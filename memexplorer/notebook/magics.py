@@ -8,6 +8,7 @@ from IPython.core.error import UsageError
 from IPython.core.magic import needs_local_scope, no_var_expand
 from IPython.display import display
 
+from ..actions import spill
 from ..actions.limits import Target
 from ..api.controls import release
 from ..api.doctor import doctor, summary
@@ -24,7 +25,7 @@ from ..diagnose import diffs
 from ..diagnose.holders import collector_off, look
 from ..rewrite.findings import for_holdings
 from ..rewrite.whole import idleness
-from ..views import applied, holdings, palette, state
+from ..views import applied, holdings, palette, spilling, state
 from ..views.headings import space_title
 from ..views.parts import Headline, Note, Page, Part, Snippet
 from .arguments import CELL, LINE
@@ -98,6 +99,8 @@ class Commands:
                 return self._clicks.answer(request)
             case ["plan", "new", *size]:
                 return self._plans.charted(self._budget(" ".join(size)), request)
+            case ["plan", "offered", size]:
+                return self._plans.offered(self._budget(size), request)
             case ["plan", *_]:
                 return self._plans.answer(request)
             case ["undo", *_]:
@@ -190,6 +193,10 @@ class Commands:
         size = format_size(limit) if (limit := target.get()) else "off"
         title = Headline(space_title(self.session.record, target.space), [("limit", size)])
         return Page([title, *(Note(warning, palette.PEAK) for warning in warnings)], framed=False)
+
+    def spill(self, arguments: argparse.Namespace) -> Page:
+        with self.session.holding():
+            return spilling.switched(spill.set_lasting(self.session, arguments.switch == "on"))
 
     def report(self, arguments: argparse.Namespace) -> Page:
         return page_of(Report(self.session.record, self._span(arguments.cell)))

@@ -77,6 +77,14 @@ class Plans:
             view = _View(next(self._numbers), self._planner(budget), is_charted=True)
             return self._framed(view, self._drawn(view, request.say))
 
+    def offered(self, budget: int | None, request: Request) -> Page:
+        """For the button of a cell that has spilled."""
+        request.say("Planning…")
+        with self._session.holding():
+            view = _View(next(self._numbers), self._planner(budget), is_charted=False)
+            view = self._followed(view, request)
+            return self._framed(view, self._drawn(view, request.say))
+
     def inserted(self, budget: int | None) -> Page:
         """`%gpumem plan --insert`, for where no button can edit the cells."""
         with self._session.holding(), self._roots.progress() as say:

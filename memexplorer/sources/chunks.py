@@ -7,6 +7,18 @@ from typing import Any
 from ..core.clues import Chunk
 
 
+def device_pools(pool: Any) -> dict[int, Any]:
+    """A MemoryPool's pools by device; none before its first use.
+
+    These answer for any device from any thread. The public methods would need cudaSetDevice,
+    which creates a context, and would start CUDA before the user has.
+    """
+    for part in gc.get_referents(pool):
+        if isinstance(part, tuple | dict):
+            return dict(enumerate(part)) if isinstance(part, tuple) else dict(part)
+    return {}
+
+
 def free_chunks(pool: Any) -> list[Chunk]:
     """Plain data, since holding a real chunk would hold its memory."""
     return [

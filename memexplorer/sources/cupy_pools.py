@@ -1,7 +1,6 @@
 """CuPy's device memory: a recorder in front of whichever allocator is in use."""
 
 import functools
-import gc
 import sys
 import weakref
 from collections.abc import Callable
@@ -14,8 +13,10 @@ from ..core.faults import shielded
 from ..core.recorder import TAG, hot
 from . import taggable
 from .arrays import instances
-from .chunks import free_chunks
+from .chunks import device_pools, free_chunks
 from .patches import Patches
+from .spill import switch
+from .spill.share import Share
 
 
 class RecordingAllocator(hot.Allocator):
@@ -39,18 +40,6 @@ class RecordingAllocator(hot.Allocator):
 
 def unwrapped(allocator: Any) -> Any:
     return allocator.inner if isinstance(allocator, RecordingAllocator) else allocator
-
-
-def device_pools(pool: Any) -> dict[int, Any]:
-    """A MemoryPool's pools by device; none before its first use.
-
-    These answer for any device from any thread. The public methods would need cudaSetDevice,
-    which creates a context, and would start CUDA before the user has.
-    """
-    for part in gc.get_referents(pool):
-        if isinstance(part, tuple | dict):
-            return dict(enumerate(part)) if isinstance(part, tuple) else dict(part)
-    return {}
 
 
 class CupyPools:
@@ -149,7 +138,7 @@ class CupyPools:
         return taggable.pointer_for(self._memory, pointer, size)
 
     def _meet(self, pool: Any, device: int) -> None:
-        if pool is not None and pool not in self._pools:
+        if pool is not None and pool not in self._pools and not isinstance(pool, Share):
             self._pools[pool] = sp.CUDA + device
             self._pools_met += 1
 
@@ -164,11 +153,22 @@ class CupyPools:
     def pools(self) -> dict[int, list[Any]]:
         """Every known pool, by space."""
         self._learn_pools()
+        for space, share in self._shares().items():
+            self._meet(share.smaller, sp.device_of(space))
         found: dict[int, list[Any]] = {}
         for reference in self._pools.keyrefs():
             if (pool := reference()) is not None:
                 found.setdefault(self._pools[pool], []).append(pool)
+        for space, share in self._shares().items():
+            found.setdefault(space, []).append(share)
         return found
+
+    def _shares(self) -> dict[int, Share]:
+        spill = switch.current()
+        return {sp.CUDA + d: share for d, share in list(spill.shares.items())} if spill else {}
+
+    def spilled(self, space: int) -> int:
+        return share.spilled_bytes() if (share := self._shares().get(space)) else 0
 
     def totals(self) -> dict[int, int]:
         """Live and cached bytes together, by space."""
@@ -179,7 +179,8 @@ class CupyPools:
 
     def _pooled_blocks(self) -> list[Any]:
         mems = {id(p.mem): p.mem for p in instances(self._memory.MemoryPointer)}.values()
-        return [mem for mem in mems if type(mem) is self._memory.PooledMemory and mem.ptr]
+        kinds = (self._memory.PooledMemory, *([spill.block] if (spill := switch.current()) else ()))
+        return [mem for mem in mems if type(mem) in kinds and mem.ptr]
 
     def adopt(self, first_serial: int) -> None:
         """Tag the pooled blocks that were made while we were not recording."""
@@ -213,7 +214,7 @@ class CupyPools:
     def chunks(self) -> dict[int, list[Chunk]]:
         """The cached chunks of every pool, by space."""
         return {
-            space: [c for pool in pools for c in free_chunks(pool)]
+            space: [c for pool in pools if not isinstance(pool, Share) for c in free_chunks(pool)]
             for space, pools in self.pools().items()
         }
 
@@ -228,13 +229,15 @@ class CupyPools:
 
     def releasable(self) -> int:
         """What `free_all_blocks` would return to the driver."""
-        return sum(
-            chunk.size for chunks in self.chunks().values() for chunk in chunks if chunk.whole
-        )
+        chunks = (chunk for chunks in self.chunks().values() for chunk in chunks)
+        ranges = sum(share.releasable() for share in self._shares().values())
+        return sum(chunk.size for chunk in chunks if chunk.whole) + ranges
 
     def free_all_blocks(self) -> None:
+        if spill := switch.current():
+            spill.tidy()
         for space, pools in self.pools().items():
-            for pool in pools:
+            for pool in (pool for pool in pools if not isinstance(pool, Share)):
                 if pool.total_bytes():  # entering an unused device would make a context on it
                     with self.cupy.cuda.Device(sp.device_of(space)):
                         pool.free_all_blocks()

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
+LIBRARY = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
 _RELAXED = 2  # a stream capture mode
 
 
@@ -20,7 +21,7 @@ class Identity(NamedTuple):
 class Driver:
     def __init__(self) -> None:
         try:
-            self._cuda = ctypes.PyDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+            self._cuda = ctypes.PyDLL(LIBRARY)
             self.present = True
         except OSError:
             self.present = False

@@ -105,13 +105,13 @@ def _share_out(level: Level, processes: dict[int, int | None]) -> tuple[Level, s
         return level, "NVML does not list this process, as happens in containers"
     if (ours := processes.pop(os.getpid())) is None:
         return level, "NVML gives no figures per process here"
-    if ours < level.live + level.cached + level.guests:
+    if ours < level.on_card + level.guests:
         return level, "the card holds less than the pools do, as happens with managed memory"
     rest = (level.total or 0) - (level.free or 0) - ours
     others = sum(used or 0 for used in processes.values())
     if level.driver is not None and rest - level.driver - others > _DRIVER_SLACK:
         others = rest - level.driver
-    outside, others = ours - level.live - level.cached - level.guests, min(others, max(rest, 0))
+    outside, others = ours - level.on_card - level.guests, min(others, max(rest, 0))
     return level._replace(outside=outside, others=others, driver=rest - others), ""
 
 

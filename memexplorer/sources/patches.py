@@ -13,6 +13,10 @@ class Patches:
     def __init__(self) -> None:
         self._made: list[tuple[Any, str, Any, Any]] = []
 
+    @property
+    def are_made(self) -> bool:
+        return bool(self._made)
+
     def set(self, owner: Any, name: str, value: Any) -> None:
         self._made.append((owner, name, vars(owner).get(name), value))
         setattr(owner, name, value)

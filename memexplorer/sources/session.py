@@ -16,13 +16,14 @@ from ..core.faults import has_room, shielded
 from ..core.record import Record
 from ..core.recorder import COMPILED, HAS_GIL, hot, own_work, uninterrupted
 from ..core.spans import Span
-from ..core.totals import Level
+from ..core.totals import Level, Spilling
 from . import failures, probes
 from .account import Account
 from .arrays import NamedArrays
 from .background import Background
 from .shell import Shell
 from .source import Request, Source
+from .spill import switch
 from .watching import Watch, join_peaks
 
 _current: "Session | None" = None
@@ -118,6 +119,7 @@ class Session:
         self.names = NamedArrays()
         self.heap_answers: dict[int, Any] = {}  # what searches of the heap found, by serial
         self.closed = False
+        self.spilling_for: list[object] = []  # the blocks of code that have turned spilling on
         self.listeners: list[Callable[[list[Span]], None]] = []  # told before a span's two ends
         self._is_damaged = False
         self._watches: dict[Span, list[Watch]] = {}
@@ -174,6 +176,7 @@ class Session:
                 (self._allocator(),) * 2,
                 -self.account.first_uses(),
             )
+            span.spills = {s: Spilling(x.spilled) for s, x in before.items() if x.spilled}
             record.begin(span)
             if probed:
                 span.study.probes, self._probed = [], set()
@@ -193,8 +196,17 @@ class Session:
         for span in self._watches:
             self._watch(span, source)
 
+    def note_spilling(self, device: int, spilled: int, seconds: float) -> None:
+        """So much is on the host now, and spilling has cost so many more seconds."""
+        for span in list(self.record.open):
+            most, so_far = span.spills.get(sp.CUDA + device, Spilling())
+            span.spills[sp.CUDA + device] = Spilling(max(most, spilled), so_far + seconds)
+
     def close(self, span: Span, variables: dict[str, Any], *, keep: bool = True) -> None:
         self._tell_listeners()
+        if self.record.open == [span] and not self.closed:
+            with shielded("settling what is spilled"), own_work():
+                switch.settle()
         with uninterrupted(), own_work(), self.record.lock:
             record, watches = self.record, self._watches.pop(span)
             try:

@@ -35,11 +35,11 @@ def _share(space: int, size: int) -> tuple[str, int, str]:
 
 def level_bar(space: int, level: Level) -> Bar:
     """Where libraries share a card, each has a band for its live and cached bytes together."""
-    shares: list[tuple[str, int | None, str]] = [("live", level.live, palette.LIVE)]
+    shares: list[tuple[str, int | None, str]] = [("live", level.live - level.spilled, palette.LIVE)]
     if space != sp.HOST:
         shares.append(("cached", level.cached, palette.CACHED))
     if level.beside:
-        bands = [(space, level.live + level.cached), *level.beside]
+        bands = [(space, level.on_card), *level.beside]
         shares = [_share(*band) for band in bands if band[1]]
     if sp.is_gpu(space):
         shares.append(("outside pool", level.outside, palette.OUTSIDE))
@@ -47,6 +47,8 @@ def level_bar(space: int, level: Level) -> Bar:
         if level.others != 0:
             shares.append(("other processes", level.others, palette.OTHERS))
         shares.append(("free", level.free, palette.FREE))
+    if level.spilled:  # it is no share of the card, so it is only listed
+        shares.append(("spilled", level.spilled, ""))
     if level.limit:
         shares.append(("limit", level.limit, ""))
     return Bar(shares)

@@ -2,6 +2,7 @@
 
 LIVE = "#2b83c9"
 CACHED = "#9ccdf0"
+SPILLED = "#7b5fd0"
 OUTSIDE = "#e69f00"
 DRIVER = "#909090"
 GUESTS = ("#009e73", "#7b5fd0", "#b5a900", "#a8503c")  # the libraries beside CuPy, in turn
@@ -17,4 +18,10 @@ FREE = "rgba(128,128,128,0.22)"
 HOLDERS = (LIVE, "#cc6677", "#44aa99", "#aa4499", "#999933", "#117733")
 TEMPORARY = "#666d7c"
 SMALL = "#bdbdbd"
-FOR_THE_CHART = {"cached": CACHED, "outside": OUTSIDE, "peak": PEAK, "good": GOOD}
+FOR_THE_CHART = {
+    "cached": CACHED,
+    "outside": OUTSIDE,
+    "spilled": SPILLED,
+    "peak": PEAK,
+    "good": GOOD,
+}

@@ -28,6 +28,8 @@ started = set()  # the devices with a context
 on_device = {}  # address: (device, size)
 pinned = {}  # address: size
 copies = []  # (cudaMemcpyKind, size)
+in_use = set()  # the address and size of each fill since the whole device was last waited for
+capturing = set()  # streams
 
 
 def _new_handle(*_):
@@ -92,6 +94,7 @@ def copy(target, source, size, kind, *_):
 
 
 def fill(address, value, size, *_):
+    in_use.add((address, size))
     ctypes.memset(address, value, size)
 
 
@@ -124,6 +127,10 @@ def _runtime_functions(runtime):
         "hostAlloc": host_alloc,
         "pointerGetMemoryType": memory_type,
         "pointerGetAttributes": describe,
+        "deviceSynchronize": in_use.clear,
+        "streamBeginCapture": lambda stream, *_: capturing.add(stream),
+        "streamEndCapture": lambda stream: capturing.remove(stream) or _new_handle(),
+        "streamIsCapturing": lambda stream: int(stream in capturing),
     }
     for names, function in {
         "malloc mallocManaged mallocAsync": malloc,
@@ -132,8 +139,10 @@ def _runtime_functions(runtime):
         "memset memsetAsync": fill,
         "streamCreate streamCreateWithFlags streamCreateWithPriority": _new_handle,
         "eventCreate eventCreateWithFlags": _new_handle,
-        "eventQuery streamIsCapturing": lambda _: 0,
-        "_ensure_context deviceSynchronize streamSynchronize streamDestroy": _nothing,
+        "eventQuery": lambda _: 0,
+        "graphInstantiate": _new_handle,
+        "graphLaunch graphDestroy graphExecDestroy": _nothing,
+        "_ensure_context streamSynchronize streamDestroy": _nothing,
         "eventDestroy eventRecord eventSynchronize streamWaitEvent": _nothing,
     }.items():
         functions.update(dict.fromkeys(names.split(), function))

@@ -8,7 +8,7 @@ import pynvml
 
 from memexplorer.sources.driver import Driver, Identity
 
-from . import standin
+from . import standin, standin_vmm
 
 CONTEXT_BYTES = 300 << 20
 _NAME = "NVIDIA Stand-in"
@@ -57,6 +57,7 @@ _NVML = {
 def install(setattr=setattr):
     """Call it before memexplorer starts. Given `monkeypatch.setattr`, it ends with the test."""
     setattr(standin, "CONTEXT_BYTES", CONTEXT_BYTES)
+    standin_vmm.install()
     for owner, doubles in ((Driver, _DRIVER), (pynvml, _NVML)):
         for name, double in doubles.items():
             setattr(owner, name, double)

@@ -9,6 +9,7 @@ from ...core import events as ev
 from ...core import spaces as sp
 from ...core.clues import Failure
 from ...core.recorder import hot
+from ...core.sizes import format_size
 from ...core.totals import Level
 from .. import streams
 from ..cupy_pools import CupyPools
@@ -16,6 +17,7 @@ from ..driver import Driver
 from ..patches import Patches
 from ..pinned import Pinned
 from ..source import Cap, Desk, Request, Source
+from ..spill import switch
 from ..transfers import Transfers
 
 _LIBRARIES = ("cublas", "cusolver", "cusparse", "curand", "cudnn", "cutensor", "nccl")
@@ -23,6 +25,10 @@ _NO_MEMORY = re.compile(r"cudaErrorMemoryAllocation|CU\w+_(?:OUT_OF_MEMORY|ALLOC
 # A library that cannot make its handle gives these, but so do other faults.
 _PERHAPS = re.compile(r"CU\w+_(?:NOT_INITIALIZED|INTERNAL_ERROR|INITIALIZATION_FAILED)")
 _LITTLE = 256 << 20
+_SHORT_HOST = (
+    "Spilling is on, but the host has room for only {} more: it takes at most half of the "
+    "available memory."
+)
 
 
 class Watcher(Source):
@@ -57,6 +63,7 @@ class Watcher(Source):
 
     def close(self) -> None:
         self._lasting.undo()
+        switch.leave()
 
     def refresh(self, devices: list[int]) -> None:
         self.pools.refresh()
@@ -83,8 +90,11 @@ class Watcher(Source):
     def counters(self, devices: list[int]) -> dict[int, Level]:
         totals, live = self.pools.totals(), self.desk.record.live
         return {
-            space: Level(live[space], max(cached, 0), limit=self.pools.limit(space))
+            space: Level(
+                live[space], max(cached, 0), limit=self.pools.limit(space), spilled=spilled
+            )
             for space in map(self.space, devices)
+            for spilled in [self.pools.spilled(space)]
             for cached in [totals.get(space, 0) - self.pools.used(space)]
         }
 
@@ -123,7 +133,8 @@ class Watcher(Source):
         return Cap(id(pool), get, put)
 
     def charged(self, device: int) -> int:
-        return self.pools.totals().get(self.space(device), 0)
+        space = self.space(device)
+        return self.pools.totals().get(space, 0) - self.pools.spilled(space)
 
     def failed_request(self, error: BaseException) -> Request | None:
         """An error may be the only sign that the driver had no memory for a CUDA library."""
@@ -146,5 +157,10 @@ class Watcher(Source):
             if (pool := self.pools.pool_in_use()) and not failure.is_shared:
                 pool_bytes, limit = pool.total_bytes(), pool.get_limit()
                 level = level._replace(limit=limit if 0 < limit < 1 << 63 else None)
+        if switch.is_on() and failure.size:
+            pool_bytes = (
+                pool_bytes if failure.is_shared else self.charged(sp.device_of(failure.space))
+            )
+            failure = failure._replace(hint=_SHORT_HOST.format(format_size(switch.host_room())))
         size, chunks = -(-failure.size // 512) * 512, self.pools.chunks().get(failure.space, [])
         return failure._replace(size=size, level=level, pool_bytes=pool_bytes, chunks=chunks)

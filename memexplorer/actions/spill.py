@@ -1,0 +1,66 @@
+"""Turns spilling on and off, and tells whether it would help."""
+
+import contextlib
+import importlib
+import math
+from collections.abc import Iterator
+
+from ..core import spaces as sp
+from ..core.clues import Failure
+from ..sources.session import Session
+from ..sources.spill import switch
+
+
+def turn(session: Session, on: bool) -> list[str]:
+    """Returns what the user should be told."""
+    if not on:
+        switch.turn_off()
+        return []
+    if session.record.tracks_gpu and session.account.has_cupy:
+        importlib.import_module("cupy")
+    if not session.record.tracks_gpu:
+        return ["There is no GPU, so there is nothing to spill from."]
+    if not (cupy := session.account.cupy):
+        return ["Only CuPy's memory can be spilled, and CuPy is not installed."]
+    if not switch.plain_pool(cupy.cupy):
+        return [
+            f"Spilling stays off: it takes the place of a plain CuPy pool, and the allocator in "
+            f"use, {cupy.describe_allocator()}, is not one."
+        ]
+    switch.turn_on(cupy.cupy, session.note_spilling)
+    with session.books():
+        held = {s for s, level in session.levels().items() if sp.is_guest(s) and level.live}
+    names = " and ".join(sorted({sp.library_of(space).name for space in held}))
+    return [f"Only CuPy's memory is spilled; that of {names} stays on the card."] if held else []
+
+
+@contextlib.contextmanager
+def during(session: Session) -> Iterator[list[str]]:
+    """Blocks in two threads can end in any order, so the last one to end turns it off."""
+    warnings, passing = [], session.spilling_for
+    if passing or not switch.is_on():
+        warnings = turn(session, True)
+        passing.append(mine := object())
+        try:
+            yield warnings
+        finally:
+            if mine in passing:
+                passing.remove(mine)
+                if not passing:
+                    switch.turn_off()
+    else:
+        yield warnings
+
+
+def set_lasting(session: Session, on: bool) -> list[str]:
+    session.spilling_for.clear()
+    return turn(session, on)
+
+
+def would_help(session: Session, failure: Failure) -> bool:
+    """Whether a request failed for want of what spilling gives, and the host has that much."""
+    cupy = session.account.cupy
+    if not (cupy and sp.is_gpu(failure.space) and failure.size) or switch.is_on():
+        return False
+    room = min(failure.level.free or 0, (failure.level.limit or math.inf) - failure.pool_bytes)
+    return bool(switch.plain_pool(cupy.cupy)) and failure.size - room <= switch.host_room()

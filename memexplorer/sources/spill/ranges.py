@@ -1,0 +1,183 @@
+"""A range of device addresses, whose first pages are on the card and whose last on the host."""
+
+import time
+import weakref
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+from .company import still_alone
+from .heat import Use
+from .stock import Stock
+from .vmm import DriverError, Page, Vmm, page_sizes, run
+
+
+def bytes_of(pages: list[Page]) -> int:
+    return sum(page.size for page in pages)
+
+
+@dataclass(eq=False)
+class Range:
+    address: int
+    size: int
+    card: list[Page]
+    host: list[Page]
+    on_card: int  # bytes
+    stream: object = None  # on which it may be handed out again
+    asked: int = 0  # the bytes of its block; 0 while it is cached
+    is_segment: bool = False  # it belongs to the pool of smaller blocks
+    is_shared: bool = False  # with another library, which may use it at any moment
+    use: Use = field(default_factory=Use)
+    owner: "Owner | None" = None
+
+    @property
+    def spilled(self) -> int:
+        return max(self.asked - self.on_card, 0)
+
+    @property
+    def is_paged(self) -> bool:
+        return bool(self.card or self.host)
+
+
+class Owner(weakref.ref[Any]):
+    """Refers to CuPy's memory object for a range."""
+
+    range: Range
+
+
+class Ranges:
+    """Makes ranges, moves their pages and takes them apart. A step that fails leaves no trace."""
+
+    def __init__(self, vmm: Vmm, stock: Stock) -> None:
+        self._vmm, self._stock = vmm, stock
+        self.on_card = 0
+        self.pages: Counter[int] = Counter()  # how many of each size the ranges have
+        self.seconds = 0.0  # spent on the host's pages since they were last reported
+        self._copied, self._copying = 25e6, 1e-3  # bytes and seconds, which begin as a guess
+
+    @property
+    def speed(self) -> float:
+        """Of a move, in bytes a second."""
+        return self._copied / self._copying
+
+    def _pages(self, sizes: list[int], *, on_host: bool) -> list[Page]:
+        if on_host:
+            start, pages = time.perf_counter(), self._stock.take(sizes)
+            self.seconds += time.perf_counter() - start
+            return pages
+        pages = []
+        try:
+            for size in sizes:
+                pages.append(self._vmm.create(size, on_host=False))
+                self.on_card += size
+        except DriverError:
+            self._drop(pages, on_host=False)
+            raise
+        return pages
+
+    def _drop(self, pages: list[Page], *, on_host: bool) -> None:
+        if on_host:
+            self._stock.put(pages)
+        else:
+            self.on_card -= bytes_of(pages)
+            self._vmm.release(*pages)
+
+    def _shown(self, pages: list[Page]) -> int:
+        """The pages' new address."""
+        address = self._vmm.reserve(bytes_of(pages))
+        try:
+            run(self._vmm.mapping(address, pages))
+        except DriverError:
+            self._hide(address, pages)
+            raise
+        return address
+
+    def _hide(self, address: int, pages: list[Page]) -> None:
+        self._vmm.clear(address, pages)
+        self._vmm.unreserve(address, bytes_of(pages))
+
+    def make(self, size: int, on_card: int) -> Range:
+        if on_card < size and not self._vmm.has_host_pages:
+            return self._pinned(size)
+        card, host = self._pages(list(page_sizes(on_card)), on_host=False), []
+        try:
+            host = self._pages(list(page_sizes(size - on_card)), on_host=True)
+            made = Range(self._shown(card + host), size, card, host, on_card)
+        except DriverError:
+            self._drop(card, on_host=False)
+            self._drop(host, on_host=True)
+            raise
+        self.pages.update(page.size for page in card + host)
+        return made
+
+    def _pinned(self, size: int) -> Range:
+        self._stock.charge(size, keeping=[])
+        try:
+            return Range(self._vmm.pin(size), size, [], [], 0)
+        except DriverError:
+            self._stock.refund(size)
+            raise
+
+    def wait(self) -> None:
+        """A kernel may wait for a callback in Python, so this lets go of the GIL."""
+        run(self._vmm.waiting(keeps_gil=False))
+
+    def destroy(self, unused: Range) -> None:
+        """No work that uses it may be left: see `wait`."""
+        if unused.is_paged:
+            self._hide(unused.address, unused.card + unused.host)
+            self.pages.subtract(page.size for page in unused.card + unused.host)
+            self._drop(unused.card, on_host=False)
+            self._drop(unused.host, on_host=True)
+        else:
+            self._vmm.unpin(unused.address)
+            self._stock.refund(unused.size)
+
+    def move_out(self, live: Range, count: int) -> None:
+        """Its last `count` pages on the card go to the host."""
+        old = live.card[-count:]
+        new = self._exchange(live.address + live.on_card - bytes_of(old), old, to_host=True)
+        live.card, live.host = live.card[:-count], new + live.host
+        live.on_card -= bytes_of(old)
+
+    def move_in(self, live: Range, count: int) -> None:
+        """Its first `count` pages on the host go to the card."""
+        new = self._exchange(live.address + live.on_card, live.host[:count], to_host=False)
+        live.card, live.host = live.card + new, live.host[count:]
+        live.on_card += bytes_of(new)
+
+    def _exchange(self, address: int, old: list[Page], *, to_host: bool) -> list[Page]:
+        new = self._pages([page.size for page in old], on_host=to_host)
+        try:
+            self.wait()
+            start = time.perf_counter()
+            self._replace(address, old, new, to_host=to_host)
+        except DriverError:
+            self._drop(new, on_host=to_host)
+            raise
+        self._drop(old, on_host=not to_host)
+        self.seconds += (took := time.perf_counter() - start)
+        self._copied, self._copying = self._copied + bytes_of(old), self._copying + took
+        return new
+
+    def _replace(self, address: int, old: list[Page], new: list[Page], *, to_host: bool) -> None:
+        """The card's pages get a second address for the copy, since they are cheaper to map."""
+        vmm, size, card = self._vmm, bytes_of(old), old if to_host else new
+        spare, begun = self._shown(card), list[bool]()
+        swap = [*vmm.unmapping(address, old), *vmm.mapping(address, new)]
+        if to_host:
+            steps = [*swap, *vmm.copying(address, spare, size)]
+        else:
+            steps = [*vmm.copying(spare, address, size), *swap]
+        waiting = list(vmm.waiting(keeps_gil=True))
+        try:
+            if not (check := still_alone()):
+                raise DriverError("another thread is at work")
+            run([check, *waiting, (begun.append, True), *steps])
+        except DriverError:
+            if begun:  # the old pages still have the contents
+                vmm.clear(address, old)
+                run(vmm.mapping(address, old))
+            raise
+        finally:
+            self._hide(spare, card)

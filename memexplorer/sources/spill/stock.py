@@ -1,0 +1,145 @@
+"""The host's pages. Getting one takes as long as fifteen copies, so they are kept in stock."""
+
+import threading
+import time
+from collections import Counter
+from contextlib import AbstractContextManager, suppress
+from typing import Any
+
+from ...core.recorder import is_interrupted
+from ..host import available_memory
+from .vmm import PAGE_SIZES, DriverError, NoRoomError, Page, Vmm
+
+IDLE_SECONDS = 20.0  # after which spare pages go back to the host
+THREAD = "memexplorer-pages"
+
+
+class Allowance:
+    """Pinned pages cannot be swapped, so all devices together take half of what is available."""
+
+    def __init__(self) -> None:
+        self.held = self._most = 0
+
+    def room(self) -> int:
+        half = (available_memory() + self.held) // 2
+        # A container may not be charged for the driver's pages, and then its room never shrinks.
+        self._most = min(self._most, half) if self.held else half
+        return max(self._most - self.held, 0)
+
+
+class Stock:
+    """Its thread fetches pages ahead of need, and gives them back when they are idle.
+
+    Every other caller holds `lock`.
+    """
+
+    def __init__(self, vmm: Vmm, allowance: Allowance, lock: AbstractContextManager[Any]) -> None:
+        self._vmm, self._allowance, self._lock = vmm, allowance, lock
+        self._spare: dict[int, list[Page]] = {size: [] for size in PAGE_SIZES}
+        self._held: Counter[int] = Counter()  # pages of each size, spare or not
+        self._wanted: Counter[int] = Counter()
+        self._last_use = 0.0
+        self._thread: threading.Thread | None = None
+        self._wake = threading.Event()
+
+    @property
+    def spare_bytes(self) -> int:
+        return sum(size * len(pages) for size, pages in self._spare.items())
+
+    def room(self) -> int:
+        return self._allowance.room() + self.spare_bytes
+
+    def lacks(self, sizes: list[int]) -> bool:
+        return any(count > len(self._spare[size]) for size, count in Counter(sizes).items())
+
+    def take(self, sizes: list[int]) -> list[Page]:
+        """All of them or none."""
+        missing = Counter(sizes) - Counter({s: len(pages) for s, pages in self._spare.items()})
+        if missing:
+            self._keep()
+            self.charge(total := sum(missing.elements()), keeping=sizes)
+            self._allowance.held -= total
+            for size in missing.elements():
+                if is_interrupted():
+                    raise NoRoomError("interrupted")
+                self._add(self._vmm.create(size, on_host=True))
+        return [self._spare[size].pop() for size in sizes]
+
+    def charge(self, size: int, keeping: list[int]) -> None:
+        """Counts bytes against the allowance, if need be in place of spare pages."""
+        if size > self._allowance.room():
+            self.give_back(keeping)
+        if size > self._allowance.room():
+            raise NoRoomError("the host is short of memory")
+        self._allowance.held += size
+
+    def refund(self, size: int) -> None:
+        self._allowance.held -= size
+
+    def put(self, pages: list[Page]) -> None:
+        for page in pages:
+            self._spare[page.size].append(page)
+        if pages:
+            self._keep()
+
+    def expect(self, wanted: Counter[int]) -> None:
+        """Has the thread fetch pages until there are so many of each size, spare or not."""
+        if wanted - self._held:
+            self._wanted = wanted
+            self._keep()
+            self._wake.set()
+
+    def give_back(self, keeping: list[int]) -> None:
+        self._wanted = Counter()
+        for size, pages in self._spare.items():
+            while len(pages) > keeping.count(size):
+                self._vmm.release(pages.pop())
+                self._held[size] -= 1
+                self._allowance.held -= size
+        self._wake.set()
+
+    def _add(self, page: Page) -> None:
+        self._spare[page.size].append(page)
+        self._held[page.size] += 1
+        self._allowance.held += page.size
+
+    def _keep(self) -> None:
+        self._last_use = time.monotonic()
+        if self._thread is None:
+            self._thread = threading.Thread(target=self._work, name=THREAD, daemon=True)
+            self._thread.start()
+
+    def _work(self) -> None:
+        with self._vmm.driver.beside_a_capture():
+            self._serve()
+
+    def _serve(self) -> None:
+        while True:
+            # The driver makes one page at a time, so the lock also lets a waiting request go first.
+            with self._lock:
+                self._wake.clear()
+                size = max(self._wanted - self._held, default=0)
+                left = self._last_use + IDLE_SECONDS - time.monotonic()
+                if not (size and self._allowance.room() > self._allowance.held + size):
+                    size, self._wanted = 0, Counter()
+                    if left <= 0 or not self.spare_bytes:
+                        self._thread = None
+                        with suppress(DriverError):  # a card in an error state answers nothing
+                            self.give_back([])
+                        return
+            if size:
+                self._fetch(size)
+            else:
+                self._wake.wait(left)
+
+    def _fetch(self, size: int) -> None:
+        try:
+            page = self._vmm.create(size, on_host=True)
+        except DriverError:
+            self._wanted = Counter()
+            return
+        with self._lock:
+            self._add(page)
+            self._last_use = time.monotonic()
+            if not self._wanted or not self._allowance.room():  # things have changed meanwhile
+                self.give_back([])
