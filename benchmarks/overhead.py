@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import functools
 import statistics
 import time
 
@@ -32,11 +33,11 @@ def seconds(x, steps, recorder):
         return time.perf_counter() - start
 
 
-def compare(name, x, steps, recorder, pairs):
+def compare(name, x, steps, recorder, pairs, plain=contextlib.nullcontext):
     ratios, bases = [], []
     seconds(x, steps, recorder)
     for pair in range(pairs):
-        order = [contextlib.nullcontext, recorder][:: 1 if pair % 2 else -1]
+        order = [plain, recorder][:: 1 if pair % 2 else -1]
         base, watched = [seconds(x, steps, each) for each in order][:: 1 if pair % 2 else -1]
         ratios.append(watched / base)
         bases.append(base / steps * 1e6)
@@ -44,7 +45,7 @@ def compare(name, x, steps, recorder, pairs):
     reach = round(0.98 * pairs**0.5)  # the median's 95% interval, from order statistics
     low, high = ratios[max(pairs // 2 - reach, 0)], ratios[min(pairs // 2 + reach, pairs - 1)]
     figures = f"{statistics.median(ratios):6.3f}x  [{low:.3f}, {high:.3f}]  {pairs} pairs"
-    print(f"{name:40}{figures}, {statistics.median(bases):.1f} us unwatched", flush=True)
+    print(f"{name:44}{figures}, {statistics.median(bases):.1f} us without", flush=True)
 
 
 @contextlib.contextmanager
@@ -60,6 +61,20 @@ if __name__ == "__main__":
     pairs = parser.parse_args().pairs
     print(cp.cuda.runtime.getDeviceProperties(0)["name"].decode(), "with CuPy", cp.__version__)
     small = cp.ones(1000, "f4")
+    spilling = functools.partial(mx.track, spill=True)
+    for name, size, steps in (
+        ("1,000 floats", 1000, 10_000),
+        ("8 MiB", 2**21, 5000),
+        ("64 MiB", 2**24, 2000),
+    ):
+        compare(
+            f"{name}, spilling on, over recording",
+            cp.ones(size, "f4"),
+            steps,
+            spilling,
+            15,
+            mx.track,
+        )
     compare("1,000 floats, unwatched (noise)", small, 10_000, lambda: contextlib.nullcontext(), 31)
     compare("1,000 floats, memexplorer", small, 10_000, mx.track, pairs)
     compare("the same, 100,000 steps at a time", small, 100_000, mx.track, 15)

@@ -3,12 +3,15 @@
 import contextlib
 import importlib
 import math
+import sys
 from collections.abc import Iterator
 
 from ..core import spaces as sp
 from ..core.clues import Failure
 from ..sources.session import Session
 from ..sources.spill import switch
+
+NOT_SHAREABLE = "CUDA IPC and NCCL do not take the arrays that are made while spilling is on."
 
 
 def turn(session: Session, on: bool) -> list[str]:
@@ -27,11 +30,16 @@ def turn(session: Session, on: bool) -> list[str]:
             f"Spilling stays off: it takes the place of a plain CuPy pool, and the allocator in "
             f"use, {cupy.describe_allocator()}, is not one."
         ]
-    switch.turn_on(cupy.cupy, session.note_spilling)
+    cupy.free_all_blocks()
+    switch.turn_on(cupy.cupy, session)
     with session.books():
         held = {s for s, level in session.levels().items() if sp.is_guest(s) and level.live}
-    names = " and ".join(sorted({sp.library_of(space).name for space in held}))
-    return [f"Only CuPy's memory is spilled; that of {names} stays on the card."] if held else []
+    warnings = []
+    if names := " and ".join(sorted({sp.library_of(space).name for space in held})):
+        warnings.append(f"Only CuPy's memory is spilled; that of {names} stays on the card.")
+    if "cupy.cuda.nccl" in sys.modules:
+        warnings.append(NOT_SHAREABLE)
+    return warnings
 
 
 @contextlib.contextmanager
@@ -57,10 +65,12 @@ def set_lasting(session: Session, on: bool) -> list[str]:
     return turn(session, on)
 
 
-def would_help(session: Session, failure: Failure) -> bool:
+def would_help(session: Session, failure: Failure, short: int) -> bool:
     """Whether a request failed for want of what spilling gives, and the host has that much."""
     cupy = session.account.cupy
-    if not (cupy and sp.is_gpu(failure.space) and failure.size) or switch.is_on():
+    if not (cupy and sp.is_gpu(failure.space) and failure.size) or failure.hint or switch.is_on():
         return False
     room = min(failure.level.free or 0, (failure.level.limit or math.inf) - failure.pool_bytes)
-    return bool(switch.plain_pool(cupy.cupy)) and failure.size - room <= switch.host_room()
+    return (
+        bool(switch.plain_pool(cupy.cupy)) and max(failure.size - room, short) <= switch.host_room()
+    )

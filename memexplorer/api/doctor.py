@@ -7,6 +7,8 @@ from ..core import spaces as sp
 from ..core.recorder import COMPILED, HAS_GIL
 from ..core.sizes import format_size
 from ..sources.session import NO_GIL, Session
+from ..sources.spill import switch
+from ..sources.spill.vmm import Vmm
 from ..views.parts import Headline, Note, Page, Table
 
 _PACKAGES = (
@@ -96,4 +98,13 @@ def _details(session: Session, spaces: list[int]) -> Iterator[list[str]]:
             f"from its counters: {format_size(used)} used, {format_size(reserved)} reserved; "
             f"it keeps {keeps}",
         ]
+    if session.account.cupy and spaces:
+        yield ["spilling", _spilling(sp.device_of(spaces[0]))]
     yield from ([source.library.name, source.seen] for source in session.account.guests)
+
+
+def _spilling(device: int) -> str:
+    state = "on" if switch.is_on() else "off"
+    if not Vmm(device).has_host_pages:
+        return f"{state}; this driver lacks host pages, so no block moves"
+    return f"{state}, with room for {format_size(switch.host_room())} on the host"

@@ -62,3 +62,9 @@ def format_size(size: float | None, *, signed: bool = False) -> str:
 
 def counted(count: int, noun: str, plural: str = "") -> str:
     return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
+
+
+def exact_size(size: int) -> str:
+    """One word that `parse_size` reads as exactly this size."""
+    word = format_size(size).replace(" ", "")
+    return word if size > 0 and parse_size(word) == size else str(size)

@@ -26,6 +26,7 @@ from ..core.totals import Level
 from ..sources import arrays, fft
 from ..sources.session import Session, guests
 from ..sources.source import GRAPH, Look
+from ..sources.spill import switch
 from . import heap, roots
 from .roots import ERROR
 from .search import Holder, Search
@@ -54,6 +55,7 @@ class Held:
     visible: int = 0  # the bytes that its holders can see
     note: str = ""
     role: str = ""  # for a tensor: parameter, or graph if it has an autograd graph
+    spilled: int = 0  # the bytes of it that are in the host's memory
 
     @property
     def kinds(self) -> set[str]:
@@ -253,6 +255,9 @@ def _look(session: Session, seconds: float, memos: list[Any] | None, afresh: boo
             memos += search.memos
         ranked = sorted(rows.values(), key=lambda row: -row.size)
         remember(record, ranked)
+        if spill := switch.current():
+            for row in (row for row in ranked if sp.is_gpu(row.space)):
+                row.spilled = spill.spilled_in(sp.device_of(row.space), row.address, row.size)
         ranked += _rest(record, ranked, levels)
         for source in guests() if search.complete else ():
             for row in (row for row in ranked if source.owns(row.space) and not row.holders):

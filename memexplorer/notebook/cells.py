@@ -25,7 +25,8 @@ from ..core.stacks import Cell, split_lines
 from ..sources import probes
 from ..sources import session as sessions
 from ..sources.patches import Patches
-from ..views.card import failure_card, one_line
+from ..views import spilling
+from ..views.card import failure_card, one_line, spill_card
 from ..views.diagnosis import workers
 from ..views.parts import Note, Page
 from . import header
@@ -266,6 +267,9 @@ class Cells:
                     show(failure_card(record, span))
             if any(worker.failure for worker in span.workers.values()):
                 show(Page(workers(span)))
+        if options is None and spilling.devices(span) and not span.error:
+            show(spill_card(record, span))
+            return None
         if options is None:
             tallies = map(span.tally, queries.main_spaces(span)) if self.auto else ()
             if any(max(t.peak, -t.net.total()) >= _MUCH for t in tallies):

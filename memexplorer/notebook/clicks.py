@@ -30,6 +30,8 @@ class Clicks:
             return self._seen(span, key, request) if span else None
         if span is None:
             return fixes.page(Note("This fix is no longer known. Run the cell again."))
+        if verb == "spill":
+            return self._fixes.spill(span, request)
         planner = self._fixes.planner(span, key)
         if verb == "find":
             return self._found(planner, request)
@@ -46,7 +48,8 @@ class Clicks:
         if done := self._done(planner.span, planner.key, request):
             return done
         fix = planner.preview()
-        return fixes.buttons(planner, fix) or [Note(f"No fix was found. {claims.nothing(fix)}")]
+        parts = fixes.buttons(planner, fix) or [Note(f"No fix was found. {claims.nothing(fix)}")]
+        return fixes.with_spilling(planner, fix, parts)
 
     def _done(self, span: Span, key: str, request: Request) -> list[Part]:
         edits = {mark.id for _, mark in _applied(span, key, request)}
@@ -83,7 +86,8 @@ class Clicks:
                 if fix.notebook is None
                 else f"No fix passed its check. {claims.limit(fix)}"
             )
-            return fixes.page(Note(sentence), *fixes.offered_choices(planner, planner.choices(fix)))
+            choices = fixes.offered_choices(planner, planner.choices(fix))
+            return fixes.page(Note(sentence), *fixes.with_spilling(planner, fix, choices))
         if not (outcome := planner.verify(fix, request.say)).ok:
             raise NotEditedError(claims.verdict(outcome, None, None))
         if not fix.edits:

@@ -4,21 +4,26 @@ import ast
 import re
 from collections.abc import Callable
 
+from ..actions import spill
 from ..core.operands import Source
 from ..core.record import Applied
 from ..core.recorder import RECORD, own_work
 from ..core.sizes import MIB, format_size
 from ..core.spans import Span
 from ..diagnose.holders import look
+from ..rewrite.analysis import analysis_of
 from ..rewrite.cures import cure
 from ..rewrite.cures.planner import Planner
+from ..rewrite.cures.start import Starts
 from ..rewrite.findings import for_holdings, for_span
 from ..rewrite.fix import Fix, Progress, Step
-from ..views import claims, fixes, palette
+from ..sources.spill import switch
+from ..views import claims, fixes, palette, spilling
 from ..views.holdings import fingerprint
 from ..views.parts import Note, Page
 from .cells import Cells
 from .inserting import insert
+from .requests import Request
 
 
 class Fixes:
@@ -62,7 +67,8 @@ class Fixes:
         self._listed, self._rest = (span, key, latest), None
         with self._roots.progress() as say:
             fix, choices = self.numbered(planner, 1, say)
-        return fixes.page(*fixes.listed(planner, fix), *fixes.offered_choices(planner, choices))
+        listed = fixes.with_spilling(planner, fix, fixes.listed(planner, fix))
+        return fixes.page(*listed, *fixes.offered_choices(planner, choices))
 
     def insert(self, number: int, latest: Span) -> Page:
         """`%gpumem apply K`. Only a running cell may call `set_next_input`, and only once."""
@@ -127,6 +133,24 @@ class Fixes:
         again = f" {fix.warning} Then run this cell." if fix.reruns else " Run the cell again."
         again = again if is_rescue else ""
         return fixes.page(Note(f"Done.{self._run(planner.before(fix))}{again}", palette.GOOD))
+
+    def spill(self, span: Span, request: Request) -> Page:
+        """Turns spilling on. The page runs the failed cell again, if that repeats no change."""
+        with self._session.holding():
+            warnings = spill.set_lasting(self._session, True)
+        if not switch.is_on():
+            return spilling.switched(warnings)
+        analysis = analysis_of(self.record, span)
+        analysis.editor = tuple(cell.text for cell in request.cells.values())
+        start = Starts(analysis).of([])
+        is_same = bool(request.host and span.source and request.host.has(span.source.text))
+        request.runs_its_cell = is_same and start.is_right and not (start.cells or start.warning)
+        then = "Run this cell again." if not start.warning else start.warning
+        then += " Then run this cell." if start.cells and start.is_right else ""
+        if not start.is_right:
+            then += " After a restart, put `%gpumem spill on` below `%load_ext memexplorer`."
+        colour = palette.GOOD if start.is_right else palette.PEAK
+        return fixes.page(Note(" ".join(["Spilling is on.", *warnings, then]), colour))
 
     def run_advice(self, wanted: str) -> Page:
         """The snippet of a finding that belongs to no cell, by its fingerprint."""

@@ -78,6 +78,7 @@ class Request:
         self.cells = {cell.id: cell for cell in cells}
         self.host = self.cells.get(message.get("host", ""))  # the cell that was clicked in
         self.place: Place = "here"
+        self.runs_its_cell = False  # after the answer, the page runs the cell that was clicked in
 
     def _reply(self, **fields: Any) -> None:
         with uninterrupted():
@@ -97,7 +98,7 @@ class Request:
         if page:
             page.framed = False
         if not self._awaits_the_editor:
-            self._reply(html=page and page.html(), place=self.place)
+            self._reply(html=page and page.html(), place=self.place, run=self.runs_its_cell)
 
 
 @contextmanager

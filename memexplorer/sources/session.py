@@ -30,6 +30,7 @@ _current: "Session | None" = None
 _starting = threading.Lock()
 # A forked child cannot use the CUDA that its parent started, and may hang if it asks.
 _has_gpu_access = HAS_GIL
+COMPANY = "Another thread was at work, so no block could move, and new ones went to the host."
 NO_GIL = "Python is running without the GIL; start it with PYTHON_GIL=1"
 
 
@@ -201,6 +202,11 @@ class Session:
         for span in list(self.record.open):
             most, so_far = span.spills.get(sp.CUDA + device, Spilling())
             span.spills[sp.CUDA + device] = Spilling(max(most, spilled), so_far + seconds)
+
+    def note_company(self) -> None:
+        for span in list(self.record.open):
+            if COMPANY not in span.notes:
+                span.notes.append(COMPANY)
 
     def close(self, span: Span, variables: dict[str, Any], *, keep: bool = True) -> None:
         self._tell_listeners()

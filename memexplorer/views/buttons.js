@@ -87,7 +87,9 @@ function connect(model, root, { answers, onStop } = {}) {
       return model.send({ ...request.message, cells: editor.read(root).cells, edited: request.hasEdited });
     }
     waiting.delete(message.click);
+    const cell = (request.live ?? request.answer)?.closest(".jp-Cell");
     showAnswer(request, message, editor);
+    if (message.run) editor?.run(cell);
     if (request.hasEdited) document.dispatchEvent(new Event("mx-edited"));
   });
 

@@ -16,7 +16,7 @@ from ..rewrite.cures import cure
 from ..rewrite.cures.planner import CARD_WORK
 from ..rewrite.findings import for_span, in_time, offered
 from ..sources import session as sessions
-from . import diagnosis, fixes, sketch
+from . import diagnosis, fixes, sketch, spilling
 from .headings import level_bar, library_label, space_title
 from .holdings import advice, change_table, place
 from .parts import Code, Fold, Headline, Label, Note, Page, Part, Size, Table
@@ -83,6 +83,7 @@ def _card(record: Record, span: Span, found: list[Finding]) -> Page:
         parts.append(headline(record, span, whole))
         if whole >= sp.CUDA and whole in span.after:
             parts.append(level_bar(whole, span.after[whole]))
+        parts += spilling.summary(record, span, whole)
         members = [space for space in spaces if sp.card_of(space) == whole]
         if busiest is not None and busiest in members and not _is_dwarfed(span, busiest):
             own = [line for line in lines if line.space == busiest]
@@ -129,7 +130,7 @@ def _findings(record: Record, span: Span, found: list[Finding]) -> list[Part]:
         if sessions.writing(record) is None:  # a command would act on this process, not on that one
             parts += advice([replace(finding, command="")], is_live=False)
         elif not _is_told(finding, found[0]):
-            shown = advice([finding])
+            shown = _plain(record, span, finding)
             with in_time(span):
                 shown = _with_its_button(record, span, finding)
             parts += shown
@@ -148,12 +149,27 @@ def _with_its_button(record: Record, span: Span, finding: Finding) -> list[Part]
     is_failure = finding.kind == "out_of_memory" and finding.command != "who"
     has_a_plan = is_rewrite or is_failure or finding.snippet
     if not (planner := cure.of_finding(record, span, finding) if has_a_plan else None):
-        return advice([finding])
+        return _plain(record, span, finding)
     is_own = not (planner.key or span.failures)
     if fix := offered(analysis_of(record, span)) if is_own else planner.preview(4 * CARD_WORK):
         fix = planner.started(fix, CARD_WORK) if is_own else fix
         return [fixes.offer(planner, finding.message, fix)]
-    return advice([replace(finding, command="")])
+    return _plain(record, span, replace(finding, command=""))
+
+
+def _plain(record: Record, span: Span, finding: Finding) -> list[Part]:
+    """A finding without a plan. Spilling needs none."""
+    is_offered = finding.kind == "out_of_memory" and spilling.is_offered(record, span)
+    return [*advice([finding]), *([Note("", "", [spilling.offer(span)])] if is_offered else [])]
+
+
+def spill_card(record: Record, span: Span) -> Page:
+    """For a cell without the magic, which has spilled."""
+    parts: list[Part] = []
+    with sessions.reading(record):
+        for space in spilling.devices(span):
+            parts += [headline(record, span, space), *spilling.summary(record, span, space)]
+    return Page([*parts, *map(Note, span.notes)])
 
 
 def failure_card(record: Record, span: Span) -> Page:

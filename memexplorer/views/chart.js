@@ -207,6 +207,17 @@ function drawMarks(svg, view, { whole, plan, time, zoom }) {
     if (size <= high) add(svg, "line", { ...line, opacity, "data-mark": name });
     if (opacity === 1) notes.push([left, py(size), `${name} ${sizeText(size)}${size > high ? " ↑" : ""}`, colour]);
   };
+  for (const cell of cells.filter(({ spilled }) => spilled)) {
+    const [left, end] = cell.x.map(px), floor = py(cell.limit ?? cell.peak - cell.spilled);
+    const within = (x) => Math.min(Math.max(x, left), end);
+    let d = `M${left} ${floor}`;
+    for (let i = view.first; i <= view.last; i++) {
+      if (edges[i + 1] > left && edges[i] < end) d += `V${Math.min(py(scene.live[i]), floor)}H${within(edges[i + 1])}`;
+    }
+    d += `V${floor}z`;
+    add(svg, "path", { d, fill: "var(--mx-ground)", "fill-opacity": 0.45, "pointer-events": "none" });
+    add(svg, "path", { d, fill: "none", stroke: colours.spilled, "stroke-width": 1.5, "data-mark": "spilled" });
+  }
   // A limit is strong where it was in force. The present one is faint elsewhere, to compare with.
   const stretches = [];
   for (const { limit, x } of [...whole.cells, { limit: whole.limit, x: whole.knots.x.slice(-2) }]) {
@@ -251,6 +262,8 @@ function drawKey(key, { layers }, { whole, plan }) {
   }
   for (const { name, colour, kind } of layers) if (kind === "above") entry(`${name} (sampled)`, `${colour}80`);
   if (Object.keys(plan?.cells ?? {}).length) entry("each cell's peak with the plan", "linear-gradient(transparent 4px,currentColor 4px 6px,transparent 6px)");
+  const spilled = Math.max(0, ...whole.cells.map((cell) => cell.spilled));
+  if (spilled) add(key, "span", { style: `color:${whole.colours.spilled}` }, `□ spilled to the host, up to ${sizeText(spilled)}`);
   if (whole.copies.length) add(key, "span", { style: `color:${whole.colours.good}` }, "▲ to GPU ▼ to host");
 }
 

@@ -65,6 +65,14 @@ function editorOf(context) {
     context.sessionContext?.kernelChanged.connect(onKernelGone);
     context.disposed.connect(onClosed);
   };
+  // A widget cannot reach the commands, so it presses Ctrl+Enter, which runs the selected cells.
+  const run = (cell) => {
+    const selected = cell?.closest(".jp-Notebook").querySelectorAll(".jp-Cell.jp-mod-selected");
+    if (selected?.length !== 1 || selected[0] !== cell) return;
+    cell.focus();
+    const keys = { key: "Enter", code: "Enter", keyCode: 13, ctrlKey: true, bubbles: true, cancelable: true };
+    cell.dispatchEvent(new KeyboardEvent("keydown", keys));
+  };
   const interrupt = () => context.sessionContext.session?.kernel?.interrupt();
-  return { has, read, edit, save, watch, interrupt };
+  return { has, read, edit, save, watch, run, interrupt };
 }

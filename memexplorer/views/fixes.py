@@ -8,7 +8,7 @@ from ..core.sizes import MIB, format_size
 from ..core.spans import Span
 from ..rewrite.cures.planner import Planner
 from ..rewrite.fix import Fix, Step
-from . import palette
+from . import palette, spilling
 from .applied import undoable
 from .claims import conditions, from_to, limit, nothing, verdict
 from .holdings import fingerprint
@@ -102,6 +102,15 @@ def buttons(planner: Planner, fix: Fix) -> list[Part]:
     return button(planner, fix)
 
 
+def with_spilling(planner: Planner, fix: Fix, parts: list[Part]) -> list[Part]:
+    """A post-mortem's second button, which comes first where no edit fits."""
+    if planner.key or not spilling.is_offered(planner.record, planner.span, fix.short):
+        return parts
+    may_fit = not fix.is_finished or (not fix.is_empty and fix.fits(None))
+    offered = spilling.offer(planner.span)
+    return [*parts, offered] if may_fit else [offered, *parts]
+
+
 def listed(planner: Planner, fix: Fix) -> list[Part]:
     """For `%gpumem fix`: the plan, with its button if it has passed its check."""
     parts = summary(fix, planner.before(fix))
@@ -130,7 +139,8 @@ def done(applied: Applied) -> Part:
 
 
 def offer(planner: Planner, message: str, fix: Fix) -> Part:
-    live = Live(_command("state", planner.span, planner.key), buttons(planner, fix))
+    parts = with_spilling(planner, fix, buttons(planner, fix))
+    live = Live(_command("state", planner.span, planner.key), parts)
     return Note(message, palette.PEAK, [live] * bool(live.parts))
 
 

@@ -94,6 +94,12 @@ def _mark(row: Held, marks: Marks) -> str:
     return min(found.values()) if found and len(found) == len(names) else ""
 
 
+def _spilled(rows: Sequence[Held]) -> str:
+    if not (size := sum(row.spilled for row in rows)):
+        return ""
+    return "spilled" if size == bytes_of(rows) else f"{format_size(size)} spilled"
+
+
 def _alike(rows: Sequence[Held]) -> list[list[Held]]:
     """The blocks in their order, with four or more like items of one holder as a group."""
     groups = defaultdict[object, list[Held]](list)
@@ -123,7 +129,8 @@ def block_table(
         age = "" if row.born is None else sketch.format_time((holdings.time - row.born) / 1e9)
         where = sp.space_name(row.space) if spaces > 1 else ""
         size, made = Size(bytes_of(group), scale), (place(frame), made_by(frame))
-        table.append([size, where, held_by(group, _mark(row, marks)), kind_of(row), *made, age])
+        mark = _listed(_spilled(group), _mark(row, marks))
+        table.append([size, where, held_by(group, mark), kind_of(row), *made, age])
     if rest := [row for group in groups[most:] for row in group]:
         table.append([Size(bytes_of(rest)), "", counted(len(rest), "more block"), "", "", "", ""])
     return Table([">size", "", "held by", "array", ">line", "", ">age"], table)
@@ -174,6 +181,8 @@ def who(
     for row in rows:
         sizes[row.space] += row.size
     figures = [(sp.space_name(space), format_size(size)) for space, size in sizes.most_common()]
+    if spilled := sum(row.spilled for row in rows):
+        figures.append(("of it spilled", format_size(spilled)))
     parts: list[Part] = [
         Headline(f"Held by {name}" if name else "Live", figures, counted(len(rows), "block"))
     ]

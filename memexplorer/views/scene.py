@@ -12,6 +12,7 @@ from ..core.blocks import ALIVE
 from ..core.queries import Curve
 from ..core.record import Record
 from ..core.spans import Span
+from ..core.totals import Spilling
 from ..diagnose import bands, moments
 from ..diagnose.bands import Band, Key
 from ..diagnose.moments import Moments
@@ -182,6 +183,7 @@ class Lifetimes:
             "count": span.cell if span.is_cell else None,
             "peak": tally.start + tally.peak,
             "limit": level and level.limit,
+            "spilled": span.spills.get(self.space, Spilling()).most,
             "failed": bool(span.error),
         }
 

@@ -3,19 +3,25 @@
 from ..actions import spill
 from ..core import spaces as sp
 from ..core.record import Record
-from ..core.sizes import format_size
+from ..core.sizes import MIB, exact_size, format_size
 from ..core.spans import Span
+from ..core.totals import Level
 from ..sources import session as sessions
 from ..sources.spill import switch
 from . import palette
-from .parts import Button, Live, Note, Page, Part
+from .lists import Row
+from .parts import Button, Note, Page, Part
+
+_NOTICED = 0.1  # seconds
 
 
 def switched(warnings: list[str]) -> Page:
     if switch.is_on():
+        warnings = [warning for warning in warnings if warning != spill.NOT_SHAREABLE]
         sentence = (
             "Spilling is on: what does not fit on the card is kept in the host's memory, which has "
-            f"room for {format_size(switch.host_room())}. Results stay the same, and take longer."
+            f"room for {format_size(switch.host_room())}. Results stay the same, and take longer. "
+            f"{spill.NOT_SHAREABLE}"
         )
     elif left := switch.spilled_bytes():
         sentence = f"Spilling is off. {format_size(left)} stays on the host until it is freed."
@@ -25,34 +31,42 @@ def switched(warnings: list[str]) -> Page:
     return Page([*notes, *(Note(warning, palette.PEAK) for warning in warnings)], framed=False)
 
 
-def offer(record: Record, span: Span) -> list[Part]:
-    """For a post-mortem."""
+def is_offered(record: Record, span: Span, short: int = 0) -> bool:
+    """Whether a post-mortem should offer it. `short` is what a rerun is known to lack."""
     session = sessions.writing(record)
-    if not (session and span.failures and spill.would_help(session, span.failures[-1])):
-        return []
+    return bool(session and span.failures and spill.would_help(session, span.failures[-1], short))
+
+
+def offer(span: Span) -> Part:
     sentence = (
         f"The host has room for {format_size(switch.host_room())} of what does not fit. "
-        "That takes longer, and needs no edit and no deletion."
+        "Using it takes longer, but edits and deletes nothing"
     )
-    if not (span.is_cell and session.shell.has_magics):
-        return [
-            Note(
-                f"{sentence} Use `mx.set_spill(True)`, or `memexplorer run --spill`.", palette.LIVE
-            )
-        ]
+    if not span.is_cell:
+        return Note(f"{sentence}: `mx.set_spill(True)`, or `memexplorer run --spill`.")
     button = Button("Finish with host memory", f"fix spill {span.start}:", "spill on")
-    return [Note(sentence, palette.LIVE, [Live(f"fix spilt {span.start}:", [button])])]
+    return Row([button], f"{sentence}.", "")
 
 
 def _about(seconds: float) -> str:
-    return f"about {seconds:.1f} s" if seconds >= 0.1 else "under 0.1 s"
+    return f"about {seconds:.1f} s" if seconds >= _NOTICED else f"under {_NOTICED} s"
+
+
+def devices(span: Span) -> list[int]:
+    """The spaces in which a span has spilled more, or has lost time that can be noticed."""
+    return [
+        space
+        for space, (most, seconds) in span.spills.items()
+        if space in span.after
+        if most > span.before.get(space, Level(0)).spilled or seconds >= _NOTICED
+    ]
 
 
 def summary(record: Record, span: Span, space: int) -> list[Part]:
     """What a span really needed on a device, how much of it was spilled, and at what cost."""
-    spilling, level = span.spills.get(space), span.after.get(space)
-    if not (spilling and spilling.seconds and level):
+    if space not in devices(span):
         return []
+    spilling, level = span.spills[space], span.after[space]
     need = format_size(span.tally(space).start + span.tally(space).peak)
     room = f"the limit of {format_size(level.limit)}" if level.limit else "the card"
     what = "cell" if span.is_cell else "code"
@@ -64,10 +78,6 @@ def summary(record: Record, span: Span, space: int) -> list[Part]:
     session = sessions.writing(record)
     if not (session and span.is_cell and session.shell.has_magics):
         return [Note(sentence, palette.SPILLED)]
-    budget = level.limit or switch.capacity(sp.device_of(space))
-    button = Button(
-        "Plan edits to fit",
-        f"plan offered {budget}",
-        f"plan {format_size(budget).replace(' ', '')}",
-    )
-    return [Note(sentence, palette.SPILLED, [button])]
+    budget = level.limit or switch.capacity(sp.device_of(space)) // MIB * MIB
+    button = Button("Plan edits to fit", f"plan offered {budget}", f"plan {exact_size(budget)}")
+    return [Note(sentence, palette.SPILLED, [button] if budget > 0 else [])]

@@ -35,6 +35,8 @@ def levels(record: Record, now: dict[int, Level], only: int | None = None) -> li
             live = sum(other.live for s, other in now.items() if sp.card_of(s) == space)
             figures = [("live", format_size(live))]
             figures += [("of", format_size(level.total))] * bool(level.total)
+            if level.spilled:
+                figures.append(("spilled", format_size(level.spilled)))
             parts += [Headline(title, figures + peak, line), level_bar(space, level)]
             members = (space, *dict(level.beside)) if level.beside and only is None else ()
             parts += [library_label(s, now[s]) for s in members if s in now and any(now[s][:2])]

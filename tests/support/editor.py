@@ -91,6 +91,7 @@ class Editor:
         magics._loaded.clicked(types.SimpleNamespace(send=reply), message)
         (answer,) = replies
         if "edits" not in answer:
+            self.has_run_its_cell = answer["run"]
             return answer["html"] or ""
         for edit in answer["edits"]:
             (cell,) = (cell for cell in self.cells if cell["id"] == edit["id"])

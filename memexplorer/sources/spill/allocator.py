@@ -16,7 +16,7 @@ from ..chunks import device_pools, free_chunks
 from ..patches import Patches
 from . import uses
 from .ranges import Range
-from .share import Share
+from .share import Listener, Share
 from .stock import THREAD, Allowance, Stock
 from .vmm import GRAIN, DriverError, NoRoomError, Vmm
 
@@ -39,8 +39,7 @@ class Spill:
         self.is_on = False
         self.shares: dict[int, Share] = {}
         self.captured: set[object] = set()
-        # It is told the device, the bytes that are spilled now, and the seconds lost since.
-        self.on_change: Callable[[int, int, float], None] = lambda *_: None
+        self.listener: Listener | None = None
         self.smaller = self._memory.MemoryPool(self._segment)
         self._pooled = 0  # the size from which a block gets a range
         # Like the pool's own blocks, one of these can tell which pool counts it.
@@ -105,8 +104,8 @@ class Spill:
                 site, operands = uses.request(self.cupy.ndarray)
                 for array in {id(array): array for array in operands or ()}.values():
                     self._touch(array, array.nbytes * uses.HEAVY)
-            if stuck := self._from_the_older_pool(share, size, stream):
-                return stuck
+        if stuck := self._from_the_older_pool(share, size, stream):
+            return stuck
         return self._ranged(share, size, stream, site and (site, size), operands is not None)
 
     def _from_the_older_pool(self, share: Share, size: int, stream: object) -> Any:

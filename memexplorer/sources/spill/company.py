@@ -15,6 +15,8 @@ _WAITING_FUNCTIONS = {
     "concurrent.futures.thread": ("_worker",),
     "multiprocessing.pool": ("_handle_tasks", "_handle_results"),
     "socket": ("accept", "readinto"),
+    "ssl": ("read",),
+    "subprocess": ("_try_wait",),
 }
 _WAITING_MODULES = ("selectors", "zmq.", "ipykernel.", "IPython.core.history", "_pydevd_", "pydevd")
 

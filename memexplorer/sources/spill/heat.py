@@ -39,11 +39,13 @@ class Use:
 class Heat:
     def __init__(self) -> None:
         self.now = 0
+        self._births = (0, 0)  # of the two latest blocks
         self._habits: dict[object, Habit] = {}
         self._rooms: deque[list[int]] = deque(maxlen=512)  # when, and the room on the card then
 
     def begin(self, site: object) -> Use:
         self.now += 1
+        self._births = (self._births[1], self.now)
         if len(self._habits) > _MOST_SITES:
             self._habits.clear()
         return Use(self.now, self.now, self._habits.setdefault(site, Habit()) if site else None)
@@ -99,4 +101,6 @@ class Heat:
         return MOVE / (age + 1) + min(use.passes / (age + 1), 4 / (idle + 1))
 
     def is_operand(self, use: Use) -> bool:
-        return self.now - use.last <= _OPERANDS
+        """Some uses are not seen, so the latest block counts too, unless its habit is known."""
+        is_latest = use.born == self._births[0] and not self._forecast(use)
+        return is_latest or use.last > max(self._births[0], self.now - _OPERANDS - 1)

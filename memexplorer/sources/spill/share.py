@@ -17,11 +17,16 @@ from .vmm import GRAIN, DriverError, NoRoomError, Page, Vmm, page_sizes
 _MOST_AHEAD = 4 * GIB
 
 
+class Listener(Protocol):
+    def note_spilling(self, device: int, spilled: int, seconds: float) -> None: ...
+    def note_company(self) -> None: ...
+
+
 class Setting(Protocol):
     """What a share asks of the allocator."""
 
     captured: set[object]  # streams whose freed blocks a graph may still use
-    on_change: Callable[[int, int, float], None]
+    listener: Listener | None
 
     def is_capturing(self) -> bool: ...
     def tighten(self) -> None: ...
@@ -75,7 +80,8 @@ class Share:
         """A kernel is about to read or write `crossing` bytes on the host."""
         seconds, self.ranges.seconds = self.ranges.seconds + crossing / self.ranges.speed / MOVE, 0
         self.crossed += crossing
-        self._setting.on_change(self.vmm.device, self.spilled, seconds)
+        if listener := self._setting.listener:
+            listener.note_spilling(self.vmm.device, self.spilled, seconds)
 
     def find(self, address: int) -> Range | None:
         place = bisect.bisect(self._addresses, address)
@@ -217,7 +223,11 @@ class Share:
             self.stock.expect(Counter({page: int(n * scale) for page, n in sizes.items()}))
 
     def _can_move(self) -> bool:
-        return self.vmm.has_host_pages and not self._setting.is_capturing() and is_alone()
+        if not self.vmm.has_host_pages or self._setting.is_capturing():
+            return False
+        if not (alone := is_alone()) and self._setting.listener:
+            self._setting.listener.note_company()
+        return alone
 
     def _colder(self, heat: float) -> list[Range]:
         """The ranges that may go to the host in favour of a block with this heat, coldest first."""

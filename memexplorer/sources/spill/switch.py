@@ -1,10 +1,10 @@
 """Puts the process's one spilling allocator in the pool's place, and takes it out again."""
 
 import gc
-from collections.abc import Callable
 from typing import Any
 
 from .allocator import Spill
+from .share import Listener
 from .stock import Allowance
 
 _spill: Spill | None = None  # it outlives a recording, as its blocks may
@@ -50,10 +50,10 @@ def plain_pool(cupy: Any) -> Any:
     return pool if is_plain and memory._get_thread_local_allocator() is None else None
 
 
-def turn_on(cupy: Any, on_change: Callable[[int, int, float], None]) -> None:
+def turn_on(cupy: Any, listener: Listener) -> None:
     global _spill
     _spill = _spill or Spill(cupy)
-    _spill.on_change = on_change
+    _spill.listener = listener
     _spill.start(plain_pool(cupy))
     cupy.cuda.set_allocator(_spill)
 
@@ -83,7 +83,7 @@ def settle() -> None:
 def leave() -> None:
     """The recording ends. Blocks on the host stay valid until they die."""
     if _spill:
-        _spill.on_change = lambda *_: None
+        _spill.listener = None
         _spill.stop()
         if _allocator(_spill.cupy) is _spill and plain_pool(_spill.cupy):
             _spill.cupy.cuda.set_allocator(_spill.__self__.malloc)
