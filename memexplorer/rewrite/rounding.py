@@ -1,7 +1,8 @@
 """Follows a difference in rounding through a graph, to the first step that can magnify it.
 
 Any step can, unless it is listed as gentle. A subtraction may cancel every other digit, and so it
-is not. Even a gentle step can, where a loop feeds the error back.
+is not. Even a gentle step can, where a loop feeds the error back, or where it adds terms whose
+signs another array decides.
 """
 
 import ast
@@ -19,12 +20,15 @@ _COPYING = """float complex astype copy copyto get array asarray asnumpy asconti
     trace diag diagonal triu tril transpose swapaxes moveaxis expand_dims squeeze flip flipud fliplr
     reshape ravel flatten broadcast_to tile repeat roll concatenate stack hstack vstack column_stack
     append take take_along_axis view gather select scatter kernel change max min amax amin sort"""
-_LINEAR = """add mul multiply negative conj conjugate .conj sum mean nansum nanmean cumsum matmul
-    dot einsum tensordot outer ndimage.gaussian_filter ndimage.uniform_filter"""
+_SUMMING = {"add", "sum", "mean", "nansum", "nanmean", "cumsum", "trace"}
+_SUMMING |= {"matmul", "dot", "einsum", "tensordot"}
+_LINEAR = {*_SUMMING, "mul", "multiply", "outer", "negative", "conj", "conjugate", ".conj"}
+_LINEAR |= {"ndimage.gaussian_filter", "ndimage.uniform_filter"}
 _POSITIVE = {"abs", "absolute", "square", "hypot", "linalg.norm", "exp", "sqrt"}
 # These pass an error on without making it larger than the values are, whatever those may be.
-_GENTLE = {*_COPYING.split(), *_LINEAR.split(), "maximum", "minimum", "clip", "tanh", "median"}
+_GENTLE = {*_COPYING.split(), *_LINEAR, "maximum", "minimum", "clip", "tanh", "median"}
 _GENTLE |= _POSITIVE - {"exp", "sqrt"}
+_POSITIVE |= {"zeros", "ones"}
 # These are gentle only on values that cannot have cancelled.
 _STEEP_AT_ZERO = {"sqrt", "log", "log2", "log10", "divide", "truediv", "power", "pow"}
 _KEEPING_SIGNS = {"add", "multiply", "divide", "astype", "copy", "sum", "mean", "max"}
@@ -60,6 +64,9 @@ class Errors:
         self._cancelled = set(self._inexact)  # those whose errors may be as large as they are
         self._negated: set[Buffer] = set()  # adding one of these subtracts
         self._positive: set[Buffer] = set()
+        self._weighted: set[Buffer] = (
+            set()
+        )  # another array decides their signs, so a sum may cancel
         self._graph, self._is_source, self._is_slight = graph, is_source, is_slight
         steps: Any = heapq.merge(graph.scalars, graph.nodes, key=lambda step: step.time)
         self.magnifier: Turn | None = next((s.turn for s in steps if self._magnifies(s)), None)
@@ -87,6 +94,7 @@ class Errors:
         is_alias = node.op in ("load", "view") and node.outputs[0].buffer in given
         if node.op in _BLIND or (is_alias and not is_source):
             return False
+        is_weighted = self._is_weighted(node)
         is_negated, is_positive = self._note_the_signs(node, given)
         if not ((inputs := [b for b in given if b in self._inexact]) or is_source):
             return False
@@ -102,6 +110,9 @@ class Errors:
         made = [*node.outputs, *filter(None, [node.writes])]
         floats = [x.buffer for x in made if x.dtype.kind in "fc"]
         is_steep = bool(inputs) and (len(floats) < len(made) or self._is_steep(node, is_negated))
+        if inputs and is_weighted:
+            is_steep |= node.op in _SUMMING
+            self._weighted.update(floats)
         is_repeated = any(isinstance(turn.statement, LOOPS) for turn in node.turn.outwards())
         self._inexact |= dict.fromkeys(floats, passed | {node.tree} if is_repeated else passed)
         if node.op == "exp" or (is_positive and self._cancelled.isdisjoint(inputs)):
@@ -109,6 +120,12 @@ class Errors:
         else:
             self._cancelled.update(floats)
         return is_steep
+
+    def _is_weighted(self, node: Node) -> bool:
+        """Whether an exact array that may be negative takes part, here or in an earlier product."""
+        arrays = {x.buffer for x in node.inputs if x.ndim and x.dtype.kind not in "bu"}
+        is_signed = node.op in _LINEAR and bool(arrays - self._inexact.keys() - self._positive)
+        return not self._is_slight and (is_signed or not self._weighted.isdisjoint(arrays))
 
     def _note_the_signs(self, node: Node, given: list[Buffer]) -> tuple[bool, bool]:
         """Returns whether an operand has been negated, and whether no result can be negative."""

@@ -189,6 +189,9 @@ def _weigh_the_rounding(site: Site, change: Change) -> None:
     if rounds and (why := site.magnifier(rounds)):
         _add_price(change, rounding.PRICE)
         change.message += f" Its result reaches {why}."
+    elif change.is_magnified:
+        _add_price(change, rounding.PRICE)
+        change.message += " The terms of its sum cancel."
     elif change.may_round:
         change.must_be_exact = site.magnifier(change.may_round, is_slight=True)
 

@@ -329,7 +329,7 @@ class Search:
         ):
             raise BlockedError(why)
         if change.key[:2] in options.inexact:
-            change.rounds = [*change.rounds, *change.may_round]
+            change.rounds, change.is_magnified = [*change.rounds, *change.may_round], True
         safety.admit(site, change, is_for_a_budget=options.budget is not None)
         # Whoever accepts a price accepts its first sentence.
         if change.price and not any(price.startswith(change.price) for price in options.prices):

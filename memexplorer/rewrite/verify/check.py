@@ -24,6 +24,7 @@ from ..emit import Change
 from ..graph import Array
 from ..liveness import Liveness
 from ..memory import Profile
+from ..rounding import PRICE
 from . import compare, data, sums
 from .bounds import Bounds, StoppedError, TooManyTurnsError
 from .compare import Left, MismatchError, RoundingError
@@ -362,7 +363,7 @@ def _large_scales(
     shrunk = list(data.scales(lengths, max(map(math.prod, lengths.shapes)) * share))
     shrunk = shrunk[::-1] if change.tile else shrunk
     whole = [data.Scale(lengths)] if need <= room and seconds < 1 else []
-    return whole + shrunk if change.must_be_exact else shrunk + whole
+    return whole + shrunk if change.must_be_exact or change.rounds else shrunk + whole
 
 
 def _compare_sums(trial: Trial, lengths: data.Sizes, profile: Profile, room: int) -> None:
@@ -391,6 +392,41 @@ def _compare_sums(trial: Trial, lengths: data.Sizes, profile: Profile, room: int
         raise RoundingError("a sum or a product is rounded differently in tiles")
 
 
+def _live_floats(session: Session, x: Array) -> Any:
+    """The user's own values for an input, or None. One without a serial is found by its name."""
+    kind = np.ndarray if x.library == "numpy" else cupy_array_type()
+    found = [session.shell.namespace().get(hold.name) for hold in x.buffer.holds]
+    if x.buffer.serial:
+        found.insert(0, _live_arrays(session).get((x.buffer.serial, x.shape, x.strides)))
+    alike = (each for each in found if type(each) is kind and each.shape == x.shape)
+    return next((each for each in alike if each.dtype == x.dtype and x.dtype.kind in "fc"), None)
+
+
+def _compare_on_real_values(session: Session, runs: _Runs) -> None:
+    """Terms that cancel leave little but their rounding errors, and made-up terms do not cancel."""
+
+    def make(rng: np.random.Generator, x: Array) -> Any:
+        if (real := _live_floats(session, x)) is None:
+            return _large(runs, rng, x)
+        return data.copied(real, runs.scale.of(x.shape), x)
+
+    if all(_live_floats(session, x) is None for x in inputs_of(runs.trial)):
+        return
+    lefts = []
+    try:
+        for version, (_, statements) in enumerate(runs.codes):
+            with runs.scope(version, functools.partial(make, np.random.default_rng(0))) as scope:
+                after = scope.run(statements, is_new=bool(version))
+                lefts.append(runs.trial.left(scope, after, _SAMPLE))
+                after.clear()
+    except _UnsuitedError:
+        return
+    try:
+        compare.compare_roughly(*lefts)
+    except MismatchError:
+        raise RoundingError("the terms of a sum cancel, so their order matters") from None
+
+
 def _check(session: Session, trial: Trial, profile: Profile) -> Measured:
     change, confinement = trial.change, trial.confinement
     lengths = data.Sizes(trial.arrays, inputs_of(trial), change.old_code)
@@ -407,7 +443,7 @@ def _check(session: Session, trial: Trial, profile: Profile) -> Measured:
         confinement.fills = small is None or confinement.bounds.longest > 0
         for scale in _large_scales(trial, lengths, profile, room):
             try:
-                found, large = _measure_fairly(_Runs(trial, scale), wait)
+                found, large = _measure_fairly(runs := _Runs(trial, scale), wait)
                 break
             except _UnsuitedError as error:
                 why = f"its statements fail on made-up data ({error})" if scale.share == 1 else ""
@@ -417,6 +453,8 @@ def _check(session: Session, trial: Trial, profile: Profile) -> Measured:
             )
         if large and (change.reorders or not small):
             compare.compare_roughly(large.before, large.after)
+        if large and change.rounds and PRICE not in change.price:
+            _compare_on_real_values(session, runs)
         if change.must_be_exact:
             _compare_sums(trial, lengths, profile, room)
     # NumPy writes into a large temporary, and so keeps its order, but not into a small one.

@@ -186,6 +186,13 @@ def large(rng: np.random.Generator, scaled: Callable[[Shape], Shape], tensor: Ar
     return array
 
 
+def copied(array: Any, shape: Shape, tensor: Array) -> Any:
+    """A private copy of a live array's corner, which does not pass through the host."""
+    _, copy, _ = _empty(tensor, shape)
+    importlib.import_module(tensor.library).copyto(copy, array[(*map(slice, shape), ...)])
+    return copy
+
+
 def sparse(matrix: Sparse, scale: Scale) -> Any:
     """With a few values in each row, and the same ones each time."""
     (rows, columns), rng = scale.of(matrix.shape), np.random.default_rng(0)
