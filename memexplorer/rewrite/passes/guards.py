@@ -259,8 +259,13 @@ def in_c_order(inputs: dict[str, Any]) -> list[str]:
     return [f"{path}.strides[{axis}] >= {path}.strides[{axis + 1}]" for path, axis in pairs]
 
 
-def dtypes(site: Site, turn: Turn, inputs: dict[str, Any], *, by_kind: bool = False) -> list[str]:
-    """With `by_kind`, any float may stand for another. A NumPy scalar would widen a narrow one."""
+def dtypes(
+    site: Site, turn: Turn, inputs: dict[str, Any], *, by_kind: bool = False, in_place: bool = False
+) -> list[str]:
+    """With `by_kind`, any float may stand for another. A NumPy scalar would widen a narrow one.
+
+    A long double widens any of NumPy's arrays, which a step `in_place` would hide.
+    """
     inputs = _sources(site, turn, inputs)
     arrays = arrays_in(inputs)
     found = [
@@ -275,7 +280,8 @@ def dtypes(site: Site, turn: Turn, inputs: dict[str, Any], *, by_kind: bool = Fa
         if type(x) is Plain and isinstance(x.value, int | float | np.number)
         if not _is_an_index(turn, path)
     ]
-    for dtype in dict.fromkeys(x.dtype for x in arrays.values() if _is_narrow(x)):
+    narrow = (x for x in arrays.values() if _is_narrow(x) or (in_place and x.library == "numpy"))
+    for dtype in dict.fromkeys(x.dtype for x in narrow):
         first = next(path for path, x in arrays.items() if x.dtype == dtype)
         if weak := [p for p in numbers if np.result_type(dtype, inputs[p].value) == dtype]:
             xp = site.alias(turn, arrays[first].library)

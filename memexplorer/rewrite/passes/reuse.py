@@ -206,4 +206,6 @@ def _guards(site: Site, turn: Turn, chain: list[ast.expr]) -> list[str]:
     if any(type(x) is Array and x.ndim > 1 and x.is_contiguous for x in others):
         first = guards.arrays_in(guards.inputs_of([turn], chain[:1]))
         found += guards.in_c_order({p: x for p, x in first.items() if x.is_contiguous})
-    return found + (guards.dtypes(site, turn, inputs) if _hangs_on_dtypes(turn, chain) else [])
+    if _hangs_on_dtypes(turn, chain):
+        found += guards.dtypes(site, turn, inputs, in_place=True)
+    return found
