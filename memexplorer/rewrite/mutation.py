@@ -11,7 +11,7 @@ from typing import Any
 from ..core.operands import Library
 from . import assertion, escape
 from .deeds import Call, Deed, deed_of
-from .graph import Array, Closure, Plain, Unknown, has_hooks, parts
+from .graph import OLDER, Array, Closure, Plain, Unknown, has_hooks, parts
 from .liveness import local_names, reads, stores_in, writes
 from .ops.table import ROWS
 from .text import assigned_name, walk
@@ -27,7 +27,7 @@ _PLAIN_SYNTAX = (
     *(ast.expr_context, ast.operator, ast.unaryop, ast.boolop, ast.cmpop),
 )
 _SUSPENDING = (ast.Yield, ast.YieldFrom, ast.Await)
-_CONSUMING = (ast.BinOp, ast.UnaryOp, ast.Compare, ast.AugAssign, ast.FormattedValue, ast.Delete)
+_CONSUMING = (ast.BinOp, ast.UnaryOp, ast.Compare, ast.FormattedValue, ast.Delete)
 _DESCRIBING = ("shape", "size", "nbytes", "ndim", "dtype", "itemsize", "strides")
 _OF_CONTAINERS = ("append", "extend", "keys", "values", "items", "format", "join")
 _LOOKING = (
@@ -200,6 +200,15 @@ def gives_new(tree: ast.AST) -> bool:
     return bool(rows) and is_plain and not any(row.may_alias for row in rows)
 
 
+def _takes_only_values(target: ast.expr, look_up: LookUp, since: int) -> bool:
+    """Whether a target is sure to be an array or a number. A list would keep what it is given."""
+    x = look_up(getattr(getattr(target, "value", target), "id", ""))
+    if type(x) is not Array or isinstance(target, ast.Attribute):
+        return type(x) is Plain and since == OLDER
+    indexes = getattr(getattr(target, "slice", None), "elts", ())
+    return x.buffer.born >= since or any(isinstance(index, ast.Slice) for index in indexes)
+
+
 def is_unshared(
     name: str, statement: ast.stmt, look_up: LookUp, since: int, but: Container[ast.AST] = ()
 ) -> bool:
@@ -218,10 +227,8 @@ def is_unshared(
         match parent:
             case ast.Subscript(value):
                 return value is not use or is_consumed(parent)
-            case ast.Assign([ast.Subscript(ast.Name(target), index)]):  # a list would keep it
-                is_sliced = any(isinstance(i, ast.Slice) for i in getattr(index, "elts", ()))
-                x = look_up(target)
-                return type(x) is Array and (is_sliced or x.buffer.born >= since)
+            case ast.Assign([ast.Subscript() as target]) | ast.AugAssign(target):
+                return _takes_only_values(target, look_up, since)
             case ast.Attribute(attr=attribute):
                 return attribute in _DESCRIBING or is_consumed(parent)
             case ast.keyword("out"):

@@ -3,6 +3,7 @@
 import ast
 import builtins
 import functools
+import re
 from collections.abc import Iterable
 from types import FunctionType
 from typing import Any
@@ -31,6 +32,10 @@ from .names import is_replaced
 from .ops.table import ROWS
 from .reflection import RUNNING, own_modules
 from .text import FUNCTIONS, Text, walk
+
+_OPERATOR = re.compile(
+    r"\bdef __(r?(add|sub|mul|matmul|truediv|floordiv|mod|pow|and|x?or|[lr]shift)|array_ufunc)__\b"
+)
 
 
 def body_of(cell: str) -> str:
@@ -187,6 +192,11 @@ class Notebook:
     def reads_bases(self) -> bool:
         nodes = (node for cell in (*self.cells, self._source.text) for node in walk(parse(cell)))
         return any(isinstance(node, ast.Attribute) and node.attr == "base" for node in nodes)
+
+    @functools.cached_property
+    def defines_operators(self) -> bool:
+        """Whether the user defines an operator, which may keep an operand or have effects."""
+        return any(map(_OPERATOR.search, (*self.cells, self._source.text)))
 
     def replaces(self, builtin: str) -> bool:
         return is_replaced(builtin, self._namespace())

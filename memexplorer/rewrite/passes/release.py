@@ -70,7 +70,7 @@ def _drop(site: Site, turn: Turn, names: list[str], buffer: Buffer) -> Change | 
     is_plain = is_idle(nodes, maker.start) and all(node.turn is maker for node in nodes)
     if not is_plain or site.liveness(maker).read_after(names[0], statement) or len(maker.block) < 2:
         return None
-    if maker.text.comment(statement).strip():
+    if maker.text.comment(statement).strip() or site.notebook.defines_operators:
         return None
     return _change(maker, "", f"Leave out the first `{names[0]}`, which nothing reads.")
 

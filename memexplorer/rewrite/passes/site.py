@@ -120,6 +120,8 @@ class Site:
 
     def is_unshared(self, turn: Turn, name: str, but: Container[ast.AST] = ()) -> bool:
         since = OLDER if self.is_top_level(turn) else turn.frame.start
+        if since != OLDER and name in reads(turn.statement) and self.notebook.defines_operators:
+            return False  # in another call, one of them may get the array and keep it
         return is_unshared(name, turn.statement, self.look_up(turn), since, but)
 
     def mutated(self, turns: list[Turn]) -> set[str] | None:
