@@ -52,6 +52,11 @@ def _would_show(text: Text, statement: ast.stmt, assigned: Container[str] = ()) 
     return isinstance(statement, ast.Expr) and not (is_silent or is_hushed)
 
 
+def _may_give_a_value(magic: ast.stmt) -> bool:
+    """Any line magic may, except for a `%time` whose code does not end in an expression."""
+    return isinstance(magic.body[-1] if isinstance(magic, ast.If) else magic, ast.Expr)
+
+
 @dataclass
 class _Part:
     """One cell in the joined text."""
@@ -234,6 +239,8 @@ class Joined:
             return lines, []
         magics = [s for s in body if part.ends_in_a_magic and _TAG in lines[s.lineno - 1]]
         if (shown := next(filter(is_shown, body), magics[-1] if magics else None)) is None:
+            if _TAG in lines[body[-1].lineno - 1] and _may_give_a_value(body[-1]):
+                return [*lines, "pass  # or the cell would display the magic's value"], []
             if _would_show(text, body[-1]):
                 end = text.end(body[-1])
                 return f"{code[:end]};{code[end:]}".split("\n"), []
