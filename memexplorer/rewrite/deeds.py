@@ -62,7 +62,6 @@ _ON_FILES = re.compile(
     r"(os|posix|shutil|pathlib)\b.*\.(mkdir|chdir|rename|replace|remove|unlink|move|rm\w+|write_\w+)"
 )
 _DISPLAYING = re.compile(r"builtins\.(print|display)|IPython\..*\.display")
-_RUNS_THE_USERS_CODE = re.compile(r"$|builtins\.(generator|map|filter)\(|_?functools\.")
 
 
 @functools.lru_cache(1024)
@@ -162,7 +161,7 @@ def is_used_up(value: Any) -> bool:
 def may_run_unseen_code(value: Any) -> bool:
     """Whether giving it to a library may run some of the user's code."""
     if type(value) is Unknown:
-        return not value.origin and bool(_RUNS_THE_USERS_CODE.match(value.path))
+        return not value.origin and (value.is_lazy or not value.path)
     return type(function_of(value)) is Closure
 
 

@@ -21,6 +21,7 @@ Axes: TypeAlias = tuple[Hashable, ...]
 Shape: TypeAlias = tuple[int, ...]
 Steps: TypeAlias = tuple[tuple[int, int], ...]  # blocks' serials and sizes, with 0 for a free
 SHOWN = "the displayed value"
+PROPERTIES = ("shape", "size", "nbytes", "ndim", "dtype", "itemsize")  # these share no memory
 _LAZY = re.compile(r"builtins\.(generator|map|filter)\(|_?functools\.")
 _SPECIFIC = ("Error", "Interrupt", "Iteration", "finally")  # endings of what a handler may name
 
@@ -156,10 +157,15 @@ class Unknown:
     sources: tuple[Any, ...] = ()  # what it was made from
     path: str = ""  # in its library, if that is known
 
+    @property
+    def is_lazy(self) -> bool:
+        """Whether it is a generator or a wrapper, which runs other code when it is used."""
+        return bool(_LAZY.match(self.path))
+
     @functools.cached_property
     def has_hooks(self) -> bool:
         """Whether it may be the user's own code, or be made from some."""
-        if _LAZY.match(self.path) or not (self.path or self.sources):
+        if self.is_lazy or not (self.path or self.sources):
             return True
         return any(type(x) in (Closure, Object) or has_hooks(x) for x in self.sources)
 

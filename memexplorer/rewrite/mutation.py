@@ -11,7 +11,7 @@ from typing import Any
 from ..core.operands import Library
 from . import assertion, escape
 from .deeds import Call, Deed, deed_of
-from .graph import OLDER, Array, Closure, Plain, Unknown, has_hooks, parts
+from .graph import OLDER, PROPERTIES, Array, Closure, Plain, Unknown, has_hooks, parts
 from .liveness import local_names, reads, stores_in, writes
 from .ops.table import ROWS
 from .text import assigned_name, walk
@@ -28,7 +28,6 @@ _PLAIN_SYNTAX = (
 )
 _SUSPENDING = (ast.Yield, ast.YieldFrom, ast.Await)
 _CONSUMING = (ast.BinOp, ast.UnaryOp, ast.Compare, ast.FormattedValue, ast.Delete)
-_DESCRIBING = ("shape", "size", "nbytes", "ndim", "dtype", "itemsize", "strides")
 _OF_CONTAINERS = ("append", "extend", "keys", "values", "items", "format", "join")
 _LOOKING = (
     "len",
@@ -230,7 +229,7 @@ def is_unshared(
             case ast.Assign([ast.Subscript() as target]) | ast.AugAssign(target):
                 return _takes_only_values(target, look_up, since)
             case ast.Attribute(attr=attribute):
-                return attribute in _DESCRIBING or is_consumed(parent)
+                return attribute in (*PROPERTIES, "strides") or is_consumed(parent)
             case ast.keyword("out"):
                 owner = parents[parents[parent]]
                 return isinstance(owner, ast.Expr) or assigned_name(owner) == name

@@ -12,6 +12,7 @@ from .. import escape
 from ..graph import (
     NEVER,
     OLDER,
+    PROPERTIES,
     Access,
     Array,
     Closure,
@@ -31,8 +32,6 @@ from ..text import walk
 from . import python
 from .evidence import maker, origin
 from .machine import FAILURES, Machine, buffers_in, form_of
-
-_PROPERTIES = ("shape", "size", "nbytes", "ndim", "dtype", "itemsize")
 
 
 def _is_guessed(value: Any) -> bool:
@@ -274,7 +273,7 @@ class Expressions(Machine):
                 return self._read(found, tree)
             if type(base) is Array and name in ("T", "real", "imag"):
                 return self.call_row(Call(name.replace("T", "transpose"), ""), tree, [base], {})
-            if type(base) is Array and name in (*_PROPERTIES, *["strides"] * self.is_asserting):
+            if type(base) is Array and name in (*PROPERTIES, *["strides"] * self.is_asserting):
                 return python.array_property(self, base, name)
             if type(base) in (Array, list, dict):
                 if type(base) is Array and (access := escape.of_attribute(name)):

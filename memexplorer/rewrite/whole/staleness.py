@@ -12,7 +12,7 @@ from typing import Any
 
 from ...core.operands import Constant, Tensor, Variables, parse
 from ..deeds import Call, Deed, deed_of
-from ..graph import Unknown
+from ..graph import PROPERTIES, Unknown
 from ..liveness import declared, free_names, reads, taken_by, writes
 from ..mutation import gives_new
 from ..notebook import body_of
@@ -22,7 +22,6 @@ from .cells import Cell
 _OUTSIDE = "files and settings"  # they are traced as one variable
 _LEAVING_NO_TRACE = (Deed.COMPUTES, Deed.STARTS, Deed.LOADS)
 _DEFERRED = (*FUNCTIONS, ast.Lambda)
-_DESCRIBING = ("shape", "size", "ndim", "dtype", "nbytes")
 
 
 class _Trace:
@@ -162,7 +161,7 @@ def _shared_by(tree: ast.AST | None) -> set[str]:
         case ast.Name(name):
             return {name}
         case ast.Attribute(value, name):
-            return set() if name in _DESCRIBING else _shared_by(value)
+            return set() if name in PROPERTIES else _shared_by(value)
         case ast.Subscript(value) | ast.Starred(value) | ast.keyword(value=value):
             return _shared_by(value)
         case ast.expr() | ast.comprehension() if not gives_new(tree):
