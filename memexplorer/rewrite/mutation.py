@@ -14,7 +14,7 @@ from .deeds import Call, Deed, deed_of
 from .graph import OLDER, PROPERTIES, Array, Closure, Plain, Unknown, has_hooks, parts
 from .liveness import local_names, reads, stores_in, writes
 from .ops.table import ROWS
-from .text import assigned_name, walk
+from .text import assigned_name, root_name, walk
 
 LookUp = Callable[[str], Any]
 # These stand among the names, for changes that write no array.
@@ -91,11 +91,9 @@ def _need_plain_data(value: Any) -> None:
 
 
 def _root(tree: ast.expr) -> str:
-    while isinstance(tree, ast.Subscript | ast.Attribute):
-        tree = tree.value
-    if not isinstance(tree, ast.Name):
+    if not (name := root_name(tree)):
         raise _UnprovenError
-    return tree.id
+    return name
 
 
 def _path(callee: ast.expr, look_up: LookUp) -> str:

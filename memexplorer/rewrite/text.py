@@ -50,6 +50,16 @@ def base_of(tree: ast.expr) -> ast.expr:
     return base_of(tree.value) if isinstance(tree, ast.Subscript) else tree
 
 
+def root_of(tree: ast.AST) -> ast.AST:
+    """The `a` of `a.rows[0].T`. Unlike `base_of`, it goes through attributes too."""
+    return root_of(tree.value) if isinstance(tree, ast.Subscript | ast.Attribute) else tree
+
+
+def root_name(tree: ast.AST) -> str:
+    """The variable that an expression is a part of. It is empty if there is none."""
+    return root.id if isinstance(root := root_of(tree), ast.Name) else ""
+
+
 def is_parted(text: "Text", earlier: ast.stmt, later: ast.stmt) -> bool:
     """Whether a cell ends between two statements, where a text is a whole notebook."""
     return any(map(MARK.fullmatch, text.lines[earlier.end_lineno : later.lineno - 1]))

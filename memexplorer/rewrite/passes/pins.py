@@ -21,7 +21,7 @@ from ..escape import may_free
 from ..graph import Buffer, Node, Turn
 from ..liveness import mentions, stores
 from ..mutation import OTHER_STATE
-from ..text import Edit, is_simple
+from ..text import Edit, is_simple, root_of
 from .axis import is_conditional
 from .site import Site, is_straight
 
@@ -68,9 +68,7 @@ def views_that_pin(site: Site) -> Iterator[Node]:
 
 def _is_the_last_alias(site: Site, node: Node) -> bool:
     """Whether on any run nothing is written while both the view and its base can be read."""
-    turn, base = node.turn, node.tree
-    while isinstance(base, ast.Subscript | ast.Attribute):
-        base = base.value
+    turn, base = node.turn, root_of(node.tree)
     if not isinstance(base, ast.Name):
         return _is_new(site, turn, base, node)
     if is_conditional(turn.statement, node.tree):  # another run may make several views

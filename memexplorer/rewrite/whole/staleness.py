@@ -16,7 +16,7 @@ from ..graph import PROPERTIES, Unknown
 from ..liveness import declared, free_names, reads, taken_by, writes
 from ..mutation import gives_new
 from ..notebook import body_of
-from ..text import FUNCTIONS, walk
+from ..text import FUNCTIONS, root_name, walk
 from .cells import Cell
 
 _OUTSIDE = "files and settings"  # they are traced as one variable
@@ -65,7 +65,7 @@ class _Trace:
             versions = frozenset((name, self._versions.get(name)) for name in used)
             origins = self.bit((spelling, repeats[spelling], versions))
             # Calls and stores give no new version, or any cell that ran twice would be stale.
-            updated = {_root(n.target) for n in walk(statement) if isinstance(n, ast.AugAssign)}
+            updated = {root_name(n.target) for n in walk(statement) if isinstance(n, ast.AugAssign)}
             self._versions |= dict.fromkeys(_bound_by(statement) | (updated & altered), origins)
             for name in used & self.origins.keys():
                 origins |= self.origins[name]
@@ -89,7 +89,7 @@ class _Trace:
                 value = node.iter if isinstance(node, ast.For) else node.value
                 shared = set[Hashable]().union(*(memory.get(x, ()) for x in _shared_by(value)))
                 for target in getattr(node, "targets", None) or [node.target]:  # type: ignore[union-attr]
-                    for name in writes(target) or {_root(target)} & memory.keys():
+                    for name in writes(target) or {root_name(target)} & memory.keys():
                         is_replaced = node is statement and writes(target)
                         old = set() if is_replaced else memory.get(name, set())
                         memory[name] = {(name, target), *shared, *old}
@@ -119,7 +119,7 @@ class _Trace:
             return self._paths.get(callee.id, "" if is_own else f"builtins.{callee.id}")
         if not isinstance(callee, ast.Attribute):
             return ""
-        if _root(callee) in self._paths:
+        if root_name(callee) in self._paths:
             return f"{self._path(callee.value)}.{callee.attr}"
         return "" if callee.attr in self._pure else f"numpy.ndarray().{callee.attr}"
 
@@ -131,9 +131,9 @@ class _Trace:
         found = set[str]()
         for node in walk(statement):
             if isinstance(node, ast.AugAssign):
-                found.add(_root(node.target))
+                found.add(root_name(node.target))
             elif isinstance(node, ast.Subscript | ast.Attribute):
-                found |= set() if isinstance(node.ctx, ast.Load) else {_root(node)}
+                found |= set() if isinstance(node.ctx, ast.Load) else {root_name(node)}
             elif isinstance(node, ast.Call) and not self._pure.get(getattr(node.func, "id", "")):
                 args = [None if isinstance(x, ast.Constant) else Unknown() for x in node.args]
                 call = Call(self._path(node.func), None, args, {k.arg: None for k in node.keywords})
@@ -146,13 +146,6 @@ class _Trace:
 
 def _calls(statement: ast.stmt) -> list[ast.Call]:
     return [node for node in walk(statement) if isinstance(node, ast.Call)]
-
-
-def _root(tree: ast.expr) -> str:
-    """The `x` of `x.rows[0]`."""
-    while isinstance(tree, ast.Subscript | ast.Attribute):
-        tree = tree.value
-    return tree.id if isinstance(tree, ast.Name) else ""
 
 
 def _shared_by(tree: ast.AST | None) -> set[str]:
