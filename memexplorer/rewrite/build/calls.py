@@ -87,19 +87,16 @@ class Calls(Loops):
         for keyword in (keyword for keyword in tree.keywords if not _is_pinning(keyword, callee)):
             value = self.value(keyword.value)
             named |= value if keyword.arg is None and type(value) is dict else {keyword.arg: value}
-        start = self.now
+        start, is_own = self.now, type(function_of(callee)) in (Closure, Object)
         try:
             if None in named or any(type(x) is Method and x.function == "*" for x in args):
                 raise NotUnderstoodError
-            if type(function_of(callee)) not in (Closure, Object) and _may_write_later(
-                self.turn, tree
-            ):
+            if not is_own and _may_write_later(self.turn, tree):
                 raise NotUnderstoodError
             result = self._invoke(tree, callee, args, named)
         except FAILURES:
             self.evidence.ask(self.turn, tree, callee, args, named)
             return self._unfollowed(tree, callee, args, named)
-        is_own = type(function_of(callee)) in (Closure, Object)
         if not self._is_direct(tree.func, callee) or (not is_own and self._is_spread(tree)):
             if type(callee) is not Library and buffers_in([args, named]):
                 self.skipped(tree)

@@ -147,27 +147,31 @@ class _Reader:
                         found.assigns.add(name)
                     if (turn.start if turn.inner else turn.end) <= self._end:
                         found.binds.add(name)
-        early |= (by_lambdas := self._read_by(ast.Lambda))
-        found.reads |= by_lambdas | (self._read_by(ast.FunctionDef) - found.assigns)
+        by_lambdas, by_functions = self._read_by_callees()
+        early |= by_lambdas
+        found.reads |= by_lambdas | (by_functions - found.assigns)
         found.repeats |= dict.fromkeys(found.binds & early & {*self._graph.turns[0].before}, True)
         found.is_unique |= not found.reads.isdisjoint({*_LAST_SHOWN, "Out", "_oh"})
         if self._end == NEVER:  # whatever has been displayed since has taken their place
             found.repeats |= dict.fromkeys(found.reads & _LAST_SHOWN, False)
 
-    def _read_by(self, kind: type) -> set[str]:
-        """A lambda has no statements, and a function may have been left before its end."""
+    def _read_by_callees(self) -> tuple[set[str], set[str]]:
+        """The names that its lambdas may read, and those that its other functions may.
+
+        A lambda has no statements, and a function may have been left before its end.
+        """
         pairs = ((turn, *pair) for turn in self._turns for pair in turn.values.items())
         values = [
             x for turn, tree, x in pairs if tree is not getattr(turn.statement, "value", None)
         ]
-        names, seen = set[str](), set[ast.AST]()
+        by_lambdas, by_functions, seen = set[str](), set[str](), set[ast.AST]()
         for function in map(function_of, values):
             if type(function) is Closure and function.tree not in seen:
                 seen.add(function.tree)
                 free = free_names(function.tree) if function.globals is self._top.globals else ()
-                names.update(free if isinstance(function.tree, kind) else ())
+                (by_lambdas if isinstance(function.tree, ast.Lambda) else by_functions).update(free)
                 values += map(function.globals.get, free)
-        return names
+        return by_lambdas, by_functions
 
     def _read_iterations(self, turn: Turn) -> None:
         trees = (tree for part in own_parts(turn.statement) for tree in walk(part))
