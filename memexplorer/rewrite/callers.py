@@ -90,12 +90,8 @@ class Callers:
     def cells_that_call(self, functions: Iterable[str]) -> list[str]:
         """The other cells that may call one of these functions, directly or through others."""
         trees = {cell: parse(cell) for cell in self._cells}
-        nodes = (
-            node
-            for tree in (*trees.values(), parse(self._entry.source.text))
-            for node in walk(tree)
-        )
-        definitions = [node for node in nodes if isinstance(node, FUNCTIONS)]
+        texts = (*trees.values(), parse(self._entry.source.text))
+        definitions = [function for tree in texts for function in _definitions(tree)]
         names = set().union(*(_callers(function, definitions) for function in functions))
         return [cell for cell, tree in trees.items() if _runs_any(tree, names)]
 
@@ -113,7 +109,7 @@ class Callers:
         running = [
             t for t in texts if t is not home_tree or home.cell or home == self._entry.source
         ]
-        definitions = [node for tree in texts for node in walk(tree) if isinstance(node, FUNCTIONS)]
+        definitions = [each for tree in texts for each in _definitions(tree)]
         names = _callers(function, definitions)
         while more := _aliases(texts, names, definitions) - names:
             names = names.union(*(_callers(name, definitions) for name in more))
@@ -229,13 +225,24 @@ def _aliases(texts: list[ast.Module], names: set[str], definitions: list[Any]) -
 
 def _is_handed_on(texts: list[ast.Module], names: set[str]) -> bool:
     """Whether one of these functions is mentioned other than to call it. Any cell may get it."""
-    nodes = [node for tree in texts for node in walk(tree)]
-    called = {node.func for node in nodes if isinstance(node, ast.Call)}
-    defined = {node.name for node in nodes if isinstance(node, FUNCTIONS)} & names
-    wrapped = (n for n in nodes if isinstance(n, FUNCTIONS) and n.name in defined)
-    decorators = (ast.unparse(decorator) for n in wrapped for decorator in n.decorator_list)
-    is_registered = not all(_KEEPING_NOTHING.search(decorator) for decorator in decorators)
-    return is_registered or any(getattr(n, "id", "") in defined and n not in called for n in nodes)
+    defined = {function.name for tree in texts for function in _definitions(tree)} & names
+    return any(defined & _handed_on(tree) for tree in texts)
+
+
+@functools.lru_cache(1024)
+def _handed_on(tree: ast.Module) -> frozenset[str]:
+    """The names that a cell mentions other than to call them, or that a decorator may keep."""
+    called = {node.func for node in walk(tree) if isinstance(node, ast.Call)}
+    names = {node.id for node in walk(tree) if isinstance(node, ast.Name) and node not in called}
+    for function in _definitions(tree):
+        if not all(_KEEPING_NOTHING.search(ast.unparse(d)) for d in function.decorator_list):
+            names.add(function.name)
+    return frozenset(names)
+
+
+@functools.lru_cache(1024)
+def _definitions(tree: ast.Module) -> tuple[ast.FunctionDef | ast.AsyncFunctionDef, ...]:
+    return tuple(node for node in walk(tree) if isinstance(node, FUNCTIONS))
 
 
 def _is_deferred(tree: ast.AST) -> bool:
