@@ -70,7 +70,7 @@ def default_budget(session: Session, target: Target) -> int:
     cupy = session.account.cupy if target.space != sp.HOST else None
     room = target.free() + (cupy.releasable() if cupy else 0)
     if limit := target.get():
-        room = min(room, limit - (level.live + level.guests if level else 0))
+        room = min(room, limit - (level.live - level.spilled + level.guests if level else 0))
     return int(room * (1 - _MARGIN))
 
 

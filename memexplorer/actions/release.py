@@ -13,6 +13,7 @@ from ..diagnose import edges, hidden
 from ..diagnose.holders import Holdings, bytes_of, look
 from ..sources import fft
 from ..sources.session import Session
+from ..sources.spill import switch
 
 # In the order of release: holders go before the pools that their blocks return to.
 WORDS = ("outputs", "traceback", "memo", "fft", "garbage", "pinned", "cache")
@@ -141,7 +142,12 @@ def _why_not_more(session: Session, words: list[str], before: Holdings | None) -
             name, kept = sp.library_of(space).name, format_size(level.cached)
             reasons.append(f"{kept} stays in {name}'s pool, which never gives memory back.")
     if cached and "cache" in words:
-        reasons.append(f"{format_size(cached)} of cache is stuck: live blocks split its segments.")
+        why = (
+            "it shares pages with live blocks"
+            if switch.current()
+            else "live blocks split its segments"
+        )
+        reasons.append(f"{format_size(cached)} of cache is stuck: {why}.")
     elif cached >= MIB:
         reasons.append(f"{format_size(cached)} is cached; `%gpumem free` returns it to the driver.")
     if "cache" in words and live >= MIB:

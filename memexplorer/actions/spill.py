@@ -30,7 +30,8 @@ def turn(session: Session, on: bool) -> list[str]:
             f"Spilling stays off: it takes the place of a plain CuPy pool, and the allocator in "
             f"use, {cupy.describe_allocator()}, is not one."
         ]
-    cupy.free_all_blocks()
+    if not switch.has_virtual_memory(cupy.cupy):
+        return ["Spilling stays off: this device has no virtual memory calls."]
     switch.turn_on(cupy.cupy, session)
     with session.books():
         held = {s for s, level in session.levels().items() if sp.is_guest(s) and level.live}

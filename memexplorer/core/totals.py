@@ -31,6 +31,11 @@ class Level(NamedTuple):
         return self.live + self.cached - self.spilled
 
     @property
+    def room(self) -> int | None:
+        """What the limit still allows on the card, if there is one."""
+        return self.limit and self.limit - self.live + self.spilled - self.guests
+
+    @property
     def guests(self) -> int:
         return sum(size for _, size in self.beside)
 

@@ -255,9 +255,9 @@ def _look(session: Session, seconds: float, memos: list[Any] | None, afresh: boo
             memos += search.memos
         ranked = sorted(rows.values(), key=lambda row: -row.size)
         remember(record, ranked)
-        if spill := switch.current():
-            for row in (row for row in ranked if sp.is_gpu(row.space)):
-                row.spilled = spill.spilled_in(sp.device_of(row.space), row.address, row.size)
+        for row in ranked if switch.spilled_bytes() else ():
+            if sp.is_gpu(row.space):
+                row.spilled = switch.on_host(sp.device_of(row.space), row.address, row.size)
         ranked += _rest(record, ranked, levels)
         for source in guests() if search.complete else ():
             for row in (row for row in ranked if source.owns(row.space) and not row.holders):

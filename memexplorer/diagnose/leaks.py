@@ -28,7 +28,7 @@ def _steps_left(space: int, level: Level | None, per_step: int, word: str) -> st
     if level is None:
         return ""
     if level.limit:
-        room, full = level.limit - level.live - level.guests, "the limit is reached"
+        room, full = level.room or 0, "the limit is reached"
     elif space == sp.HOST:
         room, full = available_memory(), "memory is full"
     elif level.free is not None:

@@ -66,7 +66,7 @@ def largest_request(level: Level, chunks: list[Chunk]) -> int | None:
     releasable = sum(chunk.size for chunk in chunks if chunk.whole)
     rooms = [
         room + releasable
-        for room in (level.free, level.limit and level.limit - level.live - level.cached)
+        for room in (level.free, level.limit and level.limit - level.on_card)
         if room is not None
     ]
     return max([min(rooms), *(chunk.size for chunk in chunks)]) if rooms else None

@@ -53,7 +53,7 @@ class CupyPools:
         self._set_local = self._memory._set_thread_local_allocator
         # Only weak references to pools that hold memory: dropping a pool must still release it.
         self._pools: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
-        self._unused: list[Any] = [cupy.get_default_memory_pool()]
+        self._unused: list[Any] = [switch.default_pool(cupy)]
         self._pools_met = 0
         self._orphans: list[int] = []
         self.attached = False
@@ -95,6 +95,8 @@ class CupyPools:
             with shielded("following a new allocator"):
                 if allocator is None and setter is self._set_allocator:
                     allocator = self._memory._malloc
+                if setter is self._set_allocator:
+                    allocator = switch.follow(unwrapped(allocator))
                 allocator = self._wrap(allocator)
                 self._learn_pools()
             setter(allocator)
@@ -147,7 +149,7 @@ class CupyPools:
             if built := device_pools(pool):
                 for device, part in built.items():
                     self._meet(part, device)
-                if len(built) > 1 or pool is not self.cupy.get_default_memory_pool():
+                if len(built) > 1 or pool is not switch.default_pool(self.cupy):
                     self._unused = [other for other in self._unused if other is not pool]
 
     def pools(self) -> dict[int, list[Any]]:
@@ -235,7 +237,7 @@ class CupyPools:
 
     def free_all_blocks(self) -> None:
         if spill := switch.current():
-            spill.tidy()
+            spill.tidy(is_asked=True)
         for space, pools in self.pools().items():
             for pool in (pool for pool in pools if not isinstance(pool, Share)):
                 if pool.total_bytes():  # entering an unused device would make a context on it
@@ -245,7 +247,7 @@ class CupyPools:
     def describe_allocator(self) -> str:
         allocator = unwrapped(self._memory.get_allocator())
         pool = getattr(allocator, "__self__", None)
-        if pool is self.cupy.get_default_memory_pool():
+        if pool is switch.default_pool(self.cupy):
             return "the default pool"
         if allocator is self._memory._malloc:
             return "plain cudaMalloc"

@@ -20,10 +20,10 @@ def physical_memory() -> int:
 
 def available_memory() -> int:
     """What can be had without swapping, and without passing a container's limit."""
-    return min([int(psutil.virtual_memory().available), *_rooms_in_groups()])
+    return min([int(psutil.virtual_memory().available), *rooms_in_containers()])
 
 
-def _rooms_in_groups() -> Iterator[int]:
+def rooms_in_containers() -> Iterator[int]:
     """What each control group above this process still allows. Unused file cache counts as room."""
     with suppress(OSError):
         for line in GROUPS.read_text().splitlines():

@@ -236,6 +236,9 @@ class Session:
         span.names = self.names.read(variables, self.shell.hidden())
         self.account.refresh()
         span.after = self.levels()
+        for space, level in span.after.items():
+            if level.spilled:  # small blocks are cut from spilled slabs unseen
+                self.note_spilling(sp.device_of(space), level.spilled, 0)
         if span.study.entry and span.is_worth_reading:
             with shielded("noting variables"):
                 span.study.entry = probes.at_the_end(

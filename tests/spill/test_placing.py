@@ -49,9 +49,10 @@ def test_small_blocks_count_against_the_limit(cp):
     with mx.track(limit=8 * M, spill=True) as report:
         arrays = [filled(cp, 1 / 16, value) for value in range(400)]
         assert on_card() <= 8 * M
+        spilled = sum(map(on_host, arrays))
         assert all(is_intact(array, value) for value, array in enumerate(arrays))
     assert report.gpu.peak_bytes == 25 * M
-    assert 17 * M <= report.gpu.spilled_bytes <= 19 * M
+    assert report.gpu.spilled_bytes == spilled * M >= 17 * M
 
 
 def test_the_array_in_use_stays_and_the_idle_one_goes(cp):

@@ -144,7 +144,7 @@ def test_bytes_that_are_stuck_in_the_older_pool_are_used(cp):
 
 
 def test_a_short_host_gets_the_usual_error_and_loses_nothing(cp, monkeypatch):
-    monkeypatch.setattr(stock, "available_memory", lambda: 64 * M)
+    monkeypatch.setattr(stock, "available_memory", lambda: 64 * M - switch.current().allowance.held)
     arrays = []
     with mx.track(limit=16 * M, spill=True) as report:
         with pytest.raises(cp.cuda.memory.OutOfMemoryError):
@@ -207,12 +207,12 @@ def test_a_block_is_whole_after_an_error_in_a_move(cp, full, monkeypatch, call, 
     is_waiting = call == "cuCtxSynchronize"  # the stand-in's copy has ended, whatever it is told
     standin_vmm.before |= {"cuMemUnmap": standin.in_use.clear} if is_waiting else {}
     share = switch.current().shares[0]
-    moved, before = share.find(full[0].data.ptr), (on_host(full[0]), on_card())
+    moved, before = share.ledger.find(full[0].data.ptr), (on_host(full[0]), on_card())
     with pytest.raises(vmm.DriverError), switch.current()._working(share):
         (share.ranges.move_in if coming_back else share.ranges.move_out)(moved, 1)
     assert (on_host(full[0]), on_card()) == before
     assert is_intact(full[0], 1)
-    assert len(standin_vmm.mapped) >= 2 == len(share.live)
+    assert len(standin_vmm.mapped) >= 2 == len(share.ledger.live)
 
 
 @pytest.mark.standin
@@ -223,7 +223,7 @@ def test_the_new_block_goes_to_the_host_if_the_move_fails(cp, full):
 
 
 @pytest.mark.standin
-@pytest.mark.parametrize("call", ["cuMemCreate", "cuMemUnmap", "cuMemMap", "cuMemcpy"])
+@pytest.mark.parametrize("call", ["cuMemAddressReserve", "cuMemUnmap", "cuMemMap", "cuMemcpy"])
 def test_an_interrupt_waits_for_the_end_of_a_move(cp, full, call):
     def interrupt():
         if threading.current_thread() is threading.main_thread():
@@ -307,3 +307,112 @@ def test_pages_are_fetched_before_they_are_needed(cp):
         array = filled(cp, 8, 0)
         assert eventually(lambda: host_pages() == 32 * M)
     assert report.gpu.spilled_bytes == 0
+
+
+def test_a_finalizer_in_a_cycle_still_has_its_array(cp):
+    class Holder:
+        def __del__(self):
+            kept.append(self.array)
+            filled(cp, 8, 2)
+
+    kept = []
+    with mx.track(limit=64 * M, spill=True):
+        holder = Holder()
+        holder.array, holder.itself = filled(cp, 8, 1), holder
+        del holder
+        gc.collect()
+        mx.release()
+        assert is_intact(kept.pop(), 1)
+
+
+def test_a_graph_keeps_its_temporaries_when_spilling_ends_and_no_longer_than_it_lives(cp):
+    with mx.track(spill=True, limit=64 * M), cp.cuda.Stream(non_blocking=True) as stream:
+        stream.begin_capture()
+        result, temporary = cp.empty(8 * M, "u1"), filled(cp, 8, 9)
+        result.data.copy_from_device_async(temporary.data, 8 * M)
+        del temporary
+        graph = stream.end_capture()
+    assert on_card() == 16 * M
+    graph.launch(stream)
+    stream.synchronize()
+    assert is_intact(result, 9)
+    del graph
+    assert eventually(lambda: on_card() == 8 * M)
+
+
+def test_a_new_thread_sees_the_cards_room(cp):
+    with mx.track(spill=True) as report, ThreadPoolExecutor(1) as threads:
+        first = filled(cp, 40, 1)
+        time.sleep(0.05)
+        assert is_intact(threads.submit(filled, cp, 40, 2).result(), 2)
+    assert report.gpu.spilled_bytes == 0
+
+
+def test_tiny_results_do_not_pin_a_slab_each(cp):
+    with mx.track(limit=16 * M, spill=True):
+        results = []
+        for _ in range(60):
+            temporaries = [cp.empty(1_500_000, "u1"), cp.empty(16 * M, "u1")]
+            results.append(cp.empty(1))
+            del temporaries
+        mx.release()
+        assert on_card() + host_pages() <= 24 * M
+
+
+def test_it_follows_a_new_plain_pool_and_stops_for_another_allocator(cp, capsys):
+    mx.set_spill(True)
+    pool = cp.cuda.MemoryPool()
+    cp.cuda.set_allocator(pool.malloc)
+    pool.set_limit(8 * M)
+    assert on_host(filled(cp, 12, 0)) == 4
+    cp.cuda.set_allocator(None)
+    assert not switch.current().is_on
+    assert "spilling is off" in capsys.readouterr().err
+
+
+def test_the_default_pool_counts_and_releases_its_blocks(cp):
+    with mx.track(limit=16 * M, spill=True):
+        pool, array = cp.get_default_memory_pool(), filled(cp, 24, 0)
+        assert (pool.used_bytes(), pool.get_limit()) == (24 * M, 16 * M)
+        del array
+        pool.free_all_blocks()
+        assert on_card() == pool.total_bytes() == 0
+    assert type(cp.get_default_memory_pool()) is cp.cuda.MemoryPool
+
+
+def test_the_hosts_room_comes_back_after_a_dip(monkeypatch):
+    allowance, sizes = stock.Allowance(), [100 * M, 10 * M, 100 * M]
+    allowance.held = 20 * M
+    monkeypatch.setattr(stock, "available_memory", sizes.pop)
+    assert [allowance.room() for _ in range(3)] == [40 * M, 0, 40 * M]
+
+
+@pytest.mark.standin
+def test_one_devices_spare_pages_serve_another(cp, monkeypatch):
+    monkeypatch.setattr(stock, "available_memory", lambda: 96 * M - switch.current().allowance.held)
+    mx.set_spill(True)
+    for device in (0, 1):
+        mx.set_limit(8 * M, device=device)
+        with cp.cuda.Device(device):
+            assert on_host(filled(cp, 48, 0)) == 40
+    mx.set_limit(None, device=1)
+
+
+def test_after_a_reload_its_blocks_still_count_against_the_limit(cp, full):
+    session.stop()
+    with mx.track(), pytest.raises(cp.cuda.memory.OutOfMemoryError):
+        filled(cp, 8, 3)
+
+
+def test_after_it_is_off_garbage_makes_room(cp, full):
+    mx.set_spill(False)
+    (cycle := [full.pop()]).append(cycle)
+    del cycle
+    assert is_intact(filled(cp, 8, 3), 3)
+
+
+def test_a_device_without_virtual_memory_keeps_its_pool(cp, monkeypatch):
+    monkeypatch.setattr(cp.cuda.runtime, "deviceGetAttribute", lambda *_: 0)
+    with pytest.warns(UserWarning, match="no virtual memory calls"):
+        mx.set_spill(True)
+    assert not switch.is_on()

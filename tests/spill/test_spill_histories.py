@@ -102,7 +102,6 @@ class History:
     def switch(self):
         self.join()
         self.replay()
-        self.graphs.clear()  # like CuPy's pool, an emptied cache takes a graph's temporaries along
         mx.set_spill(not switch.is_on())
 
     def limit(self):

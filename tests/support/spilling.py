@@ -34,7 +34,7 @@ def on_host(array):
     """In MiB. On the stand-in the driver's own table tells."""
     start, size = array.data.ptr, array.nbytes
     if HAS_GPU:
-        return switch.current().spilled_in(array.device.id, start, size) / M
+        return switch.on_host(array.device.id, start, size) / M
     if start in standin.pinned:
         return size / M
     pages = ((at, *standin_vmm.pages[handle]) for at, handle in list(standin_vmm.mapped.items()))

@@ -22,12 +22,17 @@ _SEED_ITEMS = 1 << 16
 
 
 def room(session: Session, library: str) -> int:
-    """The bytes that a trial may take: half of what is free under any limit."""
+    """The bytes that a trial may take: half of what is free under any limit.
+
+    While blocks are spilled the limit is always full, so there the limit itself is the bound.
+    """
     levels = session.levels()
     if library == "cupy":
         gpus = [level for space, level in levels.items() if sp.is_gpu(space)]
         free = min((level.free if level.free is not None else GIB for level in gpus), default=GIB)
-        limited = [level.limit - level.live - level.guests for level in gpus if level.limit]
+        limited = [
+            level.limit if level.spilled else level.room or 0 for level in gpus if level.limit
+        ]
     else:
         free = min(available_memory(), 2 * GIB)
         limited = (

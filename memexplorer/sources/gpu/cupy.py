@@ -45,6 +45,7 @@ class Watcher(Source):
         if is_first:
             streams.watch(self.module, self._lasting, is_fresh=is_fresh)
         self.pools.attach()
+        switch.settle()  # blocks from before a reload count against the limit
         self.pinned.attach()
         self.transfers = self.transfers or Transfers(self.module, is_fresh=is_fresh)
         self.transfers.attach()

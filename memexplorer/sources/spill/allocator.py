@@ -1,11 +1,9 @@
 """The allocator that stands in for CuPy's pool while spilling is on."""
 
 import contextlib
-import functools
 import gc
 import threading
 import time
-import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -15,7 +13,9 @@ from ...core.sizes import MIB
 from ..chunks import device_pools, free_chunks
 from ..patches import Patches
 from . import uses
-from .ranges import Range
+from .guards import Guards
+from .heat import Use
+from .ranges import SLAB, Graph, Range
 from .share import Listener, Share
 from .stock import THREAD, Allowance, Stock
 from .vmm import GRAIN, DriverError, NoRoomError, Vmm
@@ -26,11 +26,15 @@ _TIDY_SECONDS = 0.5
 _MOST_POOLED = 32 * MIB
 
 
+class _NoSlabError(Exception):
+    """The pool of smaller blocks has nothing to cut a block from."""
+
+
 class Spill:
     """It is called like the pool's `malloc`, and other libraries take it for that.
 
     The pool keeps its limit and its older blocks. Large blocks get a range each. Smaller ones come
-    from a second pool, whose segments are ranges or slices of one.
+    from a second pool, whose segments are ranges.
     """
 
     def __init__(self, cupy: Any) -> None:
@@ -38,20 +42,18 @@ class Spill:
         self.__self__: Any = None  # the pool
         self.is_on = False
         self.shares: dict[int, Share] = {}
-        self.captured: set[object] = set()
         self.listener: Listener | None = None
         self.smaller = self._memory.MemoryPool(self._segment)
         self._pooled = 0  # the size from which a block gets a range
         # Like the pool's own blocks, one of these can tell which pool counts it.
-        members = {"__module__": self._memory.__name__, "pool": lambda x: self.shares[x.device_id]}
+        members = {"__module__": self._memory.__name__, "identity": "Memory"}
+        members["pool"] = lambda block: self.shares[block.device_id]
         self.block = type("PooledMemory", (self._memory.BaseMemory,), members)
-        self._slabs: dict[int, weakref.ref[Any]] = {}  # by device: the one that is being sliced
-        self._capturing: dict[int, Any] = {}
         self._lock, self.allowance = threading.RLock(), Allowance()
-        self._guards, self._watching, self._is_tight = Patches(), Patches(), False
-        self._is_busy = False
+        self.guards = Guards(cupy, self._lock, self._note_sharing, self._pin)
+        self._watching, self._is_busy = Patches(), False
         self._tidier: threading.Thread | None = None
-        self._statement = (0, 0)  # its code's id, and the tick at which it was first seen
+        self._statement = (0, 0, set[Range]())  # its code's id, its first tick, and what it ignores
 
     @contextlib.contextmanager
     def _working(self, share: Share) -> Iterator[None]:
@@ -60,19 +62,20 @@ class Spill:
             collects, was_busy, self._is_busy = gc.isenabled(), self._is_busy, True
             gc.disable()
             try:
+                self.cupy.cuda.runtime.setDevice(share.vmm.device)  # a new thread has no context
                 yield
             finally:
                 self._is_busy = was_busy
                 if collects:
                     gc.enable()
+                share.ranges.release_spares()
 
     def share(self) -> Share:
         """That of the current device."""
         if (device := self.cupy.cuda.runtime.getDevice()) not in self.shares:
             with self._lock:
-                self.cupy.cuda.runtime.memGetInfo()  # it starts the device
                 self.smaller.set_limit(0)  # whatever the environment says
-                self.__self__.get_limit()
+                self.__self__.get_limit()  # it makes the pools of the devices
                 vmm, pools = Vmm(device), (self.__self__, self.smaller)
                 older, smaller = (device_pools(pool)[device] for pool in pools)
                 share = Share(vmm, Stock(vmm, self.allowance, self._lock), older, smaller, self)
@@ -80,175 +83,129 @@ class Spill:
         return self.shares[device]
 
     def __call__(self, size: int) -> Any:
-        if size < self._pooled:
-            return self.smaller.malloc(size)
-        share = self.share()
-        if not self.is_on:
-            return self._within_the_limit(share, size)
-        if not (self._is_tight or self._pooled > GRAIN):
-            self._pooled = min(max(share.capacity() // 64, GRAIN + 1), _MOST_POOLED)
-        if size < GRAIN:
-            return self.smaller.malloc(size)
-        return self._large(share, -(-size // _ROUNDING) * _ROUNDING)
+        if size >= self._pooled:
+            share = self.share()
+            if not self.is_on:
+                return self._within_the_limit(share, size)
+            if self._pooled == 1:
+                self._pooled = min(max(share.capacity() // 64, GRAIN), _MOST_POOLED)
+            if size >= self._pooled:
+                return self._large(share, -(-size // _ROUNDING) * _ROUNDING)
+        while True:
+            try:
+                return self.smaller.malloc(size)
+            except _NoSlabError:
+                pass
+            # It is freed at once, so the pool has it to cut from.
+            self.smaller.malloc(-(-size * (4 if size < SLAB // 4 else 1) // GRAIN) * GRAIN)
 
-    def _stream(self) -> object:
-        stream = self.cupy.cuda.get_current_stream().ptr
-        return (stream, threading.get_ident()) if stream == _PER_THREAD else stream or 1
+    def _segment(self, size: int) -> Any:
+        """The pool asks for exactly what it lacks, but gets only whole pages."""
+        if size % GRAIN:
+            raise _NoSlabError
+        return self._ranged(share := self.share(), size, None, share.heat.begin(None), False)
 
     def _large(self, share: Share, size: int) -> Any:
-        stream, site, operands = self._stream(), None, None
-        if stream != 1 and self.cupy.cuda.get_current_stream().is_capturing():
-            self.captured.add(stream)
-        if self._is_tight:
-            with shielded("looking at a request"):
-                site, operands = uses.request(self.cupy.ndarray)
-                for array in {id(array): array for array in operands or ()}.values():
-                    self._touch(array, array.nbytes * uses.HEAVY)
-        if stuck := self._from_the_older_pool(share, size, stream):
-            return stuck
-        return self._ranged(share, size, stream, site and (site, size), operands is not None)
+        stream: object = self.cupy.cuda.get_current_stream().ptr or 1
+        if stream == _PER_THREAD:
+            stream = (stream, threading.get_ident())
+        site, operands = None, None
+        if self._watching.are_made:
+            site, operands = uses.request(self.cupy.ndarray)
+            for array in operands or ():
+                self._touch(array, array.nbytes * uses.HEAVY)
+        if share.older.free_bytes() >= size and self._is_stuck(share, size, stream):
+            return self.__self__.malloc(size)
+        use = share.heat.begin(site and (site, size))
+        return self._ranged(share, size, stream, use, operands is not None)
 
-    def _from_the_older_pool(self, share: Share, size: int, stream: object) -> Any:
-        """Cached bytes beside its live blocks cannot go back to the driver, but can be used."""
-        if share.older.total_bytes() - share.older.used_bytes() < size:
-            return None
+    @staticmethod
+    def _is_stuck(share: Share, size: int, stream: object) -> bool:
+        """Bytes beside the older pool's live blocks cannot go back, but they can be used."""
         chunks = (c for c in free_chunks(share.older) if (c.stream or 1) == stream and not c.whole)
-        return self.__self__.malloc(size) if any(c.size >= size for c in chunks) else None
+        return any(chunk.size >= size for chunk in chunks)
 
-    def _ranged(self, share: Share, size: int, stream: object, site: object, heavy: bool) -> Any:
+    def _ranged(self, share: Share, size: int, stream: object, use: Use, is_heavy: bool) -> Any:
         memory = self.block()
         memory.size, memory.device_id = size, share.vmm.device
-        for is_last in (False, True):
-            with contextlib.suppress(NoRoomError), self._working(share):
-                share.take(memory, stream, None if is_last else site, is_heavy=heavy)
+        with uninterrupted(), self._lock:
+            if share.reuse(memory, stream, use, is_heavy=is_heavy):
                 return self._memory.MemoryPointer(memory, 0)
-            gc.collect()
+        for is_last in (False, True):
+            if is_last:
+                gc.collect()
+                self.tidy()  # other devices may have spare pages
+                use.habit = None
+            with contextlib.suppress(NoRoomError), self._working(share):
+                share.take(memory, stream, use, is_heavy=is_heavy)
+                return self._memory.MemoryPointer(memory, 0)
         raise self._out_of_memory(share, size)
 
     def _out_of_memory(self, share: Share, size: int) -> Any:
         total = sum(pool.total_bytes() for pool in (share, share.older, share.smaller))
         return self._memory.OutOfMemoryError(size, total, share.older.get_limit())
 
-    def _segment(self, size: int) -> Any:
-        """The pool asks for exactly what it needs, so small segments are slices of a slab."""
-        share, whole = self.share(), -(-4 * size // GRAIN) * GRAIN
-        if self.is_capturing():
-            self.captured.add(self._stream())
-        if size >= GRAIN:
-            return self._ranged(share, size, None, None, False)
-        with self._lock:
-            slab = reference() if (reference := self._slabs.get(share.vmm.device)) else None
-            if slab is None or slab.sliced + size > slab.size:
-                slab = self._ranged(share, whole, None, None, False).mem
-                slab.sliced, self._slabs[share.vmm.device] = 0, weakref.ref(slab)
-            slab.sliced += size
-            piece = self._memory.UnownedMemory(
-                slab.ptr + slab.sliced - size, size, slab, slab.device_id
-            )
-        return self._memory.MemoryPointer(piece, 0)
-
     def _within_the_limit(self, share: Share, size: int) -> Any:
         """Spilling is off, but its blocks on the card still count against the pool's limit."""
-        pointer, limit = self.__self__.malloc(size), share.older.get_limit()
-        for tidy in (self.tidy, self.__self__.free_all_blocks, gc.collect, self.tidy):
-            if not limit or share.older.total_bytes() + share.ranges.on_card <= limit:
+        for attempt in range(3):
+            pointer = self.__self__.malloc(size)
+            if share.ranges.on_card <= share.under_the_limit():
                 return pointer
             del pointer
-            tidy()
-            pointer = self.__self__.malloc(size)
-        del pointer
-        self.__self__.free_all_blocks()
+            if attempt == 1:
+                gc.collect()
+            self.tidy()
+            self.__self__.free_all_blocks()
         raise self._out_of_memory(share, size)
 
     def _range_of(self, array: Any) -> tuple[Share, Range] | None:
         data = array.data
         share = self.shares.get(data.device_id)
-        return (share, found) if share and (found := share.find(data.ptr)) else None
+        return (share, found) if share and (found := share.ledger.find(data.ptr)) else None
 
-    def spilled_in(self, device: int, address: int, size: int) -> int:
-        """How many of these bytes are on the host."""
-        share = self.shares.get(device)
-        found = share.find(address) if share else None
-        return min(max(address + size - found.address - found.on_card, 0), size) if found else 0
+    def _note_sharing(self, array: Any) -> None:
+        if where := self._range_of(array):
+            where[1].is_shared = True
+
+    def _pin(self, graph: Graph) -> None:
+        """What was freed during a capture may be among the graph's inputs."""
+        for share in self.shares.values():
+            share.ledger.reap()
+            for cached in share.ledger.cached:
+                cached.graphs.add(graph)
 
     def _touch(self, array: Any, worth: float) -> None:
-        if not self._is_busy and (where := self._range_of(array)):
-            share, found = where
-            passes = min(worth / found.size, uses.HEAVY)
-            if found.on_card == found.size or not self._is_current(share):
-                share.heat.touch(found.use, passes)
-                return
+        if self._is_busy or not (where := self._range_of(array)):
+            return
+        share, found = where
+        is_wanted = share.touch(found, min(worth / found.size, uses.HEAVY))
+        if is_wanted and self.cupy.cuda.runtime.getDevice() == share.vmm.device:
             with shielded("bringing a block back"), self._working(share):
-                share.touch(found, passes)
-
-    def _is_current(self, share: Share) -> bool:
-        return bool(self.cupy.cuda.runtime.getDevice() == share.vmm.device)
-
-    def is_capturing(self) -> bool:
-        stream = self.cupy.cuda.get_current_stream()
-        return bool(self._capturing or (stream.ptr > 1 and stream.is_capturing()))
+                share.bring_back(found)
 
     def tighten(self) -> None:
         """The card is full: from now on it matters which blocks are used, and where."""
-        if self.is_on and not self._is_tight:
-            self._is_tight, self._pooled = True, GRAIN
+        if self.is_on and not self._watching.are_made:
+            self._pooled = min(max(self.share().capacity() // 512, GRAIN), SLAB // 4)
             uses.watch(self.cupy, self._watching, self._touch)
 
     def _relax(self) -> None:
-        self._is_tight, self._pooled = False, GRAIN if self.is_on else 0
+        self._pooled = 1 if self.is_on else 0  # the next request works it out
         self._watching.undo()
 
     def unmentioned(self, share: Share) -> set[Range]:
         """The ranges that the running cell is done with, as far as its text tells."""
         if not (frame := uses.running_statement()):
             return set()
-        if self._statement[0] != id(frame.f_code):
-            self._statement = (id(frame.f_code), share.heat.now)
-        places = filter(None, map(self._range_of, uses.unmentioned(frame, self.cupy.ndarray)))
-        return {found for _, found in places if found.use.last <= self._statement[1]}
-
-    def _guard(self) -> None:
-        """Notes the captures, and the blocks that another library gets."""
-        array, stream = self.cupy.ndarray, self.cupy.cuda.stream._BaseStream
-        begin, end = stream.begin_capture, stream.end_capture
-
-        def sharing(method: Callable[..., Any]) -> Callable[..., Any]:
-            @functools.wraps(method)
-            def export(shared: Any, *args: Any, **kwargs: Any) -> Any:
-                if where := self._range_of(shared):
-                    where[1].is_shared = True
-                return method(shared, *args, **kwargs)
-
-            return export
-
-        @functools.wraps(begin)
-        def begin_capture(capturing: Any, *args: Any, **kwargs: Any) -> None:
-            with self._lock, uninterrupted():
-                begin(capturing, *args, **kwargs)
-                self._capturing[capturing.ptr] = capturing
-                is_per_thread = capturing.ptr == _PER_THREAD
-                self.captured.add(
-                    (_PER_THREAD, threading.get_ident()) if is_per_thread else capturing.ptr
-                )
-
-        @functools.wraps(end)
-        def end_capture(capturing: Any) -> Any:
-            try:
-                return end(capturing)
-            finally:
-                self._capturing.pop(capturing.ptr, None)
-
-        interface = sharing(array.__cuda_array_interface__.__get__)
-        self._guards.set(array, "__cuda_array_interface__", property(interface))
-        for name in ("__dlpack__", "toDlpack"):
-            self._guards.set(array, name, sharing(getattr(array, name)))
-        self._guards.set(stream, "begin_capture", begin_capture)
-        self._guards.set(stream, "end_capture", end_capture)
+        if self._statement[0] != (key := hash((id(frame.f_code), frame.f_code.co_filename))):
+            places = filter(None, map(self._range_of, uses.unmentioned(frame, self.cupy.ndarray)))
+            self._statement = (key, share.heat.now, {found for _, found in places})
+        _, first_tick, ranges = self._statement
+        return {found for found in ranges if found.use.last <= first_tick}
 
     def start(self, pool: Any) -> None:
         with self._lock:
-            if not self._guards.are_made:
-                self._guard()
+            self.guards.install()
             self.__self__, self.is_on = pool, True
             for device, share in self.shares.items():
                 pool.get_limit()  # it makes the pools of the devices
@@ -261,7 +218,7 @@ class Spill:
             self.is_on = False
             self._relax()
             self.tidy()
-            if not (self.is_empty or self._tidier):
+            if not (self.is_empty or self._tidier) and threading.main_thread().is_alive():
                 self._tidier = threading.Thread(target=self._tidy_up, name=THREAD, daemon=True)
                 self._tidier.start()
 
@@ -277,8 +234,8 @@ class Spill:
                     return
 
     def _each_share(self, step: Callable[[Share], None]) -> None:
+        errors = (DriverError, self.cupy.cuda.runtime.CUDARuntimeError)
         for device, share in list(self.shares.items()):
-            errors = (DriverError, self.cupy.cuda.runtime.CUDARuntimeError)
             # A card in an error state answers nothing.
             with contextlib.suppress(*errors), self.cupy.cuda.Device(device), self._working(share):
                 step(share)
@@ -286,20 +243,20 @@ class Spill:
     def settle(self) -> None:
         """Between two cells, or after a change of the limit."""
         self._each_share(Share.settle)
-        if not any(share.spilled for share in self.shares.values()):
+        if not any(share.ledger.spilled for share in self.shares.values()):
             self._relax()
 
-    def tidy(self) -> None:
-        """Gives back all that is cached, on both sides."""
+    def tidy(self, *, is_asked: bool = False, keeps_stock: bool = False) -> None:
+        """Gives back what is cached, on both sides."""
 
         def free(share: Share) -> None:
-            if not self.is_capturing():
-                share.smaller.free_all_blocks()
-            share.free_all_blocks()
+            share.free_cache(is_asked=is_asked)
+            if not keeps_stock:
+                share.stock.give_back([])
 
         self._each_share(free)
         if not self.is_on and self.is_empty:
-            self._guards.undo()
+            self.guards.patches.undo()
 
     @property
     def is_empty(self) -> bool:

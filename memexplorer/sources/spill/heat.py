@@ -50,8 +50,8 @@ class Heat:
             self._habits.clear()
         return Use(self.now, self.now, self._habits.setdefault(site, Habit()) if site else None)
 
-    def note_room(self, room: int) -> None:
-        self._rooms.append([self.now, room])
+    def note_room(self, room: float) -> None:
+        self._rooms.append([self.now, int(room)])
 
     def touch(self, use: Use, passes: float) -> None:
         self.now += 1

@@ -3,17 +3,25 @@
 import time
 import weakref
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from ...core.sizes import MIB
 from .company import still_alone
 from .heat import Use
 from .stock import Stock
-from .vmm import DriverError, Page, Vmm, page_sizes, run
+from .vmm import PAGE_SIZES, DriverError, Page, Vmm, page_sizes, run
+
+SLAB = 32 * MIB  # the largest segment that is made for several blocks
 
 
 def bytes_of(pages: list[Page]) -> int:
     return sum(page.size for page in pages)
+
+
+class Graph:
+    """Stands for a captured graph, for as long as that can be launched."""
 
 
 @dataclass(eq=False)
@@ -29,6 +37,11 @@ class Range:
     is_shared: bool = False  # with another library, which may use it at any moment
     use: Use = field(default_factory=Use)
     owner: "Owner | None" = None
+    graphs: weakref.WeakSet[Graph] = field(default_factory=weakref.WeakSet)  # that may use it
+
+    @property
+    def is_slab(self) -> bool:
+        return self.is_segment and self.size <= SLAB // 4
 
     @property
     def spilled(self) -> int:
@@ -51,6 +64,7 @@ class Ranges:
     def __init__(self, vmm: Vmm, stock: Stock) -> None:
         self._vmm, self._stock = vmm, stock
         self.on_card = 0
+        self._spare: dict[int, list[Page]] = {size: [] for size in PAGE_SIZES}  # of the card
         self.pages: Counter[int] = Counter()  # how many of each size the ranges have
         self.seconds = 0.0  # spent on the host's pages since they were last reported
         self._copied, self._copying = 25e6, 1e-3  # bytes and seconds, which begin as a guess
@@ -68,7 +82,10 @@ class Ranges:
         pages = []
         try:
             for size in sizes:
-                pages.append(self._vmm.create(size, on_host=False))
+                if not self._spare[size]:
+                    self.release_spares(keeping=sizes[len(pages) :])
+                    self._spare[size].append(self._vmm.create(size, on_host=False))
+                pages.append(self._spare[size].pop())
                 self.on_card += size
         except DriverError:
             self._drop(pages, on_host=False)
@@ -80,7 +97,18 @@ class Ranges:
             self._stock.put(pages)
         else:
             self.on_card -= bytes_of(pages)
-            self._vmm.release(*pages)
+            for page in pages:
+                self._spare[page.size].append(page)
+
+    @property
+    def spare_bytes(self) -> int:
+        return sum(size * len(pages) for size, pages in self._spare.items())
+
+    def release_spares(self, keeping: Sequence[int] = ()) -> None:
+        """The card's freed pages are kept only while one request is served."""
+        for size, pages in self._spare.items():
+            while pages and len(pages) > keeping.count(size):
+                self._vmm.release(pages.pop())
 
     def _shown(self, pages: list[Page]) -> int:
         """The pages' new address."""

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, suppress
 from typing import Any
 
 from ...core.recorder import is_interrupted
-from ..host import available_memory
+from ..host import available_memory, rooms_in_containers
 from .vmm import PAGE_SIZES, DriverError, NoRoomError, Page, Vmm
 
 IDLE_SECONDS = 20.0  # after which spare pages go back to the host
@@ -18,13 +18,12 @@ class Allowance:
     """Pinned pages cannot be swapped, so all devices together take half of what is available."""
 
     def __init__(self) -> None:
-        self.held = self._most = 0
+        self.held = 0
 
     def room(self) -> int:
-        half = (available_memory() + self.held) // 2
-        # A container may not be charged for the driver's pages, and then its room never shrinks.
-        self._most = min(self._most, half) if self.held else half
-        return max(self._most - self.held, 0)
+        # A container may not be charged for the driver's pages, so they are not added to its room.
+        half = min([available_memory() + self.held, *rooms_in_containers()]) // 2
+        return max(half - self.held, 0)
 
 
 class Stock:
@@ -34,7 +33,7 @@ class Stock:
     """
 
     def __init__(self, vmm: Vmm, allowance: Allowance, lock: AbstractContextManager[Any]) -> None:
-        self._vmm, self._allowance, self._lock = vmm, allowance, lock
+        self._vmm, self.allowance, self._lock = vmm, allowance, lock
         self._spare: dict[int, list[Page]] = {size: [] for size in PAGE_SIZES}
         self._held: Counter[int] = Counter()  # pages of each size, spare or not
         self._wanted: Counter[int] = Counter()
@@ -46,9 +45,6 @@ class Stock:
     def spare_bytes(self) -> int:
         return sum(size * len(pages) for size, pages in self._spare.items())
 
-    def room(self) -> int:
-        return self._allowance.room() + self.spare_bytes
-
     def lacks(self, sizes: list[int]) -> bool:
         return any(count > len(self._spare[size]) for size, count in Counter(sizes).items())
 
@@ -58,7 +54,7 @@ class Stock:
         if missing:
             self._keep()
             self.charge(total := sum(missing.elements()), keeping=sizes)
-            self._allowance.held -= total
+            self.allowance.held -= total
             for size in missing.elements():
                 if is_interrupted():
                     raise NoRoomError("interrupted")
@@ -67,14 +63,14 @@ class Stock:
 
     def charge(self, size: int, keeping: list[int]) -> None:
         """Counts bytes against the allowance, if need be in place of spare pages."""
-        if size > self._allowance.room():
+        if size > self.allowance.room():
             self.give_back(keeping)
-        if size > self._allowance.room():
+        if size > self.allowance.room():
             raise NoRoomError("the host is short of memory")
-        self._allowance.held += size
+        self.allowance.held += size
 
     def refund(self, size: int) -> None:
-        self._allowance.held -= size
+        self.allowance.held -= size
 
     def put(self, pages: list[Page]) -> None:
         for page in pages:
@@ -95,13 +91,13 @@ class Stock:
             while len(pages) > keeping.count(size):
                 self._vmm.release(pages.pop())
                 self._held[size] -= 1
-                self._allowance.held -= size
+                self.allowance.held -= size
         self._wake.set()
 
     def _add(self, page: Page) -> None:
         self._spare[page.size].append(page)
         self._held[page.size] += 1
-        self._allowance.held += page.size
+        self.allowance.held += page.size
 
     def _keep(self) -> None:
         self._last_use = time.monotonic()
@@ -120,7 +116,7 @@ class Stock:
                 self._wake.clear()
                 size = max(self._wanted - self._held, default=0)
                 left = self._last_use + IDLE_SECONDS - time.monotonic()
-                if not (size and self._allowance.room() > self._allowance.held + size):
+                if not (size and self.allowance.room() > self.allowance.held + size):
                     size, self._wanted = 0, Counter()
                     if left <= 0 or not self.spare_bytes:
                         self._thread = None
@@ -141,5 +137,5 @@ class Stock:
         with self._lock:
             self._add(page)
             self._last_use = time.monotonic()
-            if not self._wanted or not self._allowance.room():  # things have changed meanwhile
+            if not self._wanted or not self.allowance.room():  # things have changed meanwhile
                 self.give_back([])

@@ -1,13 +1,18 @@
 """Puts the process's one spilling allocator in the pool's place, and takes it out again."""
 
 import gc
+import sys
 from typing import Any
 
+from ..patches import Patches
 from .allocator import Spill
+from .default_pool import DefaultPool
 from .share import Listener
 from .stock import Allowance
+from .vmm import HAS_VMM
 
 _spill: Spill | None = None  # it outlives a recording, as its blocks may
+_patches = Patches()
 
 
 def current() -> Spill | None:
@@ -25,10 +30,22 @@ def spilled_bytes() -> int:
     return sum(share.spilled_bytes() for share in _spill.shares.values()) if _spill else 0
 
 
-def capacity(device: int) -> int:
-    """The bytes that a device's share may have on the card, with the pool's older blocks."""
+def on_host(device: int, address: int, size: int) -> int:
+    """How many of these bytes are spilled."""
     share = _spill.shares.get(device) if _spill else None
-    return share.capacity() + int(share.older.total_bytes()) if share else 0
+    return share.on_host(address, size) if share else 0
+
+
+def capacity(device: int) -> int:
+    """The bytes that a device's card was last known to have for CuPy's arrays."""
+    share = _spill.shares.get(device) if _spill else None
+    return share.ceiling + int(share.older.total_bytes()) if share else 0
+
+
+def default_pool(cupy: Any) -> Any:
+    """CuPy's own, whatever stands in for it."""
+    pool = cupy.get_default_memory_pool()
+    return pool.pool if isinstance(pool, DefaultPool) else pool
 
 
 def _allocator(cupy: Any) -> Any:
@@ -40,29 +57,61 @@ def is_on() -> bool:
     return bool(_spill and _spill.is_on and _allocator(_spill.cupy) is _spill)
 
 
+def _pool_behind(cupy: Any, allocator: Any) -> Any:
+    memory, pool = cupy.cuda.memory, getattr(allocator, "__self__", None)
+    is_pool = type(pool) is memory.MemoryPool
+    return pool if is_pool and any(x is memory._malloc for x in gc.get_referents(pool)) else None
+
+
 def plain_pool(cupy: Any) -> Any:
     """The pool in use, if it takes its memory from the driver as the default one does."""
-    memory, allocator = cupy.cuda.memory, _allocator(cupy)
-    pool = getattr(allocator, "__self__", None)
-    is_plain = type(pool) is memory.MemoryPool and any(
-        part is memory._malloc for part in gc.get_referents(pool)
-    )
-    return pool if is_plain and memory._get_thread_local_allocator() is None else None
+    is_local = cupy.cuda.memory._get_thread_local_allocator() is not None
+    return None if is_local else _pool_behind(cupy, _allocator(cupy))
+
+
+def has_virtual_memory(cupy: Any) -> bool:
+    runtime = cupy.cuda.runtime
+    return bool(runtime.deviceGetAttribute(HAS_VMM, runtime.getDevice()))
+
+
+def _start(spill: Spill, pool: Any) -> None:
+    spill.start(pool)
+    _patches.undo()
+    if pool is spill.cupy.get_default_memory_pool():
+        standing_in = DefaultPool(pool, spill)
+        _patches.set(spill.cupy, "get_default_memory_pool", lambda: standing_in)
+
+
+def _stop(spill: Spill) -> None:
+    _patches.undo()
+    spill.stop()
 
 
 def turn_on(cupy: Any, listener: Listener) -> None:
     global _spill
     _spill = _spill or Spill(cupy)
     _spill.listener = listener
-    _spill.start(plain_pool(cupy))
+    _start(_spill, plain_pool(cupy))
     cupy.cuda.set_allocator(_spill)
 
 
 def turn_off() -> None:
     if _spill and _spill.is_on:
         _spill.settle()
-        _spill.stop()
+        _stop(_spill)
         settle()
+
+
+def follow(allocator: Any) -> Any:
+    """What to set in place of the allocator that the program asks for."""
+    if not (_spill and _spill.is_on) or allocator is _spill:
+        return allocator
+    if pool := _pool_behind(_spill.cupy, allocator):
+        _start(_spill, pool)
+        return _spill
+    _stop(_spill)
+    print("memexplorer: spilling is off, as the new allocator is no plain pool.", file=sys.stderr)
+    return allocator
 
 
 def settle() -> None:
@@ -71,6 +120,8 @@ def settle() -> None:
         return
     cuda, is_its_pool = _spill.cupy.cuda, plain_pool(_spill.cupy) is _spill.__self__
     if _spill.is_on:
+        if not (is_on() or cuda.memory._get_thread_local_allocator()):  # it was set behind our back
+            cuda.set_allocator(follow(_allocator(_spill.cupy)))
         _spill.settle()
         return
     _spill.tidy()
@@ -84,6 +135,6 @@ def leave() -> None:
     """The recording ends. Blocks on the host stay valid until they die."""
     if _spill:
         _spill.listener = None
-        _spill.stop()
+        _stop(_spill)
         if _allocator(_spill.cupy) is _spill and plain_pool(_spill.cupy):
             _spill.cupy.cuda.set_allocator(_spill.__self__.malloc)

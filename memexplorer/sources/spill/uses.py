@@ -4,7 +4,8 @@ import functools
 import linecache
 import re
 import sys
-from collections.abc import Callable, Iterator
+import traceback
+from collections.abc import Callable
 from types import FrameType, FunctionType
 from typing import Any
 
@@ -49,35 +50,37 @@ def watch(cupy: Any, patches: Patches, touch: Callable[[Any, float], None]) -> N
         patches.set(cupy.ndarray, name, noting(getattr(cupy.ndarray, name), name))
 
 
-def _frames() -> Iterator[FrameType]:
-    frame: FrameType | None = sys._getframe(2)
-    while frame:
-        yield frame
-        frame = frame.f_back
-
-
 def request(array_type: type) -> tuple[int, list[Any] | None]:
     """The place in the code that asks for memory, and the operands if it is a heavy routine.
 
     A matrix product or a transform reads its operands many times.
     """
-    site, operands = 0, None
-    for _, frame in zip(range(_DEPTH), _frames(), strict=False):
-        site = hash((site, id(frame.f_code), frame.f_lasti))
-        module = str(frame.f_globals.get("__name__"))
-        if module.startswith(_HEAVY_MODULES) or (
-            module == __name__ and frame.f_code.co_name in _HEAVY_METHODS
-        ):
+    places: list[int] = []
+    operands: dict[int, Any] | None = None
+    frame: FrameType | None = sys._getframe(2).f_back  # past the allocator's own frames
+    while frame and len(places) < _DEPTH:
+        code = frame.f_code
+        places.append(id(code) + frame.f_lasti)
+        if _is_heavy(frame.f_globals.get("__name__"), code.co_name):
             values = list(local_variables(frame).values())
             values += [x for each in values if type(each) in (tuple, list) for x in each[:8]]
-            operands = (operands or []) + [x for x in values if type(x) is array_type]
-    return site, operands
+            operands = (operands or {}) | {id(x): x for x in values if type(x) is array_type}
+        frame = None if code.co_name == "<module>" else frame.f_back
+    return hash(tuple(places)), None if operands is None else list(operands.values())
+
+
+@functools.lru_cache(1024)
+def _is_heavy(module: str | None, function: str) -> bool:
+    is_wrapper = module == __name__ and function in _HEAVY_METHODS
+    return is_wrapper or str(module).startswith(_HEAVY_MODULES)
 
 
 def running_statement() -> FrameType | None:
     """The frame of the cell or script."""
-    is_main = (f for f in _frames() if f.f_globals.get("__name__") == "__main__")
-    return next((frame for frame in is_main if frame.f_code.co_name == "<module>"), None)
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame.f_code.co_name == "<module>" and frame.f_globals.get("__name__") == "__main__":
+            return frame
+    return None
 
 
 def unmentioned(frame: FrameType, array_type: type) -> list[Any]:

@@ -16,7 +16,7 @@ PAGE_SIZES = (32 * MIB, 8 * MIB, 2 * MIB)
 GRAIN = PAGE_SIZES[-1]
 _PINNED, _READ_WRITE, _PORTABLE_AND_MAPPED, _NO_MEMORY = 1, 3, 3, 2
 _ON_DEVICE, _ON_HOST = 1, 3  # kinds of location
-_HAS_VMM, _HOST_NODE, _HAS_HOST_PAGES = 102, 134, 141  # attributes of a device
+HAS_VMM, _HOST_NODE, _HAS_HOST_PAGES = 102, 134, 141  # attributes of a device
 
 Call = tuple[Any, ...]  # a function and its arguments; it gives 0 if it succeeds
 
@@ -69,7 +69,6 @@ class Vmm:
         self.device, self.driver = device, Driver()
         self._held, self._free = libraries()
         self._contexts: dict[int, c_uint64] = {}
-        self.has_pages = bool(self._attribute(_HAS_VMM))
         self._node = max(self._attribute(_HOST_NODE), 0)
         self.has_host_pages = sys.platform == "linux" and self._offers_host_pages()
         # CuPy lets a kernel read another device's arrays, which needs access to these pages too.
@@ -134,6 +133,7 @@ class Vmm:
             function(*arguments)
 
     def copying(self, target: int, source: int, size: int) -> Iterator[Call]:
+        """The calling thread must have the device's context."""
         yield self._held.cuMemcpy, c_uint64(target), c_uint64(source), c_uint64(size)
         yield (self._held.cuCtxSynchronize,)
 

@@ -1,0 +1,78 @@
+"""What CuPy must tell us while any range exists: captures, and arrays that other libraries get."""
+
+import functools
+import weakref
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+from ...core.recorder import uninterrupted
+from ..patches import Patches
+from .ranges import Graph
+
+
+class Guards:
+    """`share` is told of each array that leaves CuPy, and `pin` of each graph that is captured."""
+
+    def __init__(
+        self,
+        cupy: Any,
+        lock: AbstractContextManager[Any],
+        share: Callable[[Any], None],
+        pin: Callable[[Graph], None],
+    ) -> None:
+        self._cupy, self._lock, self._share, self._pin = cupy, lock, share, pin
+        self.patches = Patches()
+        self._open: dict[int, Graph] = {}  # by the stream that is being captured
+        self._unknown: Graph | None = None  # stands for those whose end we cannot see
+        self.graphs = weakref.WeakSet[Graph]()
+
+    def capture(self) -> Graph | None:
+        """The graph that is being captured now, if any."""
+        for graph in list(self._open.values()):
+            return graph
+        stream = self._cupy.cuda.get_current_stream()
+        return self._lasting() if stream.ptr > 1 and stream.is_capturing() else None
+
+    def _lasting(self) -> Graph:
+        self._unknown = self._unknown or Graph()
+        self.graphs.add(self._unknown)
+        return self._unknown
+
+    def _sharing(self, method: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(method)
+        def export(array: Any, *args: Any, **kwargs: Any) -> Any:
+            self._share(array)
+            return method(array, *args, **kwargs)
+
+        return export
+
+    def install(self) -> None:
+        if self.patches.are_made:
+            return
+        array, streams = self._cupy.ndarray, self._cupy.cuda.stream._BaseStream
+        begin, end = streams.begin_capture, streams.end_capture
+
+        @functools.wraps(begin)
+        def begin_capture(stream: Any, *args: Any, **kwargs: Any) -> None:
+            with uninterrupted(), self._lock:
+                begin(stream, *args, **kwargs)
+                # CuPy's graph will keep this list for as long as it lives.
+                if (kept := getattr(stream, "_graph_host_funcargs", None)) is not None:
+                    kept.append(graph := Graph())
+                    self.graphs.add(graph)
+                self._open[stream.ptr] = self._lasting() if kept is None else graph
+
+        @functools.wraps(end)
+        def end_capture(stream: Any) -> Any:
+            with uninterrupted(), self._lock:
+                if graph := self._open.pop(stream.ptr, None):
+                    self._pin(graph)
+                return end(stream)
+
+        interface = self._sharing(array.__cuda_array_interface__.__get__)
+        self.patches.set(array, "__cuda_array_interface__", property(interface))
+        for name in ("__dlpack__", "toDlpack"):
+            self.patches.set(array, name, self._sharing(getattr(array, name)))
+        self.patches.set(streams, "begin_capture", begin_capture)
+        self.patches.set(streams, "end_capture", end_capture)
