@@ -70,6 +70,13 @@ def run(cells, limit=None, shell=None):
     return found
 
 
+def spills(plan):
+    """Whether the plan needed a spill step, and how far its edits go."""
+    step = next((step for step in plan.steps if step.kind == "spill"), None)
+    needed = f"a spill step of {step.saved_bytes / M:.0f} MiB" if step else "no spill step"
+    return f"{needed} (the edits reach {plan.peak_after / M:.0f} MiB)"
+
+
 def planned(cells):
     found = run(cells)
     start, budget = time.perf_counter(), found["peak"] // 3
@@ -77,7 +84,8 @@ def planned(cells):
     found |= {"planning": time.perf_counter() - start, "text": str(plan), "budget": budget}
     edits = plan.edits if plan.verify().ok else {}
     found["cells"] = [edits.get(n, cell) for n, cell in zip(found["counts"], cells, strict=True)]
-    return found | {"promised": plan.peak_after, "fits": plan.fits, "removes": plan.removes}
+    found["spills"] = spills(plan)
+    return found | {"fits": plan.fits, "removes": plan.removes}
 
 
 def rescued(cells, limit):
@@ -95,8 +103,8 @@ def rescued(cells, limit):
         with open(diffs, "a") as file:
             print(f"\nAfter a failure in cell {failed}:", *edits.values(), sep="\n\n", file=file)
     return edited, (
-        f"fails in cell {failed}; {VERDICTS[fix.fits(limit)]} at {fix.peak_after / M:.0f} MiB, "
-        f"with {len(fix.unknown)} calls not sized; "
+        f"fails in cell {failed}; {VERDICTS[fix.fits(limit)]} with {spills(fix)}, "
+        f"and {len(fix.unknown)} calls not sized; "
         f"in the same kernel it {ending(run(edited, limit, shell))}"
     )
 
@@ -139,8 +147,8 @@ def compared(cells, old):
     pairs = {name: (old["values"][name], new["values"][name]) for name in kept}
     wrong = {name: gap(*pair) for name, pair in pairs.items() if not agree(*pair)}
     return (
-        f"{old['peak'] / M:5.0f} ->{new['peak'] / M:5.0f} MiB ({new['peak'] / old['peak']:.0%}, "
-        f"promised {old['promised'] / M:.0f}), {VERDICTS[old['fits']]}"
+        f"{old['peak'] / M:5.0f} ->{new['peak'] / M:5.0f} MiB ({new['peak'] / old['peak']:.0%}), "
+        f"{VERDICTS[old['fits']]} with {old['spills']}"
         f", {new['seconds'] / seconds:.2f}x {seconds:.2f} s, planned in {old['planning']:.0f} s, "
         + (f"DIFFERS in {wrong}" if wrong else f"{len(kept)} results equal")
     )

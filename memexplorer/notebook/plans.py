@@ -7,7 +7,7 @@ from ..core.sizes import counted
 from ..rewrite.fix import Progress, Step
 from ..rewrite.notebook import body_of
 from ..rewrite.whole import cells as whole
-from ..rewrite.whole import refusals
+from ..rewrite.whole import refusals, spilling
 from ..rewrite.whole.fix import Item, Key, WholeFix
 from ..rewrite.whole.planner import WholePlanner, of_cells
 from ..views import applied, claims, palette, plan
@@ -37,7 +37,8 @@ class _View:
 
     def plan(self, say: Progress) -> tuple[WholePlanner, WholeFix]:
         banned = frozenset[Key]().union(*(keys for _, keys in self.refused))
-        planner = WholePlanner(self.planner.whole, self.planner.budget, banned)
+        own = self.planner
+        planner = WholePlanner(own.whole, own.budget, banned, own.commands)
         return planner, planner.fix(self.prices, say)
 
     def command(self, verb: str) -> str:
@@ -156,17 +157,20 @@ class Plans:
             return self._drawn(view, request.say, note)
 
     def _cells(self, request: Request) -> list[whole.Cell]:
-        editor = [(key, cell.text) for key, cell in request.cells.items()]
-        return whole.of_editor(self._session.record, self._roots.history(), editor)
+        return whole.of_editor(self._session.record, self._roots.history(), _texts(request))
 
     def _followed(self, view: _View, request: Request) -> _View:
         """The same view, unless the editor's cells are not those that were planned."""
         if not request.has_editor:
             return view
         cells, planned = self._cells(request), view.planner.whole.joined.cells
-        if [body_of(c.source.text) for c in cells] == [body_of(c.source.text) for c in planned]:
+        commands, old = spilling.commands_in_editor(cells, _texts(request)), view.planner
+        if [body_of(c.source.text) for c in cells] != [body_of(c.source.text) for c in planned]:
+            planner = of_cells(self._session.record, cells, old.budget, commands=commands)
+        elif commands != old.commands:
+            planner = WholePlanner(old.whole, old.budget, commands=commands)
+        else:
             return view
-        planner = of_cells(self._session.record, cells, view.planner.budget)
         return replace(view, planner=planner, is_touched=True)
 
     def _applying(self, view: _View, seen: str, request: Request) -> Page | None:
@@ -199,6 +203,10 @@ class Plans:
 
         self._editor.apply(request, "plan", fix, targets, view.origin, done)
         return None
+
+
+def _texts(request: Request) -> whole.Editor:
+    return [(key, cell.text) for key, cell in request.cells.items()]
 
 
 def _done(planner: WholePlanner, fix: WholeFix, edit: str) -> Part:

@@ -5,7 +5,8 @@ from ..core.spaces import HOST
 from ..diagnose.hidden import listing
 from ..rewrite.fix import PRICED, Fix, Outcome
 from ..rewrite.unsized import Gap
-from ..rewrite.whole.fix import WholeFix
+from ..rewrite.whole import spilling
+from ..rewrite.whole.fix import NoSpill, Spill, WholeFix
 from ..rewrite.whole.planner import WholePlanner
 from . import palette, sketch
 from .headings import space_title
@@ -14,6 +15,14 @@ from .parts import Headline, Note, Part
 
 _FITS = {True: "fits", False: "does not fit", None: "may fit"}
 _MOST_GAPS = 6
+_NO_SPILL = {
+    NoSpill.HOST: "the host has room for only {room}",
+    NoSpill.ALLOCATOR: "it needs a plain CuPy pool that is set before the first array",
+    NoSpill.SHARING: "CUDA IPC and NCCL do not take its blocks",
+    NoSpill.TURNED_OFF: "the notebook turns it off",
+    NoSpill.OTHER_LIBRARIES: "it covers only CuPy's memory on this device",
+    NoSpill.NO_PLACE: "no line fits between the notebook's settings and its first array",
+}
 
 
 def from_to(before: int | None, after: int | None) -> str:
@@ -147,11 +156,61 @@ def _made_of(sizes: list[tuple[str, int]]) -> str:
 
 def outlook(fix: WholeFix, budget: int | None) -> list[str]:
     """Sentences on whether it fits, and on what is in the way if it does not."""
+    if fix.spill and budget is not None:
+        return _with_spilling(fix, fix.spill, budget)
+    words = _without_spilling(fix, budget)
+    if fix.no_spill:
+        why = _NO_SPILL[fix.no_spill].format(room=format_size(fix.host_room))
+        words.append(f"Spilling is left out, since {why}.")
+    return words
+
+
+def _with_spilling(fix: WholeFix, spill: Spill, budget: int) -> list[str]:
+    """The verdict, and then how far the edits alone go."""
+    has_step = any(step.kind == spilling.KIND for step in fix.steps)
+    means = "with spilling" if has_step else "with the spilling that it turns on"
+    verb = "may fit" if spill.is_contested else "fits"
+    proviso = f", as long as the host's room of {format_size(spill.room)} is enough"
+    words = [f"It {verb} in {format_size(budget)} {means}{'' if spill.is_bounded else proviso}."]
+    if spill.is_contested:
+        words.append("Another library asks for memory while the card is full, and cannot spill.")
+    peak = format_size(fix.peak_after)
+    reach = f"The edits alone reach {peak}" if fix.has_edits else f"It needs {peak}"
+    if not spill.size:
+        doubt = "some code could not be sized" if fix.gaps else "the pool's blocks can get stuck"
+        return [*words, f"{reach}, but {doubt}."]
+    reach += " at most" if fix.masks else ""
+    reach += "" if fix.has_edits else " and no edit lowers that"
+    price = "" if has_step else f", which adds {spilling.cost(spill)}"
+    words.append(f"{reach}, so {format_size(spill.size)} goes to the host{price}.")
+    if fix.floor > budget:
+        floor, parts = format_size(fix.floor), _made_of(fix.lowest)
+        words.append(f"The floor is {floor}, which has to exist at once: {parts}.")
+    return [*words, *_at_the_peak(fix, budget)]
+
+
+def _at_the_peak(fix: WholeFix, budget: int | None) -> list[str]:
+    """What is live there and why, unless the peak is at the floor."""
+    if not _is_avoidable(fix, budget):
+        return []
+    words = []
+    if fix.at_peak:
+        words.append(f"At the peak, in {fix.highest}, there are {_made_of(fix.at_peak)}.")
+    return words + [f"It goes no lower: {_why(fix)}."] * bool(fix.obstacles)
+
+
+def _is_avoidable(fix: WholeFix, budget: int | None) -> bool:
+    own = fix.peak_after - fix.neighbours.guests.total()
+    is_above = own > 1.1 * fix.floor or (budget is not None and fix.floor <= budget < own)
+    return is_above and own * 12 > fix.peak_after
+
+
+def _without_spilling(fix: WholeFix, budget: int | None) -> list[str]:
     if fix.is_blank and not (fix.neighbours.unrecorded or fix.gaps):
         return ["No array was found in the cells that are known, so its size is not known yet."]
     if budget is not None and fix.is_within(budget):
         return _within(fix, budget)
-    words, own = [], fix.peak_after - fix.neighbours.guests.total()
+    words = []
     if budget is not None and fix.masks:
         words.append(
             f"It is {format_size(max(fix.held, fix.peak_after) - budget)} over the budget "
@@ -168,11 +227,8 @@ def outlook(fix: WholeFix, budget: int | None) -> list[str]:
         words.append(f"Its arrays would fit, but {rest} need {more} more.")
     elif budget is not None:
         words.append(f"It stays {format_size(fix.peak_after - budget)} over the budget.")
-    is_avoidable = own > 1.1 * fix.floor or (budget is not None and fix.floor <= budget < own)
-    if is_avoidable and own * 12 > fix.peak_after:
-        if fix.at_peak:
-            words.append(f"At the peak, in {fix.highest}, there are {_made_of(fix.at_peak)}.")
-        words += [f"It goes no lower: {_why(fix)}."] * bool(fix.obstacles)
+    if _is_avoidable(fix, budget):
+        words += _at_the_peak(fix, budget)
     elif not (words or fix.gaps or _has_others(fix)):
         words.append("That is at the floor.")
     return words
@@ -196,7 +252,7 @@ def _within(fix: WholeFix, budget: int) -> list[str]:
 
 def _curve(planner: WholePlanner, fix: WholeFix) -> Part:
     """The planned peak of each cell that has run, by its execution count."""
-    cells = {source.cell: peak for source, _, peak in fix.peaks() if not fix.is_empty}
+    cells = {source.cell: peak for source, _, peak in fix.peaks() if fix.has_edits}
     return Hidden("plan", {"space": planner.whole.space, "budget": planner.budget, "cells": cells})
 
 
@@ -210,7 +266,7 @@ def _stale(fix: WholeFix) -> list[str]:
 def head(planner: WholePlanner, fix: WholeFix, *, is_charted: bool = False) -> list[Part]:
     """The figures, the chart and the verdict."""
     budget, peak = planner.budget, from_to(fix.peak_before, fix.peak_after)
-    if fix.is_empty:
+    if not fix.has_edits:
         is_unknown = fix.is_blank or (fix.neighbours.unrecorded and fix.peak_before < MIB)
         peak = format_size(None if is_unknown else fix.peak_before)
     figures = [("peak", peak)]
@@ -224,11 +280,13 @@ def head(planner: WholePlanner, fix: WholeFix, *, is_charted: bool = False) -> l
     if fix.peak_before and peaks[1:] and not is_drawn:
         parts.append(sketch.peaks([(s.file, old, new) for s, old, new in peaks], budget))
     words = outlook(fix, budget)
-    if fix.is_empty and not (fix.is_blank or (budget is not None and fix.is_within(budget))):
+    is_settled = fix.is_blank or fix.spill or (budget is not None and fix.is_within(budget))
+    if fix.is_empty and not is_settled:
         words.insert(0, "Nothing lowers its peak.")
-    elif fix.outcome and not fix.is_empty:
+    elif fix.outcome and fix.has_edits:
         checked = verdict(fix.outcome, fix.peak_before, fix.peak_after)
-        words.append(f"Checked: {checked}" if fix.outcome.ok else checked)
+        lead = "Checked, without spilling" if fix.spill else "Checked"
+        words.append(f"{lead}: {checked}" if fix.outcome.ok else checked)
     colour = {True: palette.GOOD, False: palette.PEAK, None: palette.LIVE}[fix.fits(budget)]
     colour = palette.PEAK if fix.outcome and not fix.outcome.ok else colour
     parts.append(Note(" ".join([*words, *fix.prices]), colour))

@@ -7,6 +7,7 @@ from ..core.sizes import format_size, parse_size
 from ..core.stacks import split_lines
 from ..diagnose.hidden import listing
 from ..rewrite.fix import Step
+from ..rewrite.whole import spilling
 from ..rewrite.whole.fix import Item, WholeFix
 from . import fixes
 from .holdings import fingerprint
@@ -53,11 +54,10 @@ def steps(
         wish = "off" if is_on else "on"
         return [Tick(f"{command} {name_of(entry)} {wish}", is_on)] if command else []
 
-    parts = [
-        _row(fix, item, tick(item, is_on=True), _diffs(fix, item))
-        for item in fix.items[:_MOST_STEPS]
-    ]
-    if rest := len(fix.items[_MOST_STEPS:]):
+    later = (item for item in fix.items[_MOST_STEPS:] if item.step.kind == spilling.KIND)
+    shown = [*fix.items[:_MOST_STEPS], *later]
+    parts = [_row(fix, item, tick(item, is_on=True), _diffs(fix, item)) for item in shown]
+    if rest := len(fix.items) - len(shown):
         parts.append(Note(f"There are {rest:,} more steps, which are in the whole change."))
     for item in refused:
         parts.append(Row(tick(item, is_on=False), f"{item.title}: {item.step.message}", "left out"))

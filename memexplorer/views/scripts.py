@@ -18,6 +18,7 @@ _HARMLESS = re.compile(
     r"|(|re|un)load_ext|autoreload|matplotlib|config|precision|xmode|pdb|history|lsmagic"
     r"|who|whos|pinfo2?|psearch|html|markdown|latex|svg|javascript|js"
 )
+_SPILL = re.compile(r"spill(?:\s+((?i:on|off)))?")
 _TIMER_OPTIONS = re.compile(r"^(\s*(-[nrp]\s*\d+|-[tcqo]|--no-raise-error)(?=\s))*")
 _HISTORY = re.compile(r"In|Out|_{1,3}|_i{1,3}|_i?\d+|_[iod]h")
 _PROVIDED = {"display": "IPython.display", "get_ipython": "IPython"}
@@ -70,6 +71,9 @@ def _in_place_of(statement: ast.Expr | ast.Assign) -> str | None:
         return _python(body)
     if body is None and (name == "time" or (name == "timeit" and _is_expression(timed))):
         return _python(timed)
+    if name == "gpumem" and (spilling := _SPILL.fullmatch(line.strip())):
+        is_on = (spilling[1] or "on").lower() == "on"
+        return f"import memexplorer; memexplorer.set_spill({is_on})"
     if not _HARMLESS.fullmatch(name):
         return None
     if body is not None:

@@ -1,5 +1,6 @@
 """A plan for a notebook: the changes that a search found, and the deletions that they need."""
 
+import enum
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -30,6 +31,28 @@ class Item(NamedTuple):
     changes: Sequence[Change] = ()
 
 
+class Spill(NamedTuple):
+    """What spilling has to make up for, once the edits are made."""
+
+    size: int  # the sized bytes that pass the budget; there are none where the edits may fit
+    room: int  # what the host can take
+    seconds: float  # the likely cost,
+    is_recorded: bool  # which comes from a run that spilled, or else from the model
+    is_bounded: bool  # all the code was sized, and at worst the host has room
+    is_contested: bool  # another library asks for memory while the card is full
+
+
+class NoSpill(enum.Enum):
+    """Why a plan that could do with spilling has none."""
+
+    HOST = enum.auto()
+    ALLOCATOR = enum.auto()
+    SHARING = enum.auto()
+    TURNED_OFF = enum.auto()
+    OTHER_LIBRARIES = enum.auto()
+    NO_PLACE = enum.auto()
+
+
 @dataclass(eq=False, kw_only=True)
 class WholeFix(Fix):
     model: Model
@@ -43,10 +66,18 @@ class WholeFix(Fix):
     at_peak: list[tuple[str, int]] = field(default_factory=list)  # and what is live there
     is_tight: bool = False  # it fits only if the pool is used just as in the model
     masks: list[Gap] = field(default_factory=list)  # that have not run, and may pick less than all
+    spill: Spill | None = None  # by its last step, or by a line that the notebook has already
+    no_spill: NoSpill | None = None
+    host_room: int = 0  # where that is too little
 
     @property
     def is_empty(self) -> bool:
         return not self.items
+
+    @property
+    def has_edits(self) -> bool:
+        """Whether it has a step besides spilling."""
+        return any(item.step.kind != "spill" for item in self.items)
 
     @property
     def peak_after(self) -> int:
@@ -57,6 +88,12 @@ class WholeFix(Fix):
         return max(self.held, self.peak_after) <= budget
 
     def fits(self, budget: int | None) -> bool | None:
+        if self.spill is None:
+            return self.edits_fit(budget)
+        return True if self.spill.is_bounded and not self.spill.is_contested else None
+
+    def edits_fit(self, budget: int | None) -> bool | None:
+        """Whether it fits without spilling."""
         if budget is not None and not self.is_within(budget):
             return None if self.masks else False
         return super().fits(budget)
