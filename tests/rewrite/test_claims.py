@@ -51,7 +51,8 @@ def test_a_gpu_notebook_that_has_not_run_has_its_real_size(shell, cp):
         "b = a.T.copy()\nc = b[:8192] + 1",
     ]
     plan = from_the_editor(shell, [], editor, 1024)
-    assert (plan.fits, plan.peak_before, "GPU" in said(plan)) == (False, 5120 * M, True)
+    edits_fit = plan._fix.edits_fit(1024 * M)
+    assert (edits_fit, plan.peak_before, "GPU" in said(plan)) == (False, 5120 * M, True)
     assert from_the_editor(shell, [], editor, 8192).fits is True
 
 
@@ -141,7 +142,9 @@ def test_only_a_stream_with_its_own_cache_leaves_a_doubt(shell, cp, is_default, 
     with cp.cuda.Stream.null if is_default else cp.cuda.Stream():
         shell.run("y = x + 1")
     shell.run("results = [x, y]")
-    assert mx.plan(20 * M).fits is fits
+    plan = mx.plan(20 * M)
+    assert (plan._fix.edits_fit(20 * M), plan.fits) == (fits, True)
+    assert ("with spilling" in said(plan)) == (fits is None)
 
 
 @pytest.mark.parametrize(

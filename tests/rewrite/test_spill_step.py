@@ -1,5 +1,6 @@
 """A notebook's plan turns spilling on for what its edits cannot reach, where that helps."""
 
+import gc
 import re
 import subprocess
 import sys
@@ -14,6 +15,7 @@ from support.whole import peak_of, with_limit
 
 import memexplorer as mx
 from memexplorer.rewrite.whole import spilling
+from memexplorer.sources import session
 from memexplorer.sources.spill import switch
 
 pytestmark = pytest.mark.cupy
@@ -32,6 +34,11 @@ def card(cp, monkeypatch):
         from support import standin_card
 
         standin_card.install(monkeypatch.setattr)
+        monkeypatch.setattr(switch, "_spill", None)  # it must not outlive the stand-in's driver
+    yield
+    session.stop()
+    gc.collect()
+    switch.leave()
 
 
 @pytest.fixture
