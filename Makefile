@@ -59,6 +59,7 @@ test-long: .venv/.dev
 	MEMEXPLORER_FULL=1 $(BIN)/pytest tests/stress $(PARALLEL) --timeout 1800 -rP
 	MEMEXPLORER_RECORDER=python $(BIN)/pytest tests/stress -k "eight_threads and cupy"
 	MEMEXPLORER_FULL=1 $(BIN)/pytest $(PARALLEL) -m long
+	MEMEXPLORER_FULL=1 $(BIN)/pytest $(PARALLEL) tests/spill/test_spill_histories.py
 	$(TWIN) --ignore tests/rewrite --ignore tests/stress
 	$(BIN)/python benchmarks/soak.py
 	MEMEXPLORER_PARTS=40 MEMEXPLORER_HISTORIES=1000 $(BIN)/pytest tests/test_histories.py $(PARALLEL)
@@ -85,6 +86,7 @@ bench: .venv/.dev
 	$(BIN)/python benchmarks/varied.py
 	$(BIN)/python benchmarks/hungry.py
 	$(BIN)/python benchmarks/whole.py
+	$(if $(CUPY),$(BIN)/python benchmarks/spilling.py)
 	$(BIN)/python benchmarks/long_notebook.py
 
 $(BIN)/python:

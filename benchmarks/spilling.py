@@ -90,12 +90,24 @@ def afresh(function, *arguments):
         future, seen = pool.submit(function, *arguments), [(0, 0)]
         while not future.done():
             seen.append((card_bytes(), time.perf_counter()))
-            time.sleep(0.005)
+            time.sleep(0.02)
         found = future.result()
     return found | {"card": max(size for size, when in seen if when <= found["end"])}
 
 
-def compared(path, share):
+def bus():
+    """Its speed in bytes a second, from a copy to pinned memory."""
+    import cupy as cp
+    import cupyx
+
+    source, target = cp.zeros(256 * M, "u1"), cupyx.empty_pinned(256 * M, "u1")
+    source.get(out=target)
+    start = time.perf_counter()
+    source.get(out=target)
+    return {"speed": 256 * M / ((end := time.perf_counter()) - start), "end": end}
+
+
+def compared(path, share, speed):
     plain = afresh(measured, path)
     spilt = afresh(measured, path, limit := int(plain["peak"] * share))
     differing = [name for name, x in plain["results"].items() if spilt["results"][name] != x]
@@ -105,7 +117,7 @@ def compared(path, share):
         f"peak {plain['peak'] / M:5.0f} ={spilt['peak'] / M:5.0f}  limit {limit / M:5.0f}  "
         f"card {(spilt['card'] - spilt['outside']) / M:5.0f}  host {spilt['spilled'] / M:5.0f} MiB "
         f"{plain['seconds']:5.2f} ->{spilt['seconds']:6.2f} s {ratio:5.2f}x  "
-        f"bus {spilt['crossed'] / 1e9:5.1f} GB  "
+        f"bus {spilt['crossed'] / 1e9:5.1f} GB in {spilt['crossed'] / speed:5.2f} s  "
         + (f"DIFFERS in {differing}" if differing else f"{len(plain['results'])} identical"),
         flush=True,
     )
@@ -127,5 +139,6 @@ if __name__ == "__main__":
     prepare()
     with ThreadPoolExecutor(8) as threads:  # compiles the kernels
         list(threads.map(lambda path: afresh(measured, path), paths))
-    ratios = [compared(path, arguments.share) for path in paths]
+    print(f"the bus takes {(speed := afresh(bus)['speed']) / 1e9:.0f} GB/s")
+    ratios = [compared(path, arguments.share, speed) for path in paths]
     print(f"median {statistics.median(ratios):.2f}x, slowest {max(ratios):.2f}x")

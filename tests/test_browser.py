@@ -300,3 +300,26 @@ def test_two_boxes_are_cleared_while_the_kernel_is_busy_and_stop_ends_a_plan(not
     nb.write(6, "print(6 * 7)")
     nb.run(6)
     expect(nb.output(6)).to_contain_text("42")
+
+
+@pytest.mark.cupy
+def test_one_click_finishes_with_host_memory(lab):
+    nb = lab(
+        [
+            "from support.libraries import prepare\ncp, M = prepare(), 2**20",
+            "%load_ext memexplorer\n%gpumem limit 32MiB",
+            "a = cp.zeros(24 * M, 'u1')\nb = cp.zeros(24 * M, 'u1')\nprint(a.size + b.size)",
+            "a.size, b.size",
+            "%gpumem dashboard",
+        ]
+    )
+    nb.run(0, 1, 2)
+    nb.select(4)
+    nb.output(2).get_by_role("button", name="Finish with host memory").click()
+    expect(nb.output(2)).to_contain_text(str(48 * 2**20))
+    expect(nb.output(2)).to_contain_text("was spilled to the host")
+    expect(nb.output(2)).not_to_contain_text("Another thread")
+    click(nb, 2, "Plan edits to fit", "budget 32 MiB")
+    nb.run(4)
+    expect(nb.output(4).locator('[data-mark="spilled"]')).to_have_count(1)
+    nb.close()

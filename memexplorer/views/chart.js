@@ -207,12 +207,18 @@ function drawMarks(svg, view, { whole, plan, time, zoom }) {
     if (size <= high) add(svg, "line", { ...line, opacity, "data-mark": name });
     if (opacity === 1) notes.push([left, py(size), `${name} ${sizeText(size)}${size > high ? " ↑" : ""}`, colour]);
   };
-  for (const cell of cells.filter(({ spilled }) => spilled)) {
-    const [left, end] = cell.x.map(px), floor = py(cell.limit ?? cell.peak - cell.spilled);
-    const within = (x) => Math.min(Math.max(x, left), end);
+  // What is live above the limit is on the host, until the next cell begins.
+  const spills = [];
+  cells.forEach(({ x, limit, peak, spilled }, i) => {
+    const floor = py(limit ?? peak - spilled), end = cells[i + 1] ? px(cells[i + 1].x[0]) : right;
+    if (!spilled) return;
+    if (spills.at(-1)?.floor === floor && spills.at(-1).end === px(x[0])) spills.at(-1).end = end;
+    else spills.push({ left: px(x[0]), end, floor });
+  });
+  for (const { left, end, floor } of spills) {
     let d = `M${left} ${floor}`;
     for (let i = view.first; i <= view.last; i++) {
-      if (edges[i + 1] > left && edges[i] < end) d += `V${Math.min(py(scene.live[i]), floor)}H${within(edges[i + 1])}`;
+      if (edges[i + 1] > left && edges[i] < end) d += `V${Math.min(py(scene.live[i]), floor)}H${Math.min(edges[i + 1], end)}`;
     }
     d += `V${floor}z`;
     add(svg, "path", { d, fill: "var(--mx-ground)", "fill-opacity": 0.45, "pointer-events": "none" });

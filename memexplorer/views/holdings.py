@@ -182,7 +182,7 @@ def who(
         sizes[row.space] += row.size
     figures = [(sp.space_name(space), format_size(size)) for space, size in sizes.most_common()]
     if spilled := sum(row.spilled for row in rows):
-        figures.append(("of it spilled", format_size(spilled)))
+        figures.append(("spilled", format_size(spilled)))
     parts: list[Part] = [
         Headline(f"Held by {name}" if name else "Live", figures, counted(len(rows), "block"))
     ]

@@ -38,14 +38,12 @@ def is_offered(record: Record, span: Span, short: int = 0) -> bool:
 
 
 def offer(span: Span) -> Part:
-    sentence = (
-        f"The host has room for {format_size(switch.host_room())} of what does not fit. "
-        "Using it takes longer, but edits and deletes nothing"
-    )
+    room = format_size(switch.host_room())
+    sentence = f"The host has room for {room}. That is slower, but edits and deletes nothing"
     if not span.is_cell:
         return Note(f"{sentence}: `mx.set_spill(True)`, or `memexplorer run --spill`.")
     button = Button("Finish with host memory", f"fix spill {span.start}:", "spill on")
-    return Row([button], f"{sentence}.", "")
+    return Row([button], f" {sentence}.", "")
 
 
 def _about(seconds: float) -> str:
