@@ -18,8 +18,9 @@ from .obstacles import place_in
 from .search import Options
 from .state import State
 from .unsized import Gap
-from .verify.check import Measured, UncheckedError, check
+from .verify.check import Measured, check
 from .verify.compare import MismatchError, RoundingError
+from .verify.private import UncheckedError
 
 SLOWEST = 1.19  # the promise is 1.25, and timings vary
 _COSTLY = 1.08

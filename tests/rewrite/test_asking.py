@@ -15,7 +15,7 @@ from support.promise import DATA
 import memexplorer as mx
 from memexplorer.core.operands import Source
 from memexplorer.core.recorder import hot
-from memexplorer.rewrite.verify import bounds, check, pure
+from memexplorer.rewrite.verify import bounds, check, private, pure
 from memexplorer.rewrite.verify.confine import Confinement, _quick, compiled
 from memexplorer.rewrite.whole import cells as whole
 from memexplorer.rewrite.whole.planner import of_cells
@@ -284,7 +284,7 @@ def test_an_argument_that_makes_a_small_trial_huge_or_slow_is_not_sized(shell, c
 
 def test_numpy_cannot_take_more_than_a_trials_room(shell):
     shell.restart([])
-    with check.private(session.get(), "numpy", 4 * M):
+    with private.private(session.get(), "numpy", 4 * M):
         assert np.empty(3 * M, "u1").size
         with pytest.raises(MemoryError):
             np.empty(5 * M, "u1")

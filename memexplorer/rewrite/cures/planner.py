@@ -16,8 +16,9 @@ from ..analysis import Analysis
 from ..fix import HARMLESS, PRICED, Fix, Outcome, Progress, Remedy, Step, unchanged
 from ..liveness import taken_by
 from ..search import MOST_WORK, Options
-from ..verify.check import UncheckedError, check
+from ..verify.check import check
 from ..verify.compare import MismatchError
+from ..verify.private import UncheckedError
 from .data import irreplaceable
 from .history import FULL_WORK
 from .start import Starts

@@ -3,10 +3,8 @@
 import functools
 import math
 import statistics
-import sys
 import threading
 import time
-import traceback
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -15,10 +13,9 @@ from typing import Any
 
 import numpy as np
 
-from ...core.recorder import METER, hot, own_work
-from ...core.sizes import GIB, MIB
+from ...core.recorder import hot
+from ...core.sizes import MIB
 from ...sources.arrays import cupy_array_type, serial_of
-from ...sources.host import available_memory
 from ...sources.session import Session
 from ..emit import Change
 from ..graph import Array
@@ -28,22 +25,17 @@ from ..rounding import PRICE
 from . import compare, data, sums
 from .bounds import Bounds, StoppedError, TooManyTurnsError
 from .compare import Left, MismatchError, RoundingError
+from .private import MOST_MEASURED, UncheckedError, private
 from .pure import OWN
 from .trial import Scope, Trial, inputs_of, library_of
 
 _TRIAL_ITEMS, _SAMPLE, _EXACT_SAMPLE = 1 << 16, 1 << 14, 1 << 20
-_MOST_MEASURED, _MOST_ON_THE_HOST = 24 * GIB, 4 * GIB
 _SECONDS = {"cupy": 0.3, "numpy": 0.2}  # by the model, for one run that is measured
 _MOST_SECONDS = {"cupy": 120, "numpy": 30}  # by the clock, for one check. A GPU compiles first
 # The turns of each loop, and of all the loops in a run. Nested loops get fewer each.
 _FEW_TURNS, _ALL_TURNS = ((16, 300), (4, 300), (2, 300)), (256, 1000)
 _IDLE, _SECONDS_FOR_SUMS = 1e-3, 1
 _STYLES = (("real", False), ("signed", False), ("edge", False), ("positive", True))
-_one_at_a_time = threading.Lock()
-
-
-class UncheckedError(Exception):
-    """The check could not tell whether the change is right; the message says why."""
 
 
 class _UnsuitedError(Exception):
@@ -233,79 +225,6 @@ def _is_idle(wait: Callable[[], None]) -> bool:
     return time.perf_counter() - start < _IDLE
 
 
-@contextmanager
-def _metered(most: int) -> Iterator[None]:
-    """NumPy may take so many more bytes. After an error or an interrupt, it has none left."""
-    with own_work(METER):
-        try:
-            hot.limit_meter(most)
-            yield
-        except BaseException as error:
-            traceback.clear_frames(error.__traceback__)
-            raise
-        finally:
-            hot.limit_meter(0)
-
-
-@contextmanager
-def private(session: Session, library: str, most: int = 0) -> Iterator[Callable[[], None]]:
-    """A pool of our own, metered and unrecorded. Gives a function that waits for the GPU.
-
-    It holds `most` bytes; without that, what the card has free, or a part of the host's memory.
-    """
-    on_the_host = min(available_memory() // 2, _MOST_ON_THE_HOST)
-    with _one_at_a_time, warnings.catch_warnings(), np.errstate(all="ignore"):
-        warnings.simplefilter("ignore")
-        if library == "numpy" or session.account.cupy is None:
-            with _metered(most or on_the_host):
-                yield lambda: None
-            return
-        cupy = session.account.cupy.cupy
-        pool = cupy.cuda.MemoryPool()
-        pool.set_limit(most)
-        allocator = session.account.cupy.recording(pool.malloc, counted=False)
-        try:
-            # The meter counts the card's blocks too.
-            with (
-                _metered(on_the_host + _MOST_MEASURED),
-                cupy.cuda.using_allocator(allocator),
-                _same_plans(cupy),
-            ):
-                if (cupy.asarray([3.0]) * 7).get()[0] != 21:
-                    raise UncheckedError("the GPU gives wrong results for the simplest sum")
-
-                def wait() -> None:
-                    cupy.zeros(1)  # without any work, a wait would not show who else has the GPU
-                    cupy.cuda.get_current_stream().synchronize()
-
-                yield wait
-        finally:
-            pool.free_all_blocks()
-
-
-@contextmanager
-def _same_plans(cupy: Any) -> Iterator[None]:
-    """A trial's FFT plans neither stay in the cache nor push the user's out of it."""
-    if known := set(_plans(cupy)):
-        cache = cupy.fft.config.get_plan_cache()
-        count, size = cache.get_size(), cache.get_memsize()
-        cache.set_size(-1)
-        cache.set_memsize(-1)
-    try:
-        yield
-    finally:
-        for key in set(_plans(cupy)) - known:
-            del cupy.fft.config.get_plan_cache()[key]
-        if known:
-            cache.set_size(count)
-            cache.set_memsize(size)
-
-
-def _plans(cupy: Any) -> list[Any]:
-    has_plans = "cupy.cuda.cufft" in sys.modules
-    return [key for key, _ in cupy.fft.config.get_plan_cache()] if has_plans else []
-
-
 def check(session: Session, change: Change, profile: Profile, liveness: Liveness) -> Measured:
     """It raises MismatchError if the change is wrong. `profile` is that of the code before it."""
     nodes = profile.graph.nodes[change.turns[0].start : change.turns[-1].end]
@@ -431,7 +350,7 @@ def _check(session: Session, trial: Trial, profile: Profile) -> Measured:
     change, confinement = trial.change, trial.confinement
     lengths = data.Sizes(trial.arrays, inputs_of(trial), change.old_code)
     with session.books():
-        room = min(data.room(session, trial.library), _MOST_MEASURED)
+        room = min(data.room(session, trial.library), MOST_MEASURED)
     ignored = {"underflow"} if np.geterr()["under"] == "ignore" else set()
     small = large = None
     found, why = Measured(0, 0, 1, 1, 0), ""

@@ -17,7 +17,7 @@ from ..graph import Array, Method, Node, Plain, Shape, parts
 from ..ops.signals import IN_ONE_PASS
 from ..ops.table import ELEMENTWISE, ROWS, SORTING
 from . import data
-from .check import private
+from .private import private
 from .pure import library_object, member
 
 _MOST_BYTES, _MOST_SECONDS = {"cupy": 128 * MIB, "numpy": 16 * MIB}, 3

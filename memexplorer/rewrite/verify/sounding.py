@@ -21,8 +21,8 @@ from ...sources.variables import tensor
 from ..build.evidence import Cost
 from ..graph import Array, Method, NotUnderstoodError, Plain, contiguous, parts
 from . import data
-from .check import private
 from .lengths import SHORT, Lengths, Rules
+from .private import private
 from .pure import library_object, member
 from .sizing import ceiling, most_bytes
 

@@ -23,8 +23,8 @@ from ..obstacles import Place
 from ..search import MOST_WORK, PASSES, Options
 from ..text import Text
 from ..verify import sizing
-from ..verify.check import UncheckedError
 from ..verify.compare import MismatchError
+from ..verify.private import UncheckedError
 from . import drift, narrowing, parking, planning, staleness
 from .cells import Cell, runs_in
 from .fix import Item, WholeFix

@@ -21,8 +21,8 @@ from ..notebook import Notebook
 from ..ops.table import ROWS
 from ..verify import data
 from ..verify.bounds import Bounds, StoppedError
-from ..verify.check import UncheckedError, private
 from ..verify.compare import MismatchError
+from ..verify.private import UncheckedError, private
 from ..verify.trial import Trial
 from .lifetimes import top_turns
 

@@ -1,0 +1,96 @@
+"""The memory that trials run in: metered, unrecorded, and apart from the user's."""
+
+import sys
+import threading
+import traceback
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from ...core.recorder import METER, hot, own_work
+from ...core.sizes import GIB
+from ...sources.host import available_memory
+from ...sources.session import Session
+
+MOST_MEASURED, _MOST_ON_THE_HOST = 24 * GIB, 4 * GIB
+_one_at_a_time = threading.Lock()
+
+
+class UncheckedError(Exception):
+    """The check could not tell whether the change is right; the message says why."""
+
+
+@contextmanager
+def _metered(most: int) -> Iterator[None]:
+    """NumPy may take so many more bytes. After an error or an interrupt, it has none left."""
+    with own_work(METER):
+        try:
+            hot.limit_meter(most)
+            yield
+        except BaseException as error:
+            traceback.clear_frames(error.__traceback__)
+            raise
+        finally:
+            hot.limit_meter(0)
+
+
+@contextmanager
+def private(session: Session, library: str, most: int = 0) -> Iterator[Callable[[], None]]:
+    """A pool of our own, metered and unrecorded. Gives a function that waits for the GPU.
+
+    It holds `most` bytes; without that, what the card has free, or a part of the host's memory.
+    """
+    on_the_host = min(available_memory() // 2, _MOST_ON_THE_HOST)
+    with _one_at_a_time, warnings.catch_warnings(), np.errstate(all="ignore"):
+        warnings.simplefilter("ignore")
+        if library == "numpy" or session.account.cupy is None:
+            with _metered(most or on_the_host):
+                yield lambda: None
+            return
+        cupy = session.account.cupy.cupy
+        pool = cupy.cuda.MemoryPool()
+        pool.set_limit(most)
+        allocator = session.account.cupy.recording(pool.malloc, counted=False)
+        try:
+            # The meter counts the card's blocks too.
+            with (
+                _metered(on_the_host + MOST_MEASURED),
+                cupy.cuda.using_allocator(allocator),
+                _same_plans(cupy),
+            ):
+                if (cupy.asarray([3.0]) * 7).get()[0] != 21:
+                    raise UncheckedError("the GPU gives wrong results for the simplest sum")
+
+                def wait() -> None:
+                    cupy.zeros(1)  # without any work, a wait would not show who else has the GPU
+                    cupy.cuda.get_current_stream().synchronize()
+
+                yield wait
+        finally:
+            pool.free_all_blocks()
+
+
+@contextmanager
+def _same_plans(cupy: Any) -> Iterator[None]:
+    """A trial's FFT plans neither stay in the cache nor push the user's out of it."""
+    if known := set(_plans(cupy)):
+        cache = cupy.fft.config.get_plan_cache()
+        count, size = cache.get_size(), cache.get_memsize()
+        cache.set_size(-1)
+        cache.set_memsize(-1)
+    try:
+        yield
+    finally:
+        for key in set(_plans(cupy)) - known:
+            del cupy.fft.config.get_plan_cache()[key]
+        if known:
+            cache.set_size(count)
+            cache.set_memsize(size)
+
+
+def _plans(cupy: Any) -> list[Any]:
+    has_plans = "cupy.cuda.cufft" in sys.modules
+    return [key for key, _ in cupy.fft.config.get_plan_cache()] if has_plans else []
