@@ -3,7 +3,7 @@
 import difflib
 from collections.abc import Sequence
 
-from ..core.sizes import format_size, parse_size
+from ..core.sizes import exact_size, format_size
 from ..core.stacks import split_lines
 from ..diagnose.hidden import listing
 from ..rewrite.fix import Step
@@ -79,9 +79,7 @@ def button(label: str, command: str) -> Part:
 
 def hint(budget: int | None) -> Part:
     """What to type where no button works. A rounded size would give another plan."""
-    size = "" if budget is None else format_size(budget).replace(" ", "")
-    if size and parse_size(size) != budget:
-        size = str(budget)
+    size = "" if budget is None else exact_size(budget)
     word, argument = (f" {size}", f'"{size}"') if size else ("", "")
     return Note(
         f"`%gpumem plan{word} --insert` puts the new text in a new cell, and "
