@@ -81,6 +81,11 @@ def _touched(cells: list[Edited]) -> set[str]:
     return words & variables
 
 
+def _last_value(code: str) -> list[str]:
+    """The expression that a cell leaves in `_` and `Out`, if it ends in one."""
+    return [ast.dump(s) for s in parse(code).body[-1:] if isinstance(s, ast.Expr)]
+
+
 def _may_read(code: str, names: set[str], cells: list[Edited]) -> bool:
     """Whether some code may read one of the names, itself or by the planned cells' functions."""
     words = set(WORD.findall(code))
@@ -115,11 +120,12 @@ def notebook(
     merged, raw = [cell for group in groups for cell in group], []
     at_stake, planned = _touched(cells) | set(removes), len(merged)
     merged += waiting
+    changes_outputs = any(_last_value(c.source.text) != _last_value(c.text) for c in cells)
     for number, cell in enumerate(merged, 1):
         is_unseen = cell.pop("unseen", False) and cell["cell_type"] == "code"
         if is_unseen and is_code(cell["source"]):
             names = at_stake if number <= planned else set(removes)
-            if names and _may_read(cell["source"], names, cells):
+            if (names or changes_outputs) and _may_read(cell["source"], names, cells):
                 cell["cell_type"] = "raw"
                 raw.append(number)
     metadata = {"kernelspec": _KERNEL} | opened["metadata"]
