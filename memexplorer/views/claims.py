@@ -17,7 +17,7 @@ _FITS = {True: "fits", False: "does not fit", None: "may fit"}
 _MOST_GAPS = 6
 _NO_SPILL = {
     NoSpill.HOST: "the host has room for only {room}",
-    NoSpill.ALLOCATOR: "it needs a plain CuPy pool that is set before the first array",
+    NoSpill.ALLOCATOR: "it needs a plain CuPy pool, and another allocator may be set",
     NoSpill.SHARING: "CUDA IPC and NCCL do not take its blocks",
     NoSpill.TURNED_OFF: "the notebook turns it off",
     NoSpill.OTHER_LIBRARIES: "it covers only CuPy's memory on this device",

@@ -26,6 +26,7 @@ MAKING = "spare = cp.zeros(2 * M)\nspare.fill(1)"
 THREE = "a = cp.zeros(2 * M)\nb = cp.zeros(2 * M)\nc = cp.zeros(2 * M)"
 USING = "for x in (a, b, c):\n    x.fill(2)\ncount = len(a) + len(b) + len(c)"
 CELLS = [START, MAKING, THREE, USING]
+SET = "cp.cuda.set_allocator(pool.malloc)"
 
 
 @pytest.fixture(autouse=True)
@@ -121,11 +122,11 @@ def test_there_is_none_for_the_hosts_memory(planned):
         ("import memexplorer as gm", "gm.set_spill(True)  # what does not fit goes to the host"),
         ("%load_ext memexplorer", "%gpumem spill on"),
         ("import os\nprint(os.getcwd())\nos.environ['SPILL_STEP'] = '1'", LINE),
-        ("pool = cp.cuda.MemoryPool()\ncp.cuda.set_allocator(pool.malloc)", LINE),
-        ("cp.cuda.set_allocator(cp.get_default_memory_pool().malloc)", LINE),
+        ("import os\nos.cpu_count()\n!echo pip install cupy", LINE),
+        ("import multiprocessing as mp\nmp.Process(target=print)", LINE),
         ("%gpumem spill off", LINE),
     ],
-    ids=["alias", "magic", "environment", "own pool", "default pool", "off before"],
+    ids=["alias", "magic", "environment", "install", "fork", "off before"],
 )
 def test_the_line_follows_the_settings(planned, shell, monkeypatch, above, line):
     monkeypatch.setenv("SPILL_STEP", "")
@@ -134,6 +135,62 @@ def test_the_line_follows_the_settings(planned, shell, monkeypatch, above, line)
     limiting = plan.cells[0].replace("# The data.", "%gpumem limit 32MiB")
     with_limit(shell, [limiting, USING], None)
     assert spilled() >= 16 * M
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        [f"{START}\npool = cp.cuda.MemoryPool()\n{SET}", THREE],
+        [f"{START}\npool = cp.get_default_memory_pool()\n{SET}", THREE],
+        [START, "k = cp.zeros(M)", f"pool = cp.cuda.MemoryPool()\n{SET}", THREE, "len(k)"],
+        [START, f"def use():\n    pool = cp.cuda.MemoryPool()\n    {SET}\nuse()", THREE],
+    ],
+    ids=["own", "default", "late", "function"],
+)
+def test_a_plain_pool_may_be_set_at_any_time(planned, shell, cells):
+    plan = planned([*cells, USING])
+    assert (plan.fits, kinds(plan)[-1]) == (True, "spill")
+    with_limit(shell, [c.replace(THREE, f"%gpumem limit 32MiB\n{THREE}") for c in plan.cells], None)
+    assert spilled() >= 16 * M
+    assert planned(plan.cells).edits == {}
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        ["%%bash\ntrue", START, THREE, USING],
+        [
+            START,
+            "%%timeit -n1 -r1\ncp.zeros(8 * M)",
+            "import os\nos.environ.get('A')",
+            THREE,
+            USING,
+        ],
+        [f"{START}\nmemexplorer = mx = 1", THREE, f"{USING}\nassert memexplorer == mx == 1"],
+        ["import memexplorer as gm", "%reset -f\n%env SPILL_STEP=1", START, THREE, USING],
+        [START, THREE, f"{USING}\n%gpumem spill off"],
+    ],
+    ids=["bash first", "timeit above a setting", "name is taken", "reset", "off at the end"],
+)
+def test_the_edited_notebook_runs_within_the_limit(planned, shell, monkeypatch, cells):
+    monkeypatch.setenv("SPILL_STEP", "")
+    plan = planned(cells)
+    assert (plan.fits, kinds(plan)) == (True, ["spill"])
+    with_limit(shell, plan.cells, 32 * M)
+    assert shell.names["count"] == 6 * M
+
+
+@pytest.mark.parametrize("cell", ["{}", "{}\nM += 0"])
+def test_a_comment_does_not_hide_that_it_is_turned_off(planned, cell):
+    off = cell.format("%gpumem spill off  # for the timing")
+    assert "turns it off" in said(planned([START, "k = cp.zeros(M)", off, THREE, USING, "len(k)"]))
+
+
+@pytest.mark.parametrize(("form", "fits"), [("{0}\n{1}", False), ("{1}\n{0}", True)])
+def test_cuda_is_not_started_ahead_of_a_fork(planned, form, fits):
+    body = textwrap.indent(form.format("mp.Process(target=print)", f"{THREE}\n{USING}"), "    ")
+    plan = planned([f"{START}\nimport multiprocessing as mp", f"def main():\n{body}\nmain()"])
+    assert (plan.fits, "spill" in kinds(plan)) == (fits, fits)
 
 
 def test_the_line_stands_above_a_module_that_allocates(planned, tmp_path, monkeypatch):
@@ -183,15 +240,13 @@ def test_the_edited_notebook_needs_nothing_more(planned, editor):
     ("cells", "why"),
     [
         ([START, "cp.cuda.set_allocator(None)", THREE, USING], "plain CuPy pool"),
-        ([START, THREE, "cp.cuda.set_allocator(cp.cuda.MemoryPool().malloc)", USING], "plain CuPy"),
         (
-            [
-                START,
-                "def use():\n    cp.cuda.set_allocator(cp.cuda.MemoryPool().malloc)",
-                THREE,
-                USING,
-            ],
-            "plain CuPy pool",
+            [START, THREE, f"def use(pool):\n    {SET}", "pool = cp.cuda.MemoryPool()", USING],
+            "plain CuPy",
+        ),
+        (
+            [START, "def use():\n    return cp.cuda.using_allocator(None)", THREE, USING],
+            "plain CuPy",
         ),
         ([START, THREE, "send = cp.cuda.runtime.ipcGetMemHandle", USING], "CUDA IPC and NCCL"),
         ([START, "def join():\n    from cupy.cuda import nccl", THREE, USING], "CUDA IPC and NCCL"),
@@ -200,7 +255,7 @@ def test_the_edited_notebook_needs_nothing_more(planned, editor):
         ([START, THREE, "%gpumem spill off", USING], "turns it off"),
         (["import cupy as cp, os; M = 2**20; os.environ.get('A'); a = cp.zeros(6 * M)"], "no line"),
     ],
-    ids=["no pool", "late", "function", "ipc", "nccl", "off", "magic", "own cell", "one line"],
+    ids=["no pool", "argument", "local", "ipc", "nccl", "off", "magic", "own cell", "one line"],
 )
 def test_where_spilling_would_not_work_the_plan_does_not_fit(planned, cells, why):
     plan = planned(cells)

@@ -9,7 +9,7 @@ After:
     import memexplorer; memexplorer.set_spill(True)  # what does not fit goes to the host
     x = cp.ones(2**30)
 
-Spilling imports CuPy and takes the place of its pool, so the line follows the settings of both.
+The line imports CuPy and starts CUDA, so it follows installs, settings and forks.
 """
 
 import ast
@@ -25,10 +25,11 @@ from ...core.sizes import GIB, format_size
 from ...sources.session import Session
 from ...sources.spill import switch
 from ..deeds import call_at
-from ..emit import BlockedError
+from ..emit import BlockedError, unused
 from ..escape import callee_path, path_of
 from ..fix import Step
 from ..graph import Closure, Turn
+from ..liveness import mentions
 from ..names import Names
 from ..neighbours import guests_in
 from ..notebook import is_code
@@ -47,11 +48,14 @@ Commands = tuple[tuple[int, str], ...]
 _PAGE_SECONDS, _BUS_SPEED = 0.33 / GIB, 45e9  # for a byte, and in bytes a second, on an H200
 _PASSES = 3  # over spilled bytes at each use: two to make room, and one to reach them
 _REMARK = "  # what does not fit goes to the host"
-# These three are matched with the words of a magic.
-_ON = re.compile(r"gpumem spill( on)?", re.IGNORECASE)
-_OFF = re.compile(r"gpumem( spill)? off|(un|re)load_ext memexplorer", re.IGNORECASE)
-_LOADS = re.compile(r"(re)?load_ext memexplorer")
-_ENVIRONMENT = {"environ", "putenv", "load_dotenv", "env", "set_env", "__future__"}
+# These are matched with the words of a magic, which may end in those of a comment.
+_ON = re.compile(r"gpumem spill( on\b.*| #.*)?", re.IGNORECASE)
+_OFF = re.compile(r"(gpumem( spill)? off|(un|re)load_ext memexplorer)\b.*", re.IGNORECASE)
+_LOADS = re.compile(r"(re)?load_ext memexplorer\b")
+_PREPARES = re.compile(r"(set_)?env\b|.*\binstall\b")
+_MAKES_NO_ARRAY = re.compile(r"(load_ext|gpumem|matplotlib|pip|bash|sh|script|writefile|html)\b")
+_ENVIRONMENT = {"environ", "putenv", "load_dotenv", "__future__"}
+_FORKS = {"Pool", "Process", "ProcessPoolExecutor", "fork"}  # a child cannot use its parent's CUDA
 _SETTING = re.compile(r"environ(\[.*\] = |\.(update|setdefault|pop)\()|(putenv|load_dotenv)\(")
 _ALLOCATORS = {"set_allocator", "using_allocator"}
 _SHARING = re.compile(r"(?i:nccl)\w*|ipc(Get|Open)MemHandle|get_ipc_handle|init_process_group")
@@ -188,10 +192,15 @@ def _item(fix: WholeFix, turn: Turn, code: str, spill: Spill) -> Item:
     return Item(step, cell.source.file, frozenset({KEY}), text.text, new)
 
 
+def _own_words(node: ast.AST) -> set[str]:
+    parts = (getattr(node, key, None) for key in ("id", "attr", "arg", "name", "asname", "module"))
+    words = {word for part in parts if type(part) is str for word in part.split(".")}
+    return set() if isinstance(node, ast.keyword) else words
+
+
 def _words(tree: ast.AST) -> set[str]:
     """Its names, attributes and imports."""
-    parts = (getattr(n, key, None) for n in walk(tree) for key in ("id", "attr", "name", "module"))
-    return {word for part in parts if type(part) is str for word in part.split(".")}
+    return set[str]().union(*map(_own_words, walk(tree)))
 
 
 def _calls(tree: ast.AST, name: str) -> list[ast.Call]:
@@ -209,6 +218,10 @@ def _magic(tree: ast.AST) -> str:
     return ""
 
 
+def _magics(tree: ast.AST) -> list[str]:
+    return list(map(_magic, _calls(tree, "__magic__")))
+
+
 def _says_on(call: ast.Call) -> bool:
     given = [*call.args, *(keyword.value for keyword in call.keywords)]
     return all(isinstance(x, ast.Constant) and x.value is True for x in given)
@@ -223,10 +236,11 @@ class _Code:
         text = self._turns[0].text
         self._body, self._names = text.tree.body, Names([text.tree])
         self.words = list(map(_words, self._body))
-        # What a statement runs in the user's modules counts as a part of it.
-        tops = {t.statement: list(t.outwards())[-1] for t in self._graph.turns if t.text != text}
-        for statement, top in tops.items():
-            self.words[text.position[top.statement]] |= _words(statement)
+        # What a statement runs in the user's functions and modules counts as a part of it.
+        tops = {(t.statement, list(t.outwards())[-1].statement) for t in self._graph.turns}
+        for statement, top in tops:
+            self.words[text.position[top]] |= _words(statement)
+        self._imported = {t.statement for t in self._graph.turns if t.text != text}
         cells = [cells_of(text)[statement][0] for statement in self._body]
         self._commands = [(bisect.bisect_left(cells, above), words) for above, words in commands]
         evidence, before = fix.model.evidence, top_turns(fix.first.graph)
@@ -235,6 +249,11 @@ class _Code:
         self._recorded = {
             ast.dump(s) for s in seen if not isinstance(s, (*FUNCTIONS, ast.ClassDef))
         }
+        # The record has no lines for a cell that is one magic, such as `%%timeit`.
+        spans = (cell.span for cell in fix.model.joined.cells)
+        busy = {n for n, span in enumerate(spans) if span and span.tally(fix.model.space).peak}
+        magics = (s for s in self._body if _magic(s) and cells_of(text)[s][1] == [s])
+        self._recorded |= {ast.dump(s) for s in magics if cells_of(text)[s][0] in busy}
         making = (index for index, turn in enumerate(self._turns) if self._allocates(turn))
         self._first = next(making, len(self._turns) - 1)
         # The line has to be at this position or below it.
@@ -250,7 +269,7 @@ class _Code:
         """Also by a call that is not understood, or as a module of the user's is imported."""
         if isinstance(turn.statement, ast.Import | ast.ImportFrom):
             return _words(turn.statement).isdisjoint({"cupy", "cupyx", *_ON_THE_HOST})
-        if _magic(turn.statement).startswith(("load_ext", "gpumem", "matplotlib", "pip")):
+        if _MAKES_NO_ARRAY.match(_magic(turn.statement)):
             return False
         nodes = self._graph.nodes[turn.start : turn.end]
         calls = (n for n in nodes if n.op == "opaque" and isinstance(n.tree, ast.Call))
@@ -259,50 +278,44 @@ class _Code:
 
     def _is_a_setting(self, index: int) -> bool:
         is_docstring = index == 0 and bool(ast.get_docstring(ast.Module(self._body, [])))
-        return is_docstring or not self.words[index].isdisjoint(_ENVIRONMENT | _ALLOCATORS)
+        prepares = any(map(_PREPARES.match, _magics(self._body[index])))
+        return is_docstring or prepares or not self.words[index].isdisjoint(_ENVIRONMENT | _FORKS)
 
     def _turned_off(self) -> Iterator[int]:
         """The positions from which spilling may be off. A function may be called at any time."""
         end = len(self._body) - 1  # the joined text ends in a `pass` of ours
         yield from (i for i, words in self._commands if _OFF.fullmatch(words) and i < end)
         for index, statement in enumerate(self._body):
-            is_off = any(_OFF.fullmatch(_magic(call)) for call in _calls(statement, "__magic__"))
+            is_off = any(map(_OFF.fullmatch, _magics(statement)))
             if is_off or not all(map(_says_on, _calls(statement, "set_spill"))):
-                yield end + 1 if _defines(statement) else index + 1
+                if _defines(statement):
+                    yield end + 1
+                elif index + 1 < end or not _magic(statement):
+                    yield index + 1
 
-    def _sets_a_plain_pool(self, statement: ast.stmt) -> bool:
-        calls = _calls(statement, "set_allocator")
-        if not calls or _defines(statement) or "using_allocator" in _words(statement):
+    def _sets_only_plain_pools(self) -> bool:
+        """Spilling follows those by itself, whenever they are set."""
+        tree = ast.Module(self._body, [])
+        calls = _calls(tree, "set_allocator")
+        if not all(len(c.args) == 1 and _is_a_plain_malloc(c.args[0], tree) for c in calls):
             return False
-        return all(len(call.args) == 1 and self._is_a_plain_malloc(call.args[0]) for call in calls)
-
-    def _is_a_plain_malloc(self, tree: ast.expr) -> bool:
-        match tree:
-            case ast.Attribute(ast.Name(name), "malloc"):
-                values = {s.targets[0]: s.value for s in self._body if isinstance(s, ast.Assign)}
-                pools = list(map(values.get, self._names.assignments(name)))
-            case ast.Attribute(pool, "malloc"):
-                pools = [pool]
-            case _:
-                return False
-        makers = ("MemoryPool()", "get_default_memory_pool()")
-        return bool(pools) and all(p and ast.unparse(p).split(".")[-1] in makers for p in pools)
+        # It is out of sight where it has another name, or is called in a module or a magic.
+        callees = {call.func for call in calls if isinstance(call.func, ast.Attribute)}
+        nodes = (node for each in (tree, *self._imported) for node in walk(each))
+        return all(node in callees for node in nodes if _ALLOCATORS & _own_words(node))
 
     def objection(self) -> NoSpill | None:
         if any(_SHARING.fullmatch(word) for words in self.words for word in words):
             return NoSpill.SHARING
-        for index, (statement, words) in enumerate(zip(self._body, self.words, strict=True)):
-            is_harmless = index < self._first and self._sets_a_plain_pool(statement)
-            if words & _ALLOCATORS and not is_harmless:
-                return NoSpill.ALLOCATOR
+        if not self._sets_only_plain_pools():
+            return NoSpill.ALLOCATOR
         if any(index > self._first for index in self._turned_off()):
             return NoSpill.TURNED_OFF
         return None
 
     def is_on_in_time(self) -> bool:
         """Whether the notebook itself turns spilling on, above all that is known to allocate."""
-        pools = (i + 1 for i, words in enumerate(self.words) if words & _ALLOCATORS)
-        top = max([0, *pools, *self._turned_off()])
+        top = max(self._turned_off(), default=0)
         last = dict(self._commands)  # of those at each position
         if any(top <= index <= self._first and _ON.fullmatch(last[index]) for index in last):
             return True
@@ -312,25 +325,56 @@ class _Code:
         """The statements that the line may stand above, the best first."""
         # No line is both below a setting and above the first array, if one statement has both.
         mixed = [*filter(_defines, self._body[: self._first]), self._body[self._first]]
-        if any(_SETTING.search(ast.unparse(statement)) for statement in mixed):
+        if any(_SETTING.search(ast.unparse(statement)) for statement in mixed) or self._forks():
             return []
         turns = self._turns[self._top : self._first + 1]
         count = next((n for n, turn in enumerate(turns, 1) if self._may_allocate(turn)), len(turns))
         return turns[:count][::-1]
 
+    def _forks(self) -> bool:
+        """Whether the statement with the first array starts processes before it makes that."""
+        top, nodes = self._turns[self._first], self._graph.nodes
+        end = next((n for n in range(top.start, top.end) if nodes[n].allocated), top.end)
+        own = (t for t in self._graph.turns if t.start <= end and list(t.outwards())[-1] is top)
+        return any(_calls(t.statement, name) for t in own for name in _FORKS)
+
     def line_above(self, turn: Turn) -> str:
-        for name, value in turn.before.items():
-            if path_of(value) == "memexplorer" and self._is_imported(name):
-                return f"{name}.set_spill(True){_REMARK}"
         magics = [_magic(s) for s in self._body[: self._turns.index(turn)]]
-        loading = [words for words in magics if words.endswith("load_ext memexplorer")]
-        if loading and _LOADS.fullmatch(loading[-1]):
+        has_names = not any(words.startswith("reset") for words in magics)
+        for name, value in turn.before.items():
+            if has_names and path_of(value) == "memexplorer" and self._is_imported(name):
+                return f"{name}.set_spill(True){_REMARK}"
+        loading = [words for words in magics if "load_ext memexplorer" in words]
+        if loading and _LOADS.match(loading[-1]):
             return "%gpumem spill on"
-        return f"import memexplorer; memexplorer.set_spill(True){_REMARK}"
+        if all(map(_imports_us, self._names.assignments("memexplorer"))):
+            return f"import memexplorer; memexplorer.set_spill(True){_REMARK}"
+        name = unused("mx", mentions(turn.text.tree), *self.words)
+        return f"import memexplorer as {name}; {name}.set_spill(True){_REMARK}"
 
     def _is_imported(self, name: str) -> bool:
         """Whether it is sure to be the package, as against in one branch."""
         return all(maker in self._body for maker in self._names.assignments(name))
+
+
+def _imports_us(maker: ast.AST) -> bool:
+    return isinstance(maker, ast.Import) and all(a.asname != "memexplorer" for a in maker.names)
+
+
+def _is_a_plain_malloc(malloc: ast.expr, tree: ast.AST) -> bool:
+    """A name has to be such a pool wherever it is assigned, in any scope."""
+    match malloc:
+        case ast.Attribute(ast.Name(name), "malloc"):
+            assigning = (n for n in walk(tree) if isinstance(n, ast.Assign))
+            values: dict[ast.AST, ast.expr] = {n.targets[0]: n.value for n in assigning}
+            uses = (n for n in walk(tree) if name in _own_words(n) and not hasattr(n, "attr"))
+            pools = [values.get(n) for n in uses if type(getattr(n, "ctx", 0)) is not ast.Load]
+        case ast.Attribute(pool, "malloc"):
+            pools = [pool]
+        case _:
+            return False
+    makers = ("MemoryPool()", "get_default_memory_pool()")
+    return bool(pools) and all(p and ast.unparse(p).split(".")[-1] in makers for p in pools)
 
 
 def _defines(statement: ast.stmt) -> bool:
