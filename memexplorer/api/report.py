@@ -45,6 +45,10 @@ class Usage(Shown):
     tracked: bool = False
     spilled_bytes: int | None = None  # the most that was on the host at once
 
+    def __post_init__(self) -> None:
+        if self.tracked and self.spilled_bytes is None:
+            object.__setattr__(self, "spilled_bytes", 0)
+
     def _page(self) -> Page:
         if not self.tracked:
             return Page([Headline("Usage", aside="not tracked")])

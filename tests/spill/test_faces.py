@@ -21,13 +21,11 @@ def shown(editor, code):
 
 
 @pytest.mark.skipif(HAS_GPU, reason="needs a machine without a GPU")
-def test_without_a_gpu_one_line_says_so(editor):
-    editor.open()
+def test_without_a_gpu_one_line_says_so(kernel):
     line = "There is no GPU, so there is nothing to spill from."
-    assert shown(editor, "%gpumem spill on") == line
-    assert line in shown(editor, "%%gpumem --spill\nx = 1")
-    with pytest.warns(UserWarning, match=line):
-        mx.set_spill(True)
+    assert kernel.run("%gpumem spill on").text.strip() == line
+    assert line in kernel.run("%%gpumem --spill\nx = 1").text
+    assert line in kernel.run("mx.set_spill(True)").stderr
 
 
 @pytest.mark.parametrize("call", [lambda: mx.set_spill("off"), lambda: mx.track(spill="off")])

@@ -368,6 +368,8 @@ def test_it_follows_a_new_plain_pool_and_stops_for_another_allocator(cp, capsys)
     cp.cuda.set_allocator(None)
     assert not switch.current().is_on
     assert "spilling is off" in capsys.readouterr().err
+    cp.cuda.set_allocator(pool.malloc)
+    assert on_host(filled(cp, 12, 0)) == 4
 
 
 def test_the_default_pool_counts_and_releases_its_blocks(cp):
@@ -416,3 +418,21 @@ def test_a_device_without_virtual_memory_keeps_its_pool(cp, monkeypatch):
     with pytest.warns(UserWarning, match="no virtual memory calls"):
         mx.set_spill(True)
     assert not switch.is_on()
+
+
+def test_a_graph_does_not_keep_what_was_freed_before_its_capture(cp):
+    with mx.track(limit=64 * M, spill=True), cp.cuda.Stream(non_blocking=True) as stream:
+        filled(cp, 60, 1)
+        stream.begin_capture()
+        graph = stream.end_capture()
+        assert on_host(filled(cp, 40, 2)) == 0
+        del graph
+
+
+@pytest.mark.standin
+def test_an_error_after_a_good_move_loses_nothing(cp, full):
+    statuses = [999]
+    standin_vmm.before["cuMemAddressFree"] = lambda: statuses.pop() if statuses else 0
+    new = filled(cp, 8, 3)
+    assert sides(*full, new) == [8, 0, 0]
+    assert is_intact(full[0], 1) and is_intact(new, 3)

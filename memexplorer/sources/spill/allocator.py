@@ -15,9 +15,9 @@ from ..patches import Patches
 from . import uses
 from .guards import Guards
 from .heat import Use
-from .ranges import SLAB, Graph, Range
+from .ranges import SLAB, Range
 from .share import Listener, Share
-from .stock import THREAD, Allowance, Stock
+from .stock import Allowance, Stock, started
 from .vmm import GRAIN, DriverError, NoRoomError, Vmm
 
 _ROUNDING, _PER_THREAD = 512, 2
@@ -40,7 +40,7 @@ class Spill:
     def __init__(self, cupy: Any) -> None:
         self.cupy, self._memory = cupy, cupy.cuda.memory
         self.__self__: Any = None  # the pool
-        self.is_on = False
+        self.is_on = self.is_wanted = False  # another allocator turns it off for a while
         self.shares: dict[int, Share] = {}
         self.listener: Listener | None = None
         self.smaller = self._memory.MemoryPool(self._segment)
@@ -50,7 +50,7 @@ class Spill:
         members["pool"] = lambda block: self.shares[block.device_id]
         self.block = type("PooledMemory", (self._memory.BaseMemory,), members)
         self._lock, self.allowance = threading.RLock(), Allowance()
-        self.guards = Guards(cupy, self._lock, self._note_sharing, self._pin)
+        self.guards = Guards(cupy, self._lock, self._note_sharing, self._reap)
         self._watching, self._is_busy = Patches(), False
         self._tidier: threading.Thread | None = None
         self._statement = (0, 0, set[Range]())  # its code's id, its first tick, and what it ignores
@@ -167,12 +167,9 @@ class Spill:
         if where := self._range_of(array):
             where[1].is_shared = True
 
-    def _pin(self, graph: Graph) -> None:
-        """What was freed during a capture may be among the graph's inputs."""
+    def _reap(self) -> None:
         for share in self.shares.values():
-            share.ledger.reap()
-            for cached in share.ledger.cached:
-                cached.graphs.add(graph)
+            share.reap()
 
     def _touch(self, array: Any, worth: float) -> None:
         if self._is_busy or not (where := self._range_of(array)):
@@ -218,9 +215,8 @@ class Spill:
             self.is_on = False
             self._relax()
             self.tidy()
-            if not (self.is_empty or self._tidier) and threading.main_thread().is_alive():
-                self._tidier = threading.Thread(target=self._tidy_up, name=THREAD, daemon=True)
-                self._tidier.start()
+            if not (self.is_empty or self._tidier):
+                self._tidier = started(self._tidy_up)
 
     def _tidy_up(self) -> None:
         while True:

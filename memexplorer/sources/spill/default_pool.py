@@ -16,7 +16,8 @@ class DefaultPool:
 
     def _parts(self) -> list[Any]:
         share = self._spill.shares.get(self._spill.cupy.cuda.runtime.getDevice())
-        return [self.pool, share, share.smaller] if share else [self.pool]
+        is_in_use = self._spill.__self__ is self.pool
+        return [self.pool, share, share.smaller] if share and is_in_use else [self.pool]
 
     def used_bytes(self) -> int:
         return sum(part.used_bytes() for part in self._parts())

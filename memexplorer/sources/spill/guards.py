@@ -12,16 +12,16 @@ from .ranges import Graph
 
 
 class Guards:
-    """`share` is told of each array that leaves CuPy, and `pin` of each graph that is captured."""
+    """`share` is told of each array that leaves CuPy, and `reap` of a capture's two ends."""
 
     def __init__(
         self,
         cupy: Any,
         lock: AbstractContextManager[Any],
         share: Callable[[Any], None],
-        pin: Callable[[Graph], None],
+        reap: Callable[[], None],
     ) -> None:
-        self._cupy, self._lock, self._share, self._pin = cupy, lock, share, pin
+        self._cupy, self._lock, self._share, self._reap = cupy, lock, share, reap
         self.patches = Patches()
         self._open: dict[int, Graph] = {}  # by the stream that is being captured
         self._unknown: Graph | None = None  # stands for those whose end we cannot see
@@ -56,6 +56,7 @@ class Guards:
         @functools.wraps(begin)
         def begin_capture(stream: Any, *args: Any, **kwargs: Any) -> None:
             with uninterrupted(), self._lock:
+                self._reap()
                 begin(stream, *args, **kwargs)
                 # CuPy's graph will keep this list for as long as it lives.
                 if (kept := getattr(stream, "_graph_host_funcargs", None)) is not None:
@@ -66,8 +67,8 @@ class Guards:
         @functools.wraps(end)
         def end_capture(stream: Any) -> Any:
             with uninterrupted(), self._lock:
-                if graph := self._open.pop(stream.ptr, None):
-                    self._pin(graph)
+                self._reap()
+                self._open.pop(stream.ptr, None)
                 return end(stream)
 
         interface = self._sharing(array.__cuda_array_interface__.__get__)

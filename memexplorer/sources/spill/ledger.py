@@ -56,7 +56,8 @@ class Ledger:
         self.on_card += live.on_card - on_card
         self.spilled += live.spilled - spilled
 
-    def reap(self) -> None:
+    def reap(self) -> Iterator[Range]:
+        """Caches the ranges that have died, as it gives them."""
         while self._dead:
             dead = self._dead.pop().range
             self._count(dead, -1)
@@ -66,6 +67,7 @@ class Ledger:
             dead.asked, dead.owner, dead.is_shared = 0, None, False
             self.cached[dead] = None
             self._alike.setdefault((dead.size, dead.on_card, dead.stream), []).append(dead)
+            yield dead
 
     def reuse(self, size: int, on_card: int, stream: object) -> Range | None:
         """As in CuPy's pool, only the stream that had it may have it again without waiting."""

@@ -4,6 +4,7 @@ import time
 import weakref
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -208,4 +209,5 @@ class Ranges:
                 run(vmm.mapping(address, old))
             raise
         finally:
-            self._hide(spare, card)
+            with suppress(DriverError):  # an error must not be taken for a failed move
+                self._hide(spare, card)

@@ -105,6 +105,12 @@ class Share:
             self._asked = time.monotonic()
         return int(min(self.under_the_limit(), self.ceiling))
 
+    def reap(self) -> None:
+        """What is freed during a capture may be among the graph's inputs."""
+        if (dead := list(self.ledger.reap())) and (graph := self._setting.guards.capture()):
+            for each in dead:
+                each.graphs.add(graph)
+
     def _unneeded(self) -> Iterator[Range]:
         """The cached ranges that may be taken apart now, oldest first."""
         if not self._setting.guards.capture():  # waiting for the device would spoil a capture
@@ -138,7 +144,7 @@ class Share:
 
     def reuse(self, memory: Any, stream: object, use: Use, *, is_heavy: bool) -> bool:
         """Gives CuPy's memory object a cached range, if one suits. It calls no driver."""
-        self.ledger.reap()
+        self.reap()
         if self.under_the_limit() < self.ranges.on_card:
             return False
         found = self.ledger.reuse(*self._sizes(memory, use, is_heavy=is_heavy), stream)
@@ -148,7 +154,7 @@ class Share:
 
     def take(self, memory: Any, stream: object, use: Use, *, is_heavy: bool) -> None:
         """Gives it a range whatever that takes. A segment has no stream."""
-        self.ledger.reap()
+        self.reap()
         heat = math.inf if is_heavy else self.heat.of_new(use)
         found = self._placed(*self._sizes(memory, use, is_heavy=is_heavy), stream, heat)
         self._hand_out(found, memory, stream, use)
@@ -206,7 +212,7 @@ class Share:
             self._asked = -math.inf
         if self.smaller.free_bytes() >= GRAIN:
             self.smaller.free_all_blocks()
-            self.ledger.reap()
+            self.reap()
 
     def _expect(self, size: int) -> None:
         """Once a quarter of the share is live, pages like the live ones are fetched ahead."""
@@ -274,7 +280,7 @@ class Share:
         return False
 
     def bring_back(self, live: Range) -> None:
-        self.ledger.reap()
+        self.reap()
         if self._can_move():
             lack = bytes_of(live.host) - self._room()
             if lack > 0 and self.heat.passes_left(live.use) > 2 * MOVE:
@@ -295,7 +301,7 @@ class Share:
 
     def settle(self) -> None:
         """Between two cells: keep to the limit, and bring everything back if it all fits."""
-        self.ledger.reap()
+        self.reap()
         if (room := self._room()) < 0:
             self._free_the_pools()
             if (lack := -self._room()) > 0:
@@ -314,7 +320,7 @@ class Share:
             return
         if is_asked or not self._setting.guards.graphs:
             self.smaller.free_all_blocks()
-        self.ledger.reap()
+        self.reap()
         self._take_apart(list(self.ledger.cached) if is_asked else self._unneeded(), lambda: False)
 
     @property

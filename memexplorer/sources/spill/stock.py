@@ -3,6 +3,7 @@
 import threading
 import time
 from collections import Counter
+from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
 from typing import Any
 
@@ -12,6 +13,14 @@ from .vmm import PAGE_SIZES, DriverError, NoRoomError, Page, Vmm
 
 IDLE_SECONDS = 20.0  # after which spare pages go back to the host
 THREAD = "memexplorer-pages"
+
+
+def started(work: Callable[[], None]) -> threading.Thread | None:
+    """None if Python can start no thread, as at its exit."""
+    with suppress(RuntimeError):
+        (thread := threading.Thread(target=work, name=THREAD, daemon=True)).start()
+        return thread
+    return None
 
 
 class Allowance:
@@ -102,8 +111,7 @@ class Stock:
     def _keep(self) -> None:
         self._last_use = time.monotonic()
         if self._thread is None:
-            self._thread = threading.Thread(target=self._work, name=THREAD, daemon=True)
-            self._thread.start()
+            self._thread = started(self._work)
 
     def _work(self) -> None:
         with self._vmm.driver.beside_a_capture():

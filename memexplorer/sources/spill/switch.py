@@ -90,12 +90,14 @@ def _stop(spill: Spill) -> None:
 def turn_on(cupy: Any, listener: Listener) -> None:
     global _spill
     _spill = _spill or Spill(cupy)
-    _spill.listener = listener
+    _spill.listener, _spill.is_wanted = listener, True
     _start(_spill, plain_pool(cupy))
     cupy.cuda.set_allocator(_spill)
 
 
 def turn_off() -> None:
+    if _spill:
+        _spill.is_wanted = False
     if _spill and _spill.is_on:
         _spill.settle()
         _stop(_spill)
@@ -104,13 +106,14 @@ def turn_off() -> None:
 
 def follow(allocator: Any) -> Any:
     """What to set in place of the allocator that the program asks for."""
-    if not (_spill and _spill.is_on) or allocator is _spill:
+    if not (_spill and _spill.is_wanted) or (allocator is _spill and _spill.is_on):
         return allocator
     if pool := _pool_behind(_spill.cupy, allocator):
         _start(_spill, pool)
         return _spill
-    _stop(_spill)
-    print("memexplorer: spilling is off, as the new allocator is no plain pool.", file=sys.stderr)
+    if _spill.is_on:
+        _stop(_spill)
+        print("memexplorer: spilling is off until a plain pool is in use again.", file=sys.stderr)
     return allocator
 
 
@@ -134,7 +137,7 @@ def settle() -> None:
 def leave() -> None:
     """The recording ends. Blocks on the host stay valid until they die."""
     if _spill:
-        _spill.listener = None
+        _spill.listener, _spill.is_wanted = None, False
         _stop(_spill)
         if _allocator(_spill.cupy) is _spill and plain_pool(_spill.cupy):
             _spill.cupy.cuda.set_allocator(_spill.__self__.malloc)
