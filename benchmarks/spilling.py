@@ -1,10 +1,11 @@
 """Runs programs unedited under a share of their peak, with spilling, beside their plain runs.
 
-    python benchmarks/spilling.py [--share 0.5 SCRIPT ...]
+    python benchmarks/spilling.py [--pause SECONDS] [--share 0.5 SCRIPT ...]
 
 Without scripts it takes the sample notebooks, under a third. A script must leave its results in a
 list named RESULT. Each run has a fresh process, and the timed ones have the card to themselves.
-The clock starts after the imports, and includes getting every host page.
+The clock starts after the imports, as spilling is turned on, so it includes getting every host
+page. A pause in between stands for a user who has yet to run the next cell.
 """
 
 import argparse
@@ -35,6 +36,10 @@ def digest(value):
     return hashlib.sha1(array.tobytes()).hexdigest()
 
 
+def is_small(array):
+    return array.dtype != object and array.nbytes < M // 4
+
+
 def card_bytes():
     return pynvml.nvmlDeviceGetMemoryInfo(pynvml.nvmlDeviceGetHandleByIndex(0)).used
 
@@ -56,13 +61,13 @@ def program(path):
         return {
             name: value
             for name, value in names.items()
-            if type(value) is float or (isinstance(value, arrays) and value.nbytes < M // 4)
+            if type(value) is float or (isinstance(value, arrays) and is_small(value))
         }
 
     return run
 
 
-def measured(path, limit=None):
+def measured(path, limit=None, pause=0):
     import cupy as cp
 
     import memexplorer as mx
@@ -70,7 +75,10 @@ def measured(path, limit=None):
 
     run = program(path)
     cp.cuda.runtime.memGetInfo()
-    with mx.track(limit=limit, spill=bool(limit)) as report:
+    mx.set_limit(limit)
+    mx.set_spill(bool(limit))
+    time.sleep(pause)
+    with mx.track() as report:
         start = time.perf_counter()
         with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
             results = run()
@@ -107,9 +115,9 @@ def bus():
     return {"speed": 256 * M / ((end := time.perf_counter()) - start), "end": end}
 
 
-def compared(path, share, speed):
+def compared(path, share, speed, pause=0):
     plain = afresh(measured, path)
-    spilt = afresh(measured, path, limit := int(plain["peak"] * share))
+    spilt = afresh(measured, path, limit := int(plain["peak"] * share), pause)
     differing = [name for name, x in plain["results"].items() if spilt["results"][name] != x]
     ratio = spilt["seconds"] / plain["seconds"]
     print(
@@ -133,6 +141,7 @@ def prepare():
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--share", type=float, default=1 / 3)
+    parser.add_argument("--pause", type=float, default=0)
     parser.add_argument("programs", nargs="*", type=lambda name: Path(name).resolve())
     arguments = parser.parse_args()
     paths = arguments.programs or sorted(Path(__file__).with_name("notebooks").glob("*.ipynb"))
@@ -140,5 +149,5 @@ if __name__ == "__main__":
     with ThreadPoolExecutor(8) as threads:  # compiles the kernels
         list(threads.map(lambda path: afresh(measured, path), paths))
     print(f"the bus takes {(speed := afresh(bus)['speed']) / 1e9:.0f} GB/s")
-    ratios = [compared(path, arguments.share, speed) for path in paths]
+    ratios = [compared(path, arguments.share, speed, arguments.pause) for path in paths]
     print(f"median {statistics.median(ratios):.2f}x, slowest {max(ratios):.2f}x")

@@ -81,6 +81,8 @@ class Target:
         if self._card:
             self._limit.set(self.device, size, is_passing=is_passing)
             switch.settle()
+            if not (is_passing or self.session.spilling_for):
+                switch.stock_up()
         else:
             self._limit.set_host(size)
 

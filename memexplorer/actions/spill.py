@@ -63,7 +63,9 @@ def during(session: Session) -> Iterator[list[str]]:
 
 def set_lasting(session: Session, on: bool) -> list[str]:
     session.spilling_for.clear()
-    return turn(session, on)
+    warnings = turn(session, on)
+    switch.stock_up()
+    return warnings
 
 
 def would_help(session: Session, failure: Failure, short: int) -> bool:

@@ -71,7 +71,7 @@ def test_an_array_that_is_used_again_and_again_comes_back(cp):
         first, *others = (filled(cp, 4, value) for value in range(8))
         cp.add(first, 0, out=first)
         assert on_host(first) == 4  # one use is cheaper than a move
-        for _ in range(8):
+        for _ in range(24):
             cp.add(first, 0, out=first)
         assert (on_host(first), on_card()) == (0, 16 * M)
         assert is_intact(first, 0)
@@ -99,7 +99,7 @@ def test_a_loop_learns_to_start_its_idle_arrays_on_the_host(cp):
         kept.append(filled(cp, 8, 2))
         sides = [on_host(array) for array in kept]
         work = cp.empty(16 * M, "u1")
-        for _ in range(4):
+        for _ in range(8):
             cp.add(work, 1, out=work)
         return sides, on_host(work)
 

@@ -436,3 +436,9 @@ def test_an_error_after_a_good_move_loses_nothing(cp, full):
     new = filled(cp, 8, 3)
     assert sides(*full, new) == [8, 0, 0]
     assert is_intact(full[0], 1) and is_intact(new, 3)
+
+
+def test_turning_it_on_under_a_limit_fetches_pages_at_once(cp):
+    mx.set_limit(20 * M)
+    mx.set_spill(True)
+    assert eventually(lambda: host_pages() == 40 * M)

@@ -103,7 +103,7 @@ class Spill:
         """The pool asks for exactly what it lacks, but gets only whole pages."""
         if size % GRAIN:
             raise _NoSlabError
-        return self._ranged(share := self.share(), size, None, share.heat.begin(None), False)
+        return self._ranged(share := self.share(), size, None, share.heat.begin(None, size), False)
 
     def _large(self, share: Share, size: int) -> Any:
         stream: object = self.cupy.cuda.get_current_stream().ptr or 1
@@ -116,7 +116,7 @@ class Spill:
                 self._touch(array, array.nbytes * uses.HEAVY)
         if share.older.free_bytes() >= size and self._is_stuck(share, size, stream):
             return self.__self__.malloc(size)
-        use = share.heat.begin(site and (site, size))
+        use = share.heat.begin(site and (site, size), size)
         return self._ranged(share, size, stream, use, operands is not None)
 
     @staticmethod
@@ -241,6 +241,11 @@ class Spill:
         self._each_share(Share.settle)
         if not any(share.ledger.spilled for share in self.shares.values()):
             self._relax()
+
+    def stock_up(self) -> None:
+        if self.__self__.get_limit():
+            with self._lock:
+                self.share().stock_up()
 
     def tidy(self, *, is_asked: bool = False, keeps_stock: bool = False) -> None:
         """Gives back what is cached, on both sides."""

@@ -3,15 +3,16 @@
 The clock counts the large arrays that are made or used. A pass reads or writes a block once.
 """
 
+import bisect
 import math
-from collections import deque
 from dataclasses import dataclass, field
 
 from .vmm import GRAIN
 
-MOVE = 2  # a move takes as long as so many passes over the bus
+MOVE = 2  # a move's copy and mappings take as long as so many passes over the bus
+_STALL = 32 << 20  # and its waiting and its calls, as long as so many bytes on the bus
 _OPERANDS = 3  # a block that was used so few ticks ago belongs to the operation that is under way
-_MOST_USES, _MOST_SITES = 256, 4096
+_MOST_USES, _MOST_SITES, _MOST_PATIENCE = 256, 4096, 8
 
 
 @dataclass
@@ -34,6 +35,8 @@ class Use:
     uses: list[tuple[int, float]] = field(default_factory=list)
     passes: float = 1
     passes_on_host: float = 0  # since it last moved
+    returns: int = 0  # how often it has been brought back
+    move: float = MOVE  # what a move of it costs, in passes
 
 
 class Heat:
@@ -41,17 +44,24 @@ class Heat:
         self.now = 0
         self._births = (0, 0)  # of the two latest blocks
         self._habits: dict[object, Habit] = {}
-        self._rooms: deque[list[int]] = deque(maxlen=512)  # when, and the room on the card then
+        # Moments at which the card had less room than ever since, each with that room.
+        self._lows: list[tuple[int, int]] = []
 
-    def begin(self, site: object) -> Use:
+    def begin(self, site: object, size: int = GRAIN) -> Use:
         self.now += 1
         self._births = (self._births[1], self.now)
         if len(self._habits) > _MOST_SITES:
             self._habits.clear()
-        return Use(self.now, self.now, self._habits.setdefault(site, Habit()) if site else None)
+        habit = self._habits.setdefault(site, Habit()) if site else None
+        return Use(self.now, self.now, habit, move=MOVE + _STALL / size)
 
     def note_room(self, room: float) -> None:
-        self._rooms.append([self.now, int(room)])
+        self._note_low(self.now, int(room))
+
+    def _note_low(self, tick: int, room: int) -> None:
+        while self._lows and self._lows[-1][1] >= room:
+            self._lows.pop()
+        self._lows.append((tick, room))
 
     def touch(self, use: Use, passes: float) -> None:
         self.now += 1
@@ -64,30 +74,38 @@ class Heat:
             return
         habit.uses, habit.life = use.uses, self.now - use.born if len(use.uses) < _MOST_USES else 0
         if habit.on_host:  # it need not have been, as far as the card had room all its life
-            rooms = [room for room in self._rooms if room[0] >= use.born]
-            needless = min([habit.on_host, *(room for _, room in rooms)]) // GRAIN * GRAIN
+            first = bisect.bisect(self._lows, (use.born,))
+            lows = self._lows[first:]
+            needless = min(habit.on_host, lows[0][1] if lows else 0) // GRAIN * GRAIN
             if needless > habit.on_host // 8:
                 habit.on_host -= needless
-                for room in rooms:  # the next such block cannot count on the same bytes
-                    room[1] -= needless
+                del self._lows[first:]
+                for tick, room in lows:  # the next such block cannot count on the same bytes
+                    self._note_low(tick, room - needless)
 
     def moved_out(self, use: Use, on_host: int) -> None:
-        """If the card saved it less than the move cost, its successor starts on the host."""
+        """Unless the card saved it far more than the move cost, its successor starts on the host.
+
+        Kernels that use the host run beside Python's own work, whereas a move stops both.
+        """
         use.passes_on_host = 0
-        if use.habit and use.passes <= MOVE:
+        if use.habit and use.passes <= 2 * use.move:
             use.habit.on_host = on_host
 
     def moved_in(self, use: Use) -> None:
+        use.returns += 1
         if use.habit:
             use.habit.on_host = 0
 
     def _forecast(self, use: Use) -> Habit | None:
         return use.habit if use.habit and self.now - use.born <= use.habit.life > 0 else None
 
-    def passes_left(self, use: Use) -> float:
-        """Where no earlier block tells, it is as many as have crossed the bus since it moved."""
-        habit = self._forecast(use)
-        return habit.passes_from(self.now - use.born) if habit else use.passes_on_host
+    def is_worth_bringing_back(self, use: Use) -> bool:
+        """Whether that saves more than it costs to move it in, and later to move something out."""
+        if habit := self._forecast(use):
+            return habit.passes_from(self.now - use.born) > 2 * use.move
+        # It may be used as much again. One that keeps being pushed out waits longer each time.
+        return use.passes_on_host > 2 * use.move * min(2**use.returns, _MOST_PATIENCE)
 
     def of_new(self, use: Use) -> float:
         habit = self._forecast(use)
@@ -97,8 +115,8 @@ class Heat:
         """The passes over the bus that moving it out would cost, for each tick that it frees."""
         age, idle = self.now - use.born, self.now - use.last
         if habit := self._forecast(use):
-            return (MOVE + habit.passes_from(age + 1)) / (habit.life - age + 1)
-        return MOVE / (age + 1) + min(use.passes / (age + 1), 4 / (idle + 1))
+            return (use.move + habit.passes_from(age + 1)) / (habit.life - age + 1)
+        return use.move / (age + 1) + min(use.passes / (age + 1), 4 / (idle + 1))
 
     def is_operand(self, use: Use) -> bool:
         """Some uses are not seen, so the latest block counts too, unless its habit is known."""

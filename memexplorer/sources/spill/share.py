@@ -223,6 +223,12 @@ class Share:
             scale = max(ahead, spilled + ahead / 8) / sum(s * n for s, n in sizes.items())
             self.stock.expect(Counter({page: int(n * scale) for page, n in sizes.items()}))
 
+    def stock_up(self) -> None:
+        """Whoever turns spilling on under a limit expects to pass it, and soon."""
+        if self.vmm.has_host_pages:
+            ahead = min(2 * self.older.get_limit(), _MOST_AHEAD)
+            self.stock.expect(Counter(page_sizes(ahead)))
+
     def _can_move(self) -> bool:
         if not self.vmm.has_host_pages or self._setting.guards.capture():
             return False
@@ -274,7 +280,7 @@ class Share:
         if live.on_card == live.size:
             return False
         live.use.passes_on_host += passes
-        if live.host and not live.is_shared and self.heat.passes_left(live.use) > MOVE:
+        if live.host and not live.is_shared and self.heat.is_worth_bringing_back(live.use):
             return True
         self._report(live.spilled * min(passes, 1))
         return False
@@ -282,8 +288,7 @@ class Share:
     def bring_back(self, live: Range) -> None:
         self.reap()
         if self._can_move():
-            lack = bytes_of(live.host) - self._room()
-            if lack > 0 and self.heat.passes_left(live.use) > 2 * MOVE:
+            if (lack := bytes_of(live.host) - self._room()) > 0:
                 self._move_out(lack, self.heat.of(live.use) / 2)
             self._move_in(live)
         self._report(live.spilled)

@@ -104,6 +104,12 @@ def turn_off() -> None:
         settle()
 
 
+def stock_up() -> None:
+    """Has host pages fetched while the user is still typing, or the imports are running."""
+    if _spill and is_on():
+        _spill.stock_up()
+
+
 def follow(allocator: Any) -> Any:
     """What to set in place of the allocator that the program asks for."""
     if not (_spill and _spill.is_wanted) or (allocator is _spill and _spill.is_on):

@@ -13,8 +13,9 @@ from ..arrays import local_variables
 from ..patches import Patches
 from .vmm import GRAIN
 
-# Passes over the bus, as measured on an H200: a transposed reading takes as long as 10 plain ones.
-_SCATTERED, HEAVY = 10, 10
+# Passes over the bus, as measured on an H200: a transposed reading takes as long as 10 plain
+# ones, and a matrix product 45 for each operand.
+_SCATTERED, HEAVY = 10, 45
 _HEAVY_MODULES = ("cupyx.", "cupy.linalg", "cupy.fft", "cupy._sorting", "cupy._core._gufuncs")
 _HEAVY_METHODS = ("__matmul__", "dot", "argsort", "sort", "argpartition", "partition", "take")
 _LIGHT_METHODS = ("sum", "mean", "min", "max", "argmin", "argmax", "any", "all")
