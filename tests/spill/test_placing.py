@@ -79,7 +79,7 @@ def test_an_array_that_is_used_again_and_again_comes_back(cp):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    "call", ["a @ a", "a.dot(a)", "cp.linalg.inv(a)", "cp.fft.fft2(a)", "cp.sort(a)", "a.T + 1"]
+    "call", ["a @ a", "a.dot(a)", "cp.linalg.inv(a)", "cp.fft.fft2(a)", "cp.sort(a)"]
 )
 def test_an_operand_of_a_heavy_routine_comes_back_at_once(cp, call):
     data = cp.random.default_rng(0).random((1024, 1024)).get()
@@ -91,6 +91,16 @@ def test_an_operand_of_a_heavy_routine_comes_back_at_once(cp, call):
         assert eval(call).get().tobytes() == expected.tobytes()
         assert on_host(a) == 0
         cp.fft.config.get_plan_cache().clear()
+
+
+def test_a_transposed_array_comes_back_at_its_second_use(cp):
+    with mx.track(limit=32 * M, spill=True):
+        square = filled(cp, 8, 1).view("f8").reshape(1024, 1024)
+        others, sides = [filled(cp, 8, 0) for _ in range(8)], []
+        for _ in range(2):
+            square.T + 1
+            sides.append(on_host(square))
+    assert sides == [8, 0]
 
 
 def test_a_loop_learns_to_start_its_idle_arrays_on_the_host(cp):
