@@ -11,6 +11,7 @@ from support.kernel import Kernel
 
 from memexplorer.core.recorder import COMPILED
 from memexplorer.sources import session
+from memexplorer.sources.spill import switch
 
 PRELUDE = f"import numpy as np, memexplorer as mx, threading, time\nM = 2**20\n{UNTIMED}\n"
 CUPY_PRELUDE = (
@@ -46,6 +47,7 @@ def no_hook_is_left():
         gc.freeze()  # spares the collector and our searches what is there already
     yield
     session.stop()
+    assert not switch.current() or switch.current().is_empty, "spilled blocks were left"
     assert not [
         f for f in sys.meta_path if f not in finders and "memexplorer" in type(f).__module__
     ]

@@ -74,6 +74,5 @@ def would_help(session: Session, failure: Failure, short: int) -> bool:
     if not (cupy and sp.is_gpu(failure.space) and failure.size) or failure.hint or switch.is_on():
         return False
     room = min(failure.level.free or 0, (failure.level.limit or math.inf) - failure.pool_bytes)
-    return (
-        bool(switch.plain_pool(cupy.cupy)) and max(failure.size - room, short) <= switch.host_room()
-    )
+    can_start = switch.plain_pool(cupy.cupy) and switch.has_virtual_memory(cupy.cupy)
+    return bool(can_start) and max(failure.size - room, short) <= switch.host_room()

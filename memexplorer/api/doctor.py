@@ -8,7 +8,6 @@ from ..core.recorder import COMPILED, HAS_GIL
 from ..core.sizes import format_size
 from ..sources.session import NO_GIL, Session
 from ..sources.spill import switch
-from ..sources.spill.vmm import Vmm
 from ..views.parts import Headline, Note, Page, Table
 
 _PACKAGES = (
@@ -99,12 +98,12 @@ def _details(session: Session, spaces: list[int]) -> Iterator[list[str]]:
             f"it keeps {keeps}",
         ]
     if session.account.cupy and spaces:
-        yield ["spilling", _spilling(sp.device_of(spaces[0]))]
+        yield ["spilling", _spilling()]
     yield from ([source.library.name, source.seen] for source in session.account.guests)
 
 
-def _spilling(device: int) -> str:
+def _spilling() -> str:
     state = "on" if switch.is_on() else "off"
-    if not Vmm(device).has_host_pages:
+    if switch.lacks_host_pages():
         return f"{state}; this driver lacks host pages, so no block moves"
     return f"{state}, with room for {format_size(switch.host_room())} on the host"

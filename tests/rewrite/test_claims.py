@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from support import M
+from support import HAS_GPU, M
 from support.whole import peak_of
 
 import memexplorer as mx
@@ -143,8 +143,9 @@ def test_only_a_stream_with_its_own_cache_leaves_a_doubt(shell, cp, is_default, 
         shell.run("y = x + 1")
     shell.run("results = [x, y]")
     plan = mx.plan(20 * M)
-    assert (plan._fix.edits_fit(20 * M), plan.fits) == (fits, True)
-    assert ("with spilling" in said(plan)) == (fits is None)
+    assert plan._fix.edits_fit(20 * M) is fits
+    spills = HAS_GPU and fits is None  # without a card, the stand-in has no virtual memory
+    assert (plan.fits, "with spilling" in said(plan)) == (spills or fits, spills)
 
 
 @pytest.mark.parametrize(

@@ -35,7 +35,7 @@ def card(cp, monkeypatch):
         from support import standin_card
 
         standin_card.install(monkeypatch.setattr)
-        monkeypatch.setattr(switch, "_spill", None)  # it must not outlive the stand-in's driver
+    monkeypatch.setattr(switch, "_spill", None)  # its blocks must not count in later tests
     yield
     session.stop()
     gc.collect()

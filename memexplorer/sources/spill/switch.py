@@ -4,6 +4,7 @@ import gc
 import sys
 from typing import Any
 
+from ..driver import Driver
 from ..patches import Patches
 from .allocator import Spill
 from .default_pool import DefaultPool
@@ -34,6 +35,11 @@ def on_host(device: int, address: int, size: int) -> int:
     """How many of these bytes are spilled."""
     share = _spill.shares.get(device) if _spill else None
     return share.on_host(address, size) if share else 0
+
+
+def lacks_host_pages() -> bool:
+    """It is known once spilling has been used."""
+    return bool(_spill and not all(share.vmm.has_host_pages for share in _spill.shares.values()))
 
 
 def capacity(device: int) -> int:
@@ -71,7 +77,7 @@ def plain_pool(cupy: Any) -> Any:
 
 def has_virtual_memory(cupy: Any) -> bool:
     runtime = cupy.cuda.runtime
-    return bool(runtime.deviceGetAttribute(HAS_VMM, runtime.getDevice()))
+    return Driver().present and bool(runtime.deviceGetAttribute(HAS_VMM, runtime.getDevice()))
 
 
 def _start(spill: Spill, pool: Any) -> None:
