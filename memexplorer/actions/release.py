@@ -144,7 +144,7 @@ def _why_not_more(session: Session, words: list[str], before: Holdings | None) -
     if cached and "cache" in words:
         why = (
             "it shares pages with live blocks"
-            if switch.current()
+            if switch.is_on()
             else "live blocks split its segments"
         )
         reasons.append(f"{format_size(cached)} of cache is stuck: {why}.")

@@ -34,9 +34,8 @@ def rooms_in_containers() -> Iterator[int]:
                     folder = root / part.relative_to("/")
                     with suppress(OSError, ValueError):  # there is no such file, or it says "max"
                         room = int((folder / most).read_text()) - int((folder / used).read_text())
-                        stats = dict(
-                            map(str.split, (folder / "memory.stat").read_text().splitlines())
-                        )
+                        lines = (folder / "memory.stat").read_text().splitlines()
+                        stats = dict(map(str.split, lines))
                         yield max(room + int(stats.get(cache, 0)), 0)
 
 

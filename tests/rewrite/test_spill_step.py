@@ -289,6 +289,7 @@ def test_a_short_host_is_named(planned, monkeypatch):
     [(40, True, False, False), (2, True, True, True), (2, False, None, True)],
     ids=["no room", "before", "once the card is full"],
 )
+@pytest.mark.long
 def test_only_cupys_memory_is_spilled(tensor, is_first, fits, has_step):
     making = f"import torch\nt = torch.empty({tensor} * M, dtype=torch.uint8, device='cuda')"
     with libraries.user() as user:
