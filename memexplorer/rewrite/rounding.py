@@ -64,9 +64,8 @@ class Errors:
         self._cancelled = set(self._inexact)  # those whose errors may be as large as they are
         self._negated: set[Buffer] = set()  # adding one of these subtracts
         self._positive: set[Buffer] = set()
-        self._weighted: set[Buffer] = (
-            set()
-        )  # another array decides their signs, so a sum may cancel
+        # Another array decides the signs of these, so a sum of them may cancel.
+        self._weighted: set[Buffer] = set()
         self._graph, self._is_source, self._is_slight = graph, is_source, is_slight
         steps: Any = heapq.merge(graph.scalars, graph.nodes, key=lambda step: step.time)
         self.magnifier: Turn | None = next((s.turn for s in steps if self._magnifies(s)), None)

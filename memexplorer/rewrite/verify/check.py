@@ -311,25 +311,26 @@ def _compare_sums(trial: Trial, lengths: data.Sizes, profile: Profile, room: int
         raise RoundingError("a sum or a product is rounded differently in tiles")
 
 
-def _live_floats(session: Session, x: Array) -> Any:
+def _live_floats(session: Session, live: dict[object, Any], x: Array) -> Any:
     """The user's own values for an input, or None. One without a serial is found by its name."""
     kind = np.ndarray if x.library == "numpy" else cupy_array_type()
     found = [session.shell.namespace().get(hold.name) for hold in x.buffer.holds]
     if x.buffer.serial:
-        found.insert(0, _live_arrays(session).get((x.buffer.serial, x.shape, x.strides)))
+        found.insert(0, live.get((x.buffer.serial, x.shape, x.strides)))
     alike = (each for each in found if type(each) is kind and each.shape == x.shape)
     return next((each for each in alike if each.dtype == x.dtype and x.dtype.kind in "fc"), None)
 
 
 def _compare_on_real_values(session: Session, runs: _Runs) -> None:
     """Terms that cancel leave little but their rounding errors, and made-up terms do not cancel."""
+    live = _live_arrays(session)
 
     def make(rng: np.random.Generator, x: Array) -> Any:
-        if (real := _live_floats(session, x)) is None:
+        if (real := _live_floats(session, live, x)) is None:
             return _large(runs, rng, x)
         return data.copied(real, runs.scale.of(x.shape), x)
 
-    if all(_live_floats(session, x) is None for x in inputs_of(runs.trial)):
+    if all(_live_floats(session, live, x) is None for x in inputs_of(runs.trial)):
         return
     lefts = []
     try:

@@ -101,10 +101,9 @@ def covered(fix: WholeFix, session: Session, commands: Commands) -> WholeFix:
         return fix
     if not (session.record.tracks_gpu and session.account.has_cupy and _uses_cupy(fix)):
         return fix
-    code, cupy = _Code(fix, commands), session.account.cupy
-    if cupy and not switch.has_virtual_memory(cupy.cupy):
+    if (cupy := session.account.cupy) and not switch.has_virtual_memory(cupy.cupy):
         return fix
-    spill = _sized(fix, budget)
+    code, spill = _Code(fix, commands), _sized(fix, budget)
     if _is_up_to_others(fix, budget, code):
         return dataclasses.replace(fix, no_spill=NoSpill.OTHER_LIBRARIES)
     if cupy and not switch.plain_pool(cupy.cupy):
