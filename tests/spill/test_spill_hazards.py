@@ -55,6 +55,20 @@ def test_nothing_moves_while_another_thread_is_at_work(cp, full):
     assert "Another thread was at work" in str(report)
 
 
+@pytest.mark.parametrize("method", ["add_callback", "launch_host_func"])
+def test_no_callback_is_queued_in_the_middle_of_a_move(cp, monkeypatch, method):
+    queued = []
+    monkeypatch.setattr(cp.cuda.stream._BaseStream, method, lambda *_: queued.append(method))
+    with mx.track(spill=True), ThreadPoolExecutor(1) as threads:
+        filled(cp, 8, 1)
+        with switch.current()._lock:
+            future = threads.submit(getattr(cp.cuda.Stream.null, method), print, None)
+            time.sleep(0.05)
+            assert queued == []
+        future.result()
+    assert queued == [method]
+
+
 def test_an_idle_pool_of_threads_is_not_in_the_way(cp, full):
     with ThreadPoolExecutor(2) as threads:
         assert list(threads.map(abs, [-1, -2])) == [1, 2]
@@ -190,7 +204,10 @@ def test_a_containers_limit_counts(tmp_path, monkeypatch, groups, folder, names)
 @pytest.mark.parametrize(
     ("call", "nth"),
     [
-        *((name, 0) for name in ("cuMemCreate", "cuMemAddressReserve", "cuMemUnmap", "cuMemcpy")),
+        *(
+            (name, 0)
+            for name in ("cuMemCreate", "cuMemAddressReserve", "cuMemUnmap", "cuMemcpyAsync")
+        ),
         *((name, nth) for name in ("cuMemMap", "cuMemSetAccess") for nth in (0, 1)),
         *(("cuCtxSynchronize", nth) for nth in (0, 1, 2)),
     ],
@@ -217,13 +234,13 @@ def test_a_block_is_whole_after_an_error_in_a_move(cp, full, monkeypatch, call, 
 
 @pytest.mark.standin
 def test_the_new_block_goes_to_the_host_if_the_move_fails(cp, full):
-    standin_vmm.before["cuMemcpy"] = lambda: 999
+    standin_vmm.before["cuMemcpyAsync"] = lambda: 999
     assert sides(*full, filled(cp, 8, 3)) == [0, 0, 8]
     assert is_intact(full[0], 1)
 
 
 @pytest.mark.standin
-@pytest.mark.parametrize("call", ["cuMemAddressReserve", "cuMemUnmap", "cuMemMap", "cuMemcpy"])
+@pytest.mark.parametrize("call", ["cuMemAddressReserve", "cuMemUnmap", "cuMemMap", "cuMemcpyAsync"])
 def test_an_interrupt_waits_for_the_end_of_a_move(cp, full, call):
     def interrupt():
         if threading.current_thread() is threading.main_thread():

@@ -96,7 +96,7 @@ def _synchronize():
     return None
 
 
-def _copy(target, source, size):
+def _copy(target, source, size, _):
     standin.in_use.update({(target, size), (source, size)})
     ctypes.memmove(target, source, size)
 
@@ -114,7 +114,7 @@ _FUNCTIONS = {
     "cuMemMap": _map,
     "cuMemUnmap": _unmap,
     "cuMemSetAccess": lambda address, size, *_: _libc.mprotect(address, size, 3),
-    "cuMemcpy": _copy,
+    "cuMemcpyAsync": _copy,
     "cuCtxSynchronize": _synchronize,
     "cuMemHostAlloc": _host_alloc,
     "cuMemFreeHost": standin.free,

@@ -44,7 +44,7 @@ class Spill:
         self.shares: dict[int, Share] = {}
         self.listener: Listener | None = None
         self.smaller = self._memory.MemoryPool(self._segment)
-        self._pooled = 0  # the size from which a block gets a range
+        self._pooled = 0  # a smaller block comes from that pool; 0 until it is worked out
         # Like the pool's own blocks, one of these can tell which pool counts it.
         members = {"__module__": self._memory.__name__, "identity": "Memory"}
         members["pool"] = lambda block: self.shares[block.device_id]
@@ -87,7 +87,7 @@ class Spill:
             share = self.share()
             if not self.is_on:
                 return self._within_the_limit(share, size)
-            if self._pooled == 1:
+            if not self._pooled:
                 self._pooled = min(max(share.capacity() // 64, GRAIN), _MOST_POOLED)
             if size >= self._pooled:
                 return self._large(share, -(-size // _ROUNDING) * _ROUNDING)
@@ -187,7 +187,7 @@ class Spill:
             uses.watch(self.cupy, self._watching, self._touch)
 
     def _relax(self) -> None:
-        self._pooled = 1 if self.is_on else 0  # the next request works it out
+        self._pooled = 0
         self._watching.undo()
 
     def unmentioned(self, share: Share) -> set[Range]:

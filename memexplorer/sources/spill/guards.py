@@ -1,4 +1,4 @@
-"""What CuPy must tell us while any range exists: captures, and arrays that other libraries get."""
+"""What CuPy must tell us while any range exists: captures, callbacks and shared arrays."""
 
 import functools
 import weakref
@@ -47,6 +47,16 @@ class Guards:
 
         return export
 
+    def _outside_a_move(self, method: Callable[..., Any]) -> Callable[..., Any]:
+        """A move waits for the streams with the GIL held, which a callback would wait for."""
+
+        @functools.wraps(method)
+        def queue(*args: Any, **kwargs: Any) -> Any:
+            with self._lock:
+                return method(*args, **kwargs)
+
+        return queue
+
     def install(self) -> None:
         if self.patches.are_made:
             return
@@ -75,5 +85,7 @@ class Guards:
         self.patches.set(array, "__cuda_array_interface__", property(interface))
         for name in ("__dlpack__", "toDlpack"):
             self.patches.set(array, name, self._sharing(getattr(array, name)))
+        for name in ("add_callback", "launch_host_func"):
+            self.patches.set(streams, name, self._outside_a_move(getattr(streams, name)))
         self.patches.set(streams, "begin_capture", begin_capture)
         self.patches.set(streams, "end_capture", end_capture)

@@ -9,8 +9,9 @@ from dataclasses import dataclass, field
 
 from .vmm import GRAIN
 
-MOVE = 2  # a move's copy and mappings take as long as so many passes over the bus
+MOVE = 1.25  # a move's copy and mappings take as long as so many passes over the bus
 _STALL = 32 << 20  # and its waiting and its calls, as long as so many bytes on the bus
+_STALLS_IN_A_LOOP = 4  # there a move also stops Python, which would run beside the kernels
 _OPERANDS = 3  # a block that was used so few ticks ago belongs to the operation that is under way
 _MOST_USES, _MOST_SITES, _MOST_PATIENCE = 256, 4096, 8
 
@@ -36,7 +37,12 @@ class Use:
     passes: float = 1
     passes_on_host: float = 0  # since it last moved
     returns: int = 0  # how often it has been brought back
-    move: float = MOVE  # what a move of it costs, in passes
+    stall: float = 0  # in passes
+
+    @property
+    def move(self) -> float:
+        """What a move of the block costs, in passes."""
+        return MOVE + self.stall
 
 
 class Heat:
@@ -53,7 +59,7 @@ class Heat:
         if len(self._habits) > _MOST_SITES:
             self._habits.clear()
         habit = self._habits.setdefault(site, Habit()) if site else None
-        return Use(self.now, self.now, habit, move=MOVE + _STALL / size)
+        return Use(self.now, self.now, habit, stall=_STALL / size)
 
     def note_room(self, room: float) -> None:
         self._note_low(self.now, int(room))
@@ -84,12 +90,9 @@ class Heat:
                     self._note_low(tick, room - needless)
 
     def moved_out(self, use: Use, on_host: int) -> None:
-        """Unless the card saved it far more than the move cost, its successor starts on the host.
-
-        Kernels that use the host run beside Python's own work, whereas a move stops both.
-        """
+        """Unless the card saved it more than the move cost, its successor starts on the host."""
         use.passes_on_host = 0
-        if use.habit and use.passes <= 2 * use.move:
+        if use.habit and use.passes <= MOVE + _STALLS_IN_A_LOOP * use.stall:
             use.habit.on_host = on_host
 
     def moved_in(self, use: Use) -> None:

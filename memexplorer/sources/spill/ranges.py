@@ -11,8 +11,8 @@ from typing import Any
 from ...core.sizes import MIB
 from .company import still_alone
 from .heat import Use
-from .stock import Stock
-from .vmm import PAGE_SIZES, DriverError, Page, Vmm, page_sizes, run
+from .stock import Spares, Stock
+from .vmm import DriverError, Page, Vmm, page_sizes, run
 
 SLAB = 32 * MIB  # the largest segment that is made for several blocks
 
@@ -65,7 +65,7 @@ class Ranges:
     def __init__(self, vmm: Vmm, stock: Stock) -> None:
         self._vmm, self._stock = vmm, stock
         self.on_card = 0
-        self._spare: dict[int, list[Page]] = {size: [] for size in PAGE_SIZES}  # of the card
+        self.spare = Spares()  # of the card
         self.pages: Counter[int] = Counter()  # how many of each size the ranges have
         self.seconds = 0.0  # spent on the host's pages since they were last reported
         self._copied, self._copying = 25e6, 1e-3  # bytes and seconds, which begin as a guess
@@ -80,36 +80,24 @@ class Ranges:
             start, pages = time.perf_counter(), self._stock.take(sizes)
             self.seconds += time.perf_counter() - start
             return pages
-        pages = []
-        try:
-            for size in sizes:
-                if not self._spare[size]:
-                    self.release_spares(keeping=sizes[len(pages) :])
-                    self._spare[size].append(self._vmm.create(size, on_host=False))
-                pages.append(self._spare[size].pop())
-                self.on_card += size
-        except DriverError:
-            self._drop(pages, on_host=False)
-            raise
-        return pages
+        if missing := self.spare.missing(sizes):
+            self.release_spares(keeping=sizes)
+            for size in missing:
+                self.spare.put(self._vmm.create(size, on_host=False))
+        self.on_card += sum(sizes)
+        return self.spare.take(sizes)
 
     def _drop(self, pages: list[Page], *, on_host: bool) -> None:
         if on_host:
             self._stock.put(pages)
         else:
             self.on_card -= bytes_of(pages)
-            for page in pages:
-                self._spare[page.size].append(page)
-
-    @property
-    def spare_bytes(self) -> int:
-        return sum(size * len(pages) for size, pages in self._spare.items())
+            self.spare.put(*pages)
 
     def release_spares(self, keeping: Sequence[int] = ()) -> None:
         """The card's freed pages are kept only while one request is served."""
-        for size, pages in self._spare.items():
-            while pages and len(pages) > keeping.count(size):
-                self._vmm.release(pages.pop())
+        for page in self.spare.surplus(keeping):
+            self._vmm.release(page)
 
     def _shown(self, pages: list[Page]) -> int:
         """The pages' new address."""
@@ -140,12 +128,10 @@ class Ranges:
         return made
 
     def _pinned(self, size: int) -> Range:
-        self._stock.charge(size, keeping=[])
-        try:
-            return Range(self._vmm.pin(size), size, [], [], 0)
-        except DriverError:
-            self._stock.refund(size)
-            raise
+        self._stock.make_room(size, keeping=[])
+        made = Range(self._vmm.pin(size), size, [], [], 0)
+        self._stock.allowance.held += size
+        return made
 
     def wait(self) -> None:
         """A kernel may wait for a callback in Python, so this lets go of the GIL."""
@@ -160,7 +146,7 @@ class Ranges:
             self._drop(unused.host, on_host=True)
         else:
             self._vmm.unpin(unused.address)
-            self._stock.refund(unused.size)
+            self._stock.allowance.held -= unused.size
 
     def move_out(self, live: Range, count: int) -> None:
         """Its last `count` pages on the card go to the host."""
@@ -193,11 +179,16 @@ class Ranges:
         """The card's pages get a second address for the copy, since they are cheaper to map."""
         vmm, size, card = self._vmm, bytes_of(old), old if to_host else new
         spare, begun = self._shown(card), list[bool]()
-        swap = [*vmm.unmapping(address, old), *vmm.mapping(address, new)]
-        if to_host:
-            steps = [*swap, *vmm.copying(address, spare, size)]
+        if to_host:  # mapping a host page takes nearly as long as the previous page's copy
+            steps, at = list(vmm.unmapping(address, old)), 0
+            for page in new:
+                steps += vmm.mapping(address + at, [page])
+                steps.append(vmm.copying(address + at, spare + at, page.size))
+                at += page.size
+            steps.append(vmm.finishing())
         else:
-            steps = [*vmm.copying(spare, address, size), *swap]
+            steps = [vmm.copying(spare, address, size), vmm.finishing()]
+            steps += [*vmm.unmapping(address, old), *vmm.mapping(address, new)]
         waiting = list(vmm.waiting(keeps_gil=True))
         try:
             if not (check := still_alone()):
@@ -205,6 +196,8 @@ class Ranges:
             run([check, *waiting, (begun.append, True), *steps])
         except DriverError:
             if begun:  # the old pages still have the contents
+                with suppress(DriverError):
+                    run([vmm.finishing()])
                 vmm.clear(address, old)
                 run(vmm.mapping(address, old))
             raise

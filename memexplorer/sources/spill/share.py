@@ -18,7 +18,8 @@ from .stock import Stock
 from .vmm import GRAIN, DriverError, NoRoomError, Page, Vmm, page_sizes
 
 _MOST_AHEAD = 4 * GIB
-_FRESH_SECONDS = 0.02  # asking the card for its free bytes takes longer than a small kernel
+# Asking the card for its free bytes can take 2 ms, so it is rare where a limit is far below them.
+_FRESH_SECONDS, _FRESH_SECONDS_UNDER_A_LIMIT = 0.02, 1.0
 
 
 class Listener(Protocol):
@@ -97,13 +98,15 @@ class Share:
 
     def capacity(self) -> int:
         """The most that the ranges may have on the card. Its device must be the current one."""
-        if time.monotonic() > self._asked + _FRESH_SECONDS:
+        allowed = self.under_the_limit()
+        fresh = _FRESH_SECONDS_UNDER_A_LIMIT if 2 * allowed < self.ceiling else _FRESH_SECONDS
+        if time.monotonic() > self._asked + fresh:
             with self.vmm.driver.beside_a_capture():
                 free, total = self._setting.cupy.cuda.runtime.memGetInfo()
             for_libraries = min(max(total // 16, 512 * MIB), 2 * GIB)
-            self.ceiling = self.ranges.on_card + self.ranges.spare_bytes + free - for_libraries
+            self.ceiling = self.ranges.on_card + self.ranges.spare.bytes + free - for_libraries
             self._asked = time.monotonic()
-        return int(min(self.under_the_limit(), self.ceiling))
+        return int(min(allowed, self.ceiling))
 
     def reap(self) -> None:
         """What is freed during a capture may be among the graph's inputs."""
@@ -138,9 +141,9 @@ class Share:
             self._take_apart(on_card, lambda: self.ranges.on_card <= most)
 
     def _clear_host(self, sizes: list[int]) -> None:
-        if self.stock.lacks(sizes):
+        if self.stock.spare.missing(sizes):
             on_host = (each for each in self._unneeded() if each.on_card < each.size)
-            self._take_apart(on_host, lambda: not self.stock.lacks(sizes))
+            self._take_apart(on_host, lambda: not self.stock.spare.missing(sizes))
 
     def reuse(self, memory: Any, stream: object, use: Use, *, is_heavy: bool) -> bool:
         """Gives CuPy's memory object a cached range, if one suits. It calls no driver."""
@@ -183,7 +186,7 @@ class Share:
         if (room := self._room()) < size:
             self._free_the_pools()
             cached = sum(each.size - each.on_card for each in self._unneeded())
-            lack = size - (room := self._room()) - cached - self.stock.spare_bytes
+            lack = size - (room := self._room()) - cached - self.stock.spare.bytes
             if lack > 0 and lack > self.stock.allowance.room():
                 raise NoRoomError("the host is short of memory")
         if room < wanted:

@@ -3,7 +3,7 @@
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, suppress
 from typing import Any
 
@@ -35,6 +35,35 @@ class Allowance:
         return max(half - self.held, 0)
 
 
+class Spares:
+    """Pages that no range has, on one side of the bus."""
+
+    def __init__(self) -> None:
+        self._pages: dict[int, list[Page]] = {size: [] for size in PAGE_SIZES}
+
+    @property
+    def bytes(self) -> int:
+        return sum(size * len(pages) for size, pages in self._pages.items())
+
+    def missing(self, sizes: list[int]) -> list[int]:
+        """The sizes of the pages that must be added before `take` can give these."""
+        spare = Counter({size: len(pages) for size, pages in self._pages.items()})
+        return list((Counter(sizes) - spare).elements())
+
+    def put(self, *pages: Page) -> None:
+        for page in pages:
+            self._pages[page.size].append(page)
+
+    def take(self, sizes: list[int]) -> list[Page]:
+        return [self._pages[size].pop() for size in sizes]
+
+    def surplus(self, keeping: Sequence[int]) -> Iterator[Page]:
+        """Takes them out one by one, down to pages of these sizes."""
+        for size, pages in self._pages.items():
+            while pages and len(pages) > keeping.count(size):
+                yield pages.pop()
+
+
 class Stock:
     """Its thread fetches pages ahead of need, and gives them back when they are idle.
 
@@ -43,47 +72,33 @@ class Stock:
 
     def __init__(self, vmm: Vmm, allowance: Allowance, lock: AbstractContextManager[Any]) -> None:
         self._vmm, self.allowance, self._lock = vmm, allowance, lock
-        self._spare: dict[int, list[Page]] = {size: [] for size in PAGE_SIZES}
+        self.spare = Spares()
         self._held: Counter[int] = Counter()  # pages of each size, spare or not
         self._wanted: Counter[int] = Counter()
         self._last_use = 0.0
         self._thread: threading.Thread | None = None
         self._wake = threading.Event()
 
-    @property
-    def spare_bytes(self) -> int:
-        return sum(size * len(pages) for size, pages in self._spare.items())
-
-    def lacks(self, sizes: list[int]) -> bool:
-        return any(count > len(self._spare[size]) for size, count in Counter(sizes).items())
-
     def take(self, sizes: list[int]) -> list[Page]:
         """All of them or none."""
-        missing = Counter(sizes) - Counter({s: len(pages) for s, pages in self._spare.items()})
-        if missing:
+        if missing := self.spare.missing(sizes):
             self._keep()
-            self.charge(total := sum(missing.elements()), keeping=sizes)
-            self.allowance.held -= total
-            for size in missing.elements():
+            self.make_room(sum(missing), keeping=sizes)
+            for size in missing:
                 if is_interrupted():
                     raise NoRoomError("interrupted")
                 self._add(self._vmm.create(size, on_host=True))
-        return [self._spare[size].pop() for size in sizes]
+        return self.spare.take(sizes)
 
-    def charge(self, size: int, keeping: list[int]) -> None:
-        """Counts bytes against the allowance, if need be in place of spare pages."""
+    def make_room(self, size: int, keeping: list[int]) -> None:
+        """Sees that the allowance has so many bytes left, if need be in place of spare pages."""
         if size > self.allowance.room():
             self.give_back(keeping)
         if size > self.allowance.room():
             raise NoRoomError("the host is short of memory")
-        self.allowance.held += size
-
-    def refund(self, size: int) -> None:
-        self.allowance.held -= size
 
     def put(self, pages: list[Page]) -> None:
-        for page in pages:
-            self._spare[page.size].append(page)
+        self.spare.put(*pages)
         if pages:
             self._keep()
 
@@ -96,15 +111,14 @@ class Stock:
 
     def give_back(self, keeping: list[int]) -> None:
         self._wanted = Counter()
-        for size, pages in self._spare.items():
-            while len(pages) > keeping.count(size):
-                self._vmm.release(pages.pop())
-                self._held[size] -= 1
-                self.allowance.held -= size
+        for page in self.spare.surplus(keeping):
+            self._vmm.release(page)
+            self._held[page.size] -= 1
+            self.allowance.held -= page.size
         self._wake.set()
 
     def _add(self, page: Page) -> None:
-        self._spare[page.size].append(page)
+        self.spare.put(page)
         self._held[page.size] += 1
         self.allowance.held += page.size
 
@@ -126,7 +140,7 @@ class Stock:
                 left = self._last_use + IDLE_SECONDS - time.monotonic()
                 if not (size and self.allowance.room() > self.allowance.held + size):
                     size, self._wanted = 0, Counter()
-                    if left <= 0 or not self.spare_bytes:
+                    if left <= 0 or not self.spare.bytes:
                         self._thread = None
                         with suppress(DriverError):  # a card in an error state answers nothing
                             self.give_back([])

@@ -24,7 +24,7 @@ def host_room() -> int:
     """How many more bytes can be spilled."""
     if not _spill:
         return Allowance().room()
-    return _spill.allowance.room() + sum(s.stock.spare_bytes for s in _spill.shares.values())
+    return _spill.allowance.room() + sum(s.stock.spare.bytes for s in _spill.shares.values())
 
 
 def spilled_bytes() -> int:

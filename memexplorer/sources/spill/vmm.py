@@ -132,10 +132,12 @@ class Vmm:
         for function, *arguments in self.unmapping(address, pages):
             function(*arguments)
 
-    def copying(self, target: int, source: int, size: int) -> Iterator[Call]:
-        """The calling thread must have the device's context."""
-        yield self._held.cuMemcpy, c_uint64(target), c_uint64(source), c_uint64(size)
-        yield (self._held.cuCtxSynchronize,)
+    def copying(self, target: int, source: int, size: int) -> Call:
+        """It only starts the copy. The calling thread must have the device's context."""
+        return self._held.cuMemcpyAsync, *map(c_uint64, (target, source, size, 0))
+
+    def finishing(self) -> Call:
+        return (self._held.cuCtxSynchronize,)
 
     def waiting(self, *, keeps_gil: bool) -> Iterator[Call]:
         """Calls that wait for every stream of every device in use."""
