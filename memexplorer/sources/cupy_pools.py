@@ -155,13 +155,14 @@ class CupyPools:
     def pools(self) -> dict[int, list[Any]]:
         """Every known pool, by space."""
         self._learn_pools()
-        for space, share in self._shares().items():
+        shares = self._shares()
+        for space, share in shares.items():
             self._meet(share.smaller, sp.device_of(space))
         found: dict[int, list[Any]] = {}
         for reference in self._pools.keyrefs():
             if (pool := reference()) is not None:
                 found.setdefault(self._pools[pool], []).append(pool)
-        for space, share in self._shares().items():
+        for space, share in shares.items():
             found.setdefault(space, []).append(share)
         return found
 
@@ -175,6 +176,11 @@ class CupyPools:
     def totals(self) -> dict[int, int]:
         """Live and cached bytes together, by space."""
         return {s: sum(pool.total_bytes() for pool in pools) for s, pools in self.pools().items()}
+
+    def on_card(self, space: int) -> int:
+        """The total without what is spilled, which takes far longer to count."""
+        pools = self.pools().get(space, ())
+        return sum(p.card_bytes() if type(p) is Share else p.total_bytes() for p in pools)
 
     def used(self, space: int) -> int:
         return sum(pool.used_bytes() for pool in self.pools().get(space, ()))

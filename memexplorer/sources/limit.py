@@ -47,7 +47,9 @@ class Limit:
         self._sources, self._driver = sources, driver
         self._settings: dict[int, Setting] = {}
         self._put: dict[int, dict[object, _Put]] = {}  # by device and pool
-        self._totals: list[int] = []  # of CuPy's pools, at its last request
+        # What each library held at CuPy's last request, and the rooms that this left.
+        self._charges: list[int] = []
+        self._last_rooms: dict[int, int] = {}
         self._lock, self._is_busy = threading.RLock(), False
         self.host: int | None = None
         self.pending: dict[int, list[list[Earlier | int | None]]] = {}  # to restore, by space
@@ -163,6 +165,7 @@ class Limit:
                 self._give_way(device)
                 if setting := self._settings.get(device):
                     rooms[device], setting.was_shared = self._share(device, setting), True
+        self._last_rooms, self._charges = rooms, []
         return rooms
 
     def _share(self, device: int, setting: Setting) -> int:
@@ -182,10 +185,11 @@ class Limit:
             if not sp.is_gpu(space):
                 room = self._rooms().get(sp.device_of(space))
                 return room is not None and size > max(room, 0) and self.covers(space)
-            totals = [self._sources[0].charged(device) for device in list(self._settings)]
-            is_same, self._totals = totals == self._totals, totals
-            rooms = {} if is_same and not size else self._rooms()
-            return any(room < size + _UNASKED for room in rooms.values())
+            charges = [s.charged(device) for device in list(self._settings) for s in self._sources]
+            if charges != self._charges:
+                self._rooms()
+                self._charges = charges
+            return any(room < size + _UNASKED for room in self._last_rooms.values())
 
     def stop_sharing(self) -> None:
         """With nobody to work out the shares, each pool gets the whole limit."""

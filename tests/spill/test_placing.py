@@ -45,6 +45,18 @@ def test_a_block_larger_than_the_limit_lies_on_both_sides(cp):
         assert is_intact(array, 7)
 
 
+def test_a_large_block_gives_way_in_small_steps_first(cp):
+    with mx.track(limit=160 * M, spill=True):
+        large = filled(cp, 160, 1)
+        for _ in range(4):
+            switch.current().shares[0].heat.begin(None)  # time passes
+        first = filled(cp, 32, 2)
+        assert on_host(large) == 32
+        second = filled(cp, 32, 3)
+        assert (on_host(large), on_host(first), on_host(second)) == (160, 0, 0)
+        assert is_intact(large, 1)
+
+
 def test_small_blocks_count_against_the_limit(cp):
     with mx.track(limit=8 * M, spill=True) as report:
         arrays = [filled(cp, 1 / 16, value) for value in range(400)]

@@ -21,7 +21,7 @@ _libc.mprotect.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 _libc.fallocate.argtypes = [ctypes.c_int, ctypes.c_int, ctypes.c_long, ctypes.c_long]
 _FIXED, _PUNCH_HOLE, _NOWHERE = 0x10, 3, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
-_INVALID, _NO_MEMORY, _UNSUPPORTED, _SLOT = 1, 2, 801, 32 << 20
+_INVALID, _NO_MEMORY, _UNSUPPORTED, _SLOT = 1, 2, 801, 128 << 20
 _file, _offsets = os.memfd_create("pages"), itertools.count(_SLOT, _SLOT)
 os.ftruncate(_file, 1 << 50)
 

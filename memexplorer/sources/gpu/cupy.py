@@ -134,8 +134,7 @@ class Watcher(Source):
         return Cap(id(pool), get, put)
 
     def charged(self, device: int) -> int:
-        space = self.space(device)
-        return self.pools.totals().get(space, 0) - self.pools.spilled(space)
+        return self.pools.on_card(self.space(device))
 
     def failed_request(self, error: BaseException) -> Request | None:
         """An error may be the only sign that the driver had no memory for a CUDA library."""

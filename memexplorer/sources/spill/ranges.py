@@ -12,7 +12,7 @@ from ...core.sizes import MIB
 from .company import still_alone
 from .heat import Use
 from .stock import Spares, Stock
-from .vmm import DriverError, Page, Vmm, page_sizes, run
+from .vmm import DriverError, Page, Vmm, card_page_sizes, host_sizes, page_sizes, run
 
 SLAB = 32 * MIB  # the largest segment that is made for several blocks
 
@@ -66,7 +66,7 @@ class Ranges:
         self._vmm, self._stock = vmm, stock
         self.on_card = 0
         self.spare = Spares()  # of the card
-        self.pages: Counter[int] = Counter()  # how many of each size the ranges have
+        self.pages: Counter[int] = Counter()  # of each size, were all ranges on the host
         self.seconds = 0.0  # spent on the host's pages since they were last reported
         self._copied, self._copying = 25e6, 1e-3  # bytes and seconds, which begin as a guess
 
@@ -116,7 +116,7 @@ class Ranges:
     def make(self, size: int, on_card: int) -> Range:
         if on_card < size and not self._vmm.has_host_pages:
             return self._pinned(size)
-        card, host = self._pages(list(page_sizes(on_card)), on_host=False), []
+        card, host = self._pages(card_page_sizes(on_card), on_host=False), []
         try:
             host = self._pages(list(page_sizes(size - on_card)), on_host=True)
             made = Range(self._shown(card + host), size, card, host, on_card)
@@ -124,7 +124,7 @@ class Ranges:
             self._drop(card, on_host=False)
             self._drop(host, on_host=True)
             raise
-        self.pages.update(page.size for page in card + host)
+        self.pages.update(host_sizes(card + host))
         return made
 
     def _pinned(self, size: int) -> Range:
@@ -141,7 +141,7 @@ class Ranges:
         """No work that uses it may be left: see `wait`."""
         if unused.is_paged:
             self._hide(unused.address, unused.card + unused.host)
-            self.pages.subtract(page.size for page in unused.card + unused.host)
+            self.pages.subtract(host_sizes(unused.card + unused.host))
             self._drop(unused.card, on_host=False)
             self._drop(unused.host, on_host=True)
         else:
@@ -162,7 +162,7 @@ class Ranges:
         live.on_card += bytes_of(new)
 
     def _exchange(self, address: int, old: list[Page], *, to_host: bool) -> list[Page]:
-        new = self._pages([page.size for page in old], on_host=to_host)
+        new = self._pages(host_sizes(old), on_host=to_host)
         try:
             self.wait()
             start = time.perf_counter()

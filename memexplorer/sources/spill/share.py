@@ -15,7 +15,7 @@ from .heat import MOVE, Heat, Use
 from .ledger import Ledger
 from .ranges import Range, Ranges, bytes_of
 from .stock import Stock
-from .vmm import GRAIN, DriverError, NoRoomError, Page, Vmm, page_sizes
+from .vmm import GRAIN, DriverError, NoRoomError, Page, Vmm, host_sizes, page_sizes
 
 _MOST_AHEAD = 4 * GIB
 # Asking the card for its free bytes can take 2 ms, so it is rare where a limit is far below them.
@@ -73,8 +73,12 @@ class Share:
         dead = sum(each.spilled for each in self.ledger.unreaped())
         return max(self.ledger.spilled - dead - self._unused_on_host, 0)
 
+    def card_bytes(self) -> int:
+        """The pool of smaller blocks counts its segments itself."""
+        return self.ranges.on_card - int(self.smaller.total_bytes())
+
     def total_bytes(self) -> int:
-        return self.ranges.on_card + self.spilled_bytes() - int(self.smaller.total_bytes())
+        return self.card_bytes() + self.spilled_bytes()
 
     def releasable(self) -> int:
         dead = sum(each.on_card for each in self.ledger.unreaped())
@@ -264,7 +268,7 @@ class Share:
             for each in (ranges or self._colder(heat)) if self._can_move() else ():
                 if not (count := _count_for(each.card[::-1], size + self.ledger.on_card - before)):
                     break
-                self._clear_host([page.size for page in each.card[-count:]])
+                self._clear_host(host_sizes(each.card[-count:]))
                 self._move(each, self.ranges.move_out, count)
                 self.heat.moved_out(each.use, each.size - each.on_card)
         return before - self.ledger.on_card

@@ -2,14 +2,14 @@
 
 import threading
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, suppress
 from typing import Any
 
 from ...core.recorder import is_interrupted
 from ..host import available_memory, rooms_in_containers
-from .vmm import PAGE_SIZES, DriverError, NoRoomError, Page, Vmm
+from .vmm import DriverError, NoRoomError, Page, Vmm
 
 IDLE_SECONDS = 20.0  # after which spare pages go back to the host
 THREAD = "memexplorer-pages"
@@ -39,11 +39,11 @@ class Spares:
     """Pages that no range has, on one side of the bus."""
 
     def __init__(self) -> None:
-        self._pages: dict[int, list[Page]] = {size: [] for size in PAGE_SIZES}
+        self._pages: defaultdict[int, list[Page]] = defaultdict(list)
 
     @property
     def bytes(self) -> int:
-        return sum(size * len(pages) for size, pages in self._pages.items())
+        return sum(size * len(pages) for size, pages in list(self._pages.items()))
 
     def missing(self, sizes: list[int]) -> list[int]:
         """The sizes of the pages that must be added before `take` can give these."""

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 from ...core.sizes import MIB
 from ..driver import LIBRARY, Driver
 
-# Mapping costs the same for a page of any size, and the driver maps no part of a page.
-PAGE_SIZES = (32 * MIB, 8 * MIB, 2 * MIB)
+# The driver maps no part of a page. Mapping costs by the byte on the host, by the page on the card.
+PAGE_SIZES, _LARGE_CARD_PAGE = (32 * MIB, 8 * MIB, 2 * MIB), 128 * MIB
 GRAIN = PAGE_SIZES[-1]
 _PINNED, _READ_WRITE, _PORTABLE_AND_MAPPED, _NO_MEMORY = 1, 3, 3, 2
 _ON_DEVICE, _ON_HOST = 1, 3  # kinds of location
@@ -46,6 +46,17 @@ def page_sizes(size: int) -> Iterator[int]:
     for page in PAGE_SIZES:
         count, size = divmod(size, page)
         yield from itertools.repeat(page, count)
+
+
+def card_page_sizes(size: int) -> list[int]:
+    """The last eighth is in small pages, since that is the part which moves first."""
+    large = size * 7 // 8 // _LARGE_CARD_PAGE
+    return [*[_LARGE_CARD_PAGE] * large, *page_sizes(size - large * _LARGE_CARD_PAGE)]
+
+
+def host_sizes(pages: list[Page]) -> list[int]:
+    """Those of the host's pages that can take the place of these."""
+    return [size for page in pages for size in page_sizes(page.size)]
 
 
 def libraries() -> tuple[Any, Any]:
