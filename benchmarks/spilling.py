@@ -26,7 +26,7 @@ import numpy as np
 import pynvml
 
 M = 2**20
-PRELOADED = ["cupy", "cupyx.scipy.ndimage", "matplotlib.pyplot", "memexplorer.api.public"]
+PRELOADED = ["cupy", "cupyx.scipy.ndimage", "matplotlib.pyplot", "torch", "memexplorer.api.public"]
 
 
 def digest(value):
