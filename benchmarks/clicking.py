@@ -17,8 +17,8 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from support import HAS_GPU, M
 from support.cells import Shell
 
-from memexplorer.rewrite.analysis import analysis_of
-from memexplorer.rewrite.search import Options
+from memexplorer.rewrite.plan.analysis import analysis_of
+from memexplorer.rewrite.plan.search import Options
 
 LIBRARY = "cupy" if HAS_GPU else "numpy"
 START = f"""import numpy, {LIBRARY} as xp

@@ -24,8 +24,8 @@ from support import HAS_GPU, M
 from support.cells import Shell
 
 import memexplorer as mx
-from memexplorer.rewrite.whole.cells import of_editor
-from memexplorer.rewrite.whole.planner import of_cells
+from memexplorer.rewrite.model.whole.cells import of_editor
+from memexplorer.rewrite.plan.whole.planner import of_cells
 
 FOLDER, SMALL = Path(__file__).with_name("notebooks"), M // 4
 VERDICTS = {True: "fits", False: "does not fit", None: "may fit"}

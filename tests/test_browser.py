@@ -277,7 +277,7 @@ def test_undo_by_its_magic_and_with_no_kernel(notebook):
 
 def test_two_boxes_are_cleared_while_the_kernel_is_busy_and_stop_ends_a_plan(notebook):
     pairs = "{} = ((p[:, None] - p[None]) ** {}).sum(-1).max(1)".format
-    stall = "import memexplorer.rewrite.whole.planner as planner\n"
+    stall = "import memexplorer.rewrite.plan.whole.planner as planner\n"
     stall += "planner.WholePlanner.fix = lambda *_, **__: time.sleep(600)"
     made = f"{UNTIMED}\np = xp.ones((512, 16))"
     nb = notebook(made, pairs("u", 2), pairs("v", 4), "print(u[0], v[0])", "%gpumem plan", "")

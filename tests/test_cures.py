@@ -315,7 +315,7 @@ def test_a_small_transfer_that_is_needed_stays(on_gpu, name):
 
 @pytest.mark.gpu
 def test_the_cure_of_small_transfers_is_tried(on_gpu):
-    on_gpu.run(ROWS, "from unittest import mock\nfrom memexplorer.rewrite.cures import copies")
+    on_gpu.run(ROWS, "from unittest import mock\nfrom memexplorer.rewrite.plan.cures import copies")
     on_gpu.measure(GATHERING.format("float(a[i].sum())", "pass"))
     assert on_gpu.plan("small_transfers").ok
     on_gpu.run("right = copies.piece\nwrong = lambda *args: f'2 * {right(*args)}'")

@@ -12,7 +12,7 @@ from support import UNTIMED
 from support.editor import words
 from support.kernel import Kernel
 
-from memexplorer.rewrite.fix import Fix
+from memexplorer.rewrite.plan.fix import Fix
 from memexplorer.rewrite.verify.rerun import differences, fingerprints
 
 pytestmark = pytest.mark.host

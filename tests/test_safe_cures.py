@@ -10,8 +10,8 @@ from support import HAS_GPU, M
 from support.rerunning import LIMIT, SETUP, TOO_MUCH, WASTEFUL, Session
 
 import memexplorer as mx
-from memexplorer.rewrite import fix
-from memexplorer.rewrite.deeds import Deed, deed_of
+from memexplorer.rewrite.interpret.deeds import Deed, deed_of
+from memexplorer.rewrite.plan import fix
 from memexplorer.rewrite.verify import sizing
 
 pytestmark = [
@@ -514,7 +514,7 @@ def test_a_card_that_is_out_of_time_leaves_the_cure_for_later(session, monkeypat
     cell = f"for _ in range(3):\n    {HEAVY}"
     wanted = session.wanted([SETUP, cell], "y")
     with monkeypatch.context() as patch:
-        patch.setattr("memexplorer.rewrite.cures.solver.card_seconds", lambda: -1)
+        patch.setattr("memexplorer.rewrite.plan.rescue.solver.card_seconds", lambda: -1)
         session.start([SETUP, cell], "11 MiB")
     assert "takes a little longer" in session.output.getvalue()
     session.follow(session.report.plan(), failed=session.report.cell)

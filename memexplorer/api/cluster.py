@@ -11,7 +11,7 @@ from ..core.faults import shielded
 from ..core.recorder import own_work
 from ..core.spaces import space_name
 from ..core.spans import Span, Worker
-from ..rewrite.findings import for_span
+from ..rewrite.plan.findings import for_span
 from ..sources import session as sessions
 
 _NAME, _PATIENCE, _MOST_PREFIXES = "memexplorer", 1.0, 200

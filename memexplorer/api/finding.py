@@ -6,7 +6,7 @@ from typing import Any
 from ..core import spans
 from ..core.record import Record
 from ..core.recorder import own_work
-from ..rewrite.cures import cure
+from ..rewrite.plan.cures import cure
 from .plan import Plan
 
 

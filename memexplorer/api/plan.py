@@ -8,13 +8,13 @@ from ..core import targets
 from ..core.operands import Source
 from ..core.recorder import own_work
 from ..core.sizes import parse_size
-from ..rewrite.analysis import Analysis
-from ..rewrite.cures.planner import Planner
-from ..rewrite.fix import Fix, Outcome, Step
-from ..rewrite.whole import saving
-from ..rewrite.whole.cells import of_history
-from ..rewrite.whole.fix import WholeFix
-from ..rewrite.whole.planner import WholePlanner, of_cells
+from ..rewrite.model.whole.cells import of_history
+from ..rewrite.plan.analysis import Analysis
+from ..rewrite.plan.fix import Fix, Outcome, Step
+from ..rewrite.plan.planner import Planner
+from ..rewrite.plan.whole import saving
+from ..rewrite.plan.whole.fix import WholeFix
+from ..rewrite.plan.whole.planner import WholePlanner, of_cells
 from ..sources import session as sessions
 from ..views import claims, fixes, palette, patches
 from ..views import plan as whole

@@ -1,6 +1,6 @@
 """Everything that the package exports."""
 
-from ..rewrite.fix import Step as Step
+from ..rewrite.plan.fix import Step as Step
 from .cluster import watch as watch
 from .controls import Released as Released
 from .controls import release as release

@@ -10,7 +10,7 @@ from ..core.record import Record
 from ..core.recorder import own_work
 from ..core.sizes import counted
 from ..diagnose import findings
-from ..rewrite.findings import for_span
+from ..rewrite.plan.findings import for_span
 from ..sources import session as sessions
 from ..sources.session import reading
 from ..views.parts import Headline, Page

@@ -13,11 +13,11 @@ from ..core.record import Record
 from ..core.recorder import own_work
 from ..core.sizes import counted, format_size, parse_size
 from ..core.spans import Span
-from ..rewrite.analysis import analysis_of
-from ..rewrite.cures import cure
-from ..rewrite.cures.planner import Rewriting
-from ..rewrite.findings import for_span
-from ..rewrite.search import Options
+from ..rewrite.plan.analysis import analysis_of
+from ..rewrite.plan.cures import cure
+from ..rewrite.plan.findings import for_span
+from ..rewrite.plan.planner import Rewriting
+from ..rewrite.plan.search import Options
 from ..sources import session as sessions
 from ..sources.session import reading
 from ..views.card import card

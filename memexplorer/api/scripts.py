@@ -8,8 +8,8 @@ from ..actions.limits import Target
 from ..core.recorder import own_work
 from ..core.sizes import parse_size
 from ..core.spans import Span
-from ..rewrite.whole.cells import Cell
-from ..rewrite.whole.planner import of_cells
+from ..rewrite.model.whole.cells import Cell
+from ..rewrite.plan.whole.planner import of_cells
 from ..sources import session as sessions
 from ..views import claims, patches, plan
 from ..views.parts import Note, Page

@@ -7,7 +7,7 @@ from ..core.record import Record
 from ..core.recorder import own_work
 from ..diagnose import diffs
 from ..diagnose.holders import Held, Holdings, look
-from ..rewrite.findings import for_holdings
+from ..rewrite.plan.findings import for_holdings
 from ..sources import session as sessions
 from ..views import holdings as views
 from ..views.parts import Page

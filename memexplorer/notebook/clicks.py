@@ -2,8 +2,8 @@
 
 from ..core.operands import Source
 from ..core.spans import Span
-from ..rewrite.cures.planner import Planner
-from ..rewrite.fix import Fix
+from ..rewrite.plan.fix import Fix
+from ..rewrite.plan.planner import Planner
 from ..views import claims, fixes
 from ..views.parts import Note, Page, Part, bridge_key
 from .editor import Edit, Editor, NotEditedError, in_effect, without

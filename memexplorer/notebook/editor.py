@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from ..core.operands import Source
 from ..core.recorder import uninterrupted
-from ..rewrite.fix import Fix
+from ..rewrite.plan.fix import Fix
 from ..rewrite.verify.rerun.receipt import Kind
 from ..views.applied import named
 from ..views.parts import Page

@@ -11,12 +11,12 @@ from ..core.recorder import RECORD, own_work
 from ..core.sizes import MIB, format_size
 from ..core.spans import Span
 from ..diagnose.holders import look
-from ..rewrite.analysis import analysis_of
-from ..rewrite.cures import cure
-from ..rewrite.cures.planner import Planner
-from ..rewrite.cures.start import Starts
-from ..rewrite.findings import for_holdings, for_span
-from ..rewrite.fix import Fix, Progress, Step
+from ..rewrite.plan.analysis import analysis_of
+from ..rewrite.plan.cures import cure
+from ..rewrite.plan.findings import for_holdings, for_span
+from ..rewrite.plan.fix import Fix, Progress, Step
+from ..rewrite.plan.planner import Planner
+from ..rewrite.plan.start import Starts
 from ..sources.spill import switch
 from ..views import claims, fixes, palette, spilling
 from ..views.holdings import fingerprint

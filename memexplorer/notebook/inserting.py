@@ -3,7 +3,7 @@
 from typing import Any
 
 from ..core.operands import Source
-from ..rewrite.notebook import body_of
+from ..rewrite.model.notebook import body_of
 from ..rewrite.verify.rerun.versions import HEADING
 from ..views import palette
 from ..views.parts import Note, Part, Snippet, clip

@@ -23,8 +23,8 @@ from ..core.spans import Span
 from ..core.targets import NotOursError
 from ..diagnose import diffs
 from ..diagnose.holders import collector_off, look
-from ..rewrite.findings import for_holdings
-from ..rewrite.whole import idleness
+from ..rewrite.model.whole import idleness
+from ..rewrite.plan.findings import for_holdings
 from ..views import applied, holdings, palette, spilling, state
 from ..views.headings import space_title
 from ..views.parts import Headline, Note, Page, Part, Snippet

@@ -4,12 +4,12 @@ import itertools
 from dataclasses import dataclass, field, replace
 
 from ..core.sizes import counted
-from ..rewrite.fix import Progress, Step
-from ..rewrite.notebook import body_of
-from ..rewrite.whole import cells as whole
-from ..rewrite.whole import refusals, spilling
-from ..rewrite.whole.fix import Item, Key, WholeFix
-from ..rewrite.whole.planner import WholePlanner, of_cells
+from ..rewrite.model.notebook import body_of
+from ..rewrite.model.whole import cells as whole
+from ..rewrite.plan.fix import Progress, Step
+from ..rewrite.plan.whole import refusals, spilling
+from ..rewrite.plan.whole.fix import Item, Key, WholeFix
+from ..rewrite.plan.whole.planner import WholePlanner, of_cells
 from ..views import applied, claims, palette, plan
 from ..views.holdings import fingerprint
 from ..views.lists import Unless

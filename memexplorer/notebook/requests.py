@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import Any, Literal, NamedTuple
 
 from ..core.recorder import uninterrupted
-from ..rewrite.notebook import body_of
+from ..rewrite.model.notebook import body_of
 from ..rewrite.verify.rerun.receipt import Kind
 from ..views.parts import Page
 

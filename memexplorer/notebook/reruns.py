@@ -10,8 +10,8 @@ from IPython.display import display
 
 from ..core.operands import Source
 from ..core.record import Record
-from ..rewrite.fix import Fix
-from ..rewrite.notebook import other_cells
+from ..rewrite.model.notebook import other_cells
+from ..rewrite.plan.fix import Fix
 from ..rewrite.verify.rerun import keeping
 from ..rewrite.verify.rerun.comparing import Comparison, Kind, Verdict
 from ..rewrite.verify.rerun.receipt import Kind as EditKind

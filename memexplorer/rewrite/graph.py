@@ -12,8 +12,8 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from ..core.operands import Object, Variables
+from .code.text import Text
 from .snapshots import Snapshot, Snapshots
-from .text import Text
 
 OLDER, NEVER = -1, 1 << 40  # times before and after the run; the others count its nodes
 # One label per axis. Axes with the same label run side by side; None runs with no other.
@@ -382,3 +382,7 @@ def concrete(value: Any) -> Any:
     if value is None or kind in (int, float, bool, str, type):
         return value
     raise NotUnderstoodError
+
+
+def top_turns(graph: Graph) -> list[Turn]:
+    return graph.turns[0].block if graph.turns else []

@@ -11,10 +11,10 @@ from ..core.sizes import KIB, counted, format_size
 from ..core.spans import Finding, Span
 from ..core.totals import Level, Tally
 from ..diagnose import diffs
-from ..rewrite.analysis import analysis_of
-from ..rewrite.cures import cure
-from ..rewrite.cures.planner import CARD_WORK
-from ..rewrite.findings import for_span, in_time, offered
+from ..rewrite.plan.analysis import analysis_of
+from ..rewrite.plan.cures import cure
+from ..rewrite.plan.findings import for_span, in_time, offered
+from ..rewrite.plan.planner import CARD_WORK
 from ..sources import session as sessions
 from . import diagnosis, fixes, sketch, spilling
 from .headings import level_bar, library_label, space_title

@@ -3,11 +3,11 @@
 from ..core.sizes import MIB, counted, format_size
 from ..core.spaces import HOST
 from ..diagnose.hidden import listing
-from ..rewrite.fix import PRICED, Fix, Outcome
-from ..rewrite.unsized import Gap
-from ..rewrite.whole import spilling
-from ..rewrite.whole.fix import NoSpill, Spill, WholeFix
-from ..rewrite.whole.planner import WholePlanner
+from ..rewrite.model.unsized import Gap
+from ..rewrite.plan.fix import PRICED, Fix, Outcome
+from ..rewrite.plan.whole import spilling
+from ..rewrite.plan.whole.fix import NoSpill, Spill, WholeFix
+from ..rewrite.plan.whole.planner import WholePlanner
 from . import palette, sketch
 from .headings import space_title
 from .lists import Hidden

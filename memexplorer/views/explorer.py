@@ -13,7 +13,7 @@ from ..core.totals import Level
 from ..diagnose import diffs
 from ..diagnose.bands import REST
 from ..diagnose.holders import Holdings, look
-from ..rewrite.findings import for_holdings
+from ..rewrite.plan.findings import for_holdings
 from ..sources import session as sessions
 from . import arrays, palette, selection, state
 from .diagnosis import workers

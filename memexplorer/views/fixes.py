@@ -6,8 +6,8 @@ from ..core import queries
 from ..core.record import Applied, Record
 from ..core.sizes import MIB, format_size
 from ..core.spans import Span
-from ..rewrite.cures.planner import Planner
-from ..rewrite.fix import Fix, Step
+from ..rewrite.plan.fix import Fix, Step
+from ..rewrite.plan.planner import Planner
 from . import palette, spilling
 from .applied import undoable
 from .claims import conditions, from_to, limit, nothing, verdict

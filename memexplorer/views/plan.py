@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from ..core.sizes import exact_size, format_size
 from ..core.stacks import split_lines
 from ..diagnose.hidden import listing
-from ..rewrite.fix import Step
-from ..rewrite.whole import spilling
-from ..rewrite.whole.fix import Item, WholeFix
+from ..rewrite.plan.fix import Step
+from ..rewrite.plan.whole import spilling
+from ..rewrite.plan.whole.fix import Item, WholeFix
 from . import fixes
 from .holdings import fingerprint
 from .lists import Row, Tick

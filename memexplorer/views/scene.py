@@ -17,7 +17,7 @@ from ..diagnose import bands, moments
 from ..diagnose.bands import Band, Key
 from ..diagnose.moments import Moments
 from ..diagnose.naming import Labels
-from ..rewrite.whole.idleness import Readings
+from ..rewrite.model.whole.idleness import Readings
 from ..sources.session import is_paused, writing
 from . import palette
 from .axis import Axis

@@ -9,11 +9,11 @@ from ..core.spans import Span
 from ..diagnose import diffs, hidden
 from ..diagnose.holders import Held, Holdings, bytes_of
 from ..diagnose.places import copying, deleting
-from ..rewrite.analysis import analysis_of
-from ..rewrite.cures import cure
-from ..rewrite.cures.replacing import unless_escaped
-from ..rewrite.findings import offered
-from ..rewrite.whole.idleness import line_with
+from ..rewrite.model.whole.idleness import line_with
+from ..rewrite.plan.analysis import analysis_of
+from ..rewrite.plan.cures import cure
+from ..rewrite.plan.cures.replacing import unless_escaped
+from ..rewrite.plan.findings import offered
 from ..sources.session import writing
 from . import fixes, palette
 from .card import card

@@ -8,7 +8,7 @@ from ..core.sizes import format_size
 from ..core.spans import Span
 from ..core.totals import Level
 from ..diagnose.holders import Holdings
-from ..rewrite.findings import for_holdings
+from ..rewrite.plan.findings import for_holdings
 from . import sketch
 from .headings import level_bar, library_label, space_title
 from .holdings import advice, block_table, place, totals

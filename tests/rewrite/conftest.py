@@ -5,9 +5,9 @@ import pytest
 from support import HAS_GPU
 from support.cells import Notebook, assert_same, execute, numpy_as_cupy
 
-from memexplorer.rewrite.analysis import analysis_of
 from memexplorer.rewrite.passes.site import Aim, Site
-from memexplorer.rewrite.search import TIME, Options
+from memexplorer.rewrite.plan.analysis import analysis_of
+from memexplorer.rewrite.plan.search import TIME, Options
 
 DATA = """import numpy as np
 rng = np.random.default_rng(1)

@@ -15,10 +15,11 @@ from support.promise import DATA
 import memexplorer as mx
 from memexplorer.core.operands import Source
 from memexplorer.core.recorder import hot
-from memexplorer.rewrite.verify import bounds, check, private, pure
+from memexplorer.rewrite.model.whole import cells as whole
+from memexplorer.rewrite.ops import pure
+from memexplorer.rewrite.plan.whole.planner import of_cells
+from memexplorer.rewrite.verify import bounds, check, private
 from memexplorer.rewrite.verify.confine import Confinement, _quick, compiled
-from memexplorer.rewrite.whole import cells as whole
-from memexplorer.rewrite.whole.planner import of_cells
 from memexplorer.sources import session
 
 pytestmark = pytest.mark.host

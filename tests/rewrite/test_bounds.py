@@ -7,8 +7,8 @@ from support import M
 
 import memexplorer as mx
 from memexplorer.core.operands import Source
-from memexplorer.rewrite.whole import cells as whole
-from memexplorer.rewrite.whole.planner import of_cells
+from memexplorer.rewrite.model.whole import cells as whole
+from memexplorer.rewrite.plan.whole.planner import of_cells
 
 pytestmark = pytest.mark.host
 ELIFS = "k = 200\nif k == 0:\n    pass\n" + "".join(

@@ -12,13 +12,14 @@ import memexplorer as mx
 from memexplorer.api.plan import Plan
 from memexplorer.core import faults
 from memexplorer.core.operands import Source
-from memexplorer.rewrite import fix as fixes
-from memexplorer.rewrite import rounding, search
-from memexplorer.rewrite.obstacles import Reason, in_words
-from memexplorer.rewrite.text import text_of
+from memexplorer.rewrite.code.text import text_of
+from memexplorer.rewrite.model import rounding
+from memexplorer.rewrite.model.whole.cells import of_editor
+from memexplorer.rewrite.plan import fix as fixes
+from memexplorer.rewrite.plan import search
+from memexplorer.rewrite.plan.obstacles import Reason, in_words
+from memexplorer.rewrite.plan.whole.planner import of_cells
 from memexplorer.rewrite.verify.compare import RoundingError
-from memexplorer.rewrite.whole.cells import of_editor
-from memexplorer.rewrite.whole.planner import of_cells
 from memexplorer.views import claims
 
 pytestmark = pytest.mark.host

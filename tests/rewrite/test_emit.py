@@ -5,7 +5,7 @@ import ast
 import numpy as np
 import pytest
 
-from memexplorer.rewrite import emit
+from memexplorer.rewrite.code import emit
 
 LAYOUTS = {
     "named": "s = cp.sin(x)\nc = cp.cos(x)  # keep me\ntotal = s + c\ny = total * 2",

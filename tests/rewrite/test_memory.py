@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from support import M
 
-from memexplorer.rewrite.analysis import analysis_of
+from memexplorer.rewrite.plan.analysis import analysis_of
 
 CELLS = {
     "a chain": "y = 2 * (cp.sin(x) + 1)",

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from memexplorer.core.operands import Library, Object, Source
+from memexplorer.rewrite.code.text import text_of
 from memexplorer.rewrite.graph import Array, Buffer, Closure, Plain
-from memexplorer.rewrite.mutation import CONTAINERS, RANDOM_STATE, is_unshared, mutated
-from memexplorer.rewrite.text import text_of
+from memexplorer.rewrite.interpret.mutation import CONTAINERS, RANDOM_STATE, is_unshared, mutated
 
 FUNCTIONS = """
 def doubled(v):

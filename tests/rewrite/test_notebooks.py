@@ -11,8 +11,8 @@ import pytest
 from support.cells import Notebook, assert_same, execute
 from support.notebooks import generate
 
-from memexplorer.rewrite.analysis import analysis_of
-from memexplorer.rewrite.search import TIME, Options
+from memexplorer.rewrite.plan.analysis import analysis_of
+from memexplorer.rewrite.plan.search import TIME, Options
 
 PARTS = int(os.getenv("MEMEXPLORER_PARTS", "2"))
 COUNT = int(os.getenv("MEMEXPLORER_CELLS", "6")) // PARTS

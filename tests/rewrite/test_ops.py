@@ -13,10 +13,10 @@ import scipy.special
 from support import HAS_GPU
 from support.cells import Notebook
 
-from memexplorer.rewrite.analysis import analysis_of
 from memexplorer.rewrite.graph import Access, Array, NotUnderstoodError
 from memexplorer.rewrite.ops import maps
 from memexplorer.rewrite.ops.table import ROWS, by_name
+from memexplorer.rewrite.plan.analysis import analysis_of
 
 SETUP = """import numpy as np, {library} as xp
 from {scipy} import fft, linalg, ndimage, signal, special

@@ -11,9 +11,9 @@ from support import ROOT
 from support.cells import execute
 
 import memexplorer as mx
-from memexplorer.rewrite import safety
-from memexplorer.rewrite.assertion import overlap_test
-from memexplorer.rewrite.search import PASSES
+from memexplorer.rewrite.code.assertion import overlap_test
+from memexplorer.rewrite.passes import safety
+from memexplorer.rewrite.plan.search import PASSES
 
 INPUTS = """x, z, c = make(2**18), make(2**18), make(2**18)
 a, b, k = make(512, 16), make(256, 16), 5

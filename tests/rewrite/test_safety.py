@@ -11,9 +11,9 @@ import pytest
 from support.promise import DATA, SPIKE, Promise
 
 import memexplorer as mx
-from memexplorer.rewrite.analysis import analysis_of
-from memexplorer.rewrite.assertion import OVERLAP, overlap_test
-from memexplorer.rewrite.search import Options
+from memexplorer.rewrite.code.assertion import OVERLAP, overlap_test
+from memexplorer.rewrite.plan.analysis import analysis_of
+from memexplorer.rewrite.plan.search import Options
 
 
 class Case(NamedTuple):

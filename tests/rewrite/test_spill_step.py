@@ -14,7 +14,7 @@ from support.kernel import ENVIRONMENT
 from support.whole import peak_of, with_limit
 
 import memexplorer as mx
-from memexplorer.rewrite.whole import spilling
+from memexplorer.rewrite.plan.whole import spilling
 from memexplorer.sources import session
 from memexplorer.sources.spill import switch
 

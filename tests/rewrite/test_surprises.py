@@ -7,8 +7,8 @@ from support import M
 
 import memexplorer as mx
 from memexplorer.core.operands import Source
-from memexplorer.rewrite.whole import cells as whole
-from memexplorer.rewrite.whole.planner import of_cells
+from memexplorer.rewrite.model.whole import cells as whole
+from memexplorer.rewrite.plan.whole.planner import of_cells
 from memexplorer.views.claims import outlook
 
 pytestmark = pytest.mark.standin  # where a sum has no workspace but the one that we give it
@@ -70,7 +70,7 @@ def test_releases_are_placed_for_other_workspaces_too(shell, cp, monkeypatch):
     fix, careful = planned(shell, cells, budget)
     assert outlook(fix, budget) == ["It fits in 152 MiB."]
     assert failures(cp, careful, budget) == 0
-    monkeypatch.setattr("memexplorer.rewrite.whole.surprises._WAYS", 0)
+    monkeypatch.setattr("memexplorer.rewrite.plan.whole.surprises._WAYS", 0)
     assert failures(cp, planned(shell, cells, budget)[1], budget) > 0
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from memexplorer.rewrite.search import Options
+from memexplorer.rewrite.plan.search import Options
 
 THOROUGH = Options(
     kinds=frozenset({"swap", "lists", "pins", "algebra", "join", "reuse"}), is_thorough=True

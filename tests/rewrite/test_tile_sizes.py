@@ -3,8 +3,8 @@
 import pytest
 from support import HAS_GPU
 
-from memexplorer.rewrite.fix import Outcome
-from memexplorer.rewrite.search import Options
+from memexplorer.rewrite.plan.fix import Outcome
+from memexplorer.rewrite.plan.search import Options
 
 on_a_gpu = pytest.mark.parametrize(
     "xp", [pytest.param("cupy", marks=pytest.mark.cupy)], indirect=True

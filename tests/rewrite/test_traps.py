@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from memexplorer.rewrite.search import Options
+from memexplorer.rewrite.plan.search import Options
 
 ELSEWHERE = "\nprint()\nother = cp.exp(cp.sin(w))"
 TRAPS = {

@@ -8,7 +8,8 @@ import pytest
 from support import HAS_GPU, M
 
 import memexplorer as mx
-from memexplorer.rewrite.verify import check, compare, pure
+from memexplorer.rewrite.ops import pure
+from memexplorer.rewrite.verify import check, compare
 from memexplorer.sources import session
 
 

@@ -16,7 +16,7 @@ from support.whole import outcome, peak_of, with_limit
 
 import memexplorer as mx
 from memexplorer.core.record import Record
-from memexplorer.rewrite.whole import cells as whole
+from memexplorer.rewrite.model.whole import cells as whole
 
 pytestmark = pytest.mark.host
 START = "M = 2**20\nx = xp.arange(M) / M"  # 8 MiB
@@ -396,9 +396,9 @@ def test_reruns_and_cells_out_of_order(shell):
 
 @pytest.mark.parametrize("name", ["endings", "splitting", "ordering", "gathering"])
 def test_the_example_in_a_docstring(shell, name):
+    from memexplorer.rewrite.model.whole.lifetimes import Lifetimes
+    from memexplorer.rewrite.passes import endings
     from memexplorer.rewrite.passes.site import Aim, Site
-    from memexplorer.rewrite.whole import endings
-    from memexplorer.rewrite.whole.lifetimes import Lifetimes
 
     module = importlib.import_module(f"memexplorer.rewrite.whole.{name}")
     pair = re.search(r"Before:\n(.*?)\n\nAfter:\n(.*)", module.__doc__, re.S).groups()

@@ -7,9 +7,9 @@ from support.whole import peak_of
 
 import memexplorer as mx
 from memexplorer.core.operands import Source
-from memexplorer.rewrite.whole import cells as whole
-from memexplorer.rewrite.whole import staleness
-from memexplorer.rewrite.whole.planner import of_cells
+from memexplorer.rewrite.model.whole import cells as whole
+from memexplorer.rewrite.model.whole import staleness
+from memexplorer.rewrite.plan.whole.planner import of_cells
 
 pytestmark = pytest.mark.host
 START = """M = 2**20

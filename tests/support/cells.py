@@ -10,7 +10,7 @@ import numpy as np
 from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 
-from memexplorer.rewrite.analysis import analysis_of
+from memexplorer.rewrite.plan.analysis import analysis_of
 
 HEADER = "%%gpumem -o report_ --quiet\n"
 

@@ -14,10 +14,11 @@ from typing import Any
 
 import numpy as np
 
-from ..emit import BlockedError, Change, operand, piece
+from ..code.emit import BlockedError, operand, piece
+from ..code.liveness import mentions
 from ..graph import Array, Axes, Node, Plain, Turn
-from ..liveness import mentions
 from . import grids, guards
+from .change import Change
 from .site import Site, arguments, is_pure, operands
 from .spelling import Spelling, spelt
 

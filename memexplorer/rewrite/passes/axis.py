@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from ..emit import BlockedError, piece
+from ..code.emit import BlockedError, piece
+from ..code.liveness import reads
+from ..code.text import base_of, walk
 from ..graph import Array, Node, Plain, Turn, concrete, parts
-from ..liveness import reads
 from ..ops.table import ELEMENTWISE, ROWS
-from ..text import base_of, walk
 from .region import Region, has_firm_edges, may_skip_an_axis, terms_of
 from .site import is_pure
 

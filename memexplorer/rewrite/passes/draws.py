@@ -7,13 +7,14 @@ from typing import Any
 import numpy as np
 
 from ...core.operands import Library
-from ..emit import Change, code_of, comments_in, piece, with_comments
+from ..code.emit import code_of, comments_in, piece, with_comments
+from ..code.liveness import reads
+from ..code.text import Edit, assigned_name, walk
 from ..graph import Array, Node, Plain, Turn
-from ..liveness import reads
 from ..ops import arranging
 from ..ops.table import ELEMENTWISE, ROWS, by_name
-from ..text import Edit, assigned_name, walk
 from . import guards
+from .change import Change
 from .site import Site
 from .spelling import parent_of, with_keyword
 

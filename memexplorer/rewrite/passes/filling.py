@@ -6,23 +6,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from ...core.operands import Library
-from ..assertion import assertion
-from ..emit import (
-    BlockedError,
-    Change,
-    code_of,
-    comments_in,
-    indented,
-    operand,
-    piece,
-    with_comments,
-)
-from ..escape import may_be_changed, may_free
+from ..code.assertion import assertion
+from ..code.emit import BlockedError, code_of, comments_in, indented, operand, piece, with_comments
+from ..code.liveness import mentions, reads, writes
+from ..code.text import Edit, Text, assigned_name, is_path, walk
 from ..graph import Access, Array, Node, Plain, Turn
-from ..liveness import mentions, reads, writes
+from ..interpret.escape import may_be_changed, may_free
 from ..ops.table import ELEMENTWISE
-from ..text import Edit, Text, assigned_name, is_path, walk
 from . import guards
+from .change import Change
 from .site import Site, with_inner
 
 FILL = "Allocate the result once, and fill it."

@@ -15,9 +15,10 @@ import ast
 from collections.abc import Iterator
 from typing import Any
 
-from ..emit import BlockedError, Change
+from ..code.emit import BlockedError
+from ..code.text import assigned_name, is_simple
 from ..graph import Array, Turn
-from ..text import assigned_name, is_simple
+from .change import Change
 from .fusion import Fusion, is_step
 from .kernel import is_fusable, reduction_under
 from .site import Site, is_pure, operands

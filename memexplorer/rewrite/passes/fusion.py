@@ -6,15 +6,16 @@ from typing import Any, Literal
 
 import numpy as np
 
-from .. import emit
-from ..emit import BlockedError, Change, code_of, indented, piece
+from ..code import emit
+from ..code.emit import BlockedError, code_of, indented, piece
+from ..code.liveness import mentions, reads, writes
+from ..code.text import FUNCTIONS, WIDTH, assigned_name, text_of, walk
 from ..graph import Array, Plain, Turn
-from ..liveness import mentions, reads, writes
+from ..model.rounding import is_float
 from ..ops.effect import broadcast, items
 from ..ops.table import ELEMENTWISE, OPERATORS
-from ..rounding import is_float
-from ..text import FUNCTIONS, WIDTH, assigned_name, text_of, walk
 from . import guards, naming
+from .change import Change
 from .kernel import ONE, Kernel, contractible, is_fusable
 from .site import Site, is_pure, price_of_overwriting
 

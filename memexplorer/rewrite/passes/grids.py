@@ -3,14 +3,15 @@
 import ast
 from typing import Any
 
-from ..build.machine import buffers_in
-from ..emit import BlockedError, Change, operand, piece
-from ..escape import has_escaped
+from ..code.emit import BlockedError, operand, piece
+from ..code.liveness import mentions
+from ..code.text import Lines, is_simple, walk
 from ..graph import Node, Turn
-from ..liveness import mentions
+from ..interpret.escape import has_escaped
+from ..interpret.machine import buffers_in
 from ..ops.table import ELEMENTWISE, ROWS
-from ..text import Lines, is_simple, walk
 from . import guards
+from .change import Change
 from .site import Site, arguments, with_inner
 from .spelling import Spelling
 

@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 
 from ...core.operands import Library, Object
-from ..assertion import OVERLAP
-from ..emit import BlockedError, Change, piece
+from ..code.assertion import OVERLAP
+from ..code.emit import BlockedError, piece
+from ..code.liveness import local_names, mentions, writes
+from ..code.text import assigned_name, is_path, is_simple, walk
 from ..graph import Array, Closure, Frame, Node, Plain, Turn, parts
-from ..liveness import local_names, mentions, writes
-from ..text import assigned_name, is_path, is_simple, walk
+from .change import Change
 from .site import Site, with_inner
 
 _BUSY = (ast.Call, ast.NamedExpr, ast.Slice)

@@ -14,14 +14,15 @@ import ast
 from collections.abc import Iterator
 from typing import Any
 
-from .. import emit
-from ..emit import Change, code_of, operand, piece
-from ..escape import has_escaped
+from ..code import emit
+from ..code.emit import code_of, operand, piece
+from ..code.liveness import mentions, reads, writes
+from ..code.text import assigned_name, is_simple, walk
 from ..graph import Turn
-from ..liveness import mentions, reads, writes
+from ..interpret.escape import has_escaped
 from ..ops.table import ELEMENTWISE
-from ..text import assigned_name, is_simple, walk
 from .axis import is_conditional
+from .change import Change
 from .site import Site, is_pure, is_straight
 
 _MOST_USES, _LONGEST = 3, 60

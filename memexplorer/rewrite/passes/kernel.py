@@ -7,13 +7,13 @@ from collections.abc import Set
 from typing import Any, NamedTuple
 
 from ...core.operands import Library
-from .. import emit
-from ..emit import BlockedError, piece
+from ..code import emit
+from ..code.emit import BlockedError, piece
+from ..code.liveness import mentions, reads
+from ..code.text import WIDTH, assigned_name
 from ..graph import Array, Buffer, Closure, Node, Plain, Turn
-from ..liveness import mentions, reads
+from ..model.rounding import is_float
 from ..ops.table import ELEMENTWISE, OPERATORS, ROWS
-from ..rounding import is_float
-from ..text import WIDTH, assigned_name
 from .site import Site, is_pure, operands
 
 _FEWEST_RESULTS = 4096  # a fused reduction with fewer leaves the GPU idle

@@ -12,10 +12,11 @@ import ast
 from collections.abc import Iterator
 from dataclasses import replace
 
-from ..emit import Change, indented
+from ..code.emit import indented
+from ..code.liveness import mentions
+from ..code.text import is_simple
 from ..graph import Turn
-from ..liveness import mentions
-from ..text import is_simple
+from .change import Change
 from .site import Site
 
 

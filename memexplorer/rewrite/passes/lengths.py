@@ -2,12 +2,12 @@
 
 import ast
 
-from ..assertion import conditions_of, is_guard
-from ..emit import BlockedError, operand, piece
+from ..code.assertion import conditions_of, is_guard
+from ..code.emit import BlockedError, operand, piece
+from ..code.liveness import reads
+from ..code.text import is_path
 from ..graph import Array, Turn
-from ..liveness import reads
 from ..ops.table import ELEMENTWISE
-from ..text import is_path
 from . import guards
 from .order import Order, bound_by
 from .site import with_inner

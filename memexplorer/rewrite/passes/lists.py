@@ -14,20 +14,14 @@ import ast
 from collections.abc import Container, Iterator
 from typing import Any
 
-from ..build.growth import growth, rows_in
-from ..build.machine import buffers_in
-from ..emit import (
-    Change,
-    below,
-    code_of,
-    indented,
-    operand,
-    piece,
-)
+from ..code.emit import below, code_of, indented, operand, piece
+from ..code.liveness import mentions, reads, writes
+from ..code.text import Edit, assigned_name, is_simple, walk
 from ..graph import Array, Turn
-from ..liveness import mentions, reads, writes
-from ..text import Edit, assigned_name, is_simple, walk
+from ..interpret.growth import growth, rows_in
+from ..interpret.machine import buffers_in
 from . import guards, totals
+from .change import Change
 from .filling import (
     FILL,
     Appending,

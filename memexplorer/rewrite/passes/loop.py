@@ -3,15 +3,16 @@
 import ast
 from typing import Any
 
-from .. import emit
-from ..assertion import assertion
-from ..emit import BlockedError, Change, indented, operand, piece
+from ..code import emit
+from ..code.assertion import assertion
+from ..code.emit import BlockedError, indented, operand, piece
+from ..code.liveness import mentions, reads, writes
+from ..code.text import Edit, assigned_name, base_of, walk
 from ..graph import Array, Node, Plain, Turn
-from ..liveness import mentions, reads, writes
+from ..model.rounding import is_float
 from ..ops.table import ELEMENTWISE
-from ..rounding import is_float
-from ..text import Edit, assigned_name, base_of, walk
 from . import guards, respell
+from .change import Change
 from .filling import is_like
 from .lengths import conditions, length_of, lifted, plus
 from .order import Order, bound_by

@@ -12,13 +12,14 @@ from collections.abc import Iterator
 from numbers import Integral
 from typing import Any
 
-from .. import emit
-from ..emit import BlockedError, Change, code_of, operand, piece
+from ..code import emit
+from ..code.emit import BlockedError, code_of, operand, piece
+from ..code.text import Edit, is_path
 from ..graph import Array, Plain, Turn
 from ..ops.table import ELEMENTWISE, OPERATORS
-from ..text import Edit, is_path
 from . import guards
 from .axis import is_conditional
+from .change import Change
 from .site import Site, arguments, is_pure, operands
 
 # NumPy would warn of what other steps make of the elements that the mask leaves out.

@@ -6,9 +6,9 @@ import statistics
 from collections import defaultdict
 from typing import Any
 
-from ..emit import unused
+from ..code.emit import unused
+from ..code.text import base_of, is_path, walk
 from ..graph import Array, Plain
-from ..text import base_of, is_path, walk
 from .kernel import Kernel
 
 _SIDES = (

@@ -3,10 +3,10 @@
 import ast
 from typing import Any
 
-from ..emit import BlockedError, piece
+from ..code.emit import BlockedError, piece
+from ..code.liveness import mentions, reads, writes
+from ..code.text import assigned_name, walk
 from ..graph import Array, Node, Plain, Turn, parts
-from ..liveness import mentions, reads, writes
-from ..text import assigned_name, walk
 from .axis import Tiling, is_conditional
 from .site import Site, is_pure, with_inner
 

@@ -16,13 +16,14 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-from ..emit import Change, code_of
-from ..escape import may_free
+from ..code.emit import code_of
+from ..code.liveness import mentions, stores
+from ..code.text import Edit, is_simple, root_of
 from ..graph import Buffer, Node, Turn
-from ..liveness import mentions, stores
-from ..mutation import OTHER_STATE
-from ..text import Edit, is_simple, root_of
+from ..interpret.escape import may_free
+from ..interpret.mutation import OTHER_STATE
 from .axis import is_conditional
+from .change import Change
 from .site import Site, is_straight
 
 MESSAGE = "Keep a copy of the view, so that the whole array can go."

@@ -16,13 +16,14 @@ import ast
 from collections.abc import Iterator
 from typing import Any
 
-from ..emit import BlockedError, Change, code_of, indented
-from ..escape import may_drop, may_free
+from ..code.emit import BlockedError, code_of, indented
+from ..code.liveness import mentions, reads, stores, stores_in, writes
+from ..code.text import LOOPS, Edit, Lines, assigned_name, is_simple, walk
 from ..graph import Array, Buffer, Turn
-from ..liveness import mentions, reads, stores, stores_in, writes
-from ..mutation import RANDOM_STATE
-from ..text import LOOPS, Edit, Lines, assigned_name, is_simple, walk
+from ..interpret.escape import may_drop, may_free
+from ..interpret.mutation import RANDOM_STATE
 from . import guards
+from .change import Change
 from .site import Site, is_idle, is_pure, is_straight
 
 _MOST_BUFFERS = 5

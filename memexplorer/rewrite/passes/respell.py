@@ -4,10 +4,10 @@ import ast
 from collections.abc import Callable
 from typing import Any
 
-from ..emit import BlockedError, operand, piece
+from ..code.emit import BlockedError, operand, piece
+from ..code.text import Edit, walk
 from ..graph import Node, NotUnderstoodError, concrete
 from ..ops.effect import axes_of
-from ..text import Edit, walk
 from .site import Site
 
 _NEIGHBOURS = ("laplace", "sobel", "prewitt")

@@ -14,14 +14,15 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
-from .. import emit
-from ..emit import BlockedError, Change, code_of, piece
+from ..code import emit
+from ..code.emit import BlockedError, code_of, piece
+from ..code.liveness import reads
+from ..code.text import assigned_name, walk
 from ..graph import Array, Turn
-from ..liveness import reads
 from ..ops.table import COMMUTING, OPERATORS, ROWS
-from ..text import assigned_name, walk
 from . import guards
 from .axis import is_conditional
+from .change import Change
 from .filling import is_like
 from .site import Site, is_pure, operands, price_of_overwriting
 

@@ -10,12 +10,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ...core.operands import Library, Object
-from .. import downstream
-from ..build.machine import buffers_in
-from ..emit import BlockedError, unused
-from ..escape import has_escaped
-from ..graph import OLDER, Array, Closure, Graph, Node, Turn, function_of
-from ..liveness import (
+from ..code.emit import BlockedError, unused
+from ..code.liveness import (
     Liveness,
     free_names,
     local_names,
@@ -25,12 +21,16 @@ from ..liveness import (
     stores_in,
     writes,
 )
-from ..memory import Profile
-from ..mutation import LookUp, is_unshared, mutated
-from ..names import Names
-from ..notebook import Notebook
+from ..code.names import Names
+from ..code.text import FUNCTIONS, LOOPS, WIDTH, assigned_name, is_simple, walk
+from ..graph import OLDER, Array, Closure, Graph, Node, Turn, function_of
+from ..interpret.escape import has_escaped
+from ..interpret.machine import buffers_in
+from ..interpret.mutation import LookUp, is_unshared, mutated
+from ..model import downstream
+from ..model.memory import Profile
+from ..model.notebook import Notebook
 from ..ops.table import ELEMENTWISE, ROWS
-from ..text import FUNCTIONS, LOOPS, WIDTH, assigned_name, is_simple, walk
 
 
 @dataclass

@@ -3,11 +3,12 @@
 import ast
 from typing import Any, NamedTuple
 
-from .. import emit
-from ..emit import BlockedError, Change, code_of, operand
+from ..code import emit
+from ..code.emit import BlockedError, code_of, operand
+from ..code.text import Edit, Text, walk
 from ..graph import Turn
-from ..text import Edit, Text, walk
 from . import guards
+from .change import Change
 from .site import Site
 
 

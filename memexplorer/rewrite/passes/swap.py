@@ -14,11 +14,12 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from ...core.operands import Sparse
-from ..emit import Change, operand, piece
+from ..code.emit import operand, piece
+from ..code.liveness import mentions
+from ..code.text import is_path
 from ..graph import Array, Node, Turn
-from ..liveness import mentions
-from ..text import is_path
 from . import draws, guards, thin
+from .change import Change
 from .site import Site, arguments, operands
 from .spelling import Spelling, parent_of, spelt, with_keyword
 

@@ -4,11 +4,12 @@ import ast
 import re
 from typing import Any, NamedTuple
 
-from ..emit import BlockedError, Change, code_of, piece
+from ..code.emit import BlockedError, code_of, piece
+from ..code.liveness import mentions, reads, writes
+from ..code.text import Edit, Lines, is_path, walk
 from ..graph import Node, Turn, Unknown
-from ..liveness import mentions, reads, writes
-from ..text import Edit, Lines, is_path, walk
 from . import guards
+from .change import Change
 from .site import Site
 from .spelling import parent_of, with_keyword
 

@@ -22,12 +22,13 @@ import operator
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from .. import timing
-from ..emit import BlockedError, Change
+from ..code.emit import BlockedError
+from ..code.text import assigned_name, walk
 from ..graph import Array, Turn
-from ..text import assigned_name, walk
+from ..ops import timing
 from . import loop
 from .axis import FLATTENING, Tiling
+from .change import Change
 from .order import Order, bound_by
 from .region import Region
 from .site import Site, is_pure

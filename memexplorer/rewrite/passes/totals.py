@@ -6,13 +6,14 @@ from typing import Any
 
 from ...core.operands import Library
 from ...diagnose.places import value_at
-from .. import downstream
-from ..assertion import assertion
-from ..emit import BlockedError, Change, code_of, indented, operand, piece
+from ..code.assertion import assertion
+from ..code.emit import BlockedError, code_of, indented, operand, piece
+from ..code.text import Edit, Text, text_of, walk
 from ..graph import Array, Turn
-from ..rounding import PRICE
-from ..text import Edit, Text, text_of, walk
+from ..model import downstream
+from ..model.rounding import PRICE
 from . import guards
+from .change import Change
 from .filling import Appending, counted, finished, in_place_of, is_like, target_of
 from .site import Site
 from .spelling import Spelling, parent_of, spelt

@@ -17,16 +17,16 @@ from ...core.recorder import hot
 from ...core.sizes import MIB
 from ...sources.arrays import cupy_array_type, serial_of
 from ...sources.session import Session
-from ..emit import Change
+from ..code.liveness import Liveness
 from ..graph import Array
-from ..liveness import Liveness
-from ..memory import Profile
-from ..rounding import PRICE
+from ..model.memory import Profile
+from ..model.rounding import PRICE
+from ..ops.pure import OWN
+from ..passes.change import Change
 from . import compare, data, sums
 from .bounds import Bounds, StoppedError, TooManyTurnsError
 from .compare import Left, MismatchError, RoundingError
 from .private import MOST_MEASURED, UncheckedError, private
-from .pure import OWN
 from .trial import Scope, Trial, inputs_of, library_of
 
 _TRIAL_ITEMS, _SAMPLE, _EXACT_SAMPLE = 1 << 16, 1 << 14, 1 << 20

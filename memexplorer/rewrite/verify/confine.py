@@ -13,11 +13,12 @@ from types import CodeType, SimpleNamespace
 from typing import Any, NoReturn
 
 from ...sources.arrays import array_base
+from ..ops import pure
 from ..ops.computing import reduce
+from ..ops.pure import ImpureError
 from ..ops.table import ELEMENTWISE, ROWS
-from . import pure, sums
+from . import sums
 from .bounds import Bounds, StoppedError, factor, modest, narrow, short, small
-from .pure import ImpureError
 
 _LOOPS = (ast.For, ast.comprehension)
 _SEQUENCES = (ast.List, ast.Tuple, ast.ListComp, ast.JoinedStr)

@@ -12,13 +12,13 @@ from ...core.operands import Library
 from ...core.recorder import hot
 from ...core.sizes import MIB
 from ...sources.session import Session
-from ..build.evidence import Evidence, kind_of
 from ..graph import Array, Method, Node, Plain, Shape, parts
+from ..interpret.evidence import Evidence, kind_of
+from ..ops.pure import library_object, member
 from ..ops.signals import IN_ONE_PASS
 from ..ops.table import ELEMENTWISE, ROWS, SORTING
 from . import data
 from .private import private
-from .pure import library_object, member
 
 _MOST_BYTES, _MOST_SECONDS = {"cupy": 128 * MIB, "numpy": 16 * MIB}, 3
 _LONGEST = 0.5  # seconds for one trial, by the model

@@ -18,12 +18,12 @@ from ...core.recorder import hot
 from ...core.sizes import MIB
 from ...sources.session import Session
 from ...sources.variables import tensor
-from ..build.evidence import Cost
 from ..graph import Array, Method, NotUnderstoodError, Plain, contiguous, parts
+from ..interpret.evidence import Cost
+from ..ops.pure import library_object, member
 from . import data
 from .lengths import SHORT, Lengths, Rules
 from .private import private
-from .pure import library_object, member
 from .sizing import ceiling, most_bytes
 
 _MAKING = {"zeros", "ones", "empty", "full", "logspace", "geomspace", "kaiser"}

@@ -10,18 +10,18 @@ from types import CodeType
 from typing import Any
 
 from ...core.operands import Library, Object, Sparse
-from ..emit import Change
-from ..escape import callee_path
+from ..code.liveness import Liveness, free_names, mentions, writes
+from ..code.text import walk
 from ..graph import Array, Closure, Method, Plain, Turn, parts
-from ..liveness import Liveness, free_names, mentions, writes
+from ..interpret.escape import callee_path
+from ..ops.pure import OWN, ImpureError
+from ..passes.change import Change
 from ..passes.site import is_pure, with_inner
-from ..text import walk
 from . import tables
 from .bounds import Bounds
 from .compare import Left, gather
 from .confine import Confinement, Guard, Loops, Unrun, compiled
 from .data import Scale, sparse
-from .pure import OWN, ImpureError
 
 Maker = Callable[[Array], Any]
 _RESULT, _STAND_IN = "result of the statement", "stand-in"

@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from ...liveness import local_names, reads
-from ...text import FUNCTIONS, blocks_of
+from ...code.liveness import local_names, reads
+from ...code.text import FUNCTIONS, blocks_of
 
 _CHANGING = {  # methods that change their object, a generator's among them
     *("append", "extend", "insert", "pop", "remove", "clear", "update", "setdefault", "add"),

@@ -5,7 +5,7 @@ import hashlib
 from typing import NamedTuple
 
 from ....core.operands import parse
-from ...text import FUNCTIONS
+from ...code.text import FUNCTIONS
 from .effects import Effects, Reader, Varies, simple_parts
 
 SHOWN = "="  # a displayed value counts as a variable, named by this and its expression

@@ -10,7 +10,7 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from ...liveness import writes
+from ...code.liveness import writes
 from .lineage import digest, statements
 from .receipt import Receipt
 

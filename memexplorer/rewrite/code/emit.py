@@ -1,0 +1,179 @@
+"""From a change to the smallest edit of the user's text: with its names and layout."""
+
+import ast
+import io
+import itertools
+import keyword
+import re
+import tokenize
+from collections.abc import Container, Iterable
+
+from .assertion import is_guard
+from .text import WIDTH, Edit, Lines, Text
+
+
+class BlockedError(Exception):
+    """A pass cannot make its change. The message, if there is one, tells the user why."""
+
+
+def indented(code: str, indent: str = "    ") -> str:
+    return "\n".join(indent + line if line.strip() else line for line in code.split("\n"))
+
+
+def dedented(code: str, indent: str) -> str:
+    return "\n".join(line.removeprefix(indent) for line in code.split("\n"))
+
+
+def code_of(text: Text, statements: list[ast.stmt], edits: Iterable[Edit] = ()) -> str:
+    """Statements with their comments and without their indent."""
+    lines = text.span(statements[0].lineno, statements[-1].end_lineno or 0, edits)
+    return dedented(lines, text.indent(statements[0]))
+
+
+def piece(text: Text, tree: ast.expr, edits: Iterable[Edit] = ()) -> str:
+    """An expression's code, fit to stand by itself."""
+    code = text.of(tree, edits)
+    return one_line(code) if "\n" in code else code
+
+
+def one_line(code: str) -> str:
+    if "#" in code:
+        return ast.unparse(ast.parse(f"({code}\n)", mode="eval"))
+    code = re.sub(r"(?<=[(\[])\s*\n\s*|\s*\n\s*(?=[)\]])", "", code.replace("\\\n", "\n"))
+    return re.sub(r"\s*\n\s*", " ", code)
+
+
+def operand(code: str) -> str:
+    """With parentheses, unless it binds as tightly as a name."""
+    tree = ast.parse(f"({code})", mode="eval").body
+    is_tight = isinstance(tree, ast.Name | ast.Call | ast.Subscript | ast.Attribute | ast.Constant)
+    has_its_own = (tree.lineno, tree.col_offset) > (1, 1)
+    return code if is_tight or has_its_own else f"({code})"
+
+
+def comments_in(text: Text, statement: ast.stmt) -> list[str]:
+    lines = text.span(statement.lineno, statement.end_lineno or 0)
+    if "#" not in lines:
+        return []
+    tokens = tokenize.generate_tokens(io.StringIO(lines.lstrip()).readline)
+    return [token.string for token in tokens if token.type == tokenize.COMMENT]
+
+
+def with_comments(code: str, comments: list[str]) -> str:
+    if len(comments) == 1 and "\n" not in code and len(code + comments[0]) < WIDTH:
+        return f"{code}  {comments[0]}"
+    return "\n".join([*comments, code])
+
+
+def call(head: str, arguments: list[str], room: int, tail: str = "") -> str:
+    """`head(arguments)`, over several lines where it would take more than `room` columns."""
+    if len(whole := f"{head}({', '.join(arguments)}){tail}") <= room:
+        return whole
+    lines = [""]
+    for argument in arguments:
+        if lines[-1] and len(lines[-1]) + len(argument) + 5 > room:
+            lines.append("")
+        lines[-1] += f"{argument}, "
+    return "\n".join([f"{head}(", *(f"    {line.rstrip()}" for line in lines), f"){tail}"])
+
+
+def statement(head: str, code: str, room: int) -> str:
+    """`head` and an expression, broken at its loosest operators where it is too long."""
+    if len(head) + len(code) <= room:
+        return head + code
+    tree = ast.parse(f"({code})", mode="eval").body
+    if isinstance(tree, ast.Call):
+        arguments = [ast.unparse(argument) for argument in (*tree.args, *tree.keywords)]
+        if len(function := head + ast.unparse(tree.func)) < room:
+            return call(function, arguments, room)
+    if opened := _opened(head, tree, room):
+        return "\n".join(opened)
+    lines = _broken(tree, room - 4)
+    return "\n".join([f"{head}(", *(f"    {line}" for line in lines), ")"])
+
+
+_LEVELS = {
+    ast.Add: ("+", 0),
+    ast.Sub: ("-", 0),
+    ast.Mult: ("*", 1),
+    ast.Div: ("/", 1),
+    ast.MatMult: ("@", 1),
+}
+
+
+def _opened(head: str, tree: ast.expr, room: int) -> list[str]:
+    """A product whose last factor is a long sum, with only that sum on lines of its own."""
+    match tree:
+        case ast.BinOp(
+            left, ast.Mult() | ast.Div() as op, ast.BinOp(op=ast.Add() | ast.Sub()) as last
+        ):
+            first = ast.unparse(ast.BinOp(left, op, ast.Name("_"))).removesuffix("_")
+            if len(head + first) < room:
+                return [
+                    f"{head}{first}(",
+                    *(f"    {line}" for line in _broken(last, room - 4)),
+                    ")",
+                ]
+    return []
+
+
+def _broken(tree: ast.expr, room: int) -> list[str]:
+    if len(whole := ast.unparse(tree)) <= room:
+        return [whole]
+    if isinstance(tree, ast.Call):
+        arguments = [ast.unparse(argument) for argument in (*tree.args, *tree.keywords)]
+        return call(ast.unparse(tree.func), arguments, room).split("\n")
+    if not (isinstance(tree, ast.BinOp) and type(tree.op) in _LEVELS):
+        return [whole]
+    level, terms = _LEVELS[type(tree.op)][1], list[tuple[str, ast.expr]]()
+    while isinstance(tree, ast.BinOp) and _LEVELS.get(type(tree.op), ("", -1))[1] == level:
+        terms.insert(0, (f"{_LEVELS[type(tree.op)][0]} ", tree.right))
+        tree = tree.left
+    lines = []
+    for sign, term in [("", tree), *terms]:
+        is_tighter = isinstance(term, ast.BinOp) and (
+            isinstance(term.op, ast.Pow) or _LEVELS.get(type(term.op), ("", -1))[1] > level
+        )
+        code = ast.unparse(term) if is_tighter else operand(ast.unparse(term))
+        if len(sign + code) <= room:
+            lines.append(sign + code)
+        elif is_tighter and (opened := _opened(sign, term, room)):
+            lines += opened
+        else:
+            lines += [f"{sign}(", *(f"    {line}" for line in _broken(term, room - 4)), ")"]
+    return lines
+
+
+def unused(names: str, *taken: Container[str]) -> str:
+    """The first of some names that is free; failing that, the first with a number."""
+    choices = names.split()
+    numbered = (f"{choices[0]}{number}" for number in itertools.count(2))
+    is_free = lambda name: not keyword.iskeyword(name) and not any(name in t for t in taken)  # noqa: E731
+    return next(filter(is_free, itertools.chain(choices, numbered)))
+
+
+def _definition(text: Text, first: ast.stmt, helper: str) -> Lines:
+    """A helper goes above the outermost statement that uses it."""
+    body, index = text.tree.body, text.position[list(text.around(first))[-1][0]]
+    while index and _belongs_to_the_next(body[index - 1], body[index]):
+        index -= 1
+    line = text.first_line(body[index])
+    previous = text.lines[line - 2] if line > 1 else ""
+    gap = "\n" if previous.strip() and not previous.startswith("%%") else ""
+    is_spaced = line > 2 and not previous and not text.lines[line - 3]
+    return Lines(line, line, f"{gap}{helper}\n" + "\n" * is_spaced)
+
+
+def _belongs_to_the_next(statement: ast.stmt, following: ast.stmt) -> bool:
+    starts_a_total = isinstance(following, ast.For) and ast.unparse(statement).endswith(" = 0")
+    return is_guard(statement) or starts_a_total or statement.end_lineno == following.lineno
+
+
+def above(text: Text, statement: ast.stmt, code: str) -> Edit:
+    start = text.start(statement) - len(text.indent(statement))
+    return Edit(start, start, indented(code, text.indent(statement)) + "\n")
+
+
+def below(text: Text, statement: ast.stmt, code: str) -> Edit:
+    end = text.end(statement) + len(text.comment(statement))
+    return Edit(end, end, "\n" + indented(code, text.indent(statement)))

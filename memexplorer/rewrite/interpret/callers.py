@@ -1,0 +1,283 @@
+"""Follows the notebook's other calls of a function, to see that an edit suits them too."""
+
+import ast
+import functools
+import re
+from collections.abc import Callable, Iterable, Mapping
+from types import NoneType
+from typing import Any
+
+from ...core.operands import WORD, Entry, Foreign, Source, Variables, parse
+from ...core.record import Record
+from ...sources import probes
+from ..code.emit import BlockedError
+from ..code.liveness import bound, mentions, updates
+from ..code.reflection import quoted, reflected
+from ..code.text import FUNCTIONS, text_of, walk
+from ..graph import Graph
+from .evidence import Evidence, origin
+from .flow import build
+
+_MOST_CALLERS, _CALLER_WORK = 40, 20_000
+_KEEPING_NOTHING = re.compile(r"\.fuse\b|staticmethod|classmethod")
+_RUNNING_TEXT = {"eval", "exec", "globals", "__magic__"}
+
+
+def problems(graph: Graph) -> set[object]:
+    """What may fail in a run, and what we do not understand of it."""
+    unknown = (node for node in graph.nodes if node.op == "opaque")
+    steps = (node for node in unknown if isinstance(node.tree, ast.expr | ast.AugAssign))
+    return {*graph.doubts, *(origin(node.turn.frame, node.tree) for node in steps)}
+
+
+class Callers:
+    def __init__(
+        self, record: Record, entry: Entry, cells: list[str], namespace: Callable[[], Any]
+    ) -> None:
+        self._record, self._entry, self._cells, self._namespace = record, entry, cells, namespace
+        self._found: dict[str, list[Entry] | str] = {}
+        self._graphs: dict[tuple[object, ...], Graph] = {}
+
+    def check(self, own: Graph, edits: Mapping[Source, str], function: str, home: Source) -> None:
+        """Raise if the rest of the notebook may fail with these edits to a function."""
+        for run in self._runs(own, function, home):
+            if problems(self._graph(run, edits)) - problems(self._graph(run, {})):
+                raise BlockedError(f"another cell calls `{function}` with other arguments")
+
+    def graphs(self, own: Graph, function: str, home: Source) -> list[Graph]:
+        """Those of the other cells that call a function. It raises if there may be more calls."""
+        return [self._graph(run, {}) for run in self._runs(own, function, home)]
+
+    def _runs(self, own: Graph, function: str, home: Source) -> list[Entry]:
+        if function not in self._found:
+            self._found[function] = self._find(own, function, home)
+        if isinstance(runs := self._found[function], str):
+            raise BlockedError(runs)
+        return runs
+
+    def _seen(self, cell: str) -> list[Entry]:
+        """The latest run of each cell that has this text, since cells may be twins."""
+        entries = (span.study.entry for span in self._record.spans if span.is_cell)
+        own = (e for e in entries if e and e.source.text.strip() == cell)
+        return list({entry.source.id or entry.source: entry for entry in own}.values())
+
+    def _entries_of(self, cell: str) -> list[Entry]:
+        """For a cell that we did not see start, the variables as they are now stand in."""
+        stacks, source = self._record.stacks, Source("In[]", cell, 0)
+        return self._seen(cell) or [probes.at_cell(stacks, source, self._namespace())]
+
+    def _graph(self, run: Entry, edits: Mapping[Source, str]) -> Graph:
+        key = (run.source, *edits.items())
+        if key not in self._graphs:
+            self._graphs = {other: graph for other, graph in self._graphs.items() if not other[1:]}
+            self._graphs[key] = _followed(run, edits)
+        return self._graphs[key]
+
+    def graph_with(self, cell: str, lacking: Variables) -> Graph:
+        """That of a cell, with these variables in place of any that it did not or cannot see."""
+        entry = self._entries_of(cell)[-1]
+        table, real = entry.globals, dict(entry.globals)  # functions refer to this very table
+        vague = {name for name in lacking if type(table.get(name)) in (NoneType, Foreign)}
+        if not vague & mentions(parse(cell)):
+            return self._graph(entry, {})
+        table.update({name: lacking[name] for name in vague})
+        try:
+            return _followed(entry, {})
+        finally:
+            table.clear()
+            table.update(real)
+
+    def cells_that_call(self, functions: Iterable[str]) -> list[str]:
+        """The other cells that may call one of these functions, directly or through others."""
+        trees = {cell: parse(cell) for cell in self._cells}
+        texts = (*trees.values(), parse(self._entry.source.text))
+        definitions = [function for tree in texts for function in _definitions(tree)]
+        names = set().union(*(_callers(function, definitions) for function in functions))
+        return [cell for cell, tree in trees.items() if _runs_any(tree, names)]
+
+    def _tree_of(self, cell: str, edits: Iterable[Source]) -> ast.Module:
+        """The very tree that graphs refer to, though the history has stripped the cell's text."""
+        sources = (*edits, *(span.source for span in reversed(self._record.spans) if span.source))
+        return next((text_of(s).tree for s in sources if s.text.strip() == cell), parse(cell))
+
+    def _find(self, own: Graph, function: str, home: Source) -> list[Entry] | str:
+        """The other runs that call a function; or why we cannot know all of its calls."""
+        trees = {cell: self._tree_of(cell, [home]) for cell in self._cells}
+        home_tree = text_of(home).tree
+        texts = list(dict.fromkeys([*trees.values(), text_of(self._entry.source).tree, home_tree]))
+        # A module's top level ran when it was imported, and will not run again.
+        running = [
+            t for t in texts if t is not home_tree or home.cell or home == self._entry.source
+        ]
+        definitions = [each for tree in texts for each in _definitions(tree)]
+        names = _callers(function, definitions)
+        while more := _aliases(texts, names, definitions) - names:
+            names = names.union(*(_callers(name, definitions) for name in more))
+        source = self._entry.source
+        every = {source.text: text_of(source).tree} | trees
+        classes = _classes_of(names, texts)
+        if any(_may_look_up(cell, tree, names, bool(classes)) for cell, tree in every.items()):
+            return f"`{function}` may also be called by way of a string or a magic"
+        is_special = any(name.startswith("__") for name in names) or _is_handed_on(texts, names)
+        related = None if is_special else names | _instances(classes, texts)
+        runs = [
+            e for c, tree in trees.items() if _runs_any(tree, related) for e in self._entries_of(c)
+        ]
+        twins = self._seen(source.text.strip())
+        runs += [
+            e for e in twins if e.source != source and not (source.id and e.source.id == source.id)
+        ]
+        if len(runs) > _MOST_CALLERS:
+            return f"too many cells call `{function}`"
+        graphs = [own, *(self._graph(run, {}) for run in runs)]
+        if any(names & graph.loose or (classes and "." in graph.loose) for graph in graphs):
+            return f"`{function}` is passed to code that cannot be followed"
+        hushed = (turn.frame.tree for graph in graphs[1:] for turn in graph.turns if turn.is_hushed)
+        if any(getattr(tree, "name", "") == function for tree in hushed):
+            return (
+                f"another cell catches the errors of `{function}`, so a rewrite could fail unseen"
+            )
+        followed = set().union(*(graph.met for graph in graphs))
+        used = _used(running, definitions)
+        statements = [s for t in texts for s in t.body if t in running or hasattr(s, "name")]
+        is_whole = all(graph.is_whole for graph in graphs)
+        if not is_whole or not followed.issuperset(_mentions(statements, names, used)):
+            return f"`{function}` is also called from code that cannot be followed"
+        return runs
+
+
+def _followed(entry: Entry, edits: Mapping[Source, str]) -> Graph:
+    evidence = Evidence()
+    evidence.is_learning = True
+    for _ in range(2):
+        graph = build(entry, evidence, _ByText(edits), _CALLER_WORK)
+        if not any(evidence.resolved.values()):
+            break
+    return graph
+
+
+class _ByText(dict[Source, str]):
+    """Edits that also apply to an earlier or later run of the same cell."""
+
+    def get(self, source: Any, default: Any = None) -> Any:
+        return next((new for old, new in self.items() if old.text == source.text), default)
+
+    def __contains__(self, source: Any) -> bool:
+        return self.get(source) is not None
+
+
+def _name_of(tree: ast.AST) -> str | None:
+    is_read = isinstance(getattr(tree, "ctx", None), ast.Load)
+    return (getattr(tree, "id", None) or getattr(tree, "attr", None)) if is_read else None
+
+
+@functools.lru_cache(1024)
+def _named(tree: ast.AST) -> frozenset[str]:
+    return frozenset(filter(None, map(_name_of, walk(tree))))
+
+
+def _callers(function: str, definitions: list[Any]) -> set[str]:
+    """A function, and those that may call it, directly or through others."""
+    names = {function}
+    while more := {d.name for d in definitions if _named(d) & names} - names:
+        names |= more
+    return names
+
+
+def _may_look_up(cell: str, tree: ast.Module, names: set[str], are_methods: bool) -> bool:
+    """Whether a cell may call one of these functions without naming it in its Python."""
+    if not tree.body:
+        return not names.isdisjoint(WORD.findall(cell))
+    if (hidden := reflected(tree)) is None:
+        return bool(_named(tree) & _RUNNING_TEXT) or not names.isdisjoint(quoted(tree))
+    if _named(tree) & {"getattr", "methodcaller"}:
+        return are_methods or not names.isdisjoint(quoted(tree))
+    return not names.isdisjoint(hidden)
+
+
+def _classes_of(names: set[str], texts: list[ast.Module]) -> set[str]:
+    """The classes that have one of these functions as a method."""
+    classes = (node for tree in texts for node in walk(tree) if isinstance(node, ast.ClassDef))
+    return {c.name for c in classes if any(getattr(s, "name", "") in names for s in c.body)}
+
+
+def _instances(classes: set[str], texts: list[ast.Module]) -> set[str]:
+    """Some classes, and all the names that are made with their help."""
+    names, statements = set(classes), [statement for tree in texts for statement in tree.body]
+    while True:
+        makers = (s for s in statements if _named(s) & names)
+        if not (more := set[str]().union(*(bound(s) | updates(s) for s in makers)) - names):
+            return names
+        names |= more
+
+
+def _aliases(texts: list[ast.Module], names: set[str], definitions: list[Any]) -> set[str]:
+    """The variables that may be given one of these functions, a wrapper or a container of it."""
+    found: set[str] = set()
+    factories = {d.name for d in definitions if any(map(_is_deferred, walk(d)[1:]))} & names
+    for statement in (s for tree in texts for s in _running(tree) if _named(s) & names):
+        called = {node.func for node in walk(statement) if isinstance(node, ast.Call)}
+        is_wrapped = _named(statement) & factories or any(map(_is_deferred, walk(statement)))
+        if is_wrapped or any(_name_of(n) in names and n not in called for n in walk(statement)):
+            found |= updates(statement)
+    return found
+
+
+def _is_handed_on(texts: list[ast.Module], names: set[str]) -> bool:
+    """Whether one of these functions is mentioned other than to call it. Any cell may get it."""
+    defined = {function.name for tree in texts for function in _definitions(tree)} & names
+    return any(defined & _handed_on(tree) for tree in texts)
+
+
+@functools.lru_cache(1024)
+def _handed_on(tree: ast.Module) -> frozenset[str]:
+    """The names that a cell mentions other than to call them, or that a decorator may keep."""
+    called = {node.func for node in walk(tree) if isinstance(node, ast.Call)}
+    names = {node.id for node in walk(tree) if isinstance(node, ast.Name) and node not in called}
+    for function in _definitions(tree):
+        if not all(_KEEPING_NOTHING.search(ast.unparse(d)) for d in function.decorator_list):
+            names.add(function.name)
+    return frozenset(names)
+
+
+@functools.lru_cache(1024)
+def _definitions(tree: ast.Module) -> tuple[ast.FunctionDef | ast.AsyncFunctionDef, ...]:
+    return tuple(node for node in walk(tree) if isinstance(node, FUNCTIONS))
+
+
+def _is_deferred(tree: ast.AST) -> bool:
+    return isinstance(tree, (*FUNCTIONS, ast.Lambda, ast.GeneratorExp, ast.Yield))
+
+
+def _running(tree: ast.Module) -> list[ast.stmt]:
+    return [s for s in tree.body if not isinstance(s, (*FUNCTIONS, ast.ClassDef))]
+
+
+def _runs_any(tree: ast.Module, names: set[str] | None) -> bool:
+    if names is None:
+        return any(isinstance(node, ast.Call) for s in _running(tree) for node in walk(s))
+    return any(_named(statement) & names for statement in _running(tree))
+
+
+def _used(texts: list[ast.Module], definitions: list[Any]) -> set[str]:
+    """The names that the top levels mention, and the functions that they may reach."""
+    used = {name for tree in texts for statement in _running(tree) for name in _named(statement)}
+    used |= {d.name for d in definitions if d.name.startswith("__") or d.decorator_list}
+    classes = (c for tree in texts for c in walk(tree) if isinstance(c, ast.ClassDef) and c.bases)
+    used |= {
+        getattr(member, "name", "") for c in classes for member in c.body
+    }  # a base may call it
+    while more := {name for d in definitions if d.name in used for name in _named(d)} - used:
+        used |= more
+    return used
+
+
+def _mentions(statements: list[ast.stmt], names: set[str], used: set[str]) -> list[ast.AST]:
+    """The mentions of these names, but for those in functions that nothing uses."""
+    nodes: list[ast.AST] = list(statements)
+    for node in nodes:
+        if not isinstance(node, FUNCTIONS) or node.name in used:
+            nodes += ast.iter_child_nodes(node)
+        else:
+            nodes.append(node.args)  # its defaults are worked out in any case
+    return [node for node in nodes if _name_of(node) in names]

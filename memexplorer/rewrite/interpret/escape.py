@@ -1,0 +1,189 @@
+"""What code that we do not follow may do with the arrays that it is given.
+
+An array has escaped once such code may refer to it. It is then not overwritten or replaced by a
+copy, and it is deleted only if that code is known to have kept neither it nor its address.
+A callee is judged by what it is, never by the name that it has in the notebook.
+"""
+
+import ast
+import functools
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from ...core.operands import Library, Object
+from ..code.text import walk
+from ..graph import (
+    Access,
+    Array,
+    Buffer,
+    Closure,
+    Method,
+    Node,
+    Plain,
+    Unknown,
+    function_of,
+    has_hooks,
+    parts,
+)
+
+_LookUp = Callable[[str], Any]
+_HOLDS = Access.WRITES | Access.KEEPS
+_NUMERIC = r"(numpy|scipy|cupy|cupyx)\b"
+# The first pattern that matches the start of a callee's path decides. `()` stands for a result.
+_CALLEES = {
+    r"numpy\.ctypeslib|cupy\.cuda|cupyx\.distributed|numba\.cuda|.*dlpack": Access.ANYTHING,
+    r"builtins\.(print|str|repr|format|isinstance|len|type|hasattr)\b": Access.READS,
+    r"(numpy|cupy)\.(save\w*|array2string|array_repr|random\.(seed|default_rng))$": Access.READS,
+    r"(time|posixpath|os\.path)\.|IPython\.(core\.)?display(_functions)?\.display$": Access.READS,
+    r"(matplotlib|mpl_toolkits|seaborn|plotly)\b": Access.KEEPS,
+    r"IPython\.displayhook": Access.SHOWS,
+    r"builtins\.(int|float|complex|bool|abs|round|sum|min|max|any|all)$|math\.": Access.WRITES,
+    r"(numpy|cupy)\.random\.|cupy\.[\w.]*(Kernel|RawModule)\(\)": Access.WRITES,
+    r"scipy\.(interpolate|sparse|spatial|stats)|cupyx\.scipy\.(interpolate|sparse)": _HOLDS,
+    _NUMERIC + r"(\.[a-z_]\w*)*$": Access.WRITES,
+    _NUMERIC: _HOLDS,
+    r"builtins\.(list|tuple|dict|set|open|zip|enumerate|map|filter|sorted|reversed)\b": _HOLDS,
+    r"(pandas|xarray|sklearn|skimage|cucim|PIL|cv2|h5py|imageio|tifffile|astropy|numba)\b": _HOLDS,
+    r"(tqdm|_?pickle|json|copy|_?functools|itertools|collections|logging|_io)\b": _HOLDS,
+}
+# What these make has no effect when it is dropped, as a temporary file or a connection would.
+_DATA = re.compile(_NUMERIC + r"|(pandas|xarray)\b|builtins\.(list|tuple|dict|set)\b")
+_ADDRESSES = re.compile(r"ctypes|data|ptr|data_ptr|__\w*(interface|dlpack|struct)\w*__|toDlpack")
+_METHODS = {"get", "set", *dir(np.ndarray), *dir(list), *dir(dict), *dir(str)}
+_PLAIN_BLOCKS = re.compile(
+    r"(numpy|cupyx|matplotlib|pandas|h5py|warnings|tempfile|tqdm|memexplorer|PIL|_io)\b"
+    r"|builtins\.open|contextlib\.(suppress|nullcontext|redirect_)|cupy\.cuda\.(device\.)?Device"
+)
+
+
+def path_of(value: Any) -> str:
+    """Where in a library a value is from, such as `pandas.DataFrame().sum`, if that is known."""
+    if type(value) is Library:
+        return value.path
+    if type(value) is Plain and type(value.value) is type:
+        return f"{value.value.__module__}.{value.value.__name__}"
+    return value.path if type(value) is Unknown else ""
+
+
+@functools.lru_cache(1024)
+def _of_path(path: str) -> Access:
+    found = (access for pattern, access in _CALLEES.items() if re.match(pattern, path))
+    return next(found, Access.ANYTHING)
+
+
+def callee_path(node: Node) -> str:
+    return path_of(node.turn.values.get(getattr(node.tree, "func", None)))
+
+
+def of_attribute(name: str) -> Access:
+    """What is given away by an array's attribute that the table lacks."""
+    if _ADDRESSES.fullmatch(name):
+        return Access.ANYTHING
+    return _HOLDS if name in ("base", "flat", "mT") else Access.READS
+
+
+def of_looking(given: Any) -> Access:
+    """What `print`, `len` or a format may do."""
+    return Access.WRITES if any(map(has_hooks, parts(given))) else Access.READS
+
+
+def of_call(callee: Any, given: Any) -> Access:
+    """What a call that we do not follow may do, with all that its callbacks may."""
+    access = _of_callee(callee, set()) | of_looking(given)
+    for value in parts(given) if access != Access.READS else ():
+        if type(value) is Closure:
+            access |= _of_callee(value, set())
+    return access
+
+
+def _of_callee(callee: Any, seen: set[ast.AST]) -> Access:
+    if type(callee) is Method and type(callee.function) is str:
+        is_array = type(callee.owner) is Array
+        return (Access.WRITES if is_array else _HOLDS) | of_attribute(callee.function)
+    function = function_of(callee)
+    if type(function) is Closure:
+        scope = {k: v for outer in (function.globals, *function.outer) for k, v in outer.items()}
+        return of_code(function.tree, scope.get, seen)
+    return _of_path(path_of(callee))
+
+
+def of_code(tree: ast.AST, look_up: _LookUp, seen: set[ast.AST] | None = None) -> Access:
+    """What a function, a statement or an expression may do, judged by what it mentions."""
+    seen, access = set() if seen is None else seen, _HOLDS
+    if tree in seen:
+        return access
+    seen.add(tree)
+    for node in walk(tree):
+        if isinstance(node, ast.With | ast.AsyncWith):
+            return Access.ANYTHING
+        if isinstance(node, ast.Attribute):
+            access |= of_attribute(node.attr)
+        elif isinstance(node, ast.Call):
+            access |= _of_callee(_callee_of(node.func, look_up), seen)
+    return access
+
+
+def _callee_of(tree: ast.expr, look_up: _LookUp) -> Any:
+    if isinstance(tree, ast.Name):
+        return look_up(tree.id) or Library(f"builtins.{tree.id}")
+    if not isinstance(tree, ast.Attribute):
+        return None
+    owner = _callee_of(tree.value, look_up)
+    if (path := path_of(owner)) and not path.startswith("builtins."):
+        return Library(f"{path}.{tree.attr}")
+    return Method(owner, tree.attr) if tree.attr in _METHODS else None
+
+
+def of_operation(given: Any) -> Access:
+    """What an operator or an index may do. Another library's object may work lazily."""
+    others = (x for x in parts(given) if type(x) in (Unknown, Object))
+    is_numeric = all(re.match(_NUMERIC + "|builtins", path_of(x)) for x in others)
+    return Access.WRITES if is_numeric else _HOLDS
+
+
+def may_switch_streams(manager: Any) -> bool:
+    """Whether the GPU work under `with` this may run on another stream than the work around it."""
+    return not _PLAIN_BLOCKS.match(path_of(manager))
+
+
+def buffers_behind(value: Any) -> Iterator[Buffer]:
+    """The memory that a value has, and that an unknown one among its parts may be a view of."""
+    found = parts(value)
+    seen = set(map(id, found))
+    for x in found:
+        if type(x) in (Array, Unknown) and x.buffer:
+            yield x.buffer
+        for source in x.sources if type(x) is Unknown else ():
+            if id(source) not in seen:
+                seen.add(id(source))
+                found.append(source)
+
+
+def has_escaped(buffer: Buffer, time: int) -> bool:
+    """Whether anything but the variables that we follow may refer to a buffer by then."""
+    return buffer.escapes <= time
+
+
+def may_be_changed(buffer: Buffer) -> bool:
+    """Whether code that we do not follow may write into a buffer at some time."""
+    return any(Access.WRITES in each.access for each in (buffer, *buffer.may_be))
+
+
+def may_free(buffer: Buffer) -> bool:
+    """Whether a buffer is sure to go with its last variable, and nothing can miss it."""
+    return Access.KEEPS not in buffer.access
+
+
+def may_drop(value: Any) -> bool:
+    """Whether letting go of a value early frees its memory, and does nothing else."""
+    for x in parts(value):
+        if type(x) is Object and (x.has_escaped or "__del__" in (x.kind or x).attributes):
+            return False
+        if type(x) is Unknown and not _DATA.match(x.path):
+            return False
+        if type(x) in (Array, Unknown) and x.buffer and not may_free(x.buffer):
+            return False
+    return True

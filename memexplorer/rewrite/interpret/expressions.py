@@ -1,0 +1,367 @@
+"""Evaluates expressions on abstract values. What fails to evaluate becomes an opaque node."""
+
+import ast
+import dataclasses
+from collections.abc import Hashable, Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+
+from ...core.operands import Library, Object, Sparse
+from ..code.liveness import local_names, reached_by, reads, stores_in
+from ..code.text import walk
+from ..graph import (
+    NEVER,
+    OLDER,
+    PROPERTIES,
+    Access,
+    Array,
+    Closure,
+    Method,
+    Plain,
+    Unknown,
+    concrete,
+    has_hooks,
+    parts,
+)
+from ..ops import indexing
+from ..ops.effect import Call, Effect, Result, apart
+from ..ops.table import OPERATORS
+from . import escape, python
+from .evidence import maker, origin
+from .machine import FAILURES, Machine, buffers_in, form_of
+from .mutation import mutated
+
+
+def _is_guessed(value: Any) -> bool:
+    lengths = (n for x in parts(value) if type(x) is Plain for n in x.lengths)
+    return any(length.array.buffer.is_picked for length in lengths)
+
+
+def unsteady(value: Any, *, is_known: bool = True) -> Any:
+    """An item of a list, which stands for the others too."""
+    if type(value) is tuple:
+        return tuple(unsteady(item, is_known=is_known) for item in value)
+    if type(value) is not Plain:
+        return value
+    return dataclasses.replace(value, is_steady=False, is_known=value.is_known and is_known)
+
+
+def _path_of_items(whole: Any) -> str:
+    """A library's container holds that library's things, and one of Python's own holds anything."""
+    path = escape.path_of(whole)
+    return f"{path}()" if path and not path.startswith(("builtins", "collections")) else ""
+
+
+class Expressions(Machine):
+    _methods: ClassVar[dict[type, Any]] = {}
+
+    def assign(self, target: ast.expr, value: Any) -> None:
+        raise NotImplementedError
+
+    def defined_in_the_text(self, name: str) -> Any:
+        raise NotImplementedError
+
+    def value(self, tree: ast.expr) -> Any:
+        nodes, kind = self.graph.nodes, type(tree)
+        start = len(nodes)
+        self.graph.work += 1
+        if kind not in self._methods:
+            self._methods[kind] = getattr(type(self), f"_{kind.__name__.lower()}", None)
+        method = self._methods[kind]
+        value = method(self, tree) if method else self.skip(tree)
+        self.turn.values[tree], self.turn.times[tree] = value, (start, len(nodes))
+        return value
+
+    def skip(self, tree: ast.AST, *given: Any) -> Any:
+        """Add a node for a construct that we do not follow."""
+        values = [self.look_up(name) for name in reads(tree)]
+        path = {ast.DictComp: "builtins.dict()", ast.Set: "builtins.set()"}.get(type(tree), "")
+        access = escape.of_code(tree, self.look_up)
+        return self.opaque(tree, values, given, access=access, path=path)
+
+    def look_up(self, name: str) -> Any:
+        frame = self.frame
+        if name in frame.locals:
+            return frame.locals[name]
+        if frame is not self.top and name in local_names(frame.tree):
+            return None
+        for scope in (*frame.outer, frame.globals):
+            if name in scope:
+                return scope[name]
+        return self.defined_in_the_text(name) or python.builtin(self, name)
+
+    def _read(self, value: Any, tree: ast.expr) -> Any:
+        """What a variable or an attribute gives. The record may know what we do not."""
+        if id(value) in self.untracked:
+            self.escape(value, Access.WRITES)
+            return Unknown(None, None, tuple(parts(value)), f"builtins.{type(value).__name__}()")
+        if type(value) is Unknown and value.origin:
+            seen = self.evidence.observed(self.turn, tree)
+            if any(seen):
+                largest = max(filter(None, seen), key=lambda x: getattr(x, "nbytes", 0))
+                self.evidence.resolved.setdefault(value.origin, largest)
+                if len({*map(form_of, seen), form_of(self.evidence.resolved[value.origin])}) > 1:
+                    self.evidence.doubtful.add(value.origin)
+        elif type(value) in (Closure, Method, Object):
+            self.graph.met.add(tree)
+        elif id(value) in self.graph.iterators:
+            self.node("change", tree).reaches = self.births[id(value)][0]
+        return self.load(value, tree)
+
+    def _constant(self, tree: ast.Constant) -> Any:
+        return Plain(tree.value, len(self.graph.turns))
+
+    def _name(self, tree: ast.Name) -> Any:
+        if (value := self.look_up(tree.id)) is None:
+            self.graph.doubts.add(tree.id)
+            return Unknown()
+        return self._read(value, tree)
+
+    def _spread(self, trees: list[ast.expr]) -> list[Any]:
+        values = []
+        for tree in trees:
+            if not isinstance(tree, ast.Starred):
+                values.append(self.value(tree))
+            elif type(inside := self.value(tree.value)) in (tuple, list):
+                values += inside
+            else:
+                values.append(Method(inside, "*"))  # no rule or function takes this
+        return values
+
+    def _tuple(self, tree: ast.Tuple | ast.List) -> Any:
+        values = self._spread(tree.elts)
+        if any(type(x) is Method and x.function == "*" for x in values):
+            return self.opaque(tree, values, access=Access.KEEPS | Access.WRITES)
+        return tuple(values) if isinstance(tree, ast.Tuple) else self.born(values)
+
+    _list = _tuple
+
+    def _dict(self, tree: ast.Dict) -> Any:
+        keys = [self.value(key) if key else Unknown() for key in tree.keys]
+        values = list(map(self.value, tree.values))
+        try:
+            return self.born(dict(zip(map(concrete, keys), values, strict=True)))
+        except FAILURES:
+            return self.opaque(tree, values, access=Access.KEEPS | Access.WRITES)
+
+    def _slice(self, tree: ast.Slice) -> Any:
+        bounds = (tree.lower, tree.upper, tree.step)
+        return slice(*(self.value(bound) if bound else self.plain(None) for bound in bounds))
+
+    def _joinedstr(self, tree: ast.JoinedStr) -> Any:
+        shown = [
+            self.value(part.value) for part in tree.values if isinstance(part, ast.FormattedValue)
+        ]
+        self.opaque(tree, shown, access=escape.of_looking(shown))
+        return Plain("", is_known=False)
+
+    def _namedexpr(self, tree: ast.NamedExpr) -> Any:
+        self.assign(tree.target, value := self.value(tree.value))
+        self.opaque(tree, value)
+        return self.load(value, tree.target)
+
+    def _lambda(self, tree: ast.Lambda | ast.FunctionDef) -> Any:
+        frame, args = self.frame, tree.args
+        given = [*args.posonlyargs, *args.args][::-1]
+        pairs = [
+            *zip(given, args.defaults[::-1], strict=False),
+            *zip(args.kwonlyargs, args.kw_defaults, strict=True),
+        ]
+        defaults = {arg.arg: self.value(default) for arg, default in pairs if default}
+        self.escape(defaults, Access.KEEPS)
+        self.let_go(defaults, end=NEVER)
+        outer = [] if frame.locals is frame.globals else [frame.locals, *frame.outer]
+        return Closure(frame.text, tree, frame.globals, outer, defaults)
+
+    def operate(self, tree: ast.AST, op: type, operands: list[Any], **named: Any) -> Any:
+        try:
+            arrays = [x for x in operands if type(x) is Array]
+            if op is ast.Not:
+                return python.operate(self, op, [self.truth(operands[0])])
+            if op is ast.MatMult and arrays and Sparse in map(type, operands):
+                return self._sparse_product(tree, *operands)
+            if not arrays or op not in OPERATORS:
+                return python.operate(self, op, operands)
+            library = "cupy" if any(x.library == "cupy" for x in arrays) else "numpy"
+            return self.call_row(Call(OPERATORS[op][0], library), tree, operands, named)
+        except FAILURES:
+            is_text = op is ast.Mod and type(getattr(operands[0], "value", None)) is str
+            return self.opaque(tree, operands, access=Access.READS if is_text else None)
+
+    def _sparse_product(self, tree: ast.AST, left: Any, right: Any) -> Any:
+        x = left if type(left) is Array else right
+        if left.shape[-1] != right.shape[0] or x.ndim > 2 or left.library != right.library:
+            raise ValueError("the operands do not fit")
+        shape, dtype = (*left.shape[:-1], *right.shape[1:]), np.result_type(left.dtype, right.dtype)
+        effect = Effect([(x, apart(x.ndim))], [Result(shape, dtype, apart(len(shape)))])
+        return self.add(Call("sparse product", x.library), tree, effect)
+
+    def _binop(self, tree: ast.BinOp) -> Any:
+        return self.operate(tree, type(tree.op), [self.value(tree.left), self.value(tree.right)])
+
+    def _unaryop(self, tree: ast.UnaryOp) -> Any:
+        if isinstance(tree.op, ast.USub) and type(getattr(tree.operand, "value", None)) is int:
+            return self.plain(-tree.operand.value)  # type: ignore[attr-defined]
+        return self.operate(tree, type(tree.op), [self.value(tree.operand)])
+
+    def _compare(self, tree: ast.Compare) -> Any:
+        values = [self.value(tree.left), *map(self.value, tree.comparators)]
+        results = [self.operate(tree, type(op), values[i : i + 2]) for i, op in enumerate(tree.ops)]
+        if isinstance(tree.ops[0], ast.Is | ast.IsNot) and not isinstance(tree.left, ast.Name):
+            results[0].born = OLDER  # an attribute or an item may be None another time
+        if self.is_asserting and len(set(map(_is_guessed, values))) > 1:
+            return Plain(True, is_known=False)
+        if len(results) == 1:
+            return results[0]
+        truths = list(map(self.truth, results))
+        return self.plain(all(truth.value for truth in truths), truths)
+
+    def truth(self, value: Any) -> Plain:
+        if type(value) is Plain:
+            return self.derived("bool", self.plain(bool(value.value), value))
+        if type(value) in (tuple, list, dict):
+            return Plain(bool(value))
+        if has_hooks(value) and type(value) is Object:
+            self.opaque(self.turn.statement, value, access=Access.WRITES)
+        if type(value) is Array:
+            return self.truth(python.read_out(self, value))
+        return Plain(True, is_known=type(value) in (Closure, Library))
+
+    def _boolop(self, tree: ast.BoolOp) -> Any:
+        truths = []
+        for part in tree.values:
+            truths.append(truth := self.truth(value := self.value(part)))
+            if truth.is_known and truth.value == isinstance(tree.op, ast.Or):
+                break
+        if any(map(reads, tree.values[len(truths) :])):
+            self.skipped(tree, truths * truth.is_steady)
+            self.pass_by(tree.values[len(truths) :])
+        if type(value) is Plain:
+            return self.plain(value.value, value, truths)
+        self.node("branch", tree).settings = truths
+        return value if all(truth.is_known for truth in truths[:-1]) else self.opaque(tree, value)
+
+    def _ifexp(self, tree: ast.IfExp) -> Any:
+        test = self.truth(self.value(tree.test))
+        self.node("branch", tree).settings = [test]
+        taken, other = (tree.body, tree.orelse)[:: 1 if test.value else -1]
+        is_early = any(self.look_up(name) is None for name in reads(other))  # in a first turn
+        if test.is_known and (test.is_steady or is_early):
+            self.graph.met.update(walk(other))
+            self.pass_by([other])
+            return self.value(taken)
+        was_aside, self.is_aside = self.is_aside, True
+        aside, self.is_aside = self.value(other), was_aside
+        value = self.value(taken)
+        return value if test.is_known and type(aside) is Unknown else self.with_doubt(value, aside)
+
+    def _attribute(self, tree: ast.Attribute) -> Any:
+        base, name = self.value(tree.value), tree.attr
+        if type(base) in (Library, Array):  # it is not the user's function of the same name
+            self.graph.met.add(tree)
+        try:
+            if type(base) is Library:
+                return python.library_attribute(self, base, name)
+            if type(base) is Object and base.is_class and name == "__name__":
+                return Plain(base.name)
+            if type(base) is Object:
+                found = self.attribute(base, name)
+                if type(found) is Unknown and name not in base.attributes:  # it may be a property
+                    return self.opaque(tree, base, access=Access.WRITES)
+                return self._read(found, tree)
+            if type(base) is Array and name in ("T", "real", "imag"):
+                return self.call_row(Call(name.replace("T", "transpose"), ""), tree, [base], {})
+            if type(base) is Array and name in (*PROPERTIES, *["strides"] * self.is_asserting):
+                return python.array_property(self, base, name)
+            if type(base) in (Array, list, dict):
+                if type(base) is Array and (access := escape.of_attribute(name)):
+                    self.escape(base, access)
+                return Method(base, name)
+            if type(base) is Sparse and name == "T":
+                return Sparse(base.library, base.shape[::-1], base.dtype)
+            if type(base) is slice:
+                return getattr(base, name)
+            if type(base) is Plain and not name.startswith("_"):
+                found = getattr(base.value, name)
+                if type(found) is type or not callable(found):
+                    return self.plain(found, base)
+        except FAILURES:
+            pass
+        path = "builtins.str" if type(getattr(base, "value", 0)) is str else escape.path_of(base)
+        if name != "data" and escape.of_attribute(name) == Access.ANYTHING:
+            self.escape(base, Access.ANYTHING)
+        key = origin(self.frame, tree)
+        return self._read(self.unknown(key, base, path=path and f"{path}.{name}"), tree)
+
+    def attribute(self, owner: Object, name: str) -> Any:
+        if name in owner.attributes or owner.kind is None:
+            return owner.attributes[name]
+        member = owner.kind.attributes[name]
+        return Method(owner, member) if type(member) is Closure else member
+
+    def _subscript(self, tree: ast.Subscript) -> Any:
+        return self.item(tree, self.value(tree.value), self.value(tree.slice))
+
+    def item(self, tree: ast.Subscript, base: Any, index: Any) -> Any:
+        try:
+            if type(base) is Array:
+                effect = self.indexed(tree, base, index)
+                name = "view" if len(effect.inputs) == 1 else "gather"
+                name = "select" if any(indexing.is_mask(x) for x, _ in effect.inputs[1:]) else name
+                return self.add(Call(name, base.library), tree, effect)
+            if type(base) is Library:
+                ranges = list(index) if type(index) is tuple else [index]
+                return self.call_row(Call(*python.split(base)[::-1]), tree, ranges, {})
+            if type(base) in (tuple, list, dict):
+                if type(index) is Plain and not index.is_steady:
+                    return self._any_item(tree, base, index)
+                return self._read(base[concrete(index)], tree)
+            return python.evaluate(self, lambda a, b: a[b], base, index)
+        except FAILURES:
+            self.evidence.ask(self.turn, tree, Method(base, "__getitem__"), [index], {})
+            return self.opaque(tree, base, index, path=_path_of_items(base))
+
+    def _any_item(self, tree: ast.Subscript, base: Any, index: Plain) -> Any:
+        """In the turns that we skip, the index picks other items."""
+        items = list(base.values()) if type(base) is dict else base
+        item = base[index.value] if index.is_known or type(base) is dict else base[0]
+        if len(set(map(form_of, items))) > 1:
+            return self.with_doubt(self.load(item, tree), Unknown())
+        if len({getattr(x, "shape", 0) for x in items}) > 1:
+            self.graph.sampled.update(buffers_in(item))
+        return unsteady(self._read(item, tree), is_known=index.is_known)
+
+    def indexed(self, tree: ast.AST, base: Array, index: Any) -> Any:
+        def share(mask: Array) -> float:
+            """Selections by one mask must come out equally long."""
+            known = self.evidence.shares
+            here = known.get(maker(self.graph, mask.buffer), max(known.values(), default=1))
+            here = known.get(origin(self.frame, tree), here)
+            here = self.shares.setdefault(
+                (self.turn, mask.shape), self.shares.get(mask.buffer, here)
+            )
+            return self.shares.setdefault(mask.buffer, here)
+
+        return indexing.index(base, index, share)
+
+    def item_of(self, whole: Any, key: Hashable) -> Any:
+        return self.unknown(key, whole, path=_path_of_items(whole))
+
+    def pass_by(self, trees: Sequence[ast.AST]) -> None:
+        """Note what code may change that has not run here, but may for other inputs."""
+        if (time := self.may_have_run(trees)) < NEVER:
+            self.node("change", trees[0]).reaches = time
+
+    def may_have_run(self, trees: Sequence[ast.AST]) -> int:
+        """Mark the arrays that such code may write. Returns when the oldest of it all was made."""
+        if (names := mutated(trees, self.look_up)) == set():
+            return NEVER
+        is_exact = names is not None and not any(names & stores_in(tree) for tree in trees)
+        mentioned = set[str]().union(*map(reached_by, trees))
+        values = [self.look_up(name) for name in (names if is_exact else mentioned) or ()]
+        for buffer in (buffers := buffers_in(values)):
+            buffer.unseen = self.now
+        if not is_exact or not all(type(x) in (Array, Plain) for x in values):
+            return OLDER
+        return min((each.born for b in buffers for each in (b, *b.may_be)), default=NEVER)

@@ -1,0 +1,398 @@
+"""Follows blocks, branches, loops and calls; and so builds the graph of some code."""
+
+import ast
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from ...core.operands import Entry, Source, Variables
+from ..code.deadline import keep_time
+from ..code.liveness import deferred_reads, writes
+from ..code.text import Text, text_of, walk
+from ..graph import (
+    NEVER,
+    OLDER,
+    Access,
+    Array,
+    Buffer,
+    Closure,
+    Frame,
+    Graph,
+    NotUnderstoodError,
+    Plain,
+    Turn,
+    Unknown,
+    parts,
+)
+from ..ops import timing
+from . import escape
+from .evidence import Evidence, origin
+from .loops import CLOSE_TURNS, MOST_SETTLING
+from .machine import FAILURES, form_of
+from .statements import Statements
+
+MOST_WORK, _MOST_CALLS, _WHILE_TURNS, _MOST_SYNTAX = 60_000, 12, 2, 2000
+_EXITS = (ast.Break, ast.Continue, ast.Return, ast.Raise)
+
+
+class _Exit(BaseException):
+    """Leaves blocks as the statement of this kind does."""
+
+    def __init__(self, kind: type, value: Any = None) -> None:
+        self.kind, self.value = kind, value
+
+
+class Interpreter(Statements):
+    _calls = 0
+    _handled: frozenset[str] = frozenset()
+
+    def block(self, statements: list[ast.stmt], parent: Turn | None) -> None:
+        turns: list[Turn] = []
+        frame, variables = self.frame, self.frame.snapshots.take(self.frame.locals)
+        for statement in statements:
+            keep_time()
+            if parent is None and (corrected := self.evidence.corrections(frame, statement)):
+                frame.locals.update(corrected)
+                frame.snapshots.touched |= corrected.keys()
+                variables = frame.snapshots.take(frame.locals)
+            turn = Turn(statement, frame, parent, turns, variables, self.turn_number + 1, self.now)
+            self.turn = turn
+            turn.handled, turn.is_aside = self._handled, self.is_aside
+            turn.weight = self.weight
+            turns.append(turn)
+            if parent and parent.frame is frame:
+                parent.inner.append(turn)
+            self.graph.turns.append(turn)
+            self.graph.is_whole &= self.graph.work < self.most_work
+            run = getattr(self, f"_run_{type(statement).__name__.lower()}", self._skip)
+            is_huge = not hasattr(statement, "body") and len(walk(statement)) > _MOST_SYNTAX
+            try:
+                (run if self.graph.is_whole and not is_huge else self._skip)(statement)
+            except (RecursionError, *FAILURES):
+                self.frame, self.turn = turn.frame, turn
+                self._skip(statement)
+            except _Exit:
+                self.frame, self.turn = frame, turn
+                self.pass_by(statements[len(turns) :])
+                raise
+            finally:
+                turn.end, self.turn = self.now, parent or turn
+                turn.after = variables = frame.snapshots.take(frame.locals)
+
+    def _run_return(self, statement: ast.Return) -> None:
+        raise _Exit(
+            ast.Return, self.value(statement.value) if statement.value else self.plain(None)
+        )
+
+    def _run_break(self, statement: ast.stmt) -> None:
+        raise _Exit(type(statement))
+
+    _run_continue = _run_raise = _run_break
+
+    def aside(self, run: Callable[[], object]) -> Variables | None:
+        """Follow code that we take not to have run. Returns the variables, if it ends normally."""
+        frame, turn = self.frame, self.turn
+        before, state = dict(frame.locals), (self.is_aside, self.weight)
+        self.is_aside = True
+        try:
+            run()
+            return dict(frame.locals)
+        except _Exit as leaving:
+            self.escape(leaving.value)
+            return dict(frame.locals) if leaving.kind in (ast.Break, ast.Continue) else None
+        finally:
+            self.frame, self.turn, (self.is_aside, self.weight) = frame, turn, state
+            frame.snapshots.touched |= {
+                n for n in frame.locals | before if frame.locals.get(n) is not before.get(n)
+            }
+            frame.locals.clear()
+            frame.locals.update(before)
+
+    def _merge(self, other: Variables | None, names: frozenset[str]) -> None:
+        variables = self.frame.locals
+        for name in names if other else ():
+            if (value := self.with_doubt(variables.get(name), (other or {}).get(name))) is not None:
+                variables[name] = value
+        self.frame.snapshots.touched |= names
+
+    def _run_if(self, statement: ast.If) -> None:
+        turn, test = self.turn, self.truth(self.value(statement.test))
+        self.node("branch", statement).settings = [test]
+        takes = test.value if test.is_known else self._likely(statement)
+        taken, other = (statement.body, statement.orelse)[:: 1 if takes else -1]
+        if test.is_known and test.is_steady:
+            self.graph.met.update(node for skipped in other for node in walk(skipped))
+            self.pass_by(other)
+            self.block(taken, turn)
+            return
+        variables = self.aside(lambda: self.block(other, turn))
+        self.block(taken, turn)
+        self._merge(variables, writes(statement))
+
+    def _likely(self, statement: ast.If) -> bool:
+        """The branch that the record shows at work, or else one that does not leave early."""
+        key, evidence = origin(self.frame, statement.test), self.evidence
+        if evidence.is_learning:
+            ran = evidence.has_allocated(self.frame, statement.body)
+            leaves = isinstance(statement.body[-1], _EXITS)
+            is_only = not evidence.has_allocated(self.frame, statement.orelse)
+            returns = isinstance(statement.body[-1], ast.Return)
+            evidence.branches[key] = ran and (not leaves or (returns and is_only))
+        return evidence.branches.get(key, False)
+
+    def _loop(self, statement: ast.For | ast.While, turns: Iterable[object]) -> None:
+        turn, weight = self.turn, self.weight
+        try:
+            for _ in turns:
+                try:
+                    self.block(statement.body, turn)
+                except _Exit as leaving:
+                    if leaving.kind is not ast.Continue:
+                        raise
+                if self.weight > weight or isinstance(statement, ast.While):
+                    self._unsettle(statement)
+            self.pass_by(statement.body if not turn.inner else [])
+            self.block(statement.orelse, turn)
+        except _Exit as leaving:
+            if leaving.kind is not ast.Break:
+                raise
+        finally:
+            self.weight = weight
+            if isinstance(statement, ast.While) or (turn.inner and turn.inner[-1].weight > weight):
+                self.may_have_run([statement])  # the turns that we skip may write other arrays
+
+    def _unsettle(self, loop: ast.stmt) -> None:
+        """Numbers that a loop changes would be others, had we followed each of its turns."""
+        for name in writes(loop):
+            if type(value := self.frame.locals.get(name)) is Plain:
+                self.frame.locals[name] = dataclasses.replace(value, is_steady=False)
+                self.frame.snapshots.touched.add(name)
+
+    def _run_for(self, statement: ast.For) -> None:
+        iterable, key = self.value(statement.iter), ("turns", origin(self.frame, statement.iter))
+        if self.evidence.is_learning and self.evidence.has_allocated(self.frame, statement.body):
+            self.evidence.branches[key] = True
+        if self.evidence.branches.get(key) or _has_items(statement.iter, iterable):
+            self.graph.turning.add(statement)
+        items = self.turns(statement.iter, iterable)
+        turns = (self.assign(statement.target, item) for item in items)  # type: ignore[func-returns-value]
+        if self.evidence.branches.get(key) is False and not self.evidence.is_unseen(self.turn):
+            self._merge(self.aside(lambda: self._loop(statement, turns)), writes(statement))
+        else:
+            self._loop(statement, turns)
+
+    def _run_while(self, statement: ast.While) -> None:
+        def turns() -> Iterable[None]:
+            turn = self.turn
+            is_close, before = self.follows_closely(), None
+            for count in range(CLOSE_TURNS if is_close else MOST_SETTLING):
+                test = self.truth(self.value(statement.test))
+                self.node("branch", statement).settings = [Plain(True)]
+                if test.is_known and not test.value:
+                    return
+                kinds = {name: form_of(x) for name, x in self.frame.locals.items()}
+                is_settled, before = kinds == before, kinds
+                if count >= _WHILE_TURNS and is_settled and not (is_close and test.is_known):
+                    break
+                yield None
+            self.graph.unfinished.add(turn)
+
+        self._loop(statement, turns())
+
+    def _guarded(self, body: list[ast.stmt], errors: list[ast.expr]) -> None:
+        trees = (part for error in errors for part in getattr(error, "elts", [error]))
+        names = {getattr(tree, "id", None) or getattr(tree, "attr", "") for tree in trees}
+        outer, self._handled = self._handled, self._handled | names
+        try:
+            self.block(body, self.turn)
+        finally:
+            self._handled = outer
+
+    def _run_with(self, statement: ast.With) -> None:
+        outer = self.stream, self.device
+        for item in statement.items:
+            manager = self.value(item.context_expr)
+            self.switch_devices(manager)
+            if escape.may_switch_streams(manager) or self.device != outer[1]:
+                self.opaque(statement, manager, access=Access.ANYTHING)
+                self.stream = item
+            if item.optional_vars:
+                entered = self.opaque(item.optional_vars, manager, path=escape.path_of(manager))
+                self.assign(item.optional_vars, entered)
+        calls = (
+            item.context_expr for item in statement.items if isinstance(item.context_expr, ast.Call)
+        )
+        catching = (
+            call for call in calls if ast.unparse(call.func).endswith(("suppress", "raises"))
+        )
+        try:
+            self._guarded(statement.body, [error for call in catching for error in call.args])
+        finally:
+            if self.stream in statement.items:
+                self.stream, self.device = outer
+
+    def _run_try(self, statement: ast.Try) -> None:
+        turn = self.turn
+        self.node("branch", statement).settings = [Plain(True)]
+        try:
+            try:
+                kinds = [
+                    handler.type or ast.Name("BaseException") for handler in statement.handlers
+                ]
+                self._guarded(statement.body, kinds or [ast.Name("finally")])
+            except _Exit as leaving:
+                if leaving.kind is not ast.Raise or not statement.handlers:
+                    raise
+                self.block(statement.handlers[0].body, turn)
+                return
+            for handler in statement.handlers:
+                variables = self.aside(functools.partial(self._handle, handler, turn))
+                self._merge(variables, writes(handler) - {handler.name})
+            self.block(statement.orelse, turn)
+        finally:
+            self.block(statement.finalbody, turn)
+
+    def _handle(self, handler: ast.ExceptHandler, turn: Turn) -> None:
+        if handler.name:
+            self._store(handler.name, Unknown())
+        self.block(handler.body, turn)
+
+    def call_function(self, function: Closure, args: list[Any], named: Variables) -> Any:
+        tree, caller, turn = function.tree, self.frame, self.turn
+        if self._calls >= _MOST_CALLS or _is_beyond_us(tree):
+            raise NotUnderstoodError
+        variables = self._arguments(function, args, named)
+        frame = Frame(function.text, tree, variables, function.globals, function.outer, self.now)
+        frame.since = dict.fromkeys(variables, self.now)
+        arrays = [x for x in args if type(x) is Array]
+        fuses = (
+            function.is_fused and not self.is_fusing and any(x.library == "cupy" for x in arrays)
+        )
+        self.frame, self._calls, self.is_fusing = frame, self._calls + 1, self.is_fusing or fuses
+        result: Any = self.plain(None)
+        try:
+            if isinstance(tree, ast.Lambda):
+                self.turn = Turn(
+                    turn.statement, frame, turn, [], variables, self.turn_number, self.now
+                )
+                self.turn.is_aside = self.is_aside
+                result = self.value(tree.body)
+            else:
+                self.block(tree.body, turn)
+        except _Exit as leaving:
+            if leaving.kind is not ast.Return:
+                raise
+            result = leaving.value
+        finally:
+            self.frame, self.turn, self._calls = caller, turn, self._calls - 1
+            self.is_fusing &= not fuses
+            for name, value in variables.items():
+                self.let_go(value, name, frame)
+        if enclosed := [variables.get(name) for name in deferred_reads(tree)]:
+            self.escape(enclosed, Access.KEEPS)  # an inner function may outlive this call
+            stored = (x for x in parts([args, function.globals]) if type(x) is Closure)
+            is_stored = any(scope is variables for x in stored for scope in x.outer)
+            if is_stored or any(type(x) is Closure for x in parts(result)):
+                self.let_go(enclosed, end=NEVER)
+        if fuses:
+            self._launch(frame, arrays, result)
+        if type(result) is Array and result.buffer.born >= frame.start:
+            result.is_temporary = result.buffer.escapes == NEVER and result.is_dense
+        return result
+
+    def _launch(self, frame: Frame, arrays: list[Array], result: Any) -> None:
+        """Fused code allocates only its results, and moves each array once."""
+        node = self.node("kernel", frame.tree, arrays)
+        self.let_go(arrays)
+        results = [x for x in parts(result) if type(x) is Array]
+        for x in results:
+            x.buffer = self.buffer("cupy", x.nbytes, node, is_new=True)
+        speed = timing.SPEEDS["cupy"]
+        moved = {x.buffer: x.nbytes for x in (*arrays, *results)}
+        node.inputs, node.launch = [], 1.5 * speed.launch * (not self.is_aside)
+        inside = self.graph.nodes[frame.start : node.time]
+        reduced = sum(n.inputs[0].size for n in inside if n.combine) / timing.FUSED_REDUCTION
+        node.work = (1.5 * sum(moved.values()) / speed.bytes + reduced) * (not self.is_aside)
+
+    def _arguments(self, function: Closure, args: list[Any], named: Variables) -> Variables:
+        spec = function.tree.args
+        names = [arg.arg for arg in (*spec.posonlyargs, *spec.args)]
+        every = [*names, *(arg.arg for arg in spec.kwonlyargs)]
+        variables = {
+            name: dataclasses.replace(value, born=self.turn_number)
+            if type(value) is Plain
+            else value
+            for name, value in function.defaults.items()
+        }
+        variables |= dict(zip(names, args, strict=False))
+        variables |= {name: value for name, value in named.items() if name in every}
+        extra = {name: value for name, value in named.items() if name not in every}
+        if variables.keys() != set(every) or (args[len(names) :] and not spec.vararg):
+            raise NotUnderstoodError
+        if spec.vararg:
+            variables[spec.vararg.arg] = tuple(args[len(names) :])
+        if spec.kwarg:
+            variables[spec.kwarg.arg] = extra
+        elif extra:
+            raise NotUnderstoodError
+        return variables
+
+
+def _has_items(tree: ast.expr, iterable: Any) -> bool:
+    """Whether that is sure. A list or an array may have been picked by a test of the data."""
+    if type(iterable) is Plain:
+        return iterable.is_known and bool(iterable.value)
+    return (type(iterable) is tuple or isinstance(tree, ast.List)) and bool(iterable)
+
+
+@functools.lru_cache(1024)
+def _is_beyond_us(function: ast.AST) -> bool:
+    return any(
+        isinstance(node, ast.Yield | ast.YieldFrom | ast.Nonlocal) for node in walk(function)
+    )
+
+
+def _with_at(entry: Entry, text: Text) -> ast.With | None:
+    """The `with` statement that was measured, in a version of its text."""
+    originals = text_of(entry.source).withs
+    for old, new in zip(originals, text.withs, strict=False):
+        is_there = old.lineno <= entry.line < max(old.body[0].lineno, old.lineno + 1)
+        if is_there and len(originals) == len(text.withs):
+            return new
+    return None
+
+
+def build(
+    entry: Entry,
+    evidence: Evidence,
+    edits: Mapping[Source, str],
+    most_work: int = MOST_WORK,
+) -> Graph:
+    """The graph of the entry's code with these edits."""
+    run = Interpreter(edits, evidence, most_work)
+    text = text_of(entry.source, edits.get(entry.source))
+    variables = run.convert(entry.globals)
+    statements: list[ast.stmt] = text.tree.body
+    scope: ast.AST = text.tree
+    if entry.line:
+        block = _with_at(entry, text)
+        statements, scope = (block.body, text.scope(block)) if block else ([], scope)
+    local = variables if entry.locals is None else run.convert(entry.locals)
+    for number in (x for x in parts(variables) if type(x) is Plain):
+        if isinstance(number.value, float | complex | np.inexact):  # it may come from an array
+            number.data = frozenset([Buffer("", 0, OLDER, OLDER)])
+    run.frame = run.top = Frame(text, scope, local, variables, [], 0)
+    with suppress(_Exit):
+        run.block(statements, None)
+    for name, value in local.items():
+        run.let_go(value, name, run.top, NEVER)
+        if evidence.is_learning and type(value) is Unknown and value.origin:
+            evidence.resolved.setdefault(value.origin, (entry.final or {}).get(name))
+    for table in run.tables():
+        run.let_go(table, end=NEVER)
+    run.graph.results |= {name: local[name] for name in local if name in run.top.since}
+    return run.graph

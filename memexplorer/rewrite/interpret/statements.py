@@ -1,0 +1,286 @@
+"""Runs assignments, imports and definitions on abstract values."""
+
+import ast
+import dataclasses
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any
+
+from ...core.operands import Library, Object, Variables
+from ...sources.variables import PACKAGES
+from ..code.assertion import is_overlap_test
+from ..code.liveness import bound, declared, mentions, reads, writes
+from ..code.names import Names, exported
+from ..code.text import walk
+from ..graph import (
+    NEVER,
+    SHOWN,
+    Access,
+    Array,
+    Closure,
+    Frame,
+    NotUnderstoodError,
+    Plain,
+    Unknown,
+    concrete,
+    function_of,
+    has_hooks,
+)
+from ..ops import indexing
+from ..ops.effect import Call
+from ..ops.table import ROWS
+from . import escape, python
+from .calls import Calls
+from .evidence import origin
+from .machine import FAILURES, buffers_in
+
+_STORES = Access.KEEPS | Access.WRITES
+
+
+def _may_change_things(callee: Any) -> bool:
+    function = function_of(callee)
+    return type(function) is Unknown or (
+        type(function) is Closure and not is_overlap_test(function.tree)
+    )
+
+
+def _is_a_hook(member: ast.stmt) -> bool:
+    """Whether a class's member may run without being called by its name."""
+    if not isinstance(member, ast.FunctionDef):
+        return any(isinstance(node, ast.Call | ast.Lambda) for node in walk(member))
+    decorators = set(map(ast.unparse, member.decorator_list)) - {"staticmethod", "classmethod"}
+    is_special = member.name.startswith("__") and member.name not in ("__init__", "__call__")
+    return is_special or bool(decorators)
+
+
+class Statements(Calls):
+    def _skip(self, statement: ast.stmt) -> None:
+        self.skip(statement)
+        for name in writes(statement):
+            self._store(name, self.unknown((origin(self.frame, statement), name)))
+
+    def _run_pass(self, _: ast.stmt) -> None:
+        pass
+
+    _run_global = _run_pass
+
+    def _run_expr(self, statement: ast.Expr) -> None:
+        value = self.value(statement.value)
+        if statement is self.frame.text.tree.body[-1] and self.frame.text.source.cell:
+            self.let_go(value, end=NEVER)  # `Out` keeps it
+            if type(value) is not Plain or value.value is not None:
+                self.graph.results[SHOWN] = value
+
+    def _run_assert(self, statement: ast.Assert) -> None:
+        start, self.is_asserting = len(self.graph.buffers), True
+        holds = self.truth(self.value(statement.test))
+        self.is_asserting = False
+        called = (self.turn.values.get(getattr(n, "func", None)) for n in walk(statement.test))
+        if any(map(_may_change_things, called)):  # its steps were left out
+            self.skip(statement)
+        if not (holds.is_known and holds.is_steady and holds.value):
+            self.graph.doubts.add(ast.unparse(statement.test))
+        if self.graph.buffers[start:] or self._looks_at_data(statement):
+            del self.graph.buffers[start:]
+            given = [self.look_up(name) for name in reads(statement)]
+            self.opaque(statement.test, given, access=Access.READS)
+
+    def _looks_at_data(self, statement: ast.Assert) -> bool:
+        nodes = map(self.turn.nodes.get, walk(statement.test))
+        return any(node and node.op == "opaque" and node.inputs for node in nodes)
+
+    def _run_assign(self, statement: ast.Assign | ast.AnnAssign) -> None:
+        if statement.value:
+            value = self.value(statement.value)
+            for target in getattr(statement, "targets", None) or [statement.target]:  # type: ignore[union-attr]
+                self.assign(target, value)
+
+    _run_annassign = _run_assign
+
+    def _run_augassign(self, statement: ast.AugAssign) -> None:
+        target, op = statement.target, type(statement.op)
+        old = self.value(target)
+        value = self.value(statement.value)
+        is_array = type(old) is Array and (old.ndim or old.library == "cupy")
+        if type(old) is list:
+            self.opaque(statement, old, value, access=_STORES)
+            self.lose_track_of(old)
+            return
+        new = self.operate(statement, op, [old, value], **{"out": old} if is_array else {})
+        picking = self.turn.nodes.get(target)
+        if is_array and picking and picking.op in ("view", "load"):
+            return
+        if isinstance(target, ast.Subscript):
+            self._put(target, self.turn.values[target.value], self.turn.values[target.slice], new)
+        else:
+            self.assign(target, new)
+
+    def _run_delete(self, statement: ast.Delete) -> None:
+        for target in statement.targets:
+            if not isinstance(target, ast.Name):
+                self.skip(target)
+                for name in reads(target):
+                    if type(container := self.look_up(name)) in (list, dict):
+                        self.lose_track_of(container)
+            elif self.look_up(target.id) is None:
+                self.graph.doubts.add(target.id)
+            else:
+                for buffer in buffers_in(self.look_up(target.id)):
+                    buffer.is_read = True
+                self._store(target.id, None)
+
+    def _store(self, name: str, value: Any) -> None:
+        frame = self.frame
+        if frame.locals is frame.globals or name not in declared(frame.tree):
+            self.bind(frame, name, value)
+        elif not self.change(frame.globals, self.turn.statement, value):
+            pass
+        elif frame.globals is self.top.locals:
+            self.bind(self.top, name, value)
+        else:
+            self.let_go(frame.globals.get(name))
+            frame.globals[name] = value or Unknown()
+
+    def assign(self, target: ast.expr, value: Any) -> None:
+        if isinstance(target, ast.Name):
+            self._store(target.id, value)
+        elif isinstance(target, ast.Tuple | ast.List):
+            for part, item in zip(target.elts, self._unpacked(target, value), strict=True):
+                self.assign(part.value if isinstance(part, ast.Starred) else part, item)
+        elif isinstance(target, ast.Subscript):
+            self._put(target, self.value(target.value), self.value(target.slice), value)
+        elif isinstance(target, ast.Attribute):
+            owner = self.value(target.value)
+            member = owner.kind.attributes.get(target.attr) if getattr(owner, "kind", 0) else None
+            if type(owner) is Object and not (has_hooks(owner) and type(member) is Unknown):
+                if self.change(owner, target, value):
+                    self.let_go(owner.attributes.get(target.attr))
+                    owner.attributes[target.attr] = value
+                return
+            self.opaque(target, owner, value, access=_STORES)
+            self.let_go(value, end=NEVER)
+            if type(owner) is Array and isinstance(target.value, ast.Name):
+                changed: Any = Unknown()
+                with suppress(*FAILURES):
+                    if target.attr == "shape":
+                        changed = self.call_row(Call("reshape", ""), target, [owner, value], {})
+                self._store(target.value.id, changed)
+
+    def _unpacked(self, target: ast.Tuple | ast.List, value: Any) -> Iterable[Any]:
+        count = len(target.elts)
+        if not any(isinstance(part, ast.Starred) for part in target.elts):
+            if type(value) in (tuple, list) and len(value) == count:
+                return list(value)
+            if type(value) is Array and value.shape[:1] == (count,):
+                views = (self.indexed(target, value, Plain(i)) for i in range(count))
+                return [self.add(Call("view", value.library), target, view) for view in views]
+        self.escape(value, Access.WRITES)
+        items = [self.item_of(value, (origin(self.frame, target), i)) for i in range(count)]
+        for item in items:
+            if type(item) is Unknown:
+                item.buffer = next(iter(buffers_in(value)), None)
+        return items
+
+    def _put(self, target: ast.Subscript, base: Any, index: Any, value: Any) -> None:
+        try:
+            if type(base) is Array:
+                effect = self.indexed(target, base, index)
+                if len(effect.inputs) > 1:
+                    self.add(Call("scatter", base.library), target, indexing.scatter(effect, value))
+                    return
+                effect.results = [effect.results[0]._replace(base=base)]
+                view = self.add(Call("view", base.library), target, effect)
+                self.turn.values[target] = view
+                store = ROWS["copyto"].rule(Call("copyto", base.library), view, value)
+                self.add(Call("copyto", base.library), self.turn.statement, store)
+            elif type(base) in (list, dict):
+                key = concrete(index)
+                is_new = type(base) is dict and key not in base
+                self.let_go(None if is_new else base[key])
+                if count := self.change(base, target, value):
+                    base[key] = value
+                    for buffer in buffers_in(value) if is_new and not index.is_steady else ():
+                        buffer.copies = count if buffer.born >= 0 else 1
+            else:
+                raise NotUnderstoodError
+        except FAILURES:
+            self.opaque(target, base, index, value, access=None if type(base) is Array else _STORES)
+            if type(base) is not Array:
+                self.let_go(value, end=NEVER)
+
+    def _run_import(self, statement: ast.Import | ast.ImportFrom) -> None:
+        home = f"{statement.module}." if isinstance(statement, ast.ImportFrom) else ""
+        for alias in statement.names:
+            name = alias.asname or alias.name.partition(".")[0]
+            path = home + (alias.name if alias.asname else name)
+            if name == "*":
+                self._import_all(home[:-1])
+            elif path.partition(".")[0] not in PACKAGES:
+                old, key = self.frame.locals.get(name), (origin(self.frame, statement), name)
+                self._store(name, old if type(old) is Object else self.unknown(key, path=path))
+            else:
+                base, _, last = path.rpartition(".")
+                self._store(
+                    name,
+                    python.library_attribute(self, Library(base), last) if base else Library(path),
+                )
+
+    _run_importfrom = _run_import
+
+    def _import_all(self, module: str) -> None:
+        """A module that has not been imported yet may replace any name, Python's own too."""
+        names, text = exported(module), mentions(self.frame.text.tree)
+        for name in sorted(text if names is None else text & names):
+            if module.partition(".")[0] in PACKAGES and names is not None:
+                self._store(name, python.library_attribute(self, Library(module), name))
+            else:
+                key = (origin(self.frame, self.turn.statement), name)
+                self._store(name, self.unknown(key, path=f"{module}.{name}"))
+
+    def defined_in_the_text(self, name: str) -> Any:
+        """A helper or an import that an edit has added to a text whose top level we do not run."""
+        text, frame = self.frame.text, self.frame
+        if text.source not in self.edits:
+            return None
+        kinds = (ast.FunctionDef, ast.Import)
+        makers = (s for s in Names([text.tree]).assignments(name) if isinstance(s, kinds))
+        if not (added := [s for s in makers if text.home[s][0] is text.tree]):
+            return None
+        self.frame = Frame(text, text.tree, frame.globals, frame.globals, [], self.now)
+        getattr(self, f"_run_{type(added[0]).__name__.lower()}")(added[0])
+        self.frame = frame
+        return frame.globals.get(name)
+
+    def _run_functiondef(self, statement: ast.FunctionDef) -> None:
+        function = self._lambda(statement)
+        for decorator in reversed(statement.decorator_list):
+            wrapper = self.value(decorator)
+            if wrapper == Library("cupy.fuse") and type(function) is Closure:
+                function = dataclasses.replace(function, is_fused=True)
+            else:
+                is_known = Access.ADDRESSES not in escape.of_call(wrapper, function)
+                path = f"{escape.path_of(wrapper)}()" if is_known else ""
+                function = self.opaque(decorator, function, path=path)
+        self._store(statement.name, function)
+
+    def _run_classdef(self, statement: ast.ClassDef) -> None:
+        bases = [x for x in map(self.value, statement.bases) if x != Library("builtins.object")]
+        methods = [s for s in statement.body if isinstance(s, ast.FunctionDef)]
+        is_special = any(method.name.endswith(("attr__", "attribute__")) for method in methods)
+        is_special |= bool(statement.decorator_list or statement.keywords or bases[1:])
+        if is_special or any(type(base) is not Object for base in bases):
+            self._skip(statement)
+            return
+        members: Variables = {}
+        for base in reversed(bases):
+            members |= base.attributes
+        for member in statement.body:
+            members |= dict.fromkeys(bound(member), Unknown())
+            if isinstance(member, ast.FunctionDef) and not member.decorator_list:
+                members[member.name] = self._lambda(member)
+            elif isinstance(member, ast.Assign) and isinstance(member.value, ast.Constant):
+                members |= dict.fromkeys(bound(member), Plain(member.value.value))
+            elif not isinstance(member, ast.FunctionDef | ast.Pass) and reads(member):
+                members |= dict.fromkeys(bound(member), self.skip(member))
+        hooks = any(map(_is_a_hook, statement.body)) or any(base.has_hooks for base in bases)
+        self._store(statement.name, Object(members, None, True, statement.name, hooks))

@@ -1,0 +1,54 @@
+"""Finds the arrays that may be other than a graph shows, in the turns of a loop that it skips."""
+
+import ast
+from collections import Counter
+from collections.abc import Callable
+
+from ..code.text import walk
+from ..graph import Access, Buffer, Graph, Node, Plain
+from . import escape
+
+
+def in_kind(graph: Graph) -> set[Buffer]:
+    """What comes from an unknown call that runs several times, of which the record shows one."""
+    runs = Counter[ast.AST]()
+    for node in graph.nodes:
+        runs[node.tree] += node.weight if node.op == "opaque" else 0
+    if not graph.sampled and all(count <= 1 for count in runs.values()):
+        return set()
+    return _made_from(graph, lambda node: runs[node.tree] > 1 and not _follows_its_inputs(node))
+
+
+def in_length(graph: Graph) -> set[Buffer]:
+    """Those, and what is cut or made with a number that differs from turn to turn."""
+    return in_kind(graph) | _made_from(graph, has_unsteady_size)
+
+
+def has_unsteady_size(node: Node) -> bool:
+    if node.op == "view":
+        slices = (tree for tree in walk(node.tree) if isinstance(tree, ast.Slice))
+        numbers = [node.turn.values.get(end) for s in slices for end in ast.iter_child_nodes(s)]
+    else:
+        numbers = [*node.settings, *(number for number, _ in node.extents)]
+        numbers += [] if node.inputs else node.numbers
+    counts = (x for x in numbers if type(x) is Plain and not isinstance(x.value, str))
+    is_a_range = node.op == "arange"
+    return any(not x.is_steady and (is_a_range or type(x.value) is not float) for x in counts)
+
+
+def _made_from(graph: Graph, is_source: Callable[[Node], bool]) -> set[Buffer]:
+    found = set(graph.sampled)
+    for node in graph.nodes:
+        if node.outputs and is_source(node):
+            found.update(x.buffer for x in node.outputs)
+        elif any(x.buffer in found for x in node.inputs):
+            found.update(x.buffer for x in node.outputs if x.buffer.born >= node.time)
+    return found
+
+
+def _follows_its_inputs(node: Node) -> bool:
+    """Whether it is a library's computation, whose results are alike when its arrays are."""
+    is_computing = node.access == Access.WRITES and bool(escape.callee_path(node))
+    given = (node.turn.values.get(tree) for tree in walk(node.tree))
+    is_computing &= all(x.is_steady or type(x.value) is float for x in given if type(x) is Plain)
+    return node.op != "opaque" or (is_computing and bool(node.inputs))

@@ -1,0 +1,1 @@
+"""What a graph needs: its peak, its floor, and the sizes that were not recorded."""

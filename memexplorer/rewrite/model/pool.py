@@ -1,0 +1,161 @@
+"""Replays a graph on a model of CuPy's pool, where a small block can keep a large one stuck."""
+
+import itertools
+import random
+from collections import defaultdict
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass
+
+from ..graph import OLDER, Buffer, Graph, Node
+
+# The pieces of one segment, in order: a size, and what names a live block or None for a cached one.
+Layout = list[tuple[int, Hashable]]
+# A time, an order, a key, and a size, which is 0 for a free. Without a key it releases the cache.
+Event = tuple[int, int, Hashable, int]
+_MOST_COPIES, GRAIN, _SMALL = 64, 512, 1 << 17
+
+
+@dataclass(eq=False)
+class _Piece:
+    size: int
+    segment: list["_Piece"]
+    is_free: bool = True
+    key: Hashable = None
+
+
+def in_grains(size: float) -> int:
+    """The nearest size that a block can have."""
+    return max(round(size / GRAIN), 1) * GRAIN
+
+
+def events_of(graph: Graph, *, is_result_first: bool = False) -> list[Event]:
+    """Older blocks go by their serials, and the others by their buffers.
+
+    `is_result_first` is for the calls whose order of allocations was not seen.
+    """
+    events: list[Event] = []
+    results: dict[int, list[Buffer]] = defaultdict(list)
+    for buffer in (b for b in graph.buffers if b.size and (b.born != OLDER or b.is_read)):
+        results[buffer.born].append(buffer)
+        events.append((buffer.last, 2, buffer.serial if buffer.born == OLDER else buffer, 0))
+    for node in graph.nodes:
+        own = results[node.time]
+        steps = _as_seen(node, own) if node.steps and not node.plan else None
+        if steps is None:
+            made = [(buffer, size) for buffer in own for size in _copies(buffer)]
+            passing = [((node, "plan"), node.plan), (node, node.workspace - node.plan)]
+            both = [*made, *passing] if is_result_first else [*passing, *made]
+            steps = [*(step for step in both if step[1]), *[(node, 0)] * bool(node.workspace)]
+            events += [(node.plan_end, 2, (node, "plan"), 0)] * bool(node.plan)
+        events += [(node.time, 1, key, size) for key, size in steps]
+    return sorted(events, key=lambda event: event[:2])
+
+
+def _copies(buffer: Buffer) -> list[int]:
+    count = min(buffer.copies, _MOST_COPIES)
+    return [buffer.size * buffer.copies // count] * count
+
+
+def _as_seen(node: Node, results: list[Buffer]) -> list[tuple[Hashable, int]] | None:
+    """The recorded steps of its kind of call, at its own size; None if they do not suit it."""
+    sizes = {serial: size for serial, size in node.steps if size}
+    kept = sizes.keys() - {serial for serial, size in node.steps if not size}
+    if len(kept) != len(results) or any(buffer.copies > 1 for buffer in results):
+        return None
+    levels = itertools.accumulate(size or -sizes[serial] for serial, size in node.steps)
+    extra = max(levels) - sum(map(sizes.__getitem__, kept))
+    share = node.workspace / extra if extra and node.workspace else 1
+    if (not extra) if node.workspace else extra > _SMALL:
+        return None
+    ranked = sorted(results, key=lambda buffer: buffer.size)
+    own = dict(zip(sorted(kept, key=sizes.__getitem__), ranked, strict=True))
+    return [
+        (own[serial], own[serial].size)
+        if serial in own
+        else ((node, serial), size and in_grains(size * share))
+        for serial, size in node.steps
+    ]
+
+
+class Pool:
+    """It takes the best fit and splits it. At its limit, it returns segments that are all free."""
+
+    def __init__(self, layouts: Iterable[Layout], limit: int, tie: int = 0) -> None:
+        """Between equal blocks, the real pool goes by addresses that we cannot foresee.
+
+        This takes the first where `tie` is 0, the least split at 1, and the most split at -1.
+        Any other number is a seed.
+        """
+        self._limit, self._total, self._tie = limit, 0, tie
+        self._random, self.has_tied = random.Random(tie), False
+        self.stuck: dict[Buffer, int] = {}  # what each kept from the driver, while over the limit
+        self._free: list[_Piece] = []
+        self._live: dict[Hashable, list[_Piece]] = {}
+        for layout in layouts:
+            segment: list[_Piece] = []
+            for size, key in layout:
+                segment.append(piece := _Piece(size, segment, False))
+                self._live.setdefault(key, []).append(piece)
+                self._total += size
+        self.free(None)
+        self._release()
+        self.highest = self._total  # the most that it had to hold from the driver
+
+    def _release(self) -> None:
+        self._total -= sum(piece.size for piece in self._free if len(piece.segment) == 1)
+        self._free = [piece for piece in self._free if len(piece.segment) > 1]
+
+    def _best_fit(self, size: int) -> _Piece | None:
+        least = min((piece.size for piece in self._free if piece.size >= size), default=0)
+        fits = [piece for piece in self._free if piece.size == least]
+        if len(fits) < 2 or all(len(piece.segment) == 1 for piece in fits):
+            return fits[0] if fits else None
+        self.has_tied = True
+        if abs(self._tie) > 1:
+            return self._random.choice(fits)
+        return min(fits, key=lambda piece: self._tie * len(piece.segment))
+
+    def _blame(self) -> None:
+        """A segment is stuck until the last of its arrays goes."""
+        for segment in {id(piece.segment): piece.segment for piece in self._free}.values():
+            owners = [p.key for p in segment if type(p.key) is Buffer and not p.is_free]
+            if last := max(owners, key=lambda buffer: buffer.last, default=None):
+                size = sum(piece.size for piece in segment if piece.is_free)
+                self.stuck[last] = max(self.stuck.get(last, 0), size)
+
+    def allocate(self, key: Hashable, size: int) -> None:
+        if piece := self._best_fit(size):
+            self._free.remove(piece)
+        else:
+            if self._total + size > self._limit:
+                self._release()
+            piece, self._total = _Piece(size, []), self._total + size
+            piece.segment.append(piece)
+            self.highest = max(self.highest, self._total)
+            if self._total > self._limit:
+                self._blame()
+        if piece.size > size:
+            self._free.append(rest := _Piece(piece.size - size, piece.segment))
+            piece.segment.insert(piece.segment.index(piece) + 1, rest)
+        piece.size, piece.is_free, piece.key = size, False, key
+        self._live.setdefault(key, []).append(piece)
+
+    def free(self, key: Hashable) -> None:
+        for piece in self._live.pop(key, ()):
+            place = piece.segment.index(piece)
+            for other in piece.segment[max(place - 1, 0) : place + 2]:
+                if other.is_free:
+                    piece.size += other.size
+                    piece.segment.remove(other)
+                    self._free.remove(other)
+            piece.is_free = True
+            self._free.append(piece)
+
+    def replay(self, events: list[Event], releases: Iterable[int] = ()) -> None:
+        """The cache is released after the nodes given."""
+        extra: list[Event] = [(time, 3, None, 0) for time in releases]
+        for _, _, name, size in sorted(events + extra, key=lambda event: event[:2]):
+            if size:
+                self.allocate(name, size)
+            else:
+                self._release() if name is None else self.free(name)

@@ -1,0 +1,181 @@
+"""Follows a difference in rounding through a graph, to the first step that can magnify it.
+
+Any step can, unless it is listed as gentle. A subtraction may cancel every other digit, and so it
+is not. Even a gentle step can, where a loop feeds the error back, or where it adds terms whose
+signs another array decides.
+"""
+
+import ast
+import heapq
+import re
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from ..code.text import LOOPS
+from ..graph import Access, Array, Buffer, Graph, Node, Plain, Scalar, Turn, parts
+from ..interpret.deeds import is_shown
+
+PRICE = "It rounds differently, and a later step can magnify that."
+_COPYING = """float complex astype copy copyto get array asarray asnumpy ascontiguousarray real imag
+    trace diag diagonal triu tril transpose swapaxes moveaxis expand_dims squeeze flip flipud fliplr
+    reshape ravel flatten broadcast_to tile repeat roll concatenate stack hstack vstack column_stack
+    append take take_along_axis view gather select scatter kernel change max min amax amin sort"""
+_SUMMING = {"add", "sum", "mean", "nansum", "nanmean", "cumsum", "trace"}
+_SUMMING |= {"matmul", "dot", "einsum", "tensordot"}
+_LINEAR = {*_SUMMING, "mul", "multiply", "outer", "negative", "conj", "conjugate", ".conj"}
+_LINEAR |= {"ndimage.gaussian_filter", "ndimage.uniform_filter"}
+_POSITIVE = {"abs", "absolute", "square", "hypot", "linalg.norm", "exp", "sqrt"}
+# These pass an error on without making it larger than the values are, whatever those may be.
+_GENTLE = {*_COPYING.split(), *_LINEAR, "maximum", "minimum", "clip", "tanh", "median"}
+_GENTLE |= _POSITIVE - {"exp", "sqrt"}
+_POSITIVE |= {"zeros", "ones"}
+# These are gentle only on values that cannot have cancelled.
+_STEEP_AT_ZERO = {"sqrt", "log", "log2", "log10", "divide", "truediv", "power", "pow"}
+_KEEPING_SIGNS = {"add", "multiply", "divide", "astype", "copy", "sum", "mean", "max"}
+# These do not depend on the last digits.
+_BLIND = {"isnan", "isinf", "isfinite", "ndim", "shape", "size", "len"}
+_BLIND |= {"zeros_like", "ones_like", "empty_like", "branch", "loop"}
+_CLOSE = re.compile(r"\w+\.(allclose|isfinite)\([^<=>]*(tol=[^<=>]*)*$")
+_ADDING = {"add", "copyto", "copy", "concatenate", "stack", "append"}
+
+
+def _buffers(value: Any) -> list[Buffer]:
+    found = [x.buffer for x in parts(value) if type(x) is Array]
+    found += [other for buffer in found for other in buffer.may_be]
+    return found + [buffer for x in parts(value) if type(x) is Plain for buffer in x.data]
+
+
+class Errors:
+    """The values of a graph that would round differently, and the step that magnifies that.
+
+    With `is_slight`, they differ at most as a library's do for another size of batch.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        is_source: Callable[[Node], bool],
+        given: Iterable[Any] = (),
+        *,
+        is_slight: bool = False,
+    ) -> None:
+        # For each: the steps of loops that it has been through.
+        self._inexact = dict.fromkeys(_buffers(list(given)), frozenset[ast.AST]())
+        self._cancelled = set(self._inexact)  # those whose errors may be as large as they are
+        self._negated: set[Buffer] = set()  # adding one of these subtracts
+        self._positive: set[Buffer] = set()
+        # Another array decides the signs of these, so a sum of them may cancel.
+        self._weighted: set[Buffer] = set()
+        self._graph, self._is_source, self._is_slight = graph, is_source, is_slight
+        steps: Any = heapq.merge(graph.scalars, graph.nodes, key=lambda step: step.time)
+        self.magnifier: Turn | None = next((s.turn for s in steps if self._magnifies(s)), None)
+
+    def reach(self, value: Any) -> bool:
+        return not self._inexact.keys().isdisjoint(_buffers(value))
+
+    def _magnifies(self, step: Node | Scalar) -> bool:
+        return self._at_a_node(step) if isinstance(step, Node) else self._at_a_number(step)
+
+    def _at_a_number(self, step: Scalar) -> bool:
+        if step.op in _BLIND or not (inputs := step.inputs & self._inexact.keys()):
+            return False
+        self._inexact[step.output] = frozenset().union(*map(self._inexact.__getitem__, inputs))
+        if has_cancelled := step.op == "add" or not self._cancelled.isdisjoint(inputs):
+            self._cancelled.add(step.output)
+        if step.op in ("format", "round") and is_shown(step.turn):
+            return False
+        if step.kind.__name__.startswith(("int", "uint", "bool", "long")):
+            return True
+        return has_cancelled if step.op in _STEEP_AT_ZERO else step.op not in _GENTLE
+
+    def _at_a_node(self, node: Node) -> bool:
+        is_source, given = self._is_source(node), _buffers([node.inputs, node.numbers])
+        is_alias = node.op in ("load", "view") and node.outputs[0].buffer in given
+        if node.op in _BLIND or (is_alias and not is_source):
+            return False
+        is_weighted = self._is_weighted(node)
+        is_negated, is_positive = self._note_the_signs(node, given)
+        if not ((inputs := [b for b in given if b in self._inexact]) or is_source):
+            return False
+        passed = frozenset[ast.AST]().union(*map(self._inexact.__getitem__, inputs))
+        if node.tree in passed and (is_source or node.op not in _ADDING):
+            return True  # a loop feeds the error back
+        if node.op == "opaque" and (inputs or not node.outputs):
+            if isinstance(statement := node.turn.statement, ast.Assert):
+                return not _CLOSE.match(ast.unparse(statement.test))
+            return Access.WRITES in node.access or not is_shown(node.turn)
+        if node.op == "allclose":
+            return not is_shown(node.turn)
+        made = [*node.outputs, *filter(None, [node.writes])]
+        floats = [x.buffer for x in made if x.dtype.kind in "fc"]
+        is_steep = bool(inputs) and (len(floats) < len(made) or self._is_steep(node, is_negated))
+        if inputs and is_weighted:
+            is_steep |= node.op in _SUMMING
+            self._weighted.update(floats)
+        is_repeated = any(isinstance(turn.statement, LOOPS) for turn in node.turn.outwards())
+        self._inexact |= dict.fromkeys(floats, passed | {node.tree} if is_repeated else passed)
+        if node.op == "exp" or (is_positive and self._cancelled.isdisjoint(inputs)):
+            self._cancelled.difference_update(floats)
+        else:
+            self._cancelled.update(floats)
+        return is_steep
+
+    def _is_weighted(self, node: Node) -> bool:
+        """Whether an exact array that may be negative takes part, here or in an earlier product."""
+        arrays = {x.buffer for x in node.inputs if x.ndim and x.dtype.kind not in "bu"}
+        is_signed = node.op in _LINEAR and bool(arrays - self._inexact.keys() - self._positive)
+        return not self._is_slight and (is_signed or not self._weighted.isdisjoint(arrays))
+
+    def _note_the_signs(self, node: Node, given: list[Buffer]) -> tuple[bool, bool]:
+        """Returns whether an operand has been negated, and whether no result can be negative."""
+        made, numbers = {x.buffer for x in node.outputs}, [n.value for n in node.numbers]
+        is_negated = any(map(_is_negative, numbers)) or not self._negated.isdisjoint(given)
+        if node.op == "negative" or (is_negated and node.op in _KEEPING_SIGNS):
+            self._negated |= made
+        is_square = (node.op, numbers) == ("power", [2])
+        is_square |= node.op == "multiply" and len(given) == 2 and given[0] is given[1]
+        keeps_signs = node.op in _KEEPING_SIGNS and self._positive.issuperset(given)
+        if is_positive := is_square or node.op in _POSITIVE or (keeps_signs and not is_negated):
+            self._positive |= made
+        else:
+            self._positive -= made
+        return is_negated, is_positive
+
+    def _is_steep(self, node: Node, is_negated: bool) -> bool:
+        if node.op == "subtract" or (node.op == "add" and is_negated):
+            return not (self._is_slight and self._is_an_exponent(node))
+        if node.op in ("exp", "special.softmax"):  # an absolute error becomes a relative one
+            dtype = node.outputs[0].dtype
+            return dtype.kind == "c" or not (self._is_slight or dtype == "f8")
+        if node.op == "where":
+            return node.inputs[0].buffer in self._inexact
+        if node.op in _STEEP_AT_ZERO:
+            return not self._cancelled.isdisjoint(_near_zero(node))
+        return node.op not in _GENTLE and not (self._is_slight and node.op.startswith("fft."))
+
+    def _is_an_exponent(self, node: Node) -> bool:
+        """Whether `exp` is next to read a difference, as in a softmax."""
+        out = node.writes or node.outputs[0]
+        later = self._graph.nodes[node.time + 1 : out.buffer.last + 1]
+        readers = [n for n in later if n.op != "load" and out.buffer in _buffers(n.inputs)]
+        is_overwritten = bool(readers) and out.buffer in _buffers(readers[0].outputs)
+        return [n.op for n in readers[: 1 if is_overwritten else None]] == ["exp"]
+
+
+def _is_negative(number: Any) -> bool:
+    return isinstance(number, int | float) and number < 0
+
+
+def _near_zero(node: Node) -> list[Buffer]:
+    """The operands of a root, a power or a quotient that must not be near zero."""
+    tree: Any = node.tree
+    numbers = [number.value for number in node.numbers]
+    if node.op == "power" and numbers and all(type(n) is int and 0 < n <= 8 for n in numbers):
+        return []
+    if node.op == "divide" and isinstance(tree, ast.BinOp | ast.AugAssign):
+        return _buffers(node.turn.values.get(tree.right if hasattr(tree, "right") else tree.value))
+    return _buffers([node.inputs, node.numbers])
+
+
+def is_float(node: Node) -> bool:
+    return any(x.dtype.kind in "fc" for x in node.outputs)

@@ -1,0 +1,1 @@
+"""What the runs of cells did to the kernel, and which of that a rerun would repeat."""

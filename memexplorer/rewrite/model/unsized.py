@@ -1,0 +1,350 @@
+"""The code whose needs a model lacks, and that may therefore break the promise of a plan.
+
+Code that has not run counts unless it is known to need little. Code that has run counts if the
+record has blocks from it that the model has not.
+"""
+
+import ast
+import functools
+import importlib.util
+import math
+import re
+import sys
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, NamedTuple
+
+from ...core.libraries import is_library
+from ...core.operands import Library, Object, Source, parse
+from ...core.record import Record
+from ...core.spans import Span
+from ...core.stacks import Frame
+from ..code.liveness import reads
+from ..code.places import Locator, is_magic, line_of, place_in, quoted
+from ..code.text import FUNCTIONS, walk
+from ..graph import Array, Closure, Graph, Node, Plain, Turn, Unknown, has_hooks, parts
+from ..interpret.deeds import is_used_up
+from ..interpret.escape import callee_path, path_of
+from ..interpret.evidence import Evidence, origin
+from ..plan.obstacles import peak_maker
+from . import guesses
+
+NOTICEABLE = 200  # an array matters from this share of the largest
+# These give a number, a string or nothing, whatever they are given.
+_SCALAR = re.compile(
+    r"builtins\.(print|str|repr|format|isinstance|len|type|hasattr|int|float|bool|range|id)\b"
+    r"|IPython\.(displayhook|(core\.)?display)|math\.|memexplorer\b"
+)
+# These make no large array, unless they are given one or a function to call.
+_LIGHT = re.compile(
+    r"(builtins(?!\.(eval|exec|__import__|pow|divmod))|time|datetime|os|posix\w*|sys|pathlib|glob|platform|gc"
+    r"|warnings|logging|argparse|re|json|string|random|itertools|collections|typing|types|tqdm"
+    r"|contextlib|tempfile|dataclasses|_io|matplotlib(?!.*imread)|mpl_toolkits)\b"
+    r"|cupy\.(get_default_\w+|cuda\.(Event|get_\w+|runtime\.(get|memGet|\w+Version)))"
+    r"|cupy\.(\w+Kernel|RawModule|cuda\.(device\.)?Device)(\(\))?$|cupy\.cuda\..*Device\(\)\."
+    r"|.*\.(\w*seed|set_\w+|set|seterr|synchronize|is_available|device|__version__)(\(\))?$"
+)
+# Given small arrays, these make no larger one. Others may, as `repeat` and `hist2d` do.
+_IN_PROPORTION = re.compile(
+    r"list|tuple|dict|set|zip|enumerate|sorted|reversed|iter|next|min|max|sum|abs|round|any|all"
+    r"|complex|append|extend|insert|update|add|setdefault|get|format|join|write|dumps?|tqdm|info"
+    r"|debug|warn\w*|sort|partition|nonzero|searchsorted|ptp|tobytes|tofile|view|\w*seed|set_\w+"
+    r"|plot|semilog[xy]|loglog|scatter|errorbar|barh?|step|stairs|stem|hist|boxplot|pie|fill\w*"
+    r"|(ax)?[hv](lines?|span)|text|annotate|legend|[xy](lim|ticks|label)|(sup)?title|axis"
+)
+_KEEPING = re.compile(r"append|extend|insert|update|add|setdefault")
+# What these need follows from the shapes of their operands, whatever the values.
+_BY_SHAPE = re.compile(
+    r"(numpy|scipy|cupy|cupyx\.scipy)\.(linalg|fft|special|ndimage\.\w*filter)"
+    r"|cupy\..*(Kernel|RawModule)\(\)"
+)
+_WRAPPING = re.compile(r"(_?functools|contextlib|typing|numba|cupyx?|torch|jax|numpy\.vectorize)\b")
+_ON_THE_HOST = re.compile(
+    r"(numpy|scipy|pandas|matplotlib|seaborn|plotly|PIL|skimage|sklearn|h5py|imageio|cv2)\b"
+)
+_LIGHT_MAGIC = re.compile(
+    r"([\w, ]+=\s*)?(!|\?|.*\?$|%%(bash|sh|script|html|markdown|latex|javascript|writefile)\b"
+    r"|%((re|un)?load_ext|gpumem|matplotlib|config|autoreload|pip|conda|env|cd|pwd|ls|whos?)\b)"
+)
+_DECLARING = re.compile(r"(dataclasses\.)?field|(enum\.)?auto|property|staticmethod|classmethod")
+_JUDGED_APART = (ast.ClassDef, ast.Import, ast.ImportFrom, ast.Nonlocal)
+
+
+class Gap(NamedTuple):
+    """Code that could not be sized. `most` is what it can need at worst, if the record tells."""
+
+    code: str
+    place: str
+    most: int | None = None
+
+    def __str__(self) -> str:
+        return f"`{self.code}` ({self.place})"
+
+
+def least_in(graph: Graph) -> int:
+    """The size from which an array matters."""
+    return max((buffer.size for buffer in graph.buffers), default=0) // NOTICEABLE
+
+
+def gap_at(node: Node, locate: Locator) -> Gap:
+    return Gap(quoted(node.tree), str(locate(node.turn.text, node.turn.line)))
+
+
+def reached(record: Record, span: Span, source: Source) -> int:
+    """The first line of the statement that a failed run is last known to have been in."""
+    stacks = {f.stack for f in span.failures}.union(*(t.count for t in span.tallies.values()))
+    own = ([f.line for f in record.stacks[s].frames if f.file == source.file] for s in stacks)
+    line = max((lines[-1] for lines in own if lines), default=0)
+    return max((s.lineno for s in parse(source.text).body if s.lineno <= line), default=0)
+
+
+def not_run(graph: Graph, evidence: Evidence, nodes: list[Node], locate: Locator) -> list[Gap]:
+    """The gaps among nodes that have not run, without those that only follow from another."""
+    judge, own = _Judge(graph, evidence, locate), set(nodes)
+    found = list(guesses.heads(graph, nodes, judge.least))
+    for turn in graph.turns:
+        if isinstance(statement := turn.statement, ast.Import | ast.ImportFrom):
+            found += [(turn, quoted(statement))] * _runs_a_module(statement, turn)
+        elif isinstance(statement, ast.ClassDef) and (
+            evidence.is_unseen(turn) or own.intersection(graph.nodes[turn.start : turn.end + 1])
+        ):
+            found += ((turn, quoted(member)) for member in _computed_members(statement))
+    for node in graph.nodes:
+        if node.op == "opaque" and node in own:
+            found += judge.gaps(node)
+        elif node.op == "opaque":
+            judge.note(node)
+        elif node in own and _is_elsewhere(node, evidence, judge.least):
+            found.append((node.turn, quoted(node.tree)))
+    places = ((code, locate(turn.text, turn.line)) for turn, code in found)
+    return list(dict.fromkeys(Gap(code, str(place)) for code, place in places))
+
+
+def after_a_failure(record: Record, span: Span, graph: Graph, evidence: Evidence) -> list[Gap]:
+    """For the graph of one cell, which did not run to its end."""
+    if not (graph.turns and span.study.entry):
+        return [Gap(span.first_line, f"{span.title}, which ended in an error")]
+    line = reached(record, span, span.study.entry.source)
+    start = min((t.start for t in graph.turns[0].block if t.statement.lineno >= line), default=0)
+    return not_run(graph, evidence, graph.nodes[start:], place_in)
+
+
+def _runs_a_module(statement: ast.Import | ast.ImportFrom, turn: Turn) -> bool:
+    """Whether it may run a module of the user's for the first time, which may make arrays."""
+    module = getattr(statement, "module", None)
+    if getattr(statement, "level", 0):
+        endings = (f".{module or alias.name}" for alias in statement.names)
+        return not all(any(name.endswith(end) for name in list(sys.modules)) for end in endings)
+    home = f"{module}." if module else ""
+    for path in (home + alias.name for alias in statement.names):
+        top, (parent, _, name) = path.partition(".")[0], path.rpartition(".")
+        is_loaded = path in sys.modules or name in (
+            ("*", *vars(sys.modules[parent])) if parent in sys.modules else ()
+        )
+        if is_loaded or top in sys.stdlib_module_names or _ON_THE_HOST.match(top):
+            continue
+        loaded = sys.modules.get(top)
+        spec = getattr(loaded, "__spec__", None) if loaded else importlib.util.find_spec(top)
+        if not (is_library(spec.origin or "") if spec else turn.is_guarded):
+            return True
+    return False
+
+
+def _computed_members(definition: ast.ClassDef) -> Iterator[ast.AST]:
+    """The parts of a class that may compute an array. The interpreter does not run them."""
+    for member in (s.args if isinstance(s, FUNCTIONS) else s for s in definition.body):
+        if isinstance(member, ast.arguments):
+            values: list[Any] = [*member.defaults, *member.kw_defaults]
+        else:
+            values = [member.value if isinstance(member, ast.AnnAssign) else member]
+        for value in filter(None, values):
+            callees = (ast.unparse(tree.func) for tree in walk(value) if isinstance(tree, ast.Call))
+            has_operands = any(isinstance(tree, ast.BinOp) and reads(tree) for tree in walk(value))
+            if has_operands or not all(map(_DECLARING.fullmatch, callees)):
+                yield value if isinstance(member, ast.arguments) else member
+
+
+def _is_elsewhere(node: Node, evidence: Evidence, least: int) -> bool:
+    """Whether it makes a large array on another GPU than the plan's."""
+    if node.turn.is_aside or node.is_fused or evidence.library != "cupy":
+        return False
+    made = (x for x in node.outputs if x.buffer.born == node.time and x.library == "cupy")
+    return any(x.nbytes > least and not x.buffer.size for x in made)
+
+
+class _Judge:
+    """Goes through the steps that we do not understand, in their order."""
+
+    def __init__(self, graph: Graph, evidence: Evidence, locate: Locator) -> None:
+        self.least, self._evidence, self._locate = least_in(graph), evidence, locate
+        self._recorded: set[Hashable] = set()  # the calls that have run, with their operands
+        self._light: dict[int, bool] = {}  # by the id of an unknown value: it has no large array
+        self._named: set[int] = set()  # the ids of values that come from a gap
+
+    def note(self, node: Node) -> None:
+        """Take in a step that has run."""
+        if not node.turn.is_aside:
+            self._recorded.add(_signature(node))
+        self._needs_little(node)
+
+    def gaps(self, node: Node) -> Iterator[tuple[Turn, str]]:
+        turn, tree = node.turn, node.tree
+        value = turn.values.get(tree)
+        is_decorator = tree in getattr(turn.statement, "decorator_list", ())
+        if isinstance(turn.statement, _JUDGED_APART) or (
+            is_decorator and _WRAPPING.match(path_of(value))
+        ):
+            return
+        if tree is turn.statement and not (turn.values or turn.inner):  # it was skipped whole
+            yield turn, quoted(tree)
+        elif is_magic(tree):
+            code = self._locate(turn.text, turn.line).code
+            self._light[id(value)] = is_light = bool(_LIGHT_MAGIC.match(code))
+            yield from [] if is_light else [(turn, code)]
+        elif not (self._needs_little(node) or self._is_sized(node)):
+            if not any(map(self._follows, _given(node))):
+                yield turn, quoted(tree)
+            self._named.update(id(x) for x in parts(value) if type(x) is Unknown)
+
+    def _is_sized(self, node: Node) -> bool:
+        """Whether this very call was measured. One that ran on other operands says nothing."""
+        value = node.turn.values.get(node.tree)
+        is_dropped = isinstance(node.turn.statement, ast.Expr)
+        if any(keyword.arg == "nan_policy" for keyword in getattr(node.tree, "keywords", ())):
+            return False  # a trial's data has no gaps
+        if self._evidence.tried.get(origin(node.turn.frame, node.tree)) and not node.turn.is_aside:
+            return is_dropped or Unknown not in map(type, parts(value))
+        return (signature := _signature(node)) is not None and signature in self._recorded
+
+    def _needs_little(self, node: Node) -> bool:
+        tree, values = node.tree, node.turn.values
+        if isinstance(tree, ast.With):  # each stream has a cache of its own
+            return self._evidence.library != "cupy"
+        path = path_of(values.get(getattr(tree, "func", None)))
+        is_light = isinstance(tree, ast.JoinedStr | ast.NamedExpr) or bool(_SCALAR.match(path))
+        is_light &= not any(map(self._may_run_code, _given(node)))
+        is_light = is_light or (
+            all(map(self._is_light, _given(node))) and self._is_in_proportion(node)
+        )
+        is_light = is_light or (path in ("numpy.save", "cupy.save") and len(node.inputs) == 1)
+        # A picture of a small array has as many pixels as that of a large one.
+        is_drawn = path.startswith("matplotlib") and any(x.ndim > 1 for x in node.inputs)
+        if is_drawn and self._evidence.library == "numpy":
+            is_light = False
+        if type(value := values.get(tree)) is Unknown:
+            self._light.setdefault(id(value), is_light)
+        return is_light
+
+    def _may_run_code(self, value: Any) -> bool:
+        """Whether even `len` or `print` may run the user's code, unless that is a gap already."""
+        return has_hooks(value) and id(value) not in self._light and not self._follows(value)
+
+    def _is_in_proportion(self, node: Node) -> bool:
+        """Whether small operands are known to mean a small result."""
+        arrays = [x for x in node.inputs if x.library == self._evidence.library and x.ndim]
+        is_storing = isinstance(getattr(node.tree, "ctx", None), ast.Store)
+        if is_storing or _KEEPING.fullmatch(getattr(getattr(node.tree, "func", 0), "attr", "")):
+            packed = (x.sources for x in _given(node) if type(x) is Unknown)
+            given = (x for x in (*_given(node), *parts(list(packed))) if type(x) is Array)
+            sizes = [x.nbytes for x in given if x.library == self._evidence.library]
+            if node.weight * max(sizes, default=0) > self.least:  # each turn may keep another
+                return False
+        if not isinstance(node.tree, ast.Call):  # at worst it pairs every item with every other
+            return len(arrays) < 2 or 8 * math.prod(x.size for x in arrays) <= self.least
+        name = callee_path(node) or ast.unparse(node.tree.func)
+        return not arrays or bool(_IN_PROPORTION.fullmatch(name.rpartition(".")[2]))
+
+    def _is_light(self, value: Any) -> bool:
+        kind, library = type(value), self._evidence.library
+        if kind is Array:
+            return value.nbytes <= self.least or (library, value.library) == ("cupy", "numpy")
+        if kind not in (Library, Unknown):
+            return kind not in (Closure, Object)
+        if id(value) in self._light:
+            return self._light[id(value)]
+        if (path := path_of(value)) and not _is_light_path(path, library):
+            return False
+        if _is_a_name(value):
+            return True
+        if not (value.origin or value.sources) and is_used_up(value):  # it may run the user's code
+            return not path.startswith(("builtins", "collections", "itertools"))
+        return bool(path or value.sources) and all(map(self._is_light, value.sources))
+
+    def _follows(self, value: Any) -> bool:
+        """Whether a value is made from one that a gap gave."""
+        waiting, seen = [value], set()
+        while waiting:
+            if id(x := waiting.pop()) in self._named:
+                return True
+            if type(x) is Unknown and id(x) not in seen and id(x) not in self._light:
+                seen.add(id(x))
+                waiting += x.sources
+        return False
+
+
+@functools.lru_cache(1024)
+def _is_light_path(path: str, library: str) -> bool:
+    is_elsewhere = library == "cupy" and _ON_THE_HOST.match(path)
+    return bool(is_elsewhere or _SCALAR.match(path) or _LIGHT.match(path))
+
+
+def _is_a_name(value: Library | Unknown) -> bool:
+    """Whether it is a module or a name in one, as against what a call gave."""
+    return bool(value.path) and "()" not in value.path
+
+
+def _given(node: Node) -> list[Any]:
+    """What a step that we do not understand calls, and all that it is given."""
+    values, value = node.turn.values, node.turn.values.get(node.tree)
+    if isinstance(node.tree, ast.stmt):
+        return list(node.inputs)
+    children = [
+        child.value if isinstance(child, ast.keyword | ast.Starred) else child
+        for child in ast.iter_child_nodes(node.tree)
+    ]
+    given = parts([values[child] for child in children if child in values])
+    return [*node.inputs, *given, *(value.sources if type(value) is Unknown else ())]
+
+
+def _signature(node: Node) -> Hashable:
+    """The same for steps that need the same; None if values may have a say in that."""
+    found: list[Hashable] = [origin(node.turn.frame, node.tree)]
+    for x in _given(node):
+        if type(x) is Array:
+            found.append((x.shape, x.dtype))
+        elif type(x) is Plain and x.is_known and x.is_steady:
+            found.append(repr(x.value))
+        elif type(x) in (Plain, Closure, Object) or (type(x) is Unknown and not _is_a_name(x)):
+            return None
+    # Without an array among its operands, what it gives depends on a file or on some state.
+    return tuple(found) if node.inputs and _BY_SHAPE.match(callee_path(node)) else None
+
+
+def modelled_lines(graph: Graph) -> set[tuple[str, int]]:
+    """The lines on which the model allocates."""
+    found: set[tuple[str, int]] = set()
+    for turn, tree in {(n.turn, n.tree) for n in graph.nodes if n.allocated or n.workspace}:
+        for part in (tree, turn.statement) if not turn.inner else (tree,):
+            lines = range(getattr(part, "lineno", 0), getattr(part, "end_lineno", 0) + 1)
+            found.update((turn.text.source.file, line) for line in lines)
+    return found
+
+
+def unexplained(
+    record: Record, span: Span, space: int, is_modelled: Callable[[Frame], bool], lacking: int
+) -> list[Gap]:
+    """The lines that allocated unknown to the model, as in a thread or a branch that it left out.
+
+    `lacking` is what the model's peak is short of the recorded one.
+    """
+    tally, sizes = span.tally(space), dict[Frame, int]()
+    highest = peak_maker(tally)
+    for index, size in tally.allocated.items():
+        stack = record.stacks[index]
+        is_short = index == highest and lacking * 20 > tally.peak
+        if stack.owner.user and (is_short or not any(map(is_modelled, stack.frames))):
+            sizes[stack.owner] = sizes.get(stack.owner, 0) + size
+    return [
+        Gap(frame.expression or frame.source, line_of(frame.file, frame.line), size)
+        for frame, size in sizes.items()
+        if size * NOTICEABLE > tally.peak
+    ]

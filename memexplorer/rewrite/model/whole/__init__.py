@@ -1,0 +1,1 @@
+"""The model of a whole notebook, whose cells are joined into one text."""

@@ -1,0 +1,196 @@
+"""What the runs of the cells showed, moved to the lines of the joined text."""
+
+import ast
+import bisect
+from collections import Counter
+from collections.abc import Container, Hashable
+from typing import Any
+
+from ....core.operands import Tensor, Variables
+from ....core.record import Record
+from ....core.sizes import MIB
+from ...code.liveness import local_names, writes
+from ...code.text import text_of
+from ...graph import NEVER, Frame, Graph, Node, Turn, parts
+from ...interpret.evidence import Cost, Evidence, origin
+from ...verify.sounding import Sounder
+from ..unsized import reached
+from .corrections import Corrections
+from .joined import Joined, cells_of, starts
+
+
+class Runs(Evidence):
+    """`now` has the variables as they are, which stand in for cells that we did not see."""
+
+    def __init__(
+        self,
+        record: Record,
+        joined: Joined,
+        space: int,
+        now: Variables,
+        first_runs: Container[int],
+    ) -> None:
+        super().__init__()
+        self._joined, self._text, self._now = joined, text_of(joined.source, None), now
+        self._starts = starts(self._text.lines)
+        self._corrections = Corrections(joined.cells, first_runs)
+        self._reached: dict[int, int] = {}  # by cell: the first line that did not run to its end
+        self.plan_for(space)
+        self.is_learning = True
+        for index, cell in enumerate(joined.cells):
+            if cell.span and cell.span.is_worth_reading:
+                self._named = {array.serial for array in cell.span.names.values()}
+                self.read(record, cell.span, space)
+            if not cell.has_ended:
+                self._reached[index] = reached(record, cell.span, cell.source) if cell.span else 0
+        self.has_failed = bool(self._reached)
+        pairs = zip(joined.cells, joined.places, strict=False)
+        self._places = {run: own for cell, own in pairs for run in cell.runs}
+        self._move()
+        self.sounder: Sounder | None = None  # while calls that have not run may be tried
+        self._sounded: dict[Hashable, int] = {}  # the bytes of the result that was found for each
+        self._assigned: dict[str, list[ast.stmt]] = {}  # the top-level statements for each name
+        for statement in self._text.tree.body:
+            for name in {statement.name} if hasattr(statement, "name") else writes(statement):
+                self._assigned.setdefault(name, []).append(statement)
+
+    def _move(self) -> None:
+        file, places = self._joined.source.file, self._places
+        self._lines |= {(file, places[f].get(line, 0)) for f, line in self._lines if f in places}
+        for (run, line, column), probes in list(self._probes.items()):
+            if run in places:
+                self._probes.setdefault((file, places[run].get(line, 0), column), []).extend(probes)
+        for (run, line, column), costs in list(self._sites.items()):
+            if own := places.get(run):
+                moved = {(own.get(first, 0), start): cost for (first, start), cost in costs.items()}
+                self._sites.setdefault((file, own.get(line, 0), column), {}).update(moved)
+
+    def line_of(self, file: str, line: int) -> tuple[str, int]:
+        """Where a line of a cell that ran is in the joined text. A file's stays where it is."""
+        own = self._places.get(file)
+        return (self._joined.source.file, own.get(line, 0)) if own else (file, line)
+
+    def cell_of(self, statement: ast.stmt) -> int:
+        return bisect.bisect(self._starts, statement.lineno) - 1
+
+    def is_unseen(self, turn: Turn) -> bool:
+        if not self.has_failed:
+            return False
+        top = list(turn.outwards())[-1]
+        line = self._reached.get(cells_of(top.text)[top.statement][0])
+        if not line:
+            return line is not None
+        return self._joined.place_of(top.text, top.statement.lineno)[1] >= line
+
+    def corrections(self, frame: Frame, statement: ast.stmt) -> Variables:
+        cells, position = cells_of(frame.text), frame.text.position[statement]
+        index, statements = cells[statement]
+        if statement is not statements[0]:
+            return {}
+        above = cells[frame.text.tree.body[position - 1]][0] if position else -1
+        found: Variables = {}
+        for each in range(above + 1, index + 1):  # a cell may have nothing but comments
+            if self.is_learning and frame.text is self._text:
+                self._corrections.learn(each, frame.locals)
+            found |= self._corrections.made(each, frame.locals)
+        return found
+
+    def objection(self, turn: Turn) -> str:
+        top = list(turn.outwards())[-1]
+        names = self._corrections.misjudged(cells_of(top.text)[top.statement][0], top.statement)
+        return f"`{names[0]}` was recorded as another kind of array than inferred" if names else ""
+
+    def was_alone(self, turn: Turn, name: str) -> bool:
+        top = list(turn.outwards())[-1]
+        cell, statements = cells_of(top.text)[top.statement]
+        later = statements[statements.index(top.statement) :]
+        rest = (statement for statement in later if not isinstance(statement, ast.Delete))
+        run = self._joined.cells[min(cell, len(self._joined.cells) - 1)]
+        entry = run.span.study.entry if run.span and run.has_ended else None
+        if not (entry and entry.final) or any(name in writes(s) for s in rest):
+            return False
+        x = entry.final.get(name)
+        return type(x) is Tensor and x.alone
+
+    def observed(self, turn: Turn, tree: ast.AST) -> list[Any]:
+        found = super().observed(turn, tree)
+        if any(found) or not (self.is_learning and isinstance(tree, ast.Name)):
+            return found
+        if turn.text is not self._text or tree.id in local_names(turn.frame.tree):
+            return found
+        return [self.value_before(tree.id, list(turn.outwards())[-1].statement)]
+
+    def value_before(self, name: str, statement: ast.stmt) -> Any:
+        """What a top-level name was, if it had that value at the start or the end of some cell."""
+        makers, index = self._assigned.get(name, []), self.cell_of(statement)
+        count = bisect.bisect_left(makers, statement.lineno, key=lambda maker: maker.lineno)
+        if not count:
+            return None
+        made = self.cell_of(makers[count - 1])
+        replaced = self.cell_of(makers[count]) if makers[count:] else len(self._joined.cells)
+        own, maker = (
+            self._joined.cells[min(i, len(self._joined.cells) - 1)] for i in (index, made)
+        )
+        found = []
+        if made < index and own.span and own.span.study.entry:
+            found.append(own.span.study.entry.globals.get(name))
+        if (
+            made < replaced
+            and maker.span
+            and maker.span.study.entry
+            and maker.span.study.entry.final
+        ):
+            found.append(maker.span.study.entry.final.get(name))
+        if not makers[count:] and maker.source.cell is not None and not maker.is_stale:
+            found.append(self._now.get(name))
+        return next(filter(None, found), None)
+
+    def ask(
+        self, turn: Turn, tree: ast.expr, callee: Any, args: list[Any], named: Variables
+    ) -> None:
+        """What the record shows of a result comes first. Of several calls, the largest counts."""
+        if not self.sounder or turn.is_aside or not self.is_unseen(turn):
+            return
+        key, (result, cost) = origin(turn.frame, tree), self.sounder(callee, args, named)
+        size = sum(x.nbytes for x in parts(result) if type(x) is Tensor)
+        if result and (not self.resolved.get(key) or size > self._sounded.get(key, NEVER)):
+            self.resolved[key], self._sounded[key] = result, size
+        if cost and cost.high >= self.costs.get(key, cost).high:
+            self.costs[key] = cost
+        known = sum(x.nbytes for x in parts(self.resolved.get(key)) if type(x) is Tensor)
+        # Where a length hangs on the values, the one on record says nothing of this call.
+        is_sized = size == known if None in parts(result) else size <= known
+        self.tried[key] = self.tried.get(key, True) and bool(result or cost) and is_sized
+
+    def learn_turns(self, graph: Graph) -> None:
+        """Count the turns of loops over what we do not know, by what was allocated in them."""
+        runs = Counter[ast.AST]()
+        for node in graph.nodes if graph.guessed else ():
+            runs[node.tree] += node.weight
+        for loop, (count, end) in graph.guessed.items():
+            seen = [0.0]
+            for node in (n for n in graph.nodes[loop.time : end] if not n.turn.is_aside):
+                if (node.work or node.op == "opaque") and (
+                    cost := self.cost_at(node.turn.frame, node.tree)
+                ):
+                    # Runs with no other event between them passed for one.
+                    merged = cost.kept // node.allocated if node.work and node.allocated else 0
+                    seen.append((cost.runs if cost.runs > 1 else merged) / runs[node.tree])
+            if found := round(count * max(seen)):
+                self.turns[origin(loop.turn.frame, loop.tree)] = found
+        for turn in graph.turns:
+            if isinstance(turn.statement, ast.For) and self._had_no_turn(graph, turn):
+                self.branches["turns", origin(turn.frame, turn.statement.iter)] = False
+
+    def _had_no_turn(self, graph: Graph, loop: Turn) -> bool:
+        """Whether a loop ran without making the large arrays that a turn of it would."""
+        if getattr(loop.statement, "orelse", None) or self.is_unseen(loop):
+            return False
+        is_large = any(node.allocated >= MIB for node in graph.nodes[loop.start : loop.end])
+        return is_large and not self.has_allocated(loop.frame, [loop.statement])
+
+    def size_the_unseen(self, node: Node) -> None:
+        """An array that an unknown call gave in a cell which we did not see is taken to be new."""
+        key = origin(node.turn.frame, node.tree) if node.op == "opaque" else None
+        if type(x := self.resolved.get(key)) is Tensor and x.library == self.library:
+            self.costs.setdefault(key, Cost(x.nbytes, x.nbytes))

@@ -1,0 +1,302 @@
+"""Where each top-level array could be let go of, and the fewest of those places that will do."""
+
+import ast
+import functools
+import re
+from collections import defaultdict
+from collections.abc import Container, Iterable, Iterator, Set
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ...code.liveness import (
+    declared,
+    deferred_reads,
+    free_names,
+    mentions,
+    stores,
+    taken_by,
+    updates,
+    writes,
+)
+from ...code.names import Names
+from ...code.reflection import QUOTED, quoted, reflected
+from ...code.text import FUNCTIONS, Text, base_of, walk
+from ...graph import NEVER, Array, Buffer, Graph, Turn, top_turns
+from ...interpret import escape
+from ...interpret.machine import buffers_in
+from ..memory import Profile
+from .joined import cells_of, is_shown, starts
+
+_LASTING = (ast.Lambda, ast.GeneratorExp, ast.Yield, ast.YieldFrom, ast.ClassDef, *FUNCTIONS)
+LAZY = (ast.comprehension, ast.Lambda, ast.IfExp, ast.BoolOp, ast.NamedExpr)
+OUTPUTS = re.compile(r"_{1,3}|_\d+|Out|_oh")
+# Context managers that let an error through.
+_PASSING = re.compile(r"[\w.]*\b(open|File|load|errstate|catch_warnings|Device|Stream|track)\(")
+_DISPLAY = re.compile(r"from IPython\.(core\.)?display import (?!.* as display\b)")
+_RUNNING = re.compile(r"__magic__\((timeit|prun|debug|memit|lprun)\b")  # these run Python
+_LENDING = {"exec", "__magic__", "globals", "locals", "vars"}
+_Spans = list[tuple[int, int, int]]  # bytes that are freed after one time, and up to another
+_SMALLEST = 256  # an array under this share of the peak is never worth an edit
+
+
+class Ending(NamedTuple):
+    """After this statement, a name is not read again; or with no name, its displayed value."""
+
+    name: str
+    turn: Turn
+    is_cleared: bool = False  # the user deletes it later, so it has to stay defined
+
+    @property
+    def time(self) -> int:
+        return self.turn.end - 1
+
+
+def shown_values(turn: Turn) -> list[Any]:
+    return [turn.values.get(tree) for tree in turn.statement.value.args]  # type: ignore[attr-defined]
+
+
+class Uses:
+    """The top-level statements that mention each name, themselves or through what they call."""
+
+    def __init__(self, text: Text) -> None:
+        self.body = body = text.tree.body
+        self._reach = _called_only(body)
+        self._kernels = {
+            s.name for s in body if isinstance(s, ast.FunctionDef) and s.decorator_list
+        }
+        others = [
+            s for s in body if not isinstance(s, ast.FunctionDef) or s.name not in self._reach
+        ]
+        self.captured = deferred_reads(ast.Module(others, []))
+        self.positions: dict[str, list[int]] = defaultdict(list)
+        self._reflecting = -1  # the last statement that may read any name
+        for position, statement in enumerate(body):
+            if (hidden := reflected(statement)) is None:
+                is_deferred = any(isinstance(node, _LASTING) for node in walk(statement))
+                is_deferred |= not isinstance(statement, ast.Expr)  # it may keep the namespace
+                is_deferred |= bool(mentions(statement) & _LENDING)
+                self._reflecting = len(body) if is_deferred else max(self._reflecting, position)
+            elif hidden:
+                self.captured = self.captured | hidden
+            for name in self.mentions(statement):
+                self.positions[name].append(position)
+        if QUOTED in self.captured:
+            self.captured = self.captured.union(*map(quoted, body))
+        for name in self.captured & self._reach.keys():
+            self.captured = self.captured | self._reach[name]
+        self._last_cell = starts(text.lines)[-2]
+
+    @property
+    def is_reflected(self) -> bool:
+        """Whether some statement may read any name."""
+        return self._reflecting >= 0
+
+    def mentions(self, statement: ast.stmt) -> Set[str]:
+        if isinstance(statement, ast.FunctionDef) and statement.name in self._reach:
+            heads = (statement.args, *statement.decorator_list)
+            return {statement.name}.union(*map(mentions, heads), *map(self._through_calls, heads))
+        return mentions(statement) | self._through_calls(statement)
+
+    def _updates(self, statement: ast.stmt) -> set[str]:
+        """A kernel that is called for its effect writes into its first argument."""
+        found = updates(statement)
+        for node in walk(statement):
+            match node:
+                case ast.Expr(ast.Call(ast.Name(callee), [first, *_])) if callee in self._kernels:
+                    found |= mentions(base_of(first))
+        return found
+
+    def _through_calls(self, statement: ast.AST) -> set[str]:
+        return set().union(*(self._reach[f] for f in mentions(statement) & self._reach.keys()))
+
+    def needs_outputs(self) -> bool:
+        """Whether some code may use `Out` or `_`, or `display` is not IPython's."""
+        makers = Names([ast.Module(self.body, [])]).assignments("display")
+        if self.is_reflected or not all(_DISPLAY.match(ast.unparse(s)) for s in makers):
+            return True
+        return any(map(OUTPUTS.fullmatch, taken_by(self.body) | self.captured))
+
+    def last_uses(self, name: str, turning: Container[ast.AST]) -> Iterator[tuple[int, bool]]:
+        """The positions after which its value is dead, each with whether a `del` comes next."""
+        positions, is_bound = self.positions[name], False
+        for here, following in zip(positions, [*positions[1:], None], strict=True):
+            statement = self.body[here]
+            is_deleted = any(_deletes(node, name) for node in walk(statement))
+            is_bound = not is_deleted and (is_bound or name in _binds(statement, turning))
+            if not is_bound or name in self.captured or here < self._reflecting:
+                continue
+            last = here  # of the statements on its line
+            while self.body[last + 1].lineno == self.body[last].end_lineno:
+                last += 1
+            if is_shown(self.body[last]) and _RUNNING.match(ast.unparse(self.body[last + 1])):
+                continue  # the `del` would have to wait until that cell has run
+            if following is None:
+                is_result = name in self._updates(statement) and statement.lineno > self._last_cell
+                yield from [(last, False)] * (not is_result)
+            elif _deletes(then := self.body[following], name):
+                yield from [(last, True)] * (following > last + 1)
+            elif name in stores(then) and name not in taken_by([then]) | self._through_calls(then):
+                yield from [(last, False)] * (following > last)
+
+
+def _deletes(node: ast.AST, name: str) -> bool:
+    return isinstance(node, ast.Delete) and name in writes(node)
+
+
+def _binds(statement: ast.stmt, turning: Container[ast.AST]) -> Set[str]:
+    """The names that it assigns or reads for certain. `turning` has the loops that have a turn."""
+    match statement:
+        case ast.For() if statement not in turning:
+            return set()
+        case ast.With(items) if not all(_PASSING.match(ast.unparse(each)) for each in items):
+            return set()
+        case ast.For() | ast.With() | ast.If(test=ast.Constant(1)):  # the last stands for `%time`
+            leaves = any(isinstance(node, ast.Break | ast.Continue) for node in walk(statement))
+            return set() if leaves else set().union(*(_binds(s, turning) for s in statement.body))
+        case ast.Assign() | ast.Expr() if not any(isinstance(n, LAZY) for n in walk(statement)):
+            return mentions(statement)
+    return stores(statement)
+
+
+def _called_only(body: list[ast.stmt]) -> dict[str, set[str]]:
+    """The functions that run only where their names stand, with all the names that they read."""
+    nodes = [node for statement in body for node in walk(statement)]
+    callees = {node.func for node in nodes if isinstance(node, ast.Call)}
+    loose = {node.id for node in nodes if isinstance(node, ast.Name) and node not in callees}
+    reach: dict[str, set[str]] = defaultdict(set)
+    for function in (s for s in body if isinstance(s, ast.FunctionDef)):
+        inside = (node for statement in function.body for node in walk(statement))
+        is_wrapped = any(not ast.unparse(d).endswith(".fuse()") for d in function.decorator_list)
+        if is_wrapped or declared(function) or any(isinstance(n, _LASTING) for n in inside):
+            loose.add(function.name)
+        reach[function.name] |= free_names(function)
+    found = {name: names for name, names in reach.items() if name not in loose}
+    for names in found.values():
+        while more := set().union(*(found[f] for f in names & found.keys())) - names:
+            names |= more
+    return found
+
+
+class Lifetimes:
+    """`kept` are names that must stay, and for a displayed value the code of its statement."""
+
+    def __init__(self, graph: Graph, kept: frozenset[str] = frozenset()) -> None:
+        self.graph, turns = graph, top_turns(graph)
+        self._endings: dict[Buffer, list[tuple[int, Ending | None]]] = defaultdict(list)
+        if not turns:
+            return
+        self.uses = uses = Uses(turns[0].text)
+        least = max((b.size * b.copies for b in graph.buffers), default=0) // _SMALLEST
+        holds = ((b, hold) for b in graph.buffers if b.size for hold in b.holds)
+        by_name: dict[str, list[tuple[Buffer, Any]]] = defaultdict(list)
+        for buffer, hold in holds:
+            if hold.frame is turns[0].frame and hold.name not in kept:
+                by_name[hold.name].append((buffer, hold))
+            else:
+                self._endings[buffer].append((hold.end, None))
+        for name, held in by_name.items():
+            is_large = sum(buffer.size * buffer.copies for buffer, _ in held) > least
+            found = (
+                pair
+                for pair in uses.last_uses(name, graph.turning)
+                if pair[0] < len(turns) and is_large
+            )
+            endings = [
+                Ending(name, turns[position], is_cleared)
+                for position, is_cleared in found
+                if escape.may_drop(turns[position].after.get(name))
+            ]
+            freeing = defaultdict(list)
+            for each in endings:
+                for buffer in buffers_in(each.turn.after.get(name)):
+                    freeing[buffer].append(each)
+            for buffer, hold in held:
+                own = (e for e in freeing[buffer] if hold.start <= e.turn.end <= hold.end)
+                self._endings[buffer].append((hold.end, next(own, None)))
+        may_forget = not uses.needs_outputs()
+        for turn in (turn for turn in turns if is_shown(turn.statement)):
+            is_free = may_forget and ast.unparse(turn.statement) not in kept
+            for buffer in escape.buffers_behind(shown_values(turn)):
+                is_large = buffer.size * buffer.copies > least
+                self._endings[buffer].append(
+                    (NEVER, Ending("", turn) if is_free and is_large else None)
+                )
+        for turn in (
+            t for t in turns if t.inner and cells_of(t.text)[t.statement][1][-1] is t.statement
+        ):
+            match turn.statement:  # `%time` displays its value too
+                case ast.If(ast.Constant(1), [*_, ast.Expr(value)]):
+                    for buffer in escape.buffers_behind(turn.inner[-1].values.get(value)):
+                        buffer.held = buffer.last = NEVER
+
+    def death(self, buffer: Buffer, chosen: Iterable[Ending] | None = None) -> int:
+        """With some of the endings, or with all."""
+        ends = (
+            ending.time if ending and (chosen is None or ending in chosen) else end
+            for end, ending in self._endings[buffer]
+        )
+        return max(buffer.born, buffer.held, *ends)
+
+    def suppose(self, chosen: Iterable[Ending] | None = None) -> None:
+        """Let the graph's buffers die as they would with some of the endings, or with all."""
+        for buffer in self._endings:
+            buffer.last = self.death(buffer, chosen)
+
+    def fewest(self, height: int) -> list[Ending]:
+        """Those that keep the live bytes within `height`, or as near to it as they all would."""
+        self.suppose()
+        height = max(height, Profile(self.graph).peak)
+        self.suppose(())
+        levels, groups = np.array([*Profile(self.graph).levels, 0]), self._groups()
+        taken: dict[frozenset[Ending], _Spans] = {}
+        keys, edits = list(groups), np.array(list(map(len, groups)))
+        rows = [(index, *span) for index, key in enumerate(keys) for span in groups[key]]
+        owners, births, ends, freed = np.array(rows, float).reshape(-1, 4).T
+        while (excess := int(levels[time := int(levels.argmax())]) - height) > 0:
+            sizes = np.bincount(owners.astype(int), freed * ((births < time) & (time <= ends)))
+            if not sizes.any():
+                break
+            # Of those that do as much for each edit, the largest; and then the earliest.
+            gains = np.minimum(sizes, excess) // edits
+            best = int(np.where(gains == gains.max(), sizes, 0).argmax())
+            taken[keys[best]], freed[owners == best] = groups[keys[best]], 0
+            _lower(levels, taken[keys[best]], 1)
+        for key, spans in list(taken.items())[::-1]:
+            _lower(levels, spans, -1)
+            if levels.max() <= height:
+                del taken[key]
+            else:
+                _lower(levels, spans, 1)
+        return sorted(set().union(*taken), key=lambda ending: (ending.turn.number, ending.name))
+
+    def _groups(self) -> dict[frozenset[Ending], _Spans]:
+        """For endings that work only together: the stretches of time that they free, with sizes."""
+        groups = defaultdict(list)
+        for buffer, pairs in self._endings.items():
+            start, end = self.death(buffer), self.death(buffer, ())
+            if start < end:
+                key = frozenset(ending for last, ending in pairs if ending and last > start)
+                groups[key].append((start, end, buffer.size * buffer.copies))
+        return dict(sorted(groups.items(), key=lambda pair: pair[1][0]))
+
+    def freed_by(self, endings: Iterable[Ending]) -> int:
+        held = set().union(*(self._buffers[ending] for ending in endings))
+        return sum(buffer.size * buffer.copies for buffer in held)
+
+    @functools.cached_property
+    def _buffers(self) -> dict[Ending | None, set[Buffer]]:
+        found = defaultdict(set)
+        for buffer, pairs in self._endings.items():
+            for _, ending in pairs:
+                found[ending].add(buffer)
+        return found
+
+
+def _lower(levels: Any, spans: _Spans, sign: int) -> None:
+    for start, end, size in spans:
+        levels[start + 1 : min(end + 1, len(levels) - 1)] -= sign * size
+
+
+def is_small_view(value: Any) -> bool:
+    return type(value) is Array and value.nbytes * 16 <= value.buffer.size

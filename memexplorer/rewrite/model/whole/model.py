@@ -1,0 +1,207 @@
+"""The graph of a whole notebook from a fresh kernel, set against the recorded runs of its cells."""
+
+import functools
+import itertools
+from collections.abc import Iterator
+
+from ....core.operands import Constant, Entry, Foreign, Library, Variables
+from ....core.record import Record
+from ....core.recorder import own_work
+from ....core.sizes import MIB, format_size
+from ....core.stacks import Frame
+from ....diagnose.holders import Holdings
+from ....sources import session as sessions
+from ...code.liveness import writes
+from ...graph import NEVER, Array, Graph, Node, Unknown, top_turns
+from ...interpret.flow import build
+from ...interpret.machine import buffers_in
+from ...plan.obstacles import peak_maker, unfollowed
+from ...verify.sounding import Sounder
+from .. import unsized
+from ..memory import Profile
+from ..neighbours import Neighbours, guests_in
+from ..unsized import Gap
+from .evidence import Runs
+from .joined import SHOW, Joined, is_shown
+from .lifetimes import shown_values
+from .recorded import Comparison, cell_peaks, cell_times, in_one_go, starting_levels
+
+_MOST_WORK, _MOST_ROUNDS = 400_000, 4
+_OWNERS = ("variable", "module", "memo")
+
+
+def entry_of(joined: Joined) -> Entry:
+    # Both are calls that we do not follow. The first may keep what it is given.
+    showing = {SHOW: Foreign("IPython.displayhook"), "display": Library("builtins.print")}
+    showing["print"] = showing["display"]  # or each would be looked for in the whole text
+    return Entry(joined.source, {"__name__": Constant("__main__"), **showing})
+
+
+def _shared(holdings: Holdings) -> Iterator[tuple[str, str]]:
+    """Pairs of names that lead to the same block."""
+    for row in (row for row in holdings.rows if row.size >= MIB):
+        roots = dict.fromkeys(h.root for h in row.holders if h.kind in _OWNERS)
+        yield from itertools.permutations(list(roots)[:4], 2)
+
+
+class Model:
+    def __init__(
+        self,
+        record: Record,
+        joined: Joined,
+        space: int,
+        now: Variables,
+        holdings: Holdings,
+        neighbours: Neighbours,
+    ) -> None:
+        self.joined, self.space, self._shared = joined, space, set(_shared(holdings))
+        self.entry, self.neighbours, self._record = entry_of(joined), neighbours, record
+        with sessions.reading(record):
+            first_runs = in_one_go(record, joined.cells, space)
+            self.evidence = Runs(record, joined, space, now, first_runs)
+        self.recorded = Comparison(joined.cells, first_runs, space)
+        self._lacking = self.recorded.lacking
+        self._cell_peaks = functools.lru_cache(4)(cell_peaks)
+        self._learn()
+
+    def graph(self, text: str | None = None) -> Graph:
+        """For the notebook as it is, or for an edited text."""
+        edits = {} if text is None else {self.joined.source: text}
+        graph = build(self.entry, self.evidence, edits, _MOST_WORK)
+        for turn in (turn for turn in top_turns(graph) if is_shown(turn.statement)):
+            for buffer in buffers_in(shown_values(turn)):
+                buffer.last = NEVER  # `Out` keeps it
+        for name, holder in self._shared:
+            self._pin(graph, name, holder)
+        self.recorded.add_to(graph, self.evidence.library)
+        return graph
+
+    def _pin(self, graph: Graph, name: str, holder: str) -> None:
+        """An object that we cannot look into has the last array of this name too."""
+        turns = top_turns(graph)[::-1]
+        x, owner = (next((t.after[n] for t in turns if n in t.after), None) for n in (name, holder))
+        if type(x) is Array and x.buffer not in buffers_in(owner):
+            x.buffer.last = x.buffer.held = NEVER
+
+    def _learn(self) -> None:
+        evidence = self.evidence
+        for _ in range(_MOST_ROUNDS):
+            known, graph = self._extent(), self.graph()
+            self._resolve_the_unread(graph)
+            evidence.learn_costs(graph)
+            evidence.learn_turns(graph)
+            self._size_the_unseen(graph)
+            if known == self._extent():
+                break
+        if evidence.has_failed:
+            with sessions.get().holding() as session, own_work():
+                evidence.sounder = Sounder(session, evidence.library)
+                self.graph()
+            evidence.sounder = None
+            graph = self.graph()
+        evidence.learn_workspaces(graph)
+        evidence.is_learning = False
+        self.recorded.compare(Profile(graph))
+
+    def _extent(self) -> object:
+        evidence = self.evidence
+        resolved = sum(map(bool, evidence.resolved.values()))
+        return evidence.extent, resolved, dict(evidence.turns), len(evidence.branches)
+
+    def _resolve_the_unread(self, graph: Graph) -> None:
+        """What no statement reads, the graph's making has not looked up."""
+        turns, resolved = top_turns(graph), self.evidence.resolved
+        for turn, following in itertools.pairwise(turns):
+            for name in writes(turn.statement):
+                value = turn.after.get(name)
+                if type(value) is Unknown and value.origin and not resolved.get(value.origin):
+                    resolved[value.origin] = self.evidence.value_before(name, following.statement)
+
+    def _size_the_unseen(self, graph: Graph) -> None:
+        for cell, times in zip(self.joined.cells, cell_times(graph), strict=False):
+            if cell.span is None:
+                for node in graph.nodes[times.start : times.stop]:
+                    self.evidence.size_the_unseen(node)
+
+    def own_peaks(self, first: Profile, last: Profile) -> list[int]:
+        """By cell. Unless edits raise it, a peak is no higher than it was recorded to be."""
+        pairs = enumerate(zip(self._cell_peaks(first), self._cell_peaks(last), strict=True))
+        seen = self.recorded.peaks
+        if last is first:
+            return [seen.get(index, old) for index, (old, _) in pairs]
+        full = ((i, new + self.recorded.offsets.get(i, 0), new <= old) for i, (old, new) in pairs)
+        return [min(new, seen.get(i, new)) if is_lower else new for i, new, is_lower in full]
+
+    def peaks(self, first: Profile, last: Profile) -> list[int]:
+        """The same, with what other libraries have on the card."""
+        found, guests = self.own_peaks(first, last), 0
+        for index, span in enumerate(cell.span for cell in self.joined.cells):
+            if span and self.neighbours.guests:
+                guests = guests_in(span, self.space, is_absolute=True).total()
+                # Two peaks in one cell need not coincide.
+                apart = span.tally(self.space).peak - span.device_peak(self.space)
+                apart += guests_in(span, self.space, is_absolute=False).total()
+                found[index] -= max(apart, 0) if last is first and not span.error else 0
+            found[index] += guests
+        return found
+
+    def not_run(self, graph: Graph) -> Iterator[Node]:
+        """The nodes of statements that have not run to their end while we watched."""
+        for turn in top_turns(graph) if self.evidence.has_failed else ():
+            if self.evidence.is_unseen(turn):
+                yield from graph.nodes[turn.start : turn.end]
+
+    def unsized(self, graph: Graph) -> list[Gap]:
+        """The code that has not run, and whose needs are unknown, and may well be large."""
+        if not self.evidence.has_failed:
+            return []
+        cells, nodes = self.joined.cells, list[Node]()
+        for turn in top_turns(graph):
+            span = cells[min(self.evidence.cell_of(turn.statement), len(cells) - 1)].span
+            never_runs = span and span.error in ("SyntaxError", "IndentationError", "TabError")
+            if self.evidence.is_unseen(turn) and not never_runs:
+                nodes += graph.nodes[turn.start : turn.end]
+        return unsized.not_run(graph, self.evidence, nodes, self.joined.locate)
+
+    def masks(self, graph: Graph) -> list[Gap]:
+        """The large selections that have not run, each of which is taken to pick everything."""
+        least = unsized.least_in(graph)
+        nodes = (n for n in self.not_run(graph) if n.op in ("select", "unique"))
+        return [unsized.gap_at(n, self.joined.locate) for n in nodes if n.allocated > least]
+
+    def unexplained(self, first: Profile, last: Profile, budget: int) -> list[Gap]:
+        """The lines whose recorded blocks the model lacks, where those could pass the budget."""
+        lines, found = unsized.modelled_lines(first.graph), list[Gap]()
+        starts, peaks = starting_levels(last.graph), cell_peaks(last)
+
+        def is_modelled(frame: Frame) -> bool:
+            return self.evidence.line_of(frame.file, frame.line) in lines
+
+        for index, cell in enumerate(self.joined.cells):
+            if cell.span and starts[index] + cell.span.tally(self.space).peak > budget:
+                lack = sum(x.size for x in self._lacking.get(index, ()) if not x.is_left)
+                with sessions.reading(self._record):
+                    own = unsized.unexplained(
+                        self._record, cell.span, self.space, is_modelled, lack
+                    )
+                if peaks[index] + sum(gap.most or 0 for gap in own) > budget:
+                    found += own
+        return found
+
+    def unfollowed_at(self, index: int, peak: int) -> list[str]:
+        """Where much of a cell's peak is not in the model: the recorded line that it comes from."""
+        lacks = [
+            (lack.size, maker, lack.is_left)
+            for maker, own in self._lacking.items()
+            for lack in own
+            if maker == index or (lack.is_left and maker < index <= lack.until)
+        ]
+        size, maker, is_left = max(lacks, default=(0, index, False))
+        if (span := self.joined.cells[maker].span) is None or size * 4 <= peak:
+            return []
+        tally = span.tally(self.space)
+        with sessions.reading(self._record):
+            if maker == index or not (is_left and tally.kept):
+                return [unfollowed(self._record.stacks[peak_maker(tally)])]
+            stack = self._record.stacks[max(tally.kept, key=tally.kept.__getitem__)]
+            return [unfollowed(stack, f"makes arrays that stay ({format_size(size)})")]

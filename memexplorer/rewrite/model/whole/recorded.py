@@ -1,0 +1,140 @@
+"""Sets the model of a notebook against what its cells were seen to need."""
+
+import bisect
+import itertools
+from typing import NamedTuple
+
+from ....core.record import Record
+from ....core.spans import Span
+from ...graph import NEVER, Buffer, Graph, top_turns
+from ...interpret.machine import buffers_in
+from ..memory import UNEXPLAINED, Profile
+from ..neighbours import wanted
+from ..unsized import NOTICEABLE
+from .cells import Cell
+from .joined import starts
+
+
+class Lack(NamedTuple):
+    """Bytes that a cell was seen to need, and that the model has not."""
+
+    size: int
+    is_left: bool = False  # they are there from the cell's end, and not only while it runs,
+    until: int = NEVER  # up to the end of this cell
+
+
+def cell_times(graph: Graph) -> list[range]:
+    """The times of each cell's nodes."""
+    turns = top_turns(graph)
+    lines = [turn.statement.lineno for turn in turns]
+    times = [*(turn.start for turn in turns), len(graph.nodes)]
+    edges = [times[bisect.bisect(lines, line)] for line in starts(turns[0].text.lines)]
+    return list(map(range, edges, edges[1:]))
+
+
+def cell_peaks(profile: Profile) -> list[int]:
+    """The most that is live during each cell."""
+    pairs = zip(starting_levels(profile.graph), cell_times(profile.graph), strict=False)
+    return [max([start, *profile.levels[times.start : times.stop]]) for start, times in pairs]
+
+
+def starting_levels(graph: Graph) -> list[int]:
+    """The live bytes before each cell, and after the last."""
+    cells, turns = cell_times(graph), top_turns(graph)
+    edges = [*(times.start for times in cells), cells[-1].stop]
+    lines = [turn.statement.lineno for turn in turns]
+    firsts = [
+        turns[min(bisect.bisect(lines, n), len(turns) - 1)] for n in starts(turns[0].text.lines)
+    ]
+    changes = [0] * (len(edges) + 1)
+    for buffer in (buffer for buffer in graph.buffers if buffer.size):
+        end = bisect.bisect(edges, buffer.last)
+        # A cell that begins by dropping a variable has it at its start, but at none of its nodes.
+        names = [hold.name for hold in buffer.holds if hold.end == buffer.last]
+        if end < len(edges) and edges[end] == buffer.last + 1:
+            end += buffer in buffers_in([firsts[end].before.get(name) for name in names])
+        changes[bisect.bisect(edges, buffer.born)] += buffer.size * buffer.copies
+        changes[end] -= buffer.size * buffer.copies
+    for node in (node for node in graph.nodes if node.plan):
+        changes[bisect.bisect(edges, node.time)] += node.plan
+        changes[bisect.bisect(edges, node.plan_end)] -= node.plan
+    return list(itertools.accumulate(changes))
+
+
+def in_one_go(record: Record, cells: list[Cell], space: int) -> dict[int, Span]:
+    """By index, the first cells, for as long as they ran as they would from a fresh kernel.
+
+    Each then began with the bytes that the one before it left.
+    """
+    found: dict[int, Span] = {}
+    first = next(iter(record.spans), None)
+    level, time = (first.tally(space).start, 0) if first else (0, 0)
+    noise = max((c.span.tally(space).peak for c in cells if c.span), default=0) // NOTICEABLE
+    for index, cell in enumerate(cells):
+        if cell.span is None and not found and cell.source.cell and not cell.is_stale:
+            continue  # it ran before the recording began
+        if (span := cell.span) is None or span.start < time:
+            break
+        tally = span.tally(space)
+        if abs(tally.start - level) > noise and tally.peak:
+            break
+        found[index], time = span, span.start
+        level += tally.net.total()
+        if span.error:
+            break
+    return found
+
+
+class Comparison:
+    def __init__(self, cells: list[Cell], first_runs: dict[int, Span], space: int) -> None:
+        self._cells, self._first_runs, self._space = cells, first_runs, space
+        self.lacking: dict[int, list[Lack]] = {}  # by cell
+        self.peaks: dict[int, int] = {}  # the most that was live, in cells that ran in one go
+        self.offsets: dict[int, int] = {}  # what they began with, that is too little for a lack
+
+    def compare(self, profile: Profile) -> None:
+        least, space = profile.peak // NOTICEABLE, self._space
+        starts, peaks = starting_levels(profile.graph), cell_peaks(profile)
+        level, left = starts[min(self._first_runs, default=0)], list[tuple[int, int]]()
+        for index, cell in enumerate(self._cells):
+            if (span := cell.span) is None:
+                continue
+            tally, before = span.tally(space), sum(size for _, size in left)
+            high, net = max([tally.peak, *wanted(span, space)]), tally.net.total()
+            if index in self._first_runs:
+                passes = level + high - peaks[index] - before
+                stays = level + net - starts[index + 1] - before
+                if not span.error:
+                    self.peaks[index] = level + high
+                self.offsets[index] = max(level - starts[index] - before, 0)
+                level += net
+            else:  # a rerun has credit for what it replaces, so it can only seem to keep less
+                passes = high - (peaks[index] - starts[index])
+                stays = max(min(net - (starts[index + 1] - starts[index]), tally.peak), 0)
+            if passes > least:
+                self.lacking.setdefault(index, []).append(Lack(passes))
+            if stays > least and not span.error:
+                left.append((index, stays))
+            while left and stays < -least and not span.error:  # some of them have gone again
+                maker, size = left.pop()
+                self.lacking.setdefault(maker, []).append(Lack(min(size, -stays), True, index))
+                left += [(maker, size + stays)] if size > -stays else []
+                stays += size
+        for maker, size in left:
+            self.lacking.setdefault(maker, []).append(Lack(size, True))
+
+    def add_to(self, graph: Graph, library: str) -> None:
+        cells = cell_times(graph) if self.lacking else []
+        for index, lacks in self.lacking.items():
+            first, last = cells[index].start, max(cells[index].stop - 1, cells[index].start)
+            left = sum(lack.size for lack in lacks if lack.is_left)
+            for size, is_left, until in lacks:
+                if is_left:
+                    spans = [(size, last, NEVER if until == NEVER else cells[until].stop - 1)]
+                else:  # at the last node, what stays is a part of it
+                    spans = [(min(size, left), first, last - 1), (size - left, first, last)]
+                graph.buffers += (
+                    Buffer(library, size, born, end, serial=UNEXPLAINED)
+                    for size, born, end in spans
+                    if size > 0 and born <= end
+                )

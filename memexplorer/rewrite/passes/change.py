@@ -1,0 +1,93 @@
+"""What a pass proposes, and the text that it gives."""
+
+import ast
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from ...core.operands import Source
+from ..code.assertion import conditional, guarding
+from ..code.emit import BlockedError, _definition, code_of, indented
+from ..code.text import Lines, Text, walk
+from ..graph import Node, Turn
+
+FALLBACK = "# Arrays of the usual kind take less memory this way."
+
+
+@dataclass(eq=False)
+class Change:
+    """What a pass proposes: `code`, which has no indent, in place of the statements of `turns`."""
+
+    kind: str
+    message: str
+    turns: list[Turn]
+    code: str
+    guards: list[str] = field(default_factory=list)  # what must hold for it to be right
+    helper: str = ""  # a definition for the top level
+    extra: list[Lines] = field(default_factory=list)
+    others: dict[Source, str] = field(
+        default_factory=dict
+    )  # new texts of cells that read its result
+    afterwards: tuple[str, str] | None = None  # what those compute from it, before and after
+    removes: set[str] = field(default_factory=set)  # top-level names that it leaves undefined
+    price: str = ""  # a sentence, if it is a choice
+    overwrites: str = ""  # the input that it writes into, as its price says
+    callees: frozenset[str] = frozenset()  # the user's functions that it is right only for
+    prepares: bool = False  # it saves nothing itself, but opens the way for another change
+    computes: bool = True  # or it only moves and deletes, and needs no trial
+    reorders: bool = False  # it adds or multiplies in another order
+    rounds: list[Node] = field(default_factory=list)  # the steps whose rounding it changes,
+    may_round: list[Node] = field(default_factory=list)  # and those for which only a trial tells
+    must_be_exact: str = ""  # the code that would magnify a difference in those
+    is_magnified: bool = False  # a trial has shown that its rounding matters
+    falls_back: bool = False  # where its guards do not hold, the old code runs
+    may_fold: bool = False  # its guards may use `all` and `any`
+    tile: tuple[int, int] | None = None  # the length of a tile, and of the axis
+    retiled: Callable[[int], str] | None = None  # gives its code for another length of tile
+
+    @property
+    def text(self) -> Text:
+        return self.turns[0].text
+
+    @property
+    def statements(self) -> list[ast.stmt]:
+        return [turn.statement for turn in self.turns]
+
+    @property
+    def old_code(self) -> str:
+        return code_of(self.text, self.statements)
+
+    @property
+    def key(self) -> tuple[str, str, str]:
+        """Names it, wherever other changes have moved its statements."""
+        return self.kind, self.old_code, self.code
+
+    def need_whole_lines(self) -> None:
+        """Raise unless its statements can be replaced line by line."""
+        if not all(map(self.text.owns_its_lines, self.statements)) and self.kind != "layout":
+            raise BlockedError
+        if any(_has_long_string(statement) for statement in self.statements):
+            raise BlockedError("a string there has several lines")
+
+    def applied(self) -> str:
+        text, statements = self.text, self.statements
+        self.need_whole_lines()
+        first, end = statements[0].lineno, (statements[-1].end_lineno or 0) + 1
+        code, indent = self.code, text.indent(statements[0])
+        if self.falls_back:
+            head = conditional(self.guards, indent)
+            code = "\n".join([FALLBACK, head, indented(code), "else:", indented(self.old_code)])
+        edits = [Lines(first, end, indented(code, indent)), *self.extra]
+        if not self.falls_back:
+            may_fold = self.may_fold and "each" not in self.turns[0].frame.locals
+            edits += guarding(text, statements[0], self.guards, may_fold=may_fold)
+        edits += [_definition(text, statements[0], self.helper)] if self.helper else []
+        lines = list(text.lines)
+        # Of edits at one line, the later in the list lands higher.
+        for edit in sorted(edits, key=lambda edit: -edit.first):
+            lines[edit.first - 1 : edit.end - 1] = edit.code.split("\n") if edit.code else []
+        return "\n".join(lines)
+
+
+def _has_long_string(statement: ast.stmt) -> bool:
+    strings = (n for n in walk(statement) if isinstance(n, ast.Constant | ast.JoinedStr))
+    return any(n.lineno != n.end_lineno for n in strings)

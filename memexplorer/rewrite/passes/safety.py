@@ -1,0 +1,266 @@
+"""The conditions that every change must meet, whichever pass proposed it."""
+
+import ast
+import builtins
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from ...core.operands import Object, Source, parse
+from ..code.assertion import EXCUSE, OVERLAP, is_overlap_test, overlap_test
+from ..code.emit import BlockedError, piece
+from ..code.liveness import free_names, local_names, mentions, reads, updates, writes
+from ..code.names import Names, is_patched
+from ..code.text import Text, is_path, is_simple, walk
+from ..graph import Buffer, Frame, Graph, Turn
+from ..interpret import unsteady
+from ..interpret.machine import buffers_in
+from ..model import rounding
+from ..model.notebook import data_names
+from . import guards
+from .change import FALLBACK, Change
+from .site import Site
+
+# What these kinds of change do is right only for the functions that they saw being called.
+_RELYING = ("tile", "reuse", "inline", "pins", "order")
+_CATCHING = re.compile(r"except .*(FloatingPointError|RuntimeWarning)|record=True")
+# A condition on a length. Operands must be equally long in the old code too, so that is none.
+_LENGTH = re.compile(r"^(?!(\S+\.shape\S*|len\(\S+\)) == (\S+\.shape|len\()).*(len\(|\.shape)")
+
+
+def admit(site: Site, change: Change, *, is_for_a_budget: bool) -> None:
+    """Raise if a change is unsafe. It may add conditions to the change, or a price."""
+    change.need_whole_lines()
+    _keep_data(site, change, is_for_a_budget=is_for_a_budget)
+    _hide_old_values(site, change)
+    if change.kind in _RELYING or (change.kind == "release" and change.extra):
+        _fix_the_callees(site, change)
+    _weigh_the_rounding(site, change)
+    guards.against_handlers(site, change)
+    _keep_the_errors(site, change)
+    _keep_the_guards_true(site, change)
+    _cover_every_run(site, change)
+    _define_the_helper(site, change)
+    _need_builtins(site, change)
+
+
+def confirm(site: Site, change: Change, edits: Mapping[Source, str]) -> None:
+    """Raise if the edited texts are unsafe."""
+    first = site.first
+    _keep_results(change, first.turns[0].text)
+    is_added = change.code.startswith(change.old_code) and not change.guards
+    only_deletes = change.kind == "release" and is_added
+    owner = change.text.scope(change.statements[0])
+    if isinstance(owner, ast.FunctionDef) and not only_deletes:
+        callers, home = site.notebook.callers, change.text.source
+        callers.check(first, edits, owner.name, home)
+        graphs = [first, *callers.graphs(first, owner.name, home)]
+        if _is_guarded(graphs, owner.name) and _writes_in_parts(site, change):
+            raise BlockedError("a handled error would leave its target half written")
+
+
+def _keep_the_errors(site: Site, change: Change) -> None:
+    """Another call may raise no floating-point error, and tiles repeat a warning."""
+    texts = (change.text.text, *site.notebook.cells)
+    is_respelt = change.reorders or change.tile
+    if is_respelt and (found := next(filter(None, map(_CATCHING.search, texts)), None)):
+        raise BlockedError(f"the code has `{found[0]}`, and a rewrite may warn differently")
+
+
+def _is_guarded(graphs: list[Graph], function: str) -> bool:
+    frames = (turn.frame for graph in graphs for turn in graph.turns if turn.is_guarded)
+    return any(getattr(frame.tree, "name", "") == function for frame in frames)
+
+
+def _writes_in_parts(site: Site, change: Change) -> bool:
+    written = (node.writes for node in site.nodes(change.turns) if node.writes)
+    return bool(change.tile) and any(x.buffer.born < change.turns[0].frame.start for x in written)
+
+
+def _keep_results(change: Change, original: Text) -> None:
+    """What the user's code writes last is a result, though an edit has made that look a read."""
+    for name in () if change.price or change.others else sorted(change.removes):
+        found = (s for s in original.home if is_simple(s) and name in mentions(s))
+        uses: list[Any] = [s for s in found if original.scope(s) is original.tree]
+        last = max(uses, key=lambda s: (s.lineno, s.col_offset), default=None)
+        if last and name in updates(last):
+            raise BlockedError(f"`{name}` is a result")
+
+
+def _add_price(change: Change, price: str) -> None:
+    if price not in change.price:
+        change.price = f"{change.price} {price}".strip()
+
+
+def _keep_data(site: Site, change: Change, *, is_for_a_budget: bool) -> None:
+    """What was loaded or drawn cannot be made again, so only the user may drop it."""
+    lost = change.removes & data_names(site.profile.graph) if change.removes else set()
+    if not lost or (change.kind in ("swap", "lists") and site.notebook.starts_afresh):
+        return
+    if site.notebook.starts_afresh and not is_for_a_budget:
+        raise BlockedError(f"`{min(lost)}` was loaded or drawn, and is kept")
+    if live := sorted(filter(site.notebook.is_live, lost)):
+        _add_price(change, f"It deletes `{live[0]}`, which was loaded or drawn.")
+
+
+def _hide_old_values(site: Site, change: Change) -> None:
+    """A name that is no longer assigned must not be left with the value of another assignment."""
+    if not change.removes:
+        return
+    codes = (change.code, *(lines.code.strip() for lines in change.extra))
+    assigned = set().union(*(writes(parse(code)) for code in codes))
+    for name in sorted(change.removes - assigned):
+        if site.would_show_through(change.turns, name):
+            raise BlockedError(f"a rewrite would leave `{name}` with an older value")
+
+
+def _fix_the_callees(site: Site, change: Change) -> None:
+    """Each function must have one meaning in the notebook, and each method a checked class."""
+    first = change.turns[0]
+    nodes = site.nodes(change.turns)
+    inside = set(walk(first.frame.tree)) if first.frame.locals is not first.frame.globals else set()
+    turns = {turn for node in nodes if node.outputs or node.writes for turn in node.turn.outwards()}
+    turns |= {turn for each in change.turns for turn in site.under(each)}  # a hook may be empty
+    own = {turn.frame for turn in first.outwards()}
+    for turn in sorted((t for t in turns if t.frame not in own), key=lambda t: t.number):
+        function = turn.frame.tree
+        if isinstance(function, ast.Lambda) and function not in inside:
+            _fix_the_lambda(site, turn)
+        if not isinstance(function, ast.FunctionDef) or function.name in change.callees:
+            continue
+        if isinstance(turn.text.home[function][0], ast.ClassDef):
+            _fix_the_class(site, change, turn.frame)
+        elif function not in inside and not site.names(turn).has_one_meaning(function.name):
+            raise BlockedError(f"`{function.name}` is defined in more than one way")
+        if function not in inside and not any(map(_is_kernel, function.decorator_list)):
+            change.callees |= {function.name}
+    if change.callees and change.tile and change.retiled:
+        change.code = _with_remark(change.code, change.callees)
+
+
+def _fix_the_lambda(site: Site, turn: Turn) -> None:
+    for statement in turn.text.tree.body:
+        is_named = getattr(statement, "value", None) is turn.frame.tree
+        for name in sorted(writes(statement)) if is_named else ():
+            if Names([turn.text.tree, *site.notebook.other_trees(turn.text.source)]).assignments(
+                name
+            )[1:]:
+                raise BlockedError(f"`{name}` is defined in more than one way")
+
+
+def _is_kernel(decorator: ast.expr) -> bool:
+    return getattr(getattr(decorator, "func", decorator), "attr", "") == "fuse"
+
+
+def _with_remark(code: str, callees: frozenset[str]) -> str:
+    names = " and ".join(f"{name}()" for name in sorted(callees))
+    lines = code.split("\n")
+    place = next(i for i, line in enumerate(lines) if line.endswith("to save memory"))
+    remark = f"# {names} must not mix the parts."
+    return "\n".join([*lines[:place], remark, *lines[place:]])
+
+
+def _fix_the_class(site: Site, change: Change, frame: Frame) -> None:
+    """The variable may hold an object of another class later, whose method does other things."""
+    first = change.turns[0]
+    starts = (t for t in site.profile.graph.turns if t.frame is frame)
+    given = [arg.arg for arg in walk(frame.tree.args) if isinstance(arg, ast.arg)]  # type: ignore[attr-defined]
+    owner = next(starts).before.get(given[0]) if given else None
+    if type(owner) is not Object or owner.kind is None:
+        raise BlockedError(f"`{getattr(frame.tree, 'name', '')}` is called on an unknown object")
+    bound = set().union(*map(writes, change.statements))
+    paths = (
+        tree
+        for turn in change.turns
+        for tree, value in turn.values.items()
+        if value is owner and is_path(tree) and not reads(tree) & bound
+    )
+    name, method = owner.kind.name, getattr(frame.tree, "name", "")
+    trees = [first.text.tree, *site.notebook.other_trees(first.text.source)]
+    base: Any = frame.text.home[frame.tree][0]
+    if is_patched(trees, method) or not site.names(first).has_one_meaning(base.name):
+        raise BlockedError(f"the method `{method}` is defined in more than one way")
+    if (path := next(paths, None)) is None or not site.names(first).has_one_meaning(name):
+        raise BlockedError(f"the object whose method it calls may not always be a `{name}`")
+    change.guards = [*change.guards, f'type({piece(first.text, path)}).__name__ == "{name}"']
+
+
+def _weigh_the_rounding(site: Site, change: Change) -> None:
+    """Where a difference can be magnified, a change is exact to the bit or else a choice."""
+    rounds = [node for node in change.rounds if rounding.is_float(node) or not node.outputs]
+    if rounds and (why := site.magnifier(rounds)):
+        _add_price(change, rounding.PRICE)
+        change.message += f" Its result reaches {why}."
+    elif change.is_magnified:
+        _add_price(change, rounding.PRICE)
+        change.message += " The terms of its sum cancel."
+    elif change.may_round:
+        change.must_be_exact = site.magnifier(change.may_round, is_slight=True)
+
+
+def _cover_every_run(site: Site, change: Change) -> None:
+    """Where the conditions are not known to hold each time, the old code stays for the rest."""
+    has_inner_guards = not change.tile and EXCUSE in change.code and EXCUSE not in change.old_code
+    if not (change.guards or has_inner_guards):
+        return
+    text, graph = change.text, site.profile.graph
+    is_about_lengths = any(map(_LENGTH.search, change.guards))
+    is_about_lengths |= has_inner_guards and change.kind == "lists"
+    find = unsteady.in_length if is_about_lengths else unsteady.in_kind
+    inputs = buffers_in(list(guards.inputs_of(change.turns).values()))
+    is_unsure = bool(change.guards) and not find(graph).isdisjoint(inputs)
+    if isinstance(owner := text.scope(change.statements[0]), ast.FunctionDef):
+        for other in site.notebook.callers.graphs(site.first, owner.name, text.source):
+            is_unsure |= _meets(other, owner.name, find(other))
+    if not is_unsure:
+        return
+    owners = (owner for _, owner, _ in text.around(change.statements[0]))
+    lines = (text.lines[owner.lineno - 2] for owner in owners if isinstance(owner, ast.If))
+    if has_inner_guards or change.extra or change.others or any(FALLBACK in line for line in lines):
+        raise BlockedError("its arrays may differ from one run to the next")
+    change.falls_back = True
+
+
+def _meets(graph: Graph, function: str, buffers: set[Buffer]) -> bool:
+    """Whether a call of the function has to do with any of these buffers."""
+    nodes = (n for n in graph.nodes if getattr(n.turn.frame.tree, "name", "") == function)
+    return any(x.buffer in buffers for node in nodes for x in (*node.inputs, *node.outputs))
+
+
+def _keep_the_guards_true(site: Site, change: Change) -> None:
+    """No other function may assign a variable between its guard and its use."""
+    first = change.turns[0]
+    names = set[str]().union(*(reads(parse(guard)) for guard in change.guards))
+    own = set(walk(first.frame.tree)) if not site.is_top_level(first) else set()
+    if shared := names & {n for node in own if isinstance(node, ast.Nonlocal) for n in node.names}:
+        raise BlockedError(f"a function may assign `{min(shared)}` meanwhile")
+    for name in sorted(names - local_names(first.frame.tree)):
+        binders = (node for node in site.names(first).assignments(name) if node not in own)
+        if (
+            any(isinstance(node, ast.Global) for node in binders)
+            and site.mutated(first.block) is None
+        ):
+            raise BlockedError(f"a function may assign `{name}` meanwhile")
+
+
+def _define_the_helper(site: Site, change: Change) -> None:
+    if not any(f"{OVERLAP}(" in guard for guard in change.guards):
+        return
+    first, text = change.turns[0], change.text
+    outermost = list(text.around(first.statement))[-1][0]
+    if any(map(is_overlap_test, text.tree.body[: text.position[outermost]])):
+        return
+    if not all(map(is_overlap_test, site.names(first).assignments(OVERLAP))):
+        raise BlockedError(f"the name `{OVERLAP}` is taken")
+    imported = (s for s in ast.parse(change.helper).body if isinstance(s, ast.Import))
+    names = [name for statement in imported for name in writes(statement)]
+    xp = names[0] if names else site.alias(first, "cupy", is_global=True)
+    change.helper = "\n\n".join(filter(None, [change.helper, overlap_test(xp)]))
+
+
+def _need_builtins(site: Site, change: Change) -> None:
+    """Each of Python's own names that the new code brings in must still be Python's own."""
+    new = parse("\n".join([change.code, *change.guards]))
+    old = set().union(*map(mentions, change.statements))
+    site.need_builtins(change.turns[0], *sorted((free_names(new) - old) & vars(builtins).keys()))
+    change.may_fold = not any(site.hides(change.turns[0], name) for name in ("all", "any"))

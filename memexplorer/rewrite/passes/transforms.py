@@ -1,0 +1,32 @@
+"""Clears CuPy's cache of FFT plans, whose work areas outlast their transforms.
+
+Before:
+    spectrum = cp.fft.fft(x)
+    y = cp.sort(z)
+
+After:
+    spectrum = cp.fft.fft(x)
+    cp.fft.config.get_plan_cache().clear()
+    y = cp.sort(z)
+"""
+
+from collections.abc import Iterator
+
+from ...core.sizes import format_size
+from ..code.emit import code_of
+from .change import Change
+from .site import Site
+
+KIND = "plans"
+
+
+def changes(site: Site) -> Iterator[Change]:
+    start = list(site.node.turn.outwards())[-1].start
+    earlier = site.profile.graph.nodes[:start]
+    if size := sum(node.plan for node in earlier if node.plan_end >= start):
+        transform = next(node for node in reversed(earlier) if node.op.startswith("fft."))
+        turn = list(transform.turn.outwards())[-1]
+        clearing = f"{site.alias(turn, 'cupy')}.fft.config.get_plan_cache().clear()"
+        code = f"{code_of(turn.text, [turn.statement])}\n{clearing}"
+        message = f"Clear the FFT plans, which keep {format_size(size)}."
+        yield Change(KIND, message, [turn], code, computes=False)

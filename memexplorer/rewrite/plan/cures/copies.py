@@ -1,0 +1,238 @@
+"""Cures for slow copies between host and GPU. Each rests on a proof from the graph.
+
+Those that edit a loop are also tried on private arrays, as a rewrite is.
+"""
+
+import ast
+import dataclasses
+import sys
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ....core.sizes import MIB
+from ....core.spans import Finding
+from ....diagnose.places import is_unshared, value_at
+from ....sources import session as sessions
+from ....sources.variables import tensor
+from ...code.emit import below, piece, unused
+from ...code.liveness import mentions
+from ...code.text import LOOPS, Edit, Text, assigned_name, walk
+from ...graph import NEVER, OLDER, Access, Array, Graph, Method, Node, Plain, Turn, parts
+from ...interpret.escape import path_of
+from ...model.memory import Profile
+from ...passes.change import Change
+from ..analysis import Analysis
+from ..fix import Remedy, Step
+from ..planner import CARD_WORK
+from .edits import Remedies, remedy, statement_at
+
+_MOST_STACKED = 64 * MIB
+_RACE = (
+    "An upload from `{}` then returns before it has ended. Code that writes into that array "
+    "must first wait for the GPU, or the upload gets the new values."
+)
+
+
+class _Loop(NamedTuple):
+    """A loop's new version: the edits inside it, and a line to follow it."""
+
+    edits: list[Edit]
+    after: str
+    message: str
+    profile: Profile
+    first: ast.stmt  # where its trial starts
+
+
+def small_transfers(analysis: Analysis, finding: Finding) -> Remedies:
+    text, statement = statement_at(analysis, finding) or (None, None)
+    if text is None or statement is None or text.source != analysis.span.source:
+        return
+    loop = list(text.around(statement))[-1][0]
+    profile = analysis.profile(4 * CARD_WORK)
+    if not (isinstance(loop, LOOPS) and profile.graph.turns and profile.graph.is_whole):
+        return
+    new = _one_download(analysis, profile, text, statement, loop)
+    if new := new or _one_upload(analysis, text, loop):
+        statements = text.tree.body[text.position[new.first] : text.position[loop] + 1]
+        turns = [turn for turn in new.profile.graph.turns if turn.statement in statements]
+        code = f"{text.between(text.start(new.first), text.end(loop), new.edits)}\n{new.after}"
+        # It gives up a little memory for time, which the check allows only with `prepares`.
+        change = Change(finding.kind, new.message, turns, code, prepares=True)
+        found = remedy(finding, text, [*new.edits, below(text, loop, new.after)], new.message)
+        yield dataclasses.replace(found, trial=(change, new.profile))
+
+
+def _inside(graph: Graph, loop: ast.stmt) -> tuple[Turn, list[Turn], list[Node]] | None:
+    """A top-level loop's turn, with all that happens in it, if the order of that cannot matter.
+
+    Each copy also made the host wait, or took a snapshot of a host array. Unknown code, another
+    stream, a handler or a write into host memory could all depend on that.
+    """
+    top = next((turn for turn in graph.turns if turn.statement is loop), None)
+    if top is None:
+        return None
+    turns = [turn for turn in graph.turns if top in turn.outwards()]
+    nodes = graph.nodes[top.start : top.end]
+    if any(isinstance(t.statement, ast.With | ast.Try | ast.TryStar) for t in turns):
+        return None
+    if any(node.op == "opaque" and node.access != Access.READS for node in nodes):
+        return None
+    if any(node.writes and node.writes.library == "numpy" for node in nodes):
+        return None
+    return top, turns, nodes
+
+
+def _alias(analysis: Analysis, library: str) -> str | None:
+    """The notebook's name for a module, if it has one."""
+    session, module = sessions.writing(analysis.record), sys.modules.get(library)
+    variables = list(session.shell.namespace().items()) if session and module else []
+    names = {name for name, value in variables if value is module and not name.startswith("_")}
+    return min(names, key=lambda name: (len(name), name), default=None)
+
+
+def _downloaded(turn: Turn, call: ast.expr) -> tuple[ast.expr, Array, bool] | None:
+    """The `x` of `float(x)` or `x.item()`, with its value and whether the call is `float`."""
+    if not isinstance(call, ast.Call) or call.keywords:
+        return None
+    callee = turn.values.get(call.func)
+    if is_float := type(callee) is Plain and callee.value is float and len(call.args) == 1:
+        inner = call.args[0]
+    elif type(callee) is Method and callee.function == "item" and not call.args:
+        inner = getattr(call.func, "value", call)
+    else:
+        return None
+    x = turn.values.get(inner)
+    if type(x) is not Array or x.library != "cupy" or x.ndim or x.is_doubtful:
+        return None
+    # It must be a new array that only this statement sees, or a later turn could change it.
+    is_own = x.buffer.is_new and x.buffer.born >= turn.start and x.buffer.escapes == NEVER
+    is_unnamed = all(hold.frame is not turn.frame for hold in x.buffer.holds)
+    is_small = x.buffer.size <= 512 and x.dtype.kind in ("biuf" if is_float else "biufc")
+    return (inner, x, is_float) if is_own and is_unnamed and is_small else None
+
+
+def _one_download(
+    analysis: Analysis, profile: Profile, text: Text, statement: ast.stmt, loop: Any
+) -> _Loop | None:
+    """For a list that starts empty above the loop, and that only this statement uses in it."""
+    match statement:
+        case ast.Expr(ast.Call(ast.Attribute(ast.Name(name), "append"), [call])):
+            inside = _inside(profile.graph, loop)
+        case _:
+            return None
+    if inside is None or text.scope(statement) is not text.tree:
+        return None
+    _, turns, _ = inside
+    found = [_downloaded(turn, call) for turn in turns if turn.statement is statement]
+    known = [each for each in found if each]
+    if not found or len(known) < len(found) or len({x.dtype for _, x, _ in known}) > 1:
+        return None
+    users = [s for s in text.tree.body[: text.position[loop]] if name in mentions(s)]
+    starts_empty = bool(users) and assigned_name(users[-1]) == name and _is_empty(users[-1])
+    is_alone = sum(getattr(node, "id", "") == name for node in walk(loop)) == 1
+    is_captured = analysis.notebook.liveness(text).is_captured(name, statement)
+    if not (starts_empty and is_alone) or is_captured or not (cupy := _alias(analysis, "cupy")):
+        return None
+    inner, _, is_float = known[0]
+    # Items of several dtypes would be given a common one, which only `float` does anyway.
+    joined = f"{cupy}.stack({name}).get().astype(float)"
+    if not is_float:
+        joined = f'{cupy}.stack({name}, dtype={name}[0].dtype, casting="no").get()'
+    after = f"{name}[:] = {joined}.tolist() if {name} else []"
+    message = "Keep the values on the GPU, and download them at once."
+    return _Loop([text.replace(call, piece(text, inner))], after, message, profile, users[-1])
+
+
+def _is_empty(statement: Any) -> bool:
+    return isinstance(statement.value, ast.List) and not statement.value.elts
+
+
+def _with_pieces(analysis: Analysis, name: str) -> Profile | None:
+    """The cell's model, in which a few of a list's host arrays stand for all, if they are alike."""
+    pieces, entry = value_at(name), analysis.span.study.entry
+    if type(pieces) is not list or set(map(type, pieces)) != {np.ndarray} or entry is None:
+        return None
+    forms = {(x.shape, x.dtype, x.flags.c_contiguous) for x in pieces}
+    if forms != {(pieces[0].shape, pieces[0].dtype, True)} or not pieces[0].ndim:
+        return None
+    if pieces[0].nbytes * len(pieces) > _MOST_STACKED:
+        return None
+    given = {name: list(map(tensor, pieces[:3]))} if name in entry.globals else {}
+    return analysis.supposing({}, given)
+
+
+def _one_upload(analysis: Analysis, text: Text, loop: Any) -> _Loop | None:
+    """For a loop over like host arrays, each of which is only uploaded, and then only read."""
+    match loop:
+        case ast.For(ast.Name(item), ast.Name(name)) if profile := _with_pieces(analysis, name):
+            inside = _inside(profile.graph, loop)
+        case _:
+            return None
+    uses = [node for node in walk(loop) if getattr(node, "id", "") in (item, name)]
+    calls = [n for n in walk(loop) if isinstance(n, ast.Call) and n.args[:1] == uses[2:]]
+    is_plain = len(uses) == 3 and len(calls) == 1 and not (calls[0].args[1:] or calls[0].keywords)
+    if inside is None or not is_plain:
+        return None
+    top, _, nodes = inside
+    uploads = [node for node in nodes if node.tree is calls[0]]
+    if not uploads or not all(_is_only_read(node, nodes) for node in uploads):
+        return None
+    if any(n.op == "change" and n.reaches < top.start for n in _of_lists(nodes, top, name)):
+        return None
+    liveness, numpy = analysis.notebook.liveness(text), _alias(analysis, "numpy")
+    may_stop = any(isinstance(node, ast.Break) for node in walk(loop))
+    if not numpy or may_stop or any(liveness.is_captured(each, loop) for each in (item, name)):
+        return None
+    stacked = f'{numpy}.stack({name}, dtype={name}[0].dtype, casting="no")'
+    whole = f"{piece(text, calls[0].func)}({stacked})"
+    edits = [text.replace(loop.iter, whole), text.replace(calls[0], item)]
+    # The last row would keep them all on the GPU, under a name that had a host array.
+    return _Loop(edits, f"{item} = {name}[-1]", "Upload all the pieces at once.", profile, loop)
+
+
+def _of_lists(nodes: list[Node], loop: Turn, name: str) -> Iterator[Node]:
+    """The nodes whose statements come by a list, under whatever name."""
+    pieces = loop.before.get(name)
+    for node in nodes:
+        if node.turn is not loop and any(x is pieces for x in parts([*node.turn.values.values()])):
+            yield node
+
+
+def _is_only_read(upload: Node, nodes: list[Node]) -> bool:
+    """Whether a row of one large array would do as well as the array that an upload makes."""
+    callee = upload.turn.values.get(getattr(upload.tree, "func", None))
+    if path_of(callee) not in ("cupy.asarray", "cupy.array") or upload.op == "opaque":
+        return False
+    buffer = upload.outputs[0].buffer
+    is_written = any(node.writes and node.writes.buffer is buffer for node in nodes)
+    return not is_written and buffer.escapes == NEVER and buffer.last < upload.turn.end
+
+
+def pageable_transfer(analysis: Analysis, finding: Finding) -> Remedies:
+    """Pins the host array that a line uploads, if that is from before and the cell only reads it.
+
+    It is a choice, because any later cell may write into the array while an upload is under way.
+    """
+    text, statement = statement_at(analysis, finding) or (None, None)
+    graph = analysis.profile(4 * CARD_WORK).graph
+    there = (node for node in graph.nodes if node.turn.statement is statement and node.op != "load")
+    moves = (n for n in there if any(out.library == "cupy" for out in n.outputs))
+    sources = {x.buffer for node in moves for x in node.inputs if x.library == "numpy"}
+    if text is None or not graph.is_whole or len(sources) != 1:
+        return
+    (buffer,), before = sources, graph.turns[0].before
+    names = [n for n, x in before.items() if type(x) is Array and x.buffer is buffer]
+    is_written = any(node.writes and node.writes.buffer is buffer for node in graph.nodes)
+    if len(names) != 1 or buffer.born != OLDER or is_written or buffer.access != Access.READS:
+        return
+    name, notebook = names[0], analysis.notebook
+    is_plain = type(value_at(name)) is np.ndarray and value_at(name).base is None
+    if name in graph.results or not (is_plain and is_unshared(name)) or notebook.has_escaped(name):
+        return
+    spare, price = unused(f"pinned_{name}", notebook.taken), _RACE.format(name)
+    lines = [f"{spare} = cupyx.empty_like_pinned({name})", f"{spare}[...] = {name}"]
+    code = "\n".join(["import cupyx", *lines, f"{name} = {spare}", f"del {spare}"])
+    message = f"Move `{name}` to pinned memory. {price}"
+    yield Remedy(Step(finding.kind, finding.cell, finding.line or 0, message, 0, price), code=code)

@@ -1,0 +1,216 @@
+"""Small edits that cure a finding. One that changes a result has a price, which says how."""
+
+import ast
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from ....core.spans import Finding
+from ....core.stacks import Frame
+from ....diagnose import segments, threads
+from ....diagnose.places import value_at
+from ...code.emit import above, piece
+from ...code.liveness import local_names
+from ...code.text import Edit, Text, is_simple, text_of, walk
+from ...graph import Access
+from ...passes import pins, precision
+from ...passes.site import Aim, Site
+from ...passes.spelling import with_keyword
+from ..analysis import Analysis
+from ..fix import Remedy, Step
+from ..planner import CARD_WORK
+
+Remedies = Iterator[Remedy]
+_THREAD_POOLS = {
+    ("concurrent.futures.thread", "ThreadPoolExecutor"),
+    ("multiprocessing.pool", "ThreadPool"),
+}
+
+
+def text_of_cell(analysis: Analysis, cell: int | None) -> Text | None:
+    spans = (analysis.span, *reversed(analysis.record.spans))
+    source = next((s.source for s in spans if s.source and s.source.cell == cell), None)
+    return text_of(source) if source and cell else None
+
+
+def statement_at(analysis: Analysis, place: Finding | Frame) -> tuple[Text, ast.stmt] | None:
+    """The simple statement on a cell's line, if it has its lines to itself."""
+    if text := text_of_cell(analysis, place.cell):
+        for statement in filter(is_simple, text.home):
+            assert isinstance(statement, ast.stmt)
+            is_there = statement.lineno <= (place.line or 0) <= (statement.end_lineno or 0)
+            if is_there and text.owns_its_lines(statement):
+                return text, statement
+    return None
+
+
+def remedy(
+    finding: Finding, text: Text, edits: list[Edit], message: str, price: str = ""
+) -> Remedy:
+    line = text.text.count("\n", 0, min(edit.start for edit in edits)) + 1
+    message = f"{message} {price}".strip()
+    step = Step(finding.kind, text.source.cell, line, message, finding.bytes, price)
+    return Remedy(step, edits={text.source: text.between(0, len(text.text), edits)})
+
+
+def _release_of_the_cache(text: Text, statement: ast.stmt) -> Edit:
+    code = segments.in_the_users_words(segments.FREE_ALL)
+    return above(text, statement, code)
+
+
+def releasing_before(analysis: Analysis, stack: int, size: int) -> Remedies:
+    frame = next((f for f in analysis.record.stacks[stack].frames if f.cell), None)
+    if frame and (found := statement_at(analysis, frame)):
+        finding = Finding("release", size, frame.cell, frame.line, "")
+        message = f"Release the cache just before line {frame.line}."
+        yield remedy(finding, found[0], [_release_of_the_cache(*found)], message)
+
+
+def _fragmentation(analysis: Analysis, finding: Finding) -> Remedies:
+    """Running the cell again would cut the small array from the large block again."""
+    if finding.cell == analysis.span.cell and (found := statement_at(analysis, finding)):
+        message = f"Release the cache before line {finding.line} makes the small array."
+        yield remedy(finding, found[0], [_release_of_the_cache(*found)], message)
+
+
+def callee_at(text: Text, statement: ast.stmt, tree: ast.expr) -> Any:
+    """What a dotted name in a statement stands for now, if it is a module's or a top-level one."""
+    if isinstance(tree, ast.Attribute):
+        owner = callee_at(text, statement, tree.value)
+        return vars(owner).get(tree.attr) if type(owner) is ModuleType else None
+    scopes = (owner for _, owner, _ in text.around(statement))
+    is_global = isinstance(tree, ast.Name) and all(tree.id not in local_names(s) for s in scopes)
+    return value_at(ast.unparse(tree)) if is_global else None
+
+
+def _churns(text: Text, statement: Any, cupy: Any) -> bool:
+    """Whether a statement turns CuPy's pool off, or empties its cache again and again."""
+    match statement:
+        case ast.Expr(ast.Call(ast.Attribute(pool, "free_all_blocks"), [], [])):
+            asked = callee_at(text, statement, getattr(pool, "func", pool))
+            is_pool = asked is cupy.get_default_memory_pool or type(asked) is cupy.cuda.MemoryPool
+            return is_pool and text.home[statement][0] is not text.tree
+        case ast.Expr(ast.Call(function, [] | [ast.Constant(None)], [])):
+            return callee_at(text, statement, function) is cupy.cuda.set_allocator
+    return False
+
+
+def _churn(analysis: Analysis, finding: Finding) -> Remedies:
+    """The releases in a loop or a function go, and so does a line that turns the pool off."""
+    for cell in dict.fromkeys([finding.cell, analysis.span.cell]):
+        if (text := text_of_cell(analysis, cell)) is None:
+            continue
+        churning = (s for s in text.home if _churns(text, s, sys.modules["cupy"]))
+        if edits := [_without(text, s, text.home[s][1]) for s in churning]:
+            message = "Leave the freed blocks in the pool's cache."
+            yield remedy(finding, text, edits, message, price_of_pooling(analysis))
+            return
+
+
+def price_of_pooling(analysis: Analysis) -> str:
+    """Giving a block back to the driver waits for every stream, and caching it does not."""
+    graph = analysis.profile(4 * CARD_WORK).graph
+    buffers = (x.buffer for node in graph.nodes for x in (*node.inputs, *node.outputs))
+    is_plain = graph.is_whole and not any(b.stream or Access.ADDRESSES in b.access for b in buffers)
+    return "" if is_plain else "A block is then reused without waiting for work on other streams."
+
+
+def _without(text: Text, statement: Any, block: list[ast.stmt]) -> Edit:
+    start, end, index = text.start(statement), text.end(statement), text.position[statement]
+    if len(block) == 1:
+        return text.replace(statement, "pass")
+    if text.owns_its_lines(statement):
+        first = start - len(text.indent(statement))
+        end += len(text.comment(statement))
+        return Edit(first - 1, end, "") if first else Edit(0, end + 1, "")
+    if index and block[index - 1].end_lineno == statement.lineno:
+        return Edit(text.end(block[index - 1]), end, "")
+    return Edit(start, text.start(block[index + 1]), "")
+
+
+def _whole_file(analysis: Analysis, finding: Finding) -> Remedies:
+    text, statement = statement_at(analysis, finding) or (None, None)
+    for call in walk(statement) if text and statement else ():
+        match call:
+            case ast.Call(function, [file], []) if text and statement:
+                is_numpy = callee_at(text, statement, function) is np.load
+                if is_numpy and not piece(text, file).rstrip("'\"").endswith(".npz"):
+                    edit = with_keyword(text, call, 'mmap_mode="c"')
+                    price = "The file must not be changed or replaced while the array is in use."
+                    yield remedy(
+                        finding, text, [edit], "Map the file in place of reading it.", price
+                    )
+                    return
+
+
+def _is_thread_pool(callee: Any) -> bool:
+    return type(callee) is type and (callee.__module__, callee.__name__) in _THREAD_POOLS
+
+
+def fewer_threads(analysis: Analysis, finding: Finding) -> Remedies:
+    found = threads.room_for(analysis.record, analysis.span, analysis.space)
+    if not found or (text := text_of_cell(analysis, analysis.span.cell)) is None:
+        return
+    count = max(min(found[2], found[0] if analysis.span.failures else found[0] // 2), 1)
+    homes = {node: s for s in text.home if isinstance(s, ast.stmt) for node in walk(s)}
+    for call in (node for node in walk(text.tree) if isinstance(node, ast.Call)):
+        is_spread = any(isinstance(part, ast.Starred) for part in call.args)
+        if _is_thread_pool(callee_at(text, homes[call], call.func)) and not is_spread:
+            named = (k.value for k in call.keywords if k.arg in ("max_workers", "processes"))
+            given, inside = [*call.args[:1], *named], text.end(call.func) + 1
+            edit = Edit(inside, inside, f"{count}{', ' * bool(call.keywords)}")
+            edit = text.replace(given[0], str(count)) if given else edit
+            message = f"Run {count} at a time." if count > 1 else "Run one at a time."
+            price = "It may take longer, and tasks that wait for each other may never end."
+            yield remedy(finding, text, [edit], message, price)
+            return
+
+
+def _held_by_view(analysis: Analysis, finding: Finding) -> Remedies:
+    """Running the cell again would make the views again."""
+    edits = defaultdict[Text, set[Edit]](set)
+    profile, notebook = analysis.profile(CARD_WORK * 4), analysis.notebook
+    sites = (
+        Site(profile, node, notebook, Aim(None, 1, 0), profile.graph)
+        for node in profile.graph.nodes[:1]
+    )
+    for node in (node for site in sites for node in pins.views_that_pin(site)):
+        buffer = node.outputs[0].buffer
+        names = (hold.name for hold in buffer.holds if hold.name in profile.graph.results)
+        if node.turn.text.source.cell is not None and not any(map(notebook.has_escaped, names)):
+            edits[node.turn.text].add(pins.copy(node))
+    if edits:
+        step = Step(finding.kind, finding.cell, finding.line or 0, pins.MESSAGE, 0)
+        yield Remedy(step, edits=precision.edited(edits))
+
+
+def _widening(analysis: Analysis, finding: Finding) -> Remedies:
+    """At the source where the cell makes it, and otherwise at each place where it is used."""
+    graph = analysis.profile(CARD_WORK // 2).graph
+    found = [each for each in precision.widenings(graph) if each.cost * 16 >= finding.bytes]
+    made, edits = [], defaultdict[Text, set[Edit]](set)
+    sources = [precision.source_of(each.node.turn, each.wide) for each in found]
+    for each, source in zip(found, sources, strict=True):
+        if source and source.node and precision.narrowed([source.node]):
+            made.append(source.node)
+        elif each.node.turn.text.source.cell is not None:
+            edits[each.node.turn.text].add(precision.at_the_use(each))
+    if texts := precision.edited(edits) if edits else precision.narrowed(made):
+        price = f"The results are then {found[0].dtypes[0]}, with fewer digits."
+        message = f"Stay in {found[0].dtypes[0]}. {price}"
+        step = Step(finding.kind, finding.cell, finding.line or 0, message, finding.bytes, price)
+        yield Remedy(step, edits=texts)
+
+
+EDITS: dict[str, Callable[[Analysis, Finding], Remedies]] = {
+    "churn": _churn,
+    "fragmentation": _fragmentation,
+    "held_by_view": _held_by_view,
+    "threads": fewer_threads,
+    "whole_file": _whole_file,
+    "widening": _widening,
+}

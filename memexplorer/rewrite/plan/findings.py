@@ -1,0 +1,190 @@
+"""A span's findings, with those that rest on its graph, and each with its cure."""
+
+import dataclasses
+import math
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+
+from ...core import spaces as sp
+from ...core.faults import shielded
+from ...core.operands import Source
+from ...core.record import Record
+from ...core.sizes import MIB, counted, format_size
+from ...core.spans import Finding, Span
+from ...diagnose import findings
+from ...diagnose.holders import Holdings, collector_off
+from ..code.deadline import within
+from ..code.emit import piece
+from ..graph import NEVER, OLDER
+from ..passes import precision
+from .analysis import Analysis, analysis_of
+from .cures import cure
+from .cures.replacing import unless_escaped
+from .fix import Fix
+from .planner import CARD_WORK
+from .rescue import verdict
+from .rescue.rescue import Rescue
+from .search import Options
+
+# Each of these explains a high peak better than those after it.
+_CAUSES = ("threads", "never_reused", "leak", "held_by_view", "whole_file", "widening", "workspace")
+
+
+def offered(analysis: Analysis) -> Fix | None:
+    """The rewrite for a card, if it would make a real difference. It may not be finished."""
+    if not analysis.is_large or analysis.span.failures:
+        return None
+    with collector_off():
+        fix = analysis.best(Options(), CARD_WORK)
+    kept = max(analysis.span.tally(analysis.space).net.total(), 0)
+    saving = (
+        fix.saving
+        if fix.is_finished
+        else fix.peak_before - (fix.floor if fix.start.profile.graph.nodes else kept)
+    )
+    least = max(4 * MIB, fix.peak_before // 5)
+    has_choice = any(c.kind == "swap" and not c.overwrites for c in fix.priced.values())
+    return fix if saving >= least or (has_choice and fix.peak_before >= 4 * least) else None
+
+
+def in_time(span: Span) -> AbstractContextManager[None]:
+    """A post-mortem comes unasked, so it leaves out each extra that would keep the user waiting."""
+    return within(findings.card_seconds() / 8 if span.failures else math.inf)
+
+
+def for_span(record: Record, span: Span) -> list[Finding]:
+    """Worked out once, when first asked for."""
+    if span.findings is not None:
+        return span.findings
+    found, case = findings.for_span(record, span)
+    analysis, vetted = analysis_of(record, span), _without_snippets(found)
+    with in_time(span):
+        vetted = _vetted(record, found)
+    found = _quiet(vetted, span)
+    with shielded("looking for rewrites"), in_time(span):
+        found += _quiet(list(_widening(analysis)), span)
+        if fix := offered(analysis):
+            found = _with_temporaries(found, fix, span)
+    with shielded("looking for a cure"):
+        found = findings.ranked(_once_each(found))
+        with in_time(span):
+            found = [cure.with_command(record, span, f, cure.key_of(f, found)) for f in found]
+        if case:
+            analysis.rescue = rescue = Rescue(analysis, case)
+            found = verdict.with_failure(rescue, found)
+    span.findings = None if span.end is None else found
+    return found
+
+
+def for_holdings(holdings: Holdings) -> list[Finding]:
+    """The findings about what is live now, whichever cell made it."""
+    return _vetted(holdings.record, findings.for_holdings(holdings))
+
+
+def _vetted(record: Record, found: list[Finding]) -> list[Finding]:
+    """Without the snippets that would replace an array which has escaped."""
+    with shielded("looking for a cure"):
+        return [dataclasses.replace(f, snippet=unless_escaped(record, f.snippet)) for f in found]
+    return _without_snippets(found)
+
+
+def _without_snippets(found: list[Finding]) -> list[Finding]:
+    return [dataclasses.replace(finding, snippet="") for finding in found]
+
+
+def _quiet(found: list[Finding], span: Span) -> list[Finding]:
+    """Without advice on bytes that are trifling beside the peak."""
+    peak = max((t.peak for space, t in span.tallies.items() if space != sp.PINNED), default=0)
+    others = ("allocator_changed", "limit_ignored")
+    return [f for f in found if f.seconds or f.kind in others or f.bytes * 20 > peak]
+
+
+def _once_each(found: list[Finding]) -> list[Finding]:
+    """Where a line has several causes, each counts only the bytes that no better cause has."""
+    order = {kind: rank for rank, kind in enumerate(_CAUSES)}
+    result = [finding for finding in found if finding.kind not in order]
+    causes: list[Finding] = []
+    for finding in sorted((f for f in found if f.kind in order), key=lambda f: order[f.kind]):
+        place = (finding.cell, finding.line)
+        same = (f for f in causes if (f.cell, f.line) == place or f.kind == "threads")
+        rest = finding.bytes - sum(other.bytes for other in same if other.kind != finding.kind)
+        if rest * 2 > finding.bytes:
+            causes.append(dataclasses.replace(finding, bytes=rest))
+    return result + causes
+
+
+def _with_temporaries(found: list[Finding], fix: Fix, span: Span) -> list[Finding]:
+    """A library call's workspace is the cause of its line's peak, and so gets the button."""
+    finding = _temporaries(fix, span)
+    for index, other in enumerate(found):
+        if other.kind == "workspace" and other.bytes * 2 >= finding.bytes:
+            found[index] = dataclasses.replace(other, command=finding.command)
+            return found
+    explained = sum(other.bytes for other in found if other.kind in _CAUSES)
+    is_whole = {"never_reused", "threads"} & {other.kind for other in found}
+    rest = dataclasses.replace(finding, bytes=finding.bytes - explained)
+    return [*found, rest] if not is_whole and (rest.bytes > 0 or not explained) else found
+
+
+def _of(source: Source, span: Span) -> str:
+    """What to say after a line's number, where it is not in the span's own cell."""
+    is_own = span.cell and source.cell == span.cell
+    return "" if is_own else f" of {source.file.rpartition('/')[2]}"
+
+
+def _widening(analysis: Analysis) -> Iterator[Finding]:
+    """The first place where single precision is lost, and where the wide operand comes from."""
+    profile, span = analysis.profile(CARD_WORK // 2) if analysis.is_large else None, analysis.span
+    found = (w for w in precision.widenings(profile.graph) if w.cost >= 2 * MIB) if profile else ()
+    if first := next(iter(found), None):
+        turn, (narrow, wide) = first.node.turn, first.dtypes
+        cell, line = turn.text.source.cell, first.wide.lineno
+        small, large = (piece(turn.text, tree) for tree in (first.narrow, first.wide))
+        message = (
+            f"On line {line}{_of(turn.text.source, span)}, `{large}` is {wide} and widens "
+            f"`{small}` from {narrow}: {format_size(first.cost)} more, here and in every result "
+            "made from it."
+        )
+        x = precision.source_of(turn, first.wide)
+        if x and x.node and x.buffer.born != OLDER and x.node.turn.statement is not turn.statement:
+            source = x.node.turn.text.source
+            cell, line = source.cell, x.node.turn.line
+            message += f" It has been {wide} since line {line}{_of(source, span)}."
+        elif x and (frame := analysis.maker_of(x.buffer.serial)):
+            cell, line = frame.cell, frame.line
+            message += f" It has been {wide} since {frame.where(span.cell)}, `{frame.expression}`."
+        cost = first.cost if span.error else min(first.cost, span.tally(analysis.space).peak)
+        yield Finding("widening", cost, cell, line, message)
+
+
+def _temporaries(fix: Fix, span: Span) -> Finding:
+    profile, command = fix.start.profile, f"fix {span.cell or ''}".strip() * span.is_cell
+    saving = fix.saving * fix.is_finished or fix.peak_before - fix.floor
+    if not profile.summits:
+        message = "Most of the peak is gone by the end, so the code may be able to do with less."
+        return Finding("temporaries", saving, span.cell, None, message, command)
+    turn = next(t for t in profile.summits[0].turn.outwards() if t.block)
+    source, line = turn.text.source, turn.statement.lineno
+    live = [b for b in profile.live_at(profile.summits[0]) if b.last != NEVER]
+    earlier = [b for b in live if b.born < turn.start]
+    made = [
+        b
+        for b in profile.graph.buffers
+        if turn.start <= b.born < turn.end and b.last < turn.end and b.size
+    ]
+    sizes = [b.size for b in made if b.size * 8 >= max(other.size for other in made)]
+    where = f"line {line}{_of(source, span)}"
+    if sizes and max(sum(b.size for b in earlier), saving / 4) <= sum(sizes):
+        each = (
+            format_size(max(sizes))
+            if min(sizes) > 0.99 * max(sizes)
+            else f"up to {format_size(max(sizes))}"
+        )
+        message = f"L{where[1:]} makes {counted(len(sizes), 'temporary', 'temporaries')} of {each}."
+    else:
+        size = format_size(
+            profile.peak - profile.kept if profile.peak - profile.kept > saving else saving
+        )
+        message = f"At the peak, on {where}, {size} is in arrays that are needed only on the way."
+    message += " These figures are CuPy's alone." * any(map(sp.is_guest, span.tallies))
+    return Finding("temporaries", saving, source.cell, line, message, command)

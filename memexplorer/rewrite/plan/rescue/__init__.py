@@ -1,0 +1,1 @@
+"""Plans for a cell that ran out of memory."""

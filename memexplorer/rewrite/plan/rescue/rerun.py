@@ -1,0 +1,214 @@
+"""What running a failed cell again would need, from the kernel's present state."""
+
+import ast
+import functools
+import re
+from collections.abc import Iterable
+
+import numpy as np
+
+from ....core import events as ev
+from ....core import spaces as sp
+from ....core.operands import parse
+from ....core.sizes import KIB
+from ....diagnose import segments
+from ....diagnose.hidden import RELEASABLE
+from ....diagnose.holders import Held
+from ....diagnose.out_of_memory import PostMortem
+from ....sources import session as sessions
+from ...code.places import place_in
+from ...graph import Access, Node
+from ...interpret.escape import path_of
+from ...model.memory import Profile
+from ...model.pool import Layout, Pool, events_of
+from ...model.runs.failing import place_of
+from ...model.unsized import gap_at, not_run
+from ...verify import sizing
+from ..analysis import Analysis
+from ..fix import Remedy
+
+FAILURE_WORK = 80_000  # in expressions
+_MARGIN = 96 * KIB  # for scalars and buffers, which the model leaves out
+_MOST_REPLAYED = 5000
+# Calls that ask for one block, and do nothing else.
+_ALLOCATING = re.compile(
+    r"(cupy|torch)\.(\w+\.)*(empty|zeros|ones)|rmm\..*DeviceBuffer|numba.*\.device_array"
+)
+
+
+class Rerun:
+    """With `may_try`, the workspaces of calls that have not run are measured on private arrays."""
+
+    def __init__(
+        self, analysis: Analysis, case: PostMortem, profile: Profile, *, may_try: bool
+    ) -> None:
+        self.analysis, self.case, self.space = analysis, case, case.failure.space
+        self.rows = [row for row in case.now.rows if row.space in case.spaces]
+        self.capacity, self.profile = self._capacity(), profile
+        self.place = place_of(analysis.record, case.span, profile.graph)
+        session = sessions.writing(analysis.record)
+        is_absurd = case.failure.size > self.capacity * 64
+        if session and may_try and not (analysis.is_sized or is_absurd):
+            sizing.measure(session, analysis.evidence, self._unfinished(), self.capacity // 64)
+            analysis.sized()
+            self.profile = analysis.profile(FAILURE_WORK)
+        self.peak, self.missing = analysis.peaks(self.profile)
+        self._escaped: dict[str, bool] = {}
+        self.regained = 0  # the bytes of inputs that the failed run let go of, and that come back
+
+    def has_escaped(self, name: str) -> bool:
+        """The search for holders has found what refers to an array, but not who has its address."""
+        if name not in self._escaped:
+            self._escaped[name] = self.analysis.notebook.has_escaped(name, Access.ADDRESSES)
+        return self._escaped[name]
+
+    def _capacity(self) -> int:
+        """What the space's live blocks could come to, once every cache is released."""
+        failure, level = self.case.failure, self.case.failure.level
+        if self.case.hit == "a cap":
+            return self.case.capacity
+        fellows = sum(size for space, size in level.beside if space in self.case.spaces)
+        if self.case.hit != "the limit":
+            return (level.free or 0) + level.cached + level.live + fellows
+        stuck = sum(chunk.size for chunk in failure.chunks if not chunk.whole)
+        in_other_pools = level.live + stuck - failure.pool_bytes
+        return self.case.capacity - failure.withheld + max(in_other_pools, 0)
+
+    @functools.cached_property
+    def statements(self) -> list[ast.stmt]:
+        """Those that run again, if their variables are the notebook's."""
+        entry, turns = self.analysis.span.study.entry, self.profile.graph.turns
+        if entry is None or entry.locals is not None:
+            return []
+        if turns:
+            return [turn.statement for turn in turns[0].block]
+        return [] if entry.line else parse(entry.source.text).body
+
+    def _unfinished(self) -> list[Node]:
+        turn = self.place.turn
+        nodes = self.profile.graph.nodes[turn.start if turn else 0 :]
+        return [node for node in nodes if not node.turn.is_aside]
+
+    @functools.cached_property
+    def is_inside(self) -> bool:
+        """Whether it failed in the middle of a library's call, whose whole need is not known."""
+        node, failure = self.place.node, self.case.failure
+        if failure.status or sp.is_guest(self.space) or self.missing * 20 > self.peak:
+            return True
+        return node is None or node.op == "opaque" or self._is_guessed(node)
+
+    @property
+    def is_last_request(self) -> bool:
+        """Whether the request that failed was all that the cell still needed."""
+        if (node := self.place.node) is None or node.weight > 1:
+            return False
+        callee = path_of(node.turn.values.get(getattr(node.tree, "func", None)))
+        later = self.profile.graph.nodes[node.time + 1 :]
+        has_more = any(each.allocated or each.op == "opaque" for each in later)
+        return not has_more and bool(_ALLOCATING.fullmatch(callee))
+
+    @functools.cached_property
+    def unsized(self) -> str:
+        """The first piece of code whose needs are not known, if there is one."""
+        graph, case = self.profile.graph, self.case
+        if self.is_inside and case.frame.expression:
+            return f"`{case.frame.expression}`"
+        nodes = graph.nodes[self.place.turn.start if self.place.turn else 0 :]
+        gaps = [gap_at(node, place_in) for node in self._unfinished() if self._is_guessed(node)]
+        if gaps := gaps or not_run(graph, self.analysis.evidence, nodes, place_in):
+            return f"`{gaps[0].code}`"
+        is_foreign = self.is_inside or case.failure.hint or case.spaces[1:]
+        is_sure = graph.is_whole and case.now.complete and not is_foreign
+        return "" if is_sure else "the rest of the code"
+
+    def _is_guessed(self, node: Node) -> bool:
+        """Whether a call has a workspace that matters, and that has not been measured yet."""
+        return node.is_hungry and not self.analysis.is_sized and node.bulk * 64 > self.capacity
+
+    def freed(self, remedies: Iterable[Remedy], *, for_good: bool = True) -> list[Held]:
+        """The blocks whose every holder goes."""
+        remedies = [remedy for remedy in remedies if not (for_good and remedy.is_remade)]
+        names = {name for remedy in remedies for name in remedy.deletes}
+        words = {word for remedy in remedies for word in remedy.releases}
+        kept = {key for remedy in remedies for key in remedy.returning}
+
+        def goes(path: str, kind: str, root: str) -> bool:
+            is_deleted = kind == "variable" and root in names and " (local of" not in path
+            return is_deleted or RELEASABLE.get(kind) in words
+
+        rows = (row for row in self.rows if row.holders and row.key not in kept)
+        return [row for row in rows if all(goes(*holder) for holder in row.holders)]
+
+    def start(self, remedies: list[Remedy]) -> int:
+        """The live bytes that the rerun would begin with."""
+        gone = {row.key for row in self.freed(remedies)}
+        sizes = {key: size for remedy in remedies for key, size in remedy.resized.items()}
+        kept = (sizes.get(row.key, row.size) for row in self.rows if row.key not in gone)
+        return sum(kept) + self.regained
+
+    def room(self, remedies: list[Remedy]) -> int:
+        return self.capacity - self.start(remedies)
+
+    def short(self, remedies: list[Remedy], profile: Profile | None = None) -> int:
+        """The bytes that a rerun would lack; not above 0 if it fits."""
+        profile = profile or self.profile
+        need = self.start(remedies) + profile.peak
+        if sp.is_gpu(self.space) and len(profile.graph.buffers) + len(self.rows) < _MOST_REPLAYED:
+            pool = self._pool(remedies)
+            start = pool.highest
+            pool.replay(events_of(profile.graph))
+            need = max(need, pool.highest if profile.graph.nodes else start)
+        elif sp.is_guest(self.space):  # its pool is not modelled, so what is stuck stays stuck
+            gone = {row.key for row in self.freed(remedies)}
+            found = segments.segments(self.rows, self.case.failure.chunks, self.space)
+            need += sum(each.stuck for each in found if {row.key for row in each.live} - gone)
+        return need + self.missing - self.capacity
+
+    def fits(self, remedies: list[Remedy], profile: Profile | None = None) -> bool:
+        return self.short(remedies, profile) <= -min(_MARGIN, self.capacity // 256)
+
+    def _pool(self, remedies: list[Remedy]) -> Pool:
+        gone = {row.key for row in self.freed(remedies)}
+        moved = {key: size for remedy in remedies for key, size in remedy.resized.items()}
+        layouts: list[Layout] = [
+            [(size, None if key in gone or key in moved else key) for size, key in layout]
+            for layout in self._layouts
+        ]
+        pool = Pool(layouts, self.capacity - self.missing)
+        moved |= {-1: self.regained} if self.regained else {}
+        for key in moved.keys() - gone:
+            pool.allocate(key, moved[key])
+        return pool
+
+    @functools.cached_property
+    def _layouts(self) -> list[Layout]:
+        """The pool's segments now. One that live blocks fill shows only in the history."""
+        now = self.case.now
+        found = segments.segments(self.rows, now.chunks.get(self.space, []), self.space)
+        alone = {s.address: s for s in found if not s.cached}
+        for address, size in self._from_the_driver() if len(alone) > 1 else ():
+            parts, end = [], address
+            while end in alone and end < address + size:
+                parts.append(alone[end])
+                end += parts[-1].size
+            for part in parts[1:] if end == address + size else ():
+                parts[0].live += alone.pop(part.address).live
+                parts[0].size += part.size
+        apart = (row for row in self.rows if not row.address or row.space != self.space)
+        layouts: list[Layout] = [[(row.size, row.key)] for row in apart]
+        for segment in (s for s in found if s.cached or s.address in alone):
+            pieces: list[tuple[int, int, int | None]]
+            pieces = [(chunk.address, chunk.size, None) for chunk in segment.cached]
+            pieces += [(row.address, row.size, row.key) for row in segment.live]
+            layouts.append([(size, key) for _, size, key in sorted(pieces, key=lambda p: p[0])])
+        return layouts
+
+    def _from_the_driver(self) -> list[tuple[int, int]]:
+        """The latest segment that began at each live block's address."""
+        addresses, found = [row.address for row in self.rows], dict[int, int]()
+        with sessions.reading(self.analysis.record):
+            for *_, events in self.analysis.record.history.chunks:
+                fresh = events[(events["flags"] & ev.FRESH > 0) & (events["kind"] == ev.ALLOC)]
+                fresh = fresh[np.isin(fresh["address"], addresses)] if len(fresh) else fresh
+                found.update(fresh[["address", "size"]].tolist())
+        return list(found.items())

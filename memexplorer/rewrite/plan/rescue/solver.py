@@ -1,0 +1,314 @@
+"""The whole way from a failed allocation to a rerun that fits, and the ways that have a price."""
+
+import dataclasses
+import math
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from ....core.operands import Source, Tensor
+from ....core.sizes import MIB, format_size
+from ....diagnose import segments
+from ....diagnose.findings import card_seconds
+from ....diagnose.hidden import listing
+from ....diagnose.out_of_memory import PostMortem
+from ...code.deadline import OutOfTime, keep_time, within
+from ...graph import Graph
+from ...model.memory import Profile
+from ...model.runs.history import FULL_WORK
+from ..analysis import Analysis
+from ..cures.edits import releasing_before
+from ..fix import HARMLESS, PRICED, Fix, Progress, Remedy, Step, unchanged
+from ..planner import CARD_WORK, Prices, silently
+from ..search import Options
+from ..start import RESTART, Start, Starts
+from . import leftovers, remaking, shrinking
+from .rerun import FAILURE_WORK, Rerun
+
+_SHARES = (0.9, 0.6, 0.3)  # of the room: a rewrite that leaves blocks stuck must go lower
+_DRAFT_WORK = 5 * CARD_WORK  # for each of a card's graphs and searches
+_MOST_LOSSES = 3  # among the choices
+
+
+class Way(NamedTuple):
+    """What a plan may use beyond the remedies that lose nothing."""
+
+    losses: tuple[Remedy, ...] = ()
+    prices: Prices = frozenset()  # of rewrites
+    shrunk: shrinking.Choice | None = None
+    may_rewrite: bool = False
+
+
+class Offer(NamedTuple):
+    step: Step
+    way: Way
+    fix: Fix  # which has not been checked
+
+
+@dataclass
+class Solution:
+    solver: "Solver"
+    fix: Fix
+    offers: list[Offer] = field(default_factory=list)
+    _taken: dict[str, Fix] = field(default_factory=dict)
+
+    def taking(self, prices: Prices, say: Progress) -> Fix:
+        """Each choice is enough by itself, so it takes the first with such a price that holds."""
+        for offer in (offer for offer in self.offers if offer.step.price in prices):
+            if (price := offer.step.price) not in self._taken:
+                fix = self.solver.cure(offer.way, say) if offer.fix.changes else offer.fix
+                if fix is None or not set(fix.prices) <= set(offer.fix.prices):
+                    continue
+                fix.options = dataclasses.replace(fix.options, prices=fix.options.prices | {price})
+                self._taken[price] = fix
+            return self._taken[price]
+        return self.fix
+
+
+class Solver:
+    """A draft checks nothing and tries no call. Where it runs out of time, it is not finished."""
+
+    def __init__(self, analysis: Analysis, case: PostMortem, *, is_draft: bool = False) -> None:
+        self._analysis, self._case, self._is_draft = analysis, case, is_draft
+        self._seconds = card_seconds() if is_draft else math.inf
+        self._work = _DRAFT_WORK if is_draft else FAILURE_WORK
+        profile = Profile(Graph(is_whole=False))
+        with within(self._seconds / 2):
+            profile = analysis.profile(self._work)
+        self.rerun = Rerun(analysis, case, profile, may_try=not is_draft)
+        self._starts = Starts(analysis, _DRAFT_WORK if is_draft else FULL_WORK)
+        self._certain: list[Remedy] = []
+        self._lossless: list[Remedy] = []
+        self._lowest: Fix | None = None  # of the rewrites that were tried
+
+    def solve(self, say: Progress = silently) -> Solution:
+        with within(self._seconds * 0.75):
+            self._need(is_finished=self.rerun.profile.graph.is_whole)
+            solution = self._solve(say)
+            self._need(is_finished=not self._starts.is_cut_short)
+            return solution
+        fix = unchanged(self.rerun.peak, [])
+        fix.short, fix.unsized = max(self._case.short, 1), self.rerun.unsized
+        fix.is_finished, fix.warning = False, self._starts.warning_so_far()
+        return Solution(self, fix)
+
+    def _need(self, *, is_finished: bool) -> None:
+        """A draft allows each graph and search little work, and gives up if one needs more."""
+        if self._is_draft and not is_finished:
+            raise OutOfTime
+
+    def _solve(self, say: Progress) -> Solution:
+        rerun, start = self.rerun, self._starts.of(())
+        rerun.regained = self._regained(start)
+        self._certain = list(leftovers.certain(rerun, self._starts))
+        if start.cells and self._clearing(self._certain, {}) is None:  # those cells may use them
+            self._certain = [remedy for remedy in self._certain if not remedy.deletes]
+        self._lossless = [*self._certain, *leftovers.spare(rerun, self._certain)]
+        if self._case.failure.status:
+            return self._by_default(Way(), self._outside())
+        if in_turn := list(shrinking.threads_in_turn(rerun)):
+            offers = self._offers([Way(shrunk=in_turn[0])])
+            return Solution(self, self._nothing(self._case.short), offers)
+        if fix := self.cure(way := Way(may_rewrite=True), say):
+            return self._by_default(way, fix)
+        keep_time()
+        losses, lowest = leftovers.losses(rerun, self._starts), self._lowest
+        losses = [remedy for remedy in losses if self._clearing([remedy], {}) is not None]
+        offers = self._losing(losses)
+        fix = self._hopeless(lowest, is_advised=not offers)
+        return Solution(self, fix, [*offers, *self._offers(self._other_ways(lowest))])
+
+    def _by_default(self, way: Way, fix: Fix) -> Solution:
+        """A plan that would repeat a change is a choice."""
+        if not fix.prices or fix.is_empty:
+            return Solution(self, fix)
+        return Solution(self, self._nothing(self._case.short), [_offer(way, fix)])
+
+    def _nothing(self, short: int) -> Fix:
+        fix = unchanged(self.rerun.peak, [])
+        fix.short, fix.unsized = max(short, 1), self.rerun.unsized
+        fix.warning = self._starts.of(()).warning
+        return fix
+
+    def _hopeless(self, lowest: Fix | None, *, is_advised: bool) -> Fix:
+        rerun, remedies = self.rerun, self._lossless
+        can_lower = lowest is not None and bool(lowest.changes) and lowest.outcome is None
+        profile = lowest.state.profile if lowest and can_lower else None
+        fix = self._nothing(rerun.short(remedies, profile))
+        fix.free = rerun.room(remedies)
+        fix.obstacles = _obstacles(lowest, fix.free)
+        if is_advised and rerun.profile.graph.turns and rerun.missing * 20 <= rerun.peak:
+            fix.advice = shrinking.smaller_input(rerun, remedies, 2 * self._work)
+        return fix
+
+    def _losing(self, losses: list[Remedy]) -> list[Offer]:
+        """Each loss that is enough by itself, or else with a rewrite; or else several together."""
+        enough = [remedy for remedy in losses if self.rerun.fits([*self._lossless, remedy])]
+        alone = (enough or losses)[:_MOST_LOSSES]
+        offers = self._offers(Way((remedy,), may_rewrite=True) for remedy in alone)
+        if losses[1:] and not enough:  # a rewrite may yet fail its check
+            offers += self._offers([Way(tuple(losses), may_rewrite=not offers)])
+        return offers
+
+    def _other_ways(self, lowest: Fix | None) -> Iterator[Way]:
+        rerun, remedies = self.rerun, self._lossless
+        if lowest and lowest.notebook and not self._is_draft:
+            for step in self._analysis.choices(lowest):
+                yield Way(prices=frozenset({step.price}), may_rewrite=True)
+        elif lowest:
+            self._need(is_finished=not lowest.priced)
+        for make in (shrinking.shorter_list, shrinking.single_precision):
+            keep_time()
+            for choice in make(rerun, remedies) if rerun.profile.graph.turns else ():
+                if rerun.fits([*remedies, choice.remedy], choice.profile):
+                    yield Way(shrunk=choice)
+
+    def _offers(self, ways: Iterable[Way]) -> list[Offer]:
+        found = ((way, self.cure(way, None)) for way in ways)
+        return [_offer(way, fix) for way, fix in found if fix and fix.prices]
+
+    def cure(self, way: Way, say: Progress | None) -> Fix | None:
+        """The smallest plan of this way that fits. With no `say`, a rewrite is left unchecked."""
+        keep_time()
+        remedies = [*self._lossless, *way.losses]
+        if way.shrunk or self.rerun.fits(remedies):
+            return self._pruned(None, remedies, way.shrunk)
+        for fix, fits in self._rewrites(remedies, way.prices, say) if way.may_rewrite else ():
+            self._lowest = fix
+            if fits:
+                return self._pruned(fix, remedies, None)
+        return None
+
+    def _rewrites(
+        self, remedies: list[Remedy], prices: Prices, say: Progress | None
+    ) -> Iterator[tuple[Fix, bool]]:
+        """Ever lower rewrites, each with whether it will do."""
+        analysis, room = self._analysis, self.rerun.room(remedies)
+        if room <= 0 or not self.rerun.profile.graph.nodes:
+            return
+        only = None
+        for budget in (None, *(int(share * room) for share in _SHARES)):
+            fix = self._best(Options(budget, prices=prices, only=only))
+            if fix.changes and self._clearing(remedies, fix.edits) is None:
+                only = self._case.span.source
+                fix = self._best(Options(budget, prices=prices, only=only))
+            is_roomy = budget is not None or fix.peak_after <= 0.8 * room
+            if is_roomy and self._fits(remedies, fix):
+                if say is None or self._is_draft:
+                    yield fix, True
+                    return
+                fix = analysis.checked(Options(budget, prices=prices, only=only), say)
+                if self._fits(remedies, fix):
+                    yield fix, analysis.verify(fix, say).ok
+                    return
+            yield dataclasses.replace(fix, outcome=None), False
+            if budget is not None and fix.peak_after > budget:
+                return
+
+    def _best(self, options: Options) -> Fix:
+        keep_time()
+        fix = self._analysis.best(options, self._work)
+        self._need(is_finished=fix.is_finished)
+        return fix
+
+    def _fits(self, remedies: list[Remedy], fix: Fix) -> bool:
+        can_remake = bool(fix.changes) and self._clearing(remedies, fix.edits) is not None
+        return can_remake and self.rerun.fits(remedies, fix.state.profile)
+
+    def _clearing(self, remedies: list[Remedy], edits: Iterable[Source]) -> list[Remedy] | None:
+        """What the other cells that run again need, if they can."""
+        return remaking.clearing(self.rerun, remedies, [*edits, *self._starts.of(edits).cells])
+
+    def _regained(self, start: Start) -> int:
+        """The inputs that the failed run let go of come back, in place of their new values."""
+        entry, rows = self._case.span.study.entry, self.rerun.rows
+        if not (entry and start.cells):
+            return 0
+        live, inputs = {row.key for row in rows}, map(entry.globals.get, start.spoilt)
+        gone = {x.block: x.nbytes for x in inputs if type(x) is Tensor and x.block not in live}
+        new = (row for row in rows if row.key >= self._case.span.first_serial)
+        held = (row for row in new if {h.root for h in row.holders} & {*start.spoilt})
+        return max(sum(gone.values()) - sum(row.size for row in held), 0)
+
+    def _pruned(
+        self, rewrite: Fix | None, remedies: list[Remedy], choice: shrinking.Choice | None
+    ) -> Fix:
+        """Without the remedies that are not needed. Where needs are unknown, the lossless stay."""
+        rerun, last = self.rerun, [choice.remedy] if choice else []
+        profile = choice.profile if choice else rewrite.state.profile if rewrite else None
+        edited = choice.remedy.edits if choice else rewrite.edits if rewrite else {}
+        losses = remedies[len(self._lossless) :]
+        others = [] if rerun.unsized else self._lossless[len(self._certain) :]
+        remade = [remedy for remedy in self._certain if remedy.deletes]
+        can_remake = self._clearing(remedies, edited) is not None
+        for remedy in [*losses[::-1], *others[::-1], *remade]:  # what costs most goes first
+            fewer = [other for other in remedies if other is not remedy]
+            if remedy in remade and rerun.start(fewer) > rerun.start(remedies):
+                continue  # it loses nothing, so it goes only where it frees nothing
+            is_as_good = not can_remake or self._clearing(fewer, edited) is not None
+            if is_as_good and rerun.fits([*fewer, *last], profile):
+                remedies = fewer
+        fix = dataclasses.replace(rewrite) if rewrite else unchanged(rerun.peak, [])
+        fix.remedies = [*leftovers.with_savings(rerun, remedies), *last]
+        self._begin(fix, remedies, edited)
+        if not rewrite:
+            fix.promised = choice and choice.profile.peak + rerun.missing
+            fix.outcome = PRICED if fix.prices else HARMLESS
+        is_on_record = bool(choice and choice.remedy.step.kind == "threads")
+        fix.room, fix.unsized = rerun.room(fix.remedies), "" if is_on_record else rerun.unsized
+        return fix
+
+    def _begin(self, fix: Fix, remedies: list[Remedy], edited: Iterable[Source]) -> None:
+        """Put first what keeps the rerun from repeating a change, or else the price of that."""
+        start, span = self._starts.of(edited), self._case.span
+        if (clearing := self._clearing(remedies, edited)) is None:
+            start = start.without_room()
+        fix.remedies += clearing or []
+        fix.reruns, fix.warning = list(start.cells), start.warning
+        if start.warning:
+            step = start.step(span)
+            # Without these, a rerun of this cell alone fails aloud.
+            names = [n for n in start.spoilt if start.is_right and not self.rerun.has_escaped(n)]
+            fix.remedies.insert(0, Remedy(step, tuple(names), is_remade=True))
+
+    def _outside(self) -> Fix:
+        """The size of the request is unknown, so everything that loses nothing goes."""
+        case, rerun = self._case, self.rerun
+        remedies = leftovers.with_savings(rerun, self._lossless)
+        cached = sum(chunk.size for chunk in case.failure.chunks if chunk.whole)
+        if segments.pool_growth(case.span) * 2 >= cached > 0:  # the cell would fill it again
+            remedies += releasing_before(self._analysis, case.failure.stack, cached)
+        if cached + sum(r.step.saved_bytes for r in remedies) < 16 * MIB:
+            return self._nothing(1)
+        fix = unchanged(rerun.profile.peak, remedies)
+        self._begin(fix, self._lossless, fix.edits)
+        fix.outcome, fix.unsized = PRICED if fix.prices else HARMLESS, rerun.unsized
+        return fix
+
+
+def _offer(way: Way, fix: Fix) -> Offer:
+    """One step stands for all those that have a price. A repeated change is named first."""
+    steps = [step for step in fix.steps if step.price]
+    texts = (s.message if s.price in s.message else f"{s.message} {s.price}" for s in steps)
+    words, own = list(dict.fromkeys(texts)), next((s for s in steps if s.kind != RESTART), None)
+    if own is None:
+        words += [step.message for step in fix.steps if not step.price]
+    saved = sum(step.saved_bytes for step in (steps if own else fix.steps))
+    step = dataclasses.replace(
+        own or steps[0], message=" ".join(words), saved_bytes=saved, price=" ".join(fix.prices)
+    )
+    return Offer(step, way, fix)
+
+
+def _obstacles(lowest: Fix | None, room: int) -> list[str]:
+    sizes = shrinking.results(lowest.state.profile) if lowest else Counter[str]()
+    if sizes.total() > room:
+        names = [name for name, size in sizes.most_common(3) if size * 8 > sizes.total()]
+        names = [name for name in names if name.isidentifier()]
+        where = f" in {listing(names)}" * bool(names)
+        return [f"what it keeps{where} takes {format_size(sizes.total())}"]
+    if lowest and lowest.outcome:
+        size = format_size(lowest.peak_after)
+        return [f"a rewrite to {size} was found, but {lowest.outcome.reason}"]
+    return lowest.obstacles[:1] if lowest else []

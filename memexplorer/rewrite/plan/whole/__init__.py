@@ -1,0 +1,1 @@
+"""Plans for a whole notebook, whose cells are joined into one text."""

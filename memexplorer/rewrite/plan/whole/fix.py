@@ -1,0 +1,165 @@
+"""A plan for a notebook: the changes that a search found, and the deletions that they need."""
+
+import enum
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from ....core.operands import Source
+from ....core.sizes import MIB
+from ...code.text import text_of
+from ...graph import Graph
+from ...model.memory import UNEXPLAINED, Profile
+from ...model.unsized import Gap
+from ...model.whole.model import Model
+from ...passes.change import Change
+from ...passes.endings import applied
+from ..fix import Fix, Step
+
+Key = tuple[str, str]
+
+
+class Item(NamedTuple):
+    """A step, with the keys that would ban it."""
+
+    step: Step
+    title: str  # of its cell
+    keys: frozenset[Key]
+    old: str  # the joined text before it,
+    new: str = ""  # and after it, unless these changes give that
+    changes: Sequence[Change] = ()
+
+
+class Spill(NamedTuple):
+    """What spilling has to make up for, once the edits are made."""
+
+    size: int  # the sized bytes that pass the budget; there are none where the edits may fit
+    room: int  # what the host can take
+    seconds: float  # the likely cost,
+    is_recorded: bool  # which comes from a run that spilled, or else from the model
+    is_bounded: bool  # all the code was sized, and at worst the host has room
+    is_contested: bool  # another library asks for memory while the card is full
+
+
+class NoSpill(enum.Enum):
+    """Why a plan that could do with spilling has none."""
+
+    HOST = enum.auto()
+    ALLOCATOR = enum.auto()
+    SHARING = enum.auto()
+    TURNED_OFF = enum.auto()
+    OTHER_LIBRARIES = enum.auto()
+    NO_PLACE = enum.auto()
+
+
+@dataclass(eq=False, kw_only=True)
+class WholeFix(Fix):
+    model: Model
+    first: Profile  # of the notebook as it is
+    last: Profile  # and with every step
+    text: str | None = None
+    items: list[Item] = field(default_factory=list)
+    held: int = 0  # the most that the pool would hold, with its stuck blocks
+    lowest: list[tuple[str, int]] = field(default_factory=list)  # what the floor is made of
+    highest: str = ""  # the cell that keeps it from going lower,
+    at_peak: list[tuple[str, int]] = field(default_factory=list)  # and what is live there
+    is_tight: bool = False  # it fits only if the pool is used just as in the model
+    masks: list[Gap] = field(default_factory=list)  # that have not run, and may pick less than all
+    spill: Spill | None = None  # by its last step, or by a line that the notebook has already
+    no_spill: NoSpill | None = None
+    host_room: int = 0  # where that is too little
+
+    @property
+    def is_empty(self) -> bool:
+        return not self.items
+
+    @property
+    def has_edits(self) -> bool:
+        """Whether it has a step besides spilling."""
+        return any(item.step.kind != "spill" for item in self.items)
+
+    @property
+    def peak_after(self) -> int:
+        return max(after for *_, after in self.peaks())
+
+    def is_within(self, budget: int) -> bool:
+        """Whether all that was sized stays within a budget."""
+        return max(self.held, self.peak_after) <= budget
+
+    def fits(self, budget: int | None) -> bool | None:
+        if self.spill is None:
+            return self.edits_fit(budget)
+        return True if self.spill.is_bounded and not self.spill.is_contested else None
+
+    def edits_fit(self, budget: int | None) -> bool | None:
+        """Whether it fits without spilling."""
+        if budget is not None and not self.is_within(budget):
+            return None if self.masks else False
+        return super().fits(budget)
+
+    def open_gaps(self, budget: int | None) -> list[Gap]:
+        return self.gaps
+
+    def is_in_doubt(self, budget: int | None) -> bool:
+        is_crowded = budget is not None and self.held + self.neighbours.reserved > budget
+        return self.is_tight or self.is_blank or is_crowded or super().is_in_doubt(budget)
+
+    @property
+    def is_blank(self) -> bool:
+        """Whether no array has been seen yet, in the record or in the code."""
+        has_arrays = any(node.allocated for node in self.first.graph.nodes)
+        return not has_arrays and self.peak_before < MIB
+
+    @property
+    def unknown(self) -> list[str]:
+        """The code that could not be sized."""
+        return [gap.code for gap in self.gaps]
+
+    @property
+    def prices(self) -> list[str]:
+        return list(dict.fromkeys(item.step.price for item in self.items if item.step.price))
+
+    @functools.cached_property
+    def floor(self) -> int:
+        return min(sum(size for _, size in self.lowest), self.peak_after)
+
+    @functools.cached_property
+    def edits(self) -> dict[Source, str]:
+        return self.model.joined.split(self.text) if self.text else {}
+
+    @functools.cached_property
+    def removes(self) -> list[str]:
+        return sorted(self.first.graph.results.keys() - self.last.graph.results.keys())
+
+    @functools.cached_property
+    def steps(self) -> list[Step]:
+        return [item.step for item in self.items]
+
+    def texts_of(self, item: Item) -> dict[Source, tuple[str, str]]:
+        """The cells that one step edits, before it and after."""
+        joined = self.model.joined
+        new = item.new or applied(text_of(joined.source, item.old), item.changes)
+        before, after = joined.split(item.old), joined.split(new)
+        pairs = {s: (before.get(s, s.text), after.get(s, s.text)) for s in before | after}
+        return {source: pair for source, pair in pairs.items() if pair[0] != pair[1]}
+
+    def peaks(self) -> list[tuple[Source, int, int]]:
+        """For each cell, the most that is live before the plan and with it."""
+        sources = (cell.source for cell in self.model.joined.cells)
+        before, after = (self.model.peaks(self.first, each) for each in (self.first, self.last))
+        return list(zip(sources, before, after, strict=False))
+
+
+def holders(graph: Graph, time: int) -> list[tuple[str, int]]:
+    """What is live at a node, by name and largest first."""
+    sizes: dict[str, int] = {}
+    for buffer in (b for b in graph.buffers if b.size and b.born <= time <= b.last):
+        names = (f"`{hold.name}`" for hold in buffer.holds if hold.start <= time <= hold.end)
+        is_passing = buffer.last < len(graph.nodes) and buffer.serial != UNEXPLAINED
+        name = next(names, "temporaries" if is_passing else "other arrays")
+        sizes[name] = sizes.get(name, 0) + buffer.size * buffer.copies
+    node = graph.nodes[time]
+    sizes["FFT plans"] = sum(n.plan for n in graph.nodes[: time + 1] if n.plan_end >= time)
+    sizes["a library's workspace"] = node.workspace - node.plan
+    return sorted(((name, size) for name, size in sizes.items() if size), key=lambda p: -p[1])

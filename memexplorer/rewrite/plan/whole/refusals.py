@@ -1,0 +1,46 @@
+"""Keeps the kind of a step that the user has refused away from that step's code.
+
+A search can reach the same lines with other bounds, or after other changes have respelt or moved
+them. So a refusal names single lines, both as they stood and as the user wrote them.
+"""
+
+import difflib
+import re
+from collections.abc import Iterable
+
+from ....core.stacks import split_lines
+from ...code.text import Text, text_of
+from ...model.whole.joined import Joined
+from ...passes.change import Change
+from ..fix import kind_of
+from .fix import Item, Key
+
+_COMPUTES = re.compile(r"(?!#|del |assert ).*[=(]")
+
+
+def _keys(joined: Joined, kind: str, text: Text, numbers: Iterable[int]) -> set[Key]:
+    lines = []
+    for number in numbers:
+        if _COMPUTES.match(line := text.lines[number - 1].strip()):
+            cell, place = joined.place_of(text, number)
+            lines += [line, split_lines(cell.source.text)[place - 1].strip()]
+    return {(f"refused {kind}", line) for line in lines}
+
+
+def of_item(joined: Joined, item: Item) -> frozenset[Key]:
+    """The keys to ban, so that neither this step nor one of its kind on its lines comes back."""
+    if not item.new:
+        return item.keys
+    text = text_of(joined.source, item.old)
+    blocks = difflib.SequenceMatcher(None, text.lines, split_lines(item.new), False).get_opcodes()
+    numbers = (n + 1 for tag, start, end, *_ in blocks if tag != "equal" for n in range(start, end))
+    return item.keys | _keys(joined, item.step.kind, text, numbers)
+
+
+def is_refused(joined: Joined, change: Change, banned: frozenset[Key]) -> bool:
+    if not banned:
+        return False
+    first, last = change.statements[0].lineno, change.statements[-1].end_lineno or 0
+    return not banned.isdisjoint(
+        _keys(joined, kind_of(change), change.text, range(first, last + 1))
+    )

@@ -1,0 +1,176 @@
+"""Measures what single precision does to the results, on a small copy of the notebook.
+
+Each statement runs in both precisions, on what the earlier ones gave. One that cannot run at
+that size is left out, and its results are taken from the real arrays, or else made up.
+A long loop runs only its first turns.
+"""
+
+import ast
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ...sources.arrays import array_base
+from ...sources.session import Session
+from ..code.emit import code_of
+from ..code.liveness import writes
+from ..graph import Array, Graph, Plain, Turn, top_turns
+from ..model.notebook import Notebook
+from ..ops.table import ROWS
+from ..passes.change import Change
+from . import data
+from .bounds import Bounds, StoppedError
+from .compare import MismatchError
+from .private import UncheckedError, private
+from .trial import Trial
+
+_ITEMS, _MOST_SECONDS = 1 << 18, 20
+_TURNS = (128, 500)  # of each loop, and of all the loops of a statement
+
+
+class Drift(NamedTuple):
+    """The largest difference in a variable, as a share of its largest value."""
+
+    error: float
+    name: str
+
+
+def _key(x: Array) -> object:
+    return x.buffer, x.shape, x.strides, x.offset
+
+
+def _may_run(graph: Graph, turn: Turn) -> bool:
+    """Whether it works on arrays, and all that is not understood in it has a stand-in."""
+    nodes = graph.nodes[turn.start : turn.end]
+    unknown = (node.tree for node in nodes if node.op == "opaque")
+    has_arrays = any(node.outputs or node.writes for node in nodes)
+    return has_arrays and all(isinstance(tree, ast.Call) for tree in unknown)
+
+
+class _Run:
+    """The notebook in one precision."""
+
+    def __init__(self, graph: Graph, notebook: Notebook, scale: data.Scale, bounds: Bounds) -> None:
+        self._graph, self._notebook, self._scale, self._bounds = graph, notebook, scale, bounds
+        self.made: dict[object, Any] = {}  # arrays by their keys, and floats by their names
+
+    def step(self, turn: Turn, lacking: Callable[[Array], Any]) -> dict[str, Any]:
+        """Run a top-level statement, and give the floats and arrays that it wrote."""
+
+        def make(x: Array) -> Any:
+            if _key(x) not in self.made:
+                self.made[_key(x)] = data.place(lacking(x).astype(x.dtype), x)
+            return self.made[_key(x)]
+
+        nodes, code = self._graph.nodes[turn.start : turn.end], self._shrunk(turn)
+        liveness = self._notebook.liveness(turn.text)
+        trial = Trial(Change("", "", [turn], code), nodes, liveness, self._bounds)
+        definitions, statements = trial.code(code, with_helper=False)
+        scope = trial.scope(definitions, make, self._scale)
+        scope.variables |= {k: self.made[k] for k in scope.variables if k in self.made}
+        after, found = scope.run(statements), {}
+        names, changed = writes(turn.statement), {n.writes.buffer for n in nodes if n.writes}
+        for name in after.keys() & turn.after.keys():
+            x, value = turn.after[name], after[name]
+            if type(x) is Array and (name in names or x.buffer in changed):
+                if np.shape(value) == self._scale.of(x.shape):
+                    found[name] = self.made[_key(x)] = value
+            elif type(x) is Plain and name in names and isinstance(value, float):
+                found[name] = value
+        return found
+
+    def keep(self, turn: Turn, found: dict[str, Any]) -> None:
+        for name in writes(turn.statement):
+            self.made.pop(name, None)
+        self.made |= {name: x for name, x in found.items() if isinstance(x, float)}
+
+    def _shrunk(self, turn: Turn) -> str:
+        """Its code, with the lengths that are written into it at the small scale."""
+        edits = (
+            turn.text.replace(tree, str(small))
+            for tree, x in turn.values.items()
+            if isinstance(tree, ast.Constant | ast.BinOp) and type(x) is Plain and x.is_known
+            if type(x.value) is int and (small := self._scale.of(x.value)) != x.value
+        )
+        return code_of(turn.text, [turn.statement], edits)
+
+
+class _Inputs:
+    """Values for the arrays that no statement has made, which both runs get in the same order."""
+
+    def __init__(self, graph: Graph, scale: data.Scale, namespace: dict[str, Any]) -> None:
+        self._scale, self._rng, self.waiting = scale, np.random.default_rng(0), list[Any]()
+        self._real = {
+            _key(x): real
+            for name, x in graph.results.items()
+            if type(x) is Array and array_base(type(real := namespace.get(name)))
+            if getattr(real, "shape", None) == x.shape
+        }
+
+    def first(self, x: Array) -> Any:
+        shape, op = self._scale.of(x.shape), x.node.op if x.node else ""
+        if _key(x) in self._real:
+            values = data.corner(self._real[_key(x)], shape)
+        elif op in ROWS and ROWS[op].is_random and x.dtype.kind == "f":
+            is_normal = op.endswith(("normal", "randn"))
+            values = (self._rng.standard_normal if is_normal else self._rng.random)(shape)
+        else:
+            values = data.values(self._rng, shape, x.dtype, "positive")
+        self.waiting.append(np.asarray(values))
+        return self.waiting[-1]
+
+    def again(self, x: Array) -> Any:
+        if not self.waiting or self.waiting[0].shape != self._scale.of(x.shape):
+            raise _ApartError
+        return self.waiting.pop(0)
+
+
+class _ApartError(Exception):
+    """The two runs no longer have the same data."""
+
+
+def _difference(wide: Any, narrow: Any) -> float | None:
+    wide, narrow = (np.asarray(x if np.isscalar(x) else data.to_host(x)) for x in (wide, narrow))
+    if wide.dtype.kind not in "fc" or not (finite := np.isfinite(wide)).any():
+        return None
+    gap = np.nan_to_num(np.abs(narrow[finite] - wide[finite]), nan=np.inf, posinf=np.inf).max()
+    return float(gap / (np.abs(wide[finite]).max() or 1))
+
+
+def _attempt(run: _Run, turn: Turn, lacking: Callable[[Array], Any]) -> dict[str, Any] | Exception:
+    try:
+        return run.step(turn, lacking)
+    except Exception as error:
+        if type(error) is StoppedError:
+            raise UncheckedError(str(error)) from None
+        return error.with_traceback(None)
+
+
+def measure(
+    session: Session, library: str, notebook: Notebook, wide: Graph, narrow: Graph
+) -> Drift | None:
+    """It raises MismatchError if a statement fails in single precision alone."""
+    arrays = [x for node in wide.nodes for x in node.outputs]
+    scale, found = data.Scale(data.Sizes(arrays, ()), _ITEMS), list[Drift]()
+    bounds = Bounds(*_TURNS, time.monotonic() + _MOST_SECONDS)
+    old, new = (_Run(graph, notebook, scale, bounds) for graph in (wide, narrow))
+    inputs = _Inputs(wide, scale, session.shell.namespace())
+    with private(session, library):
+        for first, second in zip(top_turns(wide), top_turns(narrow), strict=True):
+            before = after = {}
+            if _may_run(wide, first) and _may_run(narrow, second):
+                ends = _attempt(old, first, inputs.first), _attempt(new, second, inputs.again)
+                if inputs.waiting or isinstance(ends[1], _ApartError | MemoryError | StoppedError):
+                    old.made, new.made, inputs.waiting = {}, {}, []
+                elif isinstance(ends[0], dict) and isinstance(ends[1], dict):
+                    before, after = ends[0], ends[1]
+                elif isinstance(ends[0], dict):
+                    raise MismatchError(f"in single precision it raises {ends[1]!r}")
+            old.keep(first, before)
+            new.keep(second, after)
+            errors = ((_difference(before[n], after[n]), n) for n in before.keys() & after.keys())
+            found += [Drift(error, name) for error, name in errors if error is not None]
+        old.made, new.made = {}, {}
+    return max(found, default=None)

@@ -1,1 +1,0 @@
-"""Plans for a whole notebook, whose cells are joined into one text for the rewriter."""
