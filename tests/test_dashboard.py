@@ -17,7 +17,7 @@ from memexplorer.sources import session as sessions
 from memexplorer.views import arrays
 from memexplorer.views.explorer import Explorer, Wish
 from memexplorer.views.parts import Page
-from memexplorer.views.scene import Lifetimes
+from memexplorer.views.scene import Scenes
 
 
 def run(shell, xp, *cells):
@@ -31,7 +31,7 @@ def space_of(xp):
 
 def lifetimes_of(record, space):
     with sessions.reading(record):
-        return Lifetimes(record, space)
+        return Scenes(record, space)
 
 
 def whole(record, space, lifetimes=None):

@@ -74,7 +74,9 @@ class Cupti:
     def seen(self):
         record, span = SimpleNamespace(lock=threading.Lock(), stacks=Stacks()), Span("", 0, 0, 0)
         self.watch.finish(record, span)
-        return [(call.what, call.count, call.bytes, call.unfreed) for call in span.clues.native]
+        return [
+            (call.what, call.count, call.bytes, call.unfreed) for call in span.observations.native
+        ]
 
 
 @pytest.fixture
@@ -243,7 +245,9 @@ def test_on_a_real_card(cupy_kernel, cuda):
     k.run(ON_A_CARD)
     k.run("ok(cu.cuMemRelease(handles.pop()));")
     line = "r._record.stacks[c.stack].owner.line"
-    assert k.get(f"sorted(({line}, c.what, c.bytes, c.unfreed) for c in r._span.clues.native)") == [
+    assert k.get(
+        f"sorted(({line}, c.what, c.bytes, c.unfreed) for c in r._span.observations.native)"
+    ) == [
         (2, "upload", M, ()),
         (3, "download", 2 * M, ()),
         (5, "download", M, ()),

@@ -103,7 +103,7 @@ def test_a_native_leak(cupy_kernel, tmp_path):
     )
     assert k.get(leaks) == [(96 * M, 3)]
     assert "4 × 24 MiB" in shown.text
-    assert k.get("sorted((c.what, c.bytes) for c in r._span.clues.native)") == [
+    assert k.get("sorted((c.what, c.bytes) for c in r._span.observations.native)") == [
         ("device", 24 * M),
         ("device", 96 * M),
         ("upload", 8 * M),

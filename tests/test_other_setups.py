@@ -12,7 +12,7 @@ import memexplorer as mx
 from memexplorer.core import spaces
 from memexplorer.core.totals import Level
 from memexplorer.sources import host
-from memexplorer.sources.source import Source
+from memexplorer.sources.source import MemorySource
 
 TOTAL = 4096 * M
 
@@ -78,14 +78,14 @@ def test_an_old_pytorch_keeps_the_users_own_limit(cp, torch):
 
 @pytest.mark.cupy
 def test_a_new_library_needs_only_its_counters_and_a_line(cp, monkeypatch):
-    class Watcher(Source):
+    class ToySource(MemorySource):
         def counters(self, devices):
             return {self.space(0): Level(self.module.live, 8 * M)}
 
-    line = spaces.Library("Toy", "toy", 208, "toy", "toy", has_blocks=False)
+    line = spaces.GpuLibrary("Toy", "toy", 208, "toy", "toy", has_blocks=False)
     monkeypatch.setattr(spaces, "LIBRARIES", (*spaces.LIBRARIES, line))
     monkeypatch.setitem(
-        sys.modules, "memexplorer.sources.gpu.toy", SimpleNamespace(Watcher=Watcher)
+        sys.modules, "memexplorer.sources.gpu.toy", SimpleNamespace(ToySource=ToySource)
     )
     monkeypatch.setitem(sys.modules, "toy", toy := SimpleNamespace(live=M))
     with mx.track() as report:

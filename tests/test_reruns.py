@@ -238,7 +238,7 @@ def test_one_wrong_value_is_seen_and_rounding_is_not(library, dtype):
     assert compare(xp.asarray(old), xp.asarray(old.T.copy()).T) == 0
     assert compare(xp.asarray(old[3, 3]), old[3, 3]) == 0
     for new in (wrong, swapped, old[1:]):
-        assert isinstance(compare(xp.asarray(old), xp.asarray(new)), differences.Difference)
+        assert isinstance(compare(xp.asarray(old), xp.asarray(new)), differences.Mismatch)
     if dtype != "i4":
         assert 0 < compare(xp.asarray(old), xp.asarray(old / 3 * 7 / 7 * 3)) < 1e-6
 

@@ -26,7 +26,7 @@ class Point(NamedTuple):
 
 
 @dataclass
-class Search:
+class SizeSearch:
     budget: int
     points: list[Point] = field(default_factory=list)
     best: int = 0  # the largest size that ran within the budget
@@ -80,9 +80,9 @@ def fit(
     budget: str | float | None,
     most: int,
     say: Callable[[str], None],
-) -> Search:
+) -> SizeSearch:
     target = Target(session)
-    search = Search(default_budget(session, target) if budget is None else target.size(budget))
+    search = SizeSearch(default_budget(session, target) if budget is None else target.size(budget))
 
     def attempt(size: int) -> None:
         say(f"Trying {size:,}…")

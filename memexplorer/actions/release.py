@@ -20,7 +20,7 @@ WORDS = ("outputs", "traceback", "memo", "fft", "garbage", "pinned", "cache")
 
 
 @dataclass
-class Outcome:
+class ReleaseResult:
     steps: dict[str, tuple[int, int]] = field(default_factory=dict)  # freed and returned bytes
     reasons: list[str] = field(default_factory=list)
 
@@ -57,8 +57,8 @@ def preview(session: Session, holdings: Holdings) -> dict[str, int]:
     return sizes | {"all": everything * (everything > max(sizes.values()))}
 
 
-def release(session: Session, words: list[str]) -> Outcome:
-    outcome, had_error = Outcome(), bool(session.shell.last_error())
+def release(session: Session, words: list[str]) -> ReleaseResult:
+    outcome, had_error = ReleaseResult(), bool(session.shell.last_error())
     memos: list[Any] = []
     holdings = look(session, memos=memos) if {*words} - {"cache", "pinned"} else None
     for word in words:
@@ -116,7 +116,7 @@ def _let_go(session: Session, word: str, holdings: Holdings | None, memos: list[
             source.release()
         session.account.share()
         for span in session.record.open:
-            span.clues.released = True
+            span.observations.released = True
 
 
 def _why_not_more(session: Session, words: list[str], before: Holdings | None) -> list[str]:

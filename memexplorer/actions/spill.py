@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterator
 
 from ..core import spaces as sp
-from ..core.clues import Failure
+from ..core.observations import Failure
 from ..sources.session import Session
 from ..sources.spill import switch
 

@@ -14,7 +14,7 @@ from .shown import Shown
 class Released(Shown):
     """What a release really gave back."""
 
-    def __init__(self, outcome: releasing.Outcome) -> None:
+    def __init__(self, outcome: releasing.ReleaseResult) -> None:
         self._outcome = outcome
 
     @property

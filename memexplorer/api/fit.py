@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 class Fit(Shown):
     """The largest size that fits, confirmed by a real run, and how the peak grows with size."""
 
-    def __init__(self, search: fitting.Search) -> None:
+    def __init__(self, search: fitting.SizeSearch) -> None:
         self._search = search
         with own_work():
             self._curve = search.curve()

@@ -156,7 +156,7 @@ class track:  # noqa: N801 (it is used like a function)
         with shielded("finishing a report"):
             try:
                 frame = sys._getframe(1)
-                measurement.span.clues.released |= "free_all_blocks" in frame.f_code.co_names
+                measurement.span.observations.released |= "free_all_blocks" in frame.f_code.co_names
                 with uninterrupted():
                     if error is not None:
                         measurement.session.note_error(error)

@@ -14,9 +14,9 @@ from . import events as ev
 from . import spaces as sp
 from . import targets
 from .blocks import BLOCK, Blocks
-from .clues import Native
 from .history import SAMPLE, joined
-from .names import Array, Deep, Names
+from .names import Deep, NamedArray, Names
+from .observations import Native
 from .operands import Source
 from .record import MAX_SPANS, Record
 from .sizes import GIB, MIB, format_size
@@ -71,7 +71,7 @@ def _span_data(span: Span, previous: Span | None) -> dict[str, Any]:
     data = {name: getattr(span, name) for name in _SPAN_SCALARS}
     data["before"], data["after"] = _levels_data(span.before), _levels_data(span.after)
     data["tensors"] = {name: array._asdict() for name, array in span.tensors.items()}
-    names: Mapping[str, Array | None] = span.names
+    names: Mapping[str, NamedArray | None] = span.names
     if previous and len(names) > _MANY_NAMES:
         names, data["names_follow"] = span.names.since(previous.names), True
     data["names"] = {name: array._asdict() for name, array in names.items() if array}
@@ -87,10 +87,10 @@ def _span_data(span: Span, previous: Span | None) -> dict[str, Any]:
         },
         "source": span.source and span.source._asdict(),
         "findings": [dataclasses.asdict(finding) for finding in span.findings or ()],
-        "transfers": [[*key, *totals] for key, totals in span.clues.transfers.items()],
+        "transfers": [[*key, *totals] for key, totals in span.observations.transfers.items()],
         "native": None
-        if span.clues.native is None
-        else [call._asdict() for call in span.clues.native],
+        if span.observations.native is None
+        else [call._asdict() for call in span.observations.native],
         "workers": [dataclasses.asdict(worker) for worker in span.workers.values()],
     }
 
@@ -104,8 +104,8 @@ def _span(data: dict[str, Any], previous: Span | None) -> Span:
         counters: dict[str, Any] = {name: Counter(_numbered(t[name])) for name in _COUNTERS}
         return Tally(**t | counters)
 
-    def arrays(table: dict[str, Any]) -> dict[str, Array]:
-        return {name: Array(**a | {"shape": tuple(a["shape"])}) for name, a in table.items()}
+    def arrays(table: dict[str, Any]) -> dict[str, NamedArray]:
+        return {name: NamedArray(**a | {"shape": tuple(a["shape"])}) for name, a in table.items()}
 
     span = Span(**{name: data[name] for name in _SPAN_SCALARS})
     span.tallies = _numbered(data["tallies"], tally)
@@ -125,10 +125,10 @@ def _span(data: dict[str, Any], previous: Span | None) -> Span:
         span.names = previous.names.updated(dict.fromkeys(data["names_gone"]) | dict(span.names))
     span.source = data["source"] and Source(**data["source"])
     span.findings = [Finding(**finding) for finding in data["findings"]]
-    span.clues.transfers = {
+    span.observations.transfers = {
         (s, kind, flags): (n, size) for s, kind, flags, n, size in data["transfers"]
     }
-    span.clues.native = data["native"] and [Native(**call) for call in data["native"]]
+    span.observations.native = data["native"] and [Native(**call) for call in data["native"]]
     span.workers = {worker["name"]: Worker(**worker) for worker in data["workers"]}
     return span
 

@@ -5,7 +5,7 @@ from collections.abc import ItemsView, Iterator, Mapping, ValuesView
 from typing import NamedTuple
 
 
-class Array(NamedTuple):
+class NamedArray(NamedTuple):
     """What a variable showed of its block."""
 
     serial: int
@@ -26,13 +26,13 @@ class Deep(NamedTuple):
 
 
 MAX_DEEP = 10_000
-Changes = dict[str, Array | None]  # None for a name that is gone
+Changes = dict[str, NamedArray | None]  # None for a name that is gone
 
 
-class Names(Mapping[str, Array]):
+class Names(Mapping[str, NamedArray]):
     """A span's top-level arrays. It is a table that spans share, and its few differences."""
 
-    def __init__(self, table: dict[str, Array] | None = None, changes: Changes | None = None):
+    def __init__(self, table: dict[str, NamedArray] | None = None, changes: Changes | None = None):
         self._table, self._changes = table or {}, changes or {}
 
     def updated(self, changes: Changes) -> "Names":
@@ -49,7 +49,7 @@ class Names(Mapping[str, Array]):
         names = (*self._changes, *earlier._changes) if is_near else (*self, *earlier)
         return {name: self.get(name) for name in names if self.get(name) != earlier.get(name)}
 
-    def _whole(self) -> dict[str, Array]:
+    def _whole(self) -> dict[str, NamedArray]:
         whole = dict(self._table)
         for name, array in self._changes.items():
             if array:
@@ -58,7 +58,7 @@ class Names(Mapping[str, Array]):
                 whole.pop(name, None)
         return whole
 
-    def __getitem__(self, name: str) -> Array:
+    def __getitem__(self, name: str) -> NamedArray:
         if array := self._changes.get(name, self._table.get(name)):
             return array
         raise KeyError(name)
@@ -69,8 +69,8 @@ class Names(Mapping[str, Array]):
     def __len__(self) -> int:
         return len(self._whole())
 
-    def items(self) -> ItemsView[str, Array]:
+    def items(self) -> ItemsView[str, NamedArray]:
         return self._whole().items()
 
-    def values(self) -> ValuesView[Array]:
+    def values(self) -> ValuesView[NamedArray]:
         return self._whole().values()

@@ -125,8 +125,11 @@ class Record:
         for span in self.open:
             for key, count in counts.items():
                 parts = (key >> 16, key >> 8 & 255, key & 255)
-                before = span.clues.transfers.get(parts, (0, 0))
-                span.clues.transfers[parts] = (before[0] + count, before[1] + sizes.get(key, 0))
+                before = span.observations.transfers.get(parts, (0, 0))
+                span.observations.transfers[parts] = (
+                    before[0] + count,
+                    before[1] + sizes.get(key, 0),
+                )
 
     def _tallies(self, space: int) -> list[Tally]:
         for span in self.open:

@@ -6,7 +6,7 @@ HOST, PINNED, CUDA = 0, 1, 2
 MOST_DEVICES = 16  # for the libraries beside CuPy, whose first spaces are multiples of it
 
 
-class Library(NamedTuple):
+class GpuLibrary(NamedTuple):
     """A library that allocates on GPUs. Its numbers are in saved files, so they never change."""
 
     name: str
@@ -18,16 +18,16 @@ class Library(NamedTuple):
 
 
 LIBRARIES = (
-    Library("CuPy", "cuda", CUDA, "cupy", "cupy", has_blocks=True),
-    Library("PyTorch", "torch", 128, "torch", "pytorch", has_blocks=False),
-    Library("RMM", "rmm", 160, "rmm", "rmm", has_blocks=True),
-    Library("Numba", "numba", 176, "numba.cuda", "numba", has_blocks=True),
-    Library("JAX", "jax", 192, "jax", "jax", has_blocks=False),
+    GpuLibrary("CuPy", "cuda", CUDA, "cupy", "cupy", has_blocks=True),
+    GpuLibrary("PyTorch", "torch", 128, "torch", "pytorch", has_blocks=False),
+    GpuLibrary("RMM", "rmm", 160, "rmm", "rmm", has_blocks=True),
+    GpuLibrary("Numba", "numba", 176, "numba.cuda", "numba", has_blocks=True),
+    GpuLibrary("JAX", "jax", 192, "jax", "jax", has_blocks=False),
 )
 _FIRST_GUEST = LIBRARIES[1].first
 
 
-def library_of(space: int) -> Library:
+def library_of(space: int) -> GpuLibrary:
     return next(library for library in reversed(LIBRARIES) if library.first <= space)
 
 

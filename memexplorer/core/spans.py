@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from . import events as ev
-from .clues import Clues, Failure
-from .names import Array, Names
+from .names import NamedArray, Names
+from .observations import Failure, Observations
 from .operands import Entry, Probe, Source
 from .stacks import Frame
 from .totals import Totals
@@ -63,13 +63,13 @@ class Span(Totals):
     is_cell: bool = False
     end: int | None = None
     names: Names = field(default_factory=Names)  # top-level arrays at the end
-    tensors: dict[str, Array] = field(default_factory=dict)
+    tensors: dict[str, NamedArray] = field(default_factory=dict)
     workers: dict[str, Worker] = field(default_factory=dict)
     error: str | None = None
     notes: list[str] = field(default_factory=list)
     source: Source | None = None  # of a cell
     failures: list[Failure] = field(default_factory=list)
-    clues: Clues = field(default_factory=Clues)
+    observations: Observations = field(default_factory=Observations)
     study: Study = field(default_factory=Study)
     findings: list[Finding] | None = None  # None until somebody asks
 
@@ -89,13 +89,13 @@ class Span(Totals):
     def is_worth_reading(self) -> bool:
         """Whether it needed enough memory, or made enough copies, for an edit to matter."""
         is_large = any(t.peak >= 4 * ev.LARGE for t in self.tallies.values())
-        has_many_copies = sum(count for count, *_ in self.clues.transfers.values()) >= 200
+        has_many_copies = sum(count for count, *_ in self.observations.transfers.values()) >= 200
         return bool(self.failures) or is_large or has_many_copies
 
     def stacks(self) -> set[int]:
         """Every stack that it refers to."""
-        found = {stack for stack, _, _ in self.clues.transfers}
-        found.update(call.stack for call in self.clues.native or ())
+        found = {stack for stack, _, _ in self.observations.transfers}
+        found.update(call.stack for call in self.observations.native or ())
         for t in self.tallies.values():
             found.update(t.net, t.held, t.kept, t.at_peak, t.allocated, t.count, [t.peak_stack])
         for failure in self.failures:

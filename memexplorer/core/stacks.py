@@ -26,7 +26,7 @@ _CAUSES = (
 )
 
 
-class Cell(NamedTuple):
+class CellCode(NamedTuple):
     """A notebook cell's code. Its first compiled line is line `offset + 1` in the editor."""
 
     number: int | None
@@ -108,7 +108,7 @@ class Stacks:
         self.all = [Stack((frame,), frame) for frame in causes]
         self.thinned = False
         self.pinned: set[int] = set()  # those that a snapshot refers to
-        self.find_cell: Callable[[str], Cell | None] = lambda _: None
+        self.find_cell: Callable[[str], CellCode | None] = lambda _: None
         self._index: dict[tuple[Frame, ...], int] = {}
         self._vacant: list[int] = []
         self._forget()

@@ -21,7 +21,7 @@ from .search import Holder
 
 
 @dataclass
-class Change:
+class BlockGroup:
     """Blocks that share a name, or else a line. `word` is new, freed or rebound."""
 
     word: str
@@ -48,9 +48,9 @@ class Difference:
         live = {row.key: row for row in now.rows}
         self.new = [row if row.holders else live.get(row.key, row) for row in self.new]
 
-    def changes(self) -> list[Change]:
+    def changes(self) -> list[BlockGroup]:
         """Largest first."""
-        groups: dict[object, Change] = {}
+        groups: dict[object, BlockGroup] = {}
         items = Counter(
             any_index(row.holders[0].path) for row in self.new + self.freed if row.holders
         )
@@ -60,7 +60,7 @@ class Difference:
                 name = any_index(name) if items[any_index(name)] > 4 else name
                 frame = self.record.stacks[row.stack].owner
                 key = (row.space, name or (word, frame.file, frame.line))
-                change = groups.setdefault(key, Change(word, name, [], 0))
+                change = groups.setdefault(key, BlockGroup(word, name, [], 0))
                 change.word = word if change.word == word else "rebound"
                 change.rows.append(row)
                 change.size += sign * row.size

@@ -23,7 +23,7 @@ import numpy as np
 
 from ..sources.arrays import cupy_array_type, field, is_function, local_variables
 from ..sources.session import guests
-from ..sources.source import Source
+from ..sources.source import MemorySource
 
 _HAS_GC = 1 << 14
 _MACHINERY = ("memexplorer", "IPython", "ipykernel", "ipywidgets", "_pytest", "logging", "zmq")
@@ -53,7 +53,7 @@ def target_types() -> tuple[type, ...]:
     return tuple(filter(None, (np.ndarray, cupy_array_type(), *others, *pointers)))
 
 
-def opener(kind: type) -> Source | None:
+def opener(kind: type) -> MemorySource | None:
     """The source that alone can tell what instances of this class hold."""
     return next((source for source in guests() if source.opens(kind)), None)
 
@@ -87,7 +87,7 @@ def _is_special(kind: type) -> bool:
     return kind in (FunctionType, FrameType) or issubclass(kind, (np.ndarray, type))
 
 
-def children(thing: Any, source: Source | None) -> list[Any]:
+def children(thing: Any, source: MemorySource | None) -> list[Any]:
     """`source` is the opener of its class."""
     if source or _is_special(type(thing)):
         return [child for _, child in (source.insides if source else _special)(thing)]
@@ -148,7 +148,7 @@ def spell_key(key: Any) -> str:
 
 
 def steps(
-    thing: Any, wanted: dict[int, Any], source: Source | None, *, attributes: bool
+    thing: Any, wanted: dict[int, Any], source: MemorySource | None, *, attributes: bool
 ) -> list[tuple[str, int]]:
     """The way from `thing` to each of its `wanted` children, which are keyed by id.
 

@@ -12,7 +12,7 @@ import numpy as np
 from ..core.events import Ints
 from ..core.recorder import hot
 from . import edges
-from .search import Search
+from .search import HolderSearch
 
 _MAX_LEVELS, _MAX_OBJECTS, _SLOTS = 12, 20_000, 1 << 20
 
@@ -41,7 +41,7 @@ def _slots(ids: Ints) -> Ints:
 
 
 def _ancestors(
-    is_lost: Callable[[Any], bool], search: Search, modules: set[int]
+    is_lost: Callable[[Any], bool], search: HolderSearch, modules: set[int]
 ) -> tuple[dict[int, Any], set[int]]:
     """The lost arrays and what is above them, by id; and those of them that no module leads to."""
     with search.untimed():
@@ -82,7 +82,7 @@ def _unreachable(found: dict[int, Any], among: set[int]) -> set[int]:
     return among - _closure(pending, {key: set(keys) for key, keys in inside.items()})
 
 
-def look_up(is_lost: Callable[[Any], bool], search: Search) -> Found:
+def look_up(is_lost: Callable[[Any], bool], search: HolderSearch) -> Found:
     modules = {id(vars(m)): name for name, m in list(sys.modules.items()) if type(m) is ModuleType}
     found, open_ends = _ancestors(is_lost, search, set(modules))
     garbage = [found[key] for key in _unreachable(found, open_ends)]

@@ -16,8 +16,8 @@ import numpy as np
 
 from ..core import events as ev
 from ..core import spaces as sp
-from ..core.clues import Chunk
 from ..core.names import MAX_DEEP, Deep, Names
+from ..core.observations import Chunk
 from ..core.record import Record
 from ..core.sizes import MIB, format_size
 from ..core.spans import Span
@@ -29,7 +29,7 @@ from ..sources.source import GRAPH, Look
 from ..sources.spill import switch
 from . import heap, roots
 from .roots import ERROR
-from .search import Holder, Search
+from .search import Holder, HolderSearch
 
 _MODULE_PART = re.compile(r'\._(?:modules|parameters|buffers)\["(\w+)"\]')
 FULL_SECONDS = 5.0  # for `who` and for a cure, which depend on knowing every holder
@@ -163,7 +163,7 @@ def _looks(thing: Any) -> list[Look] | None:
     return next((s.look(thing) for s in guests() if issubclass(kind, s.array_types())), None)
 
 
-def _search_the_heap(session: Session, search: Search, lost: set[int]) -> None:
+def _search_the_heap(session: Session, search: HolderSearch, lost: set[int]) -> None:
     """Other threads' FFT plans come first, or they would pass for globals of CuPy's."""
     if "cupy.cuda.cufft" in sys.modules:
         own = set(map(id, fft.own_caches(session)))
@@ -216,7 +216,7 @@ def collector_off() -> Iterator[None]:
 
 def _look(session: Session, seconds: float, memos: list[Any] | None, afresh: bool) -> Holdings:
     with session.books() as record:
-        search = Search(seconds, [session.shell.namespace(), session.shell.hidden()])
+        search = HolderSearch(seconds, [session.shell.namespace(), session.shell.hidden()])
     search.explore([*roots.variables(session), *roots.hidden(session)])
     serials = {key: serial_of(thing) for key, thing in search.found.items()}
     with session.books():

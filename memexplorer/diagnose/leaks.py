@@ -10,7 +10,7 @@ import numpy as np
 
 from ..core import events as ev
 from ..core import spaces as sp
-from ..core.clues import Native
+from ..core.observations import Native
 from ..core.operands import parse
 from ..core.record import Record
 from ..core.sizes import MIB, counted, format_size
@@ -210,11 +210,11 @@ def _outside_growth(span: Span) -> int:
 
 def outside_the_pool(record: Record, span: Span) -> Iterator[Finding]:
     """The context, library handles and FFT plans also live there, but each is paid for once."""
-    if span.clues.native is not None:
-        yield from _never_freed(record, span, span.clues.native)
+    if span.observations.native is not None:
+        yield from _never_freed(record, span, span.observations.native)
         return
     growth = _outside_growth(span)
-    if span.clues.first_uses or growth <= 0:
+    if span.observations.first_uses or growth <= 0:
         return
     runs = _runs_of(record, span) if span.source else []
     rerun = [_outside_growth(run) for run in runs[-_FEWEST_RUNS:]]

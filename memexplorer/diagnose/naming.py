@@ -24,7 +24,7 @@ from .holders import (
     serial_of,
 )
 from .roots import ERROR
-from .search import Holder, Search
+from .search import Holder, HolderSearch
 
 _SECONDS, _FEW_VARIABLES = 0.008, 500
 _READ_BY_NAME = ("variable", "output", "traceback", "garbage")  # a library reads the others
@@ -42,7 +42,7 @@ def after(session: Session, span: Span, variables: dict[str, Any]) -> None:
     names = [name for name in dict.fromkeys([*mentioned, *others]) if name != "__builtins__"]
     own = [name for name in names if name in variables and hidden.get(name) is not variables[name]]
     with collector_off():
-        search = Search(0, [variables, shell.namespace(), hidden])
+        search = HolderSearch(0, [variables, shell.namespace(), hidden])
         search.allow(_SECONDS)
         # What the cell mentions is the likeliest holder, and the rest may use up the time.
         for group in (set(own).intersection(mentioned), set(own).difference(mentioned)):

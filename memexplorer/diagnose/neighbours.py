@@ -7,7 +7,7 @@ from ..core.sizes import MIB, format_size
 from ..core.spans import Finding, Span
 from ..core.totals import Level
 from ..sources import session as sessions
-from ..sources.source import Source
+from ..sources.source import MemorySource
 from .holders import Holdings
 
 _NOTABLE = 256 * MIB
@@ -25,7 +25,9 @@ def findings(holdings: Holdings, span: Span | None) -> Iterator[Finding]:
             yield from own or _starving(holdings.levels, source, sources)
 
 
-def _starving(levels: dict[int, Level], source: Source, sources: list[Source]) -> Iterator[Finding]:
+def _starving(
+    levels: dict[int, Level], source: MemorySource, sources: list[MemorySource]
+) -> Iterator[Finding]:
     """No library can use what another has cached."""
     for space, level in levels.items():
         if not source.owns(space):
@@ -50,7 +52,7 @@ def _starving(levels: dict[int, Level], source: Source, sources: list[Source]) -
         yield Finding("cache_starvation", level.cached, None, None, message, command)
 
 
-def _sharing(sources: list[Source], first: str) -> str:
+def _sharing(sources: list[MemorySource], first: str) -> str:
     """RMM's pool is the one that the others can all take from."""
     lines = "; ".join(source.sharing for source in sources)
     advice = f" To share RMM's pool, restart the kernel and begin with `{first}{lines}`."

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from ..core import spaces as sp
-from ..core.clues import Failure
+from ..core.observations import Failure
 from ..core.sizes import MIB, format_size
 from ..core.spans import Span
 from ..core.stacks import Frame

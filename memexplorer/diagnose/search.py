@@ -10,7 +10,7 @@ from itertools import compress
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from ..sources.source import GRAPH, Source
+from ..sources.source import GRAPH, MemorySource
 from . import edges
 
 CHUNK = 256
@@ -25,14 +25,14 @@ class Holder(NamedTuple):
     root: str = ""
 
 
-class Search:
+class HolderSearch:
     def __init__(self, seconds: float, barriers: Iterable[Any]) -> None:
         self.deadline, self.complete = time.monotonic() + seconds, True
         modules = [m for m in list(sys.modules.values()) if type(m) is ModuleType]
         self._seen = {id(thing) for thing in (*barriers, *map(vars, modules))}
         self._kinds: dict[type, bool] = {}
         self._targets: set[type] = set()
-        self._openers: dict[type, Source] = {}
+        self._openers: dict[type, MemorySource] = {}
         self._parents: dict[int, list[int]] = {}
         self._things: dict[int, Any] = {}  # also keeps every id above from being reused
         self._roots: list[tuple[Holder, Any]] = []

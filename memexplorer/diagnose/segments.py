@@ -12,7 +12,7 @@ import numpy as np
 
 from ..core import events as ev
 from ..core import spaces as sp
-from ..core.clues import Chunk
+from ..core.observations import Chunk
 from ..core.record import Record
 from ..core.sizes import MIB, format_size, parse_size
 from ..core.spans import Finding, Span, finding_at
@@ -122,7 +122,7 @@ def fragmentation(holdings: Holdings, span: Span | None) -> Iterator[Finding]:
         if level is None or stuck < _NOTABLE:
             continue
         wanted = (
-            span.clues.released
+            span.observations.released
             if span
             else stuck >= 512 * MIB and stuck * 4 >= (level.live + level.cached) * 3
         )
@@ -157,7 +157,7 @@ def stream_cache(
 
 def driver_traffic(record: Record, span: Span) -> Iterator[Finding]:
     """`never_reused` and `churn`: lines that keep going to the driver."""
-    no_pool = span.clues.allocators[1].name == "plain cudaMalloc"
+    no_pool = span.observations.allocators[1].name == "plain cudaMalloc"
     if not any(tally.count.total() >= 10 for tally in span.gpu_tallies()):
         return
     pieces = []
@@ -199,7 +199,7 @@ def driver_traffic(record: Record, span: Span) -> Iterator[Finding]:
             )
             code = "cp.cuda.set_allocator(cp.get_default_memory_pool().malloc)"
             code = in_the_users_words(code) * (
-                no_pool and span.clues.allocators[0] == span.clues.allocators[1]
+                no_pool and span.observations.allocators[0] == span.observations.allocators[1]
             )
             yield finding_at(
                 "churn", total, frame, message, snippet=code, seconds=len(sizes) * 2e-4
@@ -215,7 +215,7 @@ def pool_growth(span: Span) -> int:
 
 
 def allocator_changed(span: Span) -> Iterator[Finding]:
-    old, new = span.clues.allocators
+    old, new = span.observations.allocators
     if old.key and old.key != new.key and (old.limit or old.bytes >= MIB):
         message = f"{span.title} changed CuPy's allocator from {old.name} to {new.name}."
         if old.limit:
@@ -237,11 +237,14 @@ def limit_ignored(span: Span) -> Iterator[Finding]:
         size and span.source and _LIMIT in span.source.text and session and session.account.cupy
     ):
         return
-    was_in_use = span.clues.allocators[0].is_in_use
-    if was_in_use and span.clues.allocators[1].limit == span.clues.allocators[0].limit:
+    was_in_use = span.observations.allocators[0].is_in_use
+    if (
+        was_in_use
+        and span.observations.allocators[1].limit == span.observations.allocators[0].limit
+    ):
         with suppress(ValueError):
             wanted = parse_size(size, lambda: span.after[sp.CUDA].total or 0)
-            if wanted != span.clues.allocators[1].limit:
+            if wanted != span.observations.allocators[1].limit:
                 message = (
                     f"`{_LIMIT}` has no effect now, because CuPy read it when the pool was first "
                     f"used. `%gpumem limit {size}` sets the limit at any time."

@@ -28,7 +28,7 @@ class Copies:
 def by_line(record: Record, span: Span) -> list[Copies]:
     """Largest first."""
     found: dict[object, Copies] = {}
-    for (stack, kind, flags), (count, size) in span.clues.transfers.items():
+    for (stack, kind, flags), (count, size) in span.observations.transfers.items():
         if (frame := record.stacks[stack].owner).user:
             copies = found.setdefault(
                 (frame.file, frame.line, kind, flags), Copies(frame, kind == ev.UPLOAD, bool(flags))

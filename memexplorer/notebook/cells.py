@@ -21,7 +21,7 @@ from ..core.faults import shielded
 from ..core.operands import Source
 from ..core.recorder import RECORD, hot, own_work, uninterrupted
 from ..core.sizes import MIB, format_size, parse_size
-from ..core.stacks import Cell, split_lines
+from ..core.stacks import CellCode, split_lines
 from ..sources import probes
 from ..sources import session as sessions
 from ..sources.patches import Patches
@@ -39,7 +39,7 @@ _MUCH, _MOST_SHOWN = 16 * MIB, 100
 _shown: list[dict[str, str]] = []
 
 
-class _Run(Measurement):
+class _CellRun(Measurement):
     """A cell being recorded, with the options of its `%%gpumem` line if it has one."""
 
     def __init__(self, options: argparse.Namespace | None, *, is_cell: bool) -> None:
@@ -59,7 +59,7 @@ class _Run(Measurement):
         if self.options and self.options.output:
             variables[self.options.output] = self.report
         source = self.span.source
-        self.span.clues.released |= bool(source and "free_all_blocks" in source.text)
+        self.span.observations.released |= bool(source and "free_all_blocks" in source.text)
         super().finish(variables, error)
 
 
@@ -68,7 +68,7 @@ class _Turn:
     """What one thread is running. Each of ipykernel's subshells has a thread of its own."""
 
     info: Any = None  # IPython's record of the cell
-    run: _Run | None = None
+    run: _CellRun | None = None
     interrupted: bool = False
 
 
@@ -193,12 +193,12 @@ class Cells:
         self._turn.info, self._turn.interrupted = info, False
         hot.set_mode(RECORD)  # an interrupt may have cut our own work short,
         self._close(self._turn, KeyboardInterrupt)  # or the end of the last cell
-        self._sources.running = Cell(None, info.raw_cell, 0, getattr(info, "cell_id", None))
+        self._sources.running = CellCode(None, info.raw_cell, 0, getattr(info, "cell_id", None))
         with shielded("looking at the inputs of an edited cell"), own_work():
             self.reruns.before(info.raw_cell)
         options = self._options(list(split_lines(info.raw_cell)))
         if options or self.session.holds:
-            self._turn.run = run = _Run(options, is_cell=True)
+            self._turn.run = run = _CellRun(options, is_cell=True)
             with self.session.books() as record:
                 source = Source("In[]", info.raw_cell)
                 run.span.study.entry = probes.at_cell(record.stacks, source, self.shell.user_ns)
@@ -258,7 +258,7 @@ class Cells:
                 self._close(self._turn, None if error is None else type(error))
                 self._sources.running = None
 
-    def _report(self, run: _Run) -> "_OneLineError | None":
+    def _report(self, run: _CellRun) -> "_OneLineError | None":
         """Show what the cell asked for or needs, and give the error that it should end in."""
         record, span, options = self.session.record, run.span, run.options
         if options is None or options.quiet:
@@ -311,7 +311,7 @@ class Cells:
         run = error = excess = None
         try:
             with uninterrupted(), shielded("starting to record a cell"):
-                run = _Run(options, is_cell=False)
+                run = _CellRun(options, is_cell=False)
             exec(shell.compile(tree, file, "exec"), *scopes)
             value = last and eval(shell.compile(ast.Expression(last.value), file, "eval"), *scopes)
         except BaseException as raised:

@@ -6,9 +6,9 @@ from ..rewrite.plan.fix import Fix
 from ..rewrite.plan.planner import Planner
 from ..views import claims, fixes
 from ..views.parts import Note, Page, Part, bridge_key
-from .editor import Edit, Editor, NotEditedError, in_effect, without
+from .editor import CellEdit, Editor, NotEditedError, in_effect, without
 from .fixes import Fixes
-from .requests import Cell, Mark, Request
+from .requests import EditorCell, Mark, Request
 
 _FRESH = 3  # a card among so many latest cells has its fix looked for as soon as it is seen
 
@@ -99,7 +99,7 @@ class Clicks:
         self._edit(planner, fix, request, replaced)
         return None
 
-    def _edit(self, planner: Planner, fix: Fix, request: Request, replaced: list[Edit]) -> None:
+    def _edit(self, planner: Planner, fix: Fix, request: Request, replaced: list[CellEdit]) -> None:
         span, texts = planner.span, _originals(request, replaced)
         host = request.host
         clicked = host.id if host and span.source and host.title == span.source.file else None
@@ -126,12 +126,12 @@ def _origin(span: Span, key: str) -> str:
     return f"{bridge_key()} {span.start}:{key}"
 
 
-def _originals(request: Request, replaced: list[Edit]) -> dict[str, str]:
+def _originals(request: Request, replaced: list[CellEdit]) -> dict[str, str]:
     texts = {key: cell.text for key, cell in request.cells.items()}
     return texts | {edit.cell.id: edit.text for edit in replaced}
 
 
-def _applied(span: Span, key: str, request: Request) -> list[tuple[Cell, Mark]]:
+def _applied(span: Span, key: str, request: Request) -> list[tuple[EditorCell, Mark]]:
     """The cells that have this card's fix. A copy of the measured cell goes by its own text."""
     host = request.host
     for held in reversed(in_effect(request).values()):

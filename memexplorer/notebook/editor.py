@@ -13,7 +13,7 @@ from ..rewrite.plan.fix import Fix
 from ..rewrite.verify.rerun.receipt import Kind
 from ..views.applied import named
 from ..views.parts import Page
-from .requests import Cell, Mark, Request
+from .requests import EditorCell, Mark, Request
 from .reruns import Reruns
 
 Then = Callable[[Request], Page | None]
@@ -23,24 +23,24 @@ class NotEditedError(ValueError):
     """The editor's cells are not as a click needs them; the message says how."""
 
 
-class Edit(NamedTuple):
-    cell: Cell
+class CellEdit(NamedTuple):
+    cell: EditorCell
     text: str
     marks: list[Mark]
 
 
-def in_effect(request: Request) -> dict[str, list[tuple[Cell, Mark]]]:
+def in_effect(request: Request) -> dict[str, list[tuple[EditorCell, Mark]]]:
     """The cells that have each fix or plan, copies included; the latest last."""
-    found: dict[str, list[tuple[Cell, Mark]]] = {}
+    found: dict[str, list[tuple[EditorCell, Mark]]] = {}
     pairs = ((cell, mark) for cell in request.cells.values() for mark in cell.marks)
     for cell, mark in sorted(pairs, key=lambda pair: pair[1].time):
         found.setdefault(mark.id, []).append((cell, mark))
     return found
 
 
-def without(cell: Cell, mark: Mark) -> Edit:
+def without(cell: EditorCell, mark: Mark) -> CellEdit:
     """The cell as it was before an edit."""
-    return Edit(
+    return CellEdit(
         cell, _like(cell.text, mark.after, mark.before), cell.marks[: cell.marks.index(mark)]
     )
 
@@ -60,7 +60,7 @@ class Editor:
         self._reruns = reruns
         self._pending: dict[str, Then] = {}  # by click
 
-    def change(self, request: Request, edits: Iterable[Edit], then: Then) -> None:
+    def change(self, request: Request, edits: Iterable[CellEdit], then: Then) -> None:
         edits = list(edits)
         if locked := [(e.cell.title, e.cell.text) for e in edits if e.cell.is_locked]:
             verb = "are" if locked[1:] else "is"
@@ -90,11 +90,11 @@ class Editor:
         request: Request,
         kind: Kind,
         fix: Fix,
-        targets: dict[Source, Cell],
+        targets: dict[Source, EditorCell],
         origin: str,
         then: Callable[[Request, str], Page | None],
         *,
-        replaced: Iterable[Edit] = (),
+        replaced: Iterable[CellEdit] = (),
         measured: Source | None = None,
     ) -> None:
         """`replaced` takes out another fix in the same step. `then` gets the new one's id."""
@@ -103,10 +103,10 @@ class Editor:
         texts = [edits.get(key, cell).text for key, cell in request.cells.items()]
         receipt = self._reruns.receipt(kind, fix, measured, texts)
         for source, cell in targets.items():
-            _, old, marks = edits.get(cell.id, Edit(cell, cell.text, cell.marks))
+            _, old, marks = edits.get(cell.id, CellEdit(cell, cell.text, cell.marks))
             new = _like(old, source.text, fix.edits[source])
             mark = Mark(receipt.id, kind, receipt.time, len(targets), cell.id, origin, old, new)
-            edits[cell.id] = Edit(cell, new, [*marks, mark])
+            edits[cell.id] = CellEdit(cell, new, [*marks, mark])
 
         def done(confirmation: Request) -> Page | None:
             with uninterrupted():

@@ -39,7 +39,7 @@ def marks_in(metadata: Any) -> list[Mark]:
     return found
 
 
-class Cell(NamedTuple):
+class EditorCell(NamedTuple):
     """A code cell of the editor."""
 
     id: str
@@ -52,9 +52,9 @@ class Cell(NamedTuple):
         return body_of(self.text) == body_of(text)
 
 
-def _cell(data: dict[str, Any], position: int) -> Cell:
+def _cell(data: dict[str, Any], position: int) -> EditorCell:
     title = f"In[{data['count']}]" if data.get("count") else f"code cell {position}"
-    cell = Cell(data["id"], data["source"], title, bool(data.get("locked")), [])
+    cell = EditorCell(data["id"], data["source"], title, bool(data.get("locked")), [])
     for mark in marks_in(data.get("metadata")):
         if cell.has(mark.before):  # the editor's own undo has taken it out
             break

@@ -13,7 +13,7 @@ from ..core.record import Record
 from ..rewrite.model.notebook import other_cells
 from ..rewrite.plan.fix import Fix
 from ..rewrite.verify.rerun import keeping
-from ..rewrite.verify.rerun.comparing import Comparison, Kind, Verdict
+from ..rewrite.verify.rerun.comparing import Comparison, Kind, RerunVerdict
 from ..rewrite.verify.rerun.receipt import Kind as EditKind
 from ..rewrite.verify.rerun.receipt import Receipt, Rewritten
 from ..rewrite.verify.rerun.versions import Versions, code_of
@@ -36,9 +36,9 @@ class _Watch:
         self.comparison, self.receipt = comparison, comparison.receipt
         self.is_done = self.receipt.is_settled
         self.said: Counter[Kind] = Counter()
-        self._line: tuple[Any, Verdict] | None = None
+        self._line: tuple[Any, RerunVerdict] | None = None
 
-    def show(self, verdict: Verdict, *, is_edited: bool) -> bool:
+    def show(self, verdict: RerunVerdict, *, is_edited: bool) -> bool:
         """There is one line. Gives whether it is now under the running cell."""
         handle, last = self._line or (None, None)
         if verdict == last and not is_edited:
@@ -54,7 +54,7 @@ class _Watch:
         return True
 
 
-def _page(receipt: Receipt, verdict: Verdict) -> Page:
+def _page(receipt: Receipt, verdict: RerunVerdict) -> Page:
     return Page([verdicts.line(receipt, verdict)], framed=False)
 
 
@@ -69,9 +69,9 @@ class Reruns:
         self._watches: dict[str, _Watch] = {}
         self._failed: set[int] = set()
 
-    def _kernel(self) -> keeping.Kernel:
+    def _kernel(self) -> keeping.KernelView:
         roots = self._roots
-        return keeping.Kernel(
+        return keeping.KernelView(
             _KERNEL, roots.history(), self._failed, roots.namespace, roots.shown, roots.printed
         )
 
@@ -182,7 +182,7 @@ class Reruns:
         if has_card and not lines:
             self._offer_undo(text, own)
 
-    def _conclude(self, watch: _Watch, verdict: Verdict) -> None:
+    def _conclude(self, watch: _Watch, verdict: RerunVerdict) -> None:
         """A run from a fresh kernel has the last word, unless it found a change."""
         doubts = sum(watch.said[kind] for kind in _DOUBTS)
         watch.is_done = verdict.kind in _FINAL or doubts >= _MOST_DOUBTS

@@ -7,7 +7,7 @@ from collections import OrderedDict
 from itertools import zip_longest
 from typing import Any
 
-from ..core.stacks import Cell, split_lines
+from ..core.stacks import CellCode, split_lines
 from . import header
 
 _MAX_CELLS = 5000
@@ -18,16 +18,16 @@ _TIMED = re.compile(r"\s*%%time\b")
 class CellSources:
     def __init__(self, shell: Any) -> None:
         self._shell = shell
-        self._by_file: OrderedDict[str, Cell] = OrderedDict()
-        self._running: dict[int, Cell] = {}  # by thread, since subshells run cells side by side
+        self._by_file: OrderedDict[str, CellCode] = OrderedDict()
+        self._running: dict[int, CellCode] = {}  # by thread, since subshells run cells side by side
 
     @property
-    def running(self) -> Cell | None:
+    def running(self) -> CellCode | None:
         """The cell that this thread is running."""
         return self._running.get(threading.get_ident())
 
     @running.setter
-    def running(self, cell: Cell | None) -> None:
+    def running(self, cell: CellCode | None) -> None:
         self._running.pop(threading.get_ident(), None)
         if cell:
             self._running[threading.get_ident()] = cell
@@ -55,7 +55,7 @@ class CellSources:
         history = reversed(list(enumerate(self._shell.history_manager.input_hist_parsed)))
         return next((number for number, text in history if text.strip().splitlines() == code), None)
 
-    def find(self, file: str) -> Cell | None:
+    def find(self, file: str) -> CellCode | None:
         if file in self._by_file:
             return self._by_file[file]
         is_timed = file in ("<timed exec>", "<timed eval>")
@@ -72,5 +72,5 @@ class CellSources:
         pairs = zip_longest(split_lines(raw.strip()), split_lines(code.strip()), fillvalue="")
         is_same = all(a == b or "get_ipython()" in b for a, b in pairs)
         offset = header.blank_lines(split_lines(raw))
-        self._by_file[file] = Cell(number, raw, offset) if is_same else Cell(number, code)
+        self._by_file[file] = CellCode(number, raw, offset) if is_same else CellCode(number, code)
         return self._by_file[file]

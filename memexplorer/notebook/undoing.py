@@ -10,9 +10,9 @@ from ..views.parts import Live, Note, Page, Part
 from .cells import Cells
 from .editor import Editor, NotEditedError, in_effect, without
 from .inserting import insert
-from .requests import Cell, Mark, Request
+from .requests import EditorCell, Mark, Request
 
-_Held = list[tuple[Cell, Mark]]
+_Held = list[tuple[EditorCell, Mark]]
 _NOTHING = "No fix or plan is in this notebook's cells."
 
 
@@ -102,7 +102,7 @@ class Undoing:
         return Page([note])
 
 
-def _chosen(host: Cell | None, held: _Held) -> _Held:
+def _chosen(host: EditorCell | None, held: _Held) -> _Held:
     """Of a cell and its copies: the one that was clicked, or else the one that we edited."""
     for cell, mark in held:
         if cell == host and cell.id != mark.cell:
@@ -131,7 +131,7 @@ def _standing(held: _Held) -> Live:
     return applied.undoable(mark.id, mark.kind, f"A {mark.kind} is applied to {what}.")
 
 
-def _refusal(mark: Mark, stuck: list[Cell], *, has_others: bool) -> list[Part]:
+def _refusal(mark: Mark, stuck: list[EditorCell], *, has_others: bool) -> list[Part]:
     locked = [(cell.title, cell.text) for cell in stuck if cell.is_locked]
     edited = [(cell.title, cell.text) for cell in stuck if not cell.is_locked]
     return [applied.refusal(mark.id, mark.kind, edited, locked, has_others=has_others)]

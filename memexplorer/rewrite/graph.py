@@ -45,7 +45,7 @@ class Hold(NamedTuple):
     """A variable that kept a buffer alive from one time to another."""
 
     name: str
-    frame: "Frame"
+    frame: "Activation"
     start: int
     end: int
 
@@ -142,7 +142,7 @@ class Scalar(NamedTuple):
 
     op: str
     time: int
-    turn: "Turn"
+    visit: "Visit"
     inputs: frozenset[Buffer]
     output: Buffer
     kind: type
@@ -188,7 +188,7 @@ class Method(NamedTuple):
 
 
 @dataclass(eq=False)
-class Frame:
+class Activation:
     """One call of a function, or the cell itself."""
 
     text: Text
@@ -202,13 +202,13 @@ class Frame:
 
 
 @dataclass(eq=False)
-class Turn:
+class Visit:
     """One run of one statement, which gave the nodes from `start` up to `end`."""
 
     statement: ast.stmt
-    frame: Frame
-    parent: "Turn | None"  # the statement around it, or the one that called its function
-    block: list["Turn"]  # the turns of the statements beside it, this time round
+    frame: Activation
+    parent: "Visit | None"  # the statement around it, or the one that called its function
+    block: list["Visit"]  # the turns of the statements beside it, this time round
     before: Snapshot  # the frame's variables
     number: int
     start: int
@@ -217,7 +217,7 @@ class Turn:
     handled: frozenset[str] = frozenset()  # the names of the errors that code around it catches
     is_aside: bool = False  # it is in a branch that we follow, but take not to have run
     weight: int = 1  # how many runs it stands for
-    inner: list["Turn"] = field(default_factory=list)  # of the statements inside it
+    inner: list["Visit"] = field(default_factory=list)  # of the statements inside it
     # For each of its expressions: the times of its nodes, its value, and its own node.
     times: dict[Any, tuple[int, int]] = field(default_factory=dict)
     values: dict[Any, Any] = field(default_factory=dict)
@@ -244,11 +244,11 @@ class Turn:
         broad = ("AssertionError", "Exception")
         return any(name in broad or not name.endswith(_SPECIFIC) for name in self.handled)
 
-    def outwards(self) -> Iterator["Turn"]:
-        turn: Turn | None = self
-        while turn:
-            yield turn
-            turn = turn.parent
+    def outwards(self) -> Iterator["Visit"]:
+        visit: Visit | None = self
+        while visit:
+            yield visit
+            visit = visit.parent
 
 
 @dataclass(eq=False, slots=True)
@@ -262,7 +262,7 @@ class Node:
     op: str
     time: int
     tree: ast.AST
-    turn: Turn
+    visit: Visit
     inputs: list[Array] = field(default_factory=list)
     outputs: list[Array] = field(default_factory=list)
     axes: list[Axes] = field(default_factory=list)  # of the inputs, and then of the outputs
@@ -297,20 +297,20 @@ class Node:
     def __repr__(self) -> str:
         made = ", ".join(f"{out.dtype}{list(out.shape)}" for out in self.outputs)
         operands = ", ".join(f"%{x.node.time}" if x.node else "input" for x in self.inputs)
-        return f"%{self.time} = {self.op}({operands}) {made}  # line {self.turn.line}"
+        return f"%{self.time} = {self.op}({operands}) {made}  # line {self.visit.line}"
 
 
 @dataclass(eq=False)
 class Graph:
     nodes: list[Node] = field(default_factory=list)
-    turns: list[Turn] = field(default_factory=list)
+    visits: list[Visit] = field(default_factory=list)
     buffers: list[Buffer] = field(default_factory=list)
     scalars: list[Scalar] = field(default_factory=list)
     doubts: set[str] = field(default_factory=set)  # assertions and names that may fail
     met: set[ast.AST] = field(default_factory=set)  # the mentions of functions that we followed
     iterators: set[int] = field(default_factory=set)  # ids of values that one loop uses up
     iterated: set[int] = field(default_factory=set)  # ids of values that were looped over
-    unfinished: set[Turn] = field(default_factory=set)  # `while` loops not followed to their end
+    unfinished: set[Visit] = field(default_factory=set)  # `while` loops not followed to their end
     # For each loop over what we do not know: the turns that it is taken to have, and its end.
     guessed: dict[Node, tuple[int, int]] = field(default_factory=dict)
     sampled: set[Buffer] = field(default_factory=set)  # unlike items of a list that is too long
@@ -384,5 +384,5 @@ def concrete(value: Any) -> Any:
     raise NotUnderstoodError
 
 
-def top_turns(graph: Graph) -> list[Turn]:
-    return graph.turns[0].block if graph.turns else []
+def top_visits(graph: Graph) -> list[Visit]:
+    return graph.visits[0].block if graph.visits else []

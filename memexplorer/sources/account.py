@@ -12,18 +12,18 @@ from typing import Any
 
 from ..core import spaces as sp
 from ..core.faults import shielded
-from ..core.names import Array
+from ..core.names import NamedArray
 from ..core.record import Record
 from ..core.recorder import hot
 from ..core.sizes import format_size
 from ..core.spans import Span
 from ..core.totals import Level, with_guests
 from .cupy_pools import CupyPools
-from .gpu.cupy import Watcher as Cupy
+from .gpu.cupy import CupySource
 from .limit import Limit
 from .nvml import Cards
 from .patches import WhenImported
-from .source import Request, Source
+from .source import FailedRequest, MemorySource
 
 _STEADY = 0.25  # seconds between samples of a busy loop whose pools keep their size
 
@@ -35,7 +35,7 @@ class Account:
         self,
         record: Record,
         books: Callable[[], AbstractContextManager[Record]],
-        on_failure: Callable[[Request, FrameType], None],
+        on_failure: Callable[[FailedRequest, FrameType], None],
         *,
         has_access: bool,
     ) -> None:
@@ -43,10 +43,10 @@ class Account:
         self._books, self._on_failure, self._has_access = books, on_failure, has_access
         self.cards = Cards()
         self.cards.driver.present &= has_access
-        self.sources: list[Source] = []
-        self.own: Cupy | None = None  # CuPy's, which the rewriter and the pool map need
+        self.sources: list[MemorySource] = []
+        self.own: CupySource | None = None  # CuPy's, which the rewriter and the pool map need
         self.limit = Limit(self.sources, self.cards.driver)
-        self.on_attach: Callable[[Source], None] = lambda _: None
+        self.on_attach: Callable[[MemorySource], None] = lambda _: None
         self._importing: list[WhenImported] = []
         self._sampled: tuple[float, dict[int, int]] = (0, {})  # when, and the pools' sizes then
         self.has_cupy = "cupy" in sys.modules or importlib.util.find_spec("cupy") is not None
@@ -59,7 +59,7 @@ class Account:
         return self.own.pools if self.own else None
 
     @property
-    def guests(self) -> list[Source]:
+    def guests(self) -> list[MemorySource]:
         return [source for source in self.sources if source is not self.own]
 
     @property
@@ -69,7 +69,7 @@ class Account:
     def books(self) -> AbstractContextManager[Record]:
         return self._books()
 
-    def note_failure(self, request: Request, frame: FrameType) -> None:
+    def note_failure(self, request: FailedRequest, frame: FrameType) -> None:
         self._on_failure(request, frame)
 
     def refuses(self, space: int, size: int) -> bool:
@@ -91,15 +91,16 @@ class Account:
             then = functools.partial(self._attach, library, library.module not in sys.modules)
             self._importing.append(WhenImported(library.module, then))
 
-    def _attach(self, library: sp.Library, is_fresh: bool, module: Any) -> None:
+    def _attach(self, library: sp.GpuLibrary, is_fresh: bool, module: Any) -> None:
         if not self._has_access:
             return
         with self.books():
             if not (source := self.source_of(library.first)):
-                kind = importlib.import_module(f".gpu.{library.source}", __package__).Watcher
+                module_of_source = importlib.import_module(f".gpu.{library.source}", __package__)
+                kind = getattr(module_of_source, f"{library.source.title()}Source")
                 self.sources.append(source := kind(library, module, self))
                 self.sources.sort(key=lambda each: each.library.first)
-                self.own = source if isinstance(source, Cupy) else self.own
+                self.own = source if isinstance(source, CupySource) else self.own
             source.attach(is_fresh=is_fresh)
             self.on_attach(source)
             self.share()
@@ -117,7 +118,7 @@ class Account:
         for source in self.sources:
             source.close()
 
-    def source_of(self, space: int) -> Source | None:
+    def source_of(self, space: int) -> MemorySource | None:
         return next((source for source in self.sources if source.owns(space)), None)
 
     def refresh(self) -> None:
@@ -152,7 +153,7 @@ class Account:
                 )
         return notes
 
-    def named(self, variables: dict[str, Any], hidden: Mapping[str, Any]) -> dict[str, Array]:
+    def named(self, variables: dict[str, Any], hidden: Mapping[str, Any]) -> dict[str, NamedArray]:
         """The top-level arrays whose blocks the record lacks. Their serials are addresses."""
         found, variables = {}, hot.without_text(variables)
         for source in (source for source in self.sources if not source.library.has_blocks):
@@ -160,7 +161,7 @@ class Account:
             for name, value in variables.items():
                 if issubclass(type(value), kinds) and hidden.get(name) is not value:
                     for x in source.look(value)[:1]:
-                        found[name] = Array(
+                        found[name] = NamedArray(
                             x.address, x.shape or (), x.dtype or "", x.nbytes, x.space
                         )
         return found

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from ..core.names import Array, Changes, Names
+from ..core.names import Changes, NamedArray, Names
 from ..core.recorder import TAG, hot
 
 
@@ -76,9 +76,9 @@ def dtype_name(dtype: Any) -> str:
     return str(dtype)[:60]
 
 
-def describe(array: Any) -> Array:
+def describe(array: Any) -> NamedArray:
     dtype = dtype_name(field(array, "dtype"))
-    return Array(serial_of(array), field(array, "shape"), dtype, field(array, "nbytes"))
+    return NamedArray(serial_of(array), field(array, "shape"), dtype, field(array, "nbytes"))
 
 
 class NamedArrays:

@@ -4,7 +4,7 @@ import gc
 from collections.abc import Iterator
 from typing import Any
 
-from ..core.clues import Chunk
+from ..core.observations import Chunk
 
 
 def device_pools(pool: Any) -> dict[int, Any]:

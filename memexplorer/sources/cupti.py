@@ -14,8 +14,8 @@ import sys
 from contextlib import suppress
 from typing import Any
 
-from ..core.clues import Native
 from ..core.libraries import is_ours
+from ..core.observations import Native
 from ..core.record import Record
 from ..core.recorder import hot
 from ..core.spans import Span
@@ -189,7 +189,7 @@ class DriverWatch:
         for key, size in self._unfreed.values():
             unfreed.setdefault(key, []).append(size)
         with record.lock:
-            span.clues.native = [
+            span.observations.native = [
                 Native(what, record.stacks.intern(list(calls)), count, size, tuple(left))
                 for (what, calls), (count, size) in self._totals.items()
                 for left in [unfreed.get((what, calls), ())]

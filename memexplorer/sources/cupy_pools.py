@@ -8,8 +8,8 @@ from typing import Any
 
 from ..core import events as ev
 from ..core import spaces as sp
-from ..core.clues import Allocator, Chunk
 from ..core.faults import shielded
+from ..core.observations import AllocatorState, Chunk
 from ..core.recorder import TAG, hot
 from . import taggable
 from .arrays import instances
@@ -226,14 +226,14 @@ class CupyPools:
             for space, pools in self.pools().items()
         }
 
-    def allocator(self) -> Allocator:
+    def allocator(self) -> AllocatorState:
         inner = unwrapped(self._memory.get_allocator())
         pool = getattr(inner, "__self__", None)
         parts = device_pools(pool).values() if type(pool) is self._memory.MemoryPool else ()
         size = sum(part.total_bytes() for part in parts)
         limit = max((part.get_limit() for part in parts), default=0)
         key = id(pool if hasattr(pool, "malloc") else inner)
-        return Allocator(key, self.describe_allocator(), size, limit or None, bool(parts))
+        return AllocatorState(key, self.describe_allocator(), size, limit or None, bool(parts))
 
     def releasable(self) -> int:
         """What `free_all_blocks` would return to the driver."""

@@ -7,7 +7,7 @@ from typing import Any
 
 from ..core import events as ev
 from ..core import spaces as sp
-from ..core.clues import Failure
+from ..core.observations import Failure
 from ..core.record import Record
 from ..core.recorder import hot
 from ..core.totals import Level
@@ -15,7 +15,7 @@ from ..core.twin import walk
 from . import arrays
 from .account import Account
 from .host import available_memory, physical_memory
-from .source import Request
+from .source import FailedRequest
 
 _MOST_BLOCKS, _MOST_ITEMS = 2000, 1000
 _STALE = (
@@ -34,7 +34,7 @@ def _locals_of(errors: list[Any]) -> Iterator[tuple[int, str]]:
                     yield arrays.serial_of(array), f"local {name} of {frame.f_code.co_name}"
 
 
-def request_of(account: Account, error: BaseException) -> Request | None:
+def request_of(account: Account, error: BaseException) -> FailedRequest | None:
     """What had been asked for, if this is any library's out-of-memory error.
 
     CuPy is asked last, since it takes any error with one of CUDA's statuses for its own.
@@ -82,7 +82,9 @@ def _under_the_shared_limit(
     return failure._replace(level=level, is_shared=True, fellows=tuple(live))
 
 
-def note(account: Account, request: Request, frame: FrameType, last_error: list[Any]) -> Failure:
+def note(
+    account: Account, request: FailedRequest, frame: FrameType, last_error: list[Any]
+) -> Failure:
     """`frame` is the one that asked. Needs the books."""
     (space, size, status), record = request, account.record
     if sp.is_gpu(space) and account.cupy:

@@ -9,14 +9,14 @@ from typing import NamedTuple
 from ..core import spaces as sp
 from ..core.recorder import hot
 from .driver import Driver
-from .source import Cap, Source
+from .source import Cap, MemorySource
 
 _UNASKED = 1 << 18  # what CuPy may request before the recorder asks again
 
 
 class _Put(NamedTuple):
     cap: Cap
-    library: sp.Library
+    library: sp.GpuLibrary
     original: int | None
     wanted: int | None
     size: int | None  # as the pool gives it back
@@ -27,7 +27,9 @@ class Setting:
     size: int
     is_passing: bool  # it is to be put back afterwards
     was_shared: bool = False
-    theirs: set[sp.Library] = field(default_factory=set)  # whose own limit the user has set since
+    theirs: set[sp.GpuLibrary] = field(
+        default_factory=set
+    )  # whose own limit the user has set since
 
 
 class Earlier(NamedTuple):
@@ -43,7 +45,7 @@ class Limit:
     That is worked out again at the allocations which we see, and at each span's two ends.
     """
 
-    def __init__(self, sources: list[Source], driver: Driver) -> None:
+    def __init__(self, sources: list[MemorySource], driver: Driver) -> None:
         self._sources, self._driver = sources, driver
         self._settings: dict[int, Setting] = {}
         self._put: dict[int, dict[object, _Put]] = {}  # by device and pool
@@ -72,10 +74,10 @@ class Limit:
     def is_shared(self) -> bool:
         return any(sp.is_guest(source.library.first) for source in self._sources)
 
-    def _counted(self, *, is_passing: bool) -> list[Source]:
+    def _counted(self, *, is_passing: bool) -> list[MemorySource]:
         return [source for source in self._sources if not source.left_out(is_passing=is_passing)]
 
-    def _caps(self, device: int, *, is_passing: bool) -> list[tuple[Source, Cap]]:
+    def _caps(self, device: int, *, is_passing: bool) -> list[tuple[MemorySource, Cap]]:
         return [(s, cap) for s in self._counted(is_passing=is_passing) if (cap := s.cap(device))]
 
     def shared(self, device: int) -> int | None:
@@ -134,7 +136,7 @@ class Limit:
                 self._settings[device] = earlier.setting
             self.share()
 
-    def _apply(self, device: int, source: Source, cap: Cap, size: int | None) -> None:
+    def _apply(self, device: int, source: MemorySource, cap: Cap, size: int | None) -> None:
         put = self._put.setdefault(device, {})
         original = put[cap.key].original if cap.key in put else cap.get()
         if cap.get() != size:

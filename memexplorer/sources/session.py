@@ -11,8 +11,8 @@ from types import FrameType
 from typing import Any
 
 from ..core import spaces as sp
-from ..core.clues import Allocator
 from ..core.faults import has_room, shielded
+from ..core.observations import AllocatorState
 from ..core.record import Record
 from ..core.recorder import COMPILED, HAS_GIL, hot, own_work, uninterrupted
 from ..core.spans import Span
@@ -22,7 +22,7 @@ from .account import Account
 from .arrays import NamedArrays
 from .background import Background
 from .shell import Shell
-from .source import Request, Source
+from .source import FailedRequest, MemorySource
 from .spill import switch
 from .watching import Watch, join_peaks
 
@@ -55,7 +55,7 @@ def for_python() -> "Session":
     return session
 
 
-def guests() -> list[Source]:
+def guests() -> list[MemorySource]:
     """The sources of the libraries beside CuPy."""
     return _current.account.guests if _current else []
 
@@ -173,7 +173,7 @@ class Session:
             self.account.refresh()
             before = self.levels()
             span = Span(name, cell, record.latest, record.next_serial, is_cell, before=before)
-            span.clues.allocators, span.clues.first_uses = (
+            span.observations.allocators, span.observations.first_uses = (
                 (self._allocator(),) * 2,
                 -self.account.first_uses(),
             )
@@ -188,12 +188,12 @@ class Session:
         self._background.nudge()
         return span
 
-    def _watch(self, span: Span, source: Source) -> None:
+    def _watch(self, span: Span, source: MemorySource) -> None:
         with shielded(f"watching {source.library.name}"):
             if watch := source.watch(span, with_lines=span.study.probes is not None):
                 self._watches[span].append(watch)
 
-    def _watch_from_now(self, source: Source) -> None:
+    def _watch_from_now(self, source: MemorySource) -> None:
         for span in self._watches:
             self._watch(span, source)
 
@@ -252,16 +252,16 @@ class Session:
                 span.tensors = self.account.named(variables, self.shell.hidden())
                 join_peaks(self.record, span, watches)
         span.notes += self.problems(span) + self.account.past_the_limit(span)
-        span.clues.allocators = (span.clues.allocators[0], self._allocator())
-        span.clues.first_uses += self.account.first_uses()
+        span.observations.allocators = (span.observations.allocators[0], self._allocator())
+        span.observations.first_uses += self.account.first_uses()
 
     def _tell_listeners(self) -> None:
         for listener in self.listeners:
             with shielded("asking the workers"), own_work():
                 listener(list(self.record.open))
 
-    def _allocator(self) -> Allocator:
-        return self.account.cupy.allocator() if self.account.cupy else Allocator()
+    def _allocator(self) -> AllocatorState:
+        return self.account.cupy.allocator() if self.account.cupy else AllocatorState()
 
     def problems(self, span: Span | None = None) -> list[str]:
         """Why figures are missing, each in one line."""
@@ -309,7 +309,7 @@ class Session:
                     span.study.probes += found
 
     def _on_failure(self, space: int, size: int) -> None:
-        self._note_failure(Request(space, size), sys._getframe())
+        self._note_failure(FailedRequest(space, size), sys._getframe())
 
     def note_error(self, error: BaseException) -> None:
         """An error that ends a span may be the only sign that a library got no memory."""
@@ -322,7 +322,7 @@ class Session:
             for span in record.open:
                 span.failures[:] = [failures.escaped(record, x, frames[-1]) for x in span.failures]
 
-    def _note_failure(self, request: Request, frame: FrameType) -> None:
+    def _note_failure(self, request: FailedRequest, frame: FrameType) -> None:
         if not has_room():
             return
         with shielded("noting a failed allocation"), self.books() as record:

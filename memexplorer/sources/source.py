@@ -1,6 +1,6 @@
 """What we ask of each library that allocates on a GPU.
 
-To add a library, write a subclass named `Watcher` in a file in gpu/, and list that file in
+To add a library, write a subclass such as `JaxSource` in gpu/jax.py, and list that file in
 core/spaces.py. Only `counters` is needed. No method may start CUDA or run the user's code.
 """
 
@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Protocol
 
 from ..core import events as ev
 from ..core import spaces as sp
-from ..core.clues import Failure
+from ..core.observations import Failure
 from ..core.record import Record
 from ..core.spans import Finding, Span
 from ..core.totals import Level
@@ -47,7 +47,7 @@ class Cap(NamedTuple):
     put: Callable[[int | None], None]
 
 
-class Request(NamedTuple):
+class FailedRequest(NamedTuple):
     """One that failed. Its size is 0, and it has a status, if it went straight to the driver."""
 
     space: int
@@ -62,19 +62,19 @@ class Desk(Protocol):
     first_serial: int
 
     def books(self) -> AbstractContextManager[Record]: ...
-    def note_failure(self, request: Request, frame: FrameType) -> None: ...
+    def note_failure(self, request: FailedRequest, frame: FrameType) -> None: ...
     def refuses(self, space: int, size: int) -> bool: ...
     def share(self) -> None: ...
     def is_lent(self, address: int) -> bool: ...
     def has_own_cap(self) -> bool: ...
 
 
-class Source:
+class MemorySource:
     seen = ""  # what we see of it, in a few words
     can_release = True  # whether its cache can go back to the driver
     sharing = ""  # the lines that make it take its memory from RMM
 
-    def __init__(self, library: sp.Library, module: Any, desk: Desk) -> None:
+    def __init__(self, library: sp.GpuLibrary, module: Any, desk: Desk) -> None:
         self.library, self.module, self.desk = library, module, desk
         self.patches = Patches()
 
@@ -156,7 +156,7 @@ class Source:
         """Why a limit cannot cover it. A passing limit has to be put back afterwards."""
         return ""
 
-    def failed_request(self, error: BaseException) -> Request | None:
+    def failed_request(self, error: BaseException) -> FailedRequest | None:
         """What it had asked for, if this is its out-of-memory error."""
         return None
 

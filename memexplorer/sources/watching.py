@@ -28,7 +28,11 @@ class Watch:
     """By itself it has only the library's counters, and samples of its live bytes."""
 
     def __init__(
-        self, record: Record, span: Span, library: sp.Library, lifetime: Callable[[int], Lifetime]
+        self,
+        record: Record,
+        span: Span,
+        library: sp.GpuLibrary,
+        lifetime: Callable[[int], Lifetime],
     ) -> None:
         self.record, self.span, self.library, self._lifetime = record, span, library, lifetime
         self.events: dict[int, ev.Rows] = {}  # by space, where it knows every change

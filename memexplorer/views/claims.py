@@ -6,7 +6,7 @@ from ..diagnose.hidden import listing
 from ..rewrite.model.unsized import Gap
 from ..rewrite.plan.fix import PRICED, Fix, Outcome
 from ..rewrite.plan.whole import spilling
-from ..rewrite.plan.whole.fix import NoSpill, Spill, WholeFix
+from ..rewrite.plan.whole.fix import NoSpill, SpillNeed, WholeFix
 from ..rewrite.plan.whole.planner import WholePlanner
 from . import palette, sketch
 from .headings import space_title
@@ -165,7 +165,7 @@ def outlook(fix: WholeFix, budget: int | None) -> list[str]:
     return words
 
 
-def _with_spilling(fix: WholeFix, spill: Spill, budget: int) -> list[str]:
+def _with_spilling(fix: WholeFix, spill: SpillNeed, budget: int) -> list[str]:
     """The verdict, and then how far the edits alone go."""
     has_step = any(step.kind == spilling.KIND for step in fix.steps)
     means = "with spilling" if has_step else "with the spilling that it turns on"

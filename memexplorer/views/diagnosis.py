@@ -2,7 +2,7 @@
 
 import math
 
-from ..actions.fit import Search
+from ..actions.fit import SizeSearch
 from ..core.record import Record
 from ..core.sizes import counted, format_size
 from ..core.spans import Span
@@ -45,10 +45,12 @@ def copies(record: Record, span: Span) -> list[Part]:
 
 
 def driver_calls(record: Record, span: Span) -> list[Part]:
-    if not span.clues.native:
+    if not span.observations.native:
         return []
     rows: list[list[Part | str]] = []
-    for call in sorted(span.clues.native, key=lambda call: (-sum(call.unfreed), -call.bytes))[:8]:
+    for call in sorted(
+        span.observations.native, key=lambda call: (-sum(call.unfreed), -call.bytes)
+    )[:8]:
         frame = record.stacks[call.stack].owner
         rows.append(
             [
@@ -88,7 +90,7 @@ def workers(span: Span) -> list[Part]:
     return [Table(["worker", "space", "tasks", ">peak", ">kept"], rows), *notes] if rows else []
 
 
-def fitted(search: Search) -> Page:
+def fitted(search: SizeSearch) -> Page:
     fixed, linear, quadratic = search.curve()
     peak = max(point.peak for point in search.points if point.size == search.best)
     growth = f"{format_size(max(fixed, 0))} fixed, {format_size(max(linear, 0))} per item"
@@ -105,7 +107,7 @@ def fitted(search: Search) -> Page:
     return Page([Headline("Fit", figures), _fit_chart(search), Note(notes)])
 
 
-def _fit_chart(search: Search) -> Picture:
+def _fit_chart(search: SizeSearch) -> Picture:
     """Peak and throughput side by side, against size on a logarithmic axis."""
     points = sorted(point for point in search.points if point.size <= search.best)
     reach, half = math.log(points[-1].size) or 1, sketch.WIDTH / 2

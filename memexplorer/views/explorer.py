@@ -20,7 +20,7 @@ from .diagnosis import workers
 from .headings import chart_title
 from .holdings import advice
 from .parts import Headline, Note, Part
-from .scene import Lifetimes, Scene, key_of
+from .scene import Scene, Scenes, key_of
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class Explorer:
     def __init__(self, record: Record) -> None:
         self.record, self.wish = record, Wish()
         self.now = diffs.at_the_end(record)
-        self._lifetimes: dict[int, Lifetimes] = {}
+        self._lifetimes: dict[int, Scenes] = {}
         self._whole: Scene | None = None
         self._closer: tuple[object, Scene] | None = None
         self._then: Holdings | None = None
@@ -57,9 +57,9 @@ class Explorer:
         return self._spaces[0] if self.wish.space not in self._spaces else int(self.wish.space or 0)
 
     @property
-    def lifetimes(self) -> Lifetimes:
+    def lifetimes(self) -> Scenes:
         if self.space not in self._lifetimes:
-            self._lifetimes[self.space] = Lifetimes(self.record, self.space)
+            self._lifetimes[self.space] = Scenes(self.record, self.space)
         return self._lifetimes[self.space]
 
     def look(self, session: sessions.Session, seconds: float) -> None:

@@ -22,7 +22,7 @@ from . import state
 from .card import card
 from .holdings import block_table
 from .parts import Code, Page, Part, escape, source
-from .scene import Lifetimes
+from .scene import Scenes
 
 _MOST_CARDS, _COLUMNS = 200, 6000
 _PAGE = """{start}
@@ -45,7 +45,7 @@ def page(record: Record) -> bytes:
     held = look(session) if session else diffs.at_the_end(record)
     charts, scenes = "", []
     for number, space in enumerate(state.spaces(record, held.levels)):
-        level, lifetimes = held.levels.get(space), Lifetimes(record, space, _COLUMNS)
+        level, lifetimes = held.levels.get(space), Scenes(record, space, _COLUMNS)
         scene = lifetimes.whole()
         if not number or scene.curve.live.max() >= MIB:
             scenes.append(scene.data | lifetimes.frame(level.limit if level else None))

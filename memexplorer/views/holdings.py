@@ -6,7 +6,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 
-from ..actions.release import Outcome
+from ..actions.release import ReleaseResult
 from ..core import events as ev
 from ..core import spaces as sp
 from ..core.record import Record
@@ -252,7 +252,7 @@ def diff(difference: Difference) -> Page:
     return Page(parts)
 
 
-def released(outcome: Outcome) -> Page:
+def released(outcome: ReleaseResult) -> Page:
     freed, returned = (sum(step[i] for step in outcome.steps.values()) for i in (0, 1))
     sizes = (("no longer live", freed), ("back to the driver", returned))
     figures = [(word, format_size(size)) for word, size in sizes if size]

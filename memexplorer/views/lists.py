@@ -45,7 +45,7 @@ class Unless:
 
 
 @dataclass
-class Row:
+class ListRow:
     """A sentence, with parts ahead of it, a figure at its right, and parts below."""
 
     ahead: Sequence[Part]

@@ -11,7 +11,7 @@ from ..rewrite.plan.whole import spilling
 from ..rewrite.plan.whole.fix import Item, WholeFix
 from . import fixes
 from .holdings import fingerprint
-from .lists import Row, Tick
+from .lists import ListRow, Tick
 from .parts import Button, Fold, Note, Part, Snippet, clip
 
 MOST_BYTES, _MOST_STEPS = 200_000, 30
@@ -30,7 +30,7 @@ def _row(fix: WholeFix, item: Item, tick: list[Part], change: list[Part]) -> Par
     joined, step = fix.model.joined, item.step
     line = clip(joined.cells[joined.position(item.title)].source.first_line, 60)
     saved = format_size(step.saved_bytes) * bool(step.saved_bytes)
-    return Row(
+    return ListRow(
         tick,
         f"{item.title}: {step.message}",
         saved,
@@ -60,10 +60,12 @@ def steps(
     if rest := len(fix.items) - len(shown):
         parts.append(Note(f"There are {rest:,} more steps, which are in the whole change."))
     for item in refused:
-        parts.append(Row(tick(item, is_on=False), f"{item.title}: {item.step.message}", "left out"))
+        parts.append(
+            ListRow(tick(item, is_on=False), f"{item.title}: {item.step.message}", "left out")
+        )
     for step in choices:
         saved = format_size(step.saved_bytes)
-        parts.append(Row(tick(step, is_on=False), f"A choice: {step.message}", saved))
+        parts.append(ListRow(tick(step, is_on=False), f"A choice: {step.message}", saved))
     if fix.removes:
         parts.append(Note(f"These names will no longer exist: {listing(fix.removes, 24)}."))
     return parts
@@ -74,7 +76,7 @@ def whole_change(fix: WholeFix) -> list[Part]:
 
 
 def button(label: str, command: str) -> Part:
-    return Row([Button(label, command, "-")], "", "")
+    return ListRow([Button(label, command, "-")], "", "")
 
 
 def hint(budget: int | None) -> Part:

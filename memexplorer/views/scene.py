@@ -35,7 +35,7 @@ class Scene(NamedTuple):
     data: dict[str, Any]  # for the browser, with times counted from the recording's start
 
 
-class Lifetimes:
+class Scenes:
     """One space's scenes. It reads each event once, so that it can follow a running cell."""
 
     def __init__(self, record: Record, space: int, columns: int = COLUMNS) -> None:

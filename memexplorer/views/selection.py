@@ -20,7 +20,7 @@ from .card import card
 from .holdings import change_table, first_lines, held_by, kind_of, place
 from .lists import Hidden
 from .parts import Button, Code, Headline, Note, Part, Snippet, Table
-from .scene import Lifetimes
+from .scene import Scenes
 
 _MOST_FRAMES = 3
 
@@ -40,7 +40,7 @@ def of_cell(record: Record, span: Span) -> list[Part]:
     return [Headline(span.title, aside=span.first_line), *card(record, span).parts]
 
 
-def of_moment(lifetimes: Lifetimes, then: Holdings, live: int) -> list[Part]:
+def of_moment(lifetimes: Scenes, then: Holdings, live: int) -> list[Part]:
     span = lifetimes.axis.span_at(then.time)
     line = span.first_line if span else ""
     parts: list[Part] = [
@@ -52,7 +52,7 @@ def of_moment(lifetimes: Lifetimes, then: Holdings, live: int) -> list[Part]:
     return parts
 
 
-def of_range(lifetimes: Lifetimes, start: int, end: int, peak: int) -> list[Part]:
+def of_range(lifetimes: Scenes, start: int, end: int, peak: int) -> list[Part]:
     found = diffs.between_moments(lifetimes.record, start, end, lifetimes.space)
     spans = [s for s, *_ in lifetimes.axis.cells if s.start <= end and (s.end or end) >= start]
     ends = list(dict.fromkeys([*spans[:1], *spans[-1:]]))
@@ -69,7 +69,7 @@ def of_range(lifetimes: Lifetimes, start: int, end: int, peak: int) -> list[Part
     return parts
 
 
-def of_blocks(lifetimes: Lifetimes, name: str, rows: Sequence[Held], now: Holdings) -> list[Part]:
+def of_blocks(lifetimes: Scenes, name: str, rows: Sequence[Held], now: Holdings) -> list[Part]:
     """`rows` are a band's blocks at one moment, largest first. The first speaks for them all."""
     record, axis, row = lifetimes.record, lifetimes.axis, rows[0]
     live = {each.key: each for each in now.rows if each.key}

@@ -9,7 +9,7 @@ from ..core.totals import Level
 from ..sources import session as sessions
 from ..sources.spill import switch
 from . import palette
-from .lists import Row
+from .lists import ListRow
 from .parts import Button, Note, Page, Part
 
 _NOTICED = 0.1  # seconds
@@ -43,7 +43,7 @@ def offer(span: Span) -> Part:
     if not span.is_cell:
         return Note(f"{sentence}: `mx.set_spill(True)`, or `memexplorer run --spill`.")
     button = Button("Finish with host memory", f"fix spill {span.start}:", "spill on")
-    return Row([button], f" {sentence}.", "")
+    return ListRow([button], f" {sentence}.", "")
 
 
 def _about(seconds: float) -> str:

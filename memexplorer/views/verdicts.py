@@ -1,7 +1,7 @@
 """The one line that says how the rerun of edited cells compared with the old run."""
 
 from ..core.sizes import counted
-from ..rewrite.verify.rerun.comparing import Kind, Verdict
+from ..rewrite.verify.rerun.comparing import Kind, RerunVerdict
 from ..rewrite.verify.rerun.differences import MISSING
 from ..rewrite.verify.rerun.lineage import PRINTED, SHOWN
 from ..rewrite.verify.rerun.receipt import Receipt
@@ -22,7 +22,7 @@ _OTHER_CAUSES = {
 }
 
 
-def line(receipt: Receipt, verdict: Verdict) -> Part:
+def line(receipt: Receipt, verdict: RerunVerdict) -> Part:
     sentence = _sentence(receipt, verdict)
     colour = palette.GOOD if verdict.kind is Kind.SAME or verdict.is_sure else palette.GREY
     colour = palette.PEAK if verdict.kind in _ALARMS else colour
@@ -41,7 +41,7 @@ def _names(names: list[str]) -> str:
     return in_a_row(list(map(_code, names)), _MOST_NAMED)
 
 
-def _sentence(receipt: Receipt, verdict: Verdict) -> str:
+def _sentence(receipt: Receipt, verdict: RerunVerdict) -> str:
     edit, names = f"the {receipt.kind}", verdict.names
     match verdict.kind:
         case Kind.SAME | Kind.SO_FAR:
@@ -71,7 +71,7 @@ def _sentence(receipt: Receipt, verdict: Verdict) -> str:
     return f"{_CANNOT}: the old code had left no value to compare with."
 
 
-def _agreement(receipt: Receipt, verdict: Verdict) -> str:
+def _agreement(receipt: Receipt, verdict: RerunVerdict) -> str:
     start = "Same results"
     if verdict.kind is Kind.SO_FAR:
         start = "Same results so far" if verdict.is_sure else "No difference so far"
@@ -90,7 +90,7 @@ def _agreement(receipt: Receipt, verdict: Verdict) -> str:
     return sentence
 
 
-def _values(verdict: Verdict, pronoun: str = "") -> str:
+def _values(verdict: RerunVerdict, pronoun: str = "") -> str:
     """Such as "`z[3]` was 1, and is 2"."""
     place, aspect, before, after, _ = verdict.difference
     path = verdict.path + place

@@ -67,7 +67,7 @@ def test_eight_threads_free_each_others_arrays_while_reports_are_taken(xp, usage
 @pytest.mark.skipif(not COMPILED, reason="only C can list the heap without a pause")
 def test_a_search_of_the_heap_spares_a_tuple_that_another_thread_is_building(monkeypatch):
     from memexplorer.diagnose import heap
-    from memexplorer.diagnose.search import Search
+    from memexplorer.diagnose.search import HolderSearch
 
     halfway, searching, scan = threading.Event(), threading.Event(), heap._slots
 
@@ -86,7 +86,7 @@ def test_a_search_of_the_heap_spares_a_tuple_that_another_thread_is_building(mon
     with ThreadPoolExecutor(1) as thread:
         built = thread.submit(tuple, items())
         halfway.wait()
-        heap.look_up(lambda _: False, Search(60, []))
+        heap.look_up(lambda _: False, HolderSearch(60, []))
     assert built.result() == (1, 2)
 
 

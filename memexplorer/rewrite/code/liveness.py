@@ -202,7 +202,7 @@ def _takes(statement: ast.stmt) -> frozenset[str]:
         blocks[-1:] = blocks_of(statement)
     others = [part for part in ast.iter_child_nodes(statement) if not isinstance(part, ast.stmt)]
     others += tests
-    return frozenset().union(*map(reads, others), *(_Block(block).takes() for block in blocks))
+    return frozenset().union(*map(reads, others), *(_Positions(block).takes() for block in blocks))
 
 
 @functools.lru_cache(64)
@@ -212,7 +212,7 @@ def _read_by_clauses(statement: ast.Try | ast.TryStar) -> frozenset[str]:
     )
 
 
-class _Block:
+class _Positions:
     """The positions in a block at which each name is read, and is assigned for certain."""
 
     def __init__(self, statements: list[ast.stmt]) -> None:
@@ -252,7 +252,7 @@ def reached_by(tree: ast.AST) -> set[str]:
 
 def taken_by(statements: list[ast.stmt]) -> set[str]:
     """The names that some statements may read before they assign them."""
-    return _Block(statements).takes()
+    return _Positions(statements).takes()
 
 
 @functools.lru_cache(1024)
@@ -264,7 +264,7 @@ def _readings(cell: str) -> tuple[frozenset[str] | None, frozenset[str]]:
         return None if words & RUNNING else words, words if words & DEFINING else frozenset()
     hidden = reflected(tree)
     called = deferred_reads(tree) | (hidden or set())  # a string may be run at any later time
-    return None if hidden is None else hidden | _Block(tree.body).takes(), called
+    return None if hidden is None else hidden | _Positions(tree.body).takes(), called
 
 
 class Readers:
@@ -291,7 +291,7 @@ class Liveness:
     def __init__(self, text: Text, readers: Readers) -> None:
         self._text, self._readers = text, readers
         self._blocks = {id(block): block for _, block in text.home.values()}
-        self._block = functools.cache(lambda key: _Block(self._blocks[key]))
+        self._block = functools.cache(lambda key: _Positions(self._blocks[key]))
 
     def is_top_level(self, statement: ast.AST) -> bool:
         return self._text.scope(statement) is self._text.tree

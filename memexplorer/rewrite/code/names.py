@@ -47,7 +47,7 @@ def _by_name(scope: ast.AST) -> Mapping[str, tuple[ast.AST, ...]]:
     return _tables[scope]
 
 
-class Names:
+class Meanings:
     """The assignments in some cells' top levels, or in functions."""
 
     def __init__(self, scopes: Iterable[ast.AST]) -> None:

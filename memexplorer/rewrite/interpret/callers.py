@@ -27,7 +27,7 @@ def problems(graph: Graph) -> set[object]:
     """What may fail in a run, and what we do not understand of it."""
     unknown = (node for node in graph.nodes if node.op == "opaque")
     steps = (node for node in unknown if isinstance(node.tree, ast.expr | ast.AugAssign))
-    return {*graph.doubts, *(origin(node.turn.frame, node.tree) for node in steps)}
+    return {*graph.doubts, *(origin(node.visit.frame, node.tree) for node in steps)}
 
 
 class Callers:
@@ -132,7 +132,9 @@ class Callers:
         graphs = [own, *(self._graph(run, {}) for run in runs)]
         if any(names & graph.loose or (classes and "." in graph.loose) for graph in graphs):
             return f"`{function}` is passed to code that cannot be followed"
-        hushed = (turn.frame.tree for graph in graphs[1:] for turn in graph.turns if turn.is_hushed)
+        hushed = (
+            visit.frame.tree for graph in graphs[1:] for visit in graph.visits if visit.is_hushed
+        )
         if any(getattr(tree, "name", "") == function for tree in hushed):
             return (
                 f"another cell catches the errors of `{function}`, so a rewrite could fail unseen"

@@ -16,7 +16,7 @@ from ..graph import (
     Method,
     NotUnderstoodError,
     Plain,
-    Turn,
+    Visit,
     function_of,
 )
 from ..ops import computing
@@ -46,11 +46,11 @@ def _is_pinning(keyword: ast.keyword, callee: Any) -> bool:
     return False
 
 
-def _may_write_later(turn: Turn, tree: ast.Call) -> bool:
+def _may_write_later(visit: Visit, tree: ast.Call) -> bool:
     """Whether a variable, which has no array now, may say where a library's result goes."""
-    call = call_at(turn, tree)
+    call = call_at(visit, tree)
     given = (*tree.args, *(keyword.value for keyword in tree.keywords))
-    variables = {part: turn.values.get(part) for part in given if reads(part)}
+    variables = {part: visit.values.get(part) for part in given if reads(part)}
     unset = {
         part
         for part, x in variables.items()
@@ -80,7 +80,7 @@ class Calls(Loops):
                 for value in self.comprehension(items):
                     total = self.operate(tree, ast.Add, [total, value])
                 for buffer in buffers_in(total) if first else ():
-                    buffer.is_new &= type(self.turn.values[first[0]]) is Plain  # with no items
+                    buffer.is_new &= type(self.visit.values[first[0]]) is Plain  # with no items
                 return total
         args, named = self._spread(tree.args), dict[Any, Any]()
         for keyword in (keyword for keyword in tree.keywords if not _is_pinning(keyword, callee)):
@@ -90,11 +90,11 @@ class Calls(Loops):
         try:
             if None in named or any(type(x) is Method and x.function == "*" for x in args):
                 raise NotUnderstoodError
-            if not is_own and _may_write_later(self.turn, tree):
+            if not is_own and _may_write_later(self.visit, tree):
                 raise NotUnderstoodError
             result = self._invoke(tree, callee, args, named)
         except FAILURES:
-            self.evidence.ask(self.turn, tree, callee, args, named)
+            self.evidence.ask(self.visit, tree, callee, args, named)
             return self._unfollowed(tree, callee, args, named)
         if not self._is_direct(tree.func, callee) or (not is_own and self._is_spread(tree)):
             if type(callee) is not Library and buffers_in([args, named]):
@@ -112,7 +112,7 @@ class Calls(Loops):
             self.lose_track_of(callee.owner)
         if name in _SWITCHING and (not path or path.startswith(("cupy", "numba", "torch"))):
             self.stream, self.is_capturing = tree, name == "begin_capture"
-            self.switch_devices(self.turn.values.get(owner))
+            self.switch_devices(self.visit.values.get(owner))
         return value
 
     def switch_devices(self, device: Any) -> None:
@@ -126,7 +126,7 @@ class Calls(Loops):
 
     def _is_spread(self, tree: ast.Call) -> bool:
         """Whether it may get options next time of which nothing shows now."""
-        starred = (self.turn.values.get(x.value) for x in tree.args if isinstance(x, ast.Starred))
+        starred = (self.visit.values.get(x.value) for x in tree.args if isinstance(x, ast.Starred))
         is_empty = any(type(given) in (tuple, list) and not given for given in starred)
         return is_empty or any(keyword.arg is None for keyword in tree.keywords)
 
@@ -136,14 +136,15 @@ class Calls(Loops):
         if type(callee) is Library:
             is_local = isinstance(tree, ast.Name) and name in local_names(self.frame.tree)
             is_part = (
-                not isinstance(tree, ast.Attribute) or type(self.turn.values[tree.value]) is Library
+                not isinstance(tree, ast.Attribute)
+                or type(self.visit.values[tree.value]) is Library
             )
             return callee.path.endswith(f".{name}") and is_part and not is_local
         function = function_of(callee)
         if type(function) is Closure and isinstance(function.tree, ast.FunctionDef):
             arguments = getattr(getattr(self.frame.tree, "args", None), "args", ())
             is_given = isinstance(tree, ast.Name) and name in [arg.arg for arg in arguments]
-            owner = self.turn.values.get(getattr(tree, "value", None))
+            owner = self.visit.values.get(getattr(tree, "value", None))
             is_stored = type(callee) is Closure and getattr(owner, "kind", None) is not None
             return function.tree.name == name and not (is_given or is_stored)
         if type(function) is str:  # an array's method
@@ -185,8 +186,8 @@ class Calls(Loops):
             if name in ("array", "asarray") and len(args) == 1 and not named:
                 name = "stack"
             elif library == "numpy" and name in ROWS and ROWS[name].rule is computing.reduce:
-                args[0] = self.call_row(Call("stack", library), self.turn.statement, args[:1], {})
-        if grown := growth(self.turn, tree):
+                args[0] = self.call_row(Call("stack", library), self.visit.statement, args[:1], {})
+        if grown := growth(self.visit, tree):
             self._grow(*grown)
         result = self.call_row(Call(name, library, callee.path), tree, args, named)
         if name == "stack" and callee.path.endswith(".asarray"):
@@ -197,7 +198,7 @@ class Calls(Loops):
 
     def _grow(self, whole: ast.expr, piece: ast.expr) -> None:
         """An array that a loop adds to has had the pieces of the turns that we skip."""
-        loop, x, more = self.turn.parent, self.turn.values[whole], self.turn.values[piece]
+        loop, x, more = self.visit.parent, self.visit.values[whole], self.visit.values[piece]
         skipped = self.weight // loop.weight - 1 if loop else 0
         if loop and skipped > 0 and x.buffer.born >= loop.start:
             x.shape = (x.shape[0] + skipped * rows_in(x, more), *x.shape[1:])
@@ -211,7 +212,7 @@ class Calls(Loops):
             self.append(owner, tree, *args)
             return self.plain(None)
         if type(owner) is dict and name in ("keys", "values", "items"):
-            if tree is getattr(self.turn.statement, "value", None):  # a view holds its dict
+            if tree is getattr(self.visit.statement, "value", None):  # a view holds its dict
                 self.escape(owner, Access.KEEPS)
                 self.let_go(owner, end=NEVER)
             keys, values = list(map(Plain, owner)), list(owner.values())

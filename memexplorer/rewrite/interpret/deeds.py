@@ -8,7 +8,7 @@ import re
 from collections.abc import Container
 from typing import Any, NamedTuple
 
-from ..graph import Array, Closure, Method, Plain, Turn, Unknown, function_of
+from ..graph import Array, Closure, Method, Plain, Unknown, Visit, function_of
 from ..ops import pure
 from .escape import path_of
 
@@ -76,7 +76,7 @@ def deed_of(path: str) -> Deed:
     return Deed.COMPUTES if is_data and method in pure.ATTRIBUTES else Deed.UNKNOWN
 
 
-class Call(NamedTuple):
+class LibraryCall(NamedTuple):
     """One call in the graph. `owner` is the value before its dot, if that has one."""
 
     path: str
@@ -132,20 +132,20 @@ def _constant(value: Any) -> Any:
     return value.value if type(value) is Plain and value.is_known else None
 
 
-def call_at(turn: Turn, tree: ast.Call) -> Call:
-    callee = turn.values.get(tree.func)
-    owner, path = turn.values.get(getattr(tree.func, "value", None), callee), path_of(callee)
+def call_at(visit: Visit, tree: ast.Call) -> LibraryCall:
+    callee = visit.values.get(tree.func)
+    owner, path = visit.values.get(getattr(tree.func, "value", None), callee), path_of(callee)
     if getattr(tree.func, "id", "") == "__magic__":
-        return Call(turn.text.lines[tree.lineno - 1].split()[0], None, [], {})
+        return LibraryCall(visit.text.lines[tree.lineno - 1].split()[0], None, [], {})
     if type(callee) is Method and type(callee.function) is str:
         owner, kind = callee.owner, type(callee.owner)
         home = "numpy.ndarray" if kind is Array else f"builtins.{kind.__name__}"
         path = f"{home}().{callee.function}"
-    args = [turn.values.get(x.value if isinstance(x, ast.Starred) else x) for x in tree.args]
-    return Call(path, owner, args, {k.arg: turn.values.get(k.value) for k in tree.keywords})
+    args = [visit.values.get(x.value if isinstance(x, ast.Starred) else x) for x in tree.args]
+    return LibraryCall(path, owner, args, {k.arg: visit.values.get(k.value) for k in tree.keywords})
 
 
-def uses_an_open_figure(call: Call) -> bool:
+def uses_an_open_figure(call: LibraryCall) -> bool:
     """A notebook's inline figures are closed after each cell, so a rerun starts afresh."""
     figures = pure.loaded("matplotlib._pylab_helpers.Gcf.figs")
     return bool(figures and re.fullmatch(r"matplotlib\.pyplot\.(?!show$)\w+", call.path))
@@ -165,17 +165,17 @@ def may_run_unseen_code(value: Any) -> bool:
     return type(function_of(value)) is Closure
 
 
-def is_shown(turn: Turn) -> bool:
+def is_shown(visit: Visit) -> bool:
     """Whether all that a statement does with a value is to print, plot or display it."""
-    if not isinstance(turn.statement, ast.Expr):
+    if not isinstance(visit.statement, ast.Expr):
         return False
-    value: Any = turn.statement.value
-    if isinstance(value, ast.Call) and call_at(turn, value).path == "IPython.displayhook":
+    value: Any = visit.statement.value
+    if isinstance(value, ast.Call) and call_at(visit, value).path == "IPython.displayhook":
         value = value.args[0]
     if not isinstance(value, ast.Call):
         return not hasattr(value, "generators")
-    call = call_at(turn, value)
+    call = call_at(visit, value)
     if call.path.startswith("matplotlib") or _DISPLAYING.fullmatch(call.path):
-        is_captured = any(isinstance(outer.statement, ast.With) for outer in turn.outwards())
-        return "file" not in call.named and not (is_captured and "redirect" in turn.text.text)
+        is_captured = any(isinstance(outer.statement, ast.With) for outer in visit.outwards())
+        return "file" not in call.named and not (is_captured and "redirect" in visit.text.text)
     return deed_of(call.path) is Deed.COMPUTES and not (call.alters or call.may_write_an_argument)

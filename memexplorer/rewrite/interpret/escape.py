@@ -75,7 +75,7 @@ def _of_path(path: str) -> Access:
 
 
 def callee_path(node: Node) -> str:
-    return path_of(node.turn.values.get(getattr(node.tree, "func", None)))
+    return path_of(node.visit.values.get(getattr(node.tree, "func", None)))
 
 
 def of_attribute(name: str) -> Access:

@@ -18,7 +18,7 @@ from ...core.history import joined
 from ...core.operands import Object, Variables
 from ...core.record import Record
 from ...core.spans import Span
-from ..graph import NEVER, Buffer, Frame, Graph, Node, Steps, Turn
+from ..graph import NEVER, Activation, Buffer, Graph, Node, Steps, Visit
 from ..ops.table import ELEMENTWISE, SORTING
 
 _EVENTS = 3000  # so many are read from the start, and as many on each side of the peak
@@ -40,7 +40,7 @@ class Cost:
     steps: Steps = ()  # of its highest run
 
 
-def origin(frame: Frame, tree: ast.AST) -> Hashable:
+def origin(frame: Activation, tree: ast.AST) -> Hashable:
     return frame.text.source.file, getattr(frame.tree, "name", ""), _spelling(tree)
 
 
@@ -49,7 +49,7 @@ def maker(graph: Graph, buffer: Buffer) -> Hashable:
     if not 0 <= buffer.born < len(graph.nodes):
         return buffer.serial
     node = graph.nodes[buffer.born]
-    return "made by", origin(node.turn.frame, node.tree)
+    return "made by", origin(node.visit.frame, node.tree)
 
 
 @functools.lru_cache(4096)
@@ -88,7 +88,7 @@ class Evidence:
         self.plans: dict[Hashable, float] = {}  # the work area of a transform, which stays
         self.steps: dict[Hashable, Steps] = {}  # how CuPy's calls use the pool
         self.branches: dict[Hashable, bool] = {}
-        self.turns: dict[Hashable, int] = {}  # of loops over what we do not know
+        self.loop_counts: dict[Hashable, int] = {}  # of loops over what we do not know
         self.tried: dict[Hashable, bool] = {}  # calls that have not run: whether trials sized them
         self.streams: set[int] = set()  # that blocks were allocated on
         self.is_learning = self.has_failed = False
@@ -178,7 +178,7 @@ class Evidence:
                 levels[0] += size if size > 0 else -blocks.pop(serial, 0)
                 levels[1] = max(levels)
 
-    def cost_at(self, frame: Frame, tree: Any) -> Cost | None:
+    def cost_at(self, frame: Activation, tree: Any) -> Cost | None:
         """Python puts the start of a call over several lines at its method's name."""
         if not self.is_learning:
             return None
@@ -188,50 +188,53 @@ class Evidence:
             start = max((other for other in found if other > start), default=start)
         return found.get(start)
 
-    def observed(self, turn: Turn, tree: ast.AST) -> list[Any]:
+    def observed(self, visit: Visit, tree: ast.AST) -> list[Any]:
         """What a name or an attribute was, each time that its statement was probed."""
         if isinstance(tree, ast.Attribute):
-            owners = (x for x in self.observed(turn, tree.value) if type(x) is Object)
+            owners = (x for x in self.observed(visit, tree.value) if type(x) is Object)
             return [owner.attributes.get(tree.attr) for owner in owners]
-        place = (turn.text.source.file, turn.statement.lineno, turn.statement.col_offset)
+        place = (visit.text.source.file, visit.statement.lineno, visit.statement.col_offset)
         probes = self._probes.get(place, ()) if self.is_learning else ()
         return [probe.get(tree.id) for probe in probes] if isinstance(tree, ast.Name) else []
 
     def ask(
-        self, turn: Turn, tree: ast.expr, callee: Any, args: list[Any], named: Variables
+        self, visit: Visit, tree: ast.expr, callee: Any, args: list[Any], named: Variables
     ) -> None:
         """Hear of a call that has no rule. A subclass may find out what it gives."""
 
-    def is_unseen(self, turn: Turn) -> bool:
+    def is_unseen(self, visit: Visit) -> bool:
         """Whether no record could correct what is inferred of a statement."""
         return False
 
-    def was_alone(self, turn: Turn, name: str) -> bool:
+    def was_alone(self, visit: Visit, name: str) -> bool:
         """Whether nothing but a top-level variable had its array when the turn's cell ended."""
         return False
 
-    def corrections(self, frame: Frame, statement: ast.stmt) -> Variables:
+    def corrections(self, frame: Activation, statement: ast.stmt) -> Variables:
         """The variables that the record shows to be other than inferred, before a statement."""
         return {}
 
-    def objection(self, turn: Turn) -> str:
+    def objection(self, visit: Visit) -> str:
         """Why no rewrite may rest on what was inferred of a statement, if none may."""
         return ""
 
-    def has_allocated(self, frame: Frame, block: list[ast.stmt]) -> bool:
+    def has_allocated(self, frame: Activation, block: list[ast.stmt]) -> bool:
         lines = range(block[0].lineno, (block[-1].end_lineno or 0) + 1) if block else ()
         return any((frame.text.source.file, line) in self._lines for line in lines)
 
     def learn_costs(self, graph: Graph) -> None:
         """Note what unknown calls needed, and how much of each mask was true."""
         kinds = ("opaque", "select", "unique")
-        nodes = [n for n in graph.nodes if n.op in kinds and not n.turn.is_aside]
+        nodes = [n for n in graph.nodes if n.op in kinds and not n.visit.is_aside]
         counts = Counter[ast.AST]()
-        for node in (node for node in nodes if not self.is_unseen(node.turn)):
+        for node in (node for node in nodes if not self.is_unseen(node.visit)):
             counts[node.tree] += node.weight
-        for node in sorted(nodes, key=lambda node: self.is_unseen(node.turn)):
-            key, cost = origin(node.turn.frame, node.tree), self.cost_at(node.turn.frame, node.tree)
-            if node.op != "opaque" and self.is_unseen(node.turn):
+        for node in sorted(nodes, key=lambda node: self.is_unseen(node.visit)):
+            key, cost = (
+                origin(node.visit.frame, node.tree),
+                self.cost_at(node.visit.frame, node.tree),
+            )
+            if node.op != "opaque" and self.is_unseen(node.visit):
                 cost = None  # it is that of a run on other data
             if node.op == "select" and node.inputs[0].size:
                 has_run = not (self.has_failed and (cost is None or not cost.kept))
@@ -251,13 +254,13 @@ class Evidence:
     def learn_workspaces(self, graph: Graph) -> None:
         """Note what each kind of library call needed besides its result, and correct the graph."""
         largest: dict[ast.AST, Node] = {}
-        calls = [n for n in graph.nodes if n.work and n.op != "opaque" and not n.turn.is_aside]
+        calls = [n for n in graph.nodes if n.work and n.op != "opaque" and not n.visit.is_aside]
         counts = Counter[ast.AST]()
-        for node in sorted((n for n in calls if not self.is_unseen(n.turn)), key=lambda n: n.bulk):
+        for node in sorted((n for n in calls if not self.is_unseen(n.visit)), key=lambda n: n.bulk):
             largest[node.tree] = node
             counts[node.tree] += node.weight
         for node in sorted(largest.values(), key=lambda node: node.bulk):
-            if (cost := self.cost_at(node.turn.frame, node.tree)) and node.bulk:
+            if (cost := self.cost_at(node.visit.frame, node.tree)) and node.bulk:
                 extra = cost.high - node.allocated
                 if cost.runs < counts[node.tree] and extra >= (node.allocated or node.bulk):
                     # Runs with no other event between them passed for one, with their results.

@@ -70,7 +70,7 @@ class Expressions(Machine):
             self._methods[kind] = getattr(type(self), f"_{kind.__name__.lower()}", None)
         method = self._methods[kind]
         value = method(self, tree) if method else self.skip(tree)
-        self.turn.values[tree], self.turn.times[tree] = value, (start, len(nodes))
+        self.visit.values[tree], self.visit.times[tree] = value, (start, len(nodes))
         return value
 
     def skip(self, tree: ast.AST, *given: Any) -> Any:
@@ -97,7 +97,7 @@ class Expressions(Machine):
             self.escape(value, Access.WRITES)
             return Unknown(None, None, tuple(parts(value)), f"builtins.{type(value).__name__}()")
         if type(value) is Unknown and value.origin:
-            seen = self.evidence.observed(self.turn, tree)
+            seen = self.evidence.observed(self.visit, tree)
             if any(seen):
                 largest = max(filter(None, seen), key=lambda x: getattr(x, "nbytes", 0))
                 self.evidence.resolved.setdefault(value.origin, largest)
@@ -110,7 +110,7 @@ class Expressions(Machine):
         return self.load(value, tree)
 
     def _constant(self, tree: ast.Constant) -> Any:
-        return Plain(tree.value, len(self.graph.turns))
+        return Plain(tree.value, len(self.graph.visits))
 
     def _name(self, tree: ast.Name) -> Any:
         if (value := self.look_up(tree.id)) is None:
@@ -223,7 +223,7 @@ class Expressions(Machine):
         if type(value) in (tuple, list, dict):
             return Plain(bool(value))
         if has_hooks(value) and type(value) is Object:
-            self.opaque(self.turn.statement, value, access=Access.WRITES)
+            self.opaque(self.visit.statement, value, access=Access.WRITES)
         if type(value) is Array:
             return self.truth(python.read_out(self, value))
         return Plain(True, is_known=type(value) in (Closure, Library))
@@ -319,7 +319,7 @@ class Expressions(Machine):
                 return self._read(base[concrete(index)], tree)
             return python.evaluate(self, lambda a, b: a[b], base, index)
         except FAILURES:
-            self.evidence.ask(self.turn, tree, Method(base, "__getitem__"), [index], {})
+            self.evidence.ask(self.visit, tree, Method(base, "__getitem__"), [index], {})
             return self.opaque(tree, base, index, path=_path_of_items(base))
 
     def _any_item(self, tree: ast.Subscript, base: Any, index: Plain) -> Any:
@@ -339,7 +339,7 @@ class Expressions(Machine):
             here = known.get(maker(self.graph, mask.buffer), max(known.values(), default=1))
             here = known.get(origin(self.frame, tree), here)
             here = self.shares.setdefault(
-                (self.turn, mask.shape), self.shares.get(mask.buffer, here)
+                (self.visit, mask.shape), self.shares.get(mask.buffer, here)
             )
             return self.shares.setdefault(mask.buffer, here)
 

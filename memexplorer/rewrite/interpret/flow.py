@@ -17,15 +17,15 @@ from ..graph import (
     NEVER,
     OLDER,
     Access,
+    Activation,
     Array,
     Buffer,
     Closure,
-    Frame,
     Graph,
     NotUnderstoodError,
     Plain,
-    Turn,
     Unknown,
+    Visit,
     parts,
 )
 from ..ops import timing
@@ -50,8 +50,8 @@ class Interpreter(Statements):
     _calls = 0
     _handled: frozenset[str] = frozenset()
 
-    def block(self, statements: list[ast.stmt], parent: Turn | None) -> None:
-        turns: list[Turn] = []
+    def block(self, statements: list[ast.stmt], parent: Visit | None) -> None:
+        visits: list[Visit] = []
         frame, variables = self.frame, self.frame.snapshots.take(self.frame.locals)
         for statement in statements:
             keep_time()
@@ -59,29 +59,31 @@ class Interpreter(Statements):
                 frame.locals.update(corrected)
                 frame.snapshots.touched |= corrected.keys()
                 variables = frame.snapshots.take(frame.locals)
-            turn = Turn(statement, frame, parent, turns, variables, self.turn_number + 1, self.now)
-            self.turn = turn
-            turn.handled, turn.is_aside = self._handled, self.is_aside
-            turn.weight = self.weight
-            turns.append(turn)
+            visit = Visit(
+                statement, frame, parent, visits, variables, self.visit_number + 1, self.now
+            )
+            self.visit = visit
+            visit.handled, visit.is_aside = self._handled, self.is_aside
+            visit.weight = self.weight
+            visits.append(visit)
             if parent and parent.frame is frame:
-                parent.inner.append(turn)
-            self.graph.turns.append(turn)
+                parent.inner.append(visit)
+            self.graph.visits.append(visit)
             self.graph.is_whole &= self.graph.work < self.most_work
             run = getattr(self, f"_run_{type(statement).__name__.lower()}", self._skip)
             is_huge = not hasattr(statement, "body") and len(walk(statement)) > _MOST_SYNTAX
             try:
                 (run if self.graph.is_whole and not is_huge else self._skip)(statement)
             except (RecursionError, *FAILURES):
-                self.frame, self.turn = turn.frame, turn
+                self.frame, self.visit = visit.frame, visit
                 self._skip(statement)
             except _Exit:
-                self.frame, self.turn = frame, turn
-                self.pass_by(statements[len(turns) :])
+                self.frame, self.visit = frame, visit
+                self.pass_by(statements[len(visits) :])
                 raise
             finally:
-                turn.end, self.turn = self.now, parent or turn
-                turn.after = variables = frame.snapshots.take(frame.locals)
+                visit.end, self.visit = self.now, parent or visit
+                visit.after = variables = frame.snapshots.take(frame.locals)
 
     def _run_return(self, statement: ast.Return) -> None:
         raise _Exit(
@@ -95,7 +97,7 @@ class Interpreter(Statements):
 
     def aside(self, run: Callable[[], object]) -> Variables | None:
         """Follow code that we take not to have run. Returns the variables, if it ends normally."""
-        frame, turn = self.frame, self.turn
+        frame, visit = self.frame, self.visit
         before, state = dict(frame.locals), (self.is_aside, self.weight)
         self.is_aside = True
         try:
@@ -105,7 +107,7 @@ class Interpreter(Statements):
             self.escape(leaving.value)
             return dict(frame.locals) if leaving.kind in (ast.Break, ast.Continue) else None
         finally:
-            self.frame, self.turn, (self.is_aside, self.weight) = frame, turn, state
+            self.frame, self.visit, (self.is_aside, self.weight) = frame, visit, state
             frame.snapshots.touched |= {
                 n for n in frame.locals | before if frame.locals.get(n) is not before.get(n)
             }
@@ -120,17 +122,17 @@ class Interpreter(Statements):
         self.frame.snapshots.touched |= names
 
     def _run_if(self, statement: ast.If) -> None:
-        turn, test = self.turn, self.truth(self.value(statement.test))
+        visit, test = self.visit, self.truth(self.value(statement.test))
         self.node("branch", statement).settings = [test]
         takes = test.value if test.is_known else self._likely(statement)
         taken, other = (statement.body, statement.orelse)[:: 1 if takes else -1]
         if test.is_known and test.is_steady:
             self.graph.met.update(node for skipped in other for node in walk(skipped))
             self.pass_by(other)
-            self.block(taken, turn)
+            self.block(taken, visit)
             return
-        variables = self.aside(lambda: self.block(other, turn))
-        self.block(taken, turn)
+        variables = self.aside(lambda: self.block(other, visit))
+        self.block(taken, visit)
         self._merge(variables, writes(statement))
 
     def _likely(self, statement: ast.If) -> bool:
@@ -144,25 +146,27 @@ class Interpreter(Statements):
             evidence.branches[key] = ran and (not leaves or (returns and is_only))
         return evidence.branches.get(key, False)
 
-    def _loop(self, statement: ast.For | ast.While, turns: Iterable[object]) -> None:
-        turn, weight = self.turn, self.weight
+    def _loop(self, statement: ast.For | ast.While, iterations: Iterable[object]) -> None:
+        visit, weight = self.visit, self.weight
         try:
-            for _ in turns:
+            for _ in iterations:
                 try:
-                    self.block(statement.body, turn)
+                    self.block(statement.body, visit)
                 except _Exit as leaving:
                     if leaving.kind is not ast.Continue:
                         raise
                 if self.weight > weight or isinstance(statement, ast.While):
                     self._unsettle(statement)
-            self.pass_by(statement.body if not turn.inner else [])
-            self.block(statement.orelse, turn)
+            self.pass_by(statement.body if not visit.inner else [])
+            self.block(statement.orelse, visit)
         except _Exit as leaving:
             if leaving.kind is not ast.Break:
                 raise
         finally:
             self.weight = weight
-            if isinstance(statement, ast.While) or (turn.inner and turn.inner[-1].weight > weight):
+            if isinstance(statement, ast.While) or (
+                visit.inner and visit.inner[-1].weight > weight
+            ):
                 self.may_have_run([statement])  # the turns that we skip may write other arrays
 
     def _unsettle(self, loop: ast.stmt) -> None:
@@ -178,16 +182,16 @@ class Interpreter(Statements):
             self.evidence.branches[key] = True
         if self.evidence.branches.get(key) or _has_items(statement.iter, iterable):
             self.graph.turning.add(statement)
-        items = self.turns(statement.iter, iterable)
-        turns = (self.assign(statement.target, item) for item in items)  # type: ignore[func-returns-value]
-        if self.evidence.branches.get(key) is False and not self.evidence.is_unseen(self.turn):
-            self._merge(self.aside(lambda: self._loop(statement, turns)), writes(statement))
+        items = self.iterations(statement.iter, iterable)
+        visits = (self.assign(statement.target, item) for item in items)  # type: ignore[func-returns-value]
+        if self.evidence.branches.get(key) is False and not self.evidence.is_unseen(self.visit):
+            self._merge(self.aside(lambda: self._loop(statement, visits)), writes(statement))
         else:
-            self._loop(statement, turns)
+            self._loop(statement, visits)
 
     def _run_while(self, statement: ast.While) -> None:
-        def turns() -> Iterable[None]:
-            turn = self.turn
+        def visits() -> Iterable[None]:
+            visit = self.visit
             is_close, before = self.follows_closely(), None
             for count in range(CLOSE_TURNS if is_close else MOST_SETTLING):
                 test = self.truth(self.value(statement.test))
@@ -199,16 +203,16 @@ class Interpreter(Statements):
                 if count >= _WHILE_TURNS and is_settled and not (is_close and test.is_known):
                     break
                 yield None
-            self.graph.unfinished.add(turn)
+            self.graph.unfinished.add(visit)
 
-        self._loop(statement, turns())
+        self._loop(statement, visits())
 
     def _guarded(self, body: list[ast.stmt], errors: list[ast.expr]) -> None:
         trees = (part for error in errors for part in getattr(error, "elts", [error]))
         names = {getattr(tree, "id", None) or getattr(tree, "attr", "") for tree in trees}
         outer, self._handled = self._handled, self._handled | names
         try:
-            self.block(body, self.turn)
+            self.block(body, self.visit)
         finally:
             self._handled = outer
 
@@ -236,7 +240,7 @@ class Interpreter(Statements):
                 self.stream, self.device = outer
 
     def _run_try(self, statement: ast.Try) -> None:
-        turn = self.turn
+        visit = self.visit
         self.node("branch", statement).settings = [Plain(True)]
         try:
             try:
@@ -247,26 +251,28 @@ class Interpreter(Statements):
             except _Exit as leaving:
                 if leaving.kind is not ast.Raise or not statement.handlers:
                     raise
-                self.block(statement.handlers[0].body, turn)
+                self.block(statement.handlers[0].body, visit)
                 return
             for handler in statement.handlers:
-                variables = self.aside(functools.partial(self._handle, handler, turn))
+                variables = self.aside(functools.partial(self._handle, handler, visit))
                 self._merge(variables, writes(handler) - {handler.name})
-            self.block(statement.orelse, turn)
+            self.block(statement.orelse, visit)
         finally:
-            self.block(statement.finalbody, turn)
+            self.block(statement.finalbody, visit)
 
-    def _handle(self, handler: ast.ExceptHandler, turn: Turn) -> None:
+    def _handle(self, handler: ast.ExceptHandler, visit: Visit) -> None:
         if handler.name:
             self._store(handler.name, Unknown())
-        self.block(handler.body, turn)
+        self.block(handler.body, visit)
 
     def call_function(self, function: Closure, args: list[Any], named: Variables) -> Any:
-        tree, caller, turn = function.tree, self.frame, self.turn
+        tree, caller, visit = function.tree, self.frame, self.visit
         if self._calls >= _MOST_CALLS or _is_beyond_us(tree):
             raise NotUnderstoodError
         variables = self._arguments(function, args, named)
-        frame = Frame(function.text, tree, variables, function.globals, function.outer, self.now)
+        frame = Activation(
+            function.text, tree, variables, function.globals, function.outer, self.now
+        )
         frame.since = dict.fromkeys(variables, self.now)
         arrays = [x for x in args if type(x) is Array]
         fuses = (
@@ -276,19 +282,19 @@ class Interpreter(Statements):
         result: Any = self.plain(None)
         try:
             if isinstance(tree, ast.Lambda):
-                self.turn = Turn(
-                    turn.statement, frame, turn, [], variables, self.turn_number, self.now
+                self.visit = Visit(
+                    visit.statement, frame, visit, [], variables, self.visit_number, self.now
                 )
-                self.turn.is_aside = self.is_aside
+                self.visit.is_aside = self.is_aside
                 result = self.value(tree.body)
             else:
-                self.block(tree.body, turn)
+                self.block(tree.body, visit)
         except _Exit as leaving:
             if leaving.kind is not ast.Return:
                 raise
             result = leaving.value
         finally:
-            self.frame, self.turn, self._calls = caller, turn, self._calls - 1
+            self.frame, self.visit, self._calls = caller, visit, self._calls - 1
             self.is_fusing &= not fuses
             for name, value in variables.items():
                 self.let_go(value, name, frame)
@@ -304,7 +310,7 @@ class Interpreter(Statements):
             result.is_temporary = result.buffer.escapes == NEVER and result.is_dense
         return result
 
-    def _launch(self, frame: Frame, arrays: list[Array], result: Any) -> None:
+    def _launch(self, frame: Activation, arrays: list[Array], result: Any) -> None:
         """Fused code allocates only its results, and moves each array once."""
         node = self.node("kernel", frame.tree, arrays)
         self.let_go(arrays)
@@ -323,7 +329,7 @@ class Interpreter(Statements):
         names = [arg.arg for arg in (*spec.posonlyargs, *spec.args)]
         every = [*names, *(arg.arg for arg in spec.kwonlyargs)]
         variables = {
-            name: dataclasses.replace(value, born=self.turn_number)
+            name: dataclasses.replace(value, born=self.visit_number)
             if type(value) is Plain
             else value
             for name, value in function.defaults.items()
@@ -385,7 +391,7 @@ def build(
     for number in (x for x in parts(variables) if type(x) is Plain):
         if isinstance(number.value, float | complex | np.inexact):  # it may come from an array
             number.data = frozenset([Buffer("", 0, OLDER, OLDER)])
-    run.frame = run.top = Frame(text, scope, local, variables, [], 0)
+    run.frame = run.top = Activation(text, scope, local, variables, [], 0)
     with suppress(_Exit):
         run.block(statements, None)
     for name, value in local.items():

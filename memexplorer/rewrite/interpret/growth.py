@@ -4,15 +4,15 @@ import ast
 
 from ...core.operands import Library
 from ..code.text import assigned_name
-from ..graph import Array, Turn
+from ..graph import Array, Visit
 
 
-def growth(turn: Turn, call: ast.AST | None) -> tuple[ast.expr, ast.expr] | None:
+def growth(visit: Visit, call: ast.AST | None) -> tuple[ast.expr, ast.expr] | None:
     """The array and the piece, if the call is its statement's value and adds rows to its target."""
-    is_value = call is getattr(turn.statement, "value", None)
+    is_value = call is getattr(visit.statement, "value", None)
     if not (is_value and isinstance(call, ast.Call)):
         return None
-    callee = turn.values.get(call.func)
+    callee = visit.values.get(call.func)
     name = callee.path.rpartition(".")[2] if type(callee) is Library else ""
     match name, call.args:
         case ("concatenate" | "vstack" | "hstack", [ast.List([a, b]) | ast.Tuple([a, b]), *rest]):
@@ -21,13 +21,13 @@ def growth(turn: Turn, call: ast.AST | None) -> tuple[ast.expr, ast.expr] | None
             pass
         case _:
             return None
-    x, piece = turn.values.get(a), turn.values.get(b)
+    x, piece = visit.values.get(a), visit.values.get(b)
     options = [ast.unparse(option) for option in (*rest, *call.keywords)]
     if type(x) is not Array or type(piece) is not Array or not (x.ndim and piece.ndim):
         return None
     is_row = name == "vstack" and (x.ndim, piece.ndim) == (2, 1)
     has_rows = {"vstack": x.ndim > 1, "concatenate": True}.get(name, x.ndim == 1 or bool(options))
-    is_own = getattr(a, "id", 0) == assigned_name(turn.statement)
+    is_own = getattr(a, "id", 0) == assigned_name(visit.statement)
     fits = x.shape[1:] == piece.shape[not is_row :] and options in ([], ["0"], ["axis=0"])
     return (a, b) if is_own and has_rows and fits else None
 

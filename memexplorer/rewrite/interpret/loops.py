@@ -23,7 +23,7 @@ def _size_of(x: Any) -> Any:
 
 
 class Loops(Expressions):
-    def turns(self, tree: ast.AST, iterable: Any) -> Iterator[Any]:
+    def iterations(self, tree: ast.AST, iterable: Any) -> Iterator[Any]:
         """The items of a loop. Of many, we take a few that stand for the rest."""
         node = self.node("loop", tree, [iterable] * (type(iterable) is Array))
         node.axes = [(None,) * x.ndim for x in node.inputs]
@@ -44,10 +44,10 @@ class Loops(Expressions):
         elif type(iterable) is Array and iterable.ndim:
             items, born = range(iterable.shape[0]), iterable.buffer.born
             if 0 <= born < self.now and self.graph.nodes[born].op in ("unique", "select"):
-                items = items[: self.evidence.turns.get(origin(self.frame, tree))]
+                items = items[: self.evidence.loop_counts.get(origin(self.frame, tree))]
                 self.graph.guessed[node] = (len(items), NEVER)
         else:
-            items = range(self.evidence.turns.get(origin(self.frame, tree), _UNKNOWN_TURNS))
+            items = range(self.evidence.loop_counts.get(origin(self.frame, tree), _UNKNOWN_TURNS))
             self.opaque(tree, iterable)
             self.graph.guessed[node] = (len(items), NEVER)
         count, weight = len(items), self.weight
@@ -73,8 +73,8 @@ class Loops(Expressions):
 
     def follows_closely(self) -> bool:
         """Whether to follow a loop while its sizes change. An inner one would cost too much."""
-        outer = (turn.statement for turn in list(self.turn.outwards())[1:])
-        return not any(isinstance(s, LOOPS) for s in outer) and self.evidence.is_unseen(self.turn)
+        outer = (visit.statement for visit in list(self.visit.outwards())[1:])
+        return not any(isinstance(s, LOOPS) for s in outer) and self.evidence.is_unseen(self.visit)
 
     def _sampled(self, count: int, *, has_short_end: bool) -> Iterator[tuple[int, int]]:
         """The turns to follow, and how many each stands for.
@@ -106,7 +106,7 @@ class Loops(Expressions):
             yield self.value(tree.elt)
             return
         loop = tree.generators[depth]
-        for item in self.turns(loop.iter, self.value(loop.iter)):
+        for item in self.iterations(loop.iter, self.value(loop.iter)):
             self.assign(loop.target, item)
             tests = [self.truth(self.value(test)) for test in loop.ifs]
             if tests:
@@ -126,7 +126,7 @@ class Loops(Expressions):
             {n: v for n, (v, _) in hidden.items() if v is not None and n in reads(first)}
         )
         yield from self._elements(tree)
-        if tree.elt not in self.turn.values:
+        if tree.elt not in self.visit.values:
             self.pass_by([tree])
         for name, (value, since) in hidden.items():
             self.let_go(frame.locals.pop(name, None))
@@ -149,7 +149,7 @@ class Loops(Expressions):
         return made
 
     def _is_kept(self, tree: ast.GeneratorExp) -> bool:
-        for node in walk(self.turn.statement):
+        for node in walk(self.visit.statement):
             match node:
                 case ast.Assign([ast.Tuple()], items) | ast.Call(
                     ast.Name("list" | "tuple" | "sum" | "min" | "max"), [items]

@@ -24,18 +24,18 @@ from ..graph import (
     NEVER,
     OLDER,
     Access,
+    Activation,
     Array,
     Buffer,
     Closure,
-    Frame,
     Graph,
     Hold,
     Node,
     NotUnderstoodError,
     Plain,
     Scalar,
-    Turn,
     Unknown,
+    Visit,
     contiguous,
     parts,
 )
@@ -59,9 +59,9 @@ def buffers_in(value: Any) -> list[Buffer]:
 
 
 class Machine:
-    frame: Frame
-    top: Frame
-    turn: Turn
+    frame: Activation
+    top: Activation
+    visit: Visit
 
     def __init__(self, edits: Mapping[Source, str], evidence: Evidence, most_work: int) -> None:
         self.graph, self.evidence, self.edits = Graph(), evidence, edits
@@ -82,12 +82,12 @@ class Machine:
         return len(self.graph.nodes)
 
     @property
-    def turn_number(self) -> int:
-        return len(self.graph.turns)
+    def visit_number(self) -> int:
+        return len(self.graph.visits)
 
     def plain(self, value: Any, *sources: Any) -> Plain:
         """A Python value, which is no more certain than those that it was worked out from."""
-        made = Plain(value, len(self.graph.turns))
+        made = Plain(value, len(self.graph.visits))
         for source in parts(sources) if sources else ():
             if type(source) is Plain:
                 made.born = min(made.born, source.born)
@@ -103,13 +103,13 @@ class Machine:
         """Note the step that gave a number, if that number comes from an array."""
         if number.data:
             output = Buffer("", 0, self.now, self.now)
-            step = Scalar(op, self.now, self.turn, number.data, output, type(number.value))
+            step = Scalar(op, self.now, self.visit, number.data, output, type(number.value))
             self.graph.scalars.append(step)
             number.data = frozenset([output])
         return number
 
     def node(self, op: str, tree: ast.AST, inputs: list[Array] | None = None) -> Node:
-        node = Node(op, self.now, tree, self.turn, inputs or [], weight=self.weight)
+        node = Node(op, self.now, tree, self.visit, inputs or [], weight=self.weight)
         node.is_fused = self.is_fusing
         if not self.is_asserting:
             for x in node.inputs:
@@ -119,7 +119,7 @@ class Machine:
                     self.escape(x, Access.ANYTHING)
             self.graph.nodes.append(node)
         if op not in ("branch", "loop", "change"):
-            self.turn.nodes[tree] = node
+            self.visit.nodes[tree] = node
         return node
 
     def buffer(self, library: str, size: int, node: Node, *, is_new: bool = False) -> Buffer:
@@ -217,7 +217,7 @@ class Machine:
         numbers = [] if node.op == "power" else node.numbers
         if not all(np.can_cast(np.asarray(n.value).dtype, out.dtype) for n in numbers):
             return None
-        left = self.turn.values.get(getattr(node.tree, "left", node.tree))
+        left = self.visit.values.get(getattr(node.tree, "left", node.tree))
         for x in node.inputs:
             may = left is None or x is left or node.op in COMMUTING
             if may and x.is_temporary and (x.shape, x.dtype) == (out.shape, out.dtype):
@@ -255,7 +255,7 @@ class Machine:
             return Unknown(key, None, tuple(parts(sources)), seen.path if seen else path)
         cost = self.evidence.costs.get(key)
         if node is None:  # it is a part of another unknown value, which holds the memory
-            node = self.node("opaque", self.turn.statement)
+            node = self.node("opaque", self.visit.statement)
             cost = None
         blocks, self._blocks = self._blocks, dict(self._blocks)
         known = {id(buffer) for buffer in blocks.values()}
@@ -293,12 +293,14 @@ class Machine:
 
     def _was_left_alone(self, buffer: Buffer) -> bool:
         """Whether the record shows that only a variable had a buffer when this cell ended."""
-        statement = list(self.turn.outwards())[-1].statement
+        statement = list(self.visit.outwards())[-1].statement
         names = (n for n in mentions(statement) if buffer in buffers_in(self.top.locals.get(n)))
         is_addressed = Access.ADDRESSES in buffer.access
-        return not is_addressed and any(self.evidence.was_alone(self.turn, n) for n in names)
+        return not is_addressed and any(self.evidence.was_alone(self.visit, n) for n in names)
 
-    def let_go(self, value: Any, name: str = "", frame: Frame | None = None, end: int = 0) -> None:
+    def let_go(
+        self, value: Any, name: str = "", frame: Activation | None = None, end: int = 0
+    ) -> None:
         """Note that something held a value up to now. A buffer dies with its last holder."""
         if self.is_aside or type(value) in (Plain, Library, Closure):
             return
@@ -310,7 +312,7 @@ class Machine:
             else:
                 buffer.held = max(buffer.held, end)
 
-    def bind(self, frame: Frame, name: str, value: Any) -> None:
+    def bind(self, frame: Activation, name: str, value: Any) -> None:
         """Assign a variable of a frame; or with None, delete it."""
         self.let_go(frame.locals.pop(name, None), name, frame)
         if value is not None:
@@ -321,7 +323,7 @@ class Machine:
 
     def born(self, container: Any) -> Any:
         self.births[id(container)] = (self.now, self.weight, container)
-        self.node("change", self.turn.statement)  # so that it is older than the next statement
+        self.node("change", self.visit.statement)  # so that it is older than the next statement
         return container
 
     def lose_track_of(self, container: Any) -> None:

@@ -15,7 +15,7 @@ from ..code.text import assigned_name, root_name, walk
 from ..graph import OLDER, PROPERTIES, Array, Closure, Plain, Unknown, has_hooks, parts
 from ..ops.table import ROWS
 from . import escape
-from .deeds import Call, Deed, deed_of
+from .deeds import Deed, LibraryCall, deed_of
 
 LookUp = Callable[[str], Any]
 # These stand among the names, for changes that write no array.
@@ -126,7 +126,7 @@ def _by_a_call(tree: ast.Call, look_up: LookUp, callers: tuple[ast.AST, ...]) ->
     if type(function) is Closure:
         return _by_a_function(tree, function, callers)
     args = [_stand_in(x, look_up) for x in tree.args]
-    call = Call(_path(tree.func, look_up), None, args, {k.arg: None for k in tree.keywords})
+    call = LibraryCall(_path(tree.func, look_up), None, args, {k.arg: None for k in tree.keywords})
     deed = deed_of(call.path)
     if deed is Deed.UNKNOWN or call.path.startswith("time."):  # a clock times the work around it
         raise _UnprovenError

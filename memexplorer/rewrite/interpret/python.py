@@ -238,11 +238,11 @@ def call(machine: Machine, callee: Library, args: list[Any]) -> Any:
     if name == "random.default_rng" and args == [Library(f"{library}.random.Generator")]:
         return args[0]
     if name == "random.default_rng":
-        machine.opaque(machine.turn.statement)
+        machine.opaque(machine.visit.statement)
         return Library(f"{library}.random.Generator")
     last = name.rpartition(".")[2]
     if library == "numpy" and name.startswith("random.") and _ONE_DRAW.get(last) == len(args):
-        machine.opaque(machine.turn.statement)
+        machine.opaque(machine.visit.statement)
         return Plain(1 if last == "randint" else 0.5, is_known=False) if are_plain else Unknown()
     is_host = library == "numpy" or name not in ROWS
     if are_plain and is_host and name in _NUMPY_ON_NUMBERS and args:
@@ -263,7 +263,7 @@ def number(machine: Machine, value: Any) -> Any:
 
 
 def read_out(machine: Machine, x: Array) -> Plain:
-    machine.node("branch", machine.turn.statement, [x]).axes = [(None,) * x.ndim]
+    machine.node("branch", machine.visit.statement, [x]).axes = [(None,) * x.ndim]
     return Plain(x.dtype.type(1).item(), is_known=False, data=frozenset([x.buffer]))
 
 
@@ -283,7 +283,7 @@ def _items(machine: Machine, items: Any) -> list[Any]:
         return [Plain(i, is_steady=False) for i in concrete(items)[:_LONGEST]]
     effect = indexing.index(items, Plain(0, is_steady=False), lambda _: 1)
     effect.inputs = [(items, (None,) * items.ndim)]
-    row = machine.add(Call("view", items.library), machine.turn.statement, effect)
+    row = machine.add(Call("view", items.library), machine.visit.statement, effect)
     return [row] * min(items.shape[0], _LONGEST)
 
 

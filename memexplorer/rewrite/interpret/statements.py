@@ -10,15 +10,15 @@ from ...core.operands import Library, Object, Variables
 from ...sources.variables import PACKAGES
 from ..code.assertion import is_overlap_test
 from ..code.liveness import bound, declared, mentions, reads, writes
-from ..code.names import Names, exported
+from ..code.names import Meanings, exported
 from ..code.text import walk
 from ..graph import (
     NEVER,
     SHOWN,
     Access,
+    Activation,
     Array,
     Closure,
-    Frame,
     NotUnderstoodError,
     Plain,
     Unknown,
@@ -75,7 +75,7 @@ class Statements(Calls):
         start, self.is_asserting = len(self.graph.buffers), True
         holds = self.truth(self.value(statement.test))
         self.is_asserting = False
-        called = (self.turn.values.get(getattr(n, "func", None)) for n in walk(statement.test))
+        called = (self.visit.values.get(getattr(n, "func", None)) for n in walk(statement.test))
         if any(map(_may_change_things, called)):  # its steps were left out
             self.skip(statement)
         if not (holds.is_known and holds.is_steady and holds.value):
@@ -86,7 +86,7 @@ class Statements(Calls):
             self.opaque(statement.test, given, access=Access.READS)
 
     def _looks_at_data(self, statement: ast.Assert) -> bool:
-        nodes = map(self.turn.nodes.get, walk(statement.test))
+        nodes = map(self.visit.nodes.get, walk(statement.test))
         return any(node and node.op == "opaque" and node.inputs for node in nodes)
 
     def _run_assign(self, statement: ast.Assign | ast.AnnAssign) -> None:
@@ -107,11 +107,11 @@ class Statements(Calls):
             self.lose_track_of(old)
             return
         new = self.operate(statement, op, [old, value], **{"out": old} if is_array else {})
-        picking = self.turn.nodes.get(target)
+        picking = self.visit.nodes.get(target)
         if is_array and picking and picking.op in ("view", "load"):
             return
         if isinstance(target, ast.Subscript):
-            self._put(target, self.turn.values[target.value], self.turn.values[target.slice], new)
+            self._put(target, self.visit.values[target.value], self.visit.values[target.slice], new)
         else:
             self.assign(target, new)
 
@@ -133,7 +133,7 @@ class Statements(Calls):
         frame = self.frame
         if frame.locals is frame.globals or name not in declared(frame.tree):
             self.bind(frame, name, value)
-        elif not self.change(frame.globals, self.turn.statement, value):
+        elif not self.change(frame.globals, self.visit.statement, value):
             pass
         elif frame.globals is self.top.locals:
             self.bind(self.top, name, value)
@@ -190,9 +190,9 @@ class Statements(Calls):
                     return
                 effect.results = [effect.results[0]._replace(base=base)]
                 view = self.add(Call("view", base.library), target, effect)
-                self.turn.values[target] = view
+                self.visit.values[target] = view
                 store = ROWS["copyto"].rule(Call("copyto", base.library), view, value)
-                self.add(Call("copyto", base.library), self.turn.statement, store)
+                self.add(Call("copyto", base.library), self.visit.statement, store)
             elif type(base) in (list, dict):
                 key = concrete(index)
                 is_new = type(base) is dict and key not in base
@@ -234,7 +234,7 @@ class Statements(Calls):
             if module.partition(".")[0] in PACKAGES and names is not None:
                 self._store(name, python.library_attribute(self, Library(module), name))
             else:
-                key = (origin(self.frame, self.turn.statement), name)
+                key = (origin(self.frame, self.visit.statement), name)
                 self._store(name, self.unknown(key, path=f"{module}.{name}"))
 
     def defined_in_the_text(self, name: str) -> Any:
@@ -243,10 +243,10 @@ class Statements(Calls):
         if text.source not in self.edits:
             return None
         kinds = (ast.FunctionDef, ast.Import)
-        makers = (s for s in Names([text.tree]).assignments(name) if isinstance(s, kinds))
+        makers = (s for s in Meanings([text.tree]).assignments(name) if isinstance(s, kinds))
         if not (added := [s for s in makers if text.home[s][0] is text.tree]):
             return None
-        self.frame = Frame(text, text.tree, frame.globals, frame.globals, [], self.now)
+        self.frame = Activation(text, text.tree, frame.globals, frame.globals, [], self.now)
         getattr(self, f"_run_{type(added[0]).__name__.lower()}")(added[0])
         self.frame = frame
         return frame.globals.get(name)

@@ -27,7 +27,7 @@ def in_length(graph: Graph) -> set[Buffer]:
 def has_unsteady_size(node: Node) -> bool:
     if node.op == "view":
         slices = (tree for tree in walk(node.tree) if isinstance(tree, ast.Slice))
-        numbers = [node.turn.values.get(end) for s in slices for end in ast.iter_child_nodes(s)]
+        numbers = [node.visit.values.get(end) for s in slices for end in ast.iter_child_nodes(s)]
     else:
         numbers = [*node.settings, *(number for number, _ in node.extents)]
         numbers += [] if node.inputs else node.numbers
@@ -49,6 +49,6 @@ def _made_from(graph: Graph, is_source: Callable[[Node], bool]) -> set[Buffer]:
 def _follows_its_inputs(node: Node) -> bool:
     """Whether it is a library's computation, whose results are alike when its arrays are."""
     is_computing = node.access == Access.WRITES and bool(escape.callee_path(node))
-    given = (node.turn.values.get(tree) for tree in walk(node.tree))
+    given = (node.visit.values.get(tree) for tree in walk(node.tree))
     is_computing &= all(x.is_steady or type(x.value) is float for x in given if type(x) is Plain)
     return node.op != "opaque" or (is_computing and bool(node.inputs))

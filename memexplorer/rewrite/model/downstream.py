@@ -7,7 +7,7 @@ from typing import Any
 from ...core.operands import Constant, Tensor, Variables
 from ..code.liveness import Readers, reads
 from ..code.text import is_simple, walk
-from ..graph import OLDER, SHOWN, Array, Graph, Node, Plain, Turn, Unknown, parts
+from ..graph import OLDER, SHOWN, Array, Graph, Node, Plain, Unknown, Visit, parts
 from .notebook import Notebook
 from .rounding import Errors
 
@@ -20,7 +20,7 @@ def magnifier(notebook: Notebook, graph: Graph, nodes: list[Node], is_slight: bo
     errors = Errors(graph, lambda node: node.tree in trees, is_slight=is_slight)
     if errors.magnifier:
         return _quoted(errors.magnifier)
-    top = graph.turns[0]
+    top = graph.visits[0]
     inexact = {name: x for name, x in top.frame.locals.items() if errors.reach(x)}
     older = (
         x for x in parts(list(inexact.values())) if type(x) is Array and x.buffer.born == OLDER
@@ -29,8 +29,8 @@ def magnifier(notebook: Notebook, graph: Graph, nodes: list[Node], is_slight: bo
         return "an array that has other names too"
     if after := _read_after_the_block(top, set(inexact)):
         return after
-    turns = (turn for node in nodes for turn in node.turn.outwards())
-    functions = frozenset(t.frame.tree.name for t in turns if hasattr(t.frame.tree, "name"))
+    visits = (visit for node in nodes for visit in node.visit.outwards())
+    functions = frozenset(t.frame.tree.name for t in visits if hasattr(t.frame.tree, "name"))
     key = (frozenset(inexact), functions, is_slight)
     if key not in notebook.magnifiers:
         notebook.magnifiers[key] = _in_other_cells(
@@ -44,14 +44,14 @@ def of_variable(notebook: Notebook, graph: Graph, name: str) -> str:
     return _in_other_cells(notebook, graph.results, {name: graph.results[name]}, frozenset(), False)
 
 
-def _quoted(turn: Turn) -> str:
-    statement: Any = turn.statement
+def _quoted(visit: Visit) -> str:
+    statement: Any = visit.statement
     code = ast.unparse(statement) if is_simple(statement) else ""
-    code = code or turn.text.lines[turn.line - 1].strip()
+    code = code or visit.text.lines[visit.line - 1].strip()
     return f"`{code if len(code) <= _LONGEST else code[:_LONGEST] + '…'}`"
 
 
-def _read_after_the_block(top: Turn, names: set[str]) -> str:
+def _read_after_the_block(top: Visit, names: set[str]) -> str:
     """What follows a measured `with` block is not in its graph."""
     if top.text.home[top.statement][0] is top.text.tree:
         return ""
@@ -73,7 +73,7 @@ def _described(value: Any) -> Any:
 
 
 def _inside(functions: frozenset[str]) -> Callable[[Node], bool]:
-    return lambda node: bool(node.work) and getattr(node.turn.frame.tree, "name", "") in functions
+    return lambda node: bool(node.work) and getattr(node.visit.frame.tree, "name", "") in functions
 
 
 def _in_other_cells(
@@ -96,7 +96,7 @@ def _in_other_cells(
             return f"one of the many cells that read `{min(names, default='it')}`"
         known = {name: _described(x) for name, x in made.items() if name != SHOWN}
         graph = notebook.callers.graph_with(cell, known)
-        given = graph.turns[0].before if graph.turns else {}
+        given = graph.visits[0].before if graph.visits else {}
         for name in sorted(read):
             is_vague = any(type(x) is Unknown for x in parts(given.get(name, Unknown())))
             if readers.cell_that_reads(name) and (is_vague or not graph.is_whole):
@@ -106,7 +106,7 @@ def _in_other_cells(
         )
         if errors.magnifier:
             return _quoted(errors.magnifier)
-        left = graph.turns[0].frame.locals if graph.turns else {}
+        left = graph.visits[0].frame.locals if graph.visits else {}
         names |= {name for name, x in left.items() if errors.reach(x)}
         made |= graph.results
     return ""

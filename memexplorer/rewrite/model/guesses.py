@@ -12,7 +12,7 @@ from typing import Any
 from ...core.operands import Object
 from ..code.liveness import mentions, reads, writes
 from ..code.text import walk
-from ..graph import Array, Graph, Node, Plain, Turn, parts
+from ..graph import Array, Graph, Node, Plain, Visit, parts
 from ..interpret.deeds import is_shown
 from ..interpret.growth import growth
 from ..interpret.mutation import gives_new
@@ -21,25 +21,25 @@ from ..interpret.unsteady import has_unsteady_size
 _IDLE = (ast.Break, ast.Pass, ast.Raise, ast.Assert)
 
 
-def heads(graph: Graph, nodes: list[Node], least: int) -> Iterator[tuple[Turn, str]]:
+def heads(graph: Graph, nodes: list[Node], least: int) -> Iterator[tuple[Visit, str]]:
     """Each with the code of its first line. `least` is the size from which an array matters."""
-    own = [node for node in nodes if not node.turn.is_aside]
+    own = [node for node in nodes if not node.visit.is_aside]
     sized_by_guess = max((node.time for node in own if _has_guessed_size(node)), default=-1)
     for node in own:
-        turn, tree, is_sizing = node.turn, node.tree, node.time < sized_by_guess
+        visit, tree, is_sizing = node.visit, node.tree, node.time < sized_by_guess
         if node.op == "loop" or isinstance(tree, ast.While):
-            end = graph.guessed[node][1] if node in graph.guessed else turn.end
-            inside = graph.nodes[node.time : min(end, turn.end)]
-            is_endless = node in graph.guessed or turn in graph.unfinished
-            weights = [*(each.weight for each in inside), *(each.weight for each in turn.inner)]
+            end = graph.guessed[node][1] if node in graph.guessed else visit.end
+            inside = graph.nodes[node.time : min(end, visit.end)]
+            is_endless = node in graph.guessed or visit in graph.unfinished
+            weights = [*(each.weight for each in inside), *(each.weight for each in visit.inner)]
             is_partial = is_endless or max(weights, default=0) > node.weight
             if is_partial and (is_sizing or not _is_steady(inside, least, is_endless=is_endless)):
-                yield turn, _head(tree)
+                yield visit, _head(tree)
         elif node.op == "branch" and _is_guessed(node):
             if is_sizing or not _is_idle(graph, node, least):
-                yield turn, _head(tree)
+                yield visit, _head(tree)
         elif _is_picked_in_turn(graph, node) or _may_need_more(node, least):
-            yield turn, _head(turn.statement)
+            yield visit, _head(visit.statement)
 
 
 def _may_need_more(node: Node, least: int) -> bool:
@@ -74,12 +74,12 @@ def _has_guessed_size(node: Node) -> bool:
     if not (node.outputs and has_unsteady_size(node)):
         return False
     slices = [tree for tree in walk(node.tree) if isinstance(tree, ast.Slice)]
-    return node.op != "view" or not all(_is_a_window(node.turn, tree) for tree in slices)
+    return node.op != "view" or not all(_is_a_window(node.visit, tree) for tree in slices)
 
 
-def _is_a_window(turn: Turn, tree: ast.Slice) -> bool:
+def _is_a_window(visit: Visit, tree: ast.Slice) -> bool:
     def is_steady(end: ast.expr | None) -> bool:
-        return type(x := turn.values.get(end)) is not Plain or x.is_steady
+        return type(x := visit.values.get(end)) is not Plain or x.is_steady
 
     match tree:
         case ast.Slice(ast.expr() as lower, ast.BinOp(start, ast.Add(), width)):
@@ -94,18 +94,18 @@ def _large_in(value: Any, least: int) -> list[Array]:
 
 def _is_idle(graph: Graph, branch: Node, least: int) -> bool:
     """Whether each side only shows a small value, leaves a loop or sets a number."""
-    turn, tree = branch.turn, branch.tree
+    visit, tree = branch.visit, branch.tree
     if not isinstance(tree, ast.If | ast.Try):  # a part of an expression, which may be left out
-        values = [turn.values.get(part) for part in walk(tree)]
+        values = [visit.values.get(part) for part in walk(tree)]
         return not (_large_in(values, least) or hasattr(tree, "generators"))
-    for side in (each for each in turn.inner if each.is_aside or isinstance(tree, ast.If)):
+    for side in (each for each in visit.inner if each.is_aside or isinstance(tree, ast.If)):
         nodes = graph.nodes[side.start : side.end]
         made = (x for node in nodes for x in node.outputs if x.buffer.born == node.time)
         names = writes(side.statement)
         values = [scope.get(name) for name in names for scope in (side.before, side.after)]
         is_setting = bool(names) and all(x is None or _is_a_number(x) for x in values)
         is_setting &= all(node.op != "change" for node in nodes)
-        if isinstance(side.statement, ast.Break | ast.Raise) and _lets_go_later(turn):
+        if isinstance(side.statement, ast.Break | ast.Raise) and _lets_go_later(visit):
             return False
         is_plain = isinstance(side.statement, _IDLE) or is_shown(side) or is_setting
         if not is_plain or _large_in(list(made), least):
@@ -117,9 +117,9 @@ def _is_a_number(value: Any) -> bool:
     return type(value) is Plain and isinstance(value.value, int | float)
 
 
-def _lets_go_later(turn: Turn) -> bool:
+def _lets_go_later(visit: Visit) -> bool:
     """Whether a statement after this one, which an exit would skip, may free something."""
-    later = turn.text.home[turn.statement][1][turn.text.position[turn.statement] + 1 :]
+    later = visit.text.home[visit.statement][1][visit.text.position[visit.statement] + 1 :]
     values = [getattr(statement, "value", statement) for statement in later]
     return not all(gives_new(value) and reads(value) for value in values)
 
@@ -129,7 +129,7 @@ def _is_steady(nodes: list[Node], least: int, *, is_endless: bool) -> bool:
     sizes = defaultdict(list)  # a function may be called from several lines, on other arrays
     for node in (node for node in nodes if node.allocated):
         if is_endless or not _adds_a_piece(node):
-            calls = (turn.statement for turn in node.turn.outwards())
+            calls = (visit.statement for visit in node.visit.outwards())
             sizes[node.tree, *calls].append(node.allocated)
     if any(each[1:] and each[-1] > each[-2] for each in sizes.values()):
         return False
@@ -139,36 +139,36 @@ def _is_steady(nodes: list[Node], least: int, *, is_endless: bool) -> bool:
     is_nested = any(node.op == "loop" and _is_inside(node, nodes[0]) for node in nodes[1:])
     if keepers and (is_endless or is_nested or not all(map(_appends_an_array, keepers))):
         return False
-    turns = dict.fromkeys(node.turn for node in nodes if not node.turn.inner)
-    return not any(_passes_on(turn, least) for turn in turns)
+    visits = dict.fromkeys(node.visit for node in nodes if not node.visit.inner)
+    return not any(_passes_on(visit, least) for visit in visits)
 
 
 def _is_inside(inner: Node, outer: Node) -> bool:
-    return inner.turn is outer.turn or outer.turn in inner.turn.outwards()
+    return inner.visit is outer.visit or outer.visit in inner.visit.outwards()
 
 
 def _stores_an_array(node: Node) -> bool:
     """Whether a statement that makes or changes a container has to do with more than numbers."""
-    stored = node.turn.values.values()
-    is_made = node.tree is node.turn.statement  # a new container, which `_passes_on` judges
+    stored = node.visit.values.values()
+    is_made = node.tree is node.visit.statement  # a new container, which `_passes_on` judges
     return not is_made and any(type(x) is Array or hasattr(x, "outer") for x in stored)
 
 
 def _appends_an_array(node: Node) -> bool:
     tree: Any = node.tree
     item = getattr(tree, "elt", None) or next(iter(getattr(tree, "args", ())), None)
-    value = node.turn.values.get(item)
+    value = node.visit.values.get(item)
     return type(value) in (Array, Plain) or all(type(x) is Plain for x in parts(value)[1:] or [0])
 
 
-def _passes_on(turn: Turn, least: int) -> bool:
+def _passes_on(visit: Visit, least: int) -> bool:
     """Whether it hands arrays from name to name or packs them, which may keep ever more of them."""
-    statement = turn.statement
+    statement = visit.statement
     if not isinstance(statement, ast.Assign | ast.AugAssign | ast.AnnAssign):
         return False
-    old = {x.buffer for name in writes(statement) for x in _large_in(turn.before.get(name), least)}
-    new = [turn.after.get(name) for name in writes(statement)]
-    kept = [x for x in _large_in(new, least) if x.buffer.born < turn.start]
+    old = {x.buffer for name in writes(statement) for x in _large_in(visit.before.get(name), least)}
+    new = [visit.after.get(name) for name in writes(statement)]
+    kept = [x for x in _large_in(new, least) if x.buffer.born < visit.start]
     if any(type(x) is not Array and _large_in(x, least) for x in new):
         return bool(old & {x.buffer for x in kept})
     is_swap = writes(statement) == reads(statement)
@@ -177,7 +177,7 @@ def _passes_on(turn: Turn, least: int) -> bool:
 
 def _adds_a_piece(node: Node) -> bool:
     """Whether an array grows by equal pieces, which the model allows for if it knows how many."""
-    grown = growth(node.turn, node.tree)
+    grown = growth(node.visit, node.tree)
     return grown is not None and mentions(grown[0]).isdisjoint(mentions(grown[1]))
 
 
@@ -194,6 +194,6 @@ def _links_objects(node: Node) -> bool:
     """One that refers to itself, or to another, may keep its arrays beyond what the model says."""
     if node.op != "change" or not isinstance(node.tree, ast.Attribute):
         return False
-    owner = node.turn.values.get(node.tree.value)
+    owner = node.visit.values.get(node.tree.value)
     stored = parts(owner.attributes.get(node.tree.attr)) if type(owner) is Object else []
     return any(type(x) is Object or hasattr(x, "outer") for x in stored)

@@ -41,9 +41,11 @@ class Profile:
     def grace(self) -> float:
         """Seconds that nobody minds, where a hungry library call at top level runs only once."""
         node = next(iter(self.summits), None)
-        is_hungry = node and node.workspace * 5 >= self.peak and node.turn.parent is None
+        is_hungry = node and node.workspace * 5 >= self.peak and node.visit.parent is None
         return (
-            _ONCE if node and is_hungry and node.turn.frame.locals is node.turn.frame.globals else 0
+            _ONCE
+            if node and is_hungry and node.visit.frame.locals is node.visit.frame.globals
+            else 0
         )
 
     @functools.cached_property
@@ -56,7 +58,9 @@ class Profile:
         """For each statement that allocates, and each of its callers, its highest node."""
         found: dict[Hashable, Node] = {}
         for node in self._allocating:
-            found.setdefault((node.turn.statement, getattr(node.turn.parent, "statement", 0)), node)
+            found.setdefault(
+                (node.visit.statement, getattr(node.visit.parent, "statement", 0)), node
+            )
         return list(found.values())
 
     @property

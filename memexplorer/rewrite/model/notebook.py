@@ -26,7 +26,7 @@ from ..code.liveness import (
 from ..code.names import is_replaced
 from ..code.reflection import RUNNING, own_modules
 from ..code.text import FUNCTIONS, Text, walk
-from ..graph import NEVER, OLDER, SHOWN, Access, Array, Graph, Node, Turn
+from ..graph import NEVER, OLDER, SHOWN, Access, Array, Graph, Node, Visit
 from ..interpret import escape
 from ..interpret.callers import Callers
 from ..interpret.machine import buffers_in
@@ -60,31 +60,31 @@ def other_cells(record: Record, history: Iterable[str], editor: Iterable[str]) -
 def data_names(graph: Graph) -> set[str]:
     """The variables that were drawn or loaded, or made from such data that is gone."""
     found: set[str] = set()
-    for turn in (turn for turn in graph.turns if turn.frame.locals is turn.frame.globals):
-        nodes = graph.nodes[turn.start : turn.end]
-        gone = (name for name in reads(turn.statement) & found if name not in turn.frame.locals)
-        if turn.inner:  # of a loop, only the head counts here, and gives its variable
-            nodes = graph.nodes[turn.start : turn.inner[0].start]
-            target = getattr(turn.statement, "target", None)
+    for visit in (visit for visit in graph.visits if visit.frame.locals is visit.frame.globals):
+        nodes = graph.nodes[visit.start : visit.end]
+        gone = (name for name in reads(visit.statement) & found if name not in visit.frame.locals)
+        if visit.inner:  # of a loop, only the head counts here, and gives its variable
+            nodes = graph.nodes[visit.start : visit.inner[0].start]
+            target = getattr(visit.statement, "target", None)
             found |= writes(target) if target and any(map(_brings_data, nodes)) else set()
-        elif any(map(_brings_data, nodes)) or any(gone) or _is_an_item(turn, found):
+        elif any(map(_brings_data, nodes)) or any(gone) or _is_an_item(visit, found):
             filled = {node.writes.buffer for node in nodes if node.writes}
             filled |= {x.buffer for node in nodes if _fills(node) for x in node.inputs}
-            found |= updates(turn.statement)
+            found |= updates(visit.statement)
             if filled:
-                found |= {name for name, x in turn.after.items() if filled & {*buffers_in(x)}}
+                found |= {name for name, x in visit.after.items() if filled & {*buffers_in(x)}}
     return found
 
 
-def _is_an_item(turn: Turn, data: set[str]) -> bool:
+def _is_an_item(visit: Visit, data: set[str]) -> bool:
     """Whether it reads a loop's variable that is data, of which only the last value stays."""
-    loops = (t.statement for t in turn.outwards() if isinstance(t.statement, ast.For))
-    return any(writes(loop.target) & data & reads(turn.statement) for loop in loops)
+    loops = (t.statement for t in visit.outwards() if isinstance(t.statement, ast.For))
+    return any(writes(loop.target) & data & reads(visit.statement) for loop in loops)
 
 
 def _fills(node: Node) -> bool:
     """Whether it is a call such as `shuffle` or `readinto`, which may write what it is given."""
-    is_statement = isinstance(node.turn.statement, ast.Expr)
+    is_statement = isinstance(node.visit.statement, ast.Expr)
     return node.op == "opaque" and is_statement and Access.WRITES in node.access
 
 
@@ -214,7 +214,7 @@ class Notebook:
         for cell in self.cells:
             if name in mentions(parse(cell)) or readers.at_any_call(name):
                 graph = self.callers.graph_with(cell, {})
-                tops = (t for t in graph.turns if t.parent is None)
+                tops = (t for t in graph.visits if t.parent is None)
                 values = [scope.get(name) for t in tops for scope in (t.before, t.after)]
                 buffers = escape.buffers_behind(values)
                 if not graph.is_whole or any(by in buffer.access for buffer in buffers):
@@ -235,8 +235,8 @@ class Notebook:
     def floor(self, profile: Profile) -> int:
         """The bytes that the run leaves, but for named intermediates and what no view shows."""
         graph = profile.graph
-        first = graph.turns[0]
-        statements = [turn.statement for turn in first.block]
+        first = graph.visits[0]
+        statements = [visit.statement for visit in first.block]
         liveness, data = self.liveness(first.text), data_names(graph)
         holding = {hold.name for buffer in graph.buffers for hold in buffer.holds}
         spare = {

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from ..code.text import LOOPS
-from ..graph import Access, Array, Buffer, Graph, Node, Plain, Scalar, Turn, parts
+from ..graph import Access, Array, Buffer, Graph, Node, Plain, Scalar, Visit, parts
 from ..interpret.deeds import is_shown
 
 PRICE = "It rounds differently, and a later step can magnify that."
@@ -68,7 +68,7 @@ class Errors:
         self._weighted: set[Buffer] = set()
         self._graph, self._is_source, self._is_slight = graph, is_source, is_slight
         steps: Any = heapq.merge(graph.scalars, graph.nodes, key=lambda step: step.time)
-        self.magnifier: Turn | None = next((s.turn for s in steps if self._magnifies(s)), None)
+        self.magnifier: Visit | None = next((s.visit for s in steps if self._magnifies(s)), None)
 
     def reach(self, value: Any) -> bool:
         return not self._inexact.keys().isdisjoint(_buffers(value))
@@ -82,7 +82,7 @@ class Errors:
         self._inexact[step.output] = frozenset().union(*map(self._inexact.__getitem__, inputs))
         if has_cancelled := step.op == "add" or not self._cancelled.isdisjoint(inputs):
             self._cancelled.add(step.output)
-        if step.op in ("format", "round") and is_shown(step.turn):
+        if step.op in ("format", "round") and is_shown(step.visit):
             return False
         if step.kind.__name__.startswith(("int", "uint", "bool", "long")):
             return True
@@ -101,18 +101,18 @@ class Errors:
         if node.tree in passed and (is_source or node.op not in _ADDING):
             return True  # a loop feeds the error back
         if node.op == "opaque" and (inputs or not node.outputs):
-            if isinstance(statement := node.turn.statement, ast.Assert):
+            if isinstance(statement := node.visit.statement, ast.Assert):
                 return not _CLOSE.match(ast.unparse(statement.test))
-            return Access.WRITES in node.access or not is_shown(node.turn)
+            return Access.WRITES in node.access or not is_shown(node.visit)
         if node.op == "allclose":
-            return not is_shown(node.turn)
+            return not is_shown(node.visit)
         made = [*node.outputs, *filter(None, [node.writes])]
         floats = [x.buffer for x in made if x.dtype.kind in "fc"]
         is_steep = bool(inputs) and (len(floats) < len(made) or self._is_steep(node, is_negated))
         if inputs and is_weighted:
             is_steep |= node.op in _SUMMING
             self._weighted.update(floats)
-        is_repeated = any(isinstance(turn.statement, LOOPS) for turn in node.turn.outwards())
+        is_repeated = any(isinstance(visit.statement, LOOPS) for visit in node.visit.outwards())
         self._inexact |= dict.fromkeys(floats, passed | {node.tree} if is_repeated else passed)
         if node.op == "exp" or (is_positive and self._cancelled.isdisjoint(inputs)):
             self._cancelled.difference_update(floats)
@@ -173,7 +173,7 @@ def _near_zero(node: Node) -> list[Buffer]:
     if node.op == "power" and numbers and all(type(n) is int and 0 < n <= 8 for n in numbers):
         return []
     if node.op == "divide" and isinstance(tree, ast.BinOp | ast.AugAssign):
-        return _buffers(node.turn.values.get(tree.right if hasattr(tree, "right") else tree.value))
+        return _buffers(node.visit.values.get(tree.right if hasattr(tree, "right") else tree.value))
     return _buffers([node.inputs, node.numbers])
 
 

@@ -21,7 +21,7 @@ from ...core.stacks import Frame
 from ..code.liveness import reads
 from ..code.places import Locator, is_magic, line_of, place_in, quoted
 from ..code.text import FUNCTIONS, walk
-from ..graph import Array, Closure, Graph, Node, Plain, Turn, Unknown, has_hooks, parts
+from ..graph import Array, Closure, Graph, Node, Plain, Unknown, Visit, has_hooks, parts
 from ..interpret.deeds import is_used_up
 from ..interpret.escape import callee_path, path_of
 from ..interpret.evidence import Evidence, origin
@@ -86,7 +86,7 @@ def least_in(graph: Graph) -> int:
 
 
 def gap_at(node: Node, locate: Locator) -> Gap:
-    return Gap(quoted(node.tree), str(locate(node.turn.text, node.turn.line)))
+    return Gap(quoted(node.tree), str(locate(node.visit.text, node.visit.line)))
 
 
 def reached(record: Record, span: Span, source: Source) -> int:
@@ -101,34 +101,34 @@ def not_run(graph: Graph, evidence: Evidence, nodes: list[Node], locate: Locator
     """The gaps among nodes that have not run, without those that only follow from another."""
     judge, own = _Judge(graph, evidence, locate), set(nodes)
     found = list(guesses.heads(graph, nodes, judge.least))
-    for turn in graph.turns:
-        if isinstance(statement := turn.statement, ast.Import | ast.ImportFrom):
-            found += [(turn, quoted(statement))] * _runs_a_module(statement, turn)
+    for visit in graph.visits:
+        if isinstance(statement := visit.statement, ast.Import | ast.ImportFrom):
+            found += [(visit, quoted(statement))] * _runs_a_module(statement, visit)
         elif isinstance(statement, ast.ClassDef) and (
-            evidence.is_unseen(turn) or own.intersection(graph.nodes[turn.start : turn.end + 1])
+            evidence.is_unseen(visit) or own.intersection(graph.nodes[visit.start : visit.end + 1])
         ):
-            found += ((turn, quoted(member)) for member in _computed_members(statement))
+            found += ((visit, quoted(member)) for member in _computed_members(statement))
     for node in graph.nodes:
         if node.op == "opaque" and node in own:
             found += judge.gaps(node)
         elif node.op == "opaque":
             judge.note(node)
         elif node in own and _is_elsewhere(node, evidence, judge.least):
-            found.append((node.turn, quoted(node.tree)))
-    places = ((code, locate(turn.text, turn.line)) for turn, code in found)
+            found.append((node.visit, quoted(node.tree)))
+    places = ((code, locate(visit.text, visit.line)) for visit, code in found)
     return list(dict.fromkeys(Gap(code, str(place)) for code, place in places))
 
 
 def after_a_failure(record: Record, span: Span, graph: Graph, evidence: Evidence) -> list[Gap]:
     """For the graph of one cell, which did not run to its end."""
-    if not (graph.turns and span.study.entry):
+    if not (graph.visits and span.study.entry):
         return [Gap(span.first_line, f"{span.title}, which ended in an error")]
     line = reached(record, span, span.study.entry.source)
-    start = min((t.start for t in graph.turns[0].block if t.statement.lineno >= line), default=0)
+    start = min((t.start for t in graph.visits[0].block if t.statement.lineno >= line), default=0)
     return not_run(graph, evidence, graph.nodes[start:], place_in)
 
 
-def _runs_a_module(statement: ast.Import | ast.ImportFrom, turn: Turn) -> bool:
+def _runs_a_module(statement: ast.Import | ast.ImportFrom, visit: Visit) -> bool:
     """Whether it may run a module of the user's for the first time, which may make arrays."""
     module = getattr(statement, "module", None)
     if getattr(statement, "level", 0):
@@ -144,7 +144,7 @@ def _runs_a_module(statement: ast.Import | ast.ImportFrom, turn: Turn) -> bool:
             continue
         loaded = sys.modules.get(top)
         spec = getattr(loaded, "__spec__", None) if loaded else importlib.util.find_spec(top)
-        if not (is_library(spec.origin or "") if spec else turn.is_guarded):
+        if not (is_library(spec.origin or "") if spec else visit.is_guarded):
             return True
     return False
 
@@ -165,7 +165,7 @@ def _computed_members(definition: ast.ClassDef) -> Iterator[ast.AST]:
 
 def _is_elsewhere(node: Node, evidence: Evidence, least: int) -> bool:
     """Whether it makes a large array on another GPU than the plan's."""
-    if node.turn.is_aside or node.is_fused or evidence.library != "cupy":
+    if node.visit.is_aside or node.is_fused or evidence.library != "cupy":
         return False
     made = (x for x in node.outputs if x.buffer.born == node.time and x.library == "cupy")
     return any(x.nbytes > least and not x.buffer.size for x in made)
@@ -182,41 +182,44 @@ class _Judge:
 
     def note(self, node: Node) -> None:
         """Take in a step that has run."""
-        if not node.turn.is_aside:
+        if not node.visit.is_aside:
             self._recorded.add(_signature(node))
         self._needs_little(node)
 
-    def gaps(self, node: Node) -> Iterator[tuple[Turn, str]]:
-        turn, tree = node.turn, node.tree
-        value = turn.values.get(tree)
-        is_decorator = tree in getattr(turn.statement, "decorator_list", ())
-        if isinstance(turn.statement, _JUDGED_APART) or (
+    def gaps(self, node: Node) -> Iterator[tuple[Visit, str]]:
+        visit, tree = node.visit, node.tree
+        value = visit.values.get(tree)
+        is_decorator = tree in getattr(visit.statement, "decorator_list", ())
+        if isinstance(visit.statement, _JUDGED_APART) or (
             is_decorator and _WRAPPING.match(path_of(value))
         ):
             return
-        if tree is turn.statement and not (turn.values or turn.inner):  # it was skipped whole
-            yield turn, quoted(tree)
+        if tree is visit.statement and not (visit.values or visit.inner):  # it was skipped whole
+            yield visit, quoted(tree)
         elif is_magic(tree):
-            code = self._locate(turn.text, turn.line).code
+            code = self._locate(visit.text, visit.line).code
             self._light[id(value)] = is_light = bool(_LIGHT_MAGIC.match(code))
-            yield from [] if is_light else [(turn, code)]
+            yield from [] if is_light else [(visit, code)]
         elif not (self._needs_little(node) or self._is_sized(node)):
             if not any(map(self._follows, _given(node))):
-                yield turn, quoted(tree)
+                yield visit, quoted(tree)
             self._named.update(id(x) for x in parts(value) if type(x) is Unknown)
 
     def _is_sized(self, node: Node) -> bool:
         """Whether this very call was measured. One that ran on other operands says nothing."""
-        value = node.turn.values.get(node.tree)
-        is_dropped = isinstance(node.turn.statement, ast.Expr)
+        value = node.visit.values.get(node.tree)
+        is_dropped = isinstance(node.visit.statement, ast.Expr)
         if any(keyword.arg == "nan_policy" for keyword in getattr(node.tree, "keywords", ())):
             return False  # a trial's data has no gaps
-        if self._evidence.tried.get(origin(node.turn.frame, node.tree)) and not node.turn.is_aside:
+        if (
+            self._evidence.tried.get(origin(node.visit.frame, node.tree))
+            and not node.visit.is_aside
+        ):
             return is_dropped or Unknown not in map(type, parts(value))
         return (signature := _signature(node)) is not None and signature in self._recorded
 
     def _needs_little(self, node: Node) -> bool:
-        tree, values = node.tree, node.turn.values
+        tree, values = node.tree, node.visit.values
         if isinstance(tree, ast.With):  # each stream has a cache of its own
             return self._evidence.library != "cupy"
         path = path_of(values.get(getattr(tree, "func", None)))
@@ -294,7 +297,7 @@ def _is_a_name(value: Library | Unknown) -> bool:
 
 def _given(node: Node) -> list[Any]:
     """What a step that we do not understand calls, and all that it is given."""
-    values, value = node.turn.values, node.turn.values.get(node.tree)
+    values, value = node.visit.values, node.visit.values.get(node.tree)
     if isinstance(node.tree, ast.stmt):
         return list(node.inputs)
     children = [
@@ -307,7 +310,7 @@ def _given(node: Node) -> list[Any]:
 
 def _signature(node: Node) -> Hashable:
     """The same for steps that need the same; None if values may have a say in that."""
-    found: list[Hashable] = [origin(node.turn.frame, node.tree)]
+    found: list[Hashable] = [origin(node.visit.frame, node.tree)]
     for x in _given(node):
         if type(x) is Array:
             found.append((x.shape, x.dtype))
@@ -322,10 +325,10 @@ def _signature(node: Node) -> Hashable:
 def modelled_lines(graph: Graph) -> set[tuple[str, int]]:
     """The lines on which the model allocates."""
     found: set[tuple[str, int]] = set()
-    for turn, tree in {(n.turn, n.tree) for n in graph.nodes if n.allocated or n.workspace}:
-        for part in (tree, turn.statement) if not turn.inner else (tree,):
+    for visit, tree in {(n.visit, n.tree) for n in graph.nodes if n.allocated or n.workspace}:
+        for part in (tree, visit.statement) if not visit.inner else (tree,):
             lines = range(getattr(part, "lineno", 0), getattr(part, "end_lineno", 0) + 1)
-            found.update((turn.text.source.file, line) for line in lines)
+            found.update((visit.text.source.file, line) for line in lines)
     return found
 
 

@@ -16,7 +16,7 @@ import numpy as np
 
 from ..code.emit import BlockedError, operand, piece
 from ..code.liveness import mentions
-from ..graph import Array, Axes, Node, Plain, Turn
+from ..graph import Array, Axes, Node, Plain, Visit
 from . import grids, guards
 from .change import Change
 from .site import Site, arguments, is_pure, operands
@@ -28,36 +28,36 @@ _LETTERS = "ijklmnopqrstuvwxyzabcdefgh"
 
 
 def changes(site: Site) -> Iterator[Change]:
-    for turn in site.making_turns():
-        if not all(node.writes or is_pure(node, turn.start) for node in site.nodes([turn])):
+    for visit in site.making_visits():
+        if not all(node.writes or is_pure(node, visit.start) for node in site.nodes([visit])):
             continue
-        steps = [(t, n) for t, n in turn.nodes.items() if n.is_direct and isinstance(t, ast.expr)]
+        steps = [(t, n) for t, n in visit.nodes.items() if n.is_direct and isinstance(t, ast.expr)]
         for tree, node in steps:
             for rule in _RULES.get(node.op, ()):
                 with site.trying():
-                    if found := rule(site, turn, tree, node):
-                        change = spelt("algebra", site, turn, tree, found)
-                        if node.op in ("meshgrid", "mgrid") and site.is_top_level(turn):
-                            grids.delete_the_views(site, turn, change)
+                    if found := rule(site, visit, tree, node):
+                        change = spelt("algebra", site, visit, tree, found)
+                        if node.op in ("meshgrid", "mgrid") and site.is_top_level(visit):
+                            grids.delete_the_views(site, visit, change)
                         yield change
 
 
-def _factors(turn: Turn, tree: Any) -> list[ast.expr]:
+def _factors(visit: Visit, tree: Any) -> list[ast.expr]:
     """The two operands of a product, however it is spelt."""
     if isinstance(tree, ast.BinOp):
         return [tree.left, tree.right]
-    if len(found := arguments(turn, tree)) != 2 or tree.keywords:
+    if len(found := arguments(visit, tree)) != 2 or tree.keywords:
         raise BlockedError
     return found
 
 
-def _op(turn: Turn, tree: ast.AST) -> str:
-    node = turn.nodes.get(tree)
+def _op(visit: Visit, tree: ast.AST) -> str:
+    node = visit.nodes.get(tree)
     return node.op if node and node.is_direct and not node.writes else ""
 
 
-def _exactly(site: Site, turn: Turn, tree: ast.AST, *, by_kind: bool = True) -> list[str]:
-    return guards.dtypes(site, turn, guards.inputs_of([turn], [tree]), by_kind=by_kind)
+def _exactly(site: Site, visit: Visit, tree: ast.AST, *, by_kind: bool = True) -> list[str]:
+    return guards.dtypes(site, visit, guards.inputs_of([visit], [tree]), by_kind=by_kind)
 
 
 def _is_number(value: Any) -> bool:
@@ -71,112 +71,112 @@ def _need_range(x: Array, scale: Any, code: str) -> None:
         raise BlockedError(f"without `{code}`, the product might overflow")
 
 
-def _moderate(turn: Turn, scale: ast.expr) -> list[str]:
+def _moderate(visit: Visit, scale: ast.expr) -> list[str]:
     """That a scale leaves any ordinary number within the range of single precision."""
-    code = piece(turn.text, scale)
-    if not 1e-6 <= abs(turn.values[scale].value) <= 1e6:
+    code = piece(visit.text, scale)
+    if not 1e-6 <= abs(visit.values[scale].value) <= 1e6:
         raise BlockedError(f"with `{code}`, the other operand might leave its range")
     return [f"abs({code}) >= 1e-6", f"abs({code}) <= 1e6"] if mentions(scale) else []
 
 
-def _scale_afterwards(site: Site, turn: Turn, tree: Any, node: Node) -> Spelling | None:
-    text = turn.text
-    for scaled in _factors(turn, tree):
-        if _op(turn, scaled) not in ("multiply", "divide") or not isinstance(scaled, ast.BinOp):
+def _scale_afterwards(site: Site, visit: Visit, tree: Any, node: Node) -> Spelling | None:
+    text = visit.text
+    for scaled in _factors(visit, tree):
+        if _op(visit, scaled) not in ("multiply", "divide") or not isinstance(scaled, ast.BinOp):
             continue
-        is_leading = _is_number(turn.values[scaled.left])
+        is_leading = _is_number(visit.values[scaled.left])
         number, matrix = (scaled.left, scaled.right)[:: 1 if is_leading else -1]
-        x, is_divided = turn.values[matrix], isinstance(scaled.op, ast.Div)
-        if type(x) is not Array or not _is_number(turn.values[number]):
+        x, is_divided = visit.values[matrix], isinstance(scaled.op, ast.Div)
+        if type(x) is not Array or not _is_number(visit.values[number]):
             continue
-        is_plain = x.dtype == turn.values[scaled].dtype and x.dtype.kind in "fc"
+        is_plain = x.dtype == visit.values[scaled].dtype and x.dtype.kind in "fc"
         if not is_plain or (is_divided and is_leading) or x.size < 2 * node.outputs[0].size:
             continue
-        _need_range(x, turn.values[number], piece(text, number))
+        _need_range(x, visit.values[number], piece(text, number))
         unscaled = text.rename(scaled, operand(piece(text, matrix)))
         product = operand(piece(text, tree, [unscaled]))
         factor = piece(text, number)
         if is_divided or not isinstance(getattr(number, "op", None), ast.Mult | ast.USub):
             factor = operand(factor)
-        terms = _exactly(site, turn, scaled, by_kind=False)
+        terms = _exactly(site, visit, scaled, by_kind=False)
         form, target = f"{{}} / {factor}" if is_divided else f"{factor} * {{}}", "the product"
         code = form.replace("{}", product)
         if np.finfo(x.dtype).bits < 64:  # a product that has not been scaled might overflow
-            other = next(each for each in _factors(turn, tree) if each is not scaled)
-            if turn.values[other].dtype != x.dtype or 2 * turn.values[other].size > x.size:
+            other = next(each for each in _factors(visit, tree) if each is not scaled)
+            if visit.values[other].dtype != x.dtype or 2 * visit.values[other].size > x.size:
                 continue
             target = f"`{piece(text, other)}`"
             moved = text.rename(other, f"({form.replace('{}', operand(piece(text, other)))})")
             code = piece(text, tree, [unscaled, moved])
-            terms = [*_exactly(site, turn, tree, by_kind=False), *_moderate(turn, number)]
+            terms = [*_exactly(site, visit, tree, by_kind=False), *_moderate(visit, number)]
         return Spelling(code, f"Scale {target}, not `{piece(text, matrix)}`.", terms, rounds=True)
     return None
 
 
-def _reassociate(site: Site, turn: Turn, tree: Any, node: Node) -> Spelling | None:
-    left, right = _factors(turn, tree)
+def _reassociate(site: Site, visit: Visit, tree: Any, node: Node) -> Spelling | None:
+    left, right = _factors(visit, tree)
     for inner in (left, right):
-        if _op(turn, inner) not in ("matmul", "dot"):
+        if _op(visit, inner) not in ("matmul", "dot"):
             continue
         is_left = inner is left
-        trees = [*_factors(turn, inner), right] if is_left else [left, *_factors(turn, inner)]
-        a, b, c = (turn.values[part] for part in trees)
+        trees = [*_factors(visit, inner), right] if is_left else [left, *_factors(visit, inner)]
+        a, b, c = (visit.values[part] for part in trees)
         is_alike = a.dtype == b.dtype == c.dtype and a.dtype.kind in "fc"
         if not is_alike or b.ndim != 2 or max(a.ndim, c.ndim) > 2:
             continue
         if np.finfo(a.dtype).bits < 64:
             raise BlockedError("in the other order, a product might overflow")
         other = b.shape[0] * c.size // b.shape[1] if is_left else a.size // b.shape[0] * b.shape[1]
-        if 2 * other <= turn.values[inner].size:
-            x, y, z = (operand(piece(turn.text, part)) for part in trees)
+        if 2 * other <= visit.values[inner].size:
+            x, y, z = (operand(piece(visit.text, part)) for part in trees)
             code = f"{x} @ ({y} @ {z})" if is_left else f"({x} @ {y}) @ {z}"
             message = "Multiply the matrices in the other order."
-            return Spelling(code, message, _exactly(site, turn, tree, by_kind=False), rounds=True)
+            return Spelling(code, message, _exactly(site, visit, tree, by_kind=False), rounds=True)
     return None
 
 
-def _scale_by_diagonal(site: Site, turn: Turn, tree: Any, node: Node) -> Spelling | None:
-    factors: Any = _factors(turn, tree)
+def _scale_by_diagonal(site: Site, visit: Visit, tree: Any, node: Node) -> Spelling | None:
+    factors: Any = _factors(visit, tree)
     for made, other in (factors, factors[::-1]):
-        if _op(turn, made) != "diag" or len(given := arguments(turn, made)) != 1:
+        if _op(visit, made) != "diag" or len(given := arguments(visit, made)) != 1:
             continue
-        v, x = turn.values[given[0]], turn.values[other]
+        v, x = visit.values[given[0]], visit.values[other]
         if v.ndim == 1 and x.ndim in (1, 2) and x.dtype == v.dtype and x.dtype.kind in "fc":
-            vector, matrix = (operand(piece(turn.text, part)) for part in (given[0], other))
+            vector, matrix = (operand(piece(visit.text, part)) for part in (given[0], other))
             code = f"{matrix} * {vector}"
             if made is factors[0]:
                 code = f"{vector}{'[:, None]' * (x.ndim == 2)} * {matrix}"
             message = "Scale by the diagonal, without making its matrix."
-            terms = guards.in_c_order(guards.inputs_of([turn], [other]))
+            terms = guards.in_c_order(guards.inputs_of([visit], [other]))
             return Spelling(
-                code, message, [*_exactly(site, turn, tree), *terms], rounds=x.dtype.kind == "c"
+                code, message, [*_exactly(site, visit, tree), *terms], rounds=x.dtype.kind == "c"
             )
     return None
 
 
-def _diagonal(site: Site, turn: Turn, tree: Any, node: Node) -> Spelling | None:
-    given = operands(turn, tree)[0]
-    if _op(turn, given) not in ("matmul", "dot") or tree.keywords or arguments(turn, tree)[1:]:
+def _diagonal(site: Site, visit: Visit, tree: Any, node: Node) -> Spelling | None:
+    given = operands(visit, tree)[0]
+    if _op(visit, given) not in ("matmul", "dot") or tree.keywords or arguments(visit, tree)[1:]:
         return None
-    a, b = (turn.values[part] for part in _factors(turn, given))
+    a, b = (visit.values[part] for part in _factors(visit, given))
     if a.ndim != 2 or a.shape != b.shape[::-1] or a.dtype.kind not in "fc" or a.dtype == "f2":
         return None
-    left, right = (piece(turn.text, part) for part in _factors(turn, given))
-    xp, is_vector = site.alias(turn, a.library), node.op != "trace"
+    left, right = (piece(visit.text, part) for part in _factors(visit, given))
+    xp, is_vector = site.alias(visit, a.library), node.op != "trace"
     code = f'{xp}.einsum("ij,ji->{"i" * is_vector}", {left}, {right})'
     if a.library == "cupy":  # its `einsum` would copy the operands
         code = f"({operand(left)} * {operand(right)}.T).sum({'axis=1' * is_vector})"
     message = "Compute only the diagonal of the product."
-    terms = _exactly(site, turn, tree, by_kind=False)
-    arrays = guards.arrays_in(guards.inputs_of([turn], [tree]))
+    terms = _exactly(site, visit, tree, by_kind=False)
+    arrays = guards.arrays_in(guards.inputs_of([visit], [tree]))
     terms += [f"1 not in {path}.shape" for path, x in arrays.items() if 1 not in x.shape]
     return Spelling(code, message, terms, a.library == "cupy", rounds=True)
 
 
-def _without_new_axes(turn: Turn, tree: Any, labels: Axes) -> tuple[str, list[Any]]:
+def _without_new_axes(visit: Visit, tree: Any, labels: Axes) -> tuple[str, list[Any]]:
     """The code and labels of an operand, less the axes that only `None` gave it."""
-    text = turn.text
-    if _op(turn, tree) != "view":
+    text = visit.text
+    if _op(visit, tree) != "view":
         return piece(text, tree), list(labels)
     items = getattr(tree.slice, "elts", [tree.slice])
     new = [i for i, item in enumerate(items) if text.of(item).endswith(("None", ".newaxis"))]
@@ -188,22 +188,22 @@ def _without_new_axes(turn: Turn, tree: Any, labels: Axes) -> tuple[str, list[An
     return code, [label for i, label in enumerate(labels) if i not in new]
 
 
-def _contract(site: Site, turn: Turn, tree: Any, node: Node) -> Spelling | None:
+def _contract(site: Site, visit: Visit, tree: Any, node: Node) -> Spelling | None:
     """The sum or the mean of a broadcast product."""
-    product, (out,), result = operands(turn, tree)[0], node.outputs, list(node.axes[1])
-    if _op(turn, product) != "multiply" or not isinstance(product, ast.BinOp):
+    product, (out,), result = operands(visit, tree)[0], node.outputs, list(node.axes[1])
+    if _op(visit, product) != "multiply" or not isinstance(product, ast.BinOp):
         return None
-    step, settings = turn.nodes[product], [*tree.args, *(k.value for k in tree.keywords)]
+    step, settings = visit.nodes[product], [*tree.args, *(k.value for k in tree.keywords)]
     if len(step.inputs) != 2 or any(mentions(s) for s in settings if s is not product):
         return None
     if out.dtype != step.outputs[0].dtype or out.dtype.kind not in "fc" or out.dtype == "f2":
         return None
-    a, left = _without_new_axes(turn, product.left, step.axes[0])
-    b, right = _without_new_axes(turn, product.right, step.axes[1])
+    a, left = _without_new_axes(visit, product.left, step.axes[0])
+    b, right = _without_new_axes(visit, product.right, step.axes[1])
     summed = [label for label in left if label in right and label not in result]
     if None in (*left, *right, *result) or not summed or {*left, *right} != {*summed, *result}:
         return None
-    xp, is_host = site.alias(turn, out.library), out.library == "numpy"
+    xp, is_host = site.alias(visit, out.library), out.library == "numpy"
     if is_host and out.dtype.itemsize < 8 and step.outputs[0].size > _LONGEST_SUM * out.size:
         return None
     is_spread = step.outputs[0].size > 4 * max(x.size for x in step.inputs)
@@ -218,9 +218,9 @@ def _contract(site: Site, turn: Turn, tree: Any, node: Node) -> Spelling | None:
         code = f'{xp}.einsum("{x},{y}->{z}", {a}, {b})'
     else:
         return None
-    terms = _exactly(site, turn, product, by_kind=False)
+    terms = _exactly(site, visit, product, by_kind=False)
     if out.ndim > 1:
-        terms += guards.in_c_order(guards.inputs_of([turn], [product]))
+        terms += guards.in_c_order(guards.inputs_of([visit], [product]))
     if is_host and not out.ndim and "tensordot" in code:  # which gives an array, not a number
         return None
     if node.op == "mean":
@@ -243,14 +243,14 @@ def _tensordot(xp: str, codes: tuple[str, str], labels: Any, summed: list[Any]) 
     return f"{xp}.tensordot({a}, {b}, axes={count})"
 
 
-def _outer(site: Site, turn: Turn, tree: Any, node: Node) -> Spelling | None:
+def _outer(site: Site, visit: Visit, tree: Any, node: Node) -> Spelling | None:
     if any(x.ndim != 1 for x in node.inputs):
         return None
-    a, b = (operand(piece(turn.text, part)) for part in _factors(turn, tree))
+    a, b = (operand(piece(visit.text, part)) for part in _factors(visit, tree))
     return Spelling(f"{a}[:, None] {_OUTER[node.op]} {b}", "Broadcast the two vectors.", [], True)
 
 
-_Rule = Callable[[Site, Turn, Any, Node], Spelling | None]
+_Rule = Callable[[Site, Visit, Any, Node], Spelling | None]
 _RULES: dict[str, tuple[_Rule, ...]] = {
     **dict.fromkeys(("matmul", "dot"), (_scale_by_diagonal, _scale_afterwards, _reassociate)),
     **dict.fromkeys(("trace", "diag", "diagonal"), (_diagonal,)),

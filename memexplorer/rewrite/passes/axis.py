@@ -10,7 +10,7 @@ import numpy as np
 from ..code.emit import BlockedError, piece
 from ..code.liveness import reads
 from ..code.text import base_of, walk
-from ..graph import Array, Node, Plain, Turn, concrete, parts
+from ..graph import Array, Node, Plain, Visit, concrete, parts
 from ..ops.table import ELEMENTWISE, ROWS
 from .region import Region, has_firm_edges, may_skip_an_axis, terms_of
 from .site import is_pure
@@ -37,7 +37,7 @@ class Tiling:
         self.gathered: dict[ast.expr, Array] = {}  # expressions that are needed whole
         self.picked: dict[Array, Hashable] = {}  # selections, with their masks
         self.fixed: dict[str, Any] = {}  # variables that must keep their values
-        self._trees: dict[Turn, set[ast.AST]] = {}
+        self._trees: dict[Visit, set[ast.AST]] = {}
         self._links: set[tuple[Node, Hashable]] = set()
         self._pending = [(seed, axis)]
         while self._pending:
@@ -57,7 +57,7 @@ class Tiling:
         return [node for node in nodes if _adds_floats(node)]
 
     def _blocked(self, node: Node, why: str = "") -> BlockedError:
-        code = piece(node.turn.text, node.tree) if isinstance(node.tree, ast.expr) else ""
+        code = piece(node.visit.text, node.tree) if isinstance(node.tree, ast.expr) else ""
         return BlockedError(f"`{code}` {why}" * bool(code and why))
 
     def _add(self, x: Array, axis: int) -> None:
@@ -139,13 +139,13 @@ class Tiling:
         if looks_sideways and self.region.is_own(node) and self.region.is_input(node.inputs[0]):
             self.reaching[tree] = node
             self._pending += [(other, axis) for other in self.region.same_place[tree]]
-        elif self.region.is_own(node) and node.turn.values.get(tree) is x:
+        elif self.region.is_own(node) and node.visit.values.get(tree) is x:
             self.whole[tree] = x
         else:
             raise self._blocked(node, "cannot be made a part at a time")
 
     def _gather(self, user: Node, x: Array) -> None:
-        trees = [tree for tree, value in user.turn.values.items() if value is x]
+        trees = [tree for tree, value in user.visit.values.items() if value is x]
         if not self.region.is_own(user) or not trees or isinstance(trees[0], ast.Name):
             why = "is not understood" if user.op == "opaque" else "needs its whole operand at once"
             raise self._blocked(user, "" if user.writes else why)
@@ -159,9 +159,14 @@ class Tiling:
             masks = {self.picked.get(x) for x in given}
             if node.op in ("select", "scatter") and (node, "picked") in self._links:
                 mask = node.inputs[1]
-                key: Hashable = (node.turn, ast.dump(mask.tree))
+                key: Hashable = (node.visit, ast.dump(mask.tree))
                 if mask.node and mask.node.op == "load":
-                    key = (mask.buffer, versions[mask.buffer], node.turn.frame, ast.dump(mask.tree))
+                    key = (
+                        mask.buffer,
+                        versions[mask.buffer],
+                        node.visit.frame,
+                        ast.dump(mask.tree),
+                    )
                 if [self.picked.get(x) for x in given] != [None, None, key][: len(given)]:
                     raise BlockedError
                 self.picked |= dict.fromkeys(node.outputs, key)
@@ -236,7 +241,7 @@ class Tiling:
         if not self.region.is_own(node):
             raise self._blocked(node, "has the length of the axis written into it")
         given = (t for arg in call.args for t in getattr(arg, "elts", [arg]))
-        if (tree := next((t for t in given if node.turn.values[t] is number), None)) is None:
+        if (tree := next((t for t in given if node.visit.values[t] is number), None)) is None:
             raise BlockedError
         self.counts.append(tree)
 
@@ -257,15 +262,15 @@ class Tiling:
             raise self._blocked(node, "depends on the data")
         for index in region.pickers.get(setting, ()):
             self._fix(index, node)
-        if setting.born < region.turns[0].number:
-            variables = region.frame.globals | region.turns[0].before
+        if setting.born < region.visits[0].number:
+            variables = region.frame.globals | region.visits[0].before
             plain = (name for name, value in variables.items() if type(value) in (Plain, tuple))
             holders = [name for name in plain if setting in parts(variables[name])]
-            turns = {*region.turns, *(each.turn for each in region.nodes)}
-            read = set().union(*(reads(turn.statement) for turn in turns))
+            visits = {*region.visits, *(each.visit for each in region.nodes)}
+            read = set().union(*(reads(visit.statement) for visit in visits))
             if names := [name for name in holders if name in read]:
                 self.fixed |= {name: concrete(variables[name]) for name in names}
-            elif terms := terms_of(node.turn, setting):
+            elif terms := terms_of(node.visit, setting):
                 for term in terms:
                     self._fix(term, node)
             else:
@@ -281,7 +286,7 @@ class Tiling:
                 continue
             if node.writes in self.axis:
                 written[node.writes.buffer].append(node.writes)
-            elif node.writes and node.writes.buffer.born < region.turn_of(node).start:
+            elif node.writes and node.writes.buffer.born < region.visit_of(node).start:
                 raise self._blocked(node, "changes an array that is not tiled")
             elif node not in once and node.reaches in times:
                 raise self._blocked(node, "would be changed by each tile")
@@ -300,7 +305,7 @@ class Tiling:
             raise BlockedError("a tile would overwrite what the next one reads")
         if buffer.born >= region.start:
             return
-        if region.turns[0].is_guarded:
+        if region.visits[0].is_guarded:
             raise BlockedError("a handled error would leave its target half written")
         for node in (n for n in region.nodes if n.op not in ("load", "view") and n not in after):
             if any(x.buffer is buffer and x not in self.axis for x in node.inputs):
@@ -332,22 +337,22 @@ class Tiling:
         while x.node and x.node.op == "view":
             label = None if axis is None else x.node.axes[1][axis]
             bounds = [n for n, own in x.node.extents if own == label]
-            is_literal = all(n.born >= self.region.turns[0].number for n in bounds)
+            is_literal = all(n.born >= self.region.visits[0].number for n in bounds)
             axis = x.node.axes[0].index(label) if label is not None and is_literal else None
             x = x.node.inputs[0]
         return x, axis
 
-    def trees(self, turn: Turn) -> set[ast.AST]:
+    def trees(self, visit: Visit) -> set[ast.AST]:
         """The expressions of a statement whose values are tiles."""
-        if turn not in self._trees:
-            values = (pair for pair in turn.values.items() if type(pair[1]) is not Plain)
+        if visit not in self._trees:
+            values = (pair for pair in visit.values.items() if type(pair[1]) is not Plain)
             own = {
                 tree
                 for tree, value in values
                 if any(type(x) is Array and x in self.axis for x in parts(value))
             }
-            self._trees[turn] = own.union(*map(self.trees, turn.inner))
-        return self._trees[turn]
+            self._trees[visit] = own.union(*map(self.trees, visit.inner))
+        return self._trees[visit]
 
 
 def _adds_floats(node: Node) -> bool:

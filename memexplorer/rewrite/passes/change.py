@@ -8,7 +8,7 @@ from ...core.operands import Source
 from ..code.assertion import conditional, guarding
 from ..code.emit import BlockedError, _definition, code_of, indented
 from ..code.text import Lines, Text, walk
-from ..graph import Node, Turn
+from ..graph import Node, Visit
 
 FALLBACK = "# Arrays of the usual kind take less memory this way."
 
@@ -19,7 +19,7 @@ class Change:
 
     kind: str
     message: str
-    turns: list[Turn]
+    visits: list[Visit]
     code: str
     guards: list[str] = field(default_factory=list)  # what must hold for it to be right
     helper: str = ""  # a definition for the top level
@@ -46,11 +46,11 @@ class Change:
 
     @property
     def text(self) -> Text:
-        return self.turns[0].text
+        return self.visits[0].text
 
     @property
     def statements(self) -> list[ast.stmt]:
-        return [turn.statement for turn in self.turns]
+        return [visit.statement for visit in self.visits]
 
     @property
     def old_code(self) -> str:
@@ -78,7 +78,7 @@ class Change:
             code = "\n".join([FALLBACK, head, indented(code), "else:", indented(self.old_code)])
         edits = [Lines(first, end, indented(code, indent)), *self.extra]
         if not self.falls_back:
-            may_fold = self.may_fold and "each" not in self.turns[0].frame.locals
+            may_fold = self.may_fold and "each" not in self.visits[0].frame.locals
             edits += guarding(text, statements[0], self.guards, may_fold=may_fold)
         edits += [_definition(text, statements[0], self.helper)] if self.helper else []
         lines = list(text.lines)

@@ -20,7 +20,7 @@ from ...core.sizes import MIB
 from ..code.emit import operand, piece, unused
 from ..code.liveness import mentions
 from ..code.text import Lines, Text, assigned_name
-from ..graph import Graph, Turn, top_turns
+from ..graph import Graph, Visit, top_visits
 from ..model.whole.lifetimes import Ending, is_small_view, shown_values
 from ..snapshots import Snapshot
 from .change import Change
@@ -29,60 +29,60 @@ from .site import is_idle
 
 def edits(graph: Graph, endings: list[Ending]) -> Iterator[tuple[Change, list[Ending]]]:
     """A change for each place, whose `extra` has its lines; and the endings that it makes."""
-    for turn, group in itertools.groupby(endings, lambda ending: ending.turn):
+    for visit, group in itertools.groupby(endings, lambda ending: ending.visit):
         own = list(group)
         if not own[0].name:
-            yield _showing(turn), [own.pop(0)]
+            yield _showing(visit), [own.pop(0)]
         if own:
-            yield _leaving_out(graph, turn, own) or _deleting(turn, own), own
+            yield _leaving_out(graph, visit, own) or _deleting(visit, own), own
 
 
-def _change(kind: str, message: str, turn: Turn, lines: Lines, removes: Iterable[str]) -> Change:
-    return Change(kind, message, [turn], "", extra=[lines], removes=set(removes), computes=False)
+def _change(kind: str, message: str, visit: Visit, lines: Lines, removes: Iterable[str]) -> Change:
+    return Change(kind, message, [visit], "", extra=[lines], removes=set(removes), computes=False)
 
 
-def _below(turn: Turn, code: str) -> Lines:
-    line = (turn.statement.end_lineno or 0) + 1
+def _below(visit: Visit, code: str) -> Lines:
+    line = (visit.statement.end_lineno or 0) + 1
     return Lines(line, line, code)
 
 
-def _in_place_of(turn: Turn, code: str) -> Lines:
-    return Lines(turn.statement.lineno, (turn.statement.end_lineno or 0) + 1, code)
+def _in_place_of(visit: Visit, code: str) -> Lines:
+    return Lines(visit.statement.lineno, (visit.statement.end_lineno or 0) + 1, code)
 
 
-def _deleting(turn: Turn, endings: list[Ending]) -> Change:
+def _deleting(visit: Visit, endings: list[Ending]) -> Change:
     names = [ending.name for ending in endings if not ending.is_cleared]
     lines = [f"del {', '.join(names)}"] * bool(names)
     lines += [f"{ending.name} = None" for ending in endings if ending.is_cleared]
     listed = ", ".join(f"`{ending.name}`" for ending in endings)
     message = f"Delete {listed} after the last use."
-    return _change("delete", message, turn, _below(turn, "\n".join(lines)), names)
+    return _change("delete", message, visit, _below(visit, "\n".join(lines)), names)
 
 
-def _leaving_out(graph: Graph, turn: Turn, endings: list[Ending]) -> Change | None:
-    name, text = assigned_name(turn.statement), turn.text
-    if not name or endings != [Ending(name, turn)] or name in turn.before:
+def _leaving_out(graph: Graph, visit: Visit, endings: list[Ending]) -> Change | None:
+    name, text = assigned_name(visit.statement), visit.text
+    if not name or endings != [Ending(name, visit)] or name in visit.before:
         return None
-    is_plain = is_idle(graph.nodes[turn.start : turn.end], turn.start)
-    if not (is_plain and text.owns_its_lines(turn.statement)) or "__magic__" in mentions(
-        turn.statement
+    is_plain = is_idle(graph.nodes[visit.start : visit.end], visit.start)
+    if not (is_plain and text.owns_its_lines(visit.statement)) or "__magic__" in mentions(
+        visit.statement
     ):
         return None
     remark = f"# `{name}` is left out, since nothing reads it."
     return _change(
         "unused",
         f"Leave out `{name}`, which nothing reads.",
-        turn,
-        _in_place_of(turn, remark),
+        visit,
+        _in_place_of(visit, remark),
         [name],
     )
 
 
-def _showing(turn: Turn) -> Change:
-    text, statement = turn.text, turn.statement
+def _showing(visit: Visit) -> Change:
+    text, statement = visit.text, visit.statement
     trees = statement.value.args  # type: ignore[attr-defined]
     code = ", ".join(piece(text, tree) for tree in trees)
-    if len(trees) == 1 and is_small_view(shown_values(turn)[0]):
+    if len(trees) == 1 and is_small_view(shown_values(visit)[0]):
         end = text.end(trees[0])
         is_tight = operand(code) == code
         new = text.replace(trees[0], f"{text.of(trees[0]) if is_tight else operand(code)}.copy()")
@@ -91,7 +91,7 @@ def _showing(turn: Turn) -> Change:
     else:
         lines = f"display({code if len(trees) == 1 else f'({code})'})  # `Out` would keep it"
         message = f"Show `{code}` with `display`, or `Out` keeps it."
-    return _change("output", message, turn, _in_place_of(turn, lines), ())
+    return _change("output", message, visit, _in_place_of(visit, lines), ())
 
 
 def _cupy_in(variables: Snapshot) -> str | None:
@@ -100,26 +100,31 @@ def _cupy_in(variables: Snapshot) -> str | None:
 
 def reserving(graph: Graph, size: int) -> Change | None:
     """Sets a block aside, above the first statement that allocates. A byte cut from it keeps it."""
-    turns = (t for t in top_turns(graph) if any(n.allocated for n in graph.nodes[t.start : t.end]))
-    turn = next(turns)
-    if not (xp := _cupy_in(turn.before)) or turn.text.ahead_of(turn.statement):
+    visits = (
+        t for t in top_visits(graph) if any(n.allocated for n in graph.nodes[t.start : t.end])
+    )
+    visit = next(visits)
+    if not (xp := _cupy_in(visit.before)) or visit.text.ahead_of(visit.statement):
         return None
-    name, line = unused("pool_pin", mentions(turn.text.tree)), turn.text.first_line(turn.statement)
+    name, line = (
+        unused("pool_pin", mentions(visit.text.tree)),
+        visit.text.first_line(visit.statement),
+    )
     code = (
         "# Small arrays will be cut from this block, and so leave large ones free to go.\n"
         f'{xp}.empty({size // MIB} * 2**20, "uint8")\n{name} = {xp}.empty(1, "uint8")'
     )
     message = f"Set {size // MIB} MiB aside for small arrays, or they would pin large blocks."
-    return _change("cache", message, turn, Lines(line, line, code), ())
+    return _change("cache", message, visit, Lines(line, line, code), ())
 
 
-def releasing(turn: Turn) -> Change | None:
+def releasing(visit: Visit) -> Change | None:
     """Empties the pool's cache after a statement, if CuPy has a name there."""
-    if not (xp := _cupy_in(turn.after)):
+    if not (xp := _cupy_in(visit.after)):
         return None
     code = f"{xp}.get_default_memory_pool().free_all_blocks()"
     message = "Release the cache, or small arrays would be cut from its large blocks."
-    return _change("cache", message, turn, _below(turn, code), ())
+    return _change("cache", message, visit, _below(visit, code), ())
 
 
 def applied(text: Text, changes: Iterable[Change]) -> str:

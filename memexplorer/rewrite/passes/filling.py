@@ -10,7 +10,7 @@ from ..code.assertion import assertion
 from ..code.emit import BlockedError, code_of, comments_in, indented, operand, piece, with_comments
 from ..code.liveness import mentions, reads, writes
 from ..code.text import Edit, Text, assigned_name, is_path, walk
-from ..graph import Access, Array, Node, Plain, Turn
+from ..graph import Access, Array, Node, Plain, Visit
 from ..interpret.escape import may_be_changed, may_free
 from ..ops.table import ELEMENTWISE
 from . import guards
@@ -20,36 +20,36 @@ from .site import Site, with_inner
 FILL = "Allocate the result once, and fill it."
 
 
-def target_of(site: Site, turn: Turn, call: ast.expr, namer: Any) -> tuple[str, list[str]]:
+def target_of(site: Site, visit: Visit, call: ast.expr, namer: Any) -> tuple[str, list[str]]:
     """The name to fill, and the code that uses it if that is not the statement's own."""
-    statement: Any = turn.statement
+    statement: Any = visit.statement
     name = assigned_name(statement)
     if (
         name
         and statement.value is call
         and name not in reads(call)
-        and site.may_scribble(turn, name)
+        and site.may_scribble(visit, name)
     ):
         return name, []
-    start = turn.times[call][0]
-    is_first = all(n.op == "load" for n in site.profile.graph.nodes[turn.start : start])
+    start = visit.times[call][0]
+    is_first = all(n.op == "load" for n in site.profile.graph.nodes[visit.start : start])
     scopes = (n for n in walk(statement) if isinstance(n, ast.Lambda | ast.IfExp | ast.BoolOp))
     is_nested = any(call in walk(n) for n in walk(statement) if hasattr(n, "generators"))
     if not is_first or is_nested or any(call in walk(node) for node in scopes):
         raise BlockedError
-    if isinstance(statement, ast.Expr) and statement is turn.text.tree.body[-1]:
+    if isinstance(statement, ast.Expr) and statement is visit.text.tree.body[-1]:
         raise BlockedError
     name = namer("joined whole")
-    use = code_of(turn.text, [statement], [turn.text.replace(call, name)])
+    use = code_of(visit.text, [statement], [visit.text.replace(call, name)])
     return name, [use, *[f"del {name}"] * (not isinstance(statement, ast.Return))]
 
 
 def finished(
-    turn: Turn, lines: list[str], rest: list[str], terms: list[str], message: str = FILL
+    visit: Visit, lines: list[str], rest: list[str], terms: list[str], message: str = FILL
 ) -> Change:
-    comments = [] if rest else comments_in(turn.text, turn.statement)
+    comments = [] if rest else comments_in(visit.text, visit.statement)
     code = with_comments("\n".join(filter(None, [*lines, *rest])), comments)
-    return Change("lists", message, [turn], code, terms, prepares=bool(rest))
+    return Change("lists", message, [visit], code, terms, prepares=bool(rest))
 
 
 def in_place_of(text: Text, statement: ast.stmt, code: str) -> Edit:
@@ -69,9 +69,9 @@ def times(count: str, length: str) -> str:
     return count if length == "1" else f"{operand(count)} * {length}"
 
 
-def joining(turn: Turn, call: Any) -> tuple[ast.expr, str] | None:
+def joining(visit: Visit, call: Any) -> tuple[ast.expr, str] | None:
     """The list of a call that joins along the first axis, and `stack` or `concatenate`."""
-    node = turn.nodes[call]
+    node = visit.nodes[call]
     if node.op not in ("stack", "vstack", "hstack", "concatenate") or not node.is_direct:
         return None
     if not isinstance(call, ast.Call):  # a reduction has stacked the list by itself
@@ -84,11 +84,11 @@ def joining(turn: Turn, call: Any) -> tuple[ast.expr, str] | None:
 
 
 def counted(
-    site: Site, turn: Turn, items: ast.expr, variable: str, namer: Callable[[str], str]
+    site: Site, visit: Visit, items: ast.expr, variable: str, namer: Callable[[str], str]
 ) -> tuple[str, str, str]:
     """For a loop over these items: their number, its head, and the variable that counts it."""
-    value, code = turn.values.get(items), piece(turn.text, items)
-    site.need_builtins(turn, "len", "range", "enumerate")
+    value, code = visit.values.get(items), piece(visit.text, items)
+    site.need_builtins(visit, "len", "range", "enumerate")
     is_range = type(value) is Plain and type(value.value) is range
     calls = [ast.unparse(node.func) for node in walk(items) if isinstance(node, ast.Call)]
     if is_range and set(calls) <= {"range", "len"}:
@@ -96,13 +96,13 @@ def counted(
             case ast.Call(ast.Name("range"), [count]) if (
                 variable.isidentifier() and variable != "_"
             ):
-                return piece(turn.text, count), f"for {variable} in {code}:", variable
+                return piece(visit.text, count), f"for {variable} in {code}:", variable
             case ast.Call(ast.Name("range"), [count]):
-                total = piece(turn.text, count)
+                total = piece(visit.text, count)
             case _:
                 total = f"len({code})"
     elif is_path(items) and type(value) in (list, tuple, Array):
-        inside = (n for s in getattr(turn.statement, "body", ()) for n in walk(s))
+        inside = (n for s in getattr(visit.statement, "body", ()) for n in walk(s))
         if type(value) is list and any(ast.unparse(n) == code for n in inside if is_path(n)):
             raise BlockedError(f"the loop may change the length of `{code}`")
         total = f"len({code})"
@@ -112,44 +112,48 @@ def counted(
     return total, f"for {index}, {operand(variable or '_')} in enumerate({code}):", index
 
 
-def is_uniform(site: Site, turn: Turn, trees: list[ast.expr], item: Array) -> bool:
+def is_uniform(site: Site, visit: Visit, trees: list[ast.expr], item: Array) -> bool:
     """Whether the items are sure to be like the arrays that they are computed from."""
-    nodes = [turn.nodes[n] for tree in trees for n in walk(tree) if n in turn.nodes]
-    arrays = guards.arrays_in(guards.inputs_of([turn], trees)).values()
+    nodes = [visit.nodes[n] for tree in trees for n in walk(tree) if n in visit.nodes]
+    arrays = guards.arrays_in(guards.inputs_of([visit], trees)).values()
     is_mapped = all(n.op in ("load", *ELEMENTWISE) and n.is_direct and not n.writes for n in nodes)
     loads = [node.outputs[0] for node in nodes if node.op == "load"]
     is_alike = {(x.shape, x.dtype) for x in (*arrays, *loads)} == {(item.shape, item.dtype)}
-    is_each = all(type(turn.values[tree]) is Array for tree in trees)
+    is_each = all(type(visit.values[tree]) is Array for tree in trees)
     is_plain = is_mapped and is_alike and is_each and bool(arrays) and item.dtype.kind in "fc"
-    is_plain &= all(x.born >= turn.number for node in nodes for x in node.settings)  # as a dtype is
-    return is_plain and guards.are_leaves_named(turn, trees)
+    is_plain &= all(
+        x.born >= visit.number for node in nodes for x in node.settings
+    )  # as a dtype is
+    return is_plain and guards.are_leaves_named(visit, trees)
 
 
-def first_array(turn: Turn, trees: list[ast.expr]) -> str:
-    return next(iter(guards.arrays_in(guards.inputs_of([turn], trees))))
+def first_array(visit: Visit, trees: list[ast.expr]) -> str:
+    return next(iter(guards.arrays_in(guards.inputs_of([visit], trees))))
 
 
-def uniform_guards(site: Site, turn: Turn, trees: list[ast.expr]) -> list[str]:
-    inputs = guards.inputs_of([turn], trees)
+def uniform_guards(site: Site, visit: Visit, trees: list[ast.expr]) -> list[str]:
+    inputs = guards.inputs_of([visit], trees)
     first, *others = guards.arrays_in(inputs)
-    terms = [*guards.plain_types(site, turn, inputs), *guards.dtypes(site, turn, inputs)]
+    terms = [*guards.plain_types(site, visit, inputs), *guards.dtypes(site, visit, inputs)]
     numbers = [
         p for p, x in inputs.items() if type(x) is Plain and isinstance(x.value, int | float)
     ]
-    xp = site.alias(turn, inputs[first].library)
+    xp = site.alias(visit, inputs[first].library)
     terms += [f"{xp}.result_type({', '.join([first, *numbers])}) == {first}.dtype"] * bool(numbers)
-    terms += [*guards.scalars(site, turn, inputs), *guards.in_c_order(inputs)]
+    terms += [*guards.scalars(site, visit, inputs), *guards.in_c_order(inputs)]
     return [*terms, *guards.ranks(inputs)[:1], *(f"{p}.shape == {first}.shape" for p in others)]
 
 
 class Layout:
     """The array that takes the place of a list of like items."""
 
-    def __init__(self, site: Site, turn: Turn, name: str, items: Any, way: str, count: str) -> None:
+    def __init__(
+        self, site: Site, visit: Visit, name: str, items: Any, way: str, count: str
+    ) -> None:
         if len({(x.shape, x.dtype) if type(x) is Array else None for x in items}) != 1:
             raise BlockedError("the items differ in shape")
         self.name, self.item, self._is_stacked = name, items[0], way == "stack"
-        self._xp, self._count = site.alias(turn, self.item.library), count
+        self._xp, self._count = site.alias(visit, self.item.library), count
 
     def allocation(self, like: str) -> str:
         shape = f"{self._count}, *{like}.shape"
@@ -180,10 +184,10 @@ def is_like(xp: str, item: str, terms: list[str]) -> str:
     return assertion([f"type({item}) is {xp}.ndarray", *terms], "", may_fold=False)
 
 
-def length_in(site: Site, loop: Turn, length: int) -> str:
+def length_in(site: Site, loop: Visit, length: int) -> str:
     """A length, spelt with a variable that the loop reads and leaves alone, if there is one."""
-    turns = {node.turn: None for node in site.nodes([loop])}
-    read = {getattr(tree, "id", "") for turn in turns for tree in turn.values}
+    visits = {node.visit: None for node in site.nodes([loop])}
+    read = {getattr(tree, "id", "") for visit in visits for tree in visit.values}
     for name in sorted(read & loop.before.keys() - writes(loop.statement)) if length > 4 else ():
         if type(x := loop.before[name]) is Array and x.shape[:1] == (length,):
             return f"len({name})"
@@ -197,22 +201,22 @@ class Appending:
     """A list that starts empty above a loop, which only appends arrays to it, in one place."""
 
     name: str
-    start: Turn
-    loop: Turn
-    adding: Turn  # the first run of the statement that appends
+    start: Visit
+    loop: Visit
+    adding: Visit  # the first run of the statement that appends
     item: ast.expr
-    later: list[Turn]  # the statements after the loop that mention it
+    later: list[Visit]  # the statements after the loop that mention it
 
     @property
-    def turns(self) -> list[Turn]:
+    def visits(self) -> list[Visit]:
         block = self.loop.block
         return block[block.index(self.start) : block.index([self.loop, *self.later][-1]) + 1]
 
     @property
     def changing(self) -> set[str]:
         """The names that are assigned between the list's start and the loop's end."""
-        turns = self.turns[: self.turns.index(self.loop) + 1]
-        return set().union(*(writes(turn.statement) for turn in turns))
+        visits = self.visits[: self.visits.index(self.loop) + 1]
+        return set().union(*(writes(visit.statement) for visit in visits))
 
     @property
     def is_regular(self) -> bool:
@@ -222,9 +226,9 @@ class Appending:
         return self.adding.parent is self.loop and not has_exit
 
 
-def appendings(site: Site, loop: Turn) -> Iterator[Appending]:
+def appendings(site: Site, loop: Visit) -> Iterator[Appending]:
     place = loop.block.index(loop)
-    for statement, turn in {t.statement: t for t in [*with_inner(loop)][::-1]}.items():
+    for statement, visit in {t.statement: t for t in [*with_inner(loop)][::-1]}.items():
         match statement:
             case ast.Expr(ast.Call(ast.Attribute(ast.Name(name), "append"), [item], [])):
                 earlier = [t for t in loop.block[:place] if name in mentions(t.statement)]
@@ -234,11 +238,11 @@ def appendings(site: Site, loop: Turn) -> Iterator[Appending]:
         if not (is_alone and earlier and ast.unparse(earlier[-1].statement) == f"{name} = []"):
             continue
         items = [t.values.get(item) for t in with_inner(loop) if t.statement is statement]
-        if turn.is_guarded or site.liveness(turn).is_captured(name, statement):
+        if visit.is_guarded or site.liveness(visit).is_captured(name, statement):
             continue
         later = [t for t in loop.block[place + 1 :] if name in mentions(t.statement)]
         if all(type(x) is Array and x.ndim and _is_settled(site, x) for x in items):
-            yield Appending(name, earlier[-1], loop, turn, item, later)
+            yield Appending(name, earlier[-1], loop, visit, item, later)
 
 
 def _is_settled(site: Site, x: Array) -> bool:
@@ -254,5 +258,5 @@ def _is_settled(site: Site, x: Array) -> bool:
 
 
 def _may_write(node: Node) -> bool:
-    callee = node.turn.values.get(getattr(node.tree, "func", None))
+    callee = node.visit.values.get(getattr(node.tree, "func", None))
     return Access.WRITES in node.access and callee != Library("builtins.sum")

@@ -17,7 +17,7 @@ from typing import Any
 
 from ..code.emit import BlockedError
 from ..code.text import assigned_name, is_simple
-from ..graph import Array, Turn
+from ..graph import Array, Visit
 from .change import Change
 from .fusion import Fusion, is_step
 from .kernel import is_fusable, reduction_under
@@ -32,15 +32,15 @@ def changes(site: Site) -> Iterator[Change]:
     if node.op != "kernel" and all(x.library != "cupy" for x in (*node.outputs, *node.inputs)):
         return
     tried: set[object] = set()
-    for turn in site.making_turns():
+    for visit in site.making_visits():
         count = 0
-        for turns, root in _stretches(site, turn):
-            if count == _MOST_OFFERED or (key := (turns[0], turns[-1], root)) in tried:
+        for visits, root in _stretches(site, visit):
+            if count == _MOST_OFFERED or (key := (visits[0], visits[-1], root)) in tried:
                 continue
             tried.add(key)
             for into in ("target", "input", None):
                 try:
-                    yield (change := Fusion(site, turns, root, into).change())
+                    yield (change := Fusion(site, visits, root, into).change())
                 except BlockedError as error:
                     site.reasons.append(str(error))
                     continue
@@ -49,19 +49,19 @@ def changes(site: Site) -> Iterator[Change]:
                     break
 
 
-def _stretches(site: Site, turn: Turn) -> Iterator[tuple[list[Turn], ast.expr | None]]:
+def _stretches(site: Site, visit: Visit) -> Iterator[tuple[list[Visit], ast.expr | None]]:
     """Runs of statements, longest first; each with the expression in its last that is fused.
 
     That is None where the last statement is a step of the kernel like the others.
     """
-    block = turn.block
+    block = visit.block
 
     def may_join(index: int) -> bool:
         statement, nodes = block[index].statement, site.nodes([block[index]])
         is_plain = is_simple(statement) or isinstance(statement, ast.FunctionDef)
         return is_plain and all(is_pure(node, block[0].start) for node in nodes)
 
-    here = first = last = low = high = block.index(turn)
+    here = first = last = low = high = block.index(visit)
     while first and here - first < _MOST_STATEMENTS and may_join(first - 1):
         first -= 1
     while last + 1 < len(block) and last - first < _MOST_STATEMENTS and may_join(last):
@@ -83,48 +83,48 @@ def _stretches(site: Site, turn: Turn) -> Iterator[tuple[list[Turn], ast.expr | 
                 yield from ((block[start : end + 1], root) for root in roots)
 
 
-def _endings(turn: Turn, *, is_alone: bool) -> Iterator[ast.expr | None]:
-    statement = turn.statement
+def _endings(visit: Visit, *, is_alone: bool) -> Iterator[ast.expr | None]:
+    statement = visit.statement
     whole: Any = getattr(statement, "value", None)
-    if is_step(turn):
+    if is_step(visit):
         yield None
-    if is_step(turn) and assigned_name(statement):
-        roots = (root for root in _roots(turn) if is_alone or root is whole)
-        yield from (root for root in roots if root is not whole or reduction_under(turn, root))
+    if is_step(visit) and assigned_name(statement):
+        roots = (root for root in _roots(visit) if is_alone or root is whole)
+        yield from (root for root in roots if root is not whole or reduction_under(visit, root))
         return
-    if _is_several_results(turn, whole):
+    if _is_several_results(visit, whole):
         yield whole
-    yield from _roots(turn)
-    is_variable = isinstance(whole, ast.Name) and type(turn.values[whole]) is Array
+    yield from _roots(visit)
+    is_variable = isinstance(whole, ast.Name) and type(visit.values[whole]) is Array
     if is_variable and not isinstance(statement, ast.Return | ast.Expr):
         yield whole
 
 
-def _is_several_results(turn: Turn, tree: Any) -> bool:
+def _is_several_results(visit: Visit, tree: Any) -> bool:
     """Whether it is a tuple of new arrays, such as `t * 2, t + v`."""
-    if not isinstance(tree, ast.Tuple) or not all(is_fusable(turn, item) for item in tree.elts):
+    if not isinstance(tree, ast.Tuple) or not all(is_fusable(visit, item) for item in tree.elts):
         return False
-    return len({turn.values[item].shape for item in tree.elts}) == 1
+    return len({visit.values[item].shape for item in tree.elts}) == 1
 
 
-def _roots(turn: Turn) -> list[ast.expr]:
+def _roots(visit: Visit) -> list[ast.expr]:
     """A statement's largest fusable expressions, the bulkiest first."""
     found: list[Any] = []
-    pending: list[Any] = [getattr(turn.statement, "value", None)]
+    pending: list[Any] = [getattr(visit.statement, "value", None)]
     for tree in filter(None, pending):
-        is_reduced = reduction_under(turn, tree) is not None
-        if is_reduced or is_fusable(turn, tree):
+        is_reduced = reduction_under(visit, tree) is not None
+        if is_reduced or is_fusable(visit, tree):
             found.append(tree)
-        if is_fusable(turn, tree) and not is_reduced:
-            pending += _leaves(turn, tree)
+        if is_fusable(visit, tree) and not is_reduced:
+            pending += _leaves(visit, tree)
         elif not isinstance(tree, _DEFERRING):
             pending += ast.iter_child_nodes(tree)
-    return sorted(found, key=lambda tree: -turn.nodes[reduction_under(turn, tree) or tree].bulk)[
+    return sorted(found, key=lambda tree: -visit.nodes[reduction_under(visit, tree) or tree].bulk)[
         :_MOST_ROOTS
     ]
 
 
-def _leaves(turn: Turn, tree: ast.expr) -> list[ast.expr]:
-    if not is_fusable(turn, tree):
+def _leaves(visit: Visit, tree: ast.expr) -> list[ast.expr]:
+    if not is_fusable(visit, tree):
         return [tree]
-    return [leaf for part in operands(turn, tree) for leaf in _leaves(turn, part)]
+    return [leaf for part in operands(visit, tree) for leaf in _leaves(visit, part)]

@@ -10,7 +10,7 @@ from ..code import emit
 from ..code.emit import BlockedError, code_of, indented, piece
 from ..code.liveness import mentions, reads, writes
 from ..code.text import FUNCTIONS, WIDTH, assigned_name, text_of, walk
-from ..graph import Array, Plain, Turn
+from ..graph import Array, Plain, Visit
 from ..model.rounding import is_float
 from ..ops.effect import broadcast, items
 from ..ops.table import ELEMENTWISE, OPERATORS
@@ -22,21 +22,21 @@ from .site import Site, is_pure, price_of_overwriting
 _WHY = f"# `{ONE}` is 1.0. It has each product rounded, as it is without this kernel."
 
 
-def is_step(turn: Turn) -> bool:
+def is_step(visit: Visit) -> bool:
     """Whether a statement can be a line of a kernel."""
-    statement: Any = turn.statement
+    statement: Any = visit.statement
     if isinstance(statement, ast.AugAssign):
         is_named = isinstance(statement.target, ast.Name)
-        return is_named and type(turn.values.get(statement.target)) is Array
+        return is_named and type(visit.values.get(statement.target)) is Array
     if not assigned_name(statement):
         return False
-    callee = getattr(turn.values.get(getattr(statement.value, "func", None)), "tree", None)
-    return is_fusable(turn, statement.value) or any(t.statement is callee for t in turn.block)
+    callee = getattr(visit.values.get(getattr(statement.value, "func", None)), "tree", None)
+    return is_fusable(visit, statement.value) or any(t.statement is callee for t in visit.block)
 
 
-def _may_outgrow(turn: Turn) -> bool:
+def _may_outgrow(visit: Visit) -> bool:
     """Whether it may be a `+=` of ours. It must raise for a larger operand; no kernel does."""
-    target, text = getattr(turn.statement, "target", None), turn.text
+    target, text = getattr(visit.statement, "target", None), visit.text
 
     def updates(tree: ast.AST) -> int:
         targets = (node.target for node in walk(tree) if isinstance(node, ast.AugAssign))
@@ -51,13 +51,13 @@ class Fusion:
     def __init__(
         self,
         site: Site,
-        turns: list[Turn],
+        visits: list[Visit],
         root: ast.expr | None,
         into: Literal["target", "input"] | None,
     ) -> None:
-        self.site, self.turns, self.root, self.into = site, turns, root, into
-        self.first, self.last, self.text = turns[0], turns[-1], turns[0].text
-        self.statements = [turn.statement for turn in turns]
+        self.site, self.visits, self.root, self.into = site, visits, root, into
+        self.first, self.last, self.text = visits[0], visits[-1], visits[0].text
+        self.statements = [visit.statement for visit in visits]
         self.target = self._target() if into == "target" else None
         if into == "input" and root:
             raise BlockedError
@@ -66,11 +66,11 @@ class Fusion:
         except BlockedError:
             self.xp = emit.unused("cp cupy", site.notebook.taken, mentions(self.text.tree))
             self.imports = f"import cupy as {self.xp}\n\n".replace("cupy as cupy\n", "cupy\n")
-        self._joinable = contractible(site.nodes(turns))
+        self._joinable = contractible(site.nodes(visits))
         is_magnified = bool(self._joinable) and site.magnifier(self._joinable, is_slight=True)
         rounded = {node.tree for node in self._joinable} if is_magnified else set()
-        self.kernel = Kernel(site, turns, self.xp, rounded)
-        self.ahead: list[Turn] = []  # statements among the steps that stay outside
+        self.kernel = Kernel(site, visits, self.xp, rounded)
+        self.ahead: list[Visit] = []  # statements among the steps that stay outside
         self.price = self.overwrites = ""
         views = (n for s in self.statements for n in walk(s) if isinstance(n, ast.Subscript))
         self._viewed = {getattr(view.value, "id", None) for view in views}
@@ -89,20 +89,20 @@ class Fusion:
 
     def _read(self) -> None:
         kernel, last, computed = self.kernel, self.last, self.kernel.computed.keys()
-        for turn in self.turns[: -1 if self.root else None]:
-            statement: Any = turn.statement
+        for visit in self.visits[: -1 if self.root else None]:
+            statement: Any = visit.statement
             if isinstance(statement, ast.FunctionDef):
-                kernel.define(turn)
+                kernel.define(visit)
             elif isinstance(statement, ast.Delete) and reads(statement) <= computed:
                 continue
-            elif self._is_inside(turn):
-                kernel.step(turn)
-            elif mentions(statement) & computed or writes(statement) & self._read_above(turn):
+            elif self._is_inside(visit):
+                kernel.step(visit)
+            elif mentions(statement) & computed or writes(statement) & self._read_above(visit):
                 raise BlockedError
             else:
-                self.ahead.append(turn)
-        steps = self.turns[: -1 if self.root else None]
-        if any(_may_outgrow(turn) for turn in steps if turn not in self.ahead):
+                self.ahead.append(visit)
+        steps = self.visits[: -1 if self.root else None]
+        if any(_may_outgrow(visit) for visit in steps if visit not in self.ahead):
             raise BlockedError
         if self.root:
             outside = set(walk(last.statement)) - set(walk(self.root))
@@ -111,23 +111,23 @@ class Fusion:
                 raise BlockedError
             kernel.finish(last, self.root)
         start, end = self.first.start, last.times[self.root][1] if self.root else last.end
-        moved = self.site.profile.graph.nodes[start:end] if self.turns[1:] else []
+        moved = self.site.profile.graph.nodes[start:end] if self.visits[1:] else []
         if not all(is_pure(node, start, may_draw=not self.ahead) for node in moved):
             raise BlockedError
-        if any(node.writes for turn in self.ahead for node in self.site.nodes([turn])):
+        if any(node.writes for visit in self.ahead for node in self.site.nodes([visit])):
             raise BlockedError
 
-    def _read_above(self, turn: Turn) -> set[str]:
+    def _read_above(self, visit: Visit) -> set[str]:
         """The names that the kernel's steps above a statement mention, or their callees read."""
-        steps = (t for t in self.turns[: self.turns.index(turn)] if t not in self.ahead)
+        steps = (t for t in self.visits[: self.visits.index(visit)] if t not in self.ahead)
         return set(self.kernel.mentioned).union(*map(self.site.reads, steps))
 
-    def _is_inside(self, turn: Turn) -> bool:
+    def _is_inside(self, visit: Visit) -> bool:
         """A step stays outside the kernel if a later one takes a view of its result."""
-        statement: Any = turn.statement
+        statement: Any = visit.statement
         computed, name = self.kernel.computed.keys(), assigned_name(statement)
-        if not is_step(turn) or not name:
-            return is_step(turn) and statement.target.id in computed
+        if not is_step(visit) or not name:
+            return is_step(visit) and statement.target.id in computed
         return bool(mentions(statement) & computed) or name not in self._viewed
 
     def _outputs(self) -> list[str]:
@@ -139,10 +139,10 @@ class Fusion:
             name
             for name in computed
             if name in last.after and name != again
-            if liveness.is_needed(name, statements) or site.would_show_through(self.turns, name)
+            if liveness.is_needed(name, statements) or site.would_show_through(self.visits, name)
         ]
-        frames = {node.turn.frame for node in site.nodes(self.turns)} - {self.first.frame}
-        calls_out = self.turns[1:] and any(frame.tree not in statements for frame in frames)
+        frames = {node.visit.frame for node in site.nodes(self.visits)} - {self.first.frame}
+        calls_out = self.visits[1:] and any(frame.tree not in statements for frame in frames)
         if calls_out and any(liveness.is_captured(name, statements[-1]) for name in computed):
             raise BlockedError
         if bool(found) == bool(self.root) or any(type(computed[n]) is not Array for n in found):
@@ -176,14 +176,14 @@ class Fusion:
             and "max" not in reduction.op
             and "min" not in reduction.op
         )
-        lines = [code_of(self.text, [turn.statement]) for turn in self.ahead]
+        lines = [code_of(self.text, [visit.statement]) for visit in self.ahead]
         removes = {name for name in kernel.computed if name in last.after} - set(outputs)
         removes -= writes(last.statement) if self.root else set()
         where = f", which writes into `{piece(self.text, self.target)}`" if self.target else ""
         return Change(
             "fuse",
             f"Fuse {kernel.operations} steps into one kernel{where}.",
-            self.turns,
+            self.visits,
             "\n".join([*lines, self._call(name, arguments, outputs)]),
             self._guards(written, len(results)),
             helper,
@@ -193,7 +193,7 @@ class Fusion:
             reorders=bool(kernel.reduction),
             rounds=[reduction] if reduction and is_summed else [],
             may_round=[
-                n for n in self.site.nodes(self.turns) if n.op in ELEMENTWISE and is_float(n)
+                n for n in self.site.nodes(self.visits) if n.op in ELEMENTWISE and is_float(n)
             ],
         )
 
@@ -296,12 +296,12 @@ class Fusion:
     def _guards(self, written: Array | None, results: int) -> list[str]:
         """Fused code takes a number or a small integer for another type than plain code does."""
         site, first, overwrites = self.site, self.first, self.into == "input"
-        within = [*self.kernel.trees.values(), *(turn.statement for turn in self.ahead)]
-        used = guards.inputs_of(self.turns, within)
+        within = [*self.kernel.trees.values(), *(visit.statement for visit in self.ahead)]
+        used = guards.inputs_of(self.visits, within)
         arrays = {p: x for p, x in guards.arrays_in(used).items() if x.library == "cupy"}
         typed = {path: x for path, x in used.items() if path in arrays or type(x) is not Array}
         if not overwrites and not any(
-            n.numbers for n in site.nodes(self.turns) if n.op in ELEMENTWISE
+            n.numbers for n in site.nodes(self.visits) if n.op in ELEMENTWISE
         ):
             own = {path for path, x in arrays.items() if site.is_private(first, path, x)}
             typed = {path: x for path, x in typed.items() if path not in own}

@@ -26,7 +26,7 @@ from ..code.emit import BlockedError, code_of, operand, piece
 from ..code.liveness import bound, mentions, reads
 from ..code.reflection import own_modules
 from ..code.text import MARK, Edit, is_simple, walk
-from ..graph import Access, Array, Closure, Node, Plain, Turn, parts, top_turns
+from ..graph import Access, Array, Closure, Node, Plain, Visit, parts, top_visits
 from ..interpret import escape
 from ..interpret.deeds import is_shown
 from ..interpret.machine import buffers_in
@@ -46,7 +46,7 @@ class _WholeError(Exception):
 
 
 def changes(site: Site) -> Iterator[Change]:
-    uses = Uses(top_turns(site.profile.graph)[0].text)
+    uses = Uses(top_visits(site.profile.graph)[0].text)
     for first in _starts(site):
         for takes_views in (True, False):
             whole: set[str] = set()
@@ -59,8 +59,8 @@ def changes(site: Site) -> Iterator[Change]:
                         whole.update(error.args)
 
 
-def _top(node: Node) -> Turn:
-    return list(node.turn.outwards())[-1]
+def _top(node: Node) -> Visit:
+    return list(node.visit.outwards())[-1]
 
 
 def _is_a_change(node: Node, since: int) -> bool:
@@ -76,28 +76,28 @@ def _is_large(site: Site, x: Any) -> bool:
     return type(x) is Array and x.nbytes * 2 >= site.aim.tile_bytes and bool(x.buffer.size)
 
 
-def _starts(site: Site) -> list[Turn]:
+def _starts(site: Site) -> list[Visit]:
     """The statements that compute what is live at the high point, and what that is made from."""
     nodes = site.profile.graph.nodes
     live = (b for b in site.profile.live_at(site.node) if b.size * 2 >= site.aim.tile_bytes)
     found = list(dict.fromkeys(_top(nodes[buffer.born]) for buffer in live))[:_MOST_STARTS]
-    for turn in found:
-        inputs = (x for node in site.nodes([turn]) for x in node.inputs if _is_large(site, x))
-        makers = (_top(nodes[x.buffer.born]) for x in inputs) if site.is_pure([turn]) else ()
+    for visit in found:
+        inputs = (x for node in site.nodes([visit]) for x in node.inputs if _is_large(site, x))
+        makers = (_top(nodes[x.buffer.born]) for x in inputs) if site.is_pure([visit]) else ()
         found += [maker for maker in dict.fromkeys(makers) if maker not in found]
-    pure = (turn for turn in found if is_simple(turn.statement) and site.is_pure([turn]))
-    return sorted(pure, key=lambda turn: turn.number)[:_MOST_STARTS]
+    pure = (visit for visit in found if is_simple(visit.statement) and site.is_pure([visit]))
+    return sorted(pure, key=lambda visit: visit.number)[:_MOST_STARTS]
 
 
 class _Gathering:
     def __init__(
-        self, site: Site, uses: Uses, first: Turn, whole: set[str], takes_views: bool
+        self, site: Site, uses: Uses, first: Visit, whole: set[str], takes_views: bool
     ) -> None:
         self.site, self.uses, self.first, self.text = site, uses, first, first.text
         self.whole, self.takes_views, self.name = whole, takes_views, site.namer(first)
         self.chain: set[str] = set()  # the large arrays that are to be tiled together
-        self.moved: list[Turn] = [first]
-        self.staying: dict[Turn, Set[str]] = {}  # with the names that each still mentions
+        self.moved: list[Visit] = [first]
+        self.staying: dict[Visit, Set[str]] = {}  # with the names that each still mentions
         self.lines: list[tuple[int, str]] = []  # what comes up, each with its turn's number
         self.ahead: list[str] = []
         self.named: dict[str, str] = {}  # by the code of the expression
@@ -108,86 +108,88 @@ class _Gathering:
         block, first = self.first.block, self.first
         self._note(first)
         last = start = block.index(first)
-        for index, turn in enumerate(block[start + 1 : start + _MOST_STATEMENTS], start + 1):
+        for index, visit in enumerate(block[start + 1 : start + _MOST_STATEMENTS], start + 1):
             if not self.chain:
                 break
-            self.staying[turn] = self.uses.mentions(turn.statement)
-            if used := self.staying[turn] & self.chain:
+            self.staying[visit] = self.uses.mentions(visit.statement)
+            if used := self.staying[visit] & self.chain:
                 try:
-                    self._bring_up(turn) if self._can_move(turn) else self._take_from(turn)
+                    self._bring_up(visit) if self._can_move(visit) else self._take_from(visit)
                 except BlockedError:
                     raise _WholeError(*used) from None
                 last = index
-            if turn in self.staying and (bound(turn.statement) or self._disturbs(turn, set())):
+            if visit in self.staying and (bound(visit.statement) or self._disturbs(visit, set())):
                 self.named.clear()
-        turns = block[start : last + 1]
-        if all(turn in self.moved for turn in turns):
+        visits = block[start : last + 1]
+        if all(visit in self.moved for visit in visits):
             raise BlockedError
         head = code_of(self.text, [first.statement])
-        rest = self.text.between(self._end(first), self._end(turns[-1]), self._all_edits())
+        rest = self.text.between(self._end(first), self._end(visits[-1]), self._all_edits())
         lines = [*self.ahead, head, *(line for _, line in sorted(self.lines, key=lambda p: p[0]))]
         code = "\n".join(lines) + rest
         message = f"Compute all that is needed from `{min(bound(first.statement))}` in one place."
-        return Change(KIND, message, turns, code, self.guards, prepares=True, computes=False)
+        return Change(KIND, message, visits, code, self.guards, prepares=True, computes=False)
 
     def _all_edits(self) -> list[Edit]:
         """They also take out the statements that have moved."""
         text, edits = self.text, list(self.edits)
-        for turn in self.moved[1:]:
-            start = self._end(turn) - len(self._whole_code(turn)) - 1
-            is_cell = bool(MARK.fullmatch(text.lines[text.first_line(turn.statement) - 3]))
+        for visit in self.moved[1:]:
+            start = self._end(visit) - len(self._whole_code(visit)) - 1
+            is_cell = bool(MARK.fullmatch(text.lines[text.first_line(visit.statement) - 3]))
             remark = "\n# What stood here has moved up, to save memory."
-            edits.append(Edit(start, self._end(turn), remark * is_cell))
+            edits.append(Edit(start, self._end(visit), remark * is_cell))
         return edits
 
-    def _end(self, turn: Turn) -> int:
-        line = turn.statement.end_lineno or 0
+    def _end(self, visit: Visit) -> int:
+        line = visit.statement.end_lineno or 0
         return len(self.text.span(1, line))
 
-    def _whole_code(self, turn: Turn) -> str:
-        return self.text.span(self.text.first_line(turn.statement), turn.statement.end_lineno or 0)
+    def _whole_code(self, visit: Visit) -> str:
+        return self.text.span(
+            self.text.first_line(visit.statement), visit.statement.end_lineno or 0
+        )
 
-    def _note(self, turn: Turn) -> None:
-        own = bound(turn.statement)
-        large = {name for name in own if _is_large(self.site, turn.after.get(name))}
+    def _note(self, visit: Visit) -> None:
+        own = bound(visit.statement)
+        large = {name for name in own if _is_large(self.site, visit.after.get(name))}
         self.chain = (self.chain - own) | (large - self.whole)
         self.named.clear()
 
-    def _can_move(self, turn: Turn) -> bool:
-        statement = turn.statement
+    def _can_move(self, visit: Visit) -> bool:
+        statement = visit.statement
         kinds = (ast.Assign, ast.AugAssign, ast.Expr, ast.Delete, ast.For, ast.FunctionDef)
         is_plain = isinstance(statement, kinds) and "__magic__" not in mentions(statement)
         is_plain |= is_guard(statement)
-        nodes = self.site.nodes([turn])
+        nodes = self.site.nodes([visit])
         is_own = all(self._is_ours(node.writes) for node in nodes if node.writes)
-        is_quiet = all(node.writes or is_pure(node, turn.start) for node in nodes)
+        is_quiet = all(node.writes or is_pure(node, visit.start) for node in nodes)
         made = bound(statement).union(*(bound(other.statement) for other in self.moved))
-        is_quiet &= isinstance(statement, ast.FunctionDef) or self._changes_only(turn, made)
+        is_quiet &= isinstance(statement, ast.FunctionDef) or self._changes_only(visit, made)
         return is_plain and is_own and is_quiet and self.text.owns_its_lines(statement)
 
     def _is_ours(self, x: Array) -> bool:
         maker = _top(self.site.profile.graph.nodes[x.buffer.born])
         return x.buffer.is_new and (maker in self.moved or maker is list(self.staying)[-1])
 
-    def _bring_up(self, turn: Turn) -> None:
-        statement, nodes = turn.statement, self.site.nodes([turn])
+    def _bring_up(self, visit: Visit) -> None:
+        statement, nodes = visit.statement, self.site.nodes([visit])
         written = {node.writes.buffer for node in nodes if node.writes}
-        holders = (name for name, x in turn.before.items() if written & {*buffers_in(x)})
+        holders = (name for name, x in visit.before.items() if written & {*buffers_in(x)})
         self._pass_over(
-            turn, self.staying[turn], bound(statement).union(holders if written else ())
+            visit, self.staying[visit], bound(statement).union(holders if written else ())
         )
-        del self.staying[turn]
-        self.moved.append(turn)
-        self.lines.append((turn.number, self._whole_code(turn)))
-        self._note(turn)
+        del self.staying[visit]
+        self.moved.append(visit)
+        self.lines.append((visit.number, self._whole_code(visit)))
+        self._note(visit)
 
-    def _pass_over(self, turn: Turn, read: Set[str], changed: Set[str]) -> None:
+    def _pass_over(self, visit: Visit, read: Set[str], changed: Set[str]) -> None:
         """Raise unless some code can pass the statements that stay. Bring up what it needs."""
         if (read | changed) & self.uses.captured & self.chain or changed & self.uses.captured:
             raise BlockedError
-        values = [turn.before.get(name) for name in read]
+        values = [visit.before.get(name) for name in read]
         calls = any(type(x) in (Closure, Object) for x in parts(values))
-        for other in [other for other in self.staying if other.number < turn.number]:
+        for other in [other for other in self.staying if other.number < visit.number]:
             if other not in self.staying:
                 continue
             own = bound(other.statement)
@@ -200,7 +202,7 @@ class _Gathering:
             elif self.staying[other] & changed or self._disturbs(other, read):
                 raise BlockedError
 
-    def _disturbs(self, other: Turn, read: Set[str]) -> bool:
+    def _disturbs(self, other: Visit, read: Set[str]) -> bool:
         """Whether a statement may change what some later code reads."""
         statement = other.statement
         steers = any(
@@ -219,37 +221,37 @@ class _Gathering:
             return True
         return any(_is_a_change(node, other.start) for node in self.site.nodes([other]))
 
-    def _changes_only(self, turn: Turn, names: Set[str]) -> bool:
+    def _changes_only(self, visit: Visit, names: Set[str]) -> bool:
         """Whether it changes at most these arrays, some numbers and the random state."""
-        if (changed := self.site.mutated([turn])) is None:
+        if (changed := self.site.mutated([visit])) is None:
             return False
         others = changed - names - {RANDOM_STATE}
-        return all(type(turn.before.get(name)) is Plain for name in others)
+        return all(type(visit.before.get(name)) is Plain for name in others)
 
-    def _take_from(self, turn: Turn) -> None:
+    def _take_from(self, visit: Visit) -> None:
         """Name the small values that a statement works out from the chain."""
-        statement = turn.statement
+        statement = visit.statement
         if not is_simple(statement) or "__magic__" in mentions(statement):
             raise BlockedError
         if (self.uses.mentions(statement) - mentions(statement)) & self.chain:
             raise BlockedError
         parents = {child: n for n in walk(statement) for child in ast.iter_child_nodes(n)}
         names = (n for n in walk(statement) if isinstance(n, ast.Name) and n.id in self.chain)
-        found = list(dict.fromkeys(self._small(turn, name, parents) for name in names))
+        found = list(dict.fromkeys(self._small(visit, name, parents) for name in names))
         for tree in found:
             if not any(tree is not other and tree in walk(other) for other in found):
-                self.edits.append(self.text.replace(tree, self._name_for(turn, tree)))
-        self.staying[turn] = self.staying[turn] - self.chain
+                self.edits.append(self.text.replace(tree, self._name_for(visit, tree)))
+        self.staying[visit] = self.staying[visit] - self.chain
 
-    def _small(self, turn: Turn, tree: Any, parents: dict[ast.AST, ast.AST]) -> ast.expr:
+    def _small(self, visit: Visit, tree: Any, parents: dict[ast.AST, ast.AST]) -> ast.expr:
         """The innermost expression around a use whose value is small."""
         while isinstance(tree, ast.expr | ast.keyword):
-            value = turn.values.get(tree)
+            value = visit.values.get(tree)
             is_plain = all(type(x) in (Plain, tuple) for x in parts(value))
             if is_plain or (type(value) is Array and value.nbytes * 2 < self.site.aim.tile_bytes):
                 break
             tree = parents[tree]
-        if not isinstance(tree, ast.expr) or is_conditional(turn.statement, tree):
+        if not isinstance(tree, ast.expr) or is_conditional(visit.statement, tree):
             raise BlockedError
         after = self.text.text[self.text.end(tree) :][:8].lstrip()
         is_spelt = ast.dump(ast.parse(f"({self.text.of(tree)})", mode="eval").body) == ast.dump(
@@ -259,14 +261,14 @@ class _Gathering:
             raise BlockedError
         return tree
 
-    def _name_for(self, turn: Turn, tree: ast.expr) -> str:
+    def _name_for(self, visit: Visit, tree: ast.expr) -> str:
         if (code := piece(self.text, tree)) in self.named:
             return self.named[code]
-        nodes, value = self.site.profile.graph.nodes[slice(*turn.times[tree])], turn.values[tree]
-        if not all(is_pure(node, nodes[0].time) and node.turn is turn for node in nodes):
+        nodes, value = self.site.profile.graph.nodes[slice(*visit.times[tree])], visit.values[tree]
+        if not all(is_pure(node, nodes[0].time) and node.visit is visit for node in nodes):
             raise BlockedError
-        earlier = self.site.profile.graph.nodes[turn.start : turn.times[tree][0]]
-        if any(_is_a_change(node, turn.start) for node in earlier):
+        earlier = self.site.profile.graph.nodes[visit.start : visit.times[tree][0]]
+        if any(_is_a_change(node, visit.start) for node in earlier):
             raise BlockedError
         subject = min(reads(tree) & self.chain)
         verb = getattr(getattr(tree, "func", tree), "attr", None) or getattr(
@@ -275,15 +277,15 @@ class _Gathering:
         name = self.name(f"{subject}_{verb}")
         if not getattr(value, "ndim", 0):  # two arrays must stay two
             self.named[code] = name
-        if type(value) is not Array and (found := answer(self.site, self.first, turn, tree)):
+        if type(value) is not Array and (found := answer(self.site, self.first, visit, tree)):
             self.ahead.append(f"{name} = {found[0]}")
             self.guards += found[1]
             return name
         if type(value) is Array and value.buffer.born < nodes[0].time:
-            is_kept = not is_shown(turn) or self.site.mutated([turn]) != set()
+            is_kept = not is_shown(visit) or self.site.mutated([visit]) != set()
             if is_kept or not self.takes_views:
                 raise BlockedError
             code = f"{operand(code)}.copy()"
-        self._pass_over(turn, reads(tree), set())
-        self.lines.append((turn.number, f"{name} = {code}"))
+        self._pass_over(visit, reads(tree), set())
+        self.lines.append((visit.number, f"{name} = {code}"))
         return name

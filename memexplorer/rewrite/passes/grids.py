@@ -6,7 +6,7 @@ from typing import Any
 from ..code.emit import BlockedError, operand, piece
 from ..code.liveness import mentions
 from ..code.text import Lines, is_simple, walk
-from ..graph import Node, Turn
+from ..graph import Node, Visit
 from ..interpret.escape import has_escaped
 from ..interpret.machine import buffers_in
 from ..ops.table import ELEMENTWISE, ROWS
@@ -19,65 +19,71 @@ _COMPUTING = (ast.BinOp, ast.UnaryOp, ast.Compare, ast.Call)
 _MESSAGE = "Make the grid out of views."
 
 
-def spread(site: Site, turn: Turn, tree: Any, node: Node) -> Spelling | None:
+def spread(site: Site, visit: Visit, tree: Any, node: Node) -> Spelling | None:
     """`tile` or `repeat` of an axis of length 1, if an elementwise step is all that reads it."""
-    (x,), (out,), text = node.inputs, node.outputs, turn.text
-    users = [user for user in site.nodes([turn]) if out in user.inputs]
-    if len(users) != 1 or users[0].op not in (*ELEMENTWISE, "copyto") or users[0].turn is not turn:
+    (x,), (out,), text = node.inputs, node.outputs, visit.text
+    users = [user for user in site.nodes([visit]) if out in user.inputs]
+    if (
+        len(users) != 1
+        or users[0].op not in (*ELEMENTWISE, "copyto")
+        or users[0].visit is not visit
+    ):
         return None
     lengths = (1,) * (out.ndim - x.ndim) + x.shape
     if any(m not in (1, n) for m, n in zip(lengths, out.shape, strict=True)):
         return None
     if users[0].writes is out or ROWS[users[0].op].may_alias:
         return None
-    source, *given = arguments(turn, tree) + [keyword.value for keyword in tree.keywords]
+    source, *given = arguments(visit, tree) + [keyword.value for keyword in tree.keywords]
     counts = [piece(text, part) for part in getattr(given[0], "elts", ())]
     if node.op == "repeat" and len(given) == 2 and not mentions(given[1]):
         counts = ["1"] * out.ndim
         counts[ast.literal_eval(given[1])] = piece(text, given[0])
     if len(counts) != out.ndim:
         return None
-    xp, code = site.alias(turn, x.library), piece(text, source)
-    terms = guards.in_c_order(guards.inputs_of([turn], [users[0].tree]))
+    xp, code = site.alias(visit, x.library), piece(text, source)
+    terms = guards.in_c_order(guards.inputs_of([visit], [users[0].tree]))
     repeats = f"({', '.join(counts)}{',' * (out.ndim == 1)})"
     view = f"{xp}.broadcast_to({code}, {xp}.broadcast_shapes({operand(code)}.shape, {repeats}))"
     return Spelling(view, f"Broadcast `{code}` in place of copying it.", terms)
 
 
-def meshgrid(site: Site, turn: Turn, tree: Any, node: Node) -> Spelling | None:
+def meshgrid(site: Site, visit: Visit, tree: Any, node: Node) -> Spelling | None:
     if any(keyword.arg in ("copy", None) for keyword in tree.keywords):
         return None
-    _readers(site, turn, node)
-    code = piece(turn.text, tree).removesuffix(")").rstrip(", ")
+    _readers(site, visit, node)
+    code = piece(visit.text, tree).removesuffix(")").rstrip(", ")
     return Spelling(f"{code}, copy=False)", _MESSAGE, [])
 
 
-def mgrid(site: Site, turn: Turn, tree: Any, node: Node) -> Spelling | None:
-    _readers(site, turn, node)
-    xp = site.alias(turn, node.outputs[0].library)
-    code = piece(turn.text, tree, [turn.text.replace(tree.value, f"{xp}.ogrid")])
+def mgrid(site: Site, visit: Visit, tree: Any, node: Node) -> Spelling | None:
+    _readers(site, visit, node)
+    xp = site.alias(visit, node.outputs[0].library)
+    code = piece(visit.text, tree, [visit.text.replace(tree.value, f"{xp}.ogrid")])
     return Spelling(f"{xp}.broadcast_arrays(*{code})", _MESSAGE, [])
 
 
-def _readers(site: Site, turn: Turn, node: Node) -> list[Turn]:
+def _readers(site: Site, visit: Visit, node: Node) -> list[Visit]:
     """The later statements that mention a grid's variables. It raises unless they only compute."""
-    match turn.statement:
+    match visit.statement:
         case ast.Assign([ast.Tuple(targets)], node.tree) if all(hasattr(t, "id") for t in targets):
             names = set().union(*map(mentions, targets))
         case _:
             raise BlockedError
-    users = [t for t in turn.block[turn.block.index(turn) + 1 :] if mentions(t.statement) & names]
-    statements = [each.statement for each in (turn, *users)]
+    users = [
+        t for t in visit.block[visit.block.index(visit) + 1 :] if mentions(t.statement) & names
+    ]
+    statements = [each.statement for each in (visit, *users)]
     for name in sorted(names):
-        if not users or site.liveness(turn).is_needed(name, statements):
+        if not users or site.liveness(visit).is_needed(name, statements):
             raise BlockedError(f"`{name}` is needed afterwards")
-    between = turn.block[turn.block.index(turn) + 1 : turn.block.index(users[-1]) + 1]
+    between = visit.block[visit.block.index(visit) + 1 : visit.block.index(users[-1]) + 1]
     are_unshared = all(site.is_unshared(user, name) for name in names for user in users)
     changed = site.mutated(between)
-    if not are_unshared or changed is None or changed & mentions(turn.statement):
+    if not are_unshared or changed is None or changed & mentions(visit.statement):
         raise BlockedError
     buffers, sources = {x.buffer for x in node.outputs}, {x.buffer for x in node.inputs}
-    for step in site.profile.graph.nodes[turn.end : users[-1].end]:
+    for step in site.profile.graph.nodes[visit.end : users[-1].end]:
         is_plain = not ROWS[step.op].may_alias if step.op in ROWS else step.op in ("load", "view")
         is_plain &= not step.combine  # on a view it would add in another order
         is_plain &= not any(x.buffer.may_be & buffers for x in step.outputs)
@@ -85,7 +91,7 @@ def _readers(site: Site, turn: Turn, node: Node) -> list[Turn]:
             raise BlockedError
         if not is_plain and any(x.buffer in buffers for x in step.inputs):
             raise BlockedError
-    holders = {hold.name for b in buffers for hold in b.holds if hold.frame is turn.frame}
+    holders = {hold.name for b in buffers for hold in b.holds if hold.frame is visit.frame}
     if holders - names or any(has_escaped(buffer, users[-1].end) for buffer in buffers):
         raise BlockedError
     left = (t.values.get(getattr(t.statement, "value", None)) for u in users for t in with_inner(u))
@@ -97,10 +103,10 @@ def _readers(site: Site, turn: Turn, node: Node) -> list[Turn]:
     return users
 
 
-def delete_the_views(site: Site, turn: Turn, change: Change) -> None:
+def delete_the_views(site: Site, visit: Visit, change: Change) -> None:
     """Nobody may write into a broadcast view later, taking it for the array that it replaces."""
-    statement: Any = turn.statement
-    last, text = _readers(site, turn, turn.nodes[statement.value])[-1].statement, turn.text
+    statement: Any = visit.statement
+    last, text = _readers(site, visit, visit.nodes[statement.value])[-1].statement, visit.text
     is_shown = isinstance(last, ast.Expr) and last is text.tree.body[-1]
     if is_shown or (is_simple(last) and not text.owns_its_lines(last)):
         raise BlockedError

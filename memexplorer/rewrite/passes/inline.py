@@ -18,7 +18,7 @@ from ..code import emit
 from ..code.emit import code_of, operand, piece
 from ..code.liveness import mentions, reads, writes
 from ..code.text import assigned_name, is_simple, walk
-from ..graph import Turn
+from ..graph import Visit
 from ..interpret.escape import has_escaped
 from ..ops.table import ELEMENTWISE
 from .axis import is_conditional
@@ -38,42 +38,42 @@ _PATTERNS = {
 
 
 def changes(site: Site) -> Iterator[Change]:
-    for turn in site.making_turns():
-        if (name := assigned_name(turn.statement)) and (change := _inlined(site, turn, name)):
+    for visit in site.making_visits():
+        if (name := assigned_name(visit.statement)) and (change := _inlined(site, visit, name)):
             yield change
 
 
 def openings(site: Site) -> Iterator[Change]:
     """Only where the maker and its user together are a pattern of the masks or the algebra."""
-    for turn in site.making_turns():
+    for visit in site.making_visits():
         name, maker = (
-            assigned_name(turn.statement),
-            turn.nodes.get(getattr(turn.statement, "value", 0)),
+            assigned_name(visit.statement),
+            visit.nodes.get(getattr(visit.statement, "value", 0)),
         )
         if not (name and maker and maker.allocated and maker.op in _PATTERNS):
             continue
-        later, made = site.nodes(turn.block[turn.block.index(turn) :]), maker.outputs[0].buffer
+        later, made = site.nodes(visit.block[visit.block.index(visit) :]), maker.outputs[0].buffer
         users = [n.op for n in later if n.op != "load" and made in [x.buffer for x in n.inputs]]
         is_pattern = len(users) == 1 and users[0] in _PATTERNS[maker.op]
-        if is_pattern and (change := _inlined(site, turn, name)):
+        if is_pattern and (change := _inlined(site, visit, name)):
             yield change
 
 
-def _inlined(site: Site, turn: Turn, name: str) -> Change | None:
-    text, later = turn.text, turn.block[turn.block.index(turn) + 1 :]
-    maker: Any = turn.statement
+def _inlined(site: Site, visit: Visit, name: str) -> Change | None:
+    text, later = visit.text, visit.block[visit.block.index(visit) + 1 :]
+    maker: Any = visit.statement
     users, code = [t for t in later if name in mentions(t.statement)], piece(text, maker.value)
-    if not users or name in reads(maker) or not site.gives_new(turn) or len(code) > _LONGEST:
+    if not users or name in reads(maker) or not site.gives_new(visit) or len(code) > _LONGEST:
         return None
     is_replaced = assigned_name(users[0].statement) == name  # as in `a = …; a = a.sum()`
-    turns = [turn, *later[: later.index(users[0 if is_replaced else -1]) + 1]]
-    others = [each.statement for each in turns[1:]]
+    visits = [visit, *later[: later.index(users[0 if is_replaced else -1]) + 1]]
+    others = [each.statement for each in visits[1:]]
     uses = [(s, n) for s in others for n in walk(s) if isinstance(n, ast.Name) and n.id == name]
     uses = [(s, n) for s, n in uses if isinstance(n.ctx, ast.Load) or not is_replaced]
     if not uses:
         return None
-    is_cheap = all(node.op in ("load", "view", *ELEMENTWISE) for node in site.nodes([turn]))
-    if len(uses) > (_MOST_USES if is_cheap else 1) or not _may_move(site, turns, name, uses):
+    is_cheap = all(node.op in ("load", "view", *ELEMENTWISE) for node in site.nodes([visit]))
+    if len(uses) > (_MOST_USES if is_cheap else 1) or not _may_move(site, visits, name, uses):
         return None
     edits = []
     for statement, use in uses:
@@ -82,20 +82,20 @@ def _inlined(site: Site, turn: Turn, name: str) -> Change | None:
         edits.append(text.replace(use, code if is_loose else operand(code)))
     between = (line.strip() for line in text.lines[maker.end_lineno : others[0].lineno - 1])
     lines = [*emit.comments_in(text, maker), *filter(None, between), code_of(text, others, edits)]
-    change = Change("inline", f"Compute `{name}` where it is used.", turns, "\n".join(lines))
+    change = Change("inline", f"Compute `{name}` where it is used.", visits, "\n".join(lines))
     change.removes, change.prepares = (
-        {name} if site.is_top_level(turn) and not is_replaced else set(),
+        {name} if site.is_top_level(visit) and not is_replaced else set(),
         True,
     )
     return change
 
 
 def _may_move(
-    site: Site, turns: list[Turn], name: str, uses: list[tuple[ast.stmt, ast.Name]]
+    site: Site, visits: list[Visit], name: str, uses: list[tuple[ast.stmt, ast.Name]]
 ) -> bool:
     """Whether the first statement gives the same at each use, and is wanted nowhere else."""
-    first, last, liveness = turns[0], turns[-1], site.liveness(turns[0])
-    statements = [turn.statement for turn in turns]
+    first, last, liveness = visits[0], visits[-1], site.liveness(visits[0])
+    statements = [visit.statement for visit in visits]
     if not all(map(is_simple, statements)):
         return False
     if assigned_name(last.statement) == name:
@@ -109,7 +109,7 @@ def _may_move(
             return False
     if any(writes(statement) & site.reads(first) for statement in statements[1:-1]):
         return False
-    buffer, nodes = first.after[name].buffer, site.nodes(turns)
+    buffer, nodes = first.after[name].buffer, site.nodes(visits)
     end = max(last.times[use][1] for statement, use in uses if statement is last.statement)
     if any(node.writes or not is_pure(node, first.start) for node in nodes if node.time < end):
         return False

@@ -11,7 +11,7 @@ from ..code import emit
 from ..code.emit import BlockedError, piece
 from ..code.liveness import mentions, reads
 from ..code.text import WIDTH, assigned_name
-from ..graph import Array, Buffer, Closure, Node, Plain, Turn
+from ..graph import Array, Buffer, Closure, Node, Plain, Visit
 from ..model.rounding import is_float
 from ..ops.table import ELEMENTWISE, OPERATORS, ROWS
 from .site import Site, is_pure, operands
@@ -25,8 +25,8 @@ _PASSING = ("load", "negative", "positive", "where", "astype", "abs", "absolute"
 _MARK = "\0{}\0"
 
 
-def is_fusable(turn: Turn, tree: Any) -> bool:
-    node = turn.nodes.get(tree)
+def is_fusable(visit: Visit, tree: Any) -> bool:
+    node = visit.nodes.get(tree)
     if not node or node.op not in ELEMENTWISE or not ROWS[node.op].fuses or node.writes:
         return False
     (out,) = node.outputs
@@ -34,11 +34,11 @@ def is_fusable(turn: Turn, tree: Any) -> bool:
         return False
     if getattr(tree, "keywords", None) or len(getattr(tree, "ops", "1")) > 1:
         return False
-    if node.op == "astype" and not _is_literal_dtype(turn, tree.args[-1]):
+    if node.op == "astype" and not _is_literal_dtype(visit, tree.args[-1]):
         return False
     if node.op == "astype" and node.inputs[0].dtype.kind == "c" != out.dtype.kind:
         return False
-    values = [turn.values.get(part) for part in _step(turn, tree)[1]]
+    values = [visit.values.get(part) for part in _step(visit, tree)[1]]
     numbers = [x.value for x in values if type(x) is Plain and type(x.value) not in _NOT_NUMBERS]
     data = node.inputs[node.op == "where" :]
     if not data or len(numbers) + len(node.inputs) != len(values):
@@ -84,9 +84,9 @@ def _is_mistyped(node: Node) -> bool:
     return bool(node.numbers) and is_small and node.outputs[0].dtype.kind != "b"
 
 
-def _step(turn: Turn, tree: ast.expr) -> tuple[str, list[ast.expr]]:
+def _step(visit: Visit, tree: ast.expr) -> tuple[str, list[ast.expr]]:
     """An operation and its operands. A kernel has no `clip` that is open at one end."""
-    op, parts = turn.nodes[tree].op, operands(turn, tree)
+    op, parts = visit.nodes[tree].op, operands(visit, tree)
     match op, parts:
         case "clip", [x, low, ast.Constant(None)]:
             return "maximum", [x, low]
@@ -95,44 +95,44 @@ def _step(turn: Turn, tree: ast.expr) -> tuple[str, list[ast.expr]]:
     return op, parts
 
 
-def _is_literal_dtype(turn: Turn, tree: ast.expr) -> bool:
+def _is_literal_dtype(visit: Visit, tree: ast.expr) -> bool:
     """Such as `"f4"`, `float` or `cp.float32`."""
     if isinstance(tree, ast.Attribute):
-        return type(turn.values.get(tree.value)) is Library
+        return type(visit.values.get(tree.value)) is Library
     return isinstance(tree, ast.Constant) or getattr(tree, "id", "") in ("int", "float", "bool")
 
 
-def reduction_under(turn: Turn, tree: ast.expr) -> ast.Call | None:
+def reduction_under(visit: Visit, tree: ast.expr) -> ast.Call | None:
     """A reduction along literal axes, if all that follows it takes only its result and literals."""
-    while is_fusable(turn, tree):
-        variables = [part for part in operands(turn, tree) if reads(part)]
+    while is_fusable(visit, tree):
+        variables = [part for part in operands(visit, tree) if reads(part)]
         if len(variables) != 1:
             return None
         tree = variables[0]
-    node = turn.nodes.get(tree)
+    node = visit.nodes.get(tree)
     if not isinstance(tree, ast.Call) or not node or node.op in ELEMENTWISE or node.op not in ROWS:
         return None
     if not ROWS[node.op].fuses or node.is_fused or not node.is_direct:
         return None
-    (x,), (out,), given = node.inputs, node.outputs, operands(turn, tree)[0]
+    (x,), (out,), given = node.inputs, node.outputs, operands(visit, tree)[0]
     if out.library != "cupy" or out.size < _FEWEST_RESULTS or out.ndim == x.ndim:
         return None
     if node.op == "linalg.norm" and (x.dtype.kind != "f" or out.ndim != x.ndim - 1):
         return None
     if node.op in ("any", "all") and x.dtype.kind == "c":
         return None
-    is_plain = is_fusable(turn, given) or isinstance(given, ast.Name)
-    return tree if is_plain and _axis_of(turn, tree) else None
+    is_plain = is_fusable(visit, given) or isinstance(given, ast.Name)
+    return tree if is_plain and _axis_of(visit, tree) else None
 
 
-def _axis_of(turn: Turn, call: ast.Call) -> str:
+def _axis_of(visit: Visit, call: ast.Call) -> str:
     """The code of a reduction's axis, if that is a literal and its only option."""
-    rest = [arg for arg in call.args if arg is not operands(turn, call)[0]]
-    if turn.nodes[call].op == "linalg.norm" and rest:
+    rest = [arg for arg in call.args if arg is not operands(visit, call)[0]]
+    if visit.nodes[call].op == "linalg.norm" and rest:
         return ""
     given = [*rest, *(keyword.value for keyword in call.keywords)]
     is_axis = len(given) == 1 and all(keyword.arg == "axis" for keyword in call.keywords)
-    return piece(turn.text, given[0]) if is_axis and not reads(given[0]) else ""
+    return piece(visit.text, given[0]) if is_axis and not reads(given[0]) else ""
 
 
 class _Line(NamedTuple):
@@ -145,10 +145,10 @@ class _Line(NamedTuple):
 class Kernel:
     """Its lines have marks in place of parameters, whose names depend on all of them."""
 
-    def __init__(self, site: Site, turns: list[Turn], xp: str, rounded: Set[ast.AST]) -> None:
+    def __init__(self, site: Site, visits: list[Visit], xp: str, rounded: Set[ast.AST]) -> None:
         """Each of the steps `rounded` is multiplied by a parameter, `ONE`, which is 1.0."""
         self._rounded, self.has_one = rounded, False
-        self.site, self.turns, self.xp, self.text = site, turns, xp, turns[0].text
+        self.site, self.visits, self.xp, self.text = site, visits, xp, visits[0].text
         self.trees: dict[str, ast.expr] = {}  # the parameters, by their code
         self.values: dict[str, Any] = {}
         self.computed: dict[str, Any] = {}
@@ -161,72 +161,72 @@ class Kernel:
         self._definitions: dict[ast.AST, int] = {}  # the place of each nested function's line
         self._is_nested = False
 
-    def step(self, turn: Turn) -> None:
-        statement: Any = turn.statement
+    def step(self, visit: Visit) -> None:
+        statement: Any = visit.statement
         name, sign = assigned_name(statement), ""
         if name is None:
             name, sign = statement.target.id, OPERATORS[type(statement.op)][1]
             self.operations += 1
             if not sign:
                 raise BlockedError
-        self._add(turn, f"{name} {sign}= ", self._spell(turn, statement.value), is_whole=True)
+        self._add(visit, f"{name} {sign}= ", self._spell(visit, statement.value), is_whole=True)
         if statement in self._rounded:
             self._lines.append(_Line(f"{name} *= ", ONE, [], []))
             self.has_one = True
-        self.computed[name] = turn.after[name]
+        self.computed[name] = visit.after[name]
         self.mentioned |= mentions(statement)
 
-    def finish(self, turn: Turn, root: ast.expr) -> None:
-        self.reduction = reduction_under(turn, root)
+    def finish(self, visit: Visit, root: ast.expr) -> None:
+        self.reduction = reduction_under(visit, root)
         results = root.elts if isinstance(root, ast.Tuple) else [root]
-        self._add(turn, "", ", ".join(self._spell(turn, result) for result in results))
+        self._add(visit, "", ", ".join(self._spell(visit, result) for result in results))
 
-    def define(self, turn: Turn) -> None:
-        tree: Any = turn.statement
+    def define(self, visit: Visit) -> None:
+        tree: Any = visit.statement
         if tree.decorator_list or tree.args.defaults or tree.args.kwonlyargs or tree.args.vararg:
             raise BlockedError
         self._definitions[tree], self.computed[tree.name] = len(self._lines), None
-        self._add(turn, "def", "")
+        self._add(visit, "def", "")
 
     def add_target(self, target: Any, written: Array) -> None:
         self.trees.setdefault(ast.unparse(target), target)
         self.values.setdefault(ast.unparse(target), written)
 
-    def _add(self, turn: Turn, head: str, code: str, *, is_whole: bool = False) -> None:
+    def _add(self, visit: Visit, head: str, code: str, *, is_whole: bool = False) -> None:
         """The comments above a statement move with it, unless it is the first."""
-        index, statement = turn.block.index(turn), turn.statement
+        index, statement = visit.block.index(visit), visit.statement
         start = self.text.first_line(statement) if self._is_nested else statement.lineno
-        if index and turn is not self.turns[0]:
-            start = (turn.block[index - 1].statement.end_lineno or 0) + 1
+        if index and visit is not self.visits[0]:
+            start = (visit.block[index - 1].statement.end_lineno or 0) + 1
         above = [line.strip() for line in self.text.lines[start - 1 : statement.lineno - 1]]
         beside = emit.comments_in(self.text, statement) if is_whole else []
         self._lines.append(_Line(head, code, list(filter(None, above)), beside))
 
-    def _spell(self, turn: Turn, tree: Any) -> str:
-        code = self._spell_the_step(turn, tree)
-        if tree not in self._rounded or not is_fusable(turn, tree):
+    def _spell(self, visit: Visit, tree: Any) -> str:
+        code = self._spell_the_step(visit, tree)
+        if tree not in self._rounded or not is_fusable(visit, tree):
             return code
         self.has_one = True
         return f"{code} * {ONE}"
 
-    def _spell_the_step(self, turn: Turn, tree: Any) -> str:
-        function = turn.values.get(getattr(tree, "func", None))
+    def _spell_the_step(self, visit: Visit, tree: Any) -> str:
+        function = visit.values.get(getattr(tree, "func", None))
         if type(function) is Closure and function.tree in self._definitions:
-            return self._nested_call(turn, tree, function)
-        if tree is not self.reduction and not is_fusable(turn, tree):
-            return self._leaf(turn, tree)
+            return self._nested_call(visit, tree, function)
+        if tree is not self.reduction and not is_fusable(visit, tree):
+            return self._leaf(visit, tree)
         self.operations += 1
-        node, (op, parts), xp = turn.nodes[tree], _step(turn, tree), self.xp
-        codes = [self._spell(turn, part) for part in parts]
+        node, (op, parts), xp = visit.nodes[tree], _step(visit, tree), self.xp
+        codes = [self._spell(visit, part) for part in parts]
         if node.op == "linalg.norm":
             self.operations += 2
-            return f"{xp}.sqrt({xp}.sum({xp}.square({codes[0]}), axis={_axis_of(turn, tree)}))"
+            return f"{xp}.sqrt({xp}.sum({xp}.square({codes[0]}), axis={_axis_of(visit, tree)}))"
         if node.op not in ELEMENTWISE:
-            return f"{xp}.{node.op}({codes[0]}, axis={_axis_of(turn, tree)})"
+            return f"{xp}.{node.op}({codes[0]}, axis={_axis_of(visit, tree)})"
         if _is_mistyped(node):
             self.widens = True
             for index, part in list(enumerate(parts))[op == "where" :]:
-                if type(turn.values[part]) is Array:
+                if type(visit.values[part]) is Array:
                     codes[index] = f"{_tight(codes[index])}.astype({xp}.float64)"
         if node.op == "astype":
             dtype, subject = tree.args[-1], _tight(codes[0])
@@ -236,7 +236,9 @@ class Kernel:
             exponent: Any = tree.right.value if isinstance(tree.right, ast.Constant) else None
             if exponent in _EXACT_POWERS and node.inputs[0].dtype.kind in "fc":
                 return f"{xp}.{_EXACT_POWERS[exponent]}({codes[0]})"
-            if type(turn.values[tree.left]) is Plain:  # a kernel's `**` takes no number on its left
+            if (
+                type(visit.values[tree.left]) is Plain
+            ):  # a kernel's `**` takes no number on its left
                 return f"{xp}.power({codes[0]}, {codes[1]})"
         if isinstance(tree, ast.Call):
             return f"{xp}.{op}({', '.join(codes)})"
@@ -246,8 +248,8 @@ class Kernel:
         ]
         return self.text.of(tree, edits)
 
-    def _leaf(self, turn: Turn, tree: ast.expr) -> str:
-        value, names = turn.values.get(tree), reads(tree)
+    def _leaf(self, visit: Visit, tree: ast.expr) -> str:
+        value, names = visit.values.get(tree), reads(tree)
         if isinstance(tree, ast.Name) and tree.id in self.computed:
             return tree.id
         if type(value) is Plain and not names:
@@ -256,24 +258,24 @@ class Kernel:
         is_array = type(value) is Array and (value.library == "cupy" or not value.ndim)
         if self._is_nested or names & self.computed.keys() or not (is_number or is_array):
             raise BlockedError
-        key, nodes = ast.unparse(tree), self.site.profile.graph.nodes[slice(*turn.times[tree])]
-        if not all(is_pure(node, turn.start) for node in nodes):
+        key, nodes = ast.unparse(tree), self.site.profile.graph.nodes[slice(*visit.times[tree])]
+        if not all(is_pure(node, visit.start) for node in nodes):
             key += " " * len(self.trees)  # each such call gives another value
             self.has_effects = True
         self.trees.setdefault(key, tree)
         self.values.setdefault(key, value)
         return _MARK.format(list(self.trees).index(key))
 
-    def _nested_call(self, turn: Turn, call: ast.Call, function: Closure) -> str:
+    def _nested_call(self, visit: Visit, call: ast.Call, function: Closure) -> str:
         """A function that is defined among the statements moves into the kernel with them."""
         tree: Any = function.tree
-        start, end = turn.times[call]
-        inner = (t for t in self.site.profile.graph.turns if t.parent is turn)
+        start, end = visit.times[call]
+        inner = (t for t in self.site.profile.graph.visits if t.parent is visit)
         blocks = [t.block for t in inner if t.frame.tree is tree and start <= t.start <= end]
-        takes_arrays = all(type(turn.values[arg]) is Array for arg in call.args)
+        takes_arrays = all(type(visit.values[arg]) is Array for arg in call.args)
         if call.keywords or self._is_nested or not blocks or not takes_arrays:
             raise BlockedError
-        arguments = [self._spell(turn, arg) for arg in call.args]
+        arguments = [self._spell(visit, arg) for arg in call.args]
         names, outer = [arg.arg for arg in tree.args.args], (self._lines, self.computed)
         self._lines, self.computed, self._is_nested = [], dict.fromkeys(names), True
         *steps, last = blocks[-1]

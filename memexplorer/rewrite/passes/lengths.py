@@ -6,7 +6,7 @@ from ..code.assertion import conditions_of, is_guard
 from ..code.emit import BlockedError, operand, piece
 from ..code.liveness import reads
 from ..code.text import is_path
-from ..graph import Array, Turn
+from ..graph import Array, Visit
 from ..ops.table import ELEMENTWISE
 from . import guards
 from .order import Order, bound_by
@@ -21,9 +21,9 @@ def length_of(code: str, axis: int) -> str:
     return f"{operand(code)}.shape[{axis}]" if axis else f"len({code})"
 
 
-def lifted(order: Order) -> list[Turn]:
+def lifted(order: Order) -> list[Visit]:
     """Earlier `assert`s among the statements, which can join the loop's own."""
-    bound = set().union(*map(bound_by, order.turns))
+    bound = set().union(*map(bound_by, order.visits))
     return [t for t in order.ahead if is_guard(t.statement) and not reads(t.statement) & bound]
 
 
@@ -33,7 +33,7 @@ def _sizes(order: Order, arrays: dict[str, Array]) -> tuple[list[str], dict[str,
     eyes = (pair for pair in tiling.diagonals.items() if not pair[1].inputs)
     sides = (call.args[0] for call, node in eyes if not tiling.follows(node.numbers[0]))
     counts = [*tiling.counts, *sides]
-    if any(reads(count) & set().union(*map(bound_by, order.turns)) for count in counts):
+    if any(reads(count) & set().union(*map(bound_by, order.visits)) for count in counts):
         raise BlockedError
     if not lengths:
         if counts:
@@ -67,15 +67,15 @@ def _sequences(order: Order) -> list[str]:
 
 def conditions(order: Order, *, is_joined: bool) -> list[str]:
     site, tiling, first = order.site, order.tiling, order.first
-    within = [turn.statement for turn in order.turns if turn not in order.after]
-    inputs = guards.inputs_of(order.turns, [*within, *order.ends])
+    within = [visit.statement for visit in order.visits if visit not in order.after]
+    inputs = guards.inputs_of(order.visits, [*within, *order.ends])
     arrays = guards.arrays_in(inputs)
     found, ranked = _sizes(order, arrays)
-    own = set().union(*map(bound_by, order.turns)) - order.carried
+    own = set().union(*map(bound_by, order.visits)) - order.carried
     found = [guard for guard in found if not reads(ast.parse(guard)) & own]
     written = {n.writes.buffer for n in tiling.nodes if n.writes}
     targets = {path: x for path, x in arrays.items() if x.buffer in written}
-    shared = guards.of_callees(site, order.turns)
+    shared = guards.of_callees(site, order.visits)
     found += guards.apart(site, first, targets, guards.arrays_in(shared) | arrays)
     is_lent = not all(site.is_private(first, *target) for target in targets.items())
     if is_lent and guards.hidden_inputs(tiling.region.nodes, first.frame):

@@ -17,7 +17,7 @@ from typing import Any
 from ..code.emit import below, code_of, indented, operand, piece
 from ..code.liveness import mentions, reads, writes
 from ..code.text import Edit, assigned_name, is_simple, walk
-from ..graph import Array, Turn
+from ..graph import Array, Visit
 from ..interpret.growth import growth, rows_in
 from ..interpret.machine import buffers_in
 from . import guards, totals
@@ -44,82 +44,82 @@ from .site import Site
 
 
 def changes(site: Site) -> Iterator[Change]:
-    turns = dict.fromkeys(outer for turn in site.making_turns() for outer in turn.outwards())
-    for turn in (turn for turn in turns if turn.block):
-        if is_simple(turn.statement):
-            for tree in [tree for tree in turn.nodes if isinstance(tree, ast.Call)]:
+    visits = dict.fromkeys(outer for visit in site.making_visits() for outer in visit.outwards())
+    for visit in (visit for visit in visits if visit.block):
+        if is_simple(visit.statement):
+            for tree in [tree for tree in visit.nodes if isinstance(tree, ast.Call)]:
                 for rule in (totals.of_comprehension, _comprehension, _display):
                     with site.trying():
-                        yield from filter(None, [rule(site, turn, tree)])
-        elif isinstance(turn.statement, ast.For | ast.While):
-            for found in appendings(site, turn):
+                        yield from filter(None, [rule(site, visit, tree)])
+        elif isinstance(visit.statement, ast.For | ast.While):
+            for found in appendings(site, visit):
                 for each in (totals.of_loop, _appended):
                     with site.trying():
                         yield from filter(None, [each(site, found)])
-            for inner in dict.fromkeys(t.statement for t in turn.inner):
+            for inner in dict.fromkeys(t.statement for t in visit.inner):
                 for way in (_grown_in_place, _joined_once):
                     with site.trying():
-                        yield from filter(None, [way(site, turn, inner)])
+                        yield from filter(None, [way(site, visit, inner)])
 
 
-def _comprehension(site: Site, turn: Turn, call: ast.Call) -> Change | None:
-    items, way = joining(turn, call) or (None, "")
+def _comprehension(site: Site, visit: Visit, call: ast.Call) -> Change | None:
+    items, way = joining(visit, call) or (None, "")
     if not isinstance(items, ast.ListComp) or items.generators[1:] or items.generators[0].ifs:
         return None
-    text, loop, namer = turn.text, items.generators[0], site.namer(turn)
+    text, loop, namer = visit.text, items.generators[0], site.namer(visit)
     inner = (n for n in walk(items.elt) if hasattr(n, "generators") or isinstance(n, ast.Lambda))
     bound = [n for n in walk(loop.target) if isinstance(n, ast.expr) and type(n) is not ast.Tuple]
     if not all(isinstance(n, ast.Name) for n in bound) or any(inner):
         return None
     if way == "concatenate" and getattr(loop.iter, "args", [])[2:]:  # the last block may be shorter
         return None
-    names = {old: _unshadowing(site, turn, old, namer) for old in sorted(mentions(loop.target))}
+    names = {old: _unshadowing(site, visit, old, namer) for old in sorted(mentions(loop.target))}
     variable, code = (
         piece(text, tree, [text.replace(n, names[n.id]) for n in _named(tree, names)])
         for tree in (loop.target, items.elt)
     )
-    name, rest = target_of(site, turn, call, namer)
-    count, head, index = counted(site, turn, loop.iter, variable, namer)
-    layout = Layout(site, turn, name, turn.values[items], way, count)
-    if is_uniform(site, turn, [items.elt], layout.item) and index == variable:
-        like = first_array(turn, [items.elt])
+    name, rest = target_of(site, visit, call, namer)
+    count, head, index = counted(site, visit, loop.iter, variable, namer)
+    layout = Layout(site, visit, name, visit.values[items], way, count)
+    if is_uniform(site, visit, [items.elt], layout.item) and index == variable:
+        like = first_array(visit, [items.elt])
         lines = [
             layout.allocation(like),
             head,
             indented(layout.store(index, code, like)),
             deleting(index),
         ]
-        return finished(turn, lines, rest, uniform_guards(site, turn, [items.elt]))
+        return finished(visit, lines, rest, uniform_guards(site, visit, [items.elt]))
     body = indented(layout.checked_store(index, code, namer("item piece")))
     lines = [f"{name} = None", head, body, deleting(index, *names.values())]
-    return finished(turn, lines, rest, [])
+    return finished(visit, lines, rest, [])
 
 
 def _named(tree: ast.AST, names: Container[str]) -> list[ast.Name]:
     return [node for node in walk(tree) if isinstance(node, ast.Name) and node.id in names]
 
 
-def _unshadowing(site: Site, turn: Turn, name: str, namer: Any) -> str:
+def _unshadowing(site: Site, visit: Visit, name: str, namer: Any) -> str:
     """A comprehension's variable is its own, where a loop's would replace one of that name."""
-    is_taken = name in turn.before or name in turn.frame.globals
-    if is_taken or site.liveness(turn).read_after(name, turn.statement):
+    is_taken = name in visit.before or name in visit.frame.globals
+    if is_taken or site.liveness(visit).read_after(name, visit.statement):
         return str(namer(f"{name} each"))
     return name
 
 
-def _display(site: Site, turn: Turn, call: ast.Call) -> Change | None:
+def _display(site: Site, visit: Visit, call: ast.Call) -> Change | None:
     """A list that is written out."""
-    items, way = joining(turn, call) or (None, "")
+    items, way = joining(visit, call) or (None, "")
     if not isinstance(items, ast.List | ast.Tuple) or len(items.elts) < 2:
         return None
-    name, rest = target_of(site, turn, call, site.namer(turn))
-    layout = Layout(site, turn, name, turn.values[items], way, str(len(items.elts)))
-    if not is_uniform(site, turn, items.elts, layout.item):
+    name, rest = target_of(site, visit, call, site.namer(visit))
+    layout = Layout(site, visit, name, visit.values[items], way, str(len(items.elts)))
+    if not is_uniform(site, visit, items.elts, layout.item):
         return None
-    like = first_array(turn, items.elts)
-    stores = (layout.store(str(i), piece(turn.text, x), like) for i, x in enumerate(items.elts))
+    like = first_array(visit, items.elts)
+    stores = (layout.store(str(i), piece(visit.text, x), like) for i, x in enumerate(items.elts))
     lines = [layout.allocation(like), *stores]
-    return finished(turn, lines, rest, uniform_guards(site, turn, items.elts))
+    return finished(visit, lines, rest, uniform_guards(site, visit, items.elts))
 
 
 def _appended(site: Site, found: Appending) -> Change | None:
@@ -143,7 +143,7 @@ def _appended(site: Site, found: Appending) -> Change | None:
     items, way = joining(last, call) or (None, "")
     count, head, index = counted(site, found.loop, loop.iter, piece(text, loop.target), namer)
     layout = Layout(site, found.start, found.name, last.values[items], way, count)
-    between = found.turns[1 : found.turns.index(found.loop)]
+    between = found.visits[1 : found.visits.index(found.loop)]
     if reads(loop.iter) & found.changing.union(
         *(mentions(t.statement) for t in between if not site.is_pure([t]))
     ):
@@ -160,7 +160,7 @@ def _appended(site: Site, found: Appending) -> Change | None:
         *[below(text, loop, deleting(index))] * (not is_own),
         text.replace(call, found.name),
     ]
-    code = code_of(text, [t.statement for t in found.turns], edits)
+    code = code_of(text, [t.statement for t in found.visits], edits)
     if is_replaced:
         code = code.removesuffix(f"\n{found.name} = {found.name}")
     elif not isinstance(last.statement, ast.Return):
@@ -168,27 +168,27 @@ def _appended(site: Site, found: Appending) -> Change | None:
             return None
         code += f"\ndel {found.name}"
     return Change(
-        "lists", FILL, found.turns, code, removes={found.name} - {assigned_name(last.statement)}
+        "lists", FILL, found.visits, code, removes={found.name} - {assigned_name(last.statement)}
     )
 
 
-def _growing(site: Site, loop: Turn, statement: ast.stmt) -> tuple[Turn, str, ast.expr] | None:
+def _growing(site: Site, loop: Visit, statement: ast.stmt) -> tuple[Visit, str, ast.expr] | None:
     """The first turn of a statement that grows an array which nothing else in the loop reads."""
-    turn, name = next(t for t in loop.inner if t.statement is statement), assigned_name(statement)
-    if not (name and (found := growth(turn, getattr(statement, "value", None)))):
+    visit, name = next(t for t in loop.inner if t.statement is statement), assigned_name(statement)
+    if not (name and (found := growth(visit, getattr(statement, "value", None)))):
         return None
     count = sum(getattr(node, "id", "") == name for node in walk(loop.statement))
-    if count > 2 or name not in loop.before or site.liveness(turn).is_captured(name, statement):
+    if count > 2 or name not in loop.before or site.liveness(visit).is_captured(name, statement):
         return None
     x = loop.before[name]  # with no turn, the old code leaves this very array, and ours a copy
     is_own = type(x) is not Array or not x.size or site.owns(loop, name) or site.is_top_level(loop)
     written = {node.writes.buffer for node in site.nodes([loop]) if node.writes}
     is_own &= all(b not in written and b.unseen < loop.start for b in buffers_in(x))
-    is_plain = is_own and not turn.is_guarded and turn.text.owns_its_lines(statement)
-    return (turn, name, found[1]) if is_plain else None
+    is_plain = is_own and not visit.is_guarded and visit.text.owns_its_lines(statement)
+    return (visit, name, found[1]) if is_plain else None
 
 
-def _grown_in_place(site: Site, loop: Turn, statement: ast.stmt) -> Change | None:
+def _grown_in_place(site: Site, loop: Visit, statement: ast.stmt) -> Change | None:
     tree: Any = loop.statement
     exits = (node for node in walk(tree) if isinstance(node, ast.Break | ast.Continue | ast.Return))
     if (
@@ -197,9 +197,9 @@ def _grown_in_place(site: Site, loop: Turn, statement: ast.stmt) -> Change | Non
         or not (found := _growing(site, loop, statement))
     ):
         return None
-    (turn, name, more), text, namer = found, loop.text, site.namer(loop)
+    (visit, name, more), text, namer = found, loop.text, site.namer(loop)
     pieces = [t.values[more] for t in loop.inner if t.statement is statement]
-    x, new, out = loop.before[name], pieces[0], turn.after[name]
+    x, new, out = loop.before[name], pieces[0], visit.after[name]
     is_varying = any(n.op in ("select", "unique") for n in site.nodes([loop]))
     if (
         is_varying
@@ -237,16 +237,16 @@ def _grown_in_place(site: Site, loop: Turn, statement: ast.stmt) -> Change | Non
     return Change("lists", FILL, [loop], "\n".join(lines), terms)
 
 
-def _joined_once(site: Site, loop: Turn, statement: ast.stmt) -> Change | None:
+def _joined_once(site: Site, loop: Visit, statement: ast.stmt) -> Change | None:
     """Where the pieces differ in length, the peak stays, but no block is outgrown."""
     if not (found := _growing(site, loop, statement)):
         return None
-    (turn, name, more), text = found, loop.text
+    (visit, name, more), text = found, loop.text
     call, parts = statement.value, site.namer(loop)("pieces parts")  # type: ignore[attr-defined]
     kept = (
-        piece(text, more) if site.gives_new(turn, more) else f"{operand(piece(text, more))}.copy()"
+        piece(text, more) if site.gives_new(visit, more) else f"{operand(piece(text, more))}.copy()"
     )
-    xp, is_stacked = site.alias(loop, turn.after[name].library), turn.nodes[call].op == "vstack"
+    xp, is_stacked = site.alias(loop, visit.after[name].library), visit.nodes[call].op == "vstack"
     lines = [
         f"{parts} = [{name}]",
         code_of(text, [loop.statement], [text.replace(statement, f"{parts}.append({kept})")]),
@@ -256,7 +256,7 @@ def _joined_once(site: Site, loop: Turn, statement: ast.stmt) -> Change | None:
     if is_stacked and getattr(loop.before[name], "ndim", 0) < 2:  # with no turn it stays a vector
         return None
     terms = [f"{name}.ndim == 1"] * (
-        turn.nodes[call].op in ("hstack", "append") and turn.after[name].ndim == 1
+        visit.nodes[call].op in ("hstack", "append") and visit.after[name].ndim == 1
     )
     return Change(
         "lists", "Collect the pieces, and join them once.", [loop], "\n".join(lines), terms

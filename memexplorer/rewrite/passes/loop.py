@@ -8,7 +8,7 @@ from ..code.assertion import assertion
 from ..code.emit import BlockedError, indented, operand, piece
 from ..code.liveness import mentions, reads, writes
 from ..code.text import Edit, assigned_name, base_of, walk
-from ..graph import Array, Node, Plain, Turn
+from ..graph import Array, Node, Plain, Visit
 from ..model.rounding import is_float
 from ..ops.table import ELEMENTWISE
 from . import guards, respell
@@ -43,7 +43,7 @@ def change(order: Order, rows: int) -> Change:
     return Change(
         "tile",
         f"Work on {rows:,} of {tiling.length:,} {_noun(order)} at a time.",
-        order.turns,
+        order.visits,
         joined or writer.code(),
         [*conditions(order, is_joined=bool(joined)), *[f"{writer.length} >= 0"] * writer.is_cut],
         removes=order.scraps if order.site.is_top_level(order.first) else set(),
@@ -133,18 +133,20 @@ class _Writer:
             self._rename_the_tiles(name)
         slices = self.slices.items()
         body = [f"{name} = slice({start}, {start} + {self.step + more})" for more, name in slices]
-        for turn in order.inside:
-            body += self._ends(turn) if turn in order.after else [self._commented(turn, self.edits)]
+        for visit in order.inside:
+            body += (
+                self._ends(visit) if visit in order.after else [self._commented(visit, self.edits)]
+            )
         if self.makers:
             body += [f"if {start} == 0:", *map(indented, self.makers)]
         header, remark = (
             f"for {start} in range(0, {self.length} or 1, {self.step}):",
             self._remark(),
         )
-        ahead = (turn for turn in order.ahead if turn not in lifted(order))
+        ahead = (visit for visit in order.ahead if visit not in lifted(order))
         lines = [
-            self._commented(turn, []) + "\n" * isinstance(turn.statement, ast.FunctionDef)
-            for turn in ahead
+            self._commented(visit, []) + "\n" * isinstance(visit.statement, ast.FunctionDef)
+            for visit in ahead
         ]
         lines += self.before
         is_short = len(header + remark) + 2 <= self.room
@@ -159,14 +161,14 @@ class _Writer:
             f"del {', '.join([*left, *self.scraps, *self.slices.values(), start])}",
             *following,
         ]
-        if self.spent and not (order.leaves and isinstance(order.turns[-1].statement, ast.Expr)):
+        if self.spent and not (order.leaves and isinstance(order.visits[-1].statement, ast.Expr)):
             lines.append(f"del {', '.join(self.spent)}")
         return "\n".join(lines)
 
-    def _commented(self, turn: Turn, edits: list[Edit]) -> str:
+    def _commented(self, visit: Visit, edits: list[Edit]) -> str:
         """A statement, with the comments and blank lines that stood above it."""
-        statement, index = turn.statement, self.order.turns.index(turn)
-        previous = self.order.turns[index - 1].statement
+        statement, index = visit.statement, self.order.visits.index(visit)
+        previous = self.order.visits[index - 1].statement
         first = (previous.end_lineno or 0) + 1 if index else statement.lineno
         code = self.text.span(first, statement.end_lineno or 0, edits)
         return emit.dedented(code, self.text.indent(statement))
@@ -183,7 +185,7 @@ class _Writer:
         axis, end = self.tiling.axis[x], self.text.end(tree)
         if x.node and x.node.op == "view":
             items = getattr(tree.slice, "elts", [tree.slice])
-            values = [x.node.turn.values.get(item) for item in items]
+            values = [x.node.visit.values.get(item) for item in items]
             kinds = [type(v.value if type(v) is Plain else v) for v in values]
             axes = [item for item, kind in zip(items, kinds, strict=True) if kind is not int]
             is_spelt = set(kinds) <= {slice, type(None), int} and len(axes) > axis
@@ -216,8 +218,8 @@ class _Writer:
 
     def _once(self, wishes: str, code: str) -> str:
         """A variable for a number, if nothing in the loop can change what it is made from."""
-        bound = set().union(*(writes(turn.statement) for turn in self.order.inside))
-        trees = (tree for turn in self.order.inside for tree in walk(turn.statement))
+        bound = set().union(*(writes(visit.statement) for visit in self.order.inside))
+        trees = (tree for visit in self.order.inside for tree in walk(visit.statement))
         if reads(ast.parse(code)) & bound or any(isinstance(tree, _SCOPES) for tree in trees):
             return code
         self.scraps.append(name := self.name(wishes))
@@ -227,7 +229,7 @@ class _Writer:
     def _fits(self, tree: ast.expr) -> str:
         """That an array made before the loop has its length, unless that goes without saying."""
         x, lengths = self.tiling.whole[tree], self.order.lengths()
-        axis, given = self.tiling.axis[x], guards.inputs_of(self.order.turns, [tree])
+        axis, given = self.tiling.axis[x], guards.inputs_of(self.order.visits, [tree])
         alike = {
             path for (path, along), y in lengths.items() if (along, y.shape) == (axis, x.shape)
         }
@@ -242,9 +244,9 @@ class _Writer:
         is_only = len(order.results) == 1 and name in order.named
         part = self.name(f"part {name}_part" if is_only else f"{name}_part")
         self.scraps.append(part)
-        for turn in order.inside:
-            trees = order.ends_in(turn) if turn in order.after else [turn.statement]
-            stores = turn not in order.after and name in bound_by(turn)
+        for visit in order.inside:
+            trees = order.ends_in(visit) if visit in order.after else [visit.statement]
+            stores = visit not in order.after and name in bound_by(visit)
             for node in (node for tree in trees for node in walk(tree)):
                 if isinstance(node, ast.Name) and node.id == name:
                     is_new = name not in order.carried or isinstance(node.ctx, ast.Store)
@@ -274,10 +276,10 @@ class _Writer:
         self.makers.append(emit.call(head, [part, f"shape={shape}"], self.room - 8))
         self.fills.append(f"{_part_of(whole, axis, self._rows())} = {part}")
 
-    def _ends(self, turn: Turn) -> list[str]:
+    def _ends(self, visit: Visit) -> list[str]:
         """The lines in the loop for a statement that ends after it."""
-        order, lines, subject = self.order, [], assigned_name(turn.statement)
-        for tree in order.ends_in(turn):
+        order, lines, subject = self.order, [], assigned_name(visit.statement)
+        for tree in order.ends_in(visit):
             code, end = piece(self.text, tree, self.edits), order.ends[tree]
             if isinstance(end, Array):
                 wishes = f"{subject}_input" if subject else "result values"
@@ -287,20 +289,20 @@ class _Writer:
                 self.scraps.append(part)
                 self._collect(name, part, end)
             else:
-                name = self._name_the_total(turn, tree, end)
+                name = self._name_the_total(visit, tree, end)
                 lines += self._accumulate(tree, end, name, code)
             if name != subject:
                 self.spent.append(name)
             self.wholes.setdefault(tree, name)
         return lines
 
-    def _name_the_total(self, turn: Turn, tree: ast.expr, node: Node) -> str:
+    def _name_the_total(self, visit: Visit, tree: ast.expr, node: Node) -> str:
         """The statement's own target, if nothing else there needs its old value."""
-        statement: Any = turn.statement
+        statement: Any = visit.statement
         subject, is_picked = assigned_name(statement), node.inputs[0] in self.tiling.picked
         is_final = node.combine not in ("norm", "std", "histogram", "mean")
         if subject and tree is statement.value and is_final:
-            others = (mentions(t.statement) for t in self.order.turns if t is not turn)
+            others = (mentions(t.statement) for t in self.order.visits if t is not visit)
             is_unread = subject not in reads(statement).union(*others)
             if is_unread and self.site.may_scribble(self.first, subject):
                 return subject
@@ -333,7 +335,7 @@ class _Writer:
 
     def _mean(self, tree: ast.Call, node: Node, name: str) -> list[str]:
         """It adds up and then divides once, as the library does, so whole numbers stay exact."""
-        (x,), (out,), (subject, *others) = node.inputs, node.outputs, arguments(node.turn, tree)
+        (x,), (out,), (subject, *others) = node.inputs, node.outputs, arguments(node.visit, tree)
         if others[1:] or any(word.arg not in ("axis", "keepdims") for word in tree.keywords):
             raise BlockedError
         if out.ndim and x in self.tiling.picked:
@@ -363,7 +365,7 @@ class _Writer:
 
     def _variance(self, tree: ast.Call, node: Node, name: str) -> list[str]:
         """Each tile's mean and variance join those so far, which nothing cancels in."""
-        subject, *others = arguments(node.turn, tree)
+        subject, *others = arguments(node.visit, tree)
         if any(keyword.arg == "a" for keyword in tree.keywords):
             raise BlockedError
         options = ", ".join(self.text.of(option) for option in (*others, *tree.keywords))
@@ -382,16 +384,16 @@ class _Writer:
             f"{name} += {share} * ({spread} - {name})",
         ]
 
-    def _after(self, turn: Turn) -> list[str]:
-        statement: Any = turn.statement
-        codes = {tree: self.wholes[tree] for tree in self.order.ends_in(turn)}
+    def _after(self, visit: Visit) -> list[str]:
+        statement: Any = visit.statement
+        codes = {tree: self.wholes[tree] for tree in self.order.ends_in(visit)}
         for tree in walk(statement):
             match tree:
                 case ast.Subscript(end, ast.Constant(0)) if codes.get(end, "").count(",") == 1:
                     codes[tree] = codes.pop(end)[1:].partition(",")[0]  # a histogram's counts
         if (value := getattr(statement, "value", None)) in codes:
             codes[value] = ast.unparse(ast.parse(codes[value]))
-        code = self._commented(turn, [self.text.rename(*pair) for pair in codes.items()])
+        code = self._commented(visit, [self.text.rename(*pair) for pair in codes.items()])
         if value not in codes or codes[value] != assigned_name(statement):
             return [code]
         # The loop has assigned it, so only its comments are left.
@@ -402,7 +404,7 @@ class _Writer:
         """A small result is simply joined from its tiles."""
         order, tiling, text = self.order, self.tiling, self.text
         statement: Any = self.first.statement
-        if order.turns[1:] or order.results != [
+        if order.visits[1:] or order.results != [
             self.first.values.get(getattr(statement, "value", 0))
         ]:
             return None

@@ -15,7 +15,7 @@ from typing import Any
 from ..code import emit
 from ..code.emit import BlockedError, code_of, operand, piece
 from ..code.text import Edit, is_path
-from ..graph import Array, Plain, Turn
+from ..graph import Array, Plain, Visit
 from ..ops.table import ELEMENTWISE, OPERATORS
 from . import guards
 from .axis import is_conditional
@@ -28,12 +28,12 @@ _QUIET_ON_INTEGERS = {"add", "subtract", "multiply", "square"}
 
 
 def changes(site: Site) -> Iterator[Change]:
-    for turn in site.making_turns():
-        for tree, node in list(turn.nodes.items()):
+    for visit in site.making_visits():
+        for tree, node in list(visit.nodes.items()):
             is_masked = node.op == "scatter" or node.combine in ("sum", "mean")
             with site.trying():
-                if is_masked and node.is_direct and not is_conditional(turn.statement, tree):
-                    yield (_assignment if node.op == "scatter" else _reduction)(site, turn, tree)
+                if is_masked and node.is_direct and not is_conditional(visit.statement, tree):
+                    yield (_assignment if node.op == "scatter" else _reduction)(site, visit, tree)
 
 
 def _is_quiet(op: str, x: Array) -> bool:
@@ -42,9 +42,9 @@ def _is_quiet(op: str, x: Array) -> bool:
     )
 
 
-def _mask_of(turn: Turn, tree: Any) -> ast.expr:
+def _mask_of(visit: Visit, tree: Any) -> ast.expr:
     """The `m` of `x[m]`, if it has a value for each element."""
-    x, mask = (turn.values.get(getattr(tree, part, None)) for part in ("value", "slice"))
+    x, mask = (visit.values.get(getattr(tree, part, None)) for part in ("value", "slice"))
     if not isinstance(tree, ast.Subscript) or type(x) is not Array or type(mask) is not Array:
         raise BlockedError
     if mask.dtype != bool or mask.shape != x.shape:
@@ -52,51 +52,51 @@ def _mask_of(turn: Turn, tree: Any) -> ast.expr:
     return tree.slice
 
 
-def _unmasked(turn: Turn, tree: ast.expr, mask: str) -> list[Edit]:
+def _unmasked(visit: Visit, tree: ast.expr, mask: str) -> list[Edit]:
     """The edits that take the mask off each array in an elementwise expression."""
-    value, node = turn.values.get(tree), turn.nodes.get(tree)
+    value, node = visit.values.get(tree), visit.nodes.get(tree)
     if type(value) is Plain or (type(value) is Array and not value.ndim):
         return []
     if node and node.op in ELEMENTWISE and node.is_direct and not node.writes:
         is_square = node.op == "power" and [n.value for n in node.numbers] == [2]
         if not _is_quiet("square" if is_square else node.op, node.outputs[0]):
             raise BlockedError
-        return [edit for part in operands(turn, tree) for edit in _unmasked(turn, part, mask)]
-    if ast.dump(_mask_of(turn, tree)) != mask:
+        return [edit for part in operands(visit, tree) for edit in _unmasked(visit, part, mask)]
+    if ast.dump(_mask_of(visit, tree)) != mask:
         raise BlockedError
-    return [turn.text.replace(tree, operand(piece(turn.text, tree.value)))]  # type: ignore[attr-defined]
+    return [visit.text.replace(tree, operand(piece(visit.text, tree.value)))]  # type: ignore[attr-defined]
 
 
-def _guards(site: Site, turn: Turn, trees: list[ast.expr]) -> list[str]:
-    inputs = guards.inputs_of([turn], trees)
+def _guards(site: Site, visit: Visit, trees: list[ast.expr]) -> list[str]:
+    inputs = guards.inputs_of([visit], trees)
     arrays = guards.arrays_in(inputs)
-    if len({x.shape for x in arrays.values()}) != 1 or not guards.are_leaves_named(turn, trees):
+    if len({x.shape for x in arrays.values()}) != 1 or not guards.are_leaves_named(visit, trees):
         raise BlockedError
     first, *others = arrays
     shapes = [f"{path}.shape == {first}.shape" for path in others]
     return [
-        *guards.plain_types(site, turn, inputs),
-        *guards.dtypes(site, turn, arrays, by_kind=True),
+        *guards.plain_types(site, visit, inputs),
+        *guards.dtypes(site, visit, arrays, by_kind=True),
         *shapes,
-        *guards.options(site, turn, inputs),
-        *guards.scalars(site, turn, inputs),
+        *guards.options(site, visit, inputs),
+        *guards.scalars(site, visit, inputs),
     ]
 
 
-def _assignment(site: Site, turn: Turn, target: Any) -> Change:
-    text, mask = turn.text, _mask_of(turn, target)
-    statement: Any = turn.statement
-    x, value = turn.values[target.value], turn.values[statement.value]
-    is_plain = all(n.writes is x or is_pure(n, turn.start) for n in site.nodes([turn]))
+def _assignment(site: Site, visit: Visit, target: Any) -> Change:
+    text, mask = visit.text, _mask_of(visit, target)
+    statement: Any = visit.statement
+    x, value = visit.values[target.value], visit.values[statement.value]
+    is_plain = all(n.writes is x or is_pure(n, visit.start) for n in site.nodes([visit]))
     if not is_plain or not is_path(target.value) or getattr(statement, "targets", [])[1:]:
         raise BlockedError
-    xp, name, room = site.alias(turn, x.library), piece(text, target.value), site.room(turn)
-    new = piece(text, statement.value, _unmasked(turn, statement.value, ast.dump(mask)))
+    xp, name, room = site.alias(visit, x.library), piece(text, target.value), site.room(visit)
+    new = piece(text, statement.value, _unmasked(visit, statement.value, ast.dump(mask)))
     if isinstance(statement, ast.AugAssign):
         op, sign = OPERATORS[type(statement.op)]
         if not sign or not _is_quiet(op, x):
             raise BlockedError
-        new, value = f"{name} {sign} {operand(new)}", turn.nodes[statement].outputs[0]
+        new, value = f"{name} {sign} {operand(new)}", visit.nodes[statement].outputs[0]
     if type(value) is Plain and x.library == "cupy":
         code = emit.call(f"{xp}.copyto", [name, new, f"where={piece(text, mask)}"], room)
     elif type(value) is Array and value.dtype == x.dtype:
@@ -105,21 +105,21 @@ def _assignment(site: Site, turn: Turn, target: Any) -> Change:
         raise BlockedError
     code = emit.with_comments(code, emit.comments_in(text, statement))
     message = f"Update `{name}` without picking elements out."
-    terms, inputs = _guards(site, turn, [statement]), guards.inputs_of([turn], [statement.value])
+    terms, inputs = _guards(site, visit, [statement]), guards.inputs_of([visit], [statement.value])
     if type(value) is Array and x.dtype.kind in "biu":  # as floats, large ones would be rounded
         numbers = [p for p, n in inputs.items() if isinstance(getattr(n, "value", 0), Integral)]
         numbers = [p for p in numbers if not getattr(inputs[p], "ndim", 0)]
         terms += [f"{xp}.result_type({name}, {p}) == {name}.dtype" for p in numbers]
-    return Change("masks", message, [turn], code, terms, prepares=True)
+    return Change("masks", message, [visit], code, terms, prepares=True)
 
 
-def _reduction(site: Site, turn: Turn, call: Any) -> Change:
-    text, node = turn.text, turn.nodes[call]
-    if node.op not in ("sum", "mean") or call.keywords or arguments(turn, call)[1:]:
+def _reduction(site: Site, visit: Visit, call: Any) -> Change:
+    text, node = visit.text, visit.nodes[call]
+    if node.op not in ("sum", "mean") or call.keywords or arguments(visit, call)[1:]:
         raise BlockedError
-    picked: Any = operands(turn, call)[0]
-    mask, x = piece(text, _mask_of(turn, picked)), node.inputs[0]
-    xp, data = site.alias(turn, x.library), piece(text, picked.value)
+    picked: Any = operands(visit, call)[0]
+    mask, x = piece(text, _mask_of(visit, picked)), node.inputs[0]
+    xp, data = site.alias(visit, x.library), piece(text, picked.value)
     if x.dtype.kind != "f" or x.dtype.itemsize < (8 if x.library == "numpy" else 4):
         raise BlockedError
     if x.library == "numpy":
@@ -127,12 +127,12 @@ def _reduction(site: Site, turn: Turn, call: Any) -> Change:
     else:
         code = f"{xp}.where({mask}, {data}, 0).sum()"
         code = f"({code} / int({xp}.count_nonzero({mask})))" if node.op == "mean" else code
-    if call is getattr(turn.statement, "value", None) and code.startswith("("):
+    if call is getattr(visit.statement, "value", None) and code.startswith("("):
         code = code[1:-1]
-    terms = _guards(site, turn, [picked])
-    terms += guards.dtypes(site, turn, guards.inputs_of([turn], [picked.value]))
-    edited = code_of(text, [turn.statement], [text.replace(call, code)])
+    terms = _guards(site, visit, [picked])
+    terms += guards.dtypes(site, visit, guards.inputs_of([visit], [picked.value]))
+    edited = code_of(text, [visit.statement], [text.replace(call, code)])
     message = f"Take the {node.op} of `{data}` without picking elements out."
     return Change(
-        "masks", message, [turn], edited, terms, prepares=True, reorders=True, rounds=[node]
+        "masks", message, [visit], edited, terms, prepares=True, reorders=True, rounds=[node]
     )

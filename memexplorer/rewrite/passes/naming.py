@@ -113,7 +113,7 @@ def _starts(x: Any) -> list[int]:
     node = x.node if type(x) is Array else None
     if not node or node.op != "view" or not isinstance(node.tree, ast.Subscript):
         return []
-    index, rank = node.turn.values.get(node.tree.slice), node.inputs[0].ndim
+    index, rank = node.visit.values.get(node.tree.slice), node.inputs[0].ndim
     items = index if type(index) is tuple else (index,)
     firsts = [item.start if type(item) is slice else None for item in items]
     starts = [first.value or 0 if type(first) is Plain else None for first in firsts]
@@ -129,7 +129,7 @@ def _verb(kernel: Kernel, tree: ast.expr) -> str:
     verb, subject = _VERBS.get(name := noun(tree.func), name), getattr(tree.func, "value", None)
     if tree.args and is_path(base_of(tree.args[0])):
         subject = base_of(tree.args[0])
-    is_array = any(type(turn.values.get(subject)) is Array for turn in kernel.turns)
+    is_array = any(type(visit.values.get(subject)) is Array for visit in kernel.visits)
     if is_array and verb != "product" and isinstance(subject, ast.Name):
         return f"{subject.id}_{verb}"
     return verb or "values"

@@ -9,7 +9,7 @@ import numpy as np
 
 from ..code.emit import BlockedError, operand, piece
 from ..code.text import Edit, walk
-from ..graph import Array, Buffer, Graph, Node, Plain, top_turns
+from ..graph import Array, Buffer, Graph, Node, Plain, top_visits
 from ..interpret.callers import problems
 from ..interpret.evidence import origin
 from ..model.memory import Profile
@@ -40,7 +40,7 @@ def narrowed(model: Model) -> str | None:
     for _ in range(_MOST_ROUNDS):
         if not (edits := _Round(model, graph, least).edits()):
             break
-        text = top_turns(graph)[0].text
+        text = top_visits(graph)[0].text
         new = text.between(0, len(text.text), edits)
         try:
             model.joined.split(new)
@@ -58,16 +58,16 @@ class _Round:
 
     def __init__(self, model: Model, graph: Graph, least: int) -> None:
         self._graph, self._least, self._library = graph, least, model.evidence.library
-        self._text, self._narrow = top_turns(graph)[0].text, set[Buffer]()
+        self._text, self._narrow = top_visits(graph)[0].text, set[Buffer]()
         self._kinds = defaultdict[ast.AST, set[type]](set)
-        for turn in graph.turns:
-            for tree, value in turn.values.items():
+        for visit in graph.visits:
+            for tree, value in visit.values.items():
                 self._kinds[tree].add(type(value))
         # What the record shows of an unknown call goes by its spelling.
         known = (
             node
             for node in graph.nodes
-            if node.op == "opaque" and origin(node.turn.frame, node.tree) in model.evidence.costs
+            if node.op == "opaque" and origin(node.visit.frame, node.tree) in model.evidence.costs
         )
         self._frozen = {tree for node in known for tree in walk(node.tree)[1:]}
         # Rounding what is converted or compared at once would save nothing.
@@ -90,7 +90,7 @@ class _Round:
         return found
 
     def _may_edit(self, node: Node, made: list[Array]) -> bool:
-        if len(made) != 1 or node.turn.text is not self._text or node.tree in self._frozen:
+        if len(made) != 1 or node.visit.text is not self._text or node.tree in self._frozen:
             return False
         is_large = made[0].library == self._library and made[0].nbytes > self._least
         return is_large and self._kinds[node.tree] == {Array}
@@ -98,7 +98,7 @@ class _Round:
     def _at_the_operands(self, node: Node) -> list[Edit]:
         if node.op not in _MIXING or node.op == "astype":
             return []
-        values = {tree: node.turn.values.get(tree) for tree in _operands(node.tree)}
+        values = {tree: node.visit.values.get(tree) for tree in _operands(node.tree)}
         arrays = {tree: x for tree, x in values.items() if type(x) is Array}
         chosen = [
             tree
@@ -112,12 +112,12 @@ class _Round:
         return [self._converted(node, tree) for tree in chosen]
 
     def _converted(self, node: Node, tree: ast.expr) -> Edit:
-        x, code = node.turn.values[tree], piece(self._text, tree)
+        x, code = node.visit.values[tree], piece(self._text, tree)
         dtype = x.dtype if type(x) is Array else x.value.dtype
         if type(x) is Plain or (not x.ndim and x.library == "numpy"):
             kind = {"f": "float", "c": "complex"}.get(dtype.kind, "int")
             return self._text.rename(tree, f"{kind}({code})")
-        if (maker := node.turn.nodes.get(tree)) and _is_wide(x):
+        if (maker := node.visit.nodes.get(tree)) and _is_wide(x):
             return self._at_the_result(maker)
         return self._cast(tree, f'"{NARROWER.get(dtype.name, "float32")}"')
 

@@ -6,26 +6,26 @@ from typing import Any
 from ..code.emit import BlockedError, piece
 from ..code.liveness import mentions, reads, writes
 from ..code.text import assigned_name, walk
-from ..graph import Array, Node, Plain, Turn, parts
+from ..graph import Array, Node, Plain, Visit, parts
 from .axis import Tiling, is_conditional
 from .site import Site, is_pure, with_inner
 
 _PACKS = (ast.Tuple, ast.List, ast.Dict)
 
 
-def bound_by(turn: Turn) -> set[str]:
+def bound_by(visit: Visit) -> set[str]:
     """The names that a statement assigns. `+=` on an array leaves the name as it is."""
-    if isinstance(turn.statement, ast.FunctionDef):
-        return {turn.statement.name}
+    if isinstance(visit.statement, ast.FunctionDef):
+        return {visit.statement.name}
     is_array: dict[ast.AST, bool] = {}  # each time: a total may start as a number
-    for each in with_inner(turn):
+    for each in with_inner(visit):
         if isinstance(update := each.statement, ast.AugAssign):
             is_now = type(each.values.get(update.target)) is Array
             is_array[update.target] = is_now and is_array.get(update.target, True)
     others = {target for target, always in is_array.items() if always}
-    for loop in (node for node in walk(turn.statement) if isinstance(node, ast.comprehension)):
+    for loop in (node for node in walk(visit.statement) if isinstance(node, ast.comprehension)):
         others.update(walk(loop.target))
-    names = (node for node in walk(turn.statement) if isinstance(node, ast.Name))
+    names = (node for node in walk(visit.statement) if isinstance(node, ast.Name))
     return set().union(*(writes(name) for name in names if name not in others))
 
 
@@ -33,11 +33,11 @@ class Order:
     """It raises if the statements cannot be put in such an order."""
 
     def __init__(self, site: Site, tiling: Tiling) -> None:
-        self.site, self.tiling, self.turns = site, tiling, tiling.region.turns
-        self.text, self.first = tiling.region.text, self.turns[0]
-        self.ahead: list[Turn] = []
-        self.inside: list[Turn] = []  # with those that have only some expressions inside
-        self.after: list[Turn] = []
+        self.site, self.tiling, self.visits = site, tiling, tiling.region.visits
+        self.text, self.first = tiling.region.text, self.visits[0]
+        self.ahead: list[Visit] = []
+        self.inside: list[Visit] = []  # with those that have only some expressions inside
+        self.after: list[Visit] = []
         self.assigned: set[str] = set()  # in the loop
         self.named: dict[str, Array] = {}  # of those, the ones that must be whole afterwards
         self.scraps: set[str] = set()  # and the ones that are left with the last tile
@@ -52,20 +52,20 @@ class Order:
         self._check()
         self.repeated = self._check_effects()
 
-    def ends_in(self, turn: Turn) -> list[ast.expr]:
-        found = (tree for tree in self.ends if tree in walk(turn.statement))
+    def ends_in(self, visit: Visit) -> list[ast.expr]:
+        found = (tree for tree in self.ends if tree in walk(visit.statement))
         return sorted(found, key=self.text.start)
 
     def _gather_the_result(self) -> bool:
         """Whether the last statement returns, displays or stores a value, which must be whole."""
-        turn, tiling = self.turns[-1], self.tiling
-        statement: Any = turn.statement
-        nodes, value = self.site.nodes([turn]), getattr(statement, "value", None)
+        visit, tiling = self.visits[-1], self.tiling
+        statement: Any = visit.statement
+        nodes, value = self.site.nodes([visit]), getattr(statement, "value", None)
         is_shown = isinstance(statement, ast.Expr) and statement is self.text.tree.body[-1]
-        if is_shown and type(shown := turn.values[statement.value]) is Plain:
+        if is_shown and type(shown := visit.values[statement.value]) is Plain:
             is_shown = shown.value is not None
         is_stored = any(
-            n.op == "change" and n.turn is turn and n.reaches < n.turn.start for n in nodes
+            n.op == "change" and n.visit is visit and n.reaches < n.visit.start for n in nodes
         )
         is_packed = bool(assigned_name(statement)) and isinstance(value, _PACKS)
         if isinstance(statement, ast.Return):
@@ -77,7 +77,7 @@ class Order:
         if is_stored and isinstance(statement, ast.Expr):
             trees = getattr(value, "args", [])
         for tree in trees:
-            x = turn.values.get(tree)
+            x = visit.values.get(tree)
             if type(x) is Array and x in tiling.axis and not isinstance(tree, ast.Name):
                 tiling.gathered[tree] = x
         return True
@@ -87,53 +87,53 @@ class Order:
         met: set[str] = set()  # the names that the loop mentions
         later: set[str] = set()  # and those that are assigned after it
         read_later: set[str] = set()
-        loops = (t for t in self.turns if t.inner and self.tiling.trees(t) and not self.ends_in(t))
+        loops = (t for t in self.visits if t.inner and self.tiling.trees(t) and not self.ends_in(t))
         totals = set().union(*map(bound_by, loops))  # each tile starts these anew
-        for turn in self.turns:
-            statement, ends = turn.statement, self.ends_in(turn)
-            bound, read = bound_by(turn), self.site.reads(turn)
-            is_leaving = turn is self.turns[-1] and self.leaves
+        for visit in self.visits:
+            statement, ends = visit.statement, self.ends_in(visit)
+            bound, read = bound_by(visit), self.site.reads(visit)
+            is_leaving = visit is self.visits[-1] and self.leaves
             frees_an_input = isinstance(statement, ast.Delete) and read & met - self.assigned
             if ends or is_leaving or read & later or frees_an_input:
                 within = {node for tree in ends for node in walk(tree)}
                 methods = (t for t in walk(statement) if isinstance(t, ast.Attribute))
-                loose = self.tiling.trees(turn) - within - {t for t in methods if t.value in ends}
+                loose = self.tiling.trees(visit) - within - {t for t in methods if t.value in ends}
                 if is_leaving:
                     loose = {tree for tree in loose if not isinstance(tree, (ast.Name, *_PACKS))}
                 is_nested = any(a is not b and a in walk(b) for a in ends for b in ends)
                 is_late = any(reads(end) & later or is_conditional(statement, end) for end in ends)
                 if loose or is_nested or is_late:
                     raise BlockedError("a statistic of the whole array is needed half way")
-                self.after.append(turn)
+                self.after.append(visit)
                 if ends:
-                    self.inside.append(turn)
+                    self.inside.append(visit)
                 later |= bound
                 outside = (node for node in walk(statement) if node not in within)
                 read_later |= {node.id for node in outside if isinstance(node, ast.Name)}
                 met |= set().union(*map(reads, ends)) | (read - reads(statement))
                 read_later |= read - reads(statement)
             elif (
-                self.tiling.trees(turn)
+                self.tiling.trees(visit)
                 or read & self.assigned
                 or bound & (met | read_later | totals)
             ):
                 if bound & read_later:
                     raise BlockedError
-                self.inside.append(turn)
+                self.inside.append(visit)
                 self.assigned |= bound
                 met |= mentions(statement) | read
             else:
-                self.ahead.append(turn)
+                self.ahead.append(visit)
         return read_later
 
     @property
-    def last_inside(self) -> Turn | None:
+    def last_inside(self) -> Visit | None:
         """The last statement that is wholly in the loop."""
-        return next((turn for turn in reversed(self.inside) if turn not in self.after), None)
+        return next((visit for visit in reversed(self.inside) if visit not in self.after), None)
 
     def _find_results(self, read_later: set[str]) -> None:
         tiling, last = self.tiling, self.last_inside
-        liveness, statements = self.site.liveness(self.first), [t.statement for t in self.turns]
+        liveness, statements = self.site.liveness(self.first), [t.statement for t in self.visits]
         later = set().union(*map(bound_by, self.after))
         calls_out = not all(map(tiling.region.is_own, tiling.region.nodes))
         for name in sorted(self.assigned):
@@ -155,15 +155,15 @@ class Order:
         """The variables that each tile reads as they were before the loop, and then assigns."""
         found: set[str] = set()
         written: set[str] = set()
-        for turn in (each for outer in self.inside for each in with_inner(outer)):
-            if not isinstance(turn.statement, ast.FunctionDef):
-                read = set().union(*map(reads, turn.values))
-                read |= set() if turn.inner else self.site.reads(turn) - reads(turn.statement)
-                if isinstance(turn.statement, ast.AugAssign):
-                    read |= mentions(turn.statement.target)
+        for visit in (each for outer in self.inside for each in with_inner(outer)):
+            if not isinstance(visit.statement, ast.FunctionDef):
+                read = set().union(*map(reads, visit.values))
+                read |= set() if visit.inner else self.site.reads(visit) - reads(visit.statement)
+                if isinstance(visit.statement, ast.AugAssign):
+                    read |= mentions(visit.statement.target)
                 found |= (read & self.assigned) - written
-            header = getattr(turn.statement, "target", turn.statement)
-            written |= writes(header) if turn.inner else bound_by(turn)
+            header = getattr(visit.statement, "target", visit.statement)
+            written |= writes(header) if visit.inner else bound_by(visit)
         return found
 
     def _check(self) -> None:
@@ -182,7 +182,7 @@ class Order:
         if any(reads(node.inputs[0].tree) & self.assigned for node in tiling.reaching.values()):
             raise BlockedError
         for tree in tiling.whole:
-            statement = next(t.statement for t in self.turns if tree in walk(t.statement))
+            statement = next(t.statement for t in self.visits if tree in walk(t.statement))
             if reads(tree) & self.assigned or is_conditional(statement, tree):
                 raise BlockedError
             if tree is getattr(statement, "value", None):
@@ -191,36 +191,38 @@ class Order:
     def _check_effects(self) -> list[Node]:
         """Returns the nodes that run for each tile."""
         site, tiling = self.site, self.tiling
-        for turn in self.inside:
-            self._find_invariants(turn, getattr(turn.statement, "value", None))
-        once = {node for turn in self.ahead for node in site.nodes([turn])}
+        for visit in self.inside:
+            self._find_invariants(visit, getattr(visit.statement, "value", None))
+        once = {node for visit in self.ahead for node in site.nodes([visit])}
         once |= self._under([*tiling.whole, *self.invariant])
-        after = {node for turn in self.after for node in site.nodes([turn])}
+        after = {node for visit in self.after for node in site.nodes([visit])}
         after -= self._under(list(self.ends)) | once
         effects = [node.time for node in after if not is_pure(node, self.first.start)]
-        if effects and min(effects) < max([self.turns[-1].start, *(n.time for n in tiling.nodes)]):
+        if effects and min(effects) < max([self.visits[-1].start, *(n.time for n in tiling.nodes)]):
             raise BlockedError
         tiling.check_effects(after, once)
         return [node for node in tiling.region.nodes if node not in once and node not in after]
 
     def _under(self, trees: list[ast.expr]) -> set[Node]:
         """The nodes of some expressions, with those of the functions that they call."""
-        times = (turn.times[tree] for turn in self.turns for tree in trees if tree in turn.times)
+        times = (
+            visit.times[tree] for visit in self.visits for tree in trees if tree in visit.times
+        )
         return {node for start, end in times for node in self.site.profile.graph.nodes[start:end]}
 
-    def _find_invariants(self, turn: Turn, tree: Any) -> None:
+    def _find_invariants(self, visit: Visit, tree: Any) -> None:
         tiling = self.tiling
-        if tree not in turn.times or tree in (*tiling.whole, *tiling.reaching, *tiling.diagonals):
+        if tree not in visit.times or tree in (*tiling.whole, *tiling.reaching, *tiling.diagonals):
             return
         nodes = self._under([tree])
-        varies = nodes & tiling.nodes or {*tiling.trees(turn), *tiling.counts} & set(walk(tree))
-        is_inside = turn not in self.after or any(tree in walk(end) for end in self.ends)
+        varies = nodes & tiling.nodes or {*tiling.trees(visit), *tiling.counts} & set(walk(tree))
+        is_inside = visit not in self.after or any(tree in walk(end) for end in self.ends)
         if varies or reads(tree) & self.assigned or not is_inside:
             for child in ast.iter_child_nodes(tree):
                 self._find_invariants(
-                    turn, child.value if isinstance(child, ast.keyword) else child
+                    visit, child.value if isinstance(child, ast.keyword) else child
                 )
-        elif not is_conditional(turn.statement, tree) and any(
+        elif not is_conditional(visit.statement, tree) and any(
             node.work > node.launch or not is_pure(node, 0) for node in nodes
         ):
             self.invariant.append(tree)

@@ -26,19 +26,19 @@ KIND = "order"
 
 def changes(site: Site) -> Iterator[Change]:
     nodes, time = site.profile.graph.nodes, site.node.time
-    for turn in site.simple_turns():
-        statement, text = turn.statement, turn.text
+    for visit in site.simple_visits():
+        statement, text = visit.statement, visit.text
         if not isinstance(statement, ast.Assign) or "__magic__" in mentions(statement):
             continue
-        live = [buffer for buffer in site.profile.live_at(site.node) if buffer.born >= turn.start]
-        for tree, (start, end) in turn.times.items():  # inner expressions come first
-            x, earlier, own = turn.values[tree], nodes[turn.start : start], nodes[start:end]
+        live = [buffer for buffer in site.profile.live_at(site.node) if buffer.born >= visit.start]
+        for tree, (start, end) in visit.times.items():  # inner expressions come first
+            x, earlier, own = visit.values[tree], nodes[visit.start : start], nodes[start:end]
             is_operand = type(x) is Array and x.buffer.born >= start and start <= time < end
             if not is_operand or is_conditional(statement, tree):
                 continue
             waiting = sum(buffer.size for buffer in live if buffer.born < start)
             may_pass = is_straight([*earlier, *own]) and all(
-                is_pure(node, turn.start) for node in earlier
+                is_pure(node, visit.start) for node in earlier
             )
             if (
                 waiting > site.aim.tile_bytes
@@ -46,10 +46,10 @@ def changes(site: Site) -> Iterator[Change]:
                 and all(is_pure(n, start, may_draw=True) for n in own)
             ):
                 is_drawn = any(node.op in ROWS and ROWS[node.op].is_random for node in own)
-                name = site.namer(turn)("drawn noise" if is_drawn else "operand term")
-                first = emit.statement(f"{name} = ", piece(text, tree), site.room(turn))
+                name = site.namer(visit)("drawn noise" if is_drawn else "operand term")
+                first = emit.statement(f"{name} = ", piece(text, tree), site.room(visit))
                 code = (
                     f"{first}\n{code_of(text, [statement], [text.rename(tree, name)])}\ndel {name}"
                 )
-                yield Change(KIND, f"Work out `{name}` first.", [turn], code, computes=False)
+                yield Change(KIND, f"Work out `{name}` first.", [visit], code, computes=False)
                 break

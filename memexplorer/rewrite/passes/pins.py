@@ -19,7 +19,7 @@ from typing import Any
 from ..code.emit import code_of
 from ..code.liveness import mentions, stores
 from ..code.text import Edit, is_simple, root_of
-from ..graph import Buffer, Node, Turn
+from ..graph import Buffer, Node, Visit
 from ..interpret.escape import may_free
 from ..interpret.mutation import OTHER_STATE
 from .axis import is_conditional
@@ -33,16 +33,16 @@ _VIEWS = ("view", "real", "imag")
 def changes(site: Site) -> Iterator[Change]:
     live = set(site.profile.live_at(site.node))
     for node in views_that_pin(site):
-        turn = node.turn
-        if node.outputs[0].buffer in live and turn.start <= site.node.time:
-            code = code_of(turn.text, [turn.statement], [copy(node)])
+        visit = node.visit
+        if node.outputs[0].buffer in live and visit.start <= site.node.time:
+            code = code_of(visit.text, [visit.statement], [copy(node)])
             yield Change(
-                "pins", MESSAGE, [turn], code, computes=False, prepares=turn is site.node.turn
+                "pins", MESSAGE, [visit], code, computes=False, prepares=visit is site.node.visit
             )
 
 
 def copy(node: Node) -> Edit:
-    end = node.turn.text.end(node.tree)
+    end = node.visit.text.end(node.tree)
     view = node.outputs[0]
     steps = [abs(step) for step, n in zip(view.strides, view.shape, strict=True) if n > 1]
     return Edit(end, end, ".copy()" if steps == sorted(steps, reverse=True) else '.copy("K")')
@@ -53,56 +53,56 @@ def views_that_pin(site: Site) -> Iterator[Node]:
     nodes, stored = site.profile.graph.nodes, defaultdict[Buffer, list[Node]](list)
     operands = {x for node in nodes if node.op != "load" for x in node.inputs}
     for node in nodes:
-        if node.op in _VIEWS and node.outputs[0] not in operands and not node.turn.is_aside:
+        if node.op in _VIEWS and node.outputs[0] not in operands and not node.visit.is_aside:
             stored[node.outputs[0].buffer].append(node)
     for buffer, (node, *others) in stored.items():
-        view, turn, notebook = node.outputs[0], node.turn, site.notebook
-        is_spelt = isinstance(getattr(node.tree, "ctx", None), ast.Load) and turn.block
-        if others or not is_spelt or not view.ndim or not is_simple(turn.statement):
+        view, visit, notebook = node.outputs[0], node.visit, site.notebook
+        is_spelt = isinstance(getattr(node.tree, "ctx", None), ast.Load) and visit.block
+        if others or not is_spelt or not view.ndim or not is_simple(visit.statement):
             continue
-        is_small = view.nbytes * 2 <= buffer.size and buffer.last > turn.end
+        is_small = view.nbytes * 2 <= buffer.size and buffer.last > visit.end
         is_alike = not notebook.relies_on_strides or (view.is_dense and not notebook.reads_bases)
-        is_own = buffer.is_new and buffer.born >= turn.frame.start and may_free(buffer)
+        is_own = buffer.is_new and buffer.born >= visit.frame.start and may_free(buffer)
         if is_small and is_alike and is_own and _is_the_last_alias(site, node):
             yield node
 
 
 def _is_the_last_alias(site: Site, node: Node) -> bool:
     """Whether on any run nothing is written while both the view and its base can be read."""
-    turn, base = node.turn, root_of(node.tree)
+    visit, base = node.visit, root_of(node.tree)
     if not isinstance(base, ast.Name):
-        return _is_new(site, turn, base, node)
-    if is_conditional(turn.statement, node.tree):  # another run may make several views
+        return _is_new(site, visit, base, node)
+    if is_conditional(visit.statement, node.tree):  # another run may make several views
         return False
-    name, index = base.id, turn.block.index(turn)
-    makers = [i for i, other in enumerate(turn.block[:index]) if name in stores(other.statement)]
+    name, index = base.id, visit.block.index(visit)
+    makers = [i for i, other in enumerate(visit.block[:index]) if name in stores(other.statement)]
     if not makers:
         return False
-    maker, *later = turn.block[makers[-1] :]
+    maker, *later = visit.block[makers[-1] :]
     users = [other for other in later if name in mentions(other.statement)]
     statement: Any = maker.statement
     if statement.targets[1:] or not _is_new(site, maker, statement.value, node):
         return False
     if not all(site.is_unshared(t, name, [node.tree]) for t in users):
         return False
-    both = turn.block[index : turn.block.index(users[-1]) + 1]
+    both = visit.block[index : visit.block.index(users[-1]) + 1]
     changed, statements = site.mutated(both), [other.statement for other in (maker, *users)]
     if changed is None or changed - OTHER_STATE:
         return False
-    liveness = site.liveness(turn)
-    if site.is_top_level(turn) and name in site.profile.graph.results:  # a later cell may write it
+    liveness = site.liveness(visit)
+    if site.is_top_level(visit) and name in site.profile.graph.results:  # a later cell may write it
         return False
     return isinstance(statements[-1], ast.Delete) or not liveness.read_after(name, statements[-1])
 
 
-def _is_new(site: Site, turn: Turn, tree: ast.AST, view: Node) -> bool:
+def _is_new(site: Site, visit: Visit, tree: ast.AST, view: Node) -> bool:
     """Whether the expression that the view's base comes from always makes new arrays."""
     maker = site.profile.graph.nodes[view.outputs[0].buffer.born]
-    if maker.turn is not turn:
-        return site.is_given_new(turn, tree)
-    steps = site.profile.graph.nodes[slice(*turn.times[tree])]
+    if maker.visit is not visit:
+        return site.is_given_new(visit, tree)
+    steps = site.profile.graph.nodes[slice(*visit.times[tree])]
     is_picked = maker.op in ("gather", "select", "opaque")  # another index may give a view
-    is_outermost = turn.nodes.get(tree) is not None and turn.nodes[tree].op != "opaque"
+    is_outermost = visit.nodes.get(tree) is not None and visit.nodes[tree].op != "opaque"
     return (
         is_straight(steps)
         and not is_picked

@@ -10,7 +10,7 @@ import numpy as np
 from ...core.operands import Source
 from ..code.emit import operand, piece
 from ..code.text import Edit, Text
-from ..graph import Array, Graph, Node, Turn
+from ..graph import Array, Graph, Node, Visit
 from ..ops.arranging import DISTRIBUTIONS
 from ..ops.table import ELEMENTWISE, ROWS
 from .site import operands
@@ -35,7 +35,7 @@ def edited(edits: dict[Text, set[Edit]]) -> dict[Source, str]:
 
 def at_the_source(node: Node) -> Edit | None:
     """For a call that makes doubles by default."""
-    call, text, name = node.tree, node.turn.text, node.op.rpartition(".")[2]
+    call, text, name = node.tree, node.visit.text, node.op.rpartition(".")[2]
     if not isinstance(call, ast.Call) or len(node.outputs) != 1 or not node.is_direct:
         return None
     (out,), is_random = node.outputs, node.op in ROWS and ROWS[node.op].is_random
@@ -54,15 +54,15 @@ def at_the_source(node: Node) -> Edit | None:
 
 
 def _is_dtype(node: Node, tree: ast.expr) -> bool:
-    return isinstance(getattr(node.turn.values.get(tree), "value", None), type | str | np.dtype)
+    return isinstance(getattr(node.visit.values.get(tree), "value", None), type | str | np.dtype)
 
 
 def narrowed(nodes: list[Node]) -> dict[Source, str]:
     """The cells' texts, with these nodes making single precision."""
     edits = defaultdict[Text, set[Edit]](set)
     for node in nodes:
-        if node.turn.text.source.cell is not None and (edit := at_the_source(node)):
-            edits[node.turn.text].add(edit)
+        if node.visit.text.source.cell is not None and (edit := at_the_source(node)):
+            edits[node.visit.text].add(edit)
     return edited(edits)
 
 
@@ -80,15 +80,15 @@ def widenings(graph: Graph) -> Iterator[Widening]:
         is_mixing = node.op in ELEMENTWISE or node.op in ("matmul", "dot")
         if not (is_mixing and node.allocated and isinstance(node.tree, ast.expr)):
             continue
-        trees, result = operands(node.turn, node.tree), node.outputs[0]
-        values = [node.turn.values.get(tree) for tree in trees]
+        trees, result = operands(node.visit, node.tree), node.outputs[0]
+        values = [node.visit.values.get(tree) for tree in trees]
         bits = list(map(_bits, values))
         if result.dtype.kind not in "fc" or max(bits, default=0) != _bits(result):
             continue
         widest = bits.index(max(bits))
         for tree, x, own in zip(trees, values, bits, strict=True):
             is_float = type(x) is Array and x.dtype.kind in "fc" and x.size * 64 >= result.size
-            is_meant = ".astype(" in piece(node.turn.text, trees[widest])
+            is_meant = ".astype(" in piece(node.visit.text, trees[widest])
             if is_float and own < max(bits) and not is_meant:
                 dtypes = (x.dtype, getattr(values[widest], "value", values[widest]).dtype)  # type: ignore[union-attr]
                 cost = result.nbytes - result.nbytes * own // max(bits)
@@ -96,9 +96,9 @@ def widenings(graph: Graph) -> Iterator[Widening]:
                 break
 
 
-def source_of(turn: Turn, tree: ast.expr) -> Array | None:
+def source_of(visit: Visit, tree: ast.expr) -> Array | None:
     """The array that a wide operand has its width from: one that was made, or given."""
-    x = turn.values.get(tree)
+    x = visit.values.get(tree)
     while type(x) is Array and x.node:
         wide = [y for y in x.node.inputs if _bits(y) >= _bits(x)]
         if not wide or x.node.op == "opaque":
@@ -109,7 +109,7 @@ def source_of(turn: Turn, tree: ast.expr) -> Array | None:
 
 def at_the_use(found: Widening) -> Edit:
     """Converts the wide operand where it meets the narrow one."""
-    text, value = found.node.turn.text, found.node.turn.values[found.wide]
+    text, value = found.node.visit.text, found.node.visit.values[found.wide]
     real, code = np.finfo(found.dtypes[0]).dtype, piece(text, found.wide)
     if type(value) is not Array or (not value.ndim and value.library == "numpy"):
         kind = {"f": "float", "c": "complex"}.get(found.dtypes[1].kind, "int")

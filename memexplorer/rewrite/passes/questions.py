@@ -3,13 +3,13 @@
 import ast
 
 from ..code.emit import BlockedError
-from ..graph import Array, Turn
+from ..graph import Array, Visit
 from . import guards
 from .lengths import length_of
 from .site import Site
 
 
-def answer(site: Site, first: Turn, turn: Turn, tree: ast.expr) -> tuple[str, list[str]] | None:
+def answer(site: Site, first: Visit, visit: Visit, tree: ast.expr) -> tuple[str, list[str]] | None:
     """Code that gives the same ahead of `first`, and the conditions for that."""
     match tree:
         case ast.Attribute(subject, "shape" | "size" | "nbytes" | "ndim" | "dtype" as question):
@@ -18,13 +18,13 @@ def answer(site: Site, first: Turn, turn: Turn, tree: ast.expr) -> tuple[str, li
             pass
         case _:
             return None
-    if type(x := turn.values.get(subject)) is not Array:
+    if type(x := visit.values.get(subject)) is not Array:
         return None
     site.need_builtins(first, "len")
     axes = range(1 if question == "len" else x.ndim) if question not in ("ndim", "dtype") else ()
     choices = [_lengths(first, x, axis) for axis in axes]
     terms = [f"{other} == {own[0]}" for own in choices for other in own[1:]]
-    inputs = guards.inputs_of(first.block[first.block.index(first) : first.block.index(turn)])
+    inputs = guards.inputs_of(first.block[first.block.index(first) : first.block.index(visit)])
     inputs = {path: y for path, y in inputs.items() if path in _sources(first, x)}
     terms += guards.ranks(inputs)
     if question in ("nbytes", "dtype"):
@@ -39,13 +39,13 @@ def answer(site: Site, first: Turn, turn: Turn, tree: ast.expr) -> tuple[str, li
     return codes.get(question) or " * ".join(lengths), terms
 
 
-def _variable(first: Turn, x: Array) -> str | None:
+def _variable(first: Visit, x: Array) -> str | None:
     """The name that it was read by, if that has the same array before `first`."""
     name = getattr(x.node.tree, "id", "") if x.node and x.node.op == "load" else ""
     return name if name and x.node and first.before.get(name) is x.node.inputs[0] else None
 
 
-def _sources(first: Turn, x: Array) -> set[str]:
+def _sources(first: Visit, x: Array) -> set[str]:
     found, pending, seen = set(), [x], {x}
     for y in pending:
         if name := _variable(first, y):
@@ -56,7 +56,7 @@ def _sources(first: Turn, x: Array) -> set[str]:
     return found
 
 
-def _lengths(first: Turn, x: Array, axis: int) -> list[str]:
+def _lengths(first: Visit, x: Array, axis: int) -> list[str]:
     """Each length of an earlier variable that this axis runs along with."""
     found, pending = [], [(x, axis)]
     for y, along in pending:

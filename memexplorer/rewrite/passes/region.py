@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Hashable
 from typing import Any
 
-from ..graph import Array, Node, Plain, Turn, parts
+from ..graph import Array, Node, Plain, Visit, parts
 from .site import Site
 
 _PACKS = (tuple, list, dict)
@@ -15,9 +15,9 @@ _PACKS = (tuple, list, dict)
 class Region:
     """Consecutive statements, with an index of their nodes."""
 
-    def __init__(self, site: Site, turns: list[Turn]) -> None:
-        self.turns, self.nodes = turns, site.nodes(turns)
-        self.start, self.frame, self.text = turns[0].start, turns[0].frame, turns[0].text
+    def __init__(self, site: Site, visits: list[Visit]) -> None:
+        self.visits, self.nodes = visits, site.nodes(visits)
+        self.start, self.frame, self.text = visits[0].start, visits[0].frame, visits[0].text
         self.uses: dict[Array, list[tuple[Node, int]]] = defaultdict(list)
         self.measures: dict[tuple[Array, int], list[tuple[Node, Hashable]]] = defaultdict(list)
         self.same_place: dict[ast.AST, list[Array]] = defaultdict(list)
@@ -32,7 +32,7 @@ class Region:
 
     def is_own(self, node: Node) -> bool:
         """Whether it is written in these statements, and not in a function that they call."""
-        return node.turn.frame is self.frame
+        return node.visit.frame is self.frame
 
     def is_outside(self, x: Array) -> bool:
         return x.node is None or x.node.time < self.start
@@ -50,19 +50,19 @@ class Region:
     def pickers(self) -> dict[Plain, set[Plain]]:
         """For the numbers that are taken from tuples, lists and dicts: the indexes that do it."""
         found = defaultdict(set)
-        for turn in {node.turn for node in self.nodes}.union(self.turns):
-            for tree, value in turn.values.items():
+        for visit in {node.visit for node in self.nodes}.union(self.visits):
+            for tree, value in visit.values.items():
                 if (
                     isinstance(tree, ast.Subscript)
-                    and type(index := turn.values.get(tree.slice)) is Plain
+                    and type(index := visit.values.get(tree.slice)) is Plain
                 ):
-                    for x in parts(value) if type(turn.values.get(tree.value)) in _PACKS else ():
+                    for x in parts(value) if type(visit.values.get(tree.value)) in _PACKS else ():
                         if type(x) is Plain and x is not index:
                             found[x].add(index)
         return found
 
-    def turn_of(self, node: Node) -> Turn:
-        return next(turn for turn in self.turns if node.time < turn.end)
+    def visit_of(self, node: Node) -> Visit:
+        return next(visit for visit in self.visits if node.time < visit.end)
 
 
 def may_skip_an_axis(node: Node, size: Any) -> bool:
@@ -78,14 +78,14 @@ def has_firm_edges(region: Region, node: Node) -> bool:
         return True
     converted = (x for n in region.nodes if n.op in ("array", "asarray") for x in n.settings)
     are_given = any(x.buffer is node.outputs[1].buffer for x in node.inputs)
-    return are_given and all(x.born >= region.turns[0].number for x in converted)
+    return are_given and all(x.born >= region.visits[0].number for x in converted)
 
 
-def terms_of(turn: Turn, number: Plain) -> list[Plain]:
+def terms_of(visit: Visit, number: Plain) -> list[Plain]:
     """The two whole numbers that a statement has worked it out from, as in `2 * radius + 1`."""
-    for tree, value in turn.values.items():
+    for tree, value in visit.values.items():
         if value is number and isinstance(tree, ast.BinOp):
-            terms: list[Any] = [turn.values.get(side) for side in (tree.left, tree.right)]
+            terms: list[Any] = [visit.values.get(side) for side in (tree.left, tree.right)]
             if all(type(term) is Plain and type(term.value) is int for term in terms):
                 return terms
     return []

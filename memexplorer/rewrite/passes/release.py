@@ -19,7 +19,7 @@ from typing import Any
 from ..code.emit import BlockedError, code_of, indented
 from ..code.liveness import mentions, reads, stores, stores_in, writes
 from ..code.text import LOOPS, Edit, Lines, assigned_name, is_simple, walk
-from ..graph import Array, Buffer, Turn
+from ..graph import Array, Buffer, Visit
 from ..interpret.escape import may_drop, may_free
 from ..interpret.mutation import RANDOM_STATE
 from . import guards
@@ -35,18 +35,20 @@ def changes(site: Site) -> Iterator[Change]:
     for buffer in site.profile.live_at(site.node)[:_MOST_BUFFERS]:
         holds = [hold for hold in buffer.holds if hold.start <= time <= hold.end]
         frames, names = {hold.frame for hold in holds}, sorted({hold.name for hold in holds})
-        turns = [turn for turn in site.node.turn.outwards() if turn.frame in frames and turn.block]
+        visits = [
+            visit for visit in site.node.visit.outwards() if visit.frame in frames and visit.block
+        ]
         if len(frames) != 1:
             continue
-        for turn in turns:
+        for visit in visits:
             for make in (_drop, _delete, _clear, _put_off):
                 with site.trying():
-                    if change := make(site, turn, names, buffer):
+                    if change := make(site, visit, names, buffer):
                         yield change
 
 
-def _change(turn: Turn, code: str, message: str) -> Change:
-    return Change("release", message, [turn], code, computes=False)
+def _change(visit: Visit, code: str, message: str) -> Change:
+    return Change("release", message, [visit], code, computes=False)
 
 
 def _need_no_escape(buffer: Buffer, values: list[object], names: list[str]) -> None:
@@ -54,21 +56,21 @@ def _need_no_escape(buffer: Buffer, values: list[object], names: list[str]) -> N
         raise BlockedError(f"code that is not understood may still use `{names[0]}`")
 
 
-def _uses(turns: list[Turn], names: list[str]) -> list[Turn]:
-    return [turn for turn in turns if mentions(turn.statement).intersection(names)]
+def _uses(visits: list[Visit], names: list[str]) -> list[Visit]:
+    return [visit for visit in visits if mentions(visit.statement).intersection(names)]
 
 
-def _drop(site: Site, turn: Turn, names: list[str], buffer: Buffer) -> Change | None:
+def _drop(site: Site, visit: Visit, names: list[str], buffer: Buffer) -> Change | None:
     """An array that is made, and replaced before anything reads it."""
-    maker = site.profile.graph.nodes[buffer.born].turn
+    maker = site.profile.graph.nodes[buffer.born].visit
     if (
         site.is_top_level(maker)
         or [assigned_name(maker.statement)] != names
-        or maker.frame is not turn.frame
+        or maker.frame is not visit.frame
     ):
         return None
     nodes, statement = site.nodes([maker]), maker.statement
-    is_plain = is_idle(nodes, maker.start) and all(node.turn is maker for node in nodes)
+    is_plain = is_idle(nodes, maker.start) and all(node.visit is maker for node in nodes)
     if not is_plain or site.liveness(maker).read_after(names[0], statement) or len(maker.block) < 2:
         return None
     if maker.text.comment(statement).strip() or site.notebook.defines_operators:
@@ -76,12 +78,12 @@ def _drop(site: Site, turn: Turn, names: list[str], buffer: Buffer) -> Change | 
     return _change(maker, "", f"Leave out the first `{names[0]}`, which nothing reads.")
 
 
-def _delete(site: Site, turn: Turn, names: list[str], buffer: Buffer) -> Change | None:
+def _delete(site: Site, visit: Visit, names: list[str], buffer: Buffer) -> Change | None:
     """After the last statement to mention it: before this one, or else in a loop's turn before."""
-    text, liveness, index = turn.text, site.liveness(turn), turn.block.index(turn)
-    is_in_loop = isinstance(text.home[turn.statement][0], LOOPS)
-    earlier = _uses(turn.block[:index], names)
-    if not (uses := earlier or _uses(turn.block, names) * is_in_loop):
+    text, liveness, index = visit.text, site.liveness(visit), visit.block.index(visit)
+    is_in_loop = isinstance(text.home[visit.statement][0], LOOPS)
+    earlier = _uses(visit.block[:index], names)
+    if not (uses := earlier or _uses(visit.block, names) * is_in_loop):
         return None
     if (last := uses[-1]).statement is text.tree.body[-1] or isinstance(last.statement, _EXITS):
         return None
@@ -91,7 +93,7 @@ def _delete(site: Site, turn: Turn, names: list[str], buffer: Buffer) -> Change 
         if liveness.is_needed(name, statements):
             cell = site.notebook.readers(text.source).cell_that_reads(name)
             raise BlockedError(
-                f"another cell reads `{name}`" * bool(cell and site.is_top_level(turn))
+                f"another cell reads `{name}`" * bool(cell and site.is_top_level(visit))
             )
         if not liveness.is_bound_after(name, last.statement):
             return None
@@ -104,7 +106,7 @@ def _delete(site: Site, turn: Turn, names: list[str], buffer: Buffer) -> Change 
     else:
         code = f"{code_of(text, [last.statement])}\ndel {', '.join(names)}"
     change = _change(last, code, message)
-    if site.is_top_level(turn):
+    if site.is_top_level(visit):
         below = (n for n in walk(text.tree) if getattr(n, "lineno", 0) > last.statement.lineno)
         if last.is_guarded and any(not writes(node).isdisjoint(names) for node in below):
             return None  # after a caught error it would be gone, though the plan says that it stays
@@ -113,42 +115,42 @@ def _delete(site: Site, turn: Turn, names: list[str], buffer: Buffer) -> Change 
     return change
 
 
-def _clear(site: Site, turn: Turn, names: list[str], buffer: Buffer) -> Change | None:
+def _clear(site: Site, visit: Visit, names: list[str], buffer: Buffer) -> Change | None:
     """The old value of a variable, while its new one is being made."""
-    statement, liveness = turn.statement, site.liveness(turn)
-    if not set(names) <= stores(statement) - site.reads(turn):
+    statement, liveness = visit.statement, site.liveness(visit)
+    if not set(names) <= stores(statement) - site.reads(visit):
         return None
-    if buffer.born >= turn.start or any(liveness.is_captured(name, statement) for name in names):
+    if buffer.born >= visit.start or any(liveness.is_captured(name, statement) for name in names):
         return None
-    _need_no_escape(buffer, [turn.before.get(name) for name in names], names)
+    _need_no_escape(buffer, [visit.before.get(name) for name in names], names)
     code = f"{' = '.join(names)} = None  # or the old array would outlast the making of the new one"
-    code = code if len(code) <= site.room(turn) else code.partition("  #")[0]
+    code = code if len(code) <= site.room(visit) else code.partition("  #")[0]
     change = _change(
-        turn,
-        f"{code}\n{code_of(turn.text, [statement])}",
+        visit,
+        f"{code}\n{code_of(visit.text, [statement])}",
         f"Drop the old `{names[0]}` before the new one is made.",
     )
-    if (site.is_top_level(turn) and names[0] in site.profile.graph.results) or turn.is_guarded:
+    if (site.is_top_level(visit) and names[0] in site.profile.graph.results) or visit.is_guarded:
         change.price = f"An error or an interrupt there loses the last good `{names[0]}`."
     return change
 
 
-def _put_off(site: Site, turn: Turn, names: list[str], buffer: Buffer) -> Change | None:
+def _put_off(site: Site, visit: Visit, names: list[str], buffer: Buffer) -> Change | None:
     """An array that is made early, and first read after this statement."""
-    block, index = turn.block, turn.block.index(turn)
-    maker, later = site.profile.graph.nodes[buffer.born].turn, _uses(block[index:], names)
+    block, index = visit.block, visit.block.index(visit)
+    maker, later = site.profile.graph.nodes[buffer.born].visit, _uses(block[index:], names)
     if maker not in block[:index] or [assigned_name(maker.statement)] != names or not later:
         return None
-    user, text = later[0], turn.text
+    user, text = later[0], visit.text
     between = block[block.index(maker) + 1 : block.index(user)]
-    if user is turn or _uses(between, names) or maker.is_guarded or not is_simple(maker.statement):
+    if user is visit or _uses(between, names) or maker.is_guarded or not is_simple(maker.statement):
         return None
     sources, nodes = site.nodes([maker]), site.nodes(between)
-    if not all(is_pure(n, maker.start) and n.turn is maker for n in sources):
+    if not all(is_pure(n, maker.start) and n.visit is maker for n in sources):
         return None
     if any(n.op in ("opaque", "change") for n in nodes) or not is_straight([*sources, *nodes]):
         return None
-    if site.liveness(turn).is_captured(names[0], maker.statement):
+    if site.liveness(visit).is_captured(names[0], maker.statement):
         return None
     for other in between:
         if writes(other.statement) & reads(maker.statement) or any(

@@ -22,15 +22,15 @@ def _literal(node: Node, tree: ast.expr | None, default: Any = None) -> Any:
     try:
         return default if tree is None else ast.literal_eval(tree)
     except ValueError:
-        raise BlockedError(f"`{piece(node.turn.text, tree)}` is not a literal") from None  # type: ignore[arg-type]
+        raise BlockedError(f"`{piece(node.visit.text, tree)}` is not a literal") from None  # type: ignore[arg-type]
 
 
 def diagonal(site: Site, node: Node, axis: int, start: str, lengths: tuple[str, str]) -> Edit:
     """`lengths` has code for the tile's, and for the whole axis's."""
     call: Any = node.tree
-    text, shift = node.turn.text, f"{'-' * axis}{start}"
+    text, shift = node.visit.text, f"{'-' * axis}{start}"
     if not node.inputs:
-        xp, sides = site.alias(node.turn, node.outputs[0].library), lengths[:: -1 if axis else 1]
+        xp, sides = site.alias(node.visit, node.outputs[0].library), lengths[:: -1 if axis else 1]
         options = "".join(f", {text.of(keyword)}" for keyword in call.keywords)
         return text.replace(call, f"{xp}.eye({', '.join(sides)}, {shift}{options})")
     if node.writes:
@@ -48,7 +48,7 @@ def sideways(
     try:
         if node.op == "roll":
             return _rolled(site, node, axis, rows)
-        site.need_builtins(node.turn, "max", "min", "int")
+        site.need_builtins(node.visit, "max", "min", "int")
         reach = _reach(node, axis)
         return _filtered(node, axis, start, step, once("halo", reach) if "(" in reach else reach)
     except (NotUnderstoodError, KeyError, ValueError):
@@ -56,7 +56,7 @@ def sideways(
 
 
 def _rolled(site: Site, node: Node, axis: int, rows: str) -> str:
-    given, text = _arguments(node, "a", "shift", "axis"), node.turn.text
+    given, text = _arguments(node, "a", "shift", "axis"), node.visit.text
     x, code = node.inputs[0], operand(piece(text, given["a"]))
     axes, shift = axes_of(_literal(node, given.get("axis")), x.ndim), given["shift"]
     shifts = [piece(text, each) for each in getattr(shift, "elts", [shift])]
@@ -66,7 +66,7 @@ def _rolled(site: Site, node: Node, axis: int, rows: str) -> str:
         raise BlockedError
     others = dict(zip(axes, shifts, strict=True))
     xp, length = (
-        site.alias(node.turn, x.library),
+        site.alias(node.visit, x.library),
         f"{code}.shape[{axis}]" if axis else f"len({code})",
     )
     places = f"{xp}.roll({xp}.arange({length}), {others.pop(axis)})[{rows}]"
@@ -76,7 +76,7 @@ def _rolled(site: Site, node: Node, axis: int, rows: str) -> str:
 
 def _reach(node: Node, axis: int) -> str:
     """Code for how far a filter looks along an axis."""
-    name, text = node.op.removeprefix("ndimage."), node.turn.text
+    name, text = node.op.removeprefix("ndimage."), node.visit.text
     option = "sigma" if "gaussian" in name else "size" if "filter" in name else "weights"
     given = _arguments(node, "input", option)
     if "axes" in given or any(isinstance(part, ast.Starred) for part in walk(node.tree)):
@@ -90,7 +90,7 @@ def _reach(node: Node, axis: int) -> str:
         code = piece(text, tree)
         return f"len({code})" if name.endswith("1d") else f"{operand(code)}.shape[{axis}]"
     tree = tree.elts[axis] if isinstance(tree, ast.Tuple | ast.List) else tree
-    code, value = operand(piece(text, tree)), node.turn.values[tree]
+    code, value = operand(piece(text, tree)), node.visit.values[tree]
     truncate = _literal(node, given.get("truncate"), 4.0)
     if isinstance(tree, ast.Constant):
         size = concrete(value)
@@ -103,7 +103,7 @@ def _reach(node: Node, axis: int) -> str:
 
 def _filtered(node: Node, axis: int, start: str, step: int, reach: str) -> str:
     """The filter runs on a wider slice, whose own edges are then cut off."""
-    given, text = _arguments(node, "input"), node.turn.text
+    given, text = _arguments(node, "input"), node.visit.text
     lead, first = ":, " * axis, f"max({start} - {reach}, 0)"
     end = f"{start} + {step + int(reach) if reach.isdigit() else f'{step} + {reach}'}"
     wider = f"{operand(piece(text, given['input']))}[{lead}{first} : {end}]"

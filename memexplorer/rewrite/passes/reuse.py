@@ -18,7 +18,7 @@ from ..code import emit
 from ..code.emit import BlockedError, code_of, piece
 from ..code.liveness import reads
 from ..code.text import assigned_name, walk
-from ..graph import Array, Turn
+from ..graph import Array, Visit
 from ..ops.table import COMMUTING, OPERATORS, ROWS
 from . import guards
 from .axis import is_conditional
@@ -31,15 +31,15 @@ _NARROWING = ("abs", "absolute")  # of a complex array
 
 
 def changes(site: Site) -> Iterator[Change]:
-    for turn in site.making_turns():
-        for root in _roots(turn)[:_MOST_ROOTS]:
+    for visit in site.making_visits():
+        for root in _roots(visit)[:_MOST_ROOTS]:
             for may_overwrite in (True, False):
                 with site.trying():
-                    yield _change(site, turn, root, may_overwrite)
+                    yield _change(site, visit, root, may_overwrite)
 
 
-def _takes_out(turn: Turn, tree: Any) -> bool:
-    node = turn.nodes.get(tree)
+def _takes_out(visit: Visit, tree: Any) -> bool:
+    node = visit.nodes.get(tree)
     if not node or node.op not in ROWS or not ROWS[node.op].takes_out:
         return False
     if node.writes or not isinstance(tree, ast.expr):
@@ -48,83 +48,86 @@ def _takes_out(turn: Turn, tree: Any) -> bool:
     return is_plain and node.is_direct and not node.is_fused and node.outputs[0].ndim > 0
 
 
-def _roots(turn: Turn) -> list[ast.expr]:
+def _roots(visit: Visit) -> list[ast.expr]:
     """The steps that can take `out=` and are no such step's operand of the same size."""
-    steps = [tree for tree in walk(turn.statement) if _takes_out(turn, tree)]
+    steps = [tree for tree in walk(visit.statement) if _takes_out(visit, tree)]
     inner = {
-        part for step in steps for part in operands(turn, step)[:1] if _is_like(turn, part, step)
+        part for step in steps for part in operands(visit, step)[:1] if _is_like(visit, part, step)
     }
     found: list[Any] = [
-        s for s in steps if s not in inner and not is_conditional(turn.statement, s)
+        s for s in steps if s not in inner and not is_conditional(visit.statement, s)
     ]
-    return sorted(found, key=lambda tree: -turn.values[tree].nbytes)
+    return sorted(found, key=lambda tree: -visit.values[tree].nbytes)
 
 
-def _is_like(turn: Turn, tree: ast.expr, step: ast.AST) -> bool:
-    x, y = turn.values.get(tree), turn.values[step]
+def _is_like(visit: Visit, tree: ast.expr, step: ast.AST) -> bool:
+    x, y = visit.values.get(tree), visit.values[step]
     return type(x) is Array and (x.shape, x.dtype, x.library) == (y.shape, y.dtype, y.library)
 
 
-def _chain(site: Site, turn: Turn, tree: ast.expr, may_overwrite: bool) -> list[ast.expr]:
+def _chain(site: Site, visit: Visit, tree: ast.expr, may_overwrite: bool) -> list[ast.expr]:
     """From what can be written over up to `tree`, each an operand of the next; or nothing."""
     if isinstance(tree, ast.Name):
-        is_replaced = assigned_name(turn.statement) == tree.id
-        is_last = is_replaced or not site.liveness(turn).read_after(tree.id, turn.statement)
-        is_ours = site.owns(turn, tree.id) or (may_overwrite and is_replaced)
-        return [tree] if is_last and is_ours and not turn.is_guarded else []
-    parts = operands(turn, tree) if _takes_out(turn, tree) else []
+        is_replaced = assigned_name(visit.statement) == tree.id
+        is_last = is_replaced or not site.liveness(visit).read_after(tree.id, visit.statement)
+        is_ours = site.owns(visit, tree.id) or (may_overwrite and is_replaced)
+        return [tree] if is_last and is_ours and not visit.is_guarded else []
+    parts = operands(visit, tree) if _takes_out(visit, tree) else []
     below = (
-        _chain(site, turn, part, may_overwrite) for part in parts if _is_like(turn, part, tree)
+        _chain(site, visit, part, may_overwrite) for part in parts if _is_like(visit, part, tree)
     )
     chains = [[*chain, tree] for chain in below if chain]
     # One that starts from a variable needs no new array at all.
     best = max(chains, key=lambda c: (isinstance(c[0], ast.Name), len(c)), default=None)
-    is_new = site.gives_new(turn, tree) or site.is_given_new(turn, tree)
+    is_new = site.gives_new(visit, tree) or site.is_given_new(visit, tree)
     return best or [tree] * is_new
 
 
-def _change(site: Site, turn: Turn, root: ast.expr, may_overwrite: bool) -> Change:
-    chain, target = _chain(site, turn, root, may_overwrite), assigned_name(turn.statement)
-    if len(chain) < 2 or not all(is_pure(n, turn.start) for n in _before(site, turn, chain)):
+def _change(site: Site, visit: Visit, root: ast.expr, may_overwrite: bool) -> Change:
+    chain, target = _chain(site, visit, root, may_overwrite), assigned_name(visit.statement)
+    if len(chain) < 2 or not all(is_pure(n, visit.start) for n in _before(site, visit, chain)):
         raise BlockedError
-    if not guards.are_leaves_named(turn, _others(turn, chain)):
+    if not guards.are_leaves_named(visit, _others(visit, chain)):
         raise BlockedError("an operand there comes from a call, and may be of another kind")
     owned = chain[0].id if isinstance(chain[0], ast.Name) else ""
-    price = price_of_overwriting(site, turn, owned) if owned else ""
+    price = price_of_overwriting(site, visit, owned) if owned else ""
     if may_overwrite != bool(price):
         raise BlockedError
-    others = set(walk(turn.statement)) - {*walk(chain[1]), *getattr(turn.statement, "targets", ())}
+    others = set(walk(visit.statement)) - {
+        *walk(chain[1]),
+        *getattr(visit.statement, "targets", ()),
+    }
     if any(isinstance(other, ast.Name) and other.id == owned for other in others):
         raise BlockedError  # it would be read after it has been overwritten
-    name = owned or _scratch(site, turn, root)
+    name = owned or _scratch(site, visit, root)
     return Change(
         "reuse",
         f"Work in place, in `{name}`.",
-        [turn],
-        "\n".join(_lines(site, turn, chain, name)),
-        _guards(site, turn, chain),
-        removes={owned} - {target, ""} if site.is_top_level(turn) else set(),
+        [visit],
+        "\n".join(_lines(site, visit, chain, name)),
+        _guards(site, visit, chain),
+        removes={owned} - {target, ""} if site.is_top_level(visit) else set(),
         price=price,
         overwrites=owned,
         prepares=owned == target,  # a loop over tiles can then update it where it is
     )
 
 
-def _scratch(site: Site, turn: Turn, root: ast.expr) -> str:
+def _scratch(site: Site, visit: Visit, root: ast.expr) -> str:
     """The variable to work in: the statement's own target, where nothing misses its old value."""
-    statement, target = turn.statement, assigned_name(turn.statement)
+    statement, target = visit.statement, assigned_name(visit.statement)
     if root is not getattr(statement, "value", None):
-        return site.namer(turn)("work term")
-    is_free = target and target not in reads(statement) and site.may_scribble(turn, target)
-    return target if target and is_free else site.namer(turn)("result work")
+        return site.namer(visit)("work term")
+    is_free = target and target not in reads(statement) and site.may_scribble(visit, target)
+    return target if target and is_free else site.namer(visit)("result work")
 
 
-def _lines(site: Site, turn: Turn, chain: list[ast.expr], name: str) -> list[str]:
-    text, statement, root = turn.text, turn.statement, chain[-1]
+def _lines(site: Site, visit: Visit, chain: list[ast.expr], name: str) -> list[str]:
+    text, statement, root = visit.text, visit.statement, chain[-1]
     first = piece(text, chain[0])
-    lines = [] if first == name else [emit.statement(f"{name} = ", first, site.room(turn))]
-    lines += _late_guard(site, turn, chain, name)
-    lines += [_step(site, turn, name, below, step) for below, step in itertools.pairwise(chain)]
+    lines = [] if first == name else [emit.statement(f"{name} = ", first, site.room(visit))]
+    lines += _late_guard(site, visit, chain, name)
+    lines += [_step(site, visit, name, below, step) for below, step in itertools.pairwise(chain)]
     is_whole, is_last = root is getattr(statement, "value", None), statement is text.tree.body[-1]
     is_target, ends_in_a_call = (
         name == assigned_name(statement),
@@ -141,72 +144,74 @@ def _lines(site: Site, turn: Turn, chain: list[ast.expr], name: str) -> list[str
     return lines if is_target or isinstance(statement, ast.Return) else [*lines, f"del {name}"]
 
 
-def _before(site: Site, turn: Turn, chain: list[ast.expr]) -> Iterator[Any]:
+def _before(site: Site, visit: Visit, chain: list[ast.expr]) -> Iterator[Any]:
     """The nodes whose order changes: all up to the chain's end, less a start that comes first."""
-    first, last = turn.times[chain[0]], turn.times[chain[-1]][1]
-    nodes = site.profile.graph.nodes[turn.start : last]
-    is_first = all(node.op == "load" for node in nodes[: first[0] - turn.start])
+    first, last = visit.times[chain[0]], visit.times[chain[-1]][1]
+    nodes = site.profile.graph.nodes[visit.start : last]
+    is_first = all(node.op == "load" for node in nodes[: first[0] - visit.start])
     return (node for node in nodes if not (is_first and first[0] <= node.time < first[1]))
 
 
-def _step(site: Site, turn: Turn, name: str, below: ast.expr, step: ast.expr) -> str:
-    text, node, parts = turn.text, turn.nodes[step], operands(turn, step)
+def _step(site: Site, visit: Visit, name: str, below: ast.expr, step: ast.expr) -> str:
+    text, node, parts = visit.text, visit.nodes[step], operands(visit, step)
     sign = OPERATORS[type(step.op)][1] if isinstance(step, ast.BinOp) else ""
     if sign and (parts[0] is below or node.op in COMMUTING):
         return emit.statement(
-            f"{name} {sign}= ", piece(text, parts[parts[0] is below]), site.room(turn)
+            f"{name} {sign}= ", piece(text, parts[parts[0] is below]), site.room(visit)
         )
     codes = [name if part is below else piece(text, part) for part in parts]
-    function = f"{site.alias(turn, node.outputs[0].library)}.{node.op}"
-    return emit.call(function, [*codes, f"out={name}"], site.room(turn))
+    function = f"{site.alias(visit, node.outputs[0].library)}.{node.op}"
+    return emit.call(function, [*codes, f"out={name}"], site.room(visit))
 
 
-def _others(turn: Turn, chain: list[ast.expr]) -> list[ast.expr]:
-    return [part for step in chain[1:] for part in operands(turn, step) if part not in chain]
+def _others(visit: Visit, chain: list[ast.expr]) -> list[ast.expr]:
+    return [part for step in chain[1:] for part in operands(visit, step) if part not in chain]
 
 
-def _hangs_on_dtypes(turn: Turn, chain: list[ast.expr]) -> bool:
+def _hangs_on_dtypes(visit: Visit, chain: list[ast.expr]) -> bool:
     """Otherwise plain arrays of any dtype give the same, or refuse the cast."""
-    is_narrowed = any(turn.nodes[step].op in _NARROWING for step in chain[1:])
+    is_narrowed = any(visit.nodes[step].op in _NARROWING for step in chain[1:])
     return (
-        is_narrowed or turn.values[chain[-1]].dtype == bool or any(map(reads, _others(turn, chain)))
+        is_narrowed
+        or visit.values[chain[-1]].dtype == bool
+        or any(map(reads, _others(visit, chain)))
     )
 
 
-def _late_guard(site: Site, turn: Turn, chain: list[ast.expr], name: str) -> list[str]:
+def _late_guard(site: Site, visit: Visit, chain: list[ast.expr], name: str) -> list[str]:
     """What a function of the user's gives can be asserted only once it has been called."""
-    is_theirs = site.is_given_new(turn, chain[0])  # once redefined, it may give an argument back
+    is_theirs = site.is_given_new(visit, chain[0])  # once redefined, it may give an argument back
     if not is_theirs and (
-        not _hangs_on_dtypes(turn, chain) or guards.are_leaves_named(turn, chain[:1])
+        not _hangs_on_dtypes(visit, chain) or guards.are_leaves_named(visit, chain[:1])
     ):
         return []
-    x, nodes = turn.values[chain[0]], site.profile.graph.nodes[slice(*turn.times[chain[0]])]
+    x, nodes = visit.values[chain[0]], site.profile.graph.nodes[slice(*visit.times[chain[0]])]
     if any(node.op == "opaque" for node in nodes):
         raise BlockedError("its arrays may differ from one run to the next")
-    xp, terms = site.alias(turn, x.library), [f'{name}.dtype == "{x.dtype}"']
+    xp, terms = site.alias(visit, x.library), [f'{name}.dtype == "{x.dtype}"']
     if is_theirs:
         call: Any = chain[0]
         given = [*call.args, *(keyword.value for keyword in call.keywords)]
-        if isinstance(call.func, ast.Attribute) or not guards.are_leaves_named(turn, given):
+        if isinstance(call.func, ast.Attribute) or not guards.are_leaves_named(visit, given):
             raise BlockedError
-        arrays = guards.arrays_in(guards.inputs_of([turn], given))
+        arrays = guards.arrays_in(guards.inputs_of([visit], given))
         terms += [f"not {xp}.may_share_memory({name}, {path})" for path in arrays]
     return [is_like(xp, name, terms)]
 
 
-def _guards(site: Site, turn: Turn, chain: list[ast.expr]) -> list[str]:
+def _guards(site: Site, visit: Visit, chain: list[ast.expr]) -> list[str]:
     """An array that is written in place keeps its dtype, whatever the other operand's."""
-    inputs = guards.inputs_of([turn], [chain[-1]])
-    found = guards.plain_types(site, turn, inputs)
+    inputs = guards.inputs_of([visit], [chain[-1]])
+    found = guards.plain_types(site, visit, inputs)
     if found:  # a number may give way to a masked array, whose mask a step in place would drop
-        found += guards.scalars(site, turn, inputs)
-    given = [chain[0]] if site.is_given_new(turn, chain[0]) else []
-    passed = guards.inputs_of([turn], given)
-    found += guards.options(site, turn, {p: x for p, x in inputs.items() if p not in passed})
-    others = [turn.values.get(part) for part in _others(turn, chain)]
+        found += guards.scalars(site, visit, inputs)
+    given = [chain[0]] if site.is_given_new(visit, chain[0]) else []
+    passed = guards.inputs_of([visit], given)
+    found += guards.options(site, visit, {p: x for p, x in inputs.items() if p not in passed})
+    others = [visit.values.get(part) for part in _others(visit, chain)]
     if any(type(x) is Array and x.ndim > 1 and x.is_contiguous for x in others):
-        first = guards.arrays_in(guards.inputs_of([turn], chain[:1]))
+        first = guards.arrays_in(guards.inputs_of([visit], chain[:1]))
         found += guards.in_c_order({p: x for p, x in first.items() if x.is_contiguous})
-    if _hangs_on_dtypes(turn, chain):
-        found += guards.dtypes(site, turn, inputs, in_place=True)
+    if _hangs_on_dtypes(visit, chain):
+        found += guards.dtypes(site, visit, inputs, in_place=True)
     return found

@@ -10,9 +10,9 @@ from ...core.operands import Object, Source, parse
 from ..code.assertion import EXCUSE, OVERLAP, is_overlap_test, overlap_test
 from ..code.emit import BlockedError, piece
 from ..code.liveness import free_names, local_names, mentions, reads, updates, writes
-from ..code.names import Names, is_patched
+from ..code.names import Meanings, is_patched
 from ..code.text import Text, is_path, is_simple, walk
-from ..graph import Buffer, Frame, Graph, Turn
+from ..graph import Activation, Buffer, Graph, Visit
 from ..interpret import unsteady
 from ..interpret.machine import buffers_in
 from ..model import rounding
@@ -47,7 +47,7 @@ def admit(site: Site, change: Change, *, is_for_a_budget: bool) -> None:
 def confirm(site: Site, change: Change, edits: Mapping[Source, str]) -> None:
     """Raise if the edited texts are unsafe."""
     first = site.first
-    _keep_results(change, first.turns[0].text)
+    _keep_results(change, first.visits[0].text)
     is_added = change.code.startswith(change.old_code) and not change.guards
     only_deletes = change.kind == "release" and is_added
     owner = change.text.scope(change.statements[0])
@@ -68,13 +68,13 @@ def _keep_the_errors(site: Site, change: Change) -> None:
 
 
 def _is_guarded(graphs: list[Graph], function: str) -> bool:
-    frames = (turn.frame for graph in graphs for turn in graph.turns if turn.is_guarded)
+    frames = (visit.frame for graph in graphs for visit in graph.visits if visit.is_guarded)
     return any(getattr(frame.tree, "name", "") == function for frame in frames)
 
 
 def _writes_in_parts(site: Site, change: Change) -> bool:
-    written = (node.writes for node in site.nodes(change.turns) if node.writes)
-    return bool(change.tile) and any(x.buffer.born < change.turns[0].frame.start for x in written)
+    written = (node.writes for node in site.nodes(change.visits) if node.writes)
+    return bool(change.tile) and any(x.buffer.born < change.visits[0].frame.start for x in written)
 
 
 def _keep_results(change: Change, original: Text) -> None:
@@ -110,27 +110,29 @@ def _hide_old_values(site: Site, change: Change) -> None:
     codes = (change.code, *(lines.code.strip() for lines in change.extra))
     assigned = set().union(*(writes(parse(code)) for code in codes))
     for name in sorted(change.removes - assigned):
-        if site.would_show_through(change.turns, name):
+        if site.would_show_through(change.visits, name):
             raise BlockedError(f"a rewrite would leave `{name}` with an older value")
 
 
 def _fix_the_callees(site: Site, change: Change) -> None:
     """Each function must have one meaning in the notebook, and each method a checked class."""
-    first = change.turns[0]
-    nodes = site.nodes(change.turns)
+    first = change.visits[0]
+    nodes = site.nodes(change.visits)
     inside = set(walk(first.frame.tree)) if first.frame.locals is not first.frame.globals else set()
-    turns = {turn for node in nodes if node.outputs or node.writes for turn in node.turn.outwards()}
-    turns |= {turn for each in change.turns for turn in site.under(each)}  # a hook may be empty
-    own = {turn.frame for turn in first.outwards()}
-    for turn in sorted((t for t in turns if t.frame not in own), key=lambda t: t.number):
-        function = turn.frame.tree
+    visits = {
+        visit for node in nodes if node.outputs or node.writes for visit in node.visit.outwards()
+    }
+    visits |= {visit for each in change.visits for visit in site.under(each)}  # a hook may be empty
+    own = {visit.frame for visit in first.outwards()}
+    for visit in sorted((t for t in visits if t.frame not in own), key=lambda t: t.number):
+        function = visit.frame.tree
         if isinstance(function, ast.Lambda) and function not in inside:
-            _fix_the_lambda(site, turn)
+            _fix_the_lambda(site, visit)
         if not isinstance(function, ast.FunctionDef) or function.name in change.callees:
             continue
-        if isinstance(turn.text.home[function][0], ast.ClassDef):
-            _fix_the_class(site, change, turn.frame)
-        elif function not in inside and not site.names(turn).has_one_meaning(function.name):
+        if isinstance(visit.text.home[function][0], ast.ClassDef):
+            _fix_the_class(site, change, visit.frame)
+        elif function not in inside and not site.names(visit).has_one_meaning(function.name):
             raise BlockedError(f"`{function.name}` is defined in more than one way")
         if function not in inside and not any(map(_is_kernel, function.decorator_list)):
             change.callees |= {function.name}
@@ -138,13 +140,13 @@ def _fix_the_callees(site: Site, change: Change) -> None:
         change.code = _with_remark(change.code, change.callees)
 
 
-def _fix_the_lambda(site: Site, turn: Turn) -> None:
-    for statement in turn.text.tree.body:
-        is_named = getattr(statement, "value", None) is turn.frame.tree
+def _fix_the_lambda(site: Site, visit: Visit) -> None:
+    for statement in visit.text.tree.body:
+        is_named = getattr(statement, "value", None) is visit.frame.tree
         for name in sorted(writes(statement)) if is_named else ():
-            if Names([turn.text.tree, *site.notebook.other_trees(turn.text.source)]).assignments(
-                name
-            )[1:]:
+            if Meanings(
+                [visit.text.tree, *site.notebook.other_trees(visit.text.source)]
+            ).assignments(name)[1:]:
                 raise BlockedError(f"`{name}` is defined in more than one way")
 
 
@@ -160,10 +162,10 @@ def _with_remark(code: str, callees: frozenset[str]) -> str:
     return "\n".join([*lines[:place], remark, *lines[place:]])
 
 
-def _fix_the_class(site: Site, change: Change, frame: Frame) -> None:
+def _fix_the_class(site: Site, change: Change, frame: Activation) -> None:
     """The variable may hold an object of another class later, whose method does other things."""
-    first = change.turns[0]
-    starts = (t for t in site.profile.graph.turns if t.frame is frame)
+    first = change.visits[0]
+    starts = (t for t in site.profile.graph.visits if t.frame is frame)
     given = [arg.arg for arg in walk(frame.tree.args) if isinstance(arg, ast.arg)]  # type: ignore[attr-defined]
     owner = next(starts).before.get(given[0]) if given else None
     if type(owner) is not Object or owner.kind is None:
@@ -171,8 +173,8 @@ def _fix_the_class(site: Site, change: Change, frame: Frame) -> None:
     bound = set().union(*map(writes, change.statements))
     paths = (
         tree
-        for turn in change.turns
-        for tree, value in turn.values.items()
+        for visit in change.visits
+        for tree, value in visit.values.items()
         if value is owner and is_path(tree) and not reads(tree) & bound
     )
     name, method = owner.kind.name, getattr(frame.tree, "name", "")
@@ -207,7 +209,7 @@ def _cover_every_run(site: Site, change: Change) -> None:
     is_about_lengths = any(map(_LENGTH.search, change.guards))
     is_about_lengths |= has_inner_guards and change.kind == "lists"
     find = unsteady.in_length if is_about_lengths else unsteady.in_kind
-    inputs = buffers_in(list(guards.inputs_of(change.turns).values()))
+    inputs = buffers_in(list(guards.inputs_of(change.visits).values()))
     is_unsure = bool(change.guards) and not find(graph).isdisjoint(inputs)
     if isinstance(owner := text.scope(change.statements[0]), ast.FunctionDef):
         for other in site.notebook.callers.graphs(site.first, owner.name, text.source):
@@ -223,13 +225,13 @@ def _cover_every_run(site: Site, change: Change) -> None:
 
 def _meets(graph: Graph, function: str, buffers: set[Buffer]) -> bool:
     """Whether a call of the function has to do with any of these buffers."""
-    nodes = (n for n in graph.nodes if getattr(n.turn.frame.tree, "name", "") == function)
+    nodes = (n for n in graph.nodes if getattr(n.visit.frame.tree, "name", "") == function)
     return any(x.buffer in buffers for node in nodes for x in (*node.inputs, *node.outputs))
 
 
 def _keep_the_guards_true(site: Site, change: Change) -> None:
     """No other function may assign a variable between its guard and its use."""
-    first = change.turns[0]
+    first = change.visits[0]
     names = set[str]().union(*(reads(parse(guard)) for guard in change.guards))
     own = set(walk(first.frame.tree)) if not site.is_top_level(first) else set()
     if shared := names & {n for node in own if isinstance(node, ast.Nonlocal) for n in node.names}:
@@ -246,7 +248,7 @@ def _keep_the_guards_true(site: Site, change: Change) -> None:
 def _define_the_helper(site: Site, change: Change) -> None:
     if not any(f"{OVERLAP}(" in guard for guard in change.guards):
         return
-    first, text = change.turns[0], change.text
+    first, text = change.visits[0], change.text
     outermost = list(text.around(first.statement))[-1][0]
     if any(map(is_overlap_test, text.tree.body[: text.position[outermost]])):
         return
@@ -262,5 +264,5 @@ def _need_builtins(site: Site, change: Change) -> None:
     """Each of Python's own names that the new code brings in must still be Python's own."""
     new = parse("\n".join([change.code, *change.guards]))
     old = set().union(*map(mentions, change.statements))
-    site.need_builtins(change.turns[0], *sorted((free_names(new) - old) & vars(builtins).keys()))
-    change.may_fold = not any(site.hides(change.turns[0], name) for name in ("all", "any"))
+    site.need_builtins(change.visits[0], *sorted((free_names(new) - old) & vars(builtins).keys()))
+    change.may_fold = not any(site.hides(change.visits[0], name) for name in ("all", "any"))

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from ..code import emit
 from ..code.emit import BlockedError, code_of, operand
 from ..code.text import Edit, Text, walk
-from ..graph import Turn
+from ..graph import Visit
 from . import guards
 from .change import Change
 from .site import Site
@@ -27,8 +27,8 @@ def parent_of(root: ast.AST, tree: ast.AST) -> Any:
     return next(node for node in walk(root) if tree in ast.iter_child_nodes(node))
 
 
-def spelt(kind: str, site: Site, turn: Turn, tree: Any, found: Spelling) -> Change:
-    text, statement, room = turn.text, turn.statement, site.room(turn)
+def spelt(kind: str, site: Site, visit: Visit, tree: Any, found: Spelling) -> Change:
+    text, statement, room = visit.text, visit.statement, site.room(visit)
     new = ast.parse(found.code, mode="eval").body
     parent = parent_of(statement, tree)
     is_term = isinstance(parent, ast.BinOp) and isinstance(parent.op, ast.Add | ast.Sub)
@@ -41,14 +41,14 @@ def spelt(kind: str, site: Site, turn: Turn, tree: Any, found: Spelling) -> Chan
     if is_long and parent is statement and isinstance(new, ast.Call) and hasattr(parent, "targets"):
         code = emit.statement(text.head_of(statement), found.code, room)
         code = emit.with_comments(code, emit.comments_in(text, statement))
-    if kind != "lists" and not guards.are_leaves_named(turn, [tree]):
+    if kind != "lists" and not guards.are_leaves_named(visit, [tree]):
         raise BlockedError("an operand there comes from a call, and may be of another kind")
-    terms = [*guards.of_respelling(site, turn, tree, found.code), *found.guards]
-    inputs = guards.inputs_of([turn], [tree])
-    terms += guards.options(site, turn, inputs)
-    change = Change(kind, found.message, [turn], code, terms, reorders=True)
+    terms = [*guards.of_respelling(site, visit, tree, found.code), *found.guards]
+    inputs = guards.inputs_of([visit], [tree])
+    terms += guards.options(site, visit, inputs)
+    change = Change(kind, found.message, [visit], code, terms, reorders=True)
     if found.rounds:
-        change.rounds = [turn.nodes[tree]]
+        change.rounds = [visit.nodes[tree]]
     change.prepares, change.price = found.prepares, found.price
     return change
 

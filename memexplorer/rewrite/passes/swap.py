@@ -17,7 +17,7 @@ from ...core.operands import Sparse
 from ..code.emit import operand, piece
 from ..code.liveness import mentions
 from ..code.text import is_path
-from ..graph import Array, Node, Turn
+from ..graph import Array, Node, Visit
 from . import draws, guards, thin
 from .change import Change
 from .site import Site, arguments, operands
@@ -27,109 +27,109 @@ _LARGEST_FACTOR = 127  # above this, cuFFT pads a transform to several times its
 
 
 def changes(site: Site) -> Iterator[Change]:
-    for turn in site.making_turns():
-        steps = [(t, n) for t, n in turn.nodes.items() if n.is_direct and isinstance(t, ast.expr)]
+    for visit in site.making_visits():
+        steps = [(t, n) for t, n in visit.nodes.items() if n.is_direct and isinstance(t, ast.expr)]
         for tree, node in reversed(steps):
             for rule in (thin.change, draws.converted, draws.narrower, draws.in_blocks):
                 with site.trying():
-                    yield from filter(None, [rule(site, turn, tree, node)])
+                    yield from filter(None, [rule(site, visit, tree, node)])
             with site.trying():
-                if node.op in _RULES and (found := _RULES[node.op](site, turn, tree, node)):
-                    change = spelt("swap", site, turn, tree, found)
+                if node.op in _RULES and (found := _RULES[node.op](site, visit, tree, node)):
+                    change = spelt("swap", site, visit, tree, found)
                     change.computes = not found.price
                     yield change
 
 
-def _column(turn: Turn, tree: ast.expr) -> ast.expr | None:
+def _column(visit: Visit, tree: ast.expr) -> ast.expr | None:
     """The `a` of `a[:, None]`, if it is a vector."""
     match tree:
         case ast.Subscript(value, ast.Tuple([ast.Slice(None, None, None), _])) if (
-            getattr(turn.values[value], "ndim", 0) == 1
+            getattr(visit.values[value], "ndim", 0) == 1
         ):
-            return value if turn.values[tree].shape == (turn.values[value].size, 1) else None
+            return value if visit.values[tree].shape == (visit.values[value].size, 1) else None
     return None
 
 
-def _membership(site: Site, turn: Turn, tree: Any, node: Node) -> Spelling | None:
-    test, wanted = operands(turn, tree)[0], {"any": ast.Eq, "all": ast.NotEq}[node.op]
+def _membership(site: Site, visit: Visit, tree: Any, node: Node) -> Spelling | None:
+    test, wanted = operands(visit, tree)[0], {"any": ast.Eq, "all": ast.NotEq}[node.op]
     if not isinstance(test, ast.Compare) or list(map(type, test.ops)) != [wanted]:
         return None
     for column, row in ((test.left, test.comparators[0]), (test.comparators[0], test.left)):
-        x, y, (out,) = turn.values[column], turn.values[row], node.outputs
-        if type(x) is not Array or type(y) is not Array or not (vector := _column(turn, column)):
+        x, y, (out,) = visit.values[column], visit.values[row], node.outputs
+        if type(x) is not Array or type(y) is not Array or not (vector := _column(visit, column)):
             continue
         is_row = y.ndim and y.shape[-1] == y.size and node.axes[1] == (0,) == tuple(range(out.ndim))
         if is_row and x.dtype == y.dtype and x.dtype.kind in "iuf":
-            inputs, xp = guards.inputs_of([turn], [test]), site.alias(turn, x.library)
-            given = f"{piece(turn.text, vector)}, {piece(turn.text, row)}"
+            inputs, xp = guards.inputs_of([visit], [test]), site.alias(visit, x.library)
+            given = f"{piece(visit.text, vector)}, {piece(visit.text, row)}"
             code = f"{xp}.isin({given}{', invert=True' * (node.op == 'all')})"
             message = "Look the values up, without comparing every pair."
-            return Spelling(code, message, guards.dtypes(site, turn, inputs))
+            return Spelling(code, message, guards.dtypes(site, visit, inputs))
     return None
 
 
-def _best_order(site: Site, turn: Turn, tree: Any, node: Node) -> Spelling | None:
+def _best_order(site: Site, visit: Visit, tree: Any, node: Node) -> Spelling | None:
     if len(node.inputs) < 3 or tree.keywords or not node.workspace:
         return None
-    code = piece(turn.text, tree, [with_keyword(turn.text, tree, "optimize=True")])
+    code = piece(visit.text, tree, [with_keyword(visit.text, tree, "optimize=True")])
     if any(x.dtype.kind not in "fc" or x.dtype == "f2" for x in node.inputs):
         return None
-    terms = guards.dtypes(site, turn, guards.inputs_of([turn], [tree]))
+    terms = guards.dtypes(site, visit, guards.inputs_of([visit], [tree]))
     return Spelling(code, "Let `einsum` pick the order of its products.", terms, rounds=True)
 
 
-def _convert_first(site: Site, turn: Turn, tree: Any, node: Node) -> Spelling | None:
+def _convert_first(site: Site, visit: Visit, tree: Any, node: Node) -> Spelling | None:
     if not isinstance(tree, ast.Call) or [k.arg for k in tree.keywords] != ["dtype"]:
         return None
-    text, dtype = turn.text, piece(turn.text, tree.keywords[0].value)
+    text, dtype = visit.text, piece(visit.text, tree.keywords[0].value)
     given = (f"{operand(piece(text, x))}.astype({dtype}, copy=False)" for x in tree.args)
     code = f"{piece(text, tree.func)}({', '.join(given)})"
     return Spelling(code, "Convert the operands before they are broadcast.", [])
 
 
-def _made_as(site: Site, turn: Turn, tree: Any, node: Node) -> Spelling | None:
+def _made_as(site: Site, visit: Visit, tree: Any, node: Node) -> Spelling | None:
     """`zeros(shape).astype(dtype)`."""
-    made: Any = operands(turn, tree)[0]
-    if turn.nodes[made].op not in ("zeros", "ones", "empty") or not turn.nodes[made].is_direct:
+    made: Any = operands(visit, tree)[0]
+    if visit.nodes[made].op not in ("zeros", "ones", "empty") or not visit.nodes[made].is_direct:
         return None
     if len(made.args) != 1 or len(tree.args) != 1 or made.keywords or tree.keywords:
         return None
-    dtype = piece(turn.text, tree.args[0])
-    code = piece(turn.text, made, [with_keyword(turn.text, made, f"dtype={dtype}")])
+    dtype = piece(visit.text, tree.args[0])
+    code = piece(visit.text, made, [with_keyword(visit.text, made, f"dtype={dtype}")])
     is_number = node.outputs[0].dtype.kind in "biufc"
     return Spelling(code, "Make the array in its final dtype.", []) if is_number else None
 
 
 def _in_blocks(
-    site: Site, turn: Turn, tree: Any, kept: int, tail: str, message: str
+    site: Site, visit: Visit, tree: Any, kept: int, tail: str, message: str
 ) -> Spelling | None:
     """A call on the joined results of its calls on blocks, each of which keeps so many items."""
-    node = turn.nodes[tree]
+    node = visit.nodes[tree]
     (given,), (x,) = tree.args, node.inputs
     count = site.aim.blocks(node.workspace + node.allocated + 1, x.library)
     if not is_path(given) or not x.ndim or x.shape[0] < count or kept * count * 4 > x.size:
         return None
-    site.need_builtins(turn, "range", "len")
-    rows, name = 1 << (x.shape[0] // count).bit_length() - 1, piece(turn.text, given)
-    xp, call = site.alias(turn, x.library), piece(turn.text, tree.func)
-    i = next(word for word in ("i", "j", "k", "m") if word not in mentions(turn.statement) | {xp})
+    site.need_builtins(visit, "range", "len")
+    rows, name = 1 << (x.shape[0] // count).bit_length() - 1, piece(visit.text, given)
+    xp, call = site.alias(visit, x.library), piece(visit.text, tree.func)
+    i = next(word for word in ("i", "j", "k", "m") if word not in mentions(visit.statement) | {xp})
     each = f"{call}({name}[{i} : {i} + {rows}]){tail}"
     code = f"{call}({xp}.concatenate([{each} for {i} in range(0, len({name}) or 1, {rows})]))"
     return Spelling(code, message, [], prepares=True)
 
 
-def _unique_in_blocks(site: Site, turn: Turn, tree: Any, node: Node) -> Spelling | None:
+def _unique_in_blocks(site: Site, visit: Visit, tree: Any, node: Node) -> Spelling | None:
     message = "Find the distinct values in blocks."
     return (
-        None if tree.keywords else _in_blocks(site, turn, tree, node.outputs[0].size, "", message)
+        None if tree.keywords else _in_blocks(site, visit, tree, node.outputs[0].size, "", message)
     )
 
 
-def _extremes_in_blocks(site: Site, turn: Turn, tree: Any, node: Node) -> Spelling | None:
+def _extremes_in_blocks(site: Site, visit: Visit, tree: Any, node: Node) -> Spelling | None:
     """`sort(x)[:10]` or `sort(x)[-10:]`."""
-    parent = parent_of(turn.statement, tree)
+    parent = parent_of(visit.statement, tree)
     ends = (
-        piece(turn.text, parent.slice)
+        piece(visit.text, parent.slice)
         if getattr(parent, "value", None) is tree and isinstance(parent, ast.Subscript)
         else ""
     )
@@ -140,8 +140,8 @@ def _extremes_in_blocks(site: Site, turn: Turn, tree: Any, node: Node) -> Spelli
         or node.inputs[0].ndim != 1
     ):
         return None
-    kept, message = turn.values[parent].size, "Sort in blocks, and keep only the ends of each."
-    found = _in_blocks(site, turn, tree, kept, f"[{ends}].copy()", message)
+    kept, message = visit.values[parent].size, "Sort in blocks, and keep only the ends of each."
+    found = _in_blocks(site, visit, tree, kept, f"[{ends}].copy()", message)
     bound = ends.strip(":-")
     return found and found._replace(guards=found.guards + [f"{bound} > 0"] * (not bound.isdigit()))
 
@@ -154,18 +154,18 @@ def _factors_of(number: int) -> Iterator[int]:
     yield number
 
 
-def _fast_length(site: Site, turn: Turn, tree: Any, node: Node) -> Spelling | None:
-    (x,), given = node.inputs, arguments(turn, tree)
+def _fast_length(site: Site, visit: Visit, tree: Any, node: Node) -> Spelling | None:
+    (x,), given = node.inputs, arguments(visit, tree)
     if x.ndim != 1 or given[1:] or tree.keywords or node.workspace < 2 * node.outputs[0].nbytes:
         return None
     if not is_path(given[0]) or max(_factors_of(x.size)) <= _LARGEST_FACTOR:
         return None
     odd = (3**i * 5**j for i in range(20) for j in range(14))
     length = min(n << max(math.ceil(math.log2(x.size / n)), 0) for n in odd)
-    code = piece(turn.text, tree, [with_keyword(turn.text, tree, f"n={length:_}")])
+    code = piece(visit.text, tree, [with_keyword(visit.text, tree, f"n={length:_}")])
     message = f"Pad the transform from {x.size:,} to {length:,}, as `next_fast_len` would."
     price = "The spectrum is then longer, and at other frequencies."
-    return Spelling(code, message, [f"len({piece(turn.text, given[0])}) == {x.size}"], price=price)
+    return Spelling(code, message, [f"len({piece(visit.text, given[0])}) == {x.size}"], price=price)
 
 
 def _chain(tree: ast.expr) -> list[ast.expr]:
@@ -173,24 +173,24 @@ def _chain(tree: ast.expr) -> list[ast.expr]:
     return [*_chain(tree.left), *_chain(tree.right)] if is_product else [tree]  # type: ignore[attr-defined]
 
 
-def _vector_first(site: Site, turn: Turn, tree: Any, node: Node) -> Spelling | None:
+def _vector_first(site: Site, visit: Visit, tree: Any, node: Node) -> Spelling | None:
     """A product of sparse matrices is far denser than they are."""
     trees = _chain(tree)
-    values = [turn.values.get(each) for each in trees]
+    values = [visit.values.get(each) for each in trees]
     is_last = type(values[-1]) is Array
     dense, *others = values[::-1] if is_last else values
     if len(trees) < 3 or type(dense) is not Array or set(map(type, others)) != {Sparse}:
         return None
     if {x.dtype for x in (dense, *others)} != {dense.dtype} or dense.dtype.kind not in "fc":  # type: ignore[union-attr]
         return None
-    code, *rest = (operand(piece(turn.text, each)) for each in trees[:: -1 if is_last else 1])
+    code, *rest = (operand(piece(visit.text, each)) for each in trees[:: -1 if is_last else 1])
     for each in rest:
         code = f"{each} @ {operand(code)}" if is_last else f"{code} @ {each}"
-    terms = guards.dtypes(site, turn, guards.inputs_of([turn], [tree]))
+    terms = guards.dtypes(site, visit, guards.inputs_of([visit], [tree]))
     return Spelling(code, "Multiply by the dense operand first.", terms, rounds=True)
 
 
-_RULES: dict[str, Callable[[Site, Turn, Any, Node], Spelling | None]] = {
+_RULES: dict[str, Callable[[Site, Visit, Any, Node], Spelling | None]] = {
     "any": _membership,
     "all": _membership,
     "astype": _made_as,

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from ..code.emit import BlockedError, code_of, piece
 from ..code.liveness import mentions, reads, writes
 from ..code.text import Edit, Lines, is_path, walk
-from ..graph import Node, Turn, Unknown
+from ..graph import Node, Unknown, Visit
 from . import guards
 from .change import Change
 from .site import Site
@@ -25,8 +25,8 @@ class _Thinner(NamedTuple):
     terms: list[str]
 
 
-def _thinner(turn: Turn, call: Any, node: Node) -> _Thinner | None:
-    text, x = turn.text, node.inputs[0]
+def _thinner(visit: Visit, call: Any, node: Node) -> _Thinner | None:
+    text, x = visit.text, node.inputs[0]
     if node.op in _HALVES and x.dtype.kind == "f" and isinstance(call.func, ast.Attribute):
         along = [i for i, label in enumerate(node.axes[0]) if label is None]
         is_default = len(call.args) == 1 and {k.arg for k in call.keywords} <= {"norm"}
@@ -79,24 +79,24 @@ def _is_steady(bound: ast.expr, assigned: set[str]) -> bool:
     return is_plain and not reads(bound) & assigned
 
 
-def _later(turn: Turn) -> list[ast.stmt]:
-    return turn.text.home[turn.statement][1][turn.text.position[turn.statement] + 1 :]
+def _later(visit: Visit) -> list[ast.stmt]:
+    return visit.text.home[visit.statement][1][visit.text.position[visit.statement] + 1 :]
 
 
-def _uses(site: Site, turn: Turn, name: str) -> list[tuple[ast.AST, Any]] | None:
+def _uses(site: Site, visit: Visit, name: str) -> list[tuple[ast.AST, Any]] | None:
     """Each reading of a name with what is around it, if all are later in this block."""
-    scope, later = turn.text.scope(turn.statement), _later(turn)
+    scope, later = visit.text.scope(visit.statement), _later(visit)
     found = [(n, s) for s in later for n in walk(s) if getattr(n, "id", "") == name]
     everywhere = sum(getattr(node, "id", "") == name for node in walk(scope))
-    last = found[-1][1] if found else turn.statement
-    if everywhere > len(found) + 1 or site.liveness(turn).read_after(name, last):
+    last = found[-1][1] if found else visit.statement
+    if everywhere > len(found) + 1 or site.liveness(visit).read_after(name, last):
         return None
     return [(use, parent_of(statement, use)) for use, statement in found]
 
 
-def _targets(turn: Turn, call: ast.Call, node: Node, index: int) -> Any:
+def _targets(visit: Visit, call: ast.Call, node: Node, index: int) -> Any:
     """What stands for one result: a name that it is assigned to, an expression, or nothing."""
-    parent = parent_of(turn.statement, call)
+    parent = parent_of(visit.statement, call)
     match parent:
         case ast.Assign([ast.Name() as name]) if len(node.outputs) == 1:
             return name
@@ -109,28 +109,28 @@ def _targets(turn: Turn, call: ast.Call, node: Node, index: int) -> Any:
     return call
 
 
-def change(site: Site, turn: Turn, call: Any, node: Node) -> Change | None:
-    if not (node.inputs and isinstance(call, ast.Call) and (new := _thinner(turn, call, node))):
+def change(site: Site, visit: Visit, call: Any, node: Node) -> Change | None:
+    if not (node.inputs and isinstance(call, ast.Call) and (new := _thinner(visit, call, node))):
         return None
-    text, bounds, names = turn.text, list[ast.expr | None](), set[str]()
+    text, bounds, names = visit.text, list[ast.expr | None](), set[str]()
     for index, axis in new.axes.items():
-        if (target := _targets(turn, call, node, index)) is None:
+        if (target := _targets(visit, call, node, index)) is None:
             continue
-        uses = [(target, parent_of(turn.statement, target))]
+        uses = [(target, parent_of(visit.statement, target))]
         if isinstance(target, ast.Name):
             names.add(target.id)
-            found = _uses(site, turn, target.id)
+            found = _uses(site, visit, target.id)
             uses = [(target, None)] if found is None else found
         bounds += [_bound(*use, axis, node.outputs[index].ndim) for use in uses]
-    code = code_of(text, [turn.statement], [new.edit])
-    made = Change("swap", new.message, [turn], code, removes=names, prepares=True, reorders=True)
+    code = code_of(text, [visit.statement], [new.edit])
+    made = Change("swap", new.message, [visit], code, removes=names, prepares=True, reorders=True)
     made.rounds = [node]
-    assigned = set().union(*map(writes, (turn.statement, *_later(turn))))
-    values = (site.look_up(turn)(name) for bound in bounds if bound for name in reads(bound))
+    assigned = set().union(*map(writes, (visit.statement, *_later(visit))))
+    values = (site.look_up(visit)(name) for bound in bounds if bound for name in reads(bound))
     is_left_alone = all(type(x) not in (list, dict, Unknown) for x in values)
     if is_left_alone and all(bound and _is_steady(bound, assigned) for bound in bounds):
-        made.guards = _guards(site, turn, call, new, [ast.unparse(b) for b in bounds if b])
-        made.extra = _deleting(site, turn, names - {"_"})
+        made.guards = _guards(site, visit, call, new, [ast.unparse(b) for b in bounds if b])
+        made.extra = _deleting(site, visit, names - {"_"})
     elif names and node.op not in _HALVES:
         listed = " and ".join(f"`{name}`" for name in sorted(names))
         made.price = f"The square factor is cut to {new.length:,} vectors, which changes {listed}."
@@ -139,25 +139,27 @@ def change(site: Site, turn: Turn, call: Any, node: Node) -> Change | None:
     return made
 
 
-def _guards(site: Site, turn: Turn, call: ast.Call, new: _Thinner, bounds: list[str]) -> list[str]:
-    inputs, given = guards.inputs_of([turn], call.args[:1]), piece(turn.text, call.args[0])
+def _guards(
+    site: Site, visit: Visit, call: ast.Call, new: _Thinner, bounds: list[str]
+) -> list[str]:
+    inputs, given = guards.inputs_of([visit], call.args[:1]), piece(visit.text, call.args[0])
     terms, limit = [term.format(given) for term in new.terms], new.spelt.format(given)
     if not is_path(call.args[0]):
-        limit, terms = str(new.length), guards.dtypes(site, turn, inputs, by_kind=True)
-        terms += guards.of_respelling(site, turn, call.args[0], "")  # it fixes every number
+        limit, terms = str(new.length), guards.dtypes(site, visit, inputs, by_kind=True)
+        terms += guards.of_respelling(site, visit, call.args[0], "")  # it fixes every number
         terms += [f"{path}.shape == {x.shape}" for path, x in guards.arrays_in(inputs).items()]
     terms += [
         f"{'0 <= ' * (not bound.isdigit())}{bound} <= {limit}" for bound in dict.fromkeys(bounds)
     ]
-    return [*guards.plain_types(site, turn, inputs), *guards.ranks(inputs), *terms]
+    return [*guards.plain_types(site, visit, inputs), *guards.ranks(inputs), *terms]
 
 
-def _deleting(site: Site, turn: Turn, names: set[str]) -> list[Lines]:
+def _deleting(site: Site, visit: Visit, names: set[str]) -> list[Lines]:
     """A top-level name must not be left with another value than it had."""
-    if not (names and site.is_top_level(turn)):
+    if not (names and site.is_top_level(visit)):
         return []
-    last = [s for s in (turn.statement, *_later(turn)) if names & mentions(s)][-1]
-    if isinstance(last, ast.Expr) and last is turn.text.tree.body[-1]:
+    last = [s for s in (visit.statement, *_later(visit)) if names & mentions(s)][-1]
+    if isinstance(last, ast.Expr) and last is visit.text.tree.body[-1]:
         raise BlockedError
     line = (last.end_lineno or 0) + 1
-    return [Lines(line, line, f"{turn.text.indent(last)}del {', '.join(sorted(names))}")]
+    return [Lines(line, line, f"{visit.text.indent(last)}del {', '.join(sorted(names))}")]

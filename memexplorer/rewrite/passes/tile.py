@@ -24,7 +24,7 @@ from typing import NamedTuple
 
 from ..code.emit import BlockedError
 from ..code.text import assigned_name, walk
-from ..graph import Array, Turn
+from ..graph import Array, Visit
 from ..ops import timing
 from . import loop
 from .axis import FLATTENING, Tiling
@@ -51,12 +51,14 @@ class _Candidate(NamedTuple):
 
 
 def changes(site: Site) -> Iterator[Change]:
-    if is_tiled(site.node.turn):
+    if is_tiled(site.node.visit):
         site.reasons.append("smaller tiles would take longer")
         return
-    stretches = (turns for turn in site.node.turn.outwards() for turns in _stretches(site, turn))
-    found = [candidate for turns in stretches for candidate in _candidates(site, turns)]
-    by_block: dict[Turn, list[_Candidate]] = {}
+    stretches = (
+        visits for visit in site.node.visit.outwards() for visits in _stretches(site, visit)
+    )
+    found = [candidate for visits in stretches for candidate in _candidates(site, visits)]
+    by_block: dict[Visit, list[_Candidate]] = {}
     for candidate in sorted(found, key=lambda candidate: candidate.rank):
         by_block.setdefault(candidate.order.first.block[0], []).append(candidate)
     for _, order, rows in (c for best in by_block.values() for c in best[:_MOST_OFFERED]):
@@ -64,8 +66,8 @@ def changes(site: Site) -> Iterator[Change]:
             yield loop.change(order, rows)
 
 
-def _candidates(site: Site, turns: list[Turn]) -> Iterator[_Candidate]:
-    region, levels, block = Region(site, turns), site.profile.levels, turns[0].block
+def _candidates(site: Site, visits: list[Visit]) -> Iterator[_Candidate]:
+    region, levels, block = Region(site, visits), site.profile.levels, visits[0].block
     site.work += len(region.nodes)
     for seed, axis in _seeds(site, region):
         try:
@@ -77,67 +79,70 @@ def _candidates(site: Site, turns: list[Turn]) -> Iterator[_Candidate]:
             continue
         # A longer stretch is better if it takes in the high points around it.
         before = levels[block[0].start : order.first.start]
-        after = levels[order.turns[-1].end : block[-1].end]
+        after = levels[order.visits[-1].end : block[-1].end]
         heights = (max([height, *before, *after]), height)
         steps = (max(each, site.aim.budget or 0) // site.aim.tile_bytes for each in heights)
-        yield _Candidate((*steps, len(order.turns)), order, rows)
+        yield _Candidate((*steps, len(order.visits)), order, rows)
         if axis == 0 and rows * 8 <= order.tiling.length:
             return
 
 
 def _tiling(site: Site, region: Region, seed: Array, axis: int) -> Tiling:
     """Statements at either end that have no part in it are left alone."""
-    tiling, turns = Tiling(region, seed, axis), region.turns
-    used = [index for index, turn in enumerate(turns) if tiling.trees(turn)] or [0]
-    deletions = itertools.takewhile(_is_deletion, turns[used[-1] + 1 :])
-    if (turns := _with_totals([*turns[used[0] : used[-1] + 1], *deletions])) == region.turns:
+    tiling, visits = Tiling(region, seed, axis), region.visits
+    used = [index for index, visit in enumerate(visits) if tiling.trees(visit)] or [0]
+    deletions = itertools.takewhile(_is_deletion, visits[used[-1] + 1 :])
+    if (visits := _with_totals([*visits[used[0] : used[-1] + 1], *deletions])) == region.visits:
         return tiling
-    if not turns[0].start <= site.node.time < turns[-1].end:
+    if not visits[0].start <= site.node.time < visits[-1].end:
         raise BlockedError
-    return Tiling(Region(site, turns), seed, axis)
+    return Tiling(Region(site, visits), seed, axis)
 
 
-def _with_totals(turns: list[Turn]) -> list[Turn]:
+def _with_totals(visits: list[Visit]) -> list[Visit]:
     """With the `total = 0` just above them, if a loop among them adds to that."""
-    block, bound = turns[0].block, set().union(*(bound_by(turn) for turn in turns if turn.inner))
+    block, bound = (
+        visits[0].block,
+        set().union(*(bound_by(visit) for visit in visits if visit.inner)),
+    )
 
-    def is_start(turn: Turn) -> bool:
-        value = getattr(turn.statement, "value", None)
-        return assigned_name(turn.statement) in bound and isinstance(value, ast.Constant)
+    def is_start(visit: Visit) -> bool:
+        value = getattr(visit.statement, "value", None)
+        return assigned_name(visit.statement) in bound and isinstance(value, ast.Constant)
 
-    above = itertools.takewhile(is_start, reversed(block[: block.index(turns[0])]))
-    return [*list(above)[::-1], *turns]
+    above = itertools.takewhile(is_start, reversed(block[: block.index(visits[0])]))
+    return [*list(above)[::-1], *visits]
 
 
-def _can_repeat(turn: Turn) -> bool:
+def _can_repeat(visit: Visit) -> bool:
     """Whether a statement is of a kind that can stand in a loop over tiles."""
-    inside = (node for node in walk(turn.statement) if isinstance(node, ast.stmt))
-    return isinstance(turn.statement, ast.FunctionDef) or all(
+    inside = (node for node in walk(visit.statement) if isinstance(node, ast.stmt))
+    return isinstance(visit.statement, ast.FunctionDef) or all(
         isinstance(node, _REPEATABLE) for node in inside
     )
 
 
-def is_tiled(turn: Turn) -> bool:
+def is_tiled(visit: Visit) -> bool:
     """Whether a statement runs on tiles already: its loop takes strides, as ours do."""
-    for tree in (tree for other in turn.outwards() for tree in other.values):
+    for tree in (tree for other in visit.outwards() for tree in other.values):
         match tree:
             case ast.Call(ast.Name("range"), [_, ast.BoolOp(), _]):
                 return True
     return False
 
 
-def _stretches(site: Site, turn: Turn) -> Iterator[list[Turn]]:
+def _stretches(site: Site, visit: Visit) -> Iterator[list[Visit]]:
     """Runs of statements around one: from where large arrays are made to where they are used up."""
 
-    def may_end(other: Turn) -> bool:
+    def may_end(other: Visit) -> bool:
         return _can_repeat(other) or isinstance(other.statement, ast.Return)
 
-    def is_plain(other: Turn) -> bool:
+    def is_plain(other: Visit) -> bool:
         return _can_repeat(other) and all(n.writes or is_pure(n, 0) for n in site.nodes([other]))
 
-    if not (block := turn.block) or not may_end(turn):
+    if not (block := visit.block) or not may_end(visit):
         return
-    here = low = high = block.index(turn)
+    here = low = high = block.index(visit)
     while low and here - low < _MOST_STATEMENTS and is_plain(block[low - 1]):
         low -= 1
     last = min(len(block) - 1, here + _MOST_STATEMENTS)
@@ -159,8 +164,8 @@ def _stretches(site: Site, turn: Turn) -> Iterator[list[Turn]]:
         yield [*block[first : end + 1], *deletions]
 
 
-def _is_deletion(turn: Turn) -> bool:
-    return isinstance(turn.statement, ast.Delete)
+def _is_deletion(visit: Visit) -> bool:
+    return isinstance(visit.statement, ast.Delete)
 
 
 def _some(places: list[int]) -> list[int]:
@@ -206,12 +211,12 @@ def _shrinking(order: Order) -> list[int]:
 def _size(site: Site, order: Order) -> tuple[float, int]:
     """The high point that the statements would have, and the length of a tile."""
     tiling, aim, tiled = order.tiling, site.aim, _shrinking(order)
-    levels = site.profile.levels[order.first.start : order.turns[-1].end]
+    levels = site.profile.levels[order.first.start : order.visits[-1].end]
     rest = max(map(operator.sub, levels, tiled)) + order.result_bytes
     most, length = max(tiled) * _LEFTOVERS, tiling.length
     room = aim.tile_bytes if aim.budget is None or aim.budget <= rest else 0.9 * (aim.budget - rest)
     if aim.budget is None:  # it gains nothing by going lower than an earlier loop has
-        settled = next((node for node in site.profile.summits if is_tiled(node.turn)), None)
+        settled = next((node for node in site.profile.summits if is_tiled(node.visit)), None)
         room = max(room, site.profile.levels[settled.time] - rest) if settled else room
     has_products = any(node.op in _PRODUCTS for node in tiling.nodes)
     if all(x.library == "numpy" for x in tiling.axis) and not has_products:
@@ -262,8 +267,10 @@ def _is_quick(site: Site, order: Order, count: int) -> bool:
     launch += (len(tiling.sliced) + 2) * speed.view + len(order.results) * speed.launch
     work += 2 * order.result_bytes / speed.bytes * (library == "cupy")
     after = max(count * launch, work + count * again)
-    turns = (turn for turn in site.profile.graph.turns if turn.statement is order.first.statement)
-    repeats = sum(turn.weight for turn in turns if not turn.is_aside)
+    visits = (
+        visit for visit in site.profile.graph.visits if visit.statement is order.first.statement
+    )
+    repeats = sum(visit.weight for visit in visits if not visit.is_aside)
     spare = max(site.aim.spare_seconds, site.aim.grace * (count <= _FEW))
     return after - before <= max(0.6 * spare / repeats, 0.08 * before)
 

@@ -9,7 +9,7 @@ from ...diagnose.places import value_at
 from ..code.assertion import assertion
 from ..code.emit import BlockedError, code_of, indented, operand, piece
 from ..code.text import Edit, Text, text_of, walk
-from ..graph import Array, Turn
+from ..graph import Array, Visit
 from ..model import downstream
 from ..model.rounding import PRICE
 from . import guards
@@ -22,30 +22,30 @@ _MESSAGE = "Keep a running total in place of the list."
 _FIRST_AXIS = (["0"], ["axis=0"])
 
 
-def _is_library(tree: ast.expr, turn: Turn) -> bool:
+def _is_library(tree: ast.expr, visit: Visit) -> bool:
     name = getattr(tree, "id", "")
-    if (known := turn.before.get(name, turn.frame.globals.get(name))) is not None:
+    if (known := visit.before.get(name, visit.frame.globals.get(name))) is not None:
         return known in (Library("numpy"), Library("cupy"))
     return getattr(value_at(name), "__name__", "") in ("numpy", "cupy")
 
 
 def _reduction(
-    site: Site, root: ast.AST, items: ast.expr, turn: Turn
+    site: Site, root: ast.AST, items: ast.expr, visit: Visit
 ) -> tuple[ast.expr, str] | None:
     """The expression that takes the `sum`, the `mean` or the `len` of a list, and which it is."""
     stacked: ast.expr = items
     match call := parent_of(root, items):
         case ast.Call(ast.Name("len" | "sum" as builtin), [_], []):
-            return None if site.hides(turn, builtin) else (call, builtin)
+            return None if site.hides(visit, builtin) else (call, builtin)
         case ast.Call(ast.Attribute(xp, "stack" | "array" | "asarray"), [_, *rest], named):
             options = [ast.unparse(option) for option in (*rest, *named)]
-            if not _is_library(xp, turn) or options not in ([], *_FIRST_AXIS):
+            if not _is_library(xp, visit) or options not in ([], *_FIRST_AXIS):
                 return None
             stacked, call = call, parent_of(root, call)
     call = parent_of(root, call) if isinstance(call, ast.Attribute) else call
     match call:
         case ast.Call(ast.Attribute(owner, "sum" | "mean" as name), given, named):
-            is_function = _is_library(owner, turn) and given[:1] == [stacked]
+            is_function = _is_library(owner, visit) and given[:1] == [stacked]
             options = [ast.unparse(option) for option in (*given[is_function:], *named)]
             if (is_function or owner is stacked is not items) and options in _FIRST_AXIS:
                 return call, name
@@ -61,34 +61,34 @@ def _adds_in_order(item: Array) -> bool:
     return item.library == "numpy" and item.size > 1 and item.dtype.kind == "f"
 
 
-def of_comprehension(site: Site, turn: Turn, call: ast.Call) -> Change | None:
+def of_comprehension(site: Site, visit: Visit, call: ast.Call) -> Change | None:
     items: Any = call.args[0] if call.args else None
     if not isinstance(items, ast.ListComp) or items.generators[1:] or items.generators[0].ifs:
         return None
-    found, values = _reduction(site, turn.statement, items, turn), turn.values[items]
+    found, values = _reduction(site, visit.statement, items, visit), visit.values[items]
     if not found or found[1] == "len" or not values or not all(map(_is_summable, values)):
         return None
-    site.need_builtins(turn, "sum")
-    each = piece(turn.text, items)[1:-1]
+    site.need_builtins(visit, "sum")
+    each = piece(visit.text, items)[1:-1]
     code, divisor = f"sum({each})", ""
     if found[1] == "mean":
-        divisor = operand(counted(site, turn, items.generators[0].iter, "", str)[0])
-    if ast.unparse(call.func) == "sum" or guards.are_leaves_named(turn, [items.elt]):
-        terms = guards.dtypes(site, turn, guards.inputs_of([turn], [items]))
+        divisor = operand(counted(site, visit, items.generators[0].iter, "", str)[0])
+    if ast.unparse(call.func) == "sum" or guards.are_leaves_named(visit, [items.elt]):
+        terms = guards.dtypes(site, visit, guards.inputs_of([visit], [items]))
         spelling = Spelling(code + f" / {divisor}" * bool(divisor), _MESSAGE, terms)
-        change = spelt("lists", site, turn, found[0], spelling)
+        change = spelt("lists", site, visit, found[0], spelling)
     else:  # the library would widen narrow items, so each is looked at
-        name, rest = target_of(site, turn, found[0], namer := site.namer(turn))
-        item, xp = namer("item piece"), site.alias(turn, values[0].library)
+        name, rest = target_of(site, visit, found[0], namer := site.namer(visit))
+        item, xp = namer("item piece"), site.alias(visit, values[0].library)
         in_order = guards.in_c_order({item: values[0]})
         body = [is_like(xp, item, [f'{item}.dtype == "{values[0].dtype}"', *in_order])]
         body += [f"{name} = {name} + {item}", f"del {item}"]
         lines = [f"{name} = 0", f"for {item} in ({each}):", *map(indented, body)]
         lines += [f"{name} /= {divisor}"] * bool(divisor)
-        change = finished(turn, lines, rest, [], _MESSAGE)
+        change = finished(visit, lines, rest, [], _MESSAGE)
         change.reorders = True
-    if not _adds_in_order(values[0]) and found[0] in turn.nodes:
-        change.rounds = [turn.nodes[found[0]]]
+    if not _adds_in_order(values[0]) and found[0] in visit.nodes:
+        change.rounds = [visit.nodes[found[0]]]
     return change
 
 
@@ -116,10 +116,10 @@ def of_loop(site: Site, found: Appending) -> Change | None:
     total, count = namer(f"{name}_total"), namer(f"{name}_count")
     words = {"len": count, "sum": f"{total}.copy()", "mean": f"{total} / {count}"}
     edits = [
-        edit for turn in found.later for edit in _edits(site, text, turn.statement, found, words)
+        edit for visit in found.later for edit in _edits(site, text, visit.statement, found, words)
     ]
-    change = Change("lists", _MESSAGE, found.turns, "", removes={name}, reorders=True)
-    if site.liveness(loop).read_after(name, found.turns[-1].statement):
+    change = Change("lists", _MESSAGE, found.visits, "", removes={name}, reorders=True)
+    if site.liveness(loop).read_after(name, found.visits[-1].statement):
         if loop.parent or not site.is_top_level(loop):
             return None
         if site.names(loop).assignments(name)[1:]:
@@ -145,7 +145,7 @@ def of_loop(site: Site, found: Appending) -> Change | None:
     edits.append(in_place_of(text, found.adding.statement, "\n".join(adding)))
     if not _adds_in_order(x):
         change.rounds = [
-            node for turn in found.later for node in site.nodes([turn]) if node.combine
+            node for visit in found.later for node in site.nodes([visit]) if node.combine
         ]
         if change.others and (
             why := downstream.of_variable(site.notebook, site.profile.graph, name)

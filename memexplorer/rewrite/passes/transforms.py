@@ -21,12 +21,12 @@ KIND = "plans"
 
 
 def changes(site: Site) -> Iterator[Change]:
-    start = list(site.node.turn.outwards())[-1].start
+    start = list(site.node.visit.outwards())[-1].start
     earlier = site.profile.graph.nodes[:start]
     if size := sum(node.plan for node in earlier if node.plan_end >= start):
         transform = next(node for node in reversed(earlier) if node.op.startswith("fft."))
-        turn = list(transform.turn.outwards())[-1]
-        clearing = f"{site.alias(turn, 'cupy')}.fft.config.get_plan_cache().clear()"
-        code = f"{code_of(turn.text, [turn.statement])}\n{clearing}"
+        visit = list(transform.visit.outwards())[-1]
+        clearing = f"{site.alias(visit, 'cupy')}.fft.config.get_plan_cache().clear()"
+        code = f"{code_of(visit.text, [visit.statement])}\n{clearing}"
         message = f"Clear the FFT plans, which keep {format_size(size)}."
-        yield Change(KIND, message, [turn], code, computes=False)
+        yield Change(KIND, message, [visit], code, computes=False)

@@ -154,7 +154,7 @@ class Analysis:
         finally:
             entry.globals.update(real)
         is_sound = (
-            graph.is_whole and graph.turns and len(problems(graph)) <= len(problems(start.graph))
+            graph.is_whole and graph.visits and len(problems(graph)) <= len(problems(start.graph))
         )
         return Profile(graph) if is_sound else None
 
@@ -355,7 +355,9 @@ class Analysis:
         """For each kind and each text, what that kind alone can do there."""
         start = self.profile()
         large = (node for node in start.summits if start.levels[node.time] * 20 > start.peak)
-        sources = dict.fromkeys(turn.text.source for node in large for turn in node.turn.outwards())
+        sources = dict.fromkeys(
+            visit.text.source for node in large for visit in node.visit.outwards()
+        )
         for source in sources:
             seen = set()
             for kind, passes in VIEWS.items():

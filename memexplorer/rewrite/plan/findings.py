@@ -137,18 +137,23 @@ def _widening(analysis: Analysis) -> Iterator[Finding]:
     profile, span = analysis.profile(CARD_WORK // 2) if analysis.is_large else None, analysis.span
     found = (w for w in precision.widenings(profile.graph) if w.cost >= 2 * MIB) if profile else ()
     if first := next(iter(found), None):
-        turn, (narrow, wide) = first.node.turn, first.dtypes
-        cell, line = turn.text.source.cell, first.wide.lineno
-        small, large = (piece(turn.text, tree) for tree in (first.narrow, first.wide))
+        visit, (narrow, wide) = first.node.visit, first.dtypes
+        cell, line = visit.text.source.cell, first.wide.lineno
+        small, large = (piece(visit.text, tree) for tree in (first.narrow, first.wide))
         message = (
-            f"On line {line}{_of(turn.text.source, span)}, `{large}` is {wide} and widens "
+            f"On line {line}{_of(visit.text.source, span)}, `{large}` is {wide} and widens "
             f"`{small}` from {narrow}: {format_size(first.cost)} more, here and in every result "
             "made from it."
         )
-        x = precision.source_of(turn, first.wide)
-        if x and x.node and x.buffer.born != OLDER and x.node.turn.statement is not turn.statement:
-            source = x.node.turn.text.source
-            cell, line = source.cell, x.node.turn.line
+        x = precision.source_of(visit, first.wide)
+        if (
+            x
+            and x.node
+            and x.buffer.born != OLDER
+            and x.node.visit.statement is not visit.statement
+        ):
+            source = x.node.visit.text.source
+            cell, line = source.cell, x.node.visit.line
             message += f" It has been {wide} since line {line}{_of(source, span)}."
         elif x and (frame := analysis.maker_of(x.buffer.serial)):
             cell, line = frame.cell, frame.line
@@ -163,14 +168,14 @@ def _temporaries(fix: Fix, span: Span) -> Finding:
     if not profile.summits:
         message = "Most of the peak is gone by the end, so the code may be able to do with less."
         return Finding("temporaries", saving, span.cell, None, message, command)
-    turn = next(t for t in profile.summits[0].turn.outwards() if t.block)
-    source, line = turn.text.source, turn.statement.lineno
+    visit = next(t for t in profile.summits[0].visit.outwards() if t.block)
+    source, line = visit.text.source, visit.statement.lineno
     live = [b for b in profile.live_at(profile.summits[0]) if b.last != NEVER]
-    earlier = [b for b in live if b.born < turn.start]
+    earlier = [b for b in live if b.born < visit.start]
     made = [
         b
         for b in profile.graph.buffers
-        if turn.start <= b.born < turn.end and b.last < turn.end and b.size
+        if visit.start <= b.born < visit.end and b.last < visit.end and b.size
     ]
     sizes = [b.size for b in made if b.size * 8 >= max(other.size for other in made)]
     where = f"line {line}{_of(source, span)}"

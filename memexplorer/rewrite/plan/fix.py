@@ -286,11 +286,14 @@ def _time_ratio(state: State, found: Measured) -> float:
     change, before = state.change, state.previous
     assert change and before
     graph, total = before.profile.graph, before.profile.seconds + 1e-12
-    turns = (
-        turn for turn in graph.turns if turn.statement in change.statements and not turn.is_aside
+    visits = (
+        visit
+        for visit in graph.visits
+        if visit.statement in change.statements and not visit.is_aside
     )
     share = min(
-        sum(node.seconds for turn in turns for node in graph.nodes[turn.start : turn.end]) / total,
+        sum(node.seconds for visit in visits for node in graph.nodes[visit.start : visit.end])
+        / total,
         1,
     )
     is_gpu = any(

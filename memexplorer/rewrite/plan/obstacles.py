@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ...core.stacks import Stack
 from ...core.totals import Tally
 from ..code.places import Locator, Place, is_magic, line_of, place_in, quoted
-from ..graph import NEVER, Buffer, Graph, Node, Turn
+from ..graph import NEVER, Buffer, Graph, Node, Visit
 from ..interpret.escape import may_free
 from ..model.memory import UNEXPLAINED, Profile
 from ..passes.site import Site
@@ -20,19 +20,19 @@ _CODE = re.compile(r"`([^`]+?)…?`")
 class Reason(NamedTuple):
     """A clause that is about one statement."""
 
-    turn: Turn
+    visit: Visit
     words: str
-    others: tuple[Turn, ...] = ()  # whose lines take the place of each `{}`
+    others: tuple[Visit, ...] = ()  # whose lines take the place of each `{}`
 
 
 def in_words(reasons: Iterable[Reason], locate: Locator = place_in) -> list[str]:
     """Each different reason once, with the first place that it was met at."""
     found: dict[str, str] = {}
-    for turn, words, others in reasons:
-        here, *places = (locate(t.text, t.line) for t in (turn, *others))
+    for visit, words, others in reasons:
+        here, *places = (locate(t.text, t.line) for t in (visit, *others))
         if places:
             words = words.format(*(_seen_from(here, place) for place in places))
-        edited, written = turn.text.text, turn.text.source.text
+        edited, written = visit.text.text, visit.text.source.text
         ours = [m for m in _CODE.finditer(words) if m[1] in edited and m[1] not in written]
         if not any(m[1].isidentifier() for m in ours):  # the user has never seen such a name
             for match in ours:
@@ -50,10 +50,10 @@ def _seen_from(here: Place, place: Place) -> str:
 def complaints(profile: Profile, sites: Iterable[Site]) -> Iterator[Reason]:
     """What the passes said of the user's code or the plan's, and not of edits that it dropped."""
     for site in sites:
-        turn = site.node.turn
-        if site.profile is profile or turn.text.of(turn.statement) in turn.text.source.text:
+        visit = site.node.visit
+        if site.profile is profile or visit.text.of(visit.statement) in visit.text.source.text:
             said = dict.fromkeys(site.reasons)
-            yield from (Reason(turn, w) for w in said if _is_telling(site.profile, site.node, w))
+            yield from (Reason(visit, w) for w in said if _is_telling(site.profile, site.node, w))
 
 
 def _is_telling(profile: Profile, node: Node, words: str) -> bool:
@@ -63,7 +63,7 @@ def _is_telling(profile: Profile, node: Node, words: str) -> bool:
     live, names = profile.live_at(node), _CODE.findall(words)
     if named := [buffer for buffer in live if _name_of(buffer, node) in names]:
         return _bytes(named) * _LARGE >= profile.peak
-    steps = profile.graph.nodes[node.turn.start : node.turn.end]
+    steps = profile.graph.nodes[node.visit.start : node.visit.end]
     sizes = (n.bulk + n.workspace for n in steps if n.allocated or n.workspace)
     piles = _bytes([x.buffer for x in node.outputs if x.buffer.born == node.time])
     return bool(words) and max([piles, *sizes]) * _LARGE >= profile.peak
@@ -90,8 +90,8 @@ def unfollowed(stack: Stack, does: str = "sets the peak") -> str:
 
 def cut_short(graph: Graph) -> Reason:
     """For a graph that is not whole: the last statement that was followed."""
-    turn = next((turn for turn in reversed(graph.turns) if turn.values), graph.turns[0])
-    return Reason(turn, "the code has become too long to follow any further")
+    visit = next((visit for visit in reversed(graph.visits) if visit.values), graph.visits[0])
+    return Reason(visit, "the code has become too long to follow any further")
 
 
 def at_the_peak(profile: Profile, met: list[Reason]) -> list[Reason]:
@@ -100,7 +100,7 @@ def at_the_peak(profile: Profile, met: list[Reason]) -> list[Reason]:
         return met
     node, peak = profile.summits[0], profile.peak
     if node.op == "opaque" and (node.workspace + node.allocated) * _LARGE >= peak:
-        return [Reason(node.turn, f"`{quoted(node.tree)}` sets the peak, and is not understood")]
+        return [Reason(node.visit, f"`{quoted(node.tree)}` sets the peak, and is not understood")]
     live = [buffer for buffer in profile.live_at(node) if buffer.serial != UNEXPLAINED]
     large = [b for b in live if _bytes([b]) * _LARGE >= _bytes(live[:1])]
     readers = _readers(profile, node, large)
@@ -113,29 +113,29 @@ def at_the_peak(profile: Profile, met: list[Reason]) -> list[Reason]:
     found = [*_mentioned(node, readers), *_not_followed(profile, node)]
     has_temporaries = node.workspace * _LARGE >= peak or not all(b.holds for b in large)
     if has_temporaries and not (found or others):
-        others = [Reason(node.turn, f"no safe rewrite is known for `{quoted(node.tree)}`")]
+        others = [Reason(node.visit, f"no safe rewrite is known for `{quoted(node.tree)}`")]
     found += [*_needed(profile, node, readers), *others]
     is_known = _bytes(live) * 2 >= peak
-    return found or [Reason(node.turn, "its arrays are all needed at once")] * is_known
+    return found or [Reason(node.visit, "its arrays are all needed at once")] * is_known
 
 
 def _needed(profile: Profile, node: Node, readers: dict[Buffer, list[Node]]) -> Iterator[Reason]:
     """The variables that make up the peak, with their last uses; and other lines as high."""
-    ends = {_name_of(b, node): steps[-1].turn for b, steps in readers.items() if steps}
+    ends = {_name_of(b, node): steps[-1].visit for b, steps in readers.items() if steps}
     # The plan's own variables mean nothing to the user.
-    names = [n for n in ends if n and re.search(rf"\b{n}\b", node.turn.text.source.text)]
+    names = [n for n in ends if n and re.search(rf"\b{n}\b", node.visit.text.source.text)]
     names = names[:_MOST_ARRAYS]
     high = (n for n in profile.summits if profile.levels[n.time] >= 0.98 * profile.peak)
     here = set(profile.live_at(node))
     rests = {n: n.workspace + _bytes([*set(profile.live_at(n)) - here]) for n in high}
-    tops = {[*n.turn.outwards()][-1]: n for n in rests if rests[n] * _LARGE >= profile.peak}
-    rivals = [turn for turn in tops if turn not in node.turn.outwards()][:2]
+    tops = {[*n.visit.outwards()][-1]: n for n in rests if rests[n] * _LARGE >= profile.peak}
+    rivals = [visit for visit in tops if visit not in node.visit.outwards()][:2]
     held = ", ".join(f"`{name}` until {{}}" for name in names)
     clauses = ["holds " + " and ".join(held.rsplit(", ", 1))] * bool(names)
     clauses += ["is as high on " + " and ".join("{}" for _ in rivals)] * bool(rivals)
     if clauses:
-        turns = (*map(ends.__getitem__, names), *rivals)
-        yield Reason(node.turn, f"the peak {', and '.join(clauses)}", turns)
+        visits = (*map(ends.__getitem__, names), *rivals)
+        yield Reason(node.visit, f"the peak {', and '.join(clauses)}", visits)
 
 
 def _bytes(buffers: list[Buffer]) -> int:
@@ -145,7 +145,7 @@ def _bytes(buffers: list[Buffer]) -> int:
 def _readers(profile: Profile, node: Node, buffers: list[Buffer]) -> dict[Buffer, list[Node]]:
     """The steps that use each buffer, from a node on, or from its statement if it goes in time."""
     found: dict[Buffer, list[Node]] = {buffer: [] for buffer in buffers}
-    for later in profile.graph.nodes[node.turn.start :]:
+    for later in profile.graph.nodes[node.visit.start :]:
         for x in (*later.inputs, *later.outputs) if later.op != "load" else ():
             if later.time >= node.time or x.buffer.last < NEVER:
                 found.get(x.buffer, []).append(later)
@@ -159,21 +159,23 @@ def _name_of(buffer: Buffer, node: Node) -> str:
 
 def _mentioned(node: Node, readers: dict[Buffer, list[Node]]) -> Iterator[Reason]:
     """Arrays that stay only because a magic, or a cell that is not Python, names them."""
-    names: dict[Turn, list[str]] = {}
+    names: dict[Visit, list[str]] = {}
     for buffer, steps in readers.items():
         if steps and all(is_magic(step.tree) for step in steps):
-            names.setdefault(steps[-1].turn, []).append(f"`{_name_of(buffer, node)}`")
-    for turn, own in names.items():
-        yield Reason(turn, f"code that is not Python mentions {' and '.join(own)}, which must stay")
+            names.setdefault(steps[-1].visit, []).append(f"`{_name_of(buffer, node)}`")
+    for visit, own in names.items():
+        yield Reason(
+            visit, f"code that is not Python mentions {' and '.join(own)}, which must stay"
+        )
 
 
 def _not_followed(profile: Profile, node: Node) -> Iterator[Reason]:
     """Constructs in the statement at the peak that no rewrite can see through."""
-    for step in profile.graph.nodes[node.turn.start : node.turn.end]:
+    for step in profile.graph.nodes[node.visit.start : node.visit.end]:
         if step.op == "opaque" and step.bulk * _LARGE >= profile.peak and step.access:
-            yield Reason(step.turn, f"`{quoted(step.tree)}` is not understood")
+            yield Reason(step.visit, f"`{quoted(step.tree)}` is not understood")
         elif step.op == "load" and step.inputs[0].is_doubtful:
-            yield Reason(step.turn, f"`{quoted(step.tree)}` is not always the same kind of array")
+            yield Reason(step.visit, f"`{quoted(step.tree)}` is not always the same kind of array")
 
 
 def _why_it_stays(profile: Profile, node: Node, buffer: Buffer) -> Reason:
@@ -182,10 +184,10 @@ def _why_it_stays(profile: Profile, node: Node, buffer: Buffer) -> Reason:
     maker = nodes[buffer.born]
     subject = f"`{name}`" if name else f"the result of `{quoted(maker.tree)}`"
     if not name:
-        return Reason(maker.turn, f"an object, a container or an output keeps {subject}")
+        return Reason(maker.visit, f"an object, a container or an output keeps {subject}")
     taker = nodes[buffer.escapes] if 0 <= buffer.escapes < len(nodes) else maker
     if taker.op == "opaque" and not may_free(buffer):
-        return Reason(taker.turn, f"`{quoted(taker.tree)}` may keep {subject}")
+        return Reason(taker.visit, f"`{quoted(taker.tree)}` may keep {subject}")
     if buffer.last >= NEVER:
-        return Reason(maker.turn, f"{subject} stays, as a result or for code that may read it")
-    return Reason(maker.turn, f"{subject} is made, and no step deletes it after its last use")
+        return Reason(maker.visit, f"{subject} stays, as a result or for code that may read it")
+    return Reason(maker.visit, f"{subject} is made, and no step deletes it after its last use")

@@ -150,13 +150,13 @@ class Search:
         sites = self._reasons.get(state.peak, ())
         met = list(complaints(state.profile, sites))
         for node in state.profile.summits[:1]:
-            source = node.turn.text.source
+            source = node.visit.text.source
             if self.options.only not in (None, source) and (source.cell is None or not met):
-                met.insert(0, Reason(node.turn, "the peak is in code that this plan may not edit"))
+                met.insert(0, Reason(node.visit, "the peak is in code that this plan may not edit"))
             elif not (sites or self._is_enough(state)) or not (self.is_finished or met):
-                met.append(Reason(node.turn, "the search ended before it had tried everything"))
+                met.append(Reason(node.visit, "the search ended before it had tried everything"))
             if len(state.path) >= _MOST_STEPS:
-                return [Reason(node.turn, f"a search ends after {_MOST_STEPS} changes")]
+                return [Reason(node.visit, f"a search ends after {_MOST_STEPS} changes")]
         return at_the_peak(state.profile, met)
 
     def _everywhere(self, found: list[State]) -> None:
@@ -176,7 +176,7 @@ class Search:
     def _hasten(self, found: list[State]) -> None:
         """Where tiles have proved slow, kernels inside their loops win launches back."""
         state = found[-1]
-        tiled = [_place(node) for node in state.profile.summits if tile.is_tiled(node.turn)]
+        tiled = [_place(node) for node in state.profile.summits if tile.is_tiled(node.visit)]
         for place in tiled[:_MOST_PLACES]:
             if site := self._site_at(state, place):
                 tried, quick = self._tried(state, site, "fuse"), _HASTENED * state.profile.seconds
@@ -338,7 +338,7 @@ class Search:
         if _is_reducing(change) and any(map(_is_reducing, state.changes)):
             return None
         if change.computes and (
-            why := max(map(self._evidence.objection, change.turns), default="")
+            why := max(map(self._evidence.objection, change.visits), default="")
         ):
             raise BlockedError(why)
         if change.key[:2] in options.inexact:
@@ -364,7 +364,7 @@ class Search:
                 raise OutOfWorkError
             graph = self._graph(edits)
             self._work -= graph.work + 100
-            is_sound = graph.is_whole and graph.turns and self._is_as_sure(graph)
+            is_sound = graph.is_whole and graph.visits and self._is_as_sure(graph)
             self._profiles[key] = Profile(graph) if is_sound else None
         return self._profiles[key]
 
@@ -434,4 +434,4 @@ def _keeps_results(old: Profile, new: Profile, change: Change) -> bool:
 
 
 def _place(node: Node) -> str:
-    return code_of(node.turn.text, [node.turn.statement])
+    return code_of(node.visit.text, [node.visit.statement])

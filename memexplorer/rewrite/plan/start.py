@@ -14,7 +14,7 @@ from ..interpret.evidence import Evidence
 from ..interpret.flow import MOST_WORK, build
 from ..model.notebook import body_of, is_code
 from ..model.runs.effects import Effects
-from ..model.runs.history import FULL_WORK, History, Run, effects_in
+from ..model.runs.history import FULL_WORK, Run, RunHistory, effects_in
 from .analysis import Analysis
 from .fix import Step
 
@@ -81,9 +81,9 @@ class Starts:
         self._found: dict[tuple[Source, ...], Start] = {}
 
     @functools.cached_property
-    def history(self) -> History:
+    def history(self) -> RunHistory:
         _ = self._own  # the cell's own graph has learnt from the record
-        return History(self._analysis.record, self._most_work)
+        return RunHistory(self._analysis.record, self._most_work)
 
     @property
     def is_cut_short(self) -> bool:
@@ -95,7 +95,7 @@ class Starts:
             return Effects()
         most_work = min(self._most_work, MOST_WORK)
         graph = self._analysis.profile(most_work).graph
-        if graph.is_whole and not graph.turns:  # it is too small to have been followed
+        if graph.is_whole and not graph.visits:  # it is too small to have been followed
             graph = build(entry, Evidence(), {}, most_work)
         return effects_in(self._analysis.record, self._span, graph)
 

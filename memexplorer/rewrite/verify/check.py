@@ -227,16 +227,16 @@ def _is_idle(wait: Callable[[], None]) -> bool:
 
 def check(session: Session, change: Change, profile: Profile, liveness: Liveness) -> Measured:
     """It raises MismatchError if the change is wrong. `profile` is that of the code before it."""
-    nodes = profile.graph.nodes[change.turns[0].start : change.turns[-1].end]
+    nodes = profile.graph.nodes[change.visits[0].start : change.visits[-1].end]
     deadline = time.monotonic() + _MOST_SECONDS[library_of(nodes)]
 
     def within(bounds: Bounds) -> Measured:
         return _check(session, Trial(change, nodes, liveness, bounds), profile)
 
     try:
-        for turns in _FEW_TURNS[:-1]:
+        for counts in _FEW_TURNS[:-1]:
             with suppress(TooManyTurnsError):
-                return _cut_or_whole(within, Bounds(*turns, deadline))
+                return _cut_or_whole(within, Bounds(*counts, deadline))
         return _cut_or_whole(within, Bounds(*_FEW_TURNS[-1], deadline))
     except StoppedError as error:
         raise UncheckedError(str(error)) from None
@@ -260,14 +260,14 @@ def _cut_or_whole(within: Callable[[Bounds], Measured], bounds: Bounds) -> Measu
 def _cost(trial: Trial, profile: Profile) -> tuple[float, float]:
     """The bytes and the seconds of one run at the real size, by the model."""
     change, graph = trial.change, profile.graph
-    start, end = change.turns[0].start, change.turns[-1].end
+    start, end = change.visits[0].start, change.visits[-1].end
     nodes = graph.nodes[start:end]
     rise = max(profile.levels[start:end]) - min(profile.levels[max(start - 1, 0) : end])
     made = sum(node.allocated for node in nodes)
     need = sum(x.nbytes for x in inputs_of(trial)) + 1.5 * max(
         rise, min(made, 3 * max(x.nbytes for x in trial.arrays))
     )
-    seconds = sum(node.seconds for node in nodes) / change.turns[0].weight
+    seconds = sum(node.seconds for node in nodes) / change.visits[0].weight
     if any(start <= loop.start < end for loop in graph.unfinished):  # two turns were followed
         seconds *= trial.confinement.bounds.turns / 2
     return max(need, 1), max(seconds, 1e-9)

@@ -197,7 +197,7 @@ def _expressions(tree: ast.AST) -> Counter[str]:
     return Counter(ast.dump(node) for node in ast.walk(tree) if isinstance(node, ast.expr))
 
 
-class Loops:
+class LoopOrigins:
     """Tells the user's loops from those that a change adds, by comparing its two versions."""
 
     def __init__(self, old: ast.AST, new: ast.AST, *, is_tiled: bool) -> None:
@@ -223,7 +223,7 @@ class Loops:
 
 
 class _Confine(ast.NodeTransformer):
-    def __init__(self, loops: Loops | None) -> None:
+    def __init__(self, loops: LoopOrigins | None) -> None:
         self._loops, self._whiles = loops, 0
         self._heads: set[ast.AST] = set()  # the expressions that a loop goes through
 
@@ -329,7 +329,7 @@ class _Confine(ast.NodeTransformer):
         return _call("matmul", node) if isinstance(node.op, ast.MatMult) else node
 
 
-def compiled(statements: list[Any], loops: Loops | None = None) -> CodeType:
+def compiled(statements: list[Any], loops: LoopOrigins | None = None) -> CodeType:
     """The statements are changed. Without `loops`, every loop is taken to be the user's."""
     module = _Confine(loops).visit(ast.Module(statements, []))
     return compile(ast.fix_missing_locations(module), pure.OWN, "exec")

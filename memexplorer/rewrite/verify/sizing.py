@@ -76,7 +76,7 @@ def _shorter_batch(node: Node, most: int) -> Shape | None:
 def _trial(node: Node, most: int) -> tuple[Any, list[Any], dict[Any, Any]]:
     """The function and its arguments, on data of about that many bytes."""
     call: Any = node.tree
-    x, values, lengths = node.inputs[0], node.turn.values, _transformed(node)
+    x, values, lengths = node.inputs[0], node.visit.values, _transformed(node)
     if shape := lengths and _shorter_batch(node, most):
 
         def scaled(value: Any) -> Any:

@@ -12,7 +12,7 @@ from typing import Any
 from ...core.operands import Library, Object, Sparse
 from ..code.liveness import Liveness, free_names, mentions, writes
 from ..code.text import walk
-from ..graph import Array, Closure, Method, Plain, Turn, parts
+from ..graph import Array, Closure, Method, Plain, Visit, parts
 from ..interpret.escape import callee_path
 from ..ops.pure import OWN, ImpureError
 from ..passes.change import Change
@@ -20,7 +20,7 @@ from ..passes.site import is_pure, with_inner
 from . import tables
 from .bounds import Bounds
 from .compare import Left, gather
-from .confine import Confinement, Guard, Loops, Unrun, compiled
+from .confine import Confinement, Guard, LoopOrigins, Unrun, compiled
 from .data import Scale, sparse
 
 Maker = Callable[[Array], Any]
@@ -62,7 +62,7 @@ def _limits_of(nodes: list[Any]) -> dict[str, float]:
     """The time of SciPy's functions may grow with a number, which made-up data may make huge."""
     limits: dict[str, float] = {}
     for node in (node for node in nodes if callee_path(node).startswith(("scipy", "cupyx"))):
-        given = parts([node.turn.values.get(tree) for tree in walk(node.tree)])
+        given = parts([node.visit.values.get(tree) for tree in walk(node.tree)])
         known = (x.value for x in given if type(x) is Plain and x.is_known)
         sizes = [16 * abs(float(x)) for x in known if isinstance(x, numbers.Real)]
         callee = ast.unparse(node.tree.func)
@@ -75,20 +75,20 @@ class Trial:
         self, change: Change, nodes: list[Any], liveness: Liveness, bounds: Bounds
     ) -> None:
         self.confinement = Confinement(bounds)
-        self.change, self._first, last = change, change.turns[0], change.turns[-1]
+        self.change, self._first, last = change, change.visits[0], change.visits[-1]
         self.arrays = [x for node in nodes for x in (*node.inputs, *node.outputs)]
         self.menders = tables.menders(nodes)
         self.library = library_of(nodes)
         self._words = {
             getattr(tree, "id", None) or getattr(tree, "attr", "")
-            for statement in {*change.statements, *(node.turn.statement for node in nodes)}
+            for statement in {*change.statements, *(node.visit.statement for node in nodes)}
             for tree in walk(statement)
         }
         self._given: dict[str, list[Any]] = {}  # what each call with a stand-in gave
-        turns = [each for outer in change.turns for each in with_inner(outer)]
-        for turn in turns:
-            self._find_effects(turn, nodes)
-        followed = {tree for turn in {*turns, *(n.turn for n in nodes)} for tree in turn.values}
+        visits = [each for outer in change.visits for each in with_inner(outer)]
+        for visit in visits:
+            self._find_effects(visit, nodes)
+        followed = {tree for visit in {*visits, *(n.visit for n in nodes)} for tree in visit.values}
         self._seen, self._limits = _calls_among(followed), _limits_of(nodes)
         statement = last.statement
         self._is_shown = isinstance(statement, ast.Expr) and statement is last.text.tree.body[-1]
@@ -98,14 +98,14 @@ class Trial:
         self._functions: dict[object, Any] = {}
         self._compiled: dict[ast.AST, CodeType] = {}
 
-    def _find_effects(self, turn: Turn, nodes: list[Any]) -> None:
+    def _find_effects(self, visit: Visit, nodes: list[Any]) -> None:
         impure = {n.time for n in nodes if n.op != "change" and not n.writes and not is_pure(n, 0)}
-        for tree, value in turn.values.items():
+        for tree, value in visit.values.items():
             if isinstance(tree, ast.Call):
                 inner = (
-                    range(*turn.times[t]) for t in walk(tree) if t is not tree and t in turn.times
+                    range(*visit.times[t]) for t in walk(tree) if t is not tree and t in visit.times
                 )
-                if impure.intersection(range(*turn.times[tree])).difference(*inner):
+                if impure.intersection(range(*visit.times[tree])).difference(*inner):
                     self._given.setdefault(ast.unparse(tree.func), []).append(value)
 
     def _unseen(self, *code: ast.AST) -> set[str]:
@@ -117,7 +117,7 @@ class Trial:
         versions = (text, self.change.old_code if with_helper else text, self.change.code)
         detach = _Detach(set(self._given), self._unseen(*self.change.statements), self._limits)
         tree, old, new = (detach.visit(ast.parse(each)) for each in versions)
-        body, loops = tree.body, Loops(old, new, is_tiled=bool(self.change.tile))
+        body, loops = tree.body, LoopOrigins(old, new, is_tiled=bool(self.change.tile))
         if self._is_shown and isinstance(body[-1], ast.Expr):
             body[-1] = ast.Assign([ast.Name(_RESULT, ast.Store())], body[-1].value)
         if later := self.change.afterwards:

@@ -7,7 +7,7 @@ from typing import Any
 
 from ...core import events as ev
 from ...core import spaces as sp
-from ...core.clues import Failure
+from ...core.observations import Failure
 from ...core.recorder import hot
 from ...core.sizes import format_size
 from ...core.totals import Level
@@ -16,7 +16,7 @@ from ..cupy_pools import CupyPools
 from ..driver import Driver
 from ..patches import Patches
 from ..pinned import Pinned
-from ..source import Cap, Desk, Request, Source
+from ..source import Cap, Desk, FailedRequest, MemorySource
 from ..spill import switch
 from ..transfers import Transfers
 
@@ -31,10 +31,10 @@ _SHORT_HOST = (
 )
 
 
-class Watcher(Source):
+class CupySource(MemorySource):
     sharing = "import cupy, rmm.allocators.cupy as a; cupy.cuda.set_allocator(a.rmm_cupy_allocator)"
 
-    def __init__(self, library: sp.Library, module: Any, desk: Desk) -> None:
+    def __init__(self, library: sp.GpuLibrary, module: Any, desk: Desk) -> None:
         super().__init__(library, module, desk)
         self.pools, self.pinned = CupyPools(module, desk.is_lent), Pinned(module)
         self.transfers: Transfers | None = None
@@ -136,7 +136,7 @@ class Watcher(Source):
     def charged(self, device: int) -> int:
         return self.pools.on_card(self.space(device))
 
-    def failed_request(self, error: BaseException) -> Request | None:
+    def failed_request(self, error: BaseException) -> FailedRequest | None:
         """An error may be the only sign that the driver had no memory for a CUDA library."""
         text = error.args[0] if error.args and type(error.args[0]) is str else ""
         if isinstance(error, MemoryError):
@@ -145,7 +145,7 @@ class Watcher(Source):
         with suppress(Exception):  # a card in an error state answers nothing
             if not match and (perhaps := _PERHAPS.search(text)):
                 match = perhaps if self.module.cuda.runtime.memGetInfo()[0] < _LITTLE else None
-        return Request(sp.CUDA, 0, match[0]) if match else None
+        return FailedRequest(sp.CUDA, 0, match[0]) if match else None
 
     def explain(self, failure: Failure) -> Failure:
         if not sp.is_gpu(failure.space):

@@ -7,12 +7,12 @@ from collections.abc import Container, Iterator
 from typing import Any
 
 from ...core import spaces as sp
-from ...core.clues import Failure
+from ...core.observations import Failure
 from ...core.record import Record
 from ...core.sizes import GIB, format_size, parse_size
 from ...core.spans import Finding, Span
 from ...core.totals import Level
-from ..source import Block, Look, Request, Source
+from ..source import Block, FailedRequest, Look, MemorySource
 from ..watching import Lifetime, Watch
 
 _FAILED = re.compile(r"RESOURCE_EXHAUSTED.*?allocat\w+ ([\d.]+ ?(?:[KMGT]iB|B\b|bytes))", re.S)
@@ -31,7 +31,7 @@ def _has_company(space: int, levels: dict[int, Level]) -> bool:
     return space in levels and any(level.live + level.cached for level in others)
 
 
-class Watcher(Source):
+class JaxSource(MemorySource):
     seen = "its counters, sampled; and the lines of its live arrays"
     can_release = False
 
@@ -86,12 +86,12 @@ class Watcher(Source):
     def left_out(self, *, is_passing: bool) -> str:
         return "it takes a limit only as it starts, from `XLA_CLIENT_MEM_FRACTION`"
 
-    def failed_request(self, error: BaseException) -> Request | None:
+    def failed_request(self, error: BaseException) -> FailedRequest | None:
         text = error.args[0] if error.args and type(error.args[0]) is str else ""
         if not ((match := _FAILED.search(text)) and (spaces := list(self._devices()))):
             return None
         fullest = max(spaces, key=lambda space: self._stats(space).get("bytes_in_use", 0))
-        return Request(fullest, parse_size(match[1].replace("bytes", "B")))
+        return FailedRequest(fullest, parse_size(match[1].replace("bytes", "B")))
 
     def explain(self, failure: Failure) -> Failure:
         stats = self._stats(failure.space)
@@ -138,7 +138,7 @@ class Watcher(Source):
 class _Sampled(Watch):
     """Kept bytes are exact. So is a peak that is JAX's highest yet; any other is sampled."""
 
-    def __init__(self, record: Record, span: Span, source: Watcher, *, with_lines: bool) -> None:
+    def __init__(self, record: Record, span: Span, source: JaxSource, *, with_lines: bool) -> None:
         super().__init__(record, span, source.library, source.lifetime)
         self._source = source
         self._older = set(source.live()) if with_lines else None

@@ -15,7 +15,7 @@ from ...core.sizes import MIB, format_size
 from ...core.spans import Finding, Span
 from ...core.totals import Level
 from ..arrays import dtype_name
-from ..source import Desk, Look, Request, Source
+from ..source import Desk, FailedRequest, Look, MemorySource
 
 _OUT_OF_MEMORY, _NOTABLE = 2, 64 * MIB
 _LIMIT = "CUDA_ERROR_OUT_OF_MEMORY: the limit that was set with memexplorer is reached"
@@ -26,11 +26,11 @@ def _number(handle: Any) -> int:
     return int((handle.value if isinstance(handle, ctypes._SimpleCData) else handle) or 0)
 
 
-class Watcher(Source):
+class NumbaSource(MemorySource):
     seen = "every allocation and free of its own memory manager"
     sharing = "import rmm.allocators.numba as a; a.cuda.set_memory_manager(a.RMMNumbaManager)"
 
-    def __init__(self, library: sp.Library, module: Any, desk: Desk) -> None:
+    def __init__(self, library: sp.GpuLibrary, module: Any, desk: Desk) -> None:
         super().__init__(library, module, desk)
         self._driver: Any = sys.modules["numba.cuda.cudadrv.driver"]
         self._manager = getattr(
@@ -83,7 +83,7 @@ class Watcher(Source):
                 pointer = allocate(manager, size, *args, **kwargs)
             except self._driver.CudaAPIError as error:
                 if error.code == _OUT_OF_MEMORY:
-                    self.desk.note_failure(Request(self.space(device), size), sys._getframe())
+                    self.desk.note_failure(FailedRequest(self.space(device), size), sys._getframe())
                 raise
             with shielded("recording Numba's memory"):
                 self._made += 1
@@ -148,9 +148,9 @@ class Watcher(Source):
             self._sums[device] = (state, sum(block.size for block in self._on_the_device(manager)))
         return self._sums[device][1] + self._waiting(manager)
 
-    def failed_request(self, error: BaseException) -> Request | None:
+    def failed_request(self, error: BaseException) -> FailedRequest | None:
         is_own = type(error) is self._driver.CudaAPIError and vars(error)["code"] == _OUT_OF_MEMORY
-        return Request(self.space(0), 0) if self._manager and is_own else None
+        return FailedRequest(self.space(0), 0) if self._manager and is_own else None
 
     def findings(self, levels: dict[int, Level], span: Span | None) -> Iterator[Finding]:
         for device in self._managers():

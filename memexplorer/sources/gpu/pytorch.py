@@ -9,17 +9,17 @@ from functools import cache, partial
 from typing import Any
 
 from ...core import spaces as sp
-from ...core.clues import Chunk, Failure
 from ...core.faults import shielded
+from ...core.observations import Chunk, Failure
 from ...core.sizes import MIB, format_size
 from ...core.spans import Span
 from ...core.totals import Level
-from ..source import GRAPH, Block, Cap, Desk, Look, Request, Source
+from ..source import GRAPH, Block, Cap, Desk, FailedRequest, Look, MemorySource
 from ..watching import Lifetime, Watch
 from .pytorch_history import Trace
 
 _CUBLAS_WORKSPACES = (32 * MIB, 8320 << 10)  # for each stream: from Hopper on, and before
-_listening: weakref.WeakSet["Watcher"] = weakref.WeakSet()
+_listening: weakref.WeakSet["PytorchSource"] = weakref.WeakSet()
 
 
 @cache
@@ -28,19 +28,19 @@ def _observe_failures(torch: Any) -> None:
 
     def observer(device: int, size: int, *_: int) -> None:
         for source in list(_listening):
-            source.desk.note_failure(Request(source.space(device), size), sys._getframe())
+            source.desk.note_failure(FailedRequest(source.space(device), size), sys._getframe())
 
     torch._C._cuda_attach_out_of_memory_observer(observer)
 
 
-class Watcher(Source):
+class PytorchSource(MemorySource):
     seen = "events under %%gpumem and track, and counters otherwise"
     sharing = (
         "import torch, rmm.allocators.torch as a; "
         "torch.cuda.memory.change_current_allocator(a.rmm_torch_allocator)"
     )
 
-    def __init__(self, library: sp.Library, module: Any, desk: Desk) -> None:
+    def __init__(self, library: sp.GpuLibrary, module: Any, desk: Desk) -> None:
         super().__init__(library, module, desk)
         self._limits: dict[int, int | None] = {}  # those that we have set, by device
         self._is_waiting = False
@@ -168,10 +168,10 @@ class Watcher(Source):
         is_known = not is_passing or self._tells_its_limit() or any(self._limits.values())
         return "" if is_known else "its own could not be put back afterwards"
 
-    def failed_request(self, error: BaseException) -> Request | None:
+    def failed_request(self, error: BaseException) -> FailedRequest | None:
         """Its observer has told us the size, so this only says whose error it is."""
         is_own = type(error) is getattr(self.module.cuda, "OutOfMemoryError", None)
-        return Request(self.space(0), 0) if is_own else None
+        return FailedRequest(self.space(0), 0) if is_own else None
 
     def explain(self, failure: Failure) -> Failure:
         device = sp.device_of(failure.space)

@@ -105,7 +105,7 @@ class Trace(Watch):
         self,
         record: Record,
         span: Span,
-        library: sp.Library,
+        library: sp.GpuLibrary,
         lifetime: Callable[[int], Lifetime],
         torch: Any,
     ) -> None:

@@ -15,14 +15,14 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from ...core import spaces as sp
-from ...core.clues import Failure
 from ...core.faults import shielded
+from ...core.observations import Failure
 from ...core.recorder import hot
 from ...core.sizes import MIB, format_size, parse_size
 from ...core.spans import Span
 from ...core.totals import Level
 from ..arrays import instances
-from ..source import Desk, Look, Source
+from ..source import Desk, Look, MemorySource
 
 _PREFIX = "std::bad_alloc: out_of_memory: "
 _POOL_MAXIMUM = re.compile(r"current/max/try size = [^,]+, ([\d.]+ [KMGT]iB),")
@@ -57,11 +57,11 @@ class _Ceiling(NamedTuple):
     pool: int = 0
 
 
-class Watcher(Source):
+class RmmSource(MemorySource):
     seen = "every allocation and free that names no resource of its own"
     can_release = False
 
-    def __init__(self, library: sp.Library, module: Any, desk: Desk) -> None:
+    def __init__(self, library: sp.GpuLibrary, module: Any, desk: Desk) -> None:
         super().__init__(library, module, desk)
         self._mr = mr = module.mr
         self._get, self._set = mr.get_per_device_resource, mr.set_per_device_resource
@@ -133,7 +133,7 @@ class Watcher(Source):
         for device in {*devices, *self._devices_set()} if self._is_attached else ():
             if device < sp.MOST_DEVICES and type(resource := self._get(device)) is not self._front:
                 spare, space = self._mr.CudaMemoryResource(), self.space(device)
-                on_error = functools.partial(Watcher._failed, weakref.proxy(self))
+                on_error = functools.partial(RmmSource._failed, weakref.proxy(self))
                 relay = hot.Relay(resource, spare, space, self._tags, on_error)
                 front = self._front(*(methods := (relay.allocate, relay.deallocate)))
                 front.upstream_mr = resource

@@ -8,7 +8,7 @@ from typing import Any
 
 from ...core.recorder import uninterrupted
 from ..patches import Patches
-from .ranges import Graph
+from .ranges import CapturedGraph
 
 
 class Guards:
@@ -23,19 +23,19 @@ class Guards:
     ) -> None:
         self._cupy, self._lock, self._share, self._reap = cupy, lock, share, reap
         self.patches = Patches()
-        self._open: dict[int, Graph] = {}  # by the stream that is being captured
-        self._unknown: Graph | None = None  # stands for those whose end we cannot see
-        self.graphs = weakref.WeakSet[Graph]()
+        self._open: dict[int, CapturedGraph] = {}  # by the stream that is being captured
+        self._unknown: CapturedGraph | None = None  # stands for those whose end we cannot see
+        self.graphs = weakref.WeakSet[CapturedGraph]()
 
-    def capture(self) -> Graph | None:
+    def capture(self) -> CapturedGraph | None:
         """The graph that is being captured now, if any."""
         for graph in list(self._open.values()):
             return graph
         stream = self._cupy.cuda.get_current_stream()
         return self._lasting() if stream.ptr > 1 and stream.is_capturing() else None
 
-    def _lasting(self) -> Graph:
-        self._unknown = self._unknown or Graph()
+    def _lasting(self) -> CapturedGraph:
+        self._unknown = self._unknown or CapturedGraph()
         self.graphs.add(self._unknown)
         return self._unknown
 
@@ -70,7 +70,7 @@ class Guards:
                 begin(stream, *args, **kwargs)
                 # CuPy's graph will keep this list for as long as it lives.
                 if (kept := getattr(stream, "_graph_host_funcargs", None)) is not None:
-                    kept.append(graph := Graph())
+                    kept.append(graph := CapturedGraph())
                     self.graphs.add(graph)
                 self._open[stream.ptr] = self._lasting() if kept is None else graph
 

@@ -12,16 +12,16 @@ from ...core.sizes import MIB
 from .company import still_alone
 from .heat import Use
 from .stock import Spares, Stock
-from .vmm import DriverError, Page, Vmm, card_page_sizes, host_sizes, page_sizes, run
+from .vmm import DriverError, DriverPage, Vmm, card_page_sizes, host_sizes, page_sizes, run
 
 SLAB = 32 * MIB  # the largest segment that is made for several blocks
 
 
-def bytes_of(pages: list[Page]) -> int:
+def bytes_of(pages: list[DriverPage]) -> int:
     return sum(page.size for page in pages)
 
 
-class Graph:
+class CapturedGraph:
     """Stands for a captured graph, for as long as that can be launched."""
 
 
@@ -29,8 +29,8 @@ class Graph:
 class Range:
     address: int
     size: int
-    card: list[Page]
-    host: list[Page]
+    card: list[DriverPage]
+    host: list[DriverPage]
     on_card: int  # bytes
     stream: object = None  # on which it may be handed out again
     asked: int = 0  # the bytes of its block; 0 while it is cached
@@ -38,7 +38,9 @@ class Range:
     is_shared: bool = False  # with another library, which may use it at any moment
     use: Use = field(default_factory=Use)
     owner: "Owner | None" = None
-    graphs: weakref.WeakSet[Graph] = field(default_factory=weakref.WeakSet)  # that may use it
+    graphs: weakref.WeakSet[CapturedGraph] = field(
+        default_factory=weakref.WeakSet
+    )  # that may use it
 
     @property
     def is_slab(self) -> bool:
@@ -75,7 +77,7 @@ class Ranges:
         """Of a move, in bytes a second."""
         return self._copied / self._copying
 
-    def _pages(self, sizes: list[int], *, on_host: bool) -> list[Page]:
+    def _pages(self, sizes: list[int], *, on_host: bool) -> list[DriverPage]:
         if on_host:
             start, pages = time.perf_counter(), self._stock.take(sizes)
             self.seconds += time.perf_counter() - start
@@ -87,7 +89,7 @@ class Ranges:
         self.on_card += sum(sizes)
         return self.spare.take(sizes)
 
-    def _drop(self, pages: list[Page], *, on_host: bool) -> None:
+    def _drop(self, pages: list[DriverPage], *, on_host: bool) -> None:
         if on_host:
             self._stock.put(pages)
         else:
@@ -99,7 +101,7 @@ class Ranges:
         for page in self.spare.surplus(keeping):
             self._vmm.release(page)
 
-    def _shown(self, pages: list[Page]) -> int:
+    def _shown(self, pages: list[DriverPage]) -> int:
         """The pages' new address."""
         address = self._vmm.reserve(bytes_of(pages))
         try:
@@ -109,7 +111,7 @@ class Ranges:
             raise
         return address
 
-    def _hide(self, address: int, pages: list[Page]) -> None:
+    def _hide(self, address: int, pages: list[DriverPage]) -> None:
         self._vmm.clear(address, pages)
         self._vmm.unreserve(address, bytes_of(pages))
 
@@ -161,7 +163,7 @@ class Ranges:
         live.card, live.host = live.card + new, live.host[count:]
         live.on_card += bytes_of(new)
 
-    def _exchange(self, address: int, old: list[Page], *, to_host: bool) -> list[Page]:
+    def _exchange(self, address: int, old: list[DriverPage], *, to_host: bool) -> list[DriverPage]:
         new = self._pages(host_sizes(old), on_host=to_host)
         try:
             self.wait()
@@ -175,7 +177,9 @@ class Ranges:
         self._copied, self._copying = self._copied + bytes_of(old), self._copying + took
         return new
 
-    def _replace(self, address: int, old: list[Page], new: list[Page], *, to_host: bool) -> None:
+    def _replace(
+        self, address: int, old: list[DriverPage], new: list[DriverPage], *, to_host: bool
+    ) -> None:
         """The card's pages get a second address for the copy, since they are cheaper to map."""
         vmm, size, card = self._vmm, bytes_of(old), old if to_host else new
         spare, begun = self._shown(card), list[bool]()

@@ -15,7 +15,7 @@ from .heat import MOVE, Heat, Use
 from .ledger import Ledger
 from .ranges import Range, Ranges, bytes_of
 from .stock import Stock
-from .vmm import GRAIN, DriverError, NoRoomError, Page, Vmm, host_sizes, page_sizes
+from .vmm import GRAIN, DriverError, DriverPage, NoRoomError, Vmm, host_sizes, page_sizes
 
 _MOST_AHEAD = 4 * GIB
 # Asking the card for its free bytes can take 2 ms, so it is rare where a limit is far below them.
@@ -27,7 +27,7 @@ class Listener(Protocol):
     def note_company(self) -> None: ...
 
 
-class Setting(Protocol):
+class Spiller(Protocol):
     """What a share asks of the allocator."""
 
     cupy: Any
@@ -38,7 +38,7 @@ class Setting(Protocol):
     def unmentioned(self, share: "Share") -> set[Range]: ...
 
 
-def _count_for(pages: Iterable[Page], size: int) -> int:
+def _count_for(pages: Iterable[DriverPage], size: int) -> int:
     """How many of the pages it takes to reach `size`."""
     count = 0
     for page in pages:
@@ -53,7 +53,7 @@ class Share:
     be read without the allocator's lock.
     """
 
-    def __init__(self, vmm: Vmm, stock: Stock, older: Any, smaller: Any, setting: Setting) -> None:
+    def __init__(self, vmm: Vmm, stock: Stock, older: Any, smaller: Any, setting: Spiller) -> None:
         self.vmm, self.stock, self.ranges, self.heat = vmm, stock, Ranges(vmm, stock), Heat()
         self.older, self.smaller, self._setting = older, smaller, setting
         self.ledger = Ledger(self.heat)

@@ -9,7 +9,7 @@ from typing import Any
 
 from ...core.recorder import is_interrupted
 from ..host import available_memory, rooms_in_containers
-from .vmm import DriverError, NoRoomError, Page, Vmm
+from .vmm import DriverError, DriverPage, NoRoomError, Vmm
 
 IDLE_SECONDS = 20.0  # after which spare pages go back to the host
 THREAD = "memexplorer-pages"
@@ -39,7 +39,7 @@ class Spares:
     """Pages that no range has, on one side of the bus."""
 
     def __init__(self) -> None:
-        self._pages: defaultdict[int, list[Page]] = defaultdict(list)
+        self._pages: defaultdict[int, list[DriverPage]] = defaultdict(list)
 
     @property
     def bytes(self) -> int:
@@ -50,14 +50,14 @@ class Spares:
         spare = Counter({size: len(pages) for size, pages in self._pages.items()})
         return list((Counter(sizes) - spare).elements())
 
-    def put(self, *pages: Page) -> None:
+    def put(self, *pages: DriverPage) -> None:
         for page in pages:
             self._pages[page.size].append(page)
 
-    def take(self, sizes: list[int]) -> list[Page]:
+    def take(self, sizes: list[int]) -> list[DriverPage]:
         return [self._pages[size].pop() for size in sizes]
 
-    def surplus(self, keeping: Sequence[int]) -> Iterator[Page]:
+    def surplus(self, keeping: Sequence[int]) -> Iterator[DriverPage]:
         """Takes them out one by one, down to pages of these sizes."""
         for size, pages in self._pages.items():
             while pages and len(pages) > keeping.count(size):
@@ -79,7 +79,7 @@ class Stock:
         self._thread: threading.Thread | None = None
         self._wake = threading.Event()
 
-    def take(self, sizes: list[int]) -> list[Page]:
+    def take(self, sizes: list[int]) -> list[DriverPage]:
         """All of them or none."""
         if missing := self.spare.missing(sizes):
             self._keep()
@@ -97,7 +97,7 @@ class Stock:
         if size > self.allowance.room():
             raise NoRoomError("the host is short of memory")
 
-    def put(self, pages: list[Page]) -> None:
+    def put(self, pages: list[DriverPage]) -> None:
         self.spare.put(*pages)
         if pages:
             self._keep()
@@ -117,7 +117,7 @@ class Stock:
             self.allowance.held -= page.size
         self._wake.set()
 
-    def _add(self, page: Page) -> None:
+    def _add(self, page: DriverPage) -> None:
         self.spare.put(page)
         self._held[page.size] += 1
         self.allowance.held += page.size

@@ -29,7 +29,7 @@ class NoRoomError(DriverError):
     pass
 
 
-class Page(NamedTuple):
+class DriverPage(NamedTuple):
     handle: int
     size: int
 
@@ -54,7 +54,7 @@ def card_page_sizes(size: int) -> list[int]:
     return [*[_LARGE_CARD_PAGE] * large, *page_sizes(size - large * _LARGE_CARD_PAGE)]
 
 
-def host_sizes(pages: list[Page]) -> list[int]:
+def host_sizes(pages: list[DriverPage]) -> list[int]:
     """Those of the host's pages that can take the place of these."""
     return [size for page in pages for size in page_sizes(page.size)]
 
@@ -107,14 +107,14 @@ class Vmm:
             return False
         return True
 
-    def create(self, size: int, *, on_host: bool) -> Page:
+    def create(self, size: int, *, on_host: bool) -> DriverPage:
         place = (_ON_HOST, self._node) if on_host else (_ON_DEVICE, self.device)
         handle, properties = c_uint64(), _Properties(_PINNED, 0, *place)
         create = (self._free if on_host else self._held).cuMemCreate
         run([(create, byref(handle), c_uint64(size), byref(properties), c_uint64(0))])
-        return Page(handle.value, size)
+        return DriverPage(handle.value, size)
 
-    def release(self, *pages: Page) -> None:
+    def release(self, *pages: DriverPage) -> None:
         run((self._held.cuMemRelease, c_uint64(page.handle)) for page in pages)
 
     def reserve(self, size: int) -> int:
@@ -125,20 +125,20 @@ class Vmm:
     def unreserve(self, address: int, size: int) -> None:
         run([(self._held.cuMemAddressFree, c_uint64(address), c_uint64(size))])
 
-    def mapping(self, address: int, pages: list[Page]) -> Iterator[Call]:
+    def mapping(self, address: int, pages: list[DriverPage]) -> Iterator[Call]:
         at, zero = address, c_uint64(0)
         for handle, size in pages:
             yield self._held.cuMemMap, c_uint64(at), c_uint64(size), zero, c_uint64(handle), zero
             at += size
         yield self._held.cuMemSetAccess, c_uint64(address), c_uint64(at - address), *self._access
 
-    def unmapping(self, address: int, pages: list[Page]) -> Iterator[Call]:
+    def unmapping(self, address: int, pages: list[DriverPage]) -> Iterator[Call]:
         """The driver does not wait for the kernels that still use them."""
         for _, size in pages:
             yield self._held.cuMemUnmap, c_uint64(address), c_uint64(size)
             address += size
 
-    def clear(self, address: int, pages: list[Page]) -> None:
+    def clear(self, address: int, pages: list[DriverPage]) -> None:
         """Unmaps those of the pages that are mapped, after a call has failed."""
         for function, *arguments in self.unmapping(address, pages):
             function(*arguments)

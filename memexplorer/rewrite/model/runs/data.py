@@ -16,7 +16,7 @@ def irreplaceable(graph: Graph, gone: Collection[str]) -> set[str]:
     data = set[int]()
     for node in (node for node in graph.nodes if node.op not in MOVING_NO_DATA):
         if _brings_data(node) or any(id(x.buffer) in data for x in node.inputs):
-            made = [node.turn.values.get(node.tree), *node.outputs, node.writes]
+            made = [node.visit.values.get(node.tree), *node.outputs, node.writes]
             data |= {id(x.buffer if type(x) is Array else x) for x in parts(made) if x} - kept
     return {name for name in gone if data & set(map(id, things_in(graph.results.get(name))))}
 
@@ -26,4 +26,4 @@ def _brings_data(node: Node) -> bool:
         return node.op in ROWS and ROWS[node.op].is_random
     if not isinstance(node.tree, ast.Call):
         return not node.inputs
-    return deed_of(call_at(node.turn, node.tree).path) is not Deed.COMPUTES
+    return deed_of(call_at(node.visit, node.tree).path) is not Deed.COMPUTES

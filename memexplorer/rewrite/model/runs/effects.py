@@ -21,14 +21,14 @@ from ...graph import (
     Graph,
     Method,
     Node,
-    Turn,
     Unknown,
+    Visit,
     function_of,
     parts,
 )
 from ...interpret.deeds import (
-    Call,
     Deed,
+    LibraryCall,
     call_at,
     deed_of,
     is_used_up,
@@ -89,15 +89,15 @@ def _held(value: Any) -> tuple[Any, ...]:
 class _Reader:
     def __init__(self, graph: Graph, end: int, first_serial: int) -> None:
         self._graph, self._end, self._first_serial = graph, end, first_serial
-        self._top, self.found = graph.turns[0].frame, Effects()
+        self._top, self.found = graph.visits[0].frame, Effects()
         self._owners = defaultdict[int, set[str]](set)  # of what was there before, by its id
-        for name, value in graph.turns[0].before.items():
+        for name, value in graph.visits[0].before.items():
             for thing in things_in(value):
                 if type(thing) is not Buffer or thing.born == OLDER:
                     self._owners[id(thing)].add(name)
         self._nodes = graph.nodes[:end]
-        turns = dict.fromkeys([*graph.turns, *(node.turn for node in self._nodes)])
-        self._turns = [turn for turn in turns if turn.start <= end]
+        visits = dict.fromkeys([*graph.visits, *(node.visit for node in self._nodes)])
+        self._turns = [visit for visit in visits if visit.start <= end]
         self._borrowed = {id(x.buffer) for node in self._nodes for x in _borrowed(node)}
         self._unseeded: set[int] = set()
         self._has_loaded = False
@@ -106,16 +106,16 @@ class _Reader:
     def read(self) -> Effects:
         self._read_names()
         calls = (
-            (turn.times[tree][1], turn, tree)
-            for turn in self._turns
-            for tree in turn.values
-            if isinstance(tree, ast.Call) and tree in turn.times
+            (visit.times[tree][1], visit, tree)
+            for visit in self._turns
+            for tree in visit.values
+            if isinstance(tree, ast.Call) and tree in visit.times
         )
-        for time, turn, tree in sorted(calls, key=lambda call: call[0]):
+        for time, visit, tree in sorted(calls, key=lambda call: call[0]):
             if time <= self._end:
-                self._read_call(turn, tree)
-        for turn in self._turns:
-            self._read_iterations(turn)
+                self._read_call(visit, tree)
+        for visit in self._turns:
+            self._read_iterations(visit)
         stores = dict[Hashable, Node]()
         for node in self._nodes:
             if node.op == "opaque":
@@ -130,27 +130,27 @@ class _Reader:
         return self.found
 
     def _read_names(self) -> None:
-        binders, found = defaultdict[str, list[Turn]](list), self.found
+        binders, found = defaultdict[str, list[Visit]](list), self.found
         early = set[str]()  # the names whose old values it has read by the end
-        for turn in self._graph.turns:
-            hidden = set() if turn.frame is self._top else local_names(turn.frame.tree)
-            if turn.frame is not self._top and turn.frame.globals is not self._top.globals:
+        for visit in self._graph.visits:
+            hidden = set() if visit.frame is self._top else local_names(visit.frame.tree)
+            if visit.frame is not self._top and visit.frame.globals is not self._top.globals:
                 continue
-            for name in set[str]().union(*map(reads, own_parts(turn.statement))) - hidden:
-                if name not in early and not any(self._precedes(b, turn) for b in binders[name]):
+            for name in set[str]().union(*map(reads, own_parts(visit.statement))) - hidden:
+                if name not in early and not any(self._precedes(b, visit) for b in binders[name]):
                     found.reads.add(name)
-                    early |= {name} if turn.start <= self._end else set()
-            for name in assigned(turn) - hidden:
-                if turn.frame is self._top or name in declared(turn.frame.tree):
-                    binders[name] = [*binders[name][:2], turn]
-                    if all(map(self._is_sure, turn.outwards())):
+                    early |= {name} if visit.start <= self._end else set()
+            for name in assigned(visit) - hidden:
+                if visit.frame is self._top or name in declared(visit.frame.tree):
+                    binders[name] = [*binders[name][:2], visit]
+                    if all(map(self._is_sure, visit.outwards())):
                         found.assigns.add(name)
-                    if (turn.start if turn.inner else turn.end) <= self._end:
+                    if (visit.start if visit.inner else visit.end) <= self._end:
                         found.binds.add(name)
         by_lambdas, by_functions = self._read_by_callees()
         early |= by_lambdas
         found.reads |= by_lambdas | (by_functions - found.assigns)
-        found.repeats |= dict.fromkeys(found.binds & early & {*self._graph.turns[0].before}, True)
+        found.repeats |= dict.fromkeys(found.binds & early & {*self._graph.visits[0].before}, True)
         found.is_unique |= not found.reads.isdisjoint({*_LAST_SHOWN, "Out", "_oh"})
         if self._end == NEVER:  # whatever has been displayed since has taken their place
             found.repeats |= dict.fromkeys(found.reads & _LAST_SHOWN, False)
@@ -160,9 +160,9 @@ class _Reader:
 
         A lambda has no statements, and a function may have been left before its end.
         """
-        pairs = ((turn, *pair) for turn in self._turns for pair in turn.values.items())
+        pairs = ((visit, *pair) for visit in self._turns for pair in visit.values.items())
         values = [
-            x for turn, tree, x in pairs if tree is not getattr(turn.statement, "value", None)
+            x for visit, tree, x in pairs if tree is not getattr(visit.statement, "value", None)
         ]
         by_lambdas, by_functions, seen = set[str](), set[str](), set[ast.AST]()
         for function in map(function_of, values):
@@ -173,24 +173,24 @@ class _Reader:
                 values += map(function.globals.get, free)
         return by_lambdas, by_functions
 
-    def _read_iterations(self, turn: Turn) -> None:
-        trees = (tree for part in own_parts(turn.statement) for tree in walk(part))
-        for items in (x for tree in (turn.statement, *trees) for x in iterated(tree)):
-            named = [turn.before.get(name, turn.frame.globals.get(name)) for name in reads(items)]
-            things = things_in(turn.values.get(items, named))
-            self._change(filter(is_used_up, things), turn, items)
+    def _read_iterations(self, visit: Visit) -> None:
+        trees = (tree for part in own_parts(visit.statement) for tree in walk(part))
+        for items in (x for tree in (visit.statement, *trees) for x in iterated(tree)):
+            named = [visit.before.get(name, visit.frame.globals.get(name)) for name in reads(items)]
+            things = things_in(visit.values.get(items, named))
+            self._change(filter(is_used_up, things), visit, items)
 
-    def _precedes(self, binder: Turn, reader: Turn) -> bool:
+    def _precedes(self, binder: Visit, reader: Visit) -> bool:
         """Whether a statement is sure to have assigned its names when another one runs."""
         around = list(reader.outwards())
         if binder in around:
             return bool(binder.inner)
         return all(map(self._is_sure, (t for t in binder.outwards() if t not in around)))
 
-    def _is_sure(self, turn: Turn) -> bool:
-        if isinstance(turn.statement, ast.For):
-            return turn.statement in self._graph.turning
-        return not (turn.is_aside or isinstance(turn.statement, ast.If | ast.While | ast.Try))
+    def _is_sure(self, visit: Visit) -> bool:
+        if isinstance(visit.statement, ast.For):
+            return visit.statement in self._graph.turning
+        return not (visit.is_aside or isinstance(visit.statement, ast.If | ast.While | ast.Try))
 
     def _read_arrays(self) -> None:
         """A write does no harm to a rerun, unless the run has read what was there before."""
@@ -208,26 +208,26 @@ class _Reader:
                 written |= dict.fromkeys(things_in(target), node)
                 filled |= {target.buffer} if self._is_filling(node) else set()
         for buffer, node in written.items():
-            is_sure = bool(node.writes and node.writes.buffer is buffer) and not node.turn.is_aside
-            self._change([buffer], node.turn, node.tree, is_sure=is_sure, repeats=buffer in used)
+            is_sure = bool(node.writes and node.writes.buffer is buffer) and not node.visit.is_aside
+            self._change([buffer], node.visit, node.tree, is_sure=is_sure, repeats=buffer in used)
 
     def _is_filling(self, node: Node) -> bool:
         """Whether it is sure to overwrite the whole of a variable's array."""
-        target, before = node.writes, self._graph.turns[0].before
+        target, before = node.writes, self._graph.visits[0].before
         assert target
         arrays = (before[name] for name in self._owners.get(id(target.buffer), ()))
         is_whole = all(type(x) is Array and x.size == target.size for x in arrays)
         is_plain = (
-            node.op == "copyto" and isinstance(node.tree, ast.Assign) and node.turn.parent is None
+            node.op == "copyto" and isinstance(node.tree, ast.Assign) and node.visit.parent is None
         )
         return is_whole and is_plain
 
-    def _read_call(self, turn: Turn, tree: ast.Call) -> None:
-        call, node = call_at(turn, tree), turn.nodes.get(tree)
+    def _read_call(self, visit: Visit, tree: ast.Call) -> None:
+        call, node = call_at(visit, tree), visit.nodes.get(tree)
         deed = deed_of(call.path)
-        is_sure = all(map(self._is_sure, turn.outwards()))
+        is_sure = all(map(self._is_sure, visit.outwards()))
         if deed in (Deed.DRAWS, Deed.STARTS) or (deed is Deed.SEEDS and is_sure):
-            self._read_random(deed, call, turn.values[tree])
+            self._read_random(deed, call, visit.values[tree])
         self.found.is_unique |= deed in (Deed.LOADS, Deed.SAVES)
         self.found.saves |= deed is Deed.SAVES
         if uses_an_open_figure(call):
@@ -239,31 +239,31 @@ class _Reader:
                 self.found.repeats[_FIGURE] = False
         if node is None or node.op != "opaque":
             return
-        given = self._expose(call.given, turn, tree)
+        given = self._expose(call.given, visit, tree)
         if call.alters:
             subject: Any = call.args[:1] or call.given
             if "()." in call.path and deed is not Deed.DRAWS:
                 subject = call.owner
             is_container = subject is call.owner and type(subject) in (list, dict)
             own = [subject] if is_container else things_in(subject)
-            self._change(own, turn, tree, is_sure=type(subject) is not Unknown)
+            self._change(own, visit, tree, is_sure=type(subject) is not Unknown)
         if deed is Deed.UNKNOWN or call.may_write_an_argument:
             may_write = Access.WRITES in node.access
-            self._change([x for x in given if may_write or type(x) is not Buffer], turn, tree)
+            self._change([x for x in given if may_write or type(x) is not Buffer], visit, tree)
         if call.may_append or (deed is Deed.SAVES and self._has_loaded):  # under any of its names
-            self._doubt(turn, tree, is_sure=True)
+            self._doubt(visit, tree, is_sure=True)
         self._has_loaded |= deed is Deed.LOADS and not call.path.startswith("time.")
         if deed is Deed.UNKNOWN or any(map(may_run_unseen_code, parts(call.given))):
-            self._unseen(turn, tree, call.given)
+            self._unseen(visit, tree, call.given)
 
-    def _expose(self, values: list[Any], turn: Turn, tree: ast.AST) -> list[Any]:
+    def _expose(self, values: list[Any], visit: Visit, tree: ast.AST) -> list[Any]:
         """Code that we do not follow reads all that it is given, and uses up what is not data."""
         given = list(things_in(values))
         self._exposed.update(map(id, given))
-        self._change([x for x in given if is_used_up(x)], turn, tree)
+        self._change([x for x in given if is_used_up(x)], visit, tree)
         return given
 
-    def _read_random(self, deed: Deed, call: Call, result: Any) -> None:
+    def _read_random(self, deed: Deed, call: LibraryCall, result: Any) -> None:
         found, own = self.found, [x for x in things_in(call.given) if _is_generator(x)]
         state = call.path.split(".")[0].replace("scipy", "numpy")
         names = {name for x in own for name in self._owners.get(id(x), ())}
@@ -287,29 +287,29 @@ class _Reader:
 
     def _read_opaque(self, node: Node) -> None:
         """For the constructs that are not followed, other than calls."""
-        turn, tree = node.turn, node.tree
-        trees = [part for part in walk(tree) if part in turn.values]
+        visit, tree = node.visit, node.tree
+        trees = [part for part in walk(tree) if part in visit.values]
         if isinstance(tree, ast.Call | ast.ClassDef | ast.withitem) or (
-            tree is turn.statement and trees and not isinstance(tree, ast.AugAssign)
+            tree is visit.statement and trees and not isinstance(tree, ast.AugAssign)
         ):
             return
-        scope = {**turn.frame.globals, **turn.before}
-        given = [turn.values[part] for part in trees] or [scope.get(name) for name in reads(tree)]
-        self._expose(given, turn, tree)
+        scope = {**visit.frame.globals, **visit.before}
+        given = [visit.values[part] for part in trees] or [scope.get(name) for name in reads(tree)]
+        self._expose(given, visit, tree)
         target = getattr(tree, "target", None) if isinstance(tree, ast.AugAssign) else None
         if isinstance(getattr(tree, "ctx", None), ast.Store | ast.Del):
             target = getattr(tree, "value", None)
         if target:
-            value = turn.values.get(target) or [scope.get(name) for name in reads(target)]
-            self._change(things := list(things_in(value)), turn, tree)
+            value = visit.values.get(target) or [scope.get(name) for name in reads(target)]
+            self._change(things := list(things_in(value)), visit, tree)
             if all(type(x) is Unknown and x.origin and "()" not in x.path for x in things):
-                self._doubt(turn, tree)  # it is a module's, as a setting is
+                self._doubt(visit, tree)  # it is a module's, as a setting is
         has_calls = not trees and any(isinstance(part, ast.Call) for part in walk(tree))
         is_operator = isinstance(tree, ast.AugAssign | ast.BinOp | ast.Subscript)
         if has_calls or (is_operator and Object in map(type, given)):
-            self._doubt(turn, tree)
+            self._doubt(visit, tree)
         if has_calls or any(type(x) is Unknown and may_run_unseen_code(x) for x in given):
-            self._unseen(turn, tree, given)
+            self._unseen(visit, tree, given)
 
     def _read_store(self, node: Node) -> None:
         """Putting a value under a key or an attribute does no harm, unless that is read too."""
@@ -320,22 +320,22 @@ class _Reader:
             isinstance(node.tree, ast.Call) or id(container) in self._exposed,
         )
         is_read |= isinstance(getattr(store, "slice", None), ast.Slice)  # it may change the length
-        for turn in self._turns if not is_read else ():
-            bases = _stored_into(turn.statement)
-            for tree, value in turn.values.items():
+        for visit in self._turns if not is_read else ():
+            bases = _stored_into(visit.statement)
+            for tree, value in visit.values.items():
                 if isinstance(store, ast.Attribute):
-                    is_same = getattr(tree, "attr", "") == store.attr and tree in turn.times
-                    is_read |= is_same and turn.times[tree][1] <= node.time
+                    is_same = getattr(tree, "attr", "") == store.attr and tree in visit.times
+                    is_read |= is_same and visit.times[tree][1] <= node.time
                 else:
                     is_read |= value is container and tree not in bases
-        self._change([container], node.turn, store, is_sure=True, repeats=is_read)
+        self._change([container], node.visit, store, is_sure=True, repeats=is_read)
         if id(container) not in self._owners and is_read:
-            self._doubt(node.turn, store)
+            self._doubt(node.visit, store)
 
     def _change(
         self,
         things: Iterable[Any],
-        turn: Turn,
+        visit: Visit,
         tree: ast.AST,
         *,
         is_sure: bool = False,
@@ -350,15 +350,15 @@ class _Reader:
             is_older = type(thing) is Buffer and thing.born == OLDER
             is_hidden = is_older and not names and thing.serial < self._first_serial
             if repeats and (is_hidden or id(thing) in self._borrowed):
-                self._doubt(turn, tree)
+                self._doubt(visit, tree)
 
-    def _unseen(self, turn: Turn, tree: ast.AST, given: list[Any]) -> None:
+    def _unseen(self, visit: Visit, tree: ast.AST, given: list[Any]) -> None:
         """The user's own code may change whatever its words reach."""
-        self._doubt(turn, tree)
+        self._doubt(visit, tree)
         for function in (x for x in map(function_of, parts(given)) if type(x) is Closure):
-            older = free_names(function.tree) & self._graph.turns[0].before.keys()
+            older = free_names(function.tree) & self._graph.visits[0].before.keys()
             changed = mutated([function.tree], function.globals.get) != set()
-            containers = {name for name in older if type(turn.frame.globals.get(name)) is list}
+            containers = {name for name in older if type(visit.frame.globals.get(name)) is list}
             for name in (older & self.found.binds) | (containers if changed else set()):
                 self.found.repeats.setdefault(name, False)
             self.found.reads |= older
@@ -366,25 +366,25 @@ class _Reader:
         if any(map(may_run_unseen_code, parts(given))):
             self.found.changes |= {name for names in self._owners.values() for name in names}
 
-    def _doubt(self, turn: Turn, tree: Any, *, is_sure: bool = False) -> None:
-        line = turn.text.lines[turn.line - 1].strip()
+    def _doubt(self, visit: Visit, tree: Any, *, is_sure: bool = False) -> None:
+        line = visit.text.lines[visit.line - 1].strip()
         is_spelt = isinstance(tree, ast.expr) and "__magic__" not in reads(tree)
-        code = piece(turn.text, tree) if is_spelt else line
+        code = piece(visit.text, tree) if is_spelt else line
         code = code if len(code) <= 60 else f"{code[:59]}…"
         self.found.doubts.setdefault(code, is_sure)
 
     def _read_the_text(self) -> None:
         """What the skipped turns of a loop, a class's body or a test for a name may have done."""
-        for buffer in things_in(list(self._graph.turns[0].before.values())):
+        for buffer in things_in(list(self._graph.visits[0].before.values())):
             if type(buffer) is Buffer and buffer.born == OLDER < buffer.unseen <= self._end + 1:
                 self._change([buffer], self._turns[0], self._turns[0].statement)
-        for turn in self._turns:
-            statement = turn.statement
+        for visit in self._turns:
+            statement = visit.statement
             self.found.is_unique |= any(own_modules(statement))  # importing again resets nothing
             members = statement.body if isinstance(statement, ast.ClassDef) else []
             running = (n for s in members if not isinstance(s, FUNCTIONS) for n in walk(s))
             if any(map(_may_change_things, running)):
-                self._unseen(turn, statement, [Unknown()])
+                self._unseen(visit, statement, [Unknown()])
         for name in self.found.binds & self._graph.doubts:  # it was read before it had a value
             self.found.repeats.setdefault(name, False)
 
@@ -409,7 +409,7 @@ def _borrowed(node: Node) -> list[Array]:
     """The arrays that it may have taken out of a library's object, as `matrix.data` does."""
     if node.op != "opaque":
         return []
-    inside = (node.turn.values.get(part) for part in walk(node.tree) if part is not node.tree)
+    inside = (node.visit.values.get(part) for part in walk(node.tree) if part is not node.tree)
     holders = (x for x in things_in(list(inside)) if type(x) is Sparse or type(x) is Unknown)
     is_older = any(not getattr(x, "origin", None) and not _is_generator(x) for x in holders)
     return node.outputs if is_older else []
@@ -428,12 +428,12 @@ def _stored_into(statement: ast.stmt) -> set[ast.expr]:
 def _container(node: Node) -> Any:
     """The list, dict or object that a `change` node puts something into."""
     if isinstance(node.tree, ast.Call):
-        callee = node.turn.values.get(node.tree.func)
+        callee = node.visit.values.get(node.tree.func)
         return callee.owner if type(callee) is Method else None
     is_target = isinstance(node.tree, ast.Subscript | ast.Attribute)
-    return node.turn.values.get(node.tree.value) if is_target else None  # type: ignore[attr-defined]
+    return node.visit.values.get(node.tree.value) if is_target else None  # type: ignore[attr-defined]
 
 
 def effects_of(graph: Graph, first_serial: int, end: int = NEVER) -> Effects:
     """Those of a run that stopped before the node `end`. Its blocks begin at `first_serial`."""
-    return _Reader(graph, end, first_serial).read() if graph.turns else Effects()
+    return _Reader(graph, end, first_serial).read() if graph.visits else Effects()

@@ -8,25 +8,25 @@ from ....core.record import Record
 from ....core.spans import Span
 from ....core.stacks import Frame
 from ...code.text import LOOPS, walk
-from ...graph import NEVER, Graph, Node, Plain, Turn
+from ...graph import NEVER, Graph, Node, Plain, Visit
 from ...ops.table import ROWS
 
 _REPEATING = (*LOOPS, ast.comprehension)
 
 
-class Place(NamedTuple):
-    turn: Turn | None  # the first run of the innermost statement that was on the stack
+class FailurePoint(NamedTuple):
+    visit: Visit | None  # the first run of the innermost statement that was on the stack
     node: Node | None  # the operation in it that asked for the memory
     end: int  # no node from this time on has run
 
 
-def _is_at(turn: Turn, frame: Frame) -> bool:
-    is_there = turn.statement.lineno <= frame.line <= (turn.statement.end_lineno or 0)
-    return is_there and turn.text.source.file == frame.file
+def _is_at(visit: Visit, frame: Frame) -> bool:
+    is_there = visit.statement.lineno <= frame.line <= (visit.statement.end_lineno or 0)
+    return is_there and visit.text.source.file == frame.file
 
 
-def _is_under(turn: Turn, callers: list[Frame]) -> bool:
-    return all(any(_is_at(outer, frame) for outer in turn.outwards()) for frame in callers)
+def _is_under(visit: Visit, callers: list[Frame]) -> bool:
+    return all(any(_is_at(outer, frame) for outer in visit.outwards()) for frame in callers)
 
 
 def _asks(node: Node, frame: Frame) -> bool:
@@ -35,35 +35,37 @@ def _asks(node: Node, frame: Frame) -> bool:
     return bool(has_memory) and end == (frame.end_line, frame.end_column)
 
 
-def place_of(record: Record, span: Span, graph: Graph) -> Place:
+def place_of(record: Record, span: Span, graph: Graph) -> FailurePoint:
     """Where the graph cannot tell two runs of a statement apart, the later one may have failed."""
     failure = span.failures[-1]
     frames = [frame for frame in record.stacks[failure.stack].frames if frame.user]
-    while frames and not any(_is_at(turn, frames[-1]) for turn in graph.turns if not turn.parent):
+    while frames and not any(
+        _is_at(visit, frames[-1]) for visit in graph.visits if not visit.parent
+    ):
         frames.pop()  # it called the code that was measured
     for depth, frame in enumerate(frames):
-        there = (turn for turn in graph.turns if _is_at(turn, frame))
-        turns = [turn for turn in there if _is_under(turn, frames[depth + 1 :])]
-        if turns := [t for t in turns if not any(_is_at(inner, frame) for inner in t.inner)]:
+        there = (visit for visit in graph.visits if _is_at(visit, frame))
+        visits = [visit for visit in there if _is_under(visit, frames[depth + 1 :])]
+        if visits := [t for t in visits if not any(_is_at(inner, frame) for inner in t.inner)]:
             break
     else:
-        return Place(None, None, NEVER)
-    nodes = [n for t in turns for n in graph.nodes[t.start : t.end] if _asks(n, frame)]
-    turn, node = (nodes[0].turn, nodes[-1]) if nodes else (turns[0], None)
+        return FailurePoint(None, None, NEVER)
+    nodes = [n for t in visits for n in graph.nodes[t.start : t.end] if _asks(n, frame)]
+    visit, node = (nodes[0].visit, nodes[-1]) if nodes else (visits[0], None)
     same = [n for n in nodes if node and n.tree is node.tree]
     has_ended_it = failure.has_escaped or "MemoryError" in (span.error or "")
-    is_handled = not has_ended_it or any(t.is_guarded for t in turns)
-    around = [outer for each in turns for outer in each.outwards()]
+    is_handled = not has_ended_it or any(t.is_guarded for t in visits)
+    around = [outer for each in visits for outer in each.outwards()]
     loops = [t for t in around if any(isinstance(n, _REPEATING) for n in _heads(t.statement))]
     if is_handled:
         end = max(outer.end for outer in around) if span.error else NEVER
     elif same and _was_first(record, span, graph, same[0]):
         end = same[0].time + _may_have_begun(same[0], failure.size)
     elif loops or not node:
-        end = max(each.end for each in (*loops, *turns))
+        end = max(each.end for each in (*loops, *visits))
     else:
         end = node.time + _may_have_begun(node, failure.size)
-    return Place(turn, same[0] if same else None, end)
+    return FailurePoint(visit, same[0] if same else None, end)
 
 
 def _heads(statement: ast.stmt) -> tuple[ast.AST, ...]:
@@ -77,9 +79,9 @@ def _was_first(record: Record, span: Span, graph: Graph, node: Node) -> bool:
     for stack, count in span.tally(failure.space).count.items():
         if count and [frame for frame in record.stacks[stack].frames if frame.user] == own:
             return False
-    start = list(node.turn.outwards())[-1].start
+    start = list(node.visit.outwards())[-1].start
     tests = (test for each in graph.nodes[start : node.time] for test in _tests(each))
-    is_reached = not node.turn.is_aside and all(test.is_known for test in tests)
+    is_reached = not node.visit.is_aside and all(test.is_known for test in tests)
     return is_reached and node.allocated >= ev.LARGE
 
 

@@ -33,7 +33,7 @@ def _unfollowed(source: Source) -> Effects:
 def effects_in(record: Record, span: Span, graph: Graph) -> Effects:
     """What a span did. If it ran out of memory, that is only what came before the failure."""
     assert span.study.entry
-    if not graph.is_whole or not (graph.turns or parse(span.study.entry.source.text).body):
+    if not graph.is_whole or not (graph.visits or parse(span.study.entry.source.text).body):
         return _unfollowed(span.study.entry.source)
     has_run_out = span.failures and span.error
     end = place_of(record, span, graph).end if has_run_out else NEVER
@@ -57,7 +57,7 @@ class Run:
     is_outdated: bool  # its cell has run with another text since
 
 
-class History:
+class RunHistory:
     """Every run on record. With too little work allowed, the oldest are not followed."""
 
     def __init__(self, record: Record, most_work: int = FULL_WORK) -> None:

@@ -5,7 +5,7 @@ import ast
 from ...code.liveness import writes
 from ...code.names import exported
 from ...code.text import FUNCTIONS, walk
-from ...graph import Turn
+from ...graph import Visit
 from ...interpret.escape import path_of
 
 
@@ -29,10 +29,10 @@ def own_parts(statement: ast.stmt) -> list[ast.AST]:
     return [part for part in ast.iter_child_nodes(statement) if not isinstance(part, inside)]
 
 
-def assigned(turn: Turn) -> set[str]:
+def assigned(visit: Visit) -> set[str]:
     """`+=` on an array keeps it, and so does an import of what a name already stands for."""
-    statement = turn.statement
-    if isinstance(statement, ast.AugAssign) and getattr(turn.nodes.get(statement), "writes", None):
+    statement = visit.statement
+    if isinstance(statement, ast.AugAssign) and getattr(visit.nodes.get(statement), "writes", None):
         return set()
     if isinstance(statement, ast.Try):  # a handler's name is deleted at its end
         return {handler.name for handler in statement.handlers if handler.name}
@@ -41,10 +41,10 @@ def assigned(turn: Turn) -> set[str]:
     if isinstance(statement, ast.Import | ast.ImportFrom):
         names = writes(statement)
         if isinstance(statement, ast.ImportFrom) and "*" in names:
-            names = frozenset(exported(statement.module or "") or turn.after)
-        paths = {name: path_of(turn.before.get(name)) for name in names}
+            names = frozenset(exported(statement.module or "") or visit.after)
+        paths = {name: path_of(visit.before.get(name)) for name in names}
         return {
-            name for name, old in paths.items() if not old or old != path_of(turn.after.get(name))
+            name for name, old in paths.items() if not old or old != path_of(visit.after.get(name))
         }
     loops = (g for part in own_parts(statement) for n in walk(part) for g in _loops(n))
     own = set[str]().union(*(writes(loop.target) for loop in loops))

@@ -11,9 +11,9 @@ from ....core.record import Record
 from ....core.sizes import MIB
 from ...code.liveness import local_names, writes
 from ...code.text import text_of
-from ...graph import NEVER, Frame, Graph, Node, Turn, parts
+from ...graph import NEVER, Activation, Graph, Node, Visit, parts
 from ...interpret.evidence import Cost, Evidence, origin
-from ...verify.sounding import Sounder
+from ...verify.extrapolation import Extrapolator
 from ..unsized import reached
 from .corrections import Corrections
 from .joined import Joined, cells_of, starts
@@ -47,8 +47,10 @@ class Runs(Evidence):
         pairs = zip(joined.cells, joined.places, strict=False)
         self._places = {run: own for cell, own in pairs for run in cell.runs}
         self._move()
-        self.sounder: Sounder | None = None  # while calls that have not run may be tried
-        self._sounded: dict[Hashable, int] = {}  # the bytes of the result that was found for each
+        self.extrapolator: Extrapolator | None = None  # while calls that have not run may be tried
+        self._extrapolated: dict[
+            Hashable, int
+        ] = {}  # the bytes of the result that was found for each
         self._assigned: dict[str, list[ast.stmt]] = {}  # the top-level statements for each name
         for statement in self._text.tree.body:
             for name in {statement.name} if hasattr(statement, "name") else writes(statement):
@@ -73,16 +75,16 @@ class Runs(Evidence):
     def cell_of(self, statement: ast.stmt) -> int:
         return bisect.bisect(self._starts, statement.lineno) - 1
 
-    def is_unseen(self, turn: Turn) -> bool:
+    def is_unseen(self, visit: Visit) -> bool:
         if not self.has_failed:
             return False
-        top = list(turn.outwards())[-1]
+        top = list(visit.outwards())[-1]
         line = self._reached.get(cells_of(top.text)[top.statement][0])
         if not line:
             return line is not None
         return self._joined.place_of(top.text, top.statement.lineno)[1] >= line
 
-    def corrections(self, frame: Frame, statement: ast.stmt) -> Variables:
+    def corrections(self, frame: Activation, statement: ast.stmt) -> Variables:
         cells, position = cells_of(frame.text), frame.text.position[statement]
         index, statements = cells[statement]
         if statement is not statements[0]:
@@ -95,13 +97,13 @@ class Runs(Evidence):
             found |= self._corrections.made(each, frame.locals)
         return found
 
-    def objection(self, turn: Turn) -> str:
-        top = list(turn.outwards())[-1]
+    def objection(self, visit: Visit) -> str:
+        top = list(visit.outwards())[-1]
         names = self._corrections.misjudged(cells_of(top.text)[top.statement][0], top.statement)
         return f"`{names[0]}` was recorded as another kind of array than inferred" if names else ""
 
-    def was_alone(self, turn: Turn, name: str) -> bool:
-        top = list(turn.outwards())[-1]
+    def was_alone(self, visit: Visit, name: str) -> bool:
+        top = list(visit.outwards())[-1]
         cell, statements = cells_of(top.text)[top.statement]
         later = statements[statements.index(top.statement) :]
         rest = (statement for statement in later if not isinstance(statement, ast.Delete))
@@ -112,13 +114,13 @@ class Runs(Evidence):
         x = entry.final.get(name)
         return type(x) is Tensor and x.alone
 
-    def observed(self, turn: Turn, tree: ast.AST) -> list[Any]:
-        found = super().observed(turn, tree)
+    def observed(self, visit: Visit, tree: ast.AST) -> list[Any]:
+        found = super().observed(visit, tree)
         if any(found) or not (self.is_learning and isinstance(tree, ast.Name)):
             return found
-        if turn.text is not self._text or tree.id in local_names(turn.frame.tree):
+        if visit.text is not self._text or tree.id in local_names(visit.frame.tree):
             return found
-        return [self.value_before(tree.id, list(turn.outwards())[-1].statement)]
+        return [self.value_before(tree.id, list(visit.outwards())[-1].statement)]
 
     def value_before(self, name: str, statement: ast.stmt) -> Any:
         """What a top-level name was, if it had that value at the start or the end of some cell."""
@@ -146,15 +148,15 @@ class Runs(Evidence):
         return next(filter(None, found), None)
 
     def ask(
-        self, turn: Turn, tree: ast.expr, callee: Any, args: list[Any], named: Variables
+        self, visit: Visit, tree: ast.expr, callee: Any, args: list[Any], named: Variables
     ) -> None:
         """What the record shows of a result comes first. Of several calls, the largest counts."""
-        if not self.sounder or turn.is_aside or not self.is_unseen(turn):
+        if not self.extrapolator or visit.is_aside or not self.is_unseen(visit):
             return
-        key, (result, cost) = origin(turn.frame, tree), self.sounder(callee, args, named)
+        key, (result, cost) = origin(visit.frame, tree), self.extrapolator(callee, args, named)
         size = sum(x.nbytes for x in parts(result) if type(x) is Tensor)
-        if result and (not self.resolved.get(key) or size > self._sounded.get(key, NEVER)):
-            self.resolved[key], self._sounded[key] = result, size
+        if result and (not self.resolved.get(key) or size > self._extrapolated.get(key, NEVER)):
+            self.resolved[key], self._extrapolated[key] = result, size
         if cost and cost.high >= self.costs.get(key, cost).high:
             self.costs[key] = cost
         known = sum(x.nbytes for x in parts(self.resolved.get(key)) if type(x) is Tensor)
@@ -169,20 +171,20 @@ class Runs(Evidence):
             runs[node.tree] += node.weight
         for loop, (count, end) in graph.guessed.items():
             seen = [0.0]
-            for node in (n for n in graph.nodes[loop.time : end] if not n.turn.is_aside):
+            for node in (n for n in graph.nodes[loop.time : end] if not n.visit.is_aside):
                 if (node.work or node.op == "opaque") and (
-                    cost := self.cost_at(node.turn.frame, node.tree)
+                    cost := self.cost_at(node.visit.frame, node.tree)
                 ):
                     # Runs with no other event between them passed for one.
                     merged = cost.kept // node.allocated if node.work and node.allocated else 0
                     seen.append((cost.runs if cost.runs > 1 else merged) / runs[node.tree])
             if found := round(count * max(seen)):
-                self.turns[origin(loop.turn.frame, loop.tree)] = found
-        for turn in graph.turns:
-            if isinstance(turn.statement, ast.For) and self._had_no_turn(graph, turn):
-                self.branches["turns", origin(turn.frame, turn.statement.iter)] = False
+                self.loop_counts[origin(loop.visit.frame, loop.tree)] = found
+        for visit in graph.visits:
+            if isinstance(visit.statement, ast.For) and self._had_no_turn(graph, visit):
+                self.branches["turns", origin(visit.frame, visit.statement.iter)] = False
 
-    def _had_no_turn(self, graph: Graph, loop: Turn) -> bool:
+    def _had_no_turn(self, graph: Graph, loop: Visit) -> bool:
         """Whether a loop ran without making the large arrays that a turn of it would."""
         if getattr(loop.statement, "orelse", None) or self.is_unseen(loop):
             return False
@@ -191,6 +193,6 @@ class Runs(Evidence):
 
     def size_the_unseen(self, node: Node) -> None:
         """An array that an unknown call gave in a cell which we did not see is taken to be new."""
-        key = origin(node.turn.frame, node.tree) if node.op == "opaque" else None
+        key = origin(node.visit.frame, node.tree) if node.op == "opaque" else None
         if type(x := self.resolved.get(key)) is Tensor and x.library == self.library:
             self.costs.setdefault(key, Cost(x.nbytes, x.nbytes))

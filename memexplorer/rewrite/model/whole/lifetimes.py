@@ -19,10 +19,10 @@ from ...code.liveness import (
     updates,
     writes,
 )
-from ...code.names import Names
+from ...code.names import Meanings
 from ...code.reflection import QUOTED, quoted, reflected
 from ...code.text import FUNCTIONS, Text, base_of, walk
-from ...graph import NEVER, Array, Buffer, Graph, Turn, top_turns
+from ...graph import NEVER, Array, Buffer, Graph, Visit, top_visits
 from ...interpret import escape
 from ...interpret.machine import buffers_in
 from ..memory import Profile
@@ -44,16 +44,16 @@ class Ending(NamedTuple):
     """After this statement, a name is not read again; or with no name, its displayed value."""
 
     name: str
-    turn: Turn
+    visit: Visit
     is_cleared: bool = False  # the user deletes it later, so it has to stay defined
 
     @property
     def time(self) -> int:
-        return self.turn.end - 1
+        return self.visit.end - 1
 
 
-def shown_values(turn: Turn) -> list[Any]:
-    return [turn.values.get(tree) for tree in turn.statement.value.args]  # type: ignore[attr-defined]
+def shown_values(visit: Visit) -> list[Any]:
+    return [visit.values.get(tree) for tree in visit.statement.value.args]  # type: ignore[attr-defined]
 
 
 class Uses:
@@ -112,7 +112,7 @@ class Uses:
 
     def needs_outputs(self) -> bool:
         """Whether some code may use `Out` or `_`, or `display` is not IPython's."""
-        makers = Names([ast.Module(self.body, [])]).assignments("display")
+        makers = Meanings([ast.Module(self.body, [])]).assignments("display")
         if self.is_reflected or not all(_DISPLAY.match(ast.unparse(s)) for s in makers):
             return True
         return any(map(OUTPUTS.fullmatch, taken_by(self.body) | self.captured))
@@ -182,16 +182,16 @@ class Lifetimes:
     """`kept` are names that must stay, and for a displayed value the code of its statement."""
 
     def __init__(self, graph: Graph, kept: frozenset[str] = frozenset()) -> None:
-        self.graph, turns = graph, top_turns(graph)
+        self.graph, visits = graph, top_visits(graph)
         self._endings: dict[Buffer, list[tuple[int, Ending | None]]] = defaultdict(list)
-        if not turns:
+        if not visits:
             return
-        self.uses = uses = Uses(turns[0].text)
+        self.uses = uses = Uses(visits[0].text)
         least = max((b.size * b.copies for b in graph.buffers), default=0) // _SMALLEST
         holds = ((b, hold) for b in graph.buffers if b.size for hold in b.holds)
         by_name: dict[str, list[tuple[Buffer, Any]]] = defaultdict(list)
         for buffer, hold in holds:
-            if hold.frame is turns[0].frame and hold.name not in kept:
+            if hold.frame is visits[0].frame and hold.name not in kept:
                 by_name[hold.name].append((buffer, hold))
             else:
                 self._endings[buffer].append((hold.end, None))
@@ -200,34 +200,34 @@ class Lifetimes:
             found = (
                 pair
                 for pair in uses.last_uses(name, graph.turning)
-                if pair[0] < len(turns) and is_large
+                if pair[0] < len(visits) and is_large
             )
             endings = [
-                Ending(name, turns[position], is_cleared)
+                Ending(name, visits[position], is_cleared)
                 for position, is_cleared in found
-                if escape.may_drop(turns[position].after.get(name))
+                if escape.may_drop(visits[position].after.get(name))
             ]
             freeing = defaultdict(list)
             for each in endings:
-                for buffer in buffers_in(each.turn.after.get(name)):
+                for buffer in buffers_in(each.visit.after.get(name)):
                     freeing[buffer].append(each)
             for buffer, hold in held:
-                own = (e for e in freeing[buffer] if hold.start <= e.turn.end <= hold.end)
+                own = (e for e in freeing[buffer] if hold.start <= e.visit.end <= hold.end)
                 self._endings[buffer].append((hold.end, next(own, None)))
         may_forget = not uses.needs_outputs()
-        for turn in (turn for turn in turns if is_shown(turn.statement)):
-            is_free = may_forget and ast.unparse(turn.statement) not in kept
-            for buffer in escape.buffers_behind(shown_values(turn)):
+        for visit in (visit for visit in visits if is_shown(visit.statement)):
+            is_free = may_forget and ast.unparse(visit.statement) not in kept
+            for buffer in escape.buffers_behind(shown_values(visit)):
                 is_large = buffer.size * buffer.copies > least
                 self._endings[buffer].append(
-                    (NEVER, Ending("", turn) if is_free and is_large else None)
+                    (NEVER, Ending("", visit) if is_free and is_large else None)
                 )
-        for turn in (
-            t for t in turns if t.inner and cells_of(t.text)[t.statement][1][-1] is t.statement
+        for visit in (
+            t for t in visits if t.inner and cells_of(t.text)[t.statement][1][-1] is t.statement
         ):
-            match turn.statement:  # `%time` displays its value too
+            match visit.statement:  # `%time` displays its value too
                 case ast.If(ast.Constant(1), [*_, ast.Expr(value)]):
-                    for buffer in escape.buffers_behind(turn.inner[-1].values.get(value)):
+                    for buffer in escape.buffers_behind(visit.inner[-1].values.get(value)):
                         buffer.held = buffer.last = NEVER
 
     def death(self, buffer: Buffer, chosen: Iterable[Ending] | None = None) -> int:
@@ -268,7 +268,7 @@ class Lifetimes:
                 del taken[key]
             else:
                 _lower(levels, spans, 1)
-        return sorted(set().union(*taken), key=lambda ending: (ending.turn.number, ending.name))
+        return sorted(set().union(*taken), key=lambda ending: (ending.visit.number, ending.name))
 
     def _groups(self) -> dict[frozenset[Ending], _Spans]:
         """For endings that work only together: the stretches of time that they free, with sizes."""

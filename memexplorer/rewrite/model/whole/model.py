@@ -12,11 +12,11 @@ from ....core.stacks import Frame
 from ....diagnose.holders import Holdings
 from ....sources import session as sessions
 from ...code.liveness import writes
-from ...graph import NEVER, Array, Graph, Node, Unknown, top_turns
+from ...graph import NEVER, Array, Graph, Node, Unknown, top_visits
 from ...interpret.flow import build
 from ...interpret.machine import buffers_in
 from ...plan.obstacles import peak_maker, unfollowed
-from ...verify.sounding import Sounder
+from ...verify.extrapolation import Extrapolator
 from .. import unsized
 from ..memory import Profile
 from ..neighbours import Neighbours, guests_in
@@ -24,7 +24,7 @@ from ..unsized import Gap
 from .evidence import Runs
 from .joined import SHOW, Joined, is_shown
 from .lifetimes import shown_values
-from .recorded import Comparison, cell_peaks, cell_times, in_one_go, starting_levels
+from .recorded import Recorded, cell_peaks, cell_times, in_one_go, starting_levels
 
 _MOST_WORK, _MOST_ROUNDS = 400_000, 4
 _OWNERS = ("variable", "module", "memo")
@@ -59,7 +59,7 @@ class Model:
         with sessions.reading(record):
             first_runs = in_one_go(record, joined.cells, space)
             self.evidence = Runs(record, joined, space, now, first_runs)
-        self.recorded = Comparison(joined.cells, first_runs, space)
+        self.recorded = Recorded(joined.cells, first_runs, space)
         self._lacking = self.recorded.lacking
         self._cell_peaks = functools.lru_cache(4)(cell_peaks)
         self._learn()
@@ -68,8 +68,8 @@ class Model:
         """For the notebook as it is, or for an edited text."""
         edits = {} if text is None else {self.joined.source: text}
         graph = build(self.entry, self.evidence, edits, _MOST_WORK)
-        for turn in (turn for turn in top_turns(graph) if is_shown(turn.statement)):
-            for buffer in buffers_in(shown_values(turn)):
+        for visit in (visit for visit in top_visits(graph) if is_shown(visit.statement)):
+            for buffer in buffers_in(shown_values(visit)):
                 buffer.last = NEVER  # `Out` keeps it
         for name, holder in self._shared:
             self._pin(graph, name, holder)
@@ -78,8 +78,10 @@ class Model:
 
     def _pin(self, graph: Graph, name: str, holder: str) -> None:
         """An object that we cannot look into has the last array of this name too."""
-        turns = top_turns(graph)[::-1]
-        x, owner = (next((t.after[n] for t in turns if n in t.after), None) for n in (name, holder))
+        visits = top_visits(graph)[::-1]
+        x, owner = (
+            next((t.after[n] for t in visits if n in t.after), None) for n in (name, holder)
+        )
         if type(x) is Array and x.buffer not in buffers_in(owner):
             x.buffer.last = x.buffer.held = NEVER
 
@@ -95,9 +97,9 @@ class Model:
                 break
         if evidence.has_failed:
             with sessions.get().holding() as session, own_work():
-                evidence.sounder = Sounder(session, evidence.library)
+                evidence.extrapolator = Extrapolator(session, evidence.library)
                 self.graph()
-            evidence.sounder = None
+            evidence.extrapolator = None
             graph = self.graph()
         evidence.learn_workspaces(graph)
         evidence.is_learning = False
@@ -106,14 +108,14 @@ class Model:
     def _extent(self) -> object:
         evidence = self.evidence
         resolved = sum(map(bool, evidence.resolved.values()))
-        return evidence.extent, resolved, dict(evidence.turns), len(evidence.branches)
+        return evidence.extent, resolved, dict(evidence.loop_counts), len(evidence.branches)
 
     def _resolve_the_unread(self, graph: Graph) -> None:
         """What no statement reads, the graph's making has not looked up."""
-        turns, resolved = top_turns(graph), self.evidence.resolved
-        for turn, following in itertools.pairwise(turns):
-            for name in writes(turn.statement):
-                value = turn.after.get(name)
+        visits, resolved = top_visits(graph), self.evidence.resolved
+        for visit, following in itertools.pairwise(visits):
+            for name in writes(visit.statement):
+                value = visit.after.get(name)
                 if type(value) is Unknown and value.origin and not resolved.get(value.origin):
                     resolved[value.origin] = self.evidence.value_before(name, following.statement)
 
@@ -147,20 +149,20 @@ class Model:
 
     def not_run(self, graph: Graph) -> Iterator[Node]:
         """The nodes of statements that have not run to their end while we watched."""
-        for turn in top_turns(graph) if self.evidence.has_failed else ():
-            if self.evidence.is_unseen(turn):
-                yield from graph.nodes[turn.start : turn.end]
+        for visit in top_visits(graph) if self.evidence.has_failed else ():
+            if self.evidence.is_unseen(visit):
+                yield from graph.nodes[visit.start : visit.end]
 
     def unsized(self, graph: Graph) -> list[Gap]:
         """The code that has not run, and whose needs are unknown, and may well be large."""
         if not self.evidence.has_failed:
             return []
         cells, nodes = self.joined.cells, list[Node]()
-        for turn in top_turns(graph):
-            span = cells[min(self.evidence.cell_of(turn.statement), len(cells) - 1)].span
+        for visit in top_visits(graph):
+            span = cells[min(self.evidence.cell_of(visit.statement), len(cells) - 1)].span
             never_runs = span and span.error in ("SyntaxError", "IndentationError", "TabError")
-            if self.evidence.is_unseen(turn) and not never_runs:
-                nodes += graph.nodes[turn.start : turn.end]
+            if self.evidence.is_unseen(visit) and not never_runs:
+                nodes += graph.nodes[visit.start : visit.end]
         return unsized.not_run(graph, self.evidence, nodes, self.joined.locate)
 
     def masks(self, graph: Graph) -> list[Gap]:

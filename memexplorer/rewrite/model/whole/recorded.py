@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ....core.record import Record
 from ....core.spans import Span
-from ...graph import NEVER, Buffer, Graph, top_turns
+from ...graph import NEVER, Buffer, Graph, top_visits
 from ...interpret.machine import buffers_in
 from ..memory import UNEXPLAINED, Profile
 from ..neighbours import wanted
@@ -25,10 +25,10 @@ class Lack(NamedTuple):
 
 def cell_times(graph: Graph) -> list[range]:
     """The times of each cell's nodes."""
-    turns = top_turns(graph)
-    lines = [turn.statement.lineno for turn in turns]
-    times = [*(turn.start for turn in turns), len(graph.nodes)]
-    edges = [times[bisect.bisect(lines, line)] for line in starts(turns[0].text.lines)]
+    visits = top_visits(graph)
+    lines = [visit.statement.lineno for visit in visits]
+    times = [*(visit.start for visit in visits), len(graph.nodes)]
+    edges = [times[bisect.bisect(lines, line)] for line in starts(visits[0].text.lines)]
     return list(map(range, edges, edges[1:]))
 
 
@@ -40,11 +40,11 @@ def cell_peaks(profile: Profile) -> list[int]:
 
 def starting_levels(graph: Graph) -> list[int]:
     """The live bytes before each cell, and after the last."""
-    cells, turns = cell_times(graph), top_turns(graph)
+    cells, visits = cell_times(graph), top_visits(graph)
     edges = [*(times.start for times in cells), cells[-1].stop]
-    lines = [turn.statement.lineno for turn in turns]
+    lines = [visit.statement.lineno for visit in visits]
     firsts = [
-        turns[min(bisect.bisect(lines, n), len(turns) - 1)] for n in starts(turns[0].text.lines)
+        visits[min(bisect.bisect(lines, n), len(visits) - 1)] for n in starts(visits[0].text.lines)
     ]
     changes = [0] * (len(edges) + 1)
     for buffer in (buffer for buffer in graph.buffers if buffer.size):
@@ -85,7 +85,7 @@ def in_one_go(record: Record, cells: list[Cell], space: int) -> dict[int, Span]:
     return found
 
 
-class Comparison:
+class Recorded:
     def __init__(self, cells: list[Cell], first_runs: dict[int, Span], space: int) -> None:
         self._cells, self._first_runs, self._space = cells, first_runs, space
         self.lacking: dict[int, list[Lack]] = {}  # by cell

@@ -14,7 +14,7 @@ from ....core.operands import Constant, Tensor, Variables, parse
 from ...code.liveness import declared, free_names, reads, taken_by, writes
 from ...code.text import FUNCTIONS, root_name, walk
 from ...graph import PROPERTIES, Unknown
-from ...interpret.deeds import Call, Deed, deed_of
+from ...interpret.deeds import Deed, LibraryCall, deed_of
 from ...interpret.mutation import gives_new
 from ..notebook import body_of
 from .cells import Cell
@@ -136,7 +136,9 @@ class _Trace:
                 found |= set() if isinstance(node.ctx, ast.Load) else {root_name(node)}
             elif isinstance(node, ast.Call) and not self._pure.get(getattr(node.func, "id", "")):
                 args = [None if isinstance(x, ast.Constant) else Unknown() for x in node.args]
-                call = Call(self._path(node.func), None, args, {k.arg: None for k in node.keywords})
+                call = LibraryCall(
+                    self._path(node.func), None, args, {k.arg: None for k in node.keywords}
+                )
                 deed = deed_of(call.path)
                 if deed is Deed.UNKNOWN or call.alters or call.may_write_an_argument:
                     found |= self.reach(reads(node)) - self._pure.keys()

@@ -19,7 +19,7 @@ from ....sources.variables import tensor
 from ...code.emit import below, piece, unused
 from ...code.liveness import mentions
 from ...code.text import LOOPS, Edit, Text, assigned_name, walk
-from ...graph import NEVER, OLDER, Access, Array, Graph, Method, Node, Plain, Turn, parts
+from ...graph import NEVER, OLDER, Access, Array, Graph, Method, Node, Plain, Visit, parts
 from ...interpret.escape import path_of
 from ...model.memory import Profile
 from ...passes.change import Change
@@ -51,37 +51,37 @@ def small_transfers(analysis: Analysis, finding: Finding) -> Remedies:
         return
     loop = list(text.around(statement))[-1][0]
     profile = analysis.profile(4 * CARD_WORK)
-    if not (isinstance(loop, LOOPS) and profile.graph.turns and profile.graph.is_whole):
+    if not (isinstance(loop, LOOPS) and profile.graph.visits and profile.graph.is_whole):
         return
     new = _one_download(analysis, profile, text, statement, loop)
     if new := new or _one_upload(analysis, text, loop):
         statements = text.tree.body[text.position[new.first] : text.position[loop] + 1]
-        turns = [turn for turn in new.profile.graph.turns if turn.statement in statements]
+        visits = [visit for visit in new.profile.graph.visits if visit.statement in statements]
         code = f"{text.between(text.start(new.first), text.end(loop), new.edits)}\n{new.after}"
         # It gives up a little memory for time, which the check allows only with `prepares`.
-        change = Change(finding.kind, new.message, turns, code, prepares=True)
+        change = Change(finding.kind, new.message, visits, code, prepares=True)
         found = remedy(finding, text, [*new.edits, below(text, loop, new.after)], new.message)
         yield dataclasses.replace(found, trial=(change, new.profile))
 
 
-def _inside(graph: Graph, loop: ast.stmt) -> tuple[Turn, list[Turn], list[Node]] | None:
+def _inside(graph: Graph, loop: ast.stmt) -> tuple[Visit, list[Visit], list[Node]] | None:
     """A top-level loop's turn, with all that happens in it, if the order of that cannot matter.
 
     Each copy also made the host wait, or took a snapshot of a host array. Unknown code, another
     stream, a handler or a write into host memory could all depend on that.
     """
-    top = next((turn for turn in graph.turns if turn.statement is loop), None)
+    top = next((visit for visit in graph.visits if visit.statement is loop), None)
     if top is None:
         return None
-    turns = [turn for turn in graph.turns if top in turn.outwards()]
+    visits = [visit for visit in graph.visits if top in visit.outwards()]
     nodes = graph.nodes[top.start : top.end]
-    if any(isinstance(t.statement, ast.With | ast.Try | ast.TryStar) for t in turns):
+    if any(isinstance(t.statement, ast.With | ast.Try | ast.TryStar) for t in visits):
         return None
     if any(node.op == "opaque" and node.access != Access.READS for node in nodes):
         return None
     if any(node.writes and node.writes.library == "numpy" for node in nodes):
         return None
-    return top, turns, nodes
+    return top, visits, nodes
 
 
 def _alias(analysis: Analysis, library: str) -> str | None:
@@ -92,23 +92,23 @@ def _alias(analysis: Analysis, library: str) -> str | None:
     return min(names, key=lambda name: (len(name), name), default=None)
 
 
-def _downloaded(turn: Turn, call: ast.expr) -> tuple[ast.expr, Array, bool] | None:
+def _downloaded(visit: Visit, call: ast.expr) -> tuple[ast.expr, Array, bool] | None:
     """The `x` of `float(x)` or `x.item()`, with its value and whether the call is `float`."""
     if not isinstance(call, ast.Call) or call.keywords:
         return None
-    callee = turn.values.get(call.func)
+    callee = visit.values.get(call.func)
     if is_float := type(callee) is Plain and callee.value is float and len(call.args) == 1:
         inner = call.args[0]
     elif type(callee) is Method and callee.function == "item" and not call.args:
         inner = getattr(call.func, "value", call)
     else:
         return None
-    x = turn.values.get(inner)
+    x = visit.values.get(inner)
     if type(x) is not Array or x.library != "cupy" or x.ndim or x.is_doubtful:
         return None
     # It must be a new array that only this statement sees, or a later turn could change it.
-    is_own = x.buffer.is_new and x.buffer.born >= turn.start and x.buffer.escapes == NEVER
-    is_unnamed = all(hold.frame is not turn.frame for hold in x.buffer.holds)
+    is_own = x.buffer.is_new and x.buffer.born >= visit.start and x.buffer.escapes == NEVER
+    is_unnamed = all(hold.frame is not visit.frame for hold in x.buffer.holds)
     is_small = x.buffer.size <= 512 and x.dtype.kind in ("biuf" if is_float else "biufc")
     return (inner, x, is_float) if is_own and is_unnamed and is_small else None
 
@@ -124,8 +124,8 @@ def _one_download(
             return None
     if inside is None or text.scope(statement) is not text.tree:
         return None
-    _, turns, _ = inside
-    found = [_downloaded(turn, call) for turn in turns if turn.statement is statement]
+    _, visits, _ = inside
+    found = [_downloaded(visit, call) for visit in visits if visit.statement is statement]
     known = [each for each in found if each]
     if not found or len(known) < len(found) or len({x.dtype for _, x, _ in known}) > 1:
         return None
@@ -192,22 +192,24 @@ def _one_upload(analysis: Analysis, text: Text, loop: Any) -> _Loop | None:
     return _Loop(edits, f"{item} = {name}[-1]", "Upload all the pieces at once.", profile, loop)
 
 
-def _of_lists(nodes: list[Node], loop: Turn, name: str) -> Iterator[Node]:
+def _of_lists(nodes: list[Node], loop: Visit, name: str) -> Iterator[Node]:
     """The nodes whose statements come by a list, under whatever name."""
     pieces = loop.before.get(name)
     for node in nodes:
-        if node.turn is not loop and any(x is pieces for x in parts([*node.turn.values.values()])):
+        if node.visit is not loop and any(
+            x is pieces for x in parts([*node.visit.values.values()])
+        ):
             yield node
 
 
 def _is_only_read(upload: Node, nodes: list[Node]) -> bool:
     """Whether a row of one large array would do as well as the array that an upload makes."""
-    callee = upload.turn.values.get(getattr(upload.tree, "func", None))
+    callee = upload.visit.values.get(getattr(upload.tree, "func", None))
     if path_of(callee) not in ("cupy.asarray", "cupy.array") or upload.op == "opaque":
         return False
     buffer = upload.outputs[0].buffer
     is_written = any(node.writes and node.writes.buffer is buffer for node in nodes)
-    return not is_written and buffer.escapes == NEVER and buffer.last < upload.turn.end
+    return not is_written and buffer.escapes == NEVER and buffer.last < upload.visit.end
 
 
 def pageable_transfer(analysis: Analysis, finding: Finding) -> Remedies:
@@ -217,12 +219,14 @@ def pageable_transfer(analysis: Analysis, finding: Finding) -> Remedies:
     """
     text, statement = statement_at(analysis, finding) or (None, None)
     graph = analysis.profile(4 * CARD_WORK).graph
-    there = (node for node in graph.nodes if node.turn.statement is statement and node.op != "load")
+    there = (
+        node for node in graph.nodes if node.visit.statement is statement and node.op != "load"
+    )
     moves = (n for n in there if any(out.library == "cupy" for out in n.outputs))
     sources = {x.buffer for node in moves for x in node.inputs if x.library == "numpy"}
     if text is None or not graph.is_whole or len(sources) != 1:
         return
-    (buffer,), before = sources, graph.turns[0].before
+    (buffer,), before = sources, graph.visits[0].before
     names = [n for n, x in before.items() if type(x) is Array and x.buffer is buffer]
     is_written = any(node.writes and node.writes.buffer is buffer for node in graph.nodes)
     if len(names) != 1 or buffer.born != OLDER or is_written or buffer.access != Access.READS:

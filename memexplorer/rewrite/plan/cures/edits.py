@@ -181,8 +181,8 @@ def _held_by_view(analysis: Analysis, finding: Finding) -> Remedies:
     for node in (node for site in sites for node in pins.views_that_pin(site)):
         buffer = node.outputs[0].buffer
         names = (hold.name for hold in buffer.holds if hold.name in profile.graph.results)
-        if node.turn.text.source.cell is not None and not any(map(notebook.has_escaped, names)):
-            edits[node.turn.text].add(pins.copy(node))
+        if node.visit.text.source.cell is not None and not any(map(notebook.has_escaped, names)):
+            edits[node.visit.text].add(pins.copy(node))
     if edits:
         step = Step(finding.kind, finding.cell, finding.line or 0, pins.MESSAGE, 0)
         yield Remedy(step, edits=precision.edited(edits))
@@ -193,12 +193,12 @@ def _widening(analysis: Analysis, finding: Finding) -> Remedies:
     graph = analysis.profile(CARD_WORK // 2).graph
     found = [each for each in precision.widenings(graph) if each.cost * 16 >= finding.bytes]
     made, edits = [], defaultdict[Text, set[Edit]](set)
-    sources = [precision.source_of(each.node.turn, each.wide) for each in found]
+    sources = [precision.source_of(each.node.visit, each.wide) for each in found]
     for each, source in zip(found, sources, strict=True):
         if source and source.node and precision.narrowed([source.node]):
             made.append(source.node)
-        elif each.node.turn.text.source.cell is not None:
-            edits[each.node.turn.text].add(precision.at_the_use(each))
+        elif each.node.visit.text.source.cell is not None:
+            edits[each.node.visit.text].add(precision.at_the_use(each))
     if texts := precision.edited(edits) if edits else precision.narrowed(made):
         price = f"The results are then {found[0].dtypes[0]}, with fewer digits."
         message = f"Stay in {found[0].dtypes[0]}. {price}"

@@ -58,8 +58,8 @@ def _releasing(rerun: Rerun, kind: str, message: str) -> Iterator[Remedy]:
 
 
 def _is_made_again(rerun: Rerun, row: Held) -> bool:
-    turns, source = rerun.profile.graph.turns, rerun.case.now.frame(row).source
-    lines = (turn.text.lines[turn.statement.lineno - 1].strip() for turn in turns)
+    visits, source = rerun.profile.graph.visits, rerun.case.now.frame(row).source
+    lines = (visit.text.lines[visit.statement.lineno - 1].strip() for visit in visits)
     return row.key >= rerun.case.span.first_serial or source in lines
 
 
@@ -76,8 +76,10 @@ def variables(rerun: Rerun) -> Counter[str]:
 def _is_made_first(rerun: Rerun, name: str) -> bool:
     """Whether the cell assigns a name before anything, a function included, can read it."""
     graph, statements = rerun.profile.graph, rerun.statements
-    makers = (turn for turn in graph.turns if not turn.inner and name in writes(turn.statement))
-    first = next((turn for turn in makers if turn.frame is graph.turns[0].frame), None)
+    makers = (
+        visit for visit in graph.visits if not visit.inner and name in writes(visit.statement)
+    )
+    first = next((visit for visit in makers if visit.frame is graph.visits[0].frame), None)
     if first is None or first.is_aside or not statements or name in taken_by(statements):
         return False
     if not rerun.analysis.notebook.liveness(first.text).is_captured(name, first.statement):
@@ -89,7 +91,7 @@ def _is_made_first(rerun: Rerun, name: str) -> bool:
 def _may_read(node: Node, name: str) -> bool:
     """An unknown call may reach any of the notebook's functions."""
     if node.op == "opaque" and isinstance(node.tree, ast.Call):
-        return type(node.turn.values.get(node.tree.func)) is not Library
+        return type(node.visit.values.get(node.tree.func)) is not Library
     return getattr(node.tree, "id", None) == name
 
 
@@ -102,7 +104,7 @@ def _is_replaced(rerun: Rerun, starts: Starts, name: str, failed: set[str]) -> b
         return False
     if name in failed:
         return True
-    tops = (turn.statement for turn in rerun.profile.graph.turns if turn.parent is None)
+    tops = (visit.statement for visit in rerun.profile.graph.visits if visit.parent is None)
     if not any(name in stores(statement) for statement in tops):
         return False
     maker = starts.history.maker_of(name)
@@ -179,9 +181,9 @@ def _unread(rerun: Rerun, starts: Starts) -> Iterator[tuple[Remedy, bool]]:
     Even those have a price, since the cells after a failure have not run, and may read them.
     """
     entry, graph = rerun.analysis.span.study.entry, rerun.profile.graph
-    if entry is None or entry.locals is not None or not graph.turns:
+    if entry is None or entry.locals is not None or not graph.visits:
         return
-    notebook, first = rerun.analysis.notebook, graph.turns[0]
+    notebook, first = rerun.analysis.notebook, graph.visits[0]
     readers, liveness = notebook.readers(entry.source), notebook.liveness(first.text)
     for name, size in variables(rerun).most_common(4 * _MOST_NAMES):
         is_reached = name in entry.globals or name in words_in(entry.source.text)

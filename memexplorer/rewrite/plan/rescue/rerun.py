@@ -77,17 +77,17 @@ class Rerun:
     @functools.cached_property
     def statements(self) -> list[ast.stmt]:
         """Those that run again, if their variables are the notebook's."""
-        entry, turns = self.analysis.span.study.entry, self.profile.graph.turns
+        entry, visits = self.analysis.span.study.entry, self.profile.graph.visits
         if entry is None or entry.locals is not None:
             return []
-        if turns:
-            return [turn.statement for turn in turns[0].block]
+        if visits:
+            return [visit.statement for visit in visits[0].block]
         return [] if entry.line else parse(entry.source.text).body
 
     def _unfinished(self) -> list[Node]:
-        turn = self.place.turn
-        nodes = self.profile.graph.nodes[turn.start if turn else 0 :]
-        return [node for node in nodes if not node.turn.is_aside]
+        visit = self.place.visit
+        nodes = self.profile.graph.nodes[visit.start if visit else 0 :]
+        return [node for node in nodes if not node.visit.is_aside]
 
     @functools.cached_property
     def is_inside(self) -> bool:
@@ -102,7 +102,7 @@ class Rerun:
         """Whether the request that failed was all that the cell still needed."""
         if (node := self.place.node) is None or node.weight > 1:
             return False
-        callee = path_of(node.turn.values.get(getattr(node.tree, "func", None)))
+        callee = path_of(node.visit.values.get(getattr(node.tree, "func", None)))
         later = self.profile.graph.nodes[node.time + 1 :]
         has_more = any(each.allocated or each.op == "opaque" for each in later)
         return not has_more and bool(_ALLOCATING.fullmatch(callee))
@@ -113,7 +113,7 @@ class Rerun:
         graph, case = self.profile.graph, self.case
         if self.is_inside and case.frame.expression:
             return f"`{case.frame.expression}`"
-        nodes = graph.nodes[self.place.turn.start if self.place.turn else 0 :]
+        nodes = graph.nodes[self.place.visit.start if self.place.visit else 0 :]
         gaps = [gap_at(node, place_in) for node in self._unfinished() if self._is_guessed(node)]
         if gaps := gaps or not_run(graph, self.analysis.evidence, nodes, place_in):
             return f"`{gaps[0].code}`"

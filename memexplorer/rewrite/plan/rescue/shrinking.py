@@ -49,7 +49,7 @@ def _inputs(rerun: Rerun) -> dict[str, Any]:
     """The top-level variables that the code reads, as they were when it started."""
     entry, graph = rerun.analysis.span.study.entry, rerun.profile.graph
     assert entry
-    read = {getattr(tree, "id", "") for turn in graph.turns for tree in turn.values}
+    read = {getattr(tree, "id", "") for visit in graph.visits for tree in visit.values}
     names = (read - graph.results.keys()) & entry.globals.keys() if entry.locals is None else set()
     return {name: entry.globals[name] for name in sorted(names)}
 
@@ -150,11 +150,11 @@ def _knobs(rerun: Rerun) -> Iterator[_Knob]:
             lambda _: {},
         )
 
-    for turn in graph.turns[0].block:
-        value = turn.after.get(assigned_name(turn.statement) or "")
+    for visit in graph.visits[0].block:
+        value = visit.after.get(assigned_name(visit.statement) or "")
         is_number = type(value) is Plain and type(value.value) is int and value.is_known
-        if is_number and isinstance(turn.statement, ast.Assign) and not value.lengths:  # type: ignore[union-attr]
-            yield of_statement(turn.text.source, turn.statement, value.value)  # type: ignore[union-attr]
+        if is_number and isinstance(visit.statement, ast.Assign) and not value.lengths:  # type: ignore[union-attr]
+            yield of_statement(visit.text.source, visit.statement, value.value)  # type: ignore[union-attr]
     lengths: dict[int, dict[str, Tensor]] = {}
     for name, x in inputs.items():
         if type(x) is Constant and type(x.value) is int:

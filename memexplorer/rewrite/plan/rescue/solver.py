@@ -138,7 +138,7 @@ class Solver:
         fix = self._nothing(rerun.short(remedies, profile))
         fix.free = rerun.room(remedies)
         fix.obstacles = _obstacles(lowest, fix.free)
-        if is_advised and rerun.profile.graph.turns and rerun.missing * 20 <= rerun.peak:
+        if is_advised and rerun.profile.graph.visits and rerun.missing * 20 <= rerun.peak:
             fix.advice = shrinking.smaller_input(rerun, remedies, 2 * self._work)
         return fix
 
@@ -160,7 +160,7 @@ class Solver:
             self._need(is_finished=not lowest.priced)
         for make in (shrinking.shorter_list, shrinking.single_precision):
             keep_time()
-            for choice in make(rerun, remedies) if rerun.profile.graph.turns else ():
+            for choice in make(rerun, remedies) if rerun.profile.graph.visits else ():
                 if rerun.fits([*remedies, choice.remedy], choice.profile):
                     yield Way(shrunk=choice)
 

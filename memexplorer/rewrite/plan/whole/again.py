@@ -9,7 +9,7 @@ from ...code.liveness import writes
 from ...graph import Access
 from ...interpret.machine import buffers_in
 from ...model.runs.data import irreplaceable
-from ...model.runs.history import History
+from ...model.runs.history import RunHistory
 from ..start import can_run_again
 from .fix import WholeFix
 
@@ -25,7 +25,7 @@ class Again(NamedTuple):
     warning: str
 
 
-def again_for(history: History, fix: WholeFix, budget: int | None) -> Again:
+def again_for(history: RunHistory, fix: WholeFix, budget: int | None) -> Again:
     cells = [cell for cell in fix.model.joined.cells if cell.span in history.index]
     edited = {cell.span: fix.edits.get(cell.source) for cell in cells if cell.span}
     own = [span for span, text in edited.items() if text is not None or span.error]
@@ -61,7 +61,7 @@ def again_for(history: History, fix: WholeFix, budget: int | None) -> Again:
     return with_room(list(edited)) or with_room([]) or Again([], [], _RESTART)
 
 
-def _remade(history: History, fix: WholeFix, spans: list[Span]) -> list[str]:
+def _remade(history: RunHistory, fix: WholeFix, spans: list[Span]) -> list[str]:
     """The smallest count too, since they may pin large blocks."""
     made, read = set[str](), set[str]()
     for span in spans:
@@ -81,7 +81,7 @@ def _remade(history: History, fix: WholeFix, spans: list[Span]) -> list[str]:
 
 
 def _in_the_way(
-    history: History, fix: WholeFix, spans: list[Span], remade: set[str], budget: int | None
+    history: RunHistory, fix: WholeFix, spans: list[Span], remade: set[str], budget: int | None
 ) -> Iterator[Span]:
     """The cells whose old results would take one of these, or a new cell, over the budget."""
     if budget is None or fix.peak_after > budget:

@@ -25,7 +25,7 @@ from ...model.whole.joined import Joined
 from ...model.whole.model import Model, entry_of
 from ...model.whole.recorded import cell_times
 from ...passes import narrowing
-from ...verify import drift, sizing
+from ...verify import precision, sizing
 from ...verify.compare import MismatchError
 from ...verify.private import UncheckedError
 from ..analysis import Analysis
@@ -61,7 +61,7 @@ def _will_use_a_gpu(joined: Joined) -> bool:
     graph = build(entry_of(joined), Evidence(), {})
     pairs = zip(cell_times(graph), settled, strict=False)
     for node in (graph.nodes[time] for times, is_over in pairs if not is_over for time in times):
-        callee = path_of(node.turn.values.get(getattr(node.tree, "func", None)))
+        callee = path_of(node.visit.values.get(getattr(node.tree, "func", None)))
         if any(x.library == "cupy" for x in node.outputs) or callee.rpartition(".")[0] == "cupy":
             return True
     return False
@@ -111,14 +111,16 @@ class WholeAnalysis(Analysis):
         return self.joined.locate(text, line)
 
     @functools.cached_property
-    def _single(self) -> tuple[Item, drift.Drift | None] | None:
+    def _single(self) -> tuple[Item, precision.Deviation | None] | None:
         """The step to single precision, with its error; None if there is none that runs."""
         model, library = self.model, self.model.evidence.library
         if (text := narrowing.narrowed(model)) is None:
             return None
         try:
             with sessions.get().holding() as session, own_work():
-                found = drift.measure(session, library, self._own, model.graph(), model.graph(text))
+                found = precision.measure(
+                    session, library, self._own, model.graph(), model.graph(text)
+                )
         except MismatchError:
             return None
         except UncheckedError:
@@ -173,7 +175,7 @@ class WholeAnalysis(Analysis):
         return sorted(found, key=lambda step: -step.saved_bytes)
 
 
-def _in_words(found: drift.Drift | None) -> str:
+def _in_words(found: precision.Deviation | None) -> str:
     if found is None:
         return "Its error could not be measured."
     if found.error >= 1:

@@ -31,7 +31,7 @@ class Item(NamedTuple):
     changes: Sequence[Change] = ()
 
 
-class Spill(NamedTuple):
+class SpillNeed(NamedTuple):
     """What spilling has to make up for, once the edits are made."""
 
     size: int  # the sized bytes that pass the budget; there are none where the edits may fit
@@ -66,7 +66,7 @@ class WholeFix(Fix):
     at_peak: list[tuple[str, int]] = field(default_factory=list)  # and what is live there
     is_tight: bool = False  # it fits only if the pool is used just as in the model
     masks: list[Gap] = field(default_factory=list)  # that have not run, and may pick less than all
-    spill: Spill | None = None  # by its last step, or by a line that the notebook has already
+    spill: SpillNeed | None = None  # by its last step, or by a line that the notebook has already
     no_spill: NoSpill | None = None
     host_room: int = 0  # where that is too little
 

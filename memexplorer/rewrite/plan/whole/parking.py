@@ -27,7 +27,7 @@ from ....core.sizes import format_size
 from ....sources.host import available_memory
 from ...code.emit import code_of
 from ...code.text import Lines
-from ...graph import NEVER, Access, Array, Buffer, Graph, top_turns
+from ...graph import NEVER, Access, Array, Buffer, Graph, top_visits
 from ...interpret import escape
 from ...model.whole.joined import is_shown
 from ...model.whole.lifetimes import Uses
@@ -60,10 +60,10 @@ def among_all(site: Site) -> Iterator[Change]:
 
 def _changes_for(site: Site, buffers: list[Buffer]) -> Iterator[Change]:
     graph, time = site.profile.graph, site.node.time
-    turns = top_turns(graph)
-    uses, here = Uses(turns[0].text), turns.index(list(site.node.turn.outwards())[-1])
+    visits = top_visits(graph)
+    uses, here = Uses(visits[0].text), visits.index(list(site.node.visit.outwards())[-1])
     parked = moved(graph)
-    if any(turn.after.get("cupyx", _CUPYX) != _CUPYX for turn in turns):
+    if any(visit.after.get("cupyx", _CUPYX) != _CUPYX for visit in visits):
         return
     if graph.devices - {0}:  # an array comes back on whichever device is the current one
         return
@@ -71,7 +71,7 @@ def _changes_for(site: Site, buffers: list[Buffer]) -> Iterator[Change]:
         holds = [hold for hold in buffer.holds if hold.start <= time <= hold.end]
         if buffer.library != "cupy" or len(holds) != 1 or buffer.held == NEVER:
             continue
-        if holds[0].frame is not turns[0].frame or buffer.size < site.aim.tile_bytes // 8:
+        if holds[0].frame is not visits[0].frame or buffer.size < site.aim.tile_bytes // 8:
             continue
         name, positions = holds[0].name, uses.positions[holds[0].name]
         index = bisect.bisect_left(positions, here)
@@ -82,10 +82,10 @@ def _changes_for(site: Site, buffers: list[Buffer]) -> Iterator[Change]:
             or positions[index] == here
         ):
             continue
-        last, following = turns[positions[index - 1]], turns[positions[index]]
+        last, following = visits[positions[index - 1]], visits[positions[index]]
         # Nothing may follow the value that a cell displays, so then the next cell begins with it.
         is_late = is_shown(last.statement)
-        place = turns[positions[index - 1] + is_late]
+        place = visits[positions[index - 1] + is_late]
         x: Any = last.after.get(name)
         is_plain = type(x) is Array and x.buffer is buffer and x.is_contiguous
         is_apart = all(t.text.owns_its_lines(t.statement) for t in (place, following))
@@ -112,7 +112,7 @@ def _is_alone(site: Site, buffer: Buffer, since: int) -> bool:
     """Whether no other name can have the array, and expect to see what is written to it."""
     writing = (node.writes for node in site.profile.graph.nodes[since:] if node.writes)
     unknown = (node for node in site.profile.graph.nodes if Access.WRITES in node.access)
-    kept = (node for node in unknown if not isinstance(node.turn.statement, ast.Expr))
+    kept = (node for node in unknown if not isinstance(node.visit.statement, ast.Expr))
     may_have_views = any(x.buffer is buffer for node in kept for x in node.inputs)
     is_own = buffer.is_new and escape.may_free(buffer) and not may_have_views
     return (

@@ -4,7 +4,7 @@ import dataclasses
 
 from ....core.record import Record
 from ....sources import session as sessions
-from ...model.runs.history import FULL_WORK, History
+from ...model.runs.history import FULL_WORK, RunHistory
 from ...model.whole.cells import Cell
 from ..fix import Fix, Outcome, Progress, Step
 from ..planner import Prices, Rewriting, silently
@@ -78,7 +78,7 @@ class WholePlanner(Rewriting):
         return f"{freeing}\n%gpumem spill on" if fix.spill else freeing
 
     def _again(self, fix: WholeFix) -> Again:
-        return again_for(History(self.record), fix, self.budget)
+        return again_for(RunHistory(self.record), fix, self.budget)
 
 
 def of_cells(

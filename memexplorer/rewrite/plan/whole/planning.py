@@ -11,7 +11,7 @@ from ....diagnose.holders import collector_off
 from ...code.emit import BlockedError
 from ...code.liveness import writes
 from ...code.text import Text, text_of
-from ...graph import NEVER, Graph, top_turns
+from ...graph import NEVER, Graph, top_visits
 from ...model.memory import Profile
 from ...model.neighbours import Neighbours
 from ...model.notebook import Notebook, data_names
@@ -227,11 +227,11 @@ def _searched(model: Model, state: State) -> list[Item]:
 def _let_go(fix: WholeFix, graph: Graph, height: int) -> None:
     """Add the fewest deletions for that peak, and then the fewest releases for the budget."""
     model, budget, kept = fix.model, fix.options.budget, kept_by(fix.options)
-    lifetimes, text = Lifetimes(graph, kept), top_turns(graph)[0].text
+    lifetimes, text = Lifetimes(graph, kept), top_visits(graph)[0].text
     fewest = lifetimes.fewest(height)
     lifetimes.suppose(set(fewest))
     for change, own in endings.edits(graph, fewest):
-        keys = {(KEPT, ending.name or ast.unparse(ending.turn.statement)) for ending in own}
+        keys = {(KEPT, ending.name or ast.unparse(ending.visit.statement)) for ending in own}
         item = _item(model, change, lifetimes.freed_by(own), keys, text.text)
         fix.items.append(item._replace(changes=[change]))
     if fix.items:
@@ -249,10 +249,10 @@ def _edit(fix: WholeFix, text: Text, items: list[Item]) -> None:
 
 def _care_for_the_pool(fix: WholeFix, budget: int) -> None:
     graph, items = fix.last.graph, list[Item]()
-    turns, reserve = pooling.care(graph, budget, list(fix.model.not_run(graph)))
-    text = top_turns(graph)[0].text
+    visits, reserve = pooling.care(graph, budget, list(fix.model.not_run(graph)))
+    text = top_visits(graph)[0].text
     reserving = [endings.reserving(graph, reserve)] if reserve else []
-    for found in (reserving, map(endings.releasing, turns)):
+    for found in (reserving, map(endings.releasing, visits)):
         if changes := list(filter(None, found)):
             item = _item(fix.model, changes[0], 0, {(KEPT, _CACHE)}, text.text)
             items.append(item._replace(changes=changes))
@@ -266,13 +266,13 @@ def _floor(graph: Graph) -> list[tuple[str, int]]:
 
     An array that stays only because no plan can delete it is neither.
     """
-    turns, data = top_turns(graph), data_names(graph)
+    visits, data = top_visits(graph), data_names(graph)
     start = cell_times(graph)[-1].start
-    results = set().union(*(writes(turn.statement) for turn in turns if turn.start >= start))
+    results = set().union(*(writes(visit.statement) for visit in visits if visit.start >= start))
     last_uses = {x.buffer: node.time for node in graph.nodes for x in node.inputs}
     needed = []
     for buffer in graph.buffers:
-        holds = [hold for hold in buffer.holds if hold.frame is turns[0].frame]
+        holds = [hold for hold in buffer.holds if hold.frame is visits[0].frame]
         if any(hold.name in results and hold.end >= NEVER for hold in holds):
             needed.append(buffer)
         elif any(hold.name in data for hold in holds):

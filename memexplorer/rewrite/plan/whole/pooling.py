@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from ....core.sizes import MIB
-from ...graph import NEVER, Graph, Node, Turn, top_turns
+from ...graph import NEVER, Graph, Node, Visit, top_visits
 from ...interpret.evidence import maker
 from ...model.memory import Profile
 from ...model.pool import GRAIN, Event, Layout, Pool, events_of
@@ -22,7 +22,7 @@ _MOST_EVENTS = 1_500_000  # that are replayed in the search for a safer way
 
 
 class Care(NamedTuple):
-    releases: list[Turn]  # the statements after which the cache goes back
+    releases: list[Visit]  # the statements after which the cache goes back
     reserve: int  # the size of a cached block that stays: being the best fit, it gets small arrays
 
 
@@ -34,23 +34,23 @@ class _Replays:
     def __init__(self, graph: Graph, budget: int, not_run: Sequence[Node] = ()) -> None:
         first, second = (events_of(graph, is_result_first=way) for way in (True, False))
         self._orders, self._budget = [first, second][: 1 + (first != second)], budget
-        self._own = [turn.start - 1 for turn in top_turns(graph) if is_release(turn.statement)]
+        self._own = [visit.start - 1 for visit in top_visits(graph) if is_release(visit.statement)]
         room = budget - Profile(graph).peak if not_run else 0
         self.surprises = list(surprises.ways(first, not_run, room // 2))
 
-    def _pool(self, events: list[Event], releases: Sequence[Turn], reserve: int, tie: int) -> Pool:
+    def _pool(self, events: list[Event], releases: Sequence[Visit], reserve: int, tie: int) -> Pool:
         layout: Layout = [(GRAIN, "the pin"), (reserve - GRAIN, None)]
         pool = Pool([layout] * bool(reserve), self._budget, tie)
-        pool.replay(events, [*self._own, *(turn.end - 1 for turn in releases)])
+        pool.replay(events, [*self._own, *(visit.end - 1 for visit in releases)])
         return pool
 
-    def overruns(self, releases: Sequence[Turn] = (), reserve: int = 0) -> int:
+    def overruns(self, releases: Sequence[Visit] = (), reserve: int = 0) -> int:
         """How many of the surprises would take it over the budget."""
         ways = enumerate(self.surprises, 2)
         pools = (self._pool(events, releases, reserve, tie) for tie, events in ways)
         return sum(pool.highest > self._budget for pool in pools)
 
-    def pools(self, releases: Sequence[Turn] = (), reserve: int = 0) -> Iterator[Pool]:
+    def pools(self, releases: Sequence[Visit] = (), reserve: int = 0) -> Iterator[Pool]:
         """One for each way that it may go, with the cache released after these statements too."""
         for events in self._orders:
             for tie in _TIES:
@@ -58,7 +58,7 @@ class _Replays:
                 if not pool.has_tied:
                     break
 
-    def held(self, releases: Sequence[Turn] = (), reserve: int = 0, most: int = NEVER) -> int:
+    def held(self, releases: Sequence[Visit] = (), reserve: int = 0, most: int = NEVER) -> int:
         """It stops at the first figure above `most`."""
         highest = 0
         for pool in self.pools(releases, reserve):
@@ -117,16 +117,16 @@ def _least(replays: _Replays, graph: Graph, budget: int) -> Care:
     if (height := replays.held()) <= max(budget, Profile(graph).peak):
         return best
     places = _places(graph, budget)
-    for way in (Care(turns, size) for size in _reserves(budget) for turns in ([], places)):
+    for way in (Care(visits, size) for size in _reserves(budget) for visits in ([], places)):
         if height > budget and (own := max(replays.held(*way, height - 1), budget)) < height:
             best, height = way, own
-    turns, reserve = best
-    size = len(turns)
+    visits, reserve = best
+    size = len(visits)
     while size := size // 2:  # long runs first, so that a long notebook takes few replays
-        for start in reversed(range(0, len(turns), size)):
-            fewer = turns[:start] + turns[start + size :]
-            turns = fewer if replays.held(fewer, reserve, height) <= height else turns
-    return Care(turns, reserve)
+        for start in reversed(range(0, len(visits), size)):
+            fewer = visits[:start] + visits[start + size :]
+            visits = fewer if replays.held(fewer, reserve, height) <= height else visits
+    return Care(visits, reserve)
 
 
 def _safest(replays: _Replays, graph: Graph, budget: int, best: Care) -> Care:
@@ -136,7 +136,9 @@ def _safest(replays: _Replays, graph: Graph, budget: int, best: Care) -> Care:
     while risk and tries:
         chosen = set(best.releases)
         others = [
-            best._replace(releases=[turn for turn in places if (turn in chosen) != (turn is place)])
+            best._replace(
+                releases=[visit for visit in places if (visit in chosen) != (visit is place)]
+            )
             for place in places[:tries]
         ]
         others = [*others, *(best._replace(reserve=size) for size in _reserves(budget))][:tries]
@@ -150,15 +152,15 @@ def _safest(replays: _Replays, graph: Graph, budget: int, best: Care) -> Care:
     return best
 
 
-def _places(graph: Graph, budget: int) -> list[Turn]:
+def _places(graph: Graph, budget: int) -> list[Visit]:
     """The statements after which there is a large block to release."""
     deaths = {b.last for b in graph.buffers if b.size * b.copies * _LARGE > budget}
     deaths |= {node.time for node in graph.nodes if node.workspace * _LARGE > budget}
     places, is_due = [], False
-    for turn, following in itertools.pairwise(top_turns(graph)):
-        is_due |= not deaths.isdisjoint(range(turn.start, turn.end))
-        is_apart = following.statement.lineno != turn.statement.end_lineno
+    for visit, following in itertools.pairwise(top_visits(graph)):
+        is_due |= not deaths.isdisjoint(range(visit.start, visit.end))
+        is_apart = following.statement.lineno != visit.statement.end_lineno
         if is_due and is_apart and not only_frees(following.statement):
-            places.append(turn)
+            places.append(visit)
             is_due = False
     return places

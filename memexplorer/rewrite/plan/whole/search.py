@@ -7,7 +7,7 @@ from ....core.operands import Source
 from ...code.assertion import assertion
 from ...code.emit import BlockedError
 from ...code.text import MARK
-from ...graph import Array, Graph, Node, Turn
+from ...graph import Array, Graph, Node, Visit
 from ...interpret.evidence import origin
 from ...model.memory import Profile
 from ...model.notebook import Notebook
@@ -39,15 +39,15 @@ def at_best(graph: Graph, options: Options) -> Graph:
 class _CellSite(Site):
     """The user may edit an earlier cell, so its arrays are inputs like any others."""
 
-    def _is_from_this_cell(self, turn: Turn, x: object) -> bool:
-        own = (times for times in cell_times(self.profile.graph) if turn.start in times)
-        return type(x) is Array and x.buffer.born >= next(own, range(turn.start, 0)).start
+    def _is_from_this_cell(self, visit: Visit, x: object) -> bool:
+        own = (times for times in cell_times(self.profile.graph) if visit.start in times)
+        return type(x) is Array and x.buffer.born >= next(own, range(visit.start, 0)).start
 
-    def is_private(self, turn: Turn, path: str, x: Array) -> bool:
-        return self._is_from_this_cell(turn, x) and super().is_private(turn, path, x)
+    def is_private(self, visit: Visit, path: str, x: Array) -> bool:
+        return self._is_from_this_cell(visit, x) and super().is_private(visit, path, x)
 
-    def owns(self, turn: Turn, name: str) -> bool:
-        return self._is_from_this_cell(turn, turn.before.get(name)) and super().owns(turn, name)
+    def owns(self, visit: Visit, name: str) -> bool:
+        return self._is_from_this_cell(visit, visit.before.get(name)) and super().owns(visit, name)
 
 
 class WholeSearch(Search):
@@ -104,7 +104,7 @@ class WholeSearch(Search):
         nodes = [node for node in graph.nodes if node.op == "opaque"]
         steps = [node for node in nodes if isinstance(node.tree, ast.expr | ast.AugAssign)]
         costly = (node for node in nodes if node.allocated + node.workspace > self._least)
-        return {*graph.doubts, *map(_kind, steps)}, {origin(n.turn.frame, n.tree) for n in costly}
+        return {*graph.doubts, *map(_kind, steps)}, {origin(n.visit.frame, n.tree) for n in costly}
 
     def _is_as_sure(self, graph: Graph) -> bool:
         """An edit may give `print` or a plot a name in place of an expression."""
@@ -126,7 +126,7 @@ class WholeSearch(Search):
 
     def _proposed(self, kind: str, site: Site) -> Iterator[Change]:
         for change in super()._proposed(kind, site):
-            is_supposed = kind == "release" and change.removes and change.turns[0].parent is None
+            is_supposed = kind == "release" and change.removes and change.visits[0].parent is None
             is_wanted = not is_supposed and change.removes.isdisjoint(kept_by(self.options))
             is_refused = refusals.is_refused(self._model.joined, change, self.options.banned)
             if is_wanted and not is_refused and _with_its_marks(site, change):
@@ -136,7 +136,7 @@ class WholeSearch(Search):
 def _kind(node: Node) -> object:
     if isinstance(node.tree, ast.Call):
         return ast.unparse(node.tree.func)
-    return "text" if isinstance(node.tree, ast.JoinedStr) else origin(node.turn.frame, node.tree)
+    return "text" if isinstance(node.tree, ast.JoinedStr) else origin(node.visit.frame, node.tree)
 
 
 def _with_its_marks(site: Site, change: Change) -> bool:
@@ -148,7 +148,7 @@ def _with_its_marks(site: Site, change: Change) -> bool:
     if not marks:
         return True
     last = change.text.lines.index(marks[-1]) + 1
-    earlier = [turn for turn in change.turns if turn.statement.lineno < last]
+    earlier = [visit for visit in change.visits if visit.statement.lineno < last]
     if not all(node.writes or is_pure(node, earlier[0].start) for node in site.nodes(earlier)):
         return False
     kept = [

@@ -26,9 +26,9 @@ from ....sources.session import Session
 from ....sources.spill import switch
 from ...code.emit import BlockedError, unused
 from ...code.liveness import mentions
-from ...code.names import Names
+from ...code.names import Meanings
 from ...code.text import FUNCTIONS, walk
-from ...graph import Closure, Turn, top_turns
+from ...graph import Closure, Visit, top_visits
 from ...interpret.deeds import call_at
 from ...interpret.escape import callee_path, path_of
 from ...model.neighbours import guests_in
@@ -36,7 +36,7 @@ from ...model.notebook import is_code
 from ...model.whole.cells import Cell, Editor
 from ...model.whole.joined import cells_of, is_shown
 from ..fix import Step
-from .fix import Item, NoSpill, Spill, WholeFix
+from .fix import Item, NoSpill, SpillNeed, WholeFix
 
 KIND = "spill"
 KEY = (KIND, "")  # among the banned changes, it leaves the step out
@@ -113,9 +113,9 @@ def covered(fix: WholeFix, session: Session, commands: Commands) -> WholeFix:
         return dataclasses.replace(fix, no_spill=NoSpill.HOST, host_room=spill.room)
     if code.is_on_in_time():
         return dataclasses.replace(fix, spill=spill)
-    for turn in code.places():
+    for visit in code.places():
         with suppress(BlockedError):
-            item = _item(fix, turn, code.line_above(turn), spill)
+            item = _item(fix, visit, code.line_above(visit), spill)
             return dataclasses.replace(fix, spill=spill, text=item.new, items=[*fix.items, item])
     return dataclasses.replace(fix, no_spill=NoSpill.NO_PLACE)
 
@@ -135,7 +135,7 @@ def _is_up_to_others(fix: WholeFix, budget: int, code: "_Code") -> bool:
     return bool(fix.gaps) and any(words & _OTHER_LIBRARIES for words in code.words)
 
 
-def _sized(fix: WholeFix, budget: int) -> Spill:
+def _sized(fix: WholeFix, budget: int) -> SpillNeed:
     others, model = fix.neighbours, fix.model
     size = max(fix.peak_after + others.reserved - others.guests.total() - budget, 0)
     room = switch.host_room() + switch.spilled_bytes()  # a fresh run has those pages too
@@ -148,7 +148,7 @@ def _sized(fix: WholeFix, budget: int) -> Spill:
     is_recorded = bool(seen and seconds) and not model.evidence.has_failed
     seconds = seconds * size / seen if is_recorded else _estimate(fix, size)
     is_contested = _others_grow_late(fix, budget)
-    return Spill(size, room, seconds, is_recorded, is_sized and most <= room, is_contested)
+    return SpillNeed(size, room, seconds, is_recorded, is_sized and most <= room, is_contested)
 
 
 def _others_grow_late(fix: WholeFix, budget: int) -> bool:
@@ -170,24 +170,24 @@ def _estimate(fix: WholeFix, size: int) -> float:
     return size * _PAGE_SECONDS + _PASSES * crossing / _BUS_SPEED
 
 
-def cost(spill: Spill) -> str:
+def cost(spill: SpillNeed) -> str:
     time = "under 0.1 s" if spill.seconds < 0.1 else f"about {float(f'{spill.seconds:.2g}'):g} s"
     basis = "going by the run that spilled" if spill.is_recorded else "a rough estimate"
     return f"{time} ({basis})"
 
 
-def _item(fix: WholeFix, turn: Turn, code: str, spill: Spill) -> Item:
+def _item(fix: WholeFix, visit: Visit, code: str, spill: SpillNeed) -> Item:
     """It raises if the line cannot stand above that statement."""
-    text, joined = turn.text, fix.model.joined
-    if text.ahead_of(turn.statement):
+    text, joined = visit.text, fix.model.joined
+    if text.ahead_of(visit.statement):
         raise BlockedError
-    index = text.first_line(turn.statement) - 1
+    index = text.first_line(visit.statement) - 1
     new = "\n".join([*text.lines[:index], code, *text.lines[index:]])
     joined.split(new)
     message = "Spill to the host if the card fills up. Until then it costs little."
     if spill.size:
         message = f"Spill {format_size(spill.size)} to the host, which adds {cost(spill)}."
-    cell, line = joined.place_of(text, turn.statement.lineno)
+    cell, line = joined.place_of(text, visit.statement.lineno)
     step = Step(KIND, cell.source.cell, line, message, spill.size)
     return Item(step, cell.source.file, frozenset({KEY}), text.text, new)
 
@@ -232,19 +232,19 @@ class _Code:
 
     def __init__(self, fix: WholeFix, commands: Commands) -> None:
         self._graph = fix.last.graph
-        self._turns = top_turns(self._graph)
+        self._turns = top_visits(self._graph)
         text = self._turns[0].text
-        self._body, self._names = text.tree.body, Names([text.tree])
+        self._body, self._names = text.tree.body, Meanings([text.tree])
         self.words = list(map(_words, self._body))
         # What a statement runs in the user's functions and modules counts as a part of it.
-        tops = {(t.statement, list(t.outwards())[-1].statement) for t in self._graph.turns}
+        tops = {(t.statement, list(t.outwards())[-1].statement) for t in self._graph.visits}
         for statement, top in tops:
             self.words[text.position[top]] |= _words(statement)
-        self._imported = {t.statement for t in self._graph.turns if t.text != text}
+        self._imported = {t.statement for t in self._graph.visits if t.text != text}
         cells = [cells_of(text)[statement][0] for statement in self._body]
         self._commands = [(bisect.bisect_left(cells, above), words) for above, words in commands]
-        evidence, before = fix.model.evidence, top_turns(fix.first.graph)
-        alone = (turn for turn in before if turn.text.owns_its_lines(turn.statement))
+        evidence, before = fix.model.evidence, top_visits(fix.first.graph)
+        alone = (visit for visit in before if visit.text.owns_its_lines(visit.statement))
         seen = (t.statement for t in alone if evidence.has_allocated(t.frame, [t.statement]))
         self._recorded = {
             ast.dump(s) for s in seen if not isinstance(s, (*FUNCTIONS, ast.ClassDef))
@@ -254,27 +254,27 @@ class _Code:
         busy = {n for n, span in enumerate(spans) if span and span.tally(fix.model.space).peak}
         magics = (s for s in self._body if _magic(s) and cells_of(text)[s][1] == [s])
         self._recorded |= {ast.dump(s) for s in magics if cells_of(text)[s][0] in busy}
-        making = (index for index, turn in enumerate(self._turns) if self._allocates(turn))
+        making = (index for index, visit in enumerate(self._turns) if self._allocates(visit))
         self._first = next(making, len(self._turns) - 1)
         # The line has to be at this position or below it.
         self._top = max((i + 1 for i in range(self._first) if self._is_a_setting(i)), default=0)
         self._top = max([self._top, *(i for i in self._turned_off() if i <= self._first)])
 
-    def _allocates(self, turn: Turn) -> bool:
-        nodes = self._graph.nodes[turn.start : turn.end]
+    def _allocates(self, visit: Visit) -> bool:
+        nodes = self._graph.nodes[visit.start : visit.end]
         is_modelled = any(node.allocated or node.workspace for node in nodes)
-        return is_modelled or ast.dump(turn.statement) in self._recorded
+        return is_modelled or ast.dump(visit.statement) in self._recorded
 
-    def _may_allocate(self, turn: Turn) -> bool:
+    def _may_allocate(self, visit: Visit) -> bool:
         """Also by a call that is not understood, or as a module of the user's is imported."""
-        if isinstance(turn.statement, ast.Import | ast.ImportFrom):
-            return _words(turn.statement).isdisjoint({"cupy", "cupyx", *_ON_THE_HOST})
-        if _MAKES_NO_ARRAY.match(_magic(turn.statement)):
+        if isinstance(visit.statement, ast.Import | ast.ImportFrom):
+            return _words(visit.statement).isdisjoint({"cupy", "cupyx", *_ON_THE_HOST})
+        if _MAKES_NO_ARRAY.match(_magic(visit.statement)):
             return False
-        nodes = self._graph.nodes[turn.start : turn.end]
+        nodes = self._graph.nodes[visit.start : visit.end]
         calls = (n for n in nodes if n.op == "opaque" and isinstance(n.tree, ast.Call))
         is_unknown = any(callee_path(n).partition(".")[0] not in _ON_THE_HOST for n in calls)
-        return is_unknown or Closure in map(type, turn.values.values()) or self._allocates(turn)
+        return is_unknown or Closure in map(type, visit.values.values()) or self._allocates(visit)
 
     def _is_a_setting(self, index: int) -> bool:
         is_docstring = index == 0 and bool(ast.get_docstring(ast.Module(self._body, [])))
@@ -321,27 +321,29 @@ class _Code:
             return True
         return any(map(_turns_it_on, self._turns[top : self._first]))
 
-    def places(self) -> list[Turn]:
+    def places(self) -> list[Visit]:
         """The statements that the line may stand above, the best first."""
         # No line is both below a setting and above the first array, if one statement has both.
         mixed = [*filter(_defines, self._body[: self._first]), self._body[self._first]]
         if any(_SETTING.search(ast.unparse(statement)) for statement in mixed) or self._forks():
             return []
-        turns = self._turns[self._top : self._first + 1]
-        count = next((n for n, turn in enumerate(turns, 1) if self._may_allocate(turn)), len(turns))
-        return turns[:count][::-1]
+        visits = self._turns[self._top : self._first + 1]
+        count = next(
+            (n for n, visit in enumerate(visits, 1) if self._may_allocate(visit)), len(visits)
+        )
+        return visits[:count][::-1]
 
     def _forks(self) -> bool:
         """Whether the statement with the first array starts processes before it makes that."""
         top, nodes = self._turns[self._first], self._graph.nodes
         end = next((n for n in range(top.start, top.end) if nodes[n].allocated), top.end)
-        own = (t for t in self._graph.turns if t.start <= end and list(t.outwards())[-1] is top)
+        own = (t for t in self._graph.visits if t.start <= end and list(t.outwards())[-1] is top)
         return any(_calls(t.statement, name) for t in own for name in _FORKS)
 
-    def line_above(self, turn: Turn) -> str:
-        magics = [_magic(s) for s in self._body[: self._turns.index(turn)]]
+    def line_above(self, visit: Visit) -> str:
+        magics = [_magic(s) for s in self._body[: self._turns.index(visit)]]
         has_names = not any(words.startswith("reset") for words in magics)
-        for name, value in turn.before.items():
+        for name, value in visit.before.items():
             if has_names and path_of(value) == "memexplorer" and self._is_imported(name):
                 return f"{name}.set_spill(True){_REMARK}"
         loading = [words for words in magics if "load_ext memexplorer" in words]
@@ -349,7 +351,7 @@ class _Code:
             return "%gpumem spill on"
         if all(map(_imports_us, self._names.assignments("memexplorer"))):
             return f"import memexplorer; memexplorer.set_spill(True){_REMARK}"
-        name = unused("mx", mentions(turn.text.tree), *self.words)
+        name = unused("mx", mentions(visit.text.tree), *self.words)
         return f"import memexplorer as {name}; {name}.set_spill(True){_REMARK}"
 
     def _is_imported(self, name: str) -> bool:
@@ -381,11 +383,11 @@ def _defines(statement: ast.stmt) -> bool:
     return any(isinstance(node, (*FUNCTIONS, ast.Lambda)) for node in walk(statement))
 
 
-def _turns_it_on(turn: Turn) -> bool:
-    match turn.statement:
+def _turns_it_on(visit: Visit) -> bool:
+    match visit.statement:
         case ast.Expr(ast.Call() as call):
-            if is_shown(turn.statement) and isinstance(call.args[0], ast.Call):
+            if is_shown(visit.statement) and isinstance(call.args[0], ast.Call):
                 call = call.args[0]
-            is_ours = call_at(turn, call).path == "memexplorer.set_spill" and _says_on(call)
+            is_ours = call_at(visit, call).path == "memexplorer.set_spill" and _says_on(call)
             return is_ours or bool(_ON.fullmatch(_magic(call)))
     return False

@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from . import differences
-from .differences import MISSING, Difference
+from .differences import MISSING, Mismatch
 from .effects import Varies
-from .keeping import Kernel, read
+from .keeping import KernelView, read
 from .lineage import PRINTED, SHOWN, Lineage, Origin, definitions
 from .receipt import Kept, Receipt
 from .versions import Versions, code_of
@@ -35,11 +35,11 @@ class Kind(enum.Enum):
 
 
 @dataclass
-class Verdict:
+class RerunVerdict:
     kind: Kind
     names: list[str] = field(default_factory=list)  # the variables or functions that it is about
     path: str = ""  # the part of the first that differs, and how
-    difference: Difference = field(default_factory=Difference)
+    difference: Mismatch = field(default_factory=Mismatch)
     inputs: list[str] = field(default_factory=list)  # those of the first that differ
     is_altered: bool = False  # the user has changed an edited cell
     count: int = 0  # the values that were found the same,
@@ -55,14 +55,14 @@ class _Look(NamedTuple):
 
     origin: Origin
     path: str = ""
-    difference: Difference | None = None
+    difference: Mismatch | None = None
     compared: int = 0
     total: int = 0
     error: float = 0
 
 
 class Comparison:
-    def __init__(self, receipt: Receipt, kernel: Kernel) -> None:
+    def __init__(self, receipt: Receipt, kernel: KernelView) -> None:
         self.receipt, self._token = receipt, kernel.token
         self._lineage, self._followed = Lineage(kernel.token), 0
         self._ran: dict[int, bool] = {}  # the edited cells that have, and whether each was altered
@@ -81,7 +81,7 @@ class Comparison:
     def has_begun(self) -> bool:
         return bool(self._ran)
 
-    def follow(self, kernel: Kernel, versions: Versions) -> None:
+    def follow(self, kernel: KernelView, versions: Versions) -> None:
         """Take in the runs that have ended since the last call."""
         receipt = self.receipt
         olds = [{code_of(v.text) for v in versions.of(cell.old)} for cell in receipt.cells]
@@ -96,7 +96,7 @@ class Comparison:
                 self._ran |= {} if has_failed else dict.fromkeys(edits, version.is_altered)
         self._followed = len(kernel.history)
 
-    def redefinition(self) -> Verdict | None:
+    def redefinition(self) -> RerunVerdict | None:
         """Functions that the fix relies on and that now have other code, each said once."""
         if self.is_restarted and not self._ran:
             return None
@@ -106,15 +106,15 @@ class Comparison:
             if (code := self._defined.get(name)) and code not in allowed
         }
         new, self._noticed = found - self._noticed, found
-        return Verdict(Kind.REDEFINED, sorted(name for name, _ in new)) if new else None
+        return RerunVerdict(Kind.REDEFINED, sorted(name for name, _ in new)) if new else None
 
-    def failure(self, text: str, exception: str, versions: Versions) -> Verdict | None:
+    def failure(self, text: str, exception: str, versions: Versions) -> RerunVerdict | None:
         """For a cell that has raised, if the fix may be why."""
         own = versions.of(text)
         olds = [self.receipt.cells[i].old for v in own for k, i in v.edits if k == self.receipt.id]
         suspects = olds or [text] * bool(self._ran)
         if suspects and all(code_of(old) in self.receipt.passed for old in suspects):
-            return Verdict(Kind.RAISED, exception=exception)
+            return RerunVerdict(Kind.RAISED, exception=exception)
         return None
 
     def _due(self, name: str) -> Origin | None:
@@ -123,7 +123,7 @@ class Comparison:
         is_due = origin and origin.writer == kept.writer and origin.edits >= set(kept.edits)
         return origin if is_due else None
 
-    def look_at_inputs(self, kernel: Kernel) -> None:
+    def look_at_inputs(self, kernel: KernelView) -> None:
         """Before a cell runs, since it may delete or overwrite them."""
         for name, kept in self.receipt.kept.items():
             origin = None if kept.edits else self._due(name)
@@ -132,7 +132,7 @@ class Comparison:
             if look := self._look(name, kept, origin, kernel):
                 self._inputs[name] = look
 
-    def _look(self, name: str, kept: Kept, origin: Origin, kernel: Kernel) -> _Look | None:
+    def _look(self, name: str, kept: Kept, origin: Origin, kernel: KernelView) -> _Look | None:
         """None if it has no values now."""
         leaves, look = kernel.leaves(name, origin), _Look(origin)
         for path, old in kept.prints.items() if leaves else ():
@@ -144,14 +144,14 @@ class Comparison:
             if may_narrow:
                 self._allowed = max(self._allowed, differences.allowance({new.dtype}))
             found = differences.between(old, new, self._allowed, may_narrow=may_narrow)
-            if isinstance(found, Difference):
+            if isinstance(found, Mismatch):
                 return _Look(origin, path, found)
             if not path.startswith("len("):
                 count, total = look.compared + new.count, look.total + leaves[path].size
                 look = look._replace(compared=count, total=total, error=max(look.error, found))
         return look if leaves else None
 
-    def verdict(self, kernel: Kernel, versions: Versions) -> Verdict | None:
+    def verdict(self, kernel: KernelView, versions: Versions) -> RerunVerdict | None:
         """After a cell. None unless all the edited cells have run, and there is news."""
         if len(self._ran) < len(self.receipt.cells):
             return None
@@ -169,7 +169,7 @@ class Comparison:
             return None
         return self._differing(kernel) or self._agreeing(waiting)
 
-    def _differing(self, kernel: Kernel) -> Verdict | None:
+    def _differing(self, kernel: KernelView) -> RerunVerdict | None:
         by_kind: dict[Kind, dict[str, _Look]] = {}
         for name, look in (self._results | self._overwritten(kernel)).items():
             if look.difference is not None:
@@ -180,7 +180,9 @@ class Comparison:
         first = next(iter(by_kind[kind].values()))
         assert first.difference is not None
         inputs, is_altered = self._other_inputs(first.origin), any(self._ran.values())
-        return Verdict(kind, list(by_kind[kind]), first.path, first.difference, inputs, is_altered)
+        return RerunVerdict(
+            kind, list(by_kind[kind]), first.path, first.difference, inputs, is_altered
+        )
 
     def _other_inputs(self, origin: Origin) -> list[str]:
         looks = {name: self._inputs[name] for name, _ in origin.inputs if name in self._inputs}
@@ -200,7 +202,7 @@ class Comparison:
             return Kind.OPAQUE
         return Kind.NEAR_ZERO if look.difference and look.difference.is_tiny else Kind.CHANGED
 
-    def _overwritten(self, kernel: Kernel) -> dict[str, _Look]:
+    def _overwritten(self, kernel: KernelView) -> dict[str, _Look]:
         """The inputs that were as before, and that the new code has changed."""
         found = {}
         for name, look in self._inputs.items():
@@ -213,7 +215,7 @@ class Comparison:
                     self._inputs[name] = look._replace(compared=0)
         return found
 
-    def _agreeing(self, waiting: list[str]) -> Verdict | None:
+    def _agreeing(self, waiting: list[str]) -> RerunVerdict | None:
         looks = {name: look for name, look in self._results.items() if look.compared}
         error = max((look.error for look in looks.values()), default=0)
         redrawn = [
@@ -223,10 +225,10 @@ class Comparison:
             and look.origin.history != self.receipt.kept[name].history
         ]
         if redrawn:
-            return Verdict(Kind.UNSEEDED, redrawn)
+            return RerunVerdict(Kind.UNSEEDED, redrawn)
         if not looks:
-            return None if waiting else Verdict(Kind.NOTHING)
-        return Verdict(
+            return None if waiting else RerunVerdict(Kind.NOTHING)
+        return RerunVerdict(
             Kind.SO_FAR if waiting else Kind.SAME,
             list(looks),
             count=sum(look.compared for look in looks.values()),

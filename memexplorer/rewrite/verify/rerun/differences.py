@@ -13,7 +13,7 @@ _ROUNDING = {"float16": 8e-3, "float32": 6e-5, "complex64": 6e-5}
 _DOUBLE = 1e-9
 
 
-class Difference(NamedTuple):
+class Mismatch(NamedTuple):
     """Where two results differ, and both values. An exact checksum may be all that differs."""
 
     place: str = ""  # an index, such as `[3, 0]`
@@ -23,7 +23,7 @@ class Difference(NamedTuple):
     is_tiny: bool = False  # both are as small as what rounding leaves of numbers near 1
 
 
-MISSING = Difference(aspect="presence")
+MISSING = Mismatch(aspect="presence")
 
 
 def allowance(dtypes: set[str]) -> float:
@@ -37,11 +37,11 @@ def _is_float(dtype: str) -> bool:
 
 def between(
     old: Fingerprint, new: Fingerprint, allowed: float, *, may_narrow: bool
-) -> Difference | float:
+) -> Mismatch | float:
     """How they differ; or else the relative error, which is 0 only if all bits are the same."""
     are_floats = _is_float(old.dtype) and old.dtype[0] == new.dtype[0]
     if old.shape != new.shape:
-        return Difference("", "shape", str(tuple(old.shape)), str(tuple(new.shape)))
+        return Mismatch("", "shape", str(tuple(old.shape)), str(tuple(new.shape)))
     if (old.dtype, old.digest) == (new.dtype, new.digest):
         return 0
     if are_floats and (may_narrow or old.dtype == new.dtype):
@@ -51,7 +51,7 @@ def between(
         if before != after and (before == before or after == after):
             return _at(old, place, before, after)
     if old.dtype != new.dtype:
-        return Difference("", "dtype", old.dtype, new.dtype)
+        return Mismatch("", "dtype", old.dtype, new.dtype)
     return _of_sums(old, new)
 
 
@@ -62,7 +62,7 @@ def _samples(old: Fingerprint, new: Fingerprint) -> list[tuple[int, Any, Any]]:
     return list(zip(old.samples[::2], before, after, strict=True))
 
 
-def _of_floats(old: Fingerprint, new: Fingerprint, allowed: float) -> Difference | float:
+def _of_floats(old: Fingerprint, new: Fingerprint, allowed: float) -> Mismatch | float:
     samples, worst, noise = _samples(old, new), 1e-17, allowed / 16
     sizes = [abs(before) for _, before, _ in samples if before and cmath.isfinite(before)]
     typical = statistics.median_low(sizes) if sizes else 0
@@ -83,16 +83,16 @@ def _of_floats(old: Fingerprint, new: Fingerprint, allowed: float) -> Difference
     return worst
 
 
-def _of_sums(old: Fingerprint, new: Fingerprint) -> Difference:
+def _of_sums(old: Fingerprint, new: Fingerprint) -> Mismatch:
     if old.total == new.total:
-        return Difference()
+        return Mismatch()
     aspect = "sum" if old.stride == 1 else "sum, over the part that was read,"
-    return Difference("", aspect, *_told_apart(old.total, new.total))
+    return Mismatch("", aspect, *_told_apart(old.total, new.total))
 
 
-def _at(old: Fingerprint, place: int, before: Any, after: Any) -> Difference:
+def _at(old: Fingerprint, place: int, before: Any, after: Any) -> Mismatch:
     index = ", ".join(map(str, np.unravel_index(place, old.shape))) if old.shape else ""
-    return Difference(index and f"[{index}]", "", *_told_apart(before, after))
+    return Mismatch(index and f"[{index}]", "", *_told_apart(before, after))
 
 
 def _told_apart(before: Any, after: Any) -> tuple[str, str]:

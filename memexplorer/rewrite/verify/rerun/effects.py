@@ -51,7 +51,7 @@ class Varies(enum.IntEnum):
 
 
 @dataclass
-class Effects:
+class StatementEffects:
     """A library's global generator counts as a variable, with a name such as `numpy.random`."""
 
     reads: set[str] = field(default_factory=set)
@@ -100,22 +100,22 @@ def _last(callee: ast.AST) -> str:
     return getattr(callee, "attr", getattr(callee, "id", ""))
 
 
-class Reader:
+class EffectReader:
     """It is given the statements in the order of their runs, and learns imports and functions."""
 
     def __init__(self) -> None:
         self.imports = dict(_USUAL)
         self._functions: dict[str, ast.AST] = {}  # methods go by a dot and their name
-        self._calls: dict[ast.AST, Effects] = {}
+        self._calls: dict[ast.AST, StatementEffects] = {}
 
-    def read(self, node: ast.AST, *, is_shown: bool = False) -> Effects:
+    def read(self, node: ast.AST, *, is_shown: bool = False) -> StatementEffects:
         """`is_shown` says that it is the last of its cell, whose value is displayed."""
         if isinstance(node, (*FUNCTIONS, ast.ClassDef)):
             self._functions[node.name] = node
             if isinstance(node, ast.ClassDef):
                 self._functions |= {f".{m.name}": m for m in node.body if isinstance(m, FUNCTIONS)}
             self._calls.clear()
-            return Effects(binds={node.name})
+            return StatementEffects(binds={node.name})
         found = self._effects(node, is_shown=is_shown)
         for name in found.binds - _USUAL.keys():
             self.imports.pop(name, None)
@@ -140,8 +140,11 @@ class Reader:
             return (path := self._path(node.value)) and f"{path}.{node.attr}"
         return self.imports.get(getattr(node, "id", ""), "")
 
-    def _effects(self, node: ast.AST, *, is_shown: bool = False) -> Effects:
-        found, value = Effects(set(reads(node)) - self.imports.keys()), getattr(node, "value", None)
+    def _effects(self, node: ast.AST, *, is_shown: bool = False) -> StatementEffects:
+        found, value = (
+            StatementEffects(set(reads(node)) - self.imports.keys()),
+            getattr(node, "value", None),
+        )
         loops = (part for part in ast.walk(node) if isinstance(part, ast.comprehension))
         private = {name for loop in loops for name in ast.walk(loop.target)}
         for part in ast.walk(node):
@@ -163,7 +166,9 @@ class Reader:
         found.changes -= self.imports.keys()
         return found
 
-    def _call(self, call: ast.Call, found: Effects, *, is_for_effect: bool, is_shown: bool) -> None:
+    def _call(
+        self, call: ast.Call, found: StatementEffects, *, is_for_effect: bool, is_shown: bool
+    ) -> None:
         path, name = self._path(call.func), _last(call.func)
         is_method = isinstance(call.func, ast.Attribute) and not path
         receiver = _roots(call.func) if is_method else set()
@@ -193,11 +198,11 @@ class Reader:
             found.changes |= set() if name.startswith(("save", "assert")) else arguments
         _note_chance(call, path, found)
 
-    def _of_a_call(self, function: ast.AST) -> Effects:
+    def _of_a_call(self, function: ast.AST) -> StatementEffects:
         """Here `views` are the parameters that it changes in place."""
         if function in self._calls:
             return self._calls[function]
-        whole = self._calls[function] = Effects()  # a recursive call finds it half made
+        whole = self._calls[function] = StatementEffects()  # a recursive call finds it half made
         if isinstance(function, ast.ClassDef):
             methods = (m for m in function.body if getattr(m, "name", "") == "__init__")
             function = next(methods, function)
@@ -234,7 +239,7 @@ def _generator_of(call: ast.Call, path: str) -> str:
     return "numpy.random" if _last(call.func) in ("rvs", "sample") else ""
 
 
-def _note_chance(call: ast.Call, path: str, found: Effects) -> None:
+def _note_chance(call: ast.Call, path: str, found: StatementEffects) -> None:
     """Note what a call takes from a random generator, a clock or a file."""
     name, generator = _last(call.func), _generator_of(call, path)
     if path and path.partition(".")[0] not in _REPEATABLE:

@@ -16,7 +16,7 @@ _MOST_LEAVES, _MOST_PASSED = 400, 2000
 _NUMBER = re.compile(r"(?<![\w.])-?(?:\d+\.?\d*(?:e[-+]?\d+)?|nan|inf)(?!\w)")
 
 
-class Kernel(NamedTuple):
+class KernelView(NamedTuple):
     """A view of the running kernel."""
 
     token: str  # another one after a restart
@@ -49,7 +49,7 @@ def read(leaf: Leaf, stride: int) -> Fingerprint | None:
     return None
 
 
-def _lineage(receipt: Receipt, kernel: Kernel, versions: Versions) -> Lineage:
+def _lineage(receipt: Receipt, kernel: KernelView, versions: Versions) -> Lineage:
     places: dict[str, set[int]] = {}
     for index, cell in enumerate(receipt.cells):
         for version in versions.of(cell.old):
@@ -63,7 +63,7 @@ def _lineage(receipt: Receipt, kernel: Kernel, versions: Versions) -> Lineage:
 
 
 def keep_results(
-    receipt: Receipt, kernel: Kernel, versions: Versions, cells: Iterable[str]
+    receipt: Receipt, kernel: KernelView, versions: Versions, cells: Iterable[str]
 ) -> None:
     """`cells` are those that a rerun can have; what only others have written is left out."""
     lineage, gone = _lineage(receipt, kernel, versions), receipt.gone
@@ -94,7 +94,7 @@ def keep_results(
 
 
 def keep_callees(
-    receipt: Receipt, kernel: Kernel, callees: Collection[str], planned: Iterable[str]
+    receipt: Receipt, kernel: KernelView, callees: Collection[str], planned: Iterable[str]
 ) -> None:
     """Each may have its present code, or any that it has in the `planned` cells or in ours."""
     if not callees:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ....core.operands import parse
 from ...code.text import FUNCTIONS
-from .effects import Effects, Reader, Varies, simple_parts
+from .effects import EffectReader, StatementEffects, Varies, simple_parts
 
 SHOWN = "="  # a displayed value counts as a variable, named by this and its expression
 PRINTED = "=="  # so does all that a cell prints, by its first statement that does
@@ -65,7 +65,7 @@ class Lineage:
     """`kernel` tells this process from others, whose unseeded draws are not the same."""
 
     def __init__(self, kernel: str) -> None:
-        self._kernel, self._reader = kernel, Reader()
+        self._kernel, self._reader = kernel, EffectReader()
         self._sharing: dict[str, set[str]] = {}
         self.origins: dict[str, Origin] = {}
 
@@ -88,9 +88,11 @@ class Lineage:
                     if not printed:
                         self.origins.pop(printed := PRINTED + ast.unparse(node), None)
                     varies = max(origin.varies, *effects.prints)
-                    self._write(Effects(changes={printed}), origin._replace(varies=varies))
+                    self._write(StatementEffects(changes={printed}), origin._replace(varies=varies))
 
-    def _origin(self, effects: Effects, writer: str, count: int, edits: frozenset[int]) -> Origin:
+    def _origin(
+        self, effects: StatementEffects, writer: str, count: int, edits: frozenset[int]
+    ) -> Origin:
         for name in effects.reads - self.origins.keys():
             if name.endswith(".random"):
                 self.origins[name] = Origin(self._kernel, varies=Varies.UNSEEDED)
@@ -107,7 +109,7 @@ class Lineage:
         writer = "" if effects.is_unset else writer
         return Origin(history, writer, varies, through, count, is_opaque, inputs)
 
-    def _write(self, effects: Effects, origin: Origin) -> None:
+    def _write(self, effects: StatementEffects, origin: Origin) -> None:
         sharing = self._sharing
         for name in effects.changes.union(*(sharing.get(n, ()) for n in effects.changes)):
             own = self.origins.get(name, origin)

@@ -16,7 +16,7 @@ from ...sources.arrays import array_base
 from ...sources.session import Session
 from ..code.emit import code_of
 from ..code.liveness import writes
-from ..graph import Array, Graph, Plain, Turn, top_turns
+from ..graph import Array, Graph, Plain, Visit, top_visits
 from ..model.notebook import Notebook
 from ..ops.table import ROWS
 from ..passes.change import Change
@@ -30,7 +30,7 @@ _ITEMS, _MOST_SECONDS = 1 << 18, 20
 _TURNS = (128, 500)  # of each loop, and of all the loops of a statement
 
 
-class Drift(NamedTuple):
+class Deviation(NamedTuple):
     """The largest difference in a variable, as a share of its largest value."""
 
     error: float
@@ -41,9 +41,9 @@ def _key(x: Array) -> object:
     return x.buffer, x.shape, x.strides, x.offset
 
 
-def _may_run(graph: Graph, turn: Turn) -> bool:
+def _may_run(graph: Graph, visit: Visit) -> bool:
     """Whether it works on arrays, and all that is not understood in it has a stand-in."""
-    nodes = graph.nodes[turn.start : turn.end]
+    nodes = graph.nodes[visit.start : visit.end]
     unknown = (node.tree for node in nodes if node.op == "opaque")
     has_arrays = any(node.outputs or node.writes for node in nodes)
     return has_arrays and all(isinstance(tree, ast.Call) for tree in unknown)
@@ -56,7 +56,7 @@ class _Run:
         self._graph, self._notebook, self._scale, self._bounds = graph, notebook, scale, bounds
         self.made: dict[object, Any] = {}  # arrays by their keys, and floats by their names
 
-    def step(self, turn: Turn, lacking: Callable[[Array], Any]) -> dict[str, Any]:
+    def step(self, visit: Visit, lacking: Callable[[Array], Any]) -> dict[str, Any]:
         """Run a top-level statement, and give the floats and arrays that it wrote."""
 
         def make(x: Array) -> Any:
@@ -64,16 +64,16 @@ class _Run:
                 self.made[_key(x)] = data.place(lacking(x).astype(x.dtype), x)
             return self.made[_key(x)]
 
-        nodes, code = self._graph.nodes[turn.start : turn.end], self._shrunk(turn)
-        liveness = self._notebook.liveness(turn.text)
-        trial = Trial(Change("", "", [turn], code), nodes, liveness, self._bounds)
+        nodes, code = self._graph.nodes[visit.start : visit.end], self._shrunk(visit)
+        liveness = self._notebook.liveness(visit.text)
+        trial = Trial(Change("", "", [visit], code), nodes, liveness, self._bounds)
         definitions, statements = trial.code(code, with_helper=False)
         scope = trial.scope(definitions, make, self._scale)
         scope.variables |= {k: self.made[k] for k in scope.variables if k in self.made}
         after, found = scope.run(statements), {}
-        names, changed = writes(turn.statement), {n.writes.buffer for n in nodes if n.writes}
-        for name in after.keys() & turn.after.keys():
-            x, value = turn.after[name], after[name]
+        names, changed = writes(visit.statement), {n.writes.buffer for n in nodes if n.writes}
+        for name in after.keys() & visit.after.keys():
+            x, value = visit.after[name], after[name]
             if type(x) is Array and (name in names or x.buffer in changed):
                 if np.shape(value) == self._scale.of(x.shape):
                     found[name] = self.made[_key(x)] = value
@@ -81,20 +81,20 @@ class _Run:
                 found[name] = value
         return found
 
-    def keep(self, turn: Turn, found: dict[str, Any]) -> None:
-        for name in writes(turn.statement):
+    def keep(self, visit: Visit, found: dict[str, Any]) -> None:
+        for name in writes(visit.statement):
             self.made.pop(name, None)
         self.made |= {name: x for name, x in found.items() if isinstance(x, float)}
 
-    def _shrunk(self, turn: Turn) -> str:
+    def _shrunk(self, visit: Visit) -> str:
         """Its code, with the lengths that are written into it at the small scale."""
         edits = (
-            turn.text.replace(tree, str(small))
-            for tree, x in turn.values.items()
+            visit.text.replace(tree, str(small))
+            for tree, x in visit.values.items()
             if isinstance(tree, ast.Constant | ast.BinOp) and type(x) is Plain and x.is_known
             if type(x.value) is int and (small := self._scale.of(x.value)) != x.value
         )
-        return code_of(turn.text, [turn.statement], edits)
+        return code_of(visit.text, [visit.statement], edits)
 
 
 class _Inputs:
@@ -139,9 +139,11 @@ def _difference(wide: Any, narrow: Any) -> float | None:
     return float(gap / (np.abs(wide[finite]).max() or 1))
 
 
-def _attempt(run: _Run, turn: Turn, lacking: Callable[[Array], Any]) -> dict[str, Any] | Exception:
+def _attempt(
+    run: _Run, visit: Visit, lacking: Callable[[Array], Any]
+) -> dict[str, Any] | Exception:
     try:
-        return run.step(turn, lacking)
+        return run.step(visit, lacking)
     except Exception as error:
         if type(error) is StoppedError:
             raise UncheckedError(str(error)) from None
@@ -150,15 +152,15 @@ def _attempt(run: _Run, turn: Turn, lacking: Callable[[Array], Any]) -> dict[str
 
 def measure(
     session: Session, library: str, notebook: Notebook, wide: Graph, narrow: Graph
-) -> Drift | None:
+) -> Deviation | None:
     """It raises MismatchError if a statement fails in single precision alone."""
     arrays = [x for node in wide.nodes for x in node.outputs]
-    scale, found = data.Scale(data.Sizes(arrays, ()), _ITEMS), list[Drift]()
+    scale, found = data.Scale(data.Sizes(arrays, ()), _ITEMS), list[Deviation]()
     bounds = Bounds(*_TURNS, time.monotonic() + _MOST_SECONDS)
     old, new = (_Run(graph, notebook, scale, bounds) for graph in (wide, narrow))
     inputs = _Inputs(wide, scale, session.shell.namespace())
     with private(session, library):
-        for first, second in zip(top_turns(wide), top_turns(narrow), strict=True):
+        for first, second in zip(top_visits(wide), top_visits(narrow), strict=True):
             before = after = {}
             if _may_run(wide, first) and _may_run(narrow, second):
                 ends = _attempt(old, first, inputs.first), _attempt(new, second, inputs.again)
@@ -171,6 +173,6 @@ def measure(
             old.keep(first, before)
             new.keep(second, after)
             errors = ((_difference(before[n], after[n]), n) for n in before.keys() & after.keys())
-            found += [Drift(error, name) for error, name in errors if error is not None]
+            found += [Deviation(error, name) for error, name in errors if error is not None]
         old.made, new.made = {}, {}
     return max(found, default=None)

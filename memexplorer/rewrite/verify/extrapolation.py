@@ -38,7 +38,7 @@ _HARMLESS, _BEYOND_ANY_SIZE = {"numpy": 4.0, "cupy": 16.0}, 2**32  # of a call's
 _blocks = itertools.count(1)
 
 
-class _Run(NamedTuple):
+class _Sample(NamedTuple):
     scale: Lengths
     result: Any  # described
     high: int
@@ -98,12 +98,12 @@ class Question:
         is_known = None not in parts(result)  # or it cannot be the measure of the runs
         *bulks, real = (
             self._bulk(run.scale, run.result if is_known else None)
-            for run in (*runs, _Run(whole, result, 0, 0))
+            for run in (*runs, _Sample(whole, result, 0, 0))
         )
         # The growth is taken from a far smaller run, since a near one would show mostly noise.
         last, smaller = runs[-1], [i for i, bulk in enumerate(bulks) if 2 * bulk <= bulks[-1]]
         first, since = (
-            (runs[smaller[-1]], bulks[smaller[-1]]) if smaller else (_Run(whole, 0, 0, 0), 0)
+            (runs[smaller[-1]], bulks[smaller[-1]]) if smaller else (_Sample(whole, 0, 0, 0), 0)
         )
         steps = (real - bulks[-1]) / (bulks[-1] - since)
         high = last.high + round(max(last.high - first.high, 0) * steps)
@@ -145,7 +145,7 @@ class Question:
         given = (math.prod(scale.of(x.shape)) * x.dtype.itemsize for x in self.arrays)
         return max([scale.items, *given, *(x.nbytes for x in parts(result) if type(x) is Tensor)])
 
-    def _runs(self, most: int) -> Iterator[_Run]:
+    def _runs(self, most: int) -> Iterator[_Sample]:
         """Each has four times the items of the last, so that a hungry call is stopped in time."""
         cap, before, deadline = float(SHORT), math.inf, math.inf
         for count in itertools.count(1):
@@ -170,7 +170,7 @@ class Question:
                 cap = cap * _GROWTH ** (1 / scale.cut_axes) + 1
             before = size
 
-    def _run(self, scale: Lengths, seed: int) -> _Run:
+    def _run(self, scale: Lengths, seed: int) -> _Sample:
         rng = np.random.default_rng(seed)
 
         def real(value: Any) -> Any:
@@ -191,7 +191,7 @@ class Question:
         base = hot.read_meter()[0]
         result = function(*args, **named)
         kept, high = (level - base for level in hot.read_meter())
-        return _Run(scale, _described(result), high, kept)
+        return _Sample(scale, _described(result), high, kept)
 
 
 def _home(callee: Library) -> str:
@@ -269,7 +269,7 @@ def _carried(results: list[Any], rules: Rules) -> Any:
     return Tensor(last.library, shape, last.dtype, strides, -next(_blocks))
 
 
-class Sounder:
+class Extrapolator:
     """Answers each question once, until its time is used up."""
 
     def __init__(self, session: Session, library: str) -> None:

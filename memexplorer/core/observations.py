@@ -52,7 +52,7 @@ class Native(NamedTuple):
     unfreed: tuple[int, ...]
 
 
-class Allocator(NamedTuple):
+class AllocatorState(NamedTuple):
     """CuPy's allocator at one moment, with its pool's size and limit."""
 
     key: int = 0
@@ -63,10 +63,13 @@ class Allocator(NamedTuple):
 
 
 @dataclass
-class Clues:
+class Observations:
     # Count and bytes, by stack, kind and flags.
     transfers: dict[tuple[int, int, int], tuple[int, int]] = field(default_factory=dict)
     native: list[Native] | None = None  # with --driver
-    allocators: tuple[Allocator, Allocator] = (Allocator(), Allocator())  # before and after
+    allocators: tuple[AllocatorState, AllocatorState] = (
+        AllocatorState(),
+        AllocatorState(),
+    )  # before and after
     first_uses: int = 0  # of libraries and FFT plans, which take memory outside the pool
     released: bool = False  # whether it tried to release the cache
