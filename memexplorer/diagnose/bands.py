@@ -14,13 +14,15 @@ from .moments import Moments, covers
 from .naming import Labels
 
 NAMED, UNNAMED, TEMPORARY, SMALL = "named", "unnamed", "temporary", "small"
-_MOST_NAMED, _MOST_BANDS, _THINNEST = 3000, 120, 150  # the last is a share of the peak
+_MOST_NAMED = 3000  # blocks whose names are looked up
+_MOST_BANDS = 120
+_THINNEST = 150  # a band that is lower than the peak divided by this is merged with the small ones
 _PIECE = np.dtype([(n, "i8") for n in ("band", "serial", "size", "time", "idle", "freed")])
-IdleSince = Callable[[int, int], int]  # from a block's serial and birth; ALIVE if it never is
+IdleSince = Callable[[int, int], int]  # a block's serial and birth → when it went idle, or ALIVE
 
 
 class Key(NamedTuple):
-    """A band is a holder's; or else, for blocks without one, a line's."""
+    """Identifies a band: by its holder's name, or by the line that made its unnamed blocks."""
 
     kind: str
     name: str = ""
@@ -29,11 +31,13 @@ class Key(NamedTuple):
 
 @dataclass
 class Band:
+    """One layer of the stacked chart: the bytes of one holder or line over time."""
+
     key: Key
     size: ev.Ints  # at each moment
     idle: ev.Ints  # the part of that which is past its last use
     pieces: ev.Rows  # a block each, for as long as it is in this band
-    stack: int = ev.NO_STACK  # that made one of them
+    stack: int = ev.NO_STACK  # the one that made its largest block
 
     def serials_at(self, time: int) -> set[int]:
         pieces = self.pieces
@@ -51,7 +55,7 @@ def split(
     idle_since: IdleSince,
     is_wanted: Callable[[Key], bool] = lambda _: False,
 ) -> list[Band]:
-    """From the bottom up, in order of birth. Thin ones are joined, unless they are wanted."""
+    """Returns the bands from the bottom up, oldest first. Thin ones are merged, unless wanted."""
     keys: dict[Key, int] = {_OTHERS: 0}
     pieces = _pieces(record, rows, keys, labels, idle_since)
     pieces = pieces[covers(pieces, moments.time)]
@@ -71,26 +75,26 @@ def split(
             bands.append(Band(names[number], size, past, own, int(rows["stack"][largest])))
     bands.sort(key=lambda b: (b.key.kind == TEMPORARY, b.key != _OTHERS, b.pieces["serial"].min()))
     rest = moments.live - sizes.sum(0)
-    return [Band(REST, rest, rest * 0, pieces[:0])] * bool(rest.any()) + bands
+    if rest.any():
+        bands.insert(0, Band(REST, rest, np.zeros_like(rest), pieces[:0]))
+    return bands
 
 
 def _joining_all_but(
     pieces: ev.Rows, heights: np.ndarray, least: float, wanted: Container[int], most: int
 ) -> tuple[ev.Rows, ev.Ints]:
-    """The pieces with all but the highest bands made one, and the numbers of those that stay."""
+    """Moves the pieces of low bands to band 0. Returns the pieces, and the bands that remain."""
     ranked = np.argsort(-heights, kind="stable")[: np.count_nonzero(heights)].tolist()
     high = [number for number in ranked[:most] if heights[number] >= least]
     kept = np.unique([0, *high, *[number for number in ranked if number in wanted][:most]])
-    pieces["band"] *= np.isin(pieces["band"], kept)
+    pieces["band"][~np.isin(pieces["band"], kept)] = 0
     return pieces, kept
 
 
 def _levels(pieces: ev.Rows, bands: ev.Ints, since: str, time: ev.Ints) -> ev.Ints:
-    """A row for each band, with its bytes at each time."""
-    changes, row = (
-        np.zeros((len(bands), len(time) + 1), np.int64),
-        bands.searchsorted(pieces["band"]),
-    )
+    """Returns a row for each band, with its bytes at each time."""
+    changes = np.zeros((len(bands), len(time) + 1), np.int64)
+    row = bands.searchsorted(pieces["band"])
     first = np.minimum(np.maximum(pieces[since], pieces["time"]), pieces["freed"])
     np.add.at(changes, (row, np.searchsorted(time, first)), pieces["size"])
     np.add.at(changes, (row, np.searchsorted(time, pieces["freed"])), -pieces["size"])
@@ -100,6 +104,8 @@ def _levels(pieces: ev.Rows, bands: ev.Ints, since: str, time: ev.Ints) -> ev.In
 def _pieces(
     record: Record, rows: ev.Rows, keys: dict[Key, int], labels: Labels, idle_since: IdleSince
 ) -> ev.Rows:
+    """Cuts each block's life into a piece per name that it had, and adds new bands to `keys`."""
+
     def number(key: Key) -> int:
         return keys.setdefault(key, len(keys))
 
@@ -125,7 +131,8 @@ def _pieces(
     for stack, is_passing in (divmod(kind, 2) for kind in kinds.tolist()):
         frame = record.stacks[stack].owner
         key = Key(TEMPORARY if is_passing else UNNAMED, frame.file or frame.source, frame.line)
-        # Only so many items of a long list are looked up. Their line tells for the others.
+        # Only so many items of a long list are looked up. The others join them by their stack.
         numbers.append(number(key if is_passing else lists.get(stack, key)))
-    pieces["band"], pieces["idle"] = np.array(numbers, np.int64)[which] * ~is_named[rest], ALIVE
+    pieces["band"] = np.where(is_named[rest], 0, np.array(numbers, np.int64)[which])
+    pieces["idle"] = ALIVE
     return np.concatenate([np.array(named, _PIECE), pieces])

@@ -1,4 +1,4 @@
-"""Memory that a single call needs inside."""
+"""Findings about the memory that a single library call needs while it runs."""
 
 import re
 from collections import Counter
@@ -16,7 +16,7 @@ _READS_A_FILE = re.compile(r"\b(load|fromfile|loadtxt|genfromtxt|read_csv|read_p
 
 
 def _result_bytes(record: Record, span: Span, space: int, frame: Frame, high: int) -> int:
-    """What the call at the peak made and did not free itself; `high` if it had no workspace."""
+    """Returns the bytes that the call at the peak left live, or `high` if it had no workspace."""
     time = span.tally(space).peak_time
     pieces = record.history.pieces
     earlier = joined([piece[-500:] for piece in pieces(span.start, time)[-200:]])[::-1]
@@ -41,6 +41,7 @@ def _result_bytes(record: Record, span: Span, space: int, frame: Frame, high: in
 
 
 def inside_calls(record: Record, span: Span) -> Iterator[Finding]:
+    """Yields a finding where one call reads a whole file, or needs far more than its result."""
     for space, tally in span.tallies.items():
         held: Counter[Frame] = Counter()
         for stack, size in tally.at_peak.items():

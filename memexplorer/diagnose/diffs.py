@@ -1,4 +1,4 @@
-"""What appeared and what went between two moments."""
+"""Which blocks were allocated and freed between two moments."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -32,6 +32,8 @@ class BlockGroup:
 
 @dataclass
 class Difference:
+    """The blocks that are new, and those that were freed, between two moments."""
+
     record: Record
     title: str
     new: list[Held]
@@ -49,7 +51,7 @@ class Difference:
         self.new = [row if row.holders else live.get(row.key, row) for row in self.new]
 
     def changes(self) -> list[BlockGroup]:
-        """Largest first."""
+        """Returns the blocks grouped by name or line, with the largest change first."""
         groups: dict[object, BlockGroup] = {}
         items = Counter(
             any_index(row.holders[0].path) for row in self.new + self.freed if row.holders
@@ -82,7 +84,7 @@ def between_snapshots(before: Holdings, after: Holdings) -> Difference:
 def between_cells(
     record: Record, first: Span | None, last: Span, most: int | None = None
 ) -> Difference:
-    """From the end of `first` to the end of `last`; without `first`, across `last` itself."""
+    """Compares the ends of `first` and `last`, or the start and end of `last` if it is alone."""
     start, end = record.end_of(first) if first else last.start, record.end_of(last)
     title = f"From {first.title} to {last.title}" if first else f"Across {last.title}"
     cells = (first, last) if first else (last,)
@@ -104,10 +106,12 @@ def between_cells(
 
 
 def _tensors(record: Record, span: Span | None, other: Span | None) -> list[Held]:
-    """The top-level tensors and JAX arrays that one span ended with, and the other did not."""
+    """Returns the top-level tensors and JAX arrays that `span` ended with, and `other` did not."""
+    if span is None:
+        return []
     known = {(a.serial, a.nbytes) for a in other.tensors.values()} if other else set()
     rows: dict[int, Held] = {}
-    for name, array in span.tensors.items() if span else ():
+    for name, array in span.tensors.items():
         if (array.serial, array.nbytes) not in known:
             row = Held(
                 tensor_key(array.serial),
@@ -122,7 +126,7 @@ def _tensors(record: Record, span: Span | None, other: Span | None) -> list[Held
 
 
 def live_at(record: Record, time: int) -> Holdings:
-    """What was live at a moment, as far as the history still tells."""
+    """Returns the blocks that were live at a moment, as far as the history still has them."""
     around = [span for span in record.spans if record.end_of(span) >= time][:1]
     earlier = [span for span in record.spans if record.end_of(span) < time][-1:]
     rows = named_rows(record.blocks.live(time), *around, *earlier)
@@ -145,7 +149,7 @@ def between_moments(record: Record, start: int, end: int, space: int) -> Differe
 
 
 def at_the_end(record: Record) -> Holdings:
-    """What the record alone tells of the present."""
+    """Returns the live blocks from the record alone, without a search for holders."""
     found = live_at(record, record.latest)
     found.levels = dict(record.spans[-1].after) if record.spans else {}
     return found

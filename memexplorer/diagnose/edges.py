@@ -28,17 +28,19 @@ from ..sources.source import MemorySource
 _HAS_GC = 1 << 14
 _MACHINERY = ("memexplorer", "IPython", "ipykernel", "ipywidgets", "_pytest", "logging", "zmq")
 _POINTERS = ("memory.MemoryPointer", "pinned_memory.PinnedMemoryPointer", "memory.PooledMemory")
+_BUILT_IN_DESCRIPTORS = (GetSetDescriptorType, MemberDescriptorType)
 _MAX_OBJECT_ARRAY = 100_000
 LRU_CACHE = type(functools.lru_cache(len))
 CACHED = " (cached results)"
 
 
 def of_type(kind: type, name: str) -> Any:
-    """A class's `__name__`, `__mro__` or the like, whatever its metaclass does."""
+    """Returns a class's `__name__`, `__mro__` or the like, bypassing its metaclass."""
     return vars(type)[name].__get__(kind)
 
 
 def package(kind: type) -> str:
+    """Returns the name of the top-level package that defines a class."""
     try:
         return str(of_type(kind, "__module__")).partition(".")[0]
     except AttributeError:
@@ -46,7 +48,7 @@ def package(kind: type) -> str:
 
 
 def target_types() -> tuple[type, ...]:
-    """The classes whose instances stand for a block."""
+    """Returns the classes that the search looks for: arrays, and pointers to their memory."""
     places = (f"cupy.cuda.{name}".rpartition(".") for name in _POINTERS)
     pointers = (getattr(sys.modules.get(module), name, None) for module, _, name in places)
     others = (kind for source in guests() for kind in source.array_types())
@@ -54,7 +56,7 @@ def target_types() -> tuple[type, ...]:
 
 
 def opener(kind: type) -> MemorySource | None:
-    """The source that alone can tell what instances of this class hold."""
+    """Returns the source that must be asked what instances of this class hold, if there is one."""
     return next((source for source in guests() if source.opens(kind)), None)
 
 
@@ -70,6 +72,7 @@ def leads_on(kind: type) -> bool:
 
 
 def is_memo(thing: Any) -> bool:
+    """Whether this is a function that caches its results."""
     kind = type(thing)
     if of_type(kind, "__name__") == "cython_function_or_method":  # what cupy.memoize returns
         return "__wrapped__" in thing.__dict__
@@ -77,7 +80,7 @@ def is_memo(thing: Any) -> bool:
 
 
 def ending(thing: Any) -> str | None:
-    """For an object whose insides mean nothing to its user, the words that end the path."""
+    """Returns the suffix that ends a path at an opaque object, or None if the path goes on."""
     if is_memo(thing):
         return CACHED
     return "" if package(type(thing)) in ("pandas", "cudf", "xarray", "matplotlib") else None
@@ -88,13 +91,14 @@ def _is_special(kind: type) -> bool:
 
 
 def children(thing: Any, source: MemorySource | None) -> list[Any]:
-    """`source` is the opener of its class."""
+    """Returns the objects that `thing` refers to. `source` is the `opener` of its class."""
     if source or _is_special(type(thing)):
         return [child for _, child in (source.insides if source else _special)(thing)]
     return gc.get_referents(thing)
 
 
 def _special(thing: Any) -> Iterator[tuple[str, Any]]:
+    """Yields the step to each child of a function, a frame, a class or a NumPy array."""
     if type(thing) is FunctionType:
         code = thing.__code__
         for name, cell in zip(code.co_freevars, thing.__closure__ or (), strict=True):
@@ -119,10 +123,7 @@ def _special(thing: Any) -> Iterator[tuple[str, Any]]:
 def _attributes(thing: Any) -> Iterator[tuple[str, Any]]:
     for base in of_type(type(thing), "__mro__"):
         for name, slot in list(of_type(base, "__dict__").items()):
-            is_dict = name == "__dict__" and type(slot) in (
-                GetSetDescriptorType,
-                MemberDescriptorType,
-            )
+            is_dict = name == "__dict__" and type(slot) in _BUILT_IN_DESCRIPTORS
             if is_dict or type(slot) is MemberDescriptorType:
                 try:
                     value = slot.__get__(thing)
@@ -136,21 +137,25 @@ def _attributes(thing: Any) -> Iterator[tuple[str, Any]]:
 
 
 def spell_key(key: Any) -> str:
-    if type(key) is str:
+    """Returns a dict's key as it is typed between brackets, without calling a user's `__repr__`."""
+    kind = type(key)
+    if kind is str:
         return json.dumps(key if len(key) <= 40 else key[:39] + "…", ensure_ascii=False)
-    if type(key) is tuple and len(key) <= 4 and tuple not in map(type, key):
-        return ", ".join(map(spell_key, key)) + "," * (len(key) == 1)
-    if type(key) in (float, bool, type(None)) or (type(key) is int and key.bit_length() < 100):
+    is_flat_tuple = kind is tuple and len(key) <= 4 and tuple not in map(type, key)
+    if is_flat_tuple:
+        return f"{spell_key(key[0])}," if len(key) == 1 else ", ".join(map(spell_key, key))
+    is_short_int = kind is int and key.bit_length() < 100
+    if is_short_int or kind in (float, bool, type(None)):
         return repr(key)
-    if issubclass(type(key), np.integer) and package(type(key)) == "numpy":
+    if issubclass(kind, np.integer) and package(kind) == "numpy":
         return str(key)
-    return f"<{of_type(type(key), '__name__')}>"
+    return f"<{of_type(kind, '__name__')}>"
 
 
 def steps(
     thing: Any, wanted: dict[int, Any], source: MemorySource | None, *, attributes: bool
 ) -> list[tuple[str, int]]:
-    """The way from `thing` to each of its `wanted` children, which are keyed by id.
+    """Returns the step, such as `[0]` or `.w`, from `thing` to each `wanted` child, with its id.
 
     The step "." leads to an object's `__dict__`; `attributes` says that `thing` is one.
     """
@@ -159,20 +164,30 @@ def steps(
     if source or _is_special(kind):
         found = (source.insides if source else _special)(thing)
     elif issubclass(kind, dict):
-        pairs = [pair for pair in list(dict.items(thing)) if id(pair[1]) in wanted]
-        plain = attributes and all(type(key) is str for key, _ in pairs)
-        found = [(key if plain else f"[{spell_key(key)}]", value) for key, value in pairs]
+        found = _dict_steps(thing, wanted, attributes=attributes)
     elif base := next((b for b in (list, tuple, collections.deque) if issubclass(kind, b)), None):
-        # In one step, or another thread could change a deque under its iterator.
-        items = list(chain.from_iterable(map(base.__iter__, [thing])))
-        hits = compress(count(), map(wanted.__contains__, map(id, items)))
-        names = of_type(kind, "__dict__").get("_fields", ())
-        found = [(f".{names[i]}" if i < len(names) else f"[{i}]", items[i]) for i in hits]
+        found = _sequence_steps(thing, base, wanted)
     elif kind is not TracebackType and not issubclass(kind, BaseException):
         found = _attributes(thing)
     spelt = [(step, id(child)) for step, child in found if id(child) in wanted]
     unspelt = wanted.keys() - {child for _, child in spelt}
-    return spelt + [(" (a local of it)" * (kind is GeneratorType), child) for child in unspelt]
+    fallback = " (a local of it)" if kind is GeneratorType else ""
+    return spelt + [(fallback, child) for child in unspelt]
+
+
+def _dict_steps(thing: Any, wanted: dict[int, Any], *, attributes: bool) -> list[tuple[str, Any]]:
+    pairs = [pair for pair in list(dict.items(thing)) if id(pair[1]) in wanted]
+    if attributes and all(type(key) is str for key, _ in pairs):
+        return pairs
+    return [(f"[{spell_key(key)}]", value) for key, value in pairs]
+
+
+def _sequence_steps(thing: Any, base: Any, wanted: dict[int, Any]) -> list[tuple[str, Any]]:
+    # The copy is one call into C, or another thread could change a deque under its iterator.
+    items = list(chain.from_iterable(map(base.__iter__, [thing])))
+    hits = compress(count(), map(wanted.__contains__, map(id, items)))
+    names = of_type(type(thing), "__dict__").get("_fields", ())
+    return [(f".{names[i]}" if i < len(names) else f"[{i}]", items[i]) for i in hits]
 
 
 def has_insides(target: Any) -> bool:

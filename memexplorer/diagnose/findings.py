@@ -12,7 +12,7 @@ from ..core.sizes import GIB, MIB
 from ..core.spans import Finding, Span
 from ..sources import session as sessions
 from . import calls, hidden, leaks, neighbours, segments, threads, training, transfers
-from .holders import FULL_SECONDS, Held, Holdings, bytes_of, look, named_rows
+from .holders import FULL_SECONDS, Held, Holdings, bytes_of, cached_chunks, look, named_rows
 from .out_of_memory import PostMortem, examine
 
 _shared: ContextVar[list[Holdings]] = ContextVar("shared search")
@@ -21,12 +21,12 @@ _CARD_BLOCKS = 20_000
 
 
 def card_seconds() -> float:
-    """The time for each of a card's searches."""
+    """Returns the time limit of each search for holders that a card needs."""
     return min(_CARD_SECONDS, FULL_SECONDS)
 
 
 def ranked(findings: Iterable[Finding]) -> list[Finding]:
-    """A failure first; then by what is at stake, with a second counting as a GiB."""
+    """Sorts failures first, and then by what is at stake, with a second counting as a GiB."""
 
     def stake(finding: Finding) -> tuple[bool, float]:
         failed = finding.kind in ("out_of_memory", "swallowed_oom")
@@ -36,6 +36,7 @@ def ranked(findings: Iterable[Finding]) -> list[Finding]:
 
 
 def for_holdings(holdings: Holdings) -> list[Finding]:
+    """Returns the ranked findings about what is live now, whichever cell made it."""
     found = [
         *hidden.findings(holdings),
         *segments.fragmentation(holdings, None),
@@ -46,7 +47,10 @@ def for_holdings(holdings: Holdings) -> list[Finding]:
 
 
 def for_span(record: Record, span: Span) -> tuple[list[Finding], PostMortem | None]:
-    """Holders can be looked up only while they are live, so ask soon."""
+    """Returns a span's findings, and its post-mortem if an allocation failed.
+
+    Call it soon after the span ends, since holders can be looked up only while they are live.
+    """
     found: list[Finding] = []
     case = None
     with shielded("looking for causes"):
@@ -81,7 +85,7 @@ def _from_holdings(holdings: Holdings, span: Span) -> Iterator[Finding]:
 
 
 def _holdings(record: Record, span: Span) -> Holdings | None:
-    """The search for holders is left out where top-level names explain all that is live."""
+    """Returns the live blocks, and searches for holders unless top-level names explain them."""
     session = sessions.writing(record)
     if session is None or span.end is None:
         return None
@@ -92,21 +96,22 @@ def _holdings(record: Record, span: Span) -> Holdings | None:
     shown = {array.serial: array.nbytes for array in span.names.values()}
     sizes = zip(blocks["serial"].tolist(), blocks["size"].tolist(), strict=True)
     unexplained = sum(size for serial, size in sizes if shown.get(serial, 0) * 8 <= size * 7)
-    if span.failures or unexplained >= MIB or not all(map(sp.has_blocks, span.tallies)):
+    needs_search = span.failures or unexplained >= MIB or not all(map(sp.has_blocks, span.tallies))
+    if needs_search:
         shared, seconds = _shared.get([]), card_seconds()
         holdings = shared[0] if shared else look(session, seconds, afresh=bool(span.failures))
         shared[:] = [holdings]
     else:
         with session.books():
             rows = sorted(named_rows(blocks, span).values(), key=lambda row: -row.size)
-            chunks = session.account.cupy.chunks() if session.account.cupy else {}
+            chunks = cached_chunks(session)
             holdings = Holdings(record, span.end, rows, session.levels(), False, chunks)
     return replace(holdings, rows=[row for row in holdings.rows if (row.born or 0) <= span.end])
 
 
 @contextmanager
 def one_search() -> Iterator[None]:
-    """Inside, the findings of many spans share one search for holders."""
+    """Makes the findings of all spans inside the block share one search for holders."""
     token = _shared.set([])
     try:
         yield
@@ -119,15 +124,16 @@ def _hidden(holdings: Holdings, span: Span) -> Iterable[Finding]:
     had_names = {array.serial for array in previous.names.values()} if previous else set()
 
     def matters(kind: str, rows: list[Held]) -> bool:
-        """The cell's own doing, or else too large to pass over."""
+        """Whether this cell caused it, or it is too large to pass over."""
         size, card = bytes_of(rows), sp.card_of(rows[0].space)
         live = sum(x.live for space, x in holdings.levels.items() if sp.card_of(space) == card)
-        if kind.startswith("fft") and size < 64 * MIB:
-            return False
-        if rows[0].space == sp.HOST and span.gpu_tallies() and size < 64 * MIB:
+        is_host_beside_gpu = rows[0].space == sp.HOST and span.gpu_tallies()
+        if size < 64 * MIB and (kind.startswith("fft") or is_host_beside_gpu):
             return False
         own = any(row.key >= span.first_serial or row.key in had_names for row in rows)
-        is_latest = span is holdings.record.spans[-1]  # or this is no news of its time
+        is_latest = (
+            span is holdings.record.spans[-1]
+        )  # an older cell's card is not about the present
         return size >= live / 50 if own else is_latest and size >= live / 4
 
     return hidden.findings(holdings, span.cell, matters)

@@ -1,4 +1,4 @@
-"""For blocks that no root leads to: looks upwards through the whole heap, collecting nothing."""
+"""Searches the heap for what refers to blocks that no root leads to. It collects no garbage."""
 
 import gc
 import sys
@@ -14,10 +14,13 @@ from ..core.recorder import hot
 from . import edges
 from .search import HolderSearch
 
-_MAX_LEVELS, _MAX_OBJECTS, _SLOTS = 12, 20_000, 1 << 20
+_MAX_LEVELS, _MAX_OBJECTS = 12, 20_000  # of referrers that are followed upwards
+_SLOTS = 1 << 20  # in the hash table of ids
 
 
 class Found(NamedTuple):
+    """What refers to the lost arrays, which are those that the search from roots missed."""
+
     garbage: list[Any]  # the lost arrays that only unreachable objects hold
     example: str  # the name of a class in their cycle
     modules: list[str]  # the nearest modules above the other arrays
@@ -34,7 +37,7 @@ def _closure(start: Iterable[int], links: dict[int, set[int]]) -> set[int]:
 
 
 def _slots(ids: Ints) -> Ints:
-    """Places in a sieve for these ids, since `np.isin` would sort them all."""
+    """Hashes ids for a quick test of membership, since `np.isin` would sort them all."""
     slots = ids >> 4
     slots &= _SLOTS - 1
     return slots
@@ -43,7 +46,7 @@ def _slots(ids: Ints) -> Ints:
 def _ancestors(
     is_lost: Callable[[Any], bool], search: HolderSearch, modules: set[int]
 ) -> tuple[dict[int, Any], set[int]]:
-    """The lost arrays and what is above them, by id; and those of them that no module leads to."""
+    """Returns the lost arrays and their referrers by id, and the ids that no module leads to."""
     with search.untimed():
         heap, pairs, targets = hot.references(edges.target_types())
     parents, children = np.frombuffer(pairs, np.int64).reshape(-1, 2).T
@@ -72,7 +75,7 @@ def _ancestors(
 
 
 def _unreachable(found: dict[int, Any], among: set[int]) -> set[int]:
-    """The collector's own test: an object is garbage if every reference to it is from garbage."""
+    """Returns the ids of the garbage: objects to which only other garbage refers."""
     inside = {key: [id(x) for x in gc.get_referents(found[key]) if id(x) in among] for key in among}
     references = Counter(child for children in inside.values() for child in children)
     found[0] = object()  # shows what our own references add to a count
@@ -83,6 +86,7 @@ def _unreachable(found: dict[int, Any], among: set[int]) -> set[int]:
 
 
 def look_up(is_lost: Callable[[Any], bool], search: HolderSearch) -> Found:
+    """Follows references backwards from the lost arrays, to a module or to a garbage cycle."""
     modules = {id(vars(m)): name for name, m in list(sys.modules.items()) if type(m) is ModuleType}
     found, open_ends = _ancestors(is_lost, search, set(modules))
     garbage = [found[key] for key in _unreachable(found, open_ends)]

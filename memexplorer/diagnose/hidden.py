@@ -6,7 +6,7 @@ from ..core import events as ev
 from ..core import spaces as sp
 from ..core.sizes import MIB, counted, format_size
 from ..core.spans import Finding, finding_at
-from .holders import Held, Holdings, any_index
+from .holders import Held, Holdings, any_index, bytes_of
 from .places import copying
 
 # What `release` calls each kind of holder that it can let go of.
@@ -23,7 +23,7 @@ PRICES = {
     "memo": "Memoized results are then made again, and differ if they were drawn or loaded.",
 }
 
-_HALF = 8 * MIB  # from this size, a view that shows as much as half is worth a copy
+_WORTH_A_COPY = 8 * MIB  # a smaller saving counts only if the view shows a quarter or less
 _TRACEBACK = "the last traceback ("
 _FINDINGS = {
     "output": (
@@ -33,7 +33,7 @@ _FINDINGS = {
     ),
     "traceback": (
         "held_by_traceback",
-        "{size} is held only by {who}. Dropping the traceback frees it, and `%debug` goes with it.",
+        "{size} is held only by {who}. Dropping the traceback frees it, but `%debug` needs it.",
     ),
     "garbage": ("garbage", "{size} from {where} is in {who}, waiting for the garbage collector."),
     "fft": (
@@ -48,14 +48,20 @@ _FINDINGS = {
 }
 
 
-def listing(paths: list[str], most: int = 3) -> str:
-    """Paths as code, with those that differ only in an index as one."""
+def _merged(paths: list[str], most: int) -> list[str]:
+    """Merges the traceback's locals, and above `most` paths those that differ only in an index."""
     paths = list(dict.fromkeys(paths))
     if len(paths) > most:
         paths = list(dict.fromkeys(map(any_index, paths)))
     if len(locals_ := [path for path in paths if path.startswith(_TRACEBACK)]) > 1:
         merged = ", ".join(path.removeprefix(_TRACEBACK)[:-1] for path in locals_[:most])
         paths = [*(path for path in paths if path not in locals_), f"{_TRACEBACK}{merged})"]
+    return paths
+
+
+def listing(paths: list[str], most: int = 3) -> str:
+    """Returns paths as a list for a sentence, such as "`a`, `b[…]`, `c` and 2 more"."""
+    paths = _merged(paths, most)
     spelt = [
         path if path.startswith(("the ", "an ", "another ")) else f"`{path}`" for path in paths
     ]
@@ -63,57 +69,71 @@ def listing(paths: list[str], most: int = 3) -> str:
 
 
 def free_command(kinds: set[str], space: int) -> str:
+    """Returns the `%gpumem` command that releases these kinds of holder, or "" if none does."""
     words = [word for kind, word in RELEASABLE.items() if kind in kinds]
-    return " ".join(["free", *words, *["cache"] * (space >= sp.CUDA)]) if words else ""
+    if not words:
+        return ""
+    return f"free {' '.join(words)}" + (" cache" if space >= sp.CUDA else "")
 
 
 def price_of(words: Iterable[str]) -> str:
-    """What is lost by `%gpumem free` with these words."""
+    """Returns the sentences that say what is lost by `%gpumem free` with these words."""
     return " ".join(PRICES[word] for word in words if word in PRICES)
 
 
 def only_hidden(row: Held) -> bool:
-    is_named = not row.holders or row.holders[0].kind == "variable"
-    return not is_named and row.kinds <= {*RELEASABLE, "fft_thread"}
+    """Whether only outputs, tracebacks, caches or garbage hold a block."""
+    return bool(row.holders) and row.kinds <= {*RELEASABLE, "fft_thread"}
 
 
 def findings(
     holdings: Holdings,
     cell: int | None = None,
-    matters: Callable[[str, list[Held]], bool] | None = None,
+    matters: Callable[[str, list[Held]], bool] = lambda *_: True,
 ) -> Iterator[Finding]:
+    """Yields a finding for each kind of hidden holder, and one for small views of large arrays."""
     if not holdings.complete:
         return  # a holder that the search did not reach would make "only" untrue
     large = [row for row in holdings.rows if row.size >= ev.LARGE]
-    groups: dict[str, list[Held]] = {kind: [] for kind in (*_FINDINGS, "view")}
+    groups: dict[str, list[Held]] = {kind: [] for kind in _FINDINGS}
     for row in filter(only_hidden, large):  # a block with two kinds of holder counts once
         if kind := next((kind for kind in _FINDINGS if kind in row.kinds), ""):
             groups[kind].append(row)
-    groups["view"] = [row for row in large if row.is_mostly_unseen and "variable" in row.kinds]
     for kind, rows in groups.items():
-        size = sum(row.size - row.visible * (kind == "view") for row in rows)
-        if size < MIB or (matters and not matters(kind, rows)):
-            continue
-        frame = holdings.frame(rows[0])
-        who = listing([holder.path for row in rows for holder in row.holders])
-        words = {"size": format_size(size), "who": who, "where": frame.where(cell)}
-        if kind != "view":
-            name, message = _FINDINGS[kind]
-            cure = free_command({k for row in rows for k in row.kinds}, rows[0].space)
-            price = price_of(cure.split())
-            message = message.format(**words) + (f" It can be freed. {price}" if price else "")
-            yield finding_at(name, size, frame, message, cure)
-        elif size >= _HALF or size >= 3 * sum(row.visible for row in rows):
-            seen = format_size(sum(row.visible for row in rows))
-            verb = (
-                "show {}, but as views they keep"
-                if "`, " in who
-                else "shows {}, but as a view it keeps"
-            )
-            whole = counted(len(rows), "whole array") if rows[1:] else "the whole array"
-            is_spread = len({holdings.frame(row)[:2] for row in rows}) > 1
-            message = (
-                f"{who} {verb.format(seen)} {whole}, {'the largest ' * is_spread}made on "
-                f"{words['where']}: {words['size']} more. A `.copy()` of the view frees that."
-            )
-            yield finding_at("held_by_view", size, frame, message, snippet=copying(rows))
+        if bytes_of(rows) >= MIB and matters(kind, rows):
+            yield _held_by(kind, holdings, rows, cell)
+    views = [row for row in large if row.is_mostly_unseen and "variable" in row.kinds]
+    seen = sum(row.visible for row in views)
+    is_worth_a_copy = bytes_of(views) - seen >= max(MIB, min(_WORTH_A_COPY, 3 * seen))
+    if is_worth_a_copy and matters("view", views):
+        yield _held_by_views(holdings, views, seen, cell)
+
+
+def _paths(rows: list[Held]) -> list[str]:
+    return [holder.path for row in rows for holder in row.holders]
+
+
+def _held_by(kind: str, holdings: Holdings, rows: list[Held], cell: int | None) -> Finding:
+    name, template = _FINDINGS[kind]
+    size, frame, who = bytes_of(rows), holdings.frame(rows[0]), listing(_paths(rows))
+    message = template.format(size=format_size(size), who=who, where=frame.where(cell))
+    cure = free_command({k for row in rows for k in row.kinds}, rows[0].space)
+    if price := price_of(cure.split()):
+        message += f" It can be freed. {price}"
+    return finding_at(name, size, frame, message, cure)
+
+
+def _held_by_views(holdings: Holdings, rows: list[Held], seen: int, cell: int | None) -> Finding:
+    size, frame, paths = bytes_of(rows) - seen, holdings.frame(rows[0]), _paths(rows)
+    if len(_merged(paths, 3)) > 1:
+        verb = f"show {format_size(seen)}, but as views they keep"
+    else:
+        verb = f"shows {format_size(seen)}, but as a view it keeps"
+    whole = counted(len(rows), "whole array") if rows[1:] else "the whole array"
+    has_many_lines = len({holdings.frame(row)[:2] for row in rows}) > 1
+    made = "the largest made" if has_many_lines else "made"
+    message = (
+        f"{listing(paths)} {verb} {whole}, {made} on {frame.where(cell)}: "
+        f"{format_size(size)} more. A `.copy()` of the view frees that."
+    )
+    return finding_at("held_by_view", size, frame, message, snippet=copying(rows))

@@ -40,7 +40,7 @@ _switching = threading.RLock()  # or two searches could leave the collector off
 
 @dataclass(slots=True)
 class Held:
-    """One row of a snapshot. `key` is the block's serial, where it has one."""
+    """A live block with its holders. `key` is the block's serial, where it has one."""
 
     key: int
     space: int
@@ -55,6 +55,7 @@ class Held:
     visible: int = 0  # the bytes that its holders can see
     note: str = ""
     role: str = ""  # for a tensor: parameter, or graph if it has an autograd graph
+    is_temporary: bool = False  # in a post-mortem: the failed span made it, and it is gone now
     spilled: int = 0  # the bytes of it that are in the host's memory
 
     @property
@@ -70,7 +71,7 @@ class Held:
 
 @dataclass
 class Holdings:
-    """Plain data: it refers to nothing of the user's."""
+    """The blocks that are live at one moment. It refers to none of the user's objects."""
 
     record: Record
     time: int
@@ -89,7 +90,7 @@ def bytes_of(rows: Iterable[Held]) -> int:
 
 
 def any_index(path: str) -> str:
-    """`results[…]` for `results[3]`."""
+    """Returns a path with its indices left out: `results[…]` for `results[3]`."""
     start, _, index = path.rpartition("[")
     if index[:-1].isdigit() and index[-1] == "]" and start != "Out":
         return _any_index(f"{start}[0]")  # a long list's items share one entry in the cache
@@ -102,6 +103,7 @@ def _any_index(path: str) -> str:
 
 
 def rows_of(blocks: ev.Rows) -> dict[int, Held]:
+    """Returns a row without holders for each block, by serial."""
     columns = (
         blocks[name].tolist()
         for name in ("serial", "space", "size", "stack", "time", "address", "stream")
@@ -113,7 +115,7 @@ def rows_of(blocks: ev.Rows) -> dict[int, Held]:
 
 
 def named_rows(blocks: ev.Rows, *spans: Span | None) -> dict[int, Held]:
-    """Blocks of the past, under the top-level names that they had when these spans ended."""
+    """Returns rows for blocks, with the top-level names that they had when these spans ended."""
     rows = rows_of(blocks)
     for names in (span.names for span in spans if span):
         for name, array in names.items():
@@ -125,13 +127,15 @@ def named_rows(blocks: ev.Rows, *spans: Span | None) -> dict[int, Held]:
 
 
 def remember(record: Record, ranked: list[Held]) -> None:
-    """Keep the deeper names of the largest blocks, for when they are gone."""
+    """Stores paths such as `model.w` for the largest blocks, to name them once they are freed."""
     names = record.spans[-1].names if record.spans else Names()
     for row in itertools.islice((row for row in ranked if row.holders), MOST_REMEMBERED):
         deep = [h for h in row.holders[:8] if getattr(names.get(h.path), "serial", 0) != row.key]
-        if deep and row.key > 0 and row.size >= ev.LARGE:
+        is_large_block = row.key > 0 and row.size >= ev.LARGE
+        if deep and is_large_block:
             path, kind, root = old.holders[0] if (old := record.deep.get(row.key)) else ("",) * 3
-            if kind == "variable" != deep[0].kind and path != root:
+            was_inside_variable = kind == "variable" and path != root
+            if was_inside_variable and deep[0].kind != "variable":
                 continue  # such as `model.w`, which says more than the `Out[3]` that is left
             time = old.time if old and path == deep[0].path else record.latest
             record.deep[row.key] = Deep(time, tuple(deep[:3]), row.shape, row.dtype, row.visible)
@@ -140,7 +144,7 @@ def remember(record: Record, ranked: list[Held]) -> None:
 
 
 def with_deep_names(record: Record, rows: dict[int, Held]) -> list[Held]:
-    """Blocks of the past that had no top-level name take the deeper ones that were seen."""
+    """Gives each row without holders those that `remember` has stored, and returns the rows."""
     for serial in rows.keys() & record.deep.keys():
         if not (row := rows[serial]).holders:
             _, holders, row.shape, row.dtype, row.visible = record.deep[serial]
@@ -149,6 +153,7 @@ def with_deep_names(record: Record, rows: dict[int, Held]) -> list[Held]:
 
 
 def serial_of(thing: Any) -> int:
+    """Returns the serial of the block behind an array, a tensor or a memory pointer."""
     if type(thing) is np.ndarray or arrays.array_base(type(thing)):
         return arrays.serial_of(thing)
     if (looks := _looks(thing)) is None:
@@ -157,14 +162,15 @@ def serial_of(thing: Any) -> int:
 
 
 def _looks(thing: Any) -> list[Look] | None:
-    """None unless it is an array of a library beside CuPy."""
+    """Describes an array of a library other than NumPy and CuPy. Returns None for anything else."""
     if arrays.array_base(kind := type(thing)):
         return None
     return next((s.look(thing) for s in guests() if issubclass(kind, s.array_types())), None)
 
 
 def _search_the_heap(session: Session, search: HolderSearch, lost: set[int]) -> None:
-    """Other threads' FFT plans come first, or they would pass for globals of CuPy's."""
+    """Adds the holders of blocks that no root leads to: FFT plans, garbage and library modules."""
+    # Other threads' FFT plans come first, or they would pass for globals of CuPy's.
     if "cupy.cuda.cufft" in sys.modules:
         own = set(map(id, fft.own_caches(session)))
         areas = fft.work_areas([c for c in arrays.instances(fft.cache_type()) if id(c) not in own])
@@ -173,12 +179,10 @@ def _search_the_heap(session: Session, search: HolderSearch, lost: set[int]) -> 
         lost -= set(map(serial_of, areas))
     garbage, example, modules, between = heap.look_up(lambda x: serial_of(x) in lost, search)
     cycle = "an unreachable cycle"
-    if example:
-        cycle += (
-            " (left by an earlier error)"
-            if example == "ExecutionResult"
-            else f" (through a {example})"
-        )
+    if example == "ExecutionResult":
+        cycle += " (left by an earlier error)"
+    elif example:
+        cycle += f" (through a {example})"
     search.explore((Holder(cycle, "garbage"), array) for array in garbage)
     others = [name for name in modules if sys.modules[name] is not sys.modules["__main__"]]
     search.explore((root for name in others for root in roots.globals_of(name)), between)
@@ -191,9 +195,10 @@ def look(
     *,
     afresh: bool = True,
 ) -> Holdings:
-    """Every live block with its holders. `memos` receives the caching functions that hold some.
+    """Returns every live block with its holders.
 
-    Unless `afresh`, a block for which the heap was searched before keeps the answer that it got.
+    `memos` receives the caching functions that hold some. Unless `afresh` is set, a block for which
+    the heap was searched before keeps the answer that it got.
     """
     with collector_off():
         return _look(session, seconds, memos, afresh)
@@ -201,7 +206,7 @@ def look(
 
 @contextmanager
 def collector_off() -> Iterator[None]:
-    """Our allocations would start the collector, which is slow and takes the garbage we seek."""
+    """Pauses the garbage collector, which is slow and would take the garbage that we look for."""
     was_on = False
     try:
         with _switching:
@@ -219,71 +224,94 @@ def _look(session: Session, seconds: float, memos: list[Any] | None, afresh: boo
         search = HolderSearch(seconds, [session.shell.namespace(), session.shell.hidden()])
     search.explore([*roots.variables(session), *roots.hidden(session)])
     serials = {key: serial_of(thing) for key, thing in search.found.items()}
-    with session.books():
-        blocks = record.blocks.live()
-    blocks = blocks[~np.isin(blocks["serial"], list(serials.values()))]
-    lost = dict(blocks[["serial", "size"]].tolist())
+    lost = _sizes_of_other_blocks(session, list(serials.values()))
     known = {} if afresh else {s: row for s, row in session.heap_answers.items() if s in lost}
-    searches = search.complete and sum(lost[s] for s in lost.keys() - known.keys()) >= MIB
-    if searches:
+    searches_heap = search.complete and sum(lost[s] for s in lost.keys() - known.keys()) >= MIB
+    if searches_heap:
         _search_the_heap(session, search, set(lost))
         serials |= {key: serial_of(x) for key, x in search.found.items() if key not in serials}
     with session.books():
         levels, rows = session.levels(), rows_of(record.blocks.live())
-        if not searches:
+        if not searches_heap:
             rows |= {serial: row for serial, row in known.items() if serial in rows}
-        for space, address, size, stack in (b for s in guests() for b in s.blocks()):
-            key, stack = tensor_key(address), stack or record.stacks.cause(NO_LINE)
-            rows[key] = Held(key, space, size, stack, None, address)
-        on_devices = sorted(
-            (row for row in rows.values() if row.space >= sp.CUDA), key=lambda row: row.address
-        )
-        for key, holders in search.holders().items():
-            thing = search.found[key]
-            if type(thing) is not np.ndarray and (looks := _looks(thing)) is not None:
-                for each in looks:
-                    _add_guest(_block_at(on_devices, each.address), each, holders)
-            elif (
-                row := rows.get(serials[key])
-                or _borrowed(on_devices, thing)
-                or _unrecorded(thing, serials[key], rows)
-            ):
-                add_holders(row, thing, holders)
-        if searches and search.complete:
+        rows |= {row.key: row for row in _guest_rows(record)}
+        _attach_holders(rows, search, serials)
+        if searches_heap and search.complete:
             session.heap_answers = {serial: rows[serial] for serial in lost if serial in rows}
         if memos is not None:
             memos += search.memos
-        ranked = sorted(rows.values(), key=lambda row: -row.size)
-        remember(record, ranked)
-        for row in ranked if switch.spilled_bytes() else ():
-            if sp.is_gpu(row.space):
-                row.spilled = switch.on_host(sp.device_of(row.space), row.address, row.size)
-        ranked += _rest(record, ranked, levels)
-        for source in guests() if search.complete else ():
-            for row in (row for row in ranked if source.owns(row.space) and not row.holders):
-                row.note = row.note or source.guess(row.size, is_block=bool(row.key))
+        ranked = _finished_rows(record, rows, levels, is_complete=search.complete)
+        chunks = cached_chunks(session)
         return Holdings(
-            record,
-            record.latest,
-            ranked,
-            levels,
-            search.complete,
-            session.account.cupy.chunks() if session.account.cupy else {},
-            search.bounded,
+            record, record.latest, ranked, levels, search.complete, chunks, search.bounded
         )
 
 
+def cached_chunks(session: Session) -> dict[int, list[Chunk]]:
+    return session.account.cupy.chunks() if session.account.cupy else {}
+
+
+def _sizes_of_other_blocks(session: Session, serials: list[int]) -> dict[int, int]:
+    with session.books() as record:
+        blocks = record.blocks.live()
+    return dict(blocks[~np.isin(blocks["serial"], serials)][["serial", "size"]].tolist())
+
+
+def _guest_rows(record: Record) -> Iterator[Held]:
+    """Yields the live blocks that other libraries, such as PyTorch, list themselves."""
+    for source in guests():
+        for space, address, size, stack in source.blocks():
+            stack = stack or record.stacks.cause(NO_LINE)
+            yield Held(tensor_key(address), space, size, stack, None, address)
+
+
+def _attach_holders(rows: dict[int, Held], search: HolderSearch, serials: dict[int, int]) -> None:
+    """Adds each found array's holders to its block's row. `serials` is keyed by the arrays' ids."""
+    on_devices = sorted(
+        (row for row in rows.values() if row.space >= sp.CUDA), key=lambda row: row.address
+    )
+    for key, holders in search.holders().items():
+        thing, serial = search.found[key], serials[key]
+        if type(thing) is not np.ndarray and (looks := _looks(thing)) is not None:
+            for each in looks:
+                _add_guest(_block_at(on_devices, each.address), each, holders)
+            continue
+        row = rows.get(serial) or _borrowed(on_devices, thing) or _unrecorded(thing, serial, rows)
+        if row:
+            add_holders(row, thing, holders)
+
+
+def _finished_rows(
+    record: Record, rows: dict[int, Held], levels: dict[int, Level], *, is_complete: bool
+) -> list[Held]:
+    """Ranks the rows, remembers their names, and adds what is spilled, unlisted or guessed."""
+    ranked = sorted(rows.values(), key=lambda row: -row.size)
+    remember(record, ranked)
+    if switch.spilled_bytes():
+        for row in ranked:
+            if sp.is_gpu(row.space):
+                row.spilled = switch.on_host(sp.device_of(row.space), row.address, row.size)
+    ranked += _rest(record, ranked, levels)
+    if is_complete:
+        for source, row in itertools.product(guests(), ranked):
+            if source.owns(row.space) and not row.holders:
+                row.note = row.note or source.guess(row.size, is_block=bool(row.key))
+    return ranked
+
+
 def tensor_key(address: int) -> int:
+    """Returns a row's key for another library's block. It is negative, unlike any serial."""
     return -address
 
 
 def _block_at(rows: list[Held], address: int) -> Held | None:
-    """`rows` are in order of address. Memory shared through DLPack counts once, for its owner."""
+    """Returns the row whose block contains an address. `rows` must be in order of address."""
     row = rows[at - 1] if (at := bisect_right(rows, address, key=lambda row: row.address)) else None
     return row if row and address < row.address + row.size else None
 
 
 def _borrowed(rows: list[Held], thing: Any) -> Held | None:
+    """Returns the row of another library's block that a CuPy array uses, as through DLPack."""
     if issubclass(type(thing), arrays.cupy_array_type()) and (
         row := _block_at(rows, arrays.owner(thing).ptr)
     ):
@@ -294,7 +322,7 @@ def _borrowed(rows: list[Held], thing: Any) -> Held | None:
 
 
 def _add_guest(row: Held | None, look: Look, holders: list[Holder]) -> None:
-    """What holds it directly comes before the graphs that have saved it."""
+    """Adds the holders of another library's array, with direct ones before autograd graphs."""
 
     def rank(holder: Holder) -> tuple[bool, bool, int]:
         return holder.kind != "variable", holder.path.endswith(GRAPH), len(holder.path)
@@ -303,14 +331,13 @@ def _add_guest(row: Held | None, look: Look, holders: list[Holder]) -> None:
         spelt = (h._replace(path=_MODULE_PART.sub(r".\1", h.path)) for h in holders)
         row.holders = sorted(dict.fromkeys([*row.holders, *spelt]), key=rank)[:16]
         row.shape, row.dtype = row.shape or look.shape, row.dtype or look.dtype
-        row.visible, row.role = (
-            row.size,
-            look.role if look.role == "parameter" else row.role or look.role,
-        )
+        row.visible = row.size
+        if look.role == "parameter" or not row.role:
+            row.role = look.role
 
 
 def _unrecorded(thing: Any, serial: int, rows: dict[int, Held]) -> Held | None:
-    """A row for a small host array, or for a device array on another library's memory."""
+    """Returns a row for a small host array, or for a device array on another library's memory."""
     if not arrays.array_base(type(thing)):
         return None
     owner = arrays.owner(thing)
@@ -327,6 +354,7 @@ def _unrecorded(thing: Any, serial: int, rows: dict[int, Held]) -> Held | None:
 
 
 def add_holders(row: Held, thing: Any, holders: list[Holder]) -> None:
+    """Adds an array's holders to its block's row, with its shape and the bytes that it shows."""
     if sp.is_guest(row.space) and (looks := _looks(thing)):
         _add_guest(row, looks[0], holders)
         return
@@ -349,7 +377,7 @@ def add_holders(row: Held, thing: Any, holders: list[Holder]) -> None:
 
 
 def _rest(record: Record, rows: list[Held], levels: dict[int, Level]) -> list[Held]:
-    """The live bytes that have no row of their own, so that each space adds up."""
+    """Returns a row per space for the live bytes that have none yet, so that the rows add up."""
     missing = {space: level.live for space, level in levels.items()}
     for row in rows:
         missing[row.space] = missing.get(row.space, 0) - row.size

@@ -14,14 +14,14 @@ Columns = Callable[[ev.Ints], ev.Ints]  # gives the column of the chart for each
 
 
 class Moments(NamedTuple):
-    """`passing` has the blocks among those that came and went too soon for the record's table."""
+    """Live bytes at some times. `passing` has the short-lived blocks that were live at one."""
 
     time: ev.Ints
     live: ev.Ints
     passing: ev.Rows
 
     def then(self, later: "Moments", columns: Columns | None = None) -> "Moments":
-        """With a stretch that begins where this one ends. With `columns`, it is thinned."""
+        """Appends moments that begin where these end. With `columns`, it thins the result."""
         time, live = (np.concatenate([a, b[1:]]) for a, b in zip(self[:2], later[:2], strict=True))
         passing = np.concatenate([self.passing, later.passing])
         passing = passing[np.unique(passing["serial"], return_index=True)[1]]
@@ -31,12 +31,13 @@ class Moments(NamedTuple):
 
 
 def between(record: Record, space: int, start: int, end: int, columns: Columns) -> Moments:
+    """Returns the moments to draw between two times: at most two for each column, and the first."""
     time, live = _thinned(*_distinct(*queries.levels(record, space, start, end)), columns)
     return Moments(time, live, _passing(record, space, time))
 
 
 def blocks_at(record: Record, space: int, moments: Moments) -> ev.Rows:
-    """The blocks that are live at any of the moments, by serial."""
+    """Returns the blocks that are live at any of the moments, in order of serial."""
     rows = record.blocks.rows
     rows = rows[(rows["space"] == space) & (rows["freed"] > moments.time[0])]
     rows = np.concatenate([rows[covers(rows, moments.time)], moments.passing])
@@ -45,13 +46,13 @@ def blocks_at(record: Record, space: int, moments: Moments) -> ev.Rows:
 
 
 def covers(rows: ev.Rows, time: ev.Ints) -> ev.Ints:
-    """Which blocks are live at any of these times."""
+    """Returns the indices of the blocks that are live at any of these times."""
     first, end = (np.searchsorted(time, rows[name]) for name in ("time", "freed"))
     return np.flatnonzero(first < end)
 
 
 def _distinct(time: ev.Ints, live: ev.Ints) -> tuple[ev.Ints, ev.Ints]:
-    """Of events with one time, the last counts. A peak among them goes a nanosecond earlier."""
+    """Keeps the last level of each time. A higher one at that time moves a nanosecond earlier."""
     if len(starts := np.flatnonzero(np.diff(time, prepend=-1))) == len(time):
         return time, live
     high, last = np.maximum.reduceat(live, starts), live[np.append(starts[1:], len(time)) - 1]
@@ -61,7 +62,7 @@ def _distinct(time: ev.Ints, live: ev.Ints) -> tuple[ev.Ints, ev.Ints]:
 
 
 def _thinned(time: ev.Ints, live: ev.Ints, columns: Columns) -> tuple[ev.Ints, ev.Ints]:
-    """The first moment, and in each column the highest and the last."""
+    """Keeps the first moment, and in each column the highest and the last."""
     column = columns(time)
     starts = np.flatnonzero(np.diff(column, prepend=column[0] - 1))
     counts = np.diff(starts, append=len(time))
@@ -72,6 +73,7 @@ def _thinned(time: ev.Ints, live: ev.Ints, columns: Columns) -> tuple[ev.Ints, e
 
 
 def _passing(record: Record, space: int, time: ev.Ints) -> ev.Rows:
+    """Returns the blocks, live at one of the times, that were too short-lived for the table."""
     chunks = [c for c in record.history.chunks if c[1] > time[0] and c[0] <= time[-1]]
     firsts, lasts = np.searchsorted(time, np.array([c[:2] for c in chunks], int).reshape(-1, 2)).T
     events = joined([chunks[i][2] for i in np.flatnonzero(firsts < lasts)])

@@ -26,7 +26,8 @@ from .holders import (
 from .roots import ERROR
 from .search import Holder, HolderSearch
 
-_SECONDS, _FEW_VARIABLES = 0.008, 500
+_SECONDS = 0.008  # for the search after each cell
+_FEW_VARIABLES = 500  # in a larger namespace, only the names that the cell mentions are searched
 _READ_BY_NAME = ("variable", "output", "traceback", "garbage")  # a library reads the others
 
 
@@ -58,7 +59,7 @@ def after(session: Session, span: Span, variables: dict[str, Any]) -> None:
 
 
 def _left_unnamed(record: Record, span: Span) -> ev.Rows:
-    """The largest live blocks that the span made, or took a name from, and gave no name."""
+    """Returns the largest live blocks that the span made or unbound, and left without a name."""
     previous = record.spans[-2].names if len(record.spans) > 1 else span.names
     if span.names is previous and record.next_serial == span.first_serial:
         return record.blocks.find([])
@@ -75,19 +76,22 @@ def _left_unnamed(record: Record, span: Span) -> ev.Rows:
 
 
 class Period(NamedTuple):
+    """A stretch of time in which a block had one name."""
+
     name: str
     since: int
     until: int
 
 
 class Labels:
-    """Follows the top-level names from span to span."""
+    """Keeps track of which names each block had, and when."""
 
     def __init__(self, record: Record) -> None:
         self._record, self._names, self._time = record, Names(), 0
         self.periods: dict[int, list[Period]] = defaultdict(list)  # by serial
 
     def follow(self) -> None:
+        """Takes in the spans that have ended since the last call."""
         for span in self._record.spans:
             if (time := span.end or 0) <= self._time:
                 continue
@@ -106,13 +110,15 @@ class Labels:
         return [*self.periods, *self._record.deep]
 
     def of(self, serial: int) -> list[Period]:
-        """One name for each time, from before its birth to after its death."""
+        """Returns a block's names in order, with exactly one for any time, or none at all."""
         deep, found = self._record.deep.get(serial), list[Period]()
         periods = self.periods.get(serial, [])
         if deep and deep.holders[0][0] in (period.name for period in periods):
             deep = None  # it was seen in the middle of the cell that made it
-        if deep and (not periods or (deep.time < periods[0].since and deep.holders[0][2])):
-            return [Period(deep.holders[0][0], 0, ALIVE)]
+        if deep:
+            path, _, root = deep.holders[0]
+            if not periods or (root and deep.time < periods[0].since):
+                return [Period(path, 0, ALIVE)]
         for name, _, until in periods:
             if until > (since := found[-1].until if found else 0):
                 found.append(Period(name, since, until))
@@ -122,10 +128,14 @@ class Labels:
         return found
 
     def readers(self, serial: int) -> list[tuple[str, int]] | None:
-        """The variables through which code could read a block, each up to a time; or None."""
+        """Returns each variable through which code could read a block, and until when.
+
+        Returns None if a library may read it without any variable.
+        """
         found = [(period.name, period.until) for period in self.periods.get(serial, ())]
-        deep = self._record.deep.get(serial)
-        for _, kind, root in deep.holders if deep else ():
+        if (deep := self._record.deep.get(serial)) is None:
+            return found
+        for _, kind, root in deep.holders:
             if kind not in _READ_BY_NAME:
                 return None
             found += [(name, ALIVE) for name in (("Out", "_") if kind == "output" else (root,))]

@@ -1,6 +1,7 @@
 """Why a request failed: what it hit, and what was live."""
 
 from dataclasses import dataclass, replace
+from typing import Literal
 
 from ..core import spaces as sp
 from ..core.observations import Failure
@@ -8,24 +9,29 @@ from ..core.sizes import MIB, format_size
 from ..core.spans import Span
 from ..core.stacks import Frame
 from . import segments
-from .holders import Held, Holdings, rows_of
+from .holders import Held, Holdings, bytes_of, rows_of
 from .search import Holder
 
 _SLACK = 64 * MIB  # allocators round a request up before they ask the driver
+# What a request can run into. "a cap" is an allocator's own limit, whose size we do not know.
+Ceiling = Literal["the limit", "the card", "host memory", "a cap"]
 
 
 @dataclass
 class PostMortem:
+    """The facts about a span's last failed allocation."""
+
     span: Span
     failure: Failure
     holdings: Holdings  # the blocks live at the failure, with the holders that they had afterwards
     now: Holdings  # the blocks live after the span
-    hit: str  # "the limit", "the card", "host memory", or "a cap" of unknown size
+    hit: Ceiling
     capacity: int
     short: int  # the bytes that were missing
 
     @property
     def was_swallowed(self) -> bool:
+        """Whether the error was caught or ignored, so that the span went on."""
         words = ("Memory", "Runtime", "CuFFT")
         return not (
             self.failure.has_escaped or any(word in (self.span.error or "") for word in words)
@@ -36,7 +42,11 @@ class PostMortem:
         return self.now.record.stacks[self.failure.stack].owner
 
     def summary(self, *, is_whole: bool = False) -> str:
-        """Unless the request was its call's whole need, what it lacked would only mislead."""
+        """Says what was asked for, what it hit, and what took the room.
+
+        The shortfall is given only if `is_whole`, which means that the call needed nothing more
+        after this request. Otherwise it would mislead.
+        """
         return f"{self._what_happened(is_whole=is_whole)} {self.failure.hint}".rstrip()
 
     def _what_happened(self, *, is_whole: bool) -> str:
@@ -54,14 +64,20 @@ class PostMortem:
             )
         if failure.size > self.capacity:
             return f"{asked}: by itself more than {self.hit}, {format_size(self.capacity)}."
+        ceiling = f"{self.hit} of {format_size(self.capacity)}"
+        if self.hit == "the limit" and failure.space >= sp.CUDA:
+            ceiling += ", not the card"
+        short = f" It was {format_size(self.short)} short." if is_whole else ""
+        return f"{asked} and hit {ceiling}: {self._what_took_the_room()}.{short}"
+
+    def _what_took_the_room(self) -> str:
+        failure, level = self.failure, self.failure.level
         stuck = sum(chunk.size for chunk in failure.chunks if not chunk.whole)
-        parts = [f"{format_size(level.live)} live"]
+        parts = []
         if stuck >= MIB:
-            rows = self.pinning()
-            parts.append(
-                f"{format_size(stuck)} stuck"
-                + (f" behind {segments.pins(self.holdings, rows, self.span.cell)}" if rows else "")
-            )
+            parts.append(f"{format_size(stuck)} stuck")
+            if rows := self.pinning():
+                parts[-1] += f" behind {segments.pins(self.holdings, rows, self.span.cell)}"
         if self.hit == "the card" or failure.is_shared:
             others = [(size, f"held by {sp.library_of(s).name}") for s, size in level.beside]
             others.append((level.cached - stuck, "cached in other pools"))
@@ -69,29 +85,27 @@ class PostMortem:
                 others.append((level.outside or 0, "outside the pool"))
                 others.append((level.others or 0, "in other processes"))
             parts += [f"{format_size(size)} {where}" for size, where in others if size >= MIB]
-        parts = parts[1:] if parts[1:] and not level.live else parts
-        not_card = ", not the card" * (self.hit == "the limit" and failure.space >= sp.CUDA)
-        short = f" It was {format_size(self.short)} short." if is_whole else ""
-        return (
-            f"{asked} and hit {self.hit} of {format_size(self.capacity)}{not_card}: "
-            f"{', '.join(parts)}{self._in_traceback()}.{short}"
-        )
+        if level.live or not parts:
+            parts.insert(0, f"{format_size(level.live)} live")
+        in_traceback = bytes_of(row for row in self.holdings.rows if row.kinds == {"earlier"})
+        if in_traceback >= MIB:
+            parts.append(f"with {format_size(in_traceback)} held by the error before this one")
+        return ", ".join(parts)
 
     @property
     def spaces(self) -> tuple[int, ...]:
-        """Those in which a free makes room."""
-        is_common = self.hit == "the card" or self.failure.is_shared
-        return self.failure.space, *self.failure.fellows * is_common
-
-    def _in_traceback(self) -> str:
-        size = sum(row.size for row in self.holdings.rows if row.kinds == {"earlier"})
-        return f", with {format_size(size)} held by the error before this one" * (size >= MIB)
+        """The spaces in which freeing a block would make room for the request."""
+        if self.hit == "the card" or self.failure.is_shared:
+            return self.failure.space, *self.failure.fellows
+        return (self.failure.space,)
 
     def pinning(self) -> list[Held]:
+        """Returns the live blocks of the segment with the most stuck bytes."""
         found = segments.segments(self.holdings.rows, self.failure.chunks, self.failure.space)
         return max(found, key=lambda segment: segment.stuck).live if found else []
 
     def swallowed(self) -> str:
+        """Returns the message for a failure whose error was caught or ignored."""
         message = f"An allocation failed, and the error did not leave the cell. {self.summary()}"
         if "sort" in self.frame.expression:
             message += " Before CuPy 14.1, a sort can go on after that and return wrong values."
@@ -106,18 +120,20 @@ class PostMortem:
         )
 
 
-def _what_it_hit(failure: Failure) -> tuple[str, int, int]:
-    """Its name, its size and the bytes that were missing."""
+def _what_it_hit(failure: Failure) -> tuple[Ceiling, int, int]:
+    """Returns what the request ran into, the size of that, and the bytes that were missing."""
     level, size = failure.level, failure.size
     if size and level.limit and (short := failure.pool_bytes + size - level.limit) > 0:
         return "the limit", level.limit, short
-    if size and failure.space >= sp.CUDA and (level.free or 0) > size + _SLACK:
+    card_had_room = failure.space >= sp.CUDA and (level.free or 0) > size + _SLACK
+    if size and card_had_room:
         return "a cap", level.live, size
-    hit = "the card" if failure.space >= sp.CUDA else "host memory"
+    hit: Ceiling = "the card" if failure.space >= sp.CUDA else "host memory"
     return hit, level.total or 0, max(size - (level.free or 0), 1)
 
 
 def examine(now: Holdings, span: Span) -> PostMortem:
+    """Returns the post-mortem of a span's last failure, given what is live after the span."""
     failure = span.failures[-1]
     then = Holdings(now.record, failure.time, [], {failure.space: failure.level}, now.complete)
     case = PostMortem(span, failure, then, now, *_what_it_hit(failure))
@@ -130,6 +146,7 @@ def examine(now: Holdings, span: Span) -> PostMortem:
             holder = Holder(f"the earlier traceback ({failure.in_traceback[row.key]})", "earlier")
             rows[index] = replace(row, holders=[holder], note="")
         elif row.key not in later:
-            row.note = "a temporary" if row.key >= span.first_serial else "freed since"
+            row.is_temporary = row.key >= span.first_serial
+            row.note = "a temporary" if row.is_temporary else "freed since"
     then.rows = sorted(rows, key=lambda row: -row.size)
     return case

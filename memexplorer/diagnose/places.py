@@ -1,4 +1,4 @@
-"""Code that replaces an array where a holder's path leads. It runs none of the user's code."""
+"""Writes code that copies or deletes the array at a holder's path, and runs no user's code."""
 
 import ast
 import re
@@ -20,7 +20,7 @@ _MOST_LINES = 6
 
 
 def _follow(tree: ast.expr) -> Any:
-    """What a path leads to, if each step on the way can be assigned. Else it raises LookupError."""
+    """Returns the value at a path. Raises LookupError unless each step can be assigned to."""
     match tree:
         case ast.Name(name) if session := sessions.current():
             return session.shell.namespace()[name]
@@ -32,6 +32,7 @@ def _follow(tree: ast.expr) -> Any:
 
 
 def _is_plain(owner: Any) -> bool:
+    """Whether an object's attributes can be read and set without running code of its class."""
     bases = edges.of_type(type(owner), "__mro__")[:-1]
     members = {name for base in bases for name in edges.of_type(base, "__dict__")}
     is_hooked = not members.isdisjoint(("__setattr__", "__getattribute__"))
@@ -39,7 +40,7 @@ def _is_plain(owner: Any) -> bool:
 
 
 def value_at(path: str) -> Any:
-    """None unless the path is code that can be assigned to."""
+    """Returns the value at a path such as `model.w[0]`, or None if it cannot be assigned to."""
     with suppress(LookupError, SyntaxError, TypeError, ValueError):
         return _follow(ast.parse(path, mode="eval").body)
     return None
@@ -60,7 +61,7 @@ def is_unshared(path: str) -> bool:
 
 
 def sole_path(row: Held) -> str:
-    """The one place that holds a block, if an array stands there that can be replaced."""
+    """Returns the path of a block's only holder if a copy can be assigned there, or else ""."""
     if len(row.holders) != 1 or row.kinds != {"variable"}:
         return ""
     path = row.holders[0].path
@@ -69,7 +70,7 @@ def sole_path(row: Held) -> str:
 
 
 def _copy(paths: list[str]) -> str:
-    """The call that copies some views, with their axes in the same order in memory."""
+    """Returns the call that copies some views and keeps the order of their axes in memory."""
     for view in map(value_at, paths):
         steps = [abs(step) for step, n in zip(view.strides, view.shape, strict=True) if n > 1]
         if steps != sorted(steps, reverse=True):
@@ -78,12 +79,13 @@ def _copy(paths: list[str]) -> str:
 
 
 def copying(rows: list[Held]) -> str:
-    """Code that puts a copy in place of each view; nothing if one of them cannot be reached."""
+    """Returns code that replaces each view by a copy, or "" if one cannot be replaced."""
     groups: dict[str, list[str]] = {}
     for path in map(sole_path, rows):
         if not path:
             return ""
-        groups.setdefault(path.rpartition("[")[0] * path.endswith("]"), []).append(path)
+        container = path.rpartition("[")[0] if path.endswith("]") else ""
+        groups.setdefault(container, []).append(path)
     lines = []
     for container, paths in groups.items():
         items = value_at(container)
@@ -99,7 +101,7 @@ def copying(rows: list[Held]) -> str:
 
 
 def deleting(row: Held, rows: list[Held]) -> tuple[str, list[Held]]:
-    """Code that takes a block, or its whole list, from its variables; and the rows that then go."""
+    """Returns a `del` that frees a block, or the list that it is in, and the rows that it frees."""
     targets: dict[str, bool] = {}  # each with whether a cycle may keep it all the same
     for path, _, root in (holder for holder in row.holders if holder.kind == "variable"):
         whole = re.sub(r"(\[\d+\])+$", "", path)
@@ -110,15 +112,15 @@ def deleting(row: Held, rows: list[Held]) -> tuple[str, list[Held]]:
     targets = {t: cycle for t, cycle in targets.items() if not _is_inside(t, targets)}
 
     def goes(holder: Holder) -> bool:
-        return (
-            bool(start.match(holder.path))
-            if holder.kind == "variable"
-            else holder.kind in row.kinds
-        )
+        if holder.kind == "variable":
+            return bool(start.match(holder.path))
+        return holder.kind in row.kinds
 
     freed = [r for r in rows if "variable" in r.kinds and all(map(goes, r.holders))]
-    collecting = "\nimport gc; gc.collect()" * any(targets.values())
-    return f"del {', '.join(targets)}{collecting}" * bool(targets), freed
+    code = f"del {', '.join(targets)}" if targets else ""
+    if any(targets.values()):
+        code += "\nimport gc; gc.collect()"
+    return code, freed
 
 
 def _is_inside(path: str, others: Iterable[str]) -> bool:

@@ -17,7 +17,7 @@ Roots = Iterator[tuple[Holder, Any]]
 
 
 def _running_scopes() -> dict[int, tuple[str, dict[str, Any]]]:
-    """The variables of the user's running functions, with the words that place them."""
+    """Returns the variables of the user's running code, each scope with a suffix for its paths."""
     scopes, tops = {}, sys._current_frames()
     # This function's own frame in a variable of its own would be a cycle that holds every scope.
     tops[threading.get_ident()] = sys._getframe(1)
@@ -36,6 +36,7 @@ def _running_scopes() -> dict[int, tuple[str, dict[str, Any]]]:
 
 
 def variables(session: Session) -> Roots:
+    """Yields the user's variables: in the notebook, in running functions and in their modules."""
     ipythons, namespace = session.shell.hidden(), session.shell.namespace()
     scopes = _running_scopes() | {id(namespace): ("", namespace)}
     for suffix, scope in scopes.values():
@@ -44,7 +45,8 @@ def variables(session: Session) -> Roots:
                 yield Holder(f"{name}{suffix}", "variable", name), value
     for name, module in list(sys.modules.items()):
         file = vars(module).get("__file__") if type(module) is ModuleType else None
-        if type(file) is str and not is_library(file) and id(vars(module)) not in scopes:
+        is_users = type(file) is str and not is_library(file)
+        if is_users and id(vars(module)) not in scopes:
             yield from globals_of(name)
 
 
@@ -55,6 +57,7 @@ def globals_of(module: str) -> Roots:
 
 
 def hidden(session: Session) -> Roots:
+    """Yields what holds arrays without a variable: outputs, the last error and FFT plans."""
     for name, value in session.shell.outputs().items():
         yield Holder(name, "output", name), value
     for error in session.shell.last_error():

@@ -18,7 +18,10 @@ _MAX_ROOTS_PER_KIND = 8
 
 
 class Holder(NamedTuple):
-    """`kind` is variable, output, traceback, memo, fft, fft_thread, module or garbage."""
+    """A path to a block, such as `model.w`, and the variable that it starts from.
+
+    `kind` is variable, output, traceback, memo, fft, fft_thread, module or garbage.
+    """
 
     path: str
     kind: str
@@ -26,6 +29,8 @@ class Holder(NamedTuple):
 
 
 class HolderSearch:
+    """A breadth-first search for arrays, with a deadline. It never enters the `barriers`."""
+
     def __init__(self, seconds: float, barriers: Iterable[Any]) -> None:
         self.deadline, self.complete = time.monotonic() + seconds, True
         modules = [m for m in list(sys.modules.values()) if type(m) is ModuleType]
@@ -42,7 +47,7 @@ class HolderSearch:
         self.bounded: set[str] = set()
 
     def allow(self, seconds: float) -> None:
-        """Go on for so long from now."""
+        """Sets the deadline to so many seconds from now."""
         self.deadline, self.complete = time.monotonic() + seconds, True
 
     def out_of_time(self) -> bool:
@@ -51,12 +56,13 @@ class HolderSearch:
 
     @contextmanager
     def untimed(self) -> Iterator[None]:
-        """For a step that cannot stop halfway, so that what it found is not thrown away."""
+        """Stops the clock during a step that cannot stop halfway, so that its result gets used."""
         start = time.monotonic()
         yield
         self.deadline += time.monotonic() - start
 
     def _promising(self, things: list[Any]) -> list[Any]:
+        """Returns those of the things that are arrays, or may hold some."""
         kinds = list(map(type, things))
         for kind in (present := set(kinds)) - self._kinds.keys():
             if edges.is_target(kind):
@@ -69,7 +75,7 @@ class HolderSearch:
         return list(compress(things, map(self._kinds.__getitem__, kinds)))
 
     def explore(self, roots: Iterable[tuple[Holder, Any]], within: set[int] | None = None) -> None:
-        """`within` limits the walk to the objects with these ids."""
+        """Walks down from the roots. `within` limits the walk to the objects with these ids."""
         roots = [root for root in roots if within is None or id(root[1]) in within]
         self._within = within
         classes = [thing for _, thing in roots if issubclass(type(thing), type)]
@@ -107,52 +113,55 @@ class HolderSearch:
                 if below := self._promising(edges.children(thing, source)):
                     yield key, below
 
-    def holders(self) -> dict[int, list[Holder]]:
-        """For each id in `found`: the shortest path from each root, through each direct parent."""
+    def _children_on_paths(self) -> dict[int, dict[int, Any]]:
+        """Maps the id of each object above a found array to its children that lead to one."""
         below: dict[int, dict[int, Any]] = {}
         pending = list(self.found)
         for child in pending:
-            for parent in self._parents[child]:
+            for parent in filter(None, self._parents[child]):  # a root's parent is 0
                 if parent not in below:
-                    pending += [parent] * bool(parent)
+                    pending.append(parent)
                     below[parent] = {}
                 below[parent][child] = self._things[child]
-        below.pop(0, None)  # the roots
+        return below
+
+    def holders(self) -> dict[int, list[Holder]]:
+        """Returns each found array's shortest path from each root, through each direct parent."""
+        below = self._children_on_paths()
         self.memos = [self._things[key] for key in below if edges.is_memo(self._things[key])]
         paths: dict[int, list[Holder]] = {key: [] for key in self.found}
         spelt: dict[int, list[tuple[str, int]]] = {}
         visits: Counter[tuple[int, str]] = Counter()
-        for root, thing in self._roots:
-            queue, seen = deque([(root, id(thing), False)]), set()
+        for root, start in self._roots:
+            queue, seen = deque([(root, id(start), False)]), set()
             while queue:
-                holder, key, ended = queue.popleft()
+                holder, key, ended = queue.popleft()  # a path that has ended gets no more steps
                 if key in paths:
                     paths[key].append(holder)
-                if (
-                    key not in below
-                    or key in seen
-                    or visits[key, holder.kind] >= _MAX_ROOTS_PER_KIND
-                ):
+                is_new_parent = key in below and key not in seen
+                if not is_new_parent or visits[key, holder.kind] >= _MAX_ROOTS_PER_KIND:
                     continue
                 seen.add(key)
                 visits[key, holder.kind] += 1
-                path, kind, name = holder
-                source = self._openers.get(type(self._things[key]))
-                if (
-                    not (ended or source)
-                    and (ending := edges.ending(self._things[key])) is not None
-                ):
-                    path, kind, ended = path + ending, "memo" if ending else kind, True
-                if type(self._things[key]) is deque and self._things[key].maxlen is not None:
-                    self.bounded.add(name)
+                thing = self._things[key]
+                (path, kind, name), ended = self._enter(thing, holder, ended)
                 if key not in spelt:
-                    spelt[key] = edges.steps(
-                        self._things[key], below[key], source, attributes=path.endswith(".")
-                    )
+                    source, is_vars = self._openers.get(type(thing)), path.endswith(".")
+                    spelt[key] = edges.steps(thing, below[key], source, attributes=is_vars)
                 for step, child in spelt[key]:
-                    longer = path if ended or len(path) > 200 else path + step
+                    longer = Holder(path if ended or len(path) > 200 else path + step, kind, name)
                     if child in below:
-                        queue.append((Holder(longer, kind, name), child, ended or step == GRAPH))
+                        queue.append((longer, child, ended or step == GRAPH))
                     else:
-                        paths[child].append(Holder(longer, kind, name))
+                        paths[child].append(longer)
         return paths
+
+    def _enter(self, thing: Any, holder: Holder, ended: bool) -> tuple[Holder, bool]:
+        """Returns the holder of what is inside an object, and whether its path has ended."""
+        if type(thing) is deque and thing.maxlen is not None:
+            self.bounded.add(holder.root)
+        if ended or type(thing) in self._openers:
+            return holder, ended
+        if (ending := edges.ending(thing)) is None:
+            return holder, False
+        return Holder(holder.path + ending, "memo" if ending else holder.kind, holder.root), True

@@ -24,6 +24,8 @@ from .places import sole_path, value_at
 
 _NOTABLE = 64 * MIB
 _LIMIT = "CUPY_GPU_MEMORY_LIMIT"
+_SECONDS_PER_MALLOC = 2e-4  # a rough cost, used only to rank findings
+_USE_THE_POOL = "cp.cuda.set_allocator(cp.get_default_memory_pool().malloc)"
 FREE_ALL = "cp.get_default_memory_pool().free_all_blocks()"
 
 
@@ -43,7 +45,7 @@ class Segment:
 
 
 def segments(rows: list[Held], chunks: list[Chunk], space: int) -> list[Segment]:
-    """Largest first. Live blocks of a segment with no cached chunk are shown one by one."""
+    """Returns the segments, largest first. A block outside any with cached chunks gets its own."""
     found: dict[int, Segment] = {}
     for chunk in chunks:
         found.setdefault(
@@ -62,7 +64,7 @@ def segments(rows: list[Held], chunks: list[Chunk], space: int) -> list[Segment]
 
 
 def largest_request(level: Level, chunks: list[Chunk]) -> int | None:
-    """From a cached chunk, or from the driver once the pool has returned what it can."""
+    """Returns the largest request that fits: in a cached chunk, or after releasing the cache."""
     releasable = sum(chunk.size for chunk in chunks if chunk.whole)
     rooms = [
         room + releasable
@@ -73,13 +75,13 @@ def largest_request(level: Level, chunks: list[Chunk]) -> int | None:
 
 
 def moving(rows: list[Held]) -> str:
-    """Code that takes small arrays out of their segment, through the host; or nothing."""
+    """Returns code that moves a few arrays out of their segment by way of the host, or ""."""
     names = [sole_path(row) for row in rows if row.visible + 512 > row.size]
-    if len(names) < len(rows) or len(names) > 4 or not all(names):
+    can_assign_all = len(names) == len(rows) and all(names)
+    if not can_assign_all or len(names) > 4:
         return ""
-    if any(row.stream not in ev.DEFAULT_STREAMS for row in rows) or not all(
-        map(_comes_back_alike, names)
-    ):
+    on_default_stream = all(row.stream in ev.DEFAULT_STREAMS for row in rows)
+    if not (on_default_stream and all(map(_comes_back_alike, names))):
         return ""
     lines = [f"{name} = cp.{verb}({name})" for verb in ("asnumpy", "asarray") for name in names]
     lines.insert(len(names), FREE_ALL)
@@ -87,7 +89,7 @@ def moving(rows: list[Held]) -> str:
 
 
 def _comes_back_alike(path: str) -> bool:
-    """An upload gives an array in C order, on the current device."""
+    """Whether an array is in C order on the current device, as it would be after an upload."""
     array, session = value_at(path), sessions.current()
     watch = session and session.account.cupy
     is_here = bool(watch and array.data.device_id == watch.current_device())
@@ -95,22 +97,27 @@ def _comes_back_alike(path: str) -> bool:
 
 
 def in_the_users_words(code: str) -> str:
-    """Our code says `cp`; the user may have imported CuPy under another name, or not at all."""
+    """Replaces `cp` in our code by the user's name for CuPy, with an import if there is none."""
     session, cupy = sessions.current(), sys.modules.get("cupy")
     variables = list(session.shell.namespace().items()) if session else []
     names = [name for name, value in variables if value is cupy and not name.startswith("_")]
     alias = "cp" if "cp" in names else next(iter(names), "cupy")
-    return "import cupy\n" * (not names) + re.sub(r"(?<![\w.])cp\.", f"{alias}.", code)
+    code = re.sub(r"(?<![\w.])cp\.", f"{alias}.", code)
+    return code if names else f"import cupy\n{code}"
 
 
 def pins(holdings: Holdings, rows: list[Held], cell: int | None) -> str:
+    """Names the blocks that keep a segment from the driver, as in "`x` (1 MiB, line 3)"."""
     names = listing([row.holders[0].path for row in rows if row.holders]) or "a block"
     where = f", {frame.where(cell)}" if (frame := holdings.frame(rows[0])).line else ""
     return f"{names} ({format_size(bytes_of(rows))}{where})"
 
 
 def fragmentation(holdings: Holdings, span: Span | None) -> Iterator[Finding]:
-    """Pools cut small blocks from large ones all the time: it matters when memory is wanted."""
+    """Yields a finding where small live blocks keep a large cache from going back to the driver.
+
+    That is normal in a pool, so it is reported only after a release, or when it is very large.
+    """
     for space, chunks in holdings.chunks.items():
         level = holdings.levels.get(space)
         pinned = [
@@ -121,11 +128,8 @@ def fragmentation(holdings: Holdings, span: Span | None) -> Iterator[Finding]:
         stuck = sum(segment.stuck for segment in pinned)
         if level is None or stuck < _NOTABLE:
             continue
-        wanted = (
-            span.observations.released
-            if span
-            else stuck >= 512 * MIB and stuck * 4 >= (level.live + level.cached) * 3
-        )
+        is_most_of_pool = stuck >= 512 * MIB and stuck * 4 >= (level.live + level.cached) * 3
+        wanted = span.observations.released if span else is_most_of_pool
         if wanted or stuck * 4 >= (level.limit or level.total or 1 << 62):
             rows = sorted(pinned[0].live, key=lambda row: -row.size)
             frame, code = holdings.frame(rows[0]), moving(rows)
@@ -141,6 +145,7 @@ def fragmentation(holdings: Holdings, span: Span | None) -> Iterator[Finding]:
 def stream_cache(
     holdings: Holdings, line: int | None = None, cell: int | None = None
 ) -> Iterator[Finding]:
+    """Yields a finding where the cache is spread over streams, which cannot share blocks."""
     for chunks in holdings.chunks.values():
         by_stream: Counter[int] = Counter()
         for chunk in chunks:
@@ -156,8 +161,9 @@ def stream_cache(
 
 
 def driver_traffic(record: Record, span: Span) -> Iterator[Finding]:
-    """`never_reused` and `churn`: lines that keep going to the driver."""
-    no_pool = span.observations.allocators[1].name == "plain cudaMalloc"
+    """Yields `never_reused` and `churn`, for lines that keep asking the driver for memory."""
+    old, new = span.observations.allocators
+    no_pool = new.name == "plain cudaMalloc"
     if not any(tally.count.total() >= 10 for tally in span.gpu_tallies()):
         return
     pieces = []
@@ -175,35 +181,25 @@ def driver_traffic(record: Record, span: Span) -> Iterator[Finding]:
         if len(record.blocks.live_among(own["serial"].tolist())) * 2 > len(own):
             continue  # it keeps them, so the pool had to grow
         total, largest, where = int(sizes.sum()), int(sizes.max()), frame.where(span.cell)
-        if (
-            not no_pool
-            and (np.diff(sizes) > 0).mean() > 0.9
-            and total >= max(4 * largest, _NOTABLE)
-        ):
+        keeps_growing = (np.diff(sizes) > 0).mean() > 0.9 and total >= max(4 * largest, _NOTABLE)
+        repeats_sizes = len(sizes) >= 20 and len(np.unique(sizes)) * 4 <= len(sizes)
+        if keeps_growing and not no_pool:
             message = (
                 f"Sizes only grow on {where}, so no cached block ever fits: the pool took "
                 f"{format_size(total)} "
                 f"for an array of {format_size(largest)}. Allocate the result once, and fill it."
             )
             yield finding_at("never_reused", total - largest, frame, message)
-        elif (
-            len(sizes) >= 20
-            and len(np.unique(sizes)) * 4 <= len(sizes)
-            and pool_growth(span) * 2 < total
-        ):
+        elif repeats_sizes and pool_growth(span) * 2 < total:
             cause = "there is no pool" if no_pool else "the cache is released in between"
             message = (
                 f"{where[0].upper()}{where[1:]} asked the driver for memory {len(sizes):,} "
                 f"times, because {cause}. "
                 "That is far slower than taking it from the pool."
             )
-            code = "cp.cuda.set_allocator(cp.get_default_memory_pool().malloc)"
-            code = in_the_users_words(code) * (
-                no_pool and span.observations.allocators[0] == span.observations.allocators[1]
-            )
-            yield finding_at(
-                "churn", total, frame, message, snippet=code, seconds=len(sizes) * 2e-4
-            )
+            code = in_the_users_words(_USE_THE_POOL) if no_pool and old == new else ""
+            seconds = len(sizes) * _SECONDS_PER_MALLOC
+            yield finding_at("churn", total, frame, message, snippet=code, seconds=seconds)
 
 
 def pool_growth(span: Span) -> int:
@@ -215,8 +211,10 @@ def pool_growth(span: Span) -> int:
 
 
 def allocator_changed(span: Span) -> Iterator[Finding]:
+    """Yields a finding if the span replaced an allocator that had a limit, or held memory."""
     old, new = span.observations.allocators
-    if old.key and old.key != new.key and (old.limit or old.bytes >= MIB):
+    was_replaced = old.key and old.key != new.key
+    if was_replaced and (old.limit or old.bytes >= MIB):
         message = f"{span.title} changed CuPy's allocator from {old.name} to {new.name}."
         if old.limit:
             message += f" The old limit of {format_size(old.limit)} does not cover new arrays."
@@ -225,26 +223,22 @@ def allocator_changed(span: Span) -> Iterator[Finding]:
                 f" The old pool had {format_size(old.bytes)}, which the new allocator cannot use."
             )
         is_lost = bool(old.limit) and not new.limit and "Pool" in new.name
-        code = f"%gpumem limit {old.limit}" * is_lost
-        command = "free" * bool(old.bytes)
+        code = f"%gpumem limit {old.limit}" if is_lost else ""
+        command = "free" if old.bytes else ""
         yield Finding("allocator_changed", old.bytes, span.cell, None, message, command, code)
 
 
 def limit_ignored(span: Span) -> Iterator[Finding]:
-    """A pool reads CUPY_GPU_MEMORY_LIMIT once, when it is first used."""
+    """Yields a finding if a cell set CUPY_GPU_MEMORY_LIMIT after the pool had read it."""
     session, size = sessions.current(), os.environ.get(_LIMIT, "").strip()
-    if not (
-        size and span.source and _LIMIT in span.source.text and session and session.account.cupy
-    ):
+    sets_it = size and span.source and _LIMIT in span.source.text
+    has_cupy = session and session.account.cupy
+    if not (sets_it and has_cupy):
         return
-    was_in_use = span.observations.allocators[0].is_in_use
-    if (
-        was_in_use
-        and span.observations.allocators[1].limit == span.observations.allocators[0].limit
-    ):
+    old, new = span.observations.allocators
+    if old.is_in_use and new.limit == old.limit:
         with suppress(ValueError):
-            wanted = parse_size(size, lambda: span.after[sp.CUDA].total or 0)
-            if wanted != span.observations.allocators[1].limit:
+            if parse_size(size, lambda: span.after[sp.CUDA].total or 0) != new.limit:
                 message = (
                     f"`{_LIMIT}` has no effect now, because CuPy read it when the pool was first "
                     f"used. `%gpumem limit {size}` sets the limit at any time."

@@ -11,11 +11,12 @@ from ..core.sizes import MIB, format_size
 from ..core.spans import Finding, Span, finding_at
 from ..sources.host import available_memory
 
-_NOTABLE, _MOST_EVENTS = 64 * MIB, 200_000
+_NOTABLE = 64 * MIB
+_MOST_EVENTS = 200_000  # a longer history would take too long to read
 
 
 def _shares(record: Record, span: Span, space: int) -> list[int]:
-    """What each thread had made and not freed at the peak, but for results and trifles."""
+    """Returns the bytes of each thread's temporaries at the peak, leaving out small shares."""
     tally = span.tally(space)
     pieces = record.history.pieces(span.start, tally.peak_time)
     if record.is_thinned(span) or sum(map(len, pieces)) > _MOST_EVENTS:
@@ -34,9 +35,10 @@ def _shares(record: Record, span: Span, space: int) -> list[int]:
 
 
 def room_for(record: Record, span: Span, space: int) -> tuple[int, int, int] | None:
-    """How many threads set the peak, the most that one needed, and how many such would fit."""
+    """Returns how many threads set the peak, the most that one needed, and how many would fit."""
     tally, level = span.tally(space), span.after.get(space)
-    if tally.peak < _NOTABLE or level is None or not sp.has_blocks(space) or space == sp.PINNED:
+    has_arrays = sp.has_blocks(space) and space != sp.PINNED
+    if level is None or not (has_arrays and tally.peak >= _NOTABLE):
         return None
     shares = _shares(record, span, space)
     if len(shares) + bool(span.failures) < 2 or sum(shares) * 2 < tally.peak:
@@ -51,6 +53,7 @@ def room_for(record: Record, span: Span, space: int) -> tuple[int, int, int] | N
 
 
 def together(record: Record, span: Span) -> Iterator[Finding]:
+    """Yields a finding for each space whose peak was set by several threads at once."""
     for space, tally in span.tallies.items():
         if found := room_for(record, span, space):
             count, each, most = found

@@ -18,6 +18,8 @@ _FEWEST_COPIES = 4
 
 @dataclass
 class Copies:
+    """The copies between the host and the GPU that one line made in one direction."""
+
     frame: Frame
     up: bool
     pinned: bool
@@ -26,7 +28,7 @@ class Copies:
 
 
 def by_line(record: Record, span: Span) -> list[Copies]:
-    """Largest first."""
+    """Returns the span's copies by line, direction and kind of host memory, largest first."""
     found: dict[object, Copies] = {}
     for (stack, kind, flags), (count, size) in span.observations.transfers.items():
         if (frame := record.stacks[stack].owner).user:
@@ -38,6 +40,7 @@ def by_line(record: Record, span: Span) -> list[Copies]:
 
 
 def slow_copies(record: Record, span: Span) -> Iterator[Finding]:
+    """Yields findings about many tiny copies, and about repeated ones from unpinned memory."""
     lines = by_line(record, span)
     small = [
         copies for copies in lines if copies.count >= 200 and copies.bytes < copies.count * 64 * KIB
@@ -68,6 +71,7 @@ def slow_copies(record: Record, span: Span) -> Iterator[Finding]:
 
 
 def pinned_rounding(holdings: Holdings, span: Span) -> Iterator[Finding]:
+    """Yields a finding if rounding up to powers of two wastes much pinned memory."""
     rows = [r for r in holdings.rows if r.space == sp.PINNED and r.key >= span.first_serial]
     rows = [row for row in rows if row.shape is not None and row.visible * 2 > row.size]
     asked, taken = sum(row.visible for row in rows), sum(row.size for row in rows)
@@ -81,6 +85,7 @@ def pinned_rounding(holdings: Holdings, span: Span) -> Iterator[Finding]:
 
 
 def pinned_growth(holdings: Holdings, span: Span | None) -> Iterator[Finding]:
+    """Yields a finding if the pinned pool keeps much memory that no array uses."""
     if (level := holdings.levels.get(sp.PINNED)) is None:
         return
     size = level.cached + sum(
@@ -90,9 +95,10 @@ def pinned_growth(holdings: Holdings, span: Span | None) -> Iterator[Finding]:
     if span and (made := span.tally(sp.PINNED).allocated.most_common(1)):
         frame = holdings.record.stacks[made[0][0]].owner
     dropped = span and any(-tally.net.total() >= size // 4 for tally in span.gpu_tallies())
-    if size >= 64 * MIB and (
+    concerns_span = (
         span is None or dropped or (frame.line and span.tally(sp.PINNED).peak * 2 >= size)
-    ):
+    )
+    if size >= 64 * MIB and concerns_span:
         source = (
             f" of the upload on {frame.where(span.cell if span else None)}" if frame.line else ""
         )

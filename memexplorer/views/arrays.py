@@ -6,8 +6,7 @@ from typing import Any
 
 from ..core.sizes import counted, format_size
 from ..diagnose.holders import Held, Holdings, bytes_of
-from . import sketch
-from .holdings import held_by, kind_of, made_by, place
+from .holdings import age_of, held_by, kind_of, made_by, place
 from .lists import Hidden
 from .parts import Note, Part, Size, Table
 
@@ -16,11 +15,13 @@ _HEADINGS = (">size", "held by", "array", ">line", "", ">age")
 
 
 def _natural(text: str) -> list[Any]:
-    """So that `frames[2]` comes before `frames[10]`."""
+    """Returns a sort key by which `frames[2]` comes before `frames[10]`."""
     return [int(p) if i % 2 else p for i, p in enumerate(re.split(r"(\d{1,18})", text.lower()))]
 
 
 def _keys(held: Holdings) -> list[Callable[[Held], Any]]:
+    """Returns the sort key of each column."""
+
     def line(row: Held) -> Any:
         frame = held.frame(row)
         return not frame.line, _natural(frame.file), frame.line
@@ -36,13 +37,13 @@ def _keys(held: Holdings) -> list[Callable[[Held], Any]]:
 
 
 def _matches(held: Holdings, row: Held, search: str) -> bool:
-    """A block without a holder goes by its line, as its band does."""
+    """Whether the search text is in a block's holders or, if it has none, in its line."""
     frame, paths = held.frame(row), [holder.path for holder in row.holders]
     return search in " ".join(paths or [place(frame), frame.expression or frame.source]).lower()
 
 
 def table(held: Holdings, space: int, search: str, order: int, page: int) -> list[Part]:
-    """`order` is a column's number, from 1; it is negative for the other way round."""
+    """Returns one page. `order` is the column to sort by, from 1, and negative to reverse."""
     search = search.strip().lower().replace("'", '"')
     rows = [r for r in held.rows if r.space == space and (not search or _matches(held, r, search))]
     if not rows:
@@ -55,13 +56,13 @@ def table(held: Holdings, space: int, search: str, order: int, page: int) -> lis
     count = f"{counted(len(rows), 'block')}, {format_size(bytes_of(rows))}"
     if rows[PAGE:]:
         count = f"{page * PAGE + 1:,} to {page * PAGE + len(shown):,} of {count}"
-    turns = [("first", 0), ("previous", page - 1), ("next", page + 1), ("last", len(rows) // PAGE)]
-    turns = turns[2 * (not page) : 2 + 2 * bool(rows[(page + 1) * PAGE :])]
-    return [*parts, Note(count, "", [Hidden("page", to, word) for word, to in turns])]
+    links = [("first", 0), ("previous", page - 1)] if page else []
+    if rows[(page + 1) * PAGE :]:
+        links += [("next", page + 1), ("last", len(rows) // PAGE)]
+    return [*parts, Note(count, "", [Hidden("page", to, word) for word, to in links])]
 
 
 def _row(held: Holdings, row: Held, scale: int) -> list[Part | str]:
-    frame = held.frame(row)
-    age = "" if row.born is None else sketch.format_time((held.time - row.born) / 1e9)
+    frame, age = held.frame(row), age_of(held, row)
     name = Hidden("serial", str(row.key), held_by([row], ""))
     return [Size(row.size, scale), name, kind_of(row), place(frame), made_by(frame), age]

@@ -23,6 +23,7 @@ Marks = Callable[[set[str]], dict[str, str]]  # for variables: `unused`, or sinc
 
 
 def place(frame: Frame, cell: int | None = None) -> str:
+    """Returns a frame's line in the short form for tables, such as `3` or `In[2]:3`."""
     return frame.where(cell).replace(" line ", ":").removeprefix("line ") if frame.line else ""
 
 
@@ -31,11 +32,12 @@ def made_by(frame: Frame) -> Code:
 
 
 def fingerprint(code: str) -> str:
-    """A click brings this back, so that it can only run code that we still advise."""
+    """Returns a hash for a button to send back, so that it runs only code that we still advise."""
     return hashlib.sha256(code.encode(errors="replace")).hexdigest()[:16]
 
 
 def advice(findings: Sequence[Finding], *, is_live: bool = True) -> list[Part]:
+    """Returns a note for each finding, with its button and its code."""
     parts: list[Part] = []
     for finding in findings:
         extras: list[Part] = []
@@ -59,10 +61,16 @@ def advice(findings: Sequence[Finding], *, is_live: bool = True) -> list[Part]:
 
 
 def kind_of(row: Held) -> str:
+    """Returns the dtype and shape of a block's array, if they are known."""
     return "" if row.shape is None else f"{row.dtype} {row.shape}"
 
 
+def age_of(holdings: Holdings, row: Held) -> str:
+    return "" if row.born is None else sketch.format_time((holdings.time - row.born) / 1e9)
+
+
 def held_by(group: list[Held], mark: str) -> Code:
+    """Returns the table cell that names the holders of a block, or of a group of like blocks."""
     row = group[0]
     paths = [holder.path for holder in row.holders]
     if len(group) > 1:
@@ -83,9 +91,9 @@ def _listed(*words: str) -> str:
 
 
 def _mark(row: Held, marks: Marks) -> str:
-    """A block is idle or unused only if each variable that holds it is.
+    """Returns a block's mark as idle or unused, if every variable that holds it has one.
 
-    A backward pass uses parameters and their gradients without naming them.
+    Parameters and their gradients get none, since a backward pass uses them without naming them.
     """
     if row.role == "parameter" or any(holder.path.endswith(".grad") for holder in row.holders):
         return ""
@@ -101,7 +109,7 @@ def _spilled(rows: Sequence[Held]) -> str:
 
 
 def _alike(rows: Sequence[Held]) -> list[list[Held]]:
-    """The blocks in their order, with four or more like items of one holder as a group."""
+    """Groups four or more like items of one holder, and leaves other blocks alone and in order."""
     groups = defaultdict[object, list[Held]](list)
     found = []  # each of a group's first three blocks, with the group
     for row in rows:
@@ -126,11 +134,12 @@ def block_table(
     table: list[list[Part | str]] = []
     for group in groups[:most]:
         row, frame = group[0], holdings.frame(group[0])
-        age = "" if row.born is None else sketch.format_time((holdings.time - row.born) / 1e9)
         where = sp.space_name(row.space) if spaces > 1 else ""
         size, made = Size(bytes_of(group), scale), (place(frame), made_by(frame))
         mark = _listed(_spilled(group), _mark(row, marks))
-        table.append([size, where, held_by(group, mark), kind_of(row), *made, age])
+        table.append(
+            [size, where, held_by(group, mark), kind_of(row), *made, age_of(holdings, row)]
+        )
     if rest := [row for group in groups[most:] for row in group]:
         table.append([Size(bytes_of(rest)), "", counted(len(rest), "more block"), "", "", "", ""])
     return Table([">size", "", "held by", "array", ">line", "", ">age"], table)
@@ -140,7 +149,7 @@ def root_name(row: Held) -> str:
     if row.holders:
         path = row.holders[0].path
         return _root(path if path.startswith("Out") else path.partition("[")[0])
-    return "temporaries" if row.note == "a temporary" else "unnamed"
+    return "temporaries" if row.is_temporary else "unnamed"
 
 
 @functools.lru_cache(1024)
@@ -149,7 +158,7 @@ def _root(path: str) -> str:
 
 
 def totals(rows: Sequence[Held], most: int) -> Table:
-    """By first holder, so that each block counts once."""
+    """Returns a table of bytes by variable. Each block counts once, for its first holder."""
     groups = defaultdict[tuple[str, int], list[int]](list)
     for row in rows:
         groups[root_name(row), row.space].append(row.size)
@@ -162,7 +171,7 @@ def totals(rows: Sequence[Held], most: int) -> Table:
 
 
 def matching(rows: Sequence[Held], names: Sequence[str]) -> list[Held]:
-    """The blocks that one of the names holds, itself or through what is in it."""
+    """Returns the blocks that one of the names holds, directly or through what it contains."""
     spelt = "|".join(re.escape(name.replace("'", '"')) for name in names)
     start = re.compile(rf"(?:{spelt})(?!\w)")
     return [row for row in rows if any(start.match(holder.path) for holder in row.holders)]
@@ -174,6 +183,7 @@ def who(
     names: Sequence[str] = (),
     marks: Marks = lambda _: {},
 ) -> Page:
+    """Returns the page of `%gpumem who`: all live blocks, or those that `names` hold."""
     rows, name = matching(holdings.rows, names) if names else holdings.rows, ", ".join(names)
     if name and not rows:
         return Page([Note(f"`{name}` holds no recorded array, or is not defined.")], framed=False)
@@ -186,8 +196,10 @@ def who(
     parts: list[Part] = [
         Headline(f"Held by {name}" if name else "Live", figures, counted(len(rows), "block"))
     ]
-    parts += [block_table(holdings, rows, 15, marks=marks)] if rows else []
-    parts += [] if name else advice(findings[:3])
+    if rows:
+        parts.append(block_table(holdings, rows, 15, marks=marks))
+    if not name:
+        parts += advice(findings[:3])
     if not holdings.complete:
         parts.append(Note("The search stopped early, so some holders are missing."))
     if len(rows) > 1:
@@ -196,23 +208,17 @@ def who(
 
 
 def change_table(difference: Difference, most: int, cell: int | None = None) -> Table:
-    changes, table = difference.changes(), []
+    changes = difference.changes()
+    table: list[list[Part | str]] = []
     for change in changes[:most]:
         row = change.rows[0]
         frame = difference.record.stacks[row.stack].owner
-        many = (
-            counted(len(change.rows), "block")
-            if len(change.rows) > 1 + (change.word == "rebound")
-            else ""
+        is_one_array = len(change.rows) <= (2 if change.word == "rebound" else 1)
+        what = kind_of(row) if is_one_array else counted(len(change.rows), "block")
+        size, name = Size(change.size, signed=True), Code(change.name, after=what)
+        table.append(
+            [change.word, size, sp.space_name(row.space), name, place(frame, cell), made_by(frame)]
         )
-        name = Code(change.name, after=many or kind_of(row))
-        line: list[Part | str] = [
-            change.word,
-            Size(change.size, signed=True),
-            sp.space_name(row.space),
-            name,
-        ]
-        table.append([*line, place(frame, cell), made_by(frame)])
     if rest := changes[most:]:
         table.append(
             ["", Size(sum(c.size for c in rest), signed=True), "", f"{len(rest):,} more", "", ""]
@@ -232,7 +238,7 @@ def waterfall_steps(record: Record, difference: Difference, most: int) -> list[t
 
 
 def first_lines(spans: Sequence[Span]) -> list[Part]:
-    """Says which cells those of a headline are."""
+    """Returns a note with each cell's first line, by which a reader can recognise it."""
     lines = [f"{span.title} `{clip(span.first_line, 50)}`" for span in spans if span.first_line]
     return [Note(" … ".join(lines))] if lines else []
 
@@ -248,7 +254,8 @@ def diff(difference: Difference) -> Page:
     if difference.new or difference.freed:
         parts.append(change_table(difference, 15))
     if not difference.complete:
-        parts.append(Note("Some blocks or names are missing: the history or the search was cut."))
+        why = "old events were dropped, or the search for holders stopped early"
+        parts.append(Note(f"Some blocks or names are missing: {why}."))
     return Page(parts)
 
 
