@@ -14,11 +14,13 @@ from ..core.spans import Span, Worker
 from ..rewrite.plan.findings import for_span
 from ..sources import session as sessions
 
-_NAME, _PATIENCE, _MOST_PREFIXES = "memexplorer", 1.0, 200
+_NAME = "memexplorer"  # of the plugin
+_PATIENCE = 1.0  # seconds to wait for the scheduler, and for each worker
+_MOST_PREFIXES = 200  # tasks with further prefixes are counted together
 
 
 class _Recorder:
-    """Runs on a worker's event loop. Its span rolls over whenever the client collects."""
+    """The plugin that runs on a worker's event loop. It starts a new span at each `collect`."""
 
     name, idempotent = _NAME, True
 
@@ -59,13 +61,11 @@ class _Recorder:
         by_prefix = {
             p: [t.peak, t.net.total()] for p, merged in tasks.items() for t in [merged.tally(space)]
         }
-        figures = {
+        return {
             "space": space_name(space),
             "peak": tally.peak,
             "kept": tally.net.total(),
             "tasks": by_prefix,
-        }
-        return figures | {
             "failure": failure,
             "overlapped": overlapped,
             "process": (platform.node(), os.getpid()),
@@ -78,8 +78,10 @@ class _Recorder:
 
 
 def _merged(earlier: Span | None, span: Span) -> Span:
-    """One span for all the tasks of a prefix: the highest peak, and the sum of what they kept."""
-    for space, old in earlier.tallies.items() if earlier else ():
+    """Adds a prefix's earlier tasks to a span: the highest peak, and the sum of what was kept."""
+    if earlier is None:
+        return span
+    for space, old in earlier.tallies.items():
         tally = span.tallies.setdefault(space, span.tally(space))
         tally.peak = max(tally.peak, old.peak)
         tally.net.update(old.net)
@@ -91,6 +93,8 @@ def _collect(dask_worker: Any) -> dict[str, Any]:
 
 
 class _Watcher:
+    """Collects the workers' figures on the client, whenever a span starts or ends."""
+
     def __init__(self, client: Any) -> None:
         self.client = weakref.ref(client)
         self._names: dict[str, str] = {}  # of the workers that answered last time, by address

@@ -29,7 +29,7 @@ _NO_HOST = "host tracking is off, because " + (
 
 
 def summary(session: Session) -> str:
-    """One line on what was found."""
+    """Returns one line that says what is recorded, and why the rest is not."""
     if not HAS_GIL:
         return f"nothing is recorded, because {NO_GIL}"
     if session.record.tracks_gpu:
@@ -44,6 +44,7 @@ def summary(session: Session) -> str:
 
 
 def doctor(session: Session) -> Page:
+    """Returns the page of `%gpumem doctor`: versions, devices and what is tracked."""
     from importlib import metadata
 
     versions = {"python": platform.python_version()}
@@ -81,25 +82,21 @@ def _cupy(session: Session) -> str:
 
 
 def _details(session: Session, spaces: list[int]) -> Iterator[list[str]]:
-    if session.account.own and session.account.own.transfers:
-        staged = session.account.own.transfers.is_staging
-        yield [
-            "transfers",
-            "all through CuPy"
-            if staged
-            else "get and set only: the pinned allocator is not a pool's",
-        ]
-    for space in spaces if session.account.cupy and session.account.cupy.uses_async else ():
-        used, reserved, threshold = session.account.cards.driver.async_pool(sp.device_of(space))
-        keeps = "everything" if threshold >= 1 << 63 else format_size(threshold)
-        yield [
-            "async pool",
-            f"from its counters: {format_size(used)} used, {format_size(reserved)} reserved; "
-            f"it keeps {keeps}",
-        ]
-    if session.account.cupy and spaces:
+    account = session.account
+    if account.own and account.own.transfers:
+        if account.own.transfers.is_staging:
+            yield ["transfers", "all through CuPy"]
+        else:
+            yield ["transfers", "get and set only: the pinned allocator is not a pool's"]
+    if account.cupy and account.cupy.uses_async:
+        for space in spaces:
+            used, reserved, threshold = account.cards.driver.async_pool(sp.device_of(space))
+            keeps = "everything" if threshold >= 1 << 63 else format_size(threshold)
+            sizes = f"{format_size(used)} used, {format_size(reserved)} reserved"
+            yield ["async pool", f"from its counters: {sizes}; it keeps {keeps}"]
+    if account.cupy and spaces:
         yield ["spilling", _spilling()]
-    yield from ([source.library.name, source.seen] for source in session.account.guests)
+    yield from ([source.library.name, source.seen] for source in account.guests)
 
 
 def _spilling() -> str:

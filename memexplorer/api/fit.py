@@ -1,4 +1,4 @@
-"""`fit`."""
+"""`fit`, which finds the largest size that fits in memory."""
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING
@@ -41,7 +41,7 @@ class Fit(Shown):
         return self._search.efficient
 
     def to_frame(self) -> "pd.DataFrame":
-        """A row per run."""
+        """Returns a row per run."""
         return frame_of(sorted(self._search.points), "size peak_bytes seconds")
 
     def _page(self) -> Page:
@@ -51,7 +51,7 @@ class Fit(Shown):
 def fit(
     step: Callable[[int], object], budget: str | float | None = None, max_size: int = 1 << 40
 ) -> Fit:
-    """The largest n for which the peak of `step(n)` is within `budget`.
+    """Find the largest n for which the peak of `step(n)` is within `budget`.
 
     The budget defaults to 90% of the memory now free. `step` is really called, some 15 times.
     """

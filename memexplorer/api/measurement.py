@@ -70,11 +70,11 @@ class Measurement:
                 naming.after(self.session, self.span, self._variables)
 
     def _note_compiled_code(self) -> None:
-        """Numba's compiled functions allocate past NumPy, so their arrays would just be missing."""
+        """Adds a note if the code uses Numba's compiled functions, whose arrays we cannot see."""
         kind = getattr(sys.modules.get("numba.core.registry"), "CPUDispatcher", None)
-        if kind and (
-            source := self.span.source or (self.span.study.entry and self.span.study.entry.source)
-        ):
+        entry = self.span.study.entry
+        source = self.span.source or (entry and entry.source)
+        if kind and source:
             names = [n for n in words_in(source.text) if type(self._variables.get(n)) is kind]
             self.span.notes += [
                 f"Arrays that Numba's compiled code makes, as in `{name}`, are not recorded."
@@ -82,7 +82,7 @@ class Measurement:
             ]
 
     def _note_other_growth(self, before: tuple[int, int]) -> None:
-        """Without this, a cell that fills memory with strings would seem to have done nothing."""
+        """Adds a note if the process grew outside NumPy's arrays, as it does with many strings."""
         grown = min(new - old for new, old in zip(process_memory(), before, strict=True))
         if grown >= 64 * MIB and (more := grown - (self.report.host.peak_bytes or 0)) >= 64 * MIB:
             self.span.notes.append(
@@ -100,12 +100,13 @@ class Measurement:
             steps.callback(watch.finish, self.session.record, self.span)
 
     def _finish_inner(self) -> None:
-        """Ctrl-C can land as `__exit__` is entered, and leave a block open with its limit."""
+        """Ends inner blocks, and their limits, that Ctrl-C left open as `__exit__` was entered."""
         for other in reversed(self.session.holds[self.session.holds.index(self) + 1 :]):
             if isinstance(other, Measurement) and other._thread == self._thread:
                 other.finish({}, KeyboardInterrupt)
 
     def finish(self, variables: dict[str, Any], error: type | None) -> None:
+        """Ends the span and lifts its limit. `variables` give the blocks their names."""
         self.span.error, self._variables = error.__name__ if error else None, variables
         try:
             with self._ending:
@@ -139,8 +140,9 @@ class track:  # noqa: N801 (it is used like a function)
                 measurement = Measurement(self._name, self._limit, spill=self._spill)
                 with measurement.session.books() as record:
                     measurement.span.study.entry = probes.at_block(record.stacks, sys._getframe(1))
-            for warning in measurement.warnings if measurement else ():
-                warnings.warn(warning, stacklevel=2)
+            if measurement:
+                for warning in measurement.warnings:
+                    warnings.warn(warning, stacklevel=2)
         except BaseException as error:  # Ctrl-C, or a warning made an error: no __exit__ follows
             if measurement:
                 measurement.finish({}, type(error))

@@ -39,25 +39,16 @@ class Recording(Shown):
             return [Report(self._record, span) for span in self._record.spans]
 
     def to_frame(self) -> "pd.DataFrame":
-        """A row per report and space."""
+        """Returns a row per report and space."""
+        rows = []
         with reading(self._record):
-            rows = [
-                (
-                    span.cell,
-                    span.name,
-                    sp.space_name(space),
-                    seconds,
-                    t.start,
-                    t.known_peak,
-                    t.net.total(),
-                    t.allocated.total(),
-                    t.count.total(),
-                )
-                for span in self._record.spans
-                for seconds in [(self._record.end_of(span) - span.start) / 1e9]
-                for space in sorted({*span.tallies, *span.after})
-                for t in [span.tally(space)]
-            ]
+            for span in self._record.spans:
+                seconds = (self._record.end_of(span) - span.start) / 1e9
+                for space in sorted({*span.tallies, *span.after}):
+                    tally = span.tally(space)
+                    totals = (tally.net.total(), tally.allocated.total(), tally.count.total())
+                    place = (span.cell, span.name, sp.space_name(space))
+                    rows.append((*place, seconds, tally.start, tally.known_peak, *totals))
         return frame_of(
             rows, "cell name space seconds start_bytes peak_bytes net_bytes allocated_bytes count"
         )
@@ -86,7 +77,7 @@ class Recording(Shown):
             targets.write(path, lambda file: file.write(make(self._record)), overwrite=overwrite)
 
     def compare(self, before: "Recording | targets.PathLike") -> "pd.DataFrame":
-        """The lines that hold more at a peak than they did in `before`, most first."""
+        """Returns the lines that hold more at a peak than they did in `before`, most first."""
         before = _opened(before, "compare")
         with reading(self._record), reading(before._record):
             grown = queries.growth(before._record, self._record)
@@ -100,18 +91,20 @@ class Recording(Shown):
         with reading(self._record):
             spans = list(self._record.spans)
         rows = [(span, space) for span in spans for space in queries.main_spaces(span)]
-        aside = counted(len(spans), "report") + "; the latest are listed" * (len(rows) > 25)
+        aside = counted(len(spans), "report")
+        if len(rows) > 25:
+            aside += "; the latest are listed"
         return Page([Headline("Recording", aside=aside), cell_table(rows[-25:])])
 
 
 def recording() -> Recording:
-    """Everything recorded so far. It goes on growing while the recorder is on."""
+    """Returns everything recorded so far. It goes on growing while the recorder is on."""
     session = sessions.current()
     return Recording(session.record if session else Record())
 
 
 def load(path: targets.PathLike) -> Recording:
-    """A saved recording. It needs no GPU and no CuPy."""
+    """Read a saved recording. This needs no GPU and no CuPy."""
     with own_work():
         return Recording(files.load(path))
 
@@ -157,7 +150,7 @@ def write(path: targets.PathLike, *, overwrite: bool) -> bool:
 
 
 def cards(path: targets.PathLike) -> str:
-    """The text of each saved report that has anything to show."""
+    """Returns the text of each saved report that has anything to show."""
     record = load(path)._record
     shown = (
         f"== {span.title}\n{Report(record, span)}" for span in record.spans if not span.is_empty

@@ -26,12 +26,12 @@ class Shown:
 
 
 def page_of(thing: Shown) -> Page:
-    """For our own front ends. It is no method, so that it stays out of the public classes."""
+    """Returns an object's page. It is not a method, so that the public classes do not show it."""
     return thing._page()
 
 
 def frame_of(rows: Iterable[Sequence[Any]], columns: str) -> "pd.DataFrame":
-    """A DataFrame whose byte and count columns are integers even when it is empty.
+    """Returns a DataFrame whose byte and count columns are integers even when it is empty.
 
     A column with an unavailable figure has NaN there, and so holds floats.
     """

@@ -33,7 +33,7 @@ def _arrays(record: Record, rows: list[Held], time: int) -> "pd.DataFrame":
 
 
 class Diff(Shown):
-    """The blocks that appeared and went. A rebound name stands in both tables."""
+    """The blocks that were allocated and freed. A name that was rebound is in both tables."""
 
     def __init__(self, difference: diffs.Difference, time: int) -> None:
         self._difference, self._time = difference, time
@@ -78,7 +78,7 @@ class Snapshot(Shown):
         return self._holdings.complete
 
     def diff(self, before: "Snapshot") -> Diff:
-        """What changed from `before` to this snapshot."""
+        """Returns what changed from `before` to this snapshot."""
         if not isinstance(before, Snapshot):
             raise TypeError(f"diff needs an earlier Snapshot, not {type(before).__name__}")
         if before._holdings.record is not self._holdings.record:

@@ -18,6 +18,8 @@ _UNIT = re.compile(r"[kmgtp]i?b?|b|bytes|%", re.IGNORECASE)
 
 
 class Parser(argparse.ArgumentParser):
+    """A parser for a magic's line, which raises UsageError where argparse would exit."""
+
     def __init__(self, prog: str, description: str | None = None, **_: object) -> None:
         formatter = argparse.RawDescriptionHelpFormatter
         super().__init__(
@@ -34,6 +36,7 @@ class Parser(argparse.ArgumentParser):
         raise UsageError(f"{self.prog}: {message} (see {magic}?)")
 
     def read(self, line: str) -> argparse.Namespace:
+        """Parses a line, which may end in a comment and may have sizes such as `2 GiB`."""
         lexer = shlex.shlex(line, posix=True)
         lexer.whitespace_split, lexer.escape = True, ""  # a backslash is part of a Windows path
         lexer.commenters = ""  # `run#1.mxr` is a name
@@ -54,7 +57,7 @@ class Parser(argparse.ArgumentParser):
 
 
 def with_variables(line: str, variables: Mapping[str, object]) -> str:
-    """`$size` or `{size}` after a flag that takes a size, replaced by that variable's value."""
+    """Replaces `$size` or `{size}`, after a flag that takes a size, by that variable's value."""
 
     def value(match: re.Match[str]) -> str:
         found = variables.get(match[2] or match[3])
@@ -93,13 +96,11 @@ CELL.add_argument("--name", metavar="N", help="name the report, for `%%gpumem re
 CELL.add_argument(
     "-o", dest="output", metavar="VAR", type=_variable, help="store the Report in VAR"
 )
-for flag, summary in (
-    ("--limit", "cap the pool during the cell: 2GB, 512 MiB, 50%%"),
-    ("--max-peak", "fail the cell afterwards if its peak was higher"),
+for flag, check, summary in (
+    ("--limit", _limit_size, "cap the pool during the cell: 2GB, 512 MiB, 50%%"),
+    ("--max-peak", _size, "fail the cell afterwards if its peak was higher"),
 ):
-    CELL.add_argument(
-        flag, metavar="SIZE", type=_limit_size if flag == "--limit" else _size, help=summary
-    )
+    CELL.add_argument(flag, metavar="SIZE", type=check, help=summary)
 CELL.add_argument(
     "--spill", action="store_true", help="keep what does not fit in the host's memory"
 )

@@ -11,6 +11,8 @@ from ..views.parts import source
 
 
 class Bridge(anywidget.AnyWidget):
+    """Passes each message from the page's buttons to `on_message`."""
+
     _esm = source("editor.js", "buttons.js") + (
         "export default { initialize: ({ model }) => connect(model, document.body).leave };"
     )

@@ -21,6 +21,7 @@ from ..core.faults import shielded
 from ..core.operands import Source
 from ..core.recorder import RECORD, hot, own_work, uninterrupted
 from ..core.sizes import MIB, format_size, parse_size
+from ..core.spans import Span
 from ..core.stacks import CellCode, split_lines
 from ..sources import probes
 from ..sources import session as sessions
@@ -35,7 +36,8 @@ from .reruns import Reruns
 from .shell import IPythonShell
 from .sources import CellSources
 
-_MUCH, _MOST_SHOWN = 16 * MIB, 100
+_MUCH = 16 * MIB  # the change from which `%gpumem auto` gives a cell a line
+_MOST_SHOWN = 100  # outputs whose HTML stays in the kernel
 _shown: list[dict[str, str]] = []
 
 
@@ -64,7 +66,7 @@ class _CellRun(Measurement):
 
 
 @dataclass
-class _Turn:
+class _ThreadState:
     """What one thread is running. Each of ipykernel's subshells has a thread of its own."""
 
     info: Any = None  # IPython's record of the cell
@@ -73,6 +75,8 @@ class _Turn:
 
 
 class _OneLineError(BaseException):
+    """An error that IPython shows without a traceback."""
+
     def _render_traceback_(self) -> list[str]:
         return [f"{type(self).__name__}: {self}"]
 
@@ -108,6 +112,8 @@ def show(page: Page) -> None:
 
 
 class Cells:
+    """Hooks into IPython, to open a span before each cell and to close and report it afterwards."""
+
     def __init__(self, shell: Any) -> None:
         self.shell, self.session = shell, sessions.get()
         self.auto = False
@@ -115,22 +121,22 @@ class Cells:
         self.roots = IPythonShell(shell, self._is_busy)
         self.reruns = Reruns(self.roots, self.session.record)
         self._patches = Patches()
-        self._turns: dict[int, _Turn] = {}  # by thread
+        self._states: dict[int, _ThreadState] = {}  # by thread
 
     @property
-    def _turn(self) -> _Turn:
-        return self._turns.setdefault(threading.get_ident(), _Turn())
+    def _state(self) -> _ThreadState:
+        return self._states.setdefault(threading.get_ident(), _ThreadState())
 
     def _is_busy(self) -> bool:
         alive = {thread.ident for thread in threading.enumerate()}
-        return any(turn.info and key in alive for key, turn in list(self._turns.items()))
+        return any(state.info and key in alive for key, state in list(self._states.items()))
 
     def attach(self) -> None:
         shell, cache = self.shell, self.shell.compile.cache
 
         def remember(code: str, number: int = 0, raw_code: str | None = None) -> str:
-            if self._turn.interrupted:
-                self._turn.interrupted = False
+            if self._state.interrupted:
+                self._state.interrupted = False
                 raise KeyboardInterrupt
             file: str = cache(code, number, raw_code=raw_code)
             with shielded("noting a cell's source"):
@@ -152,14 +158,17 @@ class Cells:
         self.shell.input_transformers_cleanup.remove(self._transform)
         self.shell.events.unregister("pre_run_cell", self._before)
         self.shell.events.unregister("post_run_cell", self._after)
-        for turn in list(self._turns.values()):
-            self._close(turn, None)
+        for state in list(self._states.values()):
+            self._close(state, None)
         if self.roots.bridge:
             self.roots.bridge.close()
         sessions.stop()
 
     def _options(self, lines: list[str]) -> argparse.Namespace | None:
-        """A header with a mistake stays in the cell, where the magic itself refuses it."""
+        """Returns the options of a cell's `%%gpumem` line, if it has a valid one.
+
+        A line with a mistake stays in the cell, where the magic itself refuses it.
+        """
         if (line := header.arguments(lines)) is not None:
             with suppress(UsageError):
                 return CELL.read(with_variables(line, self.shell.user_ns))
@@ -167,7 +176,7 @@ class Cells:
 
     def _transform(self, lines: list[str]) -> list[str]:
         with shielded("reading the %%gpumem line"):
-            if self._turn.info is None and self._options(lines):
+            if self._state.info is None and self._options(lines):
                 others = [t for t in self.shell.input_transformers_cleanup if t != self._transform]
                 lines = header.without_header(lines, others)
                 if sum(map(bool, map(str.strip, lines))) == 2 and len(lines) == 2:
@@ -175,7 +184,7 @@ class Cells:
         return lines
 
     def _automagic(self, line: str) -> str:
-        """IPython reads a bare `pwd` as `%pwd` only in a cell of one line."""
+        """Expands a bare `pwd` to `%pwd`, which IPython does only in a cell of one line."""
         with suppress(Exception):
             return str(self.shell.prefilter_manager.prefilter_lines(line)).rstrip("\n") + "\n"
         return line
@@ -185,34 +194,35 @@ class Cells:
             with uninterrupted(), shielded("starting to record a cell"):
                 self._begin(info)
         except KeyboardInterrupt:  # IPython would swallow it and run the cell, so it comes later
-            self._turn.interrupted = True
+            self._state.interrupted = True
 
     def _begin(self, info: Any) -> None:
-        if self._turn.info is not None and (not info.store_history or _cells_running() > 1):
+        if self._state.info is not None and (not info.store_history or _cells_running() > 1):
             return  # a magic such as %%capture is running its body
-        self._turn.info, self._turn.interrupted = info, False
+        self._state.info, self._state.interrupted = info, False
         hot.set_mode(RECORD)  # an interrupt may have cut our own work short,
-        self._close(self._turn, KeyboardInterrupt)  # or the end of the last cell
+        self._close(self._state, KeyboardInterrupt)  # or the end of the last cell
         self._sources.running = CellCode(None, info.raw_cell, 0, getattr(info, "cell_id", None))
         with shielded("looking at the inputs of an edited cell"), own_work():
             self.reruns.before(info.raw_cell)
         options = self._options(list(split_lines(info.raw_cell)))
         if options or self.session.holds:
-            self._turn.run = run = _CellRun(options, is_cell=True)
+            self._state.run = run = _CellRun(options, is_cell=True)
             with self.session.books() as record:
                 source = Source("In[]", info.raw_cell)
                 run.span.study.entry = probes.at_cell(record.stacks, source, self.shell.user_ns)
 
-    def _close(self, turn: _Turn, error: type | None) -> None:
-        run, turn.run = turn.run, None
+    def _close(self, state: _ThreadState, error: type | None) -> None:
+        run, state.run = state.run, None
         if run:
             run.finish(self.shell.user_ns, error)
 
     def _compiled(self, file: str, code: str, number: int, raw: str) -> None:
+        """Notes the code's source, and the cell's execution count, which is known only now."""
         running = self._sources.running
-        if running and running.number is None and self._turn.info.store_history:
+        if running and running.number is None and self._state.info.store_history:
             self._sources.running = running._replace(number=number)
-            if span := self._turn.run and self._turn.run.span:
+            if span := self._state.run and self._state.run.span:
                 span.cell = number
                 span.source = Source(f"In[{number}]", running.text, number, running.id)
                 span.study.entry = span.study.entry and span.study.entry._replace(
@@ -221,16 +231,16 @@ class Cells:
         self._sources.compiled(file, code, raw)
 
     def _after(self, result: Any) -> None:
-        if self._turn.info is None:
+        if self._state.info is None:
             if result and result.info.store_history:  # this cell has loaded the extension
                 with shielded("comparing results"), own_work():
                     self.reruns.catch_up()
                     self.reruns.after(result.info.raw_cell, _error_of(result), has_card=False)
             return
         # After an interrupt in its own code, IPython makes a new `info` for the same cell.
-        if result and result.info.raw_cell != self._turn.info.raw_cell:
+        if result and result.info.raw_cell != self._state.info.raw_cell:
             return
-        info, run, stop = self._turn.info, self._turn.run, None
+        info, run, stop = self._state.info, self._state.run, None
         try:
             with shielded("reporting on a cell"):
                 self._end(result)
@@ -248,38 +258,28 @@ class Cells:
     def _end(self, result: Any) -> None:
         error = _error_of(result)
         with uninterrupted():
-            self._turn.info, self._turn.interrupted = None, False
-            if self._turn.run and result and result.execution_count:
-                self._turn.run.span.cell = result.execution_count
+            self._state.info, self._state.interrupted = None, False
+            if self._state.run and result and result.execution_count:
+                self._state.run.span.cell = result.execution_count
             try:
                 if error is not None:
                     self.session.note_error(error)
             finally:
-                self._close(self._turn, None if error is None else type(error))
+                self._close(self._state, None if error is None else type(error))
                 self._sources.running = None
 
-    def _report(self, run: _CellRun) -> "_OneLineError | None":
-        """Show what the cell asked for or needs, and give the error that it should end in."""
-        record, span, options = self.session.record, run.span, run.options
+    def _report(self, run: _CellRun) -> _OneLineError | None:
+        """Shows what the cell asked for or needs, and returns any error that it should end in."""
+        span, options = run.span, run.options
         if options is None or options.quiet:
-            if span.failures:
-                with shielded("showing a post-mortem"), own_work():
-                    show(failure_card(record, span))
-            if any(worker.failure for worker in span.workers.values()):
-                show(Page(workers(span)))
-        if options is None and spilling.devices(span) and not span.error:
-            show(spill_card(record, span))
-            return None
+            self._show_failures(span)
         if options is None:
-            tallies = map(span.tally, queries.main_spaces(span)) if self.auto else ()
-            if any(max(t.peak, -t.net.total()) >= _MUCH for t in tallies):
-                show(one_line(record, span))
+            self._show_unasked(span)
             return None
         with shielded("showing a card"):
             if span.source and len(span.source.text.strip().splitlines()) == 1:
-                show(
-                    Page([Note("Put the code to measure below the `%%gpumem` line.")], framed=False)
-                )
+                hint = Note("Put the code to measure below the `%%gpumem` line.")
+                show(Page([hint], framed=False))
             elif not options.quiet:
                 show(page_of(run.report))
             elif options.output:
@@ -287,6 +287,22 @@ class Cells:
         if options.max_peak is None or span.error:
             return None
         return self._check_peak(run.report, options.max_peak)
+
+    def _show_failures(self, span: Span) -> None:
+        if span.failures:
+            with shielded("showing a post-mortem"), own_work():
+                show(failure_card(self.session.record, span))
+        if any(worker.failure for worker in span.workers.values()):
+            show(Page(workers(span)))
+
+    def _show_unasked(self, span: Span) -> None:
+        """Shows that a cell without the magic has spilled, or its line for `%gpumem auto`."""
+        if spilling.devices(span) and not span.error:
+            show(spill_card(self.session.record, span))
+        elif self.auto:
+            tallies = map(span.tally, queries.main_spaces(span))
+            if any(max(t.peak, -t.net.total()) >= _MUCH for t in tallies):
+                show(one_line(self.session.record, span))
 
     def _check_peak(self, report: Report, most: str) -> PeakTooHighError | None:
         allowed = parse_size(most, lambda: Target(self.session).capacity())
@@ -299,7 +315,7 @@ class Cells:
         return PeakTooHighError(f"the peak was {format_size(peak)}, {excess}")
 
     def run_nested(self, line: str, body: str, local_ns: dict[str, Any] | None) -> Any:
-        """`%%gpumem` under another cell magic, or called as a function."""
+        """Runs and measures a `%%gpumem` that is under another magic, or called as a function."""
         shell, options = self.shell, None
         with shielded("reading the %%gpumem line", but=(UsageError,)):
             options = CELL.read(with_variables(line, shell.user_ns))

@@ -24,13 +24,15 @@ class NotEditedError(ValueError):
 
 
 class CellEdit(NamedTuple):
+    """The text and the marks that a cell is to get."""
+
     cell: EditorCell
     text: str
     marks: list[Mark]
 
 
 def in_effect(request: Request) -> dict[str, list[tuple[EditorCell, Mark]]]:
-    """The cells that have each fix or plan, copies included; the latest last."""
+    """Returns the cells that have each fix or plan, copies included, with the latest edit last."""
     found: dict[str, list[tuple[EditorCell, Mark]]] = {}
     pairs = ((cell, mark) for cell in request.cells.values() for mark in cell.marks)
     for cell, mark in sorted(pairs, key=lambda pair: pair[1].time):
@@ -39,14 +41,14 @@ def in_effect(request: Request) -> dict[str, list[tuple[EditorCell, Mark]]]:
 
 
 def without(cell: EditorCell, mark: Mark) -> CellEdit:
-    """The cell as it was before an edit."""
+    """Returns the edit that puts a cell back as it was before the marked change."""
     return CellEdit(
         cell, _like(cell.text, mark.after, mark.before), cell.marks[: cell.marks.index(mark)]
     )
 
 
 def _like(now: str, expected: str, new: str) -> str:
-    """The new text, with the line ends and the `%%gpumem` line that the cell has now."""
+    """Returns the new text, with the line ends and the `%%gpumem` line that the cell has now."""
     new = new if "\r" in now else new.replace("\r", "")
     header, old_header = (text.partition("\n")[0] for text in (now, expected))
     if header == old_header:
@@ -56,28 +58,25 @@ def _like(now: str, expected: str, new: str) -> str:
 
 
 class Editor:
+    """Sends edits to the notebook's editor, and goes on when it has confirmed them."""
+
     def __init__(self, reruns: Reruns) -> None:
         self._reruns = reruns
         self._pending: dict[str, Then] = {}  # by click
 
     def change(self, request: Request, edits: Iterable[CellEdit], then: Then) -> None:
+        """Asks the editor to make the edits. `then` answers its confirmation."""
         edits = list(edits)
         if locked := [(e.cell.title, e.cell.text) for e in edits if e.cell.is_locked]:
             verb = "are" if locked[1:] else "is"
             raise NotEditedError(f"Nothing was changed, since {named(locked)} {verb} read-only.")
+        message = [
+            {"id": cell.id, "before": cell.text, "after": new, "marks": [m._asdict() for m in own]}
+            for cell, new, own in edits
+        ]
         with uninterrupted():
             self._pending[request.click] = then
-            request.edit(
-                [
-                    {
-                        "id": c.id,
-                        "before": c.text,
-                        "after": new,
-                        "marks": [m._asdict() for m in own],
-                    }
-                    for c, new, own in edits
-                ]
-            )
+            request.edit(message)
 
     def confirmed(self, request: Request) -> Page | None:
         then = self._pending.pop(request.click)
@@ -97,7 +96,10 @@ class Editor:
         replaced: Iterable[CellEdit] = (),
         measured: Source | None = None,
     ) -> None:
-        """`replaced` takes out another fix in the same step. `then` gets the new one's id."""
+        """Writes a fix into its cells, and keeps a receipt with which to check their next run.
+
+        `replaced` takes out another fix in the same step. `then` gets the new edit's id.
+        """
         request.say("Keeping fingerprints of the results…")
         edits = {edit.cell.id: edit for edit in replaced}
         texts = [edits.get(key, cell).text for key, cell in request.cells.items()]

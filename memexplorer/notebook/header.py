@@ -9,18 +9,18 @@ Transform = Callable[[list[str]], list[str]]
 
 
 def blank_lines(lines: Sequence[str]) -> int:
-    """How many there are at the start."""
+    """Counts the blank lines at the start."""
     return next((i for i, line in enumerate(lines) if line.strip()), len(lines))
 
 
 def arguments(lines: Sequence[str]) -> str | None:
-    """What follows `%%gpumem` on the cell's first line, or None if it is not there."""
+    """Returns what follows `%%gpumem` on the cell's first line, or None if it is not there."""
     words = "".join(lines[blank_lines(lines) :][:1]).split(None, 1)
     return "".join(words[1:]).strip() if words[:1] == ["%%gpumem"] else None
 
 
 def without_header(lines: list[str], cleanups: Sequence[Transform]) -> list[str]:
-    """The body, cleaned as a cell of its own would be, with every line keeping its number."""
+    """Returns the body, cleaned as a cell of its own would be. Every line keeps its number."""
     body = lines[blank_lines(lines) + 1 :]
     skipped = blank_lines(body)
     body = body[skipped:]

@@ -10,7 +10,10 @@ from ..views.parts import Note, Part, Snippet, clip
 
 
 def insert(shell: Any, edits: dict[Source, str], *, is_running: bool, age: str = "new") -> Part:
-    """Only a cell's reply can carry the new cell, so after a click it comes with the next one."""
+    """Offers the edited text as the next cell, and returns a note that says so.
+
+    Only the reply to a running cell can carry a new cell, so after a click it comes with the next.
+    """
     if len(edits) == 1:
         ((source, text),) = edits.items()
         use = f"It takes the place of {source.file}, which begins `{clip(source.first_line, 60)}`."

@@ -61,6 +61,7 @@ class Commands:
         self._undoing = Undoing(cells, editor, self._redrawn)
 
     def answer(self, line: str) -> Page | None:
+        """Runs the command on a `%gpumem` line, and returns the page to show."""
         arguments = LINE.read("help" if {"-h", "--help"} & set(line.split()) else line)
         try:
             with own_work():
@@ -77,7 +78,7 @@ class Commands:
         return page
 
     def clicked(self, bridge: Any, message: dict[str, Any]) -> None:
-        """A button sent its command, a note came into view, or the editor made our edits."""
+        """Answers a message from the page: a click, a note now in view, or a confirmed edit."""
         request = Request(message, bridge.send)
         page: Page | None = say("That did not work; see the log for the cause.")
         try:
@@ -110,12 +111,12 @@ class Commands:
         return self.answer(" ".join(request.words)) or say("Done.")
 
     def _redrawn(self, request: Request, note: Part) -> Page | None:
-        """The card's or plan's part round an Undo button, now that its edit is out."""
+        """Draws the card or plan around an Undo button again, now that its edit is undone."""
         owner = self._clicks if request.within[0] == "fix" else self._plans
         return owner.undone(request, note)
 
     def _span(self, key: str | None) -> Span:
-        """The cell asked for, or else the latest one that touched memory."""
+        """Returns the cell asked for, or by default the latest one that touched memory."""
         with self.session.books() as record:
             if key is not None:
                 return record.find(key)
@@ -204,8 +205,8 @@ class Commands:
     def auto(self, arguments: argparse.Namespace) -> Page:
         self.cells.auto = arguments.switch == "on"
         if self.cells.auto:
-            return say("Cells whose memory changes by 16 MiB or more now get a line.")
-        return say("Cells get no line of their own.")
+            return say("Cells whose memory changes by 16 MiB or more now get a summary line.")
+        return say("Cells no longer get a summary line.")
 
     def on(self, _: argparse.Namespace) -> Page:
         self.session.hold("notebook")
@@ -228,6 +229,7 @@ def _misplaced(_: str) -> None:
 
 
 def load(shell: Any) -> None:
+    """Registers the magics and starts to record cells. `%load_ext memexplorer` calls it."""
     global _loaded
     unload(shell)
     cells = Cells(shell)

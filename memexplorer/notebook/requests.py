@@ -11,7 +11,7 @@ from ..rewrite.model.notebook import body_of
 from ..rewrite.verify.rerun.receipt import Kind
 from ..views.parts import Page
 
-# Where an answer goes: in place of the note that asked, of the part round that, or of neither.
+# An answer replaces the note that asked (here) or the part around it (outside), or is added to it.
 Place = Literal["here", "outside", "beside", "below"]
 
 
@@ -21,21 +21,24 @@ class Mark(NamedTuple):
     id: str  # the same in all the cells of one fix or plan
     kind: Kind
     time: float
-    cells: int  # how many those are
-    cell: str
+    cells: int  # how many cells that fix or plan changed
+    cell: str  # the id of the cell that was edited, which a copy of it does not have
     origin: str  # the card or plan that made it
     before: str
     after: str
 
 
 def marks_in(metadata: Any) -> list[Mark]:
-    """The oldest first. Anyone can have written a notebook's metadata."""
-    types, found = (str, str, int | float, int, str, str, str, str), []
+    """Returns a cell's marks, oldest first. Anyone can write metadata, so bad ones are skipped."""
     entries = metadata.get("undo") if isinstance(metadata, dict) else None
-    for entry in entries if isinstance(entries, list) else ():
-        values: list[Any] = [entry.get(n) for n in Mark._fields] if isinstance(entry, dict) else []
-        if values and all(map(isinstance, values, types)) and values[0].isalnum():
-            found.append(Mark(*values))
+    if not isinstance(entries, list):
+        return []
+    types, found = (str, str, int | float, int, str, str, str, str), []
+    for entry in entries:
+        if isinstance(entry, dict):
+            values: list[Any] = [entry.get(name) for name in Mark._fields]
+            if all(map(isinstance, values, types)) and values[0].isalnum():
+                found.append(Mark(*values))
     return found
 
 
@@ -63,6 +66,8 @@ def _cell(data: dict[str, Any], position: int) -> EditorCell:
 
 
 class Request:
+    """A message from the page: its command, and the editor's cells if there is an editor."""
+
     def __init__(self, message: dict[str, Any], send: Callable[[dict[str, Any]], None]) -> None:
         self._send, self._awaits_the_editor = send, False
         self.click: str = message["click"]
@@ -90,7 +95,7 @@ class Request:
             self._reply(progress=text)
 
     def edit(self, edits: list[dict[str, Any]]) -> None:
-        """The editor confirms in a new request, which is the one to answer."""
+        """Sends edits to the editor. It confirms them in a new request, which gets the answer."""
         self._awaits_the_editor = True
         self._reply(edits=edits)
 
@@ -103,7 +108,7 @@ class Request:
 
 @contextmanager
 def interruptible() -> Iterator[None]:
-    """Between cells, a kernel ignores its interrupt."""
+    """Lets an interrupt raise KeyboardInterrupt, which a kernel ignores between cells."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return

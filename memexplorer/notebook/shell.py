@@ -17,6 +17,8 @@ _UNDERSCORES = ("_", "__", "___")
 
 
 class IPythonShell(Shell):
+    """Gives the other layers access to IPython's variables, outputs, errors and event loop."""
+
     has_magics = True
 
     def __init__(self, shell: Any, is_busy: Callable[[], bool]) -> None:
@@ -33,21 +35,21 @@ class IPythonShell(Shell):
     def history(self) -> list[str]:
         return list(self._shell.history_manager.input_hist_raw)
 
-    def _history(self) -> dict[int, Any]:
+    def _out(self) -> dict[int, Any]:
         return self._shell.user_ns.get("_oh", {})  # type: ignore[no-any-return]
 
     def shown(self, count: int) -> Any:
-        """The value that a run displayed, if it is still known."""
-        return self._history().get(count)
+        """Returns the value that a run displayed, if it is still known."""
+        return self._out().get(count)
 
     def printed(self, count: int) -> str:
-        """What a run wrote to standard output. IPython keeps that from version 9.1 on."""
+        """Returns what a run wrote to standard output. IPython keeps that from version 9.1 on."""
         outputs = getattr(self._shell.history_manager, "outputs", {}).get(count, ())
         streams = (output.bundle for output in outputs if output.output_type == "out_stream")
         return "".join("".join(bundle["stream"]) for bundle in streams)
 
     def request(self) -> dict[str, Any]:
-        """What the front end sent with the running cell. JupyterLab adds the cell's metadata."""
+        """Returns the metadata that the front end sent with the running cell."""
         return getattr(self._shell, "parent_header", {}).get("metadata") or {}
 
     @property
@@ -56,12 +58,12 @@ class IPythonShell(Shell):
         return "deletedCells" in self.request()
 
     def own_folder(self) -> Path:
-        """Our place for notebooks of this folder, in IPython's profile, beside its history."""
+        """Returns where, in IPython's profile, we keep data for this folder's notebooks."""
         name = hashlib.sha256(os.fsencode(self._shell.starting_dir)).hexdigest()[:16]
         return Path(self._shell.profile_dir.location, "memexplorer", name)
 
     def outputs(self) -> dict[str, Any]:
-        found = {f"Out[{number}]": value for number, value in list(self._history().items())}
+        found = {f"Out[{number}]": value for number, value in list(self._out().items())}
         known = set(map(id, found.values()))
         # These outlive `%reset out`, and the culling of `Out`.
         hidden = hot.without_text(self._shell.user_ns_hidden)
@@ -77,8 +79,8 @@ class IPythonShell(Shell):
     def drop_outputs(self, names: set[str]) -> None:
         shell, hidden = self._shell, self._shell.user_ns_hidden
         doomed = {id(value) for name, value in self.outputs().items() if name in names}
-        for number in [n for n, value in self._history().items() if id(value) in doomed]:
-            del self._history()[number]
+        for number in [n for n, value in self._out().items() if id(value) in doomed]:
+            del self._out()[number]
         for name in [n for n, value in hidden.items() if _is_output(n) and id(value) in doomed]:
             if shell.user_ns.get(name) is hidden.pop(name):
                 del shell.user_ns[name]
@@ -103,7 +105,7 @@ class IPythonShell(Shell):
             self._shell.last_execution_result.error_in_exec = None
 
     def when_idle(self, work: Callable[[], None]) -> None:
-        """A widget's callback may arrive on another thread, or in the middle of an `await`."""
+        """Runs `work` between cells. A click may come on another thread, or during an `await`."""
         loop = getattr(getattr(self._shell, "kernel", None), "io_loop", None)
 
         def attempt() -> None:
@@ -113,7 +115,10 @@ class IPythonShell(Shell):
             with shielded("answering a click"):
                 work()
 
-        loop.add_callback(attempt) if loop else attempt()
+        if loop:
+            loop.add_callback(attempt)
+        else:
+            attempt()
 
     @contextmanager
     def progress(self) -> Iterator[Callable[[str], None]]:

@@ -16,6 +16,8 @@ _TIMED = re.compile(r"\s*%%time\b")
 
 
 class CellSources:
+    """Maps the file names under which IPython compiles code to the cells that it came from."""
+
     def __init__(self, shell: Any) -> None:
         self._shell = shell
         self._by_file: OrderedDict[str, CellCode] = OrderedDict()
@@ -33,7 +35,7 @@ class CellSources:
             self._running[threading.get_ident()] = cell
 
     def compiled(self, file: str, code: str, raw: str) -> None:
-        """IPython compiled `raw`, which is the running cell or the body of a magic in it."""
+        """Notes that IPython compiled `raw`: the running cell, or the body of a magic in it."""
         cell = self.running
         if cell is None or (start := cell.text.rfind(raw.rstrip())) < 0:
             return
@@ -45,7 +47,7 @@ class CellSources:
             self._by_file.popitem(last=False)
 
     def _number(self, file: str) -> int | None:
-        """The execution count of the cell that was compiled under this name."""
+        """Returns the execution count of the cell that was compiled under this name."""
         if file not in getattr(linecache, "_ipython_cache", ()):
             return getattr(self._shell.compile, "_filename_map", {}).get(file)
         # IPython 7 has no table of them. A terminal's names have the count, and a kernel's do not.
@@ -58,12 +60,12 @@ class CellSources:
     def find(self, file: str) -> CellCode | None:
         if file in self._by_file:
             return self._by_file[file]
-        is_timed = file in ("<timed exec>", "<timed eval>")
-        for cell in list(self._running.values()) * is_timed:
-            lines = split_lines(cell.text)
-            for i, line in enumerate(lines[:8], 1):
-                if _TIMED.match(line):
-                    return cell._replace(offset=i + header.blank_lines(lines[i:]))
+        if file in ("<timed exec>", "<timed eval>"):
+            for cell in list(self._running.values()):
+                lines = split_lines(cell.text)
+                for i, line in enumerate(lines[:8], 1):
+                    if _TIMED.match(line):
+                        return cell._replace(offset=i + header.blank_lines(lines[i:]))
         if (number := self._number(file)) is None:
             return None
         # It ran before we were loaded. What IPython compiled differs from it in its magics.

@@ -9,11 +9,12 @@ from pathlib import Path
 
 from ..rewrite.verify.rerun.receipt import Receipt, from_json
 
-_MOST, _SECONDS = 30, 90 * 24 * 3600  # for one folder of notebooks
+_MOST = 30  # receipts for one folder of notebooks
+_SECONDS = 90 * 24 * 3600  # older ones are deleted
 
 
 def load(folder: Path) -> dict[str, Receipt]:
-    """A file that is damaged, or is from another version, is passed over."""
+    """Returns the receipts by id, skipping files that are damaged or from another version."""
     found = {}
     with suppress(OSError):
         for path in folder.glob("*.json"):
@@ -23,7 +24,7 @@ def load(folder: Path) -> dict[str, Receipt]:
 
 
 def save(folder: Path, receipt: Receipt) -> None:
-    """Where nothing can be written, the receipt lasts as long as the kernel."""
+    """Writes a receipt. If that fails, the receipt lasts only as long as the kernel."""
     partial = folder / f"{receipt.id}.{os.getpid()}"
     with suppress(OSError):
         folder.parent.mkdir(0o700, parents=True, exist_ok=True)  # it has some of the user's values

@@ -1,4 +1,4 @@
-"""Undo, by a button or by `%gpumem undo`. It goes by the cells' metadata, and so by any kernel."""
+"""Undo, by a button or `%gpumem undo`. It reads the cells' metadata, so any kernel can do it."""
 
 import secrets
 from collections.abc import Callable
@@ -17,17 +17,17 @@ _NOTHING = "No fix or plan is in this notebook's cells."
 
 
 class Undoing:
-    """`redraw` gives the card's or plan's part round a button, once its edit is out."""
+    """Takes edits out again. `redraw` then gives the card or plan around the Undo button."""
 
     def __init__(
         self, cells: Cells, editor: Editor, redraw: Callable[[Request, Part], Page | None]
     ) -> None:
         self._shell, self._roots, self._reruns = cells.shell, cells.roots, cells.reruns
         self._editor, self._redraw = editor, redraw
-        self._typed: tuple[str, int] | None = None  # a token, and the runs that there had been
+        self._typed: tuple[str, int] | None = None  # a token, and the history's length by then
 
     def typed(self, edit: str, *, inserts: bool) -> Page:
-        """The editor can be asked only when the cell has ended, so its output does that."""
+        """Answers `%gpumem undo`. The editor can be asked only later, so the output asks it."""
         receipt = self._reruns.find(edit)
         is_inserted = receipt and receipt.is_inserted and (edit or self._reruns.is_met(receipt))
         if self._roots.has_editor and not (inserts or is_inserted):
@@ -42,6 +42,7 @@ class Undoing:
         return Page([insert(self._shell, olds, is_running=True, age="old")], framed=False)
 
     def answer(self, request: Request) -> Page | None:
+        """Answers the page's `undo list`, `undo typed`, `undo state` and `undo take`."""
         _, verb, *rest = request.words
         if not request.has_editor:
             if verb == "take":
@@ -64,7 +65,7 @@ class Undoing:
     def _answer_typed(
         self, request: Request, edits: dict[str, _Held], token: str, edit: str = ""
     ) -> Page | None:
-        """It acts once, and not if Run All has gone on to other cells."""
+        """Carries out a typed undo: only once, and not if Run All has gone on to other cells."""
         if self._typed is None or self._typed[0] != token:
             return None
         is_last, self._typed = self._typed[1] == len(self._roots.history()), None
@@ -76,7 +77,7 @@ class Undoing:
         return Page([note, *map(_standing, edits.values())])
 
     def _take(self, request: Request, held: _Held, how: str) -> Page | None:
-        """`how` says what to do with cells that were edited since: leave them, or not."""
+        """Undoes an edit. For cells edited since, `how` is "all" to overwrite, "others" to skip."""
         chosen, mark = _chosen(request.host, held), held[0][1]
         stuck = [c for c, m in chosen if c.is_locked or (how != "all" and not c.has(m.after))]
         free = [(cell, own) for cell, own in chosen if cell not in stuck]
@@ -103,26 +104,26 @@ class Undoing:
 
 
 def _chosen(host: EditorCell | None, held: _Held) -> _Held:
-    """Of a cell and its copies: the one that was clicked, or else the one that we edited."""
-    for cell, mark in held:
-        if cell == host and cell.id != mark.cell:
-            if mark.cells > 1 and any(other.id == mark.cell for other, _ in held):
-                raise NotEditedError(
-                    f"This cell is a copy, and the {mark.kind} changed {mark.cells} cells. "
-                    "Use the button of the original."
-                )
-            break
-    ours = {mark.cell for cell, mark in held if cell.id == mark.cell}
+    """Picks, among a cell and its copies, the one that was clicked, or else the original."""
+    originals = {mark.cell for cell, mark in held if cell.id == mark.cell}
+    copied = next((mark for cell, mark in held if cell == host and cell.id != mark.cell), None)
+    if copied and copied.cells > 1 and any(cell.id == copied.cell for cell, _ in held):
+        raise NotEditedError(
+            f"This cell is a copy, and the {copied.kind} changed {copied.cells} cells. "
+            "Use the button of the original."
+        )
     clicked = {mark.cell for cell, mark in held if cell == host}
-    return [
-        (cell, mark)
-        for cell, mark in held
-        if cell == host
-        or (mark.cell not in clicked and (cell.id == mark.cell or mark.cell not in ours))
-    ]
+
+    def is_chosen(cell: EditorCell, mark: Mark) -> bool:
+        if mark.cell in clicked:
+            return cell == host
+        return cell.id == mark.cell or mark.cell not in originals
+
+    return [pair for pair in held if is_chosen(*pair)]
 
 
 def _standing(held: _Held) -> Live:
+    """Returns the note that says where an edit is applied, with its Undo button."""
     cells = {mark.cell: (cell.title, cell.text) for cell, mark in reversed(held)}
     mark = held[0][1]
     what = (

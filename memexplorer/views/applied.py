@@ -12,7 +12,7 @@ _MOST_NAMED = 4
 
 
 def named(cells: _Cells) -> str:
-    """Execution counts change, so each comes with its first line."""
+    """Lists cells for a sentence, each with its first line, since execution counts change."""
     names = [
         f"{title} (`{clip(Source(title, text).first_line, 36).replace('`', '')}`)"
         for title, text in cells
@@ -21,7 +21,7 @@ def named(cells: _Cells) -> str:
 
 
 def in_a_row(words: list[str], most: int) -> str:
-    """Such as "a, b and 3 more"."""
+    """Joins words as in "a, b and 3 more"."""
     if len(words) > most:
         words = [*words[: most - 1], f"{len(words) - most + 1} more"]
     return " and ".join(filter(None, [", ".join(words[:-1]), words[-1]]))
@@ -30,18 +30,19 @@ def in_a_row(words: list[str], most: int) -> str:
 def undoable(
     edit: str, kind: str, sentence: str, colour: str = palette.GOOD, extras: Sequence[Part] = ()
 ) -> Live:
-    """Any later kernel takes it over, and keeps it true."""
+    """Returns a note with an Undo button. A later kernel takes the note over, and updates it."""
     label = "Undo all" if kind == "plan" else "Undo"
     undo = Button(label, f"undo take {edit}", f"undo {edit}", "(once memexplorer is loaded)")
     return Live(f"undo state {edit}", [Note(sentence, colour, [undo, *extras])])
 
 
 def listing() -> Live:
-    """Once in view, it gets a line for each edit that has none in its output yet."""
+    """Returns a placeholder that, once in view, lists the edits that its output does not show."""
     return Live("undo list", [])
 
 
 def restored(kind: str, titles: list[str], deleted: int) -> str:
+    """Returns the sentence after an Undo. `deleted` counts the edited cells that are gone."""
     if kind == "plan":
         sentence = "The cells are as they were."
     else:
@@ -52,7 +53,7 @@ def restored(kind: str, titles: list[str], deleted: int) -> str:
 
 
 def refusal(edit: str, kind: str, edited: _Cells, locked: _Cells, *, has_others: bool) -> Part:
-    """Names the cells that stand in the way of an Undo, and offers the ways on."""
+    """Names the cells that stand in the way of an Undo, with a button for each way to go on."""
     edited, locked, reasons = list(edited), list(locked), []
     buttons = [Button("Undo the others", f"undo take {edit} others", "-")] if has_others else []
     if edited:

@@ -46,7 +46,8 @@ class Axis:
         self._ended = cells[: next(running, len(cells))]
         knots = [knot for _, own in cells for knot in own] or [first]
         time, place, seconds = knots[-1]
-        seconds += (record.latest - time) / 1e9 * (not cells)
+        if not cells:
+            seconds += (record.latest - time) / 1e9
         knots.append((max(record.latest, time) + 1, place + _NOW, seconds))
         self.cells = [(span, own[0][1], own[-1][1]) for span, own in cells]
         self.times = np.array([knot[0] for knot in knots])
@@ -81,7 +82,7 @@ class Axis:
             rows[(rows["space"] == self._space) & (rows["kind"] <= ev.FAILED)] for rows in pieces
         )
         events = np.concatenate([np.empty(0, ev.EVENT), *own])
-        sizes = np.abs(events["size"]) * (events["kind"] != ev.FAILED)
+        sizes = np.where(events["kind"] == ev.FAILED, 0, np.abs(events["size"]))
         sizes[events["kind"] == ev.FAILED] = sizes.max(initial=0)
         for share in (40, 3):
             if len(times := events["time"][sizes * share >= sizes.max(initial=0)]) <= _MOST_STEPS:

@@ -13,18 +13,18 @@ from .parts import Note, Part
 
 _TIPS = {
     "outputs": "Forget cell results that hold arrays",
-    "traceback": "Forget the last error; %debug goes with it",
+    "traceback": "Forget the last error; %debug then cannot inspect it",
     "memo": "Clear memoized results",
     "fft": "Clear cached FFT plans",
     "garbage": "Run the garbage collector",
     "pinned": "Return cached pinned memory",
     "cache": "Return the pool's cached blocks to the driver",
-    "all": "All of these, with what several of them hold together; %debug goes too",
+    "all": "All of these, and what several hold together; %debug then has no error to inspect",
 }
 
 
 def offered(session: Session, holdings: Holdings, space: int) -> dict[str, Any]:
-    """The limit is None for a space that can have none."""
+    """Returns the controls' state, for the browser. The limit is None where none can be set."""
     sizes, level = release.preview(session, holdings), holdings.levels.get(space)
     can_limit = sp.is_gpu(space) or (space == sp.HOST and not session.record.tracks_gpu)
     return {
@@ -46,7 +46,7 @@ def set_limit(session: Session, space: int, size: str) -> list[Part]:
     except ValueError as error:
         return [Note(f"The limit is as it was: {error}.", palette.PEAK)]
     limit = format_size(target.get()) if target.get() else "off"
-    return [Note(" ".join([f"The limit is {limit}.", *warnings]), palette.PEAK * bool(warnings))]
+    return [Note(" ".join([f"The limit is {limit}.", *warnings]), palette.PEAK if warnings else "")]
 
 
 def free(session: Session, word: str) -> list[Part]:

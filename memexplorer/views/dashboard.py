@@ -21,11 +21,15 @@ from .parts import Note, Page, Part, bridge_key, source
 from .pool_map import pool_map
 
 _STATIC = "This is a still summary. If no live chart takes its place, run the cell again."
-_UNSEEN_SECONDS = 10  # for so long an idle dashboard waits for a browser to show it
+_UNSEEN_SECONDS = 10  # how long an idle dashboard waits for a browser to show it
 
 
 class _Widget(anywidget.AnyWidget):
-    """The browser writes `wish` and `plan`. We write the others, as HTML or as JSON."""
+    """The state that is shared with the browser.
+
+    The browser writes `wish`, which is what the user has selected, and `plan`. We write the others,
+    as HTML or as JSON.
+    """
 
     _esm = source("chart.js", "editor.js", "buttons.js", "dashboard.js")
     _css = source("chart.css", "dashboard.css")
@@ -41,7 +45,7 @@ class _Widget(anywidget.AnyWidget):
     detail = traitlets.Unicode().tag(sync=True)
     table = traitlets.Unicode().tag(sync=True)
     pool = traitlets.Unicode().tag(sync=True)
-    shown = traitlets.Dict().tag(sync=True)  # the wish that has been granted
+    shown = traitlets.Dict().tag(sync=True)  # the `wish` that the other traits now show
 
 
 def _html(parts: list[Part]) -> str:
@@ -53,7 +57,7 @@ def _json(data: object) -> str:
 
 
 class Dashboard:
-    """Show it as a cell's last expression. `close()` ends its updates."""
+    """The live view of a recording. Show it as a cell's last expression; `close()` ends it."""
 
     def __init__(self, record: Record) -> None:
         self.record = record
@@ -70,26 +74,30 @@ class Dashboard:
 
     @property
     def _session(self) -> sessions.Session | None:
-        """None for a saved recording, and once the extension has been unloaded."""
+        """The live session. It is None for a saved recording, or once the extension is unloaded."""
         return sessions.writing(self.record)
 
     def _later(self, work: Callable[[], None]) -> None:
-        """Do it between cells, and outside the recording."""
+        """Runs `work` between cells, without recording its allocations."""
 
         def unrecorded() -> None:
             with own_work():
                 work()
 
-        self._session.shell.when_idle(unrecorded) if self._session else unrecorded()
+        if session := self._session:
+            session.shell.when_idle(unrecorded)
+        else:
+            unrecorded()
 
     def _draw(self) -> None:
-        """The chart and the figures above it, which need nothing of the user's objects."""
+        """Updates the chart and the figures above it, without touching the user's objects."""
         explorer, widget = self._explorer, self._widget
         with sessions.reading(self.record), widget.hold_sync():
             widget.whole, widget.closer = _json(explorer.whole()), _json(explorer.closer())
             widget.head = _html(explorer.head())
 
     def _refresh(self, seconds: float = 1) -> None:
+        """Searches for holders again, and updates everything."""
         explorer, widget = self._explorer, self._widget
         if self._session:
             explorer.look(self._session, seconds)
@@ -100,6 +108,7 @@ class Dashboard:
             self._fill()
 
     def _fill(self, *, with_detail: bool = True) -> None:
+        """Updates the panels below the chart."""
         explorer, widget = self._explorer, self._widget
         if with_detail:
             widget.marked, detail = explorer.detail()
@@ -110,6 +119,7 @@ class Dashboard:
         widget.controls = _json(session and controls.offered(session, explorer.now, explorer.space))
 
     def _grant(self) -> None:
+        """Shows what the user has just selected in the browser."""
         explorer, widget, wish = self._explorer, self._widget, dict(self._widget.wish)
         known = {field.name for field in dataclasses.fields(Wish)}
         old, explorer.wish = explorer.wish, Wish(**{k: v for k, v in wish.items() if k in known})
@@ -133,16 +143,16 @@ class Dashboard:
 
     def _act(self, message: dict[str, Any]) -> None:
         session, widget = self._session, self._widget
-        ended = [Note("This recording has ended. Open a new dashboard.")]
+        ended: list[Part] = [Note("This recording has ended. Open a new dashboard.")]
         if "click" in message and session:
             session.shell.on_click(widget, message)
             return
         if "click" in message:
-            widget.send({"click": message["click"], "html": _html([*ended])})
+            widget.send({"click": message["click"], "html": _html(ended)})
             return
         try:
             if session is None:
-                answer: list[Part] = [*ended]
+                answer = ended
             elif message["event"] == "limit":
                 answer = controls.set_limit(session, self._explorer.space, message["size"])
             else:
@@ -161,7 +171,7 @@ class Dashboard:
             self._watcher.start()
 
     def _follow(self) -> None:
-        """Redraw while memory moves, in a hundredth of the time. The rest waits for a pause."""
+        """Redraws while memory changes, using about 1% of the time, and refreshes once it rests."""
         record, pause, stale = self.record, 0.4, False
         seen = self._activity()
         while self._session and (self._views or time.monotonic() < self._awaited):
@@ -180,6 +190,7 @@ class Dashboard:
                     self._later(self._refresh)
 
     def _activity(self) -> object:
+        """Returns a value that changes whenever the chart would."""
         record = self.record
         last, session = record.spans[-1] if record.spans else None, self._session
         cupy = session and session.account.cupy
@@ -196,7 +207,7 @@ class Dashboard:
             return state.overview(self._explorer.now, self._explorer.space)
 
     def _ipython_display_(self) -> None:
-        """A static view first: it paints at once, and is what a saved notebook keeps."""
+        """Shows a static summary first, which paints at once and is kept in a saved notebook."""
         page = self._static()
         html = f'<div class="mx-static">{page.html()}{_html([Note(_STATIC)])}</div>'
         display({"text/html": html, "text/plain": page.text()}, raw=True)  # type: ignore[no-untyped-call]

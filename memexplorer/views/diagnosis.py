@@ -66,25 +66,24 @@ def driver_calls(record: Record, span: Span) -> list[Part]:
 
 
 def workers(span: Span) -> list[Part]:
-    """A row per worker, with its own pools only, so that a shared card is not counted twice."""
+    """Returns a row per Dask worker, with only its own pools, so that a shared card counts once."""
     rows: list[list[Part | str]] = []
     scale = max((worker.peak for worker in span.workers.values()), default=0)
     busiest = sorted(span.workers.values(), key=lambda w: (not (w.lost or w.failure), -w.peak))
+    most_tasks = 3 if len(busiest) <= 4 else 1
     for worker in busiest[:12]:
         name = f"{worker.name} (lost)" if worker.lost else worker.name
         rows.append(
             [name, worker.space, "all", Size(worker.peak, scale), Size(worker.kept, signed=True)]
         )
-        tasks = sorted(worker.tasks.items(), key=lambda task: -task[1][0])[
-            : 3 if len(busiest) <= 4 else 1
-        ]
+        tasks = sorted(worker.tasks.items(), key=lambda task: -task[1][0])[:most_tasks]
         rows += [
             ["", "", prefix, Size(peak, scale), Size(kept, signed=True)]
             for prefix, (peak, kept) in tasks
         ]
     notes = [Note(f"Worker {w.name}: {w.failure}", palette.PEAK) for w in busiest[:2] if w.failure]
     if any(worker.overlapped for worker in busiest):
-        notes.append(Note("Tasks ran side by side, so a prefix's figures include its neighbours'."))
+        notes.append(Note("Tasks ran side by side, so each one's figures include the others'."))
     if busiest[12:]:
         notes.append(Note(f"{len(busiest) - 12} quieter workers are not shown."))
     return [Table(["worker", "space", "tasks", ">peak", ">kept"], rows), *notes] if rows else []
@@ -108,7 +107,7 @@ def fitted(search: SizeSearch) -> Page:
 
 
 def _fit_chart(search: SizeSearch) -> Picture:
-    """Peak and throughput side by side, against size on a logarithmic axis."""
+    """Draws peak and throughput side by side, against size on a logarithmic axis."""
     points = sorted(point for point in search.points if point.size <= search.best)
     reach, half = math.log(points[-1].size) or 1, sketch.WIDTH / 2
     body = marks = ""

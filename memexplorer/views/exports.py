@@ -24,7 +24,8 @@ from .holdings import block_table
 from .parts import Code, Page, Part, escape, source
 from .scene import Scenes
 
-_MOST_CARDS, _COLUMNS = 200, 6000
+_MOST_CARDS = 200
+_COLUMNS = 6000  # of the chart: enough to zoom in without a kernel
 _PAGE = """{start}
 <meta name="color-scheme" content="light dark">
 <meta name="viewport" content="width=device-width">
@@ -41,6 +42,7 @@ document.querySelectorAll(".mx-chart").forEach((place, index) => {{
 
 
 def page(record: Record) -> bytes:
+    """Returns a web page that needs no other file, with the charts and each span's card."""
     session = writing(record)
     held = look(session) if session else diffs.at_the_end(record)
     charts, scenes = "", []
@@ -71,13 +73,13 @@ def page(record: Record) -> bytes:
 
 
 def _inert(value: object) -> object:
-    """A spreadsheet would run text that starts like a formula."""
+    """Quotes text that a spreadsheet would otherwise run as a formula."""
     is_formula = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
     return f"'{value}" if is_formula else value
 
 
 def table(record: Record) -> bytes:
-    """A row per report, space and line."""
+    """Returns CSV with a row per report, space and line."""
     out = io.StringIO()
     writer = csv.writer(out)
     writer.writerow(TABLE_COLUMNS.split())
@@ -101,7 +103,7 @@ def _block(address: int, size: int, state: str, frames: list[Any]) -> dict[str, 
 
 
 def _segments(blocks: ev.Rows, live: ev.Rows, device: int, frames: Any) -> list[dict[str, Any]]:
-    """The pool's own segments are not recorded: these are the ranges that blocks covered."""
+    """Returns the address ranges that blocks covered, since real segments are not recorded."""
     order = np.argsort(blocks["address"], kind="stable")
     starts = blocks["address"][order]
     ends = np.maximum.accumulate(starts + np.abs(blocks["size"][order]))
@@ -136,7 +138,7 @@ def _segments(blocks: ev.Rows, live: ev.Rows, device: int, frames: Any) -> list[
 
 
 def torch_snapshot(record: Record) -> bytes:
-    """CuPy's devices; or, where there are none, the host as device 0."""
+    """Returns a pickle for PyTorch's memory viewer. Without a GPU, the host stands as device 0."""
     known: dict[int, list[dict[str, Any]]] = {}
 
     def frames(stack: int) -> list[dict[str, Any]]:

@@ -19,7 +19,7 @@ def space_title(record: Record, space: int) -> str:
 
 
 def chart_title(record: Record, space: int, spaces: Iterable[int]) -> str:
-    """Beside other libraries' charts, a device's own is CuPy's."""
+    """Returns a space's title, which names CuPy if other libraries use the same card."""
     has_guests = any(sp.is_guest(other) and sp.card_of(other) == space for other in spaces)
     return _library_title(space) if has_guests else space_title(record, space)
 
@@ -34,7 +34,7 @@ def _share(space: int, size: int) -> tuple[str, int, str]:
 
 
 def level_bar(space: int, level: Level) -> Bar:
-    """Where libraries share a card, each has a band for its live and cached bytes together."""
+    """Returns the bar of a space's bytes. Libraries that share a card get one band each."""
     shares: list[tuple[str, int | None, str]] = [("live", level.live - level.spilled, palette.LIVE)]
     if space != sp.HOST:
         shares.append(("cached", level.cached, palette.CACHED))
@@ -55,6 +55,6 @@ def level_bar(space: int, level: Level) -> Bar:
 
 
 def library_label(space: int, level: Level, *first: str) -> Label:
-    """One library's share of a card. `first` are figures to go before its present ones."""
+    """Returns the label of one library's band. `first` are figures to put before its own."""
     now = (f"live {format_size(level.live)}", f"cached {format_size(level.cached)}")
     return Label(_library_title(space), " · ".join((*first, *now)), _share(space, 0)[2])

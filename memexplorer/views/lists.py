@@ -17,15 +17,17 @@ class Tick:
     is_on: bool
 
     def html(self) -> str:
+        if (key := bridge_key()) is None:
+            return ""
         state = f'role="checkbox" aria-checked="{str(self.is_on).lower()}" aria-label="take it"'
         style = (
             f"display:none;cursor:pointer;border:1px solid {palette.LIVE};border-radius:3px;"
             "width:15px;height:15px;padding:0;margin-right:7px;font-size:11px;line-height:13px;"
             f"color:white;background:{palette.LIVE if self.is_on else 'transparent'}"
         )
-        key, mark = bridge_key(), "\N{CHECK MARK}" if self.is_on else "&nbsp;"
+        mark = "\N{CHECK MARK}" if self.is_on else "&nbsp;"
         attributes = f'data-mx="{key}" data-command="{html.escape(self.command)}" {state}'
-        return f'<button {attributes} style="{style}">{mark}</button>' * (key is not None)
+        return f'<button {attributes} style="{style}">{mark}</button>'
 
     def text(self) -> str:
         return ""

@@ -21,7 +21,7 @@ _CODE = "background:transparent;color:inherit;padding:0;font-size:12px;white-spa
 
 
 def source(*files: str) -> str:
-    """The text of our scripts or style sheets."""
+    """Returns the text of our scripts or style sheets."""
     return "\n".join(Path(__file__).with_name(file).read_text(encoding="utf-8") for file in files)
 
 
@@ -30,18 +30,21 @@ def escape(text: str) -> str:
 
 
 def clip(text: str, width: int) -> str:
+    """Returns text as one printable line of at most `width` characters."""
     text = "".join(char if char.isprintable() else " " for char in text[: width + 1])
     return text if len(text) <= width else text[: width - 1] + "…"
 
 
 class Part(Protocol):
+    """A piece of a page, which renders as HTML and as plain text."""
+
     def html(self) -> str: ...
     def text(self) -> str: ...
 
 
 @dataclass
 class Code:
-    """Source or a name; `mark` is the piece to highlight."""
+    """Source code or a name. `mark` is the piece to highlight, and `after` a remark in grey."""
 
     source: str
     mark: str = ""
@@ -83,6 +86,8 @@ class Size:
 
 @dataclass
 class Headline:
+    """A page's first line: a title, large figures, and a remark in grey."""
+
     title: str
     figures: Sequence[tuple[str, str]] = ()  # a label and its value
     aside: str = ""
@@ -138,10 +143,8 @@ class Bar:
             if size and colour:
                 share, paint = 100 * size / max(used, 1), f"background-color:{colour}"
                 if colour == palette.FREE and share > 100:
-                    share, paint = (
-                        100,
-                        f"background:linear-gradient(to right,{colour} 70%,transparent)",
-                    )
+                    share = 100
+                    paint = f"background:linear-gradient(to right,{colour} 70%,transparent)"
                 bar += f'<div style="width:{share:.1f}%;min-width:2px;{paint}"></div>'
             dot = colour and f'<span style="color:{colour}">■</span> '
             key += f'<span style="display:inline-block;margin-right:14px">{dot}'
@@ -172,9 +175,9 @@ class Picture:
 
 @dataclass
 class Table:
-    """A heading that starts with `>` marks a column of numbers. Short strings do not wrap.
+    """A table, in which a heading that starts with `>` marks a column of numbers.
 
-    A row that is a `Label` heads the rows below it.
+    Short strings do not wrap. A row that is a `Label` heads the rows below it.
     """
 
     headings: Sequence[str]
@@ -220,6 +223,7 @@ class Table:
 
 
 def with_code(sentence: str) -> str:
+    """Returns a sentence as HTML, with what is between backticks set as code."""
     pieces = clip(sentence, 700).split("`")
     tinted = f'<code style="{_CODE};background:{palette.FAINT};padding:0 2px">{{}}</code>'.format
     return "".join(
@@ -228,7 +232,7 @@ def with_code(sentence: str) -> str:
 
 
 def bridge_key() -> str | None:
-    """What marks a button as this kernel's, if clicks can reach it."""
+    """Returns the key that marks a button as this kernel's, or None if no click can reach it."""
     session = sessions.current()
     return session.shell.offer_buttons() if session else None
 
@@ -261,24 +265,23 @@ class Button:
 
     label: str
     command: str
-    magic: str = ""  # what to type, if that differs
-    aside: str = ""  # when typing it works: a saved notebook shows it long afterwards
+    magic: str = ""  # the command to type, if that differs; "-" if there is none
+    aside: str = ""  # a condition for typing it, for those who read the saved notebook later
 
     def html(self) -> str:
         key = bridge_key()
-        code = Code(self.text(), after=self.aside).html()
-        magic = f'<span data-mx="{key}" style="white-space:nowrap">→ {code}</span>'
+        magic = ""
+        if typed := self.text():
+            code = Code(typed, after=self.aside).html()
+            magic = f'<span data-mx="{key}" style="white-space:nowrap">→ {code}</span>'
         if key is None:
-            return magic * bool(self.text())
+            return magic
         style = (
             f"display:none;cursor:pointer;border:1px solid {palette.LIVE};border-radius:4px;"
             "background:rgba(43,131,201,0.15);color:inherit;font-size:12px;padding:1px 9px"
         )
         attributes = f'data-mx="{key}" data-command="{html.escape(self.command)}"'
-        return (
-            f"<button {attributes} "
-            f'style="{style}">{escape(self.label)}</button>{magic * bool(self.text())}'
-        )
+        return f'<button {attributes} style="{style}">{escape(self.label)}</button>{magic}'
 
     def text(self) -> str:
         return "" if self.magic == "-" else f"%gpumem {self.magic or self.command}"
@@ -330,7 +333,7 @@ class Snippet:
 
 @dataclass
 class Fold:
-    """Closed until clicked. Plain text has it only if `in_text`."""
+    """A section that is closed until it is clicked. Plain text has it only if `in_text`."""
 
     summary: str
     parts: Sequence[Part]
@@ -342,7 +345,9 @@ class Fold:
         return f"<details>{summary}{''.join(part.html() for part in self.parts)}</details>"
 
     def text(self) -> str:
-        return "\n".join([self.summary, *(part.text() for part in self.parts)]) * self.in_text
+        if not self.in_text:
+            return ""
+        return "\n".join([self.summary, *(part.text() for part in self.parts)])
 
 
 @dataclass(repr=False)
@@ -360,7 +365,7 @@ class Page:
         if len(pieces) < len(self.parts):
             pieces.append(Note("The rest is left out to keep the notebook small.").html())
         frame = f"border:1px solid {palette.RULE};border-radius:8px;padding:9px 14px;"
-        style = f"{frame * self.framed}max-width:860px;font-size:13px;line-height:1.5"
+        style = f"{frame if self.framed else ''}max-width:860px;font-size:13px;line-height:1.5"
         classes = "memexplorer tex2jax_ignore mathjax_ignore"
         return f'<div class="{classes}" style="{style}">{"".join(pieces)}</div>'
 

@@ -14,7 +14,7 @@ def encoding_of(code: bytes) -> str:
 
 
 def _rewritten(old: bytes, text: str) -> bytes:
-    """Lines that stay keep their ends, and a new one ends like the line above it."""
+    """Encodes the new text like the old. Kept lines keep their ends; a new one copies the last."""
     lines = _LINE.findall(old.decode(encoding := encoding_of(old)))
     bare = [line.rstrip("\r\n") for line in lines]
     ends = [line[len(own) :] for line, own in zip(lines, bare, strict=True)]
@@ -22,7 +22,7 @@ def _rewritten(old: bytes, text: str) -> bytes:
     matching = difflib.SequenceMatcher(None, bare, new, autojunk=False).get_matching_blocks()
     kept = {to + i: ends[start + i] for start, to, count in matching for i in range(count)}
     end = ends[0] or "\n"
-    for number in range(len(new) - (not ends[-1])):
+    for number in range(len(new) if ends[-1] else len(new) - 1):
         end = kept.get(number) or end
         new[number] += end
     return "".join(new).encode(encoding)
@@ -33,7 +33,10 @@ def _lines(data: bytes) -> list[bytes]:
 
 
 def patch(name: str, old: bytes, text: str | None) -> bytes:
-    """Git refuses an empty patch, so without a new text it replaces the first line by itself."""
+    """Returns the patch from `old` to `text`.
+
+    Git refuses an empty patch, so without a text it replaces the first line by itself.
+    """
     # A tab ends a name that has spaces.
     names = [os.fsencode(f"{side}/{name}" + ("\t" if " " in name else "")) for side in "ab"]
     before = _lines(old)

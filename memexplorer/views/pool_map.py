@@ -12,11 +12,14 @@ from .holdings import made_by, place
 from .lists import Hidden
 from .parts import Bar, Code, Note, Part, Size, Table
 
-_MOST_SEGMENTS, _MOST_PIECES = 24, 60
+_MOST_SEGMENTS = 24
+_MOST_PIECES = 60  # the live ones that are drawn in a segment, and likewise the cached ones
 
 
 @dataclass
 class _Strip:
+    """A segment drawn as a strip, in which `scale` bytes are the full width."""
+
     segment: Segment
     scale: int
 
@@ -39,7 +42,7 @@ class _Strip:
 
 
 def _pin(held: Holdings, segment: Segment) -> list[Part | str]:
-    """The largest live block, which alone would keep the segment from the driver."""
+    """Returns table cells for the largest live block that keeps a segment from the driver."""
     if not segment.live:
         return ["nothing: it can be released", "", ""]
     row = max(segment.live, key=lambda row: row.size)
@@ -51,7 +54,7 @@ def _pin(held: Holdings, segment: Segment) -> list[Part | str]:
 
 
 def pool_map(held: Holdings, space: int) -> list[Part]:
-    """Nothing where the space has no pool. Segments with the most stuck bytes come first."""
+    """Returns the map, with the most stuck segments first; or nothing if the space has no pool."""
     chunks, level = held.chunks.get(space), held.levels.get(space)
     if chunks is None or level is None or not (found := segments(held.rows, chunks, space)):
         return []
@@ -60,14 +63,16 @@ def pool_map(held: Holdings, space: int) -> list[Part]:
     for segment in shown:
         stream = "default" if segment.stream in DEFAULT_STREAMS else f"{segment.stream:#x}"
         own: list[Part | str] = [Size(segment.size), _Strip(segment, found[0].size)]
-        rows.append([*own, Size(segment.stuck), *_pin(held, segment), stream * has_streams])
+        own += [Size(segment.stuck), *_pin(held, segment), stream if has_streams else ""]
+        rows.append(own)
     shares: list[tuple[str, int | None, str]] = [
         ("live", level.live, palette.LIVE),
         ("stuck", sum(segment.stuck for segment in found), palette.OTHERS),
         ("releasable", sum(chunk.size for chunk in chunks if chunk.whole), palette.CACHED),
         ("largest request that fits", largest_request(level, chunks), ""),
     ]
-    headings = [">segment", "", ">stuck", "pinned by", ">line", "", "stream" * has_streams]
-    rest = found[_MOST_SEGMENTS:]
-    more = [Note(f"There are {counted(len(rest), 'more segment')}.")] * bool(rest)
-    return [Bar(shares), Table(headings, rows), *more]
+    headings = [">segment", "", ">stuck", "pinned by", ">line", "", "stream" if has_streams else ""]
+    parts: list[Part] = [Bar(shares), Table(headings, rows)]
+    if rest := found[_MOST_SEGMENTS:]:
+        parts.append(Note(f"There are {counted(len(rest), 'more segment')}."))
+    return parts

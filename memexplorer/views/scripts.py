@@ -2,6 +2,7 @@
 
 import ast
 import re
+from collections.abc import Iterator
 from contextlib import suppress
 
 from IPython.core.getipython import get_ipython
@@ -39,7 +40,7 @@ def _parsed(code: str) -> ast.Module | None:
 
 
 def _magic(node: ast.AST | None) -> tuple[str, str, str | None] | None:
-    """The name, the line and the body, if this is the call that IPython writes for a magic."""
+    """Returns a magic's name, line and body, if the node is the call that IPython made of one."""
     match node:
         case ast.Call(ast.Attribute(ast.Call(ast.Name("get_ipython")), method), arguments):
             texts = [str(a.value) for a in arguments if isinstance(a, ast.Constant)]
@@ -59,7 +60,7 @@ def _is_expression(code: str) -> bool:
 
 
 def _in_place_of(statement: ast.Expr | ast.Assign) -> str | None:
-    """The code or comment that stands for a magic, if any can."""
+    """Returns the code or comment that can replace a magic in a script, if there is any."""
     if (magic := _magic(statement.value)) is None:
         return None
     name, line, body = magic
@@ -83,7 +84,7 @@ def _in_place_of(statement: ast.Expr | ast.Assign) -> str | None:
 
 
 def _python(cell: str) -> str:
-    """The cell as IPython reads it, with plain code for the magics that have any."""
+    """Returns a cell as IPython transforms it, with plain code for the magics that have any."""
     transformer = get_ipython() or TransformerManager()  # type: ignore[no-untyped-call]
     try:
         code = transformer.transform_cell(cell)
@@ -102,6 +103,7 @@ def _python(cell: str) -> str:
 
 
 def _check(source: Source, code: str, assigned: set[str]) -> None:
+    """Raises ValueError if a cell's code would not run without IPython."""
     try:
         compile(code, source.file, "exec", dont_inherit=True)
     except SyntaxError as error:
@@ -115,7 +117,7 @@ def _check(source: Source, code: str, assigned: set[str]) -> None:
 
 
 def _futures(code: str) -> tuple[list[str], str]:
-    """The imports from `__future__`, which a script must begin with; and the code without them."""
+    """Returns the imports from `__future__`, which must come first, and the code without them."""
     lines = split_lines(code)
     body = ast.parse(code).body
     found = [s for s in body if isinstance(s, ast.ImportFrom) and s.module == "__future__"]
@@ -130,22 +132,29 @@ def _has_annotations(code: str) -> bool:
     return any(getattr(n, "annotation", None) or getattr(n, "returns", None) for n in nodes)
 
 
+def _bound_names(nodes: list[ast.AST]) -> Iterator[str]:
+    for node in nodes:
+        match node:
+            case ast.Name(name, ast.Store()) | ast.arg(name):
+                yield name
+            case ast.alias(name, alias):
+                yield alias or name
+
+
 def script(cells: list[Source]) -> str:
-    """It raises ValueError, with the cell and the cause, where no script would do the same."""
+    """Joins cells into a script. Raises ValueError, naming the cell, if one needs the notebook."""
     codes = [_python(cell.text) for cell in cells]
     nodes = [node for code in codes for node in ast.walk(_parsed(code) or ast.Pass())]
-    names = [node for node in nodes if isinstance(node, ast.Name)]
-    assigned = {name.id for name in names if isinstance(name.ctx, ast.Store)}
-    assigned |= {node.arg for node in nodes if isinstance(node, ast.arg)}
-    assigned |= {node.asname or node.name for node in nodes if isinstance(node, ast.alias)}
+    assigned = set(_bound_names(nodes))
     top: list[str] = []
     for index, cell in enumerate(cells):
         _check(cell, codes[index], assigned)
         futures, codes[index] = _futures(codes[index])
-        if futures and not top and any(map(_has_annotations, codes[:index])):
+        has_first_future = futures and not top
+        if has_first_future and any(map(_has_annotations, codes[:index])):
             raise _refusal(cell, "its import from `__future__` would change earlier cells too")
         top += futures
-    used = {name.id for name in names}
+    used = {node.id for node in nodes if isinstance(node, ast.Name)}
     top += [f"from {home} import {name}" for name, home in _PROVIDED.items() if name in used]
     parts = filter(None, ["\n".join(dict.fromkeys(top)), *codes])
     return "\n\n".join(f"# %%\n{part}" for part in parts) + "\n"

@@ -1,6 +1,6 @@
 """What the dashboard says of a band, a moment, a range or a cell."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from ..core.blocks import ALIVE
 from ..core.record import Record
@@ -23,17 +23,15 @@ from .parts import Button, Code, Headline, Note, Part, Snippet, Table
 from .scene import Scenes
 
 _MOST_FRAMES = 3
+_THINNED = "Some events of that time were dropped to save room, so short-lived blocks are missing."
+_Fact = tuple[str, Part | str]  # a heading and its value
 
 
-def named(span: Span | None, names: list[str]) -> Code:
-    """A cell's title, with the line that names an array."""
+def _mention(span: Span | None, names: list[str]) -> Code:
+    """Returns a cell's title, with its line that mentions one of the names."""
     if span is None:
         return Code("", after="between cells")
     return Code(line_with(span, names) if names else "", after=span.title)
-
-
-def _where(span: Span | None) -> str:
-    return f"in {span.title}" if span else "between cells"
 
 
 def of_cell(record: Record, span: Span) -> list[Part]:
@@ -42,13 +40,13 @@ def of_cell(record: Record, span: Span) -> list[Part]:
 
 def of_moment(lifetimes: Scenes, then: Holdings, live: int) -> list[Part]:
     span = lifetimes.axis.span_at(then.time)
-    line = span.first_line if span else ""
+    where, line = (f"in {span.title}", span.first_line) if span else ("between cells", "")
     parts: list[Part] = [
-        Headline(f"At that moment, {_where(span)}", [("live", format_size(live))], line)
+        Hidden("now", True, "Back to now"),
+        Headline(f"At that moment, {where}", [("live", format_size(live))], line),
     ]
-    parts.insert(0, Hidden("now", True, "Back to now"))
     if not then.complete:
-        parts.append(Note("The history is thinned here, so short-lived blocks are missing."))
+        parts.append(Note(_THINNED))
     return parts
 
 
@@ -65,36 +63,28 @@ def of_range(lifetimes: Scenes, start: int, end: int, peak: int) -> list[Part]:
     if found.new or found.freed:
         parts.append(change_table(found, 15))
     if not found.complete:
-        parts.append(Note("The history is thinned here, so short-lived blocks are missing."))
+        parts.append(Note(_THINNED))
     return parts
 
 
 def of_blocks(lifetimes: Scenes, name: str, rows: Sequence[Held], now: Holdings) -> list[Part]:
-    """`rows` are a band's blocks at one moment, largest first. The first speaks for them all."""
+    """Describes a band by its largest block. `rows` are its blocks at one moment, largest first."""
     record, axis, row = lifetimes.record, lifetimes.axis, rows[0]
     live = {each.key: each for each in now.rows if each.key}
-    present, stack = live.get(row.key), record.stacks[row.stack]
+    present = live.get(row.key)
     times = record.blocks.find([row.key])[["time", "freed"]].tolist()
     birth, freed = times[0] if times else (row.born or 0, 0)
     born, last = axis.span_at(birth), lifetimes.last_use(row.key, birth)
     names = [name for name, _ in lifetimes.labels.readers(row.key) or () if name]
-    callers = [frame for frame in stack.frames if frame.user][:_MOST_FRAMES] or [stack.owner]
-    facts: list[tuple[str, Part | str]] = [("array", kind_of(present or row))]
-    for number, frame in enumerate(callers):
-        code = Code(frame.source or frame.function, frame.expression, place(frame))
-        facts.append(("called from" if number else "made by", code))
-    if present and present.holders:
-        facts.append(("held by", held_by([present], "")))
-    elif row.holders:
-        facts.append(("held by" if freed == ALIVE else "was held by", held_by([row], "")))
+    facts = list(_origin_and_holders(record, row, present, freed))
     if last:
-        facts.append(("last use", named(last, names)))
+        facts.append(("last use", _mention(last, names)))
     if freed != ALIVE and not present:
-        facts.append(("freed", named(axis.span_at(freed) if freed else born, names)))
+        facts.append(("freed", _mention(axis.span_at(freed) if freed else born, names)))
     aside = counted(len(rows), "block") + ", of which this is the largest" if rows[1:] else ""
     parts: list[Part] = [
         Headline(name, [("", format_size(bytes_of(rows)))], aside),
-        Table(["", ""], [fact for fact in facts if fact[1]], has_headings=False),
+        Table(["", ""], facts, has_headings=False),
     ]
     if writing(record) is None:
         return parts
@@ -103,27 +93,41 @@ def of_blocks(lifetimes: Scenes, name: str, rows: Sequence[Held], now: Holdings)
     return [*parts, *_for_the_freed(record, born, last if row.holders else None, freed)]
 
 
+def _origin_and_holders(
+    record: Record, row: Held, present: Held | None, freed: int
+) -> Iterator[_Fact]:
+    """Yields what a block is, what made it and what holds it. `present` is its row now, if any."""
+    if kind := kind_of(present or row):
+        yield "array", kind
+    stack = record.stacks[row.stack]
+    callers = [frame for frame in stack.frames if frame.user][:_MOST_FRAMES] or [stack.owner]
+    for number, frame in enumerate(callers):
+        code = Code(frame.source or frame.function, frame.expression, place(frame))
+        yield "called from" if number else "made by", code
+    if present and present.holders:
+        yield "held by", held_by([present], "")
+    elif row.holders:
+        yield "held by" if freed == ALIVE else "was held by", held_by([row], "")
+
+
 def _for_the_live(rows: list[Held], now: Holdings, last: Span | None) -> list[Part]:
+    """Returns advice on freeing live blocks. `last` is the cell since which they are idle."""
     size, kinds = format_size(bytes_of(rows)), set().union(*(row.kinds for row in rows))
     words = [word for kind, word in hidden.RELEASABLE.items() if kind in kinds]
     price, label = hidden.price_of(words), f"Free {' and '.join(words)}"
-    freeing = [Button(label, f"free {' '.join(words)}")] * bool(words)
+    freeing = [Button(label, f"free {' '.join(words)}")] if words else []
     if kinds and kinds <= hidden.RELEASABLE.keys():
-        return [
-            Note(
-                f"No variable holds it, so {size} can be released. {price}".strip(),
-                palette.PEAK,
-                freeing,
-            )
-        ]
+        sentence = f"No variable holds it, so {size} can be released. {price}".strip()
+        return [Note(sentence, palette.PEAK, freeing)]
     if all(row.is_mostly_unseen for row in rows) and (
         code := unless_escaped(now.record, copying(rows))
     ):
-        sentence = f"Only a small view of it is left. A copy lets the {size} go:"
+        sentence = f"Only a small view of it is left. Copying the view frees the {size}:"
         return [Note(sentence, palette.PEAK, [Snippet(code)])]
     code, gone = deleting(rows[0], now.rows)
-    if last and code and kinds <= {"variable", *hidden.RELEASABLE}:
-        size, more = format_size(bytes_of(gone)), f", in {len(gone):,} blocks" * bool(gone[1:])
+    can_delete = code and kinds <= {"variable", *hidden.RELEASABLE}
+    if last and can_delete:
+        size, more = format_size(bytes_of(gone)), f", in {len(gone):,} blocks" if gone[1:] else ""
         sentence = f"No cell has used it since {last.title}. If none will, this frees {size}{more}:"
         extras: list[Part] = [Snippet(code), *freeing]
         return [Note(f"{price} {sentence}".strip(), palette.PEAK, extras)]
@@ -133,14 +137,16 @@ def _for_the_live(rows: list[Held], now: Holdings, last: Span | None) -> list[Pa
 
 
 def _for_the_freed(record: Record, born: Span | None, last: Span | None, freed: int) -> list[Part]:
-    if born and born.source and born.end and freed <= born.end:
+    """Returns advice on a freed block: a fix for the cell that made it, or an earlier `del`."""
+    was_temporary = born and born.end and freed <= born.end
+    if born and born.source and was_temporary:
         analysis = analysis_of(record, born)
         if fix := offered(analysis):
-            sentence = f"It lived only during {born.title}, which can do with less."
+            sentence = f"It lived only during {born.title}, which could use less memory."
             return [fixes.offer(planner := cure.of_cell(analysis), sentence, planner.started(fix))]
         return [Note(f"It lived only during {born.title}, and no rewrite there saves much.")]
     if last and (last.end or 0) < freed:
-        return [Note(f"It could have gone after {last.title}. A plan adds the `del` if it helps.")]
+        return [Note(f"It was not needed after {last.title}. A plan adds the `del` if it helps.")]
     return []
 
 

@@ -81,7 +81,7 @@ def timeline(curve: Curve, peak_label: str, copies: Sequence[tuple[int, bool]] =
     arrows = {(int(np.interp(at - time[0], moments, x)) // 12 * 12 + 6, up) for at, up in copies}
     if arrows:
         path = "".join(
-            f"M{at - 4} {_BOTTOM - 7 * (not up)}h8l-4 {-7 if up else 7}z"
+            f"M{at - 4} {_BOTTOM if up else _BOTTOM - 7}h8l-4 {-7 if up else 7}z"
             for at, up in sorted(arrows)
         )
         body += f'<path d="{path}" fill="{palette.GOOD}"/>'

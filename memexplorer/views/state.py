@@ -16,7 +16,7 @@ from .parts import Code, Headline, Note, Page, Part, Size, Table, clip
 
 
 def _highest(record: Record, space: int) -> tuple[list[tuple[str, str]], str]:
-    """The absolute peak, with the cell that reached it; and that cell's first line."""
+    """Returns the figure for the highest peak so far, and the first line of its cell."""
     spans = [s for s in (*record.spans, *record.open) if s.device_peak(space) >= ev.LARGE]
     heights = ((span.start_on(space) + span.device_peak(space), span) for span in spans)
     size, span = max(heights, key=lambda pair: (pair[0], pair[1].is_cell), default=(0, None))
@@ -26,6 +26,7 @@ def _highest(record: Record, space: int) -> tuple[list[tuple[str, str]], str]:
 
 
 def levels(record: Record, now: dict[int, Level], only: int | None = None) -> list[Part]:
+    """Returns a headline for each space, or for `only` one, and a bar for each GPU."""
     parts: list[Part] = []
     for space in sorted(now, key=lambda s: (s < sp.CUDA, s)) if only is None else [only]:
         level = now[space]
@@ -34,7 +35,8 @@ def levels(record: Record, now: dict[int, Level], only: int | None = None) -> li
         if sp.is_gpu(space):
             live = sum(other.live for s, other in now.items() if sp.card_of(s) == space)
             figures = [("live", format_size(live))]
-            figures += [("of", format_size(level.total))] * bool(level.total)
+            if level.total:
+                figures.append(("of", format_size(level.total)))
             if level.spilled:
                 figures.append(("spilled", format_size(level.spilled)))
             parts += [Headline(title, figures + peak, line), level_bar(space, level)]
@@ -50,7 +52,7 @@ def levels(record: Record, now: dict[int, Level], only: int | None = None) -> li
 
 
 def now(holdings: Holdings, problems: list[str]) -> Page:
-    """Each space, the largest holders, and what is wrong."""
+    """Returns the page of a bare `%gpumem`: each space, the largest holders, and what is wrong."""
     parts = levels(holdings.record, holdings.levels)
     if rows := [row for row in holdings.rows if row.size >= ev.LARGE]:
         parts.append(totals(rows, 6))
@@ -74,7 +76,7 @@ def cell_table(spans: list[tuple[Span, int]]) -> Table:
 
 
 def spaces(record: Record, now: dict[int, Level]) -> list[int]:
-    """Those worth a chart, with the one to begin with first: a GPU in use, or else the host."""
+    """Returns the spaces to chart. The first is the busiest GPU, or the host if none was used."""
     peaks = dict.fromkeys([space for space in now if space != sp.PINNED] or [sp.HOST], 0)
     for span in (*record.spans, *record.open):
         for space, tally in span.tallies.items():
@@ -83,7 +85,7 @@ def spaces(record: Record, now: dict[int, Level]) -> list[int]:
 
 
 def overview(holdings: Holdings, space: int) -> Page:
-    """The whole recording as one static page."""
+    """Returns the whole recording as one static page."""
     record = holdings.record
     parts = levels(record, holdings.levels)
     if spans := [span for span in record.spans if span.tally(space).peak]:
@@ -97,6 +99,7 @@ def overview(holdings: Holdings, space: int) -> Page:
 
 
 def comparison(before: Record, after: Record) -> Page:
+    """Returns a page of the lines that need more memory than they did before."""
     rows: list[list[Part | str]] = [
         [
             sp.space_name(space),
