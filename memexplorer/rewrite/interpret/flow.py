@@ -29,6 +29,7 @@ from ..graph import (
     parts,
 )
 from ..ops import timing
+from ..ops.backends import CUPY
 from . import escape
 from .evidence import Evidence, origin
 from .loops import CLOSE_TURNS, MOST_SETTLING
@@ -317,7 +318,7 @@ class Interpreter(Statements):
         results = [x for x in parts(result) if type(x) is Array]
         for x in results:
             x.buffer = self.buffer("cupy", x.nbytes, node, is_new=True)
-        speed = timing.SPEEDS["cupy"]
+        speed = CUPY.speed
         moved = {x.buffer: x.nbytes for x in (*arrays, *results)}
         node.inputs, node.launch = [], 1.5 * speed.launch * (not self.is_aside)
         inside = self.graph.nodes[frame.start : node.time]

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from ..graph import Array, NotUnderstoodError, Plain, Shape, concrete, contiguous
+from .backends import CUPY
 from .effect import (
     Call,
     Effect,
@@ -21,6 +22,7 @@ from .effect import (
     is_none,
     items,
     own,
+    plain_among,
     shape_of,
     without,
 )
@@ -33,10 +35,10 @@ def _dtype(given: Any, default: Any) -> np.dtype[Any]:
     return dtype
 
 
-def _made(shape: Shape, dtype: np.dtype[Any], *numbers: Any) -> Effect:
-    arrays = [(x, apart(x.ndim)) for x in numbers if type(x) is Array]
-    plain = [x for x in numbers if type(x) is Plain]
-    return Effect(arrays, [Result(shape, dtype, apart(len(shape)))], plain)
+def _made(shape: Shape, dtype: np.dtype[Any], *given: Any) -> Effect:
+    """Returns the effect of making an array whose axes follow none of its arguments'."""
+    arrays = [(x, apart(x.ndim)) for x in given if type(x) is Array]
+    return Effect(arrays, [Result(shape, dtype, apart(len(shape)))], plain_among(*given))
 
 
 def filled(call: Call, shape: Any, dtype: Any = None) -> Effect:
@@ -101,19 +103,19 @@ def frequencies(call: Call, n: Any, d: Any = 1) -> Effect:
 
 
 def random(call: Call, *given: Any, size: Any = None, dtype: Any = None, **options: Any) -> Effect:
-    """`given` has the lengths of `rand` and `randn`. The others' arguments come by name."""
+    """Rule for draws with plain parameters. Only `rand` and `randn` pass lengths in `given`."""
     name = call.name.rpartition(".")[2]
     size = given if name in ("rand", "randn") else size
     if is_none(size) or any(type(x) is not Plain for x in options.values()):
         raise NotUnderstoodError
     effect = _made(shape_of(size), _dtype(dtype, int if "int" in name else float))
-    if call.library == "cupy" and "int" in name:  # it draws 32 bits, and `randint` sifts them
+    if call.backend is CUPY and "int" in name:  # it draws 32 bits, and `randint` sifts them
         sifting = 9 - effect.results[0].dtype.itemsize if name == "randint" else 0
         effect.workspace = max(4, sifting) * math.prod(shape_of(size))
     return effect
 
 
-# How many parameters come before the size, and the type of the numbers.
+# For each distribution: how many parameters come before the size, and the type of the numbers.
 DISTRIBUTIONS = {
     "standard_exponential": (0, float),
     **dict.fromkeys(["exponential", "chisquare", "standard_gamma"], (1, float)),
@@ -121,43 +123,49 @@ DISTRIBUTIONS = {
     **dict.fromkeys(["poisson", "geometric"], (1, int)),
     "binomial": (2, int),
 }
-# CuPy converts each of these numbers to a `dtype` as it draws it.
+# CuPy takes a `dtype` for these, and converts each number as it draws it.
 COUNTS = ("random.poisson", "random.geometric", "random.binomial")
 
 
 def distribution(call: Call, *given: Any, size: Any = None, **named: Any) -> Effect:
-    """Its parameters may be arrays, which give the shape where there is no size."""
+    """Rule for draws whose parameters may be arrays, which give the shape if there is no size."""
     count, kind = DISTRIBUTIONS[call.name.rpartition(".")[2]]
-    is_typed = call.library == "cupy" and call.name in COUNTS
+    is_typed = call.backend is CUPY and call.name in COUNTS
     dtype = _dtype(named.pop("dtype", None) if is_typed else None, kind)
-    parameters, (size, *others) = [*given[:count], *named.values()], given[count:] or [size]
-    if others or len(parameters) > count or any(type(x) not in (Plain, Array) for x in parameters):
+    size, *others = given[count:] or [size]
+    if others or named.keys() & {"dtype", "out"}:
         raise NotUnderstoodError
-    arrays = [x for x in parameters if type(x) is Array]
-    if named.keys() & {"dtype", "out"} or (is_none(size) and not any(x.ndim for x in arrays)):
-        raise NotUnderstoodError
-    if any(x.dtype.kind == "c" for x in arrays):
+    arrays = _array_parameters([*given[:count], *named.values()], count)
+    if is_none(size) and not any(x.ndim for x in arrays):
         raise NotUnderstoodError
     shape = broadcast(x.shape for x in arrays) if is_none(size) else shape_of(size)
-    effect = _made(shape, dtype)
-    effect.inputs = [(x, apart(x.ndim)) for x in arrays]
-    if call.library == "numpy":  # it converts them to doubles
+    effect = _made(shape, dtype, *arrays)
+    if not call.backend.is_gpu:  # it converts its parameters to doubles
         effect.workspace = sum(8 * x.size for x in arrays if x.dtype != "f8")
     elif call.name.endswith("exponential"):
         effect.workspace = 8 * math.prod(shape)
     return effect
 
 
+def _array_parameters(parameters: list[Any], most: int) -> list[Array]:
+    """Returns the arrays among a distribution's parameters, and raises for odd parameters."""
+    arrays = [array(x) for x in parameters if type(x) is not Plain]
+    if len(parameters) > most or any(x.dtype.kind == "c" for x in arrays):
+        raise NotUnderstoodError
+    return arrays
+
+
 def choice(call: Call, a: Any, size: Any, replace: Any = True) -> Effect:
     if type(concrete(a)) is not int:
         raise NotUnderstoodError
     effect = _made(shape_of(size), np.dtype(int))
-    effect.workspace = 16 * concrete(a) * (not concrete(replace))
+    if not concrete(replace):
+        effect.workspace = 16 * concrete(a)
     return effect
 
 
 def _view(a: Array, order: list[int | None]) -> Effect:
-    """The axes of `a` in another order, with None for a new one of length 1."""
+    """Returns a view with the axes of `a` in another order. None stands for a new axis."""
     shape = tuple(1 if i is None else a.shape[i] for i in order)
     strides = tuple(0 if i is None else a.strides[i] for i in order)
     labels = without(own(a), set(range(a.ndim)) - set(order))
@@ -214,22 +222,31 @@ def reshape(call: Call, a: Any, *given: Any) -> Effect:
     keeps_rows = shape[:1] == a.shape[:1] != ()
     extents: list[tuple[Plain, Hashable]] = [(spec[0], 0)] if keeps_rows and lengths[0] > 0 else []
     before, after = ((0 if keeps_rows else None, *apart(n - 1))[:n] for n in (a.ndim, len(shape)))
-    result, old = Result(shape, a.dtype, after), [i for i, n in enumerate(a.shape) if n > 1]
+    result = Result(shape, a.dtype, after)
+    if (strides := _strides_of_view(call, a, shape)) is not None:
+        result = result._replace(base=a, strides=strides, offset=a.offset)
+    return Effect(
+        [(a, before)], [result], plain_among(*(spec[1:] if keeps_rows else spec)), extents
+    )
+
+
+def _strides_of_view(call: Call, a: Array, shape: Shape) -> Shape | None:
+    """Returns the strides of `a` in a new shape, or None if the call has to copy it."""
     if call.name != "flatten" and a.is_contiguous:
-        result = result._replace(base=a, strides=contiguous(shape, a.dtype), offset=a.offset)
-    elif call.name == "reshape" and len(old) == 1:
+        return contiguous(shape, a.dtype)
+    if call.name != "reshape":
+        return None
+    old = [i for i, n in enumerate(a.shape) if n > 1]
+    if len(old) == 1:
         step = a.strides[old[0]]
-        strides = tuple(n // a.dtype.itemsize * step for n in contiguous(shape, a.dtype))
-        result = result._replace(base=a, strides=strides, offset=a.offset)
-    elif call.name == "reshape" and [n for n in shape if n > 1] == [a.shape[i] for i in old]:
-        strides = tuple(a.strides[old.pop(0)] if n > 1 else 0 for n in shape)
-        result = result._replace(base=a, strides=strides, offset=a.offset)
-    others = [n for n in spec[keeps_rows:] if type(n) is Plain]
-    return Effect([(a, before)], [result], others, extents)
+        return tuple(n // a.dtype.itemsize * step for n in contiguous(shape, a.dtype))
+    if [n for n in shape if n > 1] == [a.shape[i] for i in old]:
+        return tuple(a.strides[old.pop(0)] if n > 1 else 0 for n in shape)
+    return None
 
 
 def _spread(a: Array, shape: Shape) -> Result:
-    steps = [step * (n > 1) for n, step in zip(a.shape, a.strides, strict=True)]
+    steps = [step if n > 1 else 0 for n, step in zip(a.shape, a.strides, strict=True)]
     strides = (*[0] * (len(shape) - a.ndim), *steps)
     return Result(shape, a.dtype, tuple(range(len(shape))), a, strides, a.offset)
 
@@ -259,20 +276,23 @@ def meshgrid(
         raise NotUnderstoodError
     shape, axes = tuple(vectors[i].size for i in places), tuple(range(len(places)))
     results = [Result(shape, x.dtype, axes) for x in vectors]
-    is_given_back = len(vectors) == 1 and call.library == "cupy"  # whatever `copy` says
-    for i, x in enumerate(vectors if is_given_back or not concrete(copy) else ()):
-        strides = tuple(x.strides[0] * (axis == places[i]) for axis in axes)
-        results[i] = Result(shape, x.dtype, axes, x, strides, x.offset)
+    is_given_back = len(vectors) == 1 and call.backend is CUPY  # whatever `copy` says
+    if is_given_back or not concrete(copy):
+        for i, x in enumerate(vectors):
+            strides = tuple(x.strides[0] if axis == places[i] else 0 for axis in axes)
+            results[i] = Result(shape, x.dtype, axes, x, strides, x.offset)
     return Effect([(x, (i,)) for x, i in zip(vectors, places, strict=True)], results, is_tuple=True)
 
 
 def grid(call: Call, *ranges: Any) -> Effect:
-    """`mgrid[...]` and `ogrid[...]`."""
+    """Rule for `mgrid[...]` and `ogrid[...]`."""
     bounds = [(r.start or 0, r.stop, r.step or 1) for r in concrete(ranges)]
     shape = tuple(int(abs(b[2])) if type(b[2]) is complex else _count(*b) for b in bounds)
     dtype = np.dtype(int if all(type(n) is int for b in bounds for n in b) else float)
-    if len(shape) == 1 or call.name == "mgrid":
-        return _made((len(shape), *shape)[len(shape) == 1 :], dtype)
+    if len(shape) == 1:
+        return _made(shape, dtype)
+    if call.name == "mgrid":
+        return _made((len(shape), *shape), dtype)
     shapes = [tuple(n if i == j else 1 for j, n in enumerate(shape)) for i in range(len(shape))]
     return Effect([], [Result(s, dtype, apart(len(s))) for s in shapes], is_tuple=True)
 
@@ -289,33 +309,42 @@ def tile(call: Call, a: Any, reps: Any) -> Effect:
 def repeat(call: Call, a: Any, repeats: Any, axis: Any = None) -> Effect:
     (count,), (along,) = shape_of(repeats), axes_of(axis, array(a).ndim)
     effect = tile(call, a, [count if i == along else 1 for i in range(a.ndim)])
-    effect.numbers = [repeats] * (type(repeats) is Plain and count > 1)
+    effect.numbers = plain_among(repeats) if count > 1 else []
     return effect
 
 
 def join(call: Call, arrays: Any, axis: Any = 0) -> Effect:
-    """`concatenate`, and the kinds of `stack`."""
+    """Rule for `concatenate` and the kinds of `stack`."""
     if type(arrays) not in (tuple, list) or is_none(axis):
         raise NotUnderstoodError
     pieces, name = list(map(array, arrays)), call.name
     if name == "vstack" and {x.ndim for x in pieces} == {1, 2}:
-        (width,) = {x.shape[-1] for x in pieces}
-        whole = (sum(len(x.shape) == 1 or x.shape[0] for x in pieces), width)
-        result = Result(whole, np.result_type(*{x.dtype for x in pieces}), (None, 1))
-        return Effect([(x, (None, 1)[-x.ndim :]) for x in dict.fromkeys(pieces)], [result])
+        return _rows_and_matrices(pieces)
     (rank,) = {x.ndim for x in pieces}
     axis = {"hstack": int(rank > 1), "vstack": 0, "column_stack": 1}.get(name, axis)
-    stacks = name == "stack" or (rank == 1 and name in ("vstack", "column_stack"))
-    (along,), shape = axes_of(axis, rank + stacks), list(pieces[0].shape)
-    if len({x.shape[:along] + x.shape[along + (not stacks) :] for x in pieces}) > 1:
+    if name == "stack" or (rank == 1 and name in ("vstack", "column_stack")):
+        (along,) = axes_of(axis, rank + 1)
+        shapes = [(*x.shape[:along], 1, *x.shape[along:]) for x in pieces]
+    else:
+        (along,) = axes_of(axis, rank)
+        shapes = [x.shape for x in pieces]
+    if len({each[:along] + each[along + 1 :] for each in shapes}) > 1:
         raise ValueError("the shapes differ")
-    shape[along : along + (not stacks)] = [sum(stacks or x.shape[along] for x in pieces)]
+    shape = list(shapes[0])
+    shape[along] = sum(each[along] for each in shapes)
     labels = without(tuple(range(len(shape))), [along])
-    given = labels[:along] + labels[along + stacks :]
+    given = labels if len(shape) == rank else labels[:along] + labels[along + 1 :]
     dtype = np.result_type(*{x.dtype for x in pieces})
     return Effect(
         [(x, given) for x in dict.fromkeys(pieces)], [Result(tuple(shape), dtype, labels)]
     )
+
+
+def _rows_and_matrices(pieces: list[Array]) -> Effect:
+    (width,) = {x.shape[-1] for x in pieces}
+    whole = (sum(1 if x.ndim == 1 else x.shape[0] for x in pieces), width)
+    result = Result(whole, np.result_type(*{x.dtype for x in pieces}), (None, 1))
+    return Effect([(x, (None, 1)[-x.ndim :]) for x in dict.fromkeys(pieces)], [result])
 
 
 def append(call: Call, arr: Any, values: Any, axis: Any = None) -> Effect:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from ..graph import Array, NotUnderstoodError, Plain, concrete
+from .backends import CUPY
 from .effect import (
     Call,
     Effect,
@@ -20,10 +21,12 @@ from .effect import (
     items,
     numbers,
     own,
+    plain_among,
     without,
 )
 from .maps import mapped, result_type
 
+# For each reduction that can run on parts of an axis: how the parts' results are combined.
 _COMBINED = {"amax": "max", "amin": "min", "count_nonzero": "sum", "nansum": "sum"} | {
     name: name for name in ("sum", "prod", "max", "min", "any", "all", "mean")
 }
@@ -35,17 +38,18 @@ def _reduced(call: Call, a: Array, axis: Any, keepdims: Any, dtype: np.dtype[Any
     shape = tuple(1 if i in gone else n for i, n in enumerate(a.shape) if i in kept)
     result = Result(shape, dtype, tuple(None if i in gone else i for i in kept))
     copies = "median" in call.name or call.name.startswith(("nan", "linalg", "special"))
-    copies |= call.library == "numpy" and call.name in ("std", "var")
-    combine = _COMBINED.get(call.name, "")
-    effect = Effect([(a, own(a))], [result], combine=combine, workspace=a.nbytes * copies)
-    if "median" in call.name and call.library == "cupy":
-        effect.workspace += a.nbytes * ("nan" in call.name or gone[-1:] != [a.ndim - 1])
+    copies |= not call.backend.is_gpu and call.name in ("std", "var")
+    effect = Effect([(a, own(a))], [result], combine=_COMBINED.get(call.name, ""))
+    effect.workspace = a.nbytes if copies else 0
+    if "median" in call.name and call.backend.is_gpu:
+        if "nan" in call.name or gone[-1:] != [a.ndim - 1]:
+            effect.workspace += a.nbytes
         _add_sorting(effect, a, is_whole=len(gone) == a.ndim)
     return effect
 
 
 def _add_sorting(effect: Effect, a: Array, *, is_whole: bool) -> None:
-    """CuPy sorts all items with a second buffer; or rows, with keys, 2**22 items at a time."""
+    """Adds a GPU's sort: a second buffer for a whole array, or keys for 2**22 items of rows."""
     effect.workspace += a.nbytes if is_whole else 24 * min(a.size, 1 << 22)
     effect.flops = (2_500 if is_whole else 10_000) * a.size
 
@@ -77,7 +81,7 @@ def average(
 def histogram(
     call: Call, a: Any, bins: Any = 10, range: Any = None, *, weights: Any = None
 ) -> Effect:
-    """The counts of parts add up where the data does not decide the edges."""
+    """Rule for `histogram`. The counts of parts add up, unless the data decides the edges."""
     ends = [] if is_none(range) else items(range)
     dtype: np.dtype[Any] = np.dtype(int)
     effect = Effect([(array(a), own(a))], [], ends, is_tuple=True)
@@ -93,24 +97,26 @@ def histogram(
         if array(weights).dtype.kind != "f":
             raise NotUnderstoodError
         effect.inputs.append((weights, own(a)))
-        dtype = weights.dtype if call.library == "numpy" else np.dtype(float)
+        dtype = np.dtype(float) if call.backend is CUPY else weights.dtype
     effect.results = [Result((edges.shape[0] - 1,), dtype, (None,)), edges]
-    effect.combine = "histogram" * bool(edges.base or ends)
-    effect.workspace, effect.flops = a.nbytes * (not a.is_contiguous), 100 * a.size
+    effect.combine = "histogram" if edges.base or ends else ""
+    effect.workspace = 0 if a.is_contiguous else a.nbytes
+    effect.flops = 100 * a.size
     return effect
 
 
 def norm(call: Call, x: Any, ord: Any = None, axis: Any = None, keepdims: Any = False) -> Effect:
     effect = reduce(call, x, axis, keepdims=keepdims)
-    effect.workspace *= not is_none(axis) or call.library == "cupy"
-    effect.combine = "norm" * is_none(ord)
+    if is_none(axis) and not call.backend.is_gpu:  # it takes a dot product, with no copy
+        effect.workspace = 0
+    effect.combine = "norm" if is_none(ord) else ""
     return effect
 
 
 def quantile(
     call: Call, a: Any, q: Any, axis: Any = None, *, keepdims: Any = False, method: Any = "linear"
 ) -> Effect:
-    """Older CuPy gives float64; a change that rests on the wrong dtype fails its check."""
+    """Rule for quantiles. Older CuPy gives float64, and the check then refuses the change."""
     sample = getattr(np, call.name)(
         np.ones(2, array(a).dtype), concrete(q), method=concrete(method)
     )
@@ -120,20 +126,20 @@ def quantile(
         Result((*sample.shape, *r.shape), dtype, (*apart(sample.ndim), *r.axes))
         for r in effect.results
     ]
-    effect.numbers = [x for x in items(q) if type(x) is Plain]
+    effect.numbers = plain_among(*items(q))
     effect.workspace, effect.flops = a.nbytes, 400 * a.size
-    if call.library == "cupy":
+    if call.backend.is_gpu:
         _add_sorting(effect, a, is_whole=len(axes_of(axis, a.ndim)) == a.ndim)
     return effect
 
 
 def unique(call: Call, ar: Any, *, distinct: int) -> Effect:
-    """`distinct` is not the caller's: it is the most values that the record shows one to find."""
+    """Rule for `unique`. We supply `distinct`, the most values that a recorded call has found."""
     effect = Effect(
         [(array(ar), apart(ar.ndim))], [Result((min(ar.size, distinct),), ar.dtype, apart(1))]
     )
     effect.workspace, effect.flops = ar.size + ar.nbytes, 400 * ar.size
-    if call.library == "cupy":
+    if call.backend.is_gpu:
         _add_sorting(effect, ar, is_whole=True)
     return effect
 
@@ -148,8 +154,8 @@ def sort(call: Call, a: Any, axis: Any = -1, kind: Any = None, *, stable: Any = 
     along = _one_axis(a, axis)
     effect = across(a, along, dtype_of(call.name.replace("partition", "sort"), a))
     effect.flops = 400 * a.size
-    if a.library == "cupy":
-        effect.workspace = a.nbytes * (along != [a.ndim - 1])
+    if call.backend.is_gpu:
+        effect.workspace = 0 if along == [a.ndim - 1] else a.nbytes
         _add_sorting(effect, a, is_whole=a.ndim == 1)
         if call.name.startswith("arg"):  # it sorts all rows at once
             effect.workspace = a.nbytes + (a.nbytes + 16 * a.size if a.ndim == 1 else 32 * a.size)
@@ -158,7 +164,7 @@ def sort(call: Call, a: Any, axis: Any = -1, kind: Any = None, *, stable: Any = 
 
 def partition(call: Call, a: Any, kth: Any, axis: Any = -1) -> Effect:
     effect = sort(call, a, axis)
-    effect.numbers = [k for k in items(kth) if type(k) is Plain]
+    effect.numbers = plain_among(*items(kth))
     return effect
 
 
@@ -175,13 +181,13 @@ def softmax(call: Call, x: Any, axis: Any = None) -> Effect:
 
 
 def diff(call: Call, a: Any, n: Any = 1, axis: Any = -1, **ends: Any) -> Effect:
-    """`ends` has the numbers to prepend and to append."""
+    """Rule for `diff`. `ends` has the numbers to prepend and to append."""
     (along,), added = axes_of(axis, array(a).ndim), numbers(*ends.values())
     if ends and not concrete(n):
         raise NotUnderstoodError
     dtype = np.result_type(a.dtype, *(np.asarray(x.value).dtype for x in added))
     effect = across(a, [along], dtype, max(a.shape[along] + len(ends) - concrete(n), 0))
-    effect.numbers, effect.workspace = added, a.size * dtype.itemsize * bool(ends)
+    effect.numbers, effect.workspace = added, a.size * dtype.itemsize if ends else 0
     return effect
 
 
@@ -191,7 +197,7 @@ def gradient(call: Call, f: Any, spacing: Any = None, *, axis: Any = None) -> Ef
         raise NotUnderstoodError
     effect = across(f, along, f.dtype)
     effect.results, effect.is_tuple = effect.results * len(along), len(along) > 1
-    effect.numbers, effect.workspace = [spacing] * (spacing is not None), f.nbytes
+    effect.numbers, effect.workspace = [] if spacing is None else [spacing], f.nbytes
     return effect
 
 
@@ -200,7 +206,7 @@ def trapezoid(call: Call, y: Any, x: Any = None, *, dx: Any = None, axis: Any = 
         raise NotUnderstoodError
     effect = _reduced(call, array(y), axis, False, dtype_of("trapezoid", y, x, dx or Plain(1.0)))
     effect.inputs += [] if is_none(x) else [(x, apart(1))]
-    effect.numbers, effect.workspace = [dx] * (dx is not None), 2 * y.nbytes
+    effect.numbers, effect.workspace = [] if dx is None else [dx], 2 * y.nbytes
     return effect
 
 
@@ -215,12 +221,12 @@ def cross(call: Call, a: Any, b: Any) -> Effect:
 
 def roll(call: Call, a: Any, shift: Any, axis: Any = None) -> Effect:
     effect = across(a, axes_of(axis, array(a).ndim), a.dtype)
-    effect.numbers = [n for n in items(shift) if type(n) is Plain]
+    effect.numbers = plain_among(*items(shift))
     return effect
 
 
 def lookup(call: Call, *operands: Any, **named: Any) -> Effect:
-    """Elementwise in one operand, and reads the others whole."""
+    """Rule for calls that are elementwise in one operand, and read the others whole."""
     if named.keys() - {"side", "invert", "left", "right"}:
         raise NotUnderstoodError
     which = int(call.name == "searchsorted")
@@ -240,20 +246,17 @@ def take(call: Call, a: Any, indices: Any, axis: Any) -> Effect:
 
 def take_along(call: Call, arr: Any, indices: Any, axis: Any = -1) -> Effect:
     (along,) = axes_of(axis, array(arr).ndim)
-    if any(
-        m != n
-        for i, (m, n) in enumerate(zip(arr.shape, array(indices).shape, strict=True))
-        if i != along
-    ):
+    lengths = enumerate(zip(arr.shape, array(indices).shape, strict=True))
+    if any(m != n for i, (m, n) in lengths if i != along):
         raise NotUnderstoodError
     inputs = [(arr, without(own(arr), [along])), (indices, own(indices))]
     return Effect(inputs, [Result(indices.shape, arr.dtype, own(indices))])
 
 
 def triangle(call: Call, m: Any, k: Any = 0) -> Effect:
-    """Its axes do not run side by side with the result's, since the diagonal moves with a tile."""
+    """Rule for `triu` and `tril`. The last two axes get no label, as a tile moves the diagonal."""
     effect = across(m, axes_of((-2, -1), array(m).ndim), m.dtype)
-    effect.numbers, effect.workspace = [k] * (type(k) is Plain), math.prod(m.shape[-2:])
+    effect.numbers, effect.workspace = plain_among(k), math.prod(m.shape[-2:])
     return effect
 
 

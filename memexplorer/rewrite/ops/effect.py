@@ -10,15 +10,24 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..graph import Array, Axes, NotUnderstoodError, Plain, Shape, concrete
+from .backends import Backend, backend_of
 
 
 class Call(NamedTuple):
+    """Which function of which library is called."""
+
     name: str  # such as `linalg.norm`
     library: str
     path: str = ""  # of the callee, such as `scipy.linalg.norm` or `numpy.ndarray.sum`, if any
 
+    @property
+    def backend(self) -> Backend:
+        return backend_of(self.library)
+
 
 class Result(NamedTuple):
+    """One array that a call gives."""
+
     shape: Shape
     dtype: np.dtype[Any]
     axes: Axes
@@ -29,7 +38,7 @@ class Result(NamedTuple):
 
 @dataclass
 class Effect:
-    """graph.Node explains the fields."""
+    """What one call reads, makes and writes. `graph.Node` explains the fields that it shares."""
 
     inputs: list[tuple[Array, Axes]]
     results: list[Result]
@@ -46,34 +55,43 @@ class Effect:
 
 
 def array(value: Any) -> Array:
+    """Returns an argument that has to be an array, and raises if it is not."""
     if type(value) is not Array:
         raise NotUnderstoodError
     return value
 
 
 def numbers(*values: Any) -> list[Plain]:
-    """Those that were given. An array among them is more than the rule knows of."""
+    """Returns the optional arguments that were given, and raises unless all are plain values."""
     given = [value for value in values if value is not None]
     if any(type(value) is not Plain for value in given):
         raise NotUnderstoodError
     return given
 
 
+def plain_among(*values: Any) -> list[Plain]:
+    """Returns the plain values among some arguments, and passes over the rest."""
+    return [value for value in values if type(value) is Plain]
+
+
 def own(x: Array) -> Axes:
+    """Returns a different label for each axis of an array."""
     return tuple(range(x.ndim))
 
 
 def apart(count: int) -> Axes:
+    """Returns the labels for so many axes that run side by side with no other."""
     return (None,) * count
 
 
 def without(axes: Axes, which: Iterable[int]) -> Axes:
+    """Returns the labels, with None for the axes at these places."""
     blocked = set(which)
     return tuple(None if i in blocked else label for i, label in enumerate(axes))
 
 
 def axes_of(axis: Any, ndim: int) -> list[int]:
-    """The axes that an `axis` argument names."""
+    """Returns the axes that an `axis` argument names, counted from 0."""
     if (axis := concrete(axis)) is None:
         return list(range(ndim))
     chosen = list(map(operator.index, axis if isinstance(axis, tuple | list) else [axis]))
@@ -83,6 +101,7 @@ def axes_of(axis: Any, ndim: int) -> list[int]:
 
 
 def items(value: Any) -> list[Any]:
+    """Returns the items of a tuple or a list, and any other value as a list of one."""
     return list(value) if type(value) in (tuple, list) else [value]
 
 
@@ -91,7 +110,10 @@ def shape_of(value: Any) -> Shape:
 
 
 def extents_of(value: Any) -> tuple[Axes, list[tuple[Plain, Hashable]]]:
-    """For a shape argument: a label for each length that is another array's, and those lengths."""
+    """Returns the labels for a shape argument, and its lengths that come from other arrays.
+
+    Only an axis with such a length gets a label.
+    """
     lengths = items(value)
     found = [(n, i) for i, n in enumerate(lengths) if type(n) is Plain and n.length]
     return tuple(i if (n, i) in found else None for i, n in enumerate(lengths)), list(found)
@@ -103,13 +125,16 @@ def broadcast(shapes: Iterable[Shape]) -> Shape:
 
 
 def aligned(shape: Shape, whole: Shape) -> Axes:
-    """The labels of an operand that is broadcast to `whole`, whose own are 0, 1 and so on."""
+    """Returns the labels of an operand that is broadcast to `whole`, whose own are 0, 1, …."""
     skipped = len(whole) - len(shape)
     return tuple(i if n == whole[i] else None for i, n in enumerate(shape, skipped))
 
 
 def across(a: Array, axes: list[int], dtype: np.dtype[Any], length: int | None = None) -> Effect:
-    """Each result depends on the whole of these axes. `length` is the new one of the last."""
+    """Returns the effect of a call that needs the whole of some axes for each result.
+
+    `length` is the new length of the last of those axes, if it changes.
+    """
     labels, shape = without(own(a), axes), list(a.shape)
     if length is not None:
         shape[axes[-1]] = length
@@ -117,7 +142,7 @@ def across(a: Array, axes: list[int], dtype: np.dtype[Any], length: int | None =
 
 
 def dtype_of(name: str, *operands: Any, **options: Any) -> np.dtype[Any]:
-    """The dtype that NumPy or SciPy gives for such operands, found by calling it on tiny ones."""
+    """Returns the dtype that NumPy or SciPy gives for such operands, by trying tiny ones."""
     kinds: list[tuple[Any, bool]] = []
     for operand in operands:
         if type(operand) is Array:

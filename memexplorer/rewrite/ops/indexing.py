@@ -7,8 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from ..graph import Array, NotUnderstoodError, Plain, concrete, contiguous
+from ..graph import Array, Axes, NotUnderstoodError, Plain, Shape, concrete, contiguous
+from .backends import backend_of
 from .effect import Effect, Result, aligned, apart, broadcast, is_none
+
+# The label of the axis that a mask makes. Arrays of indices make `(PICKED, 0)`, `(PICKED, 1)`, ….
+PICKED = "picked"
+PICKED_ROWS = (PICKED, 0)
 
 
 def _is(value: Any, constant: object) -> bool:
@@ -20,7 +25,7 @@ def is_mask(value: Any) -> bool:
 
 
 def _expanded(x: Array, index: Any) -> list[Any]:
-    """The index with a slice for each axis that it leaves out."""
+    """Returns the items of an index, with a full slice for each axis that it leaves out."""
     given = list(index) if type(index) is tuple else [index]
     for i, item in enumerate(given):
         if type(item) is Plain and type(part := item.value) is slice:
@@ -43,7 +48,7 @@ def _follows_the_ends(part: slice) -> bool:
 
 
 def _counts_rows(x: Array, given: tuple[Any, ...]) -> Plain | None:
-    """The `n` of `x[arange(n), columns]`, which picks from each row."""
+    """Returns the `n` of `x[arange(n), columns]`, which picks from each row, or None."""
     if len(given) != 2 or any(type(i) is not Array or i.shape != x.shape[:1] for i in given):
         return None
     node = given[0].node
@@ -52,73 +57,112 @@ def _counts_rows(x: Array, given: tuple[Any, ...]) -> Plain | None:
 
 
 def index(x: Array, given: Any, share: Callable[[Array], float]) -> Effect:
-    """`share` tells how much of a mask is true."""
-    effect, offset, axis = Effect([], []), x.offset, 0
-    labels: list[Hashable] = []
-    made: list[tuple[int, int, Hashable]] = []  # the length, stride and label of each new axis
-    pickers: list[tuple[int, Any]] = []  # arrays and integers, with the place of their axes
-    for item in _expanded(x, given):
-        if _is(item, None):
-            made.append((1, 0, None))
-        elif type(item) is slice:
-            span = range(x.shape[axis])[concrete(item)]
-            label = axis if _follows_the_ends(item) else None
-            made.append((len(span), x.strides[axis] * span.step, label))
-            offset += span.start * x.strides[axis]
-            bounds = [n for n in (item.start, item.stop, item.step) if not is_none(n)]
-            if label is None:
-                effect.numbers += bounds
+    """Returns the effect of `x[given]`. `share` tells how much of a mask is true."""
+    reading = _Index(x, given)
+    if arrays := [item for _, item in reading.pickers if type(item) is Array]:
+        return reading.picked(arrays, share)
+    return reading.view()
+
+
+class _Index:
+    """Reads the items of an index, one axis of the array after another."""
+
+    def __init__(self, x: Array, given: Any) -> None:
+        self.x, self.effect, self.offset = x, Effect([], []), x.offset
+        self.labels: list[Hashable] = []  # of the axes that have been read
+        self.pickers: list[tuple[int, Any]] = []  # arrays and integers, with their axes' places
+        self.shape: Shape = ()  # this and the next two are of the axes that slices and None give
+        self.strides: Shape = ()
+        self.axes: Axes = ()
+        for item in _expanded(x, given):
+            if _is(item, None):
+                self._add_axis(1, 0, None)
+            elif type(item) is slice:
+                self._slice(item)
+            elif type(item) is Array and item.dtype.kind in "biu":
+                self._array(item, given)
             else:
-                ends = (item.start, item.stop, item.step)  # a None may be a variable's
-                effect.extents += [(n, label) for n in ends if type(n) is Plain]
-            labels.append(label)
-        elif type(item) is Array and item.dtype.kind in "biu":
-            pickers.append((len(made), item))
-            labels += ["picked", *apart(item.ndim - 1)] if is_mask(item) else [None]
-            if not axis and type(given) is tuple and (count := _counts_rows(x, given)):
-                labels, effect.extents = [("picked", 0)], [(count, ("picked", 0))]
-        elif type(item) is Plain and isinstance(item.value, int | np.integer):
-            if type(item.value) is bool:
-                raise NotUnderstoodError
-            pickers.append((len(made), item))
-            offset += operator.index(item.value) % max(x.shape[axis], 1) * x.strides[axis]
-            effect.numbers.append(item)
-            labels.append(None)
+                self._integer(item)
+        self.effect.inputs = [(x, tuple(self.labels))]
+
+    def _add_axis(self, length: int, stride: int, label: Hashable) -> None:
+        self.shape += (length,)
+        self.strides += (stride,)
+        self.axes += (label,)
+
+    def _slice(self, item: slice) -> None:
+        axis = len(self.labels)
+        span = range(self.x.shape[axis])[concrete(item)]
+        label = axis if _follows_the_ends(item) else None
+        self._add_axis(len(span), self.x.strides[axis] * span.step, label)
+        self.offset += span.start * self.x.strides[axis]
+        bounds = (item.start, item.stop, item.step)
+        if label is None:
+            self.effect.numbers += [n for n in bounds if not is_none(n)]
+        else:  # a None counts too, since it may be a variable's
+            self.effect.extents += [(n, label) for n in bounds if type(n) is Plain]
+        self.labels.append(label)
+
+    def _array(self, item: Array, given: Any) -> None:
+        self.pickers.append((len(self.shape), item))
+        if not self.labels and type(given) is tuple and (count := _counts_rows(self.x, given)):
+            self.labels, self.effect.extents = [PICKED_ROWS], [(count, PICKED_ROWS)]
         else:
+            self.labels += [PICKED, *apart(item.ndim - 1)] if is_mask(item) else [None]
+
+    def _integer(self, item: Any) -> None:
+        is_integer = type(item) is Plain and isinstance(item.value, int | np.integer)
+        if not is_integer or type(item.value) is bool:
             raise NotUnderstoodError
-        axis = len(labels)
-    shape, strides, axes = zip(*made, strict=True) if made else ((), (), ())
-    effect.inputs = [(x, tuple(labels))]
-    arrays = [item for _, item in pickers if type(item) is Array]
-    if not arrays:
-        is_scalar = not shape and x.library == "numpy"
-        effect.results = [Result(shape, x.dtype, axes, None if is_scalar else x, strides, offset)]
-        return effect
-    if any(map(is_mask, arrays)):
-        mask, start = arrays[0], labels.index("picked")
-        if len(arrays) > 1 or mask.shape != x.shape[start : start + mask.ndim]:
+        x, axis = self.x, len(self.labels)
+        self.pickers.append((len(self.shape), item))
+        self.offset += operator.index(item.value) % max(x.shape[axis], 1) * x.strides[axis]
+        self.effect.numbers.append(item)
+        self.labels.append(None)
+
+    def view(self) -> Effect:
+        """Returns the effect of an index that has no array in it."""
+        x = self.x
+        base = None if not self.shape and backend_of(x.library).has_scalars else x
+        view = Result(self.shape, x.dtype, self.axes, base, self.strides, self.offset)
+        self.effect.results = [view]
+        return self.effect
+
+    def picked(self, arrays: list[Array], share: Callable[[Array], float]) -> Effect:
+        """Returns the effect of an index with a mask or with arrays of indices, which copies."""
+        x, has_mask = self.x, any(map(is_mask, arrays))
+        picked, new = self._by_mask(arrays, share) if has_mask else self._by_indices(arrays)
+        at = self.pickers[0][0] if len({place for place, _ in self.pickers}) == 1 else 0
+        strides = None
+        if backend_of(x.library).keeps_layout:  # the picked axes come first in memory
+            steps, rank = contiguous(picked + self.shape, x.dtype), len(picked)
+            strides = steps[rank:][:at] + steps[:rank] + steps[rank:][at:]
+        shape = self.shape[:at] + picked + self.shape[at:]
+        axes = self.axes[:at] + new + self.axes[at:]
+        self.effect.results = [Result(shape, x.dtype, axes, None, strides)]
+        return self.effect
+
+    def _by_mask(self, arrays: list[Array], share: Callable[[Array], float]) -> tuple[Shape, Axes]:
+        mask, start = arrays[0], self.labels.index(PICKED)
+        if len(arrays) > 1 or mask.shape != self.x.shape[start : start + mask.ndim]:
             raise NotUnderstoodError
-        picked: tuple[int, ...] = (math.ceil(share(mask) * mask.size),)
-        new: tuple[Hashable, ...] = ("picked",)
-        effect.inputs.append((mask, ("picked", *apart(mask.ndim - 1))))
-        effect.workspace = 4 * mask.size * (x.library == "cupy")
-    else:
+        self.effect.inputs.append((mask, (PICKED, *apart(mask.ndim - 1))))
+        if backend_of(self.x.library).is_gpu:  # it numbers the picked elements with a scan
+            self.effect.workspace = 4 * mask.size
+        return (math.ceil(share(mask) * mask.size),), (PICKED,)
+
+    def _by_indices(self, arrays: list[Array]) -> tuple[Shape, Axes]:
         picked = broadcast(item.shape for item in arrays)
-        new = tuple(("picked", i) for i in range(len(picked)))
         for item in arrays:
-            is_counter = item is arrays[0] and labels[0] == ("picked", 0)
-            own = apart(1) if is_counter else aligned(item.shape, picked)
-            effect.inputs.append((item, tuple(None if i is None else ("picked", i) for i in own)))
-    at = pickers[0][0] if len({place for place, _ in pickers}) == 1 else 0
-    steps, rank = contiguous(picked + shape, x.dtype), len(picked)  # NumPy lays those out first
-    steps = steps[rank:][:at] + steps[:rank] + steps[rank:][at:]
-    shape, axes = shape[:at] + picked + shape[at:], axes[:at] + new + axes[at:]
-    effect.results = [Result(shape, x.dtype, axes, None, steps if x.library == "numpy" else None)]
-    return effect
+            is_counter = item is arrays[0] and self.labels[0] == PICKED_ROWS
+            places = apart(1) if is_counter else aligned(item.shape, picked)
+            labels = tuple(None if i is None else (PICKED, i) for i in places)
+            self.effect.inputs.append((item, labels))
+        return picked, tuple((PICKED, i) for i in range(len(picked)))
 
 
 def scatter(picking: Effect, value: Any) -> Effect:
-    """Assigning to what a mask or an array of indices picks."""
+    """Returns the effect of assigning to what a mask or an array of indices picks."""
     (result,), (target, labels) = picking.results, picking.inputs[0]
     effect = Effect(picking.inputs, [], picking.numbers, picking.extents, writes=target)
     effect.workspace = picking.workspace
@@ -129,6 +173,6 @@ def scatter(picking: Effect, value: Any) -> Effect:
         effect.inputs.append((value, tuple(i if i is None else result.axes[i] for i in places)))  # type: ignore[call-overload]
     else:
         raise NotUnderstoodError
-    if "picked" not in labels:  # indices may repeat, so the order matters
+    if PICKED not in labels:  # indices may repeat, so the order matters
         effect.inputs = [(x, apart(x.ndim)) for x, _ in effect.inputs]
     return effect

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..graph import Array, Axes, NotUnderstoodError, concrete
+from .backends import CUPY
 from .effect import (
     Call,
     Effect,
@@ -24,14 +25,14 @@ from .effect import (
 
 
 def _precision(*arrays: Array) -> np.dtype[Any]:
-    """The dtype that a factorisation works in. The libraries differ on those under four bytes."""
+    """Returns the dtype of a factorisation. The libraries differ on those under four bytes."""
     if any(x.dtype.itemsize < 4 for x in arrays):
         raise NotUnderstoodError
     return np.result_type(*(x.dtype if x.dtype.kind in "fc" else float for x in arrays))
 
 
 def matrices(call: Call, a: Any, b: Any = None) -> Effect:
-    """Linear algebra on each matrix of a batch."""
+    """Rule for calls that give one result for each matrix of a batch."""
     last = {"linalg.det": 2, "linalg.eigvalsh": 1}.get(call.name, 0)
     labels, like = without(own(array(a)), axes_of((-2, -1), a.ndim)), array(a if b is None else b)
     if like.shape[:-1] != a.shape[:-1]:
@@ -44,8 +45,8 @@ def matrices(call: Call, a: Any, b: Any = None) -> Effect:
     return Effect(inputs, [result], workspace=a.nbytes, flops=a.size * a.shape[-1] * 20)
 
 
-def _per_matrix(a: Array, shapes: Sequence[tuple[int, ...]], real: int = -1) -> Effect:
-    """A result of each shape for each matrix. The one at `real` is never complex."""
+def _per_matrix(call: Call, a: Array, shapes: Sequence[tuple[int, ...]], real: int = -1) -> Effect:
+    """Returns an effect with a result of each shape per matrix. Result number `real` is real."""
     labels = without(own(a), axes_of((-2, -1), a.ndim))
     dtype = _precision(a)
     results = [
@@ -57,27 +58,29 @@ def _per_matrix(a: Array, shapes: Sequence[tuple[int, ...]], real: int = -1) -> 
         for index, shape in enumerate(shapes)
     ]
     effect = Effect([(a, labels)], results, is_tuple=len(results) > 1)
-    effect.workspace = 2 * a.nbytes * (a.library == "cupy")
+    effect.workspace = 2 * a.nbytes if call.backend.is_gpu else 0
     effect.flops = (a.size + sum(math.prod(r.shape) for r in results)) * min(a.shape[-2:]) * 20
     return effect
 
 
 def factors(call: Call, a: Any) -> Effect:
-    """`eigh`, `slogdet` and `pinv`."""
+    """Rule for `eigh`, `pinv` and `slogdet`."""
     m, n = array(a).shape[-2:]
     if call.name == "linalg.eigh":
-        return _per_matrix(a, [(n,), (n, n)], 0)
-    return _per_matrix(a, [(n, m)]) if call.name == "linalg.pinv" else _per_matrix(a, [(), ()], 1)
+        return _per_matrix(call, a, [(n,), (n, n)], real=0)
+    if call.name == "linalg.pinv":
+        return _per_matrix(call, a, [(n, m)])
+    return _per_matrix(call, a, [(), ()], real=1)
 
 
 def svd(call: Call, a: Any, full_matrices: Any = True, compute_uv: Any = True) -> Effect:
     m, n = array(a).shape[-2:]
     k = min(m, n)
     if not concrete(compute_uv):
-        return _per_matrix(a, [(k,)], 0)
+        return _per_matrix(call, a, [(k,)], real=0)
     wide, tall = (m, n) if concrete(full_matrices) else (k, k)
-    effect = _per_matrix(a, [(m, wide), (k,), (tall, n)], 1)
-    if a.library == "cupy" and a.ndim == 2:
+    effect = _per_matrix(call, a, [(m, wide), (k,), (tall, n)], real=1)
+    if call.backend.is_gpu and a.ndim == 2:
         effect.workspace = 3 * a.nbytes + 256 * max(m, n) * a.dtype.itemsize
     return effect
 
@@ -85,18 +88,19 @@ def svd(call: Call, a: Any, full_matrices: Any = True, compute_uv: Any = True) -
 def qr(call: Call, a: Any, mode: Any = "reduced") -> Effect:
     m, n = array(a).shape[-2:]
     k = {"reduced": min(m, n), "r": min(m, n), "complete": m}[concrete(mode)]
-    effect = _per_matrix(a, [(m, k), (k, n)][concrete(mode) == "r" :])
+    effect = _per_matrix(call, a, [(k, n)] if concrete(mode) == "r" else [(m, k), (k, n)])
     effect.workspace = a.nbytes
-    if a.library == "cupy":
+    if call.backend.is_gpu:
         effect.workspace += a.nbytes // 3 + 786_432 * a.dtype.itemsize
     return effect
 
 
 def covariance(call: Call, m: Any, y: Any = None, rowvar: Any = True) -> Effect:
-    """`cov` and `corrcoef`, which work on a centred copy in double precision."""
+    """Rule for `cov` and `corrcoef`, which work on a centred copy in double precision."""
     given = [array(x) for x in (m, y) if not is_none(x)]
-    count = sum(x.ndim == 1 or x.shape[not concrete(rowvar)] for x in given)
-    dtype, shape = np.result_type(float, *(x.dtype for x in given)), (count, count) * (count > 1)
+    count = sum(1 if x.ndim == 1 else x.shape[0 if concrete(rowvar) else 1] for x in given)
+    dtype = np.result_type(float, *(x.dtype for x in given))
+    shape = (count, count) if count > 1 else ()
     effect = Effect([(x, apart(x.ndim)) for x in given], [Result(shape, dtype, apart(len(shape)))])
     effect.workspace = sum(x.size for x in given) * dtype.itemsize * len(given)
     effect.flops = 2 * count * sum(x.size for x in given)
@@ -104,26 +108,22 @@ def covariance(call: Call, m: Any, y: Any = None, rowvar: Any = True) -> Effect:
 
 
 def contracted(operands: list[Array], labels: list[Axes], result: Axes) -> Effect:
-    """A sum of products, with a label for each axis as in `einsum`."""
+    """Returns the effect of a sum of products, with a label for each axis as in `einsum`."""
     lengths: dict[Any, int] = {}
     for x, axes in zip(operands, labels, strict=True):
         for label, length in zip(axes, x.shape, strict=True):
             lengths[label] = broadcast([(lengths.get(label, 1),), (length,)])[0]
     repeated = {label for axes in labels for label, count in Counter(axes).items() if count > 1}
-    inputs = [
-        (
-            x,
-            tuple(
-                a if n == lengths[a] and a not in repeated else None
-                for a, n in zip(axes, x.shape, strict=True)
-            ),
-        )
-        for x, axes in zip(operands, labels, strict=True)
-    ]
+    inputs = []
+    for x, axes in zip(operands, labels, strict=True):
+        pairs = zip(axes, x.shape, strict=True)
+        own_axes = tuple(a if n == lengths[a] and a not in repeated else None for a, n in pairs)
+        inputs.append((x, own_axes))
     dtype = np.result_type(*(x.dtype for x in operands))
     kept = tuple(None if label in repeated else label for label in result)
     effect = Effect(inputs, [Result(tuple(map(lengths.__getitem__, result)), dtype, kept)])
-    effect.combine, effect.flops = "sum" * (dtype.kind != "b"), 2 * math.prod(lengths.values())
+    effect.combine = "" if dtype.kind == "b" else "sum"
+    effect.flops = 2 * math.prod(lengths.values())
     effect.workspace = sum(x.size * dtype.itemsize for x in operands if x.dtype != dtype)
     return effect
 
@@ -141,15 +141,11 @@ def matmul(call: Call, a: Any, b: Any, *, dtype: Any = None) -> Effect:
     if not is_none(dtype):  # CuPy broadcasts an operand first, and then converts it
         (out,), wanted = effect.results, np.dtype(concrete(dtype))
         count = math.prod(out.shape[: len(batches[2])])
-        sizes = (
-            count * math.prod(x.shape[-2:]) if call.library == "cupy" else x.size
-            for x in (a, b)
-            if x.dtype != wanted
-        )
-        effect.results, effect.workspace = (
-            [out._replace(dtype=wanted)],
-            sum(sizes) * wanted.itemsize,
-        )
+        converted = [x for x in (a, b) if x.dtype != wanted]
+        is_spread = call.backend is CUPY
+        sizes = (count * math.prod(x.shape[-2:]) if is_spread else x.size for x in converted)
+        effect.results = [out._replace(dtype=wanted)]
+        effect.workspace = sum(sizes) * wanted.itemsize
     return effect
 
 
@@ -158,7 +154,7 @@ def outer(call: Call, a: Any, b: Any) -> Effect:
 
 
 def pairwise(call: Call, a: Any, b: Any) -> Effect:
-    """The method `outer` of a ufunc."""
+    """Rule for the method `outer` of a ufunc."""
     axes = tuple(range(array(a).ndim + array(b).ndim))
     result = Result(a.shape + b.shape, dtype_of(call.name.removesuffix(".outer"), a, b), axes)
     return Effect([(a, axes[: a.ndim]), (b, axes[a.ndim :])], [result])
@@ -187,7 +183,7 @@ def einsum(call: Call, subscripts: Any, *operands: Any, optimize: Any = False) -
         result = sorted(label for label in given if given.count(label) == 1 and label != ",")
     arrays = list(map(array, operands))
     effect = contracted(arrays, list(map(tuple, given.split(","))), tuple(result))
-    if call.library == "cupy" or concrete(optimize):  # these reorder their operands, for BLAS
+    if call.backend is CUPY or concrete(optimize):  # these reorder their operands, for BLAS
         effect.workspace += max(x.nbytes for x in arrays)
         if arrays[2:]:
             items, effect.flops = _in_pairs(given.split(","), arrays, result, concrete(optimize))
@@ -198,7 +194,10 @@ def einsum(call: Call, subscripts: Any, *operands: Any, optimize: Any = False) -
 def _in_pairs(
     labels: list[str], arrays: list[Array], result: Any, optimize: Any
 ) -> tuple[int, int]:
-    """The largest intermediate, in items, and the flops. By default CuPy starts from the right."""
+    """Returns the size of an `einsum`'s largest intermediate, and its flops.
+
+    It multiplies two operands at a time. Without `optimize`, CuPy starts from the right.
+    """
     pairs = (zip(axes, x.shape, strict=True) for axes, x in zip(labels, arrays, strict=True))
     lengths = dict(sorted((pair for each in pairs for pair in each), key=lambda pair: pair[1]))
     path: Any = [(-2, -1)] * (len(arrays) - 1)
@@ -217,11 +216,12 @@ def _in_pairs(
 
 
 def diagonal(call: Call, a: Any) -> Effect:
-    """`trace`, `diagonal` and `diag`."""
+    """Rule for `trace`, `diagonal` and `diag`."""
     shapes = {1: array(a).shape * 2, 2: (min(a.shape),)}
     is_trace = call.name == "trace"
     shape = a.shape[2:] if is_trace else shapes[a.ndim]
     result = Result(shape, dtype_of("sum", a) if is_trace else a.dtype, apart(len(shape)))
-    if a.ndim == 2 and not is_trace and (call.name, call.library) != ("diag", "cupy"):
+    copies = is_trace or (call.name == "diag" and call.backend is CUPY)
+    if a.ndim == 2 and not copies:
         result = result._replace(base=a, strides=(sum(a.strides),), offset=a.offset)
     return Effect([(a, apart(a.ndim))], [result])

@@ -1,7 +1,4 @@
-"""Rules for calls that work element by element.
-
-A rule takes the call and its arguments, with the library's own names for them.
-"""
+"""Rules for calls that work element by element."""
 
 import math
 from typing import Any
@@ -9,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from ..graph import Array, NotUnderstoodError, Plain, concrete
+from .backends import CUPY, NUMPY
 from .effect import (
     Call,
     Effect,
@@ -21,12 +19,13 @@ from .effect import (
     is_none,
     numbers,
     own,
+    plain_among,
 )
 
 
 def result_type(call: Call, *operands: Any, **options: Any) -> np.dtype[Any]:
-    """The dtype of a call's result. CuPy's special functions cannot be tried without the GPU."""
-    if not (call.name.startswith("special.") and call.library == "cupy"):
+    """Returns the dtype of a call's result. CuPy's special functions are taken to be like `sin`."""
+    if not (call.name.startswith("special.") and call.backend is CUPY):
         return dtype_of(call.name, *operands, **options)
     if any(type(x) is Array and x.dtype.itemsize < 4 for x in operands):
         raise NotUnderstoodError  # some of them give half precision for these, and others do not
@@ -34,7 +33,7 @@ def result_type(call: Call, *operands: Any, **options: Any) -> np.dtype[Any]:
 
 
 def mapped(operands: list[Any], dtype: np.dtype[Any], out: Any = None) -> Effect:
-    """An elementwise operation."""
+    """Returns the effect of an elementwise operation, which may write into `out`."""
     target = None if is_none(out) else array(out)
     arrays = [x for x in (*operands, target) if type(x) is Array]
     shape = broadcast(x.shape for x in arrays)
@@ -47,7 +46,7 @@ def mapped(operands: list[Any], dtype: np.dtype[Any], out: Any = None) -> Effect
     if target:
         result = Result(shape, target.dtype, axes, target, target.strides, target.offset)
     inputs = [(x, aligned(x.shape, shape)) for x in arrays]
-    return Effect(inputs, [result], [x for x in operands if type(x) is Plain], writes=target)
+    return Effect(inputs, [result], plain_among(*operands), writes=target)
 
 
 def ufunc(call: Call, *operands: Any, out: Any = None, dtype: Any = None) -> Effect:
@@ -62,7 +61,10 @@ def ufunc(call: Call, *operands: Any, out: Any = None, dtype: Any = None) -> Eff
 
 
 def special(call: Call, *operands: Any) -> Effect:
-    """A function of two real numbers. In SciPy, a number beside single precision may widen it."""
+    """Rule for special functions of two real operands.
+
+    In SciPy a number beside single precision may widen it, so that is not understood.
+    """
     kinds = [x.dtype for x in operands if type(x) is Array]
     if len(operands) != 2 or kinds not in (["f8"], ["f8", "f8"], ["f4", "f4"]):
         raise NotUnderstoodError
@@ -78,7 +80,7 @@ def elementwise(call: Call, *operands: Any) -> Effect:
 
 
 def isclose(call: Call, a: Any, b: Any, *given: Any, **named: Any) -> Effect:
-    """`given` and `named` are its tolerances."""
+    """Rule for `isclose`. `given` and `named` are its tolerances."""
     return mapped([a, b, *numbers(*given, *named.values())], dtype_of("isclose", a, b))
 
 
@@ -99,12 +101,12 @@ def select(call: Call, condlist: Any, choicelist: Any, default: Any = None) -> E
 
 
 def polyval(call: Call, p: Any, x: Any) -> Effect:
-    """CuPy makes every power of `x` at once."""
+    """Rule for `polyval`. CuPy makes every power of `x` at once."""
     if array(p).ndim != 1:
         raise NotUnderstoodError
     effect = mapped([array(x)], np.result_type(p.dtype, x.dtype))
     effect.inputs.append((p, (None,)))
-    copies = 2 * p.size if call.library == "cupy" else 1
+    copies = 2 * p.size if call.backend is CUPY else 1
     effect.workspace = copies * x.size * effect.results[0].dtype.itemsize
     return effect
 
@@ -120,7 +122,7 @@ def clip(
 
 
 def same_type(call: Call, a: Any, *given: Any, **named: Any) -> Effect:
-    """`round` and `nan_to_num`, whose second argument can make it work in place."""
+    """Rule for `round`, and for `nan_to_num` without the argument that makes it work in place."""
     if named.keys() - {"decimals", "nan", "posinf", "neginf"} or (given and "nan" in call.name):
         raise NotUnderstoodError
     if array(a).dtype.kind == "b":  # NumPy rounds these to floats
@@ -138,13 +140,13 @@ def copyto(call: Call, dst: Any, src: Any, *, where: Any = None) -> Effect:
 
 
 def convert(call: Call, a: Any, dtype: Any = None, *, copy: Any = None) -> Effect:
-    """`astype`, `copy`, `asarray` and the like, which may also move data between libraries."""
+    """Rule for `astype`, `copy`, `asarray` and the like, which may move data between libraries."""
     if type(a) is not Array:
         sample = np.array(concrete(a), concrete(dtype))
         return Effect([], [Result(sample.shape, sample.dtype, apart(sample.ndim))])
-    library = {"get": "numpy", "asnumpy": "numpy", "astype": a.library, "copy": a.library}.get(
-        call.name, call.library
-    )
+    library = a.library if call.name in ("astype", "copy") else call.library
+    if call.name in ("get", "asnumpy"):
+        library = NUMPY.name
     wanted = a.dtype if is_none(dtype) else np.dtype(concrete(dtype))
     copies = call.name in ("astype", "array", "copy") if is_none(copy) else concrete(copy)
     copies |= call.name == "ascontiguousarray" and not a.is_contiguous
@@ -156,11 +158,11 @@ def convert(call: Call, a: Any, dtype: Any = None, *, copy: Any = None) -> Effec
 
 
 def part(call: Call, a: Any) -> Effect:
-    """`real`, `imag` and the method `conj`, which are often views."""
+    """Rule for `real`, `imag` and the method `conj`, which often give views."""
     is_complex = array(a).dtype.kind == "c"
     dtype = a.dtype if call.name == ".conj" else dtype_of("real", a)
     effect = mapped([a], dtype)
     if is_complex != (call.name == ".conj") or call.name == "real":
-        offset = a.offset + dtype.itemsize * (call.name == "imag")
+        offset = a.offset + dtype.itemsize if call.name == "imag" else a.offset
         effect.results = [Result(a.shape, dtype, own(a), a, a.strides, offset)]
     return effect

@@ -14,17 +14,18 @@ from typing import Any
 
 import numpy as np
 
-from ..verify.bounds import small
 from .table import ROWS
 
 OWN = "<check>"  # the module of the functions and classes that a trial defines
+_LARGEST = 100_000  # of a count, an exponent or a range
 
 
 class ImpureError(Exception):
     """The code reaches for something that is not known to be pure."""
 
 
-# By module, besides its ufuncs and the table's rows. CuPy's modules go by NumPy's and SciPy's.
+# The pure members of each module, besides its ufuncs and the table's rows. CuPy's modules use the
+# lists of NumPy's and SciPy's.
 _LISTED = {
     "numpy": """linalg fft lib pi e inf nan newaxis euler_gamma dtype finfo iinfo errstate generic
         number integer signedinteger unsignedinteger inexact floating complexfloating bool bool_
@@ -88,7 +89,7 @@ for _op in (op for op, row in ROWS.items() if not row.is_random):
     for _top in ("numpy", "scipy"):
         _MEMBERS.get(f"{_top}.{_home}".rstrip("."), set()).add(_name)
 
-# Of arrays, sparse matrices, ufuncs and SciPy's distributions.
+# The pure attributes of arrays, sparse matrices, ufuncs and SciPy's distributions.
 _OF_OBJECTS = """T mT base dtype flags flat imag itemsize nbytes ndim real shape size strides choose
     compress conj conjugate fill item nonzero partition ptp put searchsorted set sort tolist view
     nnz toarray reduce accumulate outer reduceat at pdf logpdf pmf logpmf cdf sf ppf"""
@@ -105,8 +106,16 @@ _OF_PYTHON = """abs all any bool callable complex dict divmod enumerate filter f
     Ellipsis NotImplemented __build_class__"""
 
 
+def small(value: Any) -> Any:
+    """Returns a count, an exponent or a range, and raises if it is too large for a trial."""
+    size = len(value) if type(value) is range else value
+    if type(size) is int and size > _LARGEST:
+        raise OverflowError(f"a trial does not work with as many as {size:,}")
+    return value
+
+
 def _bounded(function: Any) -> Any:
-    """The function, refusing huge integers if it would take long over them."""
+    """Returns the function, wrapped to refuse huge integers if it would take long over them."""
     if not any(function is each for each in _GROWING):
         return function
     return lambda *args: function(*map(small, args))
@@ -124,12 +133,12 @@ BUILTINS |= dict.fromkeys(("KeyboardInterrupt", "SystemExit"), ImpureError)
 
 
 def is_own(thing: Any) -> bool:
-    """Whether the code of a trial has defined it, or its class."""
+    """Whether the code of a trial has defined an object, or the object's class."""
     return (thing if isinstance(thing, type | FunctionType) else type(thing)).__module__ == OWN
 
 
 def member(owner: Any, name: str) -> Any:
-    """An attribute of anything, if it is pure."""
+    """Returns an attribute of any object, and raises unless it is known to be pure."""
     if type(owner) is ModuleType:
         return _of_module(owner, name)
     if is_own(owner):
@@ -145,7 +154,7 @@ def member(owner: Any, name: str) -> Any:
 
 
 def loaded(path: str) -> Any:
-    """What a path names among the modules that have been imported, or None."""
+    """Returns what a dotted path names among the modules that have been imported, or None."""
     top, *rest = path.split(".")
     found = sys.modules.get(top)
     for name in rest:
@@ -181,7 +190,7 @@ def _of_module(module: ModuleType, name: str) -> Any:
 
 
 def _home_of(function: Any) -> str:
-    """The module whose code it is, whatever name a wrapper has taken. It ends with a dot."""
+    """Returns the name of the module that really defines a function, followed by a dot."""
     if type(function) is FunctionType:
         return f"{function.__globals__.get('__name__')}."
     is_named = isinstance(function, type | BuiltinFunctionType)
@@ -189,7 +198,7 @@ def _home_of(function: Any) -> str:
 
 
 def library_object(path: str) -> Any:
-    """What a name such as `cupy.linalg.norm` stands for, if it is pure."""
+    """Returns what a name such as `cupy.linalg.norm` stands for, and raises unless it is pure."""
     top, *rest = path.split(".")
     if top == "builtins" and rest and rest[0] in BUILTINS:
         found = BUILTINS[rest.pop(0)]

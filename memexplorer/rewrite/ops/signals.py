@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ..graph import Array, NotUnderstoodError, Plain, concrete
+from ..graph import Array, NotUnderstoodError, concrete
 from .effect import (
     Call,
     Effect,
@@ -18,6 +18,7 @@ from .effect import (
     items,
     numbers,
     own,
+    plain_among,
     shape_of,
     without,
 )
@@ -65,16 +66,16 @@ def _transform(
     lengths = dict(enumerate(a.shape)) | (padded or {}) | {axes[-1]: length}
     effect.results = [effect.results[0]._replace(shape=tuple(lengths.values()))]
     effect.flops = 100 * a.size
-    if a.library == "cupy":  # it copies what cuFFT cannot read as it is, or would overwrite
+    if call.backend.is_gpu:  # it copies what cuFFT cannot read as it is, or would overwrite
         size = math.prod(lengths.values()) * dtype.itemsize
         is_ready = name.startswith("rfft") or (a.dtype == dtype and not name.startswith("irfft"))
-        effect.workspace = size * (not (is_ready and a.is_contiguous))
-        effect.plan = size * (len(axes) > 1 or length > IN_ONE_PASS)
+        effect.workspace = 0 if is_ready and a.is_contiguous else size
+        effect.plan = size if len(axes) > 1 or length > IN_ONE_PASS else 0
     return effect
 
 
 def filtered(call: Call, input: Any, *, axis: Any = -1, axes: Any = None, **named: Any) -> Effect:
-    """A filter of `ndimage`. A size or a sigma per axis can leave some axes alone."""
+    """Rule for the filters of `ndimage`. A size or a sigma per axis can leave some axes alone."""
     if named.keys() - {"size", "sigma", "weights", "mode", "cval", "truncate", "order"}:
         raise NotUnderstoodError
     size = named.get("sigma", named.get("size", named.get("weights")))
@@ -92,7 +93,7 @@ def filtered(call: Call, input: Any, *, axis: Any = -1, axes: Any = None, **name
 
 
 def _window(call: Call, size: Any, truncate: Any, rank: int) -> int:
-    """The items that a filter reads for each result. A huge window is more than we can size."""
+    """Returns how many items a filter reads for each result, and raises for a huge window."""
     if type(size) is Array:
         return size.size
     lengths = [n.value for n in numbers(*items(size))] or [3]
@@ -106,7 +107,10 @@ def _window(call: Call, size: Any, truncate: Any, rank: int) -> int:
 
 
 def _each_series(x: Any, axis: Any, least: str, copies: int) -> Effect:
-    """It works on one series at a time, with so many copies of the result's size."""
+    """Returns the effect of working along one axis, with so many temporaries like the result.
+
+    `least` is the narrowest dtype that the result can have.
+    """
     if array(x).dtype.kind not in "fc" or x.dtype.itemsize < 4:
         raise NotUnderstoodError
     dtype = np.result_type(x.dtype, least)
@@ -117,7 +121,7 @@ def _each_series(x: Any, axis: Any, least: str, copies: int) -> Effect:
 
 def hilbert(call: Call, x: Any, *, axis: Any = -1) -> Effect:
     effect = _each_series(x, axis, "c8", 2)
-    if x.library == "cupy" and x.shape[concrete(axis)] > IN_ONE_PASS:
+    if call.backend.is_gpu and x.shape[concrete(axis)] > IN_ONE_PASS:
         effect.plan = effect.workspace // 2
     return effect
 
@@ -141,22 +145,22 @@ def unwrap(call: Call, p: Any, *, axis: Any = -1) -> Effect:
 
 
 def recursive(call: Call, *given: Any, axis: Any = -1) -> Effect:
-    """A filter of `signal`, with coefficients as its designs give them."""
+    """Rule for the recursive filters of `signal`, with coefficients in double precision."""
     count = 1 if "sos" in call.name else 2
     coefficients, (x, axis, *_) = given[:count], (*given[count:], axis)
     if given[count + 2 :] or any(array(each).dtype != "f8" for each in coefficients):
         raise NotUnderstoodError
-    effect = _each_series(x, axis, "f8", 1 + 2 * ("filtfilt" in call.name))
+    effect = _each_series(x, axis, "f8", 3 if "filtfilt" in call.name else 1)
     effect.inputs += [(each, apart(each.ndim)) for each in coefficients]
     return effect
 
 
 def windows(call: Call, x: Any, window_shape: Any, axis: Any = None) -> Effect:
-    """`sliding_window_view`."""
+    """Rule for `sliding_window_view`."""
     along, lengths = axes_of(axis, array(x).ndim), shape_of(window_shape)
     shape, labels = list(x.shape), without(own(x), along)
     for i, length in zip(along, lengths, strict=True):
         shape[i] -= length - 1
     strides, axes = (*x.strides, *(x.strides[i] for i in along)), labels + apart(len(along))
     result = Result((*shape, *lengths), x.dtype, axes, x, strides, x.offset)
-    return Effect([(x, labels)], [result], [n for n in items(window_shape) if type(n) is Plain])
+    return Effect([(x, labels)], [result], plain_among(*items(window_shape)))

@@ -1,51 +1,41 @@
 """A rough model of how long an operation takes. It ranks rewrites; the check measures them."""
 
-from typing import NamedTuple
-
-from ..graph import Node
+from ..graph import Array, Node
+from .backends import backend_of
 from .effect import Effect
-from .table import ROWS
+from .table import is_square, row_of
 
-
-class Speed(NamedTuple):
-    launch: float  # seconds for the smallest operation
-    view: float
-    bytes: float  # per second
-    flops: float
-    costly: float  # elements per second, of `sin` and the like
-    run: float  # seconds for each stretch of memory that does not follow the one before
-
-
-SPEEDS = {
-    "cupy": Speed(14e-6, 2e-6, 2.5e12, 4e13, 2e11, 3e-11),
-    "numpy": Speed(1.5e-6, 0.3e-6, 1e10, 4e10, 2e8, 3e-8),
-}
+# What these calls cost to start, in launches of the smallest operation.
 _LAUNCHES = {"select": 8, "scatter": 8, "einsum": 14, "tensordot": 3, "matmul": 2, "dot": 2}
-FUSED_REDUCTION, _NARROW_REDUCTION = 3e11, 3e9  # elements per second
-_PAGES = 4e9  # bytes per second that the host's system maps for a large new array
+_REDUCTION_LAUNCHES = 1.7
+FUSED_REDUCTION = 3e11  # elements per second
+_NARROW_REDUCTION = 3e9  # elements per second
+_STRIDED = 3  # how many times slower an array with gaps is to read
+_MAPPED = 4 << 20  # the host's system maps fresh pages for an array of this size,
+_MAPPING = 4e9  # at so many bytes per second
 
 
 def estimate(node: Node, effect: Effect, library: str) -> None:
-    speed, row = SPEEDS[library], ROWS.get(node.op)
-    is_view = all(result.base for result in effect.results) and not effect.writes
+    """Sets a node's `launch` and `work`, in seconds."""
+    backend = backend_of(library)
+    speed = backend.speed
     if node.is_fused:
         return
-    if is_view:
+    if all(result.base for result in effect.results) and not effect.writes:
         node.launch = speed.view
         return
-    arrays = [*node.inputs, *(out for out in node.outputs if not effect.writes)]
-    moved = sum(
-        x.nbytes * (1 if _is_dense(x.shape, x.strides, x.dtype.itemsize) else 3) for x in arrays
+    arrays = node.inputs if effect.writes else [*node.inputs, *node.outputs]
+    moved = sum(x.nbytes * _STRIDED if _has_gaps(x) else x.nbytes for x in arrays)
+    node.launch = speed.launch * _LAUNCHES.get(
+        node.op, _REDUCTION_LAUNCHES if effect.combine else 1
     )
-    node.launch = speed.launch * _LAUNCHES.get(node.op, 1.7 if effect.combine else 1)
     node.work = (moved + 2 * effect.workspace) / speed.bytes + effect.flops / speed.flops + 1e-12
-    if library == "cupy" and _is_narrow(node):
+    if backend.is_gpu and _is_narrow(node):
         node.work += node.inputs[0].size / _NARROW_REDUCTION
-    is_square = node.op == "power" and [number.value for number in node.numbers] == [2]
-    if row and row.is_costly and not is_square:
+    if row_of(node.op).is_costly and not is_square(node):
         node.work += sum(out.size for out in node.outputs) / speed.costly
-    if library == "numpy" and node.allocated >= 4 << 20:
-        node.work += node.allocated / _PAGES
+    if not backend.is_gpu and node.allocated >= _MAPPED:
+        node.work += node.allocated / _MAPPING
 
 
 def _is_narrow(node: Node) -> bool:
@@ -55,6 +45,6 @@ def _is_narrow(node: Node) -> bool:
     return node.inputs[0].size > node.outputs[0].size and node.axes[0][-1] in node.axes[1]
 
 
-def _is_dense(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -> bool:
-    steps = [abs(step) for n, step in zip(shape, strides, strict=True) if n > 1 and step]
-    return min(steps, default=itemsize) <= itemsize
+def _has_gaps(x: Array) -> bool:
+    steps = (abs(step) for n, step in zip(x.shape, x.strides, strict=True) if n > 1 and step)
+    return min(steps, default=0) > x.dtype.itemsize

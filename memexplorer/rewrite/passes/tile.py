@@ -25,7 +25,7 @@ from typing import NamedTuple
 from ..code.emit import BlockedError
 from ..code.text import assigned_name, walk
 from ..graph import Array, Visit
-from ..ops import timing
+from ..ops.backends import backend_of
 from . import loop
 from .axis import FLATTENING, Tiling
 from .change import Change
@@ -244,7 +244,7 @@ def _rounded_up(number: float) -> int:
 def _is_quick(site: Site, order: Order, count: int) -> bool:
     """Whether so many tiles take little enough extra time, by the model."""
     tiling, library = order.tiling, next(iter(order.tiling.axis)).library
-    speed = timing.SPEEDS[library]
+    speed = backend_of(library).speed
     weight = min((node.weight for node in tiling.region.nodes), default=1)
     launch = work = again = 0.0  # the last is the work that each tile repeats
     for node in (node for node in order.repeated if node.launch):

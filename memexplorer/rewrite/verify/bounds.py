@@ -9,7 +9,9 @@ from typing import Any
 
 import numpy as np
 
-_MOST_CALLS, _MOST_BLOCKS, _LARGEST = 20_000, 1024, 100_000
+from ..ops.pure import small
+
+_MOST_CALLS, _MOST_BLOCKS = 20_000, 1024
 
 
 class StoppedError(Exception):
@@ -18,14 +20,6 @@ class StoppedError(Exception):
 
 class TooManyTurnsError(StoppedError):
     """Loops inside loops have too many turns in all, though each is cut short."""
-
-
-def small(value: Any) -> Any:
-    """A count, an exponent or a range, unless Python might work on it for long without a pause."""
-    size = len(value) if type(value) is range else value
-    if type(size) is int and size > _LARGEST:
-        raise OverflowError(f"a trial does not work with as many as {size:,}")
-    return value
 
 
 def short(value: Any) -> Any:

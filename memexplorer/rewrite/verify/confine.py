@@ -15,10 +15,10 @@ from typing import Any, NoReturn
 from ...sources.arrays import array_base
 from ..ops import pure
 from ..ops.computing import reduce
-from ..ops.pure import ImpureError
+from ..ops.pure import ImpureError, small
 from ..ops.table import ELEMENTWISE, ROWS
 from . import sums
-from .bounds import Bounds, StoppedError, factor, modest, narrow, short, small
+from .bounds import Bounds, StoppedError, factor, modest, narrow, short
 
 _LOOPS = (ast.For, ast.comprehension)
 _SEQUENCES = (ast.List, ast.Tuple, ast.ListComp, ast.JoinedStr)
