@@ -261,7 +261,7 @@ class Fix:
         is_slow = ratio > SLOWEST and (ratio - 1) * self.start.profile.seconds > unnoticed
         worst = max((m.error for m in self.measured), default=0)
         # A trial at a small size may be exact where the real size is known not to be.
-        is_inexact = any(m.ulps for m in self.measured) or any(
+        is_inexact = any(m.error for m in self.measured) or any(
             rounding.PRICE in change.price for change in self.changes
         )
         estimated = bool(self.unexplained) or not path or any(m.share < 1 for m in self.measured)

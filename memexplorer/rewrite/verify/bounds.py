@@ -11,7 +11,8 @@ import numpy as np
 
 from ..ops.pure import small
 
-_MOST_CALLS, _MOST_BLOCKS = 20_000, 1024
+_MOST_CALLS = 20_000  # of the user's functions, in one run
+_MOST_BLOCKS = 1024  # turns of a tile loop that is run in full
 
 
 class StoppedError(Exception):
@@ -23,12 +24,12 @@ class TooManyTurnsError(StoppedError):
 
 
 def short(value: Any) -> Any:
-    """Something to go through in one step, unless it is a long range."""
+    """Returns its argument, but raises if that is a long range."""
     return small(value) if type(value) is range else value
 
 
 def factor(value: Any, other: Any) -> Any:
-    """One side of a product, unless that repeats a sequence a great many times."""
+    """Returns one side of a product; raises if the product repeats a sequence very often."""
     for items, count in ((value, other), (other, value)):
         if type(items) in (list, tuple, str, bytes) and isinstance(count, int | np.integer):
             small(int(count))
@@ -36,7 +37,7 @@ def factor(value: Any, other: Any) -> Any:
 
 
 def modest(value: Any, limit: float) -> Any:
-    """An argument, unless it is a number far above the real run's. It may be a kernel's width."""
+    """Returns an argument; raises if it has a number above `limit`, such as a filter's width."""
     for x in value if type(value) in (tuple, list) else [value]:
         is_number = isinstance(x, int | float) or getattr(x, "shape", None) == ()
         if is_number and limit < abs(x) < np.inf:
@@ -45,14 +46,14 @@ def modest(value: Any, limit: float) -> Any:
 
 
 def narrow(base: Any) -> Any:
-    """The base of a power, unless it is an integer so long that the power might never be found."""
+    """Returns the base of a power; raises if it is an integer so long that Python might stall."""
     if type(base) is int and base.bit_length() > 64:
         raise OverflowError("a trial takes no power of so long an integer")
     return base
 
 
 class Bounds:
-    """Each loop ends after `turns`, and a run may have `total` of them in all."""
+    """Ends each loop of a trial after `turns`, and gives up a run that has `total` in all."""
 
     def __init__(self, turns: int, total: int, deadline: float) -> None:
         self.turns, self._total, self.deadline = turns, total, deadline
@@ -60,7 +61,7 @@ class Bounds:
         self._turns_left = self._calls_left = 0
 
     def start(self, *, is_counted: bool) -> None:
-        """Begin a run. Tiles repeat the loops inside them, so the new code's are not counted."""
+        """Begins a run. Tiles repeat the loops inside them, so new code's turns are not counted."""
         self._check_time()
         self._turns_left = self._total if is_counted else -1
         self._calls_left = _MOST_CALLS * (1 if is_counted else _MOST_BLOCKS)
@@ -70,14 +71,14 @@ class Bounds:
             raise StoppedError("its check took too long")
 
     def called(self) -> None:
-        """A recursion cannot be cut short and still give a result, so its run is given up."""
+        """Counts a call. A recursion cannot be cut short, so one with too many is given up."""
         self._check_time()
         self._calls_left -= 1
         if self._calls_left < 0:
             raise RecursionError("it calls its functions too often")
 
     def few(self, items: Iterable[Any]) -> Iterator[Any]:
-        """The first of a loop's items. No generator is used, which would keep the last alive."""
+        """Returns a loop's first items. It is no generator, which would keep the last one alive."""
         length = 0
         with suppress(TypeError, OverflowError):
             length = len(items)  # type: ignore[arg-type]
@@ -94,11 +95,11 @@ class Bounds:
         return item
 
     def forever(self) -> Iterator[bool]:
-        """The turns of a `while` loop."""
+        """Returns the turns that a `while` loop may have."""
         return self.few(itertools.repeat(True))
 
     def every(self, items: Iterable[Any]) -> Iterator[Any]:
-        """All the items of a loop that a change has added."""
+        """Returns all of a loop's items, and only watches the time."""
         return map(self._timed, items)
 
     def _timed(self, item: Any) -> Any:
@@ -106,12 +107,12 @@ class Bounds:
         return item
 
     def blocks(self, starts: Any) -> Iterator[Any]:
-        """A loop over the blocks of an array has to fill the whole of its result."""
+        """Lets a tile loop run in full, to fill its result, unless it has very many turns."""
         is_short = type(starts) is range and not starts[_MOST_BLOCKS:]
         return self.every(starts) if is_short else self.few(starts)
 
     def shortened(self, value: Any) -> Any:
-        """A loop's count or its sequence, for code that also uses it outside the loop."""
+        """Cuts a loop's count or sequence short, for code that also uses it outside the loop."""
         is_count = isinstance(value, int | np.integer)
         has_rows = type(value) in (range, list, tuple) or bool(getattr(value, "shape", ()))
         if not (is_count or has_rows):

@@ -1,4 +1,4 @@
-"""Whether two runs left the same things behind."""
+"""Compares the outputs of two runs: their types, values, sharing and order in memory."""
 
 import math
 import sys
@@ -23,7 +23,7 @@ class RoundingError(MismatchError):
     """The rewrite rounds differently, where it had to be exact."""
 
 
-class Left(NamedTuple):
+class Output(NamedTuple):
     """What a run left under one name, copied to the host."""
 
     kind: type
@@ -33,8 +33,11 @@ class Left(NamedTuple):
     order: tuple[int, ...] = ()  # its axes in memory, the outermost first
 
 
-def gather(things: dict[str, Any], sample: int | None = None) -> dict[str, Left]:
-    """With `sample`, about so many values of each array are taken, from all over it."""
+Outputs = dict[str, Output]
+
+
+def gather(things: dict[str, Any], sample: int | None = None) -> Outputs:
+    """Copies arrays and numbers to the host; with `sample`, about so many values of each."""
     flat = dict(things)
     for name, thing in things.items():
         if isinstance(thing, tuple | list):
@@ -50,9 +53,9 @@ def gather(things: dict[str, Any], sample: int | None = None) -> dict[str, Left]
             steps = {i: step for i, step in enumerate(thing.strides) if thing.shape[i] > 1}
             order = tuple(sorted(steps, key=lambda axis: -abs(steps[axis])))
             data = to_host(_sampled(thing, sample))
-            found[name] = Left(type(thing), data, shares, 0 in steps.values(), order)
+            found[name] = Output(type(thing), data, shares, 0 in steps.values(), order)
         elif isinstance(thing, int | float | complex | np.generic):
-            found[name] = Left(type(thing), np.asarray(thing), frozenset())
+            found[name] = Output(type(thing), np.asarray(thing), frozenset())
     return found
 
 
@@ -68,8 +71,8 @@ def _sampled(array: Any, count: int | None) -> Any:
     return array[tuple(picks)].copy()
 
 
-def compare_orders(old: dict[str, Left], new: dict[str, Left]) -> None:
-    """The order of an array's axes in memory decides its views, and how its sums round."""
+def compare_orders(old: Outputs, new: Outputs) -> None:
+    """Compares the order of axes in memory, which decides views and how sums round."""
     for name in old.keys() & new.keys():
         before, after = old[name], new[name]
         is_stored = before.data.size and not (before.is_spread or after.is_spread)
@@ -77,8 +80,8 @@ def compare_orders(old: dict[str, Left], new: dict[str, Left]) -> None:
             raise MismatchError(f"the axes of {name} lie in memory in another order")
 
 
-def differing(old: dict[str, Left], new: dict[str, Left]) -> list[str]:
-    """The names whose values are not equal to the bit. All NaNs count as one value."""
+def differing(old: Outputs, new: Outputs) -> list[str]:
+    """Returns the names whose values are not equal to the bit. All NaNs count as one value."""
     return [n for n, x in old.items() if n not in new or not _is_identical(x.data, new[n].data)]
 
 
@@ -93,8 +96,8 @@ def _is_identical(before: Any, after: Any) -> bool:
     return bool((same | (np.isnan(before) & np.isnan(after))).all())
 
 
-def compare_roughly(old: dict[str, Left], new: dict[str, Left]) -> None:
-    """At the real size, where long sums drift, and rounding flips a comparison now and then."""
+def compare_roughly(old: Outputs, new: Outputs) -> None:
+    """Compares at a large size, where rounding errors add up and may flip a few comparisons."""
     for name, (_, before, *_) in old.items():
         after = new[name].data if name in new else None
         if after is None or (before.dtype, before.shape) != (after.dtype, after.shape):
@@ -102,61 +105,46 @@ def compare_roughly(old: dict[str, Left], new: dict[str, Left]) -> None:
         before, after = before * 1.0, after * 1.0
         finite = np.isfinite(before) & np.isfinite(after)
         size = np.abs(before[finite]) + _typical(before)
-        allowed = (
-            min(8 * ULPS * float(np.finfo(before.dtype).eps), 0.008)
-            if before.dtype.itemsize < 8 or before.dtype == "c8"
-            else 1e-9
-        )
+        is_narrow = before.dtype.itemsize < 8 or before.dtype == "c8"
+        allowed = min(8 * ULPS * float(np.finfo(before.dtype).eps), 0.008) if is_narrow else 1e-9
         wrong = np.abs(before[finite] - after[finite]) > allowed * size
         if wrong.sum() + (np.isfinite(before) != np.isfinite(after)).sum() > before.size // 500:
             raise MismatchError(f"{name} differs by more than rounding at the real size")
 
 
 def compare(
-    old: dict[str, Left],
-    new: dict[str, Left],
-    nearby: list[dict[str, Left]],
-    eps: float,
-    *,
-    reorders: bool,
-) -> tuple[float, float]:
-    """The largest relative error, also in units in the last place. `nearby` had nudged inputs."""
-    worst = ulps = 0.0
-    for name, (kind, before, shares, *_) in old.items():
+    old: Outputs, new: Outputs, nearby: list[Outputs], eps: float, *, reorders: bool
+) -> float:
+    """Returns the largest relative error, or raises MismatchError if it is more than rounding.
+
+    `nearby` are the old code's outputs for nudged inputs, which show how sensitive each value is.
+    """
+    worst = 0.0
+    for name, output in old.items():
         if name not in new:
             raise MismatchError(f"{name} is no longer defined")
-        after = new[name].data
-        for what, was, now in (
-            ("type", kind.__name__, new[name].kind.__name__),
-            ("dtype", before.dtype, after.dtype),
-            ("shape", before.shape, after.shape),
-        ):
-            if was != now:
-                raise MismatchError(f"the {what} of {name} changes from {was} to {now}")
-        if shares != new[name].shares and not new[name].is_spread:
-            raise MismatchError(f"{name} shares its memory differently")
+        _compare_kinds(name, output, new[name])
+        before, after = output.data, new[name].data
         if before.dtype.kind not in "fc":
             if not np.array_equal(before, after):
                 raise MismatchError(f"{name} has other values")
         elif not np.array_equal(before, after, equal_nan=True):
             unit = max(eps, float(np.finfo(before.dtype).eps))
-            error = _float_error(
-                name,
-                before,
-                after,
-                [
-                    before,
-                    *(
-                        other[name].data
-                        for other in nearby
-                        if other[name].data.shape == before.shape
-                    ),
-                ],
-                unit,
-                reorders,
-            )
-            worst, ulps = max(worst, error), max(ulps, error / unit)
-    return worst, ulps
+            near = [other[name].data for other in nearby if other[name].data.shape == before.shape]
+            worst = max(worst, _float_error(name, before, after, [before, *near], unit, reorders))
+    return worst
+
+
+def _compare_kinds(name: str, old: Output, new: Output) -> None:
+    for what, was, now in (
+        ("type", old.kind.__name__, new.kind.__name__),
+        ("dtype", old.data.dtype, new.data.dtype),
+        ("shape", old.data.shape, new.data.shape),
+    ):
+        if was != now:
+            raise MismatchError(f"the {what} of {name} changes from {was} to {now}")
+    if old.shares != new.shares and not new.is_spread:
+        raise MismatchError(f"{name} shares its memory differently")
 
 
 def _typical(values: Any) -> float:

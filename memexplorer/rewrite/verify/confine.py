@@ -27,7 +27,7 @@ _UNSET = 3  # what `empty` holds, in place of whatever the memory last had
 
 
 class Unrun:
-    """Stands for what may not be run, and for what that would give. It can only be called."""
+    """Stands for a function that may not be run, and for its result. Using its value raises."""
 
     __array_ufunc__ = None
 
@@ -52,7 +52,7 @@ class Unrun:
 
 
 class Confinement:
-    """The builtins of one trial, which its compiled code needs."""
+    """The builtins of one trial, with the hooks that its compiled code calls."""
 
     def __init__(self, bounds: Bounds) -> None:
         self.bounds = bounds
@@ -83,12 +83,13 @@ class Confinement:
         return {"__builtins__": self._builtins, "__name__": pure.OWN}
 
     def note(self, given: Iterable[Any]) -> None:
-        """Keep the arrays that a call would have had, as they are now unless they are large."""
+        """Keeps the arrays given to a call that is not run. Small ones are copied at once."""
         for x in (x for x in given if hasattr(x, "dtype") and not isinstance(x, type)):
             is_copied = array_base(type(x)) and x.size < 1 << 20
             self.passed.append(x.copy(order="K") if is_copied else x)
 
     def library(self, path: str) -> Any:
+        """Returns a library's object by its full name, or an `Unrun` if it may not be used."""
         try:
             return self._wrapped(path.rpartition(".")[2], pure.library_object(path))
         except (ImpureError, ImportError, AttributeError) as error:
@@ -97,7 +98,7 @@ class Confinement:
     def _member(self, owner: Any, name: str) -> Any:
         if type(owner) is Unrun:
             return owner
-        if owner is None:  # so stands a variable that could not be described
+        if owner is None:  # a variable that could not be described is None
             return Unrun(self.note, f"`.{name}` is read from something unknown")
         try:
             return self._wrapped(name, pure.member(owner, name))
@@ -139,7 +140,7 @@ def _changeable(owner: Any) -> Any:
 
 
 def _quick(callee: Any) -> Any:
-    """A callee that the model did not see run, if its time is in proportion to its operands."""
+    """Returns a callee not seen to run; raises unless its time is in proportion to its operands."""
     owner = getattr(callee, "__self__", None)
     is_plain = type(callee) is Unrun or type(owner) in (list, dict, str)
     is_own = pure.is_own(getattr(callee, "func", callee)) or pure.is_own(owner)
@@ -150,9 +151,10 @@ def _quick(callee: Any) -> Any:
 
 
 class Guard(ast.NodeTransformer):
-    """Ends a run at a library's call with one of these spellings. It could not be interrupted.
+    """Guards the calls that might take long, since a library's call cannot be interrupted.
 
-    `limits` has, for some callees, the largest number that they may be given.
+    `unseen` has the text of calls that were not seen to run. `limits` has, for some callees, the
+    largest number that they may be given.
     """
 
     def __init__(self, unseen: set[str], limits: dict[str, float]) -> None:
@@ -165,12 +167,13 @@ class Guard(ast.NodeTransformer):
         self.generic_visit(node)
         if limit:
             _pass_through("modest", node, ast.Constant(limit))
-        node.func = _call("quick", node.func) if is_unseen else node.func
+        if is_unseen:
+            node.func = _call("quick", node.func)
         return node
 
 
 def _hook(name: str) -> str:
-    """A name that the user's code can neither spell nor hide."""
+    """Returns a hook's name, which the user's code can neither spell nor hide."""
     return f"the trial's {name}"
 
 
@@ -179,14 +182,14 @@ def _call(hook: str, *args: ast.expr) -> ast.Call:
 
 
 def _pass_through(hook: str, call: ast.Call, *others: ast.expr) -> None:
-    """Have a hook look at each of a call's arguments."""
+    """Passes each of a call's arguments through a hook."""
     call.args = [x if isinstance(x, ast.Starred) else _call(hook, x, *others) for x in call.args]
     for keyword in call.keywords:
         keyword.value = _call(hook, keyword.value, *others)
 
 
 def _is_in_blocks(items: ast.expr) -> bool:
-    """Whether it is a range in steps up to a length that is worked out, as a tile loop's is."""
+    """Whether a loop is over `range(0, end, step)` with a computed end, as a tile loop is."""
     match items:
         case ast.Call(ast.Name("range"), [ast.Constant(0), end, _]):
             return any(isinstance(n, ast.Call | ast.Attribute | ast.BoolOp) for n in ast.walk(end))
@@ -223,6 +226,8 @@ class LoopOrigins:
 
 
 class _Confine(ast.NodeTransformer):
+    """Sends attributes, loops, calls and costly operators through the trial's hooks."""
+
     def __init__(self, loops: LoopOrigins | None) -> None:
         self._loops, self._whiles = loops, 0
         self._heads: set[ast.AST] = set()  # the expressions that a loop goes through
@@ -245,8 +250,9 @@ class _Confine(ast.NodeTransformer):
         hook = "blocks" if _is_in_blocks(node.iter) else "few"
         if self._loops and self._loops.is_added(node):
             hook = "every"
-        if getattr(getattr(node.iter, "func", None), "id", "") in ("enumerate", "zip", "reversed"):
-            self._heads.add(node.iter)
+        match node.iter:
+            case ast.Call(ast.Name("enumerate" | "zip" | "reversed")):
+                self._heads.add(node.iter)
         self.generic_visit(node)
         node.iter = _call(hook, node.iter)
         return node
@@ -282,7 +288,7 @@ class _Confine(ast.NodeTransformer):
         return self.generic_visit(node)
 
     def visit_Assert(self, _: ast.Assert) -> ast.stmt:
-        """It may well be about the real size."""
+        """Drops an assertion, which may well be about the real size."""
         return ast.Pass()
 
     def visit_Try(self, node: ast.Try) -> ast.stmt:
@@ -292,7 +298,7 @@ class _Confine(ast.NodeTransformer):
         return node
 
     def visit_Call(self, node: ast.Call) -> ast.expr:
-        """`sum(range(n))` is a loop that has no turns to count."""
+        """Refuses long ranges as arguments: `sum(range(n))` has no turns that we could count."""
         is_lazy = node in self._heads or getattr(node.func, "id", "") == "len"
         self.generic_visit(node)
         if not is_lazy:
@@ -301,7 +307,8 @@ class _Confine(ast.NodeTransformer):
 
     def visit_Starred(self, node: ast.Starred) -> ast.expr:
         self.generic_visit(node)
-        node.value = _call("short", node.value) if isinstance(node.ctx, ast.Load) else node.value
+        if isinstance(node.ctx, ast.Load):
+            node.value = _call("short", node.value)
         return node
 
     def visit_AugAssign(self, node: ast.AugAssign) -> list[ast.stmt]:
@@ -330,6 +337,6 @@ class _Confine(ast.NodeTransformer):
 
 
 def compiled(statements: list[Any], loops: LoopOrigins | None = None) -> CodeType:
-    """The statements are changed. Without `loops`, every loop is taken to be the user's."""
+    """Confines statements in place, and compiles them. Without `loops`, all are the user's."""
     module = _Confine(loops).visit(ast.Module(statements, []))
     return compile(ast.fix_missing_locations(module), pure.OWN, "exec")

@@ -1,5 +1,6 @@
 """Private data of the recorded dtypes and layouts, at the recorded size or a smaller one."""
 
+import enum
 import importlib
 import math
 import re
@@ -15,14 +16,30 @@ from ...sources.host import available_memory
 from ...sources.session import Session
 from ..graph import Array, Shape
 
-_SHORT = 24  # axes up to this length keep it: their meaning is likely in the code
-_NEAR = _PER_ROW = 8
+SHORT = 24  # axes up to this length keep it: their meaning is likely in the code
+_NEAR = 8  # lengths that differ by no more than this keep their difference
+_PER_ROW = 8  # values in a sparse matrix
 _DERIVING = ("select", "unique", "reshape", "ravel", "flatten")
-_SEED_ITEMS = 1 << 16
+_SEED_ITEMS = 1 << 16  # random values, which a large array repeats
+
+
+class Style(enum.Enum):
+    """A kind of values to try code on."""
+
+    POSITIVE = enum.auto()
+    REAL = enum.auto()  # the user's own where they are live, and positive ones elsewhere
+    SIGNED = enum.auto()
+    EDGE = enum.auto()  # signed, with some zeros, ones, NaNs and infinities
+    TINY = enum.auto()  # integers are 0 or 1, which suits any index
+
+
+def key_of(x: Array) -> object:
+    """Returns a key that is equal for all readings of one view of one buffer."""
+    return x.buffer, x.shape, x.strides, x.offset
 
 
 def room(session: Session, library: str) -> int:
-    """The bytes that a trial may take: half of what is free under any limit.
+    """Returns the bytes that a trial may take: half of what is free under any limit.
 
     While blocks are spilled the limit is always full, so there the limit itself is the bound.
     """
@@ -34,17 +51,13 @@ def room(session: Session, library: str) -> int:
             level.limit if level.spilled else level.room or 0 for level in gpus if level.limit
         ]
     else:
-        free = min(available_memory(), 2 * GIB)
-        limited = (
-            [session.account.limit.host - levels[sp.HOST].live]
-            if session.account.limit.host
-            else []
-        )
+        free, limit = min(available_memory(), 2 * GIB), session.account.limit.host
+        limited = [limit - levels[sp.HOST].live] if limit else []
     return max(min([free, *limited]) // 2, 4 << 20)
 
 
 class Sizes:
-    """The shapes in a trial. What a mask picks, or a reshape joins, follows from other lengths."""
+    """The shapes in a trial, and which of their lengths follow from others, as in a reshape."""
 
     def __init__(self, arrays: Iterable[Array], inputs: Iterable[Array], code: str = "") -> None:
         self.written = set(map(int, re.findall(r":\s*(\d+)\s*[,\]]", code)))  # the ends of slices
@@ -61,13 +74,17 @@ class Sizes:
 
 
 class Scale:
-    """Shortens long axes, so that `n` and `n - 2` stay two apart. With `only`, just the longest."""
+    """A smaller size for a trial, at which no array has more than about `most_items`.
+
+    Long axes shrink by one factor, but `n` and `n - 2` stay two apart. With `only`, just the
+    longest axis shrinks. `share` is the size of the largest array, over its real size.
+    """
 
     def __init__(self, sizes: Sizes, most_items: float = math.inf, *, only: bool = False) -> None:
         self._sizes = sizes
         free = {n for shape in sizes.shapes for n in shape} - sizes.derived.keys()
         free -= {n for n in sizes.written if n * 4 < max(free, default=0)}
-        lengths = sorted((n for n in free if n > _SHORT), reverse=True)
+        lengths = sorted((n for n in free if n > SHORT), reverse=True)
         self._tops: dict[int, int] = {}
         for length in lengths:
             near = (top for top in self._tops.values() if top - length <= _NEAR)
@@ -81,7 +98,7 @@ class Scale:
 
     @classmethod
     def along(cls, sizes: Sizes, length: int, shorter: int) -> "Scale":
-        """It shortens one length, and those near it, to a given one."""
+        """Returns a scale that shortens `length` to `shorter`, and the lengths near it alike."""
         scale = cls(sizes)
         scale._tops, scale._divisor = {length: length}, length / (shorter + 0.5)
         scale.share = shorter / length
@@ -96,19 +113,19 @@ class Scale:
         return length * math.prod(self._length(n) / max(n, 1) for n in sources)
 
     def of(self, value: Any) -> Any:
-        """A length, or a shape, at this scale. Other values are unchanged."""
+        """Returns a length, or a shape, at this scale. Other values are unchanged."""
         if isinstance(value, tuple):
             return tuple(map(self.of, value))
         if type(value) is not int or self._divisor == 1:
             return value
         for top in self._tops.values():
             if abs(top - value) <= _NEAR and value > 2 * _NEAR:
-                return max(int(top / self._divisor), _SHORT - 1) + value - top
+                return max(int(top / self._divisor), SHORT - 1) + value - top
         return value
 
 
 def scales(sizes: Sizes, most_items: float) -> Iterator[Scale]:
-    """Ways to shrink, for code that may have some of its lengths written into it."""
+    """Yields up to two ways to shrink, since code may have some lengths written into it."""
     yield (first := Scale(sizes, most_items))
     second = Scale(sizes, most_items, only=True)
     if first.share < 1 and second.share <= 2 * first.share:
@@ -116,29 +133,28 @@ def scales(sizes: Sizes, most_items: float) -> Iterator[Scale]:
 
 
 def corner(array: Any, shape: Shape) -> Any:
+    """Returns a host copy of an array's first items along each axis."""
     return np.array(to_host(array[(*map(slice, shape), ...)]))
 
 
 def values(
-    rng: np.random.Generator, shape: tuple[int, ...], dtype: np.dtype[Any], style: str
+    rng: np.random.Generator, shape: Shape, dtype: np.dtype[Any], style: Style = Style.POSITIVE
 ) -> Any:
-    """Positive ones; but `signed` has negatives, `edge` odd values, and `tiny` suits an index."""
+    """Returns a host array of made-up values."""
+    is_signed = style in (Style.SIGNED, Style.EDGE)
     if dtype.kind == "b":
         return np.asarray(rng.random(shape) < 0.5)
     if dtype.kind in "iu":
-        lowest = 0 if dtype.kind == "u" else -100
-        bounds = {"signed": (lowest, 100), "edge": (lowest, 100), "tiny": (0, 2)}.get(
-            style, (1, 16)
-        )
+        bounds = (0, 2) if style is Style.TINY else (1, 16)
+        if is_signed:
+            bounds = (0 if dtype.kind == "u" else -100, 100)
         return np.asarray(rng.integers(*bounds, shape)).astype(dtype)
     if dtype.kind == "c":
         data = np.empty(shape, dtype)
         data.real, data.imag = (values(rng, shape, np.dtype("f8"), style) for _ in range(2))
         return data
-    data = np.array(
-        rng.normal(0, 2, shape) if style in ("signed", "edge") else rng.uniform(0.1, 2, shape)
-    )
-    if style == "edge" and data.size:
+    data = np.array(rng.normal(0, 2, shape) if is_signed else rng.uniform(0.1, 2, shape))
+    if style is Style.EDGE and data.size:
         count = max(data.size // 200, min(data.size, 8))
         odd = np.resize([0.0, -0.0, 1.0, -1.0, np.nan, np.inf, -np.inf, 0.0], count)
         data.flat[rng.integers(0, data.size, len(odd))] = odd
@@ -146,19 +162,20 @@ def values(
 
 
 def nudged(rng: np.random.Generator, data: Any) -> Any:
-    """The data moved by a few units in the last place, to show how much rounding can matter."""
+    """Moves floats by two units in the last place, to show how much rounding can matter."""
     if data.dtype.kind not in "fc":
         return data
     factor = 1 + np.finfo(data.dtype).eps * rng.choice([-2, 2], data.shape)
     return np.asarray(data * factor).astype(data.dtype)
 
 
-def _empty(tensor: Array, shape: Shape) -> tuple[Any, Any, list[int]]:
-    order = sorted(range(len(shape)), key=lambda axis: -abs(tensor.strides[axis]))
-    if tensor.is_contiguous or 0 in tensor.strides:
+def _empty(like: Array, shape: Shape) -> tuple[Any, Any, list[int]]:
+    """Returns a new block, a view of it with the memory order of `like`, and that order."""
+    order = sorted(range(len(shape)), key=lambda axis: -abs(like.strides[axis]))
+    if like.is_contiguous or 0 in like.strides:
         order.sort()
-    library = importlib.import_module(tensor.library)
-    block = library.empty([shape[axis] for axis in order], tensor.dtype)
+    library = importlib.import_module(like.library)
+    block = library.empty([shape[axis] for axis in order], like.dtype)
     array = block if order == sorted(order) else block.transpose(np.argsort(order).tolist())
     return block, array, order
 
@@ -170,18 +187,18 @@ def _fill(array: Any, data: Any) -> None:
         array.set(data)
 
 
-def place(data: Any, tensor: Array) -> Any:
-    """A private copy of host data, in the tensor's library and order of axes."""
-    block, array, order = _empty(tensor, data.shape)
+def place(data: Any, like: Array) -> Any:
+    """Returns a private copy of host data, with the library and the memory order of `like`."""
+    block, array, order = _empty(like, data.shape)
     _fill(block, np.array(data.transpose(order), order="C"))
     return array
 
 
-def large(rng: np.random.Generator, scaled: Callable[[Shape], Shape], tensor: Array) -> Any:
-    """Data for measuring: a short random run, repeated by copies that need no kernel."""
-    block, array, _ = _empty(tensor, scaled(tensor.shape))
+def large(rng: np.random.Generator, scaled: Callable[[Shape], Shape], like: Array) -> Any:
+    """Makes data for measuring: a short random run, repeated by copies that need no kernel."""
+    block, array, _ = _empty(like, scaled(like.shape))
     flat = block.reshape(-1)
-    seed = values(rng, (min(flat.size, _SEED_ITEMS),), tensor.dtype, "positive")
+    seed = values(rng, (min(flat.size, _SEED_ITEMS),), like.dtype)
     _fill(flat[: len(seed)], seed)
     done = len(seed)
     while done < flat.size:
@@ -191,21 +208,21 @@ def large(rng: np.random.Generator, scaled: Callable[[Shape], Shape], tensor: Ar
     return array
 
 
-def copied(array: Any, shape: Shape, tensor: Array) -> Any:
-    """A private copy of a live array's corner, which does not pass through the host."""
-    _, copy, _ = _empty(tensor, shape)
-    importlib.import_module(tensor.library).copyto(copy, array[(*map(slice, shape), ...)])
+def copied(array: Any, shape: Shape, like: Array) -> Any:
+    """Returns a private copy of a live array's corner, without passing through the host."""
+    _, copy, _ = _empty(like, shape)
+    importlib.import_module(like.library).copyto(copy, array[(*map(slice, shape), ...)])
     return copy
 
 
 def sparse(matrix: Sparse, scale: Scale) -> Any:
-    """With a few values in each row, and the same ones each time."""
+    """Makes a sparse matrix with a few values in each row, the same ones each time."""
     (rows, columns), rng = scale.of(matrix.shape), np.random.default_rng(0)
     width = max(columns // _PER_ROW, 1)
     firsts = np.arange(0, columns - width + 1, width)
     places = (firsts + rng.integers(0, width, (rows, len(firsts)))).astype("i4").ravel()
     starts = np.arange(0, len(places) + 1, len(firsts), dtype="i4")
-    parts = (values(rng, places.shape, matrix.dtype, "positive"), places, starts)
+    parts = (values(rng, places.shape, matrix.dtype), places, starts)
     is_host = matrix.library == "numpy"
     module = importlib.import_module("scipy.sparse" if is_host else "cupyx.scipy.sparse")
     arrays = map(importlib.import_module(matrix.library).asarray, parts)

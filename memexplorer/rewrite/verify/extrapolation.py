@@ -1,65 +1,69 @@
-"""Finds what a library call without a row gives and needs, by calling it on growing private data.
+"""Finds the result and the memory of a library call that has no row in the table and has not run.
 
-The lengths of its results, and the bytes that it takes, are then carried on to the real size.
+It is called on growing private data. The lengths of its results, and the bytes that it takes, are
+then extrapolated to the real size.
 """
 
-import importlib
+import functools
 import itertools
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ...core.operands import Library, Tensor, Variables
-from ...core.recorder import hot
 from ...core.sizes import MIB
 from ...sources.session import Session
 from ...sources.variables import tensor
 from ..graph import Array, Method, NotUnderstoodError, Plain, contiguous, parts
 from ..interpret.evidence import Cost
-from ..ops.pure import library_object, member
-from . import data
-from .lengths import SHORT, Lengths, Rules
-from .private import private
-from .sizing import ceiling, most_bytes
+from . import calls, data
+from .data import SHORT, Style
+from .lengths import Lengths, Rules
+from .private import Wait
 
 _MAKING = {"zeros", "ones", "empty", "full", "logspace", "geomspace", "kaiser"}
 _MAKING |= {"indices", "tri", "tril_indices", "triu_indices"}
 _WITHOUT_LENGTHS = ("array", "asarray", "__getitem__")
-_GROWTH, _LEAST_RUNS, _MADE_ON_THE_HOST = 4, 5, 1 << 16
-_MOST_RESULTS, _LONGEST, _MOST_SECONDS = 64, 1.0, 10.0  # the second is for one question
-_NOTICEABLE = 1 << 14
+_GROWTH = 4  # each run has so many times the items of the last
+_LEAST_RUNS = 5
+_MADE_ON_THE_HOST = 1 << 16  # the most items of an input whose values are all random
+_MOST_RESULTS = 64  # in a tuple or a list that a call returns
+_NOTICEABLE = 1 << 14  # bytes; fewer are too noisy to show how they grow
+_MOST_SECONDS = 10.0  # for all the calls of a notebook
+_LONGEST = 1.0  # seconds within which one call must have had its least runs
 _SLOW = 0.05  # seconds for one run, after which the next might take sixteen times as long
 _SLOW_AT_ONCE = 0.05  # the same, for the smallest run
-_HARMLESS, _BEYOND_ANY_SIZE = {"numpy": 4.0, "cupy": 16.0}, 2**32  # of a call's numbers
+_HARMLESS = {"numpy": 4.0, "cupy": 16.0}  # no argument up to this makes a small run slow
+_BEYOND_ANY_SIZE = 2**32  # a larger argument is not a width or a count
 _blocks = itertools.count(1)
 
 
 class _Sample(NamedTuple):
+    """One run of a call: its lengths, its described result, and its peak and kept bytes."""
+
     scale: Lengths
-    result: Any  # described
+    result: Any
     high: int
     kept: int
 
 
 class Question:
-    """One call. It raises NotUnderstoodError if the call is not one that may be tried."""
+    """One call to extrapolate. Making one raises NotUnderstoodError if it may not be tried."""
 
     def __init__(self, callee: Any, args: list[Any], named: Variables) -> None:
         self._callee, self._args, self._named = callee, args, named
         given = parts([getattr(callee, "owner", ()), args, named])
         self.arrays = [x for x in given if type(x) is Array]
-        numbers = [x for x in given if type(x) is Plain]
         is_described = all(type(x) in (Array, Plain, tuple, list, dict, slice) for x in given)
-        if not (is_described and self._may_give_arrays()) or any(
-            x.is_doubtful for x in self.arrays
-        ):
+        is_doubtful = any(x.is_doubtful for x in self.arrays)
+        if is_doubtful or not (is_described and self._may_give_arrays()):
             raise NotUnderstoodError
+        numbers = [] if self._name in _WITHOUT_LENGTHS else [x for x in given if type(x) is Plain]
         # A float that we do not know is a weight or a width, where an integer may be a length.
-        numbers *= self._name not in _WITHOUT_LENGTHS
         if not all(n.is_known or type(n.value) is float for n in numbers):
             raise NotUnderstoodError
         self.library = self.arrays[0].library if type(callee) is Method else _home(callee)
@@ -81,7 +85,7 @@ class Question:
 
     @property
     def key(self) -> str:
-        """The same for calls that have the same answer."""
+        """A text that is equal for calls that have the same answer."""
         given = parts([self._callee, self._args, self._named])
         kinds = [
             (x.library, x.shape, x.dtype, x.strides) if type(x) is Array else x.value
@@ -90,30 +94,33 @@ class Question:
         ]
         return repr([getattr(self._callee, "path", self._name), *self._named, *kinds])
 
-    def answer(self, most: int, wait: Callable[[], None]) -> tuple[Any, Cost]:
-        """The result, with None for each part whose length hangs on the data; and its cost."""
+    def answer(self, most: int, wait: Wait) -> tuple[Any, Cost]:
+        """Returns the result and the cost. A part whose length depends on the data is None."""
         self._approach(wait)
-        runs, whole = list(self._runs(most)), self._lengths
-        result = _carried([run.result for run in runs], Rules([run.scale for run in runs], whole))
-        is_known = None not in parts(result)  # or it cannot be the measure of the runs
-        *bulks, real = (
-            self._bulk(run.scale, run.result if is_known else None)
-            for run in (*runs, _Sample(whole, result, 0, 0))
-        )
+        runs = list(self._runs(most))
+        rules = Rules([run.scale for run in runs], self._lengths)
+        result = _extrapolated([run.result for run in runs], rules)
+        return result, self._cost(runs, result)
+
+    def _cost(self, runs: list[_Sample], result: Any) -> Cost:
+        """Extrapolates the bytes that the runs took, against the size of their largest array."""
+        is_known = None not in parts(result)  # or the results cannot count towards that size
+        bulks = [self._bulk(run.scale, run.result if is_known else None) for run in runs]
+        real = self._bulk(self._lengths, result if is_known else None)
         # The growth is taken from a far smaller run, since a near one would show mostly noise.
-        last, smaller = runs[-1], [i for i, bulk in enumerate(bulks) if 2 * bulk <= bulks[-1]]
-        first, since = (
-            (runs[smaller[-1]], bulks[smaller[-1]]) if smaller else (_Sample(whole, 0, 0, 0), 0)
-        )
+        last, first, since = runs[-1], _Sample(self._lengths, None, 0, 0), 0
+        for run, bulk in zip(runs, bulks, strict=True):
+            if 2 * bulk <= bulks[-1]:
+                first, since = run, bulk
         steps = (real - bulks[-1]) / (bulks[-1] - since)
         high = last.high + round(max(last.high - first.high, 0) * steps)
         if first.high > _NOTICEABLE and last.high > first.high * (bulks[-1] / since) ** 1.7:
             high = round(last.high * (real / bulks[-1]) ** 2)  # it works on all pairs
         kept = last.kept + round(max(last.kept - first.kept, 0) * steps)
-        return result, Cost(max(high, kept), kept)
+        return Cost(max(high, kept), kept)
 
-    def _approach(self, wait: Callable[[], None]) -> None:
-        """Raise if a number, such as a width or a count of rounds, makes even a small run slow.
+    def _approach(self, wait: Wait) -> None:
+        """Raises if a number, such as a width or a count of rounds, makes even a small run slow.
 
         A library's call cannot be interrupted, so its numbers start small and grow in steps.
         """
@@ -129,8 +136,8 @@ class Question:
                 raise NotUnderstoodError
             cap *= _GROWTH ** (1 / rank)
 
-    def _seconds(self, wait: Callable[[], None]) -> float:
-        """Of the processor, for the smallest run. A busy machine does not add to them."""
+    def _seconds(self, wait: Wait) -> float:
+        """Returns the processor time of the smallest run, which a busy machine does not add to."""
         start = time.thread_time()
         try:
             self._run(self._lengths.cut(SHORT, 1), 1)
@@ -146,7 +153,7 @@ class Question:
         return max([scale.items, *given, *(x.nbytes for x in parts(result) if type(x) is Tensor)])
 
     def _runs(self, most: int) -> Iterator[_Sample]:
-        """Each has four times the items of the last, so that a hungry call is stopped in time."""
+        """Yields runs that grow step by step, so that a costly call is stopped in time."""
         cap, before, deadline = float(SHORT), math.inf, math.inf
         for count in itertools.count(1):
             start, scale = time.monotonic(), self._lengths.cut(cap, count)
@@ -155,10 +162,10 @@ class Question:
             yield (run := self._run(scale, count))
             size = max(run.high, self._bulk(scale, None))
             # The first run on a GPU may compile, so the time counts from its end.
-            deadline = min(
-                deadline, (time.monotonic() if self.library == "cupy" else start) + _LONGEST
-            )
-            if size > most * _GROWTH or (time.monotonic() > deadline and count < _LEAST_RUNS):
+            since = time.monotonic() if self.library == "cupy" else start
+            deadline = min(deadline, since + _LONGEST)
+            is_late = time.monotonic() > deadline and count < _LEAST_RUNS
+            if is_late or size > most * _GROWTH:
                 raise NotUnderstoodError
             is_slow = count > 1 and time.monotonic() - start > _SLOW
             is_last = is_slow or not scale.cut_axes or size * max(size / before, _GROWTH) > most
@@ -171,45 +178,15 @@ class Question:
             before = size
 
     def _run(self, scale: Lengths, seed: int) -> _Sample:
-        rng = np.random.default_rng(seed)
-
-        def real(value: Any) -> Any:
-            if type(value) in (tuple, list):
-                return type(value)(map(real, value))
-            if type(value) is slice:
-                return _widest(value, scale)
-            if type(value) is Array:
-                return _made_up(rng, scale, value, seed)
-            return scale.of(value.value)
-
-        if type(self._callee) is Method:
-            function = _method(real(self._callee.owner), self._name)
-        else:
-            function = _function(self._callee.path)
-        args, named = real(self._args), {name: real(x) for name, x in self._named.items()}
-        hot.read_meter()
-        base = hot.read_meter()[0]
-        result = function(*args, **named)
-        kept, high = (level - base for level in hot.read_meter())
+        make = functools.partial(_made_up, np.random.default_rng(seed), scale, seed)
+        function, args = calls.real([self._callee, self._args], scale.of, make)
+        named = {name: calls.real(x, scale.of, make) for name, x in self._named.items()}
+        result, high, kept = calls.metered(function, args, named)
         return _Sample(scale, _described(result), high, kept)
 
 
 def _home(callee: Library) -> str:
     return "cupy" if callee.path.startswith("cupy") else "numpy"
-
-
-def _function(path: str) -> Any:
-    """A draw comes from a generator of our own, so that the user's stream is never touched."""
-    top, is_draw, name = path.partition(".random.")
-    if not (is_draw and top in ("numpy", "cupy")):
-        return library_object(path)
-    kind = "default_rng" if name.startswith("Generator.") else "RandomState"
-    generator = getattr(importlib.import_module(f"{top}.random"), kind)(0)
-    return getattr(generator, name.removeprefix("Generator."))
-
-
-def _method(array: Any, name: str) -> Any:
-    return array.__getitem__ if name == "__getitem__" else member(array, name)
 
 
 def _is_number(value: Any) -> bool:
@@ -218,7 +195,7 @@ def _is_number(value: Any) -> bool:
 
 
 def _capped(value: Any, cap: float) -> Any:
-    """Arguments with no number above about `cap`. An odd one stays odd, as a window may need."""
+    """Lowers the numbers in arguments to about `cap`. An odd one stays odd, as a window's must."""
     if type(value) in (tuple, list):
         return type(value)(_capped(item, cap) for item in value)
     if type(value) is dict:
@@ -229,23 +206,16 @@ def _capped(value: Any, cap: float) -> Any:
     return Plain(type(n)(size if n > 0 else -size))
 
 
-def _widest(part: slice, scale: Lengths) -> slice:
-    """An end that we do not know is the axis's, unless it keeps a distance from the start."""
-    start, stop, step = (scale.of(n.value) for n in (part.start, part.stop, part.step))
-    is_window = not part.start.is_known and (stop or 0) > start
-    return slice(start, stop if part.stop.is_known or is_window else None, step)
-
-
-def _made_up(rng: np.random.Generator, scale: Lengths, x: Array, seed: int) -> Any:
+def _made_up(rng: np.random.Generator, scale: Lengths, seed: int, x: Array) -> Any:
     """Integers differ in range from run to run. Vectors ascend, since they may be edges of bins."""
     if math.prod(shape := scale.of(x.shape)) > _MADE_ON_THE_HOST:
         return data.large(rng, scale.of, x)
-    values = data.values(rng, shape, x.dtype, "tiny" if seed == 2 else "positive")
+    values = data.values(rng, shape, x.dtype, Style.TINY if seed == 2 else Style.POSITIVE)
     return data.place(np.sort(values) if x.ndim == 1 else values, x)
 
 
 def _described(value: Any) -> Any:
-    """A number becomes an array without axes, since only its type is known."""
+    """Describes a result by its shapes and dtypes. A number becomes an array without axes."""
     if isinstance(value, tuple | list) and len(value) <= _MOST_RESULTS:
         return tuple(map(_described, value))
     if isinstance(value, int | float | complex | np.number | np.bool_):
@@ -254,15 +224,15 @@ def _described(value: Any) -> Any:
     return tensor(value) if is_array else None
 
 
-def _carried(results: list[Any], rules: Rules) -> Any:
-    """The result at the real size."""
+def _extrapolated(results: list[Any], rules: Rules) -> Any:
+    """Returns the result at the real size, with None for each part that follows no rule."""
     last = results[-1]
     if type(last) is tuple and all(type(x) is tuple and len(x) == len(last) for x in results):
-        return tuple(_carried(list(each), rules) for each in zip(*results, strict=True))
+        return tuple(_extrapolated(list(each), rules) for each in zip(*results, strict=True))
     if not all(type(x) is Tensor and len(x.shape) == len(last.shape) for x in results):
         return None
-    series = zip(*(x.shape for x in results), strict=True)
-    if len(shape := tuple(n for each in series for n in rules.real(each))) < len(last.shape):
+    shape: Any = tuple(map(rules.real, zip(*(x.shape for x in results), strict=True)))
+    if None in shape:
         return None
     gap = 1 if last.strides == contiguous(last.shape, last.dtype) else 2  # a reshape then copies
     strides = tuple(gap * step for step in contiguous(shape, last.dtype))
@@ -270,15 +240,15 @@ def _carried(results: list[Any], rules: Rules) -> Any:
 
 
 class Extrapolator:
-    """Answers each question once, until its time is used up."""
+    """Extrapolates each distinct call once, until its time is used up."""
 
     def __init__(self, session: Session, library: str) -> None:
         self._session, self._library = session, library
         self._answers: dict[str, tuple[Any, Cost | None] | None] = {}
-        self._most_bytes, self._seconds = most_bytes(session, library), _MOST_SECONDS
+        self._most_bytes, self._seconds = calls.most_bytes(session, library), _MOST_SECONDS
 
     def __call__(self, callee: Any, args: list[Any], named: Variables) -> tuple[Any, Cost | None]:
-        """The result, and the cost if it counts. Either is None where it was not found."""
+        """Returns the result and the cost. Either may be None, and another library's cost is."""
         # Made-up values need not suit a call.
         with suppress(Exception):
             question = Question(callee, args, named)
@@ -292,7 +262,7 @@ class Extrapolator:
         counts, start = question.library == self._library, time.monotonic()
         most = self._most_bytes if counts else MIB
         try:
-            with private(self._session, question.library, ceiling(most)) as wait:
+            with calls.memory_for(self._session, question.library, most) as wait:
                 result, cost = question.answer(most, wait)
         finally:
             self._seconds -= time.monotonic() - start

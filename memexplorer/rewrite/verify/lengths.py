@@ -9,17 +9,18 @@ from fractions import Fraction
 from typing import Any
 
 from ..graph import Shape
+from .data import SHORT
 
-SHORT = 24  # an axis up to this length keeps it
-_NEAR, _WINDOWS = 2, 4  # an axis that has room for so many windows keeps room for them
+_NEAR = 2  # lengths that differ by no more than this keep their difference
+_WINDOWS = 4  # an axis that has room for so many windows keeps room for them
 _ROUNDINGS: list[Callable[[Fraction], int]] = [math.floor, round, math.ceil]
 
 
 class Lengths:
-    """The real ones, until `cut`. `numbers` are the call's other arguments.
+    """The lengths in one call: the real ones, or shorter ones after `cut`.
 
-    An integer among them is a length if the call makes arrays, or it is near the longest axis or
-    above it. Otherwise it is a window or a count, and stays as it is.
+    `numbers` are the call's other arguments. An integer among them is a length if the call makes
+    arrays, or if it is not far below the longest axis. Any other is a window or a count, and stays.
     """
 
     def __init__(self, shapes: set[Shape], numbers: list[Any], *, is_making: bool) -> None:
@@ -35,7 +36,7 @@ class Lengths:
         self.factors += [Fraction(overlap, n) for n in self._windows for overlap in (1, 2, 4)]
 
     def cut(self, cap: float, count: int) -> "Lengths":
-        """For the run of this number: each long axis near `cap`, but at a length of its own."""
+        """Returns the lengths for run number `count`: each long axis is near `cap`, but unique."""
         other, jitter = copy.copy(self), random.Random(count)
         other._cut = {}
         for rank, length in enumerate(self.long):
@@ -48,12 +49,12 @@ class Lengths:
         return other
 
     def _near(self, value: int) -> int | None:
-        """So `n` and `n + 1` stay one apart."""
+        """Returns the short length for a value near a cut one, so `n` and `n + 1` stay 1 apart."""
         near = (cut + value - n for n, cut in self._cut.items() if abs(value - n) <= _NEAR)
         return self._cut.get(value) or next(near, None)
 
     def of(self, value: Any) -> Any:
-        """A length, or a shape, in this run. Other values are unchanged."""
+        """Returns a length, or a shape, in this run. Other values are unchanged."""
         if type(value) is tuple:
             return tuple(map(self.of, value))
         return (self._near(value) or value) if type(value) is int and value > SHORT else value
@@ -67,7 +68,7 @@ class Lengths:
         return max(sum(self.of(n) < n for n in shape) for shape in self._shapes)
 
     def terms(self) -> list[int]:
-        """What a result's length may be in proportion to, the likeliest first."""
+        """Returns what a result's length may be in proportion to, the likeliest first."""
         lengths = [self.of(n) for n in reversed(self.long)]
         pairs = itertools.combinations_with_replacement(lengths, 2)
         sizes = (math.prod(self.of(shape)) for shape in sorted(self._shapes))
@@ -76,24 +77,26 @@ class Lengths:
 
 
 class Rules:
-    """A rule is a term times a ratio, rounded, plus a constant."""
+    """Fits a result's length to a rule: a term times a ratio, rounded, plus a constant."""
 
     def __init__(self, runs: list[Lengths], whole: Lengths) -> None:
         terms = zip(*(lengths.terms() for lengths in (*runs, whole)), strict=True)
         self._terms, self._factors = [t for t in terms if t[0] != t[-2]], whole.factors
         self._plain = set(whole.long)
 
-    def real(self, seen: Sequence[int]) -> list[int]:
-        """The real length by the simplest rule that gives every one that was seen, if any does."""
+    def real(self, seen: Sequence[int]) -> int | None:
+        """Returns the real length by the simplest rule that gives all those seen, if one does."""
         if len(set(seen)) == 1:
-            return [seen[0]]
-        return [length for _, length in sorted(self._fitting(seen), key=lambda fit: fit[0])[:1]]
+            return seen[0]
+        return min(self._fitting(seen), key=lambda fit: fit[0], default=((), None))[1]
 
     def _fitting(self, seen: Sequence[int]) -> Iterator[tuple[tuple[int, ...], int]]:
+        """Yields how complicated each rule that fits is, and the real length that it gives."""
         for *term, real in self._terms:
             slope = Fraction(seen[-1] - seen[0], term[-1] - term[0])
             ratios = [*map(slope.limit_denominator, (1, 16)), *self._factors]
-            ratios += [Fraction(1, round(1 / slope))] if 0 < slope < 1 else []
+            if 0 < slope < 1:
+                ratios.append(Fraction(1, round(1 / slope)))
             for ratio, rounded in itertools.product(ratios, _ROUNDINGS):
                 offsets = {n - rounded(ratio * t) for n, t in zip(seen, term, strict=True)}
                 if len(offsets) == 1:

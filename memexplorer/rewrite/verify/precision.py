@@ -7,7 +7,6 @@ A long loop runs only its first turns.
 
 import ast
 import time
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,10 +22,12 @@ from ..passes.change import Change
 from . import data
 from .bounds import Bounds, StoppedError
 from .compare import MismatchError
+from .data import key_of
 from .private import UncheckedError, private
-from .trial import Trial
+from .trial import Maker, Scope, Trial
 
-_ITEMS, _MOST_SECONDS = 1 << 18, 20
+_ITEMS = 1 << 18  # in the largest array of the copy
+_MOST_SECONDS = 20
 _TURNS = (128, 500)  # of each loop, and of all the loops of a statement
 
 
@@ -37,12 +38,8 @@ class Deviation(NamedTuple):
     name: str
 
 
-def _key(x: Array) -> object:
-    return x.buffer, x.shape, x.strides, x.offset
-
-
 def _may_run(graph: Graph, visit: Visit) -> bool:
-    """Whether it works on arrays, and all that is not understood in it has a stand-in."""
+    """Whether a statement works on arrays, and has nothing unknown in it but calls."""
     nodes = graph.nodes[visit.start : visit.end]
     unknown = (node.tree for node in nodes if node.op == "opaque")
     has_arrays = any(node.outputs or node.writes for node in nodes)
@@ -50,44 +47,44 @@ def _may_run(graph: Graph, visit: Visit) -> bool:
 
 
 class _Run:
-    """The notebook in one precision."""
+    """A run of the notebook's small copy in one precision."""
 
     def __init__(self, graph: Graph, notebook: Notebook, scale: data.Scale, bounds: Bounds) -> None:
         self._graph, self._notebook, self._scale, self._bounds = graph, notebook, scale, bounds
         self.made: dict[object, Any] = {}  # arrays by their keys, and floats by their names
 
-    def step(self, visit: Visit, lacking: Callable[[Array], Any]) -> dict[str, Any]:
-        """Run a top-level statement, and give the floats and arrays that it wrote."""
+    def step(self, visit: Visit, lacking: Maker) -> dict[str, Any]:
+        """Runs a top-level statement, and returns the floats and arrays that it wrote."""
 
         def make(x: Array) -> Any:
-            if _key(x) not in self.made:
-                self.made[_key(x)] = data.place(lacking(x).astype(x.dtype), x)
-            return self.made[_key(x)]
+            if key_of(x) not in self.made:
+                self.made[key_of(x)] = data.place(lacking(x).astype(x.dtype), x)
+            return self.made[key_of(x)]
 
         nodes, code = self._graph.nodes[visit.start : visit.end], self._shrunk(visit)
         liveness = self._notebook.liveness(visit.text)
         trial = Trial(Change("", "", [visit], code), nodes, liveness, self._bounds)
-        definitions, statements = trial.code(code, with_helper=False)
-        scope = trial.scope(definitions, make, self._scale)
+        scope = Scope(trial, trial.program(code, is_new=False), make, self._scale)
         scope.variables |= {k: self.made[k] for k in scope.variables if k in self.made}
-        after, found = scope.run(statements), {}
+        after, found = scope.run(), {}
         names, changed = writes(visit.statement), {n.writes.buffer for n in nodes if n.writes}
         for name in after.keys() & visit.after.keys():
             x, value = visit.after[name], after[name]
             if type(x) is Array and (name in names or x.buffer in changed):
                 if np.shape(value) == self._scale.of(x.shape):
-                    found[name] = self.made[_key(x)] = value
+                    found[name] = self.made[key_of(x)] = value
             elif type(x) is Plain and name in names and isinstance(value, float):
                 found[name] = value
         return found
 
     def keep(self, visit: Visit, found: dict[str, Any]) -> None:
+        """Replaces the floats that a statement assigns, for the statements after it."""
         for name in writes(visit.statement):
             self.made.pop(name, None)
         self.made |= {name: x for name, x in found.items() if isinstance(x, float)}
 
     def _shrunk(self, visit: Visit) -> str:
-        """Its code, with the lengths that are written into it at the small scale."""
+        """Returns a statement's code, with the lengths written into it at the small scale."""
         edits = (
             visit.text.replace(tree, str(small))
             for tree, x in visit.values.items()
@@ -103,21 +100,22 @@ class _Inputs:
     def __init__(self, graph: Graph, scale: data.Scale, namespace: dict[str, Any]) -> None:
         self._scale, self._rng, self.waiting = scale, np.random.default_rng(0), list[Any]()
         self._real = {
-            _key(x): real
+            key_of(x): real
             for name, x in graph.results.items()
             if type(x) is Array and array_base(type(real := namespace.get(name)))
             if getattr(real, "shape", None) == x.shape
         }
 
     def first(self, x: Array) -> Any:
+        """Makes values for the run in double precision, and keeps them for the other run."""
         shape, op = self._scale.of(x.shape), x.node.op if x.node else ""
-        if _key(x) in self._real:
-            values = data.corner(self._real[_key(x)], shape)
+        if key_of(x) in self._real:
+            values = data.corner(self._real[key_of(x)], shape)
         elif op in ROWS and ROWS[op].is_random and x.dtype.kind == "f":
             is_normal = op.endswith(("normal", "randn"))
             values = (self._rng.standard_normal if is_normal else self._rng.random)(shape)
         else:
-            values = data.values(self._rng, shape, x.dtype, "positive")
+            values = data.values(self._rng, shape, x.dtype)
         self.waiting.append(np.asarray(values))
         return self.waiting[-1]
 
@@ -139,9 +137,7 @@ def _difference(wide: Any, narrow: Any) -> float | None:
     return float(gap / (np.abs(wide[finite]).max() or 1))
 
 
-def _attempt(
-    run: _Run, visit: Visit, lacking: Callable[[Array], Any]
-) -> dict[str, Any] | Exception:
+def _attempt(run: _Run, visit: Visit, lacking: Maker) -> dict[str, Any] | Exception:
     try:
         return run.step(visit, lacking)
     except Exception as error:
@@ -153,7 +149,7 @@ def _attempt(
 def measure(
     session: Session, library: str, notebook: Notebook, wide: Graph, narrow: Graph
 ) -> Deviation | None:
-    """It raises MismatchError if a statement fails in single precision alone."""
+    """Returns the largest deviation. Raises MismatchError if only single precision fails."""
     arrays = [x for node in wide.nodes for x in node.outputs]
     scale, found = data.Scale(data.Sizes(arrays, ()), _ITEMS), list[Deviation]()
     bounds = Bounds(*_TURNS, time.monotonic() + _MOST_SECONDS)
@@ -163,13 +159,14 @@ def measure(
         for first, second in zip(top_visits(wide), top_visits(narrow), strict=True):
             before = after = {}
             if _may_run(wide, first) and _may_run(narrow, second):
-                ends = _attempt(old, first, inputs.first), _attempt(new, second, inputs.again)
-                if inputs.waiting or isinstance(ends[1], _ApartError | MemoryError | StoppedError):
+                double = _attempt(old, first, inputs.first)
+                single = _attempt(new, second, inputs.again)
+                if inputs.waiting or isinstance(single, _ApartError | MemoryError | StoppedError):
                     old.made, new.made, inputs.waiting = {}, {}, []
-                elif isinstance(ends[0], dict) and isinstance(ends[1], dict):
-                    before, after = ends[0], ends[1]
-                elif isinstance(ends[0], dict):
-                    raise MismatchError(f"in single precision it raises {ends[1]!r}")
+                elif isinstance(double, dict):
+                    if not isinstance(single, dict):
+                        raise MismatchError(f"in single precision it raises {single!r}")
+                    before, after = double, single
             old.keep(first, before)
             new.keep(second, after)
             errors = ((_difference(before[n], after[n]), n) for n in before.keys() & after.keys())

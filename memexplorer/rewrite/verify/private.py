@@ -15,7 +15,9 @@ from ...core.sizes import GIB
 from ...sources.host import available_memory
 from ...sources.session import Session
 
-MOST_MEASURED, _MOST_ON_THE_HOST = 24 * GIB, 4 * GIB
+Wait = Callable[[], None]  # returns when the GPU has finished its work
+MOST_MEASURED = 24 * GIB  # that a trial plans to use
+_MOST_ON_THE_HOST = 4 * GIB  # that NumPy is ever given
 _one_at_a_time = threading.Lock()
 
 
@@ -25,7 +27,7 @@ class UncheckedError(Exception):
 
 @contextmanager
 def _metered(most: int) -> Iterator[None]:
-    """NumPy may take so many more bytes. After an error or an interrupt, it has none left."""
+    """Lets NumPy take `most` more bytes. A traceback out of the block keeps none of them."""
     with own_work(METER):
         try:
             hot.limit_meter(most)
@@ -38,10 +40,11 @@ def _metered(most: int) -> Iterator[None]:
 
 
 @contextmanager
-def private(session: Session, library: str, most: int = 0) -> Iterator[Callable[[], None]]:
-    """A pool of our own, metered and unrecorded. Gives a function that waits for the GPU.
+def private(session: Session, library: str, most: int = 0) -> Iterator[Wait]:
+    """Runs a block in a pool of our own, which is metered but not recorded.
 
-    It holds `most` bytes; without that, what the card has free, or a part of the host's memory.
+    The pool holds `most` bytes. The default is what the card has free, or a part of the host's
+    memory.
     """
     on_the_host = min(available_memory() // 2, _MOST_ON_THE_HOST)
     with _one_at_a_time, warnings.catch_warnings(), np.errstate(all="ignore"):

@@ -1,56 +1,43 @@
-"""Measures the workspace of library calls that have not run yet, on smaller private data."""
+"""Measures the workspaces of library calls that have a row in the table but have not run yet.
 
+The table gives such a call's result, so one run on smaller private data is enough. A call without a
+row needs several, which `extrapolation` makes.
+"""
+
+import ast
 import math
 import time
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from contextlib import suppress
 from typing import Any
 
-import numpy as np
+from numpy.random import default_rng
 
-from ...core.operands import Library
 from ...core.recorder import hot
 from ...core.sizes import MIB
 from ...sources.session import Session
-from ..graph import Array, Method, Node, Plain, Shape, parts
+from ..graph import Node, Shape, parts
 from ..interpret.evidence import Evidence, kind_of
-from ..ops.pure import library_object, member
 from ..ops.signals import IN_ONE_PASS
 from ..ops.table import ELEMENTWISE, ROWS, SORTING
-from . import data
-from .private import private
+from . import calls, data
 
-_MOST_BYTES, _MOST_SECONDS = {"cupy": 128 * MIB, "numpy": 16 * MIB}, 3
-_LONGEST = 0.5  # seconds for one trial, by the model
-_CEILING = 16  # a trial may take so many times the size of its largest array,
-_LEAST_CEILING = 64 * MIB  # or this much
+_MOST_SECONDS = 3  # for all the calls, by the clock
+_LONGEST = 0.5  # seconds for one call, by the model
 
 
 def _is_worth_sizing(node: Node, least: int) -> bool:
     row = ROWS.get(node.op)
+    is_library_call = row and not row.is_random and node.work and isinstance(node.tree, ast.Call)
     is_plain = node.op in ELEMENTWISE or not node.inputs or node.writes or node.is_fused
-    is_plain = is_plain or (node.op in SORTING and node.inputs[0].library == "cupy")
-    return bool(row and node.work and hasattr(node.tree, "func") and not is_plain) and (
-        node.bulk >= least and not (row and row.is_random)
-    )
-
-
-def _real(value: Any, scaled: Callable[[Any], Any]) -> Any:
-    if type(value) in (tuple, list):
-        return type(value)(_real(item, scaled) for item in value)
-    if type(value) is Array:
-        return data.large(np.random.default_rng(0), scaled, value)
-    if type(value) is Method:
-        return member(_real(value.owner, scaled), str(value.function))
-    if type(value) is Library:
-        return library_object(value.path)
-    if type(value) is not Plain:
-        raise TypeError
-    return scaled(value.value)
+    if not is_library_call or is_plain:
+        return False
+    is_gpu_sort = node.op in SORTING and node.inputs[0].library == "cupy"
+    return node.bulk >= least and not is_gpu_sort
 
 
 def _transformed(node: Node) -> Shape:
-    """The lengths along which a call transforms its input, if it is an FFT."""
+    """Returns the lengths along which an FFT transforms its input. Other calls have none."""
     if not node.op.startswith("fft.") or "shift" in node.op:
         return ()
     pairs = zip(node.inputs[0].shape, node.axes[0], strict=True)
@@ -58,9 +45,10 @@ def _transformed(node: Node) -> Shape:
 
 
 def _shorter_batch(node: Node, most: int) -> Shape | None:
-    """An FFT's workspace hangs on the prime factors of its lengths, so a trial keeps those.
+    """Returns a shape of about `most` bytes for an FFT's input, or None if there is none.
 
-    Where the batch cannot be short enough, the first of several axes is halved while it can be.
+    The workspace depends on the prime factors of the transformed lengths, so the batch is
+    shortened first. If that is not enough, the first of several transformed axes is halved.
     """
     x, labels = node.inputs[0], node.axes[0]
     shape, room = list(x.shape), x.size * most // node.bulk
@@ -74,7 +62,7 @@ def _shorter_batch(node: Node, most: int) -> Shape | None:
 
 
 def _trial(node: Node, most: int) -> tuple[Any, list[Any], dict[Any, Any]]:
-    """The function and its arguments, on data of about that many bytes."""
+    """Returns the node's function and arguments, on private data of about `most` bytes."""
     call: Any = node.tree
     x, values, lengths = node.inputs[0], node.visit.values, _transformed(node)
     if shape := lengths and _shorter_batch(node, most):
@@ -85,8 +73,12 @@ def _trial(node: Node, most: int) -> tuple[Any, list[Any], dict[Any, Any]]:
         sizes = data.Sizes([*node.inputs, *node.outputs], node.inputs)
         largest = max(map(math.prod, sizes.shapes))
         scaled = data.Scale(sizes, largest * most / node.bulk, only=x.ndim > 1).of
-    function, *args = (_real(values[tree], scaled) for tree in (call.func, *call.args))
-    named = {keyword.arg: _real(values[keyword.value], scaled) for keyword in call.keywords}
+
+    def real(tree: ast.expr) -> Any:
+        return calls.real(values[tree], scaled, lambda x: data.large(default_rng(0), scaled, x))
+
+    function, *args = map(real, (call.func, *call.args))
+    named = {keyword.arg: real(keyword.value) for keyword in call.keywords}
     if shape and lengths[1:]:
         named |= dict(zip(("s", "axes", "norm"), args[1:], strict=False))
         del args[1:]
@@ -95,47 +87,34 @@ def _trial(node: Node, most: int) -> tuple[Any, list[Any], dict[Any, Any]]:
     return function, args, named
 
 
-def _share(node: Node, most: int) -> tuple[float, float]:
-    """The call's passing workspace, and the plan that it leaves, as shares of the node's bulk."""
+def _shares(node: Node, most: int) -> tuple[float, float]:
+    """Returns a call's workspace, and the FFT plan that it leaves, as shares of its bulk."""
     function, args, named = _trial(node, most)
-    hot.read_meter()
     base = hot.read_meter()[0]
-    result = function(*args, **named)
-    kept, peak = (level - base for level in hot.read_meter())
+    result, high, kept = calls.metered(function, args, named)
     owner = getattr(function, "__self__", None)
     bulk = max(getattr(x, "nbytes", 0) for x in parts([owner, args, named, result]))
     del result
     lasting = hot.read_meter()[0] - base
-    return (peak - kept) / bulk, lasting / bulk
-
-
-def most_bytes(session: Session, library: str) -> int:
-    """The size of the largest array in a trial."""
-    with session.books():
-        return max(min(_MOST_BYTES[library], data.room(session, library) // 8), 2 * MIB)
-
-
-def ceiling(most: int) -> int:
-    """The bytes that a trial may take in all, if its largest array has `most`."""
-    return max(_CEILING * most, _LEAST_CEILING)
+    return (high - kept) / bulk, lasting / bulk
 
 
 def measure(session: Session, evidence: Evidence, nodes: list[Node], least: int) -> None:
-    """Add to the evidence."""
-    kinds: dict[tuple[Hashable, Shape], Node] = {}
+    """Adds to the evidence the workspace of each kind of call on `least` bytes or more."""
+    library, kinds = evidence.library, dict[tuple[Hashable, Shape], Node]()
     for node in sorted(nodes, key=lambda node: -node.bulk):
-        own = all(x.library == evidence.library for x in parts(node.inputs) if type(x) is Array)
-        if own and _is_worth_sizing(node, least):
+        if all(x.library == library for x in node.inputs) and _is_worth_sizing(node, least):
             kinds.setdefault((kind_of(node), _transformed(node)), node)
-    most, deadline = most_bytes(session, evidence.library), time.monotonic() + _MOST_SECONDS
+    most, deadline = calls.most_bytes(session, library), time.monotonic() + _MOST_SECONDS
     for (kind, lengths), node in kinds.items():
         # Made-up values need not suit a call. The table's guess then stands.
-        with suppress(Exception), private(session, evidence.library, ceiling(most)):
+        with suppress(Exception), calls.memory_for(session, library, most):
             quick = int(node.bulk * _LONGEST / node.work)
             if time.monotonic() < deadline and quick > MIB / 4:
-                share, left = _share(node, min(most, quick))
-                share *= share * node.bulk > MIB / 8
-                if evidence.library == "cupy" and lengths:  # its copy of the input is certain
+                share, plan = _shares(node, min(most, quick))
+                if share * node.bulk <= MIB / 8:  # so little is noise
+                    share = 0.0
+                if library == "cupy" and lengths:  # its copy of the input is certain
                     share = max(share, (node.workspace - node.plan) / node.bulk)
                 evidence.workspaces[kind] = max(share, evidence.workspaces.get(kind, 0))
-                evidence.plans[kind] = max(left, evidence.plans.get(kind, 0))
+                evidence.plans[kind] = max(plan, evidence.plans.get(kind, 0))

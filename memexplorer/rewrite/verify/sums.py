@@ -20,12 +20,12 @@ def adding(nodes: Iterable[Node]) -> list[Node]:
 
 
 def names_of(nodes: Iterable[Node]) -> set[str]:
-    """The functions and methods that the steps call, without their modules."""
+    """Returns the functions and methods that the nodes call, without their modules."""
     return {node.op.rpartition(".")[2] for node in nodes}
 
 
 def inner_lengths(node: Node) -> set[int]:
-    """The lengths of the axes along which it adds."""
+    """Returns the lengths of the axes along which a node adds."""
     kept = {label for axes in node.axes[len(node.inputs) :] for label in axes} - {None}
     return {
         length
@@ -36,7 +36,7 @@ def inner_lengths(node: Node) -> set[int]:
 
 
 def digests(result: Any) -> list[Digest]:
-    """Those of an array's tiles add up to that of the whole array."""
+    """Digests a result's floats. The digests of an array's tiles add up to that of the whole."""
     if isinstance(result, tuple | list):
         return [digest for part in result for digest in digests(part)]
     if not array_base(type(result)) or not result.ndim or result.dtype.kind not in "fc":
@@ -50,7 +50,7 @@ def digests(result: Any) -> list[Digest]:
 
 
 def agree(whole: list[Digest], tiled: list[Digest]) -> bool:
-    """What is not tiled has the same digest in both, however often each computes it."""
+    """Whether the digests add up alike, apart from those of untiled work, which both have."""
     common = set(whole) & set(tiled)
 
     def total(found: list[Digest]) -> Digest:

@@ -15,7 +15,7 @@ def _sorted(values: Any) -> Any:
 
 
 def _stable(values: Any) -> Any:
-    """The denominators of a filter whose output stays bounded."""
+    """Returns denominators for a filter whose output stays bounded."""
     found = np.tanh(np.nan_to_num(values)) / (2 * values.shape[-1])
     found[..., 0] = 1
     return found
@@ -36,11 +36,11 @@ _TABLES: dict[str, tuple[int, Mender]] = {
 
 
 def menders(nodes: Iterable[Node]) -> dict[Buffer, Mender]:
-    """For each array that is such a table, a function from any values to suitable ones."""
+    """Returns, for each array that is such a table, a function that makes any values suit it."""
     found = {}
     for node in (node for node in nodes if node.op in _TABLES):
         place, mender = _TABLES[node.op]
-        for x, axes in list(zip(node.inputs, node.axes, strict=False))[place : place + 1]:
-            if set(axes) == {None}:  # a histogram's weights may stand there too
-                found[x.buffer] = mender
+        is_given = place < min(len(node.inputs), len(node.axes))
+        if is_given and set(node.axes[place]) == {None}:  # a histogram's weights may be there too
+            found[node.inputs[place].buffer] = mender
     return found

@@ -4,35 +4,38 @@ import ast
 import copy
 import importlib
 import numbers
+from collections import Counter
 from collections.abc import Callable, Iterable
-from functools import partial
+from functools import cached_property, partial
 from types import CodeType
-from typing import Any
+from typing import Any, NamedTuple
 
-from ...core.operands import Library, Object, Sparse
+from ...core.operands import Library, Object, Sparse, Variables
 from ..code.liveness import Liveness, free_names, mentions, writes
 from ..code.text import walk
-from ..graph import Array, Closure, Method, Plain, Visit, parts
+from ..graph import Activation, Array, Closure, Method, Node, Plain, Visit, parts
 from ..interpret.escape import callee_path
 from ..ops.pure import OWN, ImpureError
 from ..passes.change import Change
 from ..passes.site import is_pure, with_inner
 from . import tables
 from .bounds import Bounds
-from .compare import Left, gather
+from .compare import Outputs, gather
 from .confine import Confinement, Guard, LoopOrigins, Unrun, compiled
-from .data import Scale, sparse
+from .data import Scale, key_of, sparse
 
 Maker = Callable[[Array], Any]
-_RESULT, _STAND_IN = "result of the statement", "stand-in"
+INPUT = "the input "  # begins the name of each input array among a run's outputs
 _MODEST = 256.0  # any call may be given a number up to this
-_LATER, _FUNCTION = "what a later cell computes", "the function"
+# These are variables that the user's code cannot spell. Messages may quote the first two.
+_RESULT, _LATER = "result of the statement", "what a later cell computes"
+_STAND_IN, _FUNCTION = "stand-in", "the function"
 
 
 class _Detach(Guard, ast.NodeTransformer):
-    """Calls that have effects, or that we do not know, go to a stand-in with a made-up result.
+    """Sends calls that have effects, or are unknown, to a stand-in with a made-up result.
 
-    That lets a trial go on past them. What keeps it harmless is its confinement.
+    That lets a trial go on past them. It is the confinement, not this, that keeps it harmless.
     """
 
     def __init__(self, callees: set[str], unseen: set[str], limits: dict[str, float]) -> None:
@@ -48,7 +51,7 @@ class _Detach(Guard, ast.NodeTransformer):
 
     def visit_Return(self, node: ast.Return) -> ast.stmt:
         self.generic_visit(node)
-        return ast.Assign([ast.Name(_RESULT, ast.Store())], node.value or ast.Constant(None))
+        return _assignment(_RESULT, node.value or ast.Constant(None))
 
     def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.AST:
         return Guard(self._unseen, self._limits).generic_visit(node)
@@ -59,7 +62,7 @@ def _calls_among(trees: Iterable[ast.AST]) -> set[str]:
 
 
 def _limits_of(nodes: list[Any]) -> dict[str, float]:
-    """The time of SciPy's functions may grow with a number, which made-up data may make huge."""
+    """Returns the largest number that each SciPy callee may get: a huge one could stall it."""
     limits: dict[str, float] = {}
     for node in (node for node in nodes if callee_path(node).startswith(("scipy", "cupyx"))):
         given = parts([node.visit.values.get(tree) for tree in walk(node.tree)])
@@ -70,176 +73,194 @@ def _limits_of(nodes: list[Any]) -> dict[str, float]:
     return limits
 
 
+def _visible(owner: Activation | Closure) -> Variables:
+    """Returns the variables of the scopes around a function. An inner one hides an outer one."""
+    return owner.globals | {k: v for scope in reversed(owner.outer) for k, v in scope.items()}
+
+
+def _assignment(name: str, value: ast.expr) -> ast.Assign:
+    return ast.Assign([ast.Name(name, ast.Store())], value)
+
+
+def _calls_with_effects(visits: list[Visit], nodes: list[Node]) -> dict[str, list[Any]]:
+    """Returns the callees that need a stand-in, each with the values that its calls gave."""
+    impure = {n.time for n in nodes if n.op != "change" and not n.writes and not is_pure(n, 0)}
+    found: dict[str, list[Any]] = {}
+    for visit in visits:
+        for tree, value in visit.values.items():
+            if isinstance(tree, ast.Call):
+                operands = (t for t in walk(tree) if t is not tree and t in visit.times)
+                inner = (range(*visit.times[t]) for t in operands)
+                if impure.intersection(range(*visit.times[tree])).difference(*inner):
+                    found.setdefault(ast.unparse(tree.func), []).append(value)
+    return found
+
+
+class Program(NamedTuple):
+    """The old or the new code of a change, compiled so that it is confined."""
+
+    definitions: CodeType
+    statements: CodeType
+    is_new: bool
+
+
 class Trial:
+    """All that the runs of one change share: what they read, may call and must leave the same."""
+
     def __init__(
-        self, change: Change, nodes: list[Any], liveness: Liveness, bounds: Bounds
+        self, change: Change, nodes: list[Node], liveness: Liveness, bounds: Bounds
     ) -> None:
         self.confinement = Confinement(bounds)
-        self.change, self._first, last = change, change.visits[0], change.visits[-1]
+        self.change, self.first, last = change, change.visits[0], change.visits[-1]
         self.arrays = [x for node in nodes for x in (*node.inputs, *node.outputs)]
         self.menders = tables.menders(nodes)
         self.library = library_of(nodes)
-        self._words = {
+        self.words = {  # the variables and attributes that the code mentions
             getattr(tree, "id", None) or getattr(tree, "attr", "")
             for statement in {*change.statements, *(node.visit.statement for node in nodes)}
             for tree in walk(statement)
         }
-        self._given: dict[str, list[Any]] = {}  # what each call with a stand-in gave
         visits = [each for outer in change.visits for each in with_inner(outer)]
-        for visit in visits:
-            self._find_effects(visit, nodes)
+        self.stand_ins = _calls_with_effects(visits, nodes)
         followed = {tree for visit in {*visits, *(n.visit for n in nodes)} for tree in visit.values}
         self._seen, self._limits = _calls_among(followed), _limits_of(nodes)
         statement = last.statement
         self._is_shown = isinstance(statement, ast.Expr) and statement is last.text.tree.body[-1]
         written = set().union(*map(writes, change.statements)) & last.after.keys()
-        self._kept = {name for name in written if liveness.is_needed(name, change.statements)}
-        self._kept -= change.removes
-        self._functions: dict[object, Any] = {}
+        needed = {name for name in written if liveness.is_needed(name, change.statements)}
+        self.results = [*(needed - change.removes), _RESULT, _LATER]
+        self.variables = self._variables()
+        self.functions: dict[object, Any] = {}  # shared by the runs, so fused code is traced once
         self._compiled: dict[ast.AST, CodeType] = {}
 
-    def _find_effects(self, visit: Visit, nodes: list[Any]) -> None:
-        impure = {n.time for n in nodes if n.op != "change" and not n.writes and not is_pure(n, 0)}
-        for tree, value in visit.values.items():
-            if isinstance(tree, ast.Call):
-                inner = (
-                    range(*visit.times[t]) for t in walk(tree) if t is not tree and t in visit.times
-                )
-                if impure.intersection(range(*visit.times[tree])).difference(*inner):
-                    self._given.setdefault(ast.unparse(tree.func), []).append(value)
+    def _variables(self) -> Variables:
+        """Returns the abstract values of the variables that the statements start with."""
+        frame = self.first.frame
+        known = _visible(frame)
+        if frame.locals is frame.globals:  # it has gone on since, and may have lost or gained names
+            known = {k: v for k, v in known.items() if type(v) in (Library, Closure)}
+        known.update(self.first.before)
+        wanted = self.words | mentions(ast.parse(self.change.code))
+        return {k: v for k, v in known.items() if k in wanted or type(v) is Library}
+
+    @cached_property
+    def inputs(self) -> list[Array]:
+        """The arrays that a scope will make, roughly."""
+        values = parts([self.variables, list(self.stand_ins.values())])
+        return list({(x.buffer, x.shape, x.offset): x for x in values if type(x) is Array}.values())
 
     def _unseen(self, *code: ast.AST) -> set[str]:
-        """The calls that the model has not followed, as in a branch that is never taken."""
+        """Returns the calls that the interpreter has not followed, as in a branch not taken."""
         return _calls_among(tree for each in code for tree in ast.walk(each)) - self._seen
 
-    def code(self, text: str, *, with_helper: bool) -> tuple[CodeType, CodeType]:
-        """Its definitions, and its statements."""
-        versions = (text, self.change.old_code if with_helper else text, self.change.code)
-        detach = _Detach(set(self._given), self._unseen(*self.change.statements), self._limits)
+    def program(self, text: str, *, is_new: bool) -> Program:
+        """Compiles the change's old code, or a version of its new code."""
+        versions = (text, self.change.old_code if is_new else text, self.change.code)
+        detach = _Detach(set(self.stand_ins), self._unseen(*self.change.statements), self._limits)
         tree, old, new = (detach.visit(ast.parse(each)) for each in versions)
         body, loops = tree.body, LoopOrigins(old, new, is_tiled=bool(self.change.tile))
         if self._is_shown and isinstance(body[-1], ast.Expr):
-            body[-1] = ast.Assign([ast.Name(_RESULT, ast.Store())], body[-1].value)
+            body[-1] = _assignment(_RESULT, body[-1].value)
         if later := self.change.afterwards:
-            value = ast.parse(later[with_helper], mode="eval").body
-            body.append(ast.Assign([ast.Name(_LATER, ast.Store())], value))
-        helpers = ast.parse(self.change.helper).body if with_helper else []
-        names = set().union(*map(mentions, body)) - self._first.frame.globals.keys()
+            value = ast.parse(later[1] if is_new else later[0], mode="eval").body
+            body.append(_assignment(_LATER, value))
+        helpers = ast.parse(self.change.helper).body if is_new else []
+        names = set().union(*map(mentions, body)) - self.first.frame.globals.keys()
         helpers += [
             copy.deepcopy(s)
-            for s in self._first.text.tree.body
+            for s in self.first.text.tree.body
             if isinstance(s, ast.FunctionDef) and s.name in names and s.decorator_list
         ]
-        return compiled(helpers), compiled(body, loops)
+        return Program(compiled(helpers), compiled(body, loops), is_new)
 
     def definition(self, function: ast.FunctionDef | ast.Lambda) -> CodeType:
-        """Code that gives a function the name `_FUNCTION`, without its defaults or decorators."""
+        """Returns code that binds a function to `_FUNCTION`, without its defaults or decorators."""
         if function not in self._compiled:
             tree: Any = Guard(self._unseen(function), self._limits).visit(copy.deepcopy(function))
             tree.args.defaults, tree.args.kw_defaults = [], [None] * len(tree.args.kwonlyargs)
             tree.decorator_list = []
-            is_lambda = isinstance(tree, ast.Lambda)
-            value = tree if is_lambda else ast.Name(tree.name, ast.Load())
-            naming = ast.Assign([ast.Name(_FUNCTION, ast.Store())], value)
-            self._compiled[function] = compiled([naming] if is_lambda else [tree, naming])
+            if isinstance(tree, ast.Lambda):
+                body = [_assignment(_FUNCTION, tree)]
+            else:
+                body = [tree, _assignment(_FUNCTION, ast.Name(tree.name, ast.Load()))]
+            self._compiled[function] = compiled(body)
         return self._compiled[function]
-
-    def scope(
-        self, definitions: CodeType, make: Maker, scale: Scale, *, vary: bool = False
-    ) -> "Scope":
-        return Scope(self, definitions, make, scale, vary)
-
-    def variables(self, text: str) -> dict[str, Any]:
-        frame = self._first.frame
-        known = frame.globals | {k: v for scope in reversed(frame.outer) for k, v in scope.items()}
-        if frame.locals is frame.globals:  # it has gone on since, and may have lost or gained names
-            known = {
-                name: value for name, value in known.items() if type(value) in (Library, Closure)
-            }
-        wanted = self._words | mentions(ast.parse(text))
-        return {
-            k: v
-            for k, v in {**known, **self._first.before}.items()
-            if k in wanted or type(v) is Library
-        }
-
-    def left(
-        self, scope: "Scope", after: dict[str, Any], sample: int | None = None
-    ) -> dict[str, Left]:
-        """What a run must leave the same: its results, its inputs, and what it passed on."""
-        things = {name: after[name] for name in (*self._kept, _RESULT, _LATER) if name in after}
-        spoilt = self._first.before.get(self.change.overwrites)
-        for index, (x, array) in enumerate(scope.inputs):
-            if not (type(spoilt) is Array and x.buffer is spoilt.buffer):
-                things[f"the input {scope.names.get(id(array), index)}"] = array
-        passed = enumerate(self.confinement.passed)
-        things |= {f"argument {i} of an unknown call": thing for i, thing in passed}
-        for name, holder in scope.holders:
-            things |= {
-                f"{name} {key}": thing
-                for key, thing in (holder.items() if type(holder) is dict else enumerate(holder))
-            }
-        for name in (*self._kept, _RESULT, _LATER):
-            if type(unrun := things.get(name)) is Unrun:
-                raise ImpureError(unrun.why)
-        return gather(things, sample)
 
 
 class Scope:
-    """Real values for a trial's abstract ones."""
+    """The private variables that one program runs on: a real value for each abstract one.
+
+    `make` gives the arrays. With `vary`, Python floats get other values than they really had.
+    """
 
     def __init__(
-        self, trial: Trial, definitions: CodeType, make: Maker, scale: Scale, vary: bool
+        self, trial: Trial, program: Program, make: Maker, scale: Scale, *, vary: bool = False
     ) -> None:
-        self._trial, self._make, self._scale, self._vary = trial, make, scale, vary
+        self._trial, self._program, self._confinement = trial, program, trial.confinement
+        self._make, self._scale, self._vary = make, scale, vary
         self._made: dict[object, Any] = {}
-        self.inputs: list[tuple[Array, Any]] = []
-        self.holders: list[tuple[str, Any]] = []  # the lists, dicts and objects that it may change
-        self._confinement = trial.confinement
-        variables = trial.variables(trial.change.code)
-        self.variables = {name: self.real(value) for name, value in sorted(variables.items())}
-        self.names = {id(value): name for name, value in self.variables.items()}
-        self._results = {
-            callee: list(map(self.real, values)) for callee, values in trial._given.items()
-        }
-        self._calls: dict[str, int] = {}
-        self.variables[_STAND_IN] = self._stand_in
-        if definitions not in trial._functions:  # fused code is traced once
-            own = {k: v for k, v in self.variables.items() if type(variables.get(k)) is Library}
+        self._inputs: list[tuple[Array, Any]] = []
+        self._holders: list[tuple[str, Any]] = []  # the lists, dicts and objects that it may change
+        self.variables = {k: self._real(v) for k, v in sorted(trial.variables.items())}
+        self._names = {id(value): name for name, value in self.variables.items()}
+        self._results = {k: list(map(self._real, v)) for k, v in trial.stand_ins.items()}
+        self._calls = Counter[str]()
+        if program.definitions not in trial.functions:
+            own = {k: v for k, v in self.variables.items() if type(trial.variables[k]) is Library}
             own |= self._confinement.globals()
             self._confinement.bounds.start(is_counted=True)
-            exec(definitions, own)
-            trial._functions[definitions] = own
-        self.variables = trial._functions[definitions] | self.variables
+            exec(program.definitions, own)
+            trial.functions[program.definitions] = own
+        self.variables[_STAND_IN] = self._stand_in
+        self.variables = trial.functions[program.definitions] | self.variables
 
     def _stand_in(self, callee: str, /, *args: Any, **named: Any) -> Any:
         self._confinement.note((*args, *named.values()))
-        results, count = self._results[callee], self._calls.get(callee, 0)
-        self._calls[callee] = count + 1
-        result = results[count % len(results)]
+        results = self._results[callee]
+        result = results[self._calls[callee] % len(results)]
+        self._calls[callee] += 1
         return result.copy() if hasattr(result, "dtype") else result
 
-    def run(self, statements: CodeType, *, is_new: bool = False) -> dict[str, Any]:
-        variables, self._calls = dict(self.variables), {}
+    def run(self) -> Variables:
+        """Runs the program, and returns the variables that it ends with."""
+        variables = dict(self.variables)
+        self._calls.clear()
         self._confinement.passed.clear()
-        self._confinement.bounds.start(is_counted=not is_new)
+        self._confinement.bounds.start(is_counted=not self._program.is_new)
         try:
-            exec(statements, variables)
+            exec(self._program.statements, variables)
         except BaseException:
             variables.clear()  # a traceback would keep them
             raise
         return variables
 
+    def outputs(self, after: Variables, sample: int | None = None) -> Outputs:
+        """Returns all that a change must keep: a run's results, inputs and what it passed on."""
+        trial = self._trial
+        things = {name: after[name] for name in trial.results if name in after}
+        for result in things.values():
+            if type(result) is Unrun:
+                raise ImpureError(result.why)
+        spoilt = trial.first.before.get(trial.change.overwrites)
+        for index, (x, array) in enumerate(self._inputs):
+            if not (type(spoilt) is Array and x.buffer is spoilt.buffer):
+                things[f"{INPUT}{self._names.get(id(array), index)}"] = array
+        passed = enumerate(self._confinement.passed)
+        things |= {f"argument {i} of an unknown call": thing for i, thing in passed}
+        for name, holder in self._holders:
+            items = holder.items() if type(holder) is dict else enumerate(holder)
+            things |= {f"{name} {key}": thing for key, thing in items}
+        return gather(things, sample)
+
     def clear(self) -> None:
-        """Free the arrays now, though the scope is in a cycle with its functions."""
+        """Frees the arrays now, though the scope is in a cycle with its functions."""
         for made in self._made.values():
             getattr(made, "__globals__", {}).clear()
-        holders: list[Any] = [self._made, self.inputs, self.variables, self._results]
-        holders.append(self._confinement.passed)
-        for holder in holders + [holder for _, holder in self.holders]:
+        own: list[Any] = [self._made, self._inputs, self.variables, self._results]
+        for holder in [*own, self._confinement.passed, *(each for _, each in self._holders)]:
             holder.clear()
 
-    def real(self, value: Any) -> Any:
+    def _real(self, value: Any) -> Any:
         kind = type(value)
         if kind is Plain:
             is_float = self._vary and type(value.value) is float
@@ -247,82 +268,72 @@ class Scope:
         if kind is Library:
             return self._confinement.library(value.path)
         if kind is tuple:
-            return tuple(map(self.real, value))
+            return tuple(map(self._real, value))
         if kind is slice:
-            return slice(*map(self.real, (value.start, value.stop, value.step)))
+            return slice(*map(self._real, (value.start, value.stop, value.step)))
         if kind is Method and type(value.function) is Closure:
-            return partial(self.real(value.function), self.real(value.owner))
-        key = (
-            (value.buffer, value.shape, value.strides, value.offset) if kind is Array else id(value)
-        )
+            return partial(self._real(value.function), self._real(value.owner))
+        key = key_of(value) if kind is Array else id(value)
         if key not in self._made:
-            self._made[key] = None
-            self._made[key] = self._compound(value, key)
+            self._made[key] = None  # a value may contain itself
+            self._made[key] = self._compound(value)
         return self._made[key]
 
-    def _compound(self, value: Any, key: object) -> Any:
-        kind, words = type(value), self._trial._words
+    def _compound(self, value: Any) -> Any:
+        """Makes a value whose identity matters. What cannot be made becomes None."""
+        kind = type(value)
         if kind is Array:
-            self.inputs.append((value, array := self._make(value)))
+            self._inputs.append((value, array := self._make(value)))
             return array
         if kind is Sparse:
             return sparse(value, self._scale)
-        if kind in (list, dict):
-            made: Any = (
-                list(map(self.real, value))
-                if kind is list
-                else {k: self.real(v) for k, v in value.items()}
-            )
-            self.holders.append((f"item of {kind.__name__} {len(self.holders)}", made))
-            return made
+        if kind is list:
+            return self._held(list(map(self._real, value)))
+        if kind is dict:
+            return self._held({k: self._real(v) for k, v in value.items()})
         if kind is Object:
-            members = (
-                value.attributes if value.is_class else value.kind.attributes if value.kind else {}
-            )
-            wanted = words | {"__call__", "__init__"}
-            kept = {k: self.real(v) for k, v in members.items() if k in wanted}
-            made = type("Private", (), kept | {"__module__": OWN})
-            if not value.is_class:
-                made = self._made[key] = object.__new__(made)
-                vars(made).update(
-                    {k: self.real(v) for k, v in value.attributes.items() if k in words}
-                )
-                self.holders.append(("attribute", vars(made)))
-            return made
-        return self._function(value, key) if kind is Closure else None
+            return self._object(value)
+        return self._function(value) if kind is Closure else None
 
-    def _function(self, function: Closure, key: object) -> Any:
-        if function.is_fused and function.tree in self._trial._functions:
-            return self._trial._functions[function.tree]
-        tree, scope = function.tree, self._confinement.globals()
-        exec(self._trial.definition(tree), scope)
-        made = self._made[key] = scope.pop(_FUNCTION)
-        defaults = {arg: self.real(value) for arg, value in function.defaults.items()}
-        made.__defaults__ = tuple(
-            defaults[a.arg] for a in (*tree.args.posonlyargs, *tree.args.args) if a.arg in defaults
-        )
+    def _held(self, holder: Any) -> Any:
+        self._holders.append((f"item of {type(holder).__name__} {len(self._holders)}", holder))
+        return holder
+
+    def _object(self, value: Object) -> Any:
+        """Makes a class or an instance, with only the attributes that the code mentions."""
+        words, its_class = self._trial.words, value if value.is_class else value.kind
+        members = its_class.attributes if its_class else {}
+        wanted = words | {"__call__", "__init__"}
+        kept = {k: self._real(v) for k, v in members.items() if k in wanted}
+        made_class = type("Private", (), kept | {"__module__": OWN})
+        if value.is_class:
+            return made_class
+        made: Any = object.__new__(made_class)
+        self._made[id(value)] = made
+        vars(made).update({k: self._real(v) for k, v in value.attributes.items() if k in words})
+        self._holders.append(("attribute", vars(made)))
+        return made
+
+    def _function(self, function: Closure) -> Any:
+        trial, tree, scope = self._trial, function.tree, self._confinement.globals()
+        if function.is_fused and tree in trial.functions:
+            return trial.functions[tree]
+        exec(trial.definition(tree), scope)
+        made = self._made[id(function)] = scope.pop(_FUNCTION)
+        defaults = {arg: self._real(value) for arg, value in function.defaults.items()}
+        positional = (arg.arg for arg in (*tree.args.posonlyargs, *tree.args.args))
+        made.__defaults__ = tuple(defaults[name] for name in positional if name in defaults)
         made.__kwdefaults__ = defaults
-        known = function.globals | {
-            k: v for outer in reversed(function.outer) for k, v in outer.items()
-        }
-        if function.globals is self._trial._first.frame.locals:
-            known |= self._trial._first.before
-        scope |= {n: self.real(known[n]) for n in sorted(free_names(function.tree) & known.keys())}
+        known = _visible(function)
+        if function.globals is trial.first.frame.locals:
+            known |= trial.first.before
+        scope |= {name: self._real(known[name]) for name in sorted(free_names(tree) & known.keys())}
         if function.is_fused:
-            self._made[key] = None
-            made = self._trial._functions[function.tree] = importlib.import_module("cupy").fuse()(
-                made
-            )
+            self._made[id(function)] = None
+            made = trial.functions[tree] = importlib.import_module("cupy").fuse()(made)
         return made
 
 
-def library_of(nodes: list[Any]) -> str:
+def library_of(nodes: list[Node]) -> str:
     arrays = (x for node in nodes for x in (*node.inputs, *node.outputs))
     return "cupy" if any(x.library == "cupy" for x in arrays) else "numpy"
-
-
-def inputs_of(trial: Trial) -> list[Array]:
-    """Roughly the arrays that a scope will make."""
-    values = [trial.variables(trial.change.code), list(trial._given.values())]
-    found = {(x.buffer, x.shape, x.offset): x for x in parts(values) if type(x) is Array}
-    return list(found.values())
