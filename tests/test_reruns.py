@@ -213,7 +213,7 @@ def test_redefining_a_function_that_a_fix_tiled_through_brings_a_notice(editor, 
         rerun(editor)
     assert editor.run(1) == ""
     (notice,) = editor.type("def spread(d):\n    return ((d - d.mean()) ** 2).sum(-1)")
-    assert "`spread` now has other code" in words(notice["text/html"])
+    assert "`spread` has been redefined" in words(notice["text/html"])
     editor.click(notice["text/html"], "Undo")
     assert editor.texts == list(TILED)
 

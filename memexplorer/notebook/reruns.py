@@ -26,7 +26,7 @@ from .shell import IPythonShell
 _KERNEL = secrets.token_hex(8)
 _FINAL = (Kind.SAME, Kind.UNSEEDED, Kind.CLOCKED, Kind.NOTHING)
 _DOUBTS = (Kind.OTHER_HISTORY, Kind.OTHER_INPUT, Kind.OPAQUE, Kind.NEAR_ZERO, Kind.PRINTED)
-_MOST_DOUBTS = 2  # then the user has gone on to other inputs
+_MOST_DOUBTS = 2  # after so many, we take it that the user has gone on to other inputs
 
 
 class _Watch:
@@ -39,7 +39,7 @@ class _Watch:
         self._line: tuple[Any, RerunVerdict] | None = None
 
     def show(self, verdict: RerunVerdict, *, is_edited: bool) -> bool:
-        """There is one line. Gives whether it is now under the running cell."""
+        """Shows or updates the receipt's one line. Returns whether it is under the running cell."""
         handle, last = self._line or (None, None)
         if verdict == last and not is_edited:
             return False
@@ -63,6 +63,8 @@ def _show(page: Page) -> None:
 
 
 class Reruns:
+    """Keeps the receipts of a notebook's folder, and compares results as its cells run."""
+
     def __init__(self, roots: IPythonShell, record: Record) -> None:
         self._roots, self._record, self._folder = roots, record, roots.own_folder()
         self._receipts = store.load(self._folder)
@@ -78,7 +80,7 @@ class Reruns:
     def receipt(
         self, kind: EditKind, fix: Fix, measured: Source | None, editor: list[str] | None = None
     ) -> Receipt:
-        """Take the fingerprints. It has to come before anything is deleted for the fix."""
+        """Takes the fingerprints for a fix. Call it before anything is deleted for the fix."""
         cells = [Rewritten(source.file, source.text, new) for source, new in fix.edits.items()]
         receipt = Receipt(secrets.token_hex(3), kind, cells, _KERNEL, time.time())
         receipt.measured = code_of(measured.text) if measured else ""
@@ -93,7 +95,7 @@ class Reruns:
         return receipt
 
     def add(self, receipt: Receipt) -> None:
-        """The edit is made. It takes the place of any other of the same code."""
+        """Saves and watches the receipt of an edit, in place of any other for the same code."""
         for other in list(self._receipts.values()):
             if _codes(other, "new") == _codes(receipt, "new"):
                 self._watches.pop(other.id, None)
@@ -105,14 +107,14 @@ class Reruns:
         self._watches[receipt.id] = _Watch(Comparison(receipt, self._kernel()))
 
     def inserted(self, kind: EditKind, fix: Fix, measured: Source | None = None) -> Receipt:
-        """For new text that goes into a new cell."""
+        """Makes and adds the receipt of a fix whose text goes into a new cell."""
         receipt = self.receipt(kind, fix, measured)
         receipt.is_inserted = True
         self.add(receipt)
         return receipt
 
     def undone(self, edit: str) -> None:
-        """Its texts stay known, since later receipts may have been made with them in mind."""
+        """Marks an edit as undone. Its texts stay known, since later edits may build on them."""
         self._watches.pop(edit, None)
         self._record.fixed = {text: a for text, a in self._record.fixed.items() if a.id != edit}
         if (receipt := self._receipts.get(edit)) and not receipt.is_undone:
@@ -120,18 +122,18 @@ class Reruns:
             store.save(self._folder, receipt)
 
     def is_met(self, receipt: Receipt) -> bool:
-        """Whether this kernel has applied it or has run one of its cells."""
+        """Whether this kernel has applied a receipt's edit, or has run one of its cells."""
         return receipt.id in self._watches
 
     def find(self, edit: str) -> Receipt | None:
-        """Without an id: the latest that is still in effect, and rather one of this notebook."""
+        """Returns an edit's receipt; without an id, the latest in effect, this notebook's first."""
         if edit:
             return self._receipts.get(edit)
         standing = (receipt for receipt in self._receipts.values() if not receipt.is_undone)
         return max(standing, key=lambda r: (self.is_met(r), r.time), default=None)
 
     def _meet(self, text: str, versions: Versions) -> set[str]:
-        """Gives the edits that a cell has, and watches them from now on."""
+        """Returns the ids of the edits that a cell has, and watches them from now on."""
         own = {edit for version in versions.of(text) for edit, _ in version.edits}
         for receipt in map(self._receipts.__getitem__, own - self._watches.keys()):
             if not receipt.is_undone:
@@ -139,25 +141,25 @@ class Reruns:
         return own
 
     def catch_up(self) -> None:
-        """Edited cells may have run before the extension was loaded."""
-        versions = Versions(self._receipts.values())
-        for text in self._roots.history() if self._receipts else ():
-            self._meet(text, versions)
+        """Watches the edits whose cells ran before the extension was loaded."""
+        if self._receipts:
+            versions = Versions(self._receipts.values())
+            for text in self._roots.history():
+                self._meet(text, versions)
 
     def before(self, text: str) -> None:
+        """Compares the inputs of edited code, before a cell can change them."""
         if not self._receipts:
             return
         versions = Versions(self._receipts.values())
         own = self._meet(text, versions)
-        for watch in self._open():
-            if watch.receipt.id in own or watch.comparison.has_begun:
+        for watch in self._watches.values():
+            if not watch.is_done and (watch.receipt.id in own or watch.comparison.has_begun):
                 watch.comparison.follow(kernel := self._kernel(), versions)
                 watch.comparison.look_at_inputs(kernel)
 
-    def _open(self) -> list[_Watch]:
-        return [watch for watch in self._watches.values() if not watch.is_done]
-
     def after(self, text: str, error: BaseException | None, *, has_card: bool) -> None:
+        """Compares the results after a cell, and shows any news under it."""
         if error is not None:
             self._failed.add(len(self._roots.history()) - 1)
         versions, lines = Versions(self._receipts.values()), 0
@@ -183,7 +185,7 @@ class Reruns:
             self._offer_undo(text, own)
 
     def _conclude(self, watch: _Watch, verdict: RerunVerdict) -> None:
-        """A run from a fresh kernel has the last word, unless it found a change."""
+        """Ends a watch whose verdict is final. After a restart, that settles its receipt too."""
         doubts = sum(watch.said[kind] for kind in _DOUBTS)
         watch.is_done = verdict.kind in _FINAL or doubts >= _MOST_DOUBTS
         if watch.is_done and watch.comparison.is_restarted:
@@ -191,7 +193,7 @@ class Reruns:
             store.save(self._folder, watch.receipt)
 
     def _offer_undo(self, text: str, own: Iterable[str]) -> None:
-        """Under the card of a cell that has a fix, or whose fix is in a function that it calls."""
+        """Offers Undo under the card of a cell that has a fix, or calls a function that has."""
         marks = marks_in(self._roots.request().get("memexplorer"))
         found = [(mark.id, mark.kind) for mark in marks if code_of(mark.after) == code_of(text)]
         for receipt in (watch.receipt for watch in self._watches.values()):

@@ -13,9 +13,9 @@ _CANNOT = "Cannot tell whether the results are the same"
 _ALARMS = (Kind.CHANGED, Kind.RAISED, Kind.REDEFINED)
 _MOST_NAMED = 5
 _OTHER_CAUSES = {
-    Kind.CLOCKED: "a reading of the clock or of the memory in use goes into it",
-    Kind.OTHER_HISTORY: "other code has led to it, or the cells have run in another order",
-    Kind.OTHER_INPUT: "its input {} is not as it was either",
+    Kind.CLOCKED: "it depends on the clock or on the memory in use",
+    Kind.OTHER_HISTORY: "other code has computed it, or the cells have run in another order",
+    Kind.OTHER_INPUT: "its input {} has changed too",
     Kind.OPAQUE: "it comes from a library call that may give other values each time",
     Kind.NEAR_ZERO: "both are so near 0 that rounding may explain it",
     Kind.PRINTED: "no variable has changed, and rounding or a library's message may explain it",
@@ -23,6 +23,7 @@ _OTHER_CAUSES = {
 
 
 def line(receipt: Receipt, verdict: RerunVerdict) -> Part:
+    """Returns the line for a verdict, in its colour and with a way to undo the edit."""
     sentence = _sentence(receipt, verdict)
     colour = palette.GOOD if verdict.kind is Kind.SAME or verdict.is_sure else palette.GREY
     colour = palette.PEAK if verdict.kind in _ALARMS else colour
@@ -58,8 +59,8 @@ def _sentence(receipt: Receipt, verdict: RerunVerdict) -> str:
             return f"This cell raised {verdict.exception}. Before {edit}, it ran without an error."
         case Kind.REDEFINED:
             return (
-                f"{_names(names)} now {'have' if names[1:] else 'has'} other code than {edit} was "
-                f"checked with, so the edited cells may give wrong results."
+                f"{_names(names)} {'have' if names[1:] else 'has'} been redefined since {edit} was "
+                f"checked, so the edited cells may give wrong results."
             )
         case Kind.UNSEEDED:
             return f"{_CANNOT}: unseeded random numbers go into {_names(names)}."
@@ -67,7 +68,7 @@ def _sentence(receipt: Receipt, verdict: RerunVerdict) -> str:
         cause = cause.format(*map(_code, verdict.inputs))
         return f"Cannot tell whether {edit} changed a result: {_values(verdict)}, but {cause}."
     if receipt.is_partial:
-        return f"{_CANNOT}: before {edit}, the code failed and left none."
+        return f"{_CANNOT}: before {edit}, the code failed and left no result to compare with."
     return f"{_CANNOT}: the old code had left no value to compare with."
 
 
@@ -91,7 +92,7 @@ def _agreement(receipt: Receipt, verdict: RerunVerdict) -> str:
 
 
 def _values(verdict: RerunVerdict, pronoun: str = "") -> str:
-    """Such as "`z[3]` was 1, and is 2"."""
+    """Says what differs, such as "`z[3]` was 1, and is 2"."""
     place, aspect, before, after, _ = verdict.difference
     path = verdict.path + place
     subject = pronoun if path == verdict.names[0].removeprefix(SHOWN) else ""

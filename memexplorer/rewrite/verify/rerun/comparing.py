@@ -1,7 +1,7 @@
-"""Follows the cells that run after a fix, and compares each result once it is as final as it was.
+"""Follows the cells that run after a fix, and compares each result with the one from before it.
 
-Equal values are evidence however they came about. A difference is laid on the fix only if the
-same statements led to the value both times.
+A result is compared once the statement that last wrote it has run again. A difference is blamed on
+the fix only if the same statements led to the value both times.
 """
 
 import enum
@@ -18,12 +18,14 @@ from .versions import Versions, code_of
 
 
 class Kind(enum.Enum):
+    """What a rerun has shown. Of several differences, the earliest kind here is reported."""
+
     SAME = enum.auto()
     SO_FAR = enum.auto()  # some results wait for their cells
     CHANGED = enum.auto()
     RAISED = enum.auto()
-    REDEFINED = enum.auto()
-    # In the rest, it cannot tell. All but the first two have a difference with another cause.
+    REDEFINED = enum.auto()  # a function that the fix relies on has other code
+    # The rest prove nothing. From CLOCKED on, a value differs, and the name is the likely cause.
     NOTHING = enum.auto()
     UNSEEDED = enum.auto()
     CLOCKED = enum.auto()
@@ -36,14 +38,16 @@ class Kind(enum.Enum):
 
 @dataclass
 class RerunVerdict:
+    """How the results of a rerun compare with the old ones."""
+
     kind: Kind
     names: list[str] = field(default_factory=list)  # the variables or functions that it is about
     path: str = ""  # the part of the first that differs, and how
     difference: Mismatch = field(default_factory=Mismatch)
     inputs: list[str] = field(default_factory=list)  # those of the first that differ
     is_altered: bool = False  # the user has changed an edited cell
-    count: int = 0  # the values that were found the same,
-    total: int = 0  # of so many
+    count: int = 0  # the values that were compared and found the same
+    total: int = 0  # all the values in those variables
     error: float = 0  # the largest relative one
     waiting: list[str] = field(default_factory=list)
     is_sure: bool = False  # those that wait have the same inputs as before, and still their values
@@ -51,7 +55,7 @@ class RerunVerdict:
 
 
 class _Look(NamedTuple):
-    """One variable, compared."""
+    """The outcome of comparing one variable."""
 
     origin: Origin
     path: str = ""
@@ -62,10 +66,12 @@ class _Look(NamedTuple):
 
 
 class Comparison:
+    """Compares the results in a running kernel with those that one receipt has kept."""
+
     def __init__(self, receipt: Receipt, kernel: KernelView) -> None:
         self.receipt, self._token = receipt, kernel.token
         self._lineage, self._followed = Lineage(kernel.token), 0
-        self._ran: dict[int, bool] = {}  # the edited cells that have, and whether each was altered
+        self._ran: dict[int, bool] = {}  # for each edited cell that has run: whether altered
         self._results: dict[str, _Look] = {}
         self._inputs: dict[str, _Look] = {}
         self._defined: dict[str, str] = {}
@@ -82,22 +88,24 @@ class Comparison:
         return bool(self._ran)
 
     def follow(self, kernel: KernelView, versions: Versions) -> None:
-        """Take in the runs that have ended since the last call."""
+        """Takes in the cells that have run since the last call."""
         receipt = self.receipt
         olds = [{code_of(v.text) for v in versions.of(cell.old)} for cell in receipt.cells]
         for count, text in enumerate(kernel.history[self._followed :], self._followed):
             has_failed = count in kernel.failed
-            self._defined |= definitions(text) if receipt.callees else {}
+            if receipt.callees:
+                self._defined |= definitions(text)
             for version in versions.of(text):
                 edits = frozenset(index for key, index in version.edits if key == receipt.id)
                 self._lineage.run(version.text, count, edits, has_failed=has_failed)
                 for index in (i for i, codes in enumerate(olds) if code_of(version.text) in codes):
                     self._ran.pop(index, None)
-                self._ran |= {} if has_failed else dict.fromkeys(edits, version.is_altered)
+                if not has_failed:
+                    self._ran |= dict.fromkeys(edits, version.is_altered)
         self._followed = len(kernel.history)
 
     def redefinition(self) -> RerunVerdict | None:
-        """Functions that the fix relies on and that now have other code, each said once."""
+        """Reports, once each, the functions that the fix relies on and that now have other code."""
         if self.is_restarted and not self._ran:
             return None
         found = {
@@ -109,22 +117,22 @@ class Comparison:
         return RerunVerdict(Kind.REDEFINED, sorted(name for name, _ in new)) if new else None
 
     def failure(self, text: str, exception: str, versions: Versions) -> RerunVerdict | None:
-        """For a cell that has raised, if the fix may be why."""
+        """Returns a verdict for a cell that has raised, if the fix may be the cause."""
         own = versions.of(text)
         olds = [self.receipt.cells[i].old for v in own for k, i in v.edits if k == self.receipt.id]
-        suspects = olds or [text] * bool(self._ran)
+        suspects = olds or ([text] if self._ran else [])
         if suspects and all(code_of(old) in self.receipt.passed for old in suspects):
             return RerunVerdict(Kind.RAISED, exception=exception)
         return None
 
     def _due(self, name: str) -> Origin | None:
-        """Its origin, if the statement that last wrote it then has now written it last."""
+        """Returns a variable's origin, if its last writer is the same as in the old run."""
         kept, origin = self.receipt.kept[name], self._lineage.origins.get(name)
         is_due = origin and origin.writer == kept.writer and origin.edits >= set(kept.edits)
         return origin if is_due else None
 
     def look_at_inputs(self, kernel: KernelView) -> None:
-        """Before a cell runs, since it may delete or overwrite them."""
+        """Compares the inputs. Call it before a cell runs, which may delete or overwrite them."""
         for name, kept in self.receipt.kept.items():
             origin = None if kept.edits else self._due(name)
             if origin is None or (name in self._inputs and self._inputs[name].origin == origin):
@@ -133,14 +141,15 @@ class Comparison:
                 self._inputs[name] = look
 
     def _look(self, name: str, kept: Kept, origin: Origin, kernel: KernelView) -> _Look | None:
-        """None if it has no values now."""
-        leaves, look = kernel.leaves(name, origin), _Look(origin)
-        for path, old in kept.prints.items() if leaves else ():
+        """Compares a variable with its fingerprints. Returns None if it has no values now."""
+        if not (leaves := kernel.leaves(name, origin)):
+            return None
+        look, may_narrow = _Look(origin), self.receipt.is_priced
+        for path, old in kept.prints.items():
             if path not in leaves:
                 return _Look(origin, path, MISSING)
             if (new := read(leaves[path], old.stride)) is None:
                 continue
-            may_narrow = self.receipt.is_priced
             if may_narrow:
                 self._allowed = max(self._allowed, differences.allowance({new.dtype}))
             found = differences.between(old, new, self._allowed, may_narrow=may_narrow)
@@ -149,16 +158,17 @@ class Comparison:
             if not path.startswith("len("):
                 count, total = look.compared + new.count, look.total + leaves[path].size
                 look = look._replace(compared=count, total=total, error=max(look.error, found))
-        return look if leaves else None
+        return look
 
     def verdict(self, kernel: KernelView, versions: Versions) -> RerunVerdict | None:
-        """After a cell. None unless all the edited cells have run, and there is news."""
+        """Compares the results after a cell, if all edited cells have run. None means no news."""
         if len(self._ran) < len(self.receipt.cells):
             return None
         kept, has_news, waiting = self.receipt.kept, False, []
         for name in (name for name in kept if kept[name].edits):
             if (origin := self._due(name)) is None:
-                waiting += [] if name in self._results else [name]
+                if name not in self._results:
+                    waiting.append(name)
             elif name not in self._results or self._results[name].origin != origin:
                 look = self._look(name, kept[name], origin, kernel)
                 if look is None and name[0] != SHOWN:
@@ -189,7 +199,7 @@ class Comparison:
         return sorted(name for name, look in looks.items() if look.difference is not None)
 
     def _cause(self, name: str, look: _Look) -> Kind:
-        """A difference is laid on the edit only when nothing else explains it."""
+        """Returns why a value differs. The edit is blamed only if nothing else explains it."""
         origin = look.origin
         if origin.history != self.receipt.kept[name].history:
             return _UNSURE[origin.varies]
@@ -203,7 +213,7 @@ class Comparison:
         return Kind.NEAR_ZERO if look.difference and look.difference.is_tiny else Kind.CHANGED
 
     def _overwritten(self, kernel: KernelView) -> dict[str, _Look]:
-        """The inputs that were as before, and that the new code has changed."""
+        """Returns the inputs that were as before, and that the new code has changed."""
         found = {}
         for name, look in self._inputs.items():
             was_same = look.difference is None and look.compared

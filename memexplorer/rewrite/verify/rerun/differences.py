@@ -27,7 +27,7 @@ MISSING = Mismatch(aspect="presence")
 
 
 def allowance(dtypes: set[str]) -> float:
-    """Anything that is computed from single precision has its errors, whatever its own type."""
+    """Returns the relative error to allow. One narrow dtype passes its error on to all results."""
     return _DOUBLE if dtypes.isdisjoint(_ROUNDING) else _ROUNDING["float32"]
 
 
@@ -38,7 +38,7 @@ def _is_float(dtype: str) -> bool:
 def between(
     old: Fingerprint, new: Fingerprint, allowed: float, *, may_narrow: bool
 ) -> Mismatch | float:
-    """How they differ; or else the relative error, which is 0 only if all bits are the same."""
+    """Returns a Mismatch, or else the relative error, which is 0 only if all bits are the same."""
     are_floats = _is_float(old.dtype) and old.dtype[0] == new.dtype[0]
     if old.shape != new.shape:
         return Mismatch("", "shape", str(tuple(old.shape)), str(tuple(new.shape)))
@@ -48,7 +48,8 @@ def between(
         allowed = max(allowed, *(_ROUNDING.get(each.dtype, 0) for each in (old, new)))
         return _of_floats(old, new, allowed)
     for place, before, after in _samples(old, new):
-        if before != after and (before == before or after == after):
+        are_nans = before != before and after != after
+        if before != after and not are_nans:
             return _at(old, place, before, after)
     if old.dtype != new.dtype:
         return Mismatch("", "dtype", old.dtype, new.dtype)
@@ -96,7 +97,7 @@ def _at(old: Fingerprint, place: int, before: Any, after: Any) -> Mismatch:
 
 
 def _told_apart(before: Any, after: Any) -> tuple[str, str]:
-    """With as many digits as it takes to see that they differ."""
+    """Spells two values with as many digits as it takes to see that they differ."""
     if not (isinstance(before, float | complex) and isinstance(after, float | complex)):
         return repr(before), repr(after)
     pairs = ((f"{before:.{digits}}", f"{after:.{digits}}") for digits in range(6, 18))

@@ -1,7 +1,7 @@
 """What a statement reads, assigns and changes in place, and whether a rerun would repeat it.
 
-It goes by the text alone, so it gives the same answer in every kernel. It is no proof: it says
-when to compare a value, and how to read a difference.
+It goes by the text alone, so it gives the same answer in every kernel. Unlike `interpret.mutation`
+it guesses where it does not know: it only decides when to compare, and how to read a difference.
 """
 
 import ast
@@ -30,7 +30,7 @@ _REPEATABLE = {  # libraries whose calls give the same again, but for their draw
 }
 _SAVING = ("save", "tofile", "dump", "write", "to_csv", "to_parquet", "to_netcdf")
 _LOADING = ("load", "fromfile", "read", "open", "memmap", "genfromtxt")
-_FILES = "the files"  # they count as one variable
+_FILES = "the files"  # all files count as one variable, of this name
 _SEEDING = {
     *("seed", "manual_seed", "default_rng", "Generator", "RandomState", "Random", "SeedSequence"),
     *("PCG64", "MT19937", "Philox", "SFC64"),
@@ -52,7 +52,7 @@ class Varies(enum.IntEnum):
 
 @dataclass
 class StatementEffects:
-    """A library's global generator counts as a variable, with a name such as `numpy.random`."""
+    """What a statement does. A global generator counts as a variable, such as `numpy.random`."""
 
     reads: set[str] = field(default_factory=set)
     binds: set[str] = field(default_factory=set)
@@ -62,12 +62,24 @@ class StatementEffects:
     varies: Varies = Varies.NOT
     prints: set[Varies] = field(default_factory=set)  # one for each kind of thing that it prints
     is_seeding: bool = False
+    changes_arguments: bool = False  # it is a function's body, which writes into a parameter
     is_opaque: bool = False  # it calls a library that may draw random numbers, for all we know
     is_unset: bool = False  # it binds an array whose values are whatever the memory held
 
+    def add_call(self, body: "StatementEffects", arguments: set[str]) -> None:
+        """Adds the effects of calling a function of the user's, whose body has these."""
+        self.reads |= body.reads
+        self.binds |= body.binds
+        self.changes |= body.changes
+        if body.changes_arguments:
+            self.changes |= arguments
+        self.varies = max(self.varies, body.varies)
+        self.prints |= body.prints
+        self.is_opaque |= body.is_opaque
+
 
 def simple_parts(body: list[ast.stmt]) -> Iterator[tuple[ast.AST, set[str]]]:
-    """The statements inside loops and branches, each with the names that decide whether it runs."""
+    """Yields each statement inside loops and branches, with the names that decide if it runs."""
     pending = [(statement, frozenset[str]()) for statement in reversed(body)]
     while pending:
         node, deciding = pending.pop()
@@ -83,7 +95,7 @@ def simple_parts(body: list[ast.stmt]) -> Iterator[tuple[ast.AST, set[str]]]:
 
 
 def _roots(node: ast.AST) -> set[str]:
-    """The variables whose memory an expression may stand for."""
+    """Returns the variables whose memory an expression may stand for."""
     match node:
         case ast.Name(name):
             return {name}
@@ -100,8 +112,22 @@ def _last(callee: ast.AST) -> str:
     return getattr(callee, "attr", getattr(callee, "id", ""))
 
 
+def _arguments(call: ast.Call) -> set[str]:
+    return set().union(*map(_roots, [*call.args, *(k.value for k in call.keywords)]))
+
+
+def _written_by_keywords(call: ast.Call, receiver: set[str]) -> set[str]:
+    outs = (_roots(k.value) for k in call.keywords if k.arg in ("out", "output"))
+    is_in_place = any(keyword.arg == "inplace" for keyword in call.keywords)
+    return set().union(*outs, receiver if is_in_place else ())
+
+
+def _only_reads(path: str, name: str) -> bool:
+    return (path or name).startswith(_LOOKING) or name.startswith(("save", "assert"))
+
+
 class EffectReader:
-    """It is given the statements in the order of their runs, and learns imports and functions."""
+    """Reads statements in the order in which they ran, and learns their imports and functions."""
 
     def __init__(self) -> None:
         self.imports = dict(_USUAL)
@@ -109,7 +135,7 @@ class EffectReader:
         self._calls: dict[ast.AST, StatementEffects] = {}
 
     def read(self, node: ast.AST, *, is_shown: bool = False) -> StatementEffects:
-        """`is_shown` says that it is the last of its cell, whose value is displayed."""
+        """Returns a statement's effects. `is_shown` says that its value is displayed."""
         if isinstance(node, (*FUNCTIONS, ast.ClassDef)):
             self._functions[node.name] = node
             if isinstance(node, ast.ClassDef):
@@ -129,22 +155,21 @@ class EffectReader:
         return found
 
     def _note_imports(self, node: ast.AST) -> None:
-        for alias in node.names if isinstance(node, ast.Import | ast.ImportFrom) else ():
-            path = alias.name if alias.asname else alias.name.partition(".")[0]
+        if isinstance(node, ast.Import | ast.ImportFrom):
             module = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-            self.imports[alias.asname or path] = module + path
+            for alias in node.names:
+                path = alias.name if alias.asname else alias.name.partition(".")[0]
+                self.imports[alias.asname or path] = module + path
 
     def _path(self, node: ast.AST) -> str:
-        """The full name of something imported, such as `numpy.random.rand`."""
+        """Returns the full name of something imported, such as `numpy.random.rand`, or ""."""
         if isinstance(node, ast.Attribute):
             return (path := self._path(node.value)) and f"{path}.{node.attr}"
         return self.imports.get(getattr(node, "id", ""), "")
 
     def _effects(self, node: ast.AST, *, is_shown: bool = False) -> StatementEffects:
-        found, value = (
-            StatementEffects(set(reads(node)) - self.imports.keys()),
-            getattr(node, "value", None),
-        )
+        found = StatementEffects(set(reads(node)) - self.imports.keys())
+        value = getattr(node, "value", None)
         loops = (part for part in ast.walk(node) if isinstance(part, ast.comprehension))
         private = {name for loop in loops for name in ast.walk(loop.target)}
         for part in ast.walk(node):
@@ -156,8 +181,8 @@ class EffectReader:
             elif isinstance(part, ast.Attribute) and part.attr.endswith(_METERS):
                 found.varies = max(found.varies, Varies.TIMING)
             elif isinstance(part, ast.Call):
-                is_for_effect = isinstance(node, ast.Expr) and part is value
-                self._call(part, found, is_for_effect=is_for_effect, is_shown=is_shown)
+                is_dropped = isinstance(node, ast.Expr) and part is value and not is_shown
+                self._note_call(part, found, is_dropped=is_dropped)
         if isinstance(node, ast.AugAssign):
             found.changes, found.binds = found.changes | found.binds, set()
         elif value and found.binds:
@@ -166,40 +191,28 @@ class EffectReader:
         found.changes -= self.imports.keys()
         return found
 
-    def _call(
-        self, call: ast.Call, found: StatementEffects, *, is_for_effect: bool, is_shown: bool
-    ) -> None:
+    def _note_call(self, call: ast.Call, found: StatementEffects, *, is_dropped: bool) -> None:
+        """Adds a call's effects to `found`. `is_dropped` says that nothing uses its result."""
         path, name = self._path(call.func), _last(call.func)
         is_method = isinstance(call.func, ast.Attribute) and not path
         receiver = _roots(call.func) if is_method else set()
-        arguments = set().union(*map(_roots, [*call.args, *(k.value for k in call.keywords)]))
         function = None if path else self._functions.get(f".{name}" if is_method else name)
-        for keyword in call.keywords:
-            if keyword.arg in ("out", "output"):
-                found.changes |= _roots(keyword.value)
-            elif keyword.arg == "inplace":
-                found.changes |= receiver
+        found.changes |= _written_by_keywords(call, receiver)
         if function:
-            own = self._of_a_call(function)
-            found.reads |= own.reads
-            found.changes |= own.changes | (arguments | receiver if own.views else set())
-            found.binds |= own.binds
-            found.varies = max(found.varies, own.varies)
-            found.is_opaque |= own.is_opaque
-            found.prints |= own.prints
+            found.add_call(self._of_a_call(function), _arguments(call) | receiver)
         elif name == "print":
             found.prints.add(Varies.NOT)
         elif name in _WRITING and call.args:
             found.changes |= _roots(call.args[0]) | receiver
         elif is_method:
-            if name in _CHANGING or (is_for_effect and not is_shown):
+            if name in _CHANGING or is_dropped:
                 found.changes |= receiver
-        elif is_for_effect and not is_shown and not (path or name).startswith(_LOOKING):
-            found.changes |= set() if name.startswith(("save", "assert")) else arguments
+        elif is_dropped and not _only_reads(path, name):
+            found.changes |= _arguments(call)
         _note_chance(call, path, found)
 
     def _of_a_call(self, function: ast.AST) -> StatementEffects:
-        """Here `views` are the parameters that it changes in place."""
+        """Returns the effects that a function's body has outside the function."""
         if function in self._calls:
             return self._calls[function]
         whole = self._calls[function] = StatementEffects()  # a recursive call finds it half made
@@ -213,15 +226,16 @@ class EffectReader:
         for node, deciding in simple_parts(body if type(body) is list else [ast.Return(body)]):
             self._note_imports(node)
             found = self._effects(node)
-            given |= found.binds if found.views & given else set()
+            if found.views & given:
+                given |= found.binds
             whole.reads |= (found.reads | deciding) - own - whole.binds
             whole.binds |= found.binds - own
             whole.changes |= found.changes - own
-            whole.views |= found.changes & given
+            whole.changes_arguments |= bool(found.changes & given)
             whole.is_opaque |= found.is_opaque and bool(found.binds or type(node) is ast.Return)
             if found.varies is Varies.TIMING or (found.reads | deciding) & timed:
                 timed |= found.binds | found.changes
-                found.prints = found.prints and {Varies.TIMING}
+                found.prints = {Varies.TIMING} if found.prints else set()
                 is_kept = isinstance(node, ast.Return) or found.is_seeding or found.changes - own
                 found.varies = Varies.CLOCK if is_kept else Varies.NOT
             whole.prints |= found.prints
@@ -230,7 +244,7 @@ class EffectReader:
 
 
 def _generator_of(call: ast.Call, path: str) -> str:
-    """The global generator of the library whose random function this calls, if it is one."""
+    """Returns the name of the global generator that a call draws from or seeds, or ""."""
     library = path.partition(".")[0]
     if library == "jax" or any(keyword.arg in _SEEDS for keyword in call.keywords):
         return ""
@@ -240,7 +254,7 @@ def _generator_of(call: ast.Call, path: str) -> str:
 
 
 def _note_chance(call: ast.Call, path: str, found: StatementEffects) -> None:
-    """Note what a call takes from a random generator, a clock or a file."""
+    """Adds to `found` what a call takes from a random generator, a clock or a file."""
     name, generator = _last(call.func), _generator_of(call, path)
     if path and path.partition(".")[0] not in _REPEATABLE:
         found.is_opaque |= not any(keyword.arg in _SEEDS for keyword in call.keywords)

@@ -20,7 +20,10 @@ from ....sources.arrays import array_base
 
 PIECE = 1 << 16  # values that are read at once
 MOST_VALUES = 1 << 26  # that are read for one fix; of larger results, every nth piece is
-_MOST_ITEMS, _DEEPEST, _BLOCKS, _SAMPLES = 64, 3, 32, 128
+_MOST_ITEMS = 64  # that are read of one container
+_DEEPEST = 3  # containers inside containers
+_BLOCKS = 32  # stretches of an array, each with sums of its own
+_SAMPLES = 128  # values of an array that are kept as they are
 _NUMBERS = (bool, int, float, complex, np.bool_, np.number)
 _ADDRESS = re.compile(r" at 0x[0-9a-f]+")  # in the text of an object, it is new each time
 _LISTED = 50  # a value of a list costs as much to read as so many of an array
@@ -44,33 +47,26 @@ class Leaf(NamedTuple):
 
 @dataclass
 class Fingerprint:
+    """A summary of one leaf: a checksum, some of its values, and sums that survive rounding."""
+
     shape: list[int]
-    stride: int  # of the pieces, each such was read, and the last
+    stride: int  # every nth piece was read, and the last
     dtype: str = ""
     count: int = 0  # the values that were read
     digest: int = 0
     total: float = 0
-    samples: list[Any] = field(default_factory=list)  # a flat index and its value, in turn
+    samples: list[Any] = field(default_factory=list)  # flat indexes and their values, alternating
     # For each stretch of floats: their sum with random weights, in which rounding errors mostly
     # cancel and a wrong value does not; their norm; and such a sum for NaN and infinity.
     blocks: list[list[float]] = field(default_factory=list)
 
 
 def leaves(path: str, value: Any, depth: int = _DEEPEST) -> Iterator[tuple[str, Leaf]]:
-    """The parts of a value to compare, by what a user would type. No code of theirs runs."""
+    """Yields the parts of a value, each under the code that gives it. None of the user's runs."""
     kind = type(value)
     library = str(kind.__module__).partition(".")[0]
-    if base := array_base(kind):
-        yield path, _array(value, base)
-    elif issubclass(kind, _NUMBERS):
-        yield path, Leaf((), lambda _: np.asarray(value))
-    elif library == "torch" and issubclass(kind, sys.modules["torch"].Tensor):
-        yield path, Leaf(tuple(value.shape), functools.partial(_from_torch, value))
-    elif library in ("pandas", "cudf") and kind.__name__ == "Series":
-        cost = 1 if getattr(value.dtype, "kind", "O") in "biufc" else _LISTED
-        yield path, Leaf(value.shape, lambda index: value.iloc[index[0]].to_numpy(), cost)
-    elif kind is str:
-        yield path, Leaf((), lambda _: np.array(_ADDRESS.sub("", value), object))
+    if leaf := _as_leaf(value, library):
+        yield path, leaf
     elif kind in (list, tuple, set, frozenset) and value and _are_alike(value):
         if kind in (set, frozenset):
             path, value = f"sorted({path})", sorted(value)
@@ -83,37 +79,53 @@ def leaves(path: str, value: Any, depth: int = _DEEPEST) -> Iterator[tuple[str, 
             yield from leaves(path + suffix, item, depth - 1)
 
 
+def _as_leaf(value: Any, library: str) -> Leaf | None:
+    kind = type(value)
+    if base := array_base(kind):
+        return _array(value, base)
+    if issubclass(kind, _NUMBERS):
+        return Leaf((), lambda _: np.asarray(value))
+    if library == "torch" and issubclass(kind, sys.modules["torch"].Tensor):
+        return Leaf(tuple(value.shape), functools.partial(_from_torch, value))
+    if library in ("pandas", "cudf") and kind.__name__ == "Series":
+        cost = 1 if getattr(value.dtype, "kind", "O") in "biufc" else _LISTED
+        return Leaf(value.shape, lambda index: value.iloc[index[0]].to_numpy(), cost)
+    if kind is str:
+        return Leaf((), lambda _: np.array(_ADDRESS.sub("", value), object))
+    return None
+
+
 def _are_alike(values: Iterable[Any]) -> bool:
     """Whether all are numbers, or all are strings."""
     kinds = set(map(type, values))
     return kinds == {str} or all(issubclass(kind, _NUMBERS) for kind in kinds)
 
 
-def _items(value: Any, library: str) -> Iterator[tuple[str, Any]]:
+def _items(value: Any, library: str) -> Iterable[tuple[str, Any]]:
+    """Returns some items of a container, each with the index or the attribute that gives it."""
     kind = type(value)
     if issubclass(kind, list | tuple):
         base: Any = list if issubclass(kind, list) else tuple
-        for index in _spread(base.__len__(value), _MOST_ITEMS):
-            yield f"[{index}]", base.__getitem__(value, index)
-    elif issubclass(kind, dict):
-        for key, item in itertools.islice(dict.items(value), _MOST_ITEMS):
-            if type(key) in (str, int, float, bool):
-                yield f"[{key!r}]", item
-    elif library in ("pandas", "cudf") and kind.__name__ == "DataFrame":
-        for index in _spread(value.shape[1], _MOST_ITEMS):
-            yield f"[{value.columns[index]!r}]", value.iloc[:, index]
-    elif library == "xarray" and kind.__name__ == "DataArray":
-        yield "", value.variable._data  # `.data` would load or compute it
-    elif library in ("scipy", "cupyx") and kind.__name__.startswith(("csr_", "csc_")):
-        yield from ((f".{name}", getattr(value, name)) for name in ("data", "indices", "indptr"))
-    elif library in ("__main__", "types") and kind.__name__ != "module" and kind.__dictoffset__:
-        attributes = object.__getattribute__(value, "__dict__")
-        for name, item in itertools.islice(attributes.items(), _MOST_ITEMS):
-            yield f".{name}", item
+        indexes = _spread(base.__len__(value), _MOST_ITEMS)
+        return ((f"[{index}]", base.__getitem__(value, index)) for index in indexes)
+    if issubclass(kind, dict):
+        items = itertools.islice(dict.items(value), _MOST_ITEMS)
+        return ((f"[{key!r}]", x) for key, x in items if type(key) in (str, int, float, bool))
+    if library in ("pandas", "cudf") and kind.__name__ == "DataFrame":
+        indexes = _spread(value.shape[1], _MOST_ITEMS)
+        return ((f"[{value.columns[index]!r}]", value.iloc[:, index]) for index in indexes)
+    if library == "xarray" and kind.__name__ == "DataArray":
+        return [("", value.variable._data)]  # `.data` would load or compute it
+    if library in ("scipy", "cupyx") and kind.__name__.startswith(("csr_", "csc_")):
+        return ((f".{name}", getattr(value, name)) for name in ("data", "indices", "indptr"))
+    if library in ("__main__", "types") and kind.__name__ != "module" and kind.__dictoffset__:
+        attributes = object.__getattribute__(value, "__dict__").items()
+        return ((f".{name}", x) for name, x in itertools.islice(attributes, _MOST_ITEMS))
+    return []
 
 
 def _spread(length: int, most: int) -> list[int]:
-    """So many indexes, with the first and the last."""
+    """Returns up to `most` evenly spread indexes, the first and the last among them."""
     if length <= most:
         return list(range(length))
     return [index * (length - 1) // max(most - 1, 1) for index in range(most)]
@@ -125,9 +137,8 @@ def _array(array: Any, base: Any) -> Leaf:
     if "numpy.ma" in sys.modules and type(array) is np.ma.MaskedArray:
         return Leaf(array.shape, lambda index: np.ma.filled(array[(*index, ...)], 0))
     plain = np.ndarray.view(array, np.ndarray)
-    return Leaf(
-        plain.shape, lambda index: plain[(*index, ...)], _LISTED if plain.dtype == "O" else 1
-    )
+    cost = _LISTED if plain.dtype == "O" else 1
+    return Leaf(plain.shape, lambda index: plain[(*index, ...)], cost)
 
 
 def _from_torch(tensor: Any, index: tuple[Any, ...]) -> Any:
@@ -155,7 +166,7 @@ def _own_pool(cuda: Any) -> Iterator[None]:
 
 
 def strides(found: dict[str, Leaf]) -> dict[str, int]:
-    """How thinly each is to be read. What the small ones leave of their shares goes to the rest."""
+    """Shares MOST_VALUES out among leaves, and returns the stride at which each is to be read."""
     left, chosen = MOST_VALUES, {}
     for done, (path, leaf) in enumerate(sorted(found.items(), key=lambda pair: pair[1].work)):
         share = max(left // (len(found) - done), 1)
@@ -165,7 +176,7 @@ def strides(found: dict[str, Leaf]) -> dict[str, int]:
 
 
 def _pieces(shape: tuple[int, ...], stride: int) -> list[tuple[int, tuple[Any, ...]]]:
-    """The flat position and the index of each piece to read, whatever the order in memory."""
+    """Returns the flat position and the index of each piece to read, in any memory order."""
     if not shape:
         return [(0, ())]
     if not math.prod(shape):
@@ -186,9 +197,9 @@ def _weights() -> Any:
     return np.frombuffer(_weights_in_bytes())
 
 
-@functools.cache  # as an array, they would stand among the user's live ones
+@functools.cache  # a cached array would show among the user's live ones
 def _weights_in_bytes() -> bytes:
-    """They are the same in every process, and come from no generator of the user's."""
+    """Returns random weights that are the same in every process, and use no generator."""
     numbers = np.arange(1, 2 * PIECE + 1, dtype=np.uint64)
     for _ in range(3):
         numbers *= np.uint64(0x9E3779B97F4A7C15)
@@ -198,7 +209,7 @@ def _weights_in_bytes() -> bytes:
 
 
 def _plain(value: Any) -> Any:
-    """As JSON can hold it. An object of an unknown kind has no value that we could compare."""
+    """Returns a value as JSON can hold it, or None for an object that we cannot compare."""
     if isinstance(value, np.number | np.bool_) and value.dtype.kind != "m":
         value = {"f": float, "c": complex, "b": bool}.get(value.dtype.kind, int)(value)
     if isinstance(value, complex):
@@ -212,7 +223,7 @@ def _plain(value: Any) -> Any:
 
 
 def take(leaf: Leaf, stride: int) -> Fingerprint | None:
-    """None for objects whose values we cannot read."""
+    """Returns a leaf's fingerprint, or None if it holds only objects that we cannot compare."""
     found, pieces = Fingerprint(list(leaf.shape), stride), _pieces(leaf.shape, stride)
     sampled = set(_spread(len(pieces), _BLOCKS))
     for number, (position, index) in enumerate(pieces):
@@ -225,9 +236,10 @@ def take(leaf: Leaf, stride: int) -> Fingerprint | None:
             found.digest = zlib.crc32(ascii(items).encode(), found.digest)
         else:
             found.digest = zlib.crc32(values.view(np.uint8).data, found.digest)
-        for place in _spread(values.size, _SAMPLES // len(sampled)) if number in sampled else ():
-            sample = _plain(values[place])
-            found.samples += [position + place, sample[:80] if type(sample) is str else sample]
+        if number in sampled:
+            for place in _spread(values.size, _SAMPLES // len(sampled)):
+                sample = _plain(values[place])
+                found.samples += [position + place, sample[:80] if type(sample) is str else sample]
         with np.errstate(all="ignore"):
             if values.dtype.kind in "biu":
                 found.total += int(values.sum())

@@ -12,7 +12,8 @@ from .lineage import PRINTED, SHOWN, Lineage, Origin, definitions, writers
 from .receipt import Kept, Receipt
 from .versions import Versions, code_of, parts_of
 
-_MOST_LEAVES, _MOST_PASSED = 400, 2000
+_MOST_LEAVES = 400  # that one receipt has fingerprints of
+_MOST_PASSED = 2000  # cells that it remembers to have run without an error
 _NUMBER = re.compile(r"(?<![\w.])-?(?:\d+\.?\d*(?:e[-+]?\d+)?|nan|inf)(?!\w)")
 
 
@@ -23,10 +24,11 @@ class KernelView(NamedTuple):
     history: Sequence[str]  # by execution count
     failed: Container[int]
     variables: Callable[[], dict[str, Any]]
-    shown: Callable[[int], Any]  # the value that a run displayed,
-    printed: Callable[[int], str]  # and the text that it printed
+    shown: Callable[[int], Any]  # gives the value that a run displayed
+    printed: Callable[[int], str]  # gives the text that a run printed
 
     def leaves(self, name: str, origin: Origin) -> dict[str, Leaf]:
+        """Returns the parts of a variable, a displayed value or a cell's printed numbers."""
         if name.startswith(PRINTED):
             is_plain = origin.varies is not Varies.CLOCK and _is_plain(self.history[origin.run])
             numbers = _NUMBER.findall(self.printed(origin.run)) if is_plain else []
@@ -38,12 +40,12 @@ class KernelView(NamedTuple):
 
 
 def _is_plain(cell: str) -> bool:
-    """Whether all that it prints comes from the Python code of one cell."""
+    """Whether all that a cell prints comes from its Python code, and it joins no other cells."""
     return not re.search(r"(?m)^\s*[%!](?!%gpumem)", cell) and len(parts_of(cell)) == 1
 
 
 def read(leaf: Leaf, stride: int) -> Fingerprint | None:
-    """None where the values cannot be had, as on a GPU that is full or has failed."""
+    """Takes a fingerprint. Returns None if that fails, as on a GPU that is full or broken."""
     with suppress(Exception):
         return fingerprints.take(leaf, stride)
     return None
@@ -65,8 +67,8 @@ def _lineage(receipt: Receipt, kernel: KernelView, versions: Versions) -> Lineag
 def keep_results(
     receipt: Receipt, kernel: KernelView, versions: Versions, cells: Iterable[str]
 ) -> None:
-    """`cells` are those that a rerun can have; what only others have written is left out."""
-    lineage, gone = _lineage(receipt, kernel, versions), receipt.gone
+    """Fills in a receipt with the results that `cells` or the edited cells have written."""
+    lineage = _lineage(receipt, kernel, versions)
     texts = [*cells, *(cell.old for cell in receipt.cells)]
     present = set[str]().union(*(writers(v.text) for text in texts for v in versions.of(text)))
     origins = {
@@ -74,11 +76,21 @@ def keep_results(
         for name, origin in lineage.origins.items()
         if origin.writer in present and origin.varies is not Varies.TIMING
     }
+    receipt.kept |= _fingerprints(kernel, origins, receipt.gone)
+    receipt.is_partial = any(o.edits and o.run in kernel.failed for o in lineage.origins.values())
+    has_passed = {code_of(t): count not in kernel.failed for count, t in enumerate(kernel.history)}
+    receipt.passed = [code for code, is_good in has_passed.items() if is_good][-_MOST_PASSED:]
+
+
+def _fingerprints(
+    kernel: KernelView, origins: dict[str, Origin], gone: list[str]
+) -> dict[str, Kept]:
+    """Fingerprints the edited code's results, the latest by preference, and their inputs."""
     results = [name for name, origin in origins.items() if origin.edits and name not in gone]
     read_names = {name for result in results for name, _ in origins[result].inputs}
     inputs = sorted(name for name in read_names & origins.keys() if not origins[name].edits)
     found: dict[str, dict[str, Leaf]] = {}
-    room = _MOST_LEAVES
+    room, kept = _MOST_LEAVES, {}
     for name in [*reversed(results), *inputs]:
         if 0 < len(own := kernel.leaves(name, origins[name])) <= room:
             found[name], room = own, room - len(own)
@@ -87,16 +99,14 @@ def keep_results(
         taken = {path: read(leaf, strides[path]) for path, leaf in found[name].items()}
         if prints := {path: each for path, each in taken.items() if each}:
             origin = origins[name]
-            receipt.kept[name] = Kept(origin.history, origin.writer, sorted(origin.edits), prints)
-    receipt.is_partial = any(o.edits and o.run in kernel.failed for o in lineage.origins.values())
-    has_passed = {code_of(t): count not in kernel.failed for count, t in enumerate(kernel.history)}
-    receipt.passed = [code for code, is_good in has_passed.items() if is_good][-_MOST_PASSED:]
+            kept[name] = Kept(origin.history, origin.writer, sorted(origin.edits), prints)
+    return kept
 
 
 def keep_callees(
     receipt: Receipt, kernel: KernelView, callees: Collection[str], planned: Iterable[str]
 ) -> None:
-    """Each may have its present code, or any that it has in the `planned` cells or in ours."""
+    """Notes the code that each callee may have: its present one, or one in a planned cell."""
     if not callees:
         return
     present: dict[str, str] = {}

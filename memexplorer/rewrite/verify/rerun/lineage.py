@@ -9,7 +9,7 @@ from ...code.text import FUNCTIONS
 from .effects import EffectReader, StatementEffects, Varies, simple_parts
 
 SHOWN = "="  # a displayed value counts as a variable, named by this and its expression
-PRINTED = "=="  # so does all that a cell prints, by its first statement that does
+PRINTED = "=="  # so does a cell's printed text, named by this and the first statement that prints
 
 
 def digest(*parts: object) -> str:
@@ -17,7 +17,7 @@ def digest(*parts: object) -> str:
 
 
 def statements(text: str) -> list[ast.stmt]:
-    """A cell's statements, without its magics."""
+    """Returns a cell's statements, without its magics."""
     return [s for s in parse(text).body if not _is_magic(s)]
 
 
@@ -29,12 +29,12 @@ def _is_magic(statement: ast.stmt) -> bool:
 
 
 def writers(text: str) -> set[str]:
-    """Every `Origin.writer` that a run of this cell can give."""
+    """Returns every `Origin.writer` that a run of this cell can give."""
     return {digest(ast.dump(node)) for node, _ in simple_parts(statements(text))}
 
 
 def definitions(text: str) -> dict[str, str]:
-    """A digest of the code that a cell gives to each name, with methods as `Class.method`."""
+    """Returns a digest of the code that a cell gives each name, with methods as `Class.method`."""
     found: dict[str, str] = {}
     for node, _ in simple_parts(statements(text)):
         names = [ast.unparse(target) for target in getattr(node, "targets", ())]
@@ -51,6 +51,8 @@ def definitions(text: str) -> dict[str, str]:
 
 
 class Origin(NamedTuple):
+    """Where the value of one variable came from."""
+
     history: str  # a digest of all the statements that led to it; the same one means the same value
     writer: str = ""  # a digest of the last of them, unless that left no sure value
     varies: Varies = Varies.NOT
@@ -62,7 +64,7 @@ class Origin(NamedTuple):
 
 
 class Lineage:
-    """`kernel` tells this process from others, whose unseeded draws are not the same."""
+    """Tracks the origin of each variable. `kernel` names this process, for its unseeded draws."""
 
     def __init__(self, kernel: str) -> None:
         self._kernel, self._reader = kernel, EffectReader()
@@ -70,12 +72,13 @@ class Lineage:
         self.origins: dict[str, Origin] = {}
 
     def run(self, text: str, count: int, edits: frozenset[int], *, has_failed: bool) -> None:
-        """Follow one run of a cell. Of a failed one, nobody knows which statements have run."""
+        """Follows one run of a cell. If it failed, nobody knows which statements have run."""
         body, printed = statements(text), ""
         for top in body:
             is_shown = top is body[-1] and isinstance(top, ast.Expr)
             # In a loop, a value also flows to the lines above it.
-            for node, deciding in list(simple_parts([top])) * (2 if _is_loop(top) else 1):
+            turns = 2 if isinstance(top, ast.For | ast.While) else 1
+            for node, deciding in list(simple_parts([top])) * turns:
                 effects = self._reader.read(node, is_shown=is_shown)
                 effects.reads |= deciding
                 if is_shown and not isinstance(getattr(node, "value", None), ast.Name):
@@ -130,7 +133,3 @@ class Lineage:
             sharing[name] = shared - effects.binds
             for other in sharing[name]:
                 sharing.setdefault(other, set()).add(name)
-
-
-def _is_loop(statement: ast.stmt) -> bool:
-    return isinstance(statement, ast.For | ast.While)

@@ -9,6 +9,8 @@ Kind = Literal["fix", "plan"]
 
 
 class Rewritten(NamedTuple):
+    """One cell's text, before and after the edit."""
+
     title: str
     old: str
     new: str
@@ -26,6 +28,8 @@ class Kept:
 
 @dataclass
 class Receipt:
+    """One applied fix or plan: its edits, and fingerprints of the results before them."""
+
     id: str
     kind: Kind
     cells: list[Rewritten]

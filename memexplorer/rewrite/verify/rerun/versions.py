@@ -1,4 +1,4 @@
-"""Knows a cell that we have edited by its code, and the user's own text that it stands for.
+"""Recognises a cell that we have edited, and finds the user's own text that it stands for.
 
 The lineage of a rerun follows those old texts, so that it can be compared with that of the old run.
 """
@@ -16,29 +16,32 @@ from .receipt import Receipt
 
 HEADING = "# For {}, which begins: {}"  # of each part, where one new cell holds several
 _HEADING = re.compile(r"(?m)^(?=# For .*, which begins: )")
-_ALIKE, _LONGEST = 0.7, 20_000
+_ALIKE = 0.7  # the least likeness of a text to ours, for it to count as an altered version
+_LONGEST = 20_000  # characters of a text whose likeness is worked out
 
 
 @functools.lru_cache(1024)
 def code_of(text: str) -> str:
-    """The same for cells that differ only in comments, layout and magics; empty if that is all."""
+    """Returns a digest of a cell's code, without comments, layout and magics; "" if it has none."""
     body = statements(text)
     return digest(*map(ast.dump, body)) if body else ""
 
 
 def parts_of(text: str) -> list[str]:
-    """The cells' texts in it: `--insert` puts several into one new cell."""
+    """Splits a text into the cells that it holds: `--insert` puts several into one new cell."""
     return list(filter(code_of, _HEADING.split(text)))
 
 
 class Version(NamedTuple):
+    """The user's own text of a cell, and the edits of ours that turned it into what ran."""
+
     text: str  # from before all of our edits
     edits: frozenset[tuple[str, int]] = frozenset()  # each by its receipt's id and its place there
     is_altered: bool = False  # the user has changed our text since
 
 
 def _groups(receipt: Receipt) -> Iterator[tuple[int, list[int]]]:
-    """Each cell that has code, with those that it stands for: an emptied cell need not be run."""
+    """Yields each new cell with code, and the old ones it stands for: an emptied one is not run."""
     full = [index for index, cell in enumerate(receipt.cells) if code_of(cell.new)]
     for previous, index in zip([-1, *full], full, strict=False):
         end = len(receipt.cells) if index == full[-1] else index + 1
@@ -52,7 +55,10 @@ def _assigned(text: str) -> frozenset[str]:
 
 
 def _is_clearing(statement: ast.stmt) -> bool:
-    return isinstance(statement, ast.Assign) and getattr(statement.value, "value", 0) is None
+    match statement:
+        case ast.Delete() | ast.Assign(value=ast.Constant(None)):
+            return True
+    return False
 
 
 def _words(text: str) -> list[str]:
@@ -74,16 +80,18 @@ def _is_altered(text: str, receipt: Receipt, index: int) -> bool:
 
 
 class Versions:
+    """Traces the texts of cells back through the edits of some receipts."""
+
     def __init__(self, receipts: Iterable[Receipt]) -> None:
         self._receipts = sorted(receipts, key=lambda receipt: -receipt.time)
 
     def of(self, text: str) -> list[Version]:
-        """A text that we did not write stands for itself."""
+        """Returns the versions that a text stands for. One that we did not write is its own."""
         parts = parts_of(text)
         return [found for part in parts for found in self._back(Version(part), self._receipts)]
 
     def _back(self, version: Version, receipts: list[Receipt]) -> list[Version]:
-        """`receipts` are the latest first, since a later fix can build on an earlier one."""
+        """Undoes the edits of `receipts`, the latest first: a fix can build on an earlier one."""
         for place, receipt in enumerate(receipts):
             groups = dict(_groups(receipt))
             found = [i for i in groups if code_of(receipt.cells[i].new) == code_of(version.text)]
@@ -104,10 +112,10 @@ class Versions:
         return [version]
 
     def lets_go_of(self, name: str, since: float) -> bool:
-        """Whether an edit from that time on has the notebook end without this variable."""
+        """Whether an edit made at `since` or later is meant to leave this variable undefined."""
         later = [receipt for receipt in self._receipts if receipt.time >= since]
         code = (s for receipt in later for cell in receipt.cells for s in statements(cell.new))
-        endings = (s for s in code if isinstance(s, ast.Delete) or _is_clearing(s))
+        endings = filter(_is_clearing, code)
         return any(name in r.gone for r in later) or any(name in writes(s) for s in endings)
 
     def _is_known(self, text: str) -> bool:
