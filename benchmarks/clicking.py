@@ -17,8 +17,8 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from support import HAS_GPU, M
 from support.cells import Shell
 
-from memexplorer.rewrite.plan.analysis import analysis_of
-from memexplorer.rewrite.plan.search import Options
+from memexplorer.rewrite.plan.goal import Goal
+from memexplorer.rewrite.plan.recent import scope_of
 
 LIBRARY = "cupy" if HAS_GPU else "numpy"
 START = f"""import numpy, {LIBRARY} as xp
@@ -102,7 +102,7 @@ def click(shell, definitions, inputs, cell, changed):
     start = time.perf_counter()
     old.report._repr_html_()
     card, start = time.perf_counter() - start, time.perf_counter()
-    analysis_of(old.report._record, old.report._span).best(Options())  # a card in view does this
+    scope_of(old.report._record, old.report._span).best(Goal())  # a card in view does this
     search, start = time.perf_counter() - start, time.perf_counter()
     plan = old.report.plan()
     verdict, check = plan.verify(), time.perf_counter() - start

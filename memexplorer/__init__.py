@@ -19,7 +19,6 @@ __all__ = [
     "Recording",
     "Released",
     "Report",
-    "Rewrite",
     "Snapshot",
     "Step",
     "Usage",

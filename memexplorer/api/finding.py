@@ -1,6 +1,5 @@
 """`Finding`, which can make the plan that cures it."""
 
-import dataclasses
 from typing import Any
 
 from ..core import spans
@@ -25,7 +24,7 @@ class Finding(spans.Finding):
             return None if fix.is_empty and not planner.choices(fix) else Plan(planner, fix)
 
     def __getstate__(self) -> dict[str, Any]:
-        return dataclasses.asdict(self)
+        return self.saved()
 
 
 def with_plans(

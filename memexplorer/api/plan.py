@@ -1,20 +1,23 @@
-"""`Plan`, `Rewrite` and `Verdict`."""
+"""`Plan` and `Verdict`."""
 
 import warnings
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from ..actions.limits import Target
 from ..core import targets
-from ..core.operands import Source
 from ..core.recorder import own_work
 from ..core.sizes import parse_size
 from ..rewrite.model.whole.cells import of_history
-from ..rewrite.plan.analysis import Analysis
-from ..rewrite.plan.fix import Fix, Outcome, Step
+from ..rewrite.plan.fix import Fix
+from ..rewrite.plan.goal import Goal
+from ..rewrite.plan.kinds import named
+from ..rewrite.plan.outcome import Outcome
 from ..rewrite.plan.planner import Planner
+from ..rewrite.plan.step import Step
 from ..rewrite.plan.whole import saving
 from ..rewrite.plan.whole.fix import WholeFix
-from ..rewrite.plan.whole.planner import WholePlanner, of_cells
+from ..rewrite.plan.whole.planner import of_cells
 from ..sources import session as sessions
 from ..views import claims, fixes, palette, patches
 from ..views import plan as whole
@@ -42,8 +45,8 @@ class Verdict(Shown):
 
 def _verdict(o: Outcome, fix: Fix) -> Verdict:
     before, after = (fix.peak_before, fix.peak_after) if o.ok else (None, None)
-    if o.ok and fix.saving * 100 < fix.peak_before and fix.measured:  # other lines set the peak
-        before, after = fix.measured[0].peak_before, fix.measured[0].peak_after
+    if o.ok and fix.saving * 100 < fix.peak_before and o.measured:  # other lines set the peak
+        before, after = o.measured[0].peak_before, o.measured[0].peak_after
     return Verdict(o.ok, o.reason, before, after, o.time_ratio, o.max_error, o.estimated, o)
 
 
@@ -85,7 +88,7 @@ class Plan(Shown):
 
     @property
     def peak_before(self) -> int:
-        """As on a first run, with no credit for freeing what an earlier run left."""
+        """The peak of a first run, which has no earlier run's results to free."""
         return self._fix.peak_before
 
     @property
@@ -118,7 +121,7 @@ class Plan(Shown):
         """A new plan that includes these choices."""
         if any(not isinstance(choice, Step) or not choice.price for choice in choices):
             raise ValueError("taking needs items of the plan's choices")
-        prices = self._fix.options.prices | {choice.price for choice in choices}
+        prices = self._fix.goal.prices.union(*(choice.prices for choice in choices))
         with own_work():
             return Plan(self._planner, self._planner.fix(prices), self._budget)
 
@@ -126,9 +129,24 @@ class Plan(Shown):
         """Write the edited notebook, or the edited script, as `.ipynb` or `.py`."""
         if (ending := targets.expanded(path).suffix.lower()) not in (".ipynb", ".py"):
             raise ValueError(f"a plan is saved as .ipynb or .py, and {str(path)!r} is neither")
+        content, raw = self._content(ending)
+        try:
+            targets.write(path, lambda file: file.write(content), overwrite=overwrite)
+        except targets.NotOursError:  # we may have, but the user may have edited it since
+            advice = "choose another name, or pass overwrite=True"
+            raise FileExistsError(f"{str(path)!r} exists already; {advice}") from None
+        if raw:
+            warnings.warn(
+                f"Code that has not run uses variables that the plan changes, so it is saved as "
+                f"raw text: cell {', '.join(map(str, raw))}. Run it, and plan again.",
+                stacklevel=2,
+            )
+
+    def _content(self, ending: str) -> tuple[bytes, list[int]]:
+        """Returns the file, and the numbers of the cells that it has as raw text."""
         session = sessions.writing(self._planner.record)
-        if isinstance(self._planner, WholePlanner):
-            cells = self._planner.whole.joined.cells
+        if isinstance(self._fix, WholeFix):
+            cells = self._fix.model.joined.cells
         else:
             cells = of_history(self._planner.record, session.shell.history() if session else ())
         if not (sources := [cell.source for cell in cells] or list(self._fix.edits)[:1]):
@@ -144,90 +162,23 @@ class Plan(Shown):
             content = script([source._replace(text=text) for source, text in edited]).encode()
         else:
             content = edited[0].text.encode(patches.encoding_of(edited[0].text.encode()))
-        try:
-            targets.write(path, lambda file: file.write(content), overwrite=overwrite)
-        except targets.NotOursError:  # we may have, but the user may have edited it since
-            advice = "choose another name, or pass overwrite=True"
-            raise FileExistsError(f"{str(path)!r} exists already; {advice}") from None
-        if raw:
-            warnings.warn(
-                f"Code that has not run uses variables that the plan changes, so it is saved as "
-                f"raw text: cell {', '.join(map(str, raw))}. Run it, and plan again.",
-                stacklevel=2,
-            )
+        return content, raw
 
     def _page(self) -> Page:
-        planner, fix = self._planner, self._fix
-        if isinstance(planner, WholePlanner) and isinstance(fix, WholeFix):
-            parts = [*claims.head(planner, fix), *whole.steps(fix, choices=self.choices)]
+        if isinstance(fix := self._fix, WholeFix):
+            parts = [*claims.head(fix), *whole.steps(fix, choices=self.choices)]
             return Page([*parts, *whole.whole_change(fix)], max_bytes=whole.MOST_BYTES)
         return Page(fixes.summary(self._fix, self.before, self.choices, self._budget), framed=False)
 
 
-def plan(budget: str | float | None = None) -> Plan:
+def plan(budget: str | float | None = None, kinds: Iterable[str] | None = None) -> Plan:
     """The checked edits that make the whole notebook fit in `budget`, or go as low as they can.
 
-    Its peaks are absolute, and those of a run from a fresh kernel.
+    Its peaks are absolute, and those of a run from a fresh kernel. `kinds` names the kinds of step
+    that it may use, such as `["fuse", "reuse"]`.
     """
     with sessions.get().holding() as session, own_work():
         size = None if budget is None else parse_size(budget, lambda: Target(session).capacity())
-        cells = of_history(session.record, session.shell.history())
-        planner = of_cells(session.record, cells, size)
+        goal, cells = Goal(size, named(kinds)), of_history(session.record, session.shell.history())
+        planner = of_cells(session.record, cells, goal)
         return Plan(planner, planner.fix(), size)
-
-
-class Rewrite(Shown):
-    """A change that should need less memory. It is a candidate until `verify()` says so."""
-
-    def __init__(self, analysis: Analysis, kind: str, source: Source, fix: Fix) -> None:
-        self._analysis, self._kind, self._source, self._fix = analysis, kind, source, fix
-
-    @property
-    def kind(self) -> str:
-        """`fuse`, `inplace`, `free_early`, `chunk` or `all`."""
-        return self._kind
-
-    @property
-    def cell(self) -> int | None:
-        """The execution count of the cell to change; None for a file."""
-        return self._source.cell
-
-    @property
-    def source(self) -> str:
-        """The whole new text of that cell or file."""
-        return self._fix.edits[self._source]
-
-    @property
-    def diff(self) -> str:
-        return self._fix.diff
-
-    @property
-    def assumes(self) -> str | None:
-        """What must hold on every run, or None if the change is always safe."""
-        return " ".join(self._fix.prices) or None
-
-    @property
-    def removes(self) -> list[str]:
-        """The top-level names that the cell no longer leaves defined."""
-        return list(self._fix.removes)
-
-    def verify(self) -> Verdict:
-        """Run the old and the new statements on private data, and compare them."""
-        return _verdict(self._analysis.verify(self._fix), self._fix)
-
-    def _page(self) -> Page:
-        return Page(fixes.summary(self._fix), framed=False)
-
-
-def rewrites(analysis: Analysis) -> list[Rewrite]:
-    """Those that assume nothing come first; then the lowest, where a few percent count as equal."""
-
-    def rank(view: tuple[str, Source, Fix]) -> tuple[object, ...]:
-        fix = view[2]
-        return (
-            bool(fix.prices),
-            round(20 * fix.peak_after / max(fix.peak_before, 1)),
-            view[0] == "chunk",
-        )
-
-    return [Rewrite(analysis, *view) for view in sorted(analysis.views(), key=rank)]

@@ -1,6 +1,6 @@
 """Everything that the package exports."""
 
-from ..rewrite.plan.fix import Step as Step
+from ..rewrite.plan.step import Step as Step
 from .cluster import watch as watch
 from .controls import Released as Released
 from .controls import release as release
@@ -11,7 +11,6 @@ from .fit import Fit as Fit
 from .fit import fit as fit
 from .measurement import track as track
 from .plan import Plan as Plan
-from .plan import Rewrite as Rewrite
 from .plan import Verdict as Verdict
 from .plan import plan as plan
 from .recording import Recording as Recording

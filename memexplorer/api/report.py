@@ -1,6 +1,6 @@
 """`Report`: what one cell or one `track` block did."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -13,17 +13,17 @@ from ..core.record import Record
 from ..core.recorder import own_work
 from ..core.sizes import counted, format_size, parse_size
 from ..core.spans import Span
-from ..rewrite.plan.analysis import analysis_of
 from ..rewrite.plan.cures import cure
 from ..rewrite.plan.findings import for_span
-from ..rewrite.plan.planner import Rewriting
-from ..rewrite.plan.search import Options
+from ..rewrite.plan.goal import Goal
+from ..rewrite.plan.kinds import named
+from ..rewrite.plan.recent import scope_of
 from ..sources import session as sessions
 from ..sources.session import reading
 from ..views.card import card
 from ..views.parts import Headline, Page
 from .finding import Finding, with_plans
-from .plan import Plan, Rewrite, rewrites
+from .plan import Plan
 from .shown import Shown, frame_of
 
 if TYPE_CHECKING:
@@ -203,17 +203,15 @@ class Report(Shown):
         with own_work():
             return with_plans(for_span(self._record, self._span), self._record, self._span)
 
-    def rewrites(self) -> list[Rewrite]:
-        """Unverified candidates, best estimate first."""
-        with own_work():
-            return rewrites(analysis_of(self._record, self._span))
+    def plan(self, budget: str | float | None = None, kinds: Iterable[str] | None = None) -> Plan:
+        """The checked edits that lower this peak: as far as they can, or to within `budget`.
 
-    def plan(self, budget: str | float | None = None) -> Plan:
-        """The checked edits that lower this peak: as far as they can, or to within `budget`."""
+        After a failure it is the post-mortem's plan, which also makes room for the rerun.
+        `kinds` names the kinds of step that it may use, such as `["fuse", "reuse"]`.
+        """
         size = None if budget is None else parse_size(budget, self._capacity)
         with own_work():
-            analysis = analysis_of(self._record, self._span)
-            planner = cure.of_cell(analysis) if size is None else Rewriting(analysis, Options(size))
+            planner = cure.of_cell(scope_of(self._record, self._span), Goal(size, named(kinds)))
             return Plan(planner, planner.fix(), size)
 
     def _capacity(self) -> int:

@@ -9,6 +9,7 @@ from ..core.recorder import own_work
 from ..core.sizes import parse_size
 from ..core.spans import Span
 from ..rewrite.model.whole.cells import Cell
+from ..rewrite.plan.goal import Goal
 from ..rewrite.plan.whole.planner import of_cells
 from ..sources import session as sessions
 from ..views import claims, patches, plan
@@ -43,7 +44,7 @@ class Patcher:
         source = span.study.entry.source
         with self._output, sessions.get().holding() as session, own_work():
             cells = [Cell(source, span, (source.file,))]
-            planner = of_cells(session.record, cells, self._budget, is_script=True)
+            planner = of_cells(session.record, cells, Goal(self._budget), is_script=True)
             fix = planner.fix()
             if fix.edits:
                 is_good = planner.verify(fix).ok
@@ -52,7 +53,7 @@ class Patcher:
             # The patch is for the code that ran, so git refuses it where that has been edited.
             if is_good:
                 self._output.write(patches.patch(self._name, self._code, fix.edits.get(source)))
-            parts = [*claims.head(planner, fix), *plan.steps(fix)]
+            parts = [*claims.head(fix), *plan.steps(fix)]
         if is_good and self._name.startswith("../"):
             advice = "The script is outside this folder, so `git apply` needs `--unsafe-paths`."
             parts.append(Note(advice))

@@ -86,7 +86,7 @@ def _span_data(span: Span, previous: Span | None) -> dict[str, Any]:
             for space, spill in span.spills.items()
         },
         "source": span.source and span.source._asdict(),
-        "findings": [dataclasses.asdict(finding) for finding in span.findings or ()],
+        "findings": [finding.saved() for finding in span.findings or ()],
         "transfers": [[*key, *totals] for key, totals in span.observations.transfers.items()],
         "native": None
         if span.observations.native is None

@@ -1,6 +1,6 @@
 """A span is one cell or one `track` block. Its totals are exact however long it runs."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 from . import events as ev
@@ -23,6 +23,14 @@ class Finding:
     command: str = ""  # what to run after `%gpumem` to cure it
     snippet: str = ""  # code that cures it
     seconds: float = field(default=0, repr=False)  # a rough guess of the time at stake
+    # These are for the planner, and are not saved.
+    holder: str = field(default="", repr=False, compare=False)  # the list or dict that grows
+    grows_each_run: bool = field(default=False, repr=False, compare=False)  # and not in a loop
+    is_told: bool = field(default=False, repr=False, compare=False)  # as a post-mortem's cause
+
+    def saved(self) -> dict[str, Any]:
+        """Returns the fields that a file has."""
+        return {each.name: getattr(self, each.name) for each in fields(self) if each.compare}
 
 
 def finding_at(
@@ -47,11 +55,10 @@ class Worker:
 
 @dataclass
 class Study:
-    """What the rewriter needs of a span, and what it has made of that."""
+    """What the planner needs to know of a span besides its events."""
 
     entry: Entry | None = None
     probes: list[Probe] | None = None  # None for a silent cell
-    analysis: Any = None
 
 
 @dataclass(eq=False)

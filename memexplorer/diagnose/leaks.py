@@ -97,11 +97,16 @@ def _is_by_product(span: Span, frames: tuple[Frame, ...], root: str) -> bool:
 
 
 def _holder(rows: list[Held]) -> str:
+    """Returns the path of what holds most of the blocks, or else its variable, if they have one."""
     paths = Counter(any_index(holder.path) for row in rows for holder in row.holders[:1])
     roots = Counter(holder.root for row in rows for holder in row.holders[:1])
     if paths and paths.most_common(1)[0][1] * 2 > len(rows):
-        return listing([paths.most_common(1)[0][0].replace("[…]", "")])
-    return f"`{roots.most_common(1)[0][0]}`" if any(roots) else "Something"
+        return paths.most_common(1)[0][0].replace("[…]", "")
+    return roots.most_common(1)[0][0] if any(roots) else ""
+
+
+def _named(holder: str) -> str:
+    return listing([holder]) if holder else "Something"
 
 
 def _may_pile(row: Held) -> bool:
@@ -128,13 +133,14 @@ def in_loops(holdings: Holdings, span: Span) -> Iterator[Finding]:
             continue
         if not _is_by_product(span, frames, min(roots, default="")):
             continue
+        holder = _holder(rows)
         size, step = bytes_of(rows), bytes_of(rows) // len(rows)
         message = (
-            f"{_holder(rows)} grows by {format_size(step)} each step, from "
+            f"{_named(holder)} grows by {format_size(step)} each step, from "
             f"{frame.where(span.cell)}: {format_size(size)} in {len(rows):,} steps."
             f"{_steps_left(space, holdings.levels.get(space), step, 'step')}"
         )
-        yield finding_at("leak", size, frame, message)
+        yield finding_at("leak", size, frame, message, holder=holder)
 
 
 def _births(record: Record, span: Span) -> ev.Rows:
@@ -194,13 +200,14 @@ def across_reruns(holdings: Holdings, span: Span) -> Iterator[Finding]:
         size, space = bytes_of(rows), rows[0].space
         is_steady = span.tally(space).net.total() * 2 < bytes_of(runs[span])
         if size >= MIB and not is_steady and rows[0].holders[0].root not in holdings.bounded:
+            holder = _holder(rows)
             frame, step = holdings.frame(runs[span][0]), size // len(runs)
             message = (
-                f"{_holder(rows)} grows by {format_size(step)} each time this runs, from "
+                f"{_named(holder)} grows by {format_size(step)} each time this runs, from "
                 f"{frame.where(span.cell)}: {format_size(size)} in {len(runs)} runs."
                 f"{_steps_left(space, holdings.levels.get(space), step, 'run')}"
             )
-            yield finding_at("leak", size, frame, message)
+            yield finding_at("leak", size, frame, message, holder=holder, grows_each_run=True)
 
 
 def _outside_growth(span: Span) -> int:

@@ -30,7 +30,8 @@ def graphs(holdings: Holdings, cell: int | None) -> Iterator[Finding]:
                     f"`{path}` keeps {count:,} tensors that still have their autograd graph, which "
                     f"holds {format_size(size)}. Keep `.item()` or `.detach()` of each instead."
                 )
-                yield Finding("held_by_graph", size, cell, None, message)
+                holder = path.removesuffix("[…]") if path.endswith("[…]") else ""
+                yield Finding("held_by_graph", size, cell, None, message, holder=holder)
 
 
 def _role(row: Held) -> str:

@@ -3,7 +3,7 @@
 from ..core.operands import Source
 from ..core.spans import Span
 from ..rewrite.plan.fix import Fix
-from ..rewrite.plan.planner import Planner
+from ..rewrite.plan.planner import CellPlanner
 from ..views import claims, fixes
 from ..views.parts import Note, Page, Part, bridge_key
 from .editor import CellEdit, Editor, NotEditedError, in_effect, without
@@ -44,12 +44,12 @@ class Clicks:
         span, key = self._span(request.within[2])
         return self._found(self._fixes.planner(span, key), request, note) if span else None
 
-    def _buttons(self, planner: Planner, request: Request) -> list[Part]:
+    def _buttons(self, planner: CellPlanner, request: Request) -> list[Part]:
         if done := self._done(planner.span, planner.key, request):
             return done
-        fix = planner.preview()
-        parts = fixes.buttons(planner, fix) or [Note(f"No fix was found. {claims.nothing(fix)}")]
-        return fixes.with_spilling(planner, fix, parts)
+        plan = planner.proposal(planner.preview())
+        parts = fixes.buttons(plan) or [Note(f"No fix was found. {claims.nothing(plan.fix)}")]
+        return fixes.with_spilling(plan, parts)
 
     def _done(self, span: Span, key: str, request: Request) -> list[Part]:
         edits = {mark.id for _, mark in _applied(span, key, request)}
@@ -64,12 +64,12 @@ class Clicks:
             return self._found(self._fixes.planner(span, key), request)
         return None
 
-    def _found(self, planner: Planner, request: Request, *notes: Part) -> Page:
+    def _found(self, planner: CellPlanner, request: Request, *notes: Part) -> Page:
         request.say("Looking for a fix…")
         planner.see(cell.text for cell in request.cells.values())
         return fixes.page(*notes, *self._buttons(planner, request))
 
-    def _applying(self, planner: Planner, choice: str, request: Request) -> Page | None:
+    def _applying(self, planner: CellPlanner, choice: str, request: Request) -> Page | None:
         span, is_plain = planner.span, choice == fixes.NO_CHOICE
         if is_plain and (done := self._done(span, planner.key, request)):
             return fixes.page(*done)
@@ -86,8 +86,9 @@ class Clicks:
                 if fix.notebook is None
                 else f"No fix passed its check. {claims.limit(fix)}"
             )
-            choices = fixes.offered_choices(planner, planner.choices(fix))
-            return fixes.page(Note(sentence), *fixes.with_spilling(planner, fix, choices))
+            plan = planner.proposal(fix, planner.choices(fix))
+            choices = fixes.offered_choices(plan)
+            return fixes.page(Note(sentence), *fixes.with_spilling(plan, choices))
         if not (outcome := planner.verify(fix, request.say)).ok:
             raise NotEditedError(claims.verdict(outcome, None, None))
         if not fix.edits:
@@ -99,7 +100,9 @@ class Clicks:
         self._edit(planner, fix, request, replaced)
         return None
 
-    def _edit(self, planner: Planner, fix: Fix, request: Request, replaced: list[CellEdit]) -> None:
+    def _edit(
+        self, planner: CellPlanner, fix: Fix, request: Request, replaced: list[CellEdit]
+    ) -> None:
         span, texts = planner.span, _originals(request, replaced)
         host = request.host
         clicked = host.id if host and span.source and host.title == span.source.file else None
@@ -109,11 +112,12 @@ class Clicks:
             ]
             for source in fix.edits
         }
-        choices = [] if fix.prices else planner.choices(fix)
+        offers = fixes.offered_choices(
+            planner.proposal(fix, [] if fix.prices else planner.choices(fix))
+        )
 
         def done(_: Request, edit: str) -> Page:
             applied = self._fixes.remember(planner, fix, edit)
-            offers = fixes.offered_choices(planner, choices)
             return fixes.page(fixes.done(applied), fixes.change(fix), *offers)
 
         origin = _origin(span, planner.key)

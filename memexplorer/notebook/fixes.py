@@ -11,12 +11,14 @@ from ..core.recorder import RECORD, own_work
 from ..core.sizes import MIB, format_size
 from ..core.spans import Span
 from ..diagnose.holders import look
-from ..rewrite.plan.analysis import analysis_of
 from ..rewrite.plan.cures import cure
 from ..rewrite.plan.findings import for_holdings, for_span
-from ..rewrite.plan.fix import Fix, Progress, Step
-from ..rewrite.plan.planner import Planner
+from ..rewrite.plan.fix import Fix
+from ..rewrite.plan.outcome import Progress
+from ..rewrite.plan.planner import CellPlanner
+from ..rewrite.plan.recent import scope_of
 from ..rewrite.plan.start import Starts
+from ..rewrite.plan.step import Step
 from ..sources.spill import switch
 from ..views import claims, fixes, palette, spilling
 from ..views.holdings import fingerprint
@@ -34,7 +36,7 @@ class Fixes:
         self._listed: tuple[Span, str, Span] | None = None  # its cell and key; the latest cell then
         self._rest: tuple[int, Fix, list[Source]] | None = None  # of a fix of several cells
 
-    def planner(self, span: Span, key: str) -> Planner:
+    def planner(self, span: Span, key: str) -> CellPlanner:
         found = for_span(self.record, span)
         key = "" if key in cure.BY_THE_PLAN else key
         if planner := cure.of_key(self.record, span, key):
@@ -42,7 +44,7 @@ class Fixes:
         kinds = ", ".join(dict.fromkeys(finding.kind for finding in found)) or "none"
         raise ValueError(f"{span.title} has no cure for {key!r}; its findings are: {kinds}")
 
-    def numbered(self, planner: Planner, number: int, say: Progress) -> tuple[Fix, list[Step]]:
+    def numbered(self, planner: CellPlanner, number: int, say: Progress) -> tuple[Fix, list[Step]]:
         """Number 1 is the plan, given with its choices. Each further number takes one of those."""
         fix = planner.fix(say=say)
         choices = planner.choices(fix)
@@ -51,15 +53,16 @@ class Fixes:
             raise ValueError(f"{title} has no rewrite {number}; `%gpumem fix` lists them")
         if number == 1:
             return fix, choices
-        return planner.fix(fix.options.prices | {choices[number - 2].price}, say), []
+        return planner.fix(fix.goal.prices.union(choices[number - 2].prices), say), []
 
-    def chosen(self, planner: Planner, choice: str, say: Progress) -> Fix | None:
+    def chosen(self, planner: CellPlanner, choice: str, say: Progress) -> Fix | None:
         """The plan with the choice that a button names, unless it no longer has that one."""
         fix = planner.fix(say=say)
         if choice == fixes.NO_CHOICE:
             return fix
-        prices = {step.price for step in planner.choices(fix) if fingerprint(step.price) == choice}
-        return planner.fix(fix.options.prices | prices, say) if prices else None
+        steps = (step for step in planner.choices(fix) if fingerprint(step.price) == choice)
+        prices = {price for step in steps for price in step.prices}
+        return planner.fix(fix.goal.prices | prices, say) if prices else None
 
     def listing(self, span: Span, key: str, latest: Span) -> Page:
         """`%gpumem fix`: the checked plan, and its choices."""
@@ -67,8 +70,7 @@ class Fixes:
         self._listed, self._rest = (span, key, latest), None
         with self._roots.progress() as say:
             fix, choices = self.numbered(planner, 1, say)
-        listed = fixes.with_spilling(planner, fix, fixes.listed(planner, fix))
-        return fixes.page(*listed, *fixes.offered_choices(planner, choices))
+        return fixes.listed(planner.proposal(fix, choices))
 
     def insert(self, number: int, latest: Span) -> Page:
         """`%gpumem apply K`. Only a running cell may call `set_next_input`, and only once."""
@@ -93,13 +95,13 @@ class Fixes:
         more = f" Run it, then `%gpumem apply {number}` again for {rest[0].file}." if rest else ""
         return fixes.page(Note(sentence + more, palette.GOOD))
 
-    def put_aside(self, planner: Planner, fix: Fix) -> Page:
+    def put_aside(self, planner: CellPlanner, fix: Fix) -> Page:
         """For a click in a front end whose cells we cannot edit."""
         self._remember_inserted(planner, fix)
         note = insert(self._shell, fix.edits, is_running=False)
         return fixes.page(Note(f"Checked: {fixes.result(fix)}"), note)
 
-    def _verified(self, planner: Planner, number: int) -> Fix:
+    def _verified(self, planner: CellPlanner, number: int) -> Fix:
         with self._roots.progress() as say:
             fix, _ = self.numbered(planner, number, say)
         if fix.is_empty:
@@ -127,7 +129,7 @@ class Fixes:
                 raise ValueError(f"The code raised {type(error).__name__}: {error}") from None
         return f" That freed {format_size(freed)}." if (freed := before - live()) >= MIB else ""
 
-    def run_alone(self, planner: Planner, fix: Fix) -> Page:
+    def run_alone(self, planner: CellPlanner, fix: Fix) -> Page:
         """For a plan that edits nothing."""
         is_rescue = planner.span.failures and not planner.key
         again = f" {fix.warning} Then run this cell." if fix.reruns else " Run the cell again."
@@ -140,9 +142,9 @@ class Fixes:
             warnings = spill.set_lasting(self._session, True)
         if not switch.is_on():
             return spilling.switched(warnings)
-        analysis = analysis_of(self.record, span)
-        analysis.editor = tuple(cell.text for cell in request.cells.values())
-        start = Starts(analysis).of([])
+        scope = scope_of(self.record, span)
+        scope.editor = tuple(cell.text for cell in request.cells.values())
+        start = Starts(scope).of([])
         is_same = bool(request.host and span.source and request.host.has(span.source.text))
         request.runs_its_cell = is_same and start.is_right and not (start.cells or start.warning)
         then = "Run this cell again." if not start.warning else start.warning
@@ -161,11 +163,11 @@ class Fixes:
                 return fixes.page(Note(f"Done.{self._run(code)}", palette.GOOD))
         return fixes.page(Note("This advice is out of date. `%gpumem who` shows how things stand."))
 
-    def _remember_inserted(self, planner: Planner, fix: Fix) -> None:
+    def _remember_inserted(self, planner: CellPlanner, fix: Fix) -> None:
         receipt = self._reruns.inserted("fix", fix, planner.span.source)
         self.remember(planner, fix, receipt.id)
 
-    def remember(self, planner: Planner, fix: Fix, edit: str) -> Applied:
+    def remember(self, planner: CellPlanner, fix: Fix, edit: str) -> Applied:
         """Note that a fix is in the notebook, and do what it wants done before the next run."""
         span = planner.span
         assert span.source

@@ -99,9 +99,9 @@ class Commands:
             case ["fix", *_]:
                 return self._clicks.answer(request)
             case ["plan", "new", *size]:
-                return self._plans.charted(self._budget(" ".join(size)), request)
+                return self._plans.asked(self._budget(" ".join(size)), request, is_charted=True)
             case ["plan", "offered", size]:
-                return self._plans.offered(self._budget(size), request)
+                return self._plans.asked(self._budget(size), request, is_charted=False)
             case ["plan", *_]:
                 return self._plans.answer(request)
             case ["undo", *_]:

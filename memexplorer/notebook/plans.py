@@ -5,10 +5,13 @@ from dataclasses import dataclass, field, replace
 
 from ..core.sizes import counted
 from ..rewrite.model.notebook import body_of
+from ..rewrite.model.prices import Accepted
 from ..rewrite.model.whole import cells as whole
-from ..rewrite.plan.fix import Progress, Step
+from ..rewrite.plan.goal import Goal, Key
+from ..rewrite.plan.outcome import Progress
+from ..rewrite.plan.step import Step
 from ..rewrite.plan.whole import refusals, spilling
-from ..rewrite.plan.whole.fix import Item, Key, WholeFix
+from ..rewrite.plan.whole.fix import Item, WholeFix
 from ..rewrite.plan.whole.planner import WholePlanner, of_cells
 from ..views import applied, claims, palette, plan
 from ..views.holdings import fingerprint
@@ -30,7 +33,7 @@ class _View:
     planner: WholePlanner
     is_charted: bool
     refused: tuple[tuple[Item, frozenset[Key]], ...] = ()  # the steps whose boxes were cleared
-    prices: frozenset[str] = frozenset()
+    prices: Accepted = frozenset()
     is_touched: bool = False  # it differs from the output that the notebook has saved
     # Every step that it has had a box for, with its keys: clicks can wait behind one another.
     boxes: dict[str, tuple[Item | Step, frozenset[Key]]] = field(default_factory=dict)
@@ -38,7 +41,7 @@ class _View:
     def plan(self, say: Progress) -> tuple[WholePlanner, WholeFix]:
         banned = frozenset[Key]().union(*(keys for _, keys in self.refused))
         own = self.planner
-        planner = WholePlanner(own.whole, own.budget, banned, own.commands)
+        planner = WholePlanner(own.scope, replace(own.goal, banned=banned), own.commands)
         return planner, planner.fix(self.prices, say)
 
     def command(self, verb: str) -> str:
@@ -50,10 +53,9 @@ class _View:
 
     def ticked(self, box: str, *, is_wanted: bool) -> "_View":
         entry, keys = self.boxes[box]
-        price = entry.price if isinstance(entry, Step) else entry.step.price
-        if isinstance(entry, Step) or price:
-            others = frozenset(p for p in self.prices if not p.startswith(price))
-            return replace(self, prices=others | {price} if is_wanted else others)
+        prices = set(entry.prices if isinstance(entry, Step) else entry.step.prices)
+        if isinstance(entry, Step) or prices:
+            return replace(self, prices=self.prices | prices if is_wanted else self.prices - prices)
         rest = tuple(pair for pair in self.refused if plan.name_of(pair[0]) != box)
         return replace(self, refused=rest if is_wanted else (*rest, (entry, keys)))
 
@@ -71,26 +73,19 @@ class Plans:
             view = _View(next(self._numbers), self._planner(budget), is_charted=False)
             return self._framed(view, self._drawn(view, say))
 
-    def charted(self, budget: int | None, request: Request) -> Page:
-        """For the dashboard, which draws the planned curve over its own."""
+    def asked(self, budget: int | None, request: Request, *, is_charted: bool) -> Page:
+        """Plans for a click: in the dashboard, which draws the curve itself, or on a card."""
         request.say("Planning…")
         with self._session.holding():
-            view = _View(next(self._numbers), self._planner(budget), is_charted=True)
-            return self._framed(view, self._drawn(view, request.say))
-
-    def offered(self, budget: int | None, request: Request) -> Page:
-        """For the button of a cell that has spilled."""
-        request.say("Planning…")
-        with self._session.holding():
-            view = _View(next(self._numbers), self._planner(budget), is_charted=False)
-            view = self._followed(view, request)
+            view = _View(next(self._numbers), self._planner(budget), is_charted)
+            view = view if is_charted else self._followed(view, request)
             return self._framed(view, self._drawn(view, request.say))
 
     def inserted(self, budget: int | None) -> Page:
         """`%gpumem plan --insert`, for where no button can edit the cells."""
         with self._session.holding(), self._roots.progress() as say:
             planner = self._planner(budget)
-            parts = claims.head(planner, fix := planner.fix(say=say))
+            parts = claims.head(fix := planner.fix(say=say))
             if fix.edits and planner.verify(fix, say).ok:
                 self._reruns.inserted("plan", fix)
                 parts.append(insert(self._shell, fix.edits, is_running=True))
@@ -98,7 +93,7 @@ class Plans:
 
     def _planner(self, budget: int | None) -> WholePlanner:
         record = self._session.record
-        return of_cells(record, whole.of_history(record, self._roots.history()), budget)
+        return of_cells(record, whole.of_history(record, self._roots.history()), Goal(budget))
 
     def _framed(self, view: _View, page: Page) -> Page:
         return replace(page, parts=[Live(view.command("state"), page.parts)])
@@ -106,11 +101,11 @@ class Plans:
     def _drawn(self, view: _View, say: Progress, *notes: Part, edit: str = "") -> Page:
         """`edit` is the id under which it has been applied."""
         planner, fix = view.plan(say)
-        parts = claims.head(planner, fix, is_charted=view.is_charted)
+        parts = claims.head(fix, is_charted=view.is_charted)
         if edit:
             parts += [*plan.steps(fix), *notes, _done(planner, fix, edit)]
         else:
-            choices, joined = planner.choices(fix), planner.whole.joined
+            choices, joined = planner.choices(fix), planner.scope.joined
             for item in fix.items:
                 view.boxes[plan.name_of(item)] = item, refusals.of_item(joined, item)
             view.boxes.update({plan.name_of(step): (step, frozenset()) for step in choices})
@@ -119,7 +114,7 @@ class Plans:
             parts += [*plan.whole_change(fix), *notes]
             if fix.edits and planner.verify(fix, say).ok:
                 apply = plan.button("Apply", f"{view.command('apply')} {fingerprint(fix.diff)}")
-                parts += [apply, Unless(plan.hint(planner.budget))]
+                parts += [apply, Unless(plan.hint(planner.goal.budget))]
             parts += [] if view.is_charted else [applied.listing()]
         self._views = dict(sorted((self._views | {view.number: view}).items())[-_MOST_KEPT:])
         return Page(parts, max_bytes=plan.MOST_BYTES)
@@ -163,12 +158,12 @@ class Plans:
         """The same view, unless the editor's cells are not those that were planned."""
         if not request.has_editor:
             return view
-        cells, planned = self._cells(request), view.planner.whole.joined.cells
+        cells, planned = self._cells(request), view.planner.scope.joined.cells
         commands, old = spilling.commands_in_editor(cells, _texts(request)), view.planner
         if [body_of(c.source.text) for c in cells] != [body_of(c.source.text) for c in planned]:
-            planner = of_cells(self._session.record, cells, old.budget, commands=commands)
+            planner = of_cells(self._session.record, cells, old.goal, commands=commands)
         elif commands != old.commands:
-            planner = WholePlanner(old.whole, old.budget, commands=commands)
+            planner = WholePlanner(old.scope, old.goal, commands=commands)
         else:
             return view
         return replace(view, planner=planner, is_touched=True)
@@ -190,7 +185,7 @@ class Plans:
         if not request.has_editor:
             self._reruns.inserted("plan", fix)
             return self._drawn(view, request.say, insert(self._shell, fix.edits, is_running=False))
-        pairs = zip(self._cells(request), planner.whole.joined.cells, strict=True)
+        pairs = zip(self._cells(request), planner.scope.joined.cells, strict=True)
         targets = {
             then.source: request.cells[now.source.id or ""]
             for now, then in pairs

@@ -11,10 +11,8 @@ from ..core.sizes import KIB, counted, format_size
 from ..core.spans import Finding, Span
 from ..core.totals import Level, Tally
 from ..diagnose import diffs
-from ..rewrite.plan.analysis import analysis_of
-from ..rewrite.plan.cures import cure
-from ..rewrite.plan.findings import for_span, in_time, offered
-from ..rewrite.plan.planner import CARD_WORK
+from ..rewrite.plan.findings import for_span, in_time, proposal_for
+from ..rewrite.plan.recent import rescue_of
 from ..sources import session as sessions
 from . import diagnosis, fixes, sketch, spilling
 from .headings import level_bar, library_label, space_title
@@ -129,32 +127,21 @@ def _findings(record: Record, span: Span, found: list[Finding]) -> list[Part]:
     for finding in found:
         if sessions.writing(record) is None:  # a command would act on this process, not on that one
             parts += advice([replace(finding, command="")], is_live=False)
-        elif not _is_told(finding, found[0]):
+        elif not finding.is_told:
             shown = _plain(record, span, finding)
             with in_time(span):
                 shown = _with_its_button(record, span, finding)
             parts += shown
-        if finding.kind == "out_of_memory" and (rescue := analysis_of(record, span).rescue):
+        if finding.kind == "out_of_memory" and (rescue := rescue_of(span)):
             parts += diagnosis.live_at_failure(rescue.case)
     return parts
 
 
-def _is_told(finding: Finding, first: Finding) -> bool:
-    """Whether a post-mortem has named it as the cause, and has its cure among the choices."""
-    return finding.kind in ("leak", "threads") and f"cause: {finding.message[:40]}" in first.message
-
-
 def _with_its_button(record: Record, span: Span, finding: Finding) -> list[Part]:
-    is_rewrite = finding.command.startswith("fix") or finding.kind == "temporaries"
-    is_failure = finding.kind == "out_of_memory" and finding.command != "who"
-    has_a_plan = is_rewrite or is_failure or finding.snippet
-    if not (planner := cure.of_finding(record, span, finding) if has_a_plan else None):
-        return _plain(record, span, finding)
-    is_own = not (planner.key or span.failures)
-    if fix := offered(analysis_of(record, span)) if is_own else planner.preview(4 * CARD_WORK):
-        fix = planner.started(fix, CARD_WORK) if is_own else fix
-        return [fixes.offer(planner, finding.message, fix)]
-    return _plain(record, span, replace(finding, command=""))
+    if proposal := proposal_for(record, span, finding):
+        return [fixes.offer(proposal, finding.message)]
+    is_rewrite = finding.command.startswith("fix")  # and the search found none worth a button
+    return _plain(record, span, replace(finding, command="") if is_rewrite else finding)
 
 
 def _plain(record: Record, span: Span, finding: Finding) -> list[Part]:

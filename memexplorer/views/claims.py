@@ -3,11 +3,13 @@
 from ..core.sizes import MIB, counted, format_size
 from ..core.spaces import HOST
 from ..diagnose.hidden import listing
+from ..rewrite.model.prices import in_words
 from ..rewrite.model.unsized import Gap
-from ..rewrite.plan.fix import PRICED, Fix, Outcome
+from ..rewrite.plan.fix import Fix
+from ..rewrite.plan.obstacles import Obstacle
+from ..rewrite.plan.outcome import Outcome
 from ..rewrite.plan.whole import spilling
 from ..rewrite.plan.whole.fix import NoSpill, SpillNeed, WholeFix
-from ..rewrite.plan.whole.planner import WholePlanner
 from . import palette, sketch
 from .headings import space_title
 from .lists import Hidden
@@ -35,7 +37,7 @@ def verdict(outcome: Outcome, before: int | None, after: int | None) -> str:
     if not outcome.ok:
         return f"Refused: {outcome.reason}."
     if outcome.time_ratio is None:  # nothing is computed in another way
-        lower = f"peak {from_to(before, after)}" * (before != after)
+        lower = f"peak {from_to(before, after)}" if before != after else ""
         return ", ".join(filter(None, [lower, outcome.reason])) + "."
     ratio, speed = outcome.time_ratio, "about as fast"
     same = "identical result" if outcome.is_compared else "nothing is computed in another way"
@@ -46,14 +48,14 @@ def verdict(outcome: Outcome, before: int | None, after: int | None) -> str:
     if outcome.is_inexact:
         same = "same result but for rounding"
     # A step that changes the numbers is neither compared nor timed.
-    rest = outcome.reason if outcome.reason == PRICED.reason else f"{speed}, {same}"
+    rest = outcome.reason if outcome.is_priced else f"{speed}, {same}"
     peak = f"{format_size(before)} → {format_size(after)}"
-    return f"peak {peak}{' (estimated)' * outcome.estimated}, {rest}."
+    return f"peak {peak}{' (estimated)' if outcome.estimated else ''}, {rest}."
 
 
 def conditions(fix: Fix) -> str:
     removes = f" It no longer defines {listing(fix.removes, 12)}." if fix.removes else ""
-    words = [fix.warning, *(price.removeprefix(fix.warning).strip() for price in fix.prices)]
+    words = [fix.warning, in_words(fix.untold_prices(fix.warning))]
     return removes + "".join(f" {sentence}" for sentence in words if sentence)
 
 
@@ -68,7 +70,7 @@ def limit(fix: Fix, budget: int | None = None) -> str:
         ]
     else:
         words = _in_the_way(fix)
-    return " ".join([*words, *_left_out(fix, budget), *filter(None, [fix.timed])])
+    return " ".join([*words, *_left_out(fix, budget), *_timed(fix)])
 
 
 def _in_the_way(fix: Fix) -> list[str]:
@@ -87,9 +89,17 @@ def _in_the_way(fix: Fix) -> list[str]:
 
 def _why(fix: Fix) -> str:
     """The two most telling obstacles. A line that they share is named once."""
-    first, *rest = fix.obstacles[:2] or ["no rewrite was found"]
-    place = first.partition(", ")[0] + ", "
-    return "; ".join([first, *(why.removeprefix(place) for why in rest)])
+    first, *rest = fix.obstacles[:2] or [Obstacle("no rewrite was found")]
+    return "; ".join([str(first), *(x.words if x.place == first.place else str(x) for x in rest)])
+
+
+def _timed(fix: Fix) -> list[str]:
+    if fix.too_slow is None:
+        return []
+    return [
+        "Timing decided this plan, so asking again may give another.",
+        f"A change to {fix.too_slow} was too slow.",
+    ]
 
 
 def _has_others(fix: Fix) -> bool:
@@ -145,7 +155,7 @@ def _why_nothing(fix: Fix, budget: int | None) -> str:
     if budget is not None and fix.peak_before <= budget:
         return f"The peak is {peak}. {limit(fix, budget)}"
     if fix.notebook is None and not (fix.obstacles or fix.neighbours.guests):
-        return "No change cures it without a price."
+        return "No edit that is sure to keep the results was found."
     return f"Nothing lowers the peak of {peak}. {limit(fix, budget)}"
 
 
@@ -196,7 +206,9 @@ def _at_the_peak(fix: WholeFix, budget: int | None) -> list[str]:
     words = []
     if fix.at_peak:
         words.append(f"At the peak, in {fix.highest}, there are {_made_of(fix.at_peak)}.")
-    return words + [f"It goes no lower: {_why(fix)}."] * bool(fix.obstacles)
+    if fix.obstacles:
+        words.append(f"It goes no lower: {_why(fix)}.")
+    return words
 
 
 def _is_avoidable(fix: WholeFix, budget: int | None) -> bool:
@@ -241,8 +253,8 @@ def _within(fix: WholeFix, budget: int) -> list[str]:
     ]
     if fix.is_tight:
         words.append(
-            "There is little to spare for what the model of the pool cannot foresee: "
-            "if a cell fails, plan again with a smaller size."
+            "There is little to spare if free blocks get stuck in the pool: "
+            "should a cell fail, plan again with a smaller size."
         )
     if fix.held + fix.neighbours.reserved > budget:
         reserved = format_size(fix.neighbours.reserved)
@@ -250,10 +262,10 @@ def _within(fix: WholeFix, budget: int) -> list[str]:
     return words
 
 
-def _curve(planner: WholePlanner, fix: WholeFix) -> Part:
-    """The planned peak of each cell that has run, by its execution count."""
+def _curve(fix: WholeFix) -> Part:
+    """Gives the dashboard the planned peak of each cell that has run, by its execution count."""
     cells = {source.cell: peak for source, _, peak in fix.peaks() if fix.has_edits}
-    return Hidden("plan", {"space": planner.whole.space, "budget": planner.budget, "cells": cells})
+    return Hidden("plan", {"space": fix.model.space, "budget": fix.goal.budget, "cells": cells})
 
 
 def _stale(fix: WholeFix) -> list[str]:
@@ -263,22 +275,35 @@ def _stale(fix: WholeFix) -> list[str]:
     return [f"The cells above have changed since {listing(titles).replace('`', '')} ran."]
 
 
-def head(planner: WholePlanner, fix: WholeFix, *, is_charted: bool = False) -> list[Part]:
-    """The figures, the chart and the verdict."""
-    budget, peak = planner.budget, from_to(fix.peak_before, fix.peak_after)
+def head(fix: WholeFix, *, is_charted: bool = False) -> list[Part]:
+    """Shows the figures, the chart and the verdict of a notebook's plan."""
+    budget, peaks = fix.goal.budget, fix.peaks()
+    parts: list[Part] = [_headline(fix, len(peaks))]
+    if fix.warning:
+        parts.append(Note(fix.warning, palette.PEAK))
+    if is_charted:
+        parts.append(_curve(fix))
+    is_drawn = is_charted and all(source.cell for source, *_ in peaks)
+    if fix.peak_before and peaks[1:] and not is_drawn:
+        parts.append(sketch.peaks([(s.file, old, new) for s, old, new in peaks], budget))
+    parts.append(_judgement(fix, budget))
+    rest = " ".join([*_left_out(fix, budget), *_stale(fix), *_timed(fix)])
+    return [*parts, Note(rest)] if rest else parts
+
+
+def _headline(fix: WholeFix, cells: int) -> Headline:
+    peak = from_to(fix.peak_before, fix.peak_after)
     if not fix.has_edits:
         is_unknown = fix.is_blank or (fix.neighbours.unrecorded and fix.peak_before < MIB)
         peak = format_size(None if is_unknown else fix.peak_before)
     figures = [("peak", peak)]
-    figures += [("budget", format_size(budget))] * (budget is not None)
-    title, peaks = space_title(planner.record, planner.whole.space), fix.peaks()
-    parts: list[Part] = [Headline(f"Plan · {title}", figures, counted(len(peaks), "cell"))]
-    if fix.warning:
-        parts.append(Note(fix.warning, palette.PEAK))
-    parts += [_curve(planner, fix)] if is_charted else []
-    is_drawn = is_charted and all(source.cell for source, *_ in peaks)
-    if fix.peak_before and peaks[1:] and not is_drawn:
-        parts.append(sketch.peaks([(s.file, old, new) for s, old, new in peaks], budget))
+    if fix.goal.budget is not None:
+        figures.append(("budget", format_size(fix.goal.budget)))
+    title = space_title(fix.model.record, fix.model.space)
+    return Headline(f"Plan · {title}", figures, counted(cells, "cell"))
+
+
+def _judgement(fix: WholeFix, budget: int | None) -> Note:
     words = outlook(fix, budget)
     is_settled = fix.is_blank or fix.spill or (budget is not None and fix.is_within(budget))
     if fix.is_empty and not is_settled:
@@ -289,6 +314,4 @@ def head(planner: WholePlanner, fix: WholeFix, *, is_charted: bool = False) -> l
         words.append(f"{lead}: {checked}" if fix.outcome.ok else checked)
     colour = {True: palette.GOOD, False: palette.PEAK, None: palette.LIVE}[fix.fits(budget)]
     colour = palette.PEAK if fix.outcome and not fix.outcome.ok else colour
-    parts.append(Note(" ".join([*words, *fix.prices]), colour))
-    rest = " ".join(filter(None, [*_left_out(fix, budget), *_stale(fix), fix.timed]))
-    return [*parts, Note(rest)] if rest else parts
+    return Note(" ".join([*words, *map(str, fix.prices)]), colour)

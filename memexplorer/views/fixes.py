@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 
 from ..core import queries
+from ..core.operands import Source
 from ..core.record import Applied, Record
 from ..core.sizes import MIB, format_size
 from ..core.spans import Span
-from ..rewrite.plan.fix import Fix, Step
-from ..rewrite.plan.planner import Planner
+from ..rewrite.plan.fix import Fix
+from ..rewrite.plan.planner import Proposal
+from ..rewrite.plan.step import Step
 from . import palette, spilling
 from .applied import undoable
 from .claims import conditions, from_to, limit, nothing, verdict
@@ -45,90 +47,86 @@ def result(fix: Fix) -> str:
 
 
 def change(fix: Fix) -> Part:
-    closing = limit(fix) * _is_for_the_peak(fix) + conditions(fix)
-    return Fold("the change", [*diffs(fix), *[Note(closing.strip())] * bool(closing)])
+    return Fold("the change", [*diffs(fix), *_closing(fix)])
 
 
-def _is_for_the_peak(fix: Fix) -> bool:
-    return bool(fix.changes) and fix.room is None
+def _closing(fix: Fix, budget: int | None = None) -> list[Part]:
+    """Says how low a rewrite goes, and under which conditions."""
+    is_for_the_peak = fix.changes and fix.room is None
+    words = (limit(fix, budget) if is_for_the_peak else "") + conditions(fix)
+    return [Note(words.strip())] if words else []
 
 
-def _command(verb: str, span: Span, key: str, *rest: object) -> str:
-    return " ".join(map(str, ["fix", verb, f"{span.start}:{key}", *rest]))
+def _command(verb: str, plan: Proposal, *rest: object) -> str:
+    return " ".join(map(str, ["fix", verb, f"{plan.span.start}:{plan.key}", *rest]))
 
 
-def _apply(planner: Planner, fix: Fix, magic: str, choice: str = NO_CHOICE) -> Button:
+def _magic(plan: Proposal) -> str:
+    return f"fix {plan.span.cell or ''} {plan.key}".strip()
+
+
+def _apply(plan: Proposal, magic: str) -> Button:
+    fix = plan.fix
     label = "Fix" if fix.edits else "Run this"
     if fix.room is not None:
         label = "Make it fit"
     elif fix.saving * 50 > fix.peak_before:
         label = f"Fix: {from_to(fix.peak_before, fix.peak_after)}"
-    command = _command("apply", planner.span, planner.key, choice)
-    return Button(label, command, magic, _FOR_NOW)
+    return Button(label, _command("apply", plan, NO_CHOICE), magic, _FOR_NOW)
 
 
-def _remedies(fix: Fix, before: str) -> list[Part]:
-    """The steps that are in no diff, and their code."""
-    steps = [
-        Note(step.message + f" ({format_size(step.saved_bytes)})" * (step.saved_bytes >= MIB))
-        for step in fix.steps
-        if fix.room is not None
-    ]
-    return [*steps, *[Snippet(before)] * bool(before and fix.remedies)]
+def _remedies(plan: Proposal) -> list[Part]:
+    """Shows the steps of a post-mortem, and the code that is in no diff."""
+    parts: list[Part] = []
+    if plan.fix.room is not None:
+        for step in plan.fix.steps:
+            saved = f" ({format_size(step.saved_bytes)})" if step.saved_bytes >= MIB else ""
+            parts.append(Note(step.message + saved))
+    return [*parts, Snippet(plan.before)] if plan.before and plan.fix.remedies else parts
 
 
-def button(planner: Planner, fix: Fix, choice: str = NO_CHOICE) -> list[Part]:
-    """For a card: the one button, with the change beside it."""
-    span = planner.span
-    magic = f"fix {span.cell or ''} {planner.key}".strip()
+def buttons(plan: Proposal) -> list[Part]:
+    """Shows a card's one button with the change beside it, or else the choices."""
+    fix = plan.fix
     if not fix.is_finished:
-        find = Button("Find a fix", _command("find", span, planner.key), magic, _FOR_NOW)
-        return [find] * span.is_cell
+        find = Button("Find a fix", _command("find", plan), _magic(plan), _FOR_NOW)
+        return [find] if plan.span.is_cell else []
     if fix.is_empty:
-        return []
-    parts = _remedies(fix, planner.before(fix))
-    if is_clickable(span, fix):
-        magic = magic if fix.edits else "-"
-        return [*parts, _apply(planner, fix, magic, choice), *[change(fix)] * bool(fix.edits)]
-    details = [*diffs(fix), Note(limit(fix) + conditions(fix))]
-    title = f"A fix: {from_to(fix.peak_before, fix.peak_after)}"
-    return [*parts, Fold(title, details, in_text=True)]
+        return offered_choices(plan, is_listed=False)
+    if not is_clickable(plan.span, fix):
+        details = [*diffs(fix), Note(limit(fix) + conditions(fix))]
+        title = f"A fix: {from_to(fix.peak_before, fix.peak_after)}"
+        return [*_remedies(plan), Fold(title, details, in_text=True)]
+    if fix.edits:
+        return [*_remedies(plan), _apply(plan, _magic(plan)), change(fix)]
+    return [*_remedies(plan), _apply(plan, "-")]
 
 
-def buttons(planner: Planner, fix: Fix) -> list[Part]:
-    """Where every step has a price, the choices take the button's place."""
-    if fix.is_finished and fix.is_empty:
-        return offered_choices(planner, planner.choices(fix), is_listed=False)
-    return button(planner, fix)
-
-
-def with_spilling(planner: Planner, fix: Fix, parts: list[Part]) -> list[Part]:
-    """A post-mortem's second button, which comes first where no edit fits."""
-    if planner.key or not spilling.is_offered(planner.record, planner.span, fix.short):
+def with_spilling(plan: Proposal, parts: list[Part]) -> list[Part]:
+    """Adds a post-mortem's second button, which comes first where no edit fits."""
+    fix = plan.fix
+    if plan.key or not spilling.is_offered(plan.record, plan.span, fix.short):
         return parts
     may_fit = not fix.is_finished or (not fix.is_empty and fix.fits(None))
-    offered = spilling.offer(planner.span)
+    offered = spilling.offer(plan.span)
     return [*parts, offered] if may_fit else [offered, *parts]
 
 
-def listed(planner: Planner, fix: Fix) -> list[Part]:
-    """For `%gpumem fix`: the plan, with its button if it has passed its check."""
-    parts = summary(fix, planner.before(fix))
-    if not fix.is_empty and fix.outcome and fix.outcome.ok and is_clickable(planner.span, fix):
-        command = _command("listed", planner.span, planner.key)
-        parts.append(Note("", "", [Live(command, [_apply(planner, fix, "apply 1")])]))
-    return parts
+def listed(plan: Proposal) -> Page:
+    """Shows `%gpumem fix`: the plan, its button if it has passed its check, and its choices."""
+    fix, parts = plan.fix, summary(plan.fix, plan.before)
+    if not fix.is_empty and fix.outcome and fix.outcome.ok and is_clickable(plan.span, fix):
+        parts.append(Note("", "", [Live(_command("listed", plan), [_apply(plan, "apply 1")])]))
+    return page(*with_spilling(plan, parts), *offered_choices(plan))
 
 
-def offered_choices(planner: Planner, choices: list[Step], *, is_listed: bool = True) -> list[Part]:
-    span, key = planner.span, planner.key
-
+def offered_choices(plan: Proposal, *, is_listed: bool = True) -> list[Part]:
     def anyway(number: int, step: Step) -> list[Part]:
-        magic = f"apply {number}" if is_listed else f"fix {span.cell or ''} {key}".strip()
-        command = _command("apply", span, key, fingerprint(step.price))
-        return [Button("Apply anyway", command, magic, _FOR_NOW)] * span.is_cell
+        magic = f"apply {number}" if is_listed else _magic(plan)
+        command = _command("apply", plan, fingerprint(step.price))
+        return [Button("Apply anyway", command, magic, _FOR_NOW)] if plan.span.is_cell else []
 
-    return [choice(step, *anyway(number, step)) for number, step in enumerate(choices, 2)]
+    return [choice(step, *anyway(number, step)) for number, step in enumerate(plan.choices, 2)]
 
 
 def done(applied: Applied) -> Part:
@@ -138,10 +136,9 @@ def done(applied: Applied) -> Part:
     return undoable(applied.id, "fix", f"{applied.message} {then}".strip())
 
 
-def offer(planner: Planner, message: str, fix: Fix) -> Part:
-    parts = with_spilling(planner, fix, buttons(planner, fix))
-    live = Live(_command("state", planner.span, planner.key), parts)
-    return Note(message, palette.PEAK, [live] * bool(live.parts))
+def offer(plan: Proposal, message: str) -> Part:
+    parts = with_spilling(plan, buttons(plan))
+    return Note(message, palette.PEAK, [Live(_command("state", plan), parts)] if parts else [])
 
 
 def summary(
@@ -154,9 +151,9 @@ def summary(
     else:
         title = f"peak {from_to(fix.peak_before, fix.peak_after)}, not checked yet."
     extras: list[Part] = [Note(_place(step, fix) + step.message) for step in fix.steps]
-    extras += [Note("To run once, first:"), Snippet(before)] * bool(before and fix.remedies)
-    closing = limit(fix, budget) * _is_for_the_peak(fix) + conditions(fix)
-    extras += [*diffs(fix), *[Note(closing.strip())] * bool(closing)]
+    if before and fix.remedies:
+        extras += [Note("To run once, first:"), Snippet(before)]
+    extras += [*diffs(fix), *_closing(fix, budget)]
     colour = palette.GOOD if fix.outcome and fix.outcome.ok else palette.LIVE
     return [Note(f"Fix: {title}", colour, extras), *map(choice, choices)]
 
@@ -164,12 +161,23 @@ def summary(
 def _place(step: Step, fix: Fix) -> str:
     if any(remedy.step is step and not remedy.edits for remedy in fix.remedies):
         return ""
-    return f"Line {step.line}{f' of In[{step.cell}]' * bool(step.cell and len(fix.edits) > 1)}: "
+    cell = f" of In[{step.cell}]" if step.cell and len(fix.edits) > 1 else ""
+    return f"Line {step.line}{cell}: "
 
 
 def choice(step: Step, *extras: Part) -> Note:
-    saving = f", for {format_size(step.saved_bytes)} less" * bool(step.saved_bytes)
+    saving = f", for {format_size(step.saved_bytes)} less" if step.saved_bytes else ""
     return Note(f"A choice{saving}: {step.message}", palette.LIVE, extras)
+
+
+def _not_run_yet(record: Record, applied: Applied, span: Span) -> Source | None:
+    """Returns the first cell of a fix that has not run between the fix and a span."""
+    since = (s for s in record.spans if applied.span.start < s.start <= span.start)
+    ran = [s.source for s in since if s.source]
+    for source, text in applied.edits.items():
+        if not any(s.text.strip() == text.strip() or (s.id and s.id == source.id) for s in ran):
+            return source
+    return None
 
 
 def since_the_fix(record: Record, span: Span, space: int | None) -> list[Part]:
@@ -177,12 +185,8 @@ def since_the_fix(record: Record, span: Span, space: int | None) -> list[Part]:
     applied = record.fixed.get(span.source.text.strip()) if span.source else None
     if applied is None or space is None or applied.span.start >= span.start:
         return []
-    ran = [
-        s.source for s in record.spans if s.source and applied.span.start < s.start <= span.start
-    ]
-    for source, text in applied.edits.items():
-        if not any(s.text.strip() == text.strip() or (s.id and s.id == source.id) for s in ran):
-            return [Note(f"The fix is not in effect yet: run {source.file} first.", palette.GREY)]
+    if source := _not_run_yet(record, applied, span):
+        return [Note(f"The fix is not in effect yet: run {source.file} first.", palette.GREY)]
     if applied.promised >= applied.before:  # it was not about the peak
         return [Note(f"This run has the fix for {applied.span.title}.", palette.GREY)]
     now = span.tally(space).peak
@@ -194,6 +198,6 @@ def since_the_fix(record: Record, span: Span, space: int | None) -> list[Part]:
         f"now it is {format_size(measured)}, against {format_size(applied.promised)} promised"
     )
     if is_credited:
-        sentence += " (without credit for freeing an earlier run's results)"
+        sentence += " (as on a first run, which has no older results to free)"
     is_good = measured < applied.before and not span.error
     return [Note(f"{sentence}.", palette.GOOD if is_good else palette.GREY)]

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from ..core.sizes import exact_size, format_size
 from ..core.stacks import split_lines
 from ..diagnose.hidden import listing
-from ..rewrite.plan.fix import Step
+from ..rewrite.plan.step import Step
 from ..rewrite.plan.whole import spilling
 from ..rewrite.plan.whole.fix import Item, WholeFix
 from . import fixes
@@ -29,12 +29,12 @@ def _diffs(fix: WholeFix, item: Item) -> list[Part]:
 def _row(fix: WholeFix, item: Item, tick: list[Part], change: list[Part]) -> Part:
     joined, step = fix.model.joined, item.step
     line = clip(joined.cells[joined.position(item.title)].source.first_line, 60)
-    saved = format_size(step.saved_bytes) * bool(step.saved_bytes)
+    saved = format_size(step.saved_bytes) if step.saved_bytes else ""
     return ListRow(
         tick,
         f"{item.title}: {step.message}",
         saved,
-        [Fold(f"the change, in the cell that begins: {line}", change)] * bool(change),
+        [Fold(f"the change, in the cell that begins: {line}", change)] if change else [],
     )
 
 
@@ -72,7 +72,7 @@ def steps(
 
 
 def whole_change(fix: WholeFix) -> list[Part]:
-    return [Fold("the whole change", fixes.diffs(fix), in_text=True)] * bool(fix.edits)
+    return [Fold("the whole change", fixes.diffs(fix), in_text=True)] if fix.edits else []
 
 
 def button(label: str, command: str) -> Part:

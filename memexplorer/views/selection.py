@@ -10,10 +10,8 @@ from ..diagnose import diffs, hidden
 from ..diagnose.holders import Held, Holdings, bytes_of
 from ..diagnose.places import copying, deleting
 from ..rewrite.model.whole.idleness import line_with
-from ..rewrite.plan.analysis import analysis_of
-from ..rewrite.plan.cures import cure
 from ..rewrite.plan.cures.replacing import unless_escaped
-from ..rewrite.plan.findings import offered
+from ..rewrite.plan.findings import proposal_of
 from ..sources.session import writing
 from . import fixes, palette
 from .card import card
@@ -140,10 +138,9 @@ def _for_the_freed(record: Record, born: Span | None, last: Span | None, freed: 
     """Returns advice on a freed block: a fix for the cell that made it, or an earlier `del`."""
     was_temporary = born and born.end and freed <= born.end
     if born and born.source and was_temporary:
-        analysis = analysis_of(record, born)
-        if fix := offered(analysis):
+        if proposal := proposal_of(record, born):
             sentence = f"It lived only during {born.title}, which could use less memory."
-            return [fixes.offer(planner := cure.of_cell(analysis), sentence, planner.started(fix))]
+            return [fixes.offer(proposal, sentence)]
         return [Note(f"It lived only during {born.title}, and no rewrite there saves much.")]
     if last and (last.end or 0) < freed:
         return [Note(f"It was not needed after {last.title}. A plan adds the `del` if it helps.")]

@@ -6,6 +6,7 @@ from ..core.record import Record
 from ..core.sizes import MIB, exact_size, format_size
 from ..core.spans import Span
 from ..core.totals import Level
+from ..rewrite.plan.whole.spilling import about
 from ..sources import session as sessions
 from ..sources.spill import switch
 from . import palette
@@ -46,10 +47,6 @@ def offer(span: Span) -> Part:
     return ListRow([button], f" {sentence}.", "")
 
 
-def _about(seconds: float) -> str:
-    return f"about {seconds:.1f} s" if seconds >= _NOTICED else f"under {_NOTICED} s"
-
-
 def devices(span: Span) -> list[int]:
     """The spaces in which a span has spilled more, or has lost time that can be noticed."""
     return [
@@ -71,7 +68,7 @@ def summary(record: Record, span: Span, space: int) -> list[Part]:
     sentence = (
         f"This {what} needs {need} in all. To stay within {room}, up to "
         f"{format_size(spilling.most)} was spilled to the host, which cost "
-        f"{_about(spilling.seconds)}."
+        f"{about(spilling.seconds)}."
     )
     session = sessions.writing(record)
     if not (session and span.is_cell and session.shell.has_magics):

@@ -5,9 +5,10 @@ import pytest
 from support import HAS_GPU
 from support.cells import Notebook, assert_same, execute, numpy_as_cupy
 
+from memexplorer.rewrite.model.prices import TIME
 from memexplorer.rewrite.passes.site import Aim, Site
-from memexplorer.rewrite.plan.analysis import analysis_of
-from memexplorer.rewrite.plan.search import TIME, Options
+from memexplorer.rewrite.plan.goal import Goal
+from memexplorer.rewrite.plan.recent import scope_of
 
 DATA = """import numpy as np
 rng = np.random.default_rng(1)
@@ -30,7 +31,7 @@ class Case:
         first = f"import {xp.__name__} as cp\n{DATA}"
         self.notebook = Notebook(shell, [first, *self.cells[1:]], self.measured)
         self.report = self.notebook.report
-        self.analysis = analysis_of(self.report._record, self.report._span)
+        self.scope = scope_of(self.report._record, self.report._span)
 
     def edited(self, edits):
         return [DATA, *self.notebook.edited(edits)[1:]]
@@ -38,23 +39,21 @@ class Case:
     def assert_right(self, edits, removes=()):
         old, new = (execute(cells, cp=self.runner) for cells in (self.cells, self.edited(edits)))
         assert_same(old, new, removes, may_add="except" in "".join(self.cells))
-        assert self.analysis.faults == []
+        assert self.scope.faults == []
 
     def fix(self, *kinds, budget=None):
         """What these passes alone make of it, whatever the time. It is compared, not checked."""
-        options = Options(budget, prices=frozenset([TIME]))
-        fix = self.analysis.best(
-            Options(budget, frozenset(kinds), options.prices) if kinds else options
-        )
+        options = Goal(budget, prices=frozenset([TIME]))
+        fix = self.scope.best(Goal(budget, frozenset(kinds), options.prices) if kinds else options)
         self.edits = {source.cell: text for source, text in fix.edits.items()}
         self.code = "\n".join(self.edits.values())
         self.assert_right(self.edits, fix.removes)
         return fix
 
     def site(self):
-        profile = self.analysis.profile()
+        profile = self.scope.profile()
         aim = Aim(None, profile.peak // 24, math.inf)
-        return Site(profile, profile.summits[0], self.analysis.notebook, aim, profile.graph)
+        return Site(profile, profile.summits[0], self.scope.notebook, aim, profile.graph)
 
     def then(self, code):
         """Whether the last fix is right after more code; if it is not, it must fail aloud."""

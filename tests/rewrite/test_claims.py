@@ -17,7 +17,7 @@ from memexplorer.rewrite.model import rounding
 from memexplorer.rewrite.model.whole.cells import of_editor
 from memexplorer.rewrite.plan import fix as fixes
 from memexplorer.rewrite.plan import search
-from memexplorer.rewrite.plan.obstacles import Reason, in_words
+from memexplorer.rewrite.plan.obstacles import Reason, located
 from memexplorer.rewrite.plan.whole.planner import of_cells
 from memexplorer.rewrite.verify.compare import RoundingError
 from memexplorer.views import claims
@@ -337,7 +337,7 @@ def test_a_reason_quotes_the_users_code_and_names_a_line_once():
     )
     turn = SimpleNamespace(text=text, statement=text.tree.body[2], line=3)
     words = ["`work` is read later", "`solve(work)` is not understood", "`a` stays"]
-    fix = SimpleNamespace(obstacles=in_words(Reason(turn, each) for each in words))
+    fix = SimpleNamespace(obstacles=located(Reason(turn, each) for each in words))
     assert claims._why(fix) == "on line 2 of In[2], `y = solve(a + b)` is not understood; `a` stays"
 
 

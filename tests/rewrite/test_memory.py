@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from support import M
 
-from memexplorer.rewrite.plan.analysis import analysis_of
+from memexplorer.rewrite.plan.recent import scope_of
 
 CELLS = {
     "a chain": "y = 2 * (cp.sin(x) + 1)",
@@ -29,25 +29,25 @@ def test_the_model_reproduces_the_recorded_peak(case, usage, name):
     made = case(CELLS[name])
     recorded = usage(made.report).peak_bytes
     assert recorded >= M
-    assert made.analysis.profile().recorded_peak == pytest.approx(recorded, abs=2**15)
+    assert made.scope.profile().recorded_peak == pytest.approx(recorded, abs=2**15)
 
 
 def test_numpy_reuses_temporaries_and_cupy_does_not(case, xp):
-    profile = case("y = (x * z + x) * z").analysis.profile()
+    profile = case("y = (x * z + x) * z").scope.profile()
     assert (profile.peak, profile.kept) == (M if xp is np else 2 * M, M)
 
 
 def test_an_unknown_call_does_not_end_the_analysis(case):
     made = case("t = copy.deepcopy(x)\ny = cp.exp(cp.sin(t)) * cp.cos(t)", "import copy")
     assert made.fix().saving >= M * 0.9
-    assert "= opaque(" in repr(made.analysis.profile().graph)
+    assert "= opaque(" in repr(made.scope.profile().graph)
 
 
 @pytest.mark.host
 def test_a_call_without_a_workspace_says_nothing_of_one_with(shell):
     cell = "t = np.diff(x)\ny = np.diff(x[2:], prepend=0)"
     report = shell.measure("import numpy as np\nx = np.ones(2**18)", cell)
-    profile = analysis_of(report._record, report._span).profile()
+    profile = scope_of(report._record, report._span).profile()
     assert profile.peak == pytest.approx(3 * 2 * M, abs=2**15)
 
 
@@ -55,5 +55,5 @@ def test_a_call_without_a_workspace_says_nothing_of_one_with(shell):
 def test_a_selection_from_a_selection_has_its_recorded_size(shell):
     setup = "import numpy as np\nx = np.ones((2048, 1024))\nhalf = np.arange(2048) % 2 == 0"
     report = shell.measure(setup + "\nmost = np.arange(1024) >= 128", "y = x[half][:, most]")
-    profile = analysis_of(report._record, report._span).profile()
+    profile = scope_of(report._record, report._span).profile()
     assert profile.kept == pytest.approx(1024 * 896 * 8, rel=0.01)

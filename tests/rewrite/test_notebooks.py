@@ -11,8 +11,9 @@ import pytest
 from support.cells import Notebook, assert_same, execute
 from support.notebooks import generate
 
-from memexplorer.rewrite.plan.analysis import analysis_of
-from memexplorer.rewrite.plan.search import TIME, Options
+from memexplorer.rewrite.model.prices import TIME
+from memexplorer.rewrite.plan.goal import Goal
+from memexplorer.rewrite.plan.recent import scope_of
 
 PARTS = int(os.getenv("MEMEXPLORER_PARTS", "2"))
 COUNT = int(os.getenv("MEMEXPLORER_CELLS", "6")) // PARTS
@@ -82,9 +83,7 @@ def checked(report, seed):
 
 
 def unchecked(report, seed):
-    fix = analysis_of(report._record, report._span).best(
-        Options(prices=frozenset([TIME] * (seed % 2)))
-    )
+    fix = scope_of(report._record, report._span).best(Goal(prices=frozenset([TIME] * (seed % 2))))
     return {source.cell: text for source, text in fix.edits.items()}, fix.removes
 
 

@@ -16,7 +16,7 @@ from support.cells import Notebook
 from memexplorer.rewrite.graph import Access, Array, NotUnderstoodError
 from memexplorer.rewrite.ops import maps
 from memexplorer.rewrite.ops.table import ROWS, by_name
-from memexplorer.rewrite.plan.analysis import analysis_of
+from memexplorer.rewrite.plan.recent import scope_of
 
 SETUP = """import numpy as np, {library} as xp
 from {scipy} import fft, linalg, ndimage, signal, special
@@ -283,7 +283,7 @@ def test_each_row_says_what_the_library_does(shell, xp, dtype, part):
             continue
     cell = "\n".join(f"r = {code}" for _, code in cases)
     report = Notebook(shell, [setup, f"{cell}\nbig = big + 1"], 1).report
-    turns = analysis_of(report._record, report._span).profile().graph.visits
+    turns = scope_of(report._record, report._span).profile().graph.visits
     failures, understood = [], set()
     for (name, code), whole, turn in zip(cases, real, turns, strict=False):
         node = turn.nodes[turn.statement.value]
@@ -380,7 +380,7 @@ def test_a_row_takes_no_optional_argument_for_another(library):
 def test_a_call_that_fills_an_argument_is_known_to_write_it(shell, call):
     setup = SETUP.format(library="numpy", scipy="scipy", dtype="f8")
     report = Notebook(shell, [setup, f"r = {call}\nbig = big + 1"], 1).report
-    turn = analysis_of(report._record, report._span).profile().graph.visits[0]
+    turn = scope_of(report._record, report._span).profile().graph.visits[0]
     node, filled = turn.nodes[turn.statement.value], turn.before["b"].buffer
     if node.op == "opaque":
         assert Access.WRITES in node.access

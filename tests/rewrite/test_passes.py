@@ -13,7 +13,7 @@ from support.cells import execute
 import memexplorer as mx
 from memexplorer.rewrite.code.assertion import overlap_test
 from memexplorer.rewrite.passes import safety
-from memexplorer.rewrite.plan.search import PASSES
+from memexplorer.rewrite.plan.kinds import PASSES
 
 INPUTS = """x, z, c = make(2**18), make(2**18), make(2**18)
 a, b, k = make(512, 16), make(256, 16), 5
@@ -214,7 +214,7 @@ def test_a_histogram_is_tiled_only_with_edges_that_the_data_cannot_move(case, ed
 def test_the_check_makes_up_edges_that_are_sorted(case, call):
     made = case(f"y = cp.{call}", "edges = cp.linspace(0, 9, 12)")
     fix = made.fix("tile")
-    assert (len(fix.changes), made.analysis.verify(fix).ok) == (1, True)
+    assert (len(fix.changes), made.scope.verify(fix).ok) == (1, True)
 
 
 @pytest.mark.parametrize(
@@ -229,7 +229,7 @@ def test_series_are_filtered_a_few_at_a_time(case, xp, call):
     )
     fix = made.fix("tile")
     assert fix.peak_after < fix.peak_before / 3
-    assert made.analysis.verify(fix).ok
+    assert made.scope.verify(fix).ok
 
 
 @pytest.mark.host
@@ -297,7 +297,7 @@ def test_a_strided_tile_is_promised_the_workspace_that_the_whole_needed(case, xp
     scipy = "scipy" if xp is np else "cupyx.scipy"
     setup = f"from {scipy} import signal\nv = make(2000, 1024, dtype='f8')"
     made = case(f"y = abs({call}).max(0)", setup)
-    fix = made.fix("tile", budget=made.analysis.profile().peak // 4)
+    fix = made.fix("tile", budget=made.scope.profile().peak // 4)
     names = execute(made.cells[:-1], cp=xp)
     if xp is not np:
         xp.fft.config.get_plan_cache().clear()
@@ -379,7 +379,7 @@ def test_a_kernel_for_an_update_of_ours_raises_if_it_does_not_fit(case, xp):
 
 def test_overwriting_an_input_has_a_price(case):
     made = case("x = 2 * (cp.sin(x) + 1)")
-    (choice,) = made.analysis.choices(made.fix())
+    (choice,) = made.scope.choices(made.fix())
     assert (choice.saved_bytes, "overwritten" in choice.price) == (pytest.approx(2**20, 0.05), True)
 
 

@@ -173,14 +173,14 @@ def test_a_saved_recording_has_no_plans(case, tmp_path):
 
 @pytest.mark.parametrize(("ratio", "is_offered"), [(1.0, True), (1000.0, False)])
 def test_a_change_that_the_check_times_as_slow_is_left_out(case, monkeypatch, ratio, is_offered):
-    monkeypatch.setattr("memexplorer.rewrite.plan.fix._time_ratio", lambda *_: ratio)
+    monkeypatch.setattr("memexplorer.rewrite.plan.outcome._time_ratio", lambda *_: ratio)
     plan = case("y = cp.sort(rows, axis=1)[:, 0].sum()", "rows = make(4096, 1024)").report.plan()
     assert bool(plan.edits) == is_offered
     assert ("it took much longer" in repr(plan)) != is_offered
 
 
 def test_a_slow_change_is_a_choice(case, monkeypatch):
-    monkeypatch.setattr("memexplorer.rewrite.plan.fix._time_ratio", lambda *_: 1000.0)
+    monkeypatch.setattr("memexplorer.rewrite.plan.outcome._time_ratio", lambda *_: 1000.0)
     cell = "v = x\nseen = []\nfor _ in range(40):\n    v = v * 0.9 + 1\n    seen.append(v)"
     made = case(cell, after=["y = cp.stack(seen).mean(axis=0)"])
     plan = next(finding for finding in made.report.findings if finding.kind == "leak").plan()

@@ -12,8 +12,8 @@ from support.promise import DATA, SPIKE, Promise
 
 import memexplorer as mx
 from memexplorer.rewrite.code.assertion import OVERLAP, overlap_test
-from memexplorer.rewrite.plan.analysis import analysis_of
-from memexplorer.rewrite.plan.search import Options
+from memexplorer.rewrite.plan.goal import Goal
+from memexplorer.rewrite.plan.recent import scope_of
 
 
 class Case(NamedTuple):
@@ -320,5 +320,5 @@ def test_a_result_that_a_kernel_fills_is_not_tiled_away(shell, cp):
     cell = "result = xp.stack([v * i for i in range(8)])"
     shell.restart(["import cupy as xp\nv = xp.empty(2**20)", cell])
     report = mx.recording().reports[-1]
-    fix = analysis_of(report._record, report._span).best(Options(budget=2**24))
+    fix = scope_of(report._record, report._span).best(Goal(budget=2**24))
     assert (bool(fix.edits), "result" in fix.removes) == (True, False)

@@ -50,7 +50,7 @@ def planned(shell):
         counts = shell.restart(cells)
         plan = mx.plan(budget and budget * M)
         plan.cells = [plan.edits.get(n, cell) for n, cell in zip(counts, cells, strict=True)]
-        assert not plan._planner.analysis.faults
+        assert not plan._planner.scope.faults
         return plan
 
     return run

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from memexplorer.rewrite.plan.search import Options
+from memexplorer.rewrite.plan.goal import Goal
 
-THOROUGH = Options(
+THOROUGH = Goal(
     kinds=frozenset({"swap", "lists", "pins", "algebra", "join", "reuse"}), is_thorough=True
 )
 
@@ -101,7 +101,7 @@ def test_whatever_is_made_is_right(case, xp, name):
         pytest.skip("the rules are the same for both libraries")
     cell, *after = CELLS[name] if isinstance(CELLS[name], tuple) else [CELLS[name]]
     made = case(cell + "\nprint()\nother = cp.exp(cp.sin(w))", after=after)
-    fix = made.analysis.best(THOROUGH)
+    fix = made.scope.best(THOROUGH)
     assert bool(fix.changes) == (name not in LEFT_ALONE)
     made.assert_right({source.cell: text for source, text in fix.edits.items()}, fix.removes)
     made.fix()

@@ -3,8 +3,8 @@
 import pytest
 from support import HAS_GPU
 
-from memexplorer.rewrite.plan.fix import Outcome
-from memexplorer.rewrite.plan.search import Options
+from memexplorer.rewrite.plan.goal import Goal
+from memexplorer.rewrite.plan.outcome import Outcome
 
 on_a_gpu = pytest.mark.parametrize(
     "xp", [pytest.param("cupy", marks=pytest.mark.cupy)], indirect=True
@@ -38,31 +38,31 @@ def tiles(fix):
 @on_a_gpu
 def test_a_complex_product_is_exact_as_it_stands(case):
     made = case("y = escape(line, 12)", ESCAPE)
-    fix = made.analysis.best(Options(kinds=frozenset({"fuse"})))
+    fix = made.scope.best(Goal(kinds=frozenset({"fuse"})))
     assert "cp.where(inside, cp.square(z) + c, z)" in fix.diff
     assert all(change.must_be_exact for change in fix.changes)
-    assert not HAS_GPU or made.analysis.verify(fix).ok
+    assert not HAS_GPU or made.scope.verify(fix).ok
 
 
 @on_a_gpu
 def test_a_few_tiles_are_as_many_as_time_allows(case):
     made = case("y = escape(line, 12)", ESCAPE)
-    ((rows, length),) = tiles(made.analysis.best(Options()))
+    ((rows, length),) = tiles(made.scope.best(Goal()))
     assert 4 < length / rows < 7.5  # between two powers of two
 
 
 @on_a_gpu
 def test_a_second_loop_goes_no_lower_than_the_first(case):
     made = case("y = wide(p) + narrow(p)", PAIRS)
-    first, second = tiles(made.analysis.best(Options(kinds=frozenset({"tile"}))))
+    first, second = tiles(made.scope.best(Goal(kinds=frozenset({"tile"}))))
     assert second[0] >= 2 * first[0]
 
 
 @on_a_gpu
 def test_slow_tiles_get_more_kernels(case):
     made = case("smooth(u, out)", SMOOTH)
-    plain = made.analysis.best(Options())
-    hastened = made.analysis.best(Options(caution=tuple((n, rows) for rows, n in tiles(plain))))
+    plain = made.scope.best(Goal())
+    hastened = made.scope.best(Goal(caution=tuple((n, rows) for rows, n in tiles(plain))))
     assert tiles(hastened) == tiles(plain) != []
     assert hastened.peak_after <= plain.peak_after
     assert hastened.state.profile.seconds < 0.9 * plain.state.profile.seconds
@@ -78,7 +78,7 @@ def test_slow_tiles_grow_by_little_at_first_and_then_by_more(case, monkeypatch):
         is_slow = len(tried) < 3
         return Outcome(True, "", 1.25 if is_slow else 1, culprit=change if is_slow else None)
 
-    monkeypatch.setattr(made.analysis, "verify", verify)
-    made.analysis.checked(Options())
+    monkeypatch.setattr(made.scope, "verify", verify)
+    made.scope.checked(Goal())
     assert tried[0] < tried[1] < 1.25 * tried[0]
     assert tried[2] >= 2 * tried[1]

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from memexplorer.rewrite.plan.search import Options
+from memexplorer.rewrite.plan.goal import Goal
 
 ELSEWHERE = "\nprint()\nother = cp.exp(cp.sin(w))"
 TRAPS = {
@@ -191,4 +191,4 @@ def test_a_name_in_a_query_is_read(case):
 
 def test_no_choice_overwrites_what_a_loop_has_kept(case):
     made = case("seen = []\nfor _ in range(12):\n    x = x + 1\n    seen.append(x)")
-    assert made.analysis.best(Options()).priced == {}
+    assert made.scope.best(Goal()).priced == {}

@@ -43,7 +43,7 @@ def fitted(shell):
         with_limit(shell, new, budget * M if budget and plan.fits else None)
         assert plan.peak_before == pytest.approx(before, rel=0.02)
         assert plan.peak_after == pytest.approx(peak_of(xp), rel=0.1)
-        assert not plan._planner.analysis.faults, plan._planner.analysis.faults[0]
+        assert not plan._planner.scope.faults, plan._planner.scope.faults[0]
         plan.cells = new[2:]
         return plan
 

@@ -52,7 +52,7 @@ def run(shell, xp, part):
         tally.update({step.kind for step in plan.steps}, notebooks=1, plans=bool(plan.edits))
         cells = [plan.edits.get(n, cell) for n, cell in zip(counts, written.cells, strict=True)]
         try:
-            assert plan._planner.analysis.faults == []
+            assert plan._planner.scope.faults == []
             if plan.edits:
                 assert plan.verify().ok, plan.verify().reason
                 check(written, cells, plan.removes, xp, tally)
@@ -78,7 +78,7 @@ def test_what_is_said_to_fit_runs_under_that_limit(shell, cp, part):
         counts = shell.restart(cells := of_many_sizes(seed))
         budget = int(mx.plan(2**40).peak_before * (0.9, 0.75, 0.6)[seed % 3])
         plan = mx.plan(budget)
-        assert plan._planner.analysis.faults == []
+        assert plan._planner.scope.faults == []
         if plan.fits:
             edited = [plan.edits.get(n, cell) for n, cell in zip(counts, cells, strict=True)]
             with_limit(shell, edited, budget)

@@ -8,7 +8,7 @@ ROOT = Path(__file__).parents[2]
 M = 2**20
 IN_FULL = bool(os.getenv("MEMEXPLORER_FULL"))  # `make test-long` repeats each stress far more often
 # On a busy machine the check can time a fix as slower, and a search or a sizing can stop early.
-PATIENCE = {("rewrite.plan.fix", "SLOWEST"): 100, ("diagnose.findings", "_CARD_SECONDS"): 60}
+PATIENCE = {("rewrite.plan.outcome", "SLOWEST"): 100, ("diagnose.findings", "_CARD_SECONDS"): 60}
 PATIENCE[("diagnose.naming", "_SECONDS")] = 60
 _SIZING = ("_SLOW", "_LONGEST", "_MOST_SECONDS")
 PATIENCE |= {("rewrite.verify.extrapolation", name): 60 for name in _SIZING}

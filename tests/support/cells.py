@@ -10,7 +10,7 @@ import numpy as np
 from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 
-from memexplorer.rewrite.plan.analysis import analysis_of
+from memexplorer.rewrite.plan.recent import scope_of
 
 HEADER = "%%gpumem -o report_ --quiet\n"
 
@@ -61,7 +61,7 @@ class Notebook:
 
     @property
     def faults(self):
-        return analysis_of(self.report._record, self.report._span).faults
+        return scope_of(self.report._record, self.report._span).faults
 
     def edited(self, edits):
         assert edits.keys() <= set(self.counts)

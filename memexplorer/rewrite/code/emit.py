@@ -16,6 +16,10 @@ class BlockedError(Exception):
     """A pass cannot make its change. The message, if there is one, tells the user why."""
 
 
+class TooSlowError(BlockedError):
+    """A pass could make its change, but the code would then take too long."""
+
+
 def indented(code: str, indent: str = "    ") -> str:
     return "\n".join(indent + line if line.strip() else line for line in code.split("\n"))
 

@@ -1,18 +1,21 @@
 """Replays a graph on a model of CuPy's pool, where a small block can keep a large one stuck."""
 
 import itertools
-import random
 from collections import defaultdict
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from ..graph import OLDER, Buffer, Graph, Node
+from .memory import Profile
 
 # The pieces of one segment, in order: a size, and what names a live block or None for a cached one.
 Layout = list[tuple[int, Hashable]]
 # A time, an order, a key, and a size, which is 0 for a free. Without a key it releases the cache.
 Event = tuple[int, int, Hashable, int]
-_MOST_COPIES, GRAIN, _SMALL = 64, 512, 1 << 17
+_GRAIN = 512  # the pool rounds each request up to a multiple of this
+_MOST_COPIES = 64  # blocks that stand for the many that pile up in a loop
+_SMALL = 1 << 17  # bytes of the buffers that a library takes to convert operands
 
 
 @dataclass(eq=False)
@@ -20,22 +23,21 @@ class _Piece:
     size: int
     segment: list["_Piece"]
     is_free: bool = True
-    key: Hashable = None
 
 
-def in_grains(size: float) -> int:
+def _in_grains(size: float) -> int:
     """The nearest size that a block can have."""
-    return max(round(size / GRAIN), 1) * GRAIN
+    return max(round(size / _GRAIN), 1) * _GRAIN
 
 
 def events_of(graph: Graph, *, is_result_first: bool = False) -> list[Event]:
-    """Older blocks go by their serials, and the others by their buffers.
+    """Returns its allocations and frees. An older block is known by its serial.
 
     `is_result_first` is for the calls whose order of allocations was not seen.
     """
     events: list[Event] = []
     results: dict[int, list[Buffer]] = defaultdict(list)
-    for buffer in (b for b in graph.buffers if b.size and (b.born != OLDER or b.is_read)):
+    for buffer in filter(_is_replayed, graph.buffers):
         results[buffer.born].append(buffer)
         events.append((buffer.last, 2, buffer.serial if buffer.born == OLDER else buffer, 0))
     for node in graph.nodes:
@@ -45,10 +47,17 @@ def events_of(graph: Graph, *, is_result_first: bool = False) -> list[Event]:
             made = [(buffer, size) for buffer in own for size in _copies(buffer)]
             passing = [((node, "plan"), node.plan), (node, node.workspace - node.plan)]
             both = [*made, *passing] if is_result_first else [*passing, *made]
-            steps = [*(step for step in both if step[1]), *[(node, 0)] * bool(node.workspace)]
-            events += [(node.plan_end, 2, (node, "plan"), 0)] * bool(node.plan)
+            steps = [step for step in both if step[1]]
+            if node.workspace:
+                steps.append((node, 0))
+            if node.plan:
+                events.append((node.plan_end, 2, (node, "plan"), 0))
         events += [(node.time, 1, key, size) for key, size in steps]
     return sorted(events, key=lambda event: event[:2])
+
+
+def _is_replayed(buffer: Buffer) -> bool:
+    return bool(buffer.size) and (buffer.born != OLDER or buffer.is_read)
 
 
 def _copies(buffer: Buffer) -> list[int]:
@@ -72,7 +81,7 @@ def _as_seen(node: Node, results: list[Buffer]) -> list[tuple[Hashable, int]] | 
     return [
         (own[serial], own[serial].size)
         if serial in own
-        else ((node, serial), size and in_grains(size * share))
+        else ((node, serial), size and _in_grains(size * share))
         for serial, size in node.steps
     ]
 
@@ -80,15 +89,10 @@ def _as_seen(node: Node, results: list[Buffer]) -> list[tuple[Hashable, int]] | 
 class Pool:
     """It takes the best fit and splits it. At its limit, it returns segments that are all free."""
 
-    def __init__(self, layouts: Iterable[Layout], limit: int, tie: int = 0) -> None:
-        """Between equal blocks, the real pool goes by addresses that we cannot foresee.
-
-        This takes the first where `tie` is 0, the least split at 1, and the most split at -1.
-        Any other number is a seed.
-        """
-        self._limit, self._total, self._tie = limit, 0, tie
-        self._random, self.has_tied = random.Random(tie), False
-        self.stuck: dict[Buffer, int] = {}  # what each kept from the driver, while over the limit
+    def __init__(self, layouts: Iterable[Layout], limit: int) -> None:
+        self._limit, self._total = limit, 0
+        # Between equal blocks, the real pool goes by addresses that we cannot foresee.
+        self.has_tied = False
         self._free: list[_Piece] = []
         self._live: dict[Hashable, list[_Piece]] = {}
         for layout in layouts:
@@ -108,20 +112,8 @@ class Pool:
     def _best_fit(self, size: int) -> _Piece | None:
         least = min((piece.size for piece in self._free if piece.size >= size), default=0)
         fits = [piece for piece in self._free if piece.size == least]
-        if len(fits) < 2 or all(len(piece.segment) == 1 for piece in fits):
-            return fits[0] if fits else None
-        self.has_tied = True
-        if abs(self._tie) > 1:
-            return self._random.choice(fits)
-        return min(fits, key=lambda piece: self._tie * len(piece.segment))
-
-    def _blame(self) -> None:
-        """A segment is stuck until the last of its arrays goes."""
-        for segment in {id(piece.segment): piece.segment for piece in self._free}.values():
-            owners = [p.key for p in segment if type(p.key) is Buffer and not p.is_free]
-            if last := max(owners, key=lambda buffer: buffer.last, default=None):
-                size = sum(piece.size for piece in segment if piece.is_free)
-                self.stuck[last] = max(self.stuck.get(last, 0), size)
+        self.has_tied |= len(fits) > 1 and any(len(piece.segment) > 1 for piece in fits)
+        return fits[0] if fits else None
 
     def allocate(self, key: Hashable, size: int) -> None:
         if piece := self._best_fit(size):
@@ -132,12 +124,10 @@ class Pool:
             piece, self._total = _Piece(size, []), self._total + size
             piece.segment.append(piece)
             self.highest = max(self.highest, self._total)
-            if self._total > self._limit:
-                self._blame()
         if piece.size > size:
             self._free.append(rest := _Piece(piece.size - size, piece.segment))
             piece.segment.insert(piece.segment.index(piece) + 1, rest)
-        piece.size, piece.is_free, piece.key = size, False, key
+        piece.size, piece.is_free = size, False
         self._live.setdefault(key, []).append(piece)
 
     def free(self, key: Hashable) -> None:
@@ -157,5 +147,27 @@ class Pool:
         for _, _, name, size in sorted(events + extra, key=lambda event: event[:2]):
             if size:
                 self.allocate(name, size)
+            elif name is None:
+                self._release()
             else:
-                self._release() if name is None else self.free(name)
+                self.free(name)
+
+
+class Holding(NamedTuple):
+    """What an allocator would take from the driver or the system."""
+
+    most: int  # with the free bytes that are stuck beside live blocks
+    is_certain: bool = True  # or it may cut some block from another one than we think
+    largest: int = 0  # block, which is about what such a difference can cost
+
+
+def holding(profile: Profile, limit: int | None, releases: list[int]) -> Holding:
+    """`releases` are the nodes after which the code itself releases the cache."""
+    sizes = [buffer.size for buffer in profile.graph.buffers if buffer.library == "cupy"]
+    if limit is None or not any(sizes):
+        return Holding(profile.peak + min(_SMALL, profile.peak // 100))
+    pools = [Pool([], limit), Pool([], limit)]
+    for pool, is_result_first in zip(pools, (True, False), strict=True):
+        pool.replay(events_of(profile.graph, is_result_first=is_result_first), releases)
+    has_tied = any(pool.has_tied for pool in pools)
+    return Holding(max(pool.highest for pool in pools), not has_tied, max(sizes))

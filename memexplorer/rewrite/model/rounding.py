@@ -15,7 +15,6 @@ from ..code.text import LOOPS
 from ..graph import Access, Array, Buffer, Graph, Node, Plain, Scalar, Visit, parts
 from ..interpret.deeds import is_shown
 
-PRICE = "It rounds differently, and a later step can magnify that."
 _COPYING = """float complex astype copy copyto get array asarray asnumpy ascontiguousarray real imag
     trace diag diagonal triu tril transpose swapaxes moveaxis expand_dims squeeze flip flipud fliplr
     reshape ravel flatten broadcast_to tile repeat roll concatenate stack hstack vstack column_stack

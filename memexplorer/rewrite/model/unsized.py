@@ -18,6 +18,7 @@ from ...core.operands import Library, Object, Source, parse
 from ...core.record import Record
 from ...core.spans import Span
 from ...core.stacks import Frame
+from ...core.totals import Tally
 from ..code.liveness import reads
 from ..code.places import Locator, is_magic, line_of, place_in, quoted
 from ..code.text import FUNCTIONS, walk
@@ -25,7 +26,6 @@ from ..graph import Array, Closure, Graph, Node, Plain, Unknown, Visit, has_hook
 from ..interpret.deeds import is_used_up
 from ..interpret.escape import callee_path, path_of
 from ..interpret.evidence import Evidence, origin
-from ..plan.obstacles import peak_maker
 from . import guesses
 
 NOTICEABLE = 200  # an array matters from this share of the largest
@@ -351,3 +351,10 @@ def unexplained(
         for frame, size in sizes.items()
         if size * NOTICEABLE > tally.peak
     ]
+
+
+def peak_maker(tally: Tally) -> int:
+    """Returns the stack that reached the peak, or if it added little, the largest one there."""
+    if tally.at_peak[tally.peak_stack] * 8 >= tally.peak:
+        return tally.peak_stack
+    return max(tally.at_peak, key=tally.at_peak.__getitem__, default=tally.peak_stack)

@@ -9,6 +9,7 @@ from ..code.assertion import conditional, guarding
 from ..code.emit import BlockedError, _definition, code_of, indented
 from ..code.text import Lines, Text, walk
 from ..graph import Node, Visit
+from ..model.prices import Prices
 
 FALLBACK = "# Arrays of the usual kind take less memory this way."
 
@@ -29,7 +30,7 @@ class Change:
     )  # new texts of cells that read its result
     afterwards: tuple[str, str] | None = None  # what those compute from it, before and after
     removes: set[str] = field(default_factory=set)  # top-level names that it leaves undefined
-    price: str = ""  # a sentence, if it is a choice
+    prices: Prices = ()  # with any, it is a choice
     overwrites: str = ""  # the input that it writes into, as its price says
     callees: frozenset[str] = frozenset()  # the user's functions that it is right only for
     prepares: bool = False  # it saves nothing itself, but opens the way for another change

@@ -11,6 +11,7 @@ from ..code.emit import code_of, comments_in, piece, with_comments
 from ..code.liveness import reads
 from ..code.text import Edit, assigned_name, walk
 from ..graph import Array, Node, Plain, Visit
+from ..model.prices import Loss, Prices
 from ..ops import arranging
 from ..ops.table import ELEMENTWISE, ROWS, by_name
 from . import guards
@@ -18,7 +19,7 @@ from .change import Change
 from .site import Site
 from .spelling import parent_of, with_keyword
 
-OTHER_NUMBERS = "The same seed then gives other numbers."
+_OTHER_NUMBERS: Prices = (Loss.OTHER_NUMBERS.of(),)
 _TAKING_A_DTYPE = ("random.Generator.random", "random.Generator.standard_normal")
 _WITH_BOUNDS = ("normal", "uniform", "randint", "integers")
 
@@ -103,9 +104,9 @@ def in_blocks(site: Site, visit: Visit, call: Any, node: Node) -> Change | None:
         f"del {start}, {part}",
     ]
     code = with_comments("\n".join(lines), comments_in(text, statement))
-    message, price = (
+    message, prices = (
         f"Draw the {'same ' * is_same}numbers in blocks.",
-        OTHER_NUMBERS * (not is_same),
+        () if is_same else _OTHER_NUMBERS,
     )
     numbers = [
         path for path, x in guards.inputs_of([visit]).items() if x in (*scalars, *node.numbers)
@@ -114,7 +115,7 @@ def in_blocks(site: Site, visit: Visit, call: Any, node: Node) -> Change | None:
     kinds = (piece(text, tree) for tree in casts if _is_a_variable(visit, tree))
     xp = site.alias(visit, out.library)
     terms += [f'{xp}.dtype({kind}).kind in "biufc"' for kind in kinds if kind not in vars(builtins)]
-    return Change("swap", message, [visit], code, terms, price=price, computes=False)
+    return Change("swap", message, [visit], code, terms, prices=prices, computes=False)
 
 
 def converted(site: Site, visit: Visit, call: Any, node: Node) -> Change | None:
@@ -144,7 +145,7 @@ def narrower(site: Site, visit: Visit, call: Any, node: Node) -> Change | None:
     outer = parent_of(visit.statement, parent) if getattr(parent, "attr", "") == "astype" else None
     is_summed = getattr(parent, "attr", "") in ("sum", "mean", "std", "var")  # these widen again
     if outer and outer.args and (cast := visit.nodes[outer]).op == "astype":
-        dtype, price, name = cast.outputs[0].dtype, OTHER_NUMBERS, ""
+        dtype, prices, name = cast.outputs[0].dtype, _OTHER_NUMBERS, ""
         takes = drawn.library == "cupy" or is_whole or node.op in _TAKING_A_DTYPE
         if not takes or not (_holds(visit, call, dtype) if is_whole else dtype == "f4"):
             return None
@@ -158,13 +159,13 @@ def narrower(site: Site, visit: Visit, call: Any, node: Node) -> Change | None:
             return None
         dtype = fitting[0]
         name = "" if is_summed else name
-        price = OTHER_NUMBERS + f" Arithmetic on `{name}` overflows sooner." * bool(name)
+        prices = (*_OTHER_NUMBERS, Loss.OVERFLOW.of(name)) if name else _OTHER_NUMBERS
         edits = [with_keyword(text, call, f'dtype="{dtype}"')]
     else:
         return None
     code = code_of(text, [visit.statement], edits)
     message = f"Draw the numbers as {dtype}."
-    return Change("swap", message, [visit], code, price=price, overwrites=name, computes=False)
+    return Change("swap", message, [visit], code, prices=prices, overwrites=name, computes=False)
 
 
 def _holds(visit: Visit, call: ast.Call, dtype: np.dtype[Any]) -> bool:

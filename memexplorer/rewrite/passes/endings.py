@@ -15,26 +15,26 @@ After:
 import itertools
 from collections.abc import Iterable, Iterator
 
-from ...core.operands import Library
-from ...core.sizes import MIB
-from ..code.emit import operand, piece, unused
+from ..code.emit import operand, piece
 from ..code.liveness import mentions
 from ..code.text import Lines, Text, assigned_name
-from ..graph import Graph, Visit, top_visits
+from ..graph import Graph, Visit
 from ..model.whole.lifetimes import Ending, is_small_view, shown_values
-from ..snapshots import Snapshot
 from .change import Change
 from .site import is_idle
 
 
-def edits(graph: Graph, endings: list[Ending]) -> Iterator[tuple[Change, list[Ending]]]:
+def edits(
+    graph: Graph, endings: list[Ending], *, may_leave_out: bool = True
+) -> Iterator[tuple[Change, list[Ending]]]:
     """A change for each place, whose `extra` has its lines; and the endings that it makes."""
     for visit, group in itertools.groupby(endings, lambda ending: ending.visit):
         own = list(group)
         if not own[0].name:
             yield _showing(visit), [own.pop(0)]
         if own:
-            yield _leaving_out(graph, visit, own) or _deleting(visit, own), own
+            left_out = _leaving_out(graph, visit, own) if may_leave_out else None
+            yield left_out or _deleting(visit, own), own
 
 
 def _change(kind: str, message: str, visit: Visit, lines: Lines, removes: Iterable[str]) -> Change:
@@ -92,39 +92,6 @@ def _showing(visit: Visit) -> Change:
         lines = f"display({code if len(trees) == 1 else f'({code})'})  # `Out` would keep it"
         message = f"Show `{code}` with `display`, or `Out` keeps it."
     return _change("output", message, visit, _in_place_of(visit, lines), ())
-
-
-def _cupy_in(variables: Snapshot) -> str | None:
-    return next((name for name, value in variables.items() if value == Library("cupy")), None)
-
-
-def reserving(graph: Graph, size: int) -> Change | None:
-    """Sets a block aside, above the first statement that allocates. A byte cut from it keeps it."""
-    visits = (
-        t for t in top_visits(graph) if any(n.allocated for n in graph.nodes[t.start : t.end])
-    )
-    visit = next(visits)
-    if not (xp := _cupy_in(visit.before)) or visit.text.ahead_of(visit.statement):
-        return None
-    name, line = (
-        unused("pool_pin", mentions(visit.text.tree)),
-        visit.text.first_line(visit.statement),
-    )
-    code = (
-        "# Small arrays will be cut from this block, and so leave large ones free to go.\n"
-        f'{xp}.empty({size // MIB} * 2**20, "uint8")\n{name} = {xp}.empty(1, "uint8")'
-    )
-    message = f"Set {size // MIB} MiB aside for small arrays, or they would pin large blocks."
-    return _change("cache", message, visit, Lines(line, line, code), ())
-
-
-def releasing(visit: Visit) -> Change | None:
-    """Empties the pool's cache after a statement, if CuPy has a name there."""
-    if not (xp := _cupy_in(visit.after)):
-        return None
-    code = f"{xp}.get_default_memory_pool().free_all_blocks()"
-    message = "Release the cache, or small arrays would be cut from its large blocks."
-    return _change("cache", message, visit, _below(visit, code), ())
 
 
 def applied(text: Text, changes: Iterable[Change]) -> str:

@@ -42,9 +42,9 @@ def changes(site: Site) -> Iterator[Change]:
                 try:
                     yield (change := Fusion(site, visits, root, into).change())
                 except BlockedError as error:
-                    site.reasons.append(str(error))
+                    site.refuse(error)
                     continue
-                if not change.price:
+                if not change.prices:
                     count += 1
                     break
 

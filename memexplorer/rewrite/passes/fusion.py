@@ -11,6 +11,7 @@ from ..code.emit import BlockedError, code_of, indented, piece
 from ..code.liveness import mentions, reads, writes
 from ..code.text import FUNCTIONS, WIDTH, assigned_name, text_of, walk
 from ..graph import Array, Plain, Visit
+from ..model.prices import Prices
 from ..model.rounding import is_float
 from ..ops.effect import broadcast, items
 from ..ops.table import ELEMENTWISE, OPERATORS
@@ -71,7 +72,8 @@ class Fusion:
         rounded = {node.tree for node in self._joinable} if is_magnified else set()
         self.kernel = Kernel(site, visits, self.xp, rounded)
         self.ahead: list[Visit] = []  # statements among the steps that stay outside
-        self.price = self.overwrites = ""
+        self.prices: Prices = ()
+        self.overwrites = ""
         views = (n for s in self.statements for n in walk(s) if isinstance(n, ast.Subscript))
         self._viewed = {getattr(view.value, "id", None) for view in views}
 
@@ -188,7 +190,7 @@ class Fusion:
             self._guards(written, len(results)),
             helper,
             removes=removes if self.site.is_top_level(last) else set(),
-            price=self.price,
+            prices=self.prices,
             overwrites=self.overwrites,
             reorders=bool(kernel.reduction),
             rounds=[reduction] if reduction and is_summed else [],
@@ -226,7 +228,7 @@ class Fusion:
         if (x.shape, x.dtype) != (result.shape, result.dtype):
             raise BlockedError
         self.target, self.overwrites = self.kernel.trees[name], name
-        self.price = price_of_overwriting(self.site, first, name)
+        self.prices = price_of_overwriting(self.site, first, name)
         return x
 
     def _check_the_target(self, written: Array, result: Array) -> None:

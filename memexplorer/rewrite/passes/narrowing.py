@@ -13,12 +13,13 @@ from ..graph import Array, Buffer, Graph, Node, Plain, top_visits
 from ..interpret.callers import problems
 from ..interpret.evidence import origin
 from ..model.memory import Profile
+from ..model.prices import Loss
 from ..model.whole.model import Model
 from ..ops.table import ELEMENTWISE, ROWS
 from .precision import NARROWER, at_the_source
 from .spelling import with_keyword
 
-KIND, PRICE = "precision", "Large arrays keep 7 digits instead of 16."
+KIND, PRICE = "precision", Loss.DIGITS_OF_LARGE_ARRAYS.of()
 _SMALLEST, _MOST_ROUNDS = 64, 3  # an array under this share of the peak stays as it is
 _MIXING = ELEMENTWISE | {"matmul", "dot", "outer", "einsum", "concatenate", "stack", "hstack"}
 

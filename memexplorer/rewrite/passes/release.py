@@ -22,6 +22,7 @@ from ..code.text import LOOPS, Edit, Lines, assigned_name, is_simple, walk
 from ..graph import Array, Buffer, Visit
 from ..interpret.escape import may_drop, may_free
 from ..interpret.mutation import RANDOM_STATE
+from ..model.prices import Loss
 from . import guards
 from .change import Change
 from .site import Site, is_idle, is_pure, is_straight
@@ -131,7 +132,7 @@ def _clear(site: Site, visit: Visit, names: list[str], buffer: Buffer) -> Change
         f"Drop the old `{names[0]}` before the new one is made.",
     )
     if (site.is_top_level(visit) and names[0] in site.profile.graph.results) or visit.is_guarded:
-        change.price = f"An error or an interrupt there loses the last good `{names[0]}`."
+        change.prices = (Loss.LAST_GOOD_VALUE.of(names[0]),)
     return change
 
 

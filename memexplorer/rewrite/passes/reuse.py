@@ -90,8 +90,8 @@ def _change(site: Site, visit: Visit, root: ast.expr, may_overwrite: bool) -> Ch
     if not guards.are_leaves_named(visit, _others(visit, chain)):
         raise BlockedError("an operand there comes from a call, and may be of another kind")
     owned = chain[0].id if isinstance(chain[0], ast.Name) else ""
-    price = price_of_overwriting(site, visit, owned) if owned else ""
-    if may_overwrite != bool(price):
+    prices = price_of_overwriting(site, visit, owned) if owned else ()
+    if may_overwrite != bool(prices):
         raise BlockedError
     others = set(walk(visit.statement)) - {
         *walk(chain[1]),
@@ -107,7 +107,7 @@ def _change(site: Site, visit: Visit, root: ast.expr, may_overwrite: bool) -> Ch
         "\n".join(_lines(site, visit, chain, name)),
         _guards(site, visit, chain),
         removes={owned} - {target, ""} if site.is_top_level(visit) else set(),
-        price=price,
+        prices=prices,
         overwrites=owned,
         prepares=owned == target,  # a loop over tiles can then update it where it is
     )

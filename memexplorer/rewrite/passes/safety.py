@@ -17,6 +17,7 @@ from ..interpret import unsteady
 from ..interpret.machine import buffers_in
 from ..model import rounding
 from ..model.notebook import data_names
+from ..model.prices import ROUNDING, Loss, Price
 from . import guards
 from .change import FALLBACK, Change
 from .site import Site
@@ -79,7 +80,7 @@ def _writes_in_parts(site: Site, change: Change) -> bool:
 
 def _keep_results(change: Change, original: Text) -> None:
     """What the user's code writes last is a result, though an edit has made that look a read."""
-    for name in () if change.price or change.others else sorted(change.removes):
+    for name in () if change.prices or change.others else sorted(change.removes):
         found = (s for s in original.home if is_simple(s) and name in mentions(s))
         uses: list[Any] = [s for s in found if original.scope(s) is original.tree]
         last = max(uses, key=lambda s: (s.lineno, s.col_offset), default=None)
@@ -87,9 +88,9 @@ def _keep_results(change: Change, original: Text) -> None:
             raise BlockedError(f"`{name}` is a result")
 
 
-def _add_price(change: Change, price: str) -> None:
-    if price not in change.price:
-        change.price = f"{change.price} {price}".strip()
+def _add_price(change: Change, price: Price) -> None:
+    if price not in change.prices:
+        change.prices += (price,)
 
 
 def _keep_data(site: Site, change: Change, *, is_for_a_budget: bool) -> None:
@@ -100,7 +101,7 @@ def _keep_data(site: Site, change: Change, *, is_for_a_budget: bool) -> None:
     if site.notebook.starts_afresh and not is_for_a_budget:
         raise BlockedError(f"`{min(lost)}` was loaded or drawn, and is kept")
     if live := sorted(filter(site.notebook.is_live, lost)):
-        _add_price(change, f"It deletes `{live[0]}`, which was loaded or drawn.")
+        _add_price(change, Loss.DATA.of(live[0]))
 
 
 def _hide_old_values(site: Site, change: Change) -> None:
@@ -191,10 +192,10 @@ def _weigh_the_rounding(site: Site, change: Change) -> None:
     """Where a difference can be magnified, a change is exact to the bit or else a choice."""
     rounds = [node for node in change.rounds if rounding.is_float(node) or not node.outputs]
     if rounds and (why := site.magnifier(rounds)):
-        _add_price(change, rounding.PRICE)
+        _add_price(change, ROUNDING)
         change.message += f" Its result reaches {why}."
     elif change.is_magnified:
-        _add_price(change, rounding.PRICE)
+        _add_price(change, ROUNDING)
         change.message += " The terms of its sum cancel."
     elif change.may_round:
         change.must_be_exact = site.magnifier(change.may_round, is_slight=True)

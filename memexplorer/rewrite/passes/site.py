@@ -7,10 +7,10 @@ from collections import ChainMap
 from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...core.operands import Library, Object
-from ..code.emit import BlockedError, unused
+from ..code.emit import BlockedError, TooSlowError, unused
 from ..code.liveness import (
     Liveness,
     free_names,
@@ -30,6 +30,7 @@ from ..interpret.mutation import LookUp, is_unshared, mutated
 from ..model import downstream
 from ..model.memory import Profile
 from ..model.notebook import Notebook
+from ..model.prices import Loss, Prices
 from ..ops.table import ELEMENTWISE, ROWS
 
 
@@ -49,6 +50,14 @@ class Aim:
         return min(count, 16) if library == "cupy" and not self.budget else count
 
 
+class Refusal(NamedTuple):
+    """Why a pass made no change at a high point."""
+
+    words: str
+    is_slow: bool = False  # the change is possible, but takes too long
+    is_our_fault: bool = False  # the pass crashed
+
+
 @dataclass
 class Site:
     profile: Profile
@@ -57,7 +66,7 @@ class Site:
     aim: Aim
     first: Graph  # of the code as it ran
     work: int = 0  # a measure of the time that passes have taken
-    reasons: list[str] = field(default_factory=list)  # why changes could not be made
+    refusals: list[Refusal] = field(default_factory=list)
     _magnifiers: dict[object, str] = field(default_factory=dict)
     _reads: dict[Visit, frozenset[str]] = field(default_factory=dict)
 
@@ -67,7 +76,11 @@ class Site:
         try:
             yield
         except BlockedError as error:
-            self.reasons.append(str(error))
+            self.refuse(error)
+
+    def refuse(self, error: BlockedError) -> None:
+        """Notes why a change could not be made."""
+        self.refusals.append(Refusal(str(error), is_slow=isinstance(error, TooSlowError)))
 
     def nodes(self, visits: list[Visit]) -> list[Node]:
         return self.profile.graph.nodes[visits[0].start : visits[-1].end]
@@ -431,14 +444,14 @@ def with_inner(visit: Visit) -> Iterator[Visit]:
         yield from with_inner(inner)
 
 
-def price_of_overwriting(site: Site, visit: Visit, name: str) -> str:
+def price_of_overwriting(site: Site, visit: Visit, name: str) -> Prices:
     """Nothing, for an array that is ours. It raises if something else has the array even now."""
     if site.owns(visit, name):
-        return ""
+        return ()
     runs = (t for t in site.profile.graph.visits if t.statement is visit.statement)
     for run in (run for run in runs if type(run.before.get(name)) is Array):
         buffer = run.before[name].buffer
         holders = {h.name for h in buffer.holds if h.start < run.end and h.end >= run.start}
         if has_escaped(buffer, run.end) or holders - {name} or not site.is_top_level(visit):
             raise BlockedError
-    return f"Nothing else refers to the array `{name}`, since it is overwritten."
+    return (Loss.OVERWRITTEN.of(name),)

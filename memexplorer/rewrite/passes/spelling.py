@@ -7,6 +7,7 @@ from ..code import emit
 from ..code.emit import BlockedError, code_of, operand
 from ..code.text import Edit, Text, walk
 from ..graph import Visit
+from ..model.prices import Prices
 from . import guards
 from .change import Change
 from .site import Site
@@ -19,7 +20,7 @@ class Spelling(NamedTuple):
     message: str
     guards: list[str]
     prepares: bool = False
-    price: str = ""
+    prices: Prices = ()
     rounds: bool = False  # it may round differently
 
 
@@ -49,7 +50,7 @@ def spelt(kind: str, site: Site, visit: Visit, tree: Any, found: Spelling) -> Ch
     change = Change(kind, found.message, [visit], code, terms, reorders=True)
     if found.rounds:
         change.rounds = [visit.nodes[tree]]
-    change.prepares, change.price = found.prepares, found.price
+    change.prepares, change.prices = found.prepares, found.prices
     return change
 
 

@@ -18,6 +18,7 @@ from ..code.emit import operand, piece
 from ..code.liveness import mentions
 from ..code.text import is_path
 from ..graph import Array, Node, Visit
+from ..model.prices import Loss
 from . import draws, guards, thin
 from .change import Change
 from .site import Site, arguments, operands
@@ -36,7 +37,7 @@ def changes(site: Site) -> Iterator[Change]:
             with site.trying():
                 if node.op in _RULES and (found := _RULES[node.op](site, visit, tree, node)):
                     change = spelt("swap", site, visit, tree, found)
-                    change.computes = not found.price
+                    change.computes = not found.prices
                     yield change
 
 
@@ -164,8 +165,10 @@ def _fast_length(site: Site, visit: Visit, tree: Any, node: Node) -> Spelling | 
     length = min(n << max(math.ceil(math.log2(x.size / n)), 0) for n in odd)
     code = piece(visit.text, tree, [with_keyword(visit.text, tree, f"n={length:_}")])
     message = f"Pad the transform from {x.size:,} to {length:,}, as `next_fast_len` would."
-    price = "The spectrum is then longer, and at other frequencies."
-    return Spelling(code, message, [f"len({piece(visit.text, given[0])}) == {x.size}"], price=price)
+    prices = (Loss.FREQUENCIES.of(),)
+    return Spelling(
+        code, message, [f"len({piece(visit.text, given[0])}) == {x.size}"], prices=prices
+    )
 
 
 def _chain(tree: ast.expr) -> list[ast.expr]:

@@ -8,6 +8,7 @@ from ..code.emit import BlockedError, code_of, piece
 from ..code.liveness import mentions, reads, writes
 from ..code.text import Edit, Lines, is_path, walk
 from ..graph import Node, Unknown, Visit
+from ..model.prices import Loss
 from . import guards
 from .change import Change
 from .site import Site
@@ -133,7 +134,7 @@ def change(site: Site, visit: Visit, call: Any, node: Node) -> Change | None:
         made.extra = _deleting(site, visit, names - {"_"})
     elif names and node.op not in _HALVES:
         listed = " and ".join(f"`{name}`" for name in sorted(names))
-        made.price = f"The square factor is cut to {new.length:,} vectors, which changes {listed}."
+        made.prices = (Loss.VECTORS.of(new.length, listed),)
     else:
         return None
     return made

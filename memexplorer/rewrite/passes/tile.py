@@ -22,7 +22,7 @@ import operator
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ..code.emit import BlockedError
+from ..code.emit import BlockedError, TooSlowError
 from ..code.text import assigned_name, walk
 from ..graph import Array, Visit
 from ..ops.backends import backend_of
@@ -52,7 +52,7 @@ class _Candidate(NamedTuple):
 
 def changes(site: Site) -> Iterator[Change]:
     if is_tiled(site.node.visit):
-        site.reasons.append("smaller tiles would take longer")
+        site.refuse(TooSlowError("smaller tiles would take longer"))
         return
     stretches = (
         visits for visit in site.node.visit.outwards() for visits in _stretches(site, visit)
@@ -74,8 +74,8 @@ def _candidates(site: Site, visits: list[Visit]) -> Iterator[_Candidate]:
             order = Order(site, _tiling(site, region, seed, axis))
             height, rows = _size(site, order)
         except BlockedError as error:
-            if axis == 0 or "longer" in str(error):
-                site.reasons.append(str(error))
+            if axis == 0 or isinstance(error, TooSlowError):
+                site.refuse(error)
             continue
         # A longer stretch is better if it takes in the high points around it.
         before = levels[block[0].start : order.first.start]
@@ -230,7 +230,7 @@ def _size(site: Site, order: Order) -> tuple[float, int]:
             if (height := rest + most * rows / length) >= site.profile.levels[site.node.time]:
                 raise BlockedError
             return height, rows
-    raise BlockedError("tiles would take much longer")
+    raise TooSlowError("tiles would take much longer")
 
 
 def _rounded_up(number: float) -> int:

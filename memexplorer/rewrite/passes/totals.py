@@ -11,7 +11,7 @@ from ..code.emit import BlockedError, code_of, indented, operand, piece
 from ..code.text import Edit, Text, text_of, walk
 from ..graph import Array, Visit
 from ..model import downstream
-from ..model.rounding import PRICE
+from ..model.prices import ROUNDING
 from . import guards
 from .change import Change
 from .filling import Appending, counted, finished, in_place_of, is_like, target_of
@@ -150,7 +150,7 @@ def of_loop(site: Site, found: Appending) -> Change | None:
         if change.others and (
             why := downstream.of_variable(site.notebook, site.profile.graph, name)
         ):
-            change.price, change.message = PRICE, f"{_MESSAGE} Its result reaches {why}."
+            change.prices, change.message = (ROUNDING,), f"{_MESSAGE} Its result reaches {why}."
     change.code, last = code_of(text, change.statements, edits), change.statements[-1]
     is_shown = isinstance(last, ast.Expr) and last is text.tree.body[-1]
     if site.is_top_level(loop) and not (change.others or is_shown):

@@ -15,28 +15,30 @@ from ...diagnose import findings
 from ...diagnose.holders import Holdings, collector_off
 from ..code.deadline import within
 from ..code.emit import piece
-from ..graph import NEVER, OLDER
+from ..graph import NEVER, OLDER, Visit
+from ..model.memory import Profile
+from ..model.runs.history import FULL_WORK
 from ..passes import precision
-from .analysis import Analysis, analysis_of
+from .cell import CellScope
 from .cures import cure
 from .cures.replacing import unless_escaped
 from .fix import Fix
-from .planner import CARD_WORK
+from .goal import Goal
+from .planner import CARD_WORK, Proposal
+from .recent import new_rescue, scope_of
 from .rescue import verdict
-from .rescue.rescue import Rescue
-from .search import Options
 
 # Each of these explains a high peak better than those after it.
 _CAUSES = ("threads", "never_reused", "leak", "held_by_view", "whole_file", "widening", "workspace")
 
 
-def offered(analysis: Analysis) -> Fix | None:
+def _offered(scope: CellScope) -> Fix | None:
     """The rewrite for a card, if it would make a real difference. It may not be finished."""
-    if not analysis.is_large or analysis.span.failures:
+    if not scope.is_large or scope.span.failures:
         return None
     with collector_off():
-        fix = analysis.best(Options(), CARD_WORK)
-    kept = max(analysis.span.tally(analysis.space).net.total(), 0)
+        fix = scope.best(Goal(), CARD_WORK)
+    kept = max(scope.span.tally(scope.space).net.total(), 0)
     saving = (
         fix.saving
         if fix.is_finished
@@ -57,21 +59,20 @@ def for_span(record: Record, span: Span) -> list[Finding]:
     if span.findings is not None:
         return span.findings
     found, case = findings.for_span(record, span)
-    analysis, vetted = analysis_of(record, span), _without_snippets(found)
+    scope, vetted = scope_of(record, span), _without_snippets(found)
     with in_time(span):
         vetted = _vetted(record, found)
     found = _quiet(vetted, span)
     with shielded("looking for rewrites"), in_time(span):
-        found += _quiet(list(_widening(analysis)), span)
-        if fix := offered(analysis):
+        found += _quiet(list(_widening(scope)), span)
+        if fix := _offered(scope):
             found = _with_temporaries(found, fix, span)
     with shielded("looking for a cure"):
         found = findings.ranked(_once_each(found))
         with in_time(span):
             found = [cure.with_command(record, span, f, cure.key_of(f, found)) for f in found]
         if case:
-            analysis.rescue = rescue = Rescue(analysis, case)
-            found = verdict.with_failure(rescue, found)
+            found = verdict.with_failure(new_rescue(scope, case), found)
     span.findings = None if span.end is None else found
     return found
 
@@ -132,9 +133,9 @@ def _of(source: Source, span: Span) -> str:
     return "" if is_own else f" of {source.file.rpartition('/')[2]}"
 
 
-def _widening(analysis: Analysis) -> Iterator[Finding]:
+def _widening(scope: CellScope) -> Iterator[Finding]:
     """The first place where single precision is lost, and where the wide operand comes from."""
-    profile, span = analysis.profile(CARD_WORK // 2) if analysis.is_large else None, analysis.span
+    profile, span = scope.profile(CARD_WORK // 2) if scope.is_large else None, scope.span
     found = (w for w in precision.widenings(profile.graph) if w.cost >= 2 * MIB) if profile else ()
     if first := next(iter(found), None):
         visit, (narrow, wide) = first.node.visit, first.dtypes
@@ -155,41 +156,63 @@ def _widening(analysis: Analysis) -> Iterator[Finding]:
             source = x.node.visit.text.source
             cell, line = source.cell, x.node.visit.line
             message += f" It has been {wide} since line {line}{_of(source, span)}."
-        elif x and (frame := analysis.maker_of(x.buffer.serial)):
+        elif x and (frame := scope.maker_of(x.buffer.serial)):
             cell, line = frame.cell, frame.line
             message += f" It has been {wide} since {frame.where(span.cell)}, `{frame.expression}`."
-        cost = first.cost if span.error else min(first.cost, span.tally(analysis.space).peak)
+        cost = first.cost if span.error else min(first.cost, span.tally(scope.space).peak)
         yield Finding("widening", cost, cell, line, message)
 
 
 def _temporaries(fix: Fix, span: Span) -> Finding:
-    profile, command = fix.start.profile, f"fix {span.cell or ''}".strip() * span.is_cell
-    saving = fix.saving * fix.is_finished or fix.peak_before - fix.floor
+    profile, command = fix.start.profile, f"fix {span.cell or ''}".strip() if span.is_cell else ""
+    saving = fix.saving if fix.is_finished and fix.saving else fix.peak_before - fix.floor
     if not profile.summits:
         message = "Most of the peak is gone by the end, so the code may be able to do with less."
         return Finding("temporaries", saving, span.cell, None, message, command)
     visit = next(t for t in profile.summits[0].visit.outwards() if t.block)
     source, line = visit.text.source, visit.statement.lineno
-    live = [b for b in profile.live_at(profile.summits[0]) if b.last != NEVER]
-    earlier = [b for b in live if b.born < visit.start]
-    made = [
-        b
-        for b in profile.graph.buffers
-        if visit.start <= b.born < visit.end and b.last < visit.end and b.size
-    ]
-    sizes = [b.size for b in made if b.size * 8 >= max(other.size for other in made)]
-    where = f"line {line}{_of(source, span)}"
-    if sizes and max(sum(b.size for b in earlier), saving / 4) <= sum(sizes):
-        each = (
-            format_size(max(sizes))
-            if min(sizes) > 0.99 * max(sizes)
-            else f"up to {format_size(max(sizes))}"
-        )
-        message = f"L{where[1:]} makes {counted(len(sizes), 'temporary', 'temporaries')} of {each}."
+    where = f"{line}{_of(source, span)}"
+    if sizes := _passing_sizes(profile, visit, saving):
+        each = format_size(max(sizes))
+        each = each if min(sizes) > 0.99 * max(sizes) else f"up to {each}"
+        count = counted(len(sizes), "temporary", "temporaries")
+        message = f"Line {where} makes {count} of {each}."
     else:
-        size = format_size(
-            profile.peak - profile.kept if profile.peak - profile.kept > saving else saving
+        size = format_size(max(profile.peak - profile.kept, saving))
+        message = (
+            f"At the peak, on line {where}, {size} is in arrays that are needed only on the way."
         )
-        message = f"At the peak, on {where}, {size} is in arrays that are needed only on the way."
-    message += " These figures are CuPy's alone." * any(map(sp.is_guest, span.tallies))
+    if any(map(sp.is_guest, span.tallies)):
+        message += " These figures are CuPy's alone."
     return Finding("temporaries", saving, source.cell, line, message, command)
+
+
+def _passing_sizes(profile: Profile, visit: Visit, saving: int) -> list[int]:
+    """Returns the sizes of a statement's large temporaries, if they are what sets the peak."""
+    own = (b for b in profile.graph.buffers if visit.start <= b.born < visit.end)
+    made = [buffer.size for buffer in own if buffer.size and buffer.last < visit.end]
+    sizes = [size for size in made if size * 8 >= max(made)]
+    live = profile.live_at(profile.summits[0])
+    earlier = sum(b.size for b in live if b.last != NEVER and b.born < visit.start)
+    return sizes if max(earlier, saving / 4) <= sum(sizes) else []
+
+
+def proposal_for(record: Record, span: Span, finding: Finding) -> Proposal | None:
+    """Returns the plan for a finding's button, as far as a card has time to work it out."""
+    is_rewrite = finding.command.startswith("fix") or finding.kind == "temporaries"
+    is_failure = finding.kind == "out_of_memory" and finding.command != "who"
+    has_a_plan = is_rewrite or is_failure or finding.snippet
+    if not (planner := cure.of_finding(record, span, finding) if has_a_plan else None):
+        return None
+    if planner.key or span.failures:
+        return planner.proposal(planner.preview(4 * CARD_WORK))
+    return proposal_of(record, span, CARD_WORK)
+
+
+def proposal_of(record: Record, span: Span, most_work: int = FULL_WORK) -> Proposal | None:
+    """Returns the plan for a span that has not failed, if it would make a real difference."""
+    scope = scope_of(record, span)
+    if fix := _offered(scope):
+        planner = cure.of_cell(scope)
+        return planner.proposal(planner.started(fix, most_work))
+    return None

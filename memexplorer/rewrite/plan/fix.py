@@ -1,157 +1,83 @@
-"""The outcome of a search: edited texts, what they promise, and whether they have been checked."""
+"""A plan as the planner keeps it: edited texts, what they promise, and whether that was checked."""
 
 import difflib
 import functools
-from collections.abc import Callable, Container
+from collections.abc import Container
 from dataclasses import dataclass, field
 
 from ...core.operands import Source
 from ...core.stacks import split_lines
-from ...sources.session import Session
-from ..code.places import place_in
+from ..code.places import Place
 from ..graph import Graph
-from ..model import rounding
 from ..model.memory import Profile
 from ..model.neighbours import Neighbours
 from ..model.notebook import Notebook
+from ..model.prices import Accepted, Loss, Prices
 from ..model.unsized import Gap
 from ..passes.change import Change
-from ..verify.check import Measured, check
-from ..verify.compare import MismatchError, RoundingError
-from ..verify.private import UncheckedError
-from .search import Options
+from .goal import Goal
+from .obstacles import Obstacle
+from .outcome import Outcome
 from .state import State
-
-SLOWEST = 1.19  # the promise is 1.25, and timings vary
-_COSTLY = 1.08
-_UNNOTICED = {"cupy": 3e-4, "numpy": 5e-3}  # seconds that nobody minds, and timing cannot resolve
-Progress = Callable[[str], None]
-
-
-@dataclass(frozen=True)
-class Step:
-    """One change in a plan. `line` is in the text as it ran. A choice has a `price`."""
-
-    kind: str
-    cell: int | None
-    line: int
-    message: str
-    saved_bytes: int
-    price: str = ""
-
-
-@dataclass(frozen=True)
-class Remedy:
-    """A step that no search finds: something to run once before the rerun, or a small edit."""
-
-    step: Step
-    deletes: tuple[str, ...] = ()
-    is_remade: bool = False  # another cell makes that again, before the rerun
-    releases: tuple[str, ...] = ()  # words for `%gpumem free`
-    code: str = ""
-    edits: dict[Source, str] = field(default_factory=dict)
-    likeness: dict[Source, str] = field(default_factory=dict)  # edits that the model can follow
-    resized: dict[int, int] = field(default_factory=dict)  # blocks that it replaces, by serial
-    returning: tuple[int, ...] = ()  # blocks that it frees, and that the rerun makes again
-    trial: tuple[Change, Profile] | None = (
-        None  # its edit, and the model that the check starts from
-    )
-
-
-@dataclass(frozen=True)
-class Outcome:
-    ok: bool
-    reason: str
-    time_ratio: float | None = None
-    max_error: float | None = None
-    estimated: bool = False
-    slow: tuple[Change, ...] = ()  # where it is too slow: each change that costs time
-    culprit: Change | None = None  # the change that failed, or that cost most time
-    is_wrong: bool = False  # it gave other results, as against none
-    is_inexact: bool = False  # it rounds differently, and nothing else differs
-    is_compared: bool = False  # the old and the new code were run, and their values compared
-
-
-HARMLESS, PRICED = Outcome(True, "no result changes"), Outcome(True, "at its price")
+from .step import Remedy, Step, steps_to
 
 
 @dataclass(eq=False)
 class Fix:
-    state: State
-    start: State
-    options: Options
-    notebook: Notebook | None
+    """The changes that a search found, and the remedies that go with them."""
+
+    state: State  # the texts with the changes
+    goal: Goal
+    notebook: Notebook | None  # None where no code was searched
     peak_before: int
-    unexplained: int  # what the recorded peak had that the model lacks
-    obstacles: list[str]  # why it goes no lower
-    priced: dict[str, Change] = field(default_factory=dict)
-    is_finished: bool = True
+    unexplained: int = 0  # the bytes of the recorded peak that the model lacks
+    obstacles: list[Obstacle] = field(default_factory=list)  # why it goes no lower
+    priced: dict[Prices, Change] = field(default_factory=dict)  # the choices that the search met
+    is_finished: bool = True  # or the search was allowed too little work
     outcome: Outcome | None = None
-    measured: list[Measured] = field(default_factory=list)
+    too_slow: Place | None = None  # where timing took a step out of it
     remedies: list[Remedy] = field(default_factory=list)
     promised: int | None = None  # the peak after the remedies' edits
-    room: int | None = None  # after a failure: the bytes that the rerun may take,
-    short: int = 0  # the bytes that it lacks at best, while so many are free,
-    free: int = 0
-    unsized: str = ""  # and the code whose needs are unknown
-    reruns: list[Source] = field(default_factory=list)  # unedited cells that must run again too
-    warning: str = ""  # what the user must know before running the cells again
-    advice: str = ""  # what the user could do by hand, where no step helps
     gaps: list[Gap] = field(default_factory=list)  # the code that could not be sized
     neighbours: Neighbours = field(default_factory=Neighbours)
-    timed: str = ""  # a sentence, where timing took a step out of it
+
+    # For running the cells again.
+    reruns: list[Source] = field(default_factory=list)  # unedited cells that must run too
+    warning: str = ""  # what the user must know first
+
+    # After a failure.
+    room: int | None = None  # the bytes that a rerun which fits may take
+    short: int = 0  # the bytes that one which does not fit lacks at best,
+    free: int = 0  # and the bytes that are free for it
+    unsized: str = ""  # the code whose needs are unknown
+    advice: str = ""  # what the user could do by hand, where no step helps
+
+    @property
+    def start(self) -> State:
+        return self.state.first
+
+    @functools.cached_property
+    def changes(self) -> list[Change]:
+        return self.state.changes
 
     @property
     def is_empty(self) -> bool:
         return not (self.changes or self.remedies)
 
-    def fits(self, budget: int | None) -> bool | None:
-        """None where something that matters was not sized."""
-        if self.short or (budget is not None and self.peak_after > budget):
-            return False
-        if self.room is not None:
-            return None if self.unsized else True
-        if self.is_empty and self.neighbours.crowded(budget):
-            return False
-        return None if self.unsized or self.is_in_doubt(budget) else True
-
-    def open_gaps(self, budget: int | None) -> list[Gap]:
-        """Those that could take it over a budget. What has run is within its recorded peak."""
-        most = self.peak_after + sum(gap.most or 0 for gap in self.gaps)
-        is_covered = budget is None or min(most, self.peak_before) <= budget
-        return [gap for gap in self.gaps if gap.most is None or not is_covered]
-
-    def is_in_doubt(self, budget: int | None) -> bool:
-        """Whether something that is not in `peak_after` could pass a budget."""
-        others = self.neighbours
-        return bool(self.open_gaps(budget) or others.unrecorded or others.crowded(budget))
-
-    @property
-    def callees(self) -> frozenset[str]:
-        """The user's functions that the new code relies on, and that must not be redefined."""
-        return frozenset().union(*(change.callees for change in self.changes))
-
-    @property
-    def losses(self) -> list[str]:
-        """The variables that it deletes for good."""
-        return [
-            name for r in self.remedies if r.step.price and not r.is_remade for name in r.deletes
-        ]
-
-    def before(self, namespace: Container[str]) -> str:
-        """The code to run once, given the variables that there are now."""
-        names = (*(name for remedy in self.remedies for name in remedy.deletes), *self.removes)
-        words = dict.fromkeys(word for remedy in self.remedies for word in remedy.releases)
-        stale = [name for name in dict.fromkeys(names) if name in namespace]
-        lines = [
-            f"del {', '.join(stale)}" * bool(stale),
-            f"%gpumem free {' '.join(words)}" * bool(words),
-        ]
-        return "\n".join(filter(None, [*lines, *(remedy.code for remedy in self.remedies)]))
-
     @functools.cached_property
-    def changes(self) -> list[Change]:
-        return self.state.changes
+    def steps(self) -> list[Step]:
+        found = steps_to(self.state, self.start.peak, self.saving)
+        return [*(remedy.step for remedy in self.remedies), *found]
+
+    @property
+    def prices(self) -> Prices:
+        """The prices of the choices that it has taken."""
+        steps: list[Change | Step] = [*self.changes, *(remedy.step for remedy in self.remedies)]
+        return tuple(dict.fromkeys(price for step in steps for price in step.prices))
+
+    def untold_prices(self, warning: str) -> Prices:
+        """Returns its prices, without that which a warning has told already."""
+        return tuple(price for price in self.prices if price != Loss.TOLD_ELSEWHERE.of(warning))
 
     @property
     def peak_after(self) -> int:
@@ -162,23 +88,39 @@ class Fix:
         beside = self.unexplained + self.neighbours.guests.total()
         return min(self.state.peak + beside, self.peak_before)
 
+    @property
+    def saving(self) -> int:
+        return self.peak_before - self.peak_after
+
     @functools.cached_property
     def floor(self) -> int:
+        """The bytes of the results, which no edit can do without."""
         if self.notebook is None:
             return 0
         results = self.notebook.floor(self.start.profile)
         guests = self.neighbours.guests.total()
         return min(min(results, self.state.profile.kept) + guests, self.peak_after)
 
-    @property
-    def saving(self) -> int:
-        return self.peak_before - self.peak_after
+    def fits(self, budget: int | None) -> bool | None:
+        """Whether it fits, or None if something that matters was not sized."""
+        if self.short or (budget is not None and self.peak_after > budget):
+            return False
+        if self.room is not None:
+            return None if self.unsized else True
+        if self.is_empty and self.neighbours.crowded(budget):
+            return False
+        return None if self.unsized or self.is_in_doubt(budget) else True
 
-    @property
-    def prices(self) -> list[str]:
-        prices = [c.price for c in self.changes] + [remedy.step.price for remedy in self.remedies]
-        found = list(dict.fromkeys(filter(None, prices)))
-        return [price for price in found if sum(other.startswith(price) for other in found) == 1]
+    def open_gaps(self, budget: int | None) -> list[Gap]:
+        """Returns the gaps that could pass a budget. What has run is within its recorded peak."""
+        most = self.peak_after + sum(gap.most or 0 for gap in self.gaps)
+        is_covered = budget is None or min(most, self.peak_before) <= budget
+        return [gap for gap in self.gaps if gap.most is None or not is_covered]
+
+    def is_in_doubt(self, budget: int | None) -> bool:
+        """Whether something that is not in `peak_after` could pass a budget."""
+        others = self.neighbours
+        return bool(self.open_gaps(budget) or others.unrecorded or others.crowded(budget))
 
     @functools.cached_property
     def edits(self) -> dict[Source, str]:
@@ -186,13 +128,6 @@ class Fix:
         small = [pair for remedy in self.remedies for pair in remedy.edits.items()]
         found = sorted([*small, *self.state.edits.items()], key=lambda pair: pair[0].cell or 0)
         return {s: new.replace("\n", "\r\n") if "\r\n" in s.text else new for s, new in found}
-
-    @functools.cached_property
-    def removes(self) -> list[str]:
-        """The user's top-level names that the cell no longer leaves defined."""
-        before, after = (state.profile.graph.results for state in (self.start, self.state))
-        named = set().union(*(change.removes for change in self.changes))
-        return sorted(name for name in named if name in before and name not in after)
 
     def diff_of(self, source: Source) -> list[str]:
         old, new = split_lines(source.text), split_lines(self.edits[source])
@@ -203,115 +138,38 @@ class Fix:
         return "\n".join(line for source in self.edits for line in self.diff_of(source))
 
     @functools.cached_property
-    def steps(self) -> list[Step]:
-        """Changes that bring the peak down only together share what they save."""
-        found: list[Step] = []
-        waiting: list[Change] = []
-        height, path = self.start.peak, self.state.path
-        for state in path:
-            waiting += [state.change] if state.change and state.change.kind != "layout" else []
-            if state.peak < height * 0.99 or state is path[-1]:
-                saved = (
-                    self.saving - sum(s.saved_bytes for s in found)
-                    if state is path[-1]
-                    else height - state.peak
-                )
-                shares = [
-                    saved * (i + 1) // len(waiting) - saved * i // len(waiting)
-                    for i in range(len(waiting))
-                ]
-                found += map(step_of, waiting, shares)
-                waiting, height = [], state.peak
-        return [*(remedy.step for remedy in self.remedies), *found]
+    def removes(self) -> list[str]:
+        """The user's top-level names that the cell no longer leaves defined."""
+        before, after = (state.profile.graph.results for state in (self.start, self.state))
+        named = set().union(*(change.removes for change in self.changes))
+        return sorted(name for name in named if name in before and name not in after)
 
-    def verify(self, session: Session, say: Progress, known: dict[object, Measured]) -> Outcome:
-        """Check each change against the code before it. `known` keeps results for other fixes."""
-        path = [state for state in self.state.path if state.change and state.change.computes]
-        ratio, costs, self.measured = 1.0, dict[Change, float](), []
-        for number, state in enumerate(path, 1):
-            change, before = state.change, state.previous
-            assert change and before and self.notebook
-            say(f"Checking step {number} of {len(path)}…")
-            key = (*change.key, change.helper, change.must_be_exact, tuple(before.edits.values()))
-            try:
-                if key not in known:
-                    known[key] = check(
-                        session, change, before.profile, self.notebook.liveness(change.text)
-                    )
-            except MismatchError as error:
-                inexact = isinstance(error, RoundingError)
-                return Outcome(False, str(error), culprit=change, is_wrong=True, is_inexact=inexact)
-            except UncheckedError as error:
-                return Outcome(False, str(error), culprit=change)
-            except Exception as error:
-                return Outcome(
-                    False,
-                    f"the check could not run ({type(error).__name__}: {error})",
-                    culprit=change,
-                )
-            self.measured.append(found := known[key])
-            costs[change] = _time_ratio(state, found)
-            ratio *= costs[change]
-        library = (
-            "cupy"
-            if any(b.library == "cupy" for b in self.start.profile.graph.buffers)
-            else "numpy"
-        )
-        unnoticed = max(_UNNOTICED[library], self.start.profile.grace)
-        is_slow = ratio > SLOWEST and (ratio - 1) * self.start.profile.seconds > unnoticed
-        worst = max((m.error for m in self.measured), default=0)
-        # A trial at a small size may be exact where the real size is known not to be.
-        is_inexact = any(m.error for m in self.measured) or any(
-            rounding.PRICE in change.price for change in self.changes
-        )
-        estimated = bool(self.unexplained) or not path or any(m.share < 1 for m in self.measured)
-        culprit = max(costs, key=costs.__getitem__) if is_slow else None
-        slow = tuple(change for change, cost in costs.items() if is_slow and cost > _COSTLY)
-        is_priced = any(change.price and change.kind == "swap" for change in self.changes)
-        is_compared = bool(path) and not is_priced
-        reason = "the results agree" if is_compared else (PRICED if is_priced else HARMLESS).reason
-        return Outcome(
-            True, reason, ratio, worst, estimated, slow, culprit, False, is_inexact, is_compared
-        )
+    @property
+    def deletes(self) -> list[str]:
+        """The variables that its remedies delete before the rerun."""
+        return [name for remedy in self.remedies for name in remedy.deletes]
+
+    @property
+    def losses(self) -> list[str]:
+        """The variables that it deletes for good."""
+        lossy = (r for r in self.remedies if r.step.prices and not r.is_remade)
+        return [name for remedy in lossy for name in remedy.deletes]
+
+    @property
+    def callees(self) -> frozenset[str]:
+        """The user's functions that the new code relies on, and that must not be redefined."""
+        return frozenset().union(*(change.callees for change in self.changes))
+
+    def before(self, namespace: Container[str]) -> str:
+        """Returns the code to run once, given the variables that there are now."""
+        lines = []
+        if stale := [n for n in dict.fromkeys([*self.deletes, *self.removes]) if n in namespace]:
+            lines.append(f"del {', '.join(stale)}")
+        if words := dict.fromkeys(word for remedy in self.remedies for word in remedy.releases):
+            lines.append(f"%gpumem free {' '.join(words)}")
+        return "\n".join([*lines, *(remedy.code for remedy in self.remedies if remedy.code)])
 
 
-def unchanged(peak: int, remedies: list[Remedy], prices: frozenset[str] = frozenset()) -> Fix:
-    """A fix in which nothing is rewritten."""
-    state = State(Profile(Graph()))
-    return Fix(state, state, Options(prices=prices), None, peak, 0, [], remedies=remedies)
-
-
-def _time_ratio(state: State, found: Measured) -> float:
-    """What a change does to the whole cell's time, given its statements' share of that."""
-    change, before = state.change, state.previous
-    assert change and before
-    graph, total = before.profile.graph, before.profile.seconds + 1e-12
-    visits = (
-        visit
-        for visit in graph.visits
-        if visit.statement in change.statements and not visit.is_aside
-    )
-    share = min(
-        sum(node.seconds for visit in visits for node in graph.nodes[visit.start : visit.end])
-        / total,
-        1,
-    )
-    is_gpu = any(
-        node.op == "kernel" or any(x.library == "cupy" for x in node.outputs)
-        for node in graph.nodes
-    )
-    # At a small share of the size, only the launches were timed.
-    if not (found.is_steady and found.seconds_before) or found.share < (0.25 if is_gpu else 0.002):
-        return state.profile.seconds / total
-    return 1 - share + share * found.seconds_after / found.seconds_before
-
-
-def step_of(change: Change, saved: int) -> Step:
-    source, line = place_in(change.text, change.statements[0].lineno)
-    return Step(kind_of(change), source.cell, line, change.message, max(saved, 0), change.price)
-
-
-def kind_of(change: Change) -> str:
-    """The name of its kind in the manual."""
-    renamed = dict.fromkeys(["release", "inline", "pins", "order"], "reuse") | {"plans": "cache"}
-    return renamed.get(change.kind, change.kind)
+def unchanged(peak: int, remedies: list[Remedy], prices: Accepted = frozenset()) -> Fix:
+    """Returns a fix in which no search has had a part."""
+    return Fix(State(Profile(Graph())), Goal(prices=prices), None, peak, remedies=remedies)

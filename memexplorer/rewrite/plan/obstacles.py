@@ -6,30 +6,42 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from ...core.stacks import Stack
-from ...core.totals import Tally
 from ..code.places import Locator, Place, is_magic, line_of, place_in, quoted
 from ..graph import NEVER, Buffer, Graph, Node, Visit
 from ..interpret.escape import may_free
 from ..model.memory import UNEXPLAINED, Profile
 from ..passes.site import Site
 
-_LARGE, _MOST_ARRAYS = 8, 4
+_LARGE = 8  # bytes are worth naming from this share of the peak
+_MOST_ARRAYS = 4
 _CODE = re.compile(r"`([^`]+?)…?`")
 
 
+class Obstacle(NamedTuple):
+    """Something that keeps a peak from going lower, as the user is told of it."""
+
+    words: str
+    place: str = ""
+    is_slow: bool = False  # a change could get past it, if the code may take longer
+
+    def __str__(self) -> str:
+        return f"on {self.place}, {self.words}" if self.place else self.words
+
+
 class Reason(NamedTuple):
-    """A clause that is about one statement."""
+    """An obstacle at a statement of the edited text, whose line the user may not have."""
 
     visit: Visit
     words: str
     others: tuple[Visit, ...] = ()  # whose lines take the place of each `{}`
+    is_slow: bool = False
 
 
-def in_words(reasons: Iterable[Reason], locate: Locator = place_in) -> list[str]:
-    """Each different reason once, with the first place that it was met at."""
-    found: dict[str, str] = {}
-    for visit, words, others in reasons:
-        here, *places = (locate(t.text, t.line) for t in (visit, *others))
+def located(reasons: Iterable[Reason], locate: Locator = place_in) -> list[Obstacle]:
+    """Returns each different reason once, at the user's line for the first place that it has."""
+    found: dict[str, Obstacle] = {}
+    for visit, words, others, is_slow in reasons:
+        here, *places = (locate(each.text, each.line) for each in (visit, *others))
         if places:
             words = words.format(*(_seen_from(here, place) for place in places))
         edited, written = visit.text.text, visit.text.source.text
@@ -37,7 +49,7 @@ def in_words(reasons: Iterable[Reason], locate: Locator = place_in) -> list[str]
         if not any(m[1].isidentifier() for m in ours):  # the user has never seen such a name
             for match in ours:
                 words = words.replace(match[0], f"`{here.code}`")
-            found.setdefault(words, f"on {here}, {words}")
+            found.setdefault(words, Obstacle(words, str(here), is_slow))
     return list(found.values())
 
 
@@ -47,19 +59,18 @@ def _seen_from(here: Place, place: Place) -> str:
     return "this line" if place == here else f"line {place.line}"
 
 
-def complaints(profile: Profile, sites: Iterable[Site]) -> Iterator[Reason]:
-    """What the passes said of the user's code or the plan's, and not of edits that it dropped."""
+def refusals(profile: Profile, sites: Iterable[Site]) -> Iterator[Reason]:
+    """Yields what the passes said of the user's code or the plan's, but not of dropped edits."""
     for site in sites:
         visit = site.node.visit
         if site.profile is profile or visit.text.of(visit.statement) in visit.text.source.text:
-            said = dict.fromkeys(site.reasons)
-            yield from (Reason(visit, w) for w in said if _is_telling(site.profile, site.node, w))
+            for words, is_slow, is_our_fault in dict.fromkeys(site.refusals):
+                if is_slow or is_our_fault or _is_telling(site.profile, site.node, words):
+                    yield Reason(visit, words, is_slow=is_slow)
 
 
 def _is_telling(profile: Profile, node: Node, words: str) -> bool:
     """Whether what a pass said at a high point concerns a real share of the peak."""
-    if words.endswith("longer") or words.startswith("memexplorer"):
-        return True
     live, names = profile.live_at(node), _CODE.findall(words)
     if named := [buffer for buffer in live if _name_of(buffer, node) in names]:
         return _bytes(named) * _LARGE >= profile.peak
@@ -69,73 +80,81 @@ def _is_telling(profile: Profile, node: Node, words: str) -> bool:
     return bool(words) and max([piles, *sizes]) * _LARGE >= profile.peak
 
 
-def peak_maker(tally: Tally) -> int:
-    """The stack that reached the peak; or if it added little, the one with most bytes there."""
-    if tally.at_peak[tally.peak_stack] * _LARGE >= tally.peak:
-        return tally.peak_stack
-    return max(tally.at_peak, key=tally.at_peak.__getitem__, default=tally.peak_stack)
-
-
-def unfollowed(stack: Stack, does: str = "sets the peak") -> str:
-    """For bytes that the record has and the model lacks."""
+def unfollowed(stack: Stack, does: str = "sets the peak") -> Obstacle:
+    """Names the line that made bytes which the record has and the model lacks."""
     inner = stack.owner
     outer = next((frame for frame in stack.frames[::-1] if frame.cell is not None), inner)
     if not (inner.user and inner.line):
-        return f"code that could not be followed {does}, and its line was not recorded"
+        return Obstacle(f"code that could not be followed {does}, and its line was not recorded")
     words = f"`{inner.expression or inner.source}` {does}, and could not be followed"
     if (outer.file, outer.line) != (inner.file, inner.line):
         words += f" from `{outer.expression or outer.source}` ({outer.where()})"
-    return f"on {line_of(inner.file, inner.line)}, {words}"
+    return Obstacle(words, line_of(inner.file, inner.line))
 
 
-def cut_short(graph: Graph) -> Reason:
-    """For a graph that is not whole: the last statement that was followed."""
+def cut_short(graph: Graph, locate: Locator) -> Obstacle:
+    """Names the last statement that was followed, in a graph that is not whole."""
     visit = next((visit for visit in reversed(graph.visits) if visit.values), graph.visits[0])
-    return Reason(visit, "the code has become too long to follow any further")
+    place = locate(visit.text, visit.line)
+    return Obstacle("the code has become too long to follow any further", str(place))
 
 
 def at_the_peak(profile: Profile, met: list[Reason]) -> list[Reason]:
-    """What is in the way, the most telling first. `met` is what the passes said there."""
-    if not profile.summits:
-        return met
+    """Returns what is in the way, the most telling first. `met` is what the passes said there."""
     node, peak = profile.summits[0], profile.peak
     if node.op == "opaque" and (node.workspace + node.allocated) * _LARGE >= peak:
         return [Reason(node.visit, f"`{quoted(node.tree)}` sets the peak, and is not understood")]
     live = [buffer for buffer in profile.live_at(node) if buffer.serial != UNEXPLAINED]
     large = [b for b in live if _bytes([b]) * _LARGE >= _bytes(live[:1])]
     readers = _readers(profile, node, large)
-    idle, by_name = [buffer for buffer in large if not readers[buffer]], defaultdict(list)
-    for buffer in idle:
-        by_name[_name_of(buffer, node)].append(buffer)
-    largest = sorted(by_name.values(), key=_bytes, reverse=True)[:_MOST_ARRAYS]
-    staying = [_why_it_stays(profile, node, buffers[0]) for buffers in largest]
-    others = [*staying, *met] if _bytes(idle) * 2 >= peak else [*met, *staying]
+    others = _with_the_idle(profile, node, [b for b in large if not readers[b]], met)
     found = [*_mentioned(node, readers), *_not_followed(profile, node)]
     has_temporaries = node.workspace * _LARGE >= peak or not all(b.holds for b in large)
     if has_temporaries and not (found or others):
         others = [Reason(node.visit, f"no safe rewrite is known for `{quoted(node.tree)}`")]
     found += [*_needed(profile, node, readers), *others]
-    is_known = _bytes(live) * 2 >= peak
-    return found or [Reason(node.visit, "its arrays are all needed at once")] * is_known
+    if not found and _bytes(live) * 2 >= peak:
+        return [Reason(node.visit, "its arrays are all needed at once")]
+    return found
+
+
+def _with_the_idle(
+    profile: Profile, node: Node, idle: list[Buffer], met: list[Reason]
+) -> list[Reason]:
+    """Adds why the largest idle arrays stay. That comes first if they are half of the peak."""
+    by_name = defaultdict(list)
+    for buffer in idle:
+        by_name[_name_of(buffer, node)].append(buffer)
+    largest = sorted(by_name.values(), key=_bytes, reverse=True)[:_MOST_ARRAYS]
+    staying = [_why_it_stays(profile, node, buffers[0]) for buffers in largest]
+    return [*staying, *met] if _bytes(idle) * 2 >= profile.peak else [*met, *staying]
 
 
 def _needed(profile: Profile, node: Node, readers: dict[Buffer, list[Node]]) -> Iterator[Reason]:
-    """The variables that make up the peak, with their last uses; and other lines as high."""
+    """Names the variables that make up the peak, with their last uses, and other lines as high."""
     ends = {_name_of(b, node): steps[-1].visit for b, steps in readers.items() if steps}
     # The plan's own variables mean nothing to the user.
     names = [n for n in ends if n and re.search(rf"\b{n}\b", node.visit.text.source.text)]
-    names = names[:_MOST_ARRAYS]
-    high = (n for n in profile.summits if profile.levels[n.time] >= 0.98 * profile.peak)
-    here = set(profile.live_at(node))
-    rests = {n: n.workspace + _bytes([*set(profile.live_at(n)) - here]) for n in high}
-    tops = {[*n.visit.outwards()][-1]: n for n in rests if rests[n] * _LARGE >= profile.peak}
-    rivals = [visit for visit in tops if visit not in node.visit.outwards()][:2]
-    held = ", ".join(f"`{name}` until {{}}" for name in names)
-    clauses = ["holds " + " and ".join(held.rsplit(", ", 1))] * bool(names)
-    clauses += ["is as high on " + " and ".join("{}" for _ in rivals)] * bool(rivals)
+    names, rivals, clauses = names[:_MOST_ARRAYS], _rivals(profile, node)[:2], []
+    if names:
+        held = ", ".join(f"`{name}` until {{}}" for name in names)
+        clauses.append("holds " + " and ".join(held.rsplit(", ", 1)))
+    if rivals:
+        clauses.append("is as high on " + " and ".join("{}" for _ in rivals))
     if clauses:
         visits = (*map(ends.__getitem__, names), *rivals)
         yield Reason(node.visit, f"the peak {', and '.join(clauses)}", visits)
+
+
+def _rivals(profile: Profile, node: Node) -> list[Visit]:
+    """Returns the other top-level statements that reach about as high, with arrays of their own."""
+    here, tops = set(profile.live_at(node)), []
+    for other in profile.summits:
+        if profile.levels[other.time] >= 0.98 * profile.peak:
+            own = other.workspace + _bytes([*set(profile.live_at(other)) - here])
+            if own * _LARGE >= profile.peak:
+                tops.append([*other.visit.outwards()][-1])
+    return [visit for visit in dict.fromkeys(tops) if visit not in node.visit.outwards()]
 
 
 def _bytes(buffers: list[Buffer]) -> int:

@@ -1,167 +1,145 @@
 """Tries the passes at the peak, again and again, until the floor or the budget is reached."""
 
+import itertools
 import math
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 
 from ...core.faults import shielded
-from ...core.operands import Entry, Source
+from ...core.operands import Source
 from ..code.emit import BlockedError, code_of, indented
-from ..graph import Array, Graph, Node, NotUnderstoodError, kinds_of
-from ..interpret.callers import problems
-from ..interpret.evidence import Evidence
-from ..interpret.flow import build
+from ..graph import Array, Node, NotUnderstoodError, kinds_of
 from ..model.memory import Profile
-from ..model.notebook import Notebook
-from ..passes import (
-    algebra,
-    fuse,
-    inline,
-    layout,
-    lists,
-    masks,
-    pins,
-    release,
-    reuse,
-    safety,
-    swap,
-    tile,
-)
+from ..model.prices import TIME, Prices
+from ..passes import safety, tile
 from ..passes.change import Change
-from ..passes.site import Aim, Site
-from .obstacles import Reason, at_the_peak, complaints
+from ..passes.site import Aim, Refusal, Site
+from . import obstacles
+from .goal import Goal, key_of
+from .kinds import PASSES
+from .obstacles import Obstacle, Reason
+from .scope import MOST_WORK, Scope
 from .state import State
 
-Pass = Callable[[Site], Iterator[Change]]
-Keys = frozenset[tuple[str, str]]  # each is a kind of change, and the code that it replaces
-PASSES: dict[str, Pass] = {
-    "algebra": algebra.changes,
-    "swap": swap.changes,
-    "lists": lists.changes,
-    "pins": pins.changes,
-    "masks": masks.changes,
-    "fuse": fuse.changes,
-    "release": release.changes,
-    "reuse": reuse.changes,
-    "inline": inline.changes,
-    "join": inline.openings,
-    "layout": layout.changes,
-    "tile": tile.changes,
-}
-# Small edits first, with a loop only where they end; or a loop first, which may be all it takes.
-_SMALL = ("layout", "join", "algebra", "swap", "lists", "pins", "masks", "fuse", "release", "reuse")
-SMALL_FIRST, _LOOPS_FIRST = (*_SMALL, "tile", "inline"), ("tile", *_SMALL, "inline")
-# A kernel makes a new array, where steps in place may need none.
-_REUSE_FIRST = ("reuse", *(kind for kind in SMALL_FIRST if kind != "reuse"))
-TIME = "It takes longer."
-MOST_WORK = 160_000  # expressions evaluated, over all the graphs of one search
-_MOST_PLACES, _MOST_WAYS, _MOST_FRUITLESS = 6, 2, 7
-_MOST_STEPS, _MOST_TRIED, _LOOKING_AHEAD, _LEAST = 24, 14, 3, 1 << 13
+Profiles = dict[object, Profile | None]  # of edited texts; None for those that may fail
+
+_SMALL_FIRST = tuple(PASSES)
+# A loop may be all that it takes; and a kernel makes a new array, where steps in place need none.
+_LOOPS_FIRST = ("tile", *(kind for kind in PASSES if kind != "tile"))
+_REUSE_FIRST = ("reuse", *(kind for kind in PASSES if kind != "reuse"))
+
+_MOST_STEPS = 24  # changes in a plan
+_MOST_FRUITLESS = 7  # changes in a row that hardly lower the peak
+_MOST_TRIED = 14  # changes of one pass at one high point
+_MOST_OPENERS = 2  # of those, the ones that save nothing themselves and are followed up
+_LOOKING_AHEAD = 3  # such changes in a row
+_MOST_PLACES = 6  # high points besides the peak
+_LEAST = 1 << 13  # bytes that can be worth an edit
 _REDUCING = 4  # a kernel with a reduction counts as so many changes
 _HASTENED = 0.95  # a kernel that saves no memory must leave less than this share of the time
 _SLOWEST = 1.18  # by the model, to leave room for its errors
 
 
 class OutOfWorkError(Exception):
-    """A search has used up what it was allowed."""
-
-
-@dataclass(frozen=True)
-class Options:
-    budget: int | None = None
-    kinds: frozenset[str] = frozenset(PASSES)
-    prices: frozenset[str] = frozenset()  # those that the user accepts
-    only: Source | None = None  # the one text that may be edited
-    banned: Keys = frozenset()
-    slow: Keys = frozenset()  # banned too, unless time is an accepted price
-    inexact: Keys = frozenset()  # their trials rounded differently, so they are choices
-    caution: tuple[tuple[int, int], ...] = ()  # by length: the fewest rows, where fewer proved slow
-    is_thorough: bool = False  # it also lowers the high points that are not the peak
+    """A search has used up the work that it was allowed."""
 
 
 class Search:
-    passes = PASSES
+    """Each state is a set of edited texts, which the interpreter follows anew to find its peak."""
 
     def __init__(
-        self,
-        entry: Entry,
-        evidence: Evidence,
-        notebook: Notebook,
-        start: Profile,
-        options: Options,
-        profiles: dict[object, Profile | None],
-        most_work: int = MOST_WORK,
+        self, scope: Scope, goal: Goal, start: State, profiles: Profiles, most_work: int
     ) -> None:
-        self._entry, self._evidence, self._notebook = entry, evidence, notebook
-        self.options, self.start, self._work = options, State(start), most_work
-        self._profiles, self._reserve = profiles, 0.0
-        self._problems = problems(start.graph)
-        self._floor = notebook.floor(start)
+        self._scope, self._notebook, self._goal, self._start = scope, scope.notebook, goal, start
+        self._profiles, self._is_sound = profiles, scope.soundness(start.profile)
+        self._work, self._reserve = most_work, 0.0
+        self._floor = self._notebook.floor(start.profile)
         self._avoidable = max(start.peak - self._floor, start.peak // 2)
         self._step = max(self._avoidable // 64, _LEAST)  # less than this is not worth an edit
-        self._reasons: dict[int, list[Site]] = {}  # by the peak they were met at
-        self.priced: dict[str, Change] = {}  # the choices that it met
-        self.faults: list[str] = []  # of our own
+        self._sites: dict[int, list[Site]] = {}  # with their refusals, by their states' peaks
+        self.priced: dict[Prices, Change] = {}  # the choices that it met
         self.is_finished = True
 
     def run(self) -> State:
-        found, options = [self.start], self.options
-        if options.is_thorough:
+        """Returns the best state that it finds."""
+        found = [self._start]
+        if self._goal.is_thorough:
             with self._spending(1):
                 self._everywhere(found)
             return found[-1]
-        with self._spending(0.7):
-            self._descend(self.start, SMALL_FIRST, found)
-        state = self._best(found)
-        # A loop could hardly do better than one change, or than changes that save time.
-        is_neat = len(state.path) == 1 or state.profile.seconds < 0.7 * self.start.profile.seconds
-        is_done = is_neat and self._is_enough(state) and not options.budget
-        if options.kinds > {"tile"} and not is_done:
-            with self._spending(0.5):
-                self._descend(self.start, _LOOPS_FIRST, found)
-        state = self._best(found)
-        has_kernels = any(change.kind == "fuse" for each in found for change in each.changes)
-        if has_kernels and not self._is_enough(state):
-            with self._spending(0.2):
-                if self._work > 0.75 * MOST_WORK or not state.changes:
-                    self._descend(self.start, _REUSE_FIRST, found)
+        self._descend_in_each_order(found)
         found = [self._best(found)]
         with self._spending(1):
             self._prune(found)
-            if options.caution:
+            if self._goal.fewest_rows:
                 self._hasten(found)
             for node in found[-1].profile.summits[:1]:  # even at the floor there may be a choice
                 next(self._tried(found[-1], self._site(found[-1], node), "swap"), None)
         return found[-1]
 
+    def obstacles(self, state: State) -> list[Obstacle]:
+        """Returns what stands in the way at a state's peak."""
+        return obstacles.located(self._reasons(state), self._scope.locate)
+
+    def _reasons(self, state: State) -> list[Reason]:
+        sites = self._sites.get(state.peak, ())
+        met = list(obstacles.refusals(state.profile, sites))
+        if not state.profile.summits:
+            return met
+        visit = state.profile.summits[0].visit
+        if len(state.path) >= _MOST_STEPS:
+            return [Reason(visit, f"a search ends after {_MOST_STEPS} changes")]
+        source = visit.text.source
+        was_never_tried = not (sites or self._is_enough(state))
+        if self._goal.only not in (None, source) and (source.cell is None or not met):
+            met.insert(0, Reason(visit, "the peak is in code that this plan may not edit"))
+        elif was_never_tried or not (self.is_finished or met):
+            met.append(Reason(visit, "the search ended before it had tried everything"))
+        return obstacles.at_the_peak(state.profile, met)
+
     @contextmanager
     def _spending(self, share: float) -> Iterator[None]:
-        """Give the block up when it has used this share of the work that is left."""
+        """Gives the block up when it has used this share of the work that is left."""
         self._reserve = self._work * (1 - share)
         try:
             yield
         except OutOfWorkError:
             self.is_finished = False
 
-    def obstacles(self, state: State) -> list[Reason]:
-        """What stands in the way at a state's peak."""
-        sites = self._reasons.get(state.peak, ())
-        met = list(complaints(state.profile, sites))
-        for node in state.profile.summits[:1]:
-            source = node.visit.text.source
-            if self.options.only not in (None, source) and (source.cell is None or not met):
-                met.insert(0, Reason(node.visit, "the peak is in code that this plan may not edit"))
-            elif not (sites or self._is_enough(state)) or not (self.is_finished or met):
-                met.append(Reason(node.visit, "the search ended before it had tried everything"))
-            if len(state.path) >= _MOST_STEPS:
-                return [Reason(node.visit, f"a search ends after {_MOST_STEPS} changes")]
-        return at_the_peak(state.profile, met)
+    # Finding states. Each of these adds to `found` as it goes, since the work may run out.
+
+    def _descend_in_each_order(self, found: list[State]) -> None:
+        with self._spending(0.7):
+            self._descend(_SMALL_FIRST, found)
+        state = self._best(found)
+        # A loop could hardly do better than one change, or than changes that save time.
+        is_neat = len(state.path) == 1 or state.profile.seconds < 0.7 * self._start.profile.seconds
+        is_done = is_neat and self._is_enough(state) and not self._goal.budget
+        if self._goal.kinds > {"tile"} and not is_done:
+            with self._spending(0.5):
+                self._descend(_LOOPS_FIRST, found)
+        state = self._best(found)
+        has_kernels = any(change.kind == "fuse" for each in found for change in each.changes)
+        is_affordable = self._work > 0.75 * MOST_WORK or not state.changes
+        if has_kernels and is_affordable and not self._is_enough(state):
+            with self._spending(0.2):
+                self._descend(_REUSE_FIRST, found)
+
+    def _descend(self, order: Sequence[str], found: list[State]) -> State:
+        state = self._start
+        while not self._is_enough(state) and len(state.path) < _MOST_STEPS:
+            if (better := self._improve(state, state, order, _LOOKING_AHEAD)) is None:
+                break
+            found.append(state := better)
+            recent = state.path[-_MOST_FRUITLESS:]
+            if len(recent) == _MOST_FRUITLESS and state.peak > recent[0].peak - 4 * self._step:
+                break
+        return state
 
     def _everywhere(self, found: list[State]) -> None:
-        """The lowest peak, and then one change at each of the next highest places."""
-        state = self._descend(self.start, SMALL_FIRST, found)
+        """Finds the lowest peak, and then one change at each of the next highest places."""
+        state = self._descend(_SMALL_FIRST, found)
         for place in list(map(_place, state.profile.summits))[:_MOST_PLACES]:
             if site := self._site_at(state, place):
                 tried = (other for kind in PASSES for other in self._tried(state, site, kind))
@@ -183,202 +161,50 @@ class Search:
                 better = (s for s in tried if s.peak <= state.peak and s.profile.seconds < quick)
                 found.append(state := next(better, state))
 
-    def _best(self, states: list[State]) -> State:
-        """The smallest diff that fits; or else the lowest peak, if each change earns its place."""
-        lowest, budget = min(state.peak for state in states), self.options.budget
-        if budget is not None and lowest <= budget:
-            fitting = (state for state in states if state.peak <= budget)
-            return min(fitting, key=lambda state: (*self._effort(state), state.peak))
-        low = [state for state in states if state.peak <= self.start.peak - self._step]
+    def _improve(self, state: State, mark: State, order: Sequence[str], depth: int) -> State | None:
+        """Returns a state below `mark`, from the first pass that has one.
 
-        def cost(state: State) -> float:
-            times = state.profile.seconds / (self.start.profile.seconds + 1e-12)
-            count = sum(_REDUCING if _is_reducing(c) else 1 for c in state.changes)
-            edits = 0.75 * count**0.85 + state.size / 40
-            return float(state.peak + self._step * (edits + math.log2(times + 1e-9)))
-
-        return min([self.start, *low], key=cost)
-
-    def _effort(self, state: State) -> tuple[int, ...]:
-        """Of states that fit, the one with the least of this is taken."""
-        return (state.size,)
-
-    def _is_enough(self, state: State) -> bool:
-        if self.options.budget is not None:
-            return state.peak <= self.options.budget
-        if self.options.prices - {TIME, *(change.price for change in state.changes)}:
-            return False
-        # What the tiles of a loop take is not worth further edits inside it.
-        margin = self._step * (4 if any(c.tile or c.kind == "lists" for c in state.changes) else 1)
-        return state.peak - min(state.profile.kept, self._floor) <= margin
-
-    def _descend(self, state: State, order: tuple[str, ...], found: list[State]) -> State:
-        while not self._is_enough(state) and len(state.path) < _MOST_STEPS:
-            if (better := self._improve(state, state, order, _LOOKING_AHEAD)) is None:
-                break
-            found.append(state := better)
-            recent = state.path[-_MOST_FRUITLESS:]
-            if len(recent) == _MOST_FRUITLESS and state.peak > recent[0].peak - 4 * self._step:
-                break
-        return state
-
-    def _improve(
-        self, state: State, mark: State, order: tuple[str, ...], depth: int
-    ) -> State | None:
-        """A state below `mark`, from the first pass that has one.
-
-        It is one change on from `state`; or more, where the first only opens the way.
+        It is one change on from `state`, or up to `depth` more if the first only opens the way.
+        For a budget, the passes up to `reuse` or `tile` are compared, to find the smallest edit.
         """
         if not state.profile.summits:
             return None
         site = self._site(state, state.profile.summits[0])
-        self._reasons.setdefault(state.peak, []).append(site)
-        is_picky, best = self.options.budget is not None, list[State]()
+        self._sites.setdefault(state.peak, []).append(site)
+        order = self._scope.order(order, None if state is mark else state.change)
+        best: list[State] = []
         for kind in order:
-            found, ways = [], []
-            for other in self._tried(state, site, kind):
-                assert other.change
-                if self._is_lower(other, mark):
-                    found.append(other)
-                    if kind != "tile" and not is_picky and not self._is_still_high(other):
-                        del found[:-1]
-                        break
-                # Of two sweeps, the first may leave the peak above the mark.
-                elif other.change.prepares or (state is not mark and self._is_lower(other, state)):
-                    ways.append(other)
-            for way in ways[:_MOST_WAYS] if depth and not found and not best else ():
-                if onward := self._improve(way, mark, order, depth - 1):
-                    found.append(onward)
-                    break
-            best += found
-            if best and (not is_picky or kind == "reuse" or kind == "tile"):
+            lower, openers = self._sorted_out(state, mark, site, kind)
+            if depth and not (lower or best):
+                onward = (self._improve(s, mark, order, depth - 1) for s in openers[:_MOST_OPENERS])
+                lower = list(itertools.islice(filter(None, onward), 1))
+            best += lower
+            if best and (self._goal.budget is None or kind in ("reuse", "tile")):
                 break
         return min(best, key=self._rank, default=None)
 
-    def _is_still_high(self, state: State) -> bool:
-        """Whether a new kernel is itself at the peak, so that a shorter one may do more."""
-        assert state.change and state.previous
-        line, levels = state.previous.peak - self._step, state.profile.levels
-        high = (node for node in state.profile.summits if levels[node.time] > line)
-        return state.change.kind == "fuse" and any(_place(n) in state.change.code for n in high)
-
-    def _is_lower(self, state: State, other: State) -> bool:
-        """High points of nearly equal height must all fall, so it is progress when one does."""
-        if self.options.budget is not None and state.peak <= self.options.budget:
-            return True
-        line = other.peak - self._step
-        is_no_higher = state.peak <= other.peak + self._step // 4
-        return is_no_higher and state.profile.above(line) < other.profile.above(line)
-
-    def _rank(self, state: State) -> tuple[float, ...]:
-        if self.options.budget is not None and state.peak <= self.options.budget:
-            return -1, *self._effort(state), state.profile.seconds
-        slowness = round(math.log(state.profile.seconds + 1e-9, 1.2))
-        return round(state.profile.mass / self._step), slowness, state.size
-
-    def _site(self, state: State, node: Node) -> Site:
-        options, before, now = self.options, self.start.profile.seconds, state.profile.seconds
-        # Half of the time that other changes have saved stays saved.
-        spare = _SLOWEST * before + 1e-4 - max(now, (before + now) / 2)
-        spare = math.inf if TIME in options.prices else spare
-        aim = Aim(
-            options.budget,
-            max(self._avoidable // 24, _LEAST),
-            spare,
-            {} if spare == math.inf else dict(options.caution),
-            self.start.profile.grace,
-        )
-        return Site(state.profile, node, self._notebook, aim, self.start.profile.graph)
-
-    def _site_at(self, state: State, place: str) -> Site | None:
-        nodes = (node for node in state.profile.summits if _place(node) == place)
-        return next((self._site(state, node) for node in nodes), None)
-
-    def _tried(self, state: State, site: Site, kind: str) -> Iterator[State]:
-        seen: set[object] = set()
-        for change in self._proposed(kind, site) if kind in (*self.options.kinds, "layout") else ():
-            if change.key not in seen and len(seen) < _MOST_TRIED:
-                seen.add(change.key)
-                other = None
-                with self._attempting(site, kind):
-                    other = self._after(state, site, change)
-                if other:
-                    yield other
-
-    @contextmanager
-    def _attempting(self, site: Site, kind: str) -> Iterator[None]:
-        """A pass that is blocked or crashes has nothing more to propose; the others may."""
-        with shielded(f"trying a rewrite ({kind})", but=(OutOfWorkError,)):
-            try:
-                yield
-            except BlockedError as error:
-                site.reasons.append(str(error))
-            except (NotUnderstoodError, RecursionError):
-                site.reasons.append("the code is too intricate to rewrite")
-            except OutOfWorkError:
-                raise
-            except Exception as error:
-                self.faults.append("".join(traceback.format_exception(error)))
-                site.reasons.insert(0, f"memexplorer failed while trying a rewrite ({kind})")
-                raise
-
-    def _proposed(self, kind: str, site: Site) -> Iterator[Change]:
-        try:
-            with self._attempting(site, kind):
-                yield from self.passes[kind](site)
-        finally:
-            self._work, site.work = self._work - site.work - 20, 0
-
-    def _after(self, state: State, site: Site, change: Change) -> State | None:
-        """It raises BlockedError if the change is unsafe."""
-        options, source = self.options, change.text.source
-        is_slow = change.key[:2] in options.slow and TIME not in options.prices
-        if is_slow or change.key[:2] in options.banned or options.only not in (None, source):
-            return None
-        if _is_reducing(change) and any(map(_is_reducing, state.changes)):
-            return None
-        if change.computes and (
-            why := max(map(self._evidence.objection, change.visits), default="")
-        ):
-            raise BlockedError(why)
-        if change.key[:2] in options.inexact:
-            change.rounds, change.is_magnified = [*change.rounds, *change.may_round], True
-        safety.admit(site, change, is_for_a_budget=options.budget is not None)
-        # Whoever accepts a price accepts its first sentence.
-        if change.price and not any(price.startswith(change.price) for price in options.prices):
-            self.priced.setdefault(change.price, change)
-            return None  # it is offered as a choice
-        if not state.edits.keys().isdisjoint(change.others) or (change.others and options.only):
-            return None
-        edits = state.edits | change.others | {source: change.applied()}
-        profile = self._profile(edits)
-        if profile is None or not _keeps_results(state.profile, profile, change):
-            return None
-        safety.confirm(site, change, edits)
-        return State(profile, edits, state, change, _place(site.node))
-
-    def _profile(self, edits: dict[Source, str]) -> Profile | None:
-        """None if the edited code may fail where the user's did not."""
-        if (key := tuple(edits.items())) not in self._profiles:
-            if self._work - self._reserve < self.start.profile.graph.work:
-                raise OutOfWorkError
-            graph = self._graph(edits)
-            self._work -= graph.work + 100
-            is_sound = graph.is_whole and graph.visits and self._is_as_sure(graph)
-            self._profiles[key] = Profile(graph) if is_sound else None
-        return self._profiles[key]
-
-    def _graph(self, edits: dict[Source, str]) -> Graph:
-        return build(self._entry, self._evidence, edits)
-
-    def _is_as_sure(self, graph: Graph) -> bool:
-        return problems(graph) <= self._problems
+    def _sorted_out(
+        self, state: State, mark: State, site: Site, kind: str
+    ) -> tuple[list[State], list[State]]:
+        """Returns one pass's states that are below `mark`, and those that may lead there."""
+        lower, openers = list[State](), list[State]()
+        takes_the_first = kind != "tile" and self._goal.budget is None
+        for other in self._tried(state, site, kind):
+            assert other.change
+            if self._is_lower(other, mark):
+                if takes_the_first and not self._is_still_high(other):
+                    return [other], openers
+                lower.append(other)
+            # Of two sweeps, the first may leave the peak above the mark.
+            elif other.change.prepares or (state is not mark and self._is_lower(other, state)):
+                openers.append(other)
+        return lower, openers
 
     def _prune(self, found: list[State]) -> None:
-        """Add states without the changes that the last one's peak does not need."""
-        state, budget = found[-1], self.options.budget
+        """Finds states without the changes that the last one's peak does not need."""
+        state, budget = found[-1], self._goal.budget
         height = budget if budget is not None and state.peak <= budget else state.peak + self._step
-        slowest = max(_SLOWEST * self.start.profile.seconds, state.profile.seconds)
+        slowest = max(_SLOWEST * self._start.profile.seconds, state.profile.seconds)
         for index in reversed(range(len(state.path))):
             path = state.path
             shorter = path[index].previous
@@ -390,7 +216,7 @@ class Search:
                 found.append(state := shorter)
 
     def _is_surely_needed(self, state: State, step: State, height: int) -> bool:
-        """A quick test: put the old lines back, if they can be, and see the peak rise."""
+        """Whether the peak rises when a step's old lines are simply put back, if they can be."""
         change = step.change
         assert change
         text, indent = state.edits[change.text.source], change.text.indent(change.statements[0])
@@ -401,16 +227,163 @@ class Search:
         return profile is not None and profile.peak > height
 
     def _again(self, state: State, model: State) -> State | None:
+        """Makes the change that led to `model` once more, from another state."""
         wanted, site = model.change, self._site_at(state, model.place)
         if not site and state.profile.summits:
             site = self._site(state, state.profile.summits[0])
         if not (wanted and site):
             return None
-        same = [c for c in self._proposed(wanted.kind, site) if c.key[:2] == wanted.key[:2]]
+        same = [c for c in self._proposed(wanted.kind, site) if key_of(c) == key_of(wanted)]
         same.sort(key=lambda change: change.code != wanted.code)
         with self._attempting(site, wanted.kind):
             return self._after(state, site, same[0]) if same else None
         return None
+
+    # Comparing states.
+
+    def _best(self, states: list[State]) -> State:
+        """Returns the smallest diff that fits, or else the lowest peak that is worth its edits."""
+        if fitting := [state for state in states if self._goal.is_met_by(state.peak)]:
+            return min(fitting, key=lambda state: (state.size, state.peak))
+        low = [state for state in states if state.peak <= self._start.peak - self._step]
+        return min([self._start, *low], key=self._cost)
+
+    def _cost(self, state: State) -> float:
+        """Returns its peak, with its edits and its time counted as bytes."""
+        times = state.profile.seconds / (self._start.profile.seconds + 1e-12)
+        count = sum(_REDUCING if _is_reducing(change) else 1 for change in state.changes)
+        edits = 0.75 * count**0.85 + state.size / 40
+        return float(state.peak + self._step * (edits + math.log2(times + 1e-9)))
+
+    def _rank(self, state: State) -> tuple[float, ...]:
+        if self._goal.is_met_by(state.peak):
+            return -1, state.size, state.profile.seconds
+        slowness = round(math.log(state.profile.seconds + 1e-9, 1.2))
+        return round(state.profile.mass / self._step), slowness, state.size
+
+    def _is_enough(self, state: State) -> bool:
+        if self._goal.budget is not None:
+            return state.peak <= self._goal.budget
+        if self._goal.prices.difference([TIME], *(change.prices for change in state.changes)):
+            return False  # the user has accepted a choice that it has not taken yet
+        # What the tiles of a loop take is not worth further edits inside it.
+        margin = self._step * (4 if any(c.tile or c.kind == "lists" for c in state.changes) else 1)
+        return state.peak - min(state.profile.kept, self._floor) <= margin
+
+    def _is_lower(self, state: State, other: State) -> bool:
+        """High points of nearly equal height must all fall, so it is progress when one does."""
+        if self._goal.is_met_by(state.peak):
+            return True
+        line = other.peak - self._step
+        is_no_higher = state.peak <= other.peak + self._step // 4
+        return is_no_higher and state.profile.above(line) < other.profile.above(line)
+
+    def _is_still_high(self, state: State) -> bool:
+        """Whether a new kernel is itself at the peak, so that a shorter one may do more."""
+        assert state.change and state.previous
+        line, levels = state.previous.peak - self._step, state.profile.levels
+        high = (node for node in state.profile.summits if levels[node.time] > line)
+        return state.change.kind == "fuse" and any(_place(n) in state.change.code for n in high)
+
+    # Trying one pass at one place.
+
+    def _site(self, state: State, node: Node) -> Site:
+        goal, start = self._goal, self._start.profile
+        spare, fewest_rows = math.inf, {}
+        if TIME not in goal.prices:  # half of the time that other changes have saved stays saved
+            spent = max(state.profile.seconds, (start.seconds + state.profile.seconds) / 2)
+            spare, fewest_rows = _SLOWEST * start.seconds + 1e-4 - spent, dict(goal.fewest_rows)
+        aim = Aim(goal.budget, max(self._avoidable // 24, _LEAST), spare, fewest_rows, start.grace)
+        return self._scope.site_type(state.profile, node, self._notebook, aim, start.graph)
+
+    def _site_at(self, state: State, place: str) -> Site | None:
+        nodes = (node for node in state.profile.summits if _place(node) == place)
+        return next((self._site(state, node) for node in nodes), None)
+
+    def _tried(self, state: State, site: Site, kind: str) -> Iterator[State]:
+        """Yields the state after each safe change that a pass proposes."""
+        if kind not in self._goal.kinds and kind != "layout":
+            return
+        seen: set[object] = set()
+        for change in self._proposed(kind, site):
+            if change.key not in seen and len(seen) < _MOST_TRIED:
+                seen.add(change.key)
+                other = None
+                with self._attempting(site, kind):
+                    other = self._after(state, site, change)
+                if other:
+                    yield other
+
+    def _proposed(self, kind: str, site: Site) -> Iterator[Change]:
+        try:
+            with self._attempting(site, kind):
+                changes = self._scope.passes[kind](site)
+                yield from (c for c in changes if self._scope.allows(site, c, self._goal))
+        finally:
+            self._work, site.work = self._work - site.work - 20, 0
+
+    @contextmanager
+    def _attempting(self, site: Site, kind: str) -> Iterator[None]:
+        """A pass that is blocked or crashes has nothing more to propose; the others may."""
+        with shielded(f"trying a rewrite ({kind})", but=(OutOfWorkError,)):
+            try:
+                yield
+            except BlockedError as error:
+                site.refuse(error)
+            except (NotUnderstoodError, RecursionError):
+                site.refusals.append(Refusal("the code is too intricate to rewrite"))
+            except OutOfWorkError:
+                raise
+            except Exception as error:
+                self._scope.faults.append("".join(traceback.format_exception(error)))
+                words = f"memexplorer failed while trying a rewrite ({kind})"
+                site.refusals.insert(0, Refusal(words, is_our_fault=True))
+                raise
+
+    def _after(self, state: State, site: Site, change: Change) -> State | None:
+        """Returns the state after a wanted change. An unsafe one raises BlockedError."""
+        if self._is_ruled_out(state, change):
+            return None
+        self._admit(site, change)
+        if not self._goal.prices.issuperset(change.prices):
+            self.priced.setdefault(change.prices, change)
+            return None  # it is offered as a choice
+        if change.others and (self._goal.only or not state.edits.keys().isdisjoint(change.others)):
+            return None
+        edits = state.edits | change.others | {change.text.source: change.applied()}
+        profile = self._profile(edits)
+        if profile is None or not _keeps_results(state.profile, profile, change):
+            return None
+        safety.confirm(site, change, edits)
+        return State(profile, edits, state, change, _place(site.node))
+
+    def _is_ruled_out(self, state: State, change: Change) -> bool:
+        goal, key = self._goal, key_of(change)
+        if key in goal.banned or (key in goal.slow and TIME not in goal.prices):
+            return True
+        if goal.only not in (None, change.text.source):
+            return True
+        return _is_reducing(change) and any(map(_is_reducing, state.changes))
+
+    def _admit(self, site: Site, change: Change) -> None:
+        """Raises BlockedError if a change is unsafe. It may give the change a guard or a price."""
+        objections = map(self._scope.evidence.objection, change.visits)
+        if change.computes and (why := max(objections, default="")):
+            raise BlockedError(why)
+        if key_of(change) in self._goal.inexact:
+            change.rounds, change.is_magnified = [*change.rounds, *change.may_round], True
+        safety.admit(site, change, is_for_a_budget=self._goal.budget is not None)
+
+    def _profile(self, edits: dict[Source, str]) -> Profile | None:
+        """Returns the model of edited code, or None if that may fail where the user's did not."""
+        if (key := tuple(edits.items())) not in self._profiles:
+            if self._work - self._reserve < self._start.profile.graph.work:
+                raise OutOfWorkError
+            graph = self._scope.graph(edits, self._goal)
+            self._work -= graph.work + 100
+            is_sound = graph.is_whole and graph.visits and self._is_sound(graph)
+            self._profiles[key] = Profile(graph) if is_sound else None
+        return self._profiles[key]
 
 
 def _is_reducing(change: Change) -> bool:
@@ -434,4 +407,5 @@ def _keeps_results(old: Profile, new: Profile, change: Change) -> bool:
 
 
 def _place(node: Node) -> str:
+    """Names a high point by its statement's code, which stays the same while other lines move."""
     return code_of(node.visit.text, [node.visit.statement])

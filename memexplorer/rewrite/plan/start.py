@@ -13,13 +13,13 @@ from ...sources import session as sessions
 from ..interpret.evidence import Evidence
 from ..interpret.flow import MOST_WORK, build
 from ..model.notebook import body_of, is_code
+from ..model.prices import Loss
 from ..model.runs.effects import Effects
 from ..model.runs.history import FULL_WORK, Run, RunHistory, effects_in
-from .analysis import Analysis
-from .fix import Step
+from .cell import CellScope
+from .step import RESTART, Step
 
 _MOST_CELLS = 12
-RESTART = "restart"  # the kind of its step
 _MOVED_ON = "Cells that ran since may have changed the same variables or files"
 _BE_SAFE = "To be safe, restart the kernel and run all cells."
 
@@ -32,13 +32,12 @@ class Start(NamedTuple):
     loses: bool = False  # or else it replaces data that a later cell has made
 
     def step(self, span: Span) -> Step:
-        """Unless the rerun is sure to be right, it is a choice that gives its price first."""
+        """Unless the rerun is sure to be right, it is a choice, whose price is the warning."""
         message = "Run it again all the same."
         if self.cells:
             message = f"Start again from {self.cells[0].file}."
-        if self.is_right:
-            return Step(RESTART, span.cell, 1, message, 0)
-        return Step(RESTART, span.cell, 1, f"{self.warning} {message}", 0, self.warning)
+        prices = () if self.is_right else (Loss.TOLD_ELSEWHERE.of(self.warning),)
+        return Step(RESTART, span.cell, 1, message, 0, prices)
 
     def without_room(self) -> "Start":
         """The same, where the other cells would not fit in this kernel."""
@@ -76,14 +75,14 @@ def can_run_again(runs: list[Run], editor: Iterable[str]) -> bool:
 class Starts:
     """For one cell's plans. It reads the other cells only if something may have been changed."""
 
-    def __init__(self, analysis: Analysis, most_work: int = FULL_WORK) -> None:
-        self._analysis, self._span, self._most_work = analysis, analysis.span, most_work
+    def __init__(self, scope: CellScope, most_work: int = FULL_WORK) -> None:
+        self._scope, self._span, self._most_work = scope, scope.span, most_work
         self._found: dict[tuple[Source, ...], Start] = {}
 
     @functools.cached_property
     def history(self) -> RunHistory:
         _ = self._own  # the cell's own graph has learnt from the record
-        return RunHistory(self._analysis.record, self._most_work)
+        return RunHistory(self._scope.record, self._most_work)
 
     @property
     def is_cut_short(self) -> bool:
@@ -94,10 +93,10 @@ class Starts:
         if (entry := self._span.study.entry) is None:
             return Effects()
         most_work = min(self._most_work, MOST_WORK)
-        graph = self._analysis.profile(most_work).graph
+        graph = self._scope.profile(most_work).graph
         if graph.is_whole and not graph.visits:  # it is too small to have been followed
             graph = build(entry, Evidence(), {}, most_work)
-        return effects_in(self._analysis.record, self._span, graph)
+        return effects_in(self._scope.record, self._span, graph)
 
     def warning_so_far(self) -> str:
         """What can be said without following any more code."""
@@ -131,7 +130,7 @@ class Starts:
 
     def _has_a_past(self) -> bool:
         """Whether other cells have run since this one, or it has failed before."""
-        others = [s for s in list(self._analysis.record.spans) if s is not self._span]
+        others = [s for s in list(self._scope.record.spans) if s is not self._span]
         later = (s.source for s in others if s.start > self._span.start and s.source)
         has_moved_on = any(is_code(source.text) for source in later)
         return has_moved_on or (bool(self._span.error) and any(s.error for s in others))
@@ -185,14 +184,14 @@ class Starts:
 
     def _has_data(self, name: str) -> bool:
         """Whether a later cell has given a variable more than a number, and cannot do so again."""
-        run, session = self.history.maker_of(name), sessions.writing(self._analysis.record)
+        run, session = self.history.maker_of(name), sessions.writing(self._scope.record)
         value = session.shell.namespace().get(name) if session else None
         is_slight = value is None or callable(value) or isinstance(value, Number | str | ModuleType)
         is_assigned = run is not None and name in run.effects.binds
         return is_assigned and not (is_slight or self.history.is_derived(name))
 
     def _can_run(self, runs: list[Run]) -> bool:
-        return can_run_again(runs, self._analysis.editor) and not any(r.span.error for r in runs)
+        return can_run_again(runs, self._scope.editor) and not any(r.span.error for r in runs)
 
     def _instruction(self, changed: str, cells: tuple[Source, ...]) -> str:
         own = self._span.cell or 0

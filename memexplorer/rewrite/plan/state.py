@@ -25,6 +25,11 @@ class State:
         return self.profile.peak
 
     @property
+    def first(self) -> "State":
+        """The state before any change."""
+        return self.previous.first if self.previous else self
+
+    @property
     def path(self) -> list["State"]:
         """The state after each change."""
         return [*self.previous.path, self] if self.previous else []

@@ -20,7 +20,7 @@ from ...sources.session import Session
 from ..code.liveness import Liveness
 from ..graph import Array
 from ..model.memory import Profile
-from ..model.rounding import PRICE
+from ..model.prices import ROUNDING
 from ..ops.pure import OWN
 from ..passes.change import Change
 from . import compare, data, sums
@@ -343,7 +343,7 @@ class _Check:
                 continue
             if change.reorders or is_only_trial:
                 compare.compare_roughly(large.before, large.after)
-            if change.rounds and PRICE not in change.price:
+            if change.rounds and ROUNDING not in change.prices:
                 _compare_on_real_values(runs, _LiveArrays(self._session))
             return found, large
         if is_only_trial:

@@ -3,7 +3,7 @@
 import ast
 import bisect
 from collections import Counter
-from collections.abc import Container, Hashable
+from collections.abc import Callable, Container, Hashable
 from typing import Any
 
 from ....core.operands import Tensor, Variables
@@ -13,10 +13,12 @@ from ...code.liveness import local_names, writes
 from ...code.text import text_of
 from ...graph import NEVER, Activation, Graph, Node, Visit, parts
 from ...interpret.evidence import Cost, Evidence, origin
-from ...verify.extrapolation import Extrapolator
 from ..unsized import reached
 from .corrections import Corrections
 from .joined import Joined, cells_of, starts
+
+# Given a callee and its arguments, it finds the call's result and cost by trying smaller ones.
+Extrapolate = Callable[[Any, list[Any], Variables], tuple[Any, Cost | None]]
 
 
 class Runs(Evidence):
@@ -47,7 +49,7 @@ class Runs(Evidence):
         pairs = zip(joined.cells, joined.places, strict=False)
         self._places = {run: own for cell, own in pairs for run in cell.runs}
         self._move()
-        self.extrapolator: Extrapolator | None = None  # while calls that have not run may be tried
+        self.extrapolator: Extrapolate | None = None  # while calls that have not run may be tried
         self._extrapolated: dict[
             Hashable, int
         ] = {}  # the bytes of the result that was found for each

@@ -32,10 +32,7 @@ _SILENT = re.compile(
     r"print|display|__magic__|(?:plt|pyplot|fig)\.show|(?!textwrap).*\.(?:fill|fill_diagonal|copyto|seed|free_all_blocks)"
     r"|.*\.get_plan_cache\(\)\.clear"
 )
-_FREEING = re.compile(
-    r"[\w =]+ = None|import cupyx|(\w+) = \1\.get\(.*\)"
-    r"|[\w.()]+\.(?:free_all_blocks|get_plan_cache..\.clear)\(\)"
-)
+_FREEING = re.compile(r"[\w =]+ = None|[\w.()]+\.(?:free_all_blocks|get_plan_cache..\.clear)\(\)")
 
 
 def is_shown(statement: ast.AST) -> bool:
@@ -263,7 +260,7 @@ def is_release(statement: ast.stmt) -> bool:
 
 
 def only_frees(statement: ast.stmt) -> bool:
-    is_simple = isinstance(statement, ast.Assign | ast.Expr | ast.Import)
+    is_simple = isinstance(statement, ast.Assign | ast.Expr)
     is_freeing = is_simple and _FREEING.fullmatch(ast.unparse(statement))
     return bool(is_freeing) or isinstance(statement, ast.Delete)
 

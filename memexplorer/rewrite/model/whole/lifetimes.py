@@ -22,7 +22,7 @@ from ...code.liveness import (
 from ...code.names import Meanings
 from ...code.reflection import QUOTED, quoted, reflected
 from ...code.text import FUNCTIONS, Text, base_of, walk
-from ...graph import NEVER, Array, Buffer, Graph, Visit, top_visits
+from ...graph import NEVER, Array, Buffer, Graph, Hold, Visit, top_visits
 from ...interpret import escape
 from ...interpret.machine import buffers_in
 from ..memory import Profile
@@ -179,56 +179,68 @@ def _called_only(body: list[ast.stmt]) -> dict[str, set[str]]:
 
 
 class Lifetimes:
-    """`kept` are names that must stay, and for a displayed value the code of its statement."""
+    """Knows for each buffer who holds it, and after which statement each of those could let go.
 
-    def __init__(self, graph: Graph, kept: frozenset[str] = frozenset()) -> None:
-        self.graph, visits = graph, top_visits(graph)
+    `kept` has the names that must stay, and for a displayed value the code of its statement.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        kept: frozenset[str] = frozenset(),
+        *,
+        may_delete: bool = True,
+        may_forget: bool = True,
+    ) -> None:
+        self.graph, self._visits = graph, top_visits(graph)
+        # For each holder of a buffer: when it lets go now, and the ending that would be sooner.
         self._endings: dict[Buffer, list[tuple[int, Ending | None]]] = defaultdict(list)
-        if not visits:
+        if not self._visits:
             return
-        self.uses = uses = Uses(visits[0].text)
-        least = max((b.size * b.copies for b in graph.buffers), default=0) // _SMALLEST
-        holds = ((b, hold) for b in graph.buffers if b.size for hold in b.holds)
-        by_name: dict[str, list[tuple[Buffer, Any]]] = defaultdict(list)
-        for buffer, hold in holds:
-            if hold.frame is visits[0].frame and hold.name not in kept:
+        self._uses = Uses(self._visits[0].text)
+        self._least = max((b.size * b.copies for b in graph.buffers), default=0) // _SMALLEST
+        by_name: dict[str, list[tuple[Buffer, Hold]]] = defaultdict(list)
+        for buffer, hold in ((b, hold) for b in graph.buffers if b.size for hold in b.holds):
+            if may_delete and hold.frame is self._visits[0].frame and hold.name not in kept:
                 by_name[hold.name].append((buffer, hold))
             else:
                 self._endings[buffer].append((hold.end, None))
         for name, held in by_name.items():
-            is_large = sum(buffer.size * buffer.copies for buffer, _ in held) > least
-            found = (
-                pair
-                for pair in uses.last_uses(name, graph.turning)
-                if pair[0] < len(visits) and is_large
-            )
-            endings = [
-                Ending(name, visits[position], is_cleared)
-                for position, is_cleared in found
-                if escape.may_drop(visits[position].after.get(name))
-            ]
-            freeing = defaultdict(list)
-            for each in endings:
-                for buffer in buffers_in(each.visit.after.get(name)):
-                    freeing[buffer].append(each)
-            for buffer, hold in held:
-                own = (e for e in freeing[buffer] if hold.start <= e.visit.end <= hold.end)
-                self._endings[buffer].append((hold.end, next(own, None)))
-        may_forget = not uses.needs_outputs()
-        for visit in (visit for visit in visits if is_shown(visit.statement)):
+            self._note_variable(name, held)
+        self._note_outputs(kept, may_forget=may_forget and not self._uses.needs_outputs())
+        self._keep_timed_values()
+
+    def _note_variable(self, name: str, held: list[tuple[Buffer, Hold]]) -> None:
+        freeing = defaultdict(list)
+        if sum(buffer.size * buffer.copies for buffer, _ in held) > self._least:
+            for ending in self._endings_of(name):
+                for buffer in buffers_in(ending.visit.after.get(name)):
+                    freeing[buffer].append(ending)
+        for buffer, hold in held:
+            own = (e for e in freeing[buffer] if hold.start <= e.visit.end <= hold.end)
+            self._endings[buffer].append((hold.end, next(own, None)))
+
+    def _endings_of(self, name: str) -> Iterator[Ending]:
+        visits = self._visits
+        for position, is_cleared in self._uses.last_uses(name, self.graph.turning):
+            if position < len(visits) and escape.may_drop(visits[position].after.get(name)):
+                yield Ending(name, visits[position], is_cleared)
+
+    def _note_outputs(self, kept: frozenset[str], *, may_forget: bool) -> None:
+        for visit in (visit for visit in self._visits if is_shown(visit.statement)):
             is_free = may_forget and ast.unparse(visit.statement) not in kept
             for buffer in escape.buffers_behind(shown_values(visit)):
-                is_large = buffer.size * buffer.copies > least
-                self._endings[buffer].append(
-                    (NEVER, Ending("", visit) if is_free and is_large else None)
-                )
-        for visit in (
-            t for t in visits if t.inner and cells_of(t.text)[t.statement][1][-1] is t.statement
-        ):
-            match visit.statement:  # `%time` displays its value too
-                case ast.If(ast.Constant(1), [*_, ast.Expr(value)]):
-                    for buffer in escape.buffers_behind(visit.inner[-1].values.get(value)):
-                        buffer.held = buffer.last = NEVER
+                may_end = is_free and buffer.size * buffer.copies > self._least
+                self._endings[buffer].append((NEVER, Ending("", visit) if may_end else None))
+
+    def _keep_timed_values(self) -> None:
+        """A `%time` at the end of a cell displays its value too."""
+        for visit in self._visits:
+            if visit.inner and cells_of(visit.text)[visit.statement][1][-1] is visit.statement:
+                match visit.statement:
+                    case ast.If(ast.Constant(1), [*_, ast.Expr(value)]):
+                        for buffer in escape.buffers_behind(visit.inner[-1].values.get(value)):
+                            buffer.held = buffer.last = NEVER
 
     def death(self, buffer: Buffer, chosen: Iterable[Ending] | None = None) -> int:
         """With some of the endings, or with all."""

@@ -2,26 +2,28 @@
 
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
+from ....core import spaces as sp
 from ....core.operands import Constant, Entry, Foreign, Library, Variables
 from ....core.record import Record
 from ....core.recorder import own_work
-from ....core.sizes import MIB, format_size
-from ....core.stacks import Frame
+from ....core.sizes import MIB
+from ....core.stacks import Frame, Stack
 from ....diagnose.holders import Holdings
 from ....sources import session as sessions
 from ...code.liveness import writes
 from ...graph import NEVER, Array, Graph, Node, Unknown, top_visits
+from ...interpret.escape import path_of
+from ...interpret.evidence import Evidence
 from ...interpret.flow import build
 from ...interpret.machine import buffers_in
-from ...plan.obstacles import peak_maker, unfollowed
-from ...verify.extrapolation import Extrapolator
+from ...ops.table import ELEMENTWISE
 from .. import unsized
 from ..memory import Profile
 from ..neighbours import Neighbours, guests_in
 from ..unsized import Gap
-from .evidence import Runs
+from .evidence import Extrapolate, Runs
 from .joined import SHOW, Joined, is_shown
 from .lifetimes import shown_values
 from .recorded import Recorded, cell_peaks, cell_times, in_one_go, starting_levels
@@ -37,6 +39,39 @@ def entry_of(joined: Joined) -> Entry:
     return Entry(joined.source, {"__name__": Constant("__main__"), **showing})
 
 
+def space_of(joined: Joined) -> int:
+    """Returns where a cell ran out of memory, or else the busiest GPU, or else the host."""
+    spans = [cell.span for cell in joined.cells if cell.span]
+    if failures := [failure for span in spans if span.error for failure in span.failures]:
+        return sp.card_of(max(failures, key=lambda failure: failure.time).space)
+    tallies = (pair for span in spans for pair in span.tallies.items())
+    if peaks := [(t.peak, sp.card_of(s)) for s, t in tallies if s >= sp.CUDA and t.peak]:
+        return max(peaks)[1]
+    return sp.CUDA if _will_use_a_gpu(joined) else sp.HOST
+
+
+def _will_use_a_gpu(joined: Joined) -> bool:
+    """Whether code that has not run while we watched makes CuPy's arrays, or may."""
+    spans = [cell.span for cell in joined.cells if cell.span]
+    # A cell that ran unseen did not use the GPU if the cells after it found none in use.
+    is_idle = bool(spans) and not any(sp.is_gpu(space) for span in spans for space in span.after)
+    settled = [c.has_ended or (is_idle and c.source.cell and not c.span) for c in joined.cells]
+    if "cupy" not in joined.source.text or all(settled):
+        return False
+    graph = build(entry_of(joined), Evidence(), {})
+    pairs = zip(cell_times(graph), settled, strict=False)
+    return any(_uses_cupy(graph.nodes[t]) for times, is_over in pairs if not is_over for t in times)
+
+
+def _uses_cupy(node: Node) -> bool:
+    callee = path_of(node.visit.values.get(getattr(node.tree, "func", None)))
+    return any(x.library == "cupy" for x in node.outputs) or callee.rpartition(".")[0] == "cupy"
+
+
+def _may_take_a_workspace(node: Node) -> bool:
+    return bool(node.bulk and (node.work or node.op == "opaque")) and node.op not in ELEMENTWISE
+
+
 def _shared(holdings: Holdings) -> Iterator[tuple[str, str]]:
     """Pairs of names that lead to the same block."""
     for row in (row for row in holdings.rows if row.size >= MIB):
@@ -45,6 +80,8 @@ def _shared(holdings: Holdings) -> Iterator[tuple[str, str]]:
 
 
 class Model:
+    """Makes the graphs of a joined notebook. It is ready once `learn` has been called."""
+
     def __init__(
         self,
         record: Record,
@@ -55,14 +92,13 @@ class Model:
         neighbours: Neighbours,
     ) -> None:
         self.joined, self.space, self._shared = joined, space, set(_shared(holdings))
-        self.entry, self.neighbours, self._record = entry_of(joined), neighbours, record
+        self.entry, self.neighbours, self.record = entry_of(joined), neighbours, record
         with sessions.reading(record):
             first_runs = in_one_go(record, joined.cells, space)
             self.evidence = Runs(record, joined, space, now, first_runs)
         self.recorded = Recorded(joined.cells, first_runs, space)
         self._lacking = self.recorded.lacking
         self._cell_peaks = functools.lru_cache(4)(cell_peaks)
-        self._learn()
 
     def graph(self, text: str | None = None) -> Graph:
         """For the notebook as it is, or for an edited text."""
@@ -85,7 +121,8 @@ class Model:
         if type(x) is Array and x.buffer not in buffers_in(owner):
             x.buffer.last = x.buffer.held = NEVER
 
-    def _learn(self) -> None:
+    def learn(self, extrapolator: Callable[[sessions.Session, str], Extrapolate]) -> None:
+        """Fills in from the record what the source cannot show, and tries the calls yet to run."""
         evidence = self.evidence
         for _ in range(_MOST_ROUNDS):
             known, graph = self._extent(), self.graph()
@@ -97,7 +134,7 @@ class Model:
                 break
         if evidence.has_failed:
             with sessions.get().holding() as session, own_work():
-                evidence.extrapolator = Extrapolator(session, evidence.library)
+                evidence.extrapolator = extrapolator(session, evidence.library)
                 self.graph()
             evidence.extrapolator = None
             graph = self.graph()
@@ -111,7 +148,7 @@ class Model:
         return evidence.extent, resolved, dict(evidence.loop_counts), len(evidence.branches)
 
     def _resolve_the_unread(self, graph: Graph) -> None:
-        """What no statement reads, the graph's making has not looked up."""
+        """Looks up the unknown values that no statement reads, which the interpreter skips."""
         visits, resolved = top_visits(graph), self.evidence.resolved
         for visit, following in itertools.pairwise(visits):
             for name in writes(visit.statement):
@@ -153,6 +190,12 @@ class Model:
             if self.evidence.is_unseen(visit):
                 yield from graph.nodes[visit.start : visit.end]
 
+    def uses_the_pool_as_modelled(self, graph: Graph) -> bool:
+        """Each stream has a cache of its own, and a call that has not run may take a workspace."""
+        has_switched = any(buffer.stream and buffer.size for buffer in graph.buffers)
+        has_streams = has_switched or len(self.evidence.streams) > 1
+        return not (has_streams or any(map(_may_take_a_workspace, self.not_run(graph))))
+
     def unsized(self, graph: Graph) -> list[Gap]:
         """The code that has not run, and whose needs are unknown, and may well be large."""
         if not self.evidence.has_failed:
@@ -182,16 +225,17 @@ class Model:
         for index, cell in enumerate(self.joined.cells):
             if cell.span and starts[index] + cell.span.tally(self.space).peak > budget:
                 lack = sum(x.size for x in self._lacking.get(index, ()) if not x.is_left)
-                with sessions.reading(self._record):
-                    own = unsized.unexplained(
-                        self._record, cell.span, self.space, is_modelled, lack
-                    )
+                with sessions.reading(self.record):
+                    own = unsized.unexplained(self.record, cell.span, self.space, is_modelled, lack)
                 if peaks[index] + sum(gap.most or 0 for gap in own) > budget:
                     found += own
         return found
 
-    def unfollowed_at(self, index: int, peak: int) -> list[str]:
-        """Where much of a cell's peak is not in the model: the recorded line that it comes from."""
+    def unfollowed_at(self, index: int, peak: int) -> tuple[Stack, int] | None:
+        """Returns the recorded stack that much of a cell's peak comes from, if the model lacks it.
+
+        If that ran in an earlier cell, the bytes that it left come with it.
+        """
         lacks = [
             (lack.size, maker, lack.is_left)
             for maker, own in self._lacking.items()
@@ -200,10 +244,10 @@ class Model:
         ]
         size, maker, is_left = max(lacks, default=(0, index, False))
         if (span := self.joined.cells[maker].span) is None or size * 4 <= peak:
-            return []
+            return None
         tally = span.tally(self.space)
-        with sessions.reading(self._record):
+        with sessions.reading(self.record):
             if maker == index or not (is_left and tally.kept):
-                return [unfollowed(self._record.stacks[peak_maker(tally)])]
-            stack = self._record.stacks[max(tally.kept, key=tally.kept.__getitem__)]
-            return [unfollowed(stack, f"makes arrays that stay ({format_size(size)})")]
+                return self.record.stacks[unsized.peak_maker(tally)], 0
+            stack = self.record.stacks[max(tally.kept, key=tally.kept.__getitem__)]
+            return stack, size

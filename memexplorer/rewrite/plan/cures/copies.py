@@ -22,17 +22,14 @@ from ...code.text import LOOPS, Edit, Text, assigned_name, walk
 from ...graph import NEVER, OLDER, Access, Array, Graph, Method, Node, Plain, Visit, parts
 from ...interpret.escape import path_of
 from ...model.memory import Profile
+from ...model.prices import Loss
 from ...passes.change import Change
-from ..analysis import Analysis
-from ..fix import Remedy, Step
+from ..cell import CellScope
 from ..planner import CARD_WORK
-from .edits import Remedies, remedy, statement_at
+from ..step import Remedy
+from .edits import Remedies, remedy, statement_at, step_for
 
 _MOST_STACKED = 64 * MIB
-_RACE = (
-    "An upload from `{}` then returns before it has ended. Code that writes into that array "
-    "must first wait for the GPU, or the upload gets the new values."
-)
 
 
 class _Loop(NamedTuple):
@@ -45,16 +42,16 @@ class _Loop(NamedTuple):
     first: ast.stmt  # where its trial starts
 
 
-def small_transfers(analysis: Analysis, finding: Finding) -> Remedies:
-    text, statement = statement_at(analysis, finding) or (None, None)
-    if text is None or statement is None or text.source != analysis.span.source:
+def small_transfers(scope: CellScope, finding: Finding) -> Remedies:
+    text, statement = statement_at(scope, finding) or (None, None)
+    if text is None or statement is None or text.source != scope.span.source:
         return
     loop = list(text.around(statement))[-1][0]
-    profile = analysis.profile(4 * CARD_WORK)
+    profile = scope.profile(4 * CARD_WORK)
     if not (isinstance(loop, LOOPS) and profile.graph.visits and profile.graph.is_whole):
         return
-    new = _one_download(analysis, profile, text, statement, loop)
-    if new := new or _one_upload(analysis, text, loop):
+    new = _one_download(scope, profile, text, statement, loop)
+    if new := new or _one_upload(scope, text, loop):
         statements = text.tree.body[text.position[new.first] : text.position[loop] + 1]
         visits = [visit for visit in new.profile.graph.visits if visit.statement in statements]
         code = f"{text.between(text.start(new.first), text.end(loop), new.edits)}\n{new.after}"
@@ -84,9 +81,9 @@ def _inside(graph: Graph, loop: ast.stmt) -> tuple[Visit, list[Visit], list[Node
     return top, visits, nodes
 
 
-def _alias(analysis: Analysis, library: str) -> str | None:
+def _alias(scope: CellScope, library: str) -> str | None:
     """The notebook's name for a module, if it has one."""
-    session, module = sessions.writing(analysis.record), sys.modules.get(library)
+    session, module = sessions.writing(scope.record), sys.modules.get(library)
     variables = list(session.shell.namespace().items()) if session and module else []
     names = {name for name, value in variables if value is module and not name.startswith("_")}
     return min(names, key=lambda name: (len(name), name), default=None)
@@ -114,7 +111,7 @@ def _downloaded(visit: Visit, call: ast.expr) -> tuple[ast.expr, Array, bool] | 
 
 
 def _one_download(
-    analysis: Analysis, profile: Profile, text: Text, statement: ast.stmt, loop: Any
+    scope: CellScope, profile: Profile, text: Text, statement: ast.stmt, loop: Any
 ) -> _Loop | None:
     """For a list that starts empty above the loop, and that only this statement uses in it."""
     match statement:
@@ -132,8 +129,8 @@ def _one_download(
     users = [s for s in text.tree.body[: text.position[loop]] if name in mentions(s)]
     starts_empty = bool(users) and assigned_name(users[-1]) == name and _is_empty(users[-1])
     is_alone = sum(getattr(node, "id", "") == name for node in walk(loop)) == 1
-    is_captured = analysis.notebook.liveness(text).is_captured(name, statement)
-    if not (starts_empty and is_alone) or is_captured or not (cupy := _alias(analysis, "cupy")):
+    is_captured = scope.notebook.liveness(text).is_captured(name, statement)
+    if not (starts_empty and is_alone) or is_captured or not (cupy := _alias(scope, "cupy")):
         return None
     inner, _, is_float = known[0]
     # Items of several dtypes would be given a common one, which only `float` does anyway.
@@ -149,9 +146,9 @@ def _is_empty(statement: Any) -> bool:
     return isinstance(statement.value, ast.List) and not statement.value.elts
 
 
-def _with_pieces(analysis: Analysis, name: str) -> Profile | None:
+def _with_pieces(scope: CellScope, name: str) -> Profile | None:
     """The cell's model, in which a few of a list's host arrays stand for all, if they are alike."""
-    pieces, entry = value_at(name), analysis.span.study.entry
+    pieces, entry = value_at(name), scope.span.study.entry
     if type(pieces) is not list or set(map(type, pieces)) != {np.ndarray} or entry is None:
         return None
     forms = {(x.shape, x.dtype, x.flags.c_contiguous) for x in pieces}
@@ -160,13 +157,13 @@ def _with_pieces(analysis: Analysis, name: str) -> Profile | None:
     if pieces[0].nbytes * len(pieces) > _MOST_STACKED:
         return None
     given = {name: list(map(tensor, pieces[:3]))} if name in entry.globals else {}
-    return analysis.supposing({}, given)
+    return scope.supposing({}, given)
 
 
-def _one_upload(analysis: Analysis, text: Text, loop: Any) -> _Loop | None:
+def _one_upload(scope: CellScope, text: Text, loop: Any) -> _Loop | None:
     """For a loop over like host arrays, each of which is only uploaded, and then only read."""
     match loop:
-        case ast.For(ast.Name(item), ast.Name(name)) if profile := _with_pieces(analysis, name):
+        case ast.For(ast.Name(item), ast.Name(name)) if profile := _with_pieces(scope, name):
             inside = _inside(profile.graph, loop)
         case _:
             return None
@@ -181,7 +178,7 @@ def _one_upload(analysis: Analysis, text: Text, loop: Any) -> _Loop | None:
         return None
     if any(n.op == "change" and n.reaches < top.start for n in _of_lists(nodes, top, name)):
         return None
-    liveness, numpy = analysis.notebook.liveness(text), _alias(analysis, "numpy")
+    liveness, numpy = scope.notebook.liveness(text), _alias(scope, "numpy")
     may_stop = any(isinstance(node, ast.Break) for node in walk(loop))
     if not numpy or may_stop or any(liveness.is_captured(each, loop) for each in (item, name)):
         return None
@@ -212,13 +209,13 @@ def _is_only_read(upload: Node, nodes: list[Node]) -> bool:
     return not is_written and buffer.escapes == NEVER and buffer.last < upload.visit.end
 
 
-def pageable_transfer(analysis: Analysis, finding: Finding) -> Remedies:
+def pageable_transfer(scope: CellScope, finding: Finding) -> Remedies:
     """Pins the host array that a line uploads, if that is from before and the cell only reads it.
 
     It is a choice, because any later cell may write into the array while an upload is under way.
     """
-    text, statement = statement_at(analysis, finding) or (None, None)
-    graph = analysis.profile(4 * CARD_WORK).graph
+    text, statement = statement_at(scope, finding) or (None, None)
+    graph = scope.profile(4 * CARD_WORK).graph
     there = (
         node for node in graph.nodes if node.visit.statement is statement and node.op != "load"
     )
@@ -231,12 +228,12 @@ def pageable_transfer(analysis: Analysis, finding: Finding) -> Remedies:
     is_written = any(node.writes and node.writes.buffer is buffer for node in graph.nodes)
     if len(names) != 1 or buffer.born != OLDER or is_written or buffer.access != Access.READS:
         return
-    name, notebook = names[0], analysis.notebook
+    name, notebook = names[0], scope.notebook
     is_plain = type(value_at(name)) is np.ndarray and value_at(name).base is None
     if name in graph.results or not (is_plain and is_unshared(name)) or notebook.has_escaped(name):
         return
-    spare, price = unused(f"pinned_{name}", notebook.taken), _RACE.format(name)
+    spare, price = unused(f"pinned_{name}", notebook.taken), Loss.EARLY_UPLOAD.of(name)
     lines = [f"{spare} = cupyx.empty_like_pinned({name})", f"{spare}[...] = {name}"]
     code = "\n".join(["import cupyx", *lines, f"{name} = {spare}", f"del {spare}"])
-    message = f"Move `{name}` to pinned memory. {price}"
-    yield Remedy(Step(finding.kind, finding.cell, finding.line or 0, message, 0, price), code=code)
+    message = f"Move `{name}` to pinned memory."
+    yield Remedy(step_for(finding, message, 0, price), code=code)

@@ -17,12 +17,13 @@ from ...code.emit import above, piece
 from ...code.liveness import local_names
 from ...code.text import Edit, Text, is_simple, text_of, walk
 from ...graph import Access
+from ...model.prices import Loss, Price, Prices
 from ...passes import pins, precision
 from ...passes.site import Aim, Site
 from ...passes.spelling import with_keyword
-from ..analysis import Analysis
-from ..fix import Remedy, Step
+from ..cell import CellScope
 from ..planner import CARD_WORK
+from ..step import Remedy, Step
 
 Remedies = Iterator[Remedy]
 _THREAD_POOLS = {
@@ -31,15 +32,15 @@ _THREAD_POOLS = {
 }
 
 
-def text_of_cell(analysis: Analysis, cell: int | None) -> Text | None:
-    spans = (analysis.span, *reversed(analysis.record.spans))
+def text_of_cell(scope: CellScope, cell: int | None) -> Text | None:
+    spans = (scope.span, *reversed(scope.record.spans))
     source = next((s.source for s in spans if s.source and s.source.cell == cell), None)
     return text_of(source) if source and cell else None
 
 
-def statement_at(analysis: Analysis, place: Finding | Frame) -> tuple[Text, ast.stmt] | None:
+def statement_at(scope: CellScope, place: Finding | Frame) -> tuple[Text, ast.stmt] | None:
     """The simple statement on a cell's line, if it has its lines to itself."""
-    if text := text_of_cell(analysis, place.cell):
+    if text := text_of_cell(scope, place.cell):
         for statement in filter(is_simple, text.home):
             assert isinstance(statement, ast.stmt)
             is_there = statement.lineno <= (place.line or 0) <= (statement.end_lineno or 0)
@@ -48,12 +49,14 @@ def statement_at(analysis: Analysis, place: Finding | Frame) -> tuple[Text, ast.
     return None
 
 
-def remedy(
-    finding: Finding, text: Text, edits: list[Edit], message: str, price: str = ""
-) -> Remedy:
+def step_for(finding: Finding, message: str, saved: int, *prices: Price) -> Step:
+    """Returns a step at the finding's own line."""
+    return Step(finding.kind, finding.cell, finding.line or 0, message, saved, prices)
+
+
+def remedy(finding: Finding, text: Text, edits: list[Edit], message: str, *prices: Price) -> Remedy:
     line = text.text.count("\n", 0, min(edit.start for edit in edits)) + 1
-    message = f"{message} {price}".strip()
-    step = Step(finding.kind, text.source.cell, line, message, finding.bytes, price)
+    step = Step(finding.kind, text.source.cell, line, message, finding.bytes, prices)
     return Remedy(step, edits={text.source: text.between(0, len(text.text), edits)})
 
 
@@ -62,17 +65,17 @@ def _release_of_the_cache(text: Text, statement: ast.stmt) -> Edit:
     return above(text, statement, code)
 
 
-def releasing_before(analysis: Analysis, stack: int, size: int) -> Remedies:
-    frame = next((f for f in analysis.record.stacks[stack].frames if f.cell), None)
-    if frame and (found := statement_at(analysis, frame)):
+def releasing_before(scope: CellScope, stack: int, size: int) -> Remedies:
+    frame = next((f for f in scope.record.stacks[stack].frames if f.cell), None)
+    if frame and (found := statement_at(scope, frame)):
         finding = Finding("release", size, frame.cell, frame.line, "")
         message = f"Release the cache just before line {frame.line}."
         yield remedy(finding, found[0], [_release_of_the_cache(*found)], message)
 
 
-def _fragmentation(analysis: Analysis, finding: Finding) -> Remedies:
+def _fragmentation(scope: CellScope, finding: Finding) -> Remedies:
     """Running the cell again would cut the small array from the large block again."""
-    if finding.cell == analysis.span.cell and (found := statement_at(analysis, finding)):
+    if finding.cell == scope.span.cell and (found := statement_at(scope, finding)):
         message = f"Release the cache before line {finding.line} makes the small array."
         yield remedy(finding, found[0], [_release_of_the_cache(*found)], message)
 
@@ -99,24 +102,24 @@ def _churns(text: Text, statement: Any, cupy: Any) -> bool:
     return False
 
 
-def _churn(analysis: Analysis, finding: Finding) -> Remedies:
+def _churn(scope: CellScope, finding: Finding) -> Remedies:
     """The releases in a loop or a function go, and so does a line that turns the pool off."""
-    for cell in dict.fromkeys([finding.cell, analysis.span.cell]):
-        if (text := text_of_cell(analysis, cell)) is None:
+    for cell in dict.fromkeys([finding.cell, scope.span.cell]):
+        if (text := text_of_cell(scope, cell)) is None:
             continue
         churning = (s for s in text.home if _churns(text, s, sys.modules["cupy"]))
         if edits := [_without(text, s, text.home[s][1]) for s in churning]:
             message = "Leave the freed blocks in the pool's cache."
-            yield remedy(finding, text, edits, message, price_of_pooling(analysis))
+            yield remedy(finding, text, edits, message, *price_of_pooling(scope))
             return
 
 
-def price_of_pooling(analysis: Analysis) -> str:
+def price_of_pooling(scope: CellScope) -> Prices:
     """Giving a block back to the driver waits for every stream, and caching it does not."""
-    graph = analysis.profile(4 * CARD_WORK).graph
+    graph = scope.profile(4 * CARD_WORK).graph
     buffers = (x.buffer for node in graph.nodes for x in (*node.inputs, *node.outputs))
     is_plain = graph.is_whole and not any(b.stream or Access.ADDRESSES in b.access for b in buffers)
-    return "" if is_plain else "A block is then reused without waiting for work on other streams."
+    return () if is_plain else (Loss.STREAM_ORDER.of(),)
 
 
 def _without(text: Text, statement: Any, block: list[ast.stmt]) -> Edit:
@@ -132,15 +135,15 @@ def _without(text: Text, statement: Any, block: list[ast.stmt]) -> Edit:
     return Edit(start, text.start(block[index + 1]), "")
 
 
-def _whole_file(analysis: Analysis, finding: Finding) -> Remedies:
-    text, statement = statement_at(analysis, finding) or (None, None)
+def _whole_file(scope: CellScope, finding: Finding) -> Remedies:
+    text, statement = statement_at(scope, finding) or (None, None)
     for call in walk(statement) if text and statement else ():
         match call:
             case ast.Call(function, [file], []) if text and statement:
                 is_numpy = callee_at(text, statement, function) is np.load
                 if is_numpy and not piece(text, file).rstrip("'\"").endswith(".npz"):
                     edit = with_keyword(text, call, 'mmap_mode="c"')
-                    price = "The file must not be changed or replaced while the array is in use."
+                    price = Loss.MAPPED_FILE.of()
                     yield remedy(
                         finding, text, [edit], "Map the file in place of reading it.", price
                     )
@@ -151,29 +154,29 @@ def _is_thread_pool(callee: Any) -> bool:
     return type(callee) is type and (callee.__module__, callee.__name__) in _THREAD_POOLS
 
 
-def fewer_threads(analysis: Analysis, finding: Finding) -> Remedies:
-    found = threads.room_for(analysis.record, analysis.span, analysis.space)
-    if not found or (text := text_of_cell(analysis, analysis.span.cell)) is None:
+def fewer_threads(scope: CellScope, finding: Finding) -> Remedies:
+    found = threads.room_for(scope.record, scope.span, scope.space)
+    if not found or (text := text_of_cell(scope, scope.span.cell)) is None:
         return
-    count = max(min(found[2], found[0] if analysis.span.failures else found[0] // 2), 1)
+    count = max(min(found[2], found[0] if scope.span.failures else found[0] // 2), 1)
     homes = {node: s for s in text.home if isinstance(s, ast.stmt) for node in walk(s)}
     for call in (node for node in walk(text.tree) if isinstance(node, ast.Call)):
         is_spread = any(isinstance(part, ast.Starred) for part in call.args)
         if _is_thread_pool(callee_at(text, homes[call], call.func)) and not is_spread:
             named = (k.value for k in call.keywords if k.arg in ("max_workers", "processes"))
             given, inside = [*call.args[:1], *named], text.end(call.func) + 1
-            edit = Edit(inside, inside, f"{count}{', ' * bool(call.keywords)}")
+            edit = Edit(inside, inside, f"{count}, " if call.keywords else str(count))
             edit = text.replace(given[0], str(count)) if given else edit
             message = f"Run {count} at a time." if count > 1 else "Run one at a time."
-            price = "It may take longer, and tasks that wait for each other may never end."
+            price = Loss.FEWER_THREADS.of()
             yield remedy(finding, text, [edit], message, price)
             return
 
 
-def _held_by_view(analysis: Analysis, finding: Finding) -> Remedies:
+def _held_by_view(scope: CellScope, finding: Finding) -> Remedies:
     """Running the cell again would make the views again."""
     edits = defaultdict[Text, set[Edit]](set)
-    profile, notebook = analysis.profile(CARD_WORK * 4), analysis.notebook
+    profile, notebook = scope.profile(CARD_WORK * 4), scope.notebook
     sites = (
         Site(profile, node, notebook, Aim(None, 1, 0), profile.graph)
         for node in profile.graph.nodes[:1]
@@ -184,13 +187,12 @@ def _held_by_view(analysis: Analysis, finding: Finding) -> Remedies:
         if node.visit.text.source.cell is not None and not any(map(notebook.has_escaped, names)):
             edits[node.visit.text].add(pins.copy(node))
     if edits:
-        step = Step(finding.kind, finding.cell, finding.line or 0, pins.MESSAGE, 0)
-        yield Remedy(step, edits=precision.edited(edits))
+        yield Remedy(step_for(finding, pins.MESSAGE, 0), edits=precision.edited(edits))
 
 
-def _widening(analysis: Analysis, finding: Finding) -> Remedies:
+def _widening(scope: CellScope, finding: Finding) -> Remedies:
     """At the source where the cell makes it, and otherwise at each place where it is used."""
-    graph = analysis.profile(CARD_WORK // 2).graph
+    graph = scope.profile(CARD_WORK // 2).graph
     found = [each for each in precision.widenings(graph) if each.cost * 16 >= finding.bytes]
     made, edits = [], defaultdict[Text, set[Edit]](set)
     sources = [precision.source_of(each.node.visit, each.wide) for each in found]
@@ -200,13 +202,12 @@ def _widening(analysis: Analysis, finding: Finding) -> Remedies:
         elif each.node.visit.text.source.cell is not None:
             edits[each.node.visit.text].add(precision.at_the_use(each))
     if texts := precision.edited(edits) if edits else precision.narrowed(made):
-        price = f"The results are then {found[0].dtypes[0]}, with fewer digits."
-        message = f"Stay in {found[0].dtypes[0]}. {price}"
-        step = Step(finding.kind, finding.cell, finding.line or 0, message, finding.bytes, price)
-        yield Remedy(step, edits=texts)
+        price = Loss.NARROWER_RESULTS.of(str(found[0].dtypes[0]))
+        message = f"Stay in {found[0].dtypes[0]}."
+        yield Remedy(step_for(finding, message, finding.bytes, price), edits=texts)
 
 
-EDITS: dict[str, Callable[[Analysis, Finding], Remedies]] = {
+EDITS: dict[str, Callable[[CellScope, Finding], Remedies]] = {
     "churn": _churn,
     "fragmentation": _fragmentation,
     "held_by_view": _held_by_view,

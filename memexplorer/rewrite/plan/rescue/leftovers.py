@@ -17,10 +17,11 @@ from ....sources import session as sessions
 from ....sources.variables import words_in
 from ...code.liveness import reads, stores, taken_by, writes
 from ...graph import Node
+from ...model.prices import Loss, Price, Prices, of_releasing
 from ...model.runs.history import is_same_cell
 from ..cures.replacing import unless_escaped
-from ..fix import Remedy, Step
 from ..start import Starts
+from ..step import Remedy, Step
 from .rerun import Rerun
 
 FREE_CACHE = "%gpumem free cache"
@@ -29,22 +30,22 @@ _OUTPUT = re.compile(r"Out|_oh|_{1,3}|_\d+")
 _MOST_NAMES, _MOST_REPLACED = 8, 200
 
 
-def _remedy(rerun: Rerun, kind: str, message: str, price: str = "", **rest: Any) -> Remedy:
+def _remedy(rerun: Rerun, kind: str, message: str, prices: Prices = (), **rest: Any) -> Remedy:
     return Remedy(
-        Step(kind, rerun.case.span.cell, rerun.case.frame.line, message, 0, price), **rest
+        Step(kind, rerun.case.span.cell, rerun.case.frame.line, message, 0, prices), **rest
     )
 
 
 def collecting(rerun: Rerun, names: list[str]) -> tuple[str, ...]:
     """An object that holds arrays may be in a cycle, which only the collector frees."""
     holders = (holder for row in rerun.rows for holder in row.holders if holder.root in names)
-    return ("garbage",) * any("." in holder.path or "(" in holder.path for holder in holders)
+    return ("garbage",) if any("." in each.path or "(" in each.path for each in holders) else ()
 
 
-def _deleting(rerun: Rerun, names: list[str], why: str, price: str = "") -> Remedy:
+def _deleting(rerun: Rerun, names: list[str], why: str, *prices: Price) -> Remedy:
     words = collecting(rerun, names)
     message = f"Delete {hidden.listing(names, _MOST_NAMES)}, {why}."
-    return _remedy(rerun, "delete", message, price, deletes=tuple(names), releases=words)
+    return _remedy(rerun, "delete", message, prices, deletes=tuple(names), releases=words)
 
 
 def _releasing(rerun: Rerun, kind: str, message: str) -> Iterator[Remedy]:
@@ -53,8 +54,8 @@ def _releasing(rerun: Rerun, kind: str, message: str) -> Iterator[Remedy]:
         message = message.format(who=hidden.listing(paths))
         returning = tuple(row.key for row in rows if kind == "fft" and _is_made_again(rerun, row))
         words = (hidden.RELEASABLE[kind],)
-        price = hidden.price_of(words)
-        yield _remedy(rerun, "release", message, price, releases=words, returning=returning)
+        prices = of_releasing(words)
+        yield _remedy(rerun, "release", message, prices, releases=words, returning=returning)
 
 
 def _is_made_again(rerun: Rerun, row: Held) -> bool:
@@ -65,11 +66,12 @@ def _is_made_again(rerun: Rerun, row: Held) -> bool:
 
 def variables(rerun: Rerun) -> Counter[str]:
     """The notebook's names, with the bytes that each has a hold on."""
-    session, sizes = sessions.writing(rerun.analysis.record), Counter[str]()
+    session, sizes = sessions.writing(rerun.scope.record), Counter[str]()
     namespace = session.shell.namespace() if session else {}
     for row in rerun.rows:
         for root in {holder.root for holder in row.holders if holder.kind == "variable"}:
-            sizes[root] += row.size * (root in namespace)
+            if root in namespace:
+                sizes[root] += row.size
     return +sizes
 
 
@@ -82,7 +84,7 @@ def _is_made_first(rerun: Rerun, name: str) -> bool:
     first = next((visit for visit in makers if visit.frame is graph.visits[0].frame), None)
     if first is None or first.is_aside or not statements or name in taken_by(statements):
         return False
-    if not rerun.analysis.notebook.liveness(first.text).is_captured(name, first.statement):
+    if not rerun.scope.notebook.liveness(first.text).is_captured(name, first.statement):
         return True
     is_reflected = any(word in ("globals", "eval") for word in words_in(first.text.text))
     return not is_reflected and not any(_may_read(node, name) for node in graph.nodes[: first.end])
@@ -140,19 +142,27 @@ def spare(rerun: Rerun, sure: list[Remedy]) -> Iterator[Remedy]:
         return  # a holder that was not found would be parted from a copy
     gone = {row.key for row in rerun.freed(sure)}
     rows = [row for row in rerun.rows if row.key not in gone]
+    yield from _copying_views(rerun, rows, sure)
+    yield from _moving_out_of_segments(rerun, rows)
+
+
+def _copying_views(rerun: Rerun, rows: list[Held], sure: list[Remedy]) -> Iterator[Remedy]:
     views = [row for row in rows if row.is_mostly_unseen and row.kinds == {"variable"}]
     for root in list(dict.fromkeys(row.holders[0].root for row in views))[:_MOST_NAMES]:
         own = [row for row in views if row.holders[0].root == root]
         has_room = sum(row.visible for row in own) < rerun.room(sure)
-        if has_room and (code := unless_escaped(rerun.analysis.record, copying(own))):
+        if has_room and (code := unless_escaped(rerun.scope.record, copying(own))):
             message = f"Copy `{root}`, which as a view keeps more than it shows."
             code, sizes = released_between(rerun, code), {r.key: r.visible for r in own}
             yield _remedy(rerun, "copy", message, code=code, resized=sizes)
+
+
+def _moving_out_of_segments(rerun: Rerun, rows: list[Held]) -> Iterator[Remedy]:
     chunks = rerun.case.now.chunks.get(rerun.space, [])
     found = sorted(segments.segments(rows, chunks, rerun.space), key=lambda s: -s.stuck)
     for segment in found[:3]:
         code = segments.moving(segment.live) if segment.live and segment.stuck >= MIB else ""
-        if unless_escaped(rerun.analysis.record, code):
+        if unless_escaped(rerun.scope.record, code):
             names = hidden.listing([row.holders[0].path for row in segment.live])
             message = f"Move {names} out of a larger segment, by way of the host."
             sizes = {row.key: row.size for row in segment.live}
@@ -161,7 +171,7 @@ def spare(rerun: Rerun, sure: list[Remedy]) -> Iterator[Remedy]:
 
 def released_between(rerun: Rerun, code: str) -> str:
     """On a GPU, a new array would be cut from the block that the line before it has freed."""
-    after = f"\n{FREE_CACHE}" * (rerun.space >= sp.CUDA)
+    after = f"\n{FREE_CACHE}" if rerun.space >= sp.CUDA else ""
     return "\n".join(line + after for line in code.split("\n"))
 
 
@@ -180,10 +190,10 @@ def _unread(rerun: Rerun, starts: Starts) -> Iterator[tuple[Remedy, bool]]:
 
     Even those have a price, since the cells after a failure have not run, and may read them.
     """
-    entry, graph = rerun.analysis.span.study.entry, rerun.profile.graph
+    entry, graph = rerun.scope.span.study.entry, rerun.profile.graph
     if entry is None or entry.locals is not None or not graph.visits:
         return
-    notebook, first = rerun.analysis.notebook, graph.visits[0]
+    notebook, first = rerun.scope.notebook, graph.visits[0]
     readers, liveness = notebook.readers(entry.source), notebook.liveness(first.text)
     for name, size in variables(rerun).most_common(4 * _MOST_NAMES):
         is_reached = name in entry.globals or name in words_in(entry.source.text)
@@ -192,9 +202,9 @@ def _unread(rerun: Rerun, starts: Starts) -> Iterator[tuple[Remedy, bool]]:
         if not notebook.is_read_only_before(name) or rerun.has_escaped(name):
             continue
         maker = starts.history.maker_of(name) if starts.history.is_derived(name) else None
-        price = f"`{name}` is then lost, since no cell is sure to give the same again."
+        price = Loss.VARIABLE.of(name)
         if maker:
-            price = f"{maker.span.title} must then run again before any cell can read `{name}`."
+            price = Loss.VARIABLE_UNTIL_RERUN.of(maker.span.title, name)
         is_read = readers.cell_that_reads(name) is not None
         why = "which only earlier cells read" if is_read else "which no cell has read so far"
         yield _deleting(rerun, [name], why, price), maker is not None

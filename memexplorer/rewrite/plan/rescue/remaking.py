@@ -10,13 +10,13 @@ from ....diagnose.holders import Held, bytes_of
 from ....sources import session as sessions
 from ...code.liveness import mentions, stores, taken_by
 from ...code.text import FUNCTIONS
-from ..fix import Remedy, Step
+from ..step import Remedy, Step
 from .leftovers import collecting, variables
 from .rerun import Rerun
 
 
 def _peak(rerun: Rerun, source: Source) -> int:
-    record = rerun.analysis.record
+    record = rerun.scope.record
     with sessions.reading(record):
         spans = [span for span in record.spans if span.source == source]
         peaks = (
@@ -53,7 +53,7 @@ def clearing(rerun: Rerun, remedies: list[Remedy], edited: Iterable[Source]) -> 
     None if one has no room even so, if one uses a variable that the remedies delete, or if
     another variable would keep what it makes again.
     """
-    others = [s for s in edited if s.cell is not None and s != rerun.analysis.span.source]
+    others = [s for s in edited if s.cell is not None and s != rerun.scope.span.source]
     deleted = {name for remedy in remedies if not remedy.is_remade for name in remedy.deletes}
     if any(deleted & mentions(statement) for s in others for statement in _run_at_once(s)):
         return None
@@ -76,7 +76,7 @@ def clearing(rerun: Rerun, remedies: list[Remedy], edited: Iterable[Source]) -> 
 
 def _from(rerun: Rerun, source: Source, names: list[str]) -> Iterator[Held]:
     """The blocks that the cell made, and that these variables hold."""
-    stacks = rerun.analysis.record.stacks
+    stacks = rerun.scope.record.stacks
     for row in rerun.rows:
         is_held = any(h.kind == "variable" and h.root in names for h in row.holders)
         if is_held and any(frame.file == source.file for frame in stacks[row.stack].frames):

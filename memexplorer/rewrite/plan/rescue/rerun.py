@@ -24,8 +24,8 @@ from ...model.pool import Layout, Pool, events_of
 from ...model.runs.failing import place_of
 from ...model.unsized import gap_at, not_run
 from ...verify import sizing
-from ..analysis import Analysis
-from ..fix import Remedy
+from ..cell import CellScope
+from ..step import Remedy
 
 FAILURE_WORK = 80_000  # in expressions
 _MARGIN = 96 * KIB  # for scalars and buffers, which the model leaves out
@@ -40,26 +40,33 @@ class Rerun:
     """With `may_try`, the workspaces of calls that have not run are measured on private arrays."""
 
     def __init__(
-        self, analysis: Analysis, case: PostMortem, profile: Profile, *, may_try: bool
+        self,
+        scope: CellScope,
+        case: PostMortem,
+        profile: Profile,
+        budget: int | None,
+        *,
+        may_try: bool,
     ) -> None:
-        self.analysis, self.case, self.space = analysis, case, case.failure.space
+        self.scope, self.case, self.space = scope, case, case.failure.space
+        self.budget = budget  # that the cell is to stay within, however much room there is
         self.rows = [row for row in case.now.rows if row.space in case.spaces]
         self.capacity, self.profile = self._capacity(), profile
-        self.place = place_of(analysis.record, case.span, profile.graph)
-        session = sessions.writing(analysis.record)
+        self.place = place_of(scope.record, case.span, profile.graph)
+        session = sessions.writing(scope.record)
         is_absurd = case.failure.size > self.capacity * 64
-        if session and may_try and not (analysis.is_sized or is_absurd):
-            sizing.measure(session, analysis.evidence, self._unfinished(), self.capacity // 64)
-            analysis.sized()
-            self.profile = analysis.profile(FAILURE_WORK)
-        self.peak, self.missing = analysis.peaks(self.profile)
+        if session and may_try and not (scope.is_sized or is_absurd):
+            sizing.measure(session, scope.evidence, self._unfinished(), self.capacity // 64)
+            scope.sized()
+            self.profile = scope.profile(FAILURE_WORK)
+        self.peak, self.missing = scope.peaks(self.profile)
         self._escaped: dict[str, bool] = {}
         self.regained = 0  # the bytes of inputs that the failed run let go of, and that come back
 
     def has_escaped(self, name: str) -> bool:
         """The search for holders has found what refers to an array, but not who has its address."""
         if name not in self._escaped:
-            self._escaped[name] = self.analysis.notebook.has_escaped(name, Access.ADDRESSES)
+            self._escaped[name] = self.scope.notebook.has_escaped(name, Access.ADDRESSES)
         return self._escaped[name]
 
     def _capacity(self) -> int:
@@ -77,7 +84,7 @@ class Rerun:
     @functools.cached_property
     def statements(self) -> list[ast.stmt]:
         """Those that run again, if their variables are the notebook's."""
-        entry, visits = self.analysis.span.study.entry, self.profile.graph.visits
+        entry, visits = self.scope.span.study.entry, self.profile.graph.visits
         if entry is None or entry.locals is not None:
             return []
         if visits:
@@ -115,7 +122,7 @@ class Rerun:
             return f"`{case.frame.expression}`"
         nodes = graph.nodes[self.place.visit.start if self.place.visit else 0 :]
         gaps = [gap_at(node, place_in) for node in self._unfinished() if self._is_guessed(node)]
-        if gaps := gaps or not_run(graph, self.analysis.evidence, nodes, place_in):
+        if gaps := gaps or not_run(graph, self.scope.evidence, nodes, place_in):
             return f"`{gaps[0].code}`"
         is_foreign = self.is_inside or case.failure.hint or case.spaces[1:]
         is_sure = graph.is_whole and case.now.complete and not is_foreign
@@ -123,7 +130,7 @@ class Rerun:
 
     def _is_guessed(self, node: Node) -> bool:
         """Whether a call has a workspace that matters, and that has not been measured yet."""
-        return node.is_hungry and not self.analysis.is_sized and node.bulk * 64 > self.capacity
+        return node.is_hungry and not self.scope.is_sized and node.bulk * 64 > self.capacity
 
     def freed(self, remedies: Iterable[Remedy], *, for_good: bool = True) -> list[Held]:
         """The blocks whose every holder goes."""
@@ -162,7 +169,10 @@ class Rerun:
             gone = {row.key for row in self.freed(remedies)}
             found = segments.segments(self.rows, self.case.failure.chunks, self.space)
             need += sum(each.stuck for each in found if {row.key for row in each.live} - gone)
-        return need + self.missing - self.capacity
+        short = need + self.missing - self.capacity
+        if self.budget is None:
+            return short
+        return max(short, profile.peak + self.missing - self.budget)
 
     def fits(self, remedies: list[Remedy], profile: Profile | None = None) -> bool:
         return self.short(remedies, profile) <= -min(_MARGIN, self.capacity // 256)
@@ -183,17 +193,10 @@ class Rerun:
     @functools.cached_property
     def _layouts(self) -> list[Layout]:
         """The pool's segments now. One that live blocks fill shows only in the history."""
-        now = self.case.now
-        found = segments.segments(self.rows, now.chunks.get(self.space, []), self.space)
+        found = segments.segments(self.rows, self.case.now.chunks.get(self.space, []), self.space)
         alone = {s.address: s for s in found if not s.cached}
-        for address, size in self._from_the_driver() if len(alone) > 1 else ():
-            parts, end = [], address
-            while end in alone and end < address + size:
-                parts.append(alone[end])
-                end += parts[-1].size
-            for part in parts[1:] if end == address + size else ():
-                parts[0].live += alone.pop(part.address).live
-                parts[0].size += part.size
+        if len(alone) > 1:
+            self._join(alone)
         apart = (row for row in self.rows if not row.address or row.space != self.space)
         layouts: list[Layout] = [[(row.size, row.key)] for row in apart]
         for segment in (s for s in found if s.cached or s.address in alone):
@@ -203,11 +206,23 @@ class Rerun:
             layouts.append([(size, key) for _, size, key in sorted(pieces, key=lambda p: p[0])])
         return layouts
 
+    def _join(self, alone: dict[int, segments.Segment]) -> None:
+        """Joins the live blocks that lie side by side and fill one segment from the driver."""
+        for address, size in self._from_the_driver():
+            parts, end = [], address
+            while end in alone and end < address + size:
+                parts.append(alone[end])
+                end += parts[-1].size
+            if end == address + size:
+                for part in parts[1:]:
+                    parts[0].live += alone.pop(part.address).live
+                    parts[0].size += part.size
+
     def _from_the_driver(self) -> list[tuple[int, int]]:
         """The latest segment that began at each live block's address."""
         addresses, found = [row.address for row in self.rows], dict[int, int]()
-        with sessions.reading(self.analysis.record):
-            for *_, events in self.analysis.record.history.chunks:
+        with sessions.reading(self.scope.record):
+            for *_, events in self.scope.record.history.chunks:
                 fresh = events[(events["flags"] & ev.FRESH > 0) & (events["kind"] == ev.ALLOC)]
                 fresh = fresh[np.isin(fresh["address"], addresses)] if len(fresh) else fresh
                 found.update(fresh[["address", "size"]].tolist())

@@ -4,19 +4,23 @@ from ....core.sizes import MIB
 from ....diagnose.holders import collector_off, look
 from ....diagnose.out_of_memory import PostMortem, examine
 from ....sources import session as sessions
-from ..analysis import Analysis
-from ..fix import Fix, Outcome, Progress, Step
-from ..planner import Planner, Prices, silently
-from ..search import MOST_WORK, TIME
+from ...model.prices import TIME, Accepted
+from ..cell import CellScope
+from ..fix import Fix
+from ..goal import Goal
+from ..outcome import Outcome, Progress, silently
+from ..planner import CellPlanner
+from ..scope import MOST_WORK
+from ..step import Step
 from .solver import Solution, Solver
 
 
-class Rescue(Planner):
+class Rescue(CellPlanner):
     """What it works out holds until another cell runs, or memory changes."""
 
-    def __init__(self, analysis: Analysis, case: PostMortem) -> None:
-        super().__init__(analysis.record, analysis)
-        self._analysis, self.case = analysis, case
+    def __init__(self, scope: CellScope, case: PostMortem, goal: Goal) -> None:
+        super().__init__(scope.record, scope)
+        self.case, self._goal = case, goal
         self._state = self._present()
         self._draft: Solution | None = None
         self._solution: Solution | None = None
@@ -25,31 +29,31 @@ class Rescue(Planner):
         with sessions.reading(self.record):
             live = self.record.live[self.case.failure.space] // MIB
             latest = self.record.spans[-1].cell if self.record.spans else None
-        notebook = self._analysis.span.study.entry and self._analysis.notebook
-        return live, latest, notebook, self._analysis.editor
+        notebook = self.scope.span.study.entry and self.scope.notebook
+        return live, latest, notebook, self.scope.editor
 
     def draft(self) -> Solution:
         """For the card: what can be told at once, with no check and no trial."""
         if self._draft is None:
             with collector_off():
-                self._draft = Solver(self._analysis, self.case, is_draft=True).solve()
+                self._draft = Solver(self.scope, self.case, self._goal, is_draft=True).solve()
         return self._draft
 
     def _solved(self, say: Progress) -> Solution:
         state, session = self._present(), sessions.writing(self.record)
         is_cut_short = self._solution is None and not self.case.now.complete
         if session and (state != self._state or is_cut_short):
-            self.case = examine(look(session), self._analysis.span)
+            self.case = examine(look(session), self.scope.span)
             self._state, self._solution = state, None
         if self._solution is None:
             with collector_off():
-                self._solution = Solver(self._analysis, self.case).solve(say)
+                self._solution = Solver(self.scope, self.case, self._goal).solve(say)
         return self._solution
 
     def preview(self, most_work: int = MOST_WORK) -> Fix:
         return self.fix() if most_work >= MOST_WORK else self.draft().fix
 
-    def fix(self, prices: Prices = frozenset(), say: Progress = silently) -> Fix:
+    def fix(self, prices: Accepted = frozenset(), say: Progress = silently) -> Fix:
         solution = self._solved(say)
         with collector_off():
             return solution.taking(prices - {TIME}, say)
@@ -59,9 +63,8 @@ class Rescue(Planner):
         return [offer.step for each in own for offer in each.offers]
 
     def verify(self, fix: Fix, say: Progress = silently) -> Outcome:
-        now = self.fix(fix.options.prices, say)
-        deleted = [{name for r in each.remedies for name in r.deletes} for each in (fix, now)]
-        if not deleted[0] <= deleted[1] and self._is_live(deleted[0] - deleted[1]):
+        now = self.fix(fix.goal.prices, say)
+        if self._is_live(set(fix.deletes) - set(now.deletes)):
             return Outcome(False, "cells that ran since then read what it deletes; ask again")
         if fix.changes and now.edits == fix.edits and now.outcome:
             return now.outcome

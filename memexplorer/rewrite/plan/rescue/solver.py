@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -16,13 +16,17 @@ from ....diagnose.out_of_memory import PostMortem
 from ...code.deadline import OutOfTime, keep_time, within
 from ...graph import Graph
 from ...model.memory import Profile
+from ...model.prices import Accepted, Prices
 from ...model.runs.history import FULL_WORK
-from ..analysis import Analysis
+from ..cell import CellScope
 from ..cures.edits import releasing_before
-from ..fix import HARMLESS, PRICED, Fix, Progress, Remedy, Step, unchanged
-from ..planner import CARD_WORK, Prices, silently
-from ..search import Options
-from ..start import RESTART, Start, Starts
+from ..fix import Fix, unchanged
+from ..goal import Goal
+from ..obstacles import Obstacle
+from ..outcome import HARMLESS, PRICED, Progress, silently
+from ..planner import CARD_WORK
+from ..start import Start, Starts
+from ..step import RESTART, Remedy, Step
 from . import leftovers, remaking, shrinking
 from .rerun import FAILURE_WORK, Rerun
 
@@ -35,12 +39,14 @@ class Way(NamedTuple):
     """What a plan may use beyond the remedies that lose nothing."""
 
     losses: tuple[Remedy, ...] = ()
-    prices: Prices = frozenset()  # of rewrites
-    shrunk: shrinking.Choice | None = None
+    prices: Accepted = frozenset()  # of rewrites
+    shrunk: Remedy | None = None  # which makes the cell itself need less
     may_rewrite: bool = False
 
 
 class Offer(NamedTuple):
+    """A choice, with the way and the plan that it stands for."""
+
     step: Step
     way: Way
     fix: Fix  # which has not been checked
@@ -48,36 +54,42 @@ class Offer(NamedTuple):
 
 @dataclass
 class Solution:
+    """The plan that has no price, and the choices beside it."""
+
     solver: "Solver"
     fix: Fix
     offers: list[Offer] = field(default_factory=list)
-    _taken: dict[str, Fix] = field(default_factory=dict)
+    _taken: dict[Prices, Fix] = field(default_factory=dict)
 
-    def taking(self, prices: Prices, say: Progress) -> Fix:
-        """Each choice is enough by itself, so it takes the first with such a price that holds."""
-        for offer in (offer for offer in self.offers if offer.step.price in prices):
-            if (price := offer.step.price) not in self._taken:
+    def taking(self, prices: Accepted, say: Progress) -> Fix:
+        """Each choice is enough by itself, so it takes one: that which uses most of the prices."""
+        accepted = (offer for offer in self.offers if prices.issuperset(offer.step.prices))
+        for offer in sorted(accepted, key=lambda offer: -len(offer.step.prices)):
+            if (own := offer.step.prices) not in self._taken:
                 fix = self.solver.cure(offer.way, say) if offer.fix.changes else offer.fix
                 if fix is None or not set(fix.prices) <= set(offer.fix.prices):
                     continue
-                fix.options = dataclasses.replace(fix.options, prices=fix.options.prices | {price})
-                self._taken[price] = fix
-            return self._taken[price]
+                fix.goal = fix.goal.accepting(own)
+                self._taken[own] = fix
+            return self._taken[own]
         return self.fix
 
 
 class Solver:
     """A draft checks nothing and tries no call. Where it runs out of time, it is not finished."""
 
-    def __init__(self, analysis: Analysis, case: PostMortem, *, is_draft: bool = False) -> None:
-        self._analysis, self._case, self._is_draft = analysis, case, is_draft
+    def __init__(
+        self, scope: CellScope, case: PostMortem, goal: Goal, *, is_draft: bool = False
+    ) -> None:
+        self._goal = goal
+        self._scope, self._case, self._is_draft = scope, case, is_draft
         self._seconds = card_seconds() if is_draft else math.inf
         self._work = _DRAFT_WORK if is_draft else FAILURE_WORK
         profile = Profile(Graph(is_whole=False))
         with within(self._seconds / 2):
-            profile = analysis.profile(self._work)
-        self.rerun = Rerun(analysis, case, profile, may_try=not is_draft)
-        self._starts = Starts(analysis, _DRAFT_WORK if is_draft else FULL_WORK)
+            profile = scope.profile(self._work)
+        self.rerun = Rerun(scope, case, profile, goal.budget, may_try=not is_draft)
+        self._starts = Starts(scope, _DRAFT_WORK if is_draft else FULL_WORK)
         self._certain: list[Remedy] = []
         self._lossless: list[Remedy] = []
         self._lowest: Fix | None = None  # of the rewrites that were tried
@@ -154,15 +166,15 @@ class Solver:
     def _other_ways(self, lowest: Fix | None) -> Iterator[Way]:
         rerun, remedies = self.rerun, self._lossless
         if lowest and lowest.notebook and not self._is_draft:
-            for step in self._analysis.choices(lowest):
-                yield Way(prices=frozenset({step.price}), may_rewrite=True)
+            for step in self._scope.choices(lowest):
+                yield Way(prices=frozenset(step.prices), may_rewrite=True)
         elif lowest:
             self._need(is_finished=not lowest.priced)
         for make in (shrinking.shorter_list, shrinking.single_precision):
             keep_time()
-            for choice in make(rerun, remedies) if rerun.profile.graph.visits else ():
-                if rerun.fits([*remedies, choice.remedy], choice.profile):
-                    yield Way(shrunk=choice)
+            if rerun.profile.graph.visits:
+                found = make(rerun, remedies)
+                yield from (Way(shrunk=r) for r in found if rerun.fits([*remedies, r], r.profile))
 
     def _offers(self, ways: Iterable[Way]) -> list[Offer]:
         found = ((way, self.cure(way, None)) for way in ways)
@@ -174,41 +186,44 @@ class Solver:
         remedies = [*self._lossless, *way.losses]
         if way.shrunk or self.rerun.fits(remedies):
             return self._pruned(None, remedies, way.shrunk)
-        for fix, fits in self._rewrites(remedies, way.prices, say) if way.may_rewrite else ():
+        if not way.may_rewrite:
+            return None
+        for fix, fits in self._rewrites(remedies, way.prices, say):
             self._lowest = fix
             if fits:
                 return self._pruned(fix, remedies, None)
         return None
 
     def _rewrites(
-        self, remedies: list[Remedy], prices: Prices, say: Progress | None
+        self, remedies: list[Remedy], prices: Accepted, say: Progress | None
     ) -> Iterator[tuple[Fix, bool]]:
         """Ever lower rewrites, each with whether it will do."""
-        analysis, room = self._analysis, self.rerun.room(remedies)
+        scope, room = self._scope, self.rerun.room(remedies)
+        if self._goal.budget is not None:
+            room = min(room, self._goal.budget)
         if room <= 0 or not self.rerun.profile.graph.nodes:
             return
-        only = None
+        goal = self._goal.accepting(prices)
         for budget in (None, *(int(share * room) for share in _SHARES)):
-            fix = self._best(Options(budget, prices=prices, only=only))
+            fix = self._best(goal := dataclasses.replace(goal, budget=budget))
             if fix.changes and self._clearing(remedies, fix.edits) is None:
-                only = self._case.span.source
-                fix = self._best(Options(budget, prices=prices, only=only))
+                fix = self._best(goal := dataclasses.replace(goal, only=self._case.span.source))
             is_roomy = budget is not None or fix.peak_after <= 0.8 * room
             if is_roomy and self._fits(remedies, fix):
                 if say is None or self._is_draft:
                     yield fix, True
                     return
-                fix = analysis.checked(Options(budget, prices=prices, only=only), say)
+                fix = scope.checked(goal, say)
                 if self._fits(remedies, fix):
-                    yield fix, analysis.verify(fix, say).ok
+                    yield fix, scope.verify(fix, say).ok
                     return
             yield dataclasses.replace(fix, outcome=None), False
             if budget is not None and fix.peak_after > budget:
                 return
 
-    def _best(self, options: Options) -> Fix:
+    def _best(self, goal: Goal) -> Fix:
         keep_time()
-        fix = self._analysis.best(options, self._work)
+        fix = self._scope.best(goal, self._work)
         self._need(is_finished=fix.is_finished)
         return fix
 
@@ -231,14 +246,28 @@ class Solver:
         held = (row for row in new if {h.root for h in row.holders} & {*start.spoilt})
         return max(sum(gone.values()) - sum(row.size for row in held), 0)
 
-    def _pruned(
-        self, rewrite: Fix | None, remedies: list[Remedy], choice: shrinking.Choice | None
-    ) -> Fix:
-        """Without the remedies that are not needed. Where needs are unknown, the lossless stay."""
-        rerun, last = self.rerun, [choice.remedy] if choice else []
-        profile = choice.profile if choice else rewrite.state.profile if rewrite else None
-        edited = choice.remedy.edits if choice else rewrite.edits if rewrite else {}
-        losses = remedies[len(self._lossless) :]
+    def _pruned(self, rewrite: Fix | None, remedies: list[Remedy], choice: Remedy | None) -> Fix:
+        """Returns the plan of a rewrite or a choice, with those of the remedies that it needs."""
+        rerun, last = self.rerun, [choice] if choice else []
+        fix = dataclasses.replace(rewrite) if rewrite else unchanged(rerun.peak, [])
+        profile, edited = (rewrite.state.profile, rewrite.edits) if rewrite else (None, {})
+        if choice and choice.profile:
+            profile, edited = choice.profile, choice.edits
+            fix.promised = profile.peak + rerun.missing
+        remedies = self._needed(remedies, edited, lambda own: rerun.fits([*own, *last], profile))
+        fix.remedies = [*leftovers.with_savings(rerun, remedies), *last]
+        self._begin(fix, remedies, edited)
+        if not rewrite:
+            fix.outcome = PRICED if fix.prices else HARMLESS
+        is_on_record = bool(choice and choice.step.kind == "threads")
+        fix.room, fix.unsized = rerun.room(fix.remedies), "" if is_on_record else rerun.unsized
+        return fix
+
+    def _needed(
+        self, remedies: list[Remedy], edited: Iterable[Source], fits: Callable[[list[Remedy]], bool]
+    ) -> list[Remedy]:
+        """Drops the remedies that it fits without. Where needs are unknown, the lossless stay."""
+        rerun, losses = self.rerun, remedies[len(self._lossless) :]
         others = [] if rerun.unsized else self._lossless[len(self._certain) :]
         remade = [remedy for remedy in self._certain if remedy.deletes]
         can_remake = self._clearing(remedies, edited) is not None
@@ -247,17 +276,9 @@ class Solver:
             if remedy in remade and rerun.start(fewer) > rerun.start(remedies):
                 continue  # it loses nothing, so it goes only where it frees nothing
             is_as_good = not can_remake or self._clearing(fewer, edited) is not None
-            if is_as_good and rerun.fits([*fewer, *last], profile):
+            if is_as_good and fits(fewer):
                 remedies = fewer
-        fix = dataclasses.replace(rewrite) if rewrite else unchanged(rerun.peak, [])
-        fix.remedies = [*leftovers.with_savings(rerun, remedies), *last]
-        self._begin(fix, remedies, edited)
-        if not rewrite:
-            fix.promised = choice and choice.profile.peak + rerun.missing
-            fix.outcome = PRICED if fix.prices else HARMLESS
-        is_on_record = bool(choice and choice.remedy.step.kind == "threads")
-        fix.room, fix.unsized = rerun.room(fix.remedies), "" if is_on_record else rerun.unsized
-        return fix
+        return remedies
 
     def _begin(self, fix: Fix, remedies: list[Remedy], edited: Iterable[Source]) -> None:
         """Put first what keeps the rerun from repeating a change, or else the price of that."""
@@ -278,7 +299,7 @@ class Solver:
         remedies = leftovers.with_savings(rerun, self._lossless)
         cached = sum(chunk.size for chunk in case.failure.chunks if chunk.whole)
         if segments.pool_growth(case.span) * 2 >= cached > 0:  # the cell would fill it again
-            remedies += releasing_before(self._analysis, case.failure.stack, cached)
+            remedies += releasing_before(self._scope, case.failure.stack, cached)
         if cached + sum(r.step.saved_bytes for r in remedies) < 16 * MIB:
             return self._nothing(1)
         fix = unchanged(rerun.profile.peak, remedies)
@@ -289,26 +310,26 @@ class Solver:
 
 def _offer(way: Way, fix: Fix) -> Offer:
     """One step stands for all those that have a price. A repeated change is named first."""
-    steps = [step for step in fix.steps if step.price]
-    texts = (s.message if s.price in s.message else f"{s.message} {s.price}" for s in steps)
-    words, own = list(dict.fromkeys(texts)), next((s for s in steps if s.kind != RESTART), None)
+    steps = [step for step in fix.steps if step.prices]
+    words = list(dict.fromkeys(step.as_a_choice().message for step in steps))
+    own = next((step for step in steps if step.kind != RESTART), None)
     if own is None:
-        words += [step.message for step in fix.steps if not step.price]
+        words += [step.message for step in fix.steps if not step.prices]
     saved = sum(step.saved_bytes for step in (steps if own else fix.steps))
     step = dataclasses.replace(
-        own or steps[0], message=" ".join(words), saved_bytes=saved, price=" ".join(fix.prices)
+        own or steps[0], message=" ".join(words), saved_bytes=saved, prices=fix.prices
     )
     return Offer(step, way, fix)
 
 
-def _obstacles(lowest: Fix | None, room: int) -> list[str]:
+def _obstacles(lowest: Fix | None, room: int) -> list[Obstacle]:
     sizes = shrinking.results(lowest.state.profile) if lowest else Counter[str]()
     if sizes.total() > room:
         names = [name for name, size in sizes.most_common(3) if size * 8 > sizes.total()]
         names = [name for name in names if name.isidentifier()]
-        where = f" in {listing(names)}" * bool(names)
-        return [f"what it keeps{where} takes {format_size(sizes.total())}"]
+        where = f" in {listing(names)}" if names else ""
+        return [Obstacle(f"what it keeps{where} takes {format_size(sizes.total())}")]
     if lowest and lowest.outcome:
         size = format_size(lowest.peak_after)
-        return [f"a rewrite to {size} was found, but {lowest.outcome.reason}"]
+        return [Obstacle(f"a rewrite to {size} was found, but {lowest.outcome.reason}")]
     return lowest.obstacles[:1] if lowest else []

@@ -1,9 +1,12 @@
 """Puts a post-mortem into words: what happened, its cause, and the way to a rerun that fits."""
 
+from dataclasses import replace
+
 from ....core.sizes import format_size
 from ....core.spans import Finding, finding_at
+from ...model.prices import in_words
 from ..fix import Fix
-from ..start import RESTART
+from ..step import RESTART
 from .rerun import Rerun
 from .rescue import Rescue
 from .solver import Solution
@@ -31,9 +34,19 @@ def with_failure(rescue: Rescue, others: list[Finding]) -> list[Finding]:
     failure = finding_at(
         "out_of_memory", case.failure.size, case.frame, message, command, snippet=snippet
     )
-    shown = [*fix.remedies, *(remedy for offer in draft.offers for remedy in offer.fix.remedies)]
+    if cause and cause.kind in ("leak", "threads"):  # its cure is among the choices
+        others = [replace(f, is_told=True) if f is cause else f for f in others]
+    return [failure, *_not_dealt_with(others, draft)]
+
+
+def _not_dealt_with(others: list[Finding], draft: Solution) -> list[Finding]:
+    """Returns the findings without those whose release is in the plan, or in a choice."""
+    shown = [
+        *draft.fix.remedies,
+        *(remedy for offer in draft.offers for remedy in offer.fix.remedies),
+    ]
     released = {"free", *(word for remedy in shown for word in remedy.releases)}
-    return [failure, *(f for f in others if not f.command or set(f.command.split()) - released)]
+    return [f for f in others if not f.command or set(f.command.split()) - released]
 
 
 def _to_type(rescue: Rescue, fix: Fix) -> tuple[str, str]:
@@ -55,28 +68,34 @@ def _cause(finding: Finding | None) -> list[str]:
 def _way(draft: Solution) -> list[str]:
     """Sentences on the whole cell's needs, and on whether and how it can fit."""
     rerun, fix = draft.solver.rerun, draft.fix
-    case, words = rerun.case, [*_shortfall(rerun, fix), fix.warning]
-    is_right = not (draft.offers and draft.offers[0].step.kind == RESTART)
-    if not fix.is_finished:
-        words.append("Finding a way to make it fit takes a little longer.")
-    elif draft.offers[:1] and draft.offers[0].step.kind == "threads":
-        words.append("It fits with fewer at a time.")
-    elif fix.short and is_right:
-        words += _hopeless(rerun, fix, has_choices=bool(draft.offers))
-    elif fix.is_empty and is_right:
-        words.append("What was in the way has gone, so it may fit now.")
-    elif case.failure.status and is_right and not fix.edits:
-        words.append("Release the cache, and run it again.")
-    elif fix.changes:
-        words.append("A rewrite should make it fit. It is checked before it is applied.")
-    elif is_right:
-        sure = "may fit" if fix.unsized else "fits"
-        words.append(f"It {sure} after {'these steps' if fix.steps[1:] else 'this step'}.")
-    if price := draft.offers and draft.offers[0].step.price.removeprefix(fix.warning).strip():
+    words = [*_shortfall(rerun, fix), fix.warning, *_outlook(draft)]
+    if price := draft.offers and in_words(draft.offers[0].fix.untold_prices(fix.warning)):
         words.append(f"It {'may' if rerun.unsized else 'can'} fit at a price. {price}")
-    if not case.now.complete:
+    if not rerun.case.now.complete:
         words.append("The search for holders ran out of time, so this may overlook some.")
     return [*words, fix.advice]
+
+
+def _outlook(draft: Solution) -> list[str]:
+    """Returns what can be said of the plan that has no price."""
+    rerun, fix = draft.solver.rerun, draft.fix
+    first_choice = draft.offers[0].step.kind if draft.offers else ""
+    if not fix.is_finished:
+        return ["Finding a way to make it fit takes a little longer."]
+    if first_choice == "threads":
+        return ["It fits with fewer at a time."]
+    if first_choice == RESTART:
+        return []
+    if fix.short:
+        return _hopeless(rerun, fix, has_choices=bool(draft.offers))
+    if fix.is_empty:
+        return ["What was in the way has gone, so it may fit now."]
+    if rerun.case.failure.status and not fix.edits:
+        return ["Release the cache, and run it again."]
+    if fix.changes:
+        return ["A rewrite should make it fit. It is checked before it is applied."]
+    sure = "may fit" if fix.unsized else "fits"
+    return [f"It {sure} after {'these steps' if fix.steps[1:] else 'this step'}."]
 
 
 def _shortfall(rerun: Rerun, fix: Fix) -> list[str]:

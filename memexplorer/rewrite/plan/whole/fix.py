@@ -9,23 +9,24 @@ from typing import NamedTuple
 from ....core.operands import Source
 from ....core.sizes import MIB
 from ...code.text import text_of
-from ...graph import Graph
-from ...model.memory import UNEXPLAINED, Profile
+from ...model.memory import Profile
+from ...model.prices import Prices
 from ...model.unsized import Gap
+from ...model.whole.floor import Parts
 from ...model.whole.model import Model
 from ...passes.change import Change
 from ...passes.endings import applied
-from ..fix import Fix, Step
-
-Key = tuple[str, str]
+from ..fix import Fix
+from ..goal import Key
+from ..step import Step
 
 
 class Item(NamedTuple):
-    """A step, with the keys that would ban it."""
+    """A step of a notebook's plan, with what its box and its diff need."""
 
     step: Step
     title: str  # of its cell
-    keys: frozenset[Key]
+    keys: frozenset[Key]  # that would ban it
     old: str  # the joined text before it,
     new: str = ""  # and after it, unless these changes give that
     changes: Sequence[Change] = ()
@@ -55,15 +56,17 @@ class NoSpill(enum.Enum):
 
 @dataclass(eq=False, kw_only=True)
 class WholeFix(Fix):
+    """Its `state` has only what the search found, and its `items` have every step."""
+
     model: Model
     first: Profile  # of the notebook as it is
     last: Profile  # and with every step
-    text: str | None = None
+    text: str | None = None  # the joined text with every step
     items: list[Item] = field(default_factory=list)
     held: int = 0  # the most that the pool would hold, with its stuck blocks
-    lowest: list[tuple[str, int]] = field(default_factory=list)  # what the floor is made of
+    lowest: Parts = field(default_factory=list)  # what the floor is made of
     highest: str = ""  # the cell that keeps it from going lower,
-    at_peak: list[tuple[str, int]] = field(default_factory=list)  # and what is live there
+    at_peak: Parts = field(default_factory=list)  # and what is live there
     is_tight: bool = False  # it fits only if the pool is used just as in the model
     masks: list[Gap] = field(default_factory=list)  # that have not run, and may pick less than all
     spill: SpillNeed | None = None  # by its last step, or by a line that the notebook has already
@@ -112,13 +115,8 @@ class WholeFix(Fix):
         return not has_arrays and self.peak_before < MIB
 
     @property
-    def unknown(self) -> list[str]:
-        """The code that could not be sized."""
-        return [gap.code for gap in self.gaps]
-
-    @property
-    def prices(self) -> list[str]:
-        return list(dict.fromkeys(item.step.price for item in self.items if item.step.price))
+    def prices(self) -> Prices:
+        return tuple(dict.fromkeys(price for item in self.items for price in item.step.prices))
 
     @functools.cached_property
     def floor(self) -> int:
@@ -149,17 +147,3 @@ class WholeFix(Fix):
         sources = (cell.source for cell in self.model.joined.cells)
         before, after = (self.model.peaks(self.first, each) for each in (self.first, self.last))
         return list(zip(sources, before, after, strict=False))
-
-
-def holders(graph: Graph, time: int) -> list[tuple[str, int]]:
-    """What is live at a node, by name and largest first."""
-    sizes: dict[str, int] = {}
-    for buffer in (b for b in graph.buffers if b.size and b.born <= time <= b.last):
-        names = (f"`{hold.name}`" for hold in buffer.holds if hold.start <= time <= hold.end)
-        is_passing = buffer.last < len(graph.nodes) and buffer.serial != UNEXPLAINED
-        name = next(names, "temporaries" if is_passing else "other arrays")
-        sizes[name] = sizes.get(name, 0) + buffer.size * buffer.copies
-    node = graph.nodes[time]
-    sizes["FFT plans"] = sum(n.plan for n in graph.nodes[: time + 1] if n.plan_end >= time)
-    sizes["a library's workspace"] = node.workspace - node.plan
-    return sorted(((name, size) for name, size in sizes.items() if size), key=lambda p: -p[1])

@@ -12,8 +12,9 @@ from ....core.stacks import split_lines
 from ...code.text import Text, text_of
 from ...model.whole.joined import Joined
 from ...passes.change import Change
-from ..fix import kind_of
-from .fix import Item, Key
+from ..goal import Key
+from ..kinds import shown_as
+from .fix import Item
 
 _COMPUTES = re.compile(r"(?!#|del |assert ).*[=(]")
 
@@ -42,5 +43,5 @@ def is_refused(joined: Joined, change: Change, banned: frozenset[Key]) -> bool:
         return False
     first, last = change.statements[0].lineno, change.statements[-1].end_lineno or 0
     return not banned.isdisjoint(
-        _keys(joined, kind_of(change), change.text, range(first, last + 1))
+        _keys(joined, shown_as(change.kind), change.text, range(first, last + 1))
     )

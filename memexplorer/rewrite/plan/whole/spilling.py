@@ -35,7 +35,7 @@ from ...model.neighbours import guests_in
 from ...model.notebook import is_code
 from ...model.whole.cells import Cell, Editor
 from ...model.whole.joined import cells_of, is_shown
-from ..fix import Step
+from ..step import Step
 from .fix import Item, NoSpill, SpillNeed, WholeFix
 
 KIND = "spill"
@@ -44,7 +44,7 @@ KEY = (KIND, "")  # among the banned changes, it leaves the step out
 # planned cells above it.
 Commands = tuple[tuple[int, str], ...]
 
-_PAGE_SECONDS, _BUS_SPEED = 0.33 / GIB, 45e9  # for a byte, and in bytes a second, on an H200
+_PAGE_SECONDS, _BUS_SPEED = 0.25 / GIB, 45e9  # for a byte, and in bytes a second, on an H200
 _PASSES = 3  # over spilled bytes at each use: two to make room, and one to reach them
 _REMARK = "  # what does not fit goes to the host"
 # These are matched with the words of a magic, which may end in those of a comment.
@@ -95,7 +95,7 @@ def covered(fix: WholeFix, session: Session, commands: Commands) -> WholeFix:
 
     It is the same plan where there is no call for spilling.
     """
-    budget, model = fix.options.budget, fix.model
+    budget, model = fix.goal.budget, fix.model
     if budget is None or not sp.is_gpu(model.space) or fix.edits_fit(budget):
         return fix
     if not (session.record.tracks_gpu and session.account.has_cupy and _uses_cupy(fix)):
@@ -170,10 +170,13 @@ def _estimate(fix: WholeFix, size: int) -> float:
     return size * _PAGE_SECONDS + _PASSES * crossing / _BUS_SPEED
 
 
+def about(seconds: float) -> str:
+    return "under 0.1 s" if seconds < 0.1 else f"about {float(f'{seconds:.2g}'):g} s"
+
+
 def cost(spill: SpillNeed) -> str:
-    time = "under 0.1 s" if spill.seconds < 0.1 else f"about {float(f'{spill.seconds:.2g}'):g} s"
     basis = "going by the run that spilled" if spill.is_recorded else "a rough estimate"
-    return f"{time} ({basis})"
+    return f"{about(spill.seconds)} ({basis})"
 
 
 def _item(fix: WholeFix, visit: Visit, code: str, spill: SpillNeed) -> Item:

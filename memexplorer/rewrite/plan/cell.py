@@ -1,0 +1,235 @@
+"""The scope of one cell or block, as it ran, with the functions that it called."""
+
+import dataclasses
+from collections.abc import Callable
+
+from ...core import queries
+from ...core import spaces as sp
+from ...core.faults import shielded
+from ...core.operands import WORD, Source, Variables
+from ...core.record import Record
+from ...core.recorder import own_work
+from ...core.sizes import MIB
+from ...core.spans import Span
+from ...core.stacks import Frame
+from ...diagnose.holders import collector_off
+from ...sources import session as sessions
+from ..graph import Graph
+from ..interpret.callers import problems
+from ..interpret.evidence import Evidence
+from ..interpret.flow import MOST_WORK as MOST_FOR_A_GRAPH
+from ..interpret.flow import build
+from ..model import neighbours, unsized
+from ..model.memory import Profile
+from ..model.notebook import Notebook, other_cells
+from . import obstacles
+from .fix import Fix
+from .goal import Goal
+from .obstacles import Obstacle
+from .outcome import Progress, silently
+from .scope import MOST_WORK, Scope
+from .search import Profiles, Search
+from .state import State
+
+_MOST_PROFILES = 80
+_LEARNING_ROUNDS = 3
+_UNSEEN = Obstacle("its code was not seen: run it as a cell, or in `with mx.track():`")
+
+
+def _space_of(span: Span) -> int:
+    """Returns the space in which it failed, or else the one in which it peaked highest."""
+    if span.failures:
+        return span.failures[-1].space
+    return max(queries.main_spaces(span), key=lambda s: 0 if sp.is_guest(s) else span.tally(s).peak)
+
+
+class CellScope(Scope):
+    """Its peaks are above the bytes that were live when the cell began."""
+
+    def __init__(self, record: Record, span: Span) -> None:
+        super().__init__(record, _space_of(span))
+        self.span = span
+        self.editor: tuple[str, ...] = ()  # the cells that a click found in the notebook
+        self.is_sized = False  # the workspaces of calls that have not run were measured
+        self._start: Profile | None = None
+        self._notebook: Notebook | None = None
+        self._profiles: Profiles = {}
+        self._work: dict[Goal, int] = {}  # what each search was allowed
+
+    @property
+    def is_large(self) -> bool:
+        """Whether a card should look for a fix at all."""
+        return bool(self.span.failures) or self.span.tally(self.space).peak >= 4 * MIB
+
+    def profile(self, most_work: int = MOST_FOR_A_GRAPH) -> Profile:
+        """Returns the model of the code as it ran."""
+        entry = self.span.study.entry
+        if self._start is not None:
+            return self._start
+        if entry is None or not self.span.is_worth_reading:
+            return Profile(Graph())
+        self.evidence = evidence = Evidence()
+        with sessions.reading(self.record):
+            evidence.read(self.record, self.span, self.space)
+        for _ in range(_LEARNING_ROUNDS):  # each graph shows what to look up in the record
+            known = evidence.extent
+            graph = build(entry, evidence, {}, most_work)
+            if not graph.is_whole and most_work < MOST_FOR_A_GRAPH:
+                return Profile(Graph(is_whole=False))
+            evidence.learn_costs(graph)
+            if known == evidence.extent:
+                break
+        evidence.learn_workspaces(graph)
+        if not self.span.error:
+            peak = self.span.tally(self.space).peak
+            evidence.stay_under(graph, Profile(graph).recorded_levels, peak)
+        evidence.is_learning = False
+        self._start = Profile(graph)
+        return self._start
+
+    def sized(self) -> None:
+        """Takes in the workspaces that were measured for calls which have not run."""
+        self.is_sized = True
+        self._forget_fixes()
+        self._profiles.clear()
+        if self._start:
+            for node in self._start.graph.nodes:
+                if node.work and node.op != "opaque":
+                    self.evidence.correct(node)
+            self._start = Profile(self._start.graph)
+
+    def _forget_fixes(self) -> None:
+        self._searched, self._checked = {}, {}
+
+    def peaks(self, start: Profile) -> tuple[int, int]:
+        """Returns the peak of a first run, and the part of it that the model lacks."""
+        tally = self.span.tally(self.space)
+        if self.span.error:  # the recording ends where the code failed
+            wanted = (f.level.live - tally.start + f.size for f in self.span.failures)
+            missing = max(max([tally.peak, *wanted]) - start.peak, 0)
+            return start.peak + missing, missing
+        missing = tally.peak - start.recorded_peak
+        return start.peak + missing, missing if missing > tally.peak / 100 else 0
+
+    def supposing(self, edits: dict[Source, str], variables: Variables) -> Profile | None:
+        """Returns the model with other texts and top-level variables; None if that may fail."""
+        entry, start = self.span.study.entry, self.profile()
+        if entry is None or not start.graph.nodes:
+            return None
+        # The user's functions refer to this very table.
+        real = {name: entry.globals[name] for name in variables}
+        entry.globals.update(variables)
+        try:
+            graph = build(entry, self.evidence, edits)
+        finally:
+            entry.globals.update(real)
+        is_followed = graph.is_whole and graph.visits
+        is_sound = is_followed and len(problems(graph)) <= len(problems(start.graph))
+        return Profile(graph) if is_sound else None
+
+    def peaks_with(self, edits: dict[Source, str]) -> tuple[int, int] | None:
+        """Returns the peak before and after some edits, if the model can tell."""
+        if (profile := self.supposing(edits, {})) is None:
+            return None
+        before, missing = self.peaks(self.profile())
+        return None if missing * 2 > before else (before, profile.peak + missing)
+
+    def maker_of(self, serial: int) -> Frame | None:
+        """Returns the user's line that made a block."""
+        with sessions.reading(self.record):
+            stacks = self.record.blocks.find([serial])["stack"].tolist() if serial > 0 else []
+        return next((f for s in stacks if (f := self.record.stacks[s].owner).user), None)
+
+    @property
+    def notebook(self) -> Notebook:
+        """The other cells as they are now. When they change, the fixes so far are forgotten."""
+        assert self.span.study.entry
+        session = sessions.writing(self.record)
+        with sessions.reading(self.record):
+            history = session.shell.history() if session else ()
+            cells = other_cells(self.record, history, self.editor)
+        if self._notebook is None or self._notebook.cells != cells:
+            namespace = session.shell.namespace if session else dict
+            self._notebook = Notebook(self.record, self.span.study.entry, cells, namespace)
+            self._forget_fixes()
+        return self._notebook
+
+    def graph(self, edits: dict[Source, str], goal: Goal) -> Graph:
+        assert self.span.study.entry
+        return build(self.span.study.entry, self.evidence, edits)
+
+    def soundness(self, start: Profile) -> Callable[[Graph], bool]:
+        known = problems(start.graph)
+        return lambda graph: problems(graph) <= known
+
+    def search(self, goal: Goal, most_work: int = MOST_WORK) -> Fix:
+        start = self.profile(min(most_work // 2, MOST_FOR_A_GRAPH))
+        fix = Fix(State(start), goal, None, *self.peaks(start))
+        if self.span.study.entry is None:
+            fix.obstacles = [_UNSEEN]
+        if not start.graph.nodes:
+            fix.is_finished = start.graph.is_whole
+            return self._completed(fix)
+        fix.notebook = self.notebook
+        known = self._searched.get(goal)
+        if known and (known.is_finished or self._work[goal] == most_work):
+            return known
+        if not start.graph.is_whole or fix.unexplained > fix.peak_before / 2:
+            fix.obstacles = [self._unfollowed(start.graph)]
+            return self._completed(fix)
+        self._lower(fix, most_work)
+        self._searched[goal], self._work[goal] = self._completed(fix), most_work
+        return fix
+
+    def _lower(self, fix: Fix, most_work: int) -> None:
+        """Gives a fix the changes that a search finds."""
+        goal, state, missing = fix.goal, fix.state, fix.unexplained
+        beside = missing + neighbours.guests_in(self.span, self.space, is_absolute=False).total()
+        own = dataclasses.replace(goal, budget=goal.budget and max(goal.budget - beside, 0))
+        search = Search(self, own, state, self._profiles, most_work)
+        with own_work(), collector_off(), shielded("looking for a fix"):
+            state = search.run()
+        if goal.is_thorough or fix.peak_before - state.peak - missing >= fix.peak_before / 100:
+            fix.state = state
+        if missing > fix.state.peak:
+            fix.obstacles = [self._unfollowed(fix.start.profile.graph)]
+        fix.obstacles += search.obstacles(fix.state)
+        fix.priced, fix.is_finished = search.priced, search.is_finished or most_work >= MOST_WORK
+        if len(self._profiles) > _MOST_PROFILES:
+            self._profiles.clear()
+
+    def checked(self, goal: Goal, say: Progress = silently) -> Fix:
+        fix = super().checked(goal, say)
+        self._profiles.clear()  # they are large, and the searches are over
+        return fix
+
+    def _unfollowed(self, graph: Graph) -> Obstacle:
+        """Returns why the model lacks much of the recorded peak."""
+        if not graph.is_whole:
+            return obstacles.cut_short(graph, self.locate)
+        with sessions.reading(self.record):
+            failures = (f.stack for f in self.span.failures if self.span.error)
+            stack = next(failures, unsized.peak_maker(self.span.tally(self.space)))
+            return obstacles.unfollowed(self.record.stacks[stack])
+
+    def _completed(self, fix: Fix) -> Fix:
+        """Adds what the model lacks: other libraries' memory, and the code that was not sized."""
+        span, graph, entry = self.span, fix.start.profile.graph, self.span.study.entry
+        fix.neighbours = neighbours.of_cell(span, self.space)
+        if guests := fix.neighbours.guests.total():
+            alone = span.tally(self.space).peak
+            fix.peak_before += guests if span.error else span.device_peak(self.space) - alone
+        is_on_a_gpu = self.space != sp.HOST or span.gpu_tallies()
+        if entry and (session := sessions.writing(self.record)) and not is_on_a_gpu:
+            names = (*entry.globals, *WORD.findall(entry.source.text))
+            fix.neighbours.unrecorded += neighbours.on_the_host(names, session.shell.namespace())
+        if fix.goal.budget is None:
+            return fix
+        with sessions.reading(self.record):
+            lines, lacking = unsized.modelled_lines(graph), fix.unexplained
+            fix.gaps = unsized.unexplained(
+                self.record, span, self.space, lambda f: (f.file, f.line) in lines, lacking
+            )
+            if span.error:
+                fix.gaps += unsized.after_a_failure(self.record, span, graph, self.evidence)
+        return fix

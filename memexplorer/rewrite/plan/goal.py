@@ -1,0 +1,41 @@
+"""What a plan is asked to reach, and what it may use to get there."""
+
+import dataclasses
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from ...core.operands import Source
+from ..model.prices import Accepted, Price
+from ..passes.change import Change
+from .kinds import ALL
+
+Key = tuple[str, str]  # a kind of change, and the code that it replaces
+
+
+def key_of(change: Change) -> Key:
+    """Names a change, whatever its new code and wherever other changes have moved it."""
+    return change.kind, change.old_code
+
+
+@dataclass(frozen=True)
+class Goal:
+    """A peak to stay within, or without a budget the lowest that is worth its edits."""
+
+    budget: int | None = None
+    kinds: frozenset[str] = ALL
+    prices: Accepted = frozenset()  # those that the user accepts
+    only: Source | None = None  # the one text that may be edited
+    is_thorough: bool = False  # high points below the peak are lowered too
+
+    # What the user has refused, and what trials have shown.
+    banned: frozenset[Key] = frozenset()
+    slow: frozenset[Key] = frozenset()  # banned too, unless time is an accepted price
+    inexact: frozenset[Key] = frozenset()  # they rounded differently, so they are choices
+    fewest_rows: tuple[tuple[int, int], ...] = ()  # for an axis's length: of a tile that is quick
+
+    def accepting(self, prices: Iterable[Price]) -> "Goal":
+        return dataclasses.replace(self, prices=self.prices.union(prices))
+
+    def is_met_by(self, peak: int) -> bool:
+        """Whether there is a budget, and this peak is within it."""
+        return self.budget is not None and peak <= self.budget

@@ -1,0 +1,213 @@
+"""The scope of a whole notebook or script, from a fresh kernel."""
+
+import ast
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+
+from ....core import spaces as sp
+from ....core.operands import WORD, Source, Variables
+from ....core.record import Record
+from ....core.recorder import own_work
+from ....diagnose.holders import look
+from ....sources import probes
+from ....sources import session as sessions
+from ...code.emit import BlockedError
+from ...code.places import Place
+from ...code.text import Text
+from ...graph import Graph, Node
+from ...interpret.evidence import origin
+from ...model import neighbours
+from ...model.memory import Profile
+from ...model.notebook import Notebook
+from ...model.whole import staleness
+from ...model.whole.cells import Cell, runs_in
+from ...model.whole.joined import Joined
+from ...model.whole.model import Model, space_of
+from ...passes import narrowing
+from ...passes.change import Change
+from ...passes.site import Site
+from ...verify import precision, sizing
+from ...verify.compare import MismatchError
+from ...verify.extrapolation import Extrapolator
+from ...verify.private import UncheckedError
+from ..fix import Fix
+from ..goal import Goal
+from ..kinds import NOTEBOOK_PASSES, PASSES
+from ..outcome import HARMLESS, PRICED, Outcome, Progress, silently
+from ..scope import MOST_WORK, Scope
+from ..step import Step
+from . import boundaries, planning, refusals
+from .fix import Item, WholeFix
+
+_COSTLY = 100  # an unknown call that needs this share of the peak must keep its spelling
+
+
+class _Alone(Notebook):
+    """A joined notebook has no other cells, and its searches keep nothing but its results."""
+
+    def floor(self, profile: Profile) -> int:
+        return profile.kept
+
+
+class NotebookScope(Scope):
+    """Its cells are joined into one text, and its peaks are absolute."""
+
+    passes = PASSES | NOTEBOOK_PASSES
+    site_type = boundaries.CellSite
+
+    def __init__(self, record: Record, cells: list[Cell], *, is_script: bool = False) -> None:
+        session = sessions.writing(record)
+        assert session
+        if not is_script:
+            cells = staleness.marked(cells, runs_in(record, session.shell.history()))
+
+        def describe(text: str) -> Variables:
+            with session.books():
+                namespace = session.shell.namespace()
+                return probes.at_cell(record.stacks, Source("", text), namespace).globals
+
+        self.joined = Joined(cells, describe, is_script=is_script)
+        super().__init__(record, space_of(self.joined))
+        now = describe("\n".join(cell.source.text for cell in cells if cell.span is None))
+        others = neighbours.of_notebook((cell.span for cell in cells if cell.span), self.space)
+        if self.space == sp.HOST:
+            names = set(WORD.findall(self.joined.source.text))
+            others.unrecorded = neighbours.on_the_host(names, session.shell.namespace())
+            if not record.tracks_host:
+                others.unrecorded.append("NumPy")
+        self.model = Model(record, self.joined, self.space, now, look(session), others)
+        self.model.learn(Extrapolator)
+        self.evidence = self.model.evidence
+        self._notebook = _Alone(record, self.model.entry, (), session.shell.namespace)
+        graph = self.model.graph()
+        least = max((buffer.size for buffer in graph.buffers), default=0) // 20
+        with sessions.get().holding(), own_work():
+            sizing.measure(session, self.evidence, list(self.model.not_run(graph)), least)
+
+    @property
+    def notebook(self) -> Notebook:
+        return self._notebook
+
+    def locate(self, text: Text, line: int) -> Place:
+        return self.joined.locate(text, line)
+
+    def graph(self, edits: dict[Source, str], goal: Goal) -> Graph:
+        """The search supposes that each array goes after its last use; the `del`s come later."""
+        text = edits[self.joined.source]
+        try:
+            self.joined.split(text)
+        except BlockedError:
+            return Graph()
+        return planning.at_best(self.model.graph(text), goal)
+
+    def soundness(self, start: Profile) -> Callable[[Graph], bool]:
+        """An edit may give `print` or a plot a name in place of an expression."""
+        least = start.peak // _COSTLY
+        unknown, costly = _unknown_in(start.graph), _costly_in(start.graph, least)
+        return lambda graph: _unknown_in(graph) <= unknown and _costly_in(graph, least) >= costly
+
+    def order(self, order: Sequence[str], opener: Change | None) -> Sequence[str]:
+        if opener and opener.kind == "gather":  # it is of use only for a loop
+            return ["tile"]
+        kinds = ["plans", *(kind for kind in order if kind in PASSES), "order"]
+        if opener:
+            return kinds
+        return ["gather", *kinds] if order[0] == "tile" else [*kinds, "gather"]
+
+    def allows(self, site: Site, change: Change, goal: Goal) -> bool:
+        is_at_top_level = change.visits[0].parent is None
+        if change.kind == "release" and change.removes and is_at_top_level:
+            return False  # `graph` has supposed it already
+        if not change.removes.isdisjoint(planning.kept_by(goal)):
+            return False
+        is_refused = refusals.is_refused(self.joined, change, goal.banned)
+        return not is_refused and boundaries.fit_into_cells(site, change)
+
+    def search(self, goal: Goal, most_work: int = MOST_WORK) -> Fix:
+        if goal not in self._searched:
+            single = self._single if narrowing.PRICE in goal.prices else None
+            self._searched[goal] = planning.plan(self, self.model, goal, single and single[0])
+        return self._searched[goal]
+
+    @functools.cached_property
+    def _single(self) -> tuple[Item, precision.Deviation | None] | None:
+        """The step to single precision, with its error; None if there is none that runs."""
+        model, library = self.model, self.evidence.library
+        if (text := narrowing.narrowed(model)) is None:
+            return None
+        try:
+            with sessions.get().holding() as session, own_work():
+                graphs = model.graph(), model.graph(text)
+                found = precision.measure(session, library, self._notebook, *graphs)
+        except MismatchError:
+            return None
+        except UncheckedError:
+            found = None
+        message = f"Work in single precision. {_in_words(found)}"
+        return planning.chosen(model, text, narrowing.KIND, message, narrowing.PRICE), found
+
+    def verify(self, fix: Fix, say: Progress = silently) -> Outcome:
+        if fix.outcome and fix.outcome.ok:
+            return fix.outcome
+        needs_trials = fix.is_empty or any(change.computes for change in fix.changes)
+        found = super().verify(fix, say) if needs_trials else HARMLESS
+        if not found.ok:
+            return found
+        if narrowing.PRICE in fix.prices and self._single:
+            error = self._single[1] and self._single[1].error
+            found = dataclasses.replace(
+                found, reason=PRICED.reason, max_error=error, is_compared=False, is_priced=True
+            )
+        if found.time_ratio and (found.culprit is None or fix.goal.budget is not None):
+            found = dataclasses.replace(found, time_ratio=self._overall(fix, found.time_ratio))
+        fix.outcome = found
+        return found
+
+    def _overall(self, fix: Fix, ratio: float) -> float:
+        """Sets a ratio of modelled times against the time that the cells took, plots and all."""
+        spans = (cell.span for cell in self.joined.cells if cell.span)
+        seen = sum((span.end or span.start) - span.start for span in spans) / 1e9
+        modelled = fix.start.profile.seconds
+        return 1 + (ratio - 1) * modelled / max(seen, modelled, 1e-9)
+
+    def choices(self, fix: Fix) -> list[Step]:
+        assert isinstance(fix, WholeFix)
+        found = super().choices(fix)
+        is_open = narrowing.KIND in fix.goal.kinds and narrowing.PRICE not in fix.goal.prices
+        if is_open and narrowing.may_help(fix.last) and self._single:
+            other = self.best(fix.goal.accepting([narrowing.PRICE]))
+            if (saved := fix.peak_after - other.peak_after) * 10 >= fix.peak_after:
+                found.append(dataclasses.replace(self._single[0].step, saved_bytes=saved))
+        return sorted(found, key=lambda step: -step.saved_bytes)
+
+
+def _unknown_in(graph: Graph) -> set[object]:
+    """Returns what may fail or is not understood, with a call known only by its callee."""
+    nodes = (node for node in graph.nodes if node.op == "opaque")
+    steps = (node for node in nodes if isinstance(node.tree, ast.expr | ast.AugAssign))
+    return {*graph.doubts, *map(_kind, steps)}
+
+
+def _kind(node: Node) -> object:
+    if isinstance(node.tree, ast.Call):
+        return ast.unparse(node.tree.func)
+    return "text" if isinstance(node.tree, ast.JoinedStr) else origin(node.visit.frame, node.tree)
+
+
+def _costly_in(graph: Graph, least: int) -> set[object]:
+    """Returns the steps that are not understood, and that take more than so many bytes."""
+    nodes = (node for node in graph.nodes if node.op == "opaque")
+    return {origin(n.visit.frame, n.tree) for n in nodes if n.allocated + n.workspace > least}
+
+
+def _in_words(found: precision.Deviation | None) -> str:
+    if found is None:
+        return "Its error could not be measured."
+    if found.error >= 1:
+        return f"In a small trial, no digit of `{found.name}` stayed the same."
+    if not found.error:
+        return "In a small trial, no result changed."
+    return (
+        f"In a small trial, `{found.name}` changed most, by {found.error:.0e} of its largest value."
+    )
