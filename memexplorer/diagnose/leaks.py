@@ -1,4 +1,4 @@
-"""Growth without end: across a loop's steps, across reruns, and outside the pool."""
+"""Findings about leaks: across a loop's steps, across reruns, and outside the pool."""
 
 import ast
 import linecache
@@ -21,10 +21,12 @@ from ..sources.host import available_memory
 from .hidden import listing, only_hidden
 from .holders import Held, Holdings, any_index, bytes_of
 
-_FEWEST_STEPS, _FEWEST_RUNS, _MOST_PILES = 8, 3, 20
+_FEWEST_STEPS, _FEWEST_RUNS = 8, 3  # that must each leave a block, for growth to count as a leak
+_MOST_PILES = 20  # that are examined; a pile is the live blocks that one call stack made
 
 
 def _steps_left(space: int, level: Level | None, per_step: int, word: str) -> str:
+    """Returns a sentence on how many more steps or runs fit, or "" if that is not known."""
     if level is None:
         return ""
     if level.limit:
@@ -53,7 +55,7 @@ def _names(node: ast.AST) -> set[str]:
 
 
 def _loop_around(span: Span, frame: Frame) -> tuple[ast.For | ast.While, list[ast.stmt]] | None:
-    """The innermost loop statement around a frame, and what follows it in its block."""
+    """Returns the innermost loop around a frame's line, and the statements that follow it."""
     found = None
     for node in ast.walk(parse(_text(span, frame))):
         block = getattr(node, "body", None)
@@ -66,34 +68,31 @@ def _loop_around(span: Span, frame: Frame) -> tuple[ast.For | ast.While, list[as
 
 
 def _is_by_product(span: Span, frames: tuple[Frame, ...], root: str) -> bool:
-    """Tells a loop that piles things up as it works from one that is there to build a list."""
+    """Whether a loop fills the variable `root` on the side, and is not there to build it."""
     found = next(filter(None, (_loop_around(span, frame) for frame in frames if frame.user)), None)
     if found is None:
         return False  # a comprehension, or a library's own loop
     loop, later = found
     if span.error:
         return True
-    if any(
-        root in _names(statement)
-        for statement in later
-        if not isinstance(statement, ast.Expr | ast.Assert)
-    ):
+    later_work = (s for s in later if not isinstance(s, ast.Expr | ast.Assert))
+    if any(root in _names(statement) for statement in later_work):
         return False
     if isinstance(loop, ast.While):
         return True
-    # What the loop's variable only numbers, as in `log[step] = …`, is not made from it.
+    # In `log[step] = …` the loop's variable is only an index, so only the right side counts.
     stores = [s for s in loop.body if isinstance(s, ast.Assign) and root in _names(s.targets[0])]
     others = [s.value if isinstance(s, ast.Assign) and s in stores else s for s in loop.body]
-    # A loop that carries state from step to step is at work; so is one whose steps are all alike.
-    carries = any(
-        isinstance(s, ast.AugAssign)
-        or (
-            isinstance(s, ast.Assign)
-            and set().union(*map(_names, s.targets)) & _names(s.value) - _names(loop.target)
-        )
-        for s in loop.body
-    )
-    return carries or not any(_names(loop.target) & _names(part) for part in others)
+    steps_are_alike = not any(_names(loop.target) & _names(part) for part in others)
+    return steps_are_alike or any(_carries_state(s, loop) for s in loop.body)
+
+
+def _carries_state(statement: ast.stmt, loop: ast.For) -> bool:
+    """Whether a statement updates a value from the step before, as `x = f(x)` and `x += 1` do."""
+    if isinstance(statement, ast.Assign):
+        written = set().union(*map(_names, statement.targets))
+        return bool(written & _names(statement.value) - _names(loop.target))
+    return isinstance(statement, ast.AugAssign)
 
 
 def _holder(rows: list[Held]) -> str:
@@ -110,14 +109,16 @@ def _named(holder: str) -> str:
 
 
 def _may_pile(row: Held) -> bool:
-    """Hidden holders and views have findings of their own, which name the cause."""
+    """Whether a block can count as a leak. Hidden holders and views have their own findings."""
     return not (only_hidden(row) or row.is_mostly_unseen)
 
 
 def in_loops(holdings: Holdings, span: Span) -> Iterator[Finding]:
+    """Yields a finding for each line of a loop that leaves another block live at every step."""
     record, groups = holdings.record, defaultdict[tuple[int, int], list[Held]](list)
     for row in holdings.rows:
-        if row.key >= span.first_serial and row.born and _may_pile(row):
+        is_from_span = row.key >= span.first_serial and row.born
+        if is_from_span and _may_pile(row):
             groups[row.space, row.stack].append(row)
     piles = [rows for rows in groups.values() if len(rows) >= _FEWEST_STEPS]
     piles = [
@@ -150,14 +151,14 @@ def _births(record: Record, span: Span) -> ev.Rows:
 
 
 def _has_stopped(births: ev.Rows, rows: list[Held], *, is_whole: bool) -> bool:
-    """Whether these blocks are a ring buffer's or a warm-up's, and no pile that goes on growing."""
+    """Whether these blocks no longer grow in number, as in a ring buffer or after a warm-up."""
     stack, serials, stacks = rows[0].stack, births["serial"], births["stack"]
     first, last = min(row.key for row in rows), max(row.key for row in rows)
     # A ring has dropped its first blocks; a warm-up did not keep its line's last ones.
     made = serials[stacks == stack] if is_whole else serials[:0]
     if len(made) and (first > made[len(made) // 8] or last < made[-1 - len(made) // 8]):
         return True
-    # Or lines that ran beside this one went on for much longer without it.
+    # Growth has also stopped if the loop's other lines went on for much longer without this one.
     slots = max(int(stacks.max(initial=0)), stack) + 1
     before = np.bincount(stacks[serials <= last], minlength=slots)
     after = np.bincount(stacks[serials > last], minlength=slots)
@@ -166,7 +167,7 @@ def _has_stopped(births: ev.Rows, rows: list[Held], *, is_whole: bool) -> bool:
 
 
 def _code(span: Span) -> str | None:
-    """What makes two spans runs of the same thing, with the magic or without."""
+    """Returns what identifies runs of the same thing: the text without the magic, or a name."""
     if span.source is None:
         return span.name
     text = span.source.text
@@ -174,14 +175,14 @@ def _code(span: Span) -> str | None:
 
 
 def _runs_of(record: Record, span: Span) -> list[Span]:
-    """The span, and the earlier runs of the same thing."""
+    """Returns the earlier runs of the same cell or block, and the span itself."""
     code = _code(span)
     earlier = (s for s in record.spans if s.is_cell == span.is_cell and s.start <= span.start)
     return [run for run in earlier if _code(run) == code]
 
 
 def across_reruns(holdings: Holdings, span: Span) -> Iterator[Finding]:
-    """Blocks that one line left behind in each of several runs, under one holder."""
+    """Yields a finding where a line left blocks under one holder in each of several runs."""
     spans = sorted(_runs_of(holdings.record, span), key=lambda run: run.start)
     if len(spans) < _FEWEST_RUNS:
         return
@@ -199,7 +200,8 @@ def across_reruns(holdings: Holdings, span: Span) -> Iterator[Finding]:
         rows = [row for some in runs.values() for row in some]
         size, space = bytes_of(rows), rows[0].space
         is_steady = span.tally(space).net.total() * 2 < bytes_of(runs[span])
-        if size >= MIB and not is_steady and rows[0].holders[0].root not in holdings.bounded:
+        is_bounded = rows[0].holders[0].root in holdings.bounded
+        if size >= MIB and not (is_steady or is_bounded):
             holder = _holder(rows)
             frame, step = holdings.frame(runs[span][0]), size // len(runs)
             message = (
@@ -216,7 +218,10 @@ def _outside_growth(span: Span) -> int:
 
 
 def outside_the_pool(record: Record, span: Span) -> Iterator[Finding]:
-    """The context, library handles and FFT plans also live there, but each is paid for once."""
+    """Yields a finding if memory outside the pool keeps growing.
+
+    The context, library handles and FFT plans are also there, but each is allocated only once.
+    """
     if span.observations.native is not None:
         yield from _never_freed(record, span, span.observations.native)
         return
@@ -257,6 +262,6 @@ def _never_freed(record: Record, span: Span, calls: list[Native]) -> Iterator[Fi
 
 
 def _in_a_library(record: Record, stack: int) -> bool:
-    """A library's handles, plans and pools come from the driver too, and are kept on purpose."""
+    """Whether a known library made the call. It keeps its handles, plans and pools on purpose."""
     names = ("cupyx", *(library.module.partition(".")[0] for library in sp.LIBRARIES))
     return any(f"/{name}/" in record.stacks[stack].frames[0].file for name in names)

@@ -11,7 +11,7 @@ from .holders import Held, Holdings, any_index, bytes_of
 
 
 def graphs(holdings: Holdings, cell: int | None) -> Iterator[Finding]:
-    """A container of tensors, each of which holds what its graph has saved."""
+    """Yields a finding for each container of tensors that still have their autograd graphs."""
     paths = Counter(
         any_index(h.path)
         for row in holdings.rows
@@ -40,19 +40,23 @@ def _role(row: Held) -> str:
         return "parameters"
     if any(path.endswith(".grad") for path in paths):
         return "gradients"
-    return (
-        "optimizer state" if any(".state[" in path for path in paths) else "other" if paths else ""
-    )
+    if any(".state[" in path for path in paths):
+        return "optimizer state"
+    return "other" if paths else ""
 
 
 def activations(holdings: Holdings, span: Span) -> Iterator[Finding]:
+    """Yields a finding if activations and temporaries are half of PyTorch's peak or more."""
     for space, tally in span.tallies.items():
+        if sp.has_blocks(space) or not tally.is_peak_known:
+            continue
         sizes: Counter[str] = Counter()
-        for row in holdings.rows if not sp.has_blocks(space) else ():
-            sizes[_role(row)] += row.size * (row.space == space)
+        for row in holdings.rows:
+            if row.space == space:
+                sizes[_role(row)] += row.size
         high = tally.start + tally.peak
-        passing = high - max(sizes.total(), tally.start)
-        if sizes["parameters"] and passing >= max(64 * MIB, high // 2) and tally.is_peak_known:
+        temporary = high - max(sizes.total(), tally.start)
+        if sizes["parameters"] and temporary >= max(64 * MIB, high // 2):
             parts = ", ".join(
                 f"{word} {format_size(sizes[word])}"
                 for word in ("parameters", "gradients", "optimizer state")
@@ -62,7 +66,7 @@ def activations(holdings: Holdings, span: Span) -> Iterator[Finding]:
                 cure = "No gradient was kept: if none is needed, run it under `torch.no_grad()`."
             frame = holdings.record.stacks[tally.at_peak.most_common(1)[0][0]].owner
             message = (
-                f"Activations and other passing tensors take {format_size(passing)} of PyTorch's "
+                f"Activations and other temporaries take {format_size(temporary)} of PyTorch's "
                 f"{format_size(high)}; {parts}. {cure}"
             )
-            yield finding_at("activations", passing, frame, message)
+            yield finding_at("activations", temporary, frame, message)
