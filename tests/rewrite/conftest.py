@@ -3,11 +3,9 @@ import math
 import numpy as np
 import pytest
 from support import HAS_GPU
-from support.cells import Notebook, assert_same, execute, numpy_as_cupy
+from support.cells import Notebook, assert_same, execute, numpy_as_cupy, plans_by_pass, unchecked
 
-from memexplorer.rewrite.model.prices import TIME
 from memexplorer.rewrite.passes.site import Aim, Site
-from memexplorer.rewrite.plan.goal import Goal
 from memexplorer.rewrite.plan.recent import scope_of
 
 DATA = """import numpy as np
@@ -43,8 +41,7 @@ class Case:
 
     def fix(self, *kinds, budget=None):
         """What these passes alone make of it, whatever the time. It is compared, not checked."""
-        options = Goal(budget, prices=frozenset([TIME]))
-        fix = self.scope.best(Goal(budget, frozenset(kinds), options.prices) if kinds else options)
+        fix = unchecked(self.report, *kinds, budget=budget)._fix
         self.edits = {source.cell: text for source, text in fix.edits.items()}
         self.code = "\n".join(self.edits.values())
         self.assert_right(self.edits, fix.removes)
@@ -75,13 +72,14 @@ class Case:
         assert_same(before, after, before.keys() - after.keys())
         return True
 
-    def rewrites(self):
-        """Each is compared before it is checked, and none may then be refused."""
-        found = self.report.rewrites()
-        for rewrite in found:
-            if not rewrite.assumes:
-                self.assert_right({rewrite.cell: rewrite.source}, rewrite.removes)
-            assert not self.computes or rewrite.verify().ok, (rewrite.diff, rewrite.verify().reason)
+    def each_pass(self):
+        """Returns each pass's name and edited text, which is compared before it is checked."""
+        found = []
+        for name, plan in plans_by_pass(self.report):
+            if not plan._fix.prices:
+                self.assert_right(plan.edits, plan.removes)
+            assert not self.computes or plan.verify().ok, (plan.diff, plan.verify().reason)
+            found += [(name, text) for text in plan.edits.values()]
         return found
 
 

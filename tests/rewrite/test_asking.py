@@ -10,6 +10,7 @@ import warnings
 import numpy as np
 import pytest
 from support import HAS_GPU, M
+from support.cells import unchecked
 from support.promise import DATA
 
 import memexplorer as mx
@@ -17,6 +18,7 @@ from memexplorer.core.operands import Source
 from memexplorer.core.recorder import hot
 from memexplorer.rewrite.model.whole import cells as whole
 from memexplorer.rewrite.ops import pure
+from memexplorer.rewrite.plan.goal import Goal
 from memexplorer.rewrite.plan.whole.planner import of_cells
 from memexplorer.rewrite.verify import bounds, check, private
 from memexplorer.rewrite.verify.confine import Confinement, _quick, compiled
@@ -193,7 +195,7 @@ def test_the_code_of_a_trial_cannot_swallow_an_interrupt(handler):
 
 def test_an_interrupted_check_keeps_nothing_and_can_be_made_again(shell, monkeypatch):
     report = shell.measure(f"import numpy as np, numpy as xp\n{DATA}", "y = np.tanh(np.sin(a) * b)")
-    rewrite, member, live = report.rewrites()[0], pure.member, hot.read_meter()[0]
+    plan, member, live = unchecked(report, "reuse"), pure.member, hot.read_meter()[0]
 
     def interrupt(x, **_):
         if x.size > 2**16:
@@ -202,10 +204,10 @@ def test_an_interrupted_check_keeps_nothing_and_can_be_made_again(shell, monkeyp
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt) as caught:
         patch.setattr(pure, "member", lambda o, n: interrupt if n == "tanh" else member(o, n))
-        rewrite.verify()
+        plan.verify()
     assert caught.value.__traceback__
     assert hot.read_meter()[0] - live < 4 * M  # one input
-    assert rewrite.verify().ok
+    assert plan.verify().ok
 
 
 @pytest.mark.skipif(HAS_GPU, reason="with a GPU, limits apply to it")
@@ -252,7 +254,7 @@ def test_a_loop_that_never_converges_on_made_up_values_ends(promise):
 def test_a_check_that_runs_out_of_time_says_so(shell, monkeypatch):
     report = shell.measure(f"import numpy as np, numpy as xp\n{DATA}", "y = np.tanh(np.sin(a) * b)")
     monkeypatch.setattr(check, "_MOST_SECONDS", {"numpy": -1})
-    verdict = report.rewrites()[0].verify()
+    verdict = unchecked(report, "reuse").verify()
     assert (verdict.ok, "took too long" in verdict.reason) == (False, True)
 
 
@@ -262,7 +264,7 @@ def not_run(shell, later):
     shell.restart([start, "x = np.linspace(0, 1, 2**20)\nimage = x.reshape(1024, 1024)"])
     record = mx.recording()._record
     cells = whole.of_history(record, shell.ipython.history_manager.input_hist_raw)
-    return of_cells(record, [*cells, whole.Cell(Source("code cell 3", later))], 2**40).fix()
+    return of_cells(record, [*cells, whole.Cell(Source("code cell 3", later))], Goal(2**40)).fix()
 
 
 @pytest.mark.parametrize(
@@ -279,8 +281,8 @@ def not_run(shell, later):
 )
 def test_an_argument_that_makes_a_small_trial_huge_or_slow_is_not_sized(shell, call, huge, mild):
     assert not_run(shell, f"y = {call.format(mild)}").first.graph.results["y"].size
-    (unknown,) = not_run(shell, f"y = {call.format(huge)}").unknown
-    assert call.partition("(")[0] in str(unknown)
+    (gap,) = not_run(shell, f"y = {call.format(huge)}").gaps
+    assert call.partition("(")[0] in gap.code
 
 
 def test_numpy_cannot_take_more_than_a_trials_room(shell):
@@ -308,7 +310,7 @@ def test_sizing_neither_reads_nor_writes_the_global_random_state(shell, monkeypa
     for name in ("get_state", "set_state", "seed"):
         monkeypatch.setattr(np.random, name, lambda *_, name=name, **__: touched.append(name))
     fix = not_run(shell, f"y = {call}")
-    assert bool(fix.unknown) == call.startswith("linalg")
+    assert bool(fix.gaps) == call.startswith("linalg")
     assert (touched, np.random.random()) == ([], np.random.RandomState(3).random())
 
 

@@ -8,6 +8,7 @@ from support import M
 import memexplorer as mx
 from memexplorer.core.operands import Source
 from memexplorer.rewrite.model.whole import cells as whole
+from memexplorer.rewrite.plan.goal import Goal
 from memexplorer.rewrite.plan.whole.planner import of_cells
 
 pytestmark = pytest.mark.host
@@ -22,7 +23,9 @@ def planned(shell, later):
     cells = whole.of_history(record, shell.ipython.history_manager.input_hist_raw)
     tracemalloc.start()
     try:
-        fix = of_cells(record, [*cells, whole.Cell(Source("code cell 3", later))], 2**30).fix()
+        fix = of_cells(
+            record, [*cells, whole.Cell(Source("code cell 3", later))], Goal(2**30)
+        ).fix()
         return fix, tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()

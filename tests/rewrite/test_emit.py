@@ -30,21 +30,21 @@ LAYOUTS = {
 
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_any_layout_gets_a_rewrite(case, xp, name):
-    found = case(LAYOUTS[name]).rewrites()
-    assert ("inplace" if xp is np else "fuse") in {rewrite.kind for rewrite in found}
-    for rewrite in found:
-        assert rewrite.source.startswith("%%gpumem")
-        assert ("# keep me" in rewrite.source) == ("# keep me" in LAYOUTS[name])
-        assert "memexplorer" not in rewrite.source
+    found = case(LAYOUTS[name]).each_pass()
+    assert ("reuse" if xp is np else "fuse") in {name for name, _ in found}
+    for _, text in found:
+        assert text.startswith("%%gpumem")
+        assert ("# keep me" in text) == ("# keep me" in LAYOUTS[name])
+        assert "memexplorer" not in text
 
 
 @pytest.mark.parametrize("key", ['it\'s "so"', "😀 é", "<b>&amp;</b>", "a (y)", "a = (x)", "\\1"])
 def test_the_users_strings_stay_intact(case, xp, key):
     item = f"d[{key!r}]"
     cell = f"y = cp.exp(cp.sin({item})) * cp.cos({item} + a)\n{item} = cp.exp(cp.sin(z))"
-    found = case(f"{cell}\ns = cp.sum(({item} - x) ** 2)", f"d = {{{key!r}: x}}").rewrites()
-    assert {"inplace" if xp is np else "fuse", "chunk"} <= {rewrite.kind for rewrite in found}
-    assert all(rewrite.source.count(item) >= 3 for rewrite in found)
+    found = case(f"{cell}\ns = cp.sum(({item} - x) ** 2)", f"d = {{{key!r}: x}}").each_pass()
+    assert {"reuse" if xp is np else "fuse", "tile"} <= {name for name, _ in found}
+    assert all(text.count(item) >= 3 for _, text in found)
 
 
 @pytest.mark.parametrize(

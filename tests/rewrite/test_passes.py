@@ -12,6 +12,7 @@ from support.cells import execute
 
 import memexplorer as mx
 from memexplorer.rewrite.code.assertion import overlap_test
+from memexplorer.rewrite.model.prices import Loss
 from memexplorer.rewrite.passes import safety
 from memexplorer.rewrite.plan.kinds import PASSES
 
@@ -439,4 +440,4 @@ def test_an_old_value_goes_first_only_where_nobody_can_miss_it(case):
     made = case("def f():\n" + textwrap.indent(loop, "    ") + "\n    return y\nr = f()")
     assert made.fix("release").peak_after == pytest.approx(2**20, abs=2**12)
     fix = case(loop).fix("release")
-    assert (fix.changes, ["interrupt" in price for price in fix.priced]) == ([], [True])
+    assert (fix.changes, list(fix.priced)) == ([], [(Loss.LAST_GOOD_VALUE.of("y"),)])

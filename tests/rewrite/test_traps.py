@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from support.cells import plans_by_pass
 
 from memexplorer.rewrite.plan.goal import Goal
 
@@ -78,11 +79,11 @@ TRAPS = {
 def test_a_trap_is_avoided(case, name):
     cell, setup = TRAPS[name]
     made = case(cell + ELSEWHERE, setup)
-    found = made.rewrites()
+    found = made.each_pass()
     made.fix()
     assert found
-    for rewrite in found:
-        fused = "".join(part.split("\n\n")[0] for part in rewrite.source.split("@cp.fuse()")[1:])
+    for _, text in found:
+        fused = "".join(part.split("\n\n")[0] for part in text.split("@cp.fuse()")[1:])
         for word in ("1 - a", "n * n", "cp.sum", ".mean", "2**", "np.", ".random"):
             assert word not in fused
 
@@ -136,7 +137,7 @@ def test_a_target_may_overlap_an_input_later(case):
 @pytest.mark.parametrize("last", ["y = cp.exp(cp.sin(x))", "cp.exp(cp.sin(x)) * cp.cos(z)", "y;"])
 def test_a_cell_displays_what_it_did(case, last):
     made = case(f"y = cp.exp(cp.sin(z)) * cp.cos(x)\n{last}")
-    assert made.rewrites()
+    assert made.each_pass()
     assert made.fix().changes
 
 
@@ -145,7 +146,7 @@ def test_a_cell_displays_what_it_did(case, last):
 def test_a_long_single_precision_sum_is_not_reordered(case):
     made = case("y = (p * p + p).mean(axis=0)", "p = make(2**20, 3)")
     fix = made.fix("tile")
-    assert (fix.changes, "round differently" in " ".join(fix.obstacles)) == ([], True)
+    assert (fix.changes, "round differently" in " ".join(map(str, fix.obstacles))) == ([], True)
 
 
 IMPOSTORS = """import pandas as pd, scipy.sparse
@@ -177,7 +178,7 @@ class Duck(np.lib.mixins.NDArrayOperatorsMixin):
 @pytest.mark.filterwarnings("ignore::PendingDeprecationWarning")
 def test_other_types_are_left_alone(case, thing):
     report = case("y = cp.abs(cp.abs(v * v) * 2)", f"{IMPOSTORS}v = {thing}").report
-    assert bool(report.rewrites()) == bool(report.plan().edits) == (thing == "x")
+    assert any(plans_by_pass(report)) == bool(report.plan().edits) == (thing == "x")
 
 
 @pytest.mark.host

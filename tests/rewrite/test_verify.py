@@ -6,6 +6,7 @@ import functools
 import numpy as np
 import pytest
 from support import HAS_GPU, M
+from support.cells import unchecked
 
 import memexplorer as mx
 from memexplorer.rewrite.ops import pure
@@ -17,6 +18,19 @@ from memexplorer.sources import session
 def computes(xp):
     if xp is not np and not HAS_GPU:
         pytest.skip("the stand-in computes nothing")
+
+
+def planted(report, code="", kind="reuse"):
+    """Returns an unchecked plan and its one change, which has this code in place of its own."""
+    plan = unchecked(report, kind)
+    (change,) = plan._fix.changes
+    change.code = code or change.code
+    return plan, change
+
+
+def arguments_of_check(plan, change):
+    fix = plan._fix
+    return session.get(), change, fix.start.profile, fix.notebook.liveness(change.text)
 
 
 @pytest.mark.parametrize(
@@ -38,22 +52,22 @@ def computes(xp):
 )
 def test_a_planted_wrong_rewrite_is_caught(case, wrong, cause):
     report = case("y = cp.sin(x * 1) * (1 - a)").report
-    rewrite = next(r for r in report.rewrites() if r.kind == "inplace")
-    (change,) = rewrite._fix.changes
-    change.code = wrong
-    verdict = rewrite.verify()
+    verdict = planted(report, wrong)[0].verify()
     assert verdict.ok == (cause is None)
     assert (cause or "agree") in verdict.reason
 
 
 def test_tiles_are_tried_with_an_uneven_last_one(case):
-    (rewrite,) = (r for r in case("y = cp.sum((x - z) ** 2)").rewrites() if r.kind == "chunk")
-    (change,), rewrite._fix.outcome = rewrite._fix.changes, None
-    rewrite._analysis._checked.clear()
+    made = case("y = cp.sum((x - z) ** 2)")
+    plan, change = planted(made.report, kind="tile")
+    assert plan.verify().ok
+    made.assert_right(plan.edits)
+    plan._fix.outcome = None
+    made.scope._trials.clear()
     right = change.retiled
     assert "len(x) or 1" in change.code
     change.retiled = lambda rows: right(rows).replace("len(x) or 1", f"len(x) // {rows} * {rows}")
-    assert "more than rounding" in rewrite.verify().reason
+    assert "more than rounding" in plan.verify().reason
 
 
 def test_checking_changes_and_records_nothing(shell, case, xp, usage):
@@ -73,7 +87,7 @@ def test_checking_changes_and_records_nothing(shell, case, xp, usage):
 def test_after_running_out_of_memory_figures_are_scaled_estimates(kernel):
     kernel.run("x = np.ones(4 * M)\n%gpumem limit 80 MiB")
     kernel.attempt("%%gpumem -o r\ny = np.exp(np.sin(x))")
-    kernel.run("v = r.rewrites()[0].verify()")
+    kernel.run("v = r.plan(kinds='reuse').verify()")
     assert kernel.get("v.ok, v.estimated") == (True, True)
     assert kernel.get("v.peak_before, v.peak_after") == pytest.approx((64 * M, 32 * M), rel=0.01)
 
@@ -88,14 +102,6 @@ def test_a_trial_is_small_though_a_reshape_makes_its_longest_axis(shell, monkeyp
     assert max(largest) <= 2**16
 
 
-def planted(case, cell, code, kind="inplace"):
-    """A rewrite of the cell, with this code in place of its own."""
-    rewrite = next(r for r in case(cell).report.rewrites() if r.kind == kind)
-    (change,) = rewrite._fix.changes
-    change.code = code or change.code
-    return rewrite, change
-
-
 @pytest.mark.parametrize(
     ("code", "is_right"),
     [
@@ -108,9 +114,7 @@ def planted(case, cell, code, kind="inplace"):
 def test_a_result_keeps_the_order_of_its_axes(shell, code, is_right):
     setup = "import numpy as cp\nt, a = cp.ones((64, 64, 64)).T, 0.5"
     report = shell.measure(setup, "y = cp.sin(t * 1) * (1 - a)")
-    rewrite = next(r for r in report.rewrites() if r.kind == "inplace")
-    rewrite._fix.changes[0].code = code
-    verdict = rewrite.verify()
+    verdict = planted(report, code)[0].verify()
     assert (verdict.ok, "another order" in verdict.reason) == (is_right, not is_right)
 
 
@@ -129,7 +133,7 @@ def test_new_code_may_not_warn_where_the_old_does_not(case, xp, extra, cause):
     if xp is not np:
         pytest.skip("CuPy reports no floating-point errors")
     code = f"{extra}\ny = cp.sin(x); y *= 1 - a"
-    verdict = planted(case, "y = cp.sin(x * 1) * (1 - a)", code)[0].verify()
+    verdict = planted(case("y = cp.sin(x * 1) * (1 - a)").report, code)[0].verify()
     assert (verdict.ok, (cause or "agree") in verdict.reason) == (cause is None, True)
 
 
@@ -143,24 +147,23 @@ def test_new_code_may_not_warn_where_the_old_does_not(case, xp, extra, cause):
     ],
 )
 def test_a_change_that_must_be_exact_is_compared_to_the_bit(case, code, is_exact):
-    rewrite, change = planted(case, "y = cp.sin(x * 1) * (1 - a)", code)
-    assert rewrite.verify().ok
-    assert [found.is_exact for found in rewrite._fix.measured] == [is_exact]
+    plan, change = planted(case("y = cp.sin(x * 1) * (1 - a)").report, code)
+    assert plan.verify().ok
+    assert [found.is_exact for found in plan._fix.outcome.measured] == [is_exact]
 
-    change.must_be_exact, analysis = "a sign", rewrite._analysis
-    given = (change, rewrite._fix.start.profile, analysis.notebook.liveness(change.text))
+    change.must_be_exact, given = "a sign", arguments_of_check(plan, change)
     with contextlib.nullcontext() if is_exact else pytest.raises(compare.RoundingError):
-        check.check(session.get(), *given)
+        check.check(*given)
 
 
 def test_a_loop_that_must_be_exact_is_tried_with_its_real_tiles(case):
-    rewrite, change = planted(case, "y = cp.sin(x * z) * cp.exp(x - z)", "", "chunk")
-    given = (change, rewrite._fix.start.profile, rewrite._analysis.notebook.liveness(change.text))
+    plan, change = planted(case("y = cp.sin(x * z) * cp.exp(x - z)").report, kind="tile")
+    given = arguments_of_check(plan, change)
     change.must_be_exact = "a sign"
-    assert check.check(session.get(), *given).is_exact
+    assert check.check(*given).is_exact
     change.code += "\ny[-1:] = cp.nextafter(y[-1:], 99)"  # other lengths of tile lack this line
     with pytest.raises(compare.RoundingError):
-        check.check(session.get(), *given)
+        check.check(*given)
 
 
 def tiled_and_ranked(shell, xp, code):
@@ -168,11 +171,9 @@ def tiled_and_ranked(shell, xp, code):
     setup = f"""import numpy as np, {xp.__name__} as xp
 rng = np.random.default_rng(0)
 p, q = xp.asarray(rng.random((3001, 40))), xp.asarray(rng.random((400, 40)))"""
-    rewrite = next(r for r in shell.measure(setup, code).rewrites() if r.kind == "chunk")
-    (change,) = rewrite._fix.changes
+    plan, change = planted(shell.measure(setup, code), kind="tile")
     assert change.must_be_exact
-    liveness = rewrite._analysis.notebook.liveness(change.text)
-    return session.get(), change, rewrite._fix.start.profile, liveness
+    return arguments_of_check(plan, change)
 
 
 def test_sums_that_do_not_depend_on_the_tiles_count_as_exact(shell, xp):

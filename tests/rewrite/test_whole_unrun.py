@@ -9,6 +9,7 @@ import memexplorer as mx
 from memexplorer.core.operands import Source
 from memexplorer.rewrite.model.whole import cells as whole
 from memexplorer.rewrite.model.whole import staleness
+from memexplorer.rewrite.plan.goal import Goal
 from memexplorer.rewrite.plan.whole.planner import of_cells
 
 pytestmark = pytest.mark.host
@@ -51,7 +52,11 @@ def planned(shell, later, budget=2**40, library="numpy"):
     shell.restart([IMPORTS[library], START])
     record = mx.recording()._record
     cells = whole.of_history(record, shell.ipython.history_manager.input_hist_raw)
-    return of_cells(record, [*cells, whole.Cell(Source("code cell 3", later))], budget).fix()
+    return of_cells(record, [*cells, whole.Cell(Source("code cell 3", later))], Goal(budget)).fix()
+
+
+def unsized(fix):
+    return [gap.code for gap in fix.gaps]
 
 
 @pytest.mark.parametrize("library", LIBRARIES)
@@ -60,7 +65,7 @@ def test_a_call_without_a_row_is_sized(shell, later, library):
     fix = planned(shell, later, library=library)
     shell.restart([IMPORTS[library], START, later])
     model, real = fix.first.graph.results["y"], shell.names["y"]
-    assert (model.shape, model.dtype, fix.unknown) == (real.shape, real.dtype, [])
+    assert (model.shape, model.dtype, unsized(fix)) == (real.shape, real.dtype, [])
     assert fix.peak_before == pytest.approx(peak_of(shell.names["xp"]), rel=0.15)
 
 
@@ -103,7 +108,7 @@ def test_a_transform_is_sized(shell, call, library):
 )
 def test_what_hangs_on_the_data_is_named_but_not_what_follows_from_it(shell, call):
     fix = planned(shell, f"a = {call}\nb = xp.sqrt(a)\nc = xp.cumsum(b + 1)")
-    assert fix.unknown == [call]
+    assert unsized(fix) == [call]
 
 
 def test_sizing_writes_no_file_and_draws_none_of_the_users_numbers(shell, tmp_path):
@@ -121,7 +126,7 @@ def test_a_cell_that_has_not_run_is_a_reader(shell):
     record = mx.recording()._record
     cells = whole.of_history(record, shell.ipython.history_manager.input_hist_raw)
     later = whole.Cell(Source("code cell 7", "big = xp.tile(a, 3)\nprint(big.max())"))
-    fix = of_cells(record, [*cells, later], 40 * M).fix()
+    fix = of_cells(record, [*cells, later], Goal(40 * M)).fix()
     assert (fix.peak_before // M, fix.peak_after // M, "a" in fix.removes) == (56, 32, False)
 
 
@@ -159,7 +164,7 @@ def test_a_cell_that_has_not_run_is_a_reader(shell):
     ],
 )
 def test_what_the_peak_hangs_on_is_named(shell, later, named):
-    assert planned(shell, f"from scipy import stats\n{later}").unknown == [named]
+    assert unsized(planned(shell, f"from scipy import stats\n{later}")) == [named]
 
 
 HOOKED = "class Set:\n    def __len__(self):\n        return len(xp.ones(9 * M))\n"
@@ -203,7 +208,7 @@ def test_code_that_the_graph_shows_in_part_is_not_said_to_fit(shell, later):
 def test_a_loop_is_followed_while_its_sizes_change(shell, later):
     fix = planned(shell, later)
     shell.restart([IMPORTS["numpy"], START, later])
-    assert (fix.peak_before, fix.unknown) == (pytest.approx(peak_of(np), rel=0.02), [])
+    assert (fix.peak_before, unsized(fix)) == (pytest.approx(peak_of(np), rel=0.02), [])
 
 
 def test_the_length_of_what_a_mask_picks_is_not_taken_for_the_masks(shell):
@@ -230,7 +235,7 @@ def test_the_length_of_what_a_mask_picks_is_not_taken_for_the_masks(shell):
     ],
 )
 def test_only_what_is_known_to_need_little_is_passed_over(shell, later, named):
-    assert planned(shell, later).unknown == [named] * bool(named)
+    assert unsized(planned(shell, later)) == [named] * bool(named)
 
 
 def test_a_recorded_length_that_hangs_on_the_values_is_not_used_again(shell):
@@ -239,7 +244,8 @@ def test_a_recorded_length_that_hangs_on_the_values_is_not_used_again(shell):
     record = mx.recording()._record
     cells = whole.of_history(record, shell.ipython.history_manager.input_hist_raw)
     later = whole.Cell(Source("code cell 4", "many = hits(image + 1)"))
-    assert of_cells(record, [*cells, later], 2**40).fix().unknown == ["xp.argwhere(v > 0.99)"]
+    fix = of_cells(record, [*cells, later], Goal(2**40)).fix()
+    assert unsized(fix) == ["xp.argwhere(v > 0.99)"]
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,11 @@ import numpy as np
 from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 
+from memexplorer.api.plan import Plan
+from memexplorer.rewrite.model.prices import TIME
+from memexplorer.rewrite.plan.goal import Goal
+from memexplorer.rewrite.plan.kinds import ALL
+from memexplorer.rewrite.plan.planner import Rewriting
 from memexplorer.rewrite.plan.recent import scope_of
 
 HEADER = "%%gpumem -o report_ --quiet\n"
@@ -66,6 +71,35 @@ class Notebook:
     def edited(self, edits):
         assert edits.keys() <= set(self.counts)
         return [edits.get(count, cell) for count, cell in zip(self.counts, self.cells, strict=True)]
+
+
+def unchecked(report, *passes, prices=(), **wishes):
+    """Returns the plan that these passes (or all) make, however slow, before it has been checked.
+
+    `wishes` are further fields of its `Goal`.
+    """
+    scope = scope_of(report._record, report._span)
+    goal = Goal(kinds=frozenset(passes or ALL), prices=frozenset([TIME, *prices]), **wishes)
+    return Plan(Rewriting(scope, goal), scope.best(goal), goal.budget)
+
+
+def plans_by_pass(report):
+    """Yields the name and the unchecked plan of each main pass that finds an edit, and of "all".
+
+    A pass's choices follow its plan. No edit is yielded twice.
+    """
+    seen = []
+    for name in ("fuse", "reuse", "release", "tile", "all"):
+        if name == "all":
+            plans = [unchecked(report, is_thorough=True)]
+        else:
+            plans = [unchecked(report, name, is_thorough=True)]
+            choices = plans[0]._fix.priced
+            plans += [unchecked(report, name, prices=each, is_thorough=True) for each in choices]
+        for plan in plans:
+            if plan.edits and plan.edits not in seen:
+                seen.append(plan.edits)
+                yield name, plan
 
 
 def numpy_as_cupy():
