@@ -1,11 +1,24 @@
-"""What a run of some code does, as plain data: operations, their values and their buffers."""
+"""What a run of some code does, as plain data. The interpreter builds it, and the rest reads it.
+
+A `Graph` lists the run's operations in order, each as a `Node`. A node's index is its *time*. Its
+inputs and outputs are `Array`s, and the memory of each is a `Buffer`, which is live from one time
+to another. Each node belongs to a `Visit`, which is one run of one statement. This is `repr` of
+the graph of `y = np.sin(x) + 1`:
+
+    %0 = load(input) float64[1000]  # line 1
+    %1 = sin(%0) float64[1000]  # line 1
+    %2 = add(%1) float64[1000]  # line 1
+
+A variable holds an abstract value: an `Array`, a `Plain`, a `Closure`, a `Method` or an `Unknown`;
+a `Library`, `Sparse` or `Object` of core/operands.py; or a real tuple, list, dict or slice of such.
+"""
 
 import ast
 import enum
 import functools
 import math
 import re
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
@@ -13,17 +26,22 @@ import numpy as np
 
 from ..core.operands import Object, Variables
 from .code.text import Text
-from .snapshots import Snapshot, Snapshots
 
-OLDER, NEVER = -1, 1 << 40  # times before and after the run; the others count its nodes
-# One label per axis. Axes with the same label run side by side; None runs with no other.
+OLDER = -1  # the time before the run
+NEVER = 1 << 40  # a time after the run
+SHOWN = "the displayed value"  # its key in `Graph.results`
+PROPERTIES = ("shape", "size", "nbytes", "ndim", "dtype", "itemsize")  # these share no memory
+
+# One label per axis. Axes with the same label are indexed together, so a loop can take the same
+# slice of each. An axis labelled None cannot be split.
 Axes: TypeAlias = tuple[Hashable, ...]
 Shape: TypeAlias = tuple[int, ...]
-Steps: TypeAlias = tuple[tuple[int, int], ...]  # blocks' serials and sizes, with 0 for a free
-SHOWN = "the displayed value"
-PROPERTIES = ("shape", "size", "nbytes", "ndim", "dtype", "itemsize")  # these share no memory
+# A call's allocations and frees in order, as (block's serial, size). A free has the size 0.
+Steps: TypeAlias = tuple[tuple[int, int], ...]
+Snapshot: TypeAlias = Mapping[str, Any]  # a frame's variables at one moment
+
 _LAZY = re.compile(r"builtins\.(generator|map|filter)\(|_?functools\.")
-_SPECIFIC = ("Error", "Interrupt", "Iteration", "finally")  # endings of what a handler may name
+_SPECIFIC = ("Error", "Interrupt", "Iteration", "finally")  # how a narrow handler's name ends
 
 
 class NotUnderstoodError(Exception):
@@ -31,14 +49,14 @@ class NotUnderstoodError(Exception):
 
 
 class Access(enum.Flag):
-    """What code that we do not follow may do with an array. escape.py decides."""
+    """What code that we do not follow may do with an array. interpret/escape.py decides."""
 
     READS = 0
-    WRITES = 1  # while it runs; or it gives a view
-    KEEPS = 2  # a reference
-    ADDRESSES = 4  # it goes on using the memory without a reference, as another stream does
+    WRITES = 1  # it may write into the array while it runs, or return a view of it
+    KEEPS = 2  # it may keep a reference
+    ADDRESSES = 4  # it may go on using the memory without a reference, as another stream does
     ANYTHING = 7
-    SHOWS = 8  # `Out` keeps it, which a plan can prevent
+    SHOWS = 8  # it displays the array, so `Out` keeps it unless a plan prevents that
 
 
 class Hold(NamedTuple):
@@ -52,39 +70,38 @@ class Hold(NamedTuple):
 
 @dataclass(eq=False, slots=True)
 class Buffer:
-    """One block of memory, live from the node `born` to the node `last`."""
+    """One block of memory, which an array shares with its views."""
 
     library: str
-    size: int
-    born: int
-    last: int
-    is_new: bool = False  # its maker gives new memory whatever the inputs
+    size: int  # in bytes; 0 if it does not count towards the peak that is being planned
+    born: int  # the time of its allocation, or OLDER
+    last: int  # the last time at which it is live, or NEVER
+    is_new: bool = False  # its operation gives new memory whatever the inputs, never an alias
     is_read: bool = False  # the run uses or deletes it, and does not just replace it
-    serial: int = 0  # the recorder's, for an older one
-    copies: int = 1  # more than one where it piles up in a loop
-    escapes: int = NEVER  # when something that we do not follow may first refer to it
-    access: Access = Access.READS  # all that such code may ever do with it
-    stream: Hashable = None  # what chose the stream that it was made on
-    holds: list[Hold] = field(default_factory=list)
-    held: int = OLDER  # up to when something other than a variable has it
-    is_picked: bool = False  # its lengths may depend on the data, so ours are a guess
-    unseen: int = OLDER  # the last time at which code that we did not follow may have written it
-    may_be: set["Buffer"] = field(default_factory=set)
+    serial: int = 0  # the recorder's number for it, if it is older than the run
+    copies: int = 1  # how many blocks it stands for, where they pile up in a loop's skipped turns
+    escapes: int = NEVER  # the first time at which more than our variables may refer to it
+    access: Access = Access.READS  # all that code which we do not follow may ever do with it
+    stream: Hashable = None  # the syntax that chose its stream, or None for the default one
+    holds: list[Hold] = field(default_factory=list)  # the variables that kept it alive
+    held: int = OLDER  # the last time at which something other than a variable keeps it alive
+    unseen: int = OLDER  # the last time at which a skipped branch or turn may have written it
+    may_be: set["Buffer"] = field(default_factory=set)  # what it may alias, given other inputs
 
 
 @dataclass(eq=False, slots=True)
 class Array:
-    """A value. Each reading of a variable gives another, so that uses can be told apart."""
+    """An array without its data. Each read of a variable gives a new one, to tell uses apart."""
 
     library: str
     shape: Shape
     dtype: np.dtype[Any]
-    strides: Shape
-    offset: int
+    strides: Shape  # in bytes
+    offset: int  # of its first element in the buffer, in bytes
     buffer: Buffer
-    node: "Node | None" = None
-    is_temporary: bool = False
-    is_doubtful: bool = False  # on another path through the code it is of another kind
+    node: "Node | None" = None  # the operation that gave it; None if it is older than the run
+    is_temporary: bool = False  # no variable refers to it, so NumPy may write a result into it
+    is_doubtful: bool = False  # on another path through the code it has another type or rank
 
     @property
     def tree(self) -> Any:
@@ -120,42 +137,44 @@ class Array:
 
 
 class Length(NamedTuple):
+    """The length of one axis of an array."""
+
     array: Array
     axis: int
 
 
 @dataclass(eq=False, slots=True)
 class Plain:
-    """A Python number, string, dtype or range."""
+    """A Python number, string, dtype or range, with what it depends on."""
 
     value: Any
-    born: int = OLDER  # the number of the turn that met the oldest literal that it comes from
-    is_known: bool = True  # or `value` only shows its type
-    is_steady: bool = True  # or it differs in the turns of a loop that we skip
-    length: Length | None = None  # it is this length plus a constant
+    born: int = OLDER  # the `Visit.number` of the oldest literal that it was computed from
+    is_known: bool = True  # if not, `value` is only an example of the right type
+    is_steady: bool = True  # if not, it differs in branches or turns that we skip
+    length: Length | None = None  # set if it equals this length plus a constant
     lengths: frozenset[Length] = frozenset()  # every length that it depends on
-    data: frozenset[Buffer] = frozenset()  # what it was read from or worked out as; see `Scalar`
+    data: frozenset[Buffer] = frozenset()  # the arrays, or `Scalar.output`s, that it comes from
 
 
 class Scalar(NamedTuple):
-    """A step on Python numbers that come from arrays. An empty buffer stands for its result."""
+    """An operation on Python numbers that come from arrays, such as the `/` in `x.item() / 2`."""
 
     op: str
-    time: int
+    time: int  # of the next node
     visit: "Visit"
     inputs: frozenset[Buffer]
-    output: Buffer
-    kind: type
+    output: Buffer  # an empty one, which stands for the result in `Plain.data`
+    kind: type  # of the result
 
 
 @dataclass(eq=False)
 class Unknown:
-    """Anything else. `origin` names the expression that gave it, wherever that moves."""
+    """A value that we cannot describe, such as a library's object."""
 
-    origin: Hashable = None
-    buffer: Buffer | None = None
-    sources: tuple[Any, ...] = ()  # what it was made from
-    path: str = ""  # in its library, if that is known
+    origin: Hashable = None  # names the expression that gave it, wherever an edit moves that
+    buffer: Buffer | None = None  # the memory that it keeps, if the record shows any
+    sources: tuple[Any, ...] = ()  # the values that it was made from
+    path: str = ""  # where in a library it is from, such as `pandas.DataFrame()`, if known
 
     @property
     def is_lazy(self) -> bool:
@@ -178,47 +197,47 @@ class Closure:
     tree: ast.FunctionDef | ast.Lambda
     globals: Variables
     outer: list[Variables]  # the scopes around it, innermost first
-    defaults: Variables
-    is_fused: bool = False
+    defaults: Variables  # the default values of its parameters
+    is_fused: bool = False  # `cupy.fuse` wraps it
 
 
 class Method(NamedTuple):
+    """A bound method. `function` is only a name where the owner is an array, a list or a dict."""
+
     owner: Any
     function: Closure | str
 
 
 @dataclass(eq=False)
 class Activation:
-    """One call of a function, or the cell itself."""
+    """One call of a function, or the run of the cell's top level."""
 
     text: Text
-    tree: ast.AST
+    tree: ast.AST  # the function or the module
     locals: Variables
     globals: Variables
-    outer: list[Variables]
-    start: int
-    since: dict[str, int] = field(default_factory=dict)  # when each variable was assigned
-    snapshots: Snapshots = field(default_factory=Snapshots)
+    outer: list[Variables]  # the scopes around it, innermost first
+    start: int  # the time at which it began
 
 
 @dataclass(eq=False)
 class Visit:
-    """One run of one statement, which gave the nodes from `start` up to `end`."""
+    """One run of one statement. A statement in a loop has a visit for each turn that we follow."""
 
     statement: ast.stmt
     frame: Activation
-    parent: "Visit | None"  # the statement around it, or the one that called its function
-    block: list["Visit"]  # the turns of the statements beside it, this time round
-    before: Snapshot  # the frame's variables
-    number: int
-    start: int
-    end: int = 0
-    after: Snapshot = field(default_factory=dict)
+    parent: "Visit | None"  # that of the statement around it, or of the one that made the call
+    block: list["Visit"]  # the visits of this run of its block, itself among them
+    before: Snapshot  # the frame's variables as it starts
+    number: int  # its place among the graph's visits, from 1
+    start: int  # the time of its first node
+    end: int = 0  # the time after its last node
+    after: Snapshot = field(default_factory=dict)  # the frame's variables as it ends
     handled: frozenset[str] = frozenset()  # the names of the errors that code around it catches
     is_aside: bool = False  # it is in a branch that we follow, but take not to have run
-    weight: int = 1  # how many runs it stands for
-    inner: list["Visit"] = field(default_factory=list)  # of the statements inside it
-    # For each of its expressions: the times of its nodes, its value, and its own node.
+    weight: int = 1  # how many runs it stands for, since we skip most turns of a long loop
+    inner: list["Visit"] = field(default_factory=list)  # the visits of the statements inside it
+    # For each of its expressions: the start and end of its nodes, its value, and its own node.
     times: dict[Any, tuple[int, int]] = field(default_factory=dict)
     values: dict[Any, Any] = field(default_factory=dict)
     nodes: dict[Any, "Node"] = field(default_factory=dict)
@@ -229,7 +248,7 @@ class Visit:
 
     @property
     def line(self) -> int:
-        """Its place in `text`. A lambda has its caller's statement, which may be in another."""
+        """Its line in `text`. In a lambda that is the line of the lambda, not of the call."""
         tree = self.frame.tree
         return (tree if isinstance(tree, ast.Lambda) else self.statement).lineno
 
@@ -245,6 +264,7 @@ class Visit:
         return any(name in broad or not name.endswith(_SPECIFIC) for name in self.handled)
 
     def outwards(self) -> Iterator["Visit"]:
+        """Yields this visit, then its parent, and so on to the top level."""
         visit: Visit | None = self
         while visit:
             yield visit
@@ -253,41 +273,53 @@ class Visit:
 
 @dataclass(eq=False, slots=True)
 class Node:
-    """One operation. Besides the rows of the table there are these, which compute nothing.
+    """One operation. `op` names a row of ops/table.py, a kind of indexing, or one of these:
 
-    `load` reads a variable, `branch` and `loop` steer, `change` alters a container or an object,
-    `kernel` launches fused code, and `opaque` is anything that we do not understand.
+    - `load` reads a variable.
+    - `branch` and `loop` mark where the flow of control depends on a value.
+    - `change` alters a container, an object or some other state.
+    - `kernel` launches fused code.
+    - `opaque` is anything that we do not understand.
     """
 
     op: str
-    time: int
-    tree: ast.AST
+    time: int  # its index in `Graph.nodes`
+    tree: ast.AST  # the syntax that it comes from
     visit: Visit
     inputs: list[Array] = field(default_factory=list)
     outputs: list[Array] = field(default_factory=list)
+    weight: int = 1  # how many runs it stands for, since we skip most turns of a long loop
+
+    # What it computes, and so how it can be split.
     axes: list[Axes] = field(default_factory=list)  # of the inputs, and then of the outputs
-    numbers: list[Plain] = field(default_factory=list)  # that it computes with
-    settings: list[Plain] = field(default_factory=list)  # that decide what it does with axes
-    extents: list[tuple[Plain, Hashable]] = field(default_factory=list)  # lengths, with labels
-    combine: str = ""  # how results for parts of a reduced axis make the whole one
-    writes: Array | None = None
-    reaches: int = NEVER  # the time of birth of the oldest thing besides arrays that it changes
-    access: Access = Access.READS  # what an opaque one may do with its inputs
-    is_direct: bool = True  # or a variable decides what is called
-    is_fused: bool = False
-    allocated: int = 0
-    workspace: int = 0
+    numbers: list[Plain] = field(default_factory=list)  # operands, such as the 2 of `2 * x`
+    settings: list[Plain] = field(default_factory=list)  # such as `axis`; or a branch's tests
+    extents: list[tuple[Plain, Hashable]] = field(default_factory=list)  # (length, axis's label)
+    combine: str = ""  # how the results for parts of a reduced axis make the whole result
+    is_direct: bool = True  # the text says what is called; if not, a variable decides
+    is_fused: bool = False  # it is inside a fused function, and so allocates nothing
+
+    # What it changes.
+    writes: Array | None = None  # the array that it writes into
+    reaches: int = NEVER  # when the oldest thing that it may change, besides `writes`, was made
+    access: Access = Access.READS  # what an opaque node may do with its inputs
+
+    # What it costs in bytes.
+    allocated: int = 0  # for its results
+    workspace: int = 0  # besides, while it runs
     steps: Steps = ()  # what a call of its kind was seen to allocate and free
     is_hungry: bool = False  # the table expects a workspace, whatever the record shows
-    makes_plan: bool = False  # it is the first transform of its shape on a GPU,
-    plan: int = 0  # and this much of its workspace stays in the cache of plans,
-    plan_end: int = NEVER  # up to this time
-    launch: float = 0  # seconds of Python and driver,
-    work: float = 0  # and seconds that grow with the data
-    weight: int = 1  # how many runs it stands for
+    makes_plan: bool = False  # it is the first FFT of its shape on a GPU
+    plan: int = 0  # the part of `workspace` that then stays in the cache of FFT plans
+    plan_end: int = NEVER  # the time at which that cache is cleared
+
+    # What one run costs in seconds. The two overlap, so the longer counts.
+    launch: float = 0  # in Python and the driver
+    work: float = 0  # on the data
 
     @property
     def bulk(self) -> int:
+        """The bytes of its largest input or output."""
         return max((x.nbytes for x in (*self.inputs, *self.outputs)), default=0)
 
     @property
@@ -302,24 +334,30 @@ class Node:
 
 @dataclass(eq=False)
 class Graph:
+    """One run of a cell, a `with` block or a whole notebook."""
+
     nodes: list[Node] = field(default_factory=list)
-    visits: list[Visit] = field(default_factory=list)
-    buffers: list[Buffer] = field(default_factory=list)
+    visits: list[Visit] = field(default_factory=list)  # in the order in which they start
+    buffers: list[Buffer] = field(default_factory=list)  # those that it makes, or could free
     scalars: list[Scalar] = field(default_factory=list)
-    doubts: set[str] = field(default_factory=set)  # assertions and names that may fail
-    met: set[ast.AST] = field(default_factory=set)  # the mentions of functions that we followed
-    iterators: set[int] = field(default_factory=set)  # ids of values that one loop uses up
-    iterated: set[int] = field(default_factory=set)  # ids of values that were looped over
+    results: dict[str, Any] = field(default_factory=dict)  # what it assigns, by name; and SHOWN
+    devices: set[int | None] = field(default_factory=set)  # GPUs it switches to; None if unknown
+    work: int = 0  # how many expressions were evaluated to build it
+    is_whole: bool = True  # if not, the work ran out, and the last statements are opaque
+    doubts: set[str] = field(default_factory=set)  # assertions that may fail, and undefined names
+
+    # What is known of its loops.
+    iterated: set[int] = field(default_factory=set)  # the ids of the values that were looped over
+    turning: set[ast.AST] = field(default_factory=set)  # `for` loops that surely run at least once
     unfinished: set[Visit] = field(default_factory=set)  # `while` loops not followed to their end
-    # For each loop over what we do not know: the turns that it is taken to have, and its end.
+    # For each loop of unknown length: the number of turns that we assume, and the time of its end.
     guessed: dict[Node, tuple[int, int]] = field(default_factory=dict)
-    sampled: set[Buffer] = field(default_factory=set)  # unlike items of a list that is too long
-    turning: set[ast.AST] = field(default_factory=set)  # `for` loops that surely have a turn
-    loose: set[str] = field(default_factory=set)  # what unknown code may call; `.` is any method
-    results: dict[str, Any] = field(default_factory=dict)  # what it assigns, and what it displays
-    work: int = 0  # the expressions that were evaluated for it
-    is_whole: bool = True
-    devices: set[int | None] = field(default_factory=set)  # that it switches to; None if unknown
+    # Items of a list that stand for other items, although their shapes or types differ.
+    sampled: set[Buffer] = field(default_factory=set)
+
+    # These show whether we have seen every call of a function.
+    met: set[ast.AST] = field(default_factory=set)  # the mentions of functions that we followed
+    loose: set[str] = field(default_factory=set)  # what unknown code may call; "." is any method
 
     def __repr__(self) -> str:
         return "\n".join(map(repr, self.nodes))
@@ -333,11 +371,12 @@ def has_hooks(value: Any) -> bool:
 
 
 def function_of(callee: Any) -> Any:
-    """What a call runs: a method's function, or else the callee itself."""
+    """Returns a method's function, or any other callee as it is."""
     return callee.function if type(callee) is Method else callee
 
 
 def contiguous(shape: Shape, dtype: np.dtype[Any]) -> Shape:
+    """Returns the strides of an array in C order."""
     strides, step = [], dtype.itemsize
     for length in reversed(shape):
         strides.append(step)
@@ -346,12 +385,12 @@ def contiguous(shape: Shape, dtype: np.dtype[Any]) -> Shape:
 
 
 def kinds_of(value: Any) -> list[Hashable]:
-    """What an edit must keep of a result: the library, dtype and number of axes of its arrays."""
+    """Returns the library, dtype and rank of each array in a value, which an edit must keep."""
     return [(x.library, x.dtype, x.ndim) for x in parts(value) if type(x) is Array and x.ndim]
 
 
 def parts(value: Any) -> list[Any]:
-    """A value and everything in it."""
+    """Returns a value and everything in it, at any depth."""
     found, seen = [value], set()
     for item in found:
         if (kind := type(item)) in _CONTAINERS:
@@ -371,7 +410,7 @@ _CONTAINERS = {tuple, list, dict, slice, Method, Object}
 
 
 def concrete(value: Any) -> Any:
-    """The Python value that an abstract one stands for. A Python value stands for itself."""
+    """Returns the Python value that an abstract one stands for. Raises if that is not known."""
     kind = type(value)
     if kind is Plain and value.is_known:
         return value.value
@@ -385,4 +424,5 @@ def concrete(value: Any) -> Any:
 
 
 def top_visits(graph: Graph) -> list[Visit]:
+    """Returns the visits of the top-level statements."""
     return graph.visits[0].block if graph.visits else []

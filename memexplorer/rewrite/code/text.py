@@ -72,6 +72,18 @@ def is_path(tree: ast.AST) -> bool:
     return is_path(tree.value) if isinstance(tree, ast.Attribute) else isinstance(tree, ast.Name)
 
 
+def first_line_of(tree: Any) -> int:
+    """Returns the line on which a node starts, counting its decorators."""
+    return int(min(node.lineno for node in (tree, *getattr(tree, "decorator_list", ()))))
+
+
+def last_name(tree: ast.AST | None) -> str:
+    """Returns the `f` of `f` or of `a.b.f`, and "" for any other expression."""
+    if isinstance(tree, ast.Attribute):
+        return tree.attr
+    return tree.id if isinstance(tree, ast.Name) else ""
+
+
 def is_simple(statement: ast.AST) -> bool:
     return not hasattr(statement, "body") and not isinstance(statement, ast.Match)
 
@@ -162,7 +174,7 @@ class Text:
 
     def first_line(self, statement: ast.stmt) -> int:
         """With its decorators, and the comments right above it."""
-        line = min(n.lineno for n in (statement, *getattr(statement, "decorator_list", ())))
+        line = first_line_of(statement)
         block, position = self.home[statement][1], self.position[statement]
         floor = block[position - 1].end_lineno or 0 if position else 0
         while line - 1 > floor and self.lines[line - 2].lstrip().startswith("#"):

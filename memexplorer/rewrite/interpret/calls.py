@@ -7,10 +7,12 @@ from typing import Any
 from ...core.operands import Library, Object, Variables
 from ..code.assertion import is_overlap_test
 from ..code.liveness import local_names, reads
+from ..code.text import FUNCTIONS, last_name
 from ..graph import (
     NEVER,
     OLDER,
     Access,
+    Activation,
     Array,
     Closure,
     Method,
@@ -18,28 +20,34 @@ from ..graph import (
     Plain,
     Visit,
     function_of,
+    parts,
 )
-from ..ops import computing
+from ..ops import computing, timing
+from ..ops.backends import BACKENDS, CUPY, NUMPY
 from ..ops.effect import Call
 from ..ops.table import ROWS
 from . import escape, python
 from .deeds import call_at
+from .expressions import is_unspread
 from .growth import growth, rows_in
 from .loops import Loops
 from .machine import FAILURES, buffers_in
 
-_LOOKING = ("get", "index", "count", "copy", "keys", "values", "items")  # at a list or a dict
+# The methods that leave a list or a dict as it was.
+_LOOKING = ("get", "index", "count", "copy", "keys", "values", "items")
 # The methods of streams and devices after which later work goes elsewhere.
 _SWITCHING = ("use", "__enter__", "__exit__", "begin_capture", "end_capture", "setDevice")
 
 
 def _is_stackable(items: Any, library: str) -> bool:
-    kinds = {x.library if type(x) is Array else "" for x in items} if type(items) is list else ()
-    return kinds == {library}
+    """Whether it is a list of one library's arrays, which that library takes as one array."""
+    if type(items) is not list or not items:
+        return False
+    return all(type(x) is Array and x.library == library for x in items)
 
 
 def _is_pinning(keyword: ast.keyword, callee: Any) -> bool:
-    """Whether it only gives `get` new pinned memory, which changes no figure of ours."""
+    """Whether a keyword only gives `get` new pinned memory, which we do not count."""
     match keyword:
         case ast.keyword("out", ast.Call(ast.Attribute(attr="empty_like_pinned"), [ast.Name()])):
             return type(callee) is Method and callee.function == "get"
@@ -64,6 +72,8 @@ def _may_write_later(visit: Visit, tree: ast.Call) -> bool:
 
 
 class Calls(Loops):
+    """Evaluates calls. One that fails to evaluate becomes an opaque node."""
+
     def call_function(self, function: Closure, args: list[Any], named: Variables) -> Any:
         raise NotImplementedError
 
@@ -72,23 +82,13 @@ class Calls(Loops):
             case ast.Attribute(ast.Call(ast.Attribute(attr="get_plan_cache")), "clear"):
                 return self.clear_plans(tree)
         callee = self.value(tree.func)
-        match callee, tree.args:
-            case Library("builtins.sum"), [ast.GeneratorExp() as items, *first] if (
-                not tree.keywords
-            ):
-                total = self.value(first[0]) if first else self.plain(0)
-                for value in self.comprehension(items):
-                    total = self.operate(tree, ast.Add, [total, value])
-                for buffer in buffers_in(total) if first else ():
-                    buffer.is_new &= type(self.visit.values[first[0]]) is Plain  # with no items
-                return total
-        args, named = self._spread(tree.args), dict[Any, Any]()
-        for keyword in (keyword for keyword in tree.keywords if not _is_pinning(keyword, callee)):
-            value = self.value(keyword.value)
-            named |= value if keyword.arg is None and type(value) is dict else {keyword.arg: value}
+        match callee, tree.args, tree.keywords:
+            case Library("builtins.sum"), [ast.GeneratorExp() as items, *first], []:
+                return self._sum(tree, items, first[0] if first else None)
+        args, named = self._spread(tree.args), self._keywords(tree, callee)
         start, is_own = self.now, type(function_of(callee)) in (Closure, Object)
         try:
-            if None in named or any(type(x) is Method and x.function == "*" for x in args):
+            if None in named or any(map(is_unspread, args)):
                 raise NotUnderstoodError
             if not is_own and _may_write_later(self.visit, tree):
                 raise NotUnderstoodError
@@ -104,6 +104,26 @@ class Calls(Loops):
                 node.is_direct = False
         return result
 
+    def _sum(self, tree: ast.Call, items: ast.GeneratorExp, first: ast.expr | None) -> Any:
+        """Follows Python's `sum` of a generator, which holds one item at a time."""
+        total = self.value(first) if first else self.plain(0)
+        for value in self.comprehension(items):
+            total = self.operate(tree, ast.Add, [total, value])
+        if first and type(self.visit.values[first]) is not Plain:
+            for buffer in buffers_in(total):
+                buffer.is_new = False  # with no items, the total is `first` itself
+        return total
+
+    def _keywords(self, tree: ast.Call, callee: Any) -> dict[Any, Any]:
+        """Evaluates a call's keywords. A `**options` that we do not know has the key None."""
+        named: dict[Any, Any] = {}
+        for keyword in tree.keywords:
+            if not _is_pinning(keyword, callee):
+                value = self.value(keyword.value)
+                is_table = keyword.arg is None and type(value) is dict
+                named |= value if is_table else {keyword.arg: value}
+        return named
+
     def _unfollowed(self, tree: ast.Call, callee: Any, args: list[Any], named: Variables) -> Any:
         access, path = escape.of_call(callee, [args, named]), escape.path_of(callee)
         value = self.opaque(tree, callee, args, named, access=access, path=path and f"{path}()")
@@ -116,98 +136,112 @@ class Calls(Loops):
         return value
 
     def switch_devices(self, device: Any) -> None:
-        """Follow `with` or `use` on a value, if it is one of CuPy's devices."""
-        if escape.path_of(device).startswith("cupy.") and device.path.endswith(".Device()"):
-            numbers = [x for x in device.sources if type(x) is Plain and type(x.value) is int]
-            if numbers and numbers[0].is_known:
-                self.device = numbers[0].value
-            if device.sources:
-                self.graph.devices.add(self.device if numbers and numbers[0].is_known else None)
+        """Follows `with` or `use` on a value, if it is one of CuPy's devices."""
+        path = escape.path_of(device)
+        if not (path.startswith("cupy.") and path.endswith(".Device()") and device.sources):
+            return
+        numbers = [x for x in device.sources if type(x) is Plain and type(x.value) is int]
+        if numbers and numbers[0].is_known:
+            self.device = numbers[0].value
+            self.graph.devices.add(self.device)
+        else:
+            self.graph.devices.add(None)
 
     def _is_spread(self, tree: ast.Call) -> bool:
-        """Whether it may get options next time of which nothing shows now."""
+        """Whether `*` or `**` may give a call options next time that it does not get now."""
         starred = (self.visit.values.get(x.value) for x in tree.args if isinstance(x, ast.Starred))
         is_empty = any(type(given) in (tuple, list) and not given for given in starred)
         return is_empty or any(keyword.arg is None for keyword in tree.keywords)
 
     def _is_direct(self, tree: ast.expr, callee: Any) -> bool:
         """Whether the text alone says what is called. A variable may hold another later."""
-        name = getattr(tree, "attr", None) or getattr(tree, "id", None)
+        name, scope, function = last_name(tree), self.frame.tree, function_of(callee)
+        is_name, is_attribute = isinstance(tree, ast.Name), isinstance(tree, ast.Attribute)
+        owner = self.visit.values.get(getattr(tree, "value", None))
         if type(callee) is Library:
-            is_local = isinstance(tree, ast.Name) and name in local_names(self.frame.tree)
-            is_part = (
-                not isinstance(tree, ast.Attribute)
-                or type(self.visit.values[tree.value]) is Library
-            )
-            return callee.path.endswith(f".{name}") and is_part and not is_local
-        function = function_of(callee)
-        if type(function) is Closure and isinstance(function.tree, ast.FunctionDef):
-            arguments = getattr(getattr(self.frame.tree, "args", None), "args", ())
-            is_given = isinstance(tree, ast.Name) and name in [arg.arg for arg in arguments]
-            owner = self.visit.values.get(getattr(tree, "value", None))
-            is_stored = type(callee) is Closure and getattr(owner, "kind", None) is not None
-            return function.tree.name == name and not (is_given or is_stored)
+            is_local = is_name and name in local_names(scope)
+            is_stored = is_attribute and type(owner) is not Library
+            return callee.path.endswith(f".{name}") and not (is_local or is_stored)
         if type(function) is str:  # an array's method
-            return isinstance(tree, ast.Attribute) and name == function
-        is_own = self.frame is not self.top and name in local_names(self.frame.tree)
-        return type(function) is not Closure or (name in self.frame.globals and not is_own)
+            return is_attribute and name == function
+        if type(function) is not Closure:
+            return True
+        if isinstance(function.tree, ast.Lambda):
+            is_local = self.frame is not self.top and name in local_names(scope)
+            return name in self.frame.globals and not is_local
+        arguments = scope.args.args if isinstance(scope, (*FUNCTIONS, ast.Lambda)) else []
+        is_given = is_name and any(arg.arg == name for arg in arguments)
+        is_stored = type(callee) is Closure and type(owner) is Object and owner.kind is not None
+        return function.tree.name == name and not (is_given or is_stored)
 
     def _invoke(self, tree: ast.Call, callee: Any, args: list[Any], named: Variables) -> Any:
         if type(callee) is Closure and is_overlap_test(callee.tree):
             return python.overlap_on_a_gpu(*args)
         if type(callee) is Closure:
             return self.call_function(callee, args, named)
+        if type(callee) is Object and callee.is_class:
+            instance = self.born(Object(kind=callee))
+            if args or named or "__init__" in callee.attributes:
+                self._invoke(tree, self.attribute(instance, "__init__"), args, named)
+            return instance
         if type(callee) is Object:
-            owner = self.born(Object(kind=callee)) if callee.is_class else callee
-            if not callee.is_class or args or named or "__init__" in callee.attributes:
-                method = self.attribute(owner, "__init__" if callee.is_class else "__call__")
-                result = self._invoke(tree, method, args, named)
-            return owner if callee.is_class else result
+            return self._invoke(tree, self.attribute(callee, "__call__"), args, named)
         if type(callee) is Method:
             return self._method(tree, callee, args, named)
+        if type(callee) is Library:
+            return self._library_call(tree, callee, args, named)
         if type(callee) is Plain and type(callee.value) is type and not named:
             return python.evaluate(self, callee.value, *(python.number(self, x) for x in args))
-        if type(callee) is not Library:
-            raise NotUnderstoodError
-        if callee.path == "cupy.fuse" and args and type(args[0]) is Closure:
+        raise NotUnderstoodError
+
+    def _library_call(
+        self, tree: ast.Call, callee: Library, args: list[Any], named: Variables
+    ) -> Any:
+        is_fuse = callee.path == "cupy.fuse"
+        if is_fuse and args and type(args[0]) is Closure:
             return dataclasses.replace(args[0], is_fused=True)
         if callee.path.endswith(".errstate"):
             return callee
-        if (not named or callee.path == "cupy.fuse") and (
-            found := python.call(self, callee, args)
-        ) is not None:
+        if (is_fuse or not named) and (found := python.call(self, callee, args)) is not None:
             return found
         library, name = python.split(callee)
-        if library == "builtins" and name == "abs":
+        if callee.path == "builtins.abs":
             library = args[0].library
-        elif library not in ("numpy", "cupy"):
+        elif library not in BACKENDS:
             raise NotUnderstoodError
-        if args and _is_stackable(args[0], library):
-            if name in ("array", "asarray") and len(args) == 1 and not named:
-                name = "stack"
-            elif library == "numpy" and name in ROWS and ROWS[name].rule is computing.reduce:
-                args[0] = self.call_row(Call("stack", library), self.visit.statement, args[:1], {})
+        return self._array_call(tree, Call(name, library, callee.path), args, named)
+
+    def _array_call(self, tree: ast.Call, call: Call, args: list[Any], named: Variables) -> Any:
+        if args and _is_stackable(args[0], call.library):
+            is_reduction = call.name in ROWS and ROWS[call.name].rule is computing.reduce
+            if call.name in ("array", "asarray") and len(args) == 1 and not named:
+                call = call._replace(name="stack")
+            elif is_reduction and call.library == NUMPY.name:
+                stack = Call("stack", call.library)
+                args[0] = self.call_row(stack, self.visit.statement, args[:1], {})
         if grown := growth(self.visit, tree):
             self._grow(*grown)
-        result = self.call_row(Call(name, library, callee.path), tree, args, named)
-        if name == "stack" and callee.path.endswith(".asarray"):
-            result.buffer.is_new &= isinstance(
-                tree.args[0], ast.List | ast.ListComp
-            )  # not an array
+        result = self.call_row(call, tree, args, named)
+        if call.name == "stack" and call.path.endswith(".asarray"):
+            # A variable may hold an array next time, which `asarray` would not copy.
+            result.buffer.is_new &= isinstance(tree.args[0], ast.List | ast.ListComp)
         return result
 
     def _grow(self, whole: ast.expr, piece: ast.expr) -> None:
-        """An array that a loop adds to has had the pieces of the turns that we skip."""
+        """Lengthens an array that a loop adds to, by the pieces of the turns that we skip."""
         loop, x, more = self.visit.parent, self.visit.values[whole], self.visit.values[piece]
         skipped = self.weight // loop.weight - 1 if loop else 0
         if loop and skipped > 0 and x.buffer.born >= loop.start:
             x.shape = (x.shape[0] + skipped * rows_in(x, more), *x.shape[1:])
-            x.buffer.size += skipped * more.nbytes * bool(x.buffer.size)
+            if x.buffer.size:
+                x.buffer.size += skipped * more.nbytes
 
     def _method(self, tree: ast.Call, method: Method, args: list[Any], named: Variables) -> Any:
         owner, name = method
         if isinstance(name, Closure):
             return self.call_function(name, [owner, *args], named)
+        if type(owner) is Array:
+            return self._array_method(tree, owner, name, args, named)
         if type(owner) is list and name == "append":
             self.append(owner, tree, *args)
             return self.plain(None)
@@ -216,20 +250,63 @@ class Calls(Loops):
                 self.escape(owner, Access.KEEPS)
                 self.let_go(owner, end=NEVER)
             keys, values = list(map(Plain, owner)), list(owner.values())
-            return {"keys": keys, "values": values}.get(name) or list(
-                zip(keys, values, strict=True)
-            )
-        if type(owner) is not Array:
-            raise NotUnderstoodError
+            items = list(zip(keys, values, strict=True))
+            return {"keys": keys, "values": values, "items": items}[name]
+        raise NotUnderstoodError
+
+    def _array_method(
+        self, tree: ast.Call, x: Array, name: str, args: list[Any], named: Variables
+    ) -> Any:
         if name == "item":
-            return python.number(self, owner)
+            return python.number(self, x)
         if name == "tolist":
-            return python.numbers(self, owner)
+            return python.numbers(self, x)
         if name == "fill":
-            return self.call_row(Call("copyto", owner.library), tree, [owner, *args], {})
+            return self.call_row(Call("copyto", x.library), tree, [x, *args], {})
+        path = f"{x.library}.ndarray.{name}"
         if name in ("conj", "conjugate"):
-            name = ".conj"
+            name = ".conj"  # unlike the function, the method gives a real array back as it is
         elif not ROWS[name].is_method:
             raise NotUnderstoodError
-        path = f"{owner.library}.ndarray.{method.function}"
-        return self.call_row(Call(name, owner.library, path), tree, [owner, *args], named)
+        return self.call_row(Call(name, x.library, path), tree, [x, *args], named)
+
+    def _launch(self, frame: Activation, arrays: list[Array], result: Any) -> None:
+        """Adds the node for a fused call, which allocates only its results."""
+        node = self.node("kernel", frame.tree, arrays)
+        self.let_go(arrays)
+        results = [x for x in parts(result) if type(x) is Array]
+        for x in results:
+            x.buffer = self.buffer(CUPY.name, x.nbytes, node, is_new=True)
+        node.inputs = []
+        if self.is_aside:
+            return
+        speed = CUPY.speed
+        moved = {x.buffer: x.nbytes for x in (*arrays, *results)}  # each of them once
+        inside = self.graph.nodes[frame.start : node.time]
+        reduced = sum(n.inputs[0].size for n in inside if n.combine) / timing.FUSED_REDUCTION
+        node.launch = 1.5 * speed.launch
+        node.work = 1.5 * sum(moved.values()) / speed.bytes + reduced
+
+    def _arguments(self, function: Closure, args: list[Any], named: Variables) -> Variables:
+        """Returns the variables that a call of the user's function starts with."""
+        spec = function.tree.args
+        names = [arg.arg for arg in (*spec.posonlyargs, *spec.args)]
+        every = [*names, *(arg.arg for arg in spec.kwonlyargs)]
+        variables = {
+            name: dataclasses.replace(value, born=self.visit_number)
+            if type(value) is Plain
+            else value
+            for name, value in function.defaults.items()
+        }
+        variables |= dict(zip(names, args, strict=False))
+        variables |= {name: value for name, value in named.items() if name in every}
+        extra = {name: value for name, value in named.items() if name not in every}
+        if variables.keys() != set(every) or (args[len(names) :] and not spec.vararg):
+            raise NotUnderstoodError
+        if spec.vararg:
+            variables[spec.vararg.arg] = tuple(args[len(names) :])
+        if spec.kwarg:
+            variables[spec.kwarg.arg] = extra
+        elif extra:
+            raise NotUnderstoodError
+        return variables

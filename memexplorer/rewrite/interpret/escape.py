@@ -30,7 +30,7 @@ from ..graph import (
 )
 
 _LookUp = Callable[[str], Any]
-_HOLDS = Access.WRITES | Access.KEEPS
+HOLDS = Access.WRITES | Access.KEEPS  # as a container does with its items
 _NUMERIC = r"(numpy|scipy|cupy|cupyx)\b"
 # The first pattern that matches the start of a callee's path decides. `()` stands for a result.
 _CALLEES = {
@@ -42,17 +42,19 @@ _CALLEES = {
     r"IPython\.displayhook": Access.SHOWS,
     r"builtins\.(int|float|complex|bool|abs|round|sum|min|max|any|all)$|math\.": Access.WRITES,
     r"(numpy|cupy)\.random\.|cupy\.[\w.]*(Kernel|RawModule)\(\)": Access.WRITES,
-    r"scipy\.(interpolate|sparse|spatial|stats)|cupyx\.scipy\.(interpolate|sparse)": _HOLDS,
+    r"scipy\.(interpolate|sparse|spatial|stats)|cupyx\.scipy\.(interpolate|sparse)": HOLDS,
     _NUMERIC + r"(\.[a-z_]\w*)*$": Access.WRITES,
-    _NUMERIC: _HOLDS,
-    r"builtins\.(list|tuple|dict|set|open|zip|enumerate|map|filter|sorted|reversed)\b": _HOLDS,
-    r"(pandas|xarray|sklearn|skimage|cucim|PIL|cv2|h5py|imageio|tifffile|astropy|numba)\b": _HOLDS,
-    r"(tqdm|_?pickle|json|copy|_?functools|itertools|collections|logging|_io)\b": _HOLDS,
+    _NUMERIC: HOLDS,
+    r"builtins\.(list|tuple|dict|set|open|zip|enumerate|map|filter|sorted|reversed)\b": HOLDS,
+    r"(pandas|xarray|sklearn|skimage|cucim|PIL|cv2|h5py|imageio|tifffile|astropy|numba)\b": HOLDS,
+    r"(tqdm|_?pickle|json|copy|_?functools|itertools|collections|logging|_io)\b": HOLDS,
 }
 # What these make has no effect when it is dropped, as a temporary file or a connection would.
 _DATA = re.compile(_NUMERIC + r"|(pandas|xarray)\b|builtins\.(list|tuple|dict|set)\b")
+# Attributes that give away the address of an array.
 _ADDRESSES = re.compile(r"ctypes|data|ptr|data_ptr|__\w*(interface|dlpack|struct)\w*__|toDlpack")
 _METHODS = {"get", "set", *dir(np.ndarray), *dir(list), *dir(dict), *dir(str)}
+# Context managers that leave the current stream as it is.
 _PLAIN_BLOCKS = re.compile(
     r"(numpy|cupyx|matplotlib|pandas|h5py|warnings|tempfile|tqdm|memexplorer|PIL|_io)\b"
     r"|builtins\.open|contextlib\.(suppress|nullcontext|redirect_)|cupy\.cuda\.(device\.)?Device"
@@ -60,7 +62,7 @@ _PLAIN_BLOCKS = re.compile(
 
 
 def path_of(value: Any) -> str:
-    """Where in a library a value is from, such as `pandas.DataFrame().sum`, if that is known."""
+    """Returns where in a library a value is from, such as `pandas.DataFrame().sum`, or ""."""
     if type(value) is Library:
         return value.path
     if type(value) is Plain and type(value.value) is type:
@@ -75,25 +77,28 @@ def _of_path(path: str) -> Access:
 
 
 def callee_path(node: Node) -> str:
+    """Returns the path of what a node calls, or "" if that is not a library's."""
     return path_of(node.visit.values.get(getattr(node.tree, "func", None)))
 
 
 def of_attribute(name: str) -> Access:
-    """What is given away by an array's attribute that the table lacks."""
+    """Returns what is given away by reading an array's attribute that the table lacks."""
     if _ADDRESSES.fullmatch(name):
         return Access.ANYTHING
-    return _HOLDS if name in ("base", "flat", "mT") else Access.READS
+    return HOLDS if name in ("base", "flat", "mT") else Access.READS
 
 
 def of_looking(given: Any) -> Access:
-    """What `print`, `len` or a format may do."""
+    """Returns what `print`, `len` or a format may do with these values."""
     return Access.WRITES if any(map(has_hooks, parts(given))) else Access.READS
 
 
 def of_call(callee: Any, given: Any) -> Access:
-    """What a call that we do not follow may do, with all that its callbacks may."""
+    """Returns what a call that we do not follow may do, counting its callbacks."""
     access = _of_callee(callee, set()) | of_looking(given)
-    for value in parts(given) if access != Access.READS else ():
+    if access == Access.READS:
+        return access
+    for value in parts(given):
         if type(value) is Closure:
             access |= _of_callee(value, set())
     return access
@@ -102,7 +107,7 @@ def of_call(callee: Any, given: Any) -> Access:
 def _of_callee(callee: Any, seen: set[ast.AST]) -> Access:
     if type(callee) is Method and type(callee.function) is str:
         is_array = type(callee.owner) is Array
-        return (Access.WRITES if is_array else _HOLDS) | of_attribute(callee.function)
+        return (Access.WRITES if is_array else HOLDS) | of_attribute(callee.function)
     function = function_of(callee)
     if type(function) is Closure:
         scope = {k: v for outer in (function.globals, *function.outer) for k, v in outer.items()}
@@ -111,8 +116,8 @@ def _of_callee(callee: Any, seen: set[ast.AST]) -> Access:
 
 
 def of_code(tree: ast.AST, look_up: _LookUp, seen: set[ast.AST] | None = None) -> Access:
-    """What a function, a statement or an expression may do, judged by what it mentions."""
-    seen, access = set() if seen is None else seen, _HOLDS
+    """Returns what a function, statement or expression may do, judged by what it mentions."""
+    seen, access = set() if seen is None else seen, HOLDS
     if tree in seen:
         return access
     seen.add(tree)
@@ -138,28 +143,28 @@ def _callee_of(tree: ast.expr, look_up: _LookUp) -> Any:
 
 
 def of_operation(given: Any) -> Access:
-    """What an operator or an index may do. Another library's object may work lazily."""
+    """Returns what an operator or an index may do. Another library's object may be lazy."""
     others = (x for x in parts(given) if type(x) in (Unknown, Object))
     is_numeric = all(re.match(_NUMERIC + "|builtins", path_of(x)) for x in others)
-    return Access.WRITES if is_numeric else _HOLDS
+    return Access.WRITES if is_numeric else HOLDS
 
 
 def may_switch_streams(manager: Any) -> bool:
-    """Whether the GPU work under `with` this may run on another stream than the work around it."""
+    """Whether `with` on this context manager may send GPU work to another stream."""
     return not _PLAIN_BLOCKS.match(path_of(manager))
 
 
 def buffers_behind(value: Any) -> Iterator[Buffer]:
-    """The memory that a value has, and that an unknown one among its parts may be a view of."""
+    """Yields a value's buffers, and those that an unknown part of it may be a view of."""
     found = parts(value)
     seen = set(map(id, found))
     for x in found:
         if type(x) in (Array, Unknown) and x.buffer:
             yield x.buffer
-        for source in x.sources if type(x) is Unknown else ():
-            if id(source) not in seen:
-                seen.add(id(source))
-                found.append(source)
+        if type(x) is Unknown:
+            new = {id(source): source for source in x.sources if id(source) not in seen}
+            seen.update(new)
+            found += new.values()
 
 
 def has_escaped(buffer: Buffer, time: int) -> bool:

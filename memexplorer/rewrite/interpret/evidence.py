@@ -19,6 +19,7 @@ from ...core.operands import Object, Variables
 from ...core.record import Record
 from ...core.spans import Span
 from ..graph import NEVER, Activation, Buffer, Graph, Node, Steps, Visit
+from ..ops.backends import CUPY, NUMPY, Backend, backend_of
 from ..ops.table import ELEMENTWISE, SORTING
 
 _EVENTS = 3000  # so many are read from the start, and as many on each side of the peak
@@ -76,7 +77,7 @@ def _kinds_if_whole(node: Node) -> list[Hashable]:
 
 class Evidence:
     def __init__(self) -> None:
-        self.library = "numpy"  # of the space whose peak matters
+        self.library = NUMPY.name  # of the space whose peak matters
         self.device = 0  # of that space, if it is on a GPU
         self.first_serial = 1 << 62
         self.resolved: dict[Hashable, Any] = {}
@@ -99,6 +100,10 @@ class Evidence:
         self._stacks: set[int] = set()  # those whose events have been read
 
     @property
+    def backend(self) -> Backend:
+        return backend_of(self.library)
+
+    @property
     def extent(self) -> tuple[int, ...]:
         """It changes when something is learnt that would give another graph."""
         shares = round(1000 * sum(self.shares.values()))  # a later one is of an earlier's result
@@ -106,7 +111,7 @@ class Evidence:
 
     def plan_for(self, space: int) -> None:
         """Only the buffers of this space count towards a peak."""
-        self.library = "numpy" if space == sp.HOST else "cupy"
+        self.library = NUMPY.name if space == sp.HOST else CUPY.name
         self.device = max(sp.device_of(space), 0)
 
     def read(self, record: Record, span: Span, space: int) -> None:

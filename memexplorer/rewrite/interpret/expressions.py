@@ -18,6 +18,7 @@ from ..graph import (
     Array,
     Closure,
     Method,
+    NotUnderstoodError,
     Plain,
     Unknown,
     concrete,
@@ -29,17 +30,12 @@ from ..ops.effect import Call, Effect, Result, apart
 from ..ops.table import OPERATORS
 from . import escape, python
 from .evidence import maker, origin
-from .machine import FAILURES, Machine, buffers_in, form_of
+from .machine import FAILURES, Machine, backend_for, buffers_in, form_of
 from .mutation import mutated
 
 
-def _is_guessed(value: Any) -> bool:
-    lengths = (n for x in parts(value) if type(x) is Plain for n in x.lengths)
-    return any(length.array.buffer.is_picked for length in lengths)
-
-
 def unsteady(value: Any, *, is_known: bool = True) -> Any:
-    """An item of a list, which stands for the others too."""
+    """Returns a value marked as differing in the turns of a loop that we skip."""
     if type(value) is tuple:
         return tuple(unsteady(item, is_known=is_known) for item in value)
     if type(value) is not Plain:
@@ -53,7 +49,18 @@ def _path_of_items(whole: Any) -> str:
     return f"{path}()" if path and not path.startswith(("builtins", "collections")) else ""
 
 
+def _is_text(value: Any) -> bool:
+    return type(value) is Plain and type(value.value) is str
+
+
+def is_unspread(value: Any) -> bool:
+    """Whether a value stands for a `*items` whose items we do not know."""
+    return type(value) is Method and value.function == "*"
+
+
 class Expressions(Machine):
+    """Evaluates each kind of expression with the method of its name: `_binop` for `ast.BinOp`."""
+
     _methods: ClassVar[dict[type, Any]] = {}
 
     def assign(self, target: ast.expr, value: Any) -> None:
@@ -63,6 +70,7 @@ class Expressions(Machine):
         raise NotImplementedError
 
     def value(self, tree: ast.expr) -> Any:
+        """Evaluates an expression, and notes its value and times in the current visit."""
         nodes, kind = self.graph.nodes, type(tree)
         start = len(nodes)
         self.graph.work += 1
@@ -74,13 +82,14 @@ class Expressions(Machine):
         return value
 
     def skip(self, tree: ast.AST, *given: Any) -> Any:
-        """Add a node for a construct that we do not follow."""
+        """Adds an opaque node for a construct that we do not follow."""
         values = [self.look_up(name) for name in reads(tree)]
         path = {ast.DictComp: "builtins.dict()", ast.Set: "builtins.set()"}.get(type(tree), "")
         access = escape.of_code(tree, self.look_up)
         return self.opaque(tree, values, given, access=access, path=path)
 
     def look_up(self, name: str) -> Any:
+        """Returns a variable's value, or None if it has none."""
         frame = self.frame
         if name in frame.locals:
             return frame.locals[name]
@@ -92,7 +101,7 @@ class Expressions(Machine):
         return self.defined_in_the_text(name) or python.builtin(self, name)
 
     def _read(self, value: Any, tree: ast.expr) -> Any:
-        """What a variable or an attribute gives. The record may know what we do not."""
+        """Returns what reading a variable or an attribute gives, and learns from the record."""
         if id(value) in self.untracked:
             self.escape(value, Access.WRITES)
             return Unknown(None, None, tuple(parts(value)), f"builtins.{type(value).__name__}()")
@@ -105,8 +114,8 @@ class Expressions(Machine):
                     self.evidence.doubtful.add(value.origin)
         elif type(value) in (Closure, Method, Object):
             self.graph.met.add(tree)
-        elif id(value) in self.graph.iterators:
-            self.node("change", tree).reaches = self.births[id(value)][0]
+        elif id(value) in self.iterators:
+            self.node("change", tree).reaches = self.births[id(value)].time
         return self.load(value, tree)
 
     def _constant(self, tree: ast.Constant) -> Any:
@@ -131,8 +140,8 @@ class Expressions(Machine):
 
     def _tuple(self, tree: ast.Tuple | ast.List) -> Any:
         values = self._spread(tree.elts)
-        if any(type(x) is Method and x.function == "*" for x in values):
-            return self.opaque(tree, values, access=Access.KEEPS | Access.WRITES)
+        if any(map(is_unspread, values)):
+            return self.opaque(tree, values, access=escape.HOLDS)
         return tuple(values) if isinstance(tree, ast.Tuple) else self.born(values)
 
     _list = _tuple
@@ -143,7 +152,7 @@ class Expressions(Machine):
         try:
             return self.born(dict(zip(map(concrete, keys), values, strict=True)))
         except FAILURES:
-            return self.opaque(tree, values, access=Access.KEEPS | Access.WRITES)
+            return self.opaque(tree, values, access=escape.HOLDS)
 
     def _slice(self, tree: ast.Slice) -> Any:
         bounds = (tree.lower, tree.upper, tree.step)
@@ -175,6 +184,7 @@ class Expressions(Machine):
         return Closure(frame.text, tree, frame.globals, outer, defaults)
 
     def operate(self, tree: ast.AST, op: type, operands: list[Any], **named: Any) -> Any:
+        """Applies an operator, which is given as its class in `ast`."""
         try:
             arrays = [x for x in operands if type(x) is Array]
             if op is ast.Not:
@@ -183,10 +193,10 @@ class Expressions(Machine):
                 return self._sparse_product(tree, *operands)
             if not arrays or op not in OPERATORS:
                 return python.operate(self, op, operands)
-            library = "cupy" if any(x.library == "cupy" for x in arrays) else "numpy"
-            return self.call_row(Call(OPERATORS[op][0], library), tree, operands, named)
+            call = Call(OPERATORS[op][0], backend_for(arrays).name)
+            return self.call_row(call, tree, operands, named)
         except FAILURES:
-            is_text = op is ast.Mod and type(getattr(operands[0], "value", None)) is str
+            is_text = op is ast.Mod and _is_text(operands[0])
             return self.opaque(tree, operands, access=Access.READS if is_text else None)
 
     def _sparse_product(self, tree: ast.AST, left: Any, right: Any) -> Any:
@@ -201,8 +211,9 @@ class Expressions(Machine):
         return self.operate(tree, type(tree.op), [self.value(tree.left), self.value(tree.right)])
 
     def _unaryop(self, tree: ast.UnaryOp) -> Any:
-        if isinstance(tree.op, ast.USub) and type(getattr(tree.operand, "value", None)) is int:
-            return self.plain(-tree.operand.value)  # type: ignore[attr-defined]
+        match tree:
+            case ast.UnaryOp(ast.USub(), ast.Constant(number)) if type(number) is int:
+                return self.plain(-number)
         return self.operate(tree, type(tree.op), [self.value(tree.operand)])
 
     def _compare(self, tree: ast.Compare) -> Any:
@@ -210,12 +221,16 @@ class Expressions(Machine):
         results = [self.operate(tree, type(op), values[i : i + 2]) for i, op in enumerate(tree.ops)]
         if isinstance(tree.ops[0], ast.Is | ast.IsNot) and not isinstance(tree.left, ast.Name):
             results[0].born = OLDER  # an attribute or an item may be None another time
-        if self.is_asserting and len(set(map(_is_guessed, values))) > 1:
+        if self.is_asserting and len(set(map(self._is_guessed, values))) > 1:
             return Plain(True, is_known=False)
         if len(results) == 1:
             return results[0]
         truths = list(map(self.truth, results))
         return self.plain(all(truth.value for truth in truths), truths)
+
+    def _is_guessed(self, value: Any) -> bool:
+        lengths = (n for x in parts(value) if type(x) is Plain for n in x.lengths)
+        return any(length.array.buffer in self.picked for length in lengths)
 
     def truth(self, value: Any) -> Plain:
         if type(value) is Plain:
@@ -235,7 +250,7 @@ class Expressions(Machine):
             if truth.is_known and truth.value == isinstance(tree.op, ast.Or):
                 break
         if any(map(reads, tree.values[len(truths) :])):
-            self.skipped(tree, truths * truth.is_steady)
+            self.skipped(tree, truths if truth.is_steady else None)
             self.pass_by(tree.values[len(truths) :])
         if type(value) is Plain:
             return self.plain(value.value, value, truths)
@@ -245,7 +260,7 @@ class Expressions(Machine):
     def _ifexp(self, tree: ast.IfExp) -> Any:
         test = self.truth(self.value(tree.test))
         self.node("branch", tree).settings = [test]
-        taken, other = (tree.body, tree.orelse)[:: 1 if test.value else -1]
+        taken, other = (tree.body, tree.orelse) if test.value else (tree.orelse, tree.body)
         is_early = any(self.look_up(name) is None for name in reads(other))  # in a first turn
         if test.is_known and (test.is_steady or is_early):
             self.graph.met.update(walk(other))
@@ -261,38 +276,52 @@ class Expressions(Machine):
         if type(base) in (Library, Array):  # it is not the user's function of the same name
             self.graph.met.add(tree)
         try:
-            if type(base) is Library:
-                return python.library_attribute(self, base, name)
-            if type(base) is Object and base.is_class and name == "__name__":
-                return Plain(base.name)
-            if type(base) is Object:
-                found = self.attribute(base, name)
-                if type(found) is Unknown and name not in base.attributes:  # it may be a property
-                    return self.opaque(tree, base, access=Access.WRITES)
-                return self._read(found, tree)
-            if type(base) is Array and name in ("T", "real", "imag"):
-                return self.call_row(Call(name.replace("T", "transpose"), ""), tree, [base], {})
-            if type(base) is Array and name in (*PROPERTIES, *["strides"] * self.is_asserting):
-                return python.array_property(self, base, name)
-            if type(base) in (Array, list, dict):
-                if type(base) is Array and (access := escape.of_attribute(name)):
-                    self.escape(base, access)
-                return Method(base, name)
-            if type(base) is Sparse and name == "T":
-                return Sparse(base.library, base.shape[::-1], base.dtype)
-            if type(base) is slice:
-                return getattr(base, name)
-            if type(base) is Plain and not name.startswith("_"):
-                found = getattr(base.value, name)
-                if type(found) is type or not callable(found):
-                    return self.plain(found, base)
+            return self._known_attribute(tree, base)
         except FAILURES:
             pass
-        path = "builtins.str" if type(getattr(base, "value", 0)) is str else escape.path_of(base)
+        path = "builtins.str" if _is_text(base) else escape.path_of(base)
         if name != "data" and escape.of_attribute(name) == Access.ANYTHING:
             self.escape(base, Access.ANYTHING)
         key = origin(self.frame, tree)
         return self._read(self.unknown(key, base, path=path and f"{path}.{name}"), tree)
+
+    def _known_attribute(self, tree: ast.Attribute, base: Any) -> Any:
+        name = tree.attr
+        if type(base) is Library:
+            return python.library_attribute(self, base, name)
+        if type(base) is Array:
+            return self._array_attribute(tree, base)
+        if type(base) is Object:
+            return self._object_attribute(tree, base)
+        if type(base) in (list, dict):
+            return Method(base, name)
+        if type(base) is Sparse and name == "T":
+            return Sparse(base.library, base.shape[::-1], base.dtype)
+        if type(base) is slice:
+            return getattr(base, name)
+        if type(base) is Plain and not name.startswith("_"):
+            found = getattr(base.value, name)
+            if type(found) is type or not callable(found):
+                return self.plain(found, base)
+        raise NotUnderstoodError
+
+    def _array_attribute(self, tree: ast.Attribute, x: Array) -> Any:
+        name = tree.attr
+        if name in ("T", "real", "imag"):
+            return self.call_row(Call("transpose" if name == "T" else name, ""), tree, [x], {})
+        if name in PROPERTIES or (name == "strides" and self.is_asserting):
+            return python.array_property(self, x, name)
+        if access := escape.of_attribute(name):
+            self.escape(x, access)
+        return Method(x, name)
+
+    def _object_attribute(self, tree: ast.Attribute, owner: Object) -> Any:
+        if owner.is_class and tree.attr == "__name__":
+            return Plain(owner.name)
+        found = self.attribute(owner, tree.attr)
+        if type(found) is Unknown and tree.attr not in owner.attributes:  # it may be a property
+            return self.opaque(tree, owner, access=Access.WRITES)
+        return self._read(found, tree)
 
     def attribute(self, owner: Object, name: str) -> Any:
         if name in owner.attributes or owner.kind is None:
@@ -312,7 +341,8 @@ class Expressions(Machine):
                 return self.add(Call(name, base.library), tree, effect)
             if type(base) is Library:
                 ranges = list(index) if type(index) is tuple else [index]
-                return self.call_row(Call(*python.split(base)[::-1]), tree, ranges, {})
+                library, name = python.split(base)
+                return self.call_row(Call(name, library), tree, ranges, {})
             if type(base) in (tuple, list, dict):
                 if type(index) is Plain and not index.is_steady:
                     return self._any_item(tree, base, index)
@@ -323,7 +353,7 @@ class Expressions(Machine):
             return self.opaque(tree, base, index, path=_path_of_items(base))
 
     def _any_item(self, tree: ast.Subscript, base: Any, index: Plain) -> Any:
-        """In the turns that we skip, the index picks other items."""
+        """Returns the item for an index that picks other items in the turns that we skip."""
         items = list(base.values()) if type(base) is dict else base
         item = base[index.value] if index.is_known or type(base) is dict else base[0]
         if len(set(map(form_of, items))) > 1:
@@ -333,8 +363,10 @@ class Expressions(Machine):
         return unsteady(self._read(item, tree), is_known=index.is_known)
 
     def indexed(self, tree: ast.AST, base: Array, index: Any) -> Any:
+        """Returns the effect of indexing an array."""
+
         def share(mask: Array) -> float:
-            """Selections by one mask must come out equally long."""
+            """Returns the fraction of a mask that is true, which is the same for each use of it."""
             known = self.evidence.shares
             here = known.get(maker(self.graph, mask.buffer), max(known.values(), default=1))
             here = known.get(origin(self.frame, tree), here)
@@ -346,20 +378,22 @@ class Expressions(Machine):
         return indexing.index(base, index, share)
 
     def item_of(self, whole: Any, key: Hashable) -> Any:
+        """Returns an item of a value that we do not know."""
         return self.unknown(key, whole, path=_path_of_items(whole))
 
     def pass_by(self, trees: Sequence[ast.AST]) -> None:
-        """Note what code may change that has not run here, but may for other inputs."""
+        """Notes what some code may change that has not run here, but may for other inputs."""
         if (time := self.may_have_run(trees)) < NEVER:
             self.node("change", trees[0]).reaches = time
 
     def may_have_run(self, trees: Sequence[ast.AST]) -> int:
-        """Mark the arrays that such code may write. Returns when the oldest of it all was made."""
+        """Marks the arrays that skipped code may write. Returns when the oldest was made."""
         if (names := mutated(trees, self.look_up)) == set():
             return NEVER
         is_exact = names is not None and not any(names & stores_in(tree) for tree in trees)
-        mentioned = set[str]().union(*map(reached_by, trees))
-        values = [self.look_up(name) for name in (names if is_exact else mentioned) or ()]
+        if names is None or not is_exact:
+            names = set[str]().union(*map(reached_by, trees))
+        values = list(map(self.look_up, names))
         for buffer in (buffers := buffers_in(values)):
             buffer.unseen = self.now
         if not is_exact or not all(type(x) in (Array, Plain) for x in values):

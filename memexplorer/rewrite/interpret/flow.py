@@ -12,7 +12,7 @@ import numpy as np
 from ...core.operands import Entry, Source, Variables
 from ..code.deadline import keep_time
 from ..code.liveness import deferred_reads, writes
-from ..code.text import Text, text_of, walk
+from ..code.text import Text, last_name, text_of, walk
 from ..graph import (
     NEVER,
     OLDER,
@@ -28,38 +28,42 @@ from ..graph import (
     Visit,
     parts,
 )
-from ..ops import timing
-from ..ops.backends import CUPY
 from . import escape
 from .evidence import Evidence, origin
+from .frames import RunningFrame
 from .loops import CLOSE_TURNS, MOST_SETTLING
-from .machine import FAILURES, form_of
+from .machine import FAILURES, backend_for, form_of
 from .statements import Statements
 
-MOST_WORK, _MOST_CALLS, _WHILE_TURNS, _MOST_SYNTAX = 60_000, 12, 2, 2000
+MOST_WORK = 60_000  # expressions that are evaluated for one graph
+_MOST_CALLS = 12  # calls inside one another
+_WHILE_TURNS = 2  # the fewest turns of a `while` loop that we follow
+_MOST_SYNTAX = 2000  # a statement with more nodes than this is opaque
 _EXITS = (ast.Break, ast.Continue, ast.Return, ast.Raise)
 
 
 class _Exit(BaseException):
-    """Leaves blocks as the statement of this kind does."""
+    """Carries a `break`, `continue`, `return` or `raise` out of the blocks around it."""
 
     def __init__(self, kind: type, value: Any = None) -> None:
         self.kind, self.value = kind, value
 
 
 class Interpreter(Statements):
-    _calls = 0
-    _handled: frozenset[str] = frozenset()
+    """Runs each kind of statement with the method of its name: `_run_if` for `ast.If`."""
+
+    _calls = 0  # how many are under way
+    _handled: frozenset[str] = frozenset()  # the errors that the code around this point catches
 
     def block(self, statements: list[ast.stmt], parent: Visit | None) -> None:
         visits: list[Visit] = []
-        frame, variables = self.frame, self.frame.snapshots.take(self.frame.locals)
+        frame, variables = self.frame, self.frame.snapshot()
         for statement in statements:
             keep_time()
             if parent is None and (corrected := self.evidence.corrections(frame, statement)):
                 frame.locals.update(corrected)
-                frame.snapshots.touched |= corrected.keys()
-                variables = frame.snapshots.take(frame.locals)
+                frame.touched |= corrected.keys()
+                variables = frame.snapshot()
             visit = Visit(
                 statement, frame, parent, visits, variables, self.visit_number + 1, self.now
             )
@@ -76,7 +80,7 @@ class Interpreter(Statements):
             try:
                 (run if self.graph.is_whole and not is_huge else self._skip)(statement)
             except (RecursionError, *FAILURES):
-                self.frame, self.visit = visit.frame, visit
+                self.frame, self.visit = frame, visit
                 self._skip(statement)
             except _Exit:
                 self.frame, self.visit = frame, visit
@@ -84,7 +88,7 @@ class Interpreter(Statements):
                 raise
             finally:
                 visit.end, self.visit = self.now, parent or visit
-                visit.after = variables = frame.snapshots.take(frame.locals)
+                visit.after = variables = frame.snapshot()
 
     def _run_return(self, statement: ast.Return) -> None:
         raise _Exit(
@@ -97,7 +101,7 @@ class Interpreter(Statements):
     _run_continue = _run_raise = _run_break
 
     def aside(self, run: Callable[[], object]) -> Variables | None:
-        """Follow code that we take not to have run. Returns the variables, if it ends normally."""
+        """Follows code that we take not to have run. Returns its variables, if it carries on."""
         frame, visit = self.frame, self.visit
         before, state = dict(frame.locals), (self.is_aside, self.weight)
         self.is_aside = True
@@ -109,24 +113,29 @@ class Interpreter(Statements):
             return dict(frame.locals) if leaving.kind in (ast.Break, ast.Continue) else None
         finally:
             self.frame, self.visit, (self.is_aside, self.weight) = frame, visit, state
-            frame.snapshots.touched |= {
+            frame.touched |= {
                 n for n in frame.locals | before if frame.locals.get(n) is not before.get(n)
             }
             frame.locals.clear()
             frame.locals.update(before)
 
     def _merge(self, other: Variables | None, names: frozenset[str]) -> None:
+        """Notes that another branch would have left other values in these variables."""
         variables = self.frame.locals
-        for name in names if other else ():
-            if (value := self.with_doubt(variables.get(name), (other or {}).get(name))) is not None:
+        self.frame.touched |= names
+        if not other:
+            return
+        for name in names:
+            if (value := self.with_doubt(variables.get(name), other.get(name))) is not None:
                 variables[name] = value
-        self.frame.snapshots.touched |= names
 
     def _run_if(self, statement: ast.If) -> None:
         visit, test = self.visit, self.truth(self.value(statement.test))
         self.node("branch", statement).settings = [test]
         takes = test.value if test.is_known else self._likely(statement)
-        taken, other = (statement.body, statement.orelse)[:: 1 if takes else -1]
+        taken, other = statement.body, statement.orelse
+        if not takes:
+            taken, other = other, taken
         if test.is_known and test.is_steady:
             self.graph.met.update(node for skipped in other for node in walk(skipped))
             self.pass_by(other)
@@ -137,7 +146,7 @@ class Interpreter(Statements):
         self._merge(variables, writes(statement))
 
     def _likely(self, statement: ast.If) -> bool:
-        """The branch that the record shows at work, or else one that does not leave early."""
+        """Whether to take the body: the record shows it at work, and it does not leave early."""
         key, evidence = origin(self.frame, statement.test), self.evidence
         if evidence.is_learning:
             ran = evidence.has_allocated(self.frame, statement.body)
@@ -158,24 +167,24 @@ class Interpreter(Statements):
                         raise
                 if self.weight > weight or isinstance(statement, ast.While):
                     self._unsettle(statement)
-            self.pass_by(statement.body if not visit.inner else [])
+            if not visit.inner:
+                self.pass_by(statement.body)
             self.block(statement.orelse, visit)
         except _Exit as leaving:
             if leaving.kind is not ast.Break:
                 raise
         finally:
             self.weight = weight
-            if isinstance(statement, ast.While) or (
-                visit.inner and visit.inner[-1].weight > weight
-            ):
+            has_skipped = visit.inner and visit.inner[-1].weight > weight
+            if has_skipped or isinstance(statement, ast.While):
                 self.may_have_run([statement])  # the turns that we skip may write other arrays
 
     def _unsettle(self, loop: ast.stmt) -> None:
-        """Numbers that a loop changes would be others, had we followed each of its turns."""
+        """Marks the numbers that a loop changes, which we would know only from every turn."""
         for name in writes(loop):
             if type(value := self.frame.locals.get(name)) is Plain:
                 self.frame.locals[name] = dataclasses.replace(value, is_steady=False)
-                self.frame.snapshots.touched.add(name)
+                self.frame.touched.add(name)
 
     def _run_for(self, statement: ast.For) -> None:
         iterable, key = self.value(statement.iter), ("turns", origin(self.frame, statement.iter))
@@ -184,14 +193,14 @@ class Interpreter(Statements):
         if self.evidence.branches.get(key) or _has_items(statement.iter, iterable):
             self.graph.turning.add(statement)
         items = self.iterations(statement.iter, iterable)
-        visits = (self.assign(statement.target, item) for item in items)  # type: ignore[func-returns-value]
+        turns = map(functools.partial(self.assign, statement.target), items)
         if self.evidence.branches.get(key) is False and not self.evidence.is_unseen(self.visit):
-            self._merge(self.aside(lambda: self._loop(statement, visits)), writes(statement))
+            self._merge(self.aside(lambda: self._loop(statement, turns)), writes(statement))
         else:
-            self._loop(statement, visits)
+            self._loop(statement, turns)
 
     def _run_while(self, statement: ast.While) -> None:
-        def visits() -> Iterable[None]:
+        def turns() -> Iterable[None]:
             visit = self.visit
             is_close, before = self.follows_closely(), None
             for count in range(CLOSE_TURNS if is_close else MOST_SETTLING):
@@ -206,12 +215,12 @@ class Interpreter(Statements):
                 yield None
             self.graph.unfinished.add(visit)
 
-        self._loop(statement, visits())
+        self._loop(statement, turns())
 
     def _guarded(self, body: list[ast.stmt], errors: list[ast.expr]) -> None:
+        """Runs a block whose errors of these kinds are caught."""
         trees = (part for error in errors for part in getattr(error, "elts", [error]))
-        names = {getattr(tree, "id", None) or getattr(tree, "attr", "") for tree in trees}
-        outer, self._handled = self._handled, self._handled | names
+        outer, self._handled = self._handled, self._handled | set(map(last_name, trees))
         try:
             self.block(body, self.visit)
         finally:
@@ -267,43 +276,21 @@ class Interpreter(Statements):
         self.block(handler.body, visit)
 
     def call_function(self, function: Closure, args: list[Any], named: Variables) -> Any:
-        tree, caller, visit = function.tree, self.frame, self.visit
+        """Follows a call of one of the user's functions, and returns its result."""
+        tree = function.tree
         if self._calls >= _MOST_CALLS or _is_beyond_us(tree):
             raise NotUnderstoodError
         variables = self._arguments(function, args, named)
-        frame = Activation(
+        frame = RunningFrame(
             function.text, tree, variables, function.globals, function.outer, self.now
         )
         frame.since = dict.fromkeys(variables, self.now)
         arrays = [x for x in args if type(x) is Array]
-        fuses = (
-            function.is_fused and not self.is_fusing and any(x.library == "cupy" for x in arrays)
-        )
-        self.frame, self._calls, self.is_fusing = frame, self._calls + 1, self.is_fusing or fuses
-        result: Any = self.plain(None)
-        try:
-            if isinstance(tree, ast.Lambda):
-                self.visit = Visit(
-                    visit.statement, frame, visit, [], variables, self.visit_number, self.now
-                )
-                self.visit.is_aside = self.is_aside
-                result = self.value(tree.body)
-            else:
-                self.block(tree.body, visit)
-        except _Exit as leaving:
-            if leaving.kind is not ast.Return:
-                raise
-            result = leaving.value
-        finally:
-            self.frame, self.visit, self._calls = caller, visit, self._calls - 1
-            self.is_fusing &= not fuses
-            for name, value in variables.items():
-                self.let_go(value, name, frame)
+        fuses = function.is_fused and not self.is_fusing and backend_for(arrays).can_fuse
+        result = self._run_body(tree, frame, fuses=fuses)
         if enclosed := [variables.get(name) for name in deferred_reads(tree)]:
             self.escape(enclosed, Access.KEEPS)  # an inner function may outlive this call
-            stored = (x for x in parts([args, function.globals]) if type(x) is Closure)
-            is_stored = any(scope is variables for x in stored for scope in x.outer)
-            if is_stored or any(type(x) is Closure for x in parts(result)):
+            if _leaves_a_closure(frame, args, result):
                 self.let_go(enclosed, end=NEVER)
         if fuses:
             self._launch(frame, arrays, result)
@@ -311,46 +298,40 @@ class Interpreter(Statements):
             result.is_temporary = result.buffer.escapes == NEVER and result.is_dense
         return result
 
-    def _launch(self, frame: Activation, arrays: list[Array], result: Any) -> None:
-        """Fused code allocates only its results, and moves each array once."""
-        node = self.node("kernel", frame.tree, arrays)
-        self.let_go(arrays)
-        results = [x for x in parts(result) if type(x) is Array]
-        for x in results:
-            x.buffer = self.buffer("cupy", x.nbytes, node, is_new=True)
-        speed = CUPY.speed
-        moved = {x.buffer: x.nbytes for x in (*arrays, *results)}
-        node.inputs, node.launch = [], 1.5 * speed.launch * (not self.is_aside)
-        inside = self.graph.nodes[frame.start : node.time]
-        reduced = sum(n.inputs[0].size for n in inside if n.combine) / timing.FUSED_REDUCTION
-        node.work = (1.5 * sum(moved.values()) / speed.bytes + reduced) * (not self.is_aside)
+    def _run_body(
+        self, tree: ast.FunctionDef | ast.Lambda, frame: RunningFrame, *, fuses: bool
+    ) -> Any:
+        caller, visit, nothing = self.frame, self.visit, self.plain(None)
+        self.frame, self._calls, self.is_fusing = frame, self._calls + 1, self.is_fusing or fuses
+        try:
+            if isinstance(tree, ast.Lambda):
+                self.visit = Visit(
+                    visit.statement, frame, visit, [], frame.locals, self.visit_number, self.now
+                )
+                self.visit.is_aside = self.is_aside
+                return self.value(tree.body)
+            self.block(tree.body, visit)
+            return nothing
+        except _Exit as leaving:
+            if leaving.kind is not ast.Return:
+                raise
+            return leaving.value
+        finally:
+            self.frame, self.visit, self._calls = caller, visit, self._calls - 1
+            self.is_fusing &= not fuses
+            for name, value in frame.locals.items():
+                self.let_go(value, name, frame)
 
-    def _arguments(self, function: Closure, args: list[Any], named: Variables) -> Variables:
-        spec = function.tree.args
-        names = [arg.arg for arg in (*spec.posonlyargs, *spec.args)]
-        every = [*names, *(arg.arg for arg in spec.kwonlyargs)]
-        variables = {
-            name: dataclasses.replace(value, born=self.visit_number)
-            if type(value) is Plain
-            else value
-            for name, value in function.defaults.items()
-        }
-        variables |= dict(zip(names, args, strict=False))
-        variables |= {name: value for name, value in named.items() if name in every}
-        extra = {name: value for name, value in named.items() if name not in every}
-        if variables.keys() != set(every) or (args[len(names) :] and not spec.vararg):
-            raise NotUnderstoodError
-        if spec.vararg:
-            variables[spec.vararg.arg] = tuple(args[len(names) :])
-        if spec.kwarg:
-            variables[spec.kwarg.arg] = extra
-        elif extra:
-            raise NotUnderstoodError
-        return variables
+
+def _leaves_a_closure(frame: Activation, args: list[Any], result: Any) -> bool:
+    """Whether a call has returned a function, or has stored one that refers to its variables."""
+    stored = (x for x in parts([args, frame.globals]) if type(x) is Closure)
+    is_stored = any(scope is frame.locals for x in stored for scope in x.outer)
+    return is_stored or any(type(x) is Closure for x in parts(result))
 
 
 def _has_items(tree: ast.expr, iterable: Any) -> bool:
-    """Whether that is sure. A list or an array may have been picked by a test of the data."""
+    """Whether a loop is sure to have a turn. A list or an array may be empty for other data."""
     if type(iterable) is Plain:
         return iterable.is_known and bool(iterable.value)
     return (type(iterable) is tuple or isinstance(tree, ast.List)) and bool(iterable)
@@ -364,7 +345,7 @@ def _is_beyond_us(function: ast.AST) -> bool:
 
 
 def _with_at(entry: Entry, text: Text) -> ast.With | None:
-    """The `with` statement that was measured, in a version of its text."""
+    """Returns the `with` statement that was measured, in a version of its text."""
     originals = text_of(entry.source).withs
     for old, new in zip(originals, text.withs, strict=False):
         is_there = old.lineno <= entry.line < max(old.body[0].lineno, old.lineno + 1)
@@ -379,27 +360,28 @@ def build(
     edits: Mapping[Source, str],
     most_work: int = MOST_WORK,
 ) -> Graph:
-    """The graph of the entry's code with these edits."""
+    """Returns the graph of the entry's code with these edits."""
     run = Interpreter(edits, evidence, most_work)
     text = text_of(entry.source, edits.get(entry.source))
-    variables = run.convert(entry.globals)
+    variables = run.converter.convert(entry.globals)
     statements: list[ast.stmt] = text.tree.body
     scope: ast.AST = text.tree
     if entry.line:
         block = _with_at(entry, text)
         statements, scope = (block.body, text.scope(block)) if block else ([], scope)
-    local = variables if entry.locals is None else run.convert(entry.locals)
+    local = variables if entry.locals is None else run.converter.convert(entry.locals)
     for number in (x for x in parts(variables) if type(x) is Plain):
         if isinstance(number.value, float | complex | np.inexact):  # it may come from an array
             number.data = frozenset([Buffer("", 0, OLDER, OLDER)])
-    run.frame = run.top = Activation(text, scope, local, variables, [], 0)
+    run.frame = run.top = RunningFrame(text, scope, local, variables, [], 0)
     with suppress(_Exit):
         run.block(statements, None)
     for name, value in local.items():
         run.let_go(value, name, run.top, NEVER)
         if evidence.is_learning and type(value) is Unknown and value.origin:
             evidence.resolved.setdefault(value.origin, (entry.final or {}).get(name))
-    for table in run.tables():
-        run.let_go(table, end=NEVER)
+    for table in run.converter.tables():
+        if table is not local:  # a module's or an object's variables outlast the run
+            run.let_go(table, end=NEVER)
     run.graph.results |= {name: local[name] for name in local if name in run.top.since}
     return run.graph

@@ -6,15 +6,17 @@ from typing import Any
 
 from ..code.liveness import reads
 from ..code.text import LOOPS, walk
-from ..graph import NEVER, Array, Plain, parts
+from ..graph import NEVER, OLDER, Array, Node, Plain, parts
 from ..ops.effect import Call
 from .evidence import origin
 from .expressions import Expressions, unsteady
-from .machine import MOST_LISTED, buffers_in, form_of
+from .machine import MOST_LISTED, PICKING, Birth, buffers_in, form_of
 from .mutation import RANDOM_STATE, mutated
 
-CLOSE_TURNS = 32
-_MOST_ITEMS, _UNKNOWN_TURNS, MOST_SETTLING = 64, 3, 5
+MOST_SETTLING = 5  # turns that we follow while variables change their types
+CLOSE_TURNS = 32  # turns that we follow while they change their sizes, where no record shows those
+_MOST_ITEMS = 64  # a loop over a list of up to so many items is followed in full
+_UNKNOWN_TURNS = 3  # what we assume for a loop of unknown length
 
 
 def _size_of(x: Any) -> Any:
@@ -22,54 +24,71 @@ def _size_of(x: Any) -> Any:
     return x.value if is_count else (form_of(x), x.shape if type(x) is Array else None)
 
 
+def _is_known_sequence(x: Any) -> bool:
+    return type(x) is Plain and x.is_known and type(x.value) in (range, str)
+
+
 class Loops(Expressions):
+    """Follows a few turns of each loop, which stand for the rest."""
+
     def iterations(self, tree: ast.AST, iterable: Any) -> Iterator[Any]:
-        """The items of a loop. Of many, we take a few that stand for the rest."""
-        node = self.node("loop", tree, [iterable] * (type(iterable) is Array))
+        """Yields the items of a loop. Of many it yields a few, and sets `weight` for each."""
+        node = self.node("loop", tree, [iterable] if type(iterable) is Array else [])
         node.axes = [(None,) * x.ndim for x in node.inputs]
         self.graph.iterated.add(id(iterable))
-        items: Any
         if type(iterable) in (tuple, list, dict):
-            if not iterable:
-                self.skipped(tree)
             items = list(map(Plain, iterable) if type(iterable) is dict else iterable)
-            if len(items) <= _MOST_ITEMS:
-                yield from items
-                return
-            if len({(form_of(x), getattr(x, "shape", 0)) for x in parts(items)[1:]}) > 1:
-                self.graph.sampled.update(buffers_in(items))
-            items = [unsteady(item) for item in items]
-        elif type(iterable) is Plain and iterable.is_known and type(iterable.value) in (range, str):
-            items, node.numbers = iterable.value[:NEVER], [iterable]
+            if not items:
+                self.skipped(tree)
+            yield from items if len(items) <= _MOST_ITEMS else self._some_items(tree, items)
+        elif _is_known_sequence(iterable):
+            values, node.numbers = iterable.value[:NEVER], [iterable]
+            has_short_end = type(values) is range and values.step > 1
+            for i in self._turns(tree, len(values), has_short_end=has_short_end):
+                yield Plain(values[i], iterable.born, is_steady=len(values) <= 2)
         elif type(iterable) is Array and iterable.ndim:
-            items, born = range(iterable.shape[0]), iterable.buffer.born
-            if 0 <= born < self.now and self.graph.nodes[born].op in ("unique", "select"):
-                items = items[: self.evidence.loop_counts.get(origin(self.frame, tree))]
-                self.graph.guessed[node] = (len(items), NEVER)
+            yield from self._some_rows(node, iterable)
         else:
-            items = range(self.evidence.loop_counts.get(origin(self.frame, tree), _UNKNOWN_TURNS))
+            key = origin(self.frame, tree)
             self.opaque(tree, iterable)
-            self.graph.guessed[node] = (len(items), NEVER)
-        count, weight = len(items), self.weight
+            for _ in self._guessed_turns(node, self.evidence.loop_counts.get(key, _UNKNOWN_TURNS)):
+                yield self.item_of(iterable, (key, "item"))
+
+    def _some_items(self, tree: ast.AST, items: list[Any]) -> Iterator[Any]:
+        if len({(form_of(x), getattr(x, "shape", 0)) for x in parts(items)[1:]}) > 1:
+            self.graph.sampled.update(buffers_in(items))
+        items = list(map(unsteady, items))
+        for i in self._turns(tree, len(items)):
+            yield items[i]
+
+    def _some_rows(self, node: Node, x: Array) -> Iterator[Array]:
+        tree, count, born = node.tree, x.shape[0], x.buffer.born
+        if 0 <= born < self.now and self.graph.nodes[born].op in PICKING:
+            seen = self.evidence.loop_counts.get(origin(self.frame, tree), count)
+            turns = self._guessed_turns(node, min(count, seen))
+        else:
+            turns = self._turns(tree, count)
+        for i in turns:
+            yield self.row(tree, x, i)
+
+    def row(self, tree: ast.AST, x: Array, index: int) -> Any:
+        """Adds a node for the view `x[index]`, and returns that."""
+        return self.add(Call("view", x.library), tree, self.indexed(tree, x, Plain(index)))
+
+    def _guessed_turns(self, node: Node, count: int) -> Iterator[int]:
+        self.graph.guessed[node] = (count, NEVER)
+        yield from self._turns(node.tree, count)
+        self.graph.guessed[node] = (count, self.now)
+
+    def _turns(self, tree: ast.AST, count: int, *, has_short_end: bool = False) -> Iterator[int]:
+        """Yields the indexes of the turns to follow, and sets `weight` for each."""
+        weight = self.weight
         if not count:
             self.skipped(tree)
-        for i, times in self._sampled(count, has_short_end=getattr(items, "step", 1) > 1):
+        for i, times in self._sampled(count, has_short_end=has_short_end):
             self.weight = weight * times
-            if type(iterable) is Plain and node.numbers:
-                yield Plain(items[i], iterable.born, is_steady=count <= 2)
-            elif type(iterable) is Array and iterable.ndim:
-                yield self.add(
-                    Call("view", iterable.library), tree, self.indexed(tree, iterable, Plain(i))
-                )
-            else:
-                yield (
-                    items[i]
-                    if type(items) is list
-                    else self.item_of(iterable, (origin(self.frame, tree), "item"))
-                )
+            yield i
             self.weight = weight
-        if node in self.graph.guessed:
-            self.graph.guessed[node] = (count, self.now)
 
     def follows_closely(self) -> bool:
         """Whether to follow a loop while its sizes change. An inner one would cost too much."""
@@ -77,29 +96,33 @@ class Loops(Expressions):
         return not any(isinstance(s, LOOPS) for s in outer) and self.evidence.is_unseen(self.visit)
 
     def _sampled(self, count: int, *, has_short_end: bool) -> Iterator[tuple[int, int]]:
-        """The turns to follow, and how many each stands for.
+        """Yields the turns to follow, each with how many it stands for.
 
         They are the first, then more for as long as variables change their kinds, and the last.
+        A loop over slices may end with a shorter one, which then stands only for itself.
         """
 
         def kinds() -> dict[str, Any]:
             form = _size_of if is_close else form_of
             return {name: form(value) for name, value in self.frame.locals.items()}
 
-        done, end, is_close = 0, count - 1 - has_short_end, self.follows_closely()
+        done, is_close = 0, self.follows_closely()
+        least, end = 2 if is_close else 1, count - 2 if has_short_end else count - 1
         while done < min(end, CLOSE_TURNS if is_close else MOST_SETTLING):
             before = kinds()
             yield done, 1
             done += 1
             is_settled = all(before.get(name, kind) == kind for name, kind in kinds().items())
-            if is_settled and done > is_close:
+            if is_settled and done >= least:
                 break
         else:
             if is_close and done < end:  # the last turn meets what the one before it left
                 yield end - 1, end - done
                 done = end
-        yield from [(end, end + 1 - done)] * (end >= 0)
-        yield from [(count - 1, 1)] * (has_short_end and count > 0)
+        if end >= 0:
+            yield end, end + 1 - done
+        if has_short_end and count > 0:
+            yield count - 1, 1
 
     def _elements(self, tree: ast.ListComp | ast.GeneratorExp, depth: int = 0) -> Iterator[Any]:
         if depth == len(tree.generators):
@@ -115,7 +138,7 @@ class Loops(Expressions):
                 yield from self._elements(tree, depth + 1)
 
     def comprehension(self, tree: ast.ListComp | ast.GeneratorExp) -> Iterator[Any]:
-        """Its items one by one. Its variables are its own, and end with it."""
+        """Yields a comprehension's items. Its variables hide the frame's until it ends."""
         names = {
             n.id for loop in tree.generators for n in walk(loop.target) if isinstance(n, ast.Name)
         }
@@ -131,8 +154,8 @@ class Loops(Expressions):
         for name, (value, since) in hidden.items():
             self.let_go(frame.locals.pop(name, None))
             if value is not None:
-                frame.locals[name], frame.since[name] = value, -1 if since is None else since
-        frame.snapshots.touched |= names
+                frame.locals[name], frame.since[name] = value, OLDER if since is None else since
+        frame.touched |= names
 
     def _listcomp(self, tree: ast.ListComp | ast.GeneratorExp) -> Any:
         made = self.born([])
@@ -141,14 +164,15 @@ class Loops(Expressions):
         return made
 
     def _generatorexp(self, tree: ast.GeneratorExp) -> Any:
-        """Its items are worked out here and now, which is right only if that changes nothing."""
+        """Evaluates a generator at once, unless it changes things and may run later."""
         if mutated([tree], self.look_up) not in (set(), {RANDOM_STATE}) and self._is_kept(tree):
             return self.skip(tree)
         made = self._listcomp(tree)
-        self.graph.iterators.add(id(made))
+        self.iterators.add(id(made))
         return made
 
     def _is_kept(self, tree: ast.GeneratorExp) -> bool:
+        """Whether a generator may outlive the expression that it is in."""
         for node in walk(self.visit.statement):
             match node:
                 case ast.Assign([ast.Tuple()], items) | ast.Call(
@@ -158,10 +182,14 @@ class Loops(Expressions):
         return True
 
     def append(self, items: list[Any], tree: ast.AST, value: Any) -> None:
+        """Appends a value to a list, once for each turn that the current one stands for."""
         count = self.change(items, tree, value)
         items += [value] * min(count, max(MOST_LISTED + 1 - len(items), 1))
         if len(items) > MOST_LISTED:  # it has been cut short
             self.lose_track_of(items)
-        for buffer in set(buffers_in(value)) if count > 1 else ():
-            if buffer.born >= self.births.get(id(items), (-1,))[0] and buffer.born >= 0:
+        if count <= 1:
+            return
+        since = max(self.births.get(id(items), Birth()).time, 0)
+        for buffer in set(buffers_in(value)):
+            if buffer.born >= since:
                 buffer.copies = count * (buffer.copies if type(value) is list else 1)

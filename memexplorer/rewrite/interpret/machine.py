@@ -2,29 +2,25 @@
 
 import ast
 import dataclasses
+import math
 from collections.abc import Hashable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ...core.operands import (
-    Constant,
     Foreign,
-    Function,
     Library,
     Object,
     Source,
-    Sparse,
     Tensor,
     Variables,
 )
 from ..code.liveness import mentions
-from ..code.text import text_of
 from ..graph import (
     NEVER,
     OLDER,
     Access,
-    Activation,
     Array,
     Buffer,
     Closure,
@@ -40,16 +36,38 @@ from ..graph import (
     parts,
 )
 from ..ops import timing
-from ..ops.effect import Call, Effect
+from ..ops.backends import BACKENDS, CUPY, NUMPY, Backend
+from ..ops.effect import Call, Effect, Result
 from ..ops.table import COMMUTING, ROWS, effect_of
 from . import escape
+from .converting import Converter
 from .evidence import Evidence, origin
+from .frames import RunningFrame
 
 _ELIDED = 1 << 18  # from this size, NumPy's operators write into a temporary operand
 _NOT_ELIDED = ("matmul", "less", "less_equal", "greater", "greater_equal", "equal", "not_equal")
-MOST_LISTED = 10_000
-_PICKING = ("select", "unique")
+_MOVING = ("asarray", "array", "get", "asnumpy")  # these may copy to or from a GPU
+MOST_LISTED = 10_000  # items of a list that we keep track of
+PICKING = ("select", "unique")  # the data decides the length of these operations' results
+# Any of these, raised while we follow some code, makes that code opaque.
 FAILURES = (NotUnderstoodError, TypeError, ValueError, LookupError, AttributeError, ArithmeticError)
+
+
+class Birth(NamedTuple):
+    """When a container was made. It keeps the container alive, so that its id is not reused."""
+
+    time: int = OLDER
+    weight: int = 1
+    container: Any = None
+
+
+def is_on_a_gpu(x: Array) -> bool:
+    return x.library in BACKENDS and BACKENDS[x.library].is_gpu
+
+
+def backend_for(arrays: list[Array]) -> Backend:
+    """Returns the library that computes with these operands."""
+    return CUPY if any(x.library == CUPY.name for x in arrays) else NUMPY
 
 
 def buffers_in(value: Any) -> list[Buffer]:
@@ -59,23 +77,29 @@ def buffers_in(value: Any) -> list[Buffer]:
 
 
 class Machine:
-    frame: Activation
-    top: Activation
-    visit: Visit
+    """The interpreter's state, with the methods that add nodes and buffers to the graph."""
+
+    frame: RunningFrame  # the current one
+    top: RunningFrame  # that of the code that was measured
+    visit: Visit  # the current one
 
     def __init__(self, edits: Mapping[Source, str], evidence: Evidence, most_work: int) -> None:
         self.graph, self.evidence, self.edits = Graph(), evidence, edits
         self.most_work = most_work
-        self.weight = 1  # how many turns of the loops around it the present one stands for
-        self.is_aside = self.is_fusing = self.is_asserting = False
-        self.stream: Hashable = None  # the statement that may have made another one current
-        self.device, self.is_capturing = evidence.device, False
-        self.births: dict[int, tuple[int, int, Any]] = {}  # of containers: time, weight and itself
-        self.untracked: dict[int, Any] = {}  # containers, by their ids
-        self.shares: dict[Hashable, float] = {}  # of each mask that is true
-        self._converted: dict[int, Any] = {}
-        self._blocks: dict[int, Buffer] = {}
-        self._plans: set[Hashable] = set()
+        self.converter = Converter(edits, evidence.library, self.graph.buffers)
+        self.weight = 1  # how many turns of the loops around it the current one stands for
+        self.is_aside = False  # in a branch that we take not to have run
+        self.is_fusing = False  # in a function that `cupy.fuse` wraps
+        self.is_asserting = False  # in the test of an `assert`, whose nodes are left out
+        self.is_capturing = False  # a stream is capturing a CUDA graph
+        self.stream: Hashable = None  # the syntax that may have made another stream current
+        self.device = evidence.device
+        self.births: dict[int, Birth] = {}  # of containers, by their ids
+        self.untracked: dict[int, Any] = {}  # containers that changed in unknown ways, by their ids
+        self.iterators: set[int] = set()  # the ids of the values that one loop uses up
+        self.picked: set[Buffer] = set()  # the data decides their lengths, so ours are a guess
+        self.shares: dict[Hashable, float] = {}  # the fraction of each mask that is true
+        self._plans: set[Hashable] = set()  # the kinds of FFT whose plans are in the cache
 
     @property
     def now(self) -> int:
@@ -86,7 +110,7 @@ class Machine:
         return len(self.graph.visits)
 
     def plain(self, value: Any, *sources: Any) -> Plain:
-        """A Python value, which is no more certain than those that it was worked out from."""
+        """Returns a Python value that is no more certain than those it was computed from."""
         made = Plain(value, len(self.graph.visits))
         for source in parts(sources) if sources else ():
             if type(source) is Plain:
@@ -100,7 +124,7 @@ class Machine:
         return made
 
     def derived(self, op: str, number: Plain) -> Plain:
-        """Note the step that gave a number, if that number comes from an array."""
+        """Notes the operation that gave a number, if that number comes from an array."""
         if number.data:
             output = Buffer("", 0, self.now, self.now)
             step = Scalar(op, self.now, self.visit, number.data, output, type(number.value))
@@ -109,13 +133,14 @@ class Machine:
         return number
 
     def node(self, op: str, tree: ast.AST, inputs: list[Array] | None = None) -> Node:
+        """Adds a node, up to which its inputs stay live."""
         node = Node(op, self.now, tree, self.visit, inputs or [], weight=self.weight)
         node.is_fused = self.is_fusing
         if not self.is_asserting:
             for x in node.inputs:
                 x.buffer.last = max(x.buffer.last, node.time)
                 # The pool hands a block out again without waiting for other streams, or a replay.
-                if x.library == "cupy" and (x.buffer.stream != self.stream or self.is_capturing):
+                if (x.buffer.stream != self.stream or self.is_capturing) and is_on_a_gpu(x):
                     self.escape(x, Access.ANYTHING)
             self.graph.nodes.append(node)
         if op not in ("branch", "loop", "change"):
@@ -123,17 +148,20 @@ class Machine:
         return node
 
     def buffer(self, library: str, size: int, node: Node, *, is_new: bool = False) -> Buffer:
-        size = -(-size // 512) * 512 if library == "cupy" else size
-        counts = library == self.evidence.library and not (self.is_aside or self.is_fusing)
-        counts &= library != "cupy" or self.device == self.evidence.device
-        buffer = Buffer(library, size * counts, node.time, node.time, is_new, stream=self.stream)
+        """Adds a buffer that a node allocates."""
+        backend = self.evidence.backend
+        is_on_another_gpu = backend.is_gpu and self.device != self.evidence.device
+        counts = library == backend.name and not is_on_another_gpu
+        size = backend.block_size(size) if counts and not (self.is_aside or self.is_fusing) else 0
+        buffer = Buffer(library, size, node.time, node.time, is_new, stream=self.stream)
         if self.is_capturing:
             buffer.escapes, buffer.access = node.time, Access.ANYTHING
-        node.allocated += buffer.size
+        node.allocated += size
         self.graph.buffers.append(buffer)
         return buffer
 
     def load(self, value: Any, tree: ast.AST) -> Any:
+        """Adds a node for reading a variable, if that holds an array, and returns what is read."""
         if type(value) is not Array:
             return value
         node, value.buffer.is_read = self.node("load", tree, [value]), True
@@ -145,59 +173,69 @@ class Machine:
         return loaded
 
     def call_row(self, call: Call, tree: ast.AST, args: list[Any], named: Variables) -> Any:
+        """Adds a node for a call that the table has a row for, and returns its result."""
         given = parts((*args, *named.values()))
         libraries = {x.library for x in given if type(x) is Array and x.ndim}
-        moves = call.name in ("asarray", "array", "get", "asnumpy")
         if len(libraries) > 1:
             raise NotUnderstoodError
-        call = call._replace(library=libraries.pop()) if libraries and not moves else call
+        if libraries and call.name not in _MOVING:
+            call = call._replace(library=libraries.pop())
         if call.name == "unique":
             named = {"distinct": self.evidence.distinct or NEVER, **named}
-        effect = effect_of(call, args, named)
-        return self.add(call, tree, effect, given)
+        return self.add(call, tree, effect_of(call, args, named), given)
 
     def add(self, call: Call, tree: ast.AST, effect: Effect, arguments: Any = ()) -> Any:
-        """Add a node with this effect, and return its result."""
-        row, library = ROWS.get(call.name), effect.library or call.library
+        """Adds a node with this effect, and returns its result."""
+        library = effect.library or call.library
         node = self.node(call.name, tree, [x for x, _ in effect.inputs])
         node.axes = [axes for _, axes in effect.inputs] + [r.axes for r in effect.results]
         node.numbers, node.extents = effect.numbers, effect.extents
         node.combine, node.writes = effect.combine, effect.writes
         used = {*effect.numbers, *(n for n, _ in effect.extents)}
         node.settings = [x for x in arguments if type(x) is Plain and x not in used]
-        for shape, dtype, _, base, strides, offset in effect.results:
-            if base:
-                out = Array(library, shape, dtype, strides or (), offset, base.buffer, node)
-            else:
-                strides = strides or contiguous(shape, dtype)
-                out = Array(library, shape, dtype, strides, 0, None, node, True)  # type: ignore[arg-type]
-                is_new = not (effect.may_alias or (row and row.may_alias))
-                out.buffer = self._elided(node, out) or self.buffer(
-                    library, out.nbytes, node, is_new=is_new
-                )
-                out.buffer.is_picked = call.name in _PICKING or any(
-                    x.buffer.is_picked for x in node.inputs
-                )
-                for x in () if is_new else node.inputs:
-                    out.buffer.may_be.add(x.buffer)
-                    x.buffer.escapes = min(x.buffer.escapes, node.time)
-            out.is_doubtful = True in [x.is_doubtful for x in node.inputs]
-            node.outputs.append(out)
+        for result in effect.results:
+            node.outputs.append(self._output(node, effect, result, library))
         if not self.is_aside:
             timing.estimate(node, effect, library)
         if node.work and library == self.evidence.library:
-            if library == "cupy" and (call.name.startswith("fft.") or effect.plan) and node.inputs:
-                key = (node.outputs[0].shape, node.outputs[0].dtype, node.axes[0])
-                node.makes_plan = "shift" not in call.name and key not in self._plans
-                self._plans |= {key} if node.makes_plan else set()
-            node.plan = effect.plan * node.makes_plan
-            node.workspace, node.is_hungry = effect.workspace + node.plan, effect.workspace > 0
-            self.evidence.correct(node)
+            self._add_workspace(node, effect)
         if effect.is_tuple:
             return tuple(node.outputs)
         return node.outputs[0] if node.outputs else self.plain(None)
 
+    def _output(self, node: Node, effect: Effect, result: Result, library: str) -> Array:
+        shape, dtype, _, base, strides, offset = result
+        is_doubtful = any(x.is_doubtful for x in node.inputs)
+        if base:
+            return Array(
+                library, shape, dtype, strides or (), offset, base.buffer, node, False, is_doubtful
+            )
+        may_alias = effect.may_alias or (node.op in ROWS and ROWS[node.op].may_alias)
+        if reused := _elided(node, result, library):
+            strides, buffer = reused.strides, reused.buffer
+        else:
+            strides, size = strides or contiguous(shape, dtype), math.prod(shape) * dtype.itemsize
+            buffer = self.buffer(library, size, node, is_new=not may_alias)
+        if node.op in PICKING or any(x.buffer in self.picked for x in node.inputs):
+            self.picked.add(buffer)
+        if may_alias:
+            for x in node.inputs:
+                buffer.may_be.add(x.buffer)
+                x.buffer.escapes = min(x.buffer.escapes, node.time)
+        return Array(library, shape, dtype, strides, 0, buffer, node, True, is_doubtful)
+
+    def _add_workspace(self, node: Node, effect: Effect) -> None:
+        is_transform = node.op.startswith("fft.") or effect.plan
+        if is_transform and self.evidence.backend.is_gpu and node.inputs:
+            key = (node.outputs[0].shape, node.outputs[0].dtype, node.axes[0])
+            if "shift" not in node.op and key not in self._plans:
+                self._plans.add(key)
+                node.makes_plan, node.plan = True, effect.plan
+        node.workspace, node.is_hungry = effect.workspace + node.plan, effect.workspace > 0
+        self.evidence.correct(node)
+
     def clear_plans(self, tree: ast.AST) -> Plain:
+        """Follows a call that empties the cache of FFT plans."""
         if not self.is_aside:
             self._plans.clear()
             for node in (node for node in self.graph.nodes if node.makes_plan):
@@ -205,30 +243,10 @@ class Machine:
         self.node("change", tree)
         return self.plain(None)
 
-    def _elided(self, node: Node, out: Array) -> Buffer | None:
-        is_abs = node.op == "abs" and isinstance(getattr(node.tree, "func", None), ast.Name)
-        is_operator = is_abs or isinstance(node.tree, ast.BinOp | ast.UnaryOp)
-        if out.library != "numpy" or not is_operator or node.op in _NOT_ELIDED:
-            return None
-        if out.nbytes < _ELIDED or any(x.shape not in (out.shape, ()) for x in node.inputs):
-            return None
-        if node.op == "power" and [n.value for n in node.numbers] not in ([2], [0.5], [-1]):
-            return None
-        numbers = [] if node.op == "power" else node.numbers
-        if not all(np.can_cast(np.asarray(n.value).dtype, out.dtype) for n in numbers):
-            return None
-        left = self.visit.values.get(getattr(node.tree, "left", node.tree))
-        for x in node.inputs:
-            may = left is None or x is left or node.op in COMMUTING
-            if may and x.is_temporary and (x.shape, x.dtype) == (out.shape, out.dtype):
-                out.strides = x.strides
-                return x.buffer
-        return None
-
     def opaque(
         self, tree: ast.AST, *given: Any, access: Access | None = None, path: str = ""
     ) -> Any:
-        """Add a node for something that we cannot follow. With no `access`, it is an operator."""
+        """Adds a node for code that we cannot follow. With no `access`, it is an operator."""
         node = self.node("opaque", tree, [x for x in parts(given) if type(x) is Array])
         node.reaches, node.access = OLDER, escape.of_operation(given) if access is None else access
         node.numbers = [x for x in parts(given) if type(x) is Plain and x.data]
@@ -250,17 +268,15 @@ class Machine:
     def unknown(
         self, key: Hashable, sources: Any = (), node: Node | None = None, path: str = ""
     ) -> Any:
-        """The value that the record showed for this origin, if it did."""
+        """Returns the value that the record showed for an origin, or else an `Unknown`."""
         if (seen := self.evidence.resolved.get(key)) is None or type(seen) is Foreign:
             return Unknown(key, None, tuple(parts(sources)), seen.path if seen else path)
         cost = self.evidence.costs.get(key)
         if node is None:  # it is a part of another unknown value, which holds the memory
             node = self.node("opaque", self.visit.statement)
             cost = None
-        blocks, self._blocks = self._blocks, dict(self._blocks)
-        known = {id(buffer) for buffer in blocks.values()}
-        value = self.convert(seen, {})
-        self._blocks, near = blocks, buffers_in(sources)
+        value = self.converter.fork().convert(seen)
+        known, near = set(self.converter.blocks.values()), buffers_in(sources)
         for x in parts(value):
             if type(x) is Plain:
                 x.is_steady = False
@@ -270,12 +286,12 @@ class Machine:
                 if cost and cost.kept >= x.nbytes // 2:
                     x.buffer = self.buffer(x.library, x.nbytes, node)
                     x.is_temporary = x is value
-                elif near and id(x.buffer) not in known:
+                elif near and x.buffer not in known:
                     x.buffer = max(near, key=lambda buffer: buffer.size)
         return value
 
     def escape(self, value: Any, access: Access = Access.READS) -> None:
-        """Note that more than our variables may refer to a value: a container, or unknown code."""
+        """Notes that more than our variables may refer to a value: a container or unknown code."""
         if Access.ADDRESSES in access:
             for buffer in escape.buffers_behind(value):
                 buffer.escapes, buffer.access = min(buffer.escapes, self.now), access
@@ -299,9 +315,9 @@ class Machine:
         return not is_addressed and any(self.evidence.was_alone(self.visit, n) for n in names)
 
     def let_go(
-        self, value: Any, name: str = "", frame: Activation | None = None, end: int = 0
+        self, value: Any, name: str = "", frame: RunningFrame | None = None, end: int = 0
     ) -> None:
-        """Note that something held a value up to now. A buffer dies with its last holder."""
+        """Notes that something held a value up to now. A buffer dies with its last holder."""
         if self.is_aside or type(value) in (Plain, Library, Closure):
             return
         end = end or self.now - 1
@@ -312,100 +328,44 @@ class Machine:
             else:
                 buffer.held = max(buffer.held, end)
 
-    def bind(self, frame: Activation, name: str, value: Any) -> None:
-        """Assign a variable of a frame; or with None, delete it."""
+    def bind(self, frame: RunningFrame, name: str, value: Any) -> None:
+        """Assigns a variable of a frame, or deletes it if the value is None."""
         self.let_go(frame.locals.pop(name, None), name, frame)
         if value is not None:
             frame.locals[name] = value
-        frame.snapshots.touched.add(name)
+        frame.touched.add(name)
         if not self.is_aside:
             frame.since[name] = self.now
 
     def born(self, container: Any) -> Any:
-        self.births[id(container)] = (self.now, self.weight, container)
+        """Notes that a container is made now, and returns it."""
+        self.births[id(container)] = Birth(self.now, self.weight, container)
         self.node("change", self.visit.statement)  # so that it is older than the next statement
         return container
 
     def lose_track_of(self, container: Any) -> None:
-        """Note that a list or a dict has been changed in a way that we did not follow."""
+        """Notes that a list or a dict has been changed in a way that we did not follow."""
         self.untracked[id(container)] = container
 
     def iterator(self, items: Any) -> Any:
-        """Note that these items can be gone through only once, so reading them changes them."""
-        self.graph.iterators.add(id(items))
+        """Notes that these items can be gone through only once, so reading them changes them."""
+        self.iterators.add(id(items))
         return self.born(items)
 
     def skipped(self, tree: ast.AST, because: Any = None) -> None:
-        """Note that on other inputs, code may run here that we have not followed."""
+        """Notes that on other inputs, code may run here that we have not followed."""
         self.node("branch", tree).settings = because or [Plain(True)]
 
     def change(self, container: Any, tree: ast.AST, value: Any) -> int:
-        """Note that a value is put into a container. Returns how many that stands for."""
-        time, weight, _ = self.births.get(id(container), (OLDER, 1, None))
+        """Notes that a value is put into a container. Returns how many values it stands for."""
+        time, weight, _ = self.births.get(id(container), Birth())
         self.node("change", tree).reaches = time
-        self.escape(value if type(value) is not Closure else None)
+        if type(value) is not Closure:
+            self.escape(value)
         return 0 if self.is_aside else max(self.weight // weight, 1)
 
-    def convert(self, value: Any, done: dict[int, Any] | None = None) -> Any:
-        """An abstract value for a described one."""
-        kind, done = type(value), self._converted if done is None else done
-        if kind in (Library, Sparse):
-            return value
-        if kind is Foreign:
-            return Unknown(path=value.path)
-        if kind is Constant:
-            return Plain(value.value)
-        if kind is Tensor:
-            if (buffer := self._blocks.get(value.block)) is None:
-                size = value.nbytes * (value.library == self.evidence.library)
-                buffer = self._blocks[value.block] = Buffer(value.library, size, OLDER, OLDER)
-                buffer.serial = value.block
-                if value.is_borrowed:
-                    buffer.access = Access.ANYTHING
-                if done is self._converted and value.alone and value.block > 0:
-                    self.graph.buffers.append(buffer)
-                else:
-                    buffer.escapes = OLDER
-            return Array(
-                value.library, value.shape, value.dtype, value.strides, value.offset, buffer
-            )
-        if kind is tuple:
-            return tuple(self.convert(item, done) for item in value)
-        if kind not in (list, dict, Object, Function):
-            return Unknown()
-        if id(value) not in done:
-            if kind is list:
-                done[id(value)] = [self.convert(item, done) for item in value]
-            elif kind is dict:
-                done[id(value)] = table = {}
-                table.update({key: self.convert(item, done) for key, item in value.items()})
-            elif kind is Object:
-                done[id(value)] = made = dataclasses.replace(value)
-                made.attributes = self.convert(value.attributes, done)
-                made.kind = value.kind and self.convert(value.kind, done)
-            else:
-                done[id(value)] = Unknown()
-                self._convert_function(value, done)
-        return done[id(value)]
-
-    def tables(self) -> list[Variables]:
-        """The variables of the modules and objects that were there before, and outlast the run."""
-        return [x for x in self._converted.values() if type(x) is dict and x is not self.top.locals]
-
-    def _convert_function(self, function: Function, done: dict[int, Any]) -> None:
-        trees = text_of(function.source).functions.get(function.name, [])
-        lines = [min(n.lineno for n in (t, *getattr(t, "decorator_list", ()))) for t in trees]
-        text = text_of(function.source, self.edits.get(function.source))
-        now = text.functions.get(function.name, [])
-        if lines.count(function.line) == 1 and len(now) == len(trees):
-            tree = now[lines.index(function.line)]
-            done[id(function)] = made = Closure(text, tree, {}, [], {}, function.is_fused)
-            made.globals = self.convert(function.globals, done)
-            made.outer = [self.convert(function.closure, done)]
-            made.defaults = self.convert(function.defaults, done)
-
     def with_doubt(self, kept: Any, other: Any) -> Any:
-        """A variable's value, given that another branch would have left `other` in it."""
+        """Returns a variable's value, given that another branch would have left `other` there."""
         if other is None or other is kept or kept is None:
             return other if kept is None else kept
         if type(kept) is Array:
@@ -423,8 +383,34 @@ class Machine:
         return kept if kept == other or type(kept) in (list, tuple, dict) else Unknown()
 
 
+def _elided(node: Node, out: Result, library: str) -> Array | None:
+    """Returns the temporary operand that NumPy writes an operator's result into, if any."""
+    if library != NUMPY.name or math.prod(out.shape) * out.dtype.itemsize < _ELIDED:
+        return None
+    if not _may_elide(node, out):
+        return None
+    left = node.visit.values.get(getattr(node.tree, "left", node.tree))
+    for x in node.inputs:
+        is_first = left is None or x is left or node.op in COMMUTING
+        if is_first and x.is_temporary and (x.shape, x.dtype) == (out.shape, out.dtype):
+            return x
+    return None
+
+
+def _may_elide(node: Node, out: Result) -> bool:
+    is_abs = node.op == "abs" and isinstance(getattr(node.tree, "func", None), ast.Name)
+    is_operator = is_abs or isinstance(node.tree, ast.BinOp | ast.UnaryOp)
+    if not is_operator or node.op in _NOT_ELIDED:
+        return False
+    if any(x.shape not in (out.shape, ()) for x in node.inputs):
+        return False
+    if node.op == "power":
+        return [n.value for n in node.numbers] in ([2], [0.5], [-1])
+    return all(np.can_cast(np.asarray(n.value).dtype, out.dtype) for n in node.numbers)
+
+
 def form_of(x: Any) -> Any:
-    """What code that suits one array needs of another: its type, and how it broadcasts."""
+    """Returns what code that suits one value needs of another: its type and how it broadcasts."""
     if type(x) not in (Array, Tensor):
         return type(x)
     return x.library, x.dtype, tuple(n == 1 for n in x.shape)

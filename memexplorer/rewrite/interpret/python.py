@@ -5,7 +5,7 @@ import builtins
 import math
 import operator
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import numpy as np
@@ -23,9 +23,10 @@ from ..graph import (
     parts,
 )
 from ..ops import indexing
+from ..ops.backends import BACKENDS, NUMPY
 from ..ops.effect import Call
 from ..ops.table import ELEMENTWISE, ROWS
-from .machine import FAILURES, MOST_LISTED, Machine
+from .machine import FAILURES, MOST_LISTED, Machine, backend_for, is_on_a_gpu
 
 _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.Add: operator.add,
@@ -54,17 +55,21 @@ _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.NotIn: lambda item, container: item not in container,
 }
 _ON_NUMBERS = {"int", "float", "complex", "bool", "abs", "min", "max", "round", "range", "sum"}
-_ON_NUMBERS |= {"any", "all", "divmod", "pow"}
+_ON_NUMBERS |= {"any", "all", "divmod", "pow", "len", "type"}
 _NUMPY_ON_NUMBERS = {"prod", "sum", "max", "min", "dtype", "finfo", "iinfo", *ELEMENTWISE}
 _CONSTANTS = ("pi", "e", "inf", "nan", "newaxis", "euler_gamma", "tau")
 # The number of arguments with which a draw gives one of Python's own numbers.
 _ONE_DRAW = {"random": 0, "rand": 0, "randn": 0, "uniform": 2, "normal": 2, "randint": 2}
-_LONGEST, _MOST_BITS = 100_000, 4096
+_LONGEST = 100_000  # items of a range that we go through
+_MOST_BITS = 4096  # of an integer that we compute
 _EXPLODING = (math.factorial, math.comb, math.perm)
+# The library's functions that only ask about their arguments.
+_QUESTIONS = {"get_array_module", "may_share_memory", "shares_memory", "result_type", "isscalar"}
+_QUESTIONS |= {"ndim", "shape", "size"}
 
 
 def split(library: Library) -> tuple[str, str]:
-    """The array library that a name belongs to, and its name in the table."""
+    """Returns the array library that a name belongs to, and its name in the table."""
     top, _, rest = library.path.partition(".")
     if library.path == "scipy.linalg.qr":  # its default is not NumPy's
         return top, rest
@@ -74,7 +79,7 @@ def split(library: Library) -> tuple[str, str]:
 
 
 def library_attribute(machine: Machine, base: Library, name: str) -> Any:
-    if base.path in ("numpy", "cupy", "math"):
+    if base.path in BACKENDS or base.path == "math":
         value = vars(math if base.path == "math" else np).get(name, base)
         if name in _CONSTANTS or (type(value) is type and issubclass(value, np.number | np.bool_)):
             return machine.plain(value)
@@ -87,7 +92,7 @@ def builtin(machine: Machine, name: str) -> Any:
     return Library(f"builtins.{name}") if name in vars(builtins) else None
 
 
-def length(machine: Machine, x: Array, axis: int) -> Plain:
+def _length(x: Array, axis: int) -> Plain:
     return Plain(x.shape[axis], OLDER, length=Length(x, axis), lengths=frozenset([Length(x, axis)]))
 
 
@@ -95,9 +100,9 @@ def array_property(machine: Machine, x: Array, name: str) -> Any:
     if x.is_doubtful:
         raise NotUnderstoodError
     if name == "shape":
-        return tuple(length(machine, x, axis) for axis in range(x.ndim))
+        return tuple(_length(x, axis) for axis in range(x.ndim))
     if name in ("size", "nbytes"):
-        lengths = [length(machine, x, axis) for axis in range(x.ndim)]
+        lengths = [_length(x, axis) for axis in range(x.ndim)]
         is_length = (name, x.ndim) == ("size", 1)
         return lengths[0] if is_length else machine.plain(getattr(x, name), lengths)
     if name == "strides":
@@ -108,24 +113,21 @@ def array_property(machine: Machine, x: Array, name: str) -> Any:
 
 
 def _sample(value: Any) -> Any:
-    """Like `concrete`, but a number that we do not know stands in as one of its type."""
+    """Returns the Python value that an abstract one stands for, or else an example of its type."""
     if type(value) in (tuple, list):
         return type(value)(map(_sample, value))
     return value.value if type(value) is Plain else concrete(value)
 
 
 def evaluate(machine: Machine, function: Callable[..., Any], *args: Any) -> Any:
-    """Really call a function of plain values."""
+    """Really calls a function on plain values, unless that could take long."""
     samples = list(map(_sample, args))
     if _may_be_huge(function, samples):
         raise NotUnderstoodError
     is_pythons = all(type(sample) in (int, float, bool, str) for sample in samples)
+    may_warn = not is_pythons or type(function) is np.ufunc
     try:
-        with (
-            nullcontext()
-            if is_pythons and type(function) is not np.ufunc
-            else np.errstate(all="ignore")
-        ):
+        with np.errstate(all="ignore") if may_warn else nullcontext():
             value = function(*samples)
     except (ArithmeticError, ValueError):
         if machine.plain(None, args).is_known:
@@ -160,7 +162,7 @@ def _may_be_huge(function: Callable[..., Any], samples: list[Any]) -> bool:
 
 
 def operate(machine: Machine, op: type, operands: list[Any]) -> Any:
-    """An operator on values that are not arrays."""
+    """Applies an operator to values that are not arrays."""
     first, last = operands[0], operands[-1]
     if op in (ast.Is, ast.IsNot):
         if Unknown in map(type, operands):
@@ -190,8 +192,8 @@ def may_overlap(a: Array, b: Array) -> bool:
 
 
 def overlap_on_a_gpu(a: Any, b: Any) -> Plain:
-    """What our own helper for that gives. It takes only CuPy's arrays."""
-    if not all(type(x) is Array and x.library == "cupy" and not x.is_doubtful for x in (a, b)):
+    """Returns the result of the helper that our guards call, which takes only CuPy's arrays."""
+    if not all(type(x) is Array and is_on_a_gpu(x) and not x.is_doubtful for x in (a, b)):
         raise NotUnderstoodError
     # Whoever was given one's address may have made the other from it.
     are_known = all(Access.ADDRESSES not in x.buffer.access for x in (a, b))
@@ -199,18 +201,18 @@ def overlap_on_a_gpu(a: Any, b: Any) -> Plain:
 
 
 def _ask(machine: Machine, library: str, name: str, args: list[Any]) -> Any:
-    """The library's questions about arrays, which move no data."""
+    """Answers one of the library's questions about arrays, which move no data."""
     if any(type(x) is Unknown or getattr(x, "is_doubtful", False) for x in parts(args)):
         raise NotUnderstoodError
     arrays = [x for x in args if type(x) is Array]
     if name == "get_array_module":
-        return Library("cupy" if any(x.library == "cupy" for x in arrays) else "numpy")
+        return Library(backend_for(arrays).name)
     if name in ("may_share_memory", "shares_memory"):
         return Plain(may_overlap(*arrays))
     if name == "result_type":
         return Plain(np.result_type(*(x.dtype if x in arrays else _sample(x) for x in args)))
     if name == "isscalar":
-        return Plain(not arrays or (not arrays[0].ndim and library == "numpy"))
+        return Plain(not arrays or (not arrays[0].ndim and library == NUMPY.name))
     if arrays:
         return array_property(machine, arrays[0], name)
     if type(args[0]) is Plain:  # the answer is the same for any value
@@ -218,43 +220,48 @@ def _ask(machine: Machine, library: str, name: str, args: list[Any]) -> Any:
     return evaluate(machine, getattr(np, name), *args)
 
 
-_QUESTIONS = ("get_array_module", "may_share_memory", "shares_memory", "result_type", "isscalar")
-
-
 def call(machine: Machine, callee: Library, args: list[Any]) -> Any:
-    """A call that makes no array, or None if it is not one."""
+    """Returns the result of a library's call that makes no array, or None for any other call."""
     library, name = split(callee)
-    are_plain = not any(type(x) not in (Plain, tuple, list) for x in parts(args))
     if library == "builtins":
-        return _builtin(machine, name, args, are_plain)
+        return _builtin(machine, name, args)
     if library == "math":
         return evaluate(machine, getattr(math, name), *(number(machine, x) for x in args))
-    if name in (*_QUESTIONS, "ndim", "shape", "size"):
+    if name in _QUESTIONS:
         return _ask(machine, library, name, args)
     if name == "broadcast_shapes":
         return evaluate(machine, np.broadcast_shapes, *args)
     if name == "fuse" and not args:
         return callee
-    if name == "random.default_rng" and args == [Library(f"{library}.random.Generator")]:
-        return args[0]
-    if name == "random.default_rng":
-        machine.opaque(machine.visit.statement)
-        return Library(f"{library}.random.Generator")
-    last = name.rpartition(".")[2]
-    if library == "numpy" and name.startswith("random.") and _ONE_DRAW.get(last) == len(args):
-        machine.opaque(machine.visit.statement)
-        return Plain(1 if last == "randint" else 0.5, is_known=False) if are_plain else Unknown()
-    is_host = library == "numpy" or name not in ROWS
-    if are_plain and is_host and name in _NUMPY_ON_NUMBERS and args:
-        try:
+    if name.startswith("random."):
+        return _random(machine, library, name, args)
+    is_host = library == NUMPY.name or name not in ROWS
+    if is_host and name in _NUMPY_ON_NUMBERS and args and _are_plain(args):
+        with suppress(*FAILURES):
             return evaluate(machine, getattr(np, name), *args)
-        except FAILURES:
-            return None
     return None
 
 
+def _are_plain(args: list[Any]) -> bool:
+    return all(type(x) in (Plain, tuple, list) for x in parts(args))
+
+
+def _random(machine: Machine, library: str, name: str, args: list[Any]) -> Any:
+    """Returns a new generator or one drawn number, or None for a call that draws an array."""
+    generator, last = Library(f"{library}.random.Generator"), name.rpartition(".")[2]
+    if name == "random.default_rng":
+        if args == [generator]:
+            return args[0]
+        machine.opaque(machine.visit.statement)
+        return generator
+    if library != NUMPY.name or _ONE_DRAW.get(last) != len(args):
+        return None
+    machine.opaque(machine.visit.statement)
+    return Plain(1 if last == "randint" else 0.5, is_known=False) if _are_plain(args) else Unknown()
+
+
 def number(machine: Machine, value: Any) -> Any:
-    """The Python number in an array of one element."""
+    """Returns the Python number in an array of one element, and any other value as it is."""
     if type(value) is not Array:
         return value
     if value.size != 1:
@@ -263,12 +270,13 @@ def number(machine: Machine, value: Any) -> Any:
 
 
 def read_out(machine: Machine, x: Array) -> Plain:
+    """Notes that an array's data is read into Python, and returns an unknown number for it."""
     machine.node("branch", machine.visit.statement, [x]).axes = [(None,) * x.ndim]
     return Plain(x.dtype.type(1).item(), is_known=False, data=frozenset([x.buffer]))
 
 
 def numbers(machine: Machine, x: Array) -> Any:
-    """What `tolist` gives."""
+    """Returns the result of `x.tolist()`."""
     if x.is_doubtful or x.size > MOST_LISTED:
         raise NotUnderstoodError
     found: Any = read_out(machine, x)
@@ -278,7 +286,7 @@ def numbers(machine: Machine, x: Array) -> Any:
 
 
 def _items(machine: Machine, items: Any) -> list[Any]:
-    """Those of a range; or the rows of an array, for each of which the first stands."""
+    """Returns the items of a range or the rows of an array. The first row stands for all."""
     if type(items) is Plain:
         return [Plain(i, is_steady=False) for i in concrete(items)[:_LONGEST]]
     effect = indexing.index(items, Plain(0, is_steady=False), lambda _: 1)
@@ -287,40 +295,59 @@ def _items(machine: Machine, items: Any) -> list[Any]:
     return [row] * min(items.shape[0], _LONGEST)
 
 
-def _builtin(machine: Machine, name: str, args: list[Any], are_plain: bool) -> Any:
-    first = args[0] if args else None
-    if name in ("tuple", "list", "reversed", "zip", "enumerate"):
+def _builtin(machine: Machine, name: str, args: list[Any]) -> Any:
+    """Returns the result of one of Python's own functions, or None if we do not follow it."""
+    first, found = args[0] if args else None, None
+    if name == "len":
+        found = _len(machine, first)
+    elif name == "type":
+        found = _type(first)
+    elif name == "slice":
+        return slice(machine.plain(None), first) if len(args) == 1 else slice(*args)
+    elif name in ("tuple", "list", "reversed", "zip", "enumerate"):
         machine.graph.iterated.update(map(id, args))
-    if name == "len" and id(first) in machine.graph.iterators:
+        return _iterate(machine, name, args)
+    elif name in ("min", "max") and args[1:] and Array in map(type, args):
+        given = [number(machine, x) for x in args]
+        return machine.plain(given[list(map(type, args)).index(Array)].value, given)
+    if found is None and name in _ON_NUMBERS and _are_plain(args):
+        return evaluate(machine, vars(builtins)[name], *args)
+    return found
+
+
+def _len(machine: Machine, x: Any) -> Any:
+    if id(x) in machine.iterators:
         raise NotUnderstoodError
-    if name == "len" and type(first) is Array:
-        return array_property(machine, first, "shape")[0]
-    if name == "len" and type(first) in (tuple, list, dict):
-        return Plain(len(args[0]), is_known=len(args[0]) <= MOST_LISTED)  # longer ones are cut
-    if name == "type" and type(first) is Object and first.kind:
-        return first.kind
-    if name == "type" and type(first) is Array and first.ndim and not first.is_doubtful:
-        return Library(f"{first.library}.ndarray")
-    if name == "type" and type(first) is Plain:
-        return Plain(type(first.value))
-    if name == "slice":
-        return slice(*[machine.plain(None)] * (len(args) == 1), *args)
-    if name in ("tuple", "list") and type(first) in (tuple, list):
-        return tuple(args[0]) if name == "tuple" else machine.born(list(args[0]))
-    if name == "reversed" and type(first) in (tuple, list):
-        return machine.iterator(list(args[0])[::-1])
-    if name == "reversed" and type(first) is Plain and type(first.value) is range:
-        return machine.iterator(machine.plain(first.value[::-1], first))
+    if type(x) is Array:
+        return array_property(machine, x, "shape")[0]
+    if type(x) in (tuple, list, dict):
+        return Plain(len(x), is_known=len(x) <= MOST_LISTED)  # longer ones are cut
+    return None
+
+
+def _type(x: Any) -> Any:
+    if type(x) is Object:
+        return x.kind
+    if type(x) is Array and x.ndim and not x.is_doubtful:
+        return Library(f"{x.library}.ndarray")
+    return Plain(type(x.value)) if type(x) is Plain else None
+
+
+def _iterate(machine: Machine, name: str, args: list[Any]) -> Any:
+    """Follows a builtin that goes through its arguments' items."""
+    first: Any = args[0] if args else None
     if name == "enumerate" and len(args) == 1 and type(first) in (Plain, Array):
-        args = [_items(machine, args[0])]
-    if name in ("zip", "enumerate") and all(type(x) in (tuple, list) for x in args):
+        args = [_items(machine, first)]
+    if name in ("zip", "enumerate"):
+        if not all(type(x) in (tuple, list) for x in args):
+            return None
         if name == "enumerate":
             args = [[machine.plain(i) for i in range(len(args[0]))], args[0]]
         return machine.iterator(list(zip(*args, strict=False)))
-    if name in ("min", "max") and args[1:] and any(type(x) is Array for x in args):
-        given = [number(machine, x) for x in args]
-        first = next(n for n, x in zip(given, args, strict=True) if type(x) is Array)
-        return machine.plain(first.value, given)
-    if are_plain and name in (*_ON_NUMBERS, "len", "type"):
-        return evaluate(machine, vars(builtins)[name], *args)
-    return None
+    if name == "reversed" and type(first) is Plain and type(first.value) is range:
+        return machine.iterator(machine.plain(first.value[::-1], first))
+    if type(first) not in (tuple, list):
+        return None
+    if name == "reversed":
+        return machine.iterator(list(first)[::-1])
+    return tuple(first) if name == "tuple" else machine.born(list(first))

@@ -16,7 +16,6 @@ from ..graph import (
     NEVER,
     SHOWN,
     Access,
-    Activation,
     Array,
     Closure,
     NotUnderstoodError,
@@ -32,9 +31,8 @@ from ..ops.table import ROWS
 from . import escape, python
 from .calls import Calls
 from .evidence import origin
-from .machine import FAILURES, buffers_in
-
-_STORES = Access.KEEPS | Access.WRITES
+from .frames import RunningFrame
+from .machine import FAILURES, buffers_in, is_on_a_gpu
 
 
 def _may_change_things(callee: Any) -> bool:
@@ -42,6 +40,20 @@ def _may_change_things(callee: Any) -> bool:
     return type(function) is Unknown or (
         type(function) is Closure and not is_overlap_test(function.tree)
     )
+
+
+def _may_be_a_property(owner: Object, name: str) -> bool:
+    member = owner.kind.attributes.get(name) if owner.kind else None
+    return has_hooks(owner) and type(member) is Unknown
+
+
+def _is_plain_class(statement: ast.ClassDef, bases: list[Any]) -> bool:
+    """Whether a class's attributes are just those that its body and its one base give it."""
+    if statement.decorator_list or statement.keywords or len(bases) > 1:
+        return False
+    names = (s.name for s in statement.body if isinstance(s, ast.FunctionDef))
+    intercepts = any(name.endswith(("attr__", "attribute__")) for name in names)
+    return not intercepts and all(type(base) is Object for base in bases)
 
 
 def _is_a_hook(member: ast.stmt) -> bool:
@@ -54,6 +66,8 @@ def _is_a_hook(member: ast.stmt) -> bool:
 
 
 class Statements(Calls):
+    """Runs the statements that do not steer the flow of control."""
+
     def _skip(self, statement: ast.stmt) -> None:
         self.skip(statement)
         for name in writes(statement):
@@ -92,7 +106,8 @@ class Statements(Calls):
     def _run_assign(self, statement: ast.Assign | ast.AnnAssign) -> None:
         if statement.value:
             value = self.value(statement.value)
-            for target in getattr(statement, "targets", None) or [statement.target]:  # type: ignore[union-attr]
+            targets = statement.targets if isinstance(statement, ast.Assign) else [statement.target]
+            for target in targets:
                 self.assign(target, value)
 
     _run_annassign = _run_assign
@@ -101,12 +116,13 @@ class Statements(Calls):
         target, op = statement.target, type(statement.op)
         old = self.value(target)
         value = self.value(statement.value)
-        is_array = type(old) is Array and (old.ndim or old.library == "cupy")
+        is_array = type(old) is Array and (old.ndim or is_on_a_gpu(old))  # not a NumPy scalar
         if type(old) is list:
-            self.opaque(statement, old, value, access=_STORES)
+            self.opaque(statement, old, value, access=escape.HOLDS)
             self.lose_track_of(old)
             return
-        new = self.operate(statement, op, [old, value], **{"out": old} if is_array else {})
+        options = {"out": old} if is_array else {}
+        new = self.operate(statement, op, [old, value], **options)
         picking = self.visit.nodes.get(target)
         if is_array and picking and picking.op in ("view", "load"):
             return
@@ -150,21 +166,22 @@ class Statements(Calls):
         elif isinstance(target, ast.Subscript):
             self._put(target, self.value(target.value), self.value(target.slice), value)
         elif isinstance(target, ast.Attribute):
-            owner = self.value(target.value)
-            member = owner.kind.attributes.get(target.attr) if getattr(owner, "kind", 0) else None
-            if type(owner) is Object and not (has_hooks(owner) and type(member) is Unknown):
-                if self.change(owner, target, value):
-                    self.let_go(owner.attributes.get(target.attr))
-                    owner.attributes[target.attr] = value
-                return
-            self.opaque(target, owner, value, access=_STORES)
-            self.let_go(value, end=NEVER)
-            if type(owner) is Array and isinstance(target.value, ast.Name):
-                changed: Any = Unknown()
+            self._set_attribute(target, self.value(target.value), value)
+
+    def _set_attribute(self, target: ast.Attribute, owner: Any, value: Any) -> None:
+        if type(owner) is Object and not _may_be_a_property(owner, target.attr):
+            if self.change(owner, target, value):
+                self.let_go(owner.attributes.get(target.attr))
+                owner.attributes[target.attr] = value
+            return
+        self.opaque(target, owner, value, access=escape.HOLDS)
+        self.let_go(value, end=NEVER)
+        if type(owner) is Array and isinstance(target.value, ast.Name):
+            changed: Any = Unknown()
+            if target.attr == "shape":
                 with suppress(*FAILURES):
-                    if target.attr == "shape":
-                        changed = self.call_row(Call("reshape", ""), target, [owner, value], {})
-                self._store(target.value.id, changed)
+                    changed = self.call_row(Call("reshape", ""), target, [owner, value], {})
+            self._store(target.value.id, changed)
 
     def _unpacked(self, target: ast.Tuple | ast.List, value: Any) -> Iterable[Any]:
         count = len(target.elts)
@@ -172,8 +189,7 @@ class Statements(Calls):
             if type(value) in (tuple, list) and len(value) == count:
                 return list(value)
             if type(value) is Array and value.shape[:1] == (count,):
-                views = (self.indexed(target, value, Plain(i)) for i in range(count))
-                return [self.add(Call("view", value.library), target, view) for view in views]
+                return [self.row(target, value, i) for i in range(count)]
         self.escape(value, Access.WRITES)
         items = [self.item_of(value, (origin(self.frame, target), i)) for i in range(count)]
         for item in items:
@@ -182,6 +198,7 @@ class Statements(Calls):
         return items
 
     def _put(self, target: ast.Subscript, base: Any, index: Any, value: Any) -> None:
+        """Follows `base[index] = value`."""
         try:
             if type(base) is Array:
                 effect = self.indexed(target, base, index)
@@ -199,12 +216,15 @@ class Statements(Calls):
                 self.let_go(None if is_new else base[key])
                 if count := self.change(base, target, value):
                     base[key] = value
-                    for buffer in buffers_in(value) if is_new and not index.is_steady else ():
-                        buffer.copies = count if buffer.born >= 0 else 1
+                    if is_new and not index.is_steady:  # each skipped turn has added an item
+                        for buffer in buffers_in(value):
+                            buffer.copies = count if buffer.born >= 0 else 1
             else:
                 raise NotUnderstoodError
         except FAILURES:
-            self.opaque(target, base, index, value, access=None if type(base) is Array else _STORES)
+            self.opaque(
+                target, base, index, value, access=None if type(base) is Array else escape.HOLDS
+            )
             if type(base) is not Array:
                 self.let_go(value, end=NEVER)
 
@@ -228,7 +248,7 @@ class Statements(Calls):
     _run_importfrom = _run_import
 
     def _import_all(self, module: str) -> None:
-        """A module that has not been imported yet may replace any name, Python's own too."""
+        """Follows `import *`. A module that is not loaded yet may replace any name."""
         names, text = exported(module), mentions(self.frame.text.tree)
         for name in sorted(text if names is None else text & names):
             if module.partition(".")[0] in PACKAGES and names is not None:
@@ -238,7 +258,7 @@ class Statements(Calls):
                 self._store(name, self.unknown(key, path=f"{module}.{name}"))
 
     def defined_in_the_text(self, name: str) -> Any:
-        """A helper or an import that an edit has added to a text whose top level we do not run."""
+        """Returns a helper or import that an edit added to a top level that we do not run."""
         text, frame = self.frame.text, self.frame
         if text.source not in self.edits:
             return None
@@ -246,7 +266,7 @@ class Statements(Calls):
         makers = (s for s in Meanings([text.tree]).assignments(name) if isinstance(s, kinds))
         if not (added := [s for s in makers if text.home[s][0] is text.tree]):
             return None
-        self.frame = Activation(text, text.tree, frame.globals, frame.globals, [], self.now)
+        self.frame = RunningFrame(text, text.tree, frame.globals, frame.globals, [], self.now)
         getattr(self, f"_run_{type(added[0]).__name__.lower()}")(added[0])
         self.frame = frame
         return frame.globals.get(name)
@@ -265,15 +285,10 @@ class Statements(Calls):
 
     def _run_classdef(self, statement: ast.ClassDef) -> None:
         bases = [x for x in map(self.value, statement.bases) if x != Library("builtins.object")]
-        methods = [s for s in statement.body if isinstance(s, ast.FunctionDef)]
-        is_special = any(method.name.endswith(("attr__", "attribute__")) for method in methods)
-        is_special |= bool(statement.decorator_list or statement.keywords or bases[1:])
-        if is_special or any(type(base) is not Object for base in bases):
+        if not _is_plain_class(statement, bases):
             self._skip(statement)
             return
-        members: Variables = {}
-        for base in reversed(bases):
-            members |= base.attributes
+        members: Variables = dict(bases[0].attributes) if bases else {}
         for member in statement.body:
             members |= dict.fromkeys(bound(member), Unknown())
             if isinstance(member, ast.FunctionDef) and not member.decorator_list:

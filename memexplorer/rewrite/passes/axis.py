@@ -263,7 +263,7 @@ class Tiling:
         for index in region.pickers.get(setting, ()):
             self._fix(index, node)
         if setting.born < region.visits[0].number:
-            variables = region.frame.globals | region.visits[0].before
+            variables = {**region.frame.globals, **region.visits[0].before}
             plain = (name for name, value in variables.items() if type(value) in (Plain, tuple))
             holders = [name for name in plain if setting in parts(variables[name])]
             visits = {*region.visits, *(each.visit for each in region.nodes)}

@@ -1,0 +1,46 @@
+"""The interpreter's frames, which can snapshot their variables without copying them all."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from ...core.operands import Variables
+from ..graph import Activation, Snapshot
+
+_FEW = 128  # fewer variables than this are simply copied
+_MOST_CHANGES = 48  # after more than this, snapshots share a fresh copy
+
+
+class _Layered(Mapping[str, Any]):
+    """A snapshot, kept as a shared copy and the changes since. None stands for a deletion."""
+
+    def __init__(self, shared: Variables, changes: Variables) -> None:
+        self._shared, self._changes = shared, changes
+
+    def __getitem__(self, name: str) -> Any:
+        if (value := self._changes.get(name, self._shared.get(name))) is None:
+            raise KeyError(name)
+        return value
+
+    def __iter__(self) -> Iterator[str]:
+        return (name for name, x in (self._shared | self._changes).items() if x is not None)
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+
+@dataclass(eq=False)
+class RunningFrame(Activation):
+    """An activation with its bookkeeping. Whoever changes a variable adds it to `touched`."""
+
+    since: dict[str, int] = field(default_factory=dict)  # when each variable was assigned
+    touched: set[str] = field(default_factory=set)
+    _shared: Variables = field(default_factory=dict)
+
+    def snapshot(self) -> Snapshot:
+        if len(self.locals) < _FEW:
+            self._shared = {}
+            return dict(self.locals)
+        if not self._shared or len(self.touched) > _MOST_CHANGES:
+            self._shared, self.touched = dict(self.locals), set()
+        return _Layered(self._shared, {name: self.locals.get(name) for name in self.touched})
