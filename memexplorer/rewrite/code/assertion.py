@@ -7,18 +7,11 @@ from typing import Any, NamedTuple
 from .liveness import reads, stores_in, writes
 from .text import LOOPS, WIDTH, Lines, Text, is_parted, is_simple, walk
 
-EXCUSE = "written for other arrays"
-OVERLAP = "may_overlap"
-_QUESTIONS = (
-    "shape",
-    "ndim",
-    "dtype",
-    "kind",
-    "ndarray",
-    "may_share_memory",
-    "result_type",
-    "strides",
-)
+EXCUSE = "written for other arrays"  # the message by which we know our own guards in a text
+OVERLAP = "may_overlap"  # the name of the helper that `overlap_test` writes
+# The attributes that a condition may ask about without reading an array's data.
+_QUESTIONS = {"shape", "ndim", "dtype", "kind", "strides"}
+_QUESTIONS |= {"ndarray", "may_share_memory", "result_type"}
 _FOLDED = re.compile(r"(all|not any)\((.*) for each in \((.*)\)\)")
 # Where the array stands in a condition that may be asked of many.
 _SUBJECT = re.compile(
@@ -36,11 +29,12 @@ class _Place(NamedTuple):
 
 
 def is_guard(statement: ast.stmt) -> bool:
+    """Whether a statement is an `assert` that we wrote."""
     return isinstance(statement, ast.Assert) and getattr(statement.msg, "value", None) == EXCUSE
 
 
 def overlap_test(xp: str) -> str:
-    """A helper for conditions. CuPy's `may_share_memory` misses a view from another library."""
+    """Returns a helper's code. CuPy's `may_share_memory` misses a view from another library."""
     return (
         f"def {OVERLAP}(a, b):\n"
         f"    (a_start, a_end), (b_start, b_end) = {xp}.byte_bounds(a), {xp}.byte_bounds(b)\n"
@@ -56,12 +50,13 @@ def is_overlap_test(tree: ast.AST) -> bool:
 
 
 def conditions_of(text: Text, guard: Any) -> list[str]:
+    """Returns the single conditions that a guard of ours tests."""
     terms = getattr(guard.test, "values", [guard.test])
     return [each for term in terms for each in _unchained(term, text.of(term))]
 
 
 def guarding(text: Text, first: ast.stmt, conditions: list[str], *, may_fold: bool) -> list[Lines]:
-    """Each condition joins an earlier `assert` of ours if it can. The others make a new one."""
+    """Returns the edits that assert conditions before `first`. They may join older guards."""
     groups: dict[_Place, list[str]] = {}
     for condition in conditions:
         place = _highest(text, first, [condition])
@@ -79,7 +74,7 @@ def guarding(text: Text, first: ast.stmt, conditions: list[str], *, may_fold: bo
 
 
 def _highest(text: Text, first: ast.stmt, conditions: list[str]) -> _Place:
-    """The nearest `assert` of ours that they could join; or else the outermost loop to precede."""
+    """Returns the nearest guard for conditions to join, or the outermost loop to precede."""
     trees = [ast.parse(condition, mode="eval").body for condition in conditions]
     names = set().union(*map(reads, trees))
     numbers = set().union(*map(_numbers_in, trees))
@@ -101,13 +96,13 @@ def _highest(text: Text, first: ast.stmt, conditions: list[str]) -> _Place:
 
 
 def _keeps(statement: ast.stmt, names: set[str], numbers: set[str]) -> bool:
-    """Whether the names are the same arrays after a statement, and all that reaches it goes on."""
+    """Whether a statement leaves these variables as they were, and never leaves its block."""
     is_changed = names & stores_in(statement) or numbers & writes(statement)
     return not (is_changed or any(isinstance(n, _LEAVING) for n in walk(statement)))
 
 
 def _numbers_in(tree: ast.expr) -> set[str]:
-    """The variables that a condition does not ask about as arrays, which `+=` leaves the same."""
+    """Returns the variables that a condition reads as numbers, which even `+=` changes."""
     nodes = walk(tree)
     asked = {node.value for node in nodes if isinstance(node, ast.Attribute)}
     calls = (
@@ -125,7 +120,7 @@ def _is_data(tree: ast.AST) -> bool:
 
 
 def _unchained(term: ast.expr, code: str) -> list[str]:
-    """The single conditions in one term of an `assert` of ours."""
+    """Returns the single conditions in one term of a guard of ours."""
     if isinstance(term, ast.Compare) and len(term.ops) > 1:
         sign = " is " if isinstance(term.ops[0], ast.Is) else " == "
         *others, last = code.split(sign)
@@ -137,7 +132,7 @@ def _unchained(term: ast.expr, code: str) -> list[str]:
 
 
 def _folded(conditions: list[str]) -> list[str]:
-    """One condition on many arrays becomes a loop over them."""
+    """Turns one condition on many arrays into a loop over them."""
     groups: dict[str, list[str]] = {}
     for condition in conditions:
         match = None if "result_type" in condition else _SUBJECT.search(condition)
@@ -155,7 +150,7 @@ def _folded(conditions: list[str]) -> list[str]:
 
 
 def _chained(conditions: list[str]) -> list[str]:
-    """Comparisons that end alike, such as `a.ndim == 2` and `b.ndim == 2`, become one."""
+    """Joins comparisons that end alike, such as `a.ndim == 2` and `b.ndim == 2`."""
     chains: dict[tuple[str, str], list[str]] = {}
     for condition in conditions:
         tree, sign = ast.parse(condition, mode="eval").body, ""
@@ -167,6 +162,7 @@ def _chained(conditions: list[str]) -> list[str]:
 
 
 def _terms(conditions: list[str], *, may_fold: bool) -> list[str]:
+    """Returns the shortest terms that say the same as these conditions."""
     exact = filter(None, map(_EXACT.fullmatch, conditions))
     implied = {f'{match[1]}.dtype.kind == "{match[2]}"' for match in exact}
     distinct: dict[object, str] = {}
@@ -178,7 +174,7 @@ def _terms(conditions: list[str], *, may_fold: bool) -> list[str]:
 
 
 def _statement(head: str, terms: list[str], tail: str, indent: str) -> list[str]:
-    """Its lines, which have room for the indent."""
+    """Returns the lines of an `assert` or an `if`, which leave room for the indent."""
     if len(indent + (line := f"{head} {' and '.join(terms)}{tail}")) <= WIDTH:
         return [line]
     first, *terms = terms
@@ -192,10 +188,11 @@ def _statement(head: str, terms: list[str], tail: str, indent: str) -> list[str]
 
 
 def assertion(conditions: list[str], indent: str, *, may_fold: bool) -> str:
+    """Returns a guard for these conditions, with its indent."""
     lines = _statement("assert", _terms(conditions, may_fold=may_fold), f', "{EXCUSE}"', indent)
     return "\n".join(indent + line for line in lines)
 
 
 def conditional(conditions: list[str], indent: str) -> str:
-    """The head of an `if`, without the indent."""
+    """Returns the head of an `if` on these conditions, without its indent."""
     return "\n".join(_statement("if", _terms(conditions, may_fold=False), ":", indent))

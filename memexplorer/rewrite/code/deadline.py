@@ -1,4 +1,4 @@
-"""A limit on the time that a card may spend on graphs, whatever the code that they are of."""
+"""A limit on the time that is spent on graphs, so that showing a card never takes long."""
 
 import math
 import time
@@ -10,12 +10,12 @@ _deadline = ContextVar("deadline", default=math.inf)
 
 
 class OutOfTime(BaseException):
-    """It passes the handlers of ordinary errors, so that no half-built graph is remembered."""
+    """Time is up. No handler of ordinary errors catches it, so no half-built graph is kept."""
 
 
 @contextmanager
 def within(seconds: float) -> Iterator[None]:
-    """Give the block up, without an error, at the first `keep_time` after so many seconds."""
+    """Abandons its block, without an error, at the first `keep_time` after so many seconds."""
     token = _deadline.set(min(_deadline.get(), time.monotonic() + seconds))
     try:
         yield
@@ -26,5 +26,6 @@ def within(seconds: float) -> Iterator[None]:
 
 
 def keep_time() -> None:
+    """Raises `OutOfTime` if the deadline has passed."""
     if time.monotonic() > _deadline.get():
         raise OutOfTime

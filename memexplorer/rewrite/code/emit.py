@@ -29,13 +29,13 @@ def dedented(code: str, indent: str) -> str:
 
 
 def code_of(text: Text, statements: list[ast.stmt], edits: Iterable[Edit] = ()) -> str:
-    """Statements with their comments and without their indent."""
+    """Returns the code of some statements, with their comments and without their indent."""
     lines = text.span(statements[0].lineno, statements[-1].end_lineno or 0, edits)
     return dedented(lines, text.indent(statements[0]))
 
 
 def piece(text: Text, tree: ast.expr, edits: Iterable[Edit] = ()) -> str:
-    """An expression's code, fit to stand by itself."""
+    """Returns an expression's code on one line."""
     code = text.of(tree, edits)
     return one_line(code) if "\n" in code else code
 
@@ -48,7 +48,7 @@ def one_line(code: str) -> str:
 
 
 def operand(code: str) -> str:
-    """With parentheses, unless it binds as tightly as a name."""
+    """Returns code in parentheses, unless it binds as tightly as a name."""
     tree = ast.parse(f"({code})", mode="eval").body
     is_tight = isinstance(tree, ast.Name | ast.Call | ast.Subscript | ast.Attribute | ast.Constant)
     has_its_own = (tree.lineno, tree.col_offset) > (1, 1)
@@ -64,13 +64,14 @@ def comments_in(text: Text, statement: ast.stmt) -> list[str]:
 
 
 def with_comments(code: str, comments: list[str]) -> str:
+    """Returns code with one comment after it, if that fits, or else with comments above it."""
     if len(comments) == 1 and "\n" not in code and len(code + comments[0]) < WIDTH:
         return f"{code}  {comments[0]}"
     return "\n".join([*comments, code])
 
 
 def call(head: str, arguments: list[str], room: int, tail: str = "") -> str:
-    """`head(arguments)`, over several lines where it would take more than `room` columns."""
+    """Returns `head(arguments)`, over several lines if it would take more than `room` columns."""
     if len(whole := f"{head}({', '.join(arguments)}){tail}") <= room:
         return whole
     lines = [""]
@@ -82,20 +83,28 @@ def call(head: str, arguments: list[str], room: int, tail: str = "") -> str:
 
 
 def statement(head: str, code: str, room: int) -> str:
-    """`head` and an expression, broken at its loosest operators where it is too long."""
+    """Returns `head` and an expression, broken at its loosest operators if it is too long."""
     if len(head) + len(code) <= room:
         return head + code
     tree = ast.parse(f"({code})", mode="eval").body
     if isinstance(tree, ast.Call):
-        arguments = [ast.unparse(argument) for argument in (*tree.args, *tree.keywords)]
-        if len(function := head + ast.unparse(tree.func)) < room:
-            return call(function, arguments, room)
+        function = head + ast.unparse(tree.func)
+        if len(function) < room:
+            return call(function, _arguments(tree), room)
     if opened := _opened(head, tree, room):
         return "\n".join(opened)
-    lines = _broken(tree, room - 4)
-    return "\n".join([f"{head}(", *(f"    {line}" for line in lines), ")"])
+    return "\n".join(_bracketed(head, tree, room))
 
 
+def _arguments(tree: ast.Call) -> list[str]:
+    return [ast.unparse(argument) for argument in (*tree.args, *tree.keywords)]
+
+
+def _bracketed(head: str, tree: ast.expr, room: int) -> list[str]:
+    return [f"{head}(", *(f"    {line}" for line in _broken(tree, room - 4)), ")"]
+
+
+# The operators at which we break lines, with their signs and how tightly they bind.
 _LEVELS = {
     ast.Add: ("+", 0),
     ast.Sub: ("-", 0),
@@ -106,18 +115,14 @@ _LEVELS = {
 
 
 def _opened(head: str, tree: ast.expr, room: int) -> list[str]:
-    """A product whose last factor is a long sum, with only that sum on lines of its own."""
+    """Returns the lines of a product whose last factor is a long sum, broken only in that sum."""
     match tree:
         case ast.BinOp(
             left, ast.Mult() | ast.Div() as op, ast.BinOp(op=ast.Add() | ast.Sub()) as last
         ):
             first = ast.unparse(ast.BinOp(left, op, ast.Name("_"))).removesuffix("_")
             if len(head + first) < room:
-                return [
-                    f"{head}{first}(",
-                    *(f"    {line}" for line in _broken(last, room - 4)),
-                    ")",
-                ]
+                return _bracketed(head + first, last, room)
     return []
 
 
@@ -125,8 +130,7 @@ def _broken(tree: ast.expr, room: int) -> list[str]:
     if len(whole := ast.unparse(tree)) <= room:
         return [whole]
     if isinstance(tree, ast.Call):
-        arguments = [ast.unparse(argument) for argument in (*tree.args, *tree.keywords)]
-        return call(ast.unparse(tree.func), arguments, room).split("\n")
+        return call(ast.unparse(tree.func), _arguments(tree), room).split("\n")
     if not (isinstance(tree, ast.BinOp) and type(tree.op) in _LEVELS):
         return [whole]
     level, terms = _LEVELS[type(tree.op)][1], list[tuple[str, ast.expr]]()
@@ -144,20 +148,20 @@ def _broken(tree: ast.expr, room: int) -> list[str]:
         elif is_tighter and (opened := _opened(sign, term, room)):
             lines += opened
         else:
-            lines += [f"{sign}(", *(f"    {line}" for line in _broken(term, room - 4)), ")"]
+            lines += _bracketed(sign, term, room)
     return lines
 
 
 def unused(names: str, *taken: Container[str]) -> str:
-    """The first of some names that is free; failing that, the first with a number."""
+    """Returns the first of some names that is free, or else the first with a number after it."""
     choices = names.split()
     numbered = (f"{choices[0]}{number}" for number in itertools.count(2))
-    is_free = lambda name: not keyword.iskeyword(name) and not any(name in t for t in taken)  # noqa: E731
-    return next(filter(is_free, itertools.chain(choices, numbered)))
+    allowed = itertools.filterfalse(keyword.iskeyword, itertools.chain(choices, numbered))
+    return next(name for name in allowed if not any(name in each for each in taken))
 
 
 def _definition(text: Text, first: ast.stmt, helper: str) -> Lines:
-    """A helper goes above the outermost statement that uses it."""
+    """Returns the edit that puts a helper above the outermost statement that uses it."""
     body, index = text.tree.body, text.position[list(text.around(first))[-1][0]]
     while index and _belongs_to_the_next(body[index - 1], body[index]):
         index -= 1
@@ -165,7 +169,7 @@ def _definition(text: Text, first: ast.stmt, helper: str) -> Lines:
     previous = text.lines[line - 2] if line > 1 else ""
     gap = "\n" if previous.strip() and not previous.startswith("%%") else ""
     is_spaced = line > 2 and not previous and not text.lines[line - 3]
-    return Lines(line, line, f"{gap}{helper}\n" + "\n" * is_spaced)
+    return Lines(line, line, f"{gap}{helper}\n\n" if is_spaced else f"{gap}{helper}\n")
 
 
 def _belongs_to_the_next(statement: ast.stmt, following: ast.stmt) -> bool:
@@ -174,10 +178,12 @@ def _belongs_to_the_next(statement: ast.stmt, following: ast.stmt) -> bool:
 
 
 def above(text: Text, statement: ast.stmt, code: str) -> Edit:
+    """Returns the edit that puts some code on lines of its own above a statement."""
     start = text.start(statement) - len(text.indent(statement))
     return Edit(start, start, indented(code, text.indent(statement)) + "\n")
 
 
 def below(text: Text, statement: ast.stmt, code: str) -> Edit:
+    """Returns the edit that puts some code on lines of its own below a statement."""
     end = text.end(statement) + len(text.comment(statement))
     return Edit(end, end, "\n" + indented(code, text.indent(statement)))

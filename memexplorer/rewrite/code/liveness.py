@@ -4,7 +4,6 @@ import ast
 import bisect
 import functools
 import math
-import re
 from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
@@ -15,18 +14,14 @@ from .reflection import QUOTED, RUNNING, quoted, reflected
 from .text import FUNCTIONS, LOOPS, Text, base_of, blocks_of, walk
 
 _NAMING = (*FUNCTIONS, ast.ClassDef, ast.MatchAs, ast.MatchStar, ast.ExceptHandler)
-_FLATTENING = {"ravel", "reshape", "ascontiguousarray", "asfortranarray", "require"}
-_FLATTENING |= {"torch"}  # its `flatten` and `view` share memory where they can
-_WRITING = ("out", "output", "copy")
-DEFINING = frozenset({"def", "class", "lambda"})
-_RAW = re.compile(r"\b(blas|lapack)\b")  # these overwrite a dense argument, and copy any other
-_CONSUMING = (ast.BinOp, ast.Compare, ast.UnaryOp)
-_LEAVING_ALONE = re.compile(r"print|display|__shown__|(plt|ax|fig)\..*|.*\.(append|save\w*|seed)")
+DEFINING = frozenset({"def", "class", "lambda"})  # words that define code which may run later
+_USING_UP = ("all", "any", "sum", "min", "max", "list", "tuple")  # these run a generator at once
 _DEFERRED = (*FUNCTIONS, ast.Lambda, ast.GeneratorExp, ast.ClassDef)
 
 
 @functools.lru_cache(4096)
 def reads(node: ast.AST) -> frozenset[str]:
+    """Returns the names that some code reads or deletes, on any branch."""
     found: set[str] = set()
     pending = [node]
     while pending:
@@ -49,6 +44,7 @@ def reads(node: ast.AST) -> frozenset[str]:
 
 @functools.lru_cache(4096)
 def writes(node: ast.AST) -> frozenset[str]:
+    """Returns the names that some code assigns or deletes, in any scope inside it."""
     found = set()
     for part in ast.walk(node):
         if isinstance(part, ast.Name) and not isinstance(part.ctx, ast.Load):
@@ -62,14 +58,14 @@ def writes(node: ast.AST) -> frozenset[str]:
 
 @functools.lru_cache(1024)
 def declared(scope: ast.AST) -> frozenset[str]:
-    """The names that a function declares `global` or `nonlocal`."""
+    """Returns the names that a function declares `global` or `nonlocal`."""
     found = (node for node in walk(scope) if isinstance(node, ast.Global | ast.Nonlocal))
     return frozenset(name for node in found for name in node.names)
 
 
 @functools.lru_cache(1024)
 def local_names(scope: ast.AST) -> frozenset[str]:
-    """The variables of a function; a module has none."""
+    """Returns the variables of a function. A module has none."""
     if not isinstance(scope, (*FUNCTIONS, ast.Lambda)):
         return frozenset()
     names = parameters(scope)
@@ -89,13 +85,14 @@ def mentions(node: ast.AST) -> frozenset[str]:
 
 
 def bound(statement: ast.stmt) -> frozenset[str]:
-    """The names that a statement may assign or delete in its own scope."""
-    is_definition = isinstance(statement, (*FUNCTIONS, ast.ClassDef))
-    return frozenset([statement.name]) if is_definition else writes(statement)  # type: ignore[attr-defined]
+    """Returns the names that a statement may assign or delete in its own scope."""
+    if isinstance(statement, (*FUNCTIONS, ast.ClassDef)):
+        return frozenset([statement.name])
+    return writes(statement)
 
 
 def stores(statement: ast.stmt) -> set[str]:
-    """The names that a statement assigns for certain."""
+    """Returns the names that a statement assigns for certain."""
     targets = statement.targets if isinstance(statement, ast.Assign) else []
     parts = (part for target in targets for part in getattr(target, "elts", [target]))
     return {part.id for part in parts if isinstance(part, ast.Name)}
@@ -103,7 +100,7 @@ def stores(statement: ast.stmt) -> set[str]:
 
 @functools.lru_cache(4096)
 def stores_in(tree: ast.AST) -> frozenset[str]:
-    """The names that may get another value there. `+=` on an array is not counted."""
+    """Returns the names that some code may give another value. `+=` is not counted."""
     updated = {node.target for node in walk(tree) if isinstance(node, ast.AugAssign)}
     names = (node for node in walk(tree) if isinstance(node, ast.Name) and node not in updated)
     return frozenset(name.id for name in names if not isinstance(name.ctx, ast.Load))
@@ -116,7 +113,7 @@ def parameters(function: Any) -> set[str]:
 
 
 def updates(statement: ast.stmt) -> set[str]:
-    """The names that a statement assigns, or whose arrays it writes into."""
+    """Returns the names that a statement assigns, or whose arrays it writes into."""
     found = set(writes(statement))
     for node in walk(statement):
         if isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store):
@@ -126,31 +123,8 @@ def updates(statement: ast.stmt) -> set[str]:
     return found if not isinstance(statement, ast.Delete) else set()
 
 
-@functools.lru_cache(1024)
-def maybe_copies(tree: ast.AST) -> tuple[bool, bool]:
-    """Whether it keeps a copy that would be a view of a dense array; and whether it writes any."""
-    nodes = walk(tree)
-    operands = {
-        x for node in nodes if isinstance(node, _CONSUMING) for x in ast.iter_child_nodes(node)
-    }
-    consumed = {node.func for node in operands if isinstance(node, ast.Call)}
-    verbs = {getattr(n, "attr", None) or getattr(n, "id", "") for n in nodes if n not in consumed}
-    options = {node.arg or "" for node in nodes if isinstance(node, ast.keyword)}
-    homes = (getattr(node, key, None) or "" for node in nodes for key in ("module", "name", "attr"))
-    if any(option.startswith("overwrite_") for option in options) or any(map(_RAW.search, homes)):
-        return True, True
-    stores = (n for n in nodes if isinstance(n, ast.Subscript) and isinstance(n.ctx, ast.Store))
-    others = (n for n in nodes if isinstance(n, ast.AugAssign) or getattr(n, "arg", "") in _WRITING)
-    called = (n.value.func for n in nodes if isinstance(n, ast.Expr) and type(n.value) is ast.Call)
-    has_effects = not all(_LEAVING_ALONE.fullmatch(ast.unparse(callee)) for callee in called)
-    has_effects |= any(isinstance(n, ast.Expr) and hasattr(n.value, "generators") for n in nodes)
-    return bool(verbs & _FLATTENING) or "order" in options, has_effects or any(stores) or any(
-        others
-    )
-
-
 def free_names(node: ast.AST) -> frozenset[str]:
-    """What a function, class or generator reads from outside itself."""
+    """Returns the names that a function, class or generator reads from outside itself."""
     shared = declared(node)
     if not isinstance(node, FUNCTIONS):
         return reads(node) | shared
@@ -159,37 +133,26 @@ def free_names(node: ast.AST) -> frozenset[str]:
     return (reads(node) - own.union(*map(stores, node.body))) | outside | shared
 
 
-def _is_used_up(node: ast.AST) -> bool:
-    """Whether it is a call that runs its generator to the end, there and then."""
-    match node:
-        case ast.Call(
-            ast.Name("all" | "any" | "sum" | "min" | "max" | "list" | "tuple"),
-            [ast.GeneratorExp()],
-            [],
-        ):
-            return True
-    return False
-
-
 @functools.lru_cache(1024)
 def deferred_reads(scope: ast.AST) -> frozenset[str]:
-    """Names that code inside `scope` may read at some later time."""
+    """Returns the names that code inside a scope may read at some later time."""
     found, pending = set[str](), list(ast.iter_child_nodes(scope))
     while pending:
-        if _is_used_up(node := pending.pop()):
-            pending += ast.iter_child_nodes(node.args[0])  # type: ignore[attr-defined]
-        elif isinstance(node, _DEFERRED):
-            found |= free_names(node)
-        elif isinstance(node, ast.Global | ast.Nonlocal):
-            found |= set(node.names)
-        else:
-            pending += ast.iter_child_nodes(node)
+        match node := pending.pop():
+            case ast.Call(ast.Name(name), [ast.GeneratorExp() as items], []) if name in _USING_UP:
+                pending += ast.iter_child_nodes(items)
+            case ast.Global(names) | ast.Nonlocal(names):
+                found.update(names)
+            case _ if isinstance(node, _DEFERRED):
+                found |= free_names(node)
+            case _:
+                pending += ast.iter_child_nodes(node)
     return frozenset(found)
 
 
 @functools.lru_cache(4096)
 def _takes(statement: ast.stmt) -> frozenset[str]:
-    """The names that a statement may read before it assigns them."""
+    """Returns the names that a statement may read before it assigns them."""
     if isinstance(statement, FUNCTIONS):
         return free_names(statement)
     if not (blocks := list(blocks_of(statement))):
@@ -228,7 +191,7 @@ class _Positions:
                 self._exits.append(position)
 
     def fate(self, name: str, start: int = 0) -> tuple[bool, bool]:
-        """From a position on: whether the name's value may be read, and is sure to be replaced."""
+        """Returns whether a name's value may be read from `start` on, and is surely replaced."""
 
         def first(positions: list[int]) -> float:
             index = bisect.bisect_left(positions, start)
@@ -244,20 +207,20 @@ class _Positions:
 
 
 def reached_by(tree: ast.AST) -> set[str]:
-    """The names whose earlier values it may get at. Appending to a list gets at none of that."""
+    """Returns the names whose earlier values some code may reach. `append` reaches none."""
     names = _takes(tree) if isinstance(tree, ast.stmt) else reads(tree)
-    lists = {node.value for node in walk(tree) if getattr(node, "attr", "") == "append"}  # type: ignore[attr-defined]
+    lists = {n.value for n in walk(tree) if isinstance(n, ast.Attribute) and n.attr == "append"}
     return {n.id for n in walk(tree) if isinstance(n, ast.Name) and n not in lists} & names
 
 
 def taken_by(statements: list[ast.stmt]) -> set[str]:
-    """The names that some statements may read before they assign them."""
+    """Returns the names that some statements may read before they assign them."""
     return _Positions(statements).takes()
 
 
 @functools.lru_cache(1024)
 def _readings(cell: str) -> tuple[frozenset[str] | None, frozenset[str]]:
-    """What a cell may read when it runs, or None for anything; and what its functions may."""
+    """Returns the names that a cell may read (None for any), and those its functions may."""
     tree = parse(cell)
     if not tree.body:  # another language, perhaps, which is given variables by name
         words = frozenset(WORD.findall(cell))
@@ -275,9 +238,11 @@ class Readers:
         self._called = set(by_functions).union(*(called for _, called in self._cells.values()))
 
     def at_any_call(self, name: str) -> bool:
+        """Whether some function may read a name, whenever it is called."""
         return name in self._called or (QUOTED in self._called and self.quotes(name))
 
     def quotes(self, name: str) -> bool:
+        """Whether a string in some cell has this name as a word."""
         return any(name in quoted(parse(cell)) for cell in self._cells if name in cell)
 
     def cell_that_reads(self, name: str) -> str | None:
@@ -301,7 +266,7 @@ class Liveness:
         return [owner for owner in owners if isinstance(owner, ast.Try | ast.TryStar)]
 
     def is_captured(self, name: str, statement: ast.stmt) -> bool:
-        """Whether code that we cannot follow may read it at any moment."""
+        """Whether code that we cannot follow may read a name at any moment."""
         scope = self._text.scope(statement)
         hidden = reflected(scope)
         if isinstance(scope, ast.ClassDef) or hidden is None or name in hidden:
@@ -315,6 +280,7 @@ class Liveness:
         return guarded or name in deferred_reads(scope)
 
     def read_after(self, name: str, statement: ast.stmt) -> bool:
+        """Whether the value that a name has after a statement may be read."""
         keep_time()
         if self.is_captured(name, statement):
             return True
@@ -351,9 +317,9 @@ class Liveness:
         return self.is_top_level(statements[0]) and not is_used
 
     def is_bound_after(self, name: str, statement: ast.stmt) -> bool:
-        """Whether this text's own code has assigned it for certain by the end of a statement."""
+        """Whether this text's own code has surely assigned a name by the end of a statement."""
         for inner, owner, block in self._text.around(statement):
-            end = self._text.position[inner] + (inner is statement)
+            end = self._text.position[inner] + (1 if inner is statement else 0)
             for earlier in reversed(block[:end]):
                 if name in stores(earlier):
                     return True

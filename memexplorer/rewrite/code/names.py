@@ -15,7 +15,7 @@ _tables = WeakKeyDictionary[ast.AST, Mapping[str, tuple[ast.AST, ...]]]()
 
 
 def exported(module: str) -> frozenset[str] | None:
-    """The names that `from module import *` gives, or None if it has not been imported."""
+    """Returns the names that `from module import *` gives, or None if it is not loaded."""
     if module not in sys.modules:
         return None
     members = vars(sys.modules[module])
@@ -23,7 +23,7 @@ def exported(module: str) -> frozenset[str] | None:
 
 
 def _binders(scope: ast.AST) -> Iterator[tuple[str, ast.AST]]:
-    """The names that a scope assigns, each with the node that does it. A star import gives `*`."""
+    """Yields each name that a scope assigns, with the node that does it. `import *` gives "*"."""
     pending = list(ast.iter_child_nodes(scope))
     for node in pending:
         if isinstance(node, (*FUNCTIONS, ast.ClassDef)):
@@ -48,7 +48,7 @@ def _by_name(scope: ast.AST) -> Mapping[str, tuple[ast.AST, ...]]:
 
 
 class Meanings:
-    """The assignments in some cells' top levels, or in functions."""
+    """Finds what assigns a name in some scopes, such as cells' top levels or functions."""
 
     def __init__(self, scopes: Iterable[ast.AST]) -> None:
         self._tables = list(map(_by_name, scopes))

@@ -36,30 +36,31 @@ Locator = Callable[[Text, int], Place]
 
 
 def place_in(text: Text, line: int) -> Place:
-    """For a line of a text that may have been edited, the nearest in the text as it ran."""
+    """Returns the line of the text as it ran that is nearest to a line of an edited one."""
     return Place(text.source, matching(split_lines(text.source.text), text.lines)[line - 1] + 1)
 
 
 @functools.lru_cache(256)
 def matching(old: tuple[str, ...], new: tuple[str, ...]) -> list[int]:
-    """For each new line, the index of the old one that it is, or is most like of those replaced."""
+    """Returns for each new line the index of the old one that it is, or is most like."""
     found = list[int]()
-    for tag, first, last, start, end in difflib.SequenceMatcher(
-        None, old, new, False
-    ).get_opcodes():
-        for step, line in enumerate(new[start:end]):
-            like = difflib.get_close_matches(line, old[first:last], 1, 0) if tag != "equal" else []
-            nearest = first + step if tag == "equal" else max(min(first, len(old) - 1), 0)
-            found.append(old.index(like[0], first) if like else nearest)
+    matcher = difflib.SequenceMatcher(None, old, new, autojunk=False)
+    for tag, first, last, start, end in matcher.get_opcodes():
+        if tag == "equal":
+            found += range(first, last)
+            continue
+        for line in new[start:end]:
+            like = difflib.get_close_matches(line, old[first:last], 1, 0)
+            found.append(old.index(like[0], first) if like else max(min(first, len(old) - 1), 0))
     return found
 
 
 def quoted(tree: ast.AST) -> str:
-    """The first line of some code, cut to a length that suits a sentence."""
+    """Returns the first line of some code, cut to a length that suits a sentence."""
     code = ast.unparse(tree).partition("\n")[0].removesuffix(":")
     return code if len(code) <= _LONGEST else f"{code[: _LONGEST - 1]}…"
 
 
 def is_magic(tree: ast.AST) -> bool:
-    """Whether it stands for a magic, or for a whole cell that is not Python."""
+    """Whether a node stands for a magic, or for a whole cell that is not Python."""
     return isinstance(tree, ast.Call) and getattr(tree.func, "id", "") == "__magic__"

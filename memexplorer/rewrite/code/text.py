@@ -11,7 +11,7 @@ from ...core.operands import Source, parse
 from ...core.stacks import split_lines
 
 WIDTH = 88  # of the lines that we write
-MARK = re.compile(r"\s*# \N{SECTION SIGN}cell (\d+)")
+MARK = re.compile(r"\s*# \N{SECTION SIGN}cell (\d+)")  # starts a cell, where cells are joined
 FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 LOOPS = (ast.For, ast.AsyncFor, ast.While)
 _GROUPING = re.compile(r"(?:[-+*/%@&|^~<>=,(]\s*|return +)(\(\s*)\Z")
@@ -19,6 +19,8 @@ _CLOSING = re.compile(r"\s*\)")
 
 
 class Edit(NamedTuple):
+    """Puts `text` in place of the characters from `start` up to `end`."""
+
     start: int
     end: int
     text: str
@@ -34,11 +36,12 @@ class Lines(NamedTuple):
 
 @functools.lru_cache(8192)
 def walk(tree: ast.AST) -> tuple[ast.AST, ...]:
+    """Returns what `ast.walk` yields, from a cache."""
     return tuple(ast.walk(tree))
 
 
 def assigned_name(statement: ast.AST) -> str | None:
-    """The `y` of `y = ...`."""
+    """Returns the `y` of `y = ...`, and None for any other statement."""
     match statement:
         case ast.Assign([ast.Name(name)]):
             return name
@@ -46,17 +49,17 @@ def assigned_name(statement: ast.AST) -> str | None:
 
 
 def base_of(tree: ast.expr) -> ast.expr:
-    """The `a` of `a[1:][:, None]`."""
+    """Returns the `a` of `a[1:][:, None]`."""
     return base_of(tree.value) if isinstance(tree, ast.Subscript) else tree
 
 
 def root_of(tree: ast.AST) -> ast.AST:
-    """The `a` of `a.rows[0].T`. Unlike `base_of`, it goes through attributes too."""
+    """Returns the `a` of `a.rows[0].T`. Unlike `base_of`, it goes through attributes too."""
     return root_of(tree.value) if isinstance(tree, ast.Subscript | ast.Attribute) else tree
 
 
 def root_name(tree: ast.AST) -> str:
-    """The variable that an expression is a part of. It is empty if there is none."""
+    """Returns the variable that an expression is a part of, or "" if there is none."""
     return root.id if isinstance(root := root_of(tree), ast.Name) else ""
 
 
@@ -85,6 +88,7 @@ def last_name(tree: ast.AST | None) -> str:
 
 
 def is_simple(statement: ast.AST) -> bool:
+    """Whether a statement has no block inside it."""
     return not hasattr(statement, "body") and not isinstance(statement, ast.Match)
 
 
@@ -96,7 +100,7 @@ def blocks_of(node: ast.AST) -> Iterator[list[ast.stmt]]:
 
 
 class Text:
-    """`source` is the cell or file as it ran, and `text` may be an edited version of it."""
+    """A text with its tree. `source` is the cell or file as it ran, and `text` may be edited."""
 
     def __init__(self, source: Source, text: str) -> None:
         self.source, self.lines = source, split_lines(text)
@@ -113,7 +117,7 @@ class Text:
                 pending += block
 
     def _offset(self, line: int, column: int) -> int:
-        """A node's columns count the bytes of UTF-8."""
+        """Returns the index in the text of a node's column, which counts bytes of UTF-8."""
         if not (text := self.lines[line - 1]).isascii():
             column = len(text.encode(errors="replace")[:column].decode(errors="ignore"))
         return self._starts[line - 1] + column
@@ -125,7 +129,7 @@ class Text:
         return self._offset(node.end_lineno, node.end_col_offset)
 
     def between(self, start: int, end: int, edits: Iterable[Edit] = ()) -> str:
-        """A stretch of the text, with those of the edits made that lie in it and in no other."""
+        """Returns a stretch of the text, with the outermost of the edits that lie in it made."""
         pieces = []
         for edit in sorted(edits, key=lambda edit: (edit.start, -edit.end)):
             if start <= edit.start and edit.end <= end:
@@ -134,17 +138,18 @@ class Text:
         return "".join(pieces) + self.text[start:end]
 
     def of(self, node: ast.AST, edits: Iterable[Edit] = ()) -> str:
+        """Returns a node's code, with the edits that lie in it made."""
         return self.between(self.start(node), self.end(node), edits)
 
     def span(self, first: int, last: int, edits: Iterable[Edit] = ()) -> str:
-        """Whole lines, by their numbers."""
+        """Returns the lines from `first` to `last`, both included, with these edits made."""
         return self.between(self._starts[first - 1], self._starts[last] - 1, edits)
 
     def replace(self, node: ast.AST, code: str) -> Edit:
         return Edit(self.start(node), self.end(node), code)
 
     def rename(self, node: Any, code: str) -> Edit:
-        """Puts a name or a call in place of an operand, and of parentheses that only group it."""
+        """Returns an edit that replaces an operand, and any parentheses that only group it."""
         start, end = self.start(node), self.end(node)
         opening = _GROUPING.search(self.text, max(start - 80, 0), start)
         if opening and (closing := _CLOSING.match(self.text, end)):
@@ -156,24 +161,25 @@ class Text:
         return line[: len(line) - len(line.lstrip())]
 
     def ahead_of(self, statement: ast.stmt) -> str:
-        """What stands before a statement on its first line."""
+        """Returns what stands before a statement on its first line."""
         return self.text[self._starts[statement.lineno - 1] : self.start(statement)]
 
     def head_of(self, statement: Any) -> str:
-        """What stands before a statement's value, such as `y = ` or `return `."""
+        """Returns what stands before a statement's value, such as `y = ` or `return `."""
         head = self.between(self.start(statement), self.start(statement.value)).rstrip("( \n")
         return f"{head} ".lstrip()
 
     def comment(self, statement: Any) -> str:
-        """What follows a statement on its last line."""
+        """Returns what follows a statement on its last line."""
         return self.text[self.end(statement) : self._starts[statement.end_lineno] - 1].rstrip()
 
     def owns_its_lines(self, statement: ast.stmt) -> bool:
+        """Whether a statement shares its lines with nothing but a comment."""
         is_first = statement.col_offset == len(self.indent(statement))
         return is_first and self.comment(statement).strip()[:1] in ("", "#")
 
     def first_line(self, statement: ast.stmt) -> int:
-        """With its decorators, and the comments right above it."""
+        """Returns a statement's first line, counting decorators and comments right above it."""
         line = first_line_of(statement)
         block, position = self.home[statement][1], self.position[statement]
         floor = block[position - 1].end_lineno or 0 if position else 0
@@ -184,19 +190,20 @@ class Text:
         return line
 
     def around(self, statement: ast.AST) -> Iterator[tuple[Any, Any, list[ast.stmt]]]:
-        """The statement, its owner and its block; then the same for the owner, and outwards."""
+        """Yields a statement, its owner and its block; then the same for the owner, and so on."""
         while statement in self.home:
             owner, block = self.home[statement]
             yield statement, owner, block
             statement = owner
 
     def scope(self, statement: ast.AST) -> Any:
+        """Returns the innermost function, class or module around a statement."""
         owners = (owner for _, owner, _ in self.around(statement))
         return next(o for o in owners if isinstance(o, (*FUNCTIONS, ast.ClassDef, ast.Module)))
 
     @functools.cached_property
     def functions(self) -> dict[str, list[ast.FunctionDef | ast.Lambda]]:
-        """Those of each name, in the order of the text."""
+        """The functions of each name, in the order of the text."""
         found: dict[str, list[Any]] = {}
         trees = (node for node in walk(self.tree) if isinstance(node, ast.FunctionDef | ast.Lambda))
         for tree in sorted(trees, key=lambda tree: (tree.lineno, tree.col_offset)):

@@ -13,24 +13,27 @@ from ...sources import probes
 from ..code.emit import BlockedError
 from ..code.liveness import bound, mentions, updates
 from ..code.reflection import quoted, reflected
-from ..code.text import FUNCTIONS, text_of, walk
+from ..code.text import FUNCTIONS, last_name, text_of, walk
 from ..graph import Graph
 from .evidence import Evidence, origin
 from .flow import build
 
-_MOST_CALLERS, _CALLER_WORK = 40, 20_000
-_KEEPING_NOTHING = re.compile(r"\.fuse\b|staticmethod|classmethod")
+_MOST_CALLERS = 40  # other cells that we follow for one function
+_CALLER_WORK = 20_000  # expressions that are evaluated for each
+_KEEPING_NOTHING = re.compile(r"\.fuse\b|staticmethod|classmethod")  # harmless decorators
 _RUNNING_TEXT = {"eval", "exec", "globals", "__magic__"}
 
 
 def problems(graph: Graph) -> set[object]:
-    """What may fail in a run, and what we do not understand of it."""
+    """Returns what may fail in a run, and what we do not understand of it."""
     unknown = (node for node in graph.nodes if node.op == "opaque")
     steps = (node for node in unknown if isinstance(node.tree, ast.expr | ast.AugAssign))
     return {*graph.doubts, *(origin(node.visit.frame, node.tree) for node in steps)}
 
 
 class Callers:
+    """Finds and follows the other cells that call a function. `own` is this cell's graph."""
+
     def __init__(
         self, record: Record, entry: Entry, cells: list[str], namespace: Callable[[], Any]
     ) -> None:
@@ -39,30 +42,33 @@ class Callers:
         self._graphs: dict[tuple[object, ...], Graph] = {}
 
     def check(self, own: Graph, edits: Mapping[Source, str], function: str, home: Source) -> None:
-        """Raise if the rest of the notebook may fail with these edits to a function."""
+        """Raises if the rest of the notebook may fail with these edits to a function."""
         for run in self._runs(own, function, home):
             if problems(self._graph(run, edits)) - problems(self._graph(run, {})):
                 raise BlockedError(f"another cell calls `{function}` with other arguments")
 
     def graphs(self, own: Graph, function: str, home: Source) -> list[Graph]:
-        """Those of the other cells that call a function. It raises if there may be more calls."""
+        """Returns the graphs of the other cells that call a function. Raises if some are missed."""
         return [self._graph(run, {}) for run in self._runs(own, function, home)]
 
     def _runs(self, own: Graph, function: str, home: Source) -> list[Entry]:
         if function not in self._found:
-            self._found[function] = self._find(own, function, home)
+            try:
+                self._found[function] = self._find(own, function, home)
+            except BlockedError as error:
+                self._found[function] = str(error)
         if isinstance(runs := self._found[function], str):
             raise BlockedError(runs)
         return runs
 
     def _seen(self, cell: str) -> list[Entry]:
-        """The latest run of each cell that has this text, since cells may be twins."""
+        """Returns the latest run of each cell that has this text, since cells may be twins."""
         entries = (span.study.entry for span in self._record.spans if span.is_cell)
         own = (e for e in entries if e and e.source.text.strip() == cell)
         return list({entry.source.id or entry.source: entry for entry in own}.values())
 
     def _entries_of(self, cell: str) -> list[Entry]:
-        """For a cell that we did not see start, the variables as they are now stand in."""
+        """Returns a cell's runs. If we saw none start, today's variables stand in for its own."""
         stacks, source = self._record.stacks, Source("In[]", cell, 0)
         return self._seen(cell) or [probes.at_cell(stacks, source, self._namespace())]
 
@@ -74,7 +80,7 @@ class Callers:
         return self._graphs[key]
 
     def graph_with(self, cell: str, lacking: Variables) -> Graph:
-        """That of a cell, with these variables in place of any that it did not or cannot see."""
+        """Returns a cell's graph, with `lacking` in place of variables that were not described."""
         entry = self._entries_of(cell)[-1]
         table, real = entry.globals, dict(entry.globals)  # functions refer to this very table
         vague = {name for name in lacking if type(table.get(name)) in (NoneType, Foreign)}
@@ -88,7 +94,7 @@ class Callers:
             table.update(real)
 
     def cells_that_call(self, functions: Iterable[str]) -> list[str]:
-        """The other cells that may call one of these functions, directly or through others."""
+        """Returns the other cells that may call one of these functions, even indirectly."""
         trees = {cell: parse(cell) for cell in self._cells}
         texts = (*trees.values(), parse(self._entry.source.text))
         definitions = [function for tree in texts for function in _definitions(tree)]
@@ -96,56 +102,60 @@ class Callers:
         return [cell for cell, tree in trees.items() if _runs_any(tree, names)]
 
     def _tree_of(self, cell: str, edits: Iterable[Source]) -> ast.Module:
-        """The very tree that graphs refer to, though the history has stripped the cell's text."""
+        """Returns the very tree that graphs refer to, though the history strips a cell's text."""
         sources = (*edits, *(span.source for span in reversed(self._record.spans) if span.source))
         return next((text_of(s).tree for s in sources if s.text.strip() == cell), parse(cell))
 
-    def _find(self, own: Graph, function: str, home: Source) -> list[Entry] | str:
-        """The other runs that call a function; or why we cannot know all of its calls."""
+    def _find(self, own: Graph, function: str, home: Source) -> list[Entry]:
+        """Returns the other runs that call a function. Raises if there may be calls besides."""
+        source, home_tree = self._entry.source, text_of(home).tree
         trees = {cell: self._tree_of(cell, [home]) for cell in self._cells}
-        home_tree = text_of(home).tree
-        texts = list(dict.fromkeys([*trees.values(), text_of(self._entry.source).tree, home_tree]))
-        # A module's top level ran when it was imported, and will not run again.
-        running = [
-            t for t in texts if t is not home_tree or home.cell or home == self._entry.source
-        ]
+        texts = list(dict.fromkeys([*trees.values(), text_of(source).tree, home_tree]))
         definitions = [each for tree in texts for each in _definitions(tree)]
         names = _callers(function, definitions)
         while more := _aliases(texts, names, definitions) - names:
             names = names.union(*(_callers(name, definitions) for name in more))
-        source = self._entry.source
-        every = {source.text: text_of(source).tree} | trees
         classes = _classes_of(names, texts)
+        every = {source.text: text_of(source).tree} | trees
         if any(_may_look_up(cell, tree, names, bool(classes)) for cell, tree in every.items()):
-            return f"`{function}` may also be called by way of a string or a magic"
+            raise BlockedError(f"`{function}` may also be called by way of a string or a magic")
         is_special = any(name.startswith("__") for name in names) or _is_handed_on(texts, names)
-        related = None if is_special else names | _instances(classes, texts)
-        runs = [
-            e for c, tree in trees.items() if _runs_any(tree, related) for e in self._entries_of(c)
-        ]
-        twins = self._seen(source.text.strip())
-        runs += [
-            e for e in twins if e.source != source and not (source.id and e.source.id == source.id)
-        ]
+        runs = self._runs_of(trees, None if is_special else names | _instances(classes, texts))
         if len(runs) > _MOST_CALLERS:
-            return f"too many cells call `{function}`"
+            raise BlockedError(f"too many cells call `{function}`")
         graphs = [own, *(self._graph(run, {}) for run in runs)]
-        if any(names & graph.loose or (classes and "." in graph.loose) for graph in graphs):
-            return f"`{function}` is passed to code that cannot be followed"
-        hushed = (
-            visit.frame.tree for graph in graphs[1:] for visit in graph.visits if visit.is_hushed
-        )
-        if any(getattr(tree, "name", "") == function for tree in hushed):
-            return (
-                f"another cell catches the errors of `{function}`, so a rewrite could fail unseen"
-            )
-        followed = set().union(*(graph.met for graph in graphs))
-        used = _used(running, definitions)
-        statements = [s for t in texts for s in t.body if t in running or hasattr(s, "name")]
-        is_whole = all(graph.is_whole for graph in graphs)
-        if not is_whole or not followed.issuperset(_mentions(statements, names, used)):
-            return f"`{function}` is also called from code that cannot be followed"
+        _need_visible_calls(function, (names | {"."}) if classes else names, graphs)
+        # A module's top level ran when it was imported, and will not run again.
+        imported = None if home.cell or home == source else home_tree
+        if not _are_followed(_mentions(texts, imported, names, definitions), graphs):
+            raise BlockedError(f"`{function}` is also called from code that cannot be followed")
         return runs
+
+    def _runs_of(self, trees: Mapping[str, ast.Module], names: set[str] | None) -> list[Entry]:
+        """Returns the runs of the cells that mention these names, and of this cell's twins."""
+        cells = (cell for cell, tree in trees.items() if _runs_any(tree, names))
+        runs = [entry for cell in cells for entry in self._entries_of(cell)]
+        source = self._entry.source
+        for twin in self._seen(source.text.strip()):
+            if twin.source != source and not (source.id and twin.source.id == source.id):
+                runs.append(twin)
+        return runs
+
+
+def _need_visible_calls(function: str, names: set[str], graphs: list[Graph]) -> None:
+    """Raises if unknown code may call a function, or another cell may hide its failure."""
+    if any(names & graph.loose for graph in graphs):
+        raise BlockedError(f"`{function}` is passed to code that cannot be followed")
+    hushed = (visit.frame.tree for graph in graphs[1:] for visit in graph.visits if visit.is_hushed)
+    if any(getattr(tree, "name", "") == function for tree in hushed):
+        raise BlockedError(
+            f"another cell catches the errors of `{function}`, so a rewrite could fail unseen"
+        )
+
+
+def _are_followed(uses: list[ast.AST], graphs: list[Graph]) -> bool:
+    followed = set[ast.AST]().union(*(graph.met for graph in graphs))
+    return all(graph.is_whole for graph in graphs) and followed.issuperset(uses)
 
 
 def _followed(entry: Entry, edits: Mapping[Source, str]) -> Graph:
@@ -168,9 +178,9 @@ class _ByText(dict[Source, str]):
         return self.get(source) is not None
 
 
-def _name_of(tree: ast.AST) -> str | None:
-    is_read = isinstance(getattr(tree, "ctx", None), ast.Load)
-    return (getattr(tree, "id", None) or getattr(tree, "attr", None)) if is_read else None
+def _name_of(tree: ast.AST) -> str:
+    """Returns the name or the attribute that a node reads, or "" if it reads none."""
+    return last_name(tree) if isinstance(getattr(tree, "ctx", None), ast.Load) else ""
 
 
 @functools.lru_cache(1024)
@@ -179,7 +189,7 @@ def _named(tree: ast.AST) -> frozenset[str]:
 
 
 def _callers(function: str, definitions: list[Any]) -> set[str]:
-    """A function, and those that may call it, directly or through others."""
+    """Returns the names of a function and of those that may call it, even indirectly."""
     names = {function}
     while more := {d.name for d in definitions if _named(d) & names} - names:
         names |= more
@@ -198,13 +208,13 @@ def _may_look_up(cell: str, tree: ast.Module, names: set[str], are_methods: bool
 
 
 def _classes_of(names: set[str], texts: list[ast.Module]) -> set[str]:
-    """The classes that have one of these functions as a method."""
+    """Returns the classes that have one of these functions as a method."""
     classes = (node for tree in texts for node in walk(tree) if isinstance(node, ast.ClassDef))
     return {c.name for c in classes if any(getattr(s, "name", "") in names for s in c.body)}
 
 
 def _instances(classes: set[str], texts: list[ast.Module]) -> set[str]:
-    """Some classes, and all the names that are made with their help."""
+    """Returns the names of some classes, and of all the variables made with their help."""
     names, statements = set(classes), [statement for tree in texts for statement in tree.body]
     while True:
         makers = (s for s in statements if _named(s) & names)
@@ -214,7 +224,7 @@ def _instances(classes: set[str], texts: list[ast.Module]) -> set[str]:
 
 
 def _aliases(texts: list[ast.Module], names: set[str], definitions: list[Any]) -> set[str]:
-    """The variables that may be given one of these functions, a wrapper or a container of it."""
+    """Returns the variables that may hold one of these functions, even inside something."""
     found: set[str] = set()
     factories = {d.name for d in definitions if any(map(_is_deferred, walk(d)[1:]))} & names
     for statement in (s for tree in texts for s in _running(tree) if _named(s) & names):
@@ -233,7 +243,7 @@ def _is_handed_on(texts: list[ast.Module], names: set[str]) -> bool:
 
 @functools.lru_cache(1024)
 def _handed_on(tree: ast.Module) -> frozenset[str]:
-    """The names that a cell mentions other than to call them, or that a decorator may keep."""
+    """Returns the names that a cell mentions other than to call them, or that it decorates."""
     called = {node.func for node in walk(tree) if isinstance(node, ast.Call)}
     names = {node.id for node in walk(tree) if isinstance(node, ast.Name) and node not in called}
     for function in _definitions(tree):
@@ -256,27 +266,34 @@ def _running(tree: ast.Module) -> list[ast.stmt]:
 
 
 def _runs_any(tree: ast.Module, names: set[str] | None) -> bool:
+    """Whether a cell's top level mentions one of these names. With None, any call counts."""
     if names is None:
         return any(isinstance(node, ast.Call) for s in _running(tree) for node in walk(s))
     return any(_named(statement) & names for statement in _running(tree))
 
 
 def _used(texts: list[ast.Module], definitions: list[Any]) -> set[str]:
-    """The names that the top levels mention, and the functions that they may reach."""
+    """Returns the names that the top levels mention, and the functions that they may reach."""
     used = {name for tree in texts for statement in _running(tree) for name in _named(statement)}
     used |= {d.name for d in definitions if d.name.startswith("__") or d.decorator_list}
     classes = (c for tree in texts for c in walk(tree) if isinstance(c, ast.ClassDef) and c.bases)
-    used |= {
-        getattr(member, "name", "") for c in classes for member in c.body
-    }  # a base may call it
+    used |= {getattr(s, "name", "") for c in classes for s in c.body}  # a base may call any method
     while more := {name for d in definitions if d.name in used for name in _named(d)} - used:
         used |= more
     return used
 
 
-def _mentions(statements: list[ast.stmt], names: set[str], used: set[str]) -> list[ast.AST]:
-    """The mentions of these names, but for those in functions that nothing uses."""
-    nodes: list[ast.AST] = list(statements)
+def _mentions(
+    texts: list[ast.Module], imported: ast.Module | None, names: set[str], definitions: list[Any]
+) -> list[ast.AST]:
+    """Returns the mentions of these names in code that may run.
+
+    That leaves out functions that nothing uses, and the top level of the `imported` module.
+    """
+    used = _used([tree for tree in texts if tree is not imported], definitions)
+    nodes: list[ast.AST] = [
+        s for tree in texts for s in tree.body if tree is not imported or hasattr(s, "name")
+    ]
     for node in nodes:
         if not isinstance(node, FUNCTIONS) or node.name in used:
             nodes += ast.iter_child_nodes(node)

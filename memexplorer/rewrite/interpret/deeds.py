@@ -8,12 +8,15 @@ import re
 from collections.abc import Container
 from typing import Any, NamedTuple
 
+from ..code.places import is_magic
 from ..graph import Array, Closure, Method, Plain, Unknown, Visit, function_of
 from ..ops import pure
 from .escape import path_of
 
 
 class Deed(enum.Enum):
+    """What a library's call does to the world outside its arguments."""
+
     COMPUTES = enum.auto()  # or prints, or draws a plot
     STARTS = enum.auto()  # it makes a random generator
     SEEDS = enum.auto()
@@ -66,6 +69,7 @@ _DISPLAYING = re.compile(r"builtins\.(print|display)|IPython\..*\.display")
 
 @functools.lru_cache(1024)
 def deed_of(path: str) -> Deed:
+    """Returns what the callee at a path does, such as `numpy.random.seed`."""
     for pattern, deed in _DEEDS.items():
         if re.fullmatch(pattern, path):
             return deed
@@ -89,12 +93,13 @@ class LibraryCall(NamedTuple):
         return [self.owner, *self.args, *self.named.values()]
 
     def is_seeded(self, unseeded: Container[int]) -> bool:
-        """Whether it may be given a seed. `unseeded` has the ids of values that are none."""
+        """Whether it may be given a seed. `unseeded` has the ids of unseeded generators."""
         seeds = (x for x in (*self.args, *self.named.values()) if id(x) not in unseeded)
         return any(type(x) is not Plain or x.value is not None for x in seeds)
 
     @property
     def alters(self) -> bool:
+        """Whether it writes into its owner, or else into its first argument."""
         return bool(_ALTERING.fullmatch(self.path))
 
     @property
@@ -133,9 +138,10 @@ def _constant(value: Any) -> Any:
 
 
 def call_at(visit: Visit, tree: ast.Call) -> LibraryCall:
+    """Returns a call with the values that it had in a visit."""
     callee = visit.values.get(tree.func)
     owner, path = visit.values.get(getattr(tree.func, "value", None), callee), path_of(callee)
-    if getattr(tree.func, "id", "") == "__magic__":
+    if is_magic(tree):
         return LibraryCall(visit.text.lines[tree.lineno - 1].split()[0], None, [], {})
     if type(callee) is Method and type(callee.function) is str:
         owner, kind = callee.owner, type(callee.owner)
@@ -146,7 +152,7 @@ def call_at(visit: Visit, tree: ast.Call) -> LibraryCall:
 
 
 def uses_an_open_figure(call: LibraryCall) -> bool:
-    """A notebook's inline figures are closed after each cell, so a rerun starts afresh."""
+    """Whether it calls pyplot while a figure is open. Inline figures close after each cell."""
     figures = pure.loaded("matplotlib._pylab_helpers.Gcf.figs")
     return bool(figures and re.fullmatch(r"matplotlib\.pyplot\.(?!show$)\w+", call.path))
 
@@ -159,7 +165,7 @@ def is_used_up(value: Any) -> bool:
 
 
 def may_run_unseen_code(value: Any) -> bool:
-    """Whether giving it to a library may run some of the user's code."""
+    """Whether giving a value to a library may run some of the user's code."""
     if type(value) is Unknown:
         return not value.origin and (value.is_lazy or not value.path)
     return type(function_of(value)) is Closure
@@ -169,7 +175,7 @@ def is_shown(visit: Visit) -> bool:
     """Whether all that a statement does with a value is to print, plot or display it."""
     if not isinstance(visit.statement, ast.Expr):
         return False
-    value: Any = visit.statement.value
+    value = visit.statement.value
     if isinstance(value, ast.Call) and call_at(visit, value).path == "IPython.displayhook":
         value = value.args[0]
     if not isinstance(value, ast.Call):

@@ -5,8 +5,8 @@ It is learnt from the text that ran. Its keys have no positions, so it holds for
 
 import ast
 import functools
-from collections import Counter
-from collections.abc import Hashable
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,11 +23,12 @@ from ..ops.backends import CUPY, NUMPY, Backend, backend_of
 from ..ops.table import ELEMENTWISE, SORTING
 
 _EVENTS = 3000  # so many are read from the start, and as many on each side of the peak
-_MOST_STRETCHES, _SHARE = 8, 50  # and as many again for lines that take this share of the peak
+_MOST_STRETCHES = 8  # further stretches of as many events, for lines that those missed
+_SHARE = 50  # such a line counts if it allocates more than the peak divided by this
 _STEPS = 200  # a call's allocations and frees are kept in their order, up to so many
-_NOISE = 1 << 17  # NumPy's buffers, and a pool's rounding
-_TUNABLE = ("einsum", "fft.")  # a further argument changes the method
-_FACTORS = ("linalg.svd", "linalg.qr")  # an argument's value does
+_NOISE = 1 << 17  # bytes that NumPy's buffers and a pool's rounding may account for
+_TUNABLE = ("einsum", "fft.")  # a further argument changes the method, and so the workspace
+_FACTORS = ("linalg.svd", "linalg.qr")  # an argument's value changes them
 
 
 @dataclass
@@ -36,17 +37,44 @@ class Cost:
 
     high: int = 0
     kept: int = 0
-    lasting: int = 0  # of `kept`, to the end of the span
+    lasting: int = 0  # the part of `kept` that was still live at the end
     runs: int = 0
     steps: Steps = ()  # of its highest run
 
+    def add(self, run: "_Stretch", alive: set[int]) -> None:
+        if run.high > self.high:
+            self.steps = tuple(run.steps) if len(run.steps) <= _STEPS else ()
+        self.high, self.kept = max(self.high, run.high), max(self.kept, run.level)
+        self.lasting = max(self.lasting, sum(run.blocks[s] for s in run.blocks.keys() & alive))
+        self.runs += 1
+
+
+class _Stretch:
+    """The events of one run of an expression so far."""
+
+    def __init__(self) -> None:
+        self.blocks: dict[int, int] = {}  # the sizes of those that are live, by their serials
+        self.steps: list[tuple[int, int]] = []
+        self.level = self.high = 0
+
+    def add(self, serial: int, size: int) -> None:
+        if size > 0:
+            self.steps.append((serial, size))
+            self.blocks[serial] = size
+            self.level += size
+            self.high = max(self.high, self.level)
+        elif serial in self.blocks:
+            self.steps.append((serial, 0))
+            self.level -= self.blocks.pop(serial)
+
 
 def origin(frame: Activation, tree: ast.AST) -> Hashable:
+    """Returns a key for an expression, which stays the same wherever an edit moves it."""
     return frame.text.source.file, getattr(frame.tree, "name", ""), _spelling(tree)
 
 
 def maker(graph: Graph, buffer: Buffer) -> Hashable:
-    """What a buffer goes by in the graph of an edited text: its serial, or what made it."""
+    """Returns a key for a buffer that holds in an edited text: its serial, or what made it."""
     if not 0 <= buffer.born < len(graph.nodes):
         return buffer.serial
     node = graph.nodes[buffer.born]
@@ -59,40 +87,64 @@ def _spelling(tree: ast.AST) -> str:
 
 
 def kind_of(node: Node) -> tuple[Any, ...]:
-    """Calls of one kind need workspaces in the same proportion to their operands."""
+    """Returns a key that is shared by calls whose workspaces scale alike with their operands."""
     layouts = tuple((x.dtype, x.is_contiguous, x.ndim, x.size < 2) for x in node.inputs[:3])
     results = tuple((out.ndim, out.dtype) for out in node.outputs)
-    options: Hashable = len([*node.settings, *node.numbers]) * node.op.startswith(_TUNABLE)
-    if node.op in _FACTORS:
+    options: Hashable = 0
+    if node.op.startswith(_TUNABLE):
+        options = len(node.settings) + len(node.numbers)
+    elif node.op in _FACTORS:
         options = tuple(str(setting.value) for setting in node.settings)
     return node.op, layouts, tuple(node.axes[:3]), results, options, node.is_hungry
 
 
 def _kinds_if_whole(node: Node) -> list[Hashable]:
-    """Those that a call on a tile may have had before its operands were sliced."""
+    """Returns the kinds that a call on a tile may have had before its operands were sliced."""
     op, layouts, *rest, _ = kind_of(node)
     whole = tuple((dtype, True, *others) for dtype, _, *others in layouts)
     return [(op, whole, *rest, is_hungry) for is_hungry in (True, False) if whole != layouts]
 
 
+def _runs(nodes: Iterable[Node]) -> Counter[ast.AST]:
+    """Returns how often the expression of each of these nodes runs."""
+    counts = Counter[ast.AST]()
+    for node in nodes:
+        counts[node.tree] += node.weight
+    return counts
+
+
+def _of_one_run(cost: Cost, count: int) -> Cost:
+    """Shares a cost out, where `count` runs with no other event between them passed for one."""
+    if cost.runs != 1 or not cost.kept or count <= 1:
+        return Cost(cost.high, cost.kept, cost.lasting, steps=cost.steps)
+    kept = cost.kept // count
+    return Cost(cost.high - cost.kept + kept, kept, cost.lasting // count)
+
+
 class Evidence:
+    """What is known of a run beyond its text. With nothing read, the interpreter just guesses."""
+
     def __init__(self) -> None:
         self.library = NUMPY.name  # of the space whose peak matters
         self.device = 0  # of that space, if it is on a GPU
-        self.first_serial = 1 << 62
-        self.resolved: dict[Hashable, Any] = {}
-        self.doubtful: set[Hashable] = set()
-        self.costs: dict[Hashable, Cost] = {}
-        self.shares: dict[Hashable, float] = {}  # of a mask that is true
-        self.distinct = 0  # the most values that `unique` found
-        self.workspaces: dict[Hashable, float] = {}
-        self.plans: dict[Hashable, float] = {}  # the work area of a transform, which stays
+        self.first_serial = 1 << 62  # of the blocks that the run itself allocated
+        # By the origins of expressions:
+        self.resolved: dict[Hashable, Any] = {}  # the values seen where we infer an `Unknown`
+        self.doubtful: set[Hashable] = set()  # those that were seen to be of several kinds
+        self.costs: dict[Hashable, Cost] = {}  # of opaque nodes
+        self.shares: dict[Hashable, float] = {}  # the fraction of a mask that is true
+        self.branches: dict[Hashable, bool] = {}  # whether the body of an `if` or a `for` ran
+        self.loop_counts: dict[Hashable, int] = {}  # the turns of loops over what we do not know
+        # By the kinds of calls:
+        self.workspaces: dict[Hashable, float] = {}  # as a multiple of the largest operand
+        self.plans: dict[Hashable, float] = {}  # the same, for an FFT's plan, which stays
         self.steps: dict[Hashable, Steps] = {}  # how CuPy's calls use the pool
-        self.branches: dict[Hashable, bool] = {}
-        self.loop_counts: dict[Hashable, int] = {}  # of loops over what we do not know
+
+        self.distinct = 0  # the most values that `unique` found
         self.tried: dict[Hashable, bool] = {}  # calls that have not run: whether trials sized them
         self.streams: set[int] = set()  # that blocks were allocated on
-        self.is_learning = self.has_failed = False
+        self.is_learning = False  # the text is the one that ran, so the record's positions fit it
+        self.has_failed = False  # the run ended in an error
         self._named: set[int] = set()  # blocks that last only for as long as their variables
         self._probes: dict[tuple[str, int, int], list[Variables]] = {}
         self._sites: dict[tuple[str, int, int], dict[tuple[int, int], Cost]] = {}
@@ -105,16 +157,17 @@ class Evidence:
 
     @property
     def extent(self) -> tuple[int, ...]:
-        """It changes when something is learnt that would give another graph."""
+        """A summary that changes whenever something is learnt that would give another graph."""
         shares = round(1000 * sum(self.shares.values()))  # a later one is of an earlier's result
         return len(self.resolved), len(self.costs), len(self.shares), shares, self.distinct
 
     def plan_for(self, space: int) -> None:
-        """Only the buffers of this space count towards a peak."""
+        """Chooses the memory space whose buffers count towards the peak."""
         self.library = NUMPY.name if space == sp.HOST else CUPY.name
         self.device = max(sp.device_of(space), 0)
 
     def read(self, record: Record, span: Span, space: int) -> None:
+        """Reads a span's events and probes, from which the `learn_` methods then draw."""
         self.plan_for(space)
         self.first_serial, self.is_learning = span.first_serial, True
         self.has_failed = bool(span.error)
@@ -135,7 +188,7 @@ class Evidence:
             self._read_the_rest(record, span, space)
 
     def _read_the_rest(self, record: Record, span: Span, space: int) -> None:
-        """Read from the first block of each large maker that lay between the stretches read."""
+        """Reads the events of lines that allocate much, but only between the stretches read."""
         tally = span.tally(space)
         wanted = {s for s, size in tally.allocated.items() if size * _SHARE > tally.peak}
         wanted = {s for s in wanted - self._stacks if record.stacks[s].owner.user}
@@ -151,14 +204,14 @@ class Evidence:
                 left -= 1
 
     def _add_up(self, record: Record, events: ev.Rows, space: int) -> None:
-        """A run of an expression is a stretch of events that all have it on their stack."""
+        """Adds up the runs of expressions. A run is a stretch of events with it on their stacks."""
         events = events[(events["space"] == space) & (events["kind"] <= ev.FREE)]
         made = events[events["kind"] == ev.ALLOC]
         self._stacks.update(made["stack"].tolist())
         self.streams.update(0 if s in ev.DEFAULT_STREAMS else s for s in made["stream"].tolist())
         live = record.blocks.live()["serial"]
         alive = set(live[np.isin(live, made["serial"])].tolist()) - self._named
-        running: dict[Any, tuple[dict[int, int], list[int], list[tuple[int, int]]]] = {}
+        running = defaultdict[Any, _Stretch](_Stretch)
         places: dict[int, set[Any]] = {-1: set()}
         for stack, serial, size in [*events[["stack", "serial", "size"]].tolist(), (-1, 0, 0)]:
             if stack not in places:
@@ -167,34 +220,25 @@ class Evidence:
                     (f.file, f.end_line, f.end_column, f.line, f.column) for f in frames
                 }
             for place in running.keys() - places[stack]:
-                blocks, (level, high), steps = running.pop(place)
-                if high:
-                    cost = self._sites.setdefault(place[:3], {}).setdefault(place[3:], Cost())
-                    if high > cost.high:
-                        cost.steps = tuple(steps) * (len(steps) <= _STEPS)
-                    cost.high, cost.kept = max(cost.high, high), max(cost.kept, level)
-                    cost.lasting = max(cost.lasting, sum(blocks[s] for s in blocks.keys() & alive))
-                    cost.runs += 1
+                if (run := running.pop(place)).high:
+                    costs = self._sites.setdefault(place[:3], {})
+                    costs.setdefault(place[3:], Cost()).add(run, alive)
             for place in places[stack]:
-                blocks, levels, steps = running.setdefault(place, ({}, [0, 0], []))
-                steps += [(serial, max(size, 0))] * (size > 0 or serial in blocks)
-                if size > 0:
-                    blocks[serial] = size
-                levels[0] += size if size > 0 else -blocks.pop(serial, 0)
-                levels[1] = max(levels)
+                running[place].add(serial, size)
 
     def cost_at(self, frame: Activation, tree: Any) -> Cost | None:
-        """Python puts the start of a call over several lines at its method's name."""
+        """Returns what the record shows an expression to have cost, if anything."""
         if not self.is_learning:
             return None
         found = self._sites.get((frame.text.source.file, tree.end_lineno, tree.end_col_offset), {})
         start = (tree.lineno, tree.col_offset)
+        # Python puts the start of a call over several lines at its method's name.
         if start not in found and isinstance(tree, ast.Call):
             start = max((other for other in found if other > start), default=start)
         return found.get(start)
 
     def observed(self, visit: Visit, tree: ast.AST) -> list[Any]:
-        """What a name or an attribute was, each time that its statement was probed."""
+        """Returns what a name or an attribute was, each time that its statement was probed."""
         if isinstance(tree, ast.Attribute):
             owners = (x for x in self.observed(visit, tree.value) if type(x) is Object)
             return [owner.attributes.get(tree.attr) for owner in owners]
@@ -205,22 +249,22 @@ class Evidence:
     def ask(
         self, visit: Visit, tree: ast.expr, callee: Any, args: list[Any], named: Variables
     ) -> None:
-        """Hear of a call that has no rule. A subclass may find out what it gives."""
+        """Is told of each call that has no rule. A subclass may find out what it gives."""
 
     def is_unseen(self, visit: Visit) -> bool:
         """Whether no record could correct what is inferred of a statement."""
         return False
 
     def was_alone(self, visit: Visit, name: str) -> bool:
-        """Whether nothing but a top-level variable had its array when the turn's cell ended."""
+        """Whether nothing but a top-level variable had its array when the visit's cell ended."""
         return False
 
     def corrections(self, frame: Activation, statement: ast.stmt) -> Variables:
-        """The variables that the record shows to be other than inferred, before a statement."""
+        """Returns the variables that the record shows to differ from ours before a statement."""
         return {}
 
     def objection(self, visit: Visit) -> str:
-        """Why no rewrite may rest on what was inferred of a statement, if none may."""
+        """Returns why no rewrite may rest on what was inferred of a statement, or "" if one may."""
         return ""
 
     def has_allocated(self, frame: Activation, block: list[ast.stmt]) -> bool:
@@ -228,65 +272,61 @@ class Evidence:
         return any((frame.text.source.file, line) in self._lines for line in lines)
 
     def learn_costs(self, graph: Graph) -> None:
-        """Note what unknown calls needed, and how much of each mask was true."""
+        """Notes what unknown calls needed, and how much of each mask was true."""
         kinds = ("opaque", "select", "unique")
         nodes = [n for n in graph.nodes if n.op in kinds and not n.visit.is_aside]
-        counts = Counter[ast.AST]()
-        for node in (node for node in nodes if not self.is_unseen(node.visit)):
-            counts[node.tree] += node.weight
+        counts = _runs(node for node in nodes if not self.is_unseen(node.visit))
         for node in sorted(nodes, key=lambda node: self.is_unseen(node.visit)):
-            key, cost = (
-                origin(node.visit.frame, node.tree),
-                self.cost_at(node.visit.frame, node.tree),
-            )
+            key = origin(node.visit.frame, node.tree)
+            cost = self.cost_at(node.visit.frame, node.tree)
             if node.op != "opaque" and self.is_unseen(node.visit):
                 cost = None  # it is that of a run on other data
             if node.op == "select" and node.inputs[0].size:
-                has_run = not (self.has_failed and (cost is None or not cost.kept))
-                share = (cost.kept if cost else 0) / node.inputs[0].nbytes
-                self.shares[key] = min(share, 1) if has_run else 1
+                self.shares[key] = self._share(node, cost.kept if cost else 0)
                 self.shares[maker(graph, node.inputs[-1].buffer)] = self.shares[key]
             elif node.op == "unique":
-                count = max(cost.kept, ev.LARGE) // node.inputs[0].dtype.itemsize if cost else 0
-                self.distinct = max(self.distinct, count * (not self.has_failed) or NEVER)
+                count = NEVER
+                if cost and not self.has_failed:
+                    count = max(cost.kept, ev.LARGE) // node.inputs[0].dtype.itemsize
+                self.distinct = max(self.distinct, count)
             elif cost:
-                # Runs with no other event between them, as in a list's making, passed for one.
-                merged = max(counts[node.tree], 1) if cost.runs == 1 and cost.kept else 1
-                kept, lasting = cost.kept // merged, cost.lasting // merged
-                steps = cost.steps * (merged == 1)
-                self.costs[key] = Cost(cost.high - cost.kept + kept, kept, lasting, steps=steps)
+                self.costs[key] = _of_one_run(cost, counts[node.tree])
+
+    def _share(self, selection: Node, kept: int) -> float:
+        if self.has_failed and not kept:  # it may not have run
+            return 1
+        return min(kept / selection.inputs[0].nbytes, 1)
 
     def learn_workspaces(self, graph: Graph) -> None:
-        """Note what each kind of library call needed besides its result, and correct the graph."""
-        largest: dict[ast.AST, Node] = {}
+        """Notes what each kind of library call needed besides its result. Corrects the graph."""
         calls = [n for n in graph.nodes if n.work and n.op != "opaque" and not n.visit.is_aside]
-        counts = Counter[ast.AST]()
-        for node in sorted((n for n in calls if not self.is_unseen(n.visit)), key=lambda n: n.bulk):
-            largest[node.tree] = node
-            counts[node.tree] += node.weight
+        seen = sorted((n for n in calls if not self.is_unseen(n.visit)), key=lambda n: n.bulk)
+        largest, counts = {node.tree: node for node in seen}, _runs(seen)
         for node in sorted(largest.values(), key=lambda node: node.bulk):
             if (cost := self.cost_at(node.visit.frame, node.tree)) and node.bulk:
-                extra = cost.high - node.allocated
-                if cost.runs < counts[node.tree] and extra >= (node.allocated or node.bulk):
-                    # Runs with no other event between them passed for one, with their results.
-                    extra = cost.high - max(cost.kept, 2 * node.allocated)
-                    extra *= node.op not in ELEMENTWISE
-                elif self.library == "cupy" and node.op.startswith("fft."):
-                    plan = max(cost.kept - node.allocated, 0)
-                    extra -= plan
-                    if node.makes_plan:
-                        self.plans[kind_of(node)] = plan / node.bulk
-                self.workspaces[kind_of(node)] = extra * (extra > _NOISE) / node.bulk
-                if self.library == "cupy":
-                    self.steps[kind_of(node)] = cost.steps
-                is_exact = node.op in SORTING and abs(extra - node.workspace) * 200 < extra
-                if is_exact or (node.workspace and max(extra, node.workspace) <= _NOISE):
-                    del self.workspaces[kind_of(node)]  # the table is right, and knows other sizes
+                self._learn_workspace(node, cost, counts[node.tree])
         for node in calls:
             self.correct(node)
 
+    def _learn_workspace(self, node: Node, cost: Cost, count: int) -> None:
+        kind, extra = kind_of(node), cost.high - node.allocated
+        if cost.runs < count and extra >= (node.allocated or node.bulk):
+            # Runs with no other event between them passed for one, with their results.
+            extra = 0 if node.op in ELEMENTWISE else cost.high - max(cost.kept, 2 * node.allocated)
+        elif self.library == "cupy" and node.op.startswith("fft."):
+            plan = max(cost.kept - node.allocated, 0)
+            extra -= plan
+            if node.makes_plan:
+                self.plans[kind] = plan / node.bulk
+        self.workspaces[kind] = extra / node.bulk if extra > _NOISE else 0.0
+        if self.library == "cupy":
+            self.steps[kind] = cost.steps
+        is_exact = node.op in SORTING and abs(extra - node.workspace) * 200 < extra
+        if is_exact or (node.workspace and max(extra, node.workspace) <= _NOISE):
+            del self.workspaces[kind]  # the table is right, and knows other sizes
+
     def stay_under(self, graph: Graph, levels: list[int], peak: int) -> None:
-        """No workspace can have taken a node above the recorded peak."""
+        """Lowers any workspace that would take its node above the recorded peak."""
         calls = [node for node in graph.nodes if node.workspace and node.op != "opaque"]
         for node in calls:
             if (excess := levels[node.time] - peak) > _NOISE:
@@ -297,15 +337,17 @@ class Evidence:
             self.correct(node)
 
     def correct(self, node: Node) -> None:
+        """Replaces the table's guess at a node's workspace with what calls of its kind needed."""
         kind = kind_of(node) if self.workspaces or self.steps else None
         node.steps = self.steps.get(kind, ())
         if (share := self.workspaces.get(kind)) is not None:
-            node.plan = int(self.plans.get(kind, 0) * node.bulk) * node.makes_plan
+            node.plan = self._plan(node, kind)
             node.workspace = int(share * node.bulk) + node.plan
-        elif kind and (
-            whole := next((k for k in _kinds_if_whole(node) if k in self.workspaces), 0)
-        ):
+        elif kind and (wholes := [k for k in _kinds_if_whole(node) if k in self.workspaces]):
             # A strided operand needs no less than a contiguous one did.
-            passing = max(node.workspace - node.plan, int(self.workspaces[whole] * node.bulk))
-            node.plan = max(node.plan, int(self.plans.get(whole, 0) * node.bulk) * node.makes_plan)
+            passing = max(node.workspace - node.plan, int(self.workspaces[wholes[0]] * node.bulk))
+            node.plan = max(node.plan, self._plan(node, wholes[0]))
             node.workspace = passing + node.plan
+
+    def _plan(self, node: Node, kind: Hashable) -> int:
+        return int(self.plans.get(kind, 0) * node.bulk) if node.makes_plan else 0

@@ -8,7 +8,7 @@ from ..graph import Array, Visit
 
 
 def growth(visit: Visit, call: ast.AST | None) -> tuple[ast.expr, ast.expr] | None:
-    """The array and the piece, if the call is its statement's value and adds rows to its target."""
+    """Returns the array and the piece, if a call adds rows to the array that it is assigned to."""
     is_value = call is getattr(visit.statement, "value", None)
     if not (is_value and isinstance(call, ast.Call)):
         return None
@@ -28,9 +28,11 @@ def growth(visit: Visit, call: ast.AST | None) -> tuple[ast.expr, ast.expr] | No
     is_row = name == "vstack" and (x.ndim, piece.ndim) == (2, 1)
     has_rows = {"vstack": x.ndim > 1, "concatenate": True}.get(name, x.ndim == 1 or bool(options))
     is_own = getattr(a, "id", 0) == assigned_name(visit.statement)
-    fits = x.shape[1:] == piece.shape[not is_row :] and options in ([], ["0"], ["axis=0"])
+    row = piece.shape if is_row else piece.shape[1:]
+    fits = x.shape[1:] == row and options in ([], ["0"], ["axis=0"])
     return (a, b) if is_own and has_rows and fits else None
 
 
 def rows_in(x: Array, piece: Array) -> int:
+    """Returns how many rows a piece adds to an array."""
     return 1 if piece.ndim < x.ndim else piece.shape[0]

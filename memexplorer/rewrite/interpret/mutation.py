@@ -30,20 +30,9 @@ _PLAIN_SYNTAX = (
 _SUSPENDING = (ast.Yield, ast.YieldFrom, ast.Await)
 _CONSUMING = (ast.BinOp, ast.UnaryOp, ast.Compare, ast.FormattedValue, ast.Delete)
 _OF_CONTAINERS = ("append", "extend", "keys", "values", "items", "format", "join")
-_LOOKING = (
-    "len",
-    "type",
-    "may_share_memory",
-    "result_type",
-    "print",
-    "float",
-    "int",
-    "abs",
-    "item",
-    "tolist",
-    "fill",
-    "save",
-)
+# Calls whose results share no memory with their arguments, besides those that give new arrays.
+_LOOKING = {"len", "type", "may_share_memory", "result_type", "print", "float", "int", "abs"}
+_LOOKING |= {"item", "tolist", "fill", "save"}
 
 
 class _UnprovenError(Exception):
@@ -51,7 +40,7 @@ class _UnprovenError(Exception):
 
 
 def mutated(trees: Iterable[ast.AST], look_up: LookUp) -> set[str] | None:
-    """The variables whose values the code may change in place, or None for any."""
+    """Returns the variables whose values some code may change in place, or None for any."""
     try:
         return set().union(*(_mutated(tree, look_up, ()) for tree in trees))
     except _UnprovenError:
@@ -86,7 +75,7 @@ def _is_container(value: Any) -> bool:
 
 
 def _need_plain_data(value: Any) -> None:
-    """A function may be called by whoever gets it, and an object's hooks by any operator."""
+    """Raises if a value holds a function or an object with hooks, which any use may run."""
     if any(type(x) is Closure or has_hooks(x) for x in parts(value)):
         raise _UnprovenError
 
@@ -98,7 +87,7 @@ def _root(tree: ast.expr) -> str:
 
 
 def _path(callee: ast.expr, look_up: LookUp) -> str:
-    """A method is taken for an array's, unless its owner is a library's or the user's object."""
+    """Returns a callee's path. A method is taken for an array's, unless its owner is known."""
     if isinstance(callee, ast.Name):
         value = look_up(callee.id)
         return escape.path_of(value) if value is not None else f"builtins.{callee.id}"
@@ -118,38 +107,44 @@ def _path(callee: ast.expr, look_up: LookUp) -> str:
 
 def _by_a_call(tree: ast.Call, look_up: LookUp, callers: tuple[ast.AST, ...]) -> set[str]:
     function = look_up(tree.func.id) if isinstance(tree.func, ast.Name) else None
-    if type(function) is Closure and assertion.is_overlap_test(function.tree):
+    if type(function) is not Closure:
+        return _by_a_library(tree, look_up)
+    if assertion.is_overlap_test(function.tree):
         return set()
-    if type(function) is Closure and function.is_fused and tree.args:
+    if function.is_fused and tree.args:
         is_filling = any(isinstance(n, ast.Subscript | ast.AugAssign) for n in walk(function.tree))
         return set().union(*map(reads, tree.args)) if is_filling else set()
-    if type(function) is Closure:
-        return _by_a_function(tree, function, callers)
+    return _by_a_function(tree, function, callers)
+
+
+def _by_a_library(tree: ast.Call, look_up: LookUp) -> set[str]:
     args = [_stand_in(x, look_up) for x in tree.args]
-    call = LibraryCall(_path(tree.func, look_up), None, args, {k.arg: None for k in tree.keywords})
+    named = dict.fromkeys(k.arg for k in tree.keywords if k.arg != "out")
+    call = LibraryCall(_path(tree.func, look_up), None, args, named)
     deed = deed_of(call.path)
     if deed is Deed.UNKNOWN or call.path.startswith("time."):  # a clock times the work around it
         raise _UnprovenError
-    found = set() if deed in (Deed.COMPUTES, Deed.LOADS, Deed.SAVES) else {RANDOM_STATE}
-    outs = [k.value for k in tree.keywords if k.arg == "out"]
+    found = {_root(k.value) for k in tree.keywords if k.arg == "out"}
+    if deed not in (Deed.COMPUTES, Deed.LOADS, Deed.SAVES):
+        found.add(RANDOM_STATE)
     if call.alters and call.path.startswith("builtins"):
         found.add(CONTAINERS)
     elif call.alters:
         found.add(_root(tree.func if "()." in call.path else tree.args[0]))
-    if call._replace(named={k: None for k in call.named if k != "out"}).may_write_an_argument:
+    if call.may_write_an_argument:
         found |= {name for name in reads(tree) if type(look_up(name)) not in (Library, Plain)}
-    return found | set(map(_root, outs))
+    return found
 
 
 def _stand_in(tree: ast.expr, look_up: LookUp) -> Any:
-    """Only a variable or a part of one can be written by a call that it is given to."""
+    """Returns an `Unknown` for an argument that a call could write into, and otherwise None."""
     is_number = isinstance(tree, ast.Name) and type(look_up(tree.id)) is Plain
     is_place = isinstance(tree, ast.Name | ast.Subscript | ast.Attribute | ast.Starred)
     return Unknown() if is_place and not is_number else None
 
 
 def _by_a_function(call: ast.Call, function: Closure, callers: tuple[ast.AST, ...]) -> set[str]:
-    """It may change the arrays that it has computed itself, and those that it is given."""
+    """Returns the caller's variables that a call of the user's function may change."""
     tree, own = function.tree, local_names(function.tree)
     if tree in callers:
         raise _UnprovenError
@@ -175,13 +170,13 @@ def _by_a_function(call: ast.Call, function: Closure, callers: tuple[ast.AST, ..
 def _is_fresh(name: str, function: ast.AST) -> bool:
     """Whether a function gives a variable nothing but new arrays and numbers."""
     nodes = walk(function)
-    makers = [node for node in nodes if assigned_name(node) == name]
+    makers = [n for n in nodes if isinstance(n, ast.Assign) and assigned_name(n) == name]
     others = {node.target for node in nodes if isinstance(node, ast.AugAssign)}
     names = (n for n in nodes if isinstance(n, ast.Name) and n.id == name and n not in others)
     if not makers or sum(isinstance(n.ctx, ast.Store) for n in names) > len(makers):
         return False
     is_given = any(isinstance(node, ast.arg) and node.arg == name for node in nodes)
-    return not is_given and all(gives_new(maker.value) for maker in makers)  # type: ignore[attr-defined]
+    return not is_given and all(gives_new(maker.value) for maker in makers)
 
 
 def _verb(call: ast.Call) -> str:
@@ -207,20 +202,33 @@ def _takes_only_values(target: ast.expr, look_up: LookUp, since: int) -> bool:
     return x.buffer.born >= since or any(isinstance(index, ast.Slice) for index in indexes)
 
 
+def _shares_nothing(call: ast.Call, parent: ast.AST, look_up: LookUp) -> bool:
+    """Whether a call neither keeps its arguments nor leaves a view of them."""
+    if isinstance(call.func, ast.Name):
+        is_kernel = getattr(look_up(call.func.id), "is_fused", False)  # it gives new arrays
+        if is_kernel or call.func.id == assertion.OVERLAP:
+            return True
+    path = _path(call.func, look_up)
+    if deed_of(path) is Deed.UNKNOWN or path.startswith("builtins.list"):
+        return False
+    is_dropped = isinstance(parent, ast.Expr) and _verb(call) in ROWS
+    return is_dropped or _verb(call) in _LOOKING or gives_new(call)
+
+
 def is_unshared(
     name: str, statement: ast.stmt, look_up: LookUp, since: int, but: Container[ast.AST] = ()
 ) -> bool:
     """Whether a statement only computes with a variable's array, and makes no alias of it.
 
     Its function began at the time `since`. What is older may be of another type in another call.
+    The uses in `but` are taken to be harmless.
     """
     parents = {child: node for node in walk(statement) for child in ast.iter_child_nodes(node)}
 
     def is_consumed(use: Any) -> bool:
         parent = parents[use]
-        if not isinstance(getattr(use, "ctx", ast.Load()), ast.Load):
-            return True
-        if use in but or isinstance(parent, _CONSUMING):
+        is_target = isinstance(getattr(use, "ctx", None), ast.Store | ast.Del)
+        if is_target or use in but or isinstance(parent, _CONSUMING):
             return True
         match parent:
             case ast.Subscript(value):
@@ -232,16 +240,8 @@ def is_unshared(
             case ast.keyword("out"):
                 owner = parents[parents[parent]]
                 return isinstance(owner, ast.Expr) or assigned_name(owner) == name
-            case ast.Call(ast.Name(callee)) if getattr(look_up(callee), "is_fused", False):
-                return True  # a kernel gives new arrays
-            case ast.Call(ast.Name(assertion.OVERLAP)):
-                return True
-            case ast.Call() if deed_of(_path(parent.func, look_up)) is not Deed.UNKNOWN:
-                is_listing = _path(parent.func, look_up).startswith("builtins.list")
-                is_dropped = isinstance(parents[parent], ast.Expr) and _verb(parent) in ROWS
-                return not is_listing and (
-                    is_dropped or _verb(parent) in _LOOKING or gives_new(parent)
-                )
+            case ast.Call():
+                return _shares_nothing(parent, parents[parent], look_up)
         return False
 
     uses = (node for node in walk(statement) if isinstance(node, ast.Name) and node.id == name)

@@ -1,4 +1,4 @@
-"""Finds the arrays that may be other than a graph shows, in the turns of a loop that it skips."""
+"""Finds the arrays that may differ from what a graph shows, in the turns that it skips."""
 
 import ast
 from collections import Counter
@@ -10,7 +10,7 @@ from . import escape
 
 
 def in_kind(graph: Graph) -> set[Buffer]:
-    """What comes from an unknown call that runs several times, of which the record shows one."""
+    """Returns the buffers whose type may differ, as an unknown call's may from run to run."""
     runs = Counter[ast.AST]()
     for node in graph.nodes:
         runs[node.tree] += node.weight if node.op == "opaque" else 0
@@ -20,11 +20,12 @@ def in_kind(graph: Graph) -> set[Buffer]:
 
 
 def in_length(graph: Graph) -> set[Buffer]:
-    """Those, and what is cut or made with a number that differs from turn to turn."""
+    """Returns the buffers whose type or length may differ from turn to turn."""
     return in_kind(graph) | _made_from(graph, has_unsteady_size)
 
 
 def has_unsteady_size(node: Node) -> bool:
+    """Whether a number that differs from turn to turn decides the size of a node's result."""
     if node.op == "view":
         slices = (tree for tree in walk(node.tree) if isinstance(tree, ast.Slice))
         numbers = [node.visit.values.get(end) for s in slices for end in ast.iter_child_nodes(s)]
@@ -47,7 +48,7 @@ def _made_from(graph: Graph, is_source: Callable[[Node], bool]) -> set[Buffer]:
 
 
 def _follows_its_inputs(node: Node) -> bool:
-    """Whether it is a library's computation, whose results are alike when its arrays are."""
+    """Whether a node's results are alike when its inputs are, as with a library's computation."""
     is_computing = node.access == Access.WRITES and bool(escape.callee_path(node))
     given = (node.visit.values.get(tree) for tree in walk(node.tree))
     is_computing &= all(x.is_steady or type(x.value) is float for x in given if type(x) is Plain)

@@ -11,12 +11,12 @@ from typing import Any
 from ...core.operands import Entry, Source, parse
 from ...core.record import Record
 from ...sources.variables import names_in
+from ..code.copies import maybe_copies
 from ..code.emit import BlockedError
 from ..code.liveness import (
     Liveness,
     Readers,
     deferred_reads,
-    maybe_copies,
     mentions,
     reads,
     taken_by,

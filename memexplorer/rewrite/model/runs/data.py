@@ -6,11 +6,12 @@ from collections.abc import Collection
 from ...graph import Array, Graph, Node, parts
 from ...interpret.deeds import Deed, call_at, deed_of
 from ...ops.table import ROWS
-from .effects import MOVING_NO_DATA, things_in
+from .effects import MOVING_NO_DATA
+from .things import things_in
 
 
 def irreplaceable(graph: Graph, gone: Collection[str]) -> set[str]:
-    """Those of some results that hold loaded or drawn data, which the other results do not."""
+    """Returns the results in `gone` that hold loaded or drawn data which no other result does."""
     others = parts([value for name, value in graph.results.items() if name not in gone])
     kept = {id(x.buffer if type(x) is Array else x) for x in others}
     data = set[int]()

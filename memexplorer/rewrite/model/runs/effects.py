@@ -2,11 +2,11 @@
 
 import ast
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from ....core.operands import Library, Object, Sparse
+from ....core.operands import Object
 from ...code.emit import piece
 from ...code.liveness import declared, free_names, local_names, reads
 from ...code.reflection import own_modules
@@ -19,7 +19,6 @@ from ...graph import (
     Buffer,
     Closure,
     Graph,
-    Method,
     Node,
     Unknown,
     Visit,
@@ -35,71 +34,62 @@ from ...interpret.deeds import (
     may_run_unseen_code,
     uses_an_open_figure,
 )
-from ...interpret.escape import has_escaped, path_of
+from ...interpret.escape import has_escaped
 from ...interpret.mutation import mutated
-from .statements import assigned, iterated, own_parts
+from .statements import (
+    assigned,
+    is_sure_to_run,
+    iterated,
+    may_change_things,
+    own_parts,
+    precedes,
+    stored_into,
+    written_by,
+)
+from .things import borrowed_by, container_of, is_generator, things_in, with_enclosed
 
 _FIGURE = "plt.gcf()"  # pyplot's current figure is followed as a variable is
 MOVING_NO_DATA = ("load", "view", "loop")
-_LAST_SHOWN = {"_", "__", "___"}
+_LAST_SHOWN = {"_", "__", "___"}  # IPython's names for the last values displayed
 
 
 @dataclass
 class Effects:
-    """Its names are top-level variables; or a library's own random state, as `numpy.random`."""
+    """What one run of a cell did. A name is a top-level variable, or is like `numpy.random`."""
 
-    reads: set[str] = field(default_factory=set)  # as earlier cells left them
-    binds: set[str] = field(default_factory=set)
-    assigns: set[str] = field(default_factory=set)  # whatever its branches, if it runs to its end
-    changes: set[str] = field(default_factory=set)  # in place, or perhaps
-    repeats: dict[str, bool] = field(default_factory=dict)  # those it builds on; and if surely
+    reads: set[str] = field(default_factory=set)  # the names read as earlier cells left them
+    binds: set[str] = field(default_factory=set)  # those that it assigned
+    assigns: set[str] = field(default_factory=set)  # those that any complete run of it assigns
+    changes: set[str] = field(default_factory=set)  # those that it may have changed in place
+    # The names that a rerun would change a second time, as `x += 1` does; and whether that is sure.
+    repeats: dict[str, bool] = field(default_factory=dict)
     draws: set[str] = field(default_factory=set)  # the earlier generators that it draws from
     unseeded: set[str] = field(default_factory=set)  # the generators that it makes with no seed
     links: list[set[str]] = field(default_factory=list)  # names that may share memory at its end
-    doubts: dict[str, bool] = field(default_factory=dict)  # code with other effects; and if surely
-    is_random: bool = False
+    # Pieces of its code that may have other effects; and whether that is sure.
+    doubts: dict[str, bool] = field(default_factory=dict)
+    is_random: bool = False  # it draws random numbers
     saves: bool = False  # it writes a file
     is_unique: bool = False  # it uses files, displayed values, or draws that will not come again
 
 
-def things_in(value: Any) -> Iterator[Any]:
-    """All that can be changed through a value. An unknown one may be a view of its sources."""
-    found, seen = parts(value), set[int]()
-    for x in found:
-        if id(x) in seen:
-            continue
-        seen.add(id(x))
-        if type(x) is Array:
-            yield from (x.buffer, *x.buffer.may_be)
-        elif type(x) is Unknown:
-            found += x.sources
-            if x.origin or not x.path or x.path.endswith("()"):  # it is no module or function
-                yield x
-        elif type(x) in (list, dict, Object, Sparse) or (type(x) is Library and is_used_up(x)):
-            yield x
-            found += parts(getattr(x, "kind", None) or ())
-
-
-def _held(value: Any) -> tuple[Any, ...]:
-    """A value, with the defaults and the enclosed variables of the functions in it."""
-    functions = (x for x in parts(value) if type(x) is Closure)
-    return (value, *(tuple(s.values()) for x in functions for s in (x.defaults, *x.outer)))
-
-
 class _Reader:
+    """Reads the effects out of a graph, up to the time `end`."""
+
     def __init__(self, graph: Graph, end: int, first_serial: int) -> None:
         self._graph, self._end, self._first_serial = graph, end, first_serial
-        self._top, self.found = graph.visits[0].frame, Effects()
-        self._owners = defaultdict[int, set[str]](set)  # of what was there before, by its id
-        for name, value in graph.visits[0].before.items():
+        self._top, self._before = graph.visits[0].frame, graph.visits[0].before
+        self.found = Effects()
+        self._owners = defaultdict[int, set[str]](set)  # the names of older things, by their ids
+        for name, value in self._before.items():
             for thing in things_in(value):
                 if type(thing) is not Buffer or thing.born == OLDER:
                     self._owners[id(thing)].add(name)
         self._nodes = graph.nodes[:end]
         visits = dict.fromkeys([*graph.visits, *(node.visit for node in self._nodes)])
-        self._turns = [visit for visit in visits if visit.start <= end]
-        self._borrowed = {id(x.buffer) for node in self._nodes for x in _borrowed(node)}
-        self._unseeded: set[int] = set()
+        self._visits = [visit for visit in visits if visit.start <= end]
+        self._borrowed = {id(x.buffer) for node in self._nodes for x in borrowed_by(node)}
+        self._unseeded: set[int] = set()  # the ids of generators that were made with no seed
         self._has_loaded = False
         self._exposed: set[int] = set()  # the ids of what code that we do not follow was given
 
@@ -107,21 +97,21 @@ class _Reader:
         self._read_names()
         calls = (
             (visit.times[tree][1], visit, tree)
-            for visit in self._turns
+            for visit in self._visits
             for tree in visit.values
             if isinstance(tree, ast.Call) and tree in visit.times
         )
         for time, visit, tree in sorted(calls, key=lambda call: call[0]):
             if time <= self._end:
                 self._read_call(visit, tree)
-        for visit in self._turns:
+        for visit in self._visits:
             self._read_iterations(visit)
         stores = dict[Hashable, Node]()
         for node in self._nodes:
             if node.op == "opaque":
                 self._read_opaque(node)
             elif node.op == "change" and node.reaches == OLDER:
-                stores.setdefault((node.tree, id(_container(node))), node)
+                stores.setdefault((node.tree, id(container_of(node))), node)
         self._read_arrays()
         for node in stores.values():
             self._read_store(node)
@@ -137,30 +127,36 @@ class _Reader:
             if visit.frame is not self._top and visit.frame.globals is not self._top.globals:
                 continue
             for name in set[str]().union(*map(reads, own_parts(visit.statement))) - hidden:
-                if name not in early and not any(self._precedes(b, visit) for b in binders[name]):
+                if name not in early and not any(
+                    precedes(self._graph, b, visit) for b in binders[name]
+                ):
                     found.reads.add(name)
-                    early |= {name} if visit.start <= self._end else set()
+                    if visit.start <= self._end:
+                        early.add(name)
             for name in assigned(visit) - hidden:
                 if visit.frame is self._top or name in declared(visit.frame.tree):
                     binders[name] = [*binders[name][:2], visit]
-                    if all(map(self._is_sure, visit.outwards())):
-                        found.assigns.add(name)
-                    if (visit.start if visit.inner else visit.end) <= self._end:
-                        found.binds.add(name)
+                    self._bind(name, visit)
         by_lambdas, by_functions = self._read_by_callees()
         early |= by_lambdas
         found.reads |= by_lambdas | (by_functions - found.assigns)
-        found.repeats |= dict.fromkeys(found.binds & early & {*self._graph.visits[0].before}, True)
+        found.repeats |= dict.fromkeys(found.binds & early & {*self._before}, True)
         found.is_unique |= not found.reads.isdisjoint({*_LAST_SHOWN, "Out", "_oh"})
         if self._end == NEVER:  # whatever has been displayed since has taken their place
             found.repeats |= dict.fromkeys(found.reads & _LAST_SHOWN, False)
 
+    def _bind(self, name: str, visit: Visit) -> None:
+        if is_sure_to_run(self._graph, visit.outwards()):
+            self.found.assigns.add(name)
+        if (visit.start if visit.inner else visit.end) <= self._end:
+            self.found.binds.add(name)
+
     def _read_by_callees(self) -> tuple[set[str], set[str]]:
-        """The names that its lambdas may read, and those that its other functions may.
+        """Returns the names that the run's lambdas may read, and those that its functions may.
 
         A lambda has no statements, and a function may have been left before its end.
         """
-        pairs = ((visit, *pair) for visit in self._turns for pair in visit.values.items())
+        pairs = ((visit, *pair) for visit in self._visits for pair in visit.values.items())
         values = [
             x for visit, tree, x in pairs if tree is not getattr(visit.statement, "value", None)
         ]
@@ -176,24 +172,11 @@ class _Reader:
     def _read_iterations(self, visit: Visit) -> None:
         trees = (tree for part in own_parts(visit.statement) for tree in walk(part))
         for items in (x for tree in (visit.statement, *trees) for x in iterated(tree)):
-            named = [visit.before.get(name, visit.frame.globals.get(name)) for name in reads(items)]
-            things = things_in(visit.values.get(items, named))
+            things = things_in(visit.values.get(items, _values_read(visit, items)))
             self._change(filter(is_used_up, things), visit, items)
 
-    def _precedes(self, binder: Visit, reader: Visit) -> bool:
-        """Whether a statement is sure to have assigned its names when another one runs."""
-        around = list(reader.outwards())
-        if binder in around:
-            return bool(binder.inner)
-        return all(map(self._is_sure, (t for t in binder.outwards() if t not in around)))
-
-    def _is_sure(self, visit: Visit) -> bool:
-        if isinstance(visit.statement, ast.For):
-            return visit.statement in self._graph.turning
-        return not (visit.is_aside or isinstance(visit.statement, ast.If | ast.While | ast.Try))
-
     def _read_arrays(self) -> None:
-        """A write does no harm to a rerun, unless the run has read what was there before."""
+        """Reads the writes into arrays. One harms a rerun only if the old contents were read."""
         used, filled, written = set[Buffer](), set[Buffer](), dict[Buffer, Node]()
         targets = {node.writes.buffer for node in self._nodes if node.writes}
         for node in self._nodes:
@@ -213,7 +196,7 @@ class _Reader:
 
     def _is_filling(self, node: Node) -> bool:
         """Whether it is sure to overwrite the whole of a variable's array."""
-        target, before = node.writes, self._graph.visits[0].before
+        target, before = node.writes, self._before
         assert target
         arrays = (before[name] for name in self._owners.get(id(target.buffer), ()))
         is_whole = all(type(x) is Array and x.size == target.size for x in arrays)
@@ -225,20 +208,26 @@ class _Reader:
     def _read_call(self, visit: Visit, tree: ast.Call) -> None:
         call, node = call_at(visit, tree), visit.nodes.get(tree)
         deed = deed_of(call.path)
-        is_sure = all(map(self._is_sure, visit.outwards()))
-        if deed in (Deed.DRAWS, Deed.STARTS) or (deed is Deed.SEEDS and is_sure):
+        is_seeding = deed is Deed.SEEDS and is_sure_to_run(self._graph, visit.outwards())
+        if is_seeding or deed in (Deed.DRAWS, Deed.STARTS):
             self._read_random(deed, call, visit.values[tree])
         self.found.is_unique |= deed in (Deed.LOADS, Deed.SAVES)
         self.found.saves |= deed is Deed.SAVES
         if uses_an_open_figure(call):
-            if call.leaves_the_figure:
-                self.found.binds.add(_FIGURE)
-            elif _FIGURE not in self.found.binds:
-                self.found.reads.add(_FIGURE)
-                self.found.changes.add(_FIGURE)
-                self.found.repeats[_FIGURE] = False
-        if node is None or node.op != "opaque":
-            return
+            self._read_plot(call)
+        if node and node.op == "opaque":
+            self._read_opaque_call(call, deed, node)
+
+    def _read_plot(self, call: LibraryCall) -> None:
+        if call.leaves_the_figure:
+            self.found.binds.add(_FIGURE)
+        elif _FIGURE not in self.found.binds:
+            self.found.reads.add(_FIGURE)
+            self.found.changes.add(_FIGURE)
+            self.found.repeats[_FIGURE] = False
+
+    def _read_opaque_call(self, call: LibraryCall, deed: Deed, node: Node) -> None:
+        visit, tree = node.visit, node.tree
         given = self._expose(call.given, visit, tree)
         if call.alters:
             subject: Any = call.args[:1] or call.given
@@ -257,80 +246,86 @@ class _Reader:
             self._unseen(visit, tree, call.given)
 
     def _expose(self, values: list[Any], visit: Visit, tree: ast.AST) -> list[Any]:
-        """Code that we do not follow reads all that it is given, and uses up what is not data."""
+        """Notes that unknown code is given some values, and uses up those that are not data."""
         given = list(things_in(values))
         self._exposed.update(map(id, given))
         self._change([x for x in given if is_used_up(x)], visit, tree)
         return given
 
     def _read_random(self, deed: Deed, call: LibraryCall, result: Any) -> None:
-        found, own = self.found, [x for x in things_in(call.given) if _is_generator(x)]
-        state = call.path.split(".")[0].replace("scipy", "numpy")
+        found, own = self.found, [x for x in things_in(call.given) if is_generator(x)]
+        state = call.path.split(".")[0].replace("scipy", "numpy") + ".random"
         names = {name for x in own for name in self._owners.get(id(x), ())}
+        is_seeded = call.is_seeded(self._unseeded)
         found.is_random |= deed is Deed.DRAWS
         if deed is Deed.STARTS:
-            self._unseeded |= set() if call.is_seeded(self._unseeded) else {id(result)}
+            if not is_seeded:
+                self._unseeded.add(id(result))
         elif deed is Deed.SEEDS and not own:
-            found.binds.add(f"{state}.random")
-            found.unseeded |= set() if call.is_seeded(self._unseeded) else {f"{state}.random"}
-        elif deed is Deed.SEEDS and call.is_seeded(self._unseeded):
+            found.binds.add(state)
+            if not is_seeded:
+                found.unseeded.add(state)
+        elif deed is Deed.SEEDS and is_seeded:
             found.binds |= names
             self._unseeded -= set(map(id, own))
-        elif not own and f"{state}.random" in found.binds:
-            found.is_unique |= f"{state}.random" in found.unseeded
+        elif not own and state in found.binds:
+            found.is_unique |= state in found.unseeded
         else:
-            names = names if own else {f"{state}.random"}
+            names = names if own else {state}
             found.is_unique |= any(id(x) in self._unseeded for x in own)
             for each in (found.reads, found.changes, found.draws):
                 each |= names
             found.repeats |= dict.fromkeys(names, True)
 
     def _read_opaque(self, node: Node) -> None:
-        """For the constructs that are not followed, other than calls."""
+        """Reads a construct that was not followed, unless it is a call."""
         visit, tree = node.visit, node.tree
         trees = [part for part in walk(tree) if part in visit.values]
-        if isinstance(tree, ast.Call | ast.ClassDef | ast.withitem) or (
-            tree is visit.statement and trees and not isinstance(tree, ast.AugAssign)
-        ):
+        is_followed = tree is visit.statement and trees and not isinstance(tree, ast.AugAssign)
+        if is_followed or isinstance(tree, ast.Call | ast.ClassDef | ast.withitem):
             return
-        scope = {**visit.frame.globals, **visit.before}
-        given = [visit.values[part] for part in trees] or [scope.get(name) for name in reads(tree)]
+        given = [visit.values[part] for part in trees] or _values_read(visit, tree)
         self._expose(given, visit, tree)
-        target = getattr(tree, "target", None) if isinstance(tree, ast.AugAssign) else None
-        if isinstance(getattr(tree, "ctx", None), ast.Store | ast.Del):
-            target = getattr(tree, "value", None)
-        if target:
-            value = visit.values.get(target) or [scope.get(name) for name in reads(target)]
-            self._change(things := list(things_in(value)), visit, tree)
-            if all(type(x) is Unknown and x.origin and "()" not in x.path for x in things):
-                self._doubt(visit, tree)  # it is a module's, as a setting is
+        if target := written_by(tree):
+            self._read_opaque_write(visit, tree, target)
         has_calls = not trees and any(isinstance(part, ast.Call) for part in walk(tree))
         is_operator = isinstance(tree, ast.AugAssign | ast.BinOp | ast.Subscript)
         if has_calls or (is_operator and Object in map(type, given)):
             self._doubt(visit, tree)
-        if has_calls or any(type(x) is Unknown and may_run_unseen_code(x) for x in given):
+        if has_calls or any(may_run_unseen_code(x) for x in given if type(x) is Unknown):
             self._unseen(visit, tree, given)
+
+    def _read_opaque_write(self, visit: Visit, tree: ast.AST, target: ast.expr) -> None:
+        things = list(things_in(visit.values.get(target) or _values_read(visit, target)))
+        self._change(things, visit, tree)
+        if all(type(x) is Unknown and x.origin and "()" not in x.path for x in things):
+            self._doubt(visit, tree)  # it may change a setting of a module
 
     def _read_store(self, node: Node) -> None:
         """Putting a value under a key or an attribute does no harm, unless that is read too."""
-        if (container := _container(node)) is None:
+        if (container := container_of(node)) is None:
             return  # it assigns a global name
-        store, is_read = (
-            node.tree,
-            isinstance(node.tree, ast.Call) or id(container) in self._exposed,
-        )
-        is_read |= isinstance(getattr(store, "slice", None), ast.Slice)  # it may change the length
-        for visit in self._turns if not is_read else ():
-            bases = _stored_into(visit.statement)
-            for tree, value in visit.values.items():
-                if isinstance(store, ast.Attribute):
-                    is_same = getattr(tree, "attr", "") == store.attr and tree in visit.times
-                    is_read |= is_same and visit.times[tree][1] <= node.time
-                else:
-                    is_read |= value is container and tree not in bases
-        self._change([container], node.visit, store, is_sure=True, repeats=is_read)
+        is_read = id(container) in self._exposed or self._builds_on(node, container)
+        self._change([container], node.visit, node.tree, is_sure=True, repeats=is_read)
         if id(container) not in self._owners and is_read:
-            self._doubt(node.visit, store)
+            self._doubt(node.visit, node.tree)
+
+    def _builds_on(self, store: Node, container: Any) -> bool:
+        """Whether the run may depend on what a container had before a store into it."""
+        match store.tree:
+            case ast.Call() | ast.Subscript(slice=ast.Slice()):  # these may change its length
+                return True
+            case ast.Attribute(attr=name):
+                return any(
+                    getattr(tree, "attr", "") == name and end <= store.time
+                    for visit in self._visits
+                    for tree, (_, end) in visit.times.items()
+                )
+        return any(
+            value is container and tree not in stored_into(visit.statement)
+            for visit in self._visits
+            for tree, value in visit.values.items()
+        )
 
     def _change(
         self,
@@ -341,22 +336,25 @@ class _Reader:
         is_sure: bool = False,
         repeats: bool = True,
     ) -> None:
+        """Notes that these things may be changed in place, under all their names."""
         for thing in things:
             names = self._owners.get(id(thing), set())
             self.found.changes |= names
             self.found.reads |= names
-            for name in names if repeats else ():
+            if not repeats:
+                continue
+            for name in names:
                 self.found.repeats[name] = self.found.repeats.get(name) or is_sure
             is_older = type(thing) is Buffer and thing.born == OLDER
             is_hidden = is_older and not names and thing.serial < self._first_serial
-            if repeats and (is_hidden or id(thing) in self._borrowed):
+            if is_hidden or id(thing) in self._borrowed:
                 self._doubt(visit, tree)
 
     def _unseen(self, visit: Visit, tree: ast.AST, given: list[Any]) -> None:
-        """The user's own code may change whatever its words reach."""
+        """Notes that some of the user's code runs unfollowed, and may change whatever it names."""
         self._doubt(visit, tree)
         for function in (x for x in map(function_of, parts(given)) if type(x) is Closure):
-            older = free_names(function.tree) & self._graph.visits[0].before.keys()
+            older = free_names(function.tree) & self._before.keys()
             changed = mutated([function.tree], function.globals.get) != set()
             containers = {name for name in older if type(visit.frame.globals.get(name)) is list}
             for name in (older & self.found.binds) | (containers if changed else set()):
@@ -374,16 +372,16 @@ class _Reader:
         self.found.doubts.setdefault(code, is_sure)
 
     def _read_the_text(self) -> None:
-        """What the skipped turns of a loop, a class's body or a test for a name may have done."""
-        for buffer in things_in(list(self._graph.visits[0].before.values())):
+        """Reads what a loop's skipped turns, a class's body or a test for a name may have done."""
+        for buffer in things_in(list(self._before.values())):
             if type(buffer) is Buffer and buffer.born == OLDER < buffer.unseen <= self._end + 1:
-                self._change([buffer], self._turns[0], self._turns[0].statement)
-        for visit in self._turns:
+                self._change([buffer], self._visits[0], self._visits[0].statement)
+        for visit in self._visits:
             statement = visit.statement
             self.found.is_unique |= any(own_modules(statement))  # importing again resets nothing
             members = statement.body if isinstance(statement, ast.ClassDef) else []
             running = (n for s in members if not isinstance(s, FUNCTIONS) for n in walk(s))
-            if any(map(_may_change_things, running)):
+            if any(map(may_change_things, running)):
                 self._unseen(visit, statement, [Unknown()])
         for name in self.found.binds & self._graph.doubts:  # it was read before it had a value
             self.found.repeats.setdefault(name, False)
@@ -391,49 +389,17 @@ class _Reader:
     def _read_links(self) -> None:
         holders = defaultdict[int, set[str]](set)
         for name, value in self._top.locals.items():
-            for thing in things_in(_held(value)):
+            for thing in things_in(with_enclosed(value)):
                 holders[id(thing)].add(name)
                 if id(thing) in self._unseeded and thing is value:
                     self.found.unseeded.add(name)
         self.found.links = [names for names in holders.values() if len(names) > 1]
 
 
-def _may_change_things(tree: ast.AST) -> bool:
-    if isinstance(tree, ast.Call):
-        return not ast.unparse(tree.func).endswith(("field", "auto"))
-    is_part = isinstance(tree, ast.Subscript | ast.Attribute)
-    return isinstance(tree, ast.AugAssign) or (is_part and not isinstance(tree.ctx, ast.Load))  # type: ignore[attr-defined]
-
-
-def _borrowed(node: Node) -> list[Array]:
-    """The arrays that it may have taken out of a library's object, as `matrix.data` does."""
-    if node.op != "opaque":
-        return []
-    inside = (node.visit.values.get(part) for part in walk(node.tree) if part is not node.tree)
-    holders = (x for x in things_in(list(inside)) if type(x) is Sparse or type(x) is Unknown)
-    is_older = any(not getattr(x, "origin", None) and not _is_generator(x) for x in holders)
-    return node.outputs if is_older else []
-
-
-def _is_generator(value: Any) -> bool:
-    return path_of(value).endswith(("Generator", "Generator()", "RandomState()", "Random()"))
-
-
-def _stored_into(statement: ast.stmt) -> set[ast.expr]:
-    """The `d` of `d[key] = …`, which does not read what was there."""
-    targets = statement.targets if isinstance(statement, ast.Assign) else []
-    return {target.value for target in targets if isinstance(target, ast.Subscript)}
-
-
-def _container(node: Node) -> Any:
-    """The list, dict or object that a `change` node puts something into."""
-    if isinstance(node.tree, ast.Call):
-        callee = node.visit.values.get(node.tree.func)
-        return callee.owner if type(callee) is Method else None
-    is_target = isinstance(node.tree, ast.Subscript | ast.Attribute)
-    return node.visit.values.get(node.tree.value) if is_target else None  # type: ignore[attr-defined]
+def _values_read(visit: Visit, tree: ast.AST) -> list[Any]:
+    return [visit.before.get(name, visit.frame.globals.get(name)) for name in reads(tree)]
 
 
 def effects_of(graph: Graph, first_serial: int, end: int = NEVER) -> Effects:
-    """Those of a run that stopped before the node `end`. Its blocks begin at `first_serial`."""
+    """Returns the effects of a run up to the time `end`. Its blocks start at `first_serial`."""
     return _Reader(graph, end, first_serial).read() if graph.visits else Effects()

@@ -8,13 +8,15 @@ from ....core.record import Record
 from ....core.spans import Span
 from ....core.stacks import Frame
 from ...code.text import LOOPS, walk
-from ...graph import NEVER, Graph, Node, Plain, Visit
+from ...graph import NEVER, Graph, Node, Visit
 from ...ops.table import ROWS
 
 _REPEATING = (*LOOPS, ast.comprehension)
 
 
 class FailurePoint(NamedTuple):
+    """Where in a graph an allocation failed."""
+
     visit: Visit | None  # the first run of the innermost statement that was on the stack
     node: Node | None  # the operation in it that asked for the memory
     end: int  # no node from this time on has run
@@ -30,67 +32,84 @@ def _is_under(visit: Visit, callers: list[Frame]) -> bool:
 
 
 def _asks(node: Node, frame: Frame) -> bool:
+    """Whether a node allocates memory, at the very expression that a frame was evaluating."""
     end = (getattr(node.tree, "end_lineno", 0), getattr(node.tree, "end_col_offset", 0))
     has_memory = node.allocated or node.workspace or node.op == "opaque"
     return bool(has_memory) and end == (frame.end_line, frame.end_column)
 
 
 def place_of(record: Record, span: Span, graph: Graph) -> FailurePoint:
-    """Where the graph cannot tell two runs of a statement apart, the later one may have failed."""
+    """Returns where a span last ran out of memory. In doubt, `end` is the latest that it may be."""
     failure = span.failures[-1]
-    frames = [frame for frame in record.stacks[failure.stack].frames if frame.user]
-    while frames and not any(
-        _is_at(visit, frames[-1]) for visit in graph.visits if not visit.parent
-    ):
-        frames.pop()  # it called the code that was measured
+    if not (found := _innermost(graph, _own_frames(record, failure.stack))):
+        return FailurePoint(None, None, NEVER)
+    frame, visits = found
+    nodes = [n for each in visits for n in graph.nodes[each.start : each.end] if _asks(n, frame)]
+    first = next((n for n in nodes if n.tree is nodes[-1].tree), None)
+    around = [outer for each in visits for outer in each.outwards()]
+    if _was_handled(span, visits):
+        end = max(outer.end for outer in around) if span.error else NEVER
+    elif first and _was_first(record, span, graph, first):
+        end = _end_at(first, failure.size)
+    else:
+        end = _latest_end(visits, around, nodes, failure.size)
+    return FailurePoint(nodes[0].visit if nodes else visits[0], first, end)
+
+
+def _own_frames(record: Record, stack: int) -> list[Frame]:
+    return [frame for frame in record.stacks[stack].frames if frame.user]
+
+
+def _innermost(graph: Graph, frames: list[Frame]) -> tuple[Frame, list[Visit]] | None:
+    """Returns the innermost frame of a stack that the graph shows, and the visits that fit it."""
+    tops = [visit for visit in graph.visits if not visit.parent]
+    while frames and not any(_is_at(visit, frames[-1]) for visit in tops):
+        frames = frames[:-1]  # that frame called the code that was measured
     for depth, frame in enumerate(frames):
         there = (visit for visit in graph.visits if _is_at(visit, frame))
-        visits = [visit for visit in there if _is_under(visit, frames[depth + 1 :])]
-        if visits := [t for t in visits if not any(_is_at(inner, frame) for inner in t.inner)]:
-            break
-    else:
-        return FailurePoint(None, None, NEVER)
-    nodes = [n for t in visits for n in graph.nodes[t.start : t.end] if _asks(n, frame)]
-    visit, node = (nodes[0].visit, nodes[-1]) if nodes else (visits[0], None)
-    same = [n for n in nodes if node and n.tree is node.tree]
-    has_ended_it = failure.has_escaped or "MemoryError" in (span.error or "")
-    is_handled = not has_ended_it or any(t.is_guarded for t in visits)
-    around = [outer for each in visits for outer in each.outwards()]
-    loops = [t for t in around if any(isinstance(n, _REPEATING) for n in _heads(t.statement))]
-    if is_handled:
-        end = max(outer.end for outer in around) if span.error else NEVER
-    elif same and _was_first(record, span, graph, same[0]):
-        end = same[0].time + _may_have_begun(same[0], failure.size)
-    elif loops or not node:
-        end = max(each.end for each in (*loops, *visits))
-    else:
-        end = node.time + _may_have_begun(node, failure.size)
-    return FailurePoint(visit, same[0] if same else None, end)
+        called = (visit for visit in there if _is_under(visit, frames[depth + 1 :]))
+        if visits := [v for v in called if not any(_is_at(inner, frame) for inner in v.inner)]:
+            return frame, visits
+    return None
 
 
-def _heads(statement: ast.stmt) -> tuple[ast.AST, ...]:
-    return (statement,) if hasattr(statement, "body") else walk(statement)
+def _was_handled(span: Span, visits: list[Visit]) -> bool:
+    """Whether the code may have caught the error, and gone on."""
+    has_ended_it = span.failures[-1].has_escaped or "MemoryError" in (span.error or "")
+    return not has_ended_it or any(visit.is_guarded for visit in visits)
+
+
+def _latest_end(visits: list[Visit], around: list[Visit], nodes: list[Node], size: int) -> int:
+    """Returns how far a run may have got, if we cannot tell which of these visits failed."""
+    loops = [visit for visit in around if _repeats(visit.statement)]
+    if loops or not nodes:
+        return max(visit.end for visit in (*loops, *visits))
+    return _end_at(nodes[-1], size)
+
+
+def _repeats(statement: ast.stmt) -> bool:
+    if hasattr(statement, "body"):
+        return isinstance(statement, LOOPS)
+    return any(isinstance(node, _REPEATING) for node in walk(statement))
 
 
 def _was_first(record: Record, span: Span, graph: Graph, node: Node) -> bool:
     """Whether the record shows that an operation failed the first time that it was reached."""
     failure = span.failures[-1]
-    own = [frame for frame in record.stacks[failure.stack].frames if frame.user]
+    own = _own_frames(record, failure.stack)
     for stack, count in span.tally(failure.space).count.items():
-        if count and [frame for frame in record.stacks[stack].frames if frame.user] == own:
+        if count and _own_frames(record, stack) == own:
             return False
     start = list(node.visit.outwards())[-1].start
-    tests = (test for each in graph.nodes[start : node.time] for test in _tests(each))
+    branches = (each for each in graph.nodes[start : node.time] if each.op == "branch")
+    tests = (test for branch in branches for test in branch.settings)
     is_reached = not node.visit.is_aside and all(test.is_known for test in tests)
     return is_reached and node.allocated >= ev.LARGE
 
 
-def _tests(node: Node) -> list[Plain]:
-    return node.settings if node.op == "branch" else []
-
-
-def _may_have_begun(node: Node, size: int) -> bool:
-    """A call of the table asks for its result before it does anything else."""
+def _end_at(node: Node, size: int) -> int:
+    """Returns the time up to which a run got, if this node failed to get so many bytes."""
     if node.op in ROWS and not ROWS[node.op].is_random:
-        return False
-    return node.op == "opaque" or abs(node.allocated - size) >= 512
+        return node.time  # such a call asks for its result before it does anything else
+    may_have_begun = node.op == "opaque" or abs(node.allocated - size) >= 512
+    return node.time + 1 if may_have_begun else node.time

@@ -24,6 +24,7 @@ _known: "weakref.WeakKeyDictionary[Span, Effects]" = weakref.WeakKeyDictionary()
 
 
 def _unfollowed(source: Source) -> Effects:
+    """Returns the worst that a cell which we cannot follow may have done."""
     words = set(words_in(source.text))
     binds = set(writes(parse(source.text)))
     doubts = {source.first_line[:60]: False}
@@ -31,7 +32,7 @@ def _unfollowed(source: Source) -> Effects:
 
 
 def effects_in(record: Record, span: Span, graph: Graph) -> Effects:
-    """What a span did. If it ran out of memory, that is only what came before the failure."""
+    """Returns what a span did. If it ran out of memory, that is only what came before."""
     assert span.study.entry
     if not graph.is_whole or not (graph.visits or parse(span.study.entry.source.text).body):
         return _unfollowed(span.study.entry.source)
@@ -49,16 +50,18 @@ def is_same_cell(one: Source | None, other: Source | None) -> bool:
 
 @dataclass(eq=False)
 class Run:
+    """One run of a cell, as part of the history."""
+
     span: Span
     effects: Effects
     writes: set[str]  # what it assigned or may have changed, under every name that shares it
-    repeats: dict[str, bool]  # without the draws that no seed decides
+    repeats: dict[str, bool]  # `effects.repeats`, without the draws that no seed decides
     is_repeatable: bool  # from the same inputs it gives the same, and does nothing else
     is_outdated: bool  # its cell has run with another text since
 
 
 class RunHistory:
-    """Every run on record. With too little work allowed, the oldest are not followed."""
+    """Every run of a cell on record. With too little work allowed, the oldest are not followed."""
 
     def __init__(self, record: Record, most_work: int = FULL_WORK) -> None:
         with sessions.reading(record):
@@ -66,6 +69,7 @@ class RunHistory:
         self._record, self._work, self.is_whole = record, most_work, True
         effects = [self._effects(span) for span in reversed(spans)][::-1]
         self.runs: list[Run] = []
+        # For each name: the runs that wrote it, those that aliased it, and its aliases now.
         self._writers = defaultdict[str, list[int]](list)
         self._linkers = defaultdict[str, list[int]](list)
         self._groups: dict[str, set[str]] = {}
@@ -122,7 +126,7 @@ class RunHistory:
         return next((number for number in earlier if number not in skipped), None)
 
     def maker_of(self, name: str) -> Run | None:
-        """The last run that assigned a variable, or may have changed it."""
+        """Returns the last run that assigned a variable, or may have changed it."""
         number = self._writer(name, NEVER)
         return None if number is None else self.runs[number]
 
@@ -136,7 +140,7 @@ class RunHistory:
         return all(self._writer(x, number) == self._writer(x, NEVER) for x in run.effects.reads)
 
     def attempts(self, span: Span) -> set[int]:
-        """The failed runs of a cell since it last succeeded."""
+        """Returns the numbers of the failed runs of a cell since it last succeeded."""
         found = set[int]()
         for number in reversed(range(self.index[span] + 1)):
             other = self.runs[number].span
@@ -147,7 +151,7 @@ class RunHistory:
         return found
 
     def spoilt(self, attempts: set[int]) -> dict[str, bool]:
-        """What these runs have built on, and nothing has made afresh since; and if surely."""
+        """Returns the names that these runs left half changed, and whether that is sure for each."""
         found: dict[str, bool] = {}
         for number in attempts:
             for name, is_sure in self.runs[number].repeats.items():
@@ -162,9 +166,9 @@ class RunHistory:
     def closure(
         self, again: Iterable[Span], deleted: Mapping[Span, set[str]] | None = None
     ) -> list[Run] | None:
-        """The runs to repeat, in order, so that these leave what one run of each would have.
+        """Returns the runs to repeat, in order, so that each of `again` counts just once.
 
-        It is None where some input was not made by any run on record. `deleted` has the further
+        It is None if some input was not made by any run on record. `deleted` has the further
         names that an edit makes a cell read and assign.
         """
         numbers = {self.index[span] for span in again}
@@ -185,13 +189,14 @@ class RunHistory:
     def _needs(
         self, number: int, extra: set[str], undone: set[int], spoilt: Mapping[str, bool]
     ) -> list[int | None]:
-        """The runs that gave it its inputs, where those have changed; and that came after it."""
+        """Returns the runs to repeat with one: those that made its inputs or built on it."""
         run, needed = self.runs[number], list[int | None]()
         for name in run.effects.reads | extra:
             writer, last = self._writer(name, number, undone), self._writer(name, NEVER)
             is_its_own = last == number and name not in run.repeats
-            if name in spoilt or (last != writer and not is_its_own):
-                needed += [writer] if name not in extra or writer is not None else []
+            has_changed = name in spoilt or (last != writer and not is_its_own)
+            if has_changed and (writer is not None or name not in extra):
+                needed.append(writer)
         for name in run.writes | extra:
             needed += [n for n in self._writers[name] if n > number and n not in undone][-1:]
         for name in run.effects.binds:

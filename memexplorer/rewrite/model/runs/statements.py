@@ -1,16 +1,17 @@
-"""What one statement does itself, apart from the statements inside it."""
+"""What one statement does itself, apart from the statements inside it, and whether it must run."""
 
 import ast
+from collections.abc import Iterable
 
 from ...code.liveness import writes
 from ...code.names import exported
 from ...code.text import FUNCTIONS, walk
-from ...graph import Visit
+from ...graph import Graph, Visit
 from ...interpret.escape import path_of
 
 
 def iterated(tree: ast.AST) -> list[ast.expr]:
-    """The operands that a piece of syntax goes through, item by item."""
+    """Returns the operands that a piece of syntax goes through, item by item."""
     match tree:
         case ast.For(iter=items) | ast.comprehension(iter=items) | ast.Starred(items):
             return [items]
@@ -22,7 +23,7 @@ def iterated(tree: ast.AST) -> list[ast.expr]:
 
 
 def own_parts(statement: ast.stmt) -> list[ast.AST]:
-    """What a statement evaluates itself, apart from the statements inside it."""
+    """Returns what a statement evaluates itself, apart from the statements inside it."""
     if isinstance(statement, ast.Match | ast.ClassDef) or not hasattr(statement, "body"):
         return [statement]
     inside = ast.stmt | ast.ExceptHandler
@@ -30,7 +31,7 @@ def own_parts(statement: ast.stmt) -> list[ast.AST]:
 
 
 def assigned(visit: Visit) -> set[str]:
-    """`+=` on an array keeps it, and so does an import of what a name already stands for."""
+    """Returns the names that get new values. `+=` on an array or a repeated import gives none."""
     statement = visit.statement
     if isinstance(statement, ast.AugAssign) and getattr(visit.nodes.get(statement), "writes", None):
         return set()
@@ -46,11 +47,51 @@ def assigned(visit: Visit) -> set[str]:
         return {
             name for name, old in paths.items() if not old or old != path_of(visit.after.get(name))
         }
-    loops = (g for part in own_parts(statement) for n in walk(part) for g in _loops(n))
+    loops = (
+        g for part in own_parts(statement) for n in walk(part) for g in getattr(n, "generators", ())
+    )
     own = set[str]().union(*(writes(loop.target) for loop in loops))
     targets = set[str]().union(*map(writes, getattr(statement, "targets", ())))
     return set[str]().union(*map(writes, own_parts(statement))) - (own - targets)
 
 
-def _loops(node: ast.AST) -> list[ast.comprehension]:
-    return getattr(node, "generators", [])
+def written_by(tree: ast.AST) -> ast.expr | None:
+    """Returns the `a` of `a += …`, or of a target such as `a[i]` or `a.b`."""
+    match tree:
+        case ast.AugAssign(target):
+            return target
+        case ast.Subscript(base, ctx=ctx) | ast.Attribute(base, ctx=ctx):
+            return None if isinstance(ctx, ast.Load) else base
+    return None
+
+
+def may_change_things(tree: ast.AST) -> bool:
+    """Whether a piece of a class's body may change anything outside the class."""
+    if isinstance(tree, ast.Call):
+        return not ast.unparse(tree.func).endswith(("field", "auto"))
+    return written_by(tree) is not None
+
+
+def stored_into(statement: ast.stmt) -> set[ast.expr]:
+    """Returns the `d` of `d[key] = …`, which does not read what was there."""
+    targets = statement.targets if isinstance(statement, ast.Assign) else []
+    return {target.value for target in targets if isinstance(target, ast.Subscript)}
+
+
+def is_sure_to_run(graph: Graph, visits: Iterable[Visit]) -> bool:
+    """Whether each of these statements runs its body, whatever the data."""
+
+    def is_sure(visit: Visit) -> bool:
+        if isinstance(visit.statement, ast.For):
+            return visit.statement in graph.turning
+        return not (visit.is_aside or isinstance(visit.statement, ast.If | ast.While | ast.Try))
+
+    return all(map(is_sure, visits))
+
+
+def precedes(graph: Graph, binder: Visit, reader: Visit) -> bool:
+    """Whether a statement is sure to have assigned its names when another one runs."""
+    around = list(reader.outwards())
+    if binder in around:
+        return bool(binder.inner)
+    return is_sure_to_run(graph, (visit for visit in binder.outwards() if visit not in around))
