@@ -160,7 +160,7 @@ def unused(names: str, *taken: Container[str]) -> str:
     return next(name for name in allowed if not any(name in each for each in taken))
 
 
-def _definition(text: Text, first: ast.stmt, helper: str) -> Lines:
+def definition(text: Text, first: ast.stmt, helper: str) -> Lines:
     """Returns the edit that puts a helper above the outermost statement that uses it."""
     body, index = text.tree.body, text.position[list(text.around(first))[-1][0]]
     while index and _belongs_to_the_next(body[index - 1], body[index]):

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from ...core.operands import Source
 from ..code.assertion import conditional, guarding
-from ..code.emit import BlockedError, _definition, code_of, indented
+from ..code.emit import BlockedError, code_of, definition, indented
 from ..code.text import Lines, Text, walk
 from ..graph import Node, Visit
 from ..model.prices import Prices
@@ -81,7 +81,7 @@ class Change:
         if not self.falls_back:
             may_fold = self.may_fold and "each" not in self.visits[0].frame.locals
             edits += guarding(text, statements[0], self.guards, may_fold=may_fold)
-        edits += [_definition(text, statements[0], self.helper)] if self.helper else []
+        edits += [definition(text, statements[0], self.helper)] if self.helper else []
         lines = list(text.lines)
         # Of edits at one line, the later in the list lands higher.
         for edit in sorted(edits, key=lambda edit: -edit.first):

@@ -151,7 +151,7 @@ class RunHistory:
         return found
 
     def spoilt(self, attempts: set[int]) -> dict[str, bool]:
-        """Returns the names that these runs left half changed, and whether that is sure for each."""
+        """Returns the names that these runs left half changed, each with whether that is sure."""
         found: dict[str, bool] = {}
         for number in attempts:
             for name, is_sure in self.runs[number].repeats.items():
