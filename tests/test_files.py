@@ -73,6 +73,16 @@ def test_the_format_1_fixture_opens_whole():
     assert "outside pool" in repr(report)
 
 
+def test_a_format_1_file_is_saved_again_as_format_2(tmp_path):
+    def version(path):
+        with zipfile.ZipFile(path) as archive:
+            return json.loads(archive.read("record.json"))["version"]
+
+    mx.load(FIXTURE).save(path := tmp_path / "a.mxr")
+    assert (version(FIXTURE), version(path)) == (1, 2)
+    assert everything(mx.load(path)) == everything(mx.load(FIXTURE))
+
+
 @pytest.mark.host
 def test_a_thousand_damaged_files(tmp_path):
     record(np, 0)[0].save(path := tmp_path / "a.mxr")

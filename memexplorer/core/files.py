@@ -25,7 +25,6 @@ from .stacks import Frame, Stack, without_machinery
 from .totals import Level, Spilling, Tally, with_guests
 
 FORMAT, VERSION = "memexplorer", 2
-_TORCH, _LAST_OF_FORMAT_1 = 128, 159  # spaces
 MAX_BYTES, _MAX_HEADER = GIB, 256 * MIB  # unpacked
 # We pack at level 1, which gives 230 to 1 at best. Each list or object costs time and memory to
 # open, and ours come to under 6 per packed byte.
@@ -53,13 +52,14 @@ _COUNTERS = ("net", "at_peak", "allocated", "count")
 
 def _levels_data(levels: dict[int, Level]) -> dict[int, dict[str, Any]]:
     data = {space: level._asdict() for space, level in levels.items()}
-    for space, fields in data.items():
-        del fields["spilled"]  # it stands with the span's spills
-        fields["torch"] = dict(fields.pop("beside")).get(_TORCH + sp.device_of(space), 0)
+    for fields in data.values():
+        del fields["spilled"]  # saved under the span's "spills"
+        del fields["beside"]  # worked out again on loading
     return data
 
 
 def _levels(data: dict[str, Any]) -> dict[int, Level]:
+    # Older files have a "torch" field, which repeats the level of PyTorch's own space.
     levels = _numbered(data, lambda x: Level(**{k: v for k, v in x.items() if k != "torch"}))
     return levels | {space: with_guests(space, levels) for space in filter(sp.is_gpu, levels)}
 
@@ -146,12 +146,10 @@ def save(record: Record, path: targets.PathLike, *, overwrite: bool) -> None:
         for s in record.stacks.all
     ]
     batches = [*history.thinned, *(rows for *_, rows in history.chunks)]
-    used = [space for span in record.spans for space in (*span.after, *span.tallies)]
-    is_older = max([*used, *record.live], default=0) <= _LAST_OF_FORMAT_1  # more can open it
-    header = {"format": FORMAT, "version": 1 if is_older else VERSION} | {
-        name: getattr(record, name) for name in _SCALARS
-    }
-    header |= {
+    header = {
+        "format": FORMAT,
+        "version": VERSION,
+        **{name: getattr(record, name) for name in _SCALARS},
         "devices": record.devices,
         "frames": [frame._asdict() for frame in numbers],
         "stacks": stacks,
