@@ -19,7 +19,7 @@ from .core import targets
 from .core.faults import shielded
 from .core.operands import Entry
 from .sources import session as sessions
-from .sources.failures import request_of
+from .sources.failures import is_out_of_memory
 from .sources.variables import source_of
 
 
@@ -101,24 +101,23 @@ def _uncaught(error: BaseException) -> int | str | None:
     return 130 if isinstance(error, KeyboardInterrupt) else 1
 
 
+def _output_path(arguments: argparse.Namespace, script: str) -> Path:
+    """Returns the checked path for `-o`. It is absolute, since the script may change folder."""
+    output = arguments.output
+    if not arguments.is_module and targets.expanded(output).resolve() == Path(script).resolve():
+        raise ValueError(f"cannot save the recording as {output!r}, which is the script")
+    check_ending(output)
+    return targets.checked(output, overwrite=arguments.force)
+
+
 def _run(arguments: argparse.Namespace) -> int | str | None:
-    program = arguments.program[arguments.program[:1] == ["--"] :]
-    is_module, output, force = arguments.is_module, arguments.output, arguments.force
+    program = arguments.program[1:] if arguments.program[:1] == ["--"] else arguments.program
     if not program:
         raise ValueError("run needs a script, or -m and a module")
-    if (
-        output
-        and not is_module
-        and targets.expanded(output).resolve() == Path(program[0]).resolve()
-    ):
-        raise ValueError(f"cannot save the recording as {output!r}, which is the script")
-    if output:
-        check_ending(output)
-    # The path is made absolute now, since the script may change folder.
-    target = targets.checked(output, overwrite=force) if output else None
+    target = _output_path(arguments, program[0]) if arguments.output else None
     patcher = None if arguments.plan is None else Patcher(arguments.plan, program[0])
     main, process = types.ModuleType("__main__"), os.getpid()
-    start = _starter(program[0], is_module, main)
+    start = _starter(program[0], arguments.is_module, main)
     sys.argv, sys.modules["__main__"] = program, main
     status: int | str | None = 0
     ran_out = False
@@ -134,23 +133,23 @@ def _run(arguments: argparse.Namespace) -> int | str | None:
         status = stop.code
     except BaseException as error:
         with shielded("reading the script's error"):
-            request = request_of(measurement.session.account, error)
-            ran_out = isinstance(error, MemoryError) or bool(request and not request.status)
+            ran_out = is_out_of_memory(measurement.session.account, error)
         status, failed = _uncaught(error), type(error)
-    if os.getpid() == process:  # and not in a child that the script forked
-        threading._shutdown()  # type: ignore[attr-defined]
-        with suppress(Exception):  # the script may have closed it
-            sys.stdout.flush()
-        with shielded("reporting"):
-            measurement.finish(vars(main), failed)
-            _tell(measurement.report)
-        if target:
-            write(target, overwrite=force)
-        if patcher:
-            page, has_patch = patcher.finish(measurement.span, ran_out=ran_out)
-            _tell(page)
-            if ran_out or not status:  # any other failure of the script's keeps its status
-                status = 0 if has_patch else 1
+    if os.getpid() != process:  # a child that the script forked does not report
+        return status
+    threading._shutdown()  # type: ignore[attr-defined]
+    with suppress(Exception):  # the script may have closed it
+        sys.stdout.flush()
+    with shielded("reporting"):
+        measurement.finish(vars(main), failed)
+        _tell(measurement.report)
+    if target:
+        write(target, overwrite=arguments.force)
+    if patcher:
+        page, has_patch = patcher.finish(measurement.span, ran_out=ran_out)
+        _tell(page)
+        if ran_out or not status:  # any other failure of the script's keeps its status
+            status = 0 if has_patch else 1
     return status
 
 

@@ -21,7 +21,8 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, object, object]:
 
     given = {word: size for word, size in mark.kwargs.items() if size is not None}
     space = given.pop("space", "gpu")
-    if mark.args or not given or given.keys() - {"peak", "kept"} or space not in ("gpu", "host"):
+    has_only_bounds = given and given.keys() <= {"peak", "kept"} and not mark.args
+    if not has_only_bounds or space not in ("gpu", "host"):
         pytest.fail(
             f'write the mark as {_USAGE}, with a peak or kept, and space "gpu" or "host"',
             pytrace=False,
@@ -37,16 +38,16 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, object, object]:
         usage = getattr(report, space)
         if not usage.tracked:
             pytest.skip(f"the test passed, but gpumem cannot track the {space} here")
-        lines = report.lines if space == "host" else None
-        # NumPy keeps a few small blocks of its own from the first use of a function.
-        small = (
-            0
-            if lines is None
-            else max(int(lines.net_bytes[(lines.space == "host") & (lines.line == 0)].sum()), 0)
-        )
+        kept = usage.net_bytes
+        if space == "host":
+            lines = report.lines
+            # NumPy keeps a few small blocks of its own from the first use of a function.
+            small = int(lines.net_bytes[(lines.space == "host") & (lines.line == 0)].sum())
+            if 0 < small < 1 << 14:
+                kept -= small
         # Where the peak is unavailable, the least that it can have been may still be too much.
         peak = report._span.gpu_peak if usage.peak_bytes is None else usage.peak_bytes
-        figures = {"peak": peak, "kept": usage.net_bytes - small * (small < 1 << 14)}
+        figures = {"peak": peak, "kept": kept}
         over = [
             f"{word} {format_size(figures[word])} is over {given[word]} by "
             f"{format_size(figures[word] - bound)}"

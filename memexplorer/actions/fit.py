@@ -10,11 +10,12 @@ import numpy as np
 from ..core import spaces as sp
 from ..core.recorder import own_work
 from ..core.sizes import format_size
-from ..sources.failures import request_of
+from ..core.totals import Level
+from ..sources.failures import is_out_of_memory
 from ..sources.session import Session
 from .limits import Target
 
-_MARGIN = 0.1
+_MARGIN = 0.1  # the share of the available memory that the default budget leaves free
 _MOST_CONFIRMATIONS = 12
 _FLAT_UNTIL = 1 << 22  # a step that has not grown by this size is taken not to depend on it
 
@@ -35,24 +36,19 @@ class SizeSearch:
     def curve(self) -> tuple[float, float, float]:
         """The peak as fixed + linear·n + quadratic·n², through the largest sizes measured."""
         sizes, peaks = np.array([point[:2] for point in sorted(self.points)[-5:]], float).T
+        scaled, tolerance = sizes / sizes[-1], 1024 + peaks.max() / 1e4
         for degree in range(min(3, len(sizes))):
-            terms = np.polynomial.polynomial.polyfit(sizes / sizes[-1], peaks, degree)
-            if (
-                np.abs(np.polynomial.polynomial.polyval(sizes / sizes[-1], terms) - peaks).max()
-                <= 1024 + peaks.max() / 1e4
-            ):
+            terms = np.polynomial.polynomial.polyfit(scaled, peaks, degree)
+            if np.abs(np.polynomial.polynomial.polyval(scaled, terms) - peaks).max() <= tolerance:
                 break
         fixed, linear, quadratic = np.pad(terms, (0, 3 - len(terms))) / sizes[-1] ** np.arange(3)
         return float(fixed), float(linear), float(quadratic)
 
     def guess(self, most: int) -> int:
         fixed, linear, quadratic = self.curve()
-        roots = [
-            r.real
-            for r in np.roots([quadratic, linear, fixed - self.budget])
-            if not r.imag and r.real > 0
-        ]
-        guess = int(min(roots, default=4 * self.best) * 0.999)
+        roots = np.roots([quadratic, linear, fixed - self.budget])
+        sizes = [root.real for root in roots if not root.imag and root.real > 0]
+        guess = int(min(sizes, default=4 * self.best) * 0.999)
         if self.too_large and not self.best < guess < self.too_large:
             return (self.best + self.too_large) // 2
         return min(max(guess, self.best + 1), most, 64 * self.best)
@@ -66,11 +62,11 @@ class SizeSearch:
 
 def default_budget(session: Session, target: Target) -> int:
     with session.books():
-        level = session.levels().get(target.space)
+        level = session.levels().get(target.space, Level(0))
     cupy = session.account.cupy if target.space != sp.HOST else None
     room = target.free() + (cupy.releasable() if cupy else 0)
     if limit := target.get():
-        room = min(room, limit - (level.live - level.spilled + level.guests if level else 0))
+        room = min(room, level._replace(limit=limit).room or 0)
     return int(room * (1 - _MARGIN))
 
 
@@ -87,7 +83,8 @@ def fit(
     def attempt(size: int) -> None:
         say(f"Trying {size:,}…")
         point = _measure(session, target, step, size)
-        search.points += [point] if point else []
+        if point:
+            search.points.append(point)
         if point and point.peak <= search.budget:
             search.best = max(search.best, size)
         else:
@@ -101,11 +98,9 @@ def fit(
         )
         raise ValueError(f"even step(1) {need}, with a budget of {format_size(search.budget)}")
     first = search.points[0].peak
-    while (
-        not search.too_large
-        and search.best < most
-        and (search.points[-1].peak - first) * 20 < search.budget - first
-    ):
+    while not search.too_large and search.best < most:
+        if (search.points[-1].peak - first) * 20 >= search.budget - first:
+            break  # the peak has grown enough to extrapolate from
         if search.best >= _FLAT_UNTIL and search.points[-1].peak <= first + 1024:
             return search
         attempt(min(4 * search.best, most))
@@ -134,8 +129,7 @@ def _measure(
         target.synchronize()
         seconds: float | None = time.perf_counter() - start
     except Exception as error:
-        request = request_of(session.account, error)
-        if not (isinstance(error, MemoryError) or (request and not request.status)):
+        if not is_out_of_memory(session.account, error):
             raise
         seconds = None
     finally:

@@ -37,9 +37,8 @@ class Target:
         self._card = _card(session)
         if self._card:
             count = self._card.device_count() or sp.MOST_DEVICES  # unknown until CUDA starts
-            if device is not None and not (
-                isinstance(device, numbers.Integral) and 0 <= device < count
-            ):
+            exists = isinstance(device, numbers.Integral) and 0 <= device < count
+            if device is not None and not exists:
                 raise ValueError(f"there is no device {device!r}; the devices are 0 to {count - 1}")
             self.space = sp.CUDA + int(self._card.current_device() if device is None else device)
         elif device:
@@ -124,7 +123,7 @@ class Target:
             return ["That is one pool's own limit. Set it again, and all libraries share it."]
         sources = self.session.account.sources
         names = [s.library.name for s in sources if not self._limit.covers(s.space(self.device))]
-        return [f"It does not cover {' or '.join(names)}."] * bool(names)
+        return [f"It does not cover {' or '.join(names)}."] if names else []
 
     def _gaps(self, *, is_passing: bool) -> list[str]:
         account, cupy = self.session.account, self.session.account.cupy

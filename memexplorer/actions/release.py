@@ -54,7 +54,7 @@ def preview(session: Session, holdings: Holdings) -> dict[str, int]:
     sizes["cache"] += sum(level.cached for level in guests)
     loose = (row for row in holdings.rows if row.holders and row.kinds <= hidden.RELEASABLE.keys())
     everything = bytes_of(loose) + sizes["pinned"] + sizes["cache"]
-    return sizes | {"all": everything * (everything > max(sizes.values()))}
+    return sizes | {"all": everything if everything > max(sizes.values()) else 0}
 
 
 def release(session: Session, words: list[str]) -> ReleaseResult:
@@ -95,67 +95,84 @@ def _let_go(session: Session, word: str, holdings: Holdings | None, memos: list[
         session.shell.drop_last_error()
         gc.collect()  # an exception, its frames and their variables form a cycle
     elif word == "memo":
-        for memo in memos:
-            if type(memo) is edges.LRU_CACHE:
-                memo.cache_clear()
-        if cupy := sys.modules.get("cupy"):
-            cupy.clear_memo()
+        _clear_memos(memos)
     elif word == "fft":
         for cache in fft.own_caches(session):
             cache.clear()
     elif word == "garbage":
         gc.collect()
-    elif word == "pinned" and (own := session.account.own):
+    elif word == "pinned":
+        _release_pinned(session)
+    elif word == "cache":
+        _release_caches(session)
+
+
+def _clear_memos(memos: list[Any]) -> None:
+    for memo in memos:
+        if type(memo) is edges.LRU_CACHE:
+            memo.cache_clear()
+    if cupy := sys.modules.get("cupy"):
+        cupy.clear_memo()
+
+
+def _release_pinned(session: Session) -> None:
+    if own := session.account.own:
         for space in session.record.devices:
             # Staging buffers wait for their copies.
             own.module.cuda.Device(sp.device_of(space)).synchronize()
         for pool in list(own.pinned.pools):
             pool.free_all_blocks()
-    elif word == "cache":
-        for source in session.account.sources:
-            source.release()
-        session.account.share()
-        for span in session.record.open:
-            span.observations.released = True
 
 
-def _why_not_more(session: Session, words: list[str], before: Holdings | None) -> list[str]:
-    reasons = []
+def _release_caches(session: Session) -> None:
+    for source in session.account.sources:
+        source.release()
+    session.account.share()
+    for span in session.record.open:
+        span.observations.released = True
+
+
+def _why_not_more(session: Session, words: list[str], before: Holdings | None) -> Iterator[str]:
+    """Yields a sentence for each part of the memory that did not come back."""
     with session.books() as record:
         on_gpus = {space: level for space, level in session.levels().items() if space >= sp.CUDA}
         alive = set(record.blocks.live()["serial"].tolist())
-    asked = {kind for kind, word in hidden.RELEASABLE.items() if word in words}
-    asked |= {"fft_thread"} if "fft" in words else set()
-    stayed = (
-        [row for row in before.rows if row.kinds & asked and row.key in alive] if before else []
-    )
+    if before:
+        yield from _still_held(words, before, alive)
+    releasable = dict(_releasable(session, on_gpus))
+    cached = sum(level.cached for level in releasable.values())
+    if "cache" in words:
+        yield from _left_on_gpus(on_gpus, releasable, cached)
+    elif cached >= MIB:
+        yield f"{format_size(cached)} is cached; `%gpumem free` returns it to the driver."
+    if words == ["cache"] and not session.record.tracks_gpu:
+        yield "NumPy keeps no cache. `%gpumem free all` also drops outputs and garbage."
+
+
+def _still_held(words: list[str], before: Holdings, alive: set[int]) -> Iterator[str]:
+    """Says what else holds the blocks that the words should have freed, and that are `alive`."""
+    released = {kind for kind, word in hidden.RELEASABLE.items() if word in words}
+    asked = released | {"fft_thread"} if "fft" in words else released
+    stayed = [row for row in before.rows if row.kinds & asked and row.key in alive]
     if size := bytes_of(stayed):
-        others = [
-            h.path for row in stayed for h in row.holders if h.kind not in asked - {"fft_thread"}
-        ]
+        others = [h.path for row in stayed for h in row.holders if h.kind not in released]
         who = hidden.listing(others) or "something that could not be named"
-        reasons.append(f"{format_size(size)} stays live, held by {who}.")
-    levels, releasable = list(on_gpus.values()), dict(_releasable(session, on_gpus))
-    cached, live = sum(x.cached for x in releasable.values()), sum(x.live for x in levels)
-    for space, level in on_gpus.items() if "cache" in words else ():
+        yield f"{format_size(size)} stays live, held by {who}."
+
+
+def _left_on_gpus(
+    levels: dict[int, Level], releasable: dict[int, Level], stuck: int
+) -> Iterator[str]:
+    """Says what the GPUs still hold after their caches have been released."""
+    for space, level in levels.items():
         if space not in releasable and level.cached >= MIB:
             name, kept = sp.library_of(space).name, format_size(level.cached)
-            reasons.append(f"{kept} stays in {name}'s pool, which never gives memory back.")
-    if cached and "cache" in words:
-        why = (
-            "it shares pages with live blocks"
-            if switch.is_on()
-            else "live blocks split its segments"
-        )
-        reasons.append(f"{format_size(cached)} of cache is stuck: {why}.")
-    elif cached >= MIB:
-        reasons.append(f"{format_size(cached)} is cached; `%gpumem free` returns it to the driver.")
-    if "cache" in words and live >= MIB:
-        reasons.append(f"{format_size(live)} is still live; `%gpumem who` shows its holders.")
-    if "cache" in words and (outside := sum(level.outside or 0 for level in levels)):
-        reasons.append(
-            f"{format_size(outside)} is outside the pool: the CUDA context and libraries."
-        )
-    if words == ["cache"] and not session.record.tracks_gpu:
-        reasons.append("NumPy keeps no cache. `%gpumem free all` also drops outputs and garbage.")
-    return reasons
+            yield f"{kept} stays in {name}'s pool, which never gives memory back."
+    if stuck and switch.is_on():
+        yield f"{format_size(stuck)} of cache is stuck: it shares pages with live blocks."
+    elif stuck:
+        yield f"{format_size(stuck)} of cache is stuck: live blocks split its segments."
+    if (live := sum(level.live for level in levels.values())) >= MIB:
+        yield f"{format_size(live)} is still live; `%gpumem who` shows its holders."
+    if outside := sum(level.outside or 0 for level in levels.values()):
+        yield f"{format_size(outside)} is outside the pool: the CUDA context and libraries."

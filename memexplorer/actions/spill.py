@@ -46,19 +46,19 @@ def turn(session: Session, on: bool) -> list[str]:
 @contextlib.contextmanager
 def during(session: Session) -> Iterator[list[str]]:
     """Blocks in two threads can end in any order, so the last one to end turns it off."""
-    warnings, passing = [], session.spilling_for
-    if passing or not switch.is_on():
-        warnings = turn(session, True)
-        passing.append(mine := object())
-        try:
-            yield warnings
-        finally:
-            if mine in passing:
-                passing.remove(mine)
-                if not passing:
-                    switch.turn_off()
-    else:
+    passing = session.spilling_for
+    if not passing and switch.is_on():  # the user has turned it on for good
+        yield []
+        return
+    warnings = turn(session, True)
+    passing.append(mine := object())
+    try:
         yield warnings
+    finally:
+        if mine in passing:
+            passing.remove(mine)
+            if not passing:
+                switch.turn_off()
 
 
 def set_lasting(session: Session, on: bool) -> list[str]:
@@ -71,7 +71,11 @@ def set_lasting(session: Session, on: bool) -> list[str]:
 def would_help(session: Session, failure: Failure, short: int) -> bool:
     """Whether a request failed for want of what spilling gives, and the host has that much."""
     cupy = session.account.cupy
-    if not (cupy and sp.is_gpu(failure.space) and failure.size) or failure.hint or switch.is_on():
+    is_in_cupys_pool = sp.is_gpu(failure.space) and failure.size
+    if not (cupy and is_in_cupys_pool):
+        return False
+    # Spilling counts as such a setting if it was on at the failure, even if it is off by now.
+    if failure.is_due_to_a_setting or switch.is_on():
         return False
     room = min(failure.level.free or 0, (failure.level.limit or math.inf) - failure.pool_bytes)
     can_start = switch.plain_pool(cupy.cupy) and switch.has_virtual_memory(cupy.cupy)

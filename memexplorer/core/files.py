@@ -25,7 +25,7 @@ from .stacks import Frame, Stack, without_machinery
 from .totals import Level, Spilling, Tally, with_guests
 
 FORMAT, VERSION = "memexplorer", 2
-MAX_BYTES, _MAX_HEADER = GIB, 256 * MIB  # unpacked
+MAX_BYTES, _MAX_HEADER = GIB, 256 * MIB  # unpacked: the whole archive, and record.json
 # We pack at level 1, which gives 230 to 1 at best. Each list or object costs time and memory to
 # open, and ours come to under 6 per packed byte.
 _MAX_RATIO, _MAX_CONTAINERS_PER_BYTE, _MAX_VALUES_PER_BYTE = 256, 8, 40
@@ -64,19 +64,26 @@ def _levels(data: dict[str, Any]) -> dict[int, Level]:
     return levels | {space: with_guests(space, levels) for space in filter(sp.is_gpu, levels)}
 
 
+def _names_data(current: Names, previous: Span | None) -> dict[str, Any]:
+    data: dict[str, Any] = {}
+    names: Mapping[str, NamedArray | None] = current
+    if previous and len(names) > _MANY_NAMES:
+        names, data["names_follow"] = current.since(previous.names), True
+    data["names"] = {name: array._asdict() for name, array in names.items() if array}
+    data["names_gone"] = [name for name, array in names.items() if not array]
+    return data
+
+
 def _span_data(span: Span, previous: Span | None) -> dict[str, Any]:
     def tally(t: Tally) -> dict[str, Any]:
         return {name: getattr(t, name) for name in (*_TALLY_SCALARS, *_COUNTERS)}
 
-    data = {name: getattr(span, name) for name in _SPAN_SCALARS}
-    data["before"], data["after"] = _levels_data(span.before), _levels_data(span.after)
-    data["tensors"] = {name: array._asdict() for name, array in span.tensors.items()}
-    names: Mapping[str, NamedArray | None] = span.names
-    if previous and len(names) > _MANY_NAMES:
-        names, data["names_follow"] = span.names.since(previous.names), True
-    data["names"] = {name: array._asdict() for name, array in names.items() if array}
-    data["names_gone"] = [name for name, array in names.items() if not array]
-    return data | {
+    native = span.observations.native
+    return {name: getattr(span, name) for name in _SPAN_SCALARS} | {
+        "before": _levels_data(span.before),
+        "after": _levels_data(span.after),
+        "tensors": {name: array._asdict() for name, array in span.tensors.items()},
+        **_names_data(span.names, previous),
         "tallies": {space: tally(t) for space, t in span.tallies.items()},
         "kept": {space: t.kept for space, t in span.tallies.items()},
         "unknown_peaks": [space for space, t in span.tallies.items() if not t.is_peak_known],
@@ -88,9 +95,7 @@ def _span_data(span: Span, previous: Span | None) -> dict[str, Any]:
         "source": span.source and span.source._asdict(),
         "findings": [finding.saved() for finding in span.findings or ()],
         "transfers": [[*key, *totals] for key, totals in span.observations.transfers.items()],
-        "native": None
-        if span.observations.native is None
-        else [call._asdict() for call in span.observations.native],
+        "native": None if native is None else [call._asdict() for call in native],
         "workers": [dataclasses.asdict(worker) for worker in span.workers.values()],
     }
 
@@ -183,7 +188,7 @@ def save(record: Record, path: targets.PathLike, *, overwrite: bool) -> None:
 
 
 class _RefusedError(ValueError):
-    pass
+    """A file that we will not open. The message follows the file's name."""
 
 
 def load(path: targets.PathLike) -> Record:
@@ -240,12 +245,14 @@ def _header(archive: zipfile.ZipFile, packed: int) -> dict[str, Any]:
             f"has format {header['version']}, and this memexplorer reads up to {VERSION}: "
             "upgrade it"
         )
-    bounds = {"spans": MAX_SPANS, "batches": _MAX_BATCHES, "copies": _MAX_MARKS}
-    if (
-        any(len(header[key]) > most for key, most in (bounds | {"failures": _MAX_MARKS}).items())
-        or max(map(len, header["stacks"]), default=0) > _MAX_DEPTH
-        or archive.getinfo("samples/time").file_size > 8 * _MAX_SAMPLES
-    ):
+    sizes_and_bounds = (
+        (len(header["spans"]), MAX_SPANS),
+        (len(header["batches"]), _MAX_BATCHES),
+        (max(len(header["copies"]), len(header["failures"])), _MAX_MARKS),
+        (max(map(len, header["stacks"]), default=0), _MAX_DEPTH),
+        (archive.getinfo("samples/time").file_size, 8 * _MAX_SAMPLES),
+    )
+    if any(size > most for size, most in sizes_and_bounds):
         raise _RefusedError(_PADDED)
     return header
 

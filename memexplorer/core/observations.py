@@ -41,6 +41,11 @@ class Failure(NamedTuple):
     hint: str = ""  # a sentence on a setting of the library's that had a part in it
     has_escaped: bool = False  # its error ended the span
 
+    @property
+    def is_due_to_a_setting(self) -> bool:
+        """Whether it hit a library's own cap, a stale share of the limit, or spilling's bound."""
+        return bool(self.hint)
+
 
 class Native(NamedTuple):
     """The driver calls of one stack. `what` is device, pinned, upload or download."""
@@ -67,9 +72,7 @@ class Observations:
     # Count and bytes, by stack, kind and flags.
     transfers: dict[tuple[int, int, int], tuple[int, int]] = field(default_factory=dict)
     native: list[Native] | None = None  # with --driver
-    allocators: tuple[AllocatorState, AllocatorState] = (
-        AllocatorState(),
-        AllocatorState(),
-    )  # before and after
+    # CuPy's allocator at the start and at the end.
+    allocators: tuple[AllocatorState, AllocatorState] = (AllocatorState(), AllocatorState())
     first_uses: int = 0  # of libraries and FFT plans, which take memory outside the pool
     released: bool = False  # whether it tried to release the cache

@@ -198,20 +198,18 @@ def needs_by_line(record: Record) -> dict[tuple[int, str], tuple[Frame, int]]:
         for line in lines(record, span):
             key = (line.space, line.frame.source)
             totals[key] = (line.frame, totals.get(key, (None, 0))[1] + line.peak)
-        found |= {
-            key: entry for key, entry in totals.items() if entry[1] > found.get(key, (None, 0))[1]
-        }
+        for key, (frame, size) in totals.items():
+            if size > found.get(key, (None, 0))[1]:
+                found[key] = (frame, size)
     return found
 
 
 def growth(before: Record, after: Record) -> list[tuple[int, Frame, int, int]]:
     """The lines that need more than they did, most first: space, place, bytes before and after."""
-    old = needs_by_line(before)
-    rows = [
-        (key[0], frame, old.get(key, (None, 0))[1], size)
-        for key, (frame, size) in needs_by_line(after).items()
-    ]
-    return sorted(
-        (row for row in rows if row[3] > row[2] + ev.LARGE * (not row[1].line)),
-        key=lambda row: row[2] - row[3],
-    )
+    old, rows = needs_by_line(before), []
+    for key, (frame, size) in needs_by_line(after).items():
+        earlier = old.get(key, (None, 0))[1]
+        noise = 0 if frame.line else ev.LARGE  # small host blocks have no line, and vary
+        if size > earlier + noise:
+            rows.append((key[0], frame, earlier, size))
+    return sorted(rows, key=lambda row: row[2] - row[3])

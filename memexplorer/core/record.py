@@ -19,7 +19,8 @@ from .spans import Span
 from .stacks import Stacks
 from .totals import Batch, Tally, sum_by
 
-MAX_SPANS, _RECENT = 1000, 200
+MAX_SPANS = 1000
+_RECENT = 200  # so many of the latest spans keep their variables, however small they are
 
 
 class Applied(NamedTuple):
@@ -125,11 +126,8 @@ class Record:
         for span in self.open:
             for key, count in counts.items():
                 parts = (key >> 16, key >> 8 & 255, key & 255)
-                before = span.observations.transfers.get(parts, (0, 0))
-                span.observations.transfers[parts] = (
-                    before[0] + count,
-                    before[1] + sizes.get(key, 0),
-                )
+                copied, size = span.observations.transfers.get(parts, (0, 0))
+                span.observations.transfers[parts] = (copied + count, size + sizes.get(key, 0))
 
     def _tallies(self, space: int) -> list[Tally]:
         for span in self.open:
@@ -154,14 +152,14 @@ class Record:
 
     def _raise_joint_peaks(self, events: ev.Rows, present: list[int]) -> None:
         """The peak of all GPUs together, and that of each one which several libraries use."""
-        moves = events["size"] * (events["kind"] != ev.ADOPT)
-        top = int(np.cumsum(moves * (events["space"] >= sp.CUDA)).max())
+        moves = np.where(events["kind"] == ev.ADOPT, 0, events["size"])
+        top = int(np.cumsum(np.where(events["space"] >= sp.CUDA, moves, 0)).max())
         for span in self.open:
             nets = {s: tally.net.total() for s, tally in span.tallies.items() if s >= sp.CUDA}
             span.gpu_peak = max(span.gpu_peak, sum(nets.values()) + top)
             for card in {sp.card_of(s) for s in (*present, *nets) if sp.is_guest(s)}:
                 own = [space for space in {*present, *nets} if sp.card_of(space) == card]
-                high = int(np.cumsum(moves * np.isin(events["space"], own)).max())
+                high = int(np.cumsum(np.where(np.isin(events["space"], own), moves, 0)).max())
                 high += sum(nets.get(space, 0) for space in own)
                 span.device_peaks[card] = max(span.device_peak(card), high)
 

@@ -14,8 +14,8 @@ _GROUPED = re.compile(r"\d{1,3}(,\d{3}){2,}(?![\d,])")
 _EXAMPLES = "write it like 512MB, 2 GiB, 1.5e9 or 50%"
 
 
-def parse_size(size: str | float, whole: Callable[[], int] | None = None) -> int:
-    """Bytes from `2GB`, `2 gib`, `1.5e9` or `50%`, which is a share of `whole()`."""
+def _normalized(size: str | float) -> str:
+    """Returns a size as lower-case text without thousands separators, or refuses it."""
     if isinstance(size, bool) or not isinstance(size, str | numbers.Real):
         raise ValueError(f"{size!r} is not a size; {_EXAMPLES}")
     text = " ".join(str(size).lstrip("\ufeff").split()).lower()
@@ -30,7 +30,12 @@ def parse_size(size: str | float, whole: Callable[[], int] | None = None) -> int
             f"the comma in {size!r} is ambiguous: "
             f"write {str(size).replace(',', '')!r} or {str(size).replace(',', '.')!r}"
         )
-    if not (match := _SIZE.fullmatch(text)):
+    return text
+
+
+def parse_size(size: str | float, whole: Callable[[], int] | None = None) -> int:
+    """Returns the bytes in `2GB`, `2 gib`, `1.5e9` or `50%`, which is a share of `whole()`."""
+    if not (match := _SIZE.fullmatch(_normalized(size))):
         raise ValueError(f"{size!r} is not a size; {_EXAMPLES}")
     number, percent, prefix, binary = Decimal(match[1]), match[2], match[3], match[4]
     if percent:

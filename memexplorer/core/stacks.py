@@ -16,7 +16,7 @@ from .reloaded import true_position
 from .twin import RawStack
 
 MAX_STACKS = 100_000  # past this, a new stack keeps only the user's frame
-_MAX_RAW_STACKS, _MAX_CELLS = 8192, 500
+_MAX_RAW_STACKS, _MAX_CELLS = 8192, 500  # past either, the recorder forgets its stacks
 _RELOADER = "IPython.extensions.deduperreload"
 _CAUSES = (
     "(no Python code)",
@@ -33,6 +33,10 @@ class CellCode(NamedTuple):
     text: str
     offset: int = 0
     id: str | None = None
+
+    @property
+    def label(self) -> str:
+        return f"In[{'' if self.number is None else self.number}]"
 
 
 class Frame(NamedTuple):
@@ -196,10 +200,8 @@ class Stacks:
                     linecache.checkcache(code.co_filename)  # it may have been edited and reloaded
             known = self._codes[id(code)][1][max(offset, 0) // 2]
             line, end, column, end_column = (part or 0 for part in known)
-            position, file = (
-                (line or code.co_firstlineno, end, column, end_column),
-                code.co_filename,
-            )
+            position = (line or code.co_firstlineno, end, column, end_column)
+            file = code.co_filename
             if _RELOADER in sys.modules and not (is_library(file) or self.find_cell(file)):
                 position = true_position(code, position)
             self._frames[key] = self._describe(file, code.co_name, *position)
@@ -210,8 +212,7 @@ class Stacks:
     ) -> Frame:
         end = max(line, end)
         if cell := self.find_cell(file):
-            file = f"In[{'' if cell.number is None else cell.number}]"
-            line, end = line + cell.offset, end + cell.offset
+            file, line, end = cell.label, line + cell.offset, end + cell.offset
             lines = list(split_lines(cell.text)[line - 1 : end])
         elif is_library(file):
             return Frame(file, line, name)

@@ -67,9 +67,10 @@ def checked(path: PathLike, *, overwrite: bool) -> Path:
 
 def _inherit(path: Path, old: os.stat_result) -> None:
     """Only root may give a file away, and some file systems have no owners or modes."""
-    for user, group in ((-1, old.st_gid), (old.st_uid, -1)) if hasattr(os, "chown") else ():
-        with suppress(OSError):
-            os.chown(path, user, group)
+    if hasattr(os, "chown"):
+        for user, group in ((-1, old.st_gid), (old.st_uid, -1)):
+            with suppress(OSError):
+                os.chown(path, user, group)
     with suppress(OSError):
         path.chmod(stat.S_IMODE(old.st_mode))
 

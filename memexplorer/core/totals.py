@@ -73,12 +73,12 @@ class Batch:
         self.time, self.serial = events["time"][where], events["serial"][where]
         self.origin = origin[where]  # the stack that made the block
         self.is_free = kind == ev.FREE
-        self.change = size * (kind != ev.ADOPT)
+        self.change = np.where(kind == ev.ADOPT, 0, size)
         self.running = np.cumsum(self.change)
         self.adopted = int(size.sum() - self.running[-1])
         self.top = int(self.running.argmax())
         count = (kind == ev.ALLOC).astype(np.int64)
-        allocated = size * count
+        allocated = np.where(count, size, 0)
         if len(small := np.flatnonzero(kind == ev.SMALL)):
             allocated[small], count[small] = events["address"][where][small], self.serial[small]
         self.stack = events["stack"][where].astype(np.int64)
@@ -117,7 +117,7 @@ class Tally:
         self.start += batch.adopted
         older = (batch.serial < first_serial) | (batch.origin == ev.OLDER_STACK)
         drops_older = batch.is_free & older
-        own = batch.change * ~drops_older
+        own = np.where(drops_older, 0, batch.change)
         self.kept.update(sum_by(np.where(drops_older, batch.stack, batch.origin), batch.change)[0])
         high = self.net.total() + int(batch.running[batch.top])
         cut = batch.top + 1 if high > self.peak else 0

@@ -17,7 +17,7 @@ from . import spaces as sp
 Callback: TypeAlias = Callable[[int, int], object]
 RawStack: TypeAlias = list[tuple[CodeType, int]]
 
-RECORD, MUTE, METER = range(3)
+RECORD, MUTE, METER = range(3)  # a thread's blocks are logged, ignored, or only added up
 _MAX_DEPTH = 256
 
 
@@ -50,7 +50,7 @@ class _Block:
 
 _local = _Local()
 _state = _State(1, None, None)
-_meter = [0, 0]
+_meter = [0, 0]  # the metered blocks' live bytes, and their peak
 _stream: Callable[[int], Any]
 
 
@@ -225,7 +225,8 @@ class Relay:
     def _count(self, change: int, *, is_lent: bool) -> None:
         with self._counting:
             self.bytes += change
-            self.lent += change * is_lent
+            if is_lent:
+                self.lent += change
         if self.is_retired and not self.bytes:
             self.inner = self._spare
         _call_back(_state.on_request, self.space, 0)
@@ -314,7 +315,9 @@ def drain(forget: bool, room: Any) -> tuple[Any, int, list[RawStack]]:
             block.serial = state.next_serial
             state.next_serial += 1
         latest = max(latest, time)
-        level = state.live[block.space] = state.live[block.space] + size * (kind <= ev.UNSEEN)
+        if kind <= ev.UNSEEN:
+            state.live[block.space] += size
+        level = state.live[block.space]
         where = (block.address, block.serial, block.stream, level, number, thread, block.space)
         rows.append((latest, size, *where, kind, block.flags))
     if forget:

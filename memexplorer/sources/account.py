@@ -40,7 +40,7 @@ class Account:
         has_access: bool,
     ) -> None:
         self.record, self.first_serial = record, record.next_serial
-        self._books, self._on_failure, self._has_access = books, on_failure, has_access
+        self.books, self.note_failure, self._has_access = books, on_failure, has_access
         self.cards = Cards()
         self.cards.driver.present &= has_access
         self.sources: list[MemorySource] = []
@@ -65,12 +65,6 @@ class Account:
     @property
     def is_attached(self) -> bool:
         return bool(self._importing)
-
-    def books(self) -> AbstractContextManager[Record]:
-        return self._books()
-
-    def note_failure(self, request: FailedRequest, frame: FrameType) -> None:
-        self._on_failure(request, frame)
 
     def refuses(self, space: int, size: int) -> bool:
         return self.limit.refuses(space, size)
@@ -107,9 +101,11 @@ class Account:
 
     def detach(self) -> None:
         importing, self._importing = self._importing, []
+        if not importing:
+            return
         for waiting in importing:
             waiting.cancel()
-        for source in self.sources if importing else ():
+        for source in self.sources:
             with shielded(f"letting go of {source.library.name}"):
                 source.detach()
 
@@ -145,8 +141,9 @@ class Account:
                 continue
             spaces = span.spaces_on(card)
             high = span.start_on(card) + span.device_peak(card)
-            free = [s for s in spaces if span.tally(s).peak and not self.limit.covers(s)]
-            if names := " and ".join(sp.library_of(space).name for space in free) * (high > limit):
+            uncovered = [s for s in spaces if span.tally(s).peak and not self.limit.covers(s)]
+            if uncovered and high > limit:
+                names = " and ".join(sp.library_of(space).name for space in uncovered)
                 notes.append(
                     f"{names} took the process to {format_size(high)}, past the limit of "
                     f"{format_size(limit)}, which cannot cover it."
@@ -217,9 +214,8 @@ class Account:
         if card not in self.record.devices:
             self.record.devices[card] = self.cards.name(device)
         if self.cupy and not drained:
-            level = level._replace(
-                live=level.live + self.cupy.used(card) - self.record.pooled[card]
-            )
+            undrained = self.cupy.used(card) - self.record.pooled[card]
+            level = level._replace(live=level.live + undrained)
         if self.cupy and self.cupy.uses_async:
             in_use, reserved, _ = self.cards.driver.async_pool(device)
             level = level._replace(cached=max(level.cached + reserved - in_use, 0))

@@ -21,9 +21,10 @@ from ..core.recorder import hot
 from ..core.spans import Span
 from ..core.twin import walk
 
-_DRIVER_API, _ON_EXIT, _MAX_CALLS = 1, 1, 1000
+_DRIVER_API, _ON_EXIT = 1, 1  # CUPTI_CB_DOMAIN_DRIVER_API and CUPTI_API_EXIT
+_MAX_CALLS = 1000  # CUPTI's numbers for the driver's calls are searched up to here
 _HOST, _UNIFIED = 1, 4  # memory types
-_HOST_LOCATIONS = (2, 3, 4)
+_HOST_LOCATIONS = (2, 3, 4)  # the values of CUmemLocationType that mean the host
 # What each call does, and which of its parameters is the size. Names are matched whole, since the
 # forms from before `_v2` have 32-bit fields, and those for batches have other parameters.
 _CALLS = {

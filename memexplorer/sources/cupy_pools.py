@@ -12,7 +12,7 @@ from ..core.faults import shielded
 from ..core.observations import AllocatorState, Chunk
 from ..core.recorder import TAG, hot
 from . import taggable
-from .arrays import instances
+from .arrays import instances, tagged_serial
 from .chunks import device_pools, free_chunks
 from .patches import Patches
 from .spill import switch
@@ -194,7 +194,7 @@ class CupyPools:
         """Tag the pooled blocks that were made while we were not recording."""
         for mem in self._pooled_blocks():
             self._meet(mem.pool(), mem.device_id)
-            if getattr(getattr(mem, TAG, None), "serial", 0) < first_serial:
+            if tagged_serial(mem) < first_serial:
                 space = sp.CUDA + mem.device_id
                 setattr(mem, TAG, hot.tag(ev.ADOPT, space, mem.ptr, mem.size, ev.POOLED))
                 self._pools_met += mem.pool() is None

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 LIBRARY = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
 _RELAXED = 2  # a stream capture mode
+_POOL_ATTRIBUTES = (7, 5, 4)  # CUmemPool_attribute: used bytes, reserved bytes, release threshold
 
 
 class Identity(NamedTuple):
@@ -98,7 +99,7 @@ class Driver:
         values = [ctypes.c_uint64() for _ in range(3)]
         with self.beside_a_capture():
             if pool := self._async_pool(device):
-                for attribute, value in zip((7, 5, 4), values, strict=True):
+                for attribute, value in zip(_POOL_ATTRIBUTES, values, strict=True):
                     self._cuda.cuMemPoolGetAttribute(pool, attribute, ctypes.byref(value))
         return values[0].value, values[1].value, values[2].value
 

@@ -17,7 +17,8 @@ from .account import Account
 from .host import available_memory, physical_memory
 from .source import FailedRequest
 
-_MOST_BLOCKS, _MOST_ITEMS = 2000, 1000
+_MOST_BLOCKS = 2000  # a failure keeps so many of the largest live blocks
+_MOST_ITEMS = 1000  # of a list or tuple among a traceback's locals
 _STALE = (
     "That cap was its share of the limit, from before another library released memory in this "
     "cell. Release with `%gpumem free`, which shares the limit out again."
@@ -42,6 +43,12 @@ def request_of(account: Account, error: BaseException) -> FailedRequest | None:
     return next(filter(None, (s.failed_request(error) for s in reversed(account.sources))), None)
 
 
+def is_out_of_memory(account: Account, error: BaseException) -> bool:
+    """Whether an allocator refused a request. A CUDA library's own failure does not count."""
+    request = request_of(account, error)
+    return isinstance(error, MemoryError) or bool(request and not request.status)
+
+
 def _seen_from(account: Account, space: int, levels: dict[int, Level]) -> Level:
     """To the library that asked, every cache that can be released is as good as its own."""
     own = levels.get(space, Level(0))
@@ -51,9 +58,10 @@ def _seen_from(account: Account, space: int, levels: dict[int, Level]) -> Level:
     for other, level in sorted(levels.items()):
         if other != space and sp.card_of(other) == sp.card_of(space):
             source = account.source_of(other)
-            spare = level.cached * bool(source and source.can_release)
+            spare = level.cached if source and source.can_release else 0
             cached += spare
-            beside += [(other, held)] if (held := level.live + level.cached - spare) else []
+            if held := level.live + level.cached - spare:
+                beside.append((other, held))
     return card._replace(live=own.live, cached=cached, limit=own.limit, beside=tuple(beside))
 
 
@@ -75,7 +83,7 @@ def _under_the_shared_limit(
     if failure.pool_bytes + failure.size <= shared:
         own = cap.get() if (cap := source.cap(device)) else None
         is_stale = source.charged(device) + failure.size > (own or shared)
-        return failure._replace(hint=_STALE * is_stale)
+        return failure._replace(hint=_STALE if is_stale else "")
     live = {other: levels[other].live for other, _ in level.beside if limit.covers(other)}
     cached = max(failure.pool_bytes - level.live - sum(live.values()), 0)
     level = failure.level._replace(cached=cached, beside=tuple(live.items()))
@@ -91,7 +99,7 @@ def note(
         space = sp.CUDA + account.cupy.current_device()
     levels = account.sample()
     level, own = _seen_from(account, space, levels), levels.get(space, Level(0))
-    pool_bytes = own.live + own.cached * sp.is_guest(space)
+    pool_bytes = own.live + own.cached if sp.is_guest(space) else own.live
     fellows = tuple(s for s, _ in level.beside if _gives_back(account, s, levels[s]))
     blocks = record.blocks.live()
     blocks = blocks[blocks["space"] == space]
@@ -101,8 +109,9 @@ def note(
         record.latest, space, size, stack, level, pool_bytes, largest, [], held, status
     )
     failure = _under_the_shared_limit(account, failure._replace(fellows=fellows), levels)
-    for source in account.sources if space >= sp.CUDA else ():
-        failure = source.explain(failure)
+    if space >= sp.CUDA:
+        for source in account.sources:
+            failure = source.explain(failure)
     hot.note(ev.FAILED, space, 0, failure.size, 0)
     return failure
 

@@ -27,9 +27,8 @@ class Setting:
     size: int
     is_passing: bool  # it is to be put back afterwards
     was_shared: bool = False
-    theirs: set[sp.GpuLibrary] = field(
-        default_factory=set
-    )  # whose own limit the user has set since
+    # The libraries whose own limit the user has set since.
+    theirs: set[sp.GpuLibrary] = field(default_factory=set)
 
 
 class Earlier(NamedTuple):
@@ -124,14 +123,10 @@ class Limit:
             for key, (cap, size) in (later | earlier.caps).items():
                 if cap.get() != size:
                     cap.put(size)
-                if (
-                    earlier.setting
-                    and key in put
-                    and put[key].library not in earlier.setting.theirs
-                ):
-                    self._put.setdefault(device, {})[key] = put[key]._replace(
-                        wanted=size, size=cap.get()
-                    )
+                ours = put.get(key)
+                if earlier.setting and ours and ours.library not in earlier.setting.theirs:
+                    ours = ours._replace(wanted=size, size=cap.get())
+                    self._put.setdefault(device, {})[key] = ours
             if earlier.setting:
                 self._settings[device] = earlier.setting
             self.share()
@@ -196,7 +191,9 @@ class Limit:
     def stop_sharing(self) -> None:
         """With nobody to work out the shares, each pool gets the whole limit."""
         hot.watch_requests(None)
-        for device in list(self._settings) if self.is_shared else ():
+        if not self.is_shared:
+            return
+        for device in list(self._settings):
             with suppress(Exception), self._changing():  # a card in an error state answers nothing
                 self._give_way(device)
                 setting = self._settings[device]

@@ -7,7 +7,7 @@ from ..core import events as ev
 from ..core import spaces as sp
 from ..core.faults import shielded
 from ..core.recorder import TAG, hot
-from .arrays import instances
+from .arrays import instances, tagged_serial
 from .patches import Patches
 
 
@@ -47,7 +47,7 @@ class Pinned:
         for block in instances(self._raw, self._pooled):
             if type(block) is self._raw:
                 self._buffers.add(block)
-            elif getattr(getattr(block, TAG, None), "serial", 0) < first_serial:
+            elif tagged_serial(block) < first_serial:
                 _tag(block, ev.ADOPT)
 
     def reserved(self) -> int:

@@ -24,7 +24,9 @@ def at_block(stacks: Stacks, frame: FrameType) -> Entry | None:
         return None
     code = frame.f_code
     words = [*code.co_names, *code.co_varnames, *code.co_cellvars, *code.co_freevars]
-    scopes = [frame.f_globals, *[arrays.local_variables(frame)] * arrays.is_function(frame)]
+    scopes = [frame.f_globals]
+    if arrays.is_function(frame):
+        scopes.append(arrays.local_variables(frame))
     found = Reader(stacks, words).read(*scopes)
     return Entry(home[0], found[0], found[1] if found[1:] else None, frame.f_lineno + home[1])
 

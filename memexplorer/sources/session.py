@@ -173,10 +173,8 @@ class Session:
             self.account.refresh()
             before = self.levels()
             span = Span(name, cell, record.latest, record.next_serial, is_cell, before=before)
-            span.observations.allocators, span.observations.first_uses = (
-                (self._allocator(),) * 2,
-                -self.account.first_uses(),
-            )
+            span.observations.allocators = (self._allocator(),) * 2
+            span.observations.first_uses = -self.account.first_uses()
             span.spills = {s: Spilling(x.spilled) for s, x in before.items() if x.spilled}
             record.begin(span)
             if probed:

@@ -28,7 +28,9 @@ from ..core.operands import (
 from ..core.stacks import Stacks
 from . import arrays
 
-_MOST_VALUES, _MOST_ITEMS, _MOST_DEPTH, _MOST_TEXT = 1500, 64, 8, 300_000
+_MOST_VALUES = 1500  # that one reader describes
+_MOST_ITEMS, _MOST_DEPTH = 64, 8  # a longer container, or a deeper value, is not described
+_MOST_TEXT = 300_000  # characters that are searched for names
 PACKAGES = ("numpy", "cupy", "scipy", "cupyx", "math")
 _OF_SCIPY = ("fft", "special", "ndimage", "signal")
 _HOMES = [
@@ -59,8 +61,7 @@ def words_in(text: str) -> tuple[str, ...]:
 def source_of(stacks: Stacks, file: str) -> tuple[Source, int] | None:
     """The cell or file of the user's that has this name, and what to add to its line numbers."""
     if cell := stacks.find_cell(file):
-        label = f"In[{'' if cell.number is None else cell.number}]"
-        return Source(label, cell.text, cell.number, cell.id), cell.offset
+        return Source(cell.label, cell.text, cell.number, cell.id), cell.offset
     if is_library(file) or not (lines := linecache.getlines(file)):
         return None
     return Source(file, _joined(file, id(lines))), 0
@@ -163,32 +164,39 @@ class Reader:
     def _compound(self, value: Any, depth: int) -> Any:
         kind = type(value)
         if kind in (tuple, list, dict):
-            if len(value) > _MOST_ITEMS:
-                return None
-            if kind is not dict:
-                return kind(self._describe(item, depth) for item in list(value))
-            is_plain = all(type(key) in (str, int) for key in value)
-            return (
-                {k: self._describe(v, depth) for k, v in list(value.items())} if is_plain else None
-            )
+            return self._container(value, depth) if len(value) <= _MOST_ITEMS else None
         if kind is ModuleType:
-            name, file = (vars(value).get(key) for key in ("__name__", "__file__"))
-            if str(name).partition(".")[0] in PACKAGES:
-                return Library(str(name))
-            is_own = type(file) is str and not is_library(file)
-            return Object(self._table(vars(value))) if is_own else None
+            return self._module(value)
         if kind is FunctionType and (function := self._function(value, depth)):
             return function
         if kind is SimpleNamespace:
             return Object(self._table(vars(value)))
         if kind is type:
             return self._class(value) or _library_name(value)
+        return self._instance(value, depth)
+
+    def _container(self, value: Any, depth: int) -> Any:
+        if type(value) is not dict:
+            return type(value)(self._describe(item, depth) for item in list(value))
+        if all(type(key) in (str, int) for key in value):
+            return {key: self._describe(item, depth) for key, item in list(value.items())}
+        return None
+
+    def _module(self, module: ModuleType) -> Library | Object | None:
+        name, file = (vars(module).get(key) for key in ("__name__", "__file__"))
+        if str(name).partition(".")[0] in PACKAGES:
+            return Library(str(name))
+        is_own = type(file) is str and not is_library(file)
+        return Object(self._table(vars(module))) if is_own else None
+
+    def _instance(self, value: Any, depth: int) -> Any:
+        """Describes an object of a library that we know, or of one of the user's classes."""
+        kind = type(value)
         module = str(vars(type)["__module__"].__get__(kind))
         if module.startswith("cupy") and kind.__name__ == "Fusion":
-            inner = vars(value).get("func")
-            return (
-                self._function(inner, depth, is_fused=True) if type(inner) is FunctionType else None
-            )
+            if type(inner := vars(value).get("func")) is not FunctionType:
+                return None
+            return self._function(inner, depth, is_fused=True)
         if module.startswith(("numpy.random", "cupy.random")) and kind.__name__ == "Generator":
             return Library(f"{module.partition('.')[0]}.random.Generator")
         if module.startswith(("scipy.sparse._c", "cupyx.scipy.sparse._c")) and value.ndim == 2:

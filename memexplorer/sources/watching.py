@@ -73,10 +73,8 @@ class Watch:
 
     def _bounds(self, space: int, start: int, net: int) -> tuple[int, float]:
         """The least and the most that the span's peak can have been."""
-        least, allocated = (
-            max(self._seen.get(space, 0) - start, net, 0),
-            self.turnover(space, net)[1],
-        )
+        least = max(self._seen.get(space, 0) - start, net, 0)
+        _, allocated = self.turnover(space, net)
         most = math.inf if allocated is None else allocated
         old, new = self._before.get(space, Lifetime()).highest or 0, self._lifetime(space).highest
         if new is not None and new != old:  # it rose, or the user reset it and it rose from there

@@ -24,7 +24,7 @@ _LIBRARIES = ("cublas", "cusolver", "cusparse", "curand", "cudnn", "cutensor", "
 _NO_MEMORY = re.compile(r"cudaErrorMemoryAllocation|CU\w+_(?:OUT_OF_MEMORY|ALLOC(?:ATION)?_FAILED)")
 # A library that cannot make its handle gives these, but so do other faults.
 _PERHAPS = re.compile(r"CU\w+_(?:NOT_INITIALIZED|INTERNAL_ERROR|INITIALIZATION_FAILED)")
-_LITTLE = 256 << 20
+_LITTLE = 256 << 20  # with fewer free bytes than this, such an error is put down to memory
 _SHORT_HOST = (
     "Spilling is on, but the host has room for only {} more: it takes at most half of the "
     "available memory."
@@ -89,15 +89,13 @@ class CupySource(MemorySource):
         return bool(unseen)
 
     def counters(self, devices: list[int]) -> dict[int, Level]:
-        totals, live = self.pools.totals(), self.desk.record.live
-        return {
-            space: Level(
-                live[space], max(cached, 0), limit=self.pools.limit(space), spilled=spilled
-            )
-            for space in map(self.space, devices)
-            for spilled in [self.pools.spilled(space)]
-            for cached in [totals.get(space, 0) - self.pools.used(space)]
-        }
+        totals, live, levels = self.pools.totals(), self.desk.record.live, {}
+        for space in map(self.space, devices):
+            spilled = self.pools.spilled(space)
+            cached = max(totals.get(space, 0) - self.pools.used(space), 0)
+            limit = self.pools.limit(space)
+            levels[space] = Level(live[space], cached, limit=limit, spilled=spilled)
+        return levels
 
     def pinned_bytes(self) -> int:
         return self.pinned.reserved()
@@ -115,9 +113,10 @@ class CupySource(MemorySource):
 
     def release(self) -> None:
         self.pools.free_all_blocks()
-        for space in self.desk.record.devices if self.pools.uses_async else ():
-            self.module.cuda.Device(sp.device_of(space)).synchronize()  # its frees are queued
-            Driver().trim_async_pool(sp.device_of(space))
+        if self.pools.uses_async:
+            for device in map(sp.device_of, self.desk.record.devices):
+                self.module.cuda.Device(device).synchronize()  # its frees are queued
+                Driver().trim_async_pool(device)
 
     def cap(self, device: int) -> Cap | None:
         if (pool := self.pools.pool_in_use()) is None:
@@ -158,9 +157,8 @@ class CupySource(MemorySource):
                 pool_bytes, limit = pool.total_bytes(), pool.get_limit()
                 level = level._replace(limit=limit if 0 < limit < 1 << 63 else None)
         if switch.is_on() and failure.size:
-            pool_bytes = (
-                pool_bytes if failure.is_shared else self.charged(sp.device_of(failure.space))
-            )
+            if not failure.is_shared:
+                pool_bytes = self.charged(sp.device_of(failure.space))
             failure = failure._replace(hint=_SHORT_HOST.format(format_size(switch.host_room())))
         size, chunks = -(-failure.size // 512) * 512, self.pools.chunks().get(failure.space, [])
         return failure._replace(size=size, level=level, pool_bytes=pool_bytes, chunks=chunks)

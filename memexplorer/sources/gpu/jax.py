@@ -61,7 +61,7 @@ class JaxSource(MemorySource):
 
     def problems(self, span: Span | None) -> list[str]:
         note = "JAX's memory counts as outside the pool, since its allocator keeps no counters."
-        return [note] * any(not self._stats(space) for space in self._devices())
+        return [] if all(map(self._stats, self._devices())) else [note]
 
     def watch(self, span: Span, *, with_lines: bool) -> Watch:
         return _Sampled(self.desk.record, span, self, with_lines=with_lines)
@@ -81,7 +81,7 @@ class JaxSource(MemorySource):
 
     def guess(self, size: int, *, is_block: bool) -> str:
         """Its pool gives a whole free block to an array that fills more than half of it."""
-        return "rounding, or buffers of JAX's own" * (not is_block)
+        return "" if is_block else "rounding, or buffers of JAX's own"
 
     def left_out(self, *, is_passing: bool) -> str:
         return "it takes a limit only as it starts, from `XLA_CLIENT_MEM_FRACTION`"
@@ -124,7 +124,9 @@ class JaxSource(MemorySource):
     def look(self, array: Any) -> list[Look]:
         spaces = {device.id: space for space, device in self._devices().items()}
         platform, found = gpu_client().platform, []
-        for part in () if array.is_deleted() else array._arrays or ():
+        if array.is_deleted():
+            return []
+        for part in array._arrays or ():
             (device,) = part.sharding.device_set
             if device.platform == platform and (space := spaces.get(device.id)):
                 try:

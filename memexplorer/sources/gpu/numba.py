@@ -14,10 +14,11 @@ from ...core.recorder import TAG, hot
 from ...core.sizes import MIB, format_size
 from ...core.spans import Finding, Span
 from ...core.totals import Level
-from ..arrays import dtype_name
+from ..arrays import dtype_name, tagged_serial
 from ..source import Desk, FailedRequest, Look, MemorySource
 
-_OUT_OF_MEMORY, _NOTABLE = 2, 64 * MIB
+_OUT_OF_MEMORY = 2  # the driver's error code
+_NOTABLE = 64 * MIB  # deferred frees get a finding from this size on
 _LIMIT = "CUDA_ERROR_OUT_OF_MEMORY: the limit that was set with memexplorer is reached"
 
 
@@ -33,9 +34,8 @@ class NumbaSource(MemorySource):
     def __init__(self, library: sp.GpuLibrary, module: Any, desk: Desk) -> None:
         super().__init__(library, module, desk)
         self._driver: Any = sys.modules["numba.cuda.cudadrv.driver"]
-        self._manager = getattr(
-            self._driver, "NumbaCUDAMemoryManager", None
-        )  # not in its simulator
+        # Numba's simulator has no memory manager.
+        self._manager = getattr(self._driver, "NumbaCUDAMemoryManager", None)
         self._blocks: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._made = 0
         self._sums: dict[int, tuple[object, int]] = {}  # by device, with what they hold for
@@ -133,7 +133,7 @@ class NumbaSource(MemorySource):
         return 1 + sum(1 + len(manager.context.modules) for manager in self._managers().values())
 
     def serial_at(self, address: int) -> int:
-        return int(getattr(getattr(self._blocks.get(address), TAG, None), "serial", -1))
+        return tagged_serial(self._blocks.get(address))
 
     def release(self) -> None:
         for device, manager in self._managers().items():

@@ -72,20 +72,20 @@ class PytorchSource(MemorySource):
         )
 
     def counters(self, devices: list[int]) -> dict[int, Level]:
+        if not self.has_counters():
+            return {}
         found = {}
-        for device in devices if self.has_counters() else ():
+        for device in devices:
             _observe_failures(self.module)
             stats = self._stats(device)
             live, reserved = stats["allocated_bytes"]["all"], stats["reserved_bytes"]["all"]
             if live["peak"] or live.get("allocated") or reserved["current"]:
-                cached = reserved["current"] - live["current"]
-                found[self.space(device)] = Level(
-                    live["current"], cached, limit=self._limit(device)
-                )
+                cached, limit = reserved["current"] - live["current"], self._limit(device)
+                found[self.space(device)] = Level(live["current"], cached, limit=limit)
         return found
 
     def first_uses(self) -> int:
-        return 1 + self.is_running
+        return 2 if self.is_running else 1
 
     def problems(self, span: Span | None) -> list[str]:
         if not self.is_running or self.has_counters():
@@ -123,7 +123,7 @@ class PytorchSource(MemorySource):
                     yield Block(self.space(segment["device"]), block["address"], block["size"])
 
     def guess(self, size: int, *, is_block: bool) -> str:
-        return "probably cuBLAS's workspace" * (is_block and size in _CUBLAS_WORKSPACES)
+        return "probably cuBLAS's workspace" if is_block and size in _CUBLAS_WORKSPACES else ""
 
     def lends(self, address: int) -> bool:
         return any(0 <= address - block.address < block.size for block in self.blocks())
@@ -204,7 +204,7 @@ class PytorchSource(MemorySource):
             if not tensor.is_cuda or tensor.layout != torch.strided:
                 return []
             storage, dtype = tensor.untyped_storage(), str(tensor.dtype).removeprefix("torch.")
-            role = "graph" * (tensor.grad_fn is not None)
+            role = "" if tensor.grad_fn is None else "graph"
             role = "parameter" if issubclass(type(tensor), torch.nn.Parameter) else role
             shape, space = tuple(tensor.shape), self.space(tensor.device.index)
             return [Look(storage.data_ptr(), shape, dtype, storage.nbytes(), space, role)]

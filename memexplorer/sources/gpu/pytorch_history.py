@@ -16,7 +16,7 @@ from ...core.totals import Batch, Level, Tally
 from ..watching import Lifetime, Watch
 
 MAX_EVENTS = 200_000
-_SKEW = 5_000_000  # nanoseconds
+_SKEW = 5_000_000  # nanoseconds by which PyTorch's clock may differ from ours
 _ROUNDING, _SMALLEST_LARGE_SPLIT = 512, 1 << 20
 _OFF = "its history was off. `%%gpumem` turns it on."
 _INCOMPLETE = "its history overflowed, or does not add up to its counters. Try fewer steps."

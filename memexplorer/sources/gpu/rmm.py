@@ -130,7 +130,9 @@ class RmmSource(MemorySource):
 
     def _follow(self, devices: list[int]) -> None:
         self._relays = [relay for relay in self._relays if relay.bytes or not relay.is_retired]
-        for device in {*devices, *self._devices_set()} if self._is_attached else ():
+        if not self._is_attached:
+            return
+        for device in {*devices, *self._devices_set()}:
             if device < sp.MOST_DEVICES and type(resource := self._get(device)) is not self._front:
                 spare, space = self._mr.CudaMemoryResource(), self.space(device)
                 on_error = functools.partial(RmmSource._failed, weakref.proxy(self))
@@ -144,10 +146,11 @@ class RmmSource(MemorySource):
     def _failed(self, relay: Any, error: MemoryError, size: int) -> None:
         error.args = (text := str(error).removeprefix(_PREFIX),)  # RMM will add it again
         self._ceiling = None
-        for resource in _chain(relay.inner) if "Exceeded memory limit" in text else ():
-            if isinstance(resource, self._mr.LimitingResourceAdaptor):
-                limit, used = resource.get_allocation_limit(), resource.get_allocated_bytes()
-                self._ceiling = _Ceiling(relay.space, limit, used)
+        if "Exceeded memory limit" in text:
+            for resource in _chain(relay.inner):
+                if isinstance(resource, self._mr.LimitingResourceAdaptor):
+                    limit, used = resource.get_allocation_limit(), resource.get_allocated_bytes()
+                    self._ceiling = _Ceiling(relay.space, limit, used)
         if (match := _POOL_MAXIMUM.search(text)) and (pool := self._pool(relay)):
             limit = parse_size(match[1])
             self._ceiling = _Ceiling(relay.space, limit, relay.bytes, pool.pool_size())
@@ -167,7 +170,9 @@ class RmmSource(MemorySource):
         return {s: Level(live[s], max(sum(spare.get(s, {}).values()), 0)) for s in spaces}
 
     def problems(self, span: Span | None) -> list[str]:
-        notes = ["Blocks are missing, since an RMM resource was new to us."] * self._has_missed
+        notes = []
+        if self._has_missed:
+            notes.append("Blocks are missing, since an RMM resource was new to us.")
         if span and not any(self.owns(s) for s in span.tallies):
             return notes
         if (self._older or 0) >= MIB:
@@ -184,7 +189,7 @@ class RmmSource(MemorySource):
         spills = any(
             isinstance(r, kind) for x in current if not x.is_retired for r in _chain(x.inner)
         )
-        return "its failure callback, which spills, would not be called" * spills
+        return "its failure callback, which spills, would not be called" if spills else ""
 
     def serial_at(self, address: int) -> int:
         return int(getattr(self._tags.get(address), "serial", -1))
@@ -192,7 +197,8 @@ class RmmSource(MemorySource):
     def charged(self, device: int) -> int:
         """A pool's spare room does not count, since nothing can make it smaller."""
         relays = [relay for relay in self._relays if relay.space == self.space(device)]
-        return sum(relay.bytes - relay.lent * self.desk.has_own_cap() for relay in relays)
+        # What was lent to CuPy counts there, if CuPy has a pool of its own.
+        return sum(r.bytes - r.lent if self.desk.has_own_cap() else r.bytes for r in relays)
 
     def explain(self, failure: Failure) -> Failure:
         """CuPy's requests can hit RMM's caps too."""
@@ -200,9 +206,9 @@ class RmmSource(MemorySource):
         if not ceiling or sp.card_of(ceiling.space) != sp.card_of(failure.space):
             return failure
         used, hint = ceiling.used, "The limit is that of RMM's resource."
-        withheld = self.desk.record.live[ceiling.space] * (ceiling.space != failure.space)
+        withheld = 0 if ceiling.space == failure.space else self.desk.record.live[ceiling.space]
         if ceiling.pool and (failure.size > ceiling.pool or used + failure.size <= ceiling.limit):
-            used, withheld = ceiling.pool, ceiling.pool * (failure.size > ceiling.pool)
+            used, withheld = ceiling.pool, ceiling.pool if failure.size > ceiling.pool else 0
             hint = (
                 f"The limit is the maximum of RMM's pool, which has taken {format_size(used)}, has "
                 "no free piece that large, and never gives any back."

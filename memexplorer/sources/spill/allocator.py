@@ -20,7 +20,8 @@ from .share import Listener, Share
 from .stock import Allowance, Stock, started
 from .vmm import GRAIN, DriverError, NoRoomError, Vmm
 
-_ROUNDING, _PER_THREAD = 512, 2
+_ROUNDING = 512  # CuPy rounds each request up to a multiple of this
+_PER_THREAD = 2  # CUDA's handle for the default stream of the calling thread
 _TIDY_SECONDS = 0.5
 # Until the card is full, blocks up to this size get the speed of CuPy's own pool.
 _MOST_POOLED = 32 * MIB

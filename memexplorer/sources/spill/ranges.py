@@ -38,9 +38,8 @@ class Range:
     is_shared: bool = False  # with another library, which may use it at any moment
     use: Use = field(default_factory=Use)
     owner: "Owner | None" = None
-    graphs: weakref.WeakSet[CapturedGraph] = field(
-        default_factory=weakref.WeakSet
-    )  # that may use it
+    # The captured graphs that may use it.
+    graphs: weakref.WeakSet[CapturedGraph] = field(default_factory=weakref.WeakSet)
 
     @property
     def is_slab(self) -> bool:

@@ -265,7 +265,8 @@ class Share:
         # Among thousands of blocks, choosing takes longer than moving one.
         before, size = self.ledger.on_card, max(size, self.capacity() // 256)
         with suppress(DriverError):
-            for each in (ranges or self._colder(heat)) if self._can_move() else ():
+            candidates = (ranges or self._colder(heat)) if self._can_move() else []
+            for each in candidates:
                 if not (count := _count_for(each.card[::-1], size + self.ledger.on_card - before)):
                     break
                 self._clear_host(host_sizes(each.card[-count:]))
@@ -321,8 +322,9 @@ class Share:
                 self._move_out(lack, math.inf, self._movable())
         elif self.ledger.spilled and self._can_move():
             spilled = [r for r in self.ledger.live.values() if r.host and not r.is_shared]
-            for each in spilled if sum(bytes_of(each.host) for each in spilled) <= room else ():
-                self._move_in(each)
+            if sum(bytes_of(each.host) for each in spilled) <= room:
+                for each in spilled:
+                    self._move_in(each)
         self._take_apart((r for r in self._unneeded() if r.on_card < r.size), lambda: False)
         self._clear_card(0)
 

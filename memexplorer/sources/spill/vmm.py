@@ -14,7 +14,10 @@ from ..driver import LIBRARY, Driver
 # The driver maps no part of a page. Mapping costs by the byte on the host, by the page on the card.
 PAGE_SIZES, _LARGE_CARD_PAGE = (32 * MIB, 8 * MIB, 2 * MIB), 128 * MIB
 GRAIN = PAGE_SIZES[-1]
-_PINNED, _READ_WRITE, _PORTABLE_AND_MAPPED, _NO_MEMORY = 1, 3, 3, 2
+_PINNED = 1  # CU_MEM_ALLOCATION_TYPE_PINNED
+_READ_WRITE = 3  # CU_MEM_ACCESS_FLAGS_PROT_READWRITE
+_PORTABLE_AND_MAPPED = 3  # CU_MEMHOSTALLOC_PORTABLE | CU_MEMHOSTALLOC_DEVICEMAP
+_NO_MEMORY = 2  # CUDA_ERROR_OUT_OF_MEMORY
 _ON_DEVICE, _ON_HOST = 1, 3  # kinds of location
 HAS_VMM, _HOST_NODE, _HAS_HOST_PAGES = 102, 134, 141  # attributes of a device
 
