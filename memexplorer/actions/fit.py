@@ -21,6 +21,8 @@ _FLAT_UNTIL = 1 << 22  # a step that has not grown by this size is taken not to 
 
 
 class Point(NamedTuple):
+    """One measured call of the step."""
+
     size: int
     peak: int
     seconds: float
@@ -28,13 +30,15 @@ class Point(NamedTuple):
 
 @dataclass
 class SizeSearch:
+    """The sizes that have been tried so far, and what they show."""
+
     budget: int
     points: list[Point] = field(default_factory=list)
     best: int = 0  # the largest size that ran within the budget
     too_large: int | None = None
 
     def curve(self) -> tuple[float, float, float]:
-        """The peak as fixed + linear·n + quadratic·n², through the largest sizes measured."""
+        """Fits the peak as fixed + linear·n + quadratic·n² to the largest sizes measured."""
         sizes, peaks = np.array([point[:2] for point in sorted(self.points)[-5:]], float).T
         scaled, tolerance = sizes / sizes[-1], 1024 + peaks.max() / 1e4
         for degree in range(min(3, len(sizes))):
@@ -45,6 +49,7 @@ class SizeSearch:
         return float(fixed), float(linear), float(quadratic)
 
     def guess(self, most: int) -> int:
+        """Returns the next size to try, by extrapolating the curve to the budget."""
         fixed, linear, quadratic = self.curve()
         roots = np.roots([quadratic, linear, fixed - self.budget])
         sizes = [root.real for root in roots if not root.imag and root.real > 0]
@@ -118,7 +123,7 @@ def fit(
 def _measure(
     session: Session, target: Target, step: Callable[[int], object], size: int
 ) -> Point | None:
-    """None if it ran out of memory, which here is an answer and no fault to report."""
+    """Runs `step(size)`. Returns None if it ran out of memory, and records no failure for that."""
     failures = {span: list(span.failures) for span in session.record.open}
     target.synchronize()
     needs_history = not all(source.library.has_blocks for source in session.account.sources)

@@ -18,7 +18,7 @@ Size = str | float | None
 
 
 def _card(session: Session) -> CupyPools | Driver | None:
-    """Who to ask about the GPU, if limits apply to one."""
+    """Returns the object that answers for the GPU, or None if limits apply to the host."""
     account = session.account
     if session.record.tracks_gpu and account.cupy:
         return account.cupy
@@ -116,7 +116,7 @@ class Target:
         return warnings + (self._gaps(is_passing=is_passing) if self._card else [])
 
     def caveats(self) -> list[str]:
-        """What the limit that is in force does not cover."""
+        """Returns a sentence on what the limit in force does not cover, if anything."""
         if not (self._card and self._limit.is_shared and self.get()):
             return []
         if not self._limit.shared(self.device):

@@ -21,11 +21,14 @@ WORDS = ("outputs", "traceback", "memo", "fft", "garbage", "pinned", "cache")
 
 @dataclass
 class ReleaseResult:
+    """What each step of a release gave back, and why it was not more."""
+
     steps: dict[str, tuple[int, int]] = field(default_factory=dict)  # freed and returned bytes
     reasons: list[str] = field(default_factory=list)
 
 
 def chosen(words: tuple[str, ...]) -> list[str]:
+    """Returns the words of `WORDS` that the user asked for, in the order of release."""
     asked = {part for word in words for part in str(word).lower().replace(",", " ").split()}
     asked = {"outputs" if word in ("output", "out") else word for word in asked} or {"cache"}
     if unknown := asked - {*WORDS, "all"}:
@@ -43,7 +46,7 @@ def _releasable(session: Session, levels: dict[int, Level]) -> Iterator[tuple[in
 
 
 def preview(session: Session, holdings: Holdings) -> dict[str, int]:
-    """What each word alone would give back."""
+    """Returns the bytes that each word alone would give back."""
     sizes = dict.fromkeys(WORDS, 0)
     for row in holdings.rows:
         if len(row.kinds) == 1 and (word := hidden.RELEASABLE.get(row.holders[0].kind)):

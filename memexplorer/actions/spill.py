@@ -15,7 +15,7 @@ NOT_SHAREABLE = "CUDA IPC and NCCL do not take the arrays that are made while sp
 
 
 def turn(session: Session, on: bool) -> list[str]:
-    """Returns what the user should be told."""
+    """Turns spilling on or off, and returns what the user should be told."""
     if not on:
         switch.turn_off()
         return []
@@ -45,7 +45,7 @@ def turn(session: Session, on: bool) -> list[str]:
 
 @contextlib.contextmanager
 def during(session: Session) -> Iterator[list[str]]:
-    """Blocks in two threads can end in any order, so the last one to end turns it off."""
+    """Turns spilling on for a block of code. Where blocks overlap, the last to end turns it off."""
     passing = session.spilling_for
     if not passing and switch.is_on():  # the user has turned it on for good
         yield []
@@ -69,7 +69,7 @@ def set_lasting(session: Session, on: bool) -> list[str]:
 
 
 def would_help(session: Session, failure: Failure, short: int) -> bool:
-    """Whether a request failed for want of what spilling gives, and the host has that much."""
+    """Whether spilling would have let a failed request succeed, given the host's room."""
     cupy = session.account.cupy
     is_in_cupys_pool = sp.is_gpu(failure.space) and failure.size
     if not (cupy and is_in_cupys_pool):

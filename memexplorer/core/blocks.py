@@ -19,7 +19,7 @@ def from_events(births: ev.Rows) -> ev.Rows:
 
 
 class Blocks:
-    """Rows in order of serial. Adding and freeing cost nothing per untouched block."""
+    """A table of blocks, sorted by serial. Adding and freeing cost nothing per untouched block."""
 
     def __init__(self, rows: ev.Rows | None = None, complete_since: int = 0) -> None:
         self.complete_since = complete_since  # blocks freed before this time may be missing
@@ -59,7 +59,7 @@ class Blocks:
         self._replace(self.rows[self.rows["freed"] >= before], 1024)
 
     def find(self, serials: list[int]) -> ev.Rows:
-        """The rows of those serials that are still known."""
+        """Returns the rows of the blocks with these serials, leaving out forgotten ones."""
         if not serials:
             return self._rows[:0]
         wanted = np.array(serials, np.int64)

@@ -41,8 +41,10 @@ _MAPPED = 1 << 16
 
 
 def lasting(array: NDArray[Any], spare: int = 0) -> NDArray[Any]:
-    """A copy with room to spare, in memory that is not NumPy's. A later recording would take the
-    free of one of NumPy's own for the user's."""
+    """Returns a copy with `spare` more rows, in memory that NumPy did not allocate.
+
+    Otherwise a later recording would count its free as the user's.
+    """
     size = (len(array) + spare) * array.itemsize
     copy = np.frombuffer(_mapped(size) if size >= _MAPPED else bytearray(size), array.dtype)
     if array.flags.c_contiguous:  # copying bytes is several times faster than copying fields
@@ -53,13 +55,13 @@ def lasting(array: NDArray[Any], spare: int = 0) -> NDArray[Any]:
 
 
 def room_for(count: int) -> mmap.mmap | bytearray:
-    """Memory for a large batch of events, and for those that threads add while it is mapped."""
+    """Returns a buffer for `count` events, with room for those that threads add meanwhile."""
     size = count * EVENT.itemsize
     return _mapped(size, spare=8 * BATCH * EVENT.itemsize) if size >= _MAPPED else bytearray()
 
 
 def _mapped(size: int, spare: int = 0) -> mmap.mmap:
-    """Pages of its own, since large tables that come and go would fragment malloc's heap."""
+    """Maps fresh pages, since large tables that come and go would fragment malloc's heap."""
     pages = mmap.mmap(-1, size + spare, access=mmap.ACCESS_COPY)
     if sys.platform == "linux":
         with suppress(OSError):

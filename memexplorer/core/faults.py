@@ -17,7 +17,7 @@ class InternalWarning(RuntimeWarning):
 
 @contextmanager
 def shielded(doing: str, *, but: Errors = ()) -> Iterator[None]:
-    """The errors in `but` are the user's to see."""
+    """Turns an error in the block into a warning, once. The errors in `but` are raised as usual."""
     try:
         yield
     except but:
@@ -43,7 +43,7 @@ def warn(doing: str, error: Exception) -> None:
 
 
 def has_room(calls: int = 60) -> bool:
-    """Whether we can go that much deeper before Python's recursion limit."""
+    """Whether `calls` more nested calls fit under Python's recursion limit."""
     try:
         sys._getframe(max(sys.getrecursionlimit() - calls, 0))
     except ValueError:

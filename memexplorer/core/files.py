@@ -1,4 +1,4 @@
-"""A record as a file. docs/file-format.md describes it; every version must stay readable."""
+"""Saves and loads a record. docs/file-format.md describes the file; old ones must stay readable."""
 
 import dataclasses
 import json
@@ -222,6 +222,7 @@ def _table(archive: zipfile.ZipFile, table: str) -> ev.Rows:
 
 
 def _header(archive: zipfile.ZipFile, packed: int) -> dict[str, Any]:
+    """Parses record.json, having checked that the archive is safe to unpack."""
     if "record.json" not in archive.namelist():
         raise _RefusedError("is not a memexplorer recording")
     if {entry.compress_type for entry in archive.infolist()} - {0, zipfile.ZIP_DEFLATED}:

@@ -28,7 +28,7 @@ def extremes(values: ev.Ints, buckets: int) -> ev.Ints:
 
 
 def thin(rows: ev.Rows, buckets: int, *columns: str) -> ev.Rows:
-    """Fewer rows, with every space's extremes in `columns` among them."""
+    """Returns fewer rows, keeping every space's highs and lows in `columns`."""
     keep = [np.empty(0, np.int64)]
     for space in np.flatnonzero(np.bincount(rows["space"])):
         where = np.flatnonzero(rows["space"] == space)
@@ -50,6 +50,8 @@ def joined(chunks: list[ev.Rows]) -> ev.Rows:
 
 
 class History:
+    """The events and samples of a recording, in order of time."""
+
     def __init__(self) -> None:
         self.chunks: deque[tuple[int, int, ev.Rows]] = deque()  # first time, last time, events
         self.thinned: list[ev.Rows] = []
@@ -85,7 +87,7 @@ class History:
         return joined(self.pieces(start, end))
 
     def passing(self, time: int) -> ev.Rows:
-        """The births of blocks live at `time`, from the batch of events that it falls in."""
+        """Returns the allocations that are still live at `time`, of the batch that it falls in."""
         batch = joined([rows for first, last, rows in self.chunks if first <= time < last])
         batch = batch[batch["time"] <= time]
         births, frees = batch[batch["kind"] == ev.ALLOC], batch[batch["kind"] == ev.FREE]

@@ -24,6 +24,7 @@ def _roots() -> tuple[str, ...]:
 
 
 def is_ours(file: str) -> bool:
+    """Whether a file is part of memexplorer."""
     return file.startswith(_PACKAGE)
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 
 class NamedArray(NamedTuple):
-    """What a variable showed of its block."""
+    """An array that a variable held: its block's serial, and its own shape, dtype and bytes."""
 
     serial: int
     shape: tuple[int, ...]
@@ -18,7 +18,7 @@ class NamedArray(NamedTuple):
 class Deep(NamedTuple):
     """What held a block besides top-level variables, such as `model.cache["a"]` or `Out[2]`."""
 
-    time: int  # when it was first seen to
+    time: int  # when these holders were first seen
     holders: tuple[tuple[str, str, str], ...]  # a path, its kind and its variable
     shape: tuple[int, ...] | None
     dtype: str | None
@@ -30,7 +30,7 @@ Changes = dict[str, NamedArray | None]  # None for a name that is gone
 
 
 class Names(Mapping[str, NamedArray]):
-    """A span's top-level arrays. It is a table that spans share, and its few differences."""
+    """A span's top-level arrays, stored as a table that spans share plus a few changes."""
 
     def __init__(self, table: dict[str, NamedArray] | None = None, changes: Changes | None = None):
         self._table, self._changes = table or {}, changes or {}
@@ -44,7 +44,7 @@ class Names(Mapping[str, NamedArray]):
         return Names(names._whole()) if is_far else names
 
     def since(self, earlier: "Names") -> Changes:
-        """What `earlier.updated` needs to give this."""
+        """Returns the changes that turn `earlier` into these names."""
         is_near = self._table is earlier._table
         names = (*self._changes, *earlier._changes) if is_near else (*self, *earlier)
         return {name: self.get(name) for name in names if self.get(name) != earlier.get(name)}

@@ -18,7 +18,7 @@ class Chunk(NamedTuple):
 
     @property
     def whole(self) -> bool:
-        """Only a whole segment can go back to the driver."""
+        """Whether it is an entire segment. Only such a chunk can go back to the driver."""
         return self.size == self.segment_size
 
 
@@ -36,7 +36,7 @@ class Failure(NamedTuple):
     in_traceback: dict[int, str]  # the locals of an earlier error's frames, by serial
     status: str = ""  # the library's name for a failure outside the pool
     is_shared: bool = False  # the limit is the whole process's, so `level.beside` counts
-    withheld: int = 0  # of the limit, which nothing that is freed can make available
+    withheld: int = 0  # the bytes of the limit that no free can make available
     fellows: tuple[int, ...] = ()  # other libraries' spaces, where a free makes room as well
     hint: str = ""  # a sentence on a setting of the library's that had a part in it
     has_escaped: bool = False  # its error ended the span
@@ -64,15 +64,17 @@ class AllocatorState(NamedTuple):
     name: str = ""
     bytes: int = 0
     limit: int | None = None
-    is_in_use: bool = False  # or its pool has yet to read its settings
+    is_in_use: bool = False  # False while its pool has yet to read its settings
 
 
 @dataclass
 class Observations:
+    """What a span notes besides its totals, as evidence for findings."""
+
     # Count and bytes, by stack, kind and flags.
     transfers: dict[tuple[int, int, int], tuple[int, int]] = field(default_factory=dict)
     native: list[Native] | None = None  # with --driver
     # CuPy's allocator at the start and at the end.
     allocators: tuple[AllocatorState, AllocatorState] = (AllocatorState(), AllocatorState())
-    first_uses: int = 0  # of libraries and FFT plans, which take memory outside the pool
+    first_uses: int = 0  # libraries and FFT plans first used, which take memory outside the pool
     released: bool = False  # whether it tried to release the cache

@@ -26,7 +26,7 @@ class Source(NamedTuple):
 
     @property
     def first_line(self) -> str:
-        """The first that is neither a comment nor a cell magic, to know the cell by."""
+        """The first line that is neither a comment nor a cell magic. It labels the cell."""
         lines = [line.strip() for line in self.text.split("\n", 40)]
         code = (line for line in lines if line and not line.startswith(("#", "%%")))
         return next(code, next(filter(None, lines), ""))
@@ -75,7 +75,7 @@ class Library:
 
 @dataclass(frozen=True, slots=True)
 class Foreign:
-    """Anything else of a library's, by its path. That of an instance ends in `()`."""
+    """Any other object of a library, by its dotted path. An instance's path ends in `()`."""
 
     path: str
 
@@ -140,7 +140,7 @@ def parse(text: str) -> ast.Module:
 
 @functools.lru_cache(128)
 def as_python(text: str) -> tuple[tuple[str, ...], ast.Module]:
-    """The lines that `parse` reads, and their tree. There are none if the cell is not Python."""
+    """Returns a cell's lines with magics replaced, and their tree; empty if it is not Python."""
     lines = list(split_lines(text))
     for _ in range(50):
         try:

@@ -36,7 +36,7 @@ class Curve(NamedTuple):
 
 
 def lines(record: Record, span: Span) -> list[Line]:
-    """In order of space, then of file and line, with the span's own cell first."""
+    """Returns a span's lines, sorted by space, file and line, with its own cell first."""
     found: dict[tuple[int, str, int, str], Line] = {}
     for space, tally in span.tallies.items():
         stacks = {*tally.net, *tally.kept, *tally.count, *tally.at_peak}
@@ -71,7 +71,7 @@ def main_spaces(span: Span) -> list[int]:
 
 
 def levels(record: Record, space: int, start: int, end: int) -> tuple[ev.Ints, ev.Ints]:
-    """The start and each event's time, with the live bytes from then on."""
+    """Returns the times of `start` and of each later event, and the live bytes from each on."""
     times, sizes = [np.array([start])], [np.array([level_at(record, space, start)])]
     for rows in record.history.pieces(start, end):
         here = rows["space"] == space
@@ -85,7 +85,7 @@ def levels(record: Record, space: int, start: int, end: int) -> tuple[ev.Ints, e
 
 
 def curve(record: Record, space: int, start: int, end: int, points: int | None = None) -> Curve:
-    """Live bytes from events, the rest from samples. Thinning to `points` keeps the peaks."""
+    """Returns a space's bytes over time. Thinning it to `points` keeps the peaks."""
     time, live = levels(record, space, start, end)
     if points:
         keep = extremes(live, points // 2)
@@ -96,7 +96,7 @@ def curve(record: Record, space: int, start: int, end: int, points: int | None =
 def with_samples(
     record: Record, space: int, time: ev.Ints, live: ev.Ints, end: int, points: int | None
 ) -> Curve:
-    """These live bytes, with what was cached and what was outside the pool."""
+    """Makes a curve from live bytes, by adding the sampled cached and outside bytes."""
     start = int(time[0])
     samples = record.history.samples_between(start, end)
     samples = samples[samples["space"] == space]
@@ -121,7 +121,7 @@ def with_samples(
 
 
 def with_growth(record: Record, space: int, curve: Curve, blocks: ev.Rows) -> Curve:
-    """Between two samples, a pool has grown by those of the blocks that came from the driver."""
+    """Raises a curve's cached bytes between samples, by the blocks that came from the driver."""
     fresh = blocks[(blocks["flags"] & ev.FRESH) > 0]
     if not (sp.is_gpu(space) and len(fresh)):
         return curve
@@ -155,6 +155,7 @@ def _with_span_levels(
 
 
 def level_at(record: Record, space: int, time: int) -> int:
+    """Returns a space's live bytes at a moment."""
     for span in (*record.open, *reversed(record.spans)):
         if span.start == time:
             return span.before[space].live if space in span.before else 0
@@ -175,7 +176,7 @@ def own_peak(record: Record, span: Span, space: int) -> int | None:
 
 
 def caveats(record: Record, span: Span) -> list[str]:
-    """What a reader must know to trust the span's figures."""
+    """Returns the notes that a reader needs to trust the span's figures."""
     notes = list(span.notes)
     if any(tally.net[ev.UNSEEN_STACK] for tally in span.tallies.values()):
         notes.append(

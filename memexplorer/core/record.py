@@ -37,6 +37,8 @@ class Applied(NamedTuple):
 
 
 class Record:
+    """Everything that was recorded: stacks, blocks, events and spans."""
+
     def __init__(self, first_serial: int = 1) -> None:
         self.lock = threading.RLock()  # readers hold it too: a background thread folds
         self.started = self.latest = time.perf_counter_ns()
@@ -64,7 +66,7 @@ class Record:
         self._known.add(weakref.ref(span, self._known.discard))
 
     def keep(self, span: Span) -> None:
-        """Add a finished span. The variables of small ones are needed only as recent callers."""
+        """Add a finished span. Old spans that needed little memory forget their variables."""
         self.spans.append(span)
         if len(self.spans) > _RECENT and not (old := self.spans[-_RECENT - 1]).is_worth_reading:
             old.study.entry = None
@@ -151,7 +153,7 @@ class Record:
             self.pooled[space] += int(events["size"][where] @ (events["flags"][where] & ev.POOLED))
 
     def _raise_joint_peaks(self, events: ev.Rows, present: list[int]) -> None:
-        """The peak of all GPUs together, and that of each one which several libraries use."""
+        """Update the peak of all GPUs together, and that of each GPU which libraries share."""
         moves = np.where(events["kind"] == ev.ADOPT, 0, events["size"])
         top = int(np.cumsum(np.where(events["space"] >= sp.CUDA, moves, 0)).max())
         for span in self.open:

@@ -62,7 +62,7 @@ class _Held(list[int]):
 
 @contextmanager
 def uninterrupted() -> Iterator[None]:
-    """Hold Ctrl-C back until the block ends, so that it cannot leave the books half written."""
+    """Hold Ctrl-C back until the block ends, so that it cannot leave the record half written."""
     main = threading.current_thread() is threading.main_thread()
     handler = signal.getsignal(signal.SIGINT) if main else None
     if not callable(handler) or isinstance(handler, _Held):

@@ -29,6 +29,7 @@ def _functions(text: str) -> list[ast.FunctionDef | ast.AsyncFunctionDef]:
 
 
 def true_position(code: CodeType, position: Position) -> Position:
+    """Returns the place in the file that a position in reloaded code stands for."""
     owner, _, name = code.co_qualname.partition(".<locals>")[0].rpartition(".")
     text = "".join(linecache.getlines(code.co_filename))
     functions = [function for function in _functions(text) if function.name == name]

@@ -70,6 +70,6 @@ def counted(count: int, noun: str, plural: str = "") -> str:
 
 
 def exact_size(size: int) -> str:
-    """One word that `parse_size` reads as exactly this size."""
+    """Returns a size as one word, such as `2GiB`, that `parse_size` reads back exactly."""
     word = format_size(size).replace(" ", "")
     return word if size > 0 and parse_size(word) == size else str(size)

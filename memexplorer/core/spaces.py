@@ -48,6 +48,7 @@ def is_guest(space: int) -> bool:
 
 
 def has_blocks(space: int) -> bool:
+    """Whether the record has each block of this space, and not only its totals."""
     return space < _FIRST_GUEST or library_of(space).has_blocks
 
 
@@ -56,5 +57,5 @@ def device_of(space: int) -> int:
 
 
 def card_of(space: int) -> int:
-    """The device's own space, for any library's space on it. The host's spaces are their own."""
+    """Returns the own space of the device that a space is on. A host space maps to itself."""
     return CUDA + device_of(space)

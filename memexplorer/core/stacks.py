@@ -63,6 +63,8 @@ class Frame(NamedTuple):
 
 
 class Stack(NamedTuple):
+    """A call stack, without our own frames and those outside the user's outermost one."""
+
     frames: tuple[Frame, ...]  # innermost first
     owner: Frame  # the innermost frame of the user's own code
 
@@ -105,7 +107,7 @@ def without_machinery(stacks: list[Stack]) -> list[Stack]:
 
 
 class Stacks:
-    """Every distinct stack once. Events refer to them by index."""
+    """Stores each distinct stack once. Events refer to them by index."""
 
     def __init__(self) -> None:
         causes = (Frame("", source=cause) for cause in _CAUSES)
@@ -143,7 +145,7 @@ class Stacks:
             self._forget()
 
     def keep_only(self, used: set[int]) -> None:
-        """Let go of the other stacks, once the recorder has forgotten its own."""
+        """Drop unused, unpinned stacks. The recorder must have forgotten its own first."""
         self.forget_lines()
         for frames, index in list(self._index.items()):
             if index not in used and index not in self.pinned:
@@ -154,7 +156,7 @@ class Stacks:
         return self._trimmed([self.frame(code, offset) for code, offset in raw])
 
     def from_lines(self, calls: tuple[tuple[str, int, str], ...]) -> int:
-        """For another library's stack, which has a file, a line and a function for each call."""
+        """Returns the index of another library's stack, given as (file, line, function) calls."""
         if calls not in self._foreign:
             frames = [
                 self._describe(file, name, line, line, 0, 10_000) for file, line, name in calls
@@ -163,10 +165,11 @@ class Stacks:
         return self._foreign[calls]
 
     def forget_lines(self) -> None:
-        """A rerun cell has the same file name, and another number."""
+        """Clear the cache of `from_lines`: a rerun cell has the same file name but a new number."""
         self._foreign: dict[tuple[tuple[str, int, str], ...], int] = {}
 
     def cause(self, words: str) -> int:
+        """Returns the index of a stack that has no code, and shows these words in its place."""
         return self.add((frame := Frame("", source=words),), frame)
 
     def _trimmed(self, frames: list[Frame]) -> int:
@@ -187,7 +190,7 @@ class Stacks:
 
     @staticmethod
     def _nearest_script(frames: list[Frame]) -> Frame:
-        """Code typed at a prompt or passed to `python -c` has no file, but is the user's."""
+        """Returns the first frame from a prompt or `python -c`, if any; otherwise the innermost."""
         return next((f for f in frames if f.file.startswith(("<stdin", "<string"))), frames[0])
 
     def frame(self, code: CodeType, offset: int) -> Frame:

@@ -66,7 +66,7 @@ def checked(path: PathLike, *, overwrite: bool) -> Path:
 
 
 def _inherit(path: Path, old: os.stat_result) -> None:
-    """Only root may give a file away, and some file systems have no owners or modes."""
+    """Give a file the old one's owner and mode, as far as the system allows."""
     if hasattr(os, "chown"):
         for user, group in ((-1, old.st_gid), (old.st_uid, -1)):
             with suppress(OSError):
@@ -76,7 +76,10 @@ def _inherit(path: Path, old: os.stat_result) -> None:
 
 
 def write(path: PathLike, fill: Callable[[IO[bytes]], object], *, overwrite: bool) -> None:
-    """A failure leaves any earlier file as it was. Its owner and mode pass to the new one."""
+    """Write a file through `fill`, keeping an earlier file's owner and mode.
+
+    A failure leaves the earlier file as it was.
+    """
     target = checked(path, overwrite=overwrite)
     partial = target.with_name(f".memexplorer-{os.urandom(6).hex()}")
     try:

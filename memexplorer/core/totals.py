@@ -37,6 +37,7 @@ class Level(NamedTuple):
 
     @property
     def guests(self) -> int:
+        """The bytes that the libraries other than CuPy have reserved on the card."""
         return sum(size for _, size in self.beside)
 
 
@@ -87,7 +88,7 @@ class Batch:
 
 @dataclass
 class Tally:
-    """One space during one span. The counters are keyed by stack."""
+    """The totals of one space during one span. The counters are keyed by stack."""
 
     start: int = 0
     peak: int = 0
@@ -99,15 +100,15 @@ class Tally:
     at_peak: Counter[int] = field(default_factory=Counter)
     allocated: Counter[int] = field(default_factory=Counter)
     count: Counter[int] = field(default_factory=Counter)
-    is_peak_known: bool = True  # otherwise `peak` is only the least that it can have been,
-    most: float = math.inf  # and this is the most
+    is_peak_known: bool = True  # if not, `peak` is only a lower bound
+    most: float = math.inf  # an upper bound on the peak
 
     @property
     def known_peak(self) -> int | None:
         return self.peak if self.is_peak_known else None
 
     def add_passing(self, made: int, freed: int, size: int, count: int) -> None:
-        """Blocks that came and went without touching the peak."""
+        """Count blocks that one stack made and another freed, without touching the peak."""
         self.net[made] += size
         self.net[freed] -= size
         self.allocated[made] += size
@@ -133,7 +134,7 @@ class Tally:
 
 
 class Spilling(NamedTuple):
-    """One device during one span."""
+    """How much one device spilled during one span."""
 
     most: int = 0  # the bytes that were on the host at once
     seconds: float = 0  # about what that cost
@@ -141,7 +142,7 @@ class Spilling(NamedTuple):
 
 @dataclass(eq=False, kw_only=True)
 class Totals:
-    """Every space over a stretch of time. The tables are keyed by space."""
+    """The totals of every space over a stretch of time. The tables are keyed by space."""
 
     tallies: dict[int, Tally] = field(default_factory=dict)
     before: dict[int, Level] = field(default_factory=dict)
@@ -151,11 +152,11 @@ class Totals:
     spills: dict[int, Spilling] = field(default_factory=dict)
 
     def tally(self, space: int) -> Tally:
-        """An empty one where nothing happened."""
+        """Returns a space's tally, which is empty if nothing happened there."""
         return self.tallies.get(space) or Tally(self.before.get(space, Level(0)).live)
 
     def device_peak(self, space: int) -> int:
-        """The peak of all libraries together, if this is a device's own space."""
+        """Returns a space's peak. For a device's own space, that is of all libraries together."""
         if not sp.is_gpu(space):
             return self.tally(space).peak
         alone = (tally.peak for s, tally in self.tallies.items() if sp.card_of(s) == space)
@@ -172,7 +173,7 @@ class Totals:
         return sorted({s for s in (*self.tallies, *held) if sp.card_of(s) == card})
 
     def start_on(self, space: int) -> int:
-        """What `device_peak` is measured from."""
+        """Returns the live bytes at the start, which `device_peak` is measured from."""
         return sum(
             self.tally(s).start for s in (self.spaces_on(space) if sp.is_gpu(space) else [space])
         )

@@ -76,7 +76,7 @@ def _log(kind: int, block: _Block, size: int) -> None:
 
 
 def _call_back(function: Callback | None, space: int, size: int) -> bool:
-    """Whether the answer was True."""
+    """Calls `function` without recording what it allocates. Returns whether it gave True."""
     if function is not None:
         mode = set_mode(MUTE)
         try:
@@ -92,7 +92,7 @@ def _wanted() -> bool:
 
 
 class Tag:
-    """Rides on a block's owner, and logs the free when it dies with it."""
+    """An attribute of a block's owner, which logs the block's free when the owner dies."""
 
     __slots__ = ("_block", "_state")
 
@@ -290,7 +290,7 @@ def note(kind: int, space: int, address: int, size: int, flags: int) -> None:
 
 
 def pending() -> int:
-    """The number of undrained events; inverted with `~` while a thread is in a GPU allocator."""
+    """Returns the number of undrained events, as `~n` while a thread is in a GPU allocator."""
     return ~len(_state.events) if _state.in_flight else len(_state.events)
 
 

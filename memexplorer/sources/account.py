@@ -29,7 +29,7 @@ _STEADY = 0.25  # seconds between samples of a busy loop whose pools keep their 
 
 
 class Account:
-    """It is the `Desk` of its sources."""
+    """Attaches a source to each imported library, samples them all, and is their `Desk`."""
 
     def __init__(
         self,
@@ -124,7 +124,7 @@ class Account:
         self.share()
 
     def first_uses(self) -> int:
-        """Rises when a library does something for the first time."""
+        """Returns a count that rises when a library does something for the first time."""
         uses = len(self.record.devices) + ("tensorflow" in sys.modules)
         return uses + sum(source.first_uses() for source in self.sources)
 
@@ -134,7 +134,7 @@ class Account:
         return notes + [note for source in self.sources for note in source.problems(span)]
 
     def past_the_limit(self, span: Span) -> list[str]:
-        """A warning for each card where what a limit cannot cover took the total past it."""
+        """Returns a warning for each card where a library that a limit cannot cover passed it."""
         notes = []
         for card in span.after:
             if not (sp.is_gpu(card) and (limit := self.limit.shared(sp.device_of(card)))):
@@ -176,7 +176,7 @@ class Account:
         return is_recent and self.cupy is not None and self.cupy.totals() == totals
 
     def sample(self, *, drained: bool = True) -> dict[int, Level]:
-        """Every space's state. Unless the events are `drained`, the pools say what is live."""
+        """Returns each space's level. Unless events are `drained`, the pools say what is live."""
         record, cupy = self.record, self.cupy
         now = record.latest if drained else time.perf_counter_ns()
         was_steady, totals = hot.pending() >= 0, cupy.totals() if cupy else {}

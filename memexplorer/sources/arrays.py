@@ -1,4 +1,4 @@
-"""From an array to its block, without running any of the user's code."""
+"""Finds an array's block, without running any of the user's code."""
 
 import ctypes
 import functools
@@ -62,7 +62,7 @@ def owner(array: Any) -> Any:
 
 
 def serial_of(array: Any) -> int:
-    """Positive for a recorded block, 0 for a small host block, negative for anything else."""
+    """Returns the serial of an array's block: 0 for a small host block, negative if unrecorded."""
     if type(array) is np.ndarray and array.base is None:
         return hot.host_serial(array)
     holder = owner(array)
@@ -88,7 +88,7 @@ class NamedArrays:
         self._names, self._prints = Names(), dict[str, int]()
 
     def read(self, variables: dict[str, Any], hidden: Mapping[str, Any]) -> Names:
-        """Those that stand in `hidden` too are left out."""
+        """Returns the variables that are recorded arrays, except the shell's own in `hidden`."""
         names, prints = self._names, self._prints
         self._names, self._prints = Names(), {}  # after a fault, the next reading starts afresh
         changed, count = hot.changed_arrays(variables, prints, cupy_array_type() or np.ndarray)
@@ -133,7 +133,7 @@ def local_variables(frame: FrameType) -> dict[str, Any]:
 
 
 def is_function(frame: FrameType) -> bool:
-    """As against a module, a cell or a class body."""
+    """Whether a frame is a function's, and not that of a module, a cell or a class body."""
     return bool(frame.f_code.co_flags & inspect.CO_OPTIMIZED)
 
 

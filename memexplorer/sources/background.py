@@ -18,7 +18,7 @@ class Background:
         self._thread: threading.Thread | None = None
 
     def start(self, record: Record, step: Callable[[bool, bool], None]) -> None:
-        """`step` is told whether the recorder has asked, and whether a sample is due."""
+        """Start calling `step`, with whether the recorder has asked and whether a sample is due."""
         self._thread = threading.Thread(
             target=self._work, args=(record, step), name="memexplorer", daemon=True
         )
@@ -34,7 +34,7 @@ class Background:
             thread.join(2)
 
     def _work(self, record: Record, step: Callable[[bool, bool], None]) -> None:
-        """A span is sampled less often as it ages."""
+        """The thread's loop. It samples a span less often as the span ages."""
         hot.set_mode(MUTE)
         due = 0.0
         while self._thread:

@@ -20,7 +20,7 @@ def device_pools(pool: Any) -> dict[int, Any]:
 
 
 def free_chunks(pool: Any) -> list[Chunk]:
-    """Plain data, since holding a real chunk would hold its memory."""
+    """Returns a pool's free chunks as plain data, since a real chunk would hold its memory."""
     return [
         Chunk(chunk.mem.ptr + chunk.offset, chunk.size, chunk.mem.ptr, chunk.mem.size, stream)
         for stream, chunk in _chunks(pool)

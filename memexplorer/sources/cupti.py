@@ -79,7 +79,7 @@ def _library() -> Any:
 
 @functools.lru_cache(4096)
 def _is_on_host(address: int) -> bool:
-    """Asking CUDA from inside a callback may hang, so we ask Linux what the CPU can read.
+    """Whether the CPU can read an address. We ask Linux, since CUDA may hang in a callback.
 
     Managed memory counts as the card's. So does everything where there is no such list.
     """
@@ -94,7 +94,7 @@ def _is_on_host(address: int) -> bool:
 
 
 def _copied(what: str, size_at: int, parameters: Any) -> tuple[str | None, int]:
-    """The direction and the bytes. A copy within the host, or within the cards, has none."""
+    """Returns a copy's direction and bytes. One within the host or the cards has no direction."""
     if what.endswith("load"):
         return what, parameters[size_at]
     if what == "copy":
@@ -111,7 +111,7 @@ def _copied(what: str, size_at: int, parameters: Any) -> tuple[str | None, int]:
 
 
 def _allocated(what: str, size_at: int, parameters: Any) -> tuple[str, int, int]:
-    """The kind of memory, the bytes, and the address. A handle is inverted, to be no address."""
+    """Returns the kind of memory, the bytes and the address. A handle is given as `~handle`."""
     if what == "register":
         return "pinned", parameters[size_at], parameters[0]
     size, made = parameters[size_at], ctypes.cast(parameters[0], _WORDS)[0]
@@ -124,7 +124,7 @@ def _allocated(what: str, size_at: int, parameters: Any) -> tuple[str, int, int]
 
 
 class DriverWatch:
-    """`problem` says why it sees nothing."""
+    """Counts the driver's allocations and copies by stack. If it cannot, `problem` says why."""
 
     def __init__(self, has_driver: bool) -> None:
         self._handle, self._callback = ctypes.c_void_p(), _CALLBACK(self._called)

@@ -20,7 +20,7 @@ from .spill.share import Share
 
 
 class RecordingAllocator(hot.Allocator):
-    """To other libraries this looks like the allocator behind it, `__self__` included."""
+    """Records a CuPy allocator's blocks, and looks like that allocator, `__self__` included."""
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.inner, name)
@@ -43,7 +43,7 @@ def unwrapped(allocator: Any) -> Any:
 
 
 class CupyPools:
-    """`is_lent(address)` tells memory that another library counts itself."""
+    """Follows CuPy's allocators and pools. `is_lent` tells memory that another library counts."""
 
     def __init__(self, cupy: Any, is_lent: Callable[[int], bool]) -> None:
         self._is_lent = is_lent
@@ -111,7 +111,7 @@ class CupyPools:
         return self.recording(unwrapped(allocator))
 
     def recording(self, allocator: Any, *, counted: bool = True) -> RecordingAllocator:
-        """`allocator` with the recorder in front. A pool that is not `counted` is ours."""
+        """Returns `allocator` with the recorder in front. Our own pools are not `counted`."""
         pool: Any = getattr(allocator, "__self__", None)
         if type(pool) is self._memory.MemoryPool:
             wrapper = RecordingAllocator(allocator, pool.total_bytes, None)
@@ -128,7 +128,10 @@ class CupyPools:
         return wrapper
 
     def _prepare(self, borrows: list[bool], pointer: Any, size: int) -> Any:
-        """`borrows` remembers whether this allocator takes memory that another library counts."""
+        """Returns a pointer that can carry a tag, or None for a block that is not to be recorded.
+
+        `borrows` remembers whether this allocator takes memory that another library counts.
+        """
         mem = pointer.mem
         if isinstance(mem, self._memory.PooledMemory):
             self._meet(mem.pool(), mem.device_id)
@@ -178,7 +181,7 @@ class CupyPools:
         return {s: sum(pool.total_bytes() for pool in pools) for s, pools in self.pools().items()}
 
     def on_card(self, space: int) -> int:
-        """The total without what is spilled, which takes far longer to count."""
+        """Returns the pools' bytes on the card. Spilled bytes would take far longer to count."""
         pools = self.pools().get(space, ())
         return sum(p.card_bytes() if type(p) is Share else p.total_bytes() for p in pools)
 

@@ -20,6 +20,8 @@ class Identity(NamedTuple):
 
 
 class Driver:
+    """The CUDA driver's library, if it is `present`."""
+
     def __init__(self) -> None:
         try:
             self._cuda = ctypes.PyDLL(LIBRARY)
@@ -28,12 +30,12 @@ class Driver:
             self.present = False
 
     def has_card(self) -> bool:
-        """Told from the device files, since asking CUDA or NVML would start them."""
+        """Whether there is a GPU, judging by device files: asking CUDA or NVML would start them."""
         files = glob.glob("/dev/nvidia[0-9]*") or glob.glob("/dev/dxg")
         return self.present and (sys.platform == "win32" or bool(files))
 
     def devices_in_use(self) -> list[int]:
-        """Those with a context. Every call fails harmlessly until the user starts CUDA."""
+        """Returns the devices that have a context. There are none until the user starts CUDA."""
         count, flags, active = ctypes.c_int(), ctypes.c_uint(), ctypes.c_int()
         if not self.present or self._cuda.cuDeviceGetCount(ctypes.byref(count)):
             return []
@@ -47,7 +49,7 @@ class Driver:
         return count.value
 
     def current_device(self) -> int:
-        """That of the calling thread's context, or else the first in use."""
+        """Returns the device of the calling thread's context; without one, the first in use."""
         current = ctypes.c_int()
         has_none = self._cuda.cuCtxGetDevice(ctypes.byref(current))
         return min(self.devices_in_use(), default=0) if has_none else current.value
@@ -66,7 +68,7 @@ class Driver:
 
     @contextmanager
     def beside_a_capture(self) -> Iterator[None]:
-        """While any thread captures a graph, a call that CUDA deems unsafe would spoil it."""
+        """Relaxes this thread's capture mode, so that our calls cannot spoil a graph's capture."""
         if not self.present:
             yield
             return
@@ -78,7 +80,7 @@ class Driver:
             self._cuda.cuThreadExchangeStreamCaptureMode(ctypes.byref(mode))
 
     def free_and_total(self, device: int) -> tuple[int, int] | None:
-        """Only for the calling thread's current context."""
+        """Returns a device's free and total bytes, if it has the calling thread's context."""
         current, free, total = ctypes.c_int(), ctypes.c_size_t(), ctypes.c_size_t()
         if not self.present or self._cuda.cuCtxGetDevice(ctypes.byref(current)):
             return None

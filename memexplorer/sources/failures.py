@@ -26,7 +26,7 @@ _STALE = (
 
 
 def _locals_of(errors: list[Any]) -> Iterator[tuple[int, str]]:
-    """The next error replaces this traceback, so its blocks can be named only now."""
+    """Yields the serial and name of each array in a traceback, before a new error replaces it."""
     for trace in {id(x): x for x in errors if type(x) is TracebackType}.values():
         for frame in filter(arrays.is_function, dict(traceback.walk_tb(trace))):
             for name, value in arrays.local_variables(frame).items():
@@ -36,7 +36,7 @@ def _locals_of(errors: list[Any]) -> Iterator[tuple[int, str]]:
 
 
 def request_of(account: Account, error: BaseException) -> FailedRequest | None:
-    """What had been asked for, if this is any library's out-of-memory error.
+    """Returns the request that failed, if this is any library's out-of-memory error.
 
     CuPy is asked last, since it takes any error with one of CUDA's statuses for its own.
     """
@@ -50,7 +50,7 @@ def is_out_of_memory(account: Account, error: BaseException) -> bool:
 
 
 def _seen_from(account: Account, space: int, levels: dict[int, Level]) -> Level:
-    """To the library that asked, every cache that can be released is as good as its own."""
+    """Returns the level as the library that asked sees it: any releasable cache is its own."""
     own = levels.get(space, Level(0))
     if space < sp.CUDA:
         return own._replace(free=available_memory(), total=physical_memory())
@@ -74,7 +74,7 @@ def _gives_back(account: Account, space: int, level: Level) -> bool:
 def _under_the_shared_limit(
     account: Account, failure: Failure, levels: dict[int, Level]
 ) -> Failure:
-    """It counts what all the covered libraries hold."""
+    """Restates a failure in terms of the shared limit, which counts all the covered libraries."""
     limit, source, level = account.limit, account.source_of(failure.space), failure.level
     device = sp.device_of(failure.space)
     if not (source and (shared := limit.shared(device)) and limit.covers(failure.space)):
@@ -93,7 +93,7 @@ def _under_the_shared_limit(
 def note(
     account: Account, request: FailedRequest, frame: FrameType, last_error: list[Any]
 ) -> Failure:
-    """`frame` is the one that asked. Needs the books."""
+    """Describes a request that `frame` has just made in vain. Call it inside `Session.books`."""
     (space, size, status), record = request, account.record
     if sp.is_gpu(space) and account.cupy:
         space = sp.CUDA + account.cupy.current_device()
@@ -117,6 +117,9 @@ def note(
 
 
 def escaped(record: Record, failure: Failure, frame: FrameType) -> Failure:
-    """`frame` got the error. It stands for a thread without frames, such as a backward pass."""
+    """Marks a failure as having ended the span, with its error raised in `frame`.
+
+    A failure without a stack of its own, as in a backward pass, gets that frame's.
+    """
     stack = record.stacks.intern(walk(frame)) if failure.stack == ev.NO_STACK else failure.stack
     return failure._replace(stack=stack, has_escaped=True)

@@ -15,6 +15,8 @@ _UNASKED = 1 << 18  # what CuPy may request before the recorder asks again
 
 
 class _Put(NamedTuple):
+    """A cap that we have put on a pool, and the one that the pool had before."""
+
     cap: Cap
     library: sp.GpuLibrary
     original: int | None
@@ -24,6 +26,8 @@ class _Put(NamedTuple):
 
 @dataclass
 class Setting:
+    """The limit that the user has asked for on one device."""
+
     size: int
     is_passing: bool  # it is to be put back afterwards
     was_shared: bool = False
@@ -57,7 +61,7 @@ class Limit:
 
     @contextmanager
     def _changing(self) -> Iterator[None]:
-        """A cap that we are halfway through changing would pass for one that the user has set."""
+        """Locks the caps. One that is halfway through a change would pass for the user's own."""
         with self._lock, self._driver.beside_a_capture():
             was_busy, self._is_busy = self._is_busy, True
             try:
@@ -139,7 +143,7 @@ class Limit:
         put[cap.key] = _Put(cap, source.library, original, size, cap.get())
 
     def _give_way(self, device: int) -> None:
-        """A limit that the user sets on a pool holds. If that pool was alone, it replaces ours."""
+        """Respects a limit that the user has set on a pool. If that pool was alone, ours ends."""
         put = self._put.get(device, {})
         for key in [key for key, each in put.items() if each.cap.get() != each.size]:
             library = put.pop(key).library
@@ -175,7 +179,7 @@ class Limit:
         return room
 
     def refuses(self, space: int, size: int) -> bool:
-        """Whether a request would pass the limit. CuPy's names no device, and its pool decides."""
+        """Whether a request would pass the limit. For CuPy, True only means that room is short."""
         with self._lock:
             if self._is_busy or not (self._settings and self.is_shared):
                 return False  # the collector can free a buffer in the middle of our own work
@@ -189,7 +193,7 @@ class Limit:
             return any(room < size + _UNASKED for room in self._last_rooms.values())
 
     def stop_sharing(self) -> None:
-        """With nobody to work out the shares, each pool gets the whole limit."""
+        """Gives each pool the whole limit, since nothing will update the shares from now on."""
         hot.watch_requests(None)
         if not self.is_shared:
             return

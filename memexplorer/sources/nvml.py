@@ -15,6 +15,8 @@ _DRIVER_SLACK = 64 * MIB
 
 
 class Cards:
+    """Asks NVML about the cards, starting it on first use."""
+
     def __init__(self) -> None:
         self.driver = Driver()
         self.problems: dict[int, str] = {}  # by device: why its figures are incomplete
@@ -76,7 +78,7 @@ class Cards:
         return memory, memory.reserved
 
     def complete(self, device: int, level: Level) -> Level:
-        """`level` with the parts that only the card knows, as far as it tells."""
+        """Returns `level` with the card's own figures added, as far as they are available."""
         problem, processes = self.missing, None
         if self._nvml is not None:
             try:
@@ -101,6 +103,7 @@ class Cards:
 
 
 def _share_out(level: Level, processes: dict[int, int | None]) -> tuple[Level, str]:
+    """Splits the used bytes among this process, others and the driver, or says why it cannot."""
     if os.getpid() not in processes:
         return level, "NVML does not list this process, as happens in containers"
     if (ours := processes.pop(os.getpid())) is None:

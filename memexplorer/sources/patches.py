@@ -10,6 +10,8 @@ from ..core.faults import shielded
 
 
 class Patches:
+    """Attributes that we have replaced, so that they can be put back."""
+
     def __init__(self) -> None:
         self._made: list[tuple[Any, str, Any, Any]] = []
 

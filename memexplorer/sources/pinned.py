@@ -12,6 +12,8 @@ from .patches import Patches
 
 
 class Pinned:
+    """Records CuPy's pinned blocks, and knows the buffers and pools behind them."""
+
     def __init__(self, cupy: Any) -> None:
         module = cupy.cuda.pinned_memory
         self._raw, self._pooled = module.PinnedMemory, module.PooledPinnedMemory

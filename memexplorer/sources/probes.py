@@ -19,7 +19,7 @@ def at_cell(stacks: Stacks, source: Source, namespace: dict[str, Any]) -> Entry:
 
 
 def at_block(stacks: Stacks, frame: FrameType) -> Entry | None:
-    """For the `with` statement that a frame is entering."""
+    """Returns the variables of the `with` statement that a frame is entering."""
     if (home := source_of(stacks, frame.f_code.co_filename)) is None:
         return None
     code = frame.f_code

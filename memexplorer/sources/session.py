@@ -73,7 +73,7 @@ def is_paused(record: Record) -> bool:
 
 @contextmanager
 def reading(record: Record) -> Iterator[None]:
-    """Bring a record up to date if it is still being written, and keep it still."""
+    """Bring a record up to date if it is still being written, and lock it for the block."""
     session = writing(record)
     with own_work(), session.books() if session else record.lock:
         yield
@@ -107,6 +107,8 @@ if hasattr(os, "register_at_fork"):
 
 
 class Session:
+    """Runs the recorder and the sources, and opens and closes the spans of one record."""
+
     def __init__(self) -> None:
         self._background = Background()
         self.record = Record(hot.reset(self._background.ask_for_drain, self._on_failure))
@@ -129,7 +131,7 @@ class Session:
 
     @contextmanager
     def books(self) -> Iterator[Record]:
-        """The record, up to date and for this thread alone."""
+        """Gives the record, up to date and locked, with Ctrl-C held back and our own work muted."""
         with uninterrupted(), own_work(), self.record.lock:
             self._drain()
             yield self.record
@@ -196,12 +198,13 @@ class Session:
             self._watch(span, source)
 
     def note_spilling(self, device: int, spilled: int, seconds: float) -> None:
-        """So much is on the host now, and spilling has cost so many more seconds."""
+        """Tell the open spans the bytes now on the host, and the further seconds spent on that."""
         for span in list(self.record.open):
             most, so_far = span.spills.get(sp.CUDA + device, Spilling())
             span.spills[sp.CUDA + device] = Spilling(max(most, spilled), so_far + seconds)
 
     def note_company(self) -> None:
+        """Tell the open spans that another thread kept blocks from moving."""
         for span in list(self.record.open):
             if COMPANY not in span.notes:
                 span.notes.append(COMPANY)
@@ -276,7 +279,7 @@ class Session:
         return notes
 
     def levels(self) -> dict[int, Level]:
-        """Every space's state now, squared with the pools' own counters. Needs `books`."""
+        """Returns each space's level, corrected by the pools' counters. Call it inside `books`."""
         self._drain()
         if self.holds and self.account.own and self.account.own.square():
             self._drain()
@@ -310,7 +313,7 @@ class Session:
         self._note_failure(FailedRequest(space, size), sys._getframe())
 
     def note_error(self, error: BaseException) -> None:
-        """An error that ends a span may be the only sign that a library got no memory."""
+        """Note the failed request behind an error that ends a span. There may be no other sign."""
         frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
         if not (frames and (request := failures.request_of(self.account, error))):
             return

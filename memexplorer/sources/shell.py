@@ -1,4 +1,4 @@
-"""What the program's surroundings hold on to. This is a plain script's; IPython has its own."""
+"""What the program's surroundings hold on to: variables, past results and the last error."""
 
 import sys
 from collections.abc import Callable, Iterator, Mapping
@@ -9,6 +9,8 @@ _LAST = ("last_exc", "last_value", "last_traceback", "last_type")
 
 
 class Shell:
+    """The surroundings of a plain script. A subclass stands for IPython."""
+
     has_magics = False
 
     def namespace(self) -> dict[str, Any]:

@@ -22,6 +22,8 @@ GRAPH = " (its autograd graph)"  # a step that ends a path
 
 
 class Block(NamedTuple):
+    """A live block of a library whose allocations the record does not get."""
+
     space: int
     address: int
     size: int
@@ -48,7 +50,7 @@ class Cap(NamedTuple):
 
 
 class FailedRequest(NamedTuple):
-    """One that failed. Its size is 0, and it has a status, if it went straight to the driver."""
+    """A failed allocation. One that went straight to the driver has a status, and size 0."""
 
     space: int
     size: int
@@ -70,6 +72,8 @@ class Desk(Protocol):
 
 
 class MemorySource:
+    """Watches one library. The defaults suit a library that has nothing but counters."""
+
     seen = ""  # what we see of it, in a few words
     can_release = True  # whether its cache can go back to the driver
     sharing = ""  # the lines that make it take its memory from RMM
@@ -85,19 +89,19 @@ class MemorySource:
         return space >= sp.CUDA and sp.library_of(space) == self.library
 
     def attach(self, *, is_fresh: bool) -> None:
-        """Start recording. Unless it `is_fresh` from its import, it may hold memory already."""
+        """Start recording. A library that is not fresh from its import may hold memory already."""
 
     def detach(self) -> None:
         self.patches.undo()
 
     def close(self) -> None:
-        """The recording has ended for good."""
+        """Undo what outlasts `detach`, since the recording has ended for good."""
 
     def refresh(self, devices: list[int]) -> None:
-        """A span begins or ends, with these devices in use."""
+        """Catch up with the library as a span begins or ends, with these devices in use."""
 
     def counters(self, devices: list[int]) -> dict[int, Level]:
-        """Its live and cached bytes by space, where it has started. Any thread may ask."""
+        """Returns live and cached bytes for each space that it has used. Any thread may ask."""
         raise NotImplementedError
 
     def pinned_bytes(self) -> int:
@@ -105,21 +109,21 @@ class MemorySource:
         return 0
 
     def first_uses(self) -> int:
-        """Rises when it does something for the first time, which takes memory outside its pool."""
+        """Returns a count that rises with each first use that takes memory outside the pool."""
         return 1
 
     def problems(self, span: Span | None) -> list[str]:
-        """Why figures of its are missing, in a span or at all; each in a sentence."""
+        """Returns a sentence for each reason why figures are missing, in a span or in general."""
         return []
 
     def watch(self, span: Span, *, with_lines: bool) -> Watch | None:
-        """What works out a span's totals, if the record does not get its blocks."""
+        """Returns the object that works out a span's totals, if the record gets no blocks."""
         if self.library.has_blocks:
             return None
         return Watch(self.desk.record, span, self.library, self.lifetime)
 
     def lifetime(self, space: int) -> Lifetime:
-        """What it has counted since it started."""
+        """Returns what the library has counted since it started."""
         return Lifetime()
 
     def blocks(self) -> Iterable[Block]:
@@ -127,7 +131,7 @@ class MemorySource:
         return ()
 
     def guess(self, size: int, *, is_block: bool) -> str:
-        """What live bytes without a holder probably are: one block, or all that no block has."""
+        """Says what bytes without a holder probably are: one block, or those outside all blocks."""
         return ""
 
     def serial_at(self, address: int) -> int:
@@ -153,15 +157,15 @@ class MemorySource:
         return 0
 
     def left_out(self, *, is_passing: bool) -> str:
-        """Why a limit cannot cover it. A passing limit has to be put back afterwards."""
+        """Says why a limit cannot cover it, or "". A passing limit must be undone afterwards."""
         return ""
 
     def failed_request(self, error: BaseException) -> FailedRequest | None:
-        """What it had asked for, if this is its out-of-memory error."""
+        """Returns the request that failed, if this is the library's out-of-memory error."""
         return None
 
     def explain(self, failure: Failure) -> Failure:
-        """A failure on one of its devices, with what it knows of the cause."""
+        """Returns the failure with what this library knows of its cause added."""
         return failure
 
     def findings(self, levels: dict[int, Level], span: Span | None) -> Iterator[Finding]:
@@ -172,7 +176,7 @@ class MemorySource:
         return ()
 
     def look(self, array: Any) -> list[Look]:
-        """One for each device that it lies on."""
+        """Describes one of the library's arrays, once for each device that it lies on."""
         return []
 
     def opens(self, kind: type) -> bool:
@@ -180,5 +184,5 @@ class MemorySource:
         return False
 
     def insides(self, thing: Any) -> Iterator[tuple[str, Any]]:
-        """What it holds, each with the step that a user would type to get there."""
+        """Yields what an object holds, each with the step that a user would type to get there."""
         yield from ()

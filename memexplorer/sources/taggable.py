@@ -10,7 +10,11 @@ _ROUNDING = 512
 
 
 def pointer_for(memory: Any, pointer: Any, size: int) -> Any:
-    """None for a piece of an arena that counts already. `memory` is `cupy.cuda.memory`."""
+    """Returns a pointer to the same block, whose memory object takes attributes.
+
+    Returns None for an empty block, and for a piece of an arena that counts already. `memory` is
+    `cupy.cuda.memory`.
+    """
     mem, alone = pointer.mem, memory.MemoryPointer(memory.BaseMemory(), 0)
     unshared = alone.mem  # shows how many references a block has that only its pointer holds
     is_shared = sys.getrefcount(mem) > sys.getrefcount(unshared)
@@ -31,7 +35,7 @@ def pointer_for(memory: Any, pointer: Any, size: int) -> Any:
 
 
 def _standing_for(memory: Any, pointer: Any, address: int, size: int) -> Any:
-    """It keeps the allocator's pointer alive, and answers for its memory's `prefetch` and so on."""
+    """Returns a memory object that keeps `pointer` alive, and forwards `prefetch` and the like."""
     mem = pointer.mem
     # Code that works with RMM looks for its buffer in `_owner`.
     owner = mem._owner if type(mem) is memory.UnownedMemory else mem

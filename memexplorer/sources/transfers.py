@@ -21,13 +21,16 @@ def _is_pinned(array: Any) -> bool:
 
 
 def _is_for_display(frame: FrameType) -> bool:
-    """CuPy downloads a whole array to print a few of its numbers; no pinned buffer helps that."""
+    """Whether IPython is printing an array: a download that no pinned buffer would help."""
     return frame.f_globals.get("__name__") in ("IPython.lib.pretty", "IPython.core.formatters")
 
 
 class Transfers:
-    """`float(x)`, `if x:` and `asnumpy` all go through `get`. An upload stages its data in a
-    pinned buffer of exactly its size, unless it is pinned already or goes through `set`."""
+    """Records CuPy's uploads and downloads.
+
+    `float(x)`, `if x:` and `asnumpy` all go through `get`. An upload stages its data in a pinned
+    buffer of exactly its size, unless it is pinned already or goes through `set`.
+    """
 
     def __init__(self, cupy: Any, *, is_fresh: bool) -> None:
         self._cupy, self._patches = cupy, Patches()
@@ -40,7 +43,7 @@ class Transfers:
         hot.note(kind, sp.CUDA + array.data.device_id, 0, array.nbytes, pinned)
 
     def _allocator_in_use(self) -> Any:
-        """A pool's `malloc` exists as a bound method only while CuPy or the user holds it."""
+        """Finds CuPy's pinned allocator: a pool's bound `malloc` exists only while it is held."""
         if self._is_fresh:
             self._is_fresh = False
             return self._cupy.get_default_pinned_memory_pool().malloc

@@ -86,7 +86,7 @@ def _is_constant(value: Any) -> bool:
 
 
 def _is_from_rmms_allocator(memory: Any) -> bool:
-    """CuPy's memory object is then all that refers to RMM's buffer."""
+    """Whether a CuPy memory object wraps an RMM buffer that nothing else refers to."""
     is_buffer = type(getattr(memory, "_owner", None)).__name__ == "DeviceBuffer"
     return is_buffer and sys.getrefcount(memory._owner) <= 2
 
@@ -123,7 +123,7 @@ def names_in(code: CodeType) -> Iterable[str]:
 
 
 class Reader:
-    """Follows the names and attributes that are among the words, and the words of functions."""
+    """Describes the variables and attributes named by `words`, or by the functions among them."""
 
     def __init__(self, stacks: Stacks, words: Iterable[str], *, follows_functions: bool = True):
         self._stacks, self._follows_functions = stacks, follows_functions
@@ -208,7 +208,7 @@ class Reader:
         return None
 
     def _class(self, kind: type) -> Object | None:
-        """Only a class that is the user's throughout, and looks attributes up as usual."""
+        """Describes a class, if all its bases are the user's and it finds attributes as usual."""
         if -id(kind) not in self._seen:
             members: dict[str, Any] = {}
             for base in reversed(kind.__mro__[:-1]):
@@ -241,7 +241,7 @@ class Reader:
 
 
 def _library_name(value: Any) -> Library | None:
-    """For what `from numpy import sin` gives."""
+    """Returns the dotted path of a library's function, as after `from numpy import sin`."""
     name = getattr(value, "__name__", None) if callable(value) else None
     if type(name) is not str:
         return None
@@ -253,7 +253,7 @@ def _library_name(value: Any) -> Library | None:
 
 
 def _foreign(value: Any) -> Foreign | None:
-    """It reads only what runs none of the value's own code."""
+    """Names a value by its module and its own or its class's name, running none of its code."""
     kind, ending = type(value), ""
     if kind is ModuleType:
         return Foreign(str(vars(value).get("__name__")))

@@ -25,7 +25,7 @@ class Lifetime(NamedTuple):
 
 
 class Watch:
-    """By itself it has only the library's counters, and samples of its live bytes."""
+    """Works out a span's totals from a library's counters, and from samples of its live bytes."""
 
     def __init__(
         self,
@@ -43,7 +43,7 @@ class Watch:
         return sp.is_guest(space) and sp.library_of(space) == self.library
 
     def see(self, levels: dict[int, Level]) -> None:
-        """These levels held at some moment of the span."""
+        """Note levels that held at some moment of the span."""
         for space, level in levels.items():
             self._seen[space] = max(self._seen.get(space, 0), level.live)
 
@@ -53,7 +53,7 @@ class Watch:
             self.span.notes += self.from_counters(*change)
 
     def stop(self) -> None:
-        """The span has ended, whether it was read or not."""
+        """Clean up at the span's end, whether or not `read` was called."""
 
     def changes(self) -> list[tuple[int, int, int]]:
         """Each space, with its live bytes at the start and their change."""
@@ -109,7 +109,10 @@ class Watch:
 
 
 def join_peaks(record: Record, span: Span, watches: list[Watch]) -> None:
-    """The peaks of all libraries together. One whose changes are not all known adds its own."""
+    """Set the span's peaks of all libraries together.
+
+    Where a library's changes are not all known, its own peak is added to that of the others.
+    """
     if not (watched := [space for space in span.tallies if not sp.has_blocks(space)]):
         return
     known = {space: rows for watch in watches for space, rows in watch.events.items()}

@@ -32,6 +32,8 @@ _SHORT_HOST = (
 
 
 class CupySource(MemorySource):
+    """Records every allocation, free and copy of CuPy's."""
+
     sharing = "import cupy, rmm.allocators.cupy as a; cupy.cuda.set_allocator(a.rmm_cupy_allocator)"
 
     def __init__(self, library: sp.GpuLibrary, module: Any, desk: Desk) -> None:
@@ -83,7 +85,7 @@ class CupySource(MemorySource):
         return {} if hot.pending() else {space: n for space, n in differences.items() if n}
 
     def square(self) -> bool:
-        """Log what makes the recorded bytes equal the pools' counters, if anything is needed."""
+        """Correct the recorded bytes to the pools' counters. Returns whether they differed."""
         for space, difference in (unseen := self.unseen()).items():
             hot.note(ev.UNSEEN, space, 0, difference, ev.POOLED)
         return bool(unseen)
@@ -101,7 +103,7 @@ class CupySource(MemorySource):
         return self.pinned.reserved()
 
     def first_uses(self) -> int:
-        """A CUDA library's first import counts, and each new FFT plan."""
+        """Counts the CUDA libraries that are imported, and the cached FFT plans."""
         count = sum(f"cupy_backends.cuda.libs.{name}" in sys.modules for name in _LIBRARIES)
         with suppress(Exception):  # a card in an error state answers nothing
             if self.desk.record.devices and "cupy.cuda.cufft" in sys.modules:
@@ -136,7 +138,7 @@ class CupySource(MemorySource):
         return self.pools.on_card(self.space(device))
 
     def failed_request(self, error: BaseException) -> FailedRequest | None:
-        """An error may be the only sign that the driver had no memory for a CUDA library."""
+        """Recognises the error of a CUDA library for which the driver had no memory."""
         text = error.args[0] if error.args and type(error.args[0]) is str else ""
         if isinstance(error, MemoryError):
             return None

@@ -21,7 +21,7 @@ _AS_NEEDED = 'os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"'
 
 
 def gpu_client() -> Any:
-    """None until the user has started it. Asking JAX for its devices would start CUDA."""
+    """Returns JAX's CUDA client, if it has started. Asking JAX for its devices would start CUDA."""
     return getattr(sys.modules.get("jax._src.xla_bridge"), "_backends", {}).get("cuda")
 
 
@@ -32,6 +32,8 @@ def _has_company(space: int, levels: dict[int, Level]) -> bool:
 
 
 class JaxSource(MemorySource):
+    """Reads JAX's counters and live arrays."""
+
     seen = "its counters, sampled; and the lines of its live arrays"
     can_release = False
 
@@ -40,7 +42,7 @@ class JaxSource(MemorySource):
         return {self.space(d.local_hardware_id): d for d in devices[: sp.MOST_DEVICES]}
 
     def _stats(self, space: int) -> dict[str, int]:
-        """Empty under its `platform` allocator, which keeps no counters."""
+        """Returns JAX's counters. Its `platform` allocator keeps none."""
         return dict(device.memory_stats() or {}) if (device := self._devices().get(space)) else {}
 
     def lifetime(self, space: int) -> Lifetime:
@@ -56,7 +58,7 @@ class JaxSource(MemorySource):
         return found
 
     def first_uses(self) -> int:
-        """Each function that it compiles takes memory outside the pool."""
+        """Counts the compiled functions, each of which takes memory outside the pool."""
         return 1 + (1 + len(client.live_executables()) if (client := gpu_client()) else 0)
 
     def problems(self, span: Span | None) -> list[str]:
@@ -80,7 +82,7 @@ class JaxSource(MemorySource):
             yield Block(look.space, look.address, look.nbytes, stack)
 
     def guess(self, size: int, *, is_block: bool) -> str:
-        """Its pool gives a whole free block to an array that fills more than half of it."""
+        """Blames rounding: JAX gives a whole free block to an array that fills over half of it."""
         return "" if is_block else "rounding, or buffers of JAX's own"
 
     def left_out(self, *, is_passing: bool) -> str:
@@ -103,7 +105,7 @@ class JaxSource(MemorySource):
         return failure._replace(level=level, pool_bytes=stats["bytes_in_use"], hint=hint)
 
     def findings(self, levels: dict[int, Level], span: Span | None) -> Iterator[Finding]:
-        """Its reservation matters where another library wants the card too."""
+        """Reports JAX's unused reservation, where another library wants the card too."""
         for space in self._devices().keys() & levels.keys():
             level, card = levels[space], levels[sp.card_of(space)]
             unused = level.live + level.cached - (self.lifetime(space).highest or 0)
@@ -138,7 +140,7 @@ class JaxSource(MemorySource):
 
 
 class _Sampled(Watch):
-    """Kept bytes are exact. So is a peak that is JAX's highest yet; any other is sampled."""
+    """Watches JAX. Kept bytes are exact. A peak is sampled, unless it is JAX's highest yet."""
 
     def __init__(self, record: Record, span: Span, source: JaxSource, *, with_lines: bool) -> None:
         super().__init__(record, span, source.library, source.lifetime)

@@ -23,11 +23,13 @@ _LIMIT = "CUDA_ERROR_OUT_OF_MEMORY: the limit that was set with memexplorer is r
 
 
 def _number(handle: Any) -> int:
-    """Plain Numba's addresses are ctypes' pointers, and numba-cuda's are cuda-bindings'."""
+    """Converts a handle to an int. Plain Numba uses ctypes, and numba-cuda uses cuda-bindings."""
     return int((handle.value if isinstance(handle, ctypes._SimpleCData) else handle) or 0)
 
 
 class NumbaSource(MemorySource):
+    """Records the blocks of Numba's memory manager. Its deferred frees count as cached."""
+
     seen = "every allocation and free of its own memory manager"
     sharing = "import rmm.allocators.numba as a; a.cuda.set_memory_manager(a.RMMNumbaManager)"
 
@@ -38,7 +40,7 @@ class NumbaSource(MemorySource):
         self._manager = getattr(self._driver, "NumbaCUDAMemoryManager", None)
         self._blocks: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._made = 0
-        self._sums: dict[int, tuple[object, int]] = {}  # by device, with what they hold for
+        self._sums: dict[int, tuple[object, int]] = {}  # by device: a cache key, and live bytes
         self._pinned: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
     def _managers(self) -> dict[int, Any]:
@@ -94,7 +96,7 @@ class NumbaSource(MemorySource):
         return recorded
 
     def _is_refused(self, manager: Any, device: int, size: int) -> bool:
-        """Its waiting frees go first, as they do when the card is full."""
+        """Whether the limit refuses a request, even after the deferred frees have been done."""
         with shielded("checking the limit"):
             if self.desk.refuses(self.space(device), size):
                 manager.deallocations.clear()
@@ -114,7 +116,7 @@ class NumbaSource(MemorySource):
         return recorded
 
     def _waiting(self, manager: Any) -> int:
-        """Frees of pinned memory wait in the same queue."""
+        """Returns the bytes of deferred frees on the device. Pinned ones share the queue."""
         queue = list(getattr(getattr(manager, "deallocations", None), "_cons", ()))
         on_the_device = vars(self._driver.driver).get("cuMemFree")
         return sum(int(size) for free, _, size in queue if free is on_the_device)
@@ -129,7 +131,7 @@ class NumbaSource(MemorySource):
         return sum(block.size for held in self._pinned.valuerefs() if (block := held()))
 
     def first_uses(self) -> int:
-        """Each kernel that it loads takes memory outside the pool."""
+        """Counts the loaded kernels, each of which takes memory outside the pool."""
         return 1 + sum(1 + len(manager.context.modules) for manager in self._managers().values())
 
     def serial_at(self, address: int) -> int:

@@ -24,7 +24,7 @@ _listening: weakref.WeakSet["PytorchSource"] = weakref.WeakSet()
 
 @cache
 def _observe_failures(torch: Any) -> None:
-    """An observer cannot be removed, so there is one for good, which forwards."""
+    """Installs one observer that tells the current sources, since PyTorch cannot remove any."""
 
     def observer(device: int, size: int, *_: int) -> None:
         for source in list(_listening):
@@ -34,6 +34,8 @@ def _observe_failures(torch: Any) -> None:
 
 
 class PytorchSource(MemorySource):
+    """Reads PyTorch's counters, and its history where a span needs lines."""
+
     seen = "events under %%gpumem and track, and counters otherwise"
     sharing = (
         "import torch, rmm.allocators.torch as a; "
@@ -52,7 +54,7 @@ class PytorchSource(MemorySource):
         return bool(has_started) or self._starter == threading.get_ident()
 
     def has_counters(self) -> bool:
-        """Under `cudaMallocAsync` or a pluggable allocator, asking for them raises."""
+        """Whether the native allocator is running. With any other, asking for counters raises."""
         return self.is_running and bool(self.module.cuda.get_allocator_backend() == "native")
 
     def attach(self, *, is_fresh: bool) -> None:
@@ -103,7 +105,7 @@ class PytorchSource(MemorySource):
         return trace
 
     def _started(self, trace: "weakref.ref[Trace] | None") -> None:
-        """It runs while PyTorch starts, before that calls itself running."""
+        """Begins to watch. PyTorch calls this as it starts CUDA, before it says that it has."""
         self._starter = threading.get_ident()
         with shielded("watching PyTorch"):
             if self in _listening and self.has_counters():
@@ -133,7 +135,7 @@ class PytorchSource(MemorySource):
             self.module.cuda.empty_cache()
 
     def _tells_its_limit(self) -> bool:
-        """PyTorch 2.4 and 2.5 do not, so there the user's own limit could not be put back."""
+        """Whether PyTorch's limit can be read, and so put back later. In 2.4 and 2.5 it cannot."""
         return hasattr(self.module.cuda, "get_per_process_memory_fraction")
 
     def _total(self, device: int) -> int:
@@ -169,7 +171,7 @@ class PytorchSource(MemorySource):
         return "" if is_known else "its own could not be put back afterwards"
 
     def failed_request(self, error: BaseException) -> FailedRequest | None:
-        """Its observer has told us the size, so this only says whose error it is."""
+        """Recognises PyTorch's error. The size is left out, since the observer has reported it."""
         is_own = type(error) is getattr(self.module.cuda, "OutOfMemoryError", None)
         return FailedRequest(self.space(0), 0) if is_own else None
 
@@ -210,12 +212,12 @@ class PytorchSource(MemorySource):
             return [Look(storage.data_ptr(), shape, dtype, storage.nbytes(), space, role)]
 
     def opens(self, kind: type) -> bool:
-        """Tensors, and the nodes of autograd's graphs, which share no base class."""
+        """Whether it is a class of tensors or of autograd's nodes, which share no base class."""
         members = (vars(base) for base in type.mro(kind))
         return issubclass(kind, self.module.Tensor) or any("next_functions" in m for m in members)
 
     def insides(self, thing: Any) -> Iterator[tuple[str, Any]]:
-        """A saved tensor is read raw, since unpacking it could run hooks or compute it again."""
+        """Yields gradients, nodes and saved tensors (raw, since unpacking them can run hooks)."""
         if issubclass(type(thing), self.module.Tensor):
             with self.module._C.DisableTorchFunction():
                 step = (".grad", thing.grad) if thing.is_leaf else (GRAPH, thing.grad_fn)

@@ -24,7 +24,7 @@ _OPPOSITES = {"segment_alloc": "segment_free", "segment_free": "segment_alloc"}
 
 
 class _Blocks:
-    """The history gives requested sizes, and the counters count blocks: so we follow the splits."""
+    """Models how PyTorch splits segments, to turn the history's requests into block sizes."""
 
     def __init__(self, snapshot: dict[str, Any], device: int, max_split: int) -> None:
         segments = [segment for segment in snapshot["segments"] if segment["device"] == device]
@@ -39,14 +39,14 @@ class _Blocks:
         self._divisions: dict[str, int] = settings.get("roundup_power2_divisions", {})
 
     def _rounded(self, request: int) -> int:
-        """`roundup_power2_divisions` gives, by MiB, the steps between two powers of two."""
+        """Rounds a request as PyTorch does, heeding `roundup_power2_divisions` (keyed by MiB)."""
         power = 1 << max(request.bit_length() - 1, 0)
         steps = self._divisions.get(str(min(max(power >> 20, 1), 1 << 15)), 0)
         unit = power // steps if steps > 1 and request > _ROUNDING * steps else _ROUNDING
         return -(-request // unit) * unit
 
     def _size(self, address: int, request: int) -> int:
-        """A large block keeps a small remainder; from `max_split_size_mb` on, any remainder."""
+        """Returns a block's size, with any remainder that PyTorch would not split off."""
         size, at = self._rounded(request), bisect_right(self._edges, address)
         if self._expandable or size <= _SMALLEST_LARGE_SPLIT or at == len(self._edges):
             return size
@@ -59,7 +59,7 @@ class _Blocks:
             del self._edges[at - 1]
 
     def follow(self, action: str, address: int, request: int) -> int:
-        """The change in allocated bytes."""
+        """Applies one entry of the history, and returns the change in allocated bytes."""
         if action == "alloc":
             self._sizes[address] = self._size(address, request)
             insort(self._edges, address)
@@ -76,7 +76,7 @@ class _Blocks:
         return 0
 
     def undo(self, action: str, address: int, request: int) -> int:
-        """The same, going back in time."""
+        """Reverts one entry of the history, and returns the change in allocated bytes."""
         self._expandable |= action == "segment_unmap"
         if action == "free_completed":
             insort(self._edges, address)
@@ -96,9 +96,10 @@ def _opening(trace: list[dict[str, Any]]) -> list[object]:
 
 
 class Trace(Watch):
-    """If the user is recording that history, we only read it. Otherwise it is on for the span.
+    """Works out a span's totals and lines from PyTorch's history of allocations.
 
-    Until `begin` there are only PyTorch's counters.
+    If the user is recording that history, we only read it. Otherwise it is on for the span. Until
+    `begin` there are only PyTorch's counters.
     """
 
     def __init__(
@@ -196,7 +197,7 @@ class Trace(Watch):
         return True
 
     def _on_our_clock(self, times: ev.Ints) -> ev.Ints:
-        """They are times of day. If that clock has jumped, the last is taken to be now."""
+        """Converts times of day to our clock. If theirs has jumped, the last is taken to be now."""
         ours = times + (time.perf_counter_ns() - time.time_ns())
         is_inside = self.span.start - _SKEW <= ours[0] and ours[-1] <= self.record.latest + _SKEW
         return ours if is_inside else times + (self.record.latest - int(times[-1]))

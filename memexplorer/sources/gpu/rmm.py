@@ -38,7 +38,7 @@ def _chain(resource: Any) -> Iterator[Any]:
 
 
 def _in_place_of(function: Any, way: Callable[..., Any], module: str) -> Callable[..., Any]:
-    """It is pickled by its name in `module`, as Dask does to send it to a worker."""
+    """Wraps `function` so that `way` calls it. The wrapper can be pickled, as Dask needs."""
 
     @functools.wraps(function)
     def ours(*args: Any, **kwargs: Any) -> Any:
@@ -58,6 +58,8 @@ class _Ceiling(NamedTuple):
 
 
 class RmmSource(MemorySource):
+    """Records the blocks that pass through each device's current resource."""
+
     seen = "every allocation and free that names no resource of its own"
     can_release = False
 
@@ -123,7 +125,7 @@ class RmmSource(MemorySource):
                 self._set(device, own)
 
     def refresh(self, devices: list[int]) -> None:
-        """A resource without a relay was set or first used behind our back."""
+        """Puts a relay in front of any resource that was set or first used behind our back."""
         resources = map(self._get, self._devices_set()) if self._is_attached else ()
         self._has_missed = any(type(resource) is not self._front for resource in resources)
         self._follow(devices)
@@ -195,13 +197,13 @@ class RmmSource(MemorySource):
         return int(getattr(self._tags.get(address), "serial", -1))
 
     def charged(self, device: int) -> int:
-        """A pool's spare room does not count, since nothing can make it smaller."""
+        """Returns the live bytes. A pool's spare room does not count, since it cannot shrink."""
         relays = [relay for relay in self._relays if relay.space == self.space(device)]
         # What was lent to CuPy counts there, if CuPy has a pool of its own.
         return sum(r.bytes - r.lent if self.desk.has_own_cap() else r.bytes for r in relays)
 
     def explain(self, failure: Failure) -> Failure:
-        """CuPy's requests can hit RMM's caps too."""
+        """Adds the cap of RMM's that a request has just hit, even if the request was CuPy's."""
         ceiling, self._ceiling = self._ceiling, None
         if not ceiling or sp.card_of(ceiling.space) != sp.card_of(failure.space):
             return failure

@@ -32,7 +32,7 @@ class _NoSlabError(Exception):
 
 
 class Spill:
-    """It is called like the pool's `malloc`, and other libraries take it for that.
+    """The spilling allocator. It is called like a pool's `malloc`, and passes for that.
 
     The pool keeps its limit and its older blocks. Large blocks get a range each. Smaller ones come
     from a second pool, whose segments are ranges.
@@ -45,7 +45,7 @@ class Spill:
         self.shares: dict[int, Share] = {}
         self.listener: Listener | None = None
         self.smaller = self._memory.MemoryPool(self._segment)
-        self._pooled = 0  # a smaller block comes from that pool; 0 until it is worked out
+        self._pooled = 0  # a block under this size comes from `smaller`; 0 until it is worked out
         # Like the pool's own blocks, one of these can tell which pool counts it.
         members = {"__module__": self._memory.__name__, "identity": "Memory"}
         members["pool"] = lambda block: self.shares[block.device_id]
@@ -58,7 +58,7 @@ class Spill:
 
     @contextlib.contextmanager
     def _working(self, share: Share) -> Iterator[None]:
-        """Neither Ctrl-C nor a finalizer that frees or asks for memory may cut in."""
+        """Locks the allocator, and keeps Ctrl-C and the collector's finalizers from cutting in."""
         with uninterrupted(), self._lock, share.vmm.driver.beside_a_capture():
             collects, was_busy, self._is_busy = gc.isenabled(), self._is_busy, True
             gc.disable()
@@ -72,7 +72,7 @@ class Spill:
                 share.ranges.release_spares()
 
     def share(self) -> Share:
-        """That of the current device."""
+        """Returns the current device's share, making it on first use."""
         if (device := self.cupy.cuda.runtime.getDevice()) not in self.shares:
             with self._lock:
                 self.smaller.set_limit(0)  # whatever the environment says
@@ -101,7 +101,7 @@ class Spill:
             self.smaller.malloc(-(-size * (4 if size < SLAB // 4 else 1) // GRAIN) * GRAIN)
 
     def _segment(self, size: int) -> Any:
-        """The pool asks for exactly what it lacks, but gets only whole pages."""
+        """Allocates a segment for the pool of smaller blocks. Only whole pages are given."""
         if size % GRAIN:
             raise _NoSlabError
         return self._ranged(share := self.share(), size, None, share.heat.begin(None, size), False)
@@ -122,7 +122,7 @@ class Spill:
 
     @staticmethod
     def _is_stuck(share: Share, size: int, stream: object) -> bool:
-        """Bytes beside the older pool's live blocks cannot go back, but they can be used."""
+        """Whether a request fits in a chunk that the older pool can reuse but cannot release."""
         chunks = (c for c in free_chunks(share.older) if (c.stream or 1) == stream and not c.whole)
         return any(chunk.size >= size for chunk in chunks)
 
@@ -147,7 +147,7 @@ class Spill:
         return self._memory.OutOfMemoryError(size, total, share.older.get_limit())
 
     def _within_the_limit(self, share: Share, size: int) -> Any:
-        """Spilling is off, but its blocks on the card still count against the pool's limit."""
+        """Allocates from the pool while spilling is off, counting our ranges against its limit."""
         for attempt in range(3):
             pointer = self.__self__.malloc(size)
             if share.ranges.on_card <= share.under_the_limit():
@@ -182,7 +182,7 @@ class Spill:
                 share.bring_back(found)
 
     def tighten(self) -> None:
-        """The card is full: from now on it matters which blocks are used, and where."""
+        """Starts to watch which blocks are used and where, since the card is full."""
         if self.is_on and not self._watching.are_made:
             self._pooled = min(max(self.share().capacity() // 512, GRAIN), SLAB // 4)
             uses.watch(self.cupy, self._watching, self._touch)
@@ -211,7 +211,7 @@ class Spill:
             self._relax()
 
     def stop(self) -> None:
-        """Blocks stay valid, and a thread gives their pages back when they have died."""
+        """Stops spilling. Blocks stay valid, and a thread gives their pages back once they die."""
         with self._lock:
             self.is_on = False
             self._relax()
@@ -238,7 +238,7 @@ class Spill:
                 step(share)
 
     def settle(self) -> None:
-        """Between two cells, or after a change of the limit."""
+        """Settles every device. Call it between two cells, or after a change of the limit."""
         self._each_share(Share.settle)
         if not any(share.ledger.spilled for share in self.shares.values()):
             self._relax()
@@ -249,7 +249,7 @@ class Spill:
                 self.share().stock_up()
 
     def tidy(self, *, is_asked: bool = False, keeps_stock: bool = False) -> None:
-        """Gives back what is cached, on both sides."""
+        """Gives back what is cached, on the card and on the host."""
 
         def free(share: Share) -> None:
             share.free_cache(is_asked=is_asked)

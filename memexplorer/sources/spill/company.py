@@ -38,7 +38,7 @@ def is_alone() -> bool:
 
 
 def still_alone() -> Call | None:
-    """A call that fails if a thread has stirred since now. None if one is at work already.
+    """Returns a call that fails if another thread has run since now; None if one is running.
 
     A waiting thread needs the GIL to do anything, so calls that keep the GIL may follow it.
     """

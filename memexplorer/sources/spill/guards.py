@@ -12,7 +12,7 @@ from .ranges import CapturedGraph
 
 
 class Guards:
-    """`share` is told of each array that leaves CuPy, and `reap` of a capture's two ends."""
+    """Patches CuPy to call `share` for each exported array, and `reap` at a capture's two ends."""
 
     def __init__(
         self,
@@ -48,7 +48,7 @@ class Guards:
         return export
 
     def _outside_a_move(self, method: Callable[..., Any]) -> Callable[..., Any]:
-        """A move waits for the streams with the GIL held, which a callback would wait for."""
+        """Makes a callback wait to be queued: during a move, which holds the GIL, it would hang."""
 
         @functools.wraps(method)
         def queue(*args: Any, **kwargs: Any) -> Any:

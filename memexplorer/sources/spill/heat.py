@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 from .vmm import GRAIN
 
 MOVE = 1.25  # a move's copy and mappings take as long as so many passes over the bus
-_STALL = 32 << 20  # and its waiting and its calls, as long as so many bytes on the bus
-_STALLS_IN_A_LOOP = 4  # there a move also stops Python, which would run beside the kernels
+_STALL = 32 << 20  # a move's waiting and calls take as long as so many bytes on the bus
+_STALLS_IN_A_LOOP = 4  # in a loop a move also stops Python, which would run beside the kernels
 _OPERANDS = 3  # a block that was used so few ticks ago belongs to the operation that is under way
 _MOST_USES, _MOST_SITES, _MOST_PATIENCE = 256, 4096, 8
 
@@ -30,6 +30,8 @@ class Habit:
 
 @dataclass
 class Use:
+    """How one block has been used so far. Times are ticks of the clock."""
+
     born: int = 0
     last: int = 0
     habit: Habit | None = None
@@ -46,6 +48,8 @@ class Use:
 
 
 class Heat:
+    """Estimates each block's heat: what it would cost to keep the block on the host."""
+
     def __init__(self) -> None:
         self.now = 0
         self._births = (0, 0)  # of the two latest blocks
@@ -79,7 +83,7 @@ class Heat:
         if not (habit := use.habit):
             return
         habit.uses, habit.life = use.uses, self.now - use.born if len(use.uses) < _MOST_USES else 0
-        if habit.on_host:  # it need not have been, as far as the card had room all its life
+        if habit.on_host:  # lower it by the room that the card had all through the block's life
             first = bisect.bisect(self._lows, (use.born,))
             lows = self._lows[first:]
             needless = min(habit.on_host, lows[0][1] if lows else 0) // GRAIN * GRAIN
@@ -90,7 +94,7 @@ class Heat:
                     self._note_low(tick, room - needless)
 
     def moved_out(self, use: Use, on_host: int) -> None:
-        """Unless the card saved it more than the move cost, its successor starts on the host."""
+        """Notes a move to the host. If the block was little used, the next such starts there."""
         use.passes_on_host = 0
         if use.habit and use.passes <= MOVE + _STALLS_IN_A_LOOP * use.stall:
             use.habit.on_host = on_host
@@ -104,7 +108,7 @@ class Heat:
         return use.habit if use.habit and self.now - use.born <= use.habit.life > 0 else None
 
     def is_worth_bringing_back(self, use: Use) -> bool:
-        """Whether that saves more than it costs to move it in, and later to move something out."""
+        """Whether having a block on the card saves more than one move in and one move out cost."""
         if habit := self._forecast(use):
             return habit.passes_from(self.now - use.born) > 2 * use.move
         # It may be used as much again. One that keeps being pushed out waits longer each time.
@@ -115,13 +119,16 @@ class Heat:
         return (1 + habit.passes_from(0)) / (habit.life + 1) if habit else math.inf
 
     def of(self, use: Use) -> float:
-        """The passes over the bus that moving it out would cost, for each tick that it frees."""
+        """Returns a block's heat: the passes that moving it out costs, per tick of room won."""
         age, idle = self.now - use.born, self.now - use.last
         if habit := self._forecast(use):
             return (use.move + habit.passes_from(age + 1)) / (habit.life - age + 1)
         return use.move / (age + 1) + min(use.passes / (age + 1), 4 / (idle + 1))
 
     def is_operand(self, use: Use) -> bool:
-        """Some uses are not seen, so the latest block counts too, unless its habit is known."""
+        """Whether a block may be an operand of the operation that is under way.
+
+        Some uses are not seen, so the latest block counts too, unless its habit is known.
+        """
         is_latest = use.born == self._births[0] and not self._forecast(use)
         return is_latest or use.last > max(self._births[0], self.now - _OPERANDS - 1)

@@ -12,7 +12,7 @@ _untrack = ctypes.PYFUNCTYPE(None, ctypes.py_object)(("PyObject_GC_UnTrack", cty
 
 
 class Ledger:
-    """Only `find` and `unreaped` may be called without the allocator's lock."""
+    """Counts the ranges. Only `find` and `unreaped` may be called without the allocator's lock."""
 
     def __init__(self, heat: Heat) -> None:
         self._heat = heat
@@ -32,7 +32,7 @@ class Ledger:
         return None
 
     def unreaped(self) -> Iterator[Range]:
-        """Those that have died, and still count as live."""
+        """Returns the ranges that have died, and still count as live."""
         return (owner.range for owner in self._dead[:])
 
     def _count(self, live: Range, sign: int) -> None:
@@ -41,7 +41,7 @@ class Ledger:
         self.spilled += sign * live.spilled
 
     def hand_out(self, taken: Range, memory: Any) -> None:
-        """The range is live until CuPy's memory object dies."""
+        """Makes a range live until `memory`, CuPy's memory object, dies."""
         # The collector would call back before the finalizers that can still use or keep the array.
         _untrack(memory)
         taken.asked, taken.owner = memory.size, Owner(memory, self._dead.append)
@@ -57,7 +57,7 @@ class Ledger:
         self.spilled += live.spilled - spilled
 
     def reap(self) -> Iterator[Range]:
-        """Caches the ranges that have died, as it gives them."""
+        """Moves the ranges that have died to the cache, and yields each."""
         while self._dead:
             dead = self._dead.pop().range
             self._count(dead, -1)
@@ -70,7 +70,7 @@ class Ledger:
             yield dead
 
     def reuse(self, size: int, on_card: int, stream: object) -> Range | None:
-        """As in CuPy's pool, only the stream that had it may have it again without waiting."""
+        """Takes a matching range from the cache. As in CuPy, it must be from the same stream."""
         if stream is None or not (alike := self._alike.get((size, on_card, stream))):
             return None
         self.forget(found := alike[-1])

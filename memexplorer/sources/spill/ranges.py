@@ -27,6 +27,8 @@ class CapturedGraph:
 
 @dataclass(eq=False)
 class Range:
+    """The addresses of one block or segment, and the pages behind them."""
+
     address: int
     size: int
     card: list[DriverPage]
@@ -73,7 +75,7 @@ class Ranges:
 
     @property
     def speed(self) -> float:
-        """Of a move, in bytes a second."""
+        """The measured speed of moves, in bytes a second."""
         return self._copied / self._copying
 
     def _pages(self, sizes: list[int], *, on_host: bool) -> list[DriverPage]:
@@ -96,12 +98,12 @@ class Ranges:
             self.spare.put(*pages)
 
     def release_spares(self, keeping: Sequence[int] = ()) -> None:
-        """The card's freed pages are kept only while one request is served."""
+        """Returns the card's freed pages to the driver. They are kept for one request only."""
         for page in self.spare.surplus(keeping):
             self._vmm.release(page)
 
     def _shown(self, pages: list[DriverPage]) -> int:
-        """The pages' new address."""
+        """Maps the pages at a new address, and returns it."""
         address = self._vmm.reserve(bytes_of(pages))
         try:
             run(self._vmm.mapping(address, pages))
@@ -135,11 +137,11 @@ class Ranges:
         return made
 
     def wait(self) -> None:
-        """A kernel may wait for a callback in Python, so this lets go of the GIL."""
+        """Waits for all streams, without the GIL, since a kernel may wait for a Python callback."""
         run(self._vmm.waiting(keeps_gil=False))
 
     def destroy(self, unused: Range) -> None:
-        """No work that uses it may be left: see `wait`."""
+        """Unmaps a range and frees its pages. Call `wait` first, so that no kernel uses it."""
         if unused.is_paged:
             self._hide(unused.address, unused.card + unused.host)
             self.pages.subtract(host_sizes(unused.card + unused.host))
@@ -150,14 +152,14 @@ class Ranges:
             self._stock.allowance.held -= unused.size
 
     def move_out(self, live: Range, count: int) -> None:
-        """Its last `count` pages on the card go to the host."""
+        """Moves the last `count` of a range's pages on the card to the host."""
         old = live.card[-count:]
         new = self._exchange(live.address + live.on_card - bytes_of(old), old, to_host=True)
         live.card, live.host = live.card[:-count], new + live.host
         live.on_card -= bytes_of(old)
 
     def move_in(self, live: Range, count: int) -> None:
-        """Its first `count` pages on the host go to the card."""
+        """Moves the first `count` of a range's pages on the host to the card."""
         new = self._exchange(live.address + live.on_card, live.host[:count], to_host=False)
         live.card, live.host = live.card + new, live.host[count:]
         live.on_card += bytes_of(new)
@@ -179,7 +181,10 @@ class Ranges:
     def _replace(
         self, address: int, old: list[DriverPage], new: list[DriverPage], *, to_host: bool
     ) -> None:
-        """The card's pages get a second address for the copy, since they are cheaper to map."""
+        """Puts `new` pages in the place of `old` ones, with the same contents.
+
+        The card's pages get a second address for the copy, since they are cheaper to map.
+        """
         vmm, size, card = self._vmm, bytes_of(old), old if to_host else new
         spare, begun = self._shown(card), list[bool]()
         if to_host:  # mapping a host page takes nearly as long as the previous page's copy

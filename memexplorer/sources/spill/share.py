@@ -23,6 +23,8 @@ _FRESH_SECONDS, _FRESH_SECONDS_UNDER_A_LIMIT = 0.02, 1.0
 
 
 class Listener(Protocol):
+    """Is told what spilling does, so that it can be reported."""
+
     def note_spilling(self, device: int, spilled: int, seconds: float) -> None: ...
     def note_company(self) -> None: ...
 
@@ -47,10 +49,11 @@ def _count_for(pages: Iterable[DriverPage], size: int) -> int:
 
 
 class Share:
-    """To the recorder it is a pool. `older` is the pool that it stands in for, and has the limit.
+    """Places one device's ranges on the card or the host. To the recorder it looks like a pool.
 
-    `smaller` is the pool of smaller blocks, whose segments are ranges too. Only the counters may
-    be read without the allocator's lock.
+    `older` is the pool that it stands in for, and has the limit. `smaller` is the pool of smaller
+    blocks, whose segments are ranges too. Only the counters may be read without the allocator's
+    lock.
     """
 
     def __init__(self, vmm: Vmm, stock: Stock, older: Any, smaller: Any, setting: Spiller) -> None:
@@ -59,7 +62,7 @@ class Share:
         self.ledger = Ledger(self.heat)
         self.crossed = 0.0  # the bytes that are known to have gone over the bus
         self.ceiling, self._asked = 0, -math.inf  # what the card allows, and when it said so
-        self._most = 0  # that has been live
+        self._most = 0  # the most bytes that have been live
         self._unused_on_host = 0  # in segments
 
     def used_bytes(self) -> int:
@@ -74,7 +77,7 @@ class Share:
         return max(self.ledger.spilled - dead - self._unused_on_host, 0)
 
     def card_bytes(self) -> int:
-        """The pool of smaller blocks counts its segments itself."""
+        """Returns the bytes on the card, less the segments that `smaller` counts itself."""
         return self.ranges.on_card - int(self.smaller.total_bytes())
 
     def total_bytes(self) -> int:
@@ -85,12 +88,12 @@ class Share:
         return self.ranges.on_card - self.ledger.on_card + dead
 
     def on_host(self, address: int, size: int) -> int:
-        """How many of these bytes are there."""
+        """Returns how many of these bytes are on the host."""
         found = self.ledger.find(address)
         return min(max(address + size - found.address - found.on_card, 0), size) if found else 0
 
     def _report(self, crossing: float = 0) -> None:
-        """A kernel is about to read or write `crossing` bytes on the host."""
+        """Tells the listener the costs, with `crossing` bytes that a kernel uses on the host."""
         seconds, self.ranges.seconds = self.ranges.seconds + crossing / self.ranges.speed / MOVE, 0
         self.crossed += crossing
         if listener := self._setting.listener:
@@ -113,7 +116,7 @@ class Share:
         return int(min(allowed, self.ceiling))
 
     def reap(self) -> None:
-        """What is freed during a capture may be among the graph's inputs."""
+        """Caches dead ranges. One that died during a capture is kept for the graph, as an input."""
         if (dead := list(self.ledger.reap())) and (graph := self._setting.guards.capture()):
             for each in dead:
                 each.graphs.add(graph)
@@ -160,7 +163,7 @@ class Share:
         return bool(found)
 
     def take(self, memory: Any, stream: object, use: Use, *, is_heavy: bool) -> None:
-        """Gives it a range whatever that takes. A segment has no stream."""
+        """Gives CuPy's memory object a range, moving others if need be. A segment has no stream."""
         self.reap()
         heat = math.inf if is_heavy else self.heat.of_new(use)
         found = self._placed(*self._sizes(memory, use, is_heavy=is_heavy), stream, heat)
@@ -168,7 +171,7 @@ class Share:
 
     @staticmethod
     def _sizes(memory: Any, use: Use, *, is_heavy: bool) -> tuple[int, int]:
-        """Of its range, and of the part that should start on the card."""
+        """Returns the size of a block's range, and of the part that should start on the card."""
         size = -(-memory.size // GRAIN) * GRAIN
         return size, size - (use.habit.on_host if use.habit and not is_heavy else 0)
 
@@ -186,7 +189,7 @@ class Share:
             self._report(found.spilled)
 
     def _placed(self, size: int, wanted: int, stream: object, heat: float) -> Range:
-        """Up to `wanted` bytes of it are on the card, in place of colder blocks."""
+        """Returns a range with up to `wanted` bytes on the card, moving colder blocks out."""
         if (room := self._room()) < size:
             self._free_the_pools()
             cached = sum(each.size - each.on_card for each in self._unneeded())
@@ -211,7 +214,7 @@ class Share:
         return self.ranges.make(size, 0)
 
     def _free_the_pools(self) -> None:
-        """A graph may use their cached blocks, so they stay as they are while there is one."""
+        """Releases both pools' caches, unless a captured graph may use their blocks."""
         if self._setting.guards.capture() or self._setting.guards.graphs:
             return
         if self.older.free_bytes():
@@ -222,7 +225,7 @@ class Share:
             self.reap()
 
     def _expect(self, size: int) -> None:
-        """Once a quarter of the share is live, pages like the live ones are fetched ahead."""
+        """Has host pages like the live ones fetched ahead, once a quarter of the share is live."""
         capacity, spilled = self.capacity(), self.ledger.spilled
         if self.vmm.has_host_pages and self.ledger.on_card + spilled + size >= capacity / 4:
             sizes = self.ranges.pages + Counter(page_sizes(size))
@@ -231,7 +234,7 @@ class Share:
             self.stock.expect(Counter({page: int(n * scale) for page, n in sizes.items()}))
 
     def stock_up(self) -> None:
-        """Whoever turns spilling on under a limit expects to pass it, and soon."""
+        """Has host pages fetched now: whoever spills under a limit expects to pass it soon."""
         if self.vmm.has_host_pages:
             ahead = min(2 * self.older.get_limit(), _MOST_AHEAD)
             self.stock.expect(Counter(page_sizes(ahead)))
@@ -283,7 +286,7 @@ class Share:
         self._report()
 
     def touch(self, live: Range, passes: float) -> bool:
-        """A kernel is about to use the range. Whether it would save time to bring it back."""
+        """Notes that a kernel will use the range. Returns whether to bring it back to the card."""
         self.heat.touch(live.use, passes)
         if live.on_card == live.size:
             return False
@@ -302,7 +305,7 @@ class Share:
         self._report(live.spilled)
 
     def _move_in(self, live: Range) -> None:
-        """As many of its pages as have room."""
+        """Moves as many of a range's pages to the card as have room there."""
         count = _count_for(live.host, (room := self._room()) + 1)
         if bytes_of(live.host[:count]) > room:
             count -= 1
@@ -329,7 +332,7 @@ class Share:
         self._clear_card(0)
 
     def free_cache(self, *, is_asked: bool) -> None:
-        """What a graph may use goes only if the user has asked, as with CuPy's own pool."""
+        """Releases the cache. As in CuPy, what a graph may use goes only if the user has asked."""
         if self._setting.guards.capture():
             return
         if is_asked or not self._setting.guards.graphs:

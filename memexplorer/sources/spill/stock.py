@@ -16,7 +16,7 @@ THREAD = "memexplorer-pages"
 
 
 def started(work: Callable[[], None]) -> threading.Thread | None:
-    """None if Python can start no thread, as at its exit."""
+    """Runs `work` in a new thread. Returns None if Python can start none, as at its exit."""
     with suppress(RuntimeError):
         (thread := threading.Thread(target=work, name=THREAD, daemon=True)).start()
         return thread
@@ -24,7 +24,7 @@ def started(work: Callable[[], None]) -> threading.Thread | None:
 
 
 class Allowance:
-    """Pinned pages cannot be swapped, so all devices together take half of what is available."""
+    """Bounds all devices' host pages to half the available memory, since they cannot be swapped."""
 
     def __init__(self) -> None:
         self.held = 0
@@ -58,14 +58,14 @@ class Spares:
         return [self._pages[size].pop() for size in sizes]
 
     def surplus(self, keeping: Sequence[int]) -> Iterator[DriverPage]:
-        """Takes them out one by one, down to pages of these sizes."""
+        """Removes and yields the spare pages, except one for each size in `keeping`."""
         for size, pages in self._pages.items():
             while pages and len(pages) > keeping.count(size):
                 yield pages.pop()
 
 
 class Stock:
-    """Its thread fetches pages ahead of need, and gives them back when they are idle.
+    """One device's host pages. A thread fetches them ahead of need, and gives idle ones back.
 
     Every other caller holds `lock`.
     """
@@ -80,7 +80,7 @@ class Stock:
         self._wake = threading.Event()
 
     def take(self, sizes: list[int]) -> list[DriverPage]:
-        """All of them or none."""
+        """Returns a page of each of these sizes. If that fails, none is taken."""
         if missing := self.spare.missing(sizes):
             self._keep()
             self.make_room(sum(missing), keeping=sizes)

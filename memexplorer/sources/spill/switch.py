@@ -38,7 +38,7 @@ def on_host(device: int, address: int, size: int) -> int:
 
 
 def lacks_host_pages() -> bool:
-    """It is known once spilling has been used."""
+    """Whether a device's driver cannot map host pages. False until spilling has been used."""
     return bool(_spill and not all(share.vmm.has_host_pages for share in _spill.shares.values()))
 
 
@@ -49,7 +49,7 @@ def capacity(device: int) -> int:
 
 
 def default_pool(cupy: Any) -> Any:
-    """CuPy's own, whatever stands in for it."""
+    """Returns CuPy's real default pool, even while ours stands in for it."""
     pool = cupy.get_default_memory_pool()
     return pool.pool if isinstance(pool, DefaultPool) else pool
 
@@ -130,7 +130,7 @@ def follow(allocator: Any) -> Any:
 
 
 def settle() -> None:
-    """Between two cells, and after a change of the limit."""
+    """Brings the allocator and its blocks in line with the limit, as between two cells."""
     if not _spill or _spill.__self__ is None:
         return
     cuda, is_its_pool = _spill.cupy.cuda, plain_pool(_spill.cupy) is _spill.__self__
@@ -147,7 +147,7 @@ def settle() -> None:
 
 
 def leave() -> None:
-    """The recording ends. Blocks on the host stay valid until they die."""
+    """Stops spilling as the recording ends. Blocks on the host stay valid until they die."""
     if _spill:
         _spill.listener, _spill.is_wanted = None, False
         _stop(_spill)

@@ -23,7 +23,7 @@ _DEPTH = 12
 
 
 def watch(cupy: Any, patches: Patches, touch: Callable[[Any, float], None]) -> None:
-    """`touch` is told of each large array before a kernel gets it, and of its bytes' worth."""
+    """Patches CuPy to call `touch` before a kernel gets a large array, with its cost in bytes."""
 
     def note(array: Any) -> None:
         if (size := array.nbytes) >= GRAIN // 2:

@@ -25,11 +25,11 @@ Call = tuple[Any, ...]  # a function and its arguments; it gives 0 if it succeed
 
 
 class DriverError(RuntimeError):
-    pass
+    """A call to the driver failed, or a move had to be given up."""
 
 
 class NoRoomError(DriverError):
-    pass
+    """The card or the host has no memory for a page."""
 
 
 class DriverPage(NamedTuple):
@@ -52,18 +52,18 @@ def page_sizes(size: int) -> Iterator[int]:
 
 
 def card_page_sizes(size: int) -> list[int]:
-    """The last eighth is in small pages, since that is the part which moves first."""
+    """Splits a size into pages of the card. The last eighth, which moves first, gets small ones."""
     large = size * 7 // 8 // _LARGE_CARD_PAGE
     return [*[_LARGE_CARD_PAGE] * large, *page_sizes(size - large * _LARGE_CARD_PAGE)]
 
 
 def host_sizes(pages: list[DriverPage]) -> list[int]:
-    """Those of the host's pages that can take the place of these."""
+    """Returns the sizes of the host pages that can take the place of these pages."""
     return [size for page in pages for size in page_sizes(page.size)]
 
 
 def libraries() -> tuple[Any, Any]:
-    """The driver twice: its calls keep the GIL in the first, and let go of it in the second."""
+    """Loads the driver twice: calls keep the GIL in the first, and release it in the second."""
     return ctypes.PyDLL(LIBRARY), ctypes.CDLL(LIBRARY)
 
 
@@ -101,7 +101,7 @@ class Vmm:
         return bool(answer.value)
 
     def _offers_host_pages(self) -> bool:
-        """Drivers had such pages before they had an attribute that says so."""
+        """Whether host pages can be made. Older drivers lack the attribute, so we try one."""
         if self._attribute(_HAS_HOST_PAGES):
             return True
         try:
@@ -136,7 +136,7 @@ class Vmm:
         yield self._held.cuMemSetAccess, c_uint64(address), c_uint64(at - address), *self._access
 
     def unmapping(self, address: int, pages: list[DriverPage]) -> Iterator[Call]:
-        """The driver does not wait for the kernels that still use them."""
+        """Yields calls that unmap the pages. They do not wait for kernels that still use them."""
         for _, size in pages:
             yield self._held.cuMemUnmap, c_uint64(address), c_uint64(size)
             address += size
@@ -147,7 +147,7 @@ class Vmm:
             function(*arguments)
 
     def copying(self, target: int, source: int, size: int) -> Call:
-        """It only starts the copy. The calling thread must have the device's context."""
+        """Returns a call that starts a copy. Its thread must have the device's context."""
         return self._held.cuMemcpyAsync, *map(c_uint64, (target, source, size, 0))
 
     def finishing(self) -> Call:
