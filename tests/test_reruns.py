@@ -153,6 +153,12 @@ def test_unseeded_inputs_that_stay_in_the_kernel_are_compared(editor):
     assert "Same results: 1,048,576 values compared, in `y`." in editor.run(2)
 
 
+def test_a_displayed_length_counts_as_a_result(editor):
+    editor.open(START, SEEDED, *REST, "len(c[c > 2])")
+    apply(editor)
+    assert "`len(c[c > 2])`" in rerun(editor).partition("Same results: ")[2]
+
+
 @pytest.mark.parametrize(
     ("result", "said"),
     [

@@ -155,7 +155,7 @@ class Comparison:
             found = differences.between(old, new, self._allowed, may_narrow=may_narrow)
             if isinstance(found, Mismatch):
                 return _Look(origin, path, found)
-            if not path.startswith("len("):
+            if not leaves[path].is_length:
                 count, total = look.compared + new.count, look.total + leaves[path].size
                 look = look._replace(compared=count, total=total, error=max(look.error, found))
         return look

@@ -35,6 +35,7 @@ class Leaf(NamedTuple):
     shape: tuple[int, ...]
     read: Callable[[tuple[Any, ...]], Any]  # gives the values at an index, as a NumPy array
     cost: int = 1
+    is_length: bool = False  # it is that of a list: compared, but not counted among the values
 
     @property
     def size(self) -> int:
@@ -74,7 +75,7 @@ def leaves(path: str, value: Any, depth: int = _DEEPEST) -> Iterator[tuple[str, 
         yield path, Leaf((len(value),), lambda index: np.array(value[index[0]], dtype), _LISTED)
     elif depth:
         if kind is list or kind is tuple:
-            yield f"len({path})", Leaf((), lambda _: np.asarray(len(value)))
+            yield f"len({path})", Leaf((), lambda _: np.asarray(len(value)), is_length=True)
         for suffix, item in _items(value, library):
             yield from leaves(path + suffix, item, depth - 1)
 
