@@ -13,6 +13,7 @@ from ...core.recorder import hot
 from ...core.sizes import MIB
 from ...sources.session import Session
 from ..graph import Array, Method, Plain
+from ..ops.backends import BACKENDS
 from ..ops.pure import library_object, member
 from . import data
 from .private import Wait, private
@@ -60,7 +61,7 @@ def _widest(part: slice, scaled: Callable[[Any], Any]) -> slice:
 def _function(path: str) -> Any:
     """A draw comes from a generator of our own, so that the user's stream is never touched."""
     top, is_draw, name = path.partition(".random.")
-    if not (is_draw and top in ("numpy", "cupy")):
+    if not (is_draw and top in BACKENDS):
         return library_object(path)
     kind = "default_rng" if name.startswith("Generator.") else "RandomState"
     generator = getattr(importlib.import_module(f"{top}.random"), kind)(0)

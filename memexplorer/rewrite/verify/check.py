@@ -21,6 +21,7 @@ from ..code.liveness import Liveness
 from ..graph import Array
 from ..model.memory import Profile
 from ..model.prices import ROUNDING
+from ..ops.backends import backend_of
 from ..ops.pure import OWN
 from ..passes.change import Change
 from . import compare, data, sums
@@ -28,7 +29,7 @@ from .bounds import Bounds, StoppedError, TooManyTurnsError
 from .compare import MismatchError, Outputs, RoundingError
 from .data import Style
 from .private import MOST_MEASURED, UncheckedError, Wait, private
-from .trial import INPUT, Maker, Program, Scope, Trial, library_of
+from .trial import INPUT, Maker, Program, Scope, Trial, backend_for
 
 _TRIAL_ITEMS = 1 << 16  # in the largest array of a small trial
 _SMALL_TILES = 3.4  # a small trial has so many tiles, which makes the last one shorter
@@ -155,7 +156,7 @@ class _LiveArrays:
 
     def floats(self, x: Array) -> Any:
         """Returns the live array for an input of floats, by its serial or its name; or None."""
-        kind = np.ndarray if x.library == "numpy" else cupy_array_type()
+        kind = cupy_array_type() if backend_of(x.library).is_gpu else np.ndarray
         found = [self._names.get(hold.name) for hold in x.buffer.holds]
         if x.buffer.serial:
             found.insert(0, self.by_serial(x))
@@ -216,7 +217,7 @@ class _SmallTrials:
 
 def _measure(runs: _Runs, wait: Wait) -> tuple[Measured, _Values]:
     """Measures the peak and the best time of both programs. On a GPU, the first run compiles."""
-    trial, warm_ups = runs.trial, int(runs.trial.library == "cupy")
+    trial, warm_ups = runs.trial, 1 if runs.trial.backend.is_gpu else 0
     sample = _EXACT_SAMPLE if trial.change.must_be_exact else _SAMPLE
     peaks, times, outputs, is_steady = [], [], [], True
     for program in (runs.old, runs.new):
@@ -244,7 +245,7 @@ def _measure(runs: _Runs, wait: Wait) -> tuple[Measured, _Values]:
 def _measure_fairly(runs: _Runs, wait: Wait) -> tuple[Measured, _Values]:
     """Measures again if new code on the host seems slow: its time depends on malloc's state."""
     found, values = _measure(runs, wait)
-    if runs.trial.library == "numpy" and found.seconds_after > 1.1 * found.seconds_before:
+    if not runs.trial.backend.is_gpu and found.seconds_after > 1.1 * found.seconds_before:
         again, _ = _measure(runs, wait)
         found.seconds_before = min(found.seconds_before, again.seconds_before)
         found.seconds_after = min(found.seconds_after, again.seconds_after)
@@ -265,7 +266,7 @@ def check(session: Session, change: Change, profile: Profile, liveness: Liveness
     Raises MismatchError if the change is wrong, and UncheckedError if the check cannot tell.
     """
     nodes = profile.graph.nodes[change.visits[0].start : change.visits[-1].end]
-    deadline = time.monotonic() + _MOST_SECONDS[library_of(nodes)]
+    deadline = time.monotonic() + _MOST_SECONDS[backend_for(nodes).name]
 
     def within(bounds: Bounds) -> Measured:
         return _Check(session, Trial(change, nodes, liveness, bounds), profile).run()
@@ -301,12 +302,12 @@ class _Check:
         self._session, self._trial, self._profile = session, trial, profile
         self._sizes = data.Sizes(trial.arrays, trial.inputs, trial.change.old_code)
         with session.books():
-            self._room = min(data.room(session, trial.library), MOST_MEASURED)
+            self._room = min(data.room(session, trial.backend.name), MOST_MEASURED)
 
     def run(self) -> Measured:
         change, confinement = self._trial.change, self._trial.confinement
         ignored = {"underflow"} if np.geterr()["under"] == "ignore" else set()
-        with private(self._session, self._trial.library) as wait:
+        with private(self._session, self._trial.backend.name) as wait:
             small = self._try_small(ignored)
             confinement.fills = small is None or confinement.bounds.longest > 0
             found, large = self._try_large(wait, is_only_trial=small is None)
@@ -369,7 +370,7 @@ class _Check:
     def _large_scales(self) -> list[data.Scale]:
         """Returns the sizes to measure at, the best first. By the model, each is quick and fits."""
         change, sizes, (need, seconds) = self._trial.change, self._sizes, self._cost()
-        share = min(self._room / need, _SECONDS[self._trial.library] / seconds, 1)
+        share = min(self._room / need, _SECONDS[self._trial.backend.name] / seconds, 1)
         shrunk = list(data.scales(sizes, max(map(math.prod, sizes.shapes)) * share))
         if change.tile:
             shrunk.reverse()
@@ -379,7 +380,8 @@ class _Check:
     def _compare_sums(self) -> None:
         """Compares sums in tiles of the real length with the untiled ones. Tiles may be fewer."""
         change, confinement, sizes = self._trial.change, self._trial.confinement, self._sizes
-        if not (change.tile and (nodes := sums.adding(change.may_round))):
+        nodes = sums.adding(change.may_round)
+        if not (change.tile and nodes):
             return
         (rows, length), (need, seconds) = change.tile, self._cost()
         share = min(self._room / need, _SECONDS_FOR_SUMS / seconds)

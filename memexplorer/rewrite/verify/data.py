@@ -15,6 +15,7 @@ from ...core.sizes import GIB
 from ...sources.host import available_memory
 from ...sources.session import Session
 from ..graph import Array, Shape
+from ..ops.backends import backend_of
 
 SHORT = 24  # axes up to this length keep it: their meaning is likely in the code
 _NEAR = 8  # lengths that differ by no more than this keep their difference
@@ -44,7 +45,7 @@ def room(session: Session, library: str) -> int:
     While blocks are spilled the limit is always full, so there the limit itself is the bound.
     """
     levels = session.levels()
-    if library == "cupy":
+    if backend_of(library).is_gpu:
         gpus = [level for space, level in levels.items() if sp.is_gpu(space)]
         free = min((level.free if level.free is not None else GIB for level in gpus), default=GIB)
         limited = [
@@ -223,8 +224,8 @@ def sparse(matrix: Sparse, scale: Scale) -> Any:
     places = (firsts + rng.integers(0, width, (rows, len(firsts)))).astype("i4").ravel()
     starts = np.arange(0, len(places) + 1, len(firsts), dtype="i4")
     parts = (values(rng, places.shape, matrix.dtype), places, starts)
-    is_host = matrix.library == "numpy"
-    module = importlib.import_module("scipy.sparse" if is_host else "cupyx.scipy.sparse")
+    is_gpu = backend_of(matrix.library).is_gpu
+    module = importlib.import_module("cupyx.scipy.sparse" if is_gpu else "scipy.sparse")
     arrays = map(importlib.import_module(matrix.library).asarray, parts)
     return module.csr_matrix(tuple(arrays), shape=(rows, columns))
 

@@ -20,6 +20,7 @@ from ...sources.session import Session
 from ...sources.variables import tensor
 from ..graph import Array, Method, NotUnderstoodError, Plain, contiguous, parts
 from ..interpret.evidence import Cost
+from ..ops.backends import CUPY, NUMPY, backend_of
 from . import calls, data
 from .data import SHORT, Style
 from .lengths import Lengths, Rules
@@ -66,7 +67,10 @@ class Question:
         # A float that we do not know is a weight or a width, where an integer may be a length.
         if not all(n.is_known or type(n.value) is float for n in numbers):
             raise NotUnderstoodError
-        self.library = self.arrays[0].library if type(callee) is Method else _home(callee)
+        if type(callee) is Method:
+            self.library = self.arrays[0].library
+        else:
+            self.library = CUPY.name if callee.path.startswith(CUPY.name) else NUMPY.name
         is_making = not self.arrays or ".random." in getattr(callee, "path", "")
         self._numbers = [n.value for n in numbers if n.is_known]
         self._lengths = Lengths({x.shape for x in self.arrays}, self._numbers, is_making=is_making)
@@ -162,7 +166,7 @@ class Question:
             yield (run := self._run(scale, count))
             size = max(run.high, self._bulk(scale, None))
             # The first run on a GPU may compile, so the time counts from its end.
-            since = time.monotonic() if self.library == "cupy" else start
+            since = time.monotonic() if backend_of(self.library).is_gpu else start
             deadline = min(deadline, since + _LONGEST)
             is_late = time.monotonic() > deadline and count < _LEAST_RUNS
             if is_late or size > most * _GROWTH:
@@ -183,10 +187,6 @@ class Question:
         named = {name: calls.real(x, scale.of, make) for name, x in self._named.items()}
         result, high, kept = calls.metered(function, args, named)
         return _Sample(scale, _described(result), high, kept)
-
-
-def _home(callee: Library) -> str:
-    return "cupy" if callee.path.startswith("cupy") else "numpy"
 
 
 def _is_number(value: Any) -> bool:

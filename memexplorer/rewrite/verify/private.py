@@ -14,6 +14,7 @@ from ...core.recorder import METER, hot, own_work
 from ...core.sizes import GIB
 from ...sources.host import available_memory
 from ...sources.session import Session
+from ..ops.backends import backend_of
 
 Wait = Callable[[], None]  # returns when the GPU has finished its work
 MOST_MEASURED = 24 * GIB  # that a trial plans to use
@@ -49,7 +50,7 @@ def private(session: Session, library: str, most: int = 0) -> Iterator[Wait]:
     on_the_host = min(available_memory() // 2, _MOST_ON_THE_HOST)
     with _one_at_a_time, warnings.catch_warnings(), np.errstate(all="ignore"):
         warnings.simplefilter("ignore")
-        if library == "numpy" or session.account.cupy is None:
+        if not backend_of(library).is_gpu or session.account.cupy is None:
             with _metered(most or on_the_host):
                 yield lambda: None
             return

@@ -18,6 +18,7 @@ from ...core.sizes import MIB
 from ...sources.session import Session
 from ..graph import Node, Shape, parts
 from ..interpret.evidence import Evidence, kind_of
+from ..ops.backends import CUPY, backend_of
 from ..ops.signals import IN_ONE_PASS
 from ..ops.table import ELEMENTWISE, ROWS, SORTING
 from . import calls, data
@@ -32,7 +33,7 @@ def _is_worth_sizing(node: Node, least: int) -> bool:
     is_plain = node.op in ELEMENTWISE or not node.inputs or node.writes or node.is_fused
     if not is_library_call or is_plain:
         return False
-    is_gpu_sort = node.op in SORTING and node.inputs[0].library == "cupy"
+    is_gpu_sort = node.op in SORTING and backend_of(node.inputs[0].library) is CUPY
     return node.bulk >= least and not is_gpu_sort
 
 
@@ -114,7 +115,7 @@ def measure(session: Session, evidence: Evidence, nodes: list[Node], least: int)
                 share, plan = _shares(node, min(most, quick))
                 if share * node.bulk <= MIB / 8:  # so little is noise
                     share = 0.0
-                if library == "cupy" and lengths:  # its copy of the input is certain
+                if backend_of(library) is CUPY and lengths:  # its copy of the input is certain
                     share = max(share, (node.workspace - node.plan) / node.bulk)
                 evidence.workspaces[kind] = max(share, evidence.workspaces.get(kind, 0))
                 evidence.plans[kind] = max(plan, evidence.plans.get(kind, 0))

@@ -15,6 +15,7 @@ from ..code.liveness import Liveness, free_names, mentions, writes
 from ..code.text import walk
 from ..graph import Activation, Array, Closure, Method, Node, Plain, Visit, parts
 from ..interpret.escape import callee_path
+from ..ops.backends import CUPY, NUMPY, Backend
 from ..ops.pure import OWN, ImpureError
 from ..passes.change import Change
 from ..passes.site import is_pure, with_inner
@@ -114,7 +115,7 @@ class Trial:
         self.change, self.first, last = change, change.visits[0], change.visits[-1]
         self.arrays = [x for node in nodes for x in (*node.inputs, *node.outputs)]
         self.menders = tables.menders(nodes)
-        self.library = library_of(nodes)
+        self.backend = backend_for(nodes)
         self.words = {  # the variables and attributes that the code mentions
             getattr(tree, "id", None) or getattr(tree, "attr", "")
             for statement in {*change.statements, *(node.visit.statement for node in nodes)}
@@ -334,6 +335,7 @@ class Scope:
         return made
 
 
-def library_of(nodes: list[Node]) -> str:
+def backend_for(nodes: list[Node]) -> Backend:
+    """Returns the back end in whose memory some nodes are tried: the GPU's, if any array is."""
     arrays = (x for node in nodes for x in (*node.inputs, *node.outputs))
-    return "cupy" if any(x.library == "cupy" for x in arrays) else "numpy"
+    return CUPY if any(x.library == CUPY.name for x in arrays) else NUMPY

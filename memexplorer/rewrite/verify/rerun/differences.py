@@ -31,15 +31,11 @@ def allowance(dtypes: set[str]) -> float:
     return _DOUBLE if dtypes.isdisjoint(_ROUNDING) else _ROUNDING["float32"]
 
 
-def _is_float(dtype: str) -> bool:
-    return dtype.startswith(("float", "complex"))
-
-
 def between(
     old: Fingerprint, new: Fingerprint, allowed: float, *, may_narrow: bool
 ) -> Mismatch | float:
     """Returns a Mismatch, or else the relative error, which is 0 only if all bits are the same."""
-    are_floats = _is_float(old.dtype) and old.dtype[0] == new.dtype[0]
+    are_floats = old.dtype.startswith(("float", "complex")) and old.dtype[0] == new.dtype[0]
     if old.shape != new.shape:
         return Mismatch("", "shape", str(tuple(old.shape)), str(tuple(new.shape)))
     if (old.dtype, old.digest) == (new.dtype, new.digest):

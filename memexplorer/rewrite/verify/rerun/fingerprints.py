@@ -10,7 +10,6 @@ import re
 import sys
 import zlib
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -148,22 +147,17 @@ def _from_torch(tensor: Any, index: tuple[Any, ...]) -> Any:
 
 
 def _from_cupy(array: Any, index: tuple[Any, ...]) -> Any:
-    """A contiguous piece needs no device memory, and any other at most 1 MiB, outside the pool."""
+    """Copies a piece to the host. One with gaps needs up to 1 MiB, from a pool of our own."""
     cuda = sys.modules["cupy"].cuda
-    with array.device, _own_pool(cuda):
-        array.device.synchronize()  # another stream may still be writing it
-        return array[(*index, ...)].get()
-
-
-@contextmanager
-def _own_pool(cuda: Any) -> Iterator[None]:
-    pool = cuda.MemoryPool()
-    pool.set_limit(0)
-    try:
-        with cuda.using_allocator(pool.malloc):
-            yield
-    finally:
-        pool.free_all_blocks()
+    with array.device:
+        pool = cuda.MemoryPool()
+        pool.set_limit(0)
+        try:
+            with cuda.using_allocator(pool.malloc):
+                array.device.synchronize()  # another stream may still be writing it
+                return array[(*index, ...)].get()
+        finally:
+            pool.free_all_blocks()
 
 
 def strides(found: dict[str, Leaf]) -> dict[str, int]:

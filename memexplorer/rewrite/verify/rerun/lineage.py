@@ -5,6 +5,7 @@ import hashlib
 from typing import NamedTuple
 
 from ....core.operands import parse
+from ...code.places import is_magic
 from ...code.text import FUNCTIONS
 from .effects import EffectReader, StatementEffects, Varies, simple_parts
 
@@ -18,14 +19,7 @@ def digest(*parts: object) -> str:
 
 def statements(text: str) -> list[ast.stmt]:
     """Returns a cell's statements, without its magics."""
-    return [s for s in parse(text).body if not _is_magic(s)]
-
-
-def _is_magic(statement: ast.stmt) -> bool:
-    match statement:
-        case ast.Expr(ast.Call(ast.Name("__magic__"))):
-            return True
-    return False
+    return [s for s in parse(text).body if not (isinstance(s, ast.Expr) and is_magic(s.value))]
 
 
 def writers(text: str) -> set[str]:
