@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from ...core.operands import Library, Object, Sparse, Variables
 from ..code.liveness import Liveness, free_names, mentions, writes
-from ..code.text import walk
+from ..code.text import last_name, walk
 from ..graph import Activation, Array, Closure, Method, Node, Plain, Visit, parts
 from ..interpret.escape import callee_path
 from ..ops.backends import CUPY, NUMPY, Backend
@@ -117,7 +117,7 @@ class Trial:
         self.menders = tables.menders(nodes)
         self.backend = backend_for(nodes)
         self.words = {  # the variables and attributes that the code mentions
-            getattr(tree, "id", None) or getattr(tree, "attr", "")
+            last_name(tree)
             for statement in {*change.statements, *(node.visit.statement for node in nodes)}
             for tree in walk(statement)
         }

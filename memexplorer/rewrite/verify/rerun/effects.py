@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ...code.liveness import local_names, reads
-from ...code.text import FUNCTIONS, blocks_of
+from ...code.text import FUNCTIONS, blocks_of, last_name
 
 _CHANGING = {  # methods that change their object, a generator's among them
     *("append", "extend", "insert", "pop", "remove", "clear", "update", "setdefault", "add"),
@@ -103,13 +103,9 @@ def _roots(node: ast.AST) -> set[str]:
             return _roots(value)
         case ast.Tuple(items) | ast.List(items) | ast.Dict(_, items):
             return set().union(*map(_roots, items))
-        case ast.Call(callee, arguments) if _last(callee) in _VIEWING:
+        case ast.Call(callee, arguments) if last_name(callee) in _VIEWING:
             return set().union(*map(_roots, [callee, *arguments[:2]]))
     return set()
-
-
-def _last(callee: ast.AST) -> str:
-    return getattr(callee, "attr", getattr(callee, "id", ""))
 
 
 def _arguments(call: ast.Call) -> set[str]:
@@ -187,13 +183,13 @@ class EffectReader:
             found.changes, found.binds = found.changes | found.binds, set()
         elif value and found.binds:
             found.views = _roots(value) - self.imports.keys()
-            found.is_unset = _last(getattr(value, "func", value)) in ("empty", "empty_like")
+            found.is_unset = last_name(getattr(value, "func", value)) in ("empty", "empty_like")
         found.changes -= self.imports.keys()
         return found
 
     def _note_call(self, call: ast.Call, found: StatementEffects, *, is_dropped: bool) -> None:
         """Adds a call's effects to `found`. `is_dropped` says that nothing uses its result."""
-        path, name = self._path(call.func), _last(call.func)
+        path, name = self._path(call.func), last_name(call.func)
         is_method = isinstance(call.func, ast.Attribute) and not path
         receiver = _roots(call.func) if is_method else set()
         function = None if path else self._functions.get(f".{name}" if is_method else name)
@@ -250,12 +246,12 @@ def _generator_of(call: ast.Call, path: str) -> str:
         return ""
     if "random" in path.split(".")[:2] or path.startswith(_TORCH_DRAWS):
         return f"{library}.random"
-    return "numpy.random" if _last(call.func) in ("rvs", "sample") else ""
+    return "numpy.random" if last_name(call.func) in ("rvs", "sample") else ""
 
 
 def _note_chance(call: ast.Call, path: str, found: StatementEffects) -> None:
     """Adds to `found` what a call takes from a random generator, a clock or a file."""
-    name, generator = _last(call.func), _generator_of(call, path)
+    name, generator = last_name(call.func), _generator_of(call, path)
     if path and path.partition(".")[0] not in _REPEATABLE:
         found.is_opaque |= not any(keyword.arg in _SEEDS for keyword in call.keywords)
     if name.startswith(_SAVING) and name != "savefig":
