@@ -52,8 +52,8 @@ class Limit:
         self._sources, self._driver = sources, driver
         self._settings: dict[int, Setting] = {}
         self._put: dict[int, dict[object, _Put]] = {}  # by device and pool
-        # What each library held at CuPy's last request, and the rooms that this left.
-        self._charges: list[int] = []
+        # At CuPy's last request: each library's bytes, CuPy's pool, and the rooms that were left.
+        self._charges: list[object] = []
         self._last_rooms: dict[int, int] = {}
         self._lock, self._is_busy = threading.RLock(), False
         self.host: int | None = None
@@ -186,7 +186,9 @@ class Limit:
             if not sp.is_gpu(space):
                 room = self._rooms().get(sp.device_of(space))
                 return room is not None and size > max(room, 0) and self.covers(space)
-            charges = [s.charged(device) for device in list(self._settings) for s in self._sources]
+            devices = list(self._settings)
+            charges: list[object] = [s.charged(device) for device in devices for s in self._sources]
+            charges += [cap.key for device in devices if (cap := self._sources[0].cap(device))]
             if charges != self._charges:
                 self._rooms()
                 self._charges = charges

@@ -69,6 +69,18 @@ def test_no_callback_is_queued_in_the_middle_of_a_move(cp, monkeypatch, method):
     assert queued == [method]
 
 
+@pytest.mark.standin
+def test_a_large_page_is_whole_after_its_move_has_failed_halfway(cp):
+    with mx.track(limit=160 * M, spill=True):
+        large, copies = filled(cp, 160, 1), iter([0, 0, 999])
+        share = switch.current().shares[0]
+        standin_vmm.before["cuMemcpyAsync"] = lambda: next(copies, 0)
+        with switch.current()._working(share), pytest.raises(vmm.DriverError):
+            share.ranges.move_out(share.ledger.find(large.data.ptr), 2)
+        assert (on_host(large), standin_vmm.faults) == (0, [])
+        assert is_intact(large, 1)
+
+
 def test_an_idle_pool_of_threads_is_not_in_the_way(cp, full):
     with ThreadPoolExecutor(2) as threads:
         assert list(threads.map(abs, [-1, -2])) == [1, 2]

@@ -72,7 +72,10 @@ def _reserve(address, size, *_):
 
 
 def _map(address, size, _, handle, __):
-    if address in mapped or size != pages[handle][0]:
+    overlaps = any(
+        at < address + size and address < at + pages[h][0] for at, h in list(mapped.items())
+    )
+    if overlaps or size != pages[handle][0]:
         return _fault("a page was mapped over another, or in part")
     mapped[address] = handle
     _libc.mmap(address, size, 0, mmap.MAP_SHARED | _FIXED, _file, handle)
@@ -80,7 +83,7 @@ def _map(address, size, _, handle, __):
 
 
 def _unmap(address, size):
-    if address not in mapped:
+    if address not in mapped or size != pages[mapped[address]][0]:
         return _INVALID
     if any(address - span < at < address + size for at, span in list(standin.in_use)):
         _fault("a page was unmapped under work that had not finished")

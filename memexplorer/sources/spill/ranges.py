@@ -206,6 +206,7 @@ class Ranges:
             if begun:  # the old pages still have the contents
                 with suppress(DriverError):
                     run([vmm.finishing()])
+                vmm.clear(address, new)  # they may be smaller than the old
                 vmm.clear(address, old)
                 run(vmm.mapping(address, old))
             raise
