@@ -119,6 +119,25 @@ def test_a_pools_own_limit_is_left_to_the_user(user):
     user.fail(f"x[0] = {MAKERS['RMM'].format(10)}")
 
 
+def test_a_new_pool_gets_its_share_before_its_first_block(user):
+    user.run("%gpumem limit 64MiB")
+    small, large = (MAKERS["CuPy"].format(size) for size in (1, 200))
+    switch = "cp.cuda.set_allocator(cp.cuda.MemoryPool().malloc)"
+    try:
+        assert user.attempt(f"{small};\n{small};\n{switch}\ny = {large}").errors == [
+            "OutOfMemoryError"
+        ]
+    finally:
+        user.run("cp.cuda.set_allocator(cp.get_default_memory_pool().malloc)")
+
+
+def test_a_post_mortems_budget_counts_the_other_libraries(user):
+    user.run(f"y = {MAKERS['CuPy'].format(32)}", "%gpumem limit 160MiB")
+    user.fail(f"t = {MAKERS['PyTorch'].format(100)}\ny = {MAKERS['CuPy'].format(32)}")
+    plan = "[r for r in mx.recording().reports if r.gpu.peak_bytes][-1].plan(50 * M)"
+    assert user.kernel.get(f"(p := {plan}).fits, p.peak_before // M") == (False, 132)
+
+
 def test_pytorchs_share_is_exact_and_stays_ours(user):
     allowed = "round(torch.cuda.get_per_process_memory_fraction() * {}.total_memory)"
     for size in range(100, 120):

@@ -207,7 +207,8 @@ class Report(Shown):
         """The checked edits that lower this peak: as far as they can, or to within `budget`.
 
         After a failure it is the post-mortem's plan, which also makes room for the rerun.
-        `kinds` names the kinds of step that it may use, such as `["fuse", "reuse"]`.
+        `kinds` names the kinds of step that it may use, such as `["fuse", "reuse"]`; what
+        makes room after a failure edits nothing, and is not held to those.
         """
         size = None if budget is None else parse_size(budget, self._capacity)
         with own_work():

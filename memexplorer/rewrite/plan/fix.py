@@ -105,7 +105,7 @@ class Fix:
         """Whether it fits, or None if something that matters was not sized."""
         if self.short or (budget is not None and self.peak_after > budget):
             return False
-        if self.room is not None:
+        if self.room is not None and budget is None:
             return None if self.unsized else True
         if self.is_empty and self.neighbours.crowded(budget):
             return False

@@ -20,6 +20,7 @@ from ...code.places import place_in
 from ...graph import Access, Node
 from ...interpret.escape import path_of
 from ...model.memory import Profile
+from ...model.neighbours import Neighbours, of_cell
 from ...model.pool import Layout, Pool, events_of
 from ...model.runs.failing import place_of
 from ...model.unsized import gap_at, not_run
@@ -50,6 +51,8 @@ class Rerun:
     ) -> None:
         self.scope, self.case, self.space = scope, case, case.failure.space
         self.budget = budget  # that the cell is to stay within, however much room there is
+        # Other libraries' memory counts against that. The capacity has allowed for it already.
+        self.neighbours = Neighbours() if budget is None else of_cell(case.span, self.space)
         self.rows = [row for row in case.now.rows if row.space in case.spaces]
         self.capacity, self.profile = self._capacity(), profile
         self.place = place_of(scope.record, case.span, profile.graph)
@@ -157,8 +160,21 @@ class Rerun:
         return self.capacity - self.start(remedies)
 
     def short(self, remedies: list[Remedy], profile: Profile | None = None) -> int:
-        """The bytes that a rerun would lack; not above 0 if it fits."""
+        """Returns the bytes that a rerun would lack, or take beyond the budget."""
         profile = profile or self.profile
+        lack = self._lack(remedies, profile)
+        return lack if self.budget is None else max(lack, self._need(profile) - self.budget)
+
+    def fits(self, remedies: list[Remedy], profile: Profile | None = None) -> bool:
+        profile = profile or self.profile
+        if self.budget is not None and self._need(profile) > self.budget:
+            return False
+        return self._lack(remedies, profile) <= -min(_MARGIN, self.capacity // 256)
+
+    def _need(self, profile: Profile) -> int:
+        return profile.peak + self.missing + self.neighbours.guests.total()
+
+    def _lack(self, remedies: list[Remedy], profile: Profile) -> int:
         need = self.start(remedies) + profile.peak
         if sp.is_gpu(self.space) and len(profile.graph.buffers) + len(self.rows) < _MOST_REPLAYED:
             pool = self._pool(remedies)
@@ -169,13 +185,7 @@ class Rerun:
             gone = {row.key for row in self.freed(remedies)}
             found = segments.segments(self.rows, self.case.failure.chunks, self.space)
             need += sum(each.stuck for each in found if {row.key for row in each.live} - gone)
-        short = need + self.missing - self.capacity
-        if self.budget is None:
-            return short
-        return max(short, profile.peak + self.missing - self.budget)
-
-    def fits(self, remedies: list[Remedy], profile: Profile | None = None) -> bool:
-        return self.short(remedies, profile) <= -min(_MARGIN, self.capacity // 256)
+        return need + self.missing - self.capacity
 
     def _pool(self, remedies: list[Remedy]) -> Pool:
         gone = {row.key for row in self.freed(remedies)}

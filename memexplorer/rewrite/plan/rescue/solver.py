@@ -100,7 +100,7 @@ class Solver:
             solution = self._solve(say)
             self._need(is_finished=not self._starts.is_cut_short)
             return solution
-        fix = unchanged(self.rerun.peak, [])
+        fix = self._unchanged()
         fix.short, fix.unsized = max(self._case.short, 1), self.rerun.unsized
         fix.is_finished, fix.warning = False, self._starts.warning_so_far()
         return Solution(self, fix)
@@ -137,8 +137,14 @@ class Solver:
             return Solution(self, fix)
         return Solution(self, self._nothing(self._case.short), [_offer(way, fix)])
 
+    def _unchanged(self) -> Fix:
+        others = self.rerun.neighbours
+        fix = unchanged(self.rerun.peak + others.guests.total(), [])
+        fix.neighbours = others
+        return fix
+
     def _nothing(self, short: int) -> Fix:
-        fix = unchanged(self.rerun.peak, [])
+        fix = self._unchanged()
         fix.short, fix.unsized = max(short, 1), self.rerun.unsized
         fix.warning = self._starts.of(()).warning
         return fix
@@ -170,7 +176,8 @@ class Solver:
                 yield Way(prices=frozenset(step.prices), may_rewrite=True)
         elif lowest:
             self._need(is_finished=not lowest.priced)
-        for make in (shrinking.shorter_list, shrinking.single_precision):
+        makers = {"lists": shrinking.shorter_list, "precision": shrinking.single_precision}
+        for make in (make for kind, make in makers.items() if kind in self._goal.kinds):
             keep_time()
             if rerun.profile.graph.visits:
                 found = make(rerun, remedies)
@@ -249,11 +256,11 @@ class Solver:
     def _pruned(self, rewrite: Fix | None, remedies: list[Remedy], choice: Remedy | None) -> Fix:
         """Returns the plan of a rewrite or a choice, with those of the remedies that it needs."""
         rerun, last = self.rerun, [choice] if choice else []
-        fix = dataclasses.replace(rewrite) if rewrite else unchanged(rerun.peak, [])
+        fix = dataclasses.replace(rewrite) if rewrite else self._unchanged()
         profile, edited = (rewrite.state.profile, rewrite.edits) if rewrite else (None, {})
         if choice and choice.profile:
             profile, edited = choice.profile, choice.edits
-            fix.promised = profile.peak + rerun.missing
+            fix.promised = profile.peak + rerun.missing + rerun.neighbours.guests.total()
         remedies = self._needed(remedies, edited, lambda own: rerun.fits([*own, *last], profile))
         fix.remedies = [*leftovers.with_savings(rerun, remedies), *last]
         self._begin(fix, remedies, edited)
