@@ -1,7 +1,6 @@
 """Follows a difference in rounding out of its cell, into the cells that read the results."""
 
 import ast
-from collections.abc import Callable
 from typing import Any
 
 from ...core.operands import Constant, Tensor, Variables
@@ -11,26 +10,28 @@ from ..graph import OLDER, SHOWN, Array, Graph, Node, Plain, Unknown, Visit, par
 from .notebook import Notebook
 from .rounding import Errors
 
-_MOST_CELLS, _LONGEST = 40, 60
+_MOST_CELLS = 40  # that are followed; with more readers, one is taken to magnify the difference
+_LONGEST = 60  # characters of code that a sentence quotes
 
 
 def magnifier(notebook: Notebook, graph: Graph, nodes: list[Node], is_slight: bool) -> str:
-    """The code that can magnify a difference in what these nodes give, in any of their runs."""
+    """Names the code that can magnify a rounding error of these nodes, in any of their runs.
+
+    The text is for the user, and is empty if there is no such code.
+    """
     trees = {node.tree for node in nodes}
     errors = Errors(graph, lambda node: node.tree in trees, is_slight=is_slight)
     if errors.magnifier:
         return _quoted(errors.magnifier)
     top = graph.visits[0]
-    inexact = {name: x for name, x in top.frame.locals.items() if errors.reach(x)}
-    older = (
-        x for x in parts(list(inexact.values())) if type(x) is Array and x.buffer.born == OLDER
-    )
-    if any(x.buffer.escapes == OLDER for x in older):
+    inexact = _inexact_variables(graph, errors)
+    buffers = (x.buffer for x in parts(inexact) if type(x) is Array)
+    if any(buffer.born == OLDER and buffer.escapes == OLDER for buffer in buffers):
         return "an array that has other names too"
     if after := _read_after_the_block(top, set(inexact)):
         return after
-    visits = (visit for node in nodes for visit in node.visit.outwards())
-    functions = frozenset(t.frame.tree.name for t in visits if hasattr(t.frame.tree, "name"))
+    scopes = (visit.frame.tree for node in nodes for visit in node.visit.outwards())
+    functions = frozenset(scope.name for scope in scopes if hasattr(scope, "name"))
     key = (frozenset(inexact), functions, is_slight)
     if key not in notebook.magnifiers:
         notebook.magnifiers[key] = _in_other_cells(
@@ -40,8 +41,13 @@ def magnifier(notebook: Notebook, graph: Graph, nodes: list[Node], is_slight: bo
 
 
 def of_variable(notebook: Notebook, graph: Graph, name: str) -> str:
-    """The same, for what other cells work out from a top-level variable."""
+    """Names the code in other cells that can magnify a rounding error of a top-level variable."""
     return _in_other_cells(notebook, graph.results, {name: graph.results[name]}, frozenset(), False)
+
+
+def _inexact_variables(graph: Graph, errors: Errors) -> Variables:
+    variables = graph.visits[0].frame.locals if graph.visits else {}
+    return {name: x for name, x in variables.items() if errors.reach(x)}
 
 
 def _quoted(visit: Visit) -> str:
@@ -52,7 +58,7 @@ def _quoted(visit: Visit) -> str:
 
 
 def _read_after_the_block(top: Visit, names: set[str]) -> str:
-    """What follows a measured `with` block is not in its graph."""
+    """Names a reader of these names after a measured `with` block, which the graph lacks."""
     if top.text.home[top.statement][0] is top.text.tree:
         return ""
     end = top.block[-1].statement.end_lineno or 0
@@ -62,7 +68,7 @@ def _read_after_the_block(top: Visit, names: set[str]) -> str:
 
 
 def _described(value: Any) -> Any:
-    """What a cell that has not run would find in a variable."""
+    """Describes a value as the recorder would at the start of a later cell."""
     if type(value) is Array:
         return Tensor(value.library, value.shape, value.dtype, value.strides, -id(value.buffer))
     if type(value) in (tuple, list):
@@ -72,8 +78,8 @@ def _described(value: Any) -> Any:
     return Constant(value.value) if type(value) is Plain else None
 
 
-def _inside(functions: frozenset[str]) -> Callable[[Node], bool]:
-    return lambda node: bool(node.work) and getattr(node.visit.frame.tree, "name", "") in functions
+def _is_vague(value: Any) -> bool:
+    return any(type(x) is Unknown for x in parts(value))
 
 
 def _in_other_cells(
@@ -83,11 +89,16 @@ def _in_other_cells(
     functions: frozenset[str],
     is_slight: bool,
 ) -> str:
+    """Follows inexact variables, and the results of edited functions, from cell to cell."""
+
+    def is_source(node: Node) -> bool:
+        return bool(node.work) and getattr(node.visit.frame.tree, "name", "") in functions
+
     made, names, count = results | inexact, set(inexact), 0
     later = set(notebook.later_cells)
     callers = set(notebook.callers.cells_that_call(functions))
     is_read_by_functions = Readers(notebook.cells).at_any_call
-    for cell in (cell for cell in notebook.cells if cell in later or cell in callers):
+    for cell in filter((later | callers).__contains__, notebook.cells):
         readers = Readers([cell])
         read = {n for n in names if readers.cell_that_reads(n) or is_read_by_functions(n)}
         if not (read or cell in callers):
@@ -97,16 +108,12 @@ def _in_other_cells(
         known = {name: _described(x) for name, x in made.items() if name != SHOWN}
         graph = notebook.callers.graph_with(cell, known)
         given = graph.visits[0].before if graph.visits else {}
-        for name in sorted(read):
-            is_vague = any(type(x) is Unknown for x in parts(given.get(name, Unknown())))
-            if readers.cell_that_reads(name) and (is_vague or not graph.is_whole):
+        for name in sorted(filter(readers.cell_that_reads, read)):
+            if not graph.is_whole or _is_vague(given.get(name, Unknown())):
                 return f"another cell that reads `{name}`"
-        errors = Errors(
-            graph, _inside(functions), [given.get(name) for name in read], is_slight=is_slight
-        )
+        errors = Errors(graph, is_source, map(given.get, read), is_slight=is_slight)
         if errors.magnifier:
             return _quoted(errors.magnifier)
-        left = graph.visits[0].frame.locals if graph.visits else {}
-        names |= {name for name, x in left.items() if errors.reach(x)}
+        names.update(_inexact_variables(graph, errors))
         made |= graph.results
     return ""

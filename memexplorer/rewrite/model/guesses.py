@@ -1,4 +1,4 @@
-"""Code that has not run, and of which a graph may show less than it will need.
+"""Finds the loops and branches that have not run, and may need more than their graph shows.
 
 A graph follows one side of a test, and a few turns of a loop. Such code counts as sized only if it
 is of a plain kind, whose other sides and turns can need no more.
@@ -12,34 +12,42 @@ from typing import Any
 from ...core.operands import Object
 from ..code.liveness import mentions, reads, writes
 from ..code.text import walk
-from ..graph import Array, Graph, Node, Plain, Visit, parts
+from ..graph import Array, Closure, Graph, Node, Plain, Visit, parts
 from ..interpret.deeds import is_shown
 from ..interpret.growth import growth
 from ..interpret.mutation import gives_new
 from ..interpret.unsteady import has_unsteady_size
 
-_IDLE = (ast.Break, ast.Pass, ast.Raise, ast.Assert)
+_IDLE = (ast.Break, ast.Pass, ast.Raise, ast.Assert)  # statements that keep nothing
 
 
 def heads(graph: Graph, nodes: list[Node], least: int) -> Iterator[tuple[Visit, str]]:
-    """Each with the code of its first line. `least` is the size from which an array matters."""
+    """Yields each such statement, with its first line. Arrays over `least` bytes matter."""
     own = [node for node in nodes if not node.visit.is_aside]
     sized_by_guess = max((node.time for node in own if _has_guessed_size(node)), default=-1)
     for node in own:
-        visit, tree, is_sizing = node.visit, node.tree, node.time < sized_by_guess
+        visit, tree = node.visit, node.tree
+        may_set_a_size = node.time < sized_by_guess
         if node.op == "loop" or isinstance(tree, ast.While):
-            end = graph.guessed[node][1] if node in graph.guessed else visit.end
-            inside = graph.nodes[node.time : min(end, visit.end)]
-            is_endless = node in graph.guessed or visit in graph.unfinished
-            weights = [*(each.weight for each in inside), *(each.weight for each in visit.inner)]
-            is_partial = is_endless or max(weights, default=0) > node.weight
-            if is_partial and (is_sizing or not _is_steady(inside, least, is_endless=is_endless)):
+            if _skipped_turns_matter(graph, node, least, may_set_a_size=may_set_a_size):
                 yield visit, _head(tree)
         elif node.op == "branch" and _is_guessed(node):
-            if is_sizing or not _is_idle(graph, node, least):
+            if may_set_a_size or not _is_idle(graph, node, least):
                 yield visit, _head(tree)
-        elif _is_picked_in_turn(graph, node) or _may_need_more(node, least):
+        elif _varies_by_turn(graph, node) or _may_need_more(node, least):
             yield visit, _head(visit.statement)
+
+
+def _skipped_turns_matter(graph: Graph, loop: Node, least: int, *, may_set_a_size: bool) -> bool:
+    """Whether a loop has turns that were not followed, and that may need more than the others."""
+    visit = loop.visit
+    end = graph.guessed[loop][1] if loop in graph.guessed else visit.end
+    inside = graph.nodes[loop.time : min(end, visit.end)]
+    is_endless = loop in graph.guessed or visit in graph.unfinished
+    weights = [*(each.weight for each in inside), *(each.weight for each in visit.inner)]
+    if not is_endless and max(weights, default=0) <= loop.weight:
+        return False
+    return may_set_a_size or not _is_steady(inside, least, is_endless=is_endless)
 
 
 def _may_need_more(node: Node, least: int) -> bool:
@@ -62,7 +70,7 @@ def _is_guessed(node: Node) -> bool:
     return is_unsure or isinstance(node.tree, ast.Try)
 
 
-def _is_picked_in_turn(graph: Graph, node: Node) -> bool:
+def _varies_by_turn(graph: Graph, node: Node) -> bool:
     """Whether a turn that we skip may take another array or function out of a list."""
     return node.weight > 1 and (
         not node.is_direct or any(x.buffer in graph.sampled for x in node.inputs)
@@ -70,7 +78,7 @@ def _is_picked_in_turn(graph: Graph, node: Node) -> bool:
 
 
 def _has_guessed_size(node: Node) -> bool:
-    """A slice such as `x[i : i + 64]` moves with its loop, but is never longer than at first."""
+    """Whether the size of a node's result may differ in the turns that were not followed."""
     if not (node.outputs and has_unsteady_size(node)):
         return False
     slices = [tree for tree in walk(node.tree) if isinstance(tree, ast.Slice)]
@@ -78,6 +86,8 @@ def _has_guessed_size(node: Node) -> bool:
 
 
 def _is_a_window(visit: Visit, tree: ast.Slice) -> bool:
+    """Whether a slice, like `x[i : i + 64]`, is never longer than in its loop's first turn."""
+
     def is_steady(end: ast.expr | None) -> bool:
         return type(x := visit.values.get(end)) is not Plain or x.is_steady
 
@@ -99,18 +109,23 @@ def _is_idle(graph: Graph, branch: Node, least: int) -> bool:
         values = [visit.values.get(part) for part in walk(tree)]
         return not (_large_in(values, least) or hasattr(tree, "generators"))
     for side in (each for each in visit.inner if each.is_aside or isinstance(tree, ast.If)):
-        nodes = graph.nodes[side.start : side.end]
-        made = (x for node in nodes for x in node.outputs if x.buffer.born == node.time)
-        names = writes(side.statement)
-        values = [scope.get(name) for name in names for scope in (side.before, side.after)]
-        is_setting = bool(names) and all(x is None or _is_a_number(x) for x in values)
-        is_setting &= all(node.op != "change" for node in nodes)
         if isinstance(side.statement, ast.Break | ast.Raise) and _lets_go_later(visit):
             return False
-        is_plain = isinstance(side.statement, _IDLE) or is_shown(side) or is_setting
-        if not is_plain or _large_in(list(made), least):
+        nodes = graph.nodes[side.start : side.end]
+        made = [x for node in nodes for x in node.outputs if x.buffer.born == node.time]
+        is_plain = isinstance(side.statement, _IDLE) or is_shown(side) or _sets_numbers(side, nodes)
+        if not is_plain or _large_in(made, least):
             return False
     return True
+
+
+def _sets_numbers(visit: Visit, nodes: list[Node]) -> bool:
+    """Whether a statement assigns only numbers, and changes no container or object."""
+    names = writes(visit.statement)
+    values = [scope.get(name) for name in names for scope in (visit.before, visit.after)]
+    if not names or any(node.op == "change" for node in nodes):
+        return False
+    return all(x is None or _is_a_number(x) for x in values)
 
 
 def _is_a_number(value: Any) -> bool:
@@ -126,43 +141,48 @@ def _lets_go_later(visit: Visit) -> bool:
 
 def _is_steady(nodes: list[Node], least: int, *, is_endless: bool) -> bool:
     """Whether each turn makes what the last did, and keeps only what the model has counted."""
-    sizes = defaultdict(list)  # a function may be called from several lines, on other arrays
-    for node in (node for node in nodes if node.allocated):
-        if is_endless or not _adds_a_piece(node):
-            calls = (visit.statement for visit in node.visit.outwards())
-            sizes[node.tree, *calls].append(node.allocated)
-    if any(each[1:] and each[-1] > each[-2] for each in sizes.values()):
+    if _allocations_grow(nodes, is_endless=is_endless):
         return False
     if not any(node.allocated * node.weight > least for node in nodes):
         return True
     keepers = [node for node in nodes if node.op == "change" and _stores_an_array(node)]
-    is_nested = any(node.op == "loop" and _is_inside(node, nodes[0]) for node in nodes[1:])
+    is_nested = any(
+        node.op == "loop" and nodes[0].visit in node.visit.outwards() for node in nodes[1:]
+    )
     if keepers and (is_endless or is_nested or not all(map(_appends_an_array, keepers))):
         return False
     visits = dict.fromkeys(node.visit for node in nodes if not node.visit.inner)
     return not any(_passes_on(visit, least) for visit in visits)
 
 
-def _is_inside(inner: Node, outer: Node) -> bool:
-    return inner.visit is outer.visit or outer.visit in inner.visit.outwards()
+def _allocations_grow(nodes: list[Node], *, is_endless: bool) -> bool:
+    """Whether an expression allocated more in the last turn that was followed than before it."""
+    sizes = defaultdict(list)  # a function may be called from several lines, on other arrays
+    for node in nodes:
+        if node.allocated and (is_endless or not _adds_a_piece(node)):
+            calls = (visit.statement for visit in node.visit.outwards())
+            sizes[node.tree, *calls].append(node.allocated)
+    return any(len(each) > 1 and each[-1] > each[-2] for each in sizes.values())
 
 
 def _stores_an_array(node: Node) -> bool:
     """Whether a statement that makes or changes a container has to do with more than numbers."""
     stored = node.visit.values.values()
     is_made = node.tree is node.visit.statement  # a new container, which `_passes_on` judges
-    return not is_made and any(type(x) is Array or hasattr(x, "outer") for x in stored)
+    return not is_made and any(type(x) in (Array, Closure) for x in stored)
 
 
 def _appends_an_array(node: Node) -> bool:
+    """Whether what a node adds to a container is one array, or has only numbers."""
     tree: Any = node.tree
     item = getattr(tree, "elt", None) or next(iter(getattr(tree, "args", ())), None)
     value = node.visit.values.get(item)
-    return type(value) in (Array, Plain) or all(type(x) is Plain for x in parts(value)[1:] or [0])
+    items = parts(value)[1:]
+    return type(value) in (Array, Plain) or (bool(items) and all(type(x) is Plain for x in items))
 
 
 def _passes_on(visit: Visit, least: int) -> bool:
-    """Whether it hands arrays from name to name or packs them, which may keep ever more of them."""
+    """Whether an assignment moves or packs old arrays, and so may keep more in each turn."""
     statement = visit.statement
     if not isinstance(statement, ast.Assign | ast.AugAssign | ast.AnnAssign):
         return False
@@ -182,7 +202,7 @@ def _adds_a_piece(node: Node) -> bool:
 
 
 def _copies_its_operand(node: Node, least: int) -> bool:
-    """A library first copies an operand that overlaps the array which it writes."""
+    """Whether the library must first copy an operand, since it overlaps the array written."""
     if not (target := node.writes) or target.nbytes <= least:
         return False
     others = [x for x in node.inputs if x.buffer is target.buffer and x.nbytes > least]
@@ -191,9 +211,9 @@ def _copies_its_operand(node: Node, least: int) -> bool:
 
 
 def _links_objects(node: Node) -> bool:
-    """One that refers to itself, or to another, may keep its arrays beyond what the model says."""
+    """Whether an object is given another object or a function, which may keep arrays unseen."""
     if node.op != "change" or not isinstance(node.tree, ast.Attribute):
         return False
     owner = node.visit.values.get(node.tree.value)
     stored = parts(owner.attributes.get(node.tree.attr)) if type(owner) is Object else []
-    return any(type(x) is Object or hasattr(x, "outer") for x in stored)
+    return any(type(x) in (Object, Closure) for x in stored)

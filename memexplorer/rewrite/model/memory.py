@@ -6,12 +6,16 @@ from collections.abc import Hashable
 
 from ..graph import OLDER, Buffer, Graph, Node
 
-_ONCE = 0.01  # seconds, less than a notebook takes to show that a cell has run
+_GRACE = 0.01  # seconds, less than a notebook takes to show that a cell has run
 UNEXPLAINED = -1  # the serial of a buffer for bytes that the record has, and the code does not show
 
 
 class Profile:
-    """Its levels are those of a first run: freeing what an earlier run left earns no credit."""
+    """The live bytes at each node of a graph (`levels`), their `peak`, and what is `kept` after.
+
+    These are a first run's figures: freeing what an earlier run left does not lower them. It does
+    lower `recorded_levels`, which are what the recorder should have seen.
+    """
 
     def __init__(self, graph: Graph) -> None:
         self.graph, count = graph, len(graph.nodes)
@@ -30,7 +34,7 @@ class Profile:
         ]
         self.peak, self.kept = max([0, *self.levels]), max(live[count], 0)
         credited = zip(self.levels, itertools.accumulate(leftovers), strict=False)
-        self.recorded_levels = list(map(sum, credited))  # what the recorder should have seen
+        self.recorded_levels = list(map(sum, credited))
         self.recorded_peak = max([0, *self.recorded_levels])
 
     @functools.cached_property
@@ -39,14 +43,12 @@ class Profile:
 
     @property
     def grace(self) -> float:
-        """Seconds that nobody minds, where a hungry library call at top level runs only once."""
-        node = next(iter(self.summits), None)
-        is_hungry = node and node.workspace * 5 >= self.peak and node.visit.parent is None
-        return (
-            _ONCE
-            if node and is_hungry and node.visit.frame.locals is node.visit.frame.globals
-            else 0
-        )
+        """Extra seconds that nobody minds, if the peak is the workspace of one top-level call."""
+        if not self.summits:
+            return 0
+        node, visit = self.summits[0], self.summits[0].visit
+        runs_once = visit.parent is None and visit.frame.locals is visit.frame.globals
+        return _GRACE if runs_once and node.workspace * 5 >= self.peak else 0
 
     @functools.cached_property
     def _allocating(self) -> list[Node]:
@@ -55,12 +57,11 @@ class Profile:
 
     @functools.cached_property
     def summits(self) -> list[Node]:
-        """For each statement that allocates, and each of its callers, its highest node."""
+        """The highest node of each statement that allocates, per caller; the highest first."""
         found: dict[Hashable, Node] = {}
         for node in self._allocating:
-            found.setdefault(
-                (node.visit.statement, getattr(node.visit.parent, "statement", 0)), node
-            )
+            parent = node.visit.parent
+            found.setdefault((node.visit.statement, parent and parent.statement), node)
         return list(found.values())
 
     @property
@@ -69,10 +70,10 @@ class Profile:
         return float(sum(max(self.levels[node.time], 0) ** 3 for node in self.summits) ** (1 / 3))
 
     def above(self, line: int) -> int:
-        """How many allocations reach higher than this."""
+        """Counts the allocations that take the live bytes above a level."""
         return sum(self.levels[node.time] > line for node in self._allocating)
 
     def live_at(self, node: Node) -> list[Buffer]:
-        """The buffers that the run has made and that are live then, largest first."""
+        """Returns the buffers that the run has made and that are live at a node, largest first."""
         live = [b for b in self.graph.buffers if 0 <= b.born <= node.time <= b.last and b.size]
         return sorted(live, key=lambda buffer: -buffer.size * buffer.copies)

@@ -15,35 +15,38 @@ _UNRECORDED = {"torch": "PyTorch", "jax": "JAX", "jaxlib": "JAX", "tensorflow": 
 
 @dataclass
 class Neighbours:
+    """What other libraries and other GPUs hold beside the arrays that a plan covers."""
+
     guests: Counter[str] = field(default_factory=Counter)  # the peaks of a card's other libraries
     reserved: int = 0  # the most that those may hold there together, with their caches
     unrecorded: list[str] = field(default_factory=list)  # libraries whose peaks are not known
     devices: dict[int, int] = field(default_factory=dict)  # the peaks of other GPUs, by number
 
     def crowded(self, budget: int | None) -> dict[int, int]:
-        """The other GPUs whose peaks pass a budget."""
+        """Returns the other GPUs whose peaks pass a budget."""
         return {n: peak for n, peak in self.devices.items() if budget and peak > budget}
 
 
 def guests_in(span: Span, space: int, *, is_absolute: bool) -> Counter[str]:
-    """The peak of each other library on a card: in all, or above what it had at the start."""
+    """Returns each other library's peak on a card: in all, or above what it had at the start."""
     found = Counter[str]()
-    for other in span.spaces_on(space) if sp.is_gpu(space) else ():
-        if sp.is_guest(other):
-            tally = span.tally(other)
-            peak = max([tally.peak, *wanted(span, other)])
-            found[sp.library_of(other).name] = peak + (tally.start if is_absolute else 0)
+    if not sp.is_gpu(space):
+        return found
+    for other in filter(sp.is_guest, span.spaces_on(space)):
+        tally = span.tally(other)
+        peak = max([tally.peak, *wanted(span, other)])
+        found[sp.library_of(other).name] = peak + (tally.start if is_absolute else 0)
     return +found
 
 
 def wanted(span: Span, space: int) -> list[int]:
-    """What the request that ended a span would have made of its peak, had it been granted."""
+    """Returns the peaks that a failed span would have reached, had its requests been granted."""
     failures = (f for f in span.failures if span.error and f.space == space)
     return [f.level.live - span.tally(space).start + f.size for f in failures]
 
 
 def of_cell(span: Span, space: int) -> Neighbours:
-    """Its figures are above the cell's start, as its plan's are."""
+    """Returns a cell's neighbours. Their figures are above the cell's start, as its plan's are."""
     guests = guests_in(span, space, is_absolute=False)
     peaks = {card: span.device_peak(card) for card in _other_cards(span, space)}
     devices = {sp.device_of(card): peak for card, peak in peaks.items() if peak}
@@ -51,13 +54,13 @@ def of_cell(span: Span, space: int) -> Neighbours:
 
 
 def _bounds(span: Span, space: int) -> dict[str, float]:
-    """For each library whose peak is unavailable, the most that it can have had on the card."""
+    """Returns an upper bound for each library on the card whose peak is unavailable."""
     tallies = ((s, t) for s, t in span.tallies.items() if sp.card_of(s) == sp.card_of(space))
     return {sp.library_of(s).name: t.start + t.most for s, t in tallies if not t.is_peak_known}
 
 
 def of_notebook(spans: Iterable[Span], space: int) -> Neighbours:
-    """One library does not give its cache up to another, so their highest holdings add up."""
+    """Returns a notebook's neighbours. Libraries share no cache, so their holdings add up."""
     found, held, bounds = Neighbours(), Counter[str](), list[tuple[str, float]]()
     for span in spans:
         bounds += _bounds(span, space).items()
@@ -79,7 +82,7 @@ def _other_cards(span: Span, space: int) -> set[int]:
 
 
 def on_the_host(names: Iterable[str], namespace: Mapping[str, Any]) -> list[str]:
-    """The libraries with unrecorded arrays that these variables are, or are from."""
+    """Names the libraries that these variables come from, if the recorder misses their arrays."""
     homes = []
     for value in (namespace[name] for name in names if name in namespace):
         if issubclass(type(value), ModuleType):

@@ -30,7 +30,7 @@ from ..graph import NEVER, OLDER, SHOWN, Access, Array, Graph, Node, Visit
 from ..interpret import escape
 from ..interpret.callers import Callers
 from ..interpret.machine import buffers_in
-from ..ops.table import ROWS
+from ..ops.table import row_of
 from .memory import Profile
 
 _OPERATOR = re.compile(
@@ -39,17 +39,18 @@ _OPERATOR = re.compile(
 
 
 def body_of(cell: str) -> str:
-    """What makes two cells the same code, with the magic or without."""
+    """Returns a cell's code without `%%gpumem`, by which two cells count as the same."""
     lines = cell.replace("\r\n", "\n").strip().split("\n")
     return "\n".join(lines[lines[0].startswith("%%gpumem") :]).strip()
 
 
 def is_code(cell: str) -> bool:
+    """Whether a cell has anything besides `%gpumem` commands."""
     return any(line.strip() and not line.startswith("%gpumem") for line in cell.split("\n"))
 
 
 def other_cells(record: Record, history: Iterable[str], editor: Iterable[str]) -> tuple[str, ...]:
-    """The cells that have run or are in the editor, less old versions and our own commands."""
+    """Returns the cells that have run or are in the editor, less old versions and commands."""
     sources = [span.source for span in record.spans if span.source and span.source.id]
     latest = {source.id: source.text.strip() for source in sources}
     outdated = {source.text.strip() for source in sources} - set(latest.values())
@@ -58,27 +59,35 @@ def other_cells(record: Record, history: Iterable[str], editor: Iterable[str]) -
 
 
 def data_names(graph: Graph) -> set[str]:
-    """The variables that were drawn or loaded, or made from such data that is gone."""
+    """Returns the variables that were drawn or loaded, or made from such data that is gone."""
     found: set[str] = set()
     for visit in (visit for visit in graph.visits if visit.frame.locals is visit.frame.globals):
+        if visit.inner:  # of a loop, only the head counts here, and gives its variable
+            head = graph.nodes[visit.start : visit.inner[0].start]
+            if (target := getattr(visit.statement, "target", None)) and any(
+                map(_brings_data, head)
+            ):
+                found |= writes(target)
+            continue
         nodes = graph.nodes[visit.start : visit.end]
         gone = (name for name in reads(visit.statement) & found if name not in visit.frame.locals)
-        if visit.inner:  # of a loop, only the head counts here, and gives its variable
-            nodes = graph.nodes[visit.start : visit.inner[0].start]
-            target = getattr(visit.statement, "target", None)
-            found |= writes(target) if target and any(map(_brings_data, nodes)) else set()
-        elif any(map(_brings_data, nodes)) or any(gone) or _is_an_item(visit, found):
-            filled = {node.writes.buffer for node in nodes if node.writes}
-            filled |= {x.buffer for node in nodes if _fills(node) for x in node.inputs}
-            found |= updates(visit.statement)
-            if filled:
-                found |= {name for name, x in visit.after.items() if filled & {*buffers_in(x)}}
+        if any(map(_brings_data, nodes)) or any(gone) or _is_an_item(visit, found):
+            found |= updates(visit.statement) | _filled_names(visit, nodes)
     return found
+
+
+def _filled_names(visit: Visit, nodes: list[Node]) -> set[str]:
+    """Returns all the names of the arrays that a statement may write into."""
+    filled = {node.writes.buffer for node in nodes if node.writes}
+    filled |= {x.buffer for node in nodes if _fills(node) for x in node.inputs}
+    if not filled:
+        return set()
+    return {name for name, x in visit.after.items() if not filled.isdisjoint(buffers_in(x))}
 
 
 def _is_an_item(visit: Visit, data: set[str]) -> bool:
     """Whether it reads a loop's variable that is data, of which only the last value stays."""
-    loops = (t.statement for t in visit.outwards() if isinstance(t.statement, ast.For))
+    loops = (v.statement for v in visit.outwards() if isinstance(v.statement, ast.For))
     return any(writes(loop.target) & data & reads(visit.statement) for loop in loops)
 
 
@@ -89,15 +98,16 @@ def _fills(node: Node) -> bool:
 
 
 def _brings_data(node: Node) -> bool:
+    """Whether a node draws or may load data, which cannot be computed again."""
     if node.op != "opaque":
-        return node.op in ROWS and ROWS[node.op].is_random
+        return row_of(node.op).is_random
     is_computing = bool(node.inputs) and Access.KEEPS not in node.access
     is_computing &= "random" not in escape.callee_path(node)
     return Access.WRITES in node.access and not is_computing
 
 
 def _deleted_for_good(tree: ast.Module) -> set[str]:
-    """The names that a cell makes for itself, and deletes when it has done with them."""
+    """Returns the names that a cell makes for itself, and deletes when it has done with them."""
     last = {name: statement for statement in tree.body for name in mentions(statement)}
     return {name for name in last if isinstance(last[name], ast.Delete)} - taken_by(tree.body)
 
@@ -106,15 +116,16 @@ def _is_unread(cell: str) -> bool:
     """Whether a cell may run Python that its tree does not show."""
     tree = parse(cell)
     if not tree.body:
-        return (
-            not cell.lstrip().startswith(("%%writefile", "%%html", "%%markdown", "#"))
-            and "(" in cell
-        )
+        is_text = cell.lstrip().startswith(("%%writefile", "%%html", "%%markdown", "#"))
+        return not is_text and "(" in cell
     return "__magic__" in mentions(tree) and bool(RUNNING & mentions(tree))
 
 
 class Notebook:
-    """It reads the namespace only when it is made or asked, and keeps nothing of the user's."""
+    """Answers what the cells outside a plan may read, and which names are in use.
+
+    `namespace` is a function that returns the user's variables. None of their values is kept.
+    """
 
     def __init__(
         self, record: Record, entry: Entry, cells: tuple[str, ...], namespace: Any
@@ -132,7 +143,7 @@ class Notebook:
 
     @functools.cached_property
     def _read_by_files(self) -> set[str]:
-        """`%run -i` leaves functions that read the notebook's names, and are in no cell."""
+        """The names read by functions that are in no cell, such as those that `%run -i` leaves."""
         namespace, find_cell = self._namespace(), self._record.stacks.find_cell
         values = list(namespace.values())
         values += [m for value in values if type(value) is type for m in vars(value).values()]
@@ -144,10 +155,11 @@ class Notebook:
         return Liveness(text, self.readers(text.source))
 
     def readers(self, source: Source) -> Readers:
+        """Returns what all the code besides one cell may read."""
         return Readers(self._others(source), self._read_by_files)
 
     def sources_that_read(self, name: str, own: Source) -> list[Source]:
-        """The other cells that read a name. It raises if one has not run, and so has no number."""
+        """Returns the other cells that read a name. It raises if one cannot be edited."""
         ran = {body_of(s.source.text): s.source for s in self._record.spans if s.source}
         readers = [cell for cell in self._others(own) if Readers([cell]).cell_that_reads(name)]
         found = [ran.get(body_of(cell)) for cell in readers]
@@ -171,6 +183,7 @@ class Notebook:
         return Readers(self.later_cells).cell_that_reads(name) is None
 
     def has_run_after(self, source: Source) -> bool:
+        """Whether another cell is among `later_cells`."""
         return body_of(source.text) in map(body_of, self.later_cells)
 
     def other_trees(self, source: Source) -> list[ast.Module]:
@@ -190,6 +203,7 @@ class Notebook:
 
     @functools.cached_property
     def reads_bases(self) -> bool:
+        """Whether some code uses `.base`, and so can tell a view from a copy."""
         nodes = (node for cell in (*self.cells, self._source.text) for node in walk(parse(cell)))
         return any(isinstance(node, ast.Attribute) and node.attr == "base" for node in nodes)
 
@@ -199,6 +213,7 @@ class Notebook:
         return any(map(_OPERATOR.search, (*self.cells, self._source.text)))
 
     def replaces(self, builtin: str) -> bool:
+        """Whether a variable of the user's hides a builtin."""
         return is_replaced(builtin, self._namespace())
 
     def is_live(self, name: str) -> bool:
@@ -214,8 +229,8 @@ class Notebook:
         for cell in self.cells:
             if name in mentions(parse(cell)) or readers.at_any_call(name):
                 graph = self.callers.graph_with(cell, {})
-                tops = (t for t in graph.visits if t.parent is None)
-                values = [scope.get(name) for t in tops for scope in (t.before, t.after)]
+                tops = (visit for visit in graph.visits if visit.parent is None)
+                values = [scope.get(name) for top in tops for scope in (top.before, top.after)]
                 buffers = escape.buffers_behind(values)
                 if not graph.is_whole or any(by in buffer.access for buffer in buffers):
                     return True
@@ -233,7 +248,7 @@ class Notebook:
         return names
 
     def floor(self, profile: Profile) -> int:
-        """The bytes that the run leaves, but for named intermediates and what no view shows."""
+        """Returns the bytes that a run leaves, less intermediates and the unseen parts of views."""
         graph = profile.graph
         first = graph.visits[0]
         statements = [visit.statement for visit in first.block]

@@ -7,33 +7,35 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ..graph import OLDER, Buffer, Graph, Node
+from ..ops.backends import CUPY
 from .memory import Profile
 
 # The pieces of one segment, in order: a size, and what names a live block or None for a cached one.
 Layout = list[tuple[int, Hashable]]
 # A time, an order, a key, and a size, which is 0 for a free. Without a key it releases the cache.
 Event = tuple[int, int, Hashable, int]
-_GRAIN = 512  # the pool rounds each request up to a multiple of this
 _MOST_COPIES = 64  # blocks that stand for the many that pile up in a loop
 _SMALL = 1 << 17  # bytes of the buffers that a library takes to convert operands
 
 
 @dataclass(eq=False)
 class _Piece:
+    """A live or cached part of a segment, which is one allocation from the driver."""
+
     size: int
     segment: list["_Piece"]
     is_free: bool = True
 
 
-def _in_grains(size: float) -> int:
-    """The nearest size that a block can have."""
-    return max(round(size / _GRAIN), 1) * _GRAIN
+def _nearest_block_size(size: float) -> int:
+    return max(round(size / CUPY.block_unit), 1) * CUPY.block_unit
 
 
 def events_of(graph: Graph, *, is_result_first: bool = False) -> list[Event]:
-    """Returns its allocations and frees. An older block is known by its serial.
+    """Returns a graph's allocations and frees in order. An older block's key is its serial.
 
-    `is_result_first` is for the calls whose order of allocations was not seen.
+    Where the record does not show a call's order, `is_result_first` puts its result before its
+    workspace.
     """
     events: list[Event] = []
     results: dict[int, list[Buffer]] = defaultdict(list)
@@ -66,7 +68,7 @@ def _copies(buffer: Buffer) -> list[int]:
 
 
 def _as_seen(node: Node, results: list[Buffer]) -> list[tuple[Hashable, int]] | None:
-    """The recorded steps of its kind of call, at its own size; None if they do not suit it."""
+    """Scales the recorded steps of a node's kind of call to its size, if they suit it."""
     sizes = {serial: size for serial, size in node.steps if size}
     kept = sizes.keys() - {serial for serial, size in node.steps if not size}
     if len(kept) != len(results) or any(buffer.copies > 1 for buffer in results):
@@ -81,13 +83,16 @@ def _as_seen(node: Node, results: list[Buffer]) -> list[tuple[Hashable, int]] | 
     return [
         (own[serial], own[serial].size)
         if serial in own
-        else ((node, serial), size and _in_grains(size * share))
+        else ((node, serial), size and _nearest_block_size(size * share))
         for serial, size in node.steps
     ]
 
 
 class Pool:
-    """It takes the best fit and splits it. At its limit, it returns segments that are all free."""
+    """A model of CuPy's pool, which takes the best fit and splits it.
+
+    At its limit, it gives the segments that are all free back to the driver.
+    """
 
     def __init__(self, layouts: Iterable[Layout], limit: int) -> None:
         self._limit, self._total = limit, 0
@@ -142,7 +147,7 @@ class Pool:
             self._free.append(piece)
 
     def replay(self, events: list[Event], releases: Iterable[int] = ()) -> None:
-        """The cache is released after the nodes given."""
+        """Plays the events, and releases the cache at each of the times in `releases`."""
         extra: list[Event] = [(time, 3, None, 0) for time in releases]
         for _, _, name, size in sorted(events + extra, key=lambda event: event[:2]):
             if size:
@@ -157,13 +162,13 @@ class Holding(NamedTuple):
     """What an allocator would take from the driver or the system."""
 
     most: int  # with the free bytes that are stuck beside live blocks
-    is_certain: bool = True  # or it may cut some block from another one than we think
-    largest: int = 0  # block, which is about what such a difference can cost
+    is_certain: bool = True  # the pool never had a choice between equal blocks
+    largest: int = 0  # the largest block, which is about what another choice can cost
 
 
 def holding(profile: Profile, limit: int | None, releases: list[int]) -> Holding:
-    """`releases` are the nodes after which the code itself releases the cache."""
-    sizes = [buffer.size for buffer in profile.graph.buffers if buffer.library == "cupy"]
+    """Returns what a run would hold. The code itself releases the cache at the `releases`."""
+    sizes = [buffer.size for buffer in profile.graph.buffers if buffer.library == CUPY.name]
     if limit is None or not any(sizes):
         return Holding(profile.peak + min(_SMALL, profile.peak // 100))
     pools = [Pool([], limit), Pool([], limit)]

@@ -49,6 +49,8 @@ class Loss(enum.Enum):
 
 @dataclass(frozen=True)
 class Price:
+    """One loss, with the details that its sentence names."""
+
     loss: Loss
     details: tuple[object, ...] = ()
 

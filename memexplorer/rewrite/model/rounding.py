@@ -14,6 +14,7 @@ from typing import Any
 from ..code.text import LOOPS
 from ..graph import Access, Array, Buffer, Graph, Node, Plain, Scalar, Visit, parts
 from ..interpret.deeds import is_shown
+from ..ops.table import is_square
 
 _COPYING = """float complex astype copy copyto get array asarray asnumpy ascontiguousarray real imag
     trace diag diagonal triu tril transpose swapaxes moveaxis expand_dims squeeze flip flipud fliplr
@@ -23,11 +24,11 @@ _SUMMING = {"add", "sum", "mean", "nansum", "nanmean", "cumsum", "trace"}
 _SUMMING |= {"matmul", "dot", "einsum", "tensordot"}
 _LINEAR = {*_SUMMING, "mul", "multiply", "outer", "negative", "conj", "conjugate", ".conj"}
 _LINEAR |= {"ndimage.gaussian_filter", "ndimage.uniform_filter"}
-_POSITIVE = {"abs", "absolute", "square", "hypot", "linalg.norm", "exp", "sqrt"}
+_MAGNITUDES = {"abs", "absolute", "square", "hypot", "linalg.norm"}
+_POSITIVE = {*_MAGNITUDES, "exp", "sqrt", "zeros", "ones"}  # their results are never negative
 # These pass an error on without making it larger than the values are, whatever those may be.
-_GENTLE = {*_COPYING.split(), *_LINEAR, "maximum", "minimum", "clip", "tanh", "median"}
-_GENTLE |= _POSITIVE - {"exp", "sqrt"}
-_POSITIVE |= {"zeros", "ones"}
+_GENTLE = {*_COPYING.split(), *_LINEAR, *_MAGNITUDES}
+_GENTLE |= {"maximum", "minimum", "clip", "tanh", "median"}
 # These are gentle only on values that cannot have cancelled.
 _STEEP_AT_ZERO = {"sqrt", "log", "log2", "log10", "divide", "truediv", "power", "pow"}
 _KEEPING_SIGNS = {"add", "multiply", "divide", "astype", "copy", "sum", "mean", "max"}
@@ -35,7 +36,8 @@ _KEEPING_SIGNS = {"add", "multiply", "divide", "astype", "copy", "sum", "mean", 
 _BLIND = {"isnan", "isinf", "isfinite", "ndim", "shape", "size", "len"}
 _BLIND |= {"zeros_like", "ones_like", "empty_like", "branch", "loop"}
 _CLOSE = re.compile(r"\w+\.(allclose|isfinite)\([^<=>]*(tol=[^<=>]*)*$")
-_ADDING = {"add", "copyto", "copy", "concatenate", "stack", "append"}
+# A loop may pass an error through these again and again, and only add to it.
+_ACCUMULATING = {"add", "copyto", "copy", "concatenate", "stack", "append"}
 
 
 def _buffers(value: Any) -> list[Buffer]:
@@ -45,9 +47,10 @@ def _buffers(value: Any) -> list[Buffer]:
 
 
 class Errors:
-    """The values of a graph that would round differently, and the step that magnifies that.
+    """Finds the values of a graph that would round differently, and the step that magnifies that.
 
-    With `is_slight`, they differ at most as a library's do for another size of batch.
+    The errors start at the nodes that `is_source` picks, and in the `given` values. With
+    `is_slight`, they are at most those that a library makes for another size of batch.
     """
 
     def __init__(
@@ -58,7 +61,7 @@ class Errors:
         *,
         is_slight: bool = False,
     ) -> None:
-        # For each: the steps of loops that it has been through.
+        # Each inexact buffer, with the expressions inside loops that its error has been through.
         self._inexact = dict.fromkeys(_buffers(list(given)), frozenset[ast.AST]())
         self._cancelled = set(self._inexact)  # those whose errors may be as large as they are
         self._negated: set[Buffer] = set()  # adding one of these subtracts
@@ -70,6 +73,7 @@ class Errors:
         self.magnifier: Visit | None = next((s.visit for s in steps if self._magnifies(s)), None)
 
     def reach(self, value: Any) -> bool:
+        """Whether a value, or a part of it, would round differently."""
         return not self._inexact.keys().isdisjoint(_buffers(value))
 
     def _magnifies(self, step: Node | Scalar) -> bool:
@@ -89,20 +93,18 @@ class Errors:
 
     def _at_a_node(self, node: Node) -> bool:
         is_source, given = self._is_source(node), _buffers([node.inputs, node.numbers])
-        is_alias = node.op in ("load", "view") and node.outputs[0].buffer in given
-        if node.op in _BLIND or (is_alias and not is_source):
+        if node.op in _BLIND or (_is_an_alias(node, given) and not is_source):
             return False
         is_weighted = self._is_weighted(node)
         is_negated, is_positive = self._note_the_signs(node, given)
-        if not ((inputs := [b for b in given if b in self._inexact]) or is_source):
+        inputs = list(filter(self._inexact.__contains__, given))
+        if not (inputs or is_source):
             return False
         passed = frozenset[ast.AST]().union(*map(self._inexact.__getitem__, inputs))
-        if node.tree in passed and (is_source or node.op not in _ADDING):
+        if node.tree in passed and (is_source or node.op not in _ACCUMULATING):
             return True  # a loop feeds the error back
         if node.op == "opaque" and (inputs or not node.outputs):
-            if isinstance(statement := node.visit.statement, ast.Assert):
-                return not _CLOSE.match(ast.unparse(statement.test))
-            return Access.WRITES in node.access or not is_shown(node.visit)
+            return not _only_looks(node)
         if node.op == "allclose":
             return not is_shown(node.visit)
         made = [*node.outputs, *filter(None, [node.writes])]
@@ -111,13 +113,25 @@ class Errors:
         if inputs and is_weighted:
             is_steep |= node.op in _SUMMING
             self._weighted.update(floats)
-        is_repeated = any(isinstance(visit.statement, LOOPS) for visit in node.visit.outwards())
-        self._inexact |= dict.fromkeys(floats, passed | {node.tree} if is_repeated else passed)
-        if node.op == "exp" or (is_positive and self._cancelled.isdisjoint(inputs)):
-            self._cancelled.difference_update(floats)
-        else:
-            self._cancelled.update(floats)
+        self._pass_on(node, inputs, floats, passed, is_positive)
         return is_steep
+
+    def _pass_on(
+        self,
+        node: Node,
+        inputs: list[Buffer],
+        results: list[Buffer],
+        passed: frozenset[ast.AST],
+        is_positive: bool,
+    ) -> None:
+        """Marks a node's results as inexact, and notes whether they may have cancelled."""
+        if any(isinstance(visit.statement, LOOPS) for visit in node.visit.outwards()):
+            passed |= {node.tree}
+        self._inexact |= dict.fromkeys(results, passed)
+        if node.op == "exp" or (is_positive and self._cancelled.isdisjoint(inputs)):
+            self._cancelled.difference_update(results)
+        else:
+            self._cancelled.update(results)
 
     def _is_weighted(self, node: Node) -> bool:
         """Whether an exact array that may be negative takes part, here or in an earlier product."""
@@ -131,16 +145,17 @@ class Errors:
         is_negated = any(map(_is_negative, numbers)) or not self._negated.isdisjoint(given)
         if node.op == "negative" or (is_negated and node.op in _KEEPING_SIGNS):
             self._negated |= made
-        is_square = (node.op, numbers) == ("power", [2])
-        is_square |= node.op == "multiply" and len(given) == 2 and given[0] is given[1]
+        is_self_product = node.op == "multiply" and len(given) == 2 and given[0] is given[1]
+        is_positive = is_square(node) or is_self_product or node.op in _POSITIVE
         keeps_signs = node.op in _KEEPING_SIGNS and self._positive.issuperset(given)
-        if is_positive := is_square or node.op in _POSITIVE or (keeps_signs and not is_negated):
+        if is_positive := is_positive or (keeps_signs and not is_negated):
             self._positive |= made
         else:
             self._positive -= made
         return is_negated, is_positive
 
     def _is_steep(self, node: Node, is_negated: bool) -> bool:
+        """Whether a small error in a node's operands can make a large one in its result."""
         if node.op == "subtract" or (node.op == "add" and is_negated):
             return not (self._is_slight and self._is_an_exponent(node))
         if node.op in ("exp", "special.softmax"):  # an absolute error becomes a relative one
@@ -161,12 +176,23 @@ class Errors:
         return [n.op for n in readers[: 1 if is_overwritten else None]] == ["exp"]
 
 
+def _is_an_alias(node: Node, given: list[Buffer]) -> bool:
+    return node.op in ("load", "view") and node.outputs[0].buffer in given
+
+
+def _only_looks(node: Node) -> bool:
+    """Whether an unknown call only shows its operands, or asserts that they are close."""
+    if isinstance(statement := node.visit.statement, ast.Assert):
+        return bool(_CLOSE.match(ast.unparse(statement.test)))
+    return Access.WRITES not in node.access and is_shown(node.visit)
+
+
 def _is_negative(number: Any) -> bool:
     return isinstance(number, int | float) and number < 0
 
 
 def _near_zero(node: Node) -> list[Buffer]:
-    """The operands of a root, a power or a quotient that must not be near zero."""
+    """Returns the operands of a root, a power or a quotient that must not be near zero."""
     tree: Any = node.tree
     numbers = [number.value for number in node.numbers]
     if node.op == "power" and numbers and all(type(n) is int and 0 < n <= 8 for n in numbers):

@@ -26,9 +26,10 @@ from ..graph import Array, Closure, Graph, Node, Plain, Unknown, Visit, has_hook
 from ..interpret.deeds import is_used_up
 from ..interpret.escape import callee_path, path_of
 from ..interpret.evidence import Evidence, origin
+from ..ops.backends import backend_of
 from . import guesses
 
-NOTICEABLE = 200  # an array matters from this share of the largest
+NOTICEABLE = 200  # an array matters if the largest is less than so many times its size
 # These give a number, a string or nothing, whatever they are given.
 _SCALAR = re.compile(
     r"builtins\.(print|str|repr|format|isinstance|len|type|hasattr|int|float|bool|range|id)\b"
@@ -81,7 +82,7 @@ class Gap(NamedTuple):
 
 
 def least_in(graph: Graph) -> int:
-    """The size from which an array matters."""
+    """Returns the size from which an array matters in a graph."""
     return max((buffer.size for buffer in graph.buffers), default=0) // NOTICEABLE
 
 
@@ -90,7 +91,7 @@ def gap_at(node: Node, locate: Locator) -> Gap:
 
 
 def reached(record: Record, span: Span, source: Source) -> int:
-    """The first line of the statement that a failed run is last known to have been in."""
+    """Returns the first line of the statement that a failed run is last known to have been in."""
     stacks = {f.stack for f in span.failures}.union(*(t.count for t in span.tallies.values()))
     own = ([f.line for f in record.stacks[s].frames if f.file == source.file] for s in stacks)
     line = max((lines[-1] for lines in own if lines), default=0)
@@ -98,12 +99,13 @@ def reached(record: Record, span: Span, source: Source) -> int:
 
 
 def not_run(graph: Graph, evidence: Evidence, nodes: list[Node], locate: Locator) -> list[Gap]:
-    """The gaps among nodes that have not run, without those that only follow from another."""
+    """Returns the gaps among nodes that have not run, less those that only follow from another."""
     judge, own = _Judge(graph, evidence, locate), set(nodes)
     found = list(guesses.heads(graph, nodes, judge.least))
     for visit in graph.visits:
         if isinstance(statement := visit.statement, ast.Import | ast.ImportFrom):
-            found += [(visit, quoted(statement))] * _runs_a_module(statement, visit)
+            if _runs_a_module(statement, visit):
+                found.append((visit, quoted(statement)))
         elif isinstance(statement, ast.ClassDef) and (
             evidence.is_unseen(visit) or own.intersection(graph.nodes[visit.start : visit.end + 1])
         ):
@@ -120,11 +122,11 @@ def not_run(graph: Graph, evidence: Evidence, nodes: list[Node], locate: Locator
 
 
 def after_a_failure(record: Record, span: Span, graph: Graph, evidence: Evidence) -> list[Gap]:
-    """For the graph of one cell, which did not run to its end."""
+    """Returns the gaps in the part of a failed cell that did not run."""
     if not (graph.visits and span.study.entry):
         return [Gap(span.first_line, f"{span.title}, which ended in an error")]
     line = reached(record, span, span.study.entry.source)
-    start = min((t.start for t in graph.visits[0].block if t.statement.lineno >= line), default=0)
+    start = min((v.start for v in graph.visits[0].block if v.statement.lineno >= line), default=0)
     return not_run(graph, evidence, graph.nodes[start:], place_in)
 
 
@@ -136,11 +138,8 @@ def _runs_a_module(statement: ast.Import | ast.ImportFrom, visit: Visit) -> bool
         return not all(any(name.endswith(end) for name in list(sys.modules)) for end in endings)
     home = f"{module}." if module else ""
     for path in (home + alias.name for alias in statement.names):
-        top, (parent, _, name) = path.partition(".")[0], path.rpartition(".")
-        is_loaded = path in sys.modules or name in (
-            ("*", *vars(sys.modules[parent])) if parent in sys.modules else ()
-        )
-        if is_loaded or top in sys.stdlib_module_names or _ON_THE_HOST.match(top):
+        top = path.partition(".")[0]
+        if _is_loaded(path) or top in sys.stdlib_module_names or _ON_THE_HOST.match(top):
             continue
         loaded = sys.modules.get(top)
         spec = getattr(loaded, "__spec__", None) if loaded else importlib.util.find_spec(top)
@@ -149,8 +148,16 @@ def _runs_a_module(statement: ast.Import | ast.ImportFrom, visit: Visit) -> bool
     return False
 
 
+def _is_loaded(path: str) -> bool:
+    """Whether a module, or a name in one, has been imported already."""
+    parent, _, name = path.rpartition(".")
+    if path in sys.modules:
+        return True
+    return parent in sys.modules and (name == "*" or name in vars(sys.modules[parent]))
+
+
 def _computed_members(definition: ast.ClassDef) -> Iterator[ast.AST]:
-    """The parts of a class that may compute an array. The interpreter does not run them."""
+    """Yields the parts of a class that may compute an array, which the interpreter skips."""
     for member in (s.args if isinstance(s, FUNCTIONS) else s for s in definition.body):
         if isinstance(member, ast.arguments):
             values: list[Any] = [*member.defaults, *member.kw_defaults]
@@ -165,41 +172,46 @@ def _computed_members(definition: ast.ClassDef) -> Iterator[ast.AST]:
 
 def _is_elsewhere(node: Node, evidence: Evidence, least: int) -> bool:
     """Whether it makes a large array on another GPU than the plan's."""
-    if node.visit.is_aside or node.is_fused or evidence.library != "cupy":
+    if node.visit.is_aside or node.is_fused or not backend_of(evidence.library).is_gpu:
         return False
-    made = (x for x in node.outputs if x.buffer.born == node.time and x.library == "cupy")
+    made = (x for x in node.outputs if x.buffer.born == node.time and x.library == evidence.library)
     return any(x.nbytes > least and not x.buffer.size for x in made)
 
 
 class _Judge:
-    """Goes through the steps that we do not understand, in their order."""
+    """Goes through the steps that are not understood, in order, and tells which are gaps.
+
+    A value or a call is *light* if it is known to have or make no array that matters.
+    """
 
     def __init__(self, graph: Graph, evidence: Evidence, locate: Locator) -> None:
         self.least, self._evidence, self._locate = least_in(graph), evidence, locate
+        self._backend = backend_of(evidence.library)
         self._recorded: set[Hashable] = set()  # the calls that have run, with their operands
         self._light: dict[int, bool] = {}  # by the id of an unknown value: it has no large array
         self._named: set[int] = set()  # the ids of values that come from a gap
 
     def note(self, node: Node) -> None:
-        """Take in a step that has run."""
+        """Takes in a step that has run."""
         if not node.visit.is_aside:
             self._recorded.add(_signature(node))
         self._needs_little(node)
 
     def gaps(self, node: Node) -> Iterator[tuple[Visit, str]]:
+        """Takes in a step that has not run, and yields its code if that is a gap."""
         visit, tree = node.visit, node.tree
         value = visit.values.get(tree)
         is_decorator = tree in getattr(visit.statement, "decorator_list", ())
-        if isinstance(visit.statement, _JUDGED_APART) or (
-            is_decorator and _WRAPPING.match(path_of(value))
-        ):
+        only_wraps = is_decorator and _WRAPPING.match(path_of(value))
+        if isinstance(visit.statement, _JUDGED_APART) or only_wraps:
             return
         if tree is visit.statement and not (visit.values or visit.inner):  # it was skipped whole
             yield visit, quoted(tree)
         elif is_magic(tree):
             code = self._locate(visit.text, visit.line).code
             self._light[id(value)] = is_light = bool(_LIGHT_MAGIC.match(code))
-            yield from [] if is_light else [(visit, code)]
+            if not is_light:
+                yield visit, code
         elif not (self._needs_little(node) or self._is_sized(node)):
             if not any(map(self._follows, _given(node))):
                 yield visit, quoted(tree)
@@ -211,31 +223,31 @@ class _Judge:
         is_dropped = isinstance(node.visit.statement, ast.Expr)
         if any(keyword.arg == "nan_policy" for keyword in getattr(node.tree, "keywords", ())):
             return False  # a trial's data has no gaps
-        if (
-            self._evidence.tried.get(origin(node.visit.frame, node.tree))
-            and not node.visit.is_aside
-        ):
+        was_tried = self._evidence.tried.get(origin(node.visit.frame, node.tree))
+        if was_tried and not node.visit.is_aside:
             return is_dropped or Unknown not in map(type, parts(value))
         return (signature := _signature(node)) is not None and signature in self._recorded
 
     def _needs_little(self, node: Node) -> bool:
-        tree, values = node.tree, node.visit.values
-        if isinstance(tree, ast.With):  # each stream has a cache of its own
-            return self._evidence.library != "cupy"
-        path = path_of(values.get(getattr(tree, "func", None)))
-        is_light = isinstance(tree, ast.JoinedStr | ast.NamedExpr) or bool(_SCALAR.match(path))
-        is_light &= not any(map(self._may_run_code, _given(node)))
-        is_light = is_light or (
-            all(map(self._is_light, _given(node))) and self._is_in_proportion(node)
-        )
-        is_light = is_light or (path in ("numpy.save", "cupy.save") and len(node.inputs) == 1)
-        # A picture of a small array has as many pixels as that of a large one.
-        is_drawn = path.startswith("matplotlib") and any(x.ndim > 1 for x in node.inputs)
-        if is_drawn and self._evidence.library == "numpy":
-            is_light = False
-        if type(value := values.get(tree)) is Unknown:
+        """Whether a step is light. Its result is noted as such, for the steps that use it."""
+        if isinstance(node.tree, ast.With):  # each stream has a cache of its own
+            return not self._backend.is_gpu
+        is_light = self._is_light_step(node)
+        if type(value := node.visit.values.get(node.tree)) is Unknown:
             self._light.setdefault(id(value), is_light)
         return is_light
+
+    def _is_light_step(self, node: Node) -> bool:
+        path, given = callee_path(node), _given(node)
+        is_drawn = path.startswith("matplotlib") and any(x.ndim > 1 for x in node.inputs)
+        if is_drawn and not self._backend.is_gpu:
+            return False  # a picture of a small array has as many pixels as that of a large one
+        gives_a_scalar = isinstance(node.tree, ast.JoinedStr | ast.NamedExpr) or _SCALAR.match(path)
+        if gives_a_scalar and not any(map(self._may_run_code, given)):
+            return True
+        if all(map(self._is_light, given)) and self._is_in_proportion(node):
+            return True
+        return path in ("numpy.save", "cupy.save") and len(node.inputs) == 1
 
     def _may_run_code(self, value: Any) -> bool:
         """Whether even `len` or `print` may run the user's code, unless that is a gap already."""
@@ -244,8 +256,7 @@ class _Judge:
     def _is_in_proportion(self, node: Node) -> bool:
         """Whether small operands are known to mean a small result."""
         arrays = [x for x in node.inputs if x.library == self._evidence.library and x.ndim]
-        is_storing = isinstance(getattr(node.tree, "ctx", None), ast.Store)
-        if is_storing or _KEEPING.fullmatch(getattr(getattr(node.tree, "func", 0), "attr", "")):
+        if _may_keep_its_operands(node.tree):
             packed = (x.sources for x in _given(node) if type(x) is Unknown)
             given = (x for x in (*_given(node), *parts(list(packed))) if type(x) is Array)
             sizes = [x.nbytes for x in given if x.library == self._evidence.library]
@@ -257,14 +268,14 @@ class _Judge:
         return not arrays or bool(_IN_PROPORTION.fullmatch(name.rpartition(".")[2]))
 
     def _is_light(self, value: Any) -> bool:
-        kind, library = type(value), self._evidence.library
-        if kind is Array:
-            return value.nbytes <= self.least or (library, value.library) == ("cupy", "numpy")
+        if (kind := type(value)) is Array:
+            is_elsewhere = self._backend.is_gpu and not backend_of(value.library).is_gpu
+            return value.nbytes <= self.least or is_elsewhere
         if kind not in (Library, Unknown):
             return kind not in (Closure, Object)
         if id(value) in self._light:
             return self._light[id(value)]
-        if (path := path_of(value)) and not _is_light_path(path, library):
+        if (path := path_of(value)) and not _is_light_path(path, self._backend.is_gpu):
             return False
         if _is_a_name(value):
             return True
@@ -284,9 +295,16 @@ class _Judge:
         return False
 
 
+def _may_keep_its_operands(tree: ast.AST) -> bool:
+    match tree:
+        case ast.Call(ast.Attribute(attr=method)):
+            return bool(_KEEPING.fullmatch(method))
+    return isinstance(getattr(tree, "ctx", None), ast.Store)
+
+
 @functools.lru_cache(1024)
-def _is_light_path(path: str, library: str) -> bool:
-    is_elsewhere = library == "cupy" and _ON_THE_HOST.match(path)
+def _is_light_path(path: str, is_for_a_gpu: bool) -> bool:
+    is_elsewhere = is_for_a_gpu and _ON_THE_HOST.match(path)
     return bool(is_elsewhere or _SCALAR.match(path) or _LIGHT.match(path))
 
 
@@ -296,7 +314,7 @@ def _is_a_name(value: Library | Unknown) -> bool:
 
 
 def _given(node: Node) -> list[Any]:
-    """What a step that we do not understand calls, and all that it is given."""
+    """Returns the callee and all the operands of a step that is not understood."""
     values, value = node.visit.values, node.visit.values.get(node.tree)
     if isinstance(node.tree, ast.stmt):
         return list(node.inputs)
@@ -309,7 +327,7 @@ def _given(node: Node) -> list[Any]:
 
 
 def _signature(node: Node) -> Hashable:
-    """The same for steps that need the same; None if values may have a say in that."""
+    """Returns a key that is equal for steps with equal needs, or None if values decide those."""
     found: list[Hashable] = [origin(node.visit.frame, node.tree)]
     for x in _given(node):
         if type(x) is Array:
@@ -323,7 +341,7 @@ def _signature(node: Node) -> Hashable:
 
 
 def modelled_lines(graph: Graph) -> set[tuple[str, int]]:
-    """The lines on which the model allocates."""
+    """Returns the files and lines on which the model allocates."""
     found: set[tuple[str, int]] = set()
     for visit, tree in {(n.visit, n.tree) for n in graph.nodes if n.allocated or n.workspace}:
         for part in (tree, visit.statement) if not visit.inner else (tree,):
@@ -335,7 +353,7 @@ def modelled_lines(graph: Graph) -> set[tuple[str, int]]:
 def unexplained(
     record: Record, span: Span, space: int, is_modelled: Callable[[Frame], bool], lacking: int
 ) -> list[Gap]:
-    """The lines that allocated unknown to the model, as in a thread or a branch that it left out.
+    """Returns the lines that allocated unknown to the model, as in a thread or a skipped branch.
 
     `lacking` is what the model's peak is short of the recorded one.
     """

@@ -4,10 +4,10 @@ import ast
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ....core.operands import Source, parse
+from ....core.operands import Entry, Source, parse
 from ....core.record import Record
 from ....core.spans import Span
-from ...code.liveness import taken_by, writes
+from ...code.liveness import bound, taken_by, writes
 from ...code.text import FUNCTIONS, assigned_name, walk
 from ...interpret.mutation import gives_new
 from ...ops.table import ROWS
@@ -17,12 +17,20 @@ Editor = Sequence[tuple[str, str]]  # the id and the text of each code cell
 
 
 class Cell(NamedTuple):
-    """Its source has no execution count if it has not run. It has no span if we did not see it."""
+    """A cell of the notebook, with its latest run.
+
+    Its source has no execution count if it has not run. It has no span if we did not see it run.
+    """
 
     source: Source
     span: Span | None = None
     runs: tuple[str, ...] = ()  # the names, such as `In[3]`, under which this code has run
     is_stale: bool = False  # it ran on other data than the cells above it now give
+
+    @property
+    def entry(self) -> Entry | None:
+        """The variables that were recorded at its start and its end."""
+        return self.span.study.entry if self.span else None
 
     @property
     def has_ended(self) -> bool:
@@ -31,7 +39,7 @@ class Cell(NamedTuple):
 
 
 def runs_in(record: Record, history: Sequence[str]) -> list[Cell]:
-    """Every run that has finished, oldest first."""
+    """Returns every run that has finished, oldest first."""
     spans = [span for span in record.spans if span.is_cell and span.source]
     running = {span.cell for span in record.open}
     found = {
@@ -44,7 +52,7 @@ def runs_in(record: Record, history: Sequence[str]) -> list[Cell]:
 
 
 def _latest(runs: list[Cell]) -> dict[str, Cell]:
-    """The last run of each code."""
+    """Returns the last run of each distinct code."""
     found: dict[str, Cell] = {}
     for run in runs:
         earlier = found.get(body := body_of(run.source.text), run)
@@ -53,7 +61,7 @@ def _latest(runs: list[Cell]) -> dict[str, Cell]:
 
 
 def of_history(record: Record, history: Sequence[str]) -> list[Cell]:
-    """The latest run of each cell, in the order in which the cells first ran."""
+    """Returns the latest run of each cell, in the order in which the cells first ran."""
     runs = runs_in(record, history)
     latest, named = _latest(runs), {body_of(r.source.text) for r in runs if r.source.id}
     cells: dict[str, Cell] = {}
@@ -70,7 +78,7 @@ def of_history(record: Record, history: Sequence[str]) -> list[Cell]:
 
 
 def _may_be_a_twin(cells: dict[str, Cell], key: str, previous: str | None) -> bool:
-    """Without ids, code that runs again out of its place may be another cell of the same text."""
+    """Whether code without an id that runs again may be another cell with the same text."""
     if key not in cells or previous != next(reversed(cells)) or key == next(iter(cells)):
         return False
     body = parse(cells[key].source.text).body
@@ -79,20 +87,23 @@ def _may_be_a_twin(cells: dict[str, Cell], key: str, previous: str | None) -> bo
     return key != previous or not is_rerun
 
 
-def _is_a_pure_row(owner: str, _: str, name: str) -> bool:
-    return owner in ("np", "cp", "xp", "numpy", "cupy") and name in ROWS and "random" not in name
+def _is_pure(callee: str) -> bool:
+    """Whether a dotted name is a library call that we know, and that draws no numbers."""
+    owner, _, name = callee.partition(".")
+    is_known = owner in ("np", "cp", "xp", "numpy", "cupy") and name in ROWS
+    return is_known and not ROWS[name].is_random
 
 
 def _only_computes(statement: ast.stmt) -> bool:
     if not isinstance(statement, ast.Assign):
         return isinstance(statement, (ast.Import, ast.ImportFrom, *FUNCTIONS))
     callees = (ast.unparse(node.func) for node in walk(statement) if isinstance(node, ast.Call))
-    is_pure = all(_is_a_pure_row(*name.partition(".")) for name in callees)
+    is_pure = all(map(_is_pure, callees))
     return is_pure and bool(assigned_name(statement)) and gives_new(statement.value)
 
 
 def of_editor(record: Record, history: Sequence[str], editor: Editor) -> list[Cell]:
-    """A cell counts as run if some run had its present code."""
+    """Returns the editor's cells. One counts as run if some run had its present code."""
     runs = runs_in(record, history)
     latest, own = _latest(runs), {(r.source.id, body_of(r.source.text)): r for r in runs}
     cells, counts = [], set[int | None]()
@@ -107,12 +118,11 @@ def of_editor(record: Record, history: Sequence[str], editor: Editor) -> list[Ce
 
 
 def _assigns(cell: Cell) -> set[str]:
-    body = parse(cell.source.text).body
-    return set().union(*({s.name} if hasattr(s, "name") else writes(s) for s in body))
+    return set().union(*map(bound, parse(cell.source.text).body))
 
 
 def _without_retried(cells: list[Cell]) -> list[Cell]:
-    """Without ids, a cell that failed and was then corrected looks like two."""
+    """Drops each failed cell that a later one corrects. Without ids, they look like two."""
     names = list(map(_assigns, cells))
     return [
         cell
@@ -124,7 +134,7 @@ def _without_retried(cells: list[Cell]) -> list[Cell]:
 
 
 def _in_working_order(cells: list[Cell]) -> list[Cell]:
-    """A cell that was added above its readers goes there, though it first ran after them."""
+    """Moves a cell that was added later up above the cells that read its variables."""
     makers = {
         name: index for index in reversed(range(len(cells))) for name in _assigns(cells[index])
     }

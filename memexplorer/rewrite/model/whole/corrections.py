@@ -8,12 +8,15 @@ from typing import Any, NamedTuple
 from ....core.operands import Constant, Tensor, Variables
 from ...code.liveness import mentions
 from ...graph import Array, Plain, Shape
+from ...ops.backends import backend_of
 from .cells import Cell
 
-_NEAR = 50  # a mask's length is inferred from bytes, so it may be off by this share
+_NEAR = 50  # a mask's length is inferred from bytes, so it may be off by one part in so many
 
 
 class _Form(NamedTuple):
+    """What an inferred array and a recorded one are compared by."""
+
     library: str
     dtype: Any
     shape: Shape
@@ -21,6 +24,8 @@ class _Form(NamedTuple):
 
 
 class _Correction(NamedTuple):
+    """A variable that the record shows to be other than was inferred."""
+
     inferred: Any  # a form, or a number
     seen: Tensor | Constant
     is_sure: bool  # or the cell ran in another state than a fresh kernel's
@@ -51,18 +56,21 @@ def _contradicts(value: Any, seen: Any) -> bool:
 
 
 class Corrections:
-    """They are learnt from the text that ran, and made in edited texts too, where cells begin."""
+    """Learns corrections from the text that ran, and makes them in edited texts too.
+
+    They are made at the start of each cell, where the record has the variables.
+    """
 
     def __init__(self, cells: list[Cell], first_runs: Container[int]) -> None:
         self._cells, self._first_runs = cells, first_runs
         self._found: dict[int, dict[str, _Correction]] = {}  # by the cell that they are made before
 
     def learn(self, index: int, variables: Mapping[str, Any]) -> None:
-        """Compare the variables before a cell with what it, and the one above it, recorded."""
+        """Compares the variables before a cell with what it, and the one above it, recorded."""
         self._found[index] = found = {}
         for other, is_end in ((index, False), (index - 1, True)):
             cell = self._cells[other] if 0 <= other < len(self._cells) else None
-            entry = cell.span.study.entry if cell and cell.span else None
+            entry = cell.entry if cell else None
             is_sure = other in self._first_runs
             if not (cell and entry and (cell.has_ended if is_end else is_sure)):
                 continue  # at its start, a rerun may find the results of its earlier run
@@ -73,7 +81,7 @@ class Corrections:
                     found[name] = _Correction(inferred, seen, is_sure)
 
     def made(self, index: int, variables: Mapping[str, Any]) -> Variables:
-        """The new values of the variables that are still as they were wrongly inferred."""
+        """Returns new values for the variables that are still as they were wrongly inferred."""
         found: Variables = {}
         for name, (inferred, seen, is_sure) in self._found.get(index, {}).items():
             x = variables.get(name)
@@ -84,7 +92,7 @@ class Corrections:
         return found
 
     def misjudged(self, index: int, statement: ast.stmt) -> list[str]:
-        """The arrays in a statement of a cell that turned out to have another dtype or rank."""
+        """Returns a statement's arrays that turned out to have another dtype or rank."""
         return [
             name
             for name, (inferred, seen, _) in self._found.get(index + 1, {}).items()
@@ -105,5 +113,5 @@ def _corrected(x: Array, inferred: _Form, seen: Tensor, *, is_sure: bool) -> Arr
             x, library=seen.library, dtype=seen.dtype, shape=seen.shape, strides=seen.strides
         )
     if seen.alone and x.buffer.size and x.buffer.copies == 1 and new.library == x.library:
-        x.buffer.size = new.nbytes if x.library == "numpy" else -(-new.nbytes // 512) * 512
+        x.buffer.size = backend_of(x.library).block_size(new.nbytes)
     return new

@@ -9,7 +9,7 @@ from typing import Any
 from ....core.operands import Tensor, Variables
 from ....core.record import Record
 from ....core.sizes import MIB
-from ...code.liveness import local_names, writes
+from ...code.liveness import bound, local_names, writes
 from ...code.text import text_of
 from ...graph import NEVER, Activation, Graph, Node, Visit, parts
 from ...interpret.evidence import Cost, Evidence, origin
@@ -22,7 +22,10 @@ Extrapolate = Callable[[Any, list[Any], Variables], tuple[Any, Cost | None]]
 
 
 class Runs(Evidence):
-    """`now` has the variables as they are, which stand in for cells that we did not see."""
+    """The evidence of all the cells' runs, for the joined text.
+
+    `now` has the variables as they are, which stand in for cells that we did not see.
+    """
 
     def __init__(
         self,
@@ -50,15 +53,14 @@ class Runs(Evidence):
         self._places = {run: own for cell, own in pairs for run in cell.runs}
         self._move()
         self.extrapolator: Extrapolate | None = None  # while calls that have not run may be tried
-        self._extrapolated: dict[
-            Hashable, int
-        ] = {}  # the bytes of the result that was found for each
+        self._extrapolated: dict[Hashable, int] = {}  # the bytes of each such call's result
         self._assigned: dict[str, list[ast.stmt]] = {}  # the top-level statements for each name
         for statement in self._text.tree.body:
-            for name in {statement.name} if hasattr(statement, "name") else writes(statement):
+            for name in bound(statement):
                 self._assigned.setdefault(name, []).append(statement)
 
     def _move(self) -> None:
+        """Files what was recorded under the cells' own lines under the joined text's too."""
         file, places = self._joined.source.file, self._places
         self._lines |= {(file, places[f].get(line, 0)) for f, line in self._lines if f in places}
         for (run, line, column), probes in list(self._probes.items()):
@@ -70,11 +72,12 @@ class Runs(Evidence):
                 self._sites.setdefault((file, own.get(line, 0), column), {}).update(moved)
 
     def line_of(self, file: str, line: int) -> tuple[str, int]:
-        """Where a line of a cell that ran is in the joined text. A file's stays where it is."""
+        """Returns where a cell's line is in the joined text. A file's line stays as it is."""
         own = self._places.get(file)
         return (self._joined.source.file, own.get(line, 0)) if own else (file, line)
 
     def cell_of(self, statement: ast.stmt) -> int:
+        """Returns the index of the cell that has a statement of the unedited text."""
         return bisect.bisect(self._starts, statement.lineno) - 1
 
     def is_unseen(self, visit: Visit) -> bool:
@@ -109,8 +112,8 @@ class Runs(Evidence):
         cell, statements = cells_of(top.text)[top.statement]
         later = statements[statements.index(top.statement) :]
         rest = (statement for statement in later if not isinstance(statement, ast.Delete))
-        run = self._joined.cells[min(cell, len(self._joined.cells) - 1)]
-        entry = run.span.study.entry if run.span and run.has_ended else None
+        run = self._joined.cell_at(cell)
+        entry = run.entry if run.has_ended else None
         if not (entry and entry.final) or any(name in writes(s) for s in rest):
             return False
         x = entry.final.get(name)
@@ -125,26 +128,19 @@ class Runs(Evidence):
         return [self.value_before(tree.id, list(visit.outwards())[-1].statement)]
 
     def value_before(self, name: str, statement: ast.stmt) -> Any:
-        """What a top-level name was, if it had that value at the start or the end of some cell."""
+        """Returns a name's value before a statement, if a cell's start or end recorded it."""
         makers, index = self._assigned.get(name, []), self.cell_of(statement)
         count = bisect.bisect_left(makers, statement.lineno, key=lambda maker: maker.lineno)
         if not count:
             return None
         made = self.cell_of(makers[count - 1])
         replaced = self.cell_of(makers[count]) if makers[count:] else len(self._joined.cells)
-        own, maker = (
-            self._joined.cells[min(i, len(self._joined.cells) - 1)] for i in (index, made)
-        )
+        own, maker = self._joined.cell_at(index), self._joined.cell_at(made)
         found = []
-        if made < index and own.span and own.span.study.entry:
-            found.append(own.span.study.entry.globals.get(name))
-        if (
-            made < replaced
-            and maker.span
-            and maker.span.study.entry
-            and maker.span.study.entry.final
-        ):
-            found.append(maker.span.study.entry.final.get(name))
+        if made < index and own.entry:
+            found.append(own.entry.globals.get(name))
+        if made < replaced and maker.entry and maker.entry.final:
+            found.append(maker.entry.final.get(name))
         if not makers[count:] and maker.source.cell is not None and not maker.is_stale:
             found.append(self._now.get(name))
         return next(filter(None, found), None)
@@ -152,7 +148,10 @@ class Runs(Evidence):
     def ask(
         self, visit: Visit, tree: ast.expr, callee: Any, args: list[Any], named: Variables
     ) -> None:
-        """What the record shows of a result comes first. Of several calls, the largest counts."""
+        """Extrapolates the result and the cost of an unknown call that has not run.
+
+        What the record shows of a result comes first. Of several calls, the largest counts.
+        """
         if not self.extrapolator or visit.is_aside or not self.is_unseen(visit):
             return
         key, (result, cost) = origin(visit.frame, tree), self.extrapolator(callee, args, named)
@@ -167,24 +166,29 @@ class Runs(Evidence):
         self.tried[key] = self.tried.get(key, True) and bool(result or cost) and is_sized
 
     def learn_turns(self, graph: Graph) -> None:
-        """Count the turns of loops over what we do not know, by what was allocated in them."""
+        """Counts the turns of loops over unknown values, by what was allocated in them."""
         runs = Counter[ast.AST]()
-        for node in graph.nodes if graph.guessed else ():
-            runs[node.tree] += node.weight
+        if graph.guessed:
+            for node in graph.nodes:
+                runs[node.tree] += node.weight
         for loop, (count, end) in graph.guessed.items():
-            seen = [0.0]
-            for node in (n for n in graph.nodes[loop.time : end] if not n.visit.is_aside):
-                if (node.work or node.op == "opaque") and (
-                    cost := self.cost_at(node.visit.frame, node.tree)
-                ):
-                    # Runs with no other event between them passed for one.
-                    merged = cost.kept // node.allocated if node.work and node.allocated else 0
-                    seen.append((cost.runs if cost.runs > 1 else merged) / runs[node.tree])
-            if found := round(count * max(seen)):
+            nodes = (node for node in graph.nodes[loop.time : end] if not node.visit.is_aside)
+            ratios = (seen / runs[node.tree] for node in nodes if (seen := self._runs_seen(node)))
+            if found := round(count * max([0.0, *ratios])):
                 self.loop_counts[origin(loop.visit.frame, loop.tree)] = found
         for visit in graph.visits:
             if isinstance(visit.statement, ast.For) and self._had_no_turn(graph, visit):
                 self.branches["turns", origin(visit.frame, visit.statement.iter)] = False
+
+    def _runs_seen(self, node: Node) -> int:
+        """Returns how often the record shows a node's expression to have run, or 0."""
+        computes = node.work or node.op == "opaque"
+        if not (computes and (cost := self.cost_at(node.visit.frame, node.tree))):
+            return 0
+        if cost.runs > 1:
+            return cost.runs
+        # Runs with no other event between them were recorded as one.
+        return cost.kept // node.allocated if node.work and node.allocated else 0
 
     def _had_no_turn(self, graph: Graph, loop: Visit) -> bool:
         """Whether a loop ran without making the large arrays that a turn of it would."""
@@ -194,7 +198,7 @@ class Runs(Evidence):
         return is_large and not self.has_allocated(loop.frame, [loop.statement])
 
     def size_the_unseen(self, node: Node) -> None:
-        """An array that an unknown call gave in a cell which we did not see is taken to be new."""
+        """Takes the result of an unknown call, in a cell that we did not see, to be new memory."""
         key = origin(node.visit.frame, node.tree) if node.op == "opaque" else None
         if type(x := self.resolved.get(key)) is Tensor and x.library == self.library:
             self.costs.setdefault(key, Cost(x.nbytes, x.nbytes))

@@ -10,7 +10,7 @@ Parts = list[tuple[str, int]]  # names with their bytes, the largest first
 
 
 def holders(graph: Graph, time: int) -> Parts:
-    """Returns what is live at a node."""
+    """Returns the bytes that are live at a time, by what holds them."""
     sizes: dict[str, int] = {}
     for buffer in (b for b in graph.buffers if b.size and b.born <= time <= b.last):
         names = (f"`{hold.name}`" for hold in buffer.holds if hold.start <= time <= hold.end)
@@ -26,7 +26,7 @@ def holders(graph: Graph, time: int) -> Parts:
 def of(graph: Graph) -> Parts:
     """Returns the most that has to exist at once: data that is still to be read, and the results.
 
-    An array that stays only because no plan can delete it is neither. The graph is used up.
+    An array that stays only because no plan can delete it is neither. This alters the graph.
     """
     _keep_only_what_is_needed(graph)
     for node in graph.nodes:

@@ -13,13 +13,14 @@ from ...code.reflection import reflected
 from ...code.text import walk
 from ..notebook import is_code
 
-_IDLE_CELLS, _ANY = 3, "*"
+_IDLE_CELLS = 3  # an array is idle once so many cells have run without it
+_ANY = "*"  # stands for every name, where a cell's reads are not known
 _LAZY = (ast.Yield, ast.YieldFrom, ast.Lambda)  # they run after the call has returned
 _OURS = re.compile(r"(?m)^\s*%gpumem.*")
 
 
 def marks(history: Sequence[str], names: Iterable[str]) -> dict[str, str]:
-    """`unused` or `idle since In[3]`, for those of the names that are."""
+    """Returns `unused` or `idle since In[3]` for each of the names that is so."""
     cells = [(count, text) for count, text in enumerate(history) if is_code(text)]
     found = {}
     for name in names:
@@ -49,7 +50,7 @@ class Readings:
         self._has_gap = False  # cells have run unrecorded since the last of `_code`
 
     def follow(self, spans: Iterable[Span], count: int) -> None:
-        """Take in the cells that have begun since the last time. `count` is the latest cell's."""
+        """Takes in the cells that have begun since the last call. `count` is the latest cell's."""
         for span in spans:
             if not span.source or (self._latest and span.start <= self._latest.start):
                 continue
@@ -84,9 +85,9 @@ class Readings:
         return found
 
     def last(self, born: int, names: Iterable[tuple[str, int]]) -> Span | None:
-        """The last cell to make or read a block, which had each name up to a time.
+        """Returns the last cell that made or read a block, or None if it may still be in use.
 
-        It is None where no later code has run, or the code does not tell.
+        The block was made at the time `born`, and had each of the `names` up to some time.
         """
         found = self._code[: bisect.bisect(self._code, born, key=_start)][-1:]
         for name, until in names:
@@ -100,7 +101,7 @@ class Readings:
 
 
 def line_with(span: Span, names: Iterable[str]) -> str:
-    """The cell's last line that has one of the names; or else its first."""
+    """Returns a cell's last line that has one of the names, or else its first line."""
     word = re.compile(rf"\b(?:{'|'.join(map(re.escape, names))})\b")
     lines = span.source.text.split("\n") if span.source else []
     code = (line.strip() for line in reversed(lines) if word.search(line.partition("#")[0]))

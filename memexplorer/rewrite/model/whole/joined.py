@@ -25,32 +25,47 @@ from .cells import Cell
 
 Describer = Callable[[str], Variables]  # gives the present values of the names in a text
 SHOW = "__shown__"
-_TAG = "  # \N{SECTION SIGN}magic"
+_TAG = "  # \N{SECTION SIGN}magic"  # ends each line that is ours, and not the user's
 _HEADER = re.compile(r"%%(?:gpumem|time|capture)(?:\s|$)")
 _AUTOMAGIC = re.compile(r"([a-z_]+)( +[-/~]\S*)*")
+# These calls return None, so a cell that ends in one displays nothing.
 _SILENT = re.compile(
-    r"print|display|__magic__|(?:plt|pyplot|fig)\.show|(?!textwrap).*\.(?:fill|fill_diagonal|copyto|seed|free_all_blocks)"
-    r"|.*\.get_plan_cache\(\)\.clear"
+    r"print|display|__magic__|(?:plt|pyplot|fig)\.show|.*\.get_plan_cache\(\)\.clear"
+    r"|(?!textwrap).*\.(?:fill|fill_diagonal|copyto|seed|free_all_blocks)"
 )
 _FREEING = re.compile(r"[\w =]+ = None|[\w.()]+\.(?:free_all_blocks|get_plan_cache..\.clear)\(\)")
 
 
+def _callee(statement: ast.AST) -> ast.expr | None:
+    """Returns the `f` of a statement such as `f(x)` or `y = f(x)`."""
+    value = getattr(statement, "value", None)
+    return value.func if isinstance(value, ast.Call) else None
+
+
+def _method(statement: ast.AST) -> str:
+    """Returns the `m` of a statement such as `x.m()`, or nothing."""
+    return callee.attr if isinstance(callee := _callee(statement), ast.Attribute) else ""
+
+
 def is_shown(statement: ast.AST) -> bool:
-    call = getattr(statement, "value", None)
-    return isinstance(statement, ast.Expr) and getattr(getattr(call, "func", 0), "id", "") == SHOW
+    """Whether a statement of the joined text stands for a cell's displayed value."""
+    match statement:
+        case ast.Expr(ast.Call(ast.Name(callee))):
+            return callee == SHOW
+    return False
 
 
 def _would_show(text: Text, statement: ast.stmt, assigned: Container[str] = ()) -> bool:
     """Whether it gives a value to display, if it is the last of its cell."""
-    callee = getattr(getattr(statement, "value", None), "func", None)
-    is_own = getattr(callee, "attr", "") in assigned  # a method of the user's may give anything
+    callee = _callee(statement)
+    is_own = _method(statement) in assigned  # a method of the user's may give anything
     is_silent = callee and _SILENT.fullmatch(ast.unparse(callee)) and not is_own
     is_hushed = text.comment(statement).strip().startswith(";")
     return isinstance(statement, ast.Expr) and not (is_silent or is_hushed)
 
 
 def _may_give_a_value(magic: ast.stmt) -> bool:
-    """Any line magic may, except for a `%time` whose code does not end in an expression."""
+    """Whether a line magic may give a value. All may, but a `%time` that ends in a statement."""
     return isinstance(magic.body[-1] if isinstance(magic, ast.If) else magic, ast.Expr)
 
 
@@ -75,7 +90,7 @@ class _Part:
         self.magics.append((line + _TAG, original))
 
     def insert(self, index: int, line: str) -> None:
-        """Add a line that the user never sees."""
+        """Adds a line that the user never sees."""
         self.magics.insert(sum(_TAG in own for own in self.lines[:index]), (line + _TAG, None))
         self.lines.insert(index, line + _TAG)
         self.numbers.insert(index, 0)
@@ -87,23 +102,29 @@ def _is_automagic(code: str, assigned: Container[str]) -> bool:
     return bool(match and match[1] not in assigned and not keyword.iskeyword(match[1]))
 
 
+def _python_lines(code: str, assigned: Container[str]) -> Sequence[str]:
+    """Returns a cell's lines as Python. There are none if it cannot be joined as Python."""
+    if code.startswith("%%") or _is_automagic(code, assigned) or MARK.search(code):
+        return ()
+    return as_python(code)[0]
+
+
+def _as_one_call(code: str) -> str:
+    """Returns a call that stands for a cell that is not Python, and reads each name in it."""
+    words = WORD.findall(code)
+    names = ", ".join(dict.fromkeys(word for word in words if as_python(f"{word} = 0")[0]))
+    if DEFINING.isdisjoint(words):
+        return f"__magic__({names})"
+    return f"__magic__({names}, lambda: [{names}])"  # its functions read them later
+
+
 def _part(source: Source, assigned: Container[str], *, is_script: bool) -> _Part:
     own, part = list(split_lines(source.text)), _Part()
     while own and (_HEADER.match(own[0]) or not own[0].strip()):
         part.header.append(own.pop(0))
     code = "\n".join(own)
-    if (
-        code.startswith("%%")
-        or _is_automagic(code, assigned)
-        or not (lines := as_python(code)[0])
-        or MARK.search(code)
-    ):
-        words = (word for word in WORD.findall(code) if as_python(f"{word} = 0")[0])
-        names = ", ".join(dict.fromkeys(words))
-        is_lasting = not DEFINING.isdisjoint(WORD.findall(code))  # its functions read them later
-        part.add_magic(
-            f"__magic__({names}, lambda: [{names}])" if is_lasting else f"__magic__({names})", code
-        )
+    if not (lines := _python_lines(code, assigned)):
+        part.add_magic(_as_one_call(code), code)
         part.is_python = False
         return part
     text = text_of(source, "\n".join(lines))
@@ -118,24 +139,26 @@ def _part(source: Source, assigned: Container[str], *, is_script: bool) -> _Part
                 line = original = line[len(ahead) :]
                 place = 0
             part.add(f"{SHOW}(")
-        part.add(line, place) if line == original else part.add_magic(line, original, place)
+        if line == original:
+            part.add(line, place)
+        else:
+            part.add_magic(line, original, place)
         if last and number == last.end_lineno:
             part.add(")")
     return part
 
 
-def _is_asked(value: ast.AST | None) -> bool:
-    return getattr(getattr(value, "func", None), "attr", "") == "get_array_module"
-
-
 def _settle(parts: list[_Part], describe: Describer) -> None:
-    """For `try: import cupy as xp`, or `xp = cp if gpu else np`, if nothing later assigns `xp`."""
+    """Adds an import after each choice of a library, which says how the choice came out.
+
+    That is for `try: import cupy as xp` or `xp = cp if gpu else np`, unless `xp` changes later.
+    """
     later = set[str]()
     for part in reversed(parts):
         for statement in reversed(parse("\n".join(part.lines)).body):
             names, value = writes(statement) - later, getattr(statement, "value", None)
             later |= names
-            is_chosen = isinstance(value, ast.IfExp) or _is_asked(value)
+            is_chosen = isinstance(value, ast.IfExp) or _method(statement) == "get_array_module"
             if names and (is_chosen or isinstance(statement, ast.If | ast.Try)):
                 for name, x in describe(" ".join(sorted(names))).items():
                     if name in names and type(x) is Library and x.path.split(".")[0] in PACKAGES:
@@ -143,13 +166,13 @@ def _settle(parts: list[_Part], describe: Describer) -> None:
 
 
 def starts(lines: Sequence[str]) -> list[int]:
-    """The number of the line that marks each cell, and of the one after them all."""
+    """Returns the number of the line that marks each cell, and of the mark after them all."""
     return [number for number, line in enumerate(lines, 1) if MARK.fullmatch(line)]
 
 
 @functools.lru_cache(8)
 def cells_of(text: Text) -> dict[ast.AST, tuple[int, list[ast.stmt]]]:
-    """For each top-level statement of a joined text: its cell's index and statements."""
+    """Maps each top-level statement of a joined text to its cell's index and statements."""
     marks, found = starts(text.lines), dict[ast.AST, tuple[int, list[ast.stmt]]]()
     for index, group in itertools.groupby(text.tree.body, lambda s: bisect.bisect(marks, s.lineno)):
         statements = list(group)
@@ -158,6 +181,8 @@ def cells_of(text: Text) -> dict[ast.AST, tuple[int, list[ast.stmt]]]:
 
 
 class Joined:
+    """A notebook's cells, and the one text (`source`) that they make together."""
+
     def __init__(self, cells: list[Cell], describe: Describer, *, is_script: bool = False) -> None:
         self.cells, self.is_script = cells, is_script
         assigned = set().union(*(writes(parse(cell.source.text)) for cell in cells))
@@ -174,21 +199,27 @@ class Joined:
         self._positions = {cell.source.file: index for index, cell in enumerate(cells)}
         self._marks = functools.lru_cache(4)(self._cells_in)
 
+    def cell_at(self, index: int) -> Cell:
+        """Returns a cell. The `pass` that ends the text counts as a part of the last."""
+        return self.cells[min(index, len(self.cells) - 1)]
+
     def _cells_in(self, text: Text) -> list[int]:
         return self._starts if text.text == self.source.text else starts(text.lines)
 
     def _old_line(self, text: Text, line: int) -> int:
-        """For a line of an edited text, the nearest of the first text in the same cell."""
+        """Returns the nearest line of the unedited text, in the same cell, for an edited one."""
         marks, old = self._marks(text), split_lines(self.source.text)
         index = bisect.bisect(marks, line) - 1
-        if marks is self._starts or index + 1 >= min(len(marks), len(self._starts)):
-            return min(line, len(old)) if marks is self._starts else len(old)
+        if marks is self._starts:
+            return min(line, len(old))
+        if index + 1 >= min(len(marks), len(self._starts)):
+            return len(old)
         top = self._starts[index]
         own = text.lines[marks[index] - 1 : marks[index + 1] - 1]
         return top + matching(old[top - 1 : self._starts[index + 1] - 1], own)[line - marks[index]]
 
     def place_of(self, text: Text, line: int) -> tuple[Cell, int]:
-        """The cell, and its line as the user has it, for a line of some version of the text."""
+        """Returns the cell and the user's line for a line of some version of the text."""
         line = self._old_line(text, line)
         index = min(bisect.bisect(self._starts, line), len(self.cells)) - 1
         numbers = self._parts[index].numbers
@@ -196,17 +227,18 @@ class Joined:
         return self.cells[index], next(filter(None, later), 1)
 
     def locate(self, text: Text, line: int) -> Place:
-        """The same, also for a line of a file that the notebook imports."""
+        """Like `place_of`, but it also takes a line of a file that the notebook imports."""
         if text.source != self.source:
             return place_in(text, line)
         cell, line = self.place_of(text, line)
         return Place(cell.source, line)
 
     def position(self, title: str) -> int:
+        """Returns the index of the cell with a title such as `In[3]`."""
         return self._positions[title]
 
     def split(self, joined: str) -> dict[Source, str]:
-        """The new text of each cell that differs. It raises if an edit cannot stand in a cell."""
+        """Returns the new text of each edited cell. It raises if an edit cannot stand there."""
         lines = list(split_lines(joined))
         marks = starts(lines)
         old = split_lines(self.source.text)
@@ -228,7 +260,10 @@ class Joined:
     def _unwrapped(
         self, source: Source, part: _Part, lines: list[str]
     ) -> tuple[list[str], list[str]]:
-        """A cell's lines; and those after its displayed value, which go to the next cell."""
+        """Returns a cell's lines without the call around its displayed value.
+
+        The lines after that value are returned apart, since they have to go to the next cell.
+        """
         if not as_python(code := "\n".join(lines))[0] and lines:
             raise BlockedError
         text = Text(source, code)
@@ -236,14 +271,9 @@ class Joined:
             return lines, []
         magics = [s for s in body if part.ends_in_a_magic and _TAG in lines[s.lineno - 1]]
         if (shown := next(filter(is_shown, body), magics[-1] if magics else None)) is None:
-            if _TAG in lines[body[-1].lineno - 1] and _may_give_a_value(body[-1]):
-                return [*lines, "pass  # or the cell would display the magic's value"], []
-            if _would_show(text, body[-1]):
-                end = text.end(body[-1])
-                return f"{code[:end]};{code[end:]}".split("\n"), []
-            return lines, []
+            return _displaying_nothing(text, lines), []
         later, end = body[body.index(shown) + 1 :], shown.end_lineno or 0
-        if not all(map(only_frees, later)):
+        if not all(map(_only_frees, later)):
             raise BlockedError
         value = text.span(shown.lineno, end)
         if is_shown(shown):
@@ -254,19 +284,30 @@ class Joined:
         return [*lines[: shown.lineno - 1], *value.split("\n"), *rest], carried
 
 
+def _displaying_nothing(text: Text, lines: list[str]) -> list[str]:
+    """Keeps a cell that displayed nothing from displaying what is now its last statement."""
+    last = text.tree.body[-1]
+    if _TAG in lines[last.lineno - 1] and _may_give_a_value(last):
+        return [*lines, "pass  # or the cell would display the magic's value"]
+    if _would_show(text, last):
+        code, end = "\n".join(lines), text.end(last)
+        return f"{code[:end]};{code[end:]}".split("\n")
+    return lines
+
+
 def is_release(statement: ast.stmt) -> bool:
-    call = getattr(statement, "value", None)
-    return getattr(getattr(call, "func", None), "attr", "") == "free_all_blocks"
+    """Whether a statement releases the pool's cache."""
+    return _method(statement) == "free_all_blocks"
 
 
-def only_frees(statement: ast.stmt) -> bool:
+def _only_frees(statement: ast.stmt) -> bool:
     is_simple = isinstance(statement, ast.Assign | ast.Expr)
     is_freeing = is_simple and _FREEING.fullmatch(ast.unparse(statement))
     return bool(is_freeing) or isinstance(statement, ast.Delete)
 
 
 def _restored(part: _Part, lines: list[str]) -> str:
-    """With the user's magics, each of which must be as it was."""
+    """Returns a cell's text with the user's magics again. It raises if one has been edited."""
     tagged = [index for index, line in enumerate(lines) if _TAG in line]
     if [lines[index] for index in tagged] != [ours for ours, _ in part.magics]:
         raise BlockedError

@@ -37,11 +37,11 @@ _DISPLAY = re.compile(r"from IPython\.(core\.)?display import (?!.* as display\b
 _RUNNING = re.compile(r"__magic__\((timeit|prun|debug|memit|lprun)\b")  # these run Python
 _LENDING = {"exec", "__magic__", "globals", "locals", "vars"}
 _Spans = list[tuple[int, int, int]]  # bytes that are freed after one time, and up to another
-_SMALLEST = 256  # an array under this share of the peak is never worth an edit
+_SMALLEST = 256  # an array so many times smaller than the largest is never worth an edit
 
 
 class Ending(NamedTuple):
-    """After this statement, a name is not read again; or with no name, its displayed value."""
+    """A statement after which a variable is dead. With no name, it is a displayed value's."""
 
     name: str
     visit: Visit
@@ -53,6 +53,7 @@ class Ending(NamedTuple):
 
 
 def shown_values(visit: Visit) -> list[Any]:
+    """Returns the values that a cell displays, for a statement that `is_shown`."""
     return [visit.values.get(tree) for tree in visit.statement.value.args]  # type: ignore[attr-defined]
 
 
@@ -62,12 +63,9 @@ class Uses:
     def __init__(self, text: Text) -> None:
         self.body = body = text.tree.body
         self._reach = _called_only(body)
-        self._kernels = {
-            s.name for s in body if isinstance(s, ast.FunctionDef) and s.decorator_list
-        }
-        others = [
-            s for s in body if not isinstance(s, ast.FunctionDef) or s.name not in self._reach
-        ]
+        functions = (s for s in body if isinstance(s, ast.FunctionDef))
+        self._kernels = {function.name for function in functions if function.decorator_list}
+        others = [s for s in body if not self._is_called_only(s)]
         self.captured = deferred_reads(ast.Module(others, []))
         self.positions: dict[str, list[int]] = defaultdict(list)
         self._reflecting = -1  # the last statement that may read any name
@@ -92,6 +90,9 @@ class Uses:
         """Whether some statement may read any name."""
         return self._reflecting >= 0
 
+    def _is_called_only(self, statement: ast.stmt) -> bool:
+        return isinstance(statement, ast.FunctionDef) and statement.name in self._reach
+
     def mentions(self, statement: ast.stmt) -> Set[str]:
         if isinstance(statement, ast.FunctionDef) and statement.name in self._reach:
             heads = (statement.args, *statement.decorator_list)
@@ -99,7 +100,7 @@ class Uses:
         return mentions(statement) | self._through_calls(statement)
 
     def _updates(self, statement: ast.stmt) -> set[str]:
-        """A kernel that is called for its effect writes into its first argument."""
+        """Returns the names that a statement assigns or writes into, also by way of a kernel."""
         found = updates(statement)
         for node in walk(statement):
             match node:
@@ -118,7 +119,7 @@ class Uses:
         return any(map(OUTPUTS.fullmatch, taken_by(self.body) | self.captured))
 
     def last_uses(self, name: str, turning: Container[ast.AST]) -> Iterator[tuple[int, bool]]:
-        """The positions after which its value is dead, each with whether a `del` comes next."""
+        """Yields the positions after which a name is dead, and whether its next use is a `del`."""
         positions, is_bound = self.positions[name], False
         for here, following in zip(positions, [*positions[1:], None], strict=True):
             statement = self.body[here]
@@ -126,18 +127,31 @@ class Uses:
             is_bound = not is_deleted and (is_bound or name in _binds(statement, turning))
             if not is_bound or name in self.captured or here < self._reflecting:
                 continue
-            last = here  # of the statements on its line
-            while self.body[last + 1].lineno == self.body[last].end_lineno:
-                last += 1
+            last = self._last_on_its_line(here)
             if is_shown(self.body[last]) and _RUNNING.match(ast.unparse(self.body[last + 1])):
                 continue  # the `del` would have to wait until that cell has run
             if following is None:
-                is_result = name in self._updates(statement) and statement.lineno > self._last_cell
-                yield from [(last, False)] * (not is_result)
-            elif _deletes(then := self.body[following], name):
-                yield from [(last, True)] * (following > last + 1)
-            elif name in stores(then) and name not in taken_by([then]) | self._through_calls(then):
-                yield from [(last, False)] * (following > last)
+                if not self._is_result(name, statement):
+                    yield last, False
+            elif _deletes(self.body[following], name):
+                if following > last + 1:
+                    yield last, True
+            elif following > last and self._replaces(self.body[following], name):
+                yield last, False
+
+    def _last_on_its_line(self, position: int) -> int:
+        while self.body[position + 1].lineno == self.body[position].end_lineno:
+            position += 1
+        return position
+
+    def _is_result(self, name: str, last_use: ast.stmt) -> bool:
+        return name in self._updates(last_use) and last_use.lineno > self._last_cell
+
+    def _replaces(self, statement: ast.stmt, name: str) -> bool:
+        """Whether a statement is sure to assign a name, without reading its old value."""
+        if name not in stores(statement):
+            return False
+        return name not in taken_by([statement]) | self._through_calls(statement)
 
 
 def _deletes(node: ast.AST, name: str) -> bool:
@@ -145,7 +159,7 @@ def _deletes(node: ast.AST, name: str) -> bool:
 
 
 def _binds(statement: ast.stmt, turning: Container[ast.AST]) -> Set[str]:
-    """The names that it assigns or reads for certain. `turning` has the loops that have a turn."""
+    """Returns the names that surely exist after a statement. The `turning` loops have a turn."""
     match statement:
         case ast.For() if statement not in turning:
             return set()
@@ -160,15 +174,13 @@ def _binds(statement: ast.stmt, turning: Container[ast.AST]) -> Set[str]:
 
 
 def _called_only(body: list[ast.stmt]) -> dict[str, set[str]]:
-    """The functions that run only where their names stand, with all the names that they read."""
+    """Maps the functions that run only where they are called by name to all that they read."""
     nodes = [node for statement in body for node in walk(statement)]
     callees = {node.func for node in nodes if isinstance(node, ast.Call)}
     loose = {node.id for node in nodes if isinstance(node, ast.Name) and node not in callees}
     reach: dict[str, set[str]] = defaultdict(set)
     for function in (s for s in body if isinstance(s, ast.FunctionDef)):
-        inside = (node for statement in function.body for node in walk(statement))
-        is_wrapped = any(not ast.unparse(d).endswith(".fuse()") for d in function.decorator_list)
-        if is_wrapped or declared(function) or any(isinstance(n, _LASTING) for n in inside):
+        if _may_outlast_its_call(function):
             loose.add(function.name)
         reach[function.name] |= free_names(function)
     found = {name: names for name, names in reach.items() if name not in loose}
@@ -176,6 +188,13 @@ def _called_only(body: list[ast.stmt]) -> dict[str, set[str]]:
         while more := set().union(*(found[f] for f in names & found.keys())) - names:
             names |= more
     return found
+
+
+def _may_outlast_its_call(function: ast.FunctionDef) -> bool:
+    """Whether a decorator, a `global` or a closure may make a function act at other times."""
+    inside = (node for statement in function.body for node in walk(statement))
+    is_wrapped = any(not ast.unparse(d).endswith(".fuse()") for d in function.decorator_list)
+    return is_wrapped or bool(declared(function)) or any(isinstance(n, _LASTING) for n in inside)
 
 
 class Lifetimes:
@@ -234,7 +253,7 @@ class Lifetimes:
                 self._endings[buffer].append((NEVER, Ending("", visit) if may_end else None))
 
     def _keep_timed_values(self) -> None:
-        """A `%time` at the end of a cell displays its value too."""
+        """Keeps the value of a `%time` at the end of a cell alive, since it is displayed too."""
         for visit in self._visits:
             if visit.inner and cells_of(visit.text)[visit.statement][1][-1] is visit.statement:
                 match visit.statement:
@@ -243,7 +262,7 @@ class Lifetimes:
                             buffer.held = buffer.last = NEVER
 
     def death(self, buffer: Buffer, chosen: Iterable[Ending] | None = None) -> int:
-        """With some of the endings, or with all."""
+        """Returns the last time at which a buffer is live with the chosen endings, or with all."""
         ends = (
             ending.time if ending and (chosen is None or ending in chosen) else end
             for end, ending in self._endings[buffer]
@@ -251,12 +270,15 @@ class Lifetimes:
         return max(buffer.born, buffer.held, *ends)
 
     def suppose(self, chosen: Iterable[Ending] | None = None) -> None:
-        """Let the graph's buffers die as they would with some of the endings, or with all."""
+        """Lets the graph's buffers die as they would with the chosen endings, or with all."""
         for buffer in self._endings:
             buffer.last = self.death(buffer, chosen)
 
     def fewest(self, height: int) -> list[Ending]:
-        """Those that keep the live bytes within `height`, or as near to it as they all would."""
+        """Returns few endings that keep the live bytes within `height`, or as near as all would.
+
+        It takes what does most at the highest point, and then drops each that is not needed.
+        """
         self.suppose()
         height = max(height, Profile(self.graph).peak)
         self.suppose(())
@@ -283,7 +305,7 @@ class Lifetimes:
         return sorted(set().union(*taken), key=lambda ending: (ending.visit.number, ending.name))
 
     def _groups(self) -> dict[frozenset[Ending], _Spans]:
-        """For endings that work only together: the stretches of time that they free, with sizes."""
+        """Groups the endings that work only together, each with the bytes and times it frees."""
         groups = defaultdict(list)
         for buffer, pairs in self._endings.items():
             start, end = self.death(buffer), self.death(buffer, ())
@@ -293,6 +315,7 @@ class Lifetimes:
         return dict(sorted(groups.items(), key=lambda pair: pair[1][0]))
 
     def freed_by(self, endings: Iterable[Ending]) -> int:
+        """Returns the bytes of the buffers that these endings let go of."""
         held = set().union(*(self._buffers[ending] for ending in endings))
         return sum(buffer.size * buffer.copies for buffer in held)
 
@@ -311,4 +334,5 @@ def _lower(levels: Any, spans: _Spans, sign: int) -> None:
 
 
 def is_small_view(value: Any) -> bool:
+    """Whether an array shows only a small part of the memory that it keeps alive."""
     return type(value) is Array and value.nbytes * 16 <= value.buffer.size

@@ -14,11 +14,12 @@ from ....diagnose.holders import Holdings
 from ....sources import session as sessions
 from ...code.liveness import writes
 from ...graph import NEVER, Array, Graph, Node, Unknown, top_visits
-from ...interpret.escape import path_of
+from ...interpret.escape import callee_path
 from ...interpret.evidence import Evidence
 from ...interpret.flow import build
 from ...interpret.machine import buffers_in
-from ...ops.table import ELEMENTWISE
+from ...ops.backends import CUPY
+from ...ops.table import row_of
 from .. import unsized
 from ..memory import Profile
 from ..neighbours import Neighbours, guests_in
@@ -28,11 +29,13 @@ from .joined import SHOW, Joined, is_shown
 from .lifetimes import shown_values
 from .recorded import Recorded, cell_peaks, cell_times, in_one_go, starting_levels
 
-_MOST_WORK, _MOST_ROUNDS = 400_000, 4
-_OWNERS = ("variable", "module", "memo")
+_MOST_WORK = 400_000  # expressions evaluated for one graph
+_MOST_ROUNDS = 4  # of building a graph and learning from it
+_OWNERS = ("variable", "module", "memo")  # the kinds of holder that have a top-level name
 
 
 def entry_of(joined: Joined) -> Entry:
+    """Returns the state of a fresh kernel that is about to run the joined text."""
     # Both are calls that we do not follow. The first may keep what it is given.
     showing = {SHOW: Foreign("IPython.displayhook"), "display": Library("builtins.print")}
     showing["print"] = showing["display"]  # or each would be looked for in the whole text
@@ -56,7 +59,7 @@ def _will_use_a_gpu(joined: Joined) -> bool:
     # A cell that ran unseen did not use the GPU if the cells after it found none in use.
     is_idle = bool(spans) and not any(sp.is_gpu(space) for span in spans for space in span.after)
     settled = [c.has_ended or (is_idle and c.source.cell and not c.span) for c in joined.cells]
-    if "cupy" not in joined.source.text or all(settled):
+    if CUPY.name not in joined.source.text or all(settled):
         return False
     graph = build(entry_of(joined), Evidence(), {})
     pairs = zip(cell_times(graph), settled, strict=False)
@@ -64,16 +67,16 @@ def _will_use_a_gpu(joined: Joined) -> bool:
 
 
 def _uses_cupy(node: Node) -> bool:
-    callee = path_of(node.visit.values.get(getattr(node.tree, "func", None)))
-    return any(x.library == "cupy" for x in node.outputs) or callee.rpartition(".")[0] == "cupy"
+    return CUPY.name in (callee_path(node).rpartition(".")[0], *(x.library for x in node.outputs))
 
 
 def _may_take_a_workspace(node: Node) -> bool:
-    return bool(node.bulk and (node.work or node.op == "opaque")) and node.op not in ELEMENTWISE
+    computes = bool(node.bulk and (node.work or node.op == "opaque"))
+    return computes and not row_of(node.op).is_elementwise
 
 
 def _shared(holdings: Holdings) -> Iterator[tuple[str, str]]:
-    """Pairs of names that lead to the same block."""
+    """Yields the pairs of names that lead to the same block."""
     for row in (row for row in holdings.rows if row.size >= MIB):
         roots = dict.fromkeys(h.root for h in row.holders if h.kind in _OWNERS)
         yield from itertools.permutations(list(roots)[:4], 2)
@@ -97,11 +100,10 @@ class Model:
             first_runs = in_one_go(record, joined.cells, space)
             self.evidence = Runs(record, joined, space, now, first_runs)
         self.recorded = Recorded(joined.cells, first_runs, space)
-        self._lacking = self.recorded.lacking
         self._cell_peaks = functools.lru_cache(4)(cell_peaks)
 
     def graph(self, text: str | None = None) -> Graph:
-        """For the notebook as it is, or for an edited text."""
+        """Returns the graph of the notebook as it is, or of an edited text."""
         edits = {} if text is None else {self.joined.source: text}
         graph = build(self.entry, self.evidence, edits, _MOST_WORK)
         for visit in (visit for visit in top_visits(graph) if is_shown(visit.statement)):
@@ -113,11 +115,10 @@ class Model:
         return graph
 
     def _pin(self, graph: Graph, name: str, holder: str) -> None:
-        """An object that we cannot look into has the last array of this name too."""
+        """Keeps a name's last array alive, if `holder` has it in a way that the graph misses."""
         visits = top_visits(graph)[::-1]
-        x, owner = (
-            next((t.after[n] for t in visits if n in t.after), None) for n in (name, holder)
-        )
+        x = next((visit.after[name] for visit in visits if name in visit.after), None)
+        owner = next((visit.after[holder] for visit in visits if holder in visit.after), None)
         if type(x) is Array and x.buffer not in buffers_in(owner):
             x.buffer.last = x.buffer.held = NEVER
 
@@ -143,6 +144,7 @@ class Model:
         self.recorded.compare(Profile(graph))
 
     def _extent(self) -> object:
+        """Returns a summary of the evidence, which changes whenever more has been learnt."""
         evidence = self.evidence
         resolved = sum(map(bool, evidence.resolved.values()))
         return evidence.extent, resolved, dict(evidence.loop_counts), len(evidence.branches)
@@ -163,16 +165,21 @@ class Model:
                     self.evidence.size_the_unseen(node)
 
     def own_peaks(self, first: Profile, last: Profile) -> list[int]:
-        """By cell. Unless edits raise it, a peak is no higher than it was recorded to be."""
+        """Returns each cell's peak in `last`, which is the profile `first` after some edits.
+
+        Unless the edits raise it, a peak is no higher than it was recorded to be.
+        """
         pairs = enumerate(zip(self._cell_peaks(first), self._cell_peaks(last), strict=True))
-        seen = self.recorded.peaks
+        seen, found = self.recorded.peaks, []
         if last is first:
             return [seen.get(index, old) for index, (old, _) in pairs]
-        full = ((i, new + self.recorded.offsets.get(i, 0), new <= old) for i, (old, new) in pairs)
-        return [min(new, seen.get(i, new)) if is_lower else new for i, new, is_lower in full]
+        for index, (old, new) in pairs:
+            peak = new + self.recorded.offsets.get(index, 0)
+            found.append(min(peak, seen.get(index, peak)) if new <= old else peak)
+        return found
 
     def peaks(self, first: Profile, last: Profile) -> list[int]:
-        """The same, with what other libraries have on the card."""
+        """Like `own_peaks`, but with what other libraries have on the card."""
         found, guests = self.own_peaks(first, last), 0
         for index, span in enumerate(cell.span for cell in self.joined.cells):
             if span and self.neighbours.guests:
@@ -180,42 +187,42 @@ class Model:
                 # Two peaks in one cell need not coincide.
                 apart = span.tally(self.space).peak - span.device_peak(self.space)
                 apart += guests_in(span, self.space, is_absolute=False).total()
-                found[index] -= max(apart, 0) if last is first and not span.error else 0
+                if last is first and not span.error:
+                    found[index] -= max(apart, 0)
             found[index] += guests
         return found
 
     def not_run(self, graph: Graph) -> Iterator[Node]:
-        """The nodes of statements that have not run to their end while we watched."""
-        for visit in top_visits(graph) if self.evidence.has_failed else ():
-            if self.evidence.is_unseen(visit):
-                yield from graph.nodes[visit.start : visit.end]
+        """Yields the nodes of statements that have not run to their end while we watched."""
+        for visit in filter(self.evidence.is_unseen, top_visits(graph)):
+            yield from graph.nodes[visit.start : visit.end]
 
     def uses_the_pool_as_modelled(self, graph: Graph) -> bool:
-        """Each stream has a cache of its own, and a call that has not run may take a workspace."""
+        """Whether there is only one stream's cache, and no workspace that is still unknown."""
         has_switched = any(buffer.stream and buffer.size for buffer in graph.buffers)
         has_streams = has_switched or len(self.evidence.streams) > 1
         return not (has_streams or any(map(_may_take_a_workspace, self.not_run(graph))))
 
     def unsized(self, graph: Graph) -> list[Gap]:
-        """The code that has not run, and whose needs are unknown, and may well be large."""
+        """Returns the code that has not run, and whose unknown needs may be large."""
         if not self.evidence.has_failed:
             return []
-        cells, nodes = self.joined.cells, list[Node]()
+        nodes: list[Node] = []
         for visit in top_visits(graph):
-            span = cells[min(self.evidence.cell_of(visit.statement), len(cells) - 1)].span
+            span = self.joined.cell_at(self.evidence.cell_of(visit.statement)).span
             never_runs = span and span.error in ("SyntaxError", "IndentationError", "TabError")
             if self.evidence.is_unseen(visit) and not never_runs:
                 nodes += graph.nodes[visit.start : visit.end]
         return unsized.not_run(graph, self.evidence, nodes, self.joined.locate)
 
     def masks(self, graph: Graph) -> list[Gap]:
-        """The large selections that have not run, each of which is taken to pick everything."""
+        """Returns the large selections that have not run. Each is taken to pick everything."""
         least = unsized.least_in(graph)
         nodes = (n for n in self.not_run(graph) if n.op in ("select", "unique"))
         return [unsized.gap_at(n, self.joined.locate) for n in nodes if n.allocated > least]
 
     def unexplained(self, first: Profile, last: Profile, budget: int) -> list[Gap]:
-        """The lines whose recorded blocks the model lacks, where those could pass the budget."""
+        """Returns the lines whose recorded blocks the model lacks, if they may pass the budget."""
         lines, found = unsized.modelled_lines(first.graph), list[Gap]()
         starts, peaks = starting_levels(last.graph), cell_peaks(last)
 
@@ -224,7 +231,7 @@ class Model:
 
         for index, cell in enumerate(self.joined.cells):
             if cell.span and starts[index] + cell.span.tally(self.space).peak > budget:
-                lack = sum(x.size for x in self._lacking.get(index, ()) if not x.is_left)
+                lack = sum(x.size for x in self.recorded.lacking.get(index, ()) if not x.is_left)
                 with sessions.reading(self.record):
                     own = unsized.unexplained(self.record, cell.span, self.space, is_modelled, lack)
                 if peaks[index] + sum(gap.most or 0 for gap in own) > budget:
@@ -238,7 +245,7 @@ class Model:
         """
         lacks = [
             (lack.size, maker, lack.is_left)
-            for maker, own in self._lacking.items()
+            for maker, own in self.recorded.lacking.items()
             for lack in own
             if maker == index or (lack.is_left and maker < index <= lack.until)
         ]

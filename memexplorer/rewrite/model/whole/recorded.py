@@ -19,12 +19,12 @@ class Lack(NamedTuple):
     """Bytes that a cell was seen to need, and that the model has not."""
 
     size: int
-    is_left: bool = False  # they are there from the cell's end, and not only while it runs,
-    until: int = NEVER  # up to the end of this cell
+    is_left: bool = False  # they stay after the cell's end
+    until: int = NEVER  # if so, the index of the cell at whose end they go
 
 
 def cell_times(graph: Graph) -> list[range]:
-    """The times of each cell's nodes."""
+    """Returns the times of each cell's nodes."""
     visits = top_visits(graph)
     lines = [visit.statement.lineno for visit in visits]
     times = [*(visit.start for visit in visits), len(graph.nodes)]
@@ -33,13 +33,13 @@ def cell_times(graph: Graph) -> list[range]:
 
 
 def cell_peaks(profile: Profile) -> list[int]:
-    """The most that is live during each cell."""
+    """Returns the most that is live during each cell."""
     pairs = zip(starting_levels(profile.graph), cell_times(profile.graph), strict=False)
     return [max([start, *profile.levels[times.start : times.stop]]) for start, times in pairs]
 
 
 def starting_levels(graph: Graph) -> list[int]:
-    """The live bytes before each cell, and after the last."""
+    """Returns the live bytes before each cell, and after the last."""
     cells, visits = cell_times(graph), top_visits(graph)
     edges = [*(times.start for times in cells), cells[-1].stop]
     lines = [visit.statement.lineno for visit in visits]
@@ -62,9 +62,9 @@ def starting_levels(graph: Graph) -> list[int]:
 
 
 def in_one_go(record: Record, cells: list[Cell], space: int) -> dict[int, Span]:
-    """By index, the first cells, for as long as they ran as they would from a fresh kernel.
+    """Returns the spans of the first cells, by index, as far as they ran as in a fresh kernel.
 
-    Each then began with the bytes that the one before it left.
+    Each of those began with the bytes that the one before it left.
     """
     found: dict[int, Span] = {}
     first = next(iter(record.spans), None)
@@ -86,13 +86,16 @@ def in_one_go(record: Record, cells: list[Cell], space: int) -> dict[int, Span]:
 
 
 class Recorded:
+    """Finds the bytes that the record has and the model lacks, and adds them to graphs."""
+
     def __init__(self, cells: list[Cell], first_runs: dict[int, Span], space: int) -> None:
         self._cells, self._first_runs, self._space = cells, first_runs, space
         self.lacking: dict[int, list[Lack]] = {}  # by cell
         self.peaks: dict[int, int] = {}  # the most that was live, in cells that ran in one go
-        self.offsets: dict[int, int] = {}  # what they began with, that is too little for a lack
+        self.offsets: dict[int, int] = {}  # their bytes at the start, if too few for a `Lack`
 
     def compare(self, profile: Profile) -> None:
+        """Notes what each cell needed, and what it left, beyond the model of the unedited text."""
         least, space = profile.peak // NOTICEABLE, self._space
         starts, peaks = starting_levels(profile.graph), cell_peaks(profile)
         level, left = starts[min(self._first_runs, default=0)], list[tuple[int, int]]()
@@ -102,28 +105,37 @@ class Recorded:
             tally, before = span.tally(space), sum(size for _, size in left)
             high, net = max([tally.peak, *wanted(span, space)]), tally.net.total()
             if index in self._first_runs:
-                passes = level + high - peaks[index] - before
+                extra = level + high - peaks[index] - before
                 stays = level + net - starts[index + 1] - before
                 if not span.error:
                     self.peaks[index] = level + high
                 self.offsets[index] = max(level - starts[index] - before, 0)
                 level += net
-            else:  # a rerun has credit for what it replaces, so it can only seem to keep less
-                passes = high - (peaks[index] - starts[index])
+            else:  # a rerun frees what it replaces, so it can only seem to keep less
+                extra = high - (peaks[index] - starts[index])
                 stays = max(min(net - (starts[index + 1] - starts[index]), tally.peak), 0)
-            if passes > least:
-                self.lacking.setdefault(index, []).append(Lack(passes))
-            if stays > least and not span.error:
-                left.append((index, stays))
-            while left and stays < -least and not span.error:  # some of them have gone again
-                maker, size = left.pop()
-                self.lacking.setdefault(maker, []).append(Lack(min(size, -stays), True, index))
-                left += [(maker, size + stays)] if size > -stays else []
-                stays += size
+            if extra > least:
+                self.lacking.setdefault(index, []).append(Lack(extra))
+            if not span.error:
+                self._note_what_stays(left, index, stays, least)
         for maker, size in left:
             self.lacking.setdefault(maker, []).append(Lack(size, True))
 
+    def _note_what_stays(
+        self, left: list[tuple[int, int]], index: int, stays: int, least: int
+    ) -> None:
+        """Adds a cell's leftover to `left`. A negative one ends the latest of those before it."""
+        if stays > least:
+            left.append((index, stays))
+        while left and stays < -least:
+            maker, size = left.pop()
+            self.lacking.setdefault(maker, []).append(Lack(min(size, -stays), True, index))
+            if size > -stays:
+                left.append((maker, size + stays))
+            stays += size
+
     def add_to(self, graph: Graph, library: str) -> None:
+        """Adds a buffer to a graph for each lack."""
         cells = cell_times(graph) if self.lacking else []
         for index, lacks in self.lacking.items():
             first, last = cells[index].start, max(cells[index].stop - 1, cells[index].start)

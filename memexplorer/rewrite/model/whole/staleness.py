@@ -11,7 +11,7 @@ from collections.abc import Hashable, Iterable
 from typing import Any
 
 from ....core.operands import Constant, Tensor, Variables, parse
-from ...code.liveness import declared, free_names, reads, taken_by, writes
+from ...code.liveness import bound, declared, free_names, reads, taken_by, writes
 from ...code.text import FUNCTIONS, root_name, walk
 from ...graph import PROPERTIES, Unknown
 from ...interpret.deeds import Deed, LibraryCall, deed_of
@@ -25,7 +25,10 @@ _DEFERRED = (*FUNCTIONS, ast.Lambda)
 
 
 class _Trace:
-    """For each variable, the statements that it depends on, as the bits of an integer."""
+    """Runs through cells, and keeps the statements that each variable depends on.
+
+    A set of statements is an integer, with one bit for each.
+    """
 
     def __init__(self, numbers: dict[Hashable, int]) -> None:
         self.origins: dict[str, int] = {}
@@ -41,7 +44,7 @@ class _Trace:
         return 1 << self._numbers.setdefault(key, len(self._numbers))
 
     def reach(self, names: Iterable[str]) -> set[str]:
-        """These names, and those that their functions and methods read."""
+        """Returns these names, with those that their functions and methods read."""
         found = list(names)
         seen = set(found)
         for name in found:
@@ -50,7 +53,7 @@ class _Trace:
         return seen
 
     def run(self, cell: Cell) -> tuple[dict[str, int], int]:
-        """The origins of the cell's inputs, and all the statements that its run depends on."""
+        """Takes in a cell. Returns its inputs' origins, and all that its run depends on."""
         body = parse(body_of(cell.source.text)).body
         self.changed, whole, inputs = set(), 0, dict[str, int]()
         repeats = Counter[str]()
@@ -60,29 +63,35 @@ class _Trace:
             if not isinstance(statement, FUNCTIONS):
                 known = {*self.origins, _OUTSIDE} - self._paths.keys()
                 altered = self._with_aliases(statement, self._altered_by(statement) & known)
-                used |= altered | {_OUTSIDE for call in _calls(statement) if self._loads(call)}
+                used |= altered
+                if any(map(self._loads, _calls(statement))):
+                    used.add(_OUTSIDE)
             repeats[spelling := ast.dump(statement)] += 1
             versions = frozenset((name, self._versions.get(name)) for name in used)
             origins = self.bit((spelling, repeats[spelling], versions))
             # Calls and stores give no new version, or any cell that ran twice would be stale.
             updated = {root_name(n.target) for n in walk(statement) if isinstance(n, ast.AugAssign)}
-            self._versions |= dict.fromkeys(_bound_by(statement) | (updated & altered), origins)
+            self._versions |= dict.fromkeys(bound(statement) | (updated & altered), origins)
             for name in used & self.origins.keys():
                 origins |= self.origins[name]
                 if name not in self.changed:
                     inputs[name] = self.origins[name]
-            functions = (tree for tree in walk(statement) if isinstance(tree, _DEFERRED))
-            late = {name for tree in functions for name in free_names(tree)}
-            late |= {name for name in used if self._late.get(name)}
-            for name in _bound_by(statement) | altered:
-                kept = self._late.get(name, set()) if name in altered else set()
-                self.origins[name], self._late[name] = origins, late | kept
-                self.changed.add(name)
+            self._assign(statement, used, altered, origins)
             whole |= origins
         return inputs, whole
 
+    def _assign(self, statement: ast.stmt, used: set[str], altered: set[str], origins: int) -> None:
+        """Gives the names that a statement assigns or alters their new origins."""
+        functions = (tree for tree in walk(statement) if isinstance(tree, _DEFERRED))
+        late = {name for tree in functions for name in free_names(tree)}
+        late |= {name for name in used if self._late.get(name)}
+        for name in bound(statement) | altered:
+            kept = self._late.get(name, set()) if name in altered else set()
+            self.origins[name], self._late[name] = origins, late | kept
+            self.changed.add(name)
+
     def _with_aliases(self, statement: ast.stmt, altered: set[str]) -> set[str]:
-        """Note the aliases and views that it makes, and add those of the names that it alters."""
+        """Notes the aliases that a statement makes. Returns the altered names with theirs."""
         memory = self._memory
         for node in walk(statement):
             if isinstance(node, ast.Assign | ast.AnnAssign | ast.For):
@@ -97,10 +106,11 @@ class _Trace:
         return altered | {name for name in memory if touched and touched & memory[name]}
 
     def _learn(self, statement: ast.stmt) -> None:
-        """Note what its names will stand for."""
-        for name in _bound_by(statement):
+        """Notes the imports and the functions that a statement's names will stand for."""
+        for name in bound(statement):
             self._paths.pop(name, None)
-            self._pure |= {name: False} if name in self._pure else {}
+            if name in self._pure:
+                self._pure[name] = False
         for node in walk(statement):
             if isinstance(node, ast.Import | ast.ImportFrom):
                 home = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
@@ -113,7 +123,7 @@ class _Trace:
                 self._pure[node.name] = is_plain and not has_effects
 
     def _path(self, callee: ast.expr) -> str:
-        """A method is taken for an array's, unless the notebook defines one of that name."""
+        """Returns a callee's library path. A method is an array's, unless a cell defines it."""
         if isinstance(callee, ast.Name):
             is_own = callee.id in self.origins
             return self._paths.get(callee.id, "" if is_own else f"builtins.{callee.id}")
@@ -127,22 +137,23 @@ class _Trace:
         return deed_of(self._path(tree.func)) is Deed.LOADS
 
     def _altered_by(self, statement: ast.stmt) -> set[str]:
-        """The names whose values it may change in place, or by way of a call."""
+        """Returns the names whose values a statement may change in place, or by way of a call."""
         found = set[str]()
         for node in walk(statement):
             if isinstance(node, ast.AugAssign):
                 found.add(root_name(node.target))
             elif isinstance(node, ast.Subscript | ast.Attribute):
-                found |= set() if isinstance(node.ctx, ast.Load) else {root_name(node)}
+                if not isinstance(node.ctx, ast.Load):
+                    found.add(root_name(node))
             elif isinstance(node, ast.Call) and not self._pure.get(getattr(node.func, "id", "")):
                 args = [None if isinstance(x, ast.Constant) else Unknown() for x in node.args]
-                call = LibraryCall(
-                    self._path(node.func), None, args, {k.arg: None for k in node.keywords}
-                )
+                named = {keyword.arg: None for keyword in node.keywords}
+                call = LibraryCall(self._path(node.func), None, args, named)
                 deed = deed_of(call.path)
                 if deed is Deed.UNKNOWN or call.alters or call.may_write_an_argument:
                     found |= self.reach(reads(node)) - self._pure.keys()
-                found |= {_OUTSIDE} if deed not in _LEAVING_NO_TRACE else set()
+                if deed not in _LEAVING_NO_TRACE:
+                    found.add(_OUTSIDE)
         return found
 
 
@@ -151,7 +162,7 @@ def _calls(statement: ast.stmt) -> list[ast.Call]:
 
 
 def _shared_by(tree: ast.AST | None) -> set[str]:
-    """The variables whose memory an expression's value may share."""
+    """Returns the variables whose memory an expression's value may share."""
     match tree:
         case ast.Name(name):
             return {name}
@@ -170,11 +181,6 @@ def _read_at_once(statement: ast.stmt) -> set[str]:
     return taken_by([statement])
 
 
-def _bound_by(statement: ast.stmt) -> set[str]:
-    is_definition = isinstance(statement, (*FUNCTIONS, ast.ClassDef))
-    return {statement.name} if is_definition else set(writes(statement))  # type: ignore[attr-defined]
-
-
 def _agree(made: Any, read: Any) -> bool | None:
     """Whether two descriptions are of data that needs the same; None if they cannot tell."""
     if type(made) is Tensor and type(read) is Tensor:
@@ -186,7 +192,7 @@ def _agree(made: Any, read: Any) -> bool | None:
 
 
 def marked(cells: list[Cell], runs: list[Cell]) -> list[Cell]:
-    """The cells, with the stale ones as if they had not run. `runs` is all that has, in order."""
+    """Returns the cells, with the stale ones as if they had not run. `runs` is the history."""
     counts = [cell.source.cell for cell in cells]
     if counts[: len(runs)] == [run.source.cell for run in runs]:
         return cells
@@ -196,7 +202,7 @@ def marked(cells: list[Cell], runs: list[Cell]) -> list[Cell]:
     found, left = [], dict[str, Any]()  # what the cells so far were seen to leave
     for cell in cells:
         inputs, whole = present.run(cell)
-        entry = cell.span.study.entry if cell.span else None
+        entry = cell.entry
         if cell.source.cell in seen:
             then, other = seen[cell.source.cell]
             moved = {n for n in inputs if (inputs[n] ^ then.get(n, 0)) & (whole ^ other)}
@@ -208,6 +214,7 @@ def marked(cells: list[Cell], runs: list[Cell]) -> list[Cell]:
             left.pop(name, None)
             if cell.is_stale:
                 present.origins[name] |= present.bit("a stale run")
-        left |= entry.final if entry and entry.final and cell.has_ended else {}
+        if entry and entry.final and cell.has_ended:
+            left |= entry.final
         found.append(cell)
     return found
