@@ -43,11 +43,23 @@ class Verdict(Shown):
         return Page([Note(sentence, palette.GOOD if self.ok else palette.PEAK)], framed=False)
 
 
-def _verdict(o: Outcome, fix: Fix) -> Verdict:
-    before, after = (fix.peak_before, fix.peak_after) if o.ok else (None, None)
-    if o.ok and fix.saving * 100 < fix.peak_before and o.measured:  # other lines set the peak
-        before, after = o.measured[0].peak_before, o.measured[0].peak_after
-    return Verdict(o.ok, o.reason, before, after, o.time_ratio, o.max_error, o.estimated, o)
+def _verdict(outcome: Outcome, fix: Fix) -> Verdict:
+    before, after = (fix.peak_before, fix.peak_after) if outcome.ok else (None, None)
+    is_set_elsewhere = fix.saving * 100 < fix.peak_before  # by lines that it does not edit
+    if outcome.ok and is_set_elsewhere and outcome.measured:
+        before, after = outcome.measured[0].peak_before, outcome.measured[0].peak_after
+    figures = (outcome.time_ratio, outcome.max_error, outcome.estimated)
+    return Verdict(outcome.ok, outcome.reason, before, after, *figures, outcome)
+
+
+def parse_budget(budget: str | float | None) -> int | None:
+    """Returns a budget in bytes. A percentage is of the card, or else of the host's memory."""
+
+    def capacity() -> int:
+        with sessions.get().holding() as session:
+            return Target(session).capacity()
+
+    return None if budget is None else parse_size(budget, capacity)
 
 
 class Plan(Shown):
@@ -178,7 +190,7 @@ def plan(budget: str | float | None = None, kinds: Iterable[str] | None = None) 
     that it may use, such as `["fuse", "reuse"]`.
     """
     with sessions.get().holding() as session, own_work():
-        size = None if budget is None else parse_size(budget, lambda: Target(session).capacity())
+        size = parse_budget(budget)
         goal, cells = Goal(size, named(kinds)), of_history(session.record, session.shell.history())
         planner = of_cells(session.record, cells, goal)
         return Plan(planner, planner.fix(), size)

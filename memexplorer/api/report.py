@@ -6,24 +6,22 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ..actions import limits
 from ..core import queries
 from ..core import spaces as sp
 from ..core.record import Record
 from ..core.recorder import own_work
-from ..core.sizes import counted, format_size, parse_size
+from ..core.sizes import counted, format_size
 from ..core.spans import Span
 from ..rewrite.plan.cures import cure
 from ..rewrite.plan.findings import for_span
 from ..rewrite.plan.goal import Goal
 from ..rewrite.plan.kinds import named
 from ..rewrite.plan.recent import scope_of
-from ..sources import session as sessions
 from ..sources.session import reading
 from ..views.card import card
 from ..views.parts import Headline, Page
 from .finding import Finding, with_plans
-from .plan import Plan
+from .plan import Plan, parse_budget
 from .shown import Shown, frame_of
 
 if TYPE_CHECKING:
@@ -32,9 +30,9 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, repr=False)
 class Usage(Shown):
-    """One space during one span. Where it is not tracked, the figures are None.
+    """How a cell or a block used one kind of memory. The figures are None if it is not tracked.
 
-    So is a peak that is unavailable, as PyTorch's may be where it has only counters.
+    A peak is also None if it is unavailable, as PyTorch's may be where it has only counters.
     """
 
     start_bytes: int | None = None
@@ -153,21 +151,11 @@ class Report(Shown):
         """A row per space and line. `peak_bytes` is what the line held at that space's peak."""
         with reading(self._record):
             lines = queries.lines(self._record, self._span)
-        rows = (
-            (
-                sp.space_name(x.space),
-                f.file,
-                f.line,
-                f.source,
-                x.peak if self._span.tally(x.space).is_peak_known else None,
-                x.net,
-                x.allocated,
-                x.count,
-                f.expression,
-            )
-            for x in lines
-            for f in [x.frame]
-        )
+        rows = []
+        for line in lines:
+            place = (sp.space_name(line.space), line.frame.file, line.frame.line, line.frame.source)
+            peak = line.peak if self._span.tally(line.space).is_peak_known else None
+            rows.append((*place, peak, line.net, line.allocated, line.count, line.frame.expression))
         columns = "space file line source peak_bytes net_bytes allocated_bytes count expression"
         return frame_of(rows, columns)
 
@@ -210,14 +198,10 @@ class Report(Shown):
         `kinds` names the kinds of step that it may use, such as `["fuse", "reuse"]`; what
         makes room after a failure edits nothing, and is not held to those.
         """
-        size = None if budget is None else parse_size(budget, self._capacity)
+        size = parse_budget(budget)
         with own_work():
             planner = cure.of_cell(scope_of(self._record, self._span), Goal(size, named(kinds)))
             return Plan(planner, planner.fix(), size)
-
-    def _capacity(self) -> int:
-        with sessions.get().holding() as session:
-            return limits.Target(session).capacity()
 
     def _page(self) -> Page:
         with own_work():

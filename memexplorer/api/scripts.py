@@ -4,9 +4,7 @@ import os
 from pathlib import Path
 from typing import BinaryIO
 
-from ..actions.limits import Target
 from ..core.recorder import own_work
-from ..core.sizes import parse_size
 from ..core.spans import Span
 from ..rewrite.model.whole.cells import Cell
 from ..rewrite.plan.goal import Goal
@@ -14,28 +12,24 @@ from ..rewrite.plan.whole.planner import of_cells
 from ..sources import session as sessions
 from ..views import claims, patches, plan
 from ..views.parts import Note, Page
-
-
-def _capacity() -> int:
-    with sessions.get().holding() as session:
-        return Target(session).capacity()
+from .plan import parse_budget
 
 
 class Patcher:
-    """It takes standard output for the patch alone. What the script prints goes to the other."""
+    """Writes a script's plan to standard output. What the script prints goes to standard error."""
 
     def __init__(self, size: str, script: str) -> None:
         if not os.path.isfile(script):
             raise ValueError(f"--plan needs a script's file, and {script!r} is none")
         # Git does not patch through a link, so the file goes by its real name.
-        self._budget, self._path = parse_size(size, _capacity), Path(script).resolve()
+        self._budget, self._path = parse_budget(size), Path(script).resolve()
         self._name = Path(os.path.relpath(self._path)).as_posix()
         self._code = self._path.read_bytes()
         self._output: BinaryIO = os.fdopen(os.dup(1), "wb")
         os.dup2(2, 1)
 
     def finish(self, span: Span, *, ran_out: bool) -> tuple[Page, bool]:
-        """Write the patch. Returns the plan, and whether there is a patch to apply.
+        """Writes the patch. Returns the plan, and whether there is a patch to apply.
 
         There is if the plan has passed its check, or if the script fits as it is.
         """

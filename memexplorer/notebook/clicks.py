@@ -14,6 +14,8 @@ _FRESH = 3  # a card among so many latest cells has its fix looked for as soon a
 
 
 class Clicks:
+    """Finds, checks and applies a cell's fix when one of its buttons is clicked."""
+
     def __init__(self, fixes: Fixes, editor: Editor) -> None:
         self._fixes, self._editor = fixes, editor
 
@@ -23,7 +25,7 @@ class Clicks:
         return next((span for span in spans if span.start == int(start)), None), key
 
     def answer(self, request: Request) -> Page | None:
-        """For a click, or a note that has come into view. None changes nothing."""
+        """Answers a click, or a note that has come into view. None leaves the output as it is."""
         _, verb, address, *rest = request.words
         span, key = self._span(address)
         if verb in ("state", "listed"):
@@ -41,6 +43,7 @@ class Clicks:
             return fixes.page(Note(str(error)), *self._buttons(planner, request))
 
     def undone(self, request: Request, note: Part) -> Page | None:
+        """Offers the fix again after Undo."""
         span, key = self._span(request.within[2])
         return self._found(self._fixes.planner(span, key), request, note) if span else None
 
@@ -81,14 +84,7 @@ class Clicks:
         if (fix := self._fixes.chosen(planner, choice, request.say)) is None:
             raise NotEditedError("Nothing was done, since that choice is no longer on offer.")
         if fix.is_empty:
-            sentence = (
-                claims.nothing(fix)
-                if fix.notebook is None
-                else f"No fix passed its check. {claims.limit(fix)}"
-            )
-            plan = planner.proposal(fix, planner.choices(fix))
-            choices = fixes.offered_choices(plan)
-            return fixes.page(Note(sentence), *fixes.with_spilling(plan, choices))
+            return _without_a_fix(planner, fix)
         if not (outcome := planner.verify(fix, request.say)).ok:
             raise NotEditedError(claims.verdict(outcome, None, None))
         if not fix.edits:
@@ -106,15 +102,10 @@ class Clicks:
         span, texts = planner.span, _originals(request, replaced)
         host = request.host
         clicked = host.id if host and span.source and host.title == span.source.file else None
-        targets = {
-            source: request.cells[
-                _cell_of(source, texts, clicked if source == span.source else None)
-            ]
-            for source in fix.edits
-        }
-        offers = fixes.offered_choices(
-            planner.proposal(fix, [] if fix.prices else planner.choices(fix))
-        )
+        keys = {s: _cell_of(s, texts, clicked if s == span.source else None) for s in fix.edits}
+        targets = {source: request.cells[key] for source, key in keys.items()}
+        choices = [] if fix.prices else planner.choices(fix)
+        offers = fixes.offered_choices(planner.proposal(fix, choices))
 
         def done(_: Request, edit: str) -> Page:
             applied = self._fixes.remember(planner, fix, edit)
@@ -126,17 +117,27 @@ class Clicks:
         )
 
 
+def _without_a_fix(planner: CellPlanner, fix: Fix) -> Page:
+    if fix.notebook is None:
+        sentence = claims.nothing(fix)
+    else:
+        sentence = f"No fix passed its check. {claims.limit(fix)}"
+    plan = planner.proposal(fix, planner.choices(fix))
+    return fixes.page(Note(sentence), *fixes.with_spilling(plan, fixes.offered_choices(plan)))
+
+
 def _origin(span: Span, key: str) -> str:
     return f"{bridge_key()} {span.start}:{key}"
 
 
 def _originals(request: Request, replaced: list[CellEdit]) -> dict[str, str]:
+    """Returns each cell's text by its id, without the fix that a choice replaces."""
     texts = {key: cell.text for key, cell in request.cells.items()}
     return texts | {edit.cell.id: edit.text for edit in replaced}
 
 
 def _applied(span: Span, key: str, request: Request) -> list[tuple[EditorCell, Mark]]:
-    """The cells that have this card's fix. A copy of the measured cell goes by its own text."""
+    """Returns the cells that have this card's fix. A copy of the cell goes by its own text."""
     host = request.host
     for held in reversed(in_effect(request).values()):
         if held[0][1].origin != _origin(span, key):
@@ -148,7 +149,7 @@ def _applied(span: Span, key: str, request: Request) -> list[tuple[EditorCell, M
 
 
 def _cell_of(source: Source, texts: dict[str, str], clicked: str | None) -> str:
-    """The editor's cell for a text: the one with the card, the one that ran, or the only such."""
+    """Returns a text's cell in the editor: the clicked one, the one that ran, or the only one."""
     same = [key for key, text in texts.items() if text.strip() == source.text.strip()]
     if (key := clicked or source.id) in texts:
         if key in same:

@@ -29,14 +29,19 @@ from .requests import Request
 
 
 class Fixes:
+    """Lists, inserts and runs the fixes of cells, and notes which are in the notebook."""
+
     def __init__(self, cells: Cells, run_command: Callable[[str], object]) -> None:
         self._shell, self._session, self._roots = cells.shell, cells.session, cells.roots
         self.record, self._run_command = cells.session.record, run_command
         self._reruns = cells.reruns
-        self._listed: tuple[Span, str, Span] | None = None  # its cell and key; the latest cell then
-        self._rest: tuple[int, Fix, list[Source]] | None = None  # of a fix of several cells
+        # The cell and the key that `%gpumem fix` last listed, and the latest cell at that time.
+        self._listed: tuple[Span, str, Span] | None = None
+        # The number of a fix of several cells, the fix, and the cells still to be inserted.
+        self._rest: tuple[int, Fix, list[Source]] | None = None
 
     def planner(self, span: Span, key: str) -> CellPlanner:
+        """Returns the planner for a cell, or for the finding that `key` names."""
         found = for_span(self.record, span)
         key = "" if key in cure.BY_THE_PLAN else key
         if planner := cure.of_key(self.record, span, key):
@@ -45,7 +50,7 @@ class Fixes:
         raise ValueError(f"{span.title} has no cure for {key!r}; its findings are: {kinds}")
 
     def numbered(self, planner: CellPlanner, number: int, say: Progress) -> tuple[Fix, list[Step]]:
-        """Number 1 is the plan, given with its choices. Each further number takes one of those."""
+        """Returns the plan and its choices for number 1, and the plan with a choice for others."""
         fix = planner.fix(say=say)
         choices = planner.choices(fix)
         if not 1 <= number <= len(choices) + 1:
@@ -56,7 +61,7 @@ class Fixes:
         return planner.fix(fix.goal.prices.union(choices[number - 2].prices), say), []
 
     def chosen(self, planner: CellPlanner, choice: str, say: Progress) -> Fix | None:
-        """The plan with the choice that a button names, unless it no longer has that one."""
+        """Returns the plan with the choice that a button names, if it is still on offer."""
         fix = planner.fix(say=say)
         if choice == fixes.NO_CHOICE:
             return fix
@@ -65,7 +70,7 @@ class Fixes:
         return planner.fix(fix.goal.prices | prices, say) if prices else None
 
     def listing(self, span: Span, key: str, latest: Span) -> Page:
-        """`%gpumem fix`: the checked plan, and its choices."""
+        """Answers `%gpumem fix` with the checked plan and its choices."""
         planner = self.planner(span, key)
         self._listed, self._rest = (span, key, latest), None
         with self._roots.progress() as say:
@@ -73,14 +78,14 @@ class Fixes:
         return fixes.listed(planner.proposal(fix, choices))
 
     def insert(self, number: int, latest: Span) -> Page:
-        """`%gpumem apply K`. Only a running cell may call `set_next_input`, and only once."""
+        """Answers `%gpumem apply K`, with one cell at a time, as `set_next_input` demands."""
         if self._rest and self._rest[0] == number:
             _, fix, sources = self._rest
         else:
-            is_listed = self._listed and self._listed[2] is latest
-            planner = self.planner(
-                *self._listed[:2] if self._listed and is_listed else (latest, "")
-            )
+            span, key = latest, ""
+            if self._listed and self._listed[2] is latest:
+                span, key, _ = self._listed
+            planner = self.planner(span, key)
             fix = self._verified(planner, number)
             if any(source.cell is None for source in fix.edits):
                 note = Note("It changes a file, which is yours to edit.", "", fixes.diffs(fix))
@@ -96,7 +101,7 @@ class Fixes:
         return fixes.page(Note(sentence + more, palette.GOOD))
 
     def put_aside(self, planner: CellPlanner, fix: Fix) -> Page:
-        """For a click in a front end whose cells we cannot edit."""
+        """Puts a fix in a new cell, for a click in a front end whose cells we cannot edit."""
         self._remember_inserted(planner, fix)
         note = insert(self._shell, fix.edits, is_running=False)
         return fixes.page(Note(f"Checked: {fixes.result(fix)}"), note)
@@ -111,7 +116,7 @@ class Fixes:
         return fix
 
     def _run(self, code: str) -> str:
-        """Run a plan's code as the user's own. Gives a sentence on what that freed."""
+        """Runs a plan's code as the user's own. Returns a sentence on what that freed."""
 
         def live() -> int:
             with self._session.books() as record:
@@ -130,7 +135,7 @@ class Fixes:
         return f" That freed {format_size(freed)}." if (freed := before - live()) >= MIB else ""
 
     def run_alone(self, planner: CellPlanner, fix: Fix) -> Page:
-        """For a plan that edits nothing."""
+        """Carries out a plan that edits nothing."""
         is_rescue = planner.span.failures and not planner.key
         again = f" {fix.warning} Then run this cell." if fix.reruns else " Run the cell again."
         again = again if is_rescue else ""
@@ -155,7 +160,7 @@ class Fixes:
         return fixes.page(Note(" ".join(["Spilling is on.", *warnings, then]), colour))
 
     def run_advice(self, wanted: str) -> Page:
-        """The snippet of a finding that belongs to no cell, by its fingerprint."""
+        """Runs the snippet with this fingerprint, for a finding that belongs to no cell."""
         with self._session.holding():
             found = for_holdings(look(self._session))
         for code in (finding.snippet for finding in found):
@@ -168,7 +173,7 @@ class Fixes:
         self.remember(planner, fix, receipt.id)
 
     def remember(self, planner: CellPlanner, fix: Fix, edit: str) -> Applied:
-        """Note that a fix is in the notebook, and do what it wants done before the next run."""
+        """Notes that a fix is in the notebook, and runs its code for before the next run."""
         span = planner.span
         assert span.source
         fixed, own = self.record.fixed, (span, planner.key)

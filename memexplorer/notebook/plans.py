@@ -22,7 +22,7 @@ from .editor import Editor, in_effect
 from .inserting import insert
 from .requests import Request
 
-_MOST_KEPT = 3
+_MOST_KEPT = 3  # plans whose buttons still work
 
 
 @dataclass(frozen=True)
@@ -52,6 +52,7 @@ class _View:
         return f"{bridge_key()} plan {self.number}"
 
     def ticked(self, box: str, *, is_wanted: bool) -> "_View":
+        """Returns the view after a click on a box, which takes or refuses its step."""
         entry, keys = self.boxes[box]
         prices = set(entry.prices if isinstance(entry, Step) else entry.step.prices)
         if isinstance(entry, Step) or prices:
@@ -61,6 +62,8 @@ class _View:
 
 
 class Plans:
+    """Draws the plans for the whole notebook, and keeps the latest so as to answer their clicks."""
+
     def __init__(self, cells: Cells, editor: Editor) -> None:
         self._shell, self._session, self._roots = cells.shell, cells.session, cells.roots
         self._editor, self._reruns = editor, cells.reruns
@@ -68,7 +71,7 @@ class Plans:
         self._numbers = itertools.count(1)
 
     def new(self, budget: int | None) -> Page:
-        """It starts from the cells that have run. Once in view, it asks the editor for its own."""
+        """Plans the cells that have run. Once the plan is in view, it takes the editor's."""
         with self._session.holding(), self._roots.progress() as say:
             view = _View(next(self._numbers), self._planner(budget), is_charted=False)
             return self._framed(view, self._drawn(view, say))
@@ -82,7 +85,7 @@ class Plans:
             return self._framed(view, self._drawn(view, request.say))
 
     def inserted(self, budget: int | None) -> Page:
-        """`%gpumem plan --insert`, for where no button can edit the cells."""
+        """Answers `%gpumem plan --insert`, which is for where no button can edit the cells."""
         with self._session.holding(), self._roots.progress() as say:
             planner = self._planner(budget)
             parts = claims.head(fix := planner.fix(say=say))
@@ -99,7 +102,7 @@ class Plans:
         return replace(page, parts=[Live(view.command("state"), page.parts)])
 
     def _drawn(self, view: _View, say: Progress, *notes: Part, edit: str = "") -> Page:
-        """`edit` is the id under which it has been applied."""
+        """Draws a view, and keeps it. `edit` is the id under which it has been applied, if any."""
         planner, fix = view.plan(say)
         parts = claims.head(fix, is_charted=view.is_charted)
         if edit:
@@ -115,12 +118,13 @@ class Plans:
             if fix.edits and planner.verify(fix, say).ok:
                 apply = plan.button("Apply", f"{view.command('apply')} {fingerprint(fix.diff)}")
                 parts += [apply, Unless(plan.hint(planner.goal.budget))]
-            parts += [] if view.is_charted else [applied.listing()]
+            if not view.is_charted:
+                parts.append(applied.listing())
         self._views = dict(sorted((self._views | {view.number: view}).items())[-_MOST_KEPT:])
         return Page(parts, max_bytes=plan.MOST_BYTES)
 
     def answer(self, request: Request) -> Page | None:
-        """For a click, or a plan that has come into view. None changes nothing."""
+        """Answers a click, or a plan that has come into view. None leaves the output as it is."""
         _, verb, number, *rest = request.words
         if (view := self._views.get(int(number))) is None:
             gone = Note("This plan is no longer known. Run `%gpumem plan` again.")
@@ -144,6 +148,7 @@ class Plans:
             return self._drawn(replace(view, is_touched=True), request.say)
 
     def undone(self, request: Request, note: Part) -> Page | None:
+        """Plans again after Undo."""
         if (view := self._views.get(int(request.within[2]))) is None:
             return None
         request.say("The cells are as they were. Planning again…")
@@ -155,7 +160,7 @@ class Plans:
         return whole.of_editor(self._session.record, self._roots.history(), _texts(request))
 
     def _followed(self, view: _View, request: Request) -> _View:
-        """The same view, unless the editor's cells are not those that were planned."""
+        """Returns a view of the editor's cells, which is the same one if those were planned."""
         if not request.has_editor:
             return view
         cells, planned = self._cells(request), view.planner.scope.joined.cells
@@ -169,7 +174,7 @@ class Plans:
         return replace(view, planner=planner, is_touched=True)
 
     def _applying(self, view: _View, seen: str, request: Request) -> Page | None:
-        """`seen` stands for the diff that was on the screen at the click."""
+        """Applies a plan, if its diff still has the fingerprint that was `seen` at the click."""
 
         def drawn(view: _View, sentence: str) -> Page:
             return self._drawn(view, request.say, Note(sentence, palette.LIVE))
@@ -179,9 +184,8 @@ class Plans:
             return drawn(followed, why)
         planner, fix = view.plan(request.say)
         if fingerprint(fix.diff) != seen or not planner.verify(fix, request.say).ok:
-            return drawn(
-                view, "Nothing was applied, since the plan has changed. This is the new one."
-            )
+            why = "Nothing was applied, since the plan has changed. This is the new one."
+            return drawn(view, why)
         if not request.has_editor:
             self._reruns.inserted("plan", fix)
             return self._drawn(view, request.say, insert(self._shell, fix.edits, is_running=False))

@@ -20,12 +20,13 @@ from .holdings import advice, change_table, place
 from .parts import Code, Fold, Headline, Label, Note, Page, Part, Size, Table
 
 Rows = list[list[Part | str] | Label]
+_Names = dict[tuple[int, str, int], Code]  # by space, file and line
 _MAX_LINES = 10
-_BETWEEN = ("jax_reservation", "cache_starvation")
+_BETWEEN = ("jax_reservation", "cache_starvation")  # findings of one library crowding another
 
 
 def _together(span: Span, card: int) -> Tally:
-    """All libraries on one card."""
+    """Returns the tally of all the libraries on one card."""
     whole = Tally(peak=span.device_peak(card), is_peak_known=span.knows_peak(card))
     for tally in map(span.tally, span.spaces_on(card)):
         whole.start += tally.start
@@ -44,9 +45,9 @@ def _library_line(span: Span, space: int) -> Label:
 def headline(record: Record, span: Span, space: int) -> Headline:
     tally = _together(span, space) if sp.is_gpu(space) else span.tally(space)
     sizes = (("peak", tally.known_peak), ("kept", tally.net.total()))
-    aside = [counted(tally.count.total(), "allocation")] * bool(
-        tally.count or tally.known_peak == 0
-    )
+    aside = []
+    if tally.count or tally.known_peak == 0:
+        aside.append(counted(tally.count.total(), "allocation"))
     if (tally.known_peak or 0) >= ev.LARGE and tally.start * 100 > tally.peak:
         aside.append(f"{format_size(tally.start + tally.peak)} in all at the peak")
     if space == sp.HOST and space in span.after:
@@ -57,6 +58,7 @@ def headline(record: Record, span: Span, space: int) -> Headline:
 
 
 def one_line(record: Record, span: Span) -> Page:
+    """Returns a span's headlines as one line, for when a card would be too much."""
     spaces = [space for space in queries.main_spaces(span) if not sp.is_guest(space)]
     parts = [headline(record, span, space).text() for space in spaces]
     hint = f"   `%gpumem report {span.cell}`" if span.cell else ""
@@ -86,27 +88,40 @@ def _card(record: Record, span: Span, found: list[Finding]) -> Page:
         if busiest is not None and busiest in members and not _is_dwarfed(span, busiest):
             own = [line for line in lines if line.space == busiest]
             parts += _chart(record, span, busiest, own, is_shared=len(members) > 1)
-        rows: Rows = []
-        for space in [s for s in members if s in span.tallies] if members[1:] else members:
-            rows += [_library_line(span, space)] if members[1:] else []
-            if span.tally(space).is_peak_known and not _is_dwarfed(span, space):
-                rows += _line_rows(
-                    record, span, [x for x in lines if x.space == space], len(spaces)
-                )
-        parts += _line_table(rows)
+        parts += _line_table(_rows_of_a_card(record, span, lines, members, len(spaces)))
     parts += diagnosis.workers(span)
     parts += fixes.since_the_fix(record, span, busiest)
     parts += _findings(record, span, found[:3])
     parts += diagnosis.driver_calls(record, span)
     parts += map(Note, queries.caveats(record, span))
+    return Page([*parts, *_folds(record, span, lines, spaces, busiest)])
+
+
+def _rows_of_a_card(
+    record: Record, span: Span, lines: list[Line], members: list[int], tables: int
+) -> Rows:
+    """Returns the lines of a card's spaces. Where it has several, each has its library's label."""
+    rows: Rows = []
+    for space in members:
+        if len(members) > 1:
+            if space not in span.tallies:
+                continue
+            rows.append(_library_line(span, space))
+        if span.tally(space).is_peak_known and not _is_dwarfed(span, space):
+            rows += _line_rows(record, span, [x for x in lines if x.space == space], tables)
+    return rows
+
+
+def _folds(
+    record: Record, span: Span, lines: list[Line], spaces: list[int], busiest: int | None
+) -> list[Part]:
+    parts: list[Part] = []
     difference = diffs.between_cells(record, None, span, 200)
     if difference.new or difference.freed:
         parts.append(Fold("New and freed arrays", [change_table(difference, 6, span.cell)]))
     if busiest is not None:
         parts += _stacks(record, span, busiest)
-    parts += diagnosis.copies(record, span)
-    parts += _other_spaces(record, span, lines, spaces)
-    return Page(parts)
+    return [*parts, *diagnosis.copies(record, span), *_other_spaces(record, span, lines, spaces)]
 
 
 def _failed(record: Record, span: Span) -> Headline:
@@ -114,7 +129,7 @@ def _failed(record: Record, span: Span) -> Headline:
         return Headline("Out of memory")
     failure = span.failures[-1]
     title = f"Out of memory · {space_title(record, failure.space)}"
-    return Headline(title, [("asked for", format_size(failure.size))] * bool(failure.size))
+    return Headline(title, [("asked for", format_size(failure.size))] if failure.size else [])
 
 
 def _is_dwarfed(span: Span, space: int) -> bool:
@@ -145,13 +160,13 @@ def _with_its_button(record: Record, span: Span, finding: Finding) -> list[Part]
 
 
 def _plain(record: Record, span: Span, finding: Finding) -> list[Part]:
-    """A finding without a plan. Spilling needs none."""
+    """Shows a finding without a plan, but with the offer to spill, which needs none."""
     is_offered = finding.kind == "out_of_memory" and spilling.is_offered(record, span)
     return [*advice([finding]), *([Note("", "", [spilling.offer(span)])] if is_offered else [])]
 
 
 def spill_card(record: Record, span: Span) -> Page:
-    """For a cell without the magic, which has spilled."""
+    """Returns the card of a cell that spilled, and that has no `%%gpumem`."""
     parts: list[Part] = []
     with sessions.reading(record):
         for space in spilling.devices(span):
@@ -160,7 +175,7 @@ def spill_card(record: Record, span: Span) -> Page:
 
 
 def failure_card(record: Record, span: Span) -> Page:
-    """For a cell without the magic, in which an allocation failed."""
+    """Returns the card of a cell in which an allocation failed, and that has no `%%gpumem`."""
     found, failure = for_span(record, span), span.failures[-1]
     with sessions.reading(record):
         if found and found[0].kind == "swallowed_oom":
@@ -202,46 +217,47 @@ def _line_table(rows: Rows) -> list[Part]:
     return [Table([">line", "", ">at peak", ">kept", ""], rows)] if rows else []
 
 
+def _weight(line: Line) -> float:
+    return max(line.peak, abs(line.kept), line.allocated / max(line.count, 1))
+
+
+def _rank(line: Line) -> float:
+    """Orders lines for a table. Arrays that were made and freed off the peak count for little."""
+    return max(line.peak, abs(line.kept), _weight(line) / 20)
+
+
 def _line_rows(record: Record, span: Span, lines: list[Line], tables: int) -> Rows:
-    def weight(line: Line) -> float:
-        return max(line.peak, abs(line.kept), line.allocated / max(line.count, 1))
-
-    floor = max(map(weight, lines), default=0) / 2000
-    worth = [line for line in lines if weight(line) > floor]
-
-    def rank(line: Line) -> float:
-        return max(line.peak, abs(line.kept), weight(line) / 20)
-
-    heaviest = sorted(worth, key=rank)[-max(_MAX_LINES // tables, 2) :]
-    shown = [line for line in worth if any(line is other for other in heaviest)]
-    if not shown or (all(not x.frame.line for x in shown) and max(map(weight, shown)) < ev.LARGE):
+    """Returns a row for each of the heaviest lines. So many `tables` share the card's height."""
+    floor = max(map(_weight, lines), default=0) / 2000
+    worth = [line for line in lines if _weight(line) > floor]
+    heaviest = set(map(id, sorted(worth, key=_rank)[-max(_MAX_LINES // tables, 2) :]))
+    shown = [line for line in worth if id(line) in heaviest]
+    if not shown or (all(not x.frame.line for x in shown) and max(map(_weight, shown)) < ev.LARGE):
         return []
     scale, names = max(line.peak for line in shown), _names_by_line(record, span)
-    rows: Rows = []
-    for line in shown:
-        frame = line.frame
-        source = Code(
-            frame.source or frame.function, frame.expression if line.peak == scale > 0 else ""
-        )
-        kept = names.get((line.space, frame.file, frame.line), "")
-        if not (line.peak or line.kept):
-            each = format_size(line.allocated / max(line.count, 1))
-            many = f"{line.count:,} arrays, of {each} on average" if line.count > 1 else each
-            kept = Code("", after=f"made and freed {many}")
-        sizes = (Size(line.peak, scale), Size(line.kept, signed=True))
-        rows.append([place(frame, span.cell), source, *sizes, kept])
+    rows: Rows = [_line_row(span, line, scale, names) for line in shown]
     if len(worth) > len(shown):
-        rest = [line for line in lines if not any(line is other for other in shown)]
-        sizes = (
-            Size(sum(x.peak for x in rest), scale),
-            Size(sum(x.kept for x in rest), signed=True),
-        )
+        rest = [line for line in lines if id(line) not in heaviest]
+        peak, kept = sum(x.peak for x in rest), sum(x.kept for x in rest)
+        sizes = (Size(peak, scale), Size(kept, signed=True))
         rows.append(["", counted(len(rest), "more line"), *sizes, ""])
     return rows
 
 
-def _names_by_line(record: Record, span: Span) -> dict[tuple[int, str, int], Code]:
-    """The variable, per line, that ends up with the largest block which the line made."""
+def _line_row(span: Span, line: Line, scale: int, names: _Names) -> list[Part | str]:
+    frame, is_highest = line.frame, line.peak == scale > 0
+    source = Code(frame.source or frame.function, frame.expression if is_highest else "")
+    kept = names.get((line.space, frame.file, frame.line), "")
+    if not (line.peak or line.kept):
+        each = format_size(line.allocated / max(line.count, 1))
+        many = f"{line.count:,} arrays, of {each} on average" if line.count > 1 else each
+        kept = Code("", after=f"made and freed {many}")
+    sizes = (Size(line.peak, scale), Size(line.kept, signed=True))
+    return [place(frame, span.cell), source, *sizes, kept]
+
+
+def _names_by_line(record: Record, span: Span) -> _Names:
+    """Returns for each line the variable that ends up with the largest block that it made."""
     new: dict[int, tuple[str, object, object]] = {
         a.serial: (name, a.shape, a.dtype)
         for name, a in reversed(list(span.names.items()))
@@ -255,7 +271,7 @@ def _names_by_line(record: Record, span: Span) -> dict[tuple[int, str, int], Cod
     for block in blocks[blocks["size"].argsort(kind="stable")][-200:]:
         frame, (name, shape, dtype) = record.stacks[block["stack"]].owner, new[block["serial"]]
         key = (int(block["space"]), frame.file, frame.line)
-        found[key] = Code(name, after=f"{dtype} {shape}" * (shape is not None))
+        found[key] = Code(name, after="" if shape is None else f"{dtype} {shape}")
     return found
 
 
@@ -277,7 +293,6 @@ def _other_spaces(record: Record, span: Span, lines: list[Line], shown: list[int
         tally = span.tally(space)
         if space not in shown and max(tally.peak, -tally.net.total()) >= ev.LARGE:
             parts.append(headline(record, span, space))
-            parts += _line_table(
-                _line_rows(record, span, [x for x in lines if x.space == space], 3)
-            )
+            own = [line for line in lines if line.space == space]
+            parts += _line_table(_line_rows(record, span, own, 3))
     return [Fold("Host and pinned", parts)] if parts else []

@@ -28,12 +28,13 @@ _NO_SPILL = {
 
 
 def from_to(before: int | None, after: int | None) -> str:
-    """`768 → 54 MiB`."""
+    """Returns two sizes as `768 → 54 MiB`."""
     first, second = format_size(before), format_size(after)
     return f"{first.removesuffix(second[second.index(' ') :])} → {second}"
 
 
 def verdict(outcome: Outcome, before: int | None, after: int | None) -> str:
+    """Says what a check found: the peaks, the speed and whether the results are the same."""
     if not outcome.ok:
         return f"Refused: {outcome.reason}."
     if outcome.time_ratio is None:  # nothing is computed in another way
@@ -54,20 +55,19 @@ def verdict(outcome: Outcome, before: int | None, after: int | None) -> str:
 
 
 def conditions(fix: Fix) -> str:
+    """Says what the user must know before applying a fix. Each sentence follows a space."""
     removes = f" It no longer defines {listing(fix.removes, 12)}." if fix.removes else ""
     words = [fix.warning, in_words(fix.untold_prices(fix.warning))]
     return removes + "".join(f" {sentence}" for sentence in words if sentence)
 
 
 def limit(fix: Fix, budget: int | None = None) -> str:
-    """Whether it fits or has reached the floor, or else what is in the way."""
+    """Says whether a fix fits or has reached the floor, or else what is in the way."""
     if budget is not None and fix.peak_after <= budget:
         words = [f"That {_FITS[fix.fits(budget)]} in {format_size(budget)}."]
     elif budget is not None:
-        words = [
-            f"That is {format_size(fix.peak_after - budget)} over the budget.",
-            *_in_the_way(fix),
-        ]
+        excess = format_size(fix.peak_after - budget)
+        words = [f"That is {excess} over the budget.", *_in_the_way(fix)]
     else:
         words = _in_the_way(fix)
     return " ".join([*words, *_left_out(fix, budget), *_timed(fix)])
@@ -88,7 +88,7 @@ def _in_the_way(fix: Fix) -> list[str]:
 
 
 def _why(fix: Fix) -> str:
-    """The two most telling obstacles. A line that they share is named once."""
+    """Tells the two most important obstacles. A line that they share is named once."""
     first, *rest = fix.obstacles[:2] or [Obstacle("no rewrite was found")]
     return "; ".join([str(first), *(x.words if x.place == first.place else str(x) for x in rest)])
 
@@ -108,7 +108,7 @@ def _has_others(fix: Fix) -> bool:
 
 
 def _left_out(fix: Fix, budget: int | None) -> list[str]:
-    """Sentences on the memory and the code that a plan could not take in."""
+    """Returns sentences on the memory and the code that a plan could not take in."""
     others, words = fix.neighbours, []
     for name, size in others.guests.most_common():
         if size * 50 > fix.peak_after and name not in others.unrecorded:
@@ -130,21 +130,19 @@ def _listed(gaps: list[Gap]) -> str:
 
 
 def nothing(fix: Fix, budget: int | None = None) -> str:
-    """Why a plan has no steps."""
+    """Says why a plan has no steps."""
     return " ".join(filter(None, [fix.warning, _why_nothing(fix, budget), fix.advice]))
 
 
 def _why_nothing(fix: Fix, budget: int | None) -> str:
     if fix.short and fix.unsized:
         return (
-            "Nothing makes it fit without a price. How much more it needs is not known, "
+            "No safe change makes it fit. How much more it needs is not known, "
             f"since {fix.unsized} could not be sized."
         )
     if fix.short:
         why = f", since {fix.obstacles[0]}" if fix.obstacles else ""
-        return (
-            f"Nothing makes it fit without a price: it stays {format_size(fix.short)} short{why}."
-        )
+        return f"No safe change makes it fit: it stays {format_size(fix.short)} short{why}."
     if fix.room is not None and fix.unsized:
         return f"What was in the way has gone, but {fix.unsized} could not be sized."
     if fix.room is not None:
@@ -165,7 +163,7 @@ def _made_of(sizes: list[tuple[str, int]]) -> str:
 
 
 def outlook(fix: WholeFix, budget: int | None) -> list[str]:
-    """Sentences on whether it fits, and on what is in the way if it does not."""
+    """Returns sentences on whether a notebook fits, and on what is in the way if it does not."""
     if fix.spill and budget is not None:
         return _with_spilling(fix, fix.spill, budget)
     words = _without_spilling(fix, budget)
@@ -176,7 +174,7 @@ def outlook(fix: WholeFix, budget: int | None) -> list[str]:
 
 
 def _with_spilling(fix: WholeFix, spill: SpillNeed, budget: int) -> list[str]:
-    """The verdict, and then how far the edits alone go."""
+    """Says whether it fits with spilling, and then how far the edits alone go."""
     has_step = any(step.kind == spilling.KIND for step in fix.steps)
     means = "with spilling" if has_step else "with the spilling that it turns on"
     verb = "may fit" if spill.is_contested else "fits"
@@ -200,7 +198,7 @@ def _with_spilling(fix: WholeFix, spill: SpillNeed, budget: int) -> list[str]:
 
 
 def _at_the_peak(fix: WholeFix, budget: int | None) -> list[str]:
-    """What is live there and why, unless the peak is at the floor."""
+    """Says what is live at the peak and why, unless the peak is at the floor."""
     if not _is_avoidable(fix, budget):
         return []
     words = []
@@ -248,9 +246,8 @@ def _without_spilling(fix: WholeFix, budget: int | None) -> list[str]:
 
 def _within(fix: WholeFix, budget: int) -> list[str]:
     fits = fix.fits(budget)
-    words = [
-        f"It {'already fits' if fits and fix.is_empty else _FITS[fits]} in {format_size(budget)}."
-    ]
+    verb = "already fits" if fits and fix.is_empty else _FITS[fits]
+    words = [f"It {verb} in {format_size(budget)}."]
     if fix.is_tight:
         words.append(
             "There is little to spare if free blocks get stuck in the pool: "

@@ -26,14 +26,13 @@ def diffs(fix: Fix) -> list[Part]:
     for source in fix.edits:
         lines = ("…" if line.startswith("@@") else line for line in fix.diff_of(source)[3:])
         where = source.file if source.cell is not None else f"{source.file}, which is yours to edit"
-        parts += [
-            Note(f"Changes to {where}:"),
-            Snippet("\n".join(lines), is_diff=True, most=_DIFF_LINES),
-        ]
+        parts.append(Note(f"Changes to {where}:"))
+        parts.append(Snippet("\n".join(lines), is_diff=True, most=_DIFF_LINES))
     return parts
 
 
 def is_clickable(span: Span, fix: Fix) -> bool:
+    """Whether a button can apply a fix, which it can if all the edits are to cells."""
     return all(span.is_cell and source.cell is not None for source in fix.edits)
 
 
@@ -42,6 +41,7 @@ def page(*parts: Part) -> Page:
 
 
 def result(fix: Fix) -> str:
+    """Says what a checked fix achieves, and under which conditions."""
     assert fix.outcome
     return verdict(fix.outcome, fix.peak_before, fix.peak_after) + conditions(fix)
 
@@ -121,6 +121,8 @@ def listed(plan: Proposal) -> Page:
 
 
 def offered_choices(plan: Proposal, *, is_listed: bool = True) -> list[Part]:
+    """Shows each choice with its button. `is_listed` means that `%gpumem apply` knows them."""
+
     def anyway(number: int, step: Step) -> list[Part]:
         magic = f"apply {number}" if is_listed else _magic(plan)
         command = _command("apply", plan, fingerprint(step.price))
@@ -130,6 +132,7 @@ def offered_choices(plan: Proposal, *, is_listed: bool = True) -> list[Part]:
 
 
 def done(applied: Applied) -> Part:
+    """Shows that a fix has been applied, what to run next, and the button that undoes it."""
     others = [source.file for source in applied.edits if source != applied.span.source]
     then = f"Run {' and '.join(others)}, and then this cell." if others else "Run it to see."
     then = "" if applied.needs_more else then
@@ -137,6 +140,7 @@ def done(applied: Applied) -> Part:
 
 
 def offer(plan: Proposal, message: str) -> Part:
+    """Shows a finding's message with the buttons of its plan."""
     parts = with_spilling(plan, buttons(plan))
     return Note(message, palette.PEAK, [Live(_command("state", plan), parts)] if parts else [])
 
@@ -144,6 +148,7 @@ def offer(plan: Proposal, message: str) -> Part:
 def summary(
     fix: Fix, before: str = "", choices: Sequence[Step] = (), budget: int | None = None
 ) -> list[Part]:
+    """Shows a fix in full: its verdict, its steps, its diffs and its choices."""
     if fix.is_empty:
         return [Note(nothing(fix, budget)), *map(choice, choices)]
     if fix.outcome:
@@ -181,7 +186,7 @@ def _not_run_yet(record: Record, applied: Applied, span: Span) -> Source | None:
 
 
 def since_the_fix(record: Record, span: Span, space: int | None) -> list[Part]:
-    """On the card of a rerun: what was promised, and what was measured."""
+    """Shows on the card of a rerun what a fix promised, and what was measured."""
     applied = record.fixed.get(span.source.text.strip()) if span.source else None
     if applied is None or space is None or applied.span.start >= span.start:
         return []

@@ -30,16 +30,12 @@ def _row(fix: WholeFix, item: Item, tick: list[Part], change: list[Part]) -> Par
     joined, step = fix.model.joined, item.step
     line = clip(joined.cells[joined.position(item.title)].source.first_line, 60)
     saved = format_size(step.saved_bytes) if step.saved_bytes else ""
-    return ListRow(
-        tick,
-        f"{item.title}: {step.message}",
-        saved,
-        [Fold(f"the change, in the cell that begins: {line}", change)] if change else [],
-    )
+    fold = Fold(f"the change, in the cell that begins: {line}", change)
+    return ListRow(tick, f"{item.title}: {step.message}", saved, [fold] if change else [])
 
 
 def name_of(entry: Item | Step) -> str:
-    """What a box sends for its step, which is the same wherever a later plan lists that."""
+    """Returns the name that a box sends for its step, which stays the same in later plans."""
     if isinstance(entry, Step):
         return fingerprint(entry.price)
     return fingerprint(repr((entry.step.price, sorted(entry.keys))))
@@ -48,7 +44,7 @@ def name_of(entry: Item | Step) -> str:
 def steps(
     fix: WholeFix, command: str = "", refused: Sequence[Item] = (), choices: Sequence[Step] = ()
 ) -> list[Part]:
-    """With a command, each has a box, whose click sends that, the step, and what is wanted."""
+    """Lists a plan's steps. With a command, each has a box that sends it when it is clicked."""
 
     def tick(entry: Item | Step, *, is_on: bool) -> list[Part]:
         wish = "off" if is_on else "on"
@@ -60,9 +56,8 @@ def steps(
     if rest := len(fix.items) - len(shown):
         parts.append(Note(f"There are {rest:,} more steps, which are in the whole change."))
     for item in refused:
-        parts.append(
-            ListRow(tick(item, is_on=False), f"{item.title}: {item.step.message}", "left out")
-        )
+        label = f"{item.title}: {item.step.message}"
+        parts.append(ListRow(tick(item, is_on=False), label, "left out"))
     for step in choices:
         saved = format_size(step.saved_bytes)
         parts.append(ListRow(tick(step, is_on=False), f"A choice: {step.message}", saved))
@@ -80,7 +75,7 @@ def button(label: str, command: str) -> Part:
 
 
 def hint(budget: int | None) -> Part:
-    """What to type where no button works. A rounded size would give another plan."""
+    """Says what to type where no button works. The size is exact, lest the plan differ."""
     size = "" if budget is None else exact_size(budget)
     word, argument = (f" {size}", f'"{size}"') if size else ("", "")
     return Note(

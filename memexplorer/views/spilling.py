@@ -17,6 +17,7 @@ _NOTICED = 0.1  # seconds
 
 
 def switched(warnings: list[str]) -> Page:
+    """Says whether spilling is now on or off."""
     if switch.is_on():
         warnings = [warning for warning in warnings if warning != spill.NOT_SHAREABLE]
         sentence = (
@@ -33,7 +34,7 @@ def switched(warnings: list[str]) -> Page:
 
 
 def is_offered(record: Record, span: Span, short: int = 0) -> bool:
-    """Whether a post-mortem should offer it. `short` is what a rerun is known to lack."""
+    """Whether a post-mortem should offer spilling. `short` is what a rerun is known to lack."""
     session = sessions.writing(record)
     return bool(session and span.failures and spill.would_help(session, span.failures[-1], short))
 
@@ -48,7 +49,7 @@ def offer(span: Span) -> Part:
 
 
 def devices(span: Span) -> list[int]:
-    """The spaces in which a span has spilled more, or has lost time that can be noticed."""
+    """Returns the spaces in which a span has spilled more, or has lost noticeable time to it."""
     return [
         space
         for space, (most, seconds) in span.spills.items()
@@ -58,7 +59,7 @@ def devices(span: Span) -> list[int]:
 
 
 def summary(record: Record, span: Span, space: int) -> list[Part]:
-    """What a span really needed on a device, how much of it was spilled, and at what cost."""
+    """Says what a span really needed on a device, how much of it spilled, and at what cost."""
     if space not in devices(span):
         return []
     spilling, level = span.spills[space], span.after[space]

@@ -172,7 +172,7 @@ def _computed_members(definition: ast.ClassDef) -> Iterator[ast.AST]:
 
 def _is_elsewhere(node: Node, evidence: Evidence, least: int) -> bool:
     """Whether it makes a large array on another GPU than the plan's."""
-    if node.visit.is_aside or node.is_fused or not backend_of(evidence.library).is_gpu:
+    if node.visit.is_aside or node.is_fused or not evidence.backend.is_gpu:
         return False
     made = (x for x in node.outputs if x.buffer.born == node.time and x.library == evidence.library)
     return any(x.nbytes > least and not x.buffer.size for x in made)
@@ -186,7 +186,6 @@ class _Judge:
 
     def __init__(self, graph: Graph, evidence: Evidence, locate: Locator) -> None:
         self.least, self._evidence, self._locate = least_in(graph), evidence, locate
-        self._backend = backend_of(evidence.library)
         self._recorded: set[Hashable] = set()  # the calls that have run, with their operands
         self._light: dict[int, bool] = {}  # by the id of an unknown value: it has no large array
         self._named: set[int] = set()  # the ids of values that come from a gap
@@ -231,7 +230,7 @@ class _Judge:
     def _needs_little(self, node: Node) -> bool:
         """Whether a step is light. Its result is noted as such, for the steps that use it."""
         if isinstance(node.tree, ast.With):  # each stream has a cache of its own
-            return not self._backend.is_gpu
+            return not self._evidence.backend.is_gpu
         is_light = self._is_light_step(node)
         if type(value := node.visit.values.get(node.tree)) is Unknown:
             self._light.setdefault(id(value), is_light)
@@ -240,7 +239,7 @@ class _Judge:
     def _is_light_step(self, node: Node) -> bool:
         path, given = callee_path(node), _given(node)
         is_drawn = path.startswith("matplotlib") and any(x.ndim > 1 for x in node.inputs)
-        if is_drawn and not self._backend.is_gpu:
+        if is_drawn and not self._evidence.backend.is_gpu:
             return False  # a picture of a small array has as many pixels as that of a large one
         gives_a_scalar = isinstance(node.tree, ast.JoinedStr | ast.NamedExpr) or _SCALAR.match(path)
         if gives_a_scalar and not any(map(self._may_run_code, given)):
@@ -269,13 +268,13 @@ class _Judge:
 
     def _is_light(self, value: Any) -> bool:
         if (kind := type(value)) is Array:
-            is_elsewhere = self._backend.is_gpu and not backend_of(value.library).is_gpu
+            is_elsewhere = self._evidence.backend.is_gpu and not backend_of(value.library).is_gpu
             return value.nbytes <= self.least or is_elsewhere
         if kind not in (Library, Unknown):
             return kind not in (Closure, Object)
         if id(value) in self._light:
             return self._light[id(value)]
-        if (path := path_of(value)) and not _is_light_path(path, self._backend.is_gpu):
+        if (path := path_of(value)) and not _is_light_path(path, self._evidence.backend.is_gpu):
             return False
         if _is_a_name(value):
             return True

@@ -33,29 +33,27 @@ _CAUSES = ("threads", "never_reused", "leak", "held_by_view", "whole_file", "wid
 
 
 def _offered(scope: CellScope) -> Fix | None:
-    """The rewrite for a card, if it would make a real difference. It may not be finished."""
+    """Returns the rewrite for a card, which may be unfinished, if it makes a real difference."""
     if not scope.is_large or scope.span.failures:
         return None
     with collector_off():
         fix = scope.best(Goal(), CARD_WORK)
     kept = max(scope.span.tally(scope.space).net.total(), 0)
-    saving = (
-        fix.saving
-        if fix.is_finished
-        else fix.peak_before - (fix.floor if fix.start.profile.graph.nodes else kept)
-    )
+    saving = fix.saving
+    if not fix.is_finished:  # it may yet go down to the floor
+        saving = fix.peak_before - (fix.floor if fix.start.profile.graph.nodes else kept)
     least = max(4 * MIB, fix.peak_before // 5)
     has_choice = any(c.kind == "swap" and not c.overwrites for c in fix.priced.values())
     return fix if saving >= least or (has_choice and fix.peak_before >= 4 * least) else None
 
 
 def in_time(span: Span) -> AbstractContextManager[None]:
-    """A post-mortem comes unasked, so it leaves out each extra that would keep the user waiting."""
+    """Returns a deadline for an extra of a post-mortem, which comes unasked and must be quick."""
     return within(findings.card_seconds() / 8 if span.failures else math.inf)
 
 
 def for_span(record: Record, span: Span) -> list[Finding]:
-    """Worked out once, when first asked for."""
+    """Returns a span's findings, the most important first. They are worked out once."""
     if span.findings is not None:
         return span.findings
     found, case = findings.for_span(record, span)
@@ -78,12 +76,12 @@ def for_span(record: Record, span: Span) -> list[Finding]:
 
 
 def for_holdings(holdings: Holdings) -> list[Finding]:
-    """The findings about what is live now, whichever cell made it."""
+    """Returns the findings about what is live now, whichever cell made it."""
     return _vetted(holdings.record, findings.for_holdings(holdings))
 
 
 def _vetted(record: Record, found: list[Finding]) -> list[Finding]:
-    """Without the snippets that would replace an array which has escaped."""
+    """Drops the snippets that would replace an array which has escaped."""
     with shielded("looking for a cure"):
         return [dataclasses.replace(f, snippet=unless_escaped(record, f.snippet)) for f in found]
     return _without_snippets(found)
@@ -94,7 +92,7 @@ def _without_snippets(found: list[Finding]) -> list[Finding]:
 
 
 def _quiet(found: list[Finding], span: Span) -> list[Finding]:
-    """Without advice on bytes that are trifling beside the peak."""
+    """Drops the findings about bytes that are trifling beside the peak."""
     peak = max((t.peak for space, t in span.tallies.items() if space != sp.PINNED), default=0)
     others = ("allocator_changed", "limit_ignored")
     return [f for f in found if f.seconds or f.kind in others or f.bytes * 20 > peak]
@@ -115,7 +113,7 @@ def _once_each(found: list[Finding]) -> list[Finding]:
 
 
 def _with_temporaries(found: list[Finding], fix: Fix, span: Span) -> list[Finding]:
-    """A library call's workspace is the cause of its line's peak, and so gets the button."""
+    """Adds the finding for a rewrite. If a workspace is the cause, that gets the button."""
     finding = _temporaries(fix, span)
     for index, other in enumerate(found):
         if other.kind == "workspace" and other.bytes * 2 >= finding.bytes:
@@ -128,39 +126,36 @@ def _with_temporaries(found: list[Finding], fix: Fix, span: Span) -> list[Findin
 
 
 def _of(source: Source, span: Span) -> str:
-    """What to say after a line's number, where it is not in the span's own cell."""
+    """Returns " of In[3]" to follow a line's number, unless it is in the span's own cell."""
     is_own = span.cell and source.cell == span.cell
     return "" if is_own else f" of {source.file.rpartition('/')[2]}"
 
 
 def _widening(scope: CellScope) -> Iterator[Finding]:
-    """The first place where single precision is lost, and where the wide operand comes from."""
-    profile, span = scope.profile(CARD_WORK // 2) if scope.is_large else None, scope.span
-    found = (w for w in precision.widenings(profile.graph) if w.cost >= 2 * MIB) if profile else ()
-    if first := next(iter(found), None):
-        visit, (narrow, wide) = first.node.visit, first.dtypes
-        cell, line = visit.text.source.cell, first.wide.lineno
-        small, large = (piece(visit.text, tree) for tree in (first.narrow, first.wide))
-        message = (
-            f"On line {line}{_of(visit.text.source, span)}, `{large}` is {wide} and widens "
-            f"`{small}` from {narrow}: {format_size(first.cost)} more, here and in every result "
-            "made from it."
-        )
-        x = precision.source_of(visit, first.wide)
-        if (
-            x
-            and x.node
-            and x.buffer.born != OLDER
-            and x.node.visit.statement is not visit.statement
-        ):
-            source = x.node.visit.text.source
-            cell, line = source.cell, x.node.visit.line
-            message += f" It has been {wide} since line {line}{_of(source, span)}."
-        elif x and (frame := scope.maker_of(x.buffer.serial)):
-            cell, line = frame.cell, frame.line
-            message += f" It has been {wide} since {frame.where(span.cell)}, `{frame.expression}`."
-        cost = first.cost if span.error else min(first.cost, span.tally(scope.space).peak)
-        yield Finding("widening", cost, cell, line, message)
+    """Yields the first place where single precision is lost, with the wide operand's origin."""
+    if not scope.is_large:
+        return
+    span, widenings = scope.span, precision.widenings(scope.profile(CARD_WORK // 2).graph)
+    if not (first := next((each for each in widenings if each.cost >= 2 * MIB), None)):
+        return
+    visit, (narrow, wide) = first.node.visit, first.dtypes
+    cell, line = visit.text.source.cell, first.wide.lineno
+    small, large = (piece(visit.text, tree) for tree in (first.narrow, first.wide))
+    message = (
+        f"On line {line}{_of(visit.text.source, span)}, `{large}` is {wide} and widens "
+        f"`{small}` from {narrow}: {format_size(first.cost)} more, here and in every result "
+        "made from it."
+    )
+    x = precision.source_of(visit, first.wide)
+    maker = x.node.visit if x and x.node and x.buffer.born != OLDER else None
+    if maker and maker.statement is not visit.statement:
+        cell, line = maker.text.source.cell, maker.line
+        message += f" It has been {wide} since line {line}{_of(maker.text.source, span)}."
+    elif x and (frame := scope.maker_of(x.buffer.serial)):
+        cell, line = frame.cell, frame.line
+        message += f" It has been {wide} since {frame.where(span.cell)}, `{frame.expression}`."
+    cost = first.cost if span.error else min(first.cost, span.tally(scope.space).peak)
+    yield Finding("widening", cost, cell, line, message)
 
 
 def _temporaries(fix: Fix, span: Span) -> Finding:
@@ -169,7 +164,7 @@ def _temporaries(fix: Fix, span: Span) -> Finding:
     if not profile.summits:
         message = "Most of the peak is gone by the end, so the code may be able to do with less."
         return Finding("temporaries", saving, span.cell, None, message, command)
-    visit = next(t for t in profile.summits[0].visit.outwards() if t.block)
+    visit = next(visit for visit in profile.summits[0].visit.outwards() if visit.block)
     source, line = visit.text.source, visit.statement.lineno
     where = f"{line}{_of(source, span)}"
     if sizes := _passing_sizes(profile, visit, saving):
@@ -179,9 +174,7 @@ def _temporaries(fix: Fix, span: Span) -> Finding:
         message = f"Line {where} makes {count} of {each}."
     else:
         size = format_size(max(profile.peak - profile.kept, saving))
-        message = (
-            f"At the peak, on line {where}, {size} is in arrays that are needed only on the way."
-        )
+        message = f"At the peak, on line {where}, {size} is in intermediate arrays."
     if any(map(sp.is_guest, span.tallies)):
         message += " These figures are CuPy's alone."
     return Finding("temporaries", saving, source.cell, line, message, command)

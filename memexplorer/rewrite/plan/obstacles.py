@@ -12,8 +12,8 @@ from ..interpret.escape import may_free
 from ..model.memory import UNEXPLAINED, Profile
 from ..passes.site import Site
 
-_LARGE = 8  # bytes are worth naming from this share of the peak
-_MOST_ARRAYS = 4
+_LARGE = 8  # bytes are worth naming if the peak is at most so many times as much
+_MOST_ARRAYS = 4  # that are named
 _CODE = re.compile(r"`([^`]+?)…?`")
 
 
@@ -162,12 +162,15 @@ def _bytes(buffers: list[Buffer]) -> int:
 
 
 def _readers(profile: Profile, node: Node, buffers: list[Buffer]) -> dict[Buffer, list[Node]]:
-    """The steps that use each buffer, from a node on, or from its statement if it goes in time."""
+    """Returns the steps that use each buffer from a node on.
+
+    For a buffer that is freed before the end, those earlier in the node's statement count too.
+    """
     found: dict[Buffer, list[Node]] = {buffer: [] for buffer in buffers}
-    for later in profile.graph.nodes[node.visit.start :]:
-        for x in (*later.inputs, *later.outputs) if later.op != "load" else ():
-            if later.time >= node.time or x.buffer.last < NEVER:
-                found.get(x.buffer, []).append(later)
+    for later in (n for n in profile.graph.nodes[node.visit.start :] if n.op != "load"):
+        for x in (*later.inputs, *later.outputs):
+            if x.buffer in found and (later.time >= node.time or x.buffer.last < NEVER):
+                found[x.buffer].append(later)
     return found
 
 
@@ -177,19 +180,18 @@ def _name_of(buffer: Buffer, node: Node) -> str:
 
 
 def _mentioned(node: Node, readers: dict[Buffer, list[Node]]) -> Iterator[Reason]:
-    """Arrays that stay only because a magic, or a cell that is not Python, names them."""
+    """Names the arrays that stay only because a magic or a cell that is not Python has them."""
     names: dict[Visit, list[str]] = {}
     for buffer, steps in readers.items():
         if steps and all(is_magic(step.tree) for step in steps):
             names.setdefault(steps[-1].visit, []).append(f"`{_name_of(buffer, node)}`")
     for visit, own in names.items():
-        yield Reason(
-            visit, f"code that is not Python mentions {' and '.join(own)}, which must stay"
-        )
+        listed = " and ".join(own)
+        yield Reason(visit, f"code that is not Python mentions {listed}, which must stay")
 
 
 def _not_followed(profile: Profile, node: Node) -> Iterator[Reason]:
-    """Constructs in the statement at the peak that no rewrite can see through."""
+    """Names the parts of the statement at the peak that no rewrite can see through."""
     for step in profile.graph.nodes[node.visit.start : node.visit.end]:
         if step.op == "opaque" and step.bulk * _LARGE >= profile.peak and step.access:
             yield Reason(step.visit, f"`{quoted(step.tree)}` is not understood")
@@ -198,7 +200,7 @@ def _not_followed(profile: Profile, node: Node) -> Iterator[Reason]:
 
 
 def _why_it_stays(profile: Profile, node: Node, buffer: Buffer) -> Reason:
-    """For an array that is live at the peak, though nothing that we follow uses it again."""
+    """Says why an array is live at the peak, though nothing that we follow uses it again."""
     nodes, name = profile.graph.nodes, _name_of(buffer, node)
     maker = nodes[buffer.born]
     subject = f"`{name}`" if name else f"the result of `{quoted(maker.tree)}`"

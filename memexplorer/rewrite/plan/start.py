@@ -19,39 +19,46 @@ from ..model.runs.history import FULL_WORK, Run, RunHistory, effects_in
 from .cell import CellScope
 from .step import RESTART, Step
 
-_MOST_CELLS = 12
+_MOST_CELLS = 12  # that the user is asked to run again; beyond that, a restart is simpler
 _MOVED_ON = "Cells that ran since may have changed the same variables or files"
 _BE_SAFE = "To be safe, restart the kernel and run all cells."
 
 
 class Start(NamedTuple):
+    """What has to run again with a cell, and whether the results will then be right."""
+
     cells: tuple[Source, ...] = ()  # those that must run again too, though they are not edited
     spoilt: tuple[str, ...] = ()  # what the cell's own run has changed
     warning: str = ""
     is_right: bool = True  # a rerun from there is sure to give what one run would have
-    loses: bool = False  # or else it replaces data that a later cell has made
+    loses: bool = False  # it is not right, and replaces data that a later cell has made
+    advises_restart: bool = False  # the warning says so
 
     def step(self, span: Span) -> Step:
-        """Unless the rerun is sure to be right, it is a choice, whose price is the warning."""
+        """Returns its step. One that may not be right is a choice, whose price is the warning."""
         message = "Run it again all the same."
         if self.cells:
             message = f"Start again from {self.cells[0].file}."
         prices = () if self.is_right else (Loss.TOLD_ELSEWHERE.of(self.warning),)
         return Step(RESTART, span.cell, 1, message, 0, prices)
 
+    def with_restart(self, why: str) -> "Start":
+        """Returns a copy whose warning gives a reason, and then advises a restart."""
+        warning = f"{why} {_BE_SAFE}".strip()
+        return self._replace(warning=warning, is_right=False, advises_restart=True)
+
     def without_room(self) -> "Start":
-        """The same, where the other cells would not fit in this kernel."""
-        warning = f"{self.warning} There may be no room for that. {_BE_SAFE}".strip()
-        return self._replace(warning=warning, is_right=False)
+        """Returns a copy for when the other cells would not fit in this kernel."""
+        return self.with_restart(f"{self.warning} There may be no room for that.")
 
 
-def titles(cells: Iterable[Source]) -> str:
+def _titles(cells: Iterable[Source]) -> str:
     *others, last = (source.file for source in cells)
     return f"{', '.join(others)} and {last}" if others else last
 
 
 def _changed(subject: str, names: Mapping[str, bool]) -> str:
-    """A clause that is as sure as its evidence."""
+    """Says what a run has changed, or may have. `names` tells for each whether it is sure."""
     if sure := sorted(name for name, is_sure in names.items() if is_sure):
         return f"{subject} has already changed {listing(sure, 6)}"
     return f"{subject} may have changed {listing(sorted(names), 6)}"
@@ -73,7 +80,7 @@ def can_run_again(runs: list[Run], editor: Iterable[str]) -> bool:
 
 
 class Starts:
-    """For one cell's plans. It reads the other cells only if something may have been changed."""
+    """Finds the `Start` for each plan of one cell. It reads other cells only if it must."""
 
     def __init__(self, scope: CellScope, most_work: int = FULL_WORK) -> None:
         self._scope, self._span, self._most_work = scope, scope.span, most_work
@@ -86,6 +93,7 @@ class Starts:
 
     @property
     def is_cut_short(self) -> bool:
+        """Whether other cells were read, and one was too long to follow."""
         return "history" in vars(self) and not self.history.is_whole
 
     @functools.cached_property
@@ -99,14 +107,14 @@ class Starts:
         return effects_in(self._scope.record, self._span, graph)
 
     def warning_so_far(self) -> str:
-        """What can be said without following any more code."""
+        """Returns the warning that is known without following any more code."""
         if start := self._found.get(()):
             return start.warning
         repeats = self._own.repeats if "_own" in vars(self) else {}
         return f"{_changed('The failed run', repeats)}: a rerun repeats that." if repeats else ""
 
     def of(self, edited: Iterable[Source]) -> Start:
-        """For a plan that edits these texts."""
+        """Returns the start for a plan that edits these texts."""
         others = tuple(source for source in edited if source.cell and source != self._span.source)
         if others not in self._found:
             self._found[others] = self._with(others)
@@ -136,7 +144,7 @@ class Starts:
         return has_moved_on or (bool(self._span.error) and any(s.error for s in others))
 
     def made_later(self, names: Iterable[str]) -> set[str]:
-        """Those of the names whose present values come from a later cell."""
+        """Returns those of the names whose present values come from a later cell."""
         if not (self._span.is_cell and self._has_a_past()):
             return set()
         makers = ((name, self.history.maker_of(name)) for name in names)
@@ -150,35 +158,40 @@ class Starts:
         own = history.runs[history.index[span]]
         spoilt = history.spoilt(history.attempts(span)) if span.error else own.repeats
         runs = history.closure([span, *(run.span for run in edited)])
-        later = [] if span.error else history.runs[history.index[span] + 1 :]
-        later = [run for run in later if run.span.source and is_code(run.span.source.text)]
+        later = self._later_runs()
         is_unsure = any(run.effects.doubts or not own.is_repeatable for run in later)
         if not (spoilt or edited or is_unsure) and runs in ([], [own]):
             return Start()
         start = self._from(runs, edited, _changed(subject, spoilt) if spoilt else "")
-        if is_unsure and _BE_SAFE not in start.warning:
-            warning = f"{start.warning if spoilt else f'{_MOVED_ON}.'} {_BE_SAFE}"
-            start = start._replace(warning=warning, is_right=False)
+        if is_unsure and not start.advises_restart:
+            start = start.with_restart(start.warning if spoilt else f"{_MOVED_ON}.")
         loses = any(map(self._has_data, self.made_later(own.effects.binds)))
         loses |= own.effects.saves and any(run.effects.saves for run in later)
         return start._replace(spoilt=tuple(spoilt), loses=loses and not start.is_right)
 
+    def _later_runs(self) -> list[Run]:
+        """Returns the runs of code since the cell, unless it failed."""
+        if self._span.error:
+            return []
+        later = self.history.runs[self.history.index[self._span] + 1 :]
+        return [run for run in later if run.span.source and is_code(run.span.source.text)]
+
     def _from(self, runs: list[Run] | None, edited: list[Run], changed: str) -> Start:
-        """With these runs repeated. `changed` says what the cell's own run did, if it did harm."""
+        """Returns the start that repeats these runs. `changed` tells what harm the cell did."""
         span, why = self._span, changed or _MOVED_ON
         if runs is None or len(runs) > _MOST_CELLS or not self._can_run(runs):
             why += ", and no cell can put that right, so a rerun builds on it" if changed else ""
-            return Start(warning=f"{why}. {_BE_SAFE}", is_right=False)
+            return Start().with_restart(f"{why}.")
         rest = [run for run in runs if run.span is not span]
         cells = _sources(run for run in rest if run not in edited)
         risky = _sources(run for run in rest if not run.is_repeatable)
         if not span.error and set(risky) & set(cells):  # these are the user's to choose to run
             why += ", so a rerun builds on that" if changed else ""
-            return Start(warning=f"{why}. {_BE_SAFE}", is_right=False)
+            return Start().with_restart(f"{why}.")
         words = [self._instruction(why, cells)] if cells else []
         if risky:
             words.append(
-                f"{titles(risky)} may then give other data than before, or repeat other effects."
+                f"{_titles(risky)} may then give other data than before, or repeat other effects."
             )
         return Start(cells, warning=" ".join(words), is_right=not risky)
 
@@ -197,8 +210,8 @@ class Starts:
         own = self._span.cell or 0
         earlier = [s for s in cells if self._span.error or (s.cell or 0) < own]
         later = [source for source in cells if source not in earlier]
-        parts = [f"{titles(earlier)} again first"] if earlier else []
-        parts += [f"{titles(later)} again afterwards"] if later else []
+        parts = [f"{_titles(earlier)} again first"] if earlier else []
+        parts += [f"{_titles(later)} again afterwards"] if later else []
         return f"{changed}: run {', and '.join(parts)}."
 
 

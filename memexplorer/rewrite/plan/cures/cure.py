@@ -32,7 +32,7 @@ _EDITS = EDITS | {
 
 
 def of_cell(scope: CellScope, goal: Goal = _LOWEST) -> CellPlanner:
-    """After a failure, that is the post-mortem's planner."""
+    """Returns a cell's planner, which after a failure is the post-mortem's."""
     span, session = scope.span, sessions.writing(scope.record)
     if goal == _LOWEST and (rescue := rescue_of(span)):
         return rescue
@@ -65,7 +65,7 @@ def _run_once(finding: Finding, prices: Prices = ()) -> list[Remedy]:
 
 
 def of_finding(record: Record, span: Span | None, finding: Finding) -> CellPlanner | None:
-    """None where no code can cure it."""
+    """Returns the planner of a finding's cure, or None if no code can cure it."""
     if sessions.writing(record) is None:
         return None
     if span is None:
@@ -85,7 +85,7 @@ def of_finding(record: Record, span: Span | None, finding: Finding) -> CellPlann
 
 
 def of_key(record: Record, span: Span, key: str) -> CellPlanner | None:
-    """The planner of one of the span's findings; with no key, that of the cell."""
+    """Returns the planner of one of a span's findings, or with no key that of the cell."""
     if not key:
         return of_cell(scope_of(record, span))
     found = span.findings or []
@@ -93,7 +93,7 @@ def of_key(record: Record, span: Span, key: str) -> CellPlanner | None:
 
 
 def with_command(record: Record, span: Span, finding: Finding, key: str) -> Finding:
-    """Where a cure edits a cell or has a price, its command is the one that shows that."""
+    """Gives a finding the `fix` command, if its cure edits a cell or has a price."""
     planner = None if finding.command else of_finding(record, span, finding)
     remedies = planner.remedies if isinstance(planner, Mending) else []
     is_shown = isinstance(planner, Rewriting) or any(r.edits or r.step.prices for r in remedies)

@@ -33,13 +33,14 @@ _THREAD_POOLS = {
 
 
 def text_of_cell(scope: CellScope, cell: int | None) -> Text | None:
+    """Returns the text of the cell with this execution count, if it is on record."""
     spans = (scope.span, *reversed(scope.record.spans))
     source = next((s.source for s in spans if s.source and s.source.cell == cell), None)
     return text_of(source) if source and cell else None
 
 
 def statement_at(scope: CellScope, place: Finding | Frame) -> tuple[Text, ast.stmt] | None:
-    """The simple statement on a cell's line, if it has its lines to itself."""
+    """Returns the simple statement on a cell's line, if it has its lines to itself."""
     if text := text_of_cell(scope, place.cell):
         for statement in filter(is_simple, text.home):
             assert isinstance(statement, ast.stmt)
@@ -55,17 +56,18 @@ def step_for(finding: Finding, message: str, saved: int, *prices: Price) -> Step
 
 
 def remedy(finding: Finding, text: Text, edits: list[Edit], message: str, *prices: Price) -> Remedy:
+    """Returns a remedy that makes these edits, with a step at the first of them."""
     line = text.text.count("\n", 0, min(edit.start for edit in edits)) + 1
     step = Step(finding.kind, text.source.cell, line, message, finding.bytes, prices)
     return Remedy(step, edits={text.source: text.between(0, len(text.text), edits)})
 
 
 def _release_of_the_cache(text: Text, statement: ast.stmt) -> Edit:
-    code = segments.in_the_users_words(segments.FREE_ALL)
-    return above(text, statement, code)
+    return above(text, statement, segments.in_the_users_words(segments.FREE_ALL))
 
 
 def releasing_before(scope: CellScope, stack: int, size: int) -> Remedies:
+    """Yields an edit that releases the cache above the cell's line of a recorded stack."""
     frame = next((f for f in scope.record.stacks[stack].frames if f.cell), None)
     if frame and (found := statement_at(scope, frame)):
         finding = Finding("release", size, frame.cell, frame.line, "")
@@ -74,14 +76,14 @@ def releasing_before(scope: CellScope, stack: int, size: int) -> Remedies:
 
 
 def _fragmentation(scope: CellScope, finding: Finding) -> Remedies:
-    """Running the cell again would cut the small array from the large block again."""
+    """Yields an edit that keeps a rerun from cutting the small array from the large block."""
     if finding.cell == scope.span.cell and (found := statement_at(scope, finding)):
         message = f"Release the cache before line {finding.line} makes the small array."
         yield remedy(finding, found[0], [_release_of_the_cache(*found)], message)
 
 
 def callee_at(text: Text, statement: ast.stmt, tree: ast.expr) -> Any:
-    """What a dotted name in a statement stands for now, if it is a module's or a top-level one."""
+    """Returns the present value of a top-level name, or of a dotted name in a module."""
     if isinstance(tree, ast.Attribute):
         owner = callee_at(text, statement, tree.value)
         return vars(owner).get(tree.attr) if type(owner) is ModuleType else None
@@ -103,7 +105,7 @@ def _churns(text: Text, statement: Any, cupy: Any) -> bool:
 
 
 def _churn(scope: CellScope, finding: Finding) -> Remedies:
-    """The releases in a loop or a function go, and so does a line that turns the pool off."""
+    """Yields an edit that drops the statements which empty the cache or turn the pool off."""
     for cell in dict.fromkeys([finding.cell, scope.span.cell]):
         if (text := text_of_cell(scope, cell)) is None:
             continue
@@ -115,7 +117,7 @@ def _churn(scope: CellScope, finding: Finding) -> Remedies:
 
 
 def price_of_pooling(scope: CellScope) -> Prices:
-    """Giving a block back to the driver waits for every stream, and caching it does not."""
+    """Returns the price of caching freed blocks, which no longer waits for other streams."""
     graph = scope.profile(4 * CARD_WORK).graph
     buffers = (x.buffer for node in graph.nodes for x in (*node.inputs, *node.outputs))
     is_plain = graph.is_whole and not any(b.stream or Access.ADDRESSES in b.access for b in buffers)
@@ -123,6 +125,7 @@ def price_of_pooling(scope: CellScope) -> Prices:
 
 
 def _without(text: Text, statement: Any, block: list[ast.stmt]) -> Edit:
+    """Returns the edit that takes a statement out of its block."""
     start, end, index = text.start(statement), text.end(statement), text.position[statement]
     if len(block) == 1:
         return text.replace(statement, "pass")
@@ -136,17 +139,17 @@ def _without(text: Text, statement: Any, block: list[ast.stmt]) -> Edit:
 
 
 def _whole_file(scope: CellScope, finding: Finding) -> Remedies:
-    text, statement = statement_at(scope, finding) or (None, None)
-    for call in walk(statement) if text and statement else ():
+    """Yields an edit that makes `np.load` map its file."""
+    if not (found := statement_at(scope, finding)):
+        return
+    text, statement = found
+    for call in walk(statement):
         match call:
-            case ast.Call(function, [file], []) if text and statement:
-                is_numpy = callee_at(text, statement, function) is np.load
-                if is_numpy and not piece(text, file).rstrip("'\"").endswith(".npz"):
+            case ast.Call(function, [file], []) if callee_at(text, statement, function) is np.load:
+                if not piece(text, file).rstrip("'\"").endswith(".npz"):
                     edit = with_keyword(text, call, 'mmap_mode="c"')
-                    price = Loss.MAPPED_FILE.of()
-                    yield remedy(
-                        finding, text, [edit], "Map the file in place of reading it.", price
-                    )
+                    message = "Map the file in place of reading it."
+                    yield remedy(finding, text, [edit], message, Loss.MAPPED_FILE.of())
                     return
 
 
@@ -155,10 +158,12 @@ def _is_thread_pool(callee: Any) -> bool:
 
 
 def fewer_threads(scope: CellScope, finding: Finding) -> Remedies:
+    """Yields an edit that gives the cell's thread pool as few workers as will fit."""
     found = threads.room_for(scope.record, scope.span, scope.space)
     if not found or (text := text_of_cell(scope, scope.span.cell)) is None:
         return
-    count = max(min(found[2], found[0] if scope.span.failures else found[0] // 2), 1)
+    running, _, fitting = found
+    count = max(min(fitting, running if scope.span.failures else running // 2), 1)
     homes = {node: s for s in text.home if isinstance(s, ast.stmt) for node in walk(s)}
     for call in (node for node in walk(text.tree) if isinstance(node, ast.Call)):
         is_spread = any(isinstance(part, ast.Starred) for part in call.args)
@@ -168,20 +173,18 @@ def fewer_threads(scope: CellScope, finding: Finding) -> Remedies:
             edit = Edit(inside, inside, f"{count}, " if call.keywords else str(count))
             edit = text.replace(given[0], str(count)) if given else edit
             message = f"Run {count} at a time." if count > 1 else "Run one at a time."
-            price = Loss.FEWER_THREADS.of()
-            yield remedy(finding, text, [edit], message, price)
+            yield remedy(finding, text, [edit], message, Loss.FEWER_THREADS.of())
             return
 
 
 def _held_by_view(scope: CellScope, finding: Finding) -> Remedies:
-    """Running the cell again would make the views again."""
+    """Yields edits that copy the small views, which a rerun would otherwise make again."""
     edits = defaultdict[Text, set[Edit]](set)
     profile, notebook = scope.profile(CARD_WORK * 4), scope.notebook
-    sites = (
-        Site(profile, node, notebook, Aim(None, 1, 0), profile.graph)
-        for node in profile.graph.nodes[:1]
-    )
-    for node in (node for site in sites for node in pins.views_that_pin(site)):
+    if not profile.graph.nodes:
+        return
+    site = Site(profile, profile.graph.nodes[0], notebook, Aim(None, 1, 0), profile.graph)
+    for node in pins.views_that_pin(site):
         buffer = node.outputs[0].buffer
         names = (hold.name for hold in buffer.holds if hold.name in profile.graph.results)
         if node.visit.text.source.cell is not None and not any(map(notebook.has_escaped, names)):
@@ -191,7 +194,7 @@ def _held_by_view(scope: CellScope, finding: Finding) -> Remedies:
 
 
 def _widening(scope: CellScope, finding: Finding) -> Remedies:
-    """At the source where the cell makes it, and otherwise at each place where it is used."""
+    """Yields edits that narrow a wide operand where the cell makes it, or else at each use."""
     graph = scope.profile(CARD_WORK // 2).graph
     found = [each for each in precision.widenings(graph) if each.cost * 16 >= finding.bytes]
     made, edits = [], defaultdict[Text, set[Edit]](set)

@@ -43,16 +43,15 @@ def _stores(scope: CellScope, finding: Finding, path: str) -> Iterator[_Store]:
 
 
 def leak(scope: CellScope, finding: Finding) -> Remedies:
+    """Yields the ways to keep a finding's list or dict from growing, each with its price."""
     path, span = _INDEX.sub("", finding.holder), scope.span
     if not (path and span.study.entry) or type(value_at(path)) not in (list, dict):
         return
     readers, root = scope.notebook.readers(span.study.entry.source), WORD.findall(path)[0]
     is_read = readers.cell_that_reads(root) is not None
     for store in _stores(scope, finding, path):
-        around, is_here = (
-            list(store.text.around(store.statement)),
-            store.text.source.cell == span.cell,
-        )
+        around = list(store.text.around(store.statement))
+        is_here = store.text.source.cell == span.cell
         if finding.grows_each_run and is_here:
             edit = above(store.text, around[-1][0], f"{path}.clear()")
             price = Loss.EARLIER_RUNS.of()
@@ -89,6 +88,7 @@ def _to_the_host(scope: CellScope, finding: Finding, store: _Store, path: str) -
 
 
 def held_by_graph(scope: CellScope, finding: Finding) -> Remedies:
+    """Yields an edit that stores tensors without their autograd graphs."""
     for text, _, item in _stores(scope, finding, finding.holder):
         edit = text.replace(item, f"{operand(piece(text, item))}.detach()")
         price = Loss.GRADIENTS.of()

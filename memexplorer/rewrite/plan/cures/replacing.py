@@ -9,7 +9,7 @@ from ...model.notebook import Notebook, other_cells
 
 
 def unless_escaped(record: Record, code: str) -> str:
-    """The code; or nothing, if unknown code may have the address of an array that it names.
+    """Returns the code, or nothing if unknown code may have the address of one of its arrays.
 
     Such code is written only for arrays that have no other reference (`places.sole_path`).
     """

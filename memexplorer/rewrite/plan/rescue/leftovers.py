@@ -2,7 +2,6 @@
 
 import ast
 import dataclasses
-import re
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any
@@ -19,25 +18,25 @@ from ...code.liveness import reads, stores, taken_by, writes
 from ...graph import Node
 from ...model.prices import Loss, Price, Prices, of_releasing
 from ...model.runs.history import is_same_cell
+from ...model.whole.lifetimes import OUTPUTS
 from ..cures.replacing import unless_escaped
 from ..start import Starts
 from ..step import Remedy, Step
-from .rerun import Rerun
+from .rerun import Rerun, released_by
 
 FREE_CACHE = "%gpumem free cache"
 _DROP = "Drop the last traceback, and `%debug` with it."
-_OUTPUT = re.compile(r"Out|_oh|_{1,3}|_\d+")
-_MOST_NAMES, _MOST_REPLACED = 8, 200
+_MOST_NAMES = 8  # in one sentence
+_MOST_REPLACED = 200  # of the largest variables are tested for whether the rerun replaces them
 
 
 def _remedy(rerun: Rerun, kind: str, message: str, prices: Prices = (), **rest: Any) -> Remedy:
-    return Remedy(
-        Step(kind, rerun.case.span.cell, rerun.case.frame.line, message, 0, prices), **rest
-    )
+    step = Step(kind, rerun.case.span.cell, rerun.case.frame.line, message, 0, prices)
+    return Remedy(step, **rest)
 
 
 def collecting(rerun: Rerun, names: list[str]) -> tuple[str, ...]:
-    """An object that holds arrays may be in a cycle, which only the collector frees."""
+    """Asks for a garbage collection if a deleted name is an object, which may be in a cycle."""
     holders = (holder for row in rerun.rows for holder in row.holders if holder.root in names)
     return ("garbage",) if any("." in each.path or "(" in each.path for each in holders) else ()
 
@@ -65,7 +64,7 @@ def _is_made_again(rerun: Rerun, row: Held) -> bool:
 
 
 def variables(rerun: Rerun) -> Counter[str]:
-    """The notebook's names, with the bytes that each has a hold on."""
+    """Returns the notebook's names, with the bytes that each has a hold on."""
     session, sizes = sessions.writing(rerun.scope.record), Counter[str]()
     namespace = session.shell.namespace() if session else {}
     for row in rerun.rows:
@@ -78,9 +77,7 @@ def variables(rerun: Rerun) -> Counter[str]:
 def _is_made_first(rerun: Rerun, name: str) -> bool:
     """Whether the cell assigns a name before anything, a function included, can read it."""
     graph, statements = rerun.profile.graph, rerun.statements
-    makers = (
-        visit for visit in graph.visits if not visit.inner and name in writes(visit.statement)
-    )
+    makers = (v for v in graph.visits if not v.inner and name in writes(v.statement))
     first = next((visit for visit in makers if visit.frame is graph.visits[0].frame), None)
     if first is None or first.is_aside or not statements or name in taken_by(statements):
         return False
@@ -91,7 +88,7 @@ def _is_made_first(rerun: Rerun, name: str) -> bool:
 
 
 def _may_read(node: Node, name: str) -> bool:
-    """An unknown call may reach any of the notebook's functions."""
+    """Whether a node may read a name. An unknown call may, through the user's functions."""
     if node.op == "opaque" and isinstance(node.tree, ast.Call):
         return type(node.visit.values.get(node.tree.func)) is not Library
     return getattr(node.tree, "id", None) == name
@@ -116,7 +113,7 @@ def _is_replaced(rerun: Rerun, starts: Starts, name: str, failed: set[str]) -> b
 
 
 def certain(rerun: Rerun, starts: Starts) -> Iterator[Remedy]:
-    """What the failed run and the one before it left. The rerun needs none of it."""
+    """Yields remedies for what the failed run and the one before it left, which no rerun needs."""
     least, sizes = min(MIB, rerun.capacity // 256), variables(rerun)
     older = (row for row in rerun.rows if row.key < rerun.case.span.first_serial)
     failed = sizes.keys() - {holder.root for row in older for holder in row.holders}
@@ -133,14 +130,14 @@ def certain(rerun: Rerun, starts: Starts) -> Iterator[Remedy]:
 
 
 def spare(rerun: Rerun, sure: list[Remedy]) -> Iterator[Remedy]:
-    """What holds memory unseen, or only by the way that it lies. It comes after the `sure` ones."""
-    if not any("traceback" in remedy.releases for remedy in sure):
+    """Yields further remedies that lose nothing: for hidden holders, views and stuck blocks."""
+    if "traceback" not in released_by(sure):
         yield from _releasing(rerun, "traceback", _DROP)
     yield from _releasing(rerun, "garbage", "Collect the garbage.")
     yield from _releasing(rerun, "fft", "Clear the FFT plans that this cell does not use.")
     if not rerun.case.now.complete:
         return  # a holder that was not found would be parted from a copy
-    gone = {row.key for row in rerun.freed(sure)}
+    gone = rerun.gone(sure)
     rows = [row for row in rerun.rows if row.key not in gone]
     yield from _copying_views(rerun, rows, sure)
     yield from _moving_out_of_segments(rerun, rows)
@@ -170,23 +167,23 @@ def _moving_out_of_segments(rerun: Rerun, rows: list[Held]) -> Iterator[Remedy]:
 
 
 def released_between(rerun: Rerun, code: str) -> str:
-    """On a GPU, a new array would be cut from the block that the line before it has freed."""
+    """Releases a GPU's cache after each line, lest the next cut its array from a freed block."""
     after = f"\n{FREE_CACHE}" if rerun.space >= sp.CUDA else ""
     return "\n".join(line + after for line in code.split("\n"))
 
 
 def losses(rerun: Rerun, starts: Starts) -> list[Remedy]:
-    """What the user could do without, in the order of what is lost by it. Each has a price."""
+    """Returns the remedies that have a price, with those that lose least first."""
     unread = list(_unread(rerun, starts))
     unseen = list(_releasing(rerun, "memo", "Clear {who}."))
-    if not any(_OUTPUT.fullmatch(name) for s in rerun.statements for name in reads(s)):
+    if not any(OUTPUTS.fullmatch(name) for s in rerun.statements for name in reads(s)):
         unseen[:0] = _releasing(rerun, "output", "Forget the displayed {who}.")
     derived = [remedy for remedy, is_derived in unread if is_derived]
     return [*derived, *unseen, *(remedy for remedy, is_derived in unread if not is_derived)]
 
 
 def _unread(rerun: Rerun, starts: Starts) -> Iterator[tuple[Remedy, bool]]:
-    """Variables that this cell cannot reach, the largest first; and whether each was computed.
+    """Yields deletions of variables that the cell cannot reach, and whether each was computed.
 
     Even those have a price, since the cells after a failure have not run, and may read them.
     """
@@ -211,7 +208,7 @@ def _unread(rerun: Rerun, starts: Starts) -> Iterator[tuple[Remedy, bool]]:
 
 
 def with_savings(rerun: Rerun, remedies: list[Remedy]) -> list[Remedy]:
-    """Each with the bytes that it frees, given those before it."""
+    """Returns the remedies, each with the bytes that it frees after those before it."""
     levels = [rerun.start(remedies[:count]) for count in range(len(remedies) + 1)]
     return [
         dataclasses.replace(r, step=dataclasses.replace(r.step, saved_bytes=before - after))

@@ -12,16 +12,14 @@ from ...code.liveness import mentions, stores, taken_by
 from ...code.text import FUNCTIONS
 from ..step import Remedy, Step
 from .leftovers import collecting, variables
-from .rerun import Rerun
+from .rerun import Rerun, released_by
 
 
 def _peak(rerun: Rerun, source: Source) -> int:
-    record = rerun.scope.record
+    record, space = rerun.scope.record, rerun.space
     with sessions.reading(record):
         spans = [span for span in record.spans if span.source == source]
-        peaks = (
-            queries.own_peak(record, s, rerun.space) or s.tally(rerun.space).peak for s in spans
-        )
+        peaks = (queries.own_peak(record, s, space) or s.tally(space).peak for s in spans)
         return max(peaks, default=0)
 
 
@@ -30,7 +28,7 @@ def _run_at_once(source: Source) -> list[ast.stmt]:
 
 
 def _made_by(rerun: Rerun, source: Source) -> list[str]:
-    """The variables that hold memory now, and that the cell assigns without reading."""
+    """Returns the variables that hold memory now, and that a cell assigns without reading."""
     body = _run_at_once(source)
     made, taken = set[str]().union(*map(stores, body)), taken_by(body)
     names = sorted((made - taken) & variables(rerun).keys())
@@ -38,7 +36,7 @@ def _made_by(rerun: Rerun, source: Source) -> list[str]:
 
 
 def _deleting(rerun: Rerun, source: Source, names: list[str], rows: list[Held]) -> Remedy:
-    """With whatever else would keep their old values alive beside the new ones."""
+    """Returns a remedy that deletes the names, and releases what else keeps their old values."""
     kinds = sorted({kind for row in rows for kind in row.kinds} & RELEASABLE.keys())
     lossless = (word for word in map(RELEASABLE.__getitem__, kinds) if word not in PRICES)
     words = dict.fromkeys([*lossless, *collecting(rerun, names)])
@@ -47,20 +45,23 @@ def _deleting(rerun: Rerun, source: Source, names: list[str], rows: list[Held]) 
     return Remedy(step, tuple(names), releases=tuple(words), is_remade=True)
 
 
-def clearing(rerun: Rerun, remedies: list[Remedy], edited: Iterable[Source]) -> list[Remedy] | None:
-    """What those cells need let go of first.
+def _use_a_deleted_name(cells: list[Source], remedies: list[Remedy]) -> bool:
+    deleted = {name for remedy in remedies if not remedy.is_remade for name in remedy.deletes}
+    return any(deleted & mentions(statement) for cell in cells for statement in _run_at_once(cell))
 
-    None if one has no room even so, if one uses a variable that the remedies delete, or if
-    another variable would keep what it makes again.
+
+def clearing(rerun: Rerun, remedies: list[Remedy], edited: Iterable[Source]) -> list[Remedy] | None:
+    """Returns the deletions that the other cells need before they run again.
+
+    It returns None if one has no room even so, if one uses a variable that the remedies delete, or
+    if another variable would keep what it makes again.
     """
     others = [s for s in edited if s.cell is not None and s != rerun.scope.span.source]
-    deleted = {name for remedy in remedies if not remedy.is_remade for name in remedy.deletes}
-    if any(deleted & mentions(statement) for s in others for statement in _run_at_once(s)):
+    if _use_a_deleted_name(others, remedies):
         return None
-    room, gone = rerun.room(remedies), {row.key for row in rerun.freed(remedies)}
-    released = {word for remedy in remedies for word in remedy.releases}
+    room, gone, released = rerun.room(remedies), rerun.gone(remedies), released_by(remedies)
     made = {source: _made_by(rerun, source) for source in others}
-    rows = {s: [r for r in _from(rerun, s, made[s]) if r.key not in gone] for s in others}
+    rows = {source: list(_from(rerun, source, made[source], gone)) for source in others}
     found = [_deleting(rerun, source, made[source], rows[source]) for source in others]
     freed = [r for r in rerun.freed([*remedies, *found], for_good=False) if r.key not in gone]
     keys, spare, is_needed = {row.key for row in freed}, bytes_of(freed), False
@@ -74,10 +75,10 @@ def clearing(rerun: Rerun, remedies: list[Remedy], edited: Iterable[Source]) -> 
     return [remedy for remedy in found if remedy.deletes] if is_needed else []
 
 
-def _from(rerun: Rerun, source: Source, names: list[str]) -> Iterator[Held]:
-    """The blocks that the cell made, and that these variables hold."""
+def _from(rerun: Rerun, source: Source, names: list[str], gone: set[int]) -> Iterator[Held]:
+    """Yields the blocks that a cell made and these variables hold, less those that are gone."""
     stacks = rerun.scope.record.stacks
-    for row in rerun.rows:
+    for row in (row for row in rerun.rows if row.key not in gone):
         is_held = any(h.kind == "variable" and h.root in names for h in row.holders)
         if is_held and any(frame.file == source.file for frame in stacks[row.stack].frames):
             yield row

@@ -18,7 +18,7 @@ from ....diagnose.out_of_memory import PostMortem
 from ....sources import session as sessions
 from ...code.places import place_in
 from ...graph import Access, Node
-from ...interpret.escape import path_of
+from ...interpret.escape import callee_path
 from ...model.memory import Profile
 from ...model.neighbours import Neighbours, of_cell
 from ...model.pool import Layout, Pool, events_of
@@ -30,15 +30,27 @@ from ..step import Remedy
 
 FAILURE_WORK = 80_000  # in expressions
 _MARGIN = 96 * KIB  # for scalars and buffers, which the model leaves out
-_MOST_REPLAYED = 5000
+_MOST_REPLAYED = 5000  # blocks; with more, the pool is not modelled
 # Calls that ask for one block, and do nothing else.
 _ALLOCATING = re.compile(
     r"(cupy|torch)\.(\w+\.)*(empty|zeros|ones)|rmm\..*DeviceBuffer|numba.*\.device_array"
 )
 
 
+def released_by(remedies: Iterable[Remedy]) -> set[str]:
+    """Returns the words that the remedies give to `%gpumem free`."""
+    return {word for remedy in remedies for word in remedy.releases}
+
+
+def _new_sizes(remedies: list[Remedy]) -> dict[int, int]:
+    return {key: size for remedy in remedies for key, size in remedy.resized.items()}
+
+
 class Rerun:
-    """With `may_try`, the workspaces of calls that have not run are measured on private arrays."""
+    """Tells whether a failed cell would fit if it ran again after some remedies.
+
+    With `may_try`, the workspaces of calls that have not run are measured on private arrays.
+    """
 
     def __init__(
         self,
@@ -67,13 +79,13 @@ class Rerun:
         self.regained = 0  # the bytes of inputs that the failed run let go of, and that come back
 
     def has_escaped(self, name: str) -> bool:
-        """The search for holders has found what refers to an array, but not who has its address."""
+        """Whether unknown code may have an array's address, which no search for holders finds."""
         if name not in self._escaped:
             self._escaped[name] = self.scope.notebook.has_escaped(name, Access.ADDRESSES)
         return self._escaped[name]
 
     def _capacity(self) -> int:
-        """What the space's live blocks could come to, once every cache is released."""
+        """Returns what the space's live blocks could come to, once every cache is released."""
         failure, level = self.case.failure, self.case.failure.level
         if self.case.hit == "a cap":
             return self.case.capacity
@@ -86,7 +98,7 @@ class Rerun:
 
     @functools.cached_property
     def statements(self) -> list[ast.stmt]:
-        """Those that run again, if their variables are the notebook's."""
+        """The statements that run again, or none if their variables are a function's."""
         entry, visits = self.scope.span.study.entry, self.profile.graph.visits
         if entry is None or entry.locals is not None:
             return []
@@ -112,10 +124,9 @@ class Rerun:
         """Whether the request that failed was all that the cell still needed."""
         if (node := self.place.node) is None or node.weight > 1:
             return False
-        callee = path_of(node.visit.values.get(getattr(node.tree, "func", None)))
         later = self.profile.graph.nodes[node.time + 1 :]
         has_more = any(each.allocated or each.op == "opaque" for each in later)
-        return not has_more and bool(_ALLOCATING.fullmatch(callee))
+        return not has_more and bool(_ALLOCATING.fullmatch(callee_path(node)))
 
     @functools.cached_property
     def unsized(self) -> str:
@@ -136,10 +147,10 @@ class Rerun:
         return node.is_hungry and not self.scope.is_sized and node.bulk * 64 > self.capacity
 
     def freed(self, remedies: Iterable[Remedy], *, for_good: bool = True) -> list[Held]:
-        """The blocks whose every holder goes."""
+        """Returns the blocks whose every holder goes; with `for_good`, not to be made again."""
         remedies = [remedy for remedy in remedies if not (for_good and remedy.is_remade)]
         names = {name for remedy in remedies for name in remedy.deletes}
-        words = {word for remedy in remedies for word in remedy.releases}
+        words = released_by(remedies)
         kept = {key for remedy in remedies for key in remedy.returning}
 
         def goes(path: str, kind: str, root: str) -> bool:
@@ -149,10 +160,13 @@ class Rerun:
         rows = (row for row in self.rows if row.holders and row.key not in kept)
         return [row for row in rows if all(goes(*holder) for holder in row.holders)]
 
+    def gone(self, remedies: list[Remedy]) -> set[int]:
+        """Returns the keys of the blocks that are freed for good."""
+        return {row.key for row in self.freed(remedies)}
+
     def start(self, remedies: list[Remedy]) -> int:
-        """The live bytes that the rerun would begin with."""
-        gone = {row.key for row in self.freed(remedies)}
-        sizes = {key: size for remedy in remedies for key, size in remedy.resized.items()}
+        """Returns the live bytes that the rerun would begin with."""
+        gone, sizes = self.gone(remedies), _new_sizes(remedies)
         kept = (sizes.get(row.key, row.size) for row in self.rows if row.key not in gone)
         return sum(kept) + self.regained
 
@@ -160,7 +174,7 @@ class Rerun:
         return self.capacity - self.start(remedies)
 
     def short(self, remedies: list[Remedy], profile: Profile | None = None) -> int:
-        """Returns the bytes that a rerun would lack, or take beyond the budget."""
+        """Returns the bytes that a rerun would lack, which are 0 or less if it fits."""
         profile = profile or self.profile
         lack = self._lack(remedies, profile)
         return lack if self.budget is None else max(lack, self._need(profile) - self.budget)
@@ -182,20 +196,21 @@ class Rerun:
             pool.replay(events_of(profile.graph))
             need = max(need, pool.highest if profile.graph.nodes else start)
         elif sp.is_guest(self.space):  # its pool is not modelled, so what is stuck stays stuck
-            gone = {row.key for row in self.freed(remedies)}
+            gone = self.gone(remedies)
             found = segments.segments(self.rows, self.case.failure.chunks, self.space)
             need += sum(each.stuck for each in found if {row.key for row in each.live} - gone)
         return need + self.missing - self.capacity
 
     def _pool(self, remedies: list[Remedy]) -> Pool:
-        gone = {row.key for row in self.freed(remedies)}
-        moved = {key: size for remedy in remedies for key, size in remedy.resized.items()}
+        """Returns a model of the pool as the remedies would leave it."""
+        gone, moved = self.gone(remedies), _new_sizes(remedies)
         layouts: list[Layout] = [
             [(size, None if key in gone or key in moved else key) for size, key in layout]
             for layout in self._layouts
         ]
         pool = Pool(layouts, self.capacity - self.missing)
-        moved |= {-1: self.regained} if self.regained else {}
+        if self.regained:
+            moved[-1] = self.regained  # as one block, with a key that no other has
         for key in moved.keys() - gone:
             pool.allocate(key, moved[key])
         return pool
@@ -229,7 +244,7 @@ class Rerun:
                     parts[0].size += part.size
 
     def _from_the_driver(self) -> list[tuple[int, int]]:
-        """The latest segment that began at each live block's address."""
+        """Returns the address and size of the latest segment that began at each live block."""
         addresses, found = [row.address for row in self.rows], dict[int, int]()
         with sessions.reading(self.scope.record):
             for *_, events in self.scope.record.history.chunks:

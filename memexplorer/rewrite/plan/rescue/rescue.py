@@ -1,4 +1,4 @@
-"""The planner for a failed cell. It keeps what has been worked out while that holds."""
+"""The planner for a cell that ran out of memory."""
 
 from ....core.sizes import MIB
 from ....diagnose.holders import collector_off, look
@@ -16,7 +16,7 @@ from .solver import Solution, Solver
 
 
 class Rescue(CellPlanner):
-    """What it works out holds until another cell runs, or memory changes."""
+    """Plans the rerun of a failed cell. It keeps its plan until a cell runs or memory changes."""
 
     def __init__(self, scope: CellScope, case: PostMortem, goal: Goal) -> None:
         super().__init__(scope.record, scope)
@@ -26,6 +26,7 @@ class Rescue(CellPlanner):
         self._solution: Solution | None = None
 
     def _present(self) -> object:
+        """Returns a summary of the kernel, which changes when a plan may be out of date."""
         with sessions.reading(self.record):
             live = self.record.live[self.case.failure.space] // MIB
             latest = self.record.spans[-1].cell if self.record.spans else None
@@ -33,7 +34,7 @@ class Rescue(CellPlanner):
         return live, latest, notebook, self.scope.editor
 
     def draft(self) -> Solution:
-        """For the card: what can be told at once, with no check and no trial."""
+        """Returns what a card can tell at once, with no check and no trial."""
         if self._draft is None:
             with collector_off():
                 self._draft = Solver(self.scope, self.case, self._goal, is_draft=True).solve()

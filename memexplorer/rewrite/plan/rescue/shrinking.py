@@ -23,9 +23,10 @@ from ..cures.edits import fewer_threads
 from ..cures.piles import leak
 from ..step import Remedy, Step
 from .leftovers import released_between
-from .rerun import Rerun
+from .rerun import Rerun, released_by
 
-_HEADROOM, _MOST_KNOBS = 0.9, 6
+_HEADROOM = 0.9  # the share of the room that a smaller input may take
+_MOST_KNOBS = 6  # that are tried
 
 
 class _Knob(NamedTuple):
@@ -33,8 +34,8 @@ class _Knob(NamedTuple):
 
     words: str
     value: int
-    variables: Callable[[int], dict[str, Any]]
-    edits: Callable[[int], dict[Source, str]]
+    variables: Callable[[int], dict[str, Any]]  # gives the cell's inputs for another value
+    edits: Callable[[int], dict[Source, str]]  # gives its text for another value
 
 
 def _reshaped(x: Tensor, shape: tuple[int, ...], dtype: Any) -> Tensor:
@@ -42,7 +43,7 @@ def _reshaped(x: Tensor, shape: tuple[int, ...], dtype: Any) -> Tensor:
 
 
 def _inputs(rerun: Rerun) -> dict[str, Any]:
-    """The top-level variables that the code reads, as they were when it started."""
+    """Returns the top-level variables that the code reads, as they were when it started."""
     entry, graph = rerun.scope.span.study.entry, rerun.profile.graph
     assert entry
     read = {getattr(tree, "id", "") for visit in graph.visits for tree in visit.values}
@@ -58,9 +59,11 @@ def _as_a_choice(rerun: Rerun, remedy: Remedy, profile: Profile) -> Remedy:
 
 
 def _named_once(rerun: Rerun, remedies: list[Remedy]) -> Iterator[tuple[str, Held]]:
-    """The blocks that the remedies leave with one holder, by its name."""
-    words = {word for remedy in remedies for word in remedy.releases}
-    for row in rerun.rows if rerun.case.now.complete else ():
+    """Yields the blocks that the remedies leave with one holder, each with that holder's name."""
+    if not rerun.case.now.complete:
+        return
+    words = released_by(remedies)
+    for row in rerun.rows:
         paths = [h.path for h in row.holders if RELEASABLE.get(h.kind) not in words]
         if len(paths) == 1:
             yield paths[0], row
@@ -75,6 +78,7 @@ def _narrowed_inputs(rerun: Rerun) -> dict[str, Any]:
 
 
 def single_precision(rerun: Rerun, remedies: list[Remedy]) -> Iterator[Remedy]:
+    """Yields a choice that converts the cell's inputs, and its new arrays, to 32 bits."""
     rows, wide = dict(_named_once(rerun, remedies)), _narrowed_inputs(rerun)
     # A copy would be parted from the array's other names and views.
     if any(not (name in rows or is_unshared(name)) or rerun.has_escaped(name) for name in wide):
@@ -95,7 +99,7 @@ def single_precision(rerun: Rerun, remedies: list[Remedy]) -> Iterator[Remedy]:
 
 
 def shorter_list(rerun: Rerun, remedies: list[Remedy]) -> Iterator[Remedy]:
-    """Where a list that the loop fills is most of the peak, the cures of a leak."""
+    """Yields the cures of a leak, if a list that the cell fills is most of its peak."""
     span = rerun.case.span
     for name, size in results(rerun.profile).most_common(1):
         if type(rerun.profile.graph.results[name]) is list and size * 2 > rerun.profile.peak:
@@ -106,13 +110,13 @@ def shorter_list(rerun: Rerun, remedies: list[Remedy]) -> Iterator[Remedy]:
 
 
 def threads_in_turn(rerun: Rerun) -> Iterator[Remedy]:
-    """The record shows how many fit, so the model is not asked."""
+    """Yields a choice of fewer threads. The record shows how many fit, so no model is needed."""
     finding = Finding("threads", 0, rerun.case.span.cell, None, "")
     return (_as_a_choice(rerun, r, rerun.profile) for r in fewer_threads(rerun.scope, finding))
 
 
 def results(profile: Profile) -> Counter[str]:
-    """The bytes that each top-level name is left with. A block counts for one name."""
+    """Returns the bytes that each top-level name is left with. A block counts for one name."""
     sizes = Counter[str]()
     for buffer in (buffer for buffer in profile.graph.buffers if buffer.born != OLDER):
         names = [h.name for h in buffer.holds if h.end == NEVER and h.name in profile.graph.results]
@@ -160,7 +164,7 @@ def _length(arrays: dict[str, Tensor], value: int) -> _Knob:
 
 
 def smaller_input(rerun: Rerun, remedies: list[Remedy], work: int) -> str:
-    """Advice on the largest number that the cell's needs grow with. It leaves a tenth spare.
+    """Says how far the user would have to lower a size or a count for the cell to fit.
 
     It is no step of a plan, since a part of the input gives other results.
     """

@@ -62,7 +62,7 @@ class Solution:
     _taken: dict[Prices, Fix] = field(default_factory=dict)
 
     def taking(self, prices: Accepted, say: Progress) -> Fix:
-        """Each choice is enough by itself, so it takes one: that which uses most of the prices."""
+        """Returns the plan with the one choice that uses most of these prices. One is enough."""
         accepted = (offer for offer in self.offers if prices.issuperset(offer.step.prices))
         for offer in sorted(accepted, key=lambda offer: -len(offer.step.prices)):
             if (own := offer.step.prices) not in self._taken:
@@ -76,7 +76,10 @@ class Solution:
 
 
 class Solver:
-    """A draft checks nothing and tries no call. Where it runs out of time, it is not finished."""
+    """Finds a rerun that fits. It tries releases, then rewrites, and then what has a price.
+
+    A draft checks nothing and tries no call. If it runs out of time, its plan is not finished.
+    """
 
     def __init__(
         self, scope: CellScope, case: PostMortem, goal: Goal, *, is_draft: bool = False
@@ -90,8 +93,8 @@ class Solver:
             profile = scope.profile(self._work)
         self.rerun = Rerun(scope, case, profile, goal.budget, may_try=not is_draft)
         self._starts = Starts(scope, _DRAFT_WORK if is_draft else FULL_WORK)
-        self._certain: list[Remedy] = []
-        self._lossless: list[Remedy] = []
+        self._certain: list[Remedy] = []  # for what the failed run left
+        self._lossless: list[Remedy] = []  # all that have no price, the certain ones first
         self._lowest: Fix | None = None  # of the rewrites that were tried
 
     def solve(self, say: Progress = silently) -> Solution:
@@ -106,7 +109,7 @@ class Solver:
         return Solution(self, fix)
 
     def _need(self, *, is_finished: bool) -> None:
-        """A draft allows each graph and search little work, and gives up if one needs more."""
+        """Makes a draft give up, if a graph or a search needed more work than it allows."""
         if self._is_draft and not is_finished:
             raise OutOfTime
 
@@ -132,7 +135,7 @@ class Solver:
         return Solution(self, fix, [*offers, *self._offers(self._other_ways(lowest))])
 
     def _by_default(self, way: Way, fix: Fix) -> Solution:
-        """A plan that would repeat a change is a choice."""
+        """Returns a plan as the solution, or as a choice if it would repeat a change."""
         if not fix.prices or fix.is_empty:
             return Solution(self, fix)
         return Solution(self, self._nothing(self._case.short), [_offer(way, fix)])
@@ -144,12 +147,14 @@ class Solver:
         return fix
 
     def _nothing(self, short: int) -> Fix:
+        """Returns an empty plan, which leaves the cell so many bytes short."""
         fix = self._unchanged()
         fix.short, fix.unsized = max(short, 1), self.rerun.unsized
         fix.warning = self._starts.of(()).warning
         return fix
 
     def _hopeless(self, lowest: Fix | None, *, is_advised: bool) -> Fix:
+        """Returns an empty plan that says how near the lowest rewrite came, and why no nearer."""
         rerun, remedies = self.rerun, self._lossless
         can_lower = lowest is not None and bool(lowest.changes) and lowest.outcome is None
         profile = lowest.state.profile if lowest and can_lower else None
@@ -161,7 +166,7 @@ class Solver:
         return fix
 
     def _losing(self, losses: list[Remedy]) -> list[Offer]:
-        """Each loss that is enough by itself, or else with a rewrite; or else several together."""
+        """Offers each loss that is enough, alone or with a rewrite, or else several together."""
         enough = [remedy for remedy in losses if self.rerun.fits([*self._lossless, remedy])]
         alone = (enough or losses)[:_MOST_LOSSES]
         offers = self._offers(Way((remedy,), may_rewrite=True) for remedy in alone)
@@ -188,7 +193,7 @@ class Solver:
         return [_offer(way, fix) for way, fix in found if fix and fix.prices]
 
     def cure(self, way: Way, say: Progress | None) -> Fix | None:
-        """The smallest plan of this way that fits. With no `say`, a rewrite is left unchecked."""
+        """Returns a way's smallest plan that fits. With no `say`, a rewrite is not checked."""
         keep_time()
         remedies = [*self._lossless, *way.losses]
         if way.shrunk or self.rerun.fits(remedies):
@@ -204,7 +209,7 @@ class Solver:
     def _rewrites(
         self, remedies: list[Remedy], prices: Accepted, say: Progress | None
     ) -> Iterator[tuple[Fix, bool]]:
-        """Ever lower rewrites, each with whether it will do."""
+        """Yields ever lower rewrites, each with whether it will do."""
         scope, room = self._scope, self.rerun.room(remedies)
         if self._goal.budget is not None:
             room = min(room, self._goal.budget)
@@ -239,11 +244,11 @@ class Solver:
         return can_remake and self.rerun.fits(remedies, fix.state.profile)
 
     def _clearing(self, remedies: list[Remedy], edits: Iterable[Source]) -> list[Remedy] | None:
-        """What the other cells that run again need, if they can."""
+        """Returns the deletions that the other cells need to run again, or None if they cannot."""
         return remaking.clearing(self.rerun, remedies, [*edits, *self._starts.of(edits).cells])
 
     def _regained(self, start: Start) -> int:
-        """The inputs that the failed run let go of come back, in place of their new values."""
+        """Returns the bytes by which making the failed run's inputs again raises the start."""
         entry, rows = self._case.span.study.entry, self.rerun.rows
         if not (entry and start.cells):
             return 0
@@ -288,7 +293,7 @@ class Solver:
         return remedies
 
     def _begin(self, fix: Fix, remedies: list[Remedy], edited: Iterable[Source]) -> None:
-        """Put first what keeps the rerun from repeating a change, or else the price of that."""
+        """Adds to a plan what keeps its rerun from repeating a change, or else the warning."""
         start, span = self._starts.of(edited), self._case.span
         if (clearing := self._clearing(remedies, edited)) is None:
             start = start.without_room()
@@ -301,7 +306,7 @@ class Solver:
             fix.remedies.insert(0, Remedy(step, tuple(names), is_remade=True))
 
     def _outside(self) -> Fix:
-        """The size of the request is unknown, so everything that loses nothing goes."""
+        """Plans for a request outside the pool, whose size is unknown, by freeing all it may."""
         case, rerun = self._case, self.rerun
         remedies = leftovers.with_savings(rerun, self._lossless)
         cached = sum(chunk.size for chunk in case.failure.chunks if chunk.whole)
@@ -316,7 +321,7 @@ class Solver:
 
 
 def _offer(way: Way, fix: Fix) -> Offer:
-    """One step stands for all those that have a price. A repeated change is named first."""
+    """Returns a plan as one choice, which tells all its prices. A repeated change comes first."""
     steps = [step for step in fix.steps if step.prices]
     words = list(dict.fromkeys(step.as_a_choice().message for step in steps))
     own = next((step for step in steps if step.kind != RESTART), None)

@@ -7,7 +7,7 @@ from ....core.spans import Finding, finding_at
 from ...model.prices import in_words
 from ..fix import Fix
 from ..step import RESTART
-from .rerun import Rerun
+from .rerun import Rerun, released_by
 from .rescue import Rescue
 from .solver import Solution
 
@@ -15,13 +15,11 @@ _GROWING = ("threads", "leak", "held_by_view", "never_reused")
 
 
 def with_failure(rescue: Rescue, others: list[Finding]) -> list[Finding]:
-    """The failure, and after it the findings that its cure does not deal with."""
+    """Returns the failure's finding, and then those others that its cure does not deal with."""
     case, span = rescue.case, rescue.case.span
     if case.was_swallowed:
-        return [
-            finding_at("swallowed_oom", case.failure.size, case.frame, case.swallowed()),
-            *others,
-        ]
+        caught = finding_at("swallowed_oom", case.failure.size, case.frame, case.swallowed())
+        return [caught, *others]
     draft = rescue.draft()
     fix, rerun = draft.fix, draft.solver.rerun
     command, snippet = _to_type(rescue, draft.offers[0].fix if draft.offers else fix)
@@ -41,16 +39,13 @@ def with_failure(rescue: Rescue, others: list[Finding]) -> list[Finding]:
 
 def _not_dealt_with(others: list[Finding], draft: Solution) -> list[Finding]:
     """Returns the findings without those whose release is in the plan, or in a choice."""
-    shown = [
-        *draft.fix.remedies,
-        *(remedy for offer in draft.offers for remedy in offer.fix.remedies),
-    ]
-    released = {"free", *(word for remedy in shown for word in remedy.releases)}
+    fixes = [draft.fix, *(offer.fix for offer in draft.offers)]
+    released = {"free", *released_by(remedy for fix in fixes for remedy in fix.remedies)}
     return [f for f in others if not f.command or set(f.command.split()) - released]
 
 
 def _to_type(rescue: Rescue, fix: Fix) -> tuple[str, str]:
-    """The command or the snippet for a plan, where there are no buttons."""
+    """Returns the command or the snippet for a plan, to be typed where there are no buttons."""
     span, before = rescue.case.span, rescue.before(fix)
     if fix.edits or fix.warning or not fix.is_finished:
         return f"fix {span.cell or ''}".strip() if span.is_cell else "", ""
@@ -66,7 +61,7 @@ def _cause(finding: Finding | None) -> list[str]:
 
 
 def _way(draft: Solution) -> list[str]:
-    """Sentences on the whole cell's needs, and on whether and how it can fit."""
+    """Returns sentences on the whole cell's needs, and on whether and how it can fit."""
     rerun, fix = draft.solver.rerun, draft.fix
     words = [*_shortfall(rerun, fix), fix.warning, *_outlook(draft)]
     if price := draft.offers and in_words(draft.offers[0].fix.untold_prices(fix.warning)):
@@ -99,7 +94,7 @@ def _outlook(draft: Solution) -> list[str]:
 
 
 def _shortfall(rerun: Rerun, fix: Fix) -> list[str]:
-    """The whole of it, or that it is not known."""
+    """Says how many bytes the whole cell lacks, or that this is not known."""
     case = rerun.case
     if case.failure.status:
         return []
@@ -126,10 +121,11 @@ def _hopeless(rerun: Rerun, fix: Fix, *, has_choices: bool) -> list[str]:
     if case.failure.status:
         words.append("The pool has nothing to give back; `%gpumem who` shows what is live.")
     elif rerun.is_inside:
-        words += ["Nothing that can be let go without a price is enough."] if could_fit else []
+        if could_fit:
+            words.append("Freeing all that is safe to free is not enough.")
     elif case.now.complete and (could_fit or fix.short < case.short):
         why = f": {fix.obstacles[0]}" if fix.obstacles else ""
-        words.append(f"Without a price, it stays {format_size(fix.short)} short at best{why}.")
+        words.append(f"With safe changes, it stays {format_size(fix.short)} short at best{why}.")
     if case.hit == "the card" and others >= fix.short and could_fit:
         words.append(
             f"Other processes hold {format_size(others)}: end one, or use another card. "

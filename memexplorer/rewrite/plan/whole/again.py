@@ -20,12 +20,15 @@ _RESTART = (
 
 
 class Again(NamedTuple):
+    """What the user has to do for a plan to take effect in this kernel."""
+
     cells: list[Source]  # those that are not edited, but must run again too
     remade: list[str]  # the arrays that are made again before anything reads them
     warning: str
 
 
 def again_for(history: RunHistory, fix: WholeFix, budget: int | None) -> Again:
+    """Returns the cells that have to run again after a plan, or else a warning to restart."""
     cells = [cell for cell in fix.model.joined.cells if cell.span in history.index]
     edited = {cell.span: fix.edits.get(cell.source) for cell in cells if cell.span}
     own = [span for span, text in edited.items() if text is not None or span.error]
@@ -40,7 +43,7 @@ def again_for(history: RunHistory, fix: WholeFix, budget: int | None) -> Again:
         return Again([], [], _RESTART)
 
     def with_room(others: list[Span]) -> Again | None:
-        """With room for the cells that have to run, and for these others."""
+        """Finds cells to run again, such that they and these others stay within the budget."""
         wanted = own
         while (runs := history.closure(wanted, deleted)) is not None and can_run_again(runs, ()):
             if not all(run.span in edited and run.is_repeatable for run in runs):
@@ -62,7 +65,7 @@ def again_for(history: RunHistory, fix: WholeFix, budget: int | None) -> Again:
 
 
 def _remade(history: RunHistory, fix: WholeFix, spans: list[Span]) -> list[str]:
-    """The smallest count too, since they may pin large blocks."""
+    """Returns the arrays that the cells make again, even small ones, which may pin blocks."""
     made, read = set[str](), set[str]()
     for span in spans:
         effects = history.runs[history.index[span]].effects
@@ -83,7 +86,7 @@ def _remade(history: RunHistory, fix: WholeFix, spans: list[Span]) -> list[str]:
 def _in_the_way(
     history: RunHistory, fix: WholeFix, spans: list[Span], remade: set[str], budget: int | None
 ) -> Iterator[Span]:
-    """The cells whose old results would take one of these, or a new cell, over the budget."""
+    """Yields the cells whose old results would take one of these, or a new cell, over budget."""
     if budget is None or fix.peak_after > budget:
         return
     stale: dict[Span, int] = {}
@@ -94,9 +97,8 @@ def _in_the_way(
             stale[maker.span] = stale.get(maker.span, 0) + size
     waiting: dict[Span, int] = {}
     total = 0
-    for cell, (_, _, peak) in reversed(
-        list(zip(fix.model.joined.cells, fix.peaks(), strict=False))
-    ):
+    peaks = list(zip(fix.model.joined.cells, fix.peaks(), strict=False))
+    for cell, (_, _, peak) in reversed(peaks):
         if cell.span and (size := stale.get(cell.span, 0)):
             waiting[cell.span], total = size, total + size
         while waiting and cell.span in (None, *spans) and peak + total > budget:

@@ -27,8 +27,8 @@ class Item(NamedTuple):
     step: Step
     title: str  # of its cell
     keys: frozenset[Key]  # that would ban it
-    old: str  # the joined text before it,
-    new: str = ""  # and after it, unless these changes give that
+    old: str  # the joined text before it
+    new: str = ""  # the joined text after it; if empty, `changes` give that
     changes: Sequence[Change] = ()
 
 
@@ -37,8 +37,8 @@ class SpillNeed(NamedTuple):
 
     size: int  # the sized bytes that pass the budget; there are none where the edits may fit
     room: int  # what the host can take
-    seconds: float  # the likely cost,
-    is_recorded: bool  # which comes from a run that spilled, or else from the model
+    seconds: float  # the likely cost
+    is_recorded: bool  # that cost comes from a run that spilled, and not from the model
     is_bounded: bool  # all the code was sized, and at worst the host has room
     is_contested: bool  # another library asks for memory while the card is full
 
@@ -56,22 +56,22 @@ class NoSpill(enum.Enum):
 
 @dataclass(eq=False, kw_only=True)
 class WholeFix(Fix):
-    """Its `state` has only what the search found, and its `items` have every step."""
+    """A notebook's plan. `state` has only what the search found, and `items` has every step."""
 
     model: Model
     first: Profile  # of the notebook as it is
-    last: Profile  # and with every step
+    last: Profile  # of the notebook with every step
     text: str | None = None  # the joined text with every step
     items: list[Item] = field(default_factory=list)
     held: int = 0  # the most that the pool would hold, with its stuck blocks
     lowest: Parts = field(default_factory=list)  # what the floor is made of
-    highest: str = ""  # the cell that keeps it from going lower,
-    at_peak: Parts = field(default_factory=list)  # and what is live there
+    highest: str = ""  # the title of the cell with the planned peak
+    at_peak: Parts = field(default_factory=list)  # what is live at that peak
     is_tight: bool = False  # it fits only if the pool is used just as in the model
     masks: list[Gap] = field(default_factory=list)  # that have not run, and may pick less than all
     spill: SpillNeed | None = None  # by its last step, or by a line that the notebook has already
     no_spill: NoSpill | None = None
-    host_room: int = 0  # where that is too little
+    host_room: int = 0  # the bytes that the host can take, if they are too few
 
     @property
     def is_empty(self) -> bool:
@@ -135,7 +135,7 @@ class WholeFix(Fix):
         return [item.step for item in self.items]
 
     def texts_of(self, item: Item) -> dict[Source, tuple[str, str]]:
-        """The cells that one step edits, before it and after."""
+        """Returns the cells that one step edits, each with its text before and after."""
         joined = self.model.joined
         new = item.new or applied(text_of(joined.source, item.old), item.changes)
         before, after = joined.split(item.old), joined.split(new)
@@ -143,7 +143,7 @@ class WholeFix(Fix):
         return {source: pair for source, pair in pairs.items() if pair[0] != pair[1]}
 
     def peaks(self) -> list[tuple[Source, int, int]]:
-        """For each cell, the most that is live before the plan and with it."""
+        """Returns each cell, with the most that is live in it before the plan and with it."""
         sources = (cell.source for cell in self.model.joined.cells)
         before, after = (self.model.peaks(self.first, each) for each in (self.first, self.last))
         return list(zip(sources, before, after, strict=False))

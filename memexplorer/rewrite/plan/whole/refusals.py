@@ -29,7 +29,7 @@ def _keys(joined: Joined, kind: str, text: Text, numbers: Iterable[int]) -> set[
 
 
 def of_item(joined: Joined, item: Item) -> frozenset[Key]:
-    """The keys to ban, so that neither this step nor one of its kind on its lines comes back."""
+    """Returns the keys that ban a step, and any other of its kind on its lines."""
     if not item.new:
         return item.keys
     text = text_of(joined.source, item.old)

@@ -21,12 +21,14 @@ _KERNEL = {"display_name": "Python 3", "language": "python", "name": "python3"}
 
 
 class Edited(NamedTuple):
+    """A cell as it ran, and its text with the plan's edits."""
+
     source: Source
-    text: str  # with the plan
+    text: str
 
 
 def edited(sources: Sequence[Source], edits: Mapping[Source, str]) -> list[Edited]:
-    """Each edit goes to the one cell that it was made for, though that may have run again."""
+    """Gives each edit to the one cell that it was made for, though that may have run again."""
     texts = [source.text for source in sources]
     for own, text in edits.items():
         alike = [i for i, s in enumerate(sources) if body_of(s.text) == body_of(own.text)]
@@ -40,7 +42,7 @@ def edited(sources: Sequence[Source], edits: Mapping[Source, str]) -> list[Edite
 
 
 def _opened(namespace: Mapping[str, Any]) -> Json | None:
-    """The notebook that this kernel was started for. VS Code and Jupyter's server tell its path."""
+    """Reads the notebook of this kernel, if VS Code or Jupyter's server has told its path."""
     paths = [namespace.get("__vsc_ipynb_file__"), namespace.get("__session__")]
     for path in (*paths, os.getenv("JPY_SESSION_NAME")):
         if type(path) is str and path.lower().endswith(".ipynb"):
@@ -57,7 +59,7 @@ def _opened(namespace: Mapping[str, Any]) -> Json | None:
 
 
 def _places(cells: list[Edited], theirs: list[Json]) -> dict[int, int]:
-    """For each cell of the file that was planned, its index in `cells`: by id, or by code."""
+    """Maps the file's cells to their indices in `cells`, by their ids or else by their code."""
     free = {place: cell for place, cell in enumerate(theirs) if cell["cell_type"] == "code"}
     by_id = {cell["id"]: place for place, cell in free.items() if "id" in cell}
     found = {by_id[c.source.id]: i for i, c in enumerate(cells) if c.source.id in by_id}
@@ -71,7 +73,7 @@ def _places(cells: list[Edited], theirs: list[Json]) -> dict[int, int]:
 
 
 def _touched(cells: list[Edited]) -> set[str]:
-    """The variables that are mentioned on a line which the plan changes."""
+    """Returns the variables that are mentioned on a line which the plan changes."""
     words, variables = set[str](), set[str]()
     for old, new in ((cell.source.text, cell.text) for cell in cells):
         changes = difflib.unified_diff(split_lines(old), split_lines(new), n=0)
@@ -82,7 +84,7 @@ def _touched(cells: list[Edited]) -> set[str]:
 
 
 def _last_value(code: str) -> list[str]:
-    """The expression that a cell leaves in `_` and `Out`, if it ends in one."""
+    """Returns the expression that a cell leaves in `_` and `Out`, if it ends in one."""
     return [ast.dump(s) for s in parse(code).body[-1:] if isinstance(s, ast.Expr)]
 
 
@@ -101,7 +103,7 @@ def _may_read(code: str, names: set[str], cells: list[Edited]) -> bool:
 def notebook(
     cells: list[Edited], removes: Sequence[str], namespace: Mapping[str, Any]
 ) -> tuple[str, list[int]]:
-    """The file's text, with the planned cells in their planned order.
+    """Returns the file's text, with the planned cells in their planned order.
 
     Where the notebook can be found, its other cells stay in front of the planned cell that they
     preceded. Code that the plan has not seen, and may break, becomes a raw cell. The numbers of
@@ -135,7 +137,7 @@ def notebook(
 
 
 def _unrun(cells: list[Json]) -> list[Json]:
-    """Without outputs, and each with an id of its own."""
+    """Clears the cells' outputs, and gives each cell an id of its own."""
     ids = set[str]()
     for cell in cells:
         cell.setdefault("metadata", {})

@@ -27,7 +27,7 @@ from ....sources.spill import switch
 from ...code.emit import BlockedError, unused
 from ...code.liveness import mentions
 from ...code.names import Meanings
-from ...code.text import FUNCTIONS, walk
+from ...code.text import FUNCTIONS, Text, walk
 from ...graph import Closure, Visit, top_visits
 from ...interpret.deeds import call_at
 from ...interpret.escape import callee_path, path_of
@@ -44,7 +44,8 @@ KEY = (KIND, "")  # among the banned changes, it leaves the step out
 # planned cells above it.
 Commands = tuple[tuple[int, str], ...]
 
-_PAGE_SECONDS, _BUS_SPEED = 0.25 / GIB, 45e9  # for a byte, and in bytes a second, on an H200
+_PAGE_SECONDS = 0.25 / GIB  # to get a byte of the host's pages, beside an H200
+_BUS_SPEED = 45e9  # bytes a second, between the host and an H200
 _PASSES = 3  # over spilled bytes at each use: two to make room, and one to reach them
 _REMARK = "  # what does not fit goes to the host"
 # These are matched with the words of a magic, which may end in those of a comment.
@@ -63,6 +64,7 @@ _ON_THE_HOST = {"numpy", "scipy", "pandas", "matplotlib", "memexplorer", *sys.st
 
 
 def commands_in_editor(cells: list[Cell], editor: Editor) -> Commands:
+    """Returns the commands in the editor's unplanned cells that turn spilling on or off."""
     planned, found, above = {cell.source.id for cell in cells}, [], 0
     for key, text in editor:
         if key in planned:
@@ -73,7 +75,7 @@ def commands_in_editor(cells: list[Cell], editor: Editor) -> Commands:
 
 
 def commands_in_history(cells: list[Cell], history: Sequence[str]) -> Commands:
-    """Only those that turn spilling off. One that turned it on may not be in the notebook."""
+    """Returns the commands that turned spilling off. One that turned it on may be gone now."""
     runs = (cell.runs[0] for cell in cells if cell.runs)
     firsts = sorted(int(count) for run in runs for count in re.findall(r"^In\[(\d+)\]$", run))
     return tuple(
@@ -91,9 +93,9 @@ def _switches(text: str) -> list[str]:
 
 
 def covered(fix: WholeFix, session: Session, commands: Commands) -> WholeFix:
-    """A copy of the plan with the step, or with the reason why it cannot have one.
+    """Returns a copy of a plan with the spill step, or with the reason why it cannot have one.
 
-    It is the same plan where there is no call for spilling.
+    It returns the plan itself if that has no need of spilling.
     """
     budget, model = fix.goal.budget, fix.model
     if budget is None or not sp.is_gpu(model.space) or fix.edits_fit(budget):
@@ -162,7 +164,7 @@ def _others_grow_late(fix: WholeFix, budget: int) -> bool:
 
 
 def _estimate(fix: WholeFix, size: int) -> float:
-    """The seconds for the host's pages, and for the operations that run above the budget."""
+    """Returns the seconds for the host's pages, and for the operations above the budget."""
     line, crossing = fix.last.peak - size, 0
     for node, level in zip(fix.last.graph.nodes, fix.last.levels, strict=True):
         if level > line and (node.work or node.allocated or node.workspace):
@@ -180,7 +182,7 @@ def cost(spill: SpillNeed) -> str:
 
 
 def _item(fix: WholeFix, visit: Visit, code: str, spill: SpillNeed) -> Item:
-    """It raises if the line cannot stand above that statement."""
+    """Returns the step that puts a line above a statement. It raises if none can stand there."""
     text, joined = visit.text, fix.model.joined
     if text.ahead_of(visit.statement):
         raise BlockedError
@@ -202,7 +204,7 @@ def _own_words(node: ast.AST) -> set[str]:
 
 
 def _words(tree: ast.AST) -> set[str]:
-    """Its names, attributes and imports."""
+    """Returns the names, attributes and imports in some code."""
     return set[str]().union(*map(_own_words, walk(tree)))
 
 
@@ -212,7 +214,7 @@ def _calls(tree: ast.AST, name: str) -> list[ast.Call]:
 
 
 def _magic(tree: ast.AST) -> str:
-    """The words of a magic; none for other code."""
+    """Returns the words of a magic, and nothing for other code."""
     match tree:
         case ast.Expr(value):
             return _magic(value)
@@ -230,35 +232,40 @@ def _says_on(call: ast.Call) -> bool:
     return all(isinstance(x, ast.Constant) and x.value is True for x in given)
 
 
+def _seen_to_allocate(fix: WholeFix, edited: Text) -> list[ast.AST]:
+    """Returns the top-level statements in which the record has an allocation."""
+    evidence, cells = fix.model.evidence, cells_of(edited)
+    alone = (v for v in top_visits(fix.first.graph) if v.text.owns_its_lines(v.statement))
+    seen = (v.statement for v in alone if evidence.has_allocated(v.frame, [v.statement]))
+    found: list[ast.AST] = [s for s in seen if not isinstance(s, (*FUNCTIONS, ast.ClassDef))]
+    # The record has no lines for a cell that is one magic, such as `%%timeit`.
+    spans = (cell.span for cell in fix.model.joined.cells)
+    busy = {n for n, span in enumerate(spans) if span and span.tally(fix.model.space).peak}
+    return found + [s for s, (n, own) in cells.items() if _magic(s) and own == [s] and n in busy]
+
+
 class _Code:
-    """The edited notebook's top-level statements, by their positions."""
+    """Finds where in the edited notebook spilling can be turned on.
+
+    A position is the index of a top-level statement.
+    """
 
     def __init__(self, fix: WholeFix, commands: Commands) -> None:
         self._graph = fix.last.graph
-        self._turns = top_visits(self._graph)
-        text = self._turns[0].text
+        self._visits = top_visits(self._graph)
+        text = self._visits[0].text
         self._body, self._names = text.tree.body, Meanings([text.tree])
         self.words = list(map(_words, self._body))
         # What a statement runs in the user's functions and modules counts as a part of it.
-        tops = {(t.statement, list(t.outwards())[-1].statement) for t in self._graph.visits}
+        tops = {(v.statement, list(v.outwards())[-1].statement) for v in self._graph.visits}
         for statement, top in tops:
             self.words[text.position[top]] |= _words(statement)
-        self._imported = {t.statement for t in self._graph.visits if t.text != text}
+        self._imported = {visit.statement for visit in self._graph.visits if visit.text != text}
         cells = [cells_of(text)[statement][0] for statement in self._body]
         self._commands = [(bisect.bisect_left(cells, above), words) for above, words in commands]
-        evidence, before = fix.model.evidence, top_visits(fix.first.graph)
-        alone = (visit for visit in before if visit.text.owns_its_lines(visit.statement))
-        seen = (t.statement for t in alone if evidence.has_allocated(t.frame, [t.statement]))
-        self._recorded = {
-            ast.dump(s) for s in seen if not isinstance(s, (*FUNCTIONS, ast.ClassDef))
-        }
-        # The record has no lines for a cell that is one magic, such as `%%timeit`.
-        spans = (cell.span for cell in fix.model.joined.cells)
-        busy = {n for n, span in enumerate(spans) if span and span.tally(fix.model.space).peak}
-        magics = (s for s in self._body if _magic(s) and cells_of(text)[s][1] == [s])
-        self._recorded |= {ast.dump(s) for s in magics if cells_of(text)[s][0] in busy}
-        making = (index for index, visit in enumerate(self._turns) if self._allocates(visit))
-        self._first = next(making, len(self._turns) - 1)
+        self._recorded = set(map(ast.dump, _seen_to_allocate(fix, text)))
+        making = (index for index, visit in enumerate(self._visits) if self._allocates(visit))
+        self._first = next(making, len(self._visits) - 1)  # the position of the first array
         # The line has to be at this position or below it.
         self._top = max((i + 1 for i in range(self._first) if self._is_a_setting(i)), default=0)
         self._top = max([self._top, *(i for i in self._turned_off() if i <= self._first)])
@@ -269,7 +276,7 @@ class _Code:
         return is_modelled or ast.dump(visit.statement) in self._recorded
 
     def _may_allocate(self, visit: Visit) -> bool:
-        """Also by a call that is not understood, or as a module of the user's is imported."""
+        """Whether a statement may make an array, also by an unknown call or an import."""
         if isinstance(visit.statement, ast.Import | ast.ImportFrom):
             return _words(visit.statement).isdisjoint({"cupy", "cupyx", *_ON_THE_HOST})
         if _MAKES_NO_ARRAY.match(_magic(visit.statement)):
@@ -280,12 +287,13 @@ class _Code:
         return is_unknown or Closure in map(type, visit.values.values()) or self._allocates(visit)
 
     def _is_a_setting(self, index: int) -> bool:
+        """Whether a statement has to come before CUDA starts, or is the docstring."""
         is_docstring = index == 0 and bool(ast.get_docstring(ast.Module(self._body, [])))
         prepares = any(map(_PREPARES.match, _magics(self._body[index])))
         return is_docstring or prepares or not self.words[index].isdisjoint(_ENVIRONMENT | _FORKS)
 
     def _turned_off(self) -> Iterator[int]:
-        """The positions from which spilling may be off. A function may be called at any time."""
+        """Yields the positions from which spilling may be off. A function may run at any time."""
         end = len(self._body) - 1  # the joined text ends in a `pass` of ours
         yield from (i for i, words in self._commands if _OFF.fullmatch(words) and i < end)
         for index, statement in enumerate(self._body):
@@ -297,7 +305,7 @@ class _Code:
                     yield index + 1
 
     def _sets_only_plain_pools(self) -> bool:
-        """Spilling follows those by itself, whenever they are set."""
+        """Whether each allocator that the code sets is a plain pool, which spilling can follow."""
         tree = ast.Module(self._body, [])
         calls = _calls(tree, "set_allocator")
         if not all(len(c.args) == 1 and _is_a_plain_malloc(c.args[0], tree) for c in calls):
@@ -308,6 +316,7 @@ class _Code:
         return all(node in callees for node in nodes if _ALLOCATORS & _own_words(node))
 
     def objection(self) -> NoSpill | None:
+        """Returns why this code cannot spill, if there is a reason."""
         if any(_SHARING.fullmatch(word) for words in self.words for word in words):
             return NoSpill.SHARING
         if not self._sets_only_plain_pools():
@@ -322,29 +331,28 @@ class _Code:
         last = dict(self._commands)  # of those at each position
         if any(top <= index <= self._first and _ON.fullmatch(last[index]) for index in last):
             return True
-        return any(map(_turns_it_on, self._turns[top : self._first]))
+        return any(map(_turns_it_on, self._visits[top : self._first]))
 
     def places(self) -> list[Visit]:
-        """The statements that the line may stand above, the best first."""
+        """Returns the statements that the line may stand above, the best first."""
         # No line is both below a setting and above the first array, if one statement has both.
         mixed = [*filter(_defines, self._body[: self._first]), self._body[self._first]]
         if any(_SETTING.search(ast.unparse(statement)) for statement in mixed) or self._forks():
             return []
-        visits = self._turns[self._top : self._first + 1]
-        count = next(
-            (n for n, visit in enumerate(visits, 1) if self._may_allocate(visit)), len(visits)
-        )
-        return visits[:count][::-1]
+        visits = self._visits[self._top : self._first + 1]
+        risky = (n for n, visit in enumerate(visits, 1) if self._may_allocate(visit))
+        return visits[: next(risky, len(visits))][::-1]
 
     def _forks(self) -> bool:
         """Whether the statement with the first array starts processes before it makes that."""
-        top, nodes = self._turns[self._first], self._graph.nodes
+        top, nodes = self._visits[self._first], self._graph.nodes
         end = next((n for n in range(top.start, top.end) if nodes[n].allocated), top.end)
-        own = (t for t in self._graph.visits if t.start <= end and list(t.outwards())[-1] is top)
-        return any(_calls(t.statement, name) for t in own for name in _FORKS)
+        own = (v for v in self._graph.visits if v.start <= end and top in v.outwards())
+        return any(_calls(visit.statement, name) for visit in own for name in _FORKS)
 
     def line_above(self, visit: Visit) -> str:
-        magics = [_magic(s) for s in self._body[: self._turns.index(visit)]]
+        """Returns the line that turns spilling on, spelt with what is loaded at a statement."""
+        magics = [_magic(s) for s in self._body[: self._visits.index(visit)]]
         has_names = not any(words.startswith("reset") for words in magics)
         for name, value in visit.before.items():
             if has_names and path_of(value) == "memexplorer" and self._is_imported(name):
@@ -367,7 +375,7 @@ def _imports_us(maker: ast.AST) -> bool:
 
 
 def _is_a_plain_malloc(malloc: ast.expr, tree: ast.AST) -> bool:
-    """A name has to be such a pool wherever it is assigned, in any scope."""
+    """Whether it is a plain pool's `malloc`. A name must be one wherever it is assigned."""
     match malloc:
         case ast.Attribute(ast.Name(name), "malloc"):
             assigning = (n for n in walk(tree) if isinstance(n, ast.Assign))
