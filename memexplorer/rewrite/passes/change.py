@@ -16,7 +16,7 @@ FALLBACK = "# Arrays of the usual kind take less memory this way."
 
 @dataclass(eq=False)
 class Change:
-    """What a pass proposes: `code`, which has no indent, in place of the statements of `turns`."""
+    """What a pass proposes: `code`, which has no indent, in place of the statements of `visits`."""
 
     kind: str
     message: str
@@ -24,11 +24,9 @@ class Change:
     code: str
     guards: list[str] = field(default_factory=list)  # what must hold for it to be right
     helper: str = ""  # a definition for the top level
-    extra: list[Lines] = field(default_factory=list)
-    others: dict[Source, str] = field(
-        default_factory=dict
-    )  # new texts of cells that read its result
-    afterwards: tuple[str, str] | None = None  # what those compute from it, before and after
+    extra: list[Lines] = field(default_factory=list)  # edits elsewhere in the same text
+    others: dict[Source, str] = field(default_factory=dict)  # new texts of other cells
+    afterwards: tuple[str, str] | None = None  # what they compute from its result, before and after
     removes: set[str] = field(default_factory=set)  # top-level names that it leaves undefined
     prices: Prices = ()  # with any, it is a choice
     overwrites: str = ""  # the input that it writes into, as its price says
@@ -44,6 +42,7 @@ class Change:
     may_fold: bool = False  # its guards may use `all` and `any`
     tile: tuple[int, int] | None = None  # the length of a tile, and of the axis
     retiled: Callable[[int], str] | None = None  # gives its code for another length of tile
+    loop_line: int = 0  # how many lines of `code` come before its loop over tiles
 
     @property
     def text(self) -> Text:
@@ -59,17 +58,18 @@ class Change:
 
     @property
     def key(self) -> tuple[str, str, str]:
-        """Names it, wherever other changes have moved its statements."""
+        """Identifies the change, wherever other changes have moved its statements."""
         return self.kind, self.old_code, self.code
 
     def need_whole_lines(self) -> None:
-        """Raise unless its statements can be replaced line by line."""
+        """Raises unless its statements can be replaced line by line."""
         if not all(map(self.text.owns_its_lines, self.statements)) and self.kind != "layout":
             raise BlockedError
         if any(_has_long_string(statement) for statement in self.statements):
             raise BlockedError("a string there has several lines")
 
     def applied(self) -> str:
+        """Returns the whole text of the cell or file, with the change and its guards made."""
         text, statements = self.text, self.statements
         self.need_whole_lines()
         first, end = statements[0].lineno, (statements[-1].end_lineno or 0) + 1

@@ -16,12 +16,11 @@ import itertools
 from collections.abc import Iterable, Iterator
 
 from ..code.emit import operand, piece
-from ..code.liveness import mentions
 from ..code.text import Lines, Text, assigned_name
 from ..graph import Graph, Visit
 from ..model.whole.lifetimes import Ending, is_small_view, shown_values
 from .change import Change
-from .site import is_idle
+from .steps import is_idle, is_magic
 
 
 def edits(
@@ -64,9 +63,7 @@ def _leaving_out(graph: Graph, visit: Visit, endings: list[Ending]) -> Change | 
     if not name or endings != [Ending(name, visit)] or name in visit.before:
         return None
     is_plain = is_idle(graph.nodes[visit.start : visit.end], visit.start)
-    if not (is_plain and text.owns_its_lines(visit.statement)) or "__magic__" in mentions(
-        visit.statement
-    ):
+    if not (is_plain and text.owns_its_lines(visit.statement)) or is_magic(visit.statement):
         return None
     remark = f"# `{name}` is left out, since nothing reads it."
     return _change(

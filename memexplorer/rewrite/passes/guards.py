@@ -1,4 +1,7 @@
-"""The conditions that new code was written for, as the terms of its `assert`."""
+"""The conditions that new code was written for, as the terms of its `assert`.
+
+Most functions here take `inputs`, as `inputs_of` gives them, and return a list of terms.
+"""
 
 import ast
 import builtins
@@ -9,51 +12,62 @@ from typing import Any
 import numpy as np
 
 from ...core.operands import Library, Object
-from ..code.assertion import OVERLAP
+from ..code.assertion import OVERLAP, assertion
 from ..code.emit import BlockedError, piece
 from ..code.liveness import local_names, mentions, writes
 from ..code.text import assigned_name, is_path, is_simple, walk
 from ..graph import Activation, Array, Closure, Node, Plain, Visit, parts
+from ..ops.backends import CUPY, NUMPY, backend_of
 from .change import Change
-from .site import Site, with_inner
+from .ownership import is_private
+from .site import Site
+from .steps import COMPREHENSIONS, visits_below, with_inner
 
-_BUSY = (ast.Call, ast.NamedExpr, ast.Slice)
+_NOT_IN_A_KEY = (ast.Call, ast.NamedExpr, ast.Slice)
+# The errors that the old code may raise for other arrays, and that a handler may rely on.
 _MISFITS = ("ValueError", "TypeError", "IndexError", "LookupError")
 
 
 def inputs_of(visits: list[Visit], within: Iterable[ast.AST] | None = None) -> dict[str, Any]:
-    """The arrays and numbers that some statements take from variables that were set before them."""
+    """Returns the arrays and numbers that statements take from earlier variables, by their code."""
     found: dict[str, Any] = {}
     written: set[str] = set()
     wanted = None if within is None else {node for tree in within for node in walk(tree)}
-    for visit in visits:
-        for each in with_inner(visit):
-            inner = {n for t in walk(each.statement) if hasattr(t, "generators") for n in writes(t)}
-            for tree, value in each.values.items():
-                node = each.nodes.get(tree)
-                is_loaded = type(value) is Array and node and node.op == "load"
-                if not (is_loaded or type(value) is Plain) or not _is_a_place(tree):
-                    continue
-                is_earlier = not mentions(tree) & (written | inner) and not _is_derived(each, tree)
-                if is_earlier and (wanted is None or tree in wanted):
-                    found.setdefault(piece(visit.text, tree), value)
-            if is_simple(each.statement) and not isinstance(each.statement, ast.AugAssign):
-                written |= writes(each.statement)
-            elif isinstance(each.statement, ast.For):
-                written |= writes(each.statement.target)
+    for visit in (each for outer in visits for each in with_inner(outer)):
+        statement = visit.statement
+        inner = {n for t in walk(statement) if isinstance(t, COMPREHENSIONS) for n in writes(t)}
+        for tree, value in visit.values.items():
+            is_wanted = wanted is None or tree in wanted
+            if is_wanted and _is_variable(visit, tree) and not mentions(tree) & (written | inner):
+                found.setdefault(piece(visit.text, tree), value)
+        if isinstance(statement, ast.For):
+            written |= writes(statement.target)
+        elif is_simple(statement) and not isinstance(statement, ast.AugAssign):
+            written |= writes(statement)
     return found
 
 
+def _is_variable(visit: Visit, tree: ast.AST) -> bool:
+    """Whether an expression reads an array or a number from a variable, an attribute or an item."""
+    value, node = visit.values[tree], visit.nodes.get(tree)
+    is_loaded = type(value) is Array and node is not None and node.op == "load"
+    return (
+        (is_loaded or type(value) is Plain) and _is_a_place(tree) and not _is_derived(visit, tree)
+    )
+
+
 def _is_a_place(tree: ast.AST) -> bool:
-    """Whether it is a path, in which a key may be any expression that calls nothing."""
-    if isinstance(tree, ast.Subscript) and any(isinstance(n, _BUSY) for n in walk(tree.slice)):
-        return False
-    is_part = isinstance(tree, ast.Attribute | ast.Subscript)
-    return _is_a_place(tree.value) if is_part else isinstance(tree, ast.Name)  # type: ignore[attr-defined]
+    """Whether an expression is a path, in which a key may be anything that calls nothing."""
+    match tree:
+        case ast.Subscript(owner, key):
+            return not any(isinstance(n, _NOT_IN_A_KEY) for n in walk(key)) and _is_a_place(owner)
+        case ast.Attribute(owner):
+            return _is_a_place(owner)
+    return isinstance(tree, ast.Name)
 
 
 def _is_derived(visit: Visit, tree: ast.AST) -> bool:
-    """Whether it is `np.pi`, `x.shape[0]` or the like, which is no variable of its own."""
+    """Whether an expression is like `np.pi` or `x.shape[0]`, and so no variable of its own."""
     while isinstance(tree, ast.Attribute | ast.Subscript):
         if type(visit.values.get(tree := tree.value)) in (Array, Library, Plain):
             return True
@@ -61,20 +75,19 @@ def _is_derived(visit: Visit, tree: ast.AST) -> bool:
 
 
 def are_leaves_named(visit: Visit, trees: Sequence[ast.AST]) -> bool:
-    """Whether an `assert` above them can reach all that they are computed from.
+    """Whether an `assert` above some expressions can reach all that they are computed from.
 
     It cannot reach `weights[i]` in a comprehension, or what one of the user's functions gives.
     """
     inputs = inputs_of([visit], trees)
-    found = [node for tree in trees for node in walk(tree)]
+    found: list[Any] = [node for tree in trees for node in walk(tree)]
     owners = {node.value for node in found if isinstance(node, ast.Subscript | ast.Attribute)}
     for part in found:
         value = visit.values.get(part)
         if isinstance(part, ast.Call) and not _is_a_row(visit, part):
             return False
-        if not isinstance(part, ast.Name | ast.Subscript | ast.Attribute) or _is_derived(
-            visit, part
-        ):
+        is_place = isinstance(part, ast.Name | ast.Subscript | ast.Attribute)
+        if not is_place or _is_derived(visit, part):
             continue
         is_counter = isinstance(part, ast.Name) and type(getattr(value, "value", None)) is int
         is_packed = part not in owners and any(type(x) is Array for x in parts(value))
@@ -84,19 +97,33 @@ def are_leaves_named(visit: Visit, trees: Sequence[ast.AST]) -> bool:
     return True
 
 
+def need_named_leaves(visit: Visit, trees: Sequence[ast.AST]) -> None:
+    if not are_leaves_named(visit, trees):
+        raise BlockedError("an operand there comes from a call, and may be of another kind")
+
+
 def _is_a_row(visit: Visit, call: ast.Call) -> bool:
-    """Whether it calls a library's function that we know, or a kernel."""
+    """Whether a call is of a library's function that we know, or of a fused kernel."""
     callee, node = visit.values.get(call.func), visit.nodes.get(call)
     is_known = type(callee) in (Library, Plain) or type(getattr(callee, "owner", None)) is Array
     return (is_known or getattr(callee, "is_fused", False)) and not (node and node.op == "opaque")
 
 
 def arrays_in(inputs: dict[str, Any]) -> dict[str, Array]:
+    """Returns the inputs that are arrays with at least one axis."""
     return {path: x for path, x in inputs.items() if type(x) is Array and x.ndim}
 
 
+def arrays_of(visit: Visit, trees: Iterable[ast.AST] | None = None) -> dict[str, Array]:
+    """Returns the arrays among the inputs of a statement, or of some of its expressions."""
+    return arrays_in(inputs_of([visit], trees))
+
+
 def _sources(site: Site, visit: Visit, inputs: dict[str, Any]) -> dict[str, Any]:
-    """An array that this code has made has the type and dtype that its own inputs give it."""
+    """Returns the inputs, with each array that this code made replaced by its own inputs.
+
+    Those decide its type and its dtype, and a guard on them can stand higher up.
+    """
     found: dict[str, Any] = {}
     for path, x in inputs.items():
         given = _made_from(site, visit, path, x) if type(x) is Array else None
@@ -105,89 +132,115 @@ def _sources(site: Site, visit: Visit, inputs: dict[str, Any]) -> dict[str, Any]
 
 
 def _made_from(site: Site, visit: Visit, path: str, x: Array) -> dict[str, Any] | None:
-    """The few variables that a variable's array always comes from, if they are still the same."""
-    if not site.is_private(visit, path, x):
+    """Returns the few variables that an array always comes from, if they are still the same."""
+    if not is_private(site, visit, path, x) or not (maker := _only_maker(site, visit, path, x)):
         return None
-    maker = next(
-        t
-        for t in site.profile.graph.nodes[x.buffer.born].visit.outwards()
-        if t.frame is visit.frame
-    )
+    given = inputs_of([maker])
+    is_computed = any(node.numbers for node in site.nodes([maker]))
+    is_of_numbers = given and is_computed and not arrays_in(given)
+    if is_of_numbers or not are_leaves_named(maker, [maker.statement]):
+        return None
+    if path in given or not all(_still_holds(visit, *pair) for pair in given.items()):
+        return None
+    return given if len(arrays_in(given)) <= 2 else None
+
+
+def _only_maker(site: Site, visit: Visit, path: str, x: Array) -> Visit | None:
+    """Returns the one statement that assigns a variable, if it calls only what we know."""
+    maker = next(t for t in site.maker(x.buffer).visit.outwards() if t.frame is visit.frame)
     binders = [s for s in visit.text.home if assigned_name(s) == path]
     scope = visit.text.scope(visit.statement)
     if [s for s in binders if visit.text.scope(s) is scope] != [maker.statement]:
         return None
     steps = (node for node in site.nodes([maker]) if node.op != "kernel" and not node.is_fused)
-    if any(node.visit is not maker or node.op == "opaque" for node in steps):
-        return None
-    given = inputs_of([maker])
-    is_computed = any(node.numbers for node in site.nodes([maker]))
-    if not are_leaves_named(maker, [maker.statement]) or (
-        given and is_computed and not arrays_in(given)
-    ):
-        return None
-    for name, value in given.items():
-        now = visit.before.get(name, visit.frame.globals.get(name))
-        is_number = type(value) is Plain and isinstance(value.value, int | float) and now is value
-        is_same = type(value) is type(now) is Array and now.buffer is value.buffer
-        if name == path or not (is_number or is_same):
-            return None
-    return given if len(arrays_in(given)) <= 2 else None
+    return maker if all(node.visit is maker and node.op != "opaque" for node in steps) else None
+
+
+def _still_holds(visit: Visit, name: str, value: Any) -> bool:
+    now = visit.before.get(name, visit.frame.globals.get(name))
+    if type(value) is Plain:
+        return isinstance(value.value, int | float) and now is value
+    return type(value) is type(now) is Array and now.buffer is value.buffer
 
 
 def plain_types(site: Site, visit: Visit, inputs: dict[str, Any]) -> list[str]:
-    """A Series or a masked array passes for one of NumPy's. CuPy refuses both by itself."""
+    """Returns terms that rule out masked arrays and Series, where the library accepts those."""
     arrays = arrays_in(_sources(site, visit, inputs))
-    if arrays := {path: x for path, x in arrays.items() if x.library == "numpy"}:
+    if arrays := {path: x for path, x in arrays.items() if backend_of(x.library).has_lookalikes}:
         site.need_builtins(visit, "type")
-    return [f"type({path}) is {site.alias(visit, 'numpy')}.ndarray" for path in arrays]
+    return [f"type({path}) is {site.alias(visit, x.library)}.ndarray" for path, x in arrays.items()]
+
+
+def assert_plain(xp: str, name: str, terms: list[str]) -> str:
+    """Returns a whole `assert` that a variable is a plain array, and that some terms hold."""
+    return assertion([f"type({name}) is {xp}.ndarray", *terms], "", may_fold=False)
+
+
+def shapes(inputs: dict[str, Any]) -> list[str]:
+    """Returns terms that fix the whole shape of each array."""
+    return [f"{path}.shape == {x.shape}" for path, x in arrays_in(inputs).items()]
 
 
 def ranks(inputs: dict[str, Any]) -> list[str]:
+    """Returns terms that fix the number of axes of each array."""
     return [f"{path}.ndim == {x.ndim}" for path, x in arrays_in(inputs).items()]
 
 
-def scalars(site: Site, visit: Visit, inputs: dict[str, Any]) -> list[str]:
-    """A number that is computed with must not give way to an array, which would broadcast."""
-    visits = visit.block[visit.block.index(visit) :]
-    used = {x for n in site.nodes(visits) for x in (*n.numbers, *n.settings) if _is_a_number(x, n)}
-    trees = (  # the expressions that give such numbers, and the calls that may
-        tree
-        for each in visits
-        for tree, x in each.values.items()
-        if (type(x) is Plain and x in used)
-        or type(each.values.get(getattr(tree, "func", None))) in (Closure, Object)
-    )
-    terms = {piece(visit.text, n) for tree in trees for n in walk(tree) if _is_a_place(n)}  # type: ignore[arg-type]
-    library = next((x.library for x in arrays_in(inputs).values()), None)
-    paths = [
-        path
-        for path, x in inputs.items()
-        if (type(x) is Array and not x.ndim)
-        or isinstance(getattr(x, "value", None), float | complex | np.inexact)
-        or (
-            isinstance(getattr(x, "value", None), int | np.integer) and (x in used or path in terms)
-        )
-    ]
-    paths = [path for path in paths if library and not _is_a_counter(visit, path)]
-    xp = site.alias(visit, str(library)) if paths else ""
+def scalars(
+    site: Site, visit: Visit, inputs: dict[str, Any], *, with_indexes: bool = True
+) -> list[str]:
+    """Returns terms that keep each number from becoming an array, which would broadcast."""
+    visits, arrays = [visit, *visits_below(visit)], list(arrays_in(inputs).values())
+    if not arrays or not (paths := _scalar_paths(site, visits, inputs)):
+        return []
+    xp, found = site.alias(visit, arrays[0].library), []
     indexes = {x for node in site.nodes(visits) if node.op == "view" for x in node.numbers}
-    whole = [p for p in paths if inputs[p] in indexes and type(inputs[p].value) is int]
-    found = [f"type({p}) is int" if p in whole else f"{xp}.ndim({p}) == 0" for p in paths]
-    if all(x.dtype.kind in "biu" for x in arrays_in(inputs).values()):  # a whole number may wrap
+    for path in paths:
+        if inputs[path] not in indexes or type(inputs[path].value) is not int:
+            found.append(f"{xp}.ndim({path}) == 0")
+        elif with_indexes:
+            found.append(f"type({path}) is int")
+    if all(x.dtype.kind in "biu" for x in arrays):  # with a whole number they may wrap around
         floats = (p for p in paths if isinstance(getattr(inputs[p], "value", 0), float))
         found += [f'{xp}.result_type({path}).kind == "f"' for path in floats]
     return found
 
 
+def _scalar_paths(site: Site, visits: list[Visit], inputs: dict[str, Any]) -> list[str]:
+    """Returns the inputs that are single numbers. An integer counts if it is computed with."""
+    used = {x for n in site.nodes(visits) for x in (*n.numbers, *n.settings) if _is_a_number(x, n)}
+    trees = (tree for visit in visits for tree in visit.values if _may_give(visit, tree, used))
+    places: Iterable[Any] = (part for tree in trees for part in walk(tree) if _is_a_place(part))
+    terms = {piece(visits[0].text, place) for place in places}
+
+    def is_wanted(path: str, x: Any) -> bool:
+        if type(x) is Array:
+            return not x.ndim
+        if isinstance(x.value, int | np.integer):
+            return x in used or path in terms
+        return isinstance(x.value, float | complex | np.inexact)
+
+    return [p for p, x in inputs.items() if is_wanted(p, x) and not _is_a_counter(visits[0], p)]
+
+
+def _may_give(visit: Visit, tree: ast.AST, numbers: set[Plain]) -> bool:
+    """Whether an expression gives one of some numbers, or calls a user's function, which may."""
+    if type(x := visit.values[tree]) is Plain and x in numbers:
+        return True
+    return isinstance(tree, ast.Call) and type(visit.values.get(tree.func)) in (Closure, Object)
+
+
 def _is_a_number(x: Plain, node: Node) -> bool:
-    """A setting such as a percentile may also be a list, which gives the result another axis."""
+    """Whether a node computes with a value, or has it as a level such as a percentile.
+
+    A level may also be a list, which would give the result another axis.
+    """
     is_level = node.op.endswith(("percentile", "quantile")) or isinstance(x.value, float)
     return x in node.numbers or (is_level and isinstance(x.value, int | float))
 
 
 def of_callees(site: Site, visits: list[Visit]) -> dict[str, Any]:
-    """The arrays and numbers that the functions which these call take from the top level."""
+    """Returns the top-level arrays and numbers that are read by the functions which these call."""
     frame, found = visits[0].frame, dict[str, Any]()
     hidden = local_names(frame.tree).union(*frame.outer, *(writes(t.statement) for t in visits))
     for visit in dict.fromkeys(node.visit for node in site.nodes(visits)):
@@ -201,7 +254,7 @@ def of_callees(site: Site, visits: list[Visit]) -> dict[str, Any]:
 
 
 def hidden_inputs(nodes: list[Node], frame: Activation) -> list[Array]:
-    """The arrays that called functions take from where no `assert` in a frame reaches."""
+    """Returns the arrays that called functions read from where no `assert` in a frame reaches."""
     loads = (n for n in nodes if n.op == "load" and n.visit.frame is not frame)
     return [
         node.outputs[0]
@@ -212,6 +265,7 @@ def hidden_inputs(nodes: list[Node], frame: Activation) -> list[Array]:
 
 
 def _is_a_counter(visit: Visit, path: str) -> bool:
+    """Whether a variable is that of a loop over a range, and so always an integer."""
     loops = (t for t in visit.outwards() if t.frame is visit.frame)
     return any(
         isinstance(loop := t.statement, ast.For)
@@ -222,7 +276,7 @@ def _is_a_counter(visit: Visit, path: str) -> bool:
 
 
 def of_respelling(site: Site, visit: Visit, tree: ast.AST, code: str) -> list[str]:
-    """What any other spelling of an expression may rely on, whatever its rule states.
+    """Returns the terms that any other spelling of an expression may rely on.
 
     The operands keep their types, their ranks and their axes of length 1. An option such as `axis`
     keeps its value, and so does a variable that the new code leaves out.
@@ -232,34 +286,36 @@ def of_respelling(site: Site, visit: Visit, tree: ast.AST, code: str) -> list[st
     for path, x in arrays_in(inputs).items():
         found += [f"{path}.shape[{axis}] == 1" for axis, n in enumerate(x.shape) if n == 1]
     kept = {ast.unparse(part) for part in walk(ast.parse(code)) if is_path(part)}
-    nodes = site.profile.graph.nodes[slice(*visit.times[tree])]
-    options = {
-        x for node in nodes for x in node.settings if type(x.value) in (int, bool, type(None))
-    }
+    settings = (x for node in site.nodes_of(visit, tree) for x in node.settings)
+    options = {x for x in settings if type(x.value) in (int, bool, type(None))}
     for path, x in inputs.items():
         if type(x) is Plain and (x in options or ast.unparse(ast.parse(path)) not in kept):
             if not x.is_known or type(x.value) not in (int, bool, str, type(None)):
                 raise BlockedError(f"`{path}` may have another value")
-            found.append(f"{path} {'is' if x.value is None else '=='} {x.value!r}")
+            found.append(equals(path, x.value))
     return found
 
 
+def equals(path: str, value: object) -> str:
+    return f"{path} is None" if value is None else f"{path} == {value!r}"
+
+
 def options(site: Site, visit: Visit, inputs: dict[str, Any]) -> list[str]:
-    """A variable that holds no number must keep its value, since it may decide a dtype."""
-    found, library = [], next((x.library for x in arrays_in(inputs).values()), "numpy")
+    """Returns terms that fix each None, string and dtype, since these may decide a dtype."""
+    found, library = [], next((x.library for x in arrays_in(inputs).values()), NUMPY.name)
     for path, x in inputs.items():
         if type(x) is not Plain or path in vars(builtins):
             continue
         if x.value is None or type(x.value) is str:
-            found.append(f"{path} is None" if x.value is None else f"{path} == {x.value!r}")
+            found.append(equals(path, x.value))
         elif isinstance(x.value, type | np.dtype):
             found.append(f'{site.alias(visit, library)}.dtype({path}) == "{np.dtype(x.value)}"')
     return found
 
 
 def in_c_order(inputs: dict[str, Any]) -> list[str]:
-    """NumPy lays a result out as its operands are, where new code gives C order."""
-    arrays = {p: x for p, x in arrays_in(inputs).items() if x.library == "numpy" and x.ndim > 1}
+    """Returns terms that the arrays are in C order, where results follow their operands' order."""
+    arrays = {p: x for p, x in arrays_in(inputs).items() if backend_of(x.library).keeps_layout}
     pairs = ((path, axis) for path, x in arrays.items() for axis in range(x.ndim - 1))
     return [f"{path}.strides[{axis}] >= {path}.strides[{axis + 1}]" for path, axis in pairs]
 
@@ -272,9 +328,10 @@ def dtypes(
     by_kind: bool = False,
     in_place: bool = False,
 ) -> list[str]:
-    """With `by_kind`, any float may stand for another. A NumPy scalar would widen a narrow one.
+    """Returns terms that fix the arrays' dtypes, and that no number changes the result's.
 
-    A long double widens any of NumPy's arrays, which a step `in_place` would hide.
+    With `by_kind`, any float may stand for another. `in_place` says that the new code writes over
+    an operand, which would hide that a long double has widened the result.
     """
     inputs = _sources(site, visit, inputs)
     arrays = arrays_in(inputs)
@@ -284,22 +341,35 @@ def dtypes(
         else f'{path}.dtype == "{x.dtype}"'
         for path, x in arrays.items()
     ]
-    numbers = [
-        path
+    numbers = {
+        path: x.value
         for path, x in inputs.items()
         if type(x) is Plain and isinstance(x.value, int | float | np.number)
         if not _is_an_index(visit, path)
-    ]
-    narrow = (x for x in arrays.values() if _is_narrow(x) or (in_place and x.library == "numpy"))
+    }
+    return found + _no_widening(site, visit, arrays, numbers, in_place=in_place)
+
+
+def dtypes_of(site: Site, visit: Visit, tree: ast.AST, *, by_kind: bool = False) -> list[str]:
+    """Returns `dtypes` for the inputs of one expression."""
+    return dtypes(site, visit, inputs_of([visit], [tree]), by_kind=by_kind)
+
+
+def _no_widening(
+    site: Site, visit: Visit, arrays: dict[str, Array], numbers: dict[str, Any], *, in_place: bool
+) -> list[str]:
+    """Returns terms that keep Python's numbers from becoming NumPy scalars, which widen arrays."""
+    found = []
+    narrow = (x for x in arrays.values() if _may_be_widened(x, in_place=in_place))
     for dtype in dict.fromkeys(x.dtype for x in narrow):
         first = next(path for path, x in arrays.items() if x.dtype == dtype)
-        if weak := [p for p in numbers if np.result_type(dtype, inputs[p].value) == dtype]:
+        if weak := [p for p, n in numbers.items() if np.result_type(dtype, n) == dtype]:
             xp = site.alias(visit, arrays[first].library)
             found.append(f"{xp}.result_type({', '.join([first, *weak])}) == {first}.dtype")
-    if arrays and numbers and any(x.dtype == bool for x in arrays.values()):  # a number decides
+    if numbers and any(x.dtype == bool for x in arrays.values()):  # beside a mask, a number decides
         xp = site.alias(visit, next(iter(arrays.values())).library)
-        floats = (path for path in numbers if isinstance(inputs[path].value, float | np.floating))
-        found += [f'{xp}.result_type({p}) == "{np.result_type(inputs[p].value)}"' for p in floats]
+        floats = {p: n for p, n in numbers.items() if isinstance(n, float | np.floating)}
+        found += [f'{xp}.result_type({p}) == "{np.result_type(n)}"' for p, n in floats.items()]
     return found
 
 
@@ -311,13 +381,14 @@ def _is_an_index(visit: Visit, path: str) -> bool:
     return bool(uses) and all(use in inside or isinstance(use.ctx, ast.Store) for use in uses)
 
 
-def _is_narrow(x: Array) -> bool:
-    return x.dtype.name not in ("bool", "int64", "float64", "complex128")
+def _may_be_widened(x: Array, *, in_place: bool) -> bool:
+    is_narrow = x.dtype.name not in ("bool", "int64", "float64", "complex128")
+    return is_narrow or (in_place and backend_of(x.library).has_long_doubles)
 
 
 def apart(site: Site, visit: Visit, written: dict[str, Array], read: dict[str, Array]) -> list[str]:
-    """That no array which is written shares memory with another."""
-    private = functools.cache(lambda path: site.is_private(visit, path, (written | read)[path]))
+    """Returns terms that no array which is written shares memory with another."""
+    private = functools.cache(lambda path: is_private(site, visit, path, (written | read)[path]))
     pairs = {
         (*sorted([path, other], key=lambda p: (p not in written or len(read) < 3, p)), x.library)
         for path, x in written.items()
@@ -328,23 +399,24 @@ def apart(site: Site, visit: Visit, written: dict[str, Array], read: dict[str, A
 
 
 def _overlap(site: Site, visit: Visit, library: str) -> str:
-    return OVERLAP if library == "cupy" else f"{site.alias(visit, library)}.may_share_memory"
+    return (
+        OVERLAP if backend_of(library) is CUPY else f"{site.alias(visit, library)}.may_share_memory"
+    )
 
 
 def against_handlers(site: Site, change: Change) -> None:
-    """Where errors are caught, new code may fail on other arrays only by its `assert`."""
+    """Adds guards so that, where errors are caught, new code can fail only by its `assert`."""
     statements = set(change.statements)
-    visits = [visit for visit in site.profile.graph.visits if visit.statement in statements]
+    visits = [visit for visit in site.graph.visits if visit.statement in statements]
     if not (change.computes or change.guards):
         return
     if any(visit.is_hushed for visit in visits):
         raise BlockedError("an error there is caught, so a rewrite could not fail aloud")
     if any(not visit.handled.isdisjoint(_MISFITS) for visit in visits):
         first, inputs = change.visits[0], inputs_of(change.visits)
-        shapes = [f"{path}.shape == {x.shape}" for path, x in arrays_in(inputs).items()]
         change.guards = [
             *plain_types(site, first, inputs),
             *dtypes(site, first, inputs),
-            *shapes,
+            *shapes(inputs),
             *change.guards,
         ]

@@ -12,21 +12,23 @@ After:
 
 import ast
 from collections.abc import Iterator
-from typing import Any
 
 from ..code import emit
 from ..code.emit import code_of, operand, piece
 from ..code.liveness import mentions, reads, writes
-from ..code.text import assigned_name, is_simple, walk
+from ..code.text import assigned_name, is_simple
 from ..graph import Visit
 from ..interpret.escape import has_escaped
-from ..ops.table import ELEMENTWISE
-from .axis import is_conditional
+from ..ops.table import ELEMENTWISE, ROWS
 from .change import Change
-from .site import Site, is_pure, is_straight
+from .ownership import gives_new
+from .site import Site
+from .steps import is_conditional, is_pure, is_straight, names_in, parent_of, value_of, visits_below
 
-_MOST_USES, _LONGEST = 3, 60
-_PRODUCTS = ("matmul", "dot")
+_MOST_USES = 3
+_LONGEST = 60  # characters of an expression
+_PRODUCTS = tuple(name for name, row in ROWS.items() if row.is_matmul)
+# For the call that makes an array: the users with which `masks` or `algebra` may respell it.
 _PATTERNS = {
     "select": ("sum", "mean"),
     "multiply": ("sum", "mean", *_PRODUCTS),
@@ -37,6 +39,9 @@ _PATTERNS = {
 }
 
 
+_Uses = list[tuple[ast.stmt, ast.Name]]
+
+
 def changes(site: Site) -> Iterator[Change]:
     for visit in site.making_visits():
         if (name := assigned_name(visit.statement)) and (change := _inlined(site, visit, name)):
@@ -44,12 +49,9 @@ def changes(site: Site) -> Iterator[Change]:
 
 
 def openings(site: Site) -> Iterator[Change]:
-    """Only where the maker and its user together are a pattern of the masks or the algebra."""
+    """Yields only the changes that join a maker and its one user into one of `_PATTERNS`."""
     for visit in site.making_visits():
-        name, maker = (
-            assigned_name(visit.statement),
-            visit.nodes.get(getattr(visit.statement, "value", 0)),
-        )
+        name, maker = assigned_name(visit.statement), visit.nodes.get(value_of(visit.statement))
         if not (name and maker and maker.allocated and maker.op in _PATTERNS):
             continue
         later, made = site.nodes(visit.block[visit.block.index(visit) :]), maker.outputs[0].buffer
@@ -60,39 +62,44 @@ def openings(site: Site) -> Iterator[Change]:
 
 
 def _inlined(site: Site, visit: Visit, name: str) -> Change | None:
-    text, later = visit.text, visit.block[visit.block.index(visit) + 1 :]
-    maker: Any = visit.statement
-    users, code = [t for t in later if name in mentions(t.statement)], piece(text, maker.value)
-    if not users or name in reads(maker) or not site.gives_new(visit) or len(code) > _LONGEST:
+    maker, later = visit.statement, visits_below(visit)
+    users = [t for t in later if name in mentions(t.statement)]
+    code = piece(visit.text, value_of(maker))
+    if not users or name in reads(maker) or not gives_new(site, visit) or len(code) > _LONGEST:
         return None
     is_replaced = assigned_name(users[0].statement) == name  # as in `a = …; a = a.sum()`
     visits = [visit, *later[: later.index(users[0 if is_replaced else -1]) + 1]]
-    others = [each.statement for each in visits[1:]]
-    uses = [(s, n) for s in others for n in walk(s) if isinstance(n, ast.Name) and n.id == name]
-    uses = [(s, n) for s, n in uses if isinstance(n.ctx, ast.Load) or not is_replaced]
-    if not uses:
+    uses = [(t.statement, use) for t in visits[1:] for use in names_in(t.statement, name)]
+    if is_replaced:
+        uses = [(statement, use) for statement, use in uses if isinstance(use.ctx, ast.Load)]
+    if not 1 <= len(uses) <= _most_uses(site, visit) or not _may_move(site, visits, name, uses):
         return None
-    is_cheap = all(node.op in ("load", "view", *ELEMENTWISE) for node in site.nodes([visit]))
-    if len(uses) > (_MOST_USES if is_cheap else 1) or not _may_move(site, visits, name, uses):
-        return None
+    code = _substituted(visits, uses, code)
+    change = Change("inline", f"Compute `{name}` where it is used.", visits, code, prepares=True)
+    if site.is_top_level(visit) and not is_replaced:
+        change.removes = {name}
+    return change
+
+
+def _most_uses(site: Site, visit: Visit) -> int:
+    is_cheap = all(n.op in ("load", "view") or n.op in ELEMENTWISE for n in site.nodes([visit]))
+    return _MOST_USES if is_cheap else 1
+
+
+def _substituted(visits: list[Visit], uses: _Uses, code: str) -> str:
+    """Returns the statements after the first, with its comments, and `code` for each use."""
+    text, (maker, *others) = visits[0].text, [visit.statement for visit in visits]
     edits = []
     for statement, use in uses:
-        parent = next(node for node in walk(statement) if use in ast.iter_child_nodes(node))
+        parent = parent_of(statement, use)
         is_loose = use in getattr(parent, "args", ()) or isinstance(parent, ast.stmt)
         edits.append(text.replace(use, code if is_loose else operand(code)))
     between = (line.strip() for line in text.lines[maker.end_lineno : others[0].lineno - 1])
     lines = [*emit.comments_in(text, maker), *filter(None, between), code_of(text, others, edits)]
-    change = Change("inline", f"Compute `{name}` where it is used.", visits, "\n".join(lines))
-    change.removes, change.prepares = (
-        {name} if site.is_top_level(visit) and not is_replaced else set(),
-        True,
-    )
-    return change
+    return "\n".join(lines)
 
 
-def _may_move(
-    site: Site, visits: list[Visit], name: str, uses: list[tuple[ast.stmt, ast.Name]]
-) -> bool:
+def _may_move(site: Site, visits: list[Visit], name: str, uses: _Uses) -> bool:
     """Whether the first statement gives the same at each use, and is wanted nowhere else."""
     first, last, liveness = visits[0], visits[-1], site.liveness(visits[0])
     statements = [visit.statement for visit in visits]
@@ -107,14 +114,24 @@ def _may_move(
         is_read = isinstance(use.ctx, ast.Load) and not isinstance(statement, ast.Assert)
         if not is_read or is_conditional(statement, use):
             return False
-    if any(writes(statement) & site.reads(first) for statement in statements[1:-1]):
+    return _is_the_same_at_each_use(site, visits, uses) and _is_unshared(site, visits, name)
+
+
+def _is_the_same_at_each_use(site: Site, visits: list[Visit], uses: _Uses) -> bool:
+    first, last = visits[0], visits[-1]
+    if any(writes(visit.statement) & site.reads(first) for visit in visits[1:-1]):
         return False
-    buffer, nodes = first.after[name].buffer, site.nodes(visits)
     end = max(last.times[use][1] for statement, use in uses if statement is last.statement)
-    if any(node.writes or not is_pure(node, first.start) for node in nodes if node.time < end):
+    before = (node for node in site.nodes(visits) if node.time < end)
+    if any(node.writes or not is_pure(node, first.start) for node in before):
         return False
-    if not is_straight(site.nodes([first])):
-        return False
+    return is_straight(site.nodes([first]))
+
+
+def _is_unshared(site: Site, visits: list[Visit], name: str) -> bool:
+    """Whether the first statement's array has no other name, and is never written."""
+    first, last, nodes = visits[0], visits[-1], site.nodes(visits)
+    buffer = first.after[name].buffer
     holders = {hold.name for hold in buffer.holds if hold.frame is first.frame}
     is_written = any(node.writes and node.writes.buffer is buffer for node in nodes)
     return not has_escaped(buffer, last.end) and len(holders) <= 1 and not is_written

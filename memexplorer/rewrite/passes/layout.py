@@ -13,11 +13,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from ..code.emit import indented
-from ..code.liveness import mentions
 from ..code.text import is_simple
 from ..graph import Visit
 from .change import Change
 from .site import Site
+from .steps import is_magic
 
 
 def changes(site: Site) -> Iterator[Change]:
@@ -54,7 +54,7 @@ def _split(visit: Visit) -> Change | None:
     visits = [other for other in visit.block if other.statement in same]
     head, tail = text.ahead_of(same[0]).strip(), text.comment(same[-1])
     is_shown = same[-1] is text.tree.body[-1] and isinstance(same[-1], ast.Expr)
-    if len(visits) < len(same) or any("__magic__" in mentions(s) for s in same) or "\\" in tail:
+    if len(visits) < len(same) or any(is_magic(s) for s in same) or "\\" in tail:
         return None
     if head and (not head.endswith(":") or head.startswith("%") or owner.lineno < same[0].lineno):
         return None

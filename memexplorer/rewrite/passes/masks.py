@@ -18,9 +18,9 @@ from ..code.text import Edit, is_path
 from ..graph import Array, Plain, Visit
 from ..ops.table import ELEMENTWISE, OPERATORS
 from . import guards
-from .axis import is_conditional
 from .change import Change
-from .site import Site, arguments, is_pure, operands
+from .site import Site
+from .steps import arguments, is_conditional, is_pure, operands, value_of
 
 # NumPy would warn of what other steps make of the elements that the mask leaves out.
 _QUIET = {"negative", "abs", "maximum", "minimum"}
@@ -127,10 +127,10 @@ def _reduction(site: Site, visit: Visit, call: Any) -> Change:
     else:
         code = f"{xp}.where({mask}, {data}, 0).sum()"
         code = f"({code} / int({xp}.count_nonzero({mask})))" if node.op == "mean" else code
-    if call is getattr(visit.statement, "value", None) and code.startswith("("):
+    if call is value_of(visit.statement) and code.startswith("("):
         code = code[1:-1]
     terms = _guards(site, visit, [picked])
-    terms += guards.dtypes(site, visit, guards.inputs_of([visit], [picked.value]))
+    terms += guards.dtypes_of(site, visit, picked.value)
     edited = code_of(text, [visit.statement], [text.replace(call, code)])
     message = f"Take the {node.op} of `{data}` without picking elements out."
     return Change(

@@ -14,21 +14,20 @@ from collections.abc import Iterator
 
 from ..code import emit
 from ..code.emit import code_of, piece
-from ..code.liveness import mentions
 from ..graph import Array
-from ..ops.table import ROWS
-from .axis import is_conditional
+from ..ops.table import row_of
 from .change import Change
-from .site import Site, is_pure, is_straight
+from .site import Site
+from .steps import is_conditional, is_magic, is_pure, is_straight
 
 KIND = "order"
 
 
 def changes(site: Site) -> Iterator[Change]:
-    nodes, time = site.profile.graph.nodes, site.node.time
+    nodes, time = site.graph.nodes, site.node.time
     for visit in site.simple_visits():
         statement, text = visit.statement, visit.text
-        if not isinstance(statement, ast.Assign) or "__magic__" in mentions(statement):
+        if not isinstance(statement, ast.Assign) or is_magic(statement):
             continue
         live = [buffer for buffer in site.profile.live_at(site.node) if buffer.born >= visit.start]
         for tree, (start, end) in visit.times.items():  # inner expressions come first
@@ -45,7 +44,7 @@ def changes(site: Site) -> Iterator[Change]:
                 and may_pass
                 and all(is_pure(n, start, may_draw=True) for n in own)
             ):
-                is_drawn = any(node.op in ROWS and ROWS[node.op].is_random for node in own)
+                is_drawn = any(row_of(node.op).is_random for node in own)
                 name = site.namer(visit)("drawn noise" if is_drawn else "operand term")
                 first = emit.statement(f"{name} = ", piece(text, tree), site.room(visit))
                 code = (

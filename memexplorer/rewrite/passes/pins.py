@@ -22,9 +22,10 @@ from ..code.text import Edit, is_simple, root_of
 from ..graph import Buffer, Node, Visit
 from ..interpret.escape import may_free
 from ..interpret.mutation import OTHER_STATE
-from .axis import is_conditional
 from .change import Change
-from .site import Site, is_straight
+from .ownership import is_given_new
+from .site import Site
+from .steps import is_conditional, is_straight
 
 MESSAGE = "Keep a copy of the view, so that the whole array can go."
 _VIEWS = ("view", "real", "imag")
@@ -50,7 +51,7 @@ def copy(node: Node) -> Edit:
 
 def views_that_pin(site: Site) -> Iterator[Node]:
     """Views that are stored, of an array that their own function made and nothing writes again."""
-    nodes, stored = site.profile.graph.nodes, defaultdict[Buffer, list[Node]](list)
+    nodes, stored = site.graph.nodes, defaultdict[Buffer, list[Node]](list)
     operands = {x for node in nodes if node.op != "load" for x in node.inputs}
     for node in nodes:
         if node.op in _VIEWS and node.outputs[0] not in operands and not node.visit.is_aside:
@@ -90,17 +91,17 @@ def _is_the_last_alias(site: Site, node: Node) -> bool:
     if changed is None or changed - OTHER_STATE:
         return False
     liveness = site.liveness(visit)
-    if site.is_top_level(visit) and name in site.profile.graph.results:  # a later cell may write it
+    if site.is_top_level(visit) and name in site.graph.results:  # a later cell may write it
         return False
     return isinstance(statements[-1], ast.Delete) or not liveness.read_after(name, statements[-1])
 
 
 def _is_new(site: Site, visit: Visit, tree: ast.AST, view: Node) -> bool:
     """Whether the expression that the view's base comes from always makes new arrays."""
-    maker = site.profile.graph.nodes[view.outputs[0].buffer.born]
+    maker = site.maker(view.outputs[0].buffer)
     if maker.visit is not visit:
-        return site.is_given_new(visit, tree)
-    steps = site.profile.graph.nodes[slice(*visit.times[tree])]
+        return is_given_new(site, visit, tree)
+    steps = site.nodes_of(visit, tree)
     is_picked = maker.op in ("gather", "select", "opaque")  # another index may give a view
     is_outermost = visit.nodes.get(tree) is not None and visit.nodes[tree].op != "opaque"
     return (

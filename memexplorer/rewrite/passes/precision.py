@@ -12,9 +12,9 @@ from ..code.emit import operand, piece
 from ..code.text import Edit, Text
 from ..graph import Array, Graph, Node, Visit
 from ..ops.arranging import DISTRIBUTIONS
-from ..ops.table import ELEMENTWISE, ROWS
-from .site import operands
+from ..ops.table import ELEMENTWISE, row_of
 from .spelling import with_keyword
+from .steps import operands, passed_to
 
 NARROWER = {"float64": "float32", "complex128": "complex64"}
 _MAKERS = ("zeros", "ones", "empty", "full", "linspace", "arange", "eye", "identity")
@@ -38,13 +38,11 @@ def at_the_source(node: Node) -> Edit | None:
     call, text, name = node.tree, node.visit.text, node.op.rpartition(".")[2]
     if not isinstance(call, ast.Call) or len(node.outputs) != 1 or not node.is_direct:
         return None
-    (out,), is_random = node.outputs, node.op in ROWS and ROWS[node.op].is_random
+    (out,), is_random = node.outputs, row_of(node.op).is_random
     if out.dtype.name not in NARROWER or not (is_random or node.op in _MAKERS):
         return None
     dtype = f'"{NARROWER[out.dtype.name]}"'
-    given = [
-        tree for tree in (*call.args, *(k.value for k in call.keywords)) if _is_dtype(node, tree)
-    ]
+    given = [tree for tree in passed_to(call) if _is_dtype(node, tree)]
     if given:
         return text.replace(given[0], dtype)
     takes = not is_random or out.library == "cupy" or ("Generator" in node.op and name in _DRAWS)

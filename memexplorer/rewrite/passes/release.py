@@ -25,7 +25,8 @@ from ..interpret.mutation import RANDOM_STATE
 from ..model.prices import Loss
 from . import guards
 from .change import Change
-from .site import Site, is_idle, is_pure, is_straight
+from .site import Site
+from .steps import is_idle, is_pure, is_straight, visits_below
 
 _MOST_BUFFERS = 5
 _EXITS = (ast.Break, ast.Continue, ast.Return, ast.Raise, ast.Yield, ast.Await)
@@ -63,7 +64,7 @@ def _uses(visits: list[Visit], names: list[str]) -> list[Visit]:
 
 def _drop(site: Site, visit: Visit, names: list[str], buffer: Buffer) -> Change | None:
     """An array that is made, and replaced before anything reads it."""
-    maker = site.profile.graph.nodes[buffer.born].visit
+    maker = site.maker(buffer).visit
     if (
         site.is_top_level(maker)
         or [assigned_name(maker.statement)] != names
@@ -98,7 +99,7 @@ def _delete(site: Site, visit: Visit, names: list[str], buffer: Buffer) -> Chang
             )
         if not liveness.is_bound_after(name, last.statement):
             return None
-    following = last.block[last.block.index(last) + 1 :][:1]
+    following = visits_below(last)[:1]
     message = f"Delete {', '.join(f'`{name}`' for name in names)} after the last use."
     if following and isinstance(following[0].statement, ast.Delete):
         last = following[0]
@@ -131,7 +132,7 @@ def _clear(site: Site, visit: Visit, names: list[str], buffer: Buffer) -> Change
         f"{code}\n{code_of(visit.text, [statement])}",
         f"Drop the old `{names[0]}` before the new one is made.",
     )
-    if (site.is_top_level(visit) and names[0] in site.profile.graph.results) or visit.is_guarded:
+    if (site.is_top_level(visit) and names[0] in site.graph.results) or visit.is_guarded:
         change.prices = (Loss.LAST_GOOD_VALUE.of(names[0]),)
     return change
 
@@ -139,7 +140,7 @@ def _clear(site: Site, visit: Visit, names: list[str], buffer: Buffer) -> Change
 def _put_off(site: Site, visit: Visit, names: list[str], buffer: Buffer) -> Change | None:
     """An array that is made early, and first read after this statement."""
     block, index = visit.block, visit.block.index(visit)
-    maker, later = site.profile.graph.nodes[buffer.born].visit, _uses(block[index:], names)
+    maker, later = site.maker(buffer).visit, _uses(block[index:], names)
     if maker not in block[:index] or [assigned_name(maker.statement)] != names or not later:
         return None
     user, text = later[0], visit.text
@@ -174,5 +175,5 @@ def _put_off(site: Site, visit: Visit, names: list[str], buffer: Buffer) -> Chan
     change.extra = [
         Lines(line, line, indented(code_of(text, [maker.statement]), text.indent(user.statement)))
     ]
-    change.guards = guards.apart(site, maker, targets, guards.arrays_in(guards.inputs_of([maker])))
+    change.guards = guards.apart(site, maker, targets, guards.arrays_of(maker))
     return change

@@ -21,10 +21,10 @@ from ..code.text import assigned_name, walk
 from ..graph import Array, Visit
 from ..ops.table import COMMUTING, OPERATORS, ROWS
 from . import guards
-from .axis import is_conditional
 from .change import Change
-from .filling import is_like
-from .site import Site, is_pure, operands, price_of_overwriting
+from .ownership import gives_new, is_given_new, owns, price_of_overwriting
+from .site import Site
+from .steps import is_conditional, is_pure, operands, passed_to, value_of
 
 _MOST_ROOTS = 3
 _NARROWING = ("abs", "absolute")  # of a complex array
@@ -70,7 +70,7 @@ def _chain(site: Site, visit: Visit, tree: ast.expr, may_overwrite: bool) -> lis
     if isinstance(tree, ast.Name):
         is_replaced = assigned_name(visit.statement) == tree.id
         is_last = is_replaced or not site.liveness(visit).read_after(tree.id, visit.statement)
-        is_ours = site.owns(visit, tree.id) or (may_overwrite and is_replaced)
+        is_ours = owns(site, visit, tree.id) or (may_overwrite and is_replaced)
         return [tree] if is_last and is_ours and not visit.is_guarded else []
     parts = operands(visit, tree) if _takes_out(visit, tree) else []
     below = (
@@ -79,7 +79,7 @@ def _chain(site: Site, visit: Visit, tree: ast.expr, may_overwrite: bool) -> lis
     chains = [[*chain, tree] for chain in below if chain]
     # One that starts from a variable needs no new array at all.
     best = max(chains, key=lambda c: (isinstance(c[0], ast.Name), len(c)), default=None)
-    is_new = site.gives_new(visit, tree) or site.is_given_new(visit, tree)
+    is_new = gives_new(site, visit, tree) or is_given_new(site, visit, tree)
     return best or [tree] * is_new
 
 
@@ -116,7 +116,7 @@ def _change(site: Site, visit: Visit, root: ast.expr, may_overwrite: bool) -> Ch
 def _scratch(site: Site, visit: Visit, root: ast.expr) -> str:
     """The variable to work in: the statement's own target, where nothing misses its old value."""
     statement, target = visit.statement, assigned_name(visit.statement)
-    if root is not getattr(statement, "value", None):
+    if root is not value_of(statement):
         return site.namer(visit)("work term")
     is_free = target and target not in reads(statement) and site.may_scribble(visit, target)
     return target if target and is_free else site.namer(visit)("result work")
@@ -128,7 +128,7 @@ def _lines(site: Site, visit: Visit, chain: list[ast.expr], name: str) -> list[s
     lines = [] if first == name else [emit.statement(f"{name} = ", first, site.room(visit))]
     lines += _late_guard(site, visit, chain, name)
     lines += [_step(site, visit, name, below, step) for below, step in itertools.pairwise(chain)]
-    is_whole, is_last = root is getattr(statement, "value", None), statement is text.tree.body[-1]
+    is_whole, is_last = root is value_of(statement), statement is text.tree.body[-1]
     is_target, ends_in_a_call = (
         name == assigned_name(statement),
         not lines[-1].startswith(f"{name} "),
@@ -147,7 +147,7 @@ def _lines(site: Site, visit: Visit, chain: list[ast.expr], name: str) -> list[s
 def _before(site: Site, visit: Visit, chain: list[ast.expr]) -> Iterator[Any]:
     """The nodes whose order changes: all up to the chain's end, less a start that comes first."""
     first, last = visit.times[chain[0]], visit.times[chain[-1]][1]
-    nodes = site.profile.graph.nodes[visit.start : last]
+    nodes = site.graph.nodes[visit.start : last]
     is_first = all(node.op == "load" for node in nodes[: first[0] - visit.start])
     return (node for node in nodes if not (is_first and first[0] <= node.time < first[1]))
 
@@ -180,23 +180,23 @@ def _hangs_on_dtypes(visit: Visit, chain: list[ast.expr]) -> bool:
 
 def _late_guard(site: Site, visit: Visit, chain: list[ast.expr], name: str) -> list[str]:
     """What a function of the user's gives can be asserted only once it has been called."""
-    is_theirs = site.is_given_new(visit, chain[0])  # once redefined, it may give an argument back
+    is_theirs = is_given_new(site, visit, chain[0])  # once redefined, it may give an argument back
     if not is_theirs and (
         not _hangs_on_dtypes(visit, chain) or guards.are_leaves_named(visit, chain[:1])
     ):
         return []
-    x, nodes = visit.values[chain[0]], site.profile.graph.nodes[slice(*visit.times[chain[0]])]
+    x, nodes = visit.values[chain[0]], site.nodes_of(visit, chain[0])
     if any(node.op == "opaque" for node in nodes):
         raise BlockedError("its arrays may differ from one run to the next")
     xp, terms = site.alias(visit, x.library), [f'{name}.dtype == "{x.dtype}"']
     if is_theirs:
         call: Any = chain[0]
-        given = [*call.args, *(keyword.value for keyword in call.keywords)]
+        given = passed_to(call)
         if isinstance(call.func, ast.Attribute) or not guards.are_leaves_named(visit, given):
             raise BlockedError
-        arrays = guards.arrays_in(guards.inputs_of([visit], given))
+        arrays = guards.arrays_of(visit, given)
         terms += [f"not {xp}.may_share_memory({name}, {path})" for path in arrays]
-    return [is_like(xp, name, terms)]
+    return [guards.assert_plain(xp, name, terms)]
 
 
 def _guards(site: Site, visit: Visit, chain: list[ast.expr]) -> list[str]:
@@ -205,12 +205,12 @@ def _guards(site: Site, visit: Visit, chain: list[ast.expr]) -> list[str]:
     found = guards.plain_types(site, visit, inputs)
     if found:  # a number may give way to a masked array, whose mask a step in place would drop
         found += guards.scalars(site, visit, inputs)
-    given = [chain[0]] if site.is_given_new(visit, chain[0]) else []
+    given = [chain[0]] if is_given_new(site, visit, chain[0]) else []
     passed = guards.inputs_of([visit], given)
     found += guards.options(site, visit, {p: x for p, x in inputs.items() if p not in passed})
     others = [visit.values.get(part) for part in _others(visit, chain)]
     if any(type(x) is Array and x.ndim > 1 and x.is_contiguous for x in others):
-        first = guards.arrays_in(guards.inputs_of([visit], chain[:1]))
+        first = guards.arrays_of(visit, chain[:1])
         found += guards.in_c_order({p: x for p, x in first.items() if x.is_contiguous})
     if _hangs_on_dtypes(visit, chain):
         found += guards.dtypes(site, visit, inputs, in_place=True)

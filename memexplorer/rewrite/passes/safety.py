@@ -18,19 +18,21 @@ from ..interpret.machine import buffers_in
 from ..model import rounding
 from ..model.notebook import data_names
 from ..model.prices import ROUNDING, Loss, Price
+from ..ops.backends import CUPY
 from . import guards
 from .change import FALLBACK, Change
 from .site import Site
+from .steps import value_of
 
 # What these kinds of change do is right only for the functions that they saw being called.
 _RELYING = ("tile", "reuse", "inline", "pins", "order")
 _CATCHING = re.compile(r"except .*(FloatingPointError|RuntimeWarning)|record=True")
-# A condition on a length. Operands must be equally long in the old code too, so that is none.
+# A guard on a length. One that only equates two lengths does not count: the old code needs it too.
 _LENGTH = re.compile(r"^(?!(\S+\.shape\S*|len\(\S+\)) == (\S+\.shape|len\()).*(len\(|\.shape)")
 
 
 def admit(site: Site, change: Change, *, is_for_a_budget: bool) -> None:
-    """Raise if a change is unsafe. It may add conditions to the change, or a price."""
+    """Raises if a change is unsafe. It may add guards or a price to the change."""
     change.need_whole_lines()
     _keep_data(site, change, is_for_a_budget=is_for_a_budget)
     _hide_old_values(site, change)
@@ -46,7 +48,7 @@ def admit(site: Site, change: Change, *, is_for_a_budget: bool) -> None:
 
 
 def confirm(site: Site, change: Change, edits: Mapping[Source, str]) -> None:
-    """Raise if the edited texts are unsafe."""
+    """Raises if the edited texts are unsafe."""
     first = site.first
     _keep_results(change, first.visits[0].text)
     is_added = change.code.startswith(change.old_code) and not change.guards
@@ -61,7 +63,7 @@ def confirm(site: Site, change: Change, edits: Mapping[Source, str]) -> None:
 
 
 def _keep_the_errors(site: Site, change: Change) -> None:
-    """Another call may raise no floating-point error, and tiles repeat a warning."""
+    """Raises if the code catches floating-point warnings, which new code gives differently."""
     texts = (change.text.text, *site.notebook.cells)
     is_respelt = change.reorders or change.tile
     if is_respelt and (found := next(filter(None, map(_CATCHING.search, texts)), None)):
@@ -79,7 +81,10 @@ def _writes_in_parts(site: Site, change: Change) -> bool:
 
 
 def _keep_results(change: Change, original: Text) -> None:
-    """What the user's code writes last is a result, though an edit has made that look a read."""
+    """Raises if the change removes a variable that the user's code writes last.
+
+    Such a variable is a result, even where an earlier edit has made that write look like a read.
+    """
     for name in () if change.prices or change.others else sorted(change.removes):
         found = (s for s in original.home if is_simple(s) and name in mentions(s))
         uses: list[Any] = [s for s in found if original.scope(s) is original.tree]
@@ -94,8 +99,8 @@ def _add_price(change: Change, price: Price) -> None:
 
 
 def _keep_data(site: Site, change: Change, *, is_for_a_budget: bool) -> None:
-    """What was loaded or drawn cannot be made again, so only the user may drop it."""
-    lost = change.removes & data_names(site.profile.graph) if change.removes else set()
+    """Raises, or adds a price, if the change drops an array that was loaded or drawn."""
+    lost = change.removes & data_names(site.graph) if change.removes else set()
     if not lost or (change.kind in ("swap", "lists") and site.notebook.starts_afresh):
         return
     if site.notebook.starts_afresh and not is_for_a_budget:
@@ -105,7 +110,7 @@ def _keep_data(site: Site, change: Change, *, is_for_a_budget: bool) -> None:
 
 
 def _hide_old_values(site: Site, change: Change) -> None:
-    """A name that is no longer assigned must not be left with the value of another assignment."""
+    """Raises if a name that is no longer assigned would keep another assignment's value."""
     if not change.removes:
         return
     codes = (change.code, *(lines.code.strip() for lines in change.extra))
@@ -116,16 +121,10 @@ def _hide_old_values(site: Site, change: Change) -> None:
 
 
 def _fix_the_callees(site: Site, change: Change) -> None:
-    """Each function must have one meaning in the notebook, and each method a checked class."""
+    """Raises unless each called function has one meaning. It guards the class of each method."""
     first = change.visits[0]
-    nodes = site.nodes(change.visits)
-    inside = set(walk(first.frame.tree)) if first.frame.locals is not first.frame.globals else set()
-    visits = {
-        visit for node in nodes if node.outputs or node.writes for visit in node.visit.outwards()
-    }
-    visits |= {visit for each in change.visits for visit in site.under(each)}  # a hook may be empty
-    own = {visit.frame for visit in first.outwards()}
-    for visit in sorted((t for t in visits if t.frame not in own), key=lambda t: t.number):
+    inside = set() if site.is_top_level(first) else set(walk(first.frame.tree))
+    for visit in _visits_in_callees(site, change):
         function = visit.frame.tree
         if isinstance(function, ast.Lambda) and function not in inside:
             _fix_the_lambda(site, visit)
@@ -138,35 +137,44 @@ def _fix_the_callees(site: Site, change: Change) -> None:
         if function not in inside and not any(map(_is_kernel, function.decorator_list)):
             change.callees |= {function.name}
     if change.callees and change.tile and change.retiled:
-        change.code = _with_remark(change.code, change.callees)
+        _warn_of_the_callees(change)
+
+
+def _visits_in_callees(site: Site, change: Change) -> list[Visit]:
+    nodes = (node for node in site.nodes(change.visits) if node.outputs or node.writes)
+    visits = {visit for node in nodes for visit in node.visit.outwards()}
+    visits |= {visit for each in change.visits for visit in site.under(each)}  # a hook may be empty
+    own = {visit.frame for visit in change.visits[0].outwards()}
+    return sorted((visit for visit in visits if visit.frame not in own), key=lambda t: t.number)
 
 
 def _fix_the_lambda(site: Site, visit: Visit) -> None:
-    for statement in visit.text.tree.body:
-        is_named = getattr(statement, "value", None) is visit.frame.tree
-        for name in sorted(writes(statement)) if is_named else ():
-            if Meanings(
-                [visit.text.tree, *site.notebook.other_trees(visit.text.source)]
-            ).assignments(name)[1:]:
-                raise BlockedError(f"`{name}` is defined in more than one way")
+    text = visit.text
+    namings = (s for s in text.tree.body if value_of(s) is visit.frame.tree)
+    for name in (name for statement in namings for name in sorted(writes(statement))):
+        if Meanings([text.tree, *site.notebook.other_trees(text.source)]).assignments(name)[1:]:
+            raise BlockedError(f"`{name}` is defined in more than one way")
 
 
 def _is_kernel(decorator: ast.expr) -> bool:
-    return getattr(getattr(decorator, "func", decorator), "attr", "") == "fuse"
+    match decorator:
+        case ast.Attribute(attr="fuse") | ast.Call(ast.Attribute(attr="fuse")):
+            return True
+    return False
 
 
-def _with_remark(code: str, callees: frozenset[str]) -> str:
-    names = " and ".join(f"{name}()" for name in sorted(callees))
-    lines = code.split("\n")
-    place = next(i for i, line in enumerate(lines) if line.endswith("to save memory"))
-    remark = f"# {names} must not mix the parts."
-    return "\n".join([*lines[:place], remark, *lines[place:]])
+def _warn_of_the_callees(change: Change) -> None:
+    """Adds a comment above a tile loop, for whoever later edits the functions that it calls."""
+    names = " and ".join(f"{name}()" for name in sorted(change.callees))
+    lines = change.code.split("\n")
+    lines.insert(change.loop_line, f"# {names} must not mix the parts.")
+    change.code = "\n".join(lines)
 
 
 def _fix_the_class(site: Site, change: Change, frame: Activation) -> None:
-    """The variable may hold an object of another class later, whose method does other things."""
+    """Guards the class of an object whose method is called, since another may do other things."""
     first = change.visits[0]
-    starts = (t for t in site.profile.graph.visits if t.frame is frame)
+    starts = (t for t in site.graph.visits if t.frame is frame)
     given = [arg.arg for arg in walk(frame.tree.args) if isinstance(arg, ast.arg)]  # type: ignore[attr-defined]
     owner = next(starts).before.get(given[0]) if given else None
     if type(owner) is not Object or owner.kind is None:
@@ -189,7 +197,7 @@ def _fix_the_class(site: Site, change: Change, frame: Activation) -> None:
 
 
 def _weigh_the_rounding(site: Site, change: Change) -> None:
-    """Where a difference can be magnified, a change is exact to the bit or else a choice."""
+    """Makes the change a choice, or demands exact results, where rounding can be magnified."""
     rounds = [node for node in change.rounds if rounding.is_float(node) or not node.outputs]
     if rounds and (why := site.magnifier(rounds)):
         _add_price(change, ROUNDING)
@@ -202,11 +210,11 @@ def _weigh_the_rounding(site: Site, change: Change) -> None:
 
 
 def _cover_every_run(site: Site, change: Change) -> None:
-    """Where the conditions are not known to hold each time, the old code stays for the rest."""
+    """Keeps the old code as a fallback, where the guards may not hold on every run."""
     has_inner_guards = not change.tile and EXCUSE in change.code and EXCUSE not in change.old_code
     if not (change.guards or has_inner_guards):
         return
-    text, graph = change.text, site.profile.graph
+    text, graph = change.text, site.graph
     is_about_lengths = any(map(_LENGTH.search, change.guards))
     is_about_lengths |= has_inner_guards and change.kind == "lists"
     find = unsteady.in_length if is_about_lengths else unsteady.in_kind
@@ -231,7 +239,7 @@ def _meets(graph: Graph, function: str, buffers: set[Buffer]) -> bool:
 
 
 def _keep_the_guards_true(site: Site, change: Change) -> None:
-    """No other function may assign a variable between its guard and its use."""
+    """Raises if another function may assign a variable between its guard and its use."""
     first = change.visits[0]
     names = set[str]().union(*(reads(parse(guard)) for guard in change.guards))
     own = set(walk(first.frame.tree)) if not site.is_top_level(first) else set()
@@ -239,14 +247,13 @@ def _keep_the_guards_true(site: Site, change: Change) -> None:
         raise BlockedError(f"a function may assign `{min(shared)}` meanwhile")
     for name in sorted(names - local_names(first.frame.tree)):
         binders = (node for node in site.names(first).assignments(name) if node not in own)
-        if (
-            any(isinstance(node, ast.Global) for node in binders)
-            and site.mutated(first.block) is None
-        ):
+        is_global = any(isinstance(node, ast.Global) for node in binders)
+        if is_global and site.mutated(first.block) is None:
             raise BlockedError(f"a function may assign `{name}` meanwhile")
 
 
 def _define_the_helper(site: Site, change: Change) -> None:
+    """Adds the definition of the overlap test, if a guard calls it and the text has none."""
     if not any(f"{OVERLAP}(" in guard for guard in change.guards):
         return
     first, text = change.visits[0], change.text
@@ -257,12 +264,12 @@ def _define_the_helper(site: Site, change: Change) -> None:
         raise BlockedError(f"the name `{OVERLAP}` is taken")
     imported = (s for s in ast.parse(change.helper).body if isinstance(s, ast.Import))
     names = [name for statement in imported for name in writes(statement)]
-    xp = names[0] if names else site.alias(first, "cupy", is_global=True)
+    xp = names[0] if names else site.alias(first, CUPY.name, is_global=True)
     change.helper = "\n\n".join(filter(None, [change.helper, overlap_test(xp)]))
 
 
 def _need_builtins(site: Site, change: Change) -> None:
-    """Each of Python's own names that the new code brings in must still be Python's own."""
+    """Raises unless each builtin that the new code brings in is still Python's own."""
     new = parse("\n".join([change.code, *change.guards]))
     old = set().union(*map(mentions, change.statements))
     site.need_builtins(change.visits[0], *sorted((free_names(new) - old) & vars(builtins).keys()))

@@ -1,16 +1,18 @@
-"""Puts one expression in place of another."""
+"""Pieces of new code, and the change that puts one expression in place of another."""
 
 import ast
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from ..code import emit
 from ..code.emit import BlockedError, code_of, operand
-from ..code.text import Edit, Text, walk
+from ..code.text import Edit, Lines, Text
 from ..graph import Visit
 from ..model.prices import Prices
 from . import guards
 from .change import Change
 from .site import Site
+from .steps import is_displayed, parent_of
 
 
 class Spelling(NamedTuple):
@@ -24,29 +26,13 @@ class Spelling(NamedTuple):
     rounds: bool = False  # it may round differently
 
 
-def parent_of(root: ast.AST, tree: ast.AST) -> Any:
-    return next(node for node in walk(root) if tree in ast.iter_child_nodes(node))
-
-
 def spelt(kind: str, site: Site, visit: Visit, tree: Any, found: Spelling) -> Change:
-    text, statement, room = visit.text, visit.statement, site.room(visit)
-    new = ast.parse(found.code, mode="eval").body
-    parent = parent_of(statement, tree)
-    is_term = isinstance(parent, ast.BinOp) and isinstance(parent.op, ast.Add | ast.Sub)
-    is_term &= not isinstance(getattr(new, "op", None), ast.Add | ast.Sub)
-    is_item = isinstance(parent, ast.stmt | ast.keyword | ast.Tuple)
-    is_loose = is_term or is_item or tree in getattr(parent, "args", ())
-    edit = text.rename(tree, found.code if is_loose else operand(found.code))
-    code = code_of(text, [statement], [edit])
-    is_long = max(map(len, code.split("\n"))) > room
-    if is_long and parent is statement and isinstance(new, ast.Call) and hasattr(parent, "targets"):
-        code = emit.statement(text.head_of(statement), found.code, room)
-        code = emit.with_comments(code, emit.comments_in(text, statement))
-    if kind != "lists" and not guards.are_leaves_named(visit, [tree]):
-        raise BlockedError("an operand there comes from a call, and may be of another kind")
+    """Returns the change that respells an expression, with the guards that any respelling needs."""
+    code = _with_expression(visit, tree, found.code, site.room(visit))
+    if kind != "lists":
+        guards.need_named_leaves(visit, [tree])
     terms = [*guards.of_respelling(site, visit, tree, found.code), *found.guards]
-    inputs = guards.inputs_of([visit], [tree])
-    terms += guards.options(site, visit, inputs)
+    terms += guards.options(site, visit, guards.inputs_of([visit], [tree]))
     change = Change(kind, found.message, [visit], code, terms, reorders=True)
     if found.rounds:
         change.rounds = [visit.nodes[tree]]
@@ -54,7 +40,53 @@ def spelt(kind: str, site: Site, visit: Visit, tree: Any, found: Spelling) -> Ch
     return change
 
 
+def _with_expression(visit: Visit, tree: ast.expr, new: str, room: int) -> str:
+    """Returns a statement's code with `new` in place of one expression."""
+    text, statement = visit.text, visit.statement
+    new_tree, parent = ast.parse(new, mode="eval").body, parent_of(statement, tree)
+    is_term = _is_sum(parent) and not _is_sum(new_tree)
+    is_item = isinstance(parent, ast.stmt | ast.keyword | ast.Tuple)
+    is_loose = is_term or is_item or tree in getattr(parent, "args", ())
+    code = code_of(text, [statement], [text.rename(tree, new if is_loose else operand(new))])
+    is_assigned = parent is statement and hasattr(parent, "targets")
+    if is_assigned and isinstance(new_tree, ast.Call) and max(map(len, code.split("\n"))) > room:
+        code = emit.statement(text.head_of(statement), new, room)
+        return emit.with_comments(code, emit.comments_in(text, statement))
+    return code
+
+
+def _is_sum(tree: ast.AST) -> bool:
+    return isinstance(tree, ast.BinOp) and isinstance(tree.op, ast.Add | ast.Sub)
+
+
+def length_of(code: str, axis: int) -> str:
+    """Returns code for the length of an array along one axis."""
+    return f"{operand(code)}.shape[{axis}]" if axis else f"len({code})"
+
+
+def part_of(code: str, axis: int, rows: str) -> str:
+    """Returns code that indexes an array along one axis."""
+    return f"{operand(code)}[{':, ' * axis}{rows}]"
+
+
+def tuple_of(codes: list[str]) -> str:
+    return f"({codes[0]},)" if len(codes) == 1 else f"({', '.join(codes)})"
+
+
+def deleting(*names: str) -> str:
+    return f"del {', '.join(dict.fromkeys(names))}"
+
+
+def deleting_below(text: Text, statement: ast.stmt, names: Iterable[str]) -> Lines:
+    """Returns the edit that deletes some variables after a statement, and raises if none can."""
+    if is_displayed(text, statement):
+        raise BlockedError
+    line = (statement.end_lineno or 0) + 1
+    return Lines(line, line, text.indent(statement) + deleting(*sorted(names)))
+
+
 def with_keyword(text: Text, call: ast.Call, keyword: str) -> Edit:
+    """Returns the edit that adds a keyword argument to a call that has some arguments."""
     end = text.end(max([*call.args, *call.keywords], key=text.end))
     inside = text.text[end : text.end(call) - 1]
     end += inside.rfind(")") + 1  # the last argument may stand in parentheses

@@ -16,16 +16,17 @@ from ...core.sizes import format_size
 from ..code.emit import code_of
 from .change import Change
 from .site import Site
+from .steps import outermost
 
 KIND = "plans"
 
 
 def changes(site: Site) -> Iterator[Change]:
-    start = list(site.node.visit.outwards())[-1].start
-    earlier = site.profile.graph.nodes[:start]
+    start = outermost(site.node.visit).start
+    earlier = site.graph.nodes[:start]
     if size := sum(node.plan for node in earlier if node.plan_end >= start):
         transform = next(node for node in reversed(earlier) if node.op.startswith("fft."))
-        visit = list(transform.visit.outwards())[-1]
+        visit = outermost(transform.visit)
         clearing = f"{site.alias(visit, 'cupy')}.fft.config.get_plan_cache().clear()"
         code = f"{code_of(visit.text, [visit.statement])}\n{clearing}"
         message = f"Clear the FFT plans, which keep {format_size(size)}."

@@ -12,9 +12,10 @@ from ..code.emit import BlockedError, code_of, indented
 from ..graph import Array, Node, NotUnderstoodError, kinds_of
 from ..model.memory import Profile
 from ..model.prices import TIME, Prices
-from ..passes import safety, tile
+from ..passes import safety
 from ..passes.change import Change
 from ..passes.site import Aim, Refusal, Site
+from ..passes.tile.sizing import is_tiled
 from . import obstacles
 from .goal import Goal, key_of
 from .kinds import PASSES
@@ -154,7 +155,7 @@ class Search:
     def _hasten(self, found: list[State]) -> None:
         """Where tiles have proved slow, kernels inside their loops win launches back."""
         state = found[-1]
-        tiled = [_place(node) for node in state.profile.summits if tile.is_tiled(node.visit)]
+        tiled = [_place(node) for node in state.profile.summits if is_tiled(node.visit)]
         for place in tiled[:_MOST_PLACES]:
             if site := self._site_at(state, place):
                 tried, quick = self._tried(state, site, "fuse"), _HASTENED * state.profile.seconds

@@ -18,7 +18,7 @@ from ..interpret.escape import callee_path
 from ..ops.backends import CUPY, NUMPY, Backend
 from ..ops.pure import OWN, ImpureError
 from ..passes.change import Change
-from ..passes.site import is_pure, with_inner
+from ..passes.steps import is_pure, with_inner
 from . import tables
 from .bounds import Bounds
 from .compare import Outputs, gather

@@ -5,21 +5,16 @@ from ...code.text import MARK
 from ...graph import Array, Visit
 from ...model.whole.recorded import cell_times
 from ...passes.change import Change
-from ...passes.site import Site, is_pure
+from ...passes.site import Site
+from ...passes.steps import is_pure
 
 
 class CellSite(Site):
     """The user may edit an earlier cell, so its arrays are inputs like any others."""
 
-    def _is_from_this_cell(self, visit: Visit, x: object) -> bool:
+    def may_own(self, visit: Visit, x: object) -> bool:
         own = (times for times in cell_times(self.profile.graph) if visit.start in times)
         return type(x) is Array and x.buffer.born >= next(own, range(visit.start, 0)).start
-
-    def is_private(self, visit: Visit, path: str, x: Array) -> bool:
-        return self._is_from_this_cell(visit, x) and super().is_private(visit, path, x)
-
-    def owns(self, visit: Visit, name: str) -> bool:
-        return self._is_from_this_cell(visit, visit.before.get(name)) and super().owns(visit, name)
 
 
 def fit_into_cells(site: Site, change: Change) -> bool:

@@ -6,9 +6,10 @@ import statistics
 from collections import defaultdict
 from typing import Any
 
-from ..code.emit import unused
-from ..code.text import base_of, is_path, walk
-from ..graph import Array, Plain
+from ...code.emit import unused
+from ...code.text import base_of, is_path, walk
+from ...graph import Array, Plain
+from ..steps import elements
 from .kernel import Kernel
 
 _SIDES = (
@@ -67,7 +68,7 @@ def noun(tree: ast.expr) -> str:
 
 def _position(tree: ast.expr) -> str:
     """The `_0` of `colour[..., 0]`."""
-    items = getattr(tree.slice, "elts", [tree.slice]) if isinstance(tree, ast.Subscript) else []
+    items = elements(tree.slice) if isinstance(tree, ast.Subscript) else []
     numbers = (item.value for item in items if isinstance(item, ast.Constant))
     return "".join(f"_{number}" for number in numbers if type(number) is int)
 

@@ -6,18 +6,19 @@ from typing import Any
 
 import numpy as np
 
-from ...core.operands import Library
-from ..code.emit import code_of, comments_in, piece, with_comments
-from ..code.liveness import reads
-from ..code.text import Edit, assigned_name, walk
-from ..graph import Array, Node, Plain, Visit
-from ..model.prices import Loss, Prices
-from ..ops import arranging
-from ..ops.table import ELEMENTWISE, ROWS, by_name
-from . import guards
-from .change import Change
-from .site import Site
-from .spelling import parent_of, with_keyword
+from ....core.operands import Library
+from ...code.emit import code_of, comments_in, piece, with_comments
+from ...code.liveness import reads
+from ...code.text import Edit, assigned_name, walk
+from ...graph import Array, Node, Plain, Visit
+from ...model.prices import Loss, Prices
+from ...ops import arranging
+from ...ops.table import ELEMENTWISE, by_name, row_of
+from .. import guards
+from ..change import Change
+from ..site import Site
+from ..spelling import with_keyword
+from ..steps import parent_of
 
 _OTHER_NUMBERS: Prices = (Loss.OTHER_NUMBERS.of(),)
 _TAKING_A_DTYPE = ("random.Generator.random", "random.Generator.standard_normal")
@@ -25,7 +26,7 @@ _WITH_BOUNDS = ("normal", "uniform", "randint", "integers")
 
 
 def _is_draw(node: Node) -> bool:
-    return node.op in ROWS and ROWS[node.op].rule is arranging.random
+    return row_of(node.op).rule is arranging.random
 
 
 def _size(call: ast.Call, node: Node) -> list[ast.expr]:

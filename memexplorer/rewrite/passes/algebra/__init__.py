@@ -14,13 +14,15 @@ from typing import Any
 
 import numpy as np
 
-from ..code.emit import BlockedError, operand, piece
-from ..code.liveness import mentions
-from ..graph import Array, Axes, Node, Plain, Visit
-from . import grids, guards
-from .change import Change
-from .site import Site, arguments, is_pure, operands
-from .spelling import Spelling, spelt
+from ...code.emit import BlockedError, operand, piece
+from ...code.liveness import mentions
+from ...graph import Array, Axes, Node, Plain, Visit
+from .. import guards
+from ..change import Change
+from ..site import Site
+from ..spelling import Spelling, spelt
+from ..steps import arguments, direct_steps, elements, is_pure, operands, passed_to
+from . import grids
 
 _OUTER = {"outer": "*", "multiply.outer": "*", "add.outer": "+", "subtract.outer": "-"}
 _LONGEST_SUM = 1 << 14  # in single precision, a product drifts where `sum` adds pairwise
@@ -31,7 +33,7 @@ def changes(site: Site) -> Iterator[Change]:
     for visit in site.making_visits():
         if not all(node.writes or is_pure(node, visit.start) for node in site.nodes([visit])):
             continue
-        steps = [(t, n) for t, n in visit.nodes.items() if n.is_direct and isinstance(t, ast.expr)]
+        steps = direct_steps(visit)
         for tree, node in steps:
             for rule in _RULES.get(node.op, ()):
                 with site.trying():
@@ -168,7 +170,7 @@ def _diagonal(site: Site, visit: Visit, tree: Any, node: Node) -> Spelling | Non
         code = f"({operand(left)} * {operand(right)}.T).sum({'axis=1' * is_vector})"
     message = "Compute only the diagonal of the product."
     terms = _exactly(site, visit, tree, by_kind=False)
-    arrays = guards.arrays_in(guards.inputs_of([visit], [tree]))
+    arrays = guards.arrays_of(visit, [tree])
     terms += [f"1 not in {path}.shape" for path, x in arrays.items() if 1 not in x.shape]
     return Spelling(code, message, terms, a.library == "cupy", rounds=True)
 
@@ -178,7 +180,7 @@ def _without_new_axes(visit: Visit, tree: Any, labels: Axes) -> tuple[str, list[
     text = visit.text
     if _op(visit, tree) != "view":
         return piece(text, tree), list(labels)
-    items = getattr(tree.slice, "elts", [tree.slice])
+    items = elements(tree.slice)
     new = [i for i, item in enumerate(items) if text.of(item).endswith(("None", ".newaxis"))]
     kept = [item for i, item in enumerate(items) if i not in new]
     if any(isinstance(item, ast.Slice) != (item in kept) for item in items):
@@ -193,7 +195,7 @@ def _contract(site: Site, visit: Visit, tree: Any, node: Node) -> Spelling | Non
     product, (out,), result = operands(visit, tree)[0], node.outputs, list(node.axes[1])
     if _op(visit, product) != "multiply" or not isinstance(product, ast.BinOp):
         return None
-    step, settings = visit.nodes[product], [*tree.args, *(k.value for k in tree.keywords)]
+    step, settings = visit.nodes[product], passed_to(tree)
     if len(step.inputs) != 2 or any(mentions(s) for s in settings if s is not product):
         return None
     if out.dtype != step.outputs[0].dtype or out.dtype.kind not in "fc" or out.dtype == "f2":

@@ -6,19 +6,22 @@ from typing import Any, Literal
 
 import numpy as np
 
-from ..code import emit
-from ..code.emit import BlockedError, code_of, indented, piece
-from ..code.liveness import mentions, reads, writes
-from ..code.text import FUNCTIONS, WIDTH, assigned_name, text_of, walk
-from ..graph import Array, Plain, Visit
-from ..model.prices import Prices
-from ..model.rounding import is_float
-from ..ops.effect import broadcast, items
-from ..ops.table import ELEMENTWISE, OPERATORS
-from . import guards, naming
-from .change import Change
+from ...code import emit
+from ...code.emit import BlockedError, code_of, indented, piece
+from ...code.liveness import mentions, reads, writes
+from ...code.text import FUNCTIONS, WIDTH, assigned_name, text_of, walk
+from ...graph import Array, Plain, Visit
+from ...model.prices import Prices
+from ...model.rounding import is_float
+from ...ops.effect import broadcast, items
+from ...ops.table import ELEMENTWISE, OPERATORS
+from .. import guards
+from ..change import Change
+from ..ownership import is_private, price_of_overwriting
+from ..site import Site
+from ..steps import is_pure
+from . import naming
 from .kernel import ONE, Kernel, contractible, is_fusable
-from .site import Site, is_pure, price_of_overwriting
 
 _WHY = f"# `{ONE}` is 1.0. It has each product rounded, as it is without this kernel."
 
@@ -113,7 +116,7 @@ class Fusion:
                 raise BlockedError
             kernel.finish(last, self.root)
         start, end = self.first.start, last.times[self.root][1] if self.root else last.end
-        moved = self.site.profile.graph.nodes[start:end] if self.visits[1:] else []
+        moved = self.site.graph.nodes[start:end] if self.visits[1:] else []
         if not all(is_pure(node, start, may_draw=not self.ahead) for node in moved):
             raise BlockedError
         if any(node.writes for visit in self.ahead for node in self.site.nodes([visit])):
@@ -305,7 +308,7 @@ class Fusion:
         if not overwrites and not any(
             n.numbers for n in site.nodes(self.visits) if n.op in ELEMENTWISE
         ):
-            own = {path for path, x in arrays.items() if site.is_private(first, path, x)}
+            own = {path for path, x in arrays.items() if is_private(site, first, path, x)}
             typed = {path: x for path, x in typed.items() if path not in own}
         found = guards.dtypes(site, first, typed, by_kind=not overwrites)
         found += guards.ranks(arrays) if self.kernel.reduction else []

@@ -5,17 +5,18 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from ...core.operands import Library
-from ..code.assertion import assertion
-from ..code.emit import BlockedError, code_of, comments_in, indented, operand, piece, with_comments
-from ..code.liveness import mentions, reads, writes
-from ..code.text import Edit, Text, assigned_name, is_path, walk
-from ..graph import Access, Array, Node, Plain, Visit
-from ..interpret.escape import may_be_changed, may_free
-from ..ops.table import ELEMENTWISE
-from . import guards
-from .change import Change
-from .site import Site, with_inner
+from ....core.operands import Library
+from ...code.emit import BlockedError, code_of, comments_in, indented, operand, piece, with_comments
+from ...code.liveness import mentions, reads, writes
+from ...code.text import Edit, Text, assigned_name, is_path, walk
+from ...graph import Access, Array, Node, Plain, Visit
+from ...interpret.escape import may_be_changed, may_free
+from ...ops.table import ELEMENTWISE
+from .. import guards
+from ..change import Change
+from ..site import Site
+from ..spelling import deleting
+from ..steps import is_displayed, with_inner
 
 FILL = "Allocate the result once, and fill it."
 
@@ -32,12 +33,12 @@ def target_of(site: Site, visit: Visit, call: ast.expr, namer: Any) -> tuple[str
     ):
         return name, []
     start = visit.times[call][0]
-    is_first = all(n.op == "load" for n in site.profile.graph.nodes[visit.start : start])
+    is_first = all(n.op == "load" for n in site.graph.nodes[visit.start : start])
     scopes = (n for n in walk(statement) if isinstance(n, ast.Lambda | ast.IfExp | ast.BoolOp))
     is_nested = any(call in walk(n) for n in walk(statement) if hasattr(n, "generators"))
     if not is_first or is_nested or any(call in walk(node) for node in scopes):
         raise BlockedError
-    if isinstance(statement, ast.Expr) and statement is visit.text.tree.body[-1]:
+    if is_displayed(visit.text, statement):
         raise BlockedError
     name = namer("joined whole")
     use = code_of(visit.text, [statement], [visit.text.replace(call, name)])
@@ -59,10 +60,6 @@ def in_place_of(text: Text, statement: ast.stmt, code: str) -> Edit:
     comment = text.comment(statement)
     edit = text.replace(statement, "\n".join([first + comment, *rest]))
     return edit._replace(end=edit.end + len(comment))
-
-
-def deleting(*names: str) -> str:
-    return f"del {', '.join(dict.fromkeys(names))}"
 
 
 def times(count: str, length: str) -> str:
@@ -115,7 +112,7 @@ def counted(
 def is_uniform(site: Site, visit: Visit, trees: list[ast.expr], item: Array) -> bool:
     """Whether the items are sure to be like the arrays that they are computed from."""
     nodes = [visit.nodes[n] for tree in trees for n in walk(tree) if n in visit.nodes]
-    arrays = guards.arrays_in(guards.inputs_of([visit], trees)).values()
+    arrays = guards.arrays_of(visit, trees).values()
     is_mapped = all(n.op in ("load", *ELEMENTWISE) and n.is_direct and not n.writes for n in nodes)
     loads = [node.outputs[0] for node in nodes if node.op == "load"]
     is_alike = {(x.shape, x.dtype) for x in (*arrays, *loads)} == {(item.shape, item.dtype)}
@@ -128,7 +125,7 @@ def is_uniform(site: Site, visit: Visit, trees: list[ast.expr], item: Array) -> 
 
 
 def first_array(visit: Visit, trees: list[ast.expr]) -> str:
-    return next(iter(guards.arrays_in(guards.inputs_of([visit], trees))))
+    return next(iter(guards.arrays_of(visit, trees)))
 
 
 def uniform_guards(site: Site, visit: Visit, trees: list[ast.expr]) -> list[str]:
@@ -176,12 +173,8 @@ class Layout:
         lines = [f"{item} = {code}", f"if {index} == 0:", indented(self.allocation(item))]
         alike = {item: self.item}
         shapes += [*guards.ranks(alike), *guards.in_c_order(alike)]
-        test = is_like(self._xp, item, [*shapes, f"{item}.dtype == {self.name}.dtype"])
+        test = guards.assert_plain(self._xp, item, [*shapes, f"{item}.dtype == {self.name}.dtype"])
         return "\n".join([*lines, test, self.store(index, item, item), deleting(item)])
-
-
-def is_like(xp: str, item: str, terms: list[str]) -> str:
-    return assertion([f"type({item}) is {xp}.ndarray", *terms], "", may_fold=False)
 
 
 def length_in(site: Site, loop: Visit, length: int) -> str:
@@ -247,7 +240,7 @@ def appendings(site: Site, loop: Visit) -> Iterator[Appending]:
 
 def _is_settled(site: Site, x: Array) -> bool:
     """Whether nothing may write an array once it is in the list, where that would show."""
-    later = site.profile.graph.nodes[x.node.time + 1 :] if x.node else []
+    later = site.graph.nodes[x.node.time + 1 :] if x.node else []
     written = {n.writes.buffer for n in later if n.writes}
     passed = {y.buffer for n in later if _may_write(n) for y in n.inputs}
     is_lent = may_be_changed(x.buffer) and not may_free(x.buffer)

@@ -4,19 +4,20 @@ import ast
 from collections.abc import Iterator
 from typing import Any
 
-from ...core.operands import Library
-from ...diagnose.places import value_at
-from ..code.assertion import assertion
-from ..code.emit import BlockedError, code_of, indented, operand, piece
-from ..code.text import Edit, Text, text_of, walk
-from ..graph import Array, Visit
-from ..model import downstream
-from ..model.prices import ROUNDING
-from . import guards
-from .change import Change
-from .filling import Appending, counted, finished, in_place_of, is_like, target_of
-from .site import Site
-from .spelling import Spelling, parent_of, spelt
+from ....core.operands import Library
+from ....diagnose.places import value_at
+from ...code.assertion import assertion
+from ...code.emit import BlockedError, code_of, indented, operand, piece
+from ...code.text import Edit, Text, text_of, walk
+from ...graph import Array, Visit
+from ...model import downstream
+from ...model.prices import ROUNDING
+from .. import guards
+from ..change import Change
+from ..site import Site
+from ..spelling import Spelling, spelt
+from ..steps import is_displayed, parent_of
+from .filling import Appending, counted, finished, in_place_of, target_of
 
 _MESSAGE = "Keep a running total in place of the list."
 _FIRST_AXIS = (["0"], ["axis=0"])
@@ -74,14 +75,14 @@ def of_comprehension(site: Site, visit: Visit, call: ast.Call) -> Change | None:
     if found[1] == "mean":
         divisor = operand(counted(site, visit, items.generators[0].iter, "", str)[0])
     if ast.unparse(call.func) == "sum" or guards.are_leaves_named(visit, [items.elt]):
-        terms = guards.dtypes(site, visit, guards.inputs_of([visit], [items]))
+        terms = guards.dtypes_of(site, visit, items)
         spelling = Spelling(code + f" / {divisor}" * bool(divisor), _MESSAGE, terms)
         change = spelt("lists", site, visit, found[0], spelling)
     else:  # the library would widen narrow items, so each is looked at
         name, rest = target_of(site, visit, found[0], namer := site.namer(visit))
         item, xp = namer("item piece"), site.alias(visit, values[0].library)
         in_order = guards.in_c_order({item: values[0]})
-        body = [is_like(xp, item, [f'{item}.dtype == "{values[0].dtype}"', *in_order])]
+        body = [guards.assert_plain(xp, item, [f'{item}.dtype == "{values[0].dtype}"', *in_order])]
         body += [f"{name} = {name} + {item}", f"del {item}"]
         lines = [f"{name} = 0", f"for {item} in ({each}):", *map(indented, body)]
         lines += [f"{name} /= {divisor}"] * bool(divisor)
@@ -147,12 +148,10 @@ def of_loop(site: Site, found: Appending) -> Change | None:
         change.rounds = [
             node for visit in found.later for node in site.nodes([visit]) if node.combine
         ]
-        if change.others and (
-            why := downstream.of_variable(site.notebook, site.profile.graph, name)
-        ):
+        if change.others and (why := downstream.of_variable(site.notebook, site.graph, name)):
             change.prices, change.message = (ROUNDING,), f"{_MESSAGE} Its result reaches {why}."
     change.code, last = code_of(text, change.statements, edits), change.statements[-1]
-    is_shown = isinstance(last, ast.Expr) and last is text.tree.body[-1]
+    is_shown = is_displayed(text, last)
     if site.is_top_level(loop) and not (change.others or is_shown):
         change.code += f"\ndel {total}, {count}"
     return change

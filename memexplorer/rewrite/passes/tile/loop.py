@@ -3,23 +3,24 @@
 import ast
 from typing import Any
 
-from ..code import emit
-from ..code.assertion import assertion
-from ..code.emit import BlockedError, indented, operand, piece
-from ..code.liveness import mentions, reads, writes
-from ..code.text import Edit, assigned_name, base_of, walk
-from ..graph import Array, Node, Plain, Visit
-from ..model.rounding import is_float
-from ..ops.table import ELEMENTWISE
-from . import guards, respell
-from .change import Change
-from .filling import is_like
-from .lengths import conditions, length_of, lifted, plus
+from ...code import emit
+from ...code.assertion import assertion
+from ...code.emit import BlockedError, indented, operand, piece
+from ...code.liveness import mentions, reads, writes
+from ...code.text import Edit, assigned_name, base_of, walk
+from ...graph import Array, Node, Plain, Visit
+from ...model.rounding import is_float
+from ...ops.backends import NUMPY, backend_of
+from ...ops.table import row_of
+from .. import guards
+from ..change import Change
+from ..spelling import length_of, part_of
+from ..steps import arguments, elements, value_of
+from . import respell
+from .lengths import conditions, lifted, plus
 from .order import Order, bound_by
-from .site import arguments
 
 _SCOPES = (ast.comprehension, ast.Lambda)
-_MOVING = ("select", "gather", "copy", ".conj")  # these pass numbers on, whatever the shape
 # For each way to combine tiles: what the total starts from, its operator, and its name.
 _TOTALS = {
     "sum": ("0", "+", "total"),
@@ -37,27 +38,33 @@ _TOTALS = {
 
 
 def change(order: Order, rows: int) -> Change:
+    """Returns the change that runs some statements on tiles of so many rows."""
     order.site.need_builtins(order.first, "len", "range", "slice")
     tiling, writer = order.tiling, _Writer(order, rows)
-    joined = writer.in_one_statement()
+    code = writer.code()
+    terms = conditions(order, is_joined=writer.is_joined)
+    if writer.is_cut:
+        terms.append(f"{writer.length} >= 0")
     return Change(
         "tile",
         f"Work on {rows:,} of {tiling.length:,} {_noun(order)} at a time.",
         order.visits,
-        joined or writer.code(),
-        [*conditions(order, is_joined=bool(joined)), *[f"{writer.length} >= 0"] * writer.is_cut],
+        code,
+        terms,
         removes=order.scraps if order.site.is_top_level(order.first) else set(),
         reorders=bool(tiling.partial),
         rounds=tiling.reordered,
         may_round=[n for n in tiling.region.nodes if n in tiling.nodes and _may_round(n)],
         tile=(rows, tiling.length),
-        retiled=lambda other: (again := _Writer(order, other)).in_one_statement() or again.code(),
+        retiled=lambda other: _Writer(order, other).code(),
+        loop_line=writer.loop_line,
     )
 
 
 def _may_round(node: Node) -> bool:
-    """A library may add in another order for operands of another shape."""
-    is_exact = node.op in ELEMENTWISE or node.op in _MOVING
+    """Whether the library may add in another order when a node's operands have another shape."""
+    row = row_of(node.op)
+    is_exact = row.is_elementwise or row.only_copies or node.op == "gather"
     return is_float(node) and not is_exact and bool(node.work or node.combine)
 
 
@@ -65,12 +72,12 @@ def _noun(order: Order) -> str:
     return "slices" if any(axis for _, axis in order.lengths()) else "rows"
 
 
-def _part_of(code: str, axis: int, rows: str) -> str:
-    return f"{operand(code)}[{':, ' * axis}{rows}]"
+def _along(axis: int) -> str:
+    return f", {axis}" if axis else ""
 
 
 def _name_for(tree: ast.expr, otherwise: str = "common shared") -> str:
-    """`x_mean` for `x.mean()` or `np.mean(x)`."""
+    """Returns a name for an expression, such as `x_mean` for `x.mean()` or `np.mean(x)`."""
     if not (isinstance(tree, ast.Call) and isinstance(tree.func, ast.Attribute)):
         return otherwise
     is_method = not tree.args or isinstance(tree.args[0], ast.Constant | ast.UnaryOp)
@@ -79,6 +86,8 @@ def _name_for(tree: ast.expr, otherwise: str = "common shared") -> str:
 
 
 class _Writer:
+    """Writes the code for one length of tile, collecting its lines by where they go."""
+
     def __init__(self, order: Order, step: int) -> None:
         self.order, self.tiling, self.text, self.step = order, order.tiling, order.text, step
         self.site, self.first = order.site, order.first
@@ -88,11 +97,14 @@ class _Writer:
         self.is_cut = False  # the length is an array's less a halo, and so may be negative
         self.length = self._length()
         hidden = guards.hidden_inputs(self.tiling.region.nodes, self.first.frame)
-        self._may_be_masked = any(x.library == "numpy" for x in hidden)
+        self._may_be_masked = any(backend_of(x.library).has_lookalikes for x in hidden)
+        self.is_joined = self._can_be_joined()
+        self.loop_line = 0  # as in `Change`
         self.start = ""  # the loop's variable
         self.slices: dict[int, str] = {}  # the variable for each halo
         self.edits: list[Edit] = []  # of the statements in the loop
         self.wholes: dict[ast.expr, str] = {}  # what stands for each end after the loop
+        self.histograms: dict[ast.expr, str] = {}  # the variable for the counts of each histogram
         self.before: list[str] = []
         self.makers: list[str] = []  # run for the first tile
         self.fills: list[str] = []
@@ -104,69 +116,79 @@ class _Writer:
         return self.site.alias(self.first, x.library)
 
     def _length(self) -> str:
-        """Code for the length of the axis."""
+        """Returns code for the length of the axis."""
         tiling = self.tiling
         wholes = {(self.hoisted[tree], tiling.axis[x]): x for tree, x in tiling.whole.items()}
         for (code, axis), x in (self.order.lengths() or wholes).items():
             if not reads(ast.parse(code)) & self.order.assigned - self.order.carried:
-                self.is_cut = (
-                    self.tiling.length < x.shape[axis] and code not in self.hoisted.values()
-                )
+                self.is_cut = tiling.length < x.shape[axis] and code not in self.hoisted.values()
                 return length_of(code, axis) + plus(self.tiling.length - x.shape[axis])
         raise BlockedError
 
     def _count(self) -> str:
-        """Code for the length of the present tile."""
+        """Returns code for the length of the present tile."""
         for (code, axis), x in self.order.lengths().items():
             if self.length == length_of(code, axis) and x.shape[axis] == self.tiling.length:
-                return length_of(_part_of(code, axis, self._rows()), axis)
+                return length_of(part_of(code, axis, self._rows()), axis)
         return f"len(range({self.length})[{self._rows()}])"
 
     def _remark(self) -> str:
         return f"# {self.step:,} {_noun(self.order)} at a time, to save memory"
 
     def code(self) -> str:
+        return self._comprehension() if self.is_joined else self._loop()
+
+    def _loop(self) -> str:
         order = self.order
-        start = self.start = self.name("start first begin offset")
+        self.start = self.name("start first begin offset")
+        body = self._body()
+        lines = []
+        for visit in (visit for visit in order.ahead if visit not in lifted(order)):
+            lines.append(self._commented(visit, []))
+            if isinstance(visit.statement, ast.FunctionDef):
+                lines.append("")
+        lines += self.before
+        self.loop_line = sum(line.count("\n") + 1 for line in lines)
+        header, remark = f"{self._head(self.start)}:", self._remark()
+        is_short = len(header + remark) + 2 <= self.room
+        lines += [f"{header}  {remark}"] if is_short else [remark, header]
+        return "\n".join([*lines, *map(indented, body), *self._following()])
+
+    def _head(self, start: str) -> str:
+        return f"for {start} in range(0, {self.length} or 1, {self.step})"
+
+    def _body(self) -> list[str]:
+        order, start = self.order, self.start
         self._edit_the_inputs()
         for name in sorted({*order.named, *order.carried}):
             self._rename_the_tiles(name)
         slices = self.slices.items()
         body = [f"{name} = slice({start}, {start} + {self.step + more})" for more, name in slices]
         for visit in order.inside:
-            body += (
-                self._ends(visit) if visit in order.after else [self._commented(visit, self.edits)]
-            )
+            if visit in order.after:
+                body += self._ends(visit)
+            else:
+                body.append(self._commented(visit, self.edits))
         if self.makers:
             body += [f"if {start} == 0:", *map(indented, self.makers)]
-        header, remark = (
-            f"for {start} in range(0, {self.length} or 1, {self.step}):",
-            self._remark(),
-        )
-        ahead = (visit for visit in order.ahead if visit not in lifted(order))
-        lines = [
-            self._commented(visit, []) + "\n" * isinstance(visit.statement, ast.FunctionDef)
-            for visit in ahead
-        ]
-        lines += self.before
-        is_short = len(header + remark) + 2 <= self.room
-        lines += [f"{header}  {remark}"] if is_short else [remark, header]
-        lines += map(indented, body + self.fills)
-        following = [*self.afterwards, *(line for t in order.after for line in self._after(t))]
+        return body + self.fills
+
+    def _following(self) -> list[str]:
+        """Returns the lines after the loop. At the top level they delete our variables too."""
+        order, last = self.order, self.order.last_inside
+        lines = [*self.afterwards, *(line for t in order.after for line in self._after(t))]
         if not self.site.is_top_level(self.first):
-            return "\n".join(lines + following)
-        last = order.last_inside
+            return lines
         left = [name for name in sorted(order.scraps) if last and name in last.after]
-        lines += [
-            f"del {', '.join([*left, *self.scraps, *self.slices.values(), start])}",
-            *following,
-        ]
+        lines.insert(
+            0, f"del {', '.join([*left, *self.scraps, *self.slices.values(), self.start])}"
+        )
         if self.spent and not (order.leaves and isinstance(order.visits[-1].statement, ast.Expr)):
             lines.append(f"del {', '.join(self.spent)}")
-        return "\n".join(lines)
+        return lines
 
     def _commented(self, visit: Visit, edits: list[Edit]) -> str:
-        """A statement, with the comments and blank lines that stood above it."""
+        """Returns a statement's edited code, with the comments and blank lines above it."""
         statement, index = visit.statement, self.order.visits.index(visit)
         previous = self.order.visits[index - 1].statement
         first = (previous.end_lineno or 0) + 1 if index else statement.lineno
@@ -174,17 +196,17 @@ class _Writer:
         return emit.dedented(code, self.text.indent(statement))
 
     def _rows(self, extra: int = 0) -> str:
-        """The variable for a tile's slice, with so many more rows."""
+        """Returns the variable for a tile's slice, or for one with so many more rows."""
         if extra not in self.slices:
             wishes = f"{self._rows()}_and_{extra}" if extra else "rows block piece"
             self.slices[extra] = self.name(wishes)
         return self.slices[extra]
 
     def _slice(self, tree: Any, x: Array, rows: str) -> Edit:
-        """`a[rows, None]` for `a[:, None]`, and otherwise `a[1:][rows]`."""
+        """Returns the edit that slices an input, as in `a[rows, None]` or else `a[1:][rows]`."""
         axis, end = self.tiling.axis[x], self.text.end(tree)
         if x.node and x.node.op == "view":
-            items = getattr(tree.slice, "elts", [tree.slice])
+            items = elements(tree.slice)
             values = [x.node.visit.values.get(item) for item in items]
             kinds = [type(v.value if type(v) is Plain else v) for v in values]
             axes = [item for item, kind in zip(items, kinds, strict=True) if kind is not int]
@@ -201,7 +223,7 @@ class _Writer:
             self.before.append(f"{code} = {piece(text, tree)}")
             self.spent.append(code)
             if x := tiling.whole.get(tree):
-                code = _part_of(code, tiling.axis[x], self._rows(tiling.halo(x)))
+                code = part_of(code, tiling.axis[x], self._rows(tiling.halo(x)))
             edits.append(text.rename(tree, code))
         if fits := [fit for tree in tiling.whole if (fit := self._fits(tree))]:
             self.before.append(assertion(fits, "", may_fold=False))
@@ -217,7 +239,7 @@ class _Writer:
             edits.append(respell.diagonal(self.site, node, axis, self.start, (count, self.length)))
 
     def _once(self, wishes: str, code: str) -> str:
-        """A variable for a number, if nothing in the loop can change what it is made from."""
+        """Names a number before the loop. Returns the name, or the code if it may change."""
         bound = set().union(*(writes(visit.statement) for visit in self.order.inside))
         trees = (tree for visit in self.order.inside for tree in walk(visit.statement))
         if reads(ast.parse(code)) & bound or any(isinstance(tree, _SCOPES) for tree in trees):
@@ -227,7 +249,7 @@ class _Writer:
         return name
 
     def _fits(self, tree: ast.expr) -> str:
-        """That an array made before the loop has its length, unless that goes without saying."""
+        """Returns a guard that an array made before the loop is long enough, if one is needed."""
         x, lengths = self.tiling.whole[tree], self.order.lengths()
         axis, given = self.tiling.axis[x], guards.inputs_of(self.order.visits, [tree])
         alike = {
@@ -236,10 +258,10 @@ class _Writer:
         if given and given.keys() <= alike:
             return ""
         own = length_of(self.hoisted[tree], axis) + plus(-self.tiling.halo(x))
-        return f"{own} == {self.length}" * (own != self.length)
+        return "" if own == self.length else f"{own} == {self.length}"
 
     def _rename_the_tiles(self, name: str) -> None:
-        """For a variable that is whole after the loop, or that each tile reads from before it."""
+        """Gives a variable's tiles a name of their own, since its own must stand for the whole."""
         order, has_begun = self.order, False
         is_only = len(order.results) == 1 and name in order.named
         part = self.name(f"part {name}_part" if is_only else f"{name}_part")
@@ -257,12 +279,13 @@ class _Writer:
             self._collect(name, part, order.named[name])
 
     def _collect(self, name: str, part: str, x: Array) -> None:
+        """Adds the lines that make the whole array `name` from each tile's `part`."""
         axis, whole = self.tiling.axis[x], name
         if x in self.tiling.picked:
             pieces = self.name(f"{name}_parts")
             self.before.append(f"{pieces} = []")
             self.fills.append(f"{pieces}.append({part})")
-            joined = f"{self._xp(x)}.concatenate({pieces}{f', {axis}' * bool(axis)})"
+            joined = f"{self._xp(x)}.concatenate({pieces}{_along(axis)})"
             self.afterwards += [f"{name} = {joined}", f"del {pieces}"]
             return
         if name in self.order.carried or not self.site.may_scribble(self.first, name):
@@ -274,10 +297,10 @@ class _Writer:
         if any(node.op == "loop" for node in self.tiling.region.nodes):  # it may have no turn
             self.makers.append(assertion([f"{part}.ndim == {x.ndim}"], "", may_fold=False))
         self.makers.append(emit.call(head, [part, f"shape={shape}"], self.room - 8))
-        self.fills.append(f"{_part_of(whole, axis, self._rows())} = {part}")
+        self.fills.append(f"{part_of(whole, axis, self._rows())} = {part}")
 
     def _ends(self, visit: Visit) -> list[str]:
-        """The lines in the loop for a statement that ends after it."""
+        """Returns the lines in the loop for a statement that is finished after it."""
         order, lines, subject = self.order, [], assigned_name(visit.statement)
         for tree in order.ends_in(visit):
             code, end = piece(self.text, tree, self.edits), order.ends[tree]
@@ -297,7 +320,7 @@ class _Writer:
         return lines
 
     def _name_the_total(self, visit: Visit, tree: ast.expr, node: Node) -> str:
-        """The statement's own target, if nothing else there needs its old value."""
+        """Returns a name for a running total: the statement's own target, if that is safe."""
         statement: Any = visit.statement
         subject, is_picked = assigned_name(statement), node.inputs[0] in self.tiling.picked
         is_final = node.combine not in ("norm", "std", "histogram", "mean")
@@ -310,6 +333,7 @@ class _Writer:
         return self.name(f"{subject}_{noun} {noun}" if subject else f"{noun} running_{noun}")
 
     def _accumulate(self, tree: Any, node: Node, name: str, code: str) -> list[str]:
+        """Returns the lines that add one tile's result, which is `code`, to the total `name`."""
         x, (zero, sign, _), room = node.inputs[0], _TOTALS[node.combine], self.room - 4
         if not sign:
             part = self.name(f"{name}_part")
@@ -326,15 +350,16 @@ class _Writer:
             part, edges = self.name(f"{name}_part"), self.name("bin_edges")
             self.scraps.append(part)
             self.spent.append(edges)
-            self.wholes[tree] = f"({name}, {edges})"
+            self.wholes[tree], self.histograms[tree] = f"({name}, {edges})", name
             return [emit.statement(f"{part}, {edges} = ", code, room), f"{name} += {part}"]
         if node.combine == "mean":
             return self._mean(tree, node, name)
-        code += " ** 2" * (node.combine == "norm")
+        if node.combine == "norm":
+            code += " ** 2"
         return [emit.statement(f"{name} {sign}= ", code, room)]
 
     def _mean(self, tree: ast.Call, node: Node, name: str) -> list[str]:
-        """It adds up and then divides once, as the library does, so whole numbers stay exact."""
+        """Returns lines that add up and count. Dividing once at the end keeps integers exact."""
         (x,), (out,), (subject, *others) = node.inputs, node.outputs, arguments(node.visit, tree)
         if others[1:] or any(word.arg not in ("axis", "keepdims") for word in tree.keywords):
             raise BlockedError
@@ -352,7 +377,7 @@ class _Writer:
         return [*lines, f"{name} += {values}.sum({', '.join(options)})", f"{count} += {more}"]
 
     def _named(self, tree: Any, wishes: str) -> tuple[list[str], str]:
-        """A variable for the tile of an expression, and the line that sets it if it is new."""
+        """Returns the lines that put an expression's tile in a variable, and that variable."""
         lines, name = [], piece(self.text, tree, self.edits)
         if not name.isidentifier():
             code, name = name, self.name(wishes)
@@ -360,11 +385,11 @@ class _Writer:
             lines.append(emit.statement(f"{name} = ", code, self.room - 4))
         if self._may_be_masked:
             self.site.need_builtins(self.first, "type")
-            lines.append(is_like(self.site.alias(self.first, "numpy"), name, []))
+            lines.append(guards.assert_plain(self.site.alias(self.first, NUMPY.name), name, []))
         return lines, name
 
     def _variance(self, tree: ast.Call, node: Node, name: str) -> list[str]:
-        """Each tile's mean and variance join those so far, which nothing cancels in."""
+        """Returns lines that merge each tile's mean and variance, in a way that cancels nothing."""
         subject, *others = arguments(node.visit, tree)
         if any(keyword.arg == "a" for keyword in tree.keywords):
             raise BlockedError
@@ -385,13 +410,15 @@ class _Writer:
         ]
 
     def _after(self, visit: Visit) -> list[str]:
+        """Returns a statement after the loop, with the finished totals in place of its ends."""
         statement: Any = visit.statement
         codes = {tree: self.wholes[tree] for tree in self.order.ends_in(visit)}
         for tree in walk(statement):
             match tree:
-                case ast.Subscript(end, ast.Constant(0)) if codes.get(end, "").count(",") == 1:
-                    codes[tree] = codes.pop(end)[1:].partition(",")[0]  # a histogram's counts
-        if (value := getattr(statement, "value", None)) in codes:
+                case ast.Subscript(end, ast.Constant(0)) if end in self.histograms:
+                    del codes[end]
+                    codes[tree] = self.histograms[end]
+        if (value := value_of(statement)) in codes:
             codes[value] = ast.unparse(ast.parse(codes[value]))
         code = self._commented(visit, [self.text.rename(*pair) for pair in codes.items()])
         if value not in codes or codes[value] != assigned_name(statement):
@@ -400,32 +427,37 @@ class _Writer:
         above = [line for line in code.split("\n")[:-1] if line.startswith("#")]
         return [*above, *emit.comments_in(self.text, statement)]
 
-    def in_one_statement(self) -> str | None:
-        """A small result is simply joined from its tiles."""
-        order, tiling, text = self.order, self.tiling, self.text
-        statement: Any = self.first.statement
-        if order.visits[1:] or order.results != [
-            self.first.values.get(getattr(statement, "value", 0))
-        ]:
-            return None
+    def _can_be_joined(self) -> bool:
+        """Whether one statement has one small result, which can simply be joined from its tiles."""
+        order, tiling, first = self.order, self.tiling, self.first
+        if order.visits[1:] or order.results != [first.values.get(value_of(first.statement))]:
+            return False
         if any([tiling.whole, tiling.reaching, tiling.diagonals, tiling.counts, order.invariant]):
-            return None
+            return False
         if tiling.partial or self._may_be_masked:
-            return None
+            return False
         (x,) = order.results
         if x.nbytes > self.site.aim.tile_bytes / 2 and x not in tiling.picked:
-            return None
-        if any(n.writes and n.writes.buffer.born < self.first.start for n in tiling.nodes):
-            return None
+            return False
+        return not any(n.writes and n.writes.buffer.born < first.start for n in tiling.nodes)
+
+    def _comprehension(self) -> str:
+        tiling, text, statement, (x,) = (
+            self.tiling,
+            self.text,
+            self.first.statement,
+            self.order.results,
+        )
         i, axis = emit.unused("i j k", mentions(statement)), tiling.axis[x]
         rows = {t: f"{i} : {i} + {self.step + tiling.halo(y)}" for t, y in tiling.sliced.items()}
         edits = [self._slice(tree, y, rows[tree]) for tree, y in tiling.sliced.items()]
-        loop = f"for {i} in range(0, {self.length} or 1, {self.step})"
-        part = piece(text, statement.value, edits)
+        part = piece(text, value_of(statement), edits)
         if x.buffer.size > 2 * x.nbytes + 512:  # a view would keep all of its tile
             part = f"{operand(part)}.copy()"
-        inner, tail = [part, loop], f"]{f', {axis}' * bool(axis)})"
+        inner, tail = [part, self._head(i)], f"]{_along(axis)})"
         head = f"{text.head_of(statement)}{self._xp(x)}.concatenate(["
         if len(code := head + " ".join(inner) + tail) > self.room:
             code = "\n".join([head, *map(indented, inner), tail])
-        return "\n".join([*emit.comments_in(text, statement), self._remark(), code])
+        comments = emit.comments_in(text, statement)
+        self.loop_line = len(comments)
+        return "\n".join([*comments, self._remark(), code])

@@ -4,13 +4,15 @@ import ast
 from collections.abc import Callable
 from typing import Any
 
-from ..code.emit import BlockedError, operand, piece
-from ..code.text import Edit, walk
-from ..graph import Node, NotUnderstoodError, concrete
-from ..ops.effect import axes_of
-from .site import Site
+from ...code.emit import BlockedError, operand, piece
+from ...code.text import Edit, walk
+from ...graph import Node, NotUnderstoodError, concrete
+from ...ops.effect import axes_of
+from ..site import Site
+from ..spelling import length_of, part_of
+from ..steps import elements
 
-_NEIGHBOURS = ("laplace", "sobel", "prewitt")
+_NEIGHBOURS = ("laplace", "sobel", "prewitt")  # these filters reach one element each way
 
 
 def _arguments(node: Node, *names: str) -> dict[str, ast.expr]:
@@ -26,9 +28,12 @@ def _literal(node: Node, tree: ast.expr | None, default: Any = None) -> Any:
 
 
 def diagonal(site: Site, node: Node, axis: int, start: str, lengths: tuple[str, str]) -> Edit:
-    """`lengths` has code for the tile's, and for the whole axis's."""
+    """Returns the edit that moves a call's diagonal with the tile.
+
+    `lengths` has code for the length of the tile, and for that of the whole axis.
+    """
     call: Any = node.tree
-    text, shift = node.visit.text, f"{'-' * axis}{start}"
+    text, shift = node.visit.text, f"-{start}" if axis else start
     if not node.inputs:
         xp, sides = site.alias(node.visit, node.outputs[0].library), lengths[:: -1 if axis else 1]
         options = "".join(f", {text.of(keyword)}" for keyword in call.keywords)
@@ -44,7 +49,10 @@ def diagonal(site: Site, node: Node, axis: int, start: str, lengths: tuple[str, 
 def sideways(
     site: Site, node: Node, axis: int, rows: str, start: str, step: int, once: Callable[..., str]
 ) -> str:
-    """A roll or a filter needs some rows from beside the tile. `once` names a number."""
+    """Returns code for one tile of a roll or a filter, which needs rows from beside the tile.
+
+    `once` gives a variable that is set to a number before the loop.
+    """
     try:
         if node.op == "roll":
             return _rolled(site, node, axis, rows)
@@ -59,23 +67,20 @@ def _rolled(site: Site, node: Node, axis: int, rows: str) -> str:
     given, text = _arguments(node, "a", "shift", "axis"), node.visit.text
     x, code = node.inputs[0], operand(piece(text, given["a"]))
     axes, shift = axes_of(_literal(node, given.get("axis")), x.ndim), given["shift"]
-    shifts = [piece(text, each) for each in getattr(shift, "elts", [shift])]
+    shifts = [piece(text, each) for each in elements(shift)]
     if ("axis" not in given and x.ndim > 1) or axes.count(axis) != 1:
         raise BlockedError
     if len(shifts) != len(axes) or len(axes) > 2:
         raise BlockedError
     others = dict(zip(axes, shifts, strict=True))
-    xp, length = (
-        site.alias(node.visit, x.library),
-        f"{code}.shape[{axis}]" if axis else f"len({code})",
-    )
+    xp, length = site.alias(node.visit, x.library), length_of(code, axis)
     places = f"{xp}.roll({xp}.arange({length}), {others.pop(axis)})[{rows}]"
-    code = f"{code}[{':, ' * axis}{places}]"
+    code = part_of(code, axis, places)
     return next((f"{xp}.roll({code}, {n}, axis={along})" for along, n in others.items()), code)
 
 
 def _reach(node: Node, axis: int) -> str:
-    """Code for how far a filter looks along an axis."""
+    """Returns code for how far a filter looks along an axis."""
     name, text = node.op.removeprefix("ndimage."), node.visit.text
     option = "sigma" if "gaussian" in name else "size" if "filter" in name else "weights"
     given = _arguments(node, "input", option)
@@ -97,12 +102,13 @@ def _reach(node: Node, axis: int) -> str:
         return str(int(truncate * size + 0.5) if option == "sigma" else size // 2)
     if any(isinstance(part, ast.Call | ast.NamedExpr) for part in walk(tree)):
         raise BlockedError(f"`{code}` is not a plain number")
-    code += f"[{axis}]" * (type(value) in (tuple, list))
+    if type(value) in (tuple, list):
+        code += f"[{axis}]"
     return f"int({truncate} * {code} + 0.5)" if option == "sigma" else f"int({code} // 2)"
 
 
 def _filtered(node: Node, axis: int, start: str, step: int, reach: str) -> str:
-    """The filter runs on a wider slice, whose own edges are then cut off."""
+    """Returns code that runs a filter on a wider slice, and then cuts that slice's edges off."""
     given, text = _arguments(node, "input"), node.visit.text
     lead, first = ":, " * axis, f"max({start} - {reach}, 0)"
     end = f"{start} + {step + int(reach) if reach.isdigit() else f'{step} + {reach}'}"

@@ -15,13 +15,14 @@ import ast
 from collections.abc import Iterator
 from typing import Any
 
-from ..code.emit import BlockedError
-from ..code.text import assigned_name, is_simple
-from ..graph import Array, Visit
-from .change import Change
+from ...code.emit import BlockedError
+from ...code.text import assigned_name, is_simple
+from ...graph import Array, Visit
+from ..change import Change
+from ..site import Site
+from ..steps import is_pure, operands, value_of
 from .fusion import Fusion, is_step
 from .kernel import is_fusable, reduction_under
-from .site import Site, is_pure, operands
 
 _MOST_STATEMENTS, _MOST_OFFERED, _MOST_ROOTS = 400, 3, 3
 _DEFERRING = (ast.Lambda, ast.IfExp, ast.BoolOp, ast.ListComp, ast.GeneratorExp, ast.DictComp)
@@ -85,7 +86,7 @@ def _stretches(site: Site, visit: Visit) -> Iterator[tuple[list[Visit], ast.expr
 
 def _endings(visit: Visit, *, is_alone: bool) -> Iterator[ast.expr | None]:
     statement = visit.statement
-    whole: Any = getattr(statement, "value", None)
+    whole: Any = value_of(statement)
     if is_step(visit):
         yield None
     if is_step(visit) and assigned_name(statement):
@@ -110,7 +111,7 @@ def _is_several_results(visit: Visit, tree: Any) -> bool:
 def _roots(visit: Visit) -> list[ast.expr]:
     """A statement's largest fusable expressions, the bulkiest first."""
     found: list[Any] = []
-    pending: list[Any] = [getattr(visit.statement, "value", None)]
+    pending: list[Any] = [value_of(visit.statement)]
     for tree in filter(None, pending):
         is_reduced = reduction_under(visit, tree) is not None
         if is_reduced or is_fusable(visit, tree):

@@ -20,22 +20,22 @@ import re
 from collections.abc import Iterator, Set
 from typing import Any
 
-from ...core.operands import Object
-from ..code.assertion import is_guard
-from ..code.emit import BlockedError, code_of, operand, piece
-from ..code.liveness import bound, mentions, reads
-from ..code.reflection import own_modules
-from ..code.text import MARK, Edit, is_simple, walk
-from ..graph import Access, Array, Closure, Node, Plain, Visit, parts, top_visits
-from ..interpret import escape
-from ..interpret.deeds import is_shown
-from ..interpret.machine import buffers_in
-from ..interpret.mutation import RANDOM_STATE
-from ..model.whole.lifetimes import Uses
-from .axis import is_conditional
-from .change import Change
+from ....core.operands import Object
+from ...code.assertion import is_guard
+from ...code.emit import BlockedError, code_of, operand, piece
+from ...code.liveness import bound, mentions, reads
+from ...code.reflection import own_modules
+from ...code.text import MARK, Edit, is_simple, walk
+from ...graph import Access, Array, Closure, Node, Plain, Visit, parts, top_visits
+from ...interpret import escape
+from ...interpret.deeds import is_shown
+from ...interpret.machine import buffers_in
+from ...interpret.mutation import RANDOM_STATE
+from ...model.whole.lifetimes import Uses
+from ..change import Change
+from ..site import Site
+from ..steps import is_conditional, is_magic, is_pure, is_straight, outermost
 from .questions import answer
-from .site import Site, is_pure, is_straight
 
 KIND, _MOST_STARTS, _MOST_STATEMENTS = "gather", 3, 200
 _MAPPED = re.compile(r"m(em)?map")
@@ -46,7 +46,7 @@ class _WholeError(Exception):
 
 
 def changes(site: Site) -> Iterator[Change]:
-    uses = Uses(top_visits(site.profile.graph)[0].text)
+    uses = Uses(top_visits(site.graph)[0].text)
     for first in _starts(site):
         for takes_views in (True, False):
             whole: set[str] = set()
@@ -60,7 +60,7 @@ def changes(site: Site) -> Iterator[Change]:
 
 
 def _top(node: Node) -> Visit:
-    return list(node.visit.outwards())[-1]
+    return outermost(node.visit)
 
 
 def _is_a_change(node: Node, since: int) -> bool:
@@ -78,7 +78,7 @@ def _is_large(site: Site, x: Any) -> bool:
 
 def _starts(site: Site) -> list[Visit]:
     """The statements that compute what is live at the high point, and what that is made from."""
-    nodes = site.profile.graph.nodes
+    nodes = site.graph.nodes
     live = (b for b in site.profile.live_at(site.node) if b.size * 2 >= site.aim.tile_bytes)
     found = list(dict.fromkeys(_top(nodes[buffer.born]) for buffer in live))[:_MOST_STARTS]
     for visit in found:
@@ -158,7 +158,7 @@ class _Gathering:
     def _can_move(self, visit: Visit) -> bool:
         statement = visit.statement
         kinds = (ast.Assign, ast.AugAssign, ast.Expr, ast.Delete, ast.For, ast.FunctionDef)
-        is_plain = isinstance(statement, kinds) and "__magic__" not in mentions(statement)
+        is_plain = isinstance(statement, kinds) and not is_magic(statement)
         is_plain |= is_guard(statement)
         nodes = self.site.nodes([visit])
         is_own = all(self._is_ours(node.writes) for node in nodes if node.writes)
@@ -168,7 +168,7 @@ class _Gathering:
         return is_plain and is_own and is_quiet and self.text.owns_its_lines(statement)
 
     def _is_ours(self, x: Array) -> bool:
-        maker = _top(self.site.profile.graph.nodes[x.buffer.born])
+        maker = _top(self.site.maker(x.buffer))
         return x.buffer.is_new and (maker in self.moved or maker is list(self.staying)[-1])
 
     def _bring_up(self, visit: Visit) -> None:
@@ -231,7 +231,7 @@ class _Gathering:
     def _take_from(self, visit: Visit) -> None:
         """Name the small values that a statement works out from the chain."""
         statement = visit.statement
-        if not is_simple(statement) or "__magic__" in mentions(statement):
+        if not is_simple(statement) or is_magic(statement):
             raise BlockedError
         if (self.uses.mentions(statement) - mentions(statement)) & self.chain:
             raise BlockedError
@@ -264,10 +264,10 @@ class _Gathering:
     def _name_for(self, visit: Visit, tree: ast.expr) -> str:
         if (code := piece(self.text, tree)) in self.named:
             return self.named[code]
-        nodes, value = self.site.profile.graph.nodes[slice(*visit.times[tree])], visit.values[tree]
+        nodes, value = self.site.nodes_of(visit, tree), visit.values[tree]
         if not all(is_pure(node, nodes[0].time) and node.visit is visit for node in nodes):
             raise BlockedError
-        earlier = self.site.profile.graph.nodes[visit.start : visit.times[tree][0]]
+        earlier = self.site.graph.nodes[visit.start : visit.times[tree][0]]
         if any(_is_a_change(node, visit.start) for node in earlier):
             raise BlockedError
         subject = min(reads(tree) & self.chain)

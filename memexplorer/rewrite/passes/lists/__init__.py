@@ -14,25 +14,28 @@ import ast
 from collections.abc import Container, Iterator
 from typing import Any
 
-from ..code.emit import below, code_of, indented, operand, piece
-from ..code.liveness import mentions, reads, writes
-from ..code.text import Edit, assigned_name, is_simple, walk
-from ..graph import Array, Visit
-from ..interpret.growth import growth, rows_in
-from ..interpret.machine import buffers_in
-from . import guards, totals
-from .change import Change
+from ...code.emit import below, code_of, indented, operand, piece
+from ...code.liveness import mentions, reads, writes
+from ...code.text import Edit, assigned_name, is_simple, walk
+from ...graph import Array, Visit
+from ...interpret.growth import growth, rows_in
+from ...interpret.machine import buffers_in
+from .. import guards
+from ..change import Change
+from ..ownership import gives_new, owns
+from ..site import Site
+from ..spelling import deleting
+from ..steps import is_displayed, value_of
+from . import totals
 from .filling import (
     FILL,
     Appending,
     Layout,
     appendings,
     counted,
-    deleting,
     finished,
     first_array,
     in_place_of,
-    is_like,
     is_uniform,
     joining,
     length_in,
@@ -40,7 +43,6 @@ from .filling import (
     times,
     uniform_guards,
 )
-from .site import Site
 
 
 def changes(site: Site) -> Iterator[Change]:
@@ -164,7 +166,7 @@ def _appended(site: Site, found: Appending) -> Change | None:
     if is_replaced:
         code = code.removesuffix(f"\n{found.name} = {found.name}")
     elif not isinstance(last.statement, ast.Return):
-        if isinstance(last.statement, ast.Expr) and last.statement is text.tree.body[-1]:
+        if is_displayed(text, last.statement):
             return None
         code += f"\ndel {found.name}"
     return Change(
@@ -175,13 +177,13 @@ def _appended(site: Site, found: Appending) -> Change | None:
 def _growing(site: Site, loop: Visit, statement: ast.stmt) -> tuple[Visit, str, ast.expr] | None:
     """The first turn of a statement that grows an array which nothing else in the loop reads."""
     visit, name = next(t for t in loop.inner if t.statement is statement), assigned_name(statement)
-    if not (name and (found := growth(visit, getattr(statement, "value", None)))):
+    if not (name and (found := growth(visit, value_of(statement)))):
         return None
     count = sum(getattr(node, "id", "") == name for node in walk(loop.statement))
     if count > 2 or name not in loop.before or site.liveness(visit).is_captured(name, statement):
         return None
     x = loop.before[name]  # with no turn, the old code leaves this very array, and ours a copy
-    is_own = type(x) is not Array or not x.size or site.owns(loop, name) or site.is_top_level(loop)
+    is_own = type(x) is not Array or not x.size or owns(site, loop, name) or site.is_top_level(loop)
     written = {node.writes.buffer for node in site.nodes([loop]) if node.writes}
     is_own &= all(b not in written and b.unseen < loop.start for b in buffers_in(x))
     is_plain = is_own and not visit.is_guarded and visit.text.owns_its_lines(statement)
@@ -217,7 +219,9 @@ def _grown_in_place(site: Site, loop: Visit, statement: ast.stmt) -> Change | No
     in_order = guards.in_c_order({item: new})
     body = [
         f"{item} = {piece(text, more)}",
-        is_like(xp, item, [f"{item}.shape == {shape}", f"{item}.dtype == {wanted}", *in_order]),
+        guards.assert_plain(
+            xp, item, [f"{item}.shape == {shape}", f"{item}.dtype == {wanted}", *in_order]
+        ),
         f"{whole}[{end} : {end} + {rows}] = {item}",
         f"{end} += {rows}",
         f"{name} = {whole}[:{end}]",
@@ -244,7 +248,9 @@ def _joined_once(site: Site, loop: Visit, statement: ast.stmt) -> Change | None:
     (visit, name, more), text = found, loop.text
     call, parts = statement.value, site.namer(loop)("pieces parts")  # type: ignore[attr-defined]
     kept = (
-        piece(text, more) if site.gives_new(visit, more) else f"{operand(piece(text, more))}.copy()"
+        piece(text, more)
+        if gives_new(site, visit, more)
+        else f"{operand(piece(text, more))}.copy()"
     )
     xp, is_stacked = site.alias(loop, visit.after[name].library), visit.nodes[call].op == "vstack"
     lines = [

@@ -4,15 +4,16 @@ import ast
 import re
 from typing import Any, NamedTuple
 
-from ..code.emit import BlockedError, code_of, piece
-from ..code.liveness import mentions, reads, writes
-from ..code.text import Edit, Lines, is_path, walk
-from ..graph import Node, Unknown, Visit
-from ..model.prices import Loss
-from . import guards
-from .change import Change
-from .site import Site
-from .spelling import parent_of, with_keyword
+from ...code.emit import BlockedError, code_of, piece
+from ...code.liveness import mentions, reads, writes
+from ...code.text import Edit, Lines, is_path, walk
+from ...graph import Node, Unknown, Visit
+from ...model.prices import Loss
+from .. import guards
+from ..change import Change
+from ..site import Site
+from ..spelling import with_keyword
+from ..steps import elements, is_displayed, parent_of
 
 _HALVES = {"fft.fft": "rfft", "fft.fft2": "rfft2", "fft.fftn": "rfftn"}
 
@@ -59,7 +60,7 @@ def _bound(use: ast.AST, sliced: Any, axis: int, rank: int) -> ast.expr | None:
     """Where a use takes only the start of an axis, the end of that."""
     if not isinstance(sliced, ast.Subscript) or sliced.value is not use:
         return None
-    items = list(getattr(sliced.slice, "elts", [sliced.slice]))
+    items = list(elements(sliced.slice))
     spelt = [ast.unparse(item) for item in items]
     if any(word.endswith(("None", "newaxis")) for word in spelt) or "..." in spelt[1:]:
         return None
@@ -160,7 +161,7 @@ def _deleting(site: Site, visit: Visit, names: set[str]) -> list[Lines]:
     if not (names and site.is_top_level(visit)):
         return []
     last = [s for s in (visit.statement, *_later(visit)) if names & mentions(s)][-1]
-    if isinstance(last, ast.Expr) and last is visit.text.tree.body[-1]:
+    if is_displayed(visit.text, last):
         raise BlockedError
     line = (last.end_lineno or 0) + 1
     return [Lines(line, line, f"{visit.text.indent(last)}del {', '.join(sorted(names))}")]

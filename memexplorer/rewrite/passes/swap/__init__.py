@@ -13,23 +13,25 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from ...core.operands import Sparse
-from ..code.emit import operand, piece
-from ..code.liveness import mentions
-from ..code.text import is_path
-from ..graph import Array, Node, Visit
-from ..model.prices import Loss
-from . import draws, guards, thin
-from .change import Change
-from .site import Site, arguments, operands
-from .spelling import Spelling, parent_of, spelt, with_keyword
+from ....core.operands import Sparse
+from ...code.emit import operand, piece
+from ...code.liveness import mentions
+from ...code.text import is_path
+from ...graph import Array, Node, Visit
+from ...model.prices import Loss
+from .. import guards
+from ..change import Change
+from ..site import Site
+from ..spelling import Spelling, spelt, with_keyword
+from ..steps import arguments, direct_steps, operands, parent_of
+from . import draws, thin
 
 _LARGEST_FACTOR = 127  # above this, cuFFT pads a transform to several times its length
 
 
 def changes(site: Site) -> Iterator[Change]:
     for visit in site.making_visits():
-        steps = [(t, n) for t, n in visit.nodes.items() if n.is_direct and isinstance(t, ast.expr)]
+        steps = direct_steps(visit)
         for tree, node in reversed(steps):
             for rule in (thin.change, draws.converted, draws.narrower, draws.in_blocks):
                 with site.trying():
@@ -75,7 +77,7 @@ def _best_order(site: Site, visit: Visit, tree: Any, node: Node) -> Spelling | N
     code = piece(visit.text, tree, [with_keyword(visit.text, tree, "optimize=True")])
     if any(x.dtype.kind not in "fc" or x.dtype == "f2" for x in node.inputs):
         return None
-    terms = guards.dtypes(site, visit, guards.inputs_of([visit], [tree]))
+    terms = guards.dtypes_of(site, visit, tree)
     return Spelling(code, "Let `einsum` pick the order of its products.", terms, rounds=True)
 
 
@@ -189,7 +191,7 @@ def _vector_first(site: Site, visit: Visit, tree: Any, node: Node) -> Spelling |
     code, *rest = (operand(piece(visit.text, each)) for each in trees[:: -1 if is_last else 1])
     for each in rest:
         code = f"{each} @ {operand(code)}" if is_last else f"{code} @ {each}"
-    terms = guards.dtypes(site, visit, guards.inputs_of([visit], [tree]))
+    terms = guards.dtypes_of(site, visit, tree)
     return Spelling(code, "Multiply by the dense operand first.", terms, rounds=True)
 
 

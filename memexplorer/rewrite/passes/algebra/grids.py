@@ -3,17 +3,18 @@
 import ast
 from typing import Any
 
-from ..code.emit import BlockedError, operand, piece
-from ..code.liveness import mentions
-from ..code.text import Lines, is_simple, walk
-from ..graph import Node, Visit
-from ..interpret.escape import has_escaped
-from ..interpret.machine import buffers_in
-from ..ops.table import ELEMENTWISE, ROWS
-from . import guards
-from .change import Change
-from .site import Site, arguments, with_inner
-from .spelling import Spelling
+from ...code.emit import BlockedError, operand, piece
+from ...code.liveness import mentions
+from ...code.text import Lines, is_simple, walk
+from ...graph import Node, Visit
+from ...interpret.escape import has_escaped
+from ...interpret.machine import buffers_in
+from ...ops.table import ELEMENTWISE, ROWS
+from .. import guards
+from ..change import Change
+from ..site import Site
+from ..spelling import Spelling
+from ..steps import arguments, is_displayed, value_of, visits_below, with_inner
 
 _COMPUTING = (ast.BinOp, ast.UnaryOp, ast.Compare, ast.Call)
 _MESSAGE = "Make the grid out of views."
@@ -70,9 +71,7 @@ def _readers(site: Site, visit: Visit, node: Node) -> list[Visit]:
             names = set().union(*map(mentions, targets))
         case _:
             raise BlockedError
-    users = [
-        t for t in visit.block[visit.block.index(visit) + 1 :] if mentions(t.statement) & names
-    ]
+    users = [t for t in visits_below(visit) if mentions(t.statement) & names]
     statements = [each.statement for each in (visit, *users)]
     for name in sorted(names):
         if not users or site.liveness(visit).is_needed(name, statements):
@@ -83,7 +82,7 @@ def _readers(site: Site, visit: Visit, node: Node) -> list[Visit]:
     if not are_unshared or changed is None or changed & mentions(visit.statement):
         raise BlockedError
     buffers, sources = {x.buffer for x in node.outputs}, {x.buffer for x in node.inputs}
-    for step in site.profile.graph.nodes[visit.end : users[-1].end]:
+    for step in site.graph.nodes[visit.end : users[-1].end]:
         is_plain = not ROWS[step.op].may_alias if step.op in ROWS else step.op in ("load", "view")
         is_plain &= not step.combine  # on a view it would add in another order
         is_plain &= not any(x.buffer.may_be & buffers for x in step.outputs)
@@ -94,7 +93,7 @@ def _readers(site: Site, visit: Visit, node: Node) -> list[Visit]:
     holders = {hold.name for b in buffers for hold in b.holds if hold.frame is visit.frame}
     if holders - names or any(has_escaped(buffer, users[-1].end) for buffer in buffers):
         raise BlockedError
-    left = (t.values.get(getattr(t.statement, "value", None)) for u in users for t in with_inner(u))
+    left = (t.values.get(value_of(t.statement)) for u in users for t in with_inner(u))
     if not buffers.isdisjoint(buffers_in(list(left))):
         raise BlockedError
     returns = (n.value for s in statements for n in walk(s) if isinstance(n, ast.Return))
@@ -107,7 +106,7 @@ def delete_the_views(site: Site, visit: Visit, change: Change) -> None:
     """Nobody may write into a broadcast view later, taking it for the array that it replaces."""
     statement: Any = visit.statement
     last, text = _readers(site, visit, visit.nodes[statement.value])[-1].statement, visit.text
-    is_shown = isinstance(last, ast.Expr) and last is text.tree.body[-1]
+    is_shown = is_displayed(text, last)
     if is_shown or (is_simple(last) and not text.owns_its_lines(last)):
         raise BlockedError
     change.removes, line = set(mentions(statement.targets[0])), (last.end_lineno or 0) + 1

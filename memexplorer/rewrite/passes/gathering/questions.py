@@ -2,11 +2,11 @@
 
 import ast
 
-from ..code.emit import BlockedError
-from ..graph import Array, Visit
-from . import guards
-from .lengths import length_of
-from .site import Site
+from ...code.emit import BlockedError
+from ...graph import Array, Visit
+from .. import guards
+from ..site import Site
+from ..spelling import length_of
 
 
 def answer(site: Site, first: Visit, visit: Visit, tree: ast.expr) -> tuple[str, list[str]] | None:

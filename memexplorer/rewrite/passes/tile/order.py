@@ -3,21 +3,23 @@
 import ast
 from typing import Any
 
-from ..code.emit import BlockedError, piece
-from ..code.liveness import mentions, reads, writes
-from ..code.text import assigned_name, walk
-from ..graph import Array, Node, Plain, Visit, parts
-from .axis import Tiling, is_conditional
-from .site import Site, is_pure, with_inner
+from ...code.emit import BlockedError, piece
+from ...code.liveness import mentions, reads, writes
+from ...code.text import assigned_name, walk
+from ...graph import Array, Node, Plain, Visit
+from ..site import Site
+from ..steps import is_conditional, is_displayed, is_pure, value_of, with_inner
+from .axis import Tiling
+from .effects import check_effects
 
 _PACKS = (ast.Tuple, ast.List, ast.Dict)
 
 
 def bound_by(visit: Visit) -> set[str]:
-    """The names that a statement assigns. `+=` on an array leaves the name as it is."""
+    """Returns the names that a statement assigns. `+=` on an array does not count."""
     if isinstance(visit.statement, ast.FunctionDef):
         return {visit.statement.name}
-    is_array: dict[ast.AST, bool] = {}  # each time: a total may start as a number
+    is_array: dict[ast.AST, bool] = {}  # on every turn, since a total may start as a number
     for each in with_inner(visit):
         if isinstance(update := each.statement, ast.AugAssign):
             is_now = type(each.values.get(update.target)) is Array
@@ -29,12 +31,31 @@ def bound_by(visit: Visit) -> set[str]:
     return set().union(*(writes(name) for name in names if name not in others))
 
 
+def _shows_a_value(visit: Visit) -> bool:
+    if not is_displayed(visit.text, visit.statement):
+        return False
+    shown = visit.values[value_of(visit.statement)]
+    return type(shown) is not Plain or shown.value is not None
+
+
+def _handed_on(statement: ast.stmt, *, is_stored: bool) -> list[Any]:
+    """Returns the expressions whose values a statement returns, displays or stores."""
+    value = value_of(statement)
+    if is_stored and isinstance(statement, ast.Expr):  # such as `found.append(x)`
+        return value.args if isinstance(value, ast.Call) else []
+    return list(ast.iter_child_nodes(value)) if isinstance(value, _PACKS) else [value]
+
+
 class Order:
-    """It raises if the statements cannot be put in such an order."""
+    """The statements of a tiling, sorted into `ahead`, `inside` and `after` its loop.
+
+    It raises if they cannot be put in such an order.
+    """
 
     def __init__(self, site: Site, tiling: Tiling) -> None:
         self.site, self.tiling, self.visits = site, tiling, tiling.region.visits
         self.text, self.first = tiling.region.text, self.visits[0]
+        self.bound: set[str] = set().union(*map(bound_by, self.visits))
         self.ahead: list[Visit] = []
         self.inside: list[Visit] = []  # with those that have only some expressions inside
         self.after: list[Visit] = []
@@ -47,43 +68,40 @@ class Order:
         self.ends: dict[ast.expr, Array | Node] = {**tiling.gathered, **tiling.partial}
         self._find_results(self._sort())
         self.results = [*self.named.values(), *tiling.gathered.values()]
-        self.result_bytes = sum(x.nbytes * (1 + (x in tiling.picked)) for x in self.results)
+        self.result_bytes = sum(x.nbytes for x in self.results)
+        # What a mask picks is there twice, as pieces and joined.
+        self.result_bytes += sum(x.nbytes for x in self.results if x in tiling.picked)
         self.carried = self._read_before_assigned()
-        self._check()
+        self._check_results()
+        self._check_inputs()
         self.repeated = self._check_effects()
 
     def ends_in(self, visit: Visit) -> list[ast.expr]:
+        """Returns the `ends` that stand in one statement, from left to right."""
         found = (tree for tree in self.ends if tree in walk(visit.statement))
         return sorted(found, key=self.text.start)
 
     def _gather_the_result(self) -> bool:
-        """Whether the last statement returns, displays or stores a value, which must be whole."""
+        """Whether the last statement returns, displays or stores a value, which it then gathers."""
         visit, tiling = self.visits[-1], self.tiling
-        statement: Any = visit.statement
-        nodes, value = self.site.nodes([visit]), getattr(statement, "value", None)
-        is_shown = isinstance(statement, ast.Expr) and statement is self.text.tree.body[-1]
-        if is_shown and type(shown := visit.values[statement.value]) is Plain:
-            is_shown = shown.value is not None
-        is_stored = any(
-            n.op == "change" and n.visit is visit and n.reaches < n.visit.start for n in nodes
-        )
+        statement, nodes = visit.statement, self.site.nodes([visit])
+        value = value_of(statement)
+        changes = (node for node in nodes if node.op == "change" and node.visit is visit)
+        is_stored = any(node.reaches < visit.start for node in changes)
         is_packed = bool(assigned_name(statement)) and isinstance(value, _PACKS)
         if isinstance(statement, ast.Return):
             if any(n.writes and n.writes.buffer.born < self.first.start for n in nodes):
                 raise BlockedError
-        elif not (is_shown or is_stored or is_packed):
+        elif not (_shows_a_value(visit) or is_stored or is_packed):
             return False
-        trees: Any = list(ast.iter_child_nodes(value)) if isinstance(value, _PACKS) else [value]
-        if is_stored and isinstance(statement, ast.Expr):
-            trees = getattr(value, "args", [])
-        for tree in trees:
+        for tree in _handed_on(statement, is_stored=is_stored):
             x = visit.values.get(tree)
             if type(x) is Array and x in tiling.axis and not isinstance(tree, ast.Name):
                 tiling.gathered[tree] = x
         return True
 
     def _sort(self) -> set[str]:
-        """Returns the names that the statements after the loop mention."""
+        """Sorts the statements, and returns the names that those after the loop mention."""
         met: set[str] = set()  # the names that the loop mentions
         later: set[str] = set()  # and those that are assigned after it
         read_later: set[str] = set()
@@ -92,31 +110,14 @@ class Order:
         for visit in self.visits:
             statement, ends = visit.statement, self.ends_in(visit)
             bound, read = bound_by(visit), self.site.reads(visit)
-            is_leaving = visit is self.visits[-1] and self.leaves
             frees_an_input = isinstance(statement, ast.Delete) and read & met - self.assigned
-            if ends or is_leaving or read & later or frees_an_input:
-                within = {node for tree in ends for node in walk(tree)}
-                methods = (t for t in walk(statement) if isinstance(t, ast.Attribute))
-                loose = self.tiling.trees(visit) - within - {t for t in methods if t.value in ends}
-                if is_leaving:
-                    loose = {tree for tree in loose if not isinstance(tree, (ast.Name, *_PACKS))}
-                is_nested = any(a is not b and a in walk(b) for a in ends for b in ends)
-                is_late = any(reads(end) & later or is_conditional(statement, end) for end in ends)
-                if loose or is_nested or is_late:
-                    raise BlockedError("a statistic of the whole array is needed half way")
-                self.after.append(visit)
-                if ends:
-                    self.inside.append(visit)
+            depends_on_a_tile = self.tiling.trees(visit) or read & self.assigned
+            if ends or self._is_leaving(visit) or read & later or frees_an_input:
+                read_by_callees = read - reads(statement)
+                read_later |= self._put_after(visit, ends, later) | read_by_callees
+                met |= read_by_callees.union(*map(reads, ends))
                 later |= bound
-                outside = (node for node in walk(statement) if node not in within)
-                read_later |= {node.id for node in outside if isinstance(node, ast.Name)}
-                met |= set().union(*map(reads, ends)) | (read - reads(statement))
-                read_later |= read - reads(statement)
-            elif (
-                self.tiling.trees(visit)
-                or read & self.assigned
-                or bound & (met | read_later | totals)
-            ):
+            elif depends_on_a_tile or bound & (met | read_later | totals):
                 if bound & read_later:
                     raise BlockedError
                 self.inside.append(visit)
@@ -126,20 +127,44 @@ class Order:
                 self.ahead.append(visit)
         return read_later
 
+    def _is_leaving(self, visit: Visit) -> bool:
+        return visit is self.visits[-1] and self.leaves
+
+    def _put_after(self, visit: Visit, ends: list[ast.expr], later: set[str]) -> set[str]:
+        """Puts a statement after the loop and its ends inside. Returns the other names in it."""
+        statement, within = visit.statement, {node for tree in ends for node in walk(tree)}
+        is_nested = any(a is not b and a in walk(b) for a in ends for b in ends)
+        is_late = any(reads(end) & later or is_conditional(statement, end) for end in ends)
+        if is_nested or is_late or self._has_loose_tiles(visit, ends, within):
+            raise BlockedError("a statistic of the whole array is needed half way")
+        self.after.append(visit)
+        if ends:
+            self.inside.append(visit)
+        outside = (node for node in walk(statement) if node not in within)
+        return {node.id for node in outside if isinstance(node, ast.Name)}
+
+    def _has_loose_tiles(self, visit: Visit, ends: list[ast.expr], within: set[ast.AST]) -> bool:
+        """Whether a statement after the loop would compute with tiles outside of its ends."""
+        attributes = (t for t in walk(visit.statement) if isinstance(t, ast.Attribute))
+        loose = self.tiling.trees(visit) - within - {t for t in attributes if t.value in ends}
+        if self._is_leaving(visit):
+            return not all(isinstance(tree, (ast.Name, *_PACKS)) for tree in loose)
+        return bool(loose)
+
     @property
     def last_inside(self) -> Visit | None:
         """The last statement that is wholly in the loop."""
         return next((visit for visit in reversed(self.inside) if visit not in self.after), None)
 
     def _find_results(self, read_later: set[str]) -> None:
+        """Sorts the variables that hold tiles into `named` and `scraps`."""
         tiling, last = self.tiling, self.last_inside
         liveness, statements = self.site.liveness(self.first), [t.statement for t in self.visits]
         later = set().union(*map(bound_by, self.after))
         calls_out = not all(map(tiling.region.is_own, tiling.region.nodes))
         for name in sorted(self.assigned):
             value = last.after.get(name) if last else None
-            has_tiles = any(type(x) is Array and x in tiling.axis for x in parts(value))
-            if not has_tiles and not tiling.is_tainted(value):
+            if not tiling.has_tiles(value) and not tiling.is_tainted(value):
                 continue
             if calls_out and liveness.is_captured(name, statements[-1]):
                 raise BlockedError(f"a function reads `{name}`")
@@ -152,7 +177,7 @@ class Order:
                 raise BlockedError(f"`{name}` is needed afterwards")
 
     def _read_before_assigned(self) -> set[str]:
-        """The variables that each tile reads as they were before the loop, and then assigns."""
+        """Returns the variables that each tile reads from before the loop, and then assigns."""
         found: set[str] = set()
         written: set[str] = set()
         for visit in (each for outer in self.inside for each in with_inner(outer)):
@@ -166,7 +191,7 @@ class Order:
             written |= writes(header) if visit.inner else bound_by(visit)
         return found
 
-    def _check(self) -> None:
+    def _check_results(self) -> None:
         tiling = self.tiling
         if not self.inside or not (tiling.sliced or tiling.whole or tiling.reaching):
             raise BlockedError
@@ -176,6 +201,10 @@ class Order:
         are_whole = all(x.is_dense and 2 * x.nbytes > x.buffer.size for x in self.results)
         if not are_whole and self.site.notebook.relies_on_strides:
             raise BlockedError("a strided result would become dense, which a later write can tell")
+
+    def _check_inputs(self) -> None:
+        """Raises if a value that is taken from before the loop may be changed in it."""
+        tiling = self.tiling
         has_blocks = any(t.inner or isinstance(t.statement, ast.FunctionDef) for t in self.inside)
         if self.carried and (has_blocks or not self.carried <= {*self.named, *self.scraps}):
             raise BlockedError
@@ -185,14 +214,14 @@ class Order:
             statement = next(t.statement for t in self.visits if tree in walk(t.statement))
             if reads(tree) & self.assigned or is_conditional(statement, tree):
                 raise BlockedError
-            if tree is getattr(statement, "value", None):
+            if tree is value_of(statement):
                 raise BlockedError
 
     def _check_effects(self) -> list[Node]:
-        """Returns the nodes that run for each tile."""
+        """Raises if the new order changes a side effect. Returns the nodes that each tile runs."""
         site, tiling = self.site, self.tiling
         for visit in self.inside:
-            self._find_invariants(visit, getattr(visit.statement, "value", None))
+            self._find_invariants(visit, value_of(visit.statement))
         once = {node for visit in self.ahead for node in site.nodes([visit])}
         once |= self._under([*tiling.whole, *self.invariant])
         after = {node for visit in self.after for node in site.nodes([visit])}
@@ -200,17 +229,16 @@ class Order:
         effects = [node.time for node in after if not is_pure(node, self.first.start)]
         if effects and min(effects) < max([self.visits[-1].start, *(n.time for n in tiling.nodes)]):
             raise BlockedError
-        tiling.check_effects(after, once)
+        check_effects(tiling, after, once)
         return [node for node in tiling.region.nodes if node not in once and node not in after]
 
     def _under(self, trees: list[ast.expr]) -> set[Node]:
-        """The nodes of some expressions, with those of the functions that they call."""
-        times = (
-            visit.times[tree] for visit in self.visits for tree in trees if tree in visit.times
-        )
-        return {node for start, end in times for node in self.site.profile.graph.nodes[start:end]}
+        """Returns the nodes of some expressions, with those of the functions that they call."""
+        places = ((visit, tree) for visit in self.visits for tree in trees if tree in visit.times)
+        return {node for place in places for node in self.site.nodes_of(*place)}
 
     def _find_invariants(self, visit: Visit, tree: Any) -> None:
+        """Notes the costly or impure parts of an expression that are the same for each tile."""
         tiling = self.tiling
         if tree not in visit.times or tree in (*tiling.whole, *tiling.reaching, *tiling.diagonals):
             return
@@ -219,16 +247,15 @@ class Order:
         is_inside = visit not in self.after or any(tree in walk(end) for end in self.ends)
         if varies or reads(tree) & self.assigned or not is_inside:
             for child in ast.iter_child_nodes(tree):
-                self._find_invariants(
-                    visit, child.value if isinstance(child, ast.keyword) else child
-                )
+                part = child.value if isinstance(child, ast.keyword) else child
+                self._find_invariants(visit, part)
         elif not is_conditional(visit.statement, tree) and any(
             node.work > node.launch or not is_pure(node, 0) for node in nodes
         ):
             self.invariant.append(tree)
 
     def lengths(self) -> dict[tuple[str, int], Array]:
-        """Each array that is sliced, by its code and its axis."""
+        """Returns each array that is sliced, by its code and its axis. The shortest is first."""
         tiling, found = self.tiling, dict[tuple[str, int], Array]()
         inputs = list(tiling.sliced.items())
         inputs += [(node.inputs[0].tree, node.outputs[0]) for node in tiling.reaching.values()]

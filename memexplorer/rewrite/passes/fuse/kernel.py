@@ -6,15 +6,16 @@ import re
 from collections.abc import Set
 from typing import Any, NamedTuple
 
-from ...core.operands import Library
-from ..code import emit
-from ..code.emit import BlockedError, piece
-from ..code.liveness import mentions, reads
-from ..code.text import WIDTH, assigned_name
-from ..graph import Array, Buffer, Closure, Node, Plain, Visit
-from ..model.rounding import is_float
-from ..ops.table import ELEMENTWISE, OPERATORS, ROWS
-from .site import Site, is_pure, operands
+from ....core.operands import Library
+from ...code import emit
+from ...code.emit import BlockedError, piece
+from ...code.liveness import mentions, reads
+from ...code.text import WIDTH, assigned_name
+from ...graph import Array, Buffer, Closure, Node, Plain, Visit
+from ...model.rounding import is_float
+from ...ops.table import ELEMENTWISE, OPERATORS, ROWS
+from ..site import Site
+from ..steps import is_pure, operands, value_of
 
 _FEWEST_RESULTS = 4096  # a fused reduction with fewer leaves the GPU idle
 _NOT_NUMBERS = (bool, str, type(None))
@@ -258,7 +259,7 @@ class Kernel:
         is_array = type(value) is Array and (value.library == "cupy" or not value.ndim)
         if self._is_nested or names & self.computed.keys() or not (is_number or is_array):
             raise BlockedError
-        key, nodes = ast.unparse(tree), self.site.profile.graph.nodes[slice(*visit.times[tree])]
+        key, nodes = ast.unparse(tree), self.site.nodes_of(visit, tree)
         if not all(is_pure(node, visit.start) for node in nodes):
             key += " " * len(self.trees)  # each such call gives another value
             self.has_effects = True
@@ -270,7 +271,7 @@ class Kernel:
         """A function that is defined among the statements moves into the kernel with them."""
         tree: Any = function.tree
         start, end = visit.times[call]
-        inner = (t for t in self.site.profile.graph.visits if t.parent is visit)
+        inner = (t for t in self.site.graph.visits if t.parent is visit)
         blocks = [t.block for t in inner if t.frame.tree is tree and start <= t.start <= end]
         takes_arrays = all(type(visit.values[arg]) is Array for arg in call.args)
         if call.keywords or self._is_nested or not blocks or not takes_arrays:
@@ -280,7 +281,7 @@ class Kernel:
         self._lines, self.computed, self._is_nested = [], dict.fromkeys(names), True
         *steps, last = blocks[-1]
         for step in steps:
-            value = getattr(step.statement, "value", None)
+            value = value_of(step.statement)
             if not assigned_name(step.statement) or not is_fusable(step, value):
                 raise BlockedError
             self.step(step)
