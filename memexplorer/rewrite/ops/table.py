@@ -235,6 +235,7 @@ ROWS = {
     **_rows("pad", arranging.pad),
 }
 ELEMENTWISE = {name for name, row in ROWS.items() if row.is_elementwise}
+MATMULS = {name for name, row in ROWS.items() if row.is_matmul}
 SORTING = {name for name, row in ROWS.items() if row.sorts}
 ADDING = {name for name, row in ROWS.items() if row.adds}
 COMMUTING = {name for name, row in ROWS.items() if row.commutes}

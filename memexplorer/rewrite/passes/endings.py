@@ -20,13 +20,14 @@ from ..code.text import Lines, Text, assigned_name
 from ..graph import Graph, Visit
 from ..model.whole.lifetimes import Ending, is_small_view, shown_values
 from .change import Change
-from .steps import is_idle, is_magic
+from .spelling import deleting
+from .steps import is_idle, is_magic, value_of
 
 
 def edits(
     graph: Graph, endings: list[Ending], *, may_leave_out: bool = True
 ) -> Iterator[tuple[Change, list[Ending]]]:
-    """A change for each place, whose `extra` has its lines; and the endings that it makes."""
+    """Yields a change for each place, with its lines in `extra`, and the endings that it makes."""
     for visit, group in itertools.groupby(endings, lambda ending: ending.visit):
         own = list(group)
         if not own[0].name:
@@ -51,7 +52,7 @@ def _in_place_of(visit: Visit, code: str) -> Lines:
 
 def _deleting(visit: Visit, endings: list[Ending]) -> Change:
     names = [ending.name for ending in endings if not ending.is_cleared]
-    lines = [f"del {', '.join(names)}"] * bool(names)
+    lines = [deleting(*names)] if names else []
     lines += [f"{ending.name} = None" for ending in endings if ending.is_cleared]
     listed = ", ".join(f"`{ending.name}`" for ending in endings)
     message = f"Delete {listed} after the last use."
@@ -65,19 +66,14 @@ def _leaving_out(graph: Graph, visit: Visit, endings: list[Ending]) -> Change | 
     is_plain = is_idle(graph.nodes[visit.start : visit.end], visit.start)
     if not (is_plain and text.owns_its_lines(visit.statement)) or is_magic(visit.statement):
         return None
-    remark = f"# `{name}` is left out, since nothing reads it."
-    return _change(
-        "unused",
-        f"Leave out `{name}`, which nothing reads.",
-        visit,
-        _in_place_of(visit, remark),
-        [name],
-    )
+    remark = _in_place_of(visit, f"# `{name}` is left out, since nothing reads it.")
+    return _change("unused", f"Leave out `{name}`, which nothing reads.", visit, remark, [name])
 
 
 def _showing(visit: Visit) -> Change:
+    """Returns the change that stops `Out` from keeping a cell's large displayed value."""
     text, statement = visit.text, visit.statement
-    trees = statement.value.args  # type: ignore[attr-defined]
+    trees = value_of(statement).args
     code = ", ".join(piece(text, tree) for tree in trees)
     if len(trees) == 1 and is_small_view(shown_values(visit)[0]):
         end = text.end(trees[0])
@@ -92,7 +88,7 @@ def _showing(visit: Visit) -> Change:
 
 
 def applied(text: Text, changes: Iterable[Change]) -> str:
-    """Of edits at one line, the earlier in the list lands higher."""
+    """Returns a text with these changes made. Of edits at one line, the earlier lands higher."""
     lines = list(text.lines)
     places = [edit for change in changes for edit in change.extra]
     for edit in sorted(places, key=lambda edit: (edit.first, edit.end))[::-1]:

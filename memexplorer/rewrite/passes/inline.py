@@ -19,7 +19,7 @@ from ..code.liveness import mentions, reads, writes
 from ..code.text import assigned_name, is_simple
 from ..graph import Visit
 from ..interpret.escape import has_escaped
-from ..ops.table import ELEMENTWISE, ROWS
+from ..ops.table import ELEMENTWISE, MATMULS
 from .change import Change
 from .ownership import gives_new
 from .site import Site
@@ -27,15 +27,14 @@ from .steps import is_conditional, is_pure, is_straight, names_in, parent_of, va
 
 _MOST_USES = 3
 _LONGEST = 60  # characters of an expression
-_PRODUCTS = tuple(name for name, row in ROWS.items() if row.is_matmul)
 # For the call that makes an array: the users with which `masks` or `algebra` may respell it.
-_PATTERNS = {
-    "select": ("sum", "mean"),
-    "multiply": ("sum", "mean", *_PRODUCTS),
-    **dict.fromkeys(_PRODUCTS, (*_PRODUCTS, "trace", "diag", "diagonal")),
-    "stack": ("sum", "mean"),
-    "diag": _PRODUCTS,
-    **dict.fromkeys(("tile", "repeat", "outer"), tuple(ELEMENTWISE)),
+_PATTERNS: dict[str, set[str]] = {
+    "select": {"sum", "mean"},
+    "multiply": {"sum", "mean", *MATMULS},
+    **dict.fromkeys(MATMULS, MATMULS | {"trace", "diag", "diagonal"}),
+    "stack": {"sum", "mean"},
+    "diag": MATMULS,
+    **dict.fromkeys(("tile", "repeat", "outer"), ELEMENTWISE),
 }
 
 

@@ -8,7 +8,6 @@ After:
     y = np.exp(t)
 """
 
-import ast
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -17,33 +16,39 @@ from ..code.text import is_simple
 from ..graph import Visit
 from .change import Change
 from .site import Site
-from .steps import is_magic
+from .steps import is_displayed, is_magic, visits_above, visits_below
 
 
 def changes(site: Site) -> Iterator[Change]:
     for visit in site.making_visits():
-        if not visit.text.owns_its_lines(visit.statement) and (change := _split(visit)):
+        if change := _split_if_shared(visit):
             yield _with_neighbours(change)
 
 
 def _with_neighbours(change: Change) -> Change:
-    """Shared lines that follow each other are likely to be edited together."""
-    block = change.visits[0].block
-    for is_below in (False, True):
-        while 0 <= (index := block.index(change.visits[-is_below]) + 2 * is_below - 1) < len(block):
-            visit = block[index]
-            is_shared = is_simple(visit.statement) and not visit.text.owns_its_lines(
-                visit.statement
-            )
-            if not (other := is_shared and _split(visit)):
+    """Adds the shared lines right above and below, which are likely to be edited together."""
+    for visit in reversed(visits_above(change.visits[0])):
+        if visit not in change.visits:
+            if not (longer := _joined(_split_if_shared(visit), change)):
                 break
-            upper, lower = (change, other) if is_below else (other, change)
-            if upper.statements[-1].end_lineno != lower.statements[0].lineno - 1:
+            change = longer
+    for visit in visits_below(change.visits[-1]):
+        if visit not in change.visits:
+            if not (longer := _joined(change, _split_if_shared(visit))):
                 break
-            change = replace(
-                change, visits=upper.visits + lower.visits, code=f"{upper.code}\n{lower.code}"
-            )
+            change = longer
     return change
+
+
+def _split_if_shared(visit: Visit) -> Change | None:
+    is_shared = is_simple(visit.statement) and not visit.text.owns_its_lines(visit.statement)
+    return _split(visit) if is_shared else None
+
+
+def _joined(upper: Change | None, lower: Change | None) -> Change | None:
+    if not (upper and lower) or upper.statements[-1].end_lineno != lower.statements[0].lineno - 1:
+        return None
+    return replace(upper, visits=upper.visits + lower.visits, code=f"{upper.code}\n{lower.code}")
 
 
 def _split(visit: Visit) -> Change | None:
@@ -53,8 +58,8 @@ def _split(visit: Visit) -> Change | None:
     same = [s for s in block if s.lineno in lines or s.end_lineno in lines]
     visits = [other for other in visit.block if other.statement in same]
     head, tail = text.ahead_of(same[0]).strip(), text.comment(same[-1])
-    is_shown = same[-1] is text.tree.body[-1] and isinstance(same[-1], ast.Expr)
-    if len(visits) < len(same) or any(is_magic(s) for s in same) or "\\" in tail:
+    is_shown = is_displayed(text, same[-1])
+    if len(visits) < len(same) or any(map(is_magic, same)) or "\\" in tail:
         return None
     if head and (not head.endswith(":") or head.startswith("%") or owner.lineno < same[0].lineno):
         return None

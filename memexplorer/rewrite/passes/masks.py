@@ -16,15 +16,12 @@ from ..code import emit
 from ..code.emit import BlockedError, code_of, operand, piece
 from ..code.text import Edit, is_path
 from ..graph import Array, Plain, Visit
-from ..ops.table import ELEMENTWISE, OPERATORS
+from ..ops.backends import CUPY, NUMPY, backend_of
+from ..ops.table import OPERATORS, ROWS, is_square
 from . import guards
 from .change import Change
 from .site import Site
-from .steps import arguments, is_conditional, is_pure, operands, value_of
-
-# NumPy would warn of what other steps make of the elements that the mask leaves out.
-_QUIET = {"negative", "abs", "maximum", "minimum"}
-_QUIET_ON_INTEGERS = {"add", "subtract", "multiply", "square"}
+from .steps import arguments, is_conditional, is_plain_map, is_pure, operands, value_of
 
 
 def changes(site: Site) -> Iterator[Change]:
@@ -37,13 +34,14 @@ def changes(site: Site) -> Iterator[Change]:
 
 
 def _is_quiet(op: str, x: Array) -> bool:
-    return (
-        x.library == "cupy" or op in _QUIET or (op in _QUIET_ON_INTEGERS and x.dtype.kind in "iu")
-    )
+    """Whether a step gives no warning for the elements that the mask used to leave out."""
+    if not backend_of(x.library).warns or ROWS[op].never_warns:
+        return True
+    return ROWS[op].warns_only_on_floats and x.dtype.kind in "iu"
 
 
 def _mask_of(visit: Visit, tree: Any) -> ast.expr:
-    """The `m` of `x[m]`, if it has a value for each element."""
+    """Returns the `m` of `x[m]`, and raises unless it is a mask of the same shape."""
     x, mask = (visit.values.get(getattr(tree, part, None)) for part in ("value", "slice"))
     if not isinstance(tree, ast.Subscript) or type(x) is not Array or type(mask) is not Array:
         raise BlockedError
@@ -53,13 +51,12 @@ def _mask_of(visit: Visit, tree: Any) -> ast.expr:
 
 
 def _unmasked(visit: Visit, tree: ast.expr, mask: str) -> list[Edit]:
-    """The edits that take the mask off each array in an elementwise expression."""
+    """Returns the edits that take the mask off each array in an elementwise expression."""
     value, node = visit.values.get(tree), visit.nodes.get(tree)
     if type(value) is Plain or (type(value) is Array and not value.ndim):
         return []
-    if node and node.op in ELEMENTWISE and node.is_direct and not node.writes:
-        is_square = node.op == "power" and [n.value for n in node.numbers] == [2]
-        if not _is_quiet("square" if is_square else node.op, node.outputs[0]):
+    if node and is_plain_map(node):
+        if not _is_quiet("square" if is_square(node) else node.op, node.outputs[0]):
             raise BlockedError
         return [edit for part in operands(visit, tree) for edit in _unmasked(visit, part, mask)]
     if ast.dump(_mask_of(visit, tree)) != mask:
@@ -97,7 +94,7 @@ def _assignment(site: Site, visit: Visit, target: Any) -> Change:
         if not sign or not _is_quiet(op, x):
             raise BlockedError
         new, value = f"{name} {sign} {operand(new)}", visit.nodes[statement].outputs[0]
-    if type(value) is Plain and x.library == "cupy":
+    if type(value) is Plain and backend_of(x.library) is CUPY:
         code = emit.call(f"{xp}.copyto", [name, new, f"where={piece(text, mask)}"], room)
     elif type(value) is Array and value.dtype == x.dtype:
         code = emit.call(f"{name}[...] = {xp}.where", [piece(text, mask), new, name], room)
@@ -120,15 +117,16 @@ def _reduction(site: Site, visit: Visit, call: Any) -> Change:
     picked: Any = operands(visit, call)[0]
     mask, x = piece(text, _mask_of(visit, picked)), node.inputs[0]
     xp, data = site.alias(visit, x.library), piece(text, picked.value)
-    if x.dtype.kind != "f" or x.dtype.itemsize < (8 if x.library == "numpy" else 4):
+    has_where = backend_of(x.library) is NUMPY  # it then adds in a row, which needs doubles
+    if x.dtype.kind != "f" or x.dtype.itemsize < (8 if has_where else 4):
         raise BlockedError
-    if x.library == "numpy":
+    if has_where:
         code = f"{xp}.{node.op}({data}, where={mask})"
-    else:
+    elif node.op == "sum":
         code = f"{xp}.where({mask}, {data}, 0).sum()"
-        code = f"({code} / int({xp}.count_nonzero({mask})))" if node.op == "mean" else code
-    if call is value_of(visit.statement) and code.startswith("("):
-        code = code[1:-1]
+    else:
+        code = f"{xp}.where({mask}, {data}, 0).sum() / int({xp}.count_nonzero({mask}))"
+        code = code if call is value_of(visit.statement) else f"({code})"
     terms = _guards(site, visit, [picked])
     terms += guards.dtypes_of(site, visit, picked.value)
     edited = code_of(text, [visit.statement], [text.replace(call, code)])

@@ -1,4 +1,4 @@
-"""The notebook in single precision: large arrays are made so, and nothing widens them again."""
+"""Puts a notebook in single precision: large arrays are made so, and nothing widens them."""
 
 import ast
 from collections import defaultdict
@@ -15,13 +15,14 @@ from ..interpret.evidence import origin
 from ..model.memory import Profile
 from ..model.prices import Loss
 from ..model.whole.model import Model
-from ..ops.table import ELEMENTWISE, ROWS
-from .precision import NARROWER, at_the_source
+from ..ops.table import ELEMENTWISE, ROWS, row_of
+from .precision import NARROWER, as_python_number, at_the_source
 from .spelling import with_keyword
+from .steps import is_scalar
 
 KIND, PRICE = "precision", Loss.DIGITS_OF_LARGE_ARRAYS.of()
-_SMALLEST, _MOST_ROUNDS = 64, 3  # an array under this share of the peak stays as it is
-_MIXING = ELEMENTWISE | {"matmul", "dot", "outer", "einsum", "concatenate", "stack", "hstack"}
+_SMALLEST = 64  # an array of less than the peak divided by this stays as it is
+_MOST_ROUNDS = 3
 
 
 def _is_wide(x: Any) -> bool:
@@ -35,7 +36,7 @@ def may_help(profile: Profile) -> bool:
 
 
 def narrowed(model: Model) -> str | None:
-    """The joined text, or None if nothing can be narrowed."""
+    """Returns the joined text in single precision, or None if nothing can be narrowed."""
     first = graph = model.graph()
     least, found = Profile(first).peak // _SMALLEST, None
     for _ in range(_MOST_ROUNDS):
@@ -55,7 +56,7 @@ def narrowed(model: Model) -> str | None:
 
 
 class _Round:
-    """It goes through the nodes once, and takes each edit that it has made to work."""
+    """One sweep over the nodes, which assumes that each edit it has made so far works."""
 
     def __init__(self, model: Model, graph: Graph, least: int) -> None:
         self._graph, self._least, self._library = graph, least, model.evidence.library
@@ -64,7 +65,7 @@ class _Round:
         for visit in graph.visits:
             for tree, value in visit.values.items():
                 self._kinds[tree].add(type(value))
-        # What the record shows of an unknown call goes by its spelling.
+        # The record knows an unknown call by its spelling, so nothing inside it may change.
         known = (
             node
             for node in graph.nodes
@@ -97,7 +98,7 @@ class _Round:
         return is_large and self._kinds[node.tree] == {Array}
 
     def _at_the_operands(self, node: Node) -> list[Edit]:
-        if node.op not in _MIXING or node.op == "astype":
+        if not row_of(node.op).promotes:
             return []
         values = {tree: node.visit.values.get(tree) for tree in _operands(node.tree)}
         arrays = {tree: x for tree, x in values.items() if type(x) is Array}
@@ -106,8 +107,9 @@ class _Round:
             for tree, x in values.items()
             if _widens(x) and (tree not in arrays or arrays[tree].buffer not in self._narrow)
         ]
-        if not any(x.dtype.kind in "fc" for x in arrays.values()):  # as in `0.5 * mask`
-            chosen += list(arrays)[: node.op != "where" and not chosen]
+        has_floats = any(x.dtype.kind in "fc" for x in arrays.values())
+        if not (has_floats or chosen or node.op == "where"):  # as in `0.5 * mask`
+            chosen = list(arrays)[:1]
         if any(self._kinds[tree] != {type(values[tree])} for tree in chosen):
             return []
         return [self._converted(node, tree) for tree in chosen]
@@ -115,15 +117,14 @@ class _Round:
     def _converted(self, node: Node, tree: ast.expr) -> Edit:
         x, code = node.visit.values[tree], piece(self._text, tree)
         dtype = x.dtype if type(x) is Array else x.value.dtype
-        if type(x) is Plain or (not x.ndim and x.library == "numpy"):
-            kind = {"f": "float", "c": "complex"}.get(dtype.kind, "int")
-            return self._text.rename(tree, f"{kind}({code})")
+        if is_scalar(x):
+            return self._text.rename(tree, as_python_number(code, dtype))
         if (maker := node.visit.nodes.get(tree)) and _is_wide(x):
             return self._at_the_result(maker)
         return self._cast(tree, f'"{NARROWER.get(dtype.name, "float32")}"')
 
     def _at_the_result(self, node: Node) -> Edit:
-        """Random numbers and ranges are rounded afterwards, so that they stay the same."""
+        """Returns the edit that narrows a result. Draws and ranges are rounded afterwards."""
         tree: Any = node.tree
         dtype = f'"{NARROWER[node.outputs[0].dtype.name]}"'
         if node.op == "astype" and len(tree.args) == 1:
@@ -133,14 +134,14 @@ class _Round:
         is_exact = node.op in ROWS and not ROWS[node.op].is_random and node.op != "arange"
         if is_exact and (edit := at_the_source(node)):
             return edit
-        return self._cast(tree, dtype + ", copy=False" * (node.op == "opaque"))
+        return self._cast(tree, f"{dtype}, copy=False" if node.op == "opaque" else dtype)
 
     def _cast(self, tree: ast.expr, arguments: str) -> Edit:
         return self._text.rename(tree, f"{operand(piece(self._text, tree))}.astype({arguments})")
 
 
 def _widens(value: Any) -> bool:
-    """Whether single precision that meets it gives double. Python's own numbers adapt."""
+    """Whether a value widens single precision to double, which Python's own numbers do not."""
     dtype = getattr(value.value if type(value) is Plain else value, "dtype", None)
     return isinstance(dtype, np.dtype) and np.result_type(dtype, "f4").name in NARROWER
 

@@ -14,7 +14,7 @@ from collections.abc import Iterator
 
 from ..code import emit
 from ..code.emit import code_of, piece
-from ..graph import Array
+from ..graph import Array, Visit
 from ..ops.table import row_of
 from .change import Change
 from .site import Site
@@ -24,31 +24,28 @@ KIND = "order"
 
 
 def changes(site: Site) -> Iterator[Change]:
-    nodes, time = site.graph.nodes, site.node.time
     for visit in site.simple_visits():
         statement, text = visit.statement, visit.text
         if not isinstance(statement, ast.Assign) or is_magic(statement):
             continue
-        live = [buffer for buffer in site.profile.live_at(site.node) if buffer.born >= visit.start]
-        for tree, (start, end) in visit.times.items():  # inner expressions come first
-            x, earlier, own = visit.values[tree], nodes[visit.start : start], nodes[start:end]
-            is_operand = type(x) is Array and x.buffer.born >= start and start <= time < end
-            if not is_operand or is_conditional(statement, tree):
-                continue
-            waiting = sum(buffer.size for buffer in live if buffer.born < start)
-            may_pass = is_straight([*earlier, *own]) and all(
-                is_pure(node, visit.start) for node in earlier
-            )
-            if (
-                waiting > site.aim.tile_bytes
-                and may_pass
-                and all(is_pure(n, start, may_draw=True) for n in own)
-            ):
-                is_drawn = any(row_of(node.op).is_random for node in own)
-                name = site.namer(visit)("drawn noise" if is_drawn else "operand term")
-                first = emit.statement(f"{name} = ", piece(text, tree), site.room(visit))
-                code = (
-                    f"{first}\n{code_of(text, [statement], [text.rename(tree, name)])}\ndel {name}"
-                )
-                yield Change(KIND, f"Work out `{name}` first.", [visit], code, computes=False)
-                break
+        # Inner expressions come first.
+        if tree := next((tree for tree in visit.times if _can_go_first(site, visit, tree)), None):
+            is_drawn = any(row_of(node.op).is_random for node in site.nodes_of(visit, tree))
+            name = site.namer(visit)("drawn noise" if is_drawn else "operand term")
+            first = emit.statement(f"{name} = ", piece(text, tree), site.room(visit))
+            code = f"{first}\n{code_of(text, [statement], [text.rename(tree, name)])}\ndel {name}"
+            yield Change(KIND, f"Work out `{name}` first.", [visit], code, computes=False)
+
+
+def _can_go_first(site: Site, visit: Visit, tree: ast.expr) -> bool:
+    """Whether an operand has the high point, and can be computed before large ones that wait."""
+    x, (start, end) = visit.values[tree], visit.times[tree]
+    is_operand = type(x) is Array and x.buffer.born >= start and start <= site.node.time < end
+    if not is_operand or is_conditional(visit.statement, tree):
+        return False
+    waiting = sum(b.size for b in site.profile.live_at(site.node) if visit.start <= b.born < start)
+    earlier, own = site.graph.nodes[visit.start : start], site.nodes_of(visit, tree)
+    if waiting <= site.aim.tile_bytes or not is_straight([*earlier, *own]):
+        return False
+    is_earlier_pure = all(is_pure(node, visit.start) for node in earlier)
+    return is_earlier_pure and all(is_pure(node, start, may_draw=True) for node in own)

@@ -55,14 +55,18 @@ def is_private(site: Site, visit: Visit, path: str, x: Array) -> bool:
     is_made_here = x.buffer.is_new and x.buffer.born >= visit.frame.start
     if not (is_made_here and path.isidentifier() and site.may_own(visit, x)):
         return False
-    given = walk(scope.args) if isinstance(scope, FUNCTIONS) else ()
-    if path in {node.arg for node in given if isinstance(node, ast.arg)}:
+    if _is_in_signature(scope, path):
         return False
     own = (t for t in site.graph.visits if t.frame is visit.frame)
     makers = {t.statement for t in own if assigned_name(t.statement) == path and gives_new(site, t)}
     binders = (s for s in visit.text.home if is_simple(s) and path in writes(s))
     others = (s for s in binders if s not in makers and visit.text.scope(s) is scope)
     return bool(makers) and all(map(_binds_no_array, others))
+
+
+def _is_in_signature(scope: ast.AST, name: str) -> bool:
+    given = walk(scope.args) if isinstance(scope, FUNCTIONS) else ()
+    return any(isinstance(node, ast.arg) and node.arg == name for node in given)
 
 
 def _binds_no_array(statement: ast.AST) -> bool:

@@ -43,6 +43,7 @@ def changes(site: Site) -> Iterator[Change]:
 
 
 def copy(node: Node) -> Edit:
+    """Returns the edit that copies a view, and keeps the order of its axes in memory."""
     end = node.visit.text.end(node.tree)
     view = node.outputs[0]
     steps = [abs(step) for step, n in zip(view.strides, view.shape, strict=True) if n > 1]
@@ -50,22 +51,28 @@ def copy(node: Node) -> Edit:
 
 
 def views_that_pin(site: Site) -> Iterator[Node]:
-    """Views that are stored, of an array that their own function made and nothing writes again."""
+    """Yields the stored views of arrays that their own function made and nothing writes again."""
     nodes, stored = site.graph.nodes, defaultdict[Buffer, list[Node]](list)
     operands = {x for node in nodes if node.op != "load" for x in node.inputs}
     for node in nodes:
         if node.op in _VIEWS and node.outputs[0] not in operands and not node.visit.is_aside:
             stored[node.outputs[0].buffer].append(node)
-    for buffer, (node, *others) in stored.items():
-        view, visit, notebook = node.outputs[0], node.visit, site.notebook
-        is_spelt = isinstance(getattr(node.tree, "ctx", None), ast.Load) and visit.block
-        if others or not is_spelt or not view.ndim or not is_simple(visit.statement):
-            continue
-        is_small = view.nbytes * 2 <= buffer.size and buffer.last > visit.end
-        is_alike = not notebook.relies_on_strides or (view.is_dense and not notebook.reads_bases)
-        is_own = buffer.is_new and buffer.born >= visit.frame.start and may_free(buffer)
-        if is_small and is_alike and is_own and _is_the_last_alias(site, node):
+    for node, *others in stored.values():
+        if not others and _is_worth_copying(site, node) and _is_the_last_alias(site, node):
             yield node
+
+
+def _is_worth_copying(site: Site, node: Node) -> bool:
+    """Whether a view is small and lasting, and no code could tell a copy from it."""
+    view, visit, notebook = node.outputs[0], node.visit, site.notebook
+    is_spelt = isinstance(getattr(node.tree, "ctx", None), ast.Load) and visit.block
+    if not is_spelt or not view.ndim or not is_simple(visit.statement):
+        return False
+    buffer = view.buffer
+    is_small = view.nbytes * 2 <= buffer.size and buffer.last > visit.end
+    is_alike = not notebook.relies_on_strides or (view.is_dense and not notebook.reads_bases)
+    is_own = buffer.is_new and buffer.born >= visit.frame.start and may_free(buffer)
+    return is_small and is_alike and is_own
 
 
 def _is_the_last_alias(site: Site, node: Node) -> bool:
@@ -104,9 +111,5 @@ def _is_new(site: Site, visit: Visit, tree: ast.AST, view: Node) -> bool:
     steps = site.nodes_of(visit, tree)
     is_picked = maker.op in ("gather", "select", "opaque")  # another index may give a view
     is_outermost = visit.nodes.get(tree) is not None and visit.nodes[tree].op != "opaque"
-    return (
-        is_straight(steps)
-        and not is_picked
-        and is_outermost
-        and isinstance(tree, ast.Call | ast.BinOp)
-    )
+    is_computed = is_outermost and not is_picked and isinstance(tree, ast.Call | ast.BinOp)
+    return is_computed and is_straight(steps)

@@ -1,4 +1,4 @@
-"""Double precision: where it comes into a computation, and the edits that keep it out."""
+"""Finds where double precision enters a computation, and writes the edits that keep it out."""
 
 import ast
 from collections import defaultdict
@@ -12,16 +12,16 @@ from ..code.emit import operand, piece
 from ..code.text import Edit, Text
 from ..graph import Array, Graph, Node, Visit
 from ..ops.arranging import DISTRIBUTIONS
-from ..ops.table import ELEMENTWISE, row_of
+from ..ops.table import ELEMENTWISE, MATMULS, row_of
 from .spelling import with_keyword
-from .steps import operands, passed_to
+from .steps import is_scalar, operands, passed_to, takes_dtype
 
 NARROWER = {"float64": "float32", "complex128": "complex64"}
-_MAKERS = ("zeros", "ones", "empty", "full", "linspace", "arange", "eye", "identity")
-_DRAWS = ("random", "standard_normal")  # with a dtype, NumPy's generators and all of CuPy's take it
 
 
 class Widening(NamedTuple):
+    """A step at which a float array meets a wider operand, which costs so many bytes."""
+
     node: Node
     narrow: ast.expr
     wide: ast.expr
@@ -30,23 +30,23 @@ class Widening(NamedTuple):
 
 
 def edited(edits: dict[Text, set[Edit]]) -> dict[Source, str]:
+    """Returns the new text of each cell or file."""
     return {text.source: text.between(0, len(text.text), own) for text, own in edits.items()}
 
 
 def at_the_source(node: Node) -> Edit | None:
-    """For a call that makes doubles by default."""
+    """Returns the edit that makes a call give single precision in place of double, if any."""
     call, text, name = node.tree, node.visit.text, node.op.rpartition(".")[2]
     if not isinstance(call, ast.Call) or len(node.outputs) != 1 or not node.is_direct:
         return None
     (out,), is_random = node.outputs, row_of(node.op).is_random
-    if out.dtype.name not in NARROWER or not (is_random or node.op in _MAKERS):
+    if out.dtype.name not in NARROWER or not (is_random or takes_dtype(node)):
         return None
     dtype = f'"{NARROWER[out.dtype.name]}"'
     given = [tree for tree in passed_to(call) if _is_dtype(node, tree)]
     if given:
         return text.replace(given[0], dtype)
-    takes = not is_random or out.library == "cupy" or ("Generator" in node.op and name in _DRAWS)
-    if takes and name not in DISTRIBUTIONS and (call.args or call.keywords):
+    if takes_dtype(node) and name not in DISTRIBUTIONS and (call.args or call.keywords):
         return with_keyword(text, call, f"dtype={dtype}")
     return Edit(text.end(call), text.end(call), f".astype({dtype})")
 
@@ -56,7 +56,7 @@ def _is_dtype(node: Node, tree: ast.expr) -> bool:
 
 
 def narrowed(nodes: list[Node]) -> dict[Source, str]:
-    """The cells' texts, with these nodes making single precision."""
+    """Returns the cells' texts, with these nodes making single precision."""
     edits = defaultdict[Text, set[Edit]](set)
     for node in nodes:
         if node.visit.text.source.cell is not None and (edit := at_the_source(node)):
@@ -65,7 +65,7 @@ def narrowed(nodes: list[Node]) -> dict[Source, str]:
 
 
 def _bits(value: Any) -> int:
-    """The precision that an operand forces on a result. Python's own numbers force none."""
+    """Returns the precision that an operand forces on a result. Python's numbers force none."""
     dtype = getattr(getattr(value, "value", value), "dtype", None)
     if not isinstance(dtype, np.dtype) or dtype.kind == "b":
         return 0
@@ -73,9 +73,9 @@ def _bits(value: Any) -> int:
 
 
 def widenings(graph: Graph) -> Iterator[Widening]:
-    """Steps at which a float array meets a wider operand, in their order."""
+    """Yields the steps at which a float array meets a wider operand, in their order."""
     for node in graph.nodes:
-        is_mixing = node.op in ELEMENTWISE or node.op in ("matmul", "dot")
+        is_mixing = node.op in ELEMENTWISE or node.op in MATMULS
         if not (is_mixing and node.allocated and isinstance(node.tree, ast.expr)):
             continue
         trees, result = operands(node.visit, node.tree), node.outputs[0]
@@ -95,7 +95,7 @@ def widenings(graph: Graph) -> Iterator[Widening]:
 
 
 def source_of(visit: Visit, tree: ast.expr) -> Array | None:
-    """The array that a wide operand has its width from: one that was made, or given."""
+    """Returns the array from which a wide operand has its width."""
     x = visit.values.get(tree)
     while type(x) is Array and x.node:
         wide = [y for y in x.node.inputs if _bits(y) >= _bits(x)]
@@ -105,12 +105,17 @@ def source_of(visit: Visit, tree: ast.expr) -> Array | None:
     return x if type(x) is Array else None
 
 
+def as_python_number(code: str, dtype: np.dtype[Any]) -> str:
+    """Returns code that turns a NumPy scalar into Python's own number, which widens nothing."""
+    kind = {"f": "float", "c": "complex"}.get(dtype.kind, "int")
+    return f"{kind}({code})"
+
+
 def at_the_use(found: Widening) -> Edit:
-    """Converts the wide operand where it meets the narrow one."""
+    """Returns the edit that converts the wide operand where it meets the narrow one."""
     text, value = found.node.visit.text, found.node.visit.values[found.wide]
     real, code = np.finfo(found.dtypes[0]).dtype, piece(text, found.wide)
-    if type(value) is not Array or (not value.ndim and value.library == "numpy"):
-        kind = {"f": "float", "c": "complex"}.get(found.dtypes[1].kind, "int")
-        return text.replace(found.wide, f"{kind}({code})")
+    if is_scalar(value):
+        return text.replace(found.wide, as_python_number(code, found.dtypes[1]))
     dtype = np.result_type(real, "c8") if found.dtypes[1].kind == "c" else real
     return text.replace(found.wide, f'{operand(code)}.astype("{dtype}")')

@@ -26,7 +26,8 @@ from ..model.prices import Loss
 from . import guards
 from .change import Change
 from .site import Site
-from .steps import is_idle, is_pure, is_straight, visits_below
+from .spelling import deleting
+from .steps import is_idle, is_pure, is_straight, visits_above, visits_below
 
 _MOST_BUFFERS = 5
 _EXITS = (ast.Break, ast.Continue, ast.Return, ast.Raise, ast.Yield, ast.Await)
@@ -37,16 +38,11 @@ def changes(site: Site) -> Iterator[Change]:
     for buffer in site.profile.live_at(site.node)[:_MOST_BUFFERS]:
         holds = [hold for hold in buffer.holds if hold.start <= time <= hold.end]
         frames, names = {hold.frame for hold in holds}, sorted({hold.name for hold in holds})
-        visits = [
-            visit for visit in site.node.visit.outwards() if visit.frame in frames and visit.block
-        ]
         if len(frames) != 1:
             continue
-        for visit in visits:
-            for make in (_drop, _delete, _clear, _put_off):
-                with site.trying():
-                    if change := make(site, visit, names, buffer):
-                        yield change
+        for visit in site.node.visit.outwards():
+            if visit.frame in frames and visit.block:
+                yield from site.each_of((_drop, _delete, _clear, _put_off), visit, names, buffer)
 
 
 def _change(visit: Visit, code: str, message: str) -> Change:
@@ -63,13 +59,10 @@ def _uses(visits: list[Visit], names: list[str]) -> list[Visit]:
 
 
 def _drop(site: Site, visit: Visit, names: list[str], buffer: Buffer) -> Change | None:
-    """An array that is made, and replaced before anything reads it."""
+    """Leaves out the making of an array that is replaced before anything reads it."""
     maker = site.maker(buffer).visit
-    if (
-        site.is_top_level(maker)
-        or [assigned_name(maker.statement)] != names
-        or maker.frame is not visit.frame
-    ):
+    is_local = maker.frame is visit.frame and not site.is_top_level(maker)
+    if not is_local or [assigned_name(maker.statement)] != names:
         return None
     nodes, statement = site.nodes([maker]), maker.statement
     is_plain = is_idle(nodes, maker.start) and all(node.visit is maker for node in nodes)
@@ -81,34 +74,39 @@ def _drop(site: Site, visit: Visit, names: list[str], buffer: Buffer) -> Change 
 
 
 def _delete(site: Site, visit: Visit, names: list[str], buffer: Buffer) -> Change | None:
-    """After the last statement to mention it: before this one, or else in a loop's turn before."""
-    text, liveness, index = visit.text, site.liveness(visit), visit.block.index(visit)
-    is_in_loop = isinstance(text.home[visit.statement][0], LOOPS)
-    earlier = _uses(visit.block[:index], names)
-    if not (uses := earlier or _uses(visit.block, names) * is_in_loop):
+    """Deletes an array after its last use, above this statement or in a loop's turn before."""
+    text, liveness = visit.text, site.liveness(visit)
+    uses = _uses(visits_above(visit), names)
+    if not uses and isinstance(text.home[visit.statement][0], LOOPS):
+        uses = _uses(visit.block, names)
+    if not uses:
         return None
     if (last := uses[-1]).statement is text.tree.body[-1] or isinstance(last.statement, _EXITS):
         return None
     _need_no_escape(buffer, [last.after.get(name) for name in names], names)
-    statements = [each.statement for each in last.block[: last.block.index(last) + 1]]
+    statements = [each.statement for each in (*visits_above(last), last)]
     for name in names:
         if liveness.is_needed(name, statements):
             cell = site.notebook.readers(text.source).cell_that_reads(name)
-            raise BlockedError(
-                f"another cell reads `{name}`" * bool(cell and site.is_top_level(visit))
-            )
+            is_elsewhere = cell and site.is_top_level(visit)
+            raise BlockedError(f"another cell reads `{name}`" if is_elsewhere else "")
         if not liveness.is_bound_after(name, last.statement):
             return None
-    following = visits_below(last)[:1]
+    return _deleting_after(site, last, names)
+
+
+def _deleting_after(site: Site, last: Visit, names: list[str]) -> Change | None:
+    """Returns the change that adds a `del` after a statement, or joins the one that is there."""
+    text, following = last.text, visits_below(last)
     message = f"Delete {', '.join(f'`{name}`' for name in names)} after the last use."
     if following and isinstance(following[0].statement, ast.Delete):
         last = following[0]
         end = text.end(last.statement)
         code = code_of(text, [last.statement], [Edit(end, end, f", {', '.join(names)}")])
     else:
-        code = f"{code_of(text, [last.statement])}\ndel {', '.join(names)}"
+        code = f"{code_of(text, [last.statement])}\n{deleting(*names)}"
     change = _change(last, code, message)
-    if site.is_top_level(visit):
+    if site.is_top_level(last):
         below = (n for n in walk(text.tree) if getattr(n, "lineno", 0) > last.statement.lineno)
         if last.is_guarded and any(not writes(node).isdisjoint(names) for node in below):
             return None  # after a caught error it would be gone, though the plan says that it stays
@@ -118,7 +116,7 @@ def _delete(site: Site, visit: Visit, names: list[str], buffer: Buffer) -> Chang
 
 
 def _clear(site: Site, visit: Visit, names: list[str], buffer: Buffer) -> Change | None:
-    """The old value of a variable, while its new one is being made."""
+    """Drops the old value of a variable before its new one is made."""
     statement, liveness = visit.statement, site.liveness(visit)
     if not set(names) <= stores(statement) - site.reads(visit):
         return None
@@ -138,7 +136,7 @@ def _clear(site: Site, visit: Visit, names: list[str], buffer: Buffer) -> Change
 
 
 def _put_off(site: Site, visit: Visit, names: list[str], buffer: Buffer) -> Change | None:
-    """An array that is made early, and first read after this statement."""
+    """Moves the making of an array down to where it is first read, after this statement."""
     block, index = visit.block, visit.block.index(visit)
     maker, later = site.maker(buffer).visit, _uses(block[index:], names)
     if maker not in block[:index] or [assigned_name(maker.statement)] != names or not later:
@@ -147,18 +145,36 @@ def _put_off(site: Site, visit: Visit, names: list[str], buffer: Buffer) -> Chan
     between = block[block.index(maker) + 1 : block.index(user)]
     if user is visit or _uses(between, names) or maker.is_guarded or not is_simple(maker.statement):
         return None
+    if not _can_pass(site, maker, names[0], between):
+        return None
+    if (targets := _written_meanwhile(site, maker, between)) is None:
+        return None
+    if not text.owns_its_lines(user.statement) and is_simple(user.statement):
+        return None
+    line = text.first_line(user.statement)
+    change = _change(maker, "", f"Make `{names[0]}` only where it is first needed.")
+    code = indented(code_of(text, [maker.statement]), text.indent(user.statement))
+    change.extra = [Lines(line, line, code)]
+    change.guards = guards.apart(site, maker, targets, guards.arrays_of(maker))
+    return change
+
+
+def _can_pass(site: Site, maker: Visit, name: str, between: list[Visit]) -> bool:
+    """Whether a pure statement can move past others, as far as names and control flow go."""
     sources, nodes = site.nodes([maker]), site.nodes(between)
     if not all(is_pure(n, maker.start) and n.visit is maker for n in sources):
-        return None
+        return False
     if any(n.op in ("opaque", "change") for n in nodes) or not is_straight([*sources, *nodes]):
-        return None
-    if site.liveness(visit).is_captured(names[0], maker.statement):
-        return None
-    for other in between:
-        if writes(other.statement) & reads(maker.statement) or any(
-            isinstance(n, (*_EXITS, ast.ImportFrom)) for n in walk(other.statement)
-        ):
-            return None
+        return False
+    if site.liveness(maker).is_captured(name, maker.statement):
+        return False
+    if any(isinstance(n, (*_EXITS, ast.ImportFrom)) for t in between for n in walk(t.statement)):
+        return False
+    return not any(writes(other.statement) & reads(maker.statement) for other in between)
+
+
+def _written_meanwhile(site: Site, maker: Visit, between: list[Visit]) -> dict[str, Array] | None:
+    """Returns the arrays that some statements may write, or None if the maker may read one."""
     changed = site.mutated(between)
     if changed is None or any(changed & stores_in(other.statement) for other in between):
         return None
@@ -166,14 +182,5 @@ def _put_off(site: Site, visit: Visit, names: list[str], buffer: Buffer) -> Chan
     if any(type(x) is not Array for x in targets.values()):
         return None
     written = {each for x in targets.values() for each in (x.buffer, *x.buffer.may_be)}
-    if any(written & {x.buffer, *x.buffer.may_be} for n in sources for x in n.inputs):
-        return None
-    if not text.owns_its_lines(user.statement) and is_simple(user.statement):
-        return None
-    line = text.first_line(user.statement)
-    change = _change(maker, "", f"Make `{names[0]}` only where it is first needed.")
-    change.extra = [
-        Lines(line, line, indented(code_of(text, [maker.statement]), text.indent(user.statement)))
-    ]
-    change.guards = guards.apart(site, maker, targets, guards.arrays_of(maker))
-    return change
+    inputs = (x for node in site.nodes([maker]) for x in node.inputs)
+    return None if any(written & {x.buffer, *x.buffer.may_be} for x in inputs) else targets

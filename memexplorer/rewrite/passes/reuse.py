@@ -19,12 +19,20 @@ from ..code.emit import BlockedError, code_of, piece
 from ..code.liveness import reads
 from ..code.text import assigned_name, walk
 from ..graph import Array, Visit
-from ..ops.table import COMMUTING, OPERATORS, ROWS
+from ..ops.table import OPERATORS, ROWS, row_of
 from . import guards
 from .change import Change
 from .ownership import gives_new, is_given_new, owns, price_of_overwriting
 from .site import Site
-from .steps import is_conditional, is_pure, operands, passed_to, value_of
+from .steps import (
+    is_conditional,
+    is_plainly_spelt,
+    is_pure,
+    names_in,
+    operands,
+    passed_to,
+    value_of,
+)
 
 _MOST_ROOTS = 3
 _NARROWING = ("abs", "absolute")  # of a complex array
@@ -40,16 +48,15 @@ def changes(site: Site) -> Iterator[Change]:
 
 def _takes_out(visit: Visit, tree: Any) -> bool:
     node = visit.nodes.get(tree)
-    if not node or node.op not in ROWS or not ROWS[node.op].takes_out:
+    if not node or not row_of(node.op).takes_out or node.writes or not isinstance(tree, ast.expr):
         return False
-    if node.writes or not isinstance(tree, ast.expr):
-        return False
-    is_plain = not getattr(tree, "keywords", None) and len(getattr(tree, "ops", "1")) == 1
-    return is_plain and node.is_direct and not node.is_fused and node.outputs[0].ndim > 0
+    return (
+        is_plainly_spelt(tree) and node.is_direct and not node.is_fused and node.outputs[0].ndim > 0
+    )
 
 
 def _roots(visit: Visit) -> list[ast.expr]:
-    """The steps that can take `out=` and are no such step's operand of the same size."""
+    """Returns the steps in which a chain of steps in place may end, the largest first."""
     steps = [tree for tree in walk(visit.statement) if _takes_out(visit, tree)]
     inner = {
         part for step in steps for part in operands(visit, step)[:1] if _is_like(visit, part, step)
@@ -66,7 +73,10 @@ def _is_like(visit: Visit, tree: ast.expr, step: ast.AST) -> bool:
 
 
 def _chain(site: Site, visit: Visit, tree: ast.expr, may_overwrite: bool) -> list[ast.expr]:
-    """From what can be written over up to `tree`, each an operand of the next; or nothing."""
+    """Returns the expressions from an array that can be written over up to `tree`, or none.
+
+    Each is an operand of the next.
+    """
     if isinstance(tree, ast.Name):
         is_replaced = assigned_name(visit.statement) == tree.id
         is_last = is_replaced or not site.liveness(visit).read_after(tree.id, visit.statement)
@@ -80,24 +90,20 @@ def _chain(site: Site, visit: Visit, tree: ast.expr, may_overwrite: bool) -> lis
     # One that starts from a variable needs no new array at all.
     best = max(chains, key=lambda c: (isinstance(c[0], ast.Name), len(c)), default=None)
     is_new = gives_new(site, visit, tree) or is_given_new(site, visit, tree)
-    return best or [tree] * is_new
+    return best or ([tree] if is_new else [])
 
 
 def _change(site: Site, visit: Visit, root: ast.expr, may_overwrite: bool) -> Change:
     chain, target = _chain(site, visit, root, may_overwrite), assigned_name(visit.statement)
     if len(chain) < 2 or not all(is_pure(n, visit.start) for n in _before(site, visit, chain)):
         raise BlockedError
-    if not guards.are_leaves_named(visit, _others(visit, chain)):
-        raise BlockedError("an operand there comes from a call, and may be of another kind")
+    guards.need_named_leaves(visit, _others(visit, chain))
     owned = chain[0].id if isinstance(chain[0], ast.Name) else ""
     prices = price_of_overwriting(site, visit, owned) if owned else ()
     if may_overwrite != bool(prices):
         raise BlockedError
-    others = set(walk(visit.statement)) - {
-        *walk(chain[1]),
-        *getattr(visit.statement, "targets", ()),
-    }
-    if any(isinstance(other, ast.Name) and other.id == owned for other in others):
+    allowed = {*walk(chain[1]), *getattr(visit.statement, "targets", ())}
+    if not allowed.issuperset(names_in(visit.statement, owned)):
         raise BlockedError  # it would be read after it has been overwritten
     name = owned or _scratch(site, visit, root)
     return Change(
@@ -114,7 +120,7 @@ def _change(site: Site, visit: Visit, root: ast.expr, may_overwrite: bool) -> Ch
 
 
 def _scratch(site: Site, visit: Visit, root: ast.expr) -> str:
-    """The variable to work in: the statement's own target, where nothing misses its old value."""
+    """Returns the variable to work in: the statement's own target, if that is safe."""
     statement, target = visit.statement, assigned_name(visit.statement)
     if root is not value_of(statement):
         return site.namer(visit)("work term")
@@ -129,10 +135,8 @@ def _lines(site: Site, visit: Visit, chain: list[ast.expr], name: str) -> list[s
     lines += _late_guard(site, visit, chain, name)
     lines += [_step(site, visit, name, below, step) for below, step in itertools.pairwise(chain)]
     is_whole, is_last = root is value_of(statement), statement is text.tree.body[-1]
-    is_target, ends_in_a_call = (
-        name == assigned_name(statement),
-        not lines[-1].startswith(f"{name} "),
-    )
+    is_target = name == assigned_name(statement)
+    ends_in_a_call = not _sign(visit, chain[-2], root)
     if is_whole and is_target:
         if is_last and ends_in_a_call:
             lines[-1] = f"{name} = {lines[-1]}"  # or the cell would display it
@@ -145,20 +149,26 @@ def _lines(site: Site, visit: Visit, chain: list[ast.expr], name: str) -> list[s
 
 
 def _before(site: Site, visit: Visit, chain: list[ast.expr]) -> Iterator[Any]:
-    """The nodes whose order changes: all up to the chain's end, less a start that comes first."""
+    """Yields the nodes whose order changes: all up to the chain's end, but a leading start."""
     first, last = visit.times[chain[0]], visit.times[chain[-1]][1]
     nodes = site.graph.nodes[visit.start : last]
     is_first = all(node.op == "load" for node in nodes[: first[0] - visit.start])
     return (node for node in nodes if not (is_first and first[0] <= node.time < first[1]))
 
 
+def _sign(visit: Visit, below: ast.expr, step: ast.expr) -> str:
+    """Returns the `+` of a step that can be spelt `below += …`, or "" if it needs `out=`."""
+    if isinstance(step, ast.BinOp) and (step.left is below or ROWS[visit.nodes[step].op].commutes):
+        return OPERATORS[type(step.op)][1]
+    return ""
+
+
 def _step(site: Site, visit: Visit, name: str, below: ast.expr, step: ast.expr) -> str:
+    """Returns the line that does one step in the variable `name`, which holds `below`."""
     text, node, parts = visit.text, visit.nodes[step], operands(visit, step)
-    sign = OPERATORS[type(step.op)][1] if isinstance(step, ast.BinOp) else ""
-    if sign and (parts[0] is below or node.op in COMMUTING):
-        return emit.statement(
-            f"{name} {sign}= ", piece(text, parts[parts[0] is below]), site.room(visit)
-        )
+    if sign := _sign(visit, below, step):
+        (other,) = (part for part in parts if part is not below)
+        return emit.statement(f"{name} {sign}= ", piece(text, other), site.room(visit))
     codes = [name if part is below else piece(text, part) for part in parts]
     function = f"{site.alias(visit, node.outputs[0].library)}.{node.op}"
     return emit.call(function, [*codes, f"out={name}"], site.room(visit))
@@ -169,21 +179,17 @@ def _others(visit: Visit, chain: list[ast.expr]) -> list[ast.expr]:
 
 
 def _hangs_on_dtypes(visit: Visit, chain: list[ast.expr]) -> bool:
-    """Otherwise plain arrays of any dtype give the same, or refuse the cast."""
+    """Whether other dtypes could silently give other results, and so need a guard."""
     is_narrowed = any(visit.nodes[step].op in _NARROWING for step in chain[1:])
-    return (
-        is_narrowed
-        or visit.values[chain[-1]].dtype == bool
-        or any(map(reads, _others(visit, chain)))
-    )
+    is_mask = visit.values[chain[-1]].dtype == bool
+    return is_narrowed or is_mask or any(map(reads, _others(visit, chain)))
 
 
 def _late_guard(site: Site, visit: Visit, chain: list[ast.expr], name: str) -> list[str]:
-    """What a function of the user's gives can be asserted only once it has been called."""
+    """Returns an `assert` for what a user's function gave, which can only follow its call."""
     is_theirs = is_given_new(site, visit, chain[0])  # once redefined, it may give an argument back
-    if not is_theirs and (
-        not _hangs_on_dtypes(visit, chain) or guards.are_leaves_named(visit, chain[:1])
-    ):
+    is_unchecked = _hangs_on_dtypes(visit, chain) and not guards.are_leaves_named(visit, chain[:1])
+    if not (is_theirs or is_unchecked):
         return []
     x, nodes = visit.values[chain[0]], site.nodes_of(visit, chain[0])
     if any(node.op == "opaque" for node in nodes):
@@ -200,7 +206,7 @@ def _late_guard(site: Site, visit: Visit, chain: list[ast.expr], name: str) -> l
 
 
 def _guards(site: Site, visit: Visit, chain: list[ast.expr]) -> list[str]:
-    """An array that is written in place keeps its dtype, whatever the other operand's."""
+    """Returns the guards for working in place, where an array keeps its type, dtype and order."""
     inputs = guards.inputs_of([visit], [chain[-1]])
     found = guards.plain_types(site, visit, inputs)
     if found:  # a number may give way to a masked array, whose mask a step in place would drop

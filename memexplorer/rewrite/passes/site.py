@@ -4,10 +4,10 @@ import ast
 import itertools
 import math
 from collections import ChainMap
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ...core.operands import Library
 from ..code.emit import BlockedError, TooSlowError, unused
@@ -27,6 +27,7 @@ from ..model import downstream
 from ..model.memory import Profile
 from ..model.notebook import Notebook
 from ..ops.backends import backend_of
+from .change import Change
 from .steps import is_pure
 
 
@@ -77,6 +78,15 @@ class Site:
             yield
         except BlockedError as error:
             self.refuse(error)
+
+    def each_of(
+        self, rules: Iterable[Callable[..., Change | None]], *given: Any
+    ) -> Iterator[Change]:
+        """Yields the changes that some rules make. Each is called with this site and `given`."""
+        for rule in rules:
+            with self.trying():
+                if change := rule(self, *given):
+                    yield change
 
     def refuse(self, error: BlockedError) -> None:
         """Notes why a change could not be made."""

@@ -7,7 +7,7 @@ from typing import Any
 from ..code.liveness import mentions
 from ..code.text import Text, walk
 from ..graph import Array, Node, Visit
-from ..ops.backends import backend_of
+from ..ops.backends import CUPY, backend_of
 from ..ops.table import ELEMENTWISE, row_of
 
 COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
@@ -37,6 +37,19 @@ def is_plain_map(node: Node) -> bool:
     return node.op in ELEMENTWISE and node.is_direct and not node.writes
 
 
+def takes_dtype(node: Node) -> bool:
+    """Whether a call that makes floats can be given a `dtype`, as all of CuPy's draws can."""
+    row = row_of(node.op)
+    return row.takes_dtype or (row.is_random and backend_of(node.outputs[0].library) is CUPY)
+
+
+def is_plainly_spelt(tree: ast.AST) -> bool:
+    """Whether a step has no keyword arguments, and is no chain of comparisons."""
+    if isinstance(tree, ast.Compare):
+        return len(tree.ops) == 1
+    return not (isinstance(tree, ast.Call) and tree.keywords)
+
+
 def is_conditional(statement: ast.stmt, tree: ast.AST) -> bool:
     """Whether an expression in a statement may be evaluated never, or more than once."""
     kinds = (ast.IfExp, ast.BoolOp, ast.Lambda, ast.For, *COMPREHENSIONS)
@@ -58,6 +71,12 @@ def is_scalar(value: Any) -> bool:
     return type(value) is not Array or (not value.ndim and backend_of(value.library).has_scalars)
 
 
+def op_of(visit: Visit, tree: ast.AST) -> str:
+    """Returns an expression's operation, or "" if it writes or is called through a variable."""
+    node = visit.nodes.get(tree)
+    return node.op if node and node.is_direct and not node.writes else ""
+
+
 def value_of(statement: ast.AST) -> Any:
     """Returns the expression that a statement assigns, returns or evaluates, or None."""
     return getattr(statement, "value", None)
@@ -65,6 +84,13 @@ def value_of(statement: ast.AST) -> Any:
 
 def parent_of(root: ast.AST, tree: ast.AST) -> Any:
     return next(node for node in walk(root) if tree in ast.iter_child_nodes(node))
+
+
+def method_call(visit: Visit, tree: ast.expr, method: str) -> Any:
+    """Returns what stands around `tree.method` in a statement, or None if that is not there."""
+    parent = parent_of(visit.statement, tree)
+    is_taken = isinstance(parent, ast.Attribute) and parent.attr == method
+    return parent_of(visit.statement, parent) if is_taken else None
 
 
 def names_in(tree: ast.AST, *names: str) -> list[ast.Name]:

@@ -14,6 +14,7 @@ from collections.abc import Iterator
 
 from ...core.sizes import format_size
 from ..code.emit import code_of
+from ..ops.backends import CUPY
 from .change import Change
 from .site import Site
 from .steps import outermost
@@ -27,7 +28,7 @@ def changes(site: Site) -> Iterator[Change]:
     if size := sum(node.plan for node in earlier if node.plan_end >= start):
         transform = next(node for node in reversed(earlier) if node.op.startswith("fft."))
         visit = outermost(transform.visit)
-        clearing = f"{site.alias(visit, 'cupy')}.fft.config.get_plan_cache().clear()"
+        clearing = f"{site.alias(visit, CUPY.name)}.fft.config.get_plan_cache().clear()"
         code = f"{code_of(visit.text, [visit.statement])}\n{clearing}"
         message = f"Clear the FFT plans, which keep {format_size(size)}."
         yield Change(KIND, message, [visit], code, computes=False)

@@ -8,7 +8,6 @@ After:
 """
 
 import ast
-import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -16,17 +15,18 @@ import numpy as np
 
 from ...code.emit import BlockedError, operand, piece
 from ...code.liveness import mentions
-from ...graph import Array, Axes, Node, Plain, Visit
+from ...graph import Array, Node, Plain, Visit
+from ...ops.backends import CUPY, backend_of
+from ...ops.table import MATMULS, row_of
 from .. import guards
 from ..change import Change
 from ..site import Site
 from ..spelling import Spelling, spelt
-from ..steps import arguments, direct_steps, elements, is_pure, operands, passed_to
+from ..steps import arguments, direct_steps, is_pure, op_of, operands
 from . import grids
+from .contraction import contract
 
 _OUTER = {"outer": "*", "multiply.outer": "*", "add.outer": "+", "subtract.outer": "-"}
-_LONGEST_SUM = 1 << 14  # in single precision, a product drifts where `sum` adds pairwise
-_LETTERS = "ijklmnopqrstuvwxyzabcdefgh"
 
 
 def changes(site: Site) -> Iterator[Change]:
@@ -39,13 +39,13 @@ def changes(site: Site) -> Iterator[Change]:
                 with site.trying():
                     if found := rule(site, visit, tree, node):
                         change = spelt("algebra", site, visit, tree, found)
-                        if node.op in ("meshgrid", "mgrid") and site.is_top_level(visit):
+                        if rule in (grids.meshgrid, grids.mgrid) and site.is_top_level(visit):
                             grids.delete_the_views(site, visit, change)
                         yield change
 
 
 def _factors(visit: Visit, tree: Any) -> list[ast.expr]:
-    """The two operands of a product, however it is spelt."""
+    """Returns the two operands of a product, however it is spelt."""
     if isinstance(tree, ast.BinOp):
         return [tree.left, tree.right]
     if len(found := arguments(visit, tree)) != 2 or tree.keywords:
@@ -53,13 +53,8 @@ def _factors(visit: Visit, tree: Any) -> list[ast.expr]:
     return found
 
 
-def _op(visit: Visit, tree: ast.AST) -> str:
-    node = visit.nodes.get(tree)
-    return node.op if node and node.is_direct and not node.writes else ""
-
-
-def _exactly(site: Site, visit: Visit, tree: ast.AST, *, by_kind: bool = True) -> list[str]:
-    return guards.dtypes(site, visit, guards.inputs_of([visit], [tree]), by_kind=by_kind)
+def _is_matmul(visit: Visit, tree: ast.AST) -> bool:
+    return row_of(op_of(visit, tree)).is_matmul
 
 
 def _is_number(value: Any) -> bool:
@@ -67,14 +62,14 @@ def _is_number(value: Any) -> bool:
 
 
 def _need_range(x: Array, scale: Any, code: str) -> None:
-    """An extreme scale is there to keep a product in range, as is any in half precision."""
+    """Raises for an extreme scale, or any in half precision, as it may keep a product in range."""
     is_known = type(scale) is Plain and scale.is_known
     if not (is_known and 1e-12 <= abs(scale.value) <= 1e12 and np.finfo(x.dtype).bits >= 32):
         raise BlockedError(f"without `{code}`, the product might overflow")
 
 
 def _moderate(visit: Visit, scale: ast.expr) -> list[str]:
-    """That a scale leaves any ordinary number within the range of single precision."""
+    """Returns guards that a scale leaves ordinary numbers within single precision's range."""
     code = piece(visit.text, scale)
     if not 1e-6 <= abs(visit.values[scale].value) <= 1e6:
         raise BlockedError(f"with `{code}`, the other operand might leave its range")
@@ -82,12 +77,13 @@ def _moderate(visit: Visit, scale: ast.expr) -> list[str]:
 
 
 def _scale_afterwards(site: Site, visit: Visit, tree: Any, node: Node) -> Spelling | None:
+    """Respells `(alpha * A) @ v` so that the product, or `v`, is scaled in place of `A`."""
     text = visit.text
     for scaled in _factors(visit, tree):
-        if _op(visit, scaled) not in ("multiply", "divide") or not isinstance(scaled, ast.BinOp):
+        if op_of(visit, scaled) not in ("multiply", "divide") or not isinstance(scaled, ast.BinOp):
             continue
         is_leading = _is_number(visit.values[scaled.left])
-        number, matrix = (scaled.left, scaled.right)[:: 1 if is_leading else -1]
+        number, matrix = (scaled.left, scaled.right) if is_leading else (scaled.right, scaled.left)
         x, is_divided = visit.values[matrix], isinstance(scaled.op, ast.Div)
         if type(x) is not Array or not _is_number(visit.values[number]):
             continue
@@ -100,7 +96,7 @@ def _scale_afterwards(site: Site, visit: Visit, tree: Any, node: Node) -> Spelli
         factor = piece(text, number)
         if is_divided or not isinstance(getattr(number, "op", None), ast.Mult | ast.USub):
             factor = operand(factor)
-        terms = _exactly(site, visit, scaled, by_kind=False)
+        terms = guards.dtypes_of(site, visit, scaled)
         form, target = f"{{}} / {factor}" if is_divided else f"{factor} * {{}}", "the product"
         code = form.replace("{}", product)
         if np.finfo(x.dtype).bits < 64:  # a product that has not been scaled might overflow
@@ -110,15 +106,16 @@ def _scale_afterwards(site: Site, visit: Visit, tree: Any, node: Node) -> Spelli
             target = f"`{piece(text, other)}`"
             moved = text.rename(other, f"({form.replace('{}', operand(piece(text, other)))})")
             code = piece(text, tree, [unscaled, moved])
-            terms = [*_exactly(site, visit, tree, by_kind=False), *_moderate(visit, number)]
+            terms = [*guards.dtypes_of(site, visit, tree), *_moderate(visit, number)]
         return Spelling(code, f"Scale {target}, not `{piece(text, matrix)}`.", terms, rounds=True)
     return None
 
 
 def _reassociate(site: Site, visit: Visit, tree: Any, node: Node) -> Spelling | None:
+    """Respells `(A @ B) @ v` as `A @ (B @ v)`, or the reverse, if that makes less."""
     left, right = _factors(visit, tree)
     for inner in (left, right):
-        if _op(visit, inner) not in ("matmul", "dot"):
+        if not _is_matmul(visit, inner):
             continue
         is_left = inner is left
         trees = [*_factors(visit, inner), right] if is_left else [left, *_factors(visit, inner)]
@@ -133,131 +130,66 @@ def _reassociate(site: Site, visit: Visit, tree: Any, node: Node) -> Spelling | 
             x, y, z = (operand(piece(visit.text, part)) for part in trees)
             code = f"{x} @ ({y} @ {z})" if is_left else f"({x} @ {y}) @ {z}"
             message = "Multiply the matrices in the other order."
-            return Spelling(code, message, _exactly(site, visit, tree, by_kind=False), rounds=True)
+            return Spelling(code, message, guards.dtypes_of(site, visit, tree), rounds=True)
     return None
 
 
 def _scale_by_diagonal(site: Site, visit: Visit, tree: Any, node: Node) -> Spelling | None:
+    """Respells `diag(v) @ A` as `v[:, None] * A`, and `A @ diag(v)` as `A * v`."""
     factors: Any = _factors(visit, tree)
     for made, other in (factors, factors[::-1]):
-        if _op(visit, made) != "diag" or len(given := arguments(visit, made)) != 1:
+        if op_of(visit, made) != "diag" or len(given := arguments(visit, made)) != 1:
             continue
         v, x = visit.values[given[0]], visit.values[other]
         if v.ndim == 1 and x.ndim in (1, 2) and x.dtype == v.dtype and x.dtype.kind in "fc":
             vector, matrix = (operand(piece(visit.text, part)) for part in (given[0], other))
             code = f"{matrix} * {vector}"
             if made is factors[0]:
-                code = f"{vector}{'[:, None]' * (x.ndim == 2)} * {matrix}"
+                code = f"{vector}[:, None] * {matrix}" if x.ndim == 2 else f"{vector} * {matrix}"
             message = "Scale by the diagonal, without making its matrix."
-            terms = guards.in_c_order(guards.inputs_of([visit], [other]))
-            return Spelling(
-                code, message, [*_exactly(site, visit, tree), *terms], rounds=x.dtype.kind == "c"
-            )
+            terms = guards.dtypes_of(site, visit, tree, by_kind=True)
+            terms += guards.in_c_order(guards.inputs_of([visit], [other]))
+            return Spelling(code, message, terms, rounds=x.dtype.kind == "c")
     return None
 
 
 def _diagonal(site: Site, visit: Visit, tree: Any, node: Node) -> Spelling | None:
+    """Respells the trace or the diagonal of `A @ B` so that the rest is not computed."""
     given = operands(visit, tree)[0]
-    if _op(visit, given) not in ("matmul", "dot") or tree.keywords or arguments(visit, tree)[1:]:
+    if not _is_matmul(visit, given) or tree.keywords or arguments(visit, tree)[1:]:
         return None
     a, b = (visit.values[part] for part in _factors(visit, given))
     if a.ndim != 2 or a.shape != b.shape[::-1] or a.dtype.kind not in "fc" or a.dtype == "f2":
         return None
     left, right = (piece(visit.text, part) for part in _factors(visit, given))
-    xp, is_vector = site.alias(visit, a.library), node.op != "trace"
-    code = f'{xp}.einsum("ij,ji->{"i" * is_vector}", {left}, {right})'
-    if a.library == "cupy":  # its `einsum` would copy the operands
-        code = f"({operand(left)} * {operand(right)}.T).sum({'axis=1' * is_vector})"
+    xp, is_cupy = site.alias(visit, a.library), backend_of(a.library) is CUPY
+    kept, axis = ("", "") if node.op == "trace" else ("i", "axis=1")
+    code = f'{xp}.einsum("ij,ji->{kept}", {left}, {right})'
+    if is_cupy:  # its `einsum` would copy the operands
+        code = f"({operand(left)} * {operand(right)}.T).sum({axis})"
     message = "Compute only the diagonal of the product."
-    terms = _exactly(site, visit, tree, by_kind=False)
+    terms = guards.dtypes_of(site, visit, tree)
     arrays = guards.arrays_of(visit, [tree])
     terms += [f"1 not in {path}.shape" for path, x in arrays.items() if 1 not in x.shape]
-    return Spelling(code, message, terms, a.library == "cupy", rounds=True)
-
-
-def _without_new_axes(visit: Visit, tree: Any, labels: Axes) -> tuple[str, list[Any]]:
-    """The code and labels of an operand, less the axes that only `None` gave it."""
-    text = visit.text
-    if _op(visit, tree) != "view":
-        return piece(text, tree), list(labels)
-    items = elements(tree.slice)
-    new = [i for i, item in enumerate(items) if text.of(item).endswith(("None", ".newaxis"))]
-    kept = [item for i, item in enumerate(items) if i not in new]
-    if any(isinstance(item, ast.Slice) != (item in kept) for item in items):
-        return piece(text, tree), list(labels)
-    index = re.sub(r"(?:^|, ):(?:, :)*$", "", ", ".join(map(text.of, kept)))
-    code = operand(piece(text, tree.value)) + f"[{index}]" * bool(index)
-    return code, [label for i, label in enumerate(labels) if i not in new]
-
-
-def _contract(site: Site, visit: Visit, tree: Any, node: Node) -> Spelling | None:
-    """The sum or the mean of a broadcast product."""
-    product, (out,), result = operands(visit, tree)[0], node.outputs, list(node.axes[1])
-    if _op(visit, product) != "multiply" or not isinstance(product, ast.BinOp):
-        return None
-    step, settings = visit.nodes[product], passed_to(tree)
-    if len(step.inputs) != 2 or any(mentions(s) for s in settings if s is not product):
-        return None
-    if out.dtype != step.outputs[0].dtype or out.dtype.kind not in "fc" or out.dtype == "f2":
-        return None
-    a, left = _without_new_axes(visit, product.left, step.axes[0])
-    b, right = _without_new_axes(visit, product.right, step.axes[1])
-    summed = [label for label in left if label in right and label not in result]
-    if None in (*left, *right, *result) or not summed or {*left, *right} != {*summed, *result}:
-        return None
-    xp, is_host = site.alias(visit, out.library), out.library == "numpy"
-    if is_host and out.dtype.itemsize < 8 and step.outputs[0].size > _LONGEST_SUM * out.size:
-        return None
-    is_spread = step.outputs[0].size > 4 * max(x.size for x in step.inputs)
-    if result == [label for label in (*left, *right) if label not in summed]:
-        is_turned = left[0] in summed and right == summed  # a vector can go first
-        code = _tensordot(
-            xp, *(((b, a), (right, left)) if is_turned else ((a, b), (left, right))), summed
-        )
-    # NumPy's `einsum` adds in a row, where `sum` adds pairwise.
-    elif out.dtype.itemsize >= 8 if is_host else is_spread:
-        x, y, z = ("".join(_LETTERS[i] for i in labels) for labels in (left, right, result))  # type: ignore[index]
-        code = f'{xp}.einsum("{x},{y}->{z}", {a}, {b})'
-    else:
-        return None
-    terms = _exactly(site, visit, product, by_kind=False)
-    if out.ndim > 1:
-        terms += guards.in_c_order(guards.inputs_of([visit], [product]))
-    if is_host and not out.ndim and "tensordot" in code:  # which gives an array, not a number
-        return None
-    if node.op == "mean":
-        if summed[1:] or not a.isidentifier():
-            return None
-        count = f"{a}.shape[{left.index(summed[0])}]"
-        code, terms = f"{code} / {count}", [*terms, f"{count} > 1"]  # or it would broadcast
-    return Spelling(
-        code, "Contract the two arrays without making their product.", terms, rounds=True
-    )
-
-
-def _tensordot(xp: str, codes: tuple[str, str], labels: Any, summed: list[Any]) -> str:
-    (a, b), (left, right), count = codes, labels, len(summed)
-    if left[-count:] != summed or right[:count] != summed:
-        places = (tuple(map(side.index, summed)) for side in labels)
-        return f"{xp}.tensordot({a}, {b}, axes={tuple(p if p[1:] else p[0] for p in places)})"
-    if count == 1 and len(right) <= 2:
-        return f"{operand(a)} @ {operand(b)}"
-    return f"{xp}.tensordot({a}, {b}, axes={count})"
+    return Spelling(code, message, terms, prepares=is_cupy, rounds=True)
 
 
 def _outer(site: Site, visit: Visit, tree: Any, node: Node) -> Spelling | None:
+    """Respells an outer product by broadcasting, which other passes can then fuse or tile."""
     if any(x.ndim != 1 for x in node.inputs):
         return None
     a, b = (operand(piece(visit.text, part)) for part in _factors(visit, tree))
-    return Spelling(f"{a}[:, None] {_OUTER[node.op]} {b}", "Broadcast the two vectors.", [], True)
+    return Spelling(
+        f"{a}[:, None] {_OUTER[node.op]} {b}", "Broadcast the two vectors.", [], prepares=True
+    )
 
 
 _Rule = Callable[[Site, Visit, Any, Node], Spelling | None]
 _RULES: dict[str, tuple[_Rule, ...]] = {
-    **dict.fromkeys(("matmul", "dot"), (_scale_by_diagonal, _scale_afterwards, _reassociate)),
+    **dict.fromkeys(MATMULS, (_scale_by_diagonal, _scale_afterwards, _reassociate)),
     **dict.fromkeys(("trace", "diag", "diagonal"), (_diagonal,)),
     **dict.fromkeys(("tile", "repeat"), (grids.spread,)),
-    **dict.fromkeys(("sum", "mean"), (_contract,)),
+    **dict.fromkeys(("sum", "mean"), (contract,)),
     **dict.fromkeys(_OUTER, (_outer,)),
     "meshgrid": (grids.meshgrid,),
     "mgrid": (grids.mgrid,),

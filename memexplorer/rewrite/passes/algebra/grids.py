@@ -5,7 +5,7 @@ from typing import Any
 
 from ...code.emit import BlockedError, operand, piece
 from ...code.liveness import mentions
-from ...code.text import Lines, is_simple, walk
+from ...code.text import is_simple, walk
 from ...graph import Node, Visit
 from ...interpret.escape import has_escaped
 from ...interpret.machine import buffers_in
@@ -13,21 +13,21 @@ from ...ops.table import ELEMENTWISE, ROWS
 from .. import guards
 from ..change import Change
 from ..site import Site
-from ..spelling import Spelling
-from ..steps import arguments, is_displayed, value_of, visits_below, with_inner
+from ..spelling import Spelling, deleting_below, tuple_of
+from ..steps import arguments, value_of, visits_below, with_inner
 
 _COMPUTING = (ast.BinOp, ast.UnaryOp, ast.Compare, ast.Call)
 _MESSAGE = "Make the grid out of views."
 
 
 def spread(site: Site, visit: Visit, tree: Any, node: Node) -> Spelling | None:
-    """`tile` or `repeat` of an axis of length 1, if an elementwise step is all that reads it."""
+    """Respells `tile` or `repeat` of axes of length 1, if only an elementwise step reads it."""
     (x,), (out,), text = node.inputs, node.outputs, visit.text
     users = [user for user in site.nodes([visit]) if out in user.inputs]
     if (
         len(users) != 1
-        or users[0].op not in (*ELEMENTWISE, "copyto")
         or users[0].visit is not visit
+        or users[0].op not in {*ELEMENTWISE, "copyto"}
     ):
         return None
     lengths = (1,) * (out.ndim - x.ndim) + x.shape
@@ -44,7 +44,7 @@ def spread(site: Site, visit: Visit, tree: Any, node: Node) -> Spelling | None:
         return None
     xp, code = site.alias(visit, x.library), piece(text, source)
     terms = guards.in_c_order(guards.inputs_of([visit], [users[0].tree]))
-    repeats = f"({', '.join(counts)}{',' * (out.ndim == 1)})"
+    repeats = tuple_of(counts)
     view = f"{xp}.broadcast_to({code}, {xp}.broadcast_shapes({operand(code)}.shape, {repeats}))"
     return Spelling(view, f"Broadcast `{code}` in place of copying it.", terms)
 
@@ -65,51 +65,59 @@ def mgrid(site: Site, visit: Visit, tree: Any, node: Node) -> Spelling | None:
 
 
 def _readers(site: Site, visit: Visit, node: Node) -> list[Visit]:
-    """The later statements that mention a grid's variables. It raises unless they only compute."""
+    """Returns the later statements that mention a grid, and raises unless they only compute."""
     match visit.statement:
         case ast.Assign([ast.Tuple(targets)], node.tree) if all(hasattr(t, "id") for t in targets):
             names = set().union(*map(mentions, targets))
         case _:
             raise BlockedError
-    users = [t for t in visits_below(visit) if mentions(t.statement) & names]
-    statements = [each.statement for each in (visit, *users)]
+    later = visits_below(visit)
+    users = [t for t in later if mentions(t.statement) & names]
     for name in sorted(names):
-        if not users or site.liveness(visit).is_needed(name, statements):
+        if not users or site.liveness(visit).is_needed(
+            name, [t.statement for t in (visit, *users)]
+        ):
             raise BlockedError(f"`{name}` is needed afterwards")
-    between = visit.block[visit.block.index(visit) + 1 : visit.block.index(users[-1]) + 1]
+    between = later[: later.index(users[-1]) + 1]
     are_unshared = all(site.is_unshared(user, name) for name in names for user in users)
     changed = site.mutated(between)
     if not are_unshared or changed is None or changed & mentions(visit.statement):
         raise BlockedError
-    buffers, sources = {x.buffer for x in node.outputs}, {x.buffer for x in node.inputs}
-    for step in site.graph.nodes[visit.end : users[-1].end]:
-        is_plain = not ROWS[step.op].may_alias if step.op in ROWS else step.op in ("load", "view")
-        is_plain &= not step.combine  # on a view it would add in another order
-        is_plain &= not any(x.buffer.may_be & buffers for x in step.outputs)
-        if step.op == "branch" or (step.writes and step.writes.buffer in buffers | sources):
-            raise BlockedError
-        if not is_plain and any(x.buffer in buffers for x in step.inputs):
-            raise BlockedError
-    holders = {hold.name for b in buffers for hold in b.holds if hold.frame is visit.frame}
-    if holders - names or any(has_escaped(buffer, users[-1].end) for buffer in buffers):
-        raise BlockedError
-    left = (t.values.get(value_of(t.statement)) for u in users for t in with_inner(u))
-    if not buffers.isdisjoint(buffers_in(list(left))):
-        raise BlockedError
-    returns = (n.value for s in statements for n in walk(s) if isinstance(n, ast.Return))
-    if any(value and not isinstance(value, _COMPUTING) for value in returns):
+    steps = site.graph.nodes[visit.end : users[-1].end]
+    if not all(_suits_views(step, node) for step in steps) or _is_kept(visit, node, names, users):
         raise BlockedError
     return users
 
 
+def _suits_views(step: Node, grid: Node) -> bool:
+    """Whether a later step does the same if the grid's arrays are views of its vectors."""
+    buffers, sources = {x.buffer for x in grid.outputs}, {x.buffer for x in grid.inputs}
+    if step.op == "branch" or (step.writes and step.writes.buffer in buffers | sources):
+        return False
+    is_plain = not ROWS[step.op].may_alias if step.op in ROWS else step.op in ("load", "view")
+    is_plain &= not step.combine  # on a view it would add in another order
+    is_plain &= not any(x.buffer.may_be & buffers for x in step.outputs)
+    return is_plain or all(x.buffer not in buffers for x in step.inputs)
+
+
+def _is_kept(visit: Visit, grid: Node, names: set[str], users: list[Visit]) -> bool:
+    """Whether anything but the grid's own variables may get hold of its arrays."""
+    buffers = {x.buffer for x in grid.outputs}
+    holders = {hold.name for b in buffers for hold in b.holds if hold.frame is visit.frame}
+    if holders - names or any(has_escaped(buffer, users[-1].end) for buffer in buffers):
+        return True
+    left = [t.values.get(value_of(t.statement)) for user in users for t in with_inner(user)]
+    if not buffers.isdisjoint(buffers_in(left)):
+        return True
+    returns = (n.value for t in users for n in walk(t.statement) if isinstance(n, ast.Return))
+    return any(value and not isinstance(value, _COMPUTING) for value in returns)
+
+
 def delete_the_views(site: Site, visit: Visit, change: Change) -> None:
-    """Nobody may write into a broadcast view later, taking it for the array that it replaces."""
+    """Deletes a grid after its last use, so that no later cell writes into the views."""
     statement: Any = visit.statement
     last, text = _readers(site, visit, visit.nodes[statement.value])[-1].statement, visit.text
-    is_shown = is_displayed(text, last)
-    if is_shown or (is_simple(last) and not text.owns_its_lines(last)):
+    if is_simple(last) and not text.owns_its_lines(last):
         raise BlockedError
-    change.removes, line = set(mentions(statement.targets[0])), (last.end_lineno or 0) + 1
-    change.extra = [
-        Lines(line, line, f"{text.indent(last)}del {', '.join(sorted(change.removes))}")
-    ]
+    change.removes = set(mentions(statement.targets[0]))
+    change.extra = [deleting_below(text, last, change.removes)]

@@ -1,7 +1,6 @@
 """Replaces a run of statements by one kernel and its call, and gives the conditions for that."""
 
 import ast
-import re
 from typing import Any, Literal
 
 import numpy as np
@@ -9,17 +8,18 @@ import numpy as np
 from ...code import emit
 from ...code.emit import BlockedError, code_of, indented, piece
 from ...code.liveness import mentions, reads, writes
-from ...code.text import FUNCTIONS, WIDTH, assigned_name, text_of, walk
-from ...graph import Array, Plain, Visit
+from ...code.text import WIDTH, assigned_name, text_of, walk
+from ...graph import Array, Node, Plain, Visit
 from ...model.prices import Prices
 from ...model.rounding import is_float
+from ...ops.backends import CUPY, backend_of
 from ...ops.effect import broadcast, items
-from ...ops.table import ELEMENTWISE, OPERATORS
+from ...ops.table import ELEMENTWISE, OPERATORS, row_of
 from .. import guards
 from ..change import Change
 from ..ownership import is_private, price_of_overwriting
 from ..site import Site
-from ..steps import is_pure
+from ..steps import is_pure, names_in
 from . import naming
 from .kernel import ONE, Kernel, contractible, is_fusable
 
@@ -39,7 +39,10 @@ def is_step(visit: Visit) -> bool:
 
 
 def _may_outgrow(visit: Visit) -> bool:
-    """Whether it may be a `+=` of ours. It must raise for a larger operand; no kernel does."""
+    """Whether a statement may be a `+=` that an earlier change wrote.
+
+    Such a statement relies on raising for a larger operand, which a kernel does not do.
+    """
     target, text = getattr(visit.statement, "target", None), visit.text
 
     def updates(tree: ast.AST) -> int:
@@ -50,7 +53,10 @@ def _may_outgrow(visit: Visit) -> bool:
 
 
 class Fusion:
-    """It writes `into` the last statement's target, over an input, or else into new arrays."""
+    """One attempt to fuse some statements, ending in the expression `root` if there is one.
+
+    The kernel writes `into` the last statement's target, or over an input, or else into new arrays.
+    """
 
     def __init__(
         self,
@@ -66,13 +72,15 @@ class Fusion:
         if into == "input" and root:
             raise BlockedError
         try:
-            self.xp, self.imports = site.alias(self.first, "cupy", is_global=True), ""
+            self.xp, self.imports = site.alias(self.first, CUPY.name, is_global=True), ""
         except BlockedError:
             self.xp = emit.unused("cp cupy", site.notebook.taken, mentions(self.text.tree))
-            self.imports = f"import cupy as {self.xp}\n\n".replace("cupy as cupy\n", "cupy\n")
-        self._joinable = contractible(site.nodes(visits))
-        is_magnified = bool(self._joinable) and site.magnifier(self._joinable, is_slight=True)
-        rounded = {node.tree for node in self._joinable} if is_magnified else set()
+            self.imports = (
+                "import cupy\n\n" if self.xp == "cupy" else f"import cupy as {self.xp}\n\n"
+            )
+        joinable = contractible(site.nodes(visits))
+        is_magnified = bool(joinable) and site.magnifier(joinable, is_slight=True)
+        rounded = {node.tree for node in joinable} if is_magnified else set()
         self.kernel = Kernel(site, visits, self.xp, rounded)
         self.ahead: list[Visit] = []  # statements among the steps that stay outside
         self.prices: Prices = ()
@@ -81,6 +89,7 @@ class Fusion:
         self._viewed = {getattr(view.value, "id", None) for view in views}
 
     def _target(self) -> ast.expr:
+        """Returns the view or the variable that the last statement writes into."""
         statement: Any = self.last.statement
         targets = getattr(statement, "targets", None) or [getattr(statement, "target", None)]
         view = self.last.nodes.get(targets[0])
@@ -93,28 +102,17 @@ class Fusion:
         return target.value if is_whole else target  # type: ignore[no-any-return]
 
     def _read(self) -> None:
-        kernel, last, computed = self.kernel, self.last, self.kernel.computed.keys()
-        for visit in self.visits[: -1 if self.root else None]:
-            statement: Any = visit.statement
-            if isinstance(statement, ast.FunctionDef):
-                kernel.define(visit)
-            elif isinstance(statement, ast.Delete) and reads(statement) <= computed:
-                continue
-            elif self._is_inside(visit):
-                kernel.step(visit)
-            elif mentions(statement) & computed or writes(statement) & self._read_above(visit):
-                raise BlockedError
-            else:
-                self.ahead.append(visit)
-        steps = self.visits[: -1 if self.root else None]
+        """Puts each statement into the kernel, or ahead of it."""
+        last, steps = self.last, self.visits[:-1] if self.root else self.visits
+        for visit in steps:
+            self._place(visit)
         if any(_may_outgrow(visit) for visit in steps if visit not in self.ahead):
             raise BlockedError
         if self.root:
-            outside = set(walk(last.statement)) - set(walk(self.root))
-            names = (node for node in outside if isinstance(node, ast.Name))
-            if any(name.id in computed and isinstance(name.ctx, ast.Load) for name in names):
+            uses = set(names_in(last.statement, *self.kernel.computed)) - set(walk(self.root))
+            if any(isinstance(use.ctx, ast.Load) for use in uses):
                 raise BlockedError
-            kernel.finish(last, self.root)
+            self.kernel.finish(last, self.root)
         start, end = self.first.start, last.times[self.root][1] if self.root else last.end
         moved = self.site.graph.nodes[start:end] if self.visits[1:] else []
         if not all(is_pure(node, start, may_draw=not self.ahead) for node in moved):
@@ -122,13 +120,26 @@ class Fusion:
         if any(node.writes for visit in self.ahead for node in self.site.nodes([visit])):
             raise BlockedError
 
+    def _place(self, visit: Visit) -> None:
+        statement, computed = visit.statement, self.kernel.computed.keys()
+        if isinstance(statement, ast.FunctionDef):
+            self.kernel.define(visit)
+        elif isinstance(statement, ast.Delete) and reads(statement) <= computed:
+            return
+        elif self._is_inside(visit):
+            self.kernel.step(visit)
+        elif mentions(statement) & computed or writes(statement) & self._read_above(visit):
+            raise BlockedError
+        else:
+            self.ahead.append(visit)
+
     def _read_above(self, visit: Visit) -> set[str]:
-        """The names that the kernel's steps above a statement mention, or their callees read."""
+        """Returns the names that the steps above a statement mention, or their callees read."""
         steps = (t for t in self.visits[: self.visits.index(visit)] if t not in self.ahead)
         return set(self.kernel.mentioned).union(*map(self.site.reads, steps))
 
     def _is_inside(self, visit: Visit) -> bool:
-        """A step stays outside the kernel if a later one takes a view of its result."""
+        """Whether a statement goes into the kernel, which it cannot if its result is sliced."""
         statement: Any = visit.statement
         computed, name = self.kernel.computed.keys(), assigned_name(statement)
         if not is_step(visit) or not name:
@@ -136,7 +147,7 @@ class Fusion:
         return bool(mentions(statement) & computed) or name not in self._viewed
 
     def _outputs(self) -> list[str]:
-        """The variables that the kernel has to give."""
+        """Returns the variables that the kernel has to give."""
         site, last, statements = self.site, self.last, self.statements
         liveness, computed = site.liveness(last), self.kernel.computed
         again = assigned_name(last.statement) if self.root else None
@@ -174,16 +185,8 @@ class Fusion:
                 raise BlockedError
             parameters, arguments, body = [*parameters, ONE], [*arguments, "1.0"], [_WHY, *body]
         helper, name = self._helper(parameters, body, is_stencil=is_stencil)
-        reduction = last.nodes[kernel.reduction] if kernel.reduction else None
-        is_summed = (
-            reduction
-            and is_float(reduction)
-            and "max" not in reduction.op
-            and "min" not in reduction.op
-        )
         lines = [code_of(self.text, [visit.statement]) for visit in self.ahead]
-        removes = {name for name in kernel.computed if name in last.after} - set(outputs)
-        removes -= writes(last.statement) if self.root else set()
+        rounds, may_round = self._rounding()
         where = f", which writes into `{piece(self.text, self.target)}`" if self.target else ""
         return Change(
             "fuse",
@@ -192,18 +195,31 @@ class Fusion:
             "\n".join([*lines, self._call(name, arguments, outputs)]),
             self._guards(written, len(results)),
             helper,
-            removes=removes if self.site.is_top_level(last) else set(),
+            removes=self._removed(outputs),
             prices=self.prices,
             overwrites=self.overwrites,
             reorders=bool(kernel.reduction),
-            rounds=[reduction] if reduction and is_summed else [],
-            may_round=[
-                n for n in self.site.nodes(self.visits) if n.op in ELEMENTWISE and is_float(n)
-            ],
+            rounds=rounds,
+            may_round=may_round,
         )
 
+    def _removed(self, outputs: list[str]) -> set[str]:
+        """Returns the top-level variables that then exist only inside the kernel."""
+        if not self.site.is_top_level(self.last):
+            return set()
+        names = {name for name in self.kernel.computed if name in self.last.after} - set(outputs)
+        return names - writes(self.last.statement) if self.root else names
+
+    def _rounding(self) -> tuple[list[Node], list[Node]]:
+        """Returns the steps that the kernel rounds differently, and those that it may."""
+        reductions = [self.last.nodes[self.kernel.reduction]] if self.kernel.reduction else []
+        sums = [node for node in reductions if is_float(node) and row_of(node.op).adds]
+        return sums, [
+            n for n in self.site.nodes(self.visits) if n.op in ELEMENTWISE and is_float(n)
+        ]
+
     def _argument(self, key: str) -> str:
-        """Where an operand might outgrow the target, `broadcast_to` raises for it."""
+        """Returns an argument's code. If it might outgrow the target, `broadcast_to` raises."""
         code, x = piece(self.text, self.kernel.trees[key]), self.kernel.values[key]
         target = ast.unparse(self.target) if self.target and self.root else key
         if key == target or type(x) is not Array or not x.ndim or not _may_outgrow(self.last):
@@ -211,7 +227,7 @@ class Fusion:
         return f"{self.xp}.broadcast_to({code}, {target}.shape)"
 
     def _check_the_shapes(self, results: list[Array]) -> None:
-        """A kernel gives all of its results the shape that its operands broadcast to."""
+        """Raises unless each result has the shape that all the operands broadcast to."""
         kernel = self.kernel
         try:
             shape = broadcast(x.shape for x in kernel.values.values() if type(x) is Array)
@@ -223,7 +239,7 @@ class Fusion:
             raise BlockedError
 
     def _choose_an_input(self, outputs: list[str]) -> Array:
-        """`x = f(x)` can write over the old `x`, if nothing else has it."""
+        """Returns the old `x` of `x = f(x)`, which the kernel is then to write over."""
         name, first = outputs[0], self.first
         x, result = first.before.get(name), self.kernel.computed[name]
         if outputs[1:] or name not in self.kernel.values or type(x) is not Array or self.ahead:
@@ -238,7 +254,7 @@ class Fusion:
         if self.kernel.reduction or not np.can_cast(result.dtype, written.dtype, "same_kind"):
             raise BlockedError
         fits = written.ndim and broadcast([written.shape, result.shape]) == written.shape
-        if not fits or written.library != "cupy":
+        if not fits or not backend_of(written.library).can_fuse:
             raise BlockedError
         key = ast.unparse(self.target or self.last.statement)
         for other, x in self.kernel.values.items():
@@ -246,7 +262,7 @@ class Fusion:
                 raise BlockedError(f"`{other}` shares memory with the target")
 
     def _last_head(self, names: dict[str, str]) -> str:
-        """What stands before the kernel's last expression."""
+        """Returns what stands before the kernel's last expression, such as `out[...] = `."""
         if not self.target:
             return "return "
         statement, name = self.last.statement, names[ast.unparse(self.target)]
@@ -257,7 +273,7 @@ class Fusion:
         return f"{name} {sign}= "
 
     def _helper(self, names: list[str], body: list[str], *, is_stencil: bool) -> tuple[str, str]:
-        """The definition and its name. There is no definition where the text has the same one."""
+        """Returns the kernel's definition and its name. The first is empty if the text has it."""
 
         def definition(name: str) -> str:
             head = emit.call(f"def {name}", names, WIDTH, ":")
@@ -267,19 +283,7 @@ class Fusion:
         for other in self.text.tree.body[: self.text.position[around[-1][0]]]:
             if isinstance(other, ast.FunctionDef) and definition(other.name) in self.text.text:
                 return "", other.name
-        owners = [o.name for _, o, _ in around if isinstance(o, (*FUNCTIONS, ast.ClassDef))]
-        place = "_".join(owner.strip("_").lower() for owner in reversed(owners))
-        written = self.target or next(iter(getattr(self.last.statement, "targets", ())), None)
-        is_whole_function = place and not self.root and len(self.kernel.computed) > 1
-        subject = "" if written is None or is_whole_function else naming.noun(written)
-        verb = "stencil" if is_stencil else "update" if self.target else "fused"
-        wishes = [[place, verb]] * is_stencil + [[place, verb, subject]]
-        if place and subject and not self.target:
-            wishes = [[place, subject], [place, subject, verb]]
-        wishes += [[place, name] for name in list(self.kernel.computed)[-1:] if place]
-        spelt = (re.sub(r"[^A-Za-z0-9_]|^\d", "", "_".join(filter(None, w))) for w in wishes)
-        taken = (self.site.notebook.taken, mentions(self.text.tree), self.first.frame.globals)
-        name = emit.unused(" ".join(word.strip("_") for word in spelt), *taken)
+        name = naming.function(self.kernel, self.target, self.root, is_stencil=is_stencil)
         return self.imports + definition(name), name
 
     def _call(self, name: str, arguments: list[str], outputs: list[str]) -> str:
@@ -299,35 +303,47 @@ class Fusion:
         return code_of(text, [statement], [text.rename(self.root, call)])
 
     def _guards(self, written: Array | None, results: int) -> list[str]:
-        """Fused code takes a number or a small integer for another type than plain code does."""
-        site, first, overwrites = self.site, self.first, self.into == "input"
         within = [*self.kernel.trees.values(), *(visit.statement for visit in self.ahead)]
         used = guards.inputs_of(self.visits, within)
-        arrays = {p: x for p, x in guards.arrays_in(used).items() if x.library == "cupy"}
-        typed = {path: x for path, x in used.items() if path in arrays or type(x) is not Array}
-        if not overwrites and not any(
-            n.numbers for n in site.nodes(self.visits) if n.op in ELEMENTWISE
-        ):
-            own = {path for path, x in arrays.items() if is_private(site, first, path, x)}
-            typed = {path: x for path, x in typed.items() if path not in own}
-        found = guards.dtypes(site, first, typed, by_kind=not overwrites)
-        found += guards.ranks(arrays) if self.kernel.reduction else []
+        arrays = {p: x for p, x in guards.arrays_in(used).items() if backend_of(x.library).can_fuse}
+        found = self._dtypes(used, arrays)
+        if self.kernel.reduction:
+            found += guards.ranks(arrays)
         if self.kernel.widens:
-            site.need_builtins(first, "type", "int", "float")
-            kinds = {path: type(x.value) for path, x in used.items() if type(x) is Plain}
-            found += [
-                f"type({path}) is {f'{self.xp}.' * issubclass(kind, np.generic)}{kind.__name__}"
-                for path, kind in kinds.items()
-                if kind in (int, float) or issubclass(kind, np.number)
-            ]
-        if results > 1 or overwrites:
-            whole = max(arrays, key=lambda path: arrays[path].size, default="")
-            alike = [path for path, x in arrays.items() if x.shape == arrays[whole].shape]
-            found += [f"{path}.shape == {whole}.shape" for path in alike if path != whole]
-            found += guards.ranks(arrays) if overwrites and len(alike) < len(arrays) else []
+            found += self._types_of_numbers(used)
+        if results > 1 or self.overwrites:
+            found += self._shapes(arrays)
         if written:
             shared = {x.buffer for x in self.kernel.values.values() if type(x) is Array}
             targets = {path: x for path, x in arrays.items() if x.buffer is written.buffer}
             others = {p: x for p, x in arrays.items() if x.buffer in shared and p not in targets}
-            found += guards.apart(site, first, targets, others)
+            found += guards.apart(self.site, self.first, targets, others)
         return found
+
+    def _dtypes(self, used: dict[str, Any], arrays: dict[str, Array]) -> list[str]:
+        """Returns guards on dtypes, since a kernel has its own rules for promoting them."""
+        site, first = self.site, self.first
+        typed = {path: x for path, x in used.items() if path in arrays or type(x) is not Array}
+        has_numbers = any(n.numbers for n in site.nodes(self.visits) if n.op in ELEMENTWISE)
+        if not (self.overwrites or has_numbers):
+            own = {path for path, x in arrays.items() if is_private(site, first, path, x)}
+            typed = {path: x for path, x in typed.items() if path not in own}
+        return guards.dtypes(site, first, typed, by_kind=not self.overwrites)
+
+    def _types_of_numbers(self, used: dict[str, Any]) -> list[str]:
+        self.site.need_builtins(self.first, "type", "int", "float")
+        found = []
+        for path, x in used.items():
+            if type(x) is Plain and type(x.value) in (int, float):
+                found.append(f"type({path}) is {type(x.value).__name__}")
+            elif type(x) is Plain and isinstance(x.value, np.number):
+                found.append(f"type({path}) is {self.xp}.{type(x.value).__name__}")
+        return found
+
+    def _shapes(self, arrays: dict[str, Array]) -> list[str]:
+        whole = max(arrays, key=lambda path: arrays[path].size, default="")
+        alike = [path for path, x in arrays.items() if x.shape == arrays[whole].shape]
+        found = [f"{path}.shape == {whole}.shape" for path in alike if path != whole]
+        return (
+            found + guards.ranks(arrays) if self.overwrites and len(alike) < len(arrays) else found
+        )

@@ -13,45 +13,53 @@ from ...code.liveness import mentions, reads
 from ...code.text import WIDTH, assigned_name
 from ...graph import Array, Buffer, Closure, Node, Plain, Visit
 from ...model.rounding import is_float
-from ...ops.table import ELEMENTWISE, OPERATORS, ROWS
+from ...ops.backends import backend_of
+from ...ops.table import ELEMENTWISE, OPERATORS, ROWS, is_square, row_of
 from ..site import Site
-from ..steps import is_pure, operands, value_of
+from ..steps import is_plain_map, is_plainly_spelt, is_pure, operands, value_of
 
 _FEWEST_RESULTS = 4096  # a fused reduction with fewer leaves the GPU idle
 _NOT_NUMBERS = (bool, str, type(None))
 _EXACT_POWERS = {2: "square", 0.5: "sqrt"}  # CuPy's `**` has kernels of its own for these
-ONE = "one"
+ONE = "one"  # a parameter that is 1.0. Multiplying by it makes the compiler round a product
 _ADDING = ("add", "subtract")
+# The compiler can see through these, and still join a product before them with a sum after them.
 _PASSING = ("load", "negative", "positive", "where", "astype", "abs", "absolute", "conj")
-_MARK = "\0{}\0"
+_MARK = "\0{}\0"  # stands for a parameter, by its number, until all have been named
 
 
 def is_fusable(visit: Visit, tree: Any) -> bool:
+    """Whether an expression is an elementwise step that gives the same inside a kernel."""
     node = visit.nodes.get(tree)
-    if not node or node.op not in ELEMENTWISE or not ROWS[node.op].fuses or node.writes:
+    if not node or not is_plain_map(node) or not ROWS[node.op].fuses or node.is_fused:
         return False
     (out,) = node.outputs
-    if node.is_fused or not node.is_direct or out.library != "cupy" or not out.ndim:
+    if not (backend_of(out.library).can_fuse and out.ndim and is_plainly_spelt(tree)):
         return False
-    if getattr(tree, "keywords", None) or len(getattr(tree, "ops", "1")) > 1:
-        return False
-    if node.op == "astype" and not _is_literal_dtype(visit, tree.args[-1]):
-        return False
-    if node.op == "astype" and node.inputs[0].dtype.kind == "c" != out.dtype.kind:
-        return False
+    if node.op == "astype":
+        drops_imaginary = node.inputs[0].dtype.kind == "c" != out.dtype.kind
+        if drops_imaginary or not _is_literal_dtype(visit, tree.args[-1]):
+            return False
     values = [visit.values.get(part) for part in _step(visit, tree)[1]]
-    numbers = [x.value for x in values if type(x) is Plain and type(x.value) not in _NOT_NUMBERS]
-    data = node.inputs[node.op == "where" :]
-    if not data or len(numbers) + len(node.inputs) != len(values):
+    if not _data(node) or sum(map(_is_number, values)) + len(node.inputs) != len(values):
         return False
     return not _is_mistyped(node) or out.dtype == float
 
 
+def _is_number(value: Any) -> bool:
+    return type(value) is Plain and type(value.value) not in _NOT_NUMBERS
+
+
+def _data(node: Node) -> list[Array]:
+    """Returns the inputs that decide a step's dtype, which the condition of `where` does not."""
+    return node.inputs[1:] if node.op == "where" else node.inputs
+
+
 def contractible(nodes: list[Node]) -> list[Node]:
-    """The steps that a compiler may join with the sum after them, and round once for both."""
+    """Returns the steps that a compiler may join with the sum after them, rounding only once."""
     makers: dict[Buffer, list[Node]] = {}
     found: list[Node] = []
-    for node in (node for node in nodes if node.op in (*ELEMENTWISE, *_PASSING)):
+    for node in (node for node in nodes if node.op in ELEMENTWISE or node.op in _PASSING):
         earlier = [maker for x in node.inputs for maker in makers.get(x.buffer, ())]
         if node.op in _ADDING:
             found += earlier
@@ -64,29 +72,28 @@ def contractible(nodes: list[Node]) -> list[Node]:
 
 
 def _ends_in_a_sum(node: Node) -> bool:
-    """A complex product does. Multiplying it by `ONE` would only turn an infinity into a NaN."""
-    is_square = node.op == "power" and [number.value for number in node.numbers] == [2]
-    return node.outputs[0].dtype.kind == "c" and (node.op in ("multiply", "square") or is_square)
+    """Whether a step is a complex product, for which `ONE` would only turn an infinity into NaN."""
+    is_product = node.op in ("multiply", "square") or is_square(node)
+    return is_product and node.outputs[0].dtype.kind == "c"
 
 
 def _doubles(node: Node) -> bool:
-    """Whether it scales by a power of two that is written out, which rounds nothing."""
+    """Whether a step scales by a power of two that is written out, which rounds nothing."""
     if node.op not in ("multiply", "divide") or not isinstance(node.tree, ast.BinOp):
         return False
-    sides = (node.tree.right, node.tree.left)[: 1 + (node.op == "multiply")]
+    sides = [node.tree.right, node.tree.left] if node.op == "multiply" else [node.tree.right]
     values = (side.value for side in sides if isinstance(side, ast.Constant))
     return any(type(n) in (int, float) and abs(math.frexp(n)[0]) == 0.5 for n in values)  # type: ignore[arg-type]
 
 
 def _is_mistyped(node: Node) -> bool:
-    """A small integer or a mask beside a number gets another dtype inside a kernel."""
-    data = node.inputs[node.op == "where" :]
-    is_small = all(x.dtype.kind in "biu" and x.dtype.itemsize < 4 for x in data)
+    """Whether a small integer or a mask meets a number, which gives another dtype in a kernel."""
+    is_small = all(x.dtype.kind in "biu" and x.dtype.itemsize < 4 for x in _data(node))
     return bool(node.numbers) and is_small and node.outputs[0].dtype.kind != "b"
 
 
 def _step(visit: Visit, tree: ast.expr) -> tuple[str, list[ast.expr]]:
-    """An operation and its operands. A kernel has no `clip` that is open at one end."""
+    """Returns an operation and its operands. A kernel has no `clip` that is open at one end."""
     op, parts = visit.nodes[tree].op, operands(visit, tree)
     match op, parts:
         case "clip", [x, low, ast.Constant(None)]:
@@ -97,37 +104,41 @@ def _step(visit: Visit, tree: ast.expr) -> tuple[str, list[ast.expr]]:
 
 
 def _is_literal_dtype(visit: Visit, tree: ast.expr) -> bool:
-    """Such as `"f4"`, `float` or `cp.float32`."""
+    """Whether an expression is like `"f4"`, `float` or `cp.float32`."""
     if isinstance(tree, ast.Attribute):
         return type(visit.values.get(tree.value)) is Library
     return isinstance(tree, ast.Constant) or getattr(tree, "id", "") in ("int", "float", "bool")
 
 
 def reduction_under(visit: Visit, tree: ast.expr) -> ast.Call | None:
-    """A reduction along literal axes, if all that follows it takes only its result and literals."""
+    """Returns the fusable reduction in an expression, if only literals meet its result."""
     while is_fusable(visit, tree):
         variables = [part for part in operands(visit, tree) if reads(part)]
         if len(variables) != 1:
             return None
         tree = variables[0]
-    node = visit.nodes.get(tree)
-    if not isinstance(tree, ast.Call) or not node or node.op in ELEMENTWISE or node.op not in ROWS:
+    if not isinstance(tree, ast.Call) or not _is_fusable_reduction(visit.nodes.get(tree)):
         return None
-    if not ROWS[node.op].fuses or node.is_fused or not node.is_direct:
-        return None
-    (x,), (out,), given = node.inputs, node.outputs, operands(visit, tree)[0]
-    if out.library != "cupy" or out.size < _FEWEST_RESULTS or out.ndim == x.ndim:
-        return None
-    if node.op == "linalg.norm" and (x.dtype.kind != "f" or out.ndim != x.ndim - 1):
-        return None
-    if node.op in ("any", "all") and x.dtype.kind == "c":
-        return None
+    given = operands(visit, tree)[0]
     is_plain = is_fusable(visit, given) or isinstance(given, ast.Name)
     return tree if is_plain and _axis_of(visit, tree) else None
 
 
+def _is_fusable_reduction(node: Node | None) -> bool:
+    if not node or node.op in ELEMENTWISE or not row_of(node.op).fuses:
+        return False
+    if node.is_fused or not node.is_direct:
+        return False
+    (x,), (out,) = node.inputs, node.outputs
+    if not backend_of(out.library).can_fuse or out.size < _FEWEST_RESULTS or out.ndim == x.ndim:
+        return False
+    if node.op == "linalg.norm":
+        return x.dtype.kind == "f" and out.ndim == x.ndim - 1
+    return node.op not in ("any", "all") or x.dtype.kind != "c"
+
+
 def _axis_of(visit: Visit, call: ast.Call) -> str:
-    """The code of a reduction's axis, if that is a literal and its only option."""
+    """Returns the code of a reduction's axis, if that is a literal and its only option."""
     rest = [arg for arg in call.args if arg is not operands(visit, call)[0]]
     if visit.nodes[call].op == "linalg.norm" and rest:
         return ""
@@ -144,7 +155,10 @@ class _Line(NamedTuple):
 
 
 class Kernel:
-    """Its lines have marks in place of parameters, whose names depend on all of them."""
+    """The body of a kernel, which is built up one statement after another.
+
+    Its lines have marks in place of the parameters, whose names depend on all of them.
+    """
 
     def __init__(self, site: Site, visits: list[Visit], xp: str, rounded: Set[ast.AST]) -> None:
         """Each of the steps `rounded` is multiplied by a parameter, `ONE`, which is 1.0."""
@@ -163,6 +177,7 @@ class Kernel:
         self._is_nested = False
 
     def step(self, visit: Visit) -> None:
+        """Adds an assignment, or a `+=` and the like, as a line of the body."""
         statement: Any = visit.statement
         name, sign = assigned_name(statement), ""
         if name is None:
@@ -178,11 +193,13 @@ class Kernel:
         self.mentioned |= mentions(statement)
 
     def finish(self, visit: Visit, root: ast.expr) -> None:
+        """Adds the expression that the kernel gives, as the last line of the body."""
         self.reduction = reduction_under(visit, root)
         results = root.elts if isinstance(root, ast.Tuple) else [root]
         self._add(visit, "", ", ".join(self._spell(visit, result) for result in results))
 
     def define(self, visit: Visit) -> None:
+        """Keeps a place for a function that is defined among the statements. Its call fills it."""
         tree: Any = visit.statement
         if tree.decorator_list or tree.args.defaults or tree.args.kwonlyargs or tree.args.vararg:
             raise BlockedError
@@ -194,7 +211,7 @@ class Kernel:
         self.values.setdefault(ast.unparse(target), written)
 
     def _add(self, visit: Visit, head: str, code: str, *, is_whole: bool = False) -> None:
-        """The comments above a statement move with it, unless it is the first."""
+        """Adds a line. The comments above a statement move with it, unless it is the first."""
         index, statement = visit.block.index(visit), visit.statement
         start = self.text.first_line(statement) if self._is_nested else statement.lineno
         if index and visit is not self.visits[0]:
@@ -219,27 +236,36 @@ class Kernel:
         self.operations += 1
         node, (op, parts), xp = visit.nodes[tree], _step(visit, tree), self.xp
         codes = [self._spell(visit, part) for part in parts]
-        if node.op == "linalg.norm":
-            self.operations += 2
-            return f"{xp}.sqrt({xp}.sum({xp}.square({codes[0]}), axis={_axis_of(visit, tree)}))"
         if node.op not in ELEMENTWISE:
-            return f"{xp}.{node.op}({codes[0]}, axis={_axis_of(visit, tree)})"
+            return self._reduced(node.op, codes[0], _axis_of(visit, tree))
         if _is_mistyped(node):
             self.widens = True
-            for index, part in list(enumerate(parts))[op == "where" :]:
-                if type(visit.values[part]) is Array:
+            for index in range(1 if op == "where" else 0, len(parts)):
+                if type(visit.values[parts[index]]) is Array:
                     codes[index] = f"{_tight(codes[index])}.astype({xp}.float64)"
         if node.op == "astype":
             dtype, subject = tree.args[-1], _tight(codes[0])
             is_named = isinstance(dtype, ast.Attribute)
             return f"{subject}.astype({f'{xp}.{dtype.attr}' if is_named else self.text.of(dtype)})"
-        if node.op == "power" and isinstance(tree, ast.BinOp):
+        return self._mapped(visit, tree, op, parts, codes)
+
+    def _reduced(self, op: str, code: str, axis: str) -> str:
+        xp = self.xp
+        if op != "linalg.norm":
+            return f"{xp}.{op}({code}, axis={axis})"
+        self.operations += 2
+        return f"{xp}.sqrt({xp}.sum({xp}.square({code}), axis={axis}))"
+
+    def _mapped(
+        self, visit: Visit, tree: ast.expr, op: str, parts: list[ast.expr], codes: list[str]
+    ) -> str:
+        """Returns an elementwise step, with `codes` in place of its operands `parts`."""
+        xp = self.xp
+        if op == "power" and isinstance(tree, ast.BinOp):
             exponent: Any = tree.right.value if isinstance(tree.right, ast.Constant) else None
-            if exponent in _EXACT_POWERS and node.inputs[0].dtype.kind in "fc":
+            if exponent in _EXACT_POWERS and visit.nodes[tree].inputs[0].dtype.kind in "fc":
                 return f"{xp}.{_EXACT_POWERS[exponent]}({codes[0]})"
-            if (
-                type(visit.values[tree.left]) is Plain
-            ):  # a kernel's `**` takes no number on its left
+            if type(visit.values[tree.left]) is Plain:  # a kernel's `**` takes no number there
                 return f"{xp}.power({codes[0]}, {codes[1]})"
         if isinstance(tree, ast.Call):
             return f"{xp}.{op}({', '.join(codes)})"
@@ -250,14 +276,14 @@ class Kernel:
         return self.text.of(tree, edits)
 
     def _leaf(self, visit: Visit, tree: ast.expr) -> str:
+        """Returns the code for an operand that is not fused. Most become parameters."""
         value, names = visit.values.get(tree), reads(tree)
         if isinstance(tree, ast.Name) and tree.id in self.computed:
             return tree.id
         if type(value) is Plain and not names:
             return self.text.of(tree)
-        is_number = type(value) is Plain and type(value.value) not in _NOT_NUMBERS
-        is_array = type(value) is Array and (value.library == "cupy" or not value.ndim)
-        if self._is_nested or names & self.computed.keys() or not (is_number or is_array):
+        is_array = type(value) is Array and (backend_of(value.library).can_fuse or not value.ndim)
+        if self._is_nested or names & self.computed.keys() or not (_is_number(value) or is_array):
             raise BlockedError
         key, nodes = ast.unparse(tree), self.site.nodes_of(visit, tree)
         if not all(is_pure(node, visit.start) for node in nodes):
@@ -268,7 +294,7 @@ class Kernel:
         return _MARK.format(list(self.trees).index(key))
 
     def _nested_call(self, visit: Visit, call: ast.Call, function: Closure) -> str:
-        """A function that is defined among the statements moves into the kernel with them."""
+        """Returns a call of a function that is defined among the statements, and moves it in."""
         tree: Any = function.tree
         start, end = visit.times[call]
         inner = (t for t in self.site.graph.visits if t.parent is visit)
@@ -290,15 +316,13 @@ class Kernel:
         self._add(last, "return ", self._spell(last, last.statement.value), is_whole=True)
         body = map(emit.indented, self._spelt(self._lines, {}, WIDTH - 8))
         (self._lines, self.computed), self._is_nested = outer, False
-        code, place = (
-            "\n".join([f"def {tree.name}({', '.join(names)}):", *body]),
-            self._definitions[tree],
-        )
+        code = "\n".join([f"def {tree.name}({', '.join(names)}):", *body])
+        place = self._definitions[tree]
         self._lines[place] = self._lines[place]._replace(code=code)
         return f"{tree.name}({', '.join(arguments)})"
 
     def lines(self, names: dict[str, str], head: str, outputs: list[str]) -> list[str]:
-        """The body. Its last line starts with `head`, and gives the variables `outputs`, if any."""
+        """Returns the body. Its last line starts with `head`, and gives any variables `outputs`."""
         *lines, last = self._lines
         if not outputs or last.head == f"{', '.join(outputs)} = ":
             lines.append(last._replace(head=head))
@@ -315,7 +339,7 @@ class Kernel:
         for head, marked, above, beside in lines:
             code = re.sub(_MARK.format(r"(\d+)"), lambda mark: names[keys[int(mark[1])]], marked)
             if head == "def":
-                found += [*[""] * bool(found), *above, code, ""]
+                found += ["", *above, code, ""] if found else [*above, code, ""]
             else:
                 code = emit.statement(head, emit.one_line(code) if "\n" in code else code, room)
                 found += [*above, emit.with_comments(code, beside)]

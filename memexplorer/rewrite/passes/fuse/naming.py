@@ -1,13 +1,15 @@
-"""Names a kernel's parameters as a reader would: `up`, `left`, `dt_over_dx2`."""
+"""Names a kernel and its parameters as a reader would: `stencil`, `up`, `dt_over_dx2`."""
 
 import ast
 import builtins
+import re
 import statistics
 from collections import defaultdict
 from typing import Any
 
 from ...code.emit import unused
-from ...code.text import base_of, is_path, walk
+from ...code.liveness import mentions
+from ...code.text import FUNCTIONS, base_of, is_path, walk
 from ...graph import Array, Plain
 from ..steps import elements
 from .kernel import Kernel
@@ -22,21 +24,45 @@ _VERBS = {"dot": "product", "matmul": "product", "roll": "rolled", "round": "rou
 _LONGEST = 20
 
 
+def function(
+    kernel: Kernel, target: ast.expr | None, root: ast.expr | None, *, is_stencil: bool
+) -> str:
+    """Returns a name for a kernel, from the function that it stands in and what it computes."""
+    first, last = kernel.visits[0], kernel.visits[-1]
+    around = (owner for _, owner, _ in kernel.text.around(first.statement))
+    owners = [owner.name for owner in around if isinstance(owner, (*FUNCTIONS, ast.ClassDef))]
+    place = "_".join(owner.strip("_").lower() for owner in reversed(owners))
+    written = target or next(iter(getattr(last.statement, "targets", ())), None)
+    is_whole_function = place and not root and len(kernel.computed) > 1
+    subject = "" if written is None or is_whole_function else noun(written)
+    wishes = _wishes(place, subject, is_stencil=is_stencil, has_target=target is not None)
+    if place:
+        wishes += [[place, name] for name in list(kernel.computed)[-1:]]
+    spelt = (re.sub(r"[^A-Za-z0-9_]|^\d", "", "_".join(filter(None, words))) for words in wishes)
+    taken = (kernel.site.notebook.taken, mentions(kernel.text.tree), first.frame.globals)
+    return unused(" ".join(word.strip("_") for word in spelt), *taken)
+
+
+def _wishes(place: str, subject: str, *, is_stencil: bool, has_target: bool) -> list[list[str]]:
+    verb = "stencil" if is_stencil else "update" if has_target else "fused"
+    if place and subject and not has_target:
+        return [[place, subject], [place, subject, verb]]
+    return [[place, verb], [place, verb, subject]] if is_stencil else [[place, verb, subject]]
+
+
 def parameters(
     kernel: Kernel, target: ast.expr | None, written: Array | None
 ) -> tuple[dict[str, str], bool]:
-    """A name for each parameter's code, and whether they are those of a stencil.
+    """Returns a name for each parameter's code, and whether they are those of a stencil.
 
     The target comes first, then the arrays, and then the numbers.
     """
     trees, values, first = kernel.trees, kernel.values, ast.unparse(target) if target else ""
-    keys = sorted(
-        trees, key=lambda k: (k != first, type(values[k]) is Plain and not kernel.has_effects)
-    )
+    keys = _in_order(kernel, first)
     names = {key: key for key in keys if isinstance(trees[key], ast.Name)}
     taken = {*names, *kernel.computed, kernel.xp}
     sides = _sides(kernel, [key for key in keys if key not in names and key != first], written)
-    nouns = [noun(tree) for tree in trees.values()]
+    nouns = list(map(noun, trees.values()))
     for key in (key for key in keys if key not in names):
         tree, value = trees[key], values[key]
         if type(value) is Plain or not value.ndim:
@@ -45,15 +71,27 @@ def parameters(
             wishes = "out target"
         else:
             wish = sides.get(key) or noun(tree) or _verb(kernel, tree)
-            wish += _position(tree) * (key not in sides and nouns.count(wish) > 1)
-            wishes = f"{wish} {wish}_" if wish in vars(builtins) else wish
-            wishes += f" {wish}_again" * wish[-1].isdigit()
+            is_ambiguous = key not in sides and nouns.count(wish) > 1
+            wishes = _with_alternatives(wish + _position(tree) if is_ambiguous else wish)
         taken.add(names.setdefault(key, unused(wishes, taken, vars(builtins))))
     return {key: names[key] for key in keys}, bool(sides)
 
 
+def _in_order(kernel: Kernel, target: str) -> list[str]:
+    def place(key: str) -> tuple[bool, bool]:
+        return key != target, type(kernel.values[key]) is Plain and not kernel.has_effects
+
+    return sorted(kernel.trees, key=place)
+
+
+def _with_alternatives(wish: str) -> str:
+    """Returns a wish, with others for where adding a number to it would read badly."""
+    wishes = f"{wish} {wish}_" if wish in vars(builtins) else wish
+    return f"{wishes} {wish}_again" if wish[-1].isdigit() else wishes
+
+
 def noun(tree: ast.expr) -> str:
-    """The `w` of `self.w[1:]` or `params["w"]`."""
+    """Returns the `w` of `self.w[1:]` or `params["w"]`."""
     match tree:
         case ast.Subscript(_, ast.Constant(str(key))) if key.isidentifier():
             return key
@@ -67,14 +105,14 @@ def noun(tree: ast.expr) -> str:
 
 
 def _position(tree: ast.expr) -> str:
-    """The `_0` of `colour[..., 0]`."""
+    """Returns the `_0` of `colour[..., 0]`."""
     items = elements(tree.slice) if isinstance(tree, ast.Subscript) else []
     numbers = (item.value for item in items if isinstance(item, ast.Constant))
     return "".join(f"_{number}" for number in numbers if type(number) is int)
 
 
 def _sides(kernel: Kernel, keys: list[str], written: Array | None) -> dict[str, str]:
-    """`up`, `down` and so on, for slices of one array that differ in where they start."""
+    """Returns `up`, `down` and so on, for slices of one array that differ in where they start."""
     groups: dict[str, dict[str, list[int]]] = defaultdict(dict)
     for key in keys:
         if starts := _starts(kernel.values[key]):
@@ -89,7 +127,7 @@ def _sides(kernel: Kernel, keys: list[str], written: Array | None) -> dict[str, 
         middle = _middle(list(zip(*group.values(), strict=True)), _starts(written))
         for key, starts in group.items():
             words = [
-                pair[start > centre] + str(abs(start - centre)) * (abs(start - centre) > 1)
+                _side(pair, start - centre)
                 for pair, start, centre in zip(_SIDES[len(middle) - 1], starts, middle, strict=True)
                 if start != centre
             ]
@@ -97,8 +135,13 @@ def _sides(kernel: Kernel, keys: list[str], written: Array | None) -> dict[str, 
     return found
 
 
+def _side(pair: tuple[str, str], distance: int) -> str:
+    word = pair[1] if distance > 0 else pair[0]
+    return f"{word}{abs(distance)}" if abs(distance) > 1 else word
+
+
 def _middle(columns: list[tuple[int, ...]], target: list[int]) -> list[int]:
-    """Along each axis: where the target starts, if that is among the others."""
+    """Returns a stencil's centre along each axis: by preference, where the target starts."""
     found = []
     for axis, starts in enumerate(columns):
         low, high = min(starts), max(starts)
@@ -110,7 +153,7 @@ def _middle(columns: list[tuple[int, ...]], target: list[int]) -> list[int]:
 
 
 def _starts(x: Any) -> list[int]:
-    """Where a slice starts along each axis of its array; or nothing, if it is no such slice."""
+    """Returns where a slice starts along each axis of its array, or nothing for another value."""
     node = x.node if type(x) is Array else None
     if not node or node.op != "view" or not isinstance(node.tree, ast.Subscript):
         return []
@@ -124,7 +167,7 @@ def _starts(x: Any) -> list[int]:
 
 
 def _verb(kernel: Kernel, tree: ast.expr) -> str:
-    """A name for what a call or a product gives."""
+    """Returns a name for what a call or a product gives."""
     if not isinstance(tree, ast.Call):
         return "product" if any(isinstance(n, ast.MatMult) for n in walk(tree)) else "values"
     verb, subject = _VERBS.get(name := noun(tree.func), name), getattr(tree.func, "value", None)
@@ -137,7 +180,7 @@ def _verb(kernel: Kernel, tree: ast.expr) -> str:
 
 
 def _phrase(kernel: Kernel, tree: ast.expr) -> str:
-    """`dt_over_dx2` for `dt / dx**2`, or nothing where that would be long."""
+    """Returns a name such as `dt_over_dx2` for `dt / dx**2`, or nothing if it would be long."""
     match tree:
         case ast.BinOp(left, ast.Pow(), ast.Constant(int(power))):
             words = [(base := _phrase(kernel, left)) and f"{base}{power}"]

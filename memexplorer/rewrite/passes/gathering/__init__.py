@@ -34,10 +34,13 @@ from ...interpret.mutation import RANDOM_STATE
 from ...model.whole.lifetimes import Uses
 from ..change import Change
 from ..site import Site
-from ..steps import is_conditional, is_magic, is_pure, is_straight, outermost
+from ..steps import is_conditional, is_magic, is_pure, is_straight, names_in, outermost
 from .questions import answer
 
-KIND, _MOST_STARTS, _MOST_STATEMENTS = "gather", 3, 200
+KIND = "gather"
+_MOST_STARTS = 3  # statements to try as the first
+_MOST_STATEMENTS = 200  # below the first
+_STEERING = (ast.If, ast.While, ast.Try, ast.Match)
 _MAPPED = re.compile(r"m(em)?map")
 
 
@@ -64,7 +67,7 @@ def _top(node: Node) -> Visit:
 
 
 def _is_a_change(node: Node, since: int) -> bool:
-    """Whether it may change what is older than a time, or reads a clock that times the work."""
+    """Whether a node may change what is older than a time, or reads a clock."""
     if node.writes and node.writes.buffer.born < since:
         return True
     is_looking = node.op == "opaque" and Access.WRITES not in node.access
@@ -77,7 +80,7 @@ def _is_large(site: Site, x: Any) -> bool:
 
 
 def _starts(site: Site) -> list[Visit]:
-    """The statements that compute what is live at the high point, and what that is made from."""
+    """Returns the statements that make what is live at the high point, and their inputs."""
     nodes = site.graph.nodes
     live = (b for b in site.profile.live_at(site.node) if b.size * 2 >= site.aim.tile_bytes)
     found = list(dict.fromkeys(_top(nodes[buffer.born]) for buffer in live))[:_MOST_STARTS]
@@ -89,7 +92,20 @@ def _starts(site: Site) -> list[Visit]:
     return sorted(pure, key=lambda visit: visit.number)[:_MOST_STARTS]
 
 
+def _verb(tree: ast.expr) -> str:
+    match tree:
+        case ast.Attribute(attr=name) | ast.Call(ast.Attribute(attr=name) | ast.Name(name)):
+            return name
+    return "part"
+
+
 class _Gathering:
+    """One attempt to bring up the uses of the large arrays that `first` makes.
+
+    The arrays named in `whole` are left alone. With `takes_views`, a small view that is only shown
+    may be copied.
+    """
+
     def __init__(
         self, site: Site, uses: Uses, first: Visit, whole: set[str], takes_views: bool
     ) -> None:
@@ -98,7 +114,7 @@ class _Gathering:
         self.chain: set[str] = set()  # the large arrays that are to be tiled together
         self.moved: list[Visit] = [first]
         self.staying: dict[Visit, Set[str]] = {}  # with the names that each still mentions
-        self.lines: list[tuple[int, str]] = []  # what comes up, each with its turn's number
+        self.lines: list[tuple[int, str]] = []  # what comes up, each with its visit's number
         self.ahead: list[str] = []
         self.named: dict[str, str] = {}  # by the code of the expression
         self.edits: list[Edit] = []
@@ -114,7 +130,10 @@ class _Gathering:
             self.staying[visit] = self.uses.mentions(visit.statement)
             if used := self.staying[visit] & self.chain:
                 try:
-                    self._bring_up(visit) if self._can_move(visit) else self._take_from(visit)
+                    if self._can_move(visit):
+                        self._bring_up(visit)
+                    else:
+                        self._take_from(visit)
                 except BlockedError:
                     raise _WholeError(*used) from None
                 last = index
@@ -131,13 +150,13 @@ class _Gathering:
         return Change(KIND, message, visits, code, self.guards, prepares=True, computes=False)
 
     def _all_edits(self) -> list[Edit]:
-        """They also take out the statements that have moved."""
+        """Returns the edits so far, and those that take out the statements which have moved."""
         text, edits = self.text, list(self.edits)
         for visit in self.moved[1:]:
             start = self._end(visit) - len(self._whole_code(visit)) - 1
             is_cell = bool(MARK.fullmatch(text.lines[text.first_line(visit.statement) - 3]))
             remark = "\n# What stood here has moved up, to save memory."
-            edits.append(Edit(start, self._end(visit), remark * is_cell))
+            edits.append(Edit(start, self._end(visit), remark if is_cell else ""))
         return edits
 
     def _end(self, visit: Visit) -> int:
@@ -150,6 +169,7 @@ class _Gathering:
         )
 
     def _note(self, visit: Visit) -> None:
+        """Updates the chain with the variables that a statement assigns."""
         own = bound(visit.statement)
         large = {name for name in own if _is_large(self.site, visit.after.get(name))}
         self.chain = (self.chain - own) | (large - self.whole)
@@ -168,6 +188,7 @@ class _Gathering:
         return is_plain and is_own and is_quiet and self.text.owns_its_lines(statement)
 
     def _is_ours(self, x: Array) -> bool:
+        """Whether an array was made by a statement that moves, or by the present one."""
         maker = _top(self.site.maker(x.buffer))
         return x.buffer.is_new and (maker in self.moved or maker is list(self.staying)[-1])
 
@@ -184,7 +205,7 @@ class _Gathering:
         self._note(visit)
 
     def _pass_over(self, visit: Visit, read: Set[str], changed: Set[str]) -> None:
-        """Raise unless some code can pass the statements that stay. Bring up what it needs."""
+        """Raises unless some code can pass the statements that stay. Brings up what it needs."""
         if (read | changed) & self.uses.captured & self.chain or changed & self.uses.captured:
             raise BlockedError
         values = [visit.before.get(name) for name in read]
@@ -194,9 +215,8 @@ class _Gathering:
                 continue
             own = bound(other.statement)
             if own & read or (calls and own & self.uses.captured):
-                if not self._can_move(other) or self.staying[other] != self.uses.mentions(
-                    other.statement
-                ):
+                is_edited = self.staying[other] != self.uses.mentions(other.statement)
+                if not self._can_move(other) or is_edited:
                     raise BlockedError
                 self._bring_up(other)
             elif self.staying[other] & changed or self._disturbs(other, read):
@@ -205,38 +225,35 @@ class _Gathering:
     def _disturbs(self, other: Visit, read: Set[str]) -> bool:
         """Whether a statement may change what some later code reads."""
         statement = other.statement
-        steers = any(
-            isinstance(n, ast.If | ast.While | ast.Try | ast.Match) for n in walk(statement)
-        )
         if isinstance(statement, ast.Import | ast.ImportFrom):
-            return any(alias.name == "*" for alias in statement.names) or any(
-                own_modules(statement)
-            )
+            is_starred = any(alias.name == "*" for alias in statement.names)
+            return is_starred or any(own_modules(statement))
         if _MAPPED.search(self.text.text) and not is_shown(other):
             return True  # writing a file may change an array
         if not isinstance(statement, ast.FunctionDef) and not self._changes_only(other, set()):
             return True
+        steers = any(isinstance(n, _STEERING) for n in walk(statement))
         steers |= not is_straight(self.site.nodes([other]))
         if steers and not isinstance(statement, ast.FunctionDef) and self.staying[other] & read:
             return True
         return any(_is_a_change(node, other.start) for node in self.site.nodes([other]))
 
     def _changes_only(self, visit: Visit, names: Set[str]) -> bool:
-        """Whether it changes at most these arrays, some numbers and the random state."""
+        """Whether a statement changes at most these arrays, numbers and the random state."""
         if (changed := self.site.mutated([visit])) is None:
             return False
         others = changed - names - {RANDOM_STATE}
         return all(type(visit.before.get(name)) is Plain for name in others)
 
     def _take_from(self, visit: Visit) -> None:
-        """Name the small values that a statement works out from the chain."""
+        """Names the small values that a statement works out from the chain, and brings them up."""
         statement = visit.statement
         if not is_simple(statement) or is_magic(statement):
             raise BlockedError
         if (self.uses.mentions(statement) - mentions(statement)) & self.chain:
             raise BlockedError
         parents = {child: n for n in walk(statement) for child in ast.iter_child_nodes(n)}
-        names = (n for n in walk(statement) if isinstance(n, ast.Name) and n.id in self.chain)
+        names = names_in(statement, *self.chain)
         found = list(dict.fromkeys(self._small(visit, name, parents) for name in names))
         for tree in found:
             if not any(tree is not other and tree in walk(other) for other in found):
@@ -244,7 +261,7 @@ class _Gathering:
         self.staying[visit] = self.staying[visit] - self.chain
 
     def _small(self, visit: Visit, tree: Any, parents: dict[ast.AST, ast.AST]) -> ast.expr:
-        """The innermost expression around a use whose value is small."""
+        """Returns the innermost expression around a use whose value is small."""
         while isinstance(tree, ast.expr | ast.keyword):
             value = visit.values.get(tree)
             is_plain = all(type(x) in (Plain, tuple) for x in parts(value))
@@ -254,14 +271,14 @@ class _Gathering:
         if not isinstance(tree, ast.expr) or is_conditional(visit.statement, tree):
             raise BlockedError
         after = self.text.text[self.text.end(tree) :][:8].lstrip()
-        is_spelt = ast.dump(ast.parse(f"({self.text.of(tree)})", mode="eval").body) == ast.dump(
-            tree
-        )
+        again = ast.parse(f"({self.text.of(tree)})", mode="eval").body
+        is_spelt = ast.dump(again) == ast.dump(tree)
         if not is_spelt or re.match("=[^=]", after):  # `f"{x=}"` prints its own code
             raise BlockedError
         return tree
 
     def _name_for(self, visit: Visit, tree: ast.expr) -> str:
+        """Returns a variable for a small value, and adds the line that computes it higher up."""
         if (code := piece(self.text, tree)) in self.named:
             return self.named[code]
         nodes, value = self.site.nodes_of(visit, tree), visit.values[tree]
@@ -270,11 +287,7 @@ class _Gathering:
         earlier = self.site.graph.nodes[visit.start : visit.times[tree][0]]
         if any(_is_a_change(node, visit.start) for node in earlier):
             raise BlockedError
-        subject = min(reads(tree) & self.chain)
-        verb = getattr(getattr(tree, "func", tree), "attr", None) or getattr(
-            getattr(tree, "func", 0), "id", "part"
-        )
-        name = self.name(f"{subject}_{verb}")
+        name = self.name(f"{min(reads(tree) & self.chain)}_{_verb(tree)}")
         if not getattr(value, "ndim", 0):  # two arrays must stay two
             self.named[code] = name
         if type(value) is not Array and (found := answer(self.site, self.first, visit, tree)):

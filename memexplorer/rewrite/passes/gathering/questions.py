@@ -4,13 +4,15 @@ import ast
 
 from ...code.emit import BlockedError
 from ...graph import Array, Visit
+from ...ops.indexing import PICKED
+from ...ops.table import row_of
 from .. import guards
 from ..site import Site
-from ..spelling import length_of
+from ..spelling import length_of, tuple_of
 
 
 def answer(site: Site, first: Visit, visit: Visit, tree: ast.expr) -> tuple[str, list[str]] | None:
-    """Code that gives the same ahead of `first`, and the conditions for that."""
+    """Returns code that gives an expression's value ahead of `first`, and the guards for it."""
     match tree:
         case ast.Attribute(subject, "shape" | "size" | "nbytes" | "ndim" | "dtype" as question):
             pass
@@ -31,7 +33,7 @@ def answer(site: Site, first: Visit, visit: Visit, tree: ast.expr) -> tuple[str,
         terms += guards.dtypes(site, first, inputs)
     lengths = [own[0] for own in choices]
     codes = {
-        "shape": f"({', '.join(lengths)}{',' * (x.ndim == 1)})",
+        "shape": tuple_of(lengths),
         "nbytes": " * ".join([*lengths, str(x.dtype.itemsize)]),
         "ndim": str(x.ndim),
         "dtype": f'{site.alias(first, x.library)}.dtype("{x.dtype}")',
@@ -40,12 +42,13 @@ def answer(site: Site, first: Visit, visit: Visit, tree: ast.expr) -> tuple[str,
 
 
 def _variable(first: Visit, x: Array) -> str | None:
-    """The name that it was read by, if that has the same array before `first`."""
+    """Returns the name by which an array was read, if it has that array before `first`."""
     name = getattr(x.node.tree, "id", "") if x.node and x.node.op == "load" else ""
     return name if name and x.node and first.before.get(name) is x.node.inputs[0] else None
 
 
 def _sources(first: Visit, x: Array) -> set[str]:
+    """Returns the earlier variables that an array is computed from."""
     found, pending, seen = set(), [x], {x}
     for y in pending:
         if name := _variable(first, y):
@@ -57,7 +60,7 @@ def _sources(first: Visit, x: Array) -> set[str]:
 
 
 def _lengths(first: Visit, x: Array, axis: int) -> list[str]:
-    """Each length of an earlier variable that this axis runs along with."""
+    """Returns code for each length of an earlier variable that this axis runs along with."""
     found, pending = [], [(x, axis)]
     for y, along in pending:
         if name := _variable(first, y):
@@ -67,11 +70,11 @@ def _lengths(first: Visit, x: Array, axis: int) -> list[str]:
         if node is None or node.time < first.start or y not in node.outputs or not node.axes:
             raise BlockedError
         label = node.axes[len(node.inputs) + node.outputs.index(y)][along]
-        if label == "picked":  # a mask that picks everything in the model need not do so
+        if label == PICKED:  # a mask that picks everything in the model need not do so
             raise BlockedError
         pairs = zip(node.inputs, node.axes, strict=False)
         inputs = [(z, own.index(label)) for z, own in pairs if label is not None and label in own]
-        if node.op in ("sort", "argsort", "cumsum", "roll") and node.inputs[0].shape == y.shape:
+        if row_of(node.op).keeps_lengths and node.inputs[0].shape == y.shape:
             inputs = [(node.inputs[0], along)]
         if not inputs or any(z.shape[own] != y.shape[along] for z, own in inputs):
             raise BlockedError

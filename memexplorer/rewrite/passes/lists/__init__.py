@@ -11,7 +11,7 @@ After:
 """
 
 import ast
-from collections.abc import Container, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from ...code.emit import below, code_of, indented, operand, piece
@@ -25,7 +25,7 @@ from ..change import Change
 from ..ownership import gives_new, owns
 from ..site import Site
 from ..spelling import deleting
-from ..steps import is_displayed, value_of
+from ..steps import COMPREHENSIONS, is_displayed, names_in, value_of
 from . import totals
 from .filling import (
     FILL,
@@ -35,7 +35,9 @@ from .filling import (
     counted,
     finished,
     first_array,
+    has_exit,
     in_place_of,
+    is_plain_comprehension,
     is_uniform,
     joining,
     length_in,
@@ -50,34 +52,27 @@ def changes(site: Site) -> Iterator[Change]:
     for visit in (visit for visit in visits if visit.block):
         if is_simple(visit.statement):
             for tree in [tree for tree in visit.nodes if isinstance(tree, ast.Call)]:
-                for rule in (totals.of_comprehension, _comprehension, _display):
-                    with site.trying():
-                        yield from filter(None, [rule(site, visit, tree)])
+                yield from site.each_of(
+                    (totals.of_comprehension, _comprehension, _display), visit, tree
+                )
         elif isinstance(visit.statement, ast.For | ast.While):
             for found in appendings(site, visit):
-                for each in (totals.of_loop, _appended):
-                    with site.trying():
-                        yield from filter(None, [each(site, found)])
+                yield from site.each_of((totals.of_loop, _appended), found)
             for inner in dict.fromkeys(t.statement for t in visit.inner):
-                for way in (_grown_in_place, _joined_once):
-                    with site.trying():
-                        yield from filter(None, [way(site, visit, inner)])
+                yield from site.each_of((_grown_in_place, _joined_once), visit, inner)
 
 
 def _comprehension(site: Site, visit: Visit, call: ast.Call) -> Change | None:
+    """Turns `stack([… for …])` into a loop that fills one array."""
     items, way = joining(visit, call) or (None, "")
-    if not isinstance(items, ast.ListComp) or items.generators[1:] or items.generators[0].ifs:
+    if not is_plain_comprehension(items) or not _can_be_a_loop(items):
         return None
     text, loop, namer = visit.text, items.generators[0], site.namer(visit)
-    inner = (n for n in walk(items.elt) if hasattr(n, "generators") or isinstance(n, ast.Lambda))
-    bound = [n for n in walk(loop.target) if isinstance(n, ast.expr) and type(n) is not ast.Tuple]
-    if not all(isinstance(n, ast.Name) for n in bound) or any(inner):
-        return None
     if way == "concatenate" and getattr(loop.iter, "args", [])[2:]:  # the last block may be shorter
         return None
     names = {old: _unshadowing(site, visit, old, namer) for old in sorted(mentions(loop.target))}
     variable, code = (
-        piece(text, tree, [text.replace(n, names[n.id]) for n in _named(tree, names)])
+        piece(text, tree, [text.replace(n, names[n.id]) for n in names_in(tree, *names)])
         for tree in (loop.target, items.elt)
     )
     name, rest = target_of(site, visit, call, namer)
@@ -97,12 +92,16 @@ def _comprehension(site: Site, visit: Visit, call: ast.Call) -> Change | None:
     return finished(visit, lines, rest, [])
 
 
-def _named(tree: ast.AST, names: Container[str]) -> list[ast.Name]:
-    return [node for node in walk(tree) if isinstance(node, ast.Name) and node.id in names]
+def _can_be_a_loop(items: ast.ListComp) -> bool:
+    """Whether a comprehension binds only names, and has no other scope inside it."""
+    target = walk(items.generators[0].target)
+    bound = (n for n in target if isinstance(n, ast.expr) and type(n) is not ast.Tuple)
+    has_scopes = any(isinstance(n, (ast.Lambda, *COMPREHENSIONS)) for n in walk(items.elt))
+    return all(isinstance(n, ast.Name) for n in bound) and not has_scopes
 
 
 def _unshadowing(site: Site, visit: Visit, name: str, namer: Any) -> str:
-    """A comprehension's variable is its own, where a loop's would replace one of that name."""
+    """Returns a name for a comprehension's variable that a loop can use without harm."""
     is_taken = name in visit.before or name in visit.frame.globals
     if is_taken or site.liveness(visit).read_after(name, visit.statement):
         return str(namer(f"{name} each"))
@@ -110,7 +109,7 @@ def _unshadowing(site: Site, visit: Visit, name: str, namer: Any) -> str:
 
 
 def _display(site: Site, visit: Visit, call: ast.Call) -> Change | None:
-    """A list that is written out."""
+    """Turns `stack([a, b, …])` into assignments that fill one array."""
     items, way = joining(visit, call) or (None, "")
     if not isinstance(items, ast.List | ast.Tuple) or len(items.elts) < 2:
         return None
@@ -125,45 +124,32 @@ def _display(site: Site, visit: Visit, call: ast.Call) -> Change | None:
 
 
 def _appended(site: Site, found: Appending) -> Change | None:
-    """The list's own name goes to the array, which the join then has no need to copy."""
+    """Fills an array, under the list's own name, in place of appending and then joining."""
     loop, text = found.loop.statement, found.loop.text
-    if not (found.is_regular and isinstance(loop, ast.For) and len(found.later) == 1):
+    if not (found.is_regular and isinstance(loop, ast.For) and (call := _only_join(site, found))):
         return None
     (last,), namer = found.later, site.namer(found.loop)
-    joins = (
-        tree
-        for tree in last.nodes
-        if (pair := joining(last, tree)) and ast.unparse(pair[0]) == found.name
-    )
-    call = next(joins, None)
-    uses = (n for n in walk(last.statement) if isinstance(n, ast.Name) and n.id == found.name)
-    if call is None or sum(isinstance(use.ctx, ast.Load) for use in uses) > 1:
-        return None
-    is_replaced = assigned_name(last.statement) == found.name
-    if not is_replaced and site.liveness(last).read_after(found.name, last.statement):
-        return None
     items, way = joining(last, call) or (None, "")
     count, head, index = counted(site, found.loop, loop.iter, piece(text, loop.target), namer)
     layout = Layout(site, found.start, found.name, last.values[items], way, count)
     between = found.visits[1 : found.visits.index(found.loop)]
-    if reads(loop.iter) & found.changing.union(
-        *(mentions(t.statement) for t in between if not site.is_pure([t]))
-    ):
+    touched = (mentions(t.statement) for t in between if not site.is_pure([t]))
+    if reads(loop.iter) & found.changing.union(*touched):
         return None
     item, is_own = namer("item piece"), index == piece(text, loop.target)
     if is_own and any(index in writes(s) for s in loop.body):
         return None
+    store = layout.checked_store(index, piece(text, found.item), item)
     edits = [
         in_place_of(text, found.start.statement, f"{found.name} = None"),
-        in_place_of(
-            text, found.adding.statement, layout.checked_store(index, piece(text, found.item), item)
-        ),
+        in_place_of(text, found.adding.statement, store),
         Edit(text.start(loop), text.end(loop.iter), head.removesuffix(":")),
-        *[below(text, loop, deleting(index))] * (not is_own),
-        text.replace(call, found.name),
     ]
+    if not is_own:
+        edits.append(below(text, loop, deleting(index)))
+    edits.append(text.replace(call, found.name))
     code = code_of(text, [t.statement for t in found.visits], edits)
-    if is_replaced:
+    if assigned_name(last.statement) == found.name:
         code = code.removesuffix(f"\n{found.name} = {found.name}")
     elif not isinstance(last.statement, ast.Return):
         if is_displayed(text, last.statement):
@@ -174,12 +160,31 @@ def _appended(site: Site, found: Appending) -> Change | None:
     )
 
 
+def _only_join(site: Site, found: Appending) -> ast.Call | None:
+    """Returns the call that joins a list, if nothing else reads the list after its loop."""
+    if len(found.later) != 1:
+        return None
+    (last,), name = found.later, found.name
+    if sum(isinstance(use.ctx, ast.Load) for use in names_in(last.statement, name)) > 1:
+        return None
+    is_replaced = assigned_name(last.statement) == name
+    if not is_replaced and site.liveness(last).read_after(name, last.statement):
+        return None
+    calls = (tree for tree in last.nodes if isinstance(tree, ast.Call))
+    return next(
+        (c for c in calls if (pair := joining(last, c)) and ast.unparse(pair[0]) == name), None
+    )
+
+
 def _growing(site: Site, loop: Visit, statement: ast.stmt) -> tuple[Visit, str, ast.expr] | None:
-    """The first turn of a statement that grows an array which nothing else in the loop reads."""
+    """Returns the first visit, the variable and the new piece of `x = concatenate([x, piece])`.
+
+    It returns None if anything else in the loop may read or write that array.
+    """
     visit, name = next(t for t in loop.inner if t.statement is statement), assigned_name(statement)
     if not (name and (found := growth(visit, value_of(statement)))):
         return None
-    count = sum(getattr(node, "id", "") == name for node in walk(loop.statement))
+    count = len(names_in(loop.statement, name))
     if count > 2 or name not in loop.before or site.liveness(visit).is_captured(name, statement):
         return None
     x = loop.before[name]  # with no turn, the old code leaves this very array, and ours a copy
@@ -191,11 +196,11 @@ def _growing(site: Site, loop: Visit, statement: ast.stmt) -> tuple[Visit, str, 
 
 
 def _grown_in_place(site: Site, loop: Visit, statement: ast.stmt) -> Change | None:
+    """Allocates once the array that a loop grows by pieces of one shape."""
     tree: Any = loop.statement
-    exits = (node for node in walk(tree) if isinstance(node, ast.Break | ast.Continue | ast.Return))
     if (
         not isinstance(tree, ast.For)
-        or any(exits)
+        or has_exit(tree)
         or not (found := _growing(site, loop, statement))
     ):
         return None
@@ -203,11 +208,9 @@ def _grown_in_place(site: Site, loop: Visit, statement: ast.stmt) -> Change | No
     pieces = [t.values[more] for t in loop.inner if t.statement is statement]
     x, new, out = loop.before[name], pieces[0], visit.after[name]
     is_varying = any(n.op in ("select", "unique") for n in site.nodes([loop]))
-    if (
-        is_varying
-        or type(x) is not Array
-        or {(p.shape, p.dtype) for p in pieces[1:]} != {(new.shape, new.dtype)}
-    ):
+    if is_varying or type(x) is not Array:
+        return None
+    if {(p.shape, p.dtype) for p in pieces[1:]} != {(new.shape, new.dtype)}:
         return None
     count = counted(site, loop, tree.iter, "", namer)[0]
     rows, xp = length_in(site, loop, rows_in(x, new)), site.alias(loop, x.library)
@@ -236,23 +239,23 @@ def _grown_in_place(site: Site, loop: Visit, statement: ast.stmt) -> Change | No
         deleting(whole, end),
     ]
     terms = [*guards.plain_types(site, loop, {name: x}), f"{name}.ndim == {x.ndim}"]
-    terms += [f"{count} >= 0"] * ("-" in count)
-    terms += [f'{name}.dtype == "{x.dtype}"'] * (len({x.dtype, new.dtype}) > 1)
+    if "-" in count:
+        terms.append(f"{count} >= 0")
+    if x.dtype != new.dtype:
+        terms.append(f'{name}.dtype == "{x.dtype}"')
     return Change("lists", FILL, [loop], "\n".join(lines), terms)
 
 
 def _joined_once(site: Site, loop: Visit, statement: ast.stmt) -> Change | None:
-    """Where the pieces differ in length, the peak stays, but no block is outgrown."""
+    """Collects pieces of any length and joins them once, so that no block is outgrown."""
     if not (found := _growing(site, loop, statement)):
         return None
     (visit, name, more), text = found, loop.text
-    call, parts = statement.value, site.namer(loop)("pieces parts")  # type: ignore[attr-defined]
-    kept = (
-        piece(text, more)
-        if gives_new(site, visit, more)
-        else f"{operand(piece(text, more))}.copy()"
-    )
-    xp, is_stacked = site.alias(loop, visit.after[name].library), visit.nodes[call].op == "vstack"
+    op, parts = visit.nodes[value_of(statement)].op, site.namer(loop)("pieces parts")
+    kept = piece(text, more)
+    if not gives_new(site, visit, more):
+        kept = f"{operand(kept)}.copy()"
+    xp, is_stacked = site.alias(loop, visit.after[name].library), op == "vstack"
     lines = [
         f"{parts} = [{name}]",
         code_of(text, [loop.statement], [text.replace(statement, f"{parts}.append({kept})")]),
@@ -261,9 +264,7 @@ def _joined_once(site: Site, loop: Visit, statement: ast.stmt) -> Change | None:
     ]
     if is_stacked and getattr(loop.before[name], "ndim", 0) < 2:  # with no turn it stays a vector
         return None
-    terms = [f"{name}.ndim == 1"] * (
-        visit.nodes[call].op in ("hstack", "append") and visit.after[name].ndim == 1
-    )
-    return Change(
-        "lists", "Collect the pieces, and join them once.", [loop], "\n".join(lines), terms
-    )
+    needs_a_vector = op in ("hstack", "append") and visit.after[name].ndim == 1
+    terms = [f"{name}.ndim == 1"] if needs_a_vector else []
+    message = "Collect the pieces, and join them once."
+    return Change("lists", message, [loop], "\n".join(lines), terms)

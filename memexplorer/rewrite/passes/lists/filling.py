@@ -3,7 +3,7 @@
 import ast
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeGuard
 
 from ....core.operands import Library
 from ...code.emit import BlockedError, code_of, comments_in, indented, operand, piece, with_comments
@@ -16,44 +16,47 @@ from .. import guards
 from ..change import Change
 from ..site import Site
 from ..spelling import deleting
-from ..steps import is_displayed, with_inner
+from ..steps import is_conditional, is_displayed, names_in, value_of, with_inner
 
 FILL = "Allocate the result once, and fill it."
 
 
+def is_plain_comprehension(tree: Any) -> TypeGuard[ast.ListComp]:
+    """Whether an expression is a list comprehension with one `for` and no `if`."""
+    return isinstance(tree, ast.ListComp) and not (tree.generators[1:] or tree.generators[0].ifs)
+
+
+def has_exit(loop: ast.stmt) -> bool:
+    """Whether a turn of a loop may end early."""
+    return any(isinstance(node, ast.Break | ast.Continue | ast.Return) for node in walk(loop))
+
+
 def target_of(site: Site, visit: Visit, call: ast.expr, namer: Any) -> tuple[str, list[str]]:
-    """The name to fill, and the code that uses it if that is not the statement's own."""
-    statement: Any = visit.statement
-    name = assigned_name(statement)
-    if (
-        name
-        and statement.value is call
-        and name not in reads(call)
-        and site.may_scribble(visit, name)
-    ):
+    """Returns the variable to fill in place of a call, and any lines that then use it."""
+    statement, name = visit.statement, assigned_name(visit.statement)
+    is_own = name and value_of(statement) is call and name not in reads(call)
+    if name and is_own and site.may_scribble(visit, name):
         return name, []
     start = visit.times[call][0]
     is_first = all(n.op == "load" for n in site.graph.nodes[visit.start : start])
-    scopes = (n for n in walk(statement) if isinstance(n, ast.Lambda | ast.IfExp | ast.BoolOp))
-    is_nested = any(call in walk(n) for n in walk(statement) if hasattr(n, "generators"))
-    if not is_first or is_nested or any(call in walk(node) for node in scopes):
-        raise BlockedError
-    if is_displayed(visit.text, statement):
+    if not is_first or is_conditional(statement, call) or is_displayed(visit.text, statement):
         raise BlockedError
     name = namer("joined whole")
     use = code_of(visit.text, [statement], [visit.text.replace(call, name)])
-    return name, [use, *[f"del {name}"] * (not isinstance(statement, ast.Return))]
+    return name, [use] if isinstance(statement, ast.Return) else [use, f"del {name}"]
 
 
 def finished(
     visit: Visit, lines: list[str], rest: list[str], terms: list[str], message: str = FILL
 ) -> Change:
+    """Returns the change that replaces a statement by `lines`, and the `rest` from `target_of`."""
     comments = [] if rest else comments_in(visit.text, visit.statement)
     code = with_comments("\n".join(filter(None, [*lines, *rest])), comments)
     return Change("lists", message, [visit], code, terms, prepares=bool(rest))
 
 
 def in_place_of(text: Text, statement: ast.stmt, code: str) -> Edit:
+    """Returns the edit that replaces a statement by several lines, and keeps its comment."""
     if not text.owns_its_lines(statement):
         raise BlockedError
     first, *rest = indented(code, text.indent(statement)).lstrip().split("\n")
@@ -63,11 +66,12 @@ def in_place_of(text: Text, statement: ast.stmt, code: str) -> Edit:
 
 
 def times(count: str, length: str) -> str:
+    """Returns code for a product, without a factor of 1."""
     return count if length == "1" else f"{operand(count)} * {length}"
 
 
 def joining(visit: Visit, call: Any) -> tuple[ast.expr, str] | None:
-    """The list of a call that joins along the first axis, and `stack` or `concatenate`."""
+    """Returns the list that a call joins along the first axis, and `stack` or `concatenate`."""
     node = visit.nodes[call]
     if node.op not in ("stack", "vstack", "hstack", "concatenate") or not node.is_direct:
         return None
@@ -83,19 +87,17 @@ def joining(visit: Visit, call: Any) -> tuple[ast.expr, str] | None:
 def counted(
     site: Site, visit: Visit, items: ast.expr, variable: str, namer: Callable[[str], str]
 ) -> tuple[str, str, str]:
-    """For a loop over these items: their number, its head, and the variable that counts it."""
+    """Returns code for the number of a loop's items, its head, and the variable that counts."""
     value, code = visit.values.get(items), piece(visit.text, items)
     site.need_builtins(visit, "len", "range", "enumerate")
     is_range = type(value) is Plain and type(value.value) is range
     calls = [ast.unparse(node.func) for node in walk(items) if isinstance(node, ast.Call)]
     if is_range and set(calls) <= {"range", "len"}:
         match items:
-            case ast.Call(ast.Name("range"), [count]) if (
-                variable.isidentifier() and variable != "_"
-            ):
-                return piece(visit.text, count), f"for {variable} in {code}:", variable
             case ast.Call(ast.Name("range"), [count]):
                 total = piece(visit.text, count)
+                if variable.isidentifier() and variable != "_":
+                    return total, f"for {variable} in {code}:", variable
             case _:
                 total = f"len({code})"
     elif is_path(items) and type(value) in (list, tuple, Array):
@@ -118,9 +120,7 @@ def is_uniform(site: Site, visit: Visit, trees: list[ast.expr], item: Array) -> 
     is_alike = {(x.shape, x.dtype) for x in (*arrays, *loads)} == {(item.shape, item.dtype)}
     is_each = all(type(visit.values[tree]) is Array for tree in trees)
     is_plain = is_mapped and is_alike and is_each and bool(arrays) and item.dtype.kind in "fc"
-    is_plain &= all(
-        x.born >= visit.number for node in nodes for x in node.settings
-    )  # as a dtype is
+    is_plain &= all(x.born >= visit.number for n in nodes for x in n.settings)  # such as a dtype
     return is_plain and guards.are_leaves_named(visit, trees)
 
 
@@ -129,6 +129,7 @@ def first_array(visit: Visit, trees: list[ast.expr]) -> str:
 
 
 def uniform_guards(site: Site, visit: Visit, trees: list[ast.expr]) -> list[str]:
+    """Returns the guards under which `is_uniform` holds on a later run too."""
     inputs = guards.inputs_of([visit], trees)
     first, *others = guards.arrays_in(inputs)
     terms = [*guards.plain_types(site, visit, inputs), *guards.dtypes(site, visit, inputs)]
@@ -136,7 +137,8 @@ def uniform_guards(site: Site, visit: Visit, trees: list[ast.expr]) -> list[str]
         p for p, x in inputs.items() if type(x) is Plain and isinstance(x.value, int | float)
     ]
     xp = site.alias(visit, inputs[first].library)
-    terms += [f"{xp}.result_type({', '.join([first, *numbers])}) == {first}.dtype"] * bool(numbers)
+    if numbers:
+        terms.append(f"{xp}.result_type({', '.join([first, *numbers])}) == {first}.dtype")
     terms += [*guards.scalars(site, visit, inputs), *guards.in_c_order(inputs)]
     return [*terms, *guards.ranks(inputs)[:1], *(f"{p}.shape == {first}.shape" for p in others)]
 
@@ -165,7 +167,7 @@ class Layout:
         return f"{self.name}[{times(index, rows)} : {times(after, rows)}] = {code}"
 
     def checked_store(self, index: str, code: str, item: str) -> str:
-        """The first item decides the shape and the dtype."""
+        """Returns lines that store an item, and assert that it is like the first."""
         shapes = [f"{item}.shape == {self.name}.shape[1:]"]
         if not self._is_stacked:
             shapes = [f"{item}.shape[1:] == {self.name}.shape[1:]"]
@@ -178,10 +180,12 @@ class Layout:
 
 
 def length_in(site: Site, loop: Visit, length: int) -> str:
-    """A length, spelt with a variable that the loop reads and leaves alone, if there is one."""
-    visits = {node.visit: None for node in site.nodes([loop])}
+    """Returns code for a length: by preference a variable that the loop reads and leaves alone."""
+    if length <= 4:  # a variable would equal it by chance
+        return str(length)
+    visits = {node.visit for node in site.nodes([loop])}
     read = {getattr(tree, "id", "") for visit in visits for tree in visit.values}
-    for name in sorted(read & loop.before.keys() - writes(loop.statement)) if length > 4 else ():
+    for name in sorted(read & loop.before.keys() - writes(loop.statement)):
         if type(x := loop.before[name]) is Array and x.shape[:1] == (length,):
             return f"len({name})"
         if type(x) is Plain and type(x.value) is int and x.value == length:
@@ -214,12 +218,11 @@ class Appending:
     @property
     def is_regular(self) -> bool:
         """Whether each turn of the loop appends once."""
-        exits = (ast.Break, ast.Continue, ast.Return)
-        has_exit = any(isinstance(node, exits) for node in walk(self.loop.statement))
-        return self.adding.parent is self.loop and not has_exit
+        return self.adding.parent is self.loop and not has_exit(self.loop.statement)
 
 
 def appendings(site: Site, loop: Visit) -> Iterator[Appending]:
+    """Yields each list that a loop builds up, if an array or a total could take its place."""
     place = loop.block.index(loop)
     for statement, visit in {t.statement: t for t in [*with_inner(loop)][::-1]}.items():
         match statement:
@@ -227,7 +230,7 @@ def appendings(site: Site, loop: Visit) -> Iterator[Appending]:
                 earlier = [t for t in loop.block[:place] if name in mentions(t.statement)]
             case _:
                 continue
-        is_alone = sum(getattr(node, "id", "") == name for node in walk(loop.statement)) == 1
+        is_alone = len(names_in(loop.statement, name)) == 1
         if not (is_alone and earlier and ast.unparse(earlier[-1].statement) == f"{name} = []"):
             continue
         items = [t.values.get(item) for t in with_inner(loop) if t.statement is statement]
@@ -240,14 +243,13 @@ def appendings(site: Site, loop: Visit) -> Iterator[Appending]:
 
 def _is_settled(site: Site, x: Array) -> bool:
     """Whether nothing may write an array once it is in the list, where that would show."""
-    later = site.graph.nodes[x.node.time + 1 :] if x.node else []
+    is_lent = may_be_changed(x.buffer) and not may_free(x.buffer)
+    if x.node is None or is_lent or x.buffer.unseen > x.node.time:
+        return False
+    later = site.graph.nodes[x.node.time + 1 :]
     written = {n.writes.buffer for n in later if n.writes}
     passed = {y.buffer for n in later if _may_write(n) for y in n.inputs}
-    is_lent = may_be_changed(x.buffer) and not may_free(x.buffer)
-    is_lent |= x.node is not None and x.buffer.unseen > x.node.time
-    return (
-        bool(x.node) and not is_lent and (written | passed).isdisjoint([x.buffer, *x.buffer.may_be])
-    )
+    return (written | passed).isdisjoint([x.buffer, *x.buffer.may_be])
 
 
 def _may_write(node: Node) -> bool:

@@ -4,20 +4,21 @@ import ast
 from collections.abc import Iterator
 from typing import Any
 
-from ....core.operands import Library
+from ....core.operands import Library, Source
 from ....diagnose.places import value_at
 from ...code.assertion import assertion
 from ...code.emit import BlockedError, code_of, indented, operand, piece
-from ...code.text import Edit, Text, text_of, walk
+from ...code.text import Edit, Text, text_of
 from ...graph import Array, Visit
 from ...model import downstream
 from ...model.prices import ROUNDING
+from ...ops.backends import BACKENDS, backend_of
 from .. import guards
 from ..change import Change
 from ..site import Site
 from ..spelling import Spelling, spelt
-from ..steps import is_displayed, parent_of
-from .filling import Appending, counted, finished, in_place_of, target_of
+from ..steps import is_displayed, names_in, parent_of
+from .filling import Appending, counted, finished, in_place_of, is_plain_comprehension, target_of
 
 _MESSAGE = "Keep a running total in place of the list."
 _FIRST_AXIS = (["0"], ["axis=0"])
@@ -26,14 +27,14 @@ _FIRST_AXIS = (["0"], ["axis=0"])
 def _is_library(tree: ast.expr, visit: Visit) -> bool:
     name = getattr(tree, "id", "")
     if (known := visit.before.get(name, visit.frame.globals.get(name))) is not None:
-        return known in (Library("numpy"), Library("cupy"))
-    return getattr(value_at(name), "__name__", "") in ("numpy", "cupy")
+        return known in map(Library, BACKENDS)
+    return getattr(value_at(name), "__name__", "") in BACKENDS
 
 
 def _reduction(
     site: Site, root: ast.AST, items: ast.expr, visit: Visit
 ) -> tuple[ast.expr, str] | None:
-    """The expression that takes the `sum`, the `mean` or the `len` of a list, and which it is."""
+    """Returns the expression that takes a list's `sum`, `mean` or `len`, and which it is."""
     stacked: ast.expr = items
     match call := parent_of(root, items):
         case ast.Call(ast.Name("len" | "sum" as builtin), [_], []):
@@ -47,7 +48,8 @@ def _reduction(
     match call:
         case ast.Call(ast.Attribute(owner, "sum" | "mean" as name), given, named):
             is_function = _is_library(owner, visit) and given[:1] == [stacked]
-            options = [ast.unparse(option) for option in (*given[is_function:], *named)]
+            given = given[1:] if is_function else given
+            options = [ast.unparse(option) for option in (*given, *named)]
             if (is_function or owner is stacked is not items) and options in _FIRST_AXIS:
                 return call, name
     return None
@@ -59,12 +61,13 @@ def _is_summable(x: Any) -> bool:
 
 def _adds_in_order(item: Array) -> bool:
     """Whether the library adds such items one after another, as a running total does."""
-    return item.library == "numpy" and item.size > 1 and item.dtype.kind == "f"
+    return backend_of(item.library).adds_in_order and item.size > 1 and item.dtype.kind == "f"
 
 
 def of_comprehension(site: Site, visit: Visit, call: ast.Call) -> Change | None:
+    """Respells the sum or the mean of a list comprehension so that no list is made."""
     items: Any = call.args[0] if call.args else None
-    if not isinstance(items, ast.ListComp) or items.generators[1:] or items.generators[0].ifs:
+    if not is_plain_comprehension(items):
         return None
     found, values = _reduction(site, visit.statement, items, visit), visit.values[items]
     if not found or found[1] == "len" or not values or not all(map(_is_summable, values)):
@@ -76,7 +79,7 @@ def of_comprehension(site: Site, visit: Visit, call: ast.Call) -> Change | None:
         divisor = operand(counted(site, visit, items.generators[0].iter, "", str)[0])
     if ast.unparse(call.func) == "sum" or guards.are_leaves_named(visit, [items.elt]):
         terms = guards.dtypes_of(site, visit, items)
-        spelling = Spelling(code + f" / {divisor}" * bool(divisor), _MESSAGE, terms)
+        spelling = Spelling(f"{code} / {divisor}" if divisor else code, _MESSAGE, terms)
         change = spelt("lists", site, visit, found[0], spelling)
     else:  # the library would widen narrow items, so each is looked at
         name, rest = target_of(site, visit, found[0], namer := site.namer(visit))
@@ -85,7 +88,8 @@ def of_comprehension(site: Site, visit: Visit, call: ast.Call) -> Change | None:
         body = [guards.assert_plain(xp, item, [f'{item}.dtype == "{values[0].dtype}"', *in_order])]
         body += [f"{name} = {name} + {item}", f"del {item}"]
         lines = [f"{name} = 0", f"for {item} in ({each}):", *map(indented, body)]
-        lines += [f"{name} /= {divisor}"] * bool(divisor)
+        if divisor:
+            lines.append(f"{name} /= {divisor}")
         change = finished(visit, lines, rest, [], _MESSAGE)
         change.reorders = True
     if not _adds_in_order(values[0]) and found[0] in visit.nodes:
@@ -96,20 +100,49 @@ def of_comprehension(site: Site, visit: Visit, call: ast.Call) -> Change | None:
 def _edits(
     site: Site, text: Text, root: ast.AST, found: Appending, words: dict[str, str]
 ) -> Iterator[Edit]:
-    """In place of each use of the list. It raises if one needs the items themselves."""
-    for use in (node for node in walk(root) if getattr(node, "id", "") == found.name):
-        assert isinstance(use, ast.Name)
-        if not isinstance(use.ctx, ast.Load) or not (
-            each := _reduction(site, root, use, found.loop)
-        ):
+    """Yields an edit for each use of the list, and raises if one needs the items themselves."""
+    for use in names_in(root, found.name):
+        each = _reduction(site, root, use, found.loop) if isinstance(use.ctx, ast.Load) else None
+        if not each:
             raise BlockedError(f"the items of `{found.name}` are read later")
-        is_whole = isinstance(
-            parent_of(root, each[0]), ast.stmt | ast.keyword | ast.Call | ast.Tuple
-        )
-        yield text.replace(each[0], words[each[1]] if is_whole else operand(words[each[1]]))
+        tree, code = each[0], words[each[1]]
+        is_loose = isinstance(parent_of(root, tree), ast.stmt | ast.keyword | ast.Call | ast.Tuple)
+        yield text.replace(tree, code if is_loose else operand(code))
+
+
+def _other_cells(site: Site, found: Appending, words: dict[str, str]) -> dict[Source, str]:
+    """Returns the new texts of the other cells that read the list."""
+    name, texts = found.name, {}
+    if site.names(found.loop).assignments(name)[1:]:
+        raise BlockedError(f"`{name}` is also the name of another list")
+    for source in site.notebook.sources_that_read(name, found.loop.text.source):
+        if not site.notebook.has_run_after(source):
+            raise BlockedError(f"{source.file} reads an earlier `{name}`")
+        text = text_of(source)
+        texts[source] = text.between(0, len(text.text), _edits(site, text, text.tree, found, words))
+    return texts
+
+
+def _adding(site: Site, found: Appending, total: str, count: str) -> str:
+    """Returns the lines that take the place of `append`."""
+    x = found.adding.values[found.item]
+    terms = [f'{total}.dtype == "{x.dtype}"']  # a narrower total would overflow sooner than a mean
+    if backend_of(x.library).has_lookalikes:  # stacking drops a mask, and adding does not
+        terms.insert(0, f"type({total}) is {site.alias(found.loop, x.library)}.ndarray")
+    guard = assertion([*terms, *guards.in_c_order({total: x})], "", may_fold=False)
+    return (
+        f"{total} = {total} + {operand(piece(found.loop.text, found.item))}\n{count} += 1\n{guard}"
+    )
+
+
+def _note_the_rounding(site: Site, found: Appending, change: Change) -> None:
+    change.rounds = [node for visit in found.later for node in site.nodes([visit]) if node.combine]
+    if change.others and (why := downstream.of_variable(site.notebook, site.graph, found.name)):
+        change.prices, change.message = (ROUNDING,), f"{_MESSAGE} Its result reaches {why}."
 
 
 def of_loop(site: Site, found: Appending) -> Change | None:
+    """Keeps a total and a count in place of a list that a loop appends to."""
     loop, name, text = found.loop, found.name, found.loop.text
     if not _is_summable(x := found.adding.values[found.item]):
         return None
@@ -123,33 +156,15 @@ def of_loop(site: Site, found: Appending) -> Change | None:
     if site.liveness(loop).read_after(name, found.visits[-1].statement):
         if loop.parent or not site.is_top_level(loop):
             return None
-        if site.names(loop).assignments(name)[1:]:
-            raise BlockedError(f"`{name}` is also the name of another list")
-        for source in site.notebook.sources_that_read(name, text.source):
-            other = text_of(source)
-            if not site.notebook.has_run_after(source):
-                raise BlockedError(f"{source.file} reads an earlier `{name}`")
-            change.others[source] = other.between(
-                0, len(other.text), list(_edits(site, other, other.tree, found, words))
-            )
+        change.others = _other_cells(site, found, words)
         xp = site.alias(loop, x.library)
         change.afterwards = (f"{xp}.stack({name}).mean(axis=0)", words["mean"])
     if not (edits or change.others):
         return None
     edits.append(in_place_of(text, found.start.statement, f"{total}, {count} = 0, 0"))
-    terms = [f'{total}.dtype == "{x.dtype}"']  # a narrower total would overflow sooner than a mean
-    if x.library == "numpy":  # stacking drops a mask, and adding does not
-        terms.insert(0, f"type({total}) is {site.alias(loop, 'numpy')}.ndarray")
-    terms += guards.in_c_order({total: x})
-    adding = [f"{total} = {total} + {operand(piece(text, found.item))}", f"{count} += 1"]
-    adding.append(assertion(terms, "", may_fold=False))
-    edits.append(in_place_of(text, found.adding.statement, "\n".join(adding)))
+    edits.append(in_place_of(text, found.adding.statement, _adding(site, found, total, count)))
     if not _adds_in_order(x):
-        change.rounds = [
-            node for visit in found.later for node in site.nodes([visit]) if node.combine
-        ]
-        if change.others and (why := downstream.of_variable(site.notebook, site.graph, name)):
-            change.prices, change.message = (ROUNDING,), f"{_MESSAGE} Its result reaches {why}."
+        _note_the_rounding(site, found, change)
     change.code, last = code_of(text, change.statements, edits), change.statements[-1]
     is_shown = is_displayed(text, last)
     if site.is_top_level(loop) and not (change.others or is_shown):

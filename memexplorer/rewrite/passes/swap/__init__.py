@@ -33,9 +33,8 @@ def changes(site: Site) -> Iterator[Change]:
     for visit in site.making_visits():
         steps = direct_steps(visit)
         for tree, node in reversed(steps):
-            for rule in (thin.change, draws.converted, draws.narrower, draws.in_blocks):
-                with site.trying():
-                    yield from filter(None, [rule(site, visit, tree, node)])
+            rules = (thin.change, draws.converted, draws.narrower, draws.in_blocks)
+            yield from site.each_of(rules, visit, tree, node)
             with site.trying():
                 if node.op in _RULES and (found := _RULES[node.op](site, visit, tree, node)):
                     change = spelt("swap", site, visit, tree, found)
@@ -44,7 +43,7 @@ def changes(site: Site) -> Iterator[Change]:
 
 
 def _column(visit: Visit, tree: ast.expr) -> ast.expr | None:
-    """The `a` of `a[:, None]`, if it is a vector."""
+    """Returns the `a` of `a[:, None]`, if it is a vector."""
     match tree:
         case ast.Subscript(value, ast.Tuple([ast.Slice(None, None, None), _])) if (
             getattr(visit.values[value], "ndim", 0) == 1
@@ -54,6 +53,7 @@ def _column(visit: Visit, tree: ast.expr) -> ast.expr | None:
 
 
 def _membership(site: Site, visit: Visit, tree: Any, node: Node) -> Spelling | None:
+    """Respells `(x[:, None] == v).any(1)`, or its negation, as `isin`."""
     test, wanted = operands(visit, tree)[0], {"any": ast.Eq, "all": ast.NotEq}[node.op]
     if not isinstance(test, ast.Compare) or list(map(type, test.ops)) != [wanted]:
         return None
@@ -65,7 +65,7 @@ def _membership(site: Site, visit: Visit, tree: Any, node: Node) -> Spelling | N
         if is_row and x.dtype == y.dtype and x.dtype.kind in "iuf":
             inputs, xp = guards.inputs_of([visit], [test]), site.alias(visit, x.library)
             given = f"{piece(visit.text, vector)}, {piece(visit.text, row)}"
-            code = f"{xp}.isin({given}{', invert=True' * (node.op == 'all')})"
+            code = f"{xp}.isin({given}, invert=True)" if node.op == "all" else f"{xp}.isin({given})"
             message = "Look the values up, without comparing every pair."
             return Spelling(code, message, guards.dtypes(site, visit, inputs))
     return None
@@ -91,7 +91,7 @@ def _convert_first(site: Site, visit: Visit, tree: Any, node: Node) -> Spelling 
 
 
 def _made_as(site: Site, visit: Visit, tree: Any, node: Node) -> Spelling | None:
-    """`zeros(shape).astype(dtype)`."""
+    """Respells `zeros(shape).astype(dtype)` as one call."""
     made: Any = operands(visit, tree)[0]
     if visit.nodes[made].op not in ("zeros", "ones", "empty") or not visit.nodes[made].is_direct:
         return None
@@ -106,7 +106,10 @@ def _made_as(site: Site, visit: Visit, tree: Any, node: Node) -> Spelling | None
 def _in_blocks(
     site: Site, visit: Visit, tree: Any, kept: int, tail: str, message: str
 ) -> Spelling | None:
-    """A call on the joined results of its calls on blocks, each of which keeps so many items."""
+    """Respells `f(x)` as `f` of the joined results for blocks of `x`.
+
+    `tail` follows the call for each block, which then gives `kept` items at most.
+    """
     node = visit.nodes[tree]
     (given,), (x,) = tree.args, node.inputs
     count = site.aim.blocks(node.workspace + node.allocated + 1, x.library)
@@ -122,31 +125,26 @@ def _in_blocks(
 
 
 def _unique_in_blocks(site: Site, visit: Visit, tree: Any, node: Node) -> Spelling | None:
-    message = "Find the distinct values in blocks."
-    return (
-        None if tree.keywords else _in_blocks(site, visit, tree, node.outputs[0].size, "", message)
+    if tree.keywords:
+        return None
+    return _in_blocks(
+        site, visit, tree, node.outputs[0].size, "", "Find the distinct values in blocks."
     )
 
 
 def _extremes_in_blocks(site: Site, visit: Visit, tree: Any, node: Node) -> Spelling | None:
-    """`sort(x)[:10]` or `sort(x)[-10:]`."""
+    """Respells `sort(x)[:10]` or `sort(x)[-10:]` so that it sorts blocks."""
     parent = parent_of(visit.statement, tree)
-    ends = (
-        piece(visit.text, parent.slice)
-        if getattr(parent, "value", None) is tree and isinstance(parent, ast.Subscript)
-        else ""
-    )
-    if (
-        not re.fullmatch(r":\w+|-\w+:", ends)
-        or tree.keywords
-        or tree.args[1:]
-        or node.inputs[0].ndim != 1
-    ):
+    is_sliced = isinstance(parent, ast.Subscript) and parent.value is tree
+    if not is_sliced or tree.keywords or tree.args[1:] or node.inputs[0].ndim != 1:
+        return None
+    if not re.fullmatch(r":\w+|-\w+:", ends := piece(visit.text, parent.slice)):
         return None
     kept, message = visit.values[parent].size, "Sort in blocks, and keep only the ends of each."
     found = _in_blocks(site, visit, tree, kept, f"[{ends}].copy()", message)
-    bound = ends.strip(":-")
-    return found and found._replace(guards=found.guards + [f"{bound} > 0"] * (not bound.isdigit()))
+    if found and not (bound := ends.strip(":-")).isdigit():
+        found.guards.append(f"{bound} > 0")
+    return found
 
 
 def _factors_of(number: int) -> Iterator[int]:
@@ -158,6 +156,7 @@ def _factors_of(number: int) -> Iterator[int]:
 
 
 def _fast_length(site: Site, visit: Visit, tree: Any, node: Node) -> Spelling | None:
+    """Pads a transform whose length has a large prime factor."""
     (x,), given = node.inputs, arguments(visit, tree)
     if x.ndim != 1 or given[1:] or tree.keywords or node.workspace < 2 * node.outputs[0].nbytes:
         return None
@@ -174,12 +173,14 @@ def _fast_length(site: Site, visit: Visit, tree: Any, node: Node) -> Spelling | 
 
 
 def _chain(tree: ast.expr) -> list[ast.expr]:
-    is_product = isinstance(tree, ast.BinOp) and isinstance(tree.op, ast.MatMult)
-    return [*_chain(tree.left), *_chain(tree.right)] if is_product else [tree]  # type: ignore[attr-defined]
+    match tree:
+        case ast.BinOp(left, ast.MatMult(), right):
+            return [*_chain(left), *_chain(right)]
+    return [tree]
 
 
 def _vector_first(site: Site, visit: Visit, tree: Any, node: Node) -> Spelling | None:
-    """A product of sparse matrices is far denser than they are."""
+    """Respells `A @ B @ v` as `A @ (B @ v)`, since sparse `A @ B` is far denser than they are."""
     trees = _chain(tree)
     values = [visit.values.get(each) for each in trees]
     is_last = type(values[-1]) is Array

@@ -13,34 +13,46 @@ from ...code.text import Edit, assigned_name, walk
 from ...graph import Array, Node, Plain, Visit
 from ...model.prices import Loss, Prices
 from ...ops import arranging
-from ...ops.table import ELEMENTWISE, by_name, row_of
+from ...ops.backends import CUPY, NUMPY, backend_of
+from ...ops.table import ROWS, by_name, row_of
 from .. import guards
 from ..change import Change
 from ..site import Site
-from ..spelling import with_keyword
-from ..steps import parent_of
+from ..spelling import tuple_of, with_keyword
+from ..steps import is_plain_map, keyword_of, method_call, parent_of, takes_dtype, value_of
 
 _OTHER_NUMBERS: Prices = (Loss.OTHER_NUMBERS.of(),)
-_TAKING_A_DTYPE = ("random.Generator.random", "random.Generator.standard_normal")
-_WITH_BOUNDS = ("normal", "uniform", "randint", "integers")
 
 
 def _is_draw(node: Node) -> bool:
     return row_of(node.op).rule is arranging.random
 
 
+def _takes_lengths(node: Node) -> bool:
+    """Whether a draw takes each length as an argument, as `rand` does, and not a `size`."""
+    return not ROWS[node.op].parameters
+
+
 def _size(call: ast.Call, node: Node) -> list[ast.expr]:
-    """The arguments that give the shape."""
-    if node.op.endswith(("rand", "randn")):
+    """Returns the arguments that give a draw's shape."""
+    if _takes_lengths(node):
         return call.args
-    named = [keyword.value for keyword in call.keywords if keyword.arg == "size"]
-    return named or call.args[2 * (node.op.rpartition(".")[2] in _WITH_BOUNDS) :][:1]
+    return (
+        keyword_of(call, "size") or call.args[ROWS[node.op].parameters.split().index("size") :][:1]
+    )
+
+
+def _dtype_given(call: ast.Call, node: Node) -> list[ast.expr]:
+    """Returns a draw's `dtype`, and any other arguments that follow its size."""
+    size, given = _size(call, node)[0], keyword_of(call, "dtype")
+    if size in call.args and not _takes_lengths(node):
+        given += call.args[call.args.index(size) + 1 :]
+    return given
 
 
 def _reshaped(visit: Visit, call: ast.Call) -> Any:
-    """The `reshape` that is called on a flat draw, if it spells out every length."""
-    parent = parent_of(visit.statement, call)
-    outer = parent_of(visit.statement, parent) if getattr(parent, "attr", "") == "reshape" else None
+    """Returns the `reshape` that is called on a flat draw, if it spells out every length."""
+    outer = method_call(visit, call, "reshape")
     is_spelt = isinstance(outer, ast.Call) and not outer.keywords and "-" not in ast.unparse(outer)
     return outer if is_spelt and outer in visit.nodes else None
 
@@ -51,8 +63,8 @@ def _is_a_variable(visit: Visit, tree: ast.expr) -> bool:
 
 
 def in_blocks(site: Site, visit: Visit, call: Any, node: Node) -> Change | None:
-    """NumPy draws the same numbers in blocks of rows as it does at once, and CuPy others."""
-    name, text = assigned_name(statement := visit.statement), visit.text
+    """Draws blocks of rows into the result, where only elementwise steps follow the draw."""
+    name, statement = assigned_name(visit.statement), visit.statement
     if not (name and _is_draw(node)) or name in reads(statement):
         return None
     shaping = _reshaped(visit, call)
@@ -60,71 +72,95 @@ def in_blocks(site: Site, visit: Visit, call: Any, node: Node) -> Change | None:
     others = [n for n in site.nodes([visit]) if n.tree not in (call, shaping) and n.op != "load"]
     if type(out) is not Array or out.shape != drawn.shape or not (others or node.workspace):
         return None
-    if any(n.op not in ELEMENTWISE or not n.is_direct or n.writes for n in others):
+    if not _only_maps_the_draw(visit, others):
         return None
-    is_starred = any(isinstance(part, ast.Starred) for part in walk(statement))
-    if is_starred or not guards.are_leaves_named(visit, [statement]):
-        return None
-    is_own = all(x.buffer.born >= visit.start for n in others for x in n.inputs)
     rows = drawn.shape[0] // site.aim.blocks(2 * drawn.nbytes + node.workspace, drawn.library)
-    if not (is_own and rows and site.may_scribble(visit, name)):
+    if not (rows and site.may_scribble(visit, name)):
         return None
-    # Narrow integers are cut from words of 32 bits, and the rest of a word is dropped.
-    is_same = drawn.library == "numpy" and drawn.dtype.itemsize == 8
     site.need_builtins(visit, "range", "len")
-    size, namer, rows = _size(call, node), site.namer(visit), 1 << rows.bit_length() - 1
-    is_spread, start, part = node.op.endswith(("rand", "randn")), namer("start"), namer("part")
-    lengths = shaping.args if shaping else size
-    shape = ", ".join(piece(text, tree) for tree in lengths)
-    shape = f"({shape})" if lengths[1:] else shape
-    edits = [Edit(text.start(size[0]), text.end(size[-1]), f"{'*' * is_spread}{part}.shape")]
-    edits += [Edit(text.end(call), text.end(shaping), "")] if shaping else []
-    value: Any = statement.value  # type: ignore[attr-defined]
-    casts = []
-    if visit.nodes[value].op == "astype":
-        casts = [*value.args, *(word.value for word in value.keywords if word.arg == "dtype")][:1]
-    given = [keyword.value for keyword in call.keywords if keyword.arg == "dtype"]
-    given += (
-        call.args[call.args.index(size[0]) + 1 :] if size[0] in call.args and not is_spread else []
-    )
-    if any(_is_a_variable(visit, tree) for tree in given):  # a narrow dtype draws other numbers
+    if not (dtype := _dtype_of_result(visit, node, others, out)):
         return None
-    typed = casts or given[: not others]
-    dtype = piece(text, typed[0]) if typed else f'"{out.dtype}"'
-    scalars = [x for n in others for x in n.numbers if type(x) is Plain and x.born < visit.number]
-    inner = (node for node in others if node.op == "astype" and node.tree is not value)
-    is_chosen = any(x.born < visit.number for node in inner for x in node.settings)
-    is_sure = casts or (given and not others) or out.dtype == bool
-    if (scalars or given or is_chosen) and not is_sure:  # they might give another dtype
-        return None
-    lines = [
-        f"{name} = {site.alias(visit, out.library)}.empty({shape}, {dtype})",
-        f"for {start} in range(0, len({name}) or 1, {rows}):",
-        f"    {part} = {name}[{start} : {start} + {rows}]",
-        f"    {part}[...] = {piece(text, value, edits)}",
-        f"del {start}, {part}",
-    ]
-    code = with_comments("\n".join(lines), comments_in(text, statement))
-    message, prices = (
-        f"Draw the {'same ' * is_same}numbers in blocks.",
-        () if is_same else _OTHER_NUMBERS,
-    )
-    numbers = [
-        path for path, x in guards.inputs_of([visit]).items() if x in (*scalars, *node.numbers)
-    ]
-    terms = [f"{site.alias(visit, out.library)}.ndim({path}) == 0" for path in numbers]
-    kinds = (piece(text, tree) for tree in casts if _is_a_variable(visit, tree))
     xp = site.alias(visit, out.library)
-    terms += [f'{xp}.dtype({kind}).kind in "biufc"' for kind in kinds if kind not in vars(builtins)]
+    code = _loop(site, node, shaping, xp, dtype, 1 << rows.bit_length() - 1)
+    terms = _guards(visit, node, others, xp)
+    # NumPy cuts narrow integers from words of 32 bits, and drops the rest of a block's last word.
+    if backend_of(drawn.library) is NUMPY and drawn.dtype.itemsize == 8:
+        message, prices = "Draw the same numbers in blocks.", Prices()
+    else:
+        message, prices = "Draw the numbers in blocks.", _OTHER_NUMBERS
     return Change("swap", message, [visit], code, terms, prices=prices, computes=False)
 
 
-def converted(site: Site, visit: Visit, call: Any, node: Node) -> Change | None:
-    """CuPy's counts come out the same with a `dtype` as with `astype`."""
-    if node.op not in arranging.COUNTS or node.outputs[0].library != "cupy":
+def _only_maps_the_draw(visit: Visit, others: list[Node]) -> bool:
+    """Whether a statement's other steps are elementwise, and read no older array."""
+    if not all(map(is_plain_map, others)):
+        return False
+    is_starred = any(isinstance(part, ast.Starred) for part in walk(visit.statement))
+    if is_starred or not guards.are_leaves_named(visit, [visit.statement]):
+        return False
+    return all(x.buffer.born >= visit.start for node in others for x in node.inputs)
+
+
+def _casts(visit: Visit) -> list[ast.expr]:
+    """Returns the dtype of the `astype` in which a statement ends, as a list of one or none."""
+    value = value_of(visit.statement)
+    return (
+        [*value.args, *keyword_of(value, "dtype")][:1] if visit.nodes[value].op == "astype" else []
+    )
+
+
+def _variables(visit: Visit, nodes: list[Node]) -> list[Plain]:
+    """Returns the numbers that steps compute with, and that are not written in their statement."""
+    return [x for n in nodes for x in n.numbers if type(x) is Plain and x.born < visit.number]
+
+
+def _dtype_of_result(visit: Visit, draw: Node, others: list[Node], out: Array) -> str | None:
+    """Returns code for the dtype of the statement's result, or None if a variable may change it."""
+    call: Any = draw.tree
+    casts, given = _casts(visit), _dtype_given(call, draw)
+    if any(_is_a_variable(visit, tree) for tree in given):  # a narrow dtype draws other numbers
         return None
-    text, parent = visit.text, parent_of(visit.statement, call)
-    outer = parent_of(visit.statement, parent) if getattr(parent, "attr", "") == "astype" else None
+    if casts or (given and not others):
+        return piece(visit.text, [*casts, *given][0])
+    inner = (n for n in others if n.op == "astype" and n.tree is not value_of(visit.statement))
+    is_chosen = any(x.born < visit.number for node in inner for x in node.settings)
+    may_vary = given or is_chosen or _variables(visit, others)
+    return None if may_vary and out.dtype != bool else f'"{out.dtype}"'
+
+
+def _loop(site: Site, draw: Node, shaping: Any, xp: str, dtype: str, rows: int) -> str:
+    call: Any = draw.tree
+    visit, text, statement = draw.visit, draw.visit.text, draw.visit.statement
+    name, size, namer = assigned_name(statement), _size(call, draw), site.namer(visit)
+    start, part = namer("start"), namer("part")
+    lengths = [piece(text, tree) for tree in (shaping.args if shaping else size)]
+    shape = tuple_of(lengths) if lengths[1:] else "".join(lengths)
+    new_size = f"*{part}.shape" if _takes_lengths(draw) else f"{part}.shape"
+    edits = [Edit(text.start(size[0]), text.end(size[-1]), new_size)]
+    if shaping:
+        edits.append(Edit(text.end(call), text.end(shaping), ""))
+    lines = [
+        f"{name} = {xp}.empty({shape}, {dtype})",
+        f"for {start} in range(0, len({name}) or 1, {rows}):",
+        f"    {part} = {name}[{start} : {start} + {rows}]",
+        f"    {part}[...] = {piece(text, value_of(statement), edits)}",
+        f"del {start}, {part}",
+    ]
+    return with_comments("\n".join(lines), comments_in(text, statement))
+
+
+def _guards(visit: Visit, draw: Node, others: list[Node], xp: str) -> list[str]:
+    numbers = [*_variables(visit, others), *draw.numbers]
+    terms = [f"{xp}.ndim({p}) == 0" for p, x in guards.inputs_of([visit]).items() if x in numbers]
+    kinds = (piece(visit.text, tree) for tree in _casts(visit) if _is_a_variable(visit, tree))
+    return terms + [f'{xp}.dtype({k}).kind in "biufc"' for k in kinds if k not in vars(builtins)]
+
+
+def converted(site: Site, visit: Visit, call: Any, node: Node) -> Change | None:
+    """Moves the dtype of `astype` into CuPy's draws of counts, which gives the same numbers."""
+    if node.op not in arranging.COUNTS or backend_of(node.outputs[0].library) is not CUPY:
+        return None
+    text, outer = visit.text, method_call(visit, call, "astype")
     if not isinstance(outer, ast.Call) or len(outer.args) != 1 or outer.keywords:
         return None
     is_typed = any(keyword.arg in ("dtype", None) for keyword in call.keywords)
@@ -138,33 +174,44 @@ def converted(site: Site, visit: Visit, call: Any, node: Node) -> Change | None:
 
 
 def narrower(site: Site, visit: Visit, call: Any, node: Node) -> Change | None:
-    if not _is_draw(node) or any(keyword.arg == "dtype" for keyword in call.keywords):
+    """Draws in the dtype that the numbers are converted to, or in the narrowest that holds them."""
+    if not _is_draw(node) or keyword_of(call, "dtype"):
         return None
-    text, (drawn,), shaped = visit.text, node.outputs, _reshaped(visit, call) or call
-    parent = parent_of(visit.statement, shaped)
-    is_whole, name = drawn.dtype.kind == "i", assigned_name(visit.statement) or ""
-    outer = parent_of(visit.statement, parent) if getattr(parent, "attr", "") == "astype" else None
-    is_summed = getattr(parent, "attr", "") in ("sum", "mean", "std", "var")  # these widen again
-    if outer and outer.args and (cast := visit.nodes[outer]).op == "astype":
-        dtype, prices, name = cast.outputs[0].dtype, _OTHER_NUMBERS, ""
-        takes = drawn.library == "cupy" or is_whole or node.op in _TAKING_A_DTYPE
-        if not takes or not (_holds(visit, call, dtype) if is_whole else dtype == "f4"):
+    shaped = _reshaped(visit, call) or call
+    outer = method_call(visit, shaped, "astype")
+    if outer and outer.args and visit.nodes[outer].op == "astype":
+        return _drawn_as_cast(visit, call, shaped, outer)
+    parent, name = parent_of(visit.statement, shaped), ""
+    if getattr(parent, "attr", "") not in ("sum", "mean", "std", "var"):  # these widen them again
+        name = assigned_name(visit.statement) or ""
+        if not name or parent is not visit.statement:
             return None
-        edits = [with_keyword(text, call, f"dtype={piece(text, outer.args[0])}")]
-        edits.append(Edit(text.end(shaped), text.end(outer), ""))
-        if text.start(outer) != text.start(call):
-            return None
-    elif is_whole and (is_summed or (name and parent is visit.statement)):
-        dtypes = map(np.dtype, ("int8", "int16", "int32"))
-        if not (fitting := [each for each in dtypes if _holds(visit, call, each)]):
-            return None
-        dtype = fitting[0]
-        name = "" if is_summed else name
-        prices = (*_OTHER_NUMBERS, Loss.OVERFLOW.of(name)) if name else _OTHER_NUMBERS
-        edits = [with_keyword(text, call, f'dtype="{dtype}"')]
+    if node.outputs[0].dtype.kind != "i":
+        return None
+    for dtype in map(np.dtype, ("int8", "int16", "int32")):
+        if _holds(visit, call, dtype):
+            return _narrowed(
+                visit, dtype, [with_keyword(visit.text, call, f'dtype="{dtype}"')], name
+            )
+    return None
+
+
+def _drawn_as_cast(visit: Visit, call: ast.Call, shaped: ast.Call, cast: ast.Call) -> Change | None:
+    text, node, dtype = visit.text, visit.nodes[call], visit.nodes[cast].outputs[0].dtype
+    if node.outputs[0].dtype.kind == "i":
+        is_possible = _holds(visit, call, dtype)
     else:
+        is_possible = takes_dtype(node) and dtype == "f4"
+    if not is_possible or text.start(cast) != text.start(call):
         return None
-    code = code_of(text, [visit.statement], edits)
+    typing = with_keyword(text, call, f"dtype={piece(text, cast.args[0])}")
+    return _narrowed(visit, dtype, [typing, Edit(text.end(shaped), text.end(cast), "")], "")
+
+
+def _narrowed(visit: Visit, dtype: np.dtype[Any], edits: list[Edit], name: str) -> Change:
+    """Returns the change for a narrower draw. `name` is any variable that gets its dtype."""
+    code = code_of(visit.text, [visit.statement], edits)
+    prices = (*_OTHER_NUMBERS, Loss.OVERFLOW.of(name)) if name else _OTHER_NUMBERS
     message = f"Draw the numbers as {dtype}."
     return Change("swap", message, [visit], code, prices=prices, overwrites=name, computes=False)
 
@@ -176,12 +223,10 @@ def _holds(visit: Visit, call: ast.Call, dtype: np.dtype[Any]) -> bool:
     bounds = {name: given[name] for name in ("low", "high", "endpoint") if name in given}
     if dtype.kind not in "iu" or not all(type(x) is Plain and x.is_known for x in bounds.values()):
         return False
-    low, high, endpoint = (
-        getattr(bounds.get(k), "value", None) for k in ("low", "high", "endpoint")
-    )
+    values = {name: x.value for name, x in bounds.items()}
+    low, high, endpoint = values.get("low"), values.get("high"), values.get("endpoint")
     low, high = (0, low) if high is None else (low, high)
     if low is None or high is None:
         return False
-    return bool(
-        np.iinfo(dtype).min <= low and (high if endpoint else high - 1) <= np.iinfo(dtype).max
-    )
+    limits = np.iinfo(dtype)
+    return bool(limits.min <= low and (high if endpoint else high - 1) <= limits.max)

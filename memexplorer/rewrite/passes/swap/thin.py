@@ -12,13 +12,15 @@ from ...model.prices import Loss
 from .. import guards
 from ..change import Change
 from ..site import Site
-from ..spelling import with_keyword
-from ..steps import elements, is_displayed, parent_of
+from ..spelling import deleting_below, with_keyword
+from ..steps import elements, keyword_of, names_in, parent_of
 
 _HALVES = {"fft.fft": "rfft", "fft.fft2": "rfft2", "fft.fftn": "rfftn"}
 
 
 class _Thinner(NamedTuple):
+    """An edit that makes a call give shorter results. `terms` are the guards that it needs."""
+
     edit: Edit
     message: str
     axes: dict[int, int]  # for each result that gets shorter, the axis that does
@@ -27,37 +29,42 @@ class _Thinner(NamedTuple):
     terms: list[str]
 
 
-def _thinner(visit: Visit, call: Any, node: Node) -> _Thinner | None:
-    text, x = visit.text, node.inputs[0]
-    if node.op in _HALVES and x.dtype.kind == "f" and isinstance(call.func, ast.Attribute):
-        along = [i for i, label in enumerate(node.axes[0]) if label is None]
-        is_default = len(call.args) == 1 and {k.arg for k in call.keywords} <= {"norm"}
-        fixed = [k.value for k in call.keywords if k.arg == "axis" and not reads(k.value)]
-        if is_default or (fixed and len(call.args) == len(call.keywords) == 1):
-            axis, end = along[-1] - x.ndim, text.end(call.func)
-            edit = Edit(end - len(call.func.attr), end, _HALVES[node.op])
-            message = "The input is real, so transform it to half of the spectrum."
-            spelt, terms = f"{{0}}.shape[{axis}] // 2 + 1", ['{0}.dtype.kind == "f"']
-            return _Thinner(edit, message, {0: axis}, x.shape[axis] // 2 + 1, spelt, terms)
+def _half_spectrum(visit: Visit, call: ast.Call, node: Node) -> _Thinner | None:
+    x = node.inputs[0]
+    if x.dtype.kind != "f" or not isinstance(call.func, ast.Attribute) or len(call.args) != 1:
+        return None
+    is_default = {keyword.arg for keyword in call.keywords} <= {"norm"}
+    has_literal_axis = any(not reads(axis) for axis in keyword_of(call, "axis"))
+    if not (is_default or (has_literal_axis and len(call.keywords) == 1)):
+        return None
+    along = [i for i, label in enumerate(node.axes[0]) if label is None]
+    axis, end = along[-1] - x.ndim, visit.text.end(call.func)
+    edit = Edit(end - len(call.func.attr), end, _HALVES[node.op])
+    message = "The input is real, so transform it to half of the spectrum."
+    spelt, terms = f"{{0}}.shape[{axis}] // 2 + 1", ['{0}.dtype.kind == "f"']
+    return _Thinner(edit, message, {0: axis}, x.shape[axis] // 2 + 1, spelt, terms)
+
+
+def _thin_factors(visit: Visit, call: ast.Call, node: Node) -> _Thinner | None:
     if node.op not in ("linalg.svd", "linalg.qr") or not node.outputs[1:]:
         return None
-    (m, n), options = x.shape[-2:], [*call.args[1:], *(k.value for k in call.keywords)]
-    if node.outputs[0].shape[-1] + node.outputs[-1].shape[-2] <= 2 * min(m, n) or options[1:]:
+    text, (m, n) = visit.text, node.inputs[0].shape[-2:]
+    options = [*call.args[1:], *(keyword.value for keyword in call.keywords)]
+    is_thin = node.outputs[0].shape[-1] + node.outputs[-1].shape[-2] <= 2 * min(m, n)
+    if is_thin or options[1:] or any(map(reads, options)):
         return None
     if node.op == "linalg.qr":
         edit, axes = text.replace(options[0], '"reduced"'), {0: -1, 1: -2}
     else:
         edit, axes = with_keyword(text, call, "full_matrices=False"), {0: -1} if m > n else {2: -2}
         edit = text.replace(options[0], "False") if options else edit
-    if any(map(reads, options)):
-        return None
     terms = [f"{{0}}.shape[-2] {'>=' if m > n else '<='} {{0}}.shape[-1]"]
     message = "Compute only the thin factors."
     return _Thinner(edit, message, axes, min(m, n), f"{{0}}.shape[{-1 if m > n else -2}]", terms)
 
 
 def _bound(use: ast.AST, sliced: Any, axis: int, rank: int) -> ast.expr | None:
-    """Where a use takes only the start of an axis, the end of that."""
+    """Returns where a use of a result stops along an axis, if it takes only the start of that."""
     if not isinstance(sliced, ast.Subscript) or sliced.value is not use:
         return None
     items = list(elements(sliced.slice))
@@ -74,7 +81,7 @@ def _bound(use: ast.AST, sliced: Any, axis: int, rank: int) -> ast.expr | None:
 
 
 def _is_steady(bound: ast.expr, assigned: set[str]) -> bool:
-    """Whether it has the same value where it is asserted as where it is used."""
+    """Whether a bound has the same value where it is asserted as where it is used."""
     code = re.sub(r"\.shape\[-?\d\]|\.size\b|\blen(?=\()", "", ast.unparse(bound))
     parts = walk(ast.parse(code))
     is_plain = not any(isinstance(n, ast.Subscript | ast.Attribute | ast.Call) for n in parts)
@@ -86,10 +93,10 @@ def _later(visit: Visit) -> list[ast.stmt]:
 
 
 def _uses(site: Site, visit: Visit, name: str) -> list[tuple[ast.AST, Any]] | None:
-    """Each reading of a name with what is around it, if all are later in this block."""
+    """Returns each mention of a name with its parent, or None unless all follow in this block."""
     scope, later = visit.text.scope(visit.statement), _later(visit)
-    found = [(n, s) for s in later for n in walk(s) if getattr(n, "id", "") == name]
-    everywhere = sum(getattr(node, "id", "") == name for node in walk(scope))
+    found = [(n, s) for s in later for n in names_in(s, name)]
+    everywhere = len(names_in(scope, name))
     last = found[-1][1] if found else visit.statement
     if everywhere > len(found) + 1 or site.liveness(visit).read_after(name, last):
         return None
@@ -97,7 +104,7 @@ def _uses(site: Site, visit: Visit, name: str) -> list[tuple[ast.AST, Any]] | No
 
 
 def _targets(visit: Visit, call: ast.Call, node: Node, index: int) -> Any:
-    """What stands for one result: a name that it is assigned to, an expression, or nothing."""
+    """Returns what stands for one result: the name that it gets, an expression, or None."""
     parent = parent_of(visit.statement, call)
     match parent:
         case ast.Assign([ast.Name() as name]) if len(node.outputs) == 1:
@@ -111,10 +118,9 @@ def _targets(visit: Visit, call: ast.Call, node: Node, index: int) -> Any:
     return call
 
 
-def change(site: Site, visit: Visit, call: Any, node: Node) -> Change | None:
-    if not (node.inputs and isinstance(call, ast.Call) and (new := _thinner(visit, call, node))):
-        return None
-    text, bounds, names = visit.text, list[ast.expr | None](), set[str]()
+def _bounds(site: Site, visit: Visit, call: ast.Call, new: _Thinner) -> tuple[list[Any], set[str]]:
+    """Returns the `_bound` of each use of the results that get shorter, and their variables."""
+    node, bounds, names = visit.nodes[call], list[ast.expr | None](), set[str]()
     for index, axis in new.axes.items():
         if (target := _targets(visit, call, node, index)) is None:
             continue
@@ -124,7 +130,16 @@ def change(site: Site, visit: Visit, call: Any, node: Node) -> Change | None:
             found = _uses(site, visit, target.id)
             uses = [(target, None)] if found is None else found
         bounds += [_bound(*use, axis, node.outputs[index].ndim) for use in uses]
-    code = code_of(text, [visit.statement], [new.edit])
+    return bounds, names
+
+
+def change(site: Site, visit: Visit, call: Any, node: Node) -> Change | None:
+    """Computes only the part of a result that is read. If more may be read, it is a choice."""
+    thinner = _half_spectrum if node.op in _HALVES else _thin_factors
+    if not (node.inputs and isinstance(call, ast.Call) and (new := thinner(visit, call, node))):
+        return None
+    bounds, names = _bounds(site, visit, call, new)
+    code = code_of(visit.text, [visit.statement], [new.edit])
     made = Change("swap", new.message, [visit], code, removes=names, prepares=True, reorders=True)
     made.rounds = [node]
     assigned = set().union(*map(writes, (visit.statement, *_later(visit))))
@@ -149,19 +164,15 @@ def _guards(
     if not is_path(call.args[0]):
         limit, terms = str(new.length), guards.dtypes(site, visit, inputs, by_kind=True)
         terms += guards.of_respelling(site, visit, call.args[0], "")  # it fixes every number
-        terms += [f"{path}.shape == {x.shape}" for path, x in guards.arrays_in(inputs).items()]
-    terms += [
-        f"{'0 <= ' * (not bound.isdigit())}{bound} <= {limit}" for bound in dict.fromkeys(bounds)
-    ]
+        terms += guards.shapes(inputs)
+    for bound in dict.fromkeys(bounds):
+        terms.append(f"{bound} <= {limit}" if bound.isdigit() else f"0 <= {bound} <= {limit}")
     return [*guards.plain_types(site, visit, inputs), *guards.ranks(inputs), *terms]
 
 
 def _deleting(site: Site, visit: Visit, names: set[str]) -> list[Lines]:
-    """A top-level name must not be left with another value than it had."""
+    """Returns the edit that deletes top-level results, which must not be left shorter."""
     if not (names and site.is_top_level(visit)):
         return []
     last = [s for s in (visit.statement, *_later(visit)) if names & mentions(s)][-1]
-    if is_displayed(visit.text, last):
-        raise BlockedError
-    line = (last.end_lineno or 0) + 1
-    return [Lines(line, line, f"{visit.text.indent(last)}del {', '.join(sorted(names))}")]
+    return [deleting_below(visit.text, last, names)]

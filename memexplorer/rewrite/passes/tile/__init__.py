@@ -20,15 +20,12 @@ sorts them around the loop, `sizing.py` chooses the length of a tile, and `loop.
 
 import ast
 import itertools
-import math
-import operator
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from ...code.emit import BlockedError, TooSlowError
 from ...code.text import assigned_name, walk
 from ...graph import Array, Visit
-from ...ops.backends import backend_of
 from ...ops.table import row_of
 from ..change import Change
 from ..site import Site

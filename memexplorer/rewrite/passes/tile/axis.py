@@ -9,6 +9,7 @@ import numpy as np
 
 from ...code.emit import BlockedError, piece
 from ...graph import Array, Node, Plain, Visit, concrete, parts
+from ...model.rounding import is_float
 from ...ops.backends import backend_of
 from ...ops.indexing import PICKED, PICKED_ROWS
 from ...ops.table import ELEMENTWISE, row_of
@@ -60,6 +61,12 @@ class Tiling:
         """The reductions that add or multiply floats in another order. Whole numbers are exact."""
         nodes = (node for node in self.partial.values() if node.combine not in ("max", "min"))
         return [node for node in nodes if _adds_floats(node)]
+
+    @property
+    def may_round(self) -> list[Node]:
+        """The steps in which the library may add in another order for operands of another shape."""
+        nodes = (node for node in self.region.nodes if node in self.nodes and is_float(node))
+        return [node for node in nodes if (node.work or node.combine) and not _is_exact(node)]
 
     def _add(self, x: Array, axis: int) -> None:
         """Adds one axis of an array, and queues the axes that run side by side with it."""
@@ -301,6 +308,11 @@ class Tiling:
             own = {tree for tree, value in values if self.has_tiles(value)}
             self._trees[visit] = own.union(*map(self.trees, visit.inner))
         return self._trees[visit]
+
+
+def _is_exact(node: Node) -> bool:
+    row = row_of(node.op)
+    return row.is_elementwise or row.only_copies or node.op == "gather"
 
 
 def _adds_floats(node: Node) -> bool:

@@ -8,14 +8,12 @@ from ...code.assertion import assertion
 from ...code.emit import BlockedError, indented, operand, piece
 from ...code.liveness import mentions, reads, writes
 from ...code.text import Edit, assigned_name, base_of, walk
-from ...graph import Array, Node, Plain, Visit
-from ...model.rounding import is_float
+from ...graph import Array, Node, Visit
 from ...ops.backends import NUMPY, backend_of
-from ...ops.table import row_of
 from .. import guards
 from ..change import Change
 from ..spelling import length_of, part_of
-from ..steps import arguments, elements, value_of
+from ..steps import arguments, value_of
 from . import respell
 from .lengths import conditions, lifted, plus
 from .order import Order, bound_by
@@ -54,18 +52,11 @@ def change(order: Order, rows: int) -> Change:
         removes=order.scraps if order.site.is_top_level(order.first) else set(),
         reorders=bool(tiling.partial),
         rounds=tiling.reordered,
-        may_round=[n for n in tiling.region.nodes if n in tiling.nodes and _may_round(n)],
+        may_round=tiling.may_round,
         tile=(rows, tiling.length),
         retiled=lambda other: _Writer(order, other).code(),
         loop_line=writer.loop_line,
     )
-
-
-def _may_round(node: Node) -> bool:
-    """Whether the library may add in another order when a node's operands have another shape."""
-    row = row_of(node.op)
-    is_exact = row.is_elementwise or row.only_copies or node.op == "gather"
-    return is_float(node) and not is_exact and bool(node.work or node.combine)
 
 
 def _noun(order: Order) -> str:
@@ -202,23 +193,11 @@ class _Writer:
             self.slices[extra] = self.name(wishes)
         return self.slices[extra]
 
-    def _slice(self, tree: Any, x: Array, rows: str) -> Edit:
-        """Returns the edit that slices an input, as in `a[rows, None]` or else `a[1:][rows]`."""
-        axis, end = self.tiling.axis[x], self.text.end(tree)
-        if x.node and x.node.op == "view":
-            items = elements(tree.slice)
-            values = [x.node.visit.values.get(item) for item in items]
-            kinds = [type(v.value if type(v) is Plain else v) for v in values]
-            axes = [item for item, kind in zip(items, kinds, strict=True) if kind is not int]
-            is_spelt = set(kinds) <= {slice, type(None), int} and len(axes) > axis
-            if is_spelt and self.text.of(axes[axis]).strip() == ":":
-                return self.text.replace(axes[axis], rows)
-        return Edit(end, end, f"[{':, ' * axis}{rows}]")
-
     def _edit_the_inputs(self) -> None:
         tiling, text, edits = self.tiling, self.text, self.edits
         self._rows()
-        edits += [self._slice(t, x, self._rows(tiling.halo(x))) for t, x in tiling.sliced.items()]
+        for tree, y in tiling.sliced.items():
+            edits.append(respell.sliced(text, tree, y, tiling.axis[y], self._rows(tiling.halo(y))))
         for tree, code in self.hoisted.items():
             self.before.append(f"{code} = {piece(text, tree)}")
             self.spent.append(code)
@@ -449,8 +428,10 @@ class _Writer:
             self.order.results,
         )
         i, axis = emit.unused("i j k", mentions(statement)), tiling.axis[x]
-        rows = {t: f"{i} : {i} + {self.step + tiling.halo(y)}" for t, y in tiling.sliced.items()}
-        edits = [self._slice(tree, y, rows[tree]) for tree, y in tiling.sliced.items()]
+        edits = []
+        for tree, y in tiling.sliced.items():
+            rows = f"{i} : {i} + {self.step + tiling.halo(y)}"
+            edits.append(respell.sliced(text, tree, y, tiling.axis[y], rows))
         part = piece(text, value_of(statement), edits)
         if x.buffer.size > 2 * x.nbytes + 512:  # a view would keep all of its tile
             part = f"{operand(part)}.copy()"

@@ -1,12 +1,12 @@
-"""Spells for one tile the calls that depend on where it lies: rolls, filters and diagonals."""
+"""Spells for one tile what depends on where it lies: inputs, rolls, filters and diagonals."""
 
 import ast
 from collections.abc import Callable
 from typing import Any
 
 from ...code.emit import BlockedError, operand, piece
-from ...code.text import Edit, walk
-from ...graph import Node, NotUnderstoodError, concrete
+from ...code.text import Edit, Text, walk
+from ...graph import Array, Node, NotUnderstoodError, Plain, concrete
 from ...ops.effect import axes_of
 from ..site import Site
 from ..spelling import length_of, part_of
@@ -25,6 +25,19 @@ def _literal(node: Node, tree: ast.expr | None, default: Any = None) -> Any:
         return default if tree is None else ast.literal_eval(tree)
     except ValueError:
         raise BlockedError(f"`{piece(node.visit.text, tree)}` is not a literal") from None  # type: ignore[arg-type]
+
+
+def sliced(text: Text, tree: Any, x: Array, axis: int, rows: str) -> Edit:
+    """Returns the edit that slices an input, as in `a[rows, None]` or else `a[1:][rows]`."""
+    if x.node and x.node.op == "view":
+        items = elements(tree.slice)
+        values = [x.node.visit.values.get(item) for item in items]
+        kinds = [type(v.value if type(v) is Plain else v) for v in values]
+        axes = [item for item, kind in zip(items, kinds, strict=True) if kind is not int]
+        is_spelt = set(kinds) <= {slice, type(None), int} and len(axes) > axis
+        if is_spelt and text.of(axes[axis]).strip() == ":":
+            return text.replace(axes[axis], rows)
+    return Edit(text.end(tree), text.end(tree), f"[{':, ' * axis}{rows}]")
 
 
 def diagonal(site: Site, node: Node, axis: int, start: str, lengths: tuple[str, str]) -> Edit:
