@@ -24,6 +24,8 @@ _EXACT = re.compile(r'(.*)\.dtype == "([fc])(?:loat|omplex)\d+"')
 
 
 class _Place(NamedTuple):
+    """Where a condition is to be asserted."""
+
     statement: ast.stmt
     is_ours: bool  # it is an `assert` that we wrote; otherwise a new one goes above it
 

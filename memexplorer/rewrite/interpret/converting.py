@@ -77,7 +77,7 @@ class Converter:
         return self.blocks[x.block]
 
     def _convert_shared(self, value: Any) -> None:
-        """What may refer to itself is entered in `_done` before its parts are converted."""
+        """Enters a value in `_done`, before its parts where those may refer back to it."""
         if type(value) is list:
             self._done[id(value)] = list(map(self.convert, value))
         elif type(value) is dict:

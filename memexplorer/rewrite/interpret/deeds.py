@@ -115,22 +115,28 @@ class LibraryCall(NamedTuple):
         if _ON_FILES.fullmatch(self.path):
             return True
         modes = [x for name, x in self.named.items() if name in ("mode", "mmap_mode")]
-        modes += self.args[1:2] if self.path.endswith((".open", ".load")) else []
+        if self.path.endswith((".open", ".load")):
+            modes += self.args[1:2]
         is_file = self.path.endswith((".open", ".load", ".File", ".to_csv", "memmap"))
         return is_file and any(_constant(mode) not in ("r", "rb", "w", "wb") for mode in modes)
 
     @property
     def may_write_an_argument(self) -> bool:
         """Whether it has an argument such as `out`, by name or by its place in the signature."""
-        names, function = list(self.named), pure.loaded(self.path)
-        if type(function).__name__ == "ufunc":
-            names += ["out"] if len(self.args) > function.nin else []
-        elif re.match("numpy|cupy|scipy", self.path):
-            try:
-                names += list(inspect.signature(function).parameters)[1 : len(self.args)]
-            except (TypeError, ValueError):
-                names += ["out"] if {Array, Unknown} & set(map(type, self.args[1:])) else []
+        names = [*self.named, *self._positional_names()]
         return "Kernel()" in self.path or any(not x or _WRITING.fullmatch(x) for x in names)
+
+    def _positional_names(self) -> list[str]:
+        """Returns the parameters that are given by position, apart from the operands."""
+        function = pure.loaded(self.path)
+        if type(function).__name__ == "ufunc":
+            return ["out"] if len(self.args) > function.nin else []
+        if not re.match("numpy|cupy|scipy", self.path):
+            return []
+        try:
+            return list(inspect.signature(function).parameters)[1 : len(self.args)]
+        except (TypeError, ValueError):
+            return ["out"] if {Array, Unknown} & set(map(type, self.args[1:])) else []
 
 
 def _constant(value: Any) -> Any:

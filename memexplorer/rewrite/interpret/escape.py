@@ -185,7 +185,8 @@ def may_free(buffer: Buffer) -> bool:
 def may_drop(value: Any) -> bool:
     """Whether letting go of a value early frees its memory, and does nothing else."""
     for x in parts(value):
-        if type(x) is Object and (x.has_escaped or "__del__" in (x.kind or x).attributes):
+        has_a_finalizer = type(x) is Object and "__del__" in (x.kind or x).attributes
+        if has_a_finalizer or (type(x) is Object and x.has_escaped):
             return False
         if type(x) is Unknown and not _DATA.match(x.path):
             return False

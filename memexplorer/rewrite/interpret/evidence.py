@@ -249,7 +249,7 @@ class Evidence:
     def ask(
         self, visit: Visit, tree: ast.expr, callee: Any, args: list[Any], named: Variables
     ) -> None:
-        """Is told of each call that has no rule. A subclass may find out what it gives."""
+        """Reports a call that has no rule, so that a subclass may find out what it gives."""
 
     def is_unseen(self, visit: Visit) -> bool:
         """Whether no record could correct what is inferred of a statement."""

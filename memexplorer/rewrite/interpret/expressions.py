@@ -44,7 +44,7 @@ def unsteady(value: Any, *, is_known: bool = True) -> Any:
 
 
 def _path_of_items(whole: Any) -> str:
-    """A library's container holds that library's things, and one of Python's own holds anything."""
+    """Returns the path of a library's container's items. Python's own may hold anything."""
     path = escape.path_of(whole)
     return f"{path}()" if path and not path.startswith(("builtins", "collections")) else ""
 

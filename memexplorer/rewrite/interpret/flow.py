@@ -210,7 +210,8 @@ class Interpreter(Statements):
                     return
                 kinds = {name: form_of(x) for name, x in self.frame.locals.items()}
                 is_settled, before = kinds == before, kinds
-                if count >= _WHILE_TURNS and is_settled and not (is_close and test.is_known):
+                is_counting = is_close and test.is_known  # so we may reach its true end
+                if count >= _WHILE_TURNS and is_settled and not is_counting:
                     break
                 yield None
             self.graph.unfinished.add(visit)

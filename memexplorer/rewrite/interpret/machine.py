@@ -112,7 +112,9 @@ class Machine:
     def plain(self, value: Any, *sources: Any) -> Plain:
         """Returns a Python value that is no more certain than those it was computed from."""
         made = Plain(value, len(self.graph.visits))
-        for source in parts(sources) if sources else ():
+        if not sources:
+            return made
+        for source in parts(sources):
             if type(source) is Plain:
                 made.born = min(made.born, source.born)
                 made.is_known &= source.is_known

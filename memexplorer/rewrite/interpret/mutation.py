@@ -11,7 +11,7 @@ from typing import Any
 from ...core.operands import Library
 from ..code import assertion
 from ..code.liveness import local_names, reads, stores_in, writes
-from ..code.text import assigned_name, root_name, walk
+from ..code.text import assigned_name, last_name, root_name, walk
 from ..graph import OLDER, PROPERTIES, Array, Closure, Plain, Unknown, has_hooks, parts
 from ..ops.table import ROWS
 from . import escape
@@ -179,27 +179,26 @@ def _is_fresh(name: str, function: ast.AST) -> bool:
     return not is_given and all(gives_new(maker.value) for maker in makers)
 
 
-def _verb(call: ast.Call) -> str:
-    return ast.unparse(call.func).rpartition(".")[2]
-
-
 def gives_new(tree: ast.AST) -> bool:
     """Whether an expression is new memory or a number, whatever its operands."""
     if not isinstance(tree, ast.Call):
         return isinstance(tree, ast.BinOp | ast.UnaryOp | ast.Compare | ast.Constant)
-    rows = [row for op, row in ROWS.items() if op.rpartition(".")[2] == _verb(tree)]
+    rows = [row for op, row in ROWS.items() if op.rpartition(".")[2] == last_name(tree.func)]
     is_plain = not any(keyword.arg in ("out", "copy", None) for keyword in tree.keywords)
-    is_plain &= isinstance(tree.func, ast.Attribute) and _verb(tree) != "einsum"
+    is_plain &= isinstance(tree.func, ast.Attribute) and last_name(tree.func) != "einsum"
     return bool(rows) and is_plain and not any(row.may_alias for row in rows)
 
 
 def _takes_only_values(target: ast.expr, look_up: LookUp, since: int) -> bool:
     """Whether a target is sure to be an array or a number. A list would keep what it is given."""
-    x = look_up(getattr(getattr(target, "value", target), "id", ""))
+    base = target.value if isinstance(target, ast.Subscript | ast.Attribute) else target
+    x = look_up(base.id) if isinstance(base, ast.Name) else None
     if type(x) is not Array or isinstance(target, ast.Attribute):
         return type(x) is Plain and since == OLDER
-    indexes = getattr(getattr(target, "slice", None), "elts", ())
-    return x.buffer.born >= since or any(isinstance(index, ast.Slice) for index in indexes)
+    match target:
+        case ast.Subscript(slice=ast.Tuple(indexes)) if ast.Slice in map(type, indexes):
+            return True  # only an array takes such an index
+    return x.buffer.born >= since
 
 
 def _shares_nothing(call: ast.Call, parent: ast.AST, look_up: LookUp) -> bool:
@@ -211,8 +210,8 @@ def _shares_nothing(call: ast.Call, parent: ast.AST, look_up: LookUp) -> bool:
     path = _path(call.func, look_up)
     if deed_of(path) is Deed.UNKNOWN or path.startswith("builtins.list"):
         return False
-    is_dropped = isinstance(parent, ast.Expr) and _verb(call) in ROWS
-    return is_dropped or _verb(call) in _LOOKING or gives_new(call)
+    is_dropped = isinstance(parent, ast.Expr) and last_name(call.func) in ROWS
+    return is_dropped or last_name(call.func) in _LOOKING or gives_new(call)
 
 
 def is_unshared(

@@ -120,7 +120,7 @@ def _sample(value: Any) -> Any:
 
 
 def evaluate(machine: Machine, function: Callable[..., Any], *args: Any) -> Any:
-    """Really calls a function on plain values, unless that could take long."""
+    """Calls a function on plain values for real, unless that could take long."""
     samples = list(map(_sample, args))
     if _may_be_huge(function, samples):
         raise NotUnderstoodError
@@ -235,8 +235,8 @@ def call(machine: Machine, callee: Library, args: list[Any]) -> Any:
         return callee
     if name.startswith("random."):
         return _random(machine, library, name, args)
-    is_host = library == NUMPY.name or name not in ROWS
-    if is_host and name in _NUMPY_ON_NUMBERS and args and _are_plain(args):
+    gives_a_number = name in _NUMPY_ON_NUMBERS and (library == NUMPY.name or name not in ROWS)
+    if gives_a_number and args and _are_plain(args):
         with suppress(*FAILURES):
             return evaluate(machine, getattr(np, name), *args)
     return None

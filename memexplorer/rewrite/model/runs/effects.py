@@ -189,21 +189,18 @@ class _Reader:
                 used |= {thing for x in inputs for thing in things_in(x)} - filled
             if target:
                 written |= dict.fromkeys(things_in(target), node)
-                filled |= {target.buffer} if self._is_filling(node) else set()
+                if self._is_filling(node, target):
+                    filled.add(target.buffer)
         for buffer, node in written.items():
             is_sure = bool(node.writes and node.writes.buffer is buffer) and not node.visit.is_aside
             self._change([buffer], node.visit, node.tree, is_sure=is_sure, repeats=buffer in used)
 
-    def _is_filling(self, node: Node) -> bool:
-        """Whether it is sure to overwrite the whole of a variable's array."""
-        target, before = node.writes, self._before
-        assert target
-        arrays = (before[name] for name in self._owners.get(id(target.buffer), ()))
+    def _is_filling(self, node: Node, target: Array) -> bool:
+        """Whether a node is sure to overwrite the whole of a variable's array."""
+        is_store = node.op == "copyto" and isinstance(node.tree, ast.Assign)
+        arrays = (self._before[name] for name in self._owners.get(id(target.buffer), ()))
         is_whole = all(type(x) is Array and x.size == target.size for x in arrays)
-        is_plain = (
-            node.op == "copyto" and isinstance(node.tree, ast.Assign) and node.visit.parent is None
-        )
-        return is_whole and is_plain
+        return is_store and is_whole and node.visit.parent is None
 
     def _read_call(self, visit: Visit, tree: ast.Call) -> None:
         call, node = call_at(visit, tree), visit.nodes.get(tree)
@@ -302,7 +299,7 @@ class _Reader:
             self._doubt(visit, tree)  # it may change a setting of a module
 
     def _read_store(self, node: Node) -> None:
-        """Putting a value under a key or an attribute does no harm, unless that is read too."""
+        """Reads a store under a key or an attribute, which harms a rerun only if it is read."""
         if (container := container_of(node)) is None:
             return  # it assigns a global name
         is_read = id(container) in self._exposed or self._builds_on(node, container)
@@ -360,9 +357,10 @@ class _Reader:
             for name in (older & self.found.binds) | (containers if changed else set()):
                 self.found.repeats.setdefault(name, False)
             self.found.reads |= older
-        self.found.reads |= {name for names in self._owners.values() for name in names}
+        owners = set[str]().union(*self._owners.values())
+        self.found.reads |= owners
         if any(map(may_run_unseen_code, parts(given))):
-            self.found.changes |= {name for names in self._owners.values() for name in names}
+            self.found.changes |= owners
 
     def _doubt(self, visit: Visit, tree: Any, *, is_sure: bool = False) -> None:
         line = visit.text.lines[visit.line - 1].strip()
