@@ -130,6 +130,8 @@ def _by_a_library(tree: ast.Call, look_up: LookUp) -> set[str]:
     if call.alters and call.path.startswith("builtins"):
         found.add(CONTAINERS)
     elif call.alters:
+        if "()." not in call.path and not tree.args:  # its target is given by a keyword
+            raise _UnprovenError
         found.add(_root(tree.func if "()." in call.path else tree.args[0]))
     if call.may_write_an_argument:
         found |= {name for name in reads(tree) if type(look_up(name)) not in (Library, Plain)}

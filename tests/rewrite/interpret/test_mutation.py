@@ -51,6 +51,7 @@ def names():
         ("damp(v=y[1:])", {"y"}),
         ("kept.append(x)", {CONTAINERS}),
         ("z = np.random.rand(3)", {RANDOM_STATE}),
+        ("np.copyto(dst=x, src=y)", None),
         ("damp_a_view(x)", None),
         ("damp_a_global()", None),
         ("apply(doubled, x)", None),
