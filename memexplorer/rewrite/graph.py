@@ -18,6 +18,7 @@ import enum
 import functools
 import math
 import re
+from collections import ChainMap
 from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
@@ -199,6 +200,10 @@ class Closure:
     outer: list[Variables]  # the scopes around it, innermost first
     defaults: Variables  # the default values of its parameters
     is_fused: bool = False  # `cupy.fuse` wraps it
+
+    def look_up(self, name: str) -> Any:
+        """Returns the value of a name that the function does not assign, or None."""
+        return ChainMap(*self.outer, self.globals).get(name)
 
 
 class Method(NamedTuple):

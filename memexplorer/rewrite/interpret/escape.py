@@ -110,8 +110,7 @@ def _of_callee(callee: Any, seen: set[ast.AST]) -> Access:
         return (Access.WRITES if is_array else HOLDS) | of_attribute(callee.function)
     function = function_of(callee)
     if type(function) is Closure:
-        scope = {k: v for outer in (function.globals, *function.outer) for k, v in outer.items()}
-        return of_code(function.tree, scope.get, seen)
+        return of_code(function.tree, function.look_up, seen)
     return _of_path(path_of(callee))
 
 

@@ -150,10 +150,9 @@ def _by_a_function(call: ast.Call, function: Closure, callers: tuple[ast.AST, ..
     tree, own = function.tree, local_names(function.tree)
     if tree in callers:
         raise _UnprovenError
-    scope = {k: v for outer in (function.globals, *function.outer[::-1]) for k, v in outer.items()}
 
     def look_up(name: str) -> Any:
-        return function.defaults.get(name) if name in own else scope.get(name)
+        return function.defaults.get(name) if name in own else function.look_up(name)
 
     calls = (node.func for node in walk(tree) if isinstance(node, ast.Call))
     if any(getattr(callee, "id", "") in own for callee in calls):

@@ -89,6 +89,21 @@ def test_calls_that_are_not_followed(code):
     assert "opaque" in ops(graph_of(code))
 
 
+def test_a_callback_is_judged_by_its_innermost_variables():
+    code = """
+import lab
+def outer(send):
+    def middle(send):
+        def inner(v):
+            return send(v)
+        return inner
+    return middle(lab.upload)
+a = x + 1
+np.apply_along_axis(outer(print), 0, a)
+"""
+    assert graph_of(code).results["a"].buffer.access == Access.ANYTHING
+
+
 def test_a_callee_in_a_variable_is_not_direct():
     graph = graph_of("f = np.sin\na = np.cos(x)\nb = f(x)")
     assert graph.results["a"].node.is_direct and not graph.results["b"].node.is_direct
