@@ -25,6 +25,7 @@ from support.cells import Shell
 
 import memexplorer as mx
 from memexplorer.rewrite.model.whole.cells import of_editor
+from memexplorer.rewrite.plan.goal import Goal
 from memexplorer.rewrite.plan.whole.planner import of_cells
 
 FOLDER, SMALL = Path(__file__).with_name("notebooks"), M // 4
@@ -94,7 +95,7 @@ def rescued(cells, limit):
     failed, record = run(cells, limit, shell)["failed"], mx.recording()._record
     history = shell.ipython.history_manager.input_hist_raw
     editor = [(str(index), cell) for index, cell in enumerate(cells)]
-    planner = of_cells(record, of_editor(record, history, editor), limit)
+    planner = of_cells(record, of_editor(record, history, editor), Goal(limit))
     fix = planner.fix()
     edits = {source.id: text for source, text in fix.edits.items()}
     edited = [edits.get(key, cell) for key, cell in editor]
@@ -104,7 +105,7 @@ def rescued(cells, limit):
             print(f"\nAfter a failure in cell {failed}:", *edits.values(), sep="\n\n", file=file)
     return edited, (
         f"fails in cell {failed}; {VERDICTS[fix.fits(limit)]} with {spills(fix)}, "
-        f"and {len(fix.unknown)} calls not sized; "
+        f"and {len(fix.gaps)} calls not sized; "
         f"in the same kernel it {ending(run(edited, limit, shell))}"
     )
 

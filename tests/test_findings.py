@@ -8,6 +8,7 @@ import subprocess
 import numpy as np
 import pytest
 from support import HAS_GPU, M
+from support.cells import plans_by_pass
 from support.kernel import Kernel
 
 import memexplorer as mx
@@ -224,9 +225,9 @@ def test_healthy_programs(measure, shell, xp, name):
 def test_no_button_where_another_line_sets_the_same_peak(shell):
     cell = "a = x + 1\nb = x + 2\nc = np.sqrt(a**2 + b**2)\nd = a + b + c"
     report = shell.measure("import numpy as np; x = np.ones(2**20)", cell)
-    assert [
-        rewrite.verify().reason for rewrite in report.rewrites() if not rewrite.verify().ok
-    ] == []
+    verdicts = [plan.verify() for _, plan in plans_by_pass(report)]
+    assert verdicts
+    assert [verdict.reason for verdict in verdicts if not verdict.ok] == []
 
 
 QUIET = {

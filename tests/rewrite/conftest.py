@@ -1,3 +1,4 @@
+import gc
 import math
 
 import numpy as np
@@ -7,6 +8,8 @@ from support.cells import Notebook, assert_same, execute, numpy_as_cupy, plans_b
 
 from memexplorer.rewrite.passes.site import Aim, Site
 from memexplorer.rewrite.plan.recent import scope_of
+from memexplorer.sources import session
+from memexplorer.sources.spill import switch
 
 DATA = """import numpy as np
 rng = np.random.default_rng(1)
@@ -93,3 +96,17 @@ def case(shell, xp):
         return Case(shell, xp, cell, before, after)
 
     return make
+
+
+@pytest.fixture
+def card(cp, monkeypatch):
+    """Lets a test spill. Without a GPU, the stand-in gets a card with virtual memory."""
+    if not HAS_GPU:
+        from support import standin_card
+
+        standin_card.install(monkeypatch.setattr)
+    monkeypatch.setattr(switch, "_spill", None)  # its blocks must not count in later tests
+    yield
+    session.stop()
+    gc.collect()
+    switch.leave()

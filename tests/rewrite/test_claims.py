@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from support import HAS_GPU, M
+from support.cells import unchecked
 from support.whole import peak_of
 
 import memexplorer as mx
@@ -13,10 +14,10 @@ from memexplorer.api.plan import Plan
 from memexplorer.core import faults
 from memexplorer.core.operands import Source
 from memexplorer.rewrite.code.text import text_of
-from memexplorer.rewrite.model import rounding
+from memexplorer.rewrite.model.prices import ROUNDING
 from memexplorer.rewrite.model.whole.cells import of_editor
-from memexplorer.rewrite.plan import fix as fixes
-from memexplorer.rewrite.plan import search
+from memexplorer.rewrite.plan import kinds, outcome
+from memexplorer.rewrite.plan.goal import Goal
 from memexplorer.rewrite.plan.obstacles import Reason, located
 from memexplorer.rewrite.plan.whole.planner import of_cells
 from memexplorer.rewrite.verify.compare import RoundingError
@@ -37,7 +38,7 @@ def from_the_editor(shell, ran, editor, budget):
     shell.restart(ran)
     record, history = mx.recording()._record, shell.ipython.history_manager.input_hist_raw
     cells = of_editor(record, history, [(f"id{i}", text) for i, text in enumerate(editor)])
-    planner = of_cells(record, cells, budget * M)
+    planner = of_cells(record, cells, Goal(budget * M))
     return Plan(planner, planner.fix(), budget * M)
 
 
@@ -193,12 +194,12 @@ def test_a_pass_that_crashes_is_a_warning_and_the_others_go_on(shell, monkeypatc
 
     shell.restart([START, WIDE])
     monkeypatch.setattr(faults, "_reported", set())
-    monkeypatch.setitem(search.PASSES, "layout", crashing)
+    monkeypatch.setitem(kinds.PASSES, "layout", crashing)
     with pytest.warns(faults.InternalWarning, match=r"trying a rewrite \(layout\).*KeyError"):
         assert latest().plan().edits
     shell.restart([START, WIDE])
-    for kind in search.PASSES:
-        monkeypatch.setitem(search.PASSES, kind, crashing)
+    for kind in kinds.PASSES:
+        monkeypatch.setitem(kinds.PASSES, kind, crashing)
     with pytest.warns(faults.InternalWarning):
         assert "memexplorer failed while trying a rewrite" in said(latest().plan())
 
@@ -244,7 +245,7 @@ def test_the_same_notebook_gets_the_same_plan(shell):
 def test_a_plan_that_timing_decided_says_so(shell, monkeypatch):
     shell.restart([START, WIDE])
     assert "Timing" not in said(mx.plan())
-    monkeypatch.setattr(fixes, "_time_ratio", lambda state, _: 9e3 if state.change.tile else 1)
+    monkeypatch.setattr(outcome, "_time_ratio", lambda state, _: 9e3 if state.change.tile else 1)
     assert "Timing decided this plan" in said(mx.plan())
 
 
@@ -281,11 +282,11 @@ def test_a_change_whose_trial_is_not_exact_comes_back_as_a_choice(shell, monkeyp
         shell.restart([START, data, "best = (p @ w).argmax(axis=1)"])
         return latest().plan() if route == "cell" else mx.plan(16 * M)
 
-    check = fixes.check
+    check = outcome.check
     assert [step.kind for step in plan().steps] == ["tile"]
-    monkeypatch.setattr(fixes, "check", inexact)
+    monkeypatch.setattr(outcome, "check", inexact)
     refused = plan()
-    (choice,) = (step for step in refused.choices if step.price == rounding.PRICE)
+    (choice,) = (step for step in refused.choices if step.prices == (ROUNDING,))
     assert (choice.kind, choice.saved_bytes > 20 * M, refused.steps) == ("tile", True, [])
     assert "left out, because its rounding" in said(refused) and "a price" not in said(refused)
     taken = refused.taking(choice)
@@ -335,9 +336,9 @@ def test_a_reason_quotes_the_users_code_and_names_a_line_once():
     text = text_of(
         Source("In[2]", "k = 1\ny = solve(a + b)", 2), "k = 1\nwork = a + b\ny = solve(work)"
     )
-    turn = SimpleNamespace(text=text, statement=text.tree.body[2], line=3)
+    visit = SimpleNamespace(text=text, statement=text.tree.body[2], line=3)
     words = ["`work` is read later", "`solve(work)` is not understood", "`a` stays"]
-    fix = SimpleNamespace(obstacles=located(Reason(turn, each) for each in words))
+    fix = SimpleNamespace(obstacles=located(Reason(visit, each) for each in words))
     assert claims._why(fix) == "on line 2 of In[2], `y = solve(a + b)` is not understood; `a` stays"
 
 
@@ -364,5 +365,5 @@ def test_a_lambda_may_be_called_from_a_longer_cell(shell):
 def test_picking_numbers_in_tiles_is_not_taken_to_round_them(shell):
     data = "p = x.reshape(1024, -1) + 1\nq, keep = p * p, p[0] > 1.0001"
     shell.restart([START, data, "y = (p[:, keep] / q[:, keep]).sum(axis=1)"])
-    (rewrite,) = (each for each in latest().rewrites() if each.kind == "chunk")
-    assert [change.must_be_exact for change in rewrite._fix.changes] == [""]
+    changes = unchecked(latest(), "tile")._fix.changes
+    assert [change.must_be_exact for change in changes] == [""]

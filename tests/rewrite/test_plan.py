@@ -1,4 +1,4 @@
-"""`report.plan()` and `report.rewrites()`: what they promise is what a rerun measures."""
+"""`report.plan()`: what it promises is what a rerun measures."""
 
 import numpy as np
 import pytest
@@ -146,22 +146,14 @@ def test_a_function_in_a_file_gets_a_diff(xp, usage):
     plan = report.plan()
     assert (list(plan.edits), plan.verify().ok) == ([__file__], True)
     assert plan.peak_after == pytest.approx(8 * M, rel=0.05)
-    assert {rewrite.cell for rewrite in report.rewrites()} == {None}
+    assert {step.cell for step in plan.steps} == {None}
 
 
-def test_the_five_kinds_of_rewrite(case, xp):
-    found = case(WASTE + "\nv = cp.cumsum(y)", BIG).rewrites()
-    wanted = {"inplace", "free_early", "chunk", *["fuse"] * (xp is not np)}
-    assert wanted <= {rewrite.kind for rewrite in found} <= {*wanted, "all"}
-    found = case("y = a * w @ w[0]\nv = cp.exp(cp.sin(z))").rewrites()
-    (both,) = (rewrite for rewrite in found if rewrite.kind == "all")
-    assert sum(line.startswith("-") for line in both.diff.split("\n")[2:]) == 2
-
-
-def test_overwriting_an_input_is_labelled(case):
-    found = case("x = cp.exp(cp.sin(x) + 1)").rewrites()
-    assert {bool(rewrite.assumes) for rewrite in found} == {False, True}
-    assert not found[0].assumes
+def test_overwriting_an_input_is_only_a_choice(case):
+    plan = case("big = cp.exp(cp.sin(big) + 1)", BIG).report.plan(kinds="reuse")
+    assert [step.price for step in plan.steps] == [""]
+    (choice,) = plan.choices
+    assert [step.price for step in plan.taking(choice).steps if step.price] == [choice.price]
 
 
 def test_a_saved_recording_has_no_plans(case, tmp_path):

@@ -1,6 +1,5 @@
 """A notebook's plan turns spilling on for what its edits cannot reach, where that helps."""
 
-import gc
 import re
 import subprocess
 import sys
@@ -15,10 +14,9 @@ from support.whole import peak_of, with_limit
 
 import memexplorer as mx
 from memexplorer.rewrite.plan.whole import spilling
-from memexplorer.sources import session
 from memexplorer.sources.spill import switch
 
-pytestmark = pytest.mark.cupy
+pytestmark = [pytest.mark.cupy, pytest.mark.usefixtures("card")]
 LINE = "import memexplorer; memexplorer.set_spill(True)  # what does not fit goes to the host"
 START = "import cupy as cp\nM = 2**20"
 # The three arrays of 16 MiB have to exist at once, and `spare` need not.
@@ -27,19 +25,6 @@ THREE = "a = cp.zeros(2 * M)\nb = cp.zeros(2 * M)\nc = cp.zeros(2 * M)"
 USING = "for x in (a, b, c):\n    x.fill(2)\ncount = len(a) + len(b) + len(c)"
 CELLS = [START, MAKING, THREE, USING]
 SET = "cp.cuda.set_allocator(pool.malloc)"
-
-
-@pytest.fixture(autouse=True)
-def card(cp, monkeypatch):
-    if not HAS_GPU:
-        from support import standin_card
-
-        standin_card.install(monkeypatch.setattr)
-    monkeypatch.setattr(switch, "_spill", None)  # its blocks must not count in later tests
-    yield
-    session.stop()
-    gc.collect()
-    switch.leave()
 
 
 @pytest.fixture
@@ -327,12 +312,6 @@ def test_a_doubt_about_the_pool_is_covered(planned, shell):
     assert (plan.fits, kinds(plan), plan.steps[0].saved_bytes) == (True, ["spill"], 0)
     with_limit(shell, plan.cells, 20 * M)
     assert len(shell.names["y"]) == M
-
-
-def test_an_idle_array_is_parked_only_where_that_makes_it_fit(planned):
-    cells = [START, "idle = cp.zeros(2 * M)", THREE, USING, "print(len(idle))"]
-    assert "park" in kinds(planned(cells, 52))
-    assert kinds(planned(cells, 32)) == ["spill"]
 
 
 def test_a_choice_is_still_offered(planned):

@@ -20,7 +20,6 @@ from memexplorer.rewrite.model.whole import cells as whole
 
 pytestmark = pytest.mark.host
 START = "M = 2**20\nx = xp.arange(M) / M"  # 8 MiB
-RELEASE = "xp.get_default_memory_pool().free_all_blocks()"
 SUMS = ["a = xp.cumsum(x)", "b = xp.cumsum(a)", "c = xp.cumsum(b)", "r = float(c[-1] + x[0])"]
 
 
@@ -205,65 +204,13 @@ def test_a_loop_over_what_is_unknown_has_its_real_turns(shell, items, piece):
     """Its 24 pieces of 1 MiB are in the graph, and not just added to the cell's peak."""
     shell.restart(["import numpy as xp", START, f"y = xp.stack([{piece} for i in {items}])"])
     fix = mx.plan(2**40)._fix
-    assert (fix.peak_before // M, fix.model._lacking) == (8 + 24 + 24, {})
+    assert (fix.peak_before // M, fix.model.recorded.lacking) == (8 + 24 + 24, {})
     assert fix.first.graph.results["y"].shape == (24, M // 8)
 
 
 def test_an_unknown_call_is_sized_from_the_record(fitted):
     plan = fitted(["a = xp.convolve(x, x[:2])", "b = xp.cumsum(a)", "r = xp.sort(b)[0] + x[0]"], 25)
     assert plan.removes == ["a"]
-
-
-@pytest.mark.cupy
-def test_an_idle_array_waits_on_the_host(fitted, cp):
-    cells = ["a = xp.ones(4 * M)", "b = xp.zeros(4 * M)\nb.fill(2)\nprint(len(b))", "print(len(a))"]
-    plan = fitted(cells, 44, cp)
-    assert "import cupyx\na = a.get(out=cupyx.empty_like_pinned(a))" in plan.cells[0]
-    assert plan.cells[2].startswith("a = xp.asarray(a)\n")
-    assert plan.verify().time_ratio > 1
-
-
-@pytest.mark.cupy
-def test_an_array_waits_on_the_host_though_a_later_call_is_given_it(fitted, cp):
-    cells = ["a = xp.ones(4 * M)", "b = xp.zeros(4 * M)\nb.fill(2)\nprint(len(b))"]
-    plan = fitted([*cells, "def size(v):\n    return len(v)\nprint(size(a), a.nbytes)"], 44, cp)
-    assert (plan.fits, "a = a.get(" in plan.cells[0]) == (True, True)
-
-
-@pytest.mark.cupy
-def test_the_smaller_array_waits_where_that_is_enough(fitted, cp):
-    cells = [
-        "a = xp.ones(4 * M)\nc = xp.ones(2 * M)",
-        "b = xp.zeros(4 * M)\nb.fill(2)\nprint(len(b))",
-    ]
-    plan = fitted([*cells, "print(len(a))\nprint(len(c))"], 68, cp)
-    assert re.findall(r"(\w+)\.get\(", "".join(plan.cells)) == ["c"]
-
-
-@pytest.mark.cupy
-def test_the_idle_one_is_found_among_many_that_are_busy(fitted, cp):
-    busy = "\n".join(f"{name} = xp.ones(2 * M)" for name in "abcde")
-    cells = [
-        f"{busy}\nidle = xp.ones(2 * M)\nprint(len(idle))",
-        "print(len(xp.ones(5 * M)), len([a, b, c, d, e]))",
-        "for each in (idle, a, b, c, d, e):\n    print(len(each))",
-    ]
-    plan = fitted(cells, 5 * 16 + 40 + 8, cp)
-    assert (plan.fits, re.findall(r"(\w+)\.get\(", "".join(plan.cells))) == (True, ["idle"])
-
-
-@pytest.mark.cupy
-def test_an_array_comes_back_from_the_host_whole_and_unstaged(shell, cp):
-    cells = [
-        "import cupy as xp, numpy as np\nM = 2**20",
-        "a = xp.empty(4 * M)\na.set(np.arange(4.0 * M))",
-    ]
-    cells += ["b = xp.zeros(4 * M)\nb.fill(2)\nprint(len(b))", "last = a.get()[-1]"]
-    counts = shell.restart(cells)
-    edits = mx.plan(40 * M).edits
-    with_limit(shell, [edits.get(n, cell) for n, cell in zip(counts, cells, strict=True)], 40 * M)
-    assert shell.names["last"] == 4 * M - 1
-    assert sum(report.pinned.count for report in mx.recording().reports[-4:]) == 1
 
 
 @pytest.mark.gpu
@@ -290,50 +237,12 @@ def test_a_kernels_operands_last_until_it_has_run(fitted, cp):
 
 
 @pytest.mark.cupy
-def test_a_local_that_pins_a_block_is_deleted(fitted, cp):
-    """`small` is cut from a block of 40 MiB, and the rest of that is too short for the result."""
-    body = ["xp.zeros(5 * M)", "small = xp.zeros(M)", "small.fill(1)", "return xp.zeros(6 * M)"]
-    making = "\n    ".join([f"del x\n{RELEASE}\ndef make():", *body])
-    plan = fitted([making, "b = make()", "b.fill(1)"], 60, cp)
-    assert (plan.fits, "    del small\n" in plan.cells[0]) == (True, True)
-
-
-@pytest.mark.cupy
 def test_an_unknown_call_cuts_its_result_from_its_own_workspace(shell, cp):
     """8 MiB pin a block of 40, whose rest is too short for `b`: the pool needs 88 MiB."""
     making = "def make():\n    xp.zeros(5 * M)\n    return xp.zeros(M)"
     cells = ["import cupy as xp, functools\nM = 2**20", making, "a = functools.partial(make)()"]
     shell.restart([*cells, "b = xp.zeros(6 * M)\nb[:M] = a"])
     assert mx.plan(87 * M)._fix.held == 88 * M
-
-
-@pytest.mark.cupy
-def test_stuck_blocks_are_allowed_for(fitted, cp):
-    """`small` would be cut from the block of `a`, and the rest of that is too short for `b`."""
-    cells = [
-        "del x\na = xp.zeros(5 * M)\na.fill(1)",
-        "small = xp.zeros(3 * M)",
-        "b = xp.zeros(4 * M)\nsmall.fill(1)",
-    ]
-    plan = fitted(cells, 60, cp)
-    assert (plan.fits, kinds(plan)) == (True, ["delete", "cache"])
-
-
-@pytest.mark.cupy
-def test_small_arrays_get_a_block_of_their_own(fitted, cp):
-    """`a` is cut from a block of 256 MiB, and `small` from the rest, before any release."""
-    making = "def make():\n    xp.zeros(32 * M)\n    return xp.zeros(16 * M), xp.zeros(9)"
-    cells = [f"del x\n{RELEASE}\n{making}", "a, small = make()", "a.fill(1)"]
-    plan = fitted([*cells, "b = xp.zeros(33 * M)", "b.fill(1)\nsmall.fill(1)"], 280, cp)
-    assert plan.fits
-    assert "pool_pin = " in plan.diff
-
-
-@pytest.mark.cupy
-def test_a_release_before_a_del_does_not_count(fitted, cp):
-    cells = [f"del x\na = xp.zeros(5 * M)\n{RELEASE}\ndel a", "small = xp.zeros(3 * M)"]
-    plan = fitted([*cells, "b = xp.zeros(4 * M)\nsmall.fill(1)"], 60, cp)
-    assert (plan.fits, plan.cells[0]) == (True, f"{cells[0]}\n{RELEASE}")
 
 
 def test_numpys_buffers_are_allowed_for(shell):
@@ -364,7 +273,7 @@ def test_after_a_failure_and_in_the_same_kernel(limited):
     shown = k.run("%gpumem plan 30 MiB").text
     # Only the first few are listed, and the kernel's prelude, which ran unseen, has some too.
     assert re.search(r"could not be sized: .*(`getter\(c\)`|and \d+ more)", shown)
-    assert k.get("mx.plan('30 MiB')._fix.unknown")[-1] == "getter(c)"
+    assert k.get("mx.plan('30 MiB')._fix.gaps[-1].code") == "getter(c)"
     assert re.search(r"peak 32\S* → 2\S+ MiB", shown)
     before, edits = k.get("(lambda plan: (plan.before, plan.edits))(mx.plan('30 MiB'))")
     k.run(before)
@@ -394,13 +303,13 @@ def test_reruns_and_cells_out_of_order(shell):
     assert [cell.source.file for cell in cells] == [f"In[{len(history) - 2}]", "code cell 3"]
 
 
-@pytest.mark.parametrize("name", ["endings", "splitting", "ordering", "gathering"])
+@pytest.mark.parametrize("name", ["endings", "ordering", "gathering"])
 def test_the_example_in_a_docstring(shell, name):
     from memexplorer.rewrite.model.whole.lifetimes import Lifetimes
     from memexplorer.rewrite.passes import endings
     from memexplorer.rewrite.passes.site import Aim, Site
 
-    module = importlib.import_module(f"memexplorer.rewrite.whole.{name}")
+    module = importlib.import_module(f"memexplorer.rewrite.passes.{name}")
     pair = re.search(r"Before:\n(.*?)\n\nAfter:\n(.*)", module.__doc__, re.S).groups()
     before, after = (textwrap.dedent(code).strip() for code in pair)
     inputs = (
@@ -413,8 +322,6 @@ def test_the_example_in_a_docstring(shell, name):
         chosen = Lifetimes(first.graph).fewest(0)
         changes = [change for change, _ in endings.edits(first.graph, chosen)]
         text = endings.applied(changes[0].text, changes)
-    elif name == "splitting":
-        text = next(module.changes(first.graph, 0)).applied()
     else:
         site = Site(
             first, first.summits[0], fix.notebook, Aim(None, first.peak // 24, 1), first.graph
@@ -473,15 +380,6 @@ def test_without_any_cell():
     assert whole.of_history(Record(), []) == []
     with pytest.raises(ValueError, match="not a size"):
         mx.plan("much")
-
-
-@pytest.mark.cupy
-def test_a_step_after_a_cells_last_line_is_that_cells(fitted, cp):
-    cells = ["del x\na = xp.zeros(5 * M)\na.fill(1)", "small = xp.zeros(3 * M)"]
-    plan = fitted([*cells, "b = xp.zeros(4 * M)\nsmall.fill(1)"], 60, cp)
-    assert plan.cells[0].endswith(f"del a\n{RELEASE}")
-    (edited,) = (cell for cell, text in plan.edits.items() if RELEASE in text)
-    assert [step.cell for step in plan.steps] == [edited] * 2
 
 
 @pytest.mark.parametrize(("typed", "shown"), [("30 MiB", "30MiB"), ("31.4MB", "31400000")])

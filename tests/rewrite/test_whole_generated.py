@@ -72,7 +72,7 @@ def test_numpy(shell, part):
 
 @pytest.mark.cupy
 @pytest.mark.parametrize("part", range(PARTS))
-def test_what_is_said_to_fit_runs_under_that_limit(shell, cp, part):
+def test_what_is_said_to_fit_runs_under_that_limit(card, shell, part):
     fitted = 0
     for seed in range(FIRST + part * COUNT, FIRST + (part + 1) * COUNT):
         counts = shell.restart(cells := of_many_sizes(seed))
@@ -84,7 +84,7 @@ def test_what_is_said_to_fit_runs_under_that_limit(shell, cp, part):
             with_limit(shell, edited, budget)
             fitted += 1
     print(f"{fitted} of {COUNT} were said to fit")
-    assert fitted * 4 >= COUNT
+    assert fitted * 2 > COUNT
 
 
 @pytest.mark.gpu

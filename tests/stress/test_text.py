@@ -57,7 +57,7 @@ def test_source_names_and_keys(shell, tmp_path, text):
     recording.export(tmp_path / "page.html")
     page = (tmp_path / "page.html").read_text()
     board = mx.dashboard()
-    views = [report, snapshot, snapshot.diff(shell.names["start"]), recording, *report.rewrites()]
+    views = [report, snapshot, snapshot.diff(shell.names["start"]), recording, report.plan()]
     pages = [view._repr_html_() for view in views] + [page, board._static().html()]
     pages.append(holdings.who(snapshot._holdings, [], [text + "?"]).html())
     for html in pages:
