@@ -125,12 +125,12 @@ class Plan(Shown):
         return self._fix.diff
 
     def verify(self) -> Verdict:
-        """Run the old and the new statements on private data, and compare them."""
+        """Runs the old and the new statements on private data, and compares them."""
         with own_work():
             return _verdict(self._planner.verify(self._fix), self._fix)
 
     def taking(self, *choices: Step) -> "Plan":
-        """A new plan that includes these choices."""
+        """Returns a new plan that includes these choices."""
         if any(not isinstance(choice, Step) or not choice.price for choice in choices):
             raise ValueError("taking needs items of the plan's choices")
         prices = self._fix.goal.prices.union(*(choice.prices for choice in choices))
@@ -138,7 +138,7 @@ class Plan(Shown):
             return Plan(self._planner, self._planner.fix(prices), self._budget)
 
     def save(self, path: targets.PathLike, overwrite: bool = False) -> None:
-        """Write the edited notebook, or the edited script, as `.ipynb` or `.py`."""
+        """Writes the edited notebook, or the edited script, as `.ipynb` or `.py`."""
         if (ending := targets.expanded(path).suffix.lower()) not in (".ipynb", ".py"):
             raise ValueError(f"a plan is saved as .ipynb or .py, and {str(path)!r} is neither")
         content, raw = self._content(ending)
@@ -184,7 +184,7 @@ class Plan(Shown):
 
 
 def plan(budget: str | float | None = None, kinds: Iterable[str] | None = None) -> Plan:
-    """The checked edits that make the whole notebook fit in `budget`, or go as low as they can.
+    """Returns checked edits that fit the whole notebook in `budget`, or go as low as they can.
 
     Its peaks are absolute, and those of a run from a fresh kernel. `kinds` names the kinds of step
     that it may use, such as `["fuse", "reuse"]`.

@@ -192,7 +192,7 @@ class Report(Shown):
             return with_plans(for_span(self._record, self._span), self._record, self._span)
 
     def plan(self, budget: str | float | None = None, kinds: Iterable[str] | None = None) -> Plan:
-        """The checked edits that lower this peak: as far as they can, or to within `budget`.
+        """Returns checked edits that lower this peak: as far as they can, or to within `budget`.
 
         After a failure it is the post-mortem's plan, which also makes room for the rerun.
         `kinds` names the kinds of step that it may use, such as `["fuse", "reuse"]`; what

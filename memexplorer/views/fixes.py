@@ -47,6 +47,7 @@ def result(fix: Fix) -> str:
 
 
 def change(fix: Fix) -> Part:
+    """Shows a fix's diffs in a closed fold."""
     return Fold("the change", [*diffs(fix), *_closing(fix)])
 
 

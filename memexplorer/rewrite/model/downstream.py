@@ -5,13 +5,13 @@ from typing import Any
 
 from ...core.operands import Constant, Tensor, Variables
 from ..code.liveness import Readers, reads
-from ..code.text import is_simple, walk
+from ..code.places import quoted
+from ..code.text import walk
 from ..graph import OLDER, SHOWN, Array, Graph, Node, Plain, Unknown, Visit, parts
 from .notebook import Notebook
 from .rounding import Errors
 
 _MOST_CELLS = 40  # that are followed; with more readers, one is taken to magnify the difference
-_LONGEST = 60  # characters of code that a sentence quotes
 
 
 def magnifier(notebook: Notebook, graph: Graph, nodes: list[Node], is_slight: bool) -> str:
@@ -22,7 +22,7 @@ def magnifier(notebook: Notebook, graph: Graph, nodes: list[Node], is_slight: bo
     trees = {node.tree for node in nodes}
     errors = Errors(graph, lambda node: node.tree in trees, is_slight=is_slight)
     if errors.magnifier:
-        return _quoted(errors.magnifier)
+        return f"`{quoted(errors.magnifier.statement)}`"
     top = graph.visits[0]
     inexact = _inexact_variables(graph, errors)
     buffers = (x.buffer for x in parts(inexact) if type(x) is Array)
@@ -48,13 +48,6 @@ def of_variable(notebook: Notebook, graph: Graph, name: str) -> str:
 def _inexact_variables(graph: Graph, errors: Errors) -> Variables:
     variables = graph.visits[0].frame.locals if graph.visits else {}
     return {name: x for name, x in variables.items() if errors.reach(x)}
-
-
-def _quoted(visit: Visit) -> str:
-    statement: Any = visit.statement
-    code = ast.unparse(statement) if is_simple(statement) else ""
-    code = code or visit.text.lines[visit.line - 1].strip()
-    return f"`{code if len(code) <= _LONGEST else code[:_LONGEST] + '…'}`"
 
 
 def _read_after_the_block(top: Visit, names: set[str]) -> str:
@@ -113,7 +106,7 @@ def _in_other_cells(
                 return f"another cell that reads `{name}`"
         errors = Errors(graph, is_source, map(given.get, read), is_slight=is_slight)
         if errors.magnifier:
-            return _quoted(errors.magnifier)
+            return f"`{quoted(errors.magnifier.statement)}`"
         names.update(_inexact_variables(graph, errors))
         made |= graph.results
     return ""

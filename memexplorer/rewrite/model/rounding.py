@@ -93,7 +93,7 @@ class Errors:
 
     def _at_a_node(self, node: Node) -> bool:
         is_source, given = self._is_source(node), _buffers([node.inputs, node.numbers])
-        if node.op in _BLIND or (_is_an_alias(node, given) and not is_source):
+        if _changes_no_error(node, given, is_source=is_source):
             return False
         is_weighted = self._is_weighted(node)
         is_negated, is_positive = self._note_the_signs(node, given)
@@ -109,25 +109,21 @@ class Errors:
             return not is_shown(node.visit)
         made = [*node.outputs, *filter(None, [node.writes])]
         floats = [x.buffer for x in made if x.dtype.kind in "fc"]
-        is_steep = bool(inputs) and (len(floats) < len(made) or self._is_steep(node, is_negated))
-        if inputs and is_weighted:
-            is_steep |= node.op in _SUMMING
-            self._weighted.update(floats)
-        self._pass_on(node, inputs, floats, passed, is_positive)
-        return is_steep
-
-    def _pass_on(
-        self,
-        node: Node,
-        inputs: list[Buffer],
-        results: list[Buffer],
-        passed: frozenset[ast.AST],
-        is_positive: bool,
-    ) -> None:
-        """Marks a node's results as inexact, and notes whether they may have cancelled."""
+        is_steep = False
+        if inputs:
+            is_steep = len(floats) < len(made) or self._is_steep(node, is_negated)
+            if is_weighted:
+                is_steep |= node.op in _SUMMING
+                self._weighted.update(floats)
         if any(isinstance(visit.statement, LOOPS) for visit in node.visit.outwards()):
             passed |= {node.tree}
-        self._inexact |= dict.fromkeys(results, passed)
+        self._inexact |= dict.fromkeys(floats, passed)
+        self._note_cancelling(node, inputs, floats, is_positive)
+        return is_steep
+
+    def _note_cancelling(
+        self, node: Node, inputs: list[Buffer], results: list[Buffer], is_positive: bool
+    ) -> None:
         if node.op == "exp" or (is_positive and self._cancelled.isdisjoint(inputs)):
             self._cancelled.difference_update(results)
         else:
@@ -176,8 +172,9 @@ class Errors:
         return [n.op for n in readers[: 1 if is_overwritten else None]] == ["exp"]
 
 
-def _is_an_alias(node: Node, given: list[Buffer]) -> bool:
-    return node.op in ("load", "view") and node.outputs[0].buffer in given
+def _changes_no_error(node: Node, given: list[Buffer], *, is_source: bool) -> bool:
+    is_alias = node.op in ("load", "view") and node.outputs[0].buffer in given
+    return node.op in _BLIND or (is_alias and not is_source)
 
 
 def _only_looks(node: Node) -> bool:

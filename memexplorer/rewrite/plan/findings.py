@@ -99,7 +99,7 @@ def _quiet(found: list[Finding], span: Span) -> list[Finding]:
 
 
 def _once_each(found: list[Finding]) -> list[Finding]:
-    """Where a line has several causes, each counts only the bytes that no better cause has."""
+    """Counts a line's bytes under their best cause only, where it has several."""
     order = {kind: rank for rank, kind in enumerate(_CAUSES)}
     result = [finding for finding in found if finding.kind not in order]
     causes: list[Finding] = []

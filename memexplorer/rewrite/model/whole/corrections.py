@@ -70,9 +70,8 @@ class Corrections:
         self._found[index] = found = {}
         for other, is_end in ((index, False), (index - 1, True)):
             cell = self._cells[other] if 0 <= other < len(self._cells) else None
-            entry = cell.entry if cell else None
             is_sure = other in self._first_runs
-            if not (cell and entry and (cell.has_ended if is_end else is_sure)):
+            if not (cell and (entry := cell.entry) and (cell.has_ended if is_end else is_sure)):
                 continue  # at its start, a rerun may find the results of its earlier run
             for name, seen in ((entry.final or {}) if is_end else entry.globals).items():
                 value: Any = variables.get(name)

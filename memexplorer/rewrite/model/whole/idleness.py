@@ -2,6 +2,7 @@
 
 import ast
 import bisect
+import operator
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -17,6 +18,7 @@ _IDLE_CELLS = 3  # an array is idle once so many cells have run without it
 _ANY = "*"  # stands for every name, where a cell's reads are not known
 _LAZY = (ast.Yield, ast.YieldFrom, ast.Lambda)  # they run after the call has returned
 _OURS = re.compile(r"(?m)^\s*%gpumem.*")
+_start = operator.attrgetter("start")
 
 
 def marks(history: Sequence[str], names: Iterable[str]) -> dict[str, str]:
@@ -106,7 +108,3 @@ def line_with(span: Span, names: Iterable[str]) -> str:
     lines = span.source.text.split("\n") if span.source else []
     code = (line.strip() for line in reversed(lines) if word.search(line.partition("#")[0]))
     return next(code, span.first_line)
-
-
-def _start(span: Span) -> int:
-    return span.start

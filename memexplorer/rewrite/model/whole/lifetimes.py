@@ -94,6 +94,7 @@ class Uses:
         return isinstance(statement, ast.FunctionDef) and statement.name in self._reach
 
     def mentions(self, statement: ast.stmt) -> Set[str]:
+        """Returns the names that a statement uses when it runs, also through its calls."""
         if isinstance(statement, ast.FunctionDef) and statement.name in self._reach:
             heads = (statement.args, *statement.decorator_list)
             return {statement.name}.union(*map(mentions, heads), *map(self._through_calls, heads))

@@ -171,6 +171,7 @@ class Rerun:
         return sum(kept) + self.regained
 
     def room(self, remedies: list[Remedy]) -> int:
+        """Returns the bytes that would be free at the start of the rerun."""
         return self.capacity - self.start(remedies)
 
     def short(self, remedies: list[Remedy], profile: Profile | None = None) -> int:

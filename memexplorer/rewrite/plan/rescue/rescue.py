@@ -65,12 +65,9 @@ class Rescue(CellPlanner):
 
     def verify(self, fix: Fix, say: Progress = silently) -> Outcome:
         now = self.fix(fix.goal.prices, say)
-        if self._is_live(set(fix.deletes) - set(now.deletes)):
+        session, needed = sessions.writing(self.record), set(fix.deletes) - set(now.deletes)
+        if session and not needed.isdisjoint(session.shell.namespace()):
             return Outcome(False, "cells that ran since then read what it deletes; ask again")
         if fix.changes and now.edits == fix.edits and now.outcome:
             return now.outcome
         return super().verify(fix, say)
-
-    def _is_live(self, names: set[str]) -> bool:
-        session = sessions.writing(self.record)
-        return bool(session and not names.isdisjoint(session.shell.namespace()))

@@ -39,6 +39,7 @@ def of_item(joined: Joined, item: Item) -> frozenset[Key]:
 
 
 def is_refused(joined: Joined, change: Change, banned: frozenset[Key]) -> bool:
+    """Whether the user has refused a step of this kind on one of a change's lines."""
     if not banned:
         return False
     first, last = change.statements[0].lineno, change.statements[-1].end_lineno or 0

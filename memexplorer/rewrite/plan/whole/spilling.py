@@ -173,10 +173,12 @@ def _estimate(fix: WholeFix, size: int) -> float:
 
 
 def about(seconds: float) -> str:
+    """Returns a duration in words, such as "about 1.2 s"."""
     return "under 0.1 s" if seconds < 0.1 else f"about {float(f'{seconds:.2g}'):g} s"
 
 
 def cost(spill: SpillNeed) -> str:
+    """Says how long spilling takes, and what that figure rests on."""
     basis = "going by the run that spilled" if spill.is_recorded else "a rough estimate"
     return f"{about(spill.seconds)} ({basis})"
 
