@@ -146,9 +146,8 @@ def _is_steady(nodes: list[Node], least: int, *, is_endless: bool) -> bool:
     if not any(node.allocated * node.weight > least for node in nodes):
         return True
     keepers = [node for node in nodes if node.op == "change" and _stores_an_array(node)]
-    is_nested = any(
-        node.op == "loop" and nodes[0].visit in node.visit.outwards() for node in nodes[1:]
-    )
+    loops = (node.visit for node in nodes[1:] if node.op == "loop")
+    is_nested = any(nodes[0].visit in loop.outwards() for loop in loops)
     if keepers and (is_endless or is_nested or not all(map(_appends_an_array, keepers))):
         return False
     visits = dict.fromkeys(node.visit for node in nodes if not node.visit.inner)

@@ -64,9 +64,8 @@ def data_names(graph: Graph) -> set[str]:
     for visit in (visit for visit in graph.visits if visit.frame.locals is visit.frame.globals):
         if visit.inner:  # of a loop, only the head counts here, and gives its variable
             head = graph.nodes[visit.start : visit.inner[0].start]
-            if (target := getattr(visit.statement, "target", None)) and any(
-                map(_brings_data, head)
-            ):
+            target = getattr(visit.statement, "target", None)
+            if target and any(map(_brings_data, head)):
                 found |= writes(target)
             continue
         nodes = graph.nodes[visit.start : visit.end]
