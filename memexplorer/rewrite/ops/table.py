@@ -33,6 +33,8 @@ class Row(NamedTuple):
     is_random: bool = False  # it draws from a generator
     is_matmul: bool = False  # for vectors and matrices it is `a @ b`
     only_copies: bool = False  # it passes numbers on, and cannot round them
+    picks_by_value: bool = False  # the data decides the length of its result
+    takes_levels: bool = False  # a list in place of its number gives the result another axis
     flattens: bool = False  # it gives all the elements as one vector
     keeps_lengths: bool = False  # it works along whole axes, and they keep their lengths
     reads_neighbours: bool = False  # each element depends on those at fixed distances from it
@@ -42,7 +44,7 @@ class Row(NamedTuple):
     # What can go wrong when it is rewritten.
     may_alias: bool = False  # for some inputs, the result is or shares an input
     may_raise: bool = False  # it raises for some values, so code may call it as a test
-    adds: bool = False  # it adds or multiplies many floats, in an order that depends on the shapes
+    adds: bool = False  # it may add or multiply many floats, in an order that depends on the shapes
     is_sum: bool = False  # of those, it is a plain sum, whose error grows with the length
     never_warns: bool = False  # no value makes it give a floating-point warning
     warns_only_on_floats: bool = False  # integers wrap around silently
@@ -107,7 +109,8 @@ ROWS = {
     **_maps("nan_to_num", maps.same_type),
     **_maps("astype", maps.convert, is_method=True, fuses=True, promotes=False),
     **_rows("allclose", maps.allclose),
-    **_rows("select", maps.select, only_copies=True),
+    # Picking with a mask, as in `x[m]`, has the same name as `np.select`, and shares its row.
+    **_rows("select", maps.select, only_copies=True, picks_by_value=True),
     **_rows("polyval", maps.polyval, is_costly=True),
     **_rows("copyto", maps.copyto),
     **_rows("copy", maps.convert, is_method=True, parameters="a", only_copies=True),
@@ -133,12 +136,12 @@ ROWS = {
     ),
     **_rows("average", computing.average, adds=True),
     **_rows("histogram", computing.histogram),
-    **_rows("quantile percentile", computing.quantile, sorts=True),
-    **_rows("nanquantile nanpercentile", computing.quantile),
+    **_rows("quantile percentile", computing.quantile, takes_levels=True, sorts=True),
+    **_rows("nanquantile nanpercentile", computing.quantile, takes_levels=True),
     **_rows("sort", computing.sort, sorts=True, keeps_lengths=True),
     **_rows("argsort", computing.sort, is_method=True, keeps_lengths=True),
     **_rows("partition argpartition", computing.partition),
-    **_rows("unique", computing.unique),
+    **_rows("unique", computing.unique, picks_by_value=True),
     **_rows("cumsum", computing.scan, is_method=True, adds=True, keeps_lengths=True),
     **_rows("cumprod", computing.scan, is_method=True, adds=True),
     **_rows("nancumsum", computing.scan, adds=True),

@@ -66,7 +66,7 @@ class Change:
         if not all(map(self.text.owns_its_lines, self.statements)) and self.kind != "layout":
             raise BlockedError
         if any(_has_long_string(statement) for statement in self.statements):
-            raise BlockedError("a string there has several lines")
+            raise BlockedError("a string there spans several lines, so it cannot be moved")
 
     def applied(self) -> str:
         """Returns the whole text of the cell or file, with the change and its guards made."""

@@ -18,6 +18,7 @@ from ..code.liveness import local_names, mentions, writes
 from ..code.text import assigned_name, is_path, is_simple, walk
 from ..graph import Activation, Array, Closure, Node, Plain, Visit, parts
 from ..ops.backends import CUPY, NUMPY, backend_of
+from ..ops.table import row_of
 from .change import Change
 from .ownership import is_private
 from .site import Site
@@ -235,7 +236,7 @@ def _is_a_number(x: Plain, node: Node) -> bool:
 
     A level may also be a list, which would give the result another axis.
     """
-    is_level = node.op.endswith(("percentile", "quantile")) or isinstance(x.value, float)
+    is_level = row_of(node.op).takes_levels or isinstance(x.value, float)
     return x in node.numbers or (is_level and isinstance(x.value, int | float))
 
 
@@ -411,7 +412,7 @@ def against_handlers(site: Site, change: Change) -> None:
     if not (change.computes or change.guards):
         return
     if any(visit.is_hushed for visit in visits):
-        raise BlockedError("an error there is caught, so a rewrite could not fail aloud")
+        raise BlockedError("errors are caught there, so a failed `assert` would go unnoticed")
     if any(not visit.handled.isdisjoint(_MISFITS) for visit in visits):
         first, inputs = change.visits[0], inputs_of(change.visits)
         change.guards = [

@@ -90,7 +90,7 @@ def _keep_results(change: Change, original: Text) -> None:
         uses: list[Any] = [s for s in found if original.scope(s) is original.tree]
         last = max(uses, key=lambda s: (s.lineno, s.col_offset), default=None)
         if last and name in updates(last):
-            raise BlockedError(f"`{name}` is a result")
+            raise BlockedError(f"`{name}` is one of the results, so it has to stay")
 
 
 def _add_price(change: Change, price: Price) -> None:

@@ -220,7 +220,7 @@ class Site:
         """Raises unless these builtins are sure to be Python's own there."""
         for name in names:
             if self.hides(visit, name):
-                raise BlockedError(f"`{name}` is not Python's own there")
+                raise BlockedError(f"the new code needs Python's `{name}`, which may be redefined")
 
     def magnifier(self, nodes: list[Node], *, is_slight: bool = False) -> str:
         """Returns the code that can magnify a difference in how these steps round, if any."""

@@ -18,6 +18,8 @@ _LETTERS = "ijklmnopqrstuvwxyzabcdefgh"
 
 
 class _Factor(NamedTuple):
+    """One operand of the product, with a label for each of its axes."""
+
     code: str
     labels: list[Any]
 

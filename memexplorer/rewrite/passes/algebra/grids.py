@@ -50,6 +50,7 @@ def spread(site: Site, visit: Visit, tree: Any, node: Node) -> Spelling | None:
 
 
 def meshgrid(site: Site, visit: Visit, tree: Any, node: Node) -> Spelling | None:
+    """Respells `meshgrid` so that it gives views of its vectors."""
     if any(keyword.arg in ("copy", None) for keyword in tree.keywords):
         return None
     _readers(site, visit, node)
@@ -58,6 +59,7 @@ def meshgrid(site: Site, visit: Visit, tree: Any, node: Node) -> Spelling | None
 
 
 def mgrid(site: Site, visit: Visit, tree: Any, node: Node) -> Spelling | None:
+    """Respells `mgrid` as broadcast views of `ogrid`."""
     _readers(site, visit, node)
     xp = site.alias(visit, node.outputs[0].library)
     code = piece(visit.text, tree, [visit.text.replace(tree.value, f"{xp}.ogrid")])

@@ -1,5 +1,8 @@
 """Turns elementwise steps into one GPU kernel, which writes where the result belongs.
 
+This file chooses the statements. `fusion.py` makes the change, `kernel.py` spells the kernel's
+body, and `naming.py` names it and its parameters.
+
 Before:
     new[1:-1] = 0.5 * (u[2:] + u[:-2])
 
@@ -9,9 +12,6 @@ After:
         out[...] = 0.5 * (right + left)
 
     stencil(new[1:-1], u[2:], u[:-2])
-
-This file chooses the statements. `fusion.py` makes the change, `kernel.py` spells the kernel's
-body, and `naming.py` names it and its parameters.
 """
 
 import ast

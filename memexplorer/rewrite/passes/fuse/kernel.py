@@ -148,6 +148,8 @@ def _axis_of(visit: Visit, call: ast.Call) -> str:
 
 
 class _Line(NamedTuple):
+    """One statement of a kernel's body, with its comments."""
+
     head: str  # such as `y = `; or `def`, for a whole nested function
     code: str
     above: list[str]  # comments
@@ -161,7 +163,7 @@ class Kernel:
     """
 
     def __init__(self, site: Site, visits: list[Visit], xp: str, rounded: Set[ast.AST]) -> None:
-        """Each of the steps `rounded` is multiplied by a parameter, `ONE`, which is 1.0."""
+        """The steps in `rounded` get multiplied by `ONE`, so that they round as they did."""
         self._rounded, self.has_one = rounded, False
         self.site, self.visits, self.xp, self.text = site, visits, xp, visits[0].text
         self.trees: dict[str, ast.expr] = {}  # the parameters, by their code

@@ -62,10 +62,6 @@ def changes(site: Site) -> Iterator[Change]:
                         whole.update(error.args)
 
 
-def _top(node: Node) -> Visit:
-    return outermost(node.visit)
-
-
 def _is_a_change(node: Node, since: int) -> bool:
     """Whether a node may change what is older than a time, or reads a clock."""
     if node.writes and node.writes.buffer.born < since:
@@ -81,12 +77,11 @@ def _is_large(site: Site, x: Any) -> bool:
 
 def _starts(site: Site) -> list[Visit]:
     """Returns the statements that make what is live at the high point, and their inputs."""
-    nodes = site.graph.nodes
     live = (b for b in site.profile.live_at(site.node) if b.size * 2 >= site.aim.tile_bytes)
-    found = list(dict.fromkeys(_top(nodes[buffer.born]) for buffer in live))[:_MOST_STARTS]
-    for visit in found:
+    found = list(dict.fromkeys(outermost(site.maker(b).visit) for b in live))[:_MOST_STARTS]
+    for visit in filter(lambda visit: site.is_pure([visit]), found):  # the list grows meanwhile
         inputs = (x for node in site.nodes([visit]) for x in node.inputs if _is_large(site, x))
-        makers = (_top(nodes[x.buffer.born]) for x in inputs) if site.is_pure([visit]) else ()
+        makers = (outermost(site.maker(x.buffer).visit) for x in inputs)
         found += [maker for maker in dict.fromkeys(makers) if maker not in found]
     pure = (visit for visit in found if is_simple(visit.statement) and site.is_pure([visit]))
     return sorted(pure, key=lambda visit: visit.number)[:_MOST_STARTS]
@@ -189,7 +184,7 @@ class _Gathering:
 
     def _is_ours(self, x: Array) -> bool:
         """Whether an array was made by a statement that moves, or by the present one."""
-        maker = _top(self.site.maker(x.buffer))
+        maker = outermost(self.site.maker(x.buffer).visit)
         return x.buffer.is_new and (maker in self.moved or maker is list(self.staying)[-1])
 
     def _bring_up(self, visit: Visit) -> None:

@@ -20,6 +20,7 @@ from ...code.text import Edit, assigned_name, is_simple, walk
 from ...graph import Array, Visit
 from ...interpret.growth import growth, rows_in
 from ...interpret.machine import buffers_in
+from ...ops.table import row_of
 from .. import guards
 from ..change import Change
 from ..ownership import gives_new, owns
@@ -207,7 +208,7 @@ def _grown_in_place(site: Site, loop: Visit, statement: ast.stmt) -> Change | No
     (visit, name, more), text, namer = found, loop.text, site.namer(loop)
     pieces = [t.values[more] for t in loop.inner if t.statement is statement]
     x, new, out = loop.before[name], pieces[0], visit.after[name]
-    is_varying = any(n.op in ("select", "unique") for n in site.nodes([loop]))
+    is_varying = any(row_of(n.op).picks_by_value for n in site.nodes([loop]))
     if is_varying or type(x) is not Array:
         return None
     if {(p.shape, p.dtype) for p in pieces[1:]} != {(new.shape, new.dtype)}:

@@ -125,6 +125,7 @@ def is_uniform(site: Site, visit: Visit, trees: list[ast.expr], item: Array) -> 
 
 
 def first_array(visit: Visit, trees: list[ast.expr]) -> str:
+    """Returns the code of the first array that some expressions read from a variable."""
     return next(iter(guards.arrays_of(visit, trees)))
 
 

@@ -1,5 +1,8 @@
 """Runs statements on a part of one axis at a time.
 
+This file chooses the statements and the axis. `axis.py` follows the axis through them, `order.py`
+sorts them around the loop, `sizing.py` chooses the length of a tile, and `loop.py` writes the code.
+
 Before:
     d = np.sqrt(((a[:, None] - b[None]) ** 2).sum(-1))
     nearest = np.argsort(d, axis=1)[:, :k]
@@ -13,9 +16,6 @@ After:
             nearest = np.empty_like(part, shape=(len(a), *part.shape[1:]))
         nearest[rows] = part
     del d, part, rows, start
-
-This file chooses the statements and the axis. `axis.py` follows the axis through them, `order.py`
-sorts them around the loop, `sizing.py` chooses the length of a tile, and `loop.py` writes the code.
 """
 
 import ast
@@ -43,6 +43,8 @@ _REPEATABLE = (ast.Assign, ast.AugAssign, ast.AnnAssign, ast.Expr, ast.Assert, a
 
 
 class _Candidate(NamedTuple):
+    """One way to tile some statements. The lowest `rank` is the best."""
+
     rank: tuple[float, ...]
     order: Order
     rows: int

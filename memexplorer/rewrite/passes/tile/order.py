@@ -167,7 +167,7 @@ class Order:
             if not tiling.has_tiles(value) and not tiling.is_tainted(value):
                 continue
             if calls_out and liveness.is_captured(name, statements[-1]):
-                raise BlockedError(f"a function reads `{name}`")
+                raise BlockedError(f"a function reads `{name}`, and would see only one tile of it")
             is_needed = name not in later and liveness.is_needed(name, statements)
             if not is_needed and name not in read_later:
                 self.scraps.add(name)
@@ -200,7 +200,7 @@ class Order:
             raise BlockedError
         are_whole = all(x.is_dense and 2 * x.nbytes > x.buffer.size for x in self.results)
         if not are_whole and self.site.notebook.relies_on_strides:
-            raise BlockedError("a strided result would become dense, which a later write can tell")
+            raise BlockedError("a view would become a copy, and other code may rely on its layout")
 
     def _check_inputs(self) -> None:
         """Raises if a value that is taken from before the loop may be changed in it."""
