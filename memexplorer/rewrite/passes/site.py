@@ -38,7 +38,9 @@ class Aim:
     budget: int | None  # the peak to reach
     tile_bytes: int  # without a budget: what the tiles of a loop may take
     spare_seconds: float  # what the changes may still add to the time
-    caution: dict[int, int] = field(default_factory=dict)  # the fewest rows for a tile, by length
+    fewest_rows: dict[int, int] = field(
+        default_factory=dict
+    )  # of a tile, by the length of its axis
     grace: float = 0  # the seconds that a few tiles may add in any case
 
     def blocks(self, size: int, library: str) -> int:

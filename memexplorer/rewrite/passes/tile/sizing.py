@@ -46,7 +46,7 @@ def tile_size(site: Site, order: Order) -> tuple[float, int]:
     least = max(min(sizes, default=length / 4), wanted / 2)
     sizes += [_rounded_up(length / count) for count in _COUNTS if length / count >= least]
     for rows in sorted(sizes):
-        if rows >= aim.caution.get(length, 1) and _is_quick(site, order, -(-length // rows)):
+        if rows >= aim.fewest_rows.get(length, 1) and _is_quick(site, order, -(-length // rows)):
             if (height := rest + most * rows / length) >= site.profile.levels[site.node.time]:
                 raise BlockedError
             return height, rows
