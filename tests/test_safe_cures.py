@@ -11,7 +11,7 @@ from support.rerunning import LIMIT, SETUP, TOO_MUCH, WASTEFUL, Session
 
 import memexplorer as mx
 from memexplorer.rewrite.interpret.deeds import Deed, deed_of
-from memexplorer.rewrite.plan import fix
+from memexplorer.rewrite.plan import outcome
 from memexplorer.rewrite.verify import sizing
 
 pytestmark = [
@@ -499,7 +499,7 @@ def test_a_failure_inside_a_library_has_no_false_shortfall(session):
 
 def test_the_card_neither_checks_nor_tries_a_call(session):
     with (
-        mock.patch.object(fix, "check", wraps=fix.check) as check,
+        mock.patch.object(outcome, "check", wraps=outcome.check) as check,
         mock.patch.object(sizing, "measure", wraps=sizing.measure) as measure,
     ):
         session.start([SETUP, HEAVY], "11 MiB")

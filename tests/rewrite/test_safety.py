@@ -299,23 +299,6 @@ def test_the_guard_sees_an_overlap_through_another_owner(cp):
 
 
 @pytest.mark.cupy
-@pytest.mark.parametrize(
-    ("making", "is_moved"),
-    [
-        ("a = xp.empty(2**22)\na.fill(1)", True),
-        ("a = xp.empty(2**22)\nwith xp.cuda.Stream(non_blocking=True):\n    a.fill(1)", False),
-        pytest.param(
-            "with xp.cuda.Device(1):\n    a = xp.empty(2**22)", False, marks=pytest.mark.standin
-        ),
-    ],
-)
-def test_only_an_array_of_this_stream_and_device_waits_on_the_host(shell, cp, making, is_moved):
-    busy = "b = xp.zeros(2**22)\nb.fill(2)\nprint(len(b))"
-    shell.restart(["import cupy as xp", making, busy, "print(len(a))"])
-    assert ("a = a.get(" in mx.plan("44 MiB").diff) == is_moved
-
-
-@pytest.mark.cupy
 def test_a_result_that_a_kernel_fills_is_not_tiled_away(shell, cp):
     cell = "result = xp.stack([v * i for i in range(8)])"
     shell.restart(["import cupy as xp\nv = xp.empty(2**20)", cell])

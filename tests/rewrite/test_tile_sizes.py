@@ -62,7 +62,7 @@ def test_a_second_loop_goes_no_lower_than_the_first(case):
 def test_slow_tiles_get_more_kernels(case):
     made = case("smooth(u, out)", SMOOTH)
     plain = made.scope.best(Goal())
-    hastened = made.scope.best(Goal(caution=tuple((n, rows) for rows, n in tiles(plain))))
+    hastened = made.scope.best(Goal(fewest_rows=tuple((n, rows) for rows, n in tiles(plain))))
     assert tiles(hastened) == tiles(plain) != []
     assert hastened.peak_after <= plain.peak_after
     assert hastened.state.profile.seconds < 0.9 * plain.state.profile.seconds
