@@ -9,7 +9,7 @@ from ..rewrite.plan.cures import cure
 from .plan import Plan
 
 
-class Finding(spans.Finding):
+class Finding(spans.FindingData):
     """One diagnosed cause, with its bytes, its line and what to do."""
 
     _source: tuple[Record, spans.Span | None] | None = None
@@ -28,7 +28,7 @@ class Finding(spans.Finding):
 
 
 def with_plans(
-    findings: list[spans.Finding], record: Record, span: spans.Span | None
+    findings: list[spans.FindingData], record: Record, span: spans.Span | None
 ) -> list[Finding]:
     found = [Finding(**vars(finding)) for finding in findings]
     for finding in found:

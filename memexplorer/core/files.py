@@ -20,7 +20,7 @@ from .observations import Native
 from .operands import Source
 from .record import MAX_SPANS, Record
 from .sizes import GIB, MIB, format_size
-from .spans import Finding, Span, Worker
+from .spans import FindingData, Span, Worker
 from .stacks import Frame, Stack, without_machinery
 from .totals import Level, Spilling, Tally, with_guests
 
@@ -129,7 +129,7 @@ def _span(data: dict[str, Any], previous: Span | None) -> Span:
     if previous and data.get("names_follow"):
         span.names = previous.names.updated(dict.fromkeys(data["names_gone"]) | dict(span.names))
     span.source = data["source"] and Source(**data["source"])
-    span.findings = [Finding(**finding) for finding in data["findings"]]
+    span.findings = [FindingData(**finding) for finding in data["findings"]]
     span.observations.transfers = {
         (s, kind, flags): (n, size) for s, kind, flags, n, size in data["transfers"]
     }

@@ -12,7 +12,7 @@ from .totals import Totals
 
 
 @dataclass(frozen=True)
-class Finding:
+class FindingData:
     """One diagnosed cause, with its bytes, its line and what to do."""
 
     kind: str
@@ -35,8 +35,8 @@ class Finding:
 
 def finding_at(
     kind: str, size: int, frame: Frame, message: str, command: str = "", **rest: Any
-) -> Finding:
-    return Finding(kind, size, frame.cell, frame.line or None, message, command, **rest)
+) -> FindingData:
+    return FindingData(kind, size, frame.cell, frame.line or None, message, command, **rest)
 
 
 @dataclass
@@ -78,7 +78,7 @@ class Span(Totals):
     failures: list[Failure] = field(default_factory=list)
     observations: Observations = field(default_factory=Observations)
     study: Study = field(default_factory=Study)
-    findings: list[Finding] | None = None  # None until somebody asks
+    findings: list[FindingData] | None = None  # None until somebody asks
 
     @property
     def title(self) -> str:

@@ -9,7 +9,7 @@ from ..core import spaces as sp
 from ..core.history import joined
 from ..core.record import Record
 from ..core.sizes import MIB, format_size
-from ..core.spans import Finding, Span, finding_at
+from ..core.spans import FindingData, Span, finding_at
 from ..core.stacks import Frame
 
 _READS_A_FILE = re.compile(r"\b(load|fromfile|loadtxt|genfromtxt|read_csv|read_parquet)\(")
@@ -40,7 +40,7 @@ def _result_bytes(record: Record, span: Span, space: int, frame: Frame, high: in
     return sum(size for serial, size in made.items() if serial not in freed)
 
 
-def inside_calls(record: Record, span: Span) -> Iterator[Finding]:
+def inside_calls(record: Record, span: Span) -> Iterator[FindingData]:
     """Yields a finding where one call reads a whole file, or needs far more than its result."""
     for space, tally in span.tallies.items():
         held: Counter[Frame] = Counter()

@@ -9,7 +9,7 @@ from ..core import spaces as sp
 from ..core.faults import shielded
 from ..core.record import Record
 from ..core.sizes import GIB, MIB
-from ..core.spans import Finding, Span
+from ..core.spans import FindingData, Span
 from ..sources import session as sessions
 from . import calls, hidden, leaks, neighbours, segments, threads, training, transfers
 from .holders import FULL_SECONDS, Held, Holdings, bytes_of, cached_chunks, look, named_rows
@@ -25,17 +25,17 @@ def card_seconds() -> float:
     return min(_CARD_SECONDS, FULL_SECONDS)
 
 
-def ranked(findings: Iterable[Finding]) -> list[Finding]:
+def ranked(findings: Iterable[FindingData]) -> list[FindingData]:
     """Sorts failures first, and then by what is at stake, with a second counting as a GiB."""
 
-    def stake(finding: Finding) -> tuple[bool, float]:
+    def stake(finding: FindingData) -> tuple[bool, float]:
         failed = finding.kind in ("out_of_memory", "swallowed_oom")
         return failed, finding.seconds * GIB or finding.bytes
 
     return sorted(findings, key=stake, reverse=True)
 
 
-def for_holdings(holdings: Holdings) -> list[Finding]:
+def for_holdings(holdings: Holdings) -> list[FindingData]:
     """Returns the ranked findings about what is live now, whichever cell made it."""
     found = [
         *hidden.findings(holdings),
@@ -46,12 +46,12 @@ def for_holdings(holdings: Holdings) -> list[Finding]:
     return ranked([*found, *transfers.pinned_growth(holdings, None)])
 
 
-def for_span(record: Record, span: Span) -> tuple[list[Finding], PostMortem | None]:
+def for_span(record: Record, span: Span) -> tuple[list[FindingData], PostMortem | None]:
     """Returns a span's findings, and its post-mortem if an allocation failed.
 
     Call it soon after the span ends, since holders can be looked up only while they are live.
     """
-    found: list[Finding] = []
+    found: list[FindingData] = []
     case = None
     with shielded("looking for causes"):
         holdings = _holdings(record, span)
@@ -66,7 +66,7 @@ def for_span(record: Record, span: Span) -> tuple[list[Finding], PostMortem | No
     return found, case
 
 
-def _from_holdings(holdings: Holdings, span: Span) -> Iterator[Finding]:
+def _from_holdings(holdings: Holdings, span: Span) -> Iterator[FindingData]:
     yield from _hidden(holdings, span)
     yield from ranked([*leaks.in_loops(holdings, span), *leaks.across_reruns(holdings, span)])[:2]
     yield from transfers.pinned_growth(holdings, span)
@@ -119,7 +119,7 @@ def one_search() -> Iterator[None]:
         _shared.reset(token)
 
 
-def _hidden(holdings: Holdings, span: Span) -> Iterable[Finding]:
+def _hidden(holdings: Holdings, span: Span) -> Iterable[FindingData]:
     previous = holdings.record.previous(span)
     had_names = {array.serial for array in previous.names.values()} if previous else set()
 

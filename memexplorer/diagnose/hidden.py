@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from ..core import events as ev
 from ..core import spaces as sp
 from ..core.sizes import MIB, counted, format_size
-from ..core.spans import Finding, finding_at
+from ..core.spans import FindingData, finding_at
 from .holders import Held, Holdings, any_index, bytes_of
 from .places import copying
 
@@ -90,7 +90,7 @@ def findings(
     holdings: Holdings,
     cell: int | None = None,
     matters: Callable[[str, list[Held]], bool] = lambda *_: True,
-) -> Iterator[Finding]:
+) -> Iterator[FindingData]:
     """Yields a finding for each kind of hidden holder, and one for small views of large arrays."""
     if not holdings.complete:
         return  # a holder that the search did not reach would make "only" untrue
@@ -113,7 +113,7 @@ def _paths(rows: list[Held]) -> list[str]:
     return [holder.path for row in rows for holder in row.holders]
 
 
-def _held_by(kind: str, holdings: Holdings, rows: list[Held], cell: int | None) -> Finding:
+def _held_by(kind: str, holdings: Holdings, rows: list[Held], cell: int | None) -> FindingData:
     name, template = _FINDINGS[kind]
     size, frame, who = bytes_of(rows), holdings.frame(rows[0]), listing(_paths(rows))
     message = template.format(size=format_size(size), who=who, where=frame.where(cell))
@@ -123,7 +123,9 @@ def _held_by(kind: str, holdings: Holdings, rows: list[Held], cell: int | None) 
     return finding_at(name, size, frame, message, cure)
 
 
-def _held_by_views(holdings: Holdings, rows: list[Held], seen: int, cell: int | None) -> Finding:
+def _held_by_views(
+    holdings: Holdings, rows: list[Held], seen: int, cell: int | None
+) -> FindingData:
     size, frame, paths = bytes_of(rows) - seen, holdings.frame(rows[0]), _paths(rows)
     if len(_merged(paths, 3)) > 1:
         verb = f"show {format_size(seen)}, but as views they keep"

@@ -14,7 +14,7 @@ from ..core.observations import Native
 from ..core.operands import parse
 from ..core.record import Record
 from ..core.sizes import MIB, counted, format_size
-from ..core.spans import Finding, Span, finding_at
+from ..core.spans import FindingData, Span, finding_at
 from ..core.stacks import Frame
 from ..core.totals import Level
 from ..sources.host import available_memory
@@ -113,7 +113,7 @@ def _may_pile(row: Held) -> bool:
     return not (only_hidden(row) or row.is_mostly_unseen)
 
 
-def in_loops(holdings: Holdings, span: Span) -> Iterator[Finding]:
+def in_loops(holdings: Holdings, span: Span) -> Iterator[FindingData]:
     """Yields a finding for each line of a loop that leaves another block live at every step."""
     record, groups = holdings.record, defaultdict[tuple[int, int], list[Held]](list)
     for row in holdings.rows:
@@ -181,7 +181,7 @@ def _runs_of(record: Record, span: Span) -> list[Span]:
     return [run for run in earlier if _code(run) == code]
 
 
-def across_reruns(holdings: Holdings, span: Span) -> Iterator[Finding]:
+def across_reruns(holdings: Holdings, span: Span) -> Iterator[FindingData]:
     """Yields a finding where a line left blocks under one holder in each of several runs."""
     spans = sorted(_runs_of(holdings.record, span), key=lambda run: run.start)
     if len(spans) < _FEWEST_RUNS:
@@ -217,7 +217,7 @@ def _outside_growth(span: Span) -> int:
     return sum(after - before for before, after in pairs if before and after is not None)
 
 
-def outside_the_pool(record: Record, span: Span) -> Iterator[Finding]:
+def outside_the_pool(record: Record, span: Span) -> Iterator[FindingData]:
     """Yields a finding if memory outside the pool keeps growing.
 
     The context, library handles and FFT plans are also there, but each is allocated only once.
@@ -243,10 +243,10 @@ def outside_the_pool(record: Record, span: Span) -> Iterator[Finding]:
         f"Memory outside the pool grew {how}. Compiled code may be leaking it; `%%gpumem "
         "--driver` names the line."
     )
-    yield Finding("outside_pool_leak", growth, span.cell, None, message)
+    yield FindingData("outside_pool_leak", growth, span.cell, None, message)
 
 
-def _never_freed(record: Record, span: Span, calls: list[Native]) -> Iterator[Finding]:
+def _never_freed(record: Record, span: Span, calls: list[Native]) -> Iterator[FindingData]:
     for call in calls:
         frame, size = record.stacks[call.stack].owner, sum(call.unfreed)
         common = Counter(call.unfreed).most_common(3)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from ..core import spaces as sp
 from ..core.sizes import MIB, format_size
-from ..core.spans import Finding, Span
+from ..core.spans import FindingData, Span
 from ..core.totals import Level
 from ..sources import session as sessions
 from ..sources.source import MemorySource
@@ -13,7 +13,7 @@ from .holders import Holdings
 _NOTABLE = 256 * MIB
 
 
-def findings(holdings: Holdings, span: Span | None) -> Iterator[Finding]:
+def findings(holdings: Holdings, span: Span | None) -> Iterator[FindingData]:
     """Yields each library's own findings about its cache, or else whether it starves the others."""
     session = sessions.writing(holdings.record)
     sources = session.account.sources if session else []
@@ -33,7 +33,7 @@ def _is_old_news(span: Span, source: MemorySource, sources: list[MemorySource]) 
 
 def _starving(
     levels: dict[int, Level], source: MemorySource, sources: list[MemorySource]
-) -> Iterator[Finding]:
+) -> Iterator[FindingData]:
     """Yields a finding where a library caches more than is left free for the others on its card."""
     for space, level in levels.items():
         if not source.owns(space):
@@ -52,7 +52,7 @@ def _starving(
                 f"cannot use, and only {format_size(free)} is free.{_sharing(source, rivals)}"
             )
             command = "free" if source.can_release else ""
-            yield Finding("cache_starvation", level.cached, None, None, message, command)
+            yield FindingData("cache_starvation", level.cached, None, None, message, command)
 
 
 def _sharing(source: MemorySource, rivals: list[MemorySource]) -> str:

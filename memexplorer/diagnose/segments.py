@@ -15,7 +15,7 @@ from ..core import spaces as sp
 from ..core.observations import Chunk
 from ..core.record import Record
 from ..core.sizes import MIB, format_size, parse_size
-from ..core.spans import Finding, Span, finding_at
+from ..core.spans import FindingData, Span, finding_at
 from ..core.totals import Level
 from ..sources import session as sessions
 from .hidden import listing
@@ -113,7 +113,7 @@ def pins(holdings: Holdings, rows: list[Held], cell: int | None) -> str:
     return f"{names} ({format_size(bytes_of(rows))}{where})"
 
 
-def fragmentation(holdings: Holdings, span: Span | None) -> Iterator[Finding]:
+def fragmentation(holdings: Holdings, span: Span | None) -> Iterator[FindingData]:
     """Yields a finding where small live blocks keep a large cache from going back to the driver.
 
     That is normal in a pool, so it is reported only after a release, or when it is very large.
@@ -144,7 +144,7 @@ def fragmentation(holdings: Holdings, span: Span | None) -> Iterator[Finding]:
 
 def stream_cache(
     holdings: Holdings, line: int | None = None, cell: int | None = None
-) -> Iterator[Finding]:
+) -> Iterator[FindingData]:
     """Yields a finding where the cache is spread over streams, which cannot share blocks."""
     for chunks in holdings.chunks.values():
         by_stream: Counter[int] = Counter()
@@ -157,10 +157,10 @@ def stream_cache(
                 "share no blocks. "
                 "Reuse a few streams rather than making new ones, or allocate before entering them."
             )
-            yield Finding("stream_cache", sum(sizes), cell, line, message, "free")
+            yield FindingData("stream_cache", sum(sizes), cell, line, message, "free")
 
 
-def driver_traffic(record: Record, span: Span) -> Iterator[Finding]:
+def driver_traffic(record: Record, span: Span) -> Iterator[FindingData]:
     """Yields `never_reused` and `churn`, for lines that keep asking the driver for memory."""
     old, new = span.observations.allocators
     no_pool = new.name == "plain cudaMalloc"
@@ -210,7 +210,7 @@ def pool_growth(span: Span) -> int:
     return after - before
 
 
-def allocator_changed(span: Span) -> Iterator[Finding]:
+def allocator_changed(span: Span) -> Iterator[FindingData]:
     """Yields a finding if the span replaced an allocator that had a limit, or held memory."""
     old, new = span.observations.allocators
     was_replaced = old.key and old.key != new.key
@@ -225,10 +225,10 @@ def allocator_changed(span: Span) -> Iterator[Finding]:
         is_lost = bool(old.limit) and not new.limit and "Pool" in new.name
         code = f"%gpumem limit {old.limit}" if is_lost else ""
         command = "free" if old.bytes else ""
-        yield Finding("allocator_changed", old.bytes, span.cell, None, message, command, code)
+        yield FindingData("allocator_changed", old.bytes, span.cell, None, message, command, code)
 
 
-def limit_ignored(span: Span) -> Iterator[Finding]:
+def limit_ignored(span: Span) -> Iterator[FindingData]:
     """Yields a finding if a cell set CUPY_GPU_MEMORY_LIMIT after the pool had read it."""
     session, size = sessions.current(), os.environ.get(_LIMIT, "").strip()
     sets_it = size and span.source and _LIMIT in span.source.text
@@ -243,4 +243,4 @@ def limit_ignored(span: Span) -> Iterator[Finding]:
                     f"`{_LIMIT}` has no effect now, because CuPy read it when the pool was first "
                     f"used. `%gpumem limit {size}` sets the limit at any time."
                 )
-                yield Finding("limit_ignored", 0, span.cell, None, message, f"limit {size}")
+                yield FindingData("limit_ignored", 0, span.cell, None, message, f"limit {size}")

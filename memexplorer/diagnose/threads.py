@@ -8,7 +8,7 @@ from ..core import events as ev
 from ..core import spaces as sp
 from ..core.record import Record
 from ..core.sizes import MIB, format_size
-from ..core.spans import Finding, Span, finding_at
+from ..core.spans import FindingData, Span, finding_at
 from ..sources.host import available_memory
 
 _NOTABLE = 64 * MIB
@@ -52,7 +52,7 @@ def room_for(record: Record, span: Span, space: int) -> tuple[int, int, int] | N
     return len(shares), each, max((capacity - tally.start - tally.peak + sum(shares)) // each, 0)
 
 
-def together(record: Record, span: Span) -> Iterator[Finding]:
+def together(record: Record, span: Span) -> Iterator[FindingData]:
     """Yields a finding for each space whose peak was set by several threads at once."""
     for space, tally in span.tallies.items():
         if found := room_for(record, span, space):

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 
 from ..core import spaces as sp
 from ..core.sizes import MIB, format_size
-from ..core.spans import Finding, Span, finding_at
+from ..core.spans import FindingData, Span, finding_at
 from ..sources.source import GRAPH
 from .holders import Held, Holdings, any_index, bytes_of
 
 
-def graphs(holdings: Holdings, cell: int | None) -> Iterator[Finding]:
+def graphs(holdings: Holdings, cell: int | None) -> Iterator[FindingData]:
     """Yields a finding for each container of tensors that still have their autograd graphs."""
     paths = Counter(
         any_index(h.path)
@@ -31,7 +31,7 @@ def graphs(holdings: Holdings, cell: int | None) -> Iterator[Finding]:
                     f"holds {format_size(size)}. Keep `.item()` or `.detach()` of each instead."
                 )
                 holder = path.removesuffix("[…]") if path.endswith("[…]") else ""
-                yield Finding("held_by_graph", size, cell, None, message, holder=holder)
+                yield FindingData("held_by_graph", size, cell, None, message, holder=holder)
 
 
 def _role(row: Held) -> str:
@@ -45,7 +45,7 @@ def _role(row: Held) -> str:
     return "other" if paths else ""
 
 
-def activations(holdings: Holdings, span: Span) -> Iterator[Finding]:
+def activations(holdings: Holdings, span: Span) -> Iterator[FindingData]:
     """Yields a finding if activations and temporaries are half of PyTorch's peak or more."""
     for space, tally in span.tallies.items():
         if sp.has_blocks(space) or not tally.is_peak_known:

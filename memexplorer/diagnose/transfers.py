@@ -7,7 +7,7 @@ from ..core import events as ev
 from ..core import spaces as sp
 from ..core.record import Record
 from ..core.sizes import KIB, MIB, format_size
-from ..core.spans import Finding, Span, finding_at
+from ..core.spans import FindingData, Span, finding_at
 from ..core.stacks import Frame
 from .holders import Holdings
 
@@ -39,7 +39,7 @@ def by_line(record: Record, span: Span) -> list[Copies]:
     return sorted(found.values(), key=lambda copies: -copies.bytes)
 
 
-def slow_copies(record: Record, span: Span) -> Iterator[Finding]:
+def slow_copies(record: Record, span: Span) -> Iterator[FindingData]:
     """Yields findings about many tiny copies, and about repeated ones from unpinned memory."""
     lines = by_line(record, span)
     small = [
@@ -70,7 +70,7 @@ def slow_copies(record: Record, span: Span) -> Iterator[Finding]:
         yield finding_at("pageable_transfer", first.bytes, first.frame, message, seconds=seconds)
 
 
-def pinned_rounding(holdings: Holdings, span: Span) -> Iterator[Finding]:
+def pinned_rounding(holdings: Holdings, span: Span) -> Iterator[FindingData]:
     """Yields a finding if rounding up to powers of two wastes much pinned memory."""
     rows = [r for r in holdings.rows if r.space == sp.PINNED and r.key >= span.first_serial]
     rows = [row for row in rows if row.shape is not None and row.visible * 2 > row.size]
@@ -84,7 +84,7 @@ def pinned_rounding(holdings: Holdings, span: Span) -> Iterator[Finding]:
         yield finding_at("pinned_rounding", taken - asked, frame, message)
 
 
-def pinned_growth(holdings: Holdings, span: Span | None) -> Iterator[Finding]:
+def pinned_growth(holdings: Holdings, span: Span | None) -> Iterator[FindingData]:
     """Yields a finding if the pinned pool keeps much memory that no array uses."""
     if (level := holdings.levels.get(sp.PINNED)) is None:
         return

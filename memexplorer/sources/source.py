@@ -13,7 +13,7 @@ from ..core import events as ev
 from ..core import spaces as sp
 from ..core.observations import Failure
 from ..core.record import Record
-from ..core.spans import Finding, Span
+from ..core.spans import FindingData, Span
 from ..core.totals import Level
 from .patches import Patches
 from .watching import Lifetime, Watch
@@ -168,7 +168,7 @@ class MemorySource:
         """Returns the failure with what this library knows of its cause added."""
         return failure
 
-    def findings(self, levels: dict[int, Level], span: Span | None) -> Iterator[Finding]:
+    def findings(self, levels: dict[int, Level], span: Span | None) -> Iterator[FindingData]:
         yield from ()
 
     def array_types(self) -> tuple[type, ...]:

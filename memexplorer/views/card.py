@@ -8,7 +8,7 @@ from ..core import spaces as sp
 from ..core.queries import Line
 from ..core.record import Record
 from ..core.sizes import KIB, counted, format_size
-from ..core.spans import Finding, Span
+from ..core.spans import FindingData, Span
 from ..core.totals import Level, Tally
 from ..diagnose import diffs
 from ..rewrite.plan.findings import for_span, in_time, proposal_for
@@ -71,7 +71,7 @@ def card(record: Record, span: Span) -> Page:
         return _card(record, span, found)
 
 
-def _card(record: Record, span: Span, found: list[Finding]) -> Page:
+def _card(record: Record, span: Span, found: list[FindingData]) -> Page:
     spaces = [s for s in queries.main_spaces(span) if s != sp.HOST or record.tracks_host]
     lines = queries.lines(record, span)
     busiest = max(spaces, key=lambda s: span.tally(s).peak, default=None)
@@ -137,7 +137,7 @@ def _is_dwarfed(span: Span, space: int) -> bool:
     return bool(span.error) and any(f.size > 20 * span.tally(space).peak for f in span.failures)
 
 
-def _findings(record: Record, span: Span, found: list[Finding]) -> list[Part]:
+def _findings(record: Record, span: Span, found: list[FindingData]) -> list[Part]:
     parts: list[Part] = []
     for finding in found:
         if sessions.writing(record) is None:  # a command would act on this process, not on that one
@@ -152,14 +152,14 @@ def _findings(record: Record, span: Span, found: list[Finding]) -> list[Part]:
     return parts
 
 
-def _with_its_button(record: Record, span: Span, finding: Finding) -> list[Part]:
+def _with_its_button(record: Record, span: Span, finding: FindingData) -> list[Part]:
     if proposal := proposal_for(record, span, finding):
         return [fixes.offer(proposal, finding.message)]
     is_rewrite = finding.command.startswith("fix")  # and the search found none worth a button
     return _plain(record, span, replace(finding, command="") if is_rewrite else finding)
 
 
-def _plain(record: Record, span: Span, finding: Finding) -> list[Part]:
+def _plain(record: Record, span: Span, finding: FindingData) -> list[Part]:
     """Shows a finding without a plan, but with the offer to spill, which needs none."""
     is_offered = finding.kind == "out_of_memory" and spilling.is_offered(record, span)
     return [*advice([finding]), *([Note("", "", [spilling.offer(span)])] if is_offered else [])]

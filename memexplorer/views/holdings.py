@@ -11,7 +11,7 @@ from ..core import events as ev
 from ..core import spaces as sp
 from ..core.record import Record
 from ..core.sizes import MIB, counted, format_size
-from ..core.spans import Finding, Span
+from ..core.spans import FindingData, Span
 from ..core.stacks import Frame
 from ..diagnose.diffs import Difference
 from ..diagnose.hidden import price_of
@@ -36,7 +36,7 @@ def fingerprint(code: str) -> str:
     return hashlib.sha256(code.encode(errors="replace")).hexdigest()[:16]
 
 
-def advice(findings: Sequence[Finding], *, is_live: bool = True) -> list[Part]:
+def advice(findings: Sequence[FindingData], *, is_live: bool = True) -> list[Part]:
     """Returns a note for each finding, with its button and its code."""
     parts: list[Part] = []
     for finding in findings:
@@ -179,7 +179,7 @@ def matching(rows: Sequence[Held], names: Sequence[str]) -> list[Held]:
 
 def who(
     holdings: Holdings,
-    findings: Sequence[Finding],
+    findings: Sequence[FindingData],
     names: Sequence[str] = (),
     marks: Marks = lambda _: {},
 ) -> Page:

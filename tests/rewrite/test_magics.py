@@ -3,9 +3,7 @@
 import pytest
 
 pytestmark = pytest.mark.host
-FIXED = (
-    'assert type(x) is np.ndarray, "written for other arrays"\ny = np.sin(x)\ny = np.exp(y, out=y)'
-)
+FIXED = 'assert type(x) is np.ndarray, "the steps below need these types"\ny = np.sin(x)\ny = np.exp(y, out=y)'
 
 
 @pytest.fixture(autouse=True)

@@ -7,7 +7,15 @@ from typing import Any, NamedTuple
 from .liveness import reads, stores_in, writes
 from .text import LOOPS, WIDTH, Lines, Text, is_parted, is_simple, walk
 
-EXCUSE = "written for other arrays"  # the message by which we know our own guards in a text
+# A guard's message names what its conditions are about, and we know our own guards by it.
+_TOPICS = {
+    "types": re.compile(r"\btype\("),
+    "dtypes": re.compile(r"dtype|result_type"),
+    "shapes": re.compile(r"\.(ndim|shape|size)\b|\blen\("),
+    "layouts": re.compile(r"\.(strides|flags)\b|may_(overlap|share_memory)"),
+}
+_NEEDS = "the steps below need these "
+_MESSAGE = re.compile(rf"{_NEEDS}(({'|'.join(_TOPICS)}|values)(, | and |$))+")
 OVERLAP = "may_overlap"  # the name of the helper that `overlap_test` writes
 # The attributes that a condition may ask about without reading an array's data.
 _QUESTIONS = {"shape", "ndim", "dtype", "kind", "strides"}
@@ -32,7 +40,10 @@ class _Place(NamedTuple):
 
 def is_guard(statement: ast.stmt) -> bool:
     """Whether a statement is an `assert` that we wrote."""
-    return isinstance(statement, ast.Assert) and getattr(statement.msg, "value", None) == EXCUSE
+    match statement:
+        case ast.Assert(msg=ast.Constant(str() as message)):
+            return bool(_MESSAGE.fullmatch(message))
+    return False
 
 
 def overlap_test(xp: str) -> str:
@@ -189,9 +200,18 @@ def _statement(head: str, terms: list[str], tail: str, indent: str) -> list[str]
     return [f"{head} (", *(f"    {line}" for line in lines), f"){tail}"]
 
 
+def _message(conditions: list[str]) -> str:
+    """Says what a guard needs, such as "the steps below need these dtypes and shapes"."""
+    topics = [topic for topic, words in _TOPICS.items() if any(map(words.search, conditions))]
+    if not all(any(words.search(each) for words in _TOPICS.values()) for each in conditions):
+        topics.append("values")
+    return _NEEDS + " and ".join(", ".join(topics).rsplit(", ", 1))
+
+
 def assertion(conditions: list[str], indent: str, *, may_fold: bool) -> str:
     """Returns a guard for these conditions, with its indent."""
-    lines = _statement("assert", _terms(conditions, may_fold=may_fold), f', "{EXCUSE}"', indent)
+    terms = _terms(conditions, may_fold=may_fold)
+    lines = _statement("assert", terms, f', "{_message(conditions)}"', indent)
     return "\n".join(indent + line for line in lines)
 
 

@@ -10,7 +10,7 @@ from ...core.faults import shielded
 from ...core.operands import Source
 from ...core.record import Record
 from ...core.sizes import MIB, counted, format_size
-from ...core.spans import Finding, Span
+from ...core.spans import FindingData, Span
 from ...diagnose import findings
 from ...diagnose.holders import Holdings, collector_off
 from ..code.deadline import within
@@ -52,7 +52,7 @@ def in_time(span: Span) -> AbstractContextManager[None]:
     return within(findings.card_seconds() / 8 if span.failures else math.inf)
 
 
-def for_span(record: Record, span: Span) -> list[Finding]:
+def for_span(record: Record, span: Span) -> list[FindingData]:
     """Returns a span's findings, the most important first. They are worked out once."""
     if span.findings is not None:
         return span.findings
@@ -75,34 +75,34 @@ def for_span(record: Record, span: Span) -> list[Finding]:
     return found
 
 
-def for_holdings(holdings: Holdings) -> list[Finding]:
+def for_holdings(holdings: Holdings) -> list[FindingData]:
     """Returns the findings about what is live now, whichever cell made it."""
     return _vetted(holdings.record, findings.for_holdings(holdings))
 
 
-def _vetted(record: Record, found: list[Finding]) -> list[Finding]:
+def _vetted(record: Record, found: list[FindingData]) -> list[FindingData]:
     """Drops the snippets that would replace an array which has escaped."""
     with shielded("looking for a cure"):
         return [dataclasses.replace(f, snippet=unless_escaped(record, f.snippet)) for f in found]
     return _without_snippets(found)
 
 
-def _without_snippets(found: list[Finding]) -> list[Finding]:
+def _without_snippets(found: list[FindingData]) -> list[FindingData]:
     return [dataclasses.replace(finding, snippet="") for finding in found]
 
 
-def _quiet(found: list[Finding], span: Span) -> list[Finding]:
+def _quiet(found: list[FindingData], span: Span) -> list[FindingData]:
     """Drops the findings about bytes that are trifling beside the peak."""
     peak = max((t.peak for space, t in span.tallies.items() if space != sp.PINNED), default=0)
     others = ("allocator_changed", "limit_ignored")
     return [f for f in found if f.seconds or f.kind in others or f.bytes * 20 > peak]
 
 
-def _once_each(found: list[Finding]) -> list[Finding]:
+def _once_each(found: list[FindingData]) -> list[FindingData]:
     """Counts a line's bytes under their best cause only, where it has several."""
     order = {kind: rank for rank, kind in enumerate(_CAUSES)}
     result = [finding for finding in found if finding.kind not in order]
-    causes: list[Finding] = []
+    causes: list[FindingData] = []
     for finding in sorted((f for f in found if f.kind in order), key=lambda f: order[f.kind]):
         place = (finding.cell, finding.line)
         same = (f for f in causes if (f.cell, f.line) == place or f.kind == "threads")
@@ -112,7 +112,7 @@ def _once_each(found: list[Finding]) -> list[Finding]:
     return result + causes
 
 
-def _with_temporaries(found: list[Finding], fix: Fix, span: Span) -> list[Finding]:
+def _with_temporaries(found: list[FindingData], fix: Fix, span: Span) -> list[FindingData]:
     """Adds the finding for a rewrite. If a workspace is the cause, that gets the button."""
     finding = _temporaries(fix, span)
     for index, other in enumerate(found):
@@ -131,7 +131,7 @@ def _of(source: Source, span: Span) -> str:
     return "" if is_own else f" of {source.file.rpartition('/')[2]}"
 
 
-def _widening(scope: CellScope) -> Iterator[Finding]:
+def _widening(scope: CellScope) -> Iterator[FindingData]:
     """Yields the first place where single precision is lost, with the wide operand's origin."""
     if not scope.is_large:
         return
@@ -155,15 +155,15 @@ def _widening(scope: CellScope) -> Iterator[Finding]:
         cell, line = frame.cell, frame.line
         message += f" It has been {wide} since {frame.where(span.cell)}, `{frame.expression}`."
     cost = first.cost if span.error else min(first.cost, span.tally(scope.space).peak)
-    yield Finding("widening", cost, cell, line, message)
+    yield FindingData("widening", cost, cell, line, message)
 
 
-def _temporaries(fix: Fix, span: Span) -> Finding:
+def _temporaries(fix: Fix, span: Span) -> FindingData:
     profile, command = fix.start.profile, f"fix {span.cell or ''}".strip() if span.is_cell else ""
     saving = fix.saving if fix.is_finished and fix.saving else fix.peak_before - fix.floor
     if not profile.summits:
         message = "Most of the peak is gone by the end, so the code may be able to do with less."
-        return Finding("temporaries", saving, span.cell, None, message, command)
+        return FindingData("temporaries", saving, span.cell, None, message, command)
     visit = next(visit for visit in profile.summits[0].visit.outwards() if visit.block)
     source, line = visit.text.source, visit.statement.lineno
     where = f"{line}{_of(source, span)}"
@@ -177,7 +177,7 @@ def _temporaries(fix: Fix, span: Span) -> Finding:
         message = f"At the peak, on line {where}, {size} is in intermediate arrays."
     if any(map(sp.is_guest, span.tallies)):
         message += " These figures are CuPy's alone."
-    return Finding("temporaries", saving, source.cell, line, message, command)
+    return FindingData("temporaries", saving, source.cell, line, message, command)
 
 
 def _passing_sizes(profile: Profile, visit: Visit, saving: int) -> list[int]:
@@ -190,7 +190,7 @@ def _passing_sizes(profile: Profile, visit: Visit, saving: int) -> list[int]:
     return sizes if max(earlier, saving / 4) <= sum(sizes) else []
 
 
-def proposal_for(record: Record, span: Span, finding: Finding) -> Proposal | None:
+def proposal_for(record: Record, span: Span, finding: FindingData) -> Proposal | None:
     """Returns the plan for a finding's button, as far as a card has time to work it out."""
     is_rewrite = finding.command.startswith("fix") or finding.kind == "temporaries"
     is_failure = finding.kind == "out_of_memory" and finding.command != "who"

@@ -56,6 +56,7 @@ _SHOWN_AS = {
     "join": "reuse",
     "pins": "reuse",
     "order": "reuse",
+    "gather": "tile",
     "plans": "cache",
 }
 

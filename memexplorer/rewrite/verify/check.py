@@ -29,7 +29,7 @@ from .bounds import Bounds, StoppedError, TooManyTurnsError
 from .compare import MismatchError, Outputs, RoundingError
 from .data import Style
 from .private import MOST_MEASURED, UncheckedError, Wait, private
-from .trial import INPUT, Maker, Program, Scope, Trial, backend_for
+from .trial import INPUT, Maker, Program, Trial, TrialScope, backend_for
 
 _TRIAL_ITEMS = 1 << 16  # in the largest array of a small trial
 _SMALL_TILES = 3.4  # a small trial has so many tiles, which makes the last one shorter
@@ -99,9 +99,9 @@ class _Runs:
             return scope.outputs(scope.run()), met
 
     @contextmanager
-    def scope(self, program: Program, make: Maker, *, vary: bool = False) -> Iterator[Scope]:
+    def scope(self, program: Program, make: Maker, *, vary: bool = False) -> Iterator[TrialScope]:
         """An error in the new code is a mismatch. One in the old code is blamed on our data."""
-        scope = Scope(self.trial, program, make, self.scale, vary=vary)
+        scope = TrialScope(self.trial, program, make, self.scale, vary=vary)
         try:
             yield scope
         except (MemoryError, StoppedError):

@@ -24,7 +24,7 @@ from .bounds import Bounds, StoppedError
 from .compare import MismatchError
 from .data import key_of
 from .private import UncheckedError, private
-from .trial import Maker, Scope, Trial
+from .trial import Maker, Trial, TrialScope
 
 _ITEMS = 1 << 18  # in the largest array of the copy
 _MOST_SECONDS = 20
@@ -64,7 +64,7 @@ class _Run:
         nodes, code = self._graph.nodes[visit.start : visit.end], self._shrunk(visit)
         liveness = self._notebook.liveness(visit.text)
         trial = Trial(Change("", "", [visit], code), nodes, liveness, self._bounds)
-        scope = Scope(trial, trial.program(code, is_new=False), make, self._scale)
+        scope = TrialScope(trial, trial.program(code, is_new=False), make, self._scale)
         scope.variables |= {k: self.made[k] for k in scope.variables if k in self.made}
         after, found = scope.run(), {}
         names, changed = writes(visit.statement), {n.writes.buffer for n in nodes if n.writes}

@@ -188,7 +188,7 @@ class Trial:
         return self._compiled[function]
 
 
-class Scope:
+class TrialScope:
     """The private variables that one program runs on: a real value for each abstract one.
 
     `make` gives the arrays. With `vary`, Python floats get other values than they really had.

@@ -10,7 +10,7 @@ from ...core import spaces as sp
 from ...core.observations import Failure
 from ...core.record import Record
 from ...core.sizes import GIB, format_size, parse_size
-from ...core.spans import Finding, Span
+from ...core.spans import FindingData, Span
 from ...core.totals import Level
 from ..source import Block, FailedRequest, Look, MemorySource
 from ..watching import Lifetime, Watch
@@ -104,7 +104,7 @@ class JaxSource(MemorySource):
         level = failure.level._replace(limit=limit)
         return failure._replace(level=level, pool_bytes=stats["bytes_in_use"], hint=hint)
 
-    def findings(self, levels: dict[int, Level], span: Span | None) -> Iterator[Finding]:
+    def findings(self, levels: dict[int, Level], span: Span | None) -> Iterator[FindingData]:
         """Reports JAX's unused reservation, where another library wants the card too."""
         for space in self._devices().keys() & levels.keys():
             level, card = levels[space], levels[sp.card_of(space)]
@@ -117,7 +117,9 @@ class JaxSource(MemorySource):
                     f"has never used {format_size(unused)} of that. No other library can. Restart "
                     f"the kernel, and run `{_AS_NEEDED}` before JAX's first use."
                 )
-                yield Finding("jax_reservation", unused, span.cell if span else None, None, message)
+                yield FindingData(
+                    "jax_reservation", unused, span.cell if span else None, None, message
+                )
 
     def array_types(self) -> tuple[type, ...]:
         kind = getattr(sys.modules.get("jax._src.array"), "ArrayImpl", None)

@@ -12,7 +12,7 @@ from ...core import spaces as sp
 from ...core.faults import shielded
 from ...core.recorder import TAG, hot
 from ...core.sizes import MIB, format_size
-from ...core.spans import Finding, Span
+from ...core.spans import FindingData, Span
 from ...core.totals import Level
 from ..arrays import dtype_name, tagged_serial
 from ..source import Desk, FailedRequest, Look, MemorySource
@@ -154,7 +154,7 @@ class NumbaSource(MemorySource):
         is_own = type(error) is self._driver.CudaAPIError and vars(error)["code"] == _OUT_OF_MEMORY
         return FailedRequest(self.space(0), 0) if self._manager and is_own else None
 
-    def findings(self, levels: dict[int, Level], span: Span | None) -> Iterator[Finding]:
+    def findings(self, levels: dict[int, Level], span: Span | None) -> Iterator[FindingData]:
         for device in self._managers():
             level = levels.get(space := self.space(device), Level(0))
             before = span.before.get(space, Level(0)).cached if span else 0
@@ -165,7 +165,7 @@ class NumbaSource(MemorySource):
                     "use those bytes meanwhile."
                 )
                 cell = span.cell if span else None
-                yield Finding("deferred_frees", level.cached, cell, None, message, "free")
+                yield FindingData("deferred_frees", level.cached, cell, None, message, "free")
 
     def array_types(self) -> tuple[type, ...]:
         arrays = sys.modules.get("numba.cuda.cudadrv.devicearray")

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ....core.sizes import MIB
-from ....core.spans import Finding
+from ....core.spans import FindingData
 from ....diagnose.places import is_unshared, value_at
 from ....sources import session as sessions
 from ....sources.variables import tensor
@@ -43,7 +43,7 @@ class _Loop(NamedTuple):
     first: ast.stmt  # where its trial starts
 
 
-def small_transfers(scope: CellScope, finding: Finding) -> Remedies:
+def small_transfers(scope: CellScope, finding: FindingData) -> Remedies:
     """Yields an edit that replaces a loop's many small copies by one."""
     text, statement = statement_at(scope, finding) or (None, None)
     if text is None or statement is None or text.source != scope.span.source:
@@ -241,7 +241,7 @@ def _is_written(buffer: Buffer, nodes: list[Node]) -> bool:
     return any(node.writes and node.writes.buffer is buffer for node in nodes)
 
 
-def pageable_transfer(scope: CellScope, finding: Finding) -> Remedies:
+def pageable_transfer(scope: CellScope, finding: FindingData) -> Remedies:
     """Pins the host array that a line uploads, if that is from before and the cell only reads it.
 
     It is a choice, because any later cell may write into the array while an upload is under way.

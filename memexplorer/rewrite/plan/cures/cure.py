@@ -3,7 +3,7 @@
 import dataclasses
 
 from ....core.record import Record
-from ....core.spans import Finding, Span
+from ....core.spans import FindingData, Span
 from ....diagnose.holders import look
 from ....diagnose.out_of_memory import examine
 from ....sources import session as sessions
@@ -44,7 +44,7 @@ def of_cell(scope: CellScope, goal: Goal = _LOWEST) -> CellPlanner:
     return new_rescue(scope, case) if goal == _LOWEST else Rescue(scope, case, goal)
 
 
-def key_of(finding: Finding, findings: list[Finding]) -> str:
+def key_of(finding: FindingData, findings: list[FindingData]) -> str:
     """Returns what names a finding's plan among a cell's: `leak`, `leak2`, or nothing."""
     if finding.kind in BY_THE_PLAN:
         return ""
@@ -53,7 +53,7 @@ def key_of(finding: Finding, findings: list[Finding]) -> str:
     return f"{finding.kind}{number}" if number > 1 else finding.kind
 
 
-def _run_once(finding: Finding, prices: Prices = ()) -> list[Remedy]:
+def _run_once(finding: FindingData, prices: Prices = ()) -> list[Remedy]:
     """Returns the finding's own command and snippet as a remedy, if it has either."""
     verb, _, rest = finding.command.partition(" ")
     words = tuple(rest.split() or ["cache"]) if verb == "free" else ()
@@ -64,7 +64,7 @@ def _run_once(finding: Finding, prices: Prices = ()) -> list[Remedy]:
     return [Remedy(step, releases=words, code=code)] if words or code else []
 
 
-def of_finding(record: Record, span: Span | None, finding: Finding) -> CellPlanner | None:
+def of_finding(record: Record, span: Span | None, finding: FindingData) -> CellPlanner | None:
     """Returns the planner of a finding's cure, or None if no code can cure it."""
     if sessions.writing(record) is None:
         return None
@@ -92,7 +92,7 @@ def of_key(record: Record, span: Span, key: str) -> CellPlanner | None:
     return next((of_finding(record, span, f) for f in found if key_of(f, found) == key), None)
 
 
-def with_command(record: Record, span: Span, finding: Finding, key: str) -> Finding:
+def with_command(record: Record, span: Span, finding: FindingData, key: str) -> FindingData:
     """Gives a finding the `fix` command, if its cure edits a cell or has a price."""
     planner = None if finding.command else of_finding(record, span, finding)
     remedies = planner.remedies if isinstance(planner, Mending) else []

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ....core.spans import Finding
+from ....core.spans import FindingData
 from ....core.stacks import Frame
 from ....diagnose import segments, threads
 from ....diagnose.places import value_at
@@ -39,7 +39,7 @@ def text_of_cell(scope: CellScope, cell: int | None) -> Text | None:
     return text_of(source) if source and cell else None
 
 
-def statement_at(scope: CellScope, place: Finding | Frame) -> tuple[Text, ast.stmt] | None:
+def statement_at(scope: CellScope, place: FindingData | Frame) -> tuple[Text, ast.stmt] | None:
     """Returns the simple statement on a cell's line, if it has its lines to itself."""
     if text := text_of_cell(scope, place.cell):
         for statement in filter(is_simple, text.home):
@@ -50,12 +50,14 @@ def statement_at(scope: CellScope, place: Finding | Frame) -> tuple[Text, ast.st
     return None
 
 
-def step_for(finding: Finding, message: str, saved: int, *prices: Price) -> Step:
+def step_for(finding: FindingData, message: str, saved: int, *prices: Price) -> Step:
     """Returns a step at the finding's own line."""
     return Step(finding.kind, finding.cell, finding.line or 0, message, saved, prices)
 
 
-def remedy(finding: Finding, text: Text, edits: list[Edit], message: str, *prices: Price) -> Remedy:
+def remedy(
+    finding: FindingData, text: Text, edits: list[Edit], message: str, *prices: Price
+) -> Remedy:
     """Returns a remedy that makes these edits, with a step at the first of them."""
     line = text.text.count("\n", 0, min(edit.start for edit in edits)) + 1
     step = Step(finding.kind, text.source.cell, line, message, finding.bytes, prices)
@@ -70,12 +72,12 @@ def releasing_before(scope: CellScope, stack: int, size: int) -> Remedies:
     """Yields an edit that releases the cache above the cell's line of a recorded stack."""
     frame = next((f for f in scope.record.stacks[stack].frames if f.cell), None)
     if frame and (found := statement_at(scope, frame)):
-        finding = Finding("release", size, frame.cell, frame.line, "")
+        finding = FindingData("release", size, frame.cell, frame.line, "")
         message = f"Release the cache just before line {frame.line}."
         yield remedy(finding, found[0], [_release_of_the_cache(*found)], message)
 
 
-def _fragmentation(scope: CellScope, finding: Finding) -> Remedies:
+def _fragmentation(scope: CellScope, finding: FindingData) -> Remedies:
     """Yields an edit that keeps a rerun from cutting the small array from the large block."""
     if finding.cell == scope.span.cell and (found := statement_at(scope, finding)):
         message = f"Release the cache before line {finding.line} makes the small array."
@@ -104,7 +106,7 @@ def _churns(text: Text, statement: Any, cupy: Any) -> bool:
     return False
 
 
-def _churn(scope: CellScope, finding: Finding) -> Remedies:
+def _churn(scope: CellScope, finding: FindingData) -> Remedies:
     """Yields an edit that drops the statements which empty the cache or turn the pool off."""
     for cell in dict.fromkeys([finding.cell, scope.span.cell]):
         if (text := text_of_cell(scope, cell)) is None:
@@ -138,7 +140,7 @@ def _without(text: Text, statement: Any, block: list[ast.stmt]) -> Edit:
     return Edit(start, text.start(block[index + 1]), "")
 
 
-def _whole_file(scope: CellScope, finding: Finding) -> Remedies:
+def _whole_file(scope: CellScope, finding: FindingData) -> Remedies:
     """Yields an edit that makes `np.load` map its file."""
     if not (found := statement_at(scope, finding)):
         return
@@ -157,7 +159,7 @@ def _is_thread_pool(callee: Any) -> bool:
     return type(callee) is type and (callee.__module__, callee.__name__) in _THREAD_POOLS
 
 
-def fewer_threads(scope: CellScope, finding: Finding) -> Remedies:
+def fewer_threads(scope: CellScope, finding: FindingData) -> Remedies:
     """Yields an edit that gives the cell's thread pool as few workers as will fit."""
     found = threads.room_for(scope.record, scope.span, scope.space)
     if not found or (text := text_of_cell(scope, scope.span.cell)) is None:
@@ -177,7 +179,7 @@ def fewer_threads(scope: CellScope, finding: Finding) -> Remedies:
             return
 
 
-def _held_by_view(scope: CellScope, finding: Finding) -> Remedies:
+def _held_by_view(scope: CellScope, finding: FindingData) -> Remedies:
     """Yields edits that copy the small views, which a rerun would otherwise make again."""
     edits = defaultdict[Text, set[Edit]](set)
     profile, notebook = scope.profile(CARD_WORK * 4), scope.notebook
@@ -193,7 +195,7 @@ def _held_by_view(scope: CellScope, finding: Finding) -> Remedies:
         yield Remedy(step_for(finding, pins.MESSAGE, 0), edits=precision.edited(edits))
 
 
-def _widening(scope: CellScope, finding: Finding) -> Remedies:
+def _widening(scope: CellScope, finding: FindingData) -> Remedies:
     """Yields edits that narrow a wide operand where the cell makes it, or else at each use."""
     graph = scope.profile(CARD_WORK // 2).graph
     found = [each for each in precision.widenings(graph) if each.cost * 16 >= finding.bytes]
@@ -210,7 +212,7 @@ def _widening(scope: CellScope, finding: Finding) -> Remedies:
         yield Remedy(step_for(finding, message, finding.bytes, price), edits=texts)
 
 
-EDITS: dict[str, Callable[[CellScope, Finding], Remedies]] = {
+EDITS: dict[str, Callable[[CellScope, FindingData], Remedies]] = {
     "churn": _churn,
     "fragmentation": _fragmentation,
     "held_by_view": _held_by_view,

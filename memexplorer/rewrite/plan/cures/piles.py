@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from ....core.operands import WORD
-from ....core.spans import Finding
+from ....core.spans import FindingData
 from ....diagnose.places import value_at
 from ....sources.arrays import cupy_array_type
 from ...code.emit import above, below, operand, piece
@@ -29,7 +29,7 @@ class _Store(NamedTuple):
     item: ast.expr
 
 
-def _stores(scope: CellScope, finding: Finding, path: str) -> Iterator[_Store]:
+def _stores(scope: CellScope, finding: FindingData, path: str) -> Iterator[_Store]:
     texts = (text_of_cell(scope, cell) for cell in (scope.span.cell, finding.cell))
     for text in dict.fromkeys(filter(None, texts)):
         for statement in text.home:
@@ -42,7 +42,7 @@ def _stores(scope: CellScope, finding: Finding, path: str) -> Iterator[_Store]:
                         yield _Store(text, statement, item)
 
 
-def leak(scope: CellScope, finding: Finding) -> Remedies:
+def leak(scope: CellScope, finding: FindingData) -> Remedies:
     """Yields the ways to keep a finding's list or dict from growing, each with its price."""
     path, span = _INDEX.sub("", finding.holder), scope.span
     if not (path and span.study.entry) or type(value_at(path)) not in (list, dict):
@@ -65,7 +65,7 @@ def leak(scope: CellScope, finding: Finding) -> Remedies:
         return
 
 
-def _latest_only(finding: Finding, store: _Store, path: str) -> Remedy:
+def _latest_only(finding: FindingData, store: _Store, path: str) -> Remedy:
     text, statement, item = store
     code = f"del {path}[:-1]"
     if isinstance(statement, ast.Assign):
@@ -77,7 +77,7 @@ def _latest_only(finding: Finding, store: _Store, path: str) -> Remedy:
     return dataclasses.replace(found, likeness=like.edits)
 
 
-def _to_the_host(scope: CellScope, finding: Finding, store: _Store, path: str) -> Remedies:
+def _to_the_host(scope: CellScope, finding: FindingData, store: _Store, path: str) -> Remedies:
     items: Any = value_at(path)
     kinds = set(map(type, items.values() if type(items) is dict else items))
     root = WORD.findall(path)[0]
@@ -87,7 +87,7 @@ def _to_the_host(scope: CellScope, finding: Finding, store: _Store, path: str) -
         yield remedy(finding, store.text, [edit], f"Keep the items of `{path}` on the host.", price)
 
 
-def held_by_graph(scope: CellScope, finding: Finding) -> Remedies:
+def held_by_graph(scope: CellScope, finding: FindingData) -> Remedies:
     """Yields an edit that stores tensors without their autograd graphs."""
     for text, _, item in _stores(scope, finding, finding.holder):
         edit = text.replace(item, f"{operand(piece(text, item))}.detach()")

@@ -10,7 +10,7 @@ import numpy as np
 
 from ....core.operands import Constant, Source, Tensor
 from ....core.sizes import format_size
-from ....core.spans import Finding
+from ....core.spans import FindingData
 from ....diagnose.hidden import RELEASABLE, listing
 from ....diagnose.holders import Held
 from ....diagnose.places import is_unshared
@@ -103,7 +103,7 @@ def shorter_list(rerun: Rerun, remedies: list[Remedy]) -> Iterator[Remedy]:
     span = rerun.case.span
     for name, size in results(rerun.profile).most_common(1):
         if type(rerun.profile.graph.results[name]) is list and size * 2 > rerun.profile.peak:
-            finding = Finding("leak", size, span.cell, None, "", holder=name)
+            finding = FindingData("leak", size, span.cell, None, "", holder=name)
             for remedy in leak(rerun.scope, finding):
                 if profile := rerun.scope.supposing(remedy.likeness or remedy.edits, {}):
                     yield _as_a_choice(rerun, remedy, profile)
@@ -111,7 +111,7 @@ def shorter_list(rerun: Rerun, remedies: list[Remedy]) -> Iterator[Remedy]:
 
 def threads_in_turn(rerun: Rerun) -> Iterator[Remedy]:
     """Yields a choice of fewer threads. The record shows how many fit, so no model is needed."""
-    finding = Finding("threads", 0, rerun.case.span.cell, None, "")
+    finding = FindingData("threads", 0, rerun.case.span.cell, None, "")
     return (_as_a_choice(rerun, r, rerun.profile) for r in fewer_threads(rerun.scope, finding))
 
 

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from ....core.sizes import format_size
-from ....core.spans import Finding, finding_at
+from ....core.spans import FindingData, finding_at
 from ...model.prices import in_words
 from ..fix import Fix
 from ..step import RESTART
@@ -14,7 +14,7 @@ from .solver import Solution
 _GROWING = ("threads", "leak", "held_by_view", "never_reused")
 
 
-def with_failure(rescue: Rescue, others: list[Finding]) -> list[Finding]:
+def with_failure(rescue: Rescue, others: list[FindingData]) -> list[FindingData]:
     """Returns the failure's finding, and then those others that its cure does not deal with."""
     case, span = rescue.case, rescue.case.span
     if case.was_swallowed:
@@ -37,7 +37,7 @@ def with_failure(rescue: Rescue, others: list[Finding]) -> list[Finding]:
     return [failure, *_not_dealt_with(others, draft)]
 
 
-def _not_dealt_with(others: list[Finding], draft: Solution) -> list[Finding]:
+def _not_dealt_with(others: list[FindingData], draft: Solution) -> list[FindingData]:
     """Returns the findings without those whose release is in the plan, or in a choice."""
     fixes = [draft.fix, *(offer.fix for offer in draft.offers)]
     released = {"free", *released_by(remedy for fix in fixes for remedy in fix.remedies)}
@@ -56,7 +56,7 @@ def _to_type(rescue: Rescue, fix: Fix) -> tuple[str, str]:
     return "", before
 
 
-def _cause(finding: Finding | None) -> list[str]:
+def _cause(finding: FindingData | None) -> list[str]:
     return [f"The cause: {finding.message.partition('. ')[0].rstrip('.')}."] if finding else []
 
 
