@@ -3,7 +3,8 @@
 import pytest
 
 pytestmark = pytest.mark.host
-FIXED = 'assert type(x) is np.ndarray, "the steps below need these types"\ny = np.sin(x)\ny = np.exp(y, out=y)'
+GUARD = 'assert type(x) is np.ndarray, "the steps below need these types"'
+FIXED = f"{GUARD}\ny = np.sin(x)\ny = np.exp(y, out=y)"
 
 
 @pytest.fixture(autouse=True)

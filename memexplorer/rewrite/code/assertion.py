@@ -14,8 +14,8 @@ _TOPICS = {
     "shapes": re.compile(r"\.(ndim|shape|size)\b|\blen\("),
     "layouts": re.compile(r"\.(strides|flags)\b|may_(overlap|share_memory)"),
 }
-_NEEDS = "the steps below need these "
-_MESSAGE = re.compile(rf"{_NEEDS}(({'|'.join(_TOPICS)}|values)(, | and |$))+")
+NEEDS = "the steps below need these "
+_MESSAGE = re.compile(rf"{NEEDS}(({'|'.join(_TOPICS)}|values)(, | and |$))+")
 OVERLAP = "may_overlap"  # the name of the helper that `overlap_test` writes
 # The attributes that a condition may ask about without reading an array's data.
 _QUESTIONS = {"shape", "ndim", "dtype", "kind", "strides"}
@@ -205,7 +205,7 @@ def _message(conditions: list[str]) -> str:
     topics = [topic for topic, words in _TOPICS.items() if any(map(words.search, conditions))]
     if not all(any(words.search(each) for words in _TOPICS.values()) for each in conditions):
         topics.append("values")
-    return _NEEDS + " and ".join(", ".join(topics).rsplit(", ", 1))
+    return NEEDS + " and ".join(", ".join(topics).rsplit(", ", 1))
 
 
 def assertion(conditions: list[str], indent: str, *, may_fold: bool) -> str:

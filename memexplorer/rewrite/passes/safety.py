@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ...core.operands import Object, Source, parse
-from ..code.assertion import EXCUSE, OVERLAP, is_overlap_test, overlap_test
+from ..code.assertion import NEEDS, OVERLAP, is_overlap_test, overlap_test
 from ..code.emit import BlockedError, piece
 from ..code.liveness import free_names, local_names, mentions, reads, updates, writes
 from ..code.names import Meanings, is_patched
@@ -211,7 +211,7 @@ def _weigh_the_rounding(site: Site, change: Change) -> None:
 
 def _cover_every_run(site: Site, change: Change) -> None:
     """Keeps the old code as a fallback, where the guards may not hold on every run."""
-    has_inner_guards = not change.tile and EXCUSE in change.code and EXCUSE not in change.old_code
+    has_inner_guards = not change.tile and NEEDS in change.code and NEEDS not in change.old_code
     if not (change.guards or has_inner_guards):
         return
     text, graph = change.text, site.graph

@@ -26,7 +26,7 @@ def changes(site: Site) -> Iterator[Change]:
     start = outermost(site.node.visit).start
     earlier = site.graph.nodes[:start]
     if size := sum(node.plan for node in earlier if node.plan_end >= start):
-        transform = next(node for node in reversed(earlier) if node.op.startswith("fft."))
+        transform = next(n for n in reversed(earlier) if n.plan or n.op.startswith("fft."))
         visit = outermost(transform.visit)
         clearing = f"{site.alias(visit, CUPY.name)}.fft.config.get_plan_cache().clear()"
         code = f"{code_of(visit.text, [visit.statement])}\n{clearing}"

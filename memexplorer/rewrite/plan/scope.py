@@ -23,7 +23,7 @@ from . import kinds, outcome
 from .fix import Fix
 from .goal import Goal, key_of
 from .obstacles import Obstacle
-from .outcome import Outcome, Progress, silently
+from .outcome import SLOWEST, Outcome, Progress, silently
 from .step import Step, step_of
 
 MOST_WORK = 160_000  # expressions evaluated, over all the graphs of one search
@@ -190,7 +190,7 @@ def _avoiding(goal: Goal, failure: Outcome, culprit: Change) -> Goal:
     fewest_rows = dict(goal.fewest_rows)
     tiles = filter(None, map(_tile_that_can_grow, (culprit, *failure.slow)))
     for rows, length in sorted(tiles, reverse=True):  # of loops over one length, the finest decides
-        times = (failure.time_ratio or 1) / outcome.SLOWEST if (rows, length) == culprit.tile else 1
+        times = (failure.time_ratio or 1) / SLOWEST if (rows, length) == culprit.tile else 1
         if length in dict(goal.fewest_rows):  # the first retry took the next size that might do
             times *= 2
         fewest_rows[length] = math.ceil(rows * max(times, _NEXT_SIZE))
