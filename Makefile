@@ -19,7 +19,7 @@ GPU_PARALLEL = $(shell $(PYTHON) -c "import xdist" 2>/dev/null && echo --numproc
 TWIN := MEMEXPLORER_RECORDER=python $(BIN)/pytest $(PARALLEL) -m "(cupy or standin) and not host"
 RECORDER_TESTS := $(patsubst %,tests/test_%.py,controls cupy_pools histories holders measuring rmm)
 RECORDER_TESTS += tests/stress --ignore tests/stress/test_faults.py
-PROPERTIES := $(BIN)/pytest tests/rewrite/test_notebooks.py --numprocesses auto --timeout 900
+PROPERTIES := $(BIN)/pytest tests/rewrite/plan/test_notebooks.py --numprocesses auto --timeout 900
 
 .PHONY: lab test lint test-pins test-gpu test-long test-matrix test-sanitizers bench
 
@@ -66,7 +66,7 @@ test-long: .venv/.dev
 	MEMEXPLORER_FAILING=200 $(BIN)/pytest tests/test_failing_cells.py $(PARALLEL)
 	MEMEXPLORER_PARTS=20 MEMEXPLORER_CELLS=5000 $(PROPERTIES) -k test_numpy
 	MEMEXPLORER_PARTS=10 MEMEXPLORER_CELLS=300 $(PROPERTIES) -k test_gpu
-	MEMEXPLORER_PARTS=10 MEMEXPLORER_WHOLE=300 $(BIN)/pytest tests/rewrite/test_whole_generated.py $(PARALLEL)
+	MEMEXPLORER_PARTS=10 MEMEXPLORER_WHOLE=300 $(BIN)/pytest tests/rewrite/plan/test_whole_generated.py $(PARALLEL)
 
 test-matrix:
 	tests/matrix/stacks.sh $(STACKS)

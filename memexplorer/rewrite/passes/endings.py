@@ -33,7 +33,7 @@ def edits(
         if not own[0].name:
             yield _showing(visit), [own.pop(0)]
         if own:
-            left_out = _leaving_out(graph, visit, own) if may_leave_out else None
+            left_out = leaving_out(graph, visit, own) if may_leave_out else None
             yield left_out or _deleting(visit, own), own
 
 
@@ -59,7 +59,8 @@ def _deleting(visit: Visit, endings: list[Ending]) -> Change:
     return _change("delete", message, visit, _below(visit, "\n".join(lines)), names)
 
 
-def _leaving_out(graph: Graph, visit: Visit, endings: list[Ending]) -> Change | None:
+def leaving_out(graph: Graph, visit: Visit, endings: list[Ending]) -> Change | None:
+    """Returns the change that drops a statement, if nothing reads the one array that it makes."""
     name, text = assigned_name(visit.statement), visit.text
     if not name or endings != [Ending(name, visit)] or name in visit.before:
         return None

@@ -4,7 +4,7 @@ import ast
 import functools
 import re
 from collections import defaultdict
-from collections.abc import Container, Iterable, Iterator, Set
+from collections.abc import Callable, Container, Iterable, Iterator, Set
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -201,18 +201,11 @@ def _may_outlast_its_call(function: ast.FunctionDef) -> bool:
 class Lifetimes:
     """Knows for each buffer who holds it, and after which statement each of those could let go.
 
-    `kept` has the names that must stay, and for a displayed value the code of its statement.
+    Only the endings that `allows` accepts are considered.
     """
 
-    def __init__(
-        self,
-        graph: Graph,
-        kept: frozenset[str] = frozenset(),
-        *,
-        may_delete: bool = True,
-        may_forget: bool = True,
-    ) -> None:
-        self.graph, self._visits = graph, top_visits(graph)
+    def __init__(self, graph: Graph, allows: Callable[[Ending], bool] = lambda _: True) -> None:
+        self.graph, self._visits, self._allows = graph, top_visits(graph), allows
         # For each holder of a buffer: when it lets go now, and the ending that would be sooner.
         self._endings: dict[Buffer, list[tuple[int, Ending | None]]] = defaultdict(list)
         if not self._visits:
@@ -221,19 +214,19 @@ class Lifetimes:
         self._least = max((b.size * b.copies for b in graph.buffers), default=0) // _SMALLEST
         by_name: dict[str, list[tuple[Buffer, Hold]]] = defaultdict(list)
         for buffer, hold in ((b, hold) for b in graph.buffers if b.size for hold in b.holds):
-            if may_delete and hold.frame is self._visits[0].frame and hold.name not in kept:
+            if hold.frame is self._visits[0].frame:
                 by_name[hold.name].append((buffer, hold))
             else:
                 self._endings[buffer].append((hold.end, None))
         for name, held in by_name.items():
             self._note_variable(name, held)
-        self._note_outputs(kept, may_forget=may_forget and not self._uses.needs_outputs())
+        self._note_outputs()
         self._keep_timed_values()
 
     def _note_variable(self, name: str, held: list[tuple[Buffer, Hold]]) -> None:
         freeing = defaultdict(list)
         if sum(buffer.size * buffer.copies for buffer, _ in held) > self._least:
-            for ending in self._endings_of(name):
+            for ending in filter(self._allows, self._endings_of(name)):
                 for buffer in buffers_in(ending.visit.after.get(name)):
                     freeing[buffer].append(ending)
         for buffer, hold in held:
@@ -246,9 +239,10 @@ class Lifetimes:
             if position < len(visits) and escape.may_drop(visits[position].after.get(name)):
                 yield Ending(name, visits[position], is_cleared)
 
-    def _note_outputs(self, kept: frozenset[str], *, may_forget: bool) -> None:
+    def _note_outputs(self) -> None:
+        may_forget = not self._uses.needs_outputs()
         for visit in (visit for visit in self._visits if is_shown(visit.statement)):
-            is_free = may_forget and ast.unparse(visit.statement) not in kept
+            is_free = may_forget and self._allows(Ending("", visit))
             for buffer in escape.buffers_behind(shown_values(visit)):
                 may_end = is_free and buffer.size * buffer.copies > self._least
                 self._endings[buffer].append((NEVER, Ending("", visit) if may_end else None))

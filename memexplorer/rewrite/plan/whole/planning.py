@@ -41,8 +41,16 @@ def kept_by(goal: Goal) -> frozenset[str]:
 
 
 def _lifetimes(graph: Graph, goal: Goal) -> Lifetimes:
-    may_delete, may_forget = "delete" in goal.kinds, "output" in goal.kinds
-    return Lifetimes(graph, kept_by(goal), may_delete=may_delete, may_forget=may_forget)
+    def allows(ending: Ending) -> bool:
+        if goal.banned and _key(ending) in goal.banned:
+            return False
+        if not ending.name:
+            return "output" in goal.kinds
+        if "delete" in goal.kinds:
+            return True
+        return "unused" in goal.kinds and bool(endings.leaving_out(graph, ending.visit, [ending]))
+
+    return Lifetimes(graph, allows)
 
 
 def at_best(graph: Graph, goal: Goal) -> Graph:

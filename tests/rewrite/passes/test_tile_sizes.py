@@ -3,9 +3,8 @@
 import pytest
 from support import HAS_GPU
 
-from memexplorer.rewrite.plan import outcome
 from memexplorer.rewrite.plan.goal import Goal
-from memexplorer.rewrite.plan.outcome import SLOWEST, Outcome
+from memexplorer.rewrite.plan.outcome import Outcome
 
 on_a_gpu = pytest.mark.parametrize(
     "xp", [pytest.param("cupy", marks=pytest.mark.cupy)], indirect=True
@@ -80,7 +79,6 @@ def test_slow_tiles_grow_by_little_at_first_and_then_by_more(case, monkeypatch):
         return Outcome(True, "", 1.25 if is_slow else 1, culprit=change if is_slow else None)
 
     monkeypatch.setattr(made.scope, "verify", verify)
-    monkeypatch.setattr(outcome, "SLOWEST", SLOWEST)  # which the shell's fixture has raised
     made.scope.checked(Goal())
     assert tried[0] < tried[1] < 1.25 * tried[0]
     assert tried[2] >= 2 * tried[1]
