@@ -22,7 +22,7 @@ CUPY_PRELUDE = (
 def pytest_runtest_setup(item):
     marks = {mark.name for mark in item.iter_markers()}
     if "long" in marks and not (IN_FULL or HAS_GPU):
-        pytest.skip("is left to `make test-long`")
+        pytest.skip("is left to `make test-long`; MEMEXPLORER_FULL=1 runs it")
     if "gpu" in marks and not HAS_GPU:
         pytest.skip("needs an NVIDIA GPU")
     if "standin" in marks and HAS_GPU:

@@ -5,19 +5,22 @@ import graphlib
 import re
 from collections import Counter
 
+import pytest
 from support import ROOT
 
 PLANNER = ["code", "graph", "ops", "interpret", "model", "passes", "verify", "plan"]
 ORDER = ["core", "sources", "diagnose", "rewrite", "actions", "views", "api", "notebook"]
-TREES = {
-    path.relative_to(ROOT).with_suffix("").parts: ast.parse(path.read_text())
-    for part in ORDER
-    for path in ROOT.glob(f"memexplorer/{part}/**/*.py")
-}
 
 
-def imports(module):
-    for node in ast.walk(TREES[module]):
+@pytest.fixture(scope="module")
+def trees():
+    """They are not kept, since every later search for holders would walk them."""
+    paths = (path for part in ORDER for path in ROOT.glob(f"memexplorer/{part}/**/*.py"))
+    return {p.relative_to(ROOT).with_suffix("").parts: ast.parse(p.read_text()) for p in paths}
+
+
+def imports(trees, module):
+    for node in ast.walk(trees[module]):
         if isinstance(node, ast.Import):
             yield from (tuple(alias.name.split(".")) for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
@@ -26,10 +29,10 @@ def imports(module):
             yield from ((*base, *inner, alias.name) for alias in node.names)
 
 
-def test_imports_point_upwards():
-    assert len(TREES) > 200
-    for module in TREES:
-        for name in imports(module):
+def test_imports_point_upwards(trees):
+    assert len(trees) > 200
+    for module in trees:
+        for name in imports(trees, module):
             if name[0] == "memexplorer":
                 assert ORDER.index(name[1]) <= ORDER.index(module[1]), (module, name)
             if name[:2] == module[:2] == ("memexplorer", "rewrite"):
@@ -38,16 +41,16 @@ def test_imports_point_upwards():
             assert name[0] not in ("cupy", "torch"), f"{module} imports {name[0]} before the user"
 
 
-def test_no_imports_form_a_circle():
+def test_no_imports_form_a_circle(trees):
     def own(name):
-        return next((n for n in (name, name[:-1], (*name[:-1], "__init__")) if n in TREES), None)
+        return next((n for n in (name, name[:-1], (*name[:-1], "__init__")) if n in trees), None)
 
-    graph = {module: set(map(own, imports(module))) - {None, module} for module in TREES}
-    assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(TREES)
+    graph = {module: set(map(own, imports(trees, module))) - {None, module} for module in trees}
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(trees)
 
 
-def test_no_two_classes_share_a_name():
-    classes = (node for tree in TREES.values() for node in tree.body)
+def test_no_two_classes_share_a_name(trees):
+    classes = (node for tree in trees.values() for node in tree.body)
     counts = Counter(node.name for node in classes if isinstance(node, ast.ClassDef))
     assert [name for name, count in counts.items() if count > 1] == []
 
@@ -63,11 +66,11 @@ def is_a_condition(node):
     return False
 
 
-def test_nothing_is_multiplied_by_a_condition():
+def test_nothing_is_multiplied_by_a_condition(trees):
     assert is_a_condition(ast.parse("x.is_cell", mode="eval").body)
     products = [
         (module, node.lineno)
-        for module, tree in TREES.items()
+        for module, tree in trees.items()
         for node in ast.walk(tree)
         if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mult)
         if is_a_condition(node.left) or is_a_condition(node.right)

@@ -1,8 +1,4 @@
-"""Notebooks that once got a harmful plan, from hazards.txt.
-
-Each opens with its title, the values to compare, the plans to ask for, and whether one must still
-be offered. A line of dashes parts its cells. A `later` cell is written after the plan was taken.
-"""
+"""Notebooks that once got a harmful plan, from hazards.txt."""
 
 from pathlib import Path
 
