@@ -133,7 +133,7 @@ def test_a_new_pool_gets_its_share_before_its_first_block(user):
 
 def test_a_post_mortems_budget_counts_the_other_libraries(user):
     user.run(f"y = {MAKERS['CuPy'].format(32)}", "%gpumem limit 160MiB")
-    user.fail(f"t = {MAKERS['PyTorch'].format(100)}\ny = {MAKERS['CuPy'].format(32)}")
+    user.fail(f"x[0] = {MAKERS['PyTorch'].format(100)}\ny = {MAKERS['CuPy'].format(32)}")
     plan = "[r for r in mx.recording().reports if r.gpu.peak_bytes][-1].plan(50 * M)"
     assert user.kernel.get(f"(p := {plan}).fits, p.peak_before // M") == (False, 132)
 

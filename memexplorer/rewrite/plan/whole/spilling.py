@@ -191,7 +191,9 @@ def _item(fix: WholeFix, visit: Visit, code: str, spill: SpillNeed) -> Item:
     index = text.first_line(visit.statement) - 1
     new = "\n".join([*text.lines[:index], code, *text.lines[index:]])
     joined.split(new)
-    message = "Spill to the host if the card fills up. Until then it costs little."
+    message = (
+        "Spill to the host if the card fills up. Getting ready for that takes up to about a second."
+    )
     if spill.size:
         message = f"Spill {format_size(spill.size)} to the host, which adds {cost(spill)}."
     cell, line = joined.place_of(text, visit.statement.lineno)
