@@ -85,6 +85,7 @@ def test_a_click_rewrites_the_right_cell(notebook):
     click_a_fix(notebook(*FIXABLE))
 
 
+@pytest.mark.long
 def test_copies_moves_and_reruns(notebook):
     nb = notebook(*FIXABLE)
     original = nb.source(2)
@@ -275,6 +276,7 @@ def test_undo_by_its_magic_and_with_no_kernel(notebook):
     assert nb.source(2) == FIXABLE[1]
 
 
+@pytest.mark.long
 def test_two_boxes_are_cleared_while_the_kernel_is_busy_and_stop_ends_a_plan(notebook):
     pairs = "{} = ((p[:, None] - p[None]) ** {}).sum(-1).max(1)".format
     stall = "import memexplorer.rewrite.plan.whole.planner as planner\n"

@@ -124,6 +124,7 @@ def test_a_fault_leaves_the_cell_and_its_result(shell, xp, places):
     print(f"{tried} faults")
 
 
+@pytest.mark.long
 def test_an_interrupt_stops_the_cell_and_recording_goes_on(shell, xp, places):
     tried = 0
     for code, index in places:

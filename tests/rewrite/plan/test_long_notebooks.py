@@ -57,6 +57,7 @@ def cells_plan():
         (long.of_appends, 400, notebooks_plan, lines_run),
     ],
 )
+@pytest.mark.long
 def test_four_times_the_length_costs_about_four_times_as_much(shell, make, count, ask, cost):
     costs = []
     for length in (count, 4 * count):
