@@ -399,3 +399,11 @@ def test_what_to_type_has_the_same_size(kernel, typed, shown):
 def test_without_ids_a_repeated_cell_is_a_rerun_only_if_that_changes_nothing(cell, count):
     history = ["", "x = np.ones(9)", cell, cell]
     assert [each.source.text for each in whole.of_history(Record(), history)].count(cell) == count
+
+
+@pytest.mark.host
+def test_the_parts_of_the_floor_add_up_where_an_edit_overwrites_an_input(shell):
+    shell.restart(["import numpy as np", "x = np.ones(2**20)\ny = np.exp(np.sin(x) + 1)"])
+    plan = mx.plan(M)
+    assert plan.peak_after == pytest.approx(8 * M, rel=0.01)
+    assert sum(size for _, size in plan._fix.lowest) == pytest.approx(8 * M, rel=0.01)

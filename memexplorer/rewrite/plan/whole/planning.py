@@ -85,6 +85,8 @@ def plan(scope: Scope, model: Model, goal: Goal, choice: Item | None) -> WholeFi
         fix = fix_at(start)
     fix.lowest = floor.of(at_best(model.graph(text), goal))
     _note_the_peak(fix)
+    if sum(size for _, size in fix.lowest) * _MARGIN > fix.peak_after and fix.at_peak:
+        fix.lowest = fix.at_peak  # an edit in place has got below what the old code needed
     _note_the_doubts(fix, budget)
     return fix
 
