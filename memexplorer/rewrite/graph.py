@@ -431,3 +431,8 @@ def concrete(value: Any) -> Any:
 def top_visits(graph: Graph) -> list[Visit]:
     """Returns the visits of the top-level statements."""
     return graph.visits[0].block if graph.visits else []
+
+
+def outermost(visit: Visit) -> Visit:
+    """Returns the visit of the top-level statement during which this one ran."""
+    return list(visit.outwards())[-1]

@@ -33,6 +33,7 @@ from ..graph import (
     Unknown,
     Visit,
     contiguous,
+    outermost,
     parts,
 )
 from ..ops import timing
@@ -311,7 +312,7 @@ class Machine:
 
     def _was_left_alone(self, buffer: Buffer) -> bool:
         """Whether the record shows that only a variable had a buffer when this cell ended."""
-        statement = list(self.visit.outwards())[-1].statement
+        statement = outermost(self.visit).statement
         names = (n for n in mentions(statement) if buffer in buffers_in(self.top.locals.get(n)))
         is_addressed = Access.ADDRESSES in buffer.access
         return not is_addressed and any(self.evidence.was_alone(self.visit, n) for n in names)

@@ -147,8 +147,3 @@ def visits_above(visit: Visit) -> list[Visit]:
 def visits_below(visit: Visit) -> list[Visit]:
     """Returns the later visits of the same block."""
     return visit.block[visit.block.index(visit) + 1 :]
-
-
-def outermost(visit: Visit) -> Visit:
-    """Returns the visit of the top-level statement during which this one ran."""
-    return list(visit.outwards())[-1]

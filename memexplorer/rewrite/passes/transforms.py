@@ -14,10 +14,10 @@ from collections.abc import Iterator
 
 from ...core.sizes import format_size
 from ..code.emit import code_of
+from ..graph import outermost
 from ..ops.backends import CUPY
 from .change import Change
 from .site import Site
-from .steps import outermost
 
 KIND = "plans"
 

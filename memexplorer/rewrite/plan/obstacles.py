@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ...core.stacks import Stack
 from ..code.places import Locator, Place, is_magic, line_of, place_in, quoted
-from ..graph import NEVER, Buffer, Graph, Node, Visit
+from ..graph import NEVER, Buffer, Graph, Node, Visit, outermost
 from ..interpret.escape import may_free
 from ..model.memory import UNEXPLAINED, Profile
 from ..passes.site import Site
@@ -153,7 +153,7 @@ def _rivals(profile: Profile, node: Node) -> list[Visit]:
         if profile.levels[other.time] >= 0.98 * profile.peak:
             own = other.workspace + _bytes([*set(profile.live_at(other)) - here])
             if own * _LARGE >= profile.peak:
-                tops.append([*other.visit.outwards()][-1])
+                tops.append(outermost(other.visit))
     return [visit for visit in dict.fromkeys(tops) if visit not in node.visit.outwards()]
 
 

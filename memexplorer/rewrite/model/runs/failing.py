@@ -8,7 +8,7 @@ from ....core.record import Record
 from ....core.spans import Span
 from ....core.stacks import Frame
 from ...code.text import LOOPS, walk
-from ...graph import NEVER, Graph, Node, Visit
+from ...graph import NEVER, Graph, Node, Visit, outermost
 from ...ops.table import ROWS
 
 _REPEATING = (*LOOPS, ast.comprehension)
@@ -100,7 +100,7 @@ def _was_first(record: Record, span: Span, graph: Graph, node: Node) -> bool:
     for stack, count in span.tally(failure.space).count.items():
         if count and _own_frames(record, stack) == own:
             return False
-    start = list(node.visit.outwards())[-1].start
+    start = outermost(node.visit).start
     branches = (each for each in graph.nodes[start : node.time] if each.op == "branch")
     tests = (test for branch in branches for test in branch.settings)
     is_reached = not node.visit.is_aside and all(test.is_known for test in tests)

@@ -11,7 +11,7 @@ from ....core.record import Record
 from ....core.sizes import MIB
 from ...code.liveness import bound, local_names, writes
 from ...code.text import text_of
-from ...graph import NEVER, Activation, Graph, Node, Visit, parts
+from ...graph import NEVER, Activation, Graph, Node, Visit, outermost, parts
 from ...interpret.evidence import Cost, Evidence, origin
 from ..unsized import reached
 from .corrections import Corrections
@@ -83,7 +83,7 @@ class Runs(Evidence):
     def is_unseen(self, visit: Visit) -> bool:
         if not self.has_failed:
             return False
-        top = list(visit.outwards())[-1]
+        top = outermost(visit)
         line = self._reached.get(cells_of(top.text)[top.statement][0])
         if not line:
             return line is not None
@@ -103,12 +103,12 @@ class Runs(Evidence):
         return found
 
     def objection(self, visit: Visit) -> str:
-        top = list(visit.outwards())[-1]
+        top = outermost(visit)
         names = self._corrections.misjudged(cells_of(top.text)[top.statement][0], top.statement)
         return f"`{names[0]}` was recorded as another kind of array than inferred" if names else ""
 
     def was_alone(self, visit: Visit, name: str) -> bool:
-        top = list(visit.outwards())[-1]
+        top = outermost(visit)
         cell, statements = cells_of(top.text)[top.statement]
         later = statements[statements.index(top.statement) :]
         rest = (statement for statement in later if not isinstance(statement, ast.Delete))
@@ -125,7 +125,7 @@ class Runs(Evidence):
             return found
         if visit.text is not self._text or tree.id in local_names(visit.frame.tree):
             return found
-        return [self.value_before(tree.id, list(visit.outwards())[-1].statement)]
+        return [self.value_before(tree.id, outermost(visit).statement)]
 
     def value_before(self, name: str, statement: ast.stmt) -> Any:
         """Returns a name's value before a statement, if a cell's start or end recorded it."""

@@ -26,7 +26,7 @@ from ...code.emit import BlockedError, code_of, operand, piece
 from ...code.liveness import bound, mentions, reads
 from ...code.reflection import own_modules
 from ...code.text import MARK, Edit, is_simple, walk
-from ...graph import Access, Array, Closure, Node, Plain, Visit, parts, top_visits
+from ...graph import Access, Array, Closure, Node, Plain, Visit, outermost, parts, top_visits
 from ...interpret import escape
 from ...interpret.deeds import is_shown
 from ...interpret.machine import buffers_in
@@ -34,7 +34,7 @@ from ...interpret.mutation import RANDOM_STATE
 from ...model.whole.lifetimes import Uses
 from ..change import Change
 from ..site import Site
-from ..steps import is_conditional, is_magic, is_pure, is_straight, names_in, outermost
+from ..steps import is_conditional, is_magic, is_pure, is_straight, names_in
 from .questions import answer
 
 KIND = "gather"

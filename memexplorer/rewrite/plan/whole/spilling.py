@@ -28,7 +28,7 @@ from ...code.emit import BlockedError, unused
 from ...code.liveness import mentions
 from ...code.names import Meanings
 from ...code.text import FUNCTIONS, Text, walk
-from ...graph import Closure, Visit, top_visits
+from ...graph import Closure, Visit, outermost, top_visits
 from ...interpret.deeds import call_at
 from ...interpret.escape import callee_path, path_of
 from ...model.neighbours import guests_in
@@ -261,7 +261,7 @@ class _Code:
         self._body, self._names = text.tree.body, Meanings([text.tree])
         self.words = list(map(_words, self._body))
         # What a statement runs in the user's functions and modules counts as a part of it.
-        tops = {(v.statement, list(v.outwards())[-1].statement) for v in self._graph.visits}
+        tops = {(v.statement, outermost(v).statement) for v in self._graph.visits}
         for statement, top in tops:
             self.words[text.position[top]] |= _words(statement)
         self._imported = {visit.statement for visit in self._graph.visits if visit.text != text}
