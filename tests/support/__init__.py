@@ -11,7 +11,7 @@ IN_FULL = bool(os.getenv("MEMEXPLORER_FULL"))  # `make test-long` repeats each s
 PATIENCE = {("rewrite.plan.outcome", "SLOWEST"): 100, ("diagnose.findings", "_CARD_SECONDS"): 60}
 PATIENCE[("diagnose.naming", "_SECONDS")] = 60
 _SIZING = ("_SLOW", "_LONGEST", "_MOST_SECONDS")
-PATIENCE |= {("rewrite.verify.extrapolation", name): 60 for name in _SIZING}
+PATIENCE |= {("rewrite.verify.sizing", name): 60 for name in _SIZING}
 UNTIMED = "; ".join(
     f"__import__('importlib').import_module('memexplorer.{module}').{name} = {value}"
     for (module, name), value in PATIENCE.items()

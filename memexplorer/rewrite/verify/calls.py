@@ -1,48 +1,62 @@
-"""Makes one library call on private data, and meters it.
-
-`sizing` and `extrapolation` both measure calls that have not run, and both do it through this.
-"""
+"""Makes one library call on private data, from its abstract callee and arguments."""
 
 import importlib
 from collections.abc import Callable
-from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from ...core.operands import Library
 from ...core.recorder import hot
-from ...core.sizes import MIB
-from ...sources.session import Session
-from ..graph import Array, Method, Plain
+from ...sources.variables import tensor
+from ..graph import Array, Method, Plain, parts
 from ..ops.backends import BACKENDS
 from ..ops.pure import library_object, member
-from . import data
-from .private import Wait, private
+from .private import metered
 
-_MOST_BYTES = {"cupy": 128 * MIB, "numpy": 16 * MIB}
-
-
-def most_bytes(session: Session, library: str) -> int:
-    """Returns the size of the largest array that a call may be given."""
-    with session.books():
-        return max(min(_MOST_BYTES[library], data.room(session, library) // 8), 2 * MIB)
+_MOST_RESULTS = 64  # in a tuple or a list that a call returns
 
 
-def memory_for(session: Session, library: str, most: int) -> AbstractContextManager[Wait]:
-    """Returns private memory that has room for a call on arrays of up to `most` bytes."""
-    return private(session, library, max(16 * most, 64 * MIB))
+class Sample(NamedTuple):
+    """One run of a call: its described result, and the bytes that it took."""
+
+    result: Any
+    high: int  # the most at once
+    kept: int  # when it returned
+    lasting: int  # once its result had gone, as an FFT's plan does
+    bulk: int  # of its largest operand or result
 
 
-def real(value: Any, scaled: Callable[[Any], Any], make: Callable[[Array], Any]) -> Any:
-    """Returns a real callee or argument for an abstract one. `scaled` shortens the lengths."""
+class AbstractCall(NamedTuple):
+    """A callee and its arguments, as the interpreter has them."""
+
+    callee: Any
+    args: list[Any]
+    named: dict[Any, Any]
+
+    def run(self, scaled: Callable[[Any], Any], make: Callable[[Array], Any]) -> Sample:
+        """Makes the call. `scaled` shortens its lengths, and `make` gives its arrays."""
+        function, args = _real([self.callee, self.args], scaled, make)
+        named = {name: _real(x, scaled, make) for name, x in self.named.items()}
+        base = hot.read_meter()[0]
+        result, high, kept = metered(lambda: function(*args, **named))
+        owner = getattr(function, "__self__", None)
+        bulk = max(getattr(x, "nbytes", 0) for x in parts([owner, args, named, result]))
+        result = _described(result)
+        return Sample(result, high, kept, hot.read_meter()[0] - base, bulk)
+
+
+def _real(value: Any, scaled: Callable[[Any], Any], make: Callable[[Array], Any]) -> Any:
+    """Returns a real callee or argument for an abstract one."""
     kind = type(value)
     if kind in (tuple, list):
-        return kind(real(item, scaled, make) for item in value)
+        return kind(_real(item, scaled, make) for item in value)
     if kind is slice:
         return _widest(value, scaled)
     if kind is Array:
         return make(value)
     if kind is Method:
-        owner, name = real(value.owner, scaled, make), str(value.function)
+        owner, name = _real(value.owner, scaled, make), str(value.function)
         return owner.__getitem__ if name == "__getitem__" else member(owner, name)
     if kind is Library:
         return _function(value.path)
@@ -68,10 +82,11 @@ def _function(path: str) -> Any:
     return getattr(generator, name.removeprefix("Generator."))
 
 
-def metered(function: Any, args: list[Any], named: dict[Any, Any]) -> tuple[Any, int, int]:
-    """Returns a call's result, the most bytes that it took, and the bytes that it kept."""
-    hot.read_meter()  # each reading resets the peak
-    base = hot.read_meter()[0]
-    result = function(*args, **named)
-    kept, high = (level - base for level in hot.read_meter())
-    return result, high, kept
+def _described(value: Any) -> Any:
+    """Describes a result by its shapes and dtypes. A number becomes an array without axes."""
+    if isinstance(value, tuple | list) and len(value) <= _MOST_RESULTS:
+        return tuple(map(_described, value))
+    if isinstance(value, int | float | complex | np.number | np.bool_):
+        value = np.asarray(value)
+    is_array = type(value).__name__ == "ndarray"
+    return tensor(value) if is_array else None

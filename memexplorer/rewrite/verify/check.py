@@ -13,7 +13,6 @@ from typing import Any
 
 import numpy as np
 
-from ...core.recorder import hot
 from ...core.sizes import MIB
 from ...sources.arrays import cupy_array_type, serial_of
 from ...sources.session import Session
@@ -28,7 +27,7 @@ from . import compare, data, sums
 from .bounds import Bounds, StoppedError, TooManyTurnsError
 from .compare import MismatchError, Outputs, RoundingError
 from .data import Style
-from .private import MOST_MEASURED, UncheckedError, Wait, private
+from .private import MOST_MEASURED, UncheckedError, Wait, metered, private
 from .trial import INPUT, Maker, Program, Trial, TrialScope, backend_for
 
 _TRIAL_ITEMS = 1 << 16  # in the largest array of a small trial
@@ -225,12 +224,10 @@ def _measure(runs: _Runs, wait: Wait) -> tuple[Measured, _Values]:
         with runs.scope(program, runs.large_maker()) as scope:
             while len(seconds) <= warm_ups or (len(seconds) < 8 and sum(seconds[warm_ups:]) < 0.05):
                 wait()
-                hot.read_meter()
-                base, start = hot.read_meter()[0], time.perf_counter()
-                after = scope.run()
+                start = time.perf_counter()
+                after, peak, _ = metered(scope.run)
                 wait()
                 seconds.append(time.perf_counter() - start)
-                peak = hot.read_meter()[1] - base
                 if len(seconds) == 1:
                     outputs.append(scope.outputs(after, sample))
                 after.clear()

@@ -26,8 +26,17 @@ class UncheckedError(Exception):
     """The check could not tell whether the change is right; the message says why."""
 
 
+def metered(work: Callable[[], Any]) -> tuple[Any, int, int]:
+    """Returns the result of some private work, the most bytes that it took, and those it kept."""
+    hot.read_meter()  # each reading resets the peak
+    base = hot.read_meter()[0]
+    result = work()
+    kept, high = (level - base for level in hot.read_meter())
+    return result, high, kept
+
+
 @contextmanager
-def _metered(most: int) -> Iterator[None]:
+def _limited(most: int) -> Iterator[None]:
     """Lets NumPy take `most` more bytes. A traceback out of the block keeps none of them."""
     with own_work(METER):
         try:
@@ -51,7 +60,7 @@ def private(session: Session, library: str, most: int = 0) -> Iterator[Wait]:
     with _one_at_a_time, warnings.catch_warnings(), np.errstate(all="ignore"):
         warnings.simplefilter("ignore")
         if not backend_of(library).is_gpu or session.account.cupy is None:
-            with _metered(most or on_the_host):
+            with _limited(most or on_the_host):
                 yield lambda: None
             return
         cupy = session.account.cupy.cupy
@@ -61,7 +70,7 @@ def private(session: Session, library: str, most: int = 0) -> Iterator[Wait]:
         try:
             # The meter counts the card's blocks too.
             with (
-                _metered(on_the_host + MOST_MEASURED),
+                _limited(on_the_host + MOST_MEASURED),
                 cupy.cuda.using_allocator(allocator),
                 _same_plans(cupy),
             ):

@@ -29,7 +29,6 @@ from ...passes.change import Change
 from ...passes.site import Site
 from ...verify import precision, sizing
 from ...verify.compare import MismatchError
-from ...verify.extrapolation import Extrapolator
 from ...verify.private import UncheckedError
 from ..fix import Fix
 from ..goal import Goal
@@ -77,7 +76,7 @@ class NotebookScope(Scope):
             if not record.tracks_host:
                 others.unrecorded.append("NumPy")
         self.model = Model(record, self.joined, self.space, now, look(session), others)
-        self.model.learn(Extrapolator)
+        self.model.learn(sizing.Sizer)
         self.evidence = self.model.evidence
         self._notebook = _Alone(record, self.model.entry, (), session.shell.namespace)
         graph = self.model.graph()
