@@ -205,7 +205,8 @@ def _widening(scope: CellScope, finding: FindingData) -> Remedies:
         if source and source.node and precision.narrowed([source.node]):
             made.append(source.node)
         elif each.node.visit.text.source.cell is not None:
-            edits[each.node.visit.text].add(precision.at_the_use(each))
+            edit = precision.at_the_use(each.node.visit, each.wide, each.dtypes[0])
+            edits[each.node.visit.text].add(edit)
     if texts := precision.edited(edits) if edits else precision.narrowed(made):
         price = Loss.NARROWER_RESULTS.of(str(found[0].dtypes[0]))
         message = f"Stay in {found[0].dtypes[0]}."

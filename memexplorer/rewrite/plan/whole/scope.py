@@ -24,10 +24,10 @@ from ...model.whole import staleness
 from ...model.whole.cells import Cell, runs_in
 from ...model.whole.joined import Joined
 from ...model.whole.model import Model, space_of
-from ...passes import narrowing
+from ...passes import precision
 from ...passes.change import Change
 from ...passes.site import Site
-from ...verify import precision, sizing
+from ...verify import deviation, sizing
 from ...verify.compare import MismatchError
 from ...verify.private import UncheckedError
 from ..fix import Fix
@@ -125,26 +125,26 @@ class NotebookScope(Scope):
 
     def search(self, goal: Goal, most_work: int = MOST_WORK) -> Fix:
         if goal not in self._searched:
-            single = self._single if narrowing.PRICE in goal.prices else None
+            single = self._single if precision.PRICE in goal.prices else None
             self._searched[goal] = planning.plan(self, self.model, goal, single and single[0])
         return self._searched[goal]
 
     @functools.cached_property
-    def _single(self) -> tuple[Item, precision.Deviation | None] | None:
+    def _single(self) -> tuple[Item, deviation.Deviation | None] | None:
         """The step to single precision, with its error; None if there is none that runs."""
         model, library = self.model, self.evidence.library
-        if (text := narrowing.narrowed(model)) is None:
+        if (text := precision.narrowed_notebook(model)) is None:
             return None
         try:
             with sessions.get().holding() as session, own_work():
                 graphs = model.graph(), model.graph(text)
-                found = precision.measure(session, library, self._notebook, *graphs)
+                found = deviation.measure(session, library, self._notebook, *graphs)
         except MismatchError:
             return None
         except UncheckedError:
             found = None
         message = f"Work in single precision. {_in_words(found)}"
-        return planning.chosen(model, text, narrowing.KIND, message, narrowing.PRICE), found
+        return planning.chosen(model, text, precision.KIND, message, precision.PRICE), found
 
     def verify(self, fix: Fix, say: Progress = silently) -> Outcome:
         if fix.outcome and fix.outcome.ok:
@@ -153,7 +153,7 @@ class NotebookScope(Scope):
         found = super().verify(fix, say) if needs_trials else HARMLESS
         if not found.ok:
             return found
-        if narrowing.PRICE in fix.prices and self._single:
+        if precision.PRICE in fix.prices and self._single:
             error = self._single[1] and self._single[1].error
             found = dataclasses.replace(
                 found, reason=PRICED.reason, max_error=error, is_compared=False, is_priced=True
@@ -173,9 +173,9 @@ class NotebookScope(Scope):
     def choices(self, fix: Fix) -> list[Step]:
         assert isinstance(fix, WholeFix)
         found = super().choices(fix)
-        is_open = narrowing.KIND in fix.goal.kinds and narrowing.PRICE not in fix.goal.prices
-        if is_open and narrowing.may_help(fix.last) and self._single:
-            other = self.best(fix.goal.accepting([narrowing.PRICE]))
+        is_open = precision.KIND in fix.goal.kinds and precision.PRICE not in fix.goal.prices
+        if is_open and precision.may_help(fix.last) and self._single:
+            other = self.best(fix.goal.accepting([precision.PRICE]))
             if (saved := fix.peak_after - other.peak_after) * 10 >= fix.peak_after:
                 found.append(dataclasses.replace(self._single[0].step, saved_bytes=saved))
         return sorted(found, key=lambda step: -step.saved_bytes)
@@ -200,7 +200,7 @@ def _costly_in(graph: Graph, least: int) -> set[object]:
     return {origin(n.visit.frame, n.tree) for n in nodes if n.allocated + n.workspace > least}
 
 
-def _in_words(found: precision.Deviation | None) -> str:
+def _in_words(found: deviation.Deviation | None) -> str:
     if found is None:
         return "Its error could not be measured."
     if found.error >= 1:
