@@ -16,6 +16,7 @@ def cp(cp, monkeypatch):
     if not HAS_GPU:
         standin_card.install(monkeypatch.setattr)
         standin.in_use.clear()
+        standin.on_device.clear()  # an earlier test's own pool may have kept some of the card
     # pytest's workers have a thread that waits for the next test.
     monkeypatch.setattr(company, "_WAITING_MODULES", (*company._WAITING_MODULES, "execnet."))
     monkeypatch.setattr(switch, "_spill", None)
