@@ -283,8 +283,8 @@ def test_a_plan_from_the_chart(notebook):
 def test_without_the_bridge_a_plan_goes_into_a_new_cell(notebook):
     """As in Colab: only a displayed widget reaches the kernel, and none can reach the editor."""
     cut = "from memexplorer.notebook.bridge import Bridge\nBridge._esm = 'export default {}'\n"
-    cut += "from memexplorer.views.dashboard import _Widget\n"
-    cut += "_Widget._esm = _Widget._esm.replace('model.widget_manager', 'model.nothing')\n"
+    cut += "from memexplorer.views.dashboard import Widget\n"
+    cut += "Widget._esm = Widget._esm.replace('model.widget_manager', 'model.nothing')\n"
     nb = notebook(cut + XP, *CELLS, "%gpumem dashboard", "pass", "%gpumem plan 70MiB --insert")
     nb.run(*range(6))
     board = Board(nb.output(5))

@@ -11,13 +11,13 @@ import pytest
 from support import M
 
 import memexplorer as mx
+from memexplorer.api.explorer import Explorer, Wish
+from memexplorer.api.scenes import Scenes
 from memexplorer.core import history
 from memexplorer.diagnose import bands, diffs
 from memexplorer.sources import session as sessions
 from memexplorer.views import arrays
-from memexplorer.views.explorer import Explorer, Wish
 from memexplorer.views.parts import Page
-from memexplorer.views.scene import Scenes
 
 
 def run(shell, xp, *cells):
@@ -214,7 +214,7 @@ def test_small_ones_are_grouped_unless_searched_and_temporaries_go_by_line(shell
     record, space = run(shell, xp, *cells), space_of(xp)
     lifetimes = lifetimes_of(record, space)
     scene = whole(record, space, lifetimes)
-    sizes = {lifetimes.name_of(b): b.size.max() for b in scene.bands if b.key != bands.REST}
+    sizes = {lifetimes.chart.name_of(b): b.size.max() for b in scene.bands if b.key != bands.REST}
     line = f"In[{record.spans[-1].cell}]:2 xp.empty(9 * M, 'u1')"
     assert sizes == {"small arrays": M // 16, "big": 64 * M, "xs[…]": 1500 * M // 32, line: 9 * M}
     assert at(lifetimes.whole("TIN"), record.latest)["tiny"] == M // 16

@@ -41,6 +41,47 @@ def test_imports_point_upwards(trees):
             assert name[0] not in ("cupy", "torch"), f"{module} imports {name[0]} before the user"
 
 
+def is_data(trees, name):
+    """Whether an imported name is a constant, a named tuple, an enumeration or a dataclass."""
+    for node in getattr(trees.get(name[:-1]), "body", ()):
+        match node:
+            case ast.ClassDef(own, bases) if own == name[-1]:
+                marks = " ".join(map(ast.unparse, [*bases, *node.decorator_list]))
+                return bool(re.search(r"\b(NamedTuple|Enum|dataclass)\b", marks))
+            case ast.Assign([target]) if name[-1].isupper():
+                if name[-1] in re.findall(r"\w+", ast.unparse(target)):
+                    return True
+    return False
+
+
+def searches(trees, module):
+    """Returns the imports with which a module could start the planner or a search for holders."""
+    return [
+        name
+        for name in imports(trees, module)
+        if (name[:2] == ("memexplorer", "rewrite") and not is_data(trees, name))
+        or name[1:3] in (("diagnose", "findings"), ("diagnose", "naming"))
+        or name[1:] == ("diagnose", "holders", "look")
+    ]
+
+
+def test_views_import_only_data_from_the_planner(trees):
+    assert [name for m in trees if m[1] == "views" for name in searches(trees, m)] == []
+
+
+def test_a_view_that_could_start_a_search_is_noticed(trees):
+    view = ("memexplorer", "views", "new")
+    for line in (
+        "from ..rewrite.plan.findings import proposal_for",
+        "from ..rewrite.plan import findings",
+        "from ..rewrite.plan.planner import CellPlanner",
+        "import memexplorer.rewrite.plan.recent",
+        "def draw():\n    from ..rewrite.plan.recent import scope_of",
+        "from ..diagnose.holders import look",
+    ):
+        assert searches(trees | {view: ast.parse(line)}, view), line
+
+
 def test_no_imports_form_a_circle(trees):
     def own(name):
         return next((n for n in (name, name[:-1], (*name[:-1], "__init__")) if n in trees), None)

@@ -7,7 +7,7 @@ import pytest
 from support import FREEZE, HAS_GPU, M, libraries
 
 import memexplorer as mx
-from memexplorer.views.explorer import Explorer, Wish
+from memexplorer.api.explorer import Explorer, Wish
 from memexplorer.views.parts import Page
 
 pytestmark = [

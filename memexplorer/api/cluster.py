@@ -11,8 +11,8 @@ from ..core.faults import shielded
 from ..core.recorder import own_work
 from ..core.spaces import space_name
 from ..core.spans import Span, Worker
-from ..rewrite.plan.findings import for_span
 from ..sources import session as sessions
+from .cards import for_span
 
 _NAME = "memexplorer"  # of the plugin
 _PATIENCE = 1.0  # seconds to wait for the scheduler, and for each worker

@@ -10,18 +10,18 @@ from ..core.record import Record
 from ..core.recorder import own_work
 from ..core.sizes import counted
 from ..diagnose import findings
-from ..rewrite.plan.findings import for_span
 from ..sources import session as sessions
 from ..sources.session import reading
 from ..views.parts import Headline, Page
 from ..views.state import cell_table, comparison
+from .cards import for_span
 from .report import Report
 from .shown import Shown, frame_of
 
 if TYPE_CHECKING:
     import pandas as pd
 
-    from ..views.dashboard import Dashboard
+    from .dashboard import Dashboard
 
 _PICTURES = ".png .jpg .jpeg .gif .svg .pdf .eps .webp .avif .bmp .tif .tiff"
 _DOCUMENTS = ".json .txt .md .tsv .xls .xlsx .parquet .docx .pptx"
@@ -118,7 +118,7 @@ def _opened(recording: Recording | targets.PathLike, by: str) -> Recording:
 
 
 def _exporter(path: targets.PathLike) -> Callable[[Record], bytes] | None:
-    from ..views.exports import FORMATS
+    from .exports import FORMATS
 
     name = targets.expanded(path).name.lower()
     return next((make for ending, make in FORMATS.items() if name.endswith(ending)), None)
@@ -165,7 +165,7 @@ def compared(before: targets.PathLike, after: targets.PathLike) -> Page:
 def dashboard(recording: Recording | targets.PathLike | None = None) -> "Dashboard":
     """The interactive view of a recording; by default, of this process as it runs."""
     with own_work():
-        from ..views.dashboard import Dashboard
+        from .dashboard import Dashboard
 
     if recording is None:
         return Dashboard(sessions.for_python().record)

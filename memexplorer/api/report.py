@@ -13,13 +13,12 @@ from ..core.recorder import own_work
 from ..core.sizes import counted, format_size
 from ..core.spans import Span
 from ..rewrite.plan.cures import cure
-from ..rewrite.plan.findings import for_span
 from ..rewrite.plan.goal import Goal
 from ..rewrite.plan.kinds import named
 from ..rewrite.plan.recent import scope_of
 from ..sources.session import reading
-from ..views.card import card
 from ..views.parts import Headline, Page
+from .cards import card, for_span
 from .finding import Finding, with_plans
 from .plan import Plan, parse_budget
 from .shown import Shown, frame_of

@@ -73,3 +73,8 @@ def exact_size(size: int) -> str:
     """Returns a size as one word, such as `2GiB`, that `parse_size` reads back exactly."""
     word = format_size(size).replace(" ", "")
     return word if size > 0 and parse_size(word) == size else str(size)
+
+
+def rough_time(seconds: float) -> str:
+    """Returns a duration to two digits, such as "about 1.2 s"."""
+    return "under 0.1 s" if seconds < 0.1 else f"about {float(f'{seconds:.2g}'):g} s"

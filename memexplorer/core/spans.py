@@ -27,6 +27,17 @@ class FindingData:
     holder: str = field(default="", repr=False, compare=False)  # the list or dict that grows
     grows_each_run: bool = field(default=False, repr=False, compare=False)  # and not in a loop
     is_told: bool = field(default=False, repr=False, compare=False)  # as a post-mortem's cause
+    cause: str = field(default="", repr=False, compare=False)  # how a post-mortem would tell it
+
+    @property
+    def verb(self) -> str:
+        """The first word of its command: `fix`, `free`, `limit`, `who`, or nothing."""
+        return self.command.partition(" ")[0]
+
+    @property
+    def arguments(self) -> tuple[str, ...]:
+        """The other words of its command."""
+        return tuple(self.command.split()[1:])
 
     def saved(self) -> dict[str, Any]:
         """Returns the fields that a file has."""

@@ -18,6 +18,8 @@ from .out_of_memory import PostMortem, examine
 _shared: ContextVar[list[Holdings]] = ContextVar("shared search")
 _CARD_SECONDS = 1.0
 _CARD_BLOCKS = 20_000
+# Each of these explains a high peak better than those after it.
+_CAUSES = ("threads", "never_reused", "leak", "held_by_view", "whole_file", "widening", "workspace")
 
 
 def card_seconds() -> float:
@@ -33,6 +35,39 @@ def ranked(findings: Iterable[FindingData]) -> list[FindingData]:
         return failed, finding.seconds * GIB or finding.bytes
 
     return sorted(findings, key=stake, reverse=True)
+
+
+def notable(found: list[FindingData], span: Span) -> list[FindingData]:
+    """Drops the findings about bytes that are trifling beside the peak."""
+    peak = max((t.peak for space, t in span.tallies.items() if space != sp.PINNED), default=0)
+    others = ("allocator_changed", "limit_ignored")
+    return [f for f in found if f.seconds or f.kind in others or f.bytes * 20 > peak]
+
+
+def once_each(found: list[FindingData]) -> list[FindingData]:
+    """Counts a line's bytes under their best cause only, where it has several."""
+    order = {kind: rank for rank, kind in enumerate(_CAUSES)}
+    result = [finding for finding in found if finding.kind not in order]
+    causes: list[FindingData] = []
+    for finding in sorted((f for f in found if f.kind in order), key=lambda f: order[f.kind]):
+        place = (finding.cell, finding.line)
+        same = (f for f in causes if (f.cell, f.line) == place or f.kind == "threads")
+        rest = finding.bytes - sum(other.bytes for other in same if other.kind != finding.kind)
+        if rest * 2 > finding.bytes:
+            causes.append(replace(finding, bytes=rest))
+    return result + causes
+
+
+def with_temporaries(found: list[FindingData], finding: FindingData) -> list[FindingData]:
+    """Adds the finding for a rewrite. If a workspace is the cause, that gets the button."""
+    for index, other in enumerate(found):
+        if other.kind == "workspace" and other.bytes * 2 >= finding.bytes:
+            found[index] = replace(other, command=finding.command)
+            return found
+    explained = sum(other.bytes for other in found if other.kind in _CAUSES)
+    is_whole = {"never_reused", "threads"} & {other.kind for other in found}
+    rest = replace(finding, bytes=finding.bytes - explained)
+    return [*found, rest] if not is_whole and (rest.bytes > 0 or not explained) else found
 
 
 def for_holdings(holdings: Holdings) -> list[FindingData]:

@@ -134,8 +134,8 @@ def _held_by_views(
     whole = counted(len(rows), "whole array") if rows[1:] else "the whole array"
     has_many_lines = len({holdings.frame(row)[:2] for row in rows}) > 1
     made = "the largest made" if has_many_lines else "made"
-    message = (
-        f"{listing(paths)} {verb} {whole}, {made} on {frame.where(cell)}: "
-        f"{format_size(size)} more. A `.copy()` of the view frees that."
+    cause = (
+        f"{listing(paths)} {verb} {whole}, {made} on {frame.where(cell)}: {format_size(size)} more."
     )
-    return finding_at("held_by_view", size, frame, message, snippet=copying(rows))
+    message = f"{cause} A `.copy()` of the view frees that."
+    return finding_at("held_by_view", size, frame, message, snippet=copying(rows), cause=cause)

@@ -5,6 +5,7 @@ import linecache
 from bisect import bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
@@ -136,12 +137,12 @@ def in_loops(holdings: Holdings, span: Span) -> Iterator[FindingData]:
             continue
         holder = _holder(rows)
         size, step = bytes_of(rows), bytes_of(rows) // len(rows)
-        message = (
+        cause = (
             f"{_named(holder)} grows by {format_size(step)} each step, from "
             f"{frame.where(span.cell)}: {format_size(size)} in {len(rows):,} steps."
-            f"{_steps_left(space, holdings.levels.get(space), step, 'step')}"
         )
-        yield finding_at("leak", size, frame, message, holder=holder)
+        message = cause + _steps_left(space, holdings.levels.get(space), step, "step")
+        yield finding_at("leak", size, frame, message, holder=holder, cause=cause)
 
 
 def _births(record: Record, span: Span) -> ev.Rows:
@@ -204,12 +205,13 @@ def across_reruns(holdings: Holdings, span: Span) -> Iterator[FindingData]:
         if size >= MIB and not (is_steady or is_bounded):
             holder = _holder(rows)
             frame, step = holdings.frame(runs[span][0]), size // len(runs)
-            message = (
+            cause = (
                 f"{_named(holder)} grows by {format_size(step)} each time this runs, from "
                 f"{frame.where(span.cell)}: {format_size(size)} in {len(runs)} runs."
-                f"{_steps_left(space, holdings.levels.get(space), step, 'run')}"
             )
-            yield finding_at("leak", size, frame, message, holder=holder, grows_each_run=True)
+            message = cause + _steps_left(space, holdings.levels.get(space), step, "run")
+            finding = finding_at("leak", size, frame, message, holder=holder, cause=cause)
+            yield replace(finding, grows_each_run=True)
 
 
 def _outside_growth(span: Span) -> int:

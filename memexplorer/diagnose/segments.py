@@ -184,12 +184,12 @@ def driver_traffic(record: Record, span: Span) -> Iterator[FindingData]:
         keeps_growing = (np.diff(sizes) > 0).mean() > 0.9 and total >= max(4 * largest, _NOTABLE)
         repeats_sizes = len(sizes) >= 20 and len(np.unique(sizes)) * 4 <= len(sizes)
         if keeps_growing and not no_pool:
-            message = (
+            cause = (
                 f"Sizes only grow on {where}, so no cached block ever fits: the pool took "
-                f"{format_size(total)} "
-                f"for an array of {format_size(largest)}. Allocate the result once, and fill it."
+                f"{format_size(total)} for an array of {format_size(largest)}."
             )
-            yield finding_at("never_reused", total - largest, frame, message)
+            message = f"{cause} Allocate the result once, and fill it."
+            yield finding_at("never_reused", total - largest, frame, message, cause=cause)
         elif repeats_sizes and pool_growth(span) * 2 < total:
             cause = "there is no pool" if no_pool else "the cache is released in between"
             message = (

@@ -58,10 +58,10 @@ def together(record: Record, span: Span) -> Iterator[FindingData]:
         if found := room_for(record, span, space):
             count, each, most = found
             frame = record.stacks[tally.at_peak.most_common(1)[0][0]].owner
-            message = (
+            cause = (
                 f"{count} threads each held up to {format_size(each)} at once, from "
-                f"{frame.where(span.cell)}, and the peak is their sum. "
-                f"At most {most:,} would fit."
+                f"{frame.where(span.cell)}, and the peak is their sum."
             )
+            message = f"{cause} At most {most:,} would fit."
             size = min((count - 1) * each, tally.peak - each)
-            yield finding_at("threads", size, frame, message)
+            yield finding_at("threads", size, frame, message, cause=cause)

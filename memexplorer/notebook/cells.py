@@ -13,6 +13,7 @@ from IPython.core.error import UsageError
 from IPython.display import display
 
 from ..actions.limits import Target
+from ..api.cards import failure_card
 from ..api.measurement import Measurement
 from ..api.report import Report
 from ..api.shown import page_of
@@ -27,7 +28,7 @@ from ..sources import probes
 from ..sources import session as sessions
 from ..sources.patches import Patches
 from ..views import spilling
-from ..views.card import failure_card, one_line, spill_card
+from ..views.card import one_line, spill_card
 from ..views.diagnosis import workers
 from ..views.parts import Note, Page
 from . import header

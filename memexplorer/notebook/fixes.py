@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable
 
 from ..actions import spill
+from ..api.cards import for_span
 from ..core.operands import Source
 from ..core.record import Applied
 from ..core.recorder import RECORD, own_work
@@ -12,7 +13,7 @@ from ..core.sizes import MIB, format_size
 from ..core.spans import Span
 from ..diagnose.holders import look
 from ..rewrite.plan.cures import cure
-from ..rewrite.plan.findings import for_holdings, for_span
+from ..rewrite.plan.findings import for_holdings
 from ..rewrite.plan.fix import Fix
 from ..rewrite.plan.outcome import Progress
 from ..rewrite.plan.planner import CellPlanner

@@ -129,7 +129,8 @@ class Commands:
     @collector_off()
     def state(self, _: argparse.Namespace) -> Page:
         with self.session.holding():
-            return state.now(look(self.session), self.session.problems())
+            found = look(self.session)
+            return state.now(found, for_holdings(found), self.session.problems())
 
     def dashboard(self, _: argparse.Namespace) -> None:
         display(dashboard())  # type: ignore[no-untyped-call]

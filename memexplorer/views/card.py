@@ -1,7 +1,5 @@
 """The card: one span's answer in the first line, and the reason in the next five."""
 
-from dataclasses import replace
-
 from ..core import events as ev
 from ..core import queries
 from ..core import spaces as sp
@@ -11,8 +9,6 @@ from ..core.sizes import KIB, counted, format_size
 from ..core.spans import FindingData, Span
 from ..core.totals import Level, Tally
 from ..diagnose import diffs
-from ..rewrite.plan.findings import for_span, in_time, proposal_for
-from ..rewrite.plan.recent import rescue_of
 from ..sources import session as sessions
 from . import diagnosis, fixes, sketch, spilling
 from .headings import level_bar, library_label, space_title
@@ -22,7 +18,6 @@ from .parts import Code, Fold, Headline, Label, Note, Page, Part, Size, Table
 Rows = list[list[Part | str] | Label]
 _Names = dict[tuple[int, str, int], Code]  # by space, file and line
 _MAX_LINES = 10
-_BETWEEN = ("jax_reservation", "cache_starvation")  # findings of one library crowding another
 
 
 def _together(span: Span, card: int) -> Tally:
@@ -65,20 +60,12 @@ def one_line(record: Record, span: Span) -> Page:
     return Page([Note("; ".join(parts).replace("   ", " · ") + hint)], framed=False)
 
 
-def card(record: Record, span: Span) -> Page:
-    found = for_span(record, span)
-    with sessions.reading(record):
-        return _card(record, span, found)
-
-
-def _card(record: Record, span: Span, found: list[FindingData]) -> Page:
+def card(record: Record, span: Span, findings: list[Part], failure: list[Part]) -> Page:
+    """Returns a span's card. `failure` is its post-mortem, which comes before the measurements."""
     spaces = [s for s in queries.main_spaces(span) if s != sp.HOST or record.tracks_host]
     lines = queries.lines(record, span)
     busiest = max(spaces, key=lambda s: span.tally(s).peak, default=None)
-    parts: list[Part] = []
-    if found and found[0].kind == "out_of_memory":  # the cause comes before the measurements
-        parts += [_failed(record, span), *_findings(record, span, found[:1])]
-        found = found[1:3]
+    parts: list[Part] = [_failed(record, span), *failure] if failure else []
     for whole in (space for space in spaces if not sp.is_guest(space)):
         parts.append(headline(record, span, whole))
         if whole >= sp.CUDA and whole in span.after:
@@ -91,7 +78,7 @@ def _card(record: Record, span: Span, found: list[FindingData]) -> Page:
         parts += _line_table(_rows_of_a_card(record, span, lines, members, len(spaces)))
     parts += diagnosis.workers(span)
     parts += fixes.since_the_fix(record, span, busiest)
-    parts += _findings(record, span, found[:3])
+    parts += findings
     parts += diagnosis.driver_calls(record, span)
     parts += map(Note, queries.caveats(record, span))
     return Page([*parts, *_folds(record, span, lines, spaces, busiest)])
@@ -137,29 +124,7 @@ def _is_dwarfed(span: Span, space: int) -> bool:
     return bool(span.error) and any(f.size > 20 * span.tally(space).peak for f in span.failures)
 
 
-def _findings(record: Record, span: Span, found: list[FindingData]) -> list[Part]:
-    parts: list[Part] = []
-    for finding in found:
-        if sessions.writing(record) is None:  # a command would act on this process, not on that one
-            parts += advice([replace(finding, command="")], is_live=False)
-        elif not finding.is_told:
-            shown = _plain(record, span, finding)
-            with in_time(span):
-                shown = _with_its_button(record, span, finding)
-            parts += shown
-        if finding.kind == "out_of_memory" and (rescue := rescue_of(span)):
-            parts += diagnosis.live_at_failure(rescue.case)
-    return parts
-
-
-def _with_its_button(record: Record, span: Span, finding: FindingData) -> list[Part]:
-    if proposal := proposal_for(record, span, finding):
-        return [fixes.offer(proposal, finding.message)]
-    is_rewrite = finding.command.startswith("fix")  # and the search found none worth a button
-    return _plain(record, span, replace(finding, command="") if is_rewrite else finding)
-
-
-def _plain(record: Record, span: Span, finding: FindingData) -> list[Part]:
+def without_a_plan(record: Record, span: Span, finding: FindingData) -> list[Part]:
     """Shows a finding without a plan, but with the offer to spill, which needs none."""
     is_offered = finding.kind == "out_of_memory" and spilling.is_offered(record, span)
     return [*advice([finding]), *([Note("", "", [spilling.offer(span)])] if is_offered else [])]
@@ -174,18 +139,14 @@ def spill_card(record: Record, span: Span) -> Page:
     return Page([*parts, *map(Note, span.notes)])
 
 
-def failure_card(record: Record, span: Span) -> Page:
+def failure_card(record: Record, span: Span, findings: list[Part]) -> Page:
     """Returns the card of a cell in which an allocation failed, and that has no `%%gpumem`."""
-    found, failure = for_span(record, span), span.failures[-1]
-    with sessions.reading(record):
-        if found and found[0].kind == "swallowed_oom":
-            return Page(_findings(record, span, found[:1]), framed=False)
-        is_alone = sp.is_gpu(failure.space) and not failure.level.beside
-        bar = [level_bar(failure.space, failure.level)] if is_alone else []
-        if not is_alone and (level := span.after.get(sp.card_of(failure.space))) and level.beside:
-            bar = [level_bar(sp.card_of(failure.space), level)]
-        related = [f for f in found if f.kind in ("out_of_memory", "leak", "threads", *_BETWEEN)]
-        return Page([_failed(record, span), *bar, *_findings(record, span, related[:3])])
+    failure = span.failures[-1]
+    is_alone = sp.is_gpu(failure.space) and not failure.level.beside
+    bar = [level_bar(failure.space, failure.level)] if is_alone else []
+    if not is_alone and (level := span.after.get(sp.card_of(failure.space))) and level.beside:
+        bar = [level_bar(sp.card_of(failure.space), level)]
+    return Page([_failed(record, span), *bar, *findings])
 
 
 def _chart(

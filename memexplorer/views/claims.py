@@ -3,13 +3,11 @@
 from ..core.sizes import MIB, counted, format_size
 from ..core.spaces import HOST
 from ..diagnose.hidden import listing
-from ..rewrite.model.prices import in_words
 from ..rewrite.model.unsized import Gap
 from ..rewrite.plan.fix import Fix
 from ..rewrite.plan.obstacles import Obstacle
 from ..rewrite.plan.outcome import Outcome
-from ..rewrite.plan.whole import spilling
-from ..rewrite.plan.whole.fix import NoSpill, SpillNeed, WholeFix
+from ..rewrite.plan.whole.fix import SPILL, NoSpill, SpillNeed, WholeFix
 from . import palette, sketch
 from .headings import space_title
 from .lists import Hidden
@@ -57,7 +55,7 @@ def verdict(outcome: Outcome, before: int | None, after: int | None) -> str:
 def conditions(fix: Fix) -> str:
     """Says what the user must know before applying a fix. Each sentence follows a space."""
     removes = f" It no longer defines {listing(fix.removes, 12)}." if fix.removes else ""
-    words = [fix.warning, in_words(fix.untold_prices(fix.warning))]
+    words = [fix.warning, *map(str, fix.untold_prices(fix.warning))]
     return removes + "".join(f" {sentence}" for sentence in words if sentence)
 
 
@@ -175,7 +173,7 @@ def outlook(fix: WholeFix, budget: int | None) -> list[str]:
 
 def _with_spilling(fix: WholeFix, spill: SpillNeed, budget: int) -> list[str]:
     """Says whether it fits with spilling, and then how far the edits alone go."""
-    has_step = any(step.kind == spilling.KIND for step in fix.steps)
+    has_step = any(step.kind == SPILL for step in fix.steps)
     means = "with spilling" if has_step else "with the spilling that it turns on"
     verb = "may fit" if spill.is_contested else "fits"
     proviso = f", as long as the host's room of {format_size(spill.room)} is enough"
@@ -189,7 +187,7 @@ def _with_spilling(fix: WholeFix, spill: SpillNeed, budget: int) -> list[str]:
         return [*words, f"{reach}, but {doubt}."]
     reach += " at most" if fix.masks else ""
     reach += "" if fix.has_edits else " and no edit lowers that"
-    price = "" if has_step else f", which adds {spilling.cost(spill)}"
+    price = "" if has_step else f", which adds {spill.cost}"
     words.append(f"{reach}, so {format_size(spill.size)} goes to the host{price}.")
     if fix.floor > budget:
         floor, parts = format_size(fix.floor), _made_of(fix.lowest)

@@ -4,7 +4,7 @@ import csv
 import io
 import json
 import pickle
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,20 +12,14 @@ from ..core import events as ev
 from ..core import queries
 from ..core import spaces as sp
 from ..core.record import Record
-from ..core.sizes import MIB
+from ..core.spans import Span
 from ..core.targets import PAGE_START, TABLE_COLUMNS
 from ..core.totals import Level
-from ..diagnose import diffs
-from ..diagnose.holders import look
-from ..sources.session import writing
+from ..diagnose.holders import Holdings
 from . import state
-from .card import card
 from .holdings import block_table
 from .parts import Code, Page, Part, escape, source
-from .scene import Scenes
 
-_MOST_CARDS = 200
-_COLUMNS = 6000  # of the chart: enough to zoom in without a kernel
 _PAGE = """{start}
 <meta name="color-scheme" content="light dark">
 <meta name="viewport" content="width=device-width">
@@ -41,30 +35,31 @@ document.querySelectorAll(".mx-chart").forEach((place, index) => {{
 """
 
 
-def page(record: Record) -> bytes:
-    """Returns a web page that needs no other file, with the charts and each span's card."""
-    session = writing(record)
-    held = look(session) if session else diffs.at_the_end(record)
-    charts, scenes = "", []
-    for number, space in enumerate(state.spaces(record, held.levels)):
-        level, lifetimes = held.levels.get(space), Scenes(record, space, _COLUMNS)
-        scene = lifetimes.whole()
-        if not number or scene.curve.live.max() >= MIB:
-            scenes.append(scene.data | lifetimes.frame(level.limit if level else None))
-            rows = [row for row in held.rows if row.space == space]
-            level = level or Level(int(scene.curve.live[-1]))
-            above = state.levels(record, held.levels | {space: level}, space)
-            below: list[Part] = [block_table(held, rows, 10)] if rows else []
-            pieces = (Page(parts, framed=False).html() for parts in (above, below))
-            charts += '<div class="mx-chart"></div>'.join(pieces) + "<br>"
-    spans = [span for span in record.spans if not span.is_empty]
+class Drawn(NamedTuple):
+    """One space's chart, with the level that it ends at."""
+
+    space: int
+    level: Level
+    data: dict[str, Any]
+
+
+def page(held: Holdings, drawn: list[Drawn], shown: dict[Span, Page], count: int) -> bytes:
+    """Returns a web page that needs no other file, with the charts and some of `count` cards."""
+    record, charts = held.record, ""
+    for space, level, _ in drawn:
+        rows = [row for row in held.rows if row.space == space]
+        above = state.levels(record, held.levels | {space: level}, space)
+        below: list[Part] = [block_table(held, rows, 10)] if rows else []
+        pieces = (Page(parts, framed=False).html() for parts in (above, below))
+        charts += '<div class="mx-chart"></div>'.join(pieces) + "<br>"
     cards = "".join(
         f'<h4 id="cell-{span.start - record.started}">{escape(span.title)} '
-        f"{Code(span.first_line).html()}</h4>{card(record, span).html()}"
-        for span in spans[-_MOST_CARDS:]
+        f"{Code(span.first_line).html()}</h4>{own.html()}"
+        for span, own in shown.items()
     )
-    if len(spans) > _MOST_CARDS:
-        cards += f"<p>Only the last {_MOST_CARDS} of {len(spans)} reports are shown.</p>"
+    if count > len(shown):
+        cards += f"<p>Only the last {len(shown)} of {count} reports are shown.</p>"
+    scenes = [each.data for each in drawn]
     data = json.dumps(scenes, separators=(",", ":")).replace("<", "\\u003c")
     script, style = f"{source('chart.js')}const SCENES = {data};", source("chart.css")
     return _PAGE.format(
@@ -194,6 +189,3 @@ def torch_snapshot(record: Record) -> bytes:
         "external_annotations": marks,
     }
     return pickle.dumps(snapshot, protocol=4)  # the viewer reads no later one
-
-
-FORMATS = {".html": page, ".htm": page, ".csv": table, ".pickle": torch_snapshot}

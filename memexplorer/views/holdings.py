@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import os
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
@@ -24,7 +25,10 @@ Marks = Callable[[set[str]], dict[str, str]]  # for variables: `unused`, or sinc
 
 def place(frame: Frame, cell: int | None = None) -> str:
     """Returns a frame's line in the short form for tables, such as `3` or `In[2]:3`."""
-    return frame.where(cell).replace(" line ", ":").removeprefix("line ") if frame.line else ""
+    if not frame.line:
+        return ""
+    is_own = cell is not None and frame.cell == cell
+    return str(frame.line) if is_own else f"{os.path.basename(frame.file)}:{frame.line}"
 
 
 def made_by(frame: Frame) -> Code:
@@ -43,13 +47,13 @@ def advice(findings: Sequence[FindingData], *, is_live: bool = True) -> list[Par
         extras: list[Part] = []
         if finding.command:
             label = f"Free {format_size(finding.bytes)}"
-            if finding.command == "who":
+            if finding.verb == "who":
                 label = "Show me"
-            elif finding.command.startswith("limit"):
+            elif finding.verb == "limit":
                 label = "Set the limit"
             elif finding.kind in ("out_of_memory", "allocator_changed"):
                 label = "Release"
-            if price_of(finding.command.split()):  # the finding's message has given it
+            if price_of(finding.arguments):  # the finding's message has given it
                 label += " anyway"
             extras.append(Button(label, finding.command))
         if finding.snippet:

@@ -7,8 +7,7 @@ from ..core.sizes import exact_size, format_size
 from ..core.stacks import split_lines
 from ..diagnose.hidden import listing
 from ..rewrite.plan.step import Step
-from ..rewrite.plan.whole import spilling
-from ..rewrite.plan.whole.fix import Item, WholeFix
+from ..rewrite.plan.whole.fix import SPILL, Item, WholeFix
 from . import fixes
 from .holdings import fingerprint
 from .lists import ListRow, Tick
@@ -50,7 +49,7 @@ def steps(
         wish = "off" if is_on else "on"
         return [Tick(f"{command} {name_of(entry)} {wish}", is_on)] if command else []
 
-    later = (item for item in fix.items[_MOST_STEPS:] if item.step.kind == spilling.KIND)
+    later = (item for item in fix.items[_MOST_STEPS:] if item.step.kind == SPILL)
     shown = [*fix.items[:_MOST_STEPS], *later]
     parts = [_row(fix, item, tick(item, is_on=True), _diffs(fix, item)) for item in shown]
     if rest := len(fix.items) - len(shown):

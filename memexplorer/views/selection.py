@@ -1,43 +1,67 @@
 """What the dashboard says of a band, a moment, a range or a cell."""
 
+import re
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from ..core.blocks import ALIVE
 from ..core.record import Record
 from ..core.sizes import counted, format_size
 from ..core.spans import Span
-from ..diagnose import diffs, hidden
+from ..diagnose import hidden
+from ..diagnose.diffs import Difference
 from ..diagnose.holders import Held, Holdings, bytes_of
-from ..diagnose.places import copying, deleting
-from ..rewrite.model.whole.idleness import line_with
-from ..rewrite.plan.cures.replacing import unless_escaped
-from ..rewrite.plan.findings import proposal_of
-from ..sources.session import writing
+from ..diagnose.places import deleting
+from ..rewrite.plan.planner import Proposal
 from . import fixes, palette
-from .card import card
+from .axis import Axis
 from .holdings import change_table, first_lines, held_by, kind_of, place
 from .lists import Hidden
-from .parts import Button, Code, Headline, Note, Part, Snippet, Table
-from .scene import Scenes
+from .parts import Button, Code, Headline, Note, Page, Part, Snippet, Table
 
 _MOST_FRAMES = 3
 _THINNED = "Some events of that time were dropped to save room, so short-lived blocks are missing."
 _Fact = tuple[str, Part | str]  # a heading and its value
 
 
+class Life(NamedTuple):
+    """What became of one block."""
+
+    present: Held | None  # its row now, if it is still live
+    freed: int  # the time, or `ALIVE`; 0 if that is not known
+    born: Span | None
+    last: Span | None  # the cell since which it is idle
+    ended: Span | None  # the cell in which it was freed
+    names: list[str]  # of the variables that have held it
+
+    @property
+    def was_temporary(self) -> bool:
+        """Whether it lived only during the cell that made it."""
+        born = self.born
+        return bool(born and born.source and born.end and self.freed <= born.end)
+
+
+def _line_with(span: Span, names: list[str]) -> str:
+    """Returns a cell's last line that has one of the names, or else its first line."""
+    word = re.compile(rf"\b(?:{'|'.join(map(re.escape, names))})\b")
+    lines = span.source.text.split("\n") if span.source else []
+    code = (line.strip() for line in reversed(lines) if word.search(line.partition("#")[0]))
+    return next(code, span.first_line)
+
+
 def _mention(span: Span | None, names: list[str]) -> Code:
     """Returns a cell's title, with its line that mentions one of the names."""
     if span is None:
         return Code("", after="between cells")
-    return Code(line_with(span, names) if names else "", after=span.title)
+    return Code(_line_with(span, names) if names else "", after=span.title)
 
 
-def of_cell(record: Record, span: Span) -> list[Part]:
-    return [Headline(span.title, aside=span.first_line), *card(record, span).parts]
+def of_cell(span: Span, card: Page) -> list[Part]:
+    return [Headline(span.title, aside=span.first_line), *card.parts]
 
 
-def of_moment(lifetimes: Scenes, then: Holdings, live: int) -> list[Part]:
-    span = lifetimes.axis.span_at(then.time)
+def of_moment(axis: Axis, then: Holdings, live: int) -> list[Part]:
+    span = axis.span_at(then.time)
     where, line = (f"in {span.title}", span.first_line) if span else ("between cells", "")
     parts: list[Part] = [
         Hidden("now", True, "Back to now"),
@@ -48,9 +72,8 @@ def of_moment(lifetimes: Scenes, then: Holdings, live: int) -> list[Part]:
     return parts
 
 
-def of_range(lifetimes: Scenes, start: int, end: int, peak: int) -> list[Part]:
-    found = diffs.between_moments(lifetimes.record, start, end, lifetimes.space)
-    spans = [s for s, *_ in lifetimes.axis.cells if s.start <= end and (s.end or end) >= start]
+def of_range(axis: Axis, found: Difference, start: int, end: int, peak: int) -> list[Part]:
+    spans = [s for s, *_ in axis.cells if s.start <= end and (s.end or end) >= start]
     ends = list(dict.fromkeys([*spans[:1], *spans[-1:]]))
     title = "From " + " to ".join(s.title for s in ends) if ends[1:] else "In this range"
     figures = [("net", format_size(found.net, signed=True)), ("peak", format_size(peak))]
@@ -65,30 +88,18 @@ def of_range(lifetimes: Scenes, start: int, end: int, peak: int) -> list[Part]:
     return parts
 
 
-def of_blocks(lifetimes: Scenes, name: str, rows: Sequence[Held], now: Holdings) -> list[Part]:
+def of_blocks(record: Record, name: str, rows: Sequence[Held], life: Life) -> list[Part]:
     """Describes a band by its largest block. `rows` are its blocks at one moment, largest first."""
-    record, axis, row = lifetimes.record, lifetimes.axis, rows[0]
-    live = {each.key: each for each in now.rows if each.key}
-    present = live.get(row.key)
-    times = record.blocks.find([row.key])[["time", "freed"]].tolist()
-    birth, freed = times[0] if times else (row.born or 0, 0)
-    born, last = axis.span_at(birth), lifetimes.last_use(row.key, birth)
-    names = [name for name, _ in lifetimes.labels.readers(row.key) or () if name]
-    facts = list(_origin_and_holders(record, row, present, freed))
-    if last:
-        facts.append(("last use", _mention(last, names)))
-    if freed != ALIVE and not present:
-        facts.append(("freed", _mention(axis.span_at(freed) if freed else born, names)))
+    facts = list(_origin_and_holders(record, rows[0], life.present, life.freed))
+    if life.last:
+        facts.append(("last use", _mention(life.last, life.names)))
+    if life.freed != ALIVE and not life.present:
+        facts.append(("freed", _mention(life.ended, life.names)))
     aside = counted(len(rows), "block") + ", of which this is the largest" if rows[1:] else ""
-    parts: list[Part] = [
+    return [
         Headline(name, [("", format_size(bytes_of(rows)))], aside),
         Table(["", ""], facts, has_headings=False),
     ]
-    if writing(record) is None:
-        return parts
-    if present:
-        return [*parts, *_for_the_live([live[r.key] for r in rows if r.key in live], now, last)]
-    return [*parts, *_for_the_freed(record, born, last if row.holders else None, freed)]
 
 
 def _origin_and_holders(
@@ -108,8 +119,11 @@ def _origin_and_holders(
         yield "held by" if freed == ALIVE else "was held by", held_by([row], "")
 
 
-def _for_the_live(rows: list[Held], now: Holdings, last: Span | None) -> list[Part]:
-    """Returns advice on freeing live blocks. `last` is the cell since which they are idle."""
+def for_the_live(rows: list[Held], now: Holdings, last: Span | None, copy: str) -> list[Part]:
+    """Returns advice on freeing live blocks.
+
+    `last` is the cell since which they are idle, and `copy` the code that copies their views.
+    """
     size, kinds = format_size(bytes_of(rows)), set().union(*(row.kinds for row in rows))
     words = [word for kind, word in hidden.RELEASABLE.items() if kind in kinds]
     price, label = hidden.price_of(words), f"Free {' and '.join(words)}"
@@ -117,11 +131,9 @@ def _for_the_live(rows: list[Held], now: Holdings, last: Span | None) -> list[Pa
     if kinds and kinds <= hidden.RELEASABLE.keys():
         sentence = f"No variable holds it, so {size} can be released. {price}".strip()
         return [Note(sentence, palette.PEAK, freeing)]
-    if all(row.is_mostly_unseen for row in rows) and (
-        code := unless_escaped(now.record, copying(rows))
-    ):
+    if copy:
         sentence = f"Only a small view of it is left. Copying the view frees the {size}:"
-        return [Note(sentence, palette.PEAK, [Snippet(code)])]
+        return [Note(sentence, palette.PEAK, [Snippet(copy)])]
     code, gone = deleting(rows[0], now.rows)
     can_delete = code and kinds <= {"variable", *hidden.RELEASABLE}
     if last and can_delete:
@@ -134,15 +146,15 @@ def _for_the_live(rows: list[Held], now: Holdings, last: Span | None) -> list[Pa
     return [Note("It may still be in use, so there is nothing to do about it yet.")]
 
 
-def _for_the_freed(record: Record, born: Span | None, last: Span | None, freed: int) -> list[Part]:
+def for_the_freed(row: Held, life: Life, proposal: Proposal | None) -> list[Part]:
     """Returns advice on a freed block: a fix for the cell that made it, or an earlier `del`."""
-    was_temporary = born and born.end and freed <= born.end
-    if born and born.source and was_temporary:
-        if proposal := proposal_of(record, born):
+    born, last = life.born, life.last
+    if born and life.was_temporary:
+        if proposal:
             sentence = f"It lived only during {born.title}, which could use less memory."
             return [fixes.offer(proposal, sentence)]
         return [Note(f"It lived only during {born.title}, and no rewrite there saves much.")]
-    if last and (last.end or 0) < freed:
+    if last and row.holders and (last.end or 0) < life.freed:
         return [Note(f"It was not needed after {last.title}. A plan adds the `del` if it helps.")]
     return []
 

@@ -3,10 +3,9 @@
 from ..actions import spill
 from ..core import spaces as sp
 from ..core.record import Record
-from ..core.sizes import MIB, exact_size, format_size
+from ..core.sizes import MIB, exact_size, format_size, rough_time
 from ..core.spans import Span
 from ..core.totals import Level
-from ..rewrite.plan.whole.spilling import about
 from ..sources import session as sessions
 from ..sources.spill import switch
 from . import palette
@@ -69,7 +68,7 @@ def summary(record: Record, span: Span, space: int) -> list[Part]:
     sentence = (
         f"This {what} needs {need} in all. To stay within {room}, up to "
         f"{format_size(spilling.most)} was spilled to the host, which cost "
-        f"{about(spilling.seconds)}."
+        f"{rough_time(spilling.seconds)}."
     )
     session = sessions.writing(record)
     if not (session and span.is_cell and session.shell.has_magics):

@@ -5,10 +5,9 @@ from ..core import queries
 from ..core import spaces as sp
 from ..core.record import Record
 from ..core.sizes import format_size
-from ..core.spans import Span
+from ..core.spans import FindingData, Span
 from ..core.totals import Level
 from ..diagnose.holders import Holdings
-from ..rewrite.plan.findings import for_holdings
 from . import sketch
 from .headings import level_bar, library_label, space_title
 from .holdings import advice, block_table, place, totals
@@ -51,12 +50,12 @@ def levels(record: Record, now: dict[int, Level], only: int | None = None) -> li
     return parts
 
 
-def now(holdings: Holdings, problems: list[str]) -> Page:
+def now(holdings: Holdings, findings: list[FindingData], problems: list[str]) -> Page:
     """Returns the page of a bare `%gpumem`: each space, the largest holders, and what is wrong."""
     parts = levels(holdings.record, holdings.levels)
     if rows := [row for row in holdings.rows if row.size >= ev.LARGE]:
         parts.append(totals(rows, 6))
-    return Page([*parts, *advice(for_holdings(holdings)[:3]), *map(Note, problems)])
+    return Page([*parts, *advice(findings[:3]), *map(Note, problems)])
 
 
 def cell_table(spans: list[tuple[Span, int]]) -> Table:

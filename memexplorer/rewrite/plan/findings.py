@@ -1,20 +1,20 @@
-"""A span's findings, with those that rest on its graph, and each with its cure."""
+"""The findings that rest on a span's graph, and the plans for the buttons of findings."""
 
 import dataclasses
 import math
-from collections.abc import Iterator
 from contextlib import AbstractContextManager
+from typing import NamedTuple
 
-from ...core import spaces as sp
 from ...core.faults import shielded
-from ...core.operands import Source
 from ...core.record import Record
-from ...core.sizes import MIB, counted, format_size
+from ...core.sizes import MIB
 from ...core.spans import FindingData, Span
+from ...core.stacks import Frame
 from ...diagnose import findings
 from ...diagnose.holders import Holdings, collector_off
 from ..code.deadline import within
 from ..code.emit import piece
+from ..code.places import Place
 from ..graph import NEVER, OLDER, Visit
 from ..model.memory import Profile
 from ..model.runs.history import FULL_WORK
@@ -25,11 +25,27 @@ from .cures.replacing import unless_escaped
 from .fix import Fix
 from .goal import Goal
 from .planner import CARD_WORK, Proposal
-from .recent import new_rescue, scope_of
-from .rescue import verdict
+from .recent import scope_of
 
-# Each of these explains a high peak better than those after it.
-_CAUSES = ("threads", "never_reused", "leak", "held_by_view", "whole_file", "widening", "workspace")
+
+class LostPrecision(NamedTuple):
+    """A line on which a wide operand widens a narrow one, and so all that is made from it."""
+
+    cost: int  # the bytes that it adds
+    at_stake: int  # as much of that as the peak has
+    place: Place
+    codes: tuple[str, str]  # of the narrow operand, and of the wide one
+    dtypes: tuple[object, object]
+    origin: Place | Frame | None  # where the wide one was made, if that is another statement
+
+
+class Temporaries(NamedTuple):
+    """The part of a peak that a rewrite may save."""
+
+    saving: int
+    place: Place | None  # of the statement at the peak
+    sizes: list[int]  # of that statement's large temporaries, if they are what sets the peak
+    total: int  # the bytes in intermediate arrays at the peak
 
 
 def _offered(scope: CellScope) -> Fix | None:
@@ -52,132 +68,55 @@ def in_time(span: Span) -> AbstractContextManager[None]:
     return within(findings.card_seconds() / 8 if span.failures else math.inf)
 
 
-def for_span(record: Record, span: Span) -> list[FindingData]:
-    """Returns a span's findings, the most important first. They are worked out once."""
-    if span.findings is not None:
-        return span.findings
-    found, case = findings.for_span(record, span)
-    scope, vetted = scope_of(record, span), _without_snippets(found)
-    with in_time(span):
-        vetted = _vetted(record, found)
-    found = _quiet(vetted, span)
-    with shielded("looking for rewrites"), in_time(span):
-        found += _quiet(list(_widening(scope)), span)
-        if fix := _offered(scope):
-            found = _with_temporaries(found, fix, span)
-    with shielded("looking for a cure"):
-        found = findings.ranked(_once_each(found))
-        with in_time(span):
-            found = [cure.with_command(record, span, f, cure.key_of(f, found)) for f in found]
-        if case:
-            found = verdict.with_failure(new_rescue(scope, case), found)
-    span.findings = None if span.end is None else found
-    return found
-
-
 def for_holdings(holdings: Holdings) -> list[FindingData]:
     """Returns the findings about what is live now, whichever cell made it."""
-    return _vetted(holdings.record, findings.for_holdings(holdings))
+    return vetted(holdings.record, findings.for_holdings(holdings))
 
 
-def _vetted(record: Record, found: list[FindingData]) -> list[FindingData]:
+def vetted(record: Record, found: list[FindingData]) -> list[FindingData]:
     """Drops the snippets that would replace an array which has escaped."""
     with shielded("looking for a cure"):
         return [dataclasses.replace(f, snippet=unless_escaped(record, f.snippet)) for f in found]
-    return _without_snippets(found)
+    return without_snippets(found)
 
 
-def _without_snippets(found: list[FindingData]) -> list[FindingData]:
+def without_snippets(found: list[FindingData]) -> list[FindingData]:
     return [dataclasses.replace(finding, snippet="") for finding in found]
 
 
-def _quiet(found: list[FindingData], span: Span) -> list[FindingData]:
-    """Drops the findings about bytes that are trifling beside the peak."""
-    peak = max((t.peak for space, t in span.tallies.items() if space != sp.PINNED), default=0)
-    others = ("allocator_changed", "limit_ignored")
-    return [f for f in found if f.seconds or f.kind in others or f.bytes * 20 > peak]
-
-
-def _once_each(found: list[FindingData]) -> list[FindingData]:
-    """Counts a line's bytes under their best cause only, where it has several."""
-    order = {kind: rank for rank, kind in enumerate(_CAUSES)}
-    result = [finding for finding in found if finding.kind not in order]
-    causes: list[FindingData] = []
-    for finding in sorted((f for f in found if f.kind in order), key=lambda f: order[f.kind]):
-        place = (finding.cell, finding.line)
-        same = (f for f in causes if (f.cell, f.line) == place or f.kind == "threads")
-        rest = finding.bytes - sum(other.bytes for other in same if other.kind != finding.kind)
-        if rest * 2 > finding.bytes:
-            causes.append(dataclasses.replace(finding, bytes=rest))
-    return result + causes
-
-
-def _with_temporaries(found: list[FindingData], fix: Fix, span: Span) -> list[FindingData]:
-    """Adds the finding for a rewrite. If a workspace is the cause, that gets the button."""
-    finding = _temporaries(fix, span)
-    for index, other in enumerate(found):
-        if other.kind == "workspace" and other.bytes * 2 >= finding.bytes:
-            found[index] = dataclasses.replace(other, command=finding.command)
-            return found
-    explained = sum(other.bytes for other in found if other.kind in _CAUSES)
-    is_whole = {"never_reused", "threads"} & {other.kind for other in found}
-    rest = dataclasses.replace(finding, bytes=finding.bytes - explained)
-    return [*found, rest] if not is_whole and (rest.bytes > 0 or not explained) else found
-
-
-def _of(source: Source, span: Span) -> str:
-    """Returns " of In[3]" to follow a line's number, unless it is in the span's own cell."""
-    is_own = span.cell and source.cell == span.cell
-    return "" if is_own else f" of {source.file.rpartition('/')[2]}"
-
-
-def _widening(scope: CellScope) -> Iterator[FindingData]:
-    """Yields the first place where single precision is lost, with the wide operand's origin."""
+def lost_precision(scope: CellScope) -> LostPrecision | None:
+    """Returns the first place where single precision is lost, with the wide operand's origin."""
     if not scope.is_large:
-        return
+        return None
     span, widenings = scope.span, precision.widenings(scope.profile(CARD_WORK // 2).graph)
     if not (first := next((each for each in widenings if each.cost >= 2 * MIB), None)):
-        return
-    visit, (narrow, wide) = first.node.visit, first.dtypes
-    cell, line = visit.text.source.cell, first.wide.lineno
-    small, large = (piece(visit.text, tree) for tree in (first.narrow, first.wide))
-    message = (
-        f"On line {line}{_of(visit.text.source, span)}, `{large}` is {wide} and widens "
-        f"`{small}` from {narrow}: {format_size(first.cost)} more, here and in every result "
-        "made from it."
-    )
+        return None
+    visit = first.node.visit
     x = precision.source_of(visit, first.wide)
     maker = x.node.visit if x and x.node and x.buffer.born != OLDER else None
+    origin: Place | Frame | None = None
     if maker and maker.statement is not visit.statement:
-        cell, line = maker.text.source.cell, maker.line
-        message += f" It has been {wide} since line {line}{_of(maker.text.source, span)}."
-    elif x and (frame := scope.maker_of(x.buffer.serial)):
-        cell, line = frame.cell, frame.line
-        message += f" It has been {wide} since {frame.where(span.cell)}, `{frame.expression}`."
+        origin = Place(maker.text.source, maker.line)
+    elif x:
+        origin = scope.maker_of(x.buffer.serial)
     cost = first.cost if span.error else min(first.cost, span.tally(scope.space).peak)
-    yield FindingData("widening", cost, cell, line, message)
+    codes = (piece(visit.text, first.narrow), piece(visit.text, first.wide))
+    place = Place(visit.text.source, first.wide.lineno)
+    return LostPrecision(first.cost, cost, place, codes, first.dtypes, origin)
 
 
-def _temporaries(fix: Fix, span: Span) -> FindingData:
-    profile, command = fix.start.profile, f"fix {span.cell or ''}".strip() if span.is_cell else ""
+def temporaries(scope: CellScope) -> Temporaries | None:
+    """Returns what a rewrite may save, if that would make a real difference."""
+    if not (fix := _offered(scope)):
+        return None
+    profile = fix.start.profile
     saving = fix.saving if fix.is_finished and fix.saving else fix.peak_before - fix.floor
     if not profile.summits:
-        message = "Most of the peak is gone by the end, so the code may be able to do with less."
-        return FindingData("temporaries", saving, span.cell, None, message, command)
+        return Temporaries(saving, None, [], 0)
     visit = next(visit for visit in profile.summits[0].visit.outwards() if visit.block)
-    source, line = visit.text.source, visit.statement.lineno
-    where = f"{line}{_of(source, span)}"
-    if sizes := _passing_sizes(profile, visit, saving):
-        each = format_size(max(sizes))
-        each = each if min(sizes) > 0.99 * max(sizes) else f"up to {each}"
-        count = counted(len(sizes), "temporary", "temporaries")
-        message = f"Line {where} makes {count} of {each}."
-    else:
-        size = format_size(max(profile.peak - profile.kept, saving))
-        message = f"At the peak, on line {where}, {size} is in intermediate arrays."
-    if any(map(sp.is_guest, span.tallies)):
-        message += " These figures are CuPy's alone."
-    return FindingData("temporaries", saving, source.cell, line, message, command)
+    place = Place(visit.text.source, visit.statement.lineno)
+    total = max(profile.peak - profile.kept, saving)
+    return Temporaries(saving, place, _passing_sizes(profile, visit, saving), total)
 
 
 def _passing_sizes(profile: Profile, visit: Visit, saving: int) -> list[int]:
@@ -192,8 +131,8 @@ def _passing_sizes(profile: Profile, visit: Visit, saving: int) -> list[int]:
 
 def proposal_for(record: Record, span: Span, finding: FindingData) -> Proposal | None:
     """Returns the plan for a finding's button, as far as a card has time to work it out."""
-    is_rewrite = finding.command.startswith("fix") or finding.kind == "temporaries"
-    is_failure = finding.kind == "out_of_memory" and finding.command != "who"
+    is_rewrite = finding.verb == "fix" or finding.kind == "temporaries"
+    is_failure = finding.kind == "out_of_memory" and finding.verb != "who"
     has_a_plan = is_rewrite or is_failure or finding.snippet
     if not (planner := cure.of_finding(record, span, finding) if has_a_plan else None):
         return None

@@ -100,11 +100,3 @@ class Readings:
                 found += cells[max(index - 1, 0) : index]
         last = max(found, key=_start, default=None)
         return last if last and last is not self._code[-1] and not self._has_gap else None
-
-
-def line_with(span: Span, names: Iterable[str]) -> str:
-    """Returns a cell's last line that has one of the names, or else its first line."""
-    word = re.compile(rf"\b(?:{'|'.join(map(re.escape, names))})\b")
-    lines = span.source.text.split("\n") if span.source else []
-    code = (line.strip() for line in reversed(lines) if word.search(line.partition("#")[0]))
-    return next(code, span.first_line)

@@ -55,9 +55,8 @@ def key_of(finding: FindingData, findings: list[FindingData]) -> str:
 
 def _run_once(finding: FindingData, prices: Prices = ()) -> list[Remedy]:
     """Returns the finding's own command and snippet as a remedy, if it has either."""
-    verb, _, rest = finding.command.partition(" ")
-    words = tuple(rest.split() or ["cache"]) if verb == "free" else ()
-    magic = f"%gpumem {finding.command}" if verb == "limit" else ""
+    words = (finding.arguments or ("cache",)) if finding.verb == "free" else ()
+    magic = f"%gpumem {finding.command}" if finding.verb == "limit" else ""
     code = "\n".join(filter(None, [magic, finding.snippet]))
     message = "Run this once." if code else "Release it."
     step = step_for(finding, message, finding.bytes, *(prices or of_releasing(words)))

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ....core.operands import Source
-from ....core.sizes import MIB
+from ....core.sizes import MIB, rough_time
 from ...code.text import text_of
 from ...model.memory import Profile
 from ...model.prices import Prices
@@ -19,6 +19,8 @@ from ...passes.endings import applied
 from ..fix import Fix
 from ..goal import Key
 from ..step import Step
+
+SPILL = "spill"  # the kind of the step that turns spilling on
 
 
 class Item(NamedTuple):
@@ -41,6 +43,12 @@ class SpillNeed(NamedTuple):
     is_recorded: bool  # that cost comes from a run that spilled, and not from the model
     is_bounded: bool  # all the code was sized, and at worst the host has room
     is_contested: bool  # another library asks for memory while the card is full
+
+    @property
+    def cost(self) -> str:
+        """The time that it takes and what that figure rests on, as its step's message has it."""
+        basis = "going by the run that spilled" if self.is_recorded else "a rough estimate"
+        return f"{rough_time(self.seconds)} ({basis})"
 
 
 class NoSpill(enum.Enum):
@@ -80,7 +88,7 @@ class WholeFix(Fix):
     @property
     def has_edits(self) -> bool:
         """Whether it has a step besides spilling."""
-        return any(item.step.kind != "spill" for item in self.items)
+        return any(item.step.kind != SPILL for item in self.items)
 
     @property
     def peak_after(self) -> int:

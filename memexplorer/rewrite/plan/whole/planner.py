@@ -14,7 +14,7 @@ from ..planner import Planner
 from ..step import Step
 from . import spilling
 from .again import Again, again_for
-from .fix import WholeFix
+from .fix import SPILL, WholeFix
 from .scope import NotebookScope
 
 _FREE = "%gpumem free traceback fft garbage pinned cache"
@@ -32,7 +32,7 @@ class WholePlanner(Planner):
         assert isinstance(fix, WholeFix)
         if session := sessions.writing(self.record):
             covered = spilling.covered(fix, session, self.commands)
-            may_spill = spilling.KIND in self.goal.kinds and spilling.KEY not in self.goal.banned
+            may_spill = SPILL in self.goal.kinds and spilling.KEY not in self.goal.banned
             if may_spill or covered.items == fix.items:
                 fix = covered
         if not (fix.is_empty or self.scope.joined.is_script):

@@ -36,10 +36,9 @@ from ...model.notebook import is_code
 from ...model.whole.cells import Cell, Editor
 from ...model.whole.joined import cells_of, is_shown
 from ..step import Step
-from .fix import Item, NoSpill, SpillNeed, WholeFix
+from .fix import SPILL, Item, NoSpill, SpillNeed, WholeFix
 
-KIND = "spill"
-KEY = (KIND, "")  # among the banned changes, it leaves the step out
+KEY = (SPILL, "")  # among the banned changes, it leaves the step out
 # The cells that have only `%gpumem` lines are not planned. Each is given with the number of
 # planned cells above it.
 Commands = tuple[tuple[int, str], ...]
@@ -172,17 +171,6 @@ def _estimate(fix: WholeFix, size: int) -> float:
     return size * _PAGE_SECONDS + _PASSES * crossing / _BUS_SPEED
 
 
-def about(seconds: float) -> str:
-    """Returns a duration in words, such as "about 1.2 s"."""
-    return "under 0.1 s" if seconds < 0.1 else f"about {float(f'{seconds:.2g}'):g} s"
-
-
-def cost(spill: SpillNeed) -> str:
-    """Says how long spilling takes, and what that figure rests on."""
-    basis = "going by the run that spilled" if spill.is_recorded else "a rough estimate"
-    return f"{about(spill.seconds)} ({basis})"
-
-
 def _item(fix: WholeFix, visit: Visit, code: str, spill: SpillNeed) -> Item:
     """Returns the step that puts a line above a statement. It raises if none can stand there."""
     text, joined = visit.text, fix.model.joined
@@ -195,9 +183,9 @@ def _item(fix: WholeFix, visit: Visit, code: str, spill: SpillNeed) -> Item:
         "Spill to the host if the card fills up. Getting ready for that takes up to about a second."
     )
     if spill.size:
-        message = f"Spill {format_size(spill.size)} to the host, which adds {cost(spill)}."
+        message = f"Spill {format_size(spill.size)} to the host, which adds {spill.cost}."
     cell, line = joined.place_of(text, visit.statement.lineno)
-    step = Step(KIND, cell.source.cell, line, message, spill.size)
+    step = Step(SPILL, cell.source.cell, line, message, spill.size)
     return Item(step, cell.source.file, frozenset({KEY}), text.text, new)
 
 

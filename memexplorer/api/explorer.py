@@ -12,15 +12,19 @@ from ..core.sizes import format_size
 from ..core.totals import Level
 from ..diagnose import diffs
 from ..diagnose.bands import REST
-from ..diagnose.holders import Holdings, look
-from ..rewrite.plan.findings import for_holdings
+from ..diagnose.holders import Held, Holdings, look
+from ..diagnose.places import copying
+from ..rewrite.plan.cures.replacing import unless_escaped
+from ..rewrite.plan.findings import for_holdings, proposal_of
 from ..sources import session as sessions
-from . import arrays, palette, selection, state
-from .diagnosis import workers
-from .headings import chart_title
-from .holdings import advice
-from .parts import Headline, Note, Part
-from .scene import Scene, Scenes, key_of
+from ..views import arrays, palette, selection, state
+from ..views.diagnosis import workers
+from ..views.headings import chart_title
+from ..views.holdings import advice
+from ..views.parts import Headline, Note, Part
+from ..views.scene import key_of
+from .cards import card
+from .scenes import Scene, Scenes
 
 
 @dataclass(frozen=True)
@@ -84,7 +88,8 @@ class Explorer:
         spaces = [
             [space, chart_title(self.record, space, self._spaces)] for space in sorted(self._spaces)
         ]
-        return self._whole.data | self.lifetimes.frame(self.level().limit) | {"spaces": spaces}
+        frame = self.lifetimes.chart.frame(self.level().limit)
+        return self._whole.data | frame | {"spaces": spaces}
 
     def _range(self) -> tuple[int, int] | None:
         if not self.wish.zoom:
@@ -138,7 +143,7 @@ class Explorer:
             parts += advice(for_holdings(held)[:2]) if is_live else []
         else:
             live = queries.level_at(self.record, self.space, held.time)
-            parts = selection.of_moment(self.lifetimes, held, live)
+            parts = selection.of_moment(self.lifetimes.axis, held, live)
         is_listed = sp.has_blocks(self.space) or any(row.space == self.space for row in held.rows)
         if not is_listed and (live := queries.level_at(self.record, self.space, held.time)):
             whose = f"{sp.library_of(self.space).name}'s arrays take {format_size(live)}."
@@ -150,11 +155,12 @@ class Explorer:
         wish, record, zoomed = self.wish, self.record, self._zoomed()
         if wish.cell is not None:
             spans = (s for s in record.spans if s.start == record.started + wish.cell)
-            return "", [part for span in spans for part in selection.of_cell(record, span)]
+            return "", [part for s in spans for part in selection.of_cell(s, card(record, s))]
         if wish.band or wish.serial:
             return self._of_a_band(zoomed or self._whole)
         if zoomed and wish.time is None and (times := self._range()):
-            return "", selection.of_range(self.lifetimes, *times, int(zoomed.curve.live.max()))
+            found, peak = diffs.between_moments(record, *times, self.space), zoomed.curve.live.max()
+            return "", selection.of_range(self.lifetimes.axis, found, *times, int(peak))
         return "", []
 
     def _of_a_band(self, scene: Scene | None) -> tuple[str, list[Part]]:
@@ -166,12 +172,35 @@ class Explorer:
             if (serial in band.serials_at(held.time) if serial else key_of(band) == wish.band)
         )
         band = next(picked, None)
-        key, name = (key_of(band), self.lifetimes.name_of(band)) if band else ("", "unnamed")
+        key, name = (key_of(band), self.lifetimes.chart.name_of(band)) if band else ("", "unnamed")
         wanted = band.serials_at(held.time) if band and not serial else {serial}
         if rows := [row for row in held.rows if row.key and row.key in wanted]:
             name = rows[0].holders[0].path if rows[0].holders and not rows[1:] else name
-            return key, selection.of_blocks(self.lifetimes, name, rows, self.now)
+            return key, self._of_blocks(name, rows)
         if band and band.key == REST:
             size = band.size[np.searchsorted(scene.moments, held.time, "right") - 1]
             return key, selection.of_the_rest(name, int(size))
         return key, []
+
+    def _of_blocks(self, name: str, rows: list[Held]) -> list[Part]:
+        """Describes a band's blocks, and in a live recording what could be done about them."""
+        record, live = self.record, {row.key: row for row in self.now.rows if row.key}
+        life = self._life(rows[0], live.get(rows[0].key))
+        parts = selection.of_blocks(record, name, rows, life)
+        if sessions.writing(record) is None:
+            return parts
+        if not life.present:
+            proposal = proposal_of(record, life.born) if life.born and life.was_temporary else None
+            return [*parts, *selection.for_the_freed(rows[0], life, proposal)]
+        rows = [live[row.key] for row in rows if row.key in live]
+        are_views = all(row.is_mostly_unseen for row in rows)
+        copy = unless_escaped(record, copying(rows)) if are_views else ""
+        return [*parts, *selection.for_the_live(rows, self.now, life.last, copy)]
+
+    def _life(self, row: Held, present: Held | None) -> selection.Life:
+        scenes, times = self.lifetimes, self.record.blocks.find([row.key])[["time", "freed"]]
+        birth, freed = times[0].tolist() if len(times) else (row.born or 0, 0)
+        born, last = scenes.axis.span_at(birth), scenes.last_use(row.key, birth)
+        ended = scenes.axis.span_at(freed) if freed else born
+        names = [name for name, _ in scenes.labels.readers(row.key) or () if name]
+        return selection.Life(present, freed, born, last, ended, names)
