@@ -2,33 +2,30 @@
 
 import ast
 import re
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from .conditions import OVERLAP, Condition, Need, Topic
 from .liveness import reads, stores_in, writes
-from .text import LOOPS, WIDTH, Lines, Text, is_parted, is_simple, walk
+from .text import LOOPS, WIDTH, Lines, Text, is_parted, is_simple, last_name, walk
 
-# A guard's message names what its conditions are about, and we know our own guards by it.
-_TOPICS = {
-    "types": re.compile(r"\btype\("),
-    "dtypes": re.compile(r"dtype|result_type"),
-    "shapes": re.compile(r"\.(ndim|shape|size)\b|\blen\("),
-    "layouts": re.compile(r"\.(strides|flags)\b|may_(overlap|share_memory)"),
-}
-NEEDS = "the steps below need these "
-_MESSAGE = re.compile(rf"{NEEDS}(({'|'.join(_TOPICS)}|values)(, | and |$))+")
-OVERLAP = "may_overlap"  # the name of the helper that `overlap_test` writes
 # The attributes that a condition may ask about without reading an array's data.
 _QUESTIONS = {"shape", "ndim", "dtype", "kind", "strides"}
 _QUESTIONS |= {"ndarray", "may_share_memory", "result_type"}
-_FOLDED = re.compile(r"(all|not any)\((.*) for each in \((.*)\)\)")
-# Where the array stands in a condition that may be asked of many.
-_SUBJECT = re.compile(
-    r"(?<=^type\()[\w.]+(?=\) is )|^[\w.]+?(?=\.(?:dtype|ndim)[ .])|(?<=, )[\w.]+(?=\)$)"
-)
-_SYMMETRIC = re.compile(r"([\w.]+) == ([\w.]+)|(not [\w.]*may_\w+)\(([\w.]+), ([\w.]+)\)")
-_OF_ARRAYS = re.compile(r"type|len|[\w.]*may_\w+")
+_OF_ARRAYS = ("type", "len", "may_share_memory", OVERLAP)
 _LEAVING = (ast.Return, ast.Raise, ast.Break, ast.Continue)
-_EXACT = re.compile(r'(.*)\.dtype == "([fc])(?:loat|omplex)\d+"')
+_SYMMETRIC = (Need.SAME_DTYPE, Need.SAME_SHAPE, Need.APART, Need.APART_ON_GPU)
+# From so many arrays on, one need of them all is shorter as a loop.
+_FOLDED_FROM = {
+    **dict.fromkeys((Need.TYPE, Need.DTYPE, Need.SAME_DTYPE, Need.DTYPE_KIND, Need.RANK), 4),
+    **dict.fromkeys((Need.APART, Need.APART_ON_GPU), 3),
+}
+
+
+class _Term(NamedTuple):
+    """One operand of a guard's `and`, and the conditions that it tests."""
+
+    code: str
+    conditions: list[Condition]
 
 
 class _Place(NamedTuple):
@@ -38,12 +35,34 @@ class _Place(NamedTuple):
     is_ours: bool  # it is an `assert` that we wrote; otherwise a new one goes above it
 
 
-def is_guard(statement: ast.stmt) -> bool:
-    """Whether a statement is an `assert` that we wrote."""
-    match statement:
-        case ast.Assert(msg=ast.Constant(str() as message)):
-            return bool(_MESSAGE.fullmatch(message))
-    return False
+class Asserts:
+    """Writes the guards of one search, and remembers what each of them tests.
+
+    Any other `assert` is the user's, even if an earlier plan wrote it.
+    """
+
+    def __init__(self) -> None:
+        self._terms: dict[str, list[_Term]] = {}  # by the dump of each statement
+
+    def write(
+        self, conditions: list[Condition], indent: str = "", *, may_fold: bool = False
+    ) -> str:
+        """Returns a guard for these conditions, with its indent."""
+        terms = _terms(conditions, may_fold=may_fold)
+        lines = _statement("assert", terms, f', "{_message(conditions)}"', indent)
+        self._terms[ast.dump(ast.parse("\n".join(lines)).body[0])] = terms
+        return "\n".join(indent + line for line in lines)
+
+    def terms_of(self, tree: ast.AST) -> list[tuple[ast.expr, list[Condition]]]:
+        """Returns each term of one of our guards with its conditions, and none for other code."""
+        if not (isinstance(tree, ast.Assert) and (terms := self._terms.get(ast.dump(tree)))):
+            return []
+        parts = tree.test.values if isinstance(tree.test, ast.BoolOp) else [tree.test]
+        return [(part, term.conditions) for part, term in zip(parts, terms, strict=True)]
+
+    def conditions_in(self, *trees: ast.AST) -> list[Condition]:
+        """Returns the conditions of those statements that are our guards."""
+        return [each for tree in trees for _, term in self.terms_of(tree) for each in term]
 
 
 def overlap_test(xp: str) -> str:
@@ -62,33 +81,30 @@ def is_overlap_test(tree: ast.AST) -> bool:
     return bool(xp and code == ast.unparse(ast.parse(overlap_test(xp[1]))))
 
 
-def conditions_of(text: Text, guard: Any) -> list[str]:
-    """Returns the single conditions that a guard of ours tests."""
-    terms = getattr(guard.test, "values", [guard.test])
-    return [each for term in terms for each in _unchained(term, text.of(term))]
-
-
-def guarding(text: Text, first: ast.stmt, conditions: list[str], *, may_fold: bool) -> list[Lines]:
+def guarding(
+    asserts: Asserts, text: Text, first: ast.stmt, conditions: list[Condition], *, may_fold: bool
+) -> list[Lines]:
     """Returns the edits that assert conditions before `first`. They may join older guards."""
-    groups: dict[_Place, list[str]] = {}
+    groups: dict[_Place, list[Condition]] = {}
     for condition in conditions:
-        place = _highest(text, first, [condition])
+        place = _highest(asserts, text, first, [condition])
         groups.setdefault(place if place.is_ours else _Place(first, False), []).append(condition)
     found = []
     for (statement, is_ours), terms in groups.items():
-        if isinstance(statement, ast.Assert) and is_ours:
-            terms = [*conditions_of(text, statement), *terms]
+        if is_ours:
+            terms = [*asserts.conditions_in(statement), *terms]
             start, end = statement.lineno, (statement.end_lineno or 0) + 1
         else:
-            statement = _highest(text, first, terms).statement
+            statement = _highest(asserts, text, first, terms).statement
             start = end = text.first_line(statement)
-        found.append(Lines(start, end, assertion(terms, text.indent(statement), may_fold=may_fold)))
+        code = asserts.write(terms, text.indent(statement), may_fold=may_fold)
+        found.append(Lines(start, end, code))
     return found
 
 
-def _highest(text: Text, first: ast.stmt, conditions: list[str]) -> _Place:
+def _highest(asserts: Asserts, text: Text, first: ast.stmt, conditions: list[Condition]) -> _Place:
     """Returns the nearest guard for conditions to join, or the outermost loop to precede."""
-    trees = [ast.parse(condition, mode="eval").body for condition in conditions]
+    trees = [condition.tree for condition in conditions]
     names = set().union(*map(reads, trees))
     numbers = set().union(*map(_numbers_in, trees))
     is_movable = not any(_is_data(node) for tree in trees for node in walk(tree))
@@ -96,7 +112,7 @@ def _highest(text: Text, first: ast.stmt, conditions: list[str]) -> _Place:
         for earlier in reversed(block[: text.position[inner]]):
             if is_parted(text, earlier, block[text.position[earlier] + 1]):  # a cell may run alone
                 break
-            if is_guard(earlier):
+            if asserts.terms_of(earlier):
                 return _Place(earlier, True)
             is_plain = is_simple(earlier) or isinstance(earlier, LOOPS)
             is_plain &= not (OVERLAP in names and owner is text.tree)  # its helper stands here
@@ -114,13 +130,11 @@ def _keeps(statement: ast.stmt, names: set[str], numbers: set[str]) -> bool:
     return not (is_changed or any(isinstance(n, _LEAVING) for n in walk(statement)))
 
 
-def _numbers_in(tree: ast.expr) -> set[str]:
+def _numbers_in(tree: ast.AST) -> set[str]:
     """Returns the variables that a condition reads as numbers, which even `+=` changes."""
     nodes = walk(tree)
     asked = {node.value for node in nodes if isinstance(node, ast.Attribute)}
-    calls = (
-        n for n in nodes if isinstance(n, ast.Call) and _OF_ARRAYS.fullmatch(ast.unparse(n.func))
-    )
+    calls = (n for n in nodes if isinstance(n, ast.Call) and last_name(n.func) in _OF_ARRAYS)
     asked |= {argument for call in calls for argument in call.args}
     return {node.id for node in nodes if isinstance(node, ast.Name) and node not in asked}
 
@@ -132,67 +146,64 @@ def _is_data(tree: ast.AST) -> bool:
     return isinstance(tree, ast.Attribute) and tree.attr not in _QUESTIONS
 
 
-def _unchained(term: ast.expr, code: str) -> list[str]:
-    """Returns the single conditions in one term of a guard of ours."""
-    if isinstance(term, ast.Compare) and len(term.ops) > 1:
-        sign = " is " if isinstance(term.ops[0], ast.Is) else " == "
-        *others, last = code.split(sign)
-        return [sign.join([other, last]) for other in others]
-    if match := _FOLDED.fullmatch(code):
-        test = match[2] if match[1] == "all" else f"not {match[2]}"
-        return [re.sub(r"\beach\b", name, test) for name in match[3].split(", ")]
-    return [code]
+def _distinct(conditions: list[Condition]) -> list[Condition]:
+    """Returns the conditions without those that another one implies."""
+    exact = (each for each in conditions if each.need is Need.DTYPE)
+    inexact = (each for each in exact if str(each.argument).startswith(("float", "complex")))
+    implied = {Need.DTYPE_KIND.of(each.subject, str(each.argument)[0]) for each in inexact}
+    found: dict[object, Condition] = {}
+    for each in conditions:
+        pair = (each.need, frozenset([each.subject, each.argument]))
+        found.setdefault(pair if each.need in _SYMMETRIC else each.code, each)
+    return [each for each in found.values() if each not in implied]
 
 
-def _folded(conditions: list[str]) -> list[str]:
-    """Turns one condition on many arrays into a loop over them."""
-    groups: dict[str, list[str]] = {}
-    for condition in conditions:
-        match = None if "result_type" in condition else _SUBJECT.search(condition)
-        key = f"{condition[: match.start()]}each{condition[match.end() :]}" if match else condition
-        groups.setdefault(key, []).append(match[0] if match else "each")
-    terms = []
-    for key, names in groups.items():
-        is_denied = key.startswith("not ")
-        if len(names) < (3 if is_denied else 4):
-            terms += [re.sub(r"\beach\b", name, key) for name in names]
-        else:
-            head = f"not any({key.removeprefix('not ')}" if is_denied else f"all({key}"
-            terms.append(f"{head} for each in ({', '.join(names)}))")
-    return terms
+def _folded(conditions: list[Condition]) -> list[list[Condition]]:
+    """Groups the conditions that one loop over their subjects can test. Others stay alone."""
+    groups: dict[Condition, list[Condition]] = {}
+    for each in conditions:
+        may_fold = each.need in _FOLDED_FROM and each.subject.replace(".", "").isidentifier()
+        key = each._replace(subject="each") if may_fold else each
+        groups.setdefault(key, []).append(each)
+    found = []
+    for key, group in groups.items():
+        found += [group] if len(group) >= _FOLDED_FROM.get(key.need, 1) else [[c] for c in group]
+    return found
 
 
-def _chained(conditions: list[str]) -> list[str]:
-    """Joins comparisons that end alike, such as `a.ndim == 2` and `b.ndim == 2`."""
-    chains: dict[tuple[str, str], list[str]] = {}
-    for condition in conditions:
-        tree, sign = ast.parse(condition, mode="eval").body, ""
-        if isinstance(tree, ast.Compare):
-            sign = {ast.Eq: " == ", ast.Is: " is "}.get(type(tree.ops[0]), "")
-        *terms, last = condition.rsplit(sign, 1) if sign else [condition]
-        chains.setdefault((sign, last), []).extend(terms)
-    return [sign.join([*others, last]) for (sign, last), others in chains.items()]
+def _loop(group: list[Condition]) -> _Term:
+    each, subjects = group[0]._replace(subject="each"), ", ".join(c.subject for c in group)
+    head = f"not any({each.sides[1]}" if each.need.sign == "not" else f"all({each.code}"
+    return _Term(f"{head} for each in ({subjects}))", group)
 
 
-def _terms(conditions: list[str], *, may_fold: bool) -> list[str]:
+def _chain(group: list[Condition]) -> _Term:
+    """Joins equations that end alike, such as `a.ndim == 2` and `b.ndim == 2`."""
+    *others, last = group
+    return _Term(f" {last.need.sign} ".join([*(c.sides[0] for c in others), last.code]), group)
+
+
+def _terms(conditions: list[Condition], *, may_fold: bool) -> list[_Term]:
     """Returns the shortest terms that say the same as these conditions."""
-    exact = filter(None, map(_EXACT.fullmatch, conditions))
-    implied = {f'{match[1]}.dtype.kind == "{match[2]}"' for match in exact}
-    distinct: dict[object, str] = {}
-    for condition in conditions:
-        match = _SYMMETRIC.fullmatch(condition)
-        distinct.setdefault(frozenset(match.groups()) if match else condition, condition)
-    conditions = [condition for condition in distinct.values() if condition not in implied]
-    return _chained(_folded(conditions) if may_fold else conditions)
+    conditions = _distinct(conditions)
+    terms: dict[object, _Term] = {}
+    for group in _folded(conditions) if may_fold else [[each] for each in conditions]:
+        first = group[0]
+        if group[1:]:
+            terms[first] = _loop(group)
+        else:
+            key = (first.need.sign, first.sides[1]) if first.need.is_equation else first
+            terms[key] = _chain([*terms[key].conditions, first] if key in terms else group)
+    return list(terms.values())
 
 
-def _statement(head: str, terms: list[str], tail: str, indent: str) -> list[str]:
+def _statement(head: str, terms: list[_Term], tail: str, indent: str) -> list[str]:
     """Returns the lines of an `assert` or an `if`, which leave room for the indent."""
-    if len(indent + (line := f"{head} {' and '.join(terms)}{tail}")) <= WIDTH:
+    first, *others = (term.code for term in terms)
+    if len(indent + (line := f"{head} {' and '.join([first, *others])}{tail}")) <= WIDTH:
         return [line]
-    first, *terms = terms
     lines = [first]
-    for term in terms:
+    for term in others:
         if len(f"{indent}    {lines[-1]} and {term}") > WIDTH:
             lines.append(f"and {term}")
         else:
@@ -200,21 +211,14 @@ def _statement(head: str, terms: list[str], tail: str, indent: str) -> list[str]
     return [f"{head} (", *(f"    {line}" for line in lines), f"){tail}"]
 
 
-def _message(conditions: list[str]) -> str:
+def _message(conditions: list[Condition]) -> str:
     """Says what a guard needs, such as "the steps below need these dtypes and shapes"."""
-    topics = [topic for topic, words in _TOPICS.items() if any(map(words.search, conditions))]
-    if not all(any(words.search(each) for words in _TOPICS.values()) for each in conditions):
-        topics.append("values")
-    return NEEDS + " and ".join(", ".join(topics).rsplit(", ", 1))
+    topics = {each.need.topic for each in conditions}
+    topics = {Topic.SHAPES if topic is Topic.LENGTHS else topic for topic in topics}
+    words = ", ".join(topic.name.lower() for topic in Topic if topic in topics)
+    return f"the steps below need these {' and '.join(words.rsplit(', ', 1))}"
 
 
-def assertion(conditions: list[str], indent: str, *, may_fold: bool) -> str:
-    """Returns a guard for these conditions, with its indent."""
-    terms = _terms(conditions, may_fold=may_fold)
-    lines = _statement("assert", terms, f', "{_message(conditions)}"', indent)
-    return "\n".join(indent + line for line in lines)
-
-
-def conditional(conditions: list[str], indent: str) -> str:
+def conditional(conditions: list[Condition], indent: str) -> str:
     """Returns the head of an `if` on these conditions, without its indent."""
     return "\n".join(_statement("if", _terms(conditions, may_fold=False), ":", indent))

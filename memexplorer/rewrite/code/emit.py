@@ -8,7 +8,6 @@ import re
 import tokenize
 from collections.abc import Container, Iterable
 
-from .assertion import is_guard
 from .text import WIDTH, Edit, Lines, Text
 
 
@@ -174,7 +173,8 @@ def definition(text: Text, first: ast.stmt, helper: str) -> Lines:
 
 def _belongs_to_the_next(statement: ast.stmt, following: ast.stmt) -> bool:
     starts_a_total = isinstance(following, ast.For) and ast.unparse(statement).endswith(" = 0")
-    return is_guard(statement) or starts_a_total or statement.end_lineno == following.lineno
+    is_guard = isinstance(statement, ast.Assert)
+    return is_guard or starts_a_total or statement.end_lineno == following.lineno
 
 
 def above(text: Text, statement: ast.stmt, code: str) -> Edit:

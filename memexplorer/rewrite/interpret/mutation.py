@@ -10,6 +10,7 @@ from typing import Any
 
 from ...core.operands import Library
 from ..code import assertion
+from ..code.conditions import OVERLAP
 from ..code.liveness import local_names, reads, stores_in, writes
 from ..code.text import assigned_name, last_name, root_name, walk
 from ..graph import OLDER, PROPERTIES, Array, Closure, Plain, Unknown, has_hooks, parts
@@ -206,7 +207,7 @@ def _shares_nothing(call: ast.Call, parent: ast.AST, look_up: LookUp) -> bool:
     """Whether a call neither keeps its arguments nor leaves a view of them."""
     if isinstance(call.func, ast.Name):
         is_kernel = getattr(look_up(call.func.id), "is_fused", False)  # it gives new arrays
-        if is_kernel or call.func.id == assertion.OVERLAP:
+        if is_kernel or call.func.id == OVERLAP:
             return True
     path = _path(call.func, look_up)
     if deed_of(path) is Deed.UNKNOWN or path.startswith("builtins.list"):

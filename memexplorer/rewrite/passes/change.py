@@ -5,7 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from ...core.operands import Source
-from ..code.assertion import conditional, guarding
+from ..code.assertion import Asserts, conditional, guarding
+from ..code.conditions import Condition
 from ..code.emit import BlockedError, code_of, definition, indented
 from ..code.text import Lines, Text, walk
 from ..graph import Node, Visit
@@ -22,7 +23,7 @@ class Change:
     message: str
     visits: list[Visit]
     code: str
-    guards: list[str] = field(default_factory=list)  # what must hold for it to be right
+    guards: list[Condition] = field(default_factory=list)  # what must hold for it to be right
     helper: str = ""  # a definition for the top level
     extra: list[Lines] = field(default_factory=list)  # edits elsewhere in the same text
     others: dict[Source, str] = field(default_factory=dict)  # new texts of other cells
@@ -40,6 +41,7 @@ class Change:
     is_magnified: bool = False  # a trial has shown that its rounding matters
     falls_back: bool = False  # where its guards do not hold, the old code runs
     may_fold: bool = False  # its guards may use `all` and `any`
+    asserts: Asserts = field(default_factory=Asserts)  # the guards that its own may join
     tile: tuple[int, int] | None = None  # the length of a tile, and of the axis
     retiled: Callable[[int], str] | None = None  # gives its code for another length of tile
     loop_line: int = 0  # how many lines of `code` come before its loop over tiles
@@ -80,7 +82,7 @@ class Change:
         edits = [Lines(first, end, indented(code, indent)), *self.extra]
         if not self.falls_back:
             may_fold = self.may_fold and "each" not in self.visits[0].frame.locals
-            edits += guarding(text, statements[0], self.guards, may_fold=may_fold)
+            edits += guarding(self.asserts, text, statements[0], self.guards, may_fold=may_fold)
         edits += [definition(text, statements[0], self.helper)] if self.helper else []
         lines = list(text.lines)
         # Of edits at one line, the later in the list lands higher.

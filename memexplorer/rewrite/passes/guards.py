@@ -1,6 +1,6 @@
-"""The conditions that new code was written for, as the terms of its `assert`.
+"""The conditions that new code was written for, which become the terms of its `assert`.
 
-Most functions here take `inputs`, as `inputs_of` gives them, and return a list of terms.
+Most functions here take `inputs`, as `inputs_of` gives them, and return a list of conditions.
 """
 
 import ast
@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from ...core.operands import Library, Object
-from ..code.assertion import OVERLAP, assertion
+from ..code.conditions import Condition, Need
 from ..code.emit import BlockedError, piece
 from ..code.liveness import local_names, mentions, writes
 from ..code.text import assigned_name, is_path, is_simple, walk
@@ -164,33 +164,36 @@ def _still_holds(visit: Visit, name: str, value: Any) -> bool:
     return type(value) is type(now) is Array and now.buffer is value.buffer
 
 
-def plain_types(site: Site, visit: Visit, inputs: dict[str, Any]) -> list[str]:
-    """Returns terms that rule out masked arrays and Series, where the library accepts those."""
+def plain_types(site: Site, visit: Visit, inputs: dict[str, Any]) -> list[Condition]:
+    """Returns conditions that rule out masked arrays and Series, where a library has those."""
     arrays = arrays_in(_sources(site, visit, inputs))
     if arrays := {path: x for path, x in arrays.items() if backend_of(x.library).has_lookalikes}:
         site.need_builtins(visit, "type")
-    return [f"type({path}) is {site.alias(visit, x.library)}.ndarray" for path, x in arrays.items()]
+    return [plain(site.alias(visit, x.library), path) for path, x in arrays.items()]
 
 
-def assert_plain(xp: str, name: str, terms: list[str]) -> str:
-    """Returns a whole `assert` that a variable is a plain array, and that some terms hold."""
-    return assertion([f"type({name}) is {xp}.ndarray", *terms], "", may_fold=False)
+def plain(xp: str, path: str) -> Condition:
+    return Need.TYPE.of(path, f"{xp}.ndarray")
 
 
-def shapes(inputs: dict[str, Any]) -> list[str]:
-    """Returns terms that fix the whole shape of each array."""
-    return [f"{path}.shape == {x.shape}" for path, x in arrays_in(inputs).items()]
+def dtype(path: str, x: Array) -> Condition:
+    return Need.DTYPE.of(path, str(x.dtype))
 
 
-def ranks(inputs: dict[str, Any]) -> list[str]:
-    """Returns terms that fix the number of axes of each array."""
-    return [f"{path}.ndim == {x.ndim}" for path, x in arrays_in(inputs).items()]
+def shapes(inputs: dict[str, Any]) -> list[Condition]:
+    """Returns conditions that fix the whole shape of each array."""
+    return [Need.SHAPE.of(path, x.shape) for path, x in arrays_in(inputs).items()]
+
+
+def ranks(inputs: dict[str, Any]) -> list[Condition]:
+    """Returns conditions that fix the number of axes of each array."""
+    return [Need.RANK.of(path, x.ndim) for path, x in arrays_in(inputs).items()]
 
 
 def scalars(
     site: Site, visit: Visit, inputs: dict[str, Any], *, with_indexes: bool = True
-) -> list[str]:
-    """Returns terms that keep each number from becoming an array, which would broadcast."""
+) -> list[Condition]:
+    """Returns conditions that keep each number from becoming an array, which would broadcast."""
     visits, arrays = [visit, *visits_below(visit)], list(arrays_in(inputs).values())
     if not arrays or not (paths := _scalar_paths(site, visits, inputs)):
         return []
@@ -198,12 +201,12 @@ def scalars(
     indexes = {x for node in site.nodes(visits) if node.op == "view" for x in node.numbers}
     for path in paths:
         if inputs[path] not in indexes or type(inputs[path].value) is not int:
-            found.append(f"{xp}.ndim({path}) == 0")
+            found.append(Need.SCALAR.of(path, xp=xp))
         elif with_indexes:
-            found.append(f"type({path}) is int")
+            found.append(Need.TYPE.of(path, "int"))
     if all(x.dtype.kind in "biu" for x in arrays):  # with a whole number they may wrap around
         floats = (p for p in paths if isinstance(getattr(inputs[p], "value", 0), float))
-        found += [f'{xp}.result_type({path}).kind == "f"' for path in floats]
+        found += [Need.FLOAT.of(path, xp=xp) for path in floats]
     return found
 
 
@@ -276,8 +279,8 @@ def _is_a_counter(visit: Visit, path: str) -> bool:
     )
 
 
-def of_respelling(site: Site, visit: Visit, tree: ast.AST, code: str) -> list[str]:
-    """Returns the terms that any other spelling of an expression may rely on.
+def of_respelling(site: Site, visit: Visit, tree: ast.AST, code: str) -> list[Condition]:
+    """Returns the conditions that any other spelling of an expression may rely on.
 
     The operands keep their types, their ranks and their axes of length 1. An option such as `axis`
     keeps its value, and so does a variable that the new code leaves out.
@@ -285,7 +288,7 @@ def of_respelling(site: Site, visit: Visit, tree: ast.AST, code: str) -> list[st
     inputs = inputs_of([visit], [tree])
     found = [*plain_types(site, visit, inputs), *ranks(inputs), *scalars(site, visit, inputs)]
     for path, x in arrays_in(inputs).items():
-        found += [f"{path}.shape[{axis}] == 1" for axis, n in enumerate(x.shape) if n == 1]
+        found += [Need.LENGTH.of(f"{path}.shape[{i}]", 1) for i, n in enumerate(x.shape) if n == 1]
     kept = {ast.unparse(part) for part in walk(ast.parse(code)) if is_path(part)}
     settings = (x for node in site.nodes_of(visit, tree) for x in node.settings)
     options = {x for x in settings if type(x.value) in (int, bool, type(None))}
@@ -297,12 +300,12 @@ def of_respelling(site: Site, visit: Visit, tree: ast.AST, code: str) -> list[st
     return found
 
 
-def equals(path: str, value: object) -> str:
-    return f"{path} is None" if value is None else f"{path} == {value!r}"
+def equals(path: str, value: object) -> Condition:
+    return Need.NONE.of(path) if value is None else Need.VALUE.of(path, repr(value))
 
 
-def options(site: Site, visit: Visit, inputs: dict[str, Any]) -> list[str]:
-    """Returns terms that fix each None, string and dtype, since these may decide a dtype."""
+def options(site: Site, visit: Visit, inputs: dict[str, Any]) -> list[Condition]:
+    """Returns conditions that fix each None, string and dtype, since these may decide a dtype."""
     found, library = [], next((x.library for x in arrays_in(inputs).values()), NUMPY.name)
     for path, x in inputs.items():
         if type(x) is not Plain or path in vars(builtins):
@@ -310,15 +313,16 @@ def options(site: Site, visit: Visit, inputs: dict[str, Any]) -> list[str]:
         if x.value is None or type(x.value) is str:
             found.append(equals(path, x.value))
         elif isinstance(x.value, type | np.dtype):
-            found.append(f'{site.alias(visit, library)}.dtype({path}) == "{np.dtype(x.value)}"')
+            xp = site.alias(visit, library)
+            found.append(Need.NAMES_DTYPE.of(path, str(np.dtype(x.value)), xp=xp))
     return found
 
 
-def in_c_order(inputs: dict[str, Any]) -> list[str]:
-    """Returns terms that the arrays are in C order, where results follow their operands' order."""
+def in_c_order(inputs: dict[str, Any]) -> list[Condition]:
+    """Returns conditions for C order, where results follow the order of their operands."""
     arrays = {p: x for p, x in arrays_in(inputs).items() if backend_of(x.library).keeps_layout}
     pairs = ((path, axis) for path, x in arrays.items() for axis in range(x.ndim - 1))
-    return [f"{path}.strides[{axis}] >= {path}.strides[{axis + 1}]" for path, axis in pairs]
+    return [Need.C_ORDER.of(path, (axis, axis + 1)) for path, axis in pairs]
 
 
 def dtypes(
@@ -328,8 +332,8 @@ def dtypes(
     *,
     by_kind: bool = False,
     in_place: bool = False,
-) -> list[str]:
-    """Returns terms that fix the arrays' dtypes, and that no number changes the result's.
+) -> list[Condition]:
+    """Returns conditions that fix the arrays' dtypes, and that no number changes the result's.
 
     With `by_kind`, any float may stand for another. `in_place` says that the new code writes over
     an operand, which would hide that a long double has widened the result.
@@ -337,9 +341,9 @@ def dtypes(
     inputs = _sources(site, visit, inputs)
     arrays = arrays_in(inputs)
     found = [
-        f'{path}.dtype.kind == "{x.dtype.kind}"'
+        Need.DTYPE_KIND.of(path, x.dtype.kind)
         if by_kind and x.dtype.kind in "fc"
-        else f'{path}.dtype == "{x.dtype}"'
+        else dtype(path, x)
         for path, x in arrays.items()
     ]
     numbers = {
@@ -351,26 +355,26 @@ def dtypes(
     return found + _no_widening(site, visit, arrays, numbers, in_place=in_place)
 
 
-def dtypes_of(site: Site, visit: Visit, tree: ast.AST, *, by_kind: bool = False) -> list[str]:
+def dtypes_of(site: Site, visit: Visit, tree: ast.AST, *, by_kind: bool = False) -> list[Condition]:
     """Returns `dtypes` for the inputs of one expression."""
     return dtypes(site, visit, inputs_of([visit], [tree]), by_kind=by_kind)
 
 
 def _no_widening(
     site: Site, visit: Visit, arrays: dict[str, Array], numbers: dict[str, Any], *, in_place: bool
-) -> list[str]:
-    """Returns terms that keep Python's numbers from becoming NumPy scalars, which widen arrays."""
+) -> list[Condition]:
+    """Returns conditions that no number of Python's becomes a NumPy scalar, which may widen."""
     found = []
     narrow = (x for x in arrays.values() if _may_be_widened(x, in_place=in_place))
-    for dtype in dict.fromkeys(x.dtype for x in narrow):
-        first = next(path for path, x in arrays.items() if x.dtype == dtype)
-        if weak := [p for p, n in numbers.items() if np.result_type(dtype, n) == dtype]:
+    for own in dict.fromkeys(x.dtype for x in narrow):
+        first = next(path for path, x in arrays.items() if x.dtype == own)
+        if weak := [p for p, n in numbers.items() if np.result_type(own, n) == own]:
             xp = site.alias(visit, arrays[first].library)
-            found.append(f"{xp}.result_type({', '.join([first, *weak])}) == {first}.dtype")
+            found.append(Need.NOT_WIDENED.of(first, ", ".join(weak), xp=xp))
     if numbers and any(x.dtype == bool for x in arrays.values()):  # beside a mask, a number decides
         xp = site.alias(visit, next(iter(arrays.values())).library)
         floats = {p: n for p, n in numbers.items() if isinstance(n, float | np.floating)}
-        found += [f'{xp}.result_type({p}) == "{np.result_type(n)}"' for p, n in floats.items()]
+        found += [Need.NUMBER_DTYPE.of(p, str(np.result_type(n)), xp=xp) for p, n in floats.items()]
     return found
 
 
@@ -387,8 +391,10 @@ def _may_be_widened(x: Array, *, in_place: bool) -> bool:
     return is_narrow or (in_place and backend_of(x.library).has_long_doubles)
 
 
-def apart(site: Site, visit: Visit, written: dict[str, Array], read: dict[str, Array]) -> list[str]:
-    """Returns terms that no array which is written shares memory with another."""
+def apart(
+    site: Site, visit: Visit, written: dict[str, Array], read: dict[str, Array]
+) -> list[Condition]:
+    """Returns conditions that no array which is written shares memory with another."""
     private = functools.cache(lambda path: is_private(site, visit, path, (written | read)[path]))
     pairs = {
         (*sorted([path, other], key=lambda p: (p not in written or len(read) < 3, p)), x.library)
@@ -396,13 +402,13 @@ def apart(site: Site, visit: Visit, written: dict[str, Array], read: dict[str, A
         for other, y in read.items()
         if other != path and x.library == y.library and not (private(path) or private(other))
     }
-    return [f"not {_overlap(site, visit, lib)}({a}, {b})" for a, b, lib in sorted(pairs)]
+    return [_apart(site, visit, *pair) for pair in sorted(pairs)]
 
 
-def _overlap(site: Site, visit: Visit, library: str) -> str:
-    return (
-        OVERLAP if backend_of(library) is CUPY else f"{site.alias(visit, library)}.may_share_memory"
-    )
+def _apart(site: Site, visit: Visit, first: str, second: str, library: str) -> Condition:
+    if backend_of(library) is CUPY:
+        return Need.APART_ON_GPU.of(second, first)
+    return Need.APART.of(second, first, xp=site.alias(visit, library))
 
 
 def against_handlers(site: Site, change: Change) -> None:

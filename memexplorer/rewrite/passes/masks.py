@@ -13,6 +13,7 @@ from numbers import Integral
 from typing import Any
 
 from ..code import emit
+from ..code.conditions import Condition, Need
 from ..code.emit import BlockedError, code_of, operand, piece
 from ..code.text import Edit, is_path
 from ..graph import Array, Plain, Visit
@@ -64,13 +65,13 @@ def _unmasked(visit: Visit, tree: ast.expr, mask: str) -> list[Edit]:
     return [visit.text.replace(tree, operand(piece(visit.text, tree.value)))]  # type: ignore[attr-defined]
 
 
-def _guards(site: Site, visit: Visit, trees: list[ast.expr]) -> list[str]:
+def _guards(site: Site, visit: Visit, trees: list[ast.expr]) -> list[Condition]:
     inputs = guards.inputs_of([visit], trees)
     arrays = guards.arrays_in(inputs)
     if len({x.shape for x in arrays.values()}) != 1 or not guards.are_leaves_named(visit, trees):
         raise BlockedError
     first, *others = arrays
-    shapes = [f"{path}.shape == {first}.shape" for path in others]
+    shapes = [Need.SAME_SHAPE.of(path, first) for path in others]
     return [
         *guards.plain_types(site, visit, inputs),
         *guards.dtypes(site, visit, arrays, by_kind=True),
@@ -106,7 +107,7 @@ def _assignment(site: Site, visit: Visit, target: Any) -> Change:
     if type(value) is Array and x.dtype.kind in "biu":  # as floats, large ones would be rounded
         numbers = [p for p, n in inputs.items() if isinstance(getattr(n, "value", 0), Integral)]
         numbers = [p for p in numbers if not getattr(inputs[p], "ndim", 0)]
-        terms += [f"{xp}.result_type({name}, {p}) == {name}.dtype" for p in numbers]
+        terms += [Need.NOT_WIDENED.of(name, p, xp=xp) for p in numbers]
     return Change("masks", message, [visit], code, terms, prepares=True)
 
 

@@ -15,6 +15,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ..code import emit
+from ..code.conditions import Condition, Need
 from ..code.emit import BlockedError, code_of, piece
 from ..code.liveness import reads
 from ..code.text import assigned_name, walk
@@ -194,18 +195,19 @@ def _late_guard(site: Site, visit: Visit, chain: list[ast.expr], name: str) -> l
     x, nodes = visit.values[chain[0]], site.nodes_of(visit, chain[0])
     if any(node.op == "opaque" for node in nodes):
         raise BlockedError("its arrays may differ from one run to the next")
-    xp, terms = site.alias(visit, x.library), [f'{name}.dtype == "{x.dtype}"']
+    xp = site.alias(visit, x.library)
+    terms = [guards.plain(xp, name), guards.dtype(name, x)]
     if is_theirs:
         call: Any = chain[0]
         given = passed_to(call)
         if isinstance(call.func, ast.Attribute) or not guards.are_leaves_named(visit, given):
             raise BlockedError
         arrays = guards.arrays_of(visit, given)
-        terms += [f"not {xp}.may_share_memory({name}, {path})" for path in arrays]
-    return [guards.assert_plain(xp, name, terms)]
+        terms += [Need.APART.of(path, name, xp=xp) for path in arrays]
+    return [site.asserts.write(terms)]
 
 
-def _guards(site: Site, visit: Visit, chain: list[ast.expr]) -> list[str]:
+def _guards(site: Site, visit: Visit, chain: list[ast.expr]) -> list[Condition]:
     """Returns the guards for working in place, where an array keeps its type, dtype and order."""
     inputs = guards.inputs_of([visit], [chain[-1]])
     found = guards.plain_types(site, visit, inputs)

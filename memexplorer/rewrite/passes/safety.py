@@ -7,12 +7,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from ...core.operands import Object, Source, parse
-from ..code.assertion import NEEDS, OVERLAP, is_overlap_test, overlap_test
+from ..code.assertion import is_overlap_test, overlap_test
+from ..code.conditions import OVERLAP, Need, Topic
 from ..code.emit import BlockedError, piece
 from ..code.liveness import free_names, local_names, mentions, reads, updates, writes
 from ..code.names import Meanings, is_patched
 from ..code.text import Text, is_path, is_simple, walk
-from ..graph import Activation, Buffer, Graph, Visit
+from ..graph import Activation, Buffer, Graph, Plain, Visit
 from ..interpret import unsteady
 from ..interpret.machine import buffers_in
 from ..model import rounding
@@ -27,13 +28,12 @@ from .steps import value_of
 # What these kinds of change do is right only for the functions that they saw being called.
 _RELYING = ("tile", "reuse", "inline", "pins", "order")
 _CATCHING = re.compile(r"except .*(FloatingPointError|RuntimeWarning)|record=True")
-# A guard on a length. One that only equates two lengths does not count: the old code needs it too.
-_LENGTH = re.compile(r"^(?!(\S+\.shape\S*|len\(\S+\)) == (\S+\.shape|len\()).*(len\(|\.shape)")
 
 
 def admit(site: Site, change: Change, *, is_for_a_budget: bool) -> None:
     """Raises if a change is unsafe. It may add guards or a price to the change."""
     change.need_whole_lines()
+    change.asserts = site.asserts
     _keep_data(site, change, is_for_a_budget=is_for_a_budget)
     _hide_old_values(site, change)
     if change.kind in _RELYING or (change.kind == "release" and change.extra):
@@ -60,6 +60,31 @@ def confirm(site: Site, change: Change, edits: Mapping[Source, str]) -> None:
         graphs = [first, *callers.graphs(first, owner.name, home)]
         if _is_guarded(graphs, owner.name) and _writes_in_parts(site, change):
             raise BlockedError("a handled error would leave its target half written")
+
+
+def wrong_guards(site: Site, change: Change, graph: Graph) -> list[str]:
+    """Returns the new terms that fail on the very inputs they were made from, by our own fault.
+
+    `graph` is that of the edited code. A term that fails in only some runs is no fault, nor is
+    one on a variable that `+=` may have turned from a number into an array.
+    """
+    older = set(site.asserts.conditions_in(*change.text.home))
+    scope = walk(change.text.scope(change.statements[0]))
+    updated = {assigned for n in scope if isinstance(n, ast.AugAssign) for assigned in writes(n)}
+    undefined, runs = graph.doubts - site.graph.doubts, dict[ast.stmt, list[Visit]]()
+    for visit in graph.visits:
+        if visit.text.source is change.text.source:
+            runs.setdefault(visit.statement, []).append(visit)
+    found = []
+    for statement, visits in runs.items():
+        for term, conditions in site.asserts.terms_of(statement):
+            values = (visit.values.get(term) for visit in visits)
+            is_false = all(type(x) is Plain and x.is_known and not x.value for x in values)
+            is_seen = conditions[0].need.is_equation and updated.isdisjoint(reads(term))
+            is_wrong = (is_false and is_seen) or reads(term) & undefined
+            if is_wrong and older.isdisjoint(conditions):
+                found.append(f"A guard of `{change.kind}` is wrong: {ast.unparse(term)}")
+    return found
 
 
 def _keep_the_errors(site: Site, change: Change) -> None:
@@ -193,7 +218,7 @@ def _fix_the_class(site: Site, change: Change, frame: Activation) -> None:
         raise BlockedError(f"the method `{method}` is defined in more than one way")
     if (path := next(paths, None)) is None or not site.names(first).has_one_meaning(name):
         raise BlockedError(f"the object whose method it calls may not always be a `{name}`")
-    change.guards = [*change.guards, f'type({piece(first.text, path)}).__name__ == "{name}"']
+    change.guards = [*change.guards, Need.CLASS_NAME.of(piece(first.text, path), name)]
 
 
 def _weigh_the_rounding(site: Site, change: Change) -> None:
@@ -211,11 +236,13 @@ def _weigh_the_rounding(site: Site, change: Change) -> None:
 
 def _cover_every_run(site: Site, change: Change) -> None:
     """Keeps the old code as a fallback, where the guards may not hold on every run."""
-    has_inner_guards = not change.tile and NEEDS in change.code and NEEDS not in change.old_code
+    old = site.asserts.conditions_in(*(n for s in change.statements for n in walk(s)))
+    inner = set(site.asserts.conditions_in(*walk(parse(change.code)))).difference(old)
+    has_inner_guards = bool(inner) and not change.tile
     if not (change.guards or has_inner_guards):
         return
     text, graph = change.text, site.graph
-    is_about_lengths = any(map(_LENGTH.search, change.guards))
+    is_about_lengths = any(guard.need.topic is Topic.LENGTHS for guard in change.guards)
     is_about_lengths |= has_inner_guards and change.kind == "lists"
     find = unsteady.in_length if is_about_lengths else unsteady.in_kind
     inputs = buffers_in(list(guards.inputs_of(change.visits).values()))
@@ -241,7 +268,7 @@ def _meets(graph: Graph, function: str, buffers: set[Buffer]) -> bool:
 def _keep_the_guards_true(site: Site, change: Change) -> None:
     """Raises if another function may assign a variable between its guard and its use."""
     first = change.visits[0]
-    names = set[str]().union(*(reads(parse(guard)) for guard in change.guards))
+    names = set[str]().union(*(reads(guard.tree) for guard in change.guards))
     own = set(walk(first.frame.tree)) if not site.is_top_level(first) else set()
     if shared := names & {n for node in own if isinstance(node, ast.Nonlocal) for n in node.names}:
         raise BlockedError(f"a function may assign `{min(shared)}` meanwhile")
@@ -254,7 +281,7 @@ def _keep_the_guards_true(site: Site, change: Change) -> None:
 
 def _define_the_helper(site: Site, change: Change) -> None:
     """Adds the definition of the overlap test, if a guard calls it and the text has none."""
-    if not any(f"{OVERLAP}(" in guard for guard in change.guards):
+    if not any(guard.need is Need.APART_ON_GPU for guard in change.guards):
         return
     first, text = change.visits[0], change.text
     outermost = list(text.around(first.statement))[-1][0]
@@ -270,7 +297,7 @@ def _define_the_helper(site: Site, change: Change) -> None:
 
 def _need_builtins(site: Site, change: Change) -> None:
     """Raises unless each builtin that the new code brings in is still Python's own."""
-    new = parse("\n".join([change.code, *change.guards]))
+    new = parse("\n".join([change.code, *(guard.code for guard in change.guards)]))
     old = set().union(*map(mentions, change.statements))
     site.need_builtins(change.visits[0], *sorted((free_names(new) - old) & vars(builtins).keys()))
     change.may_fold = not any(site.hides(change.visits[0], name) for name in ("all", "any"))

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from ...core.operands import Library
+from ..code.assertion import Asserts
 from ..code.emit import BlockedError, TooSlowError, unused
 from ..code.liveness import (
     Liveness,
@@ -68,6 +69,7 @@ class Site:
     notebook: Notebook
     aim: Aim
     first: Graph  # of the code as it ran
+    asserts: Asserts = field(default_factory=Asserts)
     work: int = 0  # a measure of the time that passes have taken
     refusals: list[Refusal] = field(default_factory=list)
     _magnifiers: dict[object, str] = field(default_factory=dict)

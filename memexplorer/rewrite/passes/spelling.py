@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from ..code import emit
+from ..code.conditions import Condition
 from ..code.emit import BlockedError, code_of, operand
 from ..code.text import Edit, Lines, Text
 from ..graph import Visit
@@ -20,7 +21,7 @@ class Spelling(NamedTuple):
 
     code: str
     message: str
-    guards: list[str]
+    guards: list[Condition]
     prepares: bool = False
     prices: Prices = ()
     rounds: bool = False  # it may round differently

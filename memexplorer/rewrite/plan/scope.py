@@ -46,7 +46,7 @@ class Scope(abc.ABC):
     def __init__(self, record: Record, space: int) -> None:
         self.record, self.space = record, space
         self.evidence = Evidence()
-        self.faults: list[str] = []  # the tracebacks of passes that crashed
+        self.faults: list[str] = []  # the tracebacks of passes that crashed, and wrong guards
         self._searched: dict[Goal, Fix] = {}
         self._checked: dict[Goal, Fix] = {}
         self._trials: dict[object, Measured] = {}

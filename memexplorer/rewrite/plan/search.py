@@ -3,13 +3,14 @@
 import itertools
 import math
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from ...core.faults import shielded
 from ...core.operands import Source
+from ..code.assertion import Asserts
 from ..code.emit import BlockedError, code_of, indented
-from ..graph import Array, Node, NotUnderstoodError, kinds_of
+from ..graph import Array, Graph, Node, NotUnderstoodError, kinds_of
 from ..model.memory import Profile
 from ..model.prices import TIME, Prices
 from ..passes import safety
@@ -59,6 +60,7 @@ class Search:
         self._avoidable = max(start.peak - self._floor, start.peak // 2)
         self._step = max(self._avoidable // 64, _LEAST)  # less than this is not worth an edit
         self._sites: dict[int, list[Site]] = {}  # with their refusals, by their states' peaks
+        self._asserts = Asserts()
         self.priced: dict[Prices, Change] = {}  # the choices that it met
         self.is_finished = True
 
@@ -295,7 +297,8 @@ class Search:
             spent = max(state.profile.seconds, (start.seconds + state.profile.seconds) / 2)
             spare, fewest_rows = _SLOWEST * start.seconds + 1e-4 - spent, dict(goal.fewest_rows)
         aim = Aim(goal.budget, max(self._avoidable // 24, _LEAST), spare, fewest_rows, start.grace)
-        return self._scope.site_type(state.profile, node, self._notebook, aim, start.graph)
+        make = self._scope.site_type
+        return make(state.profile, node, self._notebook, aim, start.graph, self._asserts)
 
     def _site_at(self, state: State, place: str) -> Site | None:
         nodes = (node for node in state.profile.summits if _place(node) == place)
@@ -352,7 +355,7 @@ class Search:
         if change.others and (self._goal.only or not state.edits.keys().isdisjoint(change.others)):
             return None
         edits = state.edits | change.others | {change.text.source: change.applied()}
-        profile = self._profile(edits)
+        profile = self._profile(edits, lambda graph: safety.wrong_guards(site, change, graph))
         if profile is None or not _keeps_results(state.profile, profile, change):
             return None
         safety.confirm(site, change, edits)
@@ -375,7 +378,9 @@ class Search:
             change.rounds, change.is_magnified = [*change.rounds, *change.may_round], True
         safety.admit(site, change, is_for_a_budget=self._goal.budget is not None)
 
-    def _profile(self, edits: dict[Source, str]) -> Profile | None:
+    def _profile(
+        self, edits: dict[Source, str], faults_in: Callable[[Graph], list[str]] | None = None
+    ) -> Profile | None:
         """Returns the model of edited code, or None if that may fail where the user's did not."""
         if (key := tuple(edits.items())) not in self._profiles:
             if self._work - self._reserve < self._start.profile.graph.work:
@@ -383,6 +388,8 @@ class Search:
             graph = self._scope.graph(edits, self._goal)
             self._work -= graph.work + 100
             is_sound = graph.is_whole and graph.visits and self._is_sound(graph)
+            if faults_in and not is_sound:
+                self._scope.faults += faults_in(graph)
             self._profiles[key] = Profile(graph) if is_sound else None
         return self._profiles[key]
 

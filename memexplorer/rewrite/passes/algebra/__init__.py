@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from ...code.conditions import Condition, Need
 from ...code.emit import BlockedError, operand, piece
 from ...code.liveness import mentions
 from ...graph import Array, Node, Plain, Visit
@@ -68,12 +69,12 @@ def _need_range(x: Array, scale: Any, code: str) -> None:
         raise BlockedError(f"without `{code}`, the product might overflow")
 
 
-def _moderate(visit: Visit, scale: ast.expr) -> list[str]:
+def _moderate(visit: Visit, scale: ast.expr) -> list[Condition]:
     """Returns guards that a scale leaves ordinary numbers within single precision's range."""
     code = piece(visit.text, scale)
     if not 1e-6 <= abs(visit.values[scale].value) <= 1e6:
         raise BlockedError(f"with `{code}`, the other operand might leave its range")
-    return [f"abs({code}) >= 1e-6", f"abs({code}) <= 1e6"] if mentions(scale) else []
+    return [Need.NOT_TINY.of(code), Need.NOT_HUGE.of(code)] if mentions(scale) else []
 
 
 def _scale_afterwards(site: Site, visit: Visit, tree: Any, node: Node) -> Spelling | None:
@@ -170,7 +171,7 @@ def _diagonal(site: Site, visit: Visit, tree: Any, node: Node) -> Spelling | Non
     message = "Compute only the diagonal of the product."
     terms = guards.dtypes_of(site, visit, tree)
     arrays = guards.arrays_of(visit, [tree])
-    terms += [f"1 not in {path}.shape" for path, x in arrays.items() if 1 not in x.shape]
+    terms += [Need.NO_UNIT_AXIS.of(path) for path, x in arrays.items() if 1 not in x.shape]
     return Spelling(code, message, terms, prepares=is_cupy, rounds=True)
 
 

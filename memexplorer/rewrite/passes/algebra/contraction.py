@@ -4,6 +4,7 @@ import ast
 import re
 from typing import Any, NamedTuple
 
+from ...code.conditions import Need
 from ...code.emit import operand, piece
 from ...code.liveness import mentions
 from ...graph import Axes, Node, Visit
@@ -44,7 +45,8 @@ def contract(site: Site, visit: Visit, tree: Any, node: Node) -> Spelling | None
         if summed[1:] or not a.code.isidentifier():
             return None
         count = f"{a.code}.shape[{a.labels.index(summed[0])}]"
-        code, terms = f"{code} / {count}", [*terms, f"{count} > 1"]  # or it would broadcast
+        code = f"{code} / {count}"
+        terms.append(Need.MORE_THAN.of(count, 1))  # or it would broadcast
     return Spelling(
         code, "Contract the two arrays without making their product.", terms, rounds=True
     )

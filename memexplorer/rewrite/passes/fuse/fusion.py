@@ -6,6 +6,7 @@ from typing import Any, Literal
 import numpy as np
 
 from ...code import emit
+from ...code.conditions import Condition, Need
 from ...code.emit import BlockedError, code_of, indented, piece
 from ...code.liveness import mentions, reads, writes
 from ...code.text import WIDTH, assigned_name, text_of, walk
@@ -302,7 +303,7 @@ class Fusion:
         call = call.replace("\n", f"\n{text.indent(statement)}")
         return code_of(text, [statement], [text.rename(self.root, call)])
 
-    def _guards(self, written: Array | None, results: int) -> list[str]:
+    def _guards(self, written: Array | None, results: int) -> list[Condition]:
         within = [*self.kernel.trees.values(), *(visit.statement for visit in self.ahead)]
         used = guards.inputs_of(self.visits, within)
         arrays = {p: x for p, x in guards.arrays_in(used).items() if backend_of(x.library).can_fuse}
@@ -320,7 +321,7 @@ class Fusion:
             found += guards.apart(self.site, self.first, targets, others)
         return found
 
-    def _dtypes(self, used: dict[str, Any], arrays: dict[str, Array]) -> list[str]:
+    def _dtypes(self, used: dict[str, Any], arrays: dict[str, Array]) -> list[Condition]:
         """Returns guards on dtypes, since a kernel has its own rules for promoting them."""
         site, first = self.site, self.first
         typed = {path: x for path, x in used.items() if path in arrays or type(x) is not Array}
@@ -330,20 +331,20 @@ class Fusion:
             typed = {path: x for path, x in typed.items() if path not in own}
         return guards.dtypes(site, first, typed, by_kind=not self.overwrites)
 
-    def _types_of_numbers(self, used: dict[str, Any]) -> list[str]:
+    def _types_of_numbers(self, used: dict[str, Any]) -> list[Condition]:
         self.site.need_builtins(self.first, "type", "int", "float")
         found = []
         for path, x in used.items():
             if type(x) is Plain and type(x.value) in (int, float):
-                found.append(f"type({path}) is {type(x.value).__name__}")
+                found.append(Need.TYPE.of(path, type(x.value).__name__))
             elif type(x) is Plain and isinstance(x.value, np.number):
-                found.append(f"type({path}) is {self.xp}.{type(x.value).__name__}")
+                found.append(Need.TYPE.of(path, f"{self.xp}.{type(x.value).__name__}"))
         return found
 
-    def _shapes(self, arrays: dict[str, Array]) -> list[str]:
+    def _shapes(self, arrays: dict[str, Array]) -> list[Condition]:
         whole = max(arrays, key=lambda path: arrays[path].size, default="")
         alike = [path for path, x in arrays.items() if x.shape == arrays[whole].shape]
-        found = [f"{path}.shape == {whole}.shape" for path in alike if path != whole]
+        found = [Need.SAME_SHAPE.of(path, whole) for path in alike if path != whole]
         return (
             found + guards.ranks(arrays) if self.overwrites and len(alike) < len(arrays) else found
         )

@@ -21,7 +21,7 @@ from collections.abc import Iterator, Set
 from typing import Any
 
 from ....core.operands import Object
-from ...code.assertion import is_guard
+from ...code.conditions import Condition
 from ...code.emit import BlockedError, code_of, operand, piece
 from ...code.liveness import bound, mentions, reads
 from ...code.reflection import own_modules
@@ -113,7 +113,7 @@ class _Gathering:
         self.ahead: list[str] = []
         self.named: dict[str, str] = {}  # by the code of the expression
         self.edits: list[Edit] = []
-        self.guards: list[str] = []
+        self.guards: list[Condition] = []
 
     def change(self) -> Change:
         block, first = self.first.block, self.first
@@ -174,7 +174,7 @@ class _Gathering:
         statement = visit.statement
         kinds = (ast.Assign, ast.AugAssign, ast.Expr, ast.Delete, ast.For, ast.FunctionDef)
         is_plain = isinstance(statement, kinds) and not is_magic(statement)
-        is_plain |= is_guard(statement)
+        is_plain |= bool(self.site.asserts.terms_of(statement))
         nodes = self.site.nodes([visit])
         is_own = all(self._is_ours(node.writes) for node in nodes if node.writes)
         is_quiet = all(node.writes or is_pure(node, visit.start) for node in nodes)

@@ -2,6 +2,7 @@
 
 import ast
 
+from ...code.conditions import Condition, Need
 from ...code.emit import BlockedError
 from ...graph import Array, Visit
 from ...ops.indexing import PICKED
@@ -11,7 +12,9 @@ from ..site import Site
 from ..spelling import length_of, tuple_of
 
 
-def answer(site: Site, first: Visit, visit: Visit, tree: ast.expr) -> tuple[str, list[str]] | None:
+def answer(
+    site: Site, first: Visit, visit: Visit, tree: ast.expr
+) -> tuple[str, list[Condition]] | None:
     """Returns code that gives an expression's value ahead of `first`, and the guards for it."""
     match tree:
         case ast.Attribute(subject, "shape" | "size" | "nbytes" | "ndim" | "dtype" as question):
@@ -25,7 +28,7 @@ def answer(site: Site, first: Visit, visit: Visit, tree: ast.expr) -> tuple[str,
     site.need_builtins(first, "len")
     axes = range(1 if question == "len" else x.ndim) if question not in ("ndim", "dtype") else ()
     choices = [_lengths(first, x, axis) for axis in axes]
-    terms = [f"{other} == {own[0]}" for own in choices for other in own[1:]]
+    terms = [Need.SAME_LENGTH.of(other, own[0]) for own in choices for other in own[1:]]
     inputs = guards.inputs_of(first.block[first.block.index(first) : first.block.index(visit)])
     inputs = {path: y for path, y in inputs.items() if path in _sources(first, x)}
     terms += guards.ranks(inputs)

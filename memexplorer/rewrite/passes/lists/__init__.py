@@ -14,6 +14,7 @@ import ast
 from collections.abc import Iterator
 from typing import Any
 
+from ...code.conditions import Need
 from ...code.emit import below, code_of, indented, operand, piece
 from ...code.liveness import mentions, reads, writes
 from ...code.text import Edit, assigned_name, is_simple, walk
@@ -219,13 +220,11 @@ def _grown_in_place(site: Site, loop: Visit, statement: ast.stmt) -> Change | No
     total = f"len({name}) + {times(count, rows)}"
     dtype = f"{name}.dtype" if x.dtype == out.dtype else f'"{out.dtype}"'
     shape = f"{whole}.shape[1:]" if new.ndim < x.ndim else f"({rows}, *{whole}.shape[1:])"
-    wanted = f"{whole}.dtype" if new.dtype == out.dtype else f'"{new.dtype}"'
-    in_order = guards.in_c_order({item: new})
+    wanted = Need.SAME_DTYPE.of(item, whole) if new.dtype == out.dtype else guards.dtype(item, new)
+    alike = [guards.plain(xp, item), Need.SHAPE.of(item, shape), wanted]
     body = [
         f"{item} = {piece(text, more)}",
-        guards.assert_plain(
-            xp, item, [f"{item}.shape == {shape}", f"{item}.dtype == {wanted}", *in_order]
-        ),
+        site.asserts.write([*alike, *guards.in_c_order({item: new})]),
         f"{whole}[{end} : {end} + {rows}] = {item}",
         f"{end} += {rows}",
         f"{name} = {whole}[:{end}]",
@@ -239,11 +238,11 @@ def _grown_in_place(site: Site, loop: Visit, statement: ast.stmt) -> Change | No
         f"{name} = {whole}",
         deleting(whole, end),
     ]
-    terms = [*guards.plain_types(site, loop, {name: x}), f"{name}.ndim == {x.ndim}"]
+    terms = [*guards.plain_types(site, loop, {name: x}), Need.RANK.of(name, x.ndim)]
     if "-" in count:
-        terms.append(f"{count} >= 0")
+        terms.append(Need.AT_LEAST.of(count, 0))
     if x.dtype != new.dtype:
-        terms.append(f'{name}.dtype == "{x.dtype}"')
+        terms.append(guards.dtype(name, x))
     return Change("lists", FILL, [loop], "\n".join(lines), terms)
 
 
@@ -266,6 +265,6 @@ def _joined_once(site: Site, loop: Visit, statement: ast.stmt) -> Change | None:
     if is_stacked and getattr(loop.before[name], "ndim", 0) < 2:  # with no turn it stays a vector
         return None
     needs_a_vector = op in ("hstack", "append") and visit.after[name].ndim == 1
-    terms = [f"{name}.ndim == 1"] if needs_a_vector else []
+    terms = [Need.RANK.of(name, 1)] if needs_a_vector else []
     message = "Collect the pieces, and join them once."
     return Change("lists", message, [loop], "\n".join(lines), terms)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, TypeGuard
 
 from ....core.operands import Library
+from ...code.conditions import Condition, Need
 from ...code.emit import BlockedError, code_of, comments_in, indented, operand, piece, with_comments
 from ...code.liveness import mentions, reads, writes
 from ...code.text import Edit, Text, assigned_name, is_path, walk
@@ -47,7 +48,7 @@ def target_of(site: Site, visit: Visit, call: ast.expr, namer: Any) -> tuple[str
 
 
 def finished(
-    visit: Visit, lines: list[str], rest: list[str], terms: list[str], message: str = FILL
+    visit: Visit, lines: list[str], rest: list[str], terms: list[Condition], message: str = FILL
 ) -> Change:
     """Returns the change that replaces a statement by `lines`, and the `rest` from `target_of`."""
     comments = [] if rest else comments_in(visit.text, visit.statement)
@@ -129,7 +130,7 @@ def first_array(visit: Visit, trees: list[ast.expr]) -> str:
     return next(iter(guards.arrays_of(visit, trees)))
 
 
-def uniform_guards(site: Site, visit: Visit, trees: list[ast.expr]) -> list[str]:
+def uniform_guards(site: Site, visit: Visit, trees: list[ast.expr]) -> list[Condition]:
     """Returns the guards under which `is_uniform` holds on a later run too."""
     inputs = guards.inputs_of([visit], trees)
     first, *others = guards.arrays_in(inputs)
@@ -139,9 +140,9 @@ def uniform_guards(site: Site, visit: Visit, trees: list[ast.expr]) -> list[str]
     ]
     xp = site.alias(visit, inputs[first].library)
     if numbers:
-        terms.append(f"{xp}.result_type({', '.join([first, *numbers])}) == {first}.dtype")
+        terms.append(Need.NOT_WIDENED.of(first, ", ".join(numbers), xp=xp))
     terms += [*guards.scalars(site, visit, inputs), *guards.in_c_order(inputs)]
-    return [*terms, *guards.ranks(inputs)[:1], *(f"{p}.shape == {first}.shape" for p in others)]
+    return [*terms, *guards.ranks(inputs)[:1], *(Need.SAME_SHAPE.of(p, first) for p in others)]
 
 
 class Layout:
@@ -154,6 +155,7 @@ class Layout:
             raise BlockedError("the items differ in shape")
         self.name, self.item, self._is_stacked = name, items[0], way == "stack"
         self._xp, self._count = site.alias(visit, self.item.library), count
+        self._asserts = site.asserts
 
     def allocation(self, like: str) -> str:
         shape = f"{self._count}, *{like}.shape"
@@ -169,14 +171,20 @@ class Layout:
 
     def checked_store(self, index: str, code: str, item: str) -> str:
         """Returns lines that store an item, and assert that it is like the first."""
-        shapes = [f"{item}.shape == {self.name}.shape[1:]"]
+        shapes = [Need.SHAPE.of(item, f"{self.name}.shape[1:]")]
         if not self._is_stacked:
-            shapes = [f"{item}.shape[1:] == {self.name}.shape[1:]"]
-            shapes.append(f"{times(self._count, f'len({item})')} == len({self.name})")
+            shapes = [
+                Need.SAME_LENGTH.of(f"{item}.shape[1:]", f"{self.name}.shape[1:]"),
+                Need.LENGTH.of(times(self._count, f"len({item})"), f"len({self.name})"),
+            ]
         lines = [f"{item} = {code}", f"if {index} == 0:", indented(self.allocation(item))]
         alike = {item: self.item}
-        shapes += [*guards.ranks(alike), *guards.in_c_order(alike)]
-        test = guards.assert_plain(self._xp, item, [*shapes, f"{item}.dtype == {self.name}.dtype"])
+        shapes += [
+            *guards.ranks(alike),
+            *guards.in_c_order(alike),
+            Need.SAME_DTYPE.of(item, self.name),
+        ]
+        test = self._asserts.write([guards.plain(self._xp, item), *shapes])
         return "\n".join([*lines, test, self.store(index, item, item), deleting(item)])
 
 

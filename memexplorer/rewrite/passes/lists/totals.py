@@ -6,7 +6,6 @@ from typing import Any
 
 from ....core.operands import Library, Source
 from ....diagnose.places import value_at
-from ...code.assertion import assertion
 from ...code.emit import BlockedError, code_of, indented, operand, piece
 from ...code.text import Edit, Text, text_of
 from ...graph import Array, Visit
@@ -85,7 +84,9 @@ def of_comprehension(site: Site, visit: Visit, call: ast.Call) -> Change | None:
         name, rest = target_of(site, visit, found[0], namer := site.namer(visit))
         item, xp = namer("item piece"), site.alias(visit, values[0].library)
         in_order = guards.in_c_order({item: values[0]})
-        body = [guards.assert_plain(xp, item, [f'{item}.dtype == "{values[0].dtype}"', *in_order])]
+        body = [
+            site.asserts.write([guards.plain(xp, item), guards.dtype(item, values[0]), *in_order])
+        ]
         body += [f"{name} = {name} + {item}", f"del {item}"]
         lines = [f"{name} = 0", f"for {item} in ({each}):", *map(indented, body)]
         if divisor:
@@ -126,10 +127,10 @@ def _other_cells(site: Site, found: Appending, words: dict[str, str]) -> dict[So
 def _adding(site: Site, found: Appending, total: str, count: str) -> str:
     """Returns the lines that take the place of `append`."""
     x = found.adding.values[found.item]
-    terms = [f'{total}.dtype == "{x.dtype}"']  # a narrower total would overflow sooner than a mean
+    terms = [guards.dtype(total, x)]  # a narrower total would overflow sooner than a mean
     if backend_of(x.library).has_lookalikes:  # stacking drops a mask, and adding does not
-        terms.insert(0, f"type({total}) is {site.alias(found.loop, x.library)}.ndarray")
-    guard = assertion([*terms, *guards.in_c_order({total: x})], "", may_fold=False)
+        terms.insert(0, guards.plain(site.alias(found.loop, x.library), total))
+    guard = site.asserts.write([*terms, *guards.in_c_order({total: x})])
     return (
         f"{total} = {total} + {operand(piece(found.loop.text, found.item))}\n{count} += 1\n{guard}"
     )

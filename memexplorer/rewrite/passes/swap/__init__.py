@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from ....core.operands import Sparse
+from ...code.conditions import Need
 from ...code.emit import operand, piece
 from ...code.liveness import mentions
 from ...code.text import is_path
@@ -143,7 +144,7 @@ def _extremes_in_blocks(site: Site, visit: Visit, tree: Any, node: Node) -> Spel
     kept, message = visit.values[parent].size, "Sort in blocks, and keep only the ends of each."
     found = _in_blocks(site, visit, tree, kept, f"[{ends}].copy()", message)
     if found and not (bound := ends.strip(":-")).isdigit():
-        found.guards.append(f"{bound} > 0")
+        found.guards.append(Need.POSITIVE.of(bound))
     return found
 
 
@@ -167,9 +168,8 @@ def _fast_length(site: Site, visit: Visit, tree: Any, node: Node) -> Spelling | 
     code = piece(visit.text, tree, [with_keyword(visit.text, tree, f"n={length:_}")])
     message = f"Pad the transform from {x.size:,} to {length:,}, as `next_fast_len` would."
     prices = (Loss.FREQUENCIES.of(),)
-    return Spelling(
-        code, message, [f"len({piece(visit.text, given[0])}) == {x.size}"], prices=prices
-    )
+    guard = Need.LENGTH.of(f"len({piece(visit.text, given[0])})", x.size)
+    return Spelling(code, message, [guard], prices=prices)
 
 
 def _chain(tree: ast.expr) -> list[ast.expr]:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from ....core.operands import Library
+from ...code.conditions import Condition, Need
 from ...code.emit import code_of, comments_in, piece, with_comments
 from ...code.liveness import reads
 from ...code.text import Edit, assigned_name, walk
@@ -149,11 +150,11 @@ def _loop(site: Site, draw: Node, shaping: Any, xp: str, dtype: str, rows: int) 
     return with_comments("\n".join(lines), comments_in(text, statement))
 
 
-def _guards(visit: Visit, draw: Node, others: list[Node], xp: str) -> list[str]:
+def _guards(visit: Visit, draw: Node, others: list[Node], xp: str) -> list[Condition]:
     numbers = [*_variables(visit, others), *draw.numbers]
-    terms = [f"{xp}.ndim({p}) == 0" for p, x in guards.inputs_of([visit]).items() if x in numbers]
+    terms = [Need.SCALAR.of(p, xp=xp) for p, x in guards.inputs_of([visit]).items() if x in numbers]
     kinds = (piece(visit.text, tree) for tree in _casts(visit) if _is_a_variable(visit, tree))
-    return terms + [f'{xp}.dtype({k}).kind in "biufc"' for k in kinds if k not in vars(builtins)]
+    return terms + [Need.NAMES_NUMBERS.of(k, xp=xp) for k in kinds if k not in vars(builtins)]
 
 
 def converted(site: Site, visit: Visit, call: Any, node: Node) -> Change | None:

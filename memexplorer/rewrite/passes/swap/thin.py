@@ -4,6 +4,7 @@ import ast
 import re
 from typing import Any, NamedTuple
 
+from ...code.conditions import Condition, Need
 from ...code.emit import BlockedError, code_of, piece
 from ...code.liveness import mentions, reads, writes
 from ...code.text import Edit, Lines, is_path, walk
@@ -19,14 +20,14 @@ _HALVES = {"fft.fft": "rfft", "fft.fft2": "rfft2", "fft.fftn": "rfftn"}
 
 
 class _Thinner(NamedTuple):
-    """An edit that makes a call give shorter results. `terms` are the guards that it needs."""
+    """An edit that makes a call give shorter results."""
 
     edit: Edit
     message: str
     axes: dict[int, int]  # for each result that gets shorter, the axis that does
     length: int
-    spelt: str  # that length as code, with `{0}` for the input
-    terms: list[str]
+    spelt: str  # that length as code
+    guard: Condition
 
 
 def _half_spectrum(visit: Visit, call: ast.Call, node: Node) -> _Thinner | None:
@@ -41,8 +42,9 @@ def _half_spectrum(visit: Visit, call: ast.Call, node: Node) -> _Thinner | None:
     axis, end = along[-1] - x.ndim, visit.text.end(call.func)
     edit = Edit(end - len(call.func.attr), end, _HALVES[node.op])
     message = "The input is real, so transform it to half of the spectrum."
-    spelt, terms = f"{{0}}.shape[{axis}] // 2 + 1", ['{0}.dtype.kind == "f"']
-    return _Thinner(edit, message, {0: axis}, x.shape[axis] // 2 + 1, spelt, terms)
+    given = piece(visit.text, call.args[0])
+    spelt, guard = f"{given}.shape[{axis}] // 2 + 1", Need.DTYPE_KIND.of(given, "f")
+    return _Thinner(edit, message, {0: axis}, x.shape[axis] // 2 + 1, spelt, guard)
 
 
 def _thin_factors(visit: Visit, call: ast.Call, node: Node) -> _Thinner | None:
@@ -58,9 +60,10 @@ def _thin_factors(visit: Visit, call: ast.Call, node: Node) -> _Thinner | None:
     else:
         edit, axes = with_keyword(text, call, "full_matrices=False"), {0: -1} if m > n else {2: -2}
         edit = text.replace(options[0], "False") if options else edit
-    terms = [f"{{0}}.shape[-2] {'>=' if m > n else '<='} {{0}}.shape[-1]"]
+    rows, columns = (f"{piece(text, call.args[0])}.shape[{axis}]" for axis in (-2, -1))
+    guard = (Need.AT_LEAST if m > n else Need.AT_MOST).of(rows, columns)
     message = "Compute only the thin factors."
-    return _Thinner(edit, message, axes, min(m, n), f"{{0}}.shape[{-1 if m > n else -2}]", terms)
+    return _Thinner(edit, message, axes, min(m, n), columns if m > n else rows, guard)
 
 
 def _bound(use: ast.AST, sliced: Any, axis: int, rank: int) -> ast.expr | None:
@@ -158,15 +161,14 @@ def change(site: Site, visit: Visit, call: Any, node: Node) -> Change | None:
 
 def _guards(
     site: Site, visit: Visit, call: ast.Call, new: _Thinner, bounds: list[str]
-) -> list[str]:
-    inputs, given = guards.inputs_of([visit], call.args[:1]), piece(visit.text, call.args[0])
-    terms, limit = [term.format(given) for term in new.terms], new.spelt.format(given)
+) -> list[Condition]:
+    inputs, terms, limit = guards.inputs_of([visit], call.args[:1]), [new.guard], new.spelt
     if not is_path(call.args[0]):
         limit, terms = str(new.length), guards.dtypes(site, visit, inputs, by_kind=True)
         terms += guards.of_respelling(site, visit, call.args[0], "")  # it fixes every number
         terms += guards.shapes(inputs)
     for bound in dict.fromkeys(bounds):
-        terms.append(f"{bound} <= {limit}" if bound.isdigit() else f"0 <= {bound} <= {limit}")
+        terms.append((Need.AT_MOST if bound.isdigit() else Need.WITHIN).of(bound, limit))
     return [*guards.plain_types(site, visit, inputs), *guards.ranks(inputs), *terms]
 
 

@@ -2,7 +2,7 @@
 
 import ast
 
-from ...code.assertion import conditions_of, is_guard
+from ...code.conditions import Condition, Need
 from ...code.emit import BlockedError, piece
 from ...code.liveness import reads
 from ...code.text import is_path
@@ -22,13 +22,12 @@ def plus(number: int) -> str:
 
 def lifted(order: Order) -> list[Visit]:
     """Returns our earlier `assert`s among the statements that can join the loop's own."""
-    return [
-        t for t in order.ahead if is_guard(t.statement) and not reads(t.statement) & order.bound
-    ]
+    ours = (visit for visit in order.ahead if order.site.asserts.terms_of(visit.statement))
+    return [visit for visit in ours if not reads(visit.statement) & order.bound]
 
 
-def _sizes(order: Order, arrays: dict[str, Array]) -> tuple[list[str], dict[str, Array]]:
-    """Returns terms that the sliced arrays are equally long, and the arrays whose rank to state."""
+def _sizes(order: Order, arrays: dict[str, Array]) -> tuple[list[Condition], dict[str, Array]]:
+    """Returns conditions that sliced arrays are equally long, and the arrays whose rank matters."""
     lengths, counts = order.lengths(), _counts(order)
     if not lengths:
         if counts:
@@ -37,16 +36,23 @@ def _sizes(order: Order, arrays: dict[str, Array]) -> tuple[list[str], dict[str,
     ((main, axis), leader), *others = lengths.items()
     if all((x.shape, along) == (leader.shape, axis) for (_, along), x in others):
         alike = [path for (path, _), _ in others]
-        found = [f"{path}.shape == {main}.shape" for path in alike]
+        found = [Need.SAME_SHAPE.of(path, main) for path in alike]
         is_any_rank = not axis and _is_elementwise(order) and arrays.keys() == {main, *alike}
         ranked = {} if is_any_rank else {p: x for p, x in arrays.items() if p not in alike}
     else:
         found, ranked = [], arrays
         for (path, along), x in others:
             more = plus(x.shape[along] - leader.shape[axis])
-            found.append(f"{length_of(path, along)} == {length_of(main, axis)}{more}")
-    found += [f"{piece(order.text, n)} == {length_of(main, axis)}" for n in counts]
+            found.append(Need.SAME_LENGTH.of(length_of(path, along), length_of(main, axis) + more))
+    found += [_need_of(n).of(piece(order.text, n), length_of(main, axis)) for n in counts]
     return found, ranked
+
+
+def _need_of(count: ast.expr) -> Need:
+    match count:
+        case ast.Call(ast.Name("len")) | ast.Subscript(ast.Attribute(attr="shape")):
+            return Need.SAME_LENGTH
+    return Need.LENGTH
 
 
 def _counts(order: Order) -> list[ast.expr]:
@@ -73,7 +79,7 @@ def _sequences(order: Order) -> list[str]:
     return [piece(order.text, tree) for tree in paths if is_path(tree)]
 
 
-def conditions(order: Order, *, is_joined: bool) -> list[str]:
+def conditions(order: Order, *, is_joined: bool) -> list[Condition]:
     """Returns the guards of a loop. `is_joined` says that it is a comprehension of the tiles."""
     site, tiling, first = order.site, order.tiling, order.first
     within = [visit.statement for visit in order.visits if visit not in order.after]
@@ -81,7 +87,7 @@ def conditions(order: Order, *, is_joined: bool) -> list[str]:
     arrays, shared = guards.arrays_in(inputs), guards.of_callees(site, order.visits)
     inputs, own = shared | inputs, order.bound - order.carried
     found, ranked = _sizes(order, arrays)
-    found = [guard for guard in found if not reads(ast.parse(guard)) & own]
+    found = [guard for guard in found if not reads(guard.tree) & own]
     found += _apart(order, arrays, guards.arrays_in(shared))
     if any(node.combine not in ("max", "min", "any", "all") for node in tiling.partial.values()):
         found += guards.dtypes(site, first, arrays)
@@ -96,14 +102,15 @@ def conditions(order: Order, *, is_joined: bool) -> list[str]:
     )
     found += guards.scalars(site, first, inputs, with_indexes=not is_plain)
     found += _masks(order, arrays)
-    found += [f"len({path}) > 0" for path in _sequences(order) if not reads(ast.parse(path)) & own]
+    sequences = (path for path in _sequences(order) if not reads(ast.parse(path)) & own)
+    found += [Need.MORE_THAN.of(f"len({path})", 0) for path in sequences]
     found += [guards.equals(name, value) for name, value in tiling.fixed.items()]
-    earlier = (each for t in lifted(order) for each in conditions_of(order.text, t.statement))
+    earlier = site.asserts.conditions_in(*(visit.statement for visit in lifted(order)))
     return [*guards.plain_types(site, first, inputs), *earlier, *guards.ranks(ranked), *found]
 
 
-def _apart(order: Order, arrays: dict[str, Array], shared: dict[str, Array]) -> list[str]:
-    """Returns terms that the arrays which the loop writes overlap no other."""
+def _apart(order: Order, arrays: dict[str, Array], shared: dict[str, Array]) -> list[Condition]:
+    """Returns conditions that the arrays which the loop writes overlap no other."""
     site, first = order.site, order.first
     written = {node.writes.buffer for node in order.tiling.nodes if node.writes}
     targets = {path: x for path, x in arrays.items() if x.buffer in written}
@@ -114,11 +121,11 @@ def _apart(order: Order, arrays: dict[str, Array], shared: dict[str, Array]) -> 
     return found
 
 
-def _masks(order: Order, arrays: dict[str, Array]) -> list[str]:
-    """Returns terms that masks stay masks, and that the operands of a product do not become any."""
+def _masks(order: Order, arrays: dict[str, Array]) -> list[Condition]:
+    """Returns conditions that masks stay masks, and that no operand of a product becomes one."""
     found, tiling = [], order.tiling
     if any(len(node.inputs) > 1 for node in tiling.partial.values()):
         found += guards.dtypes(order.site, order.first, arrays, by_kind=True)
     if any(node.op in ("select", "scatter") for node in tiling.nodes):
-        found += [f'{path}.dtype == "bool"' for path, x in arrays.items() if x.dtype == bool]
+        found += [guards.dtype(path, x) for path, x in arrays.items() if x.dtype == bool]
     return found

@@ -4,7 +4,7 @@ import ast
 from typing import Any
 
 from ...code import emit
-from ...code.assertion import assertion
+from ...code.conditions import Condition, Need
 from ...code.emit import BlockedError, indented, operand, piece
 from ...code.liveness import mentions, reads, writes
 from ...code.text import Edit, assigned_name, base_of, walk
@@ -42,7 +42,7 @@ def change(order: Order, rows: int) -> Change:
     code = writer.code()
     terms = conditions(order, is_joined=writer.is_joined)
     if writer.is_cut:
-        terms.append(f"{writer.length} >= 0")
+        terms.append(Need.AT_LEAST.of(writer.length, 0))
     return Change(
         "tile",
         f"Work on {rows:,} of {tiling.length:,} {_noun(order)} at a time.",
@@ -205,7 +205,7 @@ class _Writer:
                 code = part_of(code, tiling.axis[x], self._rows(tiling.halo(x)))
             edits.append(text.rename(tree, code))
         if fits := [fit for tree in tiling.whole if (fit := self._fits(tree))]:
-            self.before.append(assertion(fits, "", may_fold=False))
+            self.before.append(self.site.asserts.write(fits))
         for tree, node in tiling.reaching.items():
             axis, extra = tiling.axis[node.outputs[0]], tiling.halo(node.outputs[0])
             rows, step = self._rows(extra), self.step + extra
@@ -227,7 +227,7 @@ class _Writer:
         self.before.append(f"{name} = {code}")
         return name
 
-    def _fits(self, tree: ast.expr) -> str:
+    def _fits(self, tree: ast.expr) -> Condition | None:
         """Returns a guard that an array made before the loop is long enough, if one is needed."""
         x, lengths = self.tiling.whole[tree], self.order.lengths()
         axis, given = self.tiling.axis[x], guards.inputs_of(self.order.visits, [tree])
@@ -235,9 +235,9 @@ class _Writer:
             path for (path, along), y in lengths.items() if (along, y.shape) == (axis, x.shape)
         }
         if given and given.keys() <= alike:
-            return ""
+            return None
         own = length_of(self.hoisted[tree], axis) + plus(-self.tiling.halo(x))
-        return "" if own == self.length else f"{own} == {self.length}"
+        return None if own == self.length else Need.SAME_LENGTH.of(own, self.length)
 
     def _rename_the_tiles(self, name: str) -> None:
         """Gives a variable's tiles a name of their own, since its own must stand for the whole."""
@@ -274,7 +274,7 @@ class _Writer:
         shape = f"({', '.join([*others, self.length, f'*{part}.shape[{axis + 1}:]'])})"
         head = f"{whole} = {self._xp(x)}.empty_like"  # which keeps the order of the axes
         if any(node.op == "loop" for node in self.tiling.region.nodes):  # it may have no turn
-            self.makers.append(assertion([f"{part}.ndim == {x.ndim}"], "", may_fold=False))
+            self.makers.append(self.site.asserts.write([Need.RANK.of(part, x.ndim)]))
         self.makers.append(emit.call(head, [part, f"shape={shape}"], self.room - 8))
         self.fills.append(f"{part_of(whole, axis, self._rows())} = {part}")
 
@@ -364,7 +364,8 @@ class _Writer:
             lines.append(emit.statement(f"{name} = ", code, self.room - 4))
         if self._may_be_masked:
             self.site.need_builtins(self.first, "type")
-            lines.append(guards.assert_plain(self.site.alias(self.first, NUMPY.name), name, []))
+            xp = self.site.alias(self.first, NUMPY.name)
+            lines.append(self.site.asserts.write([guards.plain(xp, name)]))
         return lines, name
 
     def _variance(self, tree: ast.Call, node: Node, name: str) -> list[str]:

@@ -1,6 +1,5 @@
 """How passes work on a joined notebook, whose cells must come apart again."""
 
-from ...code.assertion import assertion
 from ...code.text import MARK
 from ...graph import Array, Visit
 from ...model.whole.recorded import cell_times
@@ -35,7 +34,7 @@ def fit_into_cells(site: Site, change: Change) -> bool:
         if not MARK.fullmatch(line) and not (MARK.fullmatch(above) and not line.strip())
     ]
     remark = "# What stood here has moved down, to save memory."
-    guard = [assertion(change.guards, "", may_fold=False)] if change.guards else []
+    guard = [site.asserts.write(change.guards)] if change.guards else []
     change.code = "\n".join([*(f"{remark}\n{mark}\n" for mark in marks), *guard, *kept])
     change.guards = []
     return True

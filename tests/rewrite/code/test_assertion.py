@@ -1,0 +1,74 @@
+"""Guards are values, which are spelt once and merged without reading them back."""
+
+import ast
+
+import numpy as np
+import pytest
+from support.cells import unchecked
+
+from memexplorer.rewrite.code.assertion import Asserts
+from memexplorer.rewrite.code.conditions import Need
+from memexplorer.rewrite.passes import guards
+
+VALUES = {"a": np.ones((2, 3), "f4"), "b": np.ones((2, 3), "f4"), "m": np.ones((1, 2), "i1").T}
+VALUES |= {"np": np, "may_overlap": np.may_share_memory, "n": 2, "k": 0.5, "none": None}
+VALUES |= {"narrow": "f4", "text": str, "huge": 1e9, "zero": 0, "f": np.ones((3, 2)).T}
+# For each need: its argument, a subject that meets it, and one that does not.
+SUBJECTS = {
+    Need.TYPE: ("np.ndarray", "a", "n"),
+    Need.CLASS_NAME: ("ndarray", "a", "n"),
+    Need.DTYPE: ("float32", "a", "m"),
+    Need.SAME_DTYPE: ("b", "a", "m"),
+    Need.DTYPE_KIND: ("f", "a", "m"),
+    Need.NOT_WIDENED: ("k", "a", "m"),
+    Need.NUMBER_DTYPE: ("float64", "k", "n"),
+    Need.FLOAT: ("", "k", "n"),
+    Need.NAMES_DTYPE: ("float32", "narrow", "text"),
+    Need.NAMES_NUMBERS: ("", "narrow", "text"),
+    Need.RANK: (2, "a", "a[0]"),
+    Need.SCALAR: ("", "k", "a"),
+    Need.SAME_SHAPE: ("b", "a", "m"),
+    Need.SAME_LENGTH: ("len(b)", "len(a)", "a.shape[1]"),
+    Need.SHAPE: ((2, 3), "a", "m"),
+    Need.LENGTH: ("len(a)", "n", "zero"),
+    Need.MORE_THAN: (0, "n", "zero"),
+    Need.AT_LEAST: (2, "n", "zero"),
+    Need.AT_MOST: (2, "n", "huge"),
+    Need.WITHIN: (2, "n", "-n"),
+    Need.NO_UNIT_AXIS: ("", "a", "m"),
+    Need.C_ORDER: ((0, 1), "a", "f"),
+    Need.APART: ("b", "a", "b.T"),
+    Need.APART_ON_GPU: ("b", "a", "b.T"),
+    Need.VALUE: ("2", "n", "k"),
+    Need.NONE: ("", "none", "n"),
+    Need.POSITIVE: ("", "n", "zero"),
+    Need.NOT_TINY: ("", "-k", "zero"),
+    Need.NOT_HUGE: ("", "k", "-huge"),
+}
+
+
+def test_each_need_tells_its_subjects_apart():
+    for need in Need:
+        argument, right, wrong = SUBJECTS[need]
+        exec(Asserts().write([need.of(right, argument, xp="np")]), dict(VALUES))
+        both = [need.of(subject, argument, xp="np") for subject in (wrong, right)]
+        with pytest.raises(AssertionError, match="the steps below need"):
+            exec(Asserts().write(both), dict(VALUES))
+
+
+def test_a_guard_keeps_each_condition_for_those_that_join_it():
+    asserts = Asserts()
+    conditions = [*(Need.RANK.of(name, 2) for name in "abcd"), Need.WITHIN.of("k", "len(a)")]
+    (guard,) = ast.parse(asserts.write(conditions, may_fold=True)).body
+    assert asserts.conditions_in(guard) == conditions
+    assert not asserts.conditions_in(*ast.parse("assert a.ndim == 2").body)
+
+
+@pytest.mark.parametrize("xp", ["numpy"], indirect=True)
+@pytest.mark.parametrize("wrong", [Need.RANK.of("x", 7), Need.RANK.of("typo", 1)])
+def test_a_wrong_guard_is_our_fault(case, monkeypatch, wrong):
+    made = case("y = cp.exp(cp.sin(x) + 1)")
+    monkeypatch.setattr(guards, "plain_types", lambda *_: [wrong])
+    assert not unchecked(made.report, "reuse").edits
+    assert wrong.code in made.scope.faults[0]
+    made.scope.faults.clear()
