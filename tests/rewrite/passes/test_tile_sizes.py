@@ -82,3 +82,11 @@ def test_slow_tiles_grow_by_little_at_first_and_then_by_more(case, monkeypatch):
     made.scope.checked(Goal())
     assert tried[0] < tried[1] < 1.25 * tried[0]
     assert tried[2] >= 2 * tried[1]
+
+
+@pytest.mark.parametrize("xp", ["numpy"], indirect=True)
+def test_a_loop_over_slices_gets_another_only_for_a_budget(case):
+    body = "y[i : i + 256] = cp.exp(w[i : i + 256, :, None] - x[:16]).sum(2)"
+    made = case(f"for i in range(0, len(w), 256):\n    {body}", "y = w.copy()")
+    assert not (fix := made.fix("tile")).edits
+    assert made.fix("tile", budget=fix.peak_before // 2).edits

@@ -34,7 +34,7 @@ from . import loop
 from .axis import Tiling
 from .order import Order, bound_by
 from .region import Region
-from .sizing import is_tiled, tile_size
+from .sizing import need_no_tiles_yet, tile_size
 
 _MOST_OFFERED = 2  # changes for each block of statements
 _MOST_ENDS = 4  # first statements to try for a loop, and as many last ones
@@ -51,9 +51,7 @@ class _Candidate(NamedTuple):
 
 
 def changes(site: Site) -> Iterator[Change]:
-    if is_tiled(site.node.visit):
-        site.refuse(TooSlowError("smaller tiles would take longer"))
-        return
+    need_no_tiles_yet(site)
     stretches = (
         visits for visit in site.node.visit.outwards() for visits in _stretches(site, visit)
     )

@@ -4,8 +4,12 @@ import ast
 import itertools
 import math
 import operator
+from collections.abc import Container
+from typing import Any
 
 from ...code.emit import BlockedError, TooSlowError
+from ...code.liveness import writes
+from ...code.text import walk
 from ...graph import Array, Visit
 from ...ops.backends import Speed, backend_of
 from ...ops.table import row_of
@@ -23,14 +27,45 @@ _LEFTOVERS = 1.3  # a tile's variables are still there while the next one's are 
 
 
 def is_tiled(visit: Visit) -> bool:
-    """Whether a statement is in a loop over `range(0, n or 1, step)`, and so on tiles already.
+    """Whether a statement is in a loop over slices, whoever wrote that."""
+    return any(map(_slicing_ranges, visit.outwards()))
 
-    Only the spelling can tell, since the user may have applied the loop in an earlier session.
-    """
-    for tree in (tree for other in visit.outwards() for tree in other.values):
-        match tree:
-            case ast.Call(ast.Name("range"), [_, ast.BoolOp(), _]):
-                return True
+
+def need_no_tiles_yet(site: Site) -> None:
+    """Raises if the high point is on tiles already. Only a budget warrants a loop in the user's."""
+    ranges = {each for visit in site.node.visit.outwards() for each in _slicing_ranges(visit)}
+    if not ranges:
+        return
+    statements = {visit.statement: visit for visit in site.first.visits}
+    if ranges.difference(*map(_slicing_ranges, statements.values())):
+        raise TooSlowError("smaller tiles would take longer")
+    if site.aim.budget is None:
+        raise BlockedError("the loop there already works on slices, and a shorter step needs less")
+
+
+def _slicing_ranges(visit: Visit) -> set[str]:
+    """Returns the ranges with a step by which a statement's own loops take slices."""
+    found, statement = set(), visit.statement
+    loops: list[tuple[Any, ast.AST]] = [(statement, statement)]
+    loops += [(g, tree) for tree in visit.values for g in getattr(tree, "generators", ())]
+    for loop, body in loops:
+        match getattr(loop, "iter", None):
+            case ast.Call(ast.Name("range"), [_, _, step]) if not _is_unit(step):
+                if any(_is_slice_from(tree, writes(loop.target)) for tree in walk(body)):
+                    found.add(ast.dump(loop.iter))
+    return found
+
+
+def _is_unit(step: ast.expr) -> bool:
+    return ast.unparse(step) in ("1", "-1")
+
+
+def _is_slice_from(tree: ast.AST, starts: Container[str]) -> bool:
+    match tree:
+        case ast.Slice(ast.Name(start), ast.expr()) | ast.Call(
+            ast.Name("slice"), [ast.Name(start), _]
+        ):
+            return start in starts
     return False
 
 
