@@ -1,6 +1,7 @@
 """Follows a difference in rounding out of its cell, into the cells that read the results."""
 
 import ast
+from collections.abc import Container
 from typing import Any
 
 from ...core.operands import Constant, Tensor, Variables
@@ -14,13 +15,19 @@ from .rounding import Errors
 _MOST_CELLS = 40  # that are followed; with more readers, one is taken to magnify the difference
 
 
-def magnifier(notebook: Notebook, graph: Graph, nodes: list[Node], is_slight: bool) -> str:
+def magnifier(
+    notebook: Notebook,
+    graph: Graph,
+    nodes: list[Node],
+    is_slight: bool,
+    compared: Container[ast.stmt] = (),
+) -> str:
     """Names the code that can magnify a rounding error of these nodes, in any of their runs.
 
     The text is for the user, and is empty if there is no such code.
     """
     trees = {node.tree for node in nodes}
-    errors = Errors(graph, lambda node: node.tree in trees, is_slight=is_slight)
+    errors = Errors(graph, lambda node: node.tree in trees, is_slight=is_slight, compared=compared)
     if errors.magnifier:
         return f"`{quoted(errors.magnifier.statement)}`"
     top = graph.visits[0]

@@ -8,7 +8,7 @@ signs another array decides.
 import ast
 import heapq
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from typing import Any
 
 from ..code.text import LOOPS
@@ -50,7 +50,8 @@ class Errors:
     """Finds the values of a graph that would round differently, and the step that magnifies that.
 
     The errors start at the nodes that `is_source` picks, and in the `given` values. With
-    `is_slight`, they are at most those that a library makes for another size of batch.
+    `is_slight`, they are at most those that a library makes for another size of batch. The
+    additions in the statements `compared` are left to a comparison on the user's own values.
     """
 
     def __init__(
@@ -60,6 +61,7 @@ class Errors:
         given: Iterable[Any] = (),
         *,
         is_slight: bool = False,
+        compared: Container[ast.stmt] = (),
     ) -> None:
         # Each inexact buffer, with the expressions inside loops that its error has been through.
         self._inexact = dict.fromkeys(_buffers(list(given)), frozenset[ast.AST]())
@@ -69,6 +71,7 @@ class Errors:
         # Another array decides the signs of these, so a sum of them may cancel.
         self._weighted: set[Buffer] = set()
         self._graph, self._is_source, self._is_slight = graph, is_source, is_slight
+        self._compared = compared
         steps: Any = heapq.merge(graph.scalars, graph.nodes, key=lambda step: step.time)
         self.magnifier: Visit | None = next((s.visit for s in steps if self._magnifies(s)), None)
 
@@ -113,7 +116,8 @@ class Errors:
         if inputs:
             is_steep = len(floats) < len(made) or self._is_steep(node, is_negated)
             if is_weighted:
-                is_steep |= node.op in _SUMMING
+                is_compared = node.op == "add" and node.visit.statement in self._compared
+                is_steep |= node.op in _SUMMING and not is_compared
                 self._weighted.update(floats)
         if any(isinstance(visit.statement, LOOPS) for visit in node.visit.outwards()):
             passed |= {node.tree}

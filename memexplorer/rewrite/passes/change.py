@@ -38,6 +38,7 @@ class Change:
     rounds: list[Node] = field(default_factory=list)  # the steps whose rounding it changes,
     may_round: list[Node] = field(default_factory=list)  # and those for which only a trial tells
     must_be_exact: str = ""  # the code that would magnify a difference in those
+    needs_real_values: bool = False  # only the user's own values can show that no sum cancels
     is_magnified: bool = False  # a trial has shown that its rounding matters
     falls_back: bool = False  # where its guards do not hold, the old code runs
     may_fold: bool = False  # its guards may use `all` and `any`

@@ -12,7 +12,7 @@ from ..code.conditions import OVERLAP, Need, Topic
 from ..code.emit import BlockedError, piece
 from ..code.liveness import free_names, local_names, mentions, reads, updates, writes
 from ..code.names import Meanings, is_patched
-from ..code.text import Text, is_path, is_simple, walk
+from ..code.text import LOOPS, Text, is_path, is_simple, walk
 from ..graph import Activation, Buffer, Graph, Plain, Visit
 from ..interpret import unsteady
 from ..interpret.machine import buffers_in
@@ -224,7 +224,11 @@ def _fix_the_class(site: Site, change: Change, frame: Activation) -> None:
 def _weigh_the_rounding(site: Site, change: Change) -> None:
     """Makes the change a choice, or demands exact results, where rounding can be magnified."""
     rounds = [node for node in change.rounds if rounding.is_float(node) or not node.outputs]
-    if rounds and (why := site.magnifier(rounds)):
+    why = site.magnifier(rounds) if rounds else ""
+    if why and _runs_once(site, change) and not change.is_magnified:
+        why = site.magnifier(rounds, compared=tuple(change.statements))
+        change.needs_real_values = not why
+    if why:
         _add_price(change, ROUNDING)
         change.message += f" Its result reaches {why}."
     elif change.is_magnified:
@@ -232,6 +236,16 @@ def _weigh_the_rounding(site: Site, change: Change) -> None:
         change.message += " The terms of its sum cancel."
     elif change.may_round:
         change.must_be_exact = site.magnifier(change.may_round, is_slight=True)
+
+
+def _runs_once(site: Site, change: Change) -> bool:
+    """Whether the one run that a check repeats is the only run of a change's statements."""
+    first = change.visits[0]
+    is_in_a_loop = any(isinstance(visit.statement, LOOPS) for visit in first.outwards())
+    if is_in_a_loop or first.weight > 1 or site.visits_of(first.statement) != [first]:
+        return False
+    names = [getattr(visit.frame.tree, "name", "") for visit in first.outwards()]
+    return not site.notebook.callers.cells_that_call(filter(None, names))
 
 
 def _cover_every_run(site: Site, change: Change) -> None:

@@ -226,12 +226,14 @@ class Site:
             if self.hides(visit, name):
                 raise BlockedError(f"the new code needs Python's `{name}`, which may be redefined")
 
-    def magnifier(self, nodes: list[Node], *, is_slight: bool = False) -> str:
+    def magnifier(
+        self, nodes: list[Node], *, is_slight: bool = False, compared: tuple[ast.stmt, ...] = ()
+    ) -> str:
         """Returns the code that can magnify a difference in how these steps round, if any."""
-        key = (frozenset(node.tree for node in nodes), is_slight)
+        key = (frozenset(node.tree for node in nodes), is_slight, compared)
         if key not in self._magnifiers:
             self._magnifiers[key] = downstream.magnifier(
-                self.notebook, self.profile.graph, nodes, is_slight
+                self.notebook, self.profile.graph, nodes, is_slight, compared
             )
             self.work += len(self.profile.graph.nodes) // 4
         return self._magnifiers[key]

@@ -148,7 +148,8 @@ class _LiveArrays:
         values = list(self._names.values())
         values += [x for value in values if type(value) in (list, tuple) for x in value[:64]]
         arrays = (x for x in values if type(x) is np.ndarray or type(x) is cupy_array_type())
-        self._arrays = {(serial_of(x), x.shape, x.strides): x for x in arrays}
+        # A small host array has no serial, and is recorded by its address.
+        self._arrays = {(serial_of(x) or -id(x), x.shape, x.strides): x for x in arrays}
 
     def by_serial(self, x: Array) -> Any:
         return self._arrays.get((x.buffer.serial, x.shape, x.strides))
@@ -297,6 +298,7 @@ class _Check:
 
     def __init__(self, session: Session, trial: Trial, profile: Profile) -> None:
         self._session, self._trial, self._profile = session, trial, profile
+        self._are_sums_shown = False  # not to cancel, on the whole of the user's own arrays
         self._sizes = data.Sizes(trial.arrays, trial.inputs, trial.change.old_code)
         with session.books():
             self._room = min(data.room(session, trial.backend.name), MOST_MEASURED)
@@ -310,6 +312,8 @@ class _Check:
             found, large = self._try_large(wait, is_only_trial=small is None)
             if change.must_be_exact:
                 self._compare_sums()
+        if change.needs_real_values and not self._are_sums_shown:
+            raise RoundingError("the terms of a sum may cancel, and could not be compared")
         trials = [values for values in (small, large) if values]
         # NumPy writes into a large temporary, and so keeps its order, but not into a small one.
         compare.compare_orders(trials[-1].before, trials[-1].after)
@@ -342,7 +346,7 @@ class _Check:
             if change.reorders or is_only_trial:
                 compare.compare_roughly(large.before, large.after)
             if change.rounds and ROUNDING not in change.prices:
-                _compare_on_real_values(runs, _LiveArrays(self._session))
+                self._are_sums_shown = _compare_on_real_values(runs, _LiveArrays(self._session))
             return found, large
         if is_only_trial:
             raise UncheckedError(
@@ -401,15 +405,18 @@ class _Check:
             raise RoundingError("a sum or a product is rounded differently in tiles")
 
 
-def _compare_on_real_values(runs: _Runs, live: _LiveArrays) -> None:
-    """Compares on copies of the user's arrays, whose terms may cancel where made-up ones do not."""
+def _compare_on_real_values(runs: _Runs, live: _LiveArrays) -> bool:
+    """Compares on copies of the user's arrays, whose terms may cancel where made-up ones do not.
+
+    Returns whether every input was the very array that the code was given, at its full size.
+    """
 
     def make(made_up: Maker, x: Array) -> Any:
         real = live.floats(x)
         return made_up(x) if real is None else data.copied(real, runs.scale.of(x.shape), x)
 
     if all(live.floats(x) is None for x in runs.trial.inputs):
-        return
+        return False
     outputs = []
     try:
         for program in (runs.old, runs.new):
@@ -418,8 +425,9 @@ def _compare_on_real_values(runs: _Runs, live: _LiveArrays) -> None:
                 outputs.append(scope.outputs(after, _SAMPLE))
                 after.clear()
     except _UnsuitedError:
-        return
+        return False
     try:
         compare.compare_roughly(*outputs)
     except MismatchError:
         raise RoundingError("the terms of a sum cancel, so their order matters") from None
+    return runs.scale.share == 1 and all(live.by_serial(x) is not None for x in runs.trial.inputs)

@@ -34,3 +34,19 @@ def test_a_sum_whose_terms_cancel_is_a_choice(shell):
     taken = plan.taking(choice)
     assert "T @ trend" in taken.diff
     assert taken.verify().ok
+
+
+@pytest.mark.parametrize(
+    ("setup", "cell", "is_taken"),
+    [
+        ("y = x + 1", "t = 3 * A @ x + y", True),
+        ("y = -(3 * A @ x)", "t = 3 * A @ x + y", False),
+        ("y = x + 1", "t = 3 * A @ x + y\ndel y", False),
+        ("y = x + 1", "for _ in range(2):\n    t = 3 * A @ x + y", False),
+    ],
+    ids=["adds up", "cancels", "is gone", "runs twice"],
+)
+def test_an_addition_after_a_sum_is_judged_on_the_live_arrays(shell, setup, cell, is_taken):
+    data = "import numpy as np\nA = np.random.default_rng(5).random((1024, 1024))\nx = A[0].copy()"
+    plan = shell.measure(f"{data}\n{setup}", cell).plan(kinds=["algebra"])
+    assert ("3 * (A @ x)" in plan.diff) == is_taken
