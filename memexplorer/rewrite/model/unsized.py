@@ -7,10 +7,9 @@ record has blocks from it that the model has not.
 import ast
 import functools
 import importlib.util
-import math
 import re
 import sys
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from ...core.libraries import is_library
@@ -22,7 +21,7 @@ from ...core.totals import Tally
 from ..code.liveness import reads
 from ..code.places import Locator, is_magic, line_of, place_in, quoted
 from ..code.text import FUNCTIONS, walk
-from ..graph import Array, Closure, Graph, Node, Plain, Unknown, Visit, has_hooks, parts
+from ..graph import Array, Closure, Graph, Node, Unknown, Visit, has_hooks, parts
 from ..interpret.deeds import is_used_up
 from ..interpret.escape import callee_path, path_of
 from ..interpret.evidence import Evidence, origin
@@ -35,7 +34,7 @@ _SCALAR = re.compile(
     r"builtins\.(print|str|repr|format|isinstance|len|type|hasattr|int|float|bool|range|id)\b"
     r"|IPython\.(displayhook|(core\.)?display)|math\.|memexplorer\b"
 )
-# These make no large array, unless they are given one or a function to call.
+# These make no large array, unless they are given an array or a function to call.
 _LIGHT = re.compile(
     r"(builtins(?!\.(eval|exec|__import__|pow|divmod))|time|datetime|os|posix\w*|sys|pathlib|glob|platform|gc"
     r"|warnings|logging|argparse|re|json|string|random|itertools|collections|typing|types|tqdm"
@@ -43,20 +42,6 @@ _LIGHT = re.compile(
     r"|cupy\.(get_default_\w+|cuda\.(Event|get_\w+|runtime\.(get|memGet|\w+Version)))"
     r"|cupy\.(\w+Kernel|RawModule|cuda\.(device\.)?Device)(\(\))?$|cupy\.cuda\..*Device\(\)\."
     r"|.*\.(\w*seed|set_\w+|set|seterr|synchronize|is_available|device|__version__)(\(\))?$"
-)
-# Given small arrays, these make no larger one. Others may, as `repeat` and `hist2d` do.
-_IN_PROPORTION = re.compile(
-    r"list|tuple|dict|set|zip|enumerate|sorted|reversed|iter|next|min|max|sum|abs|round|any|all"
-    r"|complex|append|extend|insert|update|add|setdefault|get|format|join|write|dumps?|tqdm|info"
-    r"|debug|warn\w*|sort|partition|nonzero|searchsorted|ptp|tobytes|tofile|view|\w*seed|set_\w+"
-    r"|plot|semilog[xy]|loglog|scatter|errorbar|barh?|step|stairs|stem|hist|boxplot|pie|fill\w*"
-    r"|(ax)?[hv](lines?|span)|text|annotate|legend|[xy](lim|ticks|label)|(sup)?title|axis"
-)
-_KEEPING = re.compile(r"append|extend|insert|update|add|setdefault")
-# What these need follows from the shapes of their operands, whatever the values.
-_BY_SHAPE = re.compile(
-    r"(numpy|scipy|cupy|cupyx\.scipy)\.(linalg|fft|special|ndimage\.\w*filter)"
-    r"|cupy\..*(Kernel|RawModule)\(\)"
 )
 _WRAPPING = re.compile(r"(_?functools|contextlib|typing|numba|cupyx?|torch|jax|numpy\.vectorize)\b")
 _ON_THE_HOST = re.compile(
@@ -114,7 +99,7 @@ def not_run(graph: Graph, evidence: Evidence, nodes: list[Node], locate: Locator
         if node.op == "opaque" and node in own:
             found += judge.gaps(node)
         elif node.op == "opaque":
-            judge.note(node)
+            judge.needs_little(node)
         elif node in own and _is_elsewhere(node, evidence, judge.least):
             found.append((node.visit, quoted(node.tree)))
     places = ((code, locate(visit.text, visit.line)) for visit, code in found)
@@ -132,11 +117,9 @@ def after_a_failure(record: Record, span: Span, graph: Graph, evidence: Evidence
 
 def _runs_a_module(statement: ast.Import | ast.ImportFrom, visit: Visit) -> bool:
     """Whether it may run a module of the user's for the first time, which may make arrays."""
-    module = getattr(statement, "module", None)
     if getattr(statement, "level", 0):
-        endings = (f".{module or alias.name}" for alias in statement.names)
-        return not all(any(name.endswith(end) for name in list(sys.modules)) for end in endings)
-    home = f"{module}." if module else ""
+        return True
+    home = f"{statement.module}." if isinstance(statement, ast.ImportFrom) else ""
     for path in (home + alias.name for alias in statement.names):
         top = path.partition(".")[0]
         if _is_loaded(path) or top in sys.stdlib_module_names or _ON_THE_HOST.match(top):
@@ -186,15 +169,8 @@ class _Judge:
 
     def __init__(self, graph: Graph, evidence: Evidence, locate: Locator) -> None:
         self.least, self._evidence, self._locate = least_in(graph), evidence, locate
-        self._recorded: set[Hashable] = set()  # the calls that have run, with their operands
         self._light: dict[int, bool] = {}  # by the id of an unknown value: it has no large array
         self._named: set[int] = set()  # the ids of values that come from a gap
-
-    def note(self, node: Node) -> None:
-        """Takes in a step that has run."""
-        if not node.visit.is_aside:
-            self._recorded.add(_signature(node))
-        self._needs_little(node)
 
     def gaps(self, node: Node) -> Iterator[tuple[Visit, str]]:
         """Takes in a step that has not run, and yields its code if that is a gap."""
@@ -211,23 +187,22 @@ class _Judge:
             self._light[id(value)] = is_light = bool(_LIGHT_MAGIC.match(code))
             if not is_light:
                 yield visit, code
-        elif not (self._needs_little(node) or self._is_sized(node)):
+        elif not (self.needs_little(node) or self._is_sized(node)):
             if not any(map(self._follows, _given(node))):
                 yield visit, quoted(tree)
             self._named.update(id(x) for x in parts(value) if type(x) is Unknown)
 
     def _is_sized(self, node: Node) -> bool:
-        """Whether this very call was measured. One that ran on other operands says nothing."""
-        value = node.visit.values.get(node.tree)
-        is_dropped = isinstance(node.visit.statement, ast.Expr)
-        if any(keyword.arg == "nan_policy" for keyword in getattr(node.tree, "keywords", ())):
+        """Whether a trial has measured this very call."""
+        visit, tree = node.visit, node.tree
+        if any(keyword.arg == "nan_policy" for keyword in getattr(tree, "keywords", ())):
             return False  # a trial's data has no gaps
-        was_tried = self._evidence.tried.get(origin(node.visit.frame, node.tree))
-        if was_tried and not node.visit.is_aside:
-            return is_dropped or Unknown not in map(type, parts(value))
-        return (signature := _signature(node)) is not None and signature in self._recorded
+        if visit.is_aside or not self._evidence.tried.get(origin(visit.frame, tree)):
+            return False
+        is_dropped = isinstance(visit.statement, ast.Expr)
+        return is_dropped or Unknown not in map(type, parts(visit.values.get(tree)))
 
-    def _needs_little(self, node: Node) -> bool:
+    def needs_little(self, node: Node) -> bool:
         """Whether a step is light. Its result is noted as such, for the steps that use it."""
         if isinstance(node.tree, ast.With):  # each stream has a cache of its own
             return not self._evidence.backend.is_gpu
@@ -238,13 +213,10 @@ class _Judge:
 
     def _is_light_step(self, node: Node) -> bool:
         path, given = callee_path(node), _given(node)
-        is_drawn = path.startswith("matplotlib") and any(x.ndim > 1 for x in node.inputs)
-        if is_drawn and not self._evidence.backend.is_gpu:
-            return False  # a picture of a small array has as many pixels as that of a large one
         gives_a_scalar = isinstance(node.tree, ast.JoinedStr | ast.NamedExpr) or _SCALAR.match(path)
         if gives_a_scalar and not any(map(self._may_run_code, given)):
             return True
-        if all(map(self._is_light, given)) and self._is_in_proportion(node):
+        if all(map(self._is_light, given)) and not self._may_pile_up(node, given):
             return True
         return path in ("numpy.save", "cupy.save") and len(node.inputs) == 1
 
@@ -252,31 +224,25 @@ class _Judge:
         """Whether even `len` or `print` may run the user's code, unless that is a gap already."""
         return has_hooks(value) and id(value) not in self._light and not self._follows(value)
 
-    def _is_in_proportion(self, node: Node) -> bool:
-        """Whether small operands are known to mean a small result."""
-        arrays = [x for x in node.inputs if x.library == self._evidence.library and x.ndim]
-        if _may_keep_its_operands(node.tree):
-            packed = (x.sources for x in _given(node) if type(x) is Unknown)
-            given = (x for x in (*_given(node), *parts(list(packed))) if type(x) is Array)
-            sizes = [x.nbytes for x in given if x.library == self._evidence.library]
-            if node.weight * max(sizes, default=0) > self.least:  # each turn may keep another
-                return False
-        if not isinstance(node.tree, ast.Call):  # at worst it pairs every item with every other
-            return len(arrays) < 2 or 8 * math.prod(x.size for x in arrays) <= self.least
-        name = callee_path(node) or ast.unparse(node.tree.func)
-        return not arrays or bool(_IN_PROPORTION.fullmatch(name.rpartition(".")[2]))
+    def _may_pile_up(self, node: Node, given: list[Any]) -> bool:
+        """Whether a step's operands would matter if it kept them in each turn."""
+        packed = parts([x.sources for x in given if type(x) is Unknown])
+        arrays = (x for x in (*given, *packed) if type(x) is Array)
+        sizes = (x.nbytes for x in arrays if x.library == self._evidence.library)
+        return node.weight * max(sizes, default=0) > self.least
 
     def _is_light(self, value: Any) -> bool:
         if (kind := type(value)) is Array:
             is_elsewhere = self._evidence.backend.is_gpu and not backend_of(value.library).is_gpu
-            return value.nbytes <= self.least or is_elsewhere
+            # Even from a small array a call may make a large one, as `repeat` and `hist2d` do.
+            return is_elsewhere or (not value.ndim and value.nbytes <= self.least)
         if kind not in (Library, Unknown):
             return kind not in (Closure, Object)
         if id(value) in self._light:
             return self._light[id(value)]
         if (path := path_of(value)) and not _is_light_path(path, self._evidence.backend.is_gpu):
             return False
-        if _is_a_name(value):
+        if value.path and "()" not in value.path:  # a module or a name in one, and not a result
             return True
         if not (value.origin or value.sources) and is_used_up(value):  # it may run the user's code
             return not path.startswith(("builtins", "collections", "itertools"))
@@ -294,22 +260,10 @@ class _Judge:
         return False
 
 
-def _may_keep_its_operands(tree: ast.AST) -> bool:
-    match tree:
-        case ast.Call(ast.Attribute(attr=method)):
-            return bool(_KEEPING.fullmatch(method))
-    return isinstance(getattr(tree, "ctx", None), ast.Store)
-
-
 @functools.lru_cache(1024)
 def _is_light_path(path: str, is_for_a_gpu: bool) -> bool:
     is_elsewhere = is_for_a_gpu and _ON_THE_HOST.match(path)
     return bool(is_elsewhere or _SCALAR.match(path) or _LIGHT.match(path))
-
-
-def _is_a_name(value: Library | Unknown) -> bool:
-    """Whether it is a module or a name in one, as against what a call gave."""
-    return bool(value.path) and "()" not in value.path
 
 
 def _given(node: Node) -> list[Any]:
@@ -323,20 +277,6 @@ def _given(node: Node) -> list[Any]:
     ]
     given = parts([values[child] for child in children if child in values])
     return [*node.inputs, *given, *(value.sources if type(value) is Unknown else ())]
-
-
-def _signature(node: Node) -> Hashable:
-    """Returns a key that is equal for steps with equal needs, or None if values decide those."""
-    found: list[Hashable] = [origin(node.visit.frame, node.tree)]
-    for x in _given(node):
-        if type(x) is Array:
-            found.append((x.shape, x.dtype))
-        elif type(x) is Plain and x.is_known and x.is_steady:
-            found.append(repr(x.value))
-        elif type(x) in (Plain, Closure, Object) or (type(x) is Unknown and not _is_a_name(x)):
-            return None
-    # Without an array among its operands, what it gives depends on a file or on some state.
-    return tuple(found) if node.inputs and _BY_SHAPE.match(callee_path(node)) else None
 
 
 def modelled_lines(graph: Graph) -> set[tuple[str, int]]:

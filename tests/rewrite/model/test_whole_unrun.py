@@ -230,7 +230,7 @@ def test_the_length_of_what_a_mask_picks_is_not_taken_for_the_masks(shell):
         ("import json, tables_of_mine", "import json, tables_of_mine"),
         ("def f(flat=xp.load('a.npy')):\n    pass", "xp.load('a.npy')"),
         ("class C:\n    def f(self, flat=x * 2):\n        pass", "x * 2"),
-        ("import matplotlib.pyplot as p\np.plot(edges)\nprint(sorted(edges))", None),
+        ("import matplotlib.pyplot as p\np.plot([1, 2])\nprint(round(x.max()))", None),
         ("import functools\n@functools.cache\ndef f(n=3):\n    pass", None),
     ],
 )

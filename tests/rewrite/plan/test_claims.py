@@ -111,7 +111,7 @@ def test_a_raised_size_that_can_be_followed_is_known(shell):
         ("import operator\ny = operator.mul(x[:4000, None], x[:4000])", None),
         ("class Table:\n    n = 9000\n    def make(self): return np.ones(self.n)", True),
         ("try:\n    y = x * 2\nexcept ValueError:\n    print('no')\nnp.save('y', y)", True),
-        ("import matplotlib.pyplot as plt\nplt.plot(x[:50])\nplt.title('start')", True),
+        ("import matplotlib.pyplot as plt\nplt.plot([1, 2])\nplt.title('start')", True),
         ("import time\nt = time.time()\nprint(f'{x.max():.2f}', time.time() - t)", True),
         ("y = np.sort(x)[::2] + 1", True),
     ],
