@@ -85,6 +85,11 @@ def differing(old: Outputs, new: Outputs) -> list[str]:
     return [n for n, x in old.items() if n not in new or not _is_identical(x.data, new[n].data)]
 
 
+def are_equal(before: Any, after: Any) -> Any:
+    """Compares two values, or two arrays item by item. All NaNs count as one value."""
+    return (before == after) | ((before != before) & (after != after))
+
+
 def _is_identical(before: Any, after: Any) -> bool:
     if (before.dtype, before.shape) != (after.dtype, after.shape):
         return False
@@ -92,8 +97,8 @@ def _is_identical(before: Any, after: Any) -> bool:
         return _is_identical(before.real, after.real) and _is_identical(before.imag, after.imag)
     if before.dtype.kind != "f":
         return np.array_equal(before, after)
-    same = (before == after) & (np.signbit(before) == np.signbit(after))
-    return bool((same | (np.isnan(before) & np.isnan(after))).all())
+    has_same_sign = (np.signbit(before) == np.signbit(after)) | np.isnan(before)
+    return bool((are_equal(before, after) & has_same_sign).all())
 
 
 def compare_roughly(old: Outputs, new: Outputs) -> None:
@@ -157,8 +162,7 @@ def _float_error(
 ) -> float:
     wide = np.result_type(before.dtype, np.float64)
     before, after = np.atleast_1d(before.astype(wide)), np.atleast_1d(after.astype(wide))
-    finite = np.isfinite(before)
-    same = (before == after) | (np.isnan(before) & np.isnan(after))
+    finite, same = np.isfinite(before), are_equal(before, after)
     if wide.kind == "c" or reorders:  # the order of steps decides between NaN and infinity
         same |= ~finite & ~np.isfinite(after)
     if (~same & ~(finite & np.isfinite(after))).any():

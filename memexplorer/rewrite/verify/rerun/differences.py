@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..compare import are_equal
 from .fingerprints import Fingerprint
 
 # The relative error that rounding can explain, where long sums are added up in another order.
@@ -44,8 +45,7 @@ def between(
         allowed = max(allowed, *(_ROUNDING.get(each.dtype, 0) for each in (old, new)))
         return _of_floats(old, new, allowed)
     for place, before, after in _samples(old, new):
-        are_nans = before != before and after != after
-        if before != after and not are_nans:
+        if not are_equal(before, after):
             return _at(old, place, before, after)
     if old.dtype != new.dtype:
         return Mismatch("", "dtype", old.dtype, new.dtype)
@@ -64,7 +64,7 @@ def _of_floats(old: Fingerprint, new: Fingerprint, allowed: float) -> Mismatch |
     sizes = [abs(before) for _, before, _ in samples if before and cmath.isfinite(before)]
     typical = statistics.median_low(sizes) if sizes else 0
     for place, before, after in samples:
-        if before == after or (cmath.isnan(before) and cmath.isnan(after)):
+        if are_equal(before, after):
             continue
         size = max(abs(before), abs(after)) + typical
         if not (error := abs(after - before) / size) <= allowed:

@@ -12,6 +12,7 @@ from typing import Any
 
 from ...code.liveness import local_names, reads
 from ...code.text import FUNCTIONS, blocks_of, last_name
+from ...passes.steps import passed_to
 
 _CHANGING = {  # methods that change their object, a generator's among them
     *("append", "extend", "insert", "pop", "remove", "clear", "update", "setdefault", "add"),
@@ -109,7 +110,7 @@ def _roots(node: ast.AST) -> set[str]:
 
 
 def _arguments(call: ast.Call) -> set[str]:
-    return set().union(*map(_roots, [*call.args, *(k.value for k in call.keywords)]))
+    return set().union(*map(_roots, passed_to(call)))
 
 
 def _written_by_keywords(call: ast.Call, receiver: set[str]) -> set[str]:
@@ -263,8 +264,7 @@ def _note_chance(call: ast.Call, path: str, found: StatementEffects) -> None:
     elif path.startswith(_ENTROPY):
         found.varies = Varies.UNSEEDED
     elif generator and name in _SEEDING:
-        given = [*call.args, *(keyword.value for keyword in call.keywords)]
-        if all(getattr(value, "value", value) is None for value in given):
+        if all(getattr(value, "value", value) is None for value in passed_to(call)):
             found.varies = Varies.UNSEEDED
         if name.endswith("seed"):
             found.binds.add(generator)

@@ -5,6 +5,7 @@ import hashlib
 from typing import NamedTuple
 
 from ....core.operands import parse
+from ...code.liveness import bound
 from ...code.places import is_magic
 from ...code.text import FUNCTIONS
 from .effects import EffectReader, StatementEffects, Varies, simple_parts
@@ -35,10 +36,8 @@ def definitions(text: str) -> dict[str, str]:
         if isinstance(node, ast.ClassDef):
             methods = (method for method in node.body if isinstance(method, FUNCTIONS))
             found |= {f"{node.name}.{method.name}": digest(ast.dump(method)) for method in methods}
-        if isinstance(node, (*FUNCTIONS, ast.ClassDef)):
-            names = [node.name]
-        elif isinstance(node, ast.ImportFrom):
-            names = [alias.asname or alias.name for alias in node.names]
+        if isinstance(node, (*FUNCTIONS, ast.ClassDef, ast.ImportFrom)):
+            names = sorted(bound(node))
         if not isinstance(node, ast.Delete):
             found |= dict.fromkeys(names, digest(ast.dump(node)))
     return found
