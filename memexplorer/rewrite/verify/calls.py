@@ -34,6 +34,17 @@ class AbstractCall(NamedTuple):
     args: list[Any]
     named: dict[Any, Any]
 
+    @property
+    def key(self) -> str:
+        """A text that is equal for calls that have the same result and the same needs."""
+        kinds = [
+            (x.library, x.shape, x.dtype, x.strides) if type(x) is Array else x.value
+            for x in parts([*self])
+            if type(x) in (Array, Plain)
+        ]
+        name = self.callee.function if type(self.callee) is Method else self.callee.path
+        return repr([name, *self.named, *kinds])
+
     def run(self, scaled: Callable[[Any], Any], make: Callable[[Array], Any]) -> Sample:
         """Makes the call. `scaled` shortens its lengths, and `make` gives its arrays."""
         function, args = _real([self.callee, self.args], scaled, make)

@@ -83,8 +83,8 @@ class Sizer:
     def __call__(self, callee: Any, args: list[Any], named: Variables) -> tuple[Any, Cost | None]:
         """Extrapolates a result and a cost. Either may be None, and another library's cost is."""
         with suppress(Exception):
-            series = _Series(AbstractCall(callee, args, named))
-            if found := self.once(series.key, series.library, series.extrapolate):
+            series = _Series(call := AbstractCall(callee, args, named))
+            if found := self.once(call.key, series.library, series.extrapolate):
                 return found[0], found[1] if series.library == self._library else None
         return None, None
 
@@ -181,7 +181,7 @@ class _Series:
         name = str(getattr(callee, "function", None) or path.rpartition(".")[2])
         given = parts([getattr(callee, "owner", ()), call.args, call.named])
         self.arrays = [x for x in given if type(x) is Array]
-        is_described = all(type(x) in (Array, Plain, tuple, list, dict, slice) for x in given)
+        is_described = set(map(type, given)) <= {Array, Plain, tuple, list, dict, slice}
         is_doubtful = any(x.is_doubtful for x in self.arrays)
         if is_doubtful or not (is_described and self._may_give_arrays(name)):
             raise NotUnderstoodError
@@ -196,12 +196,6 @@ class _Series:
         is_making = not self.arrays or ".random." in path
         self._numbers = [n.value for n in numbers if n.is_known]
         self._lengths = Lengths({x.shape for x in self.arrays}, self._numbers, is_making=is_making)
-        kinds = [
-            (x.library, x.shape, x.dtype, x.strides) if type(x) is Array else x.value
-            for x in parts([*call])
-            if type(x) in (Array, Plain)
-        ]
-        self.key = repr([path or name, *call.named, *kinds])  # equal where the answer is
 
     def _may_give_arrays(self, name: str) -> bool:
         if type(callee := self._call.callee) is Method:

@@ -227,6 +227,7 @@ def test_the_length_of_what_a_mask_picks_is_not_taken_for_the_masks(shell):
     [
         ("n = xp.arange(301)\ny = edges.repeat(n)", "edges.repeat(n)"),
         ("import matplotlib.pyplot as p\np.hist2d(edges, edges)", "p.hist2d(edges, edges)"),
+        ("print(sorted(edges))", "sorted(edges)"),
         ("import json, tables_of_mine", "import json, tables_of_mine"),
         ("def f(flat=xp.load('a.npy')):\n    pass", "xp.load('a.npy')"),
         ("class C:\n    def f(self, flat=x * 2):\n        pass", "x * 2"),
