@@ -4,6 +4,7 @@ import collections
 import functools
 import gc
 import json
+import threading
 import types
 import weakref
 
@@ -14,7 +15,7 @@ import scipy.sparse
 from support import M
 
 import memexplorer as mx
-from memexplorer.diagnose import heap, search
+from memexplorer.diagnose import heap, places, search
 from memexplorer.diagnose.holders import collector_off, look
 from memexplorer.sources import session
 
@@ -240,3 +241,33 @@ def test_no_module_is_asked_for_its_referents(xp, monkeypatch):
         gc.enable()
     assert Model in asked
     assert type(gc) not in asked
+
+
+@pytest.mark.host
+def test_a_list_in_a_traceback_is_named_once(shell):
+    code = "def f():\n    xs, y = [np.ones(M), np.ones(M)], np.ones(M)\n    raise KeyError"
+    with pytest.raises(KeyError):
+        shell.restart([f"import numpy as np\nM = 2**20\n{code}", "f()"])
+    (finding,) = (f for f in mx.snapshot().findings if f.kind == "held_by_traceback")
+    named = finding.message.partition("the last traceback (")[2].partition("). ")[0]
+    assert sorted(named.split(", ")) == ["local xs of f", "local y of f"]
+
+
+@pytest.mark.host
+def test_no_del_is_offered_for_another_threads_local():
+    has_begun, may_end = threading.Event(), threading.Event()
+
+    def work():
+        x = np.ones(M)
+        has_begun.set()
+        may_end.wait()
+
+    mx.snapshot()
+    thread = threading.Thread(target=work)
+    thread.start()
+    has_begun.wait()
+    rows = look(session.current()).rows
+    may_end.set()
+    thread.join()
+    assert [holder.is_in_thread for holder in rows[0].holders] == [True]
+    assert places.deleting(rows[0], rows) == ("", [])

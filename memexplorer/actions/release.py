@@ -158,8 +158,8 @@ def _still_held(words: list[str], before: Holdings, alive: set[int]) -> Iterator
     asked = released | {"fft_thread"} if "fft" in words else released
     stayed = [row for row in before.rows if row.kinds & asked and row.key in alive]
     if size := bytes_of(stayed):
-        others = [h.path for row in stayed for h in row.holders if h.kind not in released]
-        who = hidden.listing(others) or "something that could not be named"
+        others = [h for row in stayed for h in row.holders if h.kind not in released]
+        who = hidden.who(others) or "something that could not be named"
         yield f"{format_size(size)} stays live, held by {who}."
 
 

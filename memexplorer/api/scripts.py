@@ -37,7 +37,7 @@ class Patcher:
             raise ValueError(f"{self._name!r} cannot be planned, since it is part of a package")
         source = span.study.entry.source
         with self._output, sessions.get().holding() as session, own_work():
-            cells = [Cell(source, span, (source.file,))]
+            cells = [Cell(source, span, (source,))]
             planner = of_cells(session.record, cells, Goal(self._budget), is_script=True)
             fix = planner.fix()
             if fix.edits:

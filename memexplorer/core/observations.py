@@ -65,6 +65,7 @@ class AllocatorState(NamedTuple):
     bytes: int = 0
     limit: int | None = None
     is_in_use: bool = False  # False while its pool has yet to read its settings
+    is_other_pool: bool = False  # it is a pool, and not the default one
 
 
 @dataclass

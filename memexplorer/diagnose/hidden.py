@@ -8,6 +8,8 @@ from ..core.sizes import MIB, counted, format_size
 from ..core.spans import FindingData, finding_at
 from .holders import Held, Holdings, any_index, bytes_of
 from .places import copying
+from .roots import ERROR
+from .search import Holder
 
 # What `release` calls each kind of holder that it can let go of.
 RELEASABLE = {
@@ -24,7 +26,6 @@ PRICES = {
 }
 
 _WORTH_A_COPY = 8 * MIB  # a smaller saving counts only if the view shows a quarter or less
-_TRACEBACK = "the last traceback ("
 _FINDINGS = {
     "output": (
         "held_by_output",
@@ -48,24 +49,28 @@ _FINDINGS = {
 }
 
 
-def _merged(paths: list[str], most: int) -> list[str]:
+def _spelt(holders: list[Holder], most: int) -> list[str]:
     """Merges the traceback's locals, and above `most` paths those that differ only in an index."""
-    paths = list(dict.fromkeys(paths))
-    if len(paths) > most:
-        paths = list(dict.fromkeys(map(any_index, paths)))
-    if len(locals_ := [path for path in paths if path.startswith(_TRACEBACK)]) > 1:
-        merged = ", ".join(path.removeprefix(_TRACEBACK)[:-1] for path in locals_[:most])
-        paths = [*(path for path in paths if path not in locals_), f"{_TRACEBACK}{merged})"]
-    return paths
+    found = {holder.path: holder for holder in holders}
+    if len(found) > most:
+        found = {any_index(path): holder for path, holder in found.items()}
+    locals_ = {path: h.local for path, h in found.items() if h.kind == ERROR.kind and h.local}
+    if len(locals_) > 1:
+        merged = ", ".join(list(dict.fromkeys(locals_.values()))[:most])
+        found = {path: holder for path, holder in found.items() if path not in locals_}
+        found[f"{ERROR.path} ({merged})"] = ERROR
+    return [path if holder.is_phrase else f"`{path}`" for path, holder in found.items()]
 
 
-def listing(paths: list[str], most: int = 3) -> str:
-    """Returns paths as a list for a sentence, such as "`a`, `b[…]`, `c` and 2 more"."""
-    paths = _merged(paths, most)
-    spelt = [
-        path if path.startswith(("the ", "an ", "another ")) else f"`{path}`" for path in paths
-    ]
-    return ", ".join(spelt[:most]) + (f" and {len(paths) - most:,} more" if paths[most:] else "")
+def who(holders: list[Holder], most: int = 3) -> str:
+    """Returns holders as a list for a sentence, such as "`a`, `b[…]`, `c` and 2 more"."""
+    spelt = _spelt(holders, most)
+    return ", ".join(spelt[:most]) + (f" and {len(spelt) - most:,} more" if spelt[most:] else "")
+
+
+def listing(names: list[str], most: int = 3) -> str:
+    """Returns variables as a list for a sentence."""
+    return who([Holder(name, "variable") for name in names], most)
 
 
 def free_command(kinds: set[str], space: int) -> str:
@@ -109,25 +114,25 @@ def findings(
         yield _held_by_views(holdings, views, seen, cell)
 
 
-def _paths(rows: list[Held]) -> list[str]:
-    return [holder.path for row in rows for holder in row.holders]
+def _holders(rows: list[Held]) -> list[Holder]:
+    return [holder for row in rows for holder in row.holders]
 
 
 def _held_by(kind: str, holdings: Holdings, rows: list[Held], cell: int | None) -> FindingData:
     name, template = _FINDINGS[kind]
-    size, frame, who = bytes_of(rows), holdings.frame(rows[0]), listing(_paths(rows))
-    message = template.format(size=format_size(size), who=who, where=frame.where(cell))
-    cure = free_command({k for row in rows for k in row.kinds}, rows[0].space)
-    if price := price_of(cure.split()):
+    size, frame, names = bytes_of(rows), holdings.frame(rows[0]), who(_holders(rows))
+    message = template.format(size=format_size(size), who=names, where=frame.where(cell))
+    kinds = {k for row in rows for k in row.kinds}
+    if price := price_of(word for k, word in RELEASABLE.items() if k in kinds):
         message += f" It can be freed. {price}"
-    return finding_at(name, size, frame, message, cure)
+    return finding_at(name, size, frame, message, free_command(kinds, rows[0].space))
 
 
 def _held_by_views(
     holdings: Holdings, rows: list[Held], seen: int, cell: int | None
 ) -> FindingData:
-    size, frame, paths = bytes_of(rows) - seen, holdings.frame(rows[0]), _paths(rows)
-    if len(_merged(paths, 3)) > 1:
+    size, frame, holders = bytes_of(rows) - seen, holdings.frame(rows[0]), _holders(rows)
+    if len(_spelt(holders, 3)) > 1:
         verb = f"show {format_size(seen)}, but as views they keep"
     else:
         verb = f"shows {format_size(seen)}, but as a view it keeps"
@@ -135,7 +140,7 @@ def _held_by_views(
     has_many_lines = len({holdings.frame(row)[:2] for row in rows}) > 1
     made = "the largest made" if has_many_lines else "made"
     cause = (
-        f"{listing(paths)} {verb} {whole}, {made} on {frame.where(cell)}: {format_size(size)} more."
+        f"{who(holders)} {verb} {whole}, {made} on {frame.where(cell)}: {format_size(size)} more."
     )
     message = f"{cause} A `.copy()` of the view frees that."
     return finding_at("held_by_view", size, frame, message, snippet=copying(rows), cause=cause)

@@ -25,7 +25,7 @@ from ..core.stacks import Frame
 from ..core.totals import Level
 from ..sources import arrays, fft
 from ..sources.session import Session, guests
-from ..sources.source import GRAPH, Look
+from ..sources.source import Look
 from ..sources.spill import switch
 from . import heap, roots
 from .roots import ERROR
@@ -138,7 +138,8 @@ def remember(record: Record, ranked: list[Held]) -> None:
             if was_inside_variable and deep[0].kind != "variable":
                 continue  # such as `model.w`, which says more than the `Out[3]` that is left
             time = old.time if old and path == deep[0].path else record.latest
-            record.deep[row.key] = Deep(time, tuple(deep[:3]), row.shape, row.dtype, row.visible)
+            saved = tuple(holder[:3] for holder in deep[:3])
+            record.deep[row.key] = Deep(time, saved, row.shape, row.dtype, row.visible)
     for serial in list(itertools.islice(record.deep, max(len(record.deep) - MAX_DEEP, 0))):
         del record.deep[serial]
 
@@ -174,7 +175,7 @@ def _search_the_heap(session: Session, search: HolderSearch, lost: set[int]) -> 
     if "cupy.cuda.cufft" in sys.modules:
         own = set(map(id, fft.own_caches(session)))
         areas = fft.work_areas([c for c in arrays.instances(fft.cache_type()) if id(c) not in own])
-        holder = Holder("another thread's FFT plan cache", "fft_thread")
+        holder = Holder("another thread's FFT plan cache", "fft_thread", is_phrase=True)
         search.explore((holder, area) for area in areas)
         lost -= set(map(serial_of, areas))
     garbage, example, modules, between = heap.look_up(lambda x: serial_of(x) in lost, search)
@@ -183,7 +184,7 @@ def _search_the_heap(session: Session, search: HolderSearch, lost: set[int]) -> 
         cycle += " (left by an earlier error)"
     elif example:
         cycle += f" (through a {example})"
-    search.explore((Holder(cycle, "garbage"), array) for array in garbage)
+    search.explore((Holder(cycle, "garbage", is_phrase=True), array) for array in garbage)
     others = [name for name in modules if sys.modules[name] is not sys.modules["__main__"]]
     search.explore((root for name in others for root in roots.globals_of(name)), between)
 
@@ -325,7 +326,7 @@ def _add_guest(row: Held | None, look: Look, holders: list[Holder]) -> None:
     """Adds the holders of another library's array, with direct ones before autograd graphs."""
 
     def rank(holder: Holder) -> tuple[bool, bool, int]:
-        return holder.kind != "variable", holder.path.endswith(GRAPH), len(holder.path)
+        return holder.kind != "variable", holder.is_in_graph, len(holder.path)
 
     if row:
         spelt = (h._replace(path=_MODULE_PART.sub(r".\1", h.path)) for h in holders)
@@ -361,7 +362,7 @@ def add_holders(row: Held, thing: Any, holders: list[Holder]) -> None:
     if row.holders or len(holders) > 1:
         holders = row.holders + [h for h in dict.fromkeys(holders) if h not in row.holders[:16]]
         # An error can hold an array itself, as well as through a frame, which says more.
-        if any(holder.path.startswith(f"{ERROR.path} (") for holder in holders):
+        if any(holder.kind == ERROR.kind and holder.local for holder in holders):
             holders = [holder for holder in holders if holder != ERROR]
     row.holders = holders
     if type(thing) is np.ndarray:

@@ -19,7 +19,7 @@ from ..core.spans import FindingData, Span, finding_at
 from ..core.stacks import Frame
 from ..core.totals import Level
 from ..sources.host import available_memory
-from .hidden import listing, only_hidden
+from .hidden import only_hidden
 from .holders import Held, Holdings, any_index, bytes_of
 
 _FEWEST_STEPS, _FEWEST_RUNS = 8, 3  # that must each leave a block, for growth to count as a leak
@@ -105,8 +105,11 @@ def _holder(rows: list[Held]) -> str:
     return roots.most_common(1)[0][0] if any(roots) else ""
 
 
-def _named(holder: str) -> str:
-    return listing([holder]) if holder else "Something"
+def _named(path: str, rows: list[Held]) -> str:
+    """Returns what `_holder` found for some blocks as the subject of a sentence."""
+    firsts = (holder for row in rows for holder in row.holders[:1])
+    phrases = {any_index(h.path).replace("[…]", "") for h in firsts if h.is_phrase}
+    return path if path in phrases else f"`{path}`" if path else "Something"
 
 
 def _may_pile(row: Held) -> bool:
@@ -138,7 +141,7 @@ def in_loops(holdings: Holdings, span: Span) -> Iterator[FindingData]:
         holder = _holder(rows)
         size, step = bytes_of(rows), bytes_of(rows) // len(rows)
         cause = (
-            f"{_named(holder)} grows by {format_size(step)} each step, from "
+            f"{_named(holder, rows)} grows by {format_size(step)} each step, from "
             f"{frame.where(span.cell)}: {format_size(size)} in {len(rows):,} steps."
         )
         message = cause + _steps_left(space, holdings.levels.get(space), step, "step")
@@ -206,7 +209,7 @@ def across_reruns(holdings: Holdings, span: Span) -> Iterator[FindingData]:
             holder = _holder(rows)
             frame, step = holdings.frame(runs[span][0]), size // len(runs)
             cause = (
-                f"{_named(holder)} grows by {format_size(step)} each time this runs, from "
+                f"{_named(holder, rows)} grows by {format_size(step)} each time this runs, from "
                 f"{frame.where(span.cell)}: {format_size(size)} in {len(runs)} runs."
             )
             message = cause + _steps_left(space, holdings.levels.get(space), step, "run")

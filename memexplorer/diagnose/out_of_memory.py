@@ -143,7 +143,8 @@ def examine(now: Holdings, span: Span) -> PostMortem:
     rows += [row for row in now.rows if row.space in unlisted]
     for index, row in enumerate(rows):
         if row.key in failure.in_traceback and not row.kinds - {"garbage"}:
-            holder = Holder(f"the earlier traceback ({failure.in_traceback[row.key]})", "earlier")
+            path = f"the earlier traceback ({failure.in_traceback[row.key]})"
+            holder = Holder(path, "earlier", is_phrase=True)
             rows[index] = replace(row, holders=[holder], note="")
         elif row.key not in later:
             row.is_temporary = row.key >= span.first_serial

@@ -103,9 +103,10 @@ def copying(rows: list[Held]) -> str:
 def deleting(row: Held, rows: list[Held]) -> tuple[str, list[Held]]:
     """Returns a `del` that frees a block, or the list that it is in, and the rows that it frees."""
     targets: dict[str, bool] = {}  # each with whether a cycle may keep it all the same
-    for path, _, root in (holder for holder in row.holders if holder.kind == "variable"):
+    for holder in (holder for holder in row.holders if holder.kind == "variable"):
+        path, root = holder.path, holder.root
         whole = re.sub(r"(\[\d+\])+$", "", path)
-        if not root.isidentifier() or ", in a thread" in path:
+        if not root.isidentifier() or holder.is_in_thread:
             return "", []
         targets |= {whole: False} if value_at(whole) is not None else {root: path != root}
     start = re.compile(rf"(?:{'|'.join(map(re.escape, targets))})(?!\w)")

@@ -12,7 +12,7 @@ from ..sources import arrays, fft
 from ..sources.session import Session
 from .search import Holder
 
-ERROR = Holder("the last traceback", "traceback")
+ERROR = Holder("the last traceback", "traceback", is_phrase=True)
 Roots = Iterator[tuple[Holder, Any]]
 
 
@@ -42,7 +42,7 @@ def variables(session: Session) -> Roots:
     for suffix, scope in scopes.values():
         for name, value in hot.without_text(scope).items():
             if ipythons.get(name, scope) is not value and name != "__builtins__":
-                yield Holder(f"{name}{suffix}", "variable", name), value
+                yield Holder(f"{name}{suffix}", "variable", name, is_in_thread=bool(suffix)), value
     for name, module in list(sys.modules.items()):
         file = vars(module).get("__file__") if type(module) is ModuleType else None
         is_users = type(file) is str and not is_library(file)
@@ -63,4 +63,4 @@ def hidden(session: Session) -> Roots:
     for error in session.shell.last_error():
         yield ERROR, error
     for area in fft.work_areas(fft.own_caches(session)):
-        yield Holder("the FFT plan cache", "fft"), area
+        yield Holder("the FFT plan cache", "fft", is_phrase=True), area

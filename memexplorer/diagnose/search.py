@@ -7,7 +7,7 @@ from collections import Counter, deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import compress
-from types import ModuleType
+from types import FrameType, ModuleType
 from typing import Any, NamedTuple
 
 from ..sources.source import GRAPH, MemorySource
@@ -26,6 +26,11 @@ class Holder(NamedTuple):
     path: str
     kind: str
     root: str = ""
+    # The rest is not saved.
+    is_phrase: bool = False  # the path starts with words, such as "the last traceback"
+    is_in_thread: bool = False  # its variable is a local of another thread
+    is_in_graph: bool = False  # the path ends in a tensor's autograd graph
+    local: str = ""  # the first frame's variable on the path, as in "local x of f"
 
 
 class HolderSearch:
@@ -144,12 +149,12 @@ class HolderSearch:
                 seen.add(key)
                 visits[key, holder.kind] += 1
                 thing = self._things[key]
-                (path, kind, name), ended = self._enter(thing, holder, ended)
+                holder, ended = self._enter(thing, holder, ended)
                 if key not in spelt:
-                    source, is_vars = self._openers.get(type(thing)), path.endswith(".")
+                    source, is_vars = self._openers.get(type(thing)), holder.path.endswith(".")
                     spelt[key] = edges.steps(thing, below[key], source, attributes=is_vars)
                 for step, child in spelt[key]:
-                    longer = Holder(path if ended or len(path) > 200 else path + step, kind, name)
+                    longer = holder if ended or len(holder.path) > 200 else _on(holder, thing, step)
                     if child in below:
                         queue.append((longer, child, ended or step == GRAPH))
                     else:
@@ -164,4 +169,13 @@ class HolderSearch:
             return holder, ended
         if (ending := edges.ending(thing)) is None:
             return holder, False
-        return Holder(holder.path + ending, "memo" if ending else holder.kind, holder.root), True
+        kind = "memo" if ending else holder.kind
+        return holder._replace(path=holder.path + ending, kind=kind), True
+
+
+def _on(holder: Holder, thing: Any, step: str) -> Holder:
+    """Returns the holder of a child of `thing`. A heap has millions, so it avoids `_replace`."""
+    path, kind, root, is_phrase, is_in_thread, _, local = holder
+    if type(thing) is FrameType and not local:
+        local = step.strip(" ()")
+    return Holder(path + step, kind, root, is_phrase, is_in_thread, step == GRAPH, local)

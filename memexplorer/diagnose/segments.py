@@ -18,7 +18,7 @@ from ..core.sizes import MIB, format_size, parse_size
 from ..core.spans import FindingData, Span, finding_at
 from ..core.totals import Level
 from ..sources import session as sessions
-from .hidden import listing
+from .hidden import who
 from .holders import Held, Holdings, bytes_of
 from .places import sole_path, value_at
 
@@ -108,7 +108,7 @@ def in_the_users_words(code: str) -> str:
 
 def pins(holdings: Holdings, rows: list[Held], cell: int | None) -> str:
     """Names the blocks that keep a segment from the driver, as in "`x` (1 MiB, line 3)"."""
-    names = listing([row.holders[0].path for row in rows if row.holders]) or "a block"
+    names = who([row.holders[0] for row in rows if row.holders]) or "a block"
     where = f", {frame.where(cell)}" if (frame := holdings.frame(rows[0])).line else ""
     return f"{names} ({format_size(bytes_of(rows))}{where})"
 
@@ -222,7 +222,7 @@ def allocator_changed(span: Span) -> Iterator[FindingData]:
             message += (
                 f" The old pool had {format_size(old.bytes)}, which the new allocator cannot use."
             )
-        is_lost = bool(old.limit) and not new.limit and "Pool" in new.name
+        is_lost = bool(old.limit) and not new.limit and new.is_other_pool
         code = f"%gpumem limit {old.limit}" if is_lost else ""
         command = "free" if old.bytes else ""
         yield FindingData("allocator_changed", old.bytes, span.cell, None, message, command, code)

@@ -17,7 +17,7 @@ def graphs(holdings: Holdings, cell: int | None) -> Iterator[FindingData]:
         for row in holdings.rows
         if row.role == "graph"
         for h in row.holders
-        if h.kind == "variable" and not h.path.endswith(GRAPH)
+        if h.kind == "variable" and not h.is_in_graph
     )
     for path, count in paths.items():
         if count >= 3 and "[…]" in path:
@@ -35,7 +35,7 @@ def graphs(holdings: Holdings, cell: int | None) -> Iterator[FindingData]:
 
 
 def _role(row: Held) -> str:
-    paths = [holder.path for holder in row.holders if not holder.path.endswith(GRAPH)]
+    paths = [holder.path for holder in row.holders if not holder.is_in_graph]
     if row.role == "parameter":
         return "parameters"
     if any(path.endswith(".grad") for path in paths):

@@ -236,7 +236,10 @@ class CupyPools:
         size = sum(part.total_bytes() for part in parts)
         limit = max((part.get_limit() for part in parts), default=0)
         key = id(pool if hasattr(pool, "malloc") else inner)
-        return AllocatorState(key, self.describe_allocator(), size, limit or None, bool(parts))
+        is_pool = "Pool" in type(inner if pool is None else pool).__name__
+        is_other = is_pool and pool is not switch.default_pool(self.cupy)
+        name = self.describe_allocator()
+        return AllocatorState(key, name, size, limit or None, bool(parts), is_other)
 
     def releasable(self) -> int:
         """What `free_all_blocks` would return to the driver."""

@@ -24,7 +24,7 @@ class Cell(NamedTuple):
 
     source: Source
     span: Span | None = None
-    runs: tuple[str, ...] = ()  # the names, such as `In[3]`, under which this code has run
+    runs: tuple[Source, ...] = ()  # each time that this code has run, as `In[3]` and the like
     is_stale: bool = False  # it ran on other data than the cells above it now give
 
     @property
@@ -56,7 +56,7 @@ def _latest(runs: list[Cell]) -> dict[str, Cell]:
     found: dict[str, Cell] = {}
     for run in runs:
         earlier = found.get(body := body_of(run.source.text), run)
-        found[body] = run._replace(runs=(*earlier.runs, run.source.file))
+        found[body] = run._replace(runs=(*earlier.runs, run.source))
     return found
 
 

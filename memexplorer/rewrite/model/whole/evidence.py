@@ -50,7 +50,7 @@ class Runs(Evidence):
                 self._reached[index] = reached(record, cell.span, cell.source) if cell.span else 0
         self.has_failed = bool(self._reached)
         pairs = zip(joined.cells, joined.places, strict=False)
-        self._places = {run: own for cell, own in pairs for run in cell.runs}
+        self._places = {run.file: own for cell, own in pairs for run in cell.runs}
         self._move()
         self.extrapolator: Extrapolate | None = None  # while calls that have not run may be tried
         self._extrapolated: dict[Hashable, int] = {}  # the bytes of each such call's result

@@ -49,8 +49,8 @@ def _deleting(rerun: Rerun, names: list[str], why: str, *prices: Price) -> Remed
 
 def _releasing(rerun: Rerun, kind: str, message: str) -> Iterator[Remedy]:
     if rows := [row for row in rerun.rows if kind in row.kinds]:
-        paths = [holder.path for row in rows for holder in row.holders if holder.kind == kind]
-        message = message.format(who=hidden.listing(paths))
+        holders = [holder for row in rows for holder in row.holders if holder.kind == kind]
+        message = message.format(who=hidden.who(holders))
         returning = tuple(row.key for row in rows if kind == "fft" and _is_made_again(rerun, row))
         words = (hidden.RELEASABLE[kind],)
         prices = of_releasing(words)

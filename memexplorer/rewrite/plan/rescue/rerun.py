@@ -15,6 +15,7 @@ from ....diagnose import segments
 from ....diagnose.hidden import RELEASABLE
 from ....diagnose.holders import Held
 from ....diagnose.out_of_memory import PostMortem
+from ....diagnose.search import Holder
 from ....sources import session as sessions
 from ...code.places import place_in
 from ...graph import Access, Node
@@ -153,12 +154,12 @@ class Rerun:
         words = released_by(remedies)
         kept = {key for remedy in remedies for key in remedy.returning}
 
-        def goes(path: str, kind: str, root: str) -> bool:
-            is_deleted = kind == "variable" and root in names and " (local of" not in path
-            return is_deleted or RELEASABLE.get(kind) in words
+        def goes(holder: Holder) -> bool:
+            is_global = holder.kind == "variable" and not holder.is_in_thread
+            return (is_global and holder.root in names) or RELEASABLE.get(holder.kind) in words
 
         rows = (row for row in self.rows if row.holders and row.key not in kept)
-        return [row for row in rows if all(goes(*holder) for holder in row.holders)]
+        return [row for row in rows if all(map(goes, row.holders))]
 
     def gone(self, remedies: list[Remedy]) -> set[int]:
         """Returns the keys of the blocks that are freed for good."""

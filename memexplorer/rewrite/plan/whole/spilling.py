@@ -76,7 +76,7 @@ def commands_in_editor(cells: list[Cell], editor: Editor) -> Commands:
 def commands_in_history(cells: list[Cell], history: Sequence[str]) -> Commands:
     """Returns the commands that turned spilling off. One that turned it on may be gone now."""
     runs = (cell.runs[0] for cell in cells if cell.runs)
-    firsts = sorted(int(count) for run in runs for count in re.findall(r"^In\[(\d+)\]$", run))
+    firsts = sorted(run.cell for run in runs if run.cell is not None)
     return tuple(
         (bisect.bisect(firsts, count), words)
         for count, text in enumerate(history)
