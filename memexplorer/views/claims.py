@@ -5,12 +5,12 @@ from ..core.spaces import HOST
 from ..diagnose.hidden import listing
 from ..rewrite.model.unsized import Gap
 from ..rewrite.plan.fix import Fix
-from ..rewrite.plan.obstacles import Obstacle
 from ..rewrite.plan.outcome import Outcome
 from ..rewrite.plan.whole.fix import SPILL, NoSpill, SpillNeed, WholeFix
 from . import palette, sketch
 from .headings import space_title
 from .lists import Hidden
+from .obstacles import told
 from .parts import Headline, Note, Part
 
 _FITS = {True: "fits", False: "does not fit", None: "may fit"}
@@ -86,9 +86,7 @@ def _in_the_way(fix: Fix) -> list[str]:
 
 
 def _why(fix: Fix) -> str:
-    """Tells the two most important obstacles. A line that they share is named once."""
-    first, *rest = fix.obstacles[:2] or [Obstacle("no rewrite was found")]
-    return "; ".join([str(first), *(x.words if x.place == first.place else str(x) for x in rest)])
+    return told(fix.obstacles, 2) or "no rewrite was found"
 
 
 def _timed(fix: Fix) -> list[str]:
@@ -139,7 +137,7 @@ def _why_nothing(fix: Fix, budget: int | None) -> str:
             f"since {fix.unsized} could not be sized."
         )
     if fix.short:
-        why = f", since {fix.obstacles[0]}" if fix.obstacles else ""
+        why = f", since {told(fix.obstacles)}" if fix.obstacles else ""
         return f"No safe change makes it fit: it stays {format_size(fix.short)} short{why}."
     if fix.room is not None and fix.unsized:
         return f"What was in the way has gone, but {fix.unsized} could not be sized."

@@ -8,6 +8,7 @@ from ..rewrite.code.places import Place
 from ..rewrite.plan.findings import LostPrecision, Temporaries
 from ..rewrite.plan.rescue.prognosis import Prognosis
 from ..rewrite.plan.step import RESTART
+from .obstacles import told
 
 
 def _line(place: Place, span: Span) -> str:
@@ -123,7 +124,7 @@ def _hopeless(rerun: Prognosis) -> list[str]:
         if could_fit:
             words.append("Freeing all that is safe to free is not enough.")
     elif case.now.complete and (could_fit or fix.short < case.short):
-        why = f": {fix.obstacles[0]}" if fix.obstacles else ""
+        why = f": {told(fix.obstacles)}" if fix.obstacles else ""
         words.append(f"With safe changes, it stays {format_size(fix.short)} short at best{why}.")
     if case.hit == "the card" and others >= fix.short and could_fit:
         words.append(

@@ -25,7 +25,7 @@ from ..model.notebook import Notebook, other_cells
 from . import obstacles
 from .fix import Fix
 from .goal import Goal
-from .obstacles import Obstacle
+from .obstacles import Obstacle, Why
 from .outcome import Progress, silently
 from .scope import MOST_WORK, Scope
 from .search import Profiles, Search
@@ -33,7 +33,7 @@ from .state import State
 
 _MOST_PROFILES = 80
 _LEARNING_ROUNDS = 3
-_UNSEEN = Obstacle("its code was not seen: run it as a cell, or in `with mx.track():`")
+_UNSEEN = Obstacle(Why.UNSEEN)
 
 
 def _space_of(span: Span) -> int:

@@ -1,12 +1,14 @@
 """Why a plan goes no lower, and on which line."""
 
+import enum
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from ...core.operands import Source
 from ...core.stacks import Stack
-from ..code.places import Locator, Place, is_magic, line_of, place_in, quoted
+from ..code.places import Locator, Place, is_magic, place_in, quoted
 from ..graph import NEVER, Buffer, Graph, Node, Visit, outermost
 from ..interpret.escape import may_free
 from ..model.memory import UNEXPLAINED, Profile
@@ -14,49 +16,80 @@ from ..passes.site import Site
 
 _LARGE = 8  # bytes are worth naming if the peak is at most so many times as much
 _MOST_ARRAYS = 4  # that are named
-_CODE = re.compile(r"`([^`]+?)…?`")
+_CODE = re.compile(r"`([^`]+)`")  # how a pass marks the code in its refusal
+
+
+class Why(enum.Enum):
+    """A kind of obstacle. A comment lists its `code`, and after a semicolon its `facts`."""
+
+    # Of the code at the peak.
+    OPAQUE_PEAK = enum.auto()  # the call that sets it
+    OPAQUE = enum.auto()  # another call in its statement
+    VARYING = enum.auto()  # an expression
+    NO_REWRITE = enum.auto()  # an expression
+    REFUSED = enum.auto()  # what a pass quoted; its words around that
+
+    # Of the arrays at the peak.
+    ALL_NEEDED = enum.auto()
+    NEEDED = enum.auto()  # variables. `others` has their last uses, and then lines that are as high
+    MENTIONED = enum.auto()  # variables
+    CONTAINED = enum.auto()  # the expression that made an array which has no name
+    MAY_BE_KEPT = enum.auto()  # a call, and a variable
+    RESULT = enum.auto()  # a variable
+    NOT_DELETED = enum.auto()  # a variable
+    LARGE_RESULTS = enum.auto()  # variables; their bytes
+
+    # Of the model and the search.
+    UNSEEN = enum.auto()
+    CUT_SHORT = enum.auto()
+    UNFOLLOWED = enum.auto()  # an expression, if known; the bytes it left, and the cell's frame
+    NOT_EDITABLE = enum.auto()
+    UNFINISHED = enum.auto()
+    TOO_MANY_STEPS = enum.auto()  # ; how many
+    TOO_SLOW = enum.auto()
+    FAILED = enum.auto()  # ; why a check failed
+    FAILED_TO_FIT = enum.auto()  # ; the rewrite's peak, and why its check failed
 
 
 class Obstacle(NamedTuple):
-    """Something that keeps a peak from going lower, as the user is told of it."""
+    """Something that keeps a peak from going lower."""
 
-    words: str
-    place: str = ""
+    why: Why
+    code: tuple[str, ...] = ()
+    facts: tuple[Any, ...] = ()
+    place: Place | None = None
+    others: tuple[Place, ...] = ()
     is_slow: bool = False  # a change could get past it, if the code may take longer
-
-    def __str__(self) -> str:
-        return f"on {self.place}, {self.words}" if self.place else self.words
 
 
 class Reason(NamedTuple):
     """An obstacle at a statement of the edited text, whose line the user may not have."""
 
     visit: Visit
-    words: str
-    others: tuple[Visit, ...] = ()  # whose lines take the place of each `{}`
+    why: Why
+    code: tuple[str, ...] = ()
+    facts: tuple[Any, ...] = ()
+    others: tuple[Visit, ...] = ()
     is_slow: bool = False
 
 
 def located(reasons: Iterable[Reason], locate: Locator = place_in) -> list[Obstacle]:
-    """Returns each different reason once, at the user's line for the first place that it has."""
-    found: dict[str, Obstacle] = {}
-    for visit, words, others, is_slow in reasons:
+    """Returns the reasons at the user's lines, and with the user's code in the place of ours."""
+    found = []
+    for visit, why, code, facts, others, is_slow in reasons:
         here, *places = (locate(each.text, each.line) for each in (visit, *others))
-        if places:
-            words = words.format(*(_seen_from(here, place) for place in places))
         edited, written = visit.text.text, visit.text.source.text
-        ours = [m for m in _CODE.finditer(words) if m[1] in edited and m[1] not in written]
-        if not any(m[1].isidentifier() for m in ours):  # the user has never seen such a name
-            for match in ours:
-                words = words.replace(match[0], f"`{here.code}`")
-            found.setdefault(words, Obstacle(words, str(here), is_slow))
-    return list(found.values())
+        ours = {c for c in code if (start := c.removesuffix("…")) in edited if start not in written}
+        if not any(map(str.isidentifier, ours)):  # the user has never seen such a name
+            code = tuple(here.code if each in ours else each for each in code)
+            found.append(Obstacle(why, code, facts, here, tuple(places), is_slow))
+    return found
 
 
-def _seen_from(here: Place, place: Place) -> str:
-    if place.source != here.source:
-        return str(place)
-    return "this line" if place == here else f"line {place.line}"
+def refused(visit: Visit, words: str, *, is_slow: bool = False) -> Reason:
+    """Returns the reason that a pass gave in its own words."""
+    parts = _CODE.split(words)
+    return Reason(visit, Why.REFUSED, tuple(parts[1::2]), tuple(parts[::2]), is_slow=is_slow)
 
 
 def refusals(profile: Profile, sites: Iterable[Site]) -> Iterator[Reason]:
@@ -65,45 +98,47 @@ def refusals(profile: Profile, sites: Iterable[Site]) -> Iterator[Reason]:
         visit = site.node.visit
         if site.profile is profile or visit.text.of(visit.statement) in visit.text.source.text:
             for words, is_slow, is_our_fault in dict.fromkeys(site.refusals):
-                if is_slow or is_our_fault or _is_telling(site.profile, site.node, words):
-                    yield Reason(visit, words, is_slow=is_slow)
+                reason = refused(visit, words, is_slow=is_slow)
+                if is_slow or is_our_fault or (words and _is_telling(site, reason.code)):
+                    yield reason
 
 
-def _is_telling(profile: Profile, node: Node, words: str) -> bool:
+def _is_telling(site: Site, names: tuple[str, ...]) -> bool:
     """Whether what a pass said at a high point concerns a real share of the peak."""
-    live, names = profile.live_at(node), _CODE.findall(words)
-    if named := [buffer for buffer in live if _name_of(buffer, node) in names]:
+    profile, node = site.profile, site.node
+    if named := [buffer for buffer in profile.live_at(node) if _name_of(buffer, node) in names]:
         return _bytes(named) * _LARGE >= profile.peak
     steps = profile.graph.nodes[node.visit.start : node.visit.end]
     sizes = (n.bulk + n.workspace for n in steps if n.allocated or n.workspace)
     piles = _bytes([x.buffer for x in node.outputs if x.buffer.born == node.time])
-    return bool(words) and max([piles, *sizes]) * _LARGE >= profile.peak
+    return max([piles, *sizes]) * _LARGE >= profile.peak
 
 
-def unfollowed(stack: Stack, does: str = "sets the peak") -> Obstacle:
-    """Names the line that made bytes which the record has and the model lacks."""
+def unfollowed(stack: Stack, left: int = 0) -> Obstacle:
+    """Names the line that made bytes which the record has and the model lacks.
+
+    If it ran in an earlier cell, it `left` so many of them.
+    """
     inner = stack.owner
     outer = next((frame for frame in stack.frames[::-1] if frame.cell is not None), inner)
     if not (inner.user and inner.line):
-        return Obstacle(f"code that could not be followed {does}, and its line was not recorded")
-    words = f"`{inner.expression or inner.source}` {does}, and could not be followed"
-    if (outer.file, outer.line) != (inner.file, inner.line):
-        words += f" from `{outer.expression or outer.source}` ({outer.where()})"
-    return Obstacle(words, line_of(inner.file, inner.line))
+        return Obstacle(Why.UNFOLLOWED, (), (left, None))
+    caller = outer if (outer.file, outer.line) != (inner.file, inner.line) else None
+    place = Place(Source(inner.file, ""), inner.line)
+    return Obstacle(Why.UNFOLLOWED, (inner.expression or inner.source,), (left, caller), place)
 
 
 def cut_short(graph: Graph, locate: Locator) -> Obstacle:
     """Names the last statement that was followed, in a graph that is not whole."""
     visit = next((visit for visit in reversed(graph.visits) if visit.values), graph.visits[0])
-    place = locate(visit.text, visit.line)
-    return Obstacle("the code has become too long to follow any further", str(place))
+    return Obstacle(Why.CUT_SHORT, place=locate(visit.text, visit.line))
 
 
 def at_the_peak(profile: Profile, met: list[Reason]) -> list[Reason]:
     """Returns what is in the way, the most telling first. `met` is what the passes said there."""
     node, peak = profile.summits[0], profile.peak
     if node.op == "opaque" and (node.workspace + node.allocated) * _LARGE >= peak:
-        return [Reason(node.visit, f"`{quoted(node.tree)}` sets the peak, and is not understood")]
+        return [_at(node, Why.OPAQUE_PEAK)]
     live = [buffer for buffer in profile.live_at(node) if buffer.serial != UNEXPLAINED]
     large = [b for b in live if _bytes([b]) * _LARGE >= _bytes(live[:1])]
     readers = _readers(profile, node, large)
@@ -111,10 +146,10 @@ def at_the_peak(profile: Profile, met: list[Reason]) -> list[Reason]:
     found = [*_mentioned(node, readers), *_not_followed(profile, node)]
     has_temporaries = node.workspace * _LARGE >= peak or not all(b.holds for b in large)
     if has_temporaries and not (found or others):
-        others = [Reason(node.visit, f"no safe rewrite is known for `{quoted(node.tree)}`")]
+        others = [_at(node, Why.NO_REWRITE)]
     found += [*_needed(profile, node, readers), *others]
     if not found and _bytes(live) * 2 >= peak:
-        return [Reason(node.visit, "its arrays are all needed at once")]
+        return [Reason(node.visit, Why.ALL_NEEDED)]
     return found
 
 
@@ -135,15 +170,9 @@ def _needed(profile: Profile, node: Node, readers: dict[Buffer, list[Node]]) -> 
     ends = {_name_of(b, node): steps[-1].visit for b, steps in readers.items() if steps}
     # The plan's own variables mean nothing to the user.
     names = [n for n in ends if n and re.search(rf"\b{n}\b", node.visit.text.source.text)]
-    names, rivals, clauses = names[:_MOST_ARRAYS], _rivals(profile, node)[:2], []
-    if names:
-        held = ", ".join(f"`{name}` until {{}}" for name in names)
-        clauses.append("holds " + " and ".join(held.rsplit(", ", 1)))
-    if rivals:
-        clauses.append("is as high on " + " and ".join("{}" for _ in rivals))
-    if clauses:
-        visits = (*map(ends.__getitem__, names), *rivals)
-        yield Reason(node.visit, f"the peak {', and '.join(clauses)}", visits)
+    names, rivals = names[:_MOST_ARRAYS], _rivals(profile, node)[:2]
+    if visits := (*map(ends.__getitem__, names), *rivals):
+        yield Reason(node.visit, Why.NEEDED, tuple(names), others=visits)
 
 
 def _rivals(profile: Profile, node: Node) -> list[Visit]:
@@ -184,31 +213,32 @@ def _mentioned(node: Node, readers: dict[Buffer, list[Node]]) -> Iterator[Reason
     names: dict[Visit, list[str]] = {}
     for buffer, steps in readers.items():
         if steps and all(is_magic(step.tree) for step in steps):
-            names.setdefault(steps[-1].visit, []).append(f"`{_name_of(buffer, node)}`")
+            names.setdefault(steps[-1].visit, []).append(_name_of(buffer, node))
     for visit, own in names.items():
-        listed = " and ".join(own)
-        yield Reason(visit, f"code that is not Python mentions {listed}, which must stay")
+        yield Reason(visit, Why.MENTIONED, tuple(own))
 
 
 def _not_followed(profile: Profile, node: Node) -> Iterator[Reason]:
     """Names the parts of the statement at the peak that no rewrite can see through."""
     for step in profile.graph.nodes[node.visit.start : node.visit.end]:
         if step.op == "opaque" and step.bulk * _LARGE >= profile.peak and step.access:
-            yield Reason(step.visit, f"`{quoted(step.tree)}` is not understood")
+            yield _at(step, Why.OPAQUE)
         elif step.op == "load" and step.inputs[0].is_doubtful:
-            yield Reason(step.visit, f"`{quoted(step.tree)}` is not always the same kind of array")
+            yield _at(step, Why.VARYING)
 
 
 def _why_it_stays(profile: Profile, node: Node, buffer: Buffer) -> Reason:
-    """Says why an array is live at the peak, though nothing that we follow uses it again."""
+    """Returns why an array is live at the peak, though nothing that we follow uses it again."""
     nodes, name = profile.graph.nodes, _name_of(buffer, node)
     maker = nodes[buffer.born]
-    subject = f"`{name}`" if name else f"the result of `{quoted(maker.tree)}`"
     if not name:
-        return Reason(maker.visit, f"an object, a container or an output keeps {subject}")
+        return _at(maker, Why.CONTAINED)
     taker = nodes[buffer.escapes] if 0 <= buffer.escapes < len(nodes) else maker
     if taker.op == "opaque" and not may_free(buffer):
-        return Reason(taker.visit, f"`{quoted(taker.tree)}` may keep {subject}")
-    if buffer.last >= NEVER:
-        return Reason(maker.visit, f"{subject} stays, as a result or for code that may read it")
-    return Reason(maker.visit, f"{subject} is made, and no step deletes it after its last use")
+        return _at(taker, Why.MAY_BE_KEPT, name)
+    return Reason(maker.visit, Why.RESULT if buffer.last >= NEVER else Why.NOT_DELETED, (name,))
+
+
+def _at(node: Node, why: Why, *names: str) -> Reason:
+    """Returns a reason that quotes a step's code."""
+    return Reason(node.visit, why, (quoted(node.tree), *names))

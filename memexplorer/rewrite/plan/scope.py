@@ -22,7 +22,7 @@ from ..verify.check import Measured
 from . import kinds, outcome
 from .fix import Fix
 from .goal import Goal, key_of
-from .obstacles import Obstacle
+from .obstacles import Obstacle, Why
 from .outcome import SLOWEST, Outcome, Progress, silently
 from .step import Step, step_of
 
@@ -145,9 +145,8 @@ class Scope(abc.ABC):
         return self.locate(failure.culprit.text, failure.culprit.statements[0].lineno)
 
     def _left_out(self, failure: Outcome) -> Obstacle:
-        why = "it took much longer" if failure.ok else failure.reason
-        words = f"a rewrite that saves more was left out, because {why}"
-        return Obstacle(words, str(self._place_of(failure)), is_slow=failure.ok)
+        why = Why.TOO_SLOW if failure.ok else Why.FAILED
+        return Obstacle(why, (), (failure.reason,), self._place_of(failure), is_slow=failure.ok)
 
     def choices(self, fix: Fix) -> list[Step]:
         """Returns the steps that would go lower still at a price, the largest saving first."""

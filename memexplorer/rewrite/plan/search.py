@@ -20,7 +20,7 @@ from ..passes.tile.sizing import is_tiled
 from . import obstacles
 from .goal import Goal, key_of
 from .kinds import PASSES
-from .obstacles import Obstacle, Reason
+from .obstacles import Obstacle, Reason, Why
 from .scope import MOST_WORK, Scope
 from .state import State
 
@@ -92,13 +92,13 @@ class Search:
             return met
         visit = state.profile.summits[0].visit
         if len(state.path) >= _MOST_STEPS:
-            return [Reason(visit, f"a search ends after {_MOST_STEPS} changes")]
+            return [Reason(visit, Why.TOO_MANY_STEPS, facts=(_MOST_STEPS,))]
         source = visit.text.source
         was_never_tried = not (sites or self._is_enough(state))
         if self._goal.only not in (None, source) and (source.cell is None or not met):
-            met.insert(0, Reason(visit, "the peak is in code that this plan may not edit"))
+            met.insert(0, Reason(visit, Why.NOT_EDITABLE))
         elif was_never_tried or not (self.is_finished or met):
-            met.append(Reason(visit, "the search ended before it had tried everything"))
+            met.append(Reason(visit, Why.UNFINISHED))
         return obstacles.at_the_peak(state.profile, met)
 
     @contextmanager

@@ -5,6 +5,7 @@ import pytest
 from support.cells import plans_by_pass
 
 from memexplorer.rewrite.plan.goal import Goal
+from memexplorer.views.obstacles import told
 
 ELSEWHERE = "\nprint()\nother = cp.exp(cp.sin(w))"
 TRAPS = {
@@ -146,7 +147,7 @@ def test_a_cell_displays_what_it_did(case, last):
 def test_a_long_single_precision_sum_is_not_reordered(case):
     made = case("y = (p * p + p).mean(axis=0)", "p = make(2**20, 3)")
     fix = made.fix("tile")
-    assert (fix.changes, "round differently" in " ".join(map(str, fix.obstacles))) == ([], True)
+    assert (fix.changes, "round differently" in told(fix.obstacles, 9)) == ([], True)
 
 
 IMPOSTORS = """import pandas as pd, scipy.sparse

@@ -18,10 +18,10 @@ from memexplorer.rewrite.model.prices import ROUNDING
 from memexplorer.rewrite.model.whole.cells import of_editor
 from memexplorer.rewrite.plan import kinds, outcome
 from memexplorer.rewrite.plan.goal import Goal
-from memexplorer.rewrite.plan.obstacles import Reason, located
+from memexplorer.rewrite.plan.obstacles import Obstacle, Why, located, refused
 from memexplorer.rewrite.plan.whole.planner import of_cells
 from memexplorer.rewrite.verify.compare import RoundingError
-from memexplorer.views import claims
+from memexplorer.views import claims, obstacles
 
 pytestmark = pytest.mark.host
 START = "import numpy as np\nM = 2**20\nx = np.linspace(0, 1, M)"  # 8 MiB
@@ -338,8 +338,14 @@ def test_a_reason_quotes_the_users_code_and_names_a_line_once():
     )
     visit = SimpleNamespace(text=text, statement=text.tree.body[2], line=3)
     words = ["`work` is read later", "`solve(work)` is not understood", "`a` stays"]
-    fix = SimpleNamespace(obstacles=located(Reason(visit, each) for each in words))
+    fix = SimpleNamespace(obstacles=located(refused(visit, each) for each in words))
     assert claims._why(fix) == "on line 2 of In[2], `y = solve(a + b)` is not understood; `a` stays"
+
+
+def test_every_kind_of_obstacle_has_words():
+    facts = {Why.REFUSED: ("", " is ", ""), Why.UNFOLLOWED: (0, None)}
+    each = [Obstacle(why, ("a", "b"), facts.get(why, (1, 2))) for why in Why]
+    assert len({obstacles.told([obstacle]) for obstacle in each}) == len(Why)
 
 
 def test_the_peak_after_has_the_small_arrays_that_the_code_does_not_show(shell):

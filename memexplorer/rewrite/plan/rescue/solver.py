@@ -8,10 +8,9 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ....core.operands import Source, Tensor
-from ....core.sizes import MIB, format_size
+from ....core.sizes import MIB
 from ....diagnose import segments
 from ....diagnose.findings import card_seconds
-from ....diagnose.hidden import listing
 from ....diagnose.out_of_memory import PostMortem
 from ...code.deadline import OutOfTime, keep_time, within
 from ...graph import Graph
@@ -22,7 +21,7 @@ from ..cell import CellScope
 from ..cures.edits import releasing_before
 from ..fix import Fix, unchanged
 from ..goal import Goal
-from ..obstacles import Obstacle
+from ..obstacles import Obstacle, Why
 from ..outcome import HARMLESS, PRICED, Progress, silently
 from ..planner import CARD_WORK
 from ..start import Start, Starts
@@ -338,10 +337,8 @@ def _obstacles(lowest: Fix | None, room: int) -> list[Obstacle]:
     sizes = shrinking.results(lowest.state.profile) if lowest else Counter[str]()
     if sizes.total() > room:
         names = [name for name, size in sizes.most_common(3) if size * 8 > sizes.total()]
-        names = [name for name in names if name.isidentifier()]
-        where = f" in {listing(names)}" if names else ""
-        return [Obstacle(f"what it keeps{where} takes {format_size(sizes.total())}")]
+        named = tuple(filter(str.isidentifier, names))
+        return [Obstacle(Why.LARGE_RESULTS, named, (sizes.total(),))]
     if lowest and lowest.outcome:
-        size = format_size(lowest.peak_after)
-        return [Obstacle(f"a rewrite to {size} was found, but {lowest.outcome.reason}")]
+        return [Obstacle(Why.FAILED_TO_FIT, facts=(lowest.peak_after, lowest.outcome.reason))]
     return lowest.obstacles[:1] if lowest else []

@@ -6,7 +6,6 @@ import operator
 
 from ....core.faults import shielded
 from ....core.recorder import own_work
-from ....core.sizes import format_size
 from ....diagnose.holders import collector_off
 from ...code.text import text_of
 from ...graph import Graph, top_visits
@@ -132,9 +131,7 @@ def _note_the_peak(fix: WholeFix) -> None:
     if not fix.first.graph.is_whole:
         fix.obstacles = [obstacles.cut_short(fix.first.graph, model.joined.locate)]
     elif found := model.unfollowed_at(index, peaks[index]):
-        stack, left = found
-        does = f"makes arrays that stay ({format_size(left)})" if left else "sets the peak"
-        fix.obstacles.insert(0, obstacles.unfollowed(stack, does))
+        fix.obstacles.insert(0, obstacles.unfollowed(*found))
 
 
 def _note_the_doubts(fix: WholeFix, budget: int | None) -> None:
