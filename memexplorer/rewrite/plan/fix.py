@@ -17,7 +17,7 @@ from ..model.unsized import Gap
 from ..passes.change import Change
 from .goal import Goal
 from .obstacles import Obstacle
-from .outcome import Outcome
+from .outcome import HARMLESS, PRICED, Outcome
 from .state import State
 from .step import Remedy, Step, steps_to
 
@@ -37,6 +37,7 @@ class Fix:
     outcome: Outcome | None = None
     too_slow: Place | None = None  # where timing took a step out of it
     remedies: list[Remedy] = field(default_factory=list)
+    choices: list[Step] = field(default_factory=list)  # those that take no further search
     promised: int | None = None  # the peak after the remedies' edits
     gaps: list[Gap] = field(default_factory=list)  # the code that could not be sized
     neighbours: Neighbours = field(default_factory=Neighbours)
@@ -74,6 +75,11 @@ class Fix:
         """The prices of the choices that it has taken."""
         steps: list[Change | Step] = [*self.changes, *(remedy.step for remedy in self.remedies)]
         return tuple(dict.fromkeys(price for step in steps for price in step.prices))
+
+    @property
+    def untried_outcome(self) -> Outcome:
+        """Its outcome, if it has no change that needs a trial."""
+        return PRICED if self.prices else HARMLESS
 
     def untold_prices(self, warning: str) -> Prices:
         """Returns its prices, without that which a warning has told already."""

@@ -24,7 +24,7 @@ from ..verify.private import UncheckedError
 from .cell import CellScope
 from .fix import Fix, unchanged
 from .goal import Goal
-from .outcome import HARMLESS, NOTHING_TO_CHECK, PRICED, Outcome, Progress, silently
+from .outcome import NOTHING_TO_CHECK, Outcome, Progress, silently
 from .scope import MOST_WORK
 from .start import Starts
 from .step import Remedy, Step
@@ -41,9 +41,9 @@ class Planner(abc.ABC):
     def fix(self, prices: Accepted = frozenset(), say: Progress = silently) -> Fix:
         """Returns the checked plan, with the choices that have these prices."""
 
-    @abc.abstractmethod
     def choices(self, fix: Fix) -> list[Step]:
         """Returns the steps that `fix` leaves out because they have a price."""
+        return list(fix.choices)
 
     @abc.abstractmethod
     def verify(self, fix: Fix, say: Progress = silently) -> Outcome:
@@ -73,7 +73,6 @@ class CellPlanner(Planner):
 
     def __init__(self, record: Record, scope: CellScope | None, key: str = "") -> None:
         self.record, self._scope, self.key = record, scope, key
-        self._held_back: tuple[Fix, Step] | None = None
 
     @property
     def scope(self) -> CellScope:
@@ -108,7 +107,7 @@ class CellPlanner(Planner):
         session = sessions.writing(self.record)
         if gone := _read_by(fix.remedies).difference(session.shell.namespace() if session else ()):
             return Outcome(False, f"`{min(gone)}` is no longer defined")
-        return PRICED if fix.prices else HARMLESS
+        return fix.untried_outcome
 
     def before(self, fix: Fix) -> str:
         session = sessions.writing(self.record)
@@ -128,7 +127,7 @@ class CellPlanner(Planner):
 
         If that may repeat a change or lose data, it returns an empty plan, with this as a choice.
         """
-        if self._scope is None or fix.is_empty or not (fix.edits or self.span.failures):
+        if fix.is_empty or not (fix.edits or self.span.failures):
             return fix
         start = Starts(self.scope, most_work).of(fix.edits)
         fix.reruns, fix.warning = list(start.cells), start.warning
@@ -139,12 +138,8 @@ class CellPlanner(Planner):
             return fix
         empty = unchanged(fix.peak_before, [], fix.goal.prices)
         empty.warning, empty.unsized = start.warning, fix.unsized or "the rerun"
-        self._held_back = (empty, dataclasses.replace(step.as_a_choice(), saved_bytes=fix.saving))
+        empty.choices = [dataclasses.replace(step.as_a_choice(), saved_bytes=fix.saving)]
         return empty
-
-    def _restarts(self, fix: Fix) -> list[Step]:
-        """Returns the choice that `started` has held back from a plan, if any."""
-        return [self._held_back[1]] if self._held_back and self._held_back[0] is fix else []
 
 
 class Rewriting(CellPlanner):
@@ -162,7 +157,7 @@ class Rewriting(CellPlanner):
         return self.started(self.scope.checked(self._goal.accepting(prices), say))
 
     def choices(self, fix: Fix) -> list[Step]:
-        return self._restarts(fix) or self.scope.choices(fix)
+        return super().choices(fix) or self.scope.choices(fix)
 
     def before(self, fix: Fix) -> str:
         code = super().before(fix)
@@ -201,20 +196,20 @@ class Mending(CellPlanner):
 
     def _taking(self, prices: Accepted) -> Fix:
         taken = [remedy for remedy in self.remedies if prices.issuperset(remedy.step.prices)]
-        if self._scope is None:
-            return unchanged(0, taken, prices)
+        fix = (
+            self.started(self._sized(taken, prices)) if self._scope else unchanged(0, taken, prices)
+        )
+        fix.choices += [r.step.as_a_choice() for r in self.remedies if r not in taken]
+        return fix
+
+    def _sized(self, taken: list[Remedy], prices: Accepted) -> Fix:
         fix = unchanged(self.span.tally(self.scope.space).peak, taken, prices)
         likeness = {source: text for r in taken for source, text in r.likeness.items()}
         if fix.edits and (peaks := self.scope.peaks_with(fix.edits | likeness)):
             fix.peak_before, fix.promised = peaks
         if self.span.failures:  # only the post-mortem works out what a rerun needs
             fix.unsized = "the rerun"
-        return self.started(fix)
-
-    def choices(self, fix: Fix) -> list[Step]:
-        steps = (remedy.step for remedy in self.remedies)
-        priced = (step for step in steps if not fix.goal.prices.issuperset(step.prices))
-        return [*self._restarts(fix), *(step.as_a_choice() for step in priced)]
+        return fix
 
 
 def _read_by(remedies: list[Remedy]) -> set[str]:

@@ -9,7 +9,7 @@ from ...model.prices import Prices
 from ..fix import Fix
 from .rerun import released_by
 from .rescue import Rescue
-from .solver import Solution
+from .solver import Solver
 
 _GROWING = ("threads", "leak", "held_by_view", "never_reused")
 
@@ -33,8 +33,8 @@ class Prognosis(NamedTuple):
 
 def of_failure(rescue: Rescue, others: list[FindingData]) -> tuple[Prognosis, list[FindingData]]:
     """Returns a failure's prognosis, and those other findings that its cure does not deal with."""
-    case, draft = rescue.case, rescue.draft()
-    fix, rerun = draft.fix, draft.solver.rerun
+    case, draft = rescue.case, rescue.draft
+    fix, rerun = draft.fix, draft.rerun
     choice = draft.offers[0] if draft.offers else None
     command, snippet = _to_type(rescue, choice.fix if choice else fix)
     is_copied = any(remedy.step.kind == "copy" for remedy in fix.remedies)
@@ -60,7 +60,7 @@ def of_failure(rescue: Rescue, others: list[FindingData]) -> tuple[Prognosis, li
     return prognosis, _not_dealt_with(others, draft)
 
 
-def _not_dealt_with(others: list[FindingData], draft: Solution) -> list[FindingData]:
+def _not_dealt_with(others: list[FindingData], draft: Solver) -> list[FindingData]:
     """Returns the findings without those whose release is in the plan, or in a choice."""
     fixes = [draft.fix, *(offer.fix for offer in draft.offers)]
     released = released_by(remedy for fix in fixes for remedy in fix.remedies)

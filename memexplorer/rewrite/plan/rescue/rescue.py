@@ -1,5 +1,7 @@
 """The planner for a cell that ran out of memory."""
 
+import functools
+
 from ....core.sizes import MIB
 from ....diagnose.holders import collector_off, look
 from ....diagnose.out_of_memory import PostMortem, examine
@@ -11,8 +13,7 @@ from ..goal import Goal
 from ..outcome import Outcome, Progress, silently
 from ..planner import CellPlanner
 from ..scope import MOST_WORK
-from ..step import Step
-from .solver import Solution, Solver
+from .solver import Solver
 
 
 class Rescue(CellPlanner):
@@ -22,8 +23,7 @@ class Rescue(CellPlanner):
         super().__init__(scope.record, scope)
         self.case, self._goal = case, goal
         self._state = self._present()
-        self._draft: Solution | None = None
-        self._solution: Solution | None = None
+        self._solver: Solver | None = None
 
     def _present(self) -> object:
         """Returns a summary of the kernel, which changes when a plan may be out of date."""
@@ -33,35 +33,24 @@ class Rescue(CellPlanner):
         notebook = self.scope.span.study.entry and self.scope.notebook
         return live, latest, notebook, self.scope.editor
 
-    def draft(self) -> Solution:
-        """Returns what a card can tell at once, with no check and no trial."""
-        if self._draft is None:
-            with collector_off():
-                self._draft = Solver(self.scope, self.case, self._goal, is_draft=True).solve()
-        return self._draft
-
-    def _solved(self, say: Progress) -> Solution:
-        state, session = self._present(), sessions.writing(self.record)
-        is_cut_short = self._solution is None and not self.case.now.complete
-        if session and (state != self._state or is_cut_short):
-            self.case = examine(look(session), self.scope.span)
-            self._state, self._solution = state, None
-        if self._solution is None:
-            with collector_off():
-                self._solution = Solver(self.scope, self.case, self._goal).solve(say)
-        return self._solution
+    @functools.cached_property
+    def draft(self) -> Solver:
+        """What a card can tell at once, with no check and no trial."""
+        with collector_off():
+            return Solver(self.scope, self.case, self._goal, is_draft=True).solve()
 
     def preview(self, most_work: int = MOST_WORK) -> Fix:
-        return self.fix() if most_work >= MOST_WORK else self.draft().fix
+        return self.fix() if most_work >= MOST_WORK else self.draft.fix
 
     def fix(self, prices: Accepted = frozenset(), say: Progress = silently) -> Fix:
-        solution = self._solved(say)
+        state, session = self._present(), sessions.writing(self.record)
+        is_cut_short = self._solver is None and not self.case.now.complete
+        if session and (state != self._state or is_cut_short):
+            self.case = examine(look(session), self.scope.span)
+            self._state, self._solver = state, None
         with collector_off():
-            return solution.taking(prices - {TIME}, say)
-
-    def choices(self, fix: Fix) -> list[Step]:
-        own = (each for each in (self._draft, self._solution) if each and each.fix is fix)
-        return [offer.step for each in own for offer in each.offers]
+            self._solver = self._solver or Solver(self.scope, self.case, self._goal).solve(say)
+            return self._solver.taking(prices - {TIME}, say)
 
     def verify(self, fix: Fix, say: Progress = silently) -> Outcome:
         now = self.fix(fix.goal.prices, say)

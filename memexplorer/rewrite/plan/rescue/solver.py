@@ -4,8 +4,7 @@ import dataclasses
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from ....core.operands import Source, Tensor
 from ....core.sizes import MIB
@@ -22,7 +21,7 @@ from ..cures.edits import releasing_before
 from ..fix import Fix, unchanged
 from ..goal import Goal
 from ..obstacles import Obstacle, Why
-from ..outcome import HARMLESS, PRICED, Progress, silently
+from ..outcome import Progress, silently
 from ..planner import CARD_WORK
 from ..start import Start, Starts
 from ..step import RESTART, Remedy, Step
@@ -51,34 +50,14 @@ class Offer(NamedTuple):
     fix: Fix  # which has not been checked
 
 
-@dataclass
-class Solution:
-    """The plan that has no price, and the choices beside it."""
-
-    solver: "Solver"
-    fix: Fix
-    offers: list[Offer] = field(default_factory=list)
-    _taken: dict[Prices, Fix] = field(default_factory=dict)
-
-    def taking(self, prices: Accepted, say: Progress) -> Fix:
-        """Returns the plan with the one choice that uses most of these prices. One is enough."""
-        accepted = (offer for offer in self.offers if prices.issuperset(offer.step.prices))
-        for offer in sorted(accepted, key=lambda offer: -len(offer.step.prices)):
-            if (own := offer.step.prices) not in self._taken:
-                fix = self.solver.cure(offer.way, say) if offer.fix.changes else offer.fix
-                if fix is None or not set(fix.prices) <= set(offer.fix.prices):
-                    continue
-                fix.goal = fix.goal.accepting(own)
-                self._taken[own] = fix
-            return self._taken[own]
-        return self.fix
-
-
 class Solver:
     """Finds a rerun that fits. It tries releases, then rewrites, and then what has a price.
 
+    Once `solve` has run, `fix` is the plan that has no price, and `offers` are the choices.
     A draft checks nothing and tries no call. If it runs out of time, its plan is not finished.
     """
+
+    fix: Fix
 
     def __init__(
         self, scope: CellScope, case: PostMortem, goal: Goal, *, is_draft: bool = False
@@ -95,24 +74,39 @@ class Solver:
         self._certain: list[Remedy] = []  # for what the failed run left
         self._lossless: list[Remedy] = []  # all that have no price, the certain ones first
         self._lowest: Fix | None = None  # of the rewrites that were tried
+        self.offers: list[Offer] = []
+        self._taken: dict[Prices, Fix] = {}
 
-    def solve(self, say: Progress = silently) -> Solution:
+    def solve(self, say: Progress = silently) -> Self:
         with within(self._seconds * 0.75):
             self._need(is_finished=self.rerun.profile.graph.is_whole)
-            solution = self._solve(say)
+            fix, offers = self._solve(say)
             self._need(is_finished=not self._starts.is_cut_short)
-            return solution
-        fix = self._unchanged()
-        fix.short, fix.unsized = max(self._case.short, 1), self.rerun.unsized
-        fix.is_finished, fix.warning = False, self._starts.warning_so_far()
-        return Solution(self, fix)
+            self.fix, self.offers, fix.choices = fix, offers, [offer.step for offer in offers]
+            return self
+        self.fix = self._nothing(self._case.short)
+        self.fix.is_finished = False
+        return self
+
+    def taking(self, prices: Accepted, say: Progress) -> Fix:
+        """Returns the plan with the one choice that uses most of these prices. One is enough."""
+        accepted = (offer for offer in self.offers if prices.issuperset(offer.step.prices))
+        for offer in sorted(accepted, key=lambda offer: -len(offer.step.prices)):
+            if (own := offer.step.prices) not in self._taken:
+                fix = self._cure(offer.way, say) if offer.fix.changes else offer.fix
+                if fix is None or not set(fix.prices) <= set(offer.fix.prices):
+                    continue
+                fix.goal = fix.goal.accepting(own)
+                self._taken[own] = fix
+            return self._taken[own]
+        return self.fix
 
     def _need(self, *, is_finished: bool) -> None:
         """Makes a draft give up, if a graph or a search needed more work than it allows."""
         if self._is_draft and not is_finished:
             raise OutOfTime
 
-    def _solve(self, say: Progress) -> Solution:
+    def _solve(self, say: Progress) -> tuple[Fix, list[Offer]]:
         rerun, start = self.rerun, self._starts.of(())
         rerun.regained = self._regained(start)
         self._certain = list(leftovers.certain(rerun, self._starts))
@@ -122,22 +116,21 @@ class Solver:
         if self._case.failure.status:
             return self._by_default(Way(), self._outside())
         if in_turn := list(shrinking.threads_in_turn(rerun)):
-            offers = self._offers([Way(shrunk=in_turn[0])])
-            return Solution(self, self._nothing(self._case.short), offers)
-        if fix := self.cure(way := Way(may_rewrite=True), say):
+            return self._nothing(self._case.short), self._offers([Way(shrunk=in_turn[0])])
+        if fix := self._cure(way := Way(may_rewrite=True), say):
             return self._by_default(way, fix)
         keep_time()
         losses, lowest = leftovers.losses(rerun, self._starts), self._lowest
         losses = [remedy for remedy in losses if self._clearing([remedy], {}) is not None]
         offers = self._losing(losses)
         fix = self._hopeless(lowest, is_advised=not offers)
-        return Solution(self, fix, [*offers, *self._offers(self._other_ways(lowest))])
+        return fix, [*offers, *self._offers(self._other_ways(lowest))]
 
-    def _by_default(self, way: Way, fix: Fix) -> Solution:
+    def _by_default(self, way: Way, fix: Fix) -> tuple[Fix, list[Offer]]:
         """Returns a plan as the solution, or as a choice if it would repeat a change."""
         if not fix.prices or fix.is_empty:
-            return Solution(self, fix)
-        return Solution(self, self._nothing(self._case.short), [_offer(way, fix)])
+            return fix, []
+        return self._nothing(self._case.short), [_offer(way, fix)]
 
     def _unchanged(self) -> Fix:
         others = self.rerun.neighbours
@@ -149,7 +142,7 @@ class Solver:
         """Returns an empty plan, which leaves the cell so many bytes short."""
         fix = self._unchanged()
         fix.short, fix.unsized = max(short, 1), self.rerun.unsized
-        fix.warning = self._starts.of(()).warning
+        fix.warning = self._starts.warning_so_far()
         return fix
 
     def _hopeless(self, lowest: Fix | None, *, is_advised: bool) -> Fix:
@@ -188,10 +181,10 @@ class Solver:
                 yield from (Way(shrunk=r) for r in found if rerun.fits([*remedies, r], r.profile))
 
     def _offers(self, ways: Iterable[Way]) -> list[Offer]:
-        found = ((way, self.cure(way, None)) for way in ways)
+        found = ((way, self._cure(way, None)) for way in ways)
         return [_offer(way, fix) for way, fix in found if fix and fix.prices]
 
-    def cure(self, way: Way, say: Progress | None) -> Fix | None:
+    def _cure(self, way: Way, say: Progress | None) -> Fix | None:
         """Returns a way's smallest plan that fits. With no `say`, a rewrite is not checked."""
         keep_time()
         remedies = [*self._lossless, *way.losses]
@@ -269,7 +262,7 @@ class Solver:
         fix.remedies = [*leftovers.with_savings(rerun, remedies), *last]
         self._begin(fix, remedies, edited)
         if not rewrite:
-            fix.outcome = PRICED if fix.prices else HARMLESS
+            fix.outcome = fix.untried_outcome
         is_on_record = bool(choice and choice.step.kind == "threads")
         fix.room, fix.unsized = rerun.room(fix.remedies), "" if is_on_record else rerun.unsized
         return fix
@@ -315,7 +308,7 @@ class Solver:
             return self._nothing(1)
         fix = unchanged(rerun.profile.peak, remedies)
         self._begin(fix, self._lossless, fix.edits)
-        fix.outcome, fix.unsized = PRICED if fix.prices else HARMLESS, rerun.unsized
+        fix.outcome, fix.unsized = fix.untried_outcome, rerun.unsized
         return fix
 
 
