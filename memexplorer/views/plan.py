@@ -25,12 +25,11 @@ def _diffs(fix: WholeFix, item: Item) -> list[Part]:
     return parts
 
 
-def _row(fix: WholeFix, item: Item, tick: list[Part], change: list[Part]) -> Part:
-    joined, step = fix.model.joined, item.step
-    line = clip(joined.cells[joined.position(item.title)].source.first_line, 60)
+def _row(item: Item, tick: list[Part], change: list[Part]) -> Part:
+    step, line = item.step, clip(item.source.first_line, 60)
     saved = format_size(step.saved_bytes) if step.saved_bytes else ""
     fold = Fold(f"the change, in the cell that begins: {line}", change)
-    return ListRow(tick, f"{item.title}: {step.message}", saved, [fold] if change else [])
+    return ListRow(tick, f"{item.source.file}: {step.message}", saved, [fold] if change else [])
 
 
 def name_of(entry: Item | Step) -> str:
@@ -51,11 +50,11 @@ def steps(
 
     later = (item for item in fix.items[_MOST_STEPS:] if item.step.kind == SPILL)
     shown = [*fix.items[:_MOST_STEPS], *later]
-    parts = [_row(fix, item, tick(item, is_on=True), _diffs(fix, item)) for item in shown]
+    parts = [_row(item, tick(item, is_on=True), _diffs(fix, item)) for item in shown]
     if rest := len(fix.items) - len(shown):
         parts.append(Note(f"There are {rest:,} more steps, which are in the whole change."))
     for item in refused:
-        label = f"{item.title}: {item.step.message}"
+        label = f"{item.source.file}: {item.step.message}"
         parts.append(ListRow(tick(item, is_on=False), label, "left out"))
     for step in choices:
         saved = format_size(step.saved_bytes)

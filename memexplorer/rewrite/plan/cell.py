@@ -5,14 +5,11 @@ from collections.abc import Callable
 
 from ...core import queries
 from ...core import spaces as sp
-from ...core.faults import shielded
 from ...core.operands import WORD, Source, Variables
 from ...core.record import Record
-from ...core.recorder import own_work
 from ...core.sizes import MIB
 from ...core.spans import Span
 from ...core.stacks import Frame
-from ...diagnose.holders import collector_off
 from ...sources import session as sessions
 from ..graph import Graph
 from ..interpret.callers import problems
@@ -90,16 +87,12 @@ class CellScope(Scope):
     def sized(self) -> None:
         """Takes in the workspaces that were measured for calls which have not run."""
         self.is_sized = True
-        self._forget_fixes()
-        self._profiles.clear()
+        self._searched, self._checked, self._profiles = {}, {}, {}
         if self._start:
             for node in self._start.graph.nodes:
                 if node.work and node.op != "opaque":
                     self.evidence.correct(node)
             self._start = Profile(self._start.graph)
-
-    def _forget_fixes(self) -> None:
-        self._searched, self._checked = {}, {}
 
     def peaks(self, start: Profile) -> tuple[int, int]:
         """Returns the peak of a first run, and the part of it that the model lacks."""
@@ -151,7 +144,7 @@ class CellScope(Scope):
         if self._notebook is None or self._notebook.cells != cells:
             namespace = session.shell.namespace if session else dict
             self._notebook = Notebook(self.record, self.span.study.entry, cells, namespace)
-            self._forget_fixes()
+            self._searched, self._checked = {}, {}
         return self._notebook
 
     def graph(self, edits: dict[Source, str], goal: Goal) -> Graph:
@@ -183,12 +176,11 @@ class CellScope(Scope):
 
     def _lower(self, fix: Fix, most_work: int) -> None:
         """Gives a fix the changes that a search finds."""
-        goal, state, missing = fix.goal, fix.state, fix.unexplained
+        goal, missing = fix.goal, fix.unexplained
         beside = missing + neighbours.guests_in(self.span, self.space, is_absolute=False).total()
         own = dataclasses.replace(goal, budget=goal.budget and max(goal.budget - beside, 0))
-        search = Search(self, own, state, self._profiles, most_work)
-        with own_work(), collector_off(), shielded("looking for a fix"):
-            state = search.run()
+        search = Search(self, own, fix.state, self._profiles, most_work)
+        state = search.run()
         if goal.is_thorough or fix.peak_before - state.peak - missing >= fix.peak_before / 100:
             fix.state = state
         if missing > fix.state.peak:

@@ -8,6 +8,8 @@ from contextlib import contextmanager
 
 from ...core.faults import shielded
 from ...core.operands import Source
+from ...core.recorder import own_work
+from ...diagnose.holders import collector_off
 from ..code.assertion import Asserts
 from ..code.emit import BlockedError, code_of, indented
 from ..graph import Array, Graph, Node, NotUnderstoodError, kinds_of
@@ -65,7 +67,12 @@ class Search:
         self.is_finished = True
 
     def run(self) -> State:
-        """Returns the best state that it finds."""
+        """Returns the best state that it finds, or the start if we fail."""
+        with own_work(), collector_off(), shielded("looking for a fix"):
+            return self._run()
+        return self._start
+
+    def _run(self) -> State:
         found = [self._start]
         if self._goal.is_thorough:
             with self._spending(1):
@@ -266,7 +273,7 @@ class Search:
 
     def _is_enough(self, state: State) -> bool:
         if self._goal.budget is not None:
-            return state.peak <= self._goal.budget
+            return self._goal.is_met_by(state.peak)
         if self._goal.prices.difference([TIME], *(change.prices for change in state.changes)):
             return False  # the user has accepted a choice that it has not taken yet
         # What the tiles of a loop take is not worth further edits inside it.

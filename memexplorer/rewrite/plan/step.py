@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 
 from ...core.operands import Source
-from ..code.places import place_in
+from ..code.places import Locator, place_in
 from ..model.memory import Profile
 from ..model.prices import Prices, in_words
 from ..passes.change import Change
@@ -51,8 +51,8 @@ class Remedy:
     profile: Profile | None = None  # of the cell with it, where it changes what the cell needs
 
 
-def step_of(change: Change, saved: int) -> Step:
-    source, line = place_in(change.text, change.statements[0].lineno)
+def step_of(change: Change, saved: int, locate: Locator = place_in) -> Step:
+    source, line = locate(change.text, change.statements[0].lineno)
     kind = shown_as(change.kind)
     return Step(kind, source.cell, line, change.message, max(saved, 0), change.prices)
 

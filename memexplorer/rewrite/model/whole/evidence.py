@@ -87,7 +87,7 @@ class Runs(Evidence):
         line = self._reached.get(cells_of(top.text)[top.statement][0])
         if not line:
             return line is not None
-        return self._joined.place_of(top.text, top.statement.lineno)[1] >= line
+        return self._joined.locate(top.text, top.statement.lineno).line >= line
 
     def corrections(self, frame: Activation, statement: ast.stmt) -> Variables:
         cells, position = cells_of(frame.text), frame.text.position[statement]

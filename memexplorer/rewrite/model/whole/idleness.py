@@ -13,6 +13,7 @@ from ...code.liveness import Readers, deferred_reads, free_names, mentions, read
 from ...code.reflection import reflected
 from ...code.text import walk
 from ..notebook import is_code
+from .lifetimes import reach
 
 _IDLE_CELLS = 3  # an array is idle once so many cells have run without it
 _ANY = "*"  # stands for every name, where a cell's reads are not known
@@ -81,10 +82,8 @@ class Readings:
                 found |= reads(statement)
                 self._captured |= deferred_reads(ast.Module([statement], []))
         self._captured |= self._passed & self._reach.keys()
-        for names in (found, self._captured):
-            while more := set().union(*(self._reach.get(name, ()) for name in names)) - names:
-                names |= more
-        return found
+        self._captured = reach(self._captured, self._reach)
+        return reach(found, self._reach)
 
     def last(self, born: int, names: Iterable[tuple[str, int]]) -> Span | None:
         """Returns the last cell that made or read a block, or None if it may still be in use.

@@ -196,7 +196,6 @@ class Joined:
             lines += part.lines
         self.source = Source("the notebook", "\n".join(lines), 0)
         self._starts = starts(lines)
-        self._positions = {cell.source.file: index for index, cell in enumerate(cells)}
         self._marks = functools.lru_cache(4)(self._cells_in)
 
     def cell_at(self, index: int) -> Cell:
@@ -218,24 +217,15 @@ class Joined:
         own = text.lines[marks[index] - 1 : marks[index + 1] - 1]
         return top + matching(old[top - 1 : self._starts[index + 1] - 1], own)[line - marks[index]]
 
-    def place_of(self, text: Text, line: int) -> tuple[Cell, int]:
-        """Returns the cell and the user's line for a line of some version of the text."""
+    def locate(self, text: Text, line: int) -> Place:
+        """Returns the user's line for one of some version of the text, or of an imported file."""
+        if text.source != self.source:
+            return place_in(text, line)
         line = self._old_line(text, line)
         index = min(bisect.bisect(self._starts, line), len(self.cells)) - 1
         numbers = self._parts[index].numbers
         later = itertools.islice(numbers, max(line - self._starts[index] - 2, 0), None)
-        return self.cells[index], next(filter(None, later), 1)
-
-    def locate(self, text: Text, line: int) -> Place:
-        """Like `place_of`, but it also takes a line of a file that the notebook imports."""
-        if text.source != self.source:
-            return place_in(text, line)
-        cell, line = self.place_of(text, line)
-        return Place(cell.source, line)
-
-    def position(self, title: str) -> int:
-        """Returns the index of the cell with a title such as `In[3]`."""
-        return self._positions[title]
+        return Place(self.cells[index].source, next(filter(None, later), 1))
 
     def split(self, joined: str) -> dict[Source, str]:
         """Returns the new text of each edited cell. It raises if an edit cannot stand there."""

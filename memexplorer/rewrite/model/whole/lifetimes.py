@@ -4,7 +4,7 @@ import ast
 import functools
 import re
 from collections import defaultdict
-from collections.abc import Callable, Container, Iterable, Iterator, Set
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Set
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -55,6 +55,14 @@ class Ending(NamedTuple):
 def shown_values(visit: Visit) -> list[Any]:
     """Returns the values that a cell displays, for a statement that `is_shown`."""
     return [visit.values.get(tree) for tree in visit.statement.value.args]  # type: ignore[attr-defined]
+
+
+def reach(names: Iterable[str], reads: Mapping[str, set[str]]) -> set[str]:
+    """Returns the names with all that using them reads, given what each function `reads` itself."""
+    found = set(names)
+    while more := set().union(*(reads[name] for name in found & reads.keys())) - found:
+        found |= more
+    return found
 
 
 class Uses:
@@ -179,16 +187,13 @@ def _called_only(body: list[ast.stmt]) -> dict[str, set[str]]:
     nodes = [node for statement in body for node in walk(statement)]
     callees = {node.func for node in nodes if isinstance(node, ast.Call)}
     loose = {node.id for node in nodes if isinstance(node, ast.Name) and node not in callees}
-    reach: dict[str, set[str]] = defaultdict(set)
+    reads: dict[str, set[str]] = defaultdict(set)
     for function in (s for s in body if isinstance(s, ast.FunctionDef)):
         if _may_outlast_its_call(function):
             loose.add(function.name)
-        reach[function.name] |= free_names(function)
-    found = {name: names for name, names in reach.items() if name not in loose}
-    for names in found.values():
-        while more := set().union(*(found[f] for f in names & found.keys())) - names:
-            names |= more
-    return found
+        reads[function.name] |= free_names(function)
+    found = {name: names for name, names in reads.items() if name not in loose}
+    return {name: reach(names, found) for name, names in found.items()}
 
 
 def _may_outlast_its_call(function: ast.FunctionDef) -> bool:

@@ -7,7 +7,7 @@ the notebook from the top. Where the two differ for a cell's inputs, its record 
 
 import ast
 from collections import Counter
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable
 from typing import Any
 
 from ....core.operands import Constant, Tensor, Variables, parse
@@ -18,6 +18,7 @@ from ...interpret.deeds import Deed, LibraryCall, deed_of
 from ...interpret.mutation import gives_new
 from ..notebook import body_of
 from .cells import Cell
+from .lifetimes import reach
 
 _OUTSIDE = "files and settings"  # they are traced as one variable
 _LEAVING_NO_TRACE = (Deed.COMPUTES, Deed.STARTS, Deed.LOADS)
@@ -43,15 +44,6 @@ class _Trace:
     def bit(self, key: Hashable) -> int:
         return 1 << self._numbers.setdefault(key, len(self._numbers))
 
-    def reach(self, names: Iterable[str]) -> set[str]:
-        """Returns these names, with those that their functions and methods read."""
-        found = list(names)
-        seen = set(found)
-        for name in found:
-            found += self._late.get(name, set()) - seen
-            seen |= self._late.get(name, set())
-        return seen
-
     def run(self, cell: Cell) -> tuple[dict[str, int], int]:
         """Takes in a cell. Returns its inputs' origins, and all that its run depends on."""
         body = parse(body_of(cell.source.text)).body
@@ -59,7 +51,7 @@ class _Trace:
         repeats = Counter[str]()
         for statement in body:
             self._learn(statement)
-            used, altered = self.reach(_read_at_once(statement)), set[str]()
+            used, altered = reach(_read_at_once(statement), self._late), set[str]()
             if not isinstance(statement, FUNCTIONS):
                 known = {*self.origins, _OUTSIDE} - self._paths.keys()
                 altered = self._with_aliases(statement, self._altered_by(statement) & known)
@@ -151,7 +143,7 @@ class _Trace:
                 call = LibraryCall(self._path(node.func), None, args, named)
                 deed = deed_of(call.path)
                 if deed is Deed.UNKNOWN or call.alters or call.may_write_an_argument:
-                    found |= self.reach(reads(node)) - self._pure.keys()
+                    found |= reach(reads(node), self._late) - self._pure.keys()
                 if deed not in _LEAVING_NO_TRACE:
                     found.add(_OUTSIDE)
         return found

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ....core.operands import Source
 from ....core.sizes import MIB, rough_time
-from ...code.text import text_of
+from ...code.text import Text
 from ...model.memory import Profile
 from ...model.prices import Prices
 from ...model.unsized import Gap
@@ -27,9 +27,9 @@ class Item(NamedTuple):
     """A step of a notebook's plan, with what its box and its diff need."""
 
     step: Step
-    title: str  # of its cell
+    source: Source  # its cell
     keys: frozenset[Key]  # that would ban it
-    old: str  # the joined text before it
+    old: Text  # the joined text before it
     new: str = ""  # the joined text after it; if empty, `changes` give that
     changes: Sequence[Change] = ()
 
@@ -145,8 +145,8 @@ class WholeFix(Fix):
     def texts_of(self, item: Item) -> dict[Source, tuple[str, str]]:
         """Returns the cells that one step edits, each with its text before and after."""
         joined = self.model.joined
-        new = item.new or applied(text_of(joined.source, item.old), item.changes)
-        before, after = joined.split(item.old), joined.split(new)
+        new = item.new or applied(item.old, item.changes)
+        before, after = joined.split(item.old.text), joined.split(new)
         pairs = {s: (before.get(s, s.text), after.get(s, s.text)) for s in before | after}
         return {source: pair for source, pair in pairs.items() if pair[0] != pair[1]}
 

@@ -3,10 +3,8 @@
 import ast
 import dataclasses
 import operator
+from collections.abc import Iterable, Iterator
 
-from ....core.faults import shielded
-from ....core.recorder import own_work
-from ....diagnose.holders import collector_off
 from ...code.text import text_of
 from ...graph import Graph, top_visits
 from ...model import pool
@@ -22,11 +20,10 @@ from ...passes import endings
 from ...passes.change import Change
 from .. import obstacles
 from ..goal import Goal, Key, key_of
-from ..kinds import shown_as
 from ..scope import MOST_WORK, Scope
 from ..search import Search
 from ..state import State
-from ..step import Step
+from ..step import Step, step_of
 from .fix import Item, WholeFix
 
 _KEPT = "kept"  # in a banned key, it stands before a name or a displayed value that must stay
@@ -68,20 +65,16 @@ def plan(scope: Scope, model: Model, goal: Goal, choice: Item | None) -> WholeFi
     own = dataclasses.replace(goal, budget=aim, prices=prices, only=source)
     search = Search(scope, own, start, {}, _WORK)
     if start.profile.summits and not own.is_met_by(start.peak):
-        with own_work(), collector_off(), shielded("looking for a plan"):
-            state = search.run()
-
-    def fix_at(state: State) -> WholeFix:
-        peak, why = max(model.peaks(first, first)), search.obstacles(state)
-        given = (state, goal, scope.notebook, peak, 0, why, search.priced)
-        return WholeFix(*given, model=model, first=first, last=first, neighbours=model.neighbours)
-
-    fix = fix_at(state)
+        state = search.run()
+    peak = max(model.peaks(first, first))
+    fix = WholeFix(state, goal, scope.notebook, peak, model=model, first=first, last=first)
     fix.items = [*filter(None, [choice]), *_searched(model, state)]
     # Where it cannot fit, the last few percent are not worth further edits.
     _let_go(fix, aim if aim is not None and state.peak <= aim else int(state.peak * 1.02))
     if not _is_worth_it(fix, budget):
-        fix = fix_at(start)
+        fix.state, fix.items, fix.text, fix.last = start, [], None, first
+    fix.obstacles, fix.priced = search.obstacles(fix.state), search.priced
+    fix.neighbours = model.neighbours
     fix.lowest = floor.of(at_best(model.graph(text), goal))
     _note_the_peak(fix)
     if sum(size for _, size in fix.lowest) * _MARGIN > fix.peak_after and fix.at_peak:
@@ -154,35 +147,29 @@ def chosen(model: Model, text: str, kind: str, message: str, price: Price) -> It
     """Returns the step that edits the joined text to this one."""
     old, new = (text_of(model.joined.source, each) for each in (None, text))
     line = next(n for n, (a, b) in enumerate(zip(old.lines, new.lines, strict=False), 1) if a != b)
-    cell, line = model.joined.place_of(old, line)
+    source, line = model.joined.locate(old, line)
     saved = Profile(model.graph()).peak - Profile(model.graph(text)).peak
-    step = Step(kind, cell.source.cell, line, message, max(saved, 0), (price,))
-    return Item(step, cell.source.file, frozenset(), old.text, text)
+    step = Step(kind, source.cell, line, message, max(saved, 0), (price,))
+    return Item(step, source, frozenset(), old, text)
 
 
-def _item(model: Model, change: Change, saved: int, keys: set[Key], old: str) -> Item:
-    cell, line = model.joined.place_of(change.text, change.statements[0].lineno)
-    step = Step(shown_as(change.kind), cell.source.cell, line, change.message, saved, change.prices)
-    return Item(step, cell.source.file, frozenset(keys), old)
+def _item(model: Model, change: Change, saved: int, keys: Iterable[Key]) -> Item:
+    locate = model.joined.locate
+    source = locate(change.text, change.statements[0].lineno).source
+    return Item(step_of(change, saved, locate), source, frozenset(keys), change.text)
 
 
-def _searched(model: Model, state: State) -> list[Item]:
-    """Returns the search's steps. A change that only opens the way is one step with the next."""
-    items, waiting, source = [], list[State](), model.joined.source
+def _searched(model: Model, state: State) -> Iterator[Item]:
+    """Yields the search's steps. A change that only opens the way is one step with the next."""
+    before, changes = state.first, list[Change]()
     for each in state.path:
-        waiting.append(each)
-        before = waiting[0].previous
-        assert before and each.change
-        if each.change.prepares and each is not state:
-            continue
-        saved = max(0, *map(operator.sub, cell_peaks(before.profile), cell_peaks(each.profile)))
-        old, keys = (
-            before.edits.get(source, source.text),
-            {key_of(s.change) for s in waiting if s.change},
-        )
-        items.append(_item(model, each.change, saved, keys, old)._replace(new=each.edits[source]))
-        waiting = []
-    return items
+        assert each.change
+        changes.append(each.change)
+        if not each.change.prepares or each is state:
+            saved = max(map(operator.sub, cell_peaks(before.profile), cell_peaks(each.profile)))
+            item = _item(model, each.change, saved, map(key_of, changes))
+            yield item._replace(old=changes[0].text, new=each.edits[model.joined.source])
+            before, changes = each, []
 
 
 def _let_go(fix: WholeFix, height: int) -> None:
@@ -193,12 +180,13 @@ def _let_go(fix: WholeFix, height: int) -> None:
     fewest = lifetimes.fewest(height)
     lifetimes.suppose(set(fewest))
     for change, own in endings.edits(graph, fewest, may_leave_out="unused" in fix.goal.kinds):
-        item = _item(model, change, lifetimes.freed_by(own), set(map(_key, own)), text.text)
+        item = _item(model, change, lifetimes.freed_by(own), map(_key, own))
         fix.items.append(item._replace(changes=[change]))
     if fix.items:
         fix.text = endings.applied(text, (change for item in fix.items for change in item.changes))
         fix.last = Profile(model.graph(fix.text))
-    fix.items.sort(key=lambda item: model.joined.position(item.title))
+    positions = {cell.source: index for index, cell in enumerate(model.joined.cells)}
+    fix.items.sort(key=lambda item: positions[item.source])
 
 
 def _key(ending: Ending) -> Key:

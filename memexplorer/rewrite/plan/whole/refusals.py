@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterable
 
 from ....core.stacks import split_lines
-from ...code.text import Text, text_of
+from ...code.text import Text
 from ...model.whole.joined import Joined
 from ...passes.change import Change
 from ..goal import Key
@@ -23,8 +23,7 @@ def _keys(joined: Joined, kind: str, text: Text, numbers: Iterable[int]) -> set[
     lines = []
     for number in numbers:
         if _COMPUTES.match(line := text.lines[number - 1].strip()):
-            cell, place = joined.place_of(text, number)
-            lines += [line, split_lines(cell.source.text)[place - 1].strip()]
+            lines += [line, joined.locate(text, number).code]
     return {(f"refused {kind}", line) for line in lines}
 
 
@@ -32,7 +31,7 @@ def of_item(joined: Joined, item: Item) -> frozenset[Key]:
     """Returns the keys that ban a step, and any other of its kind on its lines."""
     if not item.new:
         return item.keys
-    text = text_of(joined.source, item.old)
+    text = item.old
     blocks = difflib.SequenceMatcher(None, text.lines, split_lines(item.new), False).get_opcodes()
     numbers = (n + 1 for tag, start, end, *_ in blocks if tag != "equal" for n in range(start, end))
     return item.keys | _keys(joined, item.step.kind, text, numbers)

@@ -184,9 +184,9 @@ def _item(fix: WholeFix, visit: Visit, code: str, spill: SpillNeed) -> Item:
     )
     if spill.size:
         message = f"Spill {format_size(spill.size)} to the host, which adds {spill.cost}."
-    cell, line = joined.place_of(text, visit.statement.lineno)
-    step = Step(SPILL, cell.source.cell, line, message, spill.size)
-    return Item(step, cell.source.file, frozenset({KEY}), text.text, new)
+    source, line = joined.locate(text, visit.statement.lineno)
+    step = Step(SPILL, source.cell, line, message, spill.size)
+    return Item(step, source, frozenset({KEY}), text, new)
 
 
 def _own_words(node: ast.AST) -> set[str]:
