@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import operator
 from collections.abc import Hashable
 
 from ..graph import OLDER, Buffer, Graph, Node
@@ -19,16 +20,17 @@ class Profile:
 
     def __init__(self, graph: Graph) -> None:
         self.graph, count = graph, len(graph.nodes)
-        changes, leftovers = [0] * (count + 2), [0] * (count + 2)
+        births, changes, leftovers = ([0] * (count + 2) for _ in range(3))
         for buffer in graph.buffers:
             size, death = buffer.size * buffer.copies, min(buffer.last, count) + 1
             if buffer.born != OLDER:
-                changes[min(buffer.born, count)] += size
+                births[min(buffer.born, count)] += size
             (changes if buffer.born != OLDER or buffer.is_read else leftovers)[death] -= size
         for node in (node for node in graph.nodes if node.plan):
             changes[node.time + 1] += node.plan
             changes[min(node.plan_end, count) + 1] -= node.plan
-        live = list(itertools.accumulate(changes))
+        live = list(itertools.accumulate(map(operator.add, births, changes)))
+        self.before = list(map(operator.sub, live, births))  # the live bytes as each node starts
         self.levels = [
             level + node.workspace for level, node in zip(live, graph.nodes, strict=False)
         ]

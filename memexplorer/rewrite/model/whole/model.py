@@ -224,7 +224,7 @@ class Model:
     def unexplained(self, first: Profile, last: Profile, budget: int) -> list[Gap]:
         """Returns the lines whose recorded blocks the model lacks, if they may pass the budget."""
         lines, found = unsized.modelled_lines(first.graph), list[Gap]()
-        starts, peaks = starting_levels(last.graph), cell_peaks(last)
+        starts, peaks = starting_levels(last), cell_peaks(last)
 
         def is_modelled(frame: Frame) -> bool:
             return self.evidence.line_of(frame.file, frame.line) in lines

@@ -1,7 +1,6 @@
 """Sets the model of a notebook against what its cells were seen to need."""
 
 import bisect
-import itertools
 from typing import NamedTuple
 
 from ....core.record import Record
@@ -23,42 +22,41 @@ class Lack(NamedTuple):
     until: int = NEVER  # if so, the index of the cell at whose end they go
 
 
-def cell_times(graph: Graph) -> list[range]:
-    """Returns the times of each cell's nodes."""
+def _first_visits(graph: Graph) -> list[int]:
+    """Returns the index among the top-level visits at which each cell starts, and the last ends."""
     visits = top_visits(graph)
     lines = [visit.statement.lineno for visit in visits]
-    times = [*(visit.start for visit in visits), len(graph.nodes)]
-    edges = [times[bisect.bisect(lines, line)] for line in starts(visits[0].text.lines)]
+    return [bisect.bisect(lines, line) for line in starts(visits[0].text.lines)]
+
+
+def cell_times(graph: Graph) -> list[range]:
+    """Returns the times of each cell's nodes."""
+    times = [*(visit.start for visit in top_visits(graph)), len(graph.nodes)]
+    edges = [times[index] for index in _first_visits(graph)]
     return list(map(range, edges, edges[1:]))
 
 
 def cell_peaks(profile: Profile) -> list[int]:
     """Returns the most that is live during each cell."""
-    pairs = zip(starting_levels(profile.graph), cell_times(profile.graph), strict=False)
+    pairs = zip(starting_levels(profile), cell_times(profile.graph), strict=False)
     return [max([start, *profile.levels[times.start : times.stop]]) for start, times in pairs]
 
 
-def starting_levels(graph: Graph) -> list[int]:
+def starting_levels(profile: Profile) -> list[int]:
     """Returns the live bytes before each cell, and after the last."""
-    cells, visits = cell_times(graph), top_visits(graph)
+    graph = profile.graph
+    cells, visits, firsts = cell_times(graph), top_visits(graph), _first_visits(graph)
     edges = [*(times.start for times in cells), cells[-1].stop]
-    lines = [visit.statement.lineno for visit in visits]
-    firsts = [
-        visits[min(bisect.bisect(lines, n), len(visits) - 1)] for n in starts(visits[0].text.lines)
-    ]
-    changes = [0] * (len(edges) + 1)
+    levels = [profile.before[time] for time in edges]
+    # A cell that begins by dropping a variable has it at its start, but at none of its nodes.
     for buffer in (buffer for buffer in graph.buffers if buffer.size):
-        end = bisect.bisect(edges, buffer.last)
-        # A cell that begins by dropping a variable has it at its start, but at none of its nodes.
-        names = [hold.name for hold in buffer.holds if hold.end == buffer.last]
-        if end < len(edges) and edges[end] == buffer.last + 1:
-            end += buffer in buffers_in([firsts[end].before.get(name) for name in names])
-        changes[bisect.bisect(edges, buffer.born)] += buffer.size * buffer.copies
-        changes[end] -= buffer.size * buffer.copies
-    for node in (node for node in graph.nodes if node.plan):
-        changes[bisect.bisect(edges, node.time)] += node.plan
-        changes[bisect.bisect(edges, node.plan_end)] -= node.plan
-    return list(itertools.accumulate(changes))
+        index = bisect.bisect(edges, buffer.last)
+        if index < len(edges) and edges[index] == buffer.last + 1:
+            variables = visits[min(firsts[index], len(visits) - 1)].before
+            names = (hold.name for hold in buffer.holds if hold.end == buffer.last)
+            if buffer in buffers_in(list(map(variables.get, names))):
+                levels[index] += buffer.size * buffer.copies
+    return levels
 
 
 def in_one_go(record: Record, cells: list[Cell], space: int) -> dict[int, Span]:
@@ -97,7 +95,7 @@ class Recorded:
     def compare(self, profile: Profile) -> None:
         """Notes what each cell needed, and what it left, beyond the model of the unedited text."""
         least, space = profile.peak // NOTICEABLE, self._space
-        starts, peaks = starting_levels(profile.graph), cell_peaks(profile)
+        starts, peaks = starting_levels(profile), cell_peaks(profile)
         level, left = starts[min(self._first_runs, default=0)], list[tuple[int, int]]()
         for index, cell in enumerate(self._cells):
             if (span := cell.span) is None:
