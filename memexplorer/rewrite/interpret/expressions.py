@@ -308,7 +308,8 @@ class Expressions(Machine):
     def _array_attribute(self, tree: ast.Attribute, x: Array) -> Any:
         name = tree.attr
         if name in ("T", "real", "imag"):
-            return self.call_row(Call("transpose" if name == "T" else name, ""), tree, [x], {})
+            call = Call("transpose" if name == "T" else name, x.library)
+            return self.call_row(call, tree, [x], {})
         if name in PROPERTIES or (name == "strides" and self.is_asserting):
             return python.array_property(self, x, name)
         if access := escape.of_attribute(name):

@@ -28,6 +28,7 @@ from ..graph import (
     Visit,
     parts,
 )
+from ..ops.backends import NUMPY
 from . import escape
 from .evidence import Evidence, origin
 from .frames import RunningFrame
@@ -373,7 +374,7 @@ def build(
     local = variables if entry.locals is None else run.converter.convert(entry.locals)
     for number in (x for x in parts(variables) if type(x) is Plain):
         if isinstance(number.value, float | complex | np.inexact):  # it may come from an array
-            number.data = frozenset([Buffer("", 0, OLDER, OLDER)])
+            number.data = frozenset([Buffer(NUMPY.name, 0, OLDER, OLDER)])
     run.frame = run.top = RunningFrame(text, scope, local, variables, [], 0)
     with suppress(_Exit):
         run.block(statements, None)

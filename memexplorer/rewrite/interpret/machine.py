@@ -37,7 +37,7 @@ from ..graph import (
     parts,
 )
 from ..ops import timing
-from ..ops.backends import BACKENDS, CUPY, NUMPY, Backend
+from ..ops.backends import BACKENDS, CUPY, NUMPY, Backend, backend_of
 from ..ops.effect import Call, Effect, Result
 from ..ops.table import COMMUTING, ROWS, effect_of
 from . import escape
@@ -63,7 +63,7 @@ class Birth(NamedTuple):
 
 
 def is_on_a_gpu(x: Array) -> bool:
-    return x.library in BACKENDS and BACKENDS[x.library].is_gpu
+    return backend_of(x.library).is_gpu
 
 
 def backend_for(arrays: list[Array]) -> Backend:
@@ -129,7 +129,7 @@ class Machine:
     def derived(self, op: str, number: Plain) -> Plain:
         """Notes the operation that gave a number, if that number comes from an array."""
         if number.data:
-            output = Buffer("", 0, self.now, self.now)
+            output = Buffer(NUMPY.name, 0, self.now, self.now)
             step = Scalar(op, self.now, self.visit, number.data, output, type(number.value))
             self.graph.scalars.append(step)
             number.data = frozenset([output])
@@ -183,6 +183,8 @@ class Machine:
             raise NotUnderstoodError
         if libraries and call.name not in _MOVING:
             call = call._replace(library=libraries.pop())
+        if call.library not in BACKENDS:
+            raise NotUnderstoodError
         if call.name == "unique":
             named = {"distinct": self.evidence.distinct or NEVER, **named}
         return self.add(call, tree, effect_of(call, args, named), given)

@@ -180,7 +180,8 @@ class Statements(Calls):
             changed: Any = Unknown()
             if target.attr == "shape":
                 with suppress(*FAILURES):
-                    changed = self.call_row(Call("reshape", ""), target, [owner, value], {})
+                    call = Call("reshape", owner.library)
+                    changed = self.call_row(call, target, [owner, value], {})
             self._store(target.value.id, changed)
 
     def _unpacked(self, target: ast.Tuple | ast.List, value: Any) -> Iterable[Any]:

@@ -8,6 +8,7 @@ from ...sources.session import Session
 from ..model.memory import Profile
 from ..model.notebook import Notebook
 from ..model.prices import ROUNDING
+from ..ops.backends import backend_of
 from ..passes.change import Change
 from ..verify.check import Measured, check
 from ..verify.compare import MismatchError, RoundingError
@@ -110,7 +111,7 @@ def _passed(last: State, costs: dict[Change, float], measured: list[Measured]) -
 
 
 def _is_slow(start: Profile, ratio: float) -> bool:
-    is_on_a_gpu = any(buffer.library == "cupy" for buffer in start.graph.buffers)
+    is_on_a_gpu = any(backend_of(buffer.library).is_gpu for buffer in start.graph.buffers)
     unnoticed = _UNNOTICED_ON_A_GPU if is_on_a_gpu else _UNNOTICED_ON_THE_HOST
     return ratio > SLOWEST and (ratio - 1) * start.seconds > max(unnoticed, start.grace)
 
@@ -121,7 +122,7 @@ def _time_ratio(state: State, found: Measured) -> float:
     assert change and before
     graph, total = before.profile.graph, before.profile.seconds + 1e-12
     is_on_a_gpu = any(
-        node.op == "kernel" or any(x.library == "cupy" for x in node.outputs)
+        node.op == "kernel" or any(backend_of(x.library).is_gpu for x in node.outputs)
         for node in graph.nodes
     )
     least = _TIMED_ON_A_GPU if is_on_a_gpu else _TIMED_ON_THE_HOST

@@ -120,6 +120,11 @@ def test_a_fused_function_allocates_only_its_result():
     ]
 
 
+@pytest.mark.parametrize("code", ["z = x.sum().imag", "z = x.sum()\nz.shape = (1,)"])
+def test_what_is_made_from_a_total_has_its_library(code):
+    assert graph_of(code, "cupy").results["z"].library == "cupy"
+
+
 def test_only_the_first_transform_of_a_shape_makes_a_plan():
     code = "a = np.fft.fft(x)\nb = np.fft.fft(y)\nnp.fft.config.get_plan_cache().clear()"
     first, second = (node for node in graph_of(code, "cupy").nodes if node.op == "fft.fft")
