@@ -4,7 +4,7 @@ import enum
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from ...diagnose.hidden import PRICES
+from ...diagnose.hidden import price_of
 
 
 class Loss(enum.Enum):
@@ -69,4 +69,4 @@ def in_words(prices: Iterable[Price]) -> str:
 
 def of_releasing(words: Iterable[str]) -> Prices:
     """Returns the price of `%gpumem free` with these words."""
-    return tuple(Loss.TOLD_ELSEWHERE.of(PRICES[word]) for word in words if word in PRICES)
+    return (Loss.TOLD_ELSEWHERE.of(told),) if (told := price_of(words)) else ()
