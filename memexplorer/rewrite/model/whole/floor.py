@@ -9,6 +9,10 @@ from .recorded import cell_times
 Parts = list[tuple[str, int]]  # names with their bytes, the largest first
 
 
+def total(parts: Parts) -> int:
+    return sum(size for _, size in parts)
+
+
 def holders(graph: Graph, time: int) -> Parts:
     """Returns the bytes that are live at a time, by what holds them."""
     sizes: dict[str, int] = {}
@@ -48,5 +52,6 @@ def _keep_only_what_is_needed(graph: Graph) -> None:
         elif any(hold.name in data for hold in holds):
             buffer.last = min(buffer.last, last_uses.get(buffer, buffer.born))
             needed.append(buffer)
+        holds.sort(key=lambda hold: hold.name not in results and hold.name not in data)
         buffer.holds = [hold._replace(start=buffer.born) for hold in holds]
     graph.buffers = needed

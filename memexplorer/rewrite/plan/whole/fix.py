@@ -12,7 +12,7 @@ from ...code.text import Text
 from ...model.memory import Profile
 from ...model.prices import Prices
 from ...model.unsized import Gap
-from ...model.whole.floor import Parts
+from ...model.whole.floor import Parts, total
 from ...model.whole.model import Model
 from ...passes.change import Change
 from ...passes.endings import applied
@@ -128,7 +128,7 @@ class WholeFix(Fix):
 
     @functools.cached_property
     def floor(self) -> int:
-        return min(sum(size for _, size in self.lowest), self.peak_after)
+        return min(total(self.lowest), self.peak_after)
 
     @functools.cached_property
     def edits(self) -> dict[Source, str]:

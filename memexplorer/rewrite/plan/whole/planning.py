@@ -75,10 +75,10 @@ def plan(scope: Scope, model: Model, goal: Goal, choice: Item | None) -> WholeFi
         fix.state, fix.items, fix.text, fix.last = start, [], None, first
     fix.obstacles, fix.priced = search.obstacles(fix.state), search.priced
     fix.neighbours = model.neighbours
-    fix.lowest = floor.of(at_best(model.graph(text), goal))
+    # An edit in place can lower the floor, and one that allocates a result early can raise it.
+    texts = dict.fromkeys([text, fix.state.edits.get(source)])
+    fix.lowest = min((floor.of(at_best(model.graph(t), goal)) for t in texts), key=floor.total)
     _note_the_peak(fix)
-    if sum(size for _, size in fix.lowest) * _MARGIN > fix.peak_after and fix.at_peak:
-        fix.lowest = fix.at_peak  # an edit in place has got below what the old code needed
     _note_the_doubts(fix, budget)
     return fix
 
