@@ -171,7 +171,7 @@ class Scope(abc.ABC):
         is_worth_it = saved * 50 >= fix.peak_before > 0 and times < _SLOWEST_CHOICE
         if not (own and is_worth_it):
             return None
-        step = step_of(own[-1], saved)
+        step = step_of(own[-1], saved, self.locate)
         return dataclasses.replace(step, message=f"{step.message} {told}", prices=prices)
 
 

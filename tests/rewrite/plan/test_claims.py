@@ -288,6 +288,7 @@ def test_a_change_whose_trial_is_not_exact_comes_back_as_a_choice(shell, monkeyp
     refused = plan()
     (choice,) = (step for step in refused.choices if step.prices == (ROUNDING,))
     assert (choice.kind, choice.saved_bytes > 20 * M, refused.steps) == ("tile", True, [])
+    assert (choice.cell, choice.line) == (latest().cell, 1)
     assert "left out, because its rounding" in said(refused) and "a price" not in said(refused)
     taken = refused.taking(choice)
     if route == "cell":  # a trial that was allowed to round is no proof for another plan
