@@ -27,8 +27,9 @@ class Again(NamedTuple):
     warning: str
 
 
-def again_for(history: RunHistory, fix: WholeFix, budget: int | None) -> Again:
+def again_for(fix: WholeFix) -> Again:
     """Returns the cells that have to run again after a plan, or else a warning to restart."""
+    history = RunHistory(fix.model.record)
     cells = [cell for cell in fix.model.joined.cells if cell.span in history.index]
     edited = {cell.span: fix.edits.get(cell.source) for cell in cells if cell.span}
     own = [span for span, text in edited.items() if text is not None or span.error]
@@ -53,7 +54,7 @@ def again_for(history: RunHistory, fix: WholeFix, budget: int | None) -> Again:
             if any(run.effects.doubts for run in history.runs[first:]):
                 break  # a later cell did something unknown, which a rerun may undo or trip over
             remade = _remade(history, fix, spans)
-            makers = set(_in_the_way(history, fix, [*spans, *others], set(remade), budget))
+            makers = set(_in_the_way(history, fix, [*spans, *others], set(remade)))
             if not makers:
                 return Again([s.source for s in spans if s.source and s not in own], remade, "")
             if makers <= set(wanted):
@@ -84,10 +85,10 @@ def _remade(history: RunHistory, fix: WholeFix, spans: list[Span]) -> list[str]:
 
 
 def _in_the_way(
-    history: RunHistory, fix: WholeFix, spans: list[Span], remade: set[str], budget: int | None
+    history: RunHistory, fix: WholeFix, spans: list[Span], remade: set[str]
 ) -> Iterator[Span]:
     """Yields the cells whose old results would take one of these, or a new cell, over budget."""
-    if budget is None or fix.peak_after > budget:
+    if (budget := fix.goal.budget) is None or fix.peak_after > budget:
         return
     stale: dict[Span, int] = {}
     for name, value in fix.first.graph.results.items():

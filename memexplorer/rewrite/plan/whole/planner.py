@@ -5,7 +5,6 @@ import dataclasses
 from ....core.record import Record
 from ....sources import session as sessions
 from ...model.prices import Accepted
-from ...model.runs.history import RunHistory
 from ...model.whole.cells import Cell
 from ..fix import Fix
 from ..goal import Goal
@@ -13,7 +12,7 @@ from ..outcome import Outcome, Progress, silently
 from ..planner import Planner
 from ..step import Step
 from . import spilling
-from .again import Again, again_for
+from .again import again_for
 from .fix import SPILL, WholeFix
 from .scope import NotebookScope
 
@@ -36,7 +35,7 @@ class WholePlanner(Planner):
             if may_spill or covered.items == fix.items:
                 fix = covered
         if not (fix.is_empty or self.scope.joined.is_script):
-            again = self._again(fix)
+            again = again_for(fix)
             fix.reruns, fix.warning = again.cells, again.warning
         return fix
 
@@ -56,12 +55,9 @@ class WholePlanner(Planner):
         if fix.is_empty or session is None or self.scope.joined.is_script:
             return ""
         lines = [_FREE, "%gpumem spill on"] if fix.spill else [_FREE]
-        if names := [name for name in self._again(fix).remade if name in session.shell.namespace()]:
+        if names := [name for name in again_for(fix).remade if name in session.shell.namespace()]:
             lines.insert(0, f"del {', '.join(names)}")
         return "\n".join(lines)
-
-    def _again(self, fix: WholeFix) -> Again:
-        return again_for(RunHistory(self.record), fix, self.goal.budget)
 
 
 def of_cells(
