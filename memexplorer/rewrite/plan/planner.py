@@ -196,20 +196,20 @@ class Mending(CellPlanner):
 
     def _taking(self, prices: Accepted) -> Fix:
         taken = [remedy for remedy in self.remedies if prices.issuperset(remedy.step.prices)]
-        fix = (
-            self.started(self._sized(taken, prices)) if self._scope else unchanged(0, taken, prices)
-        )
+        fix = self._made_of(taken, prices)
         fix.choices += [r.step.as_a_choice() for r in self.remedies if r not in taken]
         return fix
 
-    def _sized(self, taken: list[Remedy], prices: Accepted) -> Fix:
+    def _made_of(self, taken: list[Remedy], prices: Accepted) -> Fix:
+        if self._scope is None:
+            return unchanged(0, taken, prices)
         fix = unchanged(self.span.tally(self.scope.space).peak, taken, prices)
         likeness = {source: text for r in taken for source, text in r.likeness.items()}
         if fix.edits and (peaks := self.scope.peaks_with(fix.edits | likeness)):
             fix.peak_before, fix.promised = peaks
         if self.span.failures:  # only the post-mortem works out what a rerun needs
             fix.unsized = "the rerun"
-        return fix
+        return self.started(fix)
 
 
 def _read_by(remedies: list[Remedy]) -> set[str]:
