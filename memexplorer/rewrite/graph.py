@@ -337,6 +337,15 @@ class Node:
         return f"%{self.time} = {self.op}({operands}) {made}  # line {self.visit.line}"
 
 
+class Touch(NamedTuple):
+    """A use of one of the user's objects, or of a dict."""
+
+    owner: Any
+    tree: ast.AST | None  # the expression that gave it; None where unknown code is given it
+    visit: Visit
+    time: int
+
+
 @dataclass(eq=False)
 class Graph:
     """One run of a cell, a `with` block or a whole notebook."""
@@ -345,6 +354,7 @@ class Graph:
     visits: list[Visit] = field(default_factory=list)  # in the order in which they start
     buffers: list[Buffer] = field(default_factory=list)  # those that it makes, or could free
     scalars: list[Scalar] = field(default_factory=list)
+    touches: list[Touch] = field(default_factory=list)
     results: dict[str, Any] = field(default_factory=dict)  # what it assigns, by name; and SHOWN
     devices: set[int | None] = field(default_factory=set)  # GPUs it switches to; None if unknown
     work: int = 0  # how many expressions were evaluated to build it

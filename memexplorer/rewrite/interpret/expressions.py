@@ -20,6 +20,7 @@ from ..graph import (
     Method,
     NotUnderstoodError,
     Plain,
+    Touch,
     Unknown,
     concrete,
     has_hooks,
@@ -79,6 +80,8 @@ class Expressions(Machine):
         method = self._methods[kind]
         value = method(self, tree) if method else self.skip(tree)
         self.visit.values[tree], self.visit.times[tree] = value, (start, len(nodes))
+        if type(value) in (Object, dict):
+            self.graph.touches.append(Touch(value, tree, self.visit, len(nodes)))
         return value
 
     def skip(self, tree: ast.AST, *given: Any) -> Any:

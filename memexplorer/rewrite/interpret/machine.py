@@ -30,6 +30,7 @@ from ..graph import (
     NotUnderstoodError,
     Plain,
     Scalar,
+    Touch,
     Unknown,
     Visit,
     contiguous,
@@ -255,6 +256,8 @@ class Machine:
         node = self.node("opaque", tree, [x for x in parts(given) if type(x) is Array])
         node.reaches, node.access = OLDER, escape.of_operation(given) if access is None else access
         node.numbers = [x for x in parts(given) if type(x) is Plain and x.data]
+        owners = (x for x in parts(given) if type(x) in (Object, dict))
+        self.graph.touches += (Touch(x, None, self.visit, node.time) for x in owners)
         self.let_go(given)
         if node.access:
             self.escape(given, node.access)

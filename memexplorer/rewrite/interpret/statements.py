@@ -134,16 +134,31 @@ class Statements(Calls):
     def _run_delete(self, statement: ast.Delete) -> None:
         for target in statement.targets:
             if not isinstance(target, ast.Name):
-                self.skip(target)
-                for name in reads(target):
-                    if type(container := self.look_up(name)) in (list, dict):
-                        self.lose_track_of(container)
+                self._delete_a_part(target)
             elif self.look_up(target.id) is None:
                 self.graph.doubts.add(target.id)
             else:
                 for buffer in buffers_in(self.look_up(target.id)):
                     buffer.is_read = True
                 self._store(target.id, None)
+
+    def _delete_a_part(self, target: ast.expr) -> None:
+        """Follows `del owner.name` or `del table["key"]`."""
+        table: Any = None
+        match target:
+            case ast.Attribute(ast.Name() as base, key) if type(self.look_up(base.id)) is Object:
+                owner = self.value(base)
+                table = None if _may_be_a_property(owner, key) else owner.attributes
+            case ast.Subscript(ast.Name() as base, ast.Constant(str(key))):
+                table = owner = self.value(base)
+        if type(table) is dict and key in table:
+            if self.change(owner, target, None):
+                self.let_go(table.pop(key))
+            return
+        self.skip(target)
+        for name in reads(target):
+            if type(container := self.look_up(name)) in (list, dict):
+                self.lose_track_of(container)
 
     def _store(self, name: str, value: Any) -> None:
         frame = self.frame
