@@ -110,13 +110,17 @@ class Callers:
         """Returns the other runs that call a function. Raises if there may be calls besides."""
         source, home_tree = self._entry.source, text_of(home).tree
         trees = {cell: self._tree_of(cell, [home]) for cell in self._cells}
-        texts = list(dict.fromkeys([*trees.values(), text_of(source).tree, home_tree]))
+        # A module's top level ran when it was imported, and will not run again.
+        sources = dict.fromkeys([home, *(visit.text.source for visit in own.visits)])
+        files = {s.text: text_of(s).tree for s in sources if s.cell is None and s != source}
+        own_trees = [text_of(source).tree, home_tree, *files.values()]
+        texts = list(dict.fromkeys([*trees.values(), *own_trees]))
         definitions = [each for tree in texts for each in _definitions(tree)]
         names = _callers(function, definitions)
         while more := _aliases(texts, names, definitions) - names:
             names = names.union(*(_callers(name, definitions) for name in more))
         classes = _classes_of(names, texts)
-        every = {source.text: text_of(source).tree} | trees
+        every = {source.text: text_of(source).tree} | trees | files
         if any(_may_look_up(cell, tree, names, bool(classes)) for cell, tree in every.items()):
             raise BlockedError(f"`{function}` may also be called by way of a string or a magic")
         is_special = any(name.startswith("__") for name in names) or _is_handed_on(texts, names)
@@ -125,9 +129,7 @@ class Callers:
             raise BlockedError(f"too many cells call `{function}`")
         graphs = [own, *(self._graph(run, {}) for run in runs)]
         _need_visible_calls(function, (names | {"."}) if classes else names, graphs)
-        # A module's top level ran when it was imported, and will not run again.
-        imported = None if home.cell or home == source else home_tree
-        if not _are_followed(_mentions(texts, imported, names, definitions), graphs):
+        if not _are_followed(_mentions(texts, set(files.values()), names, definitions), graphs):
             raise BlockedError(f"`{function}` is also called from code that cannot be followed")
         return runs
 
@@ -284,15 +286,15 @@ def _used(texts: list[ast.Module], definitions: list[Any]) -> set[str]:
 
 
 def _mentions(
-    texts: list[ast.Module], imported: ast.Module | None, names: set[str], definitions: list[Any]
+    texts: list[ast.Module], imported: set[ast.Module], names: set[str], definitions: list[Any]
 ) -> list[ast.AST]:
     """Returns the mentions of these names in code that may run.
 
-    That leaves out functions that nothing uses, and the top level of the `imported` module.
+    That leaves out functions that nothing uses, and the top levels of the `imported` modules.
     """
-    used = _used([tree for tree in texts if tree is not imported], definitions)
+    used = _used([tree for tree in texts if tree not in imported], definitions)
     nodes: list[ast.AST] = [
-        s for tree in texts for s in tree.body if tree is not imported or hasattr(s, "name")
+        s for tree in texts for s in tree.body if tree not in imported or hasattr(s, "name")
     ]
     for node in nodes:
         if not isinstance(node, FUNCTIONS) or node.name in used:

@@ -18,6 +18,7 @@ from ...core.history import joined
 from ...core.operands import Object, Variables
 from ...core.record import Record
 from ...core.spans import Span
+from ...sources.modules import Modules
 from ..graph import NEVER, Activation, Buffer, Graph, Node, Steps, Visit
 from ..ops.backends import CUPY, NUMPY, Backend, backend_of
 from ..ops.table import ELEMENTWISE, SORTING
@@ -128,6 +129,7 @@ class Evidence:
         self.library = NUMPY.name  # of the space whose peak matters
         self.device = 0  # of that space, if it is on a GPU
         self.first_serial = 1 << 62  # of the blocks that the run itself allocated
+        self.modules: Modules | None = None  # the user's own, where imports are to be followed
         # By the origins of expressions:
         self.resolved: dict[Hashable, Any] = {}  # the values seen where we infer an `Unknown`
         self.doubtful: set[Hashable] = set()  # those that were seen to be of several kinds

@@ -34,7 +34,7 @@ from .evidence import Evidence, origin
 from .frames import RunningFrame
 from .loops import CLOSE_TURNS, MOST_SETTLING
 from .machine import FAILURES, backend_for, form_of
-from .statements import Statements
+from .modules import Imports
 
 MOST_WORK = 60_000  # expressions that are evaluated for one graph
 _MOST_CALLS = 12  # calls inside one another
@@ -50,7 +50,7 @@ class _Exit(BaseException):
         self.kind, self.value = kind, value
 
 
-class Interpreter(Statements):
+class Interpreter(Imports):
     """Runs each kind of statement with the method of its name: `_run_if` for `ast.If`."""
 
     _calls = 0  # how many are under way
@@ -382,7 +382,7 @@ def build(
         run.let_go(value, name, run.top, NEVER)
         if evidence.is_learning and type(value) is Unknown and value.origin:
             evidence.resolved.setdefault(value.origin, (entry.final or {}).get(name))
-    for table in run.converter.tables():
+    for table in (*run.converter.tables(), *run.modules.values()):
         if table is not local:  # a module's or an object's variables outlast the run
             run.let_go(table, end=NEVER)
     run.graph.results |= {name: local[name] for name in local if name in run.top.since}

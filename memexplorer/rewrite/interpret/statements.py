@@ -7,10 +7,9 @@ from contextlib import suppress
 from typing import Any
 
 from ...core.operands import Library, Object, Variables
-from ...sources.variables import PACKAGES
 from ..code.assertion import is_overlap_test
-from ..code.liveness import bound, declared, mentions, reads, writes
-from ..code.names import Meanings, exported
+from ..code.liveness import bound, declared, reads, writes
+from ..code.names import Meanings
 from ..code.text import walk
 from ..graph import (
     NEVER,
@@ -28,7 +27,7 @@ from ..graph import (
 from ..ops import indexing
 from ..ops.effect import Call
 from ..ops.table import ROWS
-from . import escape, python
+from . import escape
 from .calls import Calls
 from .evidence import origin
 from .frames import RunningFrame
@@ -243,35 +242,6 @@ class Statements(Calls):
             )
             if type(base) is not Array:
                 self.let_go(value, end=NEVER)
-
-    def _run_import(self, statement: ast.Import | ast.ImportFrom) -> None:
-        home = f"{statement.module}." if isinstance(statement, ast.ImportFrom) else ""
-        for alias in statement.names:
-            name = alias.asname or alias.name.partition(".")[0]
-            path = home + (alias.name if alias.asname else name)
-            if name == "*":
-                self._import_all(home[:-1])
-            elif path.partition(".")[0] not in PACKAGES:
-                old, key = self.frame.locals.get(name), (origin(self.frame, statement), name)
-                self._store(name, old if type(old) is Object else self.unknown(key, path=path))
-            else:
-                base, _, last = path.rpartition(".")
-                self._store(
-                    name,
-                    python.library_attribute(self, Library(base), last) if base else Library(path),
-                )
-
-    _run_importfrom = _run_import
-
-    def _import_all(self, module: str) -> None:
-        """Follows `import *`. A module that is not loaded yet may replace any name."""
-        names, text = exported(module), mentions(self.frame.text.tree)
-        for name in sorted(text if names is None else text & names):
-            if module.partition(".")[0] in PACKAGES and names is not None:
-                self._store(name, python.library_attribute(self, Library(module), name))
-            else:
-                key = (origin(self.frame, self.visit.statement), name)
-                self._store(name, self.unknown(key, path=f"{module}.{name}"))
 
     def defined_in_the_text(self, name: str) -> Any:
         """Returns a helper or import that an edit added to a top level that we do not run."""

@@ -127,8 +127,14 @@ class Notebook:
     """
 
     def __init__(
-        self, record: Record, entry: Entry, cells: tuple[str, ...], namespace: Any
+        self,
+        record: Record,
+        entry: Entry,
+        cells: tuple[str, ...],
+        namespace: Any,
+        files: Iterable[Source] = (),
     ) -> None:
+        self._texts = (*cells, entry.source.text, *(file.text for file in files))
         self.cells, self._record, self._namespace = cells, record, namespace
         self._source, self._trees = entry.source, dict[Source, list[ast.Module]]()
         self.starts_afresh = entry.source.cell == 0  # it is all the cells, joined
@@ -193,7 +199,7 @@ class Notebook:
     @functools.cached_property
     def relies_on_strides(self) -> bool:
         """Whether some code may write what it takes for a copy, as `ravel` of a strided view is."""
-        texts = [*self.cells, self._source.text]
+        texts = list(self._texts)
         texts += [own for text in texts for node in walk(parse(text)) for own in own_modules(node)]
         found = [maybe_copies(parse(text)) for text in texts]
         if any(map(_is_unread, texts)):
@@ -203,13 +209,13 @@ class Notebook:
     @functools.cached_property
     def reads_bases(self) -> bool:
         """Whether some code uses `.base`, and so can tell a view from a copy."""
-        nodes = (node for cell in (*self.cells, self._source.text) for node in walk(parse(cell)))
+        nodes = (node for cell in self._texts for node in walk(parse(cell)))
         return any(isinstance(node, ast.Attribute) and node.attr == "base" for node in nodes)
 
     @functools.cached_property
     def defines_operators(self) -> bool:
         """Whether the user defines an operator, which may keep an operand or have effects."""
-        return any(map(_OPERATOR.search, (*self.cells, self._source.text)))
+        return any(map(_OPERATOR.search, self._texts))
 
     def replaces(self, builtin: str) -> bool:
         """Whether a variable of the user's hides a builtin."""

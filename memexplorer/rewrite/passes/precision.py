@@ -178,7 +178,7 @@ def narrowed_notebook(model: Model) -> str | None:
             model.joined.split(new)
         except BlockedError:
             break
-        graph = model.graph(new)
+        graph = model.graph({model.joined.source: new})
         if not graph.is_whole or len(problems(graph)) > len(problems(first)):
             break
         found = new

@@ -9,6 +9,7 @@ from typing import Any
 from ....core.operands import Tensor, Variables
 from ....core.record import Record
 from ....core.sizes import MIB
+from ....sources.modules import Modules
 from ...code.liveness import bound, local_names, writes
 from ...code.text import text_of
 from ...graph import NEVER, Activation, Graph, Node, Visit, outermost, parts
@@ -40,6 +41,7 @@ class Runs(Evidence):
         self._starts = starts(self._text.lines)
         self._corrections = Corrections(joined.cells, first_runs)
         self._reached: dict[int, int] = {}  # by cell: the first line that did not run to its end
+        self.modules = Modules(record.stacks)
         self.plan_for(space)
         self.is_learning = True
         for index, cell in enumerate(joined.cells):

@@ -11,7 +11,7 @@ import functools
 import itertools
 import keyword
 import re
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from ....core.operands import WORD, Library, Source, Variables, as_python, parse
@@ -226,6 +226,12 @@ class Joined:
         numbers = self._parts[index].numbers
         later = itertools.islice(numbers, max(line - self._starts[index] - 2, 0), None)
         return Place(self.cells[index].source, next(filter(None, later), 1))
+
+    def apart(self, edits: Mapping[Source, str]) -> dict[Source, str]:
+        """Returns the new text of each file and cell, given those of files and the joined text."""
+        files = {source: new for source, new in edits.items() if source != self.source}
+        cells = self.split(edits[self.source]) if self.source in edits else {}
+        return {source: new for source, new in sorted(files.items()) if new != source.text} | cells
 
     def split(self, joined: str) -> dict[Source, str]:
         """Returns the new text of each edited cell. It raises if an edit cannot stand there."""

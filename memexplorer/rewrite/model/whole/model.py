@@ -1,11 +1,12 @@
 """The graph of a whole notebook from a fresh kernel, set against the recorded runs of its cells."""
 
+import ast
 import functools
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 
 from ....core import spaces as sp
-from ....core.operands import Constant, Entry, Foreign, Library, Variables
+from ....core.operands import Constant, Entry, Foreign, Library, Source, Variables
 from ....core.record import Record
 from ....core.recorder import own_work
 from ....core.sizes import MIB
@@ -13,6 +14,7 @@ from ....core.stacks import Frame, Stack
 from ....diagnose.holders import Holdings
 from ....sources import session as sessions
 from ...code.liveness import writes
+from ...code.text import FUNCTIONS, Text
 from ...graph import NEVER, Array, Graph, Node, Unknown, top_visits
 from ...interpret.escape import callee_path
 from ...interpret.evidence import Evidence
@@ -102,10 +104,20 @@ class Model:
         self.recorded = Recorded(joined.cells, first_runs, space)
         self._cell_peaks = functools.lru_cache(4)(cell_peaks)
 
-    def graph(self, text: str | None = None) -> Graph:
-        """Returns the graph of the notebook as it is, or of an edited text."""
-        edits = {} if text is None else {self.joined.source: text}
-        graph = build(self.entry, self.evidence, edits, _MOST_WORK)
+    @property
+    def files(self) -> list[Source]:
+        """The user's own modules that the notebook imports."""
+        return self.evidence.modules.sources if self.evidence.modules else []
+
+    def may_edit(self, text: Text, statement: ast.stmt) -> bool:
+        """Whether a plan may change a statement. Of a module, it changes only the functions."""
+        if text.source == self.joined.source:
+            return True
+        return text.source in self.files and isinstance(text.scope(statement), FUNCTIONS)
+
+    def graph(self, edits: Mapping[Source, str] | None = None) -> Graph:
+        """Returns the graph of the notebook as it is, or with its joined text or files edited."""
+        graph = build(self.entry, self.evidence, edits or {}, _MOST_WORK)
         for visit in (visit for visit in top_visits(graph) if is_shown(visit.statement)):
             for buffer in buffers_in(shown_values(visit)):
                 buffer.last = NEVER  # `Out` keeps it

@@ -27,10 +27,10 @@ class Item(NamedTuple):
     """A step of a notebook's plan, with what its box and its diff need."""
 
     step: Step
-    source: Source  # its cell
+    source: Source  # its cell or file
     keys: frozenset[Key]  # that would ban it
-    old: Text  # the joined text before it
-    new: str = ""  # the joined text after it; if empty, `changes` give that
+    old: Text  # the joined text, or the file, before it
+    new: str = ""  # the same after it; if empty, `changes` give that
     changes: Sequence[Change] = ()
 
 
@@ -69,7 +69,7 @@ class WholeFix(Fix):
     model: Model
     first: Profile  # of the notebook as it is
     last: Profile  # of the notebook with every step
-    text: str | None = None  # the joined text with every step
+    texts: dict[Source, str] = field(default_factory=dict)  # the joined text and files, so edited
     items: list[Item] = field(default_factory=list)
     held: int = 0  # the most that the pool would hold, with its stuck blocks
     lowest: Parts = field(default_factory=list)  # what the floor is made of
@@ -132,7 +132,7 @@ class WholeFix(Fix):
 
     @functools.cached_property
     def edits(self) -> dict[Source, str]:
-        return self.model.joined.split(self.text) if self.text else {}
+        return self.model.joined.apart(self.texts)
 
     @functools.cached_property
     def removes(self) -> list[str]:
@@ -143,10 +143,10 @@ class WholeFix(Fix):
         return [item.step for item in self.items]
 
     def texts_of(self, item: Item) -> dict[Source, tuple[str, str]]:
-        """Returns the cells that one step edits, each with its text before and after."""
+        """Returns the cells or the file that a step edits, each with its text before and after."""
         joined = self.model.joined
         new = item.new or applied(item.old, item.changes)
-        before, after = joined.split(item.old.text), joined.split(new)
+        before, after = (joined.apart({item.old.source: text}) for text in (item.old.text, new))
         pairs = {s: (before.get(s, s.text), after.get(s, s.text)) for s in before | after}
         return {source: pair for source, pair in pairs.items() if pair[0] != pair[1]}
 

@@ -2,6 +2,7 @@
 
 import ast
 import dataclasses
+import itertools
 import operator
 from collections.abc import Iterable, Iterator
 
@@ -59,10 +60,10 @@ def plan(scope: Scope, model: Model, goal: Goal, choice: Item | None) -> WholeFi
     """`choice` is a step that the user has chosen, and that comes before all others."""
     first, source = Profile(model.graph()), model.joined.source
     budget = goal.budget and _left_of(goal.budget, model.neighbours)
-    aim, text = budget and _aim(model, first, budget), choice.new if choice else None
+    aim, edits = budget and _aim(model, first, budget), {source: choice.new} if choice else {}
     prices = goal.prices.difference(choice.step.prices if choice else ())
-    state = start = State(Profile(at_best(model.graph(text), goal)), {source: text} if text else {})
-    own = dataclasses.replace(goal, budget=aim, prices=prices, only=source)
+    state = start = State(Profile(at_best(model.graph(edits), goal)), edits)
+    own = dataclasses.replace(goal, budget=aim, prices=prices)
     search = Search(scope, own, start, {}, _WORK)
     if start.profile.summits and not own.is_met_by(start.peak):
         state = search.run()
@@ -72,11 +73,11 @@ def plan(scope: Scope, model: Model, goal: Goal, choice: Item | None) -> WholeFi
     # Where it cannot fit, the last few percent are not worth further edits.
     _let_go(fix, aim if aim is not None and state.peak <= aim else int(state.peak * 1.02))
     if not _is_worth_it(fix, budget):
-        fix.state, fix.items, fix.text, fix.last = start, [], None, first
+        fix.state, fix.items, fix.texts, fix.last = start, [], {}, first
     fix.obstacles, fix.priced = search.obstacles(fix.state), search.priced
     fix.neighbours = model.neighbours
     # An edit in place can lower the floor, and one that allocates a result early can raise it.
-    texts = dict.fromkeys([text, fix.state.edits.get(source)])
+    texts = [edits] if edits == fix.state.edits else [edits, fix.state.edits]
     fix.lowest = min((floor.of(at_best(model.graph(t), goal)) for t in texts), key=floor.total)
     _note_the_peak(fix)
     _note_the_doubts(fix, budget)
@@ -148,7 +149,7 @@ def chosen(model: Model, text: str, kind: str, message: str, price: Price) -> It
     old, new = (text_of(model.joined.source, each) for each in (None, text))
     line = next(n for n, (a, b) in enumerate(zip(old.lines, new.lines, strict=False), 1) if a != b)
     source, line = model.joined.locate(old, line)
-    saved = Profile(model.graph()).peak - Profile(model.graph(text)).peak
+    saved = Profile(model.graph()).peak - Profile(model.graph({old.source: text})).peak
     step = Step(kind, source.cell, line, message, max(saved, 0), (price,))
     return Item(step, source, frozenset(), old, text)
 
@@ -162,20 +163,22 @@ def _item(model: Model, change: Change, saved: int, keys: Iterable[Key]) -> Item
 def _searched(model: Model, state: State) -> Iterator[Item]:
     """Yields the search's steps. A change that only opens the way is one step with the next."""
     before, changes = state.first, list[Change]()
-    for each in state.path:
+    sources = [change.text.source for change in state.changes]
+    for each, following in itertools.zip_longest(state.path, sources[1:]):
         assert each.change
         changes.append(each.change)
-        if not each.change.prepares or each is state:
+        is_last = following != each.change.text.source  # of those in a row in this text
+        if not each.change.prepares or is_last:
             saved = max(map(operator.sub, cell_peaks(before.profile), cell_peaks(each.profile)))
             item = _item(model, each.change, saved, map(key_of, changes))
-            yield item._replace(old=changes[0].text, new=each.edits[model.joined.source])
+            yield item._replace(old=changes[0].text, new=each.edits[changes[0].text.source])
             before, changes = each, []
 
 
 def _let_go(fix: WholeFix, height: int) -> None:
     """Adds the fewest deletions that keep the live bytes within `height`."""
     model = fix.model
-    graph = model.graph(fix.state.edits.get(model.joined.source))
+    graph = model.graph(fix.state.edits)
     lifetimes, text = _lifetimes(graph, fix.goal), top_visits(graph)[0].text
     fewest = lifetimes.fewest(height)
     lifetimes.suppose(set(fewest))
@@ -183,10 +186,11 @@ def _let_go(fix: WholeFix, height: int) -> None:
         item = _item(model, change, lifetimes.freed_by(own), map(_key, own))
         fix.items.append(item._replace(changes=[change]))
     if fix.items:
-        fix.text = endings.applied(text, (change for item in fix.items for change in item.changes))
-        fix.last = Profile(model.graph(fix.text))
+        new = endings.applied(text, (change for item in fix.items for change in item.changes))
+        fix.texts = fix.state.edits | {text.source: new}
+        fix.last = Profile(model.graph(fix.texts))
     positions = {cell.source: index for index, cell in enumerate(model.joined.cells)}
-    fix.items.sort(key=lambda item: positions[item.source])
+    fix.items.sort(key=lambda item: positions.get(item.source, -1))
 
 
 def _key(ending: Ending) -> Key:

@@ -78,7 +78,8 @@ class NotebookScope(Scope):
         self.model = Model(record, self.joined, self.space, now, look(session), others)
         self.model.learn(sizing.Sizer)
         self.evidence = self.model.evidence
-        self._notebook = _Alone(record, self.model.entry, (), session.shell.namespace)
+        files = self.model.files
+        self._notebook = _Alone(record, self.model.entry, (), session.shell.namespace, files)
         graph = self.model.graph()
         least = max((buffer.size for buffer in graph.buffers), default=0) // 20
         with sessions.get().holding(), own_work():
@@ -93,12 +94,11 @@ class NotebookScope(Scope):
 
     def graph(self, edits: dict[Source, str], goal: Goal) -> Graph:
         """The search supposes that each array goes after its last use; the `del`s come later."""
-        text = edits[self.joined.source]
         try:
-            self.joined.split(text)
+            self.joined.apart(edits)
         except BlockedError:
             return Graph()
-        return planning.at_best(self.model.graph(text), goal)
+        return planning.at_best(self.model.graph(edits), goal)
 
     def soundness(self, start: Profile) -> Callable[[Graph], bool]:
         """An edit may give `print` or a plot a name in place of an expression."""
@@ -115,6 +115,8 @@ class NotebookScope(Scope):
         return ["gather", *kinds] if order[0] == "tile" else [*kinds, "gather"]
 
     def allows(self, site: Site, change: Change, goal: Goal) -> bool:
+        if not self.model.may_edit(change.text, change.statements[0]):
+            return False
         is_at_top_level = change.visits[0].parent is None
         if change.kind == "release" and change.removes and is_at_top_level:
             return False  # `graph` has supposed it already
@@ -137,7 +139,7 @@ class NotebookScope(Scope):
             return None
         try:
             with sessions.get().holding() as session, own_work():
-                graphs = model.graph(), model.graph(text)
+                graphs = model.graph(), model.graph({self.joined.source: text})
                 found = deviation.measure(session, library, self._notebook, *graphs)
         except MismatchError:
             return None

@@ -117,13 +117,15 @@ def covered(fix: WholeFix, session: Session, commands: Commands) -> WholeFix:
     for visit in code.places():
         with suppress(BlockedError):
             item = _item(fix, visit, code.line_above(visit), spill)
-            return dataclasses.replace(fix, spill=spill, text=item.new, items=[*fix.items, item])
+            texts = fix.texts | {model.joined.source: item.new}
+            return dataclasses.replace(fix, spill=spill, texts=texts, items=[*fix.items, item])
     return dataclasses.replace(fix, no_spill=NoSpill.NO_PLACE)
 
 
 def _uses_cupy(fix: WholeFix) -> bool:
     has_bytes = any(fix.model.own_peaks(fix.first, fix.last))
-    return has_bytes or (bool(fix.gaps) and "cupy" in fix.model.joined.source.text)
+    sources = (fix.model.joined.source, *fix.model.files)
+    return has_bytes or (bool(fix.gaps) and any("cupy" in source.text for source in sources))
 
 
 def _is_up_to_others(fix: WholeFix, budget: int, code: "_Code") -> bool:
