@@ -211,7 +211,7 @@ def test_a_peak_in_an_imported_file_is_blamed_on_that_file(shell, tmp_path, monk
     (tmp_path / "imported_work.py").write_text(code)
     monkeypatch.syspath_prepend(tmp_path)
     shell.restart([START, "import imported_work", "a = x + 1", "r = imported_work.work(x) + a[0]"])
-    plan = mx.plan(20 * M)
+    plan = mx.plan(20 * M, kinds=["delete"])
     assert (plan.fits, "line 4 of imported_work.py" in said(plan)) == (False, True)
 
 
