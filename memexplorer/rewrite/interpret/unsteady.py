@@ -16,12 +16,12 @@ def in_kind(graph: Graph) -> set[Buffer]:
         runs[node.tree] += node.weight if node.op == "opaque" else 0
     if not graph.sampled and all(count <= 1 for count in runs.values()):
         return set()
-    return _made_from(graph, lambda node: runs[node.tree] > 1 and not _follows_its_inputs(node))
+    return made_from(graph, lambda node: runs[node.tree] > 1 and not _follows_its_inputs(node))
 
 
 def in_length(graph: Graph) -> set[Buffer]:
     """Returns the buffers whose type or length may differ from turn to turn."""
-    return in_kind(graph) | _made_from(graph, has_unsteady_size)
+    return in_kind(graph) | made_from(graph, has_unsteady_size)
 
 
 def has_unsteady_size(node: Node) -> bool:
@@ -37,7 +37,8 @@ def has_unsteady_size(node: Node) -> bool:
     return any(not x.is_steady and (is_a_range or type(x.value) is not float) for x in counts)
 
 
-def _made_from(graph: Graph, is_source: Callable[[Node], bool]) -> set[Buffer]:
+def made_from(graph: Graph, is_source: Callable[[Node], bool]) -> set[Buffer]:
+    """Returns the buffers that come from some nodes, or from items that a loop skips."""
     found = set(graph.sampled)
     for node in graph.nodes:
         if node.outputs and is_source(node):

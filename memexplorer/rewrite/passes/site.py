@@ -23,11 +23,13 @@ from ..code.liveness import (
 from ..code.names import Meanings
 from ..code.text import FUNCTIONS, LOOPS, WIDTH, is_simple, walk
 from ..graph import OLDER, Array, Buffer, Closure, Graph, Node, Visit, function_of
+from ..interpret import unsteady
 from ..interpret.mutation import LookUp, is_unshared, mutated
 from ..model import downstream
 from ..model.memory import Profile
 from ..model.notebook import Notebook
 from ..ops.backends import backend_of
+from ..ops.table import row_of
 from .change import Change
 from .steps import is_pure
 
@@ -259,6 +261,22 @@ class Site:
             return chosen
 
         return name
+
+    def may_meet_empty(self, visits: list[Visit]) -> bool:
+        """Whether statements may meet an empty array in the notebook as it stands.
+
+        We can rule that out only if they run once, on arrays whose lengths no data decides.
+        """
+        first, owner = visits[0], visits[0].text.scope(visits[0].statement)
+        is_in_loop = any(isinstance(outer.statement, LOOPS) for outer in [*first.outwards()][1:])
+        if is_in_loop or first.weight > 1 or self.visits_of(first.statement)[1:]:
+            return True
+        callers, home = self.notebook.callers, first.text.source
+        if isinstance(owner, FUNCTIONS) and any(callers.graphs(self.first, owner.name, home)):
+            return True
+        picked = unsteady.made_from(self.graph, lambda node: row_of(node.op).picks_by_value)
+        inputs = (x.buffer for node in self.nodes(visits) for x in node.inputs)
+        return any(buffer in picked and buffer.born < first.start for buffer in inputs)
 
     def may_scribble(self, visit: Visit, name: str) -> bool:
         """Whether a variable may hold unfinished work while its statement runs.

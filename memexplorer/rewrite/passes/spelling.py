@@ -70,6 +70,11 @@ def part_of(code: str, axis: int, rows: str) -> str:
     return f"{operand(code)}[{':, ' * axis}{rows}]"
 
 
+def starts_of(length: str, step: int, *, needs_a_turn: bool) -> str:
+    """Returns code for where each block starts. With `needs_a_turn`, an empty axis has one too."""
+    return f"range(0, max({length}, 1), {step})" if needs_a_turn else f"range(0, {length}, {step})"
+
+
 def tuple_of(codes: list[str]) -> str:
     return f"({codes[0]},)" if len(codes) == 1 else f"({', '.join(codes)})"
 

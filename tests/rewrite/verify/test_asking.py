@@ -160,7 +160,7 @@ def test_each_kind_of_loop_runs_few_turns(code):
 
 
 def test_a_loop_over_tiles_is_not_cut_short():
-    code = "n = 0\nfor start in range(0, len(x) or 1, 2):\n    n += len(x[start : start + 2])"
+    code = "n = 0\nfor start in range(0, len(x), 2):\n    n += len(x[start : start + 2])"
     assert confined(code, x=np.ones(99))["n"] == 99
 
 

@@ -65,8 +65,8 @@ def test_tiles_are_tried_with_an_uneven_last_one(case):
     plan._fix.outcome = None
     made.scope._trials.clear()
     right = change.retiled
-    assert "len(x) or 1" in change.code
-    change.retiled = lambda rows: right(rows).replace("len(x) or 1", f"len(x) // {rows} * {rows}")
+    assert "0, len(x)," in change.code
+    change.retiled = lambda rows: right(rows).replace("0, len(x)", f"0, len(x) // {rows} * {rows}")
     assert "more than rounding" in plan.verify().reason
 
 

@@ -23,7 +23,7 @@ from ...model.prices import Loss
 from .. import guards
 from ..change import Change
 from ..site import Site
-from ..spelling import Spelling, spelt, with_keyword
+from ..spelling import Spelling, spelt, starts_of, with_keyword
 from ..steps import arguments, direct_steps, operands, parent_of
 from . import draws, thin
 
@@ -121,7 +121,8 @@ def _in_blocks(
     xp, call = site.alias(visit, x.library), piece(visit.text, tree.func)
     i = next(word for word in ("i", "j", "k", "m") if word not in mentions(visit.statement) | {xp})
     each = f"{call}({name}[{i} : {i} + {rows}]){tail}"
-    code = f"{call}({xp}.concatenate([{each} for {i} in range(0, len({name}) or 1, {rows})]))"
+    starts = starts_of(f"len({name})", rows, needs_a_turn=site.may_meet_empty([visit]))
+    code = f"{call}({xp}.concatenate([{each} for {i} in {starts}]))"
     return Spelling(code, message, [], prepares=True)
 
 

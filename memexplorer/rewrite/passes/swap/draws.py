@@ -19,7 +19,7 @@ from ...ops.table import ROWS, by_name, row_of
 from .. import guards
 from ..change import Change
 from ..site import Site
-from ..spelling import tuple_of, with_keyword
+from ..spelling import starts_of, tuple_of, with_keyword
 from ..steps import is_plain_map, keyword_of, method_call, parent_of, takes_dtype, value_of
 
 _OTHER_NUMBERS: Prices = (Loss.OTHER_NUMBERS.of(),)
@@ -140,9 +140,11 @@ def _loop(site: Site, draw: Node, shaping: Any, xp: str, dtype: str, rows: int) 
     edits = [Edit(text.start(size[0]), text.end(size[-1]), new_size)]
     if shaping:
         edits.append(Edit(text.end(call), text.end(shaping), ""))
+    may_be_empty = any(map(reads, shaping.args if shaping else size))  # `del` needs a turn
+    starts = starts_of(f"len({name})", rows, needs_a_turn=may_be_empty)
     lines = [
         f"{name} = {xp}.empty({shape}, {dtype})",
-        f"for {start} in range(0, len({name}) or 1, {rows}):",
+        f"for {start} in {starts}:",
         f"    {part} = {name}[{start} : {start} + {rows}]",
         f"    {part}[...] = {piece(text, value_of(statement), edits)}",
         f"del {start}, {part}",

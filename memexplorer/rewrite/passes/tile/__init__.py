@@ -8,7 +8,7 @@ Before:
     nearest = np.argsort(d, axis=1)[:, :k]
 
 After:
-    for start in range(0, len(a) or 1, 16):  # 16 rows at a time, to save memory
+    for start in range(0, len(a), 16):  # 16 rows at a time, to save memory
         rows = slice(start, start + 16)
         d = np.sqrt(((a[rows, None] - b[None]) ** 2).sum(-1))
         part = np.argsort(d, axis=1)[:, :k]

@@ -12,7 +12,7 @@ from ...graph import Array, Node, Visit
 from ...ops.backends import NUMPY, backend_of
 from .. import guards
 from ..change import Change
-from ..spelling import length_of, part_of
+from ..spelling import length_of, part_of, starts_of
 from ..steps import arguments, value_of
 from . import respell
 from .lengths import conditions, lifted, plus
@@ -38,10 +38,13 @@ _TOTALS = {
 def change(order: Order, rows: int) -> Change:
     """Returns the change that runs some statements on tiles of so many rows."""
     order.site.need_builtins(order.first, "len", "range", "slice")
-    tiling, writer = order.tiling, _Writer(order, rows)
+    tiling, may_be_empty = order.tiling, order.site.may_meet_empty(order.visits)
+    writer = _Writer(order, rows, may_be_empty=may_be_empty)
     code = writer.code()
     terms = conditions(order, is_joined=writer.is_joined)
-    if writer.is_cut:
+    if writer.rules_out_empty:
+        terms.append(Need.MORE_THAN.of(writer.length, 0))
+    elif writer.is_cut:
         terms.append(Need.AT_LEAST.of(writer.length, 0))
     return Change(
         "tile",
@@ -54,7 +57,7 @@ def change(order: Order, rows: int) -> Change:
         rounds=tiling.reordered,
         may_round=tiling.may_round,
         tile=(rows, tiling.length),
-        retiled=lambda other: _Writer(order, other).code(),
+        retiled=lambda other: _Writer(order, other, may_be_empty=may_be_empty).code(),
         loop_line=writer.loop_line,
     )
 
@@ -79,7 +82,7 @@ def _name_for(tree: ast.expr, otherwise: str = "common shared") -> str:
 class _Writer:
     """Writes the code for one length of tile, collecting its lines by where they go."""
 
-    def __init__(self, order: Order, step: int) -> None:
+    def __init__(self, order: Order, step: int, *, may_be_empty: bool) -> None:
         self.order, self.tiling, self.text, self.step = order, order.tiling, order.text, step
         self.site, self.first = order.site, order.first
         self.name, self.room = order.site.namer(order.first), order.site.room(order.first)
@@ -90,6 +93,12 @@ class _Writer:
         hidden = guards.hidden_inputs(self.tiling.region.nodes, self.first.frame)
         self._may_be_masked = any(backend_of(x.library).has_lookalikes for x in hidden)
         self.is_joined = self._can_be_joined()
+        # A loop that leaves anything behind needs a turn. Joining no tiles fails aloud by itself.
+        leaves_something = bool(order.assigned or order.ends) or order.site.is_top_level(self.first)
+        later = {*self.hoisted.values(), *order.bound} - order.carried
+        is_early = later.isdisjoint(reads(ast.parse(self.length)))
+        self._takes_empty = leaves_something and (may_be_empty or not is_early)
+        self.rules_out_empty = leaves_something and not (self._takes_empty or self.is_joined)
         self.loop_line = 0  # as in `Change`
         self.start = ""  # the loop's variable
         self.slices: dict[int, str] = {}  # the variable for each halo
@@ -146,7 +155,7 @@ class _Writer:
         return "\n".join([*lines, *map(indented, body), *self._following()])
 
     def _head(self, start: str) -> str:
-        return f"for {start} in range(0, {self.length} or 1, {self.step})"
+        return f"for {start} in {starts_of(self.length, self.step, needs_a_turn=self._takes_empty)}"
 
     def _body(self) -> list[str]:
         order, start = self.order, self.start
