@@ -90,7 +90,8 @@ def _comprehension(site: Site, visit: Visit, call: ast.Call) -> Change | None:
         ]
         return finished(visit, lines, rest, uniform_guards(site, visit, [items.elt]))
     body = indented(layout.checked_store(index, code, namer("item piece")))
-    lines = [f"{name} = None", head, body, deleting(index, *names.values())]
+    older = [] if site.look_up(visit)(name) is None else [f"{name} = None"]  # which frees it
+    lines = [*older, head, body, deleting(index, *names.values())]
     return finished(visit, lines, rest, [])
 
 

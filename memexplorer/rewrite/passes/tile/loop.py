@@ -7,7 +7,7 @@ from ...code import emit
 from ...code.conditions import Condition, Need
 from ...code.emit import BlockedError, indented, operand, piece
 from ...code.liveness import mentions, reads, writes
-from ...code.text import Edit, assigned_name, base_of, walk
+from ...code.text import Edit, assigned_name, walk
 from ...graph import Array, Node, Visit
 from ...ops.backends import NUMPY, backend_of
 from .. import guards
@@ -17,6 +17,7 @@ from ..steps import arguments, value_of
 from . import respell
 from .lengths import conditions, lifted, plus
 from .order import Order, bound_by
+from .words import SLICES, name_for, noun_of
 
 _SCOPES = (ast.comprehension, ast.Lambda)
 # For each way to combine tiles: what the total starts from, its operator, and its name.
@@ -48,7 +49,7 @@ def change(order: Order, rows: int) -> Change:
         terms.append(Need.AT_LEAST.of(writer.length, 0))
     return Change(
         "tile",
-        f"Work on {rows:,} of {tiling.length:,} {_noun(order)} at a time.",
+        f"Work on {rows:,} of {tiling.length:,} {noun_of(order)} at a time.",
         order.visits,
         code,
         terms,
@@ -62,21 +63,8 @@ def change(order: Order, rows: int) -> Change:
     )
 
 
-def _noun(order: Order) -> str:
-    return "slices" if any(axis for _, axis in order.lengths()) else "rows"
-
-
 def _along(axis: int) -> str:
     return f", {axis}" if axis else ""
-
-
-def _name_for(tree: ast.expr, otherwise: str = "common shared") -> str:
-    """Returns a name for an expression, such as `x_mean` for `x.mean()` or `np.mean(x)`."""
-    if not (isinstance(tree, ast.Call) and isinstance(tree.func, ast.Attribute)):
-        return otherwise
-    is_method = not tree.args or isinstance(tree.args[0], ast.Constant | ast.UnaryOp)
-    subject = base_of(tree.func.value if is_method else tree.args[0])
-    return f"{subject.id}_{tree.func.attr}" if isinstance(subject, ast.Name) else tree.func.attr
 
 
 class _Writer:
@@ -87,7 +75,7 @@ class _Writer:
         self.site, self.first = order.site, order.first
         self.name, self.room = order.site.namer(order.first), order.site.room(order.first)
         trees = sorted([*self.tiling.whole, *order.invariant], key=self.text.start)
-        self.hoisted = {tree: self.name(_name_for(tree)) for tree in trees}
+        self.hoisted = {tree: self.name(name_for(tree)) for tree in trees}
         self.is_cut = False  # the length is an array's less a halo, and so may be negative
         self.length = self._length()
         hidden = guards.hidden_inputs(self.tiling.region.nodes, self.first.frame)
@@ -133,7 +121,7 @@ class _Writer:
         return f"len(range({self.length})[{self._rows()}])"
 
     def _remark(self) -> str:
-        return f"# {self.step:,} {_noun(self.order)} at a time, to save memory"
+        return f"# {self.step:,} {noun_of(self.order)} at a time, to save memory"
 
     def code(self) -> str:
         return self._comprehension() if self.is_joined else self._loop()
@@ -198,7 +186,7 @@ class _Writer:
     def _rows(self, extra: int = 0) -> str:
         """Returns the variable for a tile's slice, or for one with so many more rows."""
         if extra not in self.slices:
-            wishes = f"{self._rows()}_and_{extra}" if extra else "rows block piece"
+            wishes = f"{self._rows()}_and_{extra}" if extra else SLICES[noun_of(self.order)]
             self.slices[extra] = self.name(wishes)
         return self.slices[extra]
 
@@ -294,7 +282,7 @@ class _Writer:
             code, end = piece(self.text, tree, self.edits), order.ends[tree]
             if isinstance(end, Array):
                 wishes = f"{subject}_input" if subject else "result values"
-                name = self.name(_name_for(tree, wishes) if order.results[1:] else wishes)
+                name = self.name(name_for(tree, wishes) if order.results[1:] else wishes)
                 part = self.name("part" if len(order.results) == 1 else f"{name}_part")
                 lines.append(emit.statement(f"{part} = ", code, self.room - 4))
                 self.scraps.append(part)
