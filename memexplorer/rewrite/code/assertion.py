@@ -1,19 +1,13 @@
-"""Places the conditions of a change in as few and as short `assert` statements as it can."""
+"""Spells the conditions of a change as an `assert`, as briefly as it can."""
 
 import ast
 import re
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from .conditions import OVERLAP, Condition, Need, Topic
-from .liveness import reads, stores_in, writes
-from .text import LOOPS, WIDTH, Lines, Text, is_parted, is_simple, last_name, walk
+from .text import WIDTH
 
-# The attributes that a condition may ask about without reading an array's data.
-_QUESTIONS = {"shape", "ndim", "dtype", "kind", "strides"}
-_QUESTIONS |= {"ndarray", "may_share_memory", "result_type"}
-_OF_ARRAYS = ("type", "len", "may_share_memory", OVERLAP)
-_LEAVING = (ast.Return, ast.Raise, ast.Break, ast.Continue)
-_SYMMETRIC = (Need.SAME_DTYPE, Need.SAME_SHAPE, Need.APART, Need.APART_ON_GPU)
 # From so many arrays on, one need of them all is shorter as a loop.
 _FOLDED_FROM = {
     **dict.fromkeys((Need.TYPE, Need.DTYPE, Need.SAME_DTYPE, Need.DTYPE_KIND, Need.RANK), 4),
@@ -26,13 +20,6 @@ class _Term(NamedTuple):
 
     code: str
     conditions: list[Condition]
-
-
-class _Place(NamedTuple):
-    """Where a condition is to be asserted."""
-
-    statement: ast.stmt
-    is_ours: bool  # it is an `assert` that we wrote; otherwise a new one goes above it
 
 
 class Asserts:
@@ -48,7 +35,7 @@ class Asserts:
         self, conditions: list[Condition], indent: str = "", *, may_fold: bool = False
     ) -> str:
         """Returns a guard for these conditions, with its indent."""
-        terms = _terms(conditions, may_fold=may_fold)
+        terms = _terms(conditions, indent, may_fold=may_fold)
         lines = _statement("assert", terms, f', "{_message(conditions)}"', indent)
         self._terms[ast.dump(ast.parse("\n".join(lines)).body[0])] = terms
         return "\n".join(indent + line for line in lines)
@@ -81,71 +68,6 @@ def is_overlap_test(tree: ast.AST) -> bool:
     return bool(xp and code == ast.unparse(ast.parse(overlap_test(xp[1]))))
 
 
-def guarding(
-    asserts: Asserts, text: Text, first: ast.stmt, conditions: list[Condition], *, may_fold: bool
-) -> list[Lines]:
-    """Returns the edits that assert conditions before `first`. They may join older guards."""
-    groups: dict[_Place, list[Condition]] = {}
-    for condition in conditions:
-        place = _highest(asserts, text, first, [condition])
-        groups.setdefault(place if place.is_ours else _Place(first, False), []).append(condition)
-    found = []
-    for (statement, is_ours), terms in groups.items():
-        if is_ours:
-            terms = [*asserts.conditions_in(statement), *terms]
-            start, end = statement.lineno, (statement.end_lineno or 0) + 1
-        else:
-            statement = _highest(asserts, text, first, terms).statement
-            start = end = text.first_line(statement)
-        code = asserts.write(terms, text.indent(statement), may_fold=may_fold)
-        found.append(Lines(start, end, code))
-    return found
-
-
-def _highest(asserts: Asserts, text: Text, first: ast.stmt, conditions: list[Condition]) -> _Place:
-    """Returns the nearest guard for conditions to join, or the outermost loop to precede."""
-    trees = [condition.tree for condition in conditions]
-    names = set().union(*map(reads, trees))
-    numbers = set().union(*map(_numbers_in, trees))
-    is_movable = not any(_is_data(node) for tree in trees for node in walk(tree))
-    for inner, owner, block in text.around(first):
-        for earlier in reversed(block[: text.position[inner]]):
-            if is_parted(text, earlier, block[text.position[earlier] + 1]):  # a cell may run alone
-                break
-            if asserts.terms_of(earlier):
-                return _Place(earlier, True)
-            is_plain = is_simple(earlier) or isinstance(earlier, LOOPS)
-            is_plain &= not (OVERLAP in names and owner is text.tree)  # its helper stands here
-            if not (is_movable and is_plain and _keeps(earlier, names, numbers)):
-                break
-        is_in_loop = isinstance(owner, LOOPS) and block is owner.body
-        if not (is_movable and is_in_loop and _keeps(owner, names, numbers)):
-            break
-    return _Place(inner, False)
-
-
-def _keeps(statement: ast.stmt, names: set[str], numbers: set[str]) -> bool:
-    """Whether a statement leaves these variables as they were, and never leaves its block."""
-    is_changed = names & stores_in(statement) or numbers & writes(statement)
-    return not (is_changed or any(isinstance(n, _LEAVING) for n in walk(statement)))
-
-
-def _numbers_in(tree: ast.AST) -> set[str]:
-    """Returns the variables that a condition reads as numbers, which even `+=` changes."""
-    nodes = walk(tree)
-    asked = {node.value for node in nodes if isinstance(node, ast.Attribute)}
-    calls = (n for n in nodes if isinstance(n, ast.Call) and last_name(n.func) in _OF_ARRAYS)
-    asked |= {argument for call in calls for argument in call.args}
-    return {node.id for node in nodes if isinstance(node, ast.Name) and node not in asked}
-
-
-def _is_data(tree: ast.AST) -> bool:
-    """Whether it is a path such as `self.u`, which a call may point at another array."""
-    if isinstance(tree, ast.Subscript):
-        return getattr(tree.value, "attr", "") not in ("shape", "strides")
-    return isinstance(tree, ast.Attribute) and tree.attr not in _QUESTIONS
-
-
 def _distinct(conditions: list[Condition]) -> list[Condition]:
     """Returns the conditions without those that another one implies."""
     exact = (each for each in conditions if each.need is Need.DTYPE)
@@ -153,22 +75,26 @@ def _distinct(conditions: list[Condition]) -> list[Condition]:
     implied = {Need.DTYPE_KIND.of(each.subject, str(each.argument)[0]) for each in inexact}
     found: dict[object, Condition] = {}
     for each in conditions:
-        pair = (each.need, frozenset([each.subject, each.argument]))
-        found.setdefault(pair if each.need in _SYMMETRIC else each.code, each)
+        key: object = frozenset(each.sides) if each.need.sign == "==" else each.code
+        if each.need in (Need.APART, Need.APART_ON_GPU):
+            key = (each.need, frozenset([each.subject, each.argument]))
+        found.setdefault(key, each)
     return [each for each in found.values() if each not in implied]
 
 
-def _folded(conditions: list[Condition]) -> list[list[Condition]]:
+def _folded(conditions: list[Condition], room: int) -> Iterator[list[Condition]]:
     """Groups the conditions that one loop over their subjects can test. Others stay alone."""
     groups: dict[Condition, list[Condition]] = {}
     for each in conditions:
-        may_fold = each.need in _FOLDED_FROM and each.subject.replace(".", "").isidentifier()
-        key = each._replace(subject="each") if may_fold else each
+        key = each._replace(subject="each") if each.need in _FOLDED_FROM else each
         groups.setdefault(key, []).append(each)
-    found = []
     for key, group in groups.items():
-        found += [group] if len(group) >= _FOLDED_FROM.get(key.need, 1) else [[c] for c in group]
-    return found
+        while group:
+            fitting = (n for n in range(len(group), 0, -1) if len(_loop(group[:n]).code) <= room)
+            count = next(fitting, 1) if group[1:] else 1
+            count = count if count >= _FOLDED_FROM.get(key.need, 1) else 1
+            yield group[:count]
+            del group[:count]
 
 
 def _loop(group: list[Condition]) -> _Term:
@@ -183,18 +109,24 @@ def _chain(group: list[Condition]) -> _Term:
     return _Term(f" {last.need.sign} ".join([*(c.sides[0] for c in others), last.code]), group)
 
 
-def _terms(conditions: list[Condition], *, may_fold: bool) -> list[_Term]:
-    """Returns the shortest terms that say the same as these conditions."""
-    conditions = _distinct(conditions)
-    terms: dict[object, _Term] = {}
-    for group in _folded(conditions) if may_fold else [[each] for each in conditions]:
-        first = group[0]
+def _terms(conditions: list[Condition], indent: str, *, may_fold: bool) -> list[_Term]:
+    """Returns the shortest terms that say the same as these conditions, and each fit a line."""
+    conditions, room = _distinct(conditions), WIDTH - len(f"{indent}    and ")
+    terms: list[_Term] = []
+    chains: dict[object, int] = {}  # for each ending, the index of the last term that has it
+    for group in _folded(conditions, room) if may_fold else [[each] for each in conditions]:
         if group[1:]:
-            terms[first] = _loop(group)
+            terms.append(_loop(group))
+            continue
+        (each,) = group
+        ending = (each.need.sign, each.sides[1]) if each.need.is_equation else each
+        longer = _chain([*terms[chains[ending]].conditions, each]) if ending in chains else None
+        if longer and len(longer.code) <= room:
+            terms[chains[ending]] = longer
         else:
-            key = (first.need.sign, first.sides[1]) if first.need.is_equation else first
-            terms[key] = _chain([*terms[key].conditions, first] if key in terms else group)
-    return list(terms.values())
+            chains[ending] = len(terms)
+            terms.append(_chain(group))
+    return terms
 
 
 def _statement(head: str, terms: list[_Term], tail: str, indent: str) -> list[str]:
@@ -221,4 +153,4 @@ def _message(conditions: list[Condition]) -> str:
 
 def conditional(conditions: list[Condition], indent: str) -> str:
     """Returns the head of an `if` on these conditions, without its indent."""
-    return "\n".join(_statement("if", _terms(conditions, may_fold=False), ":", indent))
+    return "\n".join(_statement("if", _terms(conditions, indent, may_fold=False), ":", indent))

@@ -1,0 +1,119 @@
+"""Moves each condition of our guards as far up as it holds, so that it is tested only once."""
+
+import ast
+import itertools
+from collections.abc import Container, Iterator
+
+from .assertion import Asserts
+from .conditions import OVERLAP, Condition
+from .liveness import bound, reads, stores_in, writes
+from .text import LOOPS, Lines, Text, is_parted, is_simple, last_name, walk
+
+# The attributes that a condition may ask about without reading an array's data.
+_QUESTIONS = {"shape", "ndim", "dtype", "kind", "strides"}
+_QUESTIONS |= {"ndarray", "may_share_memory", "result_type"}
+_OF_ARRAYS = ("type", "len", "may_share_memory", OVERLAP)
+_LEAVING = (ast.Return, ast.Raise, ast.Break, ast.Continue)
+_DEFINING = (ast.FunctionDef, ast.Import, ast.ImportFrom)
+
+Homes = dict[ast.stmt, list[Condition]]  # what to assert above a statement, or in place of a guard
+
+
+def gathered(
+    asserts: Asserts, text: Text, function: str, quiet: Container[str], *, may_fold: bool
+) -> list[Lines]:
+    """Returns the edits that gather the guards in a function, or with "" those at the top level.
+
+    `quiet` has the code of the statements that a guard may pass though there is none to join.
+    """
+    ours = (s for s in text.home if asserts.terms_of(s) and text.owns_its_lines(s))
+    guards = {
+        statement: asserts.conditions_in(statement)
+        for statement in sorted(ours, key=text.start)
+        if isinstance(statement, ast.stmt)
+        and getattr(text.scope(statement), "name", "") == function
+    }
+    homes: Homes = {}
+    for guard, conditions in guards.items():
+        for places, group in _settle(text, guards, guard, conditions, homes):
+            passed = itertools.takewhile(lambda s: s in guards or text.of(s) in quiet, places[1:])
+            homes[[places[0], *passed][-1]] = group
+    edits = []
+    for statement in guards | homes:
+        if (conditions := homes.get(statement, [])) == guards.get(statement):
+            continue
+        indent = text.indent(statement)
+        code = asserts.write(conditions, indent, may_fold=may_fold) if conditions else ""
+        if statement in guards:
+            edits.append(Lines(statement.lineno, (statement.end_lineno or 0) + 1, code))
+        else:
+            edits.append(Lines(line := text.first_line(statement), line, code))
+    return edits
+
+
+def _settle(
+    text: Text, guards: Homes, guard: ast.stmt, conditions: list[Condition], homes: Homes
+) -> list[tuple[list[ast.stmt], list[Condition]]]:
+    """Adds a guard's conditions to the `homes` above it, unless one of those has them already.
+
+    It returns the others in a group for each block, with the places that suit all of the group.
+    """
+    left: dict[ast.stmt, tuple[list[ast.stmt], list[Condition]]] = {}
+    for condition in conditions:
+        *inner, places = _places(text, guards, guard, condition)
+        if any(condition in homes.get(s, ()) for s in itertools.chain(places, *inner)):
+            continue
+        if taken := [statement for statement in places if statement in homes]:
+            homes[taken[-1]].append(condition)
+        else:
+            common, group = left.get(places[0], (places, []))
+            left[places[0]] = min(common, places, key=len), [*group, condition]
+    return list(left.values())
+
+
+def _places(
+    text: Text, guards: Homes, guard: ast.stmt, condition: Condition
+) -> Iterator[list[ast.stmt]]:
+    """Yields the statements above which a condition means the same, from the lowest up.
+
+    There is a list for the guard's own block, and one more for each loop that it can leave.
+    """
+    names, numbers = reads(condition.tree), _numbers_in(condition.tree)
+    is_movable = not any(map(_is_data, walk(condition.tree)))
+    for inner, owner, block in text.around(guard):
+        places = [inner]
+        for earlier in reversed(block[: text.position[inner]]):
+            may_pass = earlier in guards or (is_movable and _keeps(earlier, names, numbers))
+            if not may_pass or is_parted(text, earlier, places[-1]):  # a cell may run alone
+                break
+            places.append(earlier)
+        yield places
+        is_in_loop = isinstance(owner, LOOPS) and block is owner.body
+        if not (is_movable and is_in_loop and _keeps(owner, names, numbers)):
+            return
+
+
+def _keeps(statement: ast.stmt, names: frozenset[str], numbers: set[str]) -> bool:
+    """Whether a statement leaves these variables as they were, and never leaves its block."""
+    if isinstance(statement, _DEFINING):
+        return names.isdisjoint(bound(statement))
+    is_plain = is_simple(statement) or isinstance(statement, LOOPS)
+    if not is_plain or names & stores_in(statement) or numbers & writes(statement):
+        return False
+    return not any(isinstance(node, _LEAVING) for node in walk(statement))
+
+
+def _numbers_in(tree: ast.AST) -> set[str]:
+    """Returns the variables that a condition reads as numbers, which even `+=` changes."""
+    nodes = walk(tree)
+    asked = {node.value for node in nodes if isinstance(node, ast.Attribute)}
+    calls = (n for n in nodes if isinstance(n, ast.Call) and last_name(n.func) in _OF_ARRAYS)
+    asked |= {argument for call in calls for argument in call.args}
+    return {node.id for node in nodes if isinstance(node, ast.Name) and node not in asked}
+
+
+def _is_data(tree: ast.AST) -> bool:
+    """Whether it is a path such as `self.u`, which a call may point at another array."""
+    if isinstance(tree, ast.Subscript):
+        return getattr(tree.value, "attr", "") not in ("shape", "strides")
+    return isinstance(tree, ast.Attribute) and tree.attr not in _QUESTIONS
