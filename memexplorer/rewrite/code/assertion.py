@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from .conditions import OVERLAP, Condition, Need, Topic
+from .indents import OURS
 from .text import WIDTH
 
 # From so many arrays on, one need of them all is shorter as a loop.
@@ -32,11 +33,16 @@ class Asserts:
         self._terms: dict[str, list[_Term]] = {}  # by the dump of each statement
 
     def write(
-        self, conditions: list[Condition], indent: str = "", *, may_fold: bool = False
+        self,
+        conditions: list[Condition],
+        indent: str = "",
+        step: str = OURS,
+        *,
+        may_fold: bool = False,
     ) -> str:
         """Returns a guard for these conditions, with its indent."""
         terms = _terms(conditions, indent, may_fold=may_fold)
-        lines = _statement("assert", terms, f', "{_message(conditions)}"', indent)
+        lines = _statement("assert", terms, f', "{_message(conditions)}"', indent, step)
         self._terms[ast.dump(ast.parse("\n".join(lines)).body[0])] = terms
         return "\n".join(indent + line for line in lines)
 
@@ -129,18 +135,18 @@ def _terms(conditions: list[Condition], indent: str, *, may_fold: bool) -> list[
     return terms
 
 
-def _statement(head: str, terms: list[_Term], tail: str, indent: str) -> list[str]:
+def _statement(head: str, terms: list[_Term], tail: str, indent: str, step: str) -> list[str]:
     """Returns the lines of an `assert` or an `if`, which leave room for the indent."""
     first, *others = (term.code for term in terms)
     if len(indent + (line := f"{head} {' and '.join([first, *others])}{tail}")) <= WIDTH:
         return [line]
     lines = [first]
     for term in others:
-        if len(f"{indent}    {lines[-1]} and {term}") > WIDTH:
+        if len(f"{indent}{step}{lines[-1]} and {term}") > WIDTH:
             lines.append(f"and {term}")
         else:
             lines[-1] += f" and {term}"
-    return [f"{head} (", *(f"    {line}" for line in lines), f"){tail}"]
+    return [f"{head} (", *(step + line for line in lines), f"){tail}"]
 
 
 def _message(conditions: list[Condition]) -> str:
@@ -153,4 +159,6 @@ def _message(conditions: list[Condition]) -> str:
 
 def conditional(conditions: list[Condition], indent: str) -> str:
     """Returns the head of an `if` on these conditions, without its indent."""
-    return "\n".join(_statement("if", _terms(conditions, indent, may_fold=False), ":", indent))
+    return "\n".join(
+        _statement("if", _terms(conditions, indent, may_fold=False), ":", indent, OURS)
+    )

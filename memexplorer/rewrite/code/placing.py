@@ -19,19 +19,28 @@ _DEFINING = (ast.FunctionDef, ast.Import, ast.ImportFrom)
 Homes = dict[ast.stmt, list[Condition]]  # what to assert above a statement, or in place of a guard
 
 
+def with_edits(text: Text, edits: list[Lines]) -> str:
+    """Returns an edited text. Of edits at one line, the later in the list lands higher."""
+    lines = list(text.lines)
+    for edit in sorted(edits, key=lambda edit: -edit.first):
+        lines[edit.first - 1 : edit.end - 1] = edit.code.split("\n") if edit.code else []
+    return "\n".join(lines)
+
+
 def gathered(
-    asserts: Asserts, text: Text, function: str, quiet: Container[str], *, may_fold: bool
+    asserts: Asserts, text: Text, function: str, quiet: Container[str], step: str, *, may_fold: bool
 ) -> list[Lines]:
     """Returns the edits that gather the guards in a function, or with "" those at the top level.
 
-    `quiet` has the code of the statements that a guard may pass though there is none to join.
+    `quiet` has the code of the statements that a guard may pass though there is none to join,
+    and `step` indents a guard's further lines.
     """
-    ours = (s for s in text.home if asserts.terms_of(s) and text.owns_its_lines(s))
-    guards = {
-        statement: asserts.conditions_in(statement)
-        for statement in sorted(ours, key=text.start)
-        if isinstance(statement, ast.stmt)
-        and getattr(text.scope(statement), "name", "") == function
+    every = sorted((s for s in text.home if isinstance(s, ast.Assert)), key=text.start)
+    own = (s for s in every if getattr(text.scope(s), "name", "") == function)
+    guards: Homes = {
+        statement: conditions
+        for statement in own
+        if text.owns_its_lines(statement) and (conditions := asserts.conditions_in(statement))
     }
     homes: Homes = {}
     for guard, conditions in guards.items():
@@ -43,7 +52,7 @@ def gathered(
         if (conditions := homes.get(statement, [])) == guards.get(statement):
             continue
         indent = text.indent(statement)
-        code = asserts.write(conditions, indent, may_fold=may_fold) if conditions else ""
+        code = asserts.write(conditions, indent, step, may_fold=may_fold) if conditions else ""
         if statement in guards:
             edits.append(Lines(statement.lineno, (statement.end_lineno or 0) + 1, code))
         else:

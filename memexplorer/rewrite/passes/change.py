@@ -8,7 +8,8 @@ from ...core.operands import Source
 from ..code.assertion import Asserts, conditional
 from ..code.conditions import Condition
 from ..code.emit import BlockedError, code_of, definition, indented
-from ..code.placing import gathered
+from ..code.indents import OURS, reindented
+from ..code.placing import gathered, with_edits
 from ..code.text import Lines, Text, text_of, walk
 from ..graph import Node, Visit
 from ..model.prices import Prices
@@ -45,6 +46,7 @@ class Change:
     may_fold: bool = False  # its guards may use `all` and `any`
     asserts: Asserts = field(default_factory=Asserts)  # the guards that its own may join
     quiet: frozenset[str] = frozenset()  # the code of the statements that its guard may go above
+    step: str = OURS  # what the user indents a block with
     tile: tuple[int, int] | None = None  # the length of a tile, and of the axis
     retiled: Callable[[int], str] | None = None  # gives its code for another length of tile
     loop_line: int = 0  # how many lines of `code` come before its loop over tiles
@@ -82,26 +84,19 @@ class Change:
         if self.falls_back:
             head = conditional(self.guards, indent)
             code = "\n".join([FALLBACK, head, indented(code), "else:", indented(self.old_code)])
+        code, helper = (reindented(each, self.step, text) for each in (code, self.helper))
         edits = [Lines(first, end, indented(code, indent)), *self.extra]
         may_fold = self.may_fold and "each" not in self.visits[0].frame.locals
         if self.guards and not self.falls_back:
-            guard = self.asserts.write(self.guards, indent, may_fold=may_fold)
+            guard = self.asserts.write(self.guards, indent, self.step, may_fold=may_fold)
             edits.append(Lines(line := text.first_line(statements[0]), line, guard))
-        edits += [definition(text, statements[0], self.helper)] if self.helper else []
-        edited = _with_edits(text, edits)
+        edits += [definition(text, statements[0], helper)] if helper else []
+        edited = with_edits(text, edits)
         if not (self.guards or self.tile):
             return edited
         new, function = text_of(text.source, edited), getattr(text.scope(statements[0]), "name", "")
-        moves = gathered(self.asserts, new, function, self.quiet, may_fold=may_fold)
-        return _with_edits(new, moves)
-
-
-def _with_edits(text: Text, edits: list[Lines]) -> str:
-    """Returns an edited text. Of edits at one line, the later in the list lands higher."""
-    lines = list(text.lines)
-    for edit in sorted(edits, key=lambda edit: -edit.first):
-        lines[edit.first - 1 : edit.end - 1] = edit.code.split("\n") if edit.code else []
-    return "\n".join(lines)
+        moves = gathered(self.asserts, new, function, self.quiet, self.step, may_fold=may_fold)
+        return with_edits(new, moves)
 
 
 def _has_long_string(statement: ast.stmt) -> bool:

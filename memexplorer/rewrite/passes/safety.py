@@ -10,6 +10,7 @@ from ...core.operands import Object, Source, parse
 from ..code.assertion import is_overlap_test, overlap_test
 from ..code.conditions import OVERLAP, Need, Topic
 from ..code.emit import BlockedError, piece
+from ..code.indents import step_at
 from ..code.liveness import free_names, local_names, mentions, reads, stores_in, updates, writes
 from ..code.names import Meanings, is_patched
 from ..code.text import LOOPS, Text, is_parted, is_path, is_simple, walk
@@ -37,6 +38,7 @@ def admit(site: Site, change: Change, *, is_for_a_budget: bool) -> None:
     """Raises if a change is unsafe. It may add guards or a price to the change."""
     change.need_whole_lines()
     change.asserts = site.asserts
+    change.step = step_at(change.text, change.statements[0], site.notebook.cells)
     _keep_data(site, change, is_for_a_budget=is_for_a_budget)
     _hide_old_values(site, change)
     if change.kind in _RELYING or (change.kind == "release" and change.extra):

@@ -1,6 +1,7 @@
 """Guards are values, which are spelt once and merged without reading them back."""
 
 import ast
+import re
 
 import numpy as np
 import pytest
@@ -8,6 +9,8 @@ from support.cells import unchecked
 
 from memexplorer.rewrite.code.assertion import Asserts
 from memexplorer.rewrite.code.conditions import Need
+from memexplorer.rewrite.code.placing import gathered, with_edits
+from memexplorer.rewrite.code.text import WIDTH, Text
 from memexplorer.rewrite.passes import guards
 
 VALUES = {"a": np.ones((2, 3), "f4"), "b": np.ones((2, 3), "f4"), "m": np.ones((1, 2), "i1").T}
@@ -72,3 +75,38 @@ def test_a_wrong_guard_is_our_fault(case, monkeypatch, wrong):
     assert not unchecked(made.report, "reuse").edits
     assert wrong.code in made.scope.faults[0]
     made.scope.faults.clear()
+
+
+def placed(code, quiet=(), **ranks):
+    """Gathers guards on the ranks of some names, and returns the code with only those names."""
+    asserts = Asserts()
+    written = {
+        key: asserts.write([Need.RANK.of(n, 2) for n in each]) for key, each in ranks.items()
+    }
+    text = Text(None, code.format(**written))
+    edited = with_edits(text, gathered(asserts, text, "", quiet, "  ", may_fold=True))
+    return re.sub(r'.ndim ==| 2, ".*', "", edited)
+
+
+@pytest.mark.parametrize(
+    ("code", "wanted"),
+    [
+        ("{p}\nc = a\n{q}\nd = b", "assert a b\nc = a\nd = b"),
+        ("{p}\nb = a\n{q}\nd = b", "assert a\nb = a\nassert b\nd = b"),
+        ("{q}\nc = a\n{p}\nd = b", "assert a b\nc = a\nd = b"),
+        ("for b in c:\n  {q}\n  d = b", "assert a\nfor b in c:\n  assert b\n  d = b"),
+        ("f()\ne = 1\n{q}\nd = b", "f()\nassert a b\ne = 1\nd = b"),
+        ("if c:\n  {q}\n  d = b\n{p}\nd = a", "if c:\n  assert a b\n  d = b\nassert a\nd = a"),
+    ],
+)
+def test_a_condition_stands_once_and_as_high_as_it_holds(code, wanted):
+    assert placed(code, {"e = 1"}, p="a", q="ab") == wanted
+
+
+@pytest.mark.parametrize("may_fold", [False, True])
+def test_a_guard_on_many_arrays_fits_the_line(may_fold):
+    names = [f"temperature_{number}" for number in range(9)]
+    conditions = [Need.RANK.of(name, 2) for name in names]
+    code = (asserts := Asserts()).write(conditions, may_fold=may_fold)
+    assert max(map(len, code.split("\n"))) <= WIDTH
+    assert asserts.conditions_in(*ast.parse(code).body) == conditions

@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 
 from memexplorer.rewrite.code import emit
+from memexplorer.rewrite.code.indents import reindented
+from memexplorer.rewrite.code.text import Text
 
 LAYOUTS = {
     "named": "s = cp.sin(x)\nc = cp.cos(x)  # keep me\ntotal = s + c\ny = total * 2",
@@ -99,6 +101,34 @@ def test_one_assert_speaks_of_the_inputs_alone(case):
     }
     assert made.on("x, z = z, x")
     assert not made.on("z = z.astype(int)")
+
+
+@pytest.mark.parametrize("xp", ["numpy"], indirect=True)
+@pytest.mark.parametrize("step", ["\t", "  "], ids=["tabs", "two spaces"])
+def test_new_blocks_are_indented_like_the_users(case, step):
+    made = case("y = cp.exp(cp.sin(w)) + 1", f"def f():\n{step}pass")
+    made.fix("tile")
+    assert f"\n{step}rows = slice(" in made.code
+    assert f"\n{step * 2}y = cp.empty_like(" in made.code
+    assert f"assert (\n{step}type(w)" in made.code
+
+
+def test_the_users_own_blocks_and_alignment_survive_in_a_new_block():
+    theirs = "# keep me\nfor i in c:\n  t = f(a,\n        b)"
+    code = f"for s in r:\n{emit.indented(theirs)}\n    g(\n        t,\n    )"
+    wanted = f"for s in r:\n{emit.indented(theirs, '  ')}\n  g(\n    t,\n  )"
+    assert reindented(code, "  ", Text(None, theirs)) == wanted
+
+
+@pytest.mark.parametrize("xp", ["numpy"], indirect=True)
+def test_an_empty_input_fails_aloud_unless_the_notebook_may_bring_one(case):
+    once = case("y = cp.exp(cp.sin(w)).sum(1)")
+    once.fix("tile")
+    assert "range(0, len(w), " in once.code
+    assert not once.on("w = w[:0]")
+    often = case("for _ in range(2):\n    y = cp.exp(cp.sin(w)).sum(1)\n    print()")
+    often.fix("tile")
+    assert often.edits and often.on("w = w[:0]")
 
 
 def test_a_long_statement_is_broken_at_its_loosest_operators():
