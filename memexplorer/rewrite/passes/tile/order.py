@@ -162,9 +162,12 @@ class Order:
         liveness, statements = self.site.liveness(self.first), [t.statement for t in self.visits]
         later = set().union(*map(bound_by, self.after))
         calls_out = not all(map(tiling.region.is_own, tiling.region.nodes))
+        picked = self._picked_beside_tiles()
         for name in sorted(self.assigned):
             value = last.after.get(name) if last else None
             if not tiling.has_tiles(value) and not tiling.is_tainted(value):
+                if name in picked and (name in read_later or liveness.is_needed(name, statements)):
+                    raise BlockedError(f"`{name}` is needed afterwards")
                 continue
             if calls_out and liveness.is_captured(name, statements[-1]):
                 raise BlockedError(f"a function reads `{name}`, and would see only one tile of it")
@@ -175,6 +178,15 @@ class Order:
                 self.named[name] = value
             else:
                 raise BlockedError(f"`{name}` is needed afterwards")
+
+    def _picked_beside_tiles(self) -> set[str]:
+        """Returns the variables taken from a list with tiles. Another run may give them one."""
+        found: set[str] = set()
+        for visit in (each for outer in self.inside for each in with_inner(outer)):
+            owners = (visit.values.get(t.value) for t in visit.values if type(t) is ast.Subscript)
+            if any(type(x) in (list, tuple, dict) and self.tiling.has_tiles(x) for x in owners):
+                found |= bound_by(visit)
+        return found
 
     def _read_before_assigned(self) -> set[str]:
         """Returns the variables that each tile reads from before the loop, and then assigns."""
