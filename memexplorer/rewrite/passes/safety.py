@@ -257,9 +257,7 @@ def _runs_once(site: Site, change: Change) -> bool:
 
 def _cover_every_run(site: Site, change: Change) -> None:
     """Keeps the old code as a fallback, where the guards may not hold on every run."""
-    old = site.asserts.conditions_in(*(n for s in change.statements for n in walk(s)))
-    inner = set(site.asserts.conditions_in(*walk(parse(change.code)))).difference(old)
-    has_inner_guards = bool(inner) and not change.tile
+    has_inner_guards = not change.tile and _adds_inner_guards(site, change)
     if not (change.guards or has_inner_guards):
         return
     text, graph = change.text, site.graph
@@ -278,6 +276,12 @@ def _cover_every_run(site: Site, change: Change) -> None:
     if has_inner_guards or change.extra or change.others or any(FALLBACK in line for line in lines):
         raise BlockedError("its arrays may differ from one run to the next")
     change.falls_back = True
+
+
+def _adds_inner_guards(site: Site, change: Change) -> bool:
+    """Whether the new code itself asserts something, as it must of what it has just computed."""
+    old = site.asserts.conditions_in(*(n for s in change.statements for n in walk(s)))
+    return not set(site.asserts.conditions_in(*walk(parse(change.code)))) <= set(old)
 
 
 def _meets(graph: Graph, function: str, buffers: set[Buffer]) -> bool:

@@ -274,9 +274,10 @@ class Site:
         callers, home = self.notebook.callers, first.text.source
         if isinstance(owner, FUNCTIONS) and any(callers.graphs(self.first, owner.name, home)):
             return True
-        picked = unsteady.made_from(self.graph, lambda node: row_of(node.op).picks_by_value)
+        unsure = unsteady.made_from(self.graph, lambda node: row_of(node.op).picks_by_value)
+        unsure |= unsteady.in_length(self.graph)
         inputs = (x.buffer for node in self.nodes(visits) for x in node.inputs)
-        return any(buffer in picked and buffer.born < first.start for buffer in inputs)
+        return any(buffer in unsure and buffer.born < first.start for buffer in inputs)
 
     def may_scribble(self, visit: Visit, name: str) -> bool:
         """Whether a variable may hold unfinished work while its statement runs.
