@@ -274,6 +274,9 @@ class _Writer:
             self.makers.append(self.site.asserts.write([Need.RANK.of(part, x.ndim)]))
         self.makers.append(emit.call(head, [part, f"shape={shape}"], self.room - 8))
         self.fills.append(f"{part_of(whole, axis, self._rows())} = {part}")
+        if 4 * x.nbytes * self.step >= self.site.aim.tile_bytes * self.tiling.length:
+            self.fills.append(f"del {part}")  # it is too large to keep while the next is made
+            self.scraps.remove(part)
 
     def _ends(self, visit: Visit) -> list[str]:
         """Returns the lines in the loop for a statement that is finished after it."""
