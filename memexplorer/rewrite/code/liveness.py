@@ -125,12 +125,12 @@ def updates(statement: ast.stmt) -> set[str]:
 
 def free_names(node: ast.AST) -> frozenset[str]:
     """Returns the names that a function, class or generator reads from outside itself."""
-    shared = declared(node)
+    if isinstance(node, ast.ClassDef):
+        return frozenset().union(*map(free_names, ast.iter_child_nodes(node)))
     if not isinstance(node, FUNCTIONS):
-        return reads(node) | shared
-    own = parameters(node)
+        return reads(node) | declared(node)
     outside = set().union(reads(node.args), *map(reads, node.decorator_list))
-    return (reads(node) - own.union(*map(stores, node.body))) | outside | shared
+    return (reads(node) - local_names(node)) | outside | declared(node)
 
 
 @functools.lru_cache(1024)

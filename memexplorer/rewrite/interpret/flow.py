@@ -127,7 +127,9 @@ class Interpreter(Imports):
         if not other:
             return
         for name in names:
-            if (value := self.with_doubt(variables.get(name), other.get(name))) is not None:
+            if name not in variables and other.get(name) is self.visit.before.get(name):
+                self.escape(other.get(name))  # the branch that we take has deleted it
+            elif (value := self.with_doubt(variables.get(name), other.get(name))) is not None:
                 variables[name] = value
 
     def _run_if(self, statement: ast.If) -> None:

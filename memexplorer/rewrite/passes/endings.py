@@ -1,4 +1,4 @@
-"""Writes the edits that let go of top-level arrays.
+"""Writes the edits that let go of arrays after their last uses.
 
 Before:
     spare = np.cumsum(x)
@@ -12,23 +12,33 @@ After:
     del big
 """
 
+import dataclasses
 import itertools
+import textwrap
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
-from ..code.emit import operand, piece
-from ..code.text import Lines, Text, assigned_name
+from ...core.operands import Source
+from ..code.emit import indented, operand, piece
+from ..code.text import WIDTH, Lines, Text, assigned_name
 from ..graph import Graph, Visit
-from ..model.whole.lifetimes import Ending, is_small_view, shown_values
+from ..model.lifetimes import Ending
+from ..model.whole.lifetimes import is_small_view, shown_values
 from .change import Change
 from .spelling import deleting
 from .steps import is_idle, is_magic, value_of
+
+_MOST_NAMED = 4
 
 
 def edits(
     graph: Graph, endings: list[Ending], *, may_leave_out: bool = True
 ) -> Iterator[tuple[Change, list[Ending]]]:
-    """Yields a change for each place, with its lines in `extra`, and the endings that it makes."""
-    for visit, group in itertools.groupby(endings, lambda ending: ending.visit):
+    """Yields a change for each place, with its lines in `extra`, and the endings that it makes.
+
+    Of two places that end on one line, the inner comes first.
+    """
+    for visit, group in itertools.groupby(sorted(endings, key=_order), lambda each: each.visit):
         own = list(group)
         if not own[0].name:
             yield _showing(visit), [own.pop(0)]
@@ -37,13 +47,31 @@ def edits(
             yield left_out or _deleting(visit, own), own
 
 
+def _order(ending: Ending) -> tuple[str, int, int, str]:
+    statement, file = ending.visit.statement, ending.visit.text.source.file
+    return file, statement.end_lineno or 0, -statement.lineno, ending.name
+
+
+def of_locals(graph: Graph, endings: list[Ending]) -> list[Change]:
+    """Returns the changes that delete functions' variables, which are one step with one message."""
+    changes = [change for change, _ in edits(graph, endings, may_leave_out=False)]
+    names = list(dict.fromkeys(f"`{ending.name}`" for ending in endings))
+    functions = dict.fromkeys(f"`{getattr(e.visit.frame.tree, 'name', '')}`" for e in endings)
+    if len(names) <= _MOST_NAMED:
+        message = f"Delete {', '.join(names)} after the last use."
+    else:
+        where = ", ".join(functions) if len(functions) <= _MOST_NAMED else "the functions"
+        message = f"Delete {len(names)} arrays in {where} after their last uses."
+    return [dataclasses.replace(change, message=message, removes=set()) for change in changes]
+
+
 def _change(kind: str, message: str, visit: Visit, lines: Lines, removes: Iterable[str]) -> Change:
     return Change(kind, message, [visit], "", extra=[lines], removes=set(removes), computes=False)
 
 
 def _below(visit: Visit, code: str) -> Lines:
     line = (visit.statement.end_lineno or 0) + 1
-    return Lines(line, line, code)
+    return Lines(line, line, indented(code, visit.text.indent(visit.statement)))
 
 
 def _in_place_of(visit: Visit, code: str) -> Lines:
@@ -52,7 +80,9 @@ def _in_place_of(visit: Visit, code: str) -> Lines:
 
 def _deleting(visit: Visit, endings: list[Ending]) -> Change:
     names = [ending.name for ending in endings if not ending.is_cleared]
-    lines = [deleting(*names)] if names else []
+    room = max(WIDTH - len(visit.text.indent(visit.statement) + "del "), 1)
+    rows = textwrap.wrap(", ".join(names), room, break_long_words=False)
+    lines = [deleting(row.rstrip(",")) for row in rows]
     lines += [f"{ending.name} = None" for ending in endings if ending.is_cleared]
     listed = ", ".join(f"`{ending.name}`" for ending in endings)
     message = f"Delete {listed} after the last use."
@@ -62,7 +92,7 @@ def _deleting(visit: Visit, endings: list[Ending]) -> Change:
 def leaving_out(graph: Graph, visit: Visit, endings: list[Ending]) -> Change | None:
     """Returns the change that drops a statement, if nothing reads the one array that it makes."""
     name, text = assigned_name(visit.statement), visit.text
-    if not name or endings != [Ending(name, visit)] or name in visit.before:
+    if not name or endings != [Ending(name, visit)] or name in visit.before or visit.parent:
         return None
     is_plain = is_idle(graph.nodes[visit.start : visit.end], visit.start)
     if not (is_plain and text.owns_its_lines(visit.statement)) or is_magic(visit.statement):
@@ -95,3 +125,11 @@ def applied(text: Text, changes: Iterable[Change]) -> str:
     for edit in sorted(places, key=lambda edit: (edit.first, edit.end))[::-1]:
         lines[edit.first - 1 : edit.end - 1] = edit.code.split("\n")
     return "\n".join(lines)
+
+
+def applied_to_each(changes: Iterable[Change]) -> dict[Source, str]:
+    """Like `applied`, for changes that may lie in several cells and files."""
+    groups = defaultdict(list)
+    for change in changes:
+        groups[change.text].append(change)
+    return {text.source: applied(text, own) for text, own in groups.items()}

@@ -21,7 +21,7 @@ from .steps import is_displayed, is_magic, visits_above, visits_below
 
 def changes(site: Site) -> Iterator[Change]:
     for visit in site.making_visits():
-        if change := _split_if_shared(visit):
+        if change := split_if_shared(visit):
             yield _with_neighbours(change)
 
 
@@ -29,18 +29,18 @@ def _with_neighbours(change: Change) -> Change:
     """Adds the shared lines right above and below, which are likely to be edited together."""
     for visit in reversed(visits_above(change.visits[0])):
         if visit not in change.visits:
-            if not (longer := _joined(_split_if_shared(visit), change)):
+            if not (longer := _joined(split_if_shared(visit), change)):
                 break
             change = longer
     for visit in visits_below(change.visits[-1]):
         if visit not in change.visits:
-            if not (longer := _joined(change, _split_if_shared(visit))):
+            if not (longer := _joined(change, split_if_shared(visit))):
                 break
             change = longer
     return change
 
 
-def _split_if_shared(visit: Visit) -> Change | None:
+def split_if_shared(visit: Visit) -> Change | None:
     is_shared = is_simple(visit.statement) and not visit.text.owns_its_lines(visit.statement)
     return _split(visit) if is_shared else None
 

@@ -74,7 +74,12 @@ def _drop(site: Site, visit: Visit, names: list[str], buffer: Buffer) -> Change 
 
 
 def _delete(site: Site, visit: Visit, names: list[str], buffer: Buffer) -> Change | None:
-    """Deletes an array after its last use, above this statement or in a loop's turn before."""
+    """Deletes a cell's own array after its last use, above or in a loop's turn before.
+
+    All other deletions are supposed while the search runs, and are written by `endings`.
+    """
+    if site.notebook.starts_afresh or not site.is_top_level(visit):
+        return None
     text, liveness = visit.text, site.liveness(visit)
     uses = _uses(visits_above(visit), names)
     if not uses and isinstance(text.home[visit.statement][0], LOOPS):
@@ -88,8 +93,7 @@ def _delete(site: Site, visit: Visit, names: list[str], buffer: Buffer) -> Chang
     for name in names:
         if liveness.is_needed(name, statements):
             cell = site.notebook.readers(text.source).cell_that_reads(name)
-            is_elsewhere = cell and site.is_top_level(visit)
-            raise BlockedError(f"another cell reads `{name}`" if is_elsewhere else "")
+            raise BlockedError(f"another cell reads `{name}`" if cell else "")
         if not liveness.is_bound_after(name, last.statement):
             return None
     return _deleting_after(site, last, names)
@@ -106,12 +110,11 @@ def _deleting_after(site: Site, last: Visit, names: list[str]) -> Change | None:
     else:
         code = f"{code_of(text, [last.statement])}\n{deleting(*names)}"
     change = _change(last, code, message)
-    if site.is_top_level(last):
-        below = (n for n in walk(text.tree) if getattr(n, "lineno", 0) > last.statement.lineno)
-        if last.is_guarded and any(not writes(node).isdisjoint(names) for node in below):
-            return None  # after a caught error it would be gone, though the plan says that it stays
-        later = (s for s in text.tree.body if s.lineno > last.statement.lineno)
-        change.removes = set(names) - set(map(assigned_name, later))
+    below = (n for n in walk(text.tree) if getattr(n, "lineno", 0) > last.statement.lineno)
+    if last.is_guarded and any(not writes(node).isdisjoint(names) for node in below):
+        return None  # after a caught error it would be gone, though the plan says that it stays
+    later = (s for s in text.tree.body if s.lineno > last.statement.lineno)
+    change.removes = set(names) - set(map(assigned_name, later))
     return change
 
 

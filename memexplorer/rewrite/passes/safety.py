@@ -59,7 +59,7 @@ def confirm(site: Site, change: Change, edits: Mapping[Source, str]) -> None:
     first = site.first
     _keep_results(change, first.visits[0].text)
     is_added = change.code.startswith(change.old_code) and not change.guards
-    only_deletes = change.kind == "release" and is_added
+    only_deletes = change.kind in ("release", "members") and is_added
     owner = change.text.scope(change.statements[0])
     if isinstance(owner, ast.FunctionDef) and not only_deletes:
         callers, home = site.notebook.callers, change.text.source

@@ -17,8 +17,10 @@ from ..interpret.evidence import Evidence
 from ..interpret.flow import MOST_WORK as MOST_FOR_A_GRAPH
 from ..interpret.flow import build
 from ..model import neighbours, unsized
+from ..model.lifetimes import Ending, Lifetimes
 from ..model.memory import Profile
 from ..model.notebook import Notebook, other_cells
+from ..passes import endings
 from . import obstacles
 from .fix import Fix
 from .goal import Goal
@@ -148,8 +150,31 @@ class CellScope(Scope):
         return self._notebook
 
     def graph(self, edits: dict[Source, str], goal: Goal) -> Graph:
+        """The search supposes that each dead local is gone; the `del`s come later."""
+        return self._lifetimes(self._built(edits), goal).suppose()
+
+    def _built(self, edits: dict[Source, str]) -> Graph:
         assert self.span.study.entry
         return build(self.span.study.entry, self.evidence, edits)
+
+    def _lifetimes(self, graph: Graph, goal: Goal) -> Lifetimes:
+        def allows(ending: Ending) -> bool:
+            return "release" in goal.kinds and goal.only in (None, ending.visit.text.source)
+
+        assert self._notebook
+        return Lifetimes(graph, self._notebook, allows)
+
+    def _letting_go(self, state: State, goal: Goal) -> State:
+        """Returns a search's state with the fewest deletions that it needs, in one more step."""
+        if not self._lifetimes(state.profile.graph, goal).may_help:
+            return state
+        lifetimes = self._lifetimes(graph := self._built(state.edits), goal)
+        chosen = lifetimes.fewest(goal.height_for(state.peak))
+        if not (changes := endings.of_locals(graph, chosen)):
+            return dataclasses.replace(state, profile=Profile(graph))
+        edits = state.edits | endings.applied_to_each(changes)
+        step = dataclasses.replace(changes[0], kind="release")
+        return State(Profile(self._built(edits)), edits, state, step, is_letting_go=True)
 
     def soundness(self, start: Profile) -> Callable[[Graph], bool]:
         known = problems(start.graph)
@@ -179,13 +204,16 @@ class CellScope(Scope):
         goal, missing = fix.goal, fix.unexplained
         beside = missing + neighbours.guests_in(self.span, self.space, is_absolute=False).total()
         own = dataclasses.replace(goal, budget=goal.budget and max(goal.budget - beside, 0))
-        search = Search(self, own, fix.state, self._profiles, most_work)
-        state = search.run()
+        start = fix.unedited = fix.state
+        if self._lifetimes(start.profile.graph, goal).may_help:
+            start = State(Profile(self.graph({}, goal)))
+        search = Search(self, own, start, self._profiles, most_work)
+        state = self._letting_go(found := search.run(), own)
         if goal.is_thorough or fix.peak_before - state.peak - missing >= fix.peak_before / 100:
             fix.state = state
         if missing > fix.state.peak:
             fix.obstacles = [self._unfollowed(fix.start.profile.graph)]
-        fix.obstacles += search.obstacles(fix.state)
+        fix.obstacles += search.obstacles(found if fix.changes else start)
         fix.priced, fix.is_finished = search.priced, search.is_finished or most_work >= MOST_WORK
         if len(self._profiles) > _MOST_PROFILES:
             self._profiles.clear()

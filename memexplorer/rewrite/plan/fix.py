@@ -41,6 +41,7 @@ class Fix:
     promised: int | None = None  # the peak after the remedies' edits
     gaps: list[Gap] = field(default_factory=list)  # the code that could not be sized
     neighbours: Neighbours = field(default_factory=Neighbours)
+    unedited: State | None = None  # the code as it ran, where the search supposed deletions
 
     # For running the cells again.
     reruns: list[Source] = field(default_factory=list)  # unedited cells that must run too
@@ -55,7 +56,7 @@ class Fix:
 
     @property
     def start(self) -> State:
-        return self.state.first
+        return self.unedited or self.state.first
 
     @functools.cached_property
     def changes(self) -> list[Change]:

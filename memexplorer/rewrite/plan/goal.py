@@ -36,6 +36,15 @@ class Goal:
     def accepting(self, prices: Iterable[Price]) -> "Goal":
         return dataclasses.replace(self, prices=self.prices.union(prices))
 
+    def height_for(self, peak: int) -> int:
+        """Returns the level to which deletions must bring a peak that they could bring so low.
+
+        Where it cannot fit, the last few percent are not worth further lines.
+        """
+        if self.budget is not None and peak <= self.budget:
+            return self.budget
+        return 0 if self.is_thorough else int(peak * 1.02)
+
     def is_met_by(self, peak: int) -> bool:
         """Whether there is a budget, and this peak is within it."""
         return self.budget is not None and peak <= self.budget

@@ -10,6 +10,7 @@ from ..passes import (
     layout,
     lists,
     masks,
+    members,
     ordering,
     pins,
     release,
@@ -42,13 +43,14 @@ PASSES: dict[str, Pass] = {
 NOTEBOOK_PASSES: dict[str, Pass] = {
     "order": ordering.changes,
     "gather": gathering.changes,
+    "members": members.changes,
     "plans": transforms.changes,
 }
 # A notebook's plan adds these steps around its search.
 _ADDED = ("delete", "unused", "output", "precision", "spill")
 ALL = frozenset({*PASSES, *NOTEBOOK_PASSES, *_ADDED})
 # These compute nothing in another way, so they are what is left when every trial fails.
-WITHOUT_A_TRIAL = frozenset({"release", *_ADDED})
+WITHOUT_A_TRIAL = frozenset({"release", "members", *_ADDED})
 
 _SHOWN_AS = {
     "release": "reuse",
@@ -57,6 +59,7 @@ _SHOWN_AS = {
     "pins": "reuse",
     "order": "reuse",
     "gather": "tile",
+    "members": "delete",
     "plans": "cache",
 }
 

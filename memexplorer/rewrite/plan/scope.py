@@ -11,7 +11,7 @@ from ...core.recorder import own_work
 from ...sources import session as sessions
 from ..code.places import Place, place_in
 from ..code.text import Text
-from ..graph import Graph
+from ..graph import Graph, Visit
 from ..interpret.evidence import Evidence
 from ..model.memory import Profile
 from ..model.notebook import Notebook
@@ -69,6 +69,10 @@ class Scope(abc.ABC):
     def order(self, order: Sequence[str], opener: Change | None) -> Sequence[str]:
         """Returns the passes to try. `opener` is a change that has yet to lower the peak."""
         return order
+
+    def may_edit(self, visit: Visit) -> bool:
+        """Whether a statement is in a text that a plan may edit."""
+        return True
 
     def allows(self, site: Site, change: Change, goal: Goal) -> bool:
         """Whether the search may consider a change."""

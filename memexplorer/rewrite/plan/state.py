@@ -19,6 +19,7 @@ class State:
     previous: "State | None" = None
     change: Change | None = None
     place: str = ""  # the statement at the high point that the change was made for
+    is_letting_go: bool = False  # it makes the deletions that the search has supposed
 
     @property
     def peak(self) -> int:

@@ -62,6 +62,10 @@ def steps_to(state: State, height: int, saving: int) -> list[Step]:
 
     Changes that bring the peak down only together share what they save.
     """
+    if state.is_letting_go:  # it is made last, but is the one to read first
+        assert state.change and state.previous
+        own = min(height - state.first.peak, saving) if state.previous.path else saving
+        return [step_of(state.change, own), *steps_to(state.previous, height - own, saving - own)]
     steps: list[Step] = []
     waiting: list[Change] = []
     for each in state.path:

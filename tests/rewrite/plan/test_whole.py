@@ -303,9 +303,9 @@ def test_reruns_and_cells_out_of_order(shell):
     assert [cell.source.file for cell in cells] == [f"In[{len(history) - 2}]", "code cell 3"]
 
 
-@pytest.mark.parametrize("name", ["endings", "ordering", "gathering"])
+@pytest.mark.parametrize("name", ["endings", "ordering", "gathering", "members"])
 def test_the_example_in_a_docstring(shell, name):
-    from memexplorer.rewrite.model.whole.lifetimes import Lifetimes
+    from memexplorer.rewrite.model.whole.lifetimes import NotebookLifetimes
     from memexplorer.rewrite.passes import endings
     from memexplorer.rewrite.passes.site import Aim, Site
 
@@ -319,7 +319,7 @@ def test_the_example_in_a_docstring(shell, name):
     fix = mx.plan(2**40)._fix
     first = fix.first
     if name == "endings":
-        chosen = Lifetimes(first.graph).fewest(0)
+        chosen = NotebookLifetimes(first.graph, fix.notebook).fewest(0)
         changes = [change for change, _ in endings.edits(first.graph, chosen)]
         text = endings.applied(changes[0].text, changes)
     else:

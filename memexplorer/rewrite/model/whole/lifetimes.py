@@ -1,55 +1,37 @@
-"""Where each top-level array could be let go of, and the fewest of those places that will do."""
+"""Where each top-level array of a whole notebook could be let go of."""
 
 import ast
 import functools
 import re
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Set
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
-
+from ...code.deaths import Death, Sweep
 from ...code.liveness import (
     declared,
     deferred_reads,
     free_names,
     mentions,
-    stores,
+    reads,
     taken_by,
     updates,
     writes,
 )
 from ...code.names import Meanings
 from ...code.reflection import QUOTED, quoted, reflected
-from ...code.text import FUNCTIONS, Text, base_of, walk
-from ...graph import NEVER, Array, Buffer, Graph, Hold, Visit, top_visits
+from ...code.text import FUNCTIONS, Text, base_of, is_simple, walk
+from ...graph import NEVER, Activation, Array, Graph, Visit, top_visits
 from ...interpret import escape
-from ...interpret.machine import buffers_in
-from ..memory import Profile
+from ..lifetimes import Ending, Keeper, Lifetimes
+from ..notebook import Notebook
 from .joined import cells_of, is_shown, starts
 
 _LASTING = (ast.Lambda, ast.GeneratorExp, ast.Yield, ast.YieldFrom, ast.ClassDef, *FUNCTIONS)
-LAZY = (ast.comprehension, ast.Lambda, ast.IfExp, ast.BoolOp, ast.NamedExpr)
 OUTPUTS = re.compile(r"_{1,3}|_\d+|Out|_oh")
-# Context managers that let an error through.
-_PASSING = re.compile(r"[\w.]*\b(open|File|load|errstate|catch_warnings|Device|Stream|track)\(")
 _DISPLAY = re.compile(r"from IPython\.(core\.)?display import (?!.* as display\b)")
 _RUNNING = re.compile(r"__magic__\((timeit|prun|debug|memit|lprun)\b")  # these run Python
 _LENDING = {"exec", "__magic__", "globals", "locals", "vars"}
-_Spans = list[tuple[int, int, int]]  # bytes that are freed after one time, and up to another
-_SMALLEST = 256  # an array so many times smaller than the largest is never worth an edit
-
-
-class Ending(NamedTuple):
-    """A statement after which a variable is dead. With no name, it is a displayed value's."""
-
-    name: str
-    visit: Visit
-    is_cleared: bool = False  # the user deletes it later, so it has to stay defined
-
-    @property
-    def time(self) -> int:
-        return self.visit.end - 1
 
 
 def shown_values(visit: Visit) -> list[Any]:
@@ -69,7 +51,8 @@ class Uses:
     """The top-level statements that mention each name, themselves or through what they call."""
 
     def __init__(self, text: Text) -> None:
-        self.body = body = text.tree.body
+        self._text, self.body = text, (body := text.tree.body)
+        self._reads = functools.cache(self._read_by)
         self._reach = _called_only(body)
         functions = (s for s in body if isinstance(s, ast.FunctionDef))
         self._kernels = {function.name for function in functions if function.decorator_list}
@@ -108,6 +91,12 @@ class Uses:
             return {statement.name}.union(*map(mentions, heads), *map(self._through_calls, heads))
         return mentions(statement) | self._through_calls(statement)
 
+    def _read_by(self, tree: Any) -> Set[str]:
+        """Like `mentions`, but without the names that some code only assigns."""
+        if self._is_called_only(tree):
+            return self.mentions(tree)
+        return reads(tree) | self._through_calls(tree)
+
     def _updates(self, statement: ast.stmt) -> set[str]:
         """Returns the names that a statement assigns or writes into, also by way of a kernel."""
         found = updates(statement)
@@ -127,26 +116,28 @@ class Uses:
             return True
         return any(map(OUTPUTS.fullmatch, taken_by(self.body) | self.captured))
 
-    def last_uses(self, name: str, turning: Container[ast.AST]) -> Iterator[tuple[int, bool]]:
-        """Yields the positions after which a name is dead, and whether its next use is a `del`."""
-        positions, is_bound = self.positions[name], False
-        for here, following in zip(positions, [*positions[1:], None], strict=True):
-            statement = self.body[here]
-            is_deleted = any(_deletes(node, name) for node in walk(statement))
-            is_bound = not is_deleted and (is_bound or name in _binds(statement, turning))
-            if not is_bound or name in self.captured or here < self._reflecting:
-                continue
-            last = self._last_on_its_line(here)
-            if is_shown(self.body[last]) and _RUNNING.match(ast.unparse(self.body[last + 1])):
-                continue  # the `del` would have to wait until that cell has run
-            if following is None:
-                if not self._is_result(name, statement):
-                    yield last, False
-            elif _deletes(self.body[following], name):
-                if following > last + 1:
-                    yield last, True
-            elif following > last and self._replaces(self.body[following], name):
-                yield last, False
+    def deaths(self, name: str, turning: Container[ast.AST]) -> Iterator[Death]:
+        """Yields the statements after which a name is dead. The `turning` loops have a turn."""
+        if name in self.captured or not (positions := self.positions[name]):
+            return
+        lines = {p for here in positions for p in range(here, self._last_on_its_line(here) + 1)}
+        block = [self.body[position] for position in sorted(lines)]
+        sweep = Sweep(self._text, name, self._reads, turning, is_interruptible=True)
+        is_result = self._is_result(name, self.body[positions[-1]])
+        found = sweep.deaths(block, is_given=False, is_result=is_result)
+        yield from (death for death in found if self._is_open(name, death))
+
+    def _is_open(self, name: str, death: Death) -> bool:
+        """Whether an edit after a statement would be safe, and of use."""
+        top = list(self._text.around(death.statement))[-1][0]
+        position = self._text.position[top]
+        if top is not death.statement:
+            return position > self._reflecting and not death.is_cleared
+        following = self.body[position + 1]
+        if is_shown(top) and _RUNNING.match(ast.unparse(following)):
+            return False  # the `del` would have to wait until that cell has run
+        is_deleted_next = isinstance(following, ast.Delete) and name in writes(following)
+        return position >= self._reflecting and not is_deleted_next
 
     def _last_on_its_line(self, position: int) -> int:
         while self.body[position + 1].lineno == self.body[position].end_lineno:
@@ -154,32 +145,13 @@ class Uses:
         return position
 
     def _is_result(self, name: str, last_use: ast.stmt) -> bool:
-        return name in self._updates(last_use) and last_use.lineno > self._last_cell
-
-    def _replaces(self, statement: ast.stmt, name: str) -> bool:
-        """Whether a statement is sure to assign a name, without reading its old value."""
-        if name not in stores(statement):
+        """Whether the last cell writes a name, and does not go on to read it."""
+        if last_use.lineno <= self._last_cell:
             return False
-        return name not in taken_by([statement]) | self._through_calls(statement)
-
-
-def _deletes(node: ast.AST, name: str) -> bool:
-    return isinstance(node, ast.Delete) and name in writes(node)
-
-
-def _binds(statement: ast.stmt, turning: Container[ast.AST]) -> Set[str]:
-    """Returns the names that surely exist after a statement. The `turning` loops have a turn."""
-    match statement:
-        case ast.For() if statement not in turning:
-            return set()
-        case ast.With(items) if not all(_PASSING.match(ast.unparse(each)) for each in items):
-            return set()
-        case ast.For() | ast.With() | ast.If(test=ast.Constant(1)):  # the last stands for `%time`
-            leaves = any(isinstance(node, ast.Break | ast.Continue) for node in walk(statement))
-            return set() if leaves else set().union(*(_binds(s, turning) for s in statement.body))
-        case ast.Assign() | ast.Expr() if not any(isinstance(n, LAZY) for n in walk(statement)):
-            return mentions(statement)
-    return stores(statement)
+        inside = (s for s in walk(last_use) if isinstance(s, ast.stmt) and is_simple(s))
+        own = (s for s in inside if name in self.mentions(s))
+        last = max(own, key=lambda s: (s.lineno, s.col_offset), default=last_use)
+        return name in self._updates(last)
 
 
 def _called_only(body: list[ast.stmt]) -> dict[str, set[str]]:
@@ -187,12 +159,12 @@ def _called_only(body: list[ast.stmt]) -> dict[str, set[str]]:
     nodes = [node for statement in body for node in walk(statement)]
     callees = {node.func for node in nodes if isinstance(node, ast.Call)}
     loose = {node.id for node in nodes if isinstance(node, ast.Name) and node not in callees}
-    reads: dict[str, set[str]] = defaultdict(set)
+    free: dict[str, set[str]] = defaultdict(set)
     for function in (s for s in body if isinstance(s, ast.FunctionDef)):
         if _may_outlast_its_call(function):
             loose.add(function.name)
-        reads[function.name] |= free_names(function)
-    found = {name: names for name, names in reads.items() if name not in loose}
+        free[function.name] |= free_names(function)
+    found = {name: names for name, names in free.items() if name not in loose}
     return {name: reach(names, found) for name, names in found.items()}
 
 
@@ -203,134 +175,45 @@ def _may_outlast_its_call(function: ast.FunctionDef) -> bool:
     return is_wrapped or bool(declared(function)) or any(isinstance(n, _LASTING) for n in inside)
 
 
-class Lifetimes:
-    """Knows for each buffer who holds it, and after which statement each of those could let go.
+class NotebookLifetimes(Lifetimes):
+    """Considers the top-level variables and the displayed values too."""
 
-    Only the endings that `allows` accepts are considered.
-    """
+    def __init__(
+        self, graph: Graph, notebook: Notebook, allows: Callable[[Ending], bool] = lambda _: True
+    ) -> None:
+        self._top = top_visits(graph)
+        super().__init__(graph, notebook, allows)
+        if self._top:
+            self._note_outputs()
+            self._keep_timed_values()
 
-    def __init__(self, graph: Graph, allows: Callable[[Ending], bool] = lambda _: True) -> None:
-        self.graph, self._visits, self._allows = graph, top_visits(graph), allows
-        # For each holder of a buffer: when it lets go now, and the ending that would be sooner.
-        self._endings: dict[Buffer, list[tuple[int, Ending | None]]] = defaultdict(list)
-        if not self._visits:
-            return
-        self._uses = Uses(self._visits[0].text)
-        self._least = max((b.size * b.copies for b in graph.buffers), default=0) // _SMALLEST
-        by_name: dict[str, list[tuple[Buffer, Hold]]] = defaultdict(list)
-        for buffer, hold in ((b, hold) for b in graph.buffers if b.size for hold in b.holds):
-            if hold.frame is self._visits[0].frame:
-                by_name[hold.name].append((buffer, hold))
-            else:
-                self._endings[buffer].append((hold.end, None))
-        for name, held in by_name.items():
-            self._note_variable(name, held)
-        self._note_outputs()
-        self._keep_timed_values()
+    @functools.cached_property
+    def _uses(self) -> Uses:
+        return Uses(self._top[0].text)
 
-    def _note_variable(self, name: str, held: list[tuple[Buffer, Hold]]) -> None:
-        freeing = defaultdict(list)
-        if sum(buffer.size * buffer.copies for buffer, _ in held) > self._least:
-            for ending in filter(self._allows, self._endings_of(name)):
-                for buffer in buffers_in(ending.visit.after.get(name)):
-                    freeing[buffer].append(ending)
-        for buffer, hold in held:
-            own = (e for e in freeing[buffer] if hold.start <= e.visit.end <= hold.end)
-            self._endings[buffer].append((hold.end, next(own, None)))
-
-    def _endings_of(self, name: str) -> Iterator[Ending]:
-        visits = self._visits
-        for position, is_cleared in self._uses.last_uses(name, self.graph.turning):
-            if position < len(visits) and escape.may_drop(visits[position].after.get(name)):
-                yield Ending(name, visits[position], is_cleared)
+    def deaths(self, frame: Activation, name: str) -> Iterable[Death]:
+        if frame is self._top[0].frame:
+            return self._uses.deaths(name, self.graph.turning)
+        return super().deaths(frame, name)
 
     def _note_outputs(self) -> None:
         may_forget = not self._uses.needs_outputs()
-        for visit in (visit for visit in self._visits if is_shown(visit.statement)):
-            is_free = may_forget and self._allows(Ending("", visit))
+        for visit in (visit for visit in self._top if is_shown(visit.statement)):
+            is_free = may_forget and self.allows(ending := Ending("", visit))
             for buffer in escape.buffers_behind(shown_values(visit)):
-                may_end = is_free and buffer.size * buffer.copies > self._least
-                self._endings[buffer].append((NEVER, Ending("", visit) if may_end else None))
+                may_end = is_free and buffer.size * buffer.copies > self.least
+                self.holders[buffer].append(
+                    Keeper(NEVER, ending if may_end else None, visit.end - 1)
+                )
 
     def _keep_timed_values(self) -> None:
         """Keeps the value of a `%time` at the end of a cell alive, since it is displayed too."""
-        for visit in self._visits:
+        for visit in self._top:
             if visit.inner and cells_of(visit.text)[visit.statement][1][-1] is visit.statement:
                 match visit.statement:
                     case ast.If(ast.Constant(1), [*_, ast.Expr(value)]):
                         for buffer in escape.buffers_behind(visit.inner[-1].values.get(value)):
                             buffer.held = buffer.last = NEVER
-
-    def death(self, buffer: Buffer, chosen: Iterable[Ending] | None = None) -> int:
-        """Returns the last time at which a buffer is live with the chosen endings, or with all."""
-        ends = (
-            ending.time if ending and (chosen is None or ending in chosen) else end
-            for end, ending in self._endings[buffer]
-        )
-        return max(buffer.born, buffer.held, *ends)
-
-    def suppose(self, chosen: Iterable[Ending] | None = None) -> None:
-        """Lets the graph's buffers die as they would with the chosen endings, or with all."""
-        for buffer in self._endings:
-            buffer.last = self.death(buffer, chosen)
-
-    def fewest(self, height: int) -> list[Ending]:
-        """Returns few endings that keep the live bytes within `height`, or as near as all would.
-
-        It takes what does most at the highest point, and then drops each that is not needed.
-        """
-        self.suppose()
-        height = max(height, Profile(self.graph).peak)
-        self.suppose(())
-        levels, groups = np.array([*Profile(self.graph).levels, 0]), self._groups()
-        taken: dict[frozenset[Ending], _Spans] = {}
-        keys, edits = list(groups), np.array(list(map(len, groups)))
-        rows = [(index, *span) for index, key in enumerate(keys) for span in groups[key]]
-        owners, births, ends, freed = np.array(rows, float).reshape(-1, 4).T
-        while (excess := int(levels[time := int(levels.argmax())]) - height) > 0:
-            sizes = np.bincount(owners.astype(int), freed * ((births < time) & (time <= ends)))
-            if not sizes.any():
-                break
-            # Of those that do as much for each edit, the largest; and then the earliest.
-            gains = np.minimum(sizes, excess) // edits
-            best = int(np.where(gains == gains.max(), sizes, 0).argmax())
-            taken[keys[best]], freed[owners == best] = groups[keys[best]], 0
-            _lower(levels, taken[keys[best]], 1)
-        for key, spans in list(taken.items())[::-1]:
-            _lower(levels, spans, -1)
-            if levels.max() <= height:
-                del taken[key]
-            else:
-                _lower(levels, spans, 1)
-        return sorted(set().union(*taken), key=lambda ending: (ending.visit.number, ending.name))
-
-    def _groups(self) -> dict[frozenset[Ending], _Spans]:
-        """Groups the endings that work only together, each with the bytes and times it frees."""
-        groups = defaultdict(list)
-        for buffer, pairs in self._endings.items():
-            start, end = self.death(buffer), self.death(buffer, ())
-            if start < end:
-                key = frozenset(ending for last, ending in pairs if ending and last > start)
-                groups[key].append((start, end, buffer.size * buffer.copies))
-        return dict(sorted(groups.items(), key=lambda pair: pair[1][0]))
-
-    def freed_by(self, endings: Iterable[Ending]) -> int:
-        """Returns the bytes of the buffers that these endings let go of."""
-        held = set().union(*(self._buffers[ending] for ending in endings))
-        return sum(buffer.size * buffer.copies for buffer in held)
-
-    @functools.cached_property
-    def _buffers(self) -> dict[Ending | None, set[Buffer]]:
-        found = defaultdict(set)
-        for buffer, pairs in self._endings.items():
-            for _, ending in pairs:
-                found[ending].add(buffer)
-        return found
-
-
-def _lower(levels: Any, spans: _Spans, sign: int) -> None:
-    for start, end, size in spans:
-        levels[start + 1 : min(end + 1, len(levels) - 1)] -= sign * size
 
 
 def is_small_view(value: Any) -> bool:

@@ -15,7 +15,7 @@ from ...model.unsized import Gap
 from ...model.whole.floor import Parts, total
 from ...model.whole.model import Model
 from ...passes.change import Change
-from ...passes.endings import applied
+from ...passes.endings import applied_to_each
 from ..fix import Fix
 from ..goal import Key
 from ..step import Step
@@ -145,8 +145,9 @@ class WholeFix(Fix):
     def texts_of(self, item: Item) -> dict[Source, tuple[str, str]]:
         """Returns the cells or the file that a step edits, each with its text before and after."""
         joined = self.model.joined
-        new = item.new or applied(item.old, item.changes)
-        before, after = (joined.apart({item.old.source: text}) for text in (item.old.text, new))
+        texts = [item.old, *(change.text for change in item.changes)]
+        before = joined.apart({text.source: text.text for text in texts})
+        after = joined.apart(applied_to_each(item.changes) or {item.old.source: item.new})
         pairs = {s: (before.get(s, s.text), after.get(s, s.text)) for s in before | after}
         return {source: pair for source, pair in pairs.items() if pair[0] != pair[1]}
 

@@ -9,12 +9,13 @@ from collections.abc import Iterable, Iterator
 from ...code.text import text_of
 from ...graph import Graph, top_visits
 from ...model import pool
+from ...model.lifetimes import Ending, Lifetimes
 from ...model.memory import Profile
 from ...model.neighbours import Neighbours
 from ...model.prices import Price
 from ...model.whole import floor
 from ...model.whole.joined import is_release
-from ...model.whole.lifetimes import Ending, Lifetimes
+from ...model.whole.lifetimes import NotebookLifetimes
 from ...model.whole.model import Model
 from ...model.whole.recorded import cell_peaks, cell_times
 from ...passes import endings
@@ -28,6 +29,7 @@ from ..step import Step, step_of
 from .fix import Item, WholeFix
 
 _KEPT = "kept"  # in a banned key, it stands before a name or a displayed value that must stay
+_LOCALS = ("delete", "")  # the key of the step that deletes the functions' own variables
 _MARGIN = 0.98  # of a budget is planned for; the rest is for what the model overlooks
 _WORK = 2 * MOST_WORK
 
@@ -37,23 +39,22 @@ def kept_by(goal: Goal) -> frozenset[str]:
     return frozenset(name for kind, name in goal.banned if kind == _KEPT)
 
 
-def _lifetimes(graph: Graph, goal: Goal) -> Lifetimes:
+def _lifetimes(scope: Scope, graph: Graph, goal: Goal) -> Lifetimes:
     def allows(ending: Ending) -> bool:
         if goal.banned and _key(ending) in goal.banned:
             return False
         if not ending.name:
             return "output" in goal.kinds
         if "delete" in goal.kinds:
-            return True
+            return scope.may_edit(ending.visit)
         return "unused" in goal.kinds and bool(endings.leaving_out(graph, ending.visit, [ending]))
 
-    return Lifetimes(graph, allows)
+    return NotebookLifetimes(graph, scope.notebook, allows)
 
 
-def at_best(graph: Graph, goal: Goal) -> Graph:
-    """Lets each top-level array of a graph go after its last use, as far as the goal allows."""
-    _lifetimes(graph, goal).suppose()
-    return graph
+def at_best(scope: Scope, graph: Graph, goal: Goal) -> Graph:
+    """Lets each array of a graph go after its last use, as far as the goal allows."""
+    return _lifetimes(scope, graph, goal).suppose()
 
 
 def plan(scope: Scope, model: Model, goal: Goal, choice: Item | None) -> WholeFix:
@@ -62,7 +63,7 @@ def plan(scope: Scope, model: Model, goal: Goal, choice: Item | None) -> WholeFi
     budget = goal.budget and _left_of(goal.budget, model.neighbours)
     aim, edits = budget and _aim(model, first, budget), {source: choice.new} if choice else {}
     prices = goal.prices.difference(choice.step.prices if choice else ())
-    state = start = State(Profile(at_best(model.graph(edits), goal)), edits)
+    state = start = State(Profile(at_best(scope, model.graph(edits), goal)), edits)
     own = dataclasses.replace(goal, budget=aim, prices=prices)
     search = Search(scope, own, start, {}, _WORK)
     if start.profile.summits and not own.is_met_by(start.peak):
@@ -70,15 +71,16 @@ def plan(scope: Scope, model: Model, goal: Goal, choice: Item | None) -> WholeFi
     peak = max(model.peaks(first, first))
     fix = WholeFix(state, goal, scope.notebook, peak, model=model, first=first, last=first)
     fix.items = [*filter(None, [choice]), *_searched(model, state)]
-    # Where it cannot fit, the last few percent are not worth further edits.
-    _let_go(fix, aim if aim is not None and state.peak <= aim else int(state.peak * 1.02))
+    _let_go(scope, fix, own.height_for(state.peak))
     if not _is_worth_it(fix, budget):
         fix.state, fix.items, fix.texts, fix.last = start, [], {}, first
     fix.obstacles, fix.priced = search.obstacles(fix.state), search.priced
     fix.neighbours = model.neighbours
     # An edit in place can lower the floor, and one that allocates a result early can raise it.
     texts = [edits] if edits == fix.state.edits else [edits, fix.state.edits]
-    fix.lowest = min((floor.of(at_best(model.graph(t), goal)) for t in texts), key=floor.total)
+    fix.lowest = min(
+        (floor.of(at_best(scope, model.graph(t), goal)) for t in texts), key=floor.total
+    )
     _note_the_peak(fix)
     _note_the_doubts(fix, budget)
     return fix
@@ -175,23 +177,28 @@ def _searched(model: Model, state: State) -> Iterator[Item]:
             before, changes = each, []
 
 
-def _let_go(fix: WholeFix, height: int) -> None:
+def _let_go(scope: Scope, fix: WholeFix, height: int) -> None:
     """Adds the fewest deletions that keep the live bytes within `height`."""
     model = fix.model
-    graph = model.graph(fix.state.edits)
-    lifetimes, text = _lifetimes(graph, fix.goal), top_visits(graph)[0].text
+    lifetimes = _lifetimes(scope, graph := model.graph(fix.state.edits), fix.goal)
     fewest = lifetimes.fewest(height)
-    lifetimes.suppose(set(fewest))
-    for change, own in endings.edits(graph, fewest, may_leave_out="unused" in fix.goal.kinds):
-        item = _item(model, change, lifetimes.freed_by(own), map(_key, own))
-        fix.items.append(item._replace(changes=[change]))
+    local, top = [e for e in fewest if e.is_local], [e for e in fewest if not e.is_local]
+    found = endings.edits(graph, top, may_leave_out="unused" in fix.goal.kinds)
+    steps = [([change], own) for change, own in found]
+    if local:
+        steps.insert(0, (endings.of_locals(graph, local), local))
+    for changes, own in steps:
+        item = _item(model, changes[0], lifetimes.freed_by(own), map(_key, own))
+        fix.items.insert(0 if own is local else len(fix.items), item._replace(changes=changes))
     if fix.items:
-        new = endings.applied(text, (change for item in fix.items for change in item.changes))
-        fix.texts = fix.state.edits | {text.source: new}
+        deletions = (change for changes, _ in steps for change in changes)
+        fix.texts = fix.state.edits | endings.applied_to_each(deletions)
         fix.last = Profile(model.graph(fix.texts))
     positions = {cell.source: index for index, cell in enumerate(model.joined.cells)}
     fix.items.sort(key=lambda item: positions.get(item.source, -1))
 
 
 def _key(ending: Ending) -> Key:
+    if ending.is_local:
+        return _LOCALS
     return _KEPT, ending.name or ast.unparse(ending.visit.statement)

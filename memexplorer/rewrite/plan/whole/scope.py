@@ -15,7 +15,7 @@ from ....sources import session as sessions
 from ...code.emit import BlockedError
 from ...code.places import Place
 from ...code.text import Text
-from ...graph import Graph, Node
+from ...graph import Graph, Node, Visit
 from ...interpret.evidence import origin
 from ...model import neighbours
 from ...model.memory import Profile
@@ -98,7 +98,7 @@ class NotebookScope(Scope):
             self.joined.apart(edits)
         except BlockedError:
             return Graph()
-        return planning.at_best(self.model.graph(edits), goal)
+        return planning.at_best(self, self.model.graph(edits), goal)
 
     def soundness(self, start: Profile) -> Callable[[Graph], bool]:
         """An edit may give `print` or a plot a name in place of an expression."""
@@ -109,17 +109,17 @@ class NotebookScope(Scope):
     def order(self, order: Sequence[str], opener: Change | None) -> Sequence[str]:
         if opener and opener.kind == "gather":  # it is of use only for a loop
             return ["tile"]
-        kinds = ["plans", *(kind for kind in order if kind in PASSES), "order"]
+        kinds = ["members", "plans", *(kind for kind in order if kind in PASSES), "order"]
         if opener:
             return kinds
         return ["gather", *kinds] if order[0] == "tile" else [*kinds, "gather"]
 
+    def may_edit(self, visit: Visit) -> bool:
+        return self.model.may_edit(visit.text, visit.statement)
+
     def allows(self, site: Site, change: Change, goal: Goal) -> bool:
-        if not self.model.may_edit(change.text, change.statements[0]):
+        if not self.may_edit(change.visits[0]):
             return False
-        is_at_top_level = change.visits[0].parent is None
-        if change.kind == "release" and change.removes and is_at_top_level:
-            return False  # `graph` has supposed it already
         if not change.removes.isdisjoint(planning.kept_by(goal)):
             return False
         is_refused = refusals.is_refused(self.joined, change, goal.banned)

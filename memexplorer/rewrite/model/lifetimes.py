@@ -1,0 +1,215 @@
+"""Where each variable's array could be let go of, and the fewest of those places that will do."""
+
+import ast
+import functools
+from collections import defaultdict
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..code.deaths import Death, Sweep
+from ..code.liveness import local_names, parameters
+from ..code.text import Text, root_name, walk
+from ..graph import Access, Activation, Buffer, Graph, Hold, Visit
+from ..interpret import escape
+from ..interpret.machine import buffers_in
+from .memory import Profile
+from .notebook import Notebook
+
+_Spans = list[tuple[int, int, int]]  # bytes that are freed after one time, and up to another
+_SMALLEST = 256  # an array so many times smaller than the largest is never worth an edit
+
+
+class Ending(NamedTuple):
+    """A statement after which a variable is dead. With no name, it is a displayed value's."""
+
+    name: str
+    visit: Visit  # the statement's first
+    is_cleared: bool = False  # the user deletes it later, so it has to stay defined
+
+    @property
+    def is_local(self) -> bool:
+        return isinstance(self.visit.frame.tree, ast.FunctionDef)
+
+    @property
+    def edit(self) -> Hashable:
+        """What it costs. Locals share a line, but each top-level name is one more that is lost."""
+        return self.visit if self.is_local else self
+
+
+class Keeper(NamedTuple):
+    """One of the things that keep a buffer alive: up to `end`, or to `sooner` with `ending`."""
+
+    end: int
+    ending: Ending | None = None
+    sooner: int = 0
+
+
+class Lifetimes:
+    """Knows for each buffer who holds it, and after which statement each of those could let go.
+
+    It considers the functions' own variables, and only the endings that `allows` accepts.
+    """
+
+    def __init__(
+        self, graph: Graph, notebook: Notebook, allows: Callable[[Ending], bool] = lambda _: True
+    ) -> None:
+        self.graph, self._notebook, self.allows = graph, notebook, allows
+        self.least = max((b.size * b.copies for b in graph.buffers), default=0) // _SMALLEST
+        self.holders: dict[Buffer, list[Keeper]] = defaultdict(list)
+        held = defaultdict(list)
+        for buffer in (buffer for buffer in graph.buffers if buffer.size):
+            for hold in buffer.holds:
+                held[hold.frame.tree, hold.name].append((buffer, hold))
+        for (_, name), holds in held.items():
+            self._note_variable(name, holds)
+
+    def deaths(self, frame: Activation, name: str) -> Iterable[Death]:
+        """Returns the statements after which a variable of a frame can go."""
+        function = frame.tree
+        if not isinstance(function, ast.FunctionDef) or name not in local_names(function):
+            return ()
+        if self._notebook.liveness(frame.text).is_captured(name, function.body[0]):
+            return ()
+        return _deaths_of_a_local(frame.text, function, name)
+
+    @functools.cached_property
+    def _visits(self) -> dict[ast.stmt, list[Visit]]:
+        found = defaultdict(list)
+        for visit in self.graph.visits:
+            found[visit.statement].append(visit)
+        return found
+
+    def _endings(self, frame: Activation, name: str) -> Iterator[tuple[Ending, Visit]]:
+        """Yields a variable's endings, each with the visits in which it takes effect."""
+        for statement, is_cleared in self.deaths(frame, name):
+            visits = self._visits.get(statement, [])
+            is_safe = all(escape.may_drop(visit.after.get(name)) for visit in visits)
+            if visits and is_safe and self.allows(ending := Ending(name, visits[0], is_cleared)):
+                yield from ((ending, visit) for visit in visits if not visit.is_aside)
+
+    def _note_variable(self, name: str, holds: list[tuple[Buffer, Hold]]) -> None:
+        freeing = defaultdict(list)
+        if sum(buffer.size * buffer.copies for buffer, _ in holds) > self.least:
+            for ending, visit in self._endings(holds[0][1].frame, name):
+                for buffer in buffers_in(visit.after.get(name)):
+                    freeing[buffer, visit.frame].append((visit.end, ending))
+        for buffer, hold in holds:
+            own = (
+                pair for pair in freeing[buffer, hold.frame] if hold.start <= pair[0] <= hold.end
+            )
+            time, first = min(own, key=lambda pair: pair[0], default=(0, None))
+            self.holders[buffer].append(Keeper(hold.end, first, time - 1))
+
+    @functools.cached_property
+    def _last_uses(self) -> dict[Buffer, int]:
+        return {x.buffer: node.time for node in self.graph.nodes for x in node.inputs}
+
+    def death(self, buffer: Buffer, chosen: Container[Ending] | None = None) -> int:
+        """Returns the last time at which a buffer is live with the chosen endings, or with all."""
+        ends = (
+            sooner if ending and (chosen is None or ending in chosen) else end
+            for end, ending, sooner in self.holders[buffer]
+        )
+        return max(buffer.born, buffer.held, self._last_uses.get(buffer, buffer.born), *ends)
+
+    @functools.cached_property
+    def _freeable(self) -> list[Buffer]:
+        return [b for b, holders in self.holders.items() if any(h.ending for h in holders)]
+
+    @property
+    def may_help(self) -> bool:
+        """Whether the endings free any buffer sooner."""
+        return bool(self._groups)
+
+    def suppose(self, chosen: Container[Ending] | None = None) -> Graph:
+        """Lets the graph's buffers die as they would with the chosen endings, or with all."""
+        for buffer in self._freeable:
+            buffer.last = self.death(buffer, chosen)
+        return self.graph
+
+    def fewest(self, height: int) -> list[Ending]:
+        """Returns few endings that keep the live bytes within `height`, or as near as all would.
+
+        It takes what does most at the highest point, and then drops each that is not needed.
+        """
+        height = max(height, Profile(self.suppose()).peak)
+        levels = np.array([*Profile(self.suppose(())).levels, 0])
+        groups: dict[frozenset[Hashable], _Spans] = defaultdict(list)
+        for endings, spans in self._groups.items():
+            groups[frozenset(ending.edit for ending in endings)] += spans
+        taken: dict[frozenset[Hashable], _Spans] = {}
+        keys, counts = list(groups), np.array(list(map(len, groups)))
+        rows = [(index, *span) for index, key in enumerate(keys) for span in groups[key]]
+        owners, births, ends, freed = np.array(rows, float).reshape(-1, 4).T
+        while (excess := int(levels[time := int(levels.argmax())]) - height) > 0:
+            sizes = np.bincount(owners.astype(int), freed * ((births < time) & (time <= ends)))
+            if not sizes.any():
+                break
+            # Of those that do as much for each edit, the largest; and then the earliest.
+            gains = np.minimum(sizes, excess) // counts
+            best = int(np.where(gains == gains.max(), sizes, 0).argmax())
+            taken[keys[best]], freed[owners == best] = groups[keys[best]], 0
+            _lower(levels, taken[keys[best]], 1)
+        for key, spans in list(taken.items())[::-1]:
+            _lower(levels, spans, -1)
+            if levels.max() <= height:
+                del taken[key]
+            else:
+                _lower(levels, spans, 1)
+        edits = set[Hashable]().union(*taken)
+        made = (group for group in self._groups if all(each.edit in edits for each in group))
+        return sorted(set().union(*made), key=lambda ending: (ending.visit.number, ending.name))
+
+    @functools.cached_property
+    def _groups(self) -> dict[frozenset[Ending], _Spans]:
+        """The endings that work only together, each group with the bytes and times it frees."""
+        groups = defaultdict(list)
+        for buffer in self._freeable:
+            start, end = self.death(buffer), self.death(buffer, ())
+            if start < end:
+                key = frozenset(
+                    h.ending for h in self.holders[buffer] if h.ending and h.end > start
+                )
+                groups[key].append((start, end, buffer.size * buffer.copies))
+        return dict(sorted(groups.items(), key=lambda pair: pair[1][0]))
+
+    def freed_by(self, endings: Iterable[Ending]) -> int:
+        """Returns the most bytes that these endings have let go of at any one time."""
+        changes: dict[int, int] = defaultdict(int)
+        for buffer in set().union(*(self._buffers[ending] for ending in endings)):
+            changes[self.death(buffer)] += buffer.size * buffer.copies
+            changes[self.death(buffer, ())] -= buffer.size * buffer.copies
+        return int(np.cumsum([0, *map(changes.get, sorted(changes))]).max())
+
+    @functools.cached_property
+    def _buffers(self) -> dict[Ending | None, set[Buffer]]:
+        found = defaultdict(set)
+        for buffer in self._freeable:
+            for holder in self.holders[buffer]:
+                found[holder.ending].add(buffer)
+        return found
+
+
+@functools.lru_cache(1024)
+def _deaths_of_a_local(text: Text, function: ast.FunctionDef, name: str) -> list[Death]:
+    is_a_method = isinstance(text.home[function][0], ast.ClassDef)
+    first = [arg.arg for arg in (*function.args.posonlyargs, *function.args.args)][:1]
+    if name in _addressed(function) or (is_a_method and [name] == first):  # `super()` reads that
+        return []
+    is_given = name in parameters(function)
+    found = Sweep(text, name).deaths(function.body, is_given=is_given, is_result=False)
+    return [death for death in found if not death.is_cleared]
+
+
+@functools.lru_cache(128)
+def _addressed(function: ast.FunctionDef) -> set[str]:
+    """Returns the variables whose address a function may take, also where it did not this time."""
+    attributes = (node for node in walk(function) if isinstance(node, ast.Attribute))
+    return {root_name(a) for a in attributes if escape.of_attribute(a.attr) == Access.ANYTHING}
+
+
+def _lower(levels: Any, spans: _Spans, sign: int) -> None:
+    for start, end, size in spans:
+        levels[start + 1 : min(end + 1, len(levels) - 1)] -= sign * size
