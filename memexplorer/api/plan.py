@@ -1,8 +1,10 @@
 """`Plan` and `Verdict`."""
 
+import operator
 import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from ..actions.limits import Target
 from ..core import targets
@@ -60,6 +62,18 @@ def parse_budget(budget: str | float | None) -> int | None:
             return Target(session).capacity()
 
     return None if budget is None else parse_size(budget, capacity)
+
+
+def _write(files: dict[targets.PathLike, bytes], *, overwrite: bool) -> None:
+    """Writes these files, once it is clear that all of them may be written."""
+    for path in files:
+        try:
+            targets.checked(path, overwrite=overwrite)
+        except targets.NotOursError:  # we may have, but the user may have edited it since
+            advice = "choose another name, or pass overwrite=True"
+            raise FileExistsError(f"{str(path)!r} exists already; {advice}") from None
+    for path, content in files.items():
+        targets.write(path, operator.methodcaller("write", content), overwrite=overwrite)
 
 
 class Plan(Shown):
@@ -138,15 +152,18 @@ class Plan(Shown):
             return Plan(self._planner, self._planner.fix(prices), self._budget)
 
     def save(self, path: targets.PathLike, overwrite: bool = False) -> None:
-        """Writes the edited notebook, or the edited script, as `.ipynb` or `.py`."""
+        """Writes the edited notebook, or the edited script, as `.ipynb` or `.py`.
+
+        Edits of imported files go into a patch beside it, whose name ends in `.patch`.
+        """
         if (ending := targets.expanded(path).suffix.lower()) not in (".ipynb", ".py"):
             raise ValueError(f"a plan is saved as .ipynb or .py, and {str(path)!r} is neither")
-        content, raw = self._content(ending)
-        try:
-            targets.write(path, lambda file: file.write(content), overwrite=overwrite)
-        except targets.NotOursError:  # we may have, but the user may have edited it since
-            advice = "choose another name, or pass overwrite=True"
-            raise FileExistsError(f"{str(path)!r} exists already; {advice}") from None
+        content, patch, raw = self._content(ending)
+        beside = Path(path).with_suffix(".patch")
+        _write({path: content} | ({beside: patch} if patch else {}), overwrite=overwrite)
+        if patch:
+            advice = f"The plan edits imported files too. To change those, run: git apply {beside}"
+            warnings.warn(advice, stacklevel=2)
         if raw:
             warnings.warn(
                 f"Code that has not run uses variables that the plan changes, so it is saved as "
@@ -154,8 +171,8 @@ class Plan(Shown):
                 stacklevel=2,
             )
 
-    def _content(self, ending: str) -> tuple[bytes, list[int]]:
-        """Returns the file, and the numbers of the cells that it has as raw text."""
+    def _content(self, ending: str) -> tuple[bytes, bytes, list[int]]:
+        """Returns the file, the patch for others, and the numbers of its cells of raw text."""
         session = sessions.writing(self._planner.record)
         if isinstance(self._fix, WholeFix):
             cells = self._fix.model.joined.cells
@@ -163,7 +180,9 @@ class Plan(Shown):
             cells = of_history(self._planner.record, session.shell.history() if session else ())
         if not (sources := [cell.source for cell in cells] or list(self._fix.edits)[:1]):
             raise ValueError("the plan cannot be saved as one file, since it has no edits")
-        edited, raw = saving.edited(sources, self._fix.edits), list[int]()
+        others = {s: self._fix.edits[s] for s in self._fix.files if s not in sources}
+        own = {source: new for source, new in self._fix.edits.items() if source not in others}
+        edited, raw = saving.edited(sources, own), list[int]()
         if ending == ".ipynb":
             namespace = session.shell.namespace() if session else {}
             text, raw = saving.notebook(edited, self._fix.removes, namespace)
@@ -174,7 +193,7 @@ class Plan(Shown):
             content = script([source._replace(text=text) for source, text in edited]).encode()
         else:
             content = edited[0].text.encode(patches.encoding_of(edited[0].text.encode()))
-        return content, raw
+        return content, patches.of_files(others), raw
 
     def _page(self) -> Page:
         if isinstance(fix := self._fix, WholeFix):

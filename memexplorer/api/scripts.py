@@ -1,9 +1,11 @@
 """The plan for a script that has run, as a patch."""
 
 import os
+from contextlib import chdir
 from pathlib import Path
 from typing import BinaryIO
 
+from ..core.operands import Source
 from ..core.recorder import own_work
 from ..core.spans import Span
 from ..rewrite.model.whole.cells import Cell
@@ -21,10 +23,8 @@ class Patcher:
     def __init__(self, size: str, script: str) -> None:
         if not os.path.isfile(script):
             raise ValueError(f"--plan needs a script's file, and {script!r} is none")
-        # Git does not patch through a link, so the file goes by its real name.
-        self._budget, self._path = parse_budget(size), Path(script).resolve()
-        self._name = Path(os.path.relpath(self._path)).as_posix()
-        self._code = self._path.read_bytes()
+        self._budget, self._folder = parse_budget(size), os.getcwd()
+        self._name, self._code = patches.name_of(script), Path(script).read_bytes()
         self._output: BinaryIO = os.fdopen(os.dup(1), "wb")
         os.dup2(2, 1)
 
@@ -46,9 +46,19 @@ class Patcher:
                 is_good = bool(fix.fits(self._budget)) and not ran_out
             # The patch is for the code that ran, so git refuses it where that has been edited.
             if is_good:
-                self._output.write(patches.patch(self._name, self._code, fix.edits.get(source)))
+                self._output.write(self._patch(source, fix.edits))
             parts = [*claims.head(fix), *plan.steps(fix)]
-        if is_good and self._name.startswith("../"):
-            advice = "The script is outside this folder, so `git apply` needs `--unsafe-paths`."
+        with chdir(self._folder):
+            names = {self._name if s == source else patches.name_of(s.file) for s in fix.edits}
+        if is_good and any(name.startswith("../") for name in names or [self._name]):
+            advice = "The patch reaches outside this folder, so `git apply` needs `--unsafe-paths`."
             parts.append(Note(advice))
         return Page(parts), is_good
+
+    def _patch(self, script: Source, edits: dict[Source, str]) -> bytes:
+        """Returns the patch for the script and its modules, from the folder where it started."""
+        with chdir(self._folder):
+            modules = patches.of_files({s: new for s, new in edits.items() if s != script})
+        if modules and script not in edits:
+            return modules
+        return patches.patch(self._name, self._code, edits.get(script)) + modules

@@ -4,7 +4,9 @@ import ast
 import functools
 import keyword
 import math
+import os
 import re
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
@@ -23,6 +25,18 @@ class Source(NamedTuple):
     text: str
     cell: int | None = None
     id: str | None = None
+
+    @property
+    def is_file(self) -> bool:
+        """Whether it is a file that may be imported. Not every cell has an execution count."""
+        return self.cell is None and self.file.endswith(".py")
+
+    @property
+    def title(self) -> str:
+        """Its name in a sentence. For a file in the working folder, that is its path from there."""
+        with suppress(OSError):
+            return self.file.removeprefix(os.path.join(os.getcwd(), ""))
+        return self.file
 
     @property
     def first_line(self) -> str:

@@ -26,6 +26,7 @@ from ..core.spans import Span
 from ..core.stacks import CellCode, split_lines
 from ..sources import probes
 from ..sources import session as sessions
+from ..sources.loaded import imported
 from ..sources.patches import Patches
 from ..views import spilling
 from ..views.card import one_line, spill_card
@@ -151,6 +152,7 @@ class Cells:
         shell.events.register("pre_run_cell", self._before)
         shell.events.register("post_run_cell", self._after)
         self.session.hold("notebook")
+        imported.note()
         with self.session.books():  # so that the arrays which are there already count from now
             self.session.names.read(shell.user_ns, self.roots.hidden())
 
@@ -232,6 +234,8 @@ class Cells:
         self._sources.compiled(file, code, raw)
 
     def _after(self, result: Any) -> None:
+        with shielded("noting what was imported"), own_work():
+            imported.note()
         if self._state.info is None:
             if result and result.info.store_history:  # this cell has loaded the extension
                 with shielded("comparing results"), own_work():

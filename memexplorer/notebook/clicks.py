@@ -4,9 +4,11 @@ from ..core.operands import Source
 from ..core.spans import Span
 from ..rewrite.plan.fix import Fix
 from ..rewrite.plan.planner import CellPlanner
+from ..rewrite.verify.rerun.receipt import WITH_FILES, Receipt
 from ..views import claims, fixes
 from ..views.parts import Note, Page, Part, bridge_key
-from .editor import CellEdit, Editor, NotEditedError, in_effect, without
+from .editor import CellEdit, Editor, in_effect, without
+from .files import NotEditedError
 from .fixes import Fixes
 from .requests import EditorCell, Mark, Request
 
@@ -56,6 +58,8 @@ class Clicks:
 
     def _done(self, span: Span, key: str, request: Request) -> list[Part]:
         edits = {mark.id for _, mark in _applied(span, key, request)}
+        made = self._editor.made_by(request, _origin(span, key))
+        edits.update(edit for edit in made if edit.startswith(WITH_FILES))
         return [fixes.done(a) for a in self._fixes.record.fixed.values() if a.id in edits]
 
     def _seen(self, span: Span, key: str, request: Request) -> Page | None:
@@ -91,28 +95,28 @@ class Clicks:
             return self._fixes.run_alone(planner, fix)
         if not fixes.is_clickable(span, fix):
             return fixes.page(*fixes.summary(fix, planner.before(fix)))
-        if not request.has_editor:
+        if fix.cell_edits and not request.has_editor:
             return self._fixes.put_aside(planner, fix)
-        self._edit(planner, fix, request, replaced)
-        return None
+        return self._edit(planner, fix, request, replaced)
 
     def _edit(
         self, planner: CellPlanner, fix: Fix, request: Request, replaced: list[CellEdit]
-    ) -> None:
+    ) -> Page | None:
         span, texts = planner.span, _originals(request, replaced)
         host = request.host
         clicked = host.id if host and span.source and host.title == span.source.file else None
-        keys = {s: _cell_of(s, texts, clicked if s == span.source else None) for s in fix.edits}
+        cells = fix.cell_edits
+        keys = {s: _cell_of(s, texts, clicked if s == span.source else None) for s in cells}
         targets = {source: request.cells[key] for source, key in keys.items()}
-        choices = [] if fix.prices else planner.choices(fix)
+        choices = [] if fix.prices or fix.files else planner.choices(fix)
         offers = fixes.offered_choices(planner.proposal(fix, choices))
 
-        def done(_: Request, edit: str) -> Page:
-            applied = self._fixes.remember(planner, fix, edit)
+        def done(_: Request, receipt: Receipt) -> Page:
+            applied = self._fixes.remember(planner, fix, receipt)
             return fixes.page(fixes.done(applied), fixes.change(fix), *offers)
 
         origin = _origin(span, planner.key)
-        self._editor.apply(
+        return self._editor.apply(
             request, "fix", fix, targets, origin, done, replaced=replaced, measured=span.source
         )
 

@@ -1,4 +1,4 @@
-"""Changes the editor's cells, for a fix, a plan or an Undo: all of them, or none.
+"""Changes the editor's cells and the user's files, for a fix, a plan or an Undo: all, or none.
 
 Each changed cell keeps its old text in its own metadata, so that Undo needs nothing of the kernel
 that made the change. We send the edits, and the editor confirms them in a second message.
@@ -10,17 +10,15 @@ from typing import NamedTuple
 from ..core.operands import Source
 from ..core.recorder import uninterrupted
 from ..rewrite.plan.fix import Fix
-from ..rewrite.verify.rerun.receipt import Kind
+from ..rewrite.verify.rerun.receipt import Kind, Receipt
 from ..views.applied import named
 from ..views.parts import Page
+from . import files
+from .files import NotEditedError
 from .requests import EditorCell, Mark, Request
 from .reruns import Reruns
 
 Then = Callable[[Request], Page | None]
-
-
-class NotEditedError(ValueError):
-    """The editor's cells are not as a click needs them; the message says how."""
 
 
 class CellEdit(NamedTuple):
@@ -62,10 +60,19 @@ class Editor:
 
     def __init__(self, reruns: Reruns) -> None:
         self._reruns = reruns
-        self._pending: dict[str, Then] = {}  # by click
+        self._pending: dict[str, tuple[Then, Receipt | None]] = {}  # by click
 
-    def change(self, request: Request, edits: Iterable[CellEdit], then: Then) -> None:
-        """Asks the editor to make the edits. `then` answers its confirmation."""
+    def change(
+        self,
+        request: Request,
+        edits: Iterable[CellEdit],
+        then: Then,
+        receipt: Receipt | None = None,
+    ) -> Page | None:
+        """Asks the editor to make the edits. `then` answers its confirmation, or at once if none.
+
+        The receipt's files are written first, and put back if the editor refuses.
+        """
         edits = list(edits)
         if locked := [(e.cell.title, e.cell.text) for e in edits if e.cell.is_locked]:
             verb = "are" if locked[1:] else "is"
@@ -75,12 +82,25 @@ class Editor:
             for cell, new, own in edits
         ]
         with uninterrupted():
-            self._pending[request.click] = then
-            request.edit(message)
+            if receipt:
+                self._reruns.write(receipt)
+            if edits:
+                self._pending[request.click] = then, receipt
+                request.edit(message)
+        return None if edits else then(request)
+
+    def made_by(self, request: Request, origin: str) -> list[str]:
+        """Returns the ids of the edits in effect that a card or a plan has made."""
+        marked = (edit for edit, held in in_effect(request).items() if held[0][1].origin == origin)
+        written = (edit for edit, own in self._reruns.in_files().items() if own.origin == origin)
+        return list(dict.fromkeys([*marked, *written]))
 
     def confirmed(self, request: Request) -> Page | None:
-        then = self._pending.pop(request.click)
+        then, receipt = self._pending.pop(request.click)
         if not request.has_edited:
+            if receipt:
+                files.write(file.reversed() for file in receipt.files)
+                self._reruns.undone(receipt.id)
             raise NotEditedError("A cell was edited meanwhile, so all were left alone.")
         return then(request)
 
@@ -91,19 +111,20 @@ class Editor:
         fix: Fix,
         targets: dict[Source, EditorCell],
         origin: str,
-        then: Callable[[Request, str], Page | None],
+        then: Callable[[Request, Receipt], Page | None],
         *,
         replaced: Iterable[CellEdit] = (),
         measured: Source | None = None,
-    ) -> None:
-        """Writes a fix into its cells, and keeps a receipt with which to check their next run.
+    ) -> Page | None:
+        """Writes a fix into its cells and files, and keeps a receipt to check their next run with.
 
-        `replaced` takes out another fix in the same step. `then` gets the new edit's id.
+        `replaced` takes out another fix in the same step. `then` gets the new edit's receipt.
         """
         request.say("Keeping fingerprints of the results…")
         edits = {edit.cell.id: edit for edit in replaced}
         texts = [edits.get(key, cell).text for key, cell in request.cells.items()]
         receipt = self._reruns.receipt(kind, fix, measured, texts)
+        receipt.origin = origin
         for source, cell in targets.items():
             _, old, marks = edits.get(cell.id, CellEdit(cell, cell.text, cell.marks))
             new = _like(old, source.text, fix.edits[source])
@@ -111,8 +132,9 @@ class Editor:
             edits[cell.id] = CellEdit(cell, new, [*marks, mark])
 
         def done(confirmation: Request) -> Page | None:
-            with uninterrupted():
-                self._reruns.add(receipt)
-            return then(confirmation, receipt.id)
+            if not receipt.files:
+                with uninterrupted():
+                    self._reruns.add(receipt)
+            return then(confirmation, receipt)
 
-        self.change(request, edits.values(), done)
+        return self.change(request, edits.values(), done, receipt if receipt.files else None)

@@ -20,10 +20,12 @@ from ..rewrite.plan.planner import CellPlanner
 from ..rewrite.plan.recent import scope_of
 from ..rewrite.plan.start import Starts
 from ..rewrite.plan.step import Step
+from ..rewrite.verify.rerun.receipt import Receipt
 from ..sources.spill import switch
 from ..views import claims, fixes, palette, spilling
+from ..views.applied import RESTART, written
 from ..views.holdings import fingerprint
-from ..views.parts import Note, Page
+from ..views.parts import Note, Page, Part
 from .cells import Cells
 from .inserting import insert
 from .requests import Request
@@ -88,24 +90,28 @@ class Fixes:
                 span, key, _ = self._listed
             planner = self.planner(span, key)
             fix = self._verified(planner, number)
-            if any(source.cell is None for source in fix.edits):
-                note = Note("It changes a file, which is yours to edit.", "", fixes.diffs(fix))
-                return fixes.page(note)
-            if not (sources := list(fix.edits)):
+            if not fix.edits:
                 return self.run_alone(planner, fix)
-            self._remember_inserted(planner, fix)
+            if not fixes.is_clickable(span, fix) and any(s.cell is None for s in fix.edits):
+                return fixes.page(Note("This change is yours to make.", "", fixes.diffs(fix)))
+            applied = self._remember_inserted(planner, fix)
+            if not (sources := list(fix.cell_edits)):
+                return fixes.page(fixes.done(applied), fixes.change(fix))
         source, *rest = sources
         self._rest = (number, fix, rest) if rest else None
         self._shell.set_next_input(fix.edits[source], replace=False)
         sentence = f"The new version of {source.file} is in the next cell: {fixes.result(fix)}"
         more = f" Run it, then `%gpumem apply {number}` again for {rest[0].file}." if rest else ""
-        return fixes.page(Note(sentence + more, palette.GOOD))
+        return fixes.page(Note(sentence + more, palette.GOOD), *self._written(fix))
 
     def put_aside(self, planner: CellPlanner, fix: Fix) -> Page:
         """Puts a fix in a new cell, for a click in a front end whose cells we cannot edit."""
         self._remember_inserted(planner, fix)
-        note = insert(self._shell, fix.edits, is_running=False)
-        return fixes.page(Note(f"Checked: {fixes.result(fix)}"), note)
+        note = insert(self._shell, fix.cell_edits, is_running=False)
+        return fixes.page(Note(f"Checked: {fixes.result(fix)}"), note, *self._written(fix))
+
+    def _written(self, fix: Fix) -> list[Part]:
+        return written(self._reruns.find("")) if fix.files else []
 
     def _verified(self, planner: CellPlanner, number: int) -> Fix:
         with self._roots.progress() as say:
@@ -169,19 +175,20 @@ class Fixes:
                 return fixes.page(Note(f"Done.{self._run(code)}", palette.GOOD))
         return fixes.page(Note("This advice is out of date. `%gpumem who` shows how things stand."))
 
-    def _remember_inserted(self, planner: CellPlanner, fix: Fix) -> None:
-        receipt = self._reruns.inserted("fix", fix, planner.span.source)
-        self.remember(planner, fix, receipt.id)
+    def _remember_inserted(self, planner: CellPlanner, fix: Fix) -> Applied:
+        return self.remember(planner, fix, self._reruns.inserted("fix", fix, planner.span.source))
 
-    def remember(self, planner: CellPlanner, fix: Fix, edit: str) -> Applied:
+    def remember(self, planner: CellPlanner, fix: Fix, receipt: Receipt) -> Applied:
         """Notes that a fix is in the notebook, and runs its code for before the next run."""
         span = planner.span
         assert span.source
         fixed, own = self.record.fixed, (span, planner.key)
         self.record.fixed = {text: a for text, a in fixed.items() if (a.span, a.key) != own}
-        message = f"Changed {' and '.join(s.file for s in fix.edits)}: {fixes.result(fix)}"
-        peaks = (fix.peak_before, fix.peak_after)
-        applied = Applied(edit, span, *peaks, fix.edits, message, planner.key, bool(fix.warning))
+        message = f"Changed {' and '.join(s.title for s in fix.edits)}: {fixes.result(fix)}"
+        peaks, needs_more = (fix.peak_before, fix.peak_after), bool(fix.warning)
+        if receipt.first_run is None:
+            message, needs_more = f"{message} {RESTART}", True
+        applied = Applied(receipt.id, span, *peaks, fix.edits, message, planner.key, needs_more)
         text = fix.edits.get(span.source, span.source.text).strip()
         self.record.fixed[text] = applied
         helpers = (ast.parse(change.helper).body for change in fix.changes if change.helper)

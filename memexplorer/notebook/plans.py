@@ -3,7 +3,6 @@
 import itertools
 from dataclasses import dataclass, field, replace
 
-from ..core.sizes import counted
 from ..rewrite.model.notebook import body_of
 from ..rewrite.model.prices import Accepted
 from ..rewrite.model.whole import cells as whole
@@ -13,12 +12,14 @@ from ..rewrite.plan.step import Step
 from ..rewrite.plan.whole import refusals, spilling
 from ..rewrite.plan.whole.fix import Item, WholeFix
 from ..rewrite.plan.whole.planner import WholePlanner, of_cells
+from ..rewrite.verify.rerun.receipt import Receipt
+from ..sources.loaded import text_on_disk
 from ..views import applied, claims, palette, plan
 from ..views.holdings import fingerprint
 from ..views.lists import Unless
 from ..views.parts import Live, Note, Page, Part, Snippet, bridge_key
 from .cells import Cells
-from .editor import Editor, in_effect
+from .editor import Editor
 from .inserting import insert
 from .requests import Request
 
@@ -90,9 +91,15 @@ class Plans:
             planner = self._planner(budget)
             parts = claims.head(fix := planner.fix(say=say))
             if fix.edits and planner.verify(fix, say).ok:
-                self._reruns.inserted("plan", fix)
-                parts.append(insert(self._shell, fix.edits, is_running=True))
+                parts += self._insert(fix, is_running=True)
         return Page(parts)
+
+    def _insert(self, fix: WholeFix, *, is_running: bool) -> list[Part]:
+        """Writes a plan's files, and offers the text of its cells in a new one."""
+        parts = applied.written(self._reruns.inserted("plan", fix))
+        if fix.cell_edits:
+            parts.append(insert(self._shell, fix.cell_edits, is_running=is_running))
+        return parts
 
     def _planner(self, budget: int | None) -> WholePlanner:
         record = self._session.record
@@ -106,7 +113,7 @@ class Plans:
         planner, fix = view.plan(say)
         parts = claims.head(fix, is_charted=view.is_charted)
         if edit:
-            parts += [*plan.steps(fix), *notes, _done(planner, fix, edit)]
+            parts += [*plan.steps(fix), *notes, _done(planner, fix, edit, self._reruns.find(edit))]
         else:
             choices, joined = planner.choices(fix), planner.scope.joined
             for item in fix.items:
@@ -117,7 +124,7 @@ class Plans:
             parts += [*plan.whole_change(fix), *notes]
             if fix.edits and planner.verify(fix, say).ok:
                 apply = plan.button("Apply", f"{view.command('apply')} {fingerprint(fix.diff)}")
-                parts += [apply, Unless(plan.hint(planner.goal.budget))]
+                parts += [apply, Unless(plan.hint(fix))]
             if not view.is_charted:
                 parts.append(applied.listing())
         self._views = dict(sorted((self._views | {view.number: view}).items())[-_MOST_KEPT:])
@@ -129,8 +136,7 @@ class Plans:
         if (view := self._views.get(int(number))) is None:
             gone = Note("This plan is no longer known. Run `%gpumem plan` again.")
             return None if verb == "state" else Page([gone])
-        edits = in_effect(request).items()
-        edit = next((edit for edit, held in edits if held[0][1].origin == view.origin), "")
+        edit = next(iter(self._editor.made_by(request, view.origin)), "")
         if verb == "state" and edit in request.shown:
             return None
         request.say("Planning…")
@@ -151,7 +157,7 @@ class Plans:
         """Plans again after Undo."""
         if (view := self._views.get(int(request.within[2]))) is None:
             return None
-        request.say("The cells are as they were. Planning again…")
+        request.say("Undone. Planning again…")
         with self._session.holding():
             view = replace(self._followed(view, request), is_touched=True)
             return self._drawn(view, request.say, note)
@@ -165,7 +171,8 @@ class Plans:
             return view
         cells, planned = self._cells(request), view.planner.scope.joined.cells
         commands, old = spilling.commands_in_editor(cells, _texts(request)), view.planner
-        if [body_of(c.source.text) for c in cells] != [body_of(c.source.text) for c in planned]:
+        now, then = ([body_of(cell.source.text) for cell in each] for each in (cells, planned))
+        if now != then or _edited_files(view):
             planner = of_cells(self._session.record, cells, old.goal, commands=commands)
         elif commands != old.commands:
             planner = WholePlanner(old.scope, old.goal, commands=commands)
@@ -180,38 +187,48 @@ class Plans:
             return self._drawn(view, request.say, Note(sentence, palette.LIVE))
 
         if (followed := self._followed(view, request)) is not view:
-            why = "A cell was edited meanwhile, so all were left alone. This is the new plan."
+            what = next(iter(_edited_files(view)), "A cell")
+            why = f"{what} was edited meanwhile, so all were left alone. This is the new plan."
             return drawn(followed, why)
         planner, fix = view.plan(request.say)
         if fingerprint(fix.diff) != seen or not planner.verify(fix, request.say).ok:
             why = "Nothing was applied, since the plan has changed. This is the new one."
             return drawn(view, why)
-        if not request.has_editor:
-            self._reruns.inserted("plan", fix)
-            return self._drawn(view, request.say, insert(self._shell, fix.edits, is_running=False))
-        pairs = zip(self._cells(request), planner.scope.joined.cells, strict=True)
+        if fix.cell_edits and not request.has_editor:
+            return self._drawn(view, request.say, *self._insert(fix, is_running=False))
+        cells = self._cells(request) if fix.cell_edits else []
+        pairs = zip(cells, planner.scope.joined.cells, strict=bool(cells))
         targets = {
             then.source: request.cells[now.source.id or ""]
             for now, then in pairs
             if then.source in fix.edits
         }
 
-        def done(confirmation: Request, edit: str) -> Page:
+        def done(confirmation: Request, receipt: Receipt) -> Page:
             with self._session.holding():
-                return self._drawn(replace(view, is_touched=True), confirmation.say, edit=edit)
+                touched = replace(view, is_touched=True)
+                return self._drawn(touched, confirmation.say, edit=receipt.id)
 
-        self._editor.apply(request, "plan", fix, targets, view.origin, done)
-        return None
+        return self._editor.apply(request, "plan", fix, targets, view.origin, done)
 
 
 def _texts(request: Request) -> whole.Editor:
     return [(key, cell.text) for key, cell in request.cells.items()]
 
 
-def _done(planner: WholePlanner, fix: WholeFix, edit: str) -> Part:
+def _edited_files(view: _View) -> list[str]:
+    """Returns the titles of the files that are no longer as they were planned."""
+    files = view.planner.scope.model.files
+    return [file.title for file in files if text_on_disk(file.file) != file.text]
+
+
+def _done(planner: WholePlanner, fix: WholeFix, edit: str, receipt: Receipt | None) -> Part:
+    what = applied.changed(len(fix.cell_edits), (file.title for file in fix.files))
     sentence = (
-        f"Changed {counted(len(fix.edits), 'cell')}. Restart the kernel and run all cells: "
+        f"Changed {what}. Restart the kernel and run all cells: "
         "a line then says whether the results are the same."
     )
+    if receipt and receipt.first_run is None:
+        return applied.undoable(edit, "plan", sentence)
     instead = Note("To keep this kernel, run this first instead:"), Snippet(planner.before(fix))
     return applied.undoable(edit, "plan", sentence, extras=instead)

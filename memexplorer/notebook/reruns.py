@@ -10,16 +10,17 @@ from IPython.display import display
 
 from ..core.operands import Source
 from ..core.record import Record
+from ..core.recorder import uninterrupted
 from ..rewrite.model.notebook import other_cells
 from ..rewrite.plan.fix import Fix
 from ..rewrite.verify.rerun import keeping
 from ..rewrite.verify.rerun.comparing import Comparison, Kind, RerunVerdict
+from ..rewrite.verify.rerun.receipt import WITH_FILES, Receipt, Rewritten
 from ..rewrite.verify.rerun.receipt import Kind as EditKind
-from ..rewrite.verify.rerun.receipt import Receipt, Rewritten
 from ..rewrite.verify.rerun.versions import Versions, code_of
 from ..views import applied, verdicts
 from ..views.parts import Page
-from . import store
+from . import files, store
 from .requests import marks_in
 from .shell import IPythonShell
 
@@ -81,8 +82,10 @@ class Reruns:
         self, kind: EditKind, fix: Fix, measured: Source | None, editor: list[str] | None = None
     ) -> Receipt:
         """Takes the fingerprints for a fix. Call it before anything is deleted for the fix."""
-        cells = [Rewritten(source.file, source.text, new) for source, new in fix.edits.items()]
-        receipt = Receipt(secrets.token_hex(3), kind, cells, _KERNEL, time.time())
+        own = {source: source.text for source in fix.callers} | fix.cell_edits
+        cells = [Rewritten(source.file, source.text, new) for source, new in own.items()]
+        edit = (WITH_FILES if fix.files else "") + secrets.token_hex(3)
+        receipt = Receipt(edit, kind, cells, _KERNEL, time.time(), files=files.prepared(fix.edits))
         receipt.measured = code_of(measured.text) if measured else ""
         receipt.is_priced = bool(fix.prices)
         overwritten = (change.overwrites for change in fix.changes if change.overwrites)
@@ -106,11 +109,24 @@ class Reruns:
         store.save(self._folder, receipt)
         self._watches[receipt.id] = _Watch(Comparison(receipt, self._kernel()))
 
+    def write(self, receipt: Receipt) -> None:
+        """Makes a receipt's edits of files, and adds it, so that they can be undone at once."""
+        with uninterrupted():
+            if receipt.files:
+                is_in_use = files.write(receipt.files)
+                receipt.first_run = len(self._roots.history()) if is_in_use else None
+            self.add(receipt)
+
+    def in_files(self) -> dict[str, Receipt]:
+        """Returns the edits whose files are not yet as they were before, oldest first."""
+        own = sorted(self._receipts.values(), key=lambda receipt: receipt.time)
+        return {r.id: r for r in own if not r.is_undone and _is_in_a_file(r)}
+
     def inserted(self, kind: EditKind, fix: Fix, measured: Source | None = None) -> Receipt:
-        """Makes and adds the receipt of a fix whose text goes into a new cell."""
+        """Makes and adds the receipt of a fix whose cells' text goes into a new cell."""
         receipt = self.receipt(kind, fix, measured)
-        receipt.is_inserted = True
-        self.add(receipt)
+        receipt.is_inserted = bool(fix.cell_edits)
+        self.write(receipt)
         return receipt
 
     def undone(self, edit: str) -> None:
@@ -136,7 +152,7 @@ class Reruns:
         """Returns the ids of the edits that a cell has, and watches them from now on."""
         own = {edit for version in versions.of(text) for edit, _ in version.edits}
         for receipt in map(self._receipts.__getitem__, own - self._watches.keys()):
-            if not receipt.is_undone:
+            if not receipt.is_undone and (_is_in_a_file(receipt) or not receipt.files):
                 self._watches[receipt.id] = _Watch(Comparison(receipt, self._kernel()))
         return own
 
@@ -206,4 +222,9 @@ class Reruns:
 
 
 def _codes(receipt: Receipt, side: str) -> set[str]:
-    return {code_of(getattr(cell, side)) for cell in receipt.cells}
+    codes = {code_of(getattr(cell, side)) for cell in receipt.cells}
+    return codes | {getattr(file, side) for file in receipt.files}
+
+
+def _is_in_a_file(receipt: Receipt) -> bool:
+    return any(files.content(file.path) != file.old for file in receipt.files)

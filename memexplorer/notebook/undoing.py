@@ -1,19 +1,42 @@
-"""Undo, by a button or `%gpumem undo`. It reads the cells' metadata, so any kernel can do it."""
+"""Undo, by a button or `%gpumem undo`.
+
+Any kernel can do it: a cell's old text is in its metadata, and a file's is in the edit's receipt.
+"""
 
 import secrets
 from collections.abc import Callable
+from typing import NamedTuple
 
 from ..core.operands import Source
-from ..core.sizes import counted
+from ..rewrite.verify.rerun.receipt import WITH_FILES, FileEdit, Receipt
 from ..views import applied, palette
 from ..views.parts import Live, Note, Page, Part
+from . import files
 from .cells import Cells
-from .editor import Editor, NotEditedError, in_effect, without
+from .editor import Editor, in_effect, without
+from .files import NotEditedError
 from .inserting import insert
 from .requests import EditorCell, Mark, Request
 
 _Held = list[tuple[EditorCell, Mark]]
 _NOTHING = "No fix or plan is in this notebook's cells."
+_UNDONE = "memexplorer's edit has been undone."
+
+
+class _Edit(NamedTuple):
+    """A fix or a plan that is in effect."""
+
+    id: str
+    kind: str
+    time: float
+    cells: int  # how many it changed
+    held: _Held  # the cells that have it now
+    receipt: Receipt | None  # if files have it
+
+    @property
+    def is_listed(self) -> bool:
+        """Whether some of it may be undone. An edit of files that have all moved on may not."""
+        return bool(self.held or _files_of(self.receipt)[0])
 
 
 class Undoing:
@@ -37,33 +60,47 @@ class Undoing:
         if receipt is None:
             what = f"No edit {edit!r} is" if edit else "No fix or plan is"
             raise ValueError(f"{what} known for the notebooks of this folder")
-        olds = {Source(cell.title, cell.new): cell.old for cell in receipt.cells}
+        return Page(self._without_the_editor(receipt), framed=False)
+
+    def _without_the_editor(self, receipt: Receipt) -> list[Part]:
+        """Puts an edit's files back, and offers its cells' old text in a new cell."""
+        free, stuck = _files_of(receipt)
+        if stuck:
+            return _refusal(receipt.id, receipt.kind, [], stuck, has_others=False)
+        parts: list[Part] = []
+        if free:
+            sentence = applied.restored(receipt.kind, [], [file.title for file in free], 0)
+            parts.append(Note(sentence + _put_back(free), palette.LIVE))
         self._reruns.undone(receipt.id)
-        return Page([insert(self._shell, olds, is_running=True, age="old")], framed=False)
+        if olds := {Source(c.title, c.new): c.old for c in receipt.cells if c.old != c.new}:
+            parts.append(insert(self._shell, olds, is_running=True, age="old"))
+        return parts or [Note(_UNDONE)]
 
     def answer(self, request: Request) -> Page | None:
         """Answers the page's `undo list`, `undo typed`, `undo state` and `undo take`."""
         _, verb, *rest = request.words
+        written = self._reruns.in_files()
         if not request.has_editor:
-            if verb == "take":
+            if verb != "take":
+                return None
+            if (own := written.get(rest[0])) is None or any(c.old != c.new for c in own.cells):
                 raise NotEditedError(f"Cells cannot be edited from here: `%gpumem undo {rest[0]}`.")
-            return None
-        edits = in_effect(request)
+        edits = _in_effect(request, written)
         if verb == "list":
             request.place = "below"
-            missing = [held for edit, held in edits.items() if edit not in request.shown]
+            missing = [e for key, e in edits.items() if key not in request.shown and e.is_listed]
             return Page(list(map(_standing, missing))) if missing else None
         if verb == "typed":
             return self._answer_typed(request, edits, *rest)
-        if (held := edits.get(rest[0])) is None:
+        if (edit := edits.get(rest[0])) is None:
             self._reruns.undone(rest[0])
-            return self._page(request, Note("memexplorer's edit has been undone."))
+            return self._page(request, Note(_UNDONE))
         if verb == "state":
-            return Page(list(_standing(held).parts)) if request.is_stale else None
-        return self._take(request, held, rest[1] if rest[1:] else "")
+            return Page(list(_standing(edit).parts)) if request.is_stale else None
+        return self._take(request, edit, rest[1] if rest[1:] else "")
 
     def _answer_typed(
-        self, request: Request, edits: dict[str, _Held], token: str, edit: str = ""
+        self, request: Request, edits: dict[str, _Edit], token: str, edit: str = ""
     ) -> Page | None:
         """Carries out a typed undo: only once, and not if Run All has gone on to other cells."""
         if self._typed is None or self._typed[0] != token:
@@ -76,25 +113,30 @@ class Undoing:
         note = Note("Nothing was undone, since other cells have run after this one.")
         return Page([note, *map(_standing, edits.values())])
 
-    def _take(self, request: Request, held: _Held, how: str) -> Page | None:
+    def _take(self, request: Request, edit: _Edit, how: str) -> Page | None:
         """Undoes an edit. For cells edited since, `how` is "all" to overwrite, "others" to skip."""
-        chosen, mark = _chosen(request.host, held), held[0][1]
+        chosen, (own, kept) = _chosen(request.host, edit.held), _files_of(edit.receipt)
         stuck = [c for c, m in chosen if c.is_locked or (how != "all" and not c.has(m.after))]
-        free = [(cell, own) for cell, own in chosen if cell not in stuck]
-        if stuck and not (how == "others" and free):
-            return Page(_refusal(mark, stuck, has_others=bool(free)))
+        free = [(cell, mark) for cell, mark in chosen if cell not in stuck]
+        if (stuck or kept) and not (how == "others" and (free or own)):
+            return Page(_refusal(edit.id, edit.kind, stuck, kept, has_others=bool(free or own)))
+        restart = _put_back(own)  # first, since a file may refuse
 
         def done(confirmation: Request) -> Page | None:
-            titles = [cell.title for cell, _ in free]
-            sentence = applied.restored(mark.kind, titles, mark.cells - len(chosen))
-            if stuck:
-                return Page([Note(sentence), *_refusal(mark, stuck, has_others=False)])
-            if mark.id not in in_effect(confirmation):
-                self._reruns.undone(mark.id)
+            titles, deleted = [cell.title for cell, _ in free], edit.cells - len(chosen)
+            sentence = (
+                applied.restored(edit.kind, titles, [f.title for f in own], deleted) + restart
+            )
+            if edit.id.startswith(WITH_FILES) and not self._reruns.find(edit.id):
+                sentence += f" The {edit.kind} changed files too, whose old text is not known here."
+            if stuck or kept:
+                refusal = _refusal(edit.id, edit.kind, stuck, kept, has_others=False)
+                return Page([Note(sentence), *refusal])
+            if edit.id not in in_effect(confirmation):
+                self._reruns.undone(edit.id)
             return self._page(confirmation, Note(sentence, palette.LIVE))
 
-        self._editor.change(request, (without(*pair) for pair in free), done)
-        return None
+        return self._editor.change(request, (without(*pair) for pair in free), done)
 
     def _page(self, request: Request, note: Part) -> Page:
         if request.within and (page := self._redraw(request, note)):
@@ -122,17 +164,43 @@ def _chosen(host: EditorCell | None, held: _Held) -> _Held:
     return [pair for pair in held if is_chosen(*pair)]
 
 
-def _standing(held: _Held) -> Live:
+def _in_effect(request: Request, written: dict[str, Receipt]) -> dict[str, _Edit]:
+    """Returns the edits that are in the cells or in files, with the latest last."""
+    found = {key: _Edit(key, own.kind, own.time, 0, [], own) for key, own in written.items()}
+    for key, held in in_effect(request).items():
+        mark = held[0][1]
+        found[key] = _Edit(key, mark.kind, mark.time, mark.cells, held, written.get(key))
+    return dict(sorted(found.items(), key=lambda pair: pair[1].time))
+
+
+def _files_of(receipt: Receipt | None) -> tuple[list[FileEdit], list[FileEdit]]:
+    """Returns the files that are as an edit left them, and those that were edited since."""
+    now = {file: files.content(file.path) for file in (receipt.files if receipt else ())}
+    edited = [file for file in now if now[file] not in (file.old, file.new)]
+    return [file for file in now if now[file] == file.new], edited
+
+
+def _put_back(own: list[FileEdit]) -> str:
+    """Gives files their old text. Returns a sentence if the kernel has to restart for that."""
+    return "" if files.write(file.reversed() for file in own) else f" {applied.RESTART}"
+
+
+def _standing(edit: _Edit) -> Live:
     """Returns the note that says where an edit is applied, with its Undo button."""
-    cells = {mark.cell: (cell.title, cell.text) for cell, mark in reversed(held)}
-    mark = held[0][1]
-    what = (
-        counted(len(cells), "cell") if len(cells) > 2 else applied.named(reversed(cells.values()))
+    cells = {mark.cell: (cell.title, cell.text) for cell, mark in reversed(edit.held)}
+    what = applied.changed(
+        len(cells), (file.title for own in _files_of(edit.receipt) for file in own)
     )
-    return applied.undoable(mark.id, mark.kind, f"A {mark.kind} is applied to {what}.")
+    if len(cells) <= 2 and not edit.receipt:
+        what = applied.named(reversed(cells.values()))
+    return applied.undoable(edit.id, edit.kind, f"A {edit.kind} is applied to {what}.")
 
 
-def _refusal(mark: Mark, stuck: list[EditorCell], *, has_others: bool) -> list[Part]:
+def _refusal(
+    edit: str, kind: str, stuck: list[EditorCell], kept: list[FileEdit], *, has_others: bool
+) -> list[Part]:
     locked = [(cell.title, cell.text) for cell in stuck if cell.is_locked]
     edited = [(cell.title, cell.text) for cell in stuck if not cell.is_locked]
-    return [applied.refusal(mark.id, mark.kind, edited, locked, has_others=has_others)]
+    titles = [file.title for file in kept]
+    note = applied.refusal(edit, kind, edited, locked, titles, has_others=has_others)
+    return [note, *map(applied.by_hand, kept)]

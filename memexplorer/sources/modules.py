@@ -10,8 +10,9 @@ from types import ModuleType
 from typing import NamedTuple
 
 from ..core.libraries import is_library
-from ..core.operands import Constant, Library, Source, Variables, as_python
+from ..core.operands import Constant, Library, Object, Source, Variables, as_python
 from ..core.stacks import Stacks
+from .loaded import imported
 from .variables import PACKAGES, Reader, source_of, words_in
 
 _MOST_MODULES = 64  # a plan takes any further ones for libraries
@@ -31,6 +32,7 @@ class Modules:
     def __init__(self, stacks: Stacks) -> None:
         self._stacks = stacks
         self.found: dict[str, Module] = {}
+        self.changed: list[Source] = []  # since they were imported, so they count as libraries
         self.get = functools.cache(self._get)
 
     @property
@@ -48,8 +50,11 @@ class Modules:
             is_own = folders and not any(is_library(os.path.join(f, "")) for f in folders)
             source = Source(folders[0], "") if is_own else None
         else:
-            source = self._read(file) if file.endswith(".py") and not is_library(file) else None
+            source = self._read(file) if _is_own(file) else None
         if source is None:
+            return None
+        if file and imported.has_changed(source):
+            self.changed.append(source)
             return None
         self.found[name] = Module(source, folders, self._settings(name, source))
         return self.found[name]
@@ -66,6 +71,17 @@ class Modules:
         reader = Reader(self._stacks, words_in(source.text), follows_functions=False)
         values = reader.read(vars(sys.modules[name]))[0]
         return {key: x for key, x in values.items() if type(x) in (Constant, Library)}
+
+
+def as_loaded(stacks: Stacks, name: str, importer: str) -> Object | None:
+    """Describes a loaded module of the user's as it is now, as far as some text can reach it."""
+    reader = Reader(stacks, [*words_in(importer), "__all__", "__package__", name])
+    module = reader.read({name: sys.modules.get(name)})[0][name]
+    return module if type(module) is Object else None
+
+
+def _is_own(file: str) -> bool:
+    return file.endswith(".py") and not (is_library(file) or is_library(os.path.realpath(file)))
 
 
 def _place_of(name: str, path: Sequence[str]) -> tuple[str, tuple[str, ...]]:

@@ -64,12 +64,12 @@ def source_of(stacks: Stacks, file: str) -> tuple[Source, int] | None:
         return Source(cell.label, cell.text, cell.number, cell.id), cell.offset
     if is_library(file) or not (lines := linecache.getlines(file)):
         return None
-    return Source(file, _joined(file, id(lines))), 0
+    return Source(file, _joined(tuple(lines))), 0
 
 
 @functools.lru_cache(16)
-def _joined(file: str, version: int) -> str:
-    return "".join(linecache.getlines(file))
+def _joined(lines: tuple[str, ...]) -> str:
+    return "".join(lines)
 
 
 def _is_constant(value: Any) -> bool:

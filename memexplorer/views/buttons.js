@@ -3,6 +3,7 @@
 // A dashboard answers the buttons inside it, since Colab lets only a displayed widget do so.
 // It redraws its notes, so it has a place of its own for `answers`.
 const UNDO = '[data-command^="undo take "]';
+const WITH_FILES = "m"; // starts the id of an edit of files
 const FOREIGN = "This output was made in another notebook. Run the cell to get its buttons here.";
 
 function connect(model, root, { answers, onStop } = {}) {
@@ -174,6 +175,10 @@ function showAnswer({ button, answer, live, outer }, { html, place }, editor) {
 // With no kernel to weigh other cases, it is done only where each cell is as we left it.
 function undoAlone(editor, button, answer) {
   const id = button.dataset.command.split(" ")[2], { cells } = editor.read(button);
+  if (id.startsWith(WITH_FILES)) {
+    answer.textContent = "Only a kernel can put a file back. Run %load_ext memexplorer, and then try again.";
+    return;
+  }
   const marked = cells.filter(({ metadata }) => metadata?.undo?.some((mark) => mark.id === id));
   const edits = marked.map(({ id: cell, metadata: { undo } }) => {
     const last = undo.at(-1), isPlain = last.id === id && last.cell === cell && last.cells === marked.length;

@@ -263,9 +263,14 @@ def _curve(fix: WholeFix) -> Part:
 
 def _stale(fix: WholeFix) -> list[str]:
     titles = [cell.source.file for cell in fix.model.joined.cells if cell.is_stale]
-    if not (titles and fix.gaps):
-        return []
-    return [f"The cells above have changed since {listing(titles).replace('`', '')} ran."]
+    words = [
+        f"{file.title} has changed since it was imported, so the plan leaves it alone. "
+        "To plan for it too, restart the kernel and run all cells."
+        for file in fix.model.changed_files[:1]
+    ]
+    if titles and fix.gaps:
+        words.append(f"The cells above have changed since {listing(titles).replace('`', '')} ran.")
+    return words
 
 
 def head(fix: WholeFix, *, is_charted: bool = False) -> list[Part]:

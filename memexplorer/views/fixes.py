@@ -11,7 +11,7 @@ from ..rewrite.plan.fix import Fix
 from ..rewrite.plan.planner import Proposal
 from ..rewrite.plan.step import Step
 from . import palette, spilling
-from .applied import undoable
+from .applied import in_a_row, undoable
 from .claims import conditions, from_to, limit, nothing, verdict
 from .holdings import fingerprint
 from .parts import Button, Fold, Live, Note, Page, Part, Snippet
@@ -25,15 +25,14 @@ def diffs(fix: Fix) -> list[Part]:
     parts: list[Part] = []
     for source in fix.edits:
         lines = ("…" if line.startswith("@@") else line for line in fix.diff_of(source)[3:])
-        where = source.file if source.cell is not None else f"{source.file}, which is yours to edit"
-        parts.append(Note(f"Changes to {where}:"))
+        parts.append(Note(f"Changes to {source.title}:"))
         parts.append(Snippet("\n".join(lines), is_diff=True, most=_DIFF_LINES))
     return parts
 
 
 def is_clickable(span: Span, fix: Fix) -> bool:
-    """Whether a button can apply a fix, which it can if all the edits are to cells."""
-    return all(span.is_cell and source.cell is not None for source in fix.edits)
+    """Whether a button can apply a fix, which it can if all its edits are to cells or files."""
+    return all(span.is_cell and (s.cell is not None or s.is_file) for s in fix.edits)
 
 
 def page(*parts: Part) -> Page:
@@ -48,7 +47,8 @@ def result(fix: Fix) -> str:
 
 def change(fix: Fix) -> Part:
     """Shows a fix's diffs in a closed fold."""
-    return Fold("the change", [*diffs(fix), *_closing(fix)])
+    where = f", to {in_a_row([s.title for s in fix.edits], 3)}" if fix.files else ""
+    return Fold(f"the change{where}", [*diffs(fix), *_closing(fix)])
 
 
 def _closing(fix: Fix, budget: int | None = None) -> list[Part]:
@@ -134,7 +134,7 @@ def offered_choices(plan: Proposal, *, is_listed: bool = True) -> list[Part]:
 
 def done(applied: Applied) -> Part:
     """Shows that a fix has been applied, what to run next, and the button that undoes it."""
-    others = [source.file for source in applied.edits if source != applied.span.source]
+    others = [s.file for s in applied.edits if s != applied.span.source and not s.is_file]
     then = f"Run {' and '.join(others)}, and then this cell." if others else "Run it to see."
     then = "" if applied.needs_more else then
     return undoable(applied.id, "fix", f"{applied.message} {then}".strip())
@@ -168,6 +168,8 @@ def _place(step: Step, fix: Fix) -> str:
     if any(remedy.step is step and not remedy.edits for remedy in fix.remedies):
         return ""
     cell = f" of In[{step.cell}]" if step.cell and len(fix.edits) > 1 else ""
+    if not step.cell and len(fix.files) == 1:
+        cell = f" of {fix.files[0].title}"
     return f"Line {step.line}{cell}: "
 
 
@@ -181,6 +183,8 @@ def _not_run_yet(record: Record, applied: Applied, span: Span) -> Source | None:
     since = (s for s in record.spans if applied.span.start < s.start <= span.start)
     ran = [s.source for s in since if s.source]
     for source, text in applied.edits.items():
+        if source.is_file:
+            continue
         if not any(s.text.strip() == text.strip() or (s.id and s.id == source.id) for s in ran):
             return source
     return None

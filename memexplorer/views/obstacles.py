@@ -19,6 +19,7 @@ _WORDS = {
     Why.UNSEEN: "its code was not seen: run it as a cell, or in `with mx.track():`",
     Why.CUT_SHORT: "the code has become too long to follow any further",
     Why.NOT_EDITABLE: "the peak is in code that this plan may not edit",
+    Why.CHANGED_FILE: "{} has changed since it was imported, so restart the kernel first",
     Why.UNFINISHED: "the search ended before it had tried everything",
     Why.TOO_MANY_STEPS: "a search ends after {} changes",
     Why.TOO_SLOW: "a rewrite that saves more was left out, because it took much longer",

@@ -1,10 +1,15 @@
-"""An edited script as a patch for `git apply`, in the file's own encoding and line ends."""
+"""Edited files as a patch for `git apply`, in the file's own encoding and line ends."""
 
 import difflib
 import io
 import os
 import re
 import tokenize
+from collections.abc import Mapping
+from pathlib import Path
+
+from ..core.operands import Source
+from ..sources.loaded import text_on_disk
 
 _LINE = re.compile(r"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+")
 
@@ -13,7 +18,7 @@ def encoding_of(code: bytes) -> str:
     return tokenize.detect_encoding(io.BytesIO(code).readline)[0]
 
 
-def _rewritten(old: bytes, text: str) -> bytes:
+def rewritten(old: bytes, text: str) -> bytes:
     """Encodes the new text like the old. Kept lines keep their ends; a new one copies the last."""
     lines = _LINE.findall(old.decode(encoding := encoding_of(old)))
     bare = [line.rstrip("\r\n") for line in lines]
@@ -32,6 +37,19 @@ def _lines(data: bytes) -> list[bytes]:
     return io.BytesIO(data).readlines()
 
 
+def name_of(file: str | os.PathLike[str]) -> str:
+    """Returns a file's real name, for a patch. Git does not patch through a link."""
+    return Path(os.path.relpath(Path(file).resolve())).as_posix()
+
+
+def of_files(edits: Mapping[Source, str]) -> bytes:
+    """Returns the patch for the files among these texts. It raises if one has changed."""
+    files = [source for source in edits if source.is_file]
+    if changed := [source for source in files if text_on_disk(source.file) != source.text]:
+        raise ValueError(f"{changed[0].title} has changed since the plan was made")
+    return b"".join(patch(name_of(s.file), Path(s.file).read_bytes(), edits[s]) for s in files)
+
+
 def patch(name: str, old: bytes, text: str | None) -> bytes:
     """Returns the patch from `old` to `text`.
 
@@ -41,7 +59,7 @@ def patch(name: str, old: bytes, text: str | None) -> bytes:
     names = [os.fsencode(f"{side}/{name}" + ("\t" if " " in name else "")) for side in "ab"]
     before = _lines(old)
     if text is not None:
-        after = _lines(_rewritten(old, text))
+        after = _lines(rewritten(old, text))
         lines = list(difflib.diff_bytes(difflib.unified_diff, before, after, names[0], names[1]))
     else:
         first, count = before[0], len(before[:2])

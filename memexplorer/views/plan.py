@@ -1,17 +1,16 @@
 """A plan for the whole notebook: its peak by cell, its steps, and what is in the way."""
 
-import difflib
 from collections.abc import Sequence
 
 from ..core.sizes import exact_size, format_size
-from ..core.stacks import split_lines
 from ..diagnose.hidden import listing
 from ..rewrite.plan.step import Step
 from ..rewrite.plan.whole.fix import SPILL, Item, WholeFix
 from . import fixes
+from .applied import changed, diff
 from .holdings import fingerprint
 from .lists import ListRow, Tick
-from .parts import Button, Fold, Note, Part, Snippet, clip
+from .parts import Button, Fold, Note, Part, clip
 
 MOST_BYTES, _MOST_STEPS = 200_000, 30
 
@@ -19,17 +18,16 @@ MOST_BYTES, _MOST_STEPS = 200_000, 30
 def _diffs(fix: WholeFix, item: Item) -> list[Part]:
     parts: list[Part] = []
     for source, (old, new) in fix.texts_of(item).items():
-        lines = list(difflib.unified_diff(split_lines(old), split_lines(new), n=1, lineterm=""))[3:]
-        code = "\n".join("…" if line.startswith("@@") else line for line in lines)
-        parts += [Note(f"{source.file}:"), Snippet(code, is_diff=True, most=80)]
+        parts += [Note(f"{source.title}:"), diff(old, new)]
     return parts
 
 
 def _row(item: Item, tick: list[Part], change: list[Part]) -> Part:
     step, line = item.step, clip(item.source.first_line, 60)
     saved = format_size(step.saved_bytes) if step.saved_bytes else ""
-    fold = Fold(f"the change, in the cell that begins: {line}", change)
-    return ListRow(tick, f"{item.source.file}: {step.message}", saved, [fold] if change else [])
+    where = f"at line {step.line}" if item.source.is_file else f"in the cell that begins: {line}"
+    fold = Fold(f"the change, {where}", change)
+    return ListRow(tick, f"{item.source.title}: {step.message}", saved, [fold] if change else [])
 
 
 def name_of(entry: Item | Step) -> str:
@@ -54,7 +52,7 @@ def steps(
     if rest := len(fix.items) - len(shown):
         parts.append(Note(f"There are {rest:,} more steps, which are in the whole change."))
     for item in refused:
-        label = f"{item.source.file}: {item.step.message}"
+        label = f"{item.source.title}: {item.step.message}"
         parts.append(ListRow(tick(item, is_on=False), label, "left out"))
     for step in choices:
         saved = format_size(step.saved_bytes)
@@ -72,11 +70,13 @@ def button(label: str, command: str) -> Part:
     return ListRow([Button(label, command, "-")], "", "")
 
 
-def hint(budget: int | None) -> Part:
+def hint(fix: WholeFix) -> Part:
     """Says what to type where no button works. The size is exact, lest the plan differ."""
-    size = "" if budget is None else exact_size(budget)
+    size = "" if fix.goal.budget is None else exact_size(fix.goal.budget)
     word, argument = (f" {size}", f'"{size}"') if size else ("", "")
+    deeds = [f"edits {changed(0, (file.title for file in fix.files))}"] if fix.files else []
+    deeds += ["puts the new text in a new cell"] if fix.cell_edits else []
     return Note(
-        f"`%gpumem plan{word} --insert` puts the new text in a new cell, and "
+        f"`%gpumem plan{word} --insert` {' and '.join(deeds)}, and "
         f'`mx.plan({argument}).save("fitted.ipynb")` writes the edited notebook.'
     )

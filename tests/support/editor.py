@@ -33,6 +33,7 @@ class Editor:
         self.shell, self._monkeypatch = shell, monkeypatch
         self.cells, self.outputs, self.progress, self._shown = [], {}, [], []
         self.on_progress = self.progress.append
+        self.refuses = False  # as if a cell were edited just before the kernel's edits arrive
         for module in (cells, reruns):
             monkeypatch.setattr(module, "display", self._display)
 
@@ -93,6 +94,8 @@ class Editor:
         if "edits" not in answer:
             self.has_run_its_cell = answer["run"]
             return answer["html"] or ""
+        if self.refuses:
+            return self.send(command, host, **more | {"edited": False})
         for edit in answer["edits"]:
             (cell,) = (cell for cell in self.cells if cell["id"] == edit["id"])
             assert cell["source"] == edit["before"]

@@ -6,7 +6,7 @@ It is learnt from the text that ran. Its keys have no positions, so it holds for
 import ast
 import functools
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -129,7 +129,9 @@ class Evidence:
         self.library = NUMPY.name  # of the space whose peak matters
         self.device = 0  # of that space, if it is on a GPU
         self.first_serial = 1 << 62  # of the blocks that the run itself allocated
-        self.modules: Modules | None = None  # the user's own, where imports are to be followed
+        # An import runs one of the user's modules in a fresh kernel. In this one, it only finds it.
+        self.modules: Modules | None = None
+        self.loaded: Callable[[str, str], Object | None] = lambda name, importer: None
         # By the origins of expressions:
         self.resolved: dict[Hashable, Any] = {}  # the values seen where we infer an `Unknown`
         self.doubtful: set[Hashable] = set()  # those that were seen to be of several kinds

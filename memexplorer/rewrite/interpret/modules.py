@@ -9,15 +9,32 @@ from ...core.operands import Library, Object, Variables
 from ...sources.modules import Module
 from ...sources.variables import PACKAGES
 from ..code.liveness import bound, declared, mentions
-from ..code.names import exported
-from ..code.reflection import reflected
-from ..code.text import text_of
+from ..code.names import exported, is_patched
+from ..code.text import text_of, walk
 from ..graph import OLDER, NotUnderstoodError, Plain, Unknown, Visit, concrete
 from . import python
 from .evidence import origin
 from .frames import RunningFrame
 from .machine import buffers_in
 from .statements import Statements
+
+
+def full_name(statement: ast.ImportFrom, variables: Variables) -> str:
+    """Returns the name of the module that is imported from. It stays relative outside a package."""
+    package, tail = variables.get("__package__"), statement.module or ""
+    if not statement.level or type(package) is not Plain or not package.value:
+        return "." * statement.level + tail
+    return f"{package.value.rsplit('.', statement.level - 1)[0]}.{tail}".rstrip(".")
+
+
+def _may_assign_anything(node: ast.AST) -> bool:
+    """Whether a node may give a module's variables values that its statements do not show."""
+    match node:
+        case ast.Name("globals" | "exec") | ast.Call(ast.Name("vars"), []):
+            return True
+        case ast.Subscript(ast.Attribute(attr="modules"), ast.Name("__name__")):
+            return True
+    return False
 
 
 class Imports(Statements):
@@ -44,7 +61,7 @@ class Imports(Statements):
             self._store(name, self._module(path) or self._foreign(path, name))
 
     def _run_importfrom(self, statement: ast.ImportFrom) -> None:
-        home = self._absolute(statement)
+        home = full_name(statement, self.frame.globals)
         module = self._module(home)
         for alias in statement.names:
             name, path = alias.asname or alias.name, f"{home}.{alias.name}"
@@ -54,13 +71,6 @@ class Imports(Statements):
                 self._store(name, module.attributes[alias.name])
             else:
                 self._store(name, self._module(path) or self._foreign(path, name))
-
-    def _absolute(self, statement: ast.ImportFrom) -> str:
-        """Returns the full name of the module that is imported from, or else its relative one."""
-        package, tail = self.frame.globals.get("__package__"), statement.module or ""
-        if not statement.level or type(package) is not Plain or not package.value:
-            return "." * statement.level + tail
-        return f"{package.value.rsplit('.', statement.level - 1)[0]}.{tail}".rstrip(".")
 
     def _foreign(self, path: str, name: str) -> Any:
         """Returns what `name` gets from an import that we do not follow."""
@@ -103,15 +113,14 @@ class Imports(Statements):
 
     def _module(self, name: str) -> Object | None:
         """Returns one of the user's modules, after running it and its packages if they are new."""
-        own = self.evidence.modules
-        if not (own and name.partition(".")[0] and (found := own.get(name))):
+        if (own := self.evidence.modules) is None:
+            return self._loaded(name)
+        if not (name.partition(".")[0] and (found := own.get(name))):
             return None
         parent, _, last = name.rpartition(".")
         package = self._module(parent) if parent else None
         if known := self.modules.get((name, False)) or self.modules.get((name, self.is_aside)):
             return known
-        if reflected(text_of(found.source).tree) is None:  # it may make its names in any way
-            return None
         home = name if found.folders else parent
         variables = {"__name__": Plain(name), "__package__": Plain(home)}
         variables["__file__"] = Plain(found.source.file, is_known=False)
@@ -119,6 +128,16 @@ class Imports(Statements):
         self._run_module(found, variables)
         if package and not self.is_aside:
             package.attributes[last] = module
+        return module
+
+    def _loaded(self, name: str) -> Object | None:
+        """Returns a module as it is now, unless the code may have changed it on its way."""
+        text = self.frame.text
+        if (found := self.evidence.loaded(name, text.source.text)) is None:
+            return None
+        if any(is_patched([text.tree], attribute) for attribute in found.attributes):
+            return None
+        module: Object = self.converter.convert(found)
         return module
 
     def _run_module(self, module: Module, variables: Variables) -> None:
@@ -139,5 +158,7 @@ class Imports(Statements):
                 variables[name] = settings[name]
             elif type(value) is Unknown and value.origin:
                 self.evidence.resolved.setdefault(value.origin, settings[name])
+        if any(map(_may_assign_anything, walk(text.tree))):
+            variables |= dict.fromkeys(variables, Unknown())
         for buffer in buffers_in(variables):  # any program may import them
             buffer.escapes = min(buffer.escapes, self.now)

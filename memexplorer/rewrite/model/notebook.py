@@ -10,6 +10,7 @@ from typing import Any
 
 from ...core.operands import Entry, Source, parse
 from ...core.record import Record
+from ...sources.loaded import imported
 from ...sources.variables import names_in
 from ..code.copies import maybe_copies
 from ..code.emit import BlockedError
@@ -134,12 +135,13 @@ class Notebook:
         namespace: Any,
         files: Iterable[Source] = (),
     ) -> None:
-        self._texts = (*cells, entry.source.text, *(file.text for file in files))
+        self.texts = (*cells, entry.source.text, *(file.text for file in files))
         self.cells, self._record, self._namespace = cells, record, namespace
         self._source, self._trees = entry.source, dict[Source, list[ast.Module]]()
         self.starts_afresh = entry.source.cell == 0  # it is all the cells, joined
         self.magnifiers: dict[object, str] = {}  # what other cells do with inexact results
         self.liveness = functools.cache(self._liveness)
+        self.has_changed = functools.cache(imported.has_changed)
         self.callers = Callers(record, entry, self._others(entry.source), namespace)
 
     def _others(self, source: Source) -> list[str]:
@@ -199,7 +201,7 @@ class Notebook:
     @functools.cached_property
     def relies_on_strides(self) -> bool:
         """Whether some code may write what it takes for a copy, as `ravel` of a strided view is."""
-        texts = list(self._texts)
+        texts = list(self.texts)
         texts += [own for text in texts for node in walk(parse(text)) for own in own_modules(node)]
         found = [maybe_copies(parse(text)) for text in texts]
         if any(map(_is_unread, texts)):
@@ -209,13 +211,13 @@ class Notebook:
     @functools.cached_property
     def reads_bases(self) -> bool:
         """Whether some code uses `.base`, and so can tell a view from a copy."""
-        nodes = (node for cell in self._texts for node in walk(parse(cell)))
+        nodes = (node for cell in self.texts for node in walk(parse(cell)))
         return any(isinstance(node, ast.Attribute) and node.attr == "base" for node in nodes)
 
     @functools.cached_property
     def defines_operators(self) -> bool:
         """Whether the user defines an operator, which may keep an operand or have effects."""
-        return any(map(_OPERATOR.search, self._texts))
+        return any(map(_OPERATOR.search, self.texts))
 
     def replaces(self, builtin: str) -> bool:
         """Whether a variable of the user's hides a builtin."""

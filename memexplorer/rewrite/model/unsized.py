@@ -25,6 +25,7 @@ from ..graph import Array, Closure, Graph, Node, Unknown, Visit, has_hooks, part
 from ..interpret.deeds import is_used_up
 from ..interpret.escape import callee_path, path_of
 from ..interpret.evidence import Evidence, origin
+from ..interpret.modules import full_name
 from ..ops.backends import backend_of
 from . import guesses
 
@@ -89,7 +90,7 @@ def not_run(graph: Graph, evidence: Evidence, nodes: list[Node], locate: Locator
     found = list(guesses.heads(graph, nodes, judge.least))
     for visit in graph.visits:
         if isinstance(statement := visit.statement, ast.Import | ast.ImportFrom):
-            if _runs_a_module(statement, visit):
+            if _runs_a_module(statement, visit, evidence):
                 found.append((visit, quoted(statement)))
         elif isinstance(statement, ast.ClassDef) and (
             evidence.is_unseen(visit) or own.intersection(graph.nodes[visit.start : visit.end + 1])
@@ -115,13 +116,20 @@ def after_a_failure(record: Record, span: Span, graph: Graph, evidence: Evidence
     return not_run(graph, evidence, graph.nodes[start:], place_in)
 
 
-def _runs_a_module(statement: ast.Import | ast.ImportFrom, visit: Visit) -> bool:
-    """Whether it may run a module of the user's for the first time, which may make arrays."""
-    if getattr(statement, "level", 0):
+def _runs_a_module(
+    statement: ast.Import | ast.ImportFrom, visit: Visit, evidence: Evidence
+) -> bool:
+    """Whether it may run a module of the user's for the first time, and we do not follow that."""
+    home = ""
+    if isinstance(statement, ast.ImportFrom):
+        home = f"{full_name(statement, visit.frame.globals)}."
+    if home.startswith("."):
         return True
-    home = f"{statement.module}." if isinstance(statement, ast.ImportFrom) else ""
+    followed = evidence.modules.found if evidence.modules else {}
     for path in (home + alias.name for alias in statement.names):
         top = path.partition(".")[0]
+        if path in followed or home[:-1] in followed:
+            continue
         if _is_loaded(path) or top in sys.stdlib_module_names or _ON_THE_HOST.match(top):
             continue
         loaded = sys.modules.get(top)

@@ -22,7 +22,7 @@ from ..model import rounding
 from ..model.notebook import data_names
 from ..model.prices import ROUNDING, Loss, Price
 from ..ops.backends import CUPY
-from . import guards
+from . import files, guards
 from .change import FALLBACK, Change
 from .site import Site
 from .steps import is_magic, value_of, visits_above
@@ -52,6 +52,7 @@ def admit(site: Site, change: Change, *, is_for_a_budget: bool) -> None:
     _need_builtins(site, change)
     if change.guards:
         change.quiet = frozenset(_quiet_above(site, change.visits[0]))
+    files.admit(site, change)
 
 
 def confirm(site: Site, change: Change, edits: Mapping[Source, str]) -> None:
@@ -96,7 +97,7 @@ def wrong_guards(site: Site, change: Change, graph: Graph) -> list[str]:
 
 def _keep_the_errors(site: Site, change: Change) -> None:
     """Raises if the code catches floating-point warnings, which new code gives differently."""
-    texts = (change.text.text, *site.notebook.cells)
+    texts = (change.text.text, *site.notebook.texts)
     is_respelt = change.reorders or change.tile
     if is_respelt and (found := next(filter(None, map(_CATCHING.search, texts)), None)):
         raise BlockedError(f"the code has `{found[0]}`, and a rewrite may warn differently")
@@ -219,7 +220,7 @@ def _fix_the_class(site: Site, change: Change, frame: Activation) -> None:
         if value is owner and is_path(tree) and not reads(tree) & bound
     )
     name, method = owner.kind.name, getattr(frame.tree, "name", "")
-    trees = [first.text.tree, *site.notebook.other_trees(first.text.source)]
+    trees = [first.text.tree, *map(parse, site.notebook.texts)]
     base: Any = frame.text.home[frame.tree][0]
     if is_patched(trees, method) or not site.names(first).has_one_meaning(base.name):
         raise BlockedError(f"the method `{method}` is defined in more than one way")

@@ -1,6 +1,7 @@
 """The scope of one cell or block, as it ran, with the functions that it called."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 
 from ...core import queries
@@ -11,6 +12,7 @@ from ...core.sizes import MIB
 from ...core.spans import Span
 from ...core.stacks import Frame
 from ...sources import session as sessions
+from ...sources.modules import as_loaded
 from ..graph import Graph
 from ..interpret.callers import problems
 from ..interpret.evidence import Evidence
@@ -68,6 +70,7 @@ class CellScope(Scope):
         if entry is None or not self.span.is_worth_reading:
             return Profile(Graph())
         self.evidence = evidence = Evidence()
+        evidence.loaded = functools.cache(functools.partial(as_loaded, self.record.stacks))
         with sessions.reading(self.record):
             evidence.read(self.record, self.span, self.space)
         for _ in range(_LEARNING_ROUNDS):  # each graph shows what to look up in the record
@@ -213,6 +216,7 @@ class CellScope(Scope):
             fix.state = state
         if missing > fix.state.peak:
             fix.obstacles = [self._unfollowed(fix.start.profile.graph)]
+        fix.obstacles += self._changed_files(fix)
         fix.obstacles += search.obstacles(found if fix.changes else start)
         fix.priced, fix.is_finished = search.priced, search.is_finished or most_work >= MOST_WORK
         if len(self._profiles) > _MOST_PROFILES:
@@ -222,6 +226,11 @@ class CellScope(Scope):
         fix = super().checked(goal, say)
         self._profiles.clear()  # they are large, and the searches are over
         return fix
+
+    def _changed_files(self, fix: Fix) -> list[Obstacle]:
+        _, *others = dict.fromkeys(visit.text.source for visit in fix.start.profile.graph.visits)
+        changed = (s for s in others if s.is_file and self.notebook.has_changed(s))
+        return [Obstacle(Why.CHANGED_FILE, facts=(source.title,)) for source in changed]
 
     def _unfollowed(self, graph: Graph) -> Obstacle:
         """Returns why the model lacks much of the recorded peak."""

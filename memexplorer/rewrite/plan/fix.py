@@ -136,6 +136,21 @@ class Fix:
         found = sorted([*small, *self.state.edits.items()], key=lambda pair: pair[0].cell or 0)
         return {s: new.replace("\n", "\r\n") if "\r\n" in s.text else new for s, new in found}
 
+    @property
+    def files(self) -> list[Source]:
+        """The files among the texts that it edits."""
+        return [source for source in self.edits if source.is_file]
+
+    @property
+    def cell_edits(self) -> dict[Source, str]:
+        return {source: new for source, new in self.edits.items() if not source.is_file}
+
+    @property
+    def callers(self) -> list[Source]:
+        """The cells that run code of the files which it edits."""
+        first = self.start.profile.graph.visits[:1] if self.files else []
+        return [visit.text.source for visit in first]
+
     def diff_of(self, source: Source) -> list[str]:
         old, new = split_lines(source.text), split_lines(self.edits[source])
         return list(difflib.unified_diff(old, new, source.file, source.file, n=1, lineterm=""))

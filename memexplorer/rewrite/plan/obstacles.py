@@ -44,6 +44,7 @@ class Why(enum.Enum):
     CUT_SHORT = enum.auto()
     UNFOLLOWED = enum.auto()  # an expression, if known; the bytes it left, and the cell's frame
     NOT_EDITABLE = enum.auto()
+    CHANGED_FILE = enum.auto()  # ; its title
     UNFINISHED = enum.auto()
     TOO_MANY_STEPS = enum.auto()  # ; how many
     TOO_SLOW = enum.auto()

@@ -109,6 +109,11 @@ class Model:
         """The user's own modules that the notebook imports."""
         return self.evidence.modules.sources if self.evidence.modules else []
 
+    @property
+    def changed_files(self) -> list[Source]:
+        """Those that it does not follow, since they have changed after they were imported."""
+        return self.evidence.modules.changed if self.evidence.modules else []
+
     def may_edit(self, text: Text, statement: ast.stmt) -> bool:
         """Whether a plan may change a statement. Of a module, it changes only the functions."""
         if text.source == self.joined.source:

@@ -6,11 +6,16 @@ the notebook from the top. Where the two differ for a cell's inputs, its record 
 """
 
 import ast
+import functools
 from collections import Counter
 from collections.abc import Hashable
 from typing import Any
 
 from ....core.operands import Constant, Tensor, Variables, parse
+from ....core.record import Record
+from ....core.spans import Span
+from ....core.stacks import Frame, split_lines
+from ....sources.loaded import imported, text_on_disk
 from ...code.liveness import bound, declared, free_names, reads, taken_by, writes
 from ...code.text import FUNCTIONS, root_name, walk
 from ...graph import PROPERTIES, Unknown
@@ -181,6 +186,27 @@ def _agree(made: Any, read: Any) -> bool | None:
     if type(made) is Constant and type(read) is Constant and type(made.value) is int:
         return bool(made.value == read.value) or None
     return None
+
+
+def with_old_files(record: Record, cells: list[Cell]) -> list[Cell]:
+    """Returns the cells, with those that ran another version of a file as if they had not run."""
+    lines = functools.cache(lambda file: split_lines(text_on_disk(file) or ""))
+
+    def has_moved(frame: Frame) -> bool:
+        own = lines(frame.file)[frame.line - 1 : frame.line]
+        return not (own and own[0].strip().startswith(frame.source))
+
+    def is_stale(span: Span) -> bool:
+        stacks = {stack for tally in span.tallies.values() for stack in tally.count}
+        frames = {f for stack in stacks for f in record.stacks[stack].frames if f.user}
+        moved = {f.file for f in frames if f.cell is None and f.source and has_moved(f)}
+        # Where the kernel still has the old version, the run is all that we know of it.
+        return any(imported.is_current(file) for file in moved)
+
+    return [
+        cell._replace(span=None, is_stale=True) if cell.span and is_stale(cell.span) else cell
+        for cell in cells
+    ]
 
 
 def marked(cells: list[Cell], runs: list[Cell]) -> list[Cell]:

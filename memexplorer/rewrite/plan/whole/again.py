@@ -31,7 +31,8 @@ def again_for(fix: WholeFix) -> Again:
     """Returns the cells that have to run again after a plan, or else a warning to restart."""
     history = RunHistory(fix.model.record)
     cells = [cell for cell in fix.model.joined.cells if cell.span in history.index]
-    edited = {cell.span: fix.edits.get(cell.source) for cell in cells if cell.span}
+    texts = {source: source.text for source in fix.callers} | fix.edits
+    edited = {cell.span: texts.get(cell.source) for cell in cells if cell.span}
     own = [span for span, text in edited.items() if text is not None or span.error]
     deleted = {
         span: set(writes(parse(text))) - history.runs[history.index[span]].effects.binds
@@ -40,6 +41,7 @@ def again_for(fix: WholeFix) -> Again:
     }
 
     failed = [span for span in own if span.error]
+    changed = {*failed, *(cell.span for cell in cells if cell.source in fix.edits)}
     if any(history.runs[history.index[span]].effects.doubts for span in failed):
         return Again([], [], _RESTART)
 
@@ -56,7 +58,8 @@ def again_for(fix: WholeFix) -> Again:
             remade = _remade(history, fix, spans)
             makers = set(_in_the_way(history, fix, [*spans, *others], set(remade)))
             if not makers:
-                return Again([s.source for s in spans if s.source and s not in own], remade, "")
+                plain = (s.source for s in spans if s.source and s not in changed)
+                return Again(list(plain), remade, "")
             if makers <= set(wanted):
                 break
             wanted = [*wanted, *makers]

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from ....core.operands import Source
 from ....core.sizes import MIB, rough_time
 from ...code.text import Text
+from ...graph import outermost
 from ...model.memory import Profile
 from ...model.prices import Prices
 from ...model.unsized import Gap
@@ -133,6 +134,13 @@ class WholeFix(Fix):
     @functools.cached_property
     def edits(self) -> dict[Source, str]:
         return self.model.joined.apart(self.texts)
+
+    @property
+    def callers(self) -> list[Source]:
+        files, cell_of = self.files, self.model.evidence.cell_of
+        inside = (v for v in self.first.graph.visits if v.frame.locals is not v.frame.globals)
+        tops = {outermost(visit).statement for visit in inside if visit.text.source in files}
+        return [self.model.joined.cell_at(i).source for i in sorted(set(map(cell_of, tops)))]
 
     @functools.cached_property
     def removes(self) -> list[str]:

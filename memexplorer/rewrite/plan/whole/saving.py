@@ -35,8 +35,7 @@ def edited(sources: Sequence[Source], edits: Mapping[Source, str]) -> list[Edite
         same = [i for i in alike if (sources[i].file, sources[i].cell) == (own.file, own.cell)]
         same = same or [i for i in alike if own.cell and own.id in (None, sources[i].id)]
         if len(same) != 1:
-            cause = f"{own.file} has changed" if own.cell else "it edits other files too"
-            raise ValueError(f"the plan cannot be saved as one file, since {cause}")
+            raise ValueError(f"the plan cannot be saved as one file, since {own.file} has changed")
         texts[same[0]] = text
     return list(map(Edited, sources, texts))
 

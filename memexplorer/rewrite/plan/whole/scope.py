@@ -60,6 +60,8 @@ class NotebookScope(Scope):
         assert session
         if not is_script:
             cells = staleness.marked(cells, runs_in(record, session.shell.history()))
+            with sessions.reading(record):
+                cells = staleness.with_old_files(record, cells)
 
         def describe(text: str) -> Variables:
             with session.books():

@@ -97,12 +97,18 @@ class Comparison:
                 self._defined |= definitions(text)
             for version in versions.of(text):
                 edits = frozenset(index for key, index in version.edits if key == receipt.id)
+                edits = edits if self._may_have_the_edit(count) else frozenset()
                 self._lineage.run(version.text, count, edits, has_failed=has_failed)
                 for index in (i for i, codes in enumerate(olds) if code_of(version.text) in codes):
                     self._ran.pop(index, None)
                 if not has_failed:
                     self._ran |= dict.fromkeys(edits, version.is_altered)
         self._followed = len(kernel.history)
+
+    def _may_have_the_edit(self, count: int) -> bool:
+        """Whether a run can have had the new code. A cell's text does not show a file's."""
+        first = self.receipt.first_run
+        return self.is_restarted or (first is not None and count >= first)
 
     def redefinition(self) -> RerunVerdict | None:
         """Reports, once each, the functions that the fix relies on and that now have other code."""
@@ -121,7 +127,8 @@ class Comparison:
         own = versions.of(text)
         olds = [self.receipt.cells[i].old for v in own for k, i in v.edits if k == self.receipt.id]
         suspects = olds or ([text] if self._ran else [])
-        if suspects and all(code_of(old) in self.receipt.passed for old in suspects):
+        is_ours = self._may_have_the_edit(self._followed - 1)
+        if is_ours and suspects and all(code_of(old) in self.receipt.passed for old in suspects):
             return RerunVerdict(Kind.RAISED, exception=exception)
         return None
 

@@ -1,0 +1,238 @@
+"""The user's own modules: a plan follows and edits them, and Apply and Undo write them."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support import M
+from support.editor import boxes, button, words
+from support.kernel import ENVIRONMENT
+
+import memexplorer as mx
+
+pytestmark = pytest.mark.host
+START = "import numpy as np\nn = 2**19"  # an array has 4 MiB
+# Three arrays are live at its peak, and two once `a` is deleted in time.
+WORK = """import numpy as np
+
+
+def work(n):
+    a = np.arange(n, dtype="f8")
+    b = np.cumsum(a)
+    c = np.cumsum(b)
+    return c[-1]
+"""
+CALL = "r = work(n)"
+CELLS = [START, "from own_work import work", CALL]
+
+
+@pytest.fixture
+def project(editor, tmp_path, monkeypatch):
+    """Writes files. A restart forgets their modules."""
+    monkeypatch.syspath_prepend(tmp_path)
+    restart = editor.shell.restart
+
+    def forget():
+        for name in [name for name in sys.modules if name.startswith("own_")]:
+            vars(sys.modules.pop(name)).clear()
+
+    def afresh(cells):
+        forget()
+        return restart(cells)
+
+    def write(files):
+        for name, text in files.items():
+            (path := tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(text if type(text) is bytes else text.encode())
+        sys.path_importer_cache.clear()
+
+    monkeypatch.setattr(editor.shell, "restart", afresh)
+    yield write
+    forget()
+
+
+def peak():
+    """Of the latest cell, in arrays."""
+    return round(mx.recording().reports[-1].host.peak_bytes / (4 * M))
+
+
+def edited(plan):
+    return {os.path.relpath(key): new for key, new in plan.edits.items() if type(key) is str}
+
+
+def rerun(shell, project, cells):
+    """Plans the cells, runs them afresh with the plan, and gives the files that it edits."""
+    counts = shell.restart(cells)
+    plan, old = mx.plan(), shell.names["r"]
+    project(edited(plan))
+    shell.restart([plan.edits.get(n, cell) for n, cell in zip(counts, cells, strict=True)])
+    np.testing.assert_array_equal(shell.names["r"], old)
+    return list(edited(plan))
+
+
+PACKAGE = {
+    "own_pkg/__init__.py": "from .deep.impl import *\nfrom . import lazy",
+    "own_pkg/deep/impl.py": WORK.replace("import numpy as np", "from ..base import np"),
+    "own_pkg/base.py": "try:\n    import nil as np\nexcept ImportError:\n    import numpy as np",
+    "own_pkg/lazy.py": "def run(n):\n    from .deep import impl\n    return impl.work(n)",
+}
+
+
+@pytest.mark.parametrize(
+    ("imports", "call"),
+    [
+        ("from own_pkg import *", CALL),
+        ("import own_pkg.deep.impl", "r = own_pkg.deep.impl.work(n)"),
+        ("from own_pkg import lazy as other", "r = other.run(n)"),
+    ],
+)
+def test_a_plan_follows_imports_through_a_package(shell, project, imports, call):
+    project(PACKAGE)
+    assert rerun(shell, project, [START, imports, call]) == ["own_pkg/deep/impl.py"]
+    assert peak() <= 2
+
+
+def test_a_modules_top_level_and_its_arrays_stay(shell, project):
+    table = "import numpy as np\na = np.arange(2.0**19)\nb = np.cumsum(a)\nTABLE = np.cumsum(b)\n"
+    project({"own_table.py": table})
+    cells = [START, "from own_table import TABLE", "r = (np.sqrt(TABLE) + 1).max()"]
+    assert rerun(shell, project, cells) == []
+    assert sys.modules["own_table"].TABLE[3] == 10
+
+
+def test_an_installed_package_is_never_edited(shell, project, tmp_path):
+    project({"site-packages/own_real.py": WORK})
+    (tmp_path / "own_work.py").symlink_to(tmp_path / "site-packages/own_real.py")
+    assert rerun(shell, project, CELLS) == []
+
+
+@pytest.mark.parametrize("new", [WORK + "LIMIT = 3\n", WORK.replace("c[-1]", "c[-20]")])
+def test_a_file_that_has_changed_since_its_import_is_left_alone(shell, project, new):
+    project({"own_work.py": WORK})
+    shell.restart(CELLS)
+    report = mx.recording().reports[-1]
+    project({"own_work.py": new})
+    for plan in (mx.plan(), report.plan()):
+        assert not plan.edits
+        assert "own_work.py has changed since it was imported" in str(plan)
+    shell.run("import importlib, own_work\nwork = importlib.reload(own_work).work")
+    shell.run(CALL)
+    assert "own_work.py" in edited(mx.recording().reports[-1].plan())
+
+
+def test_a_change_in_the_cell_that_imports_it_is_seen_too(shell, project):
+    project({"own_work.py": WORK})
+    change = f"open('own_work.py', 'w').write({WORK.replace('c[-1]', 'c[-2]')!r});"
+    shell.restart([START, f"from own_work import work\n{change}", CALL])
+    assert not mx.plan().edits
+
+
+def test_apply_and_undo_keep_the_bytes_and_reach_the_live_code(editor, project):
+    old = f"# coding: latin-1\n# déjà\n{WORK}".rstrip().replace("\n", "\r\n").encode("latin-1")
+    project({"own_work.py": old})
+    (path := Path("own_work.py")).chmod(0o640)
+    editor.open(*CELLS)
+    done = editor.click(editor.plan(), "Apply")
+    assert "Changed own_work.py." in words(done)
+    new = path.read_bytes()
+    assert (new.count(b"\n"), path.stat().st_mode & 0o777) == (new.count(b"\r\n"), 0o640)
+    assert (new[:27], new[-5:]) == (old[:27], b"c[-1]") and new != old
+    assert "Same results" not in editor.run(0)
+    assert "Same results: 1 value compared, in `r`" in editor.run(2)
+    assert peak() <= 2
+    assert "own_work.py is as it was" in words(editor.click(done, "Undo"))
+    editor.run(2)
+    assert (path.read_bytes(), peak()) == (old, 3)
+
+
+def test_undo_after_a_restart_refuses_a_file_that_was_edited(editor, project):
+    project({"own_work.py": WORK})
+    editor.open(START, "spare = np.ones(n)\ns = spare.sum()", *CELLS[1:])
+    texts, path = editor.texts, Path("own_work.py")
+    assert "Changed 1 cell and own_work.py." in words(editor.click(editor.plan(), "Apply"))
+    editor.restart()
+    assert "Same results" in editor.run_all()
+    listed, new = editor.send("undo list"), path.read_text()
+    assert "A plan is applied to 1 cell and own_work.py." in words(listed)
+    path.write_text(f"{new}# mine\n")
+    refusal = editor.click(listed, "Undo")
+    assert "Not undone: own_work.py was edited since the plan." in words(refusal)
+    editor.send(f"{button(listed, 'Undo')} all")
+    assert (path.read_text(), editor.texts == texts) == (f"{new}# mine\n", False)
+    path.write_text(new)
+    editor.click(refusal, "Try again")
+    assert (path.read_text(), editor.texts, editor.send("undo list")) == (WORK, texts, "")
+
+
+def test_apply_changes_nothing_if_a_file_or_the_editor_refuses(editor, project):
+    project({"own_work.py": WORK})
+    editor.open(START, "spare = np.ones(n)\ns = spare.sum()", *CELLS[1:])
+    page, texts, path = editor.plan(), editor.texts, Path("own_work.py")
+    editor.cells[1]["locked"] = True
+    assert "read-only" in editor.click(page, "Apply")
+    editor.cells[1]["locked"], editor.refuses = False, True
+    assert "all were left alone" in editor.click(page, "Apply")
+    assert (path.read_text(), editor.send("undo list")) == (WORK, "")
+    path.write_text(f"{WORK}# mine\n")
+    assert "own_work.py was edited meanwhile" in editor.click(page, "Apply")
+    assert (path.read_text(), editor.texts) == (f"{WORK}# mine\n", texts)
+
+
+def test_a_step_in_a_file_can_be_refused(editor, project):
+    project({"own_work.py": WORK})
+    editor.open(*CELLS)
+    page = editor.plan()
+    step = words(page).partition("own_work.py: ")[2].partition(".")[0]
+    page = editor.send(boxes(page)[0][0])
+    assert words(page).count(f"own_work.py: {step}") == words(page).count("left out") == 1
+
+
+def test_a_cards_fix_edits_a_method_that_a_live_object_has(editor, project):
+    method = WORK.partition("\n\n\n")[2].replace("(n)", "(self, n)").replace("\n", "\n    ")
+    project({"own_work.py": f"import numpy as np\n\nclass Job:\n    {method}"})
+    editor.open(START, "import own_work\njob = own_work.Job()", "%%gpumem\nr = job.work(n)")
+    done = editor.click(editor.type("%gpumem fix")[-1]["text/html"], "Fix")
+    assert "Changed own_work.py" in words(done)
+    assert "Same results" in editor.run(2)
+    assert peak() <= 2
+    editor.type("%gpumem undo")
+    editor.run(2)
+    assert peak() == 3
+
+
+@pytest.mark.parametrize("lead", ["from own_pkg import *", "from own_pkg.lazy import run as work"])
+def test_a_cells_plan_follows_its_own_import(shell, project, lead):
+    project(PACKAGE)
+    shell.restart([START, f"{lead}\n{CALL}"])
+    assert list(edited(mx.recording().reports[-1].plan())) == ["own_pkg/deep/impl.py"]
+
+
+def test_a_saved_plan_has_a_patch_for_its_files(shell, project):
+    project({"own_work.py": WORK})
+    shell.restart(CELLS)
+    plan = mx.plan()
+    with pytest.warns(UserWarning, match="git apply fitted.patch"):
+        plan.save("fitted.ipynb")
+    assert Path("own_work.py").read_text() == WORK
+    subprocess.run(["git", "apply", "fitted.patch"], check=True)
+    assert Path("own_work.py").read_text() == edited(plan)["own_work.py"] != WORK
+
+
+@pytest.mark.long
+def test_a_scripts_patch_covers_its_modules(project):
+    lines = [START, "import os; os.chdir('..')", "spare = np.ones(n)", "s = spare.sum()"]
+    script = "\n".join([*lines, "from own_pkg import work", "print(s, work(n))\n"])
+    project(PACKAGE | {"job.py": script})
+
+    def run(*arguments):
+        command = [sys.executable, "-m", "memexplorer", "run", *arguments, "job.py"]
+        return subprocess.run(command, env=ENVIRONMENT, capture_output=True, check=True)
+
+    first = run("--plan", "9MiB")
+    assert first.stdout.count(b"+++ ") == 2
+    subprocess.run(["git", "apply"], input=first.stdout, check=True)
+    second = run()
+    assert second.stdout in first.stderr and b"peak +8" in second.stderr
