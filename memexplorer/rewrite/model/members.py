@@ -6,11 +6,12 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from ...core.operands import Library, Object
+from ...core.operands import Library, Object, Variables
 from ..code.text import FUNCTIONS, Text, last_name, walk
-from ..graph import Closure, Graph, Touch, Visit, function_of, parts, top_visits
+from ..graph import Array, Buffer, Closure, Graph, Touch, Visit, function_of, parts, top_visits
 
 ANY = "*"  # the key of a use that may read every member
+_DEEPEST, _MOST_PATHS = 3, 1000  # levels inside a variable, and the values followed at each
 _ASKING = (Library("builtins.isinstance"), Library("builtins.type"))
 
 
@@ -162,3 +163,40 @@ def _own(scope: ast.AST) -> Iterator[ast.AST]:
         if not isinstance(node, (*FUNCTIONS, ast.ClassDef)):
             yield node
             pending += ast.iter_child_nodes(node)
+
+
+def paths(variables: Variables) -> dict[str, Array]:
+    """Returns the arrays inside variables, each under the code that gives it, such as `a.out`."""
+    found: dict[str, Array] = {}
+    level = [(name, x) for name, x in variables.items() if name.isidentifier()]
+    for _ in range(_DEEPEST):
+        level = [(path + step, x) for path, whole in level for step, x in _steps_into(whole)]
+        found |= {path: x for path, x in level if type(x) is Array}
+        del level[_MOST_PATHS:]
+    return found
+
+
+def _steps_into(value: Any) -> list[tuple[str, Any]]:
+    if type(value) is Object and value.kind:
+        return [(f".{name}", x) for name, x in value.attributes.items()]
+    if type(value) in (list, tuple):
+        return [(f"[{index}]", x) for index, x in enumerate(value[:_MOST_PATHS])]
+    return [(f"[{key!r}]", x) for key, x in value.items()] if type(value) is dict else []
+
+
+class Names:
+    """Names the buffers of a graph as the user would: by a variable, or by an attribute."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._members: dict[Buffer, str] = {}
+        variables = graph.visits[0].frame.locals if graph.visits else {}
+        owners = {id(x): name for name, x in variables.items() if type(x) is Object}
+        for touch in (t for t in graph.touches if type(t.owner) is Object and t.owner.kind):
+            if (use := _use_of(graph, touch)) and type(use.value) is Array:
+                owner = owners.get(id(touch.owner), touch.owner.kind.name)
+                self._members.setdefault(use.value.buffer, f"{owner}.{use.key}")
+
+    def at(self, buffer: Buffer, time: int) -> str:
+        """Returns the name that holds a buffer at a time, or "" for a temporary."""
+        names = (hold.name for hold in buffer.holds if hold.start <= time <= hold.end)
+        return self._members.get(buffer) or next(names, "")

@@ -6,11 +6,12 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from ...core.operands import Source
+from ...core.operands import WORD, Source
 from ...core.stacks import Stack
 from ..code.places import Locator, Place, is_magic, place_in, quoted
 from ..graph import NEVER, Buffer, Graph, Node, Visit, outermost
 from ..interpret.escape import may_free
+from ..model.members import Names
 from ..model.memory import UNEXPLAINED, Profile
 from ..passes.site import Site
 
@@ -107,7 +108,9 @@ def refusals(profile: Profile, sites: Iterable[Site]) -> Iterator[Reason]:
 def _is_telling(site: Site, names: tuple[str, ...]) -> bool:
     """Whether what a pass said at a high point concerns a real share of the peak."""
     profile, node = site.profile, site.node
-    if named := [buffer for buffer in profile.live_at(node) if _name_of(buffer, node) in names]:
+    if named := [
+        buffer for buffer in profile.live_at(node) if _name_of(profile, buffer, node) in names
+    ]:
         return _bytes(named) * _LARGE >= profile.peak
     steps = profile.graph.nodes[node.visit.start : node.visit.end]
     sizes = (n.bulk + n.workspace for n in steps if n.allocated or n.workspace)
@@ -144,7 +147,7 @@ def at_the_peak(profile: Profile, met: list[Reason]) -> list[Reason]:
     large = [b for b in live if _bytes([b]) * _LARGE >= _bytes(live[:1])]
     readers = _readers(profile, node, large)
     others = _with_the_idle(profile, node, [b for b in large if not readers[b]], met)
-    found = [*_mentioned(node, readers), *_not_followed(profile, node)]
+    found = [*_mentioned(profile, node, readers), *_not_followed(profile, node)]
     has_temporaries = node.workspace * _LARGE >= peak or not all(b.holds for b in large)
     if has_temporaries and not (found or others):
         others = [_at(node, Why.NO_REWRITE)]
@@ -160,7 +163,7 @@ def _with_the_idle(
     """Adds why the largest idle arrays stay. That comes first if they are half of the peak."""
     by_name = defaultdict(list)
     for buffer in idle:
-        by_name[_name_of(buffer, node)].append(buffer)
+        by_name[_name_of(profile, buffer, node)].append(buffer)
     largest = sorted(by_name.values(), key=_bytes, reverse=True)[:_MOST_ARRAYS]
     staying = [_why_it_stays(profile, node, buffers[0]) for buffers in largest]
     return [*staying, *met] if _bytes(idle) * 2 >= profile.peak else [*met, *staying]
@@ -168,9 +171,10 @@ def _with_the_idle(
 
 def _needed(profile: Profile, node: Node, readers: dict[Buffer, list[Node]]) -> Iterator[Reason]:
     """Names the variables that make up the peak, with their last uses, and other lines as high."""
-    ends = {_name_of(b, node): steps[-1].visit for b, steps in readers.items() if steps}
+    ends = {_name_of(profile, b, node): steps[-1].visit for b, steps in readers.items() if steps}
     # The plan's own variables mean nothing to the user.
-    names = [n for n in ends if n and re.search(rf"\b{n}\b", node.visit.text.source.text)]
+    words = set(WORD.findall(node.visit.text.source.text))
+    names = [name for name in ends if name.rpartition(".")[2] in words]
     names, rivals = names[:_MOST_ARRAYS], _rivals(profile, node)[:2]
     if visits := (*map(ends.__getitem__, names), *rivals):
         yield Reason(node.visit, Why.NEEDED, tuple(names), others=visits)
@@ -204,17 +208,16 @@ def _readers(profile: Profile, node: Node, buffers: list[Buffer]) -> dict[Buffer
     return found
 
 
-def _name_of(buffer: Buffer, node: Node) -> str:
-    names = (hold.name for hold in buffer.holds if hold.start <= node.time <= hold.end)
-    return next(names, "")
+def _name_of(profile: Profile, buffer: Buffer, node: Node) -> str:
+    return Names(profile.graph).at(buffer, node.time)
 
 
-def _mentioned(node: Node, readers: dict[Buffer, list[Node]]) -> Iterator[Reason]:
+def _mentioned(profile: Profile, node: Node, readers: dict[Buffer, list[Node]]) -> Iterator[Reason]:
     """Names the arrays that stay only because a magic or a cell that is not Python has them."""
     names: dict[Visit, list[str]] = {}
     for buffer, steps in readers.items():
         if steps and all(is_magic(step.tree) for step in steps):
-            names.setdefault(steps[-1].visit, []).append(_name_of(buffer, node))
+            names.setdefault(steps[-1].visit, []).append(_name_of(profile, buffer, node))
     for visit, own in names.items():
         yield Reason(visit, Why.MENTIONED, tuple(own))
 
@@ -230,7 +233,7 @@ def _not_followed(profile: Profile, node: Node) -> Iterator[Reason]:
 
 def _why_it_stays(profile: Profile, node: Node, buffer: Buffer) -> Reason:
     """Returns why an array is live at the peak, though nothing that we follow uses it again."""
-    nodes, name = profile.graph.nodes, _name_of(buffer, node)
+    nodes, name = profile.graph.nodes, _name_of(profile, buffer, node)
     maker = nodes[buffer.born]
     if not name:
         return _at(maker, Why.CONTAINED)

@@ -2,6 +2,7 @@
 
 from ...code.liveness import writes
 from ...graph import NEVER, Graph, top_visits
+from ..members import Names
 from ..memory import UNEXPLAINED, Profile
 from ..notebook import data_names
 from .recorded import cell_times
@@ -15,11 +16,11 @@ def total(parts: Parts) -> int:
 
 def holders(graph: Graph, time: int) -> Parts:
     """Returns the bytes that are live at a time, by what holds them."""
-    sizes: dict[str, int] = {}
+    sizes, names = dict[str, int](), Names(graph)
     for buffer in (b for b in graph.buffers if b.size and b.born <= time <= b.last):
-        names = (f"`{hold.name}`" for hold in buffer.holds if hold.start <= time <= hold.end)
         is_passing = buffer.last < len(graph.nodes) and buffer.serial != UNEXPLAINED
-        name = next(names, "temporaries" if is_passing else "other arrays")
+        unnamed = "temporaries" if is_passing else "other arrays"
+        name = f"`{own}`" if (own := names.at(buffer, time)) else unnamed
         sizes[name] = sizes.get(name, 0) + buffer.size * buffer.copies
     node = graph.nodes[time]
     sizes["FFT plans"] = sum(n.plan for n in graph.nodes[: time + 1] if n.plan_end >= time)

@@ -10,6 +10,7 @@ from ....core.operands import Source
 from ....core.sizes import MIB, rough_time
 from ...code.text import Text
 from ...graph import outermost
+from ...model.members import paths
 from ...model.memory import Profile
 from ...model.prices import Prices
 from ...model.unsized import Gap
@@ -144,7 +145,12 @@ class WholeFix(Fix):
 
     @functools.cached_property
     def removes(self) -> list[str]:
-        return sorted(self.first.graph.results.keys() - self.last.graph.results.keys())
+        """The variables that are gone at the end, and the arrays gone from those that stay."""
+        before, after = self.first.graph.results, self.last.graph.results
+        staying = paths({name: before[name] for name in before.keys() & after.keys()})
+        has_members = any(change.kind == "members" for change in self.changes)
+        inside = staying.keys() - paths(after).keys() if has_members else ()
+        return sorted([*before.keys() - after.keys(), *inside])
 
     @functools.cached_property
     def steps(self) -> list[Step]:

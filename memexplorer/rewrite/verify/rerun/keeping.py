@@ -92,7 +92,10 @@ def _fingerprints(
     found: dict[str, dict[str, Leaf]] = {}
     room, kept = _MOST_LEAVES, {}
     for name in [*reversed(results), *inputs]:
-        if 0 < len(own := kernel.leaves(name, origins[name])) <= room:
+        own = {
+            path: x for path, x in kernel.leaves(name, origins[name]).items() if path not in gone
+        }
+        if 0 < len(own) <= room:
             found[name], room = own, room - len(own)
     strides = fingerprints.strides({p: leaf for own in found.values() for p, leaf in own.items()})
     for name in filter(found.__contains__, [*results, *inputs]):

@@ -1,0 +1,83 @@
+"""Dead locals, attributes and items are deleted, and nothing that is still needed is."""
+
+import numpy as np
+import pytest
+from support import M
+from support.whole import peak_of
+
+import memexplorer as mx
+
+pytestmark = pytest.mark.host
+START = "import numpy as np\nx = np.ones(2**17)"  # 1 MiB
+STAGES = """class Stage:
+    def run(self, x):
+        self.out = np.cumsum(x)
+a, b, c = Stage(), Stage(), Stage()"""
+LOOP = "for i in range(4):\n    a.run(x)\n    b.run(a.out)\n    c.run(b.out)\n    y = c.out.max()"
+
+
+def planned(shell, *cells):
+    """Returns the plan of deletions, having run the notebook again with it."""
+    counts = shell.restart(cells := [START, *cells])
+    plan, y = mx.plan(kinds=["delete"]), shell.names["y"]
+    shell.restart([plan.edits.get(count, cell) for count, cell in zip(counts, cells, strict=True)])
+    assert shell.names["y"] == y
+    return plan
+
+
+def test_any_number_of_locals_is_one_step(shell):
+    steps = "".join(f"        f{i + 1} = np.cumsum(f{i})\n" for i in range(30))
+    function = f"def f(f0):\n    for _ in range(2):\n{steps}        f0 = f30 * 0\n    return f0[0]"
+    assert len(planned(shell, function, "y = f(x)").steps) == 1
+    assert peak_of(np) == pytest.approx(3 * M, rel=0.05)  # `x`, one step's input and its result
+    cell = shell.measure(f"{START}\n{function}", "y = f(x)").plan(kinds=["reuse"])
+    assert cell.peak_after == pytest.approx(2 * M, rel=0.05)
+    assert cell.steps[0].message == "Delete 31 arrays in `f` after their last uses."
+
+
+def test_a_loop_keeps_what_it_carries_for_an_interrupt(shell):
+    turn = "p = np.cumsum(x)\n    q = np.cumsum(p)\n    r = np.cumsum(q)\n    x = r * 0"
+    plan = planned(shell, f"for _ in range(3):\n    {turn}", "y = x[0]")
+    assert "del p" in plan.diff
+    assert "del x" not in plan.diff
+
+
+def test_attributes_go_after_their_last_uses(shell):
+    plan = planned(shell, STAGES, LOOP)
+    assert peak_of(np) == pytest.approx(3 * M, rel=0.05)
+    assert plan.removes == ["a.out", "b.out", "c.out"]
+
+
+def test_the_peak_names_attributes(shell):
+    shell.restart([START, STAGES, LOOP])
+    assert "`b.out` 1 MiB" in str(mx.plan(kinds=["fuse"]))
+
+
+def test_an_item_goes_after_its_last_use(shell):
+    function = """def f(x):
+    d = {"p": np.cumsum(x)}
+    d["q"] = np.cumsum(d["p"])
+    d["r"] = np.cumsum(d["q"])
+    return d["r"].max()"""
+    assert 'del d["p"]' in planned(shell, function, "y = f(x)").diff
+    assert peak_of(np) == pytest.approx(3 * M, rel=0.05)
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        [LOOP, "y = a.out[0]"],
+        [LOOP, "y = hasattr(a, 'out')"],
+        [LOOP, "y = len(vars(a))"],
+        [LOOP, "import copy\ny = copy.copy(a).out[0]"],
+        ["n = 0", f"{LOOP}\n    n += 1\n    if n == 4:\n        y = a.out[0]"],
+        [LOOP.replace("a.run(x)", "if i < 2:\n        a.run(x)")],
+        ["def g():\n    return a.out[0]", LOOP, "y = np.vectorize(lambda _: g())([0])[0]"],
+        ["a.run(x)\nb.run(a.out)\nc.run(b.out)\ny = c.out.max()"],
+        ["a.run(x)", LOOP.replace("a.run(x)", "b.run(a.out)\n    a.run(b.out * 0)")],
+    ],
+    ids=["read", "asked", "listed", "copied", "late", "old", "callback", "result", "state"],
+)
+def test_an_attribute_that_may_be_needed_stays(shell, cells):
+    planned(shell, STAGES, *cells, "kept = a")
+    assert shell.names["kept"].out.shape == (2**17,)
