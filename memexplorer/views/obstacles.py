@@ -22,6 +22,7 @@ _WORDS = {
     Why.CHANGED_FILE: "{} has changed since it was imported, so restart the kernel first",
     Why.UNFINISHED: "the search ended before it had tried everything",
     Why.TOO_MANY_STEPS: "a search ends after {} changes",
+    Why.TOO_LONG: "without a budget, a rewrite must save 1% of the peak for each line that it adds",
     Why.TOO_SLOW: "a rewrite that saves more was left out, because it took much longer",
     Why.FAILED: "a rewrite that saves more was left out, because {}",
 }

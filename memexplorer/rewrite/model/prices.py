@@ -11,6 +11,7 @@ class Loss(enum.Enum):
     """A kind of price. Its value is what the user is told, with a `{}` for each detail."""
 
     TIME = "It takes longer."
+    TIMED = "It puts a loop inside code that you are timing."
     ROUNDING = "It rounds differently, and a later step can magnify that."
     OTHER_NUMBERS = "The same seed then gives other numbers."
     OVERFLOW = "Arithmetic on `{}` overflows sooner."
@@ -60,7 +61,7 @@ class Price:
 
 Prices = tuple[Price, ...]  # those of one step, in the order in which they are told
 Accepted = frozenset[Price]
-TIME, ROUNDING = Loss.TIME.of(), Loss.ROUNDING.of()
+TIME, TIMED, ROUNDING = Loss.TIME.of(), Loss.TIMED.of(), Loss.ROUNDING.of()
 
 
 def in_words(prices: Iterable[Price]) -> str:

@@ -27,12 +27,10 @@ from . import obstacles
 from .fix import Fix
 from .goal import Goal
 from .obstacles import Obstacle, Why
-from .outcome import Progress, silently
 from .scope import MOST_WORK, Scope
-from .search import Profiles, Search
+from .search import Search
 from .state import State
 
-_MOST_PROFILES = 80
 _LEARNING_ROUNDS = 3
 _UNSEEN = Obstacle(Why.UNSEEN)
 
@@ -54,7 +52,6 @@ class CellScope(Scope):
         self.is_sized = False  # the workspaces of calls that have not run were measured
         self._start: Profile | None = None
         self._notebook: Notebook | None = None
-        self._profiles: Profiles = {}
         self._work: dict[Goal, int] = {}  # what each search was allowed
 
     @property
@@ -92,7 +89,7 @@ class CellScope(Scope):
     def sized(self) -> None:
         """Takes in the workspaces that were measured for calls which have not run."""
         self.is_sized = True
-        self._searched, self._checked, self._profiles = {}, {}, {}
+        self._searched, self._checked = {}, {}
         if self._start:
             for node in self._start.graph.nodes:
                 if node.work and node.op != "opaque":
@@ -108,6 +105,14 @@ class CellScope(Scope):
             return start.peak + missing, missing
         missing = tally.peak - start.recorded_peak
         return start.peak + missing, missing if missing > tally.peak / 100 else 0
+
+    def peak_as_written(self, fix: Fix) -> int:
+        """Returns the peak before any fix of ours, since a second one must be worth as much."""
+        source = self.span.source
+        applied = self.record.fixed.get(source.text.strip()) if source else None
+        if applied and fix.peak_before <= 1.25 * applied.promised + 4 * MIB:
+            return max(fix.peak_before, applied.before)
+        return fix.peak_before
 
     def supposing(self, edits: dict[Source, str], variables: Variables) -> Profile | None:
         """Returns the model with other texts and top-level variables; None if that may fail."""
@@ -210,7 +215,7 @@ class CellScope(Scope):
         start = fix.unedited = fix.state
         if self._lifetimes(start.profile.graph, goal).may_help:
             start = State(Profile(self.graph({}, goal)))
-        search = Search(self, own, start, self._profiles, most_work)
+        search = Search(self, own, start, most_work, self.peak_as_written(fix))
         state = self._letting_go(found := search.run(), own)
         if goal.is_thorough or fix.peak_before - state.peak - missing >= fix.peak_before / 100:
             fix.state = state
@@ -219,13 +224,7 @@ class CellScope(Scope):
         fix.obstacles += self._changed_files(fix)
         fix.obstacles += search.obstacles(found if fix.changes else start)
         fix.priced, fix.is_finished = search.priced, search.is_finished or most_work >= MOST_WORK
-        if len(self._profiles) > _MOST_PROFILES:
-            self._profiles.clear()
-
-    def checked(self, goal: Goal, say: Progress = silently) -> Fix:
-        fix = super().checked(goal, say)
-        self._profiles.clear()  # they are large, and the searches are over
-        return fix
+        fix.has_held_back = search.has_held_back
 
     def _changed_files(self, fix: Fix) -> list[Obstacle]:
         _, *others = dict.fromkeys(visit.text.source for visit in fix.start.profile.graph.visits)

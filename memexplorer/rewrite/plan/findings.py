@@ -58,7 +58,7 @@ def _offered(scope: CellScope) -> Fix | None:
     saving = fix.saving
     if not fix.is_finished:  # it may yet go down to the floor
         saving = fix.peak_before - (fix.floor if fix.start.profile.graph.nodes else kept)
-    least = max(4 * MIB, fix.peak_before // 5)
+    least = max(4 * MIB, (fix.peak_before if fix.is_finished else scope.peak_as_written(fix)) // 5)
     has_choice = any(c.kind == "swap" and not c.overwrites for c in fix.priced.values())
     return fix if saving >= least or (has_choice and fix.peak_before >= 4 * least) else None
 

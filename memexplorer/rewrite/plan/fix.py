@@ -34,6 +34,7 @@ class Fix:
     obstacles: list[Obstacle] = field(default_factory=list)  # why it goes no lower
     priced: dict[Prices, Change] = field(default_factory=dict)  # the choices that the search met
     is_finished: bool = True  # or the search was allowed too little work
+    has_held_back: bool = False  # the search met changes that only a last resort may make
     outcome: Outcome | None = None
     too_slow: Place | None = None  # where timing took a step out of it
     remedies: list[Remedy] = field(default_factory=list)

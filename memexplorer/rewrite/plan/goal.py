@@ -26,6 +26,7 @@ class Goal:
     prices: Accepted = frozenset()  # those that the user accepts
     only: Source | None = None  # the one text that may be edited
     is_thorough: bool = False  # high points below the peak are lowered too
+    is_last_resort: bool = False  # to meet the budget, edits may be uneven, or loop in timed code
 
     # What the user has refused, and what trials have shown.
     banned: frozenset[Key] = frozenset()

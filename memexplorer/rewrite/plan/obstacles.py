@@ -48,6 +48,7 @@ class Why(enum.Enum):
     CHANGED_FILE = enum.auto()  # ; its title
     UNFINISHED = enum.auto()
     TOO_MANY_STEPS = enum.auto()  # ; how many
+    TOO_LONG = enum.auto()
     TOO_SLOW = enum.auto()
     FAILED = enum.auto()  # ; why a check failed
     FAILED_TO_FIT = enum.auto()  # ; the rewrite's peak, and why its check failed

@@ -15,7 +15,7 @@ from ..verify.compare import MismatchError, RoundingError
 from ..verify.private import UncheckedError
 from .state import State
 
-SLOWEST = 1.19  # the promise is 1.25, and timings vary
+SLOWEST = 1.25  # well above what a search aims at, so that noise seldom changes a plan
 _COSTLY = 1.08  # a change that adds so much has a part in a plan's being slow
 # Seconds that nobody minds, and that timing cannot resolve.
 _UNNOTICED_ON_A_GPU, _UNNOTICED_ON_THE_HOST = 3e-4, 5e-3

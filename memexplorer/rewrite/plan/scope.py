@@ -3,7 +3,8 @@
 import abc
 import dataclasses
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 
 from ...core.operands import Source
 from ...core.record import Record
@@ -15,7 +16,7 @@ from ..graph import Graph, Visit
 from ..interpret.evidence import Evidence
 from ..model.memory import Profile
 from ..model.notebook import Notebook
-from ..model.prices import TIME, Prices, in_words
+from ..model.prices import TIME, TIMED, Prices, in_words
 from ..passes.change import Change
 from ..passes.site import Site
 from ..verify.check import Measured
@@ -29,6 +30,7 @@ from .step import Step, step_of
 MOST_WORK = 160_000  # expressions evaluated, over all the graphs of one search
 _MOST_RETRIES = 4  # after failed trials, and as many again after those that only round differently
 _MOST_CHOICES = 3
+_LEAST_CHOICE = 50  # a choice saves at least one part in so many of the peak
 _SLOWEST_CHOICE = 10  # times as long
 _NEXT_SIZE = 1.1  # tiles must grow by so much to be any quicker
 _STALE = Outcome(False, "cells that ran since then read or call what it changes; ask again")
@@ -47,6 +49,9 @@ class Scope(abc.ABC):
         self.record, self.space = record, space
         self.evidence = Evidence()
         self.faults: list[str] = []  # the tracebacks of passes that crashed, and wrong guards
+        # The model of edited texts, or None for those that may fail; and the work that it took.
+        self.profiles: dict[object, tuple[Profile | None, int]] = {}
+        self._is_sharing = False
         self._searched: dict[Goal, Fix] = {}
         self._checked: dict[Goal, Fix] = {}
         self._trials: dict[object, Measured] = {}
@@ -88,12 +93,31 @@ class Scope(abc.ABC):
     def search(self, goal: Goal, most_work: int = MOST_WORK) -> Fix:
         """Returns a fix that has not been checked. With too little work, it is not finished."""
 
+    @contextmanager
+    def _sharing(self) -> Iterator[None]:
+        """Lets a block's searches share their profiles, which are too large to keep for longer."""
+        was_sharing, self._is_sharing = self._is_sharing, True
+        try:
+            yield
+        finally:
+            self._is_sharing = was_sharing
+            if not was_sharing:
+                self.profiles.clear()
+
     def best(self, goal: Goal, most_work: int = MOST_WORK) -> Fix:
-        """Like `search`, but the code may take longer where a budget cannot be met otherwise."""
+        """Like `search`, but it allows slower or less tidy code if a budget needs that."""
+        with self._sharing():
+            return self._best(goal, most_work)
+
+    def _best(self, goal: Goal, most_work: int) -> Fix:
         fix = self.search(goal, most_work)
         if goal.budget is None or goal.is_met_by(fix.peak_after) or not fix.is_finished:
             return fix
         slower = self.search(goal.accepting([TIME]), most_work)
+        if slower.has_held_back and not goal.is_met_by(slower.peak_after):
+            last = dataclasses.replace(goal.accepting([TIME, TIMED]), is_last_resort=True)
+            if goal.is_met_by((found := self.search(last, most_work)).peak_after):
+                return found
         if slower.peak_after < 0.95 * fix.peak_after or goal.is_met_by(slower.peak_after):
             return slower
         fix.obstacles = _besides_time(fix) or _besides_time(slower)
@@ -116,10 +140,11 @@ class Scope(abc.ABC):
     def checked(self, goal: Goal, say: Progress = silently) -> Fix:
         """Returns the best fix that passes its check."""
         say("Looking for a fix…")
-        first = self.best(goal)
-        if goal in self._checked:
-            return self._checked[goal]
-        fix, failures = self._passing(first, goal, say)
+        with self._sharing():
+            first = self.best(goal)
+            if goal in self._checked:
+                return self._checked[goal]
+            fix, failures = self._passing(first, goal, say)
         if not fix.changes and first.outcome and not first.outcome.is_conclusive:
             return first  # it may well be right, and its verdict says why we cannot tell
         if failures and fix.peak_after > 1.1 * first.peak_after:
@@ -159,10 +184,13 @@ class Scope(abc.ABC):
             offers.append((TIME,))
         open_offers = (prices for prices in offers if not fix.goal.prices.issuperset(prices))
         steps = (self._choice(fix, prices) for prices in open_offers)
-        return sorted(filter(None, steps), key=lambda step: -step.saved_bytes)
+        with self._sharing():
+            return sorted(filter(None, steps), key=lambda step: -step.saved_bytes)
 
     def _choice(self, fix: Fix, prices: Prices) -> Step | None:
         """Returns the step that these prices buy, if it is worth offering."""
+        if fix.peak_after * _LEAST_CHOICE < fix.peak_before:
+            return None
         other, told = self.best(fix.goal.accepting(prices)), in_words(prices)
         seconds = fix.start.profile.seconds  # none, where no step is understood
         times = other.state.profile.seconds / seconds if seconds else 1
@@ -172,7 +200,7 @@ class Scope(abc.ABC):
         else:
             own = [change for change in other.changes if change.prices == prices]
         saved = fix.peak_after - other.peak_after
-        is_worth_it = saved * 50 >= fix.peak_before > 0 and times < _SLOWEST_CHOICE
+        is_worth_it = saved * _LEAST_CHOICE >= fix.peak_before > 0 and times < _SLOWEST_CHOICE
         if not (own and is_worth_it):
             return None
         step = step_of(own[-1], saved, self.locate)
@@ -194,6 +222,7 @@ def _avoiding(goal: Goal, failure: Outcome, culprit: Change) -> Goal:
     tiles = filter(None, map(_tile_that_can_grow, (culprit, *failure.slow)))
     for rows, length in sorted(tiles, reverse=True):  # of loops over one length, the finest decides
         times = (failure.time_ratio or 1) / SLOWEST if (rows, length) == culprit.tile else 1
+        times = 2 ** int(math.log2(max(times, 1)))  # coarsely, as timings vary
         if length in dict(goal.fewest_rows):  # the first retry took the next size that might do
             times *= 2
         fewest_rows[length] = math.ceil(rows * max(times, _NEXT_SIZE))

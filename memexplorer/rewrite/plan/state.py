@@ -2,6 +2,8 @@
 
 import difflib
 import functools
+from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from ...core.operands import Source
@@ -20,6 +22,7 @@ class State:
     change: Change | None = None
     place: str = ""  # the statement at the high point that the change was made for
     is_letting_go: bool = False  # it makes the deletions that the search has supposed
+    is_repeat: bool = False  # its change repeats the one before it, and they are one step
 
     @property
     def peak(self) -> int:
@@ -36,6 +39,25 @@ class State:
         return [*self.previous.path, self] if self.previous else []
 
     @property
+    def leader(self) -> "State":
+        """The state after the first change of its last step."""
+        return self.previous.leader if self.previous and self.is_repeat else self
+
+    @property
+    def before(self) -> "State":
+        """The state before its last step."""
+        return self.leader.previous or self
+
+    @property
+    def steps(self) -> list["State"]:
+        """The state after each step, which is a change with its repeats."""
+        return [*self.before.steps, self] if self.previous else []
+
+    @functools.cached_property
+    def lines(self) -> int:
+        return lines_in(self.edits)
+
+    @property
     def changes(self) -> list[Change]:
         return [state.change for state in self.path if state.change]
 
@@ -45,3 +67,13 @@ class State:
         pairs = ((split_lines(old.text), new.split("\n")) for old, new in self.edits.items())
         blocks = (op for pair in pairs for op in difflib.SequenceMatcher(None, *pair).get_opcodes())
         return sum(max(b - a, d - c) for tag, a, b, c, d in blocks if tag != "equal")
+
+
+def new_lines(old: str, new: str) -> int:
+    """Counts the lines that are added, changed or indented, apart from blank and `del` lines."""
+    added = Counter(split_lines(new)) - Counter(split_lines(old))
+    return sum(n for line, n in added.items() if line.split()[:1] not in ([], ["del"]))
+
+
+def lines_in(edits: Mapping[Source, str]) -> int:
+    return sum(new_lines(source.text, text) for source, text in edits.items())

@@ -68,9 +68,9 @@ def steps_to(state: State, height: int, saving: int) -> list[Step]:
         return [step_of(state.change, own), *steps_to(state.previous, height - own, saving - own)]
     steps: list[Step] = []
     waiting: list[Change] = []
-    for each in state.path:
-        if each.change and each.change.kind != "layout":
-            waiting.append(each.change)
+    for each in state.steps:
+        if (change := each.leader.change) and change.kind != "layout":
+            waiting.append(change)
         if each is state:
             steps += _sharing(waiting, saving - sum(step.saved_bytes for step in steps))
         elif each.peak < height * 0.99:

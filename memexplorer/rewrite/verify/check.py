@@ -37,6 +37,8 @@ _EXACT_SAMPLE = 1 << 20  # the same, for a change that must be exact
 _SECONDS = {"cupy": 0.3, "numpy": 0.2}  # by the model, for one run that is measured
 _MOST_SECONDS = {"cupy": 120, "numpy": 30}  # by the clock, for one check. A GPU compiles first
 _SECONDS_FOR_SUMS = 1  # by the model, for one run whose sums are compared
+_MOST_ROUNDS = 3  # of timing
+_CLEARLY_SLOW = 2  # times as long
 _IDLE = 1e-3  # seconds within which an idle GPU answers ten waits
 # The turns of each loop, and of all the loops in a run. Nested loops get fewer each.
 _FEW_TURNS = ((16, 300), (4, 300), (2, 300))
@@ -241,12 +243,19 @@ def _measure(runs: _Runs, wait: Wait) -> tuple[Measured, _Values]:
 
 
 def _measure_fairly(runs: _Runs, wait: Wait) -> tuple[Measured, _Values]:
-    """Measures again if new code on the host seems slow: its time depends on malloc's state."""
+    """Measures again while the new code seems slow, since noise must not change a plan.
+
+    A slowdown that is clear in each of those rounds counts even on a busy machine.
+    """
     found, values = _measure(runs, wait)
-    if not runs.trial.backend.is_gpu and found.seconds_after > 1.1 * found.seconds_before:
+    ratios = [found.seconds_after / found.seconds_before]
+    while len(ratios) < _MOST_ROUNDS and found.seconds_after > 1.1 * found.seconds_before:
         again, _ = _measure(runs, wait)
+        ratios.append(again.seconds_after / again.seconds_before)
+        found.is_steady |= again.is_steady
         found.seconds_before = min(found.seconds_before, again.seconds_before)
         found.seconds_after = min(found.seconds_after, again.seconds_after)
+    found.is_steady |= min(ratios) > _CLEARLY_SLOW
     return found, values
 
 

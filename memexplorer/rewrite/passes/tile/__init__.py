@@ -19,6 +19,7 @@ After:
 """
 
 import ast
+import functools
 import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -28,6 +29,7 @@ from ...code.text import assigned_name, walk
 from ...graph import Array, Visit
 from ...ops.table import row_of
 from ..change import Change
+from ..repeats import with_parallels
 from ..site import Site
 from ..steps import is_pure, value_of, visits_above
 from . import loop
@@ -53,9 +55,11 @@ class _Candidate(NamedTuple):
 def changes(site: Site) -> Iterator[Change]:
     need_no_tiles_yet(site)
     stretches = (
-        visits for visit in site.node.visit.outwards() for visits in _stretches(site, visit)
+        options for visit in site.node.visit.outwards() for options in _stretches(site, visit)
     )
-    found = [candidate for visits in stretches for candidate in _candidates(site, visits)]
+    candidates = functools.cache(lambda visits: list(_candidates(site, list(visits))))
+    usable = (next(filter(candidates, map(tuple, options)), None) for options in stretches)
+    found = [each for visits in dict.fromkeys(usable) if visits for each in candidates(visits)]
     by_block: dict[Visit, list[_Candidate]] = {}
     for candidate in sorted(found, key=lambda candidate: candidate.rank):
         by_block.setdefault(candidate.order.first.block[0], []).append(candidate)
@@ -118,8 +122,11 @@ def _can_repeat(visit: Visit) -> bool:
     )
 
 
-def _stretches(site: Site, visit: Visit) -> Iterator[list[Visit]]:
-    """Yields runs of statements around one, from where large arrays are made to their last use."""
+def _stretches(site: Site, visit: Visit) -> Iterator[list[list[Visit]]]:
+    """Yields runs of statements around one, from where large arrays are made to their last use.
+
+    Each comes twice: with the lines that are parallel to its first and last, and as it is.
+    """
     if not (block := visit.block) or not _may_end(visit):
         return
     here = block.index(visit)
@@ -139,7 +146,11 @@ def _stretches(site: Site, visit: Visit) -> Iterator[list[Visit]]:
     firsts = [here, *(i for i in reversed(range(low, here)) if makes(block[i]))]
     lasts = [here, *(i for i in range(here + 1, high + 1) if uses(block[i]))]
     for first, end in itertools.product(_some(firsts), _some(lasts)):
-        yield [*block[first : end + 1], *itertools.takewhile(_is_deletion, block[end + 1 :])]
+        even = with_parallels(site, block, first, low), with_parallels(site, block, end, high)
+        yield [
+            [*block[a : b + 1], *itertools.takewhile(_is_deletion, block[b + 1 :])]
+            for a, b in (even, (first, end))
+        ]
 
 
 def _may_end(visit: Visit) -> bool:

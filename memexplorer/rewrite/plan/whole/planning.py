@@ -65,7 +65,7 @@ def plan(scope: Scope, model: Model, goal: Goal, choice: Item | None) -> WholeFi
     prices = goal.prices.difference(choice.step.prices if choice else ())
     state = start = State(Profile(at_best(scope, model.graph(edits), goal)), edits)
     own = dataclasses.replace(goal, budget=aim, prices=prices)
-    search = Search(scope, own, start, {}, _WORK)
+    search = Search(scope, own, start, _WORK, first.peak)
     if start.profile.summits and not own.is_met_by(start.peak):
         state = search.run()
     peak = max(model.peaks(first, first))
@@ -75,6 +75,7 @@ def plan(scope: Scope, model: Model, goal: Goal, choice: Item | None) -> WholeFi
     if not _is_worth_it(fix, budget):
         fix.state, fix.items, fix.texts, fix.last = start, [], {}, first
     fix.obstacles, fix.priced = search.obstacles(fix.state), search.priced
+    fix.has_held_back = search.has_held_back
     fix.neighbours = model.neighbours
     # An edit in place can lower the floor, and one that allocates a result early can raise it.
     texts = [edits] if edits == fix.state.edits else [edits, fix.state.edits]
@@ -166,13 +167,14 @@ def _searched(model: Model, state: State) -> Iterator[Item]:
     """Yields the search's steps. A change that only opens the way is one step with the next."""
     before, changes = state.first, list[Change]()
     sources = [change.text.source for change in state.changes]
+    ends = state.steps
     for each, following in itertools.zip_longest(state.path, sources[1:]):
         assert each.change
         changes.append(each.change)
         is_last = following != each.change.text.source  # of those in a row in this text
-        if not each.change.prepares or is_last:
+        if (each in ends and not each.change.prepares) or is_last:
             saved = max(map(operator.sub, cell_peaks(before.profile), cell_peaks(each.profile)))
-            item = _item(model, each.change, saved, map(key_of, changes))
+            item = _item(model, each.leader.change or each.change, saved, map(key_of, changes))
             yield item._replace(old=changes[0].text, new=each.edits[changes[0].text.source])
             before, changes = each, []
 

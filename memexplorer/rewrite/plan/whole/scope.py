@@ -178,6 +178,7 @@ class NotebookScope(Scope):
         assert isinstance(fix, WholeFix)
         found = super().choices(fix)
         is_open = precision.KIND in fix.goal.kinds and precision.PRICE not in fix.goal.prices
+        is_open &= fix.peak_after * 20 >= fix.peak_before  # or half of it is not worth a search
         if is_open and precision.may_help(fix.last) and self._single:
             other = self.best(fix.goal.accepting([precision.PRICE]))
             if (saved := fix.peak_after - other.peak_after) * 10 >= fix.peak_after:
