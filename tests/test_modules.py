@@ -103,6 +103,50 @@ def test_a_modules_top_level_and_its_arrays_stay(shell, project):
     assert sys.modules["own_table"].TABLE[3] == 10
 
 
+ROWS = """import numpy as np
+def scaled(d):
+    return d * 2
+def f(x):
+    return scaled(np.exp(x[:, None] - x)).max(axis=1)
+class Job:
+    def scaled(self, d):
+        return d * 2
+    def f(self, x):
+        return self.scaled(np.exp(x[:, None] - x)).max(axis=1)
+"""
+FIRST = "import numpy as np, importlib, own_rows\nfrom unittest import mock\nx = np.arange(900.0)"
+MIXING = "lambda *d: d[-1] - d[-1].mean()"
+
+
+@pytest.mark.parametrize(
+    ("files", "cell"),
+    [
+        ({}, f"with mock.patch('own_rows.scaled', {MIXING}):\n    r = r + own_rows.f(x / 900)"),
+        ({"own_rows.py": f"{ROWS}BEST = max([np.ones((2, 2))], key=lambda v: f(v).sum())"}, ""),
+        (
+            {"own_other.py": "import own_rows\ndef g(x):\n    return own_rows.f(x).sum()"},
+            "r = r + importlib.import_module('own_other').g(np.ones((2, 2)))",
+        ),
+        (
+            {"own_rows.py": f"{ROWS}def peek():\n    from __main__ import big\n    return big[0]"},
+            "big = np.ones(n * 4)\nr = r + big[1]\nr = r + np.ones(n * 4)[0] + own_rows.peek()",
+        ),
+    ],
+    ids=["patched by a string", "called on import", "called by another", "reading the notebook"],
+)
+def test_what_else_reaches_a_module_keeps_working(shell, project, monkeypatch, files, cell):
+    monkeypatch.setitem(sys.modules, "__main__", shell.ipython.user_module)
+    project({"own_rows.py": ROWS} | files)
+    rerun(shell, project, [START, FIRST, "r = own_rows.f(x / 900)", cell or "pass"])
+
+
+def test_another_programs_subclass_fails_aloud(shell, project):
+    project({"own_rows.py": ROWS})
+    assert rerun(shell, project, [FIRST, "r = own_rows.Job().f(x / 900)"]) == ["own_rows.py"]
+    with pytest.raises(AssertionError):
+        shell.run(f"class Job(own_rows.Job):\n    scaled = {MIXING}\nJob().f(x / 900)")
+
+
 def test_an_installed_package_is_never_edited(shell, project, tmp_path):
     project({"site-packages/own_real.py": WORK})
     (tmp_path / "own_work.py").symlink_to(tmp_path / "site-packages/own_real.py")

@@ -91,6 +91,11 @@ class Imported:
             if type(file) is str and file.endswith(".py") and not is_library(file):
                 yield name, file
 
+    def sources(self) -> list[Source]:
+        """Returns the user's loaded modules."""
+        self.note()
+        return [Source(file, each.text) for file, each in self._files.items() if each.text]
+
     def _import_of(self, file: str) -> _Import | None:
         found = self._files.get(file)
         return found if found and _members(found.module).get("__spec__") is found.spec else None

@@ -26,7 +26,8 @@ _BLANK = re.compile(r"\{[^{}]*\}|%[\d.]*[sdrfg]")
 _FILE = re.compile(r"[\w./\\*~-]*\.[A-Za-z]\w{0,4}")
 # As pandas, formulas and SQL refer to a variable.
 _QUOTED = re.compile(r"@(\w+)|(?i:\bselect\b.*\bfrom\b)(.*)|(.*\w\s*~.*)", re.DOTALL)
-_PRYING = re.compile(r"f_globals|f_locals|user_ns|(import|from) __main__|[\[(].__main__")
+_IMPORTING_THE_NOTEBOOK = re.compile(r"(import|from) __main__|[\[(].__main__")
+_PRYING = re.compile(f"f_globals|f_locals|user_ns|{_IMPORTING_THE_NOTEBOOK.pattern}")
 _WALKING = re.compile(r"f_(globals|locals)(?s:.*)\.(items|values)\(\)")  # it goes through them all
 _LONGEST = 10_000  # a longer string is taken for data
 QUOTED = "any word of any string"  # stands among the names where a string from elsewhere may be run
@@ -242,7 +243,8 @@ def _read_by(node: ast.AST) -> set[str]:
         case ast.Call(ast.Name("super"), []):
             return {"self", "cls"}
         case ast.Import() | ast.ImportFrom() if _imports_a_prying_module(node):
-            return {QUOTED}
+            naming = filter(_IMPORTING_THE_NOTEBOOK.search, own_modules(node))
+            return {QUOTED, *WORD.findall(" ".join(naming))}
     match _evaluation(node):
         case ("eval" | "evaluate" | "query" | "bmat", ast.Constant(code)):
             return set(WORD.findall(str(code)))

@@ -2,6 +2,7 @@
 
 import ast
 import functools
+import os
 import re
 from collections.abc import Callable, Iterable, Mapping
 from types import NoneType
@@ -10,6 +11,7 @@ from typing import Any
 from ...core.operands import WORD, Entry, Foreign, Source, Variables, parse
 from ...core.record import Record
 from ...sources import probes
+from ...sources.loaded import imported
 from ..code.emit import BlockedError
 from ..code.liveness import bound, mentions, updates
 from ..code.reflection import quoted, reflected
@@ -108,12 +110,14 @@ class Callers:
 
     def _find(self, own: Graph, function: str, home: Source) -> list[Entry]:
         """Returns the other runs that call a function. Raises if there may be calls besides."""
-        source, home_tree = self._entry.source, text_of(home).tree
+        source = self._entry.source
         trees = {cell: self._tree_of(cell, [home]) for cell in self._cells}
-        # A module's top level ran when it was imported, and will not run again.
-        sources = dict.fromkeys([home, *(visit.text.source for visit in own.visits)])
-        files = {s.text: text_of(s).tree for s in sources if s.cell is None and s != source}
-        own_trees = [text_of(source).tree, home_tree, *files.values()]
+        files = {s.text: _as_imported(s) for s in _modules_around(home, own) if s != source}
+        own_trees = [
+            text_of(source).tree,
+            files.get(home.text, text_of(home).tree),
+            *files.values(),
+        ]
         texts = list(dict.fromkeys([*trees.values(), *own_trees]))
         definitions = [each for tree in texts for each in _definitions(tree)]
         names = _callers(function, definitions)
@@ -129,7 +133,7 @@ class Callers:
             raise BlockedError(f"too many cells call `{function}`")
         graphs = [own, *(self._graph(run, {}) for run in runs)]
         _need_visible_calls(function, (names | {"."}) if classes else names, graphs)
-        if not _are_followed(_mentions(texts, set(files.values()), names, definitions), graphs):
+        if not _are_followed(_mentions(texts, names, definitions), graphs):
             raise BlockedError(f"`{function}` is also called from code that cannot be followed")
         return runs
 
@@ -142,6 +146,37 @@ class Callers:
             if twin.source != source and not (source.id and twin.source.id == source.id):
                 runs.append(twin)
         return runs
+
+
+def _modules_around(home: Source, graph: Graph) -> list[Source]:
+    """Returns the files that a graph runs, and the user's loaded modules that may reach `home`."""
+    sources = (home, *(visit.text.source for visit in graph.visits))
+    found = [source for source in dict.fromkeys(sources) if source.is_file]
+    others = [s for s in imported.sources() if s not in found] if home.is_file else []
+    reached = [home]
+    for source in reached:
+        folder, file = os.path.split(source.file)
+        name = os.path.basename(folder) if file == "__init__.py" else file.removesuffix(".py")
+        near = (s for s in others if s not in reached and name in s.text)
+        reached += [s for s in near if name in _imported_words(s)]
+    return list(dict.fromkeys([*found, *reached[1:]]))
+
+
+def _imported_words(source: Source) -> set[str]:
+    imports = (n for n in walk(parse(source.text)) if isinstance(n, ast.Import | ast.ImportFrom))
+    return {word for node in imports for word in WORD.findall(ast.unparse(node))}
+
+
+def _as_imported(source: Source) -> ast.Module:
+    """Returns a file's tree, without the code that runs only if it is a script."""
+    body = list[ast.stmt]()
+    for statement in text_of(source).tree.body:
+        match statement:
+            case ast.If(ast.Compare(ast.Name("__name__"), [ast.Eq()], [ast.Constant("__main__")])):
+                body += statement.orelse
+            case _:
+                body.append(statement)
+    return ast.Module(body, [])
 
 
 def _need_visible_calls(function: str, names: set[str], graphs: list[Graph]) -> None:
@@ -274,30 +309,31 @@ def _runs_any(tree: ast.Module, names: set[str] | None) -> bool:
     return any(_named(statement) & names for statement in _running(tree))
 
 
-def _used(texts: list[ast.Module], definitions: list[Any]) -> set[str]:
-    """Returns the names that the top levels mention, and the functions that they may reach."""
+def _used(texts: list[ast.Module], definitions: list[Any]) -> set[ast.AST]:
+    """Returns the functions that the top levels may reach."""
     used = {name for tree in texts for statement in _running(tree) for name in _named(statement)}
-    used |= {d.name for d in definitions if d.name.startswith("__") or d.decorator_list}
-    classes = (c for tree in texts for c in walk(tree) if isinstance(c, ast.ClassDef) and c.bases)
-    used |= {getattr(s, "name", "") for c in classes for s in c.body}  # a base may call any method
-    while more := {name for d in definitions if d.name in used for name in _named(d)} - used:
-        used |= more
-    return used
+    used |= {d.name for d in definitions if d.decorator_list}
+    used |= {n.name for tree in texts for n in walk(tree) if isinstance(n, ast.alias) and n.asname}
+    classes = [c for tree in texts for c in walk(tree) if isinstance(c, ast.ClassDef)]
+    own = {c.name for c in classes} | {"object", "ABC"}
+    methods = {d for c in classes for d in c.body}
+    used |= {d.name for d in definitions if d.name.startswith("__") and d not in methods}
+    started, size = set[ast.AST](), -1  # the methods that may run without being named
+    while size != (size := len(used) + len(started)):
+        for c in (c for c in classes if c.name in used or c.decorator_list or c.keywords):
+            used.update(*map(_named, c.bases))
+            is_driven = not own.issuperset(map(last_name, c.bases))  # its base may call any method
+            started |= {d for d in c.body if is_driven or getattr(d, "name", "__").startswith("__")}
+        used.update(*map(_named, [*started, *(d for d in definitions if d.name in used)]))
+    return started | {d for d in definitions if d.name in used}
 
 
-def _mentions(
-    texts: list[ast.Module], imported: set[ast.Module], names: set[str], definitions: list[Any]
-) -> list[ast.AST]:
-    """Returns the mentions of these names in code that may run.
-
-    That leaves out functions that nothing uses, and the top levels of the `imported` modules.
-    """
-    used = _used([tree for tree in texts if tree not in imported], definitions)
-    nodes: list[ast.AST] = [
-        s for tree in texts for s in tree.body if tree not in imported or hasattr(s, "name")
-    ]
+def _mentions(texts: list[ast.Module], names: set[str], definitions: list[Any]) -> list[ast.AST]:
+    """Returns the mentions of these names, but for those in functions that nothing uses."""
+    used = _used(texts, definitions)
+    nodes: list[ast.AST] = [statement for tree in texts for statement in tree.body]
     for node in nodes:
-        if not isinstance(node, FUNCTIONS) or node.name in used:
+        if not isinstance(node, FUNCTIONS) or node in used:
             nodes += ast.iter_child_nodes(node)
         else:
             nodes.append(node.args)  # its defaults are worked out in any case

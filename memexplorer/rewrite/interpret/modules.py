@@ -2,6 +2,7 @@
 
 import ast
 import functools
+import sys
 from contextlib import suppress
 from typing import Any
 
@@ -11,7 +12,7 @@ from ...sources.variables import PACKAGES
 from ..code.liveness import bound, declared, mentions
 from ..code.names import exported, is_patched
 from ..code.text import text_of, walk
-from ..graph import OLDER, NotUnderstoodError, Plain, Unknown, Visit, concrete
+from ..graph import OLDER, Closure, NotUnderstoodError, Plain, Unknown, Visit, concrete
 from . import python
 from .evidence import origin
 from .frames import RunningFrame
@@ -77,8 +78,12 @@ class Imports(Statements):
         if path.partition(".")[0] in PACKAGES:
             base, _, last = path.rpartition(".")
             return python.library_attribute(self, Library(base), last) if base else Library(path)
-        old, key = self.frame.locals.get(name), (origin(self.frame, self.visit.statement), name)
-        return old if type(old) is Object else self.unknown(key, path=path)
+        statement = self.visit.statement
+        old, key = self.frame.locals.get(name), (origin(self.frame, statement), name)
+        # A handler's import of what is not there did not run, or the program would have failed.
+        is_spare = self.is_aside and isinstance(self.visit.text.home[statement][0], ast.Try)
+        is_spare &= type(old) is Closure and path.partition(".")[0] not in sys.modules
+        return old if type(old) is Object or is_spare else self.unknown(key, path=path)
 
     def _import_all(self, home: str) -> None:
         """Follows `import *`. A module that is not loaded yet may replace any name."""

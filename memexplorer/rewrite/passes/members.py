@@ -38,7 +38,7 @@ from typing import Any, NamedTuple
 
 from ..code.deaths import LAZY
 from ..code.emit import code_of, indented
-from ..code.liveness import reads
+from ..code.liveness import local_names, parameters, reads
 from ..code.text import LOOPS, Lines, is_simple, walk
 from ..graph import Buffer, Visit
 from ..interpret.escape import may_drop
@@ -101,10 +101,19 @@ def _places(
         if visit.end > site.node.time or not visit.block or not _may_be_followed(visit):
             continue
         for name in sorted(n for n in reads(statement) if visit.after.get(n) is owner):
+            is_shared = members.lasts(owner) or not _is_made_by(visit, name)
+            if visit.text.source.is_file and is_shared:
+                continue  # other programs import the file, and may read the member
             runs = [(run, run.after.get(name)) for run in site.visits_of(statement)]
             if _is_dead_after(site, members, runs, key):
                 code = f"{name}[{json.dumps(key)}]" if type(owner) is dict else f"{name}.{key}"
                 yield _Deletion(visit, code, {(id(each), key) for _, each in runs})
+
+
+def _is_made_by(visit: Visit, name: str) -> bool:
+    """Whether a name is a variable of the statement's function, and no parameter."""
+    function = visit.frame.tree
+    return name in local_names(function) and name not in parameters(function)
 
 
 def _may_be_followed(visit: Visit) -> bool:

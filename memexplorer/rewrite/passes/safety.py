@@ -226,7 +226,11 @@ def _fix_the_class(site: Site, change: Change, frame: Activation) -> None:
         raise BlockedError(f"the method `{method}` is defined in more than one way")
     if (path := next(paths, None)) is None or not site.names(first).has_one_meaning(name):
         raise BlockedError(f"the object whose method it calls may not always be a `{name}`")
-    change.guards = [*change.guards, Need.CLASS_NAME.of(piece(first.text, path), name)]
+    # A cell may define its class again. Another program may give a module's class an heir.
+    is_fixed = first.text.source.is_file and not site.is_top_level(first)
+    is_fixed &= type(site.look_up(first)(name)) is Object
+    need = Need.TYPE if is_fixed else Need.CLASS_NAME
+    change.guards = [*change.guards, need.of(piece(first.text, path), name)]
 
 
 def _weigh_the_rounding(site: Site, change: Change) -> None:

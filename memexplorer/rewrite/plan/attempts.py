@@ -243,4 +243,5 @@ def _keeps_results(old: Profile, new: Profile, change: Change) -> bool:
 
 def place_of(node: Node) -> str:
     """Names a high point by its statement's code, which stays the same while other lines move."""
-    return code_of(node.visit.text, [node.visit.statement])
+    visit = next(each for each in node.visit.outwards() if each.block)  # a lambda has no statement
+    return code_of(visit.text, [visit.statement])

@@ -13,7 +13,7 @@ from ...core.spans import Span
 from ...core.stacks import Frame
 from ...sources import session as sessions
 from ...sources.modules import as_loaded
-from ..graph import Graph
+from ..graph import Graph, Visit, outermost
 from ..interpret.callers import problems
 from ..interpret.evidence import Evidence
 from ..interpret.flow import MOST_WORK as MOST_FOR_A_GRAPH
@@ -167,7 +167,8 @@ class CellScope(Scope):
 
     def _lifetimes(self, graph: Graph, goal: Goal) -> Lifetimes:
         def allows(ending: Ending) -> bool:
-            return "release" in goal.kinds and goal.only in (None, ending.visit.text.source)
+            is_open = goal.only in (None, ending.visit.text.source) and self.may_edit(ending.visit)
+            return "release" in goal.kinds and is_open
 
         assert self._notebook
         return Lifetimes(graph, self._notebook, allows)
@@ -226,9 +227,14 @@ class CellScope(Scope):
         fix.priced, fix.is_finished = search.priced, search.is_finished or most_work >= MOST_WORK
         fix.has_held_back = search.has_held_back
 
+    def may_edit(self, visit: Visit) -> bool:
+        source, notebook = visit.text.source, self._notebook or self.notebook
+        is_imported = source.is_file and source != outermost(visit).text.source
+        return not (is_imported and notebook.has_changed(source))
+
     def _changed_files(self, fix: Fix) -> list[Obstacle]:
-        _, *others = dict.fromkeys(visit.text.source for visit in fix.start.profile.graph.visits)
-        changed = (s for s in others if s.is_file and self.notebook.has_changed(s))
+        visits = {visit.text.source: visit for visit in fix.start.profile.graph.visits}
+        changed = (source for source in visits if not self.may_edit(visits[source]))
         return [Obstacle(Why.CHANGED_FILE, facts=(source.title,)) for source in changed]
 
     def _unfollowed(self, graph: Graph) -> Obstacle:
