@@ -9,6 +9,8 @@ from .controls import set_spill as set_spill
 from .finding import Finding as Finding
 from .fit import Fit as Fit
 from .fit import fit as fit
+from .largest import Largest as Largest
+from .largest import largest as largest
 from .measurement import track as track
 from .plan import Plan as Plan
 from .plan import Verdict as Verdict

@@ -144,8 +144,11 @@ _command("spill", "[on|off]: keep what does not fit on the card in the host's me
 _fix = _command("fix", "[N [KIND]]: a cell's checked plan, or the cure of one of its findings")
 _fix.add_argument("cell", nargs="?")
 _fix.add_argument("kind", nargs="?", default="")
-_plan = _command("plan", "[SIZE] [--insert]: the fewest edits that make the whole notebook fit")
+_plan = _command(
+    "plan", "[SIZE] [--largest NAME] [--insert]: the edits, or the size, to make the notebook fit"
+)
 _plan.add_argument("size", nargs="?", type=_limit_size)
+_plan.add_argument("--largest", metavar="NAME")
 _plan.add_argument("--insert", action="store_true")
 _command("apply", "K: put the plan (1) or a choice into a new cell").add_argument(
     "number", type=int, metavar="K"

@@ -165,6 +165,8 @@ class Commands:
 
     def plan(self, arguments: argparse.Namespace) -> Page:
         budget = self._budget(arguments.size)
+        if arguments.largest is not None:
+            return self._plans.largest(arguments.largest, budget, inserts=arguments.insert)
         return self._plans.inserted(budget) if arguments.insert else self._plans.new(budget)
 
     def apply(self, arguments: argparse.Namespace) -> Page:

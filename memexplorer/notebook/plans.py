@@ -11,10 +11,11 @@ from ..rewrite.plan.outcome import Progress
 from ..rewrite.plan.step import Step
 from ..rewrite.plan.whole import refusals, spilling
 from ..rewrite.plan.whole.fix import Item, WholeFix
+from ..rewrite.plan.whole.largest import find
 from ..rewrite.plan.whole.planner import WholePlanner, of_cells
 from ..rewrite.verify.rerun.receipt import Receipt
 from ..sources.loaded import text_on_disk
-from ..views import applied, claims, palette, plan
+from ..views import applied, claims, largest, palette, plan
 from ..views.holdings import fingerprint
 from ..views.lists import Unless
 from ..views.parts import Live, Note, Page, Part, Snippet, bridge_key
@@ -100,6 +101,19 @@ class Plans:
         if fix.cell_edits:
             parts.append(insert(self._shell, fix.cell_edits, is_running=is_running))
         return parts
+
+    def largest(self, name: str, budget: int | None, *, inserts: bool) -> Page:
+        """Answers `%gpumem plan SIZE --largest NAME`."""
+        if budget is None:
+            raise ValueError(f"--largest needs a size, as in `%gpumem plan 8GiB --largest {name}`")
+        with self._session.holding(), self._roots.progress() as say:
+            planner = self._planner(budget)
+            sizes = find(planner.scope, name, planner.goal, say)
+        page = largest.page(sizes)
+        cells = {source: new for source, new in sizes.edits.items() if source.cell is not None}
+        if inserts and cells:
+            page.parts.append(insert(self._shell, cells, is_running=True))
+        return page
 
     def _planner(self, budget: int | None) -> WholePlanner:
         record = self._session.record

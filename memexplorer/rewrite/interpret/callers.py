@@ -113,11 +113,10 @@ class Callers:
         source = self._entry.source
         trees = {cell: self._tree_of(cell, [home]) for cell in self._cells}
         files = {s.text: _as_imported(s) for s in _modules_around(home, own) if s != source}
-        own_trees = [
-            text_of(source).tree,
-            files.get(home.text, text_of(home).tree),
-            *files.values(),
-        ]
+        # A search may start from an edited text, as for single precision or another size.
+        tops = {source: text_of(source).tree} | {v.text.source: v.text.tree for v in own.visits[:1]}
+        home_tree = tops.get(home) or files.get(home.text, text_of(home).tree)
+        own_trees = [tops[source], home_tree, *files.values()]
         texts = list(dict.fromkeys([*trees.values(), *own_trees]))
         definitions = [each for tree in texts for each in _definitions(tree)]
         names = _callers(function, definitions)

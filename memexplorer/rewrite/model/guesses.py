@@ -135,7 +135,10 @@ def _passes_on(visit: Visit, least: int) -> bool:
     new = [visit.after.get(name) for name in writes(statement)]
     kept = {x.buffer for x in _large_in(new, least) if x.buffer.born < visit.start}
     is_packed = any(type(x) is not Array and _large_in(x, least) for x in new)
-    is_moved = len(new) > 1 and writes(statement) != reads(statement)  # a swap moves nothing
+    pairs = ((visit.before.get(name), visit.after.get(name)) for name in writes(statement))
+    stays = all(type(x) is type(y) is Array and x.buffer is y.buffer for x, y in pairs)
+    is_swapped = writes(statement) == reads(statement)
+    is_moved = len(new) > 1 and not (stays or is_swapped)
     return bool(old & kept) and (is_packed or is_moved)
 
 

@@ -1,6 +1,8 @@
 """Replays a graph on a model of CuPy's pool, where a small block can keep a large one stuck."""
 
 import itertools
+import operator
+import random
 from collections import defaultdict
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
@@ -15,6 +17,7 @@ Layout = list[tuple[int, Hashable]]
 # A time, an order, a key, and a size, which is 0 for a free. Without a key it releases the cache.
 Event = tuple[int, int, Hashable, int]
 _MOST_COPIES = 64  # blocks that stand for the many that pile up in a loop
+_REPLAYS = 12  # where the pool has a choice between equal blocks
 _SMALL = 1 << 17  # bytes of the buffers that a library takes to convert operands
 
 
@@ -94,8 +97,10 @@ class Pool:
     At its limit, it gives the segments that are all free back to the driver.
     """
 
-    def __init__(self, layouts: Iterable[Layout], limit: int) -> None:
+    def __init__(self, layouts: Iterable[Layout], limit: int, seed: int = 0) -> None:
+        """With a seed, it picks between equal blocks at random."""
         self._limit, self._total = limit, 0
+        self._pick = random.Random(seed).choice if seed else operator.itemgetter(0)
         # Between equal blocks, the real pool goes by addresses that we cannot foresee.
         self.has_tied = False
         self._free: list[_Piece] = []
@@ -118,7 +123,7 @@ class Pool:
         least = min((piece.size for piece in self._free if piece.size >= size), default=0)
         fits = [piece for piece in self._free if piece.size == least]
         self.has_tied |= len(fits) > 1 and any(len(piece.segment) > 1 for piece in fits)
-        return fits[0] if fits else None
+        return self._pick(fits) if fits else None
 
     def allocate(self, key: Hashable, size: int) -> None:
         if piece := self._best_fit(size):
@@ -176,3 +181,15 @@ def holding(profile: Profile, limit: int | None, releases: list[int]) -> Holding
         pool.replay(events_of(profile.graph, is_result_first=is_result_first), releases)
     has_tied = any(pool.has_tied for pool in pools)
     return Holding(max(pool.highest for pool in pools), not has_tied, max(sizes))
+
+
+def holdings(profile: Profile, limit: int, releases: list[int]) -> list[int]:
+    """Returns what a run would hold, for several of the ways in which the pool may choose."""
+    found = [(first := holding(profile, limit, releases)).most]
+    if first.is_certain:
+        return found
+    orders = [events_of(profile.graph, is_result_first=is_first) for is_first in (True, False)]
+    for seed in range(1, _REPLAYS + 1):
+        (pool := Pool([], limit, seed)).replay(orders[seed % 2], releases)
+        found.append(pool.highest)
+    return found

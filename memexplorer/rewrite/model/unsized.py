@@ -86,7 +86,7 @@ def reached(record: Record, span: Span, source: Source) -> int:
 
 def not_run(graph: Graph, evidence: Evidence, nodes: list[Node], locate: Locator) -> list[Gap]:
     """Returns the gaps among nodes that have not run, less those that only follow from another."""
-    judge, own = _Judge(graph, evidence, locate), set(nodes)
+    judge, own = Judge(graph, evidence, locate), set(nodes)
     found = list(guesses.heads(graph, nodes, judge.least))
     for visit in graph.visits:
         if isinstance(statement := visit.statement, ast.Import | ast.ImportFrom):
@@ -169,7 +169,7 @@ def _is_elsewhere(node: Node, evidence: Evidence, least: int) -> bool:
     return any(x.nbytes > least and not x.buffer.size for x in made)
 
 
-class _Judge:
+class Judge:
     """Goes through the steps that are not understood, in order, and tells which are gaps.
 
     A value or a call is *light* if it is known to have or make no array that matters.
@@ -196,7 +196,7 @@ class _Judge:
             if not is_light:
                 yield visit, code
         elif not (self.needs_little(node) or self._is_sized(node)):
-            if not any(map(self._follows, _given(node))):
+            if not any(map(self._follows, given_to(node))):
                 yield visit, quoted(tree)
             self._named.update(id(x) for x in parts(value) if type(x) is Unknown)
 
@@ -220,7 +220,7 @@ class _Judge:
         return is_light
 
     def _is_light_step(self, node: Node) -> bool:
-        path, given = callee_path(node), _given(node)
+        path, given = callee_path(node), given_to(node)
         gives_a_scalar = isinstance(node.tree, ast.JoinedStr | ast.NamedExpr) or _SCALAR.match(path)
         if gives_a_scalar and not any(map(self._may_run_code, given)):
             return True
@@ -274,7 +274,7 @@ def _is_light_path(path: str, is_for_a_gpu: bool) -> bool:
     return bool(is_elsewhere or _SCALAR.match(path) or _LIGHT.match(path))
 
 
-def _given(node: Node) -> list[Any]:
+def given_to(node: Node) -> list[Any]:
     """Returns the callee and all the operands of a step that is not understood."""
     values, value = node.visit.values, node.visit.values.get(node.tree)
     if isinstance(node.tree, ast.stmt):

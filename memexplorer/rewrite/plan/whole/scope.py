@@ -1,6 +1,7 @@
 """The scope of a whole notebook or script, from a fresh kernel."""
 
 import ast
+import copy
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
@@ -86,6 +87,13 @@ class NotebookScope(Scope):
         least = max((buffer.size for buffer in graph.buffers), default=0) // 20
         with sessions.get().holding(), own_work():
             sizing.measure(session, self.evidence, list(self.model.not_run(graph)), least)
+
+    def with_model(self, model: Model) -> "NotebookScope":
+        """Returns a scope for another model of the same cells, in which nothing has been tried."""
+        other = copy.copy(self)
+        Scope.__init__(other, self.record, self.space)
+        other.model, other.evidence = model, model.evidence
+        return other
 
     @property
     def notebook(self) -> Notebook:
