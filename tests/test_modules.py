@@ -12,6 +12,8 @@ from support.editor import boxes, button, words
 from support.kernel import ENVIRONMENT
 
 import memexplorer as mx
+from memexplorer.notebook import files
+from memexplorer.rewrite.verify.rerun.receipt import FileEdit
 
 pytestmark = pytest.mark.host
 START = "import numpy as np\nn = 2**19"  # an array has 4 MiB
@@ -43,8 +45,8 @@ def project(editor, tmp_path, monkeypatch):
         forget()
         return restart(cells)
 
-    def write(files):
-        for name, text in files.items():
+    def write(texts):
+        for name, text in texts.items():
             (path := tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             path.write_bytes(text if type(text) is bytes else text.encode())
         sys.path_importer_cache.clear()
@@ -119,7 +121,7 @@ MIXING = "lambda *d: d[-1] - d[-1].mean()"
 
 
 @pytest.mark.parametrize(
-    ("files", "cell"),
+    ("texts", "cell"),
     [
         ({}, f"with mock.patch('own_rows.scaled', {MIXING}):\n    r = r + own_rows.f(x / 900)"),
         ({"own_rows.py": f"{ROWS}BEST = max([np.ones((2, 2))], key=lambda v: f(v).sum())"}, ""),
@@ -134,9 +136,9 @@ MIXING = "lambda *d: d[-1] - d[-1].mean()"
     ],
     ids=["patched by a string", "called on import", "called by another", "reading the notebook"],
 )
-def test_what_else_reaches_a_module_keeps_working(shell, project, monkeypatch, files, cell):
+def test_what_else_reaches_a_module_keeps_working(shell, project, monkeypatch, texts, cell):
     monkeypatch.setitem(sys.modules, "__main__", shell.ipython.user_module)
-    project({"own_rows.py": ROWS} | files)
+    project({"own_rows.py": ROWS} | texts)
     rerun(shell, project, [START, FIRST, "r = own_rows.f(x / 900)", cell or "pass"])
 
 
@@ -223,6 +225,22 @@ def test_apply_changes_nothing_if_a_file_or_the_editor_refuses(editor, project):
     path.write_text(f"{WORK}# mine\n")
     assert "own_work.py was edited meanwhile" in editor.click(page, "Apply")
     assert (path.read_text(), editor.texts) == (f"{WORK}# mine\n", texts)
+
+
+@pytest.mark.parametrize(
+    ("new", "is_in_use"),
+    [
+        (WORK.replace("def", "def last(c):\n    return -1\ndef").replace("c[-1]", "last(c)"), True),
+        (WORK.replace("def", "@np.errstate(all='ignore')\ndef").replace("c[-1]", "-1"), False),
+    ],
+    ids=["a helper", "a decorator"],
+)
+def test_the_kernel_gets_all_of_the_new_code_or_none(shell, project, new, is_in_use):
+    project({"own_work.py": WORK})
+    shell.restart(CELLS[:2])
+    edit, work = FileEdit(os.path.abspath("own_work.py"), WORK, new), shell.names["work"]
+    assert (files.write([edit]), work(3)) == (is_in_use, -1 if is_in_use else 4)
+    assert (files.write([edit.reversed()]), work(3)) == (True, 4)
 
 
 def test_a_step_in_a_file_can_be_refused(editor, project):

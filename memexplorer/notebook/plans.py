@@ -138,7 +138,7 @@ class Plans:
             parts += [*plan.whole_change(fix), *notes]
             if fix.edits and planner.verify(fix, say).ok:
                 apply = plan.button("Apply", f"{view.command('apply')} {fingerprint(fix.diff)}")
-                parts += [apply, Unless(plan.hint(fix))]
+                parts += [*plan.of_files(fix), apply, Unless(plan.hint(fix))]
             if not view.is_charted:
                 parts.append(applied.listing())
         self._views = dict(sorted((self._views | {view.number: view}).items())[-_MOST_KEPT:])
@@ -242,7 +242,7 @@ def _done(planner: WholePlanner, fix: WholeFix, edit: str, receipt: Receipt | No
         f"Changed {what}. Restart the kernel and run all cells: "
         "a line then says whether the results are the same."
     )
-    if receipt and receipt.first_run is None:
+    if fix.warning or (receipt and receipt.first_run is None):
         return applied.undoable(edit, "plan", sentence)
     instead = Note("To keep this kernel, run this first instead:"), Snippet(planner.before(fix))
     return applied.undoable(edit, "plan", sentence, extras=instead)

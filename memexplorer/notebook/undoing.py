@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from ..core.operands import Source
 from ..rewrite.verify.rerun.receipt import WITH_FILES, FileEdit, Receipt
+from ..sources.loaded import imported, text_on_disk
 from ..views import applied, palette
 from ..views.parts import Live, Note, Page, Part
 from . import files
@@ -70,7 +71,8 @@ class Undoing:
         parts: list[Part] = []
         if free:
             sentence = applied.restored(receipt.kind, [], [file.title for file in free], 0)
-            parts.append(Note(sentence + _put_back(free), palette.LIVE))
+            files.write(file.reversed() for file in free)
+            parts.append(Note(sentence + _advice(receipt), palette.LIVE))
         self._reruns.undone(receipt.id)
         if olds := {Source(c.title, c.new): c.old for c in receipt.cells if c.old != c.new}:
             parts.append(insert(self._shell, olds, is_running=True, age="old"))
@@ -94,7 +96,7 @@ class Undoing:
             return self._answer_typed(request, edits, *rest)
         if (edit := edits.get(rest[0])) is None:
             self._reruns.undone(rest[0])
-            return self._page(request, Note(_UNDONE))
+            return self._page(request, Note(_UNDONE + _advice(self._reruns.find(rest[0]))))
         if verb == "state":
             return Page(list(_standing(edit).parts)) if request.is_stale else None
         return self._take(request, edit, rest[1] if rest[1:] else "")
@@ -120,7 +122,8 @@ class Undoing:
         free = [(cell, mark) for cell, mark in chosen if cell not in stuck]
         if (stuck or kept) and not (how == "others" and (free or own)):
             return Page(_refusal(edit.id, edit.kind, stuck, kept, has_others=bool(free or own)))
-        restart = _put_back(own)  # first, since a file may refuse
+        files.write(file.reversed() for file in own)  # first, since a file may refuse
+        restart = _advice(edit.receipt)
 
         def done(confirmation: Request) -> Page | None:
             titles, deleted = [cell.title for cell, _ in free], edit.cells - len(chosen)
@@ -180,9 +183,10 @@ def _files_of(receipt: Receipt | None) -> tuple[list[FileEdit], list[FileEdit]]:
     return [file for file in now if now[file] == file.new], edited
 
 
-def _put_back(own: list[FileEdit]) -> str:
-    """Gives files their old text. Returns a sentence if the kernel has to restart for that."""
-    return "" if files.write(file.reversed() for file in own) else f" {applied.RESTART}"
+def _advice(receipt: Receipt | None) -> str:
+    """Returns a sentence if this kernel has to restart, to run an edit's files as they now are."""
+    own = (Source(f.path, text_on_disk(f.path) or "") for f in (receipt.files if receipt else ()))
+    return "" if all(map(imported.runs, own)) else f" {applied.RESTART}"
 
 
 def _standing(edit: _Edit) -> Live:

@@ -12,7 +12,7 @@ from .parts import Button, Fold, Live, Note, Part, Snippet, clip
 
 _Cells = Iterable[tuple[str, str]]  # the title and the text of each
 _MOST_NAMED = 4
-RESTART = "This kernel still has the earlier code, so restart it."
+RESTART = "Restart the kernel, since it still has the code that it imported."
 
 
 def named(cells: _Cells) -> str:

@@ -91,7 +91,8 @@ function connect(model, root, { answers, onStop } = {}) {
     const cell = (request.live ?? request.answer)?.closest(".jp-Cell");
     showAnswer(request, message, editor);
     if (message.run) editor?.run(cell);
-    if (request.hasEdited) document.dispatchEvent(new Event("mx-edited"));
+    const hasUndoneFiles = request.message.command.startsWith(`undo take ${WITH_FILES}`) && message.place !== "beside";
+    if (request.hasEdited || hasUndoneFiles) document.dispatchEvent(new Event("mx-edited"));
   });
 
   // The notebook has the old text, so Undo goes on working without the kernel.

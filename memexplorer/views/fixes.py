@@ -47,7 +47,7 @@ def result(fix: Fix) -> str:
 
 def change(fix: Fix) -> Part:
     """Shows a fix's diffs in a closed fold."""
-    where = f", to {in_a_row([s.title for s in fix.edits], 3)}" if fix.files else ""
+    where = f" to {in_a_row([s.title for s in fix.edits], 3)}" if fix.files else ""
     return Fold(f"the change{where}", [*diffs(fix), *_closing(fix)])
 
 
@@ -135,7 +135,8 @@ def offered_choices(plan: Proposal, *, is_listed: bool = True) -> list[Part]:
 def done(applied: Applied) -> Part:
     """Shows that a fix has been applied, what to run next, and the button that undoes it."""
     others = [s.file for s in applied.edits if s != applied.span.source and not s.is_file]
-    then = f"Run {' and '.join(others)}, and then this cell." if others else "Run it to see."
+    then = "Run it to see." if applied.span.source in applied.edits else "Run this cell to see."
+    then = f"Run {' and '.join(others)}, and then this cell." if others else then
     then = "" if applied.needs_more else then
     return undoable(applied.id, "fix", f"{applied.message} {then}".strip())
 

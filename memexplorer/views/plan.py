@@ -7,7 +7,7 @@ from ..diagnose.hidden import listing
 from ..rewrite.plan.step import Step
 from ..rewrite.plan.whole.fix import SPILL, Item, WholeFix
 from . import fixes
-from .applied import changed, diff
+from .applied import changed, diff, in_a_row
 from .holdings import fingerprint
 from .lists import ListRow, Tick
 from .parts import Button, Fold, Note, Part, clip
@@ -15,19 +15,21 @@ from .parts import Button, Fold, Note, Part, clip
 MOST_BYTES, _MOST_STEPS = 200_000, 30
 
 
-def _diffs(fix: WholeFix, item: Item) -> list[Part]:
-    parts: list[Part] = []
-    for source, (old, new) in fix.texts_of(item).items():
-        parts += [Note(f"{source.title}:"), diff(old, new)]
-    return parts
-
-
-def _row(item: Item, tick: list[Part], change: list[Part]) -> Part:
-    step, line = item.step, clip(item.source.first_line, 60)
+def _row(fix: WholeFix, item: Item, tick: list[Part]) -> Part:
+    step, texts, change = item.step, fix.texts_of(item), list[Part]()
+    for source, (old, new) in texts.items():
+        is_titled = list(texts) == [item.source] and source.is_file
+        change += [diff(old, new)] if is_titled else [Note(f"{source.title}:"), diff(old, new)]
+    title, where = (
+        item.source.title,
+        f", in the cell that begins: {clip(item.source.first_line, 60)}",
+    )
+    if any(source.is_file for source in texts):
+        title = in_a_row([source.title for source in texts], 3)
+        where = f", at line {step.line}" if len(texts) == 1 else ""
     saved = format_size(step.saved_bytes) if step.saved_bytes else ""
-    where = f"at line {step.line}" if item.source.is_file else f"in the cell that begins: {line}"
-    fold = Fold(f"the change, {where}", change)
-    return ListRow(tick, f"{item.source.title}: {step.message}", saved, [fold] if change else [])
+    folds: list[Part] = [Fold(f"the change{where}", change)] if change else []
+    return ListRow(tick, f"{title}: {step.message}", saved, folds)
 
 
 def name_of(entry: Item | Step) -> str:
@@ -48,7 +50,7 @@ def steps(
 
     later = (item for item in fix.items[_MOST_STEPS:] if item.step.kind == SPILL)
     shown = [*fix.items[:_MOST_STEPS], *later]
-    parts = [_row(item, tick(item, is_on=True), _diffs(fix, item)) for item in shown]
+    parts = [_row(fix, item, tick(item, is_on=True)) for item in shown]
     if rest := len(fix.items) - len(shown):
         parts.append(Note(f"There are {rest:,} more steps, which are in the whole change."))
     for item in refused:
@@ -68,6 +70,14 @@ def whole_change(fix: WholeFix) -> list[Part]:
 
 def button(label: str, command: str) -> Part:
     return ListRow([Button(label, command, "-")], "", "")
+
+
+def of_files(fix: WholeFix) -> list[Part]:
+    """Says which files Apply would write, if any."""
+    if not fix.files:
+        return []
+    files = changed(0, (file.title for file in fix.files))
+    return [Note(f"Apply edits {files} on disk, for every program that imports the code.")]
 
 
 def hint(fix: WholeFix) -> Part:

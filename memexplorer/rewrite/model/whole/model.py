@@ -3,6 +3,7 @@
 import ast
 import functools
 import itertools
+import re
 from collections.abc import Callable, Iterator, Mapping
 
 from ....core import spaces as sp
@@ -13,6 +14,7 @@ from ....core.sizes import MIB
 from ....core.stacks import Frame, Stack
 from ....diagnose.holders import Holdings
 from ....sources import session as sessions
+from ....sources.modules import Modules
 from ...code.liveness import writes
 from ...code.text import FUNCTIONS, Text
 from ...graph import NEVER, Array, Graph, Node, Unknown, top_visits
@@ -33,6 +35,7 @@ from .recorded import Recorded, cell_peaks, cell_times, in_one_go, starting_leve
 
 _MOST_WORK = 400_000  # expressions evaluated for one graph
 _MOST_ROUNDS = 4  # of building a graph and learning from it
+_IMPORTED = re.compile(r"(?m)^\s*(?:from|import) +(\w+)")
 _OWNERS = ("variable", "module", "memo")  # the kinds of holder that have a top-level name
 
 
@@ -44,7 +47,7 @@ def entry_of(joined: Joined) -> Entry:
     return Entry(joined.source, {"__name__": Constant("__main__"), **showing})
 
 
-def space_of(joined: Joined) -> int:
+def space_of(record: Record, joined: Joined) -> int:
     """Returns where a cell ran out of memory, or else the busiest GPU, or else the host."""
     spans = [cell.span for cell in joined.cells if cell.span]
     if failures := [failure for span in spans if span.error for failure in span.failures]:
@@ -52,18 +55,21 @@ def space_of(joined: Joined) -> int:
     tallies = (pair for span in spans for pair in span.tallies.items())
     if peaks := [(t.peak, sp.card_of(s)) for s, t in tallies if s >= sp.CUDA and t.peak]:
         return max(peaks)[1]
-    return sp.CUDA if _will_use_a_gpu(joined) else sp.HOST
+    return sp.CUDA if _will_use_a_gpu(record, joined) else sp.HOST
 
 
-def _will_use_a_gpu(joined: Joined) -> bool:
+def _will_use_a_gpu(record: Record, joined: Joined) -> bool:
     """Whether code that has not run while we watched makes CuPy's arrays, or may."""
     spans = [cell.span for cell in joined.cells if cell.span]
     # A cell that ran unseen did not use the GPU if the cells after it found none in use.
     is_idle = bool(spans) and not any(sp.is_gpu(space) for span in spans for space in span.after)
     settled = [c.has_ended or (is_idle and c.source.cell and not c.span) for c in joined.cells]
-    if CUPY.name not in joined.source.text or all(settled):
+    evidence = Evidence()
+    evidence.modules = modules = Modules(record.stacks)
+    imported = _IMPORTED.findall(joined.source.text)
+    if all(settled) or not (CUPY.name in joined.source.text or any(map(modules.get, imported))):
         return False
-    graph = build(entry_of(joined), Evidence(), {})
+    graph = build(entry_of(joined), evidence, {})
     pairs = zip(cell_times(graph), settled, strict=False)
     return any(_uses_cupy(graph.nodes[t]) for times, is_over in pairs if not is_over for t in times)
 

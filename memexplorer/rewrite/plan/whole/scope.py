@@ -70,7 +70,7 @@ class NotebookScope(Scope):
                 return probes.at_cell(record.stacks, Source("", text), namespace).globals
 
         self.joined = Joined(cells, describe, is_script=is_script)
-        super().__init__(record, space_of(self.joined))
+        super().__init__(record, space_of(record, self.joined))
         now = describe("\n".join(cell.source.text for cell in cells if cell.span is None))
         others = neighbours.of_notebook((cell.span for cell in cells if cell.span), self.space)
         if self.space == sp.HOST:
