@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import M
+from support import HAS_GPU, M, import_cupy
 from support.editor import boxes, button, words
 from support.kernel import ENVIRONMENT
 
@@ -281,6 +281,37 @@ def test_a_saved_plan_has_a_patch_for_its_files(shell, project):
     assert Path("own_work.py").read_text() == WORK
     subprocess.run(["git", "apply", "fitted.patch"], check=True)
     assert Path("own_work.py").read_text() == edited(plan)["own_work.py"] != WORK
+
+
+SMOOTH = """
+def smooth(x):
+    return cp.sin(x) * cp.cos(x) + cp.exp(-x) * cp.tanh(x)
+"""
+
+
+@pytest.mark.long
+@pytest.mark.cupy
+@pytest.mark.parametrize(
+    ("start", "has_a_kernel"),
+    [
+        ("import cupy as cp", True),
+        ("try:\n    import cupy as cp\nexcept ImportError:\n    import numpy as cp", False),
+    ],
+)
+def test_a_kernel_goes_only_into_a_module_that_needs_cupy(shell, project, start, has_a_kernel):
+    import_cupy()
+    project({"own_work.py": start + SMOOTH})
+    first = "import cupy as cp\nfrom own_work import smooth\nx = cp.linspace(0, 1, 2**22)"
+    shell.restart([first, "r = smooth(x)"])
+    fix, old = mx.plan(kinds=["fuse"])._fix, shell.names["r"].get()
+    assert bool(fix.files) == has_a_kernel
+    if not files.write(files.prepared(fix.edits)):
+        shell.restart([first])
+    shell.names.pop("r", None)
+    shell.run("r = smooth(x)")
+    if HAS_GPU:
+        np.testing.assert_allclose(shell.names["r"].get(), old, rtol=1e-12)
+    assert (mx.recording().reports[-1].gpu.peak_bytes <= 33 * M) == has_a_kernel
 
 
 @pytest.mark.long

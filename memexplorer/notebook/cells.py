@@ -236,6 +236,7 @@ class Cells:
     def _after(self, result: Any) -> None:
         with shielded("noting what was imported"), own_work():
             imported.note()
+            imported.is_kept_current = self.roots.reloads_modules
         if self._state.info is None:
             if result and result.info.store_history:  # this cell has loaded the extension
                 with shielded("comparing results"), own_work():

@@ -57,6 +57,13 @@ class IPythonShell(Shell):
         """Whether JupyterLab or Notebook 7 sent the running cell."""
         return "deletedCells" in self.request()
 
+    @property
+    def reloads_modules(self) -> bool:
+        """Whether `%autoreload` is on for all modules."""
+        magics = self._shell.magics_manager.registry.get("AutoreloadMagics")
+        reloader = getattr(magics, "_reloader", None)
+        return all(getattr(reloader, name, False) for name in ("enabled", "check_all"))
+
     def own_folder(self) -> Path:
         """Returns where, in IPython's profile, we keep data for this folder's notebooks."""
         name = hashlib.sha256(os.fsencode(self._shell.starting_dir)).hexdigest()[:16]

@@ -13,8 +13,6 @@ from typing import Any, NamedTuple
 from ..core.libraries import is_library
 from ..core.operands import Source
 
-_RELOADER = "IPython.extensions.autoreload"
-
 
 class _Import(NamedTuple):
     """A file as it was when its module had just been imported."""
@@ -68,6 +66,7 @@ class Imported:
 
     def __init__(self) -> None:
         self._files: dict[str, _Import] = {}
+        self.is_kept_current = False  # `%autoreload` takes each change in, before the next cell
         self._count = 0  # of all the modules, when we last looked
 
     def note(self) -> None:
@@ -111,7 +110,7 @@ class Imported:
 
         A file may have changed before we could read it, so its functions are compared too.
         """
-        if _RELOADER in sys.modules:
+        if self.is_kept_current:
             return True
         found = self._import_of(source.file)
         if found and (found.is_patched or found.text != source.text):
