@@ -21,7 +21,7 @@ from ...core.spans import Span
 from ...sources.modules import Modules
 from ..graph import NEVER, Activation, Buffer, Graph, Node, Steps, Visit
 from ..ops.backends import CUPY, NUMPY, Backend, backend_of
-from ..ops.table import ELEMENTWISE, SORTING
+from ..ops.table import ELEMENTWISE, FINDING, PICKING, SORTING
 
 _EVENTS = 3000  # so many are read from the start, and as many on each side of the peak
 _MOST_STRETCHES = 8  # further stretches of as many events, for lines that those missed
@@ -277,7 +277,7 @@ class Evidence:
 
     def learn_costs(self, graph: Graph) -> None:
         """Notes what unknown calls needed, and how much of each mask was true."""
-        kinds = ("opaque", "select", "unique")
+        kinds = ("opaque", *PICKING)
         nodes = [n for n in graph.nodes if n.op in kinds and not n.visit.is_aside]
         counts = _runs(node for node in nodes if not self.is_unseen(node.visit))
         for node in sorted(nodes, key=lambda node: self.is_unseen(node.visit)):
@@ -285,7 +285,7 @@ class Evidence:
             cost = self.cost_at(node.visit.frame, node.tree)
             if node.op != "opaque" and self.is_unseen(node.visit):
                 cost = None  # it is that of a run on other data
-            if node.op == "select" and node.inputs[0].size:
+            if node.op in ("select", *FINDING) and node.inputs[0].size:
                 self.shares[key] = self._share(node, cost.kept if cost else 0)
                 self.shares[maker(graph, node.inputs[-1].buffer)] = self.shares[key]
             elif node.op == "unique":
@@ -299,7 +299,9 @@ class Evidence:
     def _share(self, selection: Node, kept: int) -> float:
         if self.has_failed and not kept:  # it may not have run
             return 1
-        return min(kept / selection.inputs[0].nbytes, 1)
+        x = selection.inputs[0]
+        rank = 1 if selection.op == "flatnonzero" else x.ndim
+        return min(kept / (8 * rank * x.size if selection.op in FINDING else x.nbytes), 1)
 
     def learn_workspaces(self, graph: Graph) -> None:
         """Notes what each kind of library call needed besides its result. Corrects the graph."""

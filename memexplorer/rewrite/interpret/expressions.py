@@ -30,7 +30,7 @@ from ..ops import indexing
 from ..ops.effect import Call, Effect, Result, apart
 from ..ops.table import OPERATORS
 from . import escape, python
-from .evidence import maker, origin
+from .evidence import origin
 from .machine import FAILURES, Machine, backend_for, buffers_in, form_of
 from .mutation import mutated
 
@@ -368,18 +368,7 @@ class Expressions(Machine):
 
     def indexed(self, tree: ast.AST, base: Array, index: Any) -> Any:
         """Returns the effect of indexing an array."""
-
-        def share(mask: Array) -> float:
-            """Returns the fraction of a mask that is true, which is the same for each use of it."""
-            known = self.evidence.shares
-            here = known.get(maker(self.graph, mask.buffer), max(known.values(), default=1))
-            here = known.get(origin(self.frame, tree), here)
-            here = self.shares.setdefault(
-                (self.visit, mask.shape), self.shares.get(mask.buffer, here)
-            )
-            return self.shares.setdefault(mask.buffer, here)
-
-        return indexing.index(base, index, share)
+        return indexing.index(base, index, lambda mask: self.share(tree, mask))
 
     def item_of(self, whole: Any, key: Hashable) -> Any:
         """Returns an item of a value that we do not know."""

@@ -8,9 +8,10 @@ from ..code.liveness import reads
 from ..code.text import LOOPS, walk
 from ..graph import NEVER, OLDER, Array, Node, Plain, parts
 from ..ops.effect import Call
+from ..ops.table import PICKING
 from .evidence import origin
 from .expressions import Expressions, unsteady
-from .machine import MOST_LISTED, PICKING, Birth, buffers_in, form_of
+from .machine import MOST_LISTED, Birth, buffers_in, form_of
 from .mutation import RANDOM_STATE, mutated
 
 MOST_SETTLING = 5  # turns that we follow while variables change their types

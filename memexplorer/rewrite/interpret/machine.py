@@ -39,18 +39,17 @@ from ..graph import (
 )
 from ..ops import timing
 from ..ops.backends import BACKENDS, CUPY, NUMPY, Backend, backend_of
-from ..ops.effect import Call, Effect, Result
-from ..ops.table import COMMUTING, ROWS, effect_of
+from ..ops.effect import Call, Effect, Result, array
+from ..ops.table import COMMUTING, FINDING, PICKING, ROWS, effect_of
 from . import escape
 from .converting import Converter
-from .evidence import Evidence, origin
+from .evidence import Evidence, maker, origin
 from .frames import RunningFrame
 
 _ELIDED = 1 << 18  # from this size, NumPy's operators write into a temporary operand
 _NOT_ELIDED = ("matmul", "less", "less_equal", "greater", "greater_equal", "equal", "not_equal")
 _MOVING = ("asarray", "array", "get", "asnumpy")  # these may copy to or from a GPU
 MOST_LISTED = 10_000  # items of a list that we keep track of
-PICKING = ("select", "unique")  # the data decides the length of these operations' results
 # Any of these, raised while we follow some code, makes that code opaque.
 FAILURES = (NotUnderstoodError, TypeError, ValueError, LookupError, AttributeError, ArithmeticError)
 
@@ -188,7 +187,19 @@ class Machine:
             raise NotUnderstoodError
         if call.name == "unique":
             named = {"distinct": self.evidence.distinct or NEVER, **named}
+        if call.name == "where" and len(args) == 1:
+            call = call._replace(name="nonzero")
+        if call.name in FINDING:
+            named = {"share": self.share(tree, array(args[0])), **named}
         return self.add(call, tree, effect_of(call, args, named), given)
+
+    def share(self, tree: ast.AST, mask: Array) -> float:
+        """Returns the fraction of a mask that is true, which is the same for each use of it."""
+        known = self.evidence.shares
+        here = known.get(maker(self.graph, mask.buffer), max(known.values(), default=1))
+        here = known.get(origin(self.frame, tree), here)
+        here = self.shares.setdefault((self.visit, mask.shape), self.shares.get(mask.buffer, here))
+        return self.shares.setdefault(mask.buffer, here)
 
     def add(self, call: Call, tree: ast.AST, effect: Effect, arguments: Any = ()) -> Any:
         """Adds a node with this effect, and returns its result."""
@@ -219,6 +230,10 @@ class Machine:
         may_alias = effect.may_alias or (node.op in ROWS and ROWS[node.op].may_alias)
         if reused := _elided(node, result, library):
             strides, buffer = reused.strides, reused.buffer
+        elif effect.block:
+            strides, first = strides or contiguous(shape, dtype), node.outputs[:1]
+            buffer = first[0].buffer if first else self.buffer(library, effect.block, node)
+            offset = len(node.outputs) * dtype.itemsize
         else:
             strides, size = strides or contiguous(shape, dtype), math.prod(shape) * dtype.itemsize
             buffer = self.buffer(library, size, node, is_new=not may_alias)
@@ -228,7 +243,9 @@ class Machine:
             for x in node.inputs:
                 buffer.may_be.add(x.buffer)
                 x.buffer.escapes = min(x.buffer.escapes, node.time)
-        return Array(library, shape, dtype, strides, 0, buffer, node, True, is_doubtful)
+        return Array(
+            library, shape, dtype, strides, offset, buffer, node, not effect.block, is_doubtful
+        )
 
     def _add_workspace(self, node: Node, effect: Effect) -> None:
         is_transform = node.op.startswith("fft.") or effect.plan

@@ -93,6 +93,14 @@ def eye(call: Call, n: Any, m: Any = None, k: Any = 0, *, dtype: Any = None) -> 
     return _made(shape_of([n, n if is_none(m) else m]), _dtype(dtype, float), n, m, k)
 
 
+def diagonal_indices(call: Call, n: Any) -> Effect:
+    """Rule for the positions on a matrix's diagonal, which are one vector twice."""
+    (count,) = set(n.shape) if type(n) is Array and n.ndim == 2 else shape_of(n)
+    effect = _made((count,), np.dtype(int), n)
+    effect.results, effect.block, effect.is_tuple = effect.results * 2, 8 * count, True
+    return effect
+
+
 def window(call: Call, n: Any) -> Effect:
     return _made(shape_of(n), np.dtype(float), n)
 
@@ -161,6 +169,18 @@ def choice(call: Call, a: Any, size: Any, replace: Any = True) -> Effect:
     effect = _made(shape_of(size), np.dtype(int))
     if not concrete(replace):
         effect.workspace = 16 * concrete(a)
+    return effect
+
+
+def permutation(call: Call, x: Any) -> Effect:
+    """Rule for `permutation`. CuPy sorts a random key for each row, and gathers the rows."""
+    if type(x) is Array and x.ndim:
+        effect, count = _made(x.shape, x.dtype, x), x.shape[0]
+    elif type(count := concrete(x)) is int:
+        effect = _made((count,), np.dtype(int), x)
+    else:
+        raise NotUnderstoodError
+    effect.workspace = 28 * count if call.backend.is_gpu else 0
     return effect
 
 

@@ -144,6 +144,21 @@ def unique(call: Call, ar: Any, *, distinct: int) -> Effect:
     return effect
 
 
+def positions(call: Call, a: Any, *, share: float) -> Effect:
+    """Rule for `nonzero` and its kin. We supply `share`, the fraction of `a` that is not zero."""
+    if not array(a).ndim:
+        raise NotUnderstoodError
+    count, dtype = math.ceil(share * a.size), np.dtype(int)
+    rank = 1 if call.name == "flatnonzero" else a.ndim
+    effect = Effect([(a, apart(a.ndim))], [Result((count, rank), dtype, apart(2))])
+    if call.name != "argwhere":  # they are the columns of what that gives
+        effect.results = [Result((count,), dtype, apart(1), strides=(8 * rank,))] * rank
+        effect.block, effect.is_tuple = 8 * count * rank, call.name == "nonzero"
+    if call.backend.is_gpu:  # it compares with zero, and numbers the elements with a scan
+        effect.workspace = (4 if a.dtype == bool else 5) * a.size
+    return effect
+
+
 def _one_axis(a: Any, axis: Any) -> list[int]:
     if is_none(axis) and array(a).ndim != 1:
         raise NotUnderstoodError

@@ -142,6 +142,8 @@ ROWS = {
     **_rows("argsort", computing.sort, is_method=True, keeps_lengths=True),
     **_rows("partition argpartition", computing.partition),
     **_rows("unique", computing.unique, picks_by_value=True),
+    **_rows("nonzero", computing.positions, is_method=True, picks_by_value=True),
+    **_rows("flatnonzero argwhere", computing.positions, picks_by_value=True),
     **_rows("cumsum", computing.scan, is_method=True, adds=True, keeps_lengths=True),
     **_rows("cumprod", computing.scan, is_method=True, adds=True),
     **_rows("nancumsum", computing.scan, adds=True),
@@ -203,6 +205,7 @@ ROWS = {
     **_rows("linspace", arranging.linspace, takes_dtype=True),
     **_rows("eye", arranging.eye, takes_dtype=True, has_diagonal=True),
     **_rows("identity", arranging.eye, parameters="n", takes_dtype=True, has_diagonal=True),
+    **_rows("diag_indices diag_indices_from", arranging.diagonal_indices),
     **_rows("hanning hamming blackman bartlett", arranging.window),
     **_rows("fftfreq rfftfreq", arranging.frequencies, "fft."),
     **_rows("meshgrid", arranging.meshgrid),
@@ -217,6 +220,7 @@ ROWS = {
     **_draws("Generator.integers", parameters="low high size dtype endpoint"),
     **_draws(_DISTRIBUTIONS, rule=arranging.distribution),
     **_draws(_DISTRIBUTIONS, rule=arranging.distribution, prefix="random.Generator."),
+    **_draws("permutation Generator.permutation", rule=arranging.permutation),
     **_draws("choice Generator.choice", rule=arranging.choice, is_costly=False),
     # Rearranging and joining.
     **_views("transpose", arranging.transpose, is_method=True),
@@ -240,6 +244,8 @@ ROWS = {
 ELEMENTWISE = {name for name, row in ROWS.items() if row.is_elementwise}
 MATMULS = {name for name, row in ROWS.items() if row.is_matmul}
 SORTING = {name for name, row in ROWS.items() if row.sorts}
+FINDING = {name for name, row in ROWS.items() if row.rule is computing.positions}
+PICKING = {name for name, row in ROWS.items() if row.picks_by_value}
 ADDING = {name for name, row in ROWS.items() if row.adds}
 COMMUTING = {name for name, row in ROWS.items() if row.commutes}
 

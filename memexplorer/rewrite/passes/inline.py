@@ -33,7 +33,7 @@ _PATTERNS: dict[str, set[str]] = {
     "multiply": {"sum", "mean", *MATMULS},
     **dict.fromkeys(MATMULS, MATMULS | {"trace", "diag", "diagonal"}),
     "stack": {"sum", "mean"},
-    "diag": MATMULS,
+    **dict.fromkeys(("diag", "eye", "identity"), MATMULS | {"add", "subtract", "multiply"}),
     **dict.fromkeys(("tile", "repeat", "outer"), ELEMENTWISE),
 }
 

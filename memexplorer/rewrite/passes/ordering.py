@@ -14,27 +14,60 @@ from collections.abc import Iterator
 
 from ..code import emit
 from ..code.emit import code_of, piece
+from ..code.text import assigned_name, last_name, walk
 from ..graph import Array, Visit
 from ..ops.table import row_of
 from .change import Change
+from .ownership import gives_new, owns
 from .site import Site
-from .steps import is_conditional, is_magic, is_pure, is_straight
+from .spelling import deleting
+from .steps import is_conditional, is_magic, is_pure, is_straight, names_in, operands, value_of
 
 KIND = "order"
 
 
 def changes(site: Site) -> Iterator[Change]:
     for visit in site.simple_visits():
-        statement, text = visit.statement, visit.text
-        if not isinstance(statement, ast.Assign) or is_magic(statement):
-            continue
         # Inner expressions come first.
-        if tree := next((tree for tree in visit.times if _can_go_first(site, visit, tree)), None):
+        if _may_be_split(visit) and (
+            tree := next((tree for tree in visit.times if _can_go_first(site, visit, tree)), None)
+        ):
             is_drawn = any(row_of(node.op).is_random for node in site.nodes_of(visit, tree))
-            name = site.namer(visit)("drawn noise" if is_drawn else "operand term")
-            first = emit.statement(f"{name} = ", piece(text, tree), site.room(visit))
-            code = f"{first}\n{code_of(text, [statement], [text.rename(tree, name)])}\ndel {name}"
-            yield Change(KIND, f"Work out `{name}` first.", [visit], code, computes=False)
+            yield _first(site, visit, tree, "drawn noise" if is_drawn else "operand term")
+
+
+def _may_be_split(visit: Visit) -> bool:
+    return isinstance(visit.statement, ast.Assign | ast.Return) and not is_magic(visit.statement)
+
+
+def _first(site: Site, visit: Visit, tree: ast.expr, names: str) -> Change:
+    """Returns the change that gives an operand a line of its own, and one of some names."""
+    statement, text, name = visit.statement, visit.text, site.namer(visit)(names)
+    lines = [emit.statement(f"{name} = ", piece(text, tree), site.room(visit))]
+    lines.append(code_of(text, [statement], [text.rename(tree, name)]))
+    lines += [] if isinstance(statement, ast.Return) else [deleting(name)]
+    return Change(KIND, f"Work out `{name}` first.", [visit], "\n".join(lines), computes=False)
+
+
+def ahead_of_overwriting(site: Site, visit: Visit, step: ast.expr) -> Change | None:
+    """Works out the `inv(p)` of `(p * d) @ inv(p)` first, so that the step can overwrite `p`."""
+    statement, made = visit.statement, visit.values[step]
+    if not (_may_be_split(visit) and site.is_pure([visit]) and is_straight(site.nodes([visit]))):
+        return None
+    for part in (part for part in operands(visit, step) if isinstance(part, ast.Name)):
+        name, x = part.id, visit.values[part]
+        uses = {use for use in names_in(value_of(statement), name) if use not in walk(step)}
+        if not uses or getattr(x, "shape", None) != made.shape or not owns(site, visit, name):
+            continue
+        if assigned_name(statement) != name and site.liveness(visit).read_after(name, statement):
+            continue
+        calls = (t for t in visit.nodes if isinstance(t, ast.Call) and uses <= set(walk(t)))
+        call = next((t for t in calls if step not in walk(t) and gives_new(site, visit, t)), None)
+        if call and not is_conditional(statement, call):
+            change = _first(site, visit, call, f"{name}_{last_name(call.func)}")
+            change.kind, change.prepares = "reuse", True
+            return change
+    return None
 
 
 def _can_go_first(site: Site, visit: Visit, tree: ast.expr) -> bool:

@@ -25,10 +25,10 @@ from ..interpret.mutation import OTHER_STATE
 from .change import Change
 from .ownership import is_given_new
 from .site import Site
-from .steps import is_conditional, is_straight
+from .steps import arguments, is_conditional, is_straight, op_of
 
 MESSAGE = "Keep a copy of the view, so that the whole array can go."
-_VIEWS = ("view", "real", "imag")
+_VIEWS = ("view", "real", "imag", "diag", "diagonal")
 
 
 def changes(site: Site) -> Iterator[Change]:
@@ -65,7 +65,8 @@ def views_that_pin(site: Site) -> Iterator[Node]:
 def _is_worth_copying(site: Site, node: Node) -> bool:
     """Whether a view is small and lasting, and no code could tell a copy from it."""
     view, visit, notebook = node.outputs[0], node.visit, site.notebook
-    is_spelt = isinstance(getattr(node.tree, "ctx", None), ast.Load) and visit.block
+    is_read = isinstance(getattr(node.tree, "ctx", None), ast.Load)
+    is_spelt = (is_read or (isinstance(node.tree, ast.Call) and node.is_direct)) and visit.block
     if not is_spelt or not view.ndim or not is_simple(visit.statement):
         return False
     buffer = view.buffer
@@ -75,9 +76,17 @@ def _is_worth_copying(site: Site, node: Node) -> bool:
     return is_small and is_alike and is_own
 
 
+def _base_of(visit: Visit, view: ast.AST) -> ast.AST:
+    """Returns the `z` of `z.real[0]`, and of `real(z)[0]` too."""
+    base = root_of(view)
+    if isinstance(base, ast.Call) and op_of(visit, base) in _VIEWS and not base.keywords:
+        return _base_of(visit, arguments(visit, base)[0])
+    return base
+
+
 def _is_the_last_alias(site: Site, node: Node) -> bool:
     """Whether on any run nothing is written while both the view and its base can be read."""
-    visit, base = node.visit, root_of(node.tree)
+    visit, base = node.visit, _base_of(node.visit, node.tree)
     if not isinstance(base, ast.Name):
         return _is_new(site, visit, base, node)
     if is_conditional(visit.statement, node.tree):  # another run may make several views
@@ -91,7 +100,7 @@ def _is_the_last_alias(site: Site, node: Node) -> bool:
     statement: Any = maker.statement
     if statement.targets[1:] or not _is_new(site, maker, statement.value, node):
         return False
-    if not all(site.is_unshared(t, name, [node.tree]) for t in users):
+    if not all(site.is_unshared(t, name, [base]) for t in users):
         return False
     both = visit.block[index : visit.block.index(users[-1]) + 1]
     changed, statements = site.mutated(both), [other.statement for other in (maker, *users)]

@@ -21,7 +21,7 @@ from ..code.liveness import reads
 from ..code.text import assigned_name, walk
 from ..graph import Array, Visit
 from ..ops.table import OPERATORS, ROWS, row_of
-from . import guards
+from . import guards, ordering
 from .change import Change
 from .ownership import gives_new, is_given_new, owns, price_of_overwriting
 from .site import Site
@@ -45,6 +45,7 @@ def changes(site: Site) -> Iterator[Change]:
             for may_overwrite in (True, False):
                 with site.trying():
                     yield _change(site, visit, root, may_overwrite)
+            yield from site.each_of([ordering.ahead_of_overwriting], visit, root)
 
 
 def _takes_out(visit: Visit, tree: Any) -> bool:

@@ -4,6 +4,7 @@ import ast
 from collections.abc import Iterator
 from typing import Any
 
+from ..code.emit import BlockedError
 from ..code.liveness import mentions
 from ..code.text import Text, walk
 from ..graph import Array, Node, Visit
@@ -125,6 +126,19 @@ def operands(visit: Visit, tree: Any) -> list[ast.expr]:
         return [part for part in ast.iter_child_nodes(tree) if isinstance(part, ast.expr)]
     given, op = arguments(visit, tree), visit.nodes[tree].op
     return given if op in ELEMENTWISE and op != "astype" else given[:1]
+
+
+def factors(visit: Visit, tree: Any) -> list[ast.expr]:
+    """Returns the two operands of a product, however it is spelt."""
+    if isinstance(tree, ast.BinOp):
+        return [tree.left, tree.right]
+    if len(found := arguments(visit, tree)) != 2 or tree.keywords:
+        raise BlockedError
+    return found
+
+
+def is_matmul(visit: Visit, tree: ast.AST) -> bool:
+    return row_of(op_of(visit, tree)).is_matmul
 
 
 def direct_steps(visit: Visit) -> list[tuple[ast.expr, Node]]:

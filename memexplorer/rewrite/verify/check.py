@@ -179,6 +179,8 @@ class _SmallTrials:
         """Raises _UnsuitedError if the old code runs on no style of data."""
         found = None
         for style in (Style.REAL, Style.SIGNED, Style.EDGE, Style.POSITIVE):
+            if style is Style.EDGE and self._runs.trial.change.needs_finite:
+                continue
             with suppress(_UnsuitedError):
                 values = self._compare_on(style)
                 found = found or values

@@ -16,11 +16,12 @@ from ...sources.host import available_memory
 from ...sources.session import Session
 from ..graph import Array, Shape
 from ..ops.backends import backend_of
+from ..ops.table import PICKING
 
 SHORT = 24  # axes up to this length keep it: their meaning is likely in the code
 _NEAR = 8  # lengths that differ by no more than this keep their difference
 _PER_ROW = 8  # values in a sparse matrix
-_DERIVING = ("select", "unique", "reshape", "ravel", "flatten")
+_DERIVING = (*PICKING, "reshape", "ravel", "flatten")
 _SEED_ITEMS = 1 << 16  # random values, which a large array repeats
 
 

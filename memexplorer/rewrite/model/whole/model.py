@@ -23,7 +23,7 @@ from ...interpret.evidence import Evidence
 from ...interpret.flow import build
 from ...interpret.machine import buffers_in
 from ...ops.backends import CUPY
-from ...ops.table import row_of
+from ...ops.table import PICKING, row_of
 from .. import unsized
 from ..memory import Profile
 from ..neighbours import Neighbours, guests_in
@@ -241,7 +241,7 @@ class Model:
     def masks(self, graph: Graph) -> list[Gap]:
         """Returns the large selections that have not run. Each is taken to pick everything."""
         least = unsized.least_in(graph)
-        nodes = (n for n in self.not_run(graph) if n.op in ("select", "unique"))
+        nodes = (n for n in self.not_run(graph) if n.op in PICKING)
         return [unsized.gap_at(n, self.joined.locate) for n in nodes if n.allocated > least]
 
     def unexplained(self, first: Profile, last: Profile, budget: int) -> list[Gap]:

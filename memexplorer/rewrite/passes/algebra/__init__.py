@@ -18,13 +18,13 @@ from ...code.emit import BlockedError, operand, piece
 from ...code.liveness import mentions
 from ...graph import Array, Node, Plain, Visit
 from ...ops.backends import CUPY, backend_of
-from ...ops.table import MATMULS, row_of
+from ...ops.table import MATMULS
 from .. import guards
 from ..change import Change
 from ..site import Site
 from ..spelling import Spelling, spelt
-from ..steps import arguments, direct_steps, is_pure, op_of, operands
-from . import grids
+from ..steps import arguments, direct_steps, factors, is_matmul, is_pure, op_of, operands
+from . import diagonals, grids
 from .contraction import contract
 
 _OUTER = {"outer": "*", "multiply.outer": "*", "add.outer": "+", "subtract.outer": "-"}
@@ -32,9 +32,11 @@ _OUTER = {"outer": "*", "multiply.outer": "*", "add.outer": "+", "subtract.outer
 
 def changes(site: Site) -> Iterator[Change]:
     for visit in site.making_visits():
+        steps = direct_steps(visit)
+        for tree, node in steps:
+            yield from site.each_of(_ON_DIAGONALS.get(node.op, ()), visit, tree)
         if not all(node.writes or is_pure(node, visit.start) for node in site.nodes([visit])):
             continue
-        steps = direct_steps(visit)
         for tree, node in steps:
             for rule in _RULES.get(node.op, ()):
                 with site.trying():
@@ -43,19 +45,6 @@ def changes(site: Site) -> Iterator[Change]:
                         if rule in (grids.meshgrid, grids.mgrid) and site.is_top_level(visit):
                             grids.delete_the_views(site, visit, change)
                         yield change
-
-
-def _factors(visit: Visit, tree: Any) -> list[ast.expr]:
-    """Returns the two operands of a product, however it is spelt."""
-    if isinstance(tree, ast.BinOp):
-        return [tree.left, tree.right]
-    if len(found := arguments(visit, tree)) != 2 or tree.keywords:
-        raise BlockedError
-    return found
-
-
-def _is_matmul(visit: Visit, tree: ast.AST) -> bool:
-    return row_of(op_of(visit, tree)).is_matmul
 
 
 def _is_number(value: Any) -> bool:
@@ -80,7 +69,7 @@ def _moderate(visit: Visit, scale: ast.expr) -> list[Condition]:
 def _scale_afterwards(site: Site, visit: Visit, tree: Any, node: Node) -> Spelling | None:
     """Respells `(alpha * A) @ v` so that the product, or `v`, is scaled in place of `A`."""
     text = visit.text
-    for scaled in _factors(visit, tree):
+    for scaled in factors(visit, tree):
         if op_of(visit, scaled) not in ("multiply", "divide") or not isinstance(scaled, ast.BinOp):
             continue
         is_leading = _is_number(visit.values[scaled.left])
@@ -101,7 +90,7 @@ def _scale_afterwards(site: Site, visit: Visit, tree: Any, node: Node) -> Spelli
         form, target = f"{{}} / {factor}" if is_divided else f"{factor} * {{}}", "the product"
         code = form.replace("{}", product)
         if np.finfo(x.dtype).bits < 64:  # a product that has not been scaled might overflow
-            other = next(each for each in _factors(visit, tree) if each is not scaled)
+            other = next(each for each in factors(visit, tree) if each is not scaled)
             if visit.values[other].dtype != x.dtype or 2 * visit.values[other].size > x.size:
                 continue
             target = f"`{piece(text, other)}`"
@@ -114,12 +103,12 @@ def _scale_afterwards(site: Site, visit: Visit, tree: Any, node: Node) -> Spelli
 
 def _reassociate(site: Site, visit: Visit, tree: Any, node: Node) -> Spelling | None:
     """Respells `(A @ B) @ v` as `A @ (B @ v)`, or the reverse, if that makes less."""
-    left, right = _factors(visit, tree)
+    left, right = factors(visit, tree)
     for inner in (left, right):
-        if not _is_matmul(visit, inner):
+        if not is_matmul(visit, inner):
             continue
         is_left = inner is left
-        trees = [*_factors(visit, inner), right] if is_left else [left, *_factors(visit, inner)]
+        trees = [*factors(visit, inner), right] if is_left else [left, *factors(visit, inner)]
         a, b, c = (visit.values[part] for part in trees)
         is_alike = a.dtype == b.dtype == c.dtype and a.dtype.kind in "fc"
         if not is_alike or b.ndim != 2 or max(a.ndim, c.ndim) > 2:
@@ -135,34 +124,15 @@ def _reassociate(site: Site, visit: Visit, tree: Any, node: Node) -> Spelling | 
     return None
 
 
-def _scale_by_diagonal(site: Site, visit: Visit, tree: Any, node: Node) -> Spelling | None:
-    """Respells `diag(v) @ A` as `v[:, None] * A`, and `A @ diag(v)` as `A * v`."""
-    factors: Any = _factors(visit, tree)
-    for made, other in (factors, factors[::-1]):
-        if op_of(visit, made) != "diag" or len(given := arguments(visit, made)) != 1:
-            continue
-        v, x = visit.values[given[0]], visit.values[other]
-        if v.ndim == 1 and x.ndim in (1, 2) and x.dtype == v.dtype and x.dtype.kind in "fc":
-            vector, matrix = (operand(piece(visit.text, part)) for part in (given[0], other))
-            code = f"{matrix} * {vector}"
-            if made is factors[0]:
-                code = f"{vector}[:, None] * {matrix}" if x.ndim == 2 else f"{vector} * {matrix}"
-            message = "Scale by the diagonal, without making its matrix."
-            terms = guards.dtypes_of(site, visit, tree, by_kind=True)
-            terms += guards.in_c_order(guards.inputs_of([visit], [other]))
-            return Spelling(code, message, terms, rounds=x.dtype.kind == "c")
-    return None
-
-
 def _diagonal(site: Site, visit: Visit, tree: Any, node: Node) -> Spelling | None:
     """Respells the trace or the diagonal of `A @ B` so that the rest is not computed."""
     given = operands(visit, tree)[0]
-    if not _is_matmul(visit, given) or tree.keywords or arguments(visit, tree)[1:]:
+    if not is_matmul(visit, given) or tree.keywords or arguments(visit, tree)[1:]:
         return None
-    a, b = (visit.values[part] for part in _factors(visit, given))
+    a, b = (visit.values[part] for part in factors(visit, given))
     if a.ndim != 2 or a.shape != b.shape[::-1] or a.dtype.kind not in "fc" or a.dtype == "f2":
         return None
-    left, right = (piece(visit.text, part) for part in _factors(visit, given))
+    left, right = (piece(visit.text, part) for part in factors(visit, given))
     xp, is_cupy = site.alias(visit, a.library), backend_of(a.library) is CUPY
     kept, axis = ("", "") if node.op == "trace" else ("i", "axis=1")
     code = f'{xp}.einsum("ij,ji->{kept}", {left}, {right})'
@@ -179,15 +149,20 @@ def _outer(site: Site, visit: Visit, tree: Any, node: Node) -> Spelling | None:
     """Respells an outer product by broadcasting, which other passes can then fuse or tile."""
     if any(x.ndim != 1 for x in node.inputs):
         return None
-    a, b = (operand(piece(visit.text, part)) for part in _factors(visit, tree))
+    a, b = (operand(piece(visit.text, part)) for part in factors(visit, tree))
     return Spelling(
         f"{a}[:, None] {_OUTER[node.op]} {b}", "Broadcast the two vectors.", [], prepares=True
     )
 
 
+_ON_DIAGONALS: dict[str, list[Callable[[Site, Visit, Any], Change | None]]] = {
+    "diag": [diagonals.deferred],
+    **{op: [diagonals.scaled] for op in MATMULS},
+    **{op: [diagonals.shifted] for op in ("add", "subtract")},
+}
 _Rule = Callable[[Site, Visit, Any, Node], Spelling | None]
 _RULES: dict[str, tuple[_Rule, ...]] = {
-    **dict.fromkeys(MATMULS, (_scale_by_diagonal, _scale_afterwards, _reassociate)),
+    **dict.fromkeys(MATMULS, (_scale_afterwards, _reassociate)),
     **dict.fromkeys(("trace", "diag", "diagonal"), (_diagonal,)),
     **dict.fromkeys(("tile", "repeat"), (grids.spread,)),
     **dict.fromkeys(("sum", "mean"), (contract,)),

@@ -12,17 +12,18 @@ from collections.abc import Iterator
 from numbers import Integral
 from typing import Any
 
-from ..code import emit
-from ..code.conditions import Condition, Need
-from ..code.emit import BlockedError, code_of, operand, piece
-from ..code.text import Edit, is_path
-from ..graph import Array, Plain, Visit
-from ..ops.backends import CUPY, NUMPY, backend_of
-from ..ops.table import OPERATORS, ROWS, is_square
-from . import guards
-from .change import Change
-from .site import Site
-from .steps import arguments, is_conditional, is_plain_map, is_pure, operands, value_of
+from ...code import emit
+from ...code.conditions import Condition, Need
+from ...code.emit import BlockedError, code_of, operand, piece
+from ...code.text import Edit, is_path
+from ...graph import Array, Plain, Visit
+from ...ops.backends import CUPY, NUMPY, backend_of
+from ...ops.table import OPERATORS, ROWS, is_square
+from .. import guards
+from ..change import Change
+from ..site import Site
+from ..steps import arguments, is_conditional, is_plain_map, is_pure, operands, value_of
+from . import positions
 
 
 def changes(site: Site) -> Iterator[Change]:
@@ -30,6 +31,8 @@ def changes(site: Site) -> Iterator[Change]:
         for tree, node in list(visit.nodes.items()):
             is_masked = node.op == "scatter" or node.combine in ("sum", "mean")
             with site.trying():
+                if node.op in ("nonzero", "flatnonzero") and node.is_direct:
+                    yield positions.change(site, visit, tree)
                 if is_masked and node.is_direct and not is_conditional(visit.statement, tree):
                     yield (_assignment if node.op == "scatter" else _reduction)(site, visit, tree)
 

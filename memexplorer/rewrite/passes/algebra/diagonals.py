@@ -1,0 +1,163 @@
+"""The rules of algebra that work with the diagonal alone of a diagonal matrix."""
+
+import ast
+from typing import Any, NamedTuple
+
+from ...code.conditions import Condition
+from ...code.emit import comments_in, operand, piece, with_comments
+from ...code.liveness import reads, stores_in
+from ...code.text import assigned_name
+from ...graph import OLDER, Array, Visit
+from ...interpret.escape import may_be_changed
+from ...model.prices import Loss
+from ...ops.table import row_of
+from .. import guards
+from ..change import Change
+from ..lists.filling import target_of
+from ..ownership import gives_new, is_private
+from ..site import Site
+from ..spelling import Spelling, spelt
+from ..steps import arguments, factors, is_matmul, is_pure, is_scalar, op_of, parent_of, value_of
+from ..uses import Uses
+
+_IDENTITIES = ("eye", "identity")
+
+
+class _Diagonal(NamedTuple):
+    """What stands on the diagonal of a matrix that is zero elsewhere."""
+
+    code: str
+    is_vector: bool  # or it is one number
+
+
+def _diagonal(visit: Visit, tree: Any) -> _Diagonal | None:
+    """Returns the diagonal of `diag(v)` or `eye(n)`, or of a multiple of either."""
+    op, text = op_of(visit, tree), visit.text
+    if op == "multiply" and isinstance(tree, ast.BinOp):
+        for number, matrix in ((tree.left, tree.right), (tree.right, tree.left)):
+            if is_scalar(visit.values[number]) and (found := _diagonal(visit, matrix)):
+                factor = piece(text, number)
+                scaled = f"{operand(factor)} * {operand(found.code)}"
+                return found._replace(code=factor if found.code == "1" else scaled)
+    if op not in ("diag", *_IDENTITIES) or len(tree.args) != 1:
+        return None
+    if op in _IDENTITIES:
+        return _Diagonal("1", False) if {k.arg for k in tree.keywords} <= {"dtype"} else None
+    is_vector = not tree.keywords and visit.values[tree.args[0]].ndim == 1
+    return _Diagonal(piece(text, tree.args[0]), True) if is_vector else None
+
+
+def deferred(site: Site, visit: Visit, call: Any) -> Change | None:
+    """Lets a variable hold the vector of `diag(v)`, so that each use can be respelt in turn."""
+    name, text = assigned_name(visit.statement), visit.text
+    if not name or value_of(visit.statement) is not call or not _diagonal(visit, call):
+        return None
+    uses, (vector,) = Uses(site, visit, [name]), arguments(visit, call)
+    for use in uses.found:
+        user = uses.parent(use)
+        ops = {op_of(each, user) for each in uses.visits_of(use)}
+        if not all(op in ("add", "subtract") or row_of(op).is_matmul for op in ops):
+            return None
+    is_rebound = any(reads(call.func) & stores_in(s) for s in uses.statements)
+    if uses.is_a_result or is_rebound:
+        return None
+    code = piece(text, vector)
+    code = code if gives_new(site, visit, vector) else f"{operand(code)}.copy()"
+    edits = [text.replace(use, f"{piece(text, call.func)}({name})") for use in uses.found]
+    change = Change(
+        "algebra",
+        f"Keep only the diagonal in `{name}`.",
+        uses.visits,
+        uses.code([text.replace(call, code), *edits], name),
+    )
+    change.prepares, change.computes = True, False
+    change.removes = {name} if site.is_top_level(visit) else set()
+    return change
+
+
+def scaled(site: Site, visit: Visit, tree: Any) -> Change | None:
+    """Respells `diag(v) @ A` as `v[:, None] * A`, and `A @ diag(v)` as `A * v`.
+
+    The zeros of the matrix turn one infinity or NaN of `A` into a whole row or column of NaN, and
+    a scale does not. So it is a choice, unless `A` has none or the next product spreads them too.
+    """
+    left, right = factors(visit, tree)
+    if not all(is_pure(n, visit.start, may_draw=True) for n in site.nodes_of(visit, tree)):
+        return None
+    for made, other in ((left, right), (right, left)):
+        x, found = visit.values[other], _diagonal(visit, made)
+        if not found or x.ndim not in (1, 2) or not _are_alike(x, visit.values[made]):
+            continue
+        scale, matrix = operand(found.code), operand(piece(visit.text, other))
+        column = "[:, None]" if found.is_vector and x.ndim == 2 else ""
+        code = f"{scale}{column} * {matrix}" if made is left else f"{matrix} * {scale}"
+        terms = _same_dtype(site, visit, tree, found)
+        terms += guards.in_c_order(guards.inputs_of([visit], [other]))
+        message = "Scale by the diagonal, without making its matrix."
+        spelling = Spelling(code, message, terms, prepares=True, rounds=x.dtype.kind == "c")
+        change = spelt("algebra", site, visit, tree, spelling)
+        if x.ndim == 1 or not _is_spread_anyway(visit, tree, side=0 if made is right else 1):
+            change.needs_finite = True
+            if not _is_finite(site, visit, other):
+                change.prices = (Loss.NOT_SPREAD.of(piece(visit.text, other)),)
+        return change
+    return None
+
+
+def _are_alike(x: Any, diagonal: Array) -> bool:
+    return type(x) is Array and x.dtype == diagonal.dtype and x.dtype.kind in "fc"
+
+
+def _same_dtype(site: Site, visit: Visit, tree: ast.expr, found: _Diagonal) -> list[Condition]:
+    """An identity has a dtype of its own, which would widen a narrower operand."""
+    return guards.dtypes_of(site, visit, tree, by_kind=found.is_vector)
+
+
+def _is_spread_anyway(visit: Visit, product: ast.expr, side: int) -> bool:
+    """Whether a product is the left (0) or the right (1) factor of another."""
+    user = parent_of(visit.statement, product)
+    return is_matmul(visit, user) and factors(visit, user)[side] is product
+
+
+def _is_finite(site: Site, visit: Visit, tree: ast.expr) -> bool:
+    """Whether an operand is always drawn by this very code, and never written."""
+    x = visit.values[tree]
+    if x.buffer.born == OLDER or may_be_changed(x.buffer) or x.buffer.unseen != OLDER:
+        return False
+    is_own = gives_new(site, visit, tree) or is_private(site, visit, piece(visit.text, tree), x)
+    is_written = any(node.writes and node.writes.buffer is x.buffer for node in site.graph.nodes)
+    maker = site.maker(x.buffer)
+    is_drawn = row_of(maker.op).is_random and not maker.inputs
+    binders = site.names(visit).assignments(piece(visit.text, tree))
+    is_last = value_of(maker.visit.statement) is maker.tree or maker.tree is tree
+    return is_own and is_drawn and is_last and not is_written and not binders[1:]
+
+
+def shifted(site: Site, visit: Visit, tree: Any) -> Change | None:
+    """Respells the sum or difference of a matrix and a diagonal one as a step on its diagonal."""
+    if not isinstance(tree, ast.BinOp):
+        return None
+    for made, other in ((tree.right, tree.left), (tree.left, tree.right)):
+        x, found = visit.values[other], _diagonal(visit, made)
+        if found and _are_alike(x, visit.values[made]) and x.shape == visit.values[made].shape:
+            break
+    else:
+        return None
+    guards.need_named_leaves(visit, [tree])
+    code, sign = piece(visit.text, other), "-" if isinstance(tree.op, ast.Sub) else "+"
+    if sign == "-" and made is tree.left:
+        code, sign = f"0 - {operand(code)}", "+"  # a bare minus would give negative zeros
+    elif not gives_new(site, visit, other):
+        code = f"{operand(code)}.copy()"
+    if not all(is_pure(node, visit.start) for node in site.nodes_of(visit, tree)):
+        return None
+    namer, xp = site.namer(visit), site.alias(visit, x.library)
+    name, rest = target_of(site, visit, tree, lambda _: namer("shifted matrix"))
+    lines = [f"{name} = {code}", f"{name}[{xp}.diag_indices_from({name})] {sign}= {found.code}"]
+    comments = [] if rest else comments_in(visit.text, visit.statement)
+    code = with_comments("\n".join([*lines, *rest]), comments)
+    inputs = guards.inputs_of([visit], [tree])
+    terms = [*guards.plain_types(site, visit, inputs), *guards.dtypes(site, visit, inputs)]
+    terms += guards.ranks(guards.inputs_of([visit], [made])) + guards.scalars(site, visit, inputs)
+    message = "Change the diagonal alone, without making a matrix of it."
+    return Change("algebra", message, [visit], code, terms + guards.options(site, visit, inputs))
