@@ -19,6 +19,7 @@ class Loss(enum.Enum):
     LAST_GOOD_VALUE = "An error or an interrupt there loses the last good `{}`."
     DATA = "It deletes `{}`, which was loaded or drawn."
     FREQUENCIES = "The spectrum is then longer, and at other frequencies."
+    ON_THE_HOST = "Code that you write later finds NumPy's arrays in `{}`."
     NOT_SPREAD = "An infinity or a NaN in `{}` then no longer turns other elements into NaN."
     VECTORS = "The square factor is cut to {:,} vectors, which changes {}."
 

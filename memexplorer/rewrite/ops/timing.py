@@ -13,6 +13,13 @@ _NARROW_REDUCTION = 3e9  # elements per second
 _STRIDED = 3  # how many times slower an array with gaps is to read
 _MAPPED = 4 << 20  # the host's system maps fresh pages for an array of this size,
 _MAPPING = 4e9  # at so many bytes per second
+_TRANSFER = 4e9  # bytes per second between a GPU and fresh, pageable memory of the host
+_WAIT = 2e-5  # seconds for the smallest transfer
+
+
+def of_transfer(nbytes: int) -> float:
+    """Returns the seconds that it takes to copy so many bytes to or from a GPU."""
+    return _WAIT + nbytes / _TRANSFER
 
 
 def estimate(node: Node, effect: Effect, library: str) -> None:
@@ -30,6 +37,9 @@ def estimate(node: Node, effect: Effect, library: str) -> None:
         node.op, _REDUCTION_LAUNCHES if effect.combine else 1
     )
     node.work = (moved + 2 * effect.workspace) / speed.bytes + effect.flops / speed.flops + 1e-12
+    if any(x.ndim and x.library != library for x in node.inputs):
+        node.work = of_transfer(node.inputs[0].nbytes)
+        return
     if backend.is_gpu and _is_narrow(node):
         node.work += node.inputs[0].size / _NARROW_REDUCTION
     if row_of(node.op).is_costly and not is_square(node):

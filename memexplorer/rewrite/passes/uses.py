@@ -6,7 +6,7 @@ from typing import Any
 
 from ..code.emit import BlockedError, code_of
 from ..code.liveness import mentions
-from ..code.text import Edit, walk
+from ..code.text import Edit, Lines, walk
 from ..graph import Visit
 from .site import Site
 from .spelling import deleting
@@ -61,6 +61,11 @@ class Uses:
     def values(self, tree: ast.AST) -> list[Any]:
         """Returns an expression's value in each turn that was followed."""
         return [visit.values[tree] for visit in self.visits_of(tree)]
+
+    def below_the_maker(self, edits: list[Edit]) -> Lines:
+        """Returns the lines from below the first statement to the last, with some edits made."""
+        first, last = (self.statements[i].end_lineno or 0 for i in (0, -1))
+        return Lines(first + 1, last + 1, self.text.span(first + 1, last, edits))
 
     def code(self, edits: list[Edit], *leftovers: str) -> str:
         """Returns the statements with some edits made. At the top level it deletes `leftovers`."""

@@ -6,6 +6,7 @@ from ..passes import (
     algebra,
     fuse,
     gathering,
+    history,
     inline,
     layout,
     lists,
@@ -38,6 +39,7 @@ PASSES: dict[str, Pass] = {
     "reuse": reuse.changes,
     "tile": tile.changes,
     "inline": inline.changes,
+    "history": history.changes,
 }
 # Only a plan for the whole notebook uses these too.
 NOTEBOOK_PASSES: dict[str, Pass] = {

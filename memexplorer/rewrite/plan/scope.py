@@ -195,16 +195,21 @@ class Scope(abc.ABC):
         seconds = fix.start.profile.seconds  # none, where no step is understood
         times = other.state.profile.seconds / seconds if seconds else 1
         if prices == (TIME,):
-            own = [c for c in other.changes if c.tile or key_of(c) in fix.goal.slow]
+            own = [c for c in other.changes if _costs_time(c, fix.goal)]
             told = f"It takes about {times:.1f} times as long." if times > 1.25 else told
         else:
             own = [change for change in other.changes if change.prices == prices]
         saved = fix.peak_after - other.peak_after
-        is_worth_it = saved * _LEAST_CHOICE >= fix.peak_before > 0 and times < _SLOWEST_CHOICE
+        is_bearable = times < _SLOWEST_CHOICE or any(change.moves for change in own)
+        is_worth_it = saved * _LEAST_CHOICE >= fix.peak_before > 0 and is_bearable
         if not (own and is_worth_it):
             return None
         step = step_of(own[-1], saved, self.locate)
         return dataclasses.replace(step, message=f"{step.message} {told}", prices=prices)
+
+
+def _costs_time(change: Change, goal: Goal) -> bool:
+    return bool(change.tile) or TIME in change.prices or key_of(change) in goal.slow
 
 
 def _besides_time(fix: Fix) -> list[Obstacle]:

@@ -73,6 +73,7 @@ class Search:
         with self._spending(1):
             if self._goal.fewest_rows:
                 self._hasten(found)
+            self._move_histories(found)
             for node in found[-1].profile.summits[:1]:  # even at the floor there may be a choice
                 site = self._attempts.site(found[-1], node)
                 next(self._attempts.tried(found[-1], site, "swap"), None)
@@ -173,6 +174,14 @@ class Search:
                 )
                 better = (s for s in tried if s.peak <= state.peak and s.profile.seconds < quick)
                 found.append(state := next(better, state))
+
+    def _move_histories(self, found: list[State]) -> None:
+        """A history that the code keeps is part of the floor, but need not be on the GPU."""
+        while (state := found[-1]).profile.summits and not self._goal.is_met_by(state.peak):
+            site = self._attempts.site(state, state.profile.summits[0])
+            if not (lower := self._sorted_out(state, state, site, "history")[0]):
+                break
+            found.append(lower[0])
 
     def _improve(self, state: State, mark: State, order: Sequence[str], depth: int) -> State | None:
         """Returns a state below `mark`, from the first pass that has one.

@@ -32,7 +32,7 @@ def without_guards(code):
 
 def show(case, xp, name, before):
     """A pass that only prepares is followed as far as its own change."""
-    if (name in ("fuse", "masks")) == (xp is np):
+    if (name in ("fuse", "masks", "history")) == (xp is np):
         pytest.skip("the example is for the other library")
     made = case(before, INPUTS + "del cp" * (xp is np))
     change = next(iter(PASSES[name](site := made.site())))
@@ -62,6 +62,7 @@ def test_the_manual_shows_each_kind_of_step():
         "swap",
         "lists",
         "reuse",
+        "history",
     ]
 
 
