@@ -80,6 +80,10 @@ ARGUMENTS = {
     "qr": ["m", "m, 'complete'", "m, mode='r'"],
     "covariance": ["m", "m, v, rowvar=False"],
     "unique": ["a"],
+    "positions": ["a", "v"],
+    "permutation": ["9", "m"],
+    "diag_indices": ["4"],
+    "diag_indices_from": ["plain"],
     "append": ["v, v", "a, b, axis=1"],
     "matmul": ["a, m", "a, v", "v, m", "a, m, dtype='c16'"],
     "dot": ["a, m", "a, v", "v, m"],
@@ -293,7 +297,9 @@ def test_each_row_says_what_the_library_does(shell, xp, dtype, part):
         try:
             models = [x for x in results_of(turn.after["r"]) if type(x) is Array]
             for model, x in zip(models, whole, strict=True):
-                if "> 0]" not in code and name != "unique":  # the record gives these lengths
+                if "> 0]" not in code and not (
+                    name and ROWS[name].picks_by_value and name != "select"
+                ):  # the record gives these lengths
                     check_result(model, x, names, xp)
             check_axes(node, code, names, whole)
             if name and whole:

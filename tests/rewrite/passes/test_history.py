@@ -96,7 +96,7 @@ def result_of(cells, cp):
 def planned(shell, *cells, first=FIRST):
     """Returns the cells, those cells after the plan with all its choices, and their prices."""
     counts = shell.restart(cells := [first, *cells])
-    plan, prices = mx.plan(kinds=["history"]), set()
+    plan, prices = mx.plan(kinds=["history", "delete"]), set()
     for choice in plan.choices[:1]:
         plan, prices = plan.taking(choice), set(choice.prices)
     return cells, [plan.edits.get(n, cell) for n, cell in zip(counts, cells, strict=True)], prices

@@ -60,5 +60,5 @@ def test_a_sum_with_a_diagonal_matrix_takes_one_matrix(case, value):
 
 @pytest.mark.parametrize("part", ["cp.real", "cp.imag"])
 def test_a_part_of_a_complex_array_is_copied(case, part):
-    made = case(f"y = []\nfor i in range(6):\n    y.append({part}(q * 1j + i))", SETUP)
-    assert made.fix("pins").peak_after <= 8.1 * N
+    made = case(f"y = []\nfor i in range(6):\n    y.append({part}(cp.exp(q * 1j + i)))", SETUP)
+    assert made.fix("pins").peak_after <= 9.1 * N
