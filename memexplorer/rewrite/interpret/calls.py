@@ -4,6 +4,8 @@ import ast
 import dataclasses
 from typing import Any
 
+import numpy as np
+
 from ...core.operands import Library, Object, Variables
 from ..code.assertion import is_overlap_test
 from ..code.liveness import local_names, reads
@@ -44,6 +46,10 @@ def _is_stackable(items: Any, library: str) -> bool:
     if type(items) is not list or not items:
         return False
     return all(type(x) is Array and x.library == library for x in items)
+
+
+def _is_a_host_array(x: Any = None) -> bool:
+    return type(x) is Array and x.library == NUMPY.name and x.ndim > 0
 
 
 def _is_pinning(keyword: ast.keyword, callee: Any) -> bool:
@@ -191,8 +197,16 @@ class Calls(Loops):
         if type(callee) is Library:
             return self._library_call(tree, callee, args, named)
         if type(callee) is Plain and type(callee.value) is type and not named:
+            if issubclass(callee.value, np.number) and _is_a_host_array(*args):
+                return self._converted(tree, args[0], callee)
             return python.evaluate(self, callee.value, *(python.number(self, x) for x in args))
         raise NotUnderstoodError
+
+    def _converted(self, tree: ast.Call, x: Array, dtype: Plain) -> Any:
+        """Follows `np.float32(x)`, which is another spelling of `asarray`."""
+        made = self.call_row(Call("asarray", x.library), tree, [x, dtype], {})
+        made.node.is_direct = False
+        return made
 
     def _library_call(
         self, tree: ast.Call, callee: Library, args: list[Any], named: Variables

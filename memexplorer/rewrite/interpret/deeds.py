@@ -43,6 +43,7 @@ _DEEDS = {
     rf"builtins\.(print|str\b.*)|{_CONTAINER}\.\w+|collections\.\w+": Deed.COMPUTES,
     rf"matplotlib\.(pyplot|.*\(\))\.({'|'.join(_PLOTS.split())})": Deed.COMPUTES,
     r"IPython\.(.*\.display|displayhook)|tqdm[\w.]*": Deed.COMPUTES,
+    r"(numpy|cupy)\.testing\.(\w+\.)*assert_(allclose|array_\w+|(almost_)?equal)": Deed.COMPUTES,
     r"time\.sleep|gc\.collect|memexplorer\..+": Deed.COMPUTES,
     r"(cupy|torch)\..*(synchronize|memory_pool|_bytes|free_all_blocks|empty_cache)": Deed.COMPUTES,
     r"cupy\..*(\.Device|\.Stream|Kernel|Kernel\(\))|rmm\..*DeviceBuffer": Deed.COMPUTES,

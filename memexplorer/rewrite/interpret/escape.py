@@ -37,6 +37,7 @@ _CALLEES = {
     r"numpy\.ctypeslib|cupy\.cuda|cupyx\.distributed|numba\.cuda|.*dlpack": Access.ANYTHING,
     r"builtins\.(print|str|repr|format|isinstance|len|type|hasattr)\b": Access.READS,
     r"(numpy|cupy)\.(save\w*|array2string|array_repr|random\.(seed|default_rng))$": Access.READS,
+    r"(numpy|cupy)\.testing\.(\w+\.)*assert_(allclose|array_\w+|(almost_)?equal)$": Access.READS,
     r"(time|posixpath|os\.path)\.|IPython\.(core\.)?display(_functions)?\.display$": Access.READS,
     r"(matplotlib|mpl_toolkits|seaborn|plotly)\b": Access.KEEPS,
     r"IPython\.displayhook": Access.SHOWS,

@@ -3,6 +3,7 @@
 import ast
 import dataclasses
 from collections.abc import Hashable, Sequence
+from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
@@ -368,7 +369,18 @@ class Expressions(Machine):
 
     def indexed(self, tree: ast.AST, base: Array, index: Any) -> Any:
         """Returns the effect of indexing an array."""
-        return indexing.index(base, index, lambda mask: self.share(tree, mask))
+        if type(index) is tuple:
+            index = tuple(self._as_an_array(item, base) for item in index)
+        return indexing.index(base, self._as_an_array(index, base), partial(self.share, tree))
+
+    def _as_an_array(self, item: Any, base: Array) -> Any:
+        """Converts a range or a list of integers in an index, as the library does."""
+        if (effect := indexing.listed(item)) is None:
+            return item
+        statement, nodes = self.visit.statement, dict(self.visit.nodes)
+        made = self.add(Call("listed index", base.library), statement, effect)
+        self.visit.nodes = nodes  # no expression gives it
+        return made
 
     def item_of(self, whole: Any, key: Hashable) -> Any:
         """Returns an item of a value that we do not know."""

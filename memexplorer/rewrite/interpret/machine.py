@@ -216,6 +216,8 @@ class Machine:
             timing.estimate(node, effect, library)
         if node.work and library == self.evidence.library:
             self._add_workspace(node, effect)
+        if effect.is_list:
+            return self.born(list(node.outputs))
         if effect.is_tuple:
             return tuple(node.outputs)
         return node.outputs[0] if node.outputs else self.plain(None)

@@ -101,6 +101,11 @@ def diagonal_indices(call: Call, n: Any) -> Effect:
     return effect
 
 
+def indices(call: Call, dimensions: Any, dtype: Any = None) -> Effect:
+    shape = shape_of(dimensions)
+    return _made((len(shape), *shape), _dtype(dtype, int), *items(dimensions))
+
+
 def window(call: Call, n: Any) -> Effect:
     return _made(shape_of(n), np.dtype(float), n)
 
@@ -184,6 +189,14 @@ def permutation(call: Call, x: Any) -> Effect:
     return effect
 
 
+def shuffle(call: Call, x: Any) -> Effect:
+    """Rule for `shuffle`. CuPy copies a permutation back."""
+    effect = permutation(call, array(x))
+    effect.results, effect.writes = [], x
+    effect.workspace += x.nbytes if call.backend.is_gpu else 0
+    return effect
+
+
 def _view(a: Array, order: list[int | None]) -> Effect:
     """Returns a view with the axes of `a` in another order. None stands for a new axis."""
     shape = tuple(1 if i is None else a.shape[i] for i in order)
@@ -215,6 +228,14 @@ def expand_dims(call: Call, a: Any, axis: Any) -> Effect:
     return _view(a, order)
 
 
+def at_least(call: Call, a: Any) -> Effect:
+    """Rule for `atleast_1d` and `atleast_2d`. A NumPy scalar would be copied."""
+    if not array(a).ndim:
+        raise NotUnderstoodError
+    is_raised = call.name == "atleast_2d" and a.ndim == 1
+    return _view(a, [None, 0] if is_raised else list(range(a.ndim)))
+
+
 def squeeze(call: Call, a: Any, axis: Any = None) -> Effect:
     gone = [i for i in axes_of(axis, array(a).ndim) if a.shape[i] == 1]
     effect = _view(a, [i for i in range(a.ndim) if i not in gone])
@@ -230,6 +251,15 @@ def flip(call: Call, m: Any, axis: Any = None) -> Effect:
     offset = m.offset + sum((m.shape[i] - 1) * m.strides[i] for i in turned)
     labels = without(own(m), turned)
     return Effect([(m, labels)], [Result(m.shape, m.dtype, labels, m, strides, offset)])
+
+
+def rot90(call: Call, m: Any, k: Any = 1) -> Effect:
+    turns = concrete(k) % 4
+    (result,) = flip(call, m, [(), 1, (0, 1), 0][turns]).results
+    order = [1, 0, *range(2, m.ndim)] if turns % 2 else range(m.ndim)
+    shape, strides = (tuple(each[i] for i in order) for each in (m.shape, result.strides or ()))
+    labels = without(own(m), (0, 1))
+    return Effect([(m, labels)], [result._replace(shape=shape, axes=labels, strides=strides)])
 
 
 def reshape(call: Call, a: Any, *given: Any) -> Effect:
@@ -331,45 +361,6 @@ def repeat(call: Call, a: Any, repeats: Any, axis: Any = None) -> Effect:
     effect = tile(call, a, [count if i == along else 1 for i in range(a.ndim)])
     effect.numbers = plain_among(repeats) if count > 1 else []
     return effect
-
-
-def join(call: Call, arrays: Any, axis: Any = 0) -> Effect:
-    """Rule for `concatenate` and the kinds of `stack`."""
-    if type(arrays) not in (tuple, list) or is_none(axis):
-        raise NotUnderstoodError
-    pieces, name = list(map(array, arrays)), call.name
-    if name == "vstack" and {x.ndim for x in pieces} == {1, 2}:
-        return _rows_and_matrices(pieces)
-    (rank,) = {x.ndim for x in pieces}
-    axis = {"hstack": int(rank > 1), "vstack": 0, "column_stack": 1}.get(name, axis)
-    if name == "stack" or (rank == 1 and name in ("vstack", "column_stack")):
-        (along,) = axes_of(axis, rank + 1)
-        shapes = [(*x.shape[:along], 1, *x.shape[along:]) for x in pieces]
-    else:
-        (along,) = axes_of(axis, rank)
-        shapes = [x.shape for x in pieces]
-    if len({each[:along] + each[along + 1 :] for each in shapes}) > 1:
-        raise ValueError("the shapes differ")
-    shape = list(shapes[0])
-    shape[along] = sum(each[along] for each in shapes)
-    labels = without(tuple(range(len(shape))), [along])
-    given = labels if len(shape) == rank else labels[:along] + labels[along + 1 :]
-    dtype = np.result_type(*{x.dtype for x in pieces})
-    return Effect(
-        [(x, given) for x in dict.fromkeys(pieces)], [Result(tuple(shape), dtype, labels)]
-    )
-
-
-def _rows_and_matrices(pieces: list[Array]) -> Effect:
-    (width,) = {x.shape[-1] for x in pieces}
-    whole = (sum(1 if x.ndim == 1 else x.shape[0] for x in pieces), width)
-    result = Result(whole, np.result_type(*{x.dtype for x in pieces}), (None, 1))
-    return Effect([(x, (None, 1)[-x.ndim :]) for x in dict.fromkeys(pieces)], [result])
-
-
-def append(call: Call, arr: Any, values: Any, axis: Any = None) -> Effect:
-    is_flat = is_none(axis) and array(arr).ndim == 1
-    return join(call, [arr, values], 0 if is_flat else axis)
 
 
 def pad(call: Call, a: Any, pad_width: Any, mode: Any = None, **options: Any) -> Effect:

@@ -47,6 +47,7 @@ class Effect:
     combine: str = ""
     writes: Array | None = None
     is_tuple: bool = False
+    is_list: bool = False
     block: int = 0  # the bytes of one block that all the results share, if they do
     may_alias: bool = False  # for this call alone; see `Row`
     workspace: int = 0  # a guess, for where the record has not shown it

@@ -56,6 +56,17 @@ def _counts_rows(x: Array, given: tuple[Any, ...]) -> Plain | None:
     return node.numbers[0] if is_counter else None
 
 
+def listed(item: Any) -> Effect | None:
+    """Returns the effect of making an array of a range or of a list of integers, or None."""
+    if type(item) is Plain and type(item.value) is range:
+        count, numbers = len(concrete(item)), [item]
+    elif type(item) is list and all(type(n) is Plain and type(n.value) is int for n in item):
+        count, numbers = len(item), list(dict.fromkeys(item))
+    else:
+        return None
+    return Effect([], [Result((count,), np.dtype(int), apart(1))], numbers)
+
+
 def index(x: Array, given: Any, share: Callable[[Array], float]) -> Effect:
     """Returns the effect of `x[given]`. `share` tells how much of a mask is true."""
     reading = _Index(x, given)

@@ -153,6 +153,31 @@ def outer(call: Call, a: Any, b: Any) -> Effect:
     return contracted([array(a), array(b)], [("i",), ("j",)], ("i", "j"))
 
 
+def vdot(call: Call, a: Any, b: Any) -> Effect:
+    """Rule for `vdot`. It flattens both operands, and CuPy conjugates a copy of the first."""
+    if array(a).shape != array(b).shape:
+        raise NotUnderstoodError
+    effect = contracted([a, b], [own(a), own(a)], ())
+    effect.workspace += sum(x.nbytes for x in (a, b) if not x.is_contiguous)
+    effect.workspace += a.nbytes if call.backend is CUPY and a.dtype.kind == "c" else 0
+    return effect
+
+
+def inner(call: Call, a: Any, b: Any) -> Effect:
+    """Rule for `inner`. CuPy moves the last axes to the front, and so copies its matrices."""
+    left, right = (*own(array(a))[:-1], "k"), (*range(a.ndim, a.ndim + array(b).ndim - 1), "k")
+    effect = contracted([a, b], [left, right], left[:-1] + right[:-1])
+    if call.backend is CUPY:
+        effect.workspace += sum(x.nbytes for x in (a, b) if x.ndim > 1)
+    return effect
+
+
+def kron(call: Call, a: Any, b: Any) -> Effect:
+    shape = tuple(m * n for m, n in zip(array(a).shape, array(b).shape, strict=True))
+    result = Result(shape, np.result_type(a.dtype, b.dtype), apart(a.ndim))
+    return Effect([(a, apart(a.ndim)), (b, apart(b.ndim))], [result])
+
+
 def pairwise(call: Call, a: Any, b: Any) -> Effect:
     """Rule for the method `outer` of a ufunc."""
     axes = tuple(range(array(a).ndim + array(b).ndim))

@@ -91,6 +91,15 @@ def allclose(call: Call, a: Any, b: Any, *given: Any, **named: Any) -> Effect:
     return effect
 
 
+def array_equal(call: Call, a1: Any, a2: Any) -> Effect:
+    if array(a1).shape != array(a2).shape:
+        raise NotUnderstoodError
+    effect = allclose(call, a1, a2)
+    effect.combine = ""  # unlike its parts, the whole does not broadcast
+    effect.inputs = [(x, apart(x.ndim)) for x in (a1, a2)]
+    return effect
+
+
 def select(call: Call, condlist: Any, choicelist: Any, default: Any = None) -> Effect:
     if {type(condlist), type(choicelist)} != {list} or type(default) not in (Plain, type(None)):
         raise NotUnderstoodError

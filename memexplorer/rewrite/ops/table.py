@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ..graph import Node, NotUnderstoodError
-from . import arranging, computing, linear, maps, signals
+from . import arranging, computing, joining, linear, maps, signals
 from .effect import Call, Effect
 
 
@@ -93,6 +93,7 @@ ROWS = {
         is_costly=True,
     ),
     **_ufuncs("fabs positive heaviside signbit nextafter logaddexp2", fuses=False),
+    **_ufuncs("float_power gcd lcm", fuses=False),
     **_maps(
         """erf erfc erfcx erfinv expit log_expit logit gamma gammaln digamma ndtr log_ndtr ndtri
         entr j0 j1 i0 i1 i0e i1e""",
@@ -109,6 +110,7 @@ ROWS = {
     **_maps("nan_to_num", maps.same_type),
     **_maps("astype", maps.convert, is_method=True, fuses=True, promotes=False),
     **_rows("allclose", maps.allclose),
+    **_rows("array_equal", maps.array_equal),
     # Picking with a mask, as in `x[m]`, has the same name as `np.select`, and shares its row.
     **_rows("select", maps.select, only_copies=True, picks_by_value=True),
     **_rows("polyval", maps.polyval, is_costly=True),
@@ -189,6 +191,9 @@ ROWS = {
     **_products("matmul", linear.matmul, is_matmul=True, promotes=True),
     **_products("dot", linear.matmul, is_matmul=True, promotes=True, is_method=True),
     **_products("tensordot", linear.tensordot),
+    **_products("inner", linear.inner),
+    **_products("vdot", linear.vdot),
+    **_rows("kron", linear.kron),
     **_sums("einsum", linear.einsum, promotes=True),
     **_rows("outer", linear.outer, promotes=True),
     **_rows("add.outer subtract.outer multiply.outer", linear.pairwise),
@@ -206,6 +211,9 @@ ROWS = {
     **_rows("eye", arranging.eye, takes_dtype=True, has_diagonal=True),
     **_rows("identity", arranging.eye, parameters="n", takes_dtype=True, has_diagonal=True),
     **_rows("diag_indices diag_indices_from", arranging.diagonal_indices),
+    **_rows("indices", arranging.indices),
+    **_rows("tri", arranging.eye),
+    **_rows("logspace", arranging.linspace),
     **_rows("hanning hamming blackman bartlett", arranging.window),
     **_rows("fftfreq rfftfreq", arranging.frequencies, "fft."),
     **_rows("meshgrid", arranging.meshgrid),
@@ -221,6 +229,7 @@ ROWS = {
     **_draws(_DISTRIBUTIONS, rule=arranging.distribution),
     **_draws(_DISTRIBUTIONS, rule=arranging.distribution, prefix="random.Generator."),
     **_draws("permutation Generator.permutation", rule=arranging.permutation),
+    **_draws("shuffle Generator.shuffle", rule=arranging.shuffle),
     **_draws("choice Generator.choice", rule=arranging.choice, is_costly=False),
     # Rearranging and joining.
     **_views("transpose", arranging.transpose, is_method=True),
@@ -229,6 +238,8 @@ ROWS = {
     **_views("expand_dims", arranging.expand_dims),
     **_views("squeeze", arranging.squeeze, is_method=True),
     **_views("flip flipud fliplr", arranging.flip),
+    **_views("rot90", arranging.rot90),
+    **_views("atleast_1d atleast_2d", arranging.at_least),
     **_views("reshape", arranging.reshape, is_method=True),
     **_views("ravel", arranging.reshape, is_method=True, flattens=True),
     **_rows("flatten", arranging.reshape, is_method=True, flattens=True),
@@ -236,9 +247,13 @@ ROWS = {
     **_views("broadcast_arrays", arranging.broadcast_arrays),
     **_rows("tile", arranging.tile),
     **_rows("repeat", arranging.repeat, is_method=True),
-    **_rows("concatenate stack hstack", arranging.join, promotes=True),
-    **_rows("vstack column_stack", arranging.join),
-    **_rows("append", arranging.append),
+    **_rows("concatenate stack hstack", joining.join, promotes=True),
+    **_rows("vstack column_stack", joining.join),
+    **_rows("append", joining.append),
+    **_rows("c_ dstack", joining.columns),
+    **_rows("r_", joining.rows),
+    **_views("split array_split", joining.split),
+    **_views("hsplit vsplit", joining.split, parameters="ary indices_or_sections"),
     **_rows("pad", arranging.pad),
 }
 ELEMENTWISE = {name for name, row in ROWS.items() if row.is_elementwise}

@@ -15,7 +15,7 @@ from support.cells import Notebook
 
 from memexplorer.rewrite.graph import Access, Array, NotUnderstoodError
 from memexplorer.rewrite.ops import maps
-from memexplorer.rewrite.ops.table import ROWS, by_name
+from memexplorer.rewrite.ops.table import ROWS, by_name, row_of
 from memexplorer.rewrite.plan.recent import scope_of
 
 SETUP = """import numpy as np, {library} as xp
@@ -82,6 +82,17 @@ ARGUMENTS = {
     "unique": ["a"],
     "positions": ["a", "v"],
     "permutation": ["9", "m"],
+    "shuffle": ["target"],
+    "indices": ["(3, 4)", "a.shape, 'f4'"],
+    "dstack": ["[a, b]", "(m, m)", "[a, b[..., 0]]"],
+    "split": ["a, 2", "a, [1, 4]"],
+    "array_split": ["a, 4", "a, 3, axis=2"],
+    "rot90": ["a", "m, 2", "a, -1", "m, 0"],
+    "at_least": ["v", "a"],
+    "inner": ["a, v", "v, v", "a, turned"],
+    "vdot": ["a, b", "turned, turned"],
+    "kron": ["m, row", "v, v"],
+    "array_equal": ["a, b"],
     "diag_indices": ["4"],
     "diag_indices_from": ["plain"],
     "append": ["v, v", "a, b, axis=1"],
@@ -151,10 +162,14 @@ CALLS = {
     "get": ["a.get()"],
     "copyto": ["xp.copyto(target, row)"],
     "mgrid": ["xp.mgrid[:3, 1:5]", "xp.mgrid[0:1:4j, 0:1:5j]"],
+    "c_": ["xp.c_[v, m]", "xp.c_[v, v]"],
+    "r_": ["xp.r_[a, b]", "xp.r_[0.5, v, 1]"],
     "ogrid": ["xp.ogrid[:3, 1:5]"],
 }
 INDEXES = [
-    "a[1:-1, 2]", "a[..., None, ::2]", "a[::-1]", "a[a[:, 0, 0] > 0]", "a[i[:, 0, 0]]", "a[:, i[0]]"
+    "a[1:-1, 2]", "a[..., None, ::2]", "a[::-1]", "a[a[:, 0, 0] > 0]", "a[i[:, 0, 0]]",
+    "a[:, i[0]]", "a[range(6), i[:, 0, 0]]", "a[:, [0, 2]]", "a[[1, 0, 1], :, [2, 3, 4]]",
+    "xp.where(a)", "xp.float32(a)",
 ]  # fmt: skip
 PARTS = 6 if HAS_GPU else 1  # there, each row compiles a kernel or two
 # One library lacks these, or the table leaves them to the record there.
@@ -297,9 +312,7 @@ def test_each_row_says_what_the_library_does(shell, xp, dtype, part):
         try:
             models = [x for x in results_of(turn.after["r"]) if type(x) is Array]
             for model, x in zip(models, whole, strict=True):
-                if "> 0]" not in code and not (
-                    name and ROWS[name].picks_by_value and name != "select"
-                ):  # the record gives these lengths
+                if not row_of(node.op).picks_by_value or name == "select":  # or the record tells
                     check_result(model, x, names, xp)
             check_axes(node, code, names, whole)
             if name and whole:
@@ -309,7 +322,9 @@ def test_each_row_says_what_the_library_does(shell, xp, dtype, part):
     assert not failures, "\n".join(failures)
     missing = set(rows) - understood
     assert missing == {
-        n for n in missing if dtype != "f8" or "bitwise" in n or "shift" in n or n == "invert"
+        n
+        for n in missing
+        if dtype != "f8" or "bitwise" in n or "shift" in n or n in ("invert", "gcd", "lcm")
     }
     assert len(understood) > len(rows) * 0.5
 

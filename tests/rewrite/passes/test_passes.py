@@ -37,7 +37,8 @@ def show(case, xp, name, before):
     made = case(before, INPUTS + "del cp" * (xp is np))
     change = next(iter(PASSES[name](site := made.site())))
     safety.admit(site, change, is_for_a_budget=False)
-    made.assert_right({made.report.cell: change.applied()}, change.removes)
+    if not change.moves:  # test_history.py compares those
+        made.assert_right({made.report.cell: change.applied()}, change.removes)
     return change.applied()
 
 
