@@ -189,14 +189,6 @@ def permutation(call: Call, x: Any) -> Effect:
     return effect
 
 
-def shuffle(call: Call, x: Any) -> Effect:
-    """Rule for `shuffle`. CuPy copies a permutation back."""
-    effect = permutation(call, array(x))
-    effect.results, effect.writes = [], x
-    effect.workspace += x.nbytes if call.backend.is_gpu else 0
-    return effect
-
-
 def _view(a: Array, order: list[int | None]) -> Effect:
     """Returns a view with the axes of `a` in another order. None stands for a new axis."""
     shape = tuple(1 if i is None else a.shape[i] for i in order)

@@ -228,8 +228,7 @@ ROWS = {
     **_draws("Generator.integers", parameters="low high size dtype endpoint"),
     **_draws(_DISTRIBUTIONS, rule=arranging.distribution),
     **_draws(_DISTRIBUTIONS, rule=arranging.distribution, prefix="random.Generator."),
-    **_draws("permutation Generator.permutation", rule=arranging.permutation),
-    **_draws("shuffle Generator.shuffle", rule=arranging.shuffle),
+    **_draws("permutation Generator.permutation", rule=arranging.permutation, only_copies=True),
     **_draws("choice Generator.choice", rule=arranging.choice, is_costly=False),
     # Rearranging and joining.
     **_views("transpose", arranging.transpose, is_method=True),

@@ -35,8 +35,8 @@ from ..ops.table import ADDING
 from .change import Change
 from .ownership import gives_new, is_given_new
 from .site import Site
-from .steps import arguments, names_in, op_of, passed_to, value_of
-from .uses import Uses
+from .steps import arguments, names_in, op_of, passed_to, value_of, visits_above, visits_below
+from .uses import Usage
 
 KIND = "history"
 _FILLED = ("empty", "zeros", "ones", "full")
@@ -65,7 +65,7 @@ class _History:
 
     def __init__(self, site: Site, maker: Visit, name: str, buffers: set[Buffer]) -> None:
         self.site, self.maker, self.name, self.buffers = site, maker, name, buffers
-        self.text, self.uses = maker.text, Uses(site, maker, [name])
+        self.text, self.uses = maker.text, Usage(site, maker, [name])
         self.is_a_list = type(maker.after[name]) is list
         self.size = sum(buffer.size * buffer.copies for buffer in buffers)
         self.cp, self.imports = site.alias(maker, CUPY.name), ""
@@ -178,13 +178,25 @@ class _History:
             return False
         if gives_new(site, visit, item) or is_given_new(site, visit, item):
             return True
-        # A turn that we skip may write it under another name, unless each name keeps its array.
-        changed = site.mutated([t for t in self.uses.visits if _has_a_loop(t.statement)])
-        if changed is None or buffer.unseen >= visit.start or buffer.may_be:
+        outer = next(each for each in visit.outwards() if each in self.uses.visits)
+        if buffer.may_be or buffer.unseen > outer.end:
             return False
+        # A turn that we skip may write it under another name, unless each name keeps its array.
+        loops = [each for each in self.uses.visits if _has_a_loop(each.statement)]
         rebound = set[str]().union(*map(stores_in, self.uses.statements))
-        is_new = buffer.is_new and buffer.born >= visit.block[0].start
-        return changed.isdisjoint(rebound - {piece(self.text, item)} if is_new else rebound)
+        if visit.parent is outer and loops == [outer] and self._is_made_in_its_turn(visit, item):
+            rebound.discard(piece(self.text, item))
+        return (changed := site.mutated(loops)) is not None and changed.isdisjoint(rebound)
+
+    def _is_made_in_its_turn(self, visit: Visit, item: ast.expr) -> bool:
+        """Whether a loop writes a variable's array only between making it and appending it."""
+        site, name, above = self.site, piece(self.text, item), visits_above(visit)
+        makers = [i for i, each in enumerate(above) if name in stores_in(each.statement)]
+        if not makers or assigned_name((maker := above[makers[-1]]).statement) != name:
+            return False
+        changed = site.mutated([*above[: makers[-1] + 1], visit, *visits_below(visit)])
+        is_new = gives_new(site, maker) or is_given_new(site, maker, value_of(maker.statement))
+        return is_new and changed is not None and name not in changed
 
     def _read(self, use: ast.Name) -> None:
         """Respells a use of the history, or of the variable of a loop over it."""
@@ -241,9 +253,20 @@ class _History:
         loop: Any = item
         while not (isinstance(loop, ast.For) or hasattr(loop, "generators")):
             loop = self.uses.parent(loop)
-        if isinstance(loop, ast.For) and self.site.liveness(self.maker).read_after(item.id, loop):
+        if isinstance(loop, ast.For) and self._outlasts(item.id, loop):
             raise BlockedError(f"other code may read `{item.id}`")
         return [use for use in names_in(loop, item.id) if use is not item]
+
+    def _outlasts(self, name: str, loop: ast.For) -> bool:
+        """Whether any code but the loops that assign a variable may read it."""
+        site, scope = self.site, self.text.scope(loop)
+        own = {tree for tree in walk(scope) if name in _counters(tree)}
+        is_nested = any(loop in walk(other) for other in own - {loop})
+        inside = {tree for other in own for part in _inside(other) for tree in walk(part)}
+        readers = site.notebook.readers(self.text.source)
+        is_read = site.is_top_level(self.maker) and readers.cell_that_reads(name) is not None
+        is_read |= site.liveness(self.maker).is_captured(name, loop)
+        return is_nested or is_read or not inside.issuperset(names_in(scope, name))
 
     def _upload(self, use: ast.Name, part: ast.expr) -> None:
         """Computes with a copy of a part, which is the same only if no alias of it remains."""
@@ -282,6 +305,21 @@ def _is_on_the_gpu(x: Any) -> bool:
 
 def _are_plain(values: list[Any]) -> bool:
     return all(type(x) in (Plain, slice, tuple, list) for x in parts(values))
+
+
+def _counters(tree: Any) -> set[str]:
+    """Returns the variables of a `for` loop or a comprehension."""
+    loops = [tree] if isinstance(tree, ast.For) else getattr(tree, "generators", [])
+    return set().union(*(stores_in(loop.target) for loop in loops))
+
+
+def _inside(loop: Any) -> list[ast.AST]:
+    """Returns the parts of a `for` loop or a comprehension that see its own variables."""
+    if isinstance(loop, ast.For):
+        return [loop.target, *loop.body]
+    first, *others = loop.generators
+    results = (part for part in ast.iter_child_nodes(loop) if part not in loop.generators)
+    return [first.target, *first.ifs, *others, *results]
 
 
 def _has_a_loop(statement: ast.stmt) -> bool:

@@ -57,9 +57,7 @@ def ahead_of_overwriting(site: Site, visit: Visit, step: ast.expr) -> Change | N
     for part in (part for part in operands(visit, step) if isinstance(part, ast.Name)):
         name, x = part.id, visit.values[part]
         uses = {use for use in names_in(value_of(statement), name) if use not in walk(step)}
-        if not uses or getattr(x, "shape", None) != made.shape or not owns(site, visit, name):
-            continue
-        if assigned_name(statement) != name and site.liveness(visit).read_after(name, statement):
+        if not (uses and getattr(x, "shape", None) == made.shape and _is_spent(site, visit, name)):
             continue
         calls = (t for t in visit.nodes if isinstance(t, ast.Call) and uses <= set(walk(t)))
         call = next((t for t in calls if step not in walk(t) and gives_new(site, visit, t)), None)
@@ -68,6 +66,14 @@ def ahead_of_overwriting(site: Site, visit: Visit, step: ast.expr) -> Change | N
             change.kind, change.prepares = "reuse", True
             return change
     return None
+
+
+def _is_spent(site: Site, visit: Visit, name: str) -> bool:
+    """Whether nothing can read a variable's array after a statement."""
+    statement = visit.statement
+    is_replaced = assigned_name(statement) == name
+    is_last = is_replaced or not site.liveness(visit).read_after(name, statement)
+    return is_last and owns(site, visit, name)
 
 
 def _can_go_first(site: Site, visit: Visit, tree: ast.expr) -> bool:

@@ -137,7 +137,8 @@ def _at_the_result(node: Node) -> Edit:
     text, dtype = node.visit.text, f'"{NARROWER[node.outputs[0].dtype.name]}"'
     if node.op == "astype" and len(tree.args) == 1:
         return text.replace(tree.args[0], dtype)
-    if node.op in ("asarray", "array") and len(tree.args) == 1 and not tree.keywords:
+    is_converted = node.op in ("asarray", "array") and node.is_direct
+    if is_converted and len(tree.args) == 1 and not tree.keywords:
         return with_keyword(text, tree, f"dtype={dtype}")
     is_exact = node.op in ROWS and not ROWS[node.op].is_random and node.op != "arange"
     if is_exact and (edit := _at_the_source(node)):

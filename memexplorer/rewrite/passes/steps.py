@@ -41,7 +41,8 @@ def is_plain_map(node: Node) -> bool:
 def takes_dtype(node: Node) -> bool:
     """Whether a call that makes floats can be given a `dtype`, as all of CuPy's draws can."""
     row = row_of(node.op)
-    return row.takes_dtype or (row.is_random and backend_of(node.outputs[0].library) is CUPY)
+    is_drawn = row.is_random and not row.only_copies
+    return row.takes_dtype or (is_drawn and backend_of(node.outputs[0].library) is CUPY)
 
 
 def is_plainly_spelt(tree: ast.AST) -> bool:

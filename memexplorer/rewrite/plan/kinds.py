@@ -32,6 +32,7 @@ PASSES: dict[str, Pass] = {
     "algebra": algebra.changes,
     "swap": swap.changes,
     "lists": lists.changes,
+    "history": history.changes,
     "pins": pins.changes,
     "masks": masks.changes,
     "fuse": fuse.changes,
@@ -39,7 +40,6 @@ PASSES: dict[str, Pass] = {
     "reuse": reuse.changes,
     "tile": tile.changes,
     "inline": inline.changes,
-    "history": history.changes,
 }
 # Only a plan for the whole notebook uses these too.
 NOTEBOOK_PASSES: dict[str, Pass] = {

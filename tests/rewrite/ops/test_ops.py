@@ -82,8 +82,7 @@ ARGUMENTS = {
     "unique": ["a"],
     "positions": ["a", "v"],
     "permutation": ["9", "m"],
-    "shuffle": ["target"],
-    "indices": ["(3, 4)", "a.shape, 'f4'"],
+    "indices": ["(3, 4)", "m.shape, 'f4'"],
     "dstack": ["[a, b]", "(m, m)", "[a, b[..., 0]]"],
     "split": ["a, 2", "a, [1, 4]"],
     "array_split": ["a, 4", "a, 3, axis=2"],
@@ -176,6 +175,7 @@ PARTS = 6 if HAS_GPU else 1  # there, each row compiles a kernel or two
 ONLY = {"get": "cupy", "asnumpy": "cupy"}
 ONLY |= dict.fromkeys(["nanquantile", "nanpercentile"], "numpy")
 ONLY |= dict.fromkeys(["maximum.accumulate", "minimum.accumulate"], "numpy")
+ONLY |= {"random.Generator.permutation": "numpy"}
 ONLY |= {f"random.Generator.{n}": "numpy" for n in ("choice", "normal", "lognormal", "laplace")}
 
 

@@ -59,9 +59,14 @@ LEFT = {
         "y = h[5] + 1",
     ),
     "changed two turns later": (
-        "h, a, b = None, u + 1, u + 2\nh = []\nfor i in range(64):\n"
+        "a, b = u + 1, u + 2\nh = []\nfor i in range(64):\n"
         "    a += 1\n    a, b, u = b, u, u + 1\n    h.append(u)",
         "y = h[5] + 1",
+    ),
+    "changed in a branch": (
+        "h = []\nfor i in range(64):\n    if i == 9:\n        u += 1\n"
+        "    u = u * 0.5\n    h.append(u)",
+        "y = h[8] + 1",
     ),
     "the loop's variable is read": (LISTED, "for x in h:\n    pass\ny = x + 1"),
 }

@@ -10,6 +10,7 @@ from ...code.text import assigned_name
 from ...graph import OLDER, Array, Visit
 from ...interpret.escape import may_be_changed
 from ...model.prices import Loss
+from ...ops import arranging
 from ...ops.table import row_of
 from .. import guards
 from ..change import Change
@@ -18,7 +19,7 @@ from ..ownership import gives_new, is_private
 from ..site import Site
 from ..spelling import Spelling, spelt
 from ..steps import arguments, factors, is_matmul, is_pure, is_scalar, op_of, parent_of, value_of
-from ..uses import Uses
+from ..uses import Usage
 
 _IDENTITIES = ("eye", "identity")
 
@@ -52,7 +53,7 @@ def deferred(site: Site, visit: Visit, call: Any) -> Change | None:
     name, text = assigned_name(visit.statement), visit.text
     if not name or value_of(visit.statement) is not call or not _diagonal(visit, call):
         return None
-    uses, (vector,) = Uses(site, visit, [name]), arguments(visit, call)
+    uses, (vector,) = Usage(site, visit, [name]), arguments(visit, call)
     for use in uses.found:
         user = uses.parent(use)
         ops = {op_of(each, user) for each in uses.visits_of(use)}
@@ -127,7 +128,7 @@ def _is_finite(site: Site, visit: Visit, tree: ast.expr) -> bool:
     is_own = gives_new(site, visit, tree) or is_private(site, visit, piece(visit.text, tree), x)
     is_written = any(node.writes and node.writes.buffer is x.buffer for node in site.graph.nodes)
     maker = site.maker(x.buffer)
-    is_drawn = row_of(maker.op).is_random and not maker.inputs
+    is_drawn = row_of(maker.op).rule is arranging.random
     binders = site.names(visit).assignments(piece(visit.text, tree))
     is_last = value_of(maker.visit.statement) is maker.tree or maker.tree is tree
     return is_own and is_drawn and is_last and not is_written and not binders[1:]
