@@ -33,7 +33,7 @@ class Change:
     removes: set[str] = field(default_factory=set)  # top-level names that it leaves undefined
     prices: Prices = ()  # with any, it is a choice
     overwrites: str = ""  # the input that it writes into, as its price says
-    moves: str = ""  # the variable whose arrays it keeps on the host
+    moves: set[str] = field(default_factory=set)  # variables whose arrays it keeps on the host
     callees: frozenset[str] = frozenset()  # the user's functions that it is right only for
     prepares: bool = False  # it saves nothing itself, but opens the way for another change
     computes: bool = True  # or it only moves and deletes, and needs no trial

@@ -76,6 +76,7 @@ class _History:
             self.imports = "import numpy" + ("" if self.np == "numpy" else f" as {self.np}")
         self.edits: list[tuple[Any, Any, str]] = []  # an expression, the part kept, and its form
         self.stores: set[ast.AST] = set()  # the statements that fill the array
+        self.moved = {name}  # with the variables of loops over it
         self.seconds, self.may_round = 0.0, False
 
     def change(self) -> Change:
@@ -92,7 +93,7 @@ class _History:
         code = code_of(self.text, [self.maker.statement], edits)
         change = Change(KIND, f"Keep `{name}` on the host.", [self.maker], code)
         change.helper, change.extra = self.imports, [self.uses.below_the_maker(edits)]
-        change.computes, change.moves = False, name
+        change.computes, change.moves = False, self.moved
         if self.seconds > _UNNOTICED * site.profile.seconds:
             change.prices += (TIME,)
         if self.uses.is_a_result:
@@ -208,6 +209,7 @@ class _History:
         if getattr(outer, "attr", "") in PROPERTIES or self._is_given_to(part, "builtins.len"):
             return
         if item := self._item_of(part):
+            self.moved.add(item.id)
             for each in self._uses_of(item):
                 self._read(each)
         elif not all(map(_is_on_the_gpu, given := self.uses.values(part))):

@@ -237,7 +237,7 @@ def _keeps_results(old: Profile, new: Profile, change: Change) -> bool:
     return all(
         name in after and (type(after[name]) is not Array or kinds_of(after[name]) == kinds_of(x))
         for name, x in before.items()
-        if name not in (*change.removes, change.overwrites, change.moves)
+        if name not in (*change.removes, *change.moves, change.overwrites)
     )
 
 
