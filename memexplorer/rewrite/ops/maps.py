@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ..graph import Array, NotUnderstoodError, Plain, concrete
-from .backends import CUPY, NUMPY
+from .backends import CUPY, NUMPY, backend_of
 from .effect import (
     Call,
     Effect,
@@ -153,6 +153,8 @@ def convert(call: Call, a: Any, dtype: Any = None, *, copy: Any = None) -> Effec
     if type(a) is not Array:
         sample = np.array(concrete(a), concrete(dtype))
         return Effect([], [Result(sample.shape, sample.dtype, apart(sample.ndim))])
+    if call.name == "get" and not backend_of(a.library).is_gpu:
+        raise NotUnderstoodError
     library = a.library if call.name in ("astype", "copy") else call.library
     if call.name in ("get", "asnumpy"):
         library = NUMPY.name

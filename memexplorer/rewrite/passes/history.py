@@ -21,9 +21,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from ...core.operands import Library
-from ..code.emit import BlockedError, code_of, operand, piece
-from ..code.liveness import stores_in
-from ..code.text import LOOPS, Edit, assigned_name, walk
+from ..code.emit import BlockedError, code_of, operand, piece, unused
+from ..code.liveness import mentions, stores_in
+from ..code.text import FUNCTIONS, LOOPS, Edit, assigned_name, walk
 from ..graph import PROPERTIES, Array, Buffer, Plain, Visit, parts
 from ..interpret import mutation
 from ..interpret.escape import may_be_changed, may_free
@@ -72,7 +72,7 @@ class _History:
         try:
             self.np = site.alias(maker, NUMPY.name)
         except BlockedError:
-            self.np = site.namer(maker)("np numpy")
+            self.np = unused("np numpy", site.notebook.taken, mentions(self.text.tree))
             self.imports = "import numpy" + ("" if self.np == "numpy" else f" as {self.np}")
         self.edits: list[tuple[Any, Any, str]] = []  # an expression, the part kept, and its form
         self.stores: set[ast.AST] = set()  # the statements that fill the array
@@ -265,6 +265,8 @@ class _History:
         own = {tree for tree in walk(scope) if name in _counters(tree)}
         is_nested = any(loop in walk(other) for other in own - {loop})
         inside = {tree for other in own for part in _inside(other) for tree in walk(part)}
+        functions = (tree for tree in walk(scope)[1:] if isinstance(tree, (*FUNCTIONS, ast.Lambda)))
+        inside.update(*map(walk, functions))  # `is_captured` judges those
         readers = site.notebook.readers(self.text.source)
         is_read = site.is_top_level(self.maker) and readers.cell_that_reads(name) is not None
         is_read |= site.liveness(self.maker).is_captured(name, loop)
@@ -273,6 +275,8 @@ class _History:
     def _upload(self, use: ast.Name, part: ast.expr) -> None:
         """Computes with a copy of a part, which is the same only if no alias of it remains."""
         visits = self.uses.visits_of(part)
+        if {ast.Is, ast.IsNot} & set(map(type, getattr(self.uses.parent(part), "ops", ()))):
+            raise BlockedError
         for visit in visits:
             x, others = visit.values[part], set(names_in(visit.statement, use.id)) - {use}
             if not (self.site.is_unshared(visit, use.id, others) or self._is_lent(visit, part)):

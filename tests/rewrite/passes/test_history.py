@@ -52,6 +52,11 @@ LEFT = {
     "an alias": (FILLED, "g = h\ny = g[3] + 1"),
     "indexed by an array": (FILLED, "y = h[cp.asarray([1, 2])] + 1"),
     "by name": (FILLED, "y = eval('h[3]') + 1"),
+    "the same code on the host": (
+        "def run(u):\n    " + LISTED.replace("\n", "\n    ") + "\n    return h[-1] + h[1]",
+        "y = run(u), run(np.ones(3))",
+    ),
+    "its code is printed": (FILLED, "y = f'{h[3][0, 0] + 1=}'"),
     "an item changes": (LISTED, "h[3] += 1\ny = h[3] + 1"),
     "an item is filled": (LISTED, "h[3].fill(0)\ny = h[3] + 1"),
     "changed after it is listed": (
@@ -107,7 +112,12 @@ def planned(shell, *cells, first=FIRST):
     return cells, [plan.edits.get(n, cell) for n, cell in zip(counts, cells, strict=True)], prices
 
 
-@pytest.mark.parametrize("name", MOVED)
+def some_are_long(cases):
+    long = [pytest.param(name, marks=pytest.mark.long) for name in cases]
+    return [name if i % 5 == 0 else long[i] for i, name in enumerate(cases)]
+
+
+@pytest.mark.parametrize("name", some_are_long(MOVED))
 def test_a_history_goes_to_the_host(shell, cp, name):
     old, new, prices = planned(shell, *MOVED[name])
     assert peak_of(cp) >= 63 * FRAME
@@ -117,7 +127,7 @@ def test_a_history_goes_to_the_host(shell, cp, name):
     assert result_of(new, cp) == result_of(old, cp)
 
 
-@pytest.mark.parametrize("name", LEFT)
+@pytest.mark.parametrize("name", some_are_long(LEFT))
 def test_a_history_with_a_use_that_cannot_be_respelt_stays(shell, cp, name):
     old, new, _ = planned(shell, *LEFT[name])
     assert new == old
@@ -128,6 +138,19 @@ def test_moving_is_no_choice_where_the_transfers_are_rare(shell, cp):
     old, new, prices = planned(shell, loop + "    h.append(u.copy())", "y = h[3] + 1")
     assert new != old
     assert not prices
+
+
+@pytest.mark.gpu
+def test_a_recurrence_gives_the_same_bits_on_a_gpu(shell, cp):
+    loop = """h = cp.empty((400, 256, 256))
+h[0] = cp.random.default_rng(0).random((256, 256))
+for i in range(1, 400):
+    h[i] = 0.5 * (h[i - 1] + cp.roll(h[i - 1], 1, 0))"""
+    old, new, prices = planned(shell, loop, "y = cp.stack([h[0].std(), h[-1].std()])")
+    assert prices == {TIME}
+    shell.restart(new)
+    assert peak_of(cp) <= 8 * 256 * 256 * 8
+    assert result_of(new, cp) == result_of(old, cp)
 
 
 def test_moving_a_result_is_a_choice(shell, cp):

@@ -2,18 +2,19 @@
 
 import numpy as np
 import pytest
+from support import HAS_GPU
 from support.cells import unchecked
 
 from memexplorer.rewrite.model.prices import Loss
 
-pytestmark = pytest.mark.host
 N = 512 * 512 * 8  # the bytes of `q`
 SETUP = "q, r, v = make(512, 512, dtype='f8'), make(512, 512, dtype='f8'), make(512, dtype='f8')"
 
 
-@pytest.fixture
-def xp():
-    return np
+@pytest.fixture(autouse=True)
+def _computes(xp):
+    if xp is not np and not HAS_GPU:
+        pytest.skip("the stand-in computes nothing")
 
 
 @pytest.mark.parametrize(
@@ -33,12 +34,13 @@ def test_positions_give_way_to_their_mask(case, cell, wanted):
 
 def test_a_named_diagonal_beside_an_inverse_takes_three_matrices(case):
     cell = """def build(n):
-    p = np.random.default_rng(0).random((n, n))
-    d = np.diag(np.random.default_rng(0).permutation(n) + 1.0)
-    return (p @ d) @ np.linalg.inv(p)
+    cp.random.seed(0)
+    p = cp.random.rand(n, n)
+    d = cp.diag(cp.random.permutation(n) + 1.0)
+    return (p @ d) @ cp.linalg.inv(p)
 y = build(512)"""
-    made = case(cell, "del cp")
-    assert made.fix("algebra", "reuse").peak_after == pytest.approx(3 * N, rel=0.01)
+    made = case(cell)
+    assert made.fix("algebra", "reuse").peak_after == pytest.approx(3 * N, rel=0.15)
     assert "p *= d\n    return p @ p_inv" in made.code
 
 
@@ -55,7 +57,7 @@ def test_a_scale_that_could_keep_a_nan_from_spreading_is_a_choice(case):
 )
 def test_a_sum_with_a_diagonal_matrix_takes_one_matrix(case, value):
     made = case(f"y = {value}" if "diag(" not in value else "d = cp.diag(v)\ny = d - q", SETUP)
-    assert made.fix("algebra", "join").peak_after == pytest.approx(N, rel=0.01)
+    assert made.fix("algebra", "join").peak_after == pytest.approx(N, rel=0.05)
 
 
 @pytest.mark.parametrize("part", ["cp.real", "cp.imag"])

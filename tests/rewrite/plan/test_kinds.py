@@ -11,7 +11,7 @@ from support.whole import peak_of
 import memexplorer as mx
 
 pytestmark = pytest.mark.host
-FOR_A_CELL = {"tile", "fuse", "masks", "algebra", "swap", "lists", "reuse"}
+FOR_A_CELL = {"history", "tile", "fuse", "masks", "algebra", "swap", "lists", "reuse"}
 EVERY = FOR_A_CELL | {"delete", "unused", "output", "cache", "precision", "spill"}
 START = "import numpy as xp\nM = 2**20\nx = xp.linspace(0, 1, M)\nw = x.reshape(1024, -1)"  # 8 MiB
 WASTE = "p = xp.sin(w)\nq = xp.cos(w)\nr = p * q + p\ny = (r * r - q).sum(1)"

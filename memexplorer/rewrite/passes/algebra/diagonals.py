@@ -4,7 +4,7 @@ import ast
 from typing import Any, NamedTuple
 
 from ...code.conditions import Condition
-from ...code.emit import comments_in, operand, piece, with_comments
+from ...code.emit import TooSlowError, comments_in, operand, piece, with_comments
 from ...code.liveness import reads, stores_in
 from ...code.text import assigned_name
 from ...graph import OLDER, Array, Visit
@@ -62,6 +62,9 @@ def deferred(site: Site, visit: Visit, call: Any) -> Change | None:
     is_rebound = any(reads(call.func) & stores_in(s) for s in uses.statements)
     if uses.is_a_result or is_rebound:
         return None
+    runs = sum(each.weight for use in uses.found for each in uses.visits_of(use))
+    if (runs / visit.weight - 1) * visit.nodes[call].seconds > max(site.aim.spare_seconds, 0):
+        raise TooSlowError(f"making `{name}` at each use would take much longer")
     code = piece(text, vector)
     code = code if gives_new(site, visit, vector) else f"{operand(code)}.copy()"
     edits = [text.replace(use, f"{piece(text, call.func)}({name})") for use in uses.found]
@@ -159,6 +162,6 @@ def shifted(site: Site, visit: Visit, tree: Any) -> Change | None:
     code = with_comments("\n".join([*lines, *rest]), comments)
     inputs = guards.inputs_of([visit], [tree])
     terms = [*guards.plain_types(site, visit, inputs), *guards.dtypes(site, visit, inputs)]
-    terms += guards.ranks(guards.inputs_of([visit], [made])) + guards.scalars(site, visit, inputs)
+    terms += guards.ranks(inputs) + guards.scalars(site, visit, inputs)
     message = "Change the diagonal alone, without making a matrix of it."
     return Change("algebra", message, [visit], code, terms + guards.options(site, visit, inputs))

@@ -32,7 +32,10 @@ def change(site: Site, visit: Visit, call: Any) -> Change:
     match parent_of(statement, found):
         case ast.Subscript(indexed, index) if index is found:
             _need_a_fit(visit.values[indexed], 0, x)
-            code = piece(visit.text, tested) if x.dtype == bool else _new_mask(site, visit, tested)
+            code = _new_mask(site, visit, tested)
+            is_apart = x.dtype == bool and visit.values[indexed].dtype != bool
+            if is_apart and _only_computes(site, visit):
+                code = piece(visit.text, tested)  # nothing can write it while it is in use
             code = code_of(visit.text, [statement], [visit.text.replace(found, code)])
             made = Change("masks", _MESSAGE, [visit], code)
             made.guards = _guards(site, [visit], tested, [indexed], is_vector=is_vector)
@@ -42,6 +45,10 @@ def change(site: Site, visit: Visit, call: Any) -> Change:
             raise BlockedError
     made.prepares = True
     return made
+
+
+def _only_computes(site: Site, visit: Visit) -> bool:
+    return all(node.visit is visit and node.op != "opaque" for node in site.nodes([visit]))
 
 
 def _named(site: Site, visit: Visit, tested: ast.expr, *, is_vector: bool) -> Change:
