@@ -246,6 +246,8 @@ def flip(call: Call, m: Any, axis: Any = None) -> Effect:
 
 
 def rot90(call: Call, m: Any, k: Any = 1) -> Effect:
+    if type(k) is Plain and not k.is_steady:  # the turns of a loop that we skip have other strides
+        raise NotUnderstoodError
     turns = concrete(k) % 4
     (result,) = flip(call, m, [(), 1, (0, 1), 0][turns]).results
     order = [1, 0, *range(2, m.ndim)] if turns % 2 else range(m.ndim)

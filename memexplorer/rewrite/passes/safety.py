@@ -59,6 +59,9 @@ def confirm(site: Site, change: Change, edits: Mapping[Source, str]) -> None:
     """Raises if the edited texts are unsafe."""
     first = site.first
     _keep_results(change, first.visits[0].text)
+    printed = _printed_code(change.text.tree)
+    if printed and printed - _printed_code(parse(edits[change.text.source])):
+        raise BlockedError("an f-string there prints its own code")
     is_added = change.code.startswith(change.old_code) and not change.guards
     only_deletes = change.kind in ("release", "members") and is_added
     owner = change.text.scope(change.statements[0])
@@ -93,6 +96,13 @@ def wrong_guards(site: Site, change: Change, graph: Graph) -> list[str]:
             if is_wrong and older.isdisjoint(conditions):
                 found.append(f"A guard of `{change.kind}` is wrong: {ast.unparse(term)}")
     return found
+
+
+def _printed_code(tree: ast.AST) -> set[str]:
+    """Returns the texts in f-strings that end with `=`, such as the one which `f"{x=}"` prints."""
+    parts = (part for node in walk(tree) if isinstance(node, ast.JoinedStr) for part in node.values)
+    texts = (str(part.value) for part in parts if isinstance(part, ast.Constant))
+    return {text for text in texts if text.rstrip().endswith("=")}
 
 
 def _keep_the_errors(site: Site, change: Change) -> None:

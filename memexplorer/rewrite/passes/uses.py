@@ -1,7 +1,6 @@
 """Finds every use of a variable, for the passes that give it another form and respell each use."""
 
 import ast
-import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -12,8 +11,6 @@ from ..graph import Visit
 from .site import Site
 from .spelling import deleting
 from .steps import is_displayed, names_in, visits_below, with_inner
-
-_PRINTED = re.compile(r"=\s*[}!:]")
 
 
 class Usage:
@@ -34,7 +31,7 @@ class Usage:
         trees = [tree for statement in self.statements for tree in walk(statement)]
         self._parents = {child: tree for tree in trees for child in ast.iter_child_nodes(tree)}
         self.found = [use for user in users for use in names_in(user.statement, *self.names)]
-        if not all(self._can_be_edited(use) for use in self.found):
+        if any(self.text.of(use) != use.id for use in self.found):  # as in some f-strings
             raise BlockedError
         self._is_top_level, liveness = site.is_top_level(maker), site.liveness(maker)
         block = self.text.home[maker.statement][1]
@@ -44,14 +41,6 @@ class Usage:
             if not is_seen or self._is_read_outside(site, name):
                 raise BlockedError(f"other code may read `{name}`")
         self.is_a_result = any(liveness.is_needed(name, self.statements) for name in self.names)
-
-    def _can_be_edited(self, use: ast.Name) -> bool:
-        """An f-string may print its own code, and Python 3.11 may misplace what is in one."""
-        tree: Any = use
-        while tree in self._parents and not isinstance(tree, ast.JoinedStr):
-            tree = self._parents[tree]
-        is_printed = isinstance(tree, ast.JoinedStr) and _PRINTED.search(self.text.of(tree))
-        return self.text.of(use) == use.id and not is_printed
 
     def _is_read_outside(self, site: Site, name: str) -> bool:
         """Whether code may read a variable after these statements, or after a jump out of them."""
