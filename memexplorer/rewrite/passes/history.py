@@ -36,7 +36,7 @@ from .change import Change
 from .ownership import gives_new, is_given_new
 from .site import Site
 from .steps import arguments, names_in, op_of, passed_to, value_of, visits_above, visits_below
-from .uses import Usage
+from .uses import Occurrences
 
 KIND = "history"
 _FILLED = ("empty", "zeros", "ones", "full")
@@ -65,7 +65,7 @@ class _History:
 
     def __init__(self, site: Site, maker: Visit, name: str, buffers: set[Buffer]) -> None:
         self.site, self.maker, self.name, self.buffers = site, maker, name, buffers
-        self.text, self.uses = maker.text, Usage(site, maker, [name])
+        self.text, self.uses = maker.text, Occurrences(site, maker, [name])
         self.is_a_list = type(maker.after[name]) is list
         self.size = sum(buffer.size * buffer.copies for buffer in buffers)
         self.cp, self.imports = site.alias(maker, CUPY.name), ""

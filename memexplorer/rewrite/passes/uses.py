@@ -13,7 +13,7 @@ from .spelling import deleting
 from .steps import is_displayed, names_in, visits_below, with_inner
 
 
-class Usage:
+class Occurrences:
     """The statement that assigns some variables, and all the later mentions of them in its block.
 
     It raises if any other code may read their values, or if a mention has not been followed.

@@ -19,7 +19,7 @@ from ..ownership import gives_new, is_private
 from ..site import Site
 from ..spelling import Spelling, spelt
 from ..steps import arguments, factors, is_matmul, is_pure, is_scalar, op_of, parent_of, value_of
-from ..uses import Usage
+from ..uses import Occurrences
 
 _IDENTITIES = ("eye", "identity")
 
@@ -53,7 +53,7 @@ def deferred(site: Site, visit: Visit, call: Any) -> Change | None:
     name, text = assigned_name(visit.statement), visit.text
     if not name or value_of(visit.statement) is not call or not _diagonal(visit, call):
         return None
-    uses, (vector,) = Usage(site, visit, [name]), arguments(visit, call)
+    uses, (vector,) = Occurrences(site, visit, [name]), arguments(visit, call)
     for use in uses.found:
         user = uses.parent(use)
         ops = {op_of(each, user) for each in uses.visits_of(use)}

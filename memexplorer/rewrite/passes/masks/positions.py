@@ -13,7 +13,7 @@ from ..change import Change
 from ..ownership import gives_new, owns
 from ..site import Site
 from ..steps import arguments, elements, parent_of
-from ..uses import Usage
+from ..uses import Occurrences
 
 _MESSAGE = "Index with the mask itself, and not with the positions where it is true."
 
@@ -56,7 +56,7 @@ def _named(site: Site, visit: Visit, tested: ast.expr, *, is_vector: bool) -> Ch
     statement: Any = visit.statement
     text, x, (target,) = visit.text, visit.values[tested], statement.targets
     names, is_one = [name.id for name in elements(target)], isinstance(target, ast.Name)
-    uses = Usage(site, visit, names)
+    uses = Occurrences(site, visit, names)
     if uses.is_a_result or len(set(names)) < len(names) or (is_vector and not is_one):
         raise BlockedError
     if _stays(site, uses, tested):
@@ -79,7 +79,7 @@ def _named(site: Site, visit: Visit, tested: ast.expr, *, is_vector: bool) -> Ch
     return made
 
 
-def _stays(site: Site, uses: Usage, tested: ast.expr) -> bool:
+def _stays(site: Site, uses: Occurrences, tested: ast.expr) -> bool:
     """Whether the mask is a variable that is sure to be the same at each use of the positions."""
     visit = uses.visits[0]
     if not isinstance(tested, ast.Name) or visit.values[tested].dtype != bool:
@@ -98,7 +98,7 @@ def _new_mask(site: Site, visit: Visit, tested: ast.expr) -> str:
     return code if is_a_mask else f"{operand(code)}.astype(bool)"
 
 
-def _group(uses: Usage, first: ast.Name, names: list[str]) -> list[ast.expr]:
+def _group(uses: Occurrences, first: ast.Name, names: list[str]) -> list[ast.expr]:
     """Returns the `i, j` of `x[..., i, j]`, and raises unless all stand there in their order."""
     parent = uses.parent(first)
     items: list[ast.expr] = parent.elts if isinstance(parent, ast.Tuple) else [first]
@@ -108,7 +108,7 @@ def _group(uses: Usage, first: ast.Name, names: list[str]) -> list[ast.expr]:
     return group
 
 
-def _indexed(uses: Usage, group: list[ast.expr], mask: Array, *, is_whole: bool) -> ast.expr:
+def _indexed(uses: Occurrences, group: list[ast.expr], mask: Array, *, is_whole: bool) -> ast.expr:
     """Returns the array that some positions index. A tuple of them has to be the whole index."""
     index = uses.parent(group[0]) if isinstance(uses.parent(group[0]), ast.Tuple) else group[0]
     subscript, items = uses.parent(index), elements(index)
