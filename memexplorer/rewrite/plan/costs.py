@@ -12,6 +12,7 @@ from .state import State, lines_in, new_lines
 
 _LEAST = 1 << 13  # bytes that can be worth an edit
 _LINES = 100  # so many new lines cost as much as the whole peak
+_FOLLOWING = 4  # lines that are taken to follow a change which only opens the way
 _REDUCING = 2  # a kernel with a reduction costs so many steps more than another
 
 
@@ -37,19 +38,18 @@ class Costs:
 
     def may_pay(self, state: State, site: Site, change: Change) -> bool:
         """Whether a change would pay for its own lines, if it saved all that it could here."""
-        is_local = change.computes and not (change.prepares or change.extra or change.others)
+        is_local = change.computes and not (change.prices or change.extra or change.others)
         if self.goal.budget is not None or not is_local:
             return True
         own = set(change.statements)
         live = (b for b in site.profile.live_at(site.node) if b.born < len(site.graph.nodes))
         makers = ((b, site.maker(b).visit.outwards()) for b in live)
         made = sum(b.size * b.copies for b, by in makers if any(v.statement in own for v in by))
-        read = (x.buffer.size for node in site.nodes(change.visits) for x in node.inputs)
-        most = made + max(read, default=0) + site.node.workspace
         lines = new_lines(change.old_code, f"{change.helper}\n{change.code}")
-        if self._line * lines > most:
+        lines += _FOLLOWING if change.prepares else 0
+        if is_too_long := self._line * lines > made + site.node.workspace:
             self.too_long.add(state.peak)
-        return self._line * lines <= most
+        return not is_too_long
 
     def may_be_best(self, state: State, edits: Mapping[Source, str]) -> bool:
         """Whether edited texts could beat the states so far, if they reached the floor."""
