@@ -51,7 +51,8 @@ class Attempts:
         if TIME not in goal.prices:  # half of the time that other changes have saved stays saved
             spent = max(state.profile.seconds, (start.seconds + state.profile.seconds) / 2)
             spare, fewest_rows = SLOWEST * start.seconds + 1e-4 - spent, dict(goal.fewest_rows)
-        aim = Aim(goal.budget, self._costs.tile_bytes, spare, fewest_rows, start.grace)
+        budget = None if goal.has_short_tiles else goal.budget
+        aim = Aim(budget, self._costs.tile_bytes, spare, fewest_rows, start.grace)
         make = self._scope.site_type
         return make(state.profile, node, self._notebook, aim, start.graph, self._asserts)
 

@@ -32,6 +32,7 @@ class Goal:
     banned: frozenset[Key] = frozenset()
     slow: frozenset[Key] = frozenset()  # banned too, unless time is an accepted price
     inexact: frozenset[Key] = frozenset()  # they rounded differently, so they are choices
+    has_short_tiles: bool = False  # as without a budget, since longer ones rounded differently
     fewest_rows: tuple[tuple[int, int], ...] = ()  # for an axis's length: of a tile that is quick
 
     def accepting(self, prices: Iterable[Price]) -> "Goal":

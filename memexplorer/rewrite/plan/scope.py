@@ -220,6 +220,8 @@ def _avoiding(goal: Goal, failure: Outcome, culprit: Change) -> Goal:
     """Returns a goal that leaves a failed change out, makes it a choice, or wants larger tiles."""
     key = key_of(culprit)
     if failure.is_wrong and failure.is_inexact and key not in goal.inexact:
+        if culprit.tile and goal.budget and not goal.has_short_tiles:
+            return dataclasses.replace(goal, has_short_tiles=True)
         return dataclasses.replace(goal, inexact=goal.inexact | {key})
     if not failure.ok:
         return dataclasses.replace(goal, banned=goal.banned | {key})

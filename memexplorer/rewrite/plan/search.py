@@ -121,6 +121,7 @@ class Search:
         # A loop could hardly do better than one change, or than changes that save time.
         is_neat = len(state.steps) == 1 or state.profile.seconds < 0.7 * self._start.profile.seconds
         is_done = is_neat and self._costs.is_enough(state) and not self._goal.budget
+        is_done |= self.is_finished and len(found) == 1  # no pass has anything, in any order
         if self._goal.kinds > {"tile"} and not is_done:
             with self._spending(0.5):
                 self._descend(_LOOPS_FIRST, found)

@@ -31,7 +31,6 @@ from .fix import Item, WholeFix
 _KEPT = "kept"  # in a banned key, it stands before a name or a displayed value that must stay
 _LOCALS = ("delete", "")  # the key of the step that deletes the functions' own variables
 _MARGIN = 0.98  # of a budget is planned for; the rest is for what the model overlooks
-_WORK = 2 * MOST_WORK
 
 
 def kept_by(goal: Goal) -> frozenset[str]:
@@ -65,7 +64,8 @@ def plan(scope: Scope, model: Model, goal: Goal, choice: Item | None) -> WholeFi
     prices = goal.prices.difference(choice.step.prices if choice else ())
     state = start = State(Profile(at_best(scope, model.graph(edits), goal)), edits)
     own = dataclasses.replace(goal, budget=aim, prices=prices)
-    search = Search(scope, own, start, _WORK, first.peak)
+    work = MOST_WORK if goal.budget is None else 2 * MOST_WORK
+    search = Search(scope, own, start, work, first.peak)
     if start.profile.summits and not own.is_met_by(start.peak):
         state = search.run()
     peak = max(model.peaks(first, first))
