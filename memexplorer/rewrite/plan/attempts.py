@@ -81,8 +81,9 @@ class Attempts:
             site = self.site(state, state.profile.summits[0])
         if not (wanted and site):
             return None
-        same = [c for c in self._proposed(wanted.kind, site) if key_of(c) == key_of(wanted)]
-        same.sort(key=lambda change: change.code != wanted.code)
+        changes = self._proposed(wanted.kind, site)  # a loop may hold lines that were respelt
+        same = [c for c in changes if wanted.tile or key_of(c) == key_of(wanted)]
+        same.sort(key=lambda change: (key_of(change) != key_of(wanted), change.code != wanted.code))
         with self._attempting(site, wanted.kind):
             return self._step(state, site, same[0]) if same else None
         return None

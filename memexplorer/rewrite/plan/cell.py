@@ -178,7 +178,7 @@ class CellScope(Scope):
         if not self._lifetimes(state.profile.graph, goal).may_help:
             return state
         lifetimes = self._lifetimes(graph := self._built(state.edits), goal)
-        chosen = lifetimes.fewest(goal.height_for(state.peak))
+        chosen = lifetimes.fewest(goal.height_for(state.peak, self.profile().peak))
         if not (changes := endings.of_locals(graph, chosen)):
             return dataclasses.replace(state, profile=Profile(graph))
         edits = state.edits | endings.applied_to_each(changes)

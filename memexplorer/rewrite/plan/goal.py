@@ -38,14 +38,15 @@ class Goal:
     def accepting(self, prices: Iterable[Price]) -> "Goal":
         return dataclasses.replace(self, prices=self.prices.union(prices))
 
-    def height_for(self, peak: int) -> int:
+    def height_for(self, peak: int, before: int) -> int:
         """Returns the level to which deletions must bring a peak that they could bring so low.
 
-        Where it cannot fit, the last few percent are not worth further lines.
+        Where it cannot fit, the last few percent are not worth further lines, nor is 1% of the
+        peak `before` any edit.
         """
         if self.budget is not None and peak <= self.budget:
             return self.budget
-        return 0 if self.is_thorough else int(peak * 1.02)
+        return 0 if self.is_thorough else peak + max(peak // 50, before // 100)
 
     def is_met_by(self, peak: int) -> bool:
         """Whether there is a budget, and this peak is within it."""

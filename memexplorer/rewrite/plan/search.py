@@ -118,8 +118,9 @@ class Search:
         with self._spending(0.7):
             self._descend(_SMALL_FIRST, found)
         state = self._costs.best(found)
-        # A loop could hardly do better than one change, or than changes that save time.
-        is_neat = len(state.steps) == 1 or state.profile.seconds < 0.7 * self._start.profile.seconds
+        # A loop could hardly do better than one step, or than steps that save time without one.
+        is_quick = state.profile.seconds < 0.7 * self._start.profile.seconds
+        is_neat = len(state.steps) == 1 or (is_quick and not any(c.tile for c in state.changes))
         is_done = is_neat and self._costs.is_enough(state) and not self._goal.budget
         is_done |= self.is_finished and len(found) == 1  # no pass has anything, in any order
         if self._goal.kinds > {"tile"} and not is_done:

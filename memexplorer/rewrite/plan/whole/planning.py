@@ -71,7 +71,7 @@ def plan(scope: Scope, model: Model, goal: Goal, choice: Item | None) -> WholeFi
     peak = max(model.peaks(first, first))
     fix = WholeFix(state, goal, scope.notebook, peak, model=model, first=first, last=first)
     fix.items = [*filter(None, [choice]), *_searched(model, state)]
-    _let_go(scope, fix, own.height_for(state.peak))
+    _let_go(scope, fix, own.height_for(state.peak, first.peak))
     if not _is_worth_it(fix, budget):
         fix.state, fix.items, fix.texts, fix.last = start, [], {}, first
     fix.obstacles, fix.priced = search.obstacles(fix.state), search.priced
