@@ -2,7 +2,6 @@
 
 import difflib
 import functools
-from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -70,9 +69,13 @@ class State:
 
 
 def new_lines(old: str, new: str) -> int:
-    """Counts the lines that are added, changed or indented, apart from blank and `del` lines."""
-    added = Counter(split_lines(new)) - Counter(split_lines(old))
-    return sum(n for line, n in added.items() if line.split()[:1] not in ([], ["del"]))
+    """Counts the lines that are added, changed or moved, apart from blank and `del` lines."""
+    before, after = (
+        [line for line in split_lines(text) if line.split()[:1] not in ([], ["del"])]
+        for text in (old, new)
+    )
+    kept = difflib.SequenceMatcher(None, before, after, autojunk=False).get_matching_blocks()
+    return len(after) - sum(block.size for block in kept)
 
 
 def lines_in(edits: Mapping[Source, str]) -> int:
