@@ -38,8 +38,8 @@ class Attempts:
     def __init__(self, scope: Scope, costs: Costs, most_work: int) -> None:
         self._scope, self._notebook, self._costs = scope, scope.notebook, costs
         self._goal, self._start = costs.goal, costs.start
-        self._profiles, self._is_sound = scope.profiles, scope.soundness(costs.start.profile)
-        self._paid: set[object] = set()  # the keys of the profiles whose work has been counted
+        self._is_sound = scope.soundness(costs.start.profile)
+        self._profiles: dict[object, Profile | None] = {}
         self._asserts = Asserts()
         self.work, self.reserve = most_work, 0.0  # what is left, and how much of that is for later
         self.priced: dict[Prices, Change] = {}  # the choices that it met
@@ -174,7 +174,7 @@ class Attempts:
         return State(profile, edits, state, change, place_of(site.node))
 
     def _loops_in_timed_code(self, site: Site, change: Change) -> bool:
-        if not change.tile:
+        if not change.tile and _loops_in(parse(change.code)) <= _loops_in(*change.statements):
             return False
         visits = site.visits_of(change.statements[0])
         homes = {outer.text for visit in visits for outer in visit.outwards()}
@@ -203,24 +203,27 @@ class Attempts:
     ) -> Profile | None:
         """Returns the model of edited code, or None if that may fail where the user's did not."""
         goal = self._goal  # these parts of it say which deletions a graph supposes
-        if (key := (*edits.items(), goal.kinds, goal.only, goal.banned)) not in self._paid:
+        if (key := (*edits.items(), goal.kinds, goal.only, goal.banned)) not in self._profiles:
             if self.work - self.reserve < self._start.profile.graph.work:
                 raise OutOfWorkError
-            if key not in self._profiles:
+            if not (known := self._scope.profiles.get(key)):
                 graph = self._scope.graph(edits, goal)
                 is_sound = graph.is_whole and graph.visits and self._is_sound(graph)
                 if faults_in and not is_sound:
                     self._scope.faults += faults_in(graph)
-                self._profiles[key] = Profile(graph) if is_sound else None, graph.work + 100
-            # An earlier search's work counts too, or this one's result would depend on it.
-            self.work -= self._profiles[key][1]
-            self._paid.add(key)
-        return self._profiles[key][0]
+                known = Profile(graph) if is_sound else None, graph.work + 100
+            self._profiles[key], work = self._scope.profiles[key] = known
+            self.work -= work  # even if an earlier search did it, or that would change the result
+        return self._profiles[key]
 
 
 def _owner(visit: Visit) -> tuple[Source, str]:
     """Names the function that a statement is in, in a way that holds in an edited text."""
     return visit.text.source, getattr(visit.frame.tree, "name", "")
+
+
+def _loops_in(*trees: ast.AST) -> int:
+    return sum(isinstance(n, ast.For | ast.comprehension) for tree in trees for n in walk(tree))
 
 
 def _codes(visits: list[Visit]) -> list[str]:

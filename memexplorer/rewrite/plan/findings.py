@@ -17,6 +17,7 @@ from ..code.emit import piece
 from ..code.places import Place
 from ..graph import NEVER, OLDER, Visit
 from ..model.memory import Profile
+from ..model.prices import TIMED
 from ..model.runs.history import FULL_WORK
 from ..passes import precision
 from .cell import CellScope
@@ -60,6 +61,7 @@ def _offered(scope: CellScope) -> Fix | None:
         saving = fix.peak_before - (fix.floor if fix.start.profile.graph.nodes else kept)
     least = max(4 * MIB, (fix.peak_before if fix.is_finished else scope.peak_as_written(fix)) // 5)
     has_choice = any(c.kind == "swap" and not c.overwrites for c in fix.priced.values())
+    has_choice |= (TIMED,) in fix.priced
     return fix if saving >= least or (has_choice and fix.peak_before >= 4 * least) else None
 
 
