@@ -135,7 +135,7 @@ def test_a_budget_that_needs_such_a_loop_gets_it_and_says_so(case):
 
 
 def test_a_card_offers_the_loop_in_timed_code(case):
-    made = case("t = time.time()\ny = f().sum(0)\nprint(time.time() - t)", TIMING)
+    made = case("%%time\ny = (w[:, :, None] - x[:16]).max(2)")
     plan = next(each for each in made.report.findings if each.kind == "temporaries").plan()
     assert not plan.edits
     assert plan.taking(*plan.choices).peak_after < 4 * M < 16 * M < plan.peak_before
