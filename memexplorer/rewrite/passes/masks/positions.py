@@ -137,7 +137,9 @@ def _guards(
 ) -> list[Condition]:
     """Returns the conditions for a mask to act as its positions do. One of a wrong shape raises."""
     first, own = visits[0], guards.inputs_of(visits[:1], [tested])
-    found = guards.plain_types(site, first, guards.inputs_of(visits, [tested, *indexed]))
+    may_be_labels = first.values[tested].ndim == 1  # as they are for a Series
+    typed = guards.inputs_of(visits, [tested, *indexed]) if may_be_labels else own
+    found = guards.plain_types(site, first, typed)
     if first.values[tested].dtype == bool and not _is_a_test(tested):
         found += guards.dtypes(site, first, own, by_kind=True)
     return found + guards.ranks(own) if is_vector else found
