@@ -101,6 +101,18 @@ def diagonal_indices(call: Call, n: Any) -> Effect:
     return effect
 
 
+def triangle_indices(call: Call, n: Any, k: Any = 0, m: Any = None) -> Effect:
+    """Rule for `triu_indices` and `tril_indices`. CuPy picks them from whole grids, by a mask."""
+    rows, columns = shape_of([n, n if is_none(m) else m])
+    is_upper = call.name == "triu_indices"
+    ends = np.arange(rows) + concrete(k) + (0 if is_upper else 1)
+    lower = int(ends.clip(0, columns).sum())
+    effect = _made((rows * columns - lower if is_upper else lower,), np.dtype(int), n, k, m)
+    effect.results, effect.is_tuple = effect.results * 2, True
+    effect.workspace = (21 if call.backend is CUPY else 1) * rows * columns
+    return effect
+
+
 def indices(call: Call, dimensions: Any, dtype: Any = None) -> Effect:
     shape = shape_of(dimensions)
     return _made((len(shape), *shape), _dtype(dtype, int), *items(dimensions))
@@ -168,12 +180,18 @@ def _array_parameters(parameters: list[Any], most: int) -> list[Array]:
     return arrays
 
 
-def choice(call: Call, a: Any, size: Any, replace: Any = True) -> Effect:
-    if type(concrete(a)) is not int:
+def choice(call: Call, a: Any, size: Any, replace: Any = True, p: Any = None) -> Effect:
+    """Rule for `choice` from a count or a vector. With `p`, it looks uniform numbers up."""
+    is_vector = type(a) is Array and a.ndim == 1
+    if not (is_vector or type(concrete(a)) is int) or not (is_none(p) or array(p).ndim == 1):
         raise NotUnderstoodError
-    effect = _made(shape_of(size), np.dtype(int))
+    effect = _made(shape_of(size), a.dtype if is_vector else np.dtype(int), a, p)
+    count, drawn = a.size if is_vector else concrete(a), math.prod(shape_of(size))
     if not concrete(replace):
-        effect.workspace = 16 * concrete(a)
+        effect.workspace = (44 if is_vector and call.backend is CUPY else 16) * count
+    elif not is_none(p):
+        effect.workspace = 8 * (count + drawn)
+    effect.workspace += 8 * drawn if is_vector else 0
     return effect
 
 

@@ -212,6 +212,7 @@ ROWS = {
     **_rows("identity", arranging.eye, parameters="n", takes_dtype=True, has_diagonal=True),
     **_rows("diag_indices diag_indices_from", arranging.diagonal_indices),
     **_rows("indices", arranging.indices),
+    **_rows("triu_indices tril_indices", arranging.triangle_indices),
     **_rows("tri", arranging.eye),
     **_rows("logspace", arranging.linspace),
     **_rows("hanning hamming blackman bartlett", arranging.window),
@@ -229,7 +230,7 @@ ROWS = {
     **_draws(_DISTRIBUTIONS, rule=arranging.distribution),
     **_draws(_DISTRIBUTIONS, rule=arranging.distribution, prefix="random.Generator."),
     **_draws("permutation Generator.permutation", rule=arranging.permutation, only_copies=True),
-    **_draws("choice Generator.choice", rule=arranging.choice, is_costly=False),
+    **_draws("choice Generator.choice", rule=arranging.choice, is_costly=False, only_copies=True),
     # Rearranging and joining.
     **_views("transpose", arranging.transpose, is_method=True),
     **_views("swapaxes", arranging.swapaxes, is_method=True),
