@@ -22,7 +22,7 @@ from .bounds import Bounds, StoppedError, factor, modest, narrow, short
 
 _LOOPS = (ast.For, ast.comprehension)
 _SEQUENCES = (ast.List, ast.Tuple, ast.ListComp, ast.JoinedStr)
-_QUICK = {*ELEMENTWISE, *(op for op, row in ROWS.items() if row.rule is reduce)}
+_QUICK = {"dtype", *ELEMENTWISE, *(op for op, row in ROWS.items() if row.rule is reduce)}
 _UNSET = 3  # what `empty` holds, in place of whatever the memory last had
 
 

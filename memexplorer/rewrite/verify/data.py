@@ -79,10 +79,13 @@ class Scale:
     """A smaller size for a trial, at which no array has more than about `most_items`.
 
     Long axes shrink by one factor, but `n` and `n - 2` stay two apart. With `only`, just the
-    longest axis shrinks. `share` is the size of the largest array, over its real size.
+    longest axis shrinks. That factor is a power of `step`. `share` is the size of the largest
+    array, over its real size.
     """
 
-    def __init__(self, sizes: Sizes, most_items: float = math.inf, *, only: bool = False) -> None:
+    def __init__(
+        self, sizes: Sizes, most_items: float = math.inf, *, only: bool = False, step: float = 1.3
+    ) -> None:
         self._sizes = sizes
         free = {n for shape in sizes.shapes for n in shape} - sizes.derived.keys()
         free -= {n for n in sizes.written if n * 4 < max(free, default=0)}
@@ -95,7 +98,7 @@ class Scale:
         self._divisor = 1.0
         before = self._largest()
         while self._largest() > most_items and self._divisor < max(lengths, default=0):
-            self._divisor *= 1.3
+            self._divisor *= step
         self.share = self._largest() / max(before, 1)
 
     @classmethod

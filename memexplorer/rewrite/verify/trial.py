@@ -174,10 +174,14 @@ class Trial:
         ]
         return Program(compiled(helpers), compiled(body, loops), is_new)
 
+    def copy_of(self, tree: Any) -> Any:
+        """Returns the code to run in place of one of the user's functions."""
+        return copy.deepcopy(tree)
+
     def definition(self, function: ast.FunctionDef | ast.Lambda) -> CodeType:
         """Returns code that binds a function to `_FUNCTION`, without its defaults or decorators."""
         if function not in self._compiled:
-            tree: Any = Guard(self._unseen(function), self._limits).visit(copy.deepcopy(function))
+            tree: Any = Guard(self._unseen(function), self._limits).visit(self.copy_of(function))
             tree.args.defaults, tree.args.kw_defaults = [], [None] * len(tree.args.kwonlyargs)
             tree.decorator_list = []
             if isinstance(tree, ast.Lambda):
@@ -260,6 +264,10 @@ class TrialScope:
         own: list[Any] = [self._made, self._inputs, self.variables, self._results]
         for holder in [*own, self._confinement.passed, *(each for _, each in self._holders)]:
             holder.clear()
+
+    def real(self, value: Any) -> Any:
+        """Returns the value that stands for an abstract one in this scope."""
+        return self._real(value)
 
     def _real(self, value: Any) -> Any:
         kind = type(value)

@@ -77,6 +77,43 @@ def test_a_cancellation_in_a_later_cell_shows_in_the_error(shell):
     assert "`u` changed most, by 4e-03" in choice_in(plan).message
 
 
+MAIN = """def main():
+    started, n = time.time(), 2**11
+    x = xp.random.uniform(0, 1, (n, n))
+    for turn in range(TURNS):
+        u = (x + 1e5) - 1e5
+        if time.time() - started > 1e6:
+            break
+    END"""
+
+
+@pytest.mark.parametrize(
+    ("turns", "end", "name"),
+    [
+        (1, "return {'u': [u, x]}", "found['u'][0]"),
+        (2, "np.save('never.npy', u[:1])", "u"),
+        (2, "print(f'{u.mean()} in {time.time() - started:.1f} s')", "u"),
+    ],
+)
+def test_the_error_is_measured_inside_a_function(shell, tmp_path, monkeypatch, turns, end, name):
+    monkeypatch.chdir(tmp_path)
+    main = MAIN.replace("TURNS", str(turns)).replace("END", end)
+    shell.restart([*START, "import time", main, "found = main()"])
+    (tmp_path / "never.npy").unlink(missing_ok=True)
+    state = np.random.get_state()[1].copy(), np.random.get_state()[2]
+    plan = mx.plan(kinds=["precision"])
+    assert f"`{name}` changed most, by 4e-03" in choice_in(plan).message  # 2**-8, as above
+    assert np.random.get_state()[2] == state[1]
+    assert (np.random.get_state()[1] == state[0]).all()
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_no_error_is_claimed_where_most_of_the_work_could_not_run(shell):
+    work = "def f(a):\n    return a.reshape(2**20)[1_000_000] * a * a + 1\ny = f(x)"
+    shell.restart([*START, DRAW, work, "a, b = x.T, y.T"])
+    assert "could not be measured" in choice_in(mx.plan(kinds=["precision"])).message
+
+
 def test_loaded_data_is_measured_as_it_is_and_nothing_is_written(shell, tmp_path):
     np.save(tmp_path / "times.npy", 1.7e9 + np.arange(M) / 1000)
     cells = [*START, f"folder = {str(tmp_path)!r}\nt = np.load(folder + '/times.npy')"]
