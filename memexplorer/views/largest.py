@@ -5,6 +5,7 @@ import difflib
 from ..core.operands import Source
 from ..core.sizes import counted, exact_size, format_size
 from ..core.stacks import split_lines
+from ..diagnose.hidden import listing
 from ..rewrite.plan.whole.largest import TELLING, Answer, Answers, Doubt
 from . import palette
 from .parts import Code, Fold, Headline, Note, Page, Part, Size, Snippet, Table
@@ -53,7 +54,7 @@ def _advice(sizes: Answers) -> list[Part]:
     name, plain, edited = sizes.name.rpartition(".")[2], sizes.plain, sizes.edited
     parts: list[Part] = []
     if plain.size:
-        parts.append(Note(f"Set `{name}` to {plain.size:,} on {sizes.place}.", palette.GOOD))
+        parts.append(Note(f"Set `{name} = {plain.size}` on {sizes.place}.", palette.GOOD))
     elif not plain.doubt:
         parts.append(Note(f"As it is, it does not fit even where `{name}` is 1.", palette.PEAK))
     if sizes.steps:
@@ -65,6 +66,8 @@ def _advice(sizes: Answers) -> list[Part]:
                 Note(f"{source.file}{whose}:"),
                 Snippet("\n".join(lines), is_diff=True, most=120),
             ]
+        if sizes.removes:
+            changes.append(Note(f"These names will no longer exist: {listing(sizes.removes, 24)}."))
         command = f"%gpumem plan {exact_size(sizes.budget)} --largest {sizes.name} --insert"
         sentence = (
             f"To reach {edited.size:,}, also make {counted(len(sizes.steps), 'checked edit')}. "

@@ -85,11 +85,17 @@ def test_edits_let_a_larger_size_fit(shell):
     found = mx.largest("N", BUDGET, ["delete"])
     assert found.size == pytest.approx(math.isqrt(BUDGET // 32), rel=0.04)
     assert found.size_with_edits == pytest.approx(MOST, rel=0.04)
-    assert f"Set `N` to {found.size} on line 1 of In[{counts[1]}]" in str(found)
+    assert f"Set `N = {found.size}` on line 1 of In[{counts[1]}]" in str(found)
     edited = [found.edits.get(count, cell) for count, cell in zip(counts, cells, strict=True)]
     assert edited[1] == f"N = {found.size_with_edits}"
     assert fits(shell, edited)
     assert not fits(shell, [START, edited[1], *cells[2:]])
+
+
+@on_the_host
+def test_it_answers_after_running_out_of_memory(shell):
+    assert not fits(shell, [START, "N = 1200", SQUARES.format("N")])
+    assert 0.95 * MOST < mx.largest("N", BUDGET, []).size <= MOST
 
 
 def test_the_magic_inserts_the_text_and_needs_a_size(shell):
@@ -138,6 +144,13 @@ MISLEADING = {
     "a count of turns": (
         "k = 0\nfor i in range(N // 128):\n    k += 1\ny = np.ones((k, N, N))",
         "range(N // 128)",
+    ),
+    "a length that the record corrects": ("y = np.tile(x[x > 5], 4)", "np.tile"),
+    "a tile of a file": ("x.tofile('x.bin')\ny = np.fromfile('x.bin', 'u1')", "fromfile"),
+    "a list from a library": ("import heapq\ny = np.array(heapq.nlargest(N, range(N * 9)))[:, None] + x[0]", ""),
+    "a size in an object": (
+        "import argparse\na = argparse.Namespace()\na.n = 3 * N\ny = np.ones((a.n, a.n), 'u1')",
+        "",
     ),
     "counts": ("y = np.repeat(np.ones(8), np.full(8, N * N // 8))", ""),
     "a number from a library": (

@@ -18,8 +18,9 @@ from ....core import events as ev
 from ....core.operands import Constant, Source, Sparse, Tensor
 from ....core.stacks import Frame
 from ....sources import session as sessions
+from ...code.liveness import writes
 from ...code.settings import SizeSetting
-from ...graph import Graph, Node, contiguous, parts, top_visits
+from ...graph import Graph, Node, Visit, contiguous, parts, top_visits
 from ...interpret.evidence import Cost, maker
 from ...interpret.unsteady import has_unsteady_size
 from ...ops.backends import CUPY
@@ -139,6 +140,10 @@ class Scaling:
     def _gap(self, node: Node, most: int | None = None) -> Gap:
         return unsized.gap_at(node, self.model.joined.locate)._replace(most=most)
 
+    def _line_of(self, visit: Visit) -> Gap:
+        place = self.model.joined.locate(visit.text, visit.line)
+        return Gap(place.code, str(place))
+
     def _growth(self, graph: Graph) -> float:
         """Returns the factor by which the array that grows fastest has grown."""
         old = self._sizes
@@ -211,17 +216,16 @@ class Scaling:
 
     def _failing(self, graph: Graph) -> Iterator[Gap]:
         """Yields the code that may fail at this size, or that the record had to correct."""
-        locate = self.model.joined.locate
         old, new = top_visits(self.small), top_visits(graph)
         if len(old) != len(new) or not graph.is_whole:  # it raises, or is too long to follow
-            place = locate(graph.visits[-1].text, graph.visits[-1].line)
-            yield Gap(place.code, str(place))
+            yield self._line_of(graph.visits[-1])
         yield from (Gap(doubt, "it may fail") for doubt in graph.doubts - self.small.doubts)
         for (above, visit), now in zip(itertools.pairwise(old), new[1:], strict=False):
             for name in (n for n, x in visit.before.items() if above.after.get(n) is not x):
                 was, became = (getattr(v.get(name), "shape", 0) for v in (above.after, now.before))
                 if not was or (became != was and became != visit.before[name].shape):
-                    yield Gap(name, "it was recorded otherwise than its code suggests")
+                    makers = (v for v in old[: old.index(visit)] if name in writes(v.statement))
+                    yield self._line_of([above, *makers][-1])
 
     def _loops(self, graph: Graph, dependence: Dependence) -> Iterator[Gap]:
         """Yields the loops whose count of turns may change, and with it their needs."""
@@ -295,8 +299,8 @@ class Scaling:
         """Scales the bytes that the run needed beyond its graph, as in a thread or a rare turn."""
         model, lacking = self.model, cautious.recorded.lacking
         # A write may copy its operand first, which then grows no faster than the arrays.
-        writes = (n.visit for n in self.small.nodes if n.writes and not n.visit.is_aside)
-        lines = {(visit.text.source.file, visit.line) for visit in writes}
+        writers = (n.visit for n in self.small.nodes if n.writes and not n.visit.is_aside)
+        lines = {(visit.text.source.file, visit.line) for visit in writers}
         lines |= unsized.modelled_lines(self.small)
 
         def is_modelled(frame: Frame) -> bool:

@@ -71,6 +71,7 @@ class Answers:
     edited: Answer  # the same as `plain`, if no edit helps
     may_edit: bool  # edits were looked for
     steps: list[Step]
+    removes: list[str]  # the top-level names that those delete
     edits: dict[Source, str]  # these set the constant too
 
 
@@ -235,11 +236,11 @@ def find(scope: NotebookScope, name: str, goal: Goal, say: Progress = silently) 
     value = _value_of(setting, small, place)
     sizes = _Sizing(scope, Scaling(model, setting, value, small), budget, say)
     plain = edited = sizes.answer(2 * value, {})
-    texts, steps = dict[Source, str](), list[Step]()
+    texts, steps, removes = dict[Source, str](), list[Step](), list[str]()
     start, may_edit = plain.size or value, bool(goal.kinds and (plain.size or not plain.doubt))
     if may_edit and (fix := sizes.plan(start, Goal(kinds=goal.kinds))):
         better = sizes.answer(start, fix.texts, problems(fix.last.graph))
         if better.size > plain.size * _FINE:
-            edited, texts, steps = better, fix.texts, fix.steps
+            edited, texts, steps, removes = better, fix.texts, fix.steps, fix.removes
     edits = joined.apart(setting.put(edited.size, texts)) if edited.size else {}
-    return Answers(name, place, value, sizes.peak, budget, plain, edited, may_edit, steps, edits)
+    return Answers(name, place, value, sizes.peak, budget, plain, edited, may_edit, steps, removes, edits)
