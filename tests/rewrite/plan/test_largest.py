@@ -145,13 +145,19 @@ MISLEADING = {
         "k = 0\nfor i in range(N // 128):\n    k += 1\ny = np.ones((k, N, N))",
         "range(N // 128)",
     ),
-    "a length that the record corrects": ("y = np.tile(x[x > 5], 4)", "np.tile"),
-    "a tile of a file": ("x.tofile('x.bin')\ny = np.fromfile('x.bin', 'u1')", "fromfile"),
-    "a list from a library": ("import heapq\ny = np.array(heapq.nlargest(N, range(N * 9)))[:, None] + x[0]", ""),
+    "a mask that picked nothing": ("y = np.tile(x[x > 5], 4)", "x > 5"),
+    "the bytes of a file": ("x.tofile('x.bin')\ny = np.fromfile('x.bin', 'u1')", "fromfile"),
+    "a list from a library": (
+        "import heapq\ny = np.array(heapq.nlargest(N, range(N * 9)))[:, None] + x[0]",
+        "",
+    ),
     "a size in an object": (
         "import argparse\na = argparse.Namespace()\na.n = 3 * N\ny = np.ones((a.n, a.n), 'u1')",
         "",
     ),
+    "a magic": ("%timeit -n1 -r1 -q np.ones((N // 128, N, N))", ""),
+    "a statement that is skipped": ("class A:\n    y = np.ones((N // 128, N, N))", ""),
+    "a lookup": ("y = np.ones((globals()['N'] // 128, 256, 512))", ""),
     "counts": ("y = np.repeat(np.ones(8), np.full(8, N * N // 8))", ""),
     "a number from a library": (
         "import statistics\nk = statistics.median([N, N, 1])\ny = np.ones((k, k))",

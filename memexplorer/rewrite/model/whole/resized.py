@@ -121,7 +121,7 @@ class Scaling:
         judge = unsized.Judge(graph, model.evidence, model.joined.locate)
         light = {n for n in graph.nodes if n.op == "opaque" and judge.needs_little(n)}
         stale += (node for node in calls if key_of(node) not in self._unknown and node not in light)
-        stale += [*self._suspect(graph, dependence), *self._counting(model, graph, calls)]
+        stale += self._counting(model, graph, calls)
         blind = [
             *map(self._gap, stale),
             *self._failing(graph),
@@ -174,24 +174,13 @@ class Scaling:
                     model.evidence.resolved[key], tried[key] = result, cost
                 return True
         if (seen := self.model.evidence.resolved.get(key)) is not None:
-            lengths = dependence.lengths([key])
+            lengths = dependence.lengths(key)
             lengths[self.value].add(model.size)
             try:
                 model.evidence.resolved[key] = _carried(seen, lengths)
             except _StaleError:
                 return False
         return True
-
-    def _suspect(self, graph: Graph, dependence: Dependence) -> Iterator[Node]:
-        """Yields the unknown calls that seem fixed, but gave a length that changes elsewhere.
-
-        Such a call may read a file that the notebook wrote.
-        """
-        lengths, own = dependence.lengths(self._numbers), set(dependence.nodes)
-        changed = {self.value, *(n for n, new in lengths.items() if n > 1 and n not in new)}
-        for node in (node for node in graph.nodes if node.op == "opaque" and node not in own):
-            if any(changed.intersection(x.shape) for x in node.outputs):
-                yield node
 
     def _counting(self, model: Resized, graph: Graph, calls: list[Node]) -> list[Node]:
         """Returns the unknown calls whose recorded numbers, if changed, change an array."""

@@ -243,4 +243,6 @@ def find(scope: NotebookScope, name: str, goal: Goal, say: Progress = silently) 
         if better.size > plain.size * _FINE:
             edited, texts, steps, removes = better, fix.texts, fix.steps, fix.removes
     edits = joined.apart(setting.put(edited.size, texts)) if edited.size else {}
-    return Answers(name, place, value, sizes.peak, budget, plain, edited, may_edit, steps, removes, edits)
+    return Answers(
+        name, place, value, sizes.peak, budget, plain, edited, may_edit, steps, removes, edits
+    )
