@@ -343,7 +343,7 @@ class Touch(NamedTuple):
     owner: Any
     tree: ast.AST | None  # the expression that gave it; None where unknown code is given it
     visit: Visit
-    time: int
+    time: int  # NEVER if it may be used at any time, under another name
 
 
 @dataclass(eq=False)

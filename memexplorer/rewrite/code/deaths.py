@@ -13,7 +13,7 @@ from collections.abc import Callable, Container, Sequence, Set
 from typing import Any, NamedTuple
 
 from .liveness import reads, stores, writes
-from .text import Text, is_simple, walk
+from .text import LOOPS, Text, is_simple, walk
 
 LAZY = (ast.comprehension, ast.Lambda, ast.IfExp, ast.BoolOp, ast.NamedExpr)
 _EXITS = (ast.Break, ast.Continue, ast.Return, ast.Raise)
@@ -53,7 +53,7 @@ def _jumps(statement: ast.stmt) -> bool:
 class Sweep:
     """Follows one variable through one scope.
 
-    `reading` gives the names that some code reads, and `turning` has the loops that surely have a
+    `reading` gives the names that some code reads, and `turning` has the loops that had a
     turn. With `is_interruptible`, what a loop carries from turn to turn stays defined throughout.
     """
 
@@ -170,7 +170,8 @@ class Sweep:
         following = block[text.position[statement] + 1 : text.position[statement] + 2]
         if following and following[0].lineno == statement.end_lineno:
             return False
-        return not text.ahead_of(block[0]).strip()
+        is_an_elif = text.text.startswith("elif", text.start(statement))
+        return not (text.ahead_of(block[0]).strip() or (is_an_elif and not is_simple(statement)))
 
     def _bound_by(self, statement: Any, is_bound: bool) -> bool:
         if isinstance(statement, ast.Break | ast.Continue):
@@ -221,7 +222,8 @@ class Sweep:
         if is_bound and not by_a_turn:  # the second turn starts without it
             del self._found[count:]
             return self._bound_by_loop(loop, False)
-        at_the_end = by_a_turn and (is_bound or loop in self._turning)
+        is_nested = any(isinstance(owner, LOOPS) for _, owner, _ in self._text.around(loop))
+        at_the_end = by_a_turn and (is_bound or (loop in self._turning and not is_nested))
         return self._bound_after(loop.orelse, at_the_end) and at_the_end
 
 

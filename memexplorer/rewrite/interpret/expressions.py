@@ -360,6 +360,7 @@ class Expressions(Machine):
     def _any_item(self, tree: ast.Subscript, base: Any, index: Plain) -> Any:
         """Returns the item for an index that picks other items in the turns that we skip."""
         items = list(base.values()) if type(base) is dict else base
+        self.blur(items)
         item = base[index.value] if index.is_known or type(base) is dict else base[0]
         if len(set(map(form_of, items))) > 1:
             return self.with_doubt(self.load(item, tree), Unknown())

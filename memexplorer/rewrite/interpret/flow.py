@@ -111,6 +111,7 @@ class Interpreter(Imports):
             return dict(frame.locals)
         except _Exit as leaving:
             self.escape(leaving.value)
+            self.blur(leaving.value)
             return dict(frame.locals) if leaving.kind in (ast.Break, ast.Continue) else None
         finally:
             self.frame, self.visit, (self.is_aside, self.weight) = frame, visit, state

@@ -59,6 +59,7 @@ class Loops(Expressions):
         if len({(form_of(x), getattr(x, "shape", 0)) for x in parts(items)[1:]}) > 1:
             self.graph.sampled.update(buffers_in(items))
         items = list(map(unsteady, items))
+        self.blur(items)
         for i in self._turns(tree, len(items)):
             yield items[i]
 

@@ -389,12 +389,22 @@ class Machine:
         self.node("change", tree).reaches = time
         if type(value) is not Closure:
             self.escape(value)
-        return 0 if self.is_aside else max(self.weight // weight, 1)
+        if self.is_aside and not escape.may_drop(value):
+            self.escape(container, Access.KEEPS)
+        if (count := 0 if self.is_aside else max(self.weight // weight, 1)) != 1:
+            self.blur(value)
+        return count
+
+    def blur(self, value: Any) -> None:
+        """Notes that the graph may take the objects and dicts in a value for others."""
+        owners = (x for x in parts(value) if type(x) in (Object, dict))
+        self.graph.touches += (Touch(x, None, self.visit, NEVER) for x in owners)
 
     def with_doubt(self, kept: Any, other: Any) -> Any:
         """Returns a variable's value, given that another branch would have left `other` there."""
         if other is None or other is kept or kept is None:
             return other if kept is None else kept
+        self.blur((kept, other))
         if type(kept) is Array:
             kept.buffer.may_be.update(buffers_in(other))
             self.escape((kept, other))

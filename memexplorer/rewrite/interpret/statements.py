@@ -185,7 +185,8 @@ class Statements(Calls):
     def _set_attribute(self, target: ast.Attribute, owner: Any, value: Any) -> None:
         if type(owner) is Object and not _may_be_a_property(owner, target.attr):
             if self.change(owner, target, value):
-                self.let_go(owner.attributes.get(target.attr))
+                self.let_go(old := owner.attributes.get(target.attr))
+                self.blur(old)  # on another path it stays
                 owner.attributes[target.attr] = value
             return
         self.opaque(target, owner, value, access=escape.HOLDS)
@@ -228,7 +229,8 @@ class Statements(Calls):
             elif type(base) in (list, dict):
                 key = concrete(index)
                 is_new = type(base) is dict and key not in base
-                self.let_go(None if is_new else base[key])
+                self.let_go(old := None if is_new else base[key])
+                self.blur(old)
                 if count := self.change(base, target, value):
                     base[key] = value
                     if is_new and not index.is_steady:  # each skipped turn has added an item

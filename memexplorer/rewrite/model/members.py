@@ -3,14 +3,25 @@
 import ast
 import functools
 from collections import defaultdict
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from ...core.operands import Library, Object, Variables
-from ..code.text import FUNCTIONS, Text, last_name, walk
-from ..graph import Array, Buffer, Closure, Graph, Touch, Visit, function_of, parts, top_visits
+from ..code.text import Text, walk
+from ..graph import (
+    NEVER,
+    Array,
+    Buffer,
+    Closure,
+    Graph,
+    Touch,
+    Visit,
+    function_of,
+    parts,
+    top_visits,
+)
+from .unseen import Unseen, key_of, unseen
 
-ANY = "*"  # the key of a use that may read every member
+ANY = ""  # the key of a use that may read every member
 _DEEPEST, _MOST_PATHS = 3, 1000  # levels inside a variable, and the values followed at each
 _ASKING = (Library("builtins.isinstance"), Library("builtins.type"))
 
@@ -28,14 +39,6 @@ class MemberUse(NamedTuple):
 @functools.lru_cache(32)
 def _parents(text: Text) -> dict[ast.AST, ast.AST]:
     return {child: node for node in walk(text.tree) for child in ast.iter_child_nodes(node)}
-
-
-def _key_of(tree: ast.AST | None, owner: ast.AST) -> str | None:
-    """Returns the `k` of `owner.k` or `owner["k"]`."""
-    match tree:
-        case ast.Attribute(base, key) | ast.Subscript(base, ast.Constant(str(key))):
-            return key if base is owner and key.isascii() and key != ANY else None
-    return None
 
 
 def _asked_for(tree: ast.AST | None, visit: Visit) -> str | None:
@@ -67,7 +70,7 @@ def _use_of(graph: Graph, touch: Touch) -> MemberUse | None:
         call = graph.nodes[time].tree if time < len(graph.nodes) else None
         return MemberUse(_asked_for(call, visit) or ANY, visit, time)
     parent: Any = _parents(visit.text).get(tree)
-    key = _key_of(parent, tree)
+    key = key_of(parent, tree)
     if key is None or isinstance(parent, ast.Attribute) != (type(owner) is Object):
         is_harmless = _only_passes_it_on(parent, visit)
         return None if is_harmless else MemberUse(_asked_for(parent, visit) or ANY, visit, time)
@@ -85,11 +88,13 @@ class Members:
     def __init__(self, graph: Graph) -> None:
         self._graph, self.owners = graph, dict[int, Any]()
         self._uses: dict[int, list[MemberUse]] = defaultdict(list)
-        self._spellings: dict[int, set[str]] = defaultdict(set)
+        self._blurred: set[int] = set()  # the owners that may be used in ways that we do not see
         for touch in graph.touches:
             self.owners[id(touch.owner)] = touch.owner
-            self._spellings[id(touch.owner)].add(last_name(touch.tree))
-            if use := _use_of(graph, touch):
+            use = _use_of(graph, touch)
+            if use and (use.time == NEVER or use.key.endswith("__")):  # such as `__dict__`
+                self._blurred.add(id(touch.owner))
+            elif use:
                 self._uses[id(touch.owner)].append(use)
 
     def keys(self, owner: Any) -> list[str]:
@@ -101,8 +106,9 @@ class Members:
 
     def is_all_seen(self, owner: Any, key: str) -> bool:
         """Whether the graph has every use of a member, and one that is deleted would be missed."""
-        keys, bare = self._unseen
-        if key in keys or not bare.isdisjoint(self._spellings[id(owner)]):
+        if self._unseen is None or key in self._unseen.keys:
+            return False
+        if id(owner) in self._blurred or id(owner) in self._handed_on:
             return False
         uses = self.uses(owner, key)
         if type(owner) is dict:  # whoever goes through it would notice
@@ -125,44 +131,18 @@ class Members:
         return set(map(id, parts([values, scopes])))
 
     @functools.cached_property
-    def _unseen(self) -> tuple[set[str], set[str]]:
-        """The members that code outside the graph may read, and the owners that it may hand on."""
-        graph, keys, bare = self._graph, set[str](), set[str]()
-        texts = {visit.text for visit in graph.visits}
-        functions = [n for text in texts for n in walk(text.tree) if isinstance(n, FUNCTIONS)]
-        evaluated = set[ast.AST]().union(*(visit.values for visit in graph.visits))
-        scopes = {visit.frame.tree for visit in graph.visits}
-        pending = [node for scope in scopes for node in _own(scope) if node not in evaluated]
-        called = graph.loose - {"__call__"}
-        while True:
-            owners = {getattr(n, "value", n) for n in pending if _key_of(n, getattr(n, "value", n))}
-            for node in (n for n in pending if not isinstance(getattr(n, "ctx", 0), ast.Store)):
-                keys.add(_key_of(node, getattr(node, "value", node)) or _text_of(node))
-                called.add(name := last_name(node))
-                bare.add("" if node in owners else name)
-            reached = [f for f in functions if f.name in called or _may_be_a_hook(f, called)]
-            if not reached:
-                return keys, bare - {""}
-            functions = [function for function in functions if function not in reached]
-            pending = [node for function in reached for node in walk(function)]
+    def _unseen(self) -> Unseen | None:
+        return unseen(self._graph)
 
-
-def _text_of(node: ast.AST) -> str:
-    return node.value if isinstance(node, ast.Constant) and type(node.value) is str else ""
-
-
-def _may_be_a_hook(function: Any, called: set[str]) -> bool:
-    """Whether unknown code has been given an object, and this may be one of its methods."""
-    return "." in called and [arg.arg for arg in function.args.args[:1]] == ["self"]
-
-
-def _own(scope: ast.AST) -> Iterator[ast.AST]:
-    """Yields a scope's syntax, without the functions and classes that it defines."""
-    pending = list(getattr(scope, "body", ())) if not isinstance(scope, ast.Lambda) else []
-    for node in pending:
-        if not isinstance(node, (*FUNCTIONS, ast.ClassDef)):
-            yield node
-            pending += ast.iter_child_nodes(node)
+    @functools.cached_property
+    def _handed_on(self) -> set[int]:
+        """The owners that code outside the graph may pass on whole, or inside something."""
+        assert self._unseen
+        graph, names = self._graph, self._unseen.wholes
+        tables = [visit.before for visit in graph.visits]
+        tables += {visit.frame: visit.frame.globals for visit in graph.visits}.values()
+        tables += (getattr(owner, "attributes", owner) for owner in self.owners.values())
+        return set(map(id, parts([table.get(name) for table in tables for name in names])))
 
 
 def paths(variables: Variables) -> dict[str, Array]:
@@ -184,7 +164,7 @@ def _steps_into(value: Any) -> list[tuple[str, Any]]:
     return [(f"[{key!r}]", x) for key, x in value.items()] if type(value) is dict else []
 
 
-class Names:
+class BufferNames:
     """Names the buffers of a graph as the user would: by a variable, or by an attribute."""
 
     def __init__(self, graph: Graph) -> None:

@@ -40,7 +40,7 @@ from ..code.deaths import LAZY
 from ..code.emit import code_of, indented
 from ..code.liveness import local_names, parameters, reads
 from ..code.text import LOOPS, Lines, is_simple, walk
-from ..graph import Buffer, Visit
+from ..graph import Buffer, Plain, Visit
 from ..interpret.escape import may_drop
 from ..interpret.machine import buffers_in
 from ..model.members import Members, MemberUse
@@ -105,7 +105,7 @@ def _places(
             if visit.text.source.is_file and is_shared:
                 continue  # other programs import the file, and may read the member
             runs = [(run, run.after.get(name)) for run in site.visits_of(statement)]
-            if _is_dead_after(site, members, runs, key):
+            if _is_dead_after(members, runs, key):
                 code = f"{name}[{json.dumps(key)}]" if type(owner) is dict else f"{name}.{key}"
                 yield _Deletion(visit, code, {(id(each), key) for _, each in runs})
 
@@ -121,7 +121,7 @@ def _may_be_followed(visit: Visit) -> bool:
     return visit.text.owns_its_lines(statement) and not isinstance(statement, _EXITS)
 
 
-def _is_dead_after(site: Site, members: Members, runs: list[tuple[Visit, Any]], key: str) -> bool:
+def _is_dead_after(members: Members, runs: list[tuple[Visit, Any]], key: str) -> bool:
     """Whether each run of a statement leaves the member set, and nothing reads it again."""
     fates = []
     for visit, owner in runs:
@@ -129,16 +129,25 @@ def _is_dead_after(site: Site, members: Members, runs: list[tuple[Visit, Any]], 
             return False
         if not members.is_all_seen(owner, key):
             return False
-        if (fate := _fate(site, visit, members.uses(owner, key))) is None:
+        if (fate := _fate(visit, members.uses(owner, key))) is None:
             return False
         fates.append(fate)
-    owners = (owner for _, owner in runs)
-    final = [f for f, owner in zip(fates, owners, strict=True) if members.lasts(owner)]
-    final = [fate for fate in final if not fate.is_remade]
+    lasting = {id(owner): owner for _, owner in runs if members.lasts(owner)}
+    pairs = list(zip(runs, fates, strict=True))
+    return all(
+        _may_end_without(owner, [fate for (_, each), fate in pairs if each is owner])
+        for owner in lasting.values()
+    )
+
+
+def _may_end_without(owner: Any, fates: list["_Outlook"]) -> bool:
+    """Whether the user would not miss what these deletions do to an owner that lasts."""
+    if type(owner) is dict:  # its keys would be in another order
+        return False
     # The last value may be a result. It is not if each turn of a loop makes one and uses it up.
     in_loops = [fate for fate in fates if fate.is_of_one_turn is not None]
-    is_scratch = len(in_loops) > 1 and all(fate.is_of_one_turn for fate in in_loops)
-    return not final or (is_scratch and all(fate.was_read for fate in final))
+    is_scratch = any(f.is_remade for f in in_loops) and all(f.is_of_one_turn for f in in_loops)
+    return all(fate.is_remade or (is_scratch and fate.was_read) for fate in fates)
 
 
 class _Outlook(NamedTuple):
@@ -149,17 +158,17 @@ class _Outlook(NamedTuple):
     is_of_one_turn: bool | None  # this turn of the outermost loop stored it; None outside loops
 
 
-def _fate(site: Site, visit: Visit, uses: list[MemberUse]) -> _Outlook | None:
+def _fate(visit: Visit, uses: list[MemberUse]) -> _Outlook | None:
     """Returns None if the member may be read after a statement, or may not exist by then."""
     inside = [i for i, use in enumerate(uses) if visit in use.visit.outwards()]
     proofs = (uses[i] for i in inside if uses[i].value is not None)
-    if not any(_surely_runs(site, use.visit, visit) for use in proofs):
+    if not any(_surely_runs(use.visit, visit) for use in proofs):
         return None
     earlier, later = uses[: inside[-1] + 1], uses[inside[-1] + 1 :]
     is_deleted = any(isinstance(use.visit.statement, ast.Delete) for use in uses)
     if is_deleted or not may_drop([use.value for use in uses]):
         return None
-    open_ = list(itertools.takewhile(lambda use: not _replaces(site, use, visit), later))
+    open_ = list(itertools.takewhile(lambda use: not _replaces(use, visit), later))
     if not all(use.is_store for use in open_):
         return None
     stored = max((use.time for use in earlier if use.is_store), default=-1)
@@ -170,11 +179,11 @@ def _fate(site: Site, visit: Visit, uses: list[MemberUse]) -> _Outlook | None:
     return _Outlook(len(open_) < len(later), was_read, is_of_one_turn)
 
 
-def _replaces(site: Site, use: MemberUse, start: Visit) -> bool:
-    return use.is_store and _surely_runs(site, use.visit, start)
+def _replaces(use: MemberUse, start: Visit) -> bool:
+    return use.is_store and _surely_runs(use.visit, start)
 
 
-def _surely_runs(site: Site, visit: Visit, given: Visit) -> bool:
+def _surely_runs(visit: Visit, given: Visit) -> bool:
     """Whether all of a statement runs whenever another does, going by the text around it."""
     shared = set(given.outwards())
     for each in visit.outwards():
@@ -184,7 +193,7 @@ def _surely_runs(site: Site, visit: Visit, given: Visit) -> bool:
         if is_simple(statement):
             is_sure = not any(isinstance(node, LAZY) for node in walk(statement))
         else:
-            is_sure = statement in site.graph.turning
+            is_sure = _has_a_turn(each)
         if not (is_sure and each.block) or each.is_aside > given.is_aside:
             return False
         if each is given:
@@ -193,6 +202,14 @@ def _surely_runs(site: Site, visit: Visit, given: Visit) -> bool:
         if any(isinstance(node, _EXITS) for s in above for node in _without_definitions(s)):
             return False
     return True
+
+
+def _has_a_turn(visit: Visit) -> bool:
+    """Whether a statement is a loop over items that are the same in every run of it."""
+    items = visit.values.get(getattr(visit.statement, "iter", None))
+    if type(items) is Plain:
+        return items.is_known and items.is_steady and bool(items.value)
+    return type(items) in (list, tuple) and bool(items)
 
 
 def _without_definitions(statement: ast.stmt) -> tuple[ast.AST, ...]:

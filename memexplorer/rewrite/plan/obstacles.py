@@ -11,7 +11,7 @@ from ...core.stacks import Stack
 from ..code.places import Locator, Place, is_magic, place_in, quoted
 from ..graph import NEVER, Buffer, Graph, Node, Visit, outermost
 from ..interpret.escape import may_free
-from ..model.members import Names
+from ..model.members import BufferNames
 from ..model.memory import UNEXPLAINED, Profile
 from ..passes.site import Site
 
@@ -210,7 +210,7 @@ def _readers(profile: Profile, node: Node, buffers: list[Buffer]) -> dict[Buffer
 
 
 def _name_of(profile: Profile, buffer: Buffer, node: Node) -> str:
-    return Names(profile.graph).at(buffer, node.time)
+    return BufferNames(profile.graph).at(buffer, node.time)
 
 
 def _mentioned(profile: Profile, node: Node, readers: dict[Buffer, list[Node]]) -> Iterator[Reason]:

@@ -14,6 +14,7 @@ SIMPLE += ["use(x if flip() else y)", "x: int = new()", "use(x); y = new()", "re
 HEADS = [
     ["if flip():"],
     ["if flip():", "else:"],
+    ["if flip():", "elif flip() and x:", "else:"],
     ["while flip():"],
     ["for _ in range(flip() + flip()):", "else:"],
     ["for x in range(flip()):"],

@@ -2,7 +2,7 @@
 
 from ...code.liveness import writes
 from ...graph import NEVER, Graph, top_visits
-from ..members import Names
+from ..members import BufferNames
 from ..memory import UNEXPLAINED, Profile
 from ..notebook import data_names
 from .recorded import cell_times
@@ -16,7 +16,7 @@ def total(parts: Parts) -> int:
 
 def holders(graph: Graph, time: int) -> Parts:
     """Returns the bytes that are live at a time, by what holds them."""
-    sizes, names = dict[str, int](), Names(graph)
+    sizes, names = dict[str, int](), BufferNames(graph)
     for buffer in (b for b in graph.buffers if b.size and b.born <= time <= b.last):
         is_passing = buffer.last < len(graph.nodes) and buffer.serial != UNEXPLAINED
         unnamed = "temporaries" if is_passing else "other arrays"

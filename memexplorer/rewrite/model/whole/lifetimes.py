@@ -20,9 +20,10 @@ from ...code.liveness import (
 )
 from ...code.names import Meanings
 from ...code.reflection import QUOTED, quoted, reflected
-from ...code.text import FUNCTIONS, Text, base_of, is_simple, walk
-from ...graph import NEVER, Activation, Array, Graph, Visit, top_visits
+from ...code.text import FUNCTIONS, Text, base_of, blocks_of, is_simple, walk
+from ...graph import NEVER, Activation, Array, Buffer, Graph, Visit, top_visits
 from ...interpret import escape
+from ...interpret.machine import buffers_in
 from ..lifetimes import Ending, Keeper, Lifetimes
 from ..notebook import Notebook
 from .joined import cells_of, is_shown, starts
@@ -116,14 +117,18 @@ class Uses:
             return True
         return any(map(OUTPUTS.fullmatch, taken_by(self.body) | self.captured))
 
-    def deaths(self, name: str, turning: Container[ast.AST]) -> Iterator[Death]:
-        """Yields the statements after which a name is dead. The `turning` loops have a turn."""
+    def deaths(self, name: str, turning: Container[ast.AST], is_filled: bool) -> Iterator[Death]:
+        """Yields the statements after which a name is dead. What the last cell writes is a result.
+
+        The `turning` loops have a turn. With `is_filled`, the last use of its array writes that.
+        """
         if name in self.captured or not (positions := self.positions[name]):
             return
         lines = {p for here in positions for p in range(here, self._last_on_its_line(here) + 1)}
         block = [self.body[position] for position in sorted(lines)]
         sweep = Sweep(self._text, name, self._reads, turning, is_interruptible=True)
-        is_result = self._is_result(name, self.body[positions[-1]])
+        last = [statement for statement in block if statement.lineno > self._last_cell]
+        is_result = bool(last) and (is_filled or self._ends_written(name, last))
         found = sweep.deaths(block, is_given=False, is_result=is_result)
         yield from (death for death in found if self._is_open(name, death))
 
@@ -144,14 +149,16 @@ class Uses:
             position += 1
         return position
 
-    def _is_result(self, name: str, last_use: ast.stmt) -> bool:
-        """Whether the last cell writes a name, and does not go on to read it."""
-        if last_use.lineno <= self._last_cell:
-            return False
-        inside = (s for s in walk(last_use) if isinstance(s, ast.stmt) and is_simple(s))
-        own = (s for s in inside if name in self.mentions(s))
-        last = max(own, key=lambda s: (s.lineno, s.col_offset), default=last_use)
-        return name in self._updates(last)
+    def _ends_written(self, name: str, block: list[ast.stmt]) -> bool:
+        """Whether on some path through a block, the last use of a name writes it."""
+        for statement in (s for s in reversed(block) if name in self.mentions(s)):
+            if is_simple(statement) or isinstance(statement, (*FUNCTIONS, ast.ClassDef)):
+                return name in self._updates(statement)
+            if any(self._ends_written(name, inner) for inner in blocks_of(statement)):
+                return True
+            if not isinstance(statement, ast.If):  # whose other arm may leave it alone
+                return False
+        return False
 
 
 def _called_only(body: list[ast.stmt]) -> dict[str, set[str]]:
@@ -191,9 +198,19 @@ class NotebookLifetimes(Lifetimes):
     def _uses(self) -> Uses:
         return Uses(self._top[0].text)
 
+    @functools.cached_property
+    def _filled(self) -> set[Buffer]:
+        """The buffers that are written into, and not read afterwards."""
+        steps = (node for node in self.graph.nodes if node.op not in ("load", "view"))
+        last = {x.buffer: node for node in steps for x in (*node.inputs, node.writes) if x}
+        return {
+            buffer for buffer, node in last.items() if node.writes and node.writes.buffer is buffer
+        }
+
     def deaths(self, frame: Activation, name: str) -> Iterable[Death]:
         if frame is self._top[0].frame:
-            return self._uses.deaths(name, self.graph.turning)
+            is_filled = not self._filled.isdisjoint(buffers_in(frame.locals.get(name)))
+            return self._uses.deaths(name, self.graph.turning, is_filled)
         return super().deaths(frame, name)
 
     def _note_outputs(self) -> None:

@@ -1,0 +1,102 @@
+"""What may be read by the code that a graph lacks: skipped branches, callbacks and strings."""
+
+import ast
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+from ..code.reflection import QUOTED, quoted, reflected
+from ..code.text import FUNCTIONS, blocks_of, last_name, walk
+from ..graph import Activation, Graph
+
+_DEFINITIONS = (*FUNCTIONS, ast.ClassDef)
+
+
+class Unseen(NamedTuple):
+    """The names that such code mentions."""
+
+    keys: set[str]  # attributes and items
+    wholes: set[str]  # variables and members that it uses other than to take one member
+
+
+def key_of(tree: ast.AST | None, owner: ast.AST) -> str | None:
+    """Returns the `k` of `owner.k` or `owner["k"]`."""
+    match tree:
+        case ast.Attribute(base, key) | ast.Subscript(base, ast.Constant(str(key))):
+            return key if base is owner and key and key.isascii() else None
+    return None
+
+
+def unseen(graph: Graph) -> Unseen | None:
+    """Returns None if the code may read anything at all, as with `eval`."""
+    trees = [text.tree for text in {visit.text for visit in graph.visits}]
+    found = Unseen(set(), set())
+    for tree in trees:
+        if (hidden := reflected(tree)) is None:
+            return None
+        found.wholes.update(hidden, quoted(tree) if QUOTED in hidden else ())
+    nodes = [node for tree in trees for node in walk(tree)]
+    functions = [node for node in nodes if isinstance(node, FUNCTIONS)]
+    called = (graph.loose - {"__call__"}) | found.wholes | _run_later(nodes, functions)
+    pending = [*_skipped(graph), *(node for node in nodes if isinstance(node, ast.GeneratorExp))]
+    while True:
+        called |= _note(found, [node for tree in pending for node in walk(tree)])
+        pending = [f for f in functions if f.name in called or ("." in called and _is_a_method(f))]
+        if not pending:
+            return found
+        functions = [function for function in functions if function not in pending]
+
+
+def _note(found: Unseen, nodes: list[Any]) -> set[str]:
+    """Adds what some syntax reads, and returns the names that it may call."""
+    keys = {node: key_of(node, getattr(node, "value", node)) for node in nodes}
+    owners = {node.value for node, key in keys.items() if key and not key.endswith("__")}
+    read = [node for node in nodes if not isinstance(getattr(node, "ctx", None), ast.Store)]
+    read += (node.target for node in nodes if isinstance(node, ast.AugAssign))
+    found.keys.update(filter(None, map(keys.get, read)))
+    found.keys.update(str(node.value) for node in read if isinstance(node, ast.Constant))
+    found.wholes.update(keys[node] or last_name(node) for node in read if node not in owners)
+    return set(map(last_name, read))
+
+
+def _is_a_method(function: Any) -> bool:
+    return [arg.arg for arg in function.args.args[:1]] == ["self"]
+
+
+def _run_later(nodes: list[ast.AST], functions: list[Any]) -> set[str]:
+    """Returns the functions that may run at another time than the graph has: lazy ones."""
+    callees = {node.func for node in nodes if isinstance(node, ast.Call)}
+    lazy = (ast.Yield, ast.YieldFrom, ast.Await)
+    generators = {f.name for f in functions if any(isinstance(n, lazy) for n in walk(f))}
+    passed = (x for call in nodes if isinstance(call, ast.Call) for x in call.args)
+    return generators | {last_name(node) for node in passed if node not in callees} - {""}
+
+
+def _skipped(graph: Graph) -> set[ast.AST]:
+    """Returns the statements and expressions that some run of the code around them left out."""
+    found: set[ast.AST] = set()
+    run: dict[Activation, set[ast.stmt]] = defaultdict(set)
+    for visit in graph.visits:
+        statement = visit.statement
+        run[visit.frame].add(statement)
+        if not isinstance(statement, _DEFINITIONS):
+            inside = {s for block in blocks_of(statement) for s in block}
+            found |= inside - {inner.statement for inner in visit.inner}
+            found.update(_unevaluated(statement, visit.values))
+    for frame, statements in run.items():
+        found.update(s for s in getattr(frame.tree, "body", ()) if s not in statements)
+    return found
+
+
+def _unevaluated(statement: ast.stmt, evaluated: Iterable[ast.AST]) -> Iterator[ast.AST]:
+    pending: list[ast.AST] = [statement]
+    for parent in pending:
+        for node in ast.iter_child_nodes(parent):
+            is_a_target = isinstance(getattr(node, "ctx", None), ast.Store | ast.Del)
+            if isinstance(node, ast.expr) and node not in evaluated and not is_a_target:
+                if isinstance(node, ast.FormattedValue | ast.Starred):
+                    pending.append(node)
+                elif not isinstance(node, ast.Constant):
+                    yield node
+            elif not isinstance(node, ast.stmt):
+                pending.append(node)
