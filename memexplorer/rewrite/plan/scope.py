@@ -44,6 +44,7 @@ class Scope(abc.ABC):
 
     passes: Mapping[str, kinds.Pass] = kinds.PASSES
     site_type = Site
+    results = frozenset[str]()  # the top-level names that no deletion may take
 
     def __init__(self, record: Record, space: int) -> None:
         self.record, self.space = record, space

@@ -319,7 +319,7 @@ def test_the_example_in_a_docstring(shell, name):
     fix = mx.plan(2**40)._fix
     first = fix.first
     if name == "endings":
-        chosen = NotebookLifetimes(first.graph, fix.notebook).fewest(0)
+        chosen = NotebookLifetimes(first.graph, fix.notebook, {"z"}).fewest(0)
         changes = [change for change, _ in endings.edits(first.graph, chosen)]
         text = endings.applied(changes[0].text, changes)
     else:

@@ -21,7 +21,7 @@ from ...code.liveness import (
 from ...code.names import Meanings
 from ...code.reflection import QUOTED, quoted, reflected
 from ...code.text import FUNCTIONS, Text, base_of, blocks_of, is_simple, walk
-from ...graph import NEVER, Activation, Array, Buffer, Graph, Visit, top_visits
+from ...graph import NEVER, Activation, Array, Graph, Visit, top_visits
 from ...interpret import escape
 from ...interpret.machine import buffers_in
 from ..lifetimes import Ending, Keeper, Lifetimes
@@ -117,18 +117,13 @@ class Uses:
             return True
         return any(map(OUTPUTS.fullmatch, taken_by(self.body) | self.captured))
 
-    def deaths(self, name: str, turning: Container[ast.AST], is_filled: bool) -> Iterator[Death]:
-        """Yields the statements after which a name is dead. What the last cell writes is a result.
-
-        The `turning` loops have a turn. With `is_filled`, the last use of its array writes that.
-        """
+    def deaths(self, name: str, turning: Container[ast.AST], is_result: bool) -> Iterator[Death]:
+        """Yields the statements after which a name is dead. The `turning` loops have a turn."""
         if name in self.captured or not (positions := self.positions[name]):
             return
         lines = {p for here in positions for p in range(here, self._last_on_its_line(here) + 1)}
         block = [self.body[position] for position in sorted(lines)]
         sweep = Sweep(self._text, name, self._reads, turning, is_interruptible=True)
-        last = [statement for statement in block if statement.lineno > self._last_cell]
-        is_result = bool(last) and (is_filled or self._ends_written(name, last))
         found = sweep.deaths(block, is_given=False, is_result=is_result)
         yield from (death for death in found if self._is_open(name, death))
 
@@ -148,6 +143,12 @@ class Uses:
         while self.body[position + 1].lineno == self.body[position].end_lineno:
             position += 1
         return position
+
+    def results(self, filled: Container[str]) -> frozenset[str]:
+        """Returns the names that the last cell writes, or whose arrays it has `filled`."""
+        last = [statement for statement in self.body if statement.lineno > self._last_cell]
+        names = set[str]().union(*map(self.mentions, last))
+        return frozenset(n for n in names if n in filled or self._ends_written(n, last))
 
     def _ends_written(self, name: str, block: list[ast.stmt]) -> bool:
         """Whether on some path through a block, the last use of a name writes it."""
@@ -182,13 +183,28 @@ def _may_outlast_its_call(function: ast.FunctionDef) -> bool:
     return is_wrapped or bool(declared(function)) or any(isinstance(n, _LASTING) for n in inside)
 
 
+def results_of(graph: Graph) -> frozenset[str]:
+    """Returns the names that an unedited notebook's last cell writes and does not then read."""
+    if not (visits := top_visits(graph)):
+        return frozenset()
+    steps = (node for node in graph.nodes if node.op not in ("load", "view"))
+    last = {x.buffer: node for node in steps for x in (*node.inputs, node.writes) if x}
+    filled = {b for b, node in last.items() if node.writes and node.writes.buffer is b}
+    names = {name for name, x in graph.results.items() if not filled.isdisjoint(buffers_in(x))}
+    return Uses(visits[0].text).results(names)
+
+
 class NotebookLifetimes(Lifetimes):
-    """Considers the top-level variables and the displayed values too."""
+    """Considers the top-level variables and the displayed values too. The `results` must stay."""
 
     def __init__(
-        self, graph: Graph, notebook: Notebook, allows: Callable[[Ending], bool] = lambda _: True
+        self,
+        graph: Graph,
+        notebook: Notebook,
+        results: Container[str],
+        allows: Callable[[Ending], bool] = lambda _: True,
     ) -> None:
-        self._top = top_visits(graph)
+        self._top, self._results = top_visits(graph), results
         super().__init__(graph, notebook, allows)
         if self._top:
             self._note_outputs()
@@ -198,19 +214,9 @@ class NotebookLifetimes(Lifetimes):
     def _uses(self) -> Uses:
         return Uses(self._top[0].text)
 
-    @functools.cached_property
-    def _filled(self) -> set[Buffer]:
-        """The buffers that are written into, and not read afterwards."""
-        steps = (node for node in self.graph.nodes if node.op not in ("load", "view"))
-        last = {x.buffer: node for node in steps for x in (*node.inputs, node.writes) if x}
-        return {
-            buffer for buffer, node in last.items() if node.writes and node.writes.buffer is buffer
-        }
-
     def deaths(self, frame: Activation, name: str) -> Iterable[Death]:
         if frame is self._top[0].frame:
-            is_filled = not self._filled.isdisjoint(buffers_in(frame.locals.get(name)))
-            return self._uses.deaths(name, self.graph.turning, is_filled)
+            return self._uses.deaths(name, self.graph.turning, name in self._results)
         return super().deaths(frame, name)
 
     def _note_outputs(self) -> None:

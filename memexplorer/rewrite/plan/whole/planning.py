@@ -48,7 +48,7 @@ def _lifetimes(scope: Scope, graph: Graph, goal: Goal) -> Lifetimes:
             return scope.may_edit(ending.visit)
         return "unused" in goal.kinds and bool(endings.leaving_out(graph, ending.visit, [ending]))
 
-    return NotebookLifetimes(graph, scope.notebook, allows)
+    return NotebookLifetimes(graph, scope.notebook, scope.results, allows)
 
 
 def at_best(scope: Scope, graph: Graph, goal: Goal) -> Graph:

@@ -24,6 +24,7 @@ from ...model.notebook import Notebook
 from ...model.whole import staleness
 from ...model.whole.cells import Cell, runs_in
 from ...model.whole.joined import Joined
+from ...model.whole.lifetimes import results_of
 from ...model.whole.model import Model, space_of
 from ...passes import precision
 from ...passes.change import Change
@@ -84,6 +85,7 @@ class NotebookScope(Scope):
         files = self.model.files
         self._notebook = _Alone(record, self.model.entry, (), session.shell.namespace, files)
         graph = self.model.graph()
+        self.results = results_of(graph)
         least = max((buffer.size for buffer in graph.buffers), default=0) // 20
         with sessions.get().holding(), own_work():
             sizing.measure(session, self.evidence, list(self.model.not_run(graph)), least)
