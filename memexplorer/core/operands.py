@@ -1,6 +1,7 @@
 """What the variables of some code were when it ran: metadata, never references."""
 
 import ast
+import enum
 import functools
 import keyword
 import math
@@ -92,6 +93,7 @@ class Foreign:
     """Any other object of a library, by its dotted path. An instance's path ends in `()`."""
 
     path: str
+    wraps: tuple[Any, ...] = ()  # the user's function, if it is a decorator's result
 
 
 @dataclass(eq=False)
@@ -117,6 +119,41 @@ class Object:
     name: str = ""  # of a class
     has_hooks: bool = False  # its class has code that an operator, `print` or a dot can run
     has_escaped: bool = False  # unknown code may have it, or a weak reference to it
+    # Of a class:
+    bases: tuple["Object", ...] = ()  # all those above it, in the order in which Python looks
+    inherited: frozenset[str] = frozenset()  # those of its attributes that it has from them
+    is_foreign: bool = False  # it is a library's, and known only by its path in `name`
+    is_tuple: bool = False
+    is_enum: bool = False
+
+
+# These bases give an instance nothing that matters.
+PLAIN_BASES = ("builtins.object", "abc.ABC", "typing.Generic", "typing.NamedTuple")
+
+
+class Role(enum.Enum):
+    """What a `Wrapper` is. A comment says what it has as `function`, and then as `given`."""
+
+    STATIC = enum.auto()
+    CLASS = enum.auto()
+    PROPERTY = enum.auto()  # the getter; the setter, if any
+    CACHED = enum.auto()  # the getter of a `cached_property`
+    PARTIAL = enum.auto()  # a callee; a tuple of arguments, and a dict of keywords
+    MANAGER = enum.auto()  # what `contextmanager` wraps; once it is called, its arguments
+    SUPER = enum.auto()  # a class; an instance
+    UNCHANGED = enum.auto()  # it is a decorator that returns the function as it is
+    FIELDS = enum.auto()  # a generated `__init__`: the defaults by position; the others
+    FIELD = enum.auto()  # a default; whether the field has no position
+    FACTORY = enum.auto()  # what makes a default
+    UNSET = enum.auto()  # it stands for no default
+
+
+class Wrapper(NamedTuple):
+    """Something that Python's own library makes out of the user's functions or values."""
+
+    role: Role
+    function: Any
+    given: tuple[Any, ...] = ()
 
 
 class Entry(NamedTuple):

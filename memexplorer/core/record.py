@@ -69,7 +69,7 @@ class Record:
         """Add a finished span. Old spans that needed little memory forget their variables."""
         self.spans.append(span)
         if len(self.spans) > _RECENT and not (old := self.spans[-_RECENT - 1]).is_worth_reading:
-            old.study.entry = None
+            old.study.entry = old.study.calls = None
 
     def drain(self) -> None:
         """Fold in what the recorder has logged."""

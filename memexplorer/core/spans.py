@@ -70,6 +70,7 @@ class Study:
 
     entry: Entry | None = None
     probes: list[Probe] | None = None  # None for a silent cell
+    calls: list[Probe] | None = None  # a silent cell's few probes, all of them inside functions
 
 
 @dataclass(eq=False)

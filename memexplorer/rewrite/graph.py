@@ -10,7 +10,7 @@ the graph of `y = np.sin(x) + 1`:
     %2 = add(%1) float64[1000]  # line 1
 
 A variable holds an abstract value: an `Array`, a `Plain`, a `Closure`, a `Method` or an `Unknown`;
-a `Library`, `Sparse` or `Object` of core/operands.py; or a real tuple, list, dict or slice of such.
+a `Library`, `Sparse`, `Object` or `Wrapper` of operands.py; or a tuple, list, dict or slice.
 """
 
 import ast
@@ -25,7 +25,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from ..core.operands import Object, Variables
+from ..core.operands import Object, Variables, Wrapper
 from .code.text import Text
 
 OLDER = -1  # the time before the run
@@ -41,7 +41,7 @@ Shape: TypeAlias = tuple[int, ...]
 Steps: TypeAlias = tuple[tuple[int, int], ...]
 Snapshot: TypeAlias = Mapping[str, Any]  # a frame's variables at one moment
 
-_LAZY = re.compile(r"builtins\.(generator|map|filter)\(|_?functools\.")
+_LAZY = re.compile(r"builtins\.(generator|map|filter|zip|enumerate)\(|_?functools\.")
 _SPECIFIC = ("Error", "Interrupt", "Iteration", "finally")  # how a narrow handler's name ends
 
 
@@ -411,7 +411,7 @@ def parts(value: Any) -> list[Any]:
         if (kind := type(item)) in _CONTAINERS:
             if kind is slice:
                 found += (item.start, item.stop, item.step)
-            elif kind is tuple or kind is Method:
+            elif kind is tuple or kind is Method or kind is Wrapper:
                 found += item
             elif id(item) not in seen:
                 seen.add(id(item))
@@ -421,7 +421,7 @@ def parts(value: Any) -> list[Any]:
     return found
 
 
-_CONTAINERS = {tuple, list, dict, slice, Method, Object}
+_CONTAINERS = {tuple, list, dict, slice, Method, Object, Wrapper}
 
 
 def concrete(value: Any) -> Any:

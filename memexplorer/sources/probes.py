@@ -2,6 +2,7 @@
 
 import ast
 import functools
+import sys
 from types import FrameType
 from typing import Any
 
@@ -11,6 +12,7 @@ from . import arrays
 from .variables import Reader, source_of, words_in
 
 MAX_PROBES = 400
+_MAX_SILENT, _LEAST_SILENT = 40, 1 << 20  # a silent cell's probes, and the bytes that call for one
 _MAX_FRAMES, _MAX_SOURCE = 4, 300_000
 
 
@@ -46,7 +48,17 @@ def _statements(text: str) -> dict[int, list[ast.stmt]]:
     return by_line
 
 
-def take(stacks: Stacks, frame: FrameType | None, seen: set[object]) -> list[Probe]:
+def is_wanted(size: int, count: int, *, is_silent: bool) -> bool:
+    """Whether to probe at an allocation. Under a debugger, a probe may keep a variable alive."""
+    if not is_silent:
+        return count < MAX_PROBES
+    is_watched = sys.version_info < (3, 12) and bool(sys.gettrace() or sys.getprofile())
+    return size >= _LEAST_SILENT and count < _MAX_SILENT and not is_watched
+
+
+def take(
+    stacks: Stacks, frame: FrameType | None, seen: set[object], in_functions: bool
+) -> list[Probe]:
     """A probe for each of the nearest user frames whose statement and caller are new."""
     users: list[tuple[FrameType, Frame]] = []
     while frame is not None and len(users) <= _MAX_FRAMES:
@@ -55,7 +67,8 @@ def take(stacks: Stacks, frame: FrameType | None, seen: set[object]) -> list[Pro
         frame = frame.f_back
     probes = []
     for depth, (frame, place) in enumerate(users[:_MAX_FRAMES]):
-        home = source_of(stacks, frame.f_code.co_filename)
+        is_skipped = in_functions and not arrays.is_function(frame)
+        home = None if is_skipped else source_of(stacks, frame.f_code.co_filename)
         if not home or frame.f_code.co_name.endswith(("comp>", "genexpr>", "lambda>")):
             continue
         on_line = _statements(home[0].text).get(place.line, ())
@@ -68,6 +81,7 @@ def take(stacks: Stacks, frame: FrameType | None, seen: set[object]) -> list[Pro
             seen.add(key)
             nodes = ast.walk(statement)
             words = [getattr(node, "id", None) or getattr(node, "attr", "") for node in nodes]
+            words += frame.f_code.co_varnames[: frame.f_code.co_argcount]  # a library may call it
             is_global = not arrays.is_function(frame) and frame.f_locals is frame.f_globals
             scopes = [frame.f_globals, {} if is_global else arrays.local_variables(frame)]
             outer, inner = Reader(stacks, words, follows_functions=False).read(*scopes)

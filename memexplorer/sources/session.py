@@ -106,6 +106,10 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_leave_to_parent)
 
 
+def _is_probed(span: Span) -> bool:
+    return span.study.probes is not None or span.study.calls is not None
+
+
 class Session:
     """Runs the recorder and the sources, and opens and closes the spans of one record."""
 
@@ -179,8 +183,9 @@ class Session:
             span.observations.first_uses = -self.account.first_uses()
             span.spills = {s: Spilling(x.spilled) for s, x in before.items() if x.spilled}
             record.begin(span)
-            if probed:
-                span.study.probes, self._probed = [], set()
+            if probed or is_cell:
+                span.study.probes, span.study.calls = ([], None) if probed else (None, [])
+                self._probed = set()
                 hot.watch_sites(self._on_site)
             self._watches[span] = []
             for source in self.account.guests:
@@ -223,7 +228,7 @@ class Session:
                 record.open.remove(span)
                 if keep:
                     record.keep(span)
-                if not self.closed and all(other.study.probes is None for other in record.open):
+                if not self.closed and not any(map(_is_probed, record.open)):
                     hot.watch_sites(None)
                 for watch in watches:
                     watch.stop()
@@ -300,14 +305,17 @@ class Session:
                 self._is_damaged = was_damaged
 
     def _on_site(self, space: int, size: int) -> None:
-        if len(self._probed) >= probes.MAX_PROBES or not has_room():
+        is_silent = all(span.study.probes is None for span in list(self.record.open))
+        if not (probes.is_wanted(size, len(self._probed), is_silent=is_silent) and has_room()):
             return
         # The Python recorder gives blocks their serials only when it is drained.
         with shielded("noting operands"), self.record.lock if COMPILED else self.books():
-            found = probes.take(self.record.stacks, sys._getframe(1), self._probed)
+            found = probes.take(self.record.stacks, sys._getframe(1), self._probed, is_silent)
             for span in self.record.open:
                 if span.study.probes is not None:
                     span.study.probes += found
+                elif span.study.calls is not None:
+                    span.study.calls += found
 
     def _on_failure(self, space: int, size: int) -> None:
         self._note_failure(FailedRequest(space, size), sys._getframe())

@@ -1,13 +1,19 @@
 """Describes the variables that some code can reach, without running any of the user's code."""
 
-import builtins
+import argparse
 import functools
 import linecache
 import sys
 import unicodedata
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType, SimpleNamespace
+from types import (
+    BuiltinFunctionType,
+    CodeType,
+    FunctionType,
+    ModuleType,
+    SimpleNamespace,
+)
 from typing import Any
 
 import numpy as np
@@ -20,13 +26,15 @@ from ..core.operands import (
     Function,
     Library,
     Object,
+    Role,
     Source,
     Sparse,
     Tensor,
     Variables,
+    Wrapper,
 )
 from ..core.stacks import Stacks
-from . import arrays
+from . import arrays, classes
 
 _MOST_VALUES = 1500  # that one reader describes
 _MOST_ITEMS, _MOST_DEPTH = 64, 8  # a longer container, or a deeper value, is not described
@@ -41,10 +49,8 @@ _HOMES = [
 ]
 _NUMBERS = (int, float, complex, bool, type(None), type(...))
 _NEEDED = ("len", "range", "slice", "type", "int", "all", "any")  # unless they are shadowed
-_SPECIAL = ("__init__", "__call__", "__del__")
 # A rewrite may need a name for the library, though the code has only operators.
-_USUAL = ("np", "cp", "xp", "numpy", "cupy", *_SPECIAL, *_NEEDED)
-_HOOKS = ("__getattr__", "__getattribute__", "__setattr__")
+_USUAL = ("np", "cp", "xp", "numpy", "cupy", *_NEEDED)
 
 
 @functools.lru_cache(32)
@@ -108,18 +114,16 @@ def tensor(array: Any, *, alone: bool = False) -> Tensor | None:
     return Tensor(library, *layout, block, offset, alone, is_borrowed)
 
 
-def _is_a_hook(member: tuple[str, Any]) -> bool:
-    name, kind = member[0], type(member[1])
-    if name.startswith("__"):
-        return kind is FunctionType and name not in ("__init__", "__call__")
-    return kind not in (FunctionType, staticmethod, classmethod) and hasattr(kind, "__get__")
-
-
 def names_in(code: CodeType) -> Iterable[str]:
     yield from code.co_names
     for constant in code.co_consts:
         if type(constant) is CodeType:
             yield from names_in(constant)
+
+
+def _quoted_in(code: CodeType) -> list[str]:
+    """Returns the strings in a function that `getattr` could take for names."""
+    return [each for each in code.co_consts if type(each) is str and each.isidentifier()]
 
 
 class Reader:
@@ -130,6 +134,7 @@ class Reader:
         self._words = dict.fromkeys([*words, *_USUAL])
         self._tables: dict[int, tuple[Mapping[str, Any], Variables]] = {}
         self._seen: dict[int, Any] = {}
+        self._kept: list[Any] = []  # what we made ourselves, so that its ids are not used again
         self._left = _MOST_VALUES
 
     def read(self, *scopes: Mapping[str, Any]) -> list[Variables]:
@@ -158,8 +163,13 @@ class Reader:
         if id(value) not in self._seen:
             self._seen[id(value)] = None  # in case it contains itself
             found = self._compound(value, depth + 1)
-            self._seen[id(value)] = _foreign(value) if found is None else found
+            self._seen[id(value)] = self._foreign(value, depth) if found is None else found
         return self._seen[id(value)]
+
+    def _foreign(self, value: Any, depth: int) -> Foreign | None:
+        if (found := _foreign(value)) and found.path == "functools._lru_cache_wrapper()":
+            return Foreign(found.path, (self._describe(value.__wrapped__, depth + 1),))
+        return found
 
     def _compound(self, value: Any, depth: int) -> Any:
         kind = type(value)
@@ -169,11 +179,22 @@ class Reader:
             return self._module(value)
         if kind is FunctionType and (function := self._function(value, depth)):
             return function
-        if kind is SimpleNamespace:
+        if kind in (SimpleNamespace, argparse.Namespace):
+            self._words |= dict.fromkeys(list(vars(value))[:_MOST_ITEMS])
             return Object(self._table(vars(value)))
-        if kind is type:
+        if issubclass(kind, type):
             return self._class(value) or _library_name(value)
+        if wrapper := classes.unwrapped(value):
+            return self._wrapper(wrapper, depth)
         return self._instance(value, depth)
+
+    def _wrapper(self, wrapper: Wrapper, depth: int) -> Wrapper | None:
+        self._kept.append(wrapper)
+        function = self._describe(wrapper.function, depth)
+        is_own = type(function) in (Function, Object, Wrapper)
+        if wrapper.role is Role.PARTIAL and not is_own:
+            return None
+        return Wrapper(wrapper.role, function, self._container(wrapper.given, depth))
 
     def _container(self, value: Any, depth: int) -> Any:
         if type(value) is not dict:
@@ -203,23 +224,22 @@ class Reader:
             return Sparse("numpy" if module[0] == "s" else "cupy", value.shape, value.dtype)
         if kind in (FunctionType, BuiltinFunctionType) or module.startswith((*PACKAGES, "_cython")):
             return _library_name(value)
-        if type(kind) is type and (own := self._class(kind)) and hasattr(value, "__dict__"):
-            return Object(self._table(vars(value)), own)
-        return None
+        if not (own := self._class(kind)):
+            return None
+        table = self._table(classes.variables_of(value))
+        return Object(table, own, has_escaped=any(base.is_foreign for base in own.bases))
 
     def _class(self, kind: type) -> Object | None:
-        """Describes a class, if all its bases are the user's and it finds attributes as usual."""
+        """Describes a class of the user's, if it finds attributes as usual."""
         if -id(kind) not in self._seen:
-            members: dict[str, Any] = {}
-            for base in reversed(kind.__mro__[:-1]):
-                file = vars(sys.modules.get(base.__module__, builtins)).get("__file__")
-                if base.__module__ != "__main__" and (type(file) is not str or is_library(file)):
-                    return None
-                members |= vars(base)
-            described = Object(self._table(members), None, True, kind.__name__)
-            described.has_hooks = any(map(_is_a_hook, members.items()))
-            is_plain = kind is not object and members.keys().isdisjoint(_HOOKS)
-            self._seen[-id(kind)] = described if is_plain else None
+            self._seen[-id(kind)] = None
+            if read := classes.read(kind):
+                described, members, bases = read
+                self._words |= dict.fromkeys(classes.implied(members))
+                described.attributes, self._seen[-id(kind)] = self._table(members), described
+                described.bases = tuple(
+                    self._class(base) or classes.foreign(base) for base in bases
+                )
         found: Object | None = self._seen[-id(kind)]
         return found
 
@@ -227,7 +247,7 @@ class Reader:
         code = value.__code__
         if not (self._follows_functions and (home := source_of(self._stacks, code.co_filename))):
             return None
-        self._words |= dict.fromkeys(names_in(code))
+        self._words |= dict.fromkeys([*names_in(code), *_quoted_in(code)])
         line, scope = code.co_firstlineno + home[1], self._table(value.__globals__)
         function = Function(home[0], code.co_name, line, scope, is_fused=is_fused)
         for name, cell in zip(code.co_freevars, value.__closure__ or (), strict=True):

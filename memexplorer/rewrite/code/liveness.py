@@ -63,6 +63,27 @@ def declared(scope: ast.AST) -> frozenset[str]:
     return frozenset(name for node in found for name in node.names)
 
 
+def own_nodes(scope: ast.AST) -> list[ast.AST]:
+    """Returns the syntax of a scope, without what is inside its functions and classes."""
+    found = list(ast.iter_child_nodes(scope))
+    for node in found:
+        if not isinstance(node, (*FUNCTIONS, ast.Lambda, ast.ClassDef)):
+            found += ast.iter_child_nodes(node)
+    return found
+
+
+@functools.lru_cache(1024)
+def declarations(scope: ast.AST) -> dict[str, type]:
+    """Returns `ast.Global` or `ast.Nonlocal` for each name that a scope itself declares."""
+    found = (node for node in own_nodes(scope) if isinstance(node, ast.Global | ast.Nonlocal))
+    return {name: type(node) for node in found for name in node.names}
+
+
+@functools.lru_cache(1024)
+def is_generator(function: ast.AST) -> bool:
+    return any(isinstance(node, ast.Yield | ast.YieldFrom) for node in own_nodes(function))
+
+
 @functools.lru_cache(1024)
 def local_names(scope: ast.AST) -> frozenset[str]:
     """Returns the variables of a function. A module has none."""

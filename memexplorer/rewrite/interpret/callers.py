@@ -22,7 +22,7 @@ from .flow import build
 
 _MOST_CALLERS = 40  # other cells that we follow for one function
 _CALLER_WORK = 20_000  # expressions that are evaluated for each
-_KEEPING_NOTHING = re.compile(r"\.fuse\b|staticmethod|classmethod")  # harmless decorators
+_KEEPING_NOTHING = re.compile(r"\.fuse\b|(static|class|abstract)method")  # harmless decorators
 _RUNNING_TEXT = {"eval", "exec", "globals", "__magic__"}
 
 
@@ -127,7 +127,7 @@ class Callers:
         if any(_may_look_up(cell, tree, names, bool(classes)) for cell, tree in every.items()):
             raise BlockedError(f"`{function}` may also be called by way of a string or a magic")
         is_special = any(name.startswith("__") for name in names) or _is_handed_on(texts, names)
-        runs = self._runs_of(trees, None if is_special else names | _instances(classes, texts))
+        runs = self._runs_of(trees, names | _instances(classes, texts), is_special=is_special)
         if len(runs) > _MOST_CALLERS:
             raise BlockedError(f"too many cells call `{function}`")
         graphs = [own, *(self._graph(run, {}) for run in runs)]
@@ -136,9 +136,14 @@ class Callers:
             raise BlockedError(f"`{function}` is also called from code that cannot be followed")
         return runs
 
-    def _runs_of(self, trees: Mapping[str, ast.Module], names: set[str] | None) -> list[Entry]:
-        """Returns the runs of the cells that mention these names, and of this cell's twins."""
-        cells = (cell for cell, tree in trees.items() if _runs_any(tree, names))
+    def _runs_of(
+        self, trees: Mapping[str, ast.Module], names: set[str], *, is_special: bool
+    ) -> list[Entry]:
+        """Returns the runs of the cells that mention these names, and of this cell's twins.
+
+        For a function that may run without being named, any cell with a call counts too.
+        """
+        cells = (c for c, t in trees.items() if _runs_any(t, names) or (is_special and _calls(t)))
         runs = [entry for cell in cells for entry in self._entries_of(cell)]
         source = self._entry.source
         for twin in self._seen(source.text.strip()):
@@ -239,8 +244,18 @@ def _may_look_up(cell: str, tree: ast.Module, names: set[str], are_methods: bool
     if (hidden := reflected(tree)) is None:
         return bool(_named(tree) & _RUNNING_TEXT) or not names.isdisjoint(quoted(tree))
     if _named(tree) & {"getattr", "methodcaller"}:
-        return are_methods or not names.isdisjoint(quoted(tree))
+        return (are_methods and _computes_a_name(tree)) or not names.isdisjoint(quoted(tree))
     return not names.isdisjoint(hidden)
+
+
+def _computes_a_name(tree: ast.Module) -> bool:
+    """Whether a cell may look up an attribute whose name is not written out."""
+    plain = set()
+    for node in walk(tree):
+        match node:
+            case ast.Call(callee, [_, ast.Constant(), *_]):
+                plain.add(callee)
+    return any(_name_of(n) in ("getattr", "methodcaller") and n not in plain for n in walk(tree))
 
 
 def _classes_of(names: set[str], texts: list[ast.Module]) -> set[str]:
@@ -301,16 +316,33 @@ def _running(tree: ast.Module) -> list[ast.stmt]:
     return [s for s in tree.body if not isinstance(s, (*FUNCTIONS, ast.ClassDef))]
 
 
-def _runs_any(tree: ast.Module, names: set[str] | None) -> bool:
-    """Whether a cell's top level mentions one of these names. With None, any call counts."""
-    if names is None:
-        return any(isinstance(node, ast.Call) for s in _running(tree) for node in walk(s))
-    return any(_named(statement) & names for statement in _running(tree))
+@functools.lru_cache(1024)
+def _evaluated(tree: ast.Module) -> tuple[ast.AST, ...]:
+    """Returns the parts of a cell that run with it: all but the bodies of its functions."""
+    pending, found = list(tree.body), list[ast.AST]()
+    for statement in pending:
+        if isinstance(statement, FUNCTIONS):
+            found += [*statement.args.defaults, *filter(None, statement.args.kw_defaults)]
+            found += statement.decorator_list
+        elif isinstance(statement, ast.ClassDef):
+            pending += statement.body
+        else:
+            found.append(statement)
+    return tuple(found)
+
+
+def _runs_any(tree: ast.Module, names: set[str]) -> bool:
+    """Whether a cell's top level mentions one of these names."""
+    return any(_named(part) & names for part in _evaluated(tree))
+
+
+def _calls(tree: ast.Module) -> bool:
+    return any(isinstance(node, ast.Call) for s in _running(tree) for node in walk(s))
 
 
 def _used(texts: list[ast.Module], definitions: list[Any]) -> set[ast.AST]:
     """Returns the functions that the top levels may reach."""
-    used = {name for tree in texts for statement in _running(tree) for name in _named(statement)}
+    used = {name for tree in texts for part in _evaluated(tree) for name in _named(part)}
     used |= {d.name for d in definitions if d.decorator_list}
     used |= {n.name for tree in texts for n in walk(tree) if isinstance(n, ast.alias) and n.asname}
     classes = [c for tree in texts for c in walk(tree) if isinstance(c, ast.ClassDef)]

@@ -2,17 +2,18 @@
 
 import ast
 import dataclasses
+import re
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from ...core.operands import Library, Object, Variables
+from ...core.operands import Library, Object, Variables, Wrapper
 from ..code.assertion import is_overlap_test
 from ..code.liveness import local_names, reads
 from ..code.text import FUNCTIONS, last_name
 from ..graph import (
     NEVER,
-    OLDER,
     Access,
     Activation,
     Array,
@@ -33,12 +34,15 @@ from .deeds import call_at
 from .expressions import is_unspread
 from .growth import growth, rows_in
 from .loops import Loops
-from .machine import FAILURES, buffers_in
+from .machine import FAILURES, Body, buffers_in
 
 # The methods that leave a list or a dict as it was.
 _LOOKING = ("get", "index", "count", "copy", "keys", "values", "items")
 # The methods of streams and devices after which later work goes elsewhere.
 _SWITCHING = ("use", "__enter__", "__exit__", "begin_capture", "end_capture", "setDevice")
+# These go through their arguments at once; the others do so when their result is gone through.
+_USING_UP = ("builtins.list", "builtins.tuple", "builtins.sum")
+_PASSING_ON = re.compile(r"builtins\.(enumerate|zip|map)|tqdm\b.*")
 
 
 def _is_stackable(items: Any, library: str) -> bool:
@@ -80,7 +84,12 @@ def _may_write_later(visit: Visit, tree: ast.Call) -> bool:
 class Calls(Loops):
     """Evaluates calls. One that fails to evaluate becomes an opaque node."""
 
-    def call_function(self, function: Closure, args: list[Any], named: Variables) -> Any:
+    def call_function(
+        self, function: Closure, args: list[Any], named: Variables, consumer: Body | None = None
+    ) -> Any:
+        raise NotImplementedError
+
+    def call_unknown(self, tree: ast.Call, given: list[Any], access: Access, path: str) -> Any:
         raise NotImplementedError
 
     def _call(self, tree: ast.Call) -> Any:
@@ -90,34 +99,52 @@ class Calls(Loops):
         callee = self.value(tree.func)
         match callee, tree.args, tree.keywords:
             case Library("builtins.sum"), [ast.GeneratorExp() as items, *first], []:
-                return self._sum(tree, items, first[0] if first else None)
+                start = self.value(first[0]) if first else None
+                return self.total(tree, lambda body: self.comprehension(items, body), start)
+        path = escape.path_of(callee)
+        if path in _USING_UP or (tree in self.heads and _PASSING_ON.fullmatch(path)):
+            self.heads.update(tree.args)
         args, named = self._spread(tree.args), self._keywords(tree, callee)
-        start, is_own = self.now, type(function_of(callee)) in (Closure, Object)
+        is_own = type(function_of(callee)) in (Closure, Object, Wrapper)
+        state = self.now, self.weight
         try:
             if None in named or any(map(is_unspread, args)):
                 raise NotUnderstoodError
             if not is_own and _may_write_later(self.visit, tree):
                 raise NotUnderstoodError
-            result = self._invoke(tree, callee, args, named)
+            result = self.invoke(tree, callee, args, named)
         except FAILURES:
+            self.weight = state[1]
             self.evidence.ask(self.visit, tree, callee, args, named)
             return self._unfollowed(tree, callee, args, named)
         if not self._is_direct(tree.func, callee) or (not is_own and self._is_spread(tree)):
-            if type(callee) is not Library and buffers_in([args, named]):
-                self.skipped(tree)
-                self.node("change", tree).reaches = OLDER  # the next callee may do anything
-            for node in self.graph.nodes[start:]:
-                node.is_direct = False
+            if is_own or (type(callee) is not Library and buffers_in([args, named])):
+                self.called_indirectly(tree)
+            for node in self.graph.nodes[state[0] :]:
+                node.is_direct &= node.visit is not self.visit
         return result
 
-    def _sum(self, tree: ast.Call, items: ast.GeneratorExp, first: ast.expr | None) -> Any:
+    def clear_plans(self, tree: ast.AST) -> Plain:
+        """Follows a call that empties the cache of FFT plans."""
+        if not self.is_aside:
+            self._plans.clear()
+            for node in (node for node in self.graph.nodes if node.makes_plan):
+                node.plan_end = min(node.plan_end, self.now)
+        self.node("change", tree)
+        return self.plain(None)
+
+    def total(self, tree: ast.Call, feed: Callable[[Body], None], start: Any) -> Any:
         """Follows Python's `sum` of a generator, which holds one item at a time."""
-        total = self.value(first) if first else self.plain(0)
-        for value in self.comprehension(items):
+        total = start or self.plain(0)
+
+        def add(value: Any) -> None:
+            nonlocal total
             total = self.operate(tree, ast.Add, [total, value])
-        if first and type(self.visit.values[first]) is not Plain:
+
+        feed(add)
+        if start and type(start) is not Plain:
             for buffer in buffers_in(total):
-                buffer.is_new = False  # with no items, the total is `first` itself
+                buffer.is_new = False  # with no items, the total is `start` itself
         return total
 
     def _keywords(self, tree: ast.Call, callee: Any) -> dict[Any, Any]:
@@ -132,7 +159,9 @@ class Calls(Loops):
 
     def _unfollowed(self, tree: ast.Call, callee: Any, args: list[Any], named: Variables) -> Any:
         access, path = escape.of_call(callee, [args, named]), escape.path_of(callee)
-        value = self.opaque(tree, callee, args, named, access=access, path=path and f"{path}()")
+        value = self.call_unknown(
+            tree, [callee, *args, *named.values()], access, path and f"{path}()"
+        )
         name, owner = getattr(tree.func, "attr", ""), getattr(tree.func, "value", None)
         if type(callee) is Method and type(callee.owner) in (list, dict) and name not in _LOOKING:
             self.lose_track_of(callee.owner)
@@ -171,27 +200,20 @@ class Calls(Loops):
         if type(function) is str:  # an array's method
             return is_attribute and name == function
         if type(function) is not Closure:
-            return True
+            return type(function) is not Wrapper or name == "__init__"
         if isinstance(function.tree, ast.Lambda):
             is_local = self.frame is not self.top and name in local_names(scope)
             return name in self.frame.globals and not is_local
         arguments = scope.args.args if isinstance(scope, (*FUNCTIONS, ast.Lambda)) else []
         is_given = is_name and any(arg.arg == name for arg in arguments)
-        is_stored = type(callee) is Closure and type(owner) is Object and owner.kind is not None
+        is_stored = type(callee) is Closure and type(owner) is Object and bool(owner.kind)
         return function.tree.name == name and not (is_given or is_stored)
 
-    def _invoke(self, tree: ast.Call, callee: Any, args: list[Any], named: Variables) -> Any:
+    def invoke(self, tree: Any, callee: Any, args: list[Any], named: Variables) -> Any:
         if type(callee) is Closure and is_overlap_test(callee.tree):
             return python.overlap_on_a_gpu(*args)
         if type(callee) is Closure:
             return self.call_function(callee, args, named)
-        if type(callee) is Object and callee.is_class:
-            instance = self.born(Object(kind=callee))
-            if args or named or "__init__" in callee.attributes:
-                self._invoke(tree, self.attribute(instance, "__init__"), args, named)
-            return instance
-        if type(callee) is Object:
-            return self._invoke(tree, self.attribute(callee, "__call__"), args, named)
         if type(callee) is Method:
             return self._method(tree, callee, args, named)
         if type(callee) is Library:
@@ -253,7 +275,7 @@ class Calls(Loops):
     def _method(self, tree: ast.Call, method: Method, args: list[Any], named: Variables) -> Any:
         owner, name = method
         if isinstance(name, Closure):
-            return self.call_function(name, [owner, *args], named)
+            return self.invoke(tree, name, [owner, *args], named)
         if type(owner) is Array:
             return self._array_method(tree, owner, name, args, named)
         if type(owner) is list and name == "append":

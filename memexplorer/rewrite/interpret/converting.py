@@ -14,6 +14,7 @@ from ...core.operands import (
     Sparse,
     Tensor,
     Variables,
+    Wrapper,
 )
 from ..code.text import first_line_of, text_of
 from ..graph import OLDER, Access, Array, Buffer, Closure, Plain, Unknown
@@ -48,7 +49,7 @@ class Converter:
         if kind in (Library, Sparse):
             return value
         if kind is Foreign:
-            return Unknown(path=value.path)
+            return Unknown(None, None, self.convert(value.wraps), value.path)
         if kind is Constant:
             return Plain(value.value)
         if kind is Tensor:
@@ -56,6 +57,8 @@ class Converter:
             return Array(
                 value.library, value.shape, value.dtype, value.strides, value.offset, buffer
             )
+        if kind is Wrapper:
+            return Wrapper(value.role, self.convert(value.function), self.convert(value.given))
         if kind is tuple:
             return tuple(map(self.convert, value))
         if kind not in (list, dict, Object, Function):
@@ -87,6 +90,7 @@ class Converter:
             self._done[id(value)] = made = dataclasses.replace(value)
             made.attributes = self.convert(value.attributes)
             made.kind = value.kind and self.convert(value.kind)
+            made.bases = self.convert(value.bases)
         else:
             self._done[id(value)] = Unknown()
             self._convert_function(value)

@@ -152,6 +152,7 @@ def call_at(visit: Visit, tree: ast.Call) -> LibraryCall:
         return LibraryCall(visit.text.lines[tree.lineno - 1].split()[0], None, [], {})
     if type(callee) is Method and type(callee.function) is str:
         owner, kind = callee.owner, type(callee.owner)
+        kind = str if kind is Plain else kind
         home = "numpy.ndarray" if kind is Array else f"builtins.{kind.__name__}"
         path = f"{home}().{callee.function}"
     args = [visit.values.get(x.value if isinstance(x, ast.Starred) else x) for x in tree.args]

@@ -13,7 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from ...core.operands import Library, Object
+from ...core.operands import Library, Object, Role, Wrapper
+from ..code.liveness import free_names
 from ..code.text import walk
 from ..graph import (
     Access,
@@ -62,6 +63,46 @@ _PLAIN_BLOCKS = re.compile(
 )
 
 
+_SETTINGS = re.compile(r"os\.(environ|getenv)\b|sys\.argv|argparse\.")
+
+
+def is_a_setting(path: str, sources: Any) -> bool:
+    """Whether a value comes only from the environment or the command line, which stay the same."""
+    found = parts(sources)
+    for x in found:
+        if type(x) is Unknown and len(found) < 200:
+            found += x.sources
+        elif type(x) in (Unknown, Array, Closure, Object) or not getattr(x, "is_steady", True):
+            return False
+    others = [each for each in (path, *(x.path for x in found if type(x) is Unknown)) if each]
+    own = [each for each in others if _SETTINGS.match(each)]
+    return bool(own) and all(
+        re.match(r"os\b|sys$|argparse|builtins", p) for p in {*others} - {*own}
+    )
+
+
+def functions_of(value: Any) -> list[Closure]:
+    """Returns the functions that calling a value may run, apart from those with global names."""
+    is_wrapper = type(value) is Unknown and value.is_lazy
+    found = [x for x in (value.sources if is_wrapper else [value]) if type(x) is Closure]
+    for each in found:
+        names = free_names(each.tree) if each.outer else ()
+        given = [each.defaults, [scope.get(name) for scope in each.outer for name in names]]
+        found += {x: x for x in parts(given) if type(x) is Closure and x not in found}
+    return found
+
+
+def behind(given: Any, lazy: dict[int, Any]) -> tuple[Any, ...]:
+    """Returns what the lazy values among these are made from, and takes them out of `lazy`."""
+    count = len(found := parts(given))
+    for x in found:
+        if entry := lazy.get(id(x)):
+            found += parts(entry[1])
+            if x.is_lazy:
+                del lazy[id(x)]
+    return tuple(found[count:])
+
+
 def path_of(value: Any) -> str:
     """Returns where in a library a value is from, such as `pandas.DataFrame().sum`, or ""."""
     if type(value) is Library:
@@ -106,10 +147,14 @@ def of_call(callee: Any, given: Any) -> Access:
 
 
 def _of_callee(callee: Any, seen: set[ast.AST]) -> Access:
+    if type(callee) is Method and type(callee.owner) is Plain:
+        return _of_path("builtins.str")
     if type(callee) is Method and type(callee.function) is str:
         is_array = type(callee.owner) is Array
         return (Access.WRITES if is_array else HOLDS) | of_attribute(callee.function)
     function = function_of(callee)
+    if type(function) is Wrapper and function.role is Role.PARTIAL:
+        return _of_callee(function.function, seen)
     if type(function) is Closure:
         return of_code(function.tree, function.look_up, seen)
     return _of_path(path_of(callee))

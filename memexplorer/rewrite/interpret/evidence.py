@@ -7,7 +7,7 @@ import ast
 import functools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,7 @@ from ...core.operands import Object, Variables
 from ...core.record import Record
 from ...core.spans import Span
 from ...sources.modules import Modules
+from ..code.liveness import own_nodes, parameters, writes
 from ..graph import NEVER, Activation, Buffer, Graph, Node, Steps, Visit
 from ..ops.backends import CUPY, NUMPY, Backend, backend_of
 from ..ops.table import ELEMENTWISE, FINDING, PICKING, SORTING
@@ -41,10 +42,14 @@ class Cost:
     lasting: int = 0  # the part of `kept` that was still live at the end
     runs: int = 0
     steps: Steps = ()  # of its highest run
+    callback: tuple[str, int] | None = None  # the user's line that it had called at its highest
+    bare: int = 0  # the most that it needed while it had called none
 
     def add(self, run: "_Stretch", alive: set[int]) -> None:
         if run.high > self.high:
             self.steps = tuple(run.steps) if len(run.steps) <= _STEPS else ()
+            self.callback = run.callback
+        self.bare = max(self.bare, run.bare)
         self.high, self.kept = max(self.high, run.high), max(self.kept, run.level)
         self.lasting = max(self.lasting, sum(run.blocks[s] for s in run.blocks.keys() & alive))
         self.runs += 1
@@ -56,14 +61,18 @@ class _Stretch:
     def __init__(self) -> None:
         self.blocks: dict[int, int] = {}  # the sizes of those that are live, by their serials
         self.steps: list[tuple[int, int]] = []
-        self.level = self.high = 0
+        self.level = self.high = self.bare = 0
+        self.callback: tuple[str, int] | None = None
 
-    def add(self, serial: int, size: int) -> None:
+    def add(self, serial: int, size: int, callback: tuple[str, int] | None) -> None:
         if size > 0:
             self.steps.append((serial, size))
             self.blocks[serial] = size
             self.level += size
-            self.high = max(self.high, self.level)
+            if self.level > self.high:
+                self.high, self.callback = self.level, callback
+            if callback is None:
+                self.bare = max(self.bare, self.level)
         elif serial in self.blocks:
             self.steps.append((serial, 0))
             self.level -= self.blocks.pop(serial)
@@ -117,7 +126,7 @@ def _runs(nodes: Iterable[Node]) -> Counter[ast.AST]:
 def _of_one_run(cost: Cost, count: int) -> Cost:
     """Shares a cost out, where `count` runs with no other event between them passed for one."""
     if cost.runs != 1 or not cost.kept or count <= 1:
-        return Cost(cost.high, cost.kept, cost.lasting, steps=cost.steps)
+        return replace(cost, runs=0)
     kept = cost.kept // count
     return Cost(cost.high - cost.kept + kept, kept, cost.lasting // count)
 
@@ -139,6 +148,8 @@ class Evidence:
         self.shares: dict[Hashable, float] = {}  # the fraction of a mask that is true
         self.branches: dict[Hashable, bool] = {}  # whether the body of an `if` or a `for` ran
         self.loop_counts: dict[Hashable, int] = {}  # the turns of loops over what we do not know
+        # Of unknown calls: which of the user's functions ran at their highest, and their own bytes.
+        self.callbacks: dict[Hashable, tuple[int, int]] = {}
         # By the kinds of calls:
         self.workspaces: dict[Hashable, float] = {}  # as a multiple of the largest operand
         self.plans: dict[Hashable, float] = {}  # the same, for an FFT's plan, which stays
@@ -175,7 +186,7 @@ class Evidence:
         self.plan_for(space)
         self.first_serial, self.is_learning = span.first_serial, True
         self.has_failed = bool(span.error)
-        for probe in span.study.probes or ():
+        for probe in span.study.probes or span.study.calls or ():
             place = (probe.source.file, probe.line, probe.column)
             self._probes.setdefault(place, []).append(probe.operands)
         stacks = (record.stacks[stack] for stack in span.tally(space).count)
@@ -216,19 +227,25 @@ class Evidence:
         live = record.blocks.live()["serial"]
         alive = set(live[np.isin(live, made["serial"])].tolist()) - self._named
         running = defaultdict[Any, _Stretch](_Stretch)
-        places: dict[int, set[Any]] = {-1: set()}
+        places: dict[int, dict[Any, Any]] = {-1: {}}  # each with the line that it has called
         for stack, serial, size in [*events[["stack", "serial", "size"]].tolist(), (-1, 0, 0)]:
             if stack not in places:
-                frames = (f for f in record.stacks[stack].frames if f.user)
+                frames = [f for f in record.stacks[stack].frames if f.user]
+                called = [None, *((f.file, f.line) for f in frames)]
                 places[stack] = {
-                    (f.file, f.end_line, f.end_column, f.line, f.column) for f in frames
+                    (f.file, f.end_line, f.end_column, f.line, f.column): line
+                    for f, line in zip(frames, called, strict=False)
                 }
-            for place in running.keys() - places[stack]:
+            for place in running.keys() - places[stack].keys():
                 if (run := running.pop(place)).high:
                     costs = self._sites.setdefault(place[:3], {})
                     costs.setdefault(place[3:], Cost()).add(run, alive)
-            for place in places[stack]:
-                running[place].add(serial, size)
+            for place, line in places[stack].items():
+                running[place].add(serial, size, line)
+
+    def line_of(self, file: str, line: int) -> tuple[str, int]:
+        """Returns where a recorded line is in the text that is interpreted."""
+        return file, line
 
     def cost_at(self, frame: Activation, tree: Any) -> Cost | None:
         """Returns what the record shows an expression to have cost, if anything."""
@@ -248,7 +265,24 @@ class Evidence:
             return [owner.attributes.get(tree.attr) for owner in owners]
         place = (visit.text.source.file, visit.statement.lineno, visit.statement.col_offset)
         probes = self._probes.get(place, ()) if self.is_learning else ()
-        return [probe.get(tree.id) for probe in probes] if isinstance(tree, ast.Name) else []
+        if not isinstance(tree, ast.Name):
+            return []
+        return [probe.get(tree.id) for probe in probes] or self._arguments(visit.frame, tree.id)
+
+    def _arguments(self, frame: Activation, name: str) -> list[Any]:
+        """Returns what the probes in a function saw of a parameter that it never assigns."""
+        function = frame.tree
+        if not (self.is_learning and isinstance(function, ast.FunctionDef)):
+            return []
+        if name not in parameters(function) or name in writes(function):
+            return []
+        file, own = (
+            frame.text.source.file,
+            (s for s in own_nodes(function) if isinstance(s, ast.stmt)),
+        )
+        return [
+            p.get(name) for s in own for p in self._probes.get((file, s.lineno, s.col_offset), ())
+        ]
 
     def ask(
         self, visit: Visit, tree: ast.expr, callee: Any, args: list[Any], named: Variables
@@ -309,7 +343,8 @@ class Evidence:
         seen = sorted((n for n in calls if not self.is_unseen(n.visit)), key=lambda n: n.bulk)
         largest, counts = {node.tree: node for node in seen}, _runs(seen)
         for node in sorted(largest.values(), key=lambda node: node.bulk):
-            if (cost := self.cost_at(node.visit.frame, node.tree)) and node.bulk:
+            cost = self.cost_at(node.visit.frame, node.tree)
+            if cost and node.bulk and not cost.callback:  # or the same text called the user's code
                 self._learn_workspace(node, cost, counts[node.tree])
         for node in calls:
             self.correct(node)

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from ...core.operands import Library, Object, Sparse
+from ...core.operands import Library, Object, Role, Sparse, Wrapper
 from ..code.liveness import local_names, reached_by, reads, stores_in
 from ..code.text import walk
 from ..graph import (
@@ -24,6 +24,7 @@ from ..graph import (
     Touch,
     Unknown,
     concrete,
+    function_of,
     has_hooks,
     parts,
 )
@@ -33,7 +34,10 @@ from ..ops.table import OPERATORS
 from . import escape, python
 from .evidence import origin
 from .machine import FAILURES, Machine, backend_for, buffers_in, form_of
+from .members import as_tuple
 from .mutation import mutated
+
+_LONGEST = 64  # of a text that may be a key, or of a list that may hold functions
 
 
 def unsteady(value: Any, *, is_known: bool = True) -> Any:
@@ -55,6 +59,24 @@ def _is_text(value: Any) -> bool:
     return type(value) is Plain and type(value.value) is str
 
 
+def _spelt_out(tree: ast.JoinedStr, shown: list[Any]) -> str | None:
+    """Returns the text of an f-string whose fields are known names or counts, as a key's are."""
+    fields = [part for part in tree.values if isinstance(part, ast.FormattedValue)]
+    are_known = all(type(x) is Plain and x.is_known and type(x.value) in (int, str) for x in shown)
+    if not are_known or any(part.format_spec or part.conversion >= 0 for part in fields):
+        return None
+    values: dict[ast.expr, Any] = {part: x.value for part, x in zip(fields, shown, strict=True)}
+    text = "".join(str(values.get(part, getattr(part, "value", ""))) for part in tree.values)
+    return text if len(text) <= _LONGEST else None
+
+
+def _is_seen_through(value: Any) -> bool:
+    """Whether we know which of the user's functions a value is or holds, if any."""
+    if type(value) in (tuple, list, dict):
+        return len(value) <= _LONGEST and Unknown not in map(type, parts(value))
+    return type(value) is not Unknown
+
+
 def is_unspread(value: Any) -> bool:
     """Whether a value stands for a `*items` whose items we do not know."""
     return type(value) is Method and value.function == "*"
@@ -69,6 +91,12 @@ class Expressions(Machine):
         raise NotImplementedError
 
     def defined_in_the_text(self, name: str) -> Any:
+        raise NotImplementedError
+
+    def object_attribute(self, tree: ast.AST, owner: Object, name: str) -> Any:
+        raise NotImplementedError
+
+    def member_of(self, tree: ast.AST, owner: Object, name: str, after: Object | None) -> Any:
         raise NotImplementedError
 
     def value(self, tree: ast.expr) -> Any:
@@ -88,7 +116,7 @@ class Expressions(Machine):
     def skip(self, tree: ast.AST, *given: Any) -> Any:
         """Adds an opaque node for a construct that we do not follow."""
         values = [self.look_up(name) for name in reads(tree)]
-        path = {ast.DictComp: "builtins.dict()", ast.Set: "builtins.set()"}.get(type(tree), "")
+        path = "builtins.set()" if isinstance(tree, ast.Set) else ""
         access = escape.of_code(tree, self.look_up)
         return self.opaque(tree, values, given, access=access, path=path)
 
@@ -104,7 +132,7 @@ class Expressions(Machine):
                 return scope[name]
         return self.defined_in_the_text(name) or python.builtin(self, name)
 
-    def _read(self, value: Any, tree: ast.expr) -> Any:
+    def read(self, value: Any, tree: ast.AST) -> Any:
         """Returns what reading a variable or an attribute gives, and learns from the record."""
         if id(value) in self.untracked:
             self.escape(value, Access.WRITES)
@@ -116,10 +144,10 @@ class Expressions(Machine):
                 self.evidence.resolved.setdefault(value.origin, largest)
                 if len({*map(form_of, seen), form_of(self.evidence.resolved[value.origin])}) > 1:
                     self.evidence.doubtful.add(value.origin)
-        elif type(value) in (Closure, Method, Object):
-            self.graph.met.add(tree)
         elif id(value) in self.iterators:
             self.node("change", tree).reaches = self.births[id(value)].time
+        if _is_seen_through(value):
+            self.graph.met.add(tree)
         return self.load(value, tree)
 
     def _constant(self, tree: ast.Constant) -> Any:
@@ -129,14 +157,14 @@ class Expressions(Machine):
         if (value := self.look_up(tree.id)) is None:
             self.graph.doubts.add(tree.id)
             return Unknown()
-        return self._read(value, tree)
+        return self.read(value, tree)
 
     def _spread(self, trees: list[ast.expr]) -> list[Any]:
         values = []
         for tree in trees:
             if not isinstance(tree, ast.Starred):
                 values.append(self.value(tree))
-            elif type(inside := self.value(tree.value)) in (tuple, list):
+            elif type(inside := as_tuple(self.value(tree.value))) in (tuple, list):
                 values += inside
             else:
                 values.append(Method(inside, "*"))  # no rule or function takes this
@@ -166,6 +194,8 @@ class Expressions(Machine):
         shown = [
             self.value(part.value) for part in tree.values if isinstance(part, ast.FormattedValue)
         ]
+        if (text := _spelt_out(tree, shown)) is not None:
+            return self.plain(text, shown)
         self.opaque(tree, shown, access=escape.of_looking(shown))
         return Plain("", is_known=False)
 
@@ -182,9 +212,14 @@ class Expressions(Machine):
             *zip(args.kwonlyargs, args.kw_defaults, strict=True),
         ]
         defaults = {arg.arg: self.value(default) for arg, default in pairs if default}
-        self.escape(defaults, Access.KEEPS)
+        for x in parts(defaults):
+            if type(x) is Object:
+                x.has_escaped = True
+            elif type(x) in (Array, Unknown):
+                self.escape(x, Access.KEEPS)
         self.let_go(defaults, end=NEVER)
         outer = [] if frame.locals is frame.globals else [frame.locals, *frame.outer]
+        outer = frame.outer if isinstance(frame.tree, ast.ClassDef) else outer
         return Closure(frame.text, tree, frame.globals, outer, defaults)
 
     def operate(self, tree: ast.AST, op: type, operands: list[Any], **named: Any) -> Any:
@@ -279,6 +314,8 @@ class Expressions(Machine):
         base, name = self.value(tree.value), tree.attr
         if type(base) in (Library, Array):  # it is not the user's function of the same name
             self.graph.met.add(tree)
+        if type(base) is Closure and name == "__name__":
+            return Plain("", is_known=False)
         try:
             return self._known_attribute(tree, base)
         except FAILURES:
@@ -286,8 +323,10 @@ class Expressions(Machine):
         path = "builtins.str" if _is_text(base) else escape.path_of(base)
         if name != "data" and escape.of_attribute(name) == Access.ANYTHING:
             self.escape(base, Access.ANYTHING)
+        elif type(base) in (Closure, Method, Wrapper):  # the attribute may lead back to it
+            self.escape(base)
         key = origin(self.frame, tree)
-        return self._read(self.unknown(key, base, path=path and f"{path}.{name}"), tree)
+        return self.read(self.unknown(key, base, path=path and f"{path}.{name}"), tree)
 
     def _known_attribute(self, tree: ast.Attribute, base: Any) -> Any:
         name = tree.attr
@@ -296,8 +335,11 @@ class Expressions(Machine):
         if type(base) is Array:
             return self._array_attribute(tree, base)
         if type(base) is Object:
-            return self._object_attribute(tree, base)
-        if type(base) in (list, dict):
+            return self.object_attribute(tree, base, name)
+        if type(base) is Wrapper and base.role is Role.SUPER:
+            self.graph.touches.append(Touch(base.given[0], tree.value, self.visit, self.now))
+            return self.member_of(tree, base.given[0], name, base.function)
+        if type(base) in (list, dict) or (_is_text(base) and name in python.ON_TEXTS):
             return Method(base, name)
         if type(base) is Sparse and name == "T":
             return Sparse(base.library, base.shape[::-1], base.dtype)
@@ -320,20 +362,6 @@ class Expressions(Machine):
             self.escape(x, access)
         return Method(x, name)
 
-    def _object_attribute(self, tree: ast.Attribute, owner: Object) -> Any:
-        if owner.is_class and tree.attr == "__name__":
-            return Plain(owner.name)
-        found = self.attribute(owner, tree.attr)
-        if type(found) is Unknown and tree.attr not in owner.attributes:  # it may be a property
-            return self.opaque(tree, owner, access=Access.WRITES)
-        return self._read(found, tree)
-
-    def attribute(self, owner: Object, name: str) -> Any:
-        if name in owner.attributes or owner.kind is None:
-            return owner.attributes[name]
-        member = owner.kind.attributes[name]
-        return Method(owner, member) if type(member) is Closure else member
-
     def _subscript(self, tree: ast.Subscript) -> Any:
         return self.item(tree, self.value(tree.value), self.value(tree.slice))
 
@@ -350,23 +378,25 @@ class Expressions(Machine):
                 return self.call_row(Call(name, library), tree, ranges, {})
             if type(base) in (tuple, list, dict):
                 if type(index) is Plain and not index.is_steady:
-                    return self._any_item(tree, base, index)
-                return self._read(base[concrete(index)], tree)
+                    return self.any_item(tree, base, index)
+                return self.read(base[concrete(index)], tree)
             return python.evaluate(self, lambda a, b: a[b], base, index)
         except FAILURES:
             self.evidence.ask(self.visit, tree, Method(base, "__getitem__"), [index], {})
             return self.opaque(tree, base, index, path=_path_of_items(base))
 
-    def _any_item(self, tree: ast.Subscript, base: Any, index: Plain) -> Any:
+    def any_item(self, tree: ast.AST, base: Any, index: Plain) -> Any:
         """Returns the item for an index that picks other items in the turns that we skip."""
         items = list(base.values()) if type(base) is dict else base
         self.blur(items)
         item = base[index.value] if index.is_known or type(base) is dict else base[0]
+        if any(type(function_of(x)) in (Closure, Object) for x in items):
+            self.escape([x for x in items if x is not item])  # we do not follow calls of those
         if len(set(map(form_of, items))) > 1:
             return self.with_doubt(self.load(item, tree), Unknown())
         if len({getattr(x, "shape", 0) for x in items}) > 1:
             self.graph.sampled.update(buffers_in(item))
-        return unsteady(self._read(item, tree), is_known=index.is_known)
+        return unsteady(self.read(item, tree), is_known=index.is_known)
 
     def indexed(self, tree: ast.AST, base: Array, index: Any) -> Any:
         """Returns the effect of indexing an array."""

@@ -3,15 +3,15 @@
 import ast
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from ...core.operands import Entry, Source, Variables
+from ...core.operands import Entry, Object, Role, Source, Variables
 from ..code.deadline import keep_time
-from ..code.liveness import deferred_reads, writes
+from ..code.liveness import deferred_reads, is_generator, writes
 from ..code.text import Text, last_name, text_of, walk
 from ..graph import (
     NEVER,
@@ -31,23 +31,20 @@ from ..graph import (
 from ..ops.backends import NUMPY
 from . import escape
 from .evidence import Evidence, origin
-from .frames import RunningFrame
+from .frames import Exit, RunningFrame
+from .lazy import may_swallow
 from .loops import CLOSE_TURNS, MOST_SETTLING
-from .machine import FAILURES, backend_for, form_of
+from .machine import FAILURES, Body, backend_for, form_of
+from .members import role_of
 from .modules import Imports
+from .objects import special
 
 MOST_WORK = 60_000  # expressions that are evaluated for one graph
 _MOST_CALLS = 12  # calls inside one another
 _WHILE_TURNS = 2  # the fewest turns of a `while` loop that we follow
 _MOST_SYNTAX = 2000  # a statement with more nodes than this is opaque
 _EXITS = (ast.Break, ast.Continue, ast.Return, ast.Raise)
-
-
-class _Exit(BaseException):
-    """Carries a `break`, `continue`, `return` or `raise` out of the blocks around it."""
-
-    def __init__(self, kind: type, value: Any = None) -> None:
-        self.kind, self.value = kind, value
+_Arm: TypeAlias = tuple[Callable[[], object], list[ast.stmt]]  # what runs it, and its statements
 
 
 class Interpreter(Imports):
@@ -83,21 +80,22 @@ class Interpreter(Imports):
             except (RecursionError, *FAILURES):
                 self.frame, self.visit = frame, visit
                 self._skip(statement)
-            except _Exit:
+            except Exit:
                 self.frame, self.visit = frame, visit
                 self.pass_by(statements[len(visits) :])
                 raise
             finally:
                 visit.end, self.visit = self.now, parent or visit
                 visit.after = variables = frame.snapshot()
+            if frame.yielded:
+                self.resume()
+                variables = frame.snapshot()
 
     def _run_return(self, statement: ast.Return) -> None:
-        raise _Exit(
-            ast.Return, self.value(statement.value) if statement.value else self.plain(None)
-        )
+        raise Exit(ast.Return, self.value(statement.value) if statement.value else self.plain(None))
 
     def _run_break(self, statement: ast.stmt) -> None:
-        raise _Exit(type(statement))
+        raise Exit(type(statement))
 
     _run_continue = _run_raise = _run_break
 
@@ -109,7 +107,7 @@ class Interpreter(Imports):
         try:
             run()
             return dict(frame.locals)
-        except _Exit as leaving:
+        except Exit as leaving:
             self.escape(leaving.value)
             self.blur(leaving.value)
             return dict(frame.locals) if leaving.kind in (ast.Break, ast.Continue) else None
@@ -135,23 +133,47 @@ class Interpreter(Imports):
 
     def _run_if(self, statement: ast.If) -> None:
         visit, test = self.visit, self.truth(self.value(statement.test))
+        takes = test.value if test.is_known else self._likely(statement.test, statement)
+        arms = [
+            (functools.partial(self.block, b, visit), b) for b in (statement.body, statement.orelse)
+        ]
+        self._choose(statement, test, *(arms if takes else arms[::-1]))
+
+    def _choose(self, statement: ast.stmt, test: Plain, taken: _Arm, other: _Arm) -> None:
+        """Runs one arm of a branch. Unless the test is sure, it follows the other one aside."""
         self.node("branch", statement).settings = [test]
-        takes = test.value if test.is_known else self._likely(statement)
-        taken, other = statement.body, statement.orelse
-        if not takes:
-            taken, other = other, taken
         if test.is_known and test.is_steady:
-            self.graph.met.update(node for skipped in other for node in walk(skipped))
-            self.pass_by(other)
-            self.block(taken, visit)
+            self.graph.met.update(node for skipped in other[1] for node in walk(skipped))
+            self.pass_by(other[1])
+            taken[0]()
             return
-        variables = self.aside(lambda: self.block(other, visit))
-        self.block(taken, visit)
+        variables = self.aside(other[0])
+        taken[0]()
         self._merge(variables, writes(statement))
 
-    def _likely(self, statement: ast.If) -> bool:
+    def _run_match(self, statement: ast.Match) -> None:
+        visit, subject = self.visit, self.value(statement.subject)
+
+        def try_cases(cases: list[ast.match_case]) -> None:
+            if not cases:
+                return
+            case, *rest = cases
+            test = self.fits(case.pattern, subject)
+            if case.guard and (test.value or not (test.is_known and test.is_steady)):
+                guard = self.truth(self.value(case.guard))
+                test = self.plain(test.value and guard.value, test, guard)
+            later = [s for each in rest for s in each.body]
+            likely = ast.If(statement.subject, case.body, later)
+            arms: list[_Arm] = [(lambda: self.block(case.body, visit), case.body)]
+            arms.append((lambda: try_cases(rest), later))
+            takes = test.value if test.is_known else self._likely(case.pattern, likely)
+            self._choose(statement, test, *(arms if takes else arms[::-1]))
+
+        try_cases(statement.cases)
+
+    def _likely(self, test: ast.AST, statement: ast.If) -> bool:
         """Whether to take the body: the record shows it at work, and it does not leave early."""
-        key, evidence = origin(self.frame, statement.test), self.evidence
+        key, evidence = origin(self.frame, test), self.evidence
         if evidence.is_learning:
             ran = evidence.has_allocated(self.frame, statement.body)
             leaves = isinstance(statement.body[-1], _EXITS)
@@ -160,27 +182,35 @@ class Interpreter(Imports):
             evidence.branches[key] = ran and (not leaves or (returns and is_only))
         return evidence.branches.get(key, False)
 
-    def _loop(self, statement: ast.For | ast.While, iterations: Iterable[object]) -> None:
+    def _loop(self, statement: ast.For | ast.While, feed: Callable[[Body], object]) -> None:
         visit, weight = self.visit, self.weight
+
+        def turn(item: Any) -> None:
+            if isinstance(statement, ast.For):
+                self.assign(statement.target, item)
+            try:
+                self.block(statement.body, visit)
+            except Exit as leaving:
+                if leaving.kind is not ast.Continue:
+                    raise
+            if self.weight > weight or is_endless:
+                self._unsettle(statement)
+
+        # A generator may have a `while` loop.
+        items = visit.values.get(getattr(statement, "iter", None))
+        is_endless = isinstance(statement, ast.While) or (type(items) is Unknown and items.is_lazy)
         try:
-            for _ in iterations:
-                try:
-                    self.block(statement.body, visit)
-                except _Exit as leaving:
-                    if leaving.kind is not ast.Continue:
-                        raise
-                if self.weight > weight or isinstance(statement, ast.While):
-                    self._unsettle(statement)
+            feed(turn)
             if not visit.inner:
                 self.pass_by(statement.body)
             self.block(statement.orelse, visit)
-        except _Exit as leaving:
+        except Exit as leaving:
             if leaving.kind is not ast.Break:
                 raise
         finally:
             self.weight = weight
             has_skipped = visit.inner and visit.inner[-1].weight > weight
-            if has_skipped or isinstance(statement, ast.While):
+            if has_skipped or is_endless:
                 self.may_have_run([statement])  # the turns that we skip may write other arrays
 
     def _unsettle(self, loop: ast.stmt) -> None:
@@ -191,20 +221,19 @@ class Interpreter(Imports):
                 self.frame.touched.add(name)
 
     def _run_for(self, statement: ast.For) -> None:
-        iterable, key = self.value(statement.iter), ("turns", origin(self.frame, statement.iter))
+        iterable, key = self.head(statement.iter), ("turns", origin(self.frame, statement.iter))
         if self.evidence.is_learning and self.evidence.has_allocated(self.frame, statement.body):
             self.evidence.branches[key] = True
         if self.evidence.branches.get(key) or _has_items(statement.iter, iterable):
             self.graph.turning.add(statement)
-        items = self.iterations(statement.iter, iterable)
-        turns = map(functools.partial(self.assign, statement.target), items)
+        turns = functools.partial(self.each, statement.iter, iterable)
         if self.evidence.branches.get(key) is False and not self.evidence.is_unseen(self.visit):
             self._merge(self.aside(lambda: self._loop(statement, turns)), writes(statement))
         else:
             self._loop(statement, turns)
 
     def _run_while(self, statement: ast.While) -> None:
-        def turns() -> Iterable[None]:
+        def turns(body: Body) -> None:
             visit = self.visit
             is_close, before = self.follows_closely(), None
             for count in range(CLOSE_TURNS if is_close else MOST_SETTLING):
@@ -217,41 +246,62 @@ class Interpreter(Imports):
                 is_counting = is_close and test.is_known  # so we may reach its true end
                 if count >= _WHILE_TURNS and is_settled and not is_counting:
                     break
-                yield None
+                body(None)
             self.graph.unfinished.add(visit)
 
-        self._loop(statement, turns())
+        self._loop(statement, turns)
 
     def _guarded(self, body: list[ast.stmt], errors: list[ast.expr]) -> None:
         """Runs a block whose errors of these kinds are caught."""
-        trees = (part for error in errors for part in getattr(error, "elts", [error]))
-        outer, self._handled = self._handled, self._handled | set(map(last_name, trees))
+        outer, self._handled = self._handled, self._handled | _names_of(errors)
         try:
             self.block(body, self.visit)
         finally:
             self._handled = outer
 
-    def _run_with(self, statement: ast.With) -> None:
-        outer = self.stream, self.device
-        for item in statement.items:
-            manager = self.value(item.context_expr)
-            self.switch_devices(manager)
-            if escape.may_switch_streams(manager) or self.device != outer[1]:
-                self.opaque(statement, manager, access=Access.ANYTHING)
-                self.stream = item
+    def _run_with(self, statement: ast.With, position: int = 0) -> None:
+        if position == len(statement.items):
+            self.block(statement.body, self.visit)
+            return
+        item = statement.items[position]
+        tree, manager, outer = item.context_expr, self.value(item.context_expr), self._handled
+
+        def body(entered: Any) -> None:
             if item.optional_vars:
-                entered = self.opaque(item.optional_vars, manager, path=escape.path_of(manager))
                 self.assign(item.optional_vars, entered)
-        calls = (
-            item.context_expr for item in statement.items if isinstance(item.context_expr, ast.Call)
-        )
-        catching = (
-            call for call in calls if ast.unparse(call.func).endswith(("suppress", "raises"))
-        )
+            self._run_with(statement, position + 1)
+
         try:
-            self._guarded(statement.body, [error for call in catching for error in call.args])
+            if role_of(manager) is Role.MANAGER:
+                self.manage(tree, manager, body)
+            elif (enter := special(manager, "enter")) and (leave := special(manager, "exit")):
+                self._handled |= {"BaseException"} if may_swallow(leave) else set()
+                entered = self.implicitly(tree, enter)
+                try:
+                    body(entered)
+                finally:
+                    self.implicitly(tree, leave, *[self.plain(None)] * 3)
+            else:
+                self._within(item, manager, body)
         finally:
-            if self.stream in statement.items:
+            self._handled = outer
+
+    def _within(self, item: ast.withitem, manager: Any, body: Body) -> None:
+        """Runs the body of `with` on a context manager that we do not follow."""
+        outer, entered = (self.stream, self.device), manager
+        self.switch_devices(manager)
+        if escape.may_switch_streams(manager) or self.device != outer[1]:
+            self.opaque(self.visit.statement, manager, access=Access.ANYTHING)
+            self.stream = item
+        if item.optional_vars and id(manager) not in self.lazy:
+            entered = self.opaque(item.optional_vars, manager, path=escape.path_of(manager))
+        match item.context_expr:
+            case ast.Call(callee, errors) if ast.unparse(callee).endswith(("suppress", "raises")):
+                self._handled |= _names_of(errors)
+        try:
+            body(entered)
+        finally:
+            if self.stream is item:
                 self.stream, self.device = outer
 
     def _run_try(self, statement: ast.Try) -> None:
@@ -263,7 +313,7 @@ class Interpreter(Imports):
                     handler.type or ast.Name("BaseException") for handler in statement.handlers
                 ]
                 self._guarded(statement.body, kinds or [ast.Name("finally")])
-            except _Exit as leaving:
+            except Exit as leaving:
                 if leaving.kind is not ast.Raise or not statement.handlers:
                     raise
                 self.block(statement.handlers[0].body, visit)
@@ -280,21 +330,27 @@ class Interpreter(Imports):
             self._store(handler.name, Unknown())
         self.block(handler.body, visit)
 
-    def call_function(self, function: Closure, args: list[Any], named: Variables) -> Any:
+    def call_function(
+        self, function: Closure, args: list[Any], named: Variables, consumer: Body | None = None
+    ) -> Any:
         """Follows a call of one of the user's functions, and returns its result."""
         tree = function.tree
-        if self._calls >= _MOST_CALLS or _is_beyond_us(tree):
+        if self._calls >= _MOST_CALLS or is_generator(tree) != bool(consumer):
             raise NotUnderstoodError
         variables = self._arguments(function, args, named)
         frame = RunningFrame(
             function.text, tree, variables, function.globals, function.outer, self.now
         )
         frame.since = dict.fromkeys(variables, self.now)
+        frame.consumer, frame.is_aside = consumer, self.is_aside
         arrays = [x for x in args if type(x) is Array]
         fuses = function.is_fused and not self.is_fusing and backend_for(arrays).can_fuse
         result = self._run_body(tree, frame, fuses=fuses)
         if enclosed := [variables.get(name) for name in deferred_reads(tree)]:
-            self.escape(enclosed, Access.KEEPS)  # an inner function may outlive this call
+            data = [x for x in parts(enclosed) if type(x) in (Array, Unknown)]
+            self.escape(data, Access.KEEPS)  # an inner function may outlive this call
+            for owner in (x for x in parts(enclosed) if type(x) is Object):
+                owner.has_escaped = True
             if _leaves_a_closure(frame, args, result):
                 self.let_go(enclosed, end=NEVER)
         if fuses:
@@ -317,7 +373,7 @@ class Interpreter(Imports):
                 return self.value(tree.body)
             self.block(tree.body, visit)
             return nothing
-        except _Exit as leaving:
+        except Exit as leaving:
             if leaving.kind is not ast.Return:
                 raise
             return leaving.value
@@ -326,6 +382,10 @@ class Interpreter(Imports):
             self.is_fusing &= not fuses
             for name, value in frame.locals.items():
                 self.let_go(value, name, frame)
+
+
+def _names_of(errors: list[ast.expr]) -> set[str]:
+    return {last_name(part) for error in errors for part in getattr(error, "elts", [error])}
 
 
 def _leaves_a_closure(frame: Activation, args: list[Any], result: Any) -> bool:
@@ -340,13 +400,6 @@ def _has_items(tree: ast.expr, iterable: Any) -> bool:
     if type(iterable) is Plain:
         return iterable.is_known and bool(iterable.value)
     return (type(iterable) is tuple or isinstance(tree, ast.List)) and bool(iterable)
-
-
-@functools.lru_cache(1024)
-def _is_beyond_us(function: ast.AST) -> bool:
-    return any(
-        isinstance(node, ast.Yield | ast.YieldFrom | ast.Nonlocal) for node in walk(function)
-    )
 
 
 def _with_at(entry: Entry, text: Text) -> ast.With | None:
@@ -379,13 +432,14 @@ def build(
         if isinstance(number.value, float | complex | np.inexact):  # it may come from an array
             number.data = frozenset([Buffer(NUMPY.name, 0, OLDER, OLDER)])
     run.frame = run.top = RunningFrame(text, scope, local, variables, [], 0)
-    with suppress(_Exit):
+    with suppress(Exit):
         run.block(statements, None)
+    run.leave_the_lazy()
     for name, value in local.items():
         run.let_go(value, name, run.top, NEVER)
         if evidence.is_learning and type(value) is Unknown and value.origin:
             evidence.resolved.setdefault(value.origin, (entry.final or {}).get(name))
-    for table in (*run.converter.tables(), *run.modules.values()):
+    for table in (*run.converter.tables(), *run.modules.values(), *run.enclosing.values()):
         if table is not local:  # a module's or an object's variables outlast the run
             run.let_go(table, end=NEVER)
     run.graph.results |= {name: local[name] for name in local if name in run.top.since}

@@ -1,6 +1,6 @@
 """The interpreter's frames, which can snapshot their variables without copying them all."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,6 +9,13 @@ from ..graph import Activation, Snapshot
 
 _FEW = 128  # fewer variables than this are simply copied
 _MOST_CHANGES = 48  # after more than this, snapshots share a fresh copy
+
+
+class Exit(BaseException):
+    """Carries a `break`, `continue`, `return` or `raise` out of the blocks around it."""
+
+    def __init__(self, kind: type, value: Any = None) -> None:
+        self.kind, self.value = kind, value
 
 
 class _Layered(Mapping[str, Any]):
@@ -35,6 +42,9 @@ class RunningFrame(Activation):
 
     since: dict[str, int] = field(default_factory=dict)  # when each variable was assigned
     touched: set[str] = field(default_factory=set)
+    consumer: Callable[[Any], object] | None = None  # of a generator: the body of its loop
+    yielded: list[Any] = field(default_factory=list)  # the items that wait for that body
+    is_aside: bool = False  # it began in a branch that we take not to have run
     _shared: Variables = field(default_factory=dict)
 
     def snapshot(self) -> Snapshot:

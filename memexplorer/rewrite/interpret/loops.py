@@ -2,22 +2,25 @@
 
 import ast
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypeAlias
 
+from ...core.operands import Object
 from ..code.liveness import reads
 from ..code.text import LOOPS, walk
-from ..graph import NEVER, OLDER, Array, Node, Plain, parts
+from ..graph import NEVER, OLDER, Array, Closure, Node, Plain, Unknown, concrete, parts
 from ..ops.effect import Call
 from ..ops.table import PICKING
+from . import escape
 from .evidence import origin
 from .expressions import Expressions, unsteady
-from .machine import MOST_LISTED, Birth, buffers_in, form_of
+from .machine import FAILURES, MOST_LISTED, Birth, Body, buffers_in, form_of
 from .mutation import RANDOM_STATE, mutated
 
 MOST_SETTLING = 5  # turns that we follow while variables change their types
 CLOSE_TURNS = 32  # turns that we follow while they change their sizes, where no record shows those
 _MOST_ITEMS = 64  # a loop over a list of up to so many items is followed in full
 _UNKNOWN_TURNS = 3  # what we assume for a loop of unknown length
+_Comprehension: TypeAlias = ast.ListComp | ast.GeneratorExp | ast.SetComp | ast.DictComp
 
 
 def _size_of(x: Any) -> Any:
@@ -29,10 +32,24 @@ def _is_known_sequence(x: Any) -> bool:
     return type(x) is Plain and x.is_known and type(x.value) in (range, str)
 
 
+def _made_of(tree: _Comprehension) -> list[ast.expr]:
+    return [tree.key, tree.value] if isinstance(tree, ast.DictComp) else [tree.elt]
+
+
 class Loops(Expressions):
     """Follows a few turns of each loop, which stand for the rest."""
 
-    def iterations(self, tree: ast.AST, iterable: Any) -> Iterator[Any]:
+    def head(self, tree: ast.expr) -> Any:
+        """Evaluates an expression whose items are about to be gone through."""
+        self.heads.add(tree)
+        return self.value(tree)
+
+    def each(self, tree: ast.AST, iterable: Any, body: Body) -> None:
+        """Runs the body of a loop for each item that we follow."""
+        for item in self._iterations(tree, iterable):
+            body(item)
+
+    def _iterations(self, tree: ast.AST, iterable: Any) -> Iterator[Any]:
         """Yields the items of a loop. Of many it yields a few, and sets `weight` for each."""
         node = self.node("loop", tree, [iterable] if type(iterable) is Array else [])
         node.axes = [(None,) * x.ndim for x in node.inputs]
@@ -52,12 +69,13 @@ class Loops(Expressions):
         else:
             key = origin(self.frame, tree)
             self.opaque(tree, iterable)
-            for _ in self._guessed_turns(node, self.evidence.loop_counts.get(key, _UNKNOWN_TURNS)):
+            for _ in self.guessed_turns(node, self.evidence.loop_counts.get(key, _UNKNOWN_TURNS)):
                 yield self.item_of(iterable, (key, "item"))
 
     def _some_items(self, tree: ast.AST, items: list[Any]) -> Iterator[Any]:
         if len({(form_of(x), getattr(x, "shape", 0)) for x in parts(items)[1:]}) > 1:
             self.graph.sampled.update(buffers_in(items))
+        self.escape([x for x in parts(items) if type(x) in (Closure, Object)])  # we skip most
         items = list(map(unsteady, items))
         self.blur(items)
         for i in self._turns(tree, len(items)):
@@ -67,7 +85,7 @@ class Loops(Expressions):
         tree, count, born = node.tree, x.shape[0], x.buffer.born
         if 0 <= born < self.now and self.graph.nodes[born].op in PICKING:
             seen = self.evidence.loop_counts.get(origin(self.frame, tree), count)
-            turns = self._guessed_turns(node, min(count, seen))
+            turns = self.guessed_turns(node, min(count, seen))
         else:
             turns = self._turns(tree, count)
         for i in turns:
@@ -77,7 +95,7 @@ class Loops(Expressions):
         """Adds a node for the view `x[index]`, and returns that."""
         return self.add(Call("view", x.library), tree, self.indexed(tree, x, Plain(index)))
 
-    def _guessed_turns(self, node: Node, count: int) -> Iterator[int]:
+    def guessed_turns(self, node: Node, count: int) -> Iterator[int]:
         self.graph.guessed[node] = (count, NEVER)
         yield from self._turns(node.tree, count)
         self.graph.guessed[node] = (count, self.now)
@@ -126,21 +144,25 @@ class Loops(Expressions):
         if has_short_end and count > 0:
             yield count - 1, 1
 
-    def _elements(self, tree: ast.ListComp | ast.GeneratorExp, depth: int = 0) -> Iterator[Any]:
+    def _elements(self, tree: _Comprehension, body: Body, depth: int = 0) -> None:
         if depth == len(tree.generators):
-            yield self.value(tree.elt)
+            is_pair = isinstance(tree, ast.DictComp)
+            body(tuple(map(self.value, _made_of(tree))) if is_pair else self.value(*_made_of(tree)))
             return
         loop = tree.generators[depth]
-        for item in self.iterations(loop.iter, self.value(loop.iter)):
+
+        def turn(item: Any) -> None:
             self.assign(loop.target, item)
             tests = [self.truth(self.value(test)) for test in loop.ifs]
             if tests:
                 self.node("branch", tree).settings = tests
             if all(test.value or not test.is_known for test in tests):
-                yield from self._elements(tree, depth + 1)
+                self._elements(tree, body, depth + 1)
 
-    def comprehension(self, tree: ast.ListComp | ast.GeneratorExp) -> Iterator[Any]:
-        """Yields a comprehension's items. Its variables hide the frame's until it ends."""
+        self.each(loop.iter, self.head(loop.iter), turn)
+
+    def comprehension(self, tree: _Comprehension, body: Body) -> None:
+        """Gives the body a comprehension's items. Its variables hide the frame's until it ends."""
         names = {
             n.id for loop in tree.generators for n in walk(loop.target) if isinstance(n, ast.Name)
         }
@@ -150,8 +172,8 @@ class Loops(Expressions):
         frame.locals.update(
             {n: v for n, (v, _) in hidden.items() if v is not None and n in reads(first)}
         )
-        yield from self._elements(tree)
-        if tree.elt not in self.visit.values:
+        self._elements(tree, body)
+        if _made_of(tree)[0] not in self.visit.values:
             self.pass_by([tree])
         for name, (value, since) in hidden.items():
             self.let_go(frame.locals.pop(name, None))
@@ -159,10 +181,30 @@ class Loops(Expressions):
                 frame.locals[name], frame.since[name] = value, OLDER if since is None else since
         frame.touched |= names
 
-    def _listcomp(self, tree: ast.ListComp | ast.GeneratorExp) -> Any:
+    def _listcomp(self, tree: _Comprehension) -> Any:
         made = self.born([])
-        for value in self.comprehension(tree):
-            self.append(made, tree, value)
+        self.comprehension(tree, lambda value: self.append(made, tree, value))
+        return made
+
+    def _setcomp(self, tree: ast.SetComp) -> Any:
+        return self._unlisted(self._listcomp(tree), "builtins.set()")
+
+    def _unlisted(self, items: list[Any], path: str) -> Unknown:
+        """Returns a container of these items that we do not keep track of."""
+        self.let_go(items, end=NEVER)
+        self.escape(items, escape.HOLDS)
+        for owner in (x for x in parts(items) if type(x) in (Object, dict)):
+            self.touch(owner)
+        return Unknown(None, None, tuple(parts(items)), path)
+
+    def _dictcomp(self, tree: ast.DictComp) -> Any:
+        pairs = self._listcomp(tree)
+        try:
+            made = self.born({concrete(key): value for key, value in pairs})
+        except FAILURES:
+            return self._unlisted(pairs, "builtins.dict()")
+        if len(made) < len(pairs) or any(loop.ifs for loop in tree.generators):
+            self.incomplete[id(made)] = made
         return made
 
     def _generatorexp(self, tree: ast.GeneratorExp) -> Any:

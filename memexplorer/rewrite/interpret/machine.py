@@ -3,10 +3,8 @@
 import ast
 import dataclasses
 import math
-from collections.abc import Hashable, Mapping
-from typing import Any, NamedTuple
-
-import numpy as np
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, NamedTuple, TypeAlias
 
 from ...core.operands import (
     Foreign,
@@ -17,6 +15,7 @@ from ...core.operands import (
     Variables,
 )
 from ..code.liveness import mentions
+from ..code.text import walk
 from ..graph import (
     NEVER,
     OLDER,
@@ -40,18 +39,20 @@ from ..graph import (
 from ..ops import timing
 from ..ops.backends import BACKENDS, CUPY, NUMPY, Backend, backend_of
 from ..ops.effect import Call, Effect, Result, array
-from ..ops.table import COMMUTING, FINDING, PICKING, ROWS, effect_of
+from ..ops.table import FINDING, PICKING, ROWS, effect_of
 from . import escape
 from .converting import Converter
+from .elision import elided
 from .evidence import Evidence, maker, origin
 from .frames import RunningFrame
 
-_ELIDED = 1 << 18  # from this size, NumPy's operators write into a temporary operand
-_NOT_ELIDED = ("matmul", "less", "less_equal", "greater", "greater_equal", "equal", "not_equal")
 _MOVING = ("asarray", "array", "get", "asnumpy")  # these may copy to or from a GPU
 MOST_LISTED = 10_000  # items of a list that we keep track of
 # Any of these, raised while we follow some code, makes that code opaque.
 FAILURES = (NotUnderstoodError, TypeError, ValueError, LookupError, AttributeError, ArithmeticError)
+
+
+Body: TypeAlias = Callable[[Any], object]  # of a loop, which is given each item
 
 
 class Birth(NamedTuple):
@@ -98,6 +99,10 @@ class Machine:
         self.births: dict[int, Birth] = {}  # of containers, by their ids
         self.untracked: dict[int, Any] = {}  # containers that changed in unknown ways, by their ids
         self.iterators: set[int] = set()  # the ids of the values that one loop uses up
+        self.incomplete: dict[int, Any] = {}  # those that may have more members than we know
+        # For each value that makes its items on demand: itself, its sources, and what feeds a loop.
+        self.lazy: dict[int, tuple[Unknown, Any, Callable[[Body], Any]]] = {}
+        self.heads: set[ast.AST] = set()  # the expressions whose items are used up at once
         self.picked: set[Buffer] = set()  # the data decides their lengths, so ours are a guess
         self.shares: dict[Hashable, float] = {}  # the fraction of each mask that is true
         self._plans: set[Hashable] = set()  # the kinds of FFT whose plans are in the cache
@@ -230,7 +235,7 @@ class Machine:
                 library, shape, dtype, strides or (), offset, base.buffer, node, False, is_doubtful
             )
         may_alias = effect.may_alias or (node.op in ROWS and ROWS[node.op].may_alias)
-        if reused := _elided(node, result, library):
+        if reused := elided(node, result, library):
             strides, buffer = reused.strides, reused.buffer
         elif effect.block:
             strides, first = strides or contiguous(shape, dtype), node.outputs[:1]
@@ -259,24 +264,18 @@ class Machine:
         node.workspace, node.is_hungry = effect.workspace + node.plan, effect.workspace > 0
         self.evidence.correct(node)
 
-    def clear_plans(self, tree: ast.AST) -> Plain:
-        """Follows a call that empties the cache of FFT plans."""
-        if not self.is_aside:
-            self._plans.clear()
-            for node in (node for node in self.graph.nodes if node.makes_plan):
-                node.plan_end = min(node.plan_end, self.now)
-        self.node("change", tree)
-        return self.plain(None)
-
     def opaque(
         self, tree: ast.AST, *given: Any, access: Access | None = None, path: str = ""
     ) -> Any:
         """Adds a node for code that we cannot follow. With no `access`, it is an operator."""
+        if self.lazy:
+            given += escape.behind(given, self.lazy)
         node = self.node("opaque", tree, [x for x in parts(given) if type(x) is Array])
         node.reaches, node.access = OLDER, escape.of_operation(given) if access is None else access
         node.numbers = [x for x in parts(given) if type(x) is Plain and x.data]
-        owners = (x for x in parts(given) if type(x) in (Object, dict))
+        owners = [x for x in parts(given) if type(x) in (Object, dict)]
         self.graph.touches += (Touch(x, None, self.visit, node.time) for x in owners)
+        self.incomplete |= {id(x): x for x in owners if node.access}
         self.let_go(given)
         if node.access:
             self.escape(given, node.access)
@@ -286,11 +285,18 @@ class Machine:
             if type(value) is Unknown:
                 value.buffer = self.buffer(self.evidence.library, cost.kept - cost.lasting, node)
                 self.buffer(self.evidence.library, cost.lasting, node).last = NEVER
-            node.workspace, node.steps = max(cost.high - node.allocated, 0), cost.steps
+            high, steps = (
+                (cost.bare, ()) if key in self.evidence.callbacks else (cost.high, cost.steps)
+            )
+            node.workspace, node.steps = max(high - node.allocated, 0), steps
         if Access.KEEPS in node.access and not getattr(self.evidence.resolved.get(key), "alone", 0):
             for buffer in (b for b in buffers_in(value) if b.born == node.time):
                 buffer.escapes, buffer.access = node.time, node.access  # a cache may have it too
         return value
+
+    def touch(self, owner: Any) -> None:
+        """Notes that any member of an object or a dict may be read here."""
+        self.graph.touches.append(Touch(owner, None, self.visit, self.now))
 
     def unknown(
         self, key: Hashable, sources: Any = (), node: Node | None = None, path: str = ""
@@ -306,7 +312,7 @@ class Machine:
         known, near = set(self.converter.blocks.values()), buffers_in(sources)
         for x in parts(value):
             if type(x) is Plain:
-                x.is_steady = False
+                x.is_steady = escape.is_a_setting(path, sources)
             elif type(x) is Array:
                 x.node, x.is_doubtful = node, key in self.evidence.doubtful
                 node.outputs.append(x)
@@ -323,16 +329,20 @@ class Machine:
             for buffer in escape.buffers_behind(value):
                 buffer.escapes, buffer.access = min(buffer.escapes, self.now), access
         for x in parts(value):
-            if type(x) is Closure:
-                self.graph.loose.add(getattr(x.tree, "name", ""))
-                self.graph.met -= set(ast.walk(x.tree))
-            elif type(x) is Object and x.kind:
+            for function in escape.functions_of(x):
+                self.graph.loose.add(getattr(function.tree, "name", ""))
+                self.graph.met -= set(walk(function.tree))
+            if type(x) is Object and x.kind:
                 self.graph.loose |= {"__call__", "."} if access else {"__call__"}
                 x.has_escaped |= Access.KEEPS in access
             elif type(x) in (Array, Unknown) and x.buffer:
                 x.buffer.escapes = min(x.buffer.escapes, self.now)
                 is_given_back = Access.KEEPS in access and self._was_left_alone(x.buffer)
                 x.buffer.access |= access & ~Access.KEEPS if is_given_back else access
+
+    def hold(self, value: Any) -> None:
+        """Notes that a container has a value. We still see what becomes of its functions."""
+        self.escape([x for x in parts(value) if type(x) in (Array, Unknown) and x.buffer])
 
     def _was_left_alone(self, buffer: Buffer) -> bool:
         """Whether the record shows that only a variable had a buffer when this cell ended."""
@@ -383,16 +393,24 @@ class Machine:
         """Notes that on other inputs, code may run here that we have not followed."""
         self.node("branch", tree).settings = because or [Plain(True)]
 
+    def called_indirectly(self, tree: ast.AST) -> None:
+        """Notes that the text alone does not say which function has just run here."""
+        branch = self.node("branch", tree)
+        branch.settings, branch.is_direct = [Plain(True)], False
+        self.node("change", tree).reaches = OLDER  # the next callee may do anything
+
     def change(self, container: Any, tree: ast.AST, value: Any) -> int:
         """Notes that a value is put into a container. Returns how many values it stands for."""
         time, weight, _ = self.births.get(id(container), Birth())
         self.node("change", tree).reaches = time
-        if type(value) is not Closure:
-            self.escape(value)
+        count = 0 if self.is_aside else max(self.weight // weight, 1)
+        is_lost = not count or id(container) in self.untracked
+        (self.escape if is_lost else self.hold)(value)
         if self.is_aside and not escape.may_drop(value):
             self.escape(container, Access.KEEPS)
-        if (count := 0 if self.is_aside else max(self.weight // weight, 1)) != 1:
+        if count != 1:
             self.blur(value)
+            self.incomplete[id(container)] = container
         return count
 
     def blur(self, value: Any) -> None:
@@ -416,34 +434,9 @@ class Machine:
             return dataclasses.replace(kept, is_steady=False, born=OLDER, data=data)
         if type(kept) is Plain and kept.value is None:
             return dataclasses.replace(kept, is_steady=False, born=OLDER)
-        self.escape(other)
-        return kept if kept == other or type(kept) in (list, tuple, dict) else Unknown()
-
-
-def _elided(node: Node, out: Result, library: str) -> Array | None:
-    """Returns the temporary operand that NumPy writes an operator's result into, if any."""
-    if library != NUMPY.name or math.prod(out.shape) * out.dtype.itemsize < _ELIDED:
-        return None
-    if not _may_elide(node, out):
-        return None
-    left = node.visit.values.get(getattr(node.tree, "left", node.tree))
-    for x in node.inputs:
-        is_first = left is None or x is left or node.op in COMMUTING
-        if is_first and x.is_temporary and (x.shape, x.dtype) == (out.shape, out.dtype):
-            return x
-    return None
-
-
-def _may_elide(node: Node, out: Result) -> bool:
-    is_abs = node.op == "abs" and isinstance(getattr(node.tree, "func", None), ast.Name)
-    is_operator = is_abs or isinstance(node.tree, ast.BinOp | ast.UnaryOp)
-    if not is_operator or node.op in _NOT_ELIDED:
-        return False
-    if any(x.shape not in (out.shape, ()) for x in node.inputs):
-        return False
-    if node.op == "power":
-        return [n.value for n in node.numbers] in ([2], [0.5], [-1])
-    return all(np.can_cast(np.asarray(n.value).dtype, out.dtype) for n in node.numbers)
+        is_kept = kept == other or type(kept) in (list, tuple, dict)
+        self.escape(other if is_kept else (kept, other))
+        return kept if is_kept else Unknown()
 
 
 def form_of(x: Any) -> Any:

@@ -17,7 +17,7 @@ from . import python
 from .evidence import origin
 from .frames import RunningFrame
 from .machine import buffers_in
-from .statements import Statements
+from .matching import Matching
 
 
 def full_name(statement: ast.ImportFrom, variables: Variables) -> str:
@@ -38,7 +38,7 @@ def _may_assign_anything(node: ast.AST) -> bool:
     return False
 
 
-class Imports(Statements):
+class Imports(Matching):
     """Runs `import`. A module of the user's is an object, whose attributes are its variables."""
 
     def block(self, statements: list[ast.stmt], parent: Visit | None) -> None:

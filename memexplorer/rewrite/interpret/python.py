@@ -22,9 +22,7 @@ from ..graph import (
     concrete,
     parts,
 )
-from ..ops import indexing
 from ..ops.backends import BACKENDS, NUMPY
-from ..ops.effect import Call
 from ..ops.table import ELEMENTWISE, ROWS
 from .machine import FAILURES, MOST_LISTED, Machine, backend_for, is_on_a_gpu
 
@@ -57,6 +55,7 @@ _OPERATORS: dict[type, Callable[..., Any]] = {
 _ON_NUMBERS = {"int", "float", "complex", "bool", "abs", "min", "max", "round", "range", "sum"}
 _ON_NUMBERS |= {"any", "all", "divmod", "pow", "len", "type"}
 _NUMPY_ON_NUMBERS = {"prod", "sum", "max", "min", "dtype", "finfo", "iinfo", *ELEMENTWISE}
+ON_TEXTS = ("lower", "upper", "strip", "startswith", "endswith")  # the methods that we follow
 _CONSTANTS = ("pi", "e", "inf", "nan", "newaxis", "euler_gamma", "tau")
 # The number of arguments with which a draw gives one of Python's own numbers.
 _ONE_DRAW = {"random": 0, "rand": 0, "randn": 0, "uniform": 2, "normal": 2, "randint": 2}
@@ -173,6 +172,9 @@ def operate(machine: Machine, op: type, operands: list[Any]) -> Any:
         if not all(type(x) in (Plain, Array, Library) for x in operands):  # no guard covers it
             made.born = OLDER
         return made
+    if op in (ast.In, ast.NotIn) and type(last) is dict:
+        has = contains(machine, last, first)
+        return has if op is ast.In else machine.plain(not has.value, has)
     if op in (ast.Add, ast.Mult) and type(first) in (tuple, list):
         other = last if op is ast.Add else concrete(last)
         if (len(first) + len(other) if op is ast.Add else len(first) * other) > MOST_LISTED:
@@ -185,6 +187,14 @@ def operate(machine: Machine, op: type, operands: list[Any]) -> Any:
         elif not first.lengths and op is ast.Add:
             made.length = last.length
     return made
+
+
+def contains(machine: Machine, table: dict[Any, Any], key: Any) -> Plain:
+    """Returns whether a dict has a key. Code that we did not follow may have changed that."""
+    found = machine.plain(concrete(key) in table, key)
+    found.born = OLDER
+    found.is_steady &= id(table) not in machine.incomplete
+    return found
 
 
 def may_overlap(a: Array, b: Array) -> bool:
@@ -285,16 +295,6 @@ def numbers(machine: Machine, x: Array) -> Any:
     return found
 
 
-def _items(machine: Machine, items: Any) -> list[Any]:
-    """Returns the items of a range or the rows of an array. The first row stands for all."""
-    if type(items) is Plain:
-        return [Plain(i, is_steady=False) for i in concrete(items)[:_LONGEST]]
-    effect = indexing.index(items, Plain(0, is_steady=False), lambda _: 1)
-    effect.inputs = [(items, (None,) * items.ndim)]
-    row = machine.add(Call("view", items.library), machine.visit.statement, effect)
-    return [row] * min(items.shape[0], _LONGEST)
-
-
 def _builtin(machine: Machine, name: str, args: list[Any]) -> Any:
     """Returns the result of one of Python's own functions, or None if we do not follow it."""
     first, found = args[0] if args else None, None
@@ -336,8 +336,6 @@ def _type(x: Any) -> Any:
 def _iterate(machine: Machine, name: str, args: list[Any]) -> Any:
     """Follows a builtin that goes through its arguments' items."""
     first: Any = args[0] if args else None
-    if name == "enumerate" and len(args) == 1 and type(first) in (Plain, Array):
-        args = [_items(machine, first)]
     if name in ("zip", "enumerate"):
         if not all(type(x) in (tuple, list) for x in args):
             return None

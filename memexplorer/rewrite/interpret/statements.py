@@ -1,14 +1,14 @@
 """Runs assignments, imports and definitions on abstract values."""
 
 import ast
-import dataclasses
+import functools
 from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
-from ...core.operands import Library, Object, Variables
+from ...core.operands import Object, Variables, Wrapper
 from ..code.assertion import is_overlap_test
-from ..code.liveness import bound, declared, reads, writes
+from ..code.liveness import declarations, reads, writes
 from ..code.names import Meanings
 from ..code.text import walk
 from ..graph import (
@@ -28,43 +28,28 @@ from ..ops import indexing
 from ..ops.effect import Call
 from ..ops.table import ROWS
 from . import escape
-from .calls import Calls
+from .callbacks import Callbacks
 from .evidence import origin
+from .expressions import unsteady
 from .frames import RunningFrame
 from .machine import FAILURES, buffers_in, is_on_a_gpu
+from .members import as_tuple
+from .objects import special
 
 
 def _may_change_things(callee: Any) -> bool:
     function = function_of(callee)
-    return type(function) is Unknown or (
+    return type(function) in (Unknown, Wrapper) or (
         type(function) is Closure and not is_overlap_test(function.tree)
     )
 
 
 def _may_be_a_property(owner: Object, name: str) -> bool:
     member = owner.kind.attributes.get(name) if owner.kind else None
-    return has_hooks(owner) and type(member) is Unknown
+    return has_hooks(owner) and type(member) in (Unknown, Wrapper)
 
 
-def _is_plain_class(statement: ast.ClassDef, bases: list[Any]) -> bool:
-    """Whether a class's attributes are just those that its body and its one base give it."""
-    if statement.decorator_list or statement.keywords or len(bases) > 1:
-        return False
-    names = (s.name for s in statement.body if isinstance(s, ast.FunctionDef))
-    intercepts = any(name.endswith(("attr__", "attribute__")) for name in names)
-    return not intercepts and all(type(base) is Object for base in bases)
-
-
-def _is_a_hook(member: ast.stmt) -> bool:
-    """Whether a class's member may run without being called by its name."""
-    if not isinstance(member, ast.FunctionDef):
-        return any(isinstance(node, ast.Call | ast.Lambda) for node in walk(member))
-    decorators = set(map(ast.unparse, member.decorator_list)) - {"staticmethod", "classmethod"}
-    is_special = member.name.startswith("__") and member.name not in ("__init__", "__call__")
-    return is_special or bool(decorators)
-
-
-class Statements(Calls):
+class Statements(Callbacks):
     """Runs the statements that do not steer the flow of control."""
 
     def _skip(self, statement: ast.stmt) -> None:
@@ -75,7 +60,7 @@ class Statements(Calls):
     def _run_pass(self, _: ast.stmt) -> None:
         pass
 
-    _run_global = _run_pass
+    _run_global = _run_nonlocal = _run_pass
 
     def _run_expr(self, statement: ast.Expr) -> None:
         value = self.value(statement.value)
@@ -128,7 +113,8 @@ class Statements(Calls):
         if isinstance(target, ast.Subscript):
             self._put(target, self.visit.values[target.value], self.visit.values[target.slice], new)
         else:
-            self.assign(target, new)
+            is_counter = isinstance(target, ast.Attribute) and self.weight > 1
+            self.assign(target, unsteady(new) if is_counter else new)
 
     def _run_delete(self, statement: ast.Delete) -> None:
         for target in statement.targets:
@@ -161,8 +147,10 @@ class Statements(Calls):
 
     def _store(self, name: str, value: Any) -> None:
         frame = self.frame
-        if frame.locals is frame.globals or name not in declared(frame.tree):
+        if frame.locals is frame.globals or name not in declarations(frame.tree):
             self.bind(frame, name, value)
+        elif declarations(frame.tree)[name] is ast.Nonlocal:
+            self._store_outside(name, value)
         elif not self.change(frame.globals, self.visit.statement, value):
             pass
         elif frame.globals is self.top.locals:
@@ -170,6 +158,27 @@ class Statements(Calls):
         else:
             self.let_go(frame.globals.get(name))
             frame.globals[name] = value or Unknown()
+
+    def _store_outside(self, name: str, value: Any) -> None:
+        """Assigns a variable of the function around this one, which may have returned."""
+        scope = next((scope for scope in self.frame.outer if name in scope), None)
+        if scope is None or value is None:
+            raise NotUnderstoodError
+        frames = (visit.frame for visit in self.visit.outwards())
+        frame: Any = next((each for each in frames if each.locals is scope), None)
+        value = unsteady(value)  # other functions may share it, and calls that we skip may count
+        if not self.change(scope, self.visit.statement, value):
+            scope[name] = self.with_doubt(scope[name], value)
+        elif frame:
+            self.bind(frame, name, value)
+        else:
+            self.let_go(scope[name])
+            self.enclosing[id(scope)], scope[name] = scope, value
+
+    @functools.cached_property
+    def enclosing(self) -> dict[int, Variables]:
+        """The variables of calls that have returned, into which an inner function has stored."""
+        return {}
 
     def assign(self, target: ast.expr, value: Any) -> None:
         if isinstance(target, ast.Name):
@@ -183,12 +192,10 @@ class Statements(Calls):
             self._set_attribute(target, self.value(target.value), value)
 
     def _set_attribute(self, target: ast.Attribute, owner: Any, value: Any) -> None:
-        if type(owner) is Object and not _may_be_a_property(owner, target.attr):
-            if self.change(owner, target, value):
-                self.let_go(old := owner.attributes.get(target.attr))
-                self.blur(old)  # on another path it stays
-                owner.attributes[target.attr] = value
-            return
+        if type(owner) is Object:
+            with suppress(*FAILURES):
+                self.set_member(target, owner, value)
+                return
         self.opaque(target, owner, value, access=escape.HOLDS)
         self.let_go(value, end=NEVER)
         if type(owner) is Array and isinstance(target.value, ast.Name):
@@ -200,12 +207,14 @@ class Statements(Calls):
             self._store(target.value.id, changed)
 
     def _unpacked(self, target: ast.Tuple | ast.List, value: Any) -> Iterable[Any]:
-        count = len(target.elts)
+        count, value = len(target.elts), as_tuple(value)
         if not any(isinstance(part, ast.Starred) for part in target.elts):
             if type(value) in (tuple, list) and len(value) == count:
                 return list(value)
             if type(value) is Array and value.shape[:1] == (count,):
                 return [self.row(target, value, i) for i in range(count)]
+        if id(value) in self.lazy:
+            self.opaque(target, value)
         self.escape(value, Access.WRITES)
         items = [self.item_of(value, (origin(self.frame, target), i)) for i in range(count)]
         for item in items:
@@ -237,7 +246,7 @@ class Statements(Calls):
                         for buffer in buffers_in(value):
                             buffer.copies = count if buffer.born >= 0 else 1
             else:
-                raise NotUnderstoodError
+                self.implicitly(target, special(base, "setitem"), index, value)
         except FAILURES:
             self.opaque(
                 target, base, index, value, access=None if type(base) is Array else escape.HOLDS
@@ -258,32 +267,3 @@ class Statements(Calls):
         getattr(self, f"_run_{type(added[0]).__name__.lower()}")(added[0])
         self.frame = frame
         return frame.globals.get(name)
-
-    def _run_functiondef(self, statement: ast.FunctionDef) -> None:
-        function = self._lambda(statement)
-        for decorator in reversed(statement.decorator_list):
-            wrapper = self.value(decorator)
-            if wrapper == Library("cupy.fuse") and type(function) is Closure:
-                function = dataclasses.replace(function, is_fused=True)
-            else:
-                is_known = Access.ADDRESSES not in escape.of_call(wrapper, function)
-                path = f"{escape.path_of(wrapper)}()" if is_known else ""
-                function = self.opaque(decorator, function, path=path)
-        self._store(statement.name, function)
-
-    def _run_classdef(self, statement: ast.ClassDef) -> None:
-        bases = [x for x in map(self.value, statement.bases) if x != Library("builtins.object")]
-        if not _is_plain_class(statement, bases):
-            self._skip(statement)
-            return
-        members: Variables = dict(bases[0].attributes) if bases else {}
-        for member in statement.body:
-            members |= dict.fromkeys(bound(member), Unknown())
-            if isinstance(member, ast.FunctionDef) and not member.decorator_list:
-                members[member.name] = self._lambda(member)
-            elif isinstance(member, ast.Assign) and isinstance(member.value, ast.Constant):
-                members |= dict.fromkeys(bound(member), Plain(member.value.value))
-            elif not isinstance(member, ast.FunctionDef | ast.Pass) and reads(member):
-                members |= dict.fromkeys(bound(member), self.skip(member))
-        hooks = any(map(_is_a_hook, statement.body)) or any(base.has_hooks for base in bases)
-        self._store(statement.name, Object(members, None, True, statement.name, hooks))

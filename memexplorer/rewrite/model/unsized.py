@@ -53,7 +53,7 @@ _LIGHT_MAGIC = re.compile(
     r"|%((re|un)?load_ext|gpumem|matplotlib|config|autoreload|pip|conda|env|cd|pwd|ls|whos?)\b)"
 )
 _DECLARING = re.compile(r"(dataclasses\.)?field|(enum\.)?auto|property|staticmethod|classmethod")
-_JUDGED_APART = (ast.ClassDef, ast.Import, ast.ImportFrom, ast.Nonlocal)
+_JUDGED_APART = (ast.Import, ast.ImportFrom)
 
 
 class Gap(NamedTuple):
@@ -92,10 +92,10 @@ def not_run(graph: Graph, evidence: Evidence, nodes: list[Node], locate: Locator
         if isinstance(statement := visit.statement, ast.Import | ast.ImportFrom):
             if _runs_a_module(statement, visit, evidence):
                 found.append((visit, quoted(statement)))
-        elif isinstance(statement, ast.ClassDef) and (
+        elif _is_a_skipped_class(visit) and (
             evidence.is_unseen(visit) or own.intersection(graph.nodes[visit.start : visit.end + 1])
         ):
-            found += ((visit, quoted(member)) for member in _computed_members(statement))
+            found += ((visit, quoted(member)) for member in _computed_members(visit.statement))
     for node in graph.nodes:
         if node.op == "opaque" and node in own:
             found += judge.gaps(node)
@@ -147,7 +147,11 @@ def _is_loaded(path: str) -> bool:
     return parent in sys.modules and (name == "*" or name in vars(sys.modules[parent]))
 
 
-def _computed_members(definition: ast.ClassDef) -> Iterator[ast.AST]:
+def _is_a_skipped_class(visit: Visit) -> bool:
+    return isinstance(visit.statement, ast.ClassDef) and visit.statement in visit.nodes
+
+
+def _computed_members(definition: Any) -> Iterator[ast.AST]:
     """Yields the parts of a class that may compute an array, which the interpreter skips."""
     for member in (s.args if isinstance(s, FUNCTIONS) else s for s in definition.body):
         if isinstance(member, ast.arguments):
@@ -184,9 +188,9 @@ class Judge:
         """Takes in a step that has not run, and yields its code if that is a gap."""
         visit, tree = node.visit, node.tree
         value = visit.values.get(tree)
-        is_decorator = tree in getattr(visit.statement, "decorator_list", ())
+        is_decorator = any(tree in getattr(s, "decorator_list", ()) for s in walk(visit.statement))
         only_wraps = is_decorator and _WRAPPING.match(path_of(value))
-        if isinstance(visit.statement, _JUDGED_APART) or only_wraps:
+        if isinstance(visit.statement, _JUDGED_APART) or _is_a_skipped_class(visit) or only_wraps:
             return
         if tree is visit.statement and not (visit.values or visit.inner):  # it was skipped whole
             yield visit, quoted(tree)

@@ -141,7 +141,7 @@ def member(owner: Any, name: str) -> Any:
     """Returns an attribute of any object, and raises unless it is known to be pure."""
     if type(owner) is ModuleType:
         return _of_module(owner, name)
-    if is_own(owner):
+    if is_own(owner) or (type(owner) is super and is_own(owner.__thisclass__)):  # type: ignore[attr-defined]
         is_allowed = not name.startswith("__") or name in _OF_OWN_OBJECTS
     elif issubclass(owner if isinstance(owner, type) else type(owner), _DATA + _DESCRIPTIONS):
         is_array_like = isinstance(owner, np.generic)  # a double is one of Python's floats too

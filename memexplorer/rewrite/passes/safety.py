@@ -11,7 +11,16 @@ from ..code.assertion import is_overlap_test, overlap_test
 from ..code.conditions import OVERLAP, Need, Topic
 from ..code.emit import BlockedError, piece
 from ..code.indents import step_at
-from ..code.liveness import free_names, local_names, mentions, reads, stores_in, updates, writes
+from ..code.liveness import (
+    free_names,
+    local_names,
+    mentions,
+    parameters,
+    reads,
+    stores_in,
+    updates,
+    writes,
+)
 from ..code.names import Meanings, is_patched
 from ..code.text import LOOPS, Text, is_parted, is_path, is_simple, walk
 from ..graph import Activation, Array, Buffer, Graph, Plain, Visit
@@ -37,6 +46,7 @@ _CATCHING = re.compile(r"except .*(FloatingPointError|RuntimeWarning)|record=Tru
 def admit(site: Site, change: Change, *, is_for_a_budget: bool) -> None:
     """Raises if a change is unsafe. It may add guards or a price to the change."""
     change.need_whole_lines()
+    _keep_the_pauses(change)
     change.asserts = site.asserts
     change.step = step_at(change.text, change.statements[0], site.notebook.cells)
     _keep_data(site, change, is_for_a_budget=is_for_a_budget)
@@ -103,6 +113,17 @@ def _printed_code(tree: ast.AST) -> set[str]:
     parts = (part for node in walk(tree) if isinstance(node, ast.JoinedStr) for part in node.values)
     texts = (str(part.value) for part in parts if isinstance(part, ast.Constant))
     return {text for text in texts if text.rstrip().endswith("=")}
+
+
+def _keep_the_pauses(change: Change) -> None:
+    """Raises if a change reaches across a `yield`, where any other code may run."""
+    last = change.statements[-1]
+    pauses = (
+        n for s in change.statements for n in walk(s) if isinstance(n, ast.Yield | ast.YieldFrom)
+    )
+    is_added = change.code.startswith(change.old_code)
+    if not is_added and any(not isinstance(last, ast.Expr) or n is not last.value for n in pauses):
+        raise BlockedError("other code runs at its `yield`")
 
 
 def _keep_the_errors(site: Site, change: Change) -> None:
@@ -234,13 +255,17 @@ def _fix_the_class(site: Site, change: Change, frame: Activation) -> None:
     base: Any = frame.text.home[frame.tree][0]
     if is_patched(trees, method) or not site.names(first).has_one_meaning(base.name):
         raise BlockedError(f"the method `{method}` is defined in more than one way")
-    if (path := next(paths, None)) is None or not site.names(first).has_one_meaning(name):
+    spellings = [piece(first.text, path) for path in paths]
+    if not spellings and isinstance(first.frame.tree, ast.FunctionDef):  # as with `super()`
+        names = parameters(first.frame.tree) - bound
+        spellings = sorted(each for each in names if first.before.get(each) is owner)
+    if not spellings or not site.names(first).has_one_meaning(name):
         raise BlockedError(f"the object whose method it calls may not always be a `{name}`")
     # A cell may define its class again. Another program may give a module's class an heir.
     is_fixed = first.text.source.is_file and not site.is_top_level(first)
     is_fixed &= type(site.look_up(first)(name)) is Object
     need = Need.TYPE if is_fixed else Need.CLASS_NAME
-    change.guards = [*change.guards, need.of(piece(first.text, path), name)]
+    change.guards = [*change.guards, need.of(spellings[0], name)]
 
 
 def _weigh_the_rounding(site: Site, change: Change) -> None:

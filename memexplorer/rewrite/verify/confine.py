@@ -77,7 +77,7 @@ class Confinement:
             hooks[name] = getattr(bounds, name)
         self._builtins = pure.BUILTINS | {_hook(name): hook for name, hook in hooks.items()}
         self._builtins |= {name: self.library(f"builtins.{name}") for name in ("print", "open")}
-        self._builtins |= {"__import__": self._import}
+        self._builtins |= {"__import__": self._import, "getattr": self._getattr}
 
     def globals(self) -> dict[str, Any]:
         return {"__builtins__": self._builtins, "__name__": pure.OWN}
@@ -90,6 +90,8 @@ class Confinement:
 
     def library(self, path: str) -> Any:
         """Returns a library's object by its full name, or an `Unrun` if it may not be used."""
+        if path == "builtins.getattr":
+            return self._getattr
         try:
             return self._wrapped(path.rpartition(".")[2], pure.library_object(path))
         except (ImpureError, ImportError, AttributeError) as error:
@@ -104,6 +106,14 @@ class Confinement:
             return self._wrapped(name, pure.member(owner, name))
         except ImpureError as error:
             return Unrun(self.note, str(error))
+
+    def _getattr(self, owner: Any, name: str, *default: Any) -> Any:
+        try:
+            return self._member(owner, name)
+        except AttributeError:
+            if not default:
+                raise
+            return default[0]
 
     def _wrapped(self, name: str, found: Any) -> Any:
         is_empty = name in ("empty", "empty_like")

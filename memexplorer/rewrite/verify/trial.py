@@ -5,21 +5,30 @@ import copy
 import importlib
 import numbers
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property, partial
-from types import CodeType
+from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
-from ...core.operands import Library, Object, Sparse, Variables
-from ..code.liveness import Liveness, free_names, mentions, writes
+from ...core.operands import Library, Object, Sparse, Variables, Wrapper
+from ..code.liveness import (
+    Liveness,
+    declarations,
+    free_names,
+    mentions,
+    own_nodes,
+    parameters,
+    writes,
+)
 from ..code.text import last_name, walk
-from ..graph import Activation, Array, Closure, Method, Node, Plain, Visit, parts
+from ..graph import Activation, Array, Closure, Method, Node, Plain, Visit, function_of, parts
 from ..interpret.escape import callee_path
+from ..interpret.members import as_tuple
 from ..ops.backends import CUPY, NUMPY, Backend
 from ..ops.pure import OWN, ImpureError
 from ..passes.change import Change
 from ..passes.steps import is_pure, with_inner
-from . import tables
+from . import objects, tables
 from .bounds import Bounds
 from .compare import Outputs, gather
 from .confine import Confinement, Guard, LoopOrigins, Unrun, compiled
@@ -54,8 +63,33 @@ class _Detach(Guard, ast.NodeTransformer):
         self.generic_visit(node)
         return _assignment(_RESULT, node.value or ast.Constant(None))
 
+    def visit_Expr(self, node: ast.Expr) -> ast.AST:
+        if isinstance(node.value, ast.Yield):  # only a change's last statement can be one
+            return self.visit_Return(ast.Return(node.value.value))
+        return self.generic_visit(node)
+
     def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.AST:
         return Guard(self._unseen, self._limits).generic_visit(node)
+
+
+class _Uproot(ast.NodeTransformer):
+    """Makes a function's code work outside the class and the functions around it."""
+
+    def __init__(self, function: Any) -> None:
+        self._own = set(own_nodes(function))
+        self._first = [arg.arg for arg in getattr(getattr(function, "args", 0), "args", ())][:1]
+
+    def visit_Call(self, node: ast.Call) -> ast.AST:
+        if getattr(node.func, "id", "") == "super" and not node.args:
+            node.args = [ast.Name(name, ast.Load()) for name in ("__class__", *self._first)]
+        return self.generic_visit(node)
+
+    def visit(self, node: ast.AST) -> Any:
+        """Leaves `super()` to fail in a comprehension, as it does before Python 3.12."""
+        return node if hasattr(node, "generators") else super().visit(node)
+
+    def visit_Nonlocal(self, node: ast.Nonlocal) -> ast.stmt:
+        return ast.Global(node.names) if node in self._own else node
 
 
 def _calls_among(trees: Iterable[ast.AST]) -> set[str]:
@@ -72,6 +106,17 @@ def _limits_of(nodes: list[Any]) -> dict[str, float]:
         callee = ast.unparse(node.tree.func)
         limits[callee] = max([limits.get(callee, _MODEST), *sizes])
     return limits
+
+
+def _called_by(visits: list[Visit], nodes: list[Node]) -> Iterator[ast.AST]:
+    """Yields the code that may run inside some statements, such as a property that has no node."""
+    for visit in {*visits, *(node.visit for node in nodes)}:
+        yield visit.statement
+        for value in visit.values.values():
+            kind = value.kind if type(value) is Object else None
+            members = kind.attributes.values() if kind and kind.has_hooks else ()
+            found = (function_of(value), *parts(list(members)))
+            yield from (x.tree for x in found if type(x) is Closure)
 
 
 def _visible(owner: Activation | Closure) -> Variables:
@@ -116,9 +161,9 @@ class Trial:
         self.arrays = [x for node in nodes for x in (*node.inputs, *node.outputs)]
         self.menders = tables.menders(nodes)
         self.backend = backend_for(nodes)
-        self.words = {  # the variables and attributes that the code mentions
-            last_name(tree)
-            for statement in {*change.statements, *(node.visit.statement for node in nodes)}
+        self.words = {  # the variables and attributes that the code mentions, even in a string
+            str(tree.value) if isinstance(tree, ast.Constant) else last_name(tree)
+            for statement in {*change.statements, *_called_by(change.visits, nodes)}
             for tree in walk(statement)
         }
         visits = [each for outer in change.visits for each in with_inner(outer)]
@@ -127,7 +172,8 @@ class Trial:
         self._seen, self._limits = _calls_among(followed), _limits_of(nodes)
         statement = last.statement
         self._is_shown = isinstance(statement, ast.Expr) and statement is last.text.tree.body[-1]
-        written = set().union(*map(writes, change.statements)) & last.after.keys()
+        kept = {*last.after, *declarations(last.frame.tree)}
+        written = set().union(*map(writes, change.statements)) & kept
         needed = {name for name in written if liveness.is_needed(name, change.statements)}
         self.results = [*(needed - change.removes), _RESULT, _LATER]
         self.variables = self._variables()
@@ -142,6 +188,8 @@ class Trial:
             known = {k: v for k, v in known.items() if type(v) in (Library, Closure)}
         known.update(self.first.before)
         wanted = self.words | mentions(ast.parse(self.change.code))
+        if "super" in wanted and isinstance(frame.tree, ast.FunctionDef):
+            wanted |= {"__class__", *parameters(frame.tree)}
         return {k: v for k, v in known.items() if k in wanted or type(v) is Library}
 
     @cached_property
@@ -158,7 +206,8 @@ class Trial:
         """Compiles the change's old code, or a version of its new code."""
         versions = (text, self.change.old_code if is_new else text, self.change.code)
         detach = _Detach(set(self.stand_ins), self._unseen(*self.change.statements), self._limits)
-        tree, old, new = (detach.visit(ast.parse(each)) for each in versions)
+        uproot = _Uproot(self.first.frame.tree)
+        tree, old, new = (uproot.visit(detach.visit(ast.parse(each))) for each in versions)
         body, loops = tree.body, LoopOrigins(old, new, is_tiled=bool(self.change.tile))
         if self._is_shown and isinstance(body[-1], ast.Expr):
             body[-1] = _assignment(_RESULT, body[-1].value)
@@ -182,6 +231,7 @@ class Trial:
         """Returns code that binds a function to `_FUNCTION`, without its defaults or decorators."""
         if function not in self._compiled:
             tree: Any = Guard(self._unseen(function), self._limits).visit(self.copy_of(function))
+            tree = _Uproot(tree).visit(tree)
             tree.args.defaults, tree.args.kw_defaults = [], [None] * len(tree.args.kwonlyargs)
             tree.decorator_list = []
             if isinstance(tree, ast.Lambda):
@@ -260,7 +310,8 @@ class TrialScope:
     def clear(self) -> None:
         """Frees the arrays now, though the scope is in a cycle with its functions."""
         for made in self._made.values():
-            getattr(made, "__globals__", {}).clear()
+            if type(made) is FunctionType and made.__globals__.get("__name__") == OWN:
+                made.__globals__.clear()
         own: list[Any] = [self._made, self._inputs, self.variables, self._results]
         for holder in [*own, self._confinement.passed, *(each for _, each in self._holders)]:
             holder.clear()
@@ -283,6 +334,8 @@ class TrialScope:
         if kind is Method and type(value.function) is Closure:
             return partial(self._real(value.function), self._real(value.owner))
         key = key_of(value) if kind is Array else id(value)
+        if kind is Object and value.kind and id(value.kind) not in self._made:
+            self._real(value.kind)  # it may have this very instance as a member, as an enum does
         if key not in self._made:
             self._made[key] = None  # a value may contain itself
             self._made[key] = self._compound(value)
@@ -301,24 +354,27 @@ class TrialScope:
         if kind is dict:
             return self._held({k: self._real(v) for k, v in value.items()})
         if kind is Object:
-            return self._object(value)
+            return self._class(value) if value.is_class else self._object(value)
+        if kind is Wrapper:
+            return objects.wrapper(value, self._real)
         return self._function(value) if kind is Closure else None
 
     def _held(self, holder: Any) -> Any:
         self._holders.append((f"item of {type(holder).__name__} {len(self._holders)}", holder))
         return holder
 
+    def _class(self, kind: Object) -> type:
+        made = self._made[id(kind)] = objects.empty_class(kind, self._real)
+        objects.fill_class(made, kind, self._real, self._trial.words)
+        return made
+
     def _object(self, value: Object) -> Any:
-        """Makes a class or an instance, with only the attributes that the code mentions."""
-        words, its_class = self._trial.words, value if value.is_class else value.kind
-        members = its_class.attributes if its_class else {}
-        wanted = words | {"__call__", "__init__"}
-        kept = {k: self._real(v) for k, v in members.items() if k in wanted}
-        made_class = type("Private", (), kept | {"__module__": OWN})
-        if value.is_class:
-            return made_class
-        made: Any = object.__new__(made_class)
-        self._made[id(value)] = made
+        """Makes an instance, with only the attributes that the code mentions."""
+        kind = self._real(value.kind) if value.kind else objects.empty_class(value, self._real)
+        if type(items := as_tuple(value)) is tuple:
+            return tuple.__new__(kind, map(self._real, items))
+        made: Any = object.__new__(kind)
+        self._made[id(value)], words = made, self._trial.words
         vars(made).update({k: self._real(v) for k, v in value.attributes.items() if k in words})
         self._holders.append(("attribute", vars(made)))
         return made
@@ -336,7 +392,8 @@ class TrialScope:
         known = _visible(function)
         if function.globals is trial.first.frame.locals:
             known |= trial.first.before
-        scope |= {name: self._real(known[name]) for name in sorted(free_names(tree) & known.keys())}
+        names = free_names(tree) | ({"__class__"} if "super" in free_names(tree) else set())
+        scope |= {name: self._real(known[name]) for name in sorted(names & known.keys())}
         if function.is_fused:
             self._made[id(function)] = None
             made = trial.functions[tree] = importlib.import_module("cupy").fuse()(made)

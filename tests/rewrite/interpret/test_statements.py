@@ -58,7 +58,7 @@ def test_an_array_given_to_an_unknown_object_stays():
 
 
 def test_a_statement_that_we_do_not_follow_assigns_unknown_values():
-    graph = graph_of("z = 1\nmatch n:\n    case 3:\n        z = x + 1")
+    graph = graph_of("z = 1\nmatch n:\n    case {1: _}:\n        z = x + 1")
     assert ops(graph) == ["opaque"] and type(graph.results["z"]) is Unknown
 
 

@@ -135,7 +135,7 @@ def test_a_cell_that_has_not_run_is_a_reader(shell):
     [
         ("t, ys = 0, []\nwhile t < 1:\n    ys.append(x * t)\n    t += 0.004", "while t < 1"),
         ("ys = [x * 2 for k in range(int(x.sum()) % 9)]", "for … in range(int(x.sum()) % 9)"),
-        ("ys = {k: x * k for k in range(30)}", "{k: x * k for k in range(30)}"),
+        ("ys = {k: x * k for k in range(30)}", "for … in range(30)"),
         ("y = stats.norm.rvs(size=(3000, 3000))", "stats.norm.rvs(size=(3000, 3000))"),
         (
             "for _ in range(int(x.sum()) % 9):\n    x = xp.tile(x, 2)",
@@ -185,7 +185,7 @@ CYCLE = "class Run:\n    def __init__(self):\n        self.u, self.go = x * 2, s
         "s = {'n': 9}\nif x.any():\n    s['n'] = 9 * M\ny = xp.ones(s['n'])",
         "y = x * 2\nif x.all():\n    y = None\nz = x * 3",
         "k = x.reshape(1024, -1) * 2\nk += k.T",
-        HOOKED + "print(len(Set()))",
+        HOOKED + "print(bool(Set()))",
         CYCLE + "    def stop(self):\n        pass\nfor _ in range(9):\n    run = Run()",
     ],
 )

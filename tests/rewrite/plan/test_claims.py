@@ -106,7 +106,8 @@ def test_a_raised_size_that_can_be_followed_is_known(shell):
         ("import matplotlib.pyplot as plt\nplt.plot(x)", None),
         ("y = np.load('data.npy')", None),
         ("r = []\nwhile x[len(r)] < 1e-4:\n    r.append(x * 2)", None),
-        ("class Table:\n    w = np.ones((9000, 9000))", None),
+        ("class Table:\n    w = np.ones((9000, 9000))", False),
+        ("class Table(dict):\n    w = np.ones((9000, 9000))", None),
         ("try:\n    f = open('cache')\nexcept OSError:\n    y = np.ones(99 * M)", None),
         ("import operator\ny = operator.mul(x[:4000, None], x[:4000])", None),
         ("class Table:\n    n = 9000\n    def make(self): return np.ones(self.n)", True),
@@ -174,12 +175,12 @@ def test_a_refusal_names_the_construct_and_its_line(shell, cell, words):
     ("cell", "words"),
     [
         (
-            "class Table:\n    w = np.ones(4 * M)",
+            "class Table(dict):\n    w = np.ones(4 * M)",
             "`np.ones(4 * M)` makes arrays that stay (32 MiB)",
         ),
         (
-            "def g(): yield from (x * i for i in range(6))\nr = list(g())\ns = r[1].sum()",
-            "`list(g())` may keep `r`",
+            "def g(): yield from (x * i for i in range(6))\nr = [*g()]\ns = r[1].sum()",
+            "`[*g()]` may keep `r`",
         ),
     ],
 )

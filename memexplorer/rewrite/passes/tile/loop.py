@@ -414,7 +414,8 @@ class _Writer:
             return False
         if any([tiling.whole, tiling.reaching, tiling.diagonals, tiling.counts, order.invariant]):
             return False
-        if tiling.partial or self._may_be_masked:
+        # Before Python 3.12, `super()` does not work inside a comprehension.
+        if tiling.partial or self._may_be_masked or "super" in reads(first.statement):
             return False
         (x,) = order.results
         if x.nbytes > self.site.aim.tile_bytes / 2 and x not in tiling.picked:
