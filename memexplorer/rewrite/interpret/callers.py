@@ -119,9 +119,7 @@ class Callers:
         own_trees = [tops[source], home_tree, *files.values()]
         texts = list(dict.fromkeys([*trees.values(), *own_trees]))
         definitions = [each for tree in texts for each in _definitions(tree)]
-        names = _callers(function, definitions)
-        while more := _aliases(texts, names, definitions) - names:
-            names = names.union(*(_callers(name, definitions) for name in more))
+        names = _ways_to(function, texts, definitions)
         classes = _classes_of(names, texts)
         every = {source.text: text_of(source).tree} | trees | files
         if any(_may_look_up(cell, tree, names, bool(classes)) for cell, tree in every.items()):
@@ -132,7 +130,7 @@ class Callers:
             raise BlockedError(f"too many cells call `{function}`")
         graphs = [own, *(self._graph(run, {}) for run in runs)]
         _need_visible_calls(function, (names | {"."}) if classes else names, graphs)
-        if not _are_followed(_mentions(texts, names, definitions), graphs):
+        if not _are_followed(_mentions(texts, function, definitions), graphs):
             raise BlockedError(f"`{function}` is also called from code that cannot be followed")
         return runs
 
@@ -237,6 +235,14 @@ def _callers(function: str, definitions: list[Any]) -> set[str]:
     return names
 
 
+def _ways_to(function: str, texts: list[ast.Module], definitions: list[Any]) -> set[str]:
+    """Returns the names of a function's callers, and of the variables that may hold one."""
+    names = _callers(function, definitions)
+    while more := _aliases(texts, names, definitions) - names:
+        names = names.union(*(_callers(name, definitions) for name in more))
+    return names
+
+
 def _may_look_up(cell: str, tree: ast.Module, names: set[str], are_methods: bool) -> bool:
     """Whether a cell may call one of these functions without naming it in its Python."""
     if not tree.body:
@@ -278,12 +284,25 @@ def _aliases(texts: list[ast.Module], names: set[str], definitions: list[Any]) -
     """Returns the variables that may hold one of these functions, even inside something."""
     found: set[str] = set()
     factories = {d.name for d in definitions if any(map(_is_deferred, walk(d)[1:]))} & names
-    for statement in (s for tree in texts for s in _running(tree) if _named(s) & names):
+    statements = (part for tree in texts for s in _running(tree) for part in _parts_of(s))
+    for statement in (s for s in statements if _named(s) & names):
         called = {node.func for node in walk(statement) if isinstance(node, ast.Call)}
         is_wrapped = _named(statement) & factories or any(map(_is_deferred, walk(statement)))
         if is_wrapped or any(_name_of(n) in names and n not in called for n in walk(statement)):
             found |= updates(statement)
     return found
+
+
+@functools.lru_cache(4096)
+def _parts_of(statement: ast.stmt) -> tuple[ast.stmt, ...]:
+    """Splits a loop or a branch into its statements, and a loop's head into an assignment."""
+    has_walrus = any(isinstance(node, ast.NamedExpr) for node in walk(statement))
+    if has_walrus or not isinstance(statement, ast.For | ast.While | ast.If):
+        return (statement,)
+    inner = [part for each in (*statement.body, *statement.orelse) for part in _parts_of(each)]
+    if isinstance(statement, ast.For):
+        inner.append(ast.Assign([statement.target], statement.iter, lineno=statement.lineno))
+    return tuple(part for part in inner if not isinstance(part, FUNCTIONS) or part.decorator_list)
 
 
 def _is_handed_on(texts: list[ast.Module], names: set[str]) -> bool:
@@ -349,19 +368,21 @@ def _used(texts: list[ast.Module], definitions: list[Any]) -> set[ast.AST]:
     own = {c.name for c in classes} | {"object", "ABC"}
     methods = {d for c in classes for d in c.body}
     used |= {d.name for d in definitions if d.name.startswith("__") and d not in methods}
+    plain = [d for d in definitions if not (d.name.startswith("__") and d in methods)]
     started, size = set[ast.AST](), -1  # the methods that may run without being named
     while size != (size := len(used) + len(started)):
         for c in (c for c in classes if c.name in used or c.decorator_list or c.keywords):
             used.update(*map(_named, c.bases))
             is_driven = not own.issuperset(map(last_name, c.bases))  # its base may call any method
             started |= {d for d in c.body if is_driven or getattr(d, "name", "__").startswith("__")}
-        used.update(*map(_named, [*started, *(d for d in definitions if d.name in used)]))
-    return started | {d for d in definitions if d.name in used}
+        used.update(*map(_named, [*started, *(d for d in plain if d.name in used)]))
+    return started | {d for d in plain if d.name in used}
 
 
-def _mentions(texts: list[ast.Module], names: set[str], definitions: list[Any]) -> list[ast.AST]:
-    """Returns the mentions of these names, but for those in functions that nothing uses."""
+def _mentions(texts: list[ast.Module], function: str, definitions: list[Any]) -> list[ast.AST]:
+    """Returns the mentions that may lead to a function, but for those that nothing runs."""
     used = _used(texts, definitions)
+    names = _ways_to(function, texts, [each for each in definitions if each in used])
     nodes: list[ast.AST] = [statement for tree in texts for statement in tree.body]
     for node in nodes:
         if not isinstance(node, FUNCTIONS) or node in used:
