@@ -136,12 +136,14 @@ MIXING = "lambda *d: d[-1] - d[-1].mean()"
     ],
     ids=["patched by a string", "called on import", "called by another", "reading the notebook"],
 )
+@pytest.mark.long
 def test_what_else_reaches_a_module_keeps_working(shell, project, monkeypatch, texts, cell):
     monkeypatch.setitem(sys.modules, "__main__", shell.ipython.user_module)
     project({"own_rows.py": ROWS} | texts)
     rerun(shell, project, [START, FIRST, "r = own_rows.f(x / 900)", cell or "pass"])
 
 
+@pytest.mark.long
 def test_another_programs_subclass_fails_aloud(shell, project):
     project({"own_rows.py": ROWS})
     assert rerun(shell, project, [FIRST, "r = own_rows.Job().f(x / 900)"]) == ["own_rows.py"]
