@@ -42,6 +42,13 @@ def fits(shell, cells, budget=BUDGET):
         ([inside("def main():", "N = 256\n" + SQUARES.format("N")), "main()"], "    N = {}"),
         ([inside("def f(a, N=256):", SQUARES.format("N")), "f(1)"], "def f(a, N={}):"),
         (
+            [
+                "import dataclasses\n@dataclasses.dataclass\nclass Grid:\n    N: int = 2**8",
+                SQUARES.format("Grid().N"),
+            ],
+            "    N: int = {}",
+        ),
+        (
             ["N = 256", "def f(a):\n    N = len(a)\n    return a + N", "y = f(np.ones((N, N)))\n"],
             "N = {}",
         ),
@@ -96,6 +103,13 @@ def test_edits_let_a_larger_size_fit(shell):
 def test_it_answers_after_running_out_of_memory(shell):
     assert not fits(shell, [START, "N = 1200", SQUARES.format("N")])
     assert 0.95 * MOST < mx.largest("N", BUDGET, []).size <= MOST
+
+
+def test_a_setting_from_outside_and_a_few_timings_are_not_in_the_way(shell):
+    setting = "%load_ext memexplorer\nimport os, timeit\nk = int(os.environ.get('UNSET', 2))"
+    timing = "times = np.array(timeit.repeat(x.sum, number=1, repeat=3))"
+    found = asked(shell, setting, "N = 512", "x = np.ones((k, N, N))", timing)
+    assert 0.95 * MOST < found.size <= MOST
 
 
 def test_the_magic_inserts_the_text_and_needs_a_size(shell):

@@ -6,6 +6,7 @@ from collections.abc import Hashable, Iterable, Iterator
 from typing import Any
 
 from ....core.operands import Object
+from ...code.places import is_magic
 from ...code.text import walk
 from ...graph import Array, Buffer, Closure, Graph, Node, Plain, Unknown, parts
 from ...interpret.deeds import Deed, call_at, deed_of
@@ -38,6 +39,8 @@ def _may_keep(node: Node) -> bool:
     """Whether an unknown step may put what it is given where we do not see it, as in a file."""
     if not isinstance(node.tree, ast.Call):
         return _is_a_store(node) or isinstance(node.tree, ast.stmt)
+    if is_magic(node.tree):  # it is given the variables that it names, and `%load_ext` has none
+        return not {Array, Plain, Closure, Object}.isdisjoint(map(type, _operands(node)))
     call = call_at(node.visit, node.tree)
     is_unknown = deed_of(call.path) in (Deed.SAVES, Deed.UNKNOWN) or call.alters
     return is_unknown and not call.path.startswith("matplotlib")

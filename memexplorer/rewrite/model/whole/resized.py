@@ -21,6 +21,7 @@ from ....sources import session as sessions
 from ...code.liveness import writes
 from ...code.settings import SizeSetting
 from ...graph import Graph, Node, Visit, contiguous, parts, top_visits
+from ...interpret.callers import problems
 from ...interpret.evidence import Cost, maker
 from ...interpret.unsteady import has_unsteady_size
 from ...ops.backends import CUPY
@@ -120,6 +121,9 @@ class Scaling:
             )
         judge = unsized.Judge(graph, model.evidence, model.joined.locate)
         light = {n for n in graph.nodes if n.op == "opaque" and judge.needs_little(n)}
+        growth = max(self._growth(graph), size / self.value, 1)
+        if stale and self._are_negligible(stale, model, graph, growth):
+            stale = []
         stale += (node for node in calls if key_of(node) not in self._unknown and node not in light)
         stale += self._counting(model, graph, calls)
         blind = [
@@ -129,7 +133,6 @@ class Scaling:
             *self._branches(graph, dependence, light),
         ]
         models = model, Resized(model, self.setting, size)
-        growth = max(self._growth(graph), size / self.value, 1)
         bounded = [
             *self._bound_the_calls(models, calls, tried, light, growth),
             *self._bound_the_masks(model, graph, dependence),
@@ -181,6 +184,23 @@ class Scaling:
             except _StaleError:
                 return False
         return True
+
+    def _are_negligible(
+        self, calls: list[Node], model: Resized, graph: Graph, growth: float
+    ) -> bool:
+        """Whether these calls' arrays, such as a few timings, could grow at worst to no effect."""
+        other = Resized(model, self.setting, model.size)
+        for key in map(key_of, calls):
+            if type(x := model.evidence.resolved.get(key)) is not Tensor or len(x.shape) != 1:
+                return False
+            other.evidence.resolved[key] = dataclasses.replace(
+                x, shape=(int(x.shape[0] * growth**2),)
+            )
+            size = other.evidence.resolved[key].nbytes
+            other.evidence.costs[key] = Cost(size, size)
+        again, old = other.graph(), _sizes(graph)
+        more = sum(size - old[key] for key, size in _sizes(again).items())
+        return problems(again) <= problems(graph) and more * 100 < Profile(graph).peak
 
     def _counting(self, model: Resized, graph: Graph, calls: list[Node]) -> list[Node]:
         """Returns the unknown calls whose recorded numbers, if changed, change an array."""
