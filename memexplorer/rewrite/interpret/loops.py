@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any, TypeAlias
 
 from ...core.operands import Object
-from ..code.liveness import reads
+from ..code.liveness import reads, writes
 from ..code.text import LOOPS, walk
 from ..graph import NEVER, OLDER, Array, Closure, Node, Plain, Unknown, concrete, parts
 from ..ops.effect import Call
@@ -19,6 +19,7 @@ from .mutation import RANDOM_STATE, mutated
 MOST_SETTLING = 5  # turns that we follow while variables change their types
 CLOSE_TURNS = 32  # turns that we follow while they change their sizes, where no record shows those
 _MOST_ITEMS = 64  # a loop over a list of up to so many items is followed in full
+_MOST_KEYS = 8  # and so is a range of up to so many, if the loop picks items of a list
 _UNKNOWN_TURNS = 3  # what we assume for a loop of unknown length
 _Comprehension: TypeAlias = ast.ListComp | ast.GeneratorExp | ast.SetComp | ast.DictComp
 
@@ -62,6 +63,9 @@ class Loops(Expressions):
         elif _is_known_sequence(iterable):
             values, node.numbers = iterable.value[:NEVER], [iterable]
             has_short_end = type(values) is range and values.step > 1
+            if 2 < len(values) <= _MOST_KEYS and iterable.is_steady and self._picks_items():
+                yield from (Plain(value, iterable.born) for value in values)
+                return
             for i in self._turns(tree, len(values), has_short_end=has_short_end):
                 yield Plain(values[i], iterable.born, is_steady=len(values) <= 2)
         elif type(iterable) is Array and iterable.ndim:
@@ -71,6 +75,20 @@ class Loops(Expressions):
             self.opaque(tree, iterable)
             for _ in self.guessed_turns(node, self.evidence.loop_counts.get(key, _UNKNOWN_TURNS)):
                 yield self.item_of(iterable, (key, "item"))
+
+    def _picks_items(self) -> bool:
+        """Whether a loop's variable picks from a list or a dict, as with the layers of a network."""
+        nodes = walk(self.visit.statement)
+        loops = (node for node in nodes if isinstance(node, ast.For | ast.comprehension))
+        own = next((writes(loop.target) for loop in loops), frozenset[str]())
+        picked = (n.value for n in nodes if isinstance(n, ast.Subscript) and reads(n.slice) & own)
+        return any(type(self._peek(tree)) in (list, tuple, dict) for tree in picked)
+
+    def _peek(self, tree: ast.expr) -> Any:
+        """Returns the value of a name or of its attribute, without following anything."""
+        if isinstance(tree, ast.Attribute):
+            return getattr(self._peek(tree.value), "attributes", {}).get(tree.attr)
+        return self.look_up(tree.id) if isinstance(tree, ast.Name) else None
 
     def _some_items(self, tree: ast.AST, items: list[Any]) -> Iterator[Any]:
         if len({(form_of(x), getattr(x, "shape", 0)) for x in parts(items)[1:]}) > 1:

@@ -175,7 +175,7 @@ def test_a_refusal_names_the_construct_and_its_line(shell, cell, words):
     ("cell", "words"),
     [
         (
-            "class Table(dict):\n    w = np.ones(4 * M)",
+            "class Table:\n    if M: w = np.ones(4 * M)",
             "`np.ones(4 * M)` makes arrays that stay (32 MiB)",
         ),
         (
