@@ -93,6 +93,21 @@ def test_a_small_run_says_nothing_of_a_size_raised_in_the_editor(shell, cells):
     assert from_the_editor(shell, small, small, 64).fits is True
 
 
+@pytest.mark.gpu
+def test_a_sort_at_a_raised_size_needs_what_it_really_does(shell):
+    cells = ["import cupy as cp\nn = {}", "x = cp.random.rand(n, n)", "order = cp.argsort(x, 1)"]
+    small, large = ([cell.format(n) for cell in cells] for n in (256, 4096))
+    promised = from_the_editor(shell, small, large, 4096).peak_before
+    shell.restart(large)
+    assert promised == pytest.approx(latest().gpu.start_bytes + latest().gpu.peak_bytes, rel=0.1)
+
+
+def test_a_size_raised_in_a_dataclass_is_known(shell):
+    cells = ["import numpy as np", *SIZED["in a dataclass"]]
+    small, large = ([cell.format(n=n) for cell in cells] for n in (128, 1024))
+    assert from_the_editor(shell, small, large, 64).peak_before == pytest.approx(16 * M, rel=0.02)
+
+
 def test_a_raised_size_that_can_be_followed_is_known(shell):
     cells = ["import numpy as np", "n = 500", "a = np.ones((n, n))", "b = a + 1\nr = b.max()"]
     plan = from_the_editor(shell, cells, [cells[0], "n = 1024", *cells[2:]], 64)
