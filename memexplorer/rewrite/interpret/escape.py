@@ -94,7 +94,7 @@ def functions_of(value: Any) -> list[Closure]:
 
 def behind(given: Any, lazy: dict[int, Any]) -> tuple[Any, ...]:
     """Returns what the lazy values among these are made from, and takes them out of `lazy`."""
-    count = len(found := parts(given))
+    count = len(found := parts(given) if lazy else [])
     for x in found:
         if entry := lazy.get(id(x)):
             found += parts(entry[1])

@@ -19,7 +19,7 @@ from .mutation import RANDOM_STATE, mutated
 MOST_SETTLING = 5  # turns that we follow while variables change their types
 CLOSE_TURNS = 32  # turns that we follow while they change their sizes, where no record shows those
 _MOST_ITEMS = 64  # a loop over a list of up to so many items is followed in full
-_MOST_KEYS = 8  # and so is a range of up to so many, if the loop picks items of a list
+_MOST_KEYS = 8  # and so is a range this short, if the loop picks from a list
 _UNKNOWN_TURNS = 3  # what we assume for a loop of unknown length
 _Comprehension: TypeAlias = ast.ListComp | ast.GeneratorExp | ast.SetComp | ast.DictComp
 
@@ -77,7 +77,7 @@ class Loops(Expressions):
                 yield self.item_of(iterable, (key, "item"))
 
     def _picks_items(self) -> bool:
-        """Whether a loop's variable picks from a list or a dict, as with the layers of a network."""
+        """Whether a loop's variable picks from a list or a dict, as with a network's layers."""
         nodes = walk(self.visit.statement)
         loops = (node for node in nodes if isinstance(node, ast.For | ast.comprehension))
         own = next((writes(loop.target) for loop in loops), frozenset[str]())

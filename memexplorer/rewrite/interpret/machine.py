@@ -268,8 +268,7 @@ class Machine:
         self, tree: ast.AST, *given: Any, access: Access | None = None, path: str = ""
     ) -> Any:
         """Adds a node for code that we cannot follow. With no `access`, it is an operator."""
-        if self.lazy:
-            given += escape.behind(given, self.lazy)
+        given += escape.behind(given, self.lazy)
         node = self.node("opaque", tree, [x for x in parts(given) if type(x) is Array])
         node.reaches, node.access = OLDER, escape.of_operation(given) if access is None else access
         node.numbers = [x for x in parts(given) if type(x) is Plain and x.data]
@@ -281,18 +280,21 @@ class Machine:
             self.escape(given, node.access)
         key = origin(self.frame, tree)
         value = self.unknown(key, given, node, path)
-        if (cost := self.evidence.costs.get(key)) and not self.is_aside:
-            if type(value) is Unknown:
-                value.buffer = self.buffer(self.evidence.library, cost.kept - cost.lasting, node)
-                self.buffer(self.evidence.library, cost.lasting, node).last = NEVER
-            high, steps = (
-                (cost.bare, ()) if key in self.evidence.callbacks else (cost.high, cost.steps)
-            )
-            node.workspace, node.steps = max(high - node.allocated, 0), steps
+        if key in self.evidence.costs and not self.is_aside:
+            self._charge(node, key, value)
         if Access.KEEPS in node.access and not getattr(self.evidence.resolved.get(key), "alone", 0):
             for buffer in (b for b in buffers_in(value) if b.born == node.time):
                 buffer.escapes, buffer.access = node.time, node.access  # a cache may have it too
         return value
+
+    def _charge(self, node: Node, key: Hashable, value: Any) -> None:
+        """Gives an opaque node the memory that the record shows, less that of its callback."""
+        cost, is_entered = self.evidence.costs[key], key in self.evidence.callbacks
+        if type(value) is Unknown:
+            value.buffer = self.buffer(self.evidence.library, cost.kept - cost.lasting, node)
+            self.buffer(self.evidence.library, cost.lasting, node).last = NEVER
+        high, node.steps = (cost.bare, ()) if is_entered else (cost.high, cost.steps)
+        node.workspace = max(high - node.allocated, 0)
 
     def touch(self, owner: Any) -> None:
         """Notes that any member of an object or a dict may be read here."""

@@ -46,6 +46,13 @@ def is_own(callee: Any) -> bool:
     return type(function_of(callee)) in (Closure, Object)
 
 
+def _is_vague(value: Any) -> bool:
+    """Whether a value may be of other classes than we know of."""
+    if type(value) is Object:
+        return not value.kind or value.kind.is_enum or is_open(value.kind)
+    return type(value) is Array and (value.is_doubtful or not value.ndim)
+
+
 def _is_instance(value: Any, kind: Any) -> bool:
     """Answers `isinstance`, or raises."""
     if type(kind) is tuple:
@@ -55,8 +62,7 @@ def _is_instance(value: Any, kind: Any) -> bool:
     own = value.kind if type(value) is Object else None
     if type(kind) is Object and own and kind in (own, *own.bases):
         return True
-    is_vague = type(value) is Array and (value.is_doubtful or not value.ndim)
-    if is_vague or (type(value) is Object and (not own or own.is_enum or is_open(own))):
+    if _is_vague(value):
         raise NotUnderstoodError
     if type(kind) is Object and kind.is_class and not is_open(kind):
         return False

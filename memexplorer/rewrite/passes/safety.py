@@ -235,6 +235,23 @@ def _warn_of_the_callees(change: Change) -> None:
     change.code = "\n".join(lines)
 
 
+def _spellings(change: Change, owner: Object) -> list[str]:
+    """Returns the ways in which a guard above a change can refer to an object."""
+    first = change.visits[0]
+    bound = set().union(*map(writes, change.statements))
+    paths = (
+        tree
+        for visit in change.visits
+        for tree, value in visit.values.items()
+        if value is owner and is_path(tree) and not reads(tree) & bound
+    )
+    spellings = [piece(first.text, path) for path in paths]
+    if not spellings and isinstance(first.frame.tree, ast.FunctionDef):  # as with `super()`
+        names = parameters(first.frame.tree) - bound
+        spellings = sorted(each for each in names if first.before.get(each) is owner)
+    return spellings
+
+
 def _fix_the_class(site: Site, change: Change, frame: Activation) -> None:
     """Guards the class of an object whose method is called, since another may do other things."""
     first = change.visits[0]
@@ -243,22 +260,12 @@ def _fix_the_class(site: Site, change: Change, frame: Activation) -> None:
     owner = next(starts).before.get(given[0]) if given else None
     if type(owner) is not Object or owner.kind is None:
         raise BlockedError(f"`{getattr(frame.tree, 'name', '')}` is called on an unknown object")
-    bound = set().union(*map(writes, change.statements))
-    paths = (
-        tree
-        for visit in change.visits
-        for tree, value in visit.values.items()
-        if value is owner and is_path(tree) and not reads(tree) & bound
-    )
     name, method = owner.kind.name, getattr(frame.tree, "name", "")
     trees = [first.text.tree, *map(parse, site.notebook.texts)]
     base: Any = frame.text.home[frame.tree][0]
     if is_patched(trees, method) or not site.names(first).has_one_meaning(base.name):
         raise BlockedError(f"the method `{method}` is defined in more than one way")
-    spellings = [piece(first.text, path) for path in paths]
-    if not spellings and isinstance(first.frame.tree, ast.FunctionDef):  # as with `super()`
-        names = parameters(first.frame.tree) - bound
-        spellings = sorted(each for each in names if first.before.get(each) is owner)
+    spellings = _spellings(change, owner)
     if not spellings or not site.names(first).has_one_meaning(name):
         raise BlockedError(f"the object whose method it calls may not always be a `{name}`")
     # A cell may define its class again. Another program may give a module's class an heir.
