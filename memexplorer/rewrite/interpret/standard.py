@@ -33,7 +33,7 @@ _WRAPPERS = {
     "contextlib.contextmanager": Role.MANAGER,
 }
 _UNCHANGED = ("abc.abstractmethod", "typing.final", "typing.override", "enum.unique")
-_PROGRESS = re.compile(r"tqdm[\w.]*\.(tqdm(_\w+)?|(trange|tnrange))")
+PROGRESS = re.compile(r"tqdm[\w.]*\.(tqdm(_\w+)?|(trange|tnrange))")
 _TIMERS = ("timeit.timeit", "timeit.repeat", "cupyx.profiler.benchmark")
 _TYPES = {f"builtins.{t.__name__}": t for t in (str, bytes, list, tuple, dict, set, slice, range)}
 _REPEATS = 3  # what we assume for a function that is timed
@@ -98,7 +98,7 @@ class Standard(Lazy):
             return args[0]
         if path in _TIMERS:
             return self._timed(tree, path, *args, **named)
-        if progress := _PROGRESS.fullmatch(path):
+        if progress := PROGRESS.fullmatch(path):
             items = python.evaluate(self, range, *args) if progress[3] else args[0]
             return self._progress(tree, items)
         name = path.removeprefix("builtins.").lstrip("_").replace(".", "_").lower()

@@ -17,7 +17,8 @@ import numpy as np
 from ..code.liveness import Liveness, reads
 from ..code.text import walk
 from ..graph import Array, Graph, Node, Plain, Unknown, Visit
-from ..interpret.escape import callee_path
+from ..interpret.escape import path_of
+from ..interpret.standard import PROGRESS
 from ..ops.pure import ImpureError
 from ..ops.table import row_of
 from ..passes.change import Change
@@ -119,6 +120,9 @@ class Miniature(Trial):
             new.test = ast.Constant(tree.body[0] in taken)
         elif isinstance(tree, ast.Expr) and tree.value in self._nodes:
             new.value = ast.Tuple([self._showing(tree), new.value], ast.Load())
+        elif isinstance(tree, ast.Call) and tree.args and (bar := self._progress_bar(tree)):
+            counting = ast.Call(ast.Name("range", ast.Load()), new.args, [])
+            return counting if bar.endswith("range") else new.args[0]
         elif isinstance(tree, ast.expr) and (node := self._nodes.get(tree)):
             return self._stood_in(node, new)
         return new
@@ -132,6 +136,11 @@ class Miniature(Trial):
             return None
         small: int = self._scale.of(x.value)
         return small if small != x.value and (is_on_top or not reads(tree)) else None
+
+    def _progress_bar(self, call: ast.Call) -> str:
+        """Returns the path of a callee that only shows a loop's progress, or else nothing."""
+        paths = (path_of(visit.values[call.func]) for visit in self._runs.get(call.func, ()))
+        return next((path for path in paths if PROGRESS.fullmatch(path)), "")
 
     def _is_a_guess(self, branch: ast.If) -> bool:
         """Whether a test reads an unknown value, so that only the record tells how it came out."""
@@ -154,11 +163,6 @@ class Miniature(Trial):
         if node.op != "opaque":
             new.func = _hook("draw", index)
             return new
-        if callee_path(node).startswith("tqdm") and getattr(new, "args", None):
-            is_a_range = callee_path(node).endswith("trange")
-            return (
-                ast.Call(ast.Name("range", ast.Load()), new.args, []) if is_a_range else new.args[0]
-            )
         is_read = isinstance(getattr(new, "ctx", ast.Load()), ast.Load)
         if not is_read or isinstance(new, ast.Starred | ast.NamedExpr | ast.FormattedValue):
             return new
