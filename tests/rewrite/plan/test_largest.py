@@ -4,17 +4,23 @@ import math
 
 import pytest
 from IPython.core.error import UsageError
-from support import HAS_GPU, M
+from support import M
 from support.whole import with_limit
 
 import memexplorer as mx
 
-on_the_host = pytest.mark.skipif(HAS_GPU, reason="with a GPU, limits apply to it")
+on_the_host = pytest.mark.usefixtures("no_card")
 pytestmark = pytest.mark.host
 START = "import numpy as np\nfrom scipy import ndimage"
 BUDGET = 16 * M
 SQUARES = "x = np.ones(({0}, {0}))\ny = x + 1"  # 16 bytes for each of n * n
 MOST = math.isqrt(BUDGET // 16)
+
+
+@pytest.fixture
+def no_card(monkeypatch):
+    """Limits apply to the host, even once another test has imported CuPy."""
+    monkeypatch.setattr("memexplorer.actions.limits._card", lambda _: None)
 
 
 def inside(head, body):
