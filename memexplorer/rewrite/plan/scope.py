@@ -146,7 +146,7 @@ class Scope(abc.ABC):
             if goal in self._checked:
                 return self._checked[goal]
             fix, failures = self._passing(first, goal, say)
-        if not fix.changes and first.outcome and not first.outcome.is_conclusive:
+        if fix.is_empty and first.outcome and not first.outcome.is_conclusive:
             return first  # it may well be right, and its verdict says why we cannot tell
         if failures and fix.peak_after > 1.1 * first.peak_after:
             fix.obstacles = [self._left_out(failures[-1]), *fix.obstacles]
