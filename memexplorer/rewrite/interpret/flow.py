@@ -40,7 +40,6 @@ from .modules import Imports
 from .objects import special
 
 MOST_WORK = 60_000  # expressions that are evaluated for one graph
-_MOST_CALLS = 12  # calls inside one another
 _WHILE_TURNS = 2  # the fewest turns of a `while` loop that we follow
 _MOST_SYNTAX = 2000  # a statement with more nodes than this is opaque
 _EXITS = (ast.Break, ast.Continue, ast.Return, ast.Raise)
@@ -50,7 +49,6 @@ _Arm: TypeAlias = tuple[Callable[[], object], list[ast.stmt]]  # what runs it, a
 class Interpreter(Imports):
     """Runs each kind of statement with the method of its name: `_run_if` for `ast.If`."""
 
-    _calls = 0  # how many are under way
     _handled: frozenset[str] = frozenset()  # the errors that the code around this point catches
 
     def block(self, statements: list[ast.stmt], parent: Visit | None) -> None:
@@ -335,7 +333,7 @@ class Interpreter(Imports):
     ) -> Any:
         """Follows a call of one of the user's functions, and returns its result."""
         tree = function.tree
-        if self._calls >= _MOST_CALLS or is_generator(tree) != bool(consumer):
+        if not self.calls.may_enter(tree) or is_generator(tree) != bool(consumer):
             raise NotUnderstoodError
         variables = self._arguments(function, args, named)
         frame = RunningFrame(
@@ -363,7 +361,8 @@ class Interpreter(Imports):
         self, tree: ast.FunctionDef | ast.Lambda, frame: RunningFrame, *, fuses: bool
     ) -> Any:
         caller, visit, nothing = self.frame, self.visit, self.plain(None)
-        self.frame, self._calls, self.is_fusing = frame, self._calls + 1, self.is_fusing or fuses
+        self.frame, self.is_fusing = frame, self.is_fusing or fuses
+        self.calls.running.append(tree)
         try:
             if isinstance(tree, ast.Lambda):
                 self.visit = Visit(
@@ -378,7 +377,8 @@ class Interpreter(Imports):
                 raise
             return leaving.value
         finally:
-            self.frame, self.visit, self._calls = caller, visit, self._calls - 1
+            self.frame, self.visit = caller, visit
+            self.calls.running.pop()
             self.is_fusing &= not fuses
             for name, value in frame.locals.items():
                 self.let_go(value, name, frame)

@@ -1,5 +1,6 @@
 """The interpreter's frames, which can snapshot their variables without copying them all."""
 
+import ast
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 from ...core.operands import Variables
 from ..graph import Activation, Snapshot
 
+_MOST_CALLS = 12  # inside one another, and in one recursion
 _FEW = 128  # fewer variables than this are simply copied
 _MOST_CHANGES = 48  # after more than this, snapshots share a fresh copy
 
@@ -54,3 +56,21 @@ class RunningFrame(Activation):
         if not self._shared or len(self.touched) > _MOST_CHANGES:
             self._shared, self.touched = dict(self.locals), set()
         return _Layered(self._shared, {name: self.locals.get(name) for name in self.touched})
+
+
+class CallStack:
+    """Bounds the calls that are followed. A recursion that branches could take for ever."""
+
+    def __init__(self) -> None:
+        self.running: list[ast.AST] = []
+        self._recursing: ast.AST | None = None  # the first running function to have called itself
+        self._recursions = 0  # the recursive calls since then
+
+    def may_enter(self, function: ast.AST) -> bool:
+        """Counts a call, and returns whether to follow it."""
+        if function not in self.running:
+            if self._recursing not in self.running:
+                self._recursing, self._recursions = None, 0
+            return len(self.running) < _MOST_CALLS
+        self._recursing, self._recursions = self._recursing or function, self._recursions + 1
+        return max(self._recursions, len(self.running)) < _MOST_CALLS

@@ -44,7 +44,7 @@ from . import escape
 from .converting import Converter
 from .elision import elided
 from .evidence import Evidence, maker, origin
-from .frames import RunningFrame
+from .frames import CallStack, RunningFrame
 
 _MOVING = ("asarray", "array", "get", "asnumpy")  # these may copy to or from a GPU
 MOST_LISTED = 10_000  # items of a list that we keep track of
@@ -95,7 +95,7 @@ class Machine:
         self.is_asserting = False  # in the test of an `assert`, whose nodes are left out
         self.is_capturing = False  # a stream is capturing a CUDA graph
         self.stream: Hashable = None  # the syntax that may have made another stream current
-        self.device = evidence.device
+        self.device, self.calls = evidence.device, CallStack()
         self.births: dict[int, Birth] = {}  # of containers, by their ids
         self.untracked: dict[int, Any] = {}  # containers that changed in unknown ways, by their ids
         self.iterators: set[int] = set()  # the ids of the values that one loop uses up

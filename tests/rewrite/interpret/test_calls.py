@@ -141,3 +141,9 @@ def test_an_array_that_meets_another_stream_escapes():
     graph = graph_of("a, b = x + 1, y + 1\nwith np.cuda.Stream():\n    z = a + 1", "cupy")
     assert graph.results["a"].buffer.access == Access.ANYTHING
     assert graph.results["b"].buffer.access == Access.READS
+
+
+def test_a_recursion_that_branches_is_followed_only_so_far():
+    function = "def f(v, k):\n    return f(v, k - 1) + f(v, k - 1) if k else np.exp(v)\n"
+    assert ops(graph_of(function + "z = f(x, 2)\nz = f(x, 2)")).count("exp") == 2 * 2**2
+    assert ops(graph_of(function + "z = f(x, 10)")).count("exp") < 12
