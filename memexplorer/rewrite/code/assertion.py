@@ -31,6 +31,7 @@ class Asserts:
 
     def __init__(self) -> None:
         self._terms: dict[str, list[_Term]] = {}  # by the dump of each statement
+        self._tests: set[str] = set()  # the dumps of the tests that choose new code or old
 
     def write(
         self,
@@ -45,6 +46,16 @@ class Asserts:
         lines = _statement("assert", terms, f', "{_message(conditions)}"', indent, step)
         self._terms[ast.dump(ast.parse("\n".join(lines)).body[0])] = terms
         return "\n".join(indent + line for line in lines)
+
+    def conditional(self, conditions: list[Condition], indent: str) -> str:
+        """Returns the head of an `if` on these conditions, without its indent."""
+        terms = _terms(conditions, indent, may_fold=False)
+        self._tests.add(ast.dump(ast.parse(" and ".join(t.code for t in terms), mode="eval").body))
+        return "\n".join(_statement("if", terms, ":", indent, OURS))
+
+    def is_conditional(self, tree: ast.AST) -> bool:
+        """Whether a statement is an `if` that we wrote, with the old code as its fallback."""
+        return isinstance(tree, ast.If) and ast.dump(tree.test) in self._tests
 
     def terms_of(self, tree: ast.AST) -> list[tuple[ast.expr, list[Condition]]]:
         """Returns each term of one of our guards with its conditions, and none for other code."""
@@ -155,10 +166,3 @@ def _message(conditions: list[Condition]) -> str:
     topics = {Topic.SHAPES if topic is Topic.LENGTHS else topic for topic in topics}
     words = ", ".join(topic.name.lower() for topic in Topic if topic in topics)
     return f"the steps below need these {' and '.join(words.rsplit(', ', 1))}"
-
-
-def conditional(conditions: list[Condition], indent: str) -> str:
-    """Returns the head of an `if` on these conditions, without its indent."""
-    return "\n".join(
-        _statement("if", _terms(conditions, indent, may_fold=False), ":", indent, OURS)
-    )

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from ...core.operands import Source
-from ..code.assertion import Asserts, conditional
+from ..code.assertion import Asserts
 from ..code.conditions import Condition
 from ..code.emit import BlockedError, code_of, definition, indented
 from ..code.indents import OURS, reindented
@@ -14,7 +14,7 @@ from ..code.text import Lines, Text, text_of, walk
 from ..graph import Node, Visit
 from ..model.prices import Prices
 
-FALLBACK = "# Arrays of the usual kind take less memory this way."
+_FALLBACK = "# Arrays of the usual kind take less memory this way."
 
 
 @dataclass(eq=False)
@@ -27,6 +27,7 @@ class Change:
     code: str
     guards: list[Condition] = field(default_factory=list)  # what must hold for it to be right
     helper: str = ""  # a definition for the top level
+    heading: str = ""  # the ends of the cells that its statements leave, above its guard and code
     extra: list[Lines] = field(default_factory=list)  # edits elsewhere in the same text
     others: dict[Source, str] = field(default_factory=dict)  # new texts of other cells
     afterwards: tuple[str, str] | None = None  # what they compute from its result, before and after
@@ -84,14 +85,16 @@ class Change:
         first, end = statements[0].lineno, (statements[-1].end_lineno or 0) + 1
         code, indent = self.code, text.indent(statements[0])
         if self.falls_back:
-            head = conditional(self.guards, indent)
-            code = "\n".join([FALLBACK, head, indented(code), "else:", indented(self.old_code)])
+            head = self.asserts.conditional(self.guards, indent)
+            code = "\n".join([_FALLBACK, head, indented(code), "else:", indented(self.old_code)])
         code, helper = (reindented(each, self.step, text) for each in (code, self.helper))
         edits = [Lines(first, end, indented(code, indent)), *self.extra]
         may_fold = self.may_fold and "each" not in self.visits[0].frame.locals
         if self.guards and not self.falls_back:
             guard = self.asserts.write(self.guards, indent, self.step, may_fold=may_fold)
-            edits.append(Lines(line := text.first_line(statements[0]), line, guard))
+            line = first if self.heading else text.first_line(statements[0])
+            edits.append(Lines(line, line, guard))
+        edits += [Lines(first, first, self.heading.removesuffix("\n"))] if self.heading else []
         edits += [definition(text, statements[0], helper)] if helper else []
         edited = with_edits(text, edits)
         if not (self.guards or self.tile):

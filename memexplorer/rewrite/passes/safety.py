@@ -32,7 +32,7 @@ from ..model.notebook import data_names
 from ..model.prices import ROUNDING, Loss, Price
 from ..ops.backends import CUPY
 from . import files, guards
-from .change import FALLBACK, Change
+from .change import Change
 from .site import Site
 from .steps import is_magic, value_of, visits_above
 
@@ -57,7 +57,7 @@ def admit(site: Site, change: Change, *, is_for_a_budget: bool) -> None:
     guards.against_handlers(site, change)
     _keep_the_errors(site, change)
     _keep_the_guards_true(site, change)
-    _cover_every_run(site, change)
+    _cover_every_run(site, change, is_for_a_budget=is_for_a_budget)
     _define_the_helper(site, change)
     _need_builtins(site, change)
     if change.guards:
@@ -302,7 +302,7 @@ def _runs_once(site: Site, change: Change) -> bool:
     return not site.notebook.callers.cells_that_call(filter(None, names))
 
 
-def _cover_every_run(site: Site, change: Change) -> None:
+def _cover_every_run(site: Site, change: Change, *, is_for_a_budget: bool) -> None:
     """Keeps the old code as a fallback, where the guards may not hold on every run."""
     has_inner_guards = not change.tile and _adds_inner_guards(site, change)
     if not (change.guards or has_inner_guards):
@@ -318,11 +318,17 @@ def _cover_every_run(site: Site, change: Change) -> None:
             is_unsure |= _meets(other, owner.name, find(other))
     if not is_unsure:
         return
-    owners = (owner for _, owner, _ in text.around(change.statements[0]))
-    lines = (text.lines[owner.lineno - 2] for owner in owners if isinstance(owner, ast.If))
-    if has_inner_guards or change.extra or change.others or any(FALLBACK in line for line in lines):
+    is_long = "\n" in change.old_code and not is_for_a_budget
+    if has_inner_guards or is_long or not _can_fall_back(site, change):
         raise BlockedError("its arrays may differ from one run to the next")
     change.falls_back = True
+
+
+def _can_fall_back(site: Site, change: Change) -> bool:
+    """Whether a change edits only its own statements, and they have no fallback yet."""
+    owners = (owner for _, owner, _ in change.text.around(change.statements[0]))
+    is_wider = change.extra or change.others or change.heading
+    return not (is_wider or any(map(site.asserts.is_conditional, owners)))
 
 
 def _adds_inner_guards(site: Site, change: Change) -> bool:

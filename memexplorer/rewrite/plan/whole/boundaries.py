@@ -34,9 +34,8 @@ def fit_into_cells(site: Site, change: Change) -> bool:
         if not MARK.fullmatch(line) and not (MARK.fullmatch(above) and not line.strip())
     ]
     remark = "# What stood here has moved down, to save memory."
-    guard = [site.asserts.write(change.guards)] if change.guards else []
-    change.code = "\n".join([*(f"{remark}\n{mark}\n" for mark in marks), *guard, *kept])
-    change.guards = []
+    change.heading = "".join(f"{remark}\n{mark}\n\n" for mark in marks)
+    change.code = "\n".join(kept)
     return True
 
 
