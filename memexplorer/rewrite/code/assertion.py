@@ -160,8 +160,26 @@ def _statement(head: str, terms: list[_Term], tail: str, indent: str, step: str)
     return [f"{head} (", *(step + line for line in lines), f"){tail}"]
 
 
+def _wish(condition: Condition) -> str:
+    """Returns what a condition asks for in a word or two, or "" if that takes more."""
+    match condition.need, str(condition.argument):
+        case Need.DTYPE_KIND, "f":
+            return "floats"
+        case Need.DTYPE, name if name.isalnum():
+            return name
+        case Need.TYPE, name if name.endswith(".ndarray"):
+            return "plain arrays"
+        case Need.APART | Need.APART_ON_GPU, _:
+            return "separate arrays"
+        case Need.SAME_SHAPE, _:
+            return "equal shapes"
+    return ""
+
+
 def _message(conditions: list[Condition]) -> str:
     """Says what a guard needs, such as "the steps below need these dtypes and shapes"."""
+    if len(wishes := set(map(_wish, conditions))) == 1 and all(wishes):
+        return f"the steps below need {wishes.pop()}"
     topics = {each.need.topic for each in conditions}
     topics = {Topic.SHAPES if topic is Topic.LENGTHS else topic for topic in topics}
     words = ", ".join(topic.name.lower() for topic in Topic if topic in topics)

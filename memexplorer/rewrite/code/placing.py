@@ -3,6 +3,7 @@
 import ast
 import itertools
 from collections.abc import Container, Iterator
+from typing import NamedTuple
 
 from .assertion import Asserts
 from .conditions import OVERLAP, Condition
@@ -19,6 +20,13 @@ _DEFINING = (ast.FunctionDef, ast.Import, ast.ImportFrom)
 Homes = dict[ast.stmt, list[Condition]]  # what to assert above a statement, or in place of a guard
 
 
+class Passable(NamedTuple):
+    """The code of the statements that a guard may go above."""
+
+    quiet: Container[str]  # even if there is no other guard to join
+    inert: Container[str]  # even if it is about an attribute, unless they name and set that
+
+
 def with_edits(text: Text, edits: list[Lines]) -> str:
     """Returns an edited text. Of edits at one line, the later in the list lands higher."""
     lines = list(text.lines)
@@ -28,12 +36,11 @@ def with_edits(text: Text, edits: list[Lines]) -> str:
 
 
 def gathered(
-    asserts: Asserts, text: Text, function: str, quiet: Container[str], step: str, *, may_fold: bool
+    asserts: Asserts, text: Text, function: str, passable: Passable, step: str, *, may_fold: bool
 ) -> list[Lines]:
     """Returns the edits that gather the guards in a function, or with "" those at the top level.
 
-    `quiet` has the code of the statements that a guard may pass though there is none to join,
-    and `step` indents a guard's further lines.
+    `step` indents a guard's further lines.
     """
     every = sorted((s for s in text.home if isinstance(s, ast.Assert)), key=text.start)
     own = (s for s in every if getattr(text.scope(s), "name", "") == function)
@@ -44,8 +51,11 @@ def gathered(
     }
     homes: Homes = {}
     for guard, conditions in guards.items():
-        for places, group in _settle(text, guards, guard, conditions, homes):
-            passed = itertools.takewhile(lambda s: s in guards or text.of(s) in quiet, places[1:])
+        routes = {c: list(_places(text, guards, guard, c, passable.inert)) for c in conditions}
+        for places, group in _settle(routes, homes):
+            quiet = {s for s in places if s in guards or text.of(s) in passable.quiet}
+            quiet.update(s for s in places if text.of(s) in passable.inert)
+            passed = itertools.takewhile(quiet.__contains__, places[1:])
             homes[[places[0], *passed][-1]] = group
     edits = []
     for statement in guards | homes:
@@ -61,15 +71,14 @@ def gathered(
 
 
 def _settle(
-    text: Text, guards: Homes, guard: ast.stmt, conditions: list[Condition], homes: Homes
+    routes: dict[Condition, list[list[ast.stmt]]], homes: Homes
 ) -> list[tuple[list[ast.stmt], list[Condition]]]:
     """Adds a guard's conditions to the `homes` above it, unless one of those has them already.
 
     It returns the others in a group for each block, with the places that suit all of the group.
     """
     left: dict[ast.stmt, tuple[list[ast.stmt], list[Condition]]] = {}
-    for condition in conditions:
-        *inner, places = _places(text, guards, guard, condition)
+    for condition, (*inner, places) in routes.items():
         if any(condition in homes.get(s, ()) for s in itertools.chain(places, *inner)):
             continue
         if taken := [statement for statement in places if statement in homes]:
@@ -81,24 +90,32 @@ def _settle(
 
 
 def _places(
-    text: Text, guards: Homes, guard: ast.stmt, condition: Condition
+    text: Text, guards: Homes, guard: ast.stmt, condition: Condition, inert: Container[str]
 ) -> Iterator[list[ast.stmt]]:
     """Yields the statements above which a condition means the same, from the lowest up.
 
     There is a list for the guard's own block, and one more for each loop that it can leave.
     """
     names, numbers = reads(condition.tree), _numbers_in(condition.tree)
-    is_movable = not any(map(_is_data, walk(condition.tree)))
+    is_movable, attributes = (
+        not any(map(_is_an_item, walk(condition.tree))),
+        attributes_in(condition),
+    )
+
+    def keeps(statement: ast.stmt) -> bool:
+        if attributes and not _keeps_attributes(text, statement, attributes, inert, guards):
+            return False
+        return is_movable and _keeps(statement, names, numbers)
+
     for inner, owner, block in text.around(guard):
         places = [inner]
         for earlier in reversed(block[: text.position[inner]]):
-            may_pass = earlier in guards or (is_movable and _keeps(earlier, names, numbers))
+            may_pass = earlier in guards or keeps(earlier)
             if not may_pass or is_parted(text, earlier, places[-1]):  # a cell may run alone
                 break
             places.append(earlier)
         yield places
-        is_in_loop = isinstance(owner, LOOPS) and block is owner.body
-        if not (is_movable and is_in_loop and _keeps(owner, names, numbers)):
+        if not (isinstance(owner, LOOPS) and block is owner.body and keeps(owner)):
             return
 
 
@@ -121,8 +138,32 @@ def _numbers_in(tree: ast.AST) -> set[str]:
     return {node.id for node in nodes if isinstance(node, ast.Name) and node not in asked}
 
 
-def _is_data(tree: ast.AST) -> bool:
-    """Whether it is a path such as `self.u`, which a call may point at another array."""
+def _is_an_item(tree: ast.AST) -> bool:
+    """Whether it is like `layers[0]`, which many a statement may point at another array."""
     if isinstance(tree, ast.Subscript):
         return getattr(tree.value, "attr", "") not in ("shape", "strides")
-    return isinstance(tree, ast.Attribute) and tree.attr not in _QUESTIONS
+    return False
+
+
+def attributes_in(condition: Condition) -> set[str]:
+    """Returns the attributes of the user's objects that a condition reads, as in `self.u`."""
+    return {n.attr for n in walk(condition.tree) if isinstance(n, ast.Attribute)} - _QUESTIONS
+
+
+def _keeps_attributes(
+    text: Text, statement: ast.stmt, attributes: set[str], inert: Container[str], guards: Homes
+) -> bool:
+    """Whether a statement leaves the attributes of these names as they were, in every object."""
+    nodes = walk(statement)
+    changed = (n for n in nodes if isinstance(n, ast.Attribute) and not isinstance(n.ctx, ast.Load))
+    if any(node.attr in attributes | _QUESTIONS for node in changed):
+        return False
+    inside = (node for node in nodes if isinstance(node, ast.stmt) and node not in guards)
+    return all(_counts(s) or text.of(s) in inert for s in inside)
+
+
+def _counts(statement: ast.stmt) -> bool:
+    """Whether it is a loop over a range, with no other call in its head."""
+    head = walk(statement.iter) if isinstance(statement, ast.For) else ()
+    callees = {last_name(node.func) for node in head if isinstance(node, ast.Call)}
+    return "range" in callees and callees <= {"range", "len"}

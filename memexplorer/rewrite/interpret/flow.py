@@ -335,6 +335,8 @@ class Interpreter(Imports):
         tree = function.tree
         if not self.calls.may_enter(tree) or is_generator(tree) != bool(consumer):
             raise NotUnderstoodError
+        if function.is_fused and named:  # a kernel takes no keywords
+            raise NotUnderstoodError
         variables = self._arguments(function, args, named)
         frame = RunningFrame(
             function.text, tree, variables, function.globals, function.outer, self.now

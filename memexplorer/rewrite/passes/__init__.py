@@ -9,8 +9,10 @@ All passes share these files:
     site.py       what a pass is given, and the questions that it can ask
     steps.py      small questions about nodes, statements and expressions
     ownership.py  whether anything else may refer to an array
+    origins.py    what the code proves about its variables, which then need no guard
     change.py     what a pass proposes
     spelling.py   pieces of new code
     guards.py     the conditions that new code asserts
+    lifting.py    the statements that a guard may go above
     safety.py     the checks that every change must pass
 """

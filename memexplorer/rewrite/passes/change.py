@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 
 from ...core.operands import Source
 from ..code.assertion import Asserts
-from ..code.conditions import Condition
+from ..code.conditions import Condition, Need
 from ..code.emit import BlockedError, code_of, definition, indented
 from ..code.indents import OURS, reindented
-from ..code.placing import gathered, with_edits
+from ..code.placing import Passable, gathered, with_edits
 from ..code.text import Lines, Text, text_of, walk
 from ..graph import Node, Visit
 from ..model.prices import Prices
@@ -27,6 +27,9 @@ class Change:
     code: str
     guards: list[Condition] = field(default_factory=list)  # what must hold for it to be right
     helper: str = ""  # a definition for the top level
+    first_user: ast.stmt | None = None  # a statement above its own that will call the helper too
+    # With this on their function, its statements stay. `code` and `helper` are then for trials.
+    decorator: str = ""
     heading: str = ""  # the ends of the cells that its statements leave, above its guard and code
     extra: list[Lines] = field(default_factory=list)  # edits elsewhere in the same text
     others: dict[Source, str] = field(default_factory=dict)  # new texts of other cells
@@ -49,6 +52,7 @@ class Change:
     may_fold: bool = False  # its guards may use `all` and `any`
     asserts: Asserts = field(default_factory=Asserts)  # the guards that its own may join
     quiet: frozenset[str] = frozenset()  # the code of the statements that its guard may go above
+    inert: frozenset[str] = frozenset()  # the same, for a guard on an attribute
     step: str = OURS  # what the user indents a block with
     tile: tuple[int, int] | None = None  # the length of a tile, and of the axis
     retiled: Callable[[int], str] | None = None  # gives its code for another length of tile
@@ -65,6 +69,11 @@ class Change:
     @property
     def old_code(self) -> str:
         return code_of(self.text, self.statements)
+
+    @property
+    def written(self) -> str:
+        """The code that it puts into the text, apart from its guard."""
+        return self.decorator or f"{self.helper}\n{self.code}"
 
     @property
     def key(self) -> tuple[str, str, str]:
@@ -84,6 +93,8 @@ class Change:
         self.need_whole_lines()
         first, end = statements[0].lineno, (statements[-1].end_lineno or 0) + 1
         code, indent = self.code, text.indent(statements[0])
+        if self.decorator:
+            return self._decorated()
         if self.falls_back:
             head = self.asserts.conditional(self.guards, indent)
             code = "\n".join([_FALLBACK, head, indented(code), "else:", indented(self.old_code)])
@@ -95,13 +106,32 @@ class Change:
             line = first if self.heading else text.first_line(statements[0])
             edits.append(Lines(line, line, guard))
         edits += [Lines(first, first, self.heading.removesuffix("\n"))] if self.heading else []
-        edits += [definition(text, statements[0], helper)] if helper else []
+        edits += [definition(text, self.first_user or statements[0], helper)] if helper else []
         edited = with_edits(text, edits)
         if not (self.guards or self.tile):
             return edited
         new, function = text_of(text.source, edited), getattr(text.scope(statements[0]), "name", "")
-        moves = gathered(self.asserts, new, function, self.quiet, self.step, may_fold=may_fold)
+        moves = gathered(
+            self.asserts,
+            new,
+            function,
+            Passable(self.quiet, self.inert),
+            self.step,
+            may_fold=may_fold,
+        )
         return with_edits(new, moves)
+
+    def _decorated(self) -> str:
+        """Returns the text with the decorator. A traced function can ask only for dtypes."""
+        text, first = self.text, self.statements[0]
+        if self.falls_back or any(g.need not in (Need.DTYPE, Need.DTYPE_KIND) for g in self.guards):
+            raise BlockedError
+        head: int = text.home[first][0].lineno
+        edits = [Lines(head, head, self.decorator)]
+        if self.guards:
+            guard = self.asserts.write(self.guards, text.indent(first), self.step)
+            edits.append(Lines(line := text.first_line(first), line, guard))
+        return with_edits(text, edits)
 
 
 def _has_long_string(statement: ast.stmt) -> bool:

@@ -4,7 +4,7 @@ import ast
 
 from ...core.operands import parse
 from ..code.emit import BlockedError
-from ..code.liveness import free_names, reads, writes
+from ..code.liveness import bound, free_names, reads
 from ..code.names import is_patched
 from ..code.text import walk
 from ..graph import Visit
@@ -43,7 +43,8 @@ def _keep_it_importable(site: Site, change: Change) -> None:
     """Raises unless a helper needs only libraries that its module imports on every machine."""
     text, helper = change.text, parse(change.helper)
     names = site.names(change.visits[0])
-    needed = free_names(helper) - writes(helper)
+    own = {name for statement in helper.body for name in bound(statement)}
+    needed = {name for statement in helper.body for name in free_names(statement)} - own
     binders = (node for name in needed for node in names.assignments(name))
     is_plain = all(text.home.get(node, [None])[0] is text.tree for node in binders)
     if not is_plain or any(isinstance(statement, ast.Import) for statement in helper.body):

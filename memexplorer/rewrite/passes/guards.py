@@ -15,10 +15,11 @@ from ...core.operands import Library, Object
 from ..code.conditions import Condition, Need
 from ..code.emit import BlockedError, piece
 from ..code.liveness import local_names, mentions, writes
-from ..code.text import assigned_name, is_path, is_simple, walk
+from ..code.text import is_path, is_simple, walk
 from ..graph import Activation, Array, Closure, Node, Plain, Visit, parts
 from ..ops.backends import CUPY, NUMPY, backend_of
 from ..ops.table import row_of
+from . import origins
 from .change import Change
 from .ownership import is_private
 from .site import Site
@@ -120,53 +121,9 @@ def arrays_of(visit: Visit, trees: Iterable[ast.AST] | None = None) -> dict[str,
     return arrays_in(inputs_of([visit], trees))
 
 
-def _sources(site: Site, visit: Visit, inputs: dict[str, Any]) -> dict[str, Any]:
-    """Returns the inputs, with each array that this code made replaced by its own inputs.
-
-    Those decide its type and its dtype, and a guard on them can stand higher up.
-    """
-    found: dict[str, Any] = {}
-    for path, x in inputs.items():
-        given = _made_from(site, visit, path, x) if type(x) is Array else None
-        found |= {path: x} if given is None else _sources(site, visit, given)
-    return found
-
-
-def _made_from(site: Site, visit: Visit, path: str, x: Array) -> dict[str, Any] | None:
-    """Returns the few variables that an array always comes from, if they are still the same."""
-    if not is_private(site, visit, path, x) or not (maker := _only_maker(site, visit, path, x)):
-        return None
-    given = inputs_of([maker])
-    is_computed = any(node.numbers for node in site.nodes([maker]))
-    is_of_numbers = given and is_computed and not arrays_in(given)
-    if is_of_numbers or not are_leaves_named(maker, [maker.statement]):
-        return None
-    if path in given or not all(_still_holds(visit, *pair) for pair in given.items()):
-        return None
-    return given if len(arrays_in(given)) <= 2 else None
-
-
-def _only_maker(site: Site, visit: Visit, path: str, x: Array) -> Visit | None:
-    """Returns the one statement that assigns a variable, if it calls only what we know."""
-    maker = next(t for t in site.maker(x.buffer).visit.outwards() if t.frame is visit.frame)
-    binders = [s for s in visit.text.home if assigned_name(s) == path]
-    scope = visit.text.scope(visit.statement)
-    if [s for s in binders if visit.text.scope(s) is scope] != [maker.statement]:
-        return None
-    steps = (node for node in site.nodes([maker]) if node.op != "kernel" and not node.is_fused)
-    return maker if all(node.visit is maker and node.op != "opaque" for node in steps) else None
-
-
-def _still_holds(visit: Visit, name: str, value: Any) -> bool:
-    now = visit.before.get(name, visit.frame.globals.get(name))
-    if type(value) is Plain:
-        return isinstance(value.value, int | float) and now is value
-    return type(value) is type(now) is Array and now.buffer is value.buffer
-
-
 def plain_types(site: Site, visit: Visit, inputs: dict[str, Any]) -> list[Condition]:
     """Returns conditions that rule out masked arrays and Series, where a library has those."""
-    arrays = arrays_in(_sources(site, visit, inputs))
+    arrays = arrays_in(origins.sources(site, visit, inputs))
     if arrays := {path: x for path, x in arrays.items() if backend_of(x.library).has_lookalikes}:
         site.need_builtins(visit, "type")
     return [plain(site.alias(visit, x.library), path) for path, x in arrays.items()]
@@ -201,7 +158,7 @@ def scalars(
     indexes = {x for node in site.nodes(visits) if node.op == "view" for x in node.numbers}
     for path in paths:
         if inputs[path] not in indexes or type(inputs[path].value) is not int:
-            found.append(Need.SCALAR.of(path, xp=xp))
+            found += [] if origins.is_number(site, visit, path) else [Need.SCALAR.of(path, xp=xp)]
         elif with_indexes:
             found.append(Need.TYPE.of(path, "int"))
     if all(x.dtype.kind in "biu" for x in arrays):  # with a whole number they may wrap around
@@ -338,7 +295,7 @@ def dtypes(
     With `by_kind`, any float may stand for another. `in_place` says that the new code writes over
     an operand, which would hide that a long double has widened the result.
     """
-    inputs = _sources(site, visit, inputs)
+    direct, inputs = arrays_in(inputs), origins.sources(site, visit, inputs)
     arrays = arrays_in(inputs)
     found = [
         Need.DTYPE_KIND.of(path, x.dtype.kind)
@@ -352,7 +309,7 @@ def dtypes(
         if type(x) is Plain and isinstance(x.value, int | float | np.number)
         if not _is_an_index(visit, path)
     }
-    return found + _no_widening(site, visit, arrays, numbers, in_place=in_place)
+    return found + _no_widening(site, visit, arrays | direct, numbers, in_place=in_place)
 
 
 def dtypes_of(site: Site, visit: Visit, tree: ast.AST, *, by_kind: bool = False) -> list[Condition]:
@@ -365,10 +322,11 @@ def _no_widening(
 ) -> list[Condition]:
     """Returns conditions that no number of Python's becomes a NumPy scalar, which may widen."""
     found = []
+    unproved = {p: n for p, n in numbers.items() if not origins.is_number(site, visit, p)}
     narrow = (x for x in arrays.values() if _may_be_widened(x, in_place=in_place))
     for own in dict.fromkeys(x.dtype for x in narrow):
         first = next(path for path, x in arrays.items() if x.dtype == own)
-        if weak := [p for p, n in numbers.items() if np.result_type(own, n) == own]:
+        if weak := [p for p, n in unproved.items() if np.result_type(own, n) == own]:
             xp = site.alias(visit, arrays[first].library)
             found.append(Need.NOT_WIDENED.of(first, ", ".join(weak), xp=xp))
     if numbers and any(x.dtype == bool for x in arrays.values()):  # beside a mask, a number decides

@@ -28,6 +28,7 @@ from .change import Change
 from .site import Site
 from .spelling import deleting
 from .steps import is_idle, is_pure, is_straight, visits_above, visits_below
+from .tile.sizing import is_tiled
 
 _MOST_BUFFERS = 5
 _EXITS = (ast.Break, ast.Continue, ast.Return, ast.Raise, ast.Yield, ast.Await)
@@ -125,6 +126,8 @@ def _clear(site: Site, visit: Visit, names: list[str], buffer: Buffer) -> Change
         return None
     if buffer.born >= visit.start or any(liveness.is_captured(name, statement) for name in names):
         return None
+    if is_tiled(visit) and not (site.aim.budget or any(map(is_tiled, site.first.visits))):
+        return None  # in one of our loops it would save only a tile
     _need_no_escape(buffer, [visit.before.get(name) for name in names], names)
     code = f"{' = '.join(names)} = None  # or the old array would outlast the making of the new one"
     code = code if len(code) <= site.room(visit) else code.partition("  #")[0]

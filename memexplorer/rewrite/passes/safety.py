@@ -3,7 +3,7 @@
 import ast
 import builtins
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from ...core.operands import Object, Source, parse
@@ -11,35 +11,24 @@ from ..code.assertion import is_overlap_test, overlap_test
 from ..code.conditions import OVERLAP, Need, Topic
 from ..code.emit import BlockedError, piece
 from ..code.indents import step_at
-from ..code.liveness import (
-    free_names,
-    local_names,
-    mentions,
-    parameters,
-    reads,
-    stores_in,
-    updates,
-    writes,
-)
+from ..code.liveness import free_names, local_names, mentions, parameters, reads, updates, writes
 from ..code.names import Meanings, is_patched
-from ..code.text import LOOPS, Text, is_parted, is_path, is_simple, walk
-from ..graph import Activation, Array, Buffer, Graph, Plain, Visit
+from ..code.placing import attributes_in
+from ..code.text import LOOPS, Text, is_path, is_simple, walk
+from ..graph import Activation, Buffer, Graph, Plain, Visit
 from ..interpret import unsteady
 from ..interpret.machine import buffers_in
-from ..interpret.mutation import RANDOM_STATE
 from ..model import rounding
 from ..model.notebook import data_names
 from ..model.prices import ROUNDING, Loss, Price
 from ..ops.backends import CUPY
-from . import files, guards
+from . import files, guards, lifting
 from .change import Change
 from .site import Site
-from .steps import is_magic, value_of, visits_above
+from .steps import value_of
 
 # What these kinds of change do is right only for the functions that they saw being called.
 _RELYING = ("tile", "reuse", "inline", "pins", "order")
-_COMPUTING = (ast.Assign, ast.AnnAssign, ast.AugAssign, ast.Delete, ast.For)
-_MOST_PASSED = 40  # statements of one block that a new guard goes above
 _CATCHING = re.compile(r"except .*(FloatingPointError|RuntimeWarning)|record=True")
 
 
@@ -61,7 +50,9 @@ def admit(site: Site, change: Change, *, is_for_a_budget: bool) -> None:
     _define_the_helper(site, change)
     _need_builtins(site, change)
     if change.guards:
-        change.quiet = frozenset(_quiet_above(site, change.visits[0]))
+        change.quiet = frozenset(lifting.quiet_above(site, change.visits[0]))
+    if any(attributes_in(guard) for guard in change.guards):
+        change.inert = lifting.inert_around(site, change.visits[0])
     files.admit(site, change)
 
 
@@ -379,29 +370,3 @@ def _need_builtins(site: Site, change: Change) -> None:
     old = set().union(*map(mentions, change.statements))
     site.need_builtins(change.visits[0], *sorted((free_names(new) - old) & vars(builtins).keys()))
     change.may_fold = not any(site.hides(change.visits[0], name) for name in ("all", "any"))
-
-
-def _quiet_above(site: Site, first: Visit) -> Iterator[str]:
-    """Yields the code of the statements that lead up to one, as far as `_is_quiet` holds."""
-    for outer in (visit for visit in first.outwards() if visit.frame is first.frame):
-        for visit in reversed(visits_above(outer)[-_MOST_PASSED:]):
-            if is_parted(visit.text, visit.statement, outer.statement) or not _is_quiet(
-                site, visit
-            ):
-                break
-            yield visit.text.of(visit.statement)
-
-
-def _is_quiet(site: Site, visit: Visit) -> bool:
-    """Whether a statement only computes, so that it changes no array's kind by any hidden way."""
-    statement, look_up = visit.statement, site.look_up(visit)
-    is_call = isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Call)
-    if not (is_call or isinstance(statement, _COMPUTING)) or is_magic(statement):
-        return False
-    attributes = (node for node in walk(statement) if isinstance(node, ast.Attribute))
-    if any(not isinstance(node.ctx, ast.Load) for node in attributes):  # such as `x.shape = n`
-        return False
-    if not visit.text.owns_its_lines(statement) or (changed := site.mutated([visit])) is None:
-        return False
-    older = changed - {RANDOM_STATE} - stores_in(statement)
-    return all(type(look_up(name)) in (Array, Plain) for name in older)

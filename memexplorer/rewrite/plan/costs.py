@@ -45,7 +45,7 @@ class Costs:
         live = (b for b in site.profile.live_at(site.node) if b.born < len(site.graph.nodes))
         makers = ((b, site.maker(b).visit.outwards()) for b in live)
         made = sum(b.size * b.copies for b, by in makers if any(v.statement in own for v in by))
-        lines = new_lines(change.old_code, f"{change.helper}\n{change.code}")
+        lines = new_lines(change.old_code, change.written)
         lines += _FOLLOWING if change.prepares else 0
         if is_too_long := self._line * lines > made + site.node.workspace:
             self.too_long.add(state.peak)

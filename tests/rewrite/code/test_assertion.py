@@ -9,7 +9,7 @@ from support.cells import unchecked
 
 from memexplorer.rewrite.code.assertion import Asserts
 from memexplorer.rewrite.code.conditions import Need
-from memexplorer.rewrite.code.placing import gathered, with_edits
+from memexplorer.rewrite.code.placing import Passable, gathered, with_edits
 from memexplorer.rewrite.code.text import WIDTH, Text
 from memexplorer.rewrite.passes import guards
 
@@ -84,7 +84,7 @@ def placed(code, quiet=(), **ranks):
         key: asserts.write([Need.RANK.of(n, 2) for n in each]) for key, each in ranks.items()
     }
     text = Text(None, code.format(**written))
-    edited = with_edits(text, gathered(asserts, text, "", quiet, "  ", may_fold=True))
+    edited = with_edits(text, gathered(asserts, text, "", Passable(quiet, ()), "  ", may_fold=True))
     return re.sub(r'.ndim ==| 2, ".*', "", edited)
 
 

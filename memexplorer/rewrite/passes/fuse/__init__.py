@@ -1,7 +1,8 @@
 """Turns elementwise steps into one GPU kernel, which writes where the result belongs.
 
 This file chooses the statements. `fusion.py` makes the change, `kernel.py` spells the kernel's
-body, and `naming.py` names it and its parameters.
+body, `naming.py` names it and its parameters, and `sharing.py` lets repeats call the same one.
+Where the user's own function can be the kernel, `decorating.py` needs none of those.
 
 Before:
     new[1:-1] = 0.5 * (u[2:] + u[:-2])
@@ -25,6 +26,7 @@ from ...ops.backends import backend_of
 from ..change import Change
 from ..site import Site
 from ..steps import is_pure, operands, value_of
+from . import decorating
 from .fusion import Fusion, is_step
 from .kernel import is_fusable, reduction_under
 
@@ -41,6 +43,9 @@ def changes(site: Site) -> Iterator[Change]:
     if node.op != "kernel" and not can_fuse:
         return
     tried: set[object] = set()
+    for visit in {visit.frame: visit for visit in site.making_visits()}.values():
+        with site.trying():
+            yield decorating.change(site, visit)
     for visit in site.making_visits():
         count = 0
         for visits, root in _stretches(site, visit):

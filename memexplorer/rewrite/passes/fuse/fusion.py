@@ -18,12 +18,14 @@ from ...ops.effect import broadcast, items
 from ...ops.table import ELEMENTWISE, OPERATORS, row_of
 from .. import guards
 from ..change import Change
-from ..ownership import is_private, price_of_overwriting
+from ..ownership import price_of_overwriting
+from ..repeats import shape_of, working
 from ..site import Site
 from ..steps import is_pure, names_in
-from . import naming
-from .kernel import ONE, Kernel, contractible, is_fusable
+from . import naming, sharing
+from .kernel import ONE, Kernel, contractible, hangs_on_dtypes, is_fusable
 
+_MOST_PARAMETERS = 11  # unless a budget needs the kernel. A 9-point stencil has as many
 _WHY = f"# `{ONE}` is 1.0. It has each product rounded, as it is without this kernel."
 
 
@@ -82,7 +84,8 @@ class Fusion:
         joinable = contractible(site.nodes(visits))
         is_magnified = bool(joinable) and site.magnifier(joinable, is_slight=True)
         rounded = {node.tree for node in joinable} if is_magnified else set()
-        self.kernel = Kernel(site, visits, self.xp, rounded)
+        self.kernel = Kernel(site, visits, self.xp, rounded, sharing.twins_of(site, visits))
+        self.kernel.may_split = into is None
         self.ahead: list[Visit] = []  # statements among the steps that stay outside
         self.prices: Prices = ()
         self.overwrites = ""
@@ -165,6 +168,9 @@ class Fusion:
         if bool(found) == bool(self.root) or any(type(computed[n]) is not Array for n in found):
             why = "is read later, so one kernel cannot do without it"
             raise BlockedError(f"`{found[0]}` {why}" if found else "")
+        is_repeated = len({str(shape_of(site, visit)) for visit in working(self.visits)}) == 1
+        if found[1:] and len(found) == len(computed) and is_repeated:
+            raise BlockedError  # each of them can call one short kernel
         return found
 
     def change(self) -> Change:
@@ -185,7 +191,10 @@ class Fusion:
             if ONE in {*parameters, *kernel.mentioned}:
                 raise BlockedError
             parameters, arguments, body = [*parameters, ONE], [*arguments, "1.0"], [_WHY, *body]
-        helper, name = self._helper(parameters, body, is_stencil=is_stencil)
+        if len(parameters) > _MOST_PARAMETERS and self.site.aim.budget is None:
+            raise BlockedError(f"one kernel for it would take {len(parameters)} arguments")
+        helper, name, passed = self._helper(parameters, body, is_stencil=is_stencil)
+        arguments = [arguments[parameters.index(each)] for each in passed]
         lines = [code_of(self.text, [visit.statement]) for visit in self.ahead]
         rounds, may_round = self._rounding()
         where = f", which writes into `{piece(self.text, self.target)}`" if self.target else ""
@@ -196,6 +205,7 @@ class Fusion:
             "\n".join([*lines, self._call(name, arguments, outputs)]),
             self._guards(written, len(results)),
             helper,
+            first_user=sharing.first_user(self.visits, kernel.twins),
             removes=self._removed(outputs),
             prices=self.prices,
             overwrites=self.overwrites,
@@ -273,19 +283,20 @@ class Fusion:
             raise BlockedError
         return f"{name} {sign}= "
 
-    def _helper(self, names: list[str], body: list[str], *, is_stencil: bool) -> tuple[str, str]:
-        """Returns the kernel's definition and its name. The first is empty if the text has it."""
+    def _helper(
+        self, names: list[str], body: list[str], *, is_stencil: bool
+    ) -> tuple[str, str, list[str]]:
+        """Returns the kernel's definition, its name, and the parameters to pass it in order.
 
-        def definition(name: str) -> str:
-            head = emit.call(f"def {name}", names, WIDTH, ":")
-            return "\n".join([f"@{self.xp}.fuse()", head, *map(indented, body)])
-
-        around = list(self.text.around(self.first.statement))
-        for other in self.text.tree.body[: self.text.position[around[-1][0]]]:
-            if isinstance(other, ast.FunctionDef) and definition(other.name) in self.text.text:
-                return "", other.name
+        The definition is empty if the text has a kernel that does the same.
+        """
         name = naming.function(self.kernel, self.target, self.root, is_stencil=is_stencil)
-        return self.imports + definition(name), name
+        head = emit.call(f"def {name}", names, WIDTH, ":")
+        definition = "\n".join([f"@{self.xp}.fuse()", head, *map(indented, body)])
+        found = sharing.existing(self.site, self.first, definition)
+        if found and (found[1] == names or not self.kernel.has_effects):
+            return "", *found
+        return self.imports + definition, name, names
 
     def _call(self, name: str, arguments: list[str], outputs: list[str]) -> str:
         text, statement, room = self.text, self.last.statement, self.site.room(self.last)
@@ -325,10 +336,10 @@ class Fusion:
         """Returns guards on dtypes, since a kernel has its own rules for promoting them."""
         site, first = self.site, self.first
         typed = {path: x for path, x in used.items() if path in arrays or type(x) is not Array}
-        has_numbers = any(n.numbers for n in site.nodes(self.visits) if n.op in ELEMENTWISE)
-        if not (self.overwrites or has_numbers):
-            own = {path for path, x in arrays.items() if is_private(site, first, path, x)}
-            typed = {path: x for path, x in typed.items() if path not in own}
+        is_once = first.parent is None  # so no other run can have a number for one of the arrays
+        has_other_rules = self.overwrites or hangs_on_dtypes(site.nodes(self.visits))
+        if not has_other_rules and (is_once or len(arrays) == len(self.kernel.values) == 1):
+            return []
         return guards.dtypes(site, first, typed, by_kind=not self.overwrites)
 
     def _types_of_numbers(self, used: dict[str, Any]) -> list[Condition]:

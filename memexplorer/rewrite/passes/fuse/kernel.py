@@ -3,6 +3,7 @@
 import ast
 import math
 import re
+import sys
 from collections.abc import Set
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ from ...ops.backends import backend_of
 from ...ops.table import ELEMENTWISE, OPERATORS, ROWS, is_square, row_of
 from ..site import Site
 from ..steps import is_plain_map, is_plainly_spelt, is_pure, operands, value_of
+from .sharing import Twins
 
 _FEWEST_RESULTS = 4096  # a fused reduction with fewer leaves the GPU idle
 _NOT_NUMBERS = (bool, str, type(None))
@@ -43,7 +45,7 @@ def is_fusable(visit: Visit, tree: Any) -> bool:
     values = [visit.values.get(part) for part in _step(visit, tree)[1]]
     if not _data(node) or sum(map(_is_number, values)) + len(node.inputs) != len(values):
         return False
-    return not _is_mistyped(node) or out.dtype == float
+    return not is_mistyped(node) or out.dtype == float
 
 
 def _is_number(value: Any) -> bool:
@@ -86,10 +88,40 @@ def _doubles(node: Node) -> bool:
     return any(type(n) in (int, float) and abs(math.frexp(n)[0]) == 0.5 for n in values)  # type: ignore[arg-type]
 
 
-def _is_mistyped(node: Node) -> bool:
+def is_mistyped(node: Node) -> bool:
     """Whether a small integer or a mask meets a number, which gives another dtype in a kernel."""
     is_small = all(x.dtype.kind in "biu" and x.dtype.itemsize < 4 for x in _data(node))
     return bool(node.numbers) and is_small and node.outputs[0].dtype.kind != "b"
+
+
+def hangs_on_dtypes(nodes: list[Node]) -> bool:
+    """Whether, for some dtypes, a kernel may give other results than these steps do one by one.
+
+    They differ over powers, over reductions, and in how they convert the numbers beside arrays.
+    """
+    steps = [node for node in nodes if node.op in ELEMENTWISE or node.combine]
+    if any(node.op == "power" or node.combine for node in steps):
+        return True
+    given = ((node.visit, part) for node in steps if node.numbers for part in _parts(node))
+    return not all(_converts_alike(visit.values.get(part), part) for visit, part in given)
+
+
+def _parts(node: Node) -> list[ast.expr]:
+    return (
+        [node.tree.value]
+        if isinstance(node.tree, ast.AugAssign)
+        else operands(node.visit, node.tree)
+    )
+
+
+def _converts_alike(x: Any, tree: ast.expr) -> bool:
+    """Whether an operand is an array, or a literal that fits every dtype. CuPy 13 has no such."""
+    if type(x) is Array:
+        return True
+    version = getattr(sys.modules.get("cupy"), "__version__", "0")
+    if type(x) is not Plain or reads(tree) or int(version.partition(".")[0]) < 14:
+        return False
+    return type(x.value) is float or (type(x.value) is int and 0 <= x.value < 128)
 
 
 def _step(visit: Visit, tree: ast.expr) -> tuple[str, list[ast.expr]]:
@@ -162,9 +194,12 @@ class Kernel:
     Its lines have marks in place of the parameters, whose names depend on all of them.
     """
 
-    def __init__(self, site: Site, visits: list[Visit], xp: str, rounded: Set[ast.AST]) -> None:
+    def __init__(
+        self, site: Site, visits: list[Visit], xp: str, rounded: Set[ast.AST], twins: Twins
+    ) -> None:
         """The steps in `rounded` get multiplied by `ONE`, so that they round as they did."""
-        self._rounded, self.has_one = rounded, False
+        self._rounded, self.has_one, self.twins = rounded, False, twins
+        self.may_split = False  # an operand is two parameters, if the repeats have two there
         self.site, self.visits, self.xp, self.text = site, visits, xp, visits[0].text
         self.trees: dict[str, ast.expr] = {}  # the parameters, by their code
         self.values: dict[str, Any] = {}
@@ -240,7 +275,7 @@ class Kernel:
         codes = [self._spell(visit, part) for part in parts]
         if node.op not in ELEMENTWISE:
             return self._reduced(node.op, codes[0], _axis_of(visit, tree))
-        if _is_mistyped(node):
+        if is_mistyped(node):
             self.widens = True
             for index in range(1 if op == "where" else 0, len(parts)):
                 if type(visit.values[parts[index]]) is Array:
@@ -291,9 +326,16 @@ class Kernel:
         if not all(is_pure(node, visit.start) for node in nodes):
             key += " " * len(self.trees)  # each such call gives another value
             self.has_effects = True
+        while self.may_split and self._in_repeats(self.trees.get(key, tree)) != self._in_repeats(
+            tree
+        ):
+            key += " "
         self.trees.setdefault(key, tree)
         self.values.setdefault(key, value)
         return _MARK.format(list(self.trees).index(key))
+
+    def _in_repeats(self, tree: ast.expr) -> list[str]:
+        return list(map(ast.unparse, self.twins.get(tree, ())))
 
     def _nested_call(self, visit: Visit, call: ast.Call, function: Closure) -> str:
         """Returns a call of a function that is defined among the statements, and moves it in."""

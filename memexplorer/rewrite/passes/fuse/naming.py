@@ -2,9 +2,11 @@
 
 import ast
 import builtins
+import functools
 import re
 import statistics
 from collections import defaultdict
+from collections.abc import Callable
 from typing import Any
 
 from ...code.emit import unused
@@ -21,6 +23,7 @@ _SIDES = (
 )
 _WORDS = {2: "two", 3: "three", 4: "four", 0.5: "half"}
 _VERBS = {"dot": "product", "matmul": "product", "roll": "rolled", "round": "rounded"}
+_LETTERS = "a b c d e f g h"
 _LONGEST = 20
 
 
@@ -33,14 +36,27 @@ def function(
     owners = [owner.name for owner in around if isinstance(owner, (*FUNCTIONS, ast.ClassDef))]
     place = "_".join(owner.strip("_").lower() for owner in reversed(owners))
     written = target or next(iter(getattr(last.statement, "targets", ())), None)
-    is_whole_function = place and not root and len(kernel.computed) > 1
-    subject = "" if written is None or is_whole_function else noun(written)
+    is_several = not root and not target and len(kernel.computed) > 1
+    subject = "" if written is None or is_several else _shared(kernel, written, noun)
     wishes = _wishes(place, subject, is_stencil=is_stencil, has_target=target is not None)
-    if place:
-        wishes += [[place, name] for name in list(kernel.computed)[-1:]]
     spelt = (re.sub(r"[^A-Za-z0-9_]|^\d", "", "_".join(filter(None, words))) for words in wishes)
     taken = (kernel.site.notebook.taken, mentions(kernel.text.tree), first.frame.globals)
     return unused(" ".join(word.strip("_") for word in spelt), *taken)
+
+
+def _shared(kernel: Kernel, tree: ast.expr, word_for: Callable[[ast.expr], str]) -> str:
+    """Returns what an operand's name has in common with those in its repeats.
+
+    That is `prev` for `u_prev` and `v_prev`, `Mom` for `Momx` and `Momy`, or perhaps nothing.
+    """
+    names = [word_for(each) for each in (tree, *kernel.twins.get(tree, ()))]
+    if len(set(names)) == 1:
+        return names[0]
+    first, *others = (list(filter(None, name.split("_"))) for name in names)
+    words = [word for word in first if all(word in other for other in others)]
+    stems = {name[:-1] for name in names}
+    common = "_".join(words) or (stems.pop() if len(stems) == 1 else "")
+    return common if common.isidentifier() else ""
 
 
 def _wishes(place: str, subject: str, *, is_stencil: bool, has_target: bool) -> list[list[str]]:
@@ -59,14 +75,21 @@ def parameters(
     """
     trees, values, first = kernel.trees, kernel.values, ast.unparse(target) if target else ""
     keys = _in_order(kernel, first)
-    names = {key: key for key in keys if isinstance(trees[key], ast.Name)}
+    variables = {key: tree.id for key, tree in trees.items() if isinstance(tree, ast.Name)}
+    names = {
+        key: name
+        for key, name in variables.items()
+        if name in kernel.computed or (key == name and _shared(kernel, trees[key], noun) == name)
+    }
     taken = {*names, *kernel.computed, kernel.xp}
     sides = _sides(kernel, [key for key in keys if key not in names and key != first], written)
     nouns = list(map(noun, trees.values()))
     for key in (key for key in keys if key not in names):
         tree, value = trees[key], values[key]
         if type(value) is Plain or not value.ndim:
-            wishes = f"{_phrase(kernel, tree)} factor"
+            wishes = f"{_shared(kernel, tree, functools.partial(_phrase, kernel))} factor"
+        elif key not in sides and (common := _shared(kernel, tree, noun)) != noun(tree):
+            wishes = "out target" if key == first else f"{common} {_LETTERS}"
         elif key == first and (sides or nouns.count(noun(tree)) > 1):
             wishes = "out target"
         else:
