@@ -102,8 +102,14 @@ class Converter:
         text = text_of(function.source, self._edits.get(function.source))
         edited = text.functions.get(function.name, [])
         if lines.count(function.line) == 1 and len(edited) == len(trees):
-            tree = edited[lines.index(function.line)]
-            self._done[id(function)] = made = Closure(text, tree, {}, [], {}, function.is_fused)
+            tree = edited[index := lines.index(function.line)]
+            # The only decorator that an edit adds is `cupy.fuse`.
+            is_fused = function.is_fused or _decorators(tree) > _decorators(trees[index])
+            self._done[id(function)] = made = Closure(text, tree, {}, [], {}, is_fused)
             made.globals = self.convert(function.globals)
             made.outer = [self.convert(function.closure)]
             made.defaults = self.convert(function.defaults)
+
+
+def _decorators(function: object) -> int:
+    return len(getattr(function, "decorator_list", ()))
