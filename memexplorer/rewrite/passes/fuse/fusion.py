@@ -16,7 +16,7 @@ from ...model.rounding import is_float
 from ...ops.backends import CUPY, backend_of
 from ...ops.effect import broadcast, items
 from ...ops.table import ELEMENTWISE, OPERATORS, row_of
-from .. import guards
+from .. import guards, origins
 from ..change import Change
 from ..ownership import price_of_overwriting
 from ..repeats import shape_of, working
@@ -112,6 +112,8 @@ class Fusion:
             self._place(visit)
         if any(_may_outgrow(visit) for visit in steps if visit not in self.ahead):
             raise BlockedError
+        if self.site.aim.budget is None and self.target and _may_outgrow(last):
+            raise BlockedError  # nobody would keep a kernel amid our own steps in place
         if self.root:
             uses = set(names_in(last.statement, *self.kernel.computed)) - set(walk(self.root))
             if any(isinstance(use.ctx, ast.Load) for use in uses):
@@ -344,8 +346,12 @@ class Fusion:
 
     def _types_of_numbers(self, used: dict[str, Any]) -> list[Condition]:
         self.site.need_builtins(self.first, "type", "int", "float")
-        found = []
+        found, kernel = [], self.kernel
+        numbers = [tree for key, tree in kernel.trees.items() if type(kernel.values[key]) is Plain]
+        passed = guards.inputs_of(self.visits, numbers)
         for path, x in used.items():
+            if path not in passed and origins.is_number(self.site, self.first, path):
+                continue  # it is such as the length in a call that makes an operand
             if type(x) is Plain and type(x.value) in (int, float):
                 found.append(Need.TYPE.of(path, type(x.value).__name__))
             elif type(x) is Plain and isinstance(x.value, np.number):
