@@ -195,7 +195,8 @@ class Fusion:
             parameters, arguments, body = [*parameters, ONE], [*arguments, "1.0"], [_WHY, *body]
         if len(parameters) > _MOST_PARAMETERS and self.site.aim.budget is None:
             raise BlockedError(f"one kernel for it would take {len(parameters)} arguments")
-        helper, name, passed = self._helper(parameters, body, is_stencil=is_stencil)
+        name = naming.function(kernel, self.target, outputs, is_stencil=is_stencil)
+        helper, name, passed = self._helper(parameters, body, name)
         arguments = [arguments[parameters.index(each)] for each in passed]
         lines = [code_of(self.text, [visit.statement]) for visit in self.ahead]
         rounds, may_round = self._rounding()
@@ -285,14 +286,11 @@ class Fusion:
             raise BlockedError
         return f"{name} {sign}= "
 
-    def _helper(
-        self, names: list[str], body: list[str], *, is_stencil: bool
-    ) -> tuple[str, str, list[str]]:
+    def _helper(self, names: list[str], body: list[str], name: str) -> tuple[str, str, list[str]]:
         """Returns the kernel's definition, its name, and the parameters to pass it in order.
 
         The definition is empty if the text has a kernel that does the same.
         """
-        name = naming.function(self.kernel, self.target, self.root, is_stencil=is_stencil)
         head = emit.call(f"def {name}", names, WIDTH, ":")
         definition = "\n".join([f"@{self.xp}.fuse()", head, *map(indented, body)])
         found = sharing.existing(self.site, self.first, definition)

@@ -28,17 +28,22 @@ _LONGEST = 20
 
 
 def function(
-    kernel: Kernel, target: ast.expr | None, root: ast.expr | None, *, is_stencil: bool
+    kernel: Kernel, target: ast.expr | None, outputs: list[str], *, is_stencil: bool
 ) -> str:
-    """Returns a name for a kernel, from the function that it stands in and what it computes."""
+    """Returns a name for a kernel, from the function that it stands in and what it computes.
+
+    `outputs` are the variables that it gives. It is never named after one of several.
+    """
     first, last = kernel.visits[0], kernel.visits[-1]
     around = (owner for _, owner, _ in kernel.text.around(first.statement))
     owners = [owner.name for owner in around if isinstance(owner, (*FUNCTIONS, ast.ClassDef))]
     place = "_".join(owner.strip("_").lower() for owner in reversed(owners))
     written = target or next(iter(getattr(last.statement, "targets", ())), None)
-    is_several = not root and not target and len(kernel.computed) > 1
-    subject = "" if written is None or is_several else _shared(kernel, written, noun)
+    subject = "" if written is None or outputs[1:] else _shared(kernel, written, noun)
     wishes = _wishes(place, subject, is_stencil=is_stencil, has_target=target is not None)
+    if place and outputs and kernel.computed.keys() != {*outputs}:  # it is most of the function
+        wishes.insert(0, [place, "update" if target else "fused"])
+    wishes += [[place, "update"], [place, "kernel"]] if place else []
     spelt = (re.sub(r"[^A-Za-z0-9_]|^\d", "", "_".join(filter(None, words))) for words in wishes)
     taken = (kernel.site.notebook.taken, mentions(kernel.text.tree), first.frame.globals)
     return unused(" ".join(word.strip("_") for word in spelt), *taken)
