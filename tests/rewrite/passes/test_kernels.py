@@ -106,3 +106,14 @@ def test_only_a_budget_gets_a_kernel_with_a_dozen_arguments(case):
     assert ", ".join(names) not in made.code
     made.fix("fuse", budget=2**20 + 2**16)
     assert ", ".join(names) in made.code
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["f4", "f8", "f2", "i1", "u1", "i8", "?", "c8"])
+def test_a_decorated_function_with_literals_is_right_for_any_dtype(case, dtype):
+    function = "def ease(t):\n    return t * t * (3 + 2 * t) * (0.5 + t / 7)"
+    made = case("y = ease(x)", function)
+    made.fix("fuse")
+    assert made.code.startswith("@cp.fuse()\ndef ease(t):")
+    assert made.report.plan(kinds=["fuse"]).verify().ok
+    made.then(f"y = ease(make(999, dtype='{dtype}'))")
