@@ -372,7 +372,7 @@ def test_a_kernel_for_an_update_of_ours_raises_if_it_does_not_fit(case, xp):
     if xp is np:
         pytest.skip("NumPy does not fuse")
     made = case("y = cp.tanh(cp.roll(w, 1) * w + u * u + w)", "u = w + 1")
-    made.fix("reuse", "fuse")
+    made.fix("reuse", "fuse", budget=2**20 + 2**16)
     assert "    y += u * u" in made.code
     cells = made.edited(made.edits)
     with pytest.raises(ValueError) as caught:
