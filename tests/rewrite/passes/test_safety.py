@@ -180,7 +180,7 @@ ON_THE_HOST = {
     ),
     "a name looks like a plot's": Case(
         [
-            "axon, x = rng.random((2, 900))",
+            "axon, x = rng.random((2, 1200))",  # so that `d` outweighs the data
             "d = abs(x[:, None] - x)",
             "GAP",
             "s = (d * axon).sum(1)",

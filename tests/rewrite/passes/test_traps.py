@@ -191,6 +191,8 @@ def test_a_name_in_a_query_is_read(case):
     assert report.plan().removes == ["u"]
 
 
-def test_no_choice_overwrites_what_a_loop_has_kept(case):
+def test_no_choice_overwrites_what_a_loop_has_kept(case, xp):
     made = case("seen = []\nfor _ in range(12):\n    x = x + 1\n    seen.append(x)")
-    assert made.scope.best(Goal()).priced == {}
+    choices = made.scope.best(Goal()).priced.values()
+    assert [change.kind for change in choices] == ([] if xp is np else ["history"])
+    assert all("x = x + 1" in lines.code for change in choices for lines in change.extra)
