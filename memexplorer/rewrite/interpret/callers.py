@@ -359,24 +359,36 @@ def _calls(tree: ast.Module) -> bool:
     return any(isinstance(node, ast.Call) for s in _running(tree) for node in walk(s))
 
 
-def _used(texts: list[ast.Module], definitions: list[Any]) -> set[ast.AST]:
-    """Returns the functions that the top levels may reach."""
+def _mentioned_at_once(texts: list[ast.Module], definitions: list[Any]) -> set[str]:
+    """Returns the names that the top levels use, decorate or import under another."""
     used = {name for tree in texts for part in _evaluated(tree) for name in _named(part)}
     used |= {d.name for d in definitions if d.decorator_list}
-    used |= {n.name for tree in texts for n in walk(tree) if isinstance(n, ast.alias) and n.asname}
+    aliases = (node for tree in texts for node in walk(tree) if isinstance(node, ast.alias))
+    return used | {alias.name for alias in aliases if alias.asname}
+
+
+def _run_unnamed(cls: ast.ClassDef, own: set[str]) -> set[ast.AST]:
+    """Returns the parts of a class that may run without being named."""
+    is_driven = not own.issuperset(map(last_name, cls.bases))  # its base may call any method
+    return {d for d in cls.body if is_driven or getattr(d, "name", "__").startswith("__")}
+
+
+def _used(texts: list[ast.Module], definitions: list[Any]) -> set[ast.AST]:
+    """Returns the functions that the top levels may reach."""
     classes = [c for tree in texts for c in walk(tree) if isinstance(c, ast.ClassDef)]
     own = {c.name for c in classes} | {"object", "ABC"}
-    methods = {d for c in classes for d in c.body}
-    used |= {d.name for d in definitions if d.name.startswith("__") and d not in methods}
-    plain = [d for d in definitions if not (d.name.startswith("__") and d in methods)]
-    started, size = set[ast.AST](), -1  # the methods that may run without being named
-    while size != (size := len(used) + len(started)):
-        for c in (c for c in classes if c.name in used or c.decorator_list or c.keywords):
-            used.update(*map(_named, c.bases))
-            is_driven = not own.issuperset(map(last_name, c.bases))  # its base may call any method
-            started |= {d for d in c.body if is_driven or getattr(d, "name", "__").startswith("__")}
-        used.update(*map(_named, [*started, *(d for d in plain if d.name in used)]))
-    return started | {d for d in plain if d.name in used}
+    special = {d for d in definitions if d.name.startswith("__")}
+    plain = {*definitions} - special.intersection(d for c in classes for d in c.body)
+    used = _mentioned_at_once(texts, definitions) | {d.name for d in special & plain}
+    reached, size = set[ast.AST](), -1
+    while size != (size := len(used) + len(reached)):
+        for cls in classes:
+            if cls.name in used or cls.decorator_list or cls.keywords:
+                used.update(*map(_named, cls.bases))
+                reached |= _run_unnamed(cls, own)
+        reached |= {d for d in plain if d.name in used}
+        used.update(*map(_named, reached))
+    return reached
 
 
 def _mentions(texts: list[ast.Module], function: str, definitions: list[Any]) -> list[ast.AST]:

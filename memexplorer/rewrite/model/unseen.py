@@ -38,12 +38,18 @@ def unseen(graph: Graph) -> Unseen | None:
     nodes = [node for tree in trees for node in walk(tree)]
     functions = [node for node in nodes if isinstance(node, FUNCTIONS)]
     called = (graph.loose - {"__call__"}) | found.wholes | _run_later(nodes, functions)
-    pending = [*_skipped(graph), *(node for node in nodes if isinstance(node, ast.GeneratorExp))]
+    generators = (node for node in nodes if isinstance(node, ast.GeneratorExp))
+    _follow(found, [*_skipped(graph), *generators], functions, called)
+    return found
+
+
+def _follow(found: Unseen, pending: list[Any], functions: list[Any], called: set[str]) -> None:
+    """Adds what some syntax reads, and what is read by the functions that may be called."""
     while True:
         called |= _note(found, [node for tree in pending for node in walk(tree)])
         pending = [f for f in functions if f.name in called or ("." in called and _is_a_method(f))]
         if not pending:
-            return found
+            return
         functions = [function for function in functions if function not in pending]
 
 

@@ -171,12 +171,16 @@ def _fate(visit: Visit, uses: list[MemberUse]) -> _Outlook | None:
     open_ = list(itertools.takewhile(lambda use: not _replaces(use, visit), later))
     if not all(use.is_store for use in open_):
         return None
+    return _outlook(visit, earlier, is_remade=len(open_) < len(later))
+
+
+def _outlook(visit: Visit, earlier: list[MemberUse], *, is_remade: bool) -> _Outlook:
     stored = max((use.time for use in earlier if use.is_store), default=-1)
     was_read = any(not use.is_store and use.time >= stored for use in earlier[-1:])
     turns = [v for v in visit.outwards() if v.parent and isinstance(v.parent.statement, LOOPS)]
     born = max((b.born for use in earlier for b in buffers_in(use.value)), default=-1)
     is_of_one_turn = max(stored, born) >= turns[-1].block[0].start if turns else None
-    return _Outlook(len(open_) < len(later), was_read, is_of_one_turn)
+    return _Outlook(is_remade, was_read, is_of_one_turn)
 
 
 def _replaces(use: MemberUse, start: Visit) -> bool:

@@ -34,13 +34,16 @@ class Occurrences:
         if any(self.text.of(use) != use.id for use in self.found):  # as in some f-strings
             raise BlockedError
         self._is_top_level, liveness = site.is_top_level(maker), site.liveness(maker)
-        block = self.text.home[maker.statement][1]
-        unseen = block[block.index(later[-1].statement) + 1 :]
+        self._refuse_other_readers(site, later[-1].statement)
+        self.is_a_result = any(liveness.is_needed(name, self.statements) for name in self.names)
+
+    def _refuse_other_readers(self, site: Site, last_followed: ast.stmt) -> None:
+        block = self.text.home[self.statements[0]][1]
+        unseen = block[block.index(last_followed) + 1 :]
         for name in self.names:
             is_seen = not any(name in mentions(statement) for statement in unseen)
             if not is_seen or self._is_read_outside(site, name):
                 raise BlockedError(f"other code may read `{name}`")
-        self.is_a_result = any(liveness.is_needed(name, self.statements) for name in self.names)
 
     def _is_read_outside(self, site: Site, name: str) -> bool:
         """Whether code may read a variable after these statements, or after a jump out of them."""
