@@ -7,6 +7,7 @@ import keyword
 import math
 import os
 import re
+import warnings
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
@@ -195,7 +196,8 @@ def as_python(text: str) -> tuple[tuple[str, ...], ast.Module]:
     lines = list(split_lines(text))
     for _ in range(50):
         try:
-            return tuple(lines), ast.parse("\n".join(lines))
+            with warnings.catch_warnings(action="ignore"):  # Python has given them already
+                return tuple(lines), ast.parse("\n".join(lines))
         except SyntaxError as error:
             index = min(error.lineno or 1, len(lines)) - 1
             line = lines[index]

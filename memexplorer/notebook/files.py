@@ -16,7 +16,7 @@ from types import CodeType
 
 from ..core import targets
 from ..core.libraries import is_library
-from ..core.operands import Source
+from ..core.operands import Source, parse
 from ..core.recorder import uninterrupted
 from ..rewrite.code.liveness import bound
 from ..rewrite.code.text import FUNCTIONS
@@ -89,7 +89,7 @@ def _take_over(old: Source, text: str) -> bool:
     new, functions = old._replace(text=text), functions_of(old.file)
     if not functions or not imported.runs(old):
         return not functions or imported.runs(new)
-    before, after = ast.parse(old.text).body, ast.parse(text).body
+    before, after = parse(old.text).body, parse(text).body
     added, gone = _only_in(after, before), _only_in(before, after)
     if _outline(s for s in before if s not in gone) != _outline(s for s in after if s not in added):
         return False

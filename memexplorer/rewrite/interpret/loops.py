@@ -77,7 +77,13 @@ class Loops(Expressions):
                 yield self.item_of(iterable, (key, "item"))
 
     def _picks_items(self) -> bool:
-        """Whether a loop's variable picks from a list or a dict, as with a network's layers."""
+        """Whether a loop's turns differ: each picks an item, such as a layer, or makes one.
+
+        The latter is as in `u, v, w = (zeros(n) for _ in range(3))`.
+        """
+        match self.visit.statement:
+            case ast.Assign([ast.Tuple()], ast.GeneratorExp() | ast.ListComp()):
+                return True
         nodes = walk(self.visit.statement)
         loops = (node for node in nodes if isinstance(node, ast.For | ast.comprehension))
         own = next((writes(loop.target) for loop in loops), frozenset[str]())

@@ -55,14 +55,17 @@ def _order(ending: Ending) -> tuple[str, int, int, str]:
 def of_locals(graph: Graph, endings: list[Ending]) -> list[Change]:
     """Returns the changes that delete functions' variables, which are one step with one message."""
     changes = [change for change, _ in edits(graph, endings, may_leave_out=False)]
-    names = list(dict.fromkeys(f"`{ending.name}`" for ending in endings))
     functions = dict.fromkeys(f"`{getattr(e.visit.frame.tree, 'name', '')}`" for e in endings)
-    if len(names) <= _MOST_NAMED:
-        message = f"Delete {', '.join(names)} after the last use."
-    else:
-        where = ", ".join(functions) if len(functions) <= _MOST_NAMED else "the functions"
-        message = f"Delete {len(names)} arrays in {where} after their last uses."
+    where = ", ".join(functions) if len(functions) <= _MOST_NAMED else "the functions"
+    message = message_for(list(dict.fromkeys(e.name for e in endings)), f"arrays in {where}")
     return [dataclasses.replace(change, message=message, removes=set()) for change in changes]
+
+
+def message_for(names: list[str], many: str = "arrays") -> str:
+    """Returns a step's message, which counts what it deletes if that is too much to list."""
+    if len(names) > _MOST_NAMED:
+        return f"Delete {len(names)} {many} after their last uses."
+    return f"Delete {', '.join(f'`{name}`' for name in names)} after the last use."
 
 
 def _change(kind: str, message: str, visit: Visit, lines: Lines, removes: Iterable[str]) -> Change:
@@ -84,8 +87,7 @@ def _deleting(visit: Visit, endings: list[Ending]) -> Change:
     rows = textwrap.wrap(", ".join(names), room, break_long_words=False)
     lines = [deleting(row.rstrip(",")) for row in rows]
     lines += [f"{ending.name} = None" for ending in endings if ending.is_cleared]
-    listed = ", ".join(f"`{ending.name}`" for ending in endings)
-    message = f"Delete {listed} after the last use."
+    message = message_for([ending.name for ending in endings])
     return _change("delete", message, visit, _below(visit, "\n".join(lines)), names)
 
 

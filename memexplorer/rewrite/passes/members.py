@@ -44,6 +44,7 @@ from ..graph import Buffer, Plain, Visit
 from ..interpret.escape import may_drop
 from ..interpret.machine import buffers_in
 from ..model.members import Members, MemberUse
+from . import endings
 from .change import Change
 from .layout import split_if_shared
 from .site import Site
@@ -227,10 +228,13 @@ def _change(places: list[_Deletion], *, prepares: bool) -> Change:
     ):
         codes[visit.statement].append(code)
     first = next(p.visit for p in places if p.visit.statement is next(iter(codes)))
-    text, listed = first.text, ", ".join(f"`{c}`" for own in codes.values() for c in own)
+    text, names = first.text, list(dict.fromkeys(c for own in codes.values() for c in own))
     extra = []
     for statement, own in codes.items():  # of two that end on one line, the inner lands higher
         line = (statement.end_lineno or 0) + 1
         extra.append(Lines(line, line, indented(deleting(*own), text.indent(statement))))
-    code, message = code_of(text, [first.statement]), f"Delete {listed} after the last use."
+    code, message = (
+        code_of(text, [first.statement]),
+        endings.message_for(names, "attributes and items"),
+    )
     return Change("members", message, [first], code, extra=extra, computes=False, prepares=prepares)

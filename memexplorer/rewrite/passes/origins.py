@@ -21,11 +21,11 @@ def is_number(site: Site, visit: Visit, name: str) -> bool:
     """Whether a variable is one of Python's numbers on every run, and so no array or NumPy scalar.
 
     Another cell may assign a global anew. So it counts only if it is assigned above in the same
-    cell, or if its author has marked it as a constant by writing it in capitals.
+    cell.
     """
     scopes = _functions_around(visit)
     is_local = any(name in local_names(scope) for scope in scopes)
-    if not (is_local or name.isupper() or _assignment_above(site, visit, name)):
+    if not (is_local or _assignment_above(site, visit, name)):
         return False
     return _Numbers(site, visit).holds(name, scopes)
 
@@ -96,8 +96,7 @@ class _Numbers:
             case ast.Name(name):
                 is_inner = bool(scopes) or tree in walk(visit.text.tree)
                 if is_inner and not any(name in local_names(scope) for scope in scopes):
-                    is_steady = name.isupper() or _assignment_above(site, visit, name)
-                    return bool(is_steady) and self.holds(name, [])
+                    return bool(_assignment_above(site, visit, name)) and self.holds(name, [])
                 return self.holds(name, scopes)
             case ast.BinOp(part, ast.Pow(), ast.Constant(int())) | ast.UnaryOp(ast.USub(), part):
                 return self._gives(part, scopes)

@@ -346,7 +346,8 @@ class TrialScope:
         kind = type(value)
         if kind is Array:
             self._inputs.append((value, array := self._make(value)))
-            return array
+            is_a_scalar = not value.ndim and value.library != self._trial.backend.name
+            return array[()] if is_a_scalar else array  # CuPy takes NumPy's numbers, not its arrays
         if kind is Sparse:
             return sparse(value, self._scale)
         if kind is list:

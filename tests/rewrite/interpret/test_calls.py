@@ -147,3 +147,8 @@ def test_a_recursion_that_branches_is_followed_only_so_far():
     function = "def f(v, k):\n    return f(v, k - 1) + f(v, k - 1) if k else np.exp(v)\n"
     assert ops(graph_of(function + "z = f(x, 2)\nz = f(x, 2)")).count("exp") == 2 * 2**2
     assert ops(graph_of(function + "z = f(x, 10)")).count("exp") < 12
+
+
+def test_the_arrays_unpacked_from_a_generator_are_each_its_own():
+    results = graph_of("p, q, r, s = (np.ones(n) for _ in range(4))").results
+    assert len({results[name].buffer for name in "pqrs"}) == 4

@@ -149,7 +149,7 @@ for i in range(1, 400):
     old, new, prices = planned(shell, loop, "y = cp.stack([h[0].std(), h[-1].std()])")
     assert prices == {TIME}
     shell.restart(new)
-    assert peak_of(cp) <= 8 * 256 * 256 * 8
+    assert peak_of(cp) <= 40 * 256 * 256 * 8  # a tenth of it; the generator's state takes 12 MiB
     assert result_of(new, cp) == result_of(old, cp)
 
 

@@ -117,3 +117,11 @@ def test_a_decorated_function_with_literals_is_right_for_any_dtype(case, dtype):
     assert made.code.startswith("@cp.fuse()\ndef ease(t):")
     assert made.report.plan(kinds=["fuse"]).verify().ok
     made.then(f"y = ease(make(999, dtype='{dtype}'))")
+
+
+@pytest.mark.gpu
+def test_the_check_gives_cupy_a_numpy_scalar_as_a_scalar(shell, cp):
+    setup = "import cupy as cp, numpy as np\nx = cp.ones(2**22)"
+    plan = shell.measure(setup, "k = np.arange(3.0)[1]\ny = cp.exp(cp.sin(x) * k + x) * x").plan()
+    assert plan.edits
+    assert plan.verify().ok

@@ -21,7 +21,7 @@ def guard_of(made):
     ("first", "is_proved"),
     [
         ("k = 2 * np.pi / len(v)", True),
-        ("k = SCALE / 2", True),
+        ("k = SCALE / 2", False),
         ("k = a / 2", False),
         ("k = np.float32(2)", False),
         ("k = 2.0 if len(v) else v", False),

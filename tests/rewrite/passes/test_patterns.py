@@ -1,5 +1,7 @@
 """Other spellings of a view, a mask and a diagonal matrix."""
 
+import re
+
 import numpy as np
 import pytest
 from support import HAS_GPU
@@ -26,9 +28,11 @@ def _computes(xp):
         ("m = x > 0.1\nk = cp.flatnonzero(m)  # some\nz[k] = 0", "# some\nz[m] = 0"),
     ],
 )
-def test_positions_give_way_to_their_mask(case, cell, wanted):
+def test_positions_give_way_to_their_mask(case, xp, cell, wanted):
     made = case(cell, SETUP)
     made.fix("masks")
+    if xp is not np:  # CuPy turns a mask into positions too, so the pass goes on to `copyto`
+        wanted = re.sub(r"(?s).*(\w)\[(.*)\] = 0", r"cp.copyto(\1, 0, where=\2)", wanted)
     assert wanted in made.code
 
 

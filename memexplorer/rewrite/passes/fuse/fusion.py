@@ -311,7 +311,7 @@ class Fusion:
         if max(map(len, code.split("\n"))) <= room or any(self.root in walk(s) for s in strings):
             return code
         call = emit.call(name, arguments, min(room, len(call) - 1))
-        call = call.replace("\n", f"\n{text.indent(statement)}")
+        call = call.replace("\n", f"\n{text.indent(self.root)}")
         return code_of(text, [statement], [text.rename(self.root, call)])
 
     def _guards(self, written: Array | None, results: int) -> list[Condition]:

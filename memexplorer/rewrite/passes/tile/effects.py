@@ -27,8 +27,7 @@ def check_effects(tiling: Tiling, after: set[Node], once: set[Node]) -> None:
         elif node not in once and node.reaches in times:
             raise blocked(node, "would be changed by each tile")
         elif not is_pure(node, region.start, may_draw=node in once):
-            is_random = row_of(node.op).is_random
-            raise blocked(node, "would draw other numbers" if is_random else "is not understood")
+            raise blocked(node, _why_not_twice(node))
     for buffer in written:
         if any(x.buffer is buffer and tiling.halo(x) for x in tiling.axis):
             raise BlockedError(_OVERWRITES)
@@ -60,3 +59,9 @@ def _rows_of(tiling: Tiling, buffer: Buffer) -> Iterator[Hashable]:
                 yield ast.unparse(base_of(tree)), axis
             else:
                 yield ast.unparse(tree), tiling.axis[x]
+
+
+def _why_not_twice(node: Node) -> str:
+    if node.op == "change":
+        return "changes an object or a list, which each tile would do again"
+    return "would draw other numbers" if row_of(node.op).is_random else "is not understood"

@@ -174,9 +174,17 @@ def _searched(model: Model, state: State) -> Iterator[Item]:
         is_last = following != each.change.text.source  # of those in a row in this text
         if (each in ends and not each.change.prepares) or is_last:
             saved = max(map(operator.sub, cell_peaks(before.profile), cell_peaks(each.profile)))
+            saved = max(saved, _peak_in(before, changes[0]) - _peak_in(each, changes[0]))
             item = _item(model, each.leader.change or each.change, saved, map(key_of, changes))
             yield item._replace(old=changes[0].text, new=each.edits[changes[0].text.source])
             before, changes = each, []
+
+
+def _peak_in(state: State, change: Change) -> int:
+    """Returns the peak in the function that a change edits. Another one may be just as high."""
+    name, profile = getattr(change.visits[0].frame.tree, "name", None), state.profile
+    visits = (v for v in profile.graph.visits if name and getattr(v.frame.tree, "name", "") == name)
+    return max((max(profile.levels[v.start : v.end], default=0) for v in visits), default=0)
 
 
 def _let_go(scope: Scope, fix: WholeFix, height: int) -> None:
@@ -190,7 +198,8 @@ def _let_go(scope: Scope, fix: WholeFix, height: int) -> None:
     if local:
         steps.insert(0, (endings.of_locals(graph, local), local))
     for changes, own in steps:
-        item = _item(model, changes[0], lifetimes.freed_by(own), map(_key, own))
+        saved = min(lifetimes.freed_by(own), fix.first.peak - fix.state.peak)
+        item = _item(model, changes[0], saved, map(_key, own))
         fix.items.insert(0 if own is local else len(fix.items), item._replace(changes=changes))
     if fix.items:
         deletions = (change for changes, _ in steps for change in changes)
