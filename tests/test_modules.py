@@ -1,8 +1,11 @@
 """The user's own modules: a plan follows and edits them, and Apply and Undo write them."""
 
+import errno
 import os
+import re
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +16,7 @@ from support.kernel import ENVIRONMENT
 
 import memexplorer as mx
 from memexplorer.notebook import files
+from memexplorer.notebook.shell import IPythonShell
 from memexplorer.rewrite.verify.rerun.receipt import FileEdit
 
 pytestmark = pytest.mark.host
@@ -29,6 +33,7 @@ def work(n):
 """
 CALL = "r = work(n)"
 CELLS = [START, "from own_work import work", CALL]
+FILE = Path("own_work.py")
 
 
 @pytest.fixture
@@ -331,3 +336,142 @@ def test_a_scripts_patch_covers_its_modules(project):
     subprocess.run(["git", "apply"], input=first.stdout, check=True)
     second = run()
     assert second.stdout in first.stderr and b"peak +8" in second.stderr
+
+
+def applied(editor, cells=CELLS):
+    editor.open(*cells)
+    return editor.click(editor.plan(), "Apply")
+
+
+def give_away(path, monkeypatch):
+    if os.getuid():
+        pytest.skip("only root can give a file away")
+    os.chown(path, 1234, 1234)
+    monkeypatch.setattr(os, "chown", lambda *_: None)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("prepare", "why"),
+    [
+        (lambda path, _: path.chmod(0o444), "is read-only"),
+        (lambda path, _: os.link(path, "twin.py"), "has a hard link"),
+        (give_away, "another owner"),
+        (
+            lambda path, _: path.write_bytes(b"# coding: cp932\n# \x87\x90\n" + WORK.encode()),
+            "would not keep its bytes",
+        ),
+        (
+            lambda path, patch: patch.setattr(IPythonShell, "own_folder", lambda _: path / "a/b"),
+            "the old text cannot be kept",
+        ),
+    ],
+)
+def test_apply_refuses_what_undo_could_not_put_back(editor, project, monkeypatch, prepare, why):
+    project({"own_work.py": WORK})
+    prepare(FILE, monkeypatch)
+    old = FILE.read_bytes()
+    assert why in words(applied(editor))
+    assert (FILE.read_bytes(), editor.send("undo list")) == (old, "")
+
+
+@pytest.mark.long
+def test_a_file_keeps_its_extended_attributes(editor, project):
+    project({"own_work.py": WORK})
+    try:
+        os.setxattr(FILE, "user.tag", b"mine")
+    except (OSError, AttributeError):
+        pytest.skip("this system has none")
+    applied(editor)
+    assert FILE.read_text() != WORK and os.getxattr(FILE, "user.tag") == b"mine"
+
+
+@pytest.mark.long
+def test_undo_mends_an_apply_that_the_disk_cut_short(editor, project, monkeypatch):
+    project({"own_work.py": WORK, "own_more.py": f"{WORK}# more\n"})
+    editor.open(START, "import own_work, own_more", "r = own_work.work(n)", "q = own_more.work(n)")
+    page, calls = editor.plan(), []
+
+    def fsync(number):
+        if calls:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        calls.append(number)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "fsync", fsync)
+        assert "Only own_" in words(editor.click(page, "Apply"))
+    editor.click(editor.send("undo list"), "Undo")
+    assert (FILE.read_text(), Path("own_more.py").read_text()) == (WORK, f"{WORK}# more\n")
+
+
+@pytest.mark.long
+def test_undo_changes_no_file_if_the_editor_refuses(editor, project):
+    project({"own_work.py": WORK})
+    done = applied(editor, [START, "spare = np.ones(n)\ns = spare.sum()", *CELLS[1:]])
+    new, editor.refuses = FILE.read_text(), True
+    assert "all were left alone" in editor.click(done, "Undo")
+    assert FILE.read_text() == new != WORK
+
+
+@pytest.mark.long
+def test_undo_works_when_a_stashed_edit_is_back(editor, project):
+    project({"own_work.py": WORK})
+    done, new = applied(editor), FILE.read_text()
+    FILE.write_text(WORK)
+    editor.send(button(done, "Undo").replace("take", "state"))
+    FILE.write_text(new)
+    editor.click(done, "Undo")
+    assert FILE.read_text() == WORK != new
+
+
+@pytest.mark.long
+def test_files_with_the_same_text_are_undone_apart(editor, project):
+    project({"a/own_work.py": WORK, "b/own_work.py": WORK})
+    leads = [f"import sys; sys.path.insert(0, {os.path.abspath(folder)!r})" for folder in "ab"]
+    first, _ = [applied(editor, [lead, *CELLS]) for lead in leads]
+    editor.click(first, "Undo")
+    assert Path("a/own_work.py").read_text() == WORK != Path("b/own_work.py").read_text()
+
+
+@pytest.mark.long
+def test_a_bare_undo_leaves_another_notebooks_file(editor, project, monkeypatch):
+    project({"own_work.py": WORK})
+    applied(editor)
+    editor.open(START)
+    editor.type("%gpumem undo")
+    monkeypatch.setattr(IPythonShell, "has_editor", True)
+    typed = re.search(r'"(undo typed \w+)', editor.type("%gpumem undo")[-1]["text/html"])[1]
+    answer = editor.send(typed)
+    assert FILE.read_text() != WORK
+    editor.click(answer, "Undo")
+    assert FILE.read_text() == WORK
+
+
+@pytest.mark.long
+def test_a_file_that_a_cell_writes_is_left_alone(editor, project):
+    editor.open(START, f"%%writefile own_work.py\n{WORK}", *CELLS[1:])
+    plan = mx.recording().reports[-1].plan()
+    assert not edited(plan) and not edited(mx.plan())
+    assert "a cell writes own_work.py" in str(plan)
+
+
+@pytest.mark.long
+def test_a_function_from_an_earlier_version_keeps_its_code(editor, project):
+    project({"own_work.py": WORK.replace("c[-1]", "c[-1] * 10")})
+    editor.open(START, "from own_work import work as before")
+    project({"own_work.py": WORK})
+    editor.type("import importlib, own_work\nwork = importlib.reload(own_work).work")
+    editor.type(f"%%gpumem\n{CALL}")
+    editor.type("%gpumem apply 1")
+    assert FILE.read_text() != WORK
+    assert (editor.shell.names["before"](3), editor.shell.names["work"](3)) == (40, 4)
+
+
+@pytest.mark.long
+def test_a_warning_in_the_file_does_not_stop_apply_halfway(editor, project):
+    project({"own_work.py": WORK + 'PATTERN = "\\d"\n'})
+    with warnings.catch_warnings(action="ignore"):
+        editor.open(*CELLS)
+        page = editor.plan()
+    with warnings.catch_warnings(action="error"):
+        assert "Changed own_work.py" in words(editor.click(page, "Apply"))

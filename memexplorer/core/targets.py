@@ -65,12 +65,17 @@ def checked(path: PathLike, *, overwrite: bool) -> Path:
     return target
 
 
-def _inherit(path: Path, old: os.stat_result) -> None:
-    """Give a file the old one's owner and mode, as far as the system allows."""
+def _inherit(path: Path, target: Path) -> None:
+    """Give a file the old one's owner, access list and mode, as far as the system allows."""
+    old = target.stat()
     if hasattr(os, "chown"):
         for user, group in ((-1, old.st_gid), (old.st_uid, -1)):
             with suppress(OSError):
                 os.chown(path, user, group)
+    with suppress(OSError, AttributeError):  # only Linux has these
+        for name in os.listxattr(target):
+            with suppress(OSError):
+                os.setxattr(path, name, os.getxattr(target, name))
     with suppress(OSError):
         path.chmod(stat.S_IMODE(old.st_mode))
 
@@ -87,7 +92,7 @@ def write(path: PathLike, fill: Callable[[IO[bytes]], object], *, overwrite: boo
         mode = stat.S_IMODE(old.st_mode) if old else 0o666  # nobody new may open it meanwhile
         with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
             if old:
-                _inherit(partial, old)
+                _inherit(partial, target)
             fill(file)
             file.flush()
             os.fsync(file.fileno())

@@ -4,13 +4,13 @@ Each changed cell keeps its old text in its own metadata, so that Undo needs not
 that made the change. We send the edits, and the editor confirms them in a second message.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from ..core.operands import Source
 from ..core.recorder import uninterrupted
 from ..rewrite.plan.fix import Fix
-from ..rewrite.verify.rerun.receipt import Kind, Receipt
+from ..rewrite.verify.rerun.receipt import FileEdit, Kind, Receipt
 from ..views.applied import named
 from ..views.parts import Page
 from . import files
@@ -60,7 +60,7 @@ class Editor:
 
     def __init__(self, reruns: Reruns) -> None:
         self._reruns = reruns
-        self._pending: dict[str, tuple[Then, Receipt | None]] = {}  # by click
+        self._pending: dict[str, tuple[Then, Receipt | None, Sequence[FileEdit]]] = {}  # by click
 
     def change(
         self,
@@ -68,10 +68,11 @@ class Editor:
         edits: Iterable[CellEdit],
         then: Then,
         receipt: Receipt | None = None,
+        undone: Sequence[FileEdit] = (),
     ) -> Page | None:
         """Asks the editor to make the edits. `then` answers its confirmation, or at once if none.
 
-        The receipt's files are written first, and put back if the editor refuses.
+        The files of `receipt` or `undone` are written first, and put back if the editor refuses.
         """
         edits = list(edits)
         if locked := [(e.cell.title, e.cell.text) for e in edits if e.cell.is_locked]:
@@ -84,8 +85,9 @@ class Editor:
         with uninterrupted():
             if receipt:
                 self._reruns.write(receipt)
+            files.write(file.reversed() for file in undone)
             if edits:
-                self._pending[request.click] = then, receipt
+                self._pending[request.click] = then, receipt, undone
                 request.edit(message)
         return None if edits else then(request)
 
@@ -96,8 +98,9 @@ class Editor:
         return list(dict.fromkeys([*marked, *written]))
 
     def confirmed(self, request: Request) -> Page | None:
-        then, receipt = self._pending.pop(request.click)
+        then, receipt, undone = self._pending.pop(request.click)
         if not request.has_edited:
+            files.write(undone)
             if receipt:
                 files.write(file.reversed() for file in receipt.files)
                 self._reruns.undone(receipt.id)

@@ -8,11 +8,13 @@ import ast
 import importlib.util
 import linecache
 import os
+import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from types import CodeType
+from typing import IO
 
 from ..core import targets
 from ..core.libraries import is_library
@@ -45,6 +47,8 @@ def prepared(edits: Mapping[Source, str]) -> list[FileEdit]:
                 f"Nothing was changed, since {source.title} was edited after it was imported. "
                 "Restart the kernel, and run the cells again."
             )
+        if patches.rewritten(old.encode("latin-1"), source.text).decode("latin-1") != old:
+            raise NotEditedError(f"Nothing was changed: {source.title} would not keep its bytes.")
         new = patches.rewritten(old.encode("latin-1"), edits[source])
         found.append(FileEdit(source.file, old, new.decode("latin-1")))
     return found
@@ -54,16 +58,19 @@ def write(edits: Iterable[FileEdit]) -> bool:
     """Changes all the files, or none. Returns whether this kernel now runs their new code."""
     edits, done = list(edits), list[FileEdit]()
     texts = {edit.path: Source(edit.path, text_on_disk(edit.path) or "") for edit in edits}
-    with uninterrupted():
+    with uninterrupted(), warnings.catch_warnings(action="ignore"):
         try:
             for edit in edits:
                 _put(edit)
                 done.append(edit)
         except OSError as error:
             for each in done:
-                _put(each.reversed())
-            why = error.strerror or error
-            raise NotEditedError(f"Nothing was changed: {edit.title} {why}.") from None
+                with suppress(OSError):
+                    _put(each.reversed())
+            left = " and ".join(each.title for each in done if content(each.path) != each.old)
+            what = f"Only {left} changed, which `%gpumem undo` mends" if left else ""
+            why = f"{edit.title} {error.strerror or error}"
+            raise NotEditedError(f"{what or 'Nothing was changed'}: {why}.") from None
         in_use = [_take_over(old, text_on_disk(path) or "") for path, old in texts.items()]
     return all(in_use)
 
@@ -73,10 +80,20 @@ def _put(edit: FileEdit) -> None:
         raise PermissionError("is part of an installed package")
     if content(edit.path) != edit.old:
         raise OSError("was edited meanwhile")
-    if not os.access(edit.path, os.W_OK):
+    old = os.stat(edit.path)
+    if not (os.access(edit.path, os.W_OK) and old.st_mode & 0o222):  # root may write any file
         raise PermissionError("is read-only")
+    if old.st_nlink > 1:
+        raise OSError("has a hard link, which would keep the old text")
+
+    def fill(file: IO[bytes]) -> None:
+        new = os.fstat(file.fileno())
+        if (new.st_uid, new.st_gid) != (old.st_uid, old.st_gid):
+            raise PermissionError("it would get another owner")
+        file.write(edit.new.encode("latin-1"))
+
     try:
-        targets.write(edit.path, lambda f: f.write(edit.new.encode("latin-1")), overwrite=True)
+        targets.write(edit.path, fill, overwrite=True)
     except OSError as error:
         raise OSError(f"cannot be written ({error.strerror or error})") from None
     linecache.cache.pop(edit.path, None)
@@ -85,15 +102,20 @@ def _put(edit: FileEdit) -> None:
 
 
 def _take_over(old: Source, text: str) -> bool:
-    """Gives a file's live functions the code of its new text. Returns whether it could."""
-    new, functions = old._replace(text=text), functions_of(old.file)
-    if not functions or not imported.runs(old):
-        return not functions or imported.runs(new)
+    """Gives a file's live functions the code of its new text. Returns whether all have it.
+
+    A function from an earlier version of the file keeps its own code.
+    """
+    new, live = old._replace(text=text), functions_of(old.file)
+    if not live or not imported.runs(old):
+        return not live or imported.runs(new)
+    olds = compiled(old.text, old.file)
+    functions = [function for function in live if function.__code__ in olds]
     before, after = parse(old.text).body, parse(text).body
     added, gone = _only_in(after, before), _only_in(before, after)
     if _outline(s for s in before if s not in gone) != _outline(s for s in after if s not in added):
         return False
-    codes = _counterparts(compiled(old.text, old.file), compiled(text, old.file))
+    codes = _counterparts(olds, compiled(text, old.file))
     found = {f: codes.get((f.__code__.co_qualname, f.__code__.co_firstlineno)) for f in functions}
     retired = set[str]().union(*map(bound, gone))
     for function, code in found.items():
@@ -110,7 +132,7 @@ def _take_over(old: Source, text: str) -> bool:
     for function, code in found.items():
         function.__code__ = code or function.__code__
     imported.patched(new)
-    return True
+    return functions == live
 
 
 def _only_in(body: list[ast.stmt], other: list[ast.stmt]) -> list[ast.stmt]:

@@ -112,15 +112,33 @@ class Reruns:
     def write(self, receipt: Receipt) -> None:
         """Makes a receipt's edits of files, and adds it, so that they can be undone at once."""
         with uninterrupted():
-            if receipt.files:
-                is_in_use = files.write(receipt.files)
-                receipt.first_run = len(self._roots.history()) if is_in_use else None
-            self.add(receipt)
+            if not receipt.files:
+                self.add(receipt)
+                return
+            receipt.first_run = None
+            if not store.save(self._folder, receipt):
+                raise files.NotEditedError(
+                    f"Nothing was changed, since the old text cannot be kept in {self._folder}."
+                )
+            try:
+                if files.write(receipt.files):
+                    receipt.first_run = len(self._roots.history())
+            finally:
+                if _has_written(receipt):
+                    self.add(receipt)
+                else:
+                    store.remove(self._folder, receipt)
 
     def in_files(self) -> dict[str, Receipt]:
-        """Returns the edits whose files are not yet as they were before, oldest first."""
+        """Returns the edits whose files are not yet as they were before, oldest first.
+
+        One that was undone counts again if its text is back, as after `git stash pop`.
+        """
         own = sorted(self._receipts.values(), key=lambda receipt: receipt.time)
-        return {r.id: r for r in own if not r.is_undone and _is_in_a_file(r)}
+        standing = {r.id for r in own if not r.is_undone and _is_in_a_file(r)}
+        taken = {file for r in own if r.id in standing for file in r.files}
+        standing |= {r.id for r in own if taken.isdisjoint(r.files) and _has_written(r)}
+        return {r.id: r for r in own if r.id in standing}
 
     def inserted(self, kind: EditKind, fix: Fix, measured: Source | None = None) -> Receipt:
         """Makes and adds the receipt of a fix whose cells' text goes into a new cell."""
@@ -223,7 +241,11 @@ class Reruns:
 
 def _codes(receipt: Receipt, side: str) -> set[str]:
     codes = {code_of(getattr(cell, side)) for cell in receipt.cells}
-    return codes | {getattr(file, side) for file in receipt.files}
+    return codes | {f"{file.path}\n{getattr(file, side)}" for file in receipt.files}
+
+
+def _has_written(receipt: Receipt) -> bool:
+    return any(files.content(file.path) == file.new for file in receipt.files)
 
 
 def _is_in_a_file(receipt: Receipt) -> bool:

@@ -23,8 +23,8 @@ def load(folder: Path) -> dict[str, Receipt]:
     return found
 
 
-def save(folder: Path, receipt: Receipt) -> None:
-    """Writes a receipt. If that fails, the receipt lasts only as long as the kernel."""
+def save(folder: Path, receipt: Receipt) -> bool:
+    """Writes a receipt, and returns whether it will outlast the kernel."""
     partial = folder / f"{receipt.id}.{os.getpid()}"
     with suppress(OSError):
         folder.parent.mkdir(0o700, parents=True, exist_ok=True)  # it has some of the user's values
@@ -32,6 +32,7 @@ def save(folder: Path, receipt: Receipt) -> None:
         partial.write_text(json.dumps(dataclasses.asdict(receipt)))
         partial.replace(partial.with_suffix(".json"))
         _prune(folder)
+    return os.path.exists(partial.with_suffix(".json"))
 
 
 def remove(folder: Path, receipt: Receipt) -> None:

@@ -23,6 +23,8 @@ _Held = list[tuple[EditorCell, Mark]]
 _NOTHING = "No fix or plan is in this notebook's cells."
 _UNDONE = "memexplorer's edit has been undone."
 
+_ELSEWHERE = "The latest edit of a file may be another notebook's."
+
 
 class _Edit(NamedTuple):
     """A fix or a plan that is in effect."""
@@ -61,6 +63,8 @@ class Undoing:
         if receipt is None:
             what = f"No edit {edit!r} is" if edit else "No fix or plan is"
             raise ValueError(f"{what} known for the notebooks of this folder")
+        if receipt.files and not (edit or self._reruns.is_met(receipt)):
+            raise ValueError(f"{_ELSEWHERE} To undo it, run `%gpumem undo {receipt.id}`")
         return Page(self._without_the_editor(receipt), framed=False)
 
     def _without_the_editor(self, receipt: Receipt) -> list[Part]:
@@ -110,9 +114,13 @@ class Undoing:
         is_last, self._typed = self._typed[1] == len(self._roots.history()), None
         if not edits or (edit and edit not in edits):
             return Page([Note(f"No cell has the edit {edit}." if edits else _NOTHING)])
-        if is_last:
-            return self._take(request, edits[edit] if edit else list(edits.values())[-1], "")
-        note = Note("Nothing was undone, since other cells have run after this one.")
+        own = [
+            e for e in edits.values() if e.held or (e.receipt and self._reruns.is_met(e.receipt))
+        ]
+        if is_last and (edit or own):
+            return self._take(request, edits[edit] if edit else own[-1], "")
+        late = "Nothing was undone, since other cells have run after this one."
+        note = Note(_ELSEWHERE if is_last else late)
         return Page([note, *map(_standing, edits.values())])
 
     def _take(self, request: Request, edit: _Edit, how: str) -> Page | None:
@@ -122,14 +130,11 @@ class Undoing:
         free = [(cell, mark) for cell, mark in chosen if cell not in stuck]
         if (stuck or kept) and not (how == "others" and (free or own)):
             return Page(_refusal(edit.id, edit.kind, stuck, kept, has_others=bool(free or own)))
-        files.write(file.reversed() for file in own)  # first, since a file may refuse
-        restart = _advice(edit.receipt)
 
         def done(confirmation: Request) -> Page | None:
             titles, deleted = [cell.title for cell, _ in free], edit.cells - len(chosen)
-            sentence = (
-                applied.restored(edit.kind, titles, [f.title for f in own], deleted) + restart
-            )
+            sentence = applied.restored(edit.kind, titles, [f.title for f in own], deleted)
+            sentence += _advice(edit.receipt)
             if edit.id.startswith(WITH_FILES) and not self._reruns.find(edit.id):
                 sentence += f" The {edit.kind} changed files too, whose old text is not known here."
             if stuck or kept:
@@ -139,7 +144,7 @@ class Undoing:
                 self._reruns.undone(edit.id)
             return self._page(confirmation, Note(sentence, palette.LIVE))
 
-        return self._editor.change(request, (without(*pair) for pair in free), done)
+        return self._editor.change(request, (without(*pair) for pair in free), done, undone=own)
 
     def _page(self, request: Request, note: Part) -> Page:
         if request.within and (page := self._redraw(request, note)):

@@ -20,6 +20,7 @@ _WORDS = {
     Why.CUT_SHORT: "the code has become too long to follow any further",
     Why.NOT_EDITABLE: "the peak is in code that this plan may not edit",
     Why.CHANGED_FILE: "{} has changed since it was imported, so restart the kernel first",
+    Why.WRITTEN: "a cell writes {}, and would undo an edit",
     Why.UNFINISHED: "the search ended before it had tried everything",
     Why.TOO_MANY_STEPS: "a search ends after {} changes",
     Why.TOO_LONG: "without a budget, a rewrite must save 1% of the peak for each line that it adds",

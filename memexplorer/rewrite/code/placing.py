@@ -126,7 +126,14 @@ def _keeps(statement: ast.stmt, names: frozenset[str], numbers: set[str]) -> boo
     is_plain = is_simple(statement) or isinstance(statement, LOOPS)
     if not is_plain or names & stores_in(statement) or numbers & writes(statement):
         return False
-    return not any(isinstance(node, _LEAVING) for node in walk(statement))
+    return not any(isinstance(node, _LEAVING) or _reshapes(node) for node in walk(statement))
+
+
+def _reshapes(node: ast.AST) -> bool:
+    """Whether it may give an array another shape or dtype in place, under any of its names."""
+    if not isinstance(node, ast.Attribute):
+        return False
+    return node.attr == "resize" or (node.attr in _QUESTIONS and isinstance(node.ctx, ast.Store))
 
 
 def _numbers_in(tree: ast.AST) -> set[str]:

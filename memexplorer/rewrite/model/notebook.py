@@ -3,6 +3,7 @@
 import ast
 import builtins
 import functools
+import os
 import re
 from collections.abc import Iterable
 from types import FunctionType
@@ -57,6 +58,12 @@ def other_cells(record: Record, history: Iterable[str], editor: Iterable[str]) -
     outdated = {source.text.strip() for source in sources} - set(latest.values())
     cells = (*(cell for cell in history if cell.strip() not in outdated), *editor)
     return tuple(dict.fromkeys(cell.strip() for cell in cells if is_code(cell)))
+
+
+def written_by(cells: Iterable[str]) -> set[str]:
+    """Returns the names, without their folders, of the modules that `%%writefile` cells make."""
+    heads = (re.match(r"\s*%%(?:write)?file .*?([\w.-]+\.py)\b", cell) for cell in cells)
+    return {head[1] for head in heads if head}
 
 
 def data_names(graph: Graph) -> set[str]:
@@ -141,8 +148,13 @@ class Notebook:
         self.starts_afresh = entry.source.cell == 0  # it is all the cells, joined
         self.magnifiers: dict[object, str] = {}  # what other cells do with inexact results
         self.liveness = functools.cache(self._liveness)
+        self.written = written_by(cells)
         self.has_changed = functools.cache(imported.has_changed)
         self.callers = Callers(record, entry, self._others(entry.source), namespace)
+
+    def is_written(self, source: Source) -> bool:
+        """Whether a cell makes this file, so that its next run would take an edit out again."""
+        return os.path.basename(source.file) in self.written
 
     def _others(self, source: Source) -> list[str]:
         own = body_of(source.text)

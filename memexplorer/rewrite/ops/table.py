@@ -93,7 +93,8 @@ ROWS = {
         is_costly=True,
     ),
     **_ufuncs("fabs positive heaviside signbit nextafter logaddexp2", fuses=False),
-    **_ufuncs("float_power gcd lcm", fuses=False),
+    **_ufuncs("gcd lcm", fuses=False),
+    **_ufuncs("float_power", fuses=False, takes_out=False, promotes=False),  # it gives doubles
     **_maps(
         """erf erfc erfcx erfinv expit log_expit logit gamma gammaln digamma ndtr log_ndtr ndtri
         entr j0 j1 i0 i1 i0e i1e""",

@@ -46,6 +46,7 @@ class Change:
     may_round: list[Node] = field(default_factory=list)  # and those for which only a trial tells
     must_be_exact: str = ""  # the code that would magnify a difference in those
     needs_real_values: bool = False  # only the user's own values can show that no sum cancels
+    needs_lengths: bool = False  # it raises, with no guard, unless they agree as they did
     needs_finite: bool = False  # it is the same only for operands without infinity or NaN
     is_magnified: bool = False  # a trial has shown that its rounding matters
     falls_back: bool = False  # where its guards do not hold, the old code runs

@@ -20,6 +20,8 @@ def admit(site: Site, change: Change) -> None:
     for source in files:
         if source != running and site.notebook.has_changed(source):
             raise BlockedError(f"{source.title} has changed since it was imported")
+    if site.notebook.is_written(change.text.source):
+        raise BlockedError(f"a cell writes {change.text.source.title}, and would undo an edit")
     for name in sorted(change.callees) if files else ():
         if _may_be_replaced(site, visits, name):
             raise BlockedError(f"`{name}` is defined in more than one way")

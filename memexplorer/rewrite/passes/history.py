@@ -24,7 +24,7 @@ from ...core.operands import Library
 from ..code.emit import BlockedError, code_of, operand, piece, unused
 from ..code.liveness import mentions, stores_in
 from ..code.text import FUNCTIONS, LOOPS, Edit, assigned_name, walk
-from ..graph import PROPERTIES, Array, Buffer, Plain, Visit, parts
+from ..graph import PROPERTIES, Array, Buffer, Node, Plain, Visit, parts
 from ..interpret import mutation
 from ..interpret.escape import may_be_changed, may_free
 from ..interpret.machine import buffers_in, is_on_a_gpu
@@ -299,6 +299,8 @@ class _History:
     def _count(self, tree: ast.expr, visits: list[Visit]) -> None:
         """Adds the time that it takes to move an expression's value, which has to be small."""
         for visit in visits:
+            if any(map(_may_pick_another, self.site.nodes_of(visit, tree))):
+                raise BlockedError(f"not every item of `{self.name}` may be an array")
             if (size := visit.values[tree].nbytes) * _FEWEST_FRAMES > self.size:
                 raise BlockedError(f"too much of `{self.name}` is used at once")
             end = max(visit.times[tree][1] - 1, 0)
@@ -307,6 +309,13 @@ class _History:
 
 def _is_on_the_gpu(x: Any) -> bool:
     return type(x) is Array and is_on_a_gpu(x) and not x.is_doubtful
+
+
+def _may_pick_another(node: Node) -> bool:
+    """Whether it is a branch that may give another value in a turn that we skip."""
+    if node.op != "branch" or all(getattr(test, "is_steady", False) for test in node.settings):
+        return False
+    return isinstance(node.tree, ast.expr) or any(type(x) is ast.Return for x in walk(node.tree))
 
 
 def _are_plain(values: list[Any]) -> bool:

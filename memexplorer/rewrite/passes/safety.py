@@ -296,21 +296,21 @@ def _runs_once(site: Site, change: Change) -> bool:
 def _cover_every_run(site: Site, change: Change, *, is_for_a_budget: bool) -> None:
     """Keeps the old code as a fallback, where the guards may not hold on every run."""
     has_inner_guards = not change.tile and _adds_inner_guards(site, change)
-    if not (change.guards or has_inner_guards):
+    if not ((is_tested := bool(change.guards) or change.needs_lengths) or has_inner_guards):
         return
     text, graph = change.text, site.graph
     is_about_lengths = any(guard.need.topic is Topic.LENGTHS for guard in change.guards)
-    is_about_lengths |= has_inner_guards and change.kind == "lists"
+    is_about_lengths |= change.needs_lengths or (has_inner_guards and change.kind == "lists")
     find = unsteady.in_length if is_about_lengths else unsteady.in_kind
     inputs = buffers_in(list(guards.inputs_of(change.visits).values()))
-    is_unsure = bool(change.guards) and not find(graph).isdisjoint(inputs)
+    is_unsure = is_tested and not find(graph).isdisjoint(inputs)
     if isinstance(owner := text.scope(change.statements[0]), ast.FunctionDef):
         for other in site.notebook.callers.graphs(site.first, owner.name, text.source):
             is_unsure |= _meets(other, owner.name, find(other))
     if not is_unsure:
         return
     is_long = "\n" in change.old_code and not is_for_a_budget
-    if has_inner_guards or is_long or not _can_fall_back(site, change):
+    if has_inner_guards or change.needs_lengths or is_long or not _can_fall_back(site, change):
         raise BlockedError("its arrays may differ from one run to the next")
     change.falls_back = True
 

@@ -230,12 +230,15 @@ class CellScope(Scope):
     def may_edit(self, visit: Visit) -> bool:
         source, notebook = visit.text.source, self._notebook or self.notebook
         is_imported = source.is_file and source != outermost(visit).text.source
-        return not (is_imported and notebook.has_changed(source))
+        return not (notebook.is_written(source) or (is_imported and notebook.has_changed(source)))
 
     def _changed_files(self, fix: Fix) -> list[Obstacle]:
         visits = {visit.text.source: visit for visit in fix.start.profile.graph.visits}
         changed = (source for source in visits if not self.may_edit(visits[source]))
-        return [Obstacle(Why.CHANGED_FILE, facts=(source.title,)) for source in changed]
+        whys = {
+            s: Why.WRITTEN if self.notebook.is_written(s) else Why.CHANGED_FILE for s in changed
+        }
+        return [Obstacle(why, facts=(source.title,)) for source, why in whys.items()]
 
     def _unfollowed(self, graph: Graph) -> Obstacle:
         """Returns why the model lacks much of the recorded peak."""

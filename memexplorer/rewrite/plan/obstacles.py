@@ -46,6 +46,7 @@ class Why(enum.Enum):
     UNFOLLOWED = enum.auto()  # an expression, if known; the bytes it left, and the cell's frame
     NOT_EDITABLE = enum.auto()
     CHANGED_FILE = enum.auto()  # ; its title
+    WRITTEN = enum.auto()  # ; the title of a file that a cell makes
     UNFINISHED = enum.auto()
     TOO_MANY_STEPS = enum.auto()  # ; how many
     TOO_LONG = enum.auto()

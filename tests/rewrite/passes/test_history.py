@@ -73,6 +73,15 @@ LEFT = {
         "    u = u * 0.5\n    h.append(u)",
         "y = h[8] + 1",
     ),
+    "a late item is no array": (
+        "h = []\nfor i in range(64):\n    h.append(u * i if i != 40 else None)",
+        "y = h[5] + h[3]",
+    ),
+    "a function gives a number late": (
+        "def g(i):\n    if i == 40:\n        return 0.0\n    return u * i\n"
+        + FILLED.replace("h[i - 1] / 2 + u", "g(i)"),
+        "y = h[40] + h[3]",
+    ),
     "the loop's variable is read": (LISTED, "for x in h:\n    pass\ny = x + 1"),
 }
 

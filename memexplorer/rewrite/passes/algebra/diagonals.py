@@ -3,10 +3,11 @@
 import ast
 from typing import Any, NamedTuple
 
-from ...code.conditions import Condition
-from ...code.emit import TooSlowError, comments_in, operand, piece, with_comments
+from ....core.operands import parse
+from ...code.conditions import Condition, Need
+from ...code.emit import BlockedError, TooSlowError, comments_in, operand, piece, with_comments
 from ...code.liveness import reads, stores_in
-from ...code.text import assigned_name
+from ...code.text import assigned_name, last_name, walk
 from ...graph import OLDER, Array, Visit
 from ...interpret.escape import may_be_changed
 from ...model.prices import Loss
@@ -22,6 +23,8 @@ from ..steps import arguments, factors, is_matmul, is_pure, is_scalar, op_of, pa
 from ..uses import Occurrences
 
 _IDENTITIES = ("eye", "identity")
+# These tell -0.0 from 0.0. In a factorization, that can flip the sign of a vector.
+_SEEING_SIGNS = frozenset({"angle", "arctan2", "signbit", "copysign", "qr", "eig", "eigh", "svd"})
 
 
 class _Diagonal(NamedTuple):
@@ -148,6 +151,9 @@ def shifted(site: Site, visit: Visit, tree: Any) -> Change | None:
     else:
         return None
     guards.need_named_leaves(visit, [tree])
+    named = (last_name(each) for text in site.notebook.texts for each in walk(parse(text)))
+    if seeing := _SEEING_SIGNS.intersection(named):
+        raise BlockedError(f"the sum turns -0.0 into 0.0, which `{min(seeing)}` can tell apart")
     code, sign = piece(visit.text, other), "-" if isinstance(tree.op, ast.Sub) else "+"
     if sign == "-" and made is tree.left:
         code, sign = f"0 - {operand(code)}", "+"  # a bare minus would give negative zeros
@@ -163,5 +169,7 @@ def shifted(site: Site, visit: Visit, tree: Any) -> Change | None:
     inputs = guards.inputs_of([visit], [tree])
     terms = [*guards.plain_types(site, visit, inputs), *guards.dtypes(site, visit, inputs)]
     terms += guards.ranks(inputs) + guards.scalars(site, visit, inputs)
+    vectors = (path for path, v in guards.arrays_of(visit, [made]).items() if 1 not in v.shape)
+    terms += map(Need.NO_UNIT_AXIS.of, vectors)  # a matrix of one number would broadcast
     message = "Change the diagonal alone, without making a matrix of it."
     return Change("algebra", message, [visit], code, terms + guards.options(site, visit, inputs))

@@ -43,7 +43,7 @@ def change(site: Site, visit: Visit, call: Any) -> Change:
             made = _named(site, visit, tested, is_vector=is_vector)
         case _:
             raise BlockedError
-    made.prepares = True
+    made.prepares = made.needs_lengths = True
     return made
 
 

@@ -20,7 +20,7 @@ from ...graph import Graph, Node, Visit
 from ...interpret.evidence import origin
 from ...model import neighbours
 from ...model.memory import Profile
-from ...model.notebook import Notebook
+from ...model.notebook import Notebook, written_by
 from ...model.whole import staleness
 from ...model.whole.cells import Cell, runs_in
 from ...model.whole.joined import Joined
@@ -84,6 +84,7 @@ class NotebookScope(Scope):
         self.evidence = self.model.evidence
         files = self.model.files
         self._notebook = _Alone(record, self.model.entry, (), session.shell.namespace, files)
+        self._notebook.written = written_by(cell.source.text for cell in cells)
         graph = self.model.graph()
         self.results = results_of(graph)
         least = max((buffer.size for buffer in graph.buffers), default=0) // 20
@@ -127,7 +128,8 @@ class NotebookScope(Scope):
         return ["gather", *kinds] if order[0] == "tile" else [*kinds, "gather"]
 
     def may_edit(self, visit: Visit) -> bool:
-        return self.model.may_edit(visit.text, visit.statement)
+        is_written = self.notebook.is_written(visit.text.source)
+        return not is_written and self.model.may_edit(visit.text, visit.statement)
 
     def allows(self, site: Site, change: Change, goal: Goal) -> bool:
         if not self.may_edit(change.visits[0]):
