@@ -271,3 +271,14 @@ def test_no_del_is_offered_for_another_threads_local():
     thread.join()
     assert [holder.is_in_thread for holder in rows[0].holders] == [True]
     assert places.deleting(rows[0], rows) == ("", [])
+
+
+def test_a_class_of_ours_does_not_lead_the_search_into_our_caches():
+    """They hold all the syntax that was ever planned, and nothing of the user's."""
+    walked = {}
+    for module in ("memexplorer.rewrite", "__main__"):
+        kind = type("Kind", (), {"__module__": module, "cache": [np.ones(1)]})
+        finder = search.HolderSearch(60, [])
+        finder.explore([(search.Holder("Kind", "variable"), kind)])
+        walked[module] = len(finder.found)
+    assert walked == {"memexplorer.rewrite": 0, "__main__": 1}

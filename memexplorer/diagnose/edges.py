@@ -71,6 +71,11 @@ def leads_on(kind: type) -> bool:
     return bool(of_type(kind, "__flags__") & _HAS_GC)
 
 
+def is_a_root_class(thing: Any) -> bool:
+    """Whether this is a class that can hold arrays for the user. Ours lead only to our caches."""
+    return issubclass(type(thing), type) and package(thing) not in _MACHINERY
+
+
 def is_memo(thing: Any) -> bool:
     """Whether this is a function that caches its results."""
     kind = type(thing)

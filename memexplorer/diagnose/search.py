@@ -83,7 +83,7 @@ class HolderSearch:
         """Walks down from the roots. `within` limits the walk to the objects with these ids."""
         roots = [root for root in roots if within is None or id(root[1]) in within]
         self._within = within
-        classes = [thing for _, thing in roots if issubclass(type(thing), type)]
+        classes = [thing for _, thing in roots if edges.is_a_root_class(thing)]
         start = self._promising([thing for _, thing in roots]) + classes
         kept = set(map(id, start))
         self._roots += [root for root in roots if id(root[1]) in kept]
