@@ -59,6 +59,12 @@ def unsized(fix):
     return [gap.code for gap in fix.gaps]
 
 
+def assert_is_sized(shell, later):
+    fix = planned(shell, later)
+    shell.restart([IMPORTS["numpy"], START, later])
+    assert (fix.peak_before, unsized(fix)) == (pytest.approx(peak_of(np), rel=0.02), [])
+
+
 @pytest.mark.parametrize("library", LIBRARIES)
 @pytest.mark.parametrize("later", CALLS)
 def test_a_call_without_a_row_is_sized(shell, later, library):
@@ -104,7 +110,7 @@ def test_a_transform_is_sized(shell, call, library):
 
 
 @pytest.mark.parametrize(
-    "call", ["xp.flatnonzero(x > 0.5)", "xp.bincount((x * M).astype(int))", "xp.load('a.npy')"]
+    "call", ["xp.extract(x > 0.5, x)", "xp.bincount((x * M).astype(int))", "xp.load('a.npy')"]
 )
 def test_what_hangs_on_the_data_is_named_but_not_what_follows_from_it(shell, call):
     fix = planned(shell, f"a = {call}\nb = xp.sqrt(a)\nc = xp.cumsum(b + 1)")
@@ -206,9 +212,15 @@ def test_code_that_the_graph_shows_in_part_is_not_said_to_fit(shell, later):
     ],
 )
 def test_a_loop_is_followed_while_its_sizes_change(shell, later):
-    fix = planned(shell, later)
-    shell.restart([IMPORTS["numpy"], START, later])
-    assert (fix.peak_before, unsized(fix)) == (pytest.approx(peak_of(np), rel=0.02), [])
+    assert_is_sized(shell, later)
+
+
+def test_a_default_of_a_method_counts(shell):
+    assert_is_sized(shell, "class C:\n    def f(self, flat=x * 2):\n        pass\ny = x * 3")
+
+
+def test_all_positions_may_be_found(shell):
+    assert_is_sized(shell, "a = xp.flatnonzero(x >= 0)\nb = xp.sqrt(a)")
 
 
 def test_the_length_of_what_a_mask_picks_is_not_taken_for_the_masks(shell):
@@ -230,7 +242,7 @@ def test_the_length_of_what_a_mask_picks_is_not_taken_for_the_masks(shell):
         ("print(sorted(edges))", "sorted(edges)"),
         ("import json, tables_of_mine", "import json, tables_of_mine"),
         ("def f(flat=xp.load('a.npy')):\n    pass", "xp.load('a.npy')"),
-        ("class C:\n    def f(self, flat=x * 2):\n        pass", "x * 2"),
+        ("class C:\n    def f(self, flat=xp.load('a')):\n        pass", "xp.load('a')"),
         ("import matplotlib.pyplot as p\np.plot([1, 2])\nprint(round(x.max()))", None),
         ("import functools\n@functools.cache\ndef f(n=3):\n    pass", None),
     ],
@@ -239,14 +251,18 @@ def test_only_what_is_known_to_need_little_is_passed_over(shell, later, named):
     assert unsized(planned(shell, later)) == [named] * bool(named)
 
 
-def test_a_recorded_length_that_hangs_on_the_values_is_not_used_again(shell):
-    hits = "def hits(v):\n    return xp.argwhere(v > 0.99)\nfew = hits(image)"
+@pytest.mark.parametrize(
+    ("call", "has_a_row"), [("xp.extract(v > 0.99, v)", False), ("xp.argwhere(v > 0.99)", True)]
+)
+def test_a_recorded_length_that_hangs_on_the_values_is_not_used_again(shell, call, has_a_row):
+    hits = f"def hits(v):\n    return {call}\nfew = hits(image)"
     shell.restart([IMPORTS["numpy"], START, hits])
     record = mx.recording()._record
     cells = whole.of_history(record, shell.ipython.history_manager.input_hist_raw)
     later = whole.Cell(Source("code cell 4", "many = hits(image + 1)"))
     fix = of_cells(record, [*cells, later], Goal(2**40)).fix()
-    assert unsized(fix) == ["xp.argwhere(v > 0.99)"]
+    assert unsized(fix) == ([] if has_a_row else [call])
+    assert not has_a_row or fix.first.graph.results["many"].shape == (M, 2)
 
 
 @pytest.mark.parametrize(

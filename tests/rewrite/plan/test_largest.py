@@ -140,6 +140,7 @@ MISLEADING = {
     "a branch for large sizes": ("if N > 600:\n    y = np.ones((3, N, N))", ""),
     "a library call with no rule": ("y = ndimage.rotate(x, 90, order=0)", ""),
     "a mask that picks more": ("i = np.arange(N * N)\ny = x.ravel()[i > 70_000]", "[i > 70000]"),
+    "more positions": ("y = np.argwhere(np.arange(N * N).reshape(N, N) > 65_000)", "np.argwhere"),
     "a branch on the data": ("if x.sum() > 1e5:\n    y = np.ones((3, N, N))", "if x.sum()"),
     "a length from the data": ("y = np.ones((int(x.sum()) // 4096, 2048))", "np.ones"),
     "a file": ("np.save('x.npy', x)\ny = np.load('x.npy')", "np.load"),

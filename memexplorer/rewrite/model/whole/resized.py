@@ -25,6 +25,7 @@ from ...interpret.callers import problems
 from ...interpret.evidence import Cost, maker
 from ...interpret.unsteady import has_unsteady_size
 from ...ops.backends import CUPY
+from ...ops.table import FINDING
 from .. import guesses, unsized
 from ..memory import Profile
 from ..unsized import Gap
@@ -295,14 +296,16 @@ class Scaling:
         self, cautious: Resized, graph: Graph, dependence: Dependence
     ) -> Iterator[Gap]:
         for node in dependence.nodes:
-            if node.op == "select":
+            if node.op in ("select", *FINDING):
                 keys = key_of(node), maker(graph, node.inputs[-1].buffer)
                 cautious.evidence.shares |= dict.fromkeys(keys, 1.0)
             elif node.op == "unique":
                 cautious.evidence.distinct = 0
             else:
                 continue
-            yield self._gap(node, node.inputs[0].nbytes - node.outputs[0].nbytes)
+            x = node.inputs[0]
+            most = 8 * x.ndim * x.size if node.op in FINDING else x.nbytes
+            yield self._gap(node, most - sum(found.nbytes for found in node.outputs))
 
     def _bound_the_lacks(self, cautious: Resized, growth: float) -> Iterator[Gap]:
         """Scales the bytes that the run needed beyond its graph, as in a thread or a rare turn."""
