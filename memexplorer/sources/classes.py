@@ -124,7 +124,8 @@ def _is_a_hook(name: str, value: Any) -> bool:
     kind = type(value)
     if name.startswith("__"):
         return kind is FunctionType and name not in _CALLED_BY_NAME
-    return kind not in (FunctionType, staticmethod, classmethod) and hasattr(kind, "__get__")
+    is_a_descriptor = hasattr(kind, "__get__") or hasattr(kind, "__set__")
+    return is_a_descriptor and kind not in (FunctionType, staticmethod, classmethod)
 
 
 def implied(members: Mapping[str, Any]) -> list[str]:

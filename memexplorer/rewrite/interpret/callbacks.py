@@ -92,6 +92,7 @@ class Callbacks(Standard):
         self.escape([named, [x for x in parts(given) if type(x) is Array]], escape.HOLDS)
         self.graph.sampled.update(buffers_in(named))  # its other calls may be given other arrays
         args = [*first, *(named.pop(name) for name in names[: len(spec.posonlyargs)])]
+        self.shifts.may_run([function])
         weight, self.weight = self.weight, self.weight * _CALLS
         try:
             return self.call_function(function, args, named)

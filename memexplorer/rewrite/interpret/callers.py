@@ -129,7 +129,8 @@ class Callers:
         if len(runs) > _MOST_CALLERS:
             raise BlockedError(f"too many cells call `{function}`")
         graphs = [own, *(self._graph(run, {}) for run in runs)]
-        _need_visible_calls(function, (names | {"."}) if classes else names, graphs)
+        ways = names | _unnamed_ways(names, classes, texts)
+        _need_visible_calls(function, (ways | {"."}) if classes else ways, graphs)
         if not _are_followed(_mentions(texts, function, definitions), graphs):
             raise BlockedError(f"`{function}` is also called from code that cannot be followed")
         return runs
@@ -278,6 +279,17 @@ def _instances(classes: set[str], texts: list[ast.Module]) -> set[str]:
         if not (more := set[str]().union(*(bound(s) | updates(s) for s in makers)) - names):
             return names
         names |= more
+
+
+def _unnamed_ways(names: set[str], classes: set[str], texts: list[ast.Module]) -> set[str]:
+    """Returns the functions that may run one of these as a special method. A lambda is ""."""
+    if not (special := {name for name in names if name.startswith("__")}):
+        return set()
+    nodes = [node for tree in texts for node in walk(tree)]
+    definitions = [node for node in nodes if isinstance(node, (*FUNCTIONS, ast.ClassDef))]
+    roots = classes if special <= {"__init__", "__post_init__"} else _instances(classes, texts)
+    found = set[str]().union(*(_callers(root, definitions) for root in roots))
+    return found | {"" for n in nodes if isinstance(n, ast.Lambda) and _named(n) & found}
 
 
 def _aliases(texts: list[ast.Module], names: set[str], definitions: list[Any]) -> set[str]:

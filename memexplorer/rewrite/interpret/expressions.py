@@ -36,6 +36,7 @@ from .evidence import origin
 from .machine import FAILURES, Machine, backend_for, buffers_in, form_of
 from .members import as_tuple
 from .mutation import mutated
+from .shifts import variable
 
 _LONGEST = 64  # of a text that may be a key, or of a list that may hold functions
 
@@ -157,7 +158,7 @@ class Expressions(Machine):
         if (value := self.look_up(tree.id)) is None:
             self.graph.doubts.add(tree.id)
             return Unknown()
-        return self.read(value, tree)
+        return self.read(self.shifts.seen(variable(tree.id), value), tree)
 
     def _spread(self, trees: list[ast.expr]) -> list[Any]:
         values = []
@@ -275,7 +276,7 @@ class Expressions(Machine):
         if type(value) is Plain:
             return self.derived("bool", self.plain(bool(value.value), value))
         if type(value) in (tuple, list, dict):
-            return Plain(bool(value))
+            return Plain(bool(value), is_steady=id(value) not in self.shifts.keys)
         if has_hooks(value) and type(value) is Object:
             self.opaque(self.visit.statement, value, access=Access.WRITES)
         if type(value) is Array:
@@ -323,6 +324,8 @@ class Expressions(Machine):
         path = "builtins.str" if _is_text(base) else escape.path_of(base)
         if name != "data" and escape.of_attribute(name) == Access.ANYTHING:
             self.escape(base, Access.ANYTHING)
+        elif name == "__dict__":
+            self.shifts.hand_over(base, Access.ANYTHING)
         elif type(base) in (Closure, Method, Wrapper):  # the attribute may lead back to it
             self.escape(base)
         key = origin(self.frame, tree)
@@ -335,7 +338,7 @@ class Expressions(Machine):
         if type(base) is Array:
             return self._array_attribute(tree, base)
         if type(base) is Object:
-            return self.object_attribute(tree, base, name)
+            return self.shifts.seen(name, self.object_attribute(tree, base, name))
         if type(base) is Wrapper and base.role is Role.SUPER:
             self.graph.touches.append(Touch(base.given[0], tree.value, self.visit, self.now))
             return self.member_of(tree, base.given[0], name, base.function)
@@ -379,7 +382,8 @@ class Expressions(Machine):
             if type(base) in (tuple, list, dict):
                 if type(index) is Plain and not index.is_steady:
                     return self.any_item(tree, base, index)
-                return self.read(base[concrete(index)], tree)
+                key = concrete(index) if type(base) is dict else id(base)
+                return self.read(self.shifts.seen(key, base[concrete(index)]), tree)
             return python.evaluate(self, lambda a, b: a[b], base, index)
         except FAILURES:
             self.evidence.ask(self.visit, tree, Method(base, "__getitem__"), [index], {})

@@ -33,7 +33,7 @@ from . import escape
 from .evidence import Evidence, origin
 from .frames import Exit, RunningFrame
 from .lazy import may_swallow
-from .loops import CLOSE_TURNS, MOST_SETTLING
+from .loops import CLOSE_TURNS, MOST_SETTLING, has_items
 from .machine import FAILURES, Body, backend_for, form_of
 from .members import role_of
 from .modules import Imports
@@ -156,7 +156,7 @@ class Interpreter(Imports):
             if not cases:
                 return
             case, *rest = cases
-            test = self.fits(case.pattern, subject)
+            test = self.try_pattern(case.pattern, subject)
             if case.guard and (test.value or not (test.is_known and test.is_steady)):
                 guard = self.truth(self.value(case.guard))
                 test = self.plain(test.value and guard.value, test, guard)
@@ -184,6 +184,7 @@ class Interpreter(Imports):
         visit, weight = self.visit, self.weight
 
         def turn(item: Any) -> None:
+            self._unsettle(statement, is_skipping=self.weight > weight)
             if isinstance(statement, ast.For):
                 self.assign(statement.target, item)
             try:
@@ -191,8 +192,7 @@ class Interpreter(Imports):
             except Exit as leaving:
                 if leaving.kind is not ast.Continue:
                     raise
-            if self.weight > weight or is_endless:
-                self._unsettle(statement)
+            self._unsettle(statement, is_skipping=self.weight > weight or is_endless)
 
         # A generator may have a `while` loop.
         items = visit.values.get(getattr(statement, "iter", None))
@@ -211,9 +211,9 @@ class Interpreter(Imports):
             if has_skipped or is_endless:
                 self.may_have_run([statement])  # the turns that we skip may write other arrays
 
-    def _unsettle(self, loop: ast.stmt) -> None:
+    def _unsettle(self, loop: ast.stmt, *, is_skipping: bool) -> None:
         """Marks the numbers that a loop changes, which we would know only from every turn."""
-        for name in writes(loop):
+        for name in writes(loop) if is_skipping else ():
             if type(value := self.frame.locals.get(name)) is Plain:
                 self.frame.locals[name] = dataclasses.replace(value, is_steady=False)
                 self.frame.touched.add(name)
@@ -222,7 +222,7 @@ class Interpreter(Imports):
         iterable, key = self.head(statement.iter), ("turns", origin(self.frame, statement.iter))
         if self.evidence.is_learning and self.evidence.has_allocated(self.frame, statement.body):
             self.evidence.branches[key] = True
-        if self.evidence.branches.get(key) or _has_items(statement.iter, iterable):
+        if self.evidence.branches.get(key) or has_items(statement.iter, iterable):
             self.graph.turning.add(statement)
         turns = functools.partial(self.each, statement.iter, iterable)
         if self.evidence.branches.get(key) is False and not self.evidence.is_unseen(self.visit):
@@ -245,6 +245,7 @@ class Interpreter(Imports):
                 if count >= _WHILE_TURNS and is_settled and not is_counting:
                     break
                 body(None)
+                self.shifts.repeat(visit.start)
             self.graph.unfinished.add(visit)
 
         self._loop(statement, turns)
@@ -278,7 +279,7 @@ class Interpreter(Imports):
                 try:
                     body(entered)
                 finally:
-                    self.implicitly(tree, leave, *[self.plain(None)] * 3)
+                    self.implicitly(tree, leave, *[Plain(None, is_steady=False)] * 3)
             else:
                 self._within(item, manager, body)
         finally:
@@ -395,13 +396,6 @@ def _leaves_a_closure(frame: Activation, args: list[Any], result: Any) -> bool:
     stored = (x for x in parts([args, frame.globals]) if type(x) is Closure)
     is_stored = any(scope is frame.locals for x in stored for scope in x.outer)
     return is_stored or any(type(x) is Closure for x in parts(result))
-
-
-def _has_items(tree: ast.expr, iterable: Any) -> bool:
-    """Whether a loop is sure to have a turn. A list or an array may be empty for other data."""
-    if type(iterable) is Plain:
-        return iterable.is_known and bool(iterable.value)
-    return (type(iterable) is tuple or isinstance(tree, ast.List)) and bool(iterable)
 
 
 def _with_at(entry: Entry, text: Text) -> ast.With | None:

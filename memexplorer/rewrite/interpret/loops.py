@@ -7,14 +7,27 @@ from typing import Any, TypeAlias
 from ...core.operands import Object
 from ..code.liveness import reads, writes
 from ..code.text import LOOPS, walk
-from ..graph import NEVER, OLDER, Array, Closure, Node, Plain, Unknown, concrete, parts
+from ..graph import (
+    NEVER,
+    OLDER,
+    Array,
+    Closure,
+    Node,
+    NotUnderstoodError,
+    Plain,
+    Unknown,
+    concrete,
+    function_of,
+    parts,
+)
 from ..ops.effect import Call
 from ..ops.table import PICKING
 from . import escape
 from .evidence import origin
 from .expressions import Expressions, unsteady
-from .machine import FAILURES, MOST_LISTED, Birth, Body, buffers_in, form_of
+from .machine import FAILURES, MOST_LISTED, Body, buffers_in, form_of
 from .mutation import RANDOM_STATE, mutated
+from .shifts import Birth
 
 MOST_SETTLING = 5  # turns that we follow while variables change their types
 CLOSE_TURNS = 32  # turns that we follow while they change their sizes, where no record shows those
@@ -33,6 +46,13 @@ def _is_known_sequence(x: Any) -> bool:
     return type(x) is Plain and x.is_known and type(x.value) in (range, str)
 
 
+def has_items(tree: ast.expr, iterable: Any) -> bool:
+    """Whether a loop is sure to have a turn. A list or an array may be empty for other data."""
+    if type(iterable) is Plain:
+        return iterable.is_known and bool(iterable.value)
+    return (type(iterable) is tuple or isinstance(tree, ast.List)) and bool(iterable)
+
+
 def _made_of(tree: _Comprehension) -> list[ast.expr]:
     return [tree.key, tree.value] if isinstance(tree, ast.DictComp) else [tree.elt]
 
@@ -47,8 +67,11 @@ class Loops(Expressions):
 
     def each(self, tree: ast.AST, iterable: Any, body: Body) -> None:
         """Runs the body of a loop for each item that we follow."""
+        lists = [(x, len(x)) for x in map(self.visit.values.get, walk(tree)) if type(x) is list]
         for item in self._iterations(tree, iterable):
             body(item)
+        if any(len(items) > count for items, count in lists):  # the loop goes on to the new ones
+            raise NotUnderstoodError
 
     def _iterations(self, tree: ast.AST, iterable: Any) -> Iterator[Any]:
         """Yields the items of a loop. Of many it yields a few, and sets `weight` for each."""
@@ -126,11 +149,13 @@ class Loops(Expressions):
 
     def _turns(self, tree: ast.AST, count: int, *, has_short_end: bool = False) -> Iterator[int]:
         """Yields the indexes of the turns to follow, and sets `weight` for each."""
-        weight = self.weight
+        weight, start = self.weight, self.now
         if not count:
             self.skipped(tree)
         for i, times in self._sampled(count, has_short_end=has_short_end):
             self.weight = weight * times
+            if times > 1:
+                self.shifts.repeat(start)
             yield i
             self.weight = weight
 
@@ -236,6 +261,9 @@ class Loops(Expressions):
         if mutated([tree], self.look_up) not in (set(), {RANDOM_STATE}) and self._is_kept(tree):
             return self.skip(tree)
         made = self._listcomp(tree)
+        if tree not in self.heads and self._is_kept(tree):  # it calls these with later variables
+            values = map(function_of, map(self.visit.values.get, walk(tree)))
+            self.escape([x for x in values if type(x) is Closure])
         self.iterators.add(id(made))
         return made
 
@@ -244,7 +272,7 @@ class Loops(Expressions):
         for node in walk(self.visit.statement):
             match node:
                 case ast.Assign([ast.Tuple()], items) | ast.Call(
-                    ast.Name("list" | "tuple" | "sum" | "min" | "max"), [items]
+                    ast.Name("list" | "tuple" | "sum" | "min" | "max" | "sorted" | "dict"), [items]
                 ) if items is tree:
                     return False
         return True

@@ -4,7 +4,7 @@ import ast
 import dataclasses
 import math
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 from ...core.operands import (
     Foreign,
@@ -45,6 +45,7 @@ from .converting import Converter
 from .elision import elided
 from .evidence import Evidence, maker, origin
 from .frames import CallStack, RunningFrame
+from .shifts import Birth, Shifts
 
 _MOVING = ("asarray", "array", "get", "asnumpy")  # these may copy to or from a GPU
 MOST_LISTED = 10_000  # items of a list that we keep track of
@@ -53,14 +54,6 @@ FAILURES = (NotUnderstoodError, TypeError, ValueError, LookupError, AttributeErr
 
 
 Body: TypeAlias = Callable[[Any], object]  # of a loop, which is given each item
-
-
-class Birth(NamedTuple):
-    """When a container was made. It keeps the container alive, so that its id is not reused."""
-
-    time: int = OLDER
-    weight: int = 1
-    container: Any = None
 
 
 def is_on_a_gpu(x: Array) -> bool:
@@ -100,6 +93,7 @@ class Machine:
         self.untracked: dict[int, Any] = {}  # containers that changed in unknown ways, by their ids
         self.iterators: set[int] = set()  # the ids of the values that one loop uses up
         self.incomplete: dict[int, Any] = {}  # those that may have more members than we know
+        self.shifts = Shifts()
         # For each value that makes its items on demand: itself, its sources, and what feeds a loop.
         self.lazy: dict[int, tuple[Unknown, Any, Callable[[Body], Any]]] = {}
         self.heads: set[ast.AST] = set()  # the expressions whose items are used up at once
@@ -334,6 +328,8 @@ class Machine:
             for function in escape.functions_of(x):
                 self.graph.loose.add(getattr(function.tree, "name", ""))
                 self.graph.met -= set(walk(function.tree))
+                self.shifts.may_run([function])
+            self.shifts.hand_over(x, access)
             if type(x) is Object and x.kind:
                 self.graph.loose |= {"__call__", "."} if access else {"__call__"}
                 x.has_escaped |= Access.KEEPS in access
@@ -401,11 +397,12 @@ class Machine:
         branch.settings, branch.is_direct = [Plain(True)], False
         self.node("change", tree).reaches = OLDER  # the next callee may do anything
 
-    def change(self, container: Any, tree: ast.AST, value: Any) -> int:
+    def change(self, container: Any, tree: ast.AST, value: Any, key: Hashable = None) -> int:
         """Notes that a value is put into a container. Returns how many values it stands for."""
         time, weight, _ = self.births.get(id(container), Birth())
         self.node("change", tree).reaches = time
         count = 0 if self.is_aside else max(self.weight // weight, 1)
+        self.shifts.store(id(container) if type(container) is list else key, time, self.now, count)
         is_lost = not count or id(container) in self.untracked
         (self.escape if is_lost else self.hold)(value)
         if self.is_aside and not escape.may_drop(value):

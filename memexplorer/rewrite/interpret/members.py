@@ -56,7 +56,13 @@ def is_open(kind: Object | None) -> bool:
 
 
 def is_a_descriptor(value: Any) -> bool:
-    return type(value) is Object and bool(value.kind and "__get__" in value.kind.attributes)
+    members = value.kind.attributes if type(value) is Object and value.kind else ()
+    return "__get__" in members or "__set__" in members
+
+
+def is_private(name: str) -> bool:
+    """Whether Python puts the name of the class around it before an attribute's name."""
+    return name.startswith("__") and not name.endswith("__")
 
 
 def member(kind: Object, name: str, after: Object | None = None) -> Any:
@@ -65,6 +71,8 @@ def member(kind: Object, name: str, after: Object | None = None) -> Any:
     With `after`, it looks only above that class, as `super()` does.
     """
     classes = [kind, *kind.bases]
+    if is_private(name) and sum(name in c.attributes.keys() - c.inherited for c in classes) > 1:
+        raise NotUnderstoodError
     for each in classes[classes.index(after) + 1 if after else 0 :]:
         if each.is_foreign:
             raise NotUnderstoodError

@@ -18,7 +18,17 @@ from ..graph import (
 from . import escape
 from .calls import Calls
 from .machine import FAILURES
-from .members import OPERATORS, as_tuple, bound_to, is_a_descriptor, is_open, member, role_of
+from .members import (
+    OPERATORS,
+    as_tuple,
+    bound_to,
+    is_a_descriptor,
+    is_open,
+    is_private,
+    member,
+    role_of,
+)
+from .shifts import if_changed
 
 _COMPUTED = (Role.PROPERTY, Role.CACHED)
 
@@ -97,13 +107,16 @@ class Objects(Calls):
     def set_member(self, tree: ast.Attribute, owner: Object, value: Any) -> None:
         """Follows `owner.name = value`. Raises if unknown code may be given the value."""
         found: Any = owner.kind.attributes.get(tree.attr) if owner.kind else None
+        old = owner.attributes.get(tree.attr, found)
         if role_of(found) is Role.PROPERTY:
             self.implicitly(tree, found.given[0], owner, value)
         elif is_a_descriptor(found) or (type(found) is Unknown and has_hooks(owner)):
             raise NotUnderstoodError
-        elif self.change(owner, tree, value):
-            self.let_go(old := owner.attributes.get(tree.attr))
-            self.blur(old)  # on another path it stays
+        elif self.change(owner, tree, value, if_changed(tree.attr, old, value)):
+            self.let_go(replaced := owner.attributes.get(tree.attr))
+            self.blur(replaced)  # on another path it stays
+            if is_private(tree.attr) and owner.kind and owner.kind.bases:
+                value = self.with_doubt(value, old)  # each class has its own of this name
             owner.attributes[tree.attr], owner.inherited = value, owner.inherited - {tree.attr}
         if is_open(owner.kind):
             self.escape(value, escape.HOLDS)
@@ -133,7 +146,7 @@ class Objects(Calls):
 
     def item(self, tree: ast.Subscript, base: Any, index: Any) -> Any:
         found = self._by_a_method(tree, special(base, "getitem"), index)
-        return found or super().item(tree, as_tuple(base), index)
+        return super().item(tree, as_tuple(base), index) if found is None else found
 
     def invoke(self, tree: Any, callee: Any, args: list[Any], named: Variables) -> Any:
         if type(callee) is Object and callee.is_class:

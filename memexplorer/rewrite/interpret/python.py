@@ -321,7 +321,8 @@ def _len(machine: Machine, x: Any) -> Any:
     if type(x) is Array:
         return array_property(machine, x, "shape")[0]
     if type(x) in (tuple, list, dict):
-        return Plain(len(x), is_known=len(x) <= MOST_LISTED)  # longer ones are cut
+        length = Plain(len(x), is_known=len(x) <= MOST_LISTED)  # longer ones are cut
+        return machine.shifts.seen(id(x), length)
     return None
 
 

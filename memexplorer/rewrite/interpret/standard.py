@@ -24,6 +24,7 @@ from .lazy import Lazy
 from .machine import Body
 from .members import as_tuple, fields_of, is_open, member, role_of
 from .objects import special
+from .shifts import if_changed
 
 _WRAPPERS = {
     "builtins.staticmethod": Role.STATIC,
@@ -181,7 +182,7 @@ class Standard(Lazy):
             raise NotUnderstoodError
         self.touch(owner)
         if default is None or self._do_hasattr(tree, owner, name).value:
-            found = self.object_attribute(tree, owner, concrete(name))
+            found = self.shifts.seen(name.value, self.object_attribute(tree, owner, concrete(name)))
         else:
             found = (
                 unsteady(default) if type(default) is Plain else self.with_doubt(default, Unknown())
@@ -279,7 +280,8 @@ class Standard(Lazy):
         self.touch(table)
         if (has := python.contains(self, table, key)).value and not key.is_steady:
             return self.any_item(tree, table, key)
-        found = table.get(concrete(key), default or self.plain(None))
+        found = table.get(concrete(key), self.plain(None) if default is None else default)
+        found = self.shifts.seen(concrete(key), found)
         if type(found) is Plain:
             return self.plain(found.value, found, has)
         self.skipped(tree)
@@ -299,6 +301,8 @@ class Standard(Lazy):
 
     def _dict_update(self, tree: ast.Call, table: Any, other: Any = None, /, **named: Any) -> Any:
         new = self._do_dict(tree, other, **named)
+        if self.is_aside:
+            self.shifts.keys.update(key for key in new if if_changed(key, table.get(key), new[key]))
         if self.change(table, tree, new):
             self.let_go(old := [table.get(key) for key in new])
             self.blur(old)

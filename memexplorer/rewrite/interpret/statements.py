@@ -35,6 +35,7 @@ from .frames import RunningFrame
 from .machine import FAILURES, buffers_in, is_on_a_gpu
 from .members import as_tuple
 from .objects import special
+from .shifts import if_changed, variable
 
 
 def _may_change_things(callee: Any) -> bool:
@@ -113,8 +114,7 @@ class Statements(Callbacks):
         if isinstance(target, ast.Subscript):
             self._put(target, self.visit.values[target.value], self.visit.values[target.slice], new)
         else:
-            is_counter = isinstance(target, ast.Attribute) and self.weight > 1
-            self.assign(target, unsteady(new) if is_counter else new)
+            self.assign(target, new)
 
     def _run_delete(self, statement: ast.Delete) -> None:
         for target in statement.targets:
@@ -151,13 +151,19 @@ class Statements(Callbacks):
             self.bind(frame, name, value)
         elif declarations(frame.tree)[name] is ast.Nonlocal:
             self._store_outside(name, value)
-        elif not self.change(frame.globals, self.visit.statement, value):
-            pass
-        elif frame.globals is self.top.locals:
+        else:
+            self._store_global(name, value)
+
+    def _store_global(self, name: str, value: Any) -> None:
+        table = self.frame.globals
+        key = if_changed(variable(name), table.get(name), value)
+        if not self.change(table, self.visit.statement, value, key):
+            return
+        if table is self.top.locals:
             self.bind(self.top, name, value)
         else:
-            self.let_go(frame.globals.get(name))
-            frame.globals[name] = value or Unknown()
+            self.let_go(table.get(name))
+            table[name] = Unknown() if value is None else value
 
     def _store_outside(self, name: str, value: Any) -> None:
         """Assigns a variable of the function around this one, which may have returned."""
@@ -240,7 +246,7 @@ class Statements(Callbacks):
                 is_new = type(base) is dict and key not in base
                 self.let_go(old := None if is_new else base[key])
                 self.blur(old)
-                if count := self.change(base, target, value):
+                if count := self.change(base, target, value, if_changed(key, old, value)):
                     base[key] = value
                     if is_new and not index.is_steady:  # each skipped turn has added an item
                         for buffer in buffers_in(value):

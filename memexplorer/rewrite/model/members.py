@@ -92,7 +92,7 @@ class Members:
         for touch in graph.touches:
             self.owners[id(touch.owner)] = touch.owner
             use = _use_of(graph, touch)
-            if use and (use.time == NEVER or use.key.endswith("__")):  # such as `__dict__`
+            if use and (use.time == NEVER or "__" in use.key):  # `__dict__`, or a private name
                 self._blurred.add(id(touch.owner))
             elif use:
                 self._uses[id(touch.owner)].append(use)

@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from ...core.operands import Object, Source, parse
+from ...core.operands import Object, Source, Wrapper, parse
 from ..code.assertion import is_overlap_test, overlap_test
 from ..code.conditions import OVERLAP, Need, Topic
 from ..code.emit import BlockedError, piece
@@ -14,7 +14,7 @@ from ..code.indents import step_at
 from ..code.liveness import free_names, local_names, mentions, parameters, reads, updates, writes
 from ..code.names import Meanings, is_patched
 from ..code.placing import attributes_in
-from ..code.text import LOOPS, Text, is_path, is_simple, walk
+from ..code.text import LOOPS, Text, is_path, is_simple, last_name, walk
 from ..graph import Activation, Buffer, Graph, Plain, Visit
 from ..interpret import unsteady
 from ..interpret.machine import buffers_in
@@ -46,6 +46,7 @@ def admit(site: Site, change: Change, *, is_for_a_budget: bool) -> None:
     guards.against_handlers(site, change)
     _keep_the_errors(site, change)
     _keep_the_guards_true(site, change)
+    _read_no_property(site, change)
     _cover_every_run(site, change, is_for_a_budget=is_for_a_budget)
     _define_the_helper(site, change)
     _need_builtins(site, change)
@@ -346,6 +347,28 @@ def _keep_the_guards_true(site: Site, change: Change) -> None:
         is_global = any(isinstance(node, ast.Global) for node in binders)
         if is_global and site.mutated(first.block) is None:
             raise BlockedError(f"a function may assign `{name}` meanwhile")
+
+
+def _read_no_property(site: Site, change: Change) -> None:
+    """Raises if a loop or a guard reads an attribute again that another class works out anew."""
+    if not (change.tile or change.guards):
+        return
+    names = {
+        tree.attr
+        for visit in (each for outer in change.visits for each in (outer, *site.under(outer)))
+        for tree in visit.values
+        if isinstance(tree, ast.Attribute) and _is_stored(visit.values.get(tree.value), tree.attr)
+    }
+    trees = [change.text.tree, *map(parse, site.notebook.texts)] if names else []
+    for function in (n for tree in trees for n in walk(tree) if isinstance(n, ast.FunctionDef)):
+        is_read = function.name in names and "property" in map(last_name, function.decorator_list)
+        if is_read and any(isinstance(n, ast.Call | ast.Store) for n in walk(function)):
+            raise BlockedError(f"`{function.name}` may be a property, which would run again")
+
+
+def _is_stored(owner: Any, name: str) -> bool:
+    """Whether reading an attribute of one of the user's objects runs no code in this run."""
+    return type(owner) is Object and type((owner.kind or owner).attributes.get(name)) is not Wrapper
 
 
 def _define_the_helper(site: Site, change: Change) -> None:
