@@ -31,14 +31,14 @@ from ..graph import (
 from ..ops import indexing
 from ..ops.effect import Call, Effect, Result, apart
 from ..ops.table import OPERATORS
-from . import escape, python
+from . import escape, keys, python
 from .evidence import origin
 from .machine import FAILURES, Machine, backend_for, buffers_in, form_of
 from .members import as_tuple
 from .mutation import mutated
 from .shifts import variable
 
-_LONGEST = 64  # of a text that may be a key, or of a list that may hold functions
+_LONGEST = 64  # of a list that may hold functions
 
 
 def unsteady(value: Any, *, is_known: bool = True) -> Any:
@@ -54,21 +54,6 @@ def _path_of_items(whole: Any) -> str:
     """Returns the path of a library's container's items. Python's own may hold anything."""
     path = escape.path_of(whole)
     return f"{path}()" if path and not path.startswith(("builtins", "collections")) else ""
-
-
-def _is_text(value: Any) -> bool:
-    return type(value) is Plain and type(value.value) is str
-
-
-def _spelt_out(tree: ast.JoinedStr, shown: list[Any]) -> str | None:
-    """Returns the text of an f-string whose fields are known names or counts, as a key's are."""
-    fields = [part for part in tree.values if isinstance(part, ast.FormattedValue)]
-    are_known = all(type(x) is Plain and x.is_known and type(x.value) in (int, str) for x in shown)
-    if not are_known or any(part.format_spec or part.conversion >= 0 for part in fields):
-        return None
-    values: dict[ast.expr, Any] = {part: x.value for part, x in zip(fields, shown, strict=True)}
-    text = "".join(str(values.get(part, getattr(part, "value", ""))) for part in tree.values)
-    return text if len(text) <= _LONGEST else None
 
 
 def _is_seen_through(value: Any) -> bool:
@@ -180,10 +165,10 @@ class Expressions(Machine):
     _list = _tuple
 
     def _dict(self, tree: ast.Dict) -> Any:
-        keys = [self.value(key) if key else Unknown() for key in tree.keys]
+        names = [self.value(key) if key else Unknown() for key in tree.keys]
         values = list(map(self.value, tree.values))
         try:
-            return self.born(dict(zip(map(concrete, keys), values, strict=True)))
+            return self.born(dict(zip(map(concrete, names), values, strict=True)))
         except FAILURES:
             return self.opaque(tree, values, access=escape.HOLDS)
 
@@ -195,7 +180,7 @@ class Expressions(Machine):
         shown = [
             self.value(part.value) for part in tree.values if isinstance(part, ast.FormattedValue)
         ]
-        if (text := _spelt_out(tree, shown)) is not None:
+        if (text := keys.spelt_out(tree, shown)) is not None:
             return self.plain(text, shown)
         self.opaque(tree, shown, access=escape.of_looking(shown))
         return Plain("", is_known=False)
@@ -231,12 +216,16 @@ class Expressions(Machine):
                 return python.operate(self, op, [self.truth(operands[0])])
             if op is ast.MatMult and arrays and Sparse in map(type, operands):
                 return self._sparse_product(tree, *operands)
+            if op is ast.Mod and keys.is_text(operands[0]):
+                fields = list(operands[1]) if type(operands[1]) is tuple else operands[1:]
+                if text := keys.formatted(keys.percent, operands[0], fields, {}):
+                    return self.plain(text, operands)
             if not arrays or op not in OPERATORS:
                 return python.operate(self, op, operands)
             call = Call(OPERATORS[op][0], backend_for(arrays).name)
             return self.call_row(call, tree, operands, named)
         except FAILURES:
-            is_text = op is ast.Mod and _is_text(operands[0])
+            is_text = op is ast.Mod and keys.is_text(operands[0])
             return self.opaque(tree, operands, access=Access.READS if is_text else None)
 
     def _sparse_product(self, tree: ast.AST, left: Any, right: Any) -> Any:
@@ -321,7 +310,7 @@ class Expressions(Machine):
             return self._known_attribute(tree, base)
         except FAILURES:
             pass
-        path = "builtins.str" if _is_text(base) else escape.path_of(base)
+        path = "builtins.str" if keys.is_text(base) else escape.path_of(base)
         if name != "data" and escape.of_attribute(name) == Access.ANYTHING:
             self.escape(base, Access.ANYTHING)
         elif name == "__dict__":
@@ -342,7 +331,7 @@ class Expressions(Machine):
         if type(base) is Wrapper and base.role is Role.SUPER:
             self.graph.touches.append(Touch(base.given[0], tree.value, self.visit, self.now))
             return self.member_of(tree, base.given[0], name, base.function)
-        if type(base) in (list, dict) or (_is_text(base) and name in python.ON_TEXTS):
+        if type(base) in (list, dict) or (keys.is_text(base) and name in python.ON_TEXTS):
             return Method(base, name)
         if type(base) is Sparse and name == "T":
             return Sparse(base.library, base.shape[::-1], base.dtype)

@@ -22,7 +22,7 @@ from ..graph import (
 )
 from ..ops.effect import Call
 from ..ops.table import PICKING
-from . import escape
+from . import escape, keys
 from .evidence import origin
 from .expressions import Expressions, unsteady
 from .machine import FAILURES, MOST_LISTED, Body, buffers_in, form_of
@@ -32,7 +32,9 @@ from .shifts import Birth
 MOST_SETTLING = 5  # turns that we follow while variables change their types
 CLOSE_TURNS = 32  # turns that we follow while they change their sizes, where no record shows those
 _MOST_ITEMS = 64  # a loop over a list of up to so many items is followed in full
-_MOST_KEYS = 8  # and so is a range this short, if the loop picks from a list
+_FEW_KEYS = 8  # and so is a range this short, if the loop picks from a list or a dict
+_MOST_KEYS = 32  # or this short, if the items may differ
+_MOST_KEYED_WORK = 12_000  # unless its turns would evaluate more expressions than this
 _UNKNOWN_TURNS = 3  # what we assume for a loop of unknown length
 _Comprehension: TypeAlias = ast.ListComp | ast.GeneratorExp | ast.SetComp | ast.DictComp
 
@@ -40,6 +42,11 @@ _Comprehension: TypeAlias = ast.ListComp | ast.GeneratorExp | ast.SetComp | ast.
 def _size_of(x: Any) -> Any:
     is_count = type(x) is Plain and type(x.value) is int and x.is_known and x.is_steady
     return x.value if is_count else (form_of(x), x.shape if type(x) is Array else None)
+
+
+def _may_differ(table: Any) -> bool:
+    """Whether a container's items may have different sizes."""
+    return type(table) is dict or Object in map(type, table) or len(set(map(_size_of, table))) > 1
 
 
 def _is_known_sequence(x: Any) -> bool:
@@ -84,13 +91,8 @@ class Loops(Expressions):
                 self.skipped(tree)
             yield from items if len(items) <= _MOST_ITEMS else self._some_items(tree, items)
         elif _is_known_sequence(iterable):
-            values, node.numbers = iterable.value[:NEVER], [iterable]
-            has_short_end = type(values) is range and values.step > 1
-            if 2 < len(values) <= _MOST_KEYS and iterable.is_steady and self._picks_items():
-                yield from (Plain(value, iterable.born) for value in values)
-                return
-            for i in self._turns(tree, len(values), has_short_end=has_short_end):
-                yield Plain(values[i], iterable.born, is_steady=len(values) <= 2)
+            node.numbers = [iterable]
+            yield from self._some_values(tree, iterable)
         elif type(iterable) is Array and iterable.ndim:
             yield from self._some_rows(node, iterable)
         else:
@@ -99,25 +101,33 @@ class Loops(Expressions):
             for _ in self.guessed_turns(node, self.evidence.loop_counts.get(key, _UNKNOWN_TURNS)):
                 yield self.item_of(iterable, (key, "item"))
 
-    def _picks_items(self) -> bool:
+    def _some_values(self, tree: ast.AST, iterable: Plain) -> Iterator[Plain]:
+        """Yields a range's values. If they pick items, no turn can stand for another."""
+        values, start, done = iterable.value[:NEVER], self.graph.work, 0
+        if 2 < len(values) <= _MOST_KEYS and iterable.is_steady and self._picks_items(len(values)):
+            for value in values:
+                yield Plain(value, iterable.born)
+                done += 1
+                if done == 1 and (self.graph.work - start) * len(values) > _MOST_KEYED_WORK:
+                    break
+            else:
+                return
+        has_short_end = type(values) is range and values.step > 1
+        for i in self._turns(tree, len(values) - done, has_short_end=has_short_end):
+            yield Plain(values[done + i], iterable.born, is_steady=len(values) <= 2)
+
+    def _picks_items(self, count: int) -> bool:
         """Whether a loop's turns differ: each picks an item, such as a layer, or makes one.
 
         The latter is as in `u, v, w = (zeros(n) for _ in range(3))`.
         """
-        match self.visit.statement:
+        match statement := self.visit.statement:
             case ast.Assign([ast.Tuple()], ast.GeneratorExp() | ast.ListComp()):
                 return True
-        nodes = walk(self.visit.statement)
-        loops = (node for node in nodes if isinstance(node, ast.For | ast.comprehension))
-        own = next((writes(loop.target) for loop in loops), frozenset[str]())
-        picked = (n.value for n in nodes if isinstance(n, ast.Subscript) and reads(n.slice) & own)
-        return any(type(self._peek(tree)) in (list, tuple, dict) for tree in picked)
-
-    def _peek(self, tree: ast.expr) -> Any:
-        """Returns the value of a name or of its attribute, without following anything."""
-        if isinstance(tree, ast.Attribute):
-            return getattr(self._peek(tree.value), "attributes", {}).get(tree.attr)
-        return self.look_up(tree.id) if isinstance(tree, ast.Name) else None
+        loops = (node for node in walk(statement) if isinstance(node, ast.For | ast.comprehension))
+        own = next((set(writes(loop.target)) for loop in loops), set[str]())
+        tables = keys.picked_from(statement, own, self.look_up)
+        return any(count <= _FEW_KEYS or _may_differ(table) for table in tables)
 
     def _some_items(self, tree: ast.AST, items: list[Any]) -> Iterator[Any]:
         if len({(form_of(x), getattr(x, "shape", 0)) for x in parts(items)[1:]}) > 1:

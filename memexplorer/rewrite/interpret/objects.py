@@ -7,10 +7,12 @@ from ...core.operands import Object, Role, Variables, Wrapper
 from ..graph import (
     OLDER,
     Access,
+    Array,
     Closure,
     Method,
     NotUnderstoodError,
     Plain,
+    Touch,
     Unknown,
     function_of,
     has_hooks,
@@ -41,6 +43,20 @@ def _only_returns(callee: Any) -> bool:
     """Whether a function only works out one expression."""
     body = getattr(getattr(function_of(callee), "tree", None), "body", None)
     return isinstance(body, list) and all(isinstance(s, ast.Return) for s in body)
+
+
+def _handed_out(getter: Any) -> list[Any]:
+    """Returns `self`, `self.a` and `self.a["k"]`, if a getter only returns the last of those."""
+    match getattr(getter, "tree", None):
+        case ast.FunctionDef(args=ast.arguments(args=[own]), body=[*above, ast.Return(place)]):
+            steps: list[Any] = [place]
+            while isinstance(steps[0], ast.Subscript) and isinstance(steps[0].slice, ast.Constant):
+                steps.insert(0, steps[0].value)
+            start = steps[0].value if isinstance(steps[0], ast.Attribute) else None
+            is_alone = len(above) == (1 if ast.get_docstring(getter.tree) else 0)
+            if is_alone and getattr(start, "id", "") == own.arg:
+                return [start, *steps]
+    return []
 
 
 def special(owner: Any, name: str) -> Any:
@@ -96,6 +112,8 @@ class Objects(Calls):
         if role_of(found) not in _COMPUTED or owner.is_class:
             return self.read(bound_to(owner, found), tree)
         self.graph.met.add(tree)
+        if found.role is Role.PROPERTY and (stored := self._stored(owner, found.function)):
+            return self.read(stored, tree)
         try:
             value = self.implicitly(tree, found.function, owner)
         except FAILURES:
@@ -103,6 +121,21 @@ class Objects(Calls):
         if found.role is Role.CACHED and self.change(owner, tree, value):
             owner.attributes[name] = value
         return value
+
+    def _stored(self, owner: Object, getter: Any) -> Array | None:
+        """Returns the array that a property only hands out, so that it counts as an attribute."""
+        steps = _handed_out(getter)
+        if not steps or steps[1].attr in (owner.kind or owner).attributes:
+            return None
+        values: list[Any] = [owner, owner.attributes.get(steps[1].attr)]
+        for step in steps[2:]:
+            is_tracked = type(table := values[-1]) is dict and id(table) not in self.untracked
+            values.append(table.get(step.slice.value) if is_tracked else None)
+        if type(stored := values.pop()) is not Array:
+            return None
+        pairs = zip(values, steps, strict=False)
+        self.graph.touches += (Touch(value, step, self.visit, self.now) for value, step in pairs)
+        return stored
 
     def set_member(self, tree: ast.Attribute, owner: Object, value: Any) -> None:
         """Follows `owner.name = value`. Raises if unknown code may be given the value."""

@@ -59,6 +59,7 @@ ON_TEXTS = ("lower", "upper", "strip", "startswith", "endswith")  # the methods 
 _CONSTANTS = ("pi", "e", "inf", "nan", "newaxis", "euler_gamma", "tau")
 # The number of arguments with which a draw gives one of Python's own numbers.
 _ONE_DRAW = {"random": 0, "rand": 0, "randn": 0, "uniform": 2, "normal": 2, "randint": 2}
+_ONE_DRAW |= {"standard_normal": 0, "exponential": 1, "poisson": 1}
 _LONGEST = 100_000  # items of a range that we go through
 _MOST_BITS = 4096  # of an integer that we compute
 _EXPLODING = (math.factorial, math.comb, math.perm)
@@ -223,8 +224,11 @@ def _ask(machine: Machine, library: str, name: str, args: list[Any]) -> Any:
         return Plain(np.result_type(*(x.dtype if x in arrays else _sample(x) for x in args)))
     if name == "isscalar":
         return Plain(not arrays or (not arrays[0].ndim and library == NUMPY.name))
-    if arrays:
-        return array_property(machine, arrays[0], name)
+    if type(args[0]) is Array and args[1:]:  # `size` with an axis
+        length = array_property(machine, args[0], "shape")[concrete(args[1])]
+        return length if args[1].is_steady else machine.plain(length.value, length, args[1])
+    if type(args[0]) is Array:
+        return array_property(machine, args[0], name)
     if type(args[0]) is Plain:  # the answer is the same for any value
         return Plain(getattr(np, name)(args[0].value))
     return evaluate(machine, getattr(np, name), *args)
@@ -256,18 +260,23 @@ def _are_plain(args: list[Any]) -> bool:
     return all(type(x) in (Plain, tuple, list) for x in parts(args))
 
 
-def _random(machine: Machine, library: str, name: str, args: list[Any]) -> Any:
-    """Returns a new generator or one drawn number, or None for a call that draws an array."""
-    generator, last = Library(f"{library}.random.Generator"), name.rpartition(".")[2]
-    if name == "random.default_rng":
-        if args == [generator]:
-            return args[0]
+def generator(machine: Machine, library: str, seed: Any) -> Library:
+    """Returns the result of `default_rng`, which gives a generator back as it is."""
+    made = Library(f"{library}.random.Generator")
+    if seed != made:
         machine.opaque(machine.visit.statement)
-        return generator
+    return made
+
+
+def _random(machine: Machine, library: str, name: str, args: list[Any]) -> Any:
+    """Returns one drawn number, or None for a call that draws an array."""
+    last = name.rpartition(".")[2]
     if library != NUMPY.name or _ONE_DRAW.get(last) != len(args):
         return None
+    if not all(type(x) is Plain for x in args):  # a list of means gives an array
+        return None
     machine.opaque(machine.visit.statement)
-    return Plain(1 if last == "randint" else 0.5, is_known=False) if _are_plain(args) else Unknown()
+    return Plain(1 if last in ("randint", "poisson") else 0.5, is_known=False)
 
 
 def number(machine: Machine, value: Any) -> Any:

@@ -17,7 +17,7 @@ from ..graph import (
     concrete,
     function_of,
 )
-from . import escape, python
+from . import escape, keys, python
 from .evidence import origin
 from .expressions import unsteady
 from .lazy import Lazy
@@ -198,6 +198,17 @@ class Standard(Lazy):
 
     def _do_str(self, _: ast.Call, value: Any) -> Any:
         return python.evaluate(self, str, value) if type(value) is Plain else None
+
+    def _do_str_format(self, tree: Any, /, *args: Any, **named: Any) -> Any:
+        template = self.visit.values[tree.func.value]
+        text = keys.formatted(str.format, template, list(args), named)
+        return self.plain(text, template, args, named) if text else None
+
+    def _do_numpy_random_default_rng(self, _: ast.Call, seed: Any = None) -> Any:
+        return python.generator(self, "numpy", seed)
+
+    def _do_cupy_random_default_rng(self, _: ast.Call, seed: Any = None) -> Any:
+        return python.generator(self, "cupy", seed)
 
     def _text_method(self, name: str, args: list[Any], named: Variables) -> Any:
         if named or name not in python.ON_TEXTS:

@@ -40,6 +40,7 @@ from .steps import (
 
 _MOST_ROOTS = 3
 _NARROWING = ("abs", "absolute")  # of a complex array
+_ARITHMETIC = (ast.BinOp, ast.Add, ast.Sub, ast.Mult, ast.Div, ast.Name, ast.Load, ast.Constant)
 
 
 def changes(site: Site) -> Iterator[Change]:
@@ -239,5 +240,28 @@ def _guards(site: Site, visit: Visit, chain: list[ast.expr]) -> list[Condition]:
         first = guards.arrays_of(visit, chain[:1])
         found += guards.in_c_order({p: x for p, x in first.items() if x.is_contiguous})
     if _hangs_on_dtypes(visit, chain):
-        found += guards.dtypes(site, visit, inputs, in_place=True)
+        for_any = _for_any_floats(site, visit, chain, inputs)
+        found += for_any or guards.dtypes(site, visit, inputs, in_place=True)
+    return found
+
+
+def _for_any_floats(
+    site: Site, visit: Visit, chain: list[ast.expr], inputs: dict[str, Any]
+) -> list[Condition]:
+    """Returns guards that suit every precision, for plain arithmetic that runs in more than one."""
+    root, arrays = chain[-1], guards.arrays_in(inputs)
+    results = (run.values.get(root) for run in site.visits_of(visit.statement))
+    if len({x.dtype for x in results if type(x) is Array}) < 2:
+        return []
+    steps = [tree for tree in walk(root) if isinstance(tree, ast.BinOp)]
+    is_plain = all(isinstance(tree, _ARITHMETIC) for tree in walk(root))
+    # A step on numbers alone may widen, as a division of two small integers does.
+    is_plain &= all(getattr(visit.values.get(step), "ndim", 0) for step in steps)
+    first = next(iter(guards.arrays_of(visit, chain[:1])), "")
+    if not (is_plain and first and all(x.dtype.kind == "f" for x in arrays.values())):
+        return []
+    found = [Need.DTYPE_KIND.of(path, "f") for path in arrays]
+    if others := ", ".join(path for path in inputs if path != first):
+        xp = site.alias(visit, arrays[first].library)
+        found.append(Need.NOT_WIDENED.of(first, others, xp=xp))
     return found

@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from ...core.operands import Object, Source, Wrapper, parse
+from ...core.operands import Library, Object, Source, Wrapper, parse
 from ..code.assertion import is_overlap_test, overlap_test
 from ..code.conditions import OVERLAP, Need, Topic
 from ..code.emit import BlockedError, piece
@@ -345,7 +345,8 @@ def _keep_the_guards_true(site: Site, change: Change) -> None:
     for name in sorted(names - local_names(first.frame.tree)):
         binders = (node for node in site.names(first).assignments(name) if node not in own)
         is_global = any(isinstance(node, ast.Global) for node in binders)
-        if is_global and site.mutated(first.block) is None:
+        is_library = type(site.look_up(first)(name)) is Library  # either one's test would do
+        if is_global and not is_library and site.mutated(first.block) is None:
             raise BlockedError(f"a function may assign `{name}` meanwhile")
 
 

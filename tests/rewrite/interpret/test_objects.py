@@ -47,6 +47,24 @@ sizes, weights = [4, 5, 6, 7, 8], {}
 for i in range(1, len(sizes)):
     weights["W" + str(i)] = np.ones((sizes[i - 1], sizes[i]))
 z = m @ weights["W1"] @ weights[f"W{n - 1}"]""",
+    "keys are formatted": """
+table = {"a07": x, "b-3": y, "c2": x[:5]}
+parts = table[f"a{7:02d}"], table["%s-%d" % ("b", 3)], table["{}{i}".format("c", i=2)]
+z = np.concatenate(parts)""",
+    "a key has a name, in a long loop": """
+layers = {}
+for i in range(12):
+    key = "W%d" % i
+    layers[key] = np.ones((i + 4, i + 5))
+z = m @ layers["W0"] @ layers["W1"] @ layers["W2"]""",
+    "a callee picks by the counter": """
+class Net:
+    def __init__(self): self.parts = {"W": [np.ones((i, i + 1)) for i in (4, 5, 6, 7, 8)]}
+    def layer(self, v, i): return v @ self.parts["W"][i]
+net, z = Net(), m
+for i in range(5):
+    z = net.layer(z, i)""",
+    "a size along an axis": "z = np.ones((np.size(m, 1), np.size(m, -2), np.size(m)))",
     "a pattern of a class": """
 from typing import NamedTuple
 class Box(NamedTuple):
@@ -71,6 +89,20 @@ z = np.ones((step(), step()))""",
 @pytest.mark.parametrize("code", CASES.values(), ids=CASES)
 def test_it_is_followed(code):
     assert_like_numpy(code)
+
+
+def test_a_generator_with_a_named_seed_draws_known_shapes():
+    graph = graph_of("z = np.random.default_rng(seed=1).random((3, 2)) * np.random.poisson(2)")
+    assert graph.results["z"].shape == (3, 2)
+
+
+def test_costly_turns_are_sampled_though_they_pick_items():
+    work = " + ".join(["x"] * 40)
+    step = "def step():\n" + f"    v = {work}\n" * 8
+    graph = graph_of(f"{step}d = {{}}\nfor i in range(30):\n    step()\n    d[i] = x[:i]")
+    stores = [visit for visit in graph.visits if visit.statement.lineno == 13]
+    assert len(stores) < 10
+    assert sum(visit.weight for visit in stores) == 30
 
 
 @pytest.mark.parametrize(

@@ -228,11 +228,19 @@ class Tiling:
         numbers = [] if node.tree in self.diagonals and not node.inputs else node.numbers
         if self.is_tainted([numbers, node.settings, others]):
             raise blocked(node, "uses the length of the axis")
+        if node.op == "branch" and isinstance(node.tree, ast.IfExp):
+            self._check_arms(node.visit, node.tree)
         if node.op == "branch" and is_own:  # where a test is not steady, both sides were followed
             for setting in (s for s in node.settings if s.is_known and s.is_steady):
                 self._fix(setting, node)
         elif node in self.nodes or node.op == "branch":
             self._fix_the_arguments(node)
+
+    def _check_arms(self, visit: Visit, tree: ast.IfExp) -> None:
+        """Raises if an `a if test else b` is a tile for one outcome, and not for the other."""
+        values = [visit.values[t] for t in (tree, tree.body, tree.orelse) if t in visit.values]
+        if len(set(map(self.has_tiles, values))) > 1:
+            raise BlockedError
 
     def _fix_the_arguments(self, node: Node) -> None:
         if not node.is_direct:
