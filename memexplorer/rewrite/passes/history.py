@@ -81,6 +81,9 @@ class _History:
 
     def change(self) -> Change:
         site, name = self.site, self.name
+        contexts = (getattr(self.uses.parent(use), "ctx", None) for use in self.uses.found)
+        if not (self.is_a_list or ast.Store in map(type, contexts)):  # nothing fills it
+            raise BlockedError
         if any(may_be_changed(b) or not may_free(b) for b in self.buffers):
             raise BlockedError(f"code that is not understood gets a part of `{name}`")
         self._make(value_of(self.maker.statement))

@@ -42,6 +42,7 @@ MOVED = {
     ),
 }
 LEFT = {
+    "never filled": ("h = cp.zeros((64, 64, 64))", "y = h[3] + u"),
     "as a whole": (FILLED, "y = h * 2"),
     "a frame is named": (FILLED, "x = h[0]\nh[0] = 5\ny = x + 1"),
     "written through a frame": (FILLED, "h[3][0] = 5\ny = h[3] + 1"),

@@ -168,8 +168,7 @@ def test_the_edited_notebook_runs_within_the_limit(planned, shell, monkeypatch, 
 @pytest.mark.parametrize("cell", ["{}", "{}\nM += 0"])
 def test_a_comment_does_not_hide_that_it_is_turned_off(planned, cell):
     off = cell.format("%gpumem spill off  # for the timing")
-    cells = [START, "k = cp.zeros(M)", off, THREE, USING, "k.fill(1)\nlen(k)"]
-    assert "turns it off" in said(planned(cells))
+    assert "turns it off" in said(planned([START, "k = cp.zeros(M)", off, THREE, USING, "len(k)"]))
 
 
 @pytest.mark.parametrize(("form", "fits"), [("{0}\n{1}", False), ("{1}\n{0}", True)])

@@ -20,11 +20,7 @@ BUSY = "\n".join(f"{name} = xp.ones(2 * M)" for name in "abcde")
 NOTEBOOKS = {
     "an idle array": (
         44,
-        [
-            "a = xp.ones(4 * M)",
-            "b = xp.zeros(4 * M)\nb.fill(2)\nprint(len(b))",
-            "a.fill(3)\nlen(a)",
-        ],
+        ["a = xp.ones(4 * M)", "b = xp.zeros(4 * M)\nb.fill(2)\nprint(len(b))", "print(len(a))"],
     ),
     "an idle array among busy ones": (
         5 * 16 + 40 + 8,
