@@ -186,13 +186,14 @@ def test_what_an_edited_cell_makes_again_is_not_there_twice(user, limited, other
         assert len(succeeds(user, "release").edits) == 1
 
 
-def test_a_growing_list_is_the_cause_and_has_the_first_choice(user):
+def test_a_growing_list_is_the_cause_and_has_the_first_choice(user, xp):
     user.run("u = xp.ones(M // 2)")
     cell = "seen = []\nfor _ in range(60):\n    u = u + 1\n    seen.append(u)"
     message = user.fail(cell).message
     assert "The cause: `seen` grows by 4 MiB each step" in message
     assert "The failed run has already changed `u`" in message
-    assert (user.plan().choices[0], user.shown.text.count("grows by")) == ("leak", 1)
+    cures = ["leak"] if xp.__name__ == "numpy" else ["history", "leak"]  # a move loses no frame
+    assert (user.plan().choices[: len(cures)], user.shown.text.count("grows by")) == (cures, 1)
     succeeds(user, "leak")
 
 

@@ -61,7 +61,7 @@ CHANGES = {
     "a RandomState": ("state = np.random.RandomState(4)", "u = state.rand(3)", "u"),
     "an iterator": ("batches = iter([1, 2, 3])", "first = next(batches)", "first"),
     "a loop over one": ("it = iter([1, 2])", "n = 0\nfor k in it:\n    n += k", "n"),
-    "a comprehension": ("pairs = zip('ab', [1, 2])", "d = {k: v for k, v in pairs}", "len(d)"),
+    "a comprehension": ("pairs = iter([(1, 2), (3, 4)])", "d = {k: v for k, v in pairs}", "len(d)"),
     "a default": (
         "import collections\ngroups = collections.defaultdict(list)",
         "n = len(groups)\ngroups['new']",
@@ -79,6 +79,8 @@ CHANGES = {
     "a view from between": ("top_rows = a[:3]", "top_rows += 1", "a, top_rows"),
     "a change between": ("a *= 2\nb[0] = rng.random()", "a += 1", "a, b"),
     "a store after a read": (MODEL, "old = hasattr(model, 'h')\nmodel.h = 1", "old"),
+    "a default of getattr": (MODEL, "model.h = getattr(model, 'h', 0) + 1", "model.h"),
+    "a mapped function": ("log = []", "list(map(lambda k: log.append(k), [1]))", "log"),
     "a lambda": ("T = 10.0\ncooled = lambda: 0.9 * T", "T = cooled()", "T"),
     "a bit generator": ("g = np.random.Generator(np.random.PCG64(4))", "u = g.random()", "u"),
     "a generator as a seed": ("pass", "u = np.random.default_rng(rng).random(3)", "u"),
@@ -147,12 +149,21 @@ UNDOABLE = {
         "k = next(it)",
         "may have changed `it`",
     ),
+    "a zip, which may hold a generator": (
+        "pairs = zip('ab', (k for k in [1, 2]))",
+        "d = {k: v for k, v in pairs}",
+        "may have changed `pairs`",
+    ),
     "a closure's state": (
         "def make(seen=[]):\n    seen.append(1)",
         "make()",
         "`seen.append(1)`",
     ),
-    "a callback": ("log = []", "list(map(lambda k: log.append(k), [1]))", "may have changed"),
+    "a callback": (
+        "import heapq\nlog = []",
+        "heapq.nlargest(1, [1], key=lambda k: log.append(k))",
+        "may have changed",
+    ),
     "a library's iterator": ("tiles = np.ndindex(4, 4)", "i, j = next(tiles)", "changed `tiles`"),
     "a solver": (ODE, "y = solver.integrate(solver.t + 1)", "changed `solver`"),
     "a sampler": ("from scipy.stats import qmc\ns = qmc.Halton(2)", "p = s.random(4)", "`s`"),
@@ -490,7 +501,7 @@ def test_a_smaller_input_is_advice(session):
 
 
 def test_a_failure_inside_a_library_has_no_false_shortfall(session):
-    session.start([SETUP, WASTEFUL, "big = np.kron(np.cov(a), np.ones((4, 4)))"], LIMIT)
+    session.start([SETUP, WASTEFUL, "big = np.resize(np.cov(a), (1024, 1024))"], LIMIT)
     message = session.report.findings[0].message
     assert "The whole shortfall is unknown" in message
     assert not re.search(r"iB short", message + repr(session.report.plan()))

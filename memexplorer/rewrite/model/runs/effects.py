@@ -20,6 +20,7 @@ from ...graph import (
     Closure,
     Graph,
     Node,
+    Plain,
     Unknown,
     Visit,
     function_of,
@@ -314,7 +315,8 @@ class _Reader:
                 return True
             case ast.Attribute(attr=name):
                 return any(
-                    getattr(tree, "attr", "") == name and end <= store.time
+                    name in (getattr(tree, "attr", ""), _text_of(visit.values.get(tree)))
+                    and end <= store.time
                     for visit in self._visits
                     for tree, (_, end) in visit.times.items()
                 )
@@ -392,6 +394,11 @@ class _Reader:
                 if id(thing) in self._unseeded and thing is value:
                     self.found.unseeded.add(name)
         self.found.links = [names for names in holders.values() if len(names) > 1]
+
+
+def _text_of(value: Any) -> str:
+    """Returns the string that a value is, by which `hasattr` and its kin may name an attribute."""
+    return value.value if type(value) is Plain and type(value.value) is str else ""
 
 
 def _values_read(visit: Visit, tree: ast.AST) -> list[Any]:
