@@ -263,8 +263,9 @@ def _are_plain(args: list[Any]) -> bool:
 def generator(machine: Machine, library: str, seed: Any) -> Library:
     """Returns the result of `default_rng`, which gives a generator back as it is."""
     made = Library(f"{library}.random.Generator")
-    if seed != made:
-        machine.opaque(machine.visit.statement)
+    if type(seed) is Library and seed == made:
+        return seed  # a draw from it is one from the variable that holds this very value
+    machine.opaque(machine.visit.statement)
     return made
 
 
