@@ -8,6 +8,8 @@ from collections import Counter
 import pytest
 from support import ROOT
 
+from memexplorer.diagnose.holders import collector_off
+
 PLANNER = ["code", "graph", "ops", "interpret", "model", "passes", "verify", "plan"]
 ORDER = ["core", "sources", "diagnose", "rewrite", "actions", "views", "api", "notebook"]
 
@@ -16,7 +18,8 @@ ORDER = ["core", "sources", "diagnose", "rewrite", "actions", "views", "api", "n
 def trees():
     """They are not kept, since every later search for holders would walk them."""
     paths = (path for part in ORDER for path in ROOT.glob(f"memexplorer/{part}/**/*.py"))
-    return {p.relative_to(ROOT).with_suffix("").parts: ast.parse(p.read_text()) for p in paths}
+    with collector_off():  # it would go through the suite's whole heap again and again
+        return {p.relative_to(ROOT).with_suffix("").parts: ast.parse(p.read_text()) for p in paths}
 
 
 def imports(trees, module):
