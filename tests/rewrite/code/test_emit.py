@@ -40,7 +40,10 @@ def test_any_layout_gets_a_rewrite(case, xp, name):
         assert "memexplorer" not in text
 
 
-@pytest.mark.parametrize("key", ['it\'s "so"', "😀 é", "<b>&amp;</b>", "a (y)", "a = (x)", "\\1"])
+RARE_KEYS = [pytest.param(key, marks=pytest.mark.long) for key in ("<b>&amp;</b>", "a (y)", "\\1")]
+
+
+@pytest.mark.parametrize("key", ['it\'s "so"', "😀 é", "a = (x)", *RARE_KEYS])
 def test_the_users_strings_stay_intact(case, xp, key):
     item = f"d[{key!r}]"
     cell = f"y = cp.exp(cp.sin({item})) * cp.cos({item} + a)\n{item} = cp.exp(cp.sin(z))"
