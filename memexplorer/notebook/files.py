@@ -13,7 +13,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
-from types import CodeType
+from types import CodeType, FunctionType
 from typing import IO
 
 from ..core import targets
@@ -118,10 +118,8 @@ def _take_over(old: Source, text: str) -> bool:
     codes = _counterparts(olds, compiled(text, old.file))
     found = {f: codes.get((f.__code__.co_qualname, f.__code__.co_firstlineno)) for f in functions}
     retired = set[str]().union(*map(bound, gone))
-    for function, code in found.items():
-        is_retired = function.__qualname__.partition(".")[0] in retired
-        if not (code.co_freevars == function.__code__.co_freevars if code else is_retired):
-            return False
+    if not all(_may_take(function, code, retired) for function, code in found.items()):
+        return False
     try:
         for scope in {id(f.__globals__): f.__globals__ for f in functions}.values():
             exec(compile(ast.Module(added, []), old.file, "exec", dont_inherit=True), scope)
@@ -133,6 +131,13 @@ def _take_over(old: Source, text: str) -> bool:
         function.__code__ = code or function.__code__
     imported.patched(new)
     return functions == live
+
+
+def _may_take(function: FunctionType, code: CodeType | None, retired: set[str]) -> bool:
+    """Whether new code suits a live function's closure. Only a retired one may have none."""
+    if code is None:
+        return function.__qualname__.partition(".")[0] in retired
+    return code.co_freevars == function.__code__.co_freevars
 
 
 def _only_in(body: list[ast.stmt], other: list[ast.stmt]) -> list[ast.stmt]:

@@ -26,6 +26,9 @@ class Passable(NamedTuple):
     quiet: Container[str]  # even if there is no other guard to join
     inert: Container[str]  # even if it is about an attribute, unless they name and set that
 
+    def is_harmless(self, code: str) -> bool:
+        return code in self.quiet or code in self.inert
+
 
 def with_edits(text: Text, edits: list[Lines]) -> str:
     """Returns an edited text. Of edits at one line, the later in the list lands higher."""
@@ -53,8 +56,7 @@ def gathered(
     for guard, conditions in guards.items():
         routes = {c: list(_places(text, guards, guard, c, passable.inert)) for c in conditions}
         for places, group in _settle(routes, homes):
-            quiet = {s for s in places if s in guards or text.of(s) in passable.quiet}
-            quiet.update(s for s in places if text.of(s) in passable.inert)
+            quiet = {s for s in places if s in guards or passable.is_harmless(text.of(s))}
             passed = itertools.takewhile(quiet.__contains__, places[1:])
             homes[[places[0], *passed][-1]] = group
     edits = []

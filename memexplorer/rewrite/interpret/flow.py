@@ -348,10 +348,7 @@ class Interpreter(Imports):
         fuses = function.is_fused and not self.is_fusing and backend_for(arrays).can_fuse
         result = self._run_body(tree, frame, fuses=fuses)
         if enclosed := [variables.get(name) for name in deferred_reads(tree)]:
-            data = [x for x in parts(enclosed) if type(x) in (Array, Unknown)]
-            self.escape(data, Access.KEEPS)  # an inner function may outlive this call
-            for owner in (x for x in parts(enclosed) if type(x) is Object):
-                owner.has_escaped = True
+            self._enclose(parts(enclosed))
             if _leaves_a_closure(frame, args, result):
                 self.let_go(enclosed, end=NEVER)
         if fuses:
@@ -359,6 +356,12 @@ class Interpreter(Imports):
         if type(result) is Array and result.buffer.born >= frame.start:
             result.is_temporary = result.buffer.escapes == NEVER and result.is_dense
         return result
+
+    def _enclose(self, values: list[Any]) -> None:
+        """Notes that an inner function may keep these values after the call that made it."""
+        self.escape([x for x in values if type(x) in (Array, Unknown)], Access.KEEPS)
+        for owner in (x for x in values if type(x) is Object):
+            owner.has_escaped = True
 
     def _run_body(
         self, tree: ast.FunctionDef | ast.Lambda, frame: RunningFrame, *, fuses: bool

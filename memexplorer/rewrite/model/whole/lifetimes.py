@@ -2,6 +2,7 @@
 
 import ast
 import functools
+import itertools
 import re
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Set
@@ -32,6 +33,7 @@ _LASTING = (ast.Lambda, ast.GeneratorExp, ast.Yield, ast.YieldFrom, ast.ClassDef
 OUTPUTS = re.compile(r"_{1,3}|_\d+|Out|_oh")
 _DISPLAY = re.compile(r"from IPython\.(core\.)?display import (?!.* as display\b)")
 _RUNNING = re.compile(r"__magic__\((timeit|prun|debug|memit|lprun)\b")  # these run Python
+_MOST_BLOCKS = 40  # a name that the last cell mentions in more is taken for a result
 _LENDING = {"exec", "__magic__", "globals", "locals", "vars"}
 
 
@@ -152,14 +154,16 @@ class Uses:
 
     def _ends_written(self, name: str, block: list[ast.stmt]) -> bool:
         """Whether on some path through a block, the last use of a name writes it."""
-        for statement in (s for s in reversed(block) if name in self.mentions(s)):
-            if is_simple(statement) or isinstance(statement, (*FUNCTIONS, ast.ClassDef)):
-                return name in self._updates(statement)
-            if any(self._ends_written(name, inner) for inner in blocks_of(statement)):
-                return True
-            if not isinstance(statement, ast.If):  # whose other arm may leave it alone
-                return False
-        return False
+        pending = [block]
+        for own in itertools.islice(pending, _MOST_BLOCKS):
+            for statement in (s for s in reversed(own) if name in self.mentions(s)):
+                is_plain = is_simple(statement) or isinstance(statement, _LASTING)
+                if is_plain and name in self._updates(statement):
+                    return True
+                pending += () if is_plain else blocks_of(statement)
+                if not isinstance(statement, ast.If):  # whose other arm may leave it alone
+                    break
+        return len(pending) > _MOST_BLOCKS
 
 
 def _called_only(body: list[ast.stmt]) -> dict[str, set[str]]:

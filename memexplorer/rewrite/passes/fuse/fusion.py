@@ -170,10 +170,13 @@ class Fusion:
         if bool(found) == bool(self.root) or any(type(computed[n]) is not Array for n in found):
             why = "is read later, so one kernel cannot do without it"
             raise BlockedError(f"`{found[0]}` {why}" if found else "")
-        is_repeated = len({str(shape_of(site, visit)) for visit in working(self.visits)}) == 1
-        if found[1:] and len(found) == len(computed) and is_repeated:
+        if found[1:] and len(found) == len(computed) and self._is_repeated():
             raise BlockedError  # each of them can call one short kernel
         return found
+
+    def _is_repeated(self) -> bool:
+        """Whether all its statements have the same shape."""
+        return len({str(shape_of(self.site, visit)) for visit in working(self.visits)}) == 1
 
     def change(self) -> Change:
         self._read()

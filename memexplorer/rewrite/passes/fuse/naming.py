@@ -78,7 +78,7 @@ def parameters(
 
     The target comes first, then the arrays, and then the numbers.
     """
-    trees, values, first = kernel.trees, kernel.values, ast.unparse(target) if target else ""
+    trees, first = kernel.trees, ast.unparse(target) if target else ""
     keys = _in_order(kernel, first)
     variables = {key: tree.id for key, tree in trees.items() if isinstance(tree, ast.Name)}
     names = {
@@ -88,21 +88,25 @@ def parameters(
     }
     taken = {*names, *kernel.computed, kernel.xp}
     sides = _sides(kernel, [key for key in keys if key not in names and key != first], written)
-    nouns = list(map(noun, trees.values()))
     for key in (key for key in keys if key not in names):
-        tree, value = trees[key], values[key]
-        if type(value) is Plain or not value.ndim:
-            wishes = f"{_shared(kernel, tree, functools.partial(_phrase, kernel))} factor"
-        elif key not in sides and (common := _shared(kernel, tree, noun)) != noun(tree):
-            wishes = "out target" if key == first else f"{common} {_LETTERS}"
-        elif key == first and (sides or nouns.count(noun(tree)) > 1):
-            wishes = "out target"
-        else:
-            wish = sides.get(key) or noun(tree) or _verb(kernel, tree)
-            is_ambiguous = key not in sides and nouns.count(wish) > 1
-            wishes = _with_alternatives(wish + _position(tree) if is_ambiguous else wish)
+        wishes = _wishes_for(kernel, key, sides, is_target=key == first)
         taken.add(names.setdefault(key, unused(wishes, taken, vars(builtins))))
     return {key: names[key] for key in keys}, bool(sides)
+
+
+def _wishes_for(kernel: Kernel, key: str, sides: dict[str, str], *, is_target: bool) -> str:
+    """Returns the names that would suit a parameter, the best first."""
+    tree, value = kernel.trees[key], kernel.values[key]
+    nouns = list(map(noun, kernel.trees.values()))
+    if type(value) is Plain or not value.ndim:
+        return f"{_shared(kernel, tree, functools.partial(_phrase, kernel))} factor"
+    if key not in sides and (common := _shared(kernel, tree, noun)) != noun(tree):
+        return "out target" if is_target else f"{common} {_LETTERS}"
+    if is_target and (sides or nouns.count(noun(tree)) > 1):
+        return "out target"
+    wish = sides.get(key) or noun(tree) or _verb(kernel, tree)
+    is_ambiguous = key not in sides and nouns.count(wish) > 1
+    return _with_alternatives(wish + _position(tree) if is_ambiguous else wish)
 
 
 def _in_order(kernel: Kernel, target: str) -> list[str]:

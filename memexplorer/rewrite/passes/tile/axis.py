@@ -228,12 +228,16 @@ class Tiling:
         numbers = [] if node.tree in self.diagonals and not node.inputs else node.numbers
         if self.is_tainted([numbers, node.settings, others]):
             raise blocked(node, "uses the length of the axis")
-        if node.op == "branch" and isinstance(node.tree, ast.IfExp):
+        if node.op != "branch":
+            if node in self.nodes:
+                self._fix_the_arguments(node)
+            return
+        if isinstance(node.tree, ast.IfExp):
             self._check_arms(node.visit, node.tree)
-        if node.op == "branch" and is_own:  # where a test is not steady, both sides were followed
+        if is_own:  # where a test is not steady, both sides were followed
             for setting in (s for s in node.settings if s.is_known and s.is_steady):
                 self._fix(setting, node)
-        elif node in self.nodes or node.op == "branch":
+        else:
             self._fix_the_arguments(node)
 
     def _check_arms(self, visit: Visit, tree: ast.IfExp) -> None:
