@@ -274,8 +274,9 @@ class Readers:
 class Liveness:
     """What may read the names of a text, given the notebook's other cells."""
 
-    def __init__(self, text: Text, readers: Readers) -> None:
+    def __init__(self, text: Text, readers: Readers, *, reads_frames: bool) -> None:
         self._text, self._readers = text, readers
+        self._reads_frames = reads_frames  # some function may look at its caller's variables
         self._blocks = {id(block): block for _, block in text.home.values()}
         self._block = functools.cache(lambda key: _Positions(self._blocks[key]))
 
@@ -292,7 +293,7 @@ class Liveness:
         hidden = reflected(scope)
         if isinstance(scope, ast.ClassDef) or hidden is None or name in hidden:
             return True
-        if scope is self._text.tree and self._readers.at_any_call(name):
+        if self._readers.at_any_call(name) if scope is self._text.tree else self._reads_frames:
             return True
         runs_strings = QUOTED in hidden or self._readers.at_any_call(QUOTED)
         if runs_strings and (name in quoted(self._text.tree) or self._readers.quotes(name)):

@@ -171,7 +171,8 @@ class Notebook:
         return {name for code in codes for name in names_in(code)}
 
     def _liveness(self, text: Text) -> Liveness:
-        return Liveness(text, self.readers(text.source))
+        reads_frames = any("f_locals" in other for other in self.texts)
+        return Liveness(text, self.readers(text.source), reads_frames=reads_frames)
 
     def readers(self, source: Source) -> Readers:
         """Returns what all the code besides one cell may read."""

@@ -44,16 +44,16 @@ def _is_quiet(site: Site, visit: Visit) -> bool:
 
 def inert_around(site: Site, first: Visit) -> frozenset[str]:
     """Returns the code of the statements in a function that a guard on an attribute may pass."""
-    if intercepts_attributes(site):
+    if _intercepts_attributes(site):
         return frozenset()
     found: dict[str, bool] = {}
     for visit in (visit for visit in site.graph.visits if visit.frame is first.frame):
         code = visit.text.of(visit.statement)
-        found[code] = found.get(code, True) and is_inert(site, visit)
+        found[code] = found.get(code, True) and _is_inert(site, visit)
     return frozenset(filter(found.get, found))
 
 
-def is_inert(site: Site, visit: Visit) -> bool:
+def _is_inert(site: Site, visit: Visit) -> bool:
     """Whether a statement reads and sets no attributes but those that it names."""
     statement = visit.statement
     if not isinstance(statement, _COMPUTING) or visit.inner or is_magic(statement):
@@ -70,7 +70,7 @@ def is_inert(site: Site, visit: Visit) -> bool:
     return all(n.op != "opaque" and n.is_direct and n.visit.frame is visit.frame for n in nodes)
 
 
-def intercepts_attributes(site: Site) -> bool:
+def _intercepts_attributes(site: Site) -> bool:
     """Whether reading or setting an attribute may run some of the user's code."""
     return any(map(_has_accessors, site.notebook.texts))
 

@@ -9,7 +9,7 @@ from ...core.operands import Library
 from ..code.liveness import local_names, parameters
 from ..code.names import Meanings
 from ..code.text import FUNCTIONS, assigned_name, is_parted, walk
-from ..graph import Array, Plain, Visit
+from ..graph import Array, Visit
 from .ownership import gives_new
 from .site import Site
 from .steps import elements, is_straight, value_of, visits_above
@@ -51,7 +51,8 @@ def _assigned(tree: ast.AST) -> dict[ast.AST, ast.expr]:
     for node in walk(tree):
         match node:
             case ast.Assign([ast.Tuple(targets)], ast.Tuple(values)):
-                found.update(zip(targets, values, strict=False))
+                if not any(isinstance(part, ast.Starred) for part in (*targets, *values)):
+                    found.update(zip(targets, values, strict=False))
             case ast.Assign([target], value) | ast.AnnAssign(target, _, ast.expr() as value):
                 found[target] = value
             case ast.AugAssign(target, ast.Add() | ast.Sub() | ast.Mult() | ast.Div(), value):
@@ -195,18 +196,18 @@ class _Arrays:
         if not (is_straight(nodes) and (gives_new(site, run) or _is_a_view(value))):
             return None
         found = {}
+        has_integers = any(x.dtype.kind in "iu" for node in nodes for x in node.inputs)
         for name in _names_of_data(value):
             x = run.values.get(name)
             if type(x) is Library or getattr(x, "is_fused", False):
                 continue
             if name.id in vars(builtins) and not site.hides(run, name.id):
                 continue
-            if type(x) is not Array and not (type(x) is Plain and isinstance(x.value, int | float)):
-                return None
-            if type(x) is Array or not is_number(site, run, name.id):
+            if _is_array(x):
                 found[name.id] = x
-        is_of_numbers = found and not _count(found) and any(node.numbers for node in nodes)
-        return None if is_of_numbers else found
+            elif has_integers or not is_number(site, run, name.id):
+                return None  # a number may decide the dtype, or give way to a masked array
+        return found
 
     def _still_holds(self, name: str, value: Any, maker: Visit) -> bool:
         """Whether a variable is, at the statement, what it was when an array was made from it."""
@@ -214,8 +215,6 @@ class _Arrays:
         if any(node.lineno in lines for node in self._binders(name)):
             return False
         now = self._site.look_up(visit)(name)
-        if type(value) is Plain:
-            return now is value
         return type(now) is Array and (now.buffer, now.dtype) == (value.buffer, value.dtype)
 
 

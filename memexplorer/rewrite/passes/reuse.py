@@ -14,7 +14,6 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
-from ...core.operands import Object
 from ..code import emit
 from ..code.conditions import Condition, Need
 from ..code.emit import BlockedError, code_of, piece
@@ -25,7 +24,6 @@ from ..ops.backends import backend_of
 from ..ops.table import OPERATORS, ROWS, row_of
 from . import guards, ordering
 from .change import Change
-from .lifting import intercepts_attributes, is_inert
 from .ownership import gives_new, is_given_new, owns, price_of_overwriting
 from .site import Site
 from .steps import (
@@ -130,21 +128,8 @@ def _scratch(site: Site, visit: Visit, root: ast.expr) -> str:
     statement, target = visit.statement, assigned_name(visit.statement)
     if root is not value_of(statement):
         return site.namer(visit)("work term")
-    if attribute := _free_attribute(site, visit):
-        return attribute
     is_free = target and target not in reads(statement) and site.may_scribble(visit, target)
     return target if target and is_free else site.namer(visit)("result work")
-
-
-def _free_attribute(site: Site, visit: Visit) -> str:
-    """Returns a statement's target, if that is a plain attribute which its value does not read."""
-    match visit.statement:
-        case ast.Assign([ast.Attribute(ast.Name() as owner, key) as target], value):
-            is_read = any(getattr(tree, "attr", "") == key for tree in walk(value))
-            is_plain = type(visit.values.get(owner)) is Object and not intercepts_attributes(site)
-            if is_plain and is_inert(site, visit) and not (is_read or visit.is_guarded):
-                return piece(visit.text, target)
-    return ""
 
 
 def _lines(site: Site, visit: Visit, chain: list[ast.expr], name: str) -> list[str]:
@@ -154,7 +139,7 @@ def _lines(site: Site, visit: Visit, chain: list[ast.expr], name: str) -> list[s
     lines += _late_guard(site, visit, chain, name)
     lines += [_step(site, visit, name, below, step) for below, step in itertools.pairwise(chain)]
     is_whole, is_last = root is value_of(statement), statement is text.tree.body[-1]
-    is_target = name in (assigned_name(statement), _free_attribute(site, visit))
+    is_target = name == assigned_name(statement)
     ends_in_a_call = not _sign(visit, chain[-2], root)
     if is_whole and is_target:
         if is_last and ends_in_a_call:

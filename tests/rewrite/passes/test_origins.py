@@ -39,7 +39,7 @@ def test_slices_of_one_array_are_guarded_by_that_array(case):
     assert not made.then("y = f(np.ma.masked_less(x, 1))")
 
 
-def test_an_attribute_is_its_own_scratch_and_its_guard_goes_up(case):
+def test_an_attribute_is_set_once_and_its_guard_goes_up(case):
     made = case(
         "layer.forward()",
         "class Layer:\n    def forward(self):\n        self.calls = 1\n"
@@ -51,7 +51,7 @@ def test_an_attribute_is_its_own_scratch_and_its_guard_goes_up(case):
     assert [line.strip() for line in made.code.split("\n")[2:7]] == [
         'assert type(self.v) is np.ndarray, "the steps below need plain arrays"',
         "self.calls = 1",
-        "self.out = np.sin(self.v)",
-        "self.out += 1",
-        "np.exp(self.out, out=self.out)",
+        "result = np.sin(self.v)",
+        "result += 1",
+        "self.out = np.exp(result, out=result)",
     ]
