@@ -60,7 +60,7 @@ class Lifetimes:
         self.holders: dict[Buffer, list[Keeper]] = defaultdict(list)
         held = defaultdict(list)
         for buffer in (buffer for buffer in graph.buffers if buffer.size):
-            for hold in buffer.holds:
+            for hold in dict.fromkeys(buffer.holds):  # a list may have it many times over
                 held[hold.frame.tree, hold.name].append((buffer, hold))
         for (_, name), holds in held.items():
             self._note_variable(name, holds)
@@ -93,7 +93,7 @@ class Lifetimes:
         freeing = defaultdict(list)
         if sum(buffer.size * buffer.copies for buffer, _ in holds) > self.least:
             for ending, visit in self._endings(holds[0][1].frame, name):
-                for buffer in buffers_in(visit.after.get(name)):
+                for buffer in dict.fromkeys(buffers_in(visit.after.get(name))):
                     freeing[buffer, visit.frame].append((visit.end, ending))
         for buffer, hold in holds:
             own = (

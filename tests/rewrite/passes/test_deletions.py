@@ -6,6 +6,7 @@ from support import M
 from support.whole import peak_of
 
 import memexplorer as mx
+from memexplorer.rewrite.model.lifetimes import Lifetimes
 
 pytestmark = pytest.mark.host
 START = "import numpy as np\nx = np.ones(2**17)"  # 1 MiB
@@ -81,3 +82,10 @@ def test_an_item_goes_after_its_last_use(shell):
 def test_an_attribute_that_may_be_needed_stays(shell, cells):
     planned(shell, STAGES, *cells, "kept = a")
     assert shell.names["kept"].out.shape == (2**17,)
+
+
+def test_a_list_that_repeats_an_array_holds_it_once(shell):
+    function = "def f():\n    kept = [np.empty(2000) for _ in range(500)]\n    return len(kept)"
+    shell.restart([START, function, "y = f()"])
+    fix = mx.plan(kinds=["delete"])._fix
+    assert max(map(len, Lifetimes(fix.first.graph, fix.notebook).holders.values())) == 1
