@@ -13,10 +13,9 @@ from collections.abc import Callable, Container, Sequence, Set
 from typing import Any, NamedTuple
 
 from .liveness import reads, stores, writes
-from .text import LOOPS, Text, is_simple, walk
+from .text import EXITS, LOOPS, Text, is_simple, walk
 
 LAZY = (ast.comprehension, ast.Lambda, ast.IfExp, ast.BoolOp, ast.NamedExpr)
-_EXITS = (ast.Break, ast.Continue, ast.Return, ast.Raise)
 # Context managers that let an error through.
 _PASSING = re.compile(r"[\w.]*\b(open|File|load|errstate|catch_warnings|Device|Stream|track)\(")
 
@@ -104,7 +103,7 @@ class Sweep:
             self._after[statement] = need = max(need, exits.at_error)
             if self._mentions(statement) or _jumps(statement):
                 need = self._need_of(statement, need, exits)
-            elif isinstance(statement, _EXITS):
+            elif isinstance(statement, EXITS):
                 need = Demand.NOTHING
         return max(need, exits.at_error)
 
@@ -129,7 +128,7 @@ class Sweep:
                 return exits.at_continue
             case ast.Delete(targets) if all(isinstance(t, ast.Name) for t in targets):
                 return Demand.BINDING if self._name in writes(statement) else need
-        is_replaced = isinstance(statement, _EXITS) or self._name in _assigned(statement)
+        is_replaced = isinstance(statement, EXITS) or self._name in _assigned(statement)
         return max(self._read(statement), Demand.NOTHING if is_replaced else need)
 
     def _need_of_loop(self, loop: ast.For | ast.While, need: Demand, exits: _Jumps) -> Demand:
@@ -154,7 +153,7 @@ class Sweep:
         for statement in block:
             if (is_mentioned := self._mentions(statement)) or _jumps(statement):
                 is_bound = self._bound_by(statement, is_bound)
-            if isinstance(statement, _EXITS):
+            if isinstance(statement, EXITS):
                 return True  # nothing runs after it
             is_used |= is_mentioned
             if is_used and self._may_be_followed(statement):

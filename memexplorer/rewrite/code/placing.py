@@ -8,13 +8,12 @@ from typing import NamedTuple
 from .assertion import Asserts
 from .conditions import OVERLAP, Condition
 from .liveness import bound, reads, stores_in, writes
-from .text import LOOPS, Lines, Text, is_parted, is_simple, last_name, walk
+from .text import EXITS, LOOPS, Lines, Text, is_parted, is_simple, last_name, walk
 
 # The attributes that a condition may ask about without reading an array's data.
 _QUESTIONS = {"shape", "ndim", "dtype", "kind", "strides"}
 _QUESTIONS |= {"ndarray", "may_share_memory", "result_type"}
 _OF_ARRAYS = ("type", "len", "may_share_memory", OVERLAP)
-_LEAVING = (ast.Return, ast.Raise, ast.Break, ast.Continue)
 _DEFINING = (ast.FunctionDef, ast.Import, ast.ImportFrom)
 
 Homes = dict[ast.stmt, list[Condition]]  # what to assert above a statement, or in place of a guard
@@ -128,7 +127,7 @@ def _keeps(statement: ast.stmt, names: frozenset[str], numbers: set[str]) -> boo
     is_plain = is_simple(statement) or isinstance(statement, LOOPS)
     if not is_plain or names & stores_in(statement) or numbers & writes(statement):
         return False
-    return not any(isinstance(node, _LEAVING) or _reshapes(node) for node in walk(statement))
+    return not any(isinstance(node, EXITS) or _reshapes(node) for node in walk(statement))
 
 
 def _reshapes(node: ast.AST) -> bool:

@@ -14,6 +14,7 @@ WIDTH = 88  # of the lines that we write
 MARK = re.compile(r"\s*# \N{SECTION SIGN}cell (\d+)")  # starts a cell, where cells are joined
 FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 LOOPS = (ast.For, ast.AsyncFor, ast.While)
+EXITS = (ast.Break, ast.Continue, ast.Return, ast.Raise)
 _GROUPING = re.compile(r"(?:[-+*/%@&|^~<>=,(]\s*|return +)(\(\s*)\Z")
 _CLOSING = re.compile(r"\s*\)")
 

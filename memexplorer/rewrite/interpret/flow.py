@@ -12,7 +12,7 @@ import numpy as np
 from ...core.operands import Entry, Object, Role, Source, Variables
 from ..code.deadline import keep_time
 from ..code.liveness import deferred_reads, is_generator, writes
-from ..code.text import Text, last_name, text_of, walk
+from ..code.text import EXITS, Text, last_name, text_of, walk
 from ..graph import (
     NEVER,
     OLDER,
@@ -42,7 +42,6 @@ from .objects import special
 MOST_WORK = 60_000  # expressions that are evaluated for one graph
 _WHILE_TURNS = 2  # the fewest turns of a `while` loop that we follow
 _MOST_SYNTAX = 2000  # a statement with more nodes than this is opaque
-_EXITS = (ast.Break, ast.Continue, ast.Return, ast.Raise)
 _Arm: TypeAlias = tuple[Callable[[], object], list[ast.stmt]]  # what runs it, and its statements
 
 
@@ -174,7 +173,7 @@ class Interpreter(Imports):
         key, evidence = origin(self.frame, test), self.evidence
         if evidence.is_learning:
             ran = evidence.has_allocated(self.frame, statement.body)
-            leaves = isinstance(statement.body[-1], _EXITS)
+            leaves = isinstance(statement.body[-1], EXITS)
             is_only = not evidence.has_allocated(self.frame, statement.orelse)
             returns = isinstance(statement.body[-1], ast.Return)
             evidence.branches[key] = ran and (not leaves or (returns and is_only))

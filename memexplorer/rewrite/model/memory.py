@@ -6,6 +6,7 @@ import operator
 from collections.abc import Hashable
 
 from ..graph import OLDER, Buffer, Graph, Node
+from .members import BufferNames
 
 _GRACE = 0.01  # seconds, less than a notebook takes to show that a cell has run
 UNEXPLAINED = -1  # the serial of a buffer for bytes that the record has, and the code does not show
@@ -38,6 +39,10 @@ class Profile:
         credited = zip(self.levels, itertools.accumulate(leftovers), strict=False)
         self.recorded_levels = list(map(sum, credited))
         self.recorded_peak = max([0, *self.recorded_levels])
+
+    @functools.cached_property
+    def names(self) -> BufferNames:
+        return BufferNames(self.graph)
 
     @functools.cached_property
     def seconds(self) -> float:

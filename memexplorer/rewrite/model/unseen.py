@@ -71,11 +71,10 @@ def _is_a_method(function: Any) -> bool:
 
 def _run_later(nodes: list[ast.AST], functions: list[Any]) -> set[str]:
     """Returns the functions that may run at another time than the graph has: lazy ones."""
-    callees = {node.func for node in nodes if isinstance(node, ast.Call)}
     lazy = (ast.Yield, ast.YieldFrom, ast.Await)
     generators = {f.name for f in functions if any(isinstance(n, lazy) for n in walk(f))}
     passed = (x for call in nodes if isinstance(call, ast.Call) for x in call.args)
-    return generators | {last_name(node) for node in passed if node not in callees} - {""}
+    return generators | set(map(last_name, passed)) - {""}
 
 
 def _skipped(graph: Graph) -> set[ast.AST]:

@@ -63,9 +63,9 @@ class _Deletion(NamedTuple):
 
 
 def changes(site: Site) -> Iterator[Change]:
-    if not (site.graph.touches and site.graph.is_whole):
+    if not (site.graph.touches and site.graph.is_whole and (idle := _idle(site))):
         return
-    members, idle = Members(site.graph), _idle(site)
+    members = Members(site.graph)
     by_text, covered = defaultdict(list), set[tuple[int, str]]()
     for owner in members.owners.values():
         for key in members.keys(owner):

@@ -11,7 +11,6 @@ from ...core.stacks import Stack
 from ..code.places import Locator, Place, is_magic, place_in, quoted
 from ..graph import NEVER, Buffer, Graph, Node, Visit, outermost
 from ..interpret.escape import may_free
-from ..model.members import BufferNames
 from ..model.memory import UNEXPLAINED, Profile
 from ..passes.site import Site
 
@@ -111,7 +110,7 @@ def _is_telling(site: Site, names: tuple[str, ...]) -> bool:
     """Whether what a pass said at a high point concerns a real share of the peak."""
     profile, node = site.profile, site.node
     if named := [
-        buffer for buffer in profile.live_at(node) if _name_of(profile, buffer, node) in names
+        buffer for buffer in profile.live_at(node) if profile.names.at(buffer, node.time) in names
     ]:
         return _bytes(named) * _LARGE >= profile.peak
     steps = profile.graph.nodes[node.visit.start : node.visit.end]
@@ -165,7 +164,7 @@ def _with_the_idle(
     """Adds why the largest idle arrays stay. That comes first if they are half of the peak."""
     by_name = defaultdict(list)
     for buffer in idle:
-        by_name[_name_of(profile, buffer, node)].append(buffer)
+        by_name[profile.names.at(buffer, node.time)].append(buffer)
     largest = sorted(by_name.values(), key=_bytes, reverse=True)[:_MOST_ARRAYS]
     staying = [_why_it_stays(profile, node, buffers[0]) for buffers in largest]
     return [*staying, *met] if _bytes(idle) * 2 >= profile.peak else [*met, *staying]
@@ -173,7 +172,9 @@ def _with_the_idle(
 
 def _needed(profile: Profile, node: Node, readers: dict[Buffer, list[Node]]) -> Iterator[Reason]:
     """Names the variables that make up the peak, with their last uses, and other lines as high."""
-    ends = {_name_of(profile, b, node): steps[-1].visit for b, steps in readers.items() if steps}
+    ends = {
+        profile.names.at(b, node.time): steps[-1].visit for b, steps in readers.items() if steps
+    }
     # The plan's own variables mean nothing to the user.
     words = set(WORD.findall(node.visit.text.source.text))
     names = [name for name in ends if name.rpartition(".")[2] in words]
@@ -210,16 +211,12 @@ def _readers(profile: Profile, node: Node, buffers: list[Buffer]) -> dict[Buffer
     return found
 
 
-def _name_of(profile: Profile, buffer: Buffer, node: Node) -> str:
-    return BufferNames(profile.graph).at(buffer, node.time)
-
-
 def _mentioned(profile: Profile, node: Node, readers: dict[Buffer, list[Node]]) -> Iterator[Reason]:
     """Names the arrays that stay only because a magic or a cell that is not Python has them."""
     names: dict[Visit, list[str]] = {}
     for buffer, steps in readers.items():
         if steps and all(is_magic(step.tree) for step in steps):
-            names.setdefault(steps[-1].visit, []).append(_name_of(profile, buffer, node))
+            names.setdefault(steps[-1].visit, []).append(profile.names.at(buffer, node.time))
     for visit, own in names.items():
         yield Reason(visit, Why.MENTIONED, tuple(own))
 
@@ -235,7 +232,7 @@ def _not_followed(profile: Profile, node: Node) -> Iterator[Reason]:
 
 def _why_it_stays(profile: Profile, node: Node, buffer: Buffer) -> Reason:
     """Returns why an array is live at the peak, though nothing that we follow uses it again."""
-    nodes, name = profile.graph.nodes, _name_of(profile, buffer, node)
+    nodes, name = profile.graph.nodes, profile.names.at(buffer, node.time)
     maker = nodes[buffer.born]
     if not name:
         return _at(maker, Why.CONTAINED)
