@@ -17,7 +17,7 @@ from support import M
 import memexplorer as mx
 from memexplorer.diagnose import heap, places, search
 from memexplorer.diagnose.holders import collector_off, look
-from memexplorer.sources import session
+from memexplorer.sources import fft, session
 
 
 def holders(size):
@@ -224,6 +224,18 @@ def test_fft_plans_here_and_in_another_thread(cp, pool):
         assert (finding.bytes, "another thread" in finding.message) == (size, True)
         released = mx.release("fft")
         assert (released.freed_bytes, "another thread" in repr(released)) == (0, True)
+
+
+@pytest.mark.cupy
+def test_an_fft_cache_that_is_half_cleared_is_read_safely(cp):
+    """CuPy unlinks its list first. Another thread, or an interrupt, can find the cache so."""
+    cache = pytest.importorskip("cupy.fft._cache").PlanCache()
+    cache[(1,)] = types.SimpleNamespace(work_area=(area := cp.cuda.alloc(M)), gpus=None)
+    assert fft.work_areas([cache]) == [area]
+    table, links = gc.get_referents(cache)[-2:]
+    table.clear()
+    next(part for part in gc.get_referents(links) if type(part) is weakref.finalize)()
+    assert fft.work_areas([cache]) == []
 
 
 def test_no_module_is_asked_for_its_referents(xp, monkeypatch):

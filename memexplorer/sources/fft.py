@@ -1,5 +1,6 @@
 """CuPy's cached FFT plans, whose work areas are live blocks without an array."""
 
+import gc
 import sys
 from typing import Any
 
@@ -23,4 +24,6 @@ def own_caches(session: Session) -> list[Any]:
 
 
 def work_areas(caches: list[Any]) -> list[Any]:
-    return [node.plan.work_area for cache in caches for _, node in cache]
+    """Reads the caches' dictionaries. Iterating over one that is being cleared would crash."""
+    tables = (part for part in gc.get_referents(*caches) if type(part) is dict)
+    return [node.plan.work_area for table in tables for node in list(table.values())]
