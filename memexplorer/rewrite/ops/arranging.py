@@ -203,7 +203,9 @@ def permutation(call: Call, x: Any) -> Effect:
         effect = _made((count,), np.dtype(int), x)
     else:
         raise NotUnderstoodError
-    effect.workspace = 28 * count if call.backend.is_gpu else 0
+    if call.backend.is_gpu:  # the order takes 8 bytes a row, and sorting it 20 more
+        is_gathered = type(x) is Array and x.ndim
+        effect.workspace = max(28 * count - x.nbytes, 8 * count) if is_gathered else 20 * count
     return effect
 
 
