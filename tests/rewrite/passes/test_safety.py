@@ -220,7 +220,7 @@ ON_A_GPU = {
             "side.synchronize()\nm = float(mixed.mean()), float(big[0, 0])",
         ],
         "with side:",
-        "if True:",
+        "with np.errstate(all='ignore'):",
         "m",
         r"del .*\bs\b",
         routes=WHOLE,
