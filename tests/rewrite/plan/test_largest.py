@@ -214,3 +214,13 @@ def test_blocks_that_get_stuck_in_the_pool_count(shell, cp):
     assert 0.95 * M < size <= M
     assert fits(shell, ["import cupy as xp", f"N = {size}", cell], 72 * M)
     assert not fits(shell, ["import cupy as xp", f"N = {size * 11 // 10}", cell], 72 * M)
+
+
+@pytest.mark.gpu
+def test_an_fft_may_need_a_work_area_only_at_the_larger_size(shell, cp):
+    """A length of 512 is transformed in one pass, and most lengths in the thousands are not."""
+    cell, budget = "x = xp.ones((N, N), complex)\ny = xp.fft.fftn(x)", 400 * M
+    shell.restart(["import cupy as xp", "N = 512", cell])
+    size = mx.largest("N", budget, []).at_least
+    assert 3 * 16 * size**2 > budget / 2
+    assert fits(shell, ["import cupy as xp", f"N = {size}", cell], budget)

@@ -156,8 +156,8 @@ class _Sizing:
         least = max((buffer.size for buffer in graph.buffers), default=0) // 20
         if scaled.blind or scaled.cautious.size == self._scaling.value:
             return scaled
-        nodes = [n for n in graph.nodes if n.plan or kind_of(n) not in measured.workspaces]
-        for kind in (kind_of(node) for node in nodes if node.plan):
+        nodes = [n for n in graph.nodes if n.makes_plan or kind_of(n) not in measured.workspaces]
+        for kind in (kind_of(node) for node in nodes if node.makes_plan):
             measured.workspaces.pop(kind, None)
             measured.plans.pop(kind, None)
         sizing.measure(session, measured, [n for n in nodes if not n.visit.is_aside], least)
