@@ -213,7 +213,7 @@ TILED = (
 def test_redefining_a_function_that_a_fix_tiled_through_brings_a_notice(editor, restarts):
     editor.open(*TILED)
     editor.click(editor.output(2), "Fix", 2)
-    assert "spread() must not mix" in editor.texts[2]
+    assert "at a time" in editor.texts[2]
     assert "Same results" in (rerun(editor) if restarts else editor.run_all())
     if restarts:
         rerun(editor)

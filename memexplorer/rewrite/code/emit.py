@@ -8,6 +8,7 @@ import re
 import tokenize
 from collections.abc import Container, Iterable
 
+from ...core.operands import parse
 from .text import WIDTH, Edit, Lines, Text
 
 
@@ -83,9 +84,14 @@ def call(head: str, arguments: list[str], room: int, tail: str = "") -> str:
 
 def statement(head: str, code: str, room: int) -> str:
     """Returns `head` and an expression, broken at its loosest operators if it is too long."""
+    if "\n" in code:  # it has the user's own line breaks
+        is_closed = code.split("\n")[-1].startswith((")", "]")) and len(parse(code).body) == 1
+        return head + code if is_closed else enclosed(head, code, room)
     if len(head) + len(code) <= room:
         return head + code
     tree = ast.parse(f"({code})", mode="eval").body
+    if chained := _chained(head, tree, room):
+        return "\n".join(chained)
     if isinstance(tree, ast.Call):
         function = head + ast.unparse(tree.func)
         if len(function) < room:
@@ -93,6 +99,34 @@ def statement(head: str, code: str, room: int) -> str:
     if opened := _opened(head, tree, room):
         return "\n".join(opened)
     return "\n".join(_bracketed(head, tree, room))
+
+
+def enclosed(head: str, code: str, room: int) -> str:
+    """Returns `head(code)`, with the code on lines of its own if it is too long."""
+    if "\n" not in code and len(head + code) + 2 <= room:
+        return f"{head}({code})"
+    if "\n" not in code and len(code) + 4 > room:
+        code = "\n".join(_broken(ast.parse(f"({code})", mode="eval").body, room - 4))
+    return f"{head}(\n{indented(code)}\n)"
+
+
+def laid_out(text: Text, tree: ast.expr, edits: Iterable[Edit], room: int) -> str:
+    """Returns an expression's code on one line if that fits, or else with its own line breaks."""
+    first, *rest = text.of(tree, edits).split("\n")
+    if len(line := piece(text, tree, edits)) <= room and not any("#" in x for x in (first, *rest)):
+        return line
+    indents = (len(each) - len(each.lstrip()) for each in rest if each.strip())
+    margin = min([tree.col_offset, *indents])
+    return "\n".join([first, *(each[margin:] for each in rest)])
+
+
+def _chained(head: str, tree: ast.expr, room: int) -> list[str]:
+    """Returns the lines of a method's call on a long sum or product, broken only in that."""
+    match tree:
+        case ast.Call(ast.Attribute(ast.BinOp() as owner, method)):
+            *lines, last = _bracketed(head, owner, room)
+            return [*lines, f"{last}.{method}({', '.join(_arguments(tree))})"]
+    return []
 
 
 def _arguments(tree: ast.Call) -> list[str]:
@@ -129,7 +163,8 @@ def _broken(tree: ast.expr, room: int) -> list[str]:
     if len(whole := ast.unparse(tree)) <= room:
         return [whole]
     if isinstance(tree, ast.Call):
-        return call(ast.unparse(tree.func), _arguments(tree), room).split("\n")
+        lines = call(ast.unparse(tree.func), _arguments(tree), room).split("\n")
+        return _chained("", tree, room) or lines
     if not (isinstance(tree, ast.BinOp) and type(tree.op) in _LEVELS):
         return [whole]
     level, terms = _LEVELS[type(tree.op)][1], list[tuple[str, ast.expr]]()

@@ -185,8 +185,10 @@ def _takes(statement: ast.stmt) -> frozenset[str]:
         statement = statement.orelse[0]
         blocks[-1:] = blocks_of(statement)
     others = [part for part in ast.iter_child_nodes(statement) if not isinstance(part, ast.stmt)]
-    others += tests
-    return frozenset().union(*map(reads, others), *(_Positions(block).takes() for block in blocks))
+    taken = [_Positions(block).takes() for block in blocks]
+    if isinstance(statement, ast.For) and isinstance(statement.target, ast.Name):
+        taken[0].discard(statement.target.id)
+    return frozenset().union(*map(reads, [*others, *tests]), *taken)
 
 
 @functools.lru_cache(64)

@@ -6,6 +6,8 @@ from collections.abc import Callable
 
 from ..code.text import walk
 from ..graph import Access, Buffer, Graph, Node, Plain
+from ..ops import arranging
+from ..ops.table import row_of
 from . import escape
 
 
@@ -37,13 +39,26 @@ def has_unsteady_size(node: Node) -> bool:
     return any(not x.is_steady and (is_a_range or type(x.value) is not float) for x in counts)
 
 
-def made_from(graph: Graph, is_source: Callable[[Node], bool]) -> set[Buffer]:
+def by_data(graph: Graph) -> set[Buffer]:
+    """Returns the buffers whose length the data may decide, as a mask's selection's."""
+
+    def has_its_own_length(node: Node) -> bool:
+        return row_of(node.op).rule is arranging.choice or not any(x.ndim for x in node.outputs)
+
+    return made_from(graph, lambda node: row_of(node.op).picks_by_value, has_its_own_length)
+
+
+def made_from(
+    graph: Graph,
+    is_source: Callable[[Node], bool],
+    is_barrier: Callable[[Node], bool] = lambda _: False,
+) -> set[Buffer]:
     """Returns the buffers that come from some nodes, or from items that a loop skips."""
     found = set(graph.sampled)
     for node in graph.nodes:
         if node.outputs and is_source(node):
             found.update(x.buffer for x in node.outputs)
-        elif any(x.buffer in found for x in node.inputs):
+        elif any(x.buffer in found for x in node.inputs) and not is_barrier(node):
             found.update(x.buffer for x in node.outputs if x.buffer.born >= node.time)
     return found
 

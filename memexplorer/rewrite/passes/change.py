@@ -57,7 +57,6 @@ class Change:
     step: str = OURS  # what the user indents a block with
     tile: tuple[int, int] | None = None  # the length of a tile, and of the axis
     retiled: Callable[[int], str] | None = None  # gives its code for another length of tile
-    loop_line: int = 0  # how many lines of `code` come before its loop over tiles
 
     @property
     def text(self) -> Text:

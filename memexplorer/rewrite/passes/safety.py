@@ -192,8 +192,6 @@ def _fix_the_callees(site: Site, change: Change) -> None:
             raise BlockedError(f"`{function.name}` is defined in more than one way")
         if function not in inside and not any(map(_is_kernel, function.decorator_list)):
             change.callees |= {function.name}
-    if change.callees and change.tile and change.retiled:
-        _warn_of_the_callees(change)
 
 
 def _visits_in_callees(site: Site, change: Change) -> list[Visit]:
@@ -217,14 +215,6 @@ def _is_kernel(decorator: ast.expr) -> bool:
         case ast.Attribute(attr="fuse") | ast.Call(ast.Attribute(attr="fuse")):
             return True
     return False
-
-
-def _warn_of_the_callees(change: Change) -> None:
-    """Adds a comment above a tile loop, for whoever later edits the functions that it calls."""
-    names = " and ".join(f"{name}()" for name in sorted(change.callees))
-    lines = change.code.split("\n")
-    lines.insert(change.loop_line, f"# {names} must not mix the parts.")
-    change.code = "\n".join(lines)
 
 
 def _spellings(change: Change, owner: Object) -> list[str]:

@@ -3,7 +3,7 @@
 import ast
 import itertools
 import math
-from collections import ChainMap
+from collections import ChainMap, defaultdict
 from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -18,20 +18,18 @@ from ..code.liveness import (
     local_names,
     mentions,
     reads,
-    writes,
 )
 from ..code.names import Meanings
 from ..code.text import FUNCTIONS, LOOPS, WIDTH, is_simple, walk
-from ..graph import OLDER, Array, Buffer, Closure, Graph, Node, Visit, function_of
+from ..graph import NEVER, OLDER, Array, Buffer, Closure, Graph, Node, Plain, Visit, function_of
 from ..interpret import unsteady
 from ..interpret.mutation import LookUp, is_unshared, mutated
 from ..model import downstream
 from ..model.memory import Profile
 from ..model.notebook import Notebook
 from ..ops.backends import backend_of
-from ..ops.table import row_of
 from .change import Change
-from .steps import is_pure
+from .steps import is_pure, value_of, visits_below
 
 
 @dataclass
@@ -60,6 +58,14 @@ class Refusal(NamedTuple):
     words: str
     is_slow: bool = False  # the change is possible, but takes too long
     is_our_fault: bool = False  # the pass crashed
+
+
+class Inputs(NamedTuple):
+    """The earlier arrays that some statements meet in one graph."""
+
+    graph: Graph
+    arrays: list[list[Array]]  # for each operand, its value in each run that was followed
+    is_repeated: bool  # they run in a loop
 
 
 @dataclass
@@ -248,11 +254,13 @@ class Site:
             return name in visits[0].before
         return self.is_top_level(visits[0]) and bool(others)
 
-    def namer(self, visit: Visit) -> Callable[[str], str]:
-        """Returns a function that takes some names, and gives the first that is unused there."""
+    def namer(self, visit: Visit, spare: Iterable[str] = ()) -> Callable[[str], str]:
+        """Returns a function that takes some names, and gives the first that is unused there.
+
+        The `spare` names count as unused.
+        """
         scope, given = visit.text.scope(visit.statement), set[str]()
-        spare = _leftovers(scope, visit.statement, self.liveness(visit))
-        taken = (mentions(scope) | local_names(scope)) - spare
+        taken = (mentions(scope) | local_names(scope)).difference(spare)
         if not isinstance(scope, FUNCTIONS):
             taken |= self.notebook.taken
 
@@ -262,22 +270,38 @@ class Site:
 
         return name
 
+    def inputs_in_each_run(self, visits: list[Visit]) -> list[Inputs]:
+        """Returns the arrays that statements meet here, and then in each cell that calls them.
+
+        For those cells, all the arrays of their function count.
+        """
+        first, owner = visits[0], visits[0].text.scope(visits[0].statement)
+        runs = (
+            (node, start.start)
+            for start in self.visits_of(first.statement)
+            for node in self.nodes([start, *visits_below(start)][: len(visits)])
+        )
+        found = [_inputs(self.graph, runs)]
+        if isinstance(owner, FUNCTIONS):
+            for graph in self.notebook.callers.graphs(self.first, owner.name, first.text.source):
+                own = (
+                    n for n in graph.nodes if getattr(n.visit.frame.tree, "name", "") == owner.name
+                )
+                found.append(_inputs(graph, ((node, NEVER) for node in own)))
+        return found
+
     def may_meet_empty(self, visits: list[Visit]) -> bool:
         """Whether statements may meet an empty array in the notebook as it stands.
 
-        We can rule that out only if they run once, on arrays whose lengths no data decides.
+        They may where data decides a length, or where one changes in a loop that we partly skip.
         """
-        first, owner = visits[0], visits[0].text.scope(visits[0].statement)
-        is_in_loop = any(isinstance(outer.statement, LOOPS) for outer in [*first.outwards()][1:])
-        if is_in_loop or first.weight > 1 or self.visits_of(first.statement)[1:]:
-            return True
-        callers, home = self.notebook.callers, first.text.source
-        if isinstance(owner, FUNCTIONS) and any(callers.graphs(self.first, owner.name, home)):
-            return True
-        unsure = unsteady.made_from(self.graph, lambda node: row_of(node.op).picks_by_value)
-        unsure |= unsteady.in_length(self.graph)
-        inputs = (x.buffer for node in self.nodes(visits) for x in node.inputs)
-        return any(buffer in unsure and buffer.born < first.start for buffer in inputs)
+        for graph, arrays, is_repeated in self.inputs_in_each_run(visits):
+            unsure = unsteady.by_data(graph) | unsteady.in_length(graph)
+            if any(not x.size or x.buffer in unsure for each in arrays for x in each):
+                return True
+            if is_repeated and _may_shrink(graph, arrays):
+                return True
+        return False
 
     def may_scribble(self, visit: Visit, name: str) -> bool:
         """Whether a variable may hold unfinished work while its statement runs.
@@ -290,13 +314,27 @@ class Site:
         return not self.liveness(visit).is_captured(name, visit.statement)
 
 
-def _leftovers(scope: ast.AST, statement: ast.stmt, liveness: Liveness) -> set[str]:
-    """Returns the counters of other tile loops here, which a new loop may use again."""
-    names: set[str] = set()
-    for loop in (n for n in walk(scope) if isinstance(n, ast.For) and statement not in walk(n)):
-        match loop.body[0]:
-            case ast.Assign([ast.Name(rows)], ast.Call(ast.Name("slice"))):
-                names |= {rows, *writes(loop.target)}
-    return {
-        n for n in names if n not in mentions(statement) and not liveness.read_after(n, statement)
-    }
+def _inputs(graph: Graph, nodes: Iterable[tuple[Node, int]]) -> Inputs:
+    """Each node comes with the time before which an array must be made, to count as an input."""
+    found, is_repeated = defaultdict[object, list[Array]](list), False
+    for node, start in nodes:
+        is_repeated |= node.weight > 1 or any(
+            isinstance(outer.statement, LOOPS) and outer.start < start
+            for outer in node.visit.outwards()
+        )
+        for slot, x in enumerate(node.inputs):
+            found[node.tree, slot] += [x] if x.buffer.born < start else []
+    return Inputs(graph, list(filter(None, found.values())), is_repeated)
+
+
+def _may_shrink(graph: Graph, arrays: list[list[Array]]) -> bool:
+    """Whether a loop's turns differ in length, or a branch in one may give a shorter array."""
+    if any(len({x.shape for x in each}) > 1 for each in arrays):
+        return True
+    aside = (visit for visit in graph.visits if visit.is_aside)
+    return any(type(v.values.get(value_of(v.statement))) is not Plain for v in aside if _sets(v))
+
+
+def _sets(visit: Visit) -> bool:
+    targets = getattr(visit.statement, "targets", ())
+    return not all(isinstance(target, ast.Subscript) for target in targets)

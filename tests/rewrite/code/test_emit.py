@@ -109,7 +109,7 @@ def test_one_assert_speaks_of_the_inputs_alone(case):
 @pytest.mark.parametrize("xp", ["numpy"], indirect=True)
 @pytest.mark.parametrize("step", ["\t", "  "], ids=["tabs", "two spaces"])
 def test_new_blocks_are_indented_like_the_users(case, step):
-    made = case("y = cp.exp(cp.sin(w)) + 1", f"def f():\n{step}pass")
+    made = case("y = cp.exp(cp.sin(w)) + x[:512]", f"def f():\n{step}pass")
     made.fix("tile")
     assert f"\n{step}rows = slice(" in made.code
     assert f"\n{step * 2}y = cp.empty_like(" in made.code
@@ -129,9 +129,10 @@ def test_an_empty_input_fails_aloud_unless_the_notebook_may_bring_one(case):
     once.fix("tile")
     assert "range(0, len(w), " in once.code
     assert not once.on("w = w[:0]")
-    often = case("for _ in range(2):\n    y = cp.exp(cp.sin(w)).sum(1)\n    print()")
-    often.fix("tile")
-    assert often.edits and often.on("w = w[:0]")
+    turns = "for i in range(4):\n    y = cp.exp(cp.sin({})).sum(1)\n    print()"
+    assert case(turns.format("w")).fix("tile").diff.count("range(0, len(w), ") == 1
+    shrinking = case(turns.format("w") + "\n    w = w[171:]")
+    assert "max(len(w), 1)" in shrinking.fix("tile").diff
 
 
 def test_a_long_statement_is_broken_at_its_loosest_operators():

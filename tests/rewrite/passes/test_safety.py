@@ -277,12 +277,6 @@ def test_a_narrower_draw_has_room_for_its_bounds(shell, draw, dtype):
     assert f"as {dtype}." in choice.message
 
 
-def test_a_loop_names_the_function_that_it_relies_on(promise):
-    cells = [DATA, "def shape(x):\n    return np.log1p(x)", SCORE, "p = score(a)"]
-    (offer,) = promise.offers(cells, CELL)[-1:]
-    assert "# score() and shape() must not mix the parts." in offer.plan.diff
-
-
 class _Borrowed:
     def __init__(self, array):
         self.__cuda_array_interface__ = array.__cuda_array_interface__

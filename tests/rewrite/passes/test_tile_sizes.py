@@ -27,8 +27,8 @@ PAIRS = """def wide(p):
     a, b, c = p[:, None] - p, p[:, None] + p, p[:, None] * p
     return a.max(1) + b.max(1) + c.max(1) + (a * b * c).max(1)
 def narrow(p):
-    return cp.maximum(p[:, None], p).max(1)
-p = cp.arange(8192.0)"""
+    return cp.maximum(p[:, None], q).max(1)
+p, q = cp.arange(8192.0), cp.arange(10000.0)"""
 
 
 def tiles(fix):

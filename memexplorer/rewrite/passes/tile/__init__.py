@@ -1,21 +1,21 @@
 """Runs statements on a part of one axis at a time.
 
 This file chooses the statements and the axis. `axis.py` follows the axis through them, `order.py`
-sorts them around the loop, `sizing.py` chooses the length of a tile, and `loop.py` writes the code.
+sorts them around the loop, and `sizing.py` chooses the length of a tile. `loop.py` writes the code
+into a `Draft`, with `results.py` for the arrays that come out and `totals.py` for the reductions.
 
 Before:
     d = np.sqrt(((a[:, None] - b[None]) ** 2).sum(-1))
     nearest = np.argsort(d, axis=1)[:, :k]
 
 After:
+    nearest = []
     for start in range(0, len(a), 16):  # 16 rows at a time, to save memory
         rows = slice(start, start + 16)
         d = np.sqrt(((a[rows, None] - b[None]) ** 2).sum(-1))
-        part = np.argsort(d, axis=1)[:, :k]
-        if start == 0:
-            nearest = np.empty_like(part, shape=(len(a), *part.shape[1:]))
-        nearest[rows] = part
-    del d, part, rows, start
+        nearest.append(np.argsort(d, axis=1)[:, :k].copy())
+    del d, rows, start
+    nearest = np.concatenate(nearest)
 """
 
 import ast

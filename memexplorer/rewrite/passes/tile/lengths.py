@@ -1,17 +1,18 @@
 """The conditions under which a loop over tiles is right: above all, that the lengths agree."""
 
 import ast
+from typing import Any
 
 from ...code.conditions import Condition, Need
 from ...code.emit import BlockedError, piece
 from ...code.liveness import reads
 from ...code.text import is_path
-from ...graph import Array, Visit
+from ...graph import Array, Node, Visit
 from ...ops.table import ELEMENTWISE
 from .. import guards
 from ..ownership import is_private
 from ..spelling import length_of
-from ..steps import with_inner
+from ..steps import elements, with_inner
 from .order import Order
 
 
@@ -37,7 +38,7 @@ def _sizes(order: Order, arrays: dict[str, Array]) -> tuple[list[Condition], dic
     if all((x.shape, along) == (leader.shape, axis) for (_, along), x in others):
         alike = [path for (path, _), _ in others]
         found = [Need.SAME_SHAPE.of(path, main) for path in alike]
-        is_any_rank = not axis and _is_elementwise(order) and arrays.keys() == {main, *alike}
+        is_any_rank = not axis and is_elementwise(order) and arrays.keys() == {main, *alike}
         ranked = {} if is_any_rank else {p: x for p, x in arrays.items() if p not in alike}
     else:
         found, ranked = [], arrays
@@ -66,7 +67,7 @@ def _counts(order: Order) -> list[ast.expr]:
     return counts
 
 
-def _is_elementwise(order: Order) -> bool:
+def is_elementwise(order: Order) -> bool:
     ops = {node.op for node in order.tiling.nodes} - {"load", "kernel", "copyto"}
     return ops <= ELEMENTWISE and not order.tiling.reaching
 
@@ -79,11 +80,20 @@ def _sequences(order: Order) -> list[str]:
     return [piece(order.text, tree) for tree in paths if is_path(tree)]
 
 
-def conditions(order: Order, *, is_joined: bool) -> list[Condition]:
-    """Returns the guards of a loop. `is_joined` says that it is a comprehension of the tiles."""
-    site, tiling, first = order.site, order.tiling, order.first
+def inputs_of(order: Order) -> dict[str, Any]:
+    """Returns the arrays and numbers that a loop and its callees take from earlier variables."""
+    return guards.of_callees(order.site, order.visits) | _own_inputs(order)
+
+
+def _own_inputs(order: Order) -> dict[str, Any]:
     within = [visit.statement for visit in order.visits if visit not in order.after]
-    inputs = guards.inputs_of(order.visits, [*within, *order.ends])
+    return guards.inputs_of(order.visits, [*within, *order.ends])
+
+
+def conditions(order: Order, *, is_joined: bool) -> list[Condition]:
+    """Returns the guards of a loop. `is_joined` says that it joins the tiles of a result."""
+    site, tiling, first = order.site, order.tiling, order.first
+    inputs = _own_inputs(order)
     arrays, shared = guards.arrays_in(inputs), guards.of_callees(site, order.visits)
     inputs, own = shared | inputs, order.bound - order.carried
     found, ranked = _sizes(order, arrays)
@@ -97,6 +107,7 @@ def conditions(order: Order, *, is_joined: bool) -> list[Condition]:
         ranked = guards.arrays_in(inputs)
         found += guards.dtypes(site, first, ranked)
     # In a plain loop, an index of another kind gives a part that fails to fit into the result.
+    is_joined &= any(map(_has_an_index, tiling.region.nodes))
     is_plain = not any(
         [is_joined, tiling.partial, tiling.picked, tiling.diagonals, tiling.reaching]
     )
@@ -107,6 +118,12 @@ def conditions(order: Order, *, is_joined: bool) -> list[Condition]:
     found += [guards.equals(name, value) for name, value in tiling.fixed.items()]
     earlier = site.asserts.conditions_in(*(visit.statement for visit in lifted(order)))
     return [*guards.plain_types(site, first, inputs), *earlier, *guards.ranks(ranked), *found]
+
+
+def _has_an_index(node: Node) -> bool:
+    """Whether a subscript has a variable other than as the end of a slice."""
+    items = elements(node.tree.slice) if isinstance(node.tree, ast.Subscript) else ()
+    return any(reads(item) for item in items if not isinstance(item, ast.Slice))
 
 
 def _apart(order: Order, arrays: dict[str, Array], shared: dict[str, Array]) -> list[Condition]:

@@ -119,10 +119,12 @@ def _room(site: Site, tiling: Tiling, rest: int) -> float:
 
 
 def _rounded_up(number: float) -> int:
-    """Rounds a number up to three digits, which read better, unless it is a power of two."""
+    """Rounds a number up to one digit, or to two if that adds over 10%. A power of two stays."""
     if math.log2(number).is_integer():
         return int(number)
-    unit = 10 ** max(len(str(int(number))) - 3, 0)
+    unit = 10 ** (len(str(int(number))) - 1)
+    if math.ceil(number / unit) * unit > 1.1 * number:
+        unit = max(unit // 10, 1)
     return int(math.ceil(number / unit) * unit)
 
 

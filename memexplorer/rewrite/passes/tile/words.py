@@ -2,7 +2,9 @@
 
 import ast
 
-from ...code.text import base_of
+from ...code.liveness import mentions, reads, writes
+from ...code.text import base_of, text_of, walk
+from ...ops.table import row_of
 from .order import Order
 
 # For each noun, the names that a tile's slice may have.
@@ -16,6 +18,27 @@ def noun_of(order: Order) -> str:
     if axes == {(2, 1)}:
         return "columns"
     return "slices" if any(axis for _, axis in axes) else "rows"
+
+
+def leftovers(order: Order) -> set[str]:
+    """Returns the variables that we gave other loops here, and that this one may use again."""
+    text, last = order.text, order.visits[-1].statement
+    found = set[str]()
+    for loop in (node for node in walk(text.scope(last)) if isinstance(node, ast.For)):
+        match loop.body[0]:
+            case ast.Assign(value=ast.Call(ast.Name("slice"))) if last not in walk(loop):
+                found |= reads(loop) | writes(loop.target)
+    owners = (owner for _, owner, _ in text.around(last) if isinstance(owner, ast.For))
+    found = found.difference(*(writes(owner.target) for owner in owners))
+    found -= mentions(text_of(text.source).tree).union(*map(order.site.reads, order.visits))
+    found -= order.bound
+    return {name for name in found if not order.site.liveness(order.first).read_after(name, last)}
+
+
+def hoisted_name(order: Order, tree: ast.expr) -> str:
+    """Returns names for an expression that is worked out once, before the loop."""
+    nodes = (visit.nodes[tree] for visit in order.visits if tree in visit.nodes)
+    return "draws noise" if any(row_of(node.op).is_random for node in nodes) else name_for(tree)
 
 
 def name_for(tree: ast.expr, otherwise: str = "common shared") -> str:
