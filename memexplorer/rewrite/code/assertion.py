@@ -5,10 +5,12 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from .conditions import OVERLAP, Condition, Need, Topic
+from .conditions import OVERLAP, Condition, Need
 from .indents import OURS
 from .text import WIDTH
+from .wishes import asker, wishes
 
+_ONE_LINE = 120  # a guard that is no wider stays on one line
 # From so many arrays on, one need of them all is shorter as a loop.
 _FOLDED_FROM = {
     **dict.fromkeys((Need.TYPE, Need.DTYPE, Need.SAME_DTYPE, Need.DTYPE_KIND, Need.RANK), 4),
@@ -32,6 +34,11 @@ class Asserts:
     def __init__(self) -> None:
         self._terms: dict[str, list[_Term]] = {}  # by the dump of each statement
         self._tests: set[str] = set()  # the dumps of the tests that choose new code or old
+        self._kinds: dict[Condition, str] = {}  # of the change that last needed each
+
+    def note(self, conditions: list[Condition], kind: str) -> None:
+        """Takes in which kind of change needs some conditions, for their guard's message."""
+        self._kinds |= dict.fromkeys(conditions, kind)
 
     def write(
         self,
@@ -43,7 +50,11 @@ class Asserts:
     ) -> str:
         """Returns a guard for these conditions, with its indent."""
         terms = _terms(conditions, indent, may_fold=may_fold)
-        lines = _statement("assert", terms, f', "{_message(conditions)}"', indent, step)
+        words = wishes([each for term in terms for each in term.conditions])
+        who = asker({self._kinds.get(each, "") for each in conditions})
+        lines = _statement("assert", terms, f', "{who} {words}"', indent, step)
+        brief = _statement("assert", terms, f', "needs {words}"', indent, step)
+        lines = min(lines, brief, key=len)
         self._terms[ast.dump(ast.parse("\n".join(lines)).body[0])] = terms
         return "\n".join(indent + line for line in lines)
 
@@ -149,7 +160,7 @@ def _terms(conditions: list[Condition], indent: str, *, may_fold: bool) -> list[
 def _statement(head: str, terms: list[_Term], tail: str, indent: str, step: str) -> list[str]:
     """Returns the lines of an `assert` or an `if`, which leave room for the indent."""
     first, *others = (term.code for term in terms)
-    if len(indent + (line := f"{head} {' and '.join([first, *others])}{tail}")) <= WIDTH:
+    if len(indent + (line := f"{head} {' and '.join([first, *others])}{tail}")) <= _ONE_LINE:
         return [line]
     lines = [first]
     for term in others:
@@ -158,29 +169,3 @@ def _statement(head: str, terms: list[_Term], tail: str, indent: str, step: str)
         else:
             lines[-1] += f" and {term}"
     return [f"{head} (", *(step + line for line in lines), f"){tail}"]
-
-
-def _wish(condition: Condition) -> str:
-    """Returns what a condition asks for in a word or two, or "" if that takes more."""
-    match condition.need, str(condition.argument):
-        case Need.DTYPE_KIND, "f":
-            return "floats"
-        case Need.DTYPE, name if name.isalnum():
-            return name
-        case Need.TYPE, name if name.endswith(".ndarray"):
-            return "plain arrays"
-        case Need.APART | Need.APART_ON_GPU, _:
-            return "separate arrays"
-        case Need.SAME_SHAPE, _:
-            return "equal shapes"
-    return ""
-
-
-def _message(conditions: list[Condition]) -> str:
-    """Says what a guard needs, such as "the steps below need these dtypes and shapes"."""
-    if len(wishes := set(map(_wish, conditions))) == 1 and all(wishes):
-        return f"the steps below need {wishes.pop()}"
-    topics = {each.need.topic for each in conditions}
-    topics = {Topic.SHAPES if topic is Topic.LENGTHS else topic for topic in topics}
-    words = ", ".join(topic.name.lower() for topic in Topic if topic in topics)
-    return f"the steps below need these {' and '.join(words.rsplit(', ', 1))}"

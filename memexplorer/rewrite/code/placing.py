@@ -1,6 +1,7 @@
 """Moves each condition of our guards as far up as it holds, so that it is tested only once."""
 
 import ast
+import functools
 import itertools
 from collections.abc import Container, Iterator
 from typing import NamedTuple
@@ -14,6 +15,7 @@ from .text import EXITS, LOOPS, Lines, Text, is_parted, is_simple, last_name, wa
 _QUESTIONS = {"shape", "ndim", "dtype", "kind", "strides"}
 _QUESTIONS |= {"ndarray", "may_share_memory", "result_type"}
 _OF_ARRAYS = ("type", "len", "may_share_memory", OVERLAP)
+_IN_A_LOOP = 3  # lines that a guard costs for each loop around it
 _DEFINING = (ast.FunctionDef, ast.Import, ast.ImportFrom)
 
 Homes = dict[ast.stmt, list[Condition]]  # what to assert above a statement, or in place of a guard
@@ -22,8 +24,9 @@ Homes = dict[ast.stmt, list[Condition]]  # what to assert above a statement, or 
 class Passable(NamedTuple):
     """The code of the statements that a guard may go above."""
 
-    quiet: Container[str]  # even if there is no other guard to join
-    inert: Container[str]  # even if it is about an attribute, unless they name and set that
+    quiet: Container[str] = ()  # even if there is no other guard to join
+    inert: Container[str] = ()  # even if it is about an attribute, unless they name and set that
+    calls_reshape: bool = False  # some function reshapes an array in place, so any call may
 
     def is_harmless(self, code: str) -> bool:
         return code in self.quiet or code in self.inert
@@ -44,16 +47,10 @@ def gathered(
 
     `step` indents a guard's further lines.
     """
-    every = sorted((s for s in text.home if isinstance(s, ast.Assert)), key=text.start)
-    own = (s for s in every if getattr(text.scope(s), "name", "") == function)
-    guards: Homes = {
-        statement: conditions
-        for statement in own
-        if text.owns_its_lines(statement) and (conditions := asserts.conditions_in(statement))
-    }
+    guards = _guards_in(asserts, text, function)
     homes: Homes = {}
     for guard, conditions in guards.items():
-        routes = {c: list(_places(text, guards, guard, c, passable.inert)) for c in conditions}
+        routes = {c: list(_places(text, guards, guard, c, passable)) for c in conditions}
         for places, group in _settle(routes, homes):
             quiet = {s for s in places if s in guards or passable.is_harmless(text.of(s))}
             passed = itertools.takewhile(quiet.__contains__, places[1:])
@@ -91,22 +88,23 @@ def _settle(
 
 
 def _places(
-    text: Text, guards: Homes, guard: ast.stmt, condition: Condition, inert: Container[str]
+    text: Text, guards: Homes, guard: ast.stmt, condition: Condition, passable: Passable
 ) -> Iterator[list[ast.stmt]]:
     """Yields the statements above which a condition means the same, from the lowest up.
 
     There is a list for the guard's own block, and one more for each loop that it can leave.
     """
     names, numbers = reads(condition.tree), _numbers_in(condition.tree)
-    is_movable, attributes = (
-        not any(map(_is_an_item, walk(condition.tree))),
-        attributes_in(condition),
-    )
+    is_movable = not any(map(_is_an_item, walk(condition.tree)))
+    attributes, inert = attributes_in(condition), passable.inert
 
     def keeps(statement: ast.stmt) -> bool:
         if attributes and not _keeps_attributes(text, statement, attributes, inert, guards):
             return False
-        return is_movable and _keeps(statement, names, numbers)
+        if isinstance(statement, _DEFINING):
+            return is_movable and names.isdisjoint(bound(statement))
+        is_steady = not reshapes(statement, calls=passable.calls_reshape)
+        return is_movable and is_steady and _keeps(statement, names, numbers)
 
     for inner, owner, block in text.around(guard):
         places = [inner]
@@ -122,19 +120,51 @@ def _places(
 
 def _keeps(statement: ast.stmt, names: frozenset[str], numbers: set[str]) -> bool:
     """Whether a statement leaves these variables as they were, and never leaves its block."""
-    if isinstance(statement, _DEFINING):
-        return names.isdisjoint(bound(statement))
     is_plain = is_simple(statement) or isinstance(statement, LOOPS)
     if not is_plain or names & stores_in(statement) or numbers & writes(statement):
         return False
-    return not any(isinstance(node, EXITS) or _reshapes(node) for node in walk(statement))
+    return not any(isinstance(node, EXITS) for node in walk(statement))
 
 
-def _reshapes(node: ast.AST) -> bool:
-    """Whether it may give an array another shape or dtype in place, under any of its names."""
-    if not isinstance(node, ast.Attribute):
-        return False
-    return node.attr == "resize" or (node.attr in _QUESTIONS and isinstance(node.ctx, ast.Store))
+@functools.lru_cache(4096)
+def reshapes(tree: ast.AST, *, calls: bool = False) -> bool:
+    """Whether code may give an array another shape or dtype in place, under any of its names.
+
+    With `calls`, any call may.
+    """
+    for node in walk(tree):
+        match node:
+            case ast.Attribute(owner, name, ast.Store()) if name in _QUESTIONS:
+                if last_name(owner) != "self":  # we follow no class that is derived from an array
+                    return True
+            case ast.Attribute(attr="resize") | ast.Constant("resize"):
+                return True
+            case ast.Call(ast.Name("setattr"), [_, ast.Constant(name), _]) if name in _QUESTIONS:
+                return True
+            case ast.Call() if calls:
+                return True
+    return False
+
+
+def clutter(asserts: Asserts, text: Text, function: str) -> int:
+    """Returns how many lines a function's guards should cost, besides those that they take.
+
+    An author keeps one guard of one line. Any further line counts double, and more in a loop.
+    """
+    guards = _guards_in(asserts, text, function)
+    lines = sum((guard.end_lineno or 0) + 1 - guard.lineno for guard in guards)
+    owners = (owner for guard in guards for _, owner, _ in text.around(guard))
+    return max(lines - 1, 0) + _IN_A_LOOP * sum(isinstance(owner, LOOPS) for owner in owners)
+
+
+def _guards_in(asserts: Asserts, text: Text, function: str) -> Homes:
+    every = sorted((s for s in text.home if isinstance(s, ast.Assert)), key=text.start)
+    own = (s for s in every if getattr(text.scope(s), "name", "") == function)
+    return {
+        statement: conditions
+        for statement in own
+        if text.owns_its_lines(statement) and (conditions := asserts.conditions_in(statement))
+    }
 
 
 def _numbers_in(tree: ast.AST) -> set[str]:
@@ -174,4 +204,4 @@ def _counts(statement: ast.stmt) -> bool:
     """Whether it is a loop over a range, with no other call in its head."""
     head = walk(statement.iter) if isinstance(statement, ast.For) else ()
     callees = {last_name(node.func) for node in head if isinstance(node, ast.Call)}
-    return "range" in callees and callees <= {"range", "len"}
+    return "range" in callees and callees <= {"range", "len", "max"}

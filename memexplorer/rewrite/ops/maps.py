@@ -49,13 +49,19 @@ def mapped(operands: list[Any], dtype: np.dtype[Any], out: Any = None) -> Effect
     return Effect(inputs, [result], plain_among(*operands), writes=target)
 
 
-def ufunc(call: Call, *operands: Any, out: Any = None, dtype: Any = None) -> Effect:
+def ufunc(
+    call: Call, *operands: Any, out: Any = None, dtype: Any = None, casting: Any = "same_kind"
+) -> Effect:
+    if concrete(casting) not in ("same_kind", "safe"):
+        raise NotUnderstoodError
     count = 1 if "." in call.name else getattr(np, call.name).nin
     if len(operands) == count + 1:
         *rest, out = operands
         operands = tuple(rest)
+    if type(out) is Array and not out.ndim and backend_of(out.library).has_scalars:
+        raise NotUnderstoodError  # it may be a scalar, which cannot be written
     made = result_type(call, *operands, dtype=dtype)
-    if not is_none(out) and not np.can_cast(made, array(out).dtype, "same_kind"):
+    if not is_none(out) and not np.can_cast(made, array(out).dtype, concrete(casting)):
         raise TypeError("the result cannot be cast to its target")
     return mapped(list(operands), made, out)
 

@@ -9,7 +9,9 @@ All passes share these files:
     site.py       what a pass is given, and the questions that it can ask
     steps.py      small questions about nodes, statements and expressions
     ownership.py  whether anything else may refer to an array
-    origins.py    what the code proves about its variables, which then need no guard
+    origins.py    which variables are plain numbers on every run
+    facts.py      what decides an array's type, dtype and shape on every run
+    proofs.py     which conditions therefore need no guard
     change.py     what a pass proposes
     spelling.py   pieces of new code
     guards.py     the conditions that new code asserts

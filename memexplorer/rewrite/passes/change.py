@@ -9,7 +9,7 @@ from ..code.assertion import Asserts
 from ..code.conditions import Condition, Need
 from ..code.emit import BlockedError, code_of, definition, indented
 from ..code.indents import OURS, reindented
-from ..code.placing import Passable, gathered, with_edits
+from ..code.placing import Passable, clutter, gathered, with_edits
 from ..code.text import Lines, Text, text_of, walk
 from ..graph import Node, Visit
 from ..model.prices import Prices
@@ -52,8 +52,8 @@ class Change:
     falls_back: bool = False  # where its guards do not hold, the old code runs
     may_fold: bool = False  # its guards may use `all` and `any`
     asserts: Asserts = field(default_factory=Asserts)  # the guards that its own may join
-    quiet: frozenset[str] = frozenset()  # the code of the statements that its guard may go above
-    inert: frozenset[str] = frozenset()  # the same, for a guard on an attribute
+    passable: Passable = field(default_factory=Passable)  # what its guards may go above
+    clutter: int = 0  # how many lines it costs besides its own, for being hard to read
     step: str = OURS  # what the user indents a block with
     tile: tuple[int, int] | None = None  # the length of a tile, and of the axis
     retiled: Callable[[int], str] | None = None  # gives its code for another length of tile
@@ -93,6 +93,7 @@ class Change:
         self.need_whole_lines()
         first, end = statements[0].lineno, (statements[-1].end_lineno or 0) + 1
         code, indent = self.code, text.indent(statements[0])
+        self.asserts.note(self.guards, self.kind)
         if self.decorator:
             return self._decorated()
         if self.falls_back:
@@ -111,15 +112,17 @@ class Change:
         if not (self.guards or self.tile):
             return edited
         new, function = text_of(text.source, edited), getattr(text.scope(statements[0]), "name", "")
-        moves = gathered(
-            self.asserts,
-            new,
-            function,
-            Passable(self.quiet, self.inert),
-            self.step,
-            may_fold=may_fold,
-        )
+        moves = gathered(self.asserts, new, function, self.passable, self.step, may_fold=may_fold)
         return with_edits(new, moves)
+
+    def clutter_in(self, edited: str) -> int:
+        """Returns its `clutter`, with what it adds to that of the guards in its function."""
+        if not (self.guards or self.tile):
+            return self.clutter
+        function = getattr(self.text.scope(self.statements[0]), "name", "")
+        texts = (self.text, text_of(self.text.source, edited))
+        old, new = (clutter(self.asserts, text, function) for text in texts)
+        return self.clutter + new - old
 
     def _decorated(self) -> str:
         """Returns the text with the decorator. A traced function can ask only for dtypes."""

@@ -16,7 +16,9 @@ from ..code.conditions import Condition, Need
 from ..code.emit import BlockedError, piece
 from ..code.liveness import local_names, mentions, writes
 from ..code.text import is_path, is_simple, walk
-from ..graph import Activation, Array, Closure, Node, Plain, Visit, parts
+from ..graph import Activation, Array, Buffer, Closure, Graph, Node, Plain, Visit, parts
+from ..interpret import unsteady
+from ..interpret.machine import buffers_in
 from ..ops.backends import CUPY, NUMPY, backend_of
 from ..ops.table import row_of
 from . import origins
@@ -123,7 +125,7 @@ def arrays_of(visit: Visit, trees: Iterable[ast.AST] | None = None) -> dict[str,
 
 def plain_types(site: Site, visit: Visit, inputs: dict[str, Any]) -> list[Condition]:
     """Returns conditions that rule out masked arrays and Series, where a library has those."""
-    arrays = arrays_in(origins.sources(site, visit, inputs))
+    arrays = arrays_in(inputs)
     if arrays := {path: x for path, x in arrays.items() if backend_of(x.library).has_lookalikes}:
         site.need_builtins(visit, "type")
     return [plain(site.alias(visit, x.library), path) for path, x in arrays.items()]
@@ -295,7 +297,6 @@ def dtypes(
     With `by_kind`, any float may stand for another. `in_place` says that the new code writes over
     an operand, which would hide that a long double has widened the result.
     """
-    direct, inputs = arrays_in(inputs), origins.sources(site, visit, inputs)
     arrays = arrays_in(inputs)
     found = [
         Need.DTYPE_KIND.of(path, x.dtype.kind)
@@ -309,7 +310,7 @@ def dtypes(
         if type(x) is Plain and isinstance(x.value, int | float | np.number)
         if not _is_an_index(visit, path)
     }
-    return found + _no_widening(site, visit, arrays | direct, numbers, in_place=in_place)
+    return found + _no_widening(site, visit, arrays, numbers, in_place=in_place)
 
 
 def dtypes_of(site: Site, visit: Visit, tree: ast.AST, *, by_kind: bool = False) -> list[Condition]:
@@ -367,6 +368,29 @@ def _apart(site: Site, visit: Visit, first: str, second: str, library: str) -> C
     if backend_of(library) is CUPY:
         return Need.APART_ON_GPU.of(second, first)
     return Need.APART.of(second, first, xp=site.alias(visit, library))
+
+
+def may_differ(site: Site, visits: list[Visit], *, in_length: bool = False) -> bool:
+    """Whether statements may meet arrays of other kinds in runs that we have not followed."""
+    find = unsteady.in_length if in_length else unsteady.in_kind
+    if not find(site.graph).isdisjoint(buffers_in(list(inputs_of(visits).values()))):
+        return True
+    return may_differ_in_callers(site, visits[0], in_length=in_length)
+
+
+def may_differ_in_callers(site: Site, visit: Visit, *, in_length: bool = False) -> bool:
+    """Whether another cell's call of a statement's function has to do with such arrays."""
+    find = unsteady.in_length if in_length else unsteady.in_kind
+    if not isinstance(owner := visit.text.scope(visit.statement), ast.FunctionDef):
+        return False
+    others = site.notebook.callers.graphs(site.first, owner.name, visit.text.source)
+    return any(_meets(graph, owner.name, find(graph)) for graph in others)
+
+
+def _meets(graph: Graph, function: str, buffers: set[Buffer]) -> bool:
+    """Whether a call of the function has to do with any of these buffers."""
+    nodes = (n for n in graph.nodes if getattr(n.visit.frame.tree, "name", "") == function)
+    return any(x.buffer in buffers for node in nodes for x in (*node.inputs, *node.outputs))
 
 
 def against_handlers(site: Site, change: Change) -> None:

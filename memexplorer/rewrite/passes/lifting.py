@@ -6,9 +6,11 @@ from collections.abc import Iterator
 
 from ...core.operands import Object, parse
 from ..code.liveness import stores_in
-from ..code.text import FUNCTIONS, is_parted, last_name, walk
+from ..code.placing import Passable, attributes_in, reshapes
+from ..code.text import FUNCTIONS, is_parted, is_simple, last_name, text_of, walk
 from ..graph import Array, Closure, Plain, Visit, function_of
 from ..interpret.mutation import RANDOM_STATE
+from .change import Change
 from .site import Site
 from .steps import is_magic, visits_above
 
@@ -16,7 +18,44 @@ _COMPUTING = (ast.Assign, ast.AnnAssign, ast.AugAssign, ast.Delete, ast.For)
 _MOST_PASSED = 40  # statements of one block that a new guard goes above
 
 
-def quiet_above(site: Site, first: Visit) -> Iterator[str]:
+def passable(site: Site, change: Change) -> Passable:
+    """Returns what the guards of a change may go above."""
+    first, inert = change.visits[0], frozenset[str]()
+    if any(map(attributes_in, change.guards)):
+        inert = _inert_around(site, first)
+        if all(first.text.of(statement) in inert for statement in change.statements):
+            new = text_of(first.text.source, change.code)  # it does what the old code did
+            inert |= {new.of(statement) for statement in new.home if is_simple(statement)}
+    quiet = frozenset(_quiet_above(site, first) if change.guards else ())
+    return Passable(quiet, inert, _do_calls_reshape(site))
+
+
+def may_reshape(site: Site, statement: ast.AST) -> bool:
+    """Whether a statement may give an array another shape or dtype in place."""
+    return reshapes(statement, calls=_do_calls_reshape(site))
+
+
+def keeps_attributes(site: Site, visit: Visit, path: ast.Attribute) -> bool:
+    """Whether a statement leaves the attributes in a path as they were."""
+    names = {node.attr for node in walk(path) if isinstance(node, ast.Attribute)}
+    nodes = (node for node in walk(visit.statement) if isinstance(node, ast.Attribute))
+    if any(node.attr in names and not isinstance(node.ctx, ast.Load) for node in nodes):
+        return False
+    is_ours = bool(site.asserts.terms_of(visit.statement))
+    return is_ours or (_is_inert(site, visit) and not _intercepts_attributes(site))
+
+
+def _do_calls_reshape(site: Site) -> bool:
+    return any(map(_has_reshaping_function, site.notebook.texts))
+
+
+@functools.lru_cache(1024)
+def _has_reshaping_function(text: str) -> bool:
+    functions = (n for n in walk(parse(text)) if isinstance(n, (*FUNCTIONS, ast.Lambda)))
+    return any(map(reshapes, functions))
+
+
+def _quiet_above(site: Site, first: Visit) -> Iterator[str]:
     """Yields the code of the statements that lead up to one, as far as `_is_quiet` holds."""
     for outer in (visit for visit in first.outwards() if visit.frame is first.frame):
         for visit in reversed(visits_above(outer)[-_MOST_PASSED:]):
@@ -42,7 +81,7 @@ def _is_quiet(site: Site, visit: Visit) -> bool:
     return all(type(look_up(name)) in (Array, Plain) for name in older)
 
 
-def inert_around(site: Site, first: Visit) -> frozenset[str]:
+def _inert_around(site: Site, first: Visit) -> frozenset[str]:
     """Returns the code of the statements in a function that a guard on an attribute may pass."""
     if _intercepts_attributes(site):
         return frozenset()
@@ -63,11 +102,17 @@ def _is_inert(site: Site, visit: Visit) -> bool:
         wanted = Array if isinstance(store, ast.Subscript) else Object
         if type(visit.values.get(store.value)) is not wanted:
             return False
-    calls = (tree for tree in visit.values if isinstance(tree, ast.Call))
-    if any(type(function_of(visit.values.get(c.func))) in (Closure, Object) for c in calls):
+    if _calls_own_code(visit):
         return False
-    nodes = site.nodes([visit])
+    nodes = (node for node in site.nodes([visit]) if not node.is_fused)
     return all(n.op != "opaque" and n.is_direct and n.visit.frame is visit.frame for n in nodes)
+
+
+def _calls_own_code(visit: Visit) -> bool:
+    """Whether a statement calls one of the user's functions, other than a fused kernel."""
+    calls = (tree for tree in visit.values if isinstance(tree, ast.Call))
+    callees = (function_of(visit.values.get(call.func)) for call in calls)
+    return any(type(f) is Object or (type(f) is Closure and not f.is_fused) for f in callees)
 
 
 def _intercepts_attributes(site: Site) -> bool:

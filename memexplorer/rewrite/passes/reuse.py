@@ -20,10 +20,12 @@ from ..code.emit import BlockedError, code_of, piece
 from ..code.liveness import reads
 from ..code.text import assigned_name, walk
 from ..graph import Array, Visit
+from ..ops import maps
 from ..ops.backends import backend_of
 from ..ops.table import OPERATORS, ROWS, row_of
 from . import guards, ordering
 from .change import Change
+from .facts import Facts, Read, is_array
 from .ownership import gives_new, is_given_new, owns, price_of_overwriting
 from .site import Site
 from .steps import (
@@ -38,7 +40,7 @@ from .steps import (
 
 _MOST_ROOTS = 3
 _NARROWING = ("abs", "absolute")  # of a complex array
-_ARITHMETIC = (ast.BinOp, ast.Add, ast.Sub, ast.Mult, ast.Div, ast.Name, ast.Load, ast.Constant)
+_MOST_CHECKED = 2  # steps that check their own dtypes. With more, one guard reads better
 
 
 def changes(site: Site) -> Iterator[Change]:
@@ -109,13 +111,13 @@ def _change(site: Site, visit: Visit, root: ast.expr, may_overwrite: bool) -> Ch
     allowed = {*walk(chain[1]), *getattr(visit.statement, "targets", ())}
     if not allowed.issuperset(names_in(visit.statement, owned)):
         raise BlockedError  # it would be read after it has been overwritten
-    name = owned or _scratch(site, visit, root)
+    name, checked = owned or _scratch(site, visit, root), _checked(site, visit, chain)
     return Change(
         "reuse",
         f"Work in place, in `{name}`.",
         [visit],
-        "\n".join(_lines(site, visit, chain, name)),
-        _guards(site, visit, chain),
+        "\n".join(_lines(site, visit, chain, name, checked)),
+        _guards(site, visit, chain, fixes_dtypes=checked is None),
         removes={owned} - {target, ""} if site.is_top_level(visit) else set(),
         prices=prices,
         overwrites=owned,
@@ -132,15 +134,18 @@ def _scratch(site: Site, visit: Visit, root: ast.expr) -> str:
     return target if target and is_free else site.namer(visit)("result work")
 
 
-def _lines(site: Site, visit: Visit, chain: list[ast.expr], name: str) -> list[str]:
+def _lines(
+    site: Site, visit: Visit, chain: list[ast.expr], name: str, checked: list[ast.expr] | None
+) -> list[str]:
     text, statement, root = visit.text, visit.statement, chain[-1]
     first = piece(text, chain[0])
     lines = [] if first == name else [emit.statement(f"{name} = ", first, site.room(visit))]
-    lines += _late_guard(site, visit, chain, name)
-    lines += [_step(site, visit, name, below, step) for below, step in itertools.pairwise(chain)]
+    lines += _late_guard(site, visit, chain, name, fixes_dtypes=checked is None)
+    for below, step in itertools.pairwise(chain):
+        lines.append(_step(site, visit, name, below, step, is_checked=step in (checked or ())))
     is_whole, is_last = root is value_of(statement), statement is text.tree.body[-1]
     is_target = name == assigned_name(statement)
-    ends_in_a_call = not _sign(visit, chain[-2], root)
+    ends_in_a_call = root in (checked or ()) or not _sign(visit, chain[-2], root)
     if is_whole and is_target:
         if is_last and ends_in_a_call:
             lines[-1] = f"{name} = {lines[-1]}"  # or the cell would display it
@@ -167,39 +172,72 @@ def _sign(visit: Visit, below: ast.expr, step: ast.expr) -> str:
     return ""
 
 
-def _step(site: Site, visit: Visit, name: str, below: ast.expr, step: ast.expr) -> str:
+def _step(
+    site: Site, visit: Visit, name: str, below: ast.expr, step: ast.expr, *, is_checked: bool
+) -> str:
     """Returns the line that does one step in the variable `name`, which holds `below`."""
     text, node, parts = visit.text, visit.nodes[step], operands(visit, step)
-    if sign := _sign(visit, below, step):
+    if not is_checked and (sign := _sign(visit, below, step)):
         (other,) = (part for part in parts if part is not below)
         return emit.statement(f"{name} {sign}= ", piece(text, other), site.room(visit))
     codes = [name if part is below else piece(text, part) for part in parts]
     function = f"{site.alias(visit, node.outputs[0].library)}.{node.op}"
-    return emit.call(function, [*codes, f"out={name}"], site.room(visit))
+    options = [f"out={name}", 'casting="safe"'] if is_checked else [f"out={name}"]
+    return emit.call(function, [*codes, *options], site.room(visit))
 
 
 def _others(visit: Visit, chain: list[ast.expr]) -> list[ast.expr]:
     return [part for step in chain[1:] for part in operands(visit, step) if part not in chain]
 
 
-def _hangs_on_dtypes(visit: Visit, chain: list[ast.expr]) -> bool:
-    """Whether other dtypes could silently give other results, and so need a guard."""
+def _checked(site: Site, visit: Visit, chain: list[ast.expr]) -> list[ast.expr] | None:
+    """Returns the steps that need `casting="safe"`, or None if a guard has to fix the dtypes.
+
+    Without either, a step in place would silently round a wider operand's result.
+    """
     is_narrowed = any(visit.nodes[step].op in _NARROWING for step in chain[1:])
-    is_mask = visit.values[chain[-1]].dtype == bool
-    return is_narrowed or is_mask or any(map(reads, _others(visit, chain)))
+    if is_narrowed or visit.values[chain[-1]].dtype == bool:
+        return None
+    if not any(map(reads, _others(visit, chain))):
+        return []
+    results = [run.values.get(chain[-1]) for run in site.visits_of(visit.statement)]
+    if guards.may_differ(site, [visit]) or not all(map(is_array, results)):
+        return None  # only a guard can fall back on the old code
+    found = list(_maybe_rounding(site, visit, chain))
+    ops = [visit.nodes[step].op for step in found]
+    if any(op == "power" or ROWS[op].rule is not maps.ufunc for op in ops):  # `**` has shortcuts
+        return None
+    if found and site.aim.budget and backend_of(visit.values[chain[-1]].library).can_fuse:
+        return None  # a kernel can take in a `+=`
+    is_generic = len({getattr(x, "dtype", None) for x in results}) > 1
+    return found if is_generic or len(found) <= _MOST_CHECKED else None
 
 
-def _late_guard(site: Site, visit: Visit, chain: list[ast.expr], name: str) -> list[str]:
+def _maybe_rounding(site: Site, visit: Visit, chain: list[ast.expr]) -> Iterator[ast.expr]:
+    """Yields the steps whose other operand may, for some inputs, be the more precise one."""
+    facts = Facts(site, visit)
+    for below, step in itertools.pairwise(chain):
+        others = (Read(visit, part) for part in operands(visit, step) if part is not below)
+        if not all(facts.is_as_wide(Read(visit, below), part) for part in others):
+            yield step
+
+
+def _late_guard(
+    site: Site, visit: Visit, chain: list[ast.expr], name: str, *, fixes_dtypes: bool
+) -> list[str]:
     """Returns an `assert` for what a user's function gave, which can only follow its call."""
     is_theirs = is_given_new(site, visit, chain[0])  # once redefined, it may give an argument back
-    is_unchecked = _hangs_on_dtypes(visit, chain) and not guards.are_leaves_named(visit, chain[:1])
+    has_lookalikes = backend_of(visit.values[chain[0]].library).has_lookalikes
+    is_needed = fixes_dtypes or (has_lookalikes and any(map(reads, _others(visit, chain))))
+    is_unchecked = is_needed and not guards.are_leaves_named(visit, chain[:1])
     if not (is_theirs or is_unchecked):
         return []
     x, nodes = visit.values[chain[0]], site.nodes_of(visit, chain[0])
     if any(node.op == "opaque" for node in nodes):
         raise BlockedError("its arrays may differ from one run to the next")
     xp = site.alias(visit, x.library)
-    terms = [guards.plain(xp, name), guards.dtype(name, x)]
+    terms = guards.plain_types(site, visit, {name: x})
+    terms += [guards.dtype(name, x)] if fixes_dtypes else []
     if is_theirs:
         call: Any = chain[0]
         given = passed_to(call)
@@ -207,46 +245,26 @@ def _late_guard(site: Site, visit: Visit, chain: list[ast.expr], name: str) -> l
             raise BlockedError
         arrays = guards.arrays_of(visit, given)
         terms += [Need.APART.of(path, name, xp=xp) for path in arrays]
-    return [site.asserts.write(terms)]
+    site.asserts.note(terms, "reuse")
+    return [site.asserts.write(terms)] if terms else []
 
 
-def _guards(site: Site, visit: Visit, chain: list[ast.expr]) -> list[Condition]:
+def _guards(
+    site: Site, visit: Visit, chain: list[ast.expr], *, fixes_dtypes: bool
+) -> list[Condition]:
     """Returns the guards for working in place, where an array keeps its type, dtype and order."""
     inputs = guards.inputs_of([visit], [chain[-1]])
     found = guards.plain_types(site, visit, inputs)
     # A number may give way to a masked array, whose mask a step in place would drop.
     if backend_of(visit.values[chain[-1]].library).has_lookalikes:
         found += guards.scalars(site, visit, inputs)
-    given = [chain[0]] if is_given_new(site, visit, chain[0]) else []
-    passed = guards.inputs_of([visit], given)
-    found += guards.options(site, visit, {p: x for p, x in inputs.items() if p not in passed})
     others = [visit.values.get(part) for part in _others(visit, chain)]
     if any(type(x) is Array and x.ndim > 1 and x.is_contiguous for x in others):
         first = guards.arrays_of(visit, chain[:1])
         found += guards.in_c_order({p: x for p, x in first.items() if x.is_contiguous})
-    if _hangs_on_dtypes(visit, chain):
-        for_any = _for_any_floats(site, visit, chain, inputs)
-        found += for_any or guards.dtypes(site, visit, inputs, in_place=True)
-    return found
-
-
-def _for_any_floats(
-    site: Site, visit: Visit, chain: list[ast.expr], inputs: dict[str, Any]
-) -> list[Condition]:
-    """Returns guards that suit every precision, for plain arithmetic that runs in more than one."""
-    root, arrays = chain[-1], guards.arrays_in(inputs)
-    results = (run.values.get(root) for run in site.visits_of(visit.statement))
-    if len({x.dtype for x in results if type(x) is Array}) < 2:
-        return []
-    steps = [tree for tree in walk(root) if isinstance(tree, ast.BinOp)]
-    is_plain = all(isinstance(tree, _ARITHMETIC) for tree in walk(root))
-    # A step on numbers alone may widen, as a division of two small integers does.
-    is_plain &= all(getattr(visit.values.get(step), "ndim", 0) for step in steps)
-    first = next(iter(guards.arrays_of(visit, chain[:1])), "")
-    if not (is_plain and first and all(x.dtype.kind == "f" for x in arrays.values())):
-        return []
-    found = [Need.DTYPE_KIND.of(path, "f") for path in arrays]
-    if others := ", ".join(path for path in inputs if path != first):
-        xp = site.alias(visit, arrays[first].library)
-        found.append(Need.NOT_WIDENED.of(first, others, xp=xp))
+    if fixes_dtypes:
+        given = [chain[0]] if is_given_new(site, visit, chain[0]) else []
+        passed = guards.inputs_of([visit], given)
+        found += guards.options(site, visit, {p: x for p, x in inputs.items() if p not in passed})
+        found += guards.dtypes(site, visit, inputs, in_place=True)
     return found

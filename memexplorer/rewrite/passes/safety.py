@@ -13,16 +13,13 @@ from ..code.emit import BlockedError, piece
 from ..code.indents import step_at
 from ..code.liveness import free_names, local_names, mentions, parameters, reads, updates, writes
 from ..code.names import Meanings, is_patched
-from ..code.placing import attributes_in
 from ..code.text import LOOPS, Text, is_path, is_simple, last_name, walk
-from ..graph import Activation, Buffer, Graph, Plain, Visit
-from ..interpret import unsteady
-from ..interpret.machine import buffers_in
+from ..graph import Activation, Graph, Plain, Visit
 from ..model import rounding
 from ..model.notebook import data_names
 from ..model.prices import ROUNDING, Loss, Price
 from ..ops.backends import CUPY
-from . import files, guards, lifting
+from . import files, guards, lifting, proofs
 from .change import Change
 from .site import Site
 from .steps import value_of
@@ -44,16 +41,15 @@ def admit(site: Site, change: Change, *, is_for_a_budget: bool) -> None:
         _fix_the_callees(site, change)
     _weigh_the_rounding(site, change)
     guards.against_handlers(site, change)
+    if change.guards and not change.decorator:
+        change.guards = proofs.unproved(site, change.visits, change.guards)
     _keep_the_errors(site, change)
     _keep_the_guards_true(site, change)
     _read_no_property(site, change)
     _cover_every_run(site, change, is_for_a_budget=is_for_a_budget)
     _define_the_helper(site, change)
     _need_builtins(site, change)
-    if change.guards:
-        change.quiet = frozenset(lifting.quiet_above(site, change.visits[0]))
-    if any(attributes_in(guard) for guard in change.guards):
-        change.inert = lifting.inert_around(site, change.visits[0])
+    change.passable = lifting.passable(site, change)
     files.admit(site, change)
 
 
@@ -289,15 +285,12 @@ def _cover_every_run(site: Site, change: Change, *, is_for_a_budget: bool) -> No
     has_inner_guards = not change.tile and _adds_inner_guards(site, change)
     if not ((is_tested := bool(change.guards) or change.needs_lengths) or has_inner_guards):
         return
-    text, graph = change.text, site.graph
     is_about_lengths = any(guard.need.topic is Topic.LENGTHS for guard in change.guards)
     is_about_lengths |= change.needs_lengths or (has_inner_guards and change.kind == "lists")
-    find = unsteady.in_length if is_about_lengths else unsteady.in_kind
-    inputs = buffers_in(list(guards.inputs_of(change.visits).values()))
-    is_unsure = is_tested and not find(graph).isdisjoint(inputs)
-    if isinstance(owner := text.scope(change.statements[0]), ast.FunctionDef):
-        for other in site.notebook.callers.graphs(site.first, owner.name, text.source):
-            is_unsure |= _meets(other, owner.name, find(other))
+    if is_tested:
+        is_unsure = guards.may_differ(site, change.visits, in_length=is_about_lengths)
+    else:
+        is_unsure = guards.may_differ_in_callers(site, change.visits[0], in_length=is_about_lengths)
     if not is_unsure:
         return
     is_long = "\n" in change.old_code and not is_for_a_budget
@@ -317,12 +310,6 @@ def _adds_inner_guards(site: Site, change: Change) -> bool:
     """Whether the new code itself asserts something, as it must of what it has just computed."""
     old = site.asserts.conditions_in(*(n for s in change.statements for n in walk(s)))
     return not set(site.asserts.conditions_in(*walk(parse(change.code)))) <= set(old)
-
-
-def _meets(graph: Graph, function: str, buffers: set[Buffer]) -> bool:
-    """Whether a call of the function has to do with any of these buffers."""
-    nodes = (n for n in graph.nodes if getattr(n.visit.frame.tree, "name", "") == function)
-    return any(x.buffer in buffers for node in nodes for x in (*node.inputs, *node.outputs))
 
 
 def _keep_the_guards_true(site: Site, change: Change) -> None:

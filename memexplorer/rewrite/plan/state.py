@@ -54,7 +54,13 @@ class State:
 
     @functools.cached_property
     def lines(self) -> int:
-        return lines_in(self.edits)
+        """The number of its new lines, where those that are hard to read count more."""
+        return lines_in(self.edits) + sum(state.clutter for state in self.path)
+
+    @functools.cached_property
+    def clutter(self) -> int:
+        change = self.change
+        return change.clutter_in(self.edits.get(change.text.source, "")) if change else 0
 
     @property
     def changes(self) -> list[Change]:

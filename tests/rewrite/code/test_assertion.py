@@ -55,7 +55,7 @@ def test_each_need_tells_its_subjects_apart():
         argument, right, wrong = SUBJECTS[need]
         exec(Asserts().write([need.of(right, argument, xp="np")]), dict(VALUES))
         both = [need.of(subject, argument, xp="np") for subject in (wrong, right)]
-        with pytest.raises(AssertionError, match="the steps below need"):
+        with pytest.raises(AssertionError, match=r"needs? [a-z0-9]"):
             exec(Asserts().write(both), dict(VALUES))
 
 
@@ -96,6 +96,7 @@ def placed(code, quiet=(), **ranks):
         ("{q}\nc = a\n{p}\nd = b", "assert a b\nc = a\nd = b"),
         ("for b in c:\n  {q}\n  d = b", "assert a\nfor b in c:\n  assert b\n  d = b"),
         ("f()\ne = 1\n{q}\nd = b", "f()\nassert a b\ne = 1\nd = b"),
+        ("{p}\na.shape = n\n{q}\nd = b", "assert a\na.shape = n\nassert a b\nd = b"),
         ("if c:\n  {q}\n  d = b\n{p}\nd = a", "if c:\n  assert a b\n  d = b\nassert a\nd = a"),
     ],
 )
@@ -110,3 +111,21 @@ def test_a_guard_on_many_arrays_fits_the_line(may_fold):
     code = (asserts := Asserts()).write(conditions, may_fold=may_fold)
     assert max(map(len, code.split("\n"))) <= WIDTH
     assert asserts.conditions_in(*ast.parse(code).body) == conditions
+
+
+@pytest.mark.parametrize(
+    ("kind", "conditions", "wanted"),
+    [
+        (
+            "tile",
+            [Need.RANK.of("a", 2), Need.SAME_SHAPE.of("b", "a"), Need.SCALAR.of("k", xp="np")],
+            "the loop needs 2-D arrays of one shape, and scalars",
+        ),
+        ("reuse", [Need.DTYPE_KIND.of("a", "f")], "the in-place steps need float arrays"),
+        ("swap", [Need.VALUE.of('p["k"]', repr("\\"))], "the steps below need p['k'] == '\\\\'"),
+    ],
+)
+def test_a_guard_says_on_one_line_what_it_needs(kind, conditions, wanted):
+    (asserts := Asserts()).note(conditions, kind)
+    (guard,) = ast.parse(asserts.write(conditions)).body
+    assert (guard.msg.value, guard.end_lineno) == (wanted, 1)

@@ -14,13 +14,14 @@ def xp():
 def guard_of(made):
     made.fix("reuse")
     assert "out=" in made.code
-    return "".join(made.code.partition("assert ")[2].partition("the steps below")[:1])
+    return "".join(made.code.partition("assert ")[2].partition(" need")[:1])
 
 
 @pytest.mark.parametrize(
     ("first", "is_proved"),
     [
         ("k = 2 * np.pi / len(v)", True),
+        ("k = 1 / v.shape[0]", True),
         ("k = SCALE / 2", False),
         ("k = a / 2", False),
         ("k = np.float32(2)", False),
@@ -29,7 +30,7 @@ def guard_of(made):
 )
 def test_a_number_needs_no_guard_where_the_code_proves_it(case, first, is_proved):
     function = f"def f(v):\n    {first}\n    return np.exp(np.sin(v) * k)"
-    assert ("np.ndim(k)" not in guard_of(case("y = f(x)", "SCALE = 3", function))) == is_proved
+    assert ("np.ndim(" not in guard_of(case("y = f(x)", "SCALE = 3", function))) == is_proved
 
 
 def test_slices_of_one_array_are_guarded_by_that_array(case):
@@ -49,7 +50,7 @@ def test_an_attribute_is_set_once_and_its_guard_goes_up(case):
     )
     made.fix("reuse")
     assert [line.strip() for line in made.code.split("\n")[2:7]] == [
-        'assert type(self.v) is np.ndarray, "the steps below need plain arrays"',
+        'assert type(self.v) is np.ndarray, "the in-place steps need plain arrays"',
         "self.calls = 1",
         "result = np.sin(self.v)",
         "result += 1",

@@ -25,7 +25,7 @@ EXAMPLE = r"Before:\n(.*?)\n\nAfter:\n(.*)"
 
 
 def without_guards(code):
-    code = re.sub(r'(?ms)^ *assert .*?"the steps below need [^"]*"\n', "", code)
+    code = re.sub(r'(?ms)^ *assert .*?"[a-z -]*needs? [^"]*"\n', "", code)
     code = code.replace(f"{overlap_test('cp')}\n\n", "")
     return re.sub(r"\A%%gpumem.*\n", "", code).strip()
 
@@ -137,7 +137,7 @@ def test_an_array_made_before_the_loop_must_have_its_length(case, short):
     made = case("y = cp.exp(p[:, None] * q.ravel()[:, None] * x[:64]).sum()", "p = q = -x[:4096]")
     assert made.fix("tile").changes
     cells = made.edited(made.edits)
-    with pytest.raises(AssertionError, match="the steps below need "):
+    with pytest.raises(AssertionError, match="the loop needs"):
         execute([*cells[:2], f"{short} = {short}[:1]", cells[2]], cp=made.runner)
 
 

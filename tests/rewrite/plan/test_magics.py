@@ -3,7 +3,7 @@
 import pytest
 
 pytestmark = pytest.mark.host
-GUARD = 'assert type(x) is np.ndarray, "the steps below need plain arrays"'
+GUARD = 'assert type(x) is np.ndarray, "the in-place steps need plain arrays"'
 FIXED = f"{GUARD}\ny = np.sin(x)\ny = np.exp(y, out=y)"
 
 

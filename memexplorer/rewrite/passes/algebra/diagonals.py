@@ -117,7 +117,7 @@ def _are_alike(x: Any, diagonal: Array) -> bool:
 
 def _same_dtype(site: Site, visit: Visit, tree: ast.expr, found: _Diagonal) -> list[Condition]:
     """An identity has a dtype of its own, which would widen a narrower operand."""
-    return guards.dtypes_of(site, visit, tree, by_kind=found.is_vector)
+    return [] if found.is_vector else guards.dtypes_of(site, visit, tree)
 
 
 def _is_spread_anyway(visit: Visit, product: ast.expr, side: int) -> bool:

@@ -15,7 +15,7 @@ from ...model.prices import Prices
 from ...model.rounding import is_float
 from ...ops.backends import CUPY, backend_of
 from ...ops.effect import broadcast, items
-from ...ops.table import ELEMENTWISE, OPERATORS, row_of
+from ...ops.table import ELEMENTWISE, OPERATORS, is_square, row_of
 from .. import guards, origins
 from ..change import Change
 from ..ownership import price_of_overwriting
@@ -26,7 +26,9 @@ from . import naming, sharing
 from .kernel import ONE, Kernel, contractible, hangs_on_dtypes, is_fusable
 
 _MOST_PARAMETERS = 11  # unless a budget needs the kernel. A 9-point stencil has as many
-_WHY = f"# `{ONE}` is 1.0. It has each product rounded, as it is without this kernel."
+_FEWEST_STEPS = 3  # of cheap ones, unless they are a stencil or a budget needs the kernel
+_WHY = f"# `* {ONE}` (1.0) stops the compiler from merging * and +, which would round differently."
+_PUZZLING = 8  # the lines that such a kernel costs besides its own
 
 
 def is_step(visit: Visit) -> bool:
@@ -190,6 +192,8 @@ class Fusion:
             self._check_the_target(written, results[0])
             kernel.add_target(self.target, written)
         names, is_stencil = naming.parameters(kernel, self.target, written)
+        if self.site.aim.budget is None and not is_stencil and self._is_trifling():
+            raise BlockedError
         body = kernel.lines(names, self._last_head(names), outputs)
         parameters, arguments = list(names.values()), list(map(self._argument, names))
         if kernel.has_one:
@@ -218,7 +222,16 @@ class Fusion:
             reorders=bool(kernel.reduction),
             rounds=rounds,
             may_round=may_round,
+            clutter=_PUZZLING if kernel.has_one and helper else 0,
         )
+
+    def _is_trifling(self) -> bool:
+        """Whether it has only a step or two of plain arithmetic, which nobody makes a kernel of."""
+        kernel, last = self.kernel, self.last
+        end = last.times[self.root][1] if self.root else last.end
+        nodes = self.site.graph.nodes[self.first.start : end]
+        is_costly = any(row_of(node.op).is_costly and not is_square(node) for node in nodes)
+        return kernel.operations < _FEWEST_STEPS and not (is_costly or kernel.reduction)
 
     def _removed(self, outputs: list[str]) -> set[str]:
         """Returns the top-level variables that then exist only inside the kernel."""

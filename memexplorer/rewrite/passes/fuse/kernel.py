@@ -208,6 +208,7 @@ class Kernel:
         self.operations = 0
         self.has_effects = False  # so its arguments must keep their order
         self.widens = False  # it converts small integers, as the numbers beside them would
+        self.root: ast.expr | None = None  # the expression that it gives, unless it gives variables
         self.reduction: ast.Call | None = None
         self._lines: list[_Line] = []
         self._definitions: dict[ast.AST, int] = {}  # the place of each nested function's line
@@ -231,7 +232,7 @@ class Kernel:
 
     def finish(self, visit: Visit, root: ast.expr) -> None:
         """Adds the expression that the kernel gives, as the last line of the body."""
-        self.reduction = reduction_under(visit, root)
+        self.root, self.reduction = root, reduction_under(visit, root)
         results = root.elts if isinstance(root, ast.Tuple) else [root]
         self._add(visit, "", ", ".join(self._spell(visit, result) for result in results))
 

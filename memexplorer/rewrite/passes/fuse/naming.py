@@ -11,7 +11,7 @@ from typing import Any
 
 from ...code.emit import unused
 from ...code.liveness import mentions
-from ...code.text import FUNCTIONS, base_of, is_path, walk
+from ...code.text import base_of, is_path, walk
 from ...graph import Array, Plain
 from ..steps import elements
 from .kernel import Kernel
@@ -30,20 +30,18 @@ _LONGEST = 20
 def function(
     kernel: Kernel, target: ast.expr | None, outputs: list[str], *, is_stencil: bool
 ) -> str:
-    """Returns a name for a kernel, from the function that it stands in and what it computes.
+    """Returns a name for a kernel, from what it computes or else the function that it stands in.
 
     `outputs` are the variables that it gives. It is never named after one of several.
     """
     first, last = kernel.visits[0], kernel.visits[-1]
-    around = (owner for _, owner, _ in kernel.text.around(first.statement))
-    owners = [owner.name for owner in around if isinstance(owner, (*FUNCTIONS, ast.ClassDef))]
-    place = "_".join(owner.strip("_").lower() for owner in reversed(owners))
+    place = getattr(kernel.text.scope(first.statement), "name", "").strip("_")
     written = target or next(iter(getattr(last.statement, "targets", ())), None)
-    subject = "" if written is None or outputs[1:] else _shared(kernel, written, noun)
-    wishes = _wishes(place, subject, is_stencil=is_stencil, has_target=target is not None)
-    if place and outputs and kernel.computed.keys() != {*outputs}:  # it is most of the function
-        wishes.insert(0, [place, "update" if target else "fused"])
-    wishes += [[place, "update"], [place, "kernel"]] if place else []
+    is_whole = kernel.root is None or kernel.root is getattr(last.statement, "value", None)
+    subject = _shared(kernel, written, noun) if written and is_whole and not outputs[1:] else ""
+    verb = "stencil" if is_stencil else "update" if target else "fused"
+    wishes = [[verb], [verb, subject]] if is_stencil else [[verb, subject or place]]
+    wishes += [[verb, place, subject], [place, "kernel"]]
     spelt = (re.sub(r"[^A-Za-z0-9_]|^\d", "", "_".join(filter(None, words))) for words in wishes)
     taken = (kernel.site.notebook.taken, mentions(kernel.text.tree), first.frame.globals)
     return unused(" ".join(word.strip("_") for word in spelt), *taken)
@@ -62,13 +60,6 @@ def _shared(kernel: Kernel, tree: ast.expr, word_for: Callable[[ast.expr], str])
     stems = {name[:-1] for name in names}
     common = "_".join(words) or (stems.pop() if len(stems) == 1 else "")
     return common if common.isidentifier() else ""
-
-
-def _wishes(place: str, subject: str, *, is_stencil: bool, has_target: bool) -> list[list[str]]:
-    verb = "stencil" if is_stencil else "update" if has_target else "fused"
-    if place and subject and not has_target:
-        return [[place, subject], [place, subject, verb]]
-    return [[place, verb], [place, verb, subject]] if is_stencil else [[place, verb, subject]]
 
 
 def parameters(
@@ -106,6 +97,8 @@ def _wishes_for(kernel: Kernel, key: str, sides: dict[str, str], *, is_target: b
         return "out target"
     wish = sides.get(key) or noun(tree) or _verb(kernel, tree)
     is_ambiguous = key not in sides and nouns.count(wish) > 1
+    if is_ambiguous and not _position(tree):
+        return " ".join(f"{wish}_{letter}" for letter in _LETTERS.split())
     return _with_alternatives(wish + _position(tree) if is_ambiguous else wish)
 
 

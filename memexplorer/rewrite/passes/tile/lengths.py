@@ -6,13 +6,15 @@ from typing import Any
 from ...code.conditions import Condition, Need
 from ...code.emit import BlockedError, piece
 from ...code.liveness import reads
-from ...code.text import is_path
-from ...graph import Array, Node, Visit
-from ...ops.table import ELEMENTWISE
-from .. import guards
+from ...code.text import is_path, walk
+from ...graph import PROPERTIES, Array, Node, Visit
+from ...ops import computing
+from ...ops.table import ELEMENTWISE, row_of
+from .. import guards, proofs
+from ..facts import Facts
 from ..ownership import is_private
 from ..spelling import length_of
-from ..steps import elements, with_inner
+from ..steps import arguments, elements, keyword_of, with_inner
 from .order import Order
 
 
@@ -35,10 +37,14 @@ def _sizes(order: Order, arrays: dict[str, Array]) -> tuple[list[Condition], dic
             raise BlockedError
         return [], arrays
     ((main, axis), leader), *others = lengths.items()
+    twins = _twins(order, list(lengths))
+    if twins[0]:  # the code itself makes these as long
+        others = [pair for pair, twin in zip(others, twins[1:], strict=True) if twin != twins[0]]
     if all((x.shape, along) == (leader.shape, axis) for (_, along), x in others):
         alike = [path for (path, _), _ in others]
         found = [Need.SAME_SHAPE.of(path, main) for path in alike]
-        is_any_rank = not axis and is_elementwise(order) and arrays.keys() == {main, *alike}
+        is_any_rank = not axis and arrays.keys() == {main, *alike}
+        is_any_rank &= is_elementwise(order) or (not alike and _suits_more_axes(order, leader))
         ranked = {} if is_any_rank else {p: x for p, x in arrays.items() if p not in alike}
     else:
         found, ranked = [], arrays
@@ -47,6 +53,45 @@ def _sizes(order: Order, arrays: dict[str, Array]) -> tuple[list[Condition], dic
             found.append(Need.SAME_LENGTH.of(length_of(path, along), length_of(main, axis) + more))
     found += [_need_of(n).of(piece(order.text, n), length_of(main, axis)) for n in counts]
     return found, ranked
+
+
+def _twins(order: Order, sliced: list[tuple[str, int]]) -> list[object]:
+    """Returns where the code takes each array's length along an axis from, or None if unknown."""
+    reads = proofs.reads_of(order.visits)
+    facts = Facts(order.site, order.first, reads)
+    twins = ((path in reads and facts.twin(reads[path], axis), axis) for path, axis in sliced)
+    return [(twin, axis) if twin else None for twin, axis in twins]
+
+
+def _suits_more_axes(order: Order, only: Array) -> bool:
+    """Whether a loop over one array raises if that has fewer axes, and is right if it has more.
+
+    Each value in the loop then has the same further axes at its end.
+    """
+    tiling, is_indexed = order.tiling, False
+    trees = (tree for visit in order.visits for tree in walk(visit.statement))
+    if tiling.partial or any(getattr(tree, "attr", "") in PROPERTIES for tree in trees):
+        return False
+    for node in tiling.region.nodes:
+        if node.visit not in order.visits or not _keeps_further_axes(node):
+            return False
+        if isinstance(node.tree, ast.Subscript) and node.op == "view":
+            (x,), items = node.inputs, elements(node.tree.slice)
+            is_own = x.buffer is only.buffer and x.node is not None and x.node.op == "load"
+            is_indexed |= is_own and sum(isinstance(i, ast.Slice) for i in items) == only.ndim
+    return is_indexed
+
+
+def _keeps_further_axes(node: Node) -> bool:
+    tree: Any = node.tree
+    if node.op == "view":
+        items = elements(tree.slice) if isinstance(tree, ast.Subscript) else [tree]
+        spelt = (ast.unparse(i).rpartition(".")[2] for i in items if not isinstance(i, ast.Slice))
+        return all(word in ("None", "newaxis") or word.isdigit() for word in spelt)
+    if row_of(node.op).rule is computing.reduce and isinstance(tree, ast.Call):
+        axis = [*arguments(node.visit, tree)[1:2], *keyword_of(tree, "axis")]
+        return [ast.unparse(each) for each in axis] in (["-1"], ["1"], ["2"], ["3"])
+    return node.op == "load" or (node.op in ELEMENTWISE and not node.writes)
 
 
 def _need_of(count: ast.expr) -> Need:
@@ -111,7 +156,8 @@ def conditions(order: Order, *, is_joined: bool) -> list[Condition]:
     is_plain = not any(
         [is_joined, tiling.partial, tiling.picked, tiling.diagonals, tiling.reaching]
     )
-    found += guards.scalars(site, first, inputs, with_indexes=not is_plain)
+    numbers = guards.scalars(site, first, inputs, with_indexes=not is_plain)
+    found += [each for each in numbers if tiling.partial or each.need is not Need.FLOAT]
     found += _masks(order, arrays)
     sequences = (path for path in _sequences(order) if not reads(ast.parse(path)) & own)
     found += [Need.MORE_THAN.of(f"len({path})", 0) for path in sequences]

@@ -135,6 +135,7 @@ def allocation(order: Order, x: Array, length: str) -> Allocation | None:
             return None
         like = ""
     if like:
+        terms += [] if is_elementwise(order) else guards.ranks({like: arrays[like]})
         return Allocation(f"{xp}.empty({like}.shape, {dtype})", terms)
     shape = tuple_of([own[0] for own in sources]) if x.ndim > 1 else length
     return Allocation(f"{xp}.empty({shape}, {dtype})", terms + guards.ranks(arrays))
