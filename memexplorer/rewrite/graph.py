@@ -103,6 +103,7 @@ class Array:
     node: "Node | None" = None  # the operation that gave it; None if it is older than the run
     is_temporary: bool = False  # no variable refers to it, so NumPy may write a result into it
     is_doubtful: bool = False  # on another path through the code it has another type or rank
+    may_be_plain: bool = False  # all the doubt is that it may be a Python number there
 
     @property
     def tree(self) -> Any:

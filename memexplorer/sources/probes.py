@@ -3,7 +3,8 @@
 import ast
 import functools
 import sys
-from types import FrameType
+from argparse import Namespace
+from types import FrameType, ModuleType
 from typing import Any
 
 from ..core.operands import Entry, Probe, Source, parse
@@ -14,6 +15,7 @@ from .variables import Reader, source_of, words_in
 MAX_PROBES = 400
 _MAX_SILENT, _LEAST_SILENT = 40, 1 << 20  # a silent cell's probes, and the bytes that call for one
 _MAX_FRAMES, _MAX_SOURCE = 4, 300_000
+_SETTINGS = (bool, int, str, ModuleType, Namespace)  # a probe notes every local of these types
 
 
 def at_cell(stacks: Stacks, source: Source, namespace: dict[str, Any]) -> Entry:
@@ -84,6 +86,7 @@ def take(
             words += frame.f_code.co_varnames[: frame.f_code.co_argcount]  # a library may call it
             is_global = not arrays.is_function(frame) and frame.f_locals is frame.f_globals
             scopes = [frame.f_globals, {} if is_global else arrays.local_variables(frame)]
+            words += (name for name, x in scopes[1].items() if type(x) in _SETTINGS)
             outer, inner = Reader(stacks, words, follows_functions=False).read(*scopes)
             probes.append(Probe(home[0], statement.lineno, statement.col_offset, outer | inner))
             del scopes

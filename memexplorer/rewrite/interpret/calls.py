@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ...core.operands import Library, Object, Variables, Wrapper
+from ...core.operands import Library, Object, Sparse, Variables, Wrapper
 from ..code.assertion import is_overlap_test
 from ..code.liveness import local_names, reads
 from ..code.text import FUNCTIONS, last_name
@@ -28,9 +28,11 @@ from ..graph import (
 from ..ops import computing, timing
 from ..ops.backends import BACKENDS, CUPY, NUMPY
 from ..ops.effect import Call
-from ..ops.table import ROWS
+from ..ops.indexing import is_mask
+from ..ops.table import ROWS, row_of
 from . import escape, python
 from .deeds import call_at
+from .evidence import origin
 from .expressions import is_unspread
 from .growth import growth, rows_in
 from .loops import Loops
@@ -47,7 +49,7 @@ _PASSING_ON = re.compile(r"builtins\.(enumerate|zip|map)|tqdm\b.*")
 
 def _is_stackable(items: Any, library: str) -> bool:
     """Whether it is a list of one library's arrays, which that library takes as one array."""
-    if type(items) is not list or not items:
+    if type(items) not in (tuple, list) or not items:
         return False
     return all(type(x) is Array and x.library == library for x in items)
 
@@ -109,7 +111,7 @@ class Calls(Loops):
         state = self.now, self.weight
         try:
             if None in named or any(map(is_unspread, args)):
-                raise NotUnderstoodError
+                return self._call_in_part(tree, callee, args, named)
             if not is_own and _may_write_later(self.visit, tree):
                 raise NotUnderstoodError
             result = self.invoke(tree, callee, args, named)
@@ -122,6 +124,28 @@ class Calls(Loops):
                 self.called_indirectly(tree)
             for node in self.graph.nodes[state[0] :]:
                 node.is_direct &= node.visit is not self.visit
+        return result
+
+    def _call_in_part(self, tree: ast.Call, callee: Any, args: list[Any], named: Any) -> Any:
+        """Follows a call with a `*` or a `**` that we do not know, which may give any parameter."""
+        if type(function := function_of(callee)) is not Closure or function.is_fused:
+            raise NotUnderstoodError
+        spec, known = function.tree.args, [x for x in args if not is_unspread(x)]
+        hidden = [args[len(known) :], named.get(None, ())]
+        given = {name: x for name, x in named.items() if name}
+        names = [arg.arg for arg in (*spec.args, *spec.kwonlyargs)]
+        names = [n for n in names[len(known) + (type(callee) is Method) :] if n not in given]
+        is_open = (
+            spec.vararg or spec.kwarg or spec.posonlyargs or not all(map(is_unspread, hidden[0]))
+        )
+        if is_open or any(type(function.defaults.get(n, Plain(0))) is not Plain for n in names):
+            raise NotUnderstoodError
+        self.opaque(self.visit.statement, hidden, access=escape.HOLDS)
+        key = origin(self.frame, tree)
+        given |= {name: self.unknown((key, "argument", name), hidden) for name in names}
+        self.escape([given[name] for name in names], escape.HOLDS)
+        result = self.invoke(tree, callee, known, given)
+        self.called_indirectly(tree)
         return result
 
     def clear_plans(self, tree: ast.AST) -> Plain:
@@ -163,6 +187,10 @@ class Calls(Loops):
             tree, [callee, *args, *named.values()], access, path and f"{path}()"
         )
         name, owner = getattr(tree.func, "attr", ""), getattr(tree.func, "value", None)
+        if row_of(name).may_alias:
+            escape.as_a_view(
+                value, args[0] if type(callee) is Library and args else self.visit.values.get(owner)
+            )
         if type(callee) is Method and type(callee.owner) in (list, dict) and name not in _LOOKING:
             self.lose_track_of(callee.owner)
         if name in _SWITCHING and (not path or path.startswith(("cupy", "numba", "torch"))):
@@ -255,6 +283,17 @@ class Calls(Loops):
             elif is_reduction and call.library == NUMPY.name:
                 stack = Call("stack", call.library)
                 args[0] = self.call_row(stack, self.visit.statement, args[:1], {})
+        if (
+            call.name == "extract"
+            and not named
+            and is_mask(args[0])
+            and args[0].shape == args[1].shape
+        ):
+            made = self.add(
+                Call("select", call.library), tree, self.indexed(tree, args[1], args[0])
+            )
+            made.node.is_direct = False
+            return made
         if grown := growth(self.visit, tree):
             self._grow(*grown)
         result = self.call_row(call, tree, args, named)
@@ -278,6 +317,8 @@ class Calls(Loops):
             return self.invoke(tree, name, [owner, *args], named)
         if type(owner) is Array:
             return self._array_method(tree, owner, name, args, named)
+        if type(owner) is Sparse and not named:
+            return self.operate(tree, ast.MatMult, [owner, *args])
         if type(owner) is list and name == "append":
             self.append(owner, tree, *args)
             return self.plain(None)

@@ -8,8 +8,9 @@ import re
 from collections.abc import Container
 from typing import Any, NamedTuple
 
+from ...core.operands import Library
 from ..code.places import is_magic
-from ..graph import Array, Closure, Method, Plain, Unknown, Visit, function_of
+from ..graph import Array, Closure, Method, Plain, Unknown, Visit, function_of, parts
 from ..ops import pure
 from .escape import path_of
 
@@ -157,6 +158,17 @@ def call_at(visit: Visit, tree: ast.Call) -> LibraryCall:
         path = f"{home}().{callee.function}"
     args = [visit.values.get(x.value if isinstance(x, ast.Starred) else x) for x in tree.args]
     return LibraryCall(path, owner, args, {k.arg: visit.values.get(k.value) for k in tree.keywords})
+
+
+def only_reads(visit: Visit, tree: ast.AST, given: Any) -> bool:
+    """Whether a call that has no rule is sure not to write, keep or give back what it is given."""
+    if not isinstance(tree, ast.Call) or type(callee := visit.values.get(tree.func)) is not Library:
+        return False
+    if re.sub(r"^(numpy|cupy|scipy|cupyx\.scipy)\.", "", callee.path) not in pure.FRESH:
+        return False
+    is_spread = any(isinstance(x, ast.Starred) for x in tree.args)
+    are_plain = all(type(x) in (Array, Plain, tuple, list) for x in parts(given[1:]))
+    return are_plain and not (is_spread or call_at(visit, tree).may_write_an_argument)
 
 
 def uses_an_open_figure(call: LibraryCall) -> bool:

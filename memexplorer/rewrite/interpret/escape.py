@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from ...core.operands import Library, Object, Role, Wrapper
+from ...core.operands import Library, Object, Role, Sparse, Wrapper
 from ..code.liveness import free_names
 from ..code.text import walk
 from ..graph import (
@@ -33,6 +33,8 @@ from ..graph import (
 _LookUp = Callable[[str], Any]
 HOLDS = Access.WRITES | Access.KEEPS  # as a container does with its items
 _NUMERIC = r"(numpy|scipy|cupy|cupyx)\b"
+_AN_ARRAY = "numpy.ndarray()"  # the path of a number or an array that we cannot describe
+_COMPUTED = re.compile(_NUMERIC + r".*\(\)|builtins\.(len|int|float)\(\)$")
 # The first pattern that matches the start of a callee's path decides. `()` stands for a result.
 _CALLEES = {
     r"numpy\.ctypeslib|cupy\.cuda|cupyx\.distributed|numba\.cuda|.*dlpack": Access.ANYTHING,
@@ -44,6 +46,8 @@ _CALLEES = {
     r"IPython\.displayhook": Access.SHOWS,
     r"builtins\.(int|float|complex|bool|abs|round|sum|min|max|any|all)$|math\.": Access.WRITES,
     r"(numpy|cupy)\.random\.|cupy\.[\w.]*(Kernel|RawModule)\(\)": Access.WRITES,
+    _NUMERIC + rf".*\(\)(\.T)?\.({'|'.join(['get', *dir(np.ndarray)])})$": Access.WRITES,
+    r"copy\.deepcopy$": Access.WRITES,
     r"scipy\.(interpolate|sparse|spatial|stats)|cupyx\.scipy\.(interpolate|sparse)": HOLDS,
     _NUMERIC + r"(\.[a-z_]\w*)*$": Access.WRITES,
     _NUMERIC: HOLDS,
@@ -112,6 +116,34 @@ def path_of(value: Any) -> str:
     return value.path if type(value) is Unknown else ""
 
 
+def _is_numeric(value: Any) -> bool:
+    """Whether a value is a number, an array, or something that an array library has made."""
+    if type(value) is Plain:
+        return isinstance(value.value, int | float | complex | np.number)
+    is_computed = type(value) is Unknown and _COMPUTED.match(value.path) and not value.has_hooks
+    return type(value) in (Array, Sparse) or bool(is_computed)
+
+
+def path_of_result(operands: list[Any]) -> str:
+    """Returns the path of what an operator gives. Numbers and arrays give more of the same."""
+    return _AN_ARRAY if all(map(_is_numeric, operands)) else ""
+
+
+def path_of_items(whole: Any) -> str:
+    """Returns the path of a library's container's items. Python's own may hold anything."""
+    if type(whole) is Array:
+        return _AN_ARRAY
+    path = path_of(whole)
+    return f"{path}()" if path and not path.startswith(("builtins", "collections")) else ""
+
+
+def as_a_view(part: Any, whole: Any) -> Any:
+    """Returns a part of an array, which keeps the whole alive unless it has memory of its own."""
+    if type(part) is Unknown and type(whole) in (Array, Unknown) and _is_numeric(whole):
+        part.buffer = part.buffer or whole.buffer
+    return part
+
+
 @functools.lru_cache(1024)
 def _of_path(path: str) -> Access:
     found = (access for pattern, access in _CALLEES.items() if re.match(pattern, path))
@@ -150,8 +182,8 @@ def _of_callee(callee: Any, seen: set[ast.AST]) -> Access:
     if type(callee) is Method and type(callee.owner) is Plain:
         return _of_path("builtins.str")
     if type(callee) is Method and type(callee.function) is str:
-        is_array = type(callee.owner) is Array
-        return (Access.WRITES if is_array else HOLDS) | of_attribute(callee.function)
+        keeps_nothing = type(callee.owner) in (Array, Sparse) or callee.function == "index"
+        return (Access.WRITES if keeps_nothing else HOLDS) | of_attribute(callee.function)
     function = function_of(callee)
     if type(function) is Wrapper and function.role is Role.PARTIAL:
         return _of_callee(function.function, seen)

@@ -19,8 +19,19 @@ from ...core.operands import Object, Variables
 from ...core.record import Record
 from ...core.spans import Span
 from ...sources.modules import Modules
-from ..code.liveness import own_nodes, parameters, writes
-from ..graph import NEVER, Activation, Buffer, Graph, Node, Steps, Visit
+from ..code.liveness import declared, own_nodes, parameters, writes
+from ..graph import (
+    NEVER,
+    Activation,
+    Array,
+    Buffer,
+    Graph,
+    Node,
+    Plain,
+    Steps,
+    Visit,
+    parts,
+)
 from ..ops.backends import CUPY, NUMPY, Backend, backend_of
 from ..ops.table import ELEMENTWISE, FINDING, PICKING, SORTING
 
@@ -44,6 +55,7 @@ class Cost:
     steps: Steps = ()  # of its highest run
     callback: tuple[str, int] | None = None  # the user's line that it had called at its highest
     bare: int = 0  # the most that it needed while it had called none
+    block: int = 0  # the largest block that it left, even where several runs passed for one
 
     def add(self, run: "_Stretch", alive: set[int]) -> None:
         if run.high > self.high:
@@ -52,6 +64,7 @@ class Cost:
         self.bare = max(self.bare, run.bare)
         self.high, self.kept = max(self.high, run.high), max(self.kept, run.level)
         self.lasting = max(self.lasting, sum(run.blocks[s] for s in run.blocks.keys() & alive))
+        self.block = max([self.block, *run.blocks.values()])
         self.runs += 1
 
 
@@ -83,6 +96,12 @@ def origin(frame: Activation, tree: ast.AST) -> Hashable:
     return frame.text.source.file, getattr(frame.tree, "name", ""), _spelling(tree)
 
 
+def with_operands(key: Hashable, given: Any) -> Hashable:
+    """Returns a key for those runs of a call that are given arrays and options like these."""
+    found = (x for x in parts(given) if type(x) in (Array, Plain))
+    return key, *((x.shape, x.dtype) if type(x) is Array else repr(x.value) for x in found)
+
+
 def maker(graph: Graph, buffer: Buffer) -> Hashable:
     """Returns a key for a buffer that holds in an edited text: its serial, or what made it."""
     if not 0 <= buffer.born < len(graph.nodes):
@@ -94,6 +113,16 @@ def maker(graph: Graph, buffer: Buffer) -> Hashable:
 @functools.lru_cache(4096)
 def _spelling(tree: ast.AST) -> str:
     return ast.dump(tree)
+
+
+@functools.lru_cache(256)
+def _set_once(function: ast.FunctionDef) -> set[str]:
+    """Returns the variables that get only one value in each call of a function."""
+    counts = Counter(parameters(function))
+    for statement in function.body:
+        is_plain = isinstance(statement, ast.Assign | ast.AnnAssign)
+        counts.update(dict.fromkeys(writes(statement), 1 if is_plain else 2))
+    return {name for name, count in counts.items() if count == 1} - declared(function)
 
 
 def kind_of(node: Node) -> tuple[Any, ...]:
@@ -157,6 +186,7 @@ class Evidence:
 
         self.distinct = 0  # the most values that `unique` found
         self.tried: dict[Hashable, bool] = {}  # calls that have not run: whether trials sized them
+        self.undescribed: set[Hashable] = set()  # calls that ran, and are tried for their shapes
         self.streams: set[int] = set()  # that blocks were allocated on
         self.is_learning = False  # the text is the one that ran, so the record's positions fit it
         self.has_failed = False  # the run ended in an error
@@ -270,19 +300,18 @@ class Evidence:
         return [probe.get(tree.id) for probe in probes] or self._arguments(visit.frame, tree.id)
 
     def _arguments(self, frame: Activation, name: str) -> list[Any]:
-        """Returns what the probes in a function saw of a parameter that it never assigns."""
+        """Returns what the probes in a function saw of a variable that keeps its one value."""
         function = frame.tree
         if not (self.is_learning and isinstance(function, ast.FunctionDef)):
             return []
-        if name not in parameters(function) or name in writes(function):
+        if name not in _set_once(function):
             return []
         file, own = (
             frame.text.source.file,
             (s for s in own_nodes(function) if isinstance(s, ast.stmt)),
         )
-        return [
-            p.get(name) for s in own for p in self._probes.get((file, s.lineno, s.col_offset), ())
-        ]
+        probes = (p for s in own for p in self._probes.get((file, s.lineno, s.col_offset), ()))
+        return [probe[name] for probe in probes if name in probe]
 
     def ask(
         self, visit: Visit, tree: ast.expr, callee: Any, args: list[Any], named: Variables
@@ -314,13 +343,13 @@ class Evidence:
         kinds = ("opaque", *PICKING)
         nodes = [n for n in graph.nodes if n.op in kinds and not n.visit.is_aside]
         counts = _runs(node for node in nodes if not self.is_unseen(node.visit))
-        for node in sorted(nodes, key=lambda node: self.is_unseen(node.visit)):
+        for node in sorted(nodes, key=lambda node: (self.is_unseen(node.visit), node.bulk)):
             key = origin(node.visit.frame, node.tree)
             cost = self.cost_at(node.visit.frame, node.tree)
             if node.op != "opaque" and self.is_unseen(node.visit):
                 cost = None  # it is that of a run on other data
             if node.op in ("select", *FINDING) and node.inputs[0].size:
-                self.shares[key] = self._share(node, cost.kept if cost else 0)
+                self.shares[key] = self._share(node, cost.block if cost else 0)
                 self.shares[maker(graph, node.inputs[-1].buffer)] = self.shares[key]
             elif node.op == "unique":
                 count = NEVER

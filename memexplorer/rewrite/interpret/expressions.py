@@ -1,7 +1,6 @@
 """Evaluates expressions on abstract values. What fails to evaluate becomes an opaque node."""
 
 import ast
-import dataclasses
 from collections.abc import Hashable, Sequence
 from functools import partial
 from typing import Any, ClassVar
@@ -32,28 +31,15 @@ from ..ops import indexing
 from ..ops.effect import Call, Effect, Result, apart
 from ..ops.table import OPERATORS
 from . import escape, keys, python
+from .doubts import Doubts, unsteady
 from .evidence import origin
-from .machine import FAILURES, Machine, backend_for, buffers_in, form_of
+from .machine import FAILURES, backend_for, buffers_in, form_of
 from .members import as_tuple
 from .mutation import mutated
 from .shifts import variable
 
 _LONGEST = 64  # of a list that may hold functions
-
-
-def unsteady(value: Any, *, is_known: bool = True) -> Any:
-    """Returns a value marked as differing in the turns of a loop that we skip."""
-    if type(value) is tuple:
-        return tuple(unsteady(item, is_known=is_known) for item in value)
-    if type(value) is not Plain:
-        return value
-    return dataclasses.replace(value, is_steady=False, is_known=value.is_known and is_known)
-
-
-def _path_of_items(whole: Any) -> str:
-    """Returns the path of a library's container's items. Python's own may hold anything."""
-    path = escape.path_of(whole)
-    return f"{path}()" if path and not path.startswith(("builtins", "collections")) else ""
+_MOST_SPREAD = 8  # rows of an array that `*` makes into arguments
 
 
 def _is_seen_through(value: Any) -> bool:
@@ -68,7 +54,7 @@ def is_unspread(value: Any) -> bool:
     return type(value) is Method and value.function == "*"
 
 
-class Expressions(Machine):
+class Expressions(Doubts):
     """Evaluates each kind of expression with the method of its name: `_binop` for `ast.BinOp`."""
 
     _methods: ClassVar[dict[type, Any]] = {}
@@ -128,7 +114,8 @@ class Expressions(Machine):
             if any(seen):
                 largest = max(filter(None, seen), key=lambda x: getattr(x, "nbytes", 0))
                 self.evidence.resolved.setdefault(value.origin, largest)
-                if len({*map(form_of, seen), form_of(self.evidence.resolved[value.origin])}) > 1:
+                seen.append(self.evidence.resolved[value.origin])
+                if len({x if type(x) is Library else form_of(x) for x in seen}) > 1:
                     self.evidence.doubtful.add(value.origin)
         elif id(value) in self.iterators:
             self.node("change", tree).reaches = self.births[id(value)].time
@@ -152,6 +139,9 @@ class Expressions(Machine):
                 values.append(self.value(tree))
             elif type(inside := as_tuple(self.value(tree.value))) in (tuple, list):
                 values += inside
+            elif type(inside) is Array and 0 < sum(inside.shape[:1]) <= _MOST_SPREAD:
+                self.node("loop", tree, [inside]).axes = [apart(inside.ndim)]
+                values += (self.row(tree, inside, i) for i in range(inside.shape[0]))
             else:
                 values.append(Method(inside, "*"))  # no rule or function takes this
         return values
@@ -226,7 +216,8 @@ class Expressions(Machine):
             return self.call_row(call, tree, operands, named)
         except FAILURES:
             is_text = op is ast.Mod and keys.is_text(operands[0])
-            return self.opaque(tree, operands, access=Access.READS if is_text else None)
+            access, path = Access.READS if is_text else None, escape.path_of_result(operands)
+            return self.opaque(tree, operands, access=access, path=path)
 
     def _sparse_product(self, tree: ast.AST, left: Any, right: Any) -> Any:
         x = left if type(left) is Array else right
@@ -295,10 +286,12 @@ class Expressions(Machine):
             self.graph.met.update(walk(other))
             self.pass_by([other])
             return self.value(taken)
-        was_aside, self.is_aside = self.is_aside, True
-        aside, self.is_aside = self.value(other), was_aside
+        state, self.is_aside, self.aside_since = (self.is_aside, self.aside_since), True, self.now
+        aside, (self.is_aside, self.aside_since) = self.value(other), state
         value = self.value(taken)
-        return value if test.is_known and type(aside) is Unknown else self.with_doubt(value, aside)
+        if test.is_known and type(aside) is Unknown:
+            return value
+        return self.with_doubt(value, aside, origin(self.frame, tree))
 
     def _attribute(self, tree: ast.Attribute) -> Any:
         base, name = self.value(tree.value), tree.attr
@@ -318,7 +311,8 @@ class Expressions(Machine):
         elif type(base) in (Closure, Method, Wrapper):  # the attribute may lead back to it
             self.escape(base)
         key = origin(self.frame, tree)
-        return self.read(self.unknown(key, base, path=path and f"{path}.{name}"), tree)
+        found = self.unknown(key, base, path=path and f"{path}.{name}")
+        return self.read(found if name in PROPERTIES else escape.as_a_view(found, base), tree)
 
     def _known_attribute(self, tree: ast.Attribute, base: Any) -> Any:
         name = tree.attr
@@ -333,8 +327,9 @@ class Expressions(Machine):
             return self.member_of(tree, base.given[0], name, base.function)
         if type(base) in (list, dict) or (keys.is_text(base) and name in python.ON_TEXTS):
             return Method(base, name)
-        if type(base) is Sparse and name == "T":
-            return Sparse(base.library, base.shape[::-1], base.dtype)
+        if type(base) is Sparse:
+            turned = Sparse(base.library, base.shape[::-1], base.dtype)
+            return {"T": turned, "dot": Method(base, name)}[name]
         if type(base) is slice:
             return getattr(base, name)
         if type(base) is Plain and not name.startswith("_"):
@@ -376,7 +371,9 @@ class Expressions(Machine):
             return python.evaluate(self, lambda a, b: a[b], base, index)
         except FAILURES:
             self.evidence.ask(self.visit, tree, Method(base, "__getitem__"), [index], {})
-            return self.opaque(tree, base, index, path=_path_of_items(base))
+            access = Access.WRITES if type(base) is Array else None
+            found = self.opaque(tree, base, index, access=access, path=escape.path_of_items(base))
+            return escape.as_a_view(found, base)
 
     def any_item(self, tree: ast.AST, base: Any, index: Plain) -> Any:
         """Returns the item for an index that picks other items in the turns that we skip."""
@@ -397,6 +394,10 @@ class Expressions(Machine):
             index = tuple(self._as_an_array(item, base) for item in index)
         return indexing.index(base, self._as_an_array(index, base), partial(self.share, tree))
 
+    def row(self, tree: ast.AST, x: Array, index: int) -> Any:
+        """Adds a node for the view `x[index]`, and returns that."""
+        return self.add(Call("view", x.library), tree, self.indexed(tree, x, Plain(index)))
+
     def _as_an_array(self, item: Any, base: Array) -> Any:
         """Converts a range or a list of integers in an index, as the library does."""
         if (effect := indexing.listed(item)) is None:
@@ -408,7 +409,7 @@ class Expressions(Machine):
 
     def item_of(self, whole: Any, key: Hashable) -> Any:
         """Returns an item of a value that we do not know."""
-        return self.unknown(key, whole, path=_path_of_items(whole))
+        return self.unknown(key, whole, path=escape.path_of_items(whole))
 
     def pass_by(self, trees: Sequence[ast.AST]) -> None:
         """Notes what some code may change that has not run here, but may for other inputs."""

@@ -9,10 +9,10 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from ...core.operands import Entry, Object, Role, Source, Variables
+from ...core.operands import Entry, Library, Object, Source, Variables
 from ..code.deadline import keep_time
 from ..code.liveness import deferred_reads, is_generator, writes
-from ..code.text import EXITS, Text, last_name, text_of, walk
+from ..code.text import EXITS, Text, text_of, walk
 from ..graph import (
     NEVER,
     OLDER,
@@ -29,15 +29,12 @@ from ..graph import (
     parts,
 )
 from ..ops.backends import NUMPY
-from . import escape
+from . import counting
 from .evidence import Evidence, origin
 from .frames import Exit, RunningFrame
-from .lazy import may_swallow
 from .loops import CLOSE_TURNS, MOST_SETTLING, has_items
 from .machine import FAILURES, Body, backend_for, form_of
-from .members import role_of
-from .modules import Imports
-from .objects import special
+from .managers import Managers, names_of
 
 MOST_WORK = 60_000  # expressions that are evaluated for one graph
 _WHILE_TURNS = 2  # the fewest turns of a `while` loop that we follow
@@ -45,10 +42,8 @@ _MOST_SYNTAX = 2000  # a statement with more nodes than this is opaque
 _Arm: TypeAlias = tuple[Callable[[], object], list[ast.stmt]]  # what runs it, and its statements
 
 
-class Interpreter(Imports):
+class Interpreter(Managers):
     """Runs each kind of statement with the method of its name: `_run_if` for `ast.If`."""
-
-    _handled: frozenset[str] = frozenset()  # the errors that the code around this point catches
 
     def block(self, statements: list[ast.stmt], parent: Visit | None) -> None:
         visits: list[Visit] = []
@@ -99,8 +94,8 @@ class Interpreter(Imports):
     def aside(self, run: Callable[[], object]) -> Variables | None:
         """Follows code that we take not to have run. Returns its variables, if it carries on."""
         frame, visit = self.frame, self.visit
-        before, state = dict(frame.locals), (self.is_aside, self.weight)
-        self.is_aside = True
+        before, state = dict(frame.locals), (self.is_aside, self.aside_since, self.weight)
+        self.is_aside, self.aside_since = True, self.now
         try:
             run()
             return dict(frame.locals)
@@ -109,7 +104,8 @@ class Interpreter(Imports):
             self.blur(leaving.value)
             return dict(frame.locals) if leaving.kind in (ast.Break, ast.Continue) else None
         finally:
-            self.frame, self.visit, (self.is_aside, self.weight) = frame, visit, state
+            self.frame, self.visit = frame, visit
+            self.is_aside, self.aside_since, self.weight = state
             frame.touched |= {
                 n for n in frame.locals | before if frame.locals.get(n) is not before.get(n)
             }
@@ -125,7 +121,11 @@ class Interpreter(Imports):
         for name in names:
             if name not in variables and other.get(name) is self.visit.before.get(name):
                 self.escape(other.get(name))  # the branch that we take has deleted it
-            elif (value := self.with_doubt(variables.get(name), other.get(name))) is not None:
+                continue
+            kept, aside = variables.get(name), other.get(name)
+            is_choice = Library in (type(kept), type(aside))
+            key = (origin(self.frame, self.visit.statement), name) if is_choice else None
+            if (value := self.with_doubt(kept, aside, key)) is not None:
                 variables[name] = value
 
     def _run_if(self, statement: ast.If) -> None:
@@ -134,7 +134,10 @@ class Interpreter(Imports):
         arms = [
             (functools.partial(self.block, b, visit), b) for b in (statement.body, statement.orelse)
         ]
-        self._choose(statement, test, *(arms if takes else arms[::-1]))
+        weight, runs = self.weight, counting.runs_of_a_branch(visit, statement, is_taken=takes)
+        self.weight = runs or weight
+        self._choose(statement, test, *(arms if takes or runs else arms[::-1]))
+        self.weight = weight
 
     def _choose(self, statement: ast.stmt, test: Plain, taken: _Arm, other: _Arm) -> None:
         """Runs one arm of a branch. Unless the test is sure, it follows the other one aside."""
@@ -232,7 +235,7 @@ class Interpreter(Imports):
     def _run_while(self, statement: ast.While) -> None:
         def turns(body: Body) -> None:
             visit = self.visit
-            is_close, before = self.follows_closely(), None
+            is_close, before, distances = self.follows_closely(), None, []
             for count in range(CLOSE_TURNS if is_close else MOST_SETTLING):
                 test = self.truth(self.value(statement.test))
                 self.node("branch", statement).settings = [Plain(True)]
@@ -241,7 +244,11 @@ class Interpreter(Imports):
                 kinds = {name: form_of(x) for name, x in self.frame.locals.items()}
                 is_settled, before = kinds == before, kinds
                 is_counting = is_close and test.is_known  # so we may reach its true end
+                distances.append(counting.distance(visit, statement.test))
                 if count >= _WHILE_TURNS and is_settled and not is_counting:
+                    if (left := counting.turns_left(statement, distances)) > 0:
+                        self.weight *= left
+                        body(None)
                     break
                 body(None)
                 self.shifts.repeat(visit.start)
@@ -251,56 +258,11 @@ class Interpreter(Imports):
 
     def _guarded(self, body: list[ast.stmt], errors: list[ast.expr]) -> None:
         """Runs a block whose errors of these kinds are caught."""
-        outer, self._handled = self._handled, self._handled | _names_of(errors)
+        outer, self._handled = self._handled, self._handled | names_of(errors)
         try:
             self.block(body, self.visit)
         finally:
             self._handled = outer
-
-    def _run_with(self, statement: ast.With, position: int = 0) -> None:
-        if position == len(statement.items):
-            self.block(statement.body, self.visit)
-            return
-        item = statement.items[position]
-        tree, manager, outer = item.context_expr, self.value(item.context_expr), self._handled
-
-        def body(entered: Any) -> None:
-            if item.optional_vars:
-                self.assign(item.optional_vars, entered)
-            self._run_with(statement, position + 1)
-
-        try:
-            if role_of(manager) is Role.MANAGER:
-                self.manage(tree, manager, body)
-            elif (enter := special(manager, "enter")) and (leave := special(manager, "exit")):
-                self._handled |= {"BaseException"} if may_swallow(leave) else set()
-                entered = self.implicitly(tree, enter)
-                try:
-                    body(entered)
-                finally:
-                    self.implicitly(tree, leave, *[Plain(None, is_steady=False)] * 3)
-            else:
-                self._within(item, manager, body)
-        finally:
-            self._handled = outer
-
-    def _within(self, item: ast.withitem, manager: Any, body: Body) -> None:
-        """Runs the body of `with` on a context manager that we do not follow."""
-        outer, entered = (self.stream, self.device), manager
-        self.switch_devices(manager)
-        if escape.may_switch_streams(manager) or self.device != outer[1]:
-            self.opaque(self.visit.statement, manager, access=Access.ANYTHING)
-            self.stream = item
-        if item.optional_vars and id(manager) not in self.lazy:
-            entered = self.opaque(item.optional_vars, manager, path=escape.path_of(manager))
-        match item.context_expr:
-            case ast.Call(callee, errors) if ast.unparse(callee).endswith(("suppress", "raises")):
-                self._handled |= _names_of(errors)
-        try:
-            body(entered)
-        finally:
-            if self.stream is item:
-                self.stream, self.device = outer
 
     def _run_try(self, statement: ast.Try) -> None:
         visit = self.visit
@@ -333,7 +295,7 @@ class Interpreter(Imports):
     ) -> Any:
         """Follows a call of one of the user's functions, and returns its result."""
         tree = function.tree
-        if not self.calls.may_enter(tree) or is_generator(tree) != bool(consumer):
+        if not self.calls.may_enter(tree, self.graph.work) or is_generator(tree) != bool(consumer):
             raise NotUnderstoodError
         if function.is_fused and named:  # a kernel takes no keywords
             raise NotUnderstoodError
@@ -387,10 +349,6 @@ class Interpreter(Imports):
             self.is_fusing &= not fuses
             for name, value in frame.locals.items():
                 self.let_go(value, name, frame)
-
-
-def _names_of(errors: list[ast.expr]) -> set[str]:
-    return {last_name(part) for error in errors for part in getattr(error, "elts", [error])}
 
 
 def _leaves_a_closure(frame: Activation, args: list[Any], result: Any) -> bool:

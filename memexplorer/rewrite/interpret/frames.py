@@ -9,6 +9,7 @@ from ...core.operands import Variables
 from ..graph import Activation, Snapshot
 
 _MOST_CALLS = 12  # inside one another, and in one recursion
+_LONGEST_LEVEL = 1000  # expressions before a function calls itself; after more, the record is used
 _FEW = 128  # fewer variables than this are simply copied
 _MOST_CHANGES = 48  # after more than this, snapshots share a fresh copy
 
@@ -65,12 +66,16 @@ class CallStack:
         self.running: list[ast.AST] = []
         self._recursing: ast.AST | None = None  # the first running function to have called itself
         self._recursions = 0  # the recursive calls since then
+        self._starts: dict[ast.AST, int] = {}  # the work done when each outermost call began
 
-    def may_enter(self, function: ast.AST) -> bool:
+    def may_enter(self, function: ast.AST, work: int) -> bool:
         """Counts a call, and returns whether to follow it."""
         if function not in self.running:
             if self._recursing not in self.running:
                 self._recursing, self._recursions = None, 0
+            self._starts[function] = work
             return len(self.running) < _MOST_CALLS
+        if not self._recursing and work - self._starts[function] > _LONGEST_LEVEL:
+            return False
         self._recursing, self._recursions = self._recursing or function, self._recursions + 1
         return max(self._recursions, len(self.running)) < _MOST_CALLS

@@ -24,8 +24,8 @@ from ..graph import (
     parts,
 )
 from . import escape
+from .doubts import unsteady
 from .evidence import origin
-from .expressions import unsteady
 from .frames import Exit
 from .machine import FAILURES, Body
 from .members import as_tuple

@@ -20,18 +20,18 @@ from ..graph import (
     function_of,
     parts,
 )
-from ..ops.effect import Call
 from ..ops.table import PICKING
 from . import escape, keys
+from .doubts import unsteady
 from .evidence import origin
-from .expressions import Expressions, unsteady
+from .expressions import Expressions
 from .machine import FAILURES, MOST_LISTED, Body, buffers_in, form_of
 from .mutation import RANDOM_STATE, mutated
 from .shifts import Birth
 
 MOST_SETTLING = 5  # turns that we follow while variables change their types
 CLOSE_TURNS = 32  # turns that we follow while they change their sizes, where no record shows those
-_MOST_ITEMS = 64  # a loop over a list of up to so many items is followed in full
+MOST_ITEMS = 64  # a loop over a list of up to so many items is followed in full
 _FEW_KEYS = 8  # and so is a range this short, if the loop picks from a list or a dict
 _MOST_KEYS = 32  # or this short, if the items may differ
 _MOST_KEYED_WORK = 12_000  # unless its turns would evaluate more expressions than this
@@ -89,7 +89,7 @@ class Loops(Expressions):
             items = list(map(Plain, iterable) if type(iterable) is dict else iterable)
             if not items:
                 self.skipped(tree)
-            yield from items if len(items) <= _MOST_ITEMS else self._some_items(tree, items)
+            yield from items if len(items) <= MOST_ITEMS else self._some_items(tree, items)
         elif _is_known_sequence(iterable):
             node.numbers = [iterable]
             yield from self._some_values(tree, iterable)
@@ -147,10 +147,6 @@ class Loops(Expressions):
             turns = self._turns(tree, count)
         for i in turns:
             yield self.row(tree, x, i)
-
-    def row(self, tree: ast.AST, x: Array, index: int) -> Any:
-        """Adds a node for the view `x[index]`, and returns that."""
-        return self.add(Call("view", x.library), tree, self.indexed(tree, x, Plain(index)))
 
     def guessed_turns(self, node: Node, count: int) -> Iterator[int]:
         self.graph.guessed[node] = (count, NEVER)

@@ -1,7 +1,6 @@
 """The state of a run: its variables, and the nodes and buffers so far."""
 
 import ast
-import dataclasses
 import math
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, TypeAlias
@@ -39,11 +38,12 @@ from ..graph import (
 from ..ops import timing
 from ..ops.backends import BACKENDS, CUPY, NUMPY, Backend, backend_of
 from ..ops.effect import Call, Effect, Result, array
-from ..ops.table import FINDING, PICKING, ROWS, effect_of
+from ..ops.table import ELEMENTWISE, FINDING, PICKING, ROWS, effect_of
 from . import escape
 from .converting import Converter
+from .deeds import only_reads
 from .elision import elided
-from .evidence import Evidence, maker, origin
+from .evidence import Evidence, maker, origin, with_operands
 from .frames import CallStack, RunningFrame
 from .shifts import Birth, Shifts
 
@@ -71,6 +71,16 @@ def buffers_in(value: Any) -> list[Buffer]:
     return [x.buffer for x in parts(value) if type(x) in (Array, Unknown) and x.buffer]
 
 
+def _pass_on_the_doubt(node: Node, out: Array) -> None:
+    """Marks a result whose kind may differ on another path, since an operand's may."""
+    if not (unsure := [x for x in node.inputs if x.is_doubtful]):
+        return
+    are_numbers = node.op in ELEMENTWISE and all(x.may_be_plain for x in unsure)
+    sure = [x for x in node.inputs if not x.is_doubtful]
+    out.is_doubtful = not (are_numbers and any(x.dtype in ("f8", "c16") for x in sure))
+    out.may_be_plain = are_numbers and not sure and out.dtype in ("f8", bool)
+
+
 class Machine:
     """The interpreter's state, with the methods that add nodes and buffers to the graph."""
 
@@ -84,6 +94,7 @@ class Machine:
         self.converter = Converter(edits, evidence.library, self.graph.buffers)
         self.weight = 1  # how many turns of the loops around it the current one stands for
         self.is_aside = False  # in a branch that we take not to have run
+        self.aside_since = NEVER  # when the innermost such branch began
         self.is_fusing = False  # in a function that `cupy.fuse` wraps
         self.is_asserting = False  # in the test of an `assert`, whose nodes are left out
         self.is_capturing = False  # a stream is capturing a CUDA graph
@@ -170,7 +181,8 @@ class Machine:
         loaded = Array(
             value.library, value.shape, value.dtype, value.strides, value.offset, value.buffer, node
         )
-        loaded.is_doubtful, node.outputs = value.is_doubtful, [loaded]
+        loaded.is_doubtful, loaded.may_be_plain = value.is_doubtful, value.may_be_plain
+        node.outputs = [loaded]
         node.axes = [tuple(range(value.ndim))] * 2
         return loaded
 
@@ -210,7 +222,8 @@ class Machine:
         used = {*effect.numbers, *(n for n, _ in effect.extents)}
         node.settings = [x for x in arguments if type(x) is Plain and x not in used]
         for result in effect.results:
-            node.outputs.append(self._output(node, effect, result, library))
+            node.outputs.append(out := self._output(node, effect, result, library))
+            _pass_on_the_doubt(node, out)
         if not self.is_aside:
             timing.estimate(node, effect, library)
         if node.work and library == self.evidence.library:
@@ -223,11 +236,8 @@ class Machine:
 
     def _output(self, node: Node, effect: Effect, result: Result, library: str) -> Array:
         shape, dtype, _, base, strides, offset = result
-        is_doubtful = any(x.is_doubtful for x in node.inputs)
         if base:
-            return Array(
-                library, shape, dtype, strides or (), offset, base.buffer, node, False, is_doubtful
-            )
+            return Array(library, shape, dtype, strides or (), offset, base.buffer, node)
         may_alias = effect.may_alias or (node.op in ROWS and ROWS[node.op].may_alias)
         if reused := elided(node, result, library):
             strides, buffer = reused.strides, reused.buffer
@@ -244,9 +254,7 @@ class Machine:
             for x in node.inputs:
                 buffer.may_be.add(x.buffer)
                 x.buffer.escapes = min(x.buffer.escapes, node.time)
-        return Array(
-            library, shape, dtype, strides, offset, buffer, node, not effect.block, is_doubtful
-        )
+        return Array(library, shape, dtype, strides, offset, buffer, node, not effect.block)
 
     def _add_workspace(self, node: Node, effect: Effect) -> None:
         is_transform = node.op.startswith("fft.") or effect.plan
@@ -270,9 +278,11 @@ class Machine:
         self.graph.touches += (Touch(x, None, self.visit, node.time) for x in owners)
         self.incomplete |= {id(x): x for x in owners if node.access}
         self.let_go(given)
-        if node.access:
+        if node.access and not only_reads(self.visit, tree, given):
             self.escape(given, node.access)
         key = origin(self.frame, tree)
+        if key in self.evidence.undescribed:
+            key = own if (own := with_operands(key, given)) in self.evidence.resolved else key
         value = self.unknown(key, given, node, path)
         if key in self.evidence.costs and not self.is_aside:
             self._charge(node, key, value)
@@ -300,6 +310,8 @@ class Machine:
         """Returns the value that the record showed for an origin, or else an `Unknown`."""
         if (seen := self.evidence.resolved.get(key)) is None or type(seen) is Foreign:
             return Unknown(key, None, tuple(parts(sources)), seen.path if seen else path)
+        if type(seen) is Library and key in self.evidence.doubtful:
+            return Unknown(key, None, tuple(parts(sources)), path)
         cost = self.evidence.costs.get(key)
         if node is None:  # it is a part of another unknown value, which holds the memory
             node = self.node("opaque", self.visit.statement)
@@ -401,11 +413,12 @@ class Machine:
         """Notes that a value is put into a container. Returns how many values it stands for."""
         time, weight, _ = self.births.get(id(container), Birth())
         self.node("change", tree).reaches = time
-        count = 0 if self.is_aside else max(self.weight // weight, 1)
+        is_skipped = self.is_aside and time < self.aside_since
+        count = 0 if is_skipped else max(self.weight // weight, 1)
         self.shifts.store(id(container) if type(container) is list else key, time, self.now, count)
         is_lost = not count or id(container) in self.untracked
         (self.escape if is_lost else self.hold)(value)
-        if self.is_aside and not escape.may_drop(value):
+        if is_skipped and not escape.may_drop(value):
             self.escape(container, Access.KEEPS)
         if count != 1:
             self.blur(value)
@@ -416,26 +429,6 @@ class Machine:
         """Notes that the graph may take the objects and dicts in a value for others."""
         owners = (x for x in parts(value) if type(x) in (Object, dict))
         self.graph.touches += (Touch(x, None, self.visit, NEVER) for x in owners)
-
-    def with_doubt(self, kept: Any, other: Any) -> Any:
-        """Returns a variable's value, given that another branch would have left `other` there."""
-        if other is None or other is kept or kept is None:
-            return other if kept is None else kept
-        self.blur((kept, other))
-        if type(kept) is Array:
-            kept.buffer.may_be.update(buffers_in(other))
-            self.escape((kept, other))
-            is_alike = type(other) is Array and form_of(other) == form_of(kept)
-            is_unset = type(other) is Plain and other.value is None
-            return kept if is_alike or is_unset else dataclasses.replace(kept, is_doubtful=True)
-        if type(kept) is Plain and type(other) is Plain and type(kept.value) is type(other.value):
-            data = kept.data | other.data
-            return dataclasses.replace(kept, is_steady=False, born=OLDER, data=data)
-        if type(kept) is Plain and kept.value is None:
-            return dataclasses.replace(kept, is_steady=False, born=OLDER)
-        is_kept = kept == other or type(kept) in (list, tuple, dict)
-        self.escape(other if is_kept else (kept, other))
-        return kept if is_kept else Unknown()
 
 
 def form_of(x: Any) -> Any:

@@ -73,6 +73,8 @@ def split(library: Library) -> tuple[str, str]:
     top, _, rest = library.path.partition(".")
     if library.path == "scipy.linalg.qr":  # its default is not NumPy's
         return top, rest
+    if rest == "asanyarray":  # it differs only for subclasses, which are not followed
+        return top, "asarray"
     if top == "cupyx":
         return "cupy", rest.removeprefix("scipy.")
     return "numpy" if top == "scipy" else top, rest
@@ -213,6 +215,8 @@ def overlap_on_a_gpu(a: Any, b: Any) -> Plain:
 
 def _ask(machine: Machine, library: str, name: str, args: list[Any]) -> Any:
     """Answers one of the library's questions about arrays, which move no data."""
+    if name == "ndim" and getattr(args[0], "may_be_plain", False):
+        return Plain(0)
     if any(type(x) is Unknown or getattr(x, "is_doubtful", False) for x in parts(args)):
         raise NotUnderstoodError
     arrays = [x for x in args if type(x) is Array]
@@ -317,12 +321,21 @@ def _builtin(machine: Machine, name: str, args: list[Any]) -> Any:
     elif name in ("tuple", "list", "reversed", "zip", "enumerate"):
         machine.graph.iterated.update(map(id, args))
         return _iterate(machine, name, args)
-    elif name in ("min", "max") and args[1:] and Array in map(type, args):
-        given = [number(machine, x) for x in args]
-        return machine.plain(given[list(map(type, args)).index(Array)].value, given)
+    elif name in ("min", "max"):
+        found = _extreme(machine, args if args[1:] else first)
     if found is None and name in _ON_NUMBERS and _are_plain(args):
         return evaluate(machine, vars(builtins)[name], *args)
     return found
+
+
+def _extreme(machine: Machine, items: Any) -> Plain | None:
+    """Returns what Python's `min` or `max` picks from a vector, or from numbers in arrays."""
+    if type(items) is Array and items.ndim == 1:
+        return read_out(machine, items)
+    if type(items) not in (tuple, list) or Array not in map(type, items):
+        return None
+    given = [number(machine, x) for x in items]
+    return machine.plain(given[list(map(type, items)).index(Array)].value, given)
 
 
 def _len(machine: Machine, x: Any) -> Any:

@@ -1,6 +1,7 @@
 """Follows the functions of Python's own library that look into objects or call functions."""
 
 import ast
+import numbers
 import re
 from typing import Any
 
@@ -17,11 +18,13 @@ from ..graph import (
     concrete,
     function_of,
 )
+from ..ops.effect import Call
 from . import escape, keys, python
+from .doubts import unsteady
 from .evidence import origin
-from .expressions import unsteady
 from .lazy import Lazy
-from .machine import Body
+from .loops import MOST_ITEMS
+from .machine import Body, buffers_in
 from .members import as_tuple, fields_of, is_open, member, role_of
 from .objects import special
 from .shifts import if_changed
@@ -36,7 +39,10 @@ _WRAPPERS = {
 _UNCHANGED = ("abc.abstractmethod", "typing.final", "typing.override", "enum.unique")
 PROGRESS = re.compile(r"tqdm[\w.]*\.(tqdm(_\w+)?|(trange|tnrange))")
 _TIMERS = ("timeit.timeit", "timeit.repeat", "cupyx.profiler.benchmark")
-_TYPES = {f"builtins.{t.__name__}": t for t in (str, bytes, list, tuple, dict, set, slice, range)}
+_TYPES: dict[str, Any] = {
+    f"builtins.{t.__name__}": t for t in (str, bytes, list, tuple, dict, set, slice, range)
+}
+_TYPES |= {f"numbers.{name}": getattr(numbers, name) for name in numbers.__all__}
 _REPEATS = 3  # what we assume for a function that is timed
 
 
@@ -196,6 +202,34 @@ class Standard(Lazy):
             return self.implicitly(tree, method)
         return Plain(len(as_tuple(value))) if as_tuple(value) is not value else None
 
+    def _do_abs(self, tree: ast.Call, value: Any) -> Any:
+        return (method := special(value, "abs")) and self.implicitly(tree, method)
+
+    def _do_copy_copy(self, tree: ast.Call, x: Any) -> Any:
+        if type(x) is not Array or not x.ndim:
+            return None
+        made = self.call_row(Call("copy", x.library), tree, [x], {})
+        made.node.is_direct = False
+        return made
+
+    _do_copy_deepcopy = _do_copy_copy
+
+    def _do_functools_reduce(self, tree: ast.Call, function: Any, items: Any, *first: Any) -> Any:
+        if type(items) not in (tuple, list) or len(items) > MOST_ITEMS:
+            return None
+        start, total, rest = self.now, [*first, *items][0], [*first, *items][1:]
+        self.graph.iterated.add(id(items))
+        for item in rest:
+            total = self.invoke(tree, function, [total, item], {})
+        for node in self.graph.nodes[start:]:
+            node.is_direct &= node.visit is not self.visit
+        self.called_indirectly(tree)
+        for buffer in buffers_in(total):  # of a shorter list, it would be the one item
+            buffer.is_new = False
+            buffer.may_be.update(buffers_in([first, items]))
+        self.hold(total)
+        return total
+
     def _do_str(self, _: ast.Call, value: Any) -> Any:
         return python.evaluate(self, str, value) if type(value) is Plain else None
 
@@ -322,8 +356,15 @@ class Standard(Lazy):
             self.incomplete[id(table)] = table
         return self.plain(None)
 
-    def _list_extend(self, tree: ast.Call, items: list[Any], more: Any) -> Any:
-        if type(more) not in (tuple, list) or len(more) > 64:
+    def _list_index(self, _: ast.Call, items: list[Any], wanted: Any) -> Plain:
+        """Finds one of the user's objects, which is equal only to itself."""
+        is_known = all(type(x) is Object and not _is_vague(x) for x in (wanted, *items))
+        if not is_known or any(special(x, "eq") or fields_of(x.kind) for x in (wanted, *items)):
+            raise NotUnderstoodError
+        return Plain(items.index(wanted), is_steady=False)
+
+    def _list_extend(self, tree: ast.AST, items: list[Any], more: Any) -> Any:
+        if type(more) not in (tuple, list) or len(more) > MOST_ITEMS:
             raise NotUnderstoodError
         for item in list(more):
             self.append(items, tree, item)

@@ -29,9 +29,10 @@ from ..ops.effect import Call
 from ..ops.table import ROWS
 from . import escape
 from .callbacks import Callbacks
+from .doubts import unsteady
 from .evidence import origin
-from .expressions import unsteady
 from .frames import RunningFrame
+from .loops import MOST_ITEMS
 from .machine import FAILURES, buffers_in, is_on_a_gpu
 from .members import as_tuple
 from .objects import special
@@ -103,6 +104,9 @@ class Statements(Callbacks):
         value = self.value(statement.value)
         is_array = type(old) is Array and (old.ndim or is_on_a_gpu(old))  # not a NumPy scalar
         if type(old) is list:
+            if op is ast.Add and type(value) in (tuple, list) and len(value) <= MOST_ITEMS:
+                self._list_extend(statement, old, value)
+                return
             self.opaque(statement, old, value, access=escape.HOLDS)
             self.lose_track_of(old)
             return
@@ -254,10 +258,11 @@ class Statements(Callbacks):
             else:
                 self.implicitly(target, special(base, "setitem"), index, value)
         except FAILURES:
+            is_filled = type(base) is Array or escape.path_of(base).startswith("cupy")
             self.opaque(
-                target, base, index, value, access=None if type(base) is Array else escape.HOLDS
+                target, base, index, value, access=Access.WRITES if is_filled else escape.HOLDS
             )
-            if type(base) is not Array:
+            if not is_filled:
                 self.let_go(value, end=NEVER)
 
     def defined_in_the_text(self, name: str) -> Any:

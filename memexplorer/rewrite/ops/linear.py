@@ -1,6 +1,7 @@
 """Rules for linear algebra: products, and what is done to each matrix of a batch."""
 
 import math
+import string
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
@@ -202,8 +203,10 @@ def tensordot(call: Call, a: Any, b: Any, axes: Any = 2) -> Effect:
 
 def einsum(call: Call, subscripts: Any, *operands: Any, optimize: Any = False) -> Effect:
     given, arrow, result = concrete(subscripts).replace(" ", "").partition("->")
-    if "." in given or len(operands) < 2:  # with one operand it may give a view
+    if len(operands) < 2:  # with one operand it may give a view
         raise NotUnderstoodError
+    if "." in given:
+        given, result = _without_dots(given, result if arrow else None, operands)
     if not arrow:
         result = sorted(label for label in given if given.count(label) == 1 and label != ",")
     arrays = list(map(array, operands))
@@ -214,6 +217,19 @@ def einsum(call: Call, subscripts: Any, *operands: Any, optimize: Any = False) -
             items, effect.flops = _in_pairs(given.split(","), arrays, result, concrete(optimize))
             effect.workspace += items * effect.results[0].dtype.itemsize
     return effect
+
+
+def _without_dots(given: str, result: str | None, operands: Any) -> tuple[str, str]:
+    """Returns an `einsum`'s subscripts with a letter for each axis that `...` stands for."""
+    terms = given.split(",")
+    counts = [
+        array(x).ndim - len(t.replace("...", "")) for t, x in zip(terms, operands, strict=True)
+    ]
+    spare = "".join(sorted(set(string.ascii_letters) - set(given)))[: max(counts)]
+    if result is None or "..." not in result:
+        raise NotUnderstoodError
+    spelt = (t.replace("...", spare[len(spare) - n :]) for t, n in zip(terms, counts, strict=True))
+    return ",".join(spelt), result.replace("...", spare)
 
 
 def _in_pairs(

@@ -89,6 +89,20 @@ for _op in (op for op, row in ROWS.items() if not row.is_random):
     for _top in ("numpy", "scipy"):
         _MEMBERS.get(f"{_top}.{_home}".rstrip("."), set()).add(_name)
 
+# Whatever their options, these leave their operands as they were, and give no view of them. That is
+# unless they have an argument such as `out`.
+_FRESH = {
+    "": """append argsort bincount choose compress concatenate convolve correlate cov cumsum delete
+        diagflat dot gradient interp lexsort outer percentile polyfit repeat sort unique vander""",
+    "fft.": "dct idct",
+    "linalg.": "cholesky expm lstsq matrix_rank solve solve_triangular",
+    "ndimage.": """affine_transform binary_closing binary_dilation binary_erosion binary_opening
+        convolve distance_transform_edt gaussian_filter gaussian_gradient_magnitude gaussian_laplace
+        grey_dilation grey_erosion label map_coordinates rotate shift zoom""",
+    "signal.": "convolve convolve2d correlate correlate2d fftconvolve oaconvolve",
+}
+FRESH = {home + name for home, names in _FRESH.items() for name in names.split()}
+
 # The pure attributes of arrays, sparse matrices, ufuncs and SciPy's distributions.
 _OF_OBJECTS = """T mT base dtype flags flat imag itemsize nbytes ndim real shape size strides choose
     compress conj conjugate fill item nonzero partition ptp put searchsorted set sort tolist view

@@ -1,4 +1,4 @@
-"""Measures library calls that have not run, by making them on smaller private data.
+"""Measures library calls that the record lacks, by making them on smaller private data.
 
 The table gives the result of a call that has a row, so one run shows its workspace. Any other call
 is made on growing data. The lengths of its results, and the bytes that it takes, are then
@@ -61,11 +61,15 @@ _blocks = itertools.count(1)
 class Sizer:
     """Measures each distinct call once, until its time is used up."""
 
-    def __init__(self, session: Session, library: str, seconds: float | None = None) -> None:
+    def __init__(
+        self, session: Session, library: str, seconds: float | None = None, most: int = 0
+    ) -> None:
         self._session, self._library, self._seconds = session, library, seconds or _MOST_SECONDS
         self._answers: dict[Hashable, Any] = {}
         with session.books():
-            self._most = max(min(_MOST_BYTES[library], data.room(session, library) // 8), 2 * MIB)
+            self._most = most or max(
+                min(_MOST_BYTES[library], data.room(session, library) // 8), 2 * MIB
+            )
 
     def once(self, key: Hashable, library: str, answer: Callable[[int, Wait], Any]) -> Any:
         """Returns what `answer` finds in private memory, given the bytes that an array may have.
@@ -87,6 +91,11 @@ class Sizer:
             if found := self.once(call.key, series.library, series.extrapolate):
                 return found[0], found[1] if series.library == self._library else None
         return None, None
+
+
+def describer(session: Session, library: str) -> Sizer:
+    """Returns a sizer for calls whose costs are on record. Small runs show their shapes."""
+    return Sizer(session, library, _SECONDS_FOR_ROWS, 2 * MIB)
 
 
 def measure(session: Session, evidence: Evidence, nodes: list[Node], least: int) -> None:

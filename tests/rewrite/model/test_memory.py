@@ -19,7 +19,7 @@ CELLS = {
     "    def __call__(self):\n        return cp.sin(self.v) * self.v\ny = A()()",
     "a branch": "if float(a) > 1:\n    y = x\nelse:\n    y = cp.sin(x) * cp.cos(x)",
     "a deletion": "t = x * 2\ndel t, z\ny = cp.sin(x) * cp.cos(x)",
-    "an unknown call": "import copy\nt = copy.deepcopy(x)\ny = cp.sin(t) * cp.cos(t)",
+    "an unknown call": "import copy\nt = copy.deepcopy([x])[0]\ny = cp.sin(t) * cp.cos(t)",
     "a target": "z[1:] = cp.sin(x[1:]) * cp.cos(x[:-1])",
 }
 
@@ -38,7 +38,7 @@ def test_numpy_reuses_temporaries_and_cupy_does_not(case, xp):
 
 
 def test_an_unknown_call_does_not_end_the_analysis(case):
-    made = case("t = copy.deepcopy(x)\ny = cp.exp(cp.sin(t)) * cp.cos(t)", "import copy")
+    made = case("t = copy.deepcopy([x])[0]\ny = cp.exp(cp.sin(t)) * cp.cos(t)", "import copy")
     assert made.fix().saving >= M * 0.9
     assert "= opaque(" in repr(made.scope.profile().graph)
 

@@ -13,8 +13,10 @@ import scipy.special
 from support import HAS_GPU
 from support.cells import Notebook
 
-from memexplorer.rewrite.graph import Access, Array, NotUnderstoodError
+from memexplorer.rewrite.graph import Access, Array, NotUnderstoodError, Unknown
+from memexplorer.rewrite.interpret.deeds import LibraryCall
 from memexplorer.rewrite.ops import maps
+from memexplorer.rewrite.ops.pure import FRESH, loaded
 from memexplorer.rewrite.ops.table import ROWS, by_name, row_of
 from memexplorer.rewrite.plan.recent import scope_of
 
@@ -99,7 +101,13 @@ ARGUMENTS = {
     "dot": ["a, m", "a, v", "v, m"],
     "outer": ["v, v"],
     "tensordot": ["a, m, 1", "a, b, axes=((0, 2), (0, 2))"],
-    "einsum": ["'ijk,kl->lij', a, m", "'ijk,ijk->j', a, b", "'ij,jk', turned, m"],
+    "einsum": [
+        "'ijk,kl->lij', a, m",
+        "'ijk,ijk->j', a, b",
+        "'ij,jk', turned, m",
+        "'...j,...j->...', a, row",
+        "'i...k,kl->...li', a, m",
+    ],
     "diagonal": ["m", "a", "turned"],
     "diag": ["m", "v"],
     "filled": ["(3, 4)", "a.shape, 'f4'"],
@@ -342,6 +350,43 @@ def test_only_rows_that_say_so_give_views():
         for result, x in itertools.product(results_of(eval(code, names)), held):
             assert not np.may_share_memory(result, x), code
     assert len(codes) > 200
+
+
+# Besides a matrix alone, these are the arguments to try for the calls that are listed as fresh.
+FRESH_ARGUMENTS = [
+    *("m, m", "v, v", "v, v[:1]", "v, v, v", "v, v, 1", "m, 0", "m, 1", "m, 10", "[m]", "m, []"),
+    *("v", "i[0, 0]", "i[0, :, 0], [v[:8]]", "v > 0, v", "m, i[0, 0]", "plain", "plain, plain"),
+    *("m, plain[:2, :2]", "m, plain[:2]", "m, m[:1, :1], mode='valid'", "m, 0, order=0"),
+]
+GIVEN = {"given": lambda *args, **named: (args, named)}
+
+
+def as_known(x):
+    return Unknown() if hasattr(x, "shape") else None
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("home", ["numpy", "scipy"])
+def test_a_fresh_call_leaves_its_operands_alone_and_gives_no_view_of_them(home):
+    exec(SETUP.format(library="numpy", scipy="scipy", dtype="f8"), names := dict(GIVEN))
+    held = [(names[name], names[name].copy()) for name in ("m", "v", "i", "plain")]
+    functions = {name: loaded(f"{home}.{name}") for name in sorted(FRESH)}
+    worked = {name for name in FRESH if not functions[name]}
+    for name, arguments in itertools.product(FRESH - worked, ["m", *FRESH_ARGUMENTS]):
+        args, named = eval(f"given({arguments})", names)
+        call = LibraryCall(f"{home}.{name}", None, list(map(as_known, args)), named)
+        if call.may_write_an_argument:
+            continue
+        try:
+            results = results_of(functions[name](*args, **named))
+        except Exception:  # these arguments do not suit it
+            continue
+        worked.add(name)
+        for x, before in held:
+            assert np.array_equal(x, before), (name, arguments)
+            assert not any(np.may_share_memory(x, y) for y in results), (name, arguments)
+    assert worked == FRESH
+    assert sum(map(bool, functions.values())) > 20
 
 
 def parameters_of(name, library):

@@ -2,24 +2,50 @@
 
 import ast
 import bisect
-from collections import Counter
+import re
+from collections import Counter, defaultdict
 from collections.abc import Callable, Container, Hashable
 from typing import Any
 
-from ....core.operands import Tensor, Variables
+from ....core import events as ev
+from ....core.operands import Library, Tensor, Variables
 from ....core.record import Record
 from ....core.sizes import MIB
 from ....sources.modules import Modules
 from ...code.liveness import bound, local_names, writes
-from ...code.text import text_of
-from ...graph import NEVER, Activation, Graph, Node, Visit, outermost, parts
-from ...interpret.evidence import Cost, Evidence, origin
+from ...code.text import last_name, text_of
+from ...graph import NEVER, Activation, Array, Graph, Method, Node, Visit, outermost, parts
+from ...interpret.escape import path_of
+from ...interpret.evidence import Cost, Evidence, origin, with_operands
 from ..unsized import reached
 from .corrections import Corrections
 from .joined import Joined, cells_of, starts
 
 # Given a callee and its arguments, it finds the call's result and cost by trying smaller ones.
 Extrapolate = Callable[[Any, list[Any], Variables], tuple[Any, Cost | None]]
+_MOST_TRIALS = 32  # of calls that have run
+_LEGACY_DRAW = re.compile(r"(numpy|cupy)\.random\.[\w.]*RandomState\(\)\.(\w+)")
+# These give real or complex numbers, as the data has it.
+_TYPED_BY_VALUE = ("eig", "eigvals", "poly", "real_if_close", "roots", "sqrtm")
+
+
+def _as_a_function(callee: Any) -> Any:
+    """Returns the module's function for a method of a `RandomState`, and any other as it is."""
+    match = _LEGACY_DRAW.fullmatch(path_of(callee))
+    return Library(f"{match[1]}.random.{match[2]}") if match else callee
+
+
+def _gives_numbers(node: Node) -> bool:
+    """Whether a node is an array library's call that has no row, and whose result is used."""
+    visit, tree = node.visit, node.tree
+    if node.op != "opaque" or not isinstance(tree, ast.Call) or visit.is_aside:
+        return False
+    is_dropped = isinstance(visit.statement, ast.Expr) and visit.statement.value is tree
+    if is_dropped or last_name(tree.func) in _TYPED_BY_VALUE:
+        return False
+    if type(callee := _as_a_function(visit.values.get(tree.func))) is Library:
+        return not callee.path.startswith(("builtins", "math"))
+    return type(callee) is Method and type(callee.owner) is Array
 
 
 class Runs(Evidence):
@@ -56,6 +82,7 @@ class Runs(Evidence):
         self._move()
         self.extrapolator: Extrapolate | None = None  # while calls that have not run may be tried
         self._extrapolated: dict[Hashable, int] = {}  # the bytes of each such call's result
+        self._trials_left = _MOST_TRIALS
         self._assigned: dict[str, list[ast.stmt]] = {}  # the top-level statements for each name
         for statement in self._text.tree.body:
             for name in bound(statement):
@@ -154,7 +181,10 @@ class Runs(Evidence):
 
         What the record shows of a result comes first. Of several calls, the largest counts.
         """
-        if not self.extrapolator or visit.is_aside or not self.is_unseen(visit):
+        if not self.extrapolator or visit.is_aside:
+            return
+        if not self.is_unseen(visit):
+            self._describe(origin(visit.frame, tree), callee, args, named)
             return
         key, (result, cost) = origin(visit.frame, tree), self.extrapolator(callee, args, named)
         size = sum(x.nbytes for x in parts(result) if type(x) is Tensor)
@@ -166,6 +196,41 @@ class Runs(Evidence):
         # Where a length hangs on the values, the one on record says nothing of this call.
         is_sized = size == known if None in parts(result) else size <= known
         self.tried[key] = self.tried.get(key, True) and bool(result or cost) and is_sized
+
+    def choose_trials(self, graph: Graph) -> bool:
+        """Picks the library calls that ran, but whose results the record does not describe.
+
+        It shows one result for each place at most. Returns whether there are such calls.
+        """
+        runs = defaultdict(list)
+        for node in filter(_gives_numbers, graph.nodes):
+            runs[origin(node.visit.frame, node.tree)].append(node)
+        for key, nodes in runs.items():
+            if not nodes[0].outputs or len({tuple(x.shape for x in n.inputs) for n in nodes}) > 1:
+                self.undescribed.add(key)
+        return bool(self.undescribed)
+
+    def _describe(self, key: Hashable, callee: Any, args: list[Any], named: Variables) -> None:
+        """Finds the shapes that a call gave by trying it small, if the recorded bytes agree."""
+        if not (self.extrapolator and self._trials_left and key in self.undescribed):
+            return
+        if (own := with_operands(key, (callee, *args, *named.values()))) in self.resolved:
+            return
+        self._trials_left -= 1
+        callee = _as_a_function(callee)
+        result, cost = self.extrapolator(callee, args, named)[0], self.costs.get(key, Cost())
+        made = [x for x in parts(result) if type(x) is not tuple]
+        # An integer without axes may really be one of Python's.
+        if not made or not all(
+            type(x) is Tensor and (x.shape or x.dtype.kind in "fc") for x in made
+        ):
+            return
+        size = sum(x.nbytes for x in made if x.library == self.library)
+        if size <= cost.kept + ev.LARGE:
+            self.resolved[own] = result
+            # The record has the needs of the largest call.
+            share = min(size / cost.kept, 1) if size > ev.LARGE and cost.kept else 1
+            self.costs[own] = Cost(max(int(cost.high * share), size), size, steps=cost.steps)
 
     def learn_turns(self, graph: Graph) -> None:
         """Counts the turns of loops over unknown values, by what was allocated in them."""

@@ -146,25 +146,33 @@ class Model:
             x.buffer.last = x.buffer.held = NEVER
 
     def learn(self, extrapolator: Callable[[sessions.Session, str], Extrapolate]) -> None:
-        """Fills in from the record what the source cannot show, and tries the calls yet to run."""
-        evidence = self.evidence
-        for _ in range(_MOST_ROUNDS):
-            known, graph = self._extent(), self.graph()
-            self._resolve_the_unread(graph)
-            evidence.learn_costs(graph)
-            evidence.learn_turns(graph)
-            self._size_the_unseen(graph)
-            if known == self._extent():
-                break
-        if evidence.has_failed:
+        """Fills in from the record what the source cannot show, and tries the other calls."""
+        evidence, graph = self.evidence, self._read_the_record()
+        if evidence.choose_trials(graph) or evidence.has_failed:
+            known = self._extent()
             with sessions.get().holding() as session, own_work():
                 evidence.extrapolator = extrapolator(session, evidence.library)
                 self.graph()
             evidence.extrapolator = None
-            graph = self.graph()
+            if evidence.has_failed:
+                graph = self.graph()
+            elif known != self._extent():
+                graph = self._read_the_record()
         evidence.learn_workspaces(graph)
         evidence.is_learning = False
         self.recorded.compare(Profile(graph))
+
+    def _read_the_record(self) -> Graph:
+        """Builds graphs for as long as each lets more be learnt, and returns the last."""
+        for _ in range(_MOST_ROUNDS):
+            known, graph = self._extent(), self.graph()
+            self._resolve_the_unread(graph)
+            self.evidence.learn_costs(graph)
+            self.evidence.learn_turns(graph)
+            self._size_the_unseen(graph)
+            if known == self._extent():
+                break
+        return graph
 
     def _extent(self) -> object:
         """Returns a summary of the evidence, which changes whenever more has been learnt."""
