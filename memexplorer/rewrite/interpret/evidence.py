@@ -273,6 +273,11 @@ class Evidence:
             for place, line in places[stack].items():
                 running[place].add(serial, size, line)
 
+    def key_of_a_run(self, key: Hashable, given: Any) -> Hashable:
+        """Returns the key for a call on these very operands if it was tried, or else `key`."""
+        own = with_operands(key, given) if key in self.undescribed else key
+        return own if own in self.resolved else key
+
     def line_of(self, file: str, line: int) -> tuple[str, int]:
         """Returns where a recorded line is in the text that is interpreted."""
         return file, line

@@ -43,7 +43,7 @@ from . import escape
 from .converting import Converter
 from .deeds import only_reads
 from .elision import elided
-from .evidence import Evidence, maker, origin, with_operands
+from .evidence import Evidence, maker, origin
 from .frames import CallStack, RunningFrame
 from .shifts import Birth, Shifts
 
@@ -280,9 +280,7 @@ class Machine:
         self.let_go(given)
         if node.access and not only_reads(self.visit, tree, given):
             self.escape(given, node.access)
-        key = origin(self.frame, tree)
-        if key in self.evidence.undescribed:
-            key = own if (own := with_operands(key, given)) in self.evidence.resolved else key
+        key = self.evidence.key_of_a_run(origin(self.frame, tree), given)
         value = self.unknown(key, given, node, path)
         if key in self.evidence.costs and not self.is_aside:
             self._charge(node, key, value)

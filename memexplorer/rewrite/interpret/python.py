@@ -215,8 +215,6 @@ def overlap_on_a_gpu(a: Any, b: Any) -> Plain:
 
 def _ask(machine: Machine, library: str, name: str, args: list[Any]) -> Any:
     """Answers one of the library's questions about arrays, which move no data."""
-    if name == "ndim" and getattr(args[0], "may_be_plain", False):
-        return Plain(0)
     if any(type(x) is Unknown or getattr(x, "is_doubtful", False) for x in parts(args)):
         raise NotUnderstoodError
     arrays = [x for x in args if type(x) is Array]
@@ -245,6 +243,8 @@ def call(machine: Machine, callee: Library, args: list[Any]) -> Any:
         return _builtin(machine, name, args)
     if library == "math":
         return evaluate(machine, getattr(math, name), *(number(machine, x) for x in args))
+    if name == "ndim" and getattr(args[0], "may_be_plain", False):
+        return Plain(0)
     if name in _QUESTIONS:
         return _ask(machine, library, name, args)
     if name == "broadcast_shapes":

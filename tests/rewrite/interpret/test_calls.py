@@ -63,7 +63,7 @@ def test_python_values(expression):
     [
         ("print(a)", Access.READS),
         ("np.save('file', a)", Access.READS),
-        ("np.linalg.matrix_rank(a, no_such_option=1)", Access.WRITES),
+        ("np.linalg.matrix_power(a, no_such_option=1)", Access.WRITES),
         ("pandas.Series(a)", Access.WRITES | Access.KEEPS),
         ("lab.upload(a)", Access.ANYTHING),
     ],

@@ -110,7 +110,8 @@ def test_a_transform_is_sized(shell, call, library):
 
 
 @pytest.mark.parametrize(
-    "call", ["xp.extract(x > 0.5, x)", "xp.bincount((x * M).astype(int))", "xp.load('a.npy')"]
+    "call",
+    ["xp.compress(x.ravel() > 0.5, x)", "xp.bincount((x * M).astype(int))", "xp.load('a.npy')"],
 )
 def test_what_hangs_on_the_data_is_named_but_not_what_follows_from_it(shell, call):
     fix = planned(shell, f"a = {call}\nb = xp.sqrt(a)\nc = xp.cumsum(b + 1)")
@@ -252,7 +253,7 @@ def test_only_what_is_known_to_need_little_is_passed_over(shell, later, named):
 
 
 @pytest.mark.parametrize(
-    ("call", "has_a_row"), [("xp.extract(v > 0.99, v)", False), ("xp.argwhere(v > 0.99)", True)]
+    ("call", "has_a_row"), [("xp.compress(v > 0.99, v)", False), ("xp.argwhere(v > 0.99)", True)]
 )
 def test_a_recorded_length_that_hangs_on_the_values_is_not_used_again(shell, call, has_a_row):
     hits = f"def hits(v):\n    return {call}\nfew = hits(image)"
