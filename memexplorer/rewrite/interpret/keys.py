@@ -20,6 +20,12 @@ def is_text(value: Any) -> bool:
     return type(value) is Plain and type(value.value) is str
 
 
+def steady_key(value: Any) -> str | int | None:
+    """Returns the string or integer that a value is, also in the turns that we skip; or None."""
+    is_sure = type(value) is Plain and value.is_known and value.is_steady
+    return value.value if is_sure and type(value.value) in (str, int) else None
+
+
 def formatted(
     how: Callable[..., str], template: Any, args: list[Any], named: Variables
 ) -> str | None:

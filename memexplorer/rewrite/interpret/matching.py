@@ -40,7 +40,7 @@ class Matching(Classes):
                 return self._fits(inner, value, names) if inner else self.plain(True)
             case ast.MatchOr(patterns):
                 return self._fits_any(patterns, value, names)
-            case ast.MatchSequence(patterns) if ast.MatchStar not in map(type, patterns):
+            case ast.MatchSequence(patterns):
                 return self._fits_in_order(patterns, as_tuple(value), names)
             case ast.MatchClass():
                 return self._fits_the_class(pattern, value, names)
@@ -65,7 +65,8 @@ class Matching(Classes):
     def _fits_in_order(self, patterns: list[ast.pattern], items: Any, names: Variables) -> Plain:
         if type(items) is Plain and type(items.value) is not range:
             return Plain(False, is_steady=items.is_steady)
-        if type(items) not in (tuple, list) or id(items) in self.iterators:
+        is_listed = type(items) in (tuple, list) and id(items) not in self.iterators
+        if not is_listed or ast.MatchStar in map(type, patterns):
             raise NotUnderstoodError
         return (
             self._all_fit(patterns, items, names) if len(items) == len(patterns) else Plain(False)

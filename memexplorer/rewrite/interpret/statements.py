@@ -32,6 +32,7 @@ from .callbacks import Callbacks
 from .doubts import unsteady
 from .evidence import origin
 from .frames import RunningFrame
+from .keys import steady_key
 from .loops import MOST_ITEMS
 from .machine import FAILURES, buffers_in, is_on_a_gpu
 from .members import as_tuple
@@ -132,21 +133,22 @@ class Statements(Callbacks):
                 self._store(target.id, None)
 
     def _delete_a_part(self, target: ast.expr) -> None:
-        """Follows `del owner.name` or `del table["key"]`."""
+        """Follows `del owner.name` or `del table[key]`."""
+        owner: Any = None
         table: Any = None
+        key: Any = None
         match target:
-            case ast.Attribute(ast.Name() as base, key) if type(self.look_up(base.id)) is Object:
-                owner = self.value(base)
-                table = None if _may_be_a_property(owner, key) else owner.attributes
-            case ast.Subscript(ast.Name() as base, ast.Constant(str(key))):
-                table = owner = self.value(base)
-        if type(table) is dict and key in table:
+            case ast.Attribute(base, name) if type(owner := self.value(base)) is Object:
+                key, table = name, None if _may_be_a_property(owner, name) else owner.attributes
+            case ast.Subscript(base, index) if type(owner := self.value(base)) is dict:
+                key, table = steady_key(self.value(index)), owner
+        if table and key is not None and key in table:
             if self.change(owner, target, None):
                 self.let_go(table.pop(key))
             return
         self.skip(target)
-        for name in reads(target):
-            if type(container := self.look_up(name)) in (list, dict):
+        for container in (owner, *map(self.look_up, reads(target))):
+            if type(container) in (list, dict):
                 self.lose_track_of(container)
 
     def _store(self, name: str, value: Any) -> None:

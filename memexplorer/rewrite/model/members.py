@@ -2,8 +2,8 @@
 
 import ast
 import functools
-from collections import defaultdict
-from typing import Any, NamedTuple
+from collections import Counter, defaultdict
+from typing import Any, NamedTuple, TypeAlias
 
 from ...core.operands import Library, Object, Variables
 from ..code.text import Text, walk
@@ -19,8 +19,10 @@ from ..graph import (
     parts,
     top_visits,
 )
-from .unseen import Unseen, key_of, unseen
+from ..interpret.keys import steady_key
+from .unseen import key_of, unseen
 
+Key: TypeAlias = str | int
 ANY = ""  # the key of a use that may read every member
 _DEEPEST, _MOST_PATHS = 3, 1000  # levels inside a variable, and the values followed at each
 _ASKING = (Library("builtins.isinstance"), Library("builtins.type"))
@@ -29,11 +31,12 @@ _ASKING = (Library("builtins.isinstance"), Library("builtins.type"))
 class MemberUse(NamedTuple):
     """One read or write of a member."""
 
-    key: str
+    key: Key
     visit: Visit
     time: int
     is_store: bool = False
     value: Any = None  # what was read or stored, if that is known
+    tree: Any = None  # the attribute or the subscript, if the code names the member
 
 
 @functools.lru_cache(32)
@@ -64,22 +67,41 @@ def _only_passes_it_on(parent: ast.AST | None, visit: Visit) -> bool:
     return isinstance(parent, ast.Return | ast.Tuple | ast.List | ast.ListComp)
 
 
-def _use_of(graph: Graph, touch: Touch) -> MemberUse | None:
+def _use_of(graph: Graph, touch: Touch, *, is_repeated: bool = False) -> MemberUse | None:
+    """Of an expression that `is_repeated`, as in a comprehension, we know only the last key."""
     owner, tree, visit, time = touch
     if tree is None:
         call = graph.nodes[time].tree if time < len(graph.nodes) else None
         return MemberUse(_asked_for(call, visit) or ANY, visit, time)
     parent: Any = _parents(visit.text).get(tree)
-    key = key_of(parent, tree)
+    key: Key | None = key_of(parent, tree)
+    if key is None and isinstance(parent, ast.Subscript) and not is_repeated:
+        key = steady_key(visit.values.get(parent.slice))
     if key is None or isinstance(parent, ast.Attribute) != (type(owner) is Object):
         is_harmless = _only_passes_it_on(parent, visit)
         return None if is_harmless else MemberUse(_asked_for(parent, visit) or ANY, visit, time)
     if not isinstance(parent.ctx, ast.Store) or isinstance(visit.statement, ast.AugAssign):
-        return MemberUse(key, visit, time, False, visit.values.get(parent))
-    match visit.statement:
-        case ast.Assign(targets, value) if parent in targets:
-            return MemberUse(key, visit, time, True, visit.values.get(value))
-    return MemberUse(key, visit, time, isinstance(visit.statement, ast.Assign))
+        return MemberUse(key, visit, time, False, visit.values.get(parent), parent)
+    is_store = isinstance(visit.statement, ast.Assign | ast.AnnAssign) and key != ANY
+    return MemberUse(key, visit, time, is_store, _assigned_to(parent, visit), parent)
+
+
+def _assigned_to(target: ast.expr, visit: Visit) -> Any:
+    statement: Any = visit.statement
+    value: Any = visit.values.get(getattr(statement, "value", None))
+    for each in getattr(statement, "targets", [getattr(statement, "target", None)]):
+        if each is target:
+            return value
+        items = getattr(each, "elts", ())
+        if target in items and type(value) in (tuple, list) and len(value) == len(items):
+            return value[items.index(target)]
+    return None
+
+
+def _is_special(owner: Any, key: Key) -> bool:
+    """Whether a key is like `__dict__` or a private name, and no method of the user's."""
+    inherited = owner.kind.attributes if type(owner) is Object and owner.kind else {}
+    return "__" in str(key) and type(inherited.get(str(key))) is not Closure
 
 
 class Members:
@@ -87,28 +109,33 @@ class Members:
 
     def __init__(self, graph: Graph) -> None:
         self._graph, self.owners = graph, dict[int, Any]()
+        # The keys that code outside the graph may read, and the owners that it may pass on whole.
+        self._unseen: dict[frozenset[Visit], tuple[set[str], set[int]] | None] = {}
         self._uses: dict[int, list[MemberUse]] = defaultdict(list)
         self._blurred: set[int] = set()  # the owners that may be used in ways that we do not see
+        counts = Counter((touch.tree, touch.visit) for touch in graph.touches)
         for touch in graph.touches:
             self.owners[id(touch.owner)] = touch.owner
-            use = _use_of(graph, touch)
-            if use and (use.time == NEVER or "__" in use.key):  # `__dict__`, or a private name
+            use = _use_of(graph, touch, is_repeated=counts[touch.tree, touch.visit] > 1)
+            if use and (use.time == NEVER or _is_special(touch.owner, use.key)):
                 self._blurred.add(id(touch.owner))
             elif use:
                 self._uses[id(touch.owner)].append(use)
 
-    def keys(self, owner: Any) -> list[str]:
-        return sorted({use.key for use in self._uses[id(owner)]} - {ANY})
+    def keys(self, owner: Any) -> list[Key]:
+        return [key for key in dict.fromkeys(u.key for u in self._uses[id(owner)]) if key != ANY]
 
-    def uses(self, owner: Any, key: str) -> list[MemberUse]:
+    def uses(self, owner: Any, key: Key) -> list[MemberUse]:
         """Returns, in order, all that may read or write a member."""
         return [use for use in self._uses[id(owner)] if use.key in (key, ANY)]
 
-    def is_all_seen(self, owner: Any, key: str) -> bool:
-        """Whether the graph has every use of a member, and one that is deleted would be missed."""
-        if self._unseen is None or key in self._unseen.keys:
-            return False
-        if id(owner) in self._blurred or id(owner) in self._handed_on:
+    def last_use(self, owner: Any) -> int:
+        """Returns the last time at which any member of an owner is used."""
+        return max((use.time for use in self._uses[id(owner)]), default=0)
+
+    def is_plain(self, owner: Any, key: Key) -> bool:
+        """Whether a member is only stored, in an owner that the graph never loses sight of."""
+        if id(owner) in self._blurred:
             return False
         uses = self.uses(owner, key)
         if type(owner) is dict:  # whoever goes through it would notice
@@ -118,6 +145,15 @@ class Members:
         inherited = owner.kind.attributes
         intercepts = any(name.endswith(("attr__", "attribute__", "del__")) for name in inherited)
         return key not in inherited and not intercepts and any(use.is_store for use in uses)
+
+    def is_all_seen(self, owner: Any, key: Key, during: frozenset[Visit] = frozenset()) -> bool:
+        """Whether the graph has every use of a plain member, ever or `during` some visits."""
+        if during not in self._unseen:
+            found = unseen(self._graph, during)
+            self._unseen[during] = found and (found.keys, self._called(found.wholes))
+        hidden = self._unseen[during]
+        is_hidden = hidden is None or str(key) in hidden[0] or id(owner) in hidden[1]
+        return not is_hidden and self.is_plain(owner, key)
 
     def lasts(self, owner: Any) -> bool:
         """Whether a variable still leads to an object at the end."""
@@ -130,15 +166,9 @@ class Members:
         scopes = [x.outer for x in parts(values) if type(x) is Closure]
         return set(map(id, parts([values, scopes])))
 
-    @functools.cached_property
-    def _unseen(self) -> Unseen | None:
-        return unseen(self._graph)
-
-    @functools.cached_property
-    def _handed_on(self) -> set[int]:
-        """The owners that code outside the graph may pass on whole, or inside something."""
-        assert self._unseen
-        graph, names = self._graph, self._unseen.wholes
+    def _called(self, names: set[str]) -> set[int]:
+        """Returns the ids of all that ever has one of these names, or is inside such a value."""
+        graph = self._graph
         tables = [visit.before for visit in graph.visits]
         tables += {visit.frame: visit.frame.globals for visit in graph.visits}.values()
         tables += (getattr(owner, "attributes", owner) for owner in self.owners.values())

@@ -17,6 +17,7 @@ class Loss(enum.Enum):
     OVERFLOW = "Arithmetic on `{}` overflows sooner."
     OVERWRITTEN = "Nothing else refers to the array `{}`, since it is overwritten."
     LAST_GOOD_VALUE = "An error or an interrupt there loses the last good `{}`."
+    MODULE_STATE = "Other programs that import your module no longer find these arrays."
     DATA = "It deletes `{}`, which was loaded or drawn."
     FREQUENCIES = "The spectrum is then longer, and at other frequencies."
     ON_THE_HOST = "Code that you write later finds NumPy's arrays in `{}`."

@@ -5,9 +5,10 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
+from ..code.liveness import reads
 from ..code.reflection import QUOTED, quoted, reflected
 from ..code.text import FUNCTIONS, blocks_of, last_name, walk
-from ..graph import Activation, Graph
+from ..graph import Activation, Graph, Visit
 
 _DEFINITIONS = (*FUNCTIONS, ast.ClassDef)
 
@@ -27,19 +28,36 @@ def key_of(tree: ast.AST | None, owner: ast.AST) -> str | None:
     return None
 
 
-def unseen(graph: Graph) -> Unseen | None:
-    """Returns None if the code may read anything at all, as with `eval`."""
+def unseen(graph: Graph, during: frozenset[Visit] = frozenset()) -> Unseen | None:
+    """Returns what may be read at any time, or `during` some visits. None stands for anything."""
+    visits = [t for t in graph.visits if not (during and during.isdisjoint(t.outwards()))]
+    skipped = _skipped(visits, {visit.frame for visit in during})
     trees = [text.tree for text in {visit.text for visit in graph.visits}]
     found = Unseen(set(), set())
     for tree in trees:
         if (hidden := reflected(tree)) is None:
             return None
+        if "eval" not in reads(tree):
+            hidden -= {"self", "cls"}  # `super()` reads them, but we follow where it leads
         found.wholes.update(hidden, quoted(tree) if QUOTED in hidden else ())
     nodes = [node for tree in trees for node in walk(tree)]
     functions = [node for node in nodes if isinstance(node, FUNCTIONS)]
     called = (graph.loose - {"__call__"}) | found.wholes | _run_later(nodes, functions)
     generators = (node for node in nodes if isinstance(node, ast.GeneratorExp))
-    _follow(found, [*_skipped(graph), *generators], functions, called)
+    _follow(found, [*skipped, *generators], functions, called)
+    return found
+
+
+def reached_from(graph: Graph, statements: list[ast.stmt]) -> Unseen | None:
+    """Returns what some statements may read on any path, or None if that may be anything."""
+    trees = [text.tree for text in {visit.text for visit in graph.visits}]
+    functions = [node for tree in trees for node in walk(tree) if isinstance(node, FUNCTIONS)]
+    found, called = Unseen(set(), set()), set[str]()
+    _follow(found, statements, functions, called)
+    for tree in (*statements, *(f for f in functions if f.name in called)):
+        if (hidden := reflected(tree)) is None or "eval" in reads(tree):
+            return None
+        found.wholes.update(hidden, *(map(quoted, trees) if QUOTED in hidden else ()))
     return found
 
 
@@ -77,19 +95,22 @@ def _run_later(nodes: list[ast.AST], functions: list[Any]) -> set[str]:
     return generators | set(map(last_name, passed)) - {""}
 
 
-def _skipped(graph: Graph) -> set[ast.AST]:
-    """Returns the statements and expressions that some run of the code around them left out."""
+def _skipped(visits: list[Visit], around: set[Activation]) -> set[ast.AST]:
+    """Returns the statements and expressions that some run of the code around them left out.
+
+    The rest of the frames `around` these visits does not count.
+    """
     found: set[ast.AST] = set()
     run: dict[Activation, set[ast.stmt]] = defaultdict(set)
-    for visit in graph.visits:
+    for visit in visits:
         statement = visit.statement
         run[visit.frame].add(statement)
         if not isinstance(statement, _DEFINITIONS):
             inside = {s for block in blocks_of(statement) for s in block}
             found |= inside - {inner.statement for inner in visit.inner}
             found.update(_unevaluated(statement, visit.values))
-    for frame, statements in run.items():
-        found.update(s for s in getattr(frame.tree, "body", ()) if s not in statements)
+    for frame in run.keys() - around:
+        found.update(s for s in getattr(frame.tree, "body", ()) if s not in run[frame])
     return found
 
 

@@ -1,5 +1,7 @@
 """Dead locals, attributes and items are deleted, and nothing that is still needed is."""
 
+import sys
+
 import numpy as np
 import pytest
 from support import M
@@ -62,6 +64,71 @@ def test_an_item_goes_after_its_last_use(shell):
     return d["r"].max()"""
     assert 'del d["p"]' in planned(shell, function, "y = f(x)").diff
     assert peak_of(np) == pytest.approx(3 * M, rel=0.05)
+
+
+def test_items_with_computed_keys_go_as_a_loop_uses_them_up(shell):
+    function = """def f(x):
+    d = {"a0": x}
+    for i in range(1, 5):
+        d[f"a{i}"] = np.cumsum(d["a" + str(i - 1)])
+    return d["a4"].max()"""
+    assert 'del d["a" + str(i - 1)]' in planned(shell, function, "y = f(x)").diff
+    assert peak_of(np) == pytest.approx(3 * M, rel=0.05)
+
+
+def test_inner_objects_and_a_saved_argument_let_go(shell):
+    classes = """class Base:
+    def __init__(self):
+        self.given = None
+class Stage(Base):
+    def __init__(self):
+        super().__init__()
+    def run(self, x):
+        self.given = x
+        self.out = np.cumsum(x)
+class Chain:
+    def __init__(self):
+        self.parts = [Stage(), Stage(), Stage(), Stage()]
+    def run(self, x):
+        self.parts[0].run(x)
+        for i in range(3):
+            self.parts[i + 1].run(self.parts[i].out)
+        top = self.parts[3].out.max()
+        return top"""
+    plan = planned(shell, classes, "chain = Chain()\nfor _ in range(3):\n    y = chain.run(x)")
+    assert "del self.parts[i].out" in plan.diff
+    assert peak_of(np) == pytest.approx(3 * M, rel=0.05)
+
+
+SOLVER = """import numpy as np
+class Solver:
+    def save(self):
+        return dict(self.__dict__)
+    def run(self, x, saves=False):
+        for _ in range(3):
+            self.first = np.cumsum(np.cumsum(np.cumsum(x)))
+            self.second = self.first + 1
+            total = self.second.max()
+            if saves:
+                self.save()
+        return total
+"""
+
+
+def test_a_module_leaves_its_objects_as_it_did(shell, tmp_path, monkeypatch):
+    (file := tmp_path / "own_solver.py").write_text(SOLVER)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    cells = [START, "import own_solver\nsolver = own_solver.Solver()", "y = solver.run(x)"]
+    shell.restart(cells)
+    (edited,) = mx.plan(kinds=["delete"]).edits.values()
+    assert "self.first = self.second = None" in edited
+    file.write_text(edited)
+    del sys.modules["own_solver"]
+    shell.restart(cells)
+    del sys.modules["own_solver"]
+    assert peak_of(np) == pytest.approx(3 * M, rel=0.05)  # it was 5
+    assert shell.names["solver"].second[0] == shell.names["solver"].first[0] + 1 == 2
 
 
 @pytest.mark.parametrize(
