@@ -124,6 +124,11 @@ def _is_numeric(value: Any) -> bool:
     return type(value) in (Array, Sparse) or bool(is_computed)
 
 
+def is_an_array(value: Any) -> bool:
+    """Whether an unknown value is an array of numbers, which keeps nothing that is put into it."""
+    return _is_numeric(value) and path_of(value).startswith((_AN_ARRAY, "cupy"))
+
+
 def path_of_result(operands: list[Any]) -> str:
     """Returns the path of what an operator gives. Numbers and arrays give more of the same."""
     return _AN_ARRAY if all(map(_is_numeric, operands)) else ""

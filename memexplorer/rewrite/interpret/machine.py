@@ -276,9 +276,9 @@ class Machine:
         node.numbers = [x for x in parts(given) if type(x) is Plain and x.data]
         owners = [x for x in parts(given) if type(x) in (Object, dict)]
         self.graph.touches += (Touch(x, None, self.visit, node.time) for x in owners)
-        self.incomplete |= {id(x): x for x in owners if node.access}
         self.let_go(given)
         if node.access and not only_reads(self.visit, tree, given):
+            self.incomplete |= {id(x): x for x in owners}
             self.escape(given, node.access)
         key = self.evidence.key_of_a_run(origin(self.frame, tree), given)
         value = self.unknown(key, given, node, path)

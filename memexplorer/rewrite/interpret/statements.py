@@ -208,6 +208,14 @@ class Statements(Callbacks):
             with suppress(*FAILURES):
                 self.set_member(target, owner, value)
                 return
+        if type(owner) is Array and owner.dtype.kind == "c" and target.attr in ("real", "imag"):
+            with suppress(*FAILURES):
+                self._copy_into(
+                    target,
+                    self.call_row(Call(target.attr, owner.library), target, [owner], {}),
+                    value,
+                )
+                return
         self.opaque(target, owner, value, access=escape.HOLDS)
         self.let_go(value, end=NEVER)
         if type(owner) is Array and isinstance(target.value, ast.Name):
@@ -234,6 +242,10 @@ class Statements(Callbacks):
                 item.buffer = next(iter(buffers_in(value)), None)
         return items
 
+    def _copy_into(self, target: ast.expr, view: Array, value: Any) -> None:
+        self.visit.values[target], call = view, Call("copyto", view.library)
+        self.add(call, self.visit.statement, ROWS["copyto"].rule(call, view, value))
+
     def _put(self, target: ast.Subscript, base: Any, index: Any, value: Any) -> None:
         """Follows `base[index] = value`."""
         try:
@@ -243,10 +255,7 @@ class Statements(Callbacks):
                     self.add(Call("scatter", base.library), target, indexing.scatter(effect, value))
                     return
                 effect.results = [effect.results[0]._replace(base=base)]
-                view = self.add(Call("view", base.library), target, effect)
-                self.visit.values[target] = view
-                store = ROWS["copyto"].rule(Call("copyto", base.library), view, value)
-                self.add(Call("copyto", base.library), self.visit.statement, store)
+                self._copy_into(target, self.add(Call("view", base.library), target, effect), value)
             elif type(base) in (list, dict):
                 key = concrete(index)
                 is_new = type(base) is dict and key not in base
@@ -260,7 +269,7 @@ class Statements(Callbacks):
             else:
                 self.implicitly(target, special(base, "setitem"), index, value)
         except FAILURES:
-            is_filled = type(base) is Array or escape.path_of(base).startswith("cupy")
+            is_filled = type(base) is Array or escape.is_an_array(base)
             self.opaque(
                 target, base, index, value, access=Access.WRITES if is_filled else escape.HOLDS
             )

@@ -31,6 +31,8 @@ CHOICES = {
         "import numbers\nz = x if isinstance(x, numbers.Number) else y * 2",
         "z = np.asanyarray(x) * 2",
         "z = np.array((x, y))",
+        "z = np.empty(len(x), complex)\nz.real = x * y\nz.imag = 0",
+        "match [n, n]:\n    case [*_]:\n        z = x * 2",
         "z = x / max(y)",
         "items = [x]\nitems += [y * 2]\nz = items[1]",
         "def f(a, b, c, d): return x * d\nz = f(*k)",

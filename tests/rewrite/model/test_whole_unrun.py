@@ -253,7 +253,8 @@ def test_only_what_is_known_to_need_little_is_passed_over(shell, later, named):
 
 
 @pytest.mark.parametrize(
-    ("call", "has_a_row"), [("xp.compress(v > 0.99, v)", False), ("xp.argwhere(v > 0.99)", True)]
+    ("call", "has_a_row"),
+    [("xp.compress(v.ravel() > 0.99, v)", False), ("xp.argwhere(v > 0.99)", True)],
 )
 def test_a_recorded_length_that_hangs_on_the_values_is_not_used_again(shell, call, has_a_row):
     hits = f"def hits(v):\n    return {call}\nfew = hits(image)"
