@@ -94,9 +94,26 @@ static void host_closed(HostBlock found)
     }
 }
 
+/* Tells `on_site` of the first small block that each stack makes, for each power of two. */
+static void before_small(int64_t size)
+{
+    enum { SLOTS = 1 << 12 };
+    static uint64_t seen[SLOTS]; /* open addressing, at most half full */
+    static uint32_t last_visit, taken;
+    if (!on_site || local.mode != RECORD || size <= 32) return;
+    if (last_visit != visit) last_visit = visit, taken = 0, memset(seen, 0, sizeof seen);
+    if (2 * taken >= SLOTS) return;
+    int bits = 6;
+    while (size >> bits) bits++;
+    uint64_t key = mix(stack_hash(), bits) | 1;
+    size_t i = key >> 52;
+    while (seen[i] && seen[i] != key) i = (i + 1) % SLOTS;
+    if (!seen[i]) seen[i] = key, taken++, call_back(on_site, HOST, size);
+}
+
 static int host_allows(int64_t size, int64_t growth)
 {
-    if (size >= LARGE && recording) before_allocation(HOST, size);
+    if (recording) size < LARGE ? before_small(size) : before_allocation(HOST, size);
     /* Small blocks always pass: Python needs some to print the error. */
     if (size < LARGE) return 1;
     if (local.mode == METER) return !meter.limit || growth <= meter.limit - meter.live;

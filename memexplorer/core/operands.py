@@ -126,6 +126,7 @@ class Object:
     is_foreign: bool = False  # it is a library's, and known only by its path in `name`
     is_tuple: bool = False
     is_enum: bool = False
+    is_abstract: bool = False  # `register` may give it heirs that do not have it among their bases
 
 
 # These bases give an instance nothing that matters.

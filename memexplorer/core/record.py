@@ -70,6 +70,7 @@ class Record:
         self.spans.append(span)
         if len(self.spans) > _RECENT and not (old := self.spans[-_RECENT - 1]).is_worth_reading:
             old.study.entry = old.study.calls = None
+            old.study.small = []
 
     def drain(self) -> None:
         """Fold in what the recorder has logged."""

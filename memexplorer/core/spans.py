@@ -71,6 +71,8 @@ class Study:
     entry: Entry | None = None
     probes: list[Probe] | None = None  # None for a silent cell
     calls: list[Probe] | None = None  # a silent cell's few probes, all of them inside functions
+    # Samples of the host blocks that are too small for events: the user's frames, and the size.
+    small: list[tuple[tuple[Frame, ...], int]] = field(default_factory=list)
 
 
 @dataclass(eq=False)

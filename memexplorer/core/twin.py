@@ -263,7 +263,10 @@ def set_mode(mode: int) -> int:
 
 
 def watch_sites(on_site: Callback | None) -> None:
-    """From now on, call `on_site(space, size)` before each stack's first large allocation."""
+    """From now on, call `on_site(space, size)` before each stack's first large allocation.
+
+    The C recorder also calls it for a stack's first small host block of each magnitude.
+    """
     _state.on_site, _state.visited = on_site, set()
 
 

@@ -156,6 +156,6 @@ def read(kind: type) -> tuple[Object, dict[str, Any], list[type]] | None:
     if not members.keys().isdisjoint(_INTERCEPTING):
         return None
     made = Object(is_class=True, name=kind.__name__, is_tuple=is_tuple, is_enum=is_enum)
-    made.inherited = inherited
+    made.inherited, made.is_abstract = inherited, type(kind) is abc.ABCMeta
     made.has_hooks = not all(map(_is_own, bases)) or any(_is_a_hook(*m) for m in members.items())
     return made, members, bases

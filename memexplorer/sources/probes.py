@@ -7,6 +7,7 @@ from argparse import Namespace
 from types import FrameType, ModuleType
 from typing import Any
 
+from ..core.libraries import is_library
 from ..core.operands import Entry, Probe, Source, parse
 from ..core.stacks import Frame, Stacks
 from . import arrays
@@ -56,6 +57,15 @@ def is_wanted(size: int, count: int, *, is_silent: bool) -> bool:
         return count < MAX_PROBES
     is_watched = sys.version_info < (3, 12) and bool(sys.gettrace() or sys.getprofile())
     return size >= _LEAST_SILENT and count < _MAX_SILENT and not is_watched
+
+
+def user_frames(stacks: Stacks, frame: FrameType | None) -> tuple[Frame, ...]:
+    """Returns the places of a frame and its nearest callers, up to the first in a library."""
+    found: list[Frame] = []
+    while frame and len(found) < 2 * _MAX_FRAMES and not is_library(frame.f_code.co_filename):
+        found.append(stacks.frame(frame.f_code, frame.f_lasti))
+        frame = frame.f_back
+    return tuple(found)
 
 
 def take(

@@ -10,8 +10,10 @@ from contextlib import contextmanager
 from types import FrameType
 from typing import Any
 
+from ..core import events as ev
 from ..core import spaces as sp
 from ..core.faults import has_room, shielded
+from ..core.libraries import is_library
 from ..core.observations import AllocatorState
 from ..core.record import Record
 from ..core.recorder import COMPILED, HAS_GIL, hot, own_work, uninterrupted
@@ -304,7 +306,17 @@ class Session:
                 self.record.drain()
                 self._is_damaged = was_damaged
 
+    def _note_small(self, frame: FrameType, size: int) -> None:
+        if has_room() and not is_library(frame.f_code.co_filename):
+            with shielded("noting a small array"), self.record.lock:
+                frames = probes.user_frames(self.record.stacks, frame)
+                for span in (s for s in self.record.open if len(s.study.small) < probes.MAX_PROBES):
+                    span.study.small.append((frames, size))
+
     def _on_site(self, space: int, size: int) -> None:
+        if size < ev.LARGE:
+            self._note_small(sys._getframe(1), size)
+            return
         is_silent = all(span.study.probes is None for span in list(self.record.open))
         if not (probes.is_wanted(size, len(self._probed), is_silent=is_silent) and has_room()):
             return

@@ -11,12 +11,14 @@ from typing import Any
 from ...core.operands import WORD, Entry, Foreign, Source, Variables, parse
 from ...core.record import Record
 from ...sources import probes
+from ...sources import session as sessions
 from ...sources.loaded import imported
 from ..code.emit import BlockedError
 from ..code.liveness import bound, mentions, updates
 from ..code.reflection import quoted, reflected
 from ..code.text import FUNCTIONS, last_name, text_of, walk
 from ..graph import Graph
+from . import audit
 from .evidence import Evidence, origin
 from .flow import build
 
@@ -133,7 +135,22 @@ class Callers:
         _need_visible_calls(function, (ways | {"."}) if classes else ways, graphs)
         if not _are_followed(_mentions(texts, function, definitions), graphs):
             raise BlockedError(f"`{function}` is also called from code that cannot be followed")
+        if not self._agrees_with_the_record((home.file, function), runs):
+            raise BlockedError(f"another cell ran `{function}` in ways that could not be followed")
         return runs
+
+    def _agrees_with_the_record(self, function: tuple[str, str], runs: list[Entry]) -> bool:
+        """Whether each other cell in which a function allocated is followed as it really ran."""
+        spans = {id(span.study.entry): span for span in list(self._record.spans)}
+        for entry in (entry for cell in self._cells for entry in self._seen(cell)):
+            with sessions.reading(self._record):
+                seen = audit.sightings(self._record, spans[id(entry)])
+            seen = [x for x in seen if function in ((f.file, f.function) for f in x.frames)]
+            if seen and not any(entry is run for run in runs):
+                return False
+            if seen and function in audit.misjudged(self._graph(entry, {}), seen):
+                return False
+        return True
 
     def _runs_of(
         self, trees: Mapping[str, ast.Module], names: set[str], *, is_special: bool

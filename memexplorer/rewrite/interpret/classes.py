@@ -94,6 +94,8 @@ class Classes(Statements):
         kind = Object(is_class=True, name=statement.name, is_enum=any(p in _ENUMS for p in paths))
         if not kind.is_enum:
             kind.bases = ancestors([base for each in bases if (base := self._base(each))])
+        kind.is_abstract = bool(makers) or "abc.ABC" in paths
+        kind.is_abstract |= any(base.is_abstract for base in kind.bases)
         own = self._class_body(statement, kind)
         for base in reversed(kind.bases):
             kind.attributes |= {k: v for k, v in base.attributes.items() if k not in base.inherited}

@@ -71,10 +71,11 @@ class Doubts(Machine):
     def _either(self, kept: Any, other: Any) -> Any:
         if type(kept) is Plain and kept.value is None:
             return dataclasses.replace(kept, is_steady=False, born=OLDER)
+        are_other_shapes = type(kept) is type(other) is tuple and len(kept) != len(other)
         if _are_records(kept, other):
             for name, x in kept.attributes.items():
                 kept.attributes[name] = self.with_doubt(x, other.attributes[name])
-        elif kept != other and type(kept) not in (list, tuple, dict):
+        elif kept != other and (type(kept) not in (list, tuple, dict) or are_other_shapes):
             self.escape((kept, other))
             if path := escape.path_of_result([kept, other]):
                 return Unknown(None, next(iter(buffers_in(kept)), None), (kept, other), path)

@@ -188,6 +188,7 @@ class Evidence:
         self.tried: dict[Hashable, bool] = {}  # calls that have not run: whether trials sized them
         self.undescribed: set[Hashable] = set()  # calls that ran, and are tried for their shapes
         self.streams: set[int] = set()  # that blocks were allocated on
+        self.misjudged: set[Hashable] = set()  # the code that audit.py found to have run otherwise
         self.is_learning = False  # the text is the one that ran, so the record's positions fit it
         self.has_failed = False  # the run ended in an error
         self._named: set[int] = set()  # blocks that last only for as long as their variables

@@ -170,7 +170,7 @@ def operate(machine: Machine, op: type, operands: list[Any]) -> Any:
         if Unknown in map(type, operands):
             return Plain(True, is_known=False)
         are_plain = type(first) is type(last) is Plain
-        same = first.value is last.value if are_plain else first == last
+        same = first.value is last.value if are_plain else _is_one(first, last)
         made = machine.plain(same == (op is ast.Is), operands if are_plain else ())
         if not all(type(x) in (Plain, Array, Library) for x in operands):  # no guard covers it
             made.born = OLDER
@@ -190,6 +190,13 @@ def operate(machine: Machine, op: type, operands: list[Any]) -> Any:
         elif not first.lengths and op is ast.Add:
             made.length = last.length
     return made
+
+
+def _is_one(first: Any, last: Any) -> bool:
+    """Answers `is` for values other than two plain ones, or raises."""
+    if type(first) is type(last) is Array and may_overlap(first, last):
+        raise NotUnderstoodError
+    return first is last or (type(first) is Library and first == last)
 
 
 def contains(machine: Machine, table: dict[Any, Any], key: Any) -> Plain:

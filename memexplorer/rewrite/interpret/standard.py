@@ -154,7 +154,10 @@ class Standard(Lazy):
     def _do_isinstance(self, _: ast.AST, value: Any, kind: Any) -> Plain:
         if id(value) in self.iterators:
             raise NotUnderstoodError
-        return Plain(_is_instance(value, kind), is_steady=getattr(value, "is_steady", True))
+        found = Plain(_is_instance(value, kind), is_steady=getattr(value, "is_steady", True))
+        kinds = kind if type(kind) is tuple else [kind]
+        found.is_steady &= found.value or not any(getattr(x, "is_abstract", 0) for x in kinds)
+        return found
 
     def _do_callable(self, _: ast.Call, value: Any) -> Any:
         if type(function_of(value)) is Closure:

@@ -4,11 +4,14 @@ import ast
 from collections import Counter
 from collections.abc import Callable
 
-from ..code.text import walk
+from ..code.text import last_name, walk
 from ..graph import Access, Buffer, Graph, Node, Plain
 from ..ops import arranging
 from ..ops.table import row_of
-from . import escape
+from . import detours, escape
+
+Finder = Callable[[Graph], set[Buffer]]
+_RESHAPING = ("shape", "dtype", "strides", "resize")
 
 
 def in_kind(graph: Graph) -> set[Buffer]:
@@ -16,14 +19,29 @@ def in_kind(graph: Graph) -> set[Buffer]:
     runs = Counter[ast.AST]()
     for node in graph.nodes:
         runs[node.tree] += node.weight if node.op == "opaque" else 0
-    if not graph.sampled and all(count <= 1 for count in runs.values()):
+    squeezes = {node for node in graph.nodes if node.op == "squeeze"}
+    if squeezes:  # a length that turns out to be 1 loses its axis
+        varying = made_from(
+            graph, lambda node: row_of(node.op).picks_by_value or has_unsteady_size(node)
+        )
+        squeezes = {n for n in squeezes if n.inputs[0].buffer in varying and not n.settings}
+    if not (squeezes or _unsure(graph)) and all(count <= 1 for count in runs.values()):
         return set()
-    return made_from(graph, lambda node: runs[node.tree] > 1 and not _follows_its_inputs(node))
+    return made_from(
+        graph, lambda n: n in squeezes or (runs[n.tree] > 1 and not _follows_its_inputs(n))
+    )
 
 
 def in_length(graph: Graph) -> set[Buffer]:
     """Returns the buffers whose type or length may differ from turn to turn."""
     return in_kind(graph) | made_from(graph, has_unsteady_size)
+
+
+def in_layout(graph: Graph) -> set[Buffer]:
+    """Returns the buffers whose type or order in memory may differ from what the graph shows."""
+    found = detours.of_other_layouts(graph)
+    made = made_from(graph, lambda node: any(x.buffer in found for x in node.inputs))
+    return in_kind(graph) | found | made
 
 
 def has_unsteady_size(node: Node) -> bool:
@@ -54,13 +72,21 @@ def made_from(
     is_barrier: Callable[[Node], bool] = lambda _: False,
 ) -> set[Buffer]:
     """Returns the buffers that come from some nodes, or from items that a loop skips."""
-    found = set(graph.sampled)
+    found = _unsure(graph)
     for node in graph.nodes:
         if node.outputs and is_source(node):
             found.update(x.buffer for x in node.outputs)
         elif any(x.buffer in found for x in node.inputs) and not is_barrier(node):
             found.update(x.buffer for x in node.outputs if x.buffer.born >= node.time)
     return found
+
+
+def _unsure(graph: Graph) -> set[Buffer]:
+    """Returns the buffers that stand for others, or whose arrays change their kind in place."""
+    opaque = (node for node in graph.nodes if node.op == "opaque")
+    reshaping = (n for n in opaque if last_name(getattr(n.tree, "func", n.tree)) in _RESHAPING)
+    reshaped = {x.buffer for node in reshaping for x in node.inputs[:1]}
+    return graph.sampled | detours.of_other_kinds(graph) | reshaped
 
 
 def _follows_its_inputs(node: Node) -> bool:

@@ -19,6 +19,7 @@ from ..graph import (
     parts,
     top_visits,
 )
+from ..interpret import detours
 from ..interpret.keys import steady_key
 from .unseen import key_of, unseen
 
@@ -112,7 +113,7 @@ class Members:
         # The keys that code outside the graph may read, and the owners that it may pass on whole.
         self._unseen: dict[frozenset[Visit], tuple[set[str], set[int]] | None] = {}
         self._uses: dict[int, list[MemberUse]] = defaultdict(list)
-        self._blurred: set[int] = set()  # the owners that may be used in ways that we do not see
+        self._blurred = detours.mistakable(graph)  # owners that may be used in ways we do not see
         counts = Counter((touch.tree, touch.visit) for touch in graph.touches)
         for touch in graph.touches:
             self.owners[id(touch.owner)] = touch.owner

@@ -35,6 +35,8 @@ from ..interpret.machine import buffers_in
 from ..ops.table import row_of
 from .memory import Profile
 
+_FRAMES = re.compile(r"\b(f_locals|getargvalues|capture_locals|_getframe|currentframe|tb_frame)\b")
+_ONLY_READING = re.compile(r"\s*(#|%(run|load|pycat|edit)\b|!(cat|python\w*)\b[^>]*$)")
 _OPERATOR = re.compile(
     r"\bdef __(r?(add|sub|mul|matmul|truediv|floordiv|mod|pow|and|x?or|[lr]shift)|array_ufunc)__\b"
 )
@@ -61,9 +63,13 @@ def other_cells(record: Record, history: Iterable[str], editor: Iterable[str]) -
 
 
 def written_by(cells: Iterable[str]) -> set[str]:
-    """Returns the names, without their folders, of the modules that `%%writefile` cells make."""
-    heads = (re.match(r"\s*%%(?:write)?file .*?([\w.-]+\.py)\b", cell) for cell in cells)
-    return {head[1] for head in heads if head}
+    """Returns the names, without their folders, of the modules that cells may write.
+
+    Code that only imports a module has no need of its file's name, so any mention of that counts.
+    """
+    lines = (line for cell in cells if ".py" in cell for line in cell.split("\n"))
+    codes = (line.partition("  #")[0] for line in lines if not _ONLY_READING.match(line))
+    return {name for code in codes for name in re.findall(r"[\w.-]*\.py\b", code)}
 
 
 def data_names(graph: Graph) -> set[str]:
@@ -154,7 +160,8 @@ class Notebook:
 
     def is_written(self, source: Source) -> bool:
         """Whether a cell makes this file, so that its next run would take an edit out again."""
-        return os.path.basename(source.file) in self.written
+        is_any = source.is_file and ".py" in self.written  # as in `name + ".py"`
+        return is_any or os.path.basename(source.file) in self.written
 
     def _others(self, source: Source) -> list[str]:
         own = body_of(source.text)
@@ -171,7 +178,7 @@ class Notebook:
         return {name for code in codes for name in names_in(code)}
 
     def _liveness(self, text: Text) -> Liveness:
-        reads_frames = any("f_locals" in other for other in self.texts)
+        reads_frames = any(map(_FRAMES.search, self.texts))
         return Liveness(text, self.readers(text.source), reads_frames=reads_frames)
 
     def readers(self, source: Source) -> Readers:

@@ -370,17 +370,18 @@ def _apart(site: Site, visit: Visit, first: str, second: str, library: str) -> C
     return Need.APART.of(second, first, xp=site.alias(visit, library))
 
 
-def may_differ(site: Site, visits: list[Visit], *, in_length: bool = False) -> bool:
-    """Whether statements may meet arrays of other kinds in runs that we have not followed."""
-    find = unsteady.in_length if in_length else unsteady.in_kind
-    if not find(site.graph).isdisjoint(buffers_in(list(inputs_of(visits).values()))):
-        return True
-    return may_differ_in_callers(site, visits[0], in_length=in_length)
+def may_differ(site: Site, visits: list[Visit], find: unsteady.Finder = unsteady.in_kind) -> bool:
+    """Whether any run of some statements may meet other arrays than the graph shows."""
+    own, unsure = {visit.statement for visit in visits}, find(site.graph)
+    for first in site.visits_of(visits[0].statement) if unsure else ():
+        run = [visit for visit in first.block if visit.statement in own]
+        if not unsure.isdisjoint(buffers_in(list(inputs_of(run).values()))):
+            return True
+    return may_differ_in_callers(site, visits[0], find)
 
 
-def may_differ_in_callers(site: Site, visit: Visit, *, in_length: bool = False) -> bool:
+def may_differ_in_callers(site: Site, visit: Visit, find: unsteady.Finder) -> bool:
     """Whether another cell's call of a statement's function has to do with such arrays."""
-    find = unsteady.in_length if in_length else unsteady.in_kind
     if not isinstance(owner := visit.text.scope(visit.statement), ast.FunctionDef):
         return False
     others = site.notebook.callers.graphs(site.first, owner.name, visit.text.source)

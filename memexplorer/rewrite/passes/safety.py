@@ -15,6 +15,7 @@ from ..code.liveness import free_names, local_names, mentions, parameters, reads
 from ..code.names import Meanings, is_patched
 from ..code.text import LOOPS, Text, is_path, is_simple, last_name, walk
 from ..graph import Activation, Graph, Plain, Visit
+from ..interpret import unsteady
 from ..model import rounding
 from ..model.notebook import data_names
 from ..model.prices import ROUNDING, Loss, Price
@@ -287,10 +288,13 @@ def _cover_every_run(site: Site, change: Change, *, is_for_a_budget: bool) -> No
         return
     is_about_lengths = any(guard.need.topic is Topic.LENGTHS for guard in change.guards)
     is_about_lengths |= change.needs_lengths or (has_inner_guards and change.kind == "lists")
+    find = unsteady.in_length if is_about_lengths else unsteady.in_kind
     if is_tested:
-        is_unsure = guards.may_differ(site, change.visits, in_length=is_about_lengths)
+        is_unsure = guards.may_differ(site, change.visits, find)
     else:
-        is_unsure = guards.may_differ_in_callers(site, change.visits[0], in_length=is_about_lengths)
+        is_unsure = guards.may_differ_in_callers(site, change.visits[0], find)
+    if any(guard.need is Need.C_ORDER for guard in change.guards):
+        is_unsure |= guards.may_differ(site, change.visits, unsteady.in_layout)
     if not is_unsure:
         return
     is_long = "\n" in change.old_code and not is_for_a_budget

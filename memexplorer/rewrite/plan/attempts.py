@@ -12,6 +12,7 @@ from ..code.assertion import Asserts
 from ..code.emit import BlockedError, code_of
 from ..code.text import walk
 from ..graph import Array, Graph, Node, NotUnderstoodError, Visit, kinds_of
+from ..interpret import audit
 from ..model.memory import Profile
 from ..model.prices import TIME, TIMED, Prices
 from ..model.timed import is_timed
@@ -194,6 +195,8 @@ class Attempts:
         objections = map(self._scope.evidence.objection, change.visits)
         if change.computes and (why := max(objections, default="")):
             raise BlockedError(why)
+        if change.computes or change.guards:
+            audit.need_agreement(self._scope.evidence.misjudged, change.visits)
         if key_of(change) in self._goal.inexact:
             change.rounds, change.is_magnified = [*change.rounds, *change.may_round], True
         safety.admit(site, change, is_for_a_budget=self._goal.budget is not None)

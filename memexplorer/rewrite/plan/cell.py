@@ -14,6 +14,7 @@ from ...core.stacks import Frame
 from ...sources import session as sessions
 from ...sources.modules import as_loaded
 from ..graph import Graph, Visit, outermost
+from ..interpret import audit
 from ..interpret.callers import problems
 from ..interpret.evidence import Evidence
 from ..interpret.flow import MOST_WORK as MOST_FOR_A_GRAPH
@@ -79,6 +80,8 @@ class CellScope(Scope):
             if known == evidence.extent:
                 break
         evidence.learn_workspaces(graph)
+        with sessions.reading(self.record):
+            evidence.misjudged = audit.misjudged(graph, audit.sightings(self.record, self.span))
         if not self.span.error:
             peak = self.span.tally(self.space).peak
             evidence.stay_under(graph, Profile(graph).recorded_levels, peak)

@@ -1,5 +1,6 @@
 """Keeps a trial short: it counts turns and calls, and watches the time."""
 
+import ast
 import functools
 import itertools
 import time
@@ -9,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from ..code.text import LOOPS, walk
 from ..ops.pure import small
 
 _MOST_CALLS = 20_000  # of the user's functions, in one run
@@ -52,10 +54,19 @@ def narrow(base: Any) -> Any:
     return base
 
 
+def branches_in_a_loop(statements: Iterable[ast.stmt]) -> bool:
+    """Whether a loop has code that only some turns run, which cutting it short might leave out."""
+    nodes = (node for statement in statements for node in walk(statement))
+    loops = (node for node in nodes if isinstance(node, LOOPS) or hasattr(node, "generators"))
+    inside = (node for loop in loops for node in walk(loop))
+    return any(isinstance(node, ast.IfExp) or getattr(node, "ifs", None) for node in inside)
+
+
 class Bounds:
     """Ends each loop of a trial after `turns`, and gives up a run that has `total` in all."""
 
-    def __init__(self, turns: int, total: int, deadline: float) -> None:
+    def __init__(self, turns: int, total: int, deadline: float, *, may_cut: bool = True) -> None:
+        self._may_cut = may_cut
         self.turns, self._total, self.deadline = turns, total, deadline
         self.longest = 0  # of the loops that were cut short: the most turns, as far as is known
         self._turns_left = self._calls_left = 0
@@ -86,6 +97,8 @@ class Bounds:
 
     def _turn(self, length: int, number: int, item: Any) -> Any:
         self._check_time()
+        if number == self.turns and not self._may_cut:
+            raise StoppedError("a branch there may be taken only in turns that a check leaves out")
         if number == self.turns:
             self.longest = max(self.longest, length, number + 1)
             raise StopIteration

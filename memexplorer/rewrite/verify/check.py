@@ -24,7 +24,7 @@ from ..ops.backends import backend_of
 from ..ops.pure import OWN
 from ..passes.change import Change
 from . import compare, data, sums
-from .bounds import Bounds, StoppedError, TooManyTurnsError
+from .bounds import Bounds, StoppedError, TooManyTurnsError, branches_in_a_loop
 from .compare import MismatchError, Outputs, RoundingError
 from .data import Style
 from .private import MOST_MEASURED, UncheckedError, Wait, metered, private
@@ -281,6 +281,8 @@ def check(session: Session, change: Change, profile: Profile, liveness: Liveness
         return _Check(session, Trial(change, nodes, liveness, bounds), profile).run()
 
     try:
+        if change.tile and branches_in_a_loop(change.statements):
+            return within(Bounds(*_ALL_TURNS, deadline, may_cut=False))
         for counts in _FEW_TURNS[:-1]:
             with suppress(TooManyTurnsError):
                 return _cut_or_whole(within, Bounds(*counts, deadline))

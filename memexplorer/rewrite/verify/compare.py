@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...sources.arrays import array_base, owner
+from ..ops.pure import OWN
 from .data import to_host
 
 # A float may differ by this many units in the last place of its own size plus its array's typical
@@ -38,11 +39,7 @@ Outputs = dict[str, Output]
 
 def gather(things: dict[str, Any], sample: int | None = None) -> Outputs:
     """Copies arrays and numbers to the host; with `sample`, about so many values of each."""
-    flat = dict(things)
-    for name, thing in things.items():
-        if isinstance(thing, tuple | list):
-            flat |= {f"{name}[{i}]": item for i, item in enumerate(thing)}
-            flat[name] = len(thing)
+    flat = _flattened(things)
     arrays = {name: thing for name, thing in flat.items() if array_base(type(thing))}
     found = {}
     for name, thing in flat.items():
@@ -57,6 +54,20 @@ def gather(things: dict[str, Any], sample: int | None = None) -> Outputs:
         elif isinstance(thing, int | float | complex | np.generic):
             found[name] = Output(type(thing), np.asarray(thing), frozenset())
     return found
+
+
+def _flattened(things: dict[str, Any]) -> dict[str, Any]:
+    """Names all that is inside containers and the trial's objects. Each gives way to its length."""
+    flat, seen = {}, set[int]()
+    for name, thing in (pending := list(things.items())):
+        items = vars(thing) if type(thing).__module__ == OWN and hasattr(thing, "__dict__") else {}
+        if isinstance(thing, tuple | list | dict):
+            items = thing if isinstance(thing, dict) else dict(enumerate(thing))
+        flat[name] = len(items) if items or isinstance(thing, tuple | list | dict) else thing
+        if id(thing) not in seen:
+            seen.add(id(thing))
+            pending += ((f"{name}[{key!r}]", item) for key, item in items.items())
+    return flat
 
 
 def _sampled(array: Any, count: int | None) -> Any:

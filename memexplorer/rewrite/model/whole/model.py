@@ -18,6 +18,7 @@ from ....sources.modules import Modules
 from ...code.liveness import writes
 from ...code.text import FUNCTIONS, Text
 from ...graph import NEVER, Array, Graph, Node, Unknown, top_visits
+from ...interpret import audit
 from ...interpret.escape import callee_path
 from ...interpret.evidence import Evidence
 from ...interpret.flow import build
@@ -107,6 +108,7 @@ class Model:
         with sessions.reading(record):
             first_runs = in_one_go(record, joined.cells, space)
             self.evidence = Runs(record, joined, space, now, first_runs)
+            self._sightings = [x for s in first_runs.values() for x in audit.sightings(record, s)]
         self.recorded = Recorded(joined.cells, first_runs, space)
         self._cell_peaks = functools.lru_cache(4)(cell_peaks)
 
@@ -159,6 +161,7 @@ class Model:
             elif known != self._extent():
                 graph = self._read_the_record()
         evidence.learn_workspaces(graph)
+        evidence.misjudged = audit.misjudged(graph, self._sightings, evidence.line_of)
         evidence.is_learning = False
         self.recorded.compare(Profile(graph))
 

@@ -1,15 +1,16 @@
 """The rules of algebra that work with the diagonal alone of a diagonal matrix."""
 
 import ast
+import re
 from typing import Any, NamedTuple
 
-from ....core.operands import parse
 from ...code.conditions import Condition, Need
 from ...code.emit import BlockedError, TooSlowError, comments_in, operand, piece, with_comments
 from ...code.liveness import reads, stores_in
-from ...code.text import assigned_name, last_name, walk
+from ...code.text import assigned_name
 from ...graph import OLDER, Array, Visit
-from ...interpret.escape import may_be_changed
+from ...interpret.escape import callee_path, may_be_changed
+from ...interpret.machine import buffers_in
 from ...model.prices import Loss
 from ...ops import arranging
 from ...ops.table import row_of
@@ -23,8 +24,12 @@ from ..steps import arguments, factors, is_matmul, is_pure, is_scalar, op_of, pa
 from ..uses import Occurrences
 
 _IDENTITIES = ("eye", "identity")
-# These tell -0.0 from 0.0. In a factorization, that can flip the sign of a vector.
-_SEEING_SIGNS = frozenset({"angle", "arctan2", "signbit", "copysign", "qr", "eig", "eigh", "svd"})
+# The sign of a zero makes no difference to these calls, and at most passes through the next.
+_BLIND = re.compile(
+    r"(.*linalg\.)(cho\w+|solve\w*|p?inv|det|slogdet|lu_\w+|norm|eigvalsh)"
+    r"|matmul|dot|sum|mean|trace|abs|absolute|exp|square|matplotlib\..*|builtins\.print"
+)
+_PASSING = ("load", "view", "transpose", "copy", "astype", "add", "subtract", "multiply")
 
 
 class _Diagonal(NamedTuple):
@@ -140,6 +145,20 @@ def _is_finite(site: Site, visit: Visit, tree: ast.expr) -> bool:
     return is_own and is_drawn and is_last and not is_written and not binders[1:]
 
 
+def _may_show_signed_zeros(site: Site, visit: Visit, tree: ast.expr) -> bool:
+    """Whether a result may reach a step that is not known to treat -0.0 like 0.0."""
+    runs = (run.values.get(tree) for run in site.visits_of(visit.statement))
+    buffers = set(buffers_in(list(runs)))
+    for node in site.graph.nodes:
+        if node.tree is not tree and any(x.buffer in buffers for x in node.inputs):
+            if node.op in _PASSING:
+                buffers.update(x.buffer for x in node.outputs)
+            elif not _BLIND.fullmatch(callee_path(node) if node.op == "opaque" else node.op):
+                return True
+    kept = (name for name, x in site.graph.results.items() if buffers & set(buffers_in(x)))
+    return not all(map(site.notebook.is_read_only_before, kept))
+
+
 def shifted(site: Site, visit: Visit, tree: Any) -> Change | None:
     """Respells the sum or difference of a matrix and a diagonal one as a step on its diagonal."""
     if not isinstance(tree, ast.BinOp):
@@ -151,9 +170,8 @@ def shifted(site: Site, visit: Visit, tree: Any) -> Change | None:
     else:
         return None
     guards.need_named_leaves(visit, [tree])
-    named = (last_name(each) for text in site.notebook.texts for each in walk(parse(text)))
-    if seeing := _SEEING_SIGNS.intersection(named):
-        raise BlockedError(f"the sum turns -0.0 into 0.0, which `{min(seeing)}` can tell apart")
+    if _may_show_signed_zeros(site, visit, tree):
+        raise BlockedError("the sum turns -0.0 into 0.0, which later code may tell apart")
     code, sign = piece(visit.text, other), "-" if isinstance(tree.op, ast.Sub) else "+"
     if sign == "-" and made is tree.left:
         code, sign = f"0 - {operand(code)}", "+"  # a bare minus would give negative zeros
