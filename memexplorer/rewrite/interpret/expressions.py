@@ -325,11 +325,10 @@ class Expressions(Doubts):
         if type(base) is Wrapper and base.role is Role.SUPER:
             self.graph.touches.append(Touch(base.given[0], tree.value, self.visit, self.now))
             return self.member_of(tree, base.given[0], name, base.function)
-        if type(base) in (list, dict) or (keys.is_text(base) and name in python.ON_TEXTS):
+        if python.has_method(base, name):
             return Method(base, name)
-        if type(base) is Sparse:
-            turned = Sparse(base.library, base.shape[::-1], base.dtype)
-            return {"T": turned, "dot": Method(base, name)}[name]
+        if type(base) is Sparse and name == "T":
+            return Sparse(base.library, base.shape[::-1], base.dtype)
         if type(base) is slice:
             return getattr(base, name)
         if type(base) is Plain and not name.startswith("_"):

@@ -40,6 +40,7 @@ from ..ops.backends import BACKENDS, CUPY, NUMPY, Backend, backend_of
 from ..ops.effect import Call, Effect, Result, array
 from ..ops.table import ELEMENTWISE, FINDING, PICKING, ROWS, effect_of
 from . import escape
+from .constants import Constants
 from .converting import Converter
 from .deeds import only_reads
 from .elision import elided
@@ -104,7 +105,7 @@ class Machine:
         self.untracked: dict[int, Any] = {}  # containers that changed in unknown ways, by their ids
         self.iterators: set[int] = set()  # the ids of the values that one loop uses up
         self.incomplete: dict[int, Any] = {}  # those that may have more members than we know
-        self.shifts = Shifts()
+        self.shifts, self.constants = Shifts(), Constants()
         # For each value that makes its items on demand: itself, its sources, and what feeds a loop.
         self.lazy: dict[int, tuple[Unknown, Any, Callable[[Body], Any]]] = {}
         self.heads: set[ast.AST] = set()  # the expressions whose items are used up at once
@@ -202,7 +203,10 @@ class Machine:
             call = call._replace(name="nonzero")
         if call.name in FINDING:
             named = {"share": self.share(tree, array(args[0])), **named}
-        return self.add(call, tree, effect_of(call, args, named), given)
+        made = self.add(call, tree, effect_of(call, args, named), given)
+        if type(made) is Array and made.node and not (made.ndim or named):
+            self.constants.note(made.node, args)
+        return made
 
     def share(self, tree: ast.AST, mask: Array) -> float:
         """Returns the fraction of a mask that is true, which is the same for each use of it."""
@@ -219,6 +223,8 @@ class Machine:
         node.axes = [axes for _, axes in effect.inputs] + [r.axes for r in effect.results]
         node.numbers, node.extents = effect.numbers, effect.extents
         node.combine, node.writes = effect.combine, effect.writes
+        if effect.writes:
+            self.constants.forget(effect.writes)
         used = {*effect.numbers, *(n for n, _ in effect.extents)}
         node.settings = [x for x in arguments if type(x) is Plain and x not in used]
         for result in effect.results:

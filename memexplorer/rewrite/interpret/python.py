@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ...core.operands import Library, Object
+from ...core.operands import Library, Object, Sparse
 from ..graph import (
     OLDER,
     Access,
@@ -55,7 +55,7 @@ _OPERATORS: dict[type, Callable[..., Any]] = {
 _ON_NUMBERS = {"int", "float", "complex", "bool", "abs", "min", "max", "round", "range", "sum"}
 _ON_NUMBERS |= {"any", "all", "divmod", "pow", "len", "type"}
 _NUMPY_ON_NUMBERS = {"prod", "sum", "max", "min", "dtype", "finfo", "iinfo", *ELEMENTWISE}
-ON_TEXTS = ("lower", "upper", "strip", "startswith", "endswith")  # the methods that we follow
+_ON_TEXTS = ("lower", "upper", "strip", "startswith", "endswith")  # the methods that we follow
 _CONSTANTS = ("pi", "e", "inf", "nan", "newaxis", "euler_gamma", "tau")
 # The number of arguments with which a draw gives one of Python's own numbers.
 _ONE_DRAW = {"random": 0, "rand": 0, "randn": 0, "uniform": 2, "normal": 2, "randint": 2}
@@ -86,6 +86,15 @@ def library_attribute(machine: Machine, base: Library, name: str) -> Any:
         if name in _CONSTANTS or (type(value) is type and issubclass(value, np.number | np.bool_)):
             return machine.plain(value)
     return Library(f"{base.path}.{name}")
+
+
+def has_method(value: Any, name: str) -> bool:
+    """Whether a value is no array and none of the user's, and we may follow this method of it."""
+    if type(value) is not Plain:
+        return type(value) in (list, dict) or (type(value) is Sparse and name == "dot")
+    if isinstance(value.value, np.number):
+        return name in ("astype", "item")
+    return type(value.value) is str and name in _ON_TEXTS
 
 
 def builtin(machine: Machine, name: str) -> Any:
@@ -297,7 +306,10 @@ def number(machine: Machine, value: Any) -> Any:
         return value
     if value.size != 1:
         raise NotUnderstoodError
-    return read_out(machine, value)
+    found = read_out(machine, value)
+    if constant := machine.constants.of(value, machine.visit):
+        return machine.plain(constant[0].item(), constant[1], Plain(0, data=found.data))
+    return found
 
 
 def read_out(machine: Machine, x: Array) -> Plain:

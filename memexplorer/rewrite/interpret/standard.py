@@ -87,7 +87,7 @@ class Standard(Lazy):
             kind = "text" if type(callee.owner) is Plain else type(callee.owner).__name__
             name, args = f"_{kind}_{callee.function}", [callee.owner, *args]
             if kind == "text":
-                return self._text_method(callee.function, args, named)
+                return self._plain_method(callee.function, args, named)
             if kind in ("dict", "list") and hasattr(self, name):
                 return getattr(self, name)(tree, *args, **named)
             return super().invoke(tree, callee, args[1:], named)
@@ -247,10 +247,10 @@ class Standard(Lazy):
     def _do_cupy_random_default_rng(self, _: ast.Call, seed: Any = None) -> Any:
         return python.generator(self, "cupy", seed)
 
-    def _text_method(self, name: str, args: list[Any], named: Variables) -> Any:
-        if named or name not in python.ON_TEXTS:
+    def _plain_method(self, name: str, args: list[Any], named: Variables) -> Any:
+        if named:
             raise NotUnderstoodError
-        return python.evaluate(self, getattr(str, name), *args)
+        return python.evaluate(self, getattr(type(args[0].value), name), *args)
 
     def _do_enumerate(self, tree: ast.Call, items: Any, start: Any = None) -> Any:
         is_listed = type(items) in (tuple, list) and start is None

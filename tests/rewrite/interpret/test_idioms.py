@@ -32,7 +32,7 @@ CHOICES = {
         "z = np.asanyarray(x) * 2",
         "z = np.array((x, y))",
         "z = np.empty(len(x), complex)\nz.real = x * y\nz.imag = 0",
-        "match [n, n]:\n    case [*_]:\n        z = x * 2",
+        "z = np.ones(np.ceil(len(x) / 2.5).astype(int) * 5)",
         "z = x / max(y)",
         "items = [x]\nitems += [y * 2]\nz = items[1]",
         "def f(a, b, c, d): return x * d\nz = f(*k)",
@@ -64,6 +64,24 @@ def test_an_object_from_either_branch_is_followed_with_its_doubts():
     code = f"{VECTOR}v = V(x)\nif float(x[0]) > 1:\n    v = V(m)\nz = v.a * 2"
     z = graph_of(code).results["z"]
     assert (z.nbytes, z.is_doubtful) == (UNIT, True)
+
+
+@pytest.mark.parametrize(
+    ("change", "length"),
+    [
+        ("", 35),
+        ("c += 1", None),
+        ("c[...] = k[0]", None),
+        ("if float(x[0]) > 1:\n    c = np.sqrt(2.0)", None),
+        ("np.put(c, 0, 1)", None),
+        ("if n > 5:\n    c *= 2", None),
+        ("for i in range(9):\n    c = c * 2", None),
+    ],
+)
+def test_a_gpus_number_is_known_until_it_may_change(change, length):
+    code = f"c = np.sqrt(4.0 * n) * 10\n{change}\nz = int(np.ceil(c).astype(int))"
+    z = graph_of(code, "cupy").results["z"]
+    assert (z.value if z.is_known else None) == length
 
 
 def test_what_is_computed_from_an_unknown_array_keeps_nothing():

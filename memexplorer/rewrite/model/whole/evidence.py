@@ -17,6 +17,7 @@ from ...code.text import last_name, text_of
 from ...graph import NEVER, Activation, Array, Graph, Method, Node, Visit, outermost, parts
 from ...interpret.escape import path_of
 from ...interpret.evidence import Cost, Evidence, origin, with_operands
+from ...ops.backends import NUMPY
 from ..unsized import reached
 from .corrections import Corrections
 from .joined import Joined, cells_of, starts
@@ -33,6 +34,11 @@ def _as_a_function(callee: Any) -> Any:
     """Returns the module's function for a method of a `RandomState`, and any other as it is."""
     match = _LEGACY_DRAW.fullmatch(path_of(callee))
     return Library(f"{match[1]}.random.{match[2]}") if match else callee
+
+
+def _is_an_array(x: Any) -> bool:
+    """Whether a trial's result is an array. An integer on the host may be one of Python's."""
+    return type(x) is Tensor and (x.shape != () or x.dtype.kind in "fc" or x.library != NUMPY.name)
 
 
 def _gives_numbers(node: Node) -> bool:
@@ -220,10 +226,7 @@ class Runs(Evidence):
         callee = _as_a_function(callee)
         result, cost = self.extrapolator(callee, args, named)[0], self.costs.get(key, Cost())
         made = [x for x in parts(result) if type(x) is not tuple]
-        # An integer without axes may really be one of Python's.
-        if not made or not all(
-            type(x) is Tensor and (x.shape or x.dtype.kind in "fc") for x in made
-        ):
+        if not made or not all(map(_is_an_array, made)):
             return
         size = sum(x.nbytes for x in made if x.library == self.library)
         if size <= cost.kept + ev.LARGE:
