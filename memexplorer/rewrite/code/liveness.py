@@ -139,6 +139,8 @@ def updates(statement: ast.stmt) -> set[str]:
     for node in walk(statement):
         if isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store):
             found |= reads(base_of(node))
+        elif isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store):
+            found |= reads(node) if node.attr in ("real", "imag") else set()
         elif getattr(node, "arg", "") == "out" or getattr(node, "attr", "") == "append":
             found |= reads(getattr(node, "value", node))
     return found if not isinstance(statement, ast.Delete) else set()

@@ -47,13 +47,13 @@ _CALLEES = {
     r"builtins\.(int|float|complex|bool|abs|round|sum|min|max|any|all)$|math\.": Access.WRITES,
     r"(numpy|cupy)\.random\.|cupy\.[\w.]*(Kernel|RawModule)\(\)": Access.WRITES,
     _NUMERIC + rf".*\(\)(\.T)?\.({'|'.join(['get', *dir(np.ndarray)])})$": Access.WRITES,
-    r"copy\.deepcopy$": Access.WRITES,
+    r"copy\.deepcopy$|logging\b": Access.WRITES,
     r"scipy\.(interpolate|sparse|spatial|stats)|cupyx\.scipy\.(interpolate|sparse)": HOLDS,
     _NUMERIC + r"(\.[a-z_]\w*)*$": Access.WRITES,
     _NUMERIC: HOLDS,
     r"builtins\.(list|tuple|dict|set|open|zip|enumerate|map|filter|sorted|reversed)\b": HOLDS,
     r"(pandas|xarray|sklearn|skimage|cucim|PIL|cv2|h5py|imageio|tifffile|astropy|numba)\b": HOLDS,
-    r"(tqdm|_?pickle|json|copy|_?functools|itertools|collections|logging|_io)\b": HOLDS,
+    r"(tqdm|_?pickle|json|copy|_?functools|itertools|collections|_io)\b": HOLDS,
 }
 # What these make has no effect when it is dropped, as a temporary file or a connection would.
 _DATA = re.compile(_NUMERIC + r"|(pandas|xarray)\b|builtins\.(list|tuple|dict|set)\b")

@@ -179,8 +179,21 @@ class Interpreter(Managers):
             leaves = isinstance(statement.body[-1], EXITS)
             is_only = not evidence.has_allocated(self.frame, statement.orelse)
             returns = isinstance(statement.body[-1], ast.Return)
-            evidence.branches[key] = ran and (not leaves or (returns and is_only))
+            picks = is_only and self._picks_the_library(statement.body)
+            evidence.branches[key] = picks or (ran and (not leaves or (returns and is_only)))
         return evidence.branches.get(key, False)
+
+    def _picks_the_library(self, block: list[ast.stmt]) -> bool:
+        """Whether a block stores or returns the module of the library that the plan is for."""
+        name = self.evidence.library
+        for statement in block:
+            match statement:
+                case ast.Import(aliases) if any(alias.name == name for alias in aliases):
+                    return True
+                case ast.Assign(value=ast.Name(own)) | ast.Return(ast.Name(own)):
+                    if type(module := self.look_up(own)) is Library and module.path == name:
+                        return True
+        return False
 
     def _loop(self, statement: ast.For | ast.While, feed: Callable[[Body], object]) -> None:
         visit, weight = self.visit, self.weight

@@ -18,6 +18,8 @@ CHOICES = {
     "the command line": "import argparse\ndef main():\n    parser = argparse.ArgumentParser()\n"
     "    parser.add_argument('--slow', action='store_true')\n    args = parser.parse_args([])\n"
     "    if args.slow:\n        import math as xp\n    else:\n        xp = np\n",
+    "a function": "import math, os\ndef module():\n    if os.getpid():\n        return np\n"
+    "    return math\ndef main():\n    xp = module()\n",
     "the environment": "import math, os\ndef main():\n    xp = math if os.getenv('SLOW') else np\n",
 }
 
