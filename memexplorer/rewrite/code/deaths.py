@@ -12,8 +12,8 @@ import re
 from collections.abc import Callable, Container, Sequence, Set
 from typing import Any, NamedTuple
 
-from .liveness import reads, stores, writes
-from .text import EXITS, LOOPS, Text, is_simple, walk
+from .liveness import mentions, reads, stores, updates, writes
+from .text import EXITS, LOOPS, Text, is_parted, is_simple, walk
 
 LAZY = (ast.comprehension, ast.Lambda, ast.IfExp, ast.BoolOp, ast.NamedExpr)
 # Context managers that let an error through.
@@ -33,6 +33,7 @@ class Death(NamedTuple):
 
     statement: ast.stmt
     is_cleared: bool  # the code deletes it later, so it has to stay defined
+    is_unread: bool  # the statement makes or changes the value, and nothing has read that
 
 
 class _Jumps(NamedTuple):
@@ -52,8 +53,9 @@ def _jumps(statement: ast.stmt) -> bool:
 class Sweep:
     """Follows one variable through one scope.
 
-    `reading` gives the names that some code reads, and `turning` has the loops that had a
-    turn. With `is_interruptible`, what a loop carries from turn to turn stays defined throughout.
+    `reading` gives the names that some code reads, and `updating` those that it assigns or writes
+    into. `turning` has the loops that had a turn. With `is_interruptible`, what a loop carries
+    from turn to turn stays defined throughout.
     """
 
     def __init__(
@@ -63,10 +65,12 @@ class Sweep:
         reading: Callable[[Any], Set[str]] = reads,
         turning: Container[ast.AST] = (),
         *,
+        updating: Callable[[ast.stmt], Set[str]] = updates,
         is_interruptible: bool = False,
     ) -> None:
         self._text, self._name, self._reading, self._turning = text, name, reading, turning
-        self._is_interruptible = is_interruptible
+        self._updating, self._is_interruptible = updating, is_interruptible
+        self._is_unread = False  # whether the latest mention so far wrote it
         self._after: dict[ast.stmt, Demand] = {}
         self._by_a_turn: dict[
             ast.stmt, Demand
@@ -159,7 +163,7 @@ class Sweep:
             if is_used and self._may_be_followed(statement):
                 is_used, need = False, self._after[statement]
                 if is_bound and need is not Demand.VALUE:
-                    self._found.append(Death(statement, need is Demand.BINDING))
+                    self._found.append(Death(statement, need is Demand.BINDING, self._is_unread))
                     is_bound = need is Demand.BINDING
         return is_bound
 
@@ -176,6 +180,10 @@ class Sweep:
         if isinstance(statement, ast.Break | ast.Continue):
             self._bound_at_jumps &= is_bound
             return True
+        if not self._is_plain(statement) and self._mentions(statement):
+            self._is_unread = self._name in self._updating(statement)
+        elif self._mentions(getattr(statement, "test", None), getattr(statement, "iter", None)):
+            self._is_unread = False
         if is_simple(statement):
             return self._bound_by_simple(statement, is_bound)
         if not self._is_plain(statement):
@@ -224,6 +232,24 @@ class Sweep:
         is_nested = any(isinstance(owner, LOOPS) for _, owner, _ in self._text.around(loop))
         at_the_end = by_a_turn and (is_bound or (loop in self._turning and not is_nested))
         return self._bound_after(loop.orelse, at_the_end) and at_the_end
+
+
+def last_parallel(text: Text, statement: ast.stmt) -> ast.stmt:
+    """Returns the last of the lines in a row that differ from this one only in names and numbers.
+
+    None of them reads what another assigns, as with the lines for x, y and z.
+    """
+    shape, assigned = list(map(type, walk(statement))), set(writes(statement))
+    for lower in text.home[statement][1][text.position[statement] + 1 :]:
+        is_plain = (
+            is_simple(lower) and text.owns_its_lines(lower) and "__magic__" not in mentions(lower)
+        )
+        if not is_plain or list(map(type, walk(lower))) != shape or assigned & reads(lower):
+            break
+        if is_parted(text, statement, lower):
+            break
+        statement, assigned = lower, assigned | writes(lower)
+    return statement
 
 
 def _targets(target: ast.expr) -> set[str]:

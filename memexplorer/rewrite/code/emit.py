@@ -1,15 +1,19 @@
 """From a change to the smallest edit of the user's text: with its names and layout."""
 
 import ast
+import functools
 import io
 import itertools
 import keyword
 import re
+import textwrap
 import tokenize
 from collections.abc import Container, Iterable
 
 from ...core.operands import parse
 from .text import WIDTH, Edit, Lines, Text
+
+_DELETION = re.compile(r"(\s*)del (\w+(?:, \w+)*)")
 
 
 class BlockedError(Exception):
@@ -184,6 +188,28 @@ def _broken(tree: ast.expr, room: int) -> list[str]:
         else:
             lines += _bracketed(sign, term, room)
     return lines
+
+
+def deletions(names: list[str], indent: str) -> list[str]:
+    """Returns the lines that delete some variables: as few as fit, and about equally long."""
+    room, listed = max(WIDTH - len(f"{indent}del "), 1), ", ".join(dict.fromkeys(names))
+    wrap = functools.partial(textwrap.wrap, listed, break_long_words=False)
+    count = len(wrap(room))
+    ways = map(wrap, range(min(len(listed) // count, room), room + 1))
+    return [f"{indent}del {row.rstrip(',')}" for row in next(w for w in ways if not w[count:])]
+
+
+def with_one_deletion(text: Text, edit: Lines) -> Lines:
+    """Returns an edit in which the `del` lines at its end, and one just below it, are joined."""
+    lines, end = edit.code.split("\n"), edit.end
+    if not (last := _DELETION.fullmatch(lines[-1])):
+        return edit
+    below = _DELETION.fullmatch(text.lines[end - 1]) if end <= len(text.lines) else None
+    names = below[2].split(", ") if below and below[1] == last[1] else []
+    end += 1 if names else 0
+    while lines and (found := _DELETION.fullmatch(lines[-1])) and found[1] == last[1]:
+        lines, names = lines[:-1], [*found[2].split(", "), *names]
+    return Lines(edit.first, end, "\n".join([*lines, *deletions(names, last[1])]))
 
 
 def unused(names: str, *taken: Container[str]) -> str:

@@ -18,6 +18,8 @@ class Loss(enum.Enum):
     OVERWRITTEN = "Nothing else refers to the array `{}`, since it is overwritten."
     LAST_GOOD_VALUE = "An error or an interrupt there loses the last good `{}`."
     MODULE_STATE = "Other programs that import your module no longer find these arrays."
+    UNREAD = "Nothing reads what it removes, but you can then no longer look at that."
+    CLEARED = "It adds a line that assigns None."
     DATA = "It deletes `{}`, which was loaded or drawn."
     FREQUENCIES = "The spectrum is then longer, and at other frequencies."
     ON_THE_HOST = "Code that you write later finds NumPy's arrays in `{}`."
@@ -65,6 +67,7 @@ class Price:
 Prices = tuple[Price, ...]  # those of one step, in the order in which they are told
 Accepted = frozenset[Price]
 TIME, TIMED, ROUNDING = Loss.TIME.of(), Loss.TIMED.of(), Loss.ROUNDING.of()
+UNREAD = Loss.UNREAD.of()
 
 
 def in_words(prices: Iterable[Price]) -> str:

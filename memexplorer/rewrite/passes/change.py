@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from ...core.operands import Source
 from ..code.assertion import Asserts
 from ..code.conditions import Condition, Need
-from ..code.emit import BlockedError, code_of, definition, indented
+from ..code.emit import BlockedError, code_of, definition, indented, with_one_deletion
 from ..code.indents import OURS, reindented
 from ..code.placing import Passable, clutter, gathered, with_edits
 from ..code.text import Lines, Text, text_of, walk
@@ -100,7 +100,8 @@ class Change:
             head = self.asserts.conditional(self.guards, indent)
             code = "\n".join([_FALLBACK, head, indented(code), "else:", indented(self.old_code)])
         code, helper = (reindented(each, self.step, text) for each in (code, self.helper))
-        edits = [Lines(first, end, indented(code, indent)), *self.extra]
+        own = Lines(first, end, indented(code, indent))
+        edits = [own, *self.extra] if self.extra else [with_one_deletion(text, own)]
         may_fold = self.may_fold and "each" not in self.visits[0].frame.locals
         if self.guards and not self.falls_back:
             guard = self.asserts.write(self.guards, indent, self.step, may_fold=may_fold)

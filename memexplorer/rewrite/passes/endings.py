@@ -14,13 +14,13 @@ After:
 
 import dataclasses
 import itertools
-import textwrap
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 from ...core.operands import Source
-from ..code.emit import indented, operand, piece
-from ..code.text import WIDTH, Lines, Text, assigned_name
+from ..code.emit import indented, operand, piece, with_one_deletion
+from ..code.placing import with_edits
+from ..code.text import Lines, Text, assigned_name
 from ..graph import Graph, Visit
 from ..model.lifetimes import Ending
 from ..model.whole.lifetimes import is_small_view, shown_values
@@ -68,8 +68,10 @@ def message_for(names: list[str], many: str = "arrays") -> str:
     return f"Delete {', '.join(f'`{name}`' for name in names)} after the last use."
 
 
-def _change(kind: str, message: str, visit: Visit, lines: Lines, removes: Iterable[str]) -> Change:
-    return Change(kind, message, [visit], "", extra=[lines], removes=set(removes), computes=False)
+def _change(
+    kind: str, message: str, visit: Visit, edits: list[Lines], removes: Iterable[str]
+) -> Change:
+    return Change(kind, message, [visit], "", extra=edits, removes=set(removes), computes=False)
 
 
 def _below(visit: Visit, code: str) -> Lines:
@@ -83,24 +85,23 @@ def _in_place_of(visit: Visit, code: str) -> Lines:
 
 def _deleting(visit: Visit, endings: list[Ending]) -> Change:
     names = [ending.name for ending in endings if not ending.is_cleared]
-    room = max(WIDTH - len(visit.text.indent(visit.statement) + "del "), 1)
-    rows = textwrap.wrap(", ".join(names), room, break_long_words=False)
-    lines = [deleting(row.rstrip(",")) for row in rows]
-    lines += [f"{ending.name} = None" for ending in endings if ending.is_cleared]
-    message = message_for([ending.name for ending in endings])
-    return _change("delete", message, visit, _below(visit, "\n".join(lines)), names)
+    edits = [with_one_deletion(visit.text, _below(visit, deleting(*names)))] if names else []
+    if cleared := [ending.name for ending in endings if ending.is_cleared]:
+        edits.insert(0, _below(visit, f"{' = '.join(cleared)} = None"))
+    return _change("delete", message_for([ending.name for ending in endings]), visit, edits, names)
 
 
 def leaving_out(graph: Graph, visit: Visit, endings: list[Ending]) -> Change | None:
     """Returns the change that drops a statement, if nothing reads the one array that it makes."""
     name, text = assigned_name(visit.statement), visit.text
-    if not name or endings != [Ending(name, visit)] or name in visit.before or visit.parent:
+    is_alone = [(ending.name, ending.is_cleared) for ending in endings] == [(name, False)]
+    if not (name and is_alone) or name in visit.before or visit.parent:
         return None
     is_plain = is_idle(graph.nodes[visit.start : visit.end], visit.start)
     if not (is_plain and text.owns_its_lines(visit.statement)) or is_magic(visit.statement):
         return None
     remark = _in_place_of(visit, f"# `{name}` is left out, since nothing reads it.")
-    return _change("unused", f"Leave out `{name}`, which nothing reads.", visit, remark, [name])
+    return _change("unused", f"Leave out `{name}`, which nothing reads.", visit, [remark], [name])
 
 
 def _showing(visit: Visit) -> Change:
@@ -117,21 +118,15 @@ def _showing(visit: Visit) -> Change:
     else:
         lines = f"display({code if len(trees) == 1 else f'({code})'})  # `Out` would keep it"
         message = f"Show `{code}` with `display`, or `Out` keeps it."
-    return _change("output", message, visit, _in_place_of(visit, lines), ())
-
-
-def applied(text: Text, changes: Iterable[Change]) -> str:
-    """Returns a text with these changes made. Of edits at one line, the earlier lands higher."""
-    lines = list(text.lines)
-    places = [edit for change in changes for edit in change.extra]
-    for edit in sorted(places, key=lambda edit: (edit.first, edit.end))[::-1]:
-        lines[edit.first - 1 : edit.end - 1] = edit.code.split("\n")
-    return "\n".join(lines)
+    return _change("output", message, visit, [_in_place_of(visit, lines)], ())
 
 
 def applied_to_each(changes: Iterable[Change]) -> dict[Source, str]:
-    """Like `applied`, for changes that may lie in several cells and files."""
-    groups = defaultdict(list)
+    """Returns the texts with these changes made. Of edits at one line, the earlier lands higher."""
+    groups = defaultdict[Text, list[Lines]](list)
     for change in changes:
-        groups[change.text].append(change)
-    return {text.source: applied(text, own) for text, own in groups.items()}
+        groups[change.text] += change.extra
+    return {
+        text.source: with_edits(text, sorted(own, key=lambda edit: edit.end)[::-1])
+        for text, own in groups.items()
+    }

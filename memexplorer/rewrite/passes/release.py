@@ -16,18 +16,20 @@ import ast
 from collections.abc import Iterator
 from typing import Any
 
-from ..code.emit import BlockedError, code_of, indented
-from ..code.liveness import mentions, reads, stores, stores_in, writes
-from ..code.text import LOOPS, Edit, Lines, assigned_name, is_simple, walk
+from ..code.deaths import Sweep
+from ..code.emit import BlockedError, code_of, indented, with_comments
+from ..code.liveness import mentions, reads, stores, stores_in, taken_by, writes
+from ..code.text import Lines, assigned_name, is_simple, walk
 from ..graph import Array, Buffer, Visit
 from ..interpret.escape import may_drop, may_free
+from ..interpret.machine import buffers_in
 from ..interpret.mutation import RANDOM_STATE
 from ..model.prices import Loss
-from . import guards
+from . import endings, guards
 from .change import Change
 from .site import Site
 from .spelling import deleting
-from .steps import is_idle, is_pure, is_straight, visits_above, visits_below
+from .steps import is_idle, is_pure, is_straight
 from .tile.sizing import is_tiled
 
 _MOST_BUFFERS = 5
@@ -81,63 +83,67 @@ def _delete(site: Site, visit: Visit, names: list[str], buffer: Buffer) -> Chang
     """
     if site.notebook.starts_afresh or not site.is_top_level(visit):
         return None
-    text, liveness = visit.text, site.liveness(visit)
-    uses = _uses(visits_above(visit), names)
-    if not uses and isinstance(text.home[visit.statement][0], LOOPS):
-        uses = _uses(visit.block, names)
-    if not uses:
+    if not all(places := [_death(site, visit, name, buffer) for name in names]):
         return None
-    if (last := uses[-1]).statement is text.tree.body[-1] or isinstance(last.statement, _EXITS):
+    last = max(filter(None, places), key=lambda place: place.end)
+    text = last.text
+    if last.statement is text.tree.body[-1] or not all(place in last.block for place in places):
         return None
     _need_no_escape(buffer, [last.after.get(name) for name in names], names)
-    statements = [each.statement for each in (*visits_above(last), last)]
-    for name in names:
-        if liveness.is_needed(name, statements):
-            cell = site.notebook.readers(text.source).cell_that_reads(name)
-            raise BlockedError(f"another cell reads `{name}`" if cell else "")
-        if not liveness.is_bound_after(name, last.statement):
-            return None
-    return _deleting_after(site, last, names)
-
-
-def _deleting_after(site: Site, last: Visit, names: list[str]) -> Change | None:
-    """Returns the change that adds a `del` after a statement, or joins the one that is there."""
-    text, following = last.text, visits_below(last)
-    message = f"Delete {', '.join(f'`{name}`' for name in names)} after the last use."
-    if following and isinstance(following[0].statement, ast.Delete):
-        last = following[0]
-        end = text.end(last.statement)
-        code = code_of(text, [last.statement], [Edit(end, end, f", {', '.join(names)}")])
-    else:
-        code = f"{code_of(text, [last.statement])}\n{deleting(*names)}"
-    change = _change(last, code, message)
-    below = (n for n in walk(text.tree) if getattr(n, "lineno", 0) > last.statement.lineno)
-    if last.is_guarded and any(not writes(node).isdisjoint(names) for node in below):
+    code = f"{code_of(text, [last.statement])}\n{deleting(*names)}"
+    change = _change(last, code, endings.message_for(names))
+    later = (n for n in walk(text.tree) if getattr(n, "lineno", 0) > last.statement.lineno)
+    if last.is_guarded and any(not writes(node).isdisjoint(names) for node in later):
         return None  # after a caught error it would be gone, though the plan says that it stays
-    later = (s for s in text.tree.body if s.lineno > last.statement.lineno)
-    change.removes = set(names) - set(map(assigned_name, later))
+    remakers = (s for s in text.tree.body if s.lineno > last.statement.lineno)
+    change.removes = set(names) - set(map(assigned_name, remakers))
     return change
 
 
-def _clear(site: Site, visit: Visit, names: list[str], buffer: Buffer) -> Change | None:
-    """Drops the old value of a variable before its new one is made."""
-    statement, liveness = visit.statement, site.liveness(visit)
-    if not set(names) <= stores(statement) - site.reads(visit):
+def _death(site: Site, visit: Visit, name: str, buffer: Buffer) -> Visit | None:
+    """Returns the statement before the high point after which a cell's variable can go."""
+    text, liveness, body = visit.text, site.liveness(visit), visit.text.tree.body
+    if liveness.is_captured(name, visit.statement):
         return None
-    if buffer.born >= visit.start or any(liveness.is_captured(name, statement) for name in names):
+    is_result = liveness.read_after(name, body[-1])
+    sweep = Sweep(text, name, turning=site.graph.turning, is_interruptible=True)
+    deaths = sweep.deaths(body, is_given=False, is_result=is_result)
+    statements = {each.statement for each in deaths if not (each.is_cleared or each.is_unread)}
+    for each in site.graph.visits if name not in taken_by(body) else ():
+        is_earlier = each.statement in statements and each.end <= site.node.time
+        if is_earlier and not each.is_aside and buffer in buffers_in(each.after.get(name)):
+            return each
+    if site.notebook.readers(text.source).cell_that_reads(name):
+        raise BlockedError(f"another cell reads `{name}`")
+    return None
+
+
+def _clear(site: Site, visit: Visit, names: list[str], buffer: Buffer) -> Change | None:
+    """Drops the old values of a statement's variables before their new ones are made."""
+    statement, liveness = visit.statement, site.liveness(visit)
+    replaced = stores(statement) - site.reads(visit)
+    if not set(names) <= replaced or buffer.born >= visit.start:
         return None
     if is_tiled(visit) and not (site.aim.budget or any(map(is_tiled, site.first.visits))):
         return None  # in one of our loops it would save only a tile
-    _need_no_escape(buffer, [visit.before.get(name) for name in names], names)
-    code = f"{' = '.join(names)} = None  # or the old array would outlast the making of the new one"
-    code = code if len(code) <= site.room(visit) else code.partition("  #")[0]
+    olds = {name: visit.before.get(name) for name in replaced}
+    alike = {n for n, x in olds.items() if type(x) is Array and x.buffer.size == buffer.size}
+    names = sorted(alike.union(names))
+    if any(liveness.is_captured(name, statement) for name in names):
+        return None
+    _need_no_escape(buffer, [olds[name] for name in names], names)
+    listed = ", ".join(f"`{name}`" for name in names)
+    code = with_comments(f"{' = '.join(names)} = None", ["# free the old value first"])
     change = _change(
         visit,
         f"{code}\n{code_of(visit.text, [statement])}",
-        f"Drop the old `{names[0]}` before the new one is made.",
+        f"Drop the old {listed} before the new value is made.",
     )
-    if (site.is_top_level(visit) and names[0] in site.graph.results) or visit.is_guarded:
-        change.prices = (Loss.LAST_GOOD_VALUE.of(names[0]),)
+    kept = [name for name in names if site.is_top_level(visit) and name in site.graph.results]
+    if kept or visit.is_guarded:
+        change.prices = (Loss.LAST_GOOD_VALUE.of((kept or names)[0]),)
+    elif site.aim.budget is None:
+        change.prices = (Loss.CLEARED.of(),)
     return change
 
 

@@ -206,7 +206,8 @@ class Attempts:
     ) -> Profile | None:
         """Returns the model of edited code, or None if that may fail where the user's did not."""
         goal = self._goal  # these parts of it say which deletions a graph supposes
-        if (key := (*edits.items(), goal.kinds, goal.only, goal.banned)) not in self._profiles:
+        key = (*edits.items(), goal.kinds, goal.only, goal.banned, goal.may_drop_products)
+        if key not in self._profiles:
             if self.work - self.reserve < self._start.profile.graph.work:
                 raise OutOfWorkError
             if not (known := self._scope.profiles.get(key)):

@@ -181,7 +181,8 @@ class CellScope(Scope):
         if not self._lifetimes(state.profile.graph, goal).may_help:
             return state
         lifetimes = self._lifetimes(graph := self._built(state.edits), goal)
-        chosen = lifetimes.fewest(goal.height_for(state.peak, self.profile().peak))
+        height = goal.height_for(state.peak, self.profile().peak)
+        chosen = goal.endings(lifetimes, height, state.changes)
         if not (changes := endings.of_locals(graph, chosen)):
             return dataclasses.replace(state, profile=Profile(graph))
         edits = state.edits | endings.applied_to_each(changes)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 
 from ...core.operands import Source
-from ..model.prices import TIME
+from ..model.prices import TIME, UNREAD
 from ..passes.change import Change
 from ..passes.site import Site
 from .goal import Goal
@@ -94,7 +94,9 @@ class Costs:
     def is_enough(self, state: State) -> bool:
         if self.goal.budget is not None:
             return self.goal.is_met_by(state.peak)
-        if self.goal.prices.difference([TIME], *(change.prices for change in state.changes)):
+        if self.goal.prices.difference(
+            [TIME, UNREAD], *(change.prices for change in state.changes)
+        ):
             return False  # the user has accepted a choice that it has not taken yet
         # What the tiles of a loop take is not worth further edits inside it.
         margin = self.step * (4 if any(c.tile or c.kind == "lists" for c in state.changes) else 1)

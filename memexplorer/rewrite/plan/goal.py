@@ -5,8 +5,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from ...core.operands import Source
-from ..model.prices import Accepted, Price
+from ..graph import Visit
+from ..model.lifetimes import Ending, Lifetimes
+from ..model.prices import UNREAD, Accepted, Price
 from ..passes.change import Change
+from ..passes.tile.sizing import is_tiled
 from .kinds import ALL
 
 Key = tuple[str, str]  # a kind of change, and the code that it replaces
@@ -35,8 +38,24 @@ class Goal:
     has_short_tiles: bool = False  # as without a budget, since longer ones rounded differently
     fewest_rows: tuple[tuple[int, int], ...] = ()  # for an axis's length: of a tile that is quick
 
+    @property
+    def may_drop_products(self) -> bool:
+        """Whether a top-level array may go although nothing has read it."""
+        return self.budget is not None or UNREAD in self.prices
+
     def accepting(self, prices: Iterable[Price]) -> "Goal":
         return dataclasses.replace(self, prices=self.prices.union(prices))
+
+    def endings(self, lifetimes: Lifetimes, height: int, changes: list[Change]) -> list[Ending]:
+        """Returns where to delete, for a height. Without a budget, few lines count for more."""
+        if self.budget is not None or self.is_thorough:
+            return lifetimes.fewest(height)
+        has_tiles = any(change.tile for change in changes)
+
+        def saves_a_tile(visit: Visit) -> bool:
+            return bool(has_tiles and visit.parent and is_tiled(visit.parent))
+
+        return lifetimes.fewest(height, saves_a_tile, gathers=True)
 
     def height_for(self, peak: int, before: int) -> int:
         """Returns the level to which deletions must bring a peak that they could bring so low.

@@ -30,7 +30,7 @@ from .step import Step, step_of
 MOST_WORK = 160_000  # expressions evaluated, over all the graphs of one search
 _MOST_RETRIES = 4  # after failed trials, and as many again after those that only round differently
 _MOST_CHOICES = 3
-_LEAST_CHOICE = 50  # a choice saves at least one part in so many of the peak
+LEAST_CHOICE = 50  # a choice saves at least one part in so many of the peak
 _SLOWEST_CHOICE = 10  # times as long
 _NEXT_SIZE = 1.1  # tiles must grow by so much to be any quicker
 _STALE = Outcome(False, "cells that ran since then read or call what it changes; ask again")
@@ -190,7 +190,7 @@ class Scope(abc.ABC):
 
     def _choice(self, fix: Fix, prices: Prices) -> Step | None:
         """Returns the step that these prices buy, if it is worth offering."""
-        if fix.peak_after * _LEAST_CHOICE < fix.peak_before:
+        if fix.peak_after * LEAST_CHOICE < fix.peak_before:
             return None
         other, told = self.best(fix.goal.accepting(prices)), in_words(prices)
         seconds = fix.start.profile.seconds  # none, where no step is understood
@@ -202,7 +202,7 @@ class Scope(abc.ABC):
             own = [change for change in other.changes if change.prices == prices]
         saved = fix.peak_after - other.peak_after
         is_bearable = times < _SLOWEST_CHOICE or any(change.moves for change in own)
-        is_worth_it = saved * _LEAST_CHOICE >= fix.peak_before > 0 and is_bearable
+        is_worth_it = saved * LEAST_CHOICE >= fix.peak_before > 0 and is_bearable
         if not (own and is_worth_it):
             return None
         step = step_of(own[-1], saved, self.locate)

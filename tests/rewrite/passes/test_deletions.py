@@ -45,6 +45,42 @@ def test_a_loop_keeps_what_it_carries_for_an_interrupt(shell):
     assert "del x" not in plan.diff
 
 
+def test_an_array_that_nothing_has_read_goes_only_by_choice_or_for_a_budget(shell):
+    cells = ["a = np.cumsum(x)\nunread = np.cumsum(a)", "y = np.cumsum(np.cumsum(x))[9] + x[0]"]
+    plan = planned(shell, *cells)
+    assert (plan.removes, round(peak_of(np) / M)) == (["a"], 4)
+    shell.restart([START, *cells])
+    (choice,) = (plan := mx.plan(kinds=["delete"])).choices
+    assert choice.saved_bytes == M
+    assert plan.taking(choice).removes == ["a", "unread"]
+    assert mx.plan(int(4.5 * M), kinds=["delete"]).removes == ["a"]
+    assert mx.plan(int(3.5 * M), kinds=["delete"]).removes == ["a", "unread"]
+
+
+def test_parallel_arrays_go_together_and_join_a_del_below(shell):
+    function = """def f(x):
+    dx, dy, n = x + 1, x + 2, 0
+    ax = dx.max()
+    ay = dy.max()
+    del n
+    return np.cumsum(np.cumsum(x))[9] + ax + ay"""
+    assert (
+        "ay = dy.max()\n-    del n\n+    del dx, dy, n\n"
+        in planned(shell, function, "y = f(x)").diff
+    )
+    assert peak_of(np) == pytest.approx(3 * M, rel=0.05)
+
+
+def test_assigning_none_is_a_choice_unless_a_budget_needs_it(shell):
+    function = "def f():\n    for i in range(3):\n        u, v = x + i, x - i\n    return u, v"
+    shell.restart([START, function, "y = f()"])
+    plan = mx.plan(kinds=["reuse"])
+    assert not plan.edits
+    for each in (plan.taking(*plan.choices), mx.plan(int(3.5 * M), kinds=["reuse"])):
+        assert "u = v = None" in each.diff
+        assert each.peak_after == pytest.approx(3 * M, rel=0.05)
+
+
 def test_attributes_go_after_their_last_uses(shell):
     plan = planned(shell, STAGES, LOOP)
     assert peak_of(np) == pytest.approx(3 * M, rel=0.05)

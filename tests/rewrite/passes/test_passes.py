@@ -440,6 +440,6 @@ def test_an_array_is_deleted_after_its_last_use(case):
 def test_an_old_value_goes_first_only_where_nobody_can_miss_it(case):
     loop = "for _ in range(3):\n    y = x.copy()"
     made = case("def f():\n" + textwrap.indent(loop, "    ") + "\n    return y\nr = f()")
-    assert made.fix("release").peak_after == pytest.approx(2**20, abs=2**12)
+    assert made.fix("release", budget=2**20 + 2**12).peak_after == pytest.approx(2**20, abs=2**12)
     fix = case(loop).fix("release")
     assert (fix.changes, list(fix.priced)) == ([], [(Loss.LAST_GOOD_VALUE.of("y"),)])

@@ -321,7 +321,7 @@ def test_the_example_in_a_docstring(shell, name):
     if name == "endings":
         chosen = NotebookLifetimes(first.graph, fix.notebook, {"z"}).fewest(0)
         changes = [change for change, _ in endings.edits(first.graph, chosen)]
-        text = endings.applied(changes[0].text, changes)
+        (text,) = endings.applied_to_each(changes).values()
     else:
         site = Site(
             first, first.summits[0], fix.notebook, Aim(None, first.peak // 24, 1), first.graph

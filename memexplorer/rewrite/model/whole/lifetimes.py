@@ -125,7 +125,9 @@ class Uses:
             return
         lines = {p for here in positions for p in range(here, self._last_on_its_line(here) + 1)}
         block = [self.body[position] for position in sorted(lines)]
-        sweep = Sweep(self._text, name, self._reads, turning, is_interruptible=True)
+        sweep = Sweep(
+            self._text, name, self._reads, turning, updating=self._updates, is_interruptible=True
+        )
         found = sweep.deaths(block, is_given=False, is_result=is_result)
         yield from (death for death in found if self._is_open(name, death))
 

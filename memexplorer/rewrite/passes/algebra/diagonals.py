@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from ...code.conditions import Condition, Need
 from ...code.emit import BlockedError, TooSlowError, comments_in, operand, piece, with_comments
 from ...code.liveness import reads, stores_in
-from ...code.text import assigned_name
+from ...code.text import Edit, assigned_name
 from ...graph import OLDER, Array, Visit
 from ...interpret.escape import callee_path, may_be_changed
 from ...interpret.machine import buffers_in
@@ -76,6 +76,9 @@ def deferred(site: Site, visit: Visit, call: Any) -> Change | None:
     code = piece(text, vector)
     code = code if gives_new(site, visit, vector) else f"{operand(code)}.copy()"
     edits = [text.replace(use, f"{piece(text, call.func)}({name})") for use in uses.found]
+    end = text.end(visit.statement) + len(text.comment(visit.statement))
+    if text.owns_its_lines(visit.statement):  # the user's comments may still speak of a matrix
+        edits.append(Edit(end, end, "  # only the diagonal, to save memory"))
     change = Change(
         "algebra",
         f"Keep only the diagonal in `{name}`.",

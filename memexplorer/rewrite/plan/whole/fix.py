@@ -73,6 +73,7 @@ class WholeFix(Fix):
     last: Profile  # of the notebook with every step
     texts: dict[Source, str] = field(default_factory=dict)  # the joined text and files, so edited
     items: list[Item] = field(default_factory=list)
+    unread: Step | None = None  # the choice to delete arrays that nothing has read
     held: int = 0  # the most that the pool would hold, with its stuck blocks
     lowest: Parts = field(default_factory=list)  # what the floor is made of
     highest: str = ""  # the title of the cell with the planned peak

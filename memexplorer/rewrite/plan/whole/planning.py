@@ -12,7 +12,7 @@ from ...model import pool
 from ...model.lifetimes import Ending, Lifetimes
 from ...model.memory import Profile
 from ...model.neighbours import Neighbours
-from ...model.prices import Price
+from ...model.prices import UNREAD, Price
 from ...model.whole import floor
 from ...model.whole.joined import is_release
 from ...model.whole.lifetimes import NotebookLifetimes
@@ -22,7 +22,7 @@ from ...passes import endings
 from ...passes.change import Change
 from .. import obstacles
 from ..goal import Goal, Key, key_of
-from ..scope import MOST_WORK, Scope
+from ..scope import LEAST_CHOICE, MOST_WORK, Scope
 from ..search import Search
 from ..state import State
 from ..step import Step, step_of
@@ -38,8 +38,10 @@ def kept_by(goal: Goal) -> frozenset[str]:
     return frozenset(name for kind, name in goal.banned if kind == _KEPT)
 
 
-def _lifetimes(scope: Scope, graph: Graph, goal: Goal) -> Lifetimes:
+def _lifetimes(scope: Scope, graph: Graph, goal: Goal, *, with_products: bool) -> Lifetimes:
     def allows(ending: Ending) -> bool:
+        if ending.is_a_product and not with_products:
+            return False
         if goal.banned and _key(ending) in goal.banned:
             return False
         if not ending.name:
@@ -53,7 +55,7 @@ def _lifetimes(scope: Scope, graph: Graph, goal: Goal) -> Lifetimes:
 
 def at_best(scope: Scope, graph: Graph, goal: Goal) -> Graph:
     """Lets each array of a graph go after its last use, as far as the goal allows."""
-    return _lifetimes(scope, graph, goal).suppose()
+    return _lifetimes(scope, graph, goal, with_products=goal.may_drop_products).suppose()
 
 
 def plan(scope: Scope, model: Model, goal: Goal, choice: Item | None) -> WholeFix:
@@ -189,9 +191,12 @@ def _peak_in(state: State, change: Change) -> int:
 
 def _let_go(scope: Scope, fix: WholeFix, height: int) -> None:
     """Adds the fewest deletions that keep the live bytes within `height`."""
-    model = fix.model
-    lifetimes = _lifetimes(scope, graph := model.graph(fix.state.edits), fix.goal)
-    fewest = lifetimes.fewest(height)
+    model, goal = fix.model, fix.goal
+    graph = model.graph(fix.state.edits)
+    lifetimes = _lifetimes(scope, graph, goal, with_products=False)
+    if goal.may_drop_products and Profile(lifetimes.suppose()).peak > height:
+        lifetimes = _lifetimes(scope, graph, goal, with_products=True)
+    fewest = goal.endings(lifetimes, height, fix.state.changes)
     local, top = [e for e in fewest if e.is_local], [e for e in fewest if not e.is_local]
     found = endings.edits(graph, top, may_leave_out="unused" in fix.goal.kinds)
     steps = [([change], own) for change, own in found]
@@ -199,14 +204,32 @@ def _let_go(scope: Scope, fix: WholeFix, height: int) -> None:
         steps.insert(0, (endings.of_locals(graph, local), local))
     for changes, own in steps:
         saved = min(lifetimes.freed_by(own), fix.first.peak - fix.state.peak)
+        if goal.budget is None and any(ending.is_a_product for ending in own):
+            changes[0].prices = (UNREAD,)
         item = _item(model, changes[0], saved, map(_key, own))
         fix.items.insert(0 if own is local else len(fix.items), item._replace(changes=changes))
     if fix.items:
         deletions = (change for changes, _ in steps for change in changes)
         fix.texts = fix.state.edits | endings.applied_to_each(deletions)
         fix.last = Profile(model.graph(fix.texts))
+    if "delete" in goal.kinds and not goal.may_drop_products:
+        fix.unread = _unread(scope, fix, graph)
     positions = {cell.source: index for index, cell in enumerate(model.joined.cells)}
     fix.items.sort(key=lambda item: positions.get(item.source, -1))
+
+
+def _unread(scope: Scope, fix: WholeFix, graph: Graph) -> Step | None:
+    """Returns the choice to delete the arrays that nothing has read, if that saves enough."""
+    lifetimes = _lifetimes(scope, graph, fix.goal, with_products=True)
+    peak, before = Profile(lifetimes.suppose()).peak, fix.first.peak
+    if (saved := fix.state.peak - peak) * LEAST_CHOICE < before:
+        return None
+    fewest = lifetimes.fewest(fix.goal.height_for(peak, before))
+    if not (own := [ending for ending in fewest if ending.is_a_product]):
+        return None
+    place = fix.model.joined.locate(own[0].visit.text, own[0].visit.statement.lineno)
+    message = endings.message_for(list(dict.fromkeys(ending.name for ending in own)))
+    return Step("delete", place.source.cell, place.line, message, saved, (UNREAD,)).as_a_choice()
 
 
 def _key(ending: Ending) -> Key:

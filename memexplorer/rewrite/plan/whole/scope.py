@@ -188,7 +188,7 @@ class NotebookScope(Scope):
 
     def choices(self, fix: Fix) -> list[Step]:
         assert isinstance(fix, WholeFix)
-        found = super().choices(fix)
+        found = [*super().choices(fix), *filter(None, [fix.unread])]
         is_open = precision.KIND in fix.goal.kinds and precision.PRICE not in fix.goal.prices
         is_open &= fix.peak_after * 20 >= fix.peak_before  # or half of it is not worth a search
         if is_open and precision.may_help(fix.last) and self._single:

@@ -1,0 +1,41 @@
+"""How a loop over tiles collects its results."""
+
+import pytest
+
+on_a_gpu = pytest.mark.parametrize(
+    "xp", [pytest.param("cupy", marks=pytest.mark.cupy)], indirect=True
+)
+on_the_host = pytest.mark.parametrize("xp", ["numpy"], indirect=True)
+GAPS = "def f(p, q, k):\n    return (k * abs(p[:, None] - q[None])).sum(2)"
+
+
+@on_a_gpu
+def test_a_large_result_is_made_before_the_loop(case):
+    made = case("y = f(p, q, 2.0)", GAPS, "p, q = make(512, 8), make(300, 8)")
+    made.fix("tile")
+    assert "result = cp.empty((len(p), len(q)), p.dtype)\n" in made.code
+    assert made.then("y = f(p[:0], q, 2.0), f(p[:77], q[:1], 3)")
+    assert not made.then("y = f(p, q, 2j)")
+    assert not made.then("y = f(p, q.astype('f8'), 2.0)")
+
+
+@on_a_gpu
+def test_unless_its_dtype_differs_between_calls(case):
+    made = case("y = f(p, p, 2.0), f(p[:9], p.astype('f8'), 2.0)", GAPS, "p = make(512, 8)")
+    made.fix("tile")
+    assert "empty_like(part" in made.code
+
+
+@on_the_host
+def test_small_results_are_joined(case):
+    made = case("d = w[:, :, None] - x[:8]\nlow = d.min((1, 2))\nhigh = d.max((1, 2))")
+    made.fix("tile")
+    assert "high, low = [], []" in made.code
+    assert "low.append(d.min((1, 2)))" in made.code
+
+
+@on_the_host
+def test_a_sum_of_a_total_is_that_total(case):
+    made = case("y = 2 * cp.sum(cp.sum(w[:, :, None] > x[:8]))")
+    made.fix("tile")
+    assert "y = 2 * y_total\n" in made.code
