@@ -10,6 +10,7 @@ All passes share these files:
     steps.py      small questions about nodes, statements and expressions
     ownership.py  whether anything else may refer to an array
     origins.py    which variables are plain numbers on every run
+    definitions.py  which statement last changed a variable
     facts.py      what decides an array's type, dtype and shape on every run
     proofs.py     which conditions therefore need no guard
     change.py     what a pass proposes

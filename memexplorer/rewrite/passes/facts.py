@@ -7,22 +7,22 @@ import ast
 import builtins
 import enum
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from ...core.operands import Library, Object
-from ..code.emit import piece
-from ..code.liveness import local_names, reads, stores_in, writes
+from ...core.operands import Library
+from ..code.liveness import free_names, local_names, reads
 from ..code.names import Meanings
-from ..code.text import assigned_name, is_parted, root_name, walk
-from ..graph import Array, NotUnderstoodError, Plain, Visit
+from ..code.text import assigned_name, root_name, walk
+from ..graph import Array, Closure, NotUnderstoodError, Plain, Visit
 from ..ops import arranging, computing, joining, linear, maps, signals
 from ..ops.backends import backend_of
-from ..ops.table import ELEMENTWISE, ROWS, by_name, row_of
+from ..ops.table import ELEMENTWISE, by_name, row_of
 from . import lifting, origins
+from .definitions import Read, Variable, are_alike, is_array, made_by, since, variable_of
 from .site import Site
-from .steps import arguments, elements, is_magic, op_of, operands, value_of, visits_above
+from .steps import arguments, elements, operands, value_of
 
 _MOST_STEPS = 40  # assignments to follow for one question
 _CREATING = (arranging.filled, arranging.random)
@@ -30,6 +30,7 @@ _SHAPE_KEEPING = (signals.shift, signals.filtered, computing.roll, arranging.fli
 _RANK_KEEPING = (*_SHAPE_KEEPING, signals.fft, signals.fftn, arranging.swapaxes, maps.part)
 _COMPUTING = (computing.reduce, computing.scan, computing.sort, arranging.permutation)
 _FOLLOWED = (*_CREATING, *_RANK_KEEPING, *_COMPUTING, arranging.like, joining.join)
+_INEXACT = ("divide", "mean", "sqrt", "exp", "log", "sin", "cos", "tanh", "fft.fft", "fft.fft2")
 _NARROWING = ("abs", "absolute", "fabs")
 _WIDENING = ("sum", "mean", "max", "min", "cumsum", "fft.fft", "fft.ifft", "fft.fft2", "fft.ifft2")
 
@@ -42,37 +43,7 @@ class Aspect(enum.Enum):
     RANK = enum.auto()
 
 
-class Variable(NamedTuple):
-    """A variable or an attribute. Two that are equal have the same value."""
-
-    code: str
-    since: Visit | None  # the latest statement that may have changed it; None for an input
-
-
-class Read(NamedTuple):
-    """An expression, and the run of the statement that evaluates it."""
-
-    visit: Visit
-    tree: Any
-
-    @property
-    def value(self) -> Any:
-        return self.visit.values.get(self.tree)
-
-    @property
-    def op(self) -> str:
-        """The library call that it is, or "" for anything else."""
-        return op if (op := op_of(self.visit, self.tree)) in ROWS else ""
-
-    def of(self, tree: ast.AST) -> "Read":
-        return Read(self.visit, tree)
-
-
 Deciders = dict[str, Any]  # variables' values, by their code
-
-
-def is_array(x: Any) -> bool:
-    return type(x) is Array and x.ndim > 0
 
 
 class Facts:
@@ -103,7 +74,7 @@ class Facts:
             parts = _of_the_shape(read, axis)
             twins = {self.twin(part, axis) for part in parts if not self._is_number(part)}
             return twins.pop() if len(twins) == 1 else None
-        made = _made(read, variable) if self._take_a_step(read) else None
+        made = made_by(read, variable) if self._take_a_step(read) else None
         earlier = made and self.twin(made, axis)
         return earlier or (variable if self._may_name(read, variable, may_update=False) else None)
 
@@ -119,10 +90,26 @@ class Facts:
             return True
         if self._is_fixed(target) and self._is_fixed(operand):
             return True
-        while is_array(operand.value) and (base := _viewed(operand)):
-            operand = base
-        variable = self._variable(operand)
-        return variable is not None and variable in map(self._variable, absorbed)
+        return self._is_within(operand, set(map(self._variable, absorbed)), is_computed=False)
+
+    def _is_within(self, read: Read, bounds: set[Variable | None], *, is_computed: bool) -> bool:
+        """Whether an expression is no wider than some variables are together.
+
+        Computing keeps the precision of floats, but may turn integers into wider ones.
+        """
+        if self._is_number(read) or (isinstance(read.tree, ast.Compare) and not is_computed):
+            return True
+        if variable := self._variable(read):
+            return variable in bounds and (not is_computed or self._is_inexact(read))
+        if base := _viewed(read):
+            return self._is_within(base, bounds, is_computed=is_computed)
+        parts = _promoted(read)
+        return bool(parts) and all(self._is_within(p, bounds, is_computed=True) for p in parts)
+
+    def _is_inexact(self, read: Read) -> bool:
+        """Whether an array always holds floats or complex numbers."""
+        self._steps = 0
+        return any(each.op in _INEXACT for each in self._absorbed(read))
 
     def _is_fixed(self, read: Read) -> bool:
         return self.deciders(read, Aspect.DTYPE) == {}
@@ -139,7 +126,7 @@ class Facts:
         if not is_array(read.value):
             return []
         if variable := self._variable(read):
-            parts = [_made(read, variable)] if self._take_a_step(read) else []
+            parts = [made_by(read, variable)] if self._take_a_step(read) else []
         else:
             parts = [_viewed(read), *_promoted(read)]
         return [read, *(each for part in parts if part for each in self._absorbed(part))]
@@ -170,7 +157,7 @@ class Facts:
         """Returns the deciders of every assignment that may have given a variable its value."""
         if not self._take_a_step(read):
             return None
-        if made := _made(read, variable):
+        if made := made_by(read, variable):
             return self._deciders(made, aspect)
         if not (makers := self._all_makers(read)):
             return None
@@ -193,7 +180,7 @@ class Facts:
         makers = {run.visit.statement: run for run in runs}
         updates = {node.target for node in walk(self._scope) if isinstance(node, ast.AugAssign)}
         binders = set(Meanings([self._scope]).assignments(name)) - updates
-        is_alike = is_array(x) and all(_are_alike(run.value, x) for run in runs)
+        is_alike = is_array(x) and all(are_alike(run.value, x) for run in runs)
         return list(makers.values()) if is_alike and len(makers) == len(binders) else []
 
     def _may_name(self, read: Read, variable: Variable, *, may_update: bool = True) -> bool:
@@ -205,7 +192,7 @@ class Facts:
             variable.code in self._own or is_attribute or variable.since is None
         ):
             return False
-        return self._since(self._visit, read, may_update=may_update) is variable.since
+        return since(self._site, self._visit, read, may_update=may_update) is variable.since
 
     def _is_constant(self, read: Read) -> bool:
         """Whether an expression is made of literals, or is like `np.pi` or `float`."""
@@ -217,50 +204,7 @@ class Facts:
         return not reads(tree)
 
     def _variable(self, read: Read, *, may_update: bool = True) -> Variable | None:
-        """Returns the variable that an expression is, or None if it is anything else."""
-        tree = read.tree
-        while isinstance(tree, ast.Attribute) and type(read.of(tree.value).value) is Object:
-            tree = tree.value
-        if not isinstance(tree, ast.Name):
-            return None
-        since = self._since(read.visit, read, may_update=may_update)
-        return Variable(piece(read.visit.text, read.tree), since)
-
-    def _since(self, visit: Visit, read: Read, *, may_update: bool) -> Visit | None:
-        """Returns the latest statement, up to the start of `visit`, that may change a variable.
-
-        With `may_update`, an array stays the same through `+=`.
-        """
-        site, name, frame = self._site, root_name(read.tree), visit.frame
-        is_attribute = isinstance(read.tree, ast.Attribute)
-        may_update = may_update and is_array(read.value) and not is_attribute
-        binders = site.names(visit).assignments(name)
-        is_foreign = name not in local_names(self._scope)
-        if origins.is_nonlocal(visit, name) or (
-            is_foreign and not all(isinstance(node, ast.Name) for node in binders)
-        ):
-            return visit
-
-        def changes(other: Visit) -> bool:
-            statement = other.statement
-            if is_attribute and not lifting.keeps_attributes(site, other, read.tree):
-                return True
-            is_updated = may_update and name in _only_updated(statement)
-            is_bound = name in writes(statement) and not is_updated
-            return is_bound or is_magic(statement) or lifting.may_reshape(site, statement)
-
-        if _assigns_inside(visit.statement):
-            return visit
-        for outer in (each for each in visit.outwards() if each.frame is frame):
-            is_branch = isinstance(outer.statement, ast.If) and not is_attribute
-            if outer is not visit and changes(outer) and (not is_branch or _has_effects(outer)):
-                return outer
-            for earlier in reversed(visits_above(outer)):
-                if is_parted(visit.text, earlier.statement, outer.statement):
-                    return None  # a cell may run alone
-                if changes(earlier):
-                    return earlier
-        return None
+        return variable_of(self._site, read, may_update=may_update)
 
     def _parts(self, read: Read, aspect: Aspect) -> list[Read] | None:
         """Returns the parts of an expression that decide one aspect of it, or None if in doubt."""
@@ -271,7 +215,7 @@ class Facts:
             return [base] if aspect is not Aspect.RANK or self._has_a_plain_index(read) else None
         if isinstance(tree, ast.Attribute) and (tree.attr, aspect) == ("dtype", Aspect.DTYPE):
             return [read.of(tree.value)]
-        if op in ELEMENTWISE and op != "astype":
+        if (op in ELEMENTWISE and op != "astype") or self._is_a_kernel(read):
             return self._of_a_map(read, aspect)
         if isinstance(tree, ast.BinOp | ast.UnaryOp) and (op or type(read.value) is Plain):
             return list(map(read.of, operands(*read)))
@@ -282,9 +226,18 @@ class Facts:
             return None
         if isinstance(read.tree, ast.Compare) and aspect is Aspect.DTYPE:
             return []
-        parts = list(map(read.of, operands(*read)))
+        parts = list(map(read.of, operands(*read) if read.op else read.tree.args))
         has_floats = any(is_array(p.value) and p.value.dtype.kind in "fc" for p in parts)
         return [part for part in parts if not (has_floats and self._is_number(part))]
+
+    def _is_a_kernel(self, read: Read) -> bool:
+        """Whether an expression calls a fused function that reads only its arguments."""
+        callee = read.of(getattr(read.tree, "func", None)).value
+        if type(callee) is not Closure or not callee.is_fused:
+            return False
+        name = getattr(read.tree.func, "id", "")
+        is_closed = all(type(callee.look_up(n)) is Library for n in free_names(callee.tree))
+        return is_closed and self._site.names(read.visit).assignments(name) == [callee.tree]
 
     def _has_a_plain_index(self, read: Read) -> bool:
         items = elements(read.tree.slice) if isinstance(read.tree, ast.Subscript) else []
@@ -334,39 +287,6 @@ class Facts:
         return first[:1] if op == "concatenate" else first  # it raises for mixed ranks
 
 
-def _only_updated(statement: ast.stmt) -> set[str]:
-    """Returns the variables that a statement assigns with `+=` and the like, and no other way."""
-    targets = (node.target for node in walk(statement) if isinstance(node, ast.AugAssign))
-    return {getattr(target, "id", "") for target in targets} - stores_in(statement)
-
-
-def _assigns_inside(statement: ast.stmt) -> bool:
-    return any(isinstance(node, ast.NamedExpr) for node in walk(statement))
-
-
-def _has_effects(branch: Visit) -> bool:
-    """Whether the test of an `if` may change a variable."""
-    test = walk(branch.statement.test)  # type: ignore[attr-defined]
-    return any(isinstance(node, ast.NamedExpr | ast.Call) for node in test)
-
-
-def _made(read: Read, variable: Variable) -> Read | None:
-    """Returns the expression that gave a variable its value, if only one can have."""
-    maker = variable.since
-    if maker is None or maker is read.visit or assigned_name(maker.statement) != variable.code:
-        return None
-    if _assigns_inside(maker.statement):
-        return None
-    made = Read(maker, value_of(maker.statement))
-    return made if made.value is read.value or _are_alike(made.value, read.value) else None
-
-
-def _are_alike(x: Any, y: Any) -> bool:
-    if type(x) is not Array or type(y) is not Array:
-        return False
-    return (x.library, x.dtype, x.ndim) == (y.library, y.dtype, y.ndim)
-
-
 def _is_widest(x: Array) -> bool:
     return x.dtype in (float, complex) and not backend_of(x.library).has_long_doubles
 
@@ -394,7 +314,7 @@ def _promoted(read: Read) -> list[Read]:
     if op in _WIDENING and "dtype" not in (_by_name(read) or ["dtype"]):
         return [read.of(arguments(*read)[0])] if arguments(*read) else []
     is_ufunc = row_of(op).takes_out and row_of(op).rule is maps.ufunc and op not in _NARROWING
-    if keywords or read.value.dtype == bool or not (is_ufunc or op == "matmul"):
+    if keywords or not (is_ufunc or op == "matmul") or read.value.dtype == bool:
         return []
     return list(map(read.of, operands(*read)))
 

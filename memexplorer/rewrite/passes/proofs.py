@@ -13,7 +13,8 @@ from ..code.text import is_path
 from ..graph import Visit
 from ..ops.backends import backend_of
 from . import guards
-from .facts import Aspect, Deciders, Facts, Read, is_array
+from .definitions import Read, is_array
+from .facts import Aspect, Deciders, Facts
 from .site import Site
 from .steps import with_inner
 

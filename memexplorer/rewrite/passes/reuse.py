@@ -25,7 +25,8 @@ from ..ops.backends import backend_of
 from ..ops.table import OPERATORS, ROWS, row_of
 from . import guards, ordering
 from .change import Change
-from .facts import Facts, Read, is_array
+from .definitions import Read, is_array
+from .facts import Facts
 from .ownership import gives_new, is_given_new, owns, price_of_overwriting
 from .site import Site
 from .steps import (
@@ -121,6 +122,7 @@ def _change(site: Site, visit: Visit, root: ast.expr, may_overwrite: bool) -> Ch
         removes={owned} - {target, ""} if site.is_top_level(visit) else set(),
         prices=prices,
         overwrites=owned,
+        clutter=len(checked or ()),
         prepares=owned == target,  # a loop over tiles can then update it where it is
     )
 
@@ -152,7 +154,11 @@ def _lines(
         return [emit.with_comments(lines[0], emit.comments_in(text, statement)), *lines[1:]]
     if is_last and isinstance(statement, ast.Expr):
         raise BlockedError  # its variable could not be deleted afterwards
-    value = lines.pop() if is_whole and ends_in_a_call and "\n" not in lines[-1] else name
+    # A plain `y = name` shows the next step that the array is still its own.
+    is_folded = (
+        is_whole and ends_in_a_call and not (root in (checked or ()) and assigned_name(statement))
+    )
+    value = lines.pop() if is_folded and "\n" not in lines[-1] else name
     lines.append(code_of(text, [statement], [text.rename(root, value)]))
     return lines if is_target or isinstance(statement, ast.Return) else [*lines, f"del {name}"]
 

@@ -29,6 +29,8 @@ def function(head, body):
             for each in [
                 ("t = u.astype('f8')\nreturn cp.sin(t) * v", True),
                 ("t = u - v\nreturn cp.sin(t) * v[::-1]", True),
+                ("t = cp.exp(u)\nreturn t / (t.sum() + 1)", True),
+                ("t = cp.exp(u)\nreturn cp.sin(t) / (v.sum() + 1)", False),
                 ("t = u - v.sum(0, keepdims=True, dtype='f4')\nreturn cp.sin(t) * v", False),
                 ("t = u * (v > 1)\nreturn cp.sin(t) * v", False),
                 ("t = u.copy()\nt += v\nreturn cp.sin(t) * v", False),
@@ -47,6 +49,13 @@ def test_a_step_in_place_checks_dtypes_only_if_they_are_open(case, body, is_prov
     assert ('casting="safe"' not in made.code) == is_proved
     assert made.then(f"y = f(x.astype('f8'), {WIDE})")
     assert made.then(f"y = f(x[:8], {WIDE}[:8])") == is_proved
+
+
+@LONG
+def test_a_sum_of_small_integers_may_be_wider_than_what_was_made_from_them(case):
+    made = case("y = f(x, z)", function("u, v", "return cp.sin(u - v) / v.sum()"))
+    assert made.fix("reuse").changes
+    assert not made.then("y = f(x, z.astype('i1'))")
 
 
 def test_cupy_raises_where_a_checked_step_would_round(cp):
