@@ -127,9 +127,10 @@ class Search:
             with self._spending(0.5):
                 self._descend(_LOOPS_FIRST, found)
         state = self._costs.best(found)
-        has_kernels = any(change.kind == "fuse" for each in found for change in each.changes)
+        kinds = {change.kind for each in found for change in each.changes}
+        may_reuse_more = "fuse" in kinds or kinds >= {"release", "reuse"}
         is_affordable = self._attempts.work > 0.75 * MOST_WORK or not state.changes
-        if has_kernels and is_affordable and not self._costs.is_enough(state):
+        if may_reuse_more and is_affordable and not self._costs.is_enough(state):
             with self._spending(0.2):
                 self._descend(_REUSE_FIRST, found)
 
