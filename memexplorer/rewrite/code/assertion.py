@@ -160,8 +160,11 @@ def _terms(conditions: list[Condition], indent: str, *, may_fold: bool) -> list[
 def _statement(head: str, terms: list[_Term], tail: str, indent: str, step: str) -> list[str]:
     """Returns the lines of an `assert` or an `if`, which leave room for the indent."""
     first, *others = (term.code for term in terms)
-    if len(indent + (line := f"{head} {' and '.join([first, *others])}{tail}")) <= _ONE_LINE:
+    test = " and ".join([first, *others])
+    if len(indent + (line := f"{head} {test}{tail}")) <= _ONE_LINE:
         return [line]
+    if len(indent + step + test) <= _ONE_LINE:
+        return [f"{head} (", step + test, f"){tail}"]
     lines = [first]
     for term in others:
         if len(f"{indent}{step}{lines[-1]} and {term}") > WIDTH:
