@@ -5,6 +5,7 @@ It is learnt from the text that ran. Its keys have no positions, so it holds for
 
 import ast
 import functools
+import itertools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, replace
@@ -328,6 +329,10 @@ class Evidence:
         """Whether no record could correct what is inferred of a statement."""
         return False
 
+    def may_not_have_run(self, visit: Visit) -> bool:
+        """Whether the run may have ended before a statement did."""
+        return self.has_failed
+
     def was_alone(self, visit: Visit, name: str) -> bool:
         """Whether nothing but a top-level variable had its array when the visit's cell ended."""
         return False
@@ -359,14 +364,14 @@ class Evidence:
                 self.shares[maker(graph, node.inputs[-1].buffer)] = self.shares[key]
             elif node.op == "unique":
                 count = NEVER
-                if cost and not self.has_failed:
+                if cost and not self.may_not_have_run(node.visit):
                     count = max(cost.kept, ev.LARGE) // node.inputs[0].dtype.itemsize
                 self.distinct = max(self.distinct, count)
             elif cost:
                 self.costs[key] = _of_one_run(cost, counts[node.tree])
 
     def _share(self, selection: Node, kept: int) -> float:
-        if self.has_failed and not kept:  # it may not have run
+        if not kept and self.may_not_have_run(selection.visit):
             return 1
         x = selection.inputs[0]
         rank = 1 if selection.op == "flatnonzero" else x.ndim
@@ -376,7 +381,11 @@ class Evidence:
         """Notes what each kind of library call needed besides its result. Corrects the graph."""
         calls = [n for n in graph.nodes if n.work and n.op != "opaque" and not n.visit.is_aside]
         seen = sorted((n for n in calls if not self.is_unseen(n.visit)), key=lambda n: n.bulk)
-        largest, counts = {node.tree: node for node in seen}, _runs(seen)
+        # Runs can have passed for one only if no other large block was made between them.
+        makers = [node.tree for node in calls if node.allocated + node.workspace >= ev.LARGE]
+        parted = set(makers) - {a for a, b in itertools.pairwise(makers) if a is b}
+        largest = {node.tree: node for node in seen}
+        counts = _runs(node for node in seen if node.tree not in parted)
         for node in sorted(largest.values(), key=lambda node: node.bulk):
             cost = self.cost_at(node.visit.frame, node.tree)
             if cost and node.bulk and not cost.callback:  # or the same text called the user's code

@@ -1,5 +1,7 @@
 """Idioms of whole programs: choosing a library, saving snapshots, and calls that have no row."""
 
+import contextlib
+
 import numpy as np
 import pytest
 from support.graphs import UNIT, assert_like_numpy, graph_of, real_units, units
@@ -104,7 +106,7 @@ def test_only_a_fresh_call_leaves_its_operand_free(call, escapes):
 def learnt(shell, monkeypatch):
     """Runs a cell, and gives the graph that a notebook's plan starts from."""
 
-    def graph(cell):
+    def graph(cell, failing=""):
         graphs = []
 
         def stop(scope, *_):
@@ -112,6 +114,8 @@ def learnt(shell, monkeypatch):
             raise InterruptedError
 
         shell.restart(["import numpy as np", cell])
+        with contextlib.suppress(AttributeError):
+            shell.run(failing)
         monkeypatch.setattr(NotebookScope, "search", stop)
         with pytest.raises(InterruptedError):
             mx.plan()
@@ -125,6 +129,12 @@ def learnt(shell, monkeypatch):
 def test_the_record_shows_which_library_was_chosen(learnt, head):
     graph = learnt(f"{head}    return xp.sin(xp.ones(2**18)).sum()\ntotal = main()")
     assert [node.allocated for node in graph.nodes if node.op == "sin"] == [2**21]
+
+
+@pytest.mark.host
+def test_a_mask_that_ran_picks_little_though_another_cell_failed(learnt):
+    graph = learnt("x = np.arange(2.0**18)\nfew = x[x < 9]", "x.no_such_thing")
+    assert [node.allocated for node in graph.nodes if node.op == "select"] == [0]
 
 
 @pytest.mark.host

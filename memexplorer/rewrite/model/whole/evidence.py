@@ -88,6 +88,7 @@ class Runs(Evidence):
         self._move()
         self.extrapolator: Extrapolate | None = None  # while calls that have not run may be tried
         self._extrapolated: dict[Hashable, int] = {}  # the bytes of each such call's result
+        self.describer: Extrapolate | None = None  # while those that have run may be
         self._trials_left = _MOST_TRIALS
         self._assigned: dict[str, list[ast.stmt]] = {}  # the top-level statements for each name
         for statement in self._text.tree.body:
@@ -123,6 +124,9 @@ class Runs(Evidence):
         if not line:
             return line is not None
         return self._joined.locate(top.text, top.statement.lineno).line >= line
+
+    def may_not_have_run(self, visit: Visit) -> bool:
+        return self.is_unseen(visit)
 
     def corrections(self, frame: Activation, statement: ast.stmt) -> Variables:
         cells, position = cells_of(frame.text), frame.text.position[statement]
@@ -187,10 +191,9 @@ class Runs(Evidence):
 
         What the record shows of a result comes first. Of several calls, the largest counts.
         """
-        if not self.extrapolator or visit.is_aside:
-            return
-        if not self.is_unseen(visit):
+        if self.describer and not (visit.is_aside or self.is_unseen(visit)):
             self._describe(origin(visit.frame, tree), callee, args, named)
+        if not self.extrapolator or visit.is_aside or not self.is_unseen(visit):
             return
         key, (result, cost) = origin(visit.frame, tree), self.extrapolator(callee, args, named)
         size = sum(x.nbytes for x in parts(result) if type(x) is Tensor)
@@ -210,7 +213,8 @@ class Runs(Evidence):
         """
         runs = defaultdict(list)
         for node in filter(_gives_numbers, graph.nodes):
-            runs[origin(node.visit.frame, node.tree)].append(node)
+            if not self.is_unseen(node.visit):
+                runs[origin(node.visit.frame, node.tree)].append(node)
         for key, nodes in runs.items():
             if not nodes[0].outputs or len({tuple(x.shape for x in n.inputs) for n in nodes}) > 1:
                 self.undescribed.add(key)
@@ -218,13 +222,13 @@ class Runs(Evidence):
 
     def _describe(self, key: Hashable, callee: Any, args: list[Any], named: Variables) -> None:
         """Finds the shapes that a call gave by trying it small, if the recorded bytes agree."""
-        if not (self.extrapolator and self._trials_left and key in self.undescribed):
+        if not (self.describer and self._trials_left and key in self.undescribed):
             return
         if (own := with_operands(key, (callee, *args, *named.values()))) in self.resolved:
             return
         self._trials_left -= 1
         callee = _as_a_function(callee)
-        result, cost = self.extrapolator(callee, args, named)[0], self.costs.get(key, Cost())
+        result, cost = self.describer(callee, args, named)[0], self.costs.get(key, Cost())
         made = [x for x in parts(result) if type(x) is not tuple]
         if not made or not all(map(_is_an_array, made)):
             return

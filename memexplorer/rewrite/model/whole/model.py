@@ -34,6 +34,7 @@ from .joined import SHOW, Joined, is_shown
 from .lifetimes import shown_values
 from .recorded import Recorded, cell_peaks, cell_times, in_one_go, starting_levels
 
+_Trials = Callable[[sessions.Session, str], Extrapolate]
 _MOST_WORK = 400_000  # expressions evaluated for one graph
 _MOST_ROUNDS = 4  # of building a graph and learning from it
 _IMPORTED = re.compile(r"(?m)^\s*(?:from|import) +(\w+)")
@@ -147,19 +148,22 @@ class Model:
         if type(x) is Array and x.buffer not in buffers_in(owner):
             x.buffer.last = x.buffer.held = NEVER
 
-    def learn(self, extrapolator: Callable[[sessions.Session, str], Extrapolate]) -> None:
+    def learn(self, describer: _Trials, extrapolator: _Trials) -> None:
         """Fills in from the record what the source cannot show, and tries the other calls."""
         evidence, graph = self.evidence, self._read_the_record()
-        if evidence.choose_trials(graph) or evidence.has_failed:
+        if evidence.choose_trials(graph):
             known = self._extent()
+            with sessions.get().holding() as session, own_work():
+                evidence.describer = describer(session, evidence.library)
+                self.graph()
+            evidence.describer = None
+            graph = graph if known == self._extent() else self._read_the_record()
+        if evidence.has_failed:
             with sessions.get().holding() as session, own_work():
                 evidence.extrapolator = extrapolator(session, evidence.library)
                 self.graph()
             evidence.extrapolator = None
-            if evidence.has_failed:
-                graph = self.graph()
-            elif known != self._extent():
-                graph = self._read_the_record()
+            graph = self.graph()
         evidence.learn_workspaces(graph)
         evidence.misjudged = audit.misjudged(graph, self._sightings, evidence.line_of)
         evidence.is_learning = False

@@ -80,7 +80,7 @@ class NotebookScope(Scope):
             if not record.tracks_host:
                 others.unrecorded.append("NumPy")
         self.model = Model(record, self.joined, self.space, now, look(session), others)
-        self.model.learn(sizing.Sizer if self.model.evidence.has_failed else sizing.describer)
+        self.model.learn(sizing.describer, sizing.Sizer)
         self.evidence = self.model.evidence
         files = self.model.files
         self._notebook = _Alone(record, self.model.entry, (), session.shell.namespace, files)
