@@ -69,10 +69,15 @@ class Promise:
         if "finding" in routes:
             yield from (("finding", f.plan()) for report in reports for f in report.findings)
         if "whole" in routes:
-            yield "whole", mx.plan(budget)
+            yield "whole", (plan := mx.plan(budget))
+            if "unread" in routes and plan._fix.unread:
+                yield "whole", plan.taking(plan._fix.unread)
 
     def offers(self, cells, routes=ROUTES, budget=None):
-        """Runs the cells afresh. Gives the checked plans that edit them, with no choice taken."""
+        """Runs the cells afresh. Gives the checked plans that edit them, with no choice taken.
+
+        The route "unread" adds the notebook's plan that deletes arrays which nothing has read.
+        """
         cells = [self.first, *cells]
         counts = self.shell.restart(cells)
         before, found = _surroundings(self.shell), []

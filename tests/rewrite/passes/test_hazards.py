@@ -14,5 +14,5 @@ def test_no_plan_does_harm(promise, case):
     head, _, body = case.strip().partition("\n")
     _, look, routes, outcome = head.split(" | ")
     body, _, later = body.replace("DATA", DATA).partition("\n--- later\n")
-    offers = promise.kept(body.split("\n---\n"), look, later, routes.split())
+    offers = promise.kept(body.split("\n---\n"), look, later, [*routes.split(), "unread"])
     assert offers or outcome == "refused"
