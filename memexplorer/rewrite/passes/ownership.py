@@ -4,20 +4,33 @@ The answers have to hold for every run of the code, and not only for the one in 
 """
 
 import ast
+from dataclasses import replace
 from typing import Any
 
-from ...core.operands import Object
+from ...core.operands import Library, Object
 from ..code.emit import BlockedError
-from ..code.liveness import mentions, parameters, stores_in, writes
+from ..code.liveness import local_names, mentions, parameters, stores_in, writes
 from ..code.names import Meanings
-from ..code.text import FUNCTIONS, assigned_name, is_simple, walk
+from ..code.text import (
+    EXITS,
+    FUNCTIONS,
+    assigned_name,
+    blocks_of,
+    is_parted,
+    is_simple,
+    last_name,
+    root_name,
+    walk,
+)
 from ..graph import Array, Buffer, Closure, Hold, Node, Visit, function_of
+from ..interpret import mutation
 from ..interpret.escape import has_escaped
 from ..interpret.machine import buffers_in
 from ..model.prices import Loss, Prices
-from ..ops.table import row_of
 from .site import Site
-from .steps import elements, is_straight, names_in, passed_to, value_of, visits_above
+from .steps import elements, is_straight, keyword_of, passed_to, value_of, visits_above
+
+_DEFINITIONS = (*FUNCTIONS, ast.ClassDef)
 
 
 def gives_new(site: Site, visit: Visit, tree: ast.AST | None = None) -> bool:
@@ -85,7 +98,7 @@ def owns(site: Site, visit: Visit, name: str) -> bool:
         return False
     if any((hold.name, hold.frame) != (name, visit.frame) for hold in _holds(x.buffer, visit)):
         return False
-    return _was_made_here(site, visit, name, x) or _is_carried(site, visit, name, x)
+    return _Paths(site, visit, name).is_alone()
 
 
 def price_of_overwriting(site: Site, visit: Visit, name: str) -> Prices:
@@ -107,74 +120,145 @@ def _holds(buffer: Buffer, visit: Visit) -> list[Hold]:
     return [hold for hold in buffer.holds if hold.start < visit.end and hold.end >= visit.start]
 
 
-def _was_made_here(site: Site, visit: Visit, name: str, x: Array) -> bool:
-    """Whether the block made a variable's array, and since then has at most renamed it."""
-    earlier = visits_above(visit)
-    maker = next((t for t in reversed(earlier) if assigned_name(t.statement) == name), None)
-    if maker is None or site.liveness(visit).is_captured(name, visit.statement):
-        return False
-    since = earlier[earlier.index(maker) + 1 :]
-    if any(name in stores_in(t.statement) for t in since):
-        return False
-    users = (t for t in since if name in mentions(t.statement))
-    if any(not is_simple(t.statement) or _may_share(site.nodes([t]), x) for t in users):
-        return False
-    if not all(site.is_unshared(t, name) for t in since):
-        return False
-    match maker.statement, [t.statement for t in since[:1]]:
-        case ast.Assign(value=ast.Name(old)), [ast.Delete([ast.Name(gone)])] if old == gone:
-            return _was_made_here(site, maker, old, x)
-    return gives_new(site, maker)
+class _Paths:
+    """Follows a variable along every path to a statement, through branches and loops.
 
+    It is *alone* from where it is given a new array, up to where some code may make an alias.
+    """
 
-def _is_carried(site: Site, visit: Visit, name: str, x: Array) -> bool:
-    """Whether a function's loop carries a variable round, and never shares its arrays."""
-    loops = [t for t in visit.outwards() if t.frame is visit.frame and t.inner]
-    if site.is_top_level(visit) or not loops or not is_private(site, visit, name, x):
-        return False
-    if site.liveness(visit).is_captured(name, visit.statement):
-        return False
-    loop = loops[-1]
-    visits = (t for t in site.graph.visits if t.frame is visit.frame and t.start < loop.end)
-    users = [t for t in visits if name in mentions(t.statement)]
-    if not all(_does_not_share(site, user, name, loop.end) for user in users):
-        return False
-    return _are_all_uses_seen(loop, name, users)
+    def __init__(self, site: Site, visit: Visit, name: str) -> None:
+        self._site, self._visit, self._name = site, visit, name
+        self._at_the_statement: list[bool] = []
+        self._at_jumps = True  # whether it is alone at each jump out of the present loop
 
-
-def _are_all_uses_seen(loop: Visit, name: str, users: list[Visit]) -> bool:
-    """Whether these visits evaluate every mention of a variable, up to the end of a loop."""
-    uses = names_in(loop.text.scope(loop.statement), name)
-    unseen = {use for use in uses if use.lineno <= (loop.statement.end_lineno or 0)}
-    for user in users:
-        if is_simple(user.statement) or getattr(user.statement, "test", None) in user.times:
-            unseen -= {*user.values, *getattr(user.statement, "targets", ())}
-    return not unseen
-
-
-def _does_not_share(site: Site, visit: Visit, name: str, end: int) -> bool:
-    """Whether a statement, or the test of a compound one, makes no alias of a variable."""
-    is_plain, test = is_simple(visit.statement), getattr(visit.statement, "test", None)
-    if is_plain:
-        nodes = site.nodes([visit])
-    else:
-        nodes = site.nodes_of(visit, test) if test and test in visit.times else []
-        nodes = [n for n in nodes if n.op != "branch" or n.visit is not visit]
-    others = buffers_in([value for key, value in visit.after.items() if key != name])
-    for x in filter(None, (visit.before.get(name), visit.after.get(name))):
-        if type(x) is not Array or has_escaped(x.buffer, end):
+    def is_alone(self) -> bool:
+        visit, scope = self._visit, self._visit.text.scope(self._visit.statement)
+        if self._site.liveness(visit).is_captured(self._name, visit.statement):
             return False
-        if x.buffer in others or _may_share(nodes, x):
+        is_unset = self._name in local_names(scope) and self._name not in parameters(scope)
+        self._after_block(scope.body, is_unset)
+        return bool(self._at_the_statement) and all(self._at_the_statement)
+
+    def _after_block(self, block: list[ast.stmt], is_alone: bool) -> bool:
+        for statement in block:
+            if statement is self._visit.statement:
+                self._at_the_statement.append(is_alone)
+            is_alone = self._after(statement, is_alone)
+        return is_alone
+
+    def _after(self, statement: ast.stmt, is_alone: bool) -> bool:
+        if isinstance(statement, EXITS):
+            self._at_jumps &= is_alone or isinstance(statement, ast.Return | ast.Raise)
+            return True  # nothing runs after it
+        if isinstance(statement, ast.For | ast.While):
+            return self._after_loop(statement, is_alone)
+        if isinstance(statement, ast.If):
+            is_alone = is_alone and self._only_computes(statement, statement.test)
+            arms = [self._after_block(b, is_alone) for b in (statement.body, statement.orelse)]
+            return all(arms)
+        is_mentioned = self._name in mentions(statement)
+        if is_simple(statement):
+            return self._after_simple(statement, is_alone) if is_mentioned else is_alone
+        # An error may leave any other statement at any point.
+        heads = [*getattr(statement, "items", ()), getattr(statement, "subject", ast.Pass())]
+        is_kept = is_alone and not any(self._name in mentions(head) for head in heads)
+        for block in () if isinstance(statement, _DEFINITIONS) else blocks_of(statement):
+            is_first = block is getattr(statement, "body", None)
+            self._after_block(block, is_kept and (is_first or not is_mentioned))
+        return is_alone and not is_mentioned
+
+    def _after_loop(self, loop: ast.For | ast.While, is_alone: bool) -> bool:
+        if self._site.is_top_level(self._visit) and self._visit.statement in walk(loop):
+            is_alone = False  # after an interrupt, the user may take what it carries, and go on
+        head, outer = getattr(loop, "test", None) or loop.iter, self._at_jumps  # type: ignore[union-attr]
+        is_counter = isinstance(loop, ast.For) and self._name in mentions(loop.target)
+        is_alone = is_alone and not is_counter and self._only_computes(loop, head)
+        self._at_jumps = True
+        is_carried = self._after_block(loop.body, is_alone) and self._at_jumps
+        if is_alone and not is_carried:
+            self._after_block(loop.body, False)
+        self._at_jumps = outer
+        is_alone &= is_carried
+        return self._after_block(loop.orelse, is_alone) and is_alone
+
+    def _after_simple(self, statement: ast.stmt, is_alone: bool) -> bool:
+        name, site, visit = self._name, self._site, self._visit
+        if name not in stores_in(statement):
+            return is_alone and self._only_computes(statement, statement)
+        if site.is_top_level(visit) and is_parted(visit.text, statement, visit.statement):
             return False
-    return not is_plain or site.is_unshared(visit, name)
+        match value := _assigned_to(name, statement):
+            case None:
+                return isinstance(statement, ast.Delete)
+            case ast.Constant():
+                return True
+            case ast.Name(old):
+                return self._is_renamed(statement, old)
+            case ast.Call() if [getattr(out, "id", "") for out in keyword_of(value, "out")] == [
+                name
+            ]:
+                return is_alone and self._only_computes(statement, statement)
+        if runs := site.visits_of(statement):
+            return all(gives_new(site, run, value) for run in runs)
+        is_plain = self._calls_only_libraries(value) and not site.notebook.defines_operators
+        return is_plain and mutation.gives_new(value)
+
+    def _is_renamed(self, statement: ast.stmt, old: str) -> bool:
+        """Whether an assignment takes an array from its only owner, which is then deleted."""
+        text, runs = self._visit.text, self._site.visits_of(statement)
+        match text.home[statement][1][text.position[statement] + 1 :]:
+            case [ast.Delete() as following, *_] if old in writes(following) and runs:
+                is_earlier = statement.lineno < self._visit.statement.lineno
+                return is_earlier and _Paths(self._site, runs[0], old).is_alone()
+        return False
+
+    def _only_computes(self, statement: ast.stmt, part: Any) -> bool:
+        """Whether a simple statement, or the head of another, makes no alias of the variable."""
+        site, name = self._site, self._name
+        if name not in mentions(part):
+            return True
+        runs = site.visits_of(statement)
+        if name in stores_in(part) and part is not statement:
+            return False
+        if not (runs or self._calls_only_libraries(part)):
+            return False
+        code = statement if part is statement else ast.Expr(part)
+        if not all(
+            site.is_unshared(replace(t, statement=code), name) for t in runs or [self._visit]
+        ):
+            return False
+        steps = (site.nodes_of(t, part) if part in t.times else site.nodes([t]) for t in runs)
+        return not any(
+            _may_share(nodes, t.before.get(name)) for nodes, t in zip(steps, runs, strict=True)
+        )
+
+    def _calls_only_libraries(self, tree: ast.AST) -> bool:
+        """Whether code that has not run calls nothing but a library's functions."""
+        look_up = self._site.look_up(self._visit)
+        callees = (node.func for node in walk(tree) if isinstance(node, ast.Call))
+        return all(type(look_up(root_name(callee))) is Library for callee in callees)
 
 
-def _may_share(nodes: list[Node], x: Array) -> bool:
-    """Whether these steps could, for other inputs, make an alias of an array."""
-    steps = [n for n in nodes if any(i.buffer is x.buffer for i in n.inputs)]
+def _assigned_to(name: str, statement: ast.stmt) -> ast.expr | None:
+    """Returns the expression that a plain assignment gives to a variable, and to nothing else."""
+    match statement:
+        case ast.Assign([ast.Name(target)], value) | ast.AnnAssign(ast.Name(target), value=value):
+            return value if target == name else None
+        case ast.Assign([ast.Tuple(targets)], ast.Tuple(values)) if len(targets) == len(values):
+            is_flat = all(isinstance(t, ast.Name) for t in targets)
+            is_flat &= not any(isinstance(v, ast.Starred | ast.Name) for v in values)
+            found = dict(zip(map(last_name, targets), values, strict=True))
+            return found.get(name) if is_flat else None
+    return None
+
+
+def _may_share(nodes: list[Node], x: Any) -> bool:
+    """Whether an array goes into code that the text does not show, which may keep it next time."""
+    buffers = buffers_in(x)
+    steps = [n for n in nodes if any(i.buffer in buffers for i in n.inputs)]
     if any(node.op == "load" and _is_handed_over(node) for node in steps):
         return True
-    return not is_straight(nodes) or any(row_of(n.op).may_alias or _may_be_a_view(n) for n in steps)
+    return any(not node.is_direct or node.access for node in steps)
 
 
 def _is_handed_over(load: Node) -> bool:
