@@ -79,7 +79,7 @@ class Lifetimes:
             return ()
         if self._notebook.liveness(frame.text).is_captured(name, function.body[0]):
             return ()
-        return _deaths_of_a_local(frame.text, function, name)
+        return deaths_of_a_local(frame.text, function, name)
 
     @functools.cached_property
     def _visits(self) -> dict[ast.stmt, list[Visit]]:
@@ -280,7 +280,8 @@ class Lifetimes:
 
 
 @functools.lru_cache(1024)
-def _deaths_of_a_local(text: Text, function: ast.FunctionDef, name: str) -> list[Death]:
+def deaths_of_a_local(text: Text, function: ast.FunctionDef, name: str) -> list[Death]:
+    """Returns the statements after which a function's own code never reads a variable."""
     is_a_method = isinstance(text.home[function][0], ast.ClassDef)
     first = [arg.arg for arg in (*function.args.posonlyargs, *function.args.args)][:1]
     if name in _addressed(function) or (is_a_method and [name] == first):  # `super()` reads that

@@ -14,11 +14,11 @@ from collections.abc import Iterator
 
 from ..code import emit
 from ..code.emit import code_of, piece
-from ..code.text import assigned_name, last_name, walk
+from ..code.text import last_name, walk
 from ..graph import Array, Visit
 from ..ops.table import row_of
 from .change import Change
-from .ownership import gives_new, owns
+from .ownership import gives_new, is_spent
 from .site import Site
 from .spelling import deleting
 from .steps import is_conditional, is_magic, is_pure, is_straight, names_in, operands, value_of
@@ -57,7 +57,7 @@ def ahead_of_overwriting(site: Site, visit: Visit, step: ast.expr) -> Change | N
     for part in (part for part in operands(visit, step) if isinstance(part, ast.Name)):
         name, x = part.id, visit.values[part]
         uses = {use for use in names_in(value_of(statement), name) if use not in walk(step)}
-        if not (uses and getattr(x, "shape", None) == made.shape and _is_spent(site, visit, name)):
+        if not (uses and getattr(x, "shape", None) == made.shape and is_spent(site, visit, name)):
             continue
         calls = (t for t in visit.nodes if isinstance(t, ast.Call) and uses <= set(walk(t)))
         call = next((t for t in calls if step not in walk(t) and gives_new(site, visit, t)), None)
@@ -66,14 +66,6 @@ def ahead_of_overwriting(site: Site, visit: Visit, step: ast.expr) -> Change | N
             change.kind, change.prepares = "reuse", True
             return change
     return None
-
-
-def _is_spent(site: Site, visit: Visit, name: str) -> bool:
-    """Whether nothing can read a variable's array after a statement."""
-    statement = visit.statement
-    is_replaced = assigned_name(statement) == name
-    is_last = is_replaced or not site.liveness(visit).read_after(name, statement)
-    return is_last and owns(site, visit, name)
 
 
 def _can_go_first(site: Site, visit: Visit, tree: ast.expr) -> bool:

@@ -26,6 +26,7 @@ from ..graph import Array, Buffer, Closure, Hold, Node, Visit, function_of
 from ..interpret import mutation
 from ..interpret.escape import has_escaped
 from ..interpret.machine import buffers_in
+from ..model.lifetimes import deaths_of_a_local
 from ..model.prices import Loss, Prices
 from .site import Site
 from .steps import elements, is_straight, keyword_of, passed_to, value_of, visits_above
@@ -99,6 +100,17 @@ def owns(site: Site, visit: Visit, name: str) -> bool:
     if any((hold.name, hold.frame) != (name, visit.frame) for hold in _holds(x.buffer, visit)):
         return False
     return _Paths(site, visit, name).is_alone()
+
+
+def is_spent(site: Site, visit: Visit, name: str) -> bool:
+    """Whether nothing can read a variable's array after a statement."""
+    statement, function = visit.statement, visit.frame.tree
+    is_last = assigned_name(statement) == name
+    is_last = is_last or not site.liveness(visit).read_after(name, statement)
+    if not is_last and isinstance(function, ast.FunctionDef) and name in local_names(function):
+        deaths = deaths_of_a_local(visit.text, function, name)  # these see through branches
+        is_last = any(death.statement is statement for death in deaths)
+    return is_last and owns(site, visit, name)
 
 
 def price_of_overwriting(site: Site, visit: Visit, name: str) -> Prices:

@@ -16,7 +16,7 @@ from typing import Any
 
 from ..code import emit
 from ..code.conditions import Condition, Need
-from ..code.emit import BlockedError, code_of, piece
+from ..code.emit import BlockedError, code_of, operand, piece
 from ..code.liveness import reads
 from ..code.text import assigned_name, walk
 from ..graph import Array, Visit
@@ -27,7 +27,7 @@ from . import guards, ordering
 from .change import Change
 from .definitions import Read, is_array
 from .facts import Facts
-from .ownership import gives_new, is_given_new, owns, price_of_overwriting
+from .ownership import gives_new, is_given_new, is_spent, price_of_overwriting
 from .site import Site
 from .steps import (
     is_conditional,
@@ -55,11 +55,21 @@ def changes(site: Site) -> Iterator[Change]:
 
 def _takes_out(visit: Visit, tree: Any) -> bool:
     node = visit.nodes.get(tree)
-    if not node or not row_of(node.op).takes_out or node.writes or not isinstance(tree, ast.expr):
+    if not node or node.writes or not isinstance(tree, ast.expr):
+        return False
+    if not (row_of(node.op).takes_out or _mask_of(visit, tree)):
         return False
     return (
         is_plainly_spelt(tree) and node.is_direct and not node.is_fused and node.outputs[0].ndim > 0
     )
+
+
+def _mask_of(visit: Visit, step: Any) -> ast.expr | None:
+    """Returns the `mask` of `where(mask, a, b)`, which copies one operand into the other."""
+    if visit.nodes[step].op != "where" or visit.values[step].dtype == bool:
+        return None
+    mask: Any = visit.values.get(first := operands(visit, step)[0])
+    return first if is_array(mask) and mask.dtype == bool else None
 
 
 def _roots(visit: Visit) -> list[ast.expr]:
@@ -86,9 +96,8 @@ def _chain(site: Site, visit: Visit, tree: ast.expr, may_overwrite: bool) -> lis
     """
     if isinstance(tree, ast.Name):
         is_replaced = assigned_name(visit.statement) == tree.id
-        is_last = is_replaced or not site.liveness(visit).read_after(tree.id, visit.statement)
-        is_ours = owns(site, visit, tree.id) or (may_overwrite and is_replaced)
-        return [tree] if is_last and is_ours and not visit.is_guarded else []
+        is_ours = (may_overwrite and is_replaced) or is_spent(site, visit, tree.id)
+        return [tree] if is_ours and not visit.is_guarded else []
     parts = operands(visit, tree) if _takes_out(visit, tree) else []
     below = (
         _chain(site, visit, part, may_overwrite) for part in parts if _is_like(visit, part, tree)
@@ -104,7 +113,6 @@ def _change(site: Site, visit: Visit, root: ast.expr, may_overwrite: bool) -> Ch
     chain, target = _chain(site, visit, root, may_overwrite), assigned_name(visit.statement)
     if len(chain) < 2 or not all(is_pure(n, visit.start) for n in _before(site, visit, chain)):
         raise BlockedError
-    guards.need_named_leaves(visit, _others(visit, chain))
     owned = chain[0].id if isinstance(chain[0], ast.Name) else ""
     prices = price_of_overwriting(site, visit, owned) if owned else ()
     if may_overwrite != bool(prices):
@@ -113,6 +121,8 @@ def _change(site: Site, visit: Visit, root: ast.expr, may_overwrite: bool) -> Ch
     if not allowed.issuperset(names_in(visit.statement, owned)):
         raise BlockedError  # it would be read after it has been overwritten
     name, checked = owned or _scratch(site, visit, root), _checked(site, visit, chain)
+    if checked is None or backend_of(visit.values[root].library).has_lookalikes:
+        guards.need_named_leaves(visit, _others(visit, chain))
     return Change(
         "reuse",
         f"Work in place, in `{name}`.",
@@ -148,6 +158,7 @@ def _lines(
     is_whole, is_last = root is value_of(statement), statement is text.tree.body[-1]
     is_target = name == assigned_name(statement)
     ends_in_a_call = root in (checked or ()) or not _sign(visit, chain[-2], root)
+    ends_in_a_call &= not _mask_of(visit, root)  # `copyto` returns nothing
     if is_whole and is_target:
         if is_last and ends_in_a_call:
             lines[-1] = f"{name} = {lines[-1]}"  # or the cell would display it
@@ -160,7 +171,11 @@ def _lines(
     )
     value = lines.pop() if is_folded and "\n" not in lines[-1] else name
     lines.append(code_of(text, [statement], [text.rename(root, value)]))
-    return lines if is_target or isinstance(statement, ast.Return) else [*lines, f"del {name}"]
+    # A notebook's plan deletes the functions' dead variables itself, where that is needed.
+    is_swept = site.notebook.starts_afresh and not site.is_top_level(visit)
+    is_swept &= not (is_whole and assigned_name(statement))
+    is_done = is_target or is_swept or isinstance(statement, ast.Return)
+    return lines if is_done else [*lines, f"del {name}"]
 
 
 def _before(site: Site, visit: Visit, chain: list[ast.expr]) -> Iterator[Any]:
@@ -187,9 +202,12 @@ def _step(
         (other,) = (part for part in parts if part is not below)
         return emit.statement(f"{name} {sign}= ", piece(text, other), site.room(visit))
     codes = [name if part is below else piece(text, part) for part in parts]
-    function = f"{site.alias(visit, node.outputs[0].library)}.{node.op}"
+    xp = site.alias(visit, node.outputs[0].library)
+    if _mask_of(visit, step):
+        mask, source = codes[:2] if below is parts[2] else (f"~{operand(codes[0])}", codes[2])
+        return emit.call(f"{xp}.copyto", [name, source, f"where={mask}"], site.room(visit))
     options = [f"out={name}", 'casting="safe"'] if is_checked else [f"out={name}"]
-    return emit.call(function, [*codes, *options], site.room(visit))
+    return emit.call(f"{xp}.{node.op}", [*codes, *options], site.room(visit))
 
 
 def _others(visit: Visit, chain: list[ast.expr]) -> list[ast.expr]:
@@ -223,7 +241,8 @@ def _maybe_rounding(site: Site, visit: Visit, chain: list[ast.expr]) -> Iterator
     """Yields the steps whose other operand may, for some inputs, be the more precise one."""
     facts = Facts(site, visit)
     for below, step in itertools.pairwise(chain):
-        others = (Read(visit, part) for part in operands(visit, step) if part is not below)
+        idle = (below, _mask_of(visit, step))
+        others = (Read(visit, part) for part in operands(visit, step) if part not in idle)
         if not all(facts.is_as_wide(Read(visit, below), part) for part in others):
             yield step
 
