@@ -59,8 +59,9 @@ def _only_passes_it_on(parent: ast.AST | None, visit: Visit) -> bool:
         case ast.keyword(str()):
             return _only_passes_it_on(_parents(visit.text)[parent], visit)
         case ast.Call(callee):
-            function = function_of(visit.values.get(callee))
-            return type(function) in (Closure, Object) or function in _ASKING
+            function = function_of(called := visit.values.get(callee))
+            is_listed = function == "append" and type(getattr(called, "owner", None)) is list
+            return type(function) in (Closure, Object) or function in _ASKING or is_listed
         case ast.Compare(ops=[ast.Is() | ast.IsNot()]):
             return True
         case ast.Assign(targets):
@@ -115,6 +116,7 @@ class Members:
         self._uses: dict[int, list[MemberUse]] = defaultdict(list)
         self._blurred = detours.mistakable(graph)  # owners that may be used in ways we do not see
         counts = Counter((touch.tree, touch.visit) for touch in graph.touches)
+        self._evaluated = {touch.tree for touch in graph.touches}
         for touch in graph.touches:
             self.owners[id(touch.owner)] = touch.owner
             use = _use_of(graph, touch, is_repeated=counts[touch.tree, touch.visit] > 1)
@@ -155,6 +157,14 @@ class Members:
         hidden = self._unseen[during]
         is_hidden = hidden is None or str(key) in hidden[0] or id(owner) in hidden[1]
         return not is_hidden and self.is_plain(owner, key)
+
+    def has_an_idle_reader(self, owner: Any, key: Key) -> bool:
+        """Whether a method that the notebook has not run reads an attribute."""
+        kinds = (owner.kind, *owner.kind.bases) if type(owner) is Object and owner.kind else ()
+        methods = (x for x in parts([kind.attributes for kind in kinds]) if type(x) is Closure)
+        trees = (tree for method in methods for tree in walk(method.tree))
+        own = (tree for tree in trees if isinstance(tree, ast.Attribute) and tree.attr == key)
+        return any(isinstance(t.ctx, ast.Load) and t.value not in self._evaluated for t in own)
 
     def lasts(self, owner: Any) -> bool:
         """Whether a variable still leads to an object at the end."""

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from ..code.liveness import reads
 from ..code.reflection import QUOTED, quoted, reflected
 from ..code.text import FUNCTIONS, blocks_of, last_name, walk
-from ..graph import Activation, Graph, Visit
+from ..graph import Activation, Graph, Plain, Visit
 
 _DEFINITIONS = (*FUNCTIONS, ast.ClassDef)
 
@@ -107,11 +107,24 @@ def _skipped(visits: list[Visit], around: set[Activation]) -> set[ast.AST]:
         run[visit.frame].add(statement)
         if not isinstance(statement, _DEFINITIONS):
             inside = {s for block in blocks_of(statement) for s in block}
-            found |= inside - {inner.statement for inner in visit.inner}
+            skipped = inside - {inner.statement for inner in visit.inner}
+            found.update(s for s in skipped if not _calls_an_unset_hook(visit, s))
             found.update(_unevaluated(statement, visit.values))
     for frame in run.keys() - around:
         found.update(s for s in getattr(frame.tree, "body", ()) if s not in run[frame])
     return found
+
+
+def _calls_an_unset_hook(branch: Visit, statement: ast.stmt) -> bool:
+    """Whether a statement is the `hook(self)` of `if hook: hook(self)`, and the hook is None.
+
+    A hook is then like any other code that is written later.
+    """
+    match statement:
+        case ast.Expr(ast.Call(hook, given, [])) if all(isinstance(x, ast.Name) for x in given):
+            values = (x for t, x in branch.values.items() if ast.dump(t) == ast.dump(hook))
+            return any(type(x) is Plain and x.value is None and x.is_steady for x in values)
+    return False
 
 
 def _unevaluated(statement: ast.stmt, evaluated: Iterable[ast.AST]) -> Iterator[ast.AST]:

@@ -136,6 +136,36 @@ class Chain:
     assert peak_of(np) == pytest.approx(3 * M, rel=0.05)
 
 
+LAYERS = """class Layer:
+    def forward(self, x):
+        self.given = x
+        self.out=np.cumsum(x)
+        return self.out{}
+def fit(layers, hook=None):
+    for _ in range(3):
+        z = x
+        for layer in layers:
+            z = layer.forward(z)
+        if hook:
+            hook(layers)
+    return z.max()
+layers = []
+for _ in range(2):
+    layers.append(Layer())
+layers.append(Layer())"""
+
+
+def test_a_layer_need_not_keep_what_nothing_reads(shell):
+    assert "return np.cumsum(x)" in planned(shell, LAYERS.format(""), "y = fit(layers)").diff
+    assert peak_of(np) == pytest.approx(3 * M, rel=0.05)
+
+
+def test_a_method_that_has_not_run_still_works(shell):
+    backward = "\n    def backward(self):\n        return self.given[1] + self.out[1]"
+    planned(shell, LAYERS.format(backward), "y = fit(layers)")
+    assert shell.names["layers"][1].backward() == 2 + 3
+
+
 SOLVER = """import numpy as np
 class Solver:
     def save(self):

@@ -183,6 +183,15 @@ def test_but_not_one_that_it_may_have_shared(case, alias):
     assert made.fix("reuse").changes == []
 
 
+def test_an_array_from_either_branch_is_reused_through_where(case):
+    body = (
+        "if k:\n        t = x * 2\n    else:\n        t = x + 2\n    return cp.where(t > 1, t, 0)"
+    )
+    made = case("y = f(x, 1)", f"def f(x, k):\n    {body}")
+    assert made.fix("reuse").peak_after <= 1.6 * 2**20  # one array, a mask and its inverse
+    assert made.then("y = f(x, 0)")
+
+
 def test_a_renamed_array_is_still_reused(case):
     made = case("t = x * 2\nu = t - 1\nv = u / 3\ny = v * z")
     assert made.fix("reuse").peak_after == pytest.approx(2**20, 0.01)

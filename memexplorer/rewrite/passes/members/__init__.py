@@ -31,8 +31,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-from ...code.emit import code_of, indented
-from ...code.text import WIDTH, Lines, Text
+from ...code.emit import code_of, dedented, indented
+from ...code.text import WIDTH, Edit, Lines, Text
 from ...graph import Buffer
 from ...interpret.machine import buffers_in
 from ...model.members import Key, Members, MemberUse
@@ -45,6 +45,7 @@ from ..spelling import deleting as del_line
 from . import clearing, deleting
 from .release import Manner, Release, by_line, fewest
 
+_REPLACING = (Manner.LEAVE_OUT, Manner.RETURN)
 _LARGE = 50  # a member is worth a line if it holds the peak divided by this
 
 
@@ -107,7 +108,8 @@ def _releases(
         if release := next((each for each in allowed if covered.isdisjoint(each.members)), None):
             found.append(release)
             covered |= release.members
-    return found
+    returning = {each.visit.statement for each in found if each.manner is Manner.RETURN}
+    return [r for r in found if r.manner is not Manner.DELETE or r.visit.statement not in returning]
 
 
 def _changes(releases: list[Release], prices: Prices) -> Iterator[Change]:
@@ -117,13 +119,18 @@ def _changes(releases: list[Release], prices: Prices) -> Iterator[Change]:
         by_text[release.visit.text].append(release)
     for text, own in by_text.items():
         extra = list(map(_lines, by_line(sorted(own, key=lambda each: each.manner.value))))
-        first = min(own, key=lambda each: each.manner is Manner.LEAVE_OUT)
-        code = code_of(text, [first.visit.statement])
-        if first.manner is Manner.LEAVE_OUT:
-            code = extra.pop(0).code.strip()
+        first = min(own, key=lambda each: each.manner in _REPLACING)
+        visits, code = [first.visit], code_of(text, [first.visit.statement])
+        if first.manner in _REPLACING:
+            extra.remove(lines := _lines([first]))
+            last = first.visit.block[-1] if first.manner is Manner.RETURN else first.visit
+            visits, code = (
+                list(dict.fromkeys([first.visit, last])),
+                dedented(lines.code, text.indent(first.visit.statement)),
+            )
         names = list(dict.fromkeys(release.code for release in own))
         message = endings.message_for(names, "attributes and items")
-        change = Change("members", message, [first.visit], code, extra=extra, computes=False)
+        change = Change("members", message, visits, code, extra=extra, computes=False)
         change.prepares, change.prices = len(by_text) > 1, prices
         yield change
 
@@ -133,6 +140,12 @@ def _lines(group: list[Release]) -> Lines:
     manner, visit = group[0].manner, group[0].visit
     text, statement = visit.text, visit.statement
     first = end = (statement.end_lineno or 0) + 1
+    if manner is Manner.RETURN:
+        sign = text.text.index("=", text.start(statement))
+        head = Edit(
+            text.start(statement), sign + 1, "return" if text.text[sign + 1] == " " else "return "
+        )
+        return Lines(statement.lineno, end + 1, text.span(statement.lineno, end - 1, [head]))
     rows, room = [[group[0].code]], WIDTH - len(text.indent(statement))
     for release in group[1:]:
         if len(_line(manner, [*rows[-1], release.code])) > room:

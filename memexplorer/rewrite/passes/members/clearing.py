@@ -11,7 +11,7 @@ from typing import Any
 
 from ....core.operands import Object
 from ...code.liveness import writes
-from ...code.text import is_parted, is_simple, walk
+from ...code.text import LOOPS, is_parted, is_simple, walk
 from ...graph import Access, Visit
 from ...interpret.escape import may_drop
 from ...model.members import ANY, Members, MemberUse
@@ -47,7 +47,7 @@ def releases(site: Site, members: Members, store: MemberUse) -> Iterator[Release
 
 
 def _is_scratch(members: Members, run: Occasion) -> bool:
-    """Whether a block makes an attribute and then reads it. An interrupt must leave any other."""
+    """Whether an attribute is made to be worked with. An error must leave any other in place."""
     if type(run.owner) is not Object or not members.is_plain(run.owner, run.key):
         return False
     uses = members.uses(run.owner, run.key)
@@ -56,7 +56,9 @@ def _is_scratch(members: Members, run: Occasion) -> bool:
     block = set(run.visit.block)
     own = [use for use in uses if not block.isdisjoint(use.visit.outwards())]
     is_made_first = bool(own) and own[0].is_store and own[0].visit is run.visit
-    return is_made_first and not all(use.is_store for use in own)
+    turns = [t for t in run.visit.outwards() if t.parent and isinstance(t.parent.statement, LOOPS)]
+    end = (turns[-1] if turns else run.visit).block[-1].end
+    return is_made_first and any(not u.is_store and run.visit.end <= u.time <= end for u in uses)
 
 
 def _reach(site: Site, run: Occasion, name: str) -> int:

@@ -15,30 +15,49 @@ from ....core.operands import Object
 from ...code.deaths import LAZY
 from ...code.emit import piece
 from ...code.liveness import local_names, parameters, reads, writes
-from ...code.text import LOOPS, is_simple, root_name, walk
+from ...code.text import FUNCTIONS, LOOPS, is_simple, root_name, walk
 from ...graph import Plain, Visit
 from ...interpret.escape import may_drop
 from ...interpret.keys import steady_key
 from ...interpret.machine import buffers_in
 from ...model.members import Members, MemberUse
 from ..site import Site
-from ..steps import is_conditional, visits_below
+from ..steps import is_conditional, value_of, visits_above, visits_below
 from .release import EXITS, Manner, Occasion, Release
 
 
 def releases(site: Site, members: Members, owner: Any, last: MemberUse) -> Iterator[Release]:
     """Yields the statements around a last use after which a member can go, the innermost first."""
-    for visit in last.visit.outwards():
+    first = _store_of_the_returned(last.visit) or last.visit
+    for visit in first.outwards():
         statement = visit.statement
         if not (visit.block and visit.text.owns_its_lines(statement)):
             continue
         visits = [] if isinstance(statement, EXITS) else site.visits_of(statement)
         for tree, code, runs in _spellings(site, visits, visit, owner, last) if visits else ():
-            is_idle = visit is last.visit and _is_an_idle_alias(site, members, runs)
+            is_idle = visit is first and _is_idle(site, members, runs)
+            is_returned = is_idle and first is not last.visit
+            if is_returned:
+                runs = [run._replace(visit=run.visit.block[-1]) for run in runs]
             if _is_dead_after(members, runs, is_idle=is_idle):
                 manner = Manner.LEAVE_OUT if is_idle else Manner.DELETE
                 is_public = visit.text.source.is_file and _is_public(members, runs, tree)
-                yield Release(manner, visit, code, runs, is_public)
+                yield Release(
+                    Manner.RETURN if is_returned else manner, visit, code, runs, is_public
+                )
+
+
+def _store_of_the_returned(visit: Visit) -> Visit | None:
+    """Returns the `self.out = …` right above a `return self.out`."""
+    above, text = visits_above(visit)[-1:] if visit.block else [], visit.text
+    match [t.statement for t in above], visit.statement:
+        case [ast.Assign([ast.Attribute(ast.Name()) as target]) as store], ast.Return(
+            ast.Attribute() as read
+        ):
+            is_bare = not text.comment(visit.statement) and text.owns_its_lines(visit.statement)
+            is_next = store.end_lineno == read.lineno - 1
+            return above[0] if is_bare and is_next and text.of(target) == text.of(read) else None
+    return None
 
 
 def _spellings(
@@ -129,23 +148,26 @@ def _until_remade(members: Members, runs: list[Occasion]) -> frozenset[Visit]:
     return frozenset(found)
 
 
-def _is_an_idle_alias(site: Site, members: Members, runs: list[Occasion]) -> bool:
-    """Whether a statement only saves an argument that is worked on, and nothing reads it there."""
+def _is_idle(site: Site, members: Members, runs: list[Occasion]) -> bool:
+    """Whether a method only keeps what it is given or returns, and nothing reads it there."""
     visit = runs[0].visit
-    match visit.statement:
-        case ast.Assign([ast.Attribute()], ast.Name(name)) if visit.block[1:]:
-            function = visit.frame.tree
+    statement, function, last = visit.statement, visit.frame.tree, visit.block[-1]
+    match statement:
+        case ast.Assign([ast.Attribute() as target], value) if isinstance(function, FUNCTIONS):
+            is_given = isinstance(value, ast.Name) and value.id in parameters(function)
         case _:
             return False
-    if not isinstance(function, ast.FunctionDef) or name not in parameters(function):
+    is_returned = _store_of_the_returned(last) is visit
+    if not (is_returned or (is_given and visit.block[1:])):
         return False
+    own = (target, value_of(last.statement)) if is_returned else (target,)
     for run in runs:
         for use in members.uses(run.owner, run.key):
-            is_unset = type(use.value) is Plain and use.value.value is None
-            if not (use.is_store and (is_unset or use.visit.statement is visit.statement)):
+            is_unset = use.is_store and type(use.value) is Plain and use.value.value is None
+            if not (is_unset or use.tree in own):
                 return False
-        given, later = buffers_in(run.visit.before.get(name)), site.graph.nodes[run.visit.end :]
-        if not any(node.allocated and x.buffer in given for node in later for x in node.inputs):
+        kept, later = buffers_in(run.visit.values.get(value)), site.graph.nodes[run.visit.end :]
+        if not any(x.buffer in kept for node in later if node.op != "load" for x in node.inputs):
             return False
     return True
 
@@ -159,6 +181,8 @@ def _is_made_by(visit: Visit, name: str) -> bool:
 def _is_dead_after(members: Members, runs: list[Occasion], *, is_idle: bool) -> bool:
     """Whether each run of a statement leaves the member set, and nothing reads it again."""
     fates, meanwhile = defaultdict(list), _until_remade(members, runs)
+    if not meanwhile and members.has_an_idle_reader(runs[0].owner, runs[0].key):
+        return False
     for visit, owner, key in runs:
         if visit.is_guarded or type(owner) is not type(runs[0].owner):
             return False

@@ -21,6 +21,7 @@ class Manner(enum.Enum):
     """How an edit lets go of an array. Where edits meet at a line, the later lands higher."""
 
     LEAVE_OUT = enum.auto()  # its statement, which is the store, goes
+    RETURN = enum.auto()  # its statement returns the value, and the `return` below it goes
     CLEAR = enum.auto()  # it stores None above its statement
     DELETE = enum.auto()  # below its statement
 
