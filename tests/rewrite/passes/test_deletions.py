@@ -146,9 +146,10 @@ def fit(layers, hook=None):
         z = x
         for layer in layers:
             z = layer.forward(z)
+        top = z.max()
         if hook:
             hook(layers)
-    return z.max()
+    return top
 layers = []
 for _ in range(2):
     layers.append(Layer())
