@@ -181,7 +181,8 @@ def _is_made_by(visit: Visit, name: str) -> bool:
 def _is_dead_after(members: Members, runs: list[Occasion], *, is_idle: bool) -> bool:
     """Whether each run of a statement leaves the member set, and nothing reads it again."""
     fates, meanwhile = defaultdict(list), _until_remade(members, runs)
-    if not meanwhile and members.has_an_idle_reader(runs[0].owner, runs[0].key):
+    kinds = {getattr(run.owner, "kind", None): run for run in runs}.values()
+    if not meanwhile and any(members.has_an_idle_reader(run.owner, run.key) for run in kinds):
         return False
     for visit, owner, key in runs:
         if visit.is_guarded or type(owner) is not type(runs[0].owner):
