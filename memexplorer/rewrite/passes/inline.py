@@ -15,15 +15,24 @@ from collections.abc import Iterator
 
 from ..code import emit
 from ..code.emit import code_of, operand, piece
-from ..code.liveness import mentions, reads, writes
+from ..code.liveness import local_names, mentions, reads, writes
 from ..code.text import assigned_name, is_simple
-from ..graph import Visit
+from ..graph import Array, Closure, Visit
 from ..interpret.escape import has_escaped
 from ..ops.table import ELEMENTWISE, MATMULS
 from .change import Change
 from .ownership import gives_new
 from .site import Site
-from .steps import is_conditional, is_pure, is_straight, names_in, parent_of, value_of, visits_below
+from .steps import (
+    is_conditional,
+    is_pure,
+    is_straight,
+    names_in,
+    parent_of,
+    value_of,
+    visits_above,
+    visits_below,
+)
 
 _MOST_USES = 3
 _LONGEST = 60  # characters of an expression
@@ -42,6 +51,7 @@ _Uses = list[tuple[ast.stmt, ast.Name]]
 
 
 def changes(site: Site) -> Iterator[Change]:
+    yield from filter(None, (_handed_over(site, visit) for visit in site.simple_visits()))
     for visit in site.making_visits():
         if (name := assigned_name(visit.statement)) and (change := _inlined(site, visit, name)):
             yield change
@@ -58,6 +68,37 @@ def openings(site: Site) -> Iterator[Change]:
         is_pattern = len(users) == 1 and users[0] in _PATTERNS[maker.op]
         if is_pattern and (change := _inlined(site, visit, name)):
             yield change
+
+
+def _handed_over(site: Site, visit: Visit) -> Change | None:
+    """Makes `y = f(load())` of `x = load()` and `y = f(x)`, so that `f` can let go of the array.
+
+    All that is evaluated keeps its order, so the first statement may do anything.
+    """
+    statement, text, above = visit.statement, visit.text, visits_above(visit)[-1:]
+    match [each.statement for each in above], value_of(statement):
+        case [ast.Assign([ast.Name(name)], value)], ast.Call(callee, [ast.Name() as use, *_]):
+            uses = names_in(value_of(statement), name)
+        case _:
+            return None
+    function, liveness = visit.values.get(callee), site.liveness(visit)
+    if uses != [use] or type(function) is not Closure or function.is_fused or visit.is_guarded:
+        return None
+    if not isinstance(statement, ast.Assign | ast.Return) or name not in local_names(
+        visit.frame.tree
+    ):
+        return None
+    is_replaced = assigned_name(statement) == name and not liveness.is_captured(name, statement)
+    if not is_replaced and liveness.read_after(name, statement):
+        return None
+    code = piece(text, value)
+    is_fixed = isinstance(callee, ast.Name) and site.names(visit).has_one_meaning(callee.id)
+    if not is_fixed or len(code) > _LONGEST or type(visit.values[use]) is not Array:
+        return None
+    visits, message = [*above, visit], f"Pass `{name}` straight to `{piece(text, callee)}`."
+    return Change(
+        "inline", message, visits, _substituted(visits, [(statement, use)], code), computes=False
+    )
 
 
 def _inlined(site: Site, visit: Visit, name: str) -> Change | None:

@@ -38,6 +38,21 @@ def test_any_number_of_locals_is_one_step(shell):
     assert cell.steps[0].message == "Delete 31 arrays in `f` after their last uses."
 
 
+def test_an_argument_that_the_caller_is_done_with_goes_during_the_call(shell):
+    functions = """def load():
+    return np.ones(2**17)
+def f(v):
+    w = np.cumsum(v)
+    return np.cumsum(w)[-1]
+def main():
+    raw = load()
+    return f(raw)"""
+    counts = shell.restart(cells := [START, functions, "y = main()"])
+    edits = mx.plan(kinds=["delete", "reuse"]).edits
+    shell.restart([edits.get(count, cell) for count, cell in zip(counts, cells, strict=True)])
+    assert peak_of(np) == pytest.approx(3 * M, rel=0.05)  # `x`, and two of the three
+
+
 def test_a_loop_keeps_what_it_carries_for_an_interrupt(shell):
     turn = "p = np.cumsum(x)\n    q = np.cumsum(p)\n    r = np.cumsum(q)\n    x = r * 0"
     plan = planned(shell, f"for _ in range(3):\n    {turn}", "y = x[0]")
