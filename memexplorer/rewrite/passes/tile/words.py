@@ -3,7 +3,7 @@
 import ast
 
 from ...code.liveness import mentions, reads, writes
-from ...code.text import base_of, text_of, walk
+from ...code.text import base_of, last_name, text_of, walk
 from ...ops.table import row_of
 from .order import Order
 
@@ -46,5 +46,7 @@ def name_for(tree: ast.expr, otherwise: str = "common shared") -> str:
     if not (isinstance(tree, ast.Call) and isinstance(tree.func, ast.Attribute)):
         return otherwise
     is_method = not tree.args or isinstance(tree.args[0], ast.Constant | ast.UnaryOp)
-    subject = base_of(tree.func.value if is_method else tree.args[0])
-    return f"{subject.id}_{tree.func.attr}" if isinstance(subject, ast.Name) else tree.func.attr
+    subject, call = base_of(tree.func.value if is_method else tree.args[0]), tree.func.attr
+    if isinstance(subject, ast.Name):
+        return f"{subject.id}_{call}"
+    return f"{call}_{last_name(subject) or 'term'}"
